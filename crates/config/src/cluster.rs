@@ -1,0 +1,177 @@
+//! The `Cluster` document.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use crate::{Components, Secret, Sha256, Span, Version};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Cluster {
+    /// Names the cluster in the exported kubeconfig.
+    pub name: String,
+    pub kubernetes: Kubernetes,
+    pub api: Api,
+    pub network: Network,
+    pub components: Components,
+    pub etcd: Etcd,
+    pub certificates: Certificates,
+    pub assets: Assets,
+    /// Settings for each image registry, by its host (with the port, if it has one).
+    pub registries: BTreeMap<String, Registry>,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self {
+            name: "evenkeel".into(),
+            kubernetes: Kubernetes::default(),
+            api: Api::default(),
+            network: Network::default(),
+            components: Components::default(),
+            etcd: Etcd::default(),
+            certificates: Certificates::default(),
+            assets: Assets::default(),
+            registries: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kubernetes {
+    /// Absent: the source's default when the cluster is founded, and that version from then on.
+    pub version: Option<Version>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Api {
+    /// Further DNS names and addresses for the API server's certificate.
+    pub extra_names: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Network {
+    pub provider: Provider,
+    /// The pods' address range. A list, of one IPv4 range for now.
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<IpNet>,
+    /// The prefix length of each node's share of the pod range.
+    #[serde(rename = "nodeCIDRMaskSizes")]
+    pub node_cidr_mask_sizes: Vec<u8>,
+    /// The Services' address range. Cluster DNS is its tenth address.
+    #[serde(rename = "serviceCIDRs")]
+    pub service_cidrs: Vec<IpNet>,
+    /// The DNS suffix of Services.
+    pub cluster_domain: String,
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self {
+            provider: Provider::Vxlan,
+            pod_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16).into()],
+            node_cidr_mask_sizes: vec![24],
+            service_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12).into()],
+            cluster_domain: "cluster.local".into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Provider {
+    /// The built-in pod network.
+    Vxlan,
+    /// Bring your own CNI.
+    None,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Etcd {
+    /// Accepted and stored, but this version runs no auxiliary members.
+    pub auxiliaries_until: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Certificates {
+    /// How long a leaf certificate lasts. It is issued again after two thirds of that.
+    pub lifetime: Span,
+}
+
+impl Default for Certificates {
+    fn default() -> Self {
+        Self { lifetime: Span(Duration::from_secs(8760 * 3600)) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Assets {
+    /// Where programs come from. `--source` and `--bundle` overrule it.
+    pub source: Option<SourceName>,
+    /// Stands in for the upstream hosts: `https://HOST/PATH` is fetched from `MIRROR/HOST/PATH`.
+    pub mirror: Option<Url>,
+    /// Downloads that come from somewhere else than the source.
+    pub programs: BTreeMap<Artifact, Download>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SourceName {
+    /// Each project's official release, checked against a pinned digest.
+    Upstream,
+    /// conda-forge's and the host's apt packages, unpacked and never installed.
+    Packages,
+}
+
+/// One upstream download. Some hold several programs: etcd brings etcdctl, and containerd its shim and ctr.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Artifact {
+    Etcd,
+    Containerd,
+    Runc,
+    CniPlugins,
+    Coredns,
+    KubeApiserver,
+    KubeControllerManager,
+    KubeScheduler,
+    Kubelet,
+    KubeProxy,
+    Kubectl,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Download {
+    /// The program itself, or an archive that holds it. Absent: upstream's URL, or the mirror's.
+    pub url: Option<Url>,
+    /// The digest of the download. Needed with `url`, and for a version that has no pin.
+    pub sha256: Option<Sha256>,
+    pub version: Option<Version>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Registry {
+    /// Tried in order before the registry itself. A mirror's own CA and credentials go under its own host.
+    pub mirrors: Vec<Url>,
+    /// The PEM certificates of a private CA.
+    pub ca: Option<String>,
+    pub username: Option<String>,
+    pub password: Option<Secret>,
+    /// A PEM client certificate.
+    pub certificate: Option<String>,
+    /// The client certificate's PEM key.
+    pub key: Option<Secret>,
+    /// Talk to the registry itself without TLS.
+    pub plain_http: bool,
+}

@@ -1,0 +1,47 @@
+//! The `Node` document.
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Components;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Node {
+    /// Absent: the host name, in lower case.
+    pub name: Option<String>,
+    /// Absent: the first address of `interface`, or else of the default route's interface.
+    pub address: Option<IpAddr>,
+    pub interface: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    /// Applied over the cluster's, for this node alone.
+    pub components: Components,
+    pub paths: Paths,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Taint {
+    pub key: String,
+    #[serde(default)]
+    pub value: Option<String>,
+    pub effect: TaintEffect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TaintEffect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Paths {
+    /// Absent: /var/lib/evenkeel.
+    pub state: Option<PathBuf>,
+    /// etcd's data folder. Absent: `etcd` in the state folder.
+    pub etcd: Option<PathBuf>,
+}

@@ -1,0 +1,76 @@
+//! Where each value was written, so that an error can point at it.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub file: String,
+    pub line: u64,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+/// The origin of every key, by its dotted path: `components.kubelet.args.--max-pods` in the cluster's document, and
+/// `nodes.0.address` in the first node's. It is kept apart from the config, so that moving a line is no change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Origins(pub BTreeMap<String, Origin>);
+
+impl Origins {
+    /// The origin of `path`, or else of its nearest ancestor that was written.
+    pub fn nearest(&self, mut path: &str) -> Option<&Origin> {
+        loop {
+            if let Some(origin) = self.0.get(path) {
+                return Some(origin);
+            }
+            path = path.rsplit_once('.')?.0;
+        }
+    }
+}
+
+/// One mistake in a config.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    /// A path as in [`Origins`]. Empty for the file as a whole.
+    pub path: String,
+    pub message: String,
+    pub hint: Option<String>,
+    pub origin: Option<Origin>,
+}
+
+impl Problem {
+    pub fn new(path: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { path: path.into(), message: message.into(), hint: None, origin: None }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn located(self, origins: &Origins) -> Self {
+        let origin = self.origin.or_else(|| origins.nearest(&self.path).cloned());
+        Self { origin, ..self }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(origin) = &self.origin {
+            write!(f, "{origin}: ")?;
+        }
+        if !self.path.is_empty() {
+            write!(f, "{}: ", self.path)?;
+        }
+        f.write_str(&self.message)?;
+        match &self.hint {
+            Some(hint) => write!(f, "; {hint}"),
+            None => Ok(()),
+        }
+    }
+}

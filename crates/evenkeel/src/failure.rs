@@ -1,0 +1,63 @@
+//! How a command fails: a cause, a fix and an exit status.
+
+use std::process::ExitCode;
+
+use console::style;
+use evenkeel_config::Problem;
+
+pub type Outcome = Result<ExitCode, Failure>;
+
+#[derive(Debug)]
+pub struct Failure {
+    status: u8,
+    message: String,
+    details: Vec<String>,
+    hint: Option<String>,
+}
+
+impl Failure {
+    /// The work was tried and failed: status 1.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { status: 1, message: message.into(), details: Vec::new(), hint: None }
+    }
+
+    /// Bad usage or bad input, with nothing changed: status 2.
+    pub fn bad_input(message: impl Into<String>) -> Self {
+        Self { status: 2, ..Self::new(message) }
+    }
+
+    pub fn bad_config(problems: &[Problem]) -> Self {
+        let count = match problems.len() {
+            1 => "a mistake".into(),
+            count => format!("{count} mistakes"),
+        };
+        Self::bad_input(format!("the config has {count}; nothing was changed"))
+            .details(problems.iter().map(Problem::to_string))
+    }
+
+    pub fn details(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.details.extend(lines);
+        self
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn report(self) -> ExitCode {
+        crate::output::note(format_args!("{} {}", style("error:").for_stderr().red().bold(), self.message));
+        for line in self.details.iter().flat_map(|detail| detail.lines()) {
+            crate::output::note(format_args!("  {line}"));
+        }
+        if let Some(hint) = self.hint {
+            crate::output::note(format_args!("{} {hint}", style("hint:").for_stderr().cyan().bold()));
+        }
+        ExitCode::from(self.status)
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(error.to_string()).details(error.chain().skip(1).map(|cause| format!("because: {cause}")))
+    }
+}

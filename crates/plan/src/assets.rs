@@ -1,0 +1,122 @@
+//! Which programs a node wants, and which it has.
+
+use std::collections::BTreeMap;
+
+use evenkeel_config::{Artifact, Download, Sha256, Version};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Arch {
+    Amd64,
+    Arm64,
+}
+
+impl Arch {
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Amd64 => "amd64",
+            Self::Arm64 => "arm64",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Source {
+    Upstream,
+    Packages,
+    /// `location` is an absolute path, or a URL. A URL needs the digest.
+    Bundle {
+        location: String,
+        sha256: Option<Sha256>,
+    },
+}
+
+/// Everything that decides which programs are fetched.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AssetRequest {
+    pub source: Source,
+    /// Absent: the source's default, or whatever the bundle holds.
+    pub kubernetes: Option<Version>,
+    pub mirror: Option<Url>,
+    pub programs: BTreeMap<Artifact, Download>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Program {
+    Etcd,
+    Etcdctl,
+    Containerd,
+    ContainerdShimRuncV2,
+    Ctr,
+    Runc,
+    Coredns,
+    KubeApiserver,
+    KubeControllerManager,
+    KubeScheduler,
+    Kubelet,
+    KubeProxy,
+    Kubectl,
+}
+
+impl Program {
+    pub const ALL: [Self; 13] = [
+        Self::Etcd,
+        Self::Etcdctl,
+        Self::Containerd,
+        Self::ContainerdShimRuncV2,
+        Self::Ctr,
+        Self::Runc,
+        Self::Coredns,
+        Self::KubeApiserver,
+        Self::KubeControllerManager,
+        Self::KubeScheduler,
+        Self::Kubelet,
+        Self::KubeProxy,
+        Self::Kubectl,
+    ];
+
+    /// The program's file name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Etcd => "etcd",
+            Self::Etcdctl => "etcdctl",
+            Self::Containerd => "containerd",
+            Self::ContainerdShimRuncV2 => "containerd-shim-runc-v2",
+            Self::Ctr => "ctr",
+            Self::Runc => "runc",
+            Self::Coredns => "coredns",
+            Self::KubeApiserver => "kube-apiserver",
+            Self::KubeControllerManager => "kube-controller-manager",
+            Self::KubeScheduler => "kube-scheduler",
+            Self::Kubelet => "kubelet",
+            Self::KubeProxy => "kube-proxy",
+            Self::Kubectl => "kubectl",
+        }
+    }
+}
+
+/// One file in the store.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Asset {
+    pub sha256: Sha256,
+    pub size: u64,
+    /// What the program says of itself, or else what its source says.
+    pub version: Version,
+}
+
+/// A resolved request: every program, by digest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AssetSet {
+    pub arch: Arch,
+    pub kubernetes: Version,
+    pub programs: BTreeMap<Program, Asset>,
+    /// By file name. At least bridge, host-local, loopback and portmap.
+    pub cni_plugins: BTreeMap<String, Asset>,
+}

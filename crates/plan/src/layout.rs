@@ -1,0 +1,99 @@
+//! Where everything lives on a node.
+
+use std::path::{Path, PathBuf};
+
+use evenkeel_config::{Component, Paths, Sha256};
+
+pub const DEFAULT_STATE: &str = "/var/lib/evenkeel";
+/// Holds the node's [`Paths`] when the config moves them, so that every command finds the state with no flag.
+pub const LOCATION_FILE: &str = "/var/lib/evenkeel/location.json";
+/// Stays in place when the state moves: operators and image pipelines fill it before there is a config.
+pub const IMAGES: &str = "/var/lib/evenkeel/images";
+pub const RUN: &str = "/run/evenkeel";
+pub const LOGS: &str = "/var/log/evenkeel";
+pub const AGENT_SOCKET: &str = "/run/evenkeel/agent/agent.sock";
+pub const AGENT_LOG: &str = "/var/log/evenkeel/agent.log";
+/// containerd's volatile state, with the pods' network namespaces and address leases.
+pub const CONTAINERD_STATE: &str = "/run/evenkeel/containerd";
+pub const CONTAINERD_SOCKET: &str = "/run/evenkeel/containerd/containerd.sock";
+pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
+pub const CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
+pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-evenkeel.conflist";
+pub const CNI_BIN: &str = "/opt/cni/bin";
+pub const UNIT_NAME: &str = "evenkeel.service";
+pub const UNIT_FILE: &str = "/etc/systemd/system/evenkeel.service";
+pub const BRIDGE: &str = "cni0";
+/// Our one nftables table, in the `ip` family.
+pub const NFT_TABLE: &str = "evenkeel";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub state: PathBuf,
+    pub etcd: PathBuf,
+}
+
+impl Layout {
+    pub fn new(paths: &Paths) -> Self {
+        let state = paths.state.clone().unwrap_or_else(|| DEFAULT_STATE.into());
+        Self { etcd: paths.etcd.clone().unwrap_or_else(|| state.join("etcd")), state }
+    }
+
+    /// What this node is and should run.
+    pub fn node_file(&self) -> PathBuf {
+        self.state.join("node.json")
+    }
+
+    /// What is ours outside our own folders.
+    pub fn claims_file(&self) -> PathBuf {
+        self.state.join("claims.json")
+    }
+
+    /// The cluster's authorities and keys. Everything in [`Self::pki`] can be derived from it.
+    pub fn secrets_file(&self) -> PathBuf {
+        self.state.join("secrets.json")
+    }
+
+    pub fn pki(&self) -> PathBuf {
+        self.state.join("pki")
+    }
+
+    /// Rendered config files and kubeconfigs.
+    pub fn rendered(&self) -> PathBuf {
+        self.state.join("config")
+    }
+
+    pub fn admin_kubeconfig(&self) -> PathBuf {
+        self.rendered().join("admin.kubeconfig")
+    }
+
+    pub fn containerd_root(&self) -> PathBuf {
+        self.state.join("containerd")
+    }
+
+    /// The agent's own copy of the program, which outlasts the file that `up` was run from.
+    pub fn agent_program(&self) -> PathBuf {
+        self.state.join("agent/evenkeel")
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.state.join("assets")
+    }
+
+    pub fn asset(&self, sha256: Sha256, name: &str) -> PathBuf {
+        stored_asset(&self.store(), sha256, name)
+    }
+}
+
+/// A file keeps its own name below its digest, because that becomes its process name.
+pub fn stored_asset(store: &Path, sha256: Sha256, name: &str) -> PathBuf {
+    store.join("sha256").join(sha256.to_string()).join(name)
+}
+
+pub fn component_log(component: Component) -> PathBuf {
+    Path::new(LOGS).join(format!("{component}.log"))
+}
+
+/// Proves which process is the component's. It is volatile, like the process.
+pub fn process_record(component: Component) -> PathBuf {
+    Path::new(RUN).join("processes").join(component.name())
+}

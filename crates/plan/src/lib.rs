@@ -1,0 +1,5 @@
+//! Rendering and every decision. No I/O: what is known comes in as arguments, and what to do comes out as values.
+
+pub mod assets;
+pub mod layout;
+pub mod platform;

@@ -1,0 +1,22 @@
+//! The facts of a host that rendering depends on. Each is stable, because a change restarts components.
+
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Platform {
+    /// systemd is process 1, so it owns the cgroup tree.
+    pub systemd: bool,
+    pub cgroup_v2: bool,
+    /// Root has `CAP_SYS_RESOURCE`, without which no process can lower its OOM score.
+    pub can_lower_oom_score: bool,
+    /// The connection tracking limits can be written. They cannot from inside a network namespace.
+    pub owns_conntrack: bool,
+    /// The file that names the real resolvers, rather than systemd-resolved's stub.
+    pub resolv_conf: PathBuf,
+    /// That file names a resolver that a pod can reach: one that is not on loopback.
+    pub has_upstream_resolver: bool,
+    /// The MTU of the interface that has the node's address.
+    pub mtu: u32,
+    /// The size of the file system that holds the state folder.
+    pub disk_bytes: u64,
+}
