@@ -1,0 +1,135 @@
+//! `evenkeel lab up`: boot the hosts, and found a cluster on the first.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
+
+use anyhow::Context;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use evenkeel_host::files;
+use evenkeel_lab::{Init, Lab, Name, Share, Spec};
+
+use super::invocation;
+use crate::{
+    failure::{Failure, Outcome},
+    output,
+};
+
+const CACHE: &str = "/var/cache/evenkeel-lab";
+const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
+const CONFIG_IN_HOST: &str = "/root/cluster.yaml";
+const SHARE_IN_HOST: &str = "/share";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many hosts to boot
+    #[arg(long, value_name = "COUNT", default_value_t = Spec::default().hosts)]
+    hosts: u8,
+    /// Process 1 of each host [default: systemd, if this machine has it]
+    #[arg(long, value_parser = PossibleValuesParser::new(["systemd", "plain"]).map(init_named))]
+    init: Option<Init>,
+    /// Let the hosts reach whatever this machine can; needs slirp4netns
+    #[arg(long)]
+    uplink: bool,
+    /// The MTU of the network between the hosts
+    #[arg(long, value_name = "BYTES", default_value_t = Spec::default().mtu)]
+    mtu: u16,
+    /// A folder that every host can read and write at /share
+    #[arg(long, value_name = "FOLDER")]
+    share: Option<PathBuf>,
+    /// Only boot the hosts, and bring up no cluster
+    #[arg(long)]
+    bare: bool,
+    /// The cluster's config, which n1 gets as /root/cluster.yaml
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where this machine gets the programs for the hosts [default: upstream]
+    #[arg(long, value_parser = ["upstream", "packages"], conflicts_with = "bundle")]
+    source: Option<String>,
+    /// A bundle with the programs, which every host sees at /lab/assets.bundle
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+}
+
+fn init_named(name: String) -> Init {
+    if name == Init::Systemd.name() { Init::Systemd } else { Init::Plain }
+}
+
+impl Args {
+    pub fn run(self, name: &Name) -> Outcome {
+        let program = env::current_exe().context("cannot find this program")?;
+        let mut spec = self.spec().checked().map_err(|error| Failure::bad_input(format!("{error:#}")))?;
+        if Lab::open(name)?.is_some() {
+            return Err(Failure::bad_input(format!("the lab {name} is up already"))
+                .hint(format!("remove it with `{}`, or choose another --name", invocation(name, "down"))));
+        }
+        let config = self.config.as_deref().map(read_config).transpose()?;
+        if self.bundle.is_none() && (!self.bare || self.source.is_some()) {
+            spec.shares.push(Share::read_only(self.cached_bundle(&program)?, BUNDLE_IN_HOST));
+        }
+
+        let lab = Lab::create(name, &program, &spec)?;
+        for host in lab.hosts() {
+            output::note(format_args!("{} is on, at {}", host.name(), host.address()));
+        }
+        let first = lab.host(1)?;
+        let mut up = first.command("evenkeel");
+        up.args(["up", "--bundle", BUNDLE_IN_HOST]);
+        if let Some(config) = config {
+            first.write(CONFIG_IN_HOST, config)?;
+            first.set_mode(CONFIG_IN_HOST, 0o600)?;
+            up.args(["-c", CONFIG_IN_HOST]);
+        }
+        if !self.bare && !up.status().context("cannot run `evenkeel up` in n1")?.success() {
+            let (shell, down) = (invocation(name, "exec n1"), invocation(name, "down"));
+            return Err(Failure::new("the cluster did not come up; the lab is still there")
+                .hint(format!("look around with `{shell}`, or remove it with `{down}`")));
+        }
+        self.say_what_next(name);
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn spec(&self) -> Spec {
+        let share = self.share.iter().map(|folder| Share::writable(folder, SHARE_IN_HOST));
+        let bundle = self.bundle.iter().map(|file| Share::read_only(file, BUNDLE_IN_HOST));
+        Spec {
+            hosts: self.hosts,
+            init: self.init.unwrap_or_else(Init::best_available),
+            uplink: self.uplink,
+            mtu: self.mtu,
+            shares: share.chain(bundle).collect(),
+        }
+    }
+
+    /// The hosts may have no way out, so the machine fetches for them, once.
+    fn cached_bundle(&self, program: &Path) -> Result<PathBuf, Failure> {
+        let source = self.source.as_deref().unwrap_or("upstream");
+        let bundle = Path::new(CACHE).join(format!("{}-{source}.bundle", env!("CARGO_PKG_VERSION")));
+        files::ensure_dir(CACHE.as_ref(), 0o700)?;
+        if !bundle.exists() {
+            let mut make = Command::new(program);
+            make.args(["assets", "bundle", "--source", source, "--output"]).arg(&bundle);
+            if !make.status().context("cannot run `evenkeel assets bundle`")?.success() {
+                return Err(Failure::new("the programs could not be fetched, so no lab was made")
+                    .hint("try another --source, or give a --bundle"));
+            }
+        }
+        Ok(bundle)
+    }
+
+    fn say_what_next(&self, name: &Name) {
+        let cluster =
+            [("exec n1 -- evenkeel kubectl get nodes", "use the cluster"), ("kubeconfig", "use it from here")];
+        let always = [("exec n1", "open a shell in a host"), ("down", "remove the lab")];
+        output::note(format_args!("\nThe lab {name} is up. As root:"));
+        for (action, purpose) in cluster.iter().filter(|_| !self.bare).chain(&always) {
+            output::note(format_args!("  {purpose:24}{}", invocation(name, action)));
+        }
+    }
+}
+
+fn read_config(path: &Path) -> Result<Vec<u8>, Failure> {
+    fs::read(path).map_err(|error| Failure::bad_input(format!("cannot read {}: {error}", path.display())))
+}

@@ -1,0 +1,215 @@
+//! One host: its power, its cable, its files and commands in it.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, OFlags, ResolveFlags, fchmod, mkdirat, openat2};
+
+use crate::{
+    FOLDER_VARIABLE, Finished, Init, Name, Running, cgroups,
+    claim::{self, Process},
+    daemon, enter,
+    folder::{Folder, HostFolder, Record, make_dir, write},
+    internal::Role,
+    network, wait,
+};
+
+/// A handle on one host. It is cheap to clone, and stays valid across power cuts.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub(crate) folder: Folder,
+    pub(crate) record: Record,
+    pub(crate) number: u8,
+}
+
+impl Host {
+    pub fn name(&self) -> String {
+        format!("n{}", self.number)
+    }
+
+    pub fn address(&self) -> Ipv4Addr {
+        network::address(self.number)
+    }
+
+    pub fn is_on(&self) -> Result<bool> {
+        claim::is_held(&self.files().init_claim())
+    }
+
+    /// Boots the host from its disk unless it is on. systemd has begun to start services when this returns.
+    pub fn power_on(&self) -> Result<()> {
+        let files = self.files();
+        make_dir(&files.0)?;
+        let button = File::open(&files.0)?;
+        button.lock()?;
+        // A host that is shutting down or rebooting has a power supply and no process 1.
+        wait::until("the host to settle", || Ok(self.is_on()? || !claim::is_held(&files.power_claim())?))?;
+        if !self.is_on()? {
+            let role = Role::Power { folder: self.folder.0.clone(), number: self.number };
+            daemon::start(role.command(&self.folder.program())?, &files.console())
+                .with_context(|| format!("cannot boot {}", self.name()))?;
+        }
+        button.unlock()?;
+        if self.record.spec.init == Init::Systemd {
+            wait::until("systemd to boot", || {
+                let console = || fs::read_to_string(files.console()).unwrap_or_default();
+                ensure!(self.is_on()?, "{} stopped while it booted: {}", self.name(), console().trim());
+                Ok(self.run(["systemctl", "is-active", "--quiet", "basic.target"])?.status == 0)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Cuts the power: every process dies at once, and no peer is told. The disk is kept, with all that was written.
+    pub fn power_off(&self) -> Result<()> {
+        let files = self.files();
+        wait::until("the host to stop", || {
+            if let Some(init) = claim::holder(&files.init_claim())? {
+                // Dying processes close their connections, which a host without power cannot.
+                let _ = self.switch().and_then(|switch| network::connect(&switch, self.number, false));
+                init.kill()?;
+                cgroups::remove(&self.record.cgroups, self.number)?;
+            }
+            Ok(!claim::is_held(&files.power_claim())?)
+        })?;
+        // The power supply has done this, unless it was killed.
+        cgroups::remove(&self.record.cgroups, self.number)
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.files().partition_mark().exists()
+    }
+
+    /// Loses every packet to and from the host until [`Host::heal`], across reboots too.
+    pub fn partition(&self) -> Result<()> {
+        write(&self.files().partition_mark(), "")?;
+        self.reconnect()
+    }
+
+    pub fn heal(&self) -> Result<()> {
+        if self.is_partitioned() {
+            fs::remove_file(self.files().partition_mark())?;
+        }
+        self.reconnect()
+    }
+
+    fn reconnect(&self) -> Result<()> {
+        if self.is_on()? { network::connect(&self.switch()?, self.number, !self.is_partitioned()) } else { Ok(()) }
+    }
+
+    /// A command that runs in the host as root, in `/root`, with a clean environment: set variables with `env`.
+    /// Signals sent to it are passed on. If signal N ends it, a power cut included, its status is 128 + N.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(self.folder.program());
+        let lab = self.folder.name();
+        command.env(FOLDER_VARIABLE, self.folder.0.parent().unwrap_or(&self.folder.0));
+        command.args(["lab", "exec", "--name", lab.as_ref().map_or("", Name::as_str), &self.name(), "--"]).arg(program);
+        command
+    }
+
+    /// Starts a program with its arguments, and collects what it prints.
+    pub fn spawn(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
+        let argv: Vec<_> = argv.into_iter().map(|word| word.as_ref().to_owned()).collect();
+        let (program, args) = argv.split_first().context("no program to run")?;
+        let description = format!("`{}` on {}", argv.join(" ".as_ref()).display(), self.name());
+        Running::start(self.command(program).args(args), description)
+    }
+
+    /// Runs a program to its end. Its failure is no error until [`Finished::success`] is asked.
+    pub fn run(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Finished> {
+        self.spawn(argv)?.wait()
+    }
+
+    /// Runs a script with `sh -e`.
+    pub fn sh(&self, script: &str) -> Result<Finished> {
+        self.run(["sh", "-ec", script])
+    }
+
+    /// Runs the command with this process's input and output, and returns its status. This is `lab exec`: the caller
+    /// must have one thread, and can start nothing else afterwards.
+    pub fn exec(&self, program: &OsStr, args: &[impl AsRef<OsStr>]) -> Result<u8> {
+        enter::run(&self.init()?, program, args)
+    }
+
+    /// Does the work in the host's network. Sockets and processes that it makes stay there.
+    pub fn on_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        network::within(&self.init()?.proc("ns/net"), work)
+    }
+
+    /// Where the machine sees this path of the host: through its mounts while it is on, and on its disk while it is
+    /// off. An absolute link on the way would lead to the machine's own files, which `read` and `write` rule out.
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        let root = self.init().map_or_else(|_| self.files().disk(), |init| init.proc("root"));
+        root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+    }
+
+    /// Reads a file, whether the host is on or off.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        let mut content = Vec::new();
+        self.open(path.as_ref(), OFlags::RDONLY)
+            .and_then(|mut file| io::copy(&mut file, &mut content))
+            .with_context(|| format!("cannot read {} on {}", path.as_ref().display(), self.name()))?;
+        Ok(content)
+    }
+
+    pub fn read_to_string(&self, path: impl AsRef<Path>) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.read(path)?).into())
+    }
+
+    /// Writes a file and makes its folders, whether the host is on or off. A new file gets mode 0644 at most.
+    pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        let path = path.as_ref();
+        self.make_parents(path)
+            .and_then(|()| self.open(path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC))
+            .and_then(|mut file| file.write_all(content.as_ref()))
+            .with_context(|| format!("cannot write {} on {}", path.display(), self.name()))
+    }
+
+    pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        self.open(path.as_ref(), OFlags::RDONLY)
+            .and_then(|file| Ok(fchmod(file, Mode::from_raw_mode(mode))?))
+            .with_context(|| format!("cannot set the mode of {} on {}", path.as_ref().display(), self.name()))
+    }
+
+    fn make_parents(&self, path: &Path) -> io::Result<()> {
+        let Some(folder) = path.parent() else { return Ok(()) };
+        let (Some(parent), Some(name)) = (folder.parent(), folder.file_name()) else { return Ok(()) };
+        self.make_parents(folder)?;
+        let parent = self.open(&Path::new("/").join(parent), OFlags::DIRECTORY)?;
+        match mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
+        let root = File::open(self.path("/"))?;
+        let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o644 } else { 0 });
+        loop {
+            match openat2(&root, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::IN_ROOT) {
+                // Any mount or rename on the machine at that moment makes the kernel ask for another try.
+                Err(rustix::io::Errno::AGAIN) => {}
+                opened => return Ok(opened?.into()),
+            }
+        }
+    }
+
+    fn init(&self) -> Result<Process> {
+        claim::holder(&self.files().init_claim())?.with_context(|| format!("{} is off", self.name()))
+    }
+
+    pub(crate) fn files(&self) -> HostFolder {
+        self.folder.host(self.number)
+    }
+
+    /// The switch's network namespace.
+    pub(crate) fn switch(&self) -> Result<PathBuf> {
+        Ok(format!("/proc/{}/ns/net", claim::pid(&self.folder.keeper_claim())?.context("the lab is down")?).into())
+    }
+}

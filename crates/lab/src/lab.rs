@@ -1,0 +1,183 @@
+//! Making, finding and removing labs.
+
+use std::{
+    fs::DirBuilder,
+    net::{Ipv4Addr, SocketAddr},
+    os::unix::fs::DirBuilderExt,
+    path::{self, Path},
+    process,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::{
+    Host, Name, Spec, cgroups, claim, daemon,
+    folder::{Folder, Labs, Record, write},
+    internal::Role,
+    mounts, network, wait,
+};
+
+const API_PORT: u16 = 6443;
+
+/// A set of hosts on one switch.
+#[derive(Debug)]
+pub struct Lab {
+    name: Name,
+    folder: Folder,
+    record: Record,
+    temporary: bool,
+}
+
+impl Lab {
+    /// Boots a lab that stays until [`Lab::remove`]. `program` is the `evenkeel` that the hosts get.
+    pub fn create(name: &Name, program: &Path, spec: &Spec) -> Result<Self> {
+        let mut lab = Self::boot(name.clone(), program, spec, None)?;
+        lab.temporary = false;
+        Ok(lab)
+    }
+
+    /// Boots a lab that goes away when it is dropped, or when this process ends in any way.
+    pub fn temporary(program: &Path, spec: &Spec) -> Result<Self> {
+        static COUNT: AtomicU32 = AtomicU32::new(1);
+        let name = format!("temporary-{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        Self::boot(name.parse().map_err(|error: String| anyhow!(error))?, program, spec, Some(process::id()))
+    }
+
+    fn boot(name: Name, program: &Path, spec: &Spec, owner: Option<u32>) -> Result<Self> {
+        let (labs, spec) = (Labs::locate()?, spec.checked()?);
+        // A dead lab that cannot be removed is in the way only if it has this name.
+        let _ = Self::sweep();
+        let lock = labs.lock()?;
+        let folder = labs.folder(&name);
+        ensure!(!claim::is_held(&folder.keeper_claim())?, "the lab {name} is up already");
+        remove(&folder)?;
+        DirBuilder::new().mode(0o700).create(&folder.0)?;
+        let record = start_keeper(&folder, &path::absolute(program)?, spec, owner)
+            .inspect_err(|_| drop(remove(&folder)))
+            .context("cannot start the lab")?;
+        // Unlocked by hand, because a child that another thread is starting shares the open file for a moment.
+        lock.unlock()?;
+        let lab = Self { name, folder, record, temporary: true };
+        lab.forward_api_to((network::address(1), API_PORT).into())?;
+        lab.hosts().iter().try_for_each(Host::power_on)?;
+        Ok(lab)
+    }
+
+    /// The lab of that name, if it is up.
+    pub fn open(name: &Name) -> Result<Option<Self>> {
+        let folder = Labs::locate()?.folder(name);
+        if !claim::is_held(&folder.keeper_claim())? {
+            return Ok(None);
+        }
+        Ok(Some(Self { name: name.clone(), record: folder.record()?, folder, temporary: false }))
+    }
+
+    /// Every lab that is up, but for those that are just now being made or removed.
+    pub fn list() -> Result<Vec<Self>> {
+        Ok(Labs::locate()?.names().iter().filter_map(|name| Self::open(name).ok().flatten()).collect())
+    }
+
+    /// Removes the lab with its disks, whatever state it is in, and says whether there was one.
+    pub fn remove(name: &Name) -> Result<bool> {
+        let folder = Labs::locate()?.folder(name);
+        let exists = folder.0.symlink_metadata().is_ok_and(|found| found.is_dir());
+        if exists {
+            remove(&folder)?;
+        }
+        Ok(exists)
+    }
+
+    /// Removes the files of labs whose keeper was killed, or ended with the machine.
+    pub fn sweep() -> Result<()> {
+        let labs = Labs::locate()?;
+        if labs.names().is_empty() {
+            return Ok(());
+        }
+        let _lock = labs.lock()?;
+        let sweep = |folder: Folder| if claim::is_held(&folder.keeper_claim())? { Ok(()) } else { remove(&folder) };
+        let results: Vec<_> = labs.names().iter().map(|name| sweep(labs.folder(name))).collect();
+        results.into_iter().collect()
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.record.spec
+    }
+
+    pub fn hosts(&self) -> Vec<Host> {
+        hosts(&self.folder, &self.record)
+    }
+
+    /// The host `nN`. Numbers start at 1.
+    pub fn host(&self, number: u8) -> Result<Host> {
+        self.host_named(&format!("n{number}"))
+    }
+
+    pub fn host_named(&self, name: &str) -> Result<Host> {
+        self.hosts().into_iter().find(|host| host.name() == name).with_context(|| match self.record.spec.hosts {
+            1 => format!("the lab {} has no host {name}; its one host is n1", self.name),
+            last => format!("the lab {} has no host {name}; its hosts are n1 to n{last}", self.name),
+        })
+    }
+
+    /// The address on the machine's loopback that leads to the API server: port 6443 of n1, unless it is changed.
+    pub fn api_address(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.record.api_port).into()
+    }
+
+    pub fn forward_api_to(&self, target: SocketAddr) -> Result<()> {
+        let draft = self.folder.api_target().with_extension(process::id().to_string());
+        write(&draft, target.to_string())?;
+        Ok(std::fs::rename(draft, self.folder.api_target())?)
+    }
+
+    /// Does the work in the switch's network, at [`crate::SWITCH`]. Sockets and processes that it makes stay there.
+    pub fn on_switch<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        network::within(&self.host(1)?.switch()?, work)
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if self.temporary {
+            // Whatever stays is tried again by the keeper or by the next sweep.
+            let _ = remove(&self.folder);
+        }
+    }
+}
+
+fn hosts(folder: &Folder, record: &Record) -> Vec<Host> {
+    (1..=record.spec.hosts).map(|number| Host { folder: folder.clone(), record: record.clone(), number }).collect()
+}
+
+fn start_keeper(folder: &Folder, program: &Path, spec: Spec, owner: Option<u32>) -> Result<Record> {
+    // Under cgroup v2 the tree is systemd's, and only a part that it has delegated is safe to use.
+    let has_own_scope = cgroups::machine_is_v2() && Path::new("/run/systemd/system").exists();
+    let role = Role::Keeper { folder: folder.0.clone(), spec, owner, has_own_scope };
+    let command = if has_own_scope {
+        let mut scope = daemon::command("systemd-run");
+        scope.args(["--scope", "--quiet", "--collect", "--property=Delegate=yes", "--property=TasksMax=infinity"]);
+        scope.arg("--description=evenkeel lab").arg(program).args(role.args()?);
+        scope
+    } else {
+        role.command(program)?
+    };
+    daemon::start(command, &folder.0.join("keeper.log"))?;
+    folder.record()
+}
+
+pub(crate) fn remove(folder: &Folder) -> Result<()> {
+    // Without a record no host was ever started; if it is damaged, the hosts still end with the keeper.
+    if let Ok(record) = folder.record() {
+        hosts(folder, &record).iter().try_for_each(Host::power_off)?;
+    }
+    if let Some(keeper) = claim::holder(&folder.keeper_claim())?.filter(|keeper| keeper.pid != process::id()) {
+        keeper.kill()?;
+        wait::until("the lab's keeper to end", || Ok(!claim::is_held(&folder.keeper_claim())?))?;
+    }
+    mounts::remove_tree(&folder.0)
+}

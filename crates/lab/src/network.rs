@@ -1,0 +1,126 @@
+//! The switch, the hosts' cables and the uplink. None of it is in the machine's own network namespace.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    net::Ipv4Addr,
+    os::fd::AsFd,
+    path::Path,
+    process::{self, Child, Stdio},
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+
+use crate::{Spec, daemon, folder::write, sys};
+
+/// The switch's own address, which is the hosts' gateway.
+pub const SWITCH: Ipv4Addr = address(254);
+/// With an uplink, the address at which the hosts reach the machine's loopback.
+pub const MACHINE: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 2);
+const UPLINK_RANGE: &str = "10.78.0.0/24";
+const UPLINK_RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 3);
+const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+
+pub const fn address(number: u8) -> Ipv4Addr {
+    Ipv4Addr::new(10, 77, 0, number)
+}
+
+/// The same at every boot, so that no neighbour remembers a wrong one.
+fn hardware_address(number: u8) -> String {
+    format!("02:00:0a:4d:00:{number:02x}")
+}
+
+/// In a sealed lab nothing listens there, so a query fails at once.
+pub fn resolver(spec: &Spec) -> Ipv4Addr {
+    if spec.uplink { UPLINK_RESOLVER } else { SWITCH }
+}
+
+/// Does the work on a thread in that network namespace. Its sockets and children stay there.
+pub fn within<T: Send>(namespace: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
+    let namespace = File::open(namespace).with_context(|| format!("cannot open {}", namespace.display()))?;
+    let enter = || move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).map(|()| work());
+    let result = thread::scope(|scope| scope.spawn(enter).join());
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).context("cannot enter the lab's network")
+}
+
+/// Moves the caller to a new network that holds the switch. The uplink, if any, runs until its input is closed.
+pub fn become_switch(spec: &Spec) -> Result<Option<Child>> {
+    let machine = File::open("/proc/self/ns/net")?;
+    sys::unshare(UnshareFlags::NEWNET).context("cannot make a network namespace")?;
+    ip(&format!(
+        "link set lo up
+         link add switch address {} mtu {} up type bridge
+         address add {SWITCH}/24 dev switch",
+        hardware_address(254),
+        spec.mtu
+    ))?;
+    // A router with no route says so, where anything else would leave the hosts to time out.
+    write(FORWARDING.as_ref(), "1")?;
+    if !spec.uplink {
+        return Ok(None);
+    }
+    let machine = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&machine));
+    let uplink = within(machine.as_ref(), start_uplink)??;
+    let masquerade = "add table ip uplink
+        add chain ip uplink out { type nat hook postrouting priority 100; }
+        add rule ip uplink out oifname uplink masquerade";
+    feed("nft", &["-f", "-"], masquerade)?;
+    Ok(Some(uplink))
+}
+
+/// slirp4netns turns packets into ordinary sockets, so the machine needs no forwarding and no firewall rule.
+fn start_uplink() -> Result<Child> {
+    let mut child = daemon::command("slirp4netns")
+        .args(["--configure", "--cidr", UPLINK_RANGE, "--exit-fd=0", "--ready-fd=1"])
+        .args([&process::id().to_string(), "uplink"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run slirp4netns")?;
+    child.stdout.as_mut().context("no pipe")?.read_exact(&mut [0]).context("slirp4netns did not start")?;
+    Ok(child)
+}
+
+/// Sets up the caller's new network as that of a freshly booted host, with a cable to the switch.
+pub fn plug_in(switch: &Path, number: u8, mtu: u16, partitioned: bool) -> Result<()> {
+    // A new namespace inherits the machine's setting.
+    write(FORWARDING.as_ref(), "0")?;
+    ip(&format!(
+        "link set lo up
+         link add eth0 address {} mtu {mtu} type veth peer name n{number} mtu {mtu} netns {}
+         address add {}/24 dev eth0
+         link set eth0 up
+         route add default via {SWITCH}",
+        hardware_address(number),
+        switch.display(),
+        address(number),
+    ))?;
+    connect(switch, number, !partitioned)
+}
+
+/// A partitioned host keeps its carrier: its packets are lost, and nothing tells it so.
+pub fn connect(switch: &Path, number: u8, connected: bool) -> Result<()> {
+    let port = if connected { "master switch" } else { "nomaster" };
+    within(switch, || ip(&format!("link set n{number} up {port}\nneighbour flush to {}", address(number))))?
+}
+
+/// Removes the cable if there still is one.
+pub fn unplug(switch: &Path, number: u8) {
+    let _ = within(switch, || ip(&format!("link delete n{number}")));
+}
+
+fn ip(commands: &str) -> Result<()> {
+    feed("ip", &["-batch", "-"], commands)
+}
+
+fn feed(program: &str, args: &[&str], input: &str) -> Result<()> {
+    let mut command = daemon::command(program);
+    command.args(args).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    writeln!(child.stdin.take().context("no pipe")?, "{input}")?;
+    let output = child.wait_with_output()?;
+    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}

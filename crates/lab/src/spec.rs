@@ -1,0 +1,160 @@
+//! What a lab is made of.
+
+use std::{
+    env, fmt,
+    ops::RangeInclusive,
+    path::{Component, PathBuf},
+    str::FromStr,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+const HOSTS: RangeInclusive<u8> = 1..=250;
+const MTUS: RangeInclusive<u16> = 576..=9000;
+const SYSTEMD: [&str; 2] = ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"];
+
+/// A lab's name, which is safe as a file name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(String);
+
+impl Name {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+        if (1..=40).contains(&text.len()) && text.bytes().all(allowed) && !text.starts_with('-') {
+            Ok(Self(text.into()))
+        } else {
+            Err("a lab's name is up to 40 lower-case letters, digits and hyphens, with no hyphen first".into())
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(&self.0)
+    }
+}
+
+/// What runs as process 1 of each host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Init {
+    /// The machine's systemd, with none of the machine's services.
+    Systemd,
+    /// A process that only reaps orphans. Nothing starts at boot.
+    Plain,
+}
+
+impl Init {
+    /// systemd, where the machine has it.
+    pub fn best_available() -> Self {
+        if systemd().is_ok() { Self::Systemd } else { Self::Plain }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemd",
+            Self::Plain => "plain",
+        }
+    }
+}
+
+pub(crate) fn systemd() -> Result<PathBuf> {
+    let found = SYSTEMD.iter().map(PathBuf::from).find(|path| path.is_file());
+    found.context("systemd is not installed on this machine; install it, or use the plain init")
+}
+
+/// A file or folder of the machine that every host sees.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub writable: bool,
+}
+
+impl Share {
+    pub fn read_only(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
+        Self { source: source.into(), target: target.into(), writable: false }
+    }
+
+    pub fn writable(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
+        Self { writable: true, ..Self::read_only(source, target) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub hosts: u8,
+    pub init: Init,
+    /// The hosts can reach whatever the machine can.
+    pub uplink: bool,
+    /// Of the network between the hosts.
+    pub mtu: u16,
+    pub shares: Vec<Share>,
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        Self { hosts: 1, init: Init::Plain, uplink: false, mtu: 1500, shares: Vec::new() }
+    }
+}
+
+impl Spec {
+    /// Refuses a lab that cannot be made on this machine, and makes the shared paths absolute.
+    pub fn checked(&self) -> Result<Self> {
+        ensure!(HOSTS.contains(&self.hosts), "a lab has {} to {} hosts", HOSTS.start(), HOSTS.end());
+        ensure!(MTUS.contains(&self.mtu), "the MTU must be from {} to {}", MTUS.start(), MTUS.end());
+        let mut spec = self.clone();
+        for Share { source, target, .. } in &mut spec.shares {
+            *source = source.canonicalize().with_context(|| format!("cannot share {}", source.display()))?;
+            let climbs = target.components().any(|part| part == Component::ParentDir);
+            if !target.is_absolute() || target.parent().is_none() || climbs {
+                bail!("cannot share at {}: it must be an absolute path below /", target.display());
+            }
+        }
+        require("ip", "iproute2")?;
+        if self.uplink {
+            require("slirp4netns", "slirp4netns")?;
+            require("nft", "nftables")?;
+        }
+        if self.init == Init::Systemd {
+            systemd()?;
+        }
+        Ok(spec)
+    }
+}
+
+fn require(program: &str, package: &str) -> Result<()> {
+    let found = env::split_paths(crate::daemon::PATH).any(|folder| folder.join(program).is_file());
+    ensure!(found, "the lab needs the program {program}; install the package {package}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_leave_the_labs_folder() {
+        for bad in ["", ".", "..", "a/b", "/a", "-a", "A", "a b", "é", &"a".repeat(41)] {
+            assert!(bad.parse::<Name>().is_err(), "{bad}");
+        }
+        assert_eq!("ci-42".parse::<Name>().unwrap().as_str(), "ci-42");
+    }
+
+    #[test]
+    fn a_share_cannot_land_outside_the_host() {
+        for bad in ["share", "/", "/a/../../b"] {
+            let spec = Spec { shares: vec![Share::read_only("/", bad)], ..Spec::default() };
+            assert!(spec.checked().unwrap_err().to_string().starts_with("cannot share at"), "{bad}");
+        }
+    }
+}
