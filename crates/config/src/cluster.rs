@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
 
 use ipnet::{IpNet, Ipv4Net};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Components, Secret, Sha256, Span, Version};
+use crate::{Components, Secret, Sha256, Span, Version, schema};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Cluster {
     /// Names the cluster in the exported kubeconfig.
@@ -40,32 +41,34 @@ impl Default for Cluster {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
     /// Absent: the source's default when the cluster is founded, and that version from then on.
     pub version: Option<Version>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Api {
     /// Further DNS names and addresses for the API server's certificate.
     pub extra_names: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Network {
     pub provider: Provider,
     /// The pods' address range. A list, of one IPv4 range for now.
     #[serde(rename = "podCIDRs")]
+    #[schemars(with = "Vec<schema::Cidr>")]
     pub pod_cidrs: Vec<IpNet>,
     /// The prefix length of each node's share of the pod range.
     #[serde(rename = "nodeCIDRMaskSizes")]
     pub node_cidr_mask_sizes: Vec<u8>,
     /// The Services' address range. Cluster DNS is its tenth address.
     #[serde(rename = "serviceCIDRs")]
+    #[schemars(with = "Vec<schema::Cidr>")]
     pub service_cidrs: Vec<IpNet>,
     /// The DNS suffix of Services.
     pub cluster_domain: String,
@@ -83,7 +86,7 @@ impl Default for Network {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Provider {
     /// The built-in pod network.
@@ -92,14 +95,14 @@ pub enum Provider {
     None,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Etcd {
     /// Accepted and stored, but this version runs no auxiliary members.
     pub auxiliaries_until: Option<u8>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Certificates {
     /// How long a leaf certificate lasts. It is issued again after two thirds of that.
@@ -112,7 +115,7 @@ impl Default for Certificates {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Assets {
     /// Where programs come from. `--source` and `--bundle` overrule it.
@@ -123,7 +126,7 @@ pub struct Assets {
     pub programs: BTreeMap<Artifact, Download>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SourceName {
     /// Each project's official release, checked against a pinned digest.
@@ -133,7 +136,7 @@ pub enum SourceName {
 }
 
 /// One upstream download. Some hold several programs: etcd brings etcdctl, and containerd its shim and ctr.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Artifact {
     Etcd,
@@ -149,7 +152,7 @@ pub enum Artifact {
     Kubectl,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Download {
     /// The program itself, or an archive that holds it. Absent: upstream's URL, or the mirror's.
@@ -159,18 +162,22 @@ pub struct Download {
     pub version: Option<Version>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(transform = schema::add_file_keys)]
 pub struct Registry {
     /// Tried in order before the registry itself. A mirror's own CA and credentials go under its own host.
     pub mirrors: Vec<Url>,
     /// The PEM certificates of a private CA.
     pub ca: Option<String>,
+    #[schemars(with = "Option<schema::Text>")]
     pub username: Option<String>,
+    #[schemars(with = "Option<schema::Text>")]
     pub password: Option<Secret>,
     /// A PEM client certificate.
     pub certificate: Option<String>,
     /// The client certificate's PEM key.
+    #[schemars(with = "Option<String>")]
     pub key: Option<Secret>,
     /// Talk to the registry itself without TLS.
     pub plain_http: bool,

@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::schema;
+
 /// A supervised process. The order is the order of starting; stopping goes in reverse.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Component {
     Etcd,
@@ -59,7 +62,7 @@ impl FromStr for Component {
 
 pub type Components = BTreeMap<Component, Overrides>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Overrides {
     /// Flags, each with its two dashes. `null` removes one of the defaults, and a list repeats the flag.
@@ -67,6 +70,7 @@ pub struct Overrides {
     /// Merged into the component's own config file. `null` removes a key.
     pub config: serde_json::Map<String, serde_json::Value>,
     /// Environment variables of the process.
+    #[schemars(with = "BTreeMap<String, schema::Text>")]
     pub env: BTreeMap<String, String>,
 }
 

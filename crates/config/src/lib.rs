@@ -2,17 +2,31 @@
 
 mod cluster;
 mod component;
+mod hidden;
+mod load;
 mod node;
 mod origin;
+mod report;
 mod scalars;
+mod schema;
+mod shape;
+mod show;
+mod validate;
+mod yaml;
 
 pub use cluster::*;
 pub use component::*;
+pub use load::{Loaded, load};
 pub use node::*;
 pub use origin::*;
 pub use scalars::*;
+pub use schema::schema;
+pub use show::TEMPLATE;
 
 use serde::{Deserialize, Serialize};
+
+/// The `apiVersion` of every document.
+pub const API_VERSION: &str = "evenkeel/v1";
 
 /// A whole configuration file, with defaults filled in and referenced files inlined.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

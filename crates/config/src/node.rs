@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Components;
+use crate::{Components, schema};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Node {
     /// Absent: the host name, in lower case.
@@ -14,6 +15,7 @@ pub struct Node {
     /// Absent: the first address of `interface`, or else of the default route's interface.
     pub address: Option<IpAddr>,
     pub interface: Option<String>,
+    #[schemars(with = "BTreeMap<String, schema::Text>")]
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     /// Applied over the cluster's, for this node alone.
@@ -21,23 +23,24 @@ pub struct Node {
     pub paths: Paths,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Taint {
     pub key: String,
     #[serde(default)]
+    #[schemars(with = "Option<schema::Text>")]
     pub value: Option<String>,
     pub effect: TaintEffect,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum TaintEffect {
     NoSchedule,
     PreferNoSchedule,
     NoExecute,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Paths {
     /// Absent: /var/lib/evenkeel.

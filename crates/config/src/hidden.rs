@@ -1,0 +1,103 @@
+//! Hides the secrets of a config that is shown, and puts them back when that text is loaded again.
+
+use serde_json::Value;
+use url::Url;
+
+use crate::{
+    Config, Problem,
+    report::{Report, join},
+};
+
+pub const PLACEHOLDER: &str = "(hidden)";
+
+/// The endings of keys, flags and variables that hold a secret, in lower case.
+const SECRET_NAMES: [&str; 8] = ["password", "passwd", "token", "secret", "_key", "-key", "apikey", "authorization"];
+
+/// Calls `visit` with each string, its path and the key that it (or its list) is under.
+fn each_string(value: &mut Value, path: &str, key: &str, visit: &mut dyn FnMut(&str, &str, &mut String)) {
+    match value {
+        Value::String(text) => visit(path, key, text),
+        Value::Array(items) => {
+            items.iter_mut().enumerate().for_each(|(index, item)| each_string(item, &join(path, index), key, visit));
+        }
+        Value::Object(map) => map.iter_mut().for_each(|(key, item)| each_string(item, &join(path, key), key, visit)),
+        _ => {}
+    }
+}
+
+/// The config in its stored form, after `visit` has seen each string under its path in [`crate::Origins`].
+fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut String)) -> Value {
+    let mut value = serde_json::json!(config);
+    each_string(&mut value["cluster"], "", "", visit);
+    each_string(&mut value["nodes"], "nodes", "", visit);
+    value
+}
+
+fn hide(path: &str, key: &str, text: &str) -> String {
+    let key = key.to_lowercase();
+    let in_component = path.contains("components.");
+    let secret = if path.starts_with("registries.") {
+        key == "password" || key == "key"
+    } else {
+        // Flags such as --tls-private-key name a file, and some are switches.
+        let harmless = text.starts_with('/') || text == "true" || text == "false";
+        in_component && !harmless && (key == "auth" || SECRET_NAMES.iter().any(|name| key.ends_with(name)))
+    };
+    if secret {
+        return PLACEHOLDER.into();
+    }
+    match Url::parse(text) {
+        Ok(mut url) if url.password().is_some() => {
+            url.set_password(Some(PLACEHOLDER)).map_or(PLACEHOLDER.into(), |()| url.into())
+        }
+        _ => text.into(),
+    }
+}
+
+/// The config in its stored form, with a placeholder for each secret.
+pub fn without_secrets(config: &Config) -> Value {
+    visited(config, &mut |path, key, text| *text = hide(path, key, text))
+}
+
+pub fn warn_of_placeholders(config: &Config, report: &mut Report) {
+    visited(config, &mut |path, _, text| {
+        if text.contains(PLACEHOLDER) {
+            let message = format!("`{PLACEHOLDER}` stands for a secret");
+            report.warn(path, message, "`up` keeps the one in the node's stored config, and fails if there is none");
+        }
+    });
+}
+
+impl Config {
+    /// Replaces each placeholder that [`Config::show`] wrote with the secret that `stored` has in the same place.
+    pub fn with_secrets_of(&self, stored: &Config) -> Result<Config, Vec<Problem>> {
+        let mut secrets = std::collections::BTreeMap::new();
+        // The hidden form is part of the key, so that a URL's password never follows it to another host.
+        visited(stored, &mut |path, key, text| {
+            secrets.insert((path.to_owned(), hide(path, key, text)), text.clone());
+        });
+        let mut problems = Vec::new();
+        let value = visited(self, &mut |path, _, text| {
+            if text.contains(PLACEHOLDER) {
+                match secrets.remove(&(path.to_owned(), text.clone())) {
+                    Some(secret) => *text = secret,
+                    None => problems.push(
+                        Problem::new(path, format!("`{PLACEHOLDER}` stands for a secret that this node does not have"))
+                            .hint("write the secret in its place"),
+                    ),
+                }
+            }
+        });
+        if !problems.is_empty() {
+            return Err(problems);
+        }
+        serde_json::from_value(value).map_err(|error| vec![Problem::new("", error.to_string())])
+    }
+
+    /// Whether it came from the output of [`Config::show`], and lacks a secret.
+    pub fn has_placeholders(&self) -> bool {
+        let mut found = false;
+        visited(self, &mut |_, _, text| found |= text.contains(PLACEHOLDER));
+        found
+    }
+}

@@ -1,0 +1,150 @@
+//! From the bytes of a config file to a checked [`Config`], or to everything that is wrong with it.
+
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{
+    API_VERSION, Cluster, Config, Node, Origins, Problem, hidden,
+    report::{Report, suggest},
+    schema::{self, FILE_KEYS},
+    shape::Shaper,
+    validate,
+    yaml::{self, Content, Item, SyntaxError},
+};
+
+type Read<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Loaded {
+    pub config: Config,
+    pub origins: Origins,
+    pub warnings: Vec<Problem>,
+}
+
+/// Reads a config file. `file` is its name in messages, and `read` fetches the files that it names.
+pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>> {
+    let (mut origins, mut report) = (Origins::default(), Report::default());
+    let (cluster, node) = (schema::document::<Cluster>(), schema::document::<Node>());
+    let shaper = Shaper { file, origins: &mut origins, report: &mut report, kinds: &[&cluster, &node] };
+    let mut loader = Loader { shaper, read, config: Config::default(), cluster_line: None };
+
+    let documents = yaml::decode(bytes).map_or_else(|error| vec![Err(error)], |text| yaml::documents(&text));
+    if documents.is_empty() {
+        let problem = Problem::new("", "the file is empty, or holds only comments");
+        loader.shaper.refuse::<()>(1, problem.hint("`evenkeel config init` prints one; for the defaults, give no file"));
+    }
+    for document in documents {
+        match document {
+            Ok(item) => loader.document(&item, &cluster, &node),
+            Err(SyntaxError { line, message, hint }) => loader.shaper.refuse(line, Problem::new("", message).hint(hint)),
+        };
+    }
+
+    let config = loader.config;
+    validate::config(&config, &mut report);
+    hidden::warn_of_placeholders(&config, &mut report);
+    let in_file_order = |problems: Vec<Problem>| {
+        let mut problems: Vec<_> = problems.into_iter().map(|problem| problem.located(&origins)).collect();
+        problems.sort_by_key(|problem| problem.origin.as_ref().map(|origin| origin.line));
+        problems.dedup();
+        problems
+    };
+    if report.problems.is_empty() {
+        Ok(Loaded { config, warnings: in_file_order(report.warnings), origins })
+    } else {
+        Err(in_file_order(report.problems))
+    }
+}
+
+struct Loader<'a> {
+    shaper: Shaper<'a>,
+    read: Read<'a>,
+    config: Config,
+    cluster_line: Option<u64>,
+}
+
+impl Loader<'_> {
+    fn document(&mut self, item: &Item, cluster: &Value, node: &Value) -> Option<()> {
+        let Content::Map(entries) = &item.content else {
+            let problem = Problem::new("", "a document must be a map of `key: value` lines");
+            return self.shaper.refuse(item.line, problem.hint("`evenkeel config init` prints an example"));
+        };
+        let header = |key| entries.iter().find(|entry| entry.key == key).and_then(|e| Some((e.line, e.value.text()?)));
+        // Another program's document would only bury this one mistake under its unknown keys.
+        if let Some((line, version)) = header("apiVersion").filter(|(_, version)| *version != API_VERSION) {
+            let problem = Problem::new("apiVersion", format!("`{}` is not known", version.escape_debug()));
+            return self.shaper.refuse(line, problem.hint(format!("this version of evenkeel reads {API_VERSION}")));
+        }
+        match header("kind").unwrap_or((item.line, "Cluster")) {
+            (line, "Cluster") => {
+                if let Some(first) = self.cluster_line {
+                    let problem = Problem::new("", format!("there is already a Cluster document, on line {first}"));
+                    return self.shaper.refuse(line, problem.hint("join the two, or give this one `kind: Node`"));
+                }
+                self.cluster_line = Some(line);
+                let mut value = self.shaper.value(item, cluster, "")?;
+                self.inline_files(&mut value);
+                self.config.cluster = self.typed(value, item.line)?;
+            }
+            (_, "Node") => {
+                let path = format!("nodes.{}", self.config.nodes.len());
+                self.shaper.origins.0.insert(path.clone(), self.shaper.origin(item.line));
+                let value = self.shaper.value(item, node, &path)?;
+                let node = self.typed(value, item.line)?;
+                self.config.nodes.push(node);
+            }
+            (line, kind) => {
+                let problem = Problem::new("kind", format!("`{}` is not known", kind.escape_debug()));
+                return self.shaper.refuse(line, problem.hint(suggest(kind, &["Cluster", "Node"])));
+            }
+        }
+        Some(())
+    }
+
+    fn typed<T: DeserializeOwned>(&mut self, mut document: Value, line: u64) -> Option<T> {
+        document.as_object_mut()?.retain(|key, _| key != "apiVersion" && key != "kind");
+        serde_json::from_value(document)
+            .map_or_else(|error| self.shaper.refuse(line, Problem::new("", error.to_string())), Some)
+    }
+
+    /// Replaces each `caFile` and the like with the file's content, so that the config stands alone on any node.
+    fn inline_files(&mut self, cluster: &mut Value) {
+        let Some(Value::Object(registries)) = cluster.get_mut("registries") else { return };
+        for (host, registry) in registries {
+            let Value::Object(registry) = registry else { continue };
+            for key in FILE_KEYS {
+                let Some(Value::String(name)) = registry.remove(&format!("{key}File")) else { continue };
+                let path = format!("registries.{host}.{key}");
+                let file_path = format!("{path}File");
+                if registry.get(key).is_some_and(|value| !value.is_null()) {
+                    self.shaper.report.refuse(&file_path, format!("`{key}` is given too"), "keep one of the two");
+                    continue;
+                }
+                match read_text(self.read, &name) {
+                    Ok(text) if key == "password" => {
+                        registry.insert(key.into(), text.trim_end_matches('\n').into());
+                    }
+                    Ok(text) => {
+                        registry.insert(key.into(), text.into());
+                    }
+                    Err(why) => self.shaper.report.refuse(
+                        &file_path,
+                        format!("cannot use `{}`: {why}", name.escape_debug()),
+                        "a relative name starts from the config file's folder",
+                    ),
+                }
+                if let Some(origin) = self.shaper.origins.0.get(&file_path).cloned() {
+                    self.shaper.origins.0.insert(path, origin);
+                }
+            }
+        }
+    }
+}
+
+fn read_text(read: Read, name: &str) -> Result<String, String> {
+    let bytes = read(name).map_err(|error| error.to_string())?;
+    let text = yaml::decode(&bytes).map_err(|_| "it is not text")?;
+    if text.trim().is_empty() { Err("it is empty".into()) } else { Ok(text.replace("\r\n", "\n")) }
+}

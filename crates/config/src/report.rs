@@ -1,0 +1,47 @@
+//! Collects what is wrong with a config, so that all of it is reported together.
+
+use crate::Problem;
+
+#[derive(Default)]
+pub struct Report {
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+impl Report {
+    pub fn refuse(&mut self, path: &str, message: impl Into<String>, hint: impl Into<String>) {
+        self.problems.push(Problem::new(path, message).hint(hint));
+    }
+
+    pub fn warn(&mut self, path: &str, message: impl Into<String>, hint: impl Into<String>) {
+        self.warnings.push(Problem::new(path, message).hint(hint));
+    }
+
+    /// Whether a mistake is known at or below `path`. A default stands in for a value that could not be read, and a
+    /// rule that relates two values must not blame the operator for that.
+    pub fn has_refused(&self, path: &str) -> bool {
+        self.problems
+            .iter()
+            .filter_map(|problem| problem.path.strip_prefix(path))
+            .any(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+}
+
+pub fn join(path: &str, key: impl std::fmt::Display) -> String {
+    if path.is_empty() { key.to_string() } else { format!("{path}.{key}") }
+}
+
+/// Names the choice nearest to what was written, or all of them when none is near.
+pub fn suggest(written: &str, choices: &[&str]) -> String {
+    let written = written.to_lowercase();
+    let likeness = |choice: &str| {
+        let choice = choice.to_lowercase();
+        let edits = strsim::normalized_damerau_levenshtein(&written, &choice);
+        let part = written.len() > 2 && (choice.contains(&written) || written.contains(&choice));
+        if part { edits.max(0.6) } else { edits }
+    };
+    match choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if likeness(nearest) >= 0.5 => format!("did you mean `{nearest}`?"),
+        _ => format!("choose from {}", choices.join(", ")),
+    }
+}

@@ -1,0 +1,100 @@
+//! The JSON Schema of what the operator writes. The loader follows it too, so the two cannot drift apart.
+
+use std::{borrow::Cow, net::IpAddr, str::FromStr};
+
+use ipnet::IpNet;
+use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
+use serde_json::{Value, json};
+use url::Url;
+
+use crate::{API_VERSION, Arg, Cluster, Node, Sha256, Span, Version};
+
+/// The format of a flag's value: one scalar, a list of them, or null.
+pub const FLAG_VALUES: &str = "flag-values";
+
+/// The registry keys that can be read from a file, which is named under `KEYFile`.
+pub const FILE_KEYS: [&str; 4] = ["ca", "password", "certificate", "key"];
+
+/// Stands for an [`IpNet`].
+pub struct Cidr;
+
+/// Stands for a string that may look like a number or a boolean, and needs no quotes for that.
+pub struct Text;
+
+macro_rules! written_as {
+    ($type:ty, $schema:tt) => {
+        impl JsonSchema for $type {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
+            }
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    };
+}
+
+written_as!(Cidr, {"type": "string", "format": "cidr", "pattern": "^[0-9a-fA-F.:]+/[0-9]+$"});
+written_as!(Text, {"type": ["string", "number", "boolean"]});
+written_as!(Version, {"type": "string", "format": "version", "pattern": "^v?[0-9]+\\.[0-9]+\\.[0-9]+$"});
+written_as!(Sha256, {"type": "string", "format": "sha256", "pattern": "^(sha256:)?[0-9a-fA-F]{64}$"});
+written_as!(Span, {"type": "string", "format": "time-span"});
+written_as!(Arg, {
+    "type": ["string", "number", "boolean", "array", "null"],
+    "format": FLAG_VALUES,
+    "items": {"type": ["string", "number", "boolean"]},
+});
+
+/// Why `text` is not of the schema's `format`.
+pub fn format_error(format: &str, text: &str) -> Option<String> {
+    let shown = text.escape_debug();
+    match format {
+        "version" => Version::from_str(text).err(),
+        "sha256" => Sha256::from_str(text).err(),
+        "time-span" => Span::from_str(text).err(),
+        "cidr" if IpNet::from_str(text).is_err() => {
+            Some(format!("`{shown}` is not an address range; write an address and a length, as in 10.244.0.0/16"))
+        }
+        "ip" if IpAddr::from_str(text).is_err() => {
+            Some(format!("`{shown}` is not an address; write it with no length or port, as in 192.0.2.10"))
+        }
+        // The text is not repeated, because a URL can hold a password.
+        "uri" => Url::parse(text).err().map(|why| format!("this is not a URL ({why}); write https://HOST/PATH")),
+        _ => None,
+    }
+}
+
+pub fn add_file_keys(registry: &mut Schema) {
+    if let Some(Value::Object(properties)) = registry.get_mut("properties") {
+        for key in FILE_KEYS {
+            let description = format!("A file that holds `{key}`, relative to the config file.");
+            properties.insert(format!("{key}File"), json!({"type": "string", "description": description}));
+        }
+    }
+}
+
+/// The schema of one kind of document.
+pub fn document<T: JsonSchema>() -> Value {
+    let settings = SchemaSettings::draft07().with(|settings| {
+        settings.inline_subschemas = true;
+        settings.meta_schema = None;
+    });
+    let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
+    schema["properties"]["apiVersion"] = json!({"type": "string", "const": API_VERSION});
+    schema["properties"]["kind"] = json!({"type": "string", "const": T::schema_name()});
+    schema
+}
+
+/// The JSON Schema that each document of a config file matches.
+pub fn schema() -> Value {
+    let mut node = document::<Node>();
+    node["required"] = json!(["kind"]);
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "evenkeel configuration",
+        "type": "object",
+        "if": {"properties": {"kind": {"const": "Node"}}, "required": ["kind"]},
+        "then": node,
+        "else": document::<Cluster>(),
+    })
+}

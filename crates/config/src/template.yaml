@@ -1,0 +1,34 @@
+# Every field is optional. The values that are set are the defaults, and the commented ones are examples.
+# Check this file with `evenkeel config validate -c FILE`, and use it with `evenkeel up -c FILE`.
+apiVersion: evenkeel/v1
+kind: Cluster
+name: evenkeel
+#kubernetes:
+#  version: 1.34.3
+#api:
+#  extraNames: [k8s.example.com]   # further names and addresses for the API server's certificate
+network:
+  provider: vxlan                  # or none: bring your own CNI
+  podCIDRs: [10.244.0.0/16]        # this and the next three cannot change once the cluster is founded
+  nodeCIDRMaskSizes: [24]
+  serviceCIDRs: [10.96.0.0/12]
+  clusterDomain: cluster.local
+certificates:
+  lifetime: 8760h
+#components:
+#  kube-apiserver:
+#    args:
+#      --event-ttl: 2h             # null removes one of the defaults; a list repeats the flag
+#  kubelet:
+#    config:                       # merged into the component's own config file
+#      maxPods: 200
+#registries:
+#  docker.io:
+#    mirrors: [https://mirror.example.com]
+#---
+#apiVersion: evenkeel/v1
+#kind: Node
+#name: node-1
+#address: 192.0.2.10
+#labels:
+#  topology.kubernetes.io/zone: rack-1

@@ -1,0 +1,245 @@
+//! YAML as a tree that keeps each value's line and its text as written.
+//!
+//! serde would stop at the first mistake and turn `1.10` into `1.1`, so the tree is built from the parser's events.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, Tag};
+
+/// Aliases multiply values, so a small file could otherwise fill the memory or the stack.
+const MAX_WEIGHT: usize = 16 << 20;
+const MAX_DEPTH: usize = 48;
+
+#[derive(Clone, Debug)]
+pub struct Item {
+    pub line: u64,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug)]
+pub enum Content {
+    /// Nothing at all was written.
+    Blank,
+    Null,
+    /// Without quotes, so it may be a number or a boolean.
+    Plain(String),
+    Quoted(String),
+    List(Vec<Item>),
+    /// In the order written, duplicates included.
+    Map(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: String,
+    pub line: u64,
+    pub value: Item,
+}
+
+#[derive(Debug)]
+pub struct SyntaxError {
+    pub line: u64,
+    pub message: String,
+    pub hint: &'static str,
+}
+
+impl Item {
+    pub fn text(&self) -> Option<&str> {
+        match &self.content {
+            Content::Plain(text) | Content::Quoted(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.content, Content::Blank | Content::Null)
+    }
+
+    /// Roughly the bytes that a copy takes, and how deep it nests.
+    fn extent(&self) -> (usize, usize) {
+        let add = |(weight, depth): (usize, usize), key: &str, child: &Item| {
+            let (child_weight, child_depth) = child.extent();
+            (weight + key.len() + child_weight, depth.max(child_depth + 1))
+        };
+        let own = (size_of::<Entry>() + self.text().map_or(0, str::len), 0);
+        match &self.content {
+            Content::List(items) => items.iter().fold(own, |sum, item| add(sum, "", item)),
+            Content::Map(entries) => entries.iter().fold(own, |sum, entry| add(sum, &entry.key, &entry.value)),
+            _ => own,
+        }
+    }
+}
+
+/// Reads UTF-8, or UTF-16 with a byte order mark, as Windows tools write it.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, SyntaxError> {
+    let not_text =
+        |line| SyntaxError { line, message: "this is not UTF-8 text".into(), hint: "save the file as UTF-8" };
+    let line_at = |offset: usize| bytes.iter().take(offset).filter(|byte| **byte == b'\n').count() as u64 + 1;
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
+        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
+        _ => None,
+    };
+    let text: Cow<str> = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes).ok_or(not_text(1))?.into(),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes).ok_or(not_text(1))?.into(),
+        _ => {
+            let text = str::from_utf8(bytes).map_err(|error| not_text(line_at(error.valid_up_to())))?;
+            text.trim_start_matches('\u{feff}').into()
+        }
+    };
+    // A parser may take a NUL for the end of the input, and drop the rest in silence.
+    match text.split('\n').position(|line| line.contains('\0')) {
+        Some(index) => Err(SyntaxError {
+            line: index as u64 + 1,
+            message: "the file holds a NUL byte".into(),
+            hint: "it may be damaged, or UTF-16; save it as UTF-8",
+        }),
+        None => Ok(text),
+    }
+}
+
+/// Every document that is not empty, or its syntax error.
+pub fn documents(text: &str) -> Vec<Result<Item, SyntaxError>> {
+    let mut reader = Reader { parser: Parser::new_from_str(text), anchors: BTreeMap::new(), weight: 0 };
+    let mut documents = Vec::new();
+    loop {
+        match reader.document() {
+            Ok(None) => return documents,
+            Ok(Some(item)) if item.is_null() => {}
+            Ok(Some(item)) => documents.push(Ok(item)),
+            Err(error) => {
+                documents.push(Err(error));
+                if !matches!(reader.parser.proceed_next_document(), Ok(true)) {
+                    return documents;
+                }
+            }
+        }
+    }
+}
+
+struct Reader<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: BTreeMap<usize, Item>,
+    weight: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn next(&mut self) -> Result<(Event<'a>, Span), SyntaxError> {
+        loop {
+            match self.parser.next_event() {
+                Some(Ok((Event::Comment(..), _))) => {}
+                Some(Ok(event)) => return Ok(event),
+                None => return Ok((Event::StreamEnd, Span::default())),
+                Some(Err(error)) => {
+                    return Err(SyntaxError {
+                        line: error.marker().line() as u64,
+                        message: format!("this is not valid YAML: {}", error.info()),
+                        hint: "check the indentation (spaces, not tabs), quotes and brackets here and just above",
+                    });
+                }
+            }
+        }
+    }
+
+    fn document(&mut self) -> Result<Option<Item>, SyntaxError> {
+        loop {
+            match self.next()?.0 {
+                Event::DocumentStart(..) => return self.item(0),
+                Event::StreamEnd => return Ok(None),
+                _ => {}
+            }
+        }
+    }
+
+    /// The next value, or `None` at the end of the enclosing list or map.
+    fn item(&mut self, depth: usize) -> Result<Option<Item>, SyntaxError> {
+        let (event, span) = self.next()?;
+        let line = span.start.line() as u64;
+        self.spend(line, (0, depth))?;
+        let anchor = event.anchor_id();
+        let forced_text = is_text_tag(event.tag(), line)?;
+        let content = match event {
+            Event::Scalar(text, ScalarStyle::Plain, ..) if !forced_text => match &*text {
+                _ if text.is_empty() || span.is_empty() => Content::Blank,
+                "~" | "null" | "Null" | "NULL" => Content::Null,
+                _ => Content::Plain(text.into()),
+            },
+            Event::Scalar(text, ..) => Content::Quoted(text.into()),
+            Event::SequenceStart(..) => {
+                Content::List(std::iter::from_fn(|| self.item(depth + 1).transpose()).collect::<Result<_, _>>()?)
+            }
+            Event::MappingStart(..) => Content::Map(self.entries(depth + 1)?),
+            Event::Alias(id) => self.alias(id, line, depth)?,
+            _ => return Ok(None),
+        };
+        let item = Item { line, content };
+        if let Some(id) = anchor {
+            self.spend(line, item.extent())?;
+            self.anchors.insert(id, item.clone());
+        }
+        Ok(Some(item))
+    }
+
+    fn alias(&mut self, id: usize, line: u64, depth: usize) -> Result<Content, SyntaxError> {
+        let Some(item) = self.anchors.get(&id).cloned() else {
+            let message = "this alias is inside the value that it refers to".into();
+            return Err(SyntaxError { line, message, hint: "write the value out" });
+        };
+        let (weight, height) = item.extent();
+        self.spend(line, (weight, depth + height))?;
+        Ok(item.content)
+    }
+
+    fn spend(&mut self, line: u64, (weight, depth): (usize, usize)) -> Result<(), SyntaxError> {
+        self.weight += weight;
+        if self.weight <= MAX_WEIGHT && depth <= MAX_DEPTH {
+            return Ok(());
+        }
+        let message = "the document nests too deeply, or its aliases make it too large".into();
+        Err(SyntaxError { line, message, hint: "check that this is the right file" })
+    }
+
+    fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, SyntaxError> {
+        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        while let Some(key) = self.item(depth)? {
+            let line = key.line;
+            let Some(value) = self.item(depth)? else { break };
+            match key.content {
+                Content::Plain(key) if key == "<<" => merged.extend(merged_entries(value)?),
+                Content::Plain(key) | Content::Quoted(key) => entries.push(Entry { key, line, value }),
+                _ => {
+                    let message = "a key must be text".into();
+                    return Err(SyntaxError { line, message, hint: "put it in quotes, or fill in the template" });
+                }
+            }
+        }
+        for entry in merged {
+            if !entries.iter().any(|own| own.key == entry.key) {
+                entries.push(entry);
+            }
+        }
+        Ok(entries)
+    }
+}
+
+fn merged_entries(item: Item) -> Result<Vec<Entry>, SyntaxError> {
+    match item.content {
+        Content::Map(entries) => Ok(entries),
+        Content::List(items) => Ok(items.into_iter().map(merged_entries).collect::<Result<Vec<_>, _>>()?.concat()),
+        _ => Err(SyntaxError { line: item.line, message: "`<<` merges only maps".into(), hint: "write `<<: *anchor`" }),
+    }
+}
+
+/// Whether the tag is `!!str`. A tag that asks for work, such as `!include`, must not be dropped in silence.
+fn is_text_tag(tag: Option<&Tag>, line: u64) -> Result<bool, SyntaxError> {
+    match tag.map(Tag::core_suffix) {
+        Some(Some("str")) => Ok(true),
+        None | Some(Some("bool" | "int" | "float" | "null" | "seq" | "map")) => Ok(false),
+        // The tag is not repeated, because it may be a password that starts with `!`.
+        Some(_) => Err(SyntaxError {
+            line,
+            message: "YAML tags are not supported".into(),
+            hint: "put a value that starts with `!` in quotes",
+        }),
+    }
+}

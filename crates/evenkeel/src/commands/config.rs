@@ -1,0 +1,114 @@
+//! `evenkeel config`, and the reading of a config file for every command that takes one.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use clap::Subcommand;
+use evenkeel_config::{Config, Loaded, Problem};
+
+use crate::{
+    failure::{Failure, Outcome},
+    output,
+};
+
+/// A config and the files that it names are stored in etcd, whose requests are limited to 1.5 MiB.
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Print a commented config file to start from
+    Init,
+    /// Print a config with its defaults filled in and its secrets hidden
+    Show(Input),
+    /// Report every mistake in a config, and change nothing
+    Validate(Input),
+    /// Print the JSON Schema of a config file's documents
+    Schema,
+}
+
+#[derive(clap::Args)]
+struct Input {
+    /// The config file, or - for standard input [default: this node's stored config, or else the defaults]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        match self.action {
+            Action::Init => output::data(evenkeel_config::TEMPLATE)?,
+            Action::Schema => output::data(format!("{:#}\n", evenkeel_config::schema()))?,
+            Action::Show(input) => output::data(input.load()?.1.show().map_err(anyhow::Error::from)?)?,
+            Action::Validate(input) => output::note(format_args!("{} is valid", input.load()?.0)),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Input {
+    /// The config, and what to call it.
+    fn load(&self) -> Result<(String, Config), Failure> {
+        Ok(match &self.config {
+            Some(path) => (name_of(path), read_config(path)?.config),
+            None => match stored_config()? {
+                Some(config) => ("this node's stored config".into(), config),
+                None => ("the default config".into(), Config::default()),
+            },
+        })
+    }
+}
+
+fn stored_config() -> anyhow::Result<Option<Config>> {
+    Ok(None)
+}
+
+/// Reads and checks a config that is about to be used, and prints its warnings. `-` is standard input.
+#[allow(dead_code)]
+pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
+    let mut loaded = read_config(path)?;
+    if loaded.config.has_placeholders() {
+        let stored = stored_config()?.unwrap_or_default();
+        loaded.config = loaded.config.with_secrets_of(&stored).map_err(|problems| refusal(problems, &loaded))?;
+    }
+    Ok(loaded)
+}
+
+fn read_config(path: &Path) -> Result<Loaded, Failure> {
+    let name = name_of(path);
+    let bytes = if path == "-" { read_limited(io::stdin()) } else { File::open(path).and_then(read_limited) };
+    let bytes = bytes.map_err(|error| {
+        Failure::bad_input(format!("cannot read {name}: {error}"))
+            .hint("give -c the name of a config file; `evenkeel config init` prints one")
+    })?;
+    let folder = path.parent().unwrap_or(path);
+    let loaded = evenkeel_config::load(&name, &bytes, &|file| File::open(folder.join(file)).and_then(read_limited))
+        .map_err(|problems| Failure::bad_config(&problems))?;
+    loaded.warnings.iter().for_each(output::warn);
+    Ok(loaded)
+}
+
+fn refusal(problems: Vec<Problem>, loaded: &Loaded) -> Failure {
+    Failure::bad_config(&problems.into_iter().map(|problem| problem.located(&loaded.origins)).collect::<Vec<_>>())
+}
+
+fn name_of(path: &Path) -> String {
+    if path == "-" { "stdin".into() } else { path.display().to_string() }
+}
+
+fn read_limited(input: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if input.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is larger than 1 MiB"));
+    }
+    Ok(bytes)
+}
