@@ -33,12 +33,16 @@ pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>
     let documents = yaml::decode(bytes).map_or_else(|error| vec![Err(error)], |text| yaml::documents(&text));
     if documents.is_empty() {
         let problem = Problem::new("", "the file is empty, or holds only comments");
-        loader.shaper.refuse::<()>(1, problem.hint("`evenkeel config init` prints one; for the defaults, give no file"));
+        loader
+            .shaper
+            .refuse::<()>(1, problem.hint("`evenkeel config init` prints one; for the defaults, give no file"));
     }
     for document in documents {
         match document {
             Ok(item) => loader.document(&item, &cluster, &node),
-            Err(SyntaxError { line, message, hint }) => loader.shaper.refuse(line, Problem::new("", message).hint(hint)),
+            Err(SyntaxError { line, message, hint }) => {
+                loader.shaper.refuse(line, Problem::new("", message).hint(hint))
+            }
         };
     }
 

@@ -10,7 +10,8 @@ const API_SERVER_FILES: [&str; 4] = ["auditPolicy", "admission", "authentication
 
 pub fn check(config: &Config, report: &mut Report) {
     let cluster = ("components".to_owned(), &config.cluster.components);
-    let nodes = config.nodes.iter().enumerate().map(|(index, node)| (format!("nodes.{index}.components"), &node.components));
+    let nodes =
+        config.nodes.iter().enumerate().map(|(index, node)| (format!("nodes.{index}.components"), &node.components));
     each(&cluster, report);
     kube_proxy(&[&cluster], report);
     for node in nodes {
@@ -85,7 +86,11 @@ fn config_as_flags(component: Component, overrides: &Overrides, at: &str, report
         } else if overrides.args.contains_key(&format!("--{key}")) {
             report.refuse(&path, format!("`--{key}` is in `args` too"), "keep one of the two");
         } else if values.iter().any(|value| value.is_object() || value.is_array()) {
-            report.refuse(&path, "a flag takes a value or a list of values", "write pairs as text, as in A=true,B=false");
+            report.refuse(
+                &path,
+                "a flag takes a value or a list of values",
+                "write pairs as text, as in A=true,B=false",
+            );
         } else {
             values.iter().filter_map(Value::as_str).for_each(|value| one_line(value, &path, report));
         }
@@ -99,8 +104,10 @@ fn kube_proxy(layers: &[&Layer], report: &mut Report) {
     if layers.iter().all(|(_, overrides)| overrides.config.is_empty()) {
         return;
     }
-    let args: std::collections::BTreeMap<_, _> =
-        layers.iter().flat_map(|(at, overrides)| overrides.args.iter().map(move |(flag, arg)| (flag, (at, arg)))).collect();
+    let args: std::collections::BTreeMap<_, _> = layers
+        .iter()
+        .flat_map(|(at, overrides)| overrides.args.iter().map(move |(flag, arg)| (flag, (at, arg))))
+        .collect();
     for (flag, (at, arg)) in args {
         let path = format!("{at}.kube-proxy.args.{flag}");
         let logging = flag == "--v" || flag == "--vmodule" || flag.starts_with("--log");

@@ -35,7 +35,8 @@ pub fn config(config: &Config, report: &mut Report) {
 
 fn kubernetes(cluster: &Cluster, report: &mut Report) {
     let Some(version) = cluster.kubernetes.version else { return };
-    let known = format!("this version of evenkeel knows 1.{} to 1.{}", KUBERNETES_MINORS.start(), KUBERNETES_MINORS.end());
+    let known =
+        format!("this version of evenkeel knows 1.{} to 1.{}", KUBERNETES_MINORS.start(), KUBERNETES_MINORS.end());
     if version.major != 1 || version.minor < *KUBERNETES_MINORS.start() {
         report.refuse("kubernetes.version", format!("Kubernetes {version} is not supported"), known);
     } else if version.minor > *KUBERNETES_MINORS.end() {

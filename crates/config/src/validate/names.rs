@@ -1,7 +1,6 @@
 //! Kubernetes' and DNS's rules for names.
 
-pub const DNS_RULE: &str =
-    "use lower-case letters, digits and `-`, in parts of at most 63 that are joined by `.` and neither start nor end with `-`";
+pub const DNS_RULE: &str = "use lower-case letters, digits and `-`, in parts of at most 63 that are joined by `.` and neither start nor end with `-`";
 pub const LABEL_RULE: &str = "use at most 63 letters, digits, `-`, `_` and `.`, with a letter or digit at each end";
 pub const KEY_RULE: &str = "write NAME or example.com/NAME, where NAME is at most 63 letters, digits, `-`, `_` and `.`";
 
@@ -10,7 +9,10 @@ pub fn is_not(text: &str, what: &str) -> String {
 }
 
 fn is_word(text: &str, end: fn(char) -> bool, inner: &[char]) -> bool {
-    text.len() <= 63 && text.starts_with(end) && text.ends_with(end) && text.chars().all(|c| end(c) || inner.contains(&c))
+    text.len() <= 63
+        && text.starts_with(end)
+        && text.ends_with(end)
+        && text.chars().all(|c| end(c) || inner.contains(&c))
 }
 
 pub fn is_dns_name(text: &str) -> bool {

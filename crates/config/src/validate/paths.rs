@@ -24,7 +24,8 @@ pub fn check(paths: &Paths, at: &str, report: &mut Report) {
         report.refuse(&state_at, message, "choose a folder outside it");
     }
     let Some(etcd) = etcd else { return };
-    let clashes = |state: &&Path| state.starts_with(etcd) || (etcd.starts_with(state) && !etcd.starts_with(state.join("etcd")));
+    let clashes =
+        |state: &&Path| state.starts_with(etcd) || (etcd.starts_with(state) && !etcd.starts_with(state.join("etcd")));
     if let Some(state) = state.into_iter().chain([Path::new(DEFAULT_STATE)]).find(clashes) {
         let message = format!("{} and the state folder {} are nested", etcd.display(), state.display());
         report.refuse(&etcd_at, message, format!("use {}, or a folder apart from it", state.join("etcd").display()));
@@ -47,7 +48,11 @@ fn is_sound(path: &Path, at: &str, report: &mut Report) -> bool {
         report.refuse(at, format!("{shown} is a system folder, or inside one"), hint);
     } else {
         if path.starts_with("/tmp") || path.starts_with("/var/tmp") {
-            report.warn(at, format!("the system may clean {shown} out"), "choose a lasting folder for a lasting cluster");
+            report.warn(
+                at,
+                format!("the system may clean {shown} out"),
+                "choose a lasting folder for a lasting cluster",
+            );
         }
         return true;
     }

@@ -112,6 +112,7 @@ fn tls(registry: &Registry, at: &str, report: &mut Report) {
 }
 
 fn has_pem_block(text: &str, label: &str) -> bool {
-    let is_edge = |line: &str, edge: &str| line.starts_with(edge) && line.trim_end().ends_with(&format!("{label}-----"));
+    let is_edge =
+        |line: &str, edge: &str| line.starts_with(edge) && line.trim_end().ends_with(&format!("{label}-----"));
     text.lines().skip_while(|line| !is_edge(line, "-----BEGIN ")).skip(2).any(|line| is_edge(line, "-----END "))
 }

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod config;
 mod lab;
 
 use clap::Subcommand;
@@ -10,12 +11,15 @@ use crate::failure::Outcome;
 pub enum Command {
     /// Run throwaway hosts and clusters on this machine
     Lab(lab::Args),
+    /// Write, check and show config files
+    Config(config::Args),
 }
 
 impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Self::Lab(args) => args.run(),
+            Self::Config(args) => args.run(),
         }
     }
 }
