@@ -1,1 +1,26 @@
+//! Gets the programs that a node runs into a content-addressed store, and builds images from them.
+//!
+//! Every function blocks. [`obtain`] is the way in: it turns a request into a set of verified files.
 
+mod archive;
+pub mod bundle;
+mod digest;
+mod download;
+mod error;
+pub mod images;
+mod index;
+mod job;
+mod obtain;
+mod packages;
+mod process;
+pub mod releases;
+mod request;
+mod store;
+mod version;
+
+pub use digest::sha256_of_file;
+pub use error::Error;
+pub use job::{Event, Observer, Pace, Unobserved};
+pub use obtain::{Options, obtain, obtain_with};
+pub use request::{bundle_source, check_request, check_request_for, describe_source};
+pub use store::Store;

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod assets;
 pub mod config;
 mod lab;
 
@@ -9,6 +10,8 @@ use crate::failure::Outcome;
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Fetch the programs that a node runs, or pack them into a bundle
+    Assets(assets::Args),
     /// Run throwaway hosts and clusters on this machine
     Lab(lab::Args),
     /// Write, check and show config files
@@ -18,6 +21,7 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> Outcome {
         match self {
+            Self::Assets(args) => args.run(),
             Self::Lab(args) => args.run(),
             Self::Config(args) => args.run(),
         }

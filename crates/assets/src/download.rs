@@ -1,0 +1,238 @@
+//! One verified file from a server that may fail, stall or hang up.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::Write,
+    net::IpAddr,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use evenkeel_config::Sha256;
+use evenkeel_host::files;
+use reqwest::{Client, Response, StatusCode, header};
+use url::Url;
+
+use crate::{
+    digest::sha256_of_file,
+    error::{Cannot, Error, Result},
+    job::{Event, Job, TICK},
+    request::{Remote, shown},
+    store::Intake,
+};
+
+const FOLDER: &str = "downloads";
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+/// How often a wrong digest is put down to the transfer, when the transfer gives grounds for that.
+const DOUBTS: u32 = 4;
+/// A caching mirror can be silent until it has the whole file, so each silence buys more patience, up to this factor.
+const MOST_PATIENCE: u32 = 32;
+
+/// Returns a file with the right digest. It stays until [`discard`], so that a kill loses none of it.
+pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathBuf> {
+    if !crate::request::is_http(&remote.url) {
+        return local(remote);
+    }
+    let path = intake.store.open_folder(FOLDER)?.0.join(format!("{}-{}", remote.name, remote.sha256));
+    if sha256_of_file(&path).is_ok_and(|found| found == remote.sha256) {
+        return Ok(path);
+    }
+    // Asynchronous inside, because a blocking read could not be cancelled.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start on", &path)?;
+    let mut download = Download { job, remote, client: client(&remote.url)?, path: &path, patience: 1, doubts: 0 };
+    let (mut delays, mut furthest) = (job.pace.backoff(), 0);
+    let outcome = loop {
+        let Err(error) = runtime.block_on(download.attempt()) else { break Ok(()) };
+        if size_of(&path) > furthest {
+            (delays, furthest) = (job.pace.backoff(), size_of(&path));
+        }
+        if let Err(error) = job.back_off(remote.name, error, &mut delays) {
+            break Err(error);
+        }
+    };
+    // A name lookup cannot be interrupted, and need not be waited for.
+    runtime.shutdown_background();
+    outcome.map(|()| path)
+}
+
+/// Removes a download whose programs are in the store. A file of the operator's own is left alone.
+pub(crate) fn discard(intake: &Intake, path: &Path) {
+    if path.starts_with(intake.store.root().join(FOLDER)) {
+        let _ = fs::remove_file(path);
+    }
+}
+
+/// Removes what abandoned requests left half done.
+pub(crate) fn discard_all(intake: &Intake) {
+    let _ = fs::remove_dir_all(intake.store.root().join(FOLDER));
+}
+
+fn local(remote: &Remote) -> Result<PathBuf> {
+    let path = remote.url.to_file_path().unwrap_or_default();
+    let found = open_regular(&path).and_then(|_| sha256_of_file(&path).cannot("read", &path));
+    match found.map_err(|error| error.at(remote.url_field.clone()))? {
+        found if found == remote.sha256 => Ok(path),
+        found => Err(wrong_digest(&path.display().to_string(), found, remote.sha256).at(remote.sha256_field.clone())),
+    }
+}
+
+/// Refuses pipes and devices, which could block or never end.
+pub(crate) fn open_regular(path: &Path) -> Result<File> {
+    if !fs::metadata(path).cannot("read", path)?.is_file() {
+        return Err(Error::lasting(format!("{} is not a regular file", path.display())));
+    }
+    File::open(path).cannot("read", path)
+}
+
+pub(crate) fn wrong_digest(what: &str, found: Sha256, wanted: Sha256) -> Error {
+    Error::lasting(format!("{what} has the wrong digest: its sha256 is {found}, not {wanted}"))
+        .with_hint("nothing from it was used; check that it is the file you meant, and that the digest is that file's")
+}
+
+fn size_of(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |found| found.len())
+}
+
+fn client(url: &Url) -> Result<Client> {
+    // It fails only if a provider is installed already.
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    let builder = || {
+        // The Referer of a redirect would hand the first URL's query to another host.
+        let builder = Client::builder().user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION"))).referer(false);
+        let builder = builder.pool_max_idle_per_host(0);
+        if is_local { builder.no_proxy() } else { builder }
+    };
+    builder().build().or_else(|error| match builder().tls_certs_only([]).build() {
+        // A host with no CA certificates can still use plain HTTP.
+        Ok(client) if url.scheme() == "http" => Ok(client),
+        _ => Err(Error::lasting(format!("cannot set up HTTPS: {}", cause(error)))
+            .with_hint("install the system's CA certificates, or set SSL_CERT_FILE")),
+    })
+}
+
+/// The innermost cause, which is the telling one.
+fn cause(error: reqwest::Error) -> String {
+    anyhow::Error::from(error.without_url()).root_cause().to_string()
+}
+
+struct Download<'a> {
+    job: &'a Job<'a>,
+    remote: &'a Remote,
+    client: Client,
+    path: &'a Path,
+    patience: u32,
+    doubts: u32,
+}
+
+impl Download<'_> {
+    async fn attempt(&mut self) -> Result<()> {
+        let have = size_of(self.path);
+        let mut request = self.client.get(self.remote.url.clone());
+        if have > 0 {
+            request = request.header(header::RANGE, format!("bytes={have}-"));
+        }
+        let response = self.watch(request.send()).await?;
+        let range = content_range(&response);
+        let (start, total) = match response.status() {
+            StatusCode::OK => (0, response.content_length()),
+            StatusCode::PARTIAL_CONTENT => match range {
+                Some((start, total)) if start <= have => (start, total),
+                _ => return self.start_over(self.fault("sent another range than the one asked for")),
+            },
+            StatusCode::RANGE_NOT_SATISFIABLE if have > 0 => return self.verify(false),
+            status => return Err(self.refused(status)),
+        };
+        let is_framed = total.is_some() || response.headers().contains_key(header::TRANSFER_ENCODING);
+        self.receive(response, start, total).await?;
+        self.verify(start == 0 && is_framed)
+    }
+
+    async fn receive(&mut self, mut response: Response, start: u64, total: Option<u64>) -> Result<()> {
+        let opened = OpenOptions::new().create(true).append(true).mode(0o600).open(self.path);
+        let mut file = opened.and_then(|file| file.set_len(start).map(|()| file)).cannot("write", self.path)?;
+        let (job, name) = (self.job, self.remote.name);
+        let report = |done, total| job.event(Event::Progress { name: name.into(), done, total });
+        let (mut done, mut reported) = (start, Instant::now());
+        report(done, total);
+        while let Some(chunk) = self.watch(response.chunk()).await? {
+            file.write_all(&chunk).cannot("write", self.path)?;
+            done += chunk.len() as u64;
+            if reported.elapsed() >= PROGRESS_INTERVAL {
+                report(done, total);
+                reported = Instant::now();
+            }
+        }
+        if total.is_some_and(|total| done < total) {
+            return Err(self.fault("sent only a part of the file"));
+        }
+        report(done, Some(done));
+        Ok(())
+    }
+
+    /// Awaits the server, but not beyond a stall or a cancellation.
+    async fn watch<T>(&mut self, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
+        let (since, limit) = (Instant::now(), self.job.pace.stall * self.patience);
+        let mut answer = std::pin::pin!(answer);
+        while since.elapsed() < limit {
+            self.job.go_on()?;
+            if let Ok(answer) = tokio::time::timeout(TICK, &mut answer).await {
+                return answer.map_err(|error| match error.is_body() || error.is_decode() {
+                    true => self.fault(&format!("was cut off: {}", cause(error))),
+                    false => self.fault(&format!("cannot be reached: {}", cause(error))),
+                });
+            }
+        }
+        if size_of(self.path) == 0 {
+            self.patience = (self.patience * 2).min(MOST_PATIENCE);
+        }
+        Err(self.fault(&format!("stalled for {:.0} s", limit.as_secs_f64())))
+    }
+
+    /// `in_one_piece`: one response brought all of it, and said where it ended.
+    fn verify(&mut self, in_one_piece: bool) -> Result<()> {
+        let found = sha256_of_file(self.path).cannot("read", self.path)?;
+        if found == self.remote.sha256 {
+            return Ok(());
+        }
+        // Pieces may be of different files or damaged by a power cut, and an awaited file may be half uploaded.
+        self.doubts += 1;
+        let error = wrong_digest(&shown(&self.remote.url), found, self.remote.sha256);
+        if (in_one_piece && !self.remote.awaited) || self.doubts > DOUBTS {
+            return self.start_over(error.at(self.remote.sha256_field.clone()));
+        }
+        self.start_over(Error::passing(error.to_string()))
+    }
+
+    fn start_over(&self, error: Error) -> Result<()> {
+        files::remove_file(self.path)?;
+        Err(error)
+    }
+
+    fn fault(&self, what: &str) -> Error {
+        Error::passing(format!("{} {what}", shown(&self.remote.url)))
+    }
+
+    fn refused(&self, status: StatusCode) -> Error {
+        let fault = self.fault(&format!("answered {status}"));
+        let hint = match status.as_u16() {
+            // Object stores say 403 of a missing file to those who may not list the bucket.
+            403 | 404 if self.remote.awaited => return self.fault(&format!("is not there yet ({status})")),
+            408 | 425 | 429 => return fault,
+            401 | 403 => "check the credentials in the URL",
+            407 => "check the credentials in HTTPS_PROXY and HTTP_PROXY",
+            400..500 => "check the URL and the version; a mirror must serve https://HOST/PATH at MIRROR/HOST/PATH",
+            _ => return fault,
+        };
+        Error::lasting(fault.to_string()).with_hint(hint).at(self.remote.url_field.clone())
+    }
+}
+
+/// The first byte and the whole length, from `bytes 100-199/200`.
+fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
+    let range = response.headers().get(header::CONTENT_RANGE)?.to_str().ok()?.strip_prefix("bytes ")?;
+    Some((range.split_once('-')?.0.parse().ok()?, range.split_once('/')?.1.parse().ok()))
+}

@@ -1,0 +1,99 @@
+//! What went wrong, whether trying again can help, and what the operator can do.
+
+use std::{
+    io::{self, ErrorKind},
+    path::Path,
+};
+
+use evenkeel_config::Problem;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Its text holds the whole chain of causes, and never a URL's credentials.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: Kind,
+    message: String,
+    hint: Option<String>,
+    config_path: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Lasting,
+    Passing,
+    Cancelled,
+}
+
+impl Error {
+    pub fn hint(&self) -> Option<String> {
+        self.hint.clone()
+    }
+
+    /// The config field that led here, such as `assets.programs.kubelet.sha256`.
+    pub fn config_path(&self) -> Option<String> {
+        self.config_path.clone()
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.kind == Kind::Cancelled
+    }
+
+    /// Whether the same call may work later, as after a full disk.
+    pub fn is_passing(&self) -> bool {
+        self.kind == Kind::Passing
+    }
+
+    pub(crate) fn lasting(message: impl Into<String>) -> Self {
+        Self { kind: Kind::Lasting, message: message.into(), hint: None, config_path: None }
+    }
+
+    pub(crate) fn passing(message: impl Into<String>) -> Self {
+        Self { kind: Kind::Passing, ..Self::lasting(message) }
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self { kind: Kind::Cancelled, ..Self::lasting("cancelled") }
+    }
+
+    pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// Names the config field, unless a more exact one is named already.
+    pub(crate) fn at(self, path: Option<String>) -> Self {
+        Self { config_path: self.config_path.or(path), ..self }
+    }
+
+    /// A fault of the local disk. A full one passes when the operator makes room.
+    fn local(message: String, kind: Option<ErrorKind>) -> Self {
+        match kind {
+            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::OutOfMemory) => Self::passing(message),
+            _ => Self::lasting(message),
+        }
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        Self::local(format!("{error:#}"), error.downcast_ref().map(io::Error::kind))
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self { hint: problem.hint, config_path: Some(problem.path), ..Self::lasting(problem.message) }
+    }
+}
+
+pub(crate) trait Cannot<T> {
+    /// Reads "cannot VERB PATH: cause".
+    fn cannot(self, verb: &str, path: &Path) -> Result<T>;
+}
+
+impl<T> Cannot<T> for io::Result<T> {
+    fn cannot(self, verb: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| Error::local(format!("cannot {verb} {}: {error}", path.display()), Some(error.kind())))
+    }
+}

@@ -1,0 +1,78 @@
+//! The images that every node needs, built from its own programs so that no registry is.
+
+pub(crate) mod elf;
+pub mod oci;
+
+use std::path::{Path, PathBuf};
+
+use evenkeel_plan::assets::{AssetSet, Program};
+use oci::Builder;
+
+use crate::{
+    digest::{Content, Hashing},
+    error::{Cannot, Error, Result},
+    index::Index,
+    store::{Staged, Store},
+};
+
+/// Its name is in containerd's config, so it changes only when the program's behaviour does.
+pub const PAUSE: &str = "localhost/evenkeel/pause:1";
+/// A static program for the host's architecture.
+pub const PAUSE_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
+/// Numeric, so that the kubelet can check `runAsNonRoot`.
+const USER: &str = "65535:65535";
+const ARCHIVE_MODE: u32 = 0o644;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image {
+    pub name: String,
+    pub archive: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BuiltIn {
+    pub pause: Image,
+    pub helper: Image,
+    pub coredns: Image,
+}
+
+/// Builds the archives that the store lacks. A repeat hashes `evenkeel_program` and its libraries, and writes nothing.
+pub fn built_in(store: &Store, set: &AssetSet, evenkeel_program: &Path) -> Result<BuiltIn, Error> {
+    let base = || Builder::new().user(USER);
+    let pause = base().bytes("/pause", PAUSE_PROGRAM, 0o755).entrypoint(&["/pause"]);
+
+    // The loader is given the path, and to it /proc/self/exe would mean itself.
+    let evenkeel = evenkeel_program.canonicalize().cannot("find", evenkeel_program)?;
+    let helper = base().program("/evenkeel", &evenkeel)?.entrypoint(&["/evenkeel", "helper"]);
+    let helper = helper.bytes("/etc/nsswitch.conf", "hosts: files dns\n", 0o644).folder("/tmp", 0o1777);
+
+    let dns = set.programs.get(&Program::Coredns).ok_or_else(|| Error::lasting("the assets lack coredns"))?;
+    let coredns = base().known_program("/coredns", &store.path(dns, Program::Coredns.name()), Some(dns.sha256));
+    let coredns = coredns.map_err(|error| error.at(Some("assets.programs.coredns".into())))?.entrypoint(&["/coredns"]);
+
+    Ok(BuiltIn {
+        pause: cached(store, "pause", &pause, |_| PAUSE.into())?,
+        helper: cached(store, "helper", &helper, |tag| format!("localhost/evenkeel/helper:{tag}"))?,
+        coredns: cached(store, "coredns", &coredns, |tag| format!("localhost/evenkeel/coredns:{}-{tag}", dns.version))?,
+    })
+}
+
+fn cached(store: &Store, kind: &str, builder: &Builder, name_for: impl Fn(&str) -> String) -> Result<Image> {
+    let fingerprint = builder.fingerprint()?;
+    let (name, file_name) = (name_for(&fingerprint.to_string()[..12]), format!("{kind}.tar"));
+    let image = |content: Content| Image { name: name.clone(), archive: store.path_of(content, &file_name) };
+    let known = Index::read(store)?.images.remove(&fingerprint);
+    if let Some(content) = known.filter(|content| store.has(&file_name, *content, ARCHIVE_MODE)) {
+        return Ok(image(content));
+    }
+    let intake = store.image_intake()?;
+    let (mut file, path) = intake.scratch_file()?.into_parts();
+    let mut hashing = Hashing::new(&mut file);
+    builder.write_archive(&name, &mut hashing).cannot("write", &path)?;
+    let staged = Staged { content: hashing.finish(), file: tempfile::NamedTempFile::from_parts(file, path) };
+    let content = intake.add(staged, &file_name, ARCHIVE_MODE)?;
+    Index::update(store, |index| {
+        index.images.insert(fingerprint, content);
+    })?;
+    Ok(image(content))
+}

@@ -1,0 +1,187 @@
+//! The `packages` source: conda-forge's and apt's packages, unpacked in a scratch folder and never installed.
+
+use std::{
+    env, fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use evenkeel_config::{Artifact, Version};
+
+use crate::{
+    archive::Collector,
+    error::{Cannot, Error, Result},
+    job::Job,
+    process::{self, Ending},
+    releases,
+    store::{Files, Intake},
+};
+
+/// The package managers have their own limits on stalls. This one is for a manager that hangs.
+const LIMIT: Duration = Duration::from_secs(2 * 3600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Manager {
+    Conda,
+    Apt,
+}
+
+pub(crate) fn manager(artifact: Artifact) -> Manager {
+    match artifact {
+        Artifact::Etcd | Artifact::Containerd | Artifact::Runc => Manager::Apt,
+        _ => Manager::Conda,
+    }
+}
+
+/// The packages that hold an artifact, as its manager is asked for them. apt offers only its current versions.
+pub(crate) fn names(artifact: Artifact, version: Option<Version>) -> Vec<String> {
+    let name = match artifact {
+        Artifact::Etcd => return vec!["etcd-server".into(), "etcd-client".into()],
+        Artifact::Kubectl => "kubernetes-client",
+        Artifact::Kubelet | Artifact::KubeProxy => "kubernetes-node",
+        _ if releases::is_kubernetes(artifact) => "kubernetes-server",
+        _ => releases::name(artifact),
+    };
+    match version.filter(|_| manager(artifact) == Manager::Conda) {
+        Some(version) => vec![format!("{name}=={version}")],
+        None => vec![name.into()],
+    }
+}
+
+/// Puts the programs of artifacts that share a manager into the store. The results are in `wanted`'s order.
+pub(crate) fn fetch(
+    job: &Job,
+    intake: &Intake,
+    manager: Manager,
+    wanted: &[(Artifact, Option<Version>)],
+) -> Result<Vec<Files>> {
+    let mut packages: Vec<_> = wanted.iter().flat_map(|(artifact, version)| names(*artifact, *version)).collect();
+    packages.sort();
+    packages.dedup();
+    let scratch = intake.scratch_folder()?;
+    let fetcher = Fetcher { job, intake, scratch: scratch.path(), packages: &packages };
+    let unpacked = job.retry("packages", || match manager {
+        Manager::Conda => fetcher.conda(),
+        Manager::Apt => fetcher.apt(),
+    })?;
+    job.each(wanted, |&(artifact, _)| {
+        let package = names(artifact, None).remove(0);
+        let folder = match (manager, artifact) {
+            (Manager::Conda, Artifact::CniPlugins) => unpacked.join("lib/cni"),
+            (Manager::Conda, _) => unpacked.join("bin"),
+            (Manager::Apt, _) => unpacked.join("usr"),
+        };
+        let version = match manager {
+            Manager::Conda => version_in_names(&unpacked.join("conda-meta"), &format!("{package}-")),
+            Manager::Apt => version_in_names(&scratch.path().join("debs"), &format!("{package}_")),
+        };
+        let origin = format!("the package {package}");
+        let version = version.ok_or_else(|| Error::lasting(format!("{origin} has no version such as 1.2.3")))?;
+        Collector::new(job, intake, artifact, version, &origin).folder(&folder)
+    })
+}
+
+/// From a file such as `coredns-1.8.4-h1_0.json` or `runc_1%3a1.1.5+ds1_amd64.deb`.
+fn version_in_names(folder: &Path, prefix: &str) -> Option<Version> {
+    fs::read_dir(folder).ok()?.flatten().find_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        let without_epoch = name.strip_prefix(prefix)?.rsplit("%3a").next()?;
+        without_epoch.split(|c: char| !c.is_ascii_digit() && c != '.').next()?.parse().ok()
+    })
+}
+
+struct Fetcher<'a> {
+    job: &'a Job<'a>,
+    intake: &'a Intake<'a>,
+    scratch: &'a Path,
+    packages: &'a [String],
+}
+
+impl Fetcher<'_> {
+    fn conda(&self) -> Result<PathBuf> {
+        self.job.working(format!("fetching {} with micromamba", self.packages.join(", ")));
+        let prefix = self.scratch.join("prefix");
+        let _ = fs::remove_dir_all(&prefix);
+        let mut command = Command::new("micromamba");
+        command.args(["create", "--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"]);
+        command.args(["--log-level", "error", "--root-prefix"]).arg(self.scratch.join("root"));
+        command.arg("--prefix").arg(&prefix).args(self.packages);
+        // micromamba writes below the home folder, so it gets one of its own, and the operator's settings.
+        command.env("HOME", self.scratch);
+        for (variable, file) in [("CONDARC", ".condarc"), ("MAMBARC", ".mambarc")] {
+            let settings = env::home_dir().map(|home| home.join(file)).filter(|path| path.is_file());
+            command.envs(settings.filter(|_| env::var_os(variable).is_none()).map(|path| (variable, path)));
+        }
+        self.run(&mut command)?.map_err(|output| self.conda_failure(&output))?;
+        Ok(prefix)
+    }
+
+    fn conda_failure(&self, output: &str) -> Error {
+        // An index that could not be loaded also makes every package seem absent.
+        let index_failed = ["not loaded", "Download error", "Failed to load"].iter().any(|sign| output.contains(sign));
+        let absent = |package: &&String| {
+            let name = package.split('=').next().unwrap_or_default();
+            output.lines().any(|line| line.contains(name) && line.contains("does not exist"))
+        };
+        match self.packages.iter().find(absent).filter(|_| !index_failed) {
+            Some(package) => Error::lasting(format!("conda-forge has no {}", package.replace("==", " ")))
+                .with_hint("`micromamba search -c conda-forge NAME` lists the versions; or use the source `upstream`")
+                .at(package.starts_with("kubernetes").then(|| "kubernetes.version".into())),
+            None => Error::passing(format!("micromamba failed: {}", process::last_words(output))),
+        }
+    }
+
+    fn apt(&self) -> Result<PathBuf> {
+        self.job.working(format!("fetching {} with apt-get", self.packages.join(", ")));
+        let [debs, lists, unpacked] = ["debs", "lists", "unpacked"].map(|name| self.scratch.join(name));
+        for folder in [&debs, &lists.join("partial")] {
+            fs::create_dir_all(folder).cannot("make", folder)?;
+        }
+        let apt = |own_lists: bool| {
+            let mut command = Command::new("apt-get");
+            // Its sandbox user could not enter our private folder.
+            command.current_dir(&debs).env("LC_ALL", "C").args(["-qq", "-o", "APT::Sandbox::User=root"]);
+            if own_lists {
+                command.arg("-o").arg(format!("Dir::State::Lists={}", lists.display()));
+                command.args(["-o", "Dir::Cache::pkgcache=", "-o", "Dir::Cache::srcpkgcache="]);
+            }
+            command
+        };
+        let failed = |output: &str| Error::passing(format!("apt-get failed: {}", process::last_words(output)));
+        // The host's package lists may be missing or stale. They are not ours to update, so we fetch our own.
+        if self.run(apt(false).arg("download").args(self.packages))?.is_err() {
+            let updated = self.run(apt(true).args(["-o", "APT::Update::Error-Mode=any", "update"]))?;
+            if let Err(output) = self.run(apt(true).arg("download").args(self.packages))? {
+                updated.map_err(|output| failed(&output))?;
+                return Err(match output.contains("Unable to locate") || output.contains("no candidate") {
+                    true => Error::lasting(format!("apt lacks a package: {}", process::last_words(&output)))
+                        .with_hint("use the source `upstream` or a bundle"),
+                    false => failed(&output),
+                });
+            }
+        }
+        for deb in fs::read_dir(&debs).cannot("read", &debs)?.flatten() {
+            self.run(Command::new("dpkg-deb").arg("--extract").arg(deb.path()).arg(&unpacked))?
+                .map_err(|output| Error::passing(format!("dpkg-deb failed: {}", process::last_words(&output))))?;
+        }
+        Ok(unpacked)
+    }
+
+    /// The inner error is the output of a program that failed.
+    fn run(&self, command: &mut Command) -> Result<Result<(), String>> {
+        let program = command.get_program().display().to_string();
+        match process::run(self.job, self.intake, command, LIMIT)? {
+            Ending::Succeeded(_) => Ok(Ok(())),
+            Ending::Failed(status, output) => Ok(Err(format!("{output}\n({status})"))),
+            Ending::TimedOut => Err(Error::passing(format!("{program} did not end"))),
+            Ending::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
+                Err(Error::lasting(format!("the source `packages` needs {program}, which is not on the PATH"))
+                    .with_hint("install it in /usr/local/bin, or use the source `upstream` or a bundle")
+                    .at(Some("assets.source".into())))
+            }
+            Ending::NotStarted(error) => Err(Error::lasting(format!("cannot run {program}: {error}"))),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Runs another program to its end, a time limit or a cancellation.
+
+use std::{
+    io::{self, ErrorKind, Read, Seek, SeekFrom},
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    error::{Cannot, Result},
+    job::Job,
+    store::Intake,
+};
+
+const POLL: Duration = Duration::from_millis(5);
+const KEPT_OUTPUT: u64 = 16 * 1024;
+
+pub(crate) enum Ending {
+    /// With what it printed.
+    Succeeded(String),
+    Failed(ExitStatus, String),
+    NotStarted(io::Error),
+    TimedOut,
+}
+
+pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Duration) -> Result<Ending> {
+    // A file, because a pipe stays open for as long as any child of the program lives.
+    let (mut log, path) = intake.scratch_file()?.into_parts();
+    let handle = || log.try_clone().cannot("open", &path);
+    command.stdin(Stdio::null()).stdout(handle()?).stderr(handle()?).env_remove("NOTIFY_SOCKET");
+    let started = Instant::now();
+    let mut child = loop {
+        match command.spawn() {
+            Ok(child) => break KilledOnDrop(child),
+            // A process forked while we wrote the program holds it open until its own exec.
+            Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && started.elapsed() < limit => {
+                job.sleep(POLL)?;
+            }
+            Err(error) => return Ok(Ending::NotStarted(error)),
+        }
+    };
+    let status = loop {
+        match child.0.try_wait().cannot("wait for", command.get_program().as_ref())? {
+            Some(status) => break status,
+            None if started.elapsed() > limit => return Ok(Ending::TimedOut),
+            None => job.go_on()?,
+        }
+        thread::sleep(POLL);
+    };
+    let mut output = Vec::new();
+    let end = log.stream_position().cannot("read", &path)?;
+    log.seek(SeekFrom::Start(end.saturating_sub(KEPT_OUTPUT))).cannot("read", &path)?;
+    log.take(KEPT_OUTPUT).read_to_end(&mut output).cannot("read", &path)?;
+    let output = String::from_utf8_lossy(&output).into_owned();
+    Ok(if status.success() { Ending::Succeeded(output) } else { Ending::Failed(status, output) })
+}
+
+/// The end of a program's output on one line, without the credentials of any URL in it.
+pub(crate) fn last_words(output: &str) -> String {
+    let lines: Vec<_> = output.lines().filter(|line| !line.trim().is_empty()).collect();
+    let words = lines[lines.len().saturating_sub(4)..].iter().flat_map(|line| line.split_whitespace());
+    let clean = |word: &str| match word.split_once("://") {
+        Some((scheme, rest)) => format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or_default()),
+        None => word.replace(char::is_control, ""),
+    };
+    words.map(clean).collect::<Vec<_>>().join(" ")
+}
+
+struct KilledOnDrop(Child);
+
+impl Drop for KilledOnDrop {
+    fn drop(&mut self) {
+        // Both do nothing to a child that has been waited for.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

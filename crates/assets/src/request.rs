@@ -1,0 +1,171 @@
+//! What a request asks for, worked out without any I/O.
+
+use std::path::Path;
+
+use evenkeel_config::{Artifact, Download, Problem, Sha256, Version};
+use evenkeel_plan::assets::{Arch, AssetRequest, Source};
+use url::Url;
+
+use crate::releases::{self, ARTIFACTS, PACKAGES_KUBERNETES, UPSTREAM_KUBERNETES};
+
+/// A file to download, and where the config speaks of it.
+#[derive(Clone, Debug)]
+pub(crate) struct Remote {
+    pub name: &'static str,
+    pub url: Url,
+    pub sha256: Sha256,
+    pub url_field: Option<String>,
+    pub sha256_field: Option<String>,
+    /// It may not have been published yet, so its absence is waited out.
+    pub awaited: bool,
+}
+
+/// Everything about the request that can be refused before the host is touched.
+pub fn check_request(request: &AssetRequest) -> Vec<Problem> {
+    check_request_for(request, Arch::HOST)
+}
+
+pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    match &request.source {
+        Source::Bundle { location, sha256 } => {
+            problems.extend(bundle_source(location, *sha256).err().map(|message| Problem::new("", message)))
+        }
+        Source::Packages if arch != Arch::HOST => problems.push(
+            Problem::new("assets.source", format!("`packages` cannot supply {} on this machine", arch.name()))
+                .hint("use `upstream`, or a machine of that architecture"),
+        ),
+        _ => {}
+    }
+    let kubernetes = kubernetes_version(request);
+    for artifact in ARTIFACTS {
+        let own = request.programs.get(&artifact);
+        if own.is_none() && request.source != Source::Upstream {
+            continue;
+        }
+        // A bundle's version is not known until it is open; any pinned one stands in for it.
+        let version = version_of(artifact, own, kubernetes.unwrap_or(UPSTREAM_KUBERNETES));
+        if let Err(problem) = remote(artifact, own, version, request.mirror.as_ref(), arch)
+            && !problems.contains(&problem)
+        {
+            problems.push(problem);
+        }
+    }
+    problems
+}
+
+/// `None` for whatever a bundle holds.
+pub(crate) fn kubernetes_version(request: &AssetRequest) -> Option<Version> {
+    request.kubernetes.or(match request.source {
+        Source::Upstream => Some(UPSTREAM_KUBERNETES),
+        Source::Packages => Some(PACKAGES_KUBERNETES),
+        Source::Bundle { .. } => None,
+    })
+}
+
+pub(crate) fn version_of(artifact: Artifact, own: Option<&Download>, kubernetes: Version) -> Version {
+    own.and_then(|own| own.version).unwrap_or(releases::default_version(artifact, kubernetes))
+}
+
+pub(crate) fn field(artifact: Artifact) -> String {
+    format!("assets.programs.{}", releases::name(artifact))
+}
+
+/// Where to download an artifact: as its `own` config says, or else upstream's release.
+pub(crate) fn remote(
+    artifact: Artifact,
+    own: Option<&Download>,
+    version: Version,
+    mirror: Option<&Url>,
+    arch: Arch,
+) -> Result<Remote, Problem> {
+    let own = own.cloned().unwrap_or_default();
+    let key = |key: &str| format!("{}.{key}", field(artifact));
+    let sha256 = match (own.sha256, &own.url) {
+        (Some(sha256), _) => sha256,
+        (None, Some(_)) => {
+            return Err(Problem::new(key("sha256"), "a download from its own URL needs a digest")
+                .hint("`sha256sum FILE` prints it"));
+        }
+        (None, None) => {
+            releases::pin(artifact, version, arch).ok_or_else(|| unpinned(artifact, &own, version, arch))?
+        }
+    };
+    let (url, url_field) = match own.url {
+        Some(url) => (Some(url), Some(key("url"))),
+        None => (
+            releases::url(&releases::location(artifact, version, arch), mirror),
+            mirror.map(|_| "assets.mirror".to_owned()),
+        ),
+    };
+    let Some(url) = url.filter(|url| is_http(url) || (url.scheme() == "file" && url.to_file_path().is_ok())) else {
+        return Err(Problem::new(url_field.unwrap_or_default(), "this kind of URL cannot be fetched")
+            .hint("start it with https://, http:// or file:///"));
+    };
+    let sha256_field = own.sha256.map(|_| key("sha256")).or(url_field.clone());
+    Ok(Remote { name: releases::name(artifact), url, sha256, url_field, sha256_field, awaited: false })
+}
+
+fn unpinned(artifact: Artifact, own: &Download, version: Version, arch: Arch) -> Problem {
+    let pinned: Vec<_> = releases::pins(artifact, arch).iter().map(|(version, _)| version.to_string()).collect();
+    let (path, project, fields) = match own.version {
+        None if releases::is_kubernetes(artifact) => (
+            "kubernetes.version".into(),
+            "Kubernetes",
+            "each of its six programs a sha256 under assets.programs".into(),
+        ),
+        _ => (format!("{}.version", field(artifact)), releases::name(artifact), format!("{}.sha256", field(artifact))),
+    };
+    Problem::new(path, format!("this evenkeel has no digests for {project} {version}"))
+        .hint(format!("choose one of {}, or give {fields}", pinned.join(", ")))
+}
+
+pub(crate) fn is_http(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+/// Reads `--bundle`: a path, or a URL whose digest is `sha256` or follows it as `#sha256=HEX`.
+pub fn bundle_source(text: &str, sha256: Option<Sha256>) -> Result<Source, String> {
+    if text.starts_with('/') || !text.contains("://") {
+        return bundle_file(Path::new(text), sha256);
+    }
+    let mut url = Url::parse(text).map_err(|error| format!("the bundle's URL is not valid: {error}"))?;
+    let in_url = match url.fragment().map(|fragment| fragment.strip_prefix("sha256=")) {
+        None => None,
+        Some(Some(digits)) => Some(digits.parse::<Sha256>()?),
+        Some(None) => return Err("only `#sha256=HEX` may follow the bundle's URL".into()),
+    };
+    if in_url.zip(sha256).is_some_and(|(one, other)| one != other) {
+        return Err("the bundle's URL and --bundle-sha256 give different digests".into());
+    }
+    url.set_fragment(None);
+    match (url.to_file_path(), in_url.or(sha256)) {
+        (Ok(path), sha256) if url.scheme() == "file" => bundle_file(&path, sha256),
+        _ if !is_http(&url) => Err("a bundle's URL starts with https://, http:// or file:///".into()),
+        (_, None) => Err("a bundle's URL needs a digest: add `#sha256=HEX` or --bundle-sha256 HEX".into()),
+        (_, sha256) => Ok(Source::Bundle { location: url.into(), sha256 }),
+    }
+}
+
+fn bundle_file(path: &Path, sha256: Option<Sha256>) -> Result<Source, String> {
+    let path = std::path::absolute(path).map_err(|error| format!("the bundle's path is not valid: {error}"))?;
+    let location = path.to_str().ok_or("the bundle's path is not valid UTF-8; move the file")?;
+    Ok(Source::Bundle { location: location.into(), sha256 })
+}
+
+/// The source in words, fit for a log.
+pub fn describe_source(source: &Source) -> String {
+    match source {
+        Source::Upstream => "upstream".into(),
+        Source::Packages => "packages".into(),
+        Source::Bundle { location, .. } => {
+            format!("the bundle {}", Url::parse(location).map_or_else(|_| location.clone(), |url| shown(&url)))
+        }
+    }
+}
+
+/// The URL without its user, password and query, any of which can be a credential.
+pub(crate) fn shown(url: &Url) -> String {
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{}://{}{port}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
+}

@@ -1,0 +1,234 @@
+//! Files by digest. Each appears whole or not at all, so readers need no lock.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Permissions, TryLockError},
+    io::{self, ErrorKind, Read, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use evenkeel_config::Version;
+use evenkeel_host::files;
+use evenkeel_plan::{
+    assets::{Asset, AssetRequest, AssetSet},
+    layout,
+};
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::{
+    bundle,
+    digest::{BUFFER, Content, Hashing},
+    error::{Cannot, Error, Result},
+    index::{self, Index},
+    job::{Job, TICK},
+};
+
+const FOLDER_MODE: u32 = 0o755;
+pub(crate) const PROGRAM_MODE: u32 = 0o755;
+
+/// The modification time of a verified file. Any write changes it, so a file that still has it needs no hashing.
+fn stamp() -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
+}
+
+/// Programs by file name.
+pub(crate) type Files = BTreeMap<String, Asset>;
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    /// Touches nothing: the folder is made when the first file goes in.
+    pub fn new(path: PathBuf) -> Self {
+        Self { root: std::path::absolute(&path).unwrap_or(path) }
+    }
+
+    pub fn path(&self, asset: &Asset, name: &str) -> PathBuf {
+        self.path_of(asset.into(), name)
+    }
+
+    /// Whether every file of the set is there and right. Wrong modes are put right; otherwise nothing is written.
+    pub fn is_intact(&self, set: &AssetSet) -> bool {
+        // The index may hold a URL's credentials. It is no fault if there is none.
+        let _ = files::ensure_mode(&Index::path(self), index::MODE);
+        files_of(set).all(|(name, asset)| self.has_program(name, asset))
+    }
+
+    /// What the request gave before, if that is intact and its bundle file has not been replaced by another.
+    pub fn resolved(&self, request: &AssetRequest) -> Option<AssetSet> {
+        let index = Index::read(self).ok()?;
+        let known = index.sets.iter().find(|known| known.request == *request)?;
+        (!bundle::is_replaced(&index, &request.source) && self.is_intact(&known.set)).then(|| known.set.clone())
+    }
+
+    /// The last request that was obtained, and what it gave.
+    pub fn latest(&self) -> Option<(AssetRequest, AssetSet)> {
+        Index::read(self).ok()?.sets.pop().map(|last| (last.request, last.set))
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub(crate) fn path_of(&self, content: Content, name: &str) -> PathBuf {
+        layout::stored_asset(&self.root, content.sha256, name)
+    }
+
+    pub(crate) fn has_program(&self, name: &str, asset: &Asset) -> bool {
+        self.has(name, asset.into(), PROGRAM_MODE)
+    }
+
+    pub(crate) fn has(&self, name: &str, content: Content, mode: u32) -> bool {
+        let path = self.path_of(content, name);
+        let check = || -> anyhow::Result<bool> {
+            let found = fs::symlink_metadata(&path)?;
+            if !found.is_file() || found.len() != content.size {
+                return Ok(false);
+            }
+            if found.modified()? != stamp() {
+                if Content::of_file(&path)? != content {
+                    return Ok(false);
+                }
+                File::open(&path)?.set_modified(stamp())?;
+            }
+            files::ensure_mode(&path, mode)?;
+            for folder in self.folders_above(&path) {
+                files::ensure_mode(folder, FOLDER_MODE)?;
+            }
+            Ok(true)
+        };
+        check().unwrap_or(false)
+    }
+
+    fn folders_above<'p>(&self, path: &'p Path) -> impl Iterator<Item = &'p Path> {
+        path.ancestors().skip(1).take_while(|folder| folder.starts_with(&self.root))
+    }
+
+    /// Takes the right to fetch, waiting for any other process that has it.
+    pub(crate) fn intake(&self, job: &Job) -> Result<Intake<'_>> {
+        let (path, lock) = self.open_folder("incoming")?;
+        let mut announced = false;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(Intake::new(self, path, lock)),
+                Err(TryLockError::Error(error)) => return Err(error).cannot("lock", &path),
+                Err(TryLockError::WouldBlock) if announced => job.sleep(TICK)?,
+                Err(TryLockError::WouldBlock) => {
+                    job.working(format!("waiting for another process that fetches into {}", self.root.display()));
+                    announced = true;
+                }
+            }
+        }
+    }
+
+    /// Takes the right to build images. It is a lock of its own, because a fetch can hold the other for ever.
+    pub(crate) fn image_intake(&self) -> Result<Intake<'_>> {
+        let (path, lock) = self.open_folder("building")?;
+        lock.lock().cannot("lock", &path)?;
+        Ok(Intake::new(self, path, lock))
+    }
+
+    pub(crate) fn open_folder(&self, name: &str) -> Result<(PathBuf, File)> {
+        let path = self.root.join(name);
+        files::ensure_dir(&self.root, FOLDER_MODE)?;
+        files::ensure_dir(&path, 0o700)?;
+        let folder = File::open(&path).cannot("open", &path)?;
+        Ok((path, folder))
+    }
+}
+
+pub(crate) fn files_of(set: &AssetSet) -> impl Iterator<Item = (&str, &Asset)> {
+    let programs = set.programs.iter().map(|(program, asset)| (program.name(), asset));
+    programs.chain(set.cni_plugins.iter().map(|(name, asset)| (name.as_str(), asset)))
+}
+
+/// Whether a name from outside is safe as a file name in the store and in the CNI folder.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    name.len() <= 100
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+/// A locked scratch folder on the store's file system, through which files go in.
+pub(crate) struct Intake<'a> {
+    pub store: &'a Store,
+    folder: PathBuf,
+    _lock: File,
+}
+
+impl<'a> Intake<'a> {
+    fn new(store: &'a Store, folder: PathBuf, lock: File) -> Self {
+        // What a killed process left is only litter, so a failure to remove it stops nothing.
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+            let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+        }
+        Self { store, folder, _lock: lock }
+    }
+
+    pub fn scratch_file(&self) -> Result<NamedTempFile> {
+        NamedTempFile::new_in(&self.folder).cannot("write in", &self.folder)
+    }
+
+    pub fn scratch_folder(&self) -> Result<TempDir> {
+        TempDir::new_in(&self.folder).cannot("write in", &self.folder)
+    }
+
+    /// Copies a stream to a scratch file. `unreadable` words a fault of the stream, as opposed to one of our disk.
+    pub fn stage(&self, job: &Job, mut from: impl Read, unreadable: impl Fn(io::Error) -> Error) -> Result<Staged> {
+        let mut file = self.scratch_file()?;
+        let mut to = Hashing::new(file.as_file_mut());
+        let mut buffer = vec![0; BUFFER];
+        loop {
+            job.go_on()?;
+            match from.read(&mut buffer) {
+                Ok(0) => return Ok(Staged { content: to.finish(), file }),
+                Ok(count) => to.write_all(&buffer[..count]).cannot("write in", &self.folder)?,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(unreadable(error)),
+            }
+        }
+    }
+
+    pub fn add_program(&self, staged: Staged, name: &str, version: Version) -> Result<Asset> {
+        let Content { sha256, size } = self.add(staged, name, PROGRAM_MODE)?;
+        Ok(Asset { sha256, size, version })
+    }
+
+    pub fn add(&self, Staged { file, content }: Staged, name: &str, mode: u32) -> Result<Content> {
+        if self.store.has(name, content, mode) {
+            return Ok(content);
+        }
+        let path = self.store.path_of(content, name);
+        for folder in self.store.folders_above(&path).collect::<Vec<_>>().into_iter().rev() {
+            if fs::symlink_metadata(folder).is_ok() && !folder.is_dir() {
+                files::remove_file(folder)?;
+            }
+            files::ensure_dir(folder, FOLDER_MODE)?;
+        }
+        let place = || {
+            // Closed before it has its name: a program that is open for writing cannot be run.
+            let (file, temporary) = file.into_parts();
+            file.set_permissions(Permissions::from_mode(mode))?;
+            file.set_modified(stamp())?;
+            file.sync_all()?;
+            drop(file);
+            if fs::symlink_metadata(&path).is_ok_and(|found| found.is_dir()) {
+                fs::remove_dir_all(&path)?;
+            }
+            temporary.persist(&path)?;
+            files::sync_parent(&path)
+        };
+        place().cannot("write", &path)?;
+        Ok(content)
+    }
+}
+
+/// A hashed file that is not in the store yet. Dropping it removes it.
+pub(crate) struct Staged {
+    pub file: NamedTempFile,
+    pub content: Content,
+}

@@ -1,0 +1,223 @@
+//! `evenkeel assets`: the programs that a node runs.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    fs::{self, File},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use clap::{Subcommand, ValueEnum};
+use evenkeel_assets::{Event, Observer, Options, Store, bundle, obtain_with};
+use evenkeel_config::{Config, Origins, SourceName, Version};
+use evenkeel_host::files;
+use evenkeel_plan::assets::{Arch, AssetRequest, Source};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::{
+    failure::{Failure, Outcome},
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Pack every program into one file, for hosts with no way out
+    Bundle(Bundle),
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        match self.action {
+            Action::Bundle(args) => args.run(),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+struct Bundle {
+    /// Where the programs come from [default: the config's, or upstream]
+    #[arg(long)]
+    source: Option<SourceFlag>,
+    /// The Kubernetes release [default: the config's, or the source's]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes: Option<Version>,
+    /// The architecture of the hosts that will use it [default: this machine's]
+    #[arg(long)]
+    arch: Option<ArchFlag>,
+    /// Take the version, mirror and programs from this config
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The bundle to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SourceFlag {
+    /// Each project's official release, checked against a pinned digest
+    Upstream,
+    /// conda-forge's and apt's packages, unpacked and never installed
+    Packages,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ArchFlag {
+    Amd64,
+    Arm64,
+}
+
+impl Bundle {
+    fn run(self) -> Outcome {
+        let loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
+        let (config, origins) = loaded.map(|loaded| (loaded.config, loaded.origins)).unwrap_or_default();
+        let arch = match self.arch {
+            Some(ArchFlag::Amd64) => Arch::Amd64,
+            Some(ArchFlag::Arm64) => Arch::Arm64,
+            None => Arch::HOST,
+        };
+        let request = self.request(config);
+        self.check(&request, arch, &origins)?;
+        let work = WorkFolder::open(&self.output)?;
+        let (store, progress) = (Store::new(work.path.clone()), Progress::new());
+        let made = obtain_with(&store, &request, None, &progress, Options { arch, ..Options::default() })
+            .and_then(|set| Ok((bundle::write(&store, &set, &self.output, &progress)?, set)));
+        drop((progress, work));
+        let (sha256, set) = made.map_err(|error| failure(&error, &origins))?;
+        let path = self.output.display();
+        output::note(format_args!("Bundled Kubernetes {} for {}.", set.kubernetes, arch.name()));
+        output::note(format_args!("Copy it to a host and run: evenkeel up --bundle {path}"));
+        output::data(format!("{sha256}  {path}\n"))?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn request(&self, Config { cluster, .. }: Config) -> AssetRequest {
+        let source = match (self.source, cluster.assets.source) {
+            (Some(SourceFlag::Packages), _) | (None, Some(SourceName::Packages)) => Source::Packages,
+            _ => Source::Upstream,
+        };
+        let kubernetes = self.kubernetes.or(cluster.kubernetes.version);
+        AssetRequest { source, kubernetes, mirror: cluster.assets.mirror, programs: cluster.assets.programs }
+    }
+
+    /// Refuses what would otherwise fail only after the downloads.
+    fn check(&self, request: &AssetRequest, arch: Arch, origins: &Origins) -> Result<(), Failure> {
+        let mut problems = evenkeel_assets::check_request_for(request, arch);
+        for problem in &mut problems {
+            match problem.path.as_str() {
+                "kubernetes.version" if self.kubernetes.is_some() => problem.path = "--kubernetes".into(),
+                "assets.source" if self.source.is_some() => problem.path = "--source".into(),
+                _ => *problem = problem.clone().located(origins),
+            }
+        }
+        if !problems.is_empty() {
+            return Err(Failure::bad_input("cannot make this bundle").details(problems.iter().map(ToString::to_string)));
+        }
+        let unwritable = |why: String| {
+            Failure::bad_input(format!("cannot write {}: {why}", self.output.display()))
+                .hint("give --output a file in a folder that you can write to")
+        };
+        if fs::metadata(&self.output).is_ok_and(|found| !found.is_file())
+            || self.output.to_string_lossy().ends_with('/')
+        {
+            return Err(unwritable("it is not a regular file".into()));
+        }
+        let trial = files::temporary_beside(&self.output);
+        let _ = fs::remove_file(&trial);
+        File::create_new(&trial).and_then(|_| fs::remove_file(&trial)).map_err(|error| unwritable(error.to_string()))
+    }
+}
+
+/// Words an error of the assets, with the config line that led to it.
+pub fn failure(error: &evenkeel_assets::Error, origins: &Origins) -> Failure {
+    let line = error.config_path().and_then(|path| Some(format!("see {}, {path}", origins.nearest(&path)?)));
+    let failure = Failure::new(error.to_string()).details(line);
+    match error.hint() {
+        Some(hint) => failure.hint(hint),
+        None => failure,
+    }
+}
+
+/// The store behind one bundle. Only an interrupted run leaves it, and the next run carries on in it.
+struct WorkFolder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl WorkFolder {
+    /// It is not beside the output, which is often on a stick that cannot run programs.
+    fn open(output: &Path) -> anyhow::Result<Self> {
+        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).context("set HOME or XDG_CACHE_HOME")?;
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(std::path::absolute(output)?);
+        let folder = cache.join(format!("evenkeel-bundle-{key:016x}"));
+        files::ensure_dir(&folder, 0o700)?;
+        let lock = File::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        lock.try_lock().with_context(|| format!("another evenkeel is making {}", output.display()))?;
+        Ok(Self { path: folder.join("store"), _lock: lock })
+    }
+}
+
+impl Drop for WorkFolder {
+    fn drop(&mut self) {
+        if let Some(folder) = self.path.parent()
+            && let Err(error) = fs::remove_dir_all(folder)
+        {
+            output::warn(format_args!("cannot remove {}: {error}", folder.display()));
+        }
+    }
+}
+
+/// Shows a fetch on stderr: a bar for each download on a terminal, and a plain line now and then elsewhere.
+pub struct Progress {
+    bars: MultiProgress,
+    /// Each download's bar, and when its last plain line was printed.
+    downloads: Mutex<BTreeMap<String, (ProgressBar, Instant)>>,
+}
+
+impl Progress {
+    const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+    pub fn new() -> Self {
+        Self { bars: MultiProgress::new(), downloads: Mutex::default() }
+    }
+
+    fn bar(&self, name: &str) -> ProgressBar {
+        let style =
+            ProgressStyle::with_template("{msg:24} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}");
+        let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        self.bars.add(bar.with_message(name.to_owned()))
+    }
+}
+
+impl Observer for Progress {
+    fn event(&self, event: Event) {
+        let Event::Progress { name, done, total } = &event else { return self.bars.suspend(|| output::note(&event)) };
+        let Ok(mut downloads) = self.downloads.lock() else { return };
+        let (bar, printed) = downloads.entry(name.clone()).or_insert_with(|| (self.bar(name), Instant::now()));
+        bar.set_length(total.unwrap_or(*done));
+        bar.set_position(*done);
+        let is_done = Some(*done) == *total;
+        if is_done || (self.bars.is_hidden() && printed.elapsed() >= Self::LINE_INTERVAL) {
+            *printed = Instant::now();
+            self.bars.suspend(|| output::note(&event));
+        }
+        if is_done && let Some((bar, _)) = downloads.remove(name) {
+            bar.finish_and_clear();
+        }
+    }
+
+    fn cancelled(&self) -> bool {
+        false
+    }
+}
