@@ -1,0 +1,289 @@
+//! A lab host, and the commands that an operator would type on it.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    env,
+    fmt::Display,
+    fs::File,
+    panic::{self, AssertUnwindSafe},
+    path::{Path, PathBuf},
+    rc::{Rc, Weak},
+    thread,
+    time::{Duration, Instant},
+};
+
+use evenkeel_config::Component;
+use evenkeel_lab::{Finished, Host, Init, Lab, Running, Share, Spec};
+use serde::Deserialize;
+
+/// Where each host sees `EVENKEEL_TEST_BUNDLE` and `EVENKEEL_TEST_TOOLS`.
+pub const BUNDLE: &str = "/lab/assets.bundle";
+pub const TOOLS: &str = "/lab/tools";
+/// Commands run in /root, so they name this `cluster.yaml`.
+pub const CONFIG: &str = "/root/cluster.yaml";
+/// Only bounds a test that is failing anyway. No test asserts how fast something is.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// The path in an environment variable that `cargo xtask test` sets.
+pub fn provided(variable: &str) -> PathBuf {
+    env::var_os(variable)
+        .unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`, or see `cargo xtask env`"))
+        .into()
+}
+
+/// The first host of a lab of its own. When a test fails, it prints its status and the ends of its logs.
+pub struct Node {
+    pub host: Host,
+    pub lab: Lab,
+    _turn: Rc<File>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Status {
+    pub healthy: bool,
+    pub agent: AgentStatus,
+    pub generation: serde_json::Value,
+    pub images: BTreeMap<String, String>,
+    pub components: Vec<ComponentStatus>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct AgentStatus {
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ComponentStatus {
+    pub name: Component,
+    pub state: String,
+    pub healthy: bool,
+    pub pid: Option<u32>,
+    pub restarts: u32,
+}
+
+impl Node {
+    /// A fresh host, with no cluster.
+    pub fn boot(init: Init) -> Self {
+        Self::boot_with(Spec { init, ..Spec::default() })
+    }
+
+    pub fn boot_with(mut spec: Spec) -> Self {
+        spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_BUNDLE"), BUNDLE));
+        spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_TOOLS"), TOOLS));
+        let turn = take_turn();
+        let lab = Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap();
+        Self { host: lab.host(1).unwrap(), lab, _turn: turn }
+    }
+
+    /// A host on which `up` has succeeded.
+    #[track_caller]
+    pub fn running(init: Init, config: &str) -> Self {
+        let node = Self::boot(init);
+        node.up(config);
+        node
+    }
+
+    /// Starts a shell script. A single command takes the shell's place, so that it gets signals itself.
+    pub fn start(&self, script: &str) -> Running {
+        self.host.spawn(["bash", "-e", "-o", "pipefail", "-c", script]).unwrap()
+    }
+
+    /// Runs a shell script, which may fail.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> Finished {
+        finish(self.start(script))
+    }
+
+    /// Runs a shell script that must succeed, and returns its trimmed output.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        expect(self.run(script), 0, &[]).stdout.trim().into()
+    }
+
+    /// Waits until a shell script succeeds, and returns its trimmed output.
+    #[track_caller]
+    pub fn until(&self, script: &str) -> String {
+        eventually(script, || self.run(script).success()).trim().into()
+    }
+
+    /// The `up` command for this config, which it writes to [`CONFIG`]. An empty one means no file.
+    pub fn up_command(&self, config: &str) -> String {
+        if config.is_empty() {
+            return format!("evenkeel up --bundle {BUNDLE}");
+        }
+        self.host.write(CONFIG, config).unwrap();
+        format!("evenkeel up --bundle {BUNDLE} -c cluster.yaml")
+    }
+
+    #[track_caller]
+    pub fn try_up(&self, config: &str) -> Finished {
+        self.run(&self.up_command(config))
+    }
+
+    #[track_caller]
+    pub fn up(&self, config: &str) -> Finished {
+        expect(self.try_up(config), 0, &[])
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, args: &str) -> String {
+        self.sh(&format!("evenkeel kubectl {args}"))
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifest: &str) {
+        self.host.write("/root/manifest.yaml", manifest).unwrap();
+        self.kubectl("apply -f manifest.yaml");
+    }
+
+    /// Fails while no agent answers.
+    pub fn try_status(&self) -> Result<Status, String> {
+        let finished = self.run("evenkeel status -o json");
+        serde_json::from_str(&finished.stdout).map_err(|error| format!("{error}: {finished}"))
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Status {
+        self.try_status().unwrap()
+    }
+
+    /// Waits for a status that `wanted` accepts.
+    #[track_caller]
+    pub fn await_status(&self, what: &str, wanted: impl Fn(&Status) -> bool) -> Status {
+        eventually(what, || {
+            let status = self.try_status()?;
+            if wanted(&status) { Ok(status) } else { Err(format!("{status:?}")) }
+        })
+    }
+
+    /// Waits, with no command that changes anything, until the node is healthy. Then it must pass `check`.
+    #[track_caller]
+    pub fn await_working(&self) {
+        self.await_status("the node to be healthy", |status| status.healthy);
+        self.sh("evenkeel check");
+    }
+
+    #[track_caller]
+    pub fn pid(&self, component: Component) -> u32 {
+        self.status().of(component).pid.unwrap_or_else(|| panic!("{component} is not running"))
+    }
+
+    /// The components whose process is not the one in `before`.
+    #[track_caller]
+    pub fn restarted_since(&self, before: &Status) -> Vec<Component> {
+        let now = self.status();
+        Component::ALL.into_iter().filter(|name| now.of(*name).pid != before.of(*name).pid).collect()
+    }
+
+    /// The value of a flag on the command line of the running component.
+    #[track_caller]
+    pub fn flag(&self, component: Component, flag: &str) -> Option<String> {
+        let line = self.host.read_to_string(format!("/proc/{}/cmdline", self.pid(component))).unwrap();
+        line.split('\0').find_map(|word| word.strip_prefix(flag)?.strip_prefix('=')).map(String::from)
+    }
+
+    /// Runs each scenario on this one cluster. A failure is reported at the end, and does not hide the later ones.
+    pub fn scenarios(&self, scenarios: &[(&str, Scenario)]) {
+        let mut failed = Vec::new();
+        for (name, scenario) in scenarios {
+            let start = Instant::now();
+            if panic::catch_unwind(AssertUnwindSafe(|| scenario(self))).is_err() {
+                self.print_evidence();
+                failed.push(name);
+            }
+            eprintln!("scenario {name} took {:.1?}", start.elapsed());
+        }
+        assert!(failed.is_empty(), "these scenarios failed: {failed:?}");
+    }
+
+    fn print_evidence(&self) {
+        let script = "timeout 10 evenkeel status
+            timeout 10 evenkeel kubectl get nodes,pods,events -A -o wide | tail -n 30
+            tail -n 40 /var/log/evenkeel/agent.log
+            find /var/log/evenkeel /var/log/pods -name '*.log' ! -name agent.log ! -name '*audit*' -exec tail -v -n 8 {} +";
+        match self.host.run(["sh", "-c", &format!("{{ {script}; }} 2>&1 | cut -c -300")]) {
+            Ok(finished) => {
+                eprintln!("---- {} at the failure ----\n{}{}", self.host.name(), finished.stdout, finished.stderr)
+            }
+            Err(error) => eprintln!("cannot look into {}: {error:#}", self.host.name()),
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.print_evidence();
+        }
+    }
+}
+
+impl Status {
+    pub fn of(&self, component: Component) -> &ComponentStatus {
+        self.components.iter().find(|found| found.name == component).unwrap()
+    }
+}
+
+pub type Scenario = fn(&Node);
+
+/// Calls [`Node::scenarios`] with the named functions.
+macro_rules! scenarios {
+    ($node:expr, $($scenario:path),+ $(,)?) => {
+        $node.scenarios(&[$((stringify!($scenario), $scenario)),+])
+    };
+}
+pub(crate) use scenarios;
+
+/// Asserts a command's exit status, and that it printed each of `words`.
+#[track_caller]
+pub fn expect(finished: Finished, status: i32, words: &[&str]) -> Finished {
+    assert!(finished.status == status, "expected status {status}, but {finished}");
+    for word in words {
+        assert!(finished.stdout.contains(word) || finished.stderr.contains(word), "expected `{word}`, but {finished}");
+    }
+    finished
+}
+
+#[track_caller]
+pub fn finish(mut running: Running) -> Finished {
+    eventually("a command to end", || match running.has_ended().unwrap() {
+        true => Ok(()),
+        false => Err(format!("{running:?}\n{}{}", running.stdout(), running.stderr())),
+    });
+    running.wait().unwrap()
+}
+
+/// Tries until it works, and fails with the last reason why it did not.
+#[track_caller]
+pub fn eventually<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(why) if start.elapsed() > PATIENCE => panic!("gave up waiting for {what}: {why}"),
+            Err(_) => {
+                thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)))
+            }
+        }
+    }
+}
+
+/// Allows one test with a lab for every two cores, however many threads or processes the test runner uses.
+fn take_turn() -> Rc<File> {
+    thread_local!(static HELD: RefCell<Weak<File>> = const { RefCell::new(Weak::new()) });
+    if let Some(turn) = HELD.with_borrow(Weak::upgrade) {
+        return turn;
+    }
+    let turns = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    for turn in (0..turns).cycle() {
+        let file = File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{turn}"))).unwrap();
+        if file.try_lock().is_ok() {
+            let turn = Rc::new(file);
+            HELD.set(Rc::downgrade(&turn));
+            return turn;
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    unreachable!("there is at least one turn")
+}

@@ -1,0 +1,9 @@
+//! End-to-end tests: the real programs, on lab hosts. `cargo xtask test` provides what they need and runs them.
+//!
+//! Founding a cluster is the slow part, so related scenarios share one. Long variations are `#[ignore]`d.
+
+#![cfg(test)]
+
+mod bad_flags;
+mod config;
+mod harness;
