@@ -1,3 +1,14 @@
 //! The machine: files, processes, mounts, links and facts. It acts and observes, and decides nothing.
 
+pub mod cgroups;
+pub mod claims;
+pub mod cni;
+pub mod facts;
 pub mod files;
+pub mod mounts;
+pub mod netlink;
+pub mod network;
+pub mod procfs;
+pub mod programs;
+pub mod service;
+pub mod sockets;

@@ -1,0 +1,212 @@
+//! Looks at the host, and changes nothing.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::{IpAddr, Ipv4Addr},
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use evenkeel_plan::{
+    claims::{SYSCTLS, listed_folders, watched_folders},
+    layout::{CNI_BIN, CNI_CONFIG_DIR, KUBELET_ROOT, LOGS, Layout},
+    network::ruleset,
+    platform::Platform,
+    preflight::{Facts, HOST_PROGRAMS, Holder, KernelFeature, Mount},
+};
+use rustix::{
+    fs::{Access, access},
+    thread::{CapabilitySet, capabilities},
+};
+
+use crate::{cgroups, mounts, netlink, procfs, programs, sockets};
+
+const PROGRAM_PATIENCE: Duration = Duration::from_secs(20);
+
+pub fn gather(layout: &Layout) -> Result<Facts> {
+    thread::scope(|scope| {
+        let versions = HOST_PROGRAMS.map(|(name, _)| (name, scope.spawn(move || version_of(name))));
+        let tables = scope.spawn(|| programs::attempt("nft", &["list", "tables"], "", PROGRAM_PATIENCE)?.success());
+        let mut facts = gather_without_programs(layout)?;
+        facts.programs.extend(versions.into_iter().filter_map(|(name, run)| Some((name.into(), run.join().ok()?))));
+        match (tables.join(), facts.programs.get_mut("nft")) {
+            (Ok(Ok(listing)), _) => facts.tables = ruleset::tables(&listing).collect(),
+            (Ok(Err(error)), Some(nft @ Ok(_))) => {
+                *nft = Err(format!("it cannot use the kernel's nf_tables: {error:#}"))
+            }
+            _ => {}
+        }
+        Ok(facts)
+    })
+}
+
+fn gather_without_programs(layout: &Layout) -> Result<Facts> {
+    let mounts = mounts::list()?;
+    let interfaces = netlink::interfaces()?;
+    let uname = rustix::system::uname();
+    let kernel_release = uname.release().to_string_lossy().into_owned();
+    let fixed = [KUBELET_ROOT, CNI_BIN, CNI_CONFIG_DIR, LOGS].map(PathBuf::from);
+    let written = fixed.into_iter().chain([layout.state.clone(), layout.etcd.clone(), layout.containerd_root()]);
+    let kibibytes =
+        procfs::field("/proc/meminfo", "MemTotal").and_then(|kb| kb.strip_suffix(" kB")?.parse::<u64>().ok());
+    let kubelet_root = mounts::resolve(Path::new(KUBELET_ROOT));
+    let running: Vec<_> = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder).collect();
+    let named = |name| running.iter().filter(move |process| process.name == name && procfs::is_native(process.pid));
+    Ok(Facts {
+        privileged: rustix::process::geteuid().is_root()
+            && is_capable(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN),
+        host_name: uname.nodename().to_string_lossy().into_owned(),
+        missing_features: missing_features(&kernel_release),
+        kernel_release,
+        cgroups: cgroups::survey(&mounts),
+        memory_bytes: kibibytes.context("/proc/meminfo has no MemTotal")? * 1024,
+        routes: netlink::routes(&interfaces)?,
+        interfaces,
+        resolvers: resolvers(&resolv_conf()),
+        listeners: sockets::listeners()?,
+        sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
+        disks: written.map(|path| Ok((path.clone(), mounts::disk(&path, &mounts)?))).collect::<Result<_>>()?,
+        absent_folders: watched_folders(layout).into_iter().filter(|path| path.symlink_metadata().is_err()).collect(),
+        entries: listed_folders(layout).into_iter().map(|path| (path.clone(), names_in(&path))).collect(),
+        kubelet_files: names_in(&kubelet_root)
+            .into_iter()
+            .filter(|name| holds_a_file(&kubelet_root.join(name), &mounts))
+            .collect(),
+        kubelets: named("kubelet").cloned().collect(),
+        firewalls: firewalls(named("firewalld").next()),
+        selinux_enforcing: procfs::text("/sys/fs/selinux/enforce") == "1",
+        ..Facts::default()
+    })
+}
+
+pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
+    let interfaces = netlink::interfaces()?;
+    let interface = interfaces.iter().find(|interface| interface.addresses.iter().any(|own| own.addr() == address));
+    let resolv_conf = resolv_conf();
+    Ok(Platform {
+        systemd: systemd_is_init(),
+        cgroup_v2: cgroups::is_v2(),
+        can_lower_oom_score: is_capable(CapabilitySet::SYS_RESOURCE) && !in_user_namespace(),
+        // The conntrack files come and go with their module. This one is always there, in the first namespace alone.
+        owns_conntrack: ["/proc/sys/net/core/netdev_max_backlog", "/sys/module"]
+            .iter()
+            .all(|path| access(*path, Access::WRITE_OK).is_ok()),
+        has_upstream_resolver: !resolvers(&resolv_conf).is_empty(),
+        resolv_conf,
+        mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,
+        // ZFS and Btrfs report a size that moves a little with use, and every change would restart the kubelet.
+        disk_bytes: round_down(mounts::disk(&layout.state, &[])?.total_bytes),
+    })
+}
+
+/// Keeps the three leading bits.
+fn round_down(bytes: u64) -> u64 {
+    let dropped = bytes.checked_ilog2().unwrap_or(0).saturating_sub(2);
+    bytes >> dropped << dropped
+}
+
+pub fn systemd_is_init() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// The names in a folder, or none if it cannot be read.
+pub fn names_in(folder: &Path) -> BTreeSet<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+}
+
+fn holds_a_file(path: &Path, mounts: &[Mount]) -> bool {
+    if mounts.iter().any(|mount| mount.point == path) {
+        return false;
+    }
+    !path.symlink_metadata().is_ok_and(|found| found.is_dir())
+        || names_in(path).iter().any(|name| holds_a_file(&path.join(name), mounts))
+}
+
+fn is_capable(needed: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(needed))
+}
+
+fn in_user_namespace() -> bool {
+    let map = procfs::text("/proc/self/uid_map");
+    !map.is_empty() && !map.split_whitespace().eq(["0", "0", "4294967295"])
+}
+
+fn version_of(name: &str) -> Result<String, String> {
+    let output = programs::attempt(name, &["--version"], "", PROGRAM_PATIENCE);
+    // BusyBox's applets work, but answer `--version` with their usage.
+    let version =
+        output.and_then(|output| if output.stderr.contains("BusyBox") { Ok(output.stderr) } else { output.success() });
+    version.map(|text| text.lines().next().unwrap_or_default().into()).map_err(|error| format!("{error:#}"))
+}
+
+fn missing_features(release: &str) -> BTreeSet<KernelFeature> {
+    let exists = |path: &str| Path::new(path).exists();
+    let index = |name| procfs::text(format!("/lib/modules/{release}/modules.{name}"));
+    let modules = index("dep") + &index("builtin");
+    let has = |name: &str| exists(&format!("/sys/module/{name}")) || modules.contains(&format!("/{name}.ko"));
+    // Built-in bridge and veth drivers may leave no trace, so only an index can prove them missing.
+    let may_have = |name| modules.is_empty() || has(name);
+    let features = [
+        (
+            KernelFeature::Namespaces,
+            ["net", "pid", "ipc", "uts"].iter().all(|ns| exists(&format!("/proc/self/ns/{ns}"))),
+        ),
+        (KernelFeature::Seccomp, procfs::field("/proc/self/status", "Seccomp").is_some()),
+        (KernelFeature::KernelLog, exists("/dev/kmsg")),
+        (KernelFeature::Overlay, has("overlay") || procfs::text("/proc/filesystems").contains("\toverlay")),
+        (KernelFeature::Conntrack, has("nf_conntrack") || exists("/proc/sys/net/netfilter/nf_conntrack_max")),
+        (KernelFeature::BridgeNetfilter, has("br_netfilter") || exists("/proc/sys/net/bridge")),
+        (KernelFeature::Bridge, may_have("bridge")),
+        (KernelFeature::Veth, may_have("veth")),
+    ];
+    features.into_iter().filter(|(_, present)| !present).map(|(feature, _)| feature).collect()
+}
+
+/// A resolver on loopback is a stub, which inside a pod would be the pod itself. These files name the real ones.
+fn resolv_conf() -> PathBuf {
+    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
+    let has_stub = |path: &Path| nameservers(path).iter().any(IpAddr::is_loopback);
+    let real = files.iter().map(Path::new).find(|path| !has_stub(path) && !resolvers(path).is_empty());
+    real.unwrap_or(Path::new(files[0])).into()
+}
+
+fn nameservers(path: &Path) -> Vec<IpAddr> {
+    let server = |line: &str| line.trim_start().strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    procfs::text(path).lines().filter_map(server).collect()
+}
+
+fn resolvers(path: &Path) -> Vec<IpAddr> {
+    nameservers(path).into_iter().filter(|server| !server.is_loopback() && !server.is_unspecified()).collect()
+}
+
+fn firewalls(firewalld: Option<&Holder>) -> Vec<String> {
+    let ufw = procfs::text("/etc/ufw/ufw.conf").lines().any(|line| line.trim() == "ENABLED=yes");
+    firewalld.map(|process| process.name.clone()).into_iter().chain(ufw.then(|| "ufw".into())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stub_is_no_resolver_for_pods() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "# nameserver 192.0.2.9\nnameserver 127.0.0.53\nnameserver\t192.0.2.1 # lan\n").unwrap();
+        assert_eq!(resolvers(file.path()), [IpAddr::from([192, 0, 2, 1])]);
+    }
+
+    #[test]
+    fn empty_folders_and_mounted_volumes_are_nobodys_state() {
+        let dir = tempfile::tempdir().unwrap();
+        let volume = dir.path().join("pods/1/volume");
+        fs::create_dir_all(&volume).unwrap();
+        assert!(!holds_a_file(dir.path(), &[]));
+        fs::write(volume.join("data"), "").unwrap();
+        assert!(holds_a_file(dir.path(), &[]));
+        assert!(!holds_a_file(dir.path(), &[Mount { point: volume, ..Mount::default() }]));
+    }
+}

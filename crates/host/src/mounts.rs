@@ -1,0 +1,82 @@
+//! The mount table, and the file system under a path.
+
+use std::{
+    ffi::OsString,
+    fs,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use evenkeel_plan::preflight::{Disk, Mount};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+
+/// Every mount, in the kernel's order.
+pub fn list() -> Result<Vec<Mount>> {
+    let table = fs::read("/proc/self/mountinfo").context("cannot read /proc/self/mountinfo")?;
+    Ok(table.split(|byte| *byte == b'\n').filter_map(parse).collect())
+}
+
+fn parse(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
+    let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
+    let dash = fields.iter().skip(6).position(|field| *field == b"-")? + 6;
+    Some(Mount {
+        device: text(2)?,
+        root: unescape(fields[3]),
+        point: unescape(fields[4]),
+        shared: fields[6..dash].iter().any(|tag| tag.starts_with(b"shared:")),
+        file_system: text(dash + 1)?,
+        options: text(dash + 3)?,
+    })
+}
+
+/// Spaces, tabs, newlines and backslashes are written as a backslash and three octal digits.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::new();
+    while let Some((&first, rest)) = field.split_first() {
+        let digits = rest.get(..3).filter(|_| first == b'\\');
+        let escaped = digits.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        bytes.push(escaped.unwrap_or(first));
+        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
+    }
+    OsString::from_vec(bytes).into()
+}
+
+/// The path as the mount table would write it, with links followed as far as it exists.
+pub fn resolve(path: &Path) -> PathBuf {
+    let resolved = |known: &Path| {
+        Some(known.canonicalize().ok()?.components().chain(path.strip_prefix(known).ok()?.components()).collect())
+    };
+    path.ancestors().find_map(resolved).unwrap_or_else(|| path.into())
+}
+
+/// The file system that holds `path`, or would if it were made.
+pub fn disk(path: &Path, mounts: &[Mount]) -> Result<Disk> {
+    let path = resolve(path);
+    let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
+    let usage = statvfs(existing).with_context(|| format!("cannot examine {}", existing.display()))?;
+    let mount = Mount::holding(&path, mounts).cloned().unwrap_or_default();
+    Ok(Disk {
+        mount_point: mount.point,
+        file_system: mount.file_system,
+        free_bytes: usage.f_bavail.saturating_mul(usage.f_frsize),
+        total_bytes: usage.f_blocks.saturating_mul(usage.f_frsize),
+        read_only: usage.f_flag.contains(StatVfsMountFlags::RDONLY),
+        no_exec: usage.f_flag.contains(StatVfsMountFlags::NOEXEC),
+        shared: mount.shared,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_is_read_with_its_escapes_and_tags() {
+        let mount = parse(br"36 25 8:1 /data /mnt/my\040disk rw shared:7 master:1 - ext4 /dev/sda1 rw").unwrap();
+        assert_eq!((mount.point, mount.root), ("/mnt/my disk".into(), "/data".into()));
+        assert_eq!((mount.shared, mount.file_system.as_str()), (true, "ext4"));
+        assert_eq!(parse(b""), None);
+    }
+}

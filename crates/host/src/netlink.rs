@@ -1,0 +1,159 @@
+//! Links, addresses and routes, over a blocking netlink socket.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use evenkeel_plan::preflight::{Interface, Route};
+use ipnet::Ipv4Net;
+use rtnetlink::{
+    packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Message,
+        address::{AddressAttribute, AddressMessage},
+        link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+        route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage},
+    },
+    sys::{
+        Socket,
+        protocols::{NETLINK_NETFILTER, NETLINK_ROUTE},
+    },
+};
+
+pub fn interfaces() -> Result<Vec<Interface>> {
+    let links = request(Message::GetLink(LinkMessage::default()), NLM_F_DUMP).context("cannot list the links")?;
+    let mut interfaces: Vec<_> = links.into_iter().filter_map(interface).collect();
+    let mut ipv4 = AddressMessage::default();
+    ipv4.header.family = AddressFamily::Inet;
+    for message in request(Message::GetAddress(ipv4), NLM_F_DUMP).context("cannot list the addresses")? {
+        let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else { continue };
+        if let Some(interface) = interfaces.iter_mut().find(|interface| interface.index == header.index) {
+            interface.addresses.extend(attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Local(IpAddr::V4(address)) => Ipv4Net::new(*address, header.prefix_len).ok(),
+                _ => None,
+            }));
+        }
+    }
+    Ok(interfaces)
+}
+
+fn interface(message: Message) -> Option<Interface> {
+    let Message::NewLink(link) = message else { return None };
+    let up = link.header.flags.contains(LinkFlags::Up);
+    let mut found = Interface { index: link.header.index, up, ..Interface::default() };
+    for attribute in link.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => found.name = name,
+            LinkAttribute::Mtu(mtu) => found.mtu = mtu,
+            LinkAttribute::Controller(index) => found.bridge = Some(index),
+            LinkAttribute::LinkInfo(details) => {
+                let is = |kind| details.contains(&LinkInfo::Kind(kind));
+                found.veth = is(InfoKind::Veth);
+                found.routes_for_others = is(InfoKind::Bridge) || is(InfoKind::Tun) || is(InfoKind::Wireguard);
+            }
+            _ => {}
+        }
+    }
+    Some(found)
+}
+
+/// The main table's IPv4 routes.
+pub fn routes(interfaces: &[Interface]) -> Result<Vec<Route>> {
+    let mut ipv4 = RouteMessage::default();
+    ipv4.header.address_family = AddressFamily::Inet;
+    let name = |index| interfaces.iter().find(|link| link.index == index).map(|link| link.name.clone());
+    let route = |message| {
+        let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
+        let mut found = Route::default();
+        for attribute in attributes {
+            match attribute {
+                RouteAttribute::Destination(RouteAddress::Inet(address)) => {
+                    found.destination = Ipv4Net::new(address, header.destination_prefix_length).ok()?;
+                }
+                RouteAttribute::Gateway(RouteAddress::Inet(address)) => found.gateway = Some(address),
+                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => found.source = Some(address),
+                RouteAttribute::Priority(metric) => found.metric = metric,
+                RouteAttribute::Oif(index) => found.interface = name(index),
+                RouteAttribute::MultiPath(hops) => found.interface = hops.first().and_then(|h| name(h.interface_index)),
+                _ => {}
+            }
+        }
+        (header.table == RouteHeader::RT_TABLE_MAIN).then_some(found)
+    };
+    let messages = request(Message::GetRoute(ipv4), NLM_F_DUMP).context("cannot list the routes")?;
+    Ok(messages.into_iter().filter_map(route).collect())
+}
+
+pub fn delete_link(interface: &Interface) -> Result<()> {
+    let mut link = LinkMessage::default();
+    link.header.index = interface.index;
+    match request(Message::DelLink(link), NLM_F_ACK) {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        deleted => deleted.map(drop).with_context(|| format!("cannot delete the link {}", interface.name)),
+    }
+}
+
+/// A number that changes with every change to the nftables ruleset. Asking costs no process.
+pub fn ruleset_generation() -> Option<u32> {
+    const GET_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETGEN) as u16;
+    const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
+    // A netlink header of 16 bytes, then netfilter's of 4. The answer's first attribute is the number.
+    let header = [&20u32.to_ne_bytes()[..], &GET_GENERATION.to_ne_bytes(), &NLM_F_REQUEST.to_ne_bytes(), &[0; 12]];
+    let socket = Socket::new(NETLINK_NETFILTER).ok()?;
+    socket.send(&header.concat(), 0).ok()?;
+    let (answer, _) = socket.recv_from_full().ok()?;
+    let number = answer.get(24..28).filter(|_| answer[4..6] == NEW_GENERATION.to_ne_bytes())?;
+    Some(u32::from_be_bytes(number.try_into().ok()?))
+}
+
+fn request(message: Message, flags: u16) -> std::io::Result<Vec<Message>> {
+    let mut request = NetlinkMessage::from(message);
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+    // A listing that a change cut into may lack entries, so it is asked for again, a few times.
+    let mut retries = 5;
+    loop {
+        match exchange(&bytes)? {
+            (_, true) if retries > 0 => retries -= 1,
+            (answers, _) => return Ok(answers),
+        }
+    }
+}
+
+/// The answers, and whether a change interrupted them.
+fn exchange(request: &[u8]) -> std::io::Result<(Vec<Message>, bool)> {
+    let socket = Socket::new(NETLINK_ROUTE)?;
+    socket.send(request, 0)?;
+    let (mut answers, mut interrupted) = (Vec::new(), false);
+    loop {
+        let (datagram, _) = socket.recv_from_full()?;
+        let mut rest = datagram.as_slice();
+        while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length) as usize) {
+            // An exotic link that the library cannot read must not hide all the others.
+            if let Ok(answer) = NetlinkMessage::<Message>::deserialize(rest) {
+                interrupted |= answer.header.flags & NLM_F_DUMP_INTR != 0;
+                match answer.payload {
+                    NetlinkPayload::InnerMessage(inner) => answers.push(inner),
+                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok((answers, interrupted)),
+                    _ => {}
+                }
+            }
+            rest = rest.get(length.max(1).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loopback_is_listed_with_its_address() {
+        let interfaces = interfaces().unwrap();
+        let loopback = interfaces.iter().find(|interface| interface.name == "lo").unwrap();
+        assert!(loopback.addresses.contains(&"127.0.0.1/8".parse().unwrap()));
+        assert!(routes(&interfaces).unwrap().iter().all(|route| !route.destination.addr().is_loopback()));
+    }
+}

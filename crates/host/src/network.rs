@@ -1,0 +1,119 @@
+//! Keeps the host's side of the pod network in place.
+
+use anyhow::Result;
+use evenkeel_plan::{
+    layout::NFT_TABLE,
+    network::{
+        BRIDGE_FILTERING, FORWARDING, Wanted, open_chain, open_legacy_chain, replace_table,
+        ruleset::{self, Chain},
+    },
+};
+use ipnet::Ipv4Net;
+
+use crate::{netlink, procfs, programs};
+
+#[derive(Debug, Default)]
+pub struct PodNetwork {
+    tried_module: bool,
+    /// The ruleset's generation when it was last found right, and for what.
+    checked: Option<(u32, Wanted)>,
+    /// The table that we last wrote, and how this host's `nft` lists it.
+    written: Option<(String, String)>,
+}
+
+impl PodNetwork {
+    /// Repairs whatever differs, and says what that was. While the ruleset is unchanged it does not run `nft`.
+    pub fn ensure(&mut self, wanted: &Wanted) -> Result<Vec<String>> {
+        let mut changes = self.ensure_sysctls()?;
+        // Read first, so that a change during the check is seen by the next.
+        let now = netlink::ruleset_generation().map(|generation| (generation, *wanted));
+        if now.is_none() || now != self.checked {
+            let chains = programs::run("nft", &["list", "chains"])?;
+            changes.extend(self.ensure_table(wanted.table(), &chains)?);
+            changes.extend(open_forward_chains(&chains, wanted.routed_range())?);
+            self.checked = now;
+        }
+        changes.extend(open_legacy_forward_chain(wanted.routed_range())?);
+        Ok(changes)
+    }
+
+    fn ensure_sysctls(&mut self) -> Result<Vec<String>> {
+        let mut changes = Vec::new();
+        if procfs::sysctl(BRIDGE_FILTERING).is_none() && !std::mem::replace(&mut self.tried_module, true) {
+            // Nothing loads this module on demand. Preflight reports a kernel that lacks it.
+            let loaded = programs::run("modprobe", &["br_netfilter"]).ok();
+            changes.extend(loaded.map(|_| "loaded the br_netfilter module".into()));
+        }
+        for key in [FORWARDING, BRIDGE_FILTERING] {
+            if procfs::sysctl(key).is_some_and(|value| value == "0") {
+                procfs::set_sysctl(key, "1")?;
+                changes.push(format!("set {key} to 1"));
+            }
+        }
+        Ok(changes)
+    }
+
+    fn ensure_table(&mut self, wanted: Option<String>, chains: &str) -> Result<Option<String>> {
+        let name = format!("ip {NFT_TABLE}");
+        let list = || programs::run("nft", &["list", "table", "ip", NFT_TABLE]);
+        let found = ruleset::tables(chains).any(|table| table == name).then(list).transpose()?;
+        if found == wanted || self.written.is_some() && self.written == wanted.clone().zip(found.clone()) {
+            return Ok(None);
+        }
+        apply(&[replace_table(wanted.as_deref())])?;
+        let Some(wanted) = wanted else { return Ok(Some(format!("removed the nftables table {name}"))) };
+        // Another version of `nft` may word the same rules differently, which is no change.
+        let listed = list()?;
+        let changed = found.as_ref() != Some(&listed);
+        self.written = Some((wanted, listed));
+        Ok(changed.then(|| format!("wrote the nftables table {name}")))
+    }
+}
+
+/// Runs the commands as one transaction.
+pub(crate) fn apply(commands: &[String]) -> Result<()> {
+    if !commands.is_empty() {
+        programs::feed("nft", &["-f", "-"], &(commands.join("\n") + "\n"))?;
+    }
+    Ok(())
+}
+
+fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String>> {
+    let mut changes = Vec::new();
+    for outline in ruleset::parse(chains).into_iter().filter(Chain::forwards_ipv4) {
+        let listing = programs::run("nft", &["--handle", &format!("list chain {outline}")])?;
+        for chain in ruleset::parse(&listing) {
+            let commands = open_chain(&chain, pods);
+            apply(&commands)?;
+            changes.extend(describe(&commands, "add ", &chain.to_string()));
+        }
+    }
+    Ok(changes)
+}
+
+/// The program for legacy iptables, if the kernel has loaded that `table`. Running it any earlier would load it.
+pub(crate) fn legacy_iptables(table: &str) -> Option<&'static str> {
+    let loaded = procfs::text("/proc/net/ip_tables_names").lines().any(|name| name == table);
+    ["iptables-legacy", "iptables"].into_iter().find(|name| loaded && programs::find(name).is_some())
+}
+
+pub(crate) fn open_legacy_forward_chain(pods: Option<Ipv4Net>) -> Result<Option<String>> {
+    let Some(iptables) = legacy_iptables("filter") else { return Ok(None) };
+    // Where `iptables` is a front for nftables, its rules have been seen to already.
+    if iptables == "iptables" && programs::run(iptables, &["--version"])?.contains("nf_tables") {
+        return Ok(None);
+    }
+    let commands = open_legacy_chain(&programs::run(iptables, &["-w", "-S", "FORWARD"])?, pods);
+    for command in &commands {
+        programs::run(iptables, &["-w"].into_iter().chain(command.split(' ')).collect::<Vec<_>>())?;
+    }
+    Ok(describe(&commands, "-A ", "FORWARD of legacy iptables"))
+}
+
+fn describe(commands: &[String], addition: &str, chain: &str) -> Option<String> {
+    Some(if commands.last()?.starts_with(addition) {
+        format!("let pod traffic through the chain {chain}, whose policy is drop")
+    } else {
+        format!("removed our rules from the chain {chain}")
+    })
+}

@@ -1,0 +1,102 @@
+//! The agent's systemd unit.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use anyhow::{Context, Result};
+use evenkeel_plan::layout::{KUBELET_ROOT, LOGS, Layout, UNIT_FILE, UNIT_NAME};
+
+use crate::{
+    files::{self, Change},
+    programs,
+};
+
+/// The link that `systemctl enable` makes.
+pub const UNIT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/evenkeel.service";
+
+/// Writes and enables the unit, and says whether anything had to change.
+pub fn install_unit(layout: &Layout) -> Result<bool> {
+    let link = Path::new(UNIT_LINK);
+    if let Some(folder) = link.parent().filter(|folder| !folder.is_dir()) {
+        files::ensure_dir(folder, 0o755)?;
+    }
+    let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o644)? == Change::Content;
+    let enabled = fs::read_link(link).is_ok_and(|target| target == Path::new(UNIT_FILE));
+    if !enabled {
+        files::remove_file(link)?;
+        symlink(UNIT_FILE, link).and_then(|()| files::sync_parent(link)).context("cannot enable the unit")?;
+    }
+    if written || !enabled {
+        programs::run("systemctl", &["daemon-reload"])?;
+    }
+    Ok(written || !enabled)
+}
+
+/// Returns once the agent has said that it is ready.
+pub fn start_unit() -> Result<()> {
+    run_job("start")
+}
+
+pub fn restart_unit() -> Result<()> {
+    run_job("restart")
+}
+
+fn run_job(verb: &str) -> Result<()> {
+    // The dependencies are for boot. Now they hold, and a wait-online service can take minutes to agree.
+    let done = programs::run("systemctl", &[verb, "--job-mode=ignore-dependencies", UNIT_NAME]);
+    done.map(drop).with_context(|| format!("systemd cannot {verb} the agent; see `journalctl -u {UNIT_NAME}`"))
+}
+
+/// The components stay in the unit's own cgroup while the agent restarts. That rules out `ExecStartPre`, before which
+/// systemd may kill them, and child cgroups with controllers, after which cgroup v2 lets no new agent in.
+fn unit(layout: &Layout) -> String {
+    let program = quote(&layout.agent_program());
+    let (state, etcd) = (quote(&layout.state), quote(&layout.etcd));
+    format!(
+        "# Written by `evenkeel up`. Put changes in a drop-in: systemctl edit {UNIT_NAME}
+[Unit]
+Description=evenkeel Kubernetes node
+Wants=network-online.target
+After=network-online.target
+RequiresMountsFor={state} {etcd} {KUBELET_ROOT} {LOGS}
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+ExecStart={program} agent
+Restart=always
+RestartSec=1
+TimeoutStopSec=30
+# Components and pods outlive the agent, and the next one adopts them.
+KillMode=process
+Delegate=yes
+OOMPolicy=continue
+TasksMax=infinity
+# Where systemd may not raise a limit this far, it takes the highest that it may.
+LimitNOFILE=1048576
+LimitNPROC=infinity
+
+[Install]
+WantedBy=multi-user.target
+"
+    )
+}
+
+fn quote(path: &Path) -> String {
+    let text = path.to_string_lossy().replace('%', "%%");
+    if text.contains([' ', '"', '\'', '\\']) {
+        return format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moved_state_folder_is_quoted_and_waited_for() {
+        let unit = unit(&Layout { state: "/my disk/100%".into(), etcd: "/fast".into() });
+        assert!(unit.contains("\nExecStart=\"/my disk/100%%/agent/evenkeel\" agent\n"));
+        assert!(unit.contains("\nRequiresMountsFor=\"/my disk/100%%\" /fast "));
+    }
+}

@@ -1,0 +1,168 @@
+//! What is ours on a host that others use too. It is recorded before the host is touched, so that a reset can tell.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use evenkeel_config::Sha256;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    layout::{BRIDGE, CNI_BIN, CNI_CONFIG_DIR, KUBELET_ROOT, Layout},
+    network::{BRIDGE_FILTERING, FORWARDING, ipv4_ranges},
+    preflight::{Facts, Needs},
+};
+
+pub const VERSION: u32 = 1;
+/// A second copy, which still proves whose the kubelet's folder is when the state folder is damaged or gone.
+pub const SPARE_COPY: &str = "/var/lib/kubelet/evenkeel-claims.json";
+
+pub const POD_LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
+/// Where every CNI runtime on the host keeps the result of each attachment.
+pub const CNI_RESULTS: &str = "/var/lib/cni/results";
+/// Where every containerd on the host keeps its shims' sockets.
+pub const SHIM_SOCKETS: &str = "/run/containerd/s";
+
+/// Folders that upstream programs make in fixed places.
+const FIXED_FOLDERS: [&str; 7] = [
+    SHIM_SOCKETS,
+    "/run/containerd/fifo",
+    "/run/nri",
+    "/opt/containerd/bin",
+    "/opt/containerd/lib",
+    "/usr/libexec/kubernetes/kubelet-plugins/volume/exec",
+    "/etc/systemd/system/multi-user.target.wants",
+];
+
+/// What an operator or a package, and never the kubelet, puts in the kubelet's folder.
+pub const OPERATORS_KUBELET_ENTRIES: [&str; 4] = ["config.json", "seccomp", ".kubelet-keep", "lost+found"];
+pub const ETCD_ENTRIES: [&str; 1] = ["member"];
+
+/// The settings that we, the kubelet or kube-proxy change, each with the value that it gets.
+pub const SYSCTLS: [(&str, &str); 10] = [
+    (FORWARDING, "1"),
+    (BRIDGE_FILTERING, "1"),
+    ("net.netfilter.nf_conntrack_tcp_timeout_established", "86400"),
+    ("net.netfilter.nf_conntrack_tcp_timeout_close_wait", "3600"),
+    ("vm.overcommit_memory", "1"),
+    ("vm.panic_on_oom", "0"),
+    ("kernel.panic", "10"),
+    ("kernel.panic_on_oops", "1"),
+    ("kernel.keys.root_maxkeys", "1000000"),
+    ("kernel.keys.root_maxbytes", "25000000"),
+];
+
+/// That there is a record at all claims the kubelet's folder, the pods' cgroups and kube-proxy's rules.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Claims {
+    pub version: u32,
+    /// A reset has begun, so the state is no longer whole.
+    pub resetting: bool,
+    pub state_folders: BTreeSet<PathBuf>,
+    pub etcd_folders: BTreeSet<PathBuf>,
+    /// Folders that did not exist. A reset removes those that end up empty.
+    pub new_folders: BTreeSet<PathBuf>,
+    /// What the folders that we share held before.
+    pub earlier_entries: BTreeMap<PathBuf, BTreeSet<String>>,
+    pub earlier_tables: BTreeSet<String>,
+    pub earlier_sysctls: BTreeMap<String, String>,
+    pub links: BTreeSet<String>,
+    pub pod_ranges: BTreeSet<Ipv4Net>,
+    pub service_ranges: BTreeSet<Ipv4Net>,
+    /// Every digest that we have installed under each name. A file with another digest is someone else's.
+    pub cni_plugins: BTreeMap<String, BTreeSet<Sha256>>,
+}
+
+impl Claims {
+    pub fn has_range(&self, range: Ipv4Net) -> bool {
+        self.pod_ranges.contains(&range) || self.service_ranges.contains(&range)
+    }
+}
+
+/// The claims for a host that has passed preflight. What the host was like is noted only the first time.
+pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
+    let mut claims = needs.claims.clone().unwrap_or_else(|| {
+        let earlier = |folder: &str| (folder.into(), facts.names_in(folder).map(String::from).collect());
+        Claims {
+            version: VERSION,
+            new_folders: facts.absent_folders.clone(),
+            earlier_entries: POD_LOGS.into_iter().chain([CNI_RESULTS]).map(earlier).collect(),
+            earlier_tables: facts.tables.clone(),
+            earlier_sysctls: facts.sysctls.clone(),
+            ..Claims::default()
+        }
+    });
+    let layout = &needs.layout;
+    if claims.state_folders.insert(layout.state.clone()) | claims.etcd_folders.insert(layout.etcd.clone()) {
+        let parents = layout.state.ancestors().chain(layout.etcd.ancestors());
+        claims.new_folders.extend(parents.filter(|path| facts.absent_folders.contains(*path)).map(Path::to_owned));
+    }
+    claims.pod_ranges.extend(ipv4_ranges(&needs.network.pod_cidrs));
+    claims.service_ranges.extend(ipv4_ranges(&needs.network.service_cidrs));
+    if needs.runs_pod_network() && facts.interface(BRIDGE).is_none() {
+        claims.links.insert(BRIDGE.into());
+    }
+    claims
+}
+
+/// The folders whose content preflight or [`stake`] looks at.
+pub fn listed_folders(layout: &Layout) -> Vec<PathBuf> {
+    let shared = POD_LOGS.into_iter().chain([CNI_RESULTS, CNI_CONFIG_DIR, CNI_BIN]).map(PathBuf::from);
+    shared.chain([layout.state.clone(), layout.etcd.clone(), layout.store()]).collect()
+}
+
+/// Every folder that running a node may create outside our own.
+pub fn watched_folders(layout: &Layout) -> BTreeSet<PathBuf> {
+    let fixed = FIXED_FOLDERS.into_iter().chain([KUBELET_ROOT]).map(PathBuf::from);
+    let leaves: Vec<_> = listed_folders(layout).into_iter().chain(fixed).collect();
+    leaves.iter().flat_map(|leaf| leaf.ancestors()).map(Path::to_owned).collect()
+}
+
+/// The names that are ours in a state folder that was moved, and that others may therefore share.
+pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
+    let paths = [
+        layout.node_file(),
+        layout.claims_file(),
+        layout.secrets_file(),
+        layout.pki(),
+        layout.rendered(),
+        layout.containerd_root(),
+        layout.agent_program(),
+        layout.store(),
+    ];
+    let first_name = |path: &PathBuf| Some(path.strip_prefix(&layout.state).ok()?.iter().next()?.to_str()?.to_owned());
+    paths.iter().filter_map(first_name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::preflight::tests::{good_host, interface, names};
+
+    #[test]
+    fn a_second_stake_keeps_what_the_host_was_like_at_first() {
+        let (mut facts, mut needs) = good_host();
+        facts.sysctls.insert(FORWARDING.into(), "0".into());
+        facts.absent_folders.insert(KUBELET_ROOT.into());
+        let first = stake(&facts, &needs);
+        assert_eq!(first.earlier_sysctls[FORWARDING], "0");
+        assert_eq!(first.links, names(&[BRIDGE]));
+
+        facts.sysctls.insert(FORWARDING.into(), "1".into());
+        facts.absent_folders.clear();
+        facts.entries.insert(POD_LOGS[0].into(), names(&["kube-system_coredns"]));
+        facts.interfaces.push(interface(BRIDGE, "10.244.0.1/24"));
+        needs.claims = Some(first.clone());
+        assert_eq!(stake(&facts, &needs), first);
+    }
+
+    #[test]
+    fn the_bridge_of_another_provider_is_not_claimed() {
+        let (facts, mut needs) = good_host();
+        needs.network.provider = evenkeel_config::Provider::None;
+        assert!(stake(&facts, &needs).links.is_empty());
+    }
+}

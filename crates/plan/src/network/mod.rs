@@ -1,0 +1,140 @@
+//! The host's side of the pod network: kernel settings and packet rules.
+
+pub mod ruleset;
+
+use evenkeel_config::Provider;
+use ipnet::{IpNet, Ipv4Net};
+
+use self::ruleset::Chain;
+use crate::layout::NFT_TABLE;
+
+pub const FORWARDING: &str = "net.ipv4.ip_forward";
+/// Sends traffic between pods on one bridge through the Service rules.
+pub const BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-iptables";
+/// Marks the rules that we add to chains of others.
+pub const RULE_COMMENT: &str = "evenkeel-pods";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wanted {
+    pub provider: Provider,
+    pub pod_cidr: Ipv4Net,
+    pub node_subnet: Ipv4Net,
+}
+
+impl Wanted {
+    /// The range that we route for. With another provider there is none.
+    pub fn routed_range(&self) -> Option<Ipv4Net> {
+        (self.provider != Provider::None).then_some(self.pod_cidr.trunc())
+    }
+
+    /// Our table, as `nft` lists it.
+    pub fn table(&self) -> Option<String> {
+        let (pods, local) = (self.routed_range()?, self.node_subnet.trunc());
+        // kube-proxy masquerades what it has marked, and twice over breaks VXLAN's checksums.
+        Some(format!(
+            "table ip {NFT_TABLE} {{
+	chain postrouting {{
+		type nat hook postrouting priority srcnat; policy accept;
+		meta mark & 0x00004000 == 0x00004000 return
+		ip saddr {local} ip daddr != {pods} ip daddr != 224.0.0.0/4 masquerade fully-random
+	}}
+}}
+"
+        ))
+    }
+}
+
+pub fn ipv4_ranges(ranges: &[IpNet]) -> impl Iterator<Item = Ipv4Net> {
+    ranges.iter().filter_map(|range| match range {
+        IpNet::V4(range) => Some(range.trunc()),
+        IpNet::V6(_) => None,
+    })
+}
+
+/// One transaction that puts `table` in place of ours, whether or not that exists.
+pub fn replace_table(table: Option<&str>) -> String {
+    format!("add table ip {NFT_TABLE}\ndelete table ip {NFT_TABLE}\n{}", table.unwrap_or_default())
+}
+
+/// The `nft` commands that make a forward chain pass `pods`, or that take our rules out when there is no range.
+///
+/// A packet must pass every table's forward chain, so an accept in our own table cannot overrule a drop policy such as
+/// Docker's. Our rules go last, where they replace only the policy, and are plain enough for iptables-nft to list.
+pub fn open_chain(chain: &Chain, pods: Option<Ipv4Net>) -> Vec<String> {
+    let wanted = pods.filter(|_| chain.drops).into_iter().flat_map(|pods| {
+        ["saddr", "daddr"].map(|side| (format!("ip {side} {pods} "), format!("accept comment \"{RULE_COMMENT}\"")))
+    });
+    let wanted: Vec<_> = wanted.collect();
+    let found: Vec<_> = chain.rules.iter().filter(|rule| rule.text.contains(RULE_COMMENT)).collect();
+    // A saved and restored rule comes back with a counter, so only its match is compared.
+    if found.len() == wanted.len() && found.iter().zip(&wanted).all(|(rule, (test, _))| rule.text.starts_with(test)) {
+        return Vec::new();
+    }
+    let additions = wanted.iter().map(|(test, verdict)| format!("add rule {chain} {test}{verdict}"));
+    found.iter().map(|rule| chain.delete(rule)).chain(additions).collect()
+}
+
+/// The same as [`open_chain`] for legacy iptables: from the output of `-S FORWARD`, the commands' arguments.
+pub fn open_legacy_chain(listing: &str, pods: Option<Ipv4Net>) -> Vec<String> {
+    let drops = listing.lines().any(|line| line == "-P FORWARD DROP");
+    let rule = |side, pods| format!("FORWARD {side} {pods} -m comment --comment {RULE_COMMENT} -j ACCEPT");
+    let wanted: Vec<_> =
+        pods.filter(|_| drops).into_iter().flat_map(|pods| [rule("-s", pods), rule("-d", pods)]).collect();
+    let ours = listing.lines().filter(|line| line.contains(RULE_COMMENT));
+    let found: Vec<_> = ours.filter_map(|line| Some(line.strip_prefix("-A ")?.replace('"', ""))).collect();
+    if found == wanted {
+        return Vec::new();
+    }
+    found.iter().map(|rule| format!("-D {rule}")).chain(wanted.iter().map(|rule| format!("-A {rule}"))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pods() -> Option<Ipv4Net> {
+        "10.244.0.0/16".parse().ok()
+    }
+
+    fn chain(policy: &str, rules: &str) -> Chain {
+        let listing = format!(
+            "table ip filter {{\n\tchain FORWARD {{ # handle 1\n\t\ttype filter hook forward priority filter; \
+             policy {policy};\n\t\tjump DOCKER # handle 2\n{rules}\t}}\n}}\n"
+        );
+        ruleset::parse(&listing).remove(0)
+    }
+
+    const OURS: &str = "\t\tip saddr 10.244.0.0/16 accept comment \"evenkeel-pods\" # handle 7\n\
+                        \t\tip daddr 10.244.0.0/16 counter accept comment \"evenkeel-pods\" # handle 8\n";
+
+    #[test]
+    fn only_a_chain_that_drops_is_opened_and_only_once() {
+        assert!(open_chain(&chain("accept", ""), pods()).is_empty());
+        assert_eq!(
+            open_chain(&chain("drop", ""), pods()),
+            [
+                "add rule ip filter FORWARD ip saddr 10.244.0.0/16 accept comment \"evenkeel-pods\"",
+                "add rule ip filter FORWARD ip daddr 10.244.0.0/16 accept comment \"evenkeel-pods\""
+            ]
+        );
+        assert!(open_chain(&chain("drop", OURS), pods()).is_empty());
+    }
+
+    #[test]
+    fn closing_a_chain_removes_our_rules_alone() {
+        assert_eq!(
+            open_chain(&chain("drop", OURS), None),
+            ["delete rule ip filter FORWARD handle 7", "delete rule ip filter FORWARD handle 8"]
+        );
+    }
+
+    #[test]
+    fn a_legacy_chain_is_opened_once_and_closed_again() {
+        let mut listing = "-P FORWARD DROP\n-A FORWARD -j DOCKER\n".to_owned();
+        let added = open_legacy_chain(&listing, pods());
+        assert_eq!(added.len(), 2);
+        listing += &added.join("\n");
+        assert!(open_legacy_chain(&listing, pods()).is_empty());
+        assert_eq!(open_legacy_chain(&listing, None), [added[0].replace("-A", "-D"), added[1].replace("-A", "-D")]);
+    }
+}

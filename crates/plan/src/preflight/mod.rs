@@ -1,0 +1,103 @@
+//! Whether a host can be a node: every reason why not, each with its fix.
+
+mod facts;
+mod machine;
+mod neighbours;
+mod networking;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::net::SocketAddr;
+
+use evenkeel_config::{Component, Network, Provider};
+pub use facts::*;
+pub use machine::HOST_PROGRAMS;
+
+use crate::{claims::Claims, identity::Identity, layout::Layout};
+
+/// A TCP address that a component will listen on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub component: Component,
+    pub address: SocketAddr,
+    /// The config path that moves it.
+    pub setting: Option<String>,
+}
+
+/// What the node asks of its host.
+#[derive(Clone, Debug)]
+pub struct Needs {
+    pub identity: Identity,
+    pub ports: Vec<Port>,
+    pub network: Network,
+    pub layout: Layout,
+    /// Absent on a fresh host.
+    pub claims: Option<Claims>,
+    /// Our running components, whose ports are no obstacle.
+    pub own_pids: Vec<u32>,
+}
+
+impl Needs {
+    pub(crate) fn runs_pod_network(&self) -> bool {
+        self.network.provider != Provider::None
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// The node cannot work until it is fixed. The others are warnings.
+    pub fatal: bool,
+    pub message: String,
+    pub fix: String,
+}
+
+impl Finding {
+    fn failure(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { fatal: true, message: message.into(), fix: fix.into() }
+    }
+
+    fn warning(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::failure(message, fix).fatal_if(false)
+    }
+
+    fn fatal_if(self, fatal: bool) -> Self {
+        Self { fatal, ..self }
+    }
+}
+
+/// Everything that is wrong with the host, failures first.
+pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    // Without privileges the other facts are incomplete, and would mislead.
+    if !facts.privileged {
+        return vec![Finding::failure(
+            "evenkeel needs root, with the capabilities to mount file systems and change the network",
+            "run it with sudo; in a container, make the container privileged",
+        )];
+    }
+    let checks = [
+        machine::kernel,
+        machine::cgroups,
+        machine::programs,
+        machine::disks,
+        machine::memory,
+        machine::security,
+        networking::address,
+        networking::ports,
+        networking::ranges,
+        neighbours::kubelet,
+        neighbours::cni,
+        neighbours::folders,
+    ];
+    let mut findings: Vec<_> = checks.iter().flat_map(|check| check(facts, needs)).collect();
+    findings.sort_by_key(|finding| !finding.fatal);
+    findings
+}
+
+fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 5;
+    let names: Vec<_> = names.into_iter().collect();
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}

@@ -1,0 +1,112 @@
+//! Checks for what another installation has left, which we must neither use nor remove.
+
+use std::path::Path;
+
+use super::{Facts, Finding, Needs, list};
+use crate::{
+    claims::{ETCD_ENTRIES, OPERATORS_KUBELET_ENTRIES, state_entries},
+    layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT},
+};
+
+const UNINSTALL: &str = "remove that installation with its own tool, such as `kubeadm reset`";
+
+pub fn kubelet(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Some(kubelet) = facts.kubelets.iter().find(|kubelet| !kubelet.is_among(&needs.own_pids)) {
+        findings.push(Finding::failure(
+            format!("another installation's {kubelet} is running"),
+            format!("{UNINSTALL}, and run `systemctl disable --now kubelet`"),
+        ));
+    }
+    match &needs.claims {
+        Some(claims) if claims.resetting => {
+            findings.push(Finding::failure("a reset of this node did not finish", "run `evenkeel reset` again"));
+        }
+        Some(_) => {}
+        None => {
+            let files = facts.kubelet_files.iter().map(String::as_str);
+            let theirs: Vec<_> = files.filter(|name| !OPERATORS_KUBELET_ENTRIES.contains(name)).collect();
+            if !theirs.is_empty() {
+                findings.push(Finding::failure(
+                    format!("{KUBELET_ROOT} holds another installation's state: {}", list(theirs)),
+                    format!("{UNINSTALL}, or move the folder away; `evenkeel reset` will not touch it"),
+                ));
+            }
+            if facts.cgroups.has_pods {
+                findings.push(Finding::failure(
+                    "another installation's pods are running, and a new kubelet would kill them",
+                    format!("{UNINSTALL}, or reboot"),
+                ));
+            }
+        }
+    }
+    findings
+}
+
+pub fn cni(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    if !needs.runs_pod_network() {
+        return Vec::new();
+    }
+    let claims = needs.claims.as_ref();
+    let established = claims.is_some_and(|claims| claims.links.contains(BRIDGE));
+    let or_keep = "or set network.provider to none to keep that pod network";
+    let mut findings = Vec::new();
+
+    // containerd uses the first file by name. Podman and nerdctl choose theirs by network, so they can share.
+    let in_the_way = |name: &&str| {
+        let path = Path::new(CNI_CONFIG_DIR).join(name);
+        let is_config = path.extension().is_some_and(|kind| kind == "conf" || kind == "conflist" || kind == "json");
+        let shares = established || name.contains("podman") || name.contains("nerdctl");
+        is_config && path != Path::new(CNI_CONFIG) && (path.as_path() < Path::new(CNI_CONFIG) || !shares)
+    };
+    let configs: Vec<_> = facts.names_in(CNI_CONFIG_DIR).filter(in_the_way).collect();
+    if !configs.is_empty() {
+        let message = format!("{CNI_CONFIG_DIR} holds another pod network's config: {}", list(configs));
+        // On a running node it is likely a meta-plugin such as Multus, which calls ours.
+        findings.push(Finding::failure(message, format!("move it away, {or_keep}")).fatal_if(!established));
+    }
+    if !established && facts.interface(BRIDGE).is_some() {
+        findings.push(Finding::failure(
+            format!("the link {BRIDGE} belongs to another pod network"),
+            format!("if nothing uses it, run `ip link delete {BRIDGE}`; {or_keep}"),
+        ));
+    }
+    let used = |name: &&str| ["bridge", "host-local", "loopback", "portmap"].contains(name);
+    let plugins: Vec<_> = facts.names_in(CNI_BIN).filter(used).collect();
+    if claims.is_none() && !plugins.is_empty() {
+        findings.push(Finding::warning(
+            format!("{CNI_BIN} already has {}, which will be used in place of ours", list(plugins)),
+            "if they are older than version 1.0, remove them",
+        ));
+    }
+    findings
+}
+
+/// A moved folder may be shared with others, as long as none of our names is taken in it.
+pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    let (layout, claims) = (&needs.layout, needs.claims.as_ref());
+    let mut findings = Vec::new();
+    let mut check = |folder: &Path, taken: Vec<&str>, key: &str| {
+        if !taken.is_empty() && !folder.starts_with(DEFAULT_STATE) {
+            findings.push(Finding::failure(
+                format!("{} already holds {}, which evenkeel did not put there", folder.display(), list(taken)),
+                format!("set paths.{key} to a folder of its own, or move that away"),
+            ));
+        }
+    };
+    if !claims.is_some_and(|claims| claims.state_folders.contains(&layout.state)) {
+        // `assets fetch` may have filled the store already.
+        let store = layout.store();
+        let store_is_ours = facts.names_in(&store).next().is_none() || facts.names_in(&store).any(|n| n == "sha256");
+        let ours = state_entries(layout);
+        let taken = facts.names_in(&layout.state).filter(|name| {
+            let path = layout.state.join(name);
+            ours.contains(*name) && path != layout.etcd && !(path == store && store_is_ours)
+        });
+        check(&layout.state, taken.collect(), "state");
+    }
+    if !claims.is_some_and(|claims| claims.etcd_folders.contains(&layout.etcd)) {
+        check(&layout.etcd, facts.names_in(&layout.etcd).filter(|name| ETCD_ENTRIES.contains(name)).collect(), "etcd");
+    }
+    findings
+}
