@@ -12,3 +12,6 @@ pub mod procfs;
 pub mod programs;
 pub mod service;
 pub mod sockets;
+pub mod logs;
+pub mod process;
+pub mod state;

@@ -1,1 +1,42 @@
+//! Authorities, certificates, kubeconfigs and sealed secrets. No I/O: the time comes in as an argument.
 
+mod kubeconfig;
+mod leaf;
+mod seal;
+mod secrets;
+
+pub use kubeconfig::*;
+pub use leaf::*;
+pub use seal::*;
+pub use secrets::*;
+
+use ring::rand::{SecureRandom, SystemRandom};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot make or read a key or certificate: {0}")]
+    X509(#[from] rcgen::Error),
+    #[error("the system gives no random numbers")]
+    NoRandomness,
+    #[error("the cluster's secrets lack {0}")]
+    Missing(String),
+    #[error("the system's clock or the certificate lifetime is out of range")]
+    Time,
+    #[error("the data is damaged, or was sealed with another cluster's key")]
+    Unsealable,
+}
+
+pub fn random<const BYTES: usize>() -> Result<[u8; BYTES], Error> {
+    let mut bytes = [0; BYTES];
+    SystemRandom::new().fill(&mut bytes).map_err(|_| Error::NoRandomness)?;
+    Ok(bytes)
+}
+
+/// A new name for a cluster or a node.
+pub fn random_id() -> Result<String, Error> {
+    random::<16>().map(hex::encode)
+}
+
+fn moment(unix_seconds: i64) -> Result<time::OffsetDateTime, Error> {
+    time::OffsetDateTime::from_unix_timestamp(unix_seconds).map_err(|_| Error::Time)
+}

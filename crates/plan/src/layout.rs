@@ -12,6 +12,8 @@ pub const IMAGES: &str = "/var/lib/evenkeel/images";
 pub const RUN: &str = "/run/evenkeel";
 pub const LOGS: &str = "/var/log/evenkeel";
 pub const AGENT_SOCKET: &str = "/run/evenkeel/agent/agent.sock";
+pub const AGENT_LOCK: &str = "/run/evenkeel/agent/lock";
+pub const AGENT_RECORD: &str = "/run/evenkeel/processes/agent";
 pub const AGENT_LOG: &str = "/var/log/evenkeel/agent.log";
 /// containerd's volatile state, with the pods' network namespaces and address leases.
 pub const CONTAINERD_STATE: &str = "/run/evenkeel/containerd";
@@ -51,6 +53,16 @@ impl Layout {
     /// The cluster's authorities and keys. Everything in [`Self::pki`] can be derived from it.
     pub fn secrets_file(&self) -> PathBuf {
         self.state.join("secrets.json")
+    }
+
+    /// Second copies of the files that nothing can be derived from.
+    pub fn copies(&self) -> PathBuf {
+        self.state.join("copies")
+    }
+
+    /// Links to the programs that must be found by name.
+    pub fn links(&self) -> PathBuf {
+        self.state.join("bin")
     }
 
     pub fn pki(&self) -> PathBuf {

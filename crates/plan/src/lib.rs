@@ -7,3 +7,4 @@ pub mod layout;
 pub mod network;
 pub mod platform;
 pub mod preflight;
+pub mod supervise;

@@ -1,0 +1,87 @@
+//! Finding the state folder, and taking turns in it.
+
+use std::{
+    fs::{self, File, OpenOptions, TryLockError},
+    io,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_config::Paths;
+use evenkeel_plan::layout::{self, Layout};
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+
+const COMMAND_LOCK: &str = "/run/evenkeel.lock";
+
+#[derive(Serialize, Deserialize)]
+struct Location {
+    format: u32,
+    paths: Paths,
+}
+
+/// Where this node's state is, whether or not there is any.
+pub fn locate() -> Result<Layout> {
+    let Some(bytes) = files::read_if_present(Path::new(layout::LOCATION_FILE))? else {
+        return Ok(Layout::new(&Paths::default()));
+    };
+    let location: Location = serde_json::from_slice(&bytes).with_context(|| {
+        format!(
+            "{} is damaged; remove it and run `evenkeel up -c FILE` with the config that names the folders",
+            layout::LOCATION_FILE
+        )
+    })?;
+    Ok(Layout::new(&location.paths))
+}
+
+/// Leaves the pointer that [`locate`] follows.
+pub fn save_location(paths: &Paths) -> Result<()> {
+    let file = Path::new(layout::LOCATION_FILE);
+    if Layout::new(paths) == Layout::new(&Paths::default()) {
+        return files::remove_file(file).map(drop);
+    }
+    files::ensure_dir(Path::new(layout::DEFAULT_STATE), 0o711)?;
+    files::ensure_file(file, &serde_json::to_vec_pretty(&Location { format: 1, paths: paths.clone() })?, 0o600)
+        .map(drop)
+}
+
+/// Keeps other commands from changing the node until the result is dropped.
+///
+/// The file is outside our folders, so that `reset` cannot delete it from under its holder. It is removed on release.
+pub fn lock_commands() -> Result<CommandLock> {
+    let lock = || loop {
+        let file = open_lock(COMMAND_LOCK)?;
+        file.lock()?;
+        if file.metadata()?.nlink() > 0 {
+            return io::Result::Ok(CommandLock { _held: file });
+        }
+    };
+    lock().with_context(|| format!("cannot lock {COMMAND_LOCK}"))
+}
+
+pub struct CommandLock {
+    _held: File,
+}
+
+impl Drop for CommandLock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(COMMAND_LOCK);
+    }
+}
+
+fn open_lock(path: &str) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+}
+
+/// Takes the lock that only one agent can hold.
+pub fn lock_agent() -> Result<File> {
+    let path = layout::AGENT_LOCK;
+    let file = open_lock(path).with_context(|| format!("cannot open {path}"))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => bail!("another agent is running on this node"),
+        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {path}")),
+    }
+}

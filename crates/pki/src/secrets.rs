@@ -1,0 +1,149 @@
+//! What is made once for a cluster, and from which every other credential derives.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use evenkeel_config::Secret;
+use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, moment, random, random_id};
+
+const AUTHORITY_LIFETIME: i64 = 30 * 365 * 24 * 3600;
+/// The start of 2026. A clock that reads less is wrong, and must not shorten an authority's life.
+const EARLIEST_TRUE_TIME: i64 = 1_767_225_600;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Authority {
+    Kubernetes,
+    Etcd,
+    FrontProxy,
+    /// Apart from the Kubernetes authority, so that no kubelet can pass for the API server.
+    KubeletServing,
+    NodeApi,
+}
+
+impl Authority {
+    pub const ALL: [Self; 5] = [Self::Kubernetes, Self::Etcd, Self::FrontProxy, Self::KubeletServing, Self::NodeApi];
+
+    /// The name of its files, without their ending.
+    pub fn file_stem(self) -> &'static str {
+        match self {
+            Self::Kubernetes => "ca",
+            Self::Etcd => "etcd-ca",
+            Self::FrontProxy => "front-proxy-ca",
+            Self::KubeletServing => "kubelet-serving-ca",
+            Self::NodeApi => "node-api-ca",
+        }
+    }
+}
+
+/// One key that signs or encrypts, and others that are still accepted. Rotation needs no other shape.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keyring<T> {
+    pub active: T,
+    pub accepted: Vec<T>,
+}
+
+impl<T> Keyring<T> {
+    fn of(active: T) -> Self {
+        Self { active, accepted: Vec::new() }
+    }
+
+    /// The active key first.
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        std::iter::once(&self.active).chain(&self.accepted)
+    }
+}
+
+/// A certificate and its key, both in PEM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    pub certificate: String,
+    pub key: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SymmetricKey {
+    pub name: String,
+    /// 32 bytes in Base64.
+    pub key: Secret,
+}
+
+impl SymmetricKey {
+    fn generate() -> Result<Self, Error> {
+        Ok(Self { name: hex::encode(random::<4>()?), key: Secret::new(BASE64_STANDARD.encode(random::<32>()?)) })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Secrets {
+    pub cluster_id: String,
+    pub authorities: BTreeMap<Authority, Keyring<Credential>>,
+    /// PEM keys that sign service account tokens.
+    pub service_account: Keyring<Secret>,
+    /// Encrypts Kubernetes Secrets in etcd.
+    pub at_rest: Keyring<SymmetricKey>,
+    /// Encrypts the configs in the cluster record.
+    pub record: Keyring<SymmetricKey>,
+}
+
+impl Secrets {
+    pub fn generate(now: i64) -> Result<Self, Error> {
+        let cluster_id = random_id()?;
+        let authority = |name| Ok((name, Keyring::of(self_signed(name, &cluster_id, now)?)));
+        Ok(Self {
+            authorities: Authority::ALL.into_iter().map(authority).collect::<Result<_, Error>>()?,
+            service_account: Keyring::of(Secret::new(KeyPair::generate()?.serialize_pem())),
+            at_rest: Keyring::of(SymmetricKey::generate()?),
+            record: Keyring::of(SymmetricKey::generate()?),
+            cluster_id,
+        })
+    }
+
+    pub fn authority(&self, name: Authority) -> Result<&Keyring<Credential>, Error> {
+        self.authorities.get(&name).ok_or_else(|| Error::Missing(name.file_stem().into()))
+    }
+
+    /// Every certificate of the authority that is to be trusted, in PEM.
+    pub fn trusted(&self, name: Authority) -> Result<String, Error> {
+        Ok(self.authority(name)?.all().map(|signer| signer.certificate.as_str()).collect())
+    }
+
+    /// The public keys that verify service account tokens, in PEM.
+    pub fn service_account_verifiers(&self) -> Result<String, Error> {
+        self.service_account.all().map(|key| Ok(KeyPair::from_pem(key.expose())?.public_key_pem())).collect()
+    }
+}
+
+fn self_signed(name: Authority, cluster_id: &str, now: i64) -> Result<Credential, Error> {
+    let key = KeyPair::generate()?;
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::OrganizationName, cluster_id);
+    params.distinguished_name.push(DnType::CommonName, format!("evenkeel-{}", name.file_stem()));
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    // Valid from the epoch, because an authority cannot be issued again when a wrong clock is put right.
+    params.not_before = moment(0)?;
+    params.not_after = moment(now.max(EARLIEST_TRUE_TIME).saturating_add(AUTHORITY_LIFETIME))?;
+    Ok(Credential { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn each_authority_has_its_own_key_and_debug_shows_none() {
+        let secrets = Secrets::generate(0).unwrap();
+        let keys: BTreeSet<_> = secrets.authorities.values().map(|ring| ring.active.key.expose()).collect();
+        assert_eq!(keys.len(), 5);
+        let shown = format!("{secrets:?}");
+        assert!(!shown.contains("PRIVATE") && !shown.contains(secrets.at_rest.active.key.expose()));
+    }
+}

@@ -1,0 +1,316 @@
+//! When a component is started, left alone or stopped.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use evenkeel_config::Component;
+
+/// A silent process that uses no CPU for this long is frozen.
+const FROZEN_AFTER: Duration = Duration::from_secs(12);
+/// Before its first answer a process may be asleep for a good reason, such as a wrapper script's.
+const ASLEEP_AT_START: Duration = Duration::from_secs(60);
+/// A busy process gets longer: killing it on an overloaded host makes things worse.
+const SICK_AFTER: Duration = Duration::from_secs(120);
+/// Long enough for etcd to replay a large log.
+const NEVER_HEALTHY_AFTER: Duration = Duration::from_secs(600);
+/// A run this long wipes out the count of failures.
+pub const STEADY_AFTER: Duration = Duration::from_secs(60);
+/// A component may exit for this long after something that it needs was down. Leader election gives up within it.
+pub const AFTERSHOCK: Duration = Duration::from_secs(30);
+
+/// How a process ended. Only its parent can know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Healthy,
+    /// It answered, and said what is wrong.
+    Sick(String),
+    /// No answer came from our process.
+    Silent(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Life {
+    Absent { backoff_left: Duration },
+    Running(Running),
+    Stopping,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Running {
+    /// It was started with other programs, flags or files than it should have now.
+    pub outdated: bool,
+    pub health: Health,
+    pub was_healthy: bool,
+    /// How long it has been unhealthy while all that it needs was healthy.
+    pub unhealthy_for: Duration,
+    /// How long it has been silent without using any CPU.
+    pub idle_for: Duration,
+    pub stopped_by_signal: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seen {
+    pub life: Life,
+    /// The operator stopped it.
+    pub held: bool,
+    pub restart_asked: bool,
+    /// Something other than a component that a start must wait for.
+    pub lacks: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Keep,
+    Start,
+    Stop(Stop),
+    Wait(Wait),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Held,
+    Asked,
+    Outdated,
+    Frozen,
+    Sick,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Held,
+    Needs(Component),
+    Lacks(String),
+    Backoff(Duration),
+    StopsAfter(Component),
+}
+
+/// What must be healthy before a component starts. One that starts too early backs off for seconds by itself.
+pub fn needs(component: Component) -> &'static [Component] {
+    use Component::*;
+    match component {
+        Etcd | Containerd => &[],
+        KubeApiserver => &[Etcd],
+        KubeControllerManager | KubeScheduler | KubeProxy => &[Etcd, KubeApiserver],
+        Kubelet => &[Etcd, KubeApiserver, Containerd],
+    }
+}
+
+impl Seen {
+    pub fn is_healthy(&self) -> bool {
+        matches!(&self.life, Life::Running(running) if running.health == Health::Healthy)
+    }
+
+    /// Healthy, and about to stay so.
+    pub fn is_settled(&self) -> bool {
+        self.is_healthy()
+            && !self.held
+            && !self.restart_asked
+            && matches!(&self.life, Life::Running(running) if !running.outdated)
+    }
+}
+
+/// The one thing to do about a component now.
+pub fn next_step(component: Component, all: &BTreeMap<Component, Seen>) -> Step {
+    let Some(seen) = all.get(&component) else { return Step::Keep };
+    let unsettled = needs(component).iter().find(|need| !all.get(need).is_some_and(Seen::is_settled));
+    let obstacle = seen.lacks.clone().map(Wait::Lacks).or(unsettled.copied().map(Wait::Needs));
+    match &seen.life {
+        Life::Stopping => Step::Keep,
+        Life::Absent { .. } if seen.held => Step::Wait(Wait::Held),
+        Life::Absent { backoff_left } => match obstacle {
+            Some(obstacle) => Step::Wait(obstacle),
+            None if backoff_left.is_zero() => Step::Start,
+            None => Step::Wait(Wait::Backoff(*backoff_left)),
+        },
+        Life::Running(_) if seen.held => stop_in_reverse_order(component, all),
+        Life::Running(running) => match (reason_to_restart(component, seen, running), obstacle) {
+            (None, _) => Step::Keep,
+            // Never stop what could not be started again.
+            (Some(_), Some(obstacle)) => Step::Wait(obstacle),
+            (Some(reason), None) => Step::Stop(reason),
+        },
+    }
+}
+
+fn stop_in_reverse_order(component: Component, all: &BTreeMap<Component, Seen>) -> Step {
+    let goes_first = all.iter().find(|(other, seen)| {
+        seen.held && needs(**other).contains(&component) && !matches!(seen.life, Life::Absent { .. })
+    });
+    goes_first.map_or(Step::Stop(Stop::Held), |(other, _)| Step::Wait(Wait::StopsAfter(*other)))
+}
+
+fn reason_to_restart(component: Component, seen: &Seen, running: &Running) -> Option<Stop> {
+    if seen.restart_asked {
+        return Some(Stop::Asked);
+    }
+    if running.outdated {
+        return Some(Stop::Outdated);
+    }
+    let frozen_after = if running.was_healthy || running.stopped_by_signal { FROZEN_AFTER } else { ASLEEP_AT_START };
+    let sick_after = if running.was_healthy { SICK_AFTER } else { NEVER_HEALTHY_AFTER };
+    match running.health {
+        Health::Healthy => None,
+        Health::Silent(_) if running.idle_for >= frozen_after => Some(Stop::Frozen),
+        // An etcd that answers lacks a leader or has an alarm, and a restart cures neither.
+        Health::Sick(_) if component == Component::Etcd => None,
+        Health::Silent(_) | Health::Sick(_) => (running.unhealthy_for >= sick_after).then_some(Stop::Sick),
+    }
+}
+
+/// The pause after `failures` failures in a row. `chance` is a random number from 0 to 1.
+pub fn backoff(failures: u32, chance: f64) -> Duration {
+    let ceiling = Duration::from_millis(500).saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)));
+    ceiling.min(Duration::from_secs(30)).mul_f64(0.5 + chance.clamp(0.0, 1.0) / 2.0)
+}
+
+impl Stop {
+    /// How long the process gets to end by itself.
+    pub fn grace(self) -> Duration {
+        if self == Self::Frozen { Duration::ZERO } else { Duration::from_secs(20) }
+    }
+
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Frozen | Self::Sick)
+    }
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Held => "the operator stopped it",
+            Self::Asked => "the operator asked for a restart",
+            Self::Outdated => "its program or its settings changed",
+            Self::Frozen => "it neither answers nor uses any CPU",
+            Self::Sick => "it keeps failing its health check",
+        })
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Held => f.write_str("stopped by the operator; `evenkeel start` starts it"),
+            Self::Needs(component) => write!(f, "waiting for {component}"),
+            Self::Lacks(what) => f.write_str(what),
+            Self::Backoff(left) => write!(f, "starting again in {} s", left.as_secs() + 1),
+            Self::StopsAfter(component) => write!(f, "waiting for {component} to stop"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Component::*;
+
+    use super::*;
+
+    const ZERO: Duration = Duration::ZERO;
+
+    fn running() -> Running {
+        Running {
+            outdated: false,
+            health: Health::Healthy,
+            was_healthy: true,
+            unhealthy_for: ZERO,
+            idle_for: ZERO,
+            stopped_by_signal: false,
+        }
+    }
+
+    fn node(life: Life) -> BTreeMap<Component, Seen> {
+        Component::ALL.map(|c| (c, Seen { life: life.clone(), held: false, restart_asked: false, lacks: None })).into()
+    }
+
+    fn with(component: Component, life: Life) -> BTreeMap<Component, Seen> {
+        let mut all = node(Life::Running(running()));
+        all.get_mut(&component).unwrap().life = life;
+        all
+    }
+
+    /// Carries out steps until there are none, and lists the components that acted in each round.
+    fn rounds(mut all: BTreeMap<Component, Seen>) -> Vec<Vec<Component>> {
+        let mut rounds = Vec::new();
+        loop {
+            let steps = Component::ALL.map(|c| (c, next_step(c, &all)));
+            let mut round = Vec::new();
+            for (component, step) in steps {
+                all.get_mut(&component).unwrap().life = match step {
+                    Step::Start => Life::Running(running()),
+                    Step::Stop(_) => Life::Absent { backoff_left: ZERO },
+                    _ => continue,
+                };
+                round.push(component);
+            }
+            if round.is_empty() {
+                return rounds;
+            }
+            rounds.push(round);
+        }
+    }
+
+    #[test]
+    fn a_cold_node_starts_whatever_can_overlap() {
+        let last = vec![KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
+        assert_eq!(
+            rounds(node(Life::Absent { backoff_left: ZERO })),
+            [vec![Etcd, Containerd], vec![KubeApiserver], last]
+        );
+    }
+
+    #[test]
+    fn a_healthy_node_is_left_alone() {
+        assert!(rounds(node(Life::Running(running()))).is_empty());
+    }
+
+    #[test]
+    fn stopping_everything_ends_with_etcd() {
+        let mut all = node(Life::Running(running()));
+        all.values_mut().for_each(|seen| seen.held = true);
+        let first = vec![KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
+        assert_eq!(rounds(all), [first, vec![Containerd, KubeApiserver], vec![Etcd]]);
+    }
+
+    #[test]
+    fn a_change_restarts_only_the_changed_component() {
+        let all = with(KubeApiserver, Life::Running(Running { outdated: true, ..running() }));
+        assert_eq!(rounds(all), [[KubeApiserver], [KubeApiserver]]);
+    }
+
+    #[test]
+    fn nothing_is_stopped_that_could_not_start_again() {
+        let mut all = with(Kubelet, Life::Running(Running { outdated: true, ..running() }));
+        all.get_mut(&Containerd).unwrap().life = Life::Absent { backoff_left: STEADY_AFTER };
+        assert_eq!(next_step(Kubelet, &all), Step::Wait(Wait::Needs(Containerd)));
+    }
+
+    #[test]
+    fn a_frozen_process_is_restarted_sooner_than_a_busy_one() {
+        let silent = Running { health: Health::Silent("timeout".into()), unhealthy_for: FROZEN_AFTER, ..running() };
+        let step = |running| next_step(Etcd, &with(Etcd, Life::Running(running)));
+        assert_eq!(step(silent.clone()), Step::Keep);
+        assert_eq!(step(Running { idle_for: FROZEN_AFTER, ..silent.clone() }), Step::Stop(Stop::Frozen));
+        assert_eq!(step(Running { unhealthy_for: SICK_AFTER, ..silent.clone() }), Step::Stop(Stop::Sick));
+        assert_eq!(step(Running { unhealthy_for: SICK_AFTER, was_healthy: false, ..silent }), Step::Keep);
+    }
+
+    #[test]
+    fn an_etcd_that_answers_is_never_restarted_for_its_health() {
+        let sick =
+            Life::Running(Running { health: Health::Sick("alarm".into()), unhealthy_for: Duration::MAX, ..running() });
+        assert_eq!(next_step(Etcd, &with(Etcd, sick.clone())), Step::Keep);
+        assert_eq!(next_step(Kubelet, &with(Kubelet, sick)), Step::Stop(Stop::Sick));
+    }
+
+    #[test]
+    fn backoff_doubles_to_a_ceiling_and_is_never_zero() {
+        let millis = |failures, chance| backoff(failures, chance).as_millis();
+        assert_eq!([millis(0, 0.0), millis(1, 0.0), millis(1, 1.0), millis(3, 1.0)], [250, 250, 500, 2000]);
+        assert_eq!([millis(u32::MAX, 0.0), millis(u32::MAX, 1.0)], [15_000, 30_000]);
+    }
+}
