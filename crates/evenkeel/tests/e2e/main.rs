@@ -5,5 +5,12 @@
 #![cfg(test)]
 
 mod bad_flags;
+mod changes;
 mod config;
+mod converging;
+mod fixtures;
 mod harness;
+mod keys;
+mod power;
+mod supervision;
+mod workloads;

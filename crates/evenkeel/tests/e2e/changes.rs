@@ -1,0 +1,161 @@
+//! `up -c` with another file on a founded node, and clusters founded far from the defaults.
+
+use evenkeel_config::Component::{self, *};
+use evenkeel_lab::Init;
+
+use crate::{
+    bad_flags::up_fails_for_a_bad_flag,
+    fixtures::{BUSYBOX, pod},
+    harness::{Node, expect, provided, scenarios},
+};
+
+const DEFAULTS: &str = "kind: Cluster";
+
+#[test]
+fn a_changed_config_restarts_what_it_affects_or_is_rolled_back() {
+    let node = Node::running(Init::Systemd, DEFAULTS);
+    scenarios!(
+        node,
+        what_cannot_change_is_refused,
+        a_change_restarts_only_its_component_and_is_recorded,
+        a_bad_change_is_rolled_back,
+        a_new_api_name_gets_a_new_certificate,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: a bad change to every component in turn"]
+fn a_bad_change_to_each_component_is_rolled_back() {
+    let node = Node::running(Init::Systemd, DEFAULTS);
+    Component::ALL.into_iter().for_each(|component| assert_rolled_back(&node, component));
+}
+
+fn what_cannot_change_is_refused(node: &Node) {
+    let (before, stored) = (node.status(), node.sh("evenkeel config show"));
+    for (config, field) in [
+        ("network: {podCIDRs: [10.32.0.0/16]}", "podCIDRs"),
+        ("network: {serviceCIDRs: [10.43.0.0/16]}", "serviceCIDRs"),
+        ("network: {nodeCIDRMaskSizes: [25]}", "nodeCIDRMaskSizes"),
+        ("network: {clusterDomain: other.test}", "clusterDomain"),
+        ("kubernetes: {version: 1.32.3}", "kubernetes.version"),
+        ("{kind: Node, name: other}", "name"),
+        ("{kind: Node, address: 10.77.0.99}", "address"),
+        ("{kind: Node, paths: {state: /srv/state}}", "paths"),
+        ("{kind: Node, paths: {etcd: /srv/etcd}}", "paths"),
+    ] {
+        expect(node.try_up(config), 2, &["cluster.yaml:1", field]);
+    }
+    assert_eq!((node.status().generation, node.sh("evenkeel config show")), (before.generation.clone(), stored));
+    assert_eq!(node.restarted_since(&before), []);
+}
+
+fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
+    let record = || node.sh(&format!("{} get --prefix /evenkeel/", node.etcdctl()));
+    let (before, first_record) = (node.status(), record());
+    assert_ne!(first_record, "");
+
+    let config = "components: {kubelet: {config: {maxPods: 50, podPidsLimit: 4000}}}\n\
+                  ---\nkind: Node\ncomponents: {kubelet: {config: {maxPods: 77}}}\n";
+    node.up(config);
+    assert_eq!(node.restarted_since(&before), [Kubelet]);
+    let running = node.kubectl("get --raw /api/v1/nodes/n1/proxy/configz");
+    assert!(running.contains("\"maxPods\":77") && running.contains("\"podPidsLimit\":4000"), "{running}");
+    let (changed, second_record) = (node.status(), record());
+    assert_ne!(changed.generation, before.generation);
+    assert_ne!(second_record, first_record);
+    assert!(node.sh("evenkeel config show").contains("maxPods: 77"));
+
+    node.up(&format!("# Only the lines have moved.\n\n{config}"));
+    assert_eq!((node.status().generation, record()), (changed.generation.clone(), second_record));
+    assert_eq!(node.restarted_since(&changed), []);
+
+    node.up(&format!("{config}labels: {{rack: seven}}\n"));
+    assert_eq!(node.kubectl("get nodes -l rack=seven -o name"), "node/n1");
+    assert_eq!(node.restarted_since(&changed), []);
+    node.up(DEFAULTS);
+    assert_eq!(node.kubectl("get nodes -l rack -o name"), "");
+    assert_eq!(node.restarted_since(&changed), [Kubelet]);
+}
+
+fn assert_rolled_back(node: &Node, component: Component) {
+    let stored = node.sh("evenkeel config show");
+    up_fails_for_a_bad_flag(node, component);
+    node.await_working();
+    assert_eq!(node.flag(component, "--foo"), None);
+    assert_eq!(node.sh("evenkeel config show"), stored);
+}
+
+/// Without etcd the record is out of reach, so that way back must come from the disk alone.
+fn a_bad_change_is_rolled_back(node: &Node) {
+    let before = node.status();
+    assert_rolled_back(node, KubeProxy);
+    assert_eq!(node.restarted_since(&before), [KubeProxy]);
+    assert_rolled_back(node, Etcd);
+}
+
+fn a_new_api_name_gets_a_new_certificate(node: &Node) {
+    let before = node.status();
+    let request = format!("{} --connect-to ::n1: https://k8s.example.test:6443/readyz", node.curl_as_admin());
+    expect(node.run(&request), 60, &["k8s.example.test"]);
+    node.up("api: {extraNames: [k8s.example.test]}");
+    assert_eq!(node.sh(&request), "ok");
+    assert_eq!(node.restarted_since(&before), []);
+}
+
+#[test]
+fn folders_ports_ranges_and_names_can_all_move() {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    let usual_ports = [2379, 2380, 6443, 10248, 10249, 10250, 10256, 10257, 10259];
+    let _taken =
+        node.host.on_network(|| usual_ports.map(|port| std::net::TcpListener::bind(("0.0.0.0", port)).unwrap()));
+    node.up(include_str!("moved.yaml"));
+
+    node.sh("test -d /mnt/fast/etcd/member -a -f /srv/evenkeel/pki/ca.crt -a -d /srv/evenkeel/containerd");
+    node.sh("test ! -e /srv/evenkeel/etcd -a ! -e /var/lib/evenkeel/etcd -a ! -e /var/lib/evenkeel/pki");
+    assert!(node.sh("evenkeel kubeconfig").contains("https://10.77.0.1:7443"));
+    assert_eq!(node.flag(KubeApiserver, "--event-ttl").as_deref(), Some("2h"));
+    assert_eq!(node.flag(KubeApiserver, "--profiling"), None);
+    node.sh(&format!("grep -qz ^GOGC=41$ /proc/{}/environ", node.pid(Etcd)));
+    assert_eq!(
+        node.kubectl(
+            "get nodes -l node-role.kubernetes.io/edge -o 'jsonpath={..metadata.name} {..podCIDR} {..taints[*].key}'"
+        ),
+        "edge-1 172.20.0.0/25 dedicated"
+    );
+
+    let mut tolerant = pod("dns", BUSYBOX, "cat /etc/resolv.conf");
+    tolerant["spec"]["tolerations"] = serde_json::json!([{"key": "dedicated", "operator": "Exists"}]);
+    node.apply(&tolerant.to_string());
+    let resolver = node.await_success("dns");
+    assert!(resolver.contains("nameserver 172.21.0.10") && resolver.contains("svc.edge.test"), "{resolver}");
+
+    node.host.power_off().unwrap();
+    node.host.power_on().unwrap();
+    node.await_working();
+}
+
+#[test]
+fn with_no_provider_the_node_awaits_a_cni() {
+    let node = Node::boot(Init::Plain);
+    expect(node.up("network: {provider: none}"), 0, &["CNI"]);
+    node.sh("test ! -e /sys/class/net/cni0 -a ! -e /etc/cni/net.d/10-evenkeel.conflist");
+    expect(node.run("nft list table ip evenkeel"), 1, &["No such file"]);
+    assert!(node.kubectl("get nodes").contains("NotReady"));
+
+    let own = r#"{"cniVersion": "1.0.0", "name": "own", "plugins": [{"type": "bridge", "bridge": "own0",
+        "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}]}"#;
+    node.host.write("/etc/cni/net.d/50-own.conflist", own).unwrap();
+    node.kubectl("wait node n1 --for condition=Ready --timeout 2m");
+    node.await_working();
+    node.sh("test -e /sys/class/net/own0 -a ! -e /sys/class/net/cni0");
+}
+
+#[test]
+#[ignore = "needs a second bundle, from `evenkeel assets bundle --kubernetes 1.33.4`"]
+fn kubernetes_1_33_works() {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    node.host.write("/root/1.33.bundle", std::fs::read(provided("EVENKEEL_TEST_BUNDLE_1_33")).unwrap()).unwrap();
+    node.sh("evenkeel up --bundle 1.33.bundle");
+    assert!(node.kubectl("version").contains("Server Version: v1.33."));
+    node.deploy_web();
+}

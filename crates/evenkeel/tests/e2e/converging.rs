@@ -1,0 +1,88 @@
+//! No change, no action; and what has drifted is put right.
+
+use std::{collections::BTreeSet, thread, time::Duration};
+
+use evenkeel_lab::Init;
+
+use crate::harness::{Node, scenarios};
+
+/// `find`'s starting points for the files that evenkeel writes, which leaves out what etcd and containerd write.
+pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni /etc/systemd/system/evenkeel.service \
+    \\( -path /var/lib/evenkeel/etcd -o -name containerd -type d \\) -prune -o";
+const STATE: &str = "/var/lib/evenkeel";
+
+#[test]
+fn a_converged_node_is_left_alone_and_drift_is_put_right() {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    node.up("");
+    node.deploy_web();
+    scenarios!(
+        node,
+        a_second_up_and_a_quiet_minute_change_nothing,
+        drifted_content_is_put_right_with_no_command,
+        drifted_modes_are_put_right_but_not_in_volumes_or_images,
+    );
+}
+
+/// Each lasting process, each file of ours with the time of its last change, and each line of the agent's log.
+fn snapshot(node: &Node) -> BTreeSet<String> {
+    let status = node.status();
+    let supervised = status.components.iter().map(|component| format!("{} {:?}", component.name, component.pid));
+    let seen = node.sh(&format!(
+        "ps -o pid=,comm= -C coredns,httpd
+        find {OUR_FILES} ! -type d -printf '%p %i %m %s %C@\\n'
+        cat -n /var/log/evenkeel/agent.log"
+    ));
+    seen.lines()
+        .map(|line| line.trim().into())
+        .chain(supervised)
+        .chain([format!("agent {}", status.agent.pid)])
+        .collect()
+}
+
+fn a_second_up_and_a_quiet_minute_change_nothing(node: &Node) {
+    let before = snapshot(node);
+    assert!(before.iter().any(|line| line.ends_with(" coredns")) && before.iter().any(|line| line.contains("ca.crt")));
+    let assert_unchanged = |after: &str| {
+        let now = snapshot(node);
+        let (gone, new): (Vec<_>, Vec<_>) = (before.difference(&now).collect(), now.difference(&before).collect());
+        assert!(gone.is_empty() && new.is_empty(), "after {after}\ngone: {gone:#?}\nnew: {new:#?}");
+    };
+    node.up("");
+    assert_unchanged("the same command");
+    node.sh("evenkeel up");
+    assert_unchanged("`up` with no arguments");
+    // The minute is the claim itself, not a wait for something.
+    thread::sleep(Duration::from_secs(60));
+    assert_unchanged("a quiet minute");
+}
+
+fn drifted_content_is_put_right_with_no_command(node: &Node) {
+    let before = node.status();
+    node.sh(&format!(
+        "sha256sum $(find {STATE}/config -type f) {STATE}/pki/ca.crt /etc/cni/net.d/* /opt/cni/bin/loopback > sums
+        for file in $(find {STATE}/config -type f) /etc/cni/net.d/*; do echo '# edited' >> $file; done
+        rm {STATE}/pki/ca.crt /opt/cni/bin/loopback"
+    ));
+    node.until("sha256sum --check --quiet sums");
+    node.sh("evenkeel check");
+    assert_eq!(node.restarted_since(&before), [], "they run with the right files already");
+}
+
+fn drifted_modes_are_put_right_but_not_in_volumes_or_images(node: &Node) {
+    node.kubectl("exec deploy/web -- sh -c 'echo data > /data/file'");
+    let others = format!(
+        "/var/lib/kubelet/pods/*/volumes/*empty-dir/data/file $(find {STATE}/containerd -name busybox -type f)"
+    );
+    let ours = format!("{STATE}/pki {STATE}/config {STATE}/assets {STATE}/etcd {STATE}/*.json /var/log/evenkeel");
+    node.sh(&format!(
+        "find {STATE} -maxdepth 0 -printf '%m %p\\n' > modes
+        find {ours} ! -type l -printf '%m %p\\n' >> modes
+        chmod -R a+rwx {ours}
+        chmod 777 {STATE} {others}"
+    ));
+    node.until("diff modes <(cut -d ' ' -f 2 modes | xargs stat -c '%a %n')");
+    node.up("");
+    assert_eq!(node.sh(&format!("stat -c %a {others} | sort -u")), "777");
+    node.await_web();
+}

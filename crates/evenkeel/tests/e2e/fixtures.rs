@@ -1,0 +1,109 @@
+//! Workloads and credentials that several topics use.
+
+use evenkeel_assets::images::oci::Builder;
+use evenkeel_config::Component;
+use serde_json::{Value, json};
+
+use crate::harness::{Node, provided};
+
+pub const BUSYBOX: &str = "lab.test/busybox:1";
+
+pub fn busybox() -> Builder {
+    let program = provided("EVENKEEL_TEST_TOOLS").join("busybox");
+    let image = Builder::new().program("/bin/busybox", &program).unwrap().env("PATH", "/bin").folder("/tmp", 0o1777);
+    ["sh", "cat", "hostname", "httpd", "sleep", "wget"]
+        .iter()
+        .fold(image, |image, name| image.link(&format!("/bin/{name}"), "busybox"))
+}
+
+/// A Deployment and a Service, both `web`. Each pod logs `serving`, and answers with its name.
+pub fn web(image: &str, replicas: u8) -> String {
+    format!(
+        "apiVersion: apps/v1
+kind: Deployment
+metadata: {{name: web}}
+spec:
+  replicas: {replicas}
+  selector: {{matchLabels: {{app: web}}}}
+  template:
+    metadata: {{labels: {{app: web}}}}
+    spec:
+      terminationGracePeriodSeconds: 1
+      containers:
+      - name: web
+        image: {image}
+        command: [sh, -c, 'hostname > /tmp/index.html; echo serving; exec httpd -f -p 8080 -h /tmp']
+        readinessProbe: {{tcpSocket: {{port: 8080}}, periodSeconds: 1}}
+        volumeMounts: [{{name: data, mountPath: /data}}]
+      volumes: [{{name: data, emptyDir: {{}}}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {{name: web}}
+spec: {{selector: {{app: web}}, ports: [{{port: 80, targetPort: 8080}}]}}
+"
+    )
+}
+
+/// A pod that runs a shell script once.
+pub fn pod(name: &str, image: &str, script: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name},
+        "spec": {
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 1,
+            "containers": [{"name": name, "image": image, "command": ["sh", "-c", script]}],
+        },
+    })
+}
+
+impl Node {
+    /// Puts [`BUSYBOX`] in the images folder, for the next `up`.
+    pub fn with_busybox(self) -> Self {
+        let mut archive = Vec::new();
+        busybox().write_archive(BUSYBOX, &mut archive).unwrap();
+        self.host.write("/var/lib/evenkeel/images/busybox.tar", archive).unwrap();
+        self
+    }
+
+    #[track_caller]
+    pub fn deploy_web(&self) {
+        self.apply(&web(BUSYBOX, 1));
+        self.await_web();
+    }
+
+    /// Waits until a pod of [`web`] reaches the Service by its name.
+    #[track_caller]
+    pub fn await_web(&self) {
+        self.until("evenkeel kubectl exec deploy/web -- wget -qO- http://web | grep ^web-");
+    }
+
+    /// Waits until a [`pod`] has succeeded, and returns its log.
+    #[track_caller]
+    pub fn await_success(&self, pod: &str) -> String {
+        self.until(&format!("evenkeel kubectl get pod {pod} --no-headers | tee /dev/stderr | grep Completed"));
+        self.kubectl(&format!("logs {pod}"))
+    }
+
+    /// Unpacks the exported kubeconfig into /root, and returns a `curl` command that uses it.
+    #[track_caller]
+    pub fn curl_as_admin(&self) -> &'static str {
+        self.sh("evenkeel kubeconfig > admin.yaml
+            field() { evenkeel kubectl --kubeconfig admin.yaml config view --raw -o jsonpath=\"{..$1}\" | base64 -d; }
+            field certificate-authority-data > ca.crt
+            field client-certificate-data > admin.crt
+            field client-key-data > admin.key");
+        "curl -sS --fail-with-body --max-time 20 --cacert ca.crt --cert admin.crt --key admin.key"
+    }
+
+    /// An `etcdctl` command with the API server's endpoint and credentials.
+    #[track_caller]
+    pub fn etcdctl(&self) -> String {
+        let [servers, ca, certificate, key] = ["servers", "cafile", "certfile", "keyfile"]
+            .map(|name| self.flag(Component::KubeApiserver, &format!("--etcd-{name}")).unwrap());
+        let program = self.sh("find / -xdev -type f -name etcdctl -print -quit");
+        format!("{program} --endpoints {servers} --cacert {ca} --cert {certificate} --key {key}")
+    }
+}

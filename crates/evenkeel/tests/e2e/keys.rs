@@ -1,0 +1,197 @@
+//! Who can prove what to whom, and who can read the proof.
+
+use std::collections::BTreeSet;
+
+use evenkeel_config::Component::*;
+use evenkeel_lab::Init;
+
+use crate::{
+    converging::OUR_FILES,
+    fixtures::{BUSYBOX, pod},
+    harness::{Node, eventually, expect, scenarios},
+};
+
+const PKI: &str = "/var/lib/evenkeel/pki";
+
+#[test]
+fn keys_are_separate_narrow_and_private_under_any_umask() {
+    let found_under = |umask: &str| {
+        let node = Node::boot(Init::Plain);
+        // Without systemd, the agent and all that it starts inherit the umask.
+        node.sh(&format!("umask {umask}; {}", node.up_command("")));
+        let modes = modes_with_keys_private(&node);
+        (node, modes)
+    };
+    let (_, strict) = found_under("077");
+    let (node, lax) = found_under("000");
+    assert_eq!(lax.symmetric_difference(&strict).collect::<Vec<_>>(), [""; 0]);
+    scenarios!(
+        node,
+        each_authority_vouches_only_for_its_own,
+        each_component_has_only_the_rights_of_its_work,
+        a_kubelet_is_restricted_to_its_own_node,
+        secrets_are_encrypted_in_etcd_and_audited_without_their_content,
+        the_exported_kubeconfig_works_from_outside_the_host,
+        the_api_server_refuses_a_kubelet_that_another_authority_signed,
+    );
+}
+
+/// The mode and path of everything of ours.
+fn modes_with_keys_private(node: &Node) -> BTreeSet<String> {
+    let secret = "PRIVATE KEY-----|\"secretbox\"";
+    let keys = node.sh(&format!("find {OUR_FILES} -type f -size -1000k -exec grep -lIE '{secret}' {{}} +"));
+    assert!(keys.contains("/pki/ca.key") && keys.contains("/secrets.json"), "{keys}");
+    for key in keys.lines() {
+        assert_eq!(node.sh(&format!("stat -c '%a %U' {key} $(dirname {key})")), "600 root\n700 root", "{key}");
+    }
+    assert_eq!(node.sh(&format!("find /var/lib/evenkeel/etcd {PKI} /var/log/evenkeel/audit -type f -perm /077")), "");
+    assert_eq!(node.sh(&format!("find {OUR_FILES} ! -type l -perm /022 -print")), "");
+    expect(
+        node.run(&format!("{{ ps -eo args; evenkeel status -o json; }} | grep -rE '{secret}' - /var/log/evenkeel")),
+        1,
+        &[],
+    );
+    let modes = node.sh(&format!(
+        "find {OUR_FILES} -printf '%m %p\\n'
+        find /var/log/evenkeel -printf '%m %p\\n'
+        stat -c '%a %n' /var/lib/evenkeel/{{etcd,containerd}} /run/evenkeel/containerd /var/lib/kubelet"
+    ));
+    modes.lines().map(String::from).collect()
+}
+
+fn each_authority_vouches_only_for_its_own(node: &Node) {
+    let leaves = [
+        ("ca", "kube-apiserver"),
+        ("etcd-ca", "etcd-server"),
+        ("front-proxy-ca", "front-proxy-client"),
+        ("kubelet-serving-ca", "kubelet-server"),
+        ("node-api-ca", "node"),
+    ];
+    for (signer, leaf) in leaves {
+        for (authority, _) in leaves {
+            let verdict = node.run(&format!("openssl verify -CAfile {PKI}/{authority}.crt {PKI}/{leaf}.crt"));
+            assert_eq!(verdict.status == 0, authority == signer, "{verdict}");
+        }
+    }
+    let request = |authority: &str, leaf: &str, url: &str| {
+        node.run(&format!(
+            "curl -sS --cacert {PKI}/{authority}.crt --cert {PKI}/{leaf}.crt --key {PKI}/{leaf}.key {url}"
+        ))
+    };
+    expect(request("etcd-ca", "kube-apiserver-etcd-client", "https://n1:2379/version"), 0, &["etcdserver"]);
+    assert_ne!(request("etcd-ca", "admin", "https://n1:2379/version").status, 0);
+    expect(request("ca", "kube-apiserver-etcd-client", "https://n1:6443/api"), 0, &["Unauthorized"]);
+}
+
+fn kubectl_as(component: impl std::fmt::Display) -> String {
+    format!("evenkeel kubectl --kubeconfig /var/lib/evenkeel/config/{component}.kubeconfig")
+}
+
+fn each_component_has_only_the_rights_of_its_work(node: &Node) {
+    for (component, user, its_work) in [
+        (KubeControllerManager, "system:kube-controller-manager", "create serviceaccounts"),
+        (KubeScheduler, "system:kube-scheduler", "create bindings"),
+        (KubeProxy, "system:kube-proxy", "list endpointslices"),
+        (Kubelet, "system:node:n1", "get nodes/n1"),
+    ] {
+        let kubectl = kubectl_as(component);
+        assert_eq!(node.sh(&format!("{kubectl} auth whoami -o jsonpath={{..username}}")), user);
+        node.sh(&format!("{kubectl} auth can-i {its_work}"));
+        expect(
+            node.run(&format!("{kubectl} create clusterrolebinding x --clusterrole view --user x")),
+            1,
+            &["forbidden"],
+        );
+        expect(node.run(&format!("{kubectl} create deployment x --image x")), 1, &["forbidden"]);
+    }
+    let kubelet_client = "auth can-i -A --as kube-apiserver-kubelet-client";
+    node.kubectl(&format!("{kubelet_client} get nodes --subresource proxy"));
+    expect(node.run(&format!("evenkeel kubectl {kubelet_client} get secrets")), 1, &["no"]);
+
+    let anonymous = |authority, url| {
+        node.sh(&format!("curl -sS -o /dev/null -w '%{{http_code}}' --cacert {PKI}/{authority}.crt {url}"))
+    };
+    assert_eq!(anonymous("ca", "https://n1:6443/api/v1/pods"), "403");
+    assert_eq!(anonymous("kubelet-serving-ca", "https://n1:10250/pods"), "401");
+}
+
+fn a_kubelet_is_restricted_to_its_own_node(node: &Node) {
+    let kubectl = kubectl_as(Kubelet);
+    node.kubectl("create secret generic unrelated --from-literal a=b");
+    expect(node.run(&format!("{kubectl} get secret unrelated")), 1, &["no relationship found"]);
+    node.sh(&format!("{kubectl} label node n1 harmless=yes"));
+    expect(node.run(&format!("{kubectl} label node n1 node-restriction.kubernetes.io/x=y")), 1, &["not allowed"]);
+    let other = r#"{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n2"}}"#;
+    expect(node.run(&format!("echo '{other}' | {kubectl} create -f -")), 1, &["not allowed to modify node"]);
+}
+
+fn secrets_are_encrypted_in_etcd_and_audited_without_their_content(node: &Node) {
+    node.kubectl("create secret generic sealed --from-literal key=only-in-a-secret");
+    node.kubectl("create configmap open --from-literal key=only-in-a-configmap");
+    let stored = node.sh(&format!("{} get /registry/secrets/default/sealed", node.etcdctl()));
+    assert!(stored.contains("k8s:enc:"), "{stored}");
+    node.sh("grep -rq only-in-a-configmap /var/lib/evenkeel/etcd");
+    let encoded = node.kubectl("get secret sealed -o jsonpath={.data.key}");
+    expect(
+        node.run(&format!("grep -rF -e only-in-a-secret -e {encoded} /var/lib/evenkeel/etcd /var/log/evenkeel")),
+        1,
+        &[],
+    );
+
+    let log = node.flag(KubeApiserver, "--audit-log-path").unwrap();
+    for verb in ["create", "get"] {
+        let event = node.until(&format!("grep '\"name\":\"sealed\"' {log} | grep '\"verb\":\"{verb}\"'"));
+        assert!(event.contains("\"username\":\"evenkeel:admin\""), "{event}");
+    }
+}
+
+fn the_exported_kubeconfig_works_from_outside_the_host(node: &Node) {
+    assert!(node.sh("evenkeel kubeconfig").contains("https://10.77.0.1:6443"));
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("kubeconfig");
+    std::fs::write(&file, node.sh(&format!("evenkeel kubeconfig --server https://{}", node.lab.api_address())))
+        .unwrap();
+    let kubectl = node.host.path(node.sh("find /var/lib/evenkeel/assets -name kubectl"));
+    let output = std::process::Command::new(kubectl)
+        .args(["get", "nodes", "-o", "name"])
+        .env_clear()
+        .envs([("KUBECONFIG", file.as_path()), ("HOME", folder.path())])
+        .output()
+        .unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "node/n1\n", "{output:?}");
+}
+
+fn the_api_server_refuses_a_kubelet_that_another_authority_signed(node: &Node) {
+    let request = "evenkeel kubectl get --raw /api/v1/nodes/n1/proxy/healthz";
+    assert_eq!(node.sh(request), "ok");
+    // It has the right address, and the cluster's main authority signed it.
+    node.sh("evenkeel stop kubelet");
+    let _impostor = node.start(&format!(
+        "openssl s_server -www -accept 10250 -cert {PKI}/kube-apiserver.crt -key {PKI}/kube-apiserver.key"
+    ));
+    node.until("ss -Hltn sport = 10250 | grep .");
+    expect(node.run(request), 1, &["certificate signed by unknown authority"]);
+}
+
+#[test]
+fn short_lived_certificates_are_renewed_and_every_component_goes_on_working() {
+    let node = Node::boot(Init::Plain).with_busybox();
+    node.up("certificates: {lifetime: 1m}");
+    node.sh("cp -r /var/lib/evenkeel/pki first");
+    let leaves = node.sh("cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer");
+    assert!(leaves.lines().count() > 10, "{leaves}");
+    for leaf in leaves.lines() {
+        eventually(&format!("the first {leaf} to expire"), || {
+            let check = node.run(&format!("openssl x509 -noout -checkend 0 -in first/{leaf}"));
+            check.stdout.contains("will expire").then_some(()).ok_or(check)
+        });
+        node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{leaf}"));
+    }
+    node.sh(&format!("cmp first/ca.crt {PKI}/ca.crt"));
+
+    // A Deployment needs the controller manager, the scheduler and the kubelet; its Service needs kube-proxy.
+    node.deploy_web();
+    node.apply(&pod("after", BUSYBOX, "wget -qO- http://web").to_string());
+    node.until("evenkeel kubectl logs after | grep ^web-");
+    node.await_working();
+}
