@@ -110,7 +110,7 @@ fn kube_proxy(layers: &[&Layer], report: &mut Report) {
         .collect();
     for (flag, (at, arg)) in args {
         let path = format!("{at}.kube-proxy.args.{flag}");
-        let logging = flag == "--v" || flag == "--vmodule" || flag.starts_with("--log");
+        let logging = ["--v", "--vmodule", "--logging-format", "--log-flush-frequency"].contains(&flag.as_str());
         if !logging && !arg.0.is_empty() && !report.has_refused(&path) {
             let hint = "move the setting into `config`, as a field of KubeProxyConfiguration";
             report.refuse(&path, "kube-proxy ignores this flag when it has a `config`", hint);
