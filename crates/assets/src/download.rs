@@ -15,17 +15,14 @@ use reqwest::{Client, Response, StatusCode, header};
 use url::Url;
 
 use crate::{
-    digest::sha256_of_file,
+    digest::{Content, sha256_of_file},
     error::{Cannot, Error, Result},
     job::{Event, Job, TICK},
     request::{Remote, shown},
-    store::Intake,
+    store::{DOWNLOADS, Intake},
 };
 
-const FOLDER: &str = "downloads";
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
-/// How often a wrong digest is put down to the transfer, when the transfer gives grounds for that.
-const DOUBTS: u32 = 4;
 /// A caching mirror can be silent until it has the whole file, so each silence buys more patience, up to this factor.
 const MOST_PATIENCE: u32 = 32;
 
@@ -34,13 +31,21 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
     if !crate::request::is_http(&remote.url) {
         return local(remote);
     }
-    let path = intake.store.open_folder(FOLDER)?.0.join(format!("{}-{}", remote.name, remote.sha256));
+    let path = intake.store.open_folder(DOWNLOADS)?.0.join(format!("{}-{}", remote.name, remote.sha256));
     if sha256_of_file(&path).is_ok_and(|found| found == remote.sha256) {
         return Ok(path);
     }
     // Asynchronous inside, because a blocking read could not be cancelled.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start on", &path)?;
-    let mut download = Download { job, remote, client: client(&remote.url)?, path: &path, patience: 1, doubts: 0 };
+    let mut download = Download {
+        job,
+        remote,
+        client: client(&remote.url)?,
+        path: &path,
+        patience: 1,
+        doubts: (0, 0),
+        transfer: Transfer::Pieces,
+    };
     let (mut delays, mut furthest) = (job.pace.backoff(), 0);
     let outcome = loop {
         let Err(error) = runtime.block_on(download.attempt()) else { break Ok(()) };
@@ -58,14 +63,14 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
 
 /// Removes a download whose programs are in the store. A file of the operator's own is left alone.
 pub(crate) fn discard(intake: &Intake, path: &Path) {
-    if path.starts_with(intake.store.root().join(FOLDER)) {
+    if path.starts_with(intake.store.root().join(DOWNLOADS)) {
         let _ = fs::remove_file(path);
     }
 }
 
 /// Removes what abandoned requests left half done.
 pub(crate) fn discard_all(intake: &Intake) {
-    let _ = fs::remove_dir_all(intake.store.root().join(FOLDER));
+    let _ = fs::remove_dir_all(intake.store.root().join(DOWNLOADS));
 }
 
 fn local(remote: &Remote) -> Result<PathBuf> {
@@ -119,13 +124,27 @@ fn cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error.without_url()).root_cause().to_string()
 }
 
+/// How a file arrived, which decides how far a wrong digest can be put down to the way here.
+#[derive(Clone, Copy)]
+enum Transfer {
+    /// In one response that said where it ended.
+    Whole,
+    /// The pieces may be of different files, or damaged by a power cut.
+    Pieces,
+    /// In a response with no length, whose end cannot be told from a cut.
+    Unframed,
+}
+
 struct Download<'a> {
     job: &'a Job<'a>,
     remote: &'a Remote,
     client: Client,
     path: &'a Path,
     patience: u32,
-    doubts: u32,
+    /// The size of the last result with a wrong digest, and how many in a row have had that size.
+    doubts: (u64, u32),
+    /// How the file on the disk came to be.
+    transfer: Transfer,
 }
 
 impl Download<'_> {
@@ -143,12 +162,17 @@ impl Download<'_> {
                 Some((start, total)) if start <= have => (start, total),
                 _ => return self.start_over(self.fault("sent another range than the one asked for")),
             },
-            StatusCode::RANGE_NOT_SATISFIABLE if have > 0 => return self.verify(false),
+            StatusCode::RANGE_NOT_SATISFIABLE if have > 0 => return self.verify(self.transfer),
             status => return Err(self.refused(status)),
         };
-        let is_framed = total.is_some() || response.headers().contains_key(header::TRANSFER_ENCODING);
+        let is_chunked = response.headers().contains_key(header::TRANSFER_ENCODING);
+        self.transfer = Transfer::Pieces;
         self.receive(response, start, total).await?;
-        self.verify(start == 0 && is_framed)
+        self.verify(match start {
+            _ if total.is_none() && !is_chunked => Transfer::Unframed,
+            0 => Transfer::Whole,
+            _ => Transfer::Pieces,
+        })
     }
 
     async fn receive(&mut self, mut response: Response, start: u64, total: Option<u64>) -> Result<()> {
@@ -192,19 +216,27 @@ impl Download<'_> {
         Err(self.fault(&format!("stalled for {:.0} s", limit.as_secs_f64())))
     }
 
-    /// `in_one_piece`: one response brought all of it, and said where it ended.
-    fn verify(&mut self, in_one_piece: bool) -> Result<()> {
-        let found = sha256_of_file(self.path).cannot("read", self.path)?;
+    fn verify(&mut self, transfer: Transfer) -> Result<()> {
+        let Content { sha256: found, size } = Content::of_file(self.path).cannot("read", self.path)?;
         if found == self.remote.sha256 {
             return Ok(());
         }
-        // Pieces may be of different files or damaged by a power cut, and an awaited file may be half uploaded.
-        self.doubts += 1;
+        self.transfer = transfer;
+        self.doubts = (size, if size == self.doubts.0 { self.doubts.1 + 1 } else { 1 });
+        let tries = match transfer {
+            Transfer::Whole if !self.remote.awaited => 1,
+            Transfer::Pieces => 4,
+            Transfer::Whole => 5,
+            Transfer::Unframed => 10,
+        };
         let error = wrong_digest(&shown(&self.remote.url), found, self.remote.sha256);
-        if (in_one_piece && !self.remote.awaited) || self.doubts > DOUBTS {
-            return self.start_over(error.at(self.remote.sha256_field.clone()));
+        match transfer {
+            _ if self.doubts.1 >= tries => self.start_over(error.at(self.remote.sha256_field.clone())),
+            Transfer::Unframed => Err(self.fault("has the wrong digest, or was cut off")),
+            // It may be half uploaded. Asking for the rest finds that out without another whole download.
+            Transfer::Whole => Err(self.fault("has the wrong digest, or is still being uploaded")),
+            Transfer::Pieces => self.start_over(Error::passing(error.to_string())),
         }
-        self.start_over(Error::passing(error.to_string()))
     }
 
     fn start_over(&self, error: Error) -> Result<()> {

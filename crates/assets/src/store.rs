@@ -25,8 +25,12 @@ use crate::{
     job::{Job, TICK},
 };
 
+const INCOMING: &str = "incoming";
+const BUILDING: &str = "building";
+pub(crate) const DOWNLOADS: &str = "downloads";
+const PRIVATE_MODE: u32 = 0o700;
 const FOLDER_MODE: u32 = 0o755;
-pub(crate) const PROGRAM_MODE: u32 = 0o755;
+const PROGRAM_MODE: u32 = 0o755;
 
 /// The modification time of a verified file. Any write changes it, so a file that still has it needs no hashing.
 fn stamp() -> SystemTime {
@@ -53,8 +57,11 @@ impl Store {
 
     /// Whether every file of the set is there and right. Wrong modes are put right; otherwise nothing is written.
     pub fn is_intact(&self, set: &AssetSet) -> bool {
-        // The index may hold a URL's credentials. It is no fault if there is none.
+        // These are no part of a set, and it is no fault if they are absent.
         let _ = files::ensure_mode(&Index::path(self), index::MODE);
+        for folder in [INCOMING, BUILDING, DOWNLOADS] {
+            let _ = files::ensure_mode(&self.root.join(folder), PRIVATE_MODE);
+        }
         files_of(set).all(|(name, asset)| self.has_program(name, asset))
     }
 
@@ -110,7 +117,7 @@ impl Store {
 
     /// Takes the right to fetch, waiting for any other process that has it.
     pub(crate) fn intake(&self, job: &Job) -> Result<Intake<'_>> {
-        let (path, lock) = self.open_folder("incoming")?;
+        let (path, lock) = self.open_folder(INCOMING)?;
         let mut announced = false;
         loop {
             match lock.try_lock() {
@@ -127,7 +134,7 @@ impl Store {
 
     /// Takes the right to build images. It is a lock of its own, because a fetch can hold the other for ever.
     pub(crate) fn image_intake(&self) -> Result<Intake<'_>> {
-        let (path, lock) = self.open_folder("building")?;
+        let (path, lock) = self.open_folder(BUILDING)?;
         lock.lock().cannot("lock", &path)?;
         Ok(Intake::new(self, path, lock))
     }
@@ -135,7 +142,7 @@ impl Store {
     pub(crate) fn open_folder(&self, name: &str) -> Result<(PathBuf, File)> {
         let path = self.root.join(name);
         files::ensure_dir(&self.root, FOLDER_MODE)?;
-        files::ensure_dir(&path, 0o700)?;
+        files::ensure_dir(&path, PRIVATE_MODE)?;
         let folder = File::open(&path).cannot("open", &path)?;
         Ok((path, folder))
     }

@@ -1,0 +1,147 @@
+//! Bundles: made, carried, served and damaged.
+
+use std::{fs, thread};
+
+use evenkeel_assets::{Unobserved, bundle, bundle_source};
+use evenkeel_config::{Artifact, Version};
+use evenkeel_plan::assets::{Arch, Program};
+
+use crate::{
+    fixture::{Fixture, gzip, script, sha256, tar, untar},
+    server::Fault,
+};
+
+const MANIFEST: &str = "evenkeel-bundle.json";
+
+#[test]
+fn a_bundle_gives_the_set_that_went_in_and_packs_to_the_same_bytes() {
+    let mut fixture = Fixture::new();
+    let (path, set) = fixture.turn_to_bundle();
+    assert_eq!(fixture.obtain().unwrap(), set);
+    assert_eq!(fixture.server.requests().len(), 11, "all from making it");
+    let again = path.with_file_name("again");
+    let digest = bundle::write(&fixture.store, &set, &again, &Unobserved).unwrap();
+    assert_eq!([digest; 2], [&path, &again].map(|path| sha256(&fs::read(path).unwrap())));
+}
+
+#[test]
+fn a_bundle_can_be_taken_away_once_it_is_unpacked() {
+    let mut fixture = Fixture::new();
+    let (path, set) = fixture.turn_to_bundle();
+    fixture.obtain().unwrap();
+    fs::remove_file(&path).unwrap();
+    assert_eq!(fixture.store.resolved(&fixture.request).as_ref(), Some(&set));
+    fixture.override_with(Artifact::Kubelet, &script("own"));
+    let changed = fixture.obtain().unwrap();
+
+    fs::remove_file(fixture.path(&changed, Program::Kubelet)).unwrap();
+    assert_eq!(fixture.repair(&changed).unwrap(), changed);
+    fs::remove_file(fixture.path(&changed, Program::Etcd)).unwrap();
+    assert!(fixture.repair(&changed).unwrap_err().hint().unwrap().contains("put the bundle there"));
+}
+
+#[test]
+fn another_bundle_at_the_same_path_is_noticed_but_never_passes_for_a_repair() {
+    let (mut fixture, mut other) = (Fixture::new(), Fixture::new());
+    let (path, old) = fixture.turn_to_bundle();
+    fixture.obtain().unwrap();
+    other.override_with(Artifact::Kubelet, &script("newer"));
+    let (newer_path, new) = other.turn_to_bundle();
+    fs::copy(newer_path, path).unwrap();
+    assert_eq!(fixture.store.resolved(&fixture.request), None);
+
+    fs::remove_file(fixture.path(&old, Program::Kubelet)).unwrap();
+    assert!(fixture.repair(&old).unwrap_err().to_string().starts_with("kubelet 1.34.10 is lost"));
+    assert_eq!(fixture.obtain().unwrap(), new);
+}
+
+#[test]
+fn a_bundle_s_url_is_waited_for() {
+    let mut fixture = Fixture::new();
+    let (path, set) = fixture.turn_to_bundle();
+    let bytes = fs::read(path).unwrap();
+    let url = format!("{}#sha256={}", fixture.server.url("late"), sha256(&bytes));
+    fixture.request.source = bundle_source(&url, None).unwrap();
+    fixture.server.fail("late", [Fault::Status(403), Fault::HangUp]);
+    thread::scope(|scope| {
+        let fetch = scope.spawn(|| fixture.obtain());
+        fixture.seen.await_line("is not there yet (404");
+        fixture.server.fail("late", (1..50).map(|step| Fault::HalfUploaded(step * 100)));
+        fixture.server.put("late", bytes);
+        assert_eq!(fetch.join().unwrap().unwrap(), set);
+    });
+    assert!(fixture.seen.retries().iter().any(|line| line.contains("wrong digest")));
+    assert!(!fixture.root().join("downloads").exists());
+}
+
+#[test]
+fn a_bundle_with_the_wrong_digest_is_refused() {
+    let mut fixture = Fixture::new();
+    let (path, _) = fixture.turn_to_bundle();
+    fixture.server.put("bundle", fs::read(&path).unwrap());
+    for location in [path.display().to_string(), fixture.server.url("bundle")] {
+        fixture.request.source = bundle_source(&location, Some(sha256(b"another"))).unwrap();
+        fixture.refused("has the wrong digest");
+        assert!(!fixture.root().join("sha256").exists());
+    }
+    assert_eq!(fixture.server.starts("bundle").iter().filter(|start| start.is_none()).count(), 1);
+}
+
+#[test]
+fn a_bundle_that_does_not_fit_says_why() {
+    let mut fixture = Fixture::new();
+    let (path, _) = fixture.turn_to_bundle();
+    let good = fs::read(&path).unwrap();
+    let edited = |from: &str, to: &str| {
+        let mut members = untar(&good);
+        let manifest = String::from_utf8(members[MANIFEST].clone()).unwrap();
+        assert!(manifest.contains(from));
+        members.insert(MANIFEST.into(), manifest.replacen(from, to, 1).into());
+        tar(&Vec::from_iter(members.iter().map(|(name, content)| (name.as_str(), content.clone()))))
+    };
+    let other_arch = if Arch::HOST == Arch::Amd64 { "arm64" } else { "amd64" };
+    for (content, words) in [
+        (vec![], "is not an evenkeel bundle: it is empty"),
+        (gzip(&good), "it is compressed"),
+        (tar(&[("index.json", vec![])]), "it holds no evenkeel-bundle.json"),
+        (good[..good.len() / 2].into(), "is damaged"),
+        (edited("\"version\": 1", "\"version\": 2"), "from a newer evenkeel"),
+        (edited(Arch::HOST.name(), other_arch), &format!("is for {other_arch}")),
+        (edited("\"vlan\"", "\"../vlan\""), "cannot be a CNI plugin's name"),
+        (edited("\"bridge\"", "\"other\""), "it lists no bridge"),
+        (edited("\"size\": ", "\"size\": 1"), "etcd does not match its digest"),
+        (edited("{", "["), "is damaged: evenkeel-bundle.json"),
+    ] {
+        fs::write(&path, content).unwrap();
+        assert!(fixture.refused(words).hint().is_some());
+    }
+    fs::write(&path, good).unwrap();
+    fixture.request.kubernetes = Some(Version::new(1, 33, 4));
+    let error = fixture.refused("holds Kubernetes 1.34.10, not 1.33.4");
+    assert_eq!(error.config_path().as_deref(), Some("kubernetes.version"));
+}
+
+#[test]
+fn no_damage_to_a_bundle_gives_a_wrong_program() {
+    let mut fixture = Fixture::new();
+    let (path, set) = fixture.turn_to_bundle();
+    let (good, mut random, mut refusals) = (fs::read(&path).unwrap(), fastrand::Rng::with_seed(2), 0);
+    for _ in 0..40 {
+        let (mut bytes, at) = (good.clone(), random.usize(..good.len()));
+        if random.bool() {
+            bytes[at] ^= 1 << random.u8(..8)
+        } else {
+            bytes.truncate(at)
+        }
+        fs::write(&path, bytes).unwrap();
+        let _ = fs::remove_dir_all(fixture.root());
+        match fixture.obtain() {
+            Ok(found) => assert_eq!(found.programs[&Program::Kubelet], set.programs[&Program::Kubelet]),
+            Err(error) => {
+                assert!(error.hint().is_some(), "at {at}: {error}");
+                refusals += 1;
+            }
+        }
+    }
+    assert!(refusals >= 20);
+}

@@ -1,0 +1,78 @@
+//! What is refused before anything is fetched.
+
+use std::collections::BTreeMap;
+
+use evenkeel_assets::{bundle_source, check_request, check_request_for, describe_source, releases};
+use evenkeel_config::{Artifact, Download, Sha256};
+use evenkeel_plan::assets::{Arch, AssetRequest, Source};
+
+fn upstream(kubernetes: Option<&str>) -> AssetRequest {
+    let kubernetes = kubernetes.map(|version| version.parse().unwrap());
+    AssetRequest { source: Source::Upstream, kubernetes, mirror: None, programs: BTreeMap::new() }
+}
+
+#[test]
+fn every_pinned_kubernetes_is_complete_on_both_architectures() {
+    for arch in [Arch::Amd64, Arch::Arm64] {
+        for version in [None, Some("1.33.4"), Some("1.33.13"), Some("1.34.3")] {
+            assert_eq!(check_request_for(&upstream(version), arch), []);
+        }
+    }
+    let pins =
+        releases::ARTIFACTS.into_iter().flat_map(|a| [Arch::Amd64, Arch::Arm64].map(|arch| releases::pins(a, arch)));
+    let lines = include_str!("../../src/pins.txt").lines().filter(|line| !line.starts_with('#'));
+    assert_eq!(pins.flatten().count(), lines.count(), "a line of the pins cannot be read");
+}
+
+#[test]
+fn a_version_with_no_pin_is_one_problem_that_lists_the_choices() {
+    let mut request = upstream(Some("1.34.9"));
+    request.programs.insert(Artifact::Etcd, Download { version: "3.5.1".parse().ok(), ..Download::default() });
+    assert_eq!(
+        Vec::from_iter(check_request(&request).iter().map(ToString::to_string)),
+        [
+            "assets.programs.etcd.version: this evenkeel has no digests for etcd 3.5.1; \
+             choose one of 3.5.33, 3.6.14, or give assets.programs.etcd.sha256",
+            "kubernetes.version: this evenkeel has no digests for Kubernetes 1.34.9; choose one of 1.33.4, 1.33.13, \
+             1.34.3, 1.34.10, or give each of its six programs a sha256 under assets.programs",
+        ]
+    );
+    assert_eq!(check_request(&AssetRequest { source: Source::Packages, ..upstream(Some("1.34.9")) }), []);
+}
+
+#[test]
+fn an_own_url_needs_a_digest_and_a_known_scheme() {
+    for (url, sha256, path) in [
+        ("https://example.test/runc", None, "assets.programs.runc.sha256"),
+        ("ftp://example.test/runc", Some(Sha256([1; 32])), "assets.programs.runc.url"),
+        ("file://relative/runc", Some(Sha256([1; 32])), "assets.programs.runc.url"),
+    ] {
+        let mut request = upstream(None);
+        request.programs.insert(Artifact::Runc, Download { url: url.parse().ok(), sha256, version: None });
+        assert_eq!(Vec::from_iter(check_request(&request).into_iter().map(|problem| problem.path)), [path]);
+    }
+}
+
+#[test]
+fn a_bundle_is_a_path_or_a_url_with_a_digest() {
+    let (one, other) = (Sha256([1; 32]), Sha256([2; 32]));
+    let bundle = |location: &str, sha256| Ok(Source::Bundle { location: location.into(), sha256 });
+    let here = std::env::current_dir().unwrap().join("a#b");
+    assert_eq!(bundle_source("a#b", None), bundle(here.to_str().unwrap(), None));
+    assert_eq!(bundle_source("file:///srv/a%20b", Some(one)), bundle("/srv/a b", Some(one)));
+    let url = "https://me:s3cret@example.test/b?key=s3cret";
+    assert_eq!(bundle_source(&format!("{url}#sha256={one}"), None), bundle(url, Some(one)));
+    assert_eq!(describe_source(&bundle_source(url, Some(one)).unwrap()), "the bundle https://example.test/b");
+    for (text, sha256, words) in [
+        (url.into(), None, "needs a digest"),
+        (format!("{url}#sha256={one}"), Some(other), "different digests"),
+        (format!("{url}#sha256=12"), None, "not a SHA-256 digest"),
+        (format!("{url}#md5=12"), None, "only `#sha256=HEX`"),
+        ("s3://me:s3cret@bucket/b".into(), Some(one), "starts with https://"),
+        ("http://me:s3cret@".into(), Some(one), "not valid"),
+        (String::new(), None, "not valid"),
+    ] {
+        let error = bundle_source(&text, sha256).unwrap_err();
+        assert!(error.contains(words) && !error.contains("s3cret"), "{error}");
+    }
+}
