@@ -1,1 +1,44 @@
-fn main() {}
+//! Developer commands. Each installs what it needs, and uses sudo only for that and for the lab.
+
+mod bench;
+mod cargo;
+mod demo;
+mod machine;
+mod shell;
+mod supplies;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "evenkeel's developer commands")]
+enum Task {
+    /// Bring up a cluster in the lab and run a pod in it
+    Demo,
+    /// Run the tests
+    Test(test::Args),
+    /// Prepare what the tests need, and print their environment for a shell to evaluate
+    Env,
+    /// Measure `up` against kubeadm, the time to report a bad flag, and the idle agent's memory
+    Bench(bench::Args),
+    /// The part of `bench` that needs root
+    #[command(hide = true)]
+    Measure(bench::Setup),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Demo => demo::run(),
+        Task::Test(args) => args.run(),
+        Task::Env => test::print_environment(),
+        Task::Bench(args) => args.run(),
+        Task::Measure(setup) => setup.measure(),
+    };
+    if let Err(error) = result {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}

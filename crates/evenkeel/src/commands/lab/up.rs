@@ -1,15 +1,18 @@
 //! `evenkeel lab up`: boot the hosts, and found a cluster on the first.
 
 use std::{
+    cell::RefCell,
     env, fs,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     path::{Path, PathBuf},
-    process::{Command, ExitCode},
+    process::{Command, ExitCode, Stdio},
 };
 
 use anyhow::Context;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use evenkeel_config::{Cluster, SourceName};
 use evenkeel_host::files;
-use evenkeel_lab::{Init, Lab, Name, Share, Spec};
+use evenkeel_lab::{Host, Init, Lab, Name, Share, Spec};
 
 use super::invocation;
 use crate::{
@@ -45,7 +48,7 @@ pub struct Args {
     /// The cluster's config, which n1 gets as /root/cluster.yaml
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where this machine gets the programs for the hosts [default: upstream]
+    /// Where this machine gets the programs for the hosts [default: the config's, or upstream]
     #[arg(long, value_parser = ["upstream", "packages"], conflicts_with = "bundle")]
     source: Option<String>,
     /// A bundle with the programs, which every host sees at /lab/assets.bundle
@@ -60,14 +63,22 @@ fn init_named(name: String) -> Init {
 impl Args {
     pub fn run(self, name: &Name) -> Outcome {
         let program = env::current_exe().context("cannot find this program")?;
+        if let Some(bundle) = self.bundle.as_ref().filter(|bundle| !bundle.is_file()) {
+            return Err(Failure::bad_input(format!("{} is not a file", bundle.display()))
+                .hint("`evenkeel assets bundle --output FILE` makes a bundle"));
+        }
         let mut spec = self.spec().checked().map_err(|error| Failure::bad_input(format!("{error:#}")))?;
         if Lab::open(name)?.is_some() {
             return Err(Failure::bad_input(format!("the lab {name} is up already"))
                 .hint(format!("remove it with `{}`, or choose another --name", invocation(name, "down"))));
         }
-        let config = self.config.as_deref().map(read_config).transpose()?;
+        let config = self.config.as_deref().map(ConfigFiles::read).transpose()?;
+        let cluster = config.as_ref().map(|config| config.cluster.clone()).unwrap_or_default();
+        if !cluster.assets.programs.is_empty() && !self.uplink {
+            output::warn("n1 fetches assets.programs itself, and without --uplink it reaches nothing outside the lab");
+        }
         if self.bundle.is_none() && (!self.bare || self.source.is_some()) {
-            spec.shares.push(Share::read_only(self.cached_bundle(&program)?, BUNDLE_IN_HOST));
+            spec.shares.push(Share::read_only(self.cached_bundle(&program, &cluster)?, BUNDLE_IN_HOST));
         }
 
         let lab = Lab::create(name, &program, &spec)?;
@@ -78,8 +89,7 @@ impl Args {
         let mut up = first.command("evenkeel");
         up.args(["up", "--bundle", BUNDLE_IN_HOST]);
         if let Some(config) = config {
-            first.write(CONFIG_IN_HOST, config)?;
-            first.set_mode(CONFIG_IN_HOST, 0o600)?;
+            config.copy_to(&first)?;
             up.args(["-c", CONFIG_IN_HOST]);
         }
         if !self.bare && !up.status().context("cannot run `evenkeel up` in n1")?.success() {
@@ -104,13 +114,17 @@ impl Args {
     }
 
     /// The hosts may have no way out, so the machine fetches for them, once.
-    fn cached_bundle(&self, program: &Path) -> Result<PathBuf, Failure> {
-        let source = self.source.as_deref().unwrap_or("upstream");
-        let bundle = Path::new(CACHE).join(format!("{}-{source}.bundle", env!("CARGO_PKG_VERSION")));
+    fn cached_bundle(&self, program: &Path, cluster: &Cluster) -> Result<PathBuf, Failure> {
+        let configured = if cluster.assets.source == Some(SourceName::Packages) { "packages" } else { "upstream" };
+        let source = self.source.as_deref().unwrap_or(configured);
+        let wanted = format!("{:?} {:?}", cluster.kubernetes, cluster.assets.programs);
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((env!("CARGO_PKG_VERSION"), wanted));
+        let bundle = Path::new(CACHE).join(format!("{source}-{key:016x}.bundle"));
         files::ensure_dir(CACHE.as_ref(), 0o700)?;
         if !bundle.exists() {
             let mut make = Command::new(program);
-            make.args(["assets", "bundle", "--source", source, "--output"]).arg(&bundle);
+            make.args(["assets", "bundle", "--source", source, "--output"]).arg(&bundle).stdout(Stdio::null());
+            make.args(self.config.iter().flat_map(|config| [Path::new("--config"), config]));
             if !make.status().context("cannot run `evenkeel assets bundle`")?.success() {
                 return Err(Failure::new("the programs could not be fetched, so no lab was made")
                     .hint("try another --source, or give a --bundle"));
@@ -130,6 +144,36 @@ impl Args {
     }
 }
 
-fn read_config(path: &Path) -> Result<Vec<u8>, Failure> {
-    fs::read(path).map_err(|error| Failure::bad_input(format!("cannot read {}: {error}", path.display())))
+/// A config, and the files that it names, each with its path in a host.
+struct ConfigFiles {
+    cluster: Cluster,
+    files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+impl ConfigFiles {
+    fn read(path: &Path) -> Result<Self, Failure> {
+        if fs::metadata(path).is_ok_and(|found| !found.is_file()) || path == "-" {
+            return Err(Failure::bad_input(format!("{} is not a file", path.display())));
+        }
+        let cluster = crate::commands::config::load_file(path)?.config.cluster;
+        let content = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let files = RefCell::new(vec![(PathBuf::from(CONFIG_IN_HOST), content.clone())]);
+        // Only the loader knows which files a config names, so it is run once more to be watched.
+        let read_and_keep = |name: &str| {
+            let named = fs::read(path.with_file_name(name))?;
+            files.borrow_mut().push((Path::new(CONFIG_IN_HOST).with_file_name(name), named.clone()));
+            Ok(named)
+        };
+        evenkeel_config::load(&path.display().to_string(), &content, &read_and_keep)
+            .map_err(|problems| Failure::bad_config(&problems))?;
+        Ok(Self { cluster, files: files.into_inner() })
+    }
+
+    fn copy_to(&self, host: &Host) -> anyhow::Result<()> {
+        for (path, content) in &self.files {
+            host.write(path, content)?;
+            host.set_mode(path, 0o600)?;
+        }
+        Ok(())
+    }
 }

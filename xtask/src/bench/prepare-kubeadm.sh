@@ -1,0 +1,38 @@
+# Runs in a fresh host before the clock starts: the runtime is up, every image is unpacked, and the pod network is set.
+mkdir -p /opt/cni/bin /etc/cni/net.d /etc/containerd
+cp /kit/bin/* /usr/local/bin/
+cp /kit/cni/* /opt/cni/bin/
+echo 1 >/proc/sys/net/ipv4/ip_forward
+
+cat >/etc/cni/net.d/10-bridge.conflist <<'END'
+{
+  "cniVersion": "1.0.0",
+  "name": "bridge",
+  "plugins": [{"type": "bridge", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}]
+}
+END
+cat >/etc/containerd/config.toml <<END
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+restrict_oom_score_adj = true
+sandbox_image = "$(cat /kit/pause-image)"
+END
+cat >/etc/systemd/system/containerd.service <<'END'
+[Service]
+Type=notify
+Delegate=yes
+ExecStart=/usr/local/bin/containerd
+END
+cat >/etc/systemd/system/kubelet.service <<'END'
+[Service]
+Restart=always
+EnvironmentFile=/var/lib/kubelet/kubeadm-flags.env
+ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml \
+  --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf --kubeconfig=/etc/kubernetes/kubelet.conf \
+  $KUBELET_KUBEADM_ARGS
+END
+systemctl daemon-reload
+systemctl start containerd
+for archive in /kit/images/*.tar; do
+  ctr --namespace k8s.io images import "$archive"
+done

@@ -1,0 +1,137 @@
+//! What is downloaded once and kept in the user's cache: the bundle, the tests' tools and kubeadm.
+
+use std::{
+    env,
+    fs::{self, File},
+    hash::{DefaultHasher, Hasher},
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    cargo, machine,
+    shell::{Run, find},
+};
+
+pub const BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE";
+pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
+const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub fn cache() -> Result<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("there is no home folder")?;
+    let cache = base.join("evenkeel-xtask");
+    fs::create_dir_all(&cache).with_context(|| format!("cannot make {}", cache.display()))?;
+    Ok(cache)
+}
+
+/// The cache's entry of that name. `make` gets an empty folder, and returns the file or folder in it that is to be kept.
+fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+    let cache = cache()?;
+    let (entry, scratch) = (cache.join(name), cache.join("scratch"));
+    if entry.exists() {
+        return Ok(entry);
+    }
+    let lock = File::open(&cache)?;
+    lock.lock()?;
+    if !entry.exists() {
+        eprintln!("Preparing {}", entry.display());
+        let _ = fs::remove_dir_all(&scratch);
+        fs::create_dir(&scratch)?;
+        fs::rename(make(&scratch)?, &entry)?;
+        fs::remove_dir_all(&scratch)?;
+    }
+    Ok(entry)
+}
+
+fn given(variable: &str) -> Result<Option<PathBuf>> {
+    let resolve = |path| fs::canonicalize(path).with_context(|| format!("{variable} names nothing; unset it"));
+    env::var_os(variable).filter(|value| !value.is_empty()).map(resolve).transpose()
+}
+
+pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
+    if let Some(bundle) = given(BUNDLE_VARIABLE)? {
+        return Ok(bundle);
+    }
+    let from_packages = machine::has_apt() && machine::has_micromamba();
+    let source = if from_packages { "packages" } else { "upstream" };
+    // A change to the code that makes bundles must be tested with a bundle that it made.
+    let mut code = DefaultHasher::new();
+    hash_tree(&cargo::workspace().join("crates/assets/src"), &mut code)?;
+    cached(&format!("{source}-{:016x}.bundle", code.finish()), |scratch| {
+        remove_old_bundles()?;
+        let output = scratch.join("bundle");
+        let make =
+            || Command::new(evenkeel).args(["assets", "bundle", "--source", source, "--output"]).arg(&output).run();
+        if from_packages { machine::with_apt_lists(make) } else { make() }?;
+        Ok(output)
+    })
+}
+
+fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
+    if !path.is_dir() {
+        hasher.write(&fs::read(path)?);
+        return Ok(());
+    }
+    let mut children = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    children.sort();
+    children.iter().try_for_each(|child| hash_tree(child, hasher))
+}
+
+fn remove_old_bundles() -> Result<()> {
+    for entry in fs::read_dir(cache()?)?.flatten() {
+        let is_old = entry.metadata()?.modified()?.elapsed().is_ok_and(|age| age > KEEP_OLD_BUNDLES);
+        if is_old && entry.path().extension().is_some_and(|extension| extension == "bundle") {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+/// A folder with `docker-registry` and a static `busybox`.
+pub fn tools() -> Result<PathBuf> {
+    if let Some(tools) = given(TOOLS_VARIABLE)? {
+        return Ok(tools);
+    }
+    if !machine::has_apt() {
+        bail!("without apt, set {TOOLS_VARIABLE} to a folder that holds `docker-registry` and a static `busybox`");
+    }
+    cached("tools", |scratch| {
+        // Unpacked and not installed: the registry's package would start a server on the machine.
+        machine::with_apt_lists(|| {
+            Command::new("apt-get")
+                .args(["download", "-qq", "docker-registry", "busybox-static"])
+                .current_dir(scratch)
+                .run()
+        })?;
+        let (unpacked, tools) = (scratch.join("unpacked"), scratch.join("tools"));
+        for package in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
+            Command::new("dpkg-deb").arg("--extract").arg(package.path()).arg(&unpacked).run()?;
+        }
+        fs::create_dir(&tools)?;
+        for name in ["docker-registry", "busybox"] {
+            let found = ["usr/bin", "bin"].iter().map(|bin| unpacked.join(bin).join(name)).find(|path| path.is_file());
+            fs::copy(found.with_context(|| format!("the packages hold no {name}"))?, tools.join(name))?;
+        }
+        Ok(tools)
+    })
+}
+
+/// The kubeadm of that Kubernetes version.
+pub fn kubeadm(version: &str) -> Result<PathBuf> {
+    if !machine::has_micromamba() {
+        return find("kubeadm")
+            .with_context(|| format!("put kubeadm {version} on the search path, or install micromamba"));
+    }
+    cached(&format!("kubeadm-{version}"), |scratch| {
+        let (prefix, kubeadm) = (scratch.join("prefix"), scratch.join("kubeadm"));
+        let mut create = Command::new("micromamba");
+        create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+        create.arg(&prefix).arg(format!("kubernetes={version}")).run()?;
+        fs::copy(prefix.join("bin/kubeadm"), &kubeadm)?;
+        Ok(kubeadm)
+    })
+}

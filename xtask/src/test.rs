@@ -1,0 +1,86 @@
+//! `cargo xtask test` and `cargo xtask env`.
+
+use std::{path::PathBuf, process::Command, thread};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    cargo::{self, Built},
+    machine,
+    shell::{Run, quote, root_prefix},
+    supplies::{self, BUNDLE_VARIABLE, TOOLS_VARIABLE},
+};
+
+/// These test programs boot lab hosts, so they need root and much of the machine.
+const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also run the long variations, which are marked #[ignore]
+    #[arg(long)]
+    all: bool,
+    /// How many lab tests run at once [default: 2, or 1 on a single core]
+    #[arg(long, short, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]
+    jobs: Option<u8>,
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
+type Environment = [(&'static str, PathBuf); 2];
+
+fn prepare() -> Result<(Built, Environment)> {
+    machine::install(&[machine::LAB, machine::TESTS])?;
+    let built = Built::by("test", &["--workspace", "--no-run"])?;
+    let environment = [(BUNDLE_VARIABLE, supplies::bundle(&built.evenkeel()?)?), (TOOLS_VARIABLE, supplies::tools()?)];
+    Ok((built, environment))
+}
+
+pub fn print_environment() -> Result<()> {
+    for (name, value) in prepare()?.1 {
+        println!("export {name}={}", quote(value));
+    }
+    Ok(())
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let (built, environment) = prepare()?;
+        if let Some(filter) = &self.filter {
+            let listed = self.cargo_test(&["--quiet".into()], &environment).arg("--list").read()?;
+            ensure!(listed.lines().any(|line| line.ends_with(": test")), "no test has `{filter}` in its name");
+        }
+        let select = |name: &str| format!("--test={name}");
+        let tests = built.integration_tests();
+        let mut quick = vec!["--lib".into(), "--bins".into()];
+        quick.extend(tests.iter().filter(|name| !IN_THE_LAB.contains(name)).map(|name| select(name)));
+        let mut suites = vec![
+            ("unit", self.cargo_test(&quick, &environment)),
+            ("documentation", self.cargo_test(&["--doc".into()], &environment)),
+        ];
+
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let jobs = self.jobs.map_or(cores.min(2), usize::from);
+        let prefix = root_prefix(&environment);
+        // Only the test program runs as root, so nothing in target/ comes to belong to root.
+        let runner = format!("--config=target.'cfg(unix)'.runner={}", serde_json::to_string(&prefix)?);
+        for name in IN_THE_LAB.into_iter().filter(|name| tests.contains(name)) {
+            let options: Vec<_> =
+                [select(name)].into_iter().chain((!prefix.is_empty()).then(|| runner.clone())).collect();
+            let mut command = self.cargo_test(&options, &environment);
+            command.arg(format!("--test-threads={jobs}"));
+            suites.push((name, command));
+        }
+
+        let failed: Vec<_> =
+            suites.iter_mut().filter_map(|(name, suite)| suite.show().is_err().then_some(*name)).collect();
+        ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
+        Ok(())
+    }
+
+    fn cargo_test(&self, options: &[String], environment: &Environment) -> Command {
+        let mut command = cargo::command("test");
+        command.args(["--workspace", "--no-fail-fast"]).args(options).envs(environment.clone());
+        command.arg("--").args(&self.filter).args(self.all.then_some("--include-ignored"));
+        command
+    }
+}
