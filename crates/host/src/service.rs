@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use evenkeel_plan::layout::{KUBELET_ROOT, LOGS, Layout, UNIT_FILE, UNIT_NAME};
 
 use crate::{
+    facts::systemd_is_init,
     files::{self, Change},
     programs,
 };
@@ -38,6 +39,28 @@ pub fn start_unit() -> Result<()> {
 
 pub fn restart_unit() -> Result<()> {
     run_job("restart")
+}
+
+/// Stops the agent, and keeps systemd from starting it again, now or at boot.
+pub fn disable_unit() -> Result<()> {
+    files::remove_file(Path::new(UNIT_LINK))?;
+    // systemd may still run a unit whose file is gone, and refuses to stop one that it does not know.
+    let state = || programs::run("systemctl", &["show", "--property=ActiveState", UNIT_NAME]);
+    if systemd_is_init() && state()?.trim() != "ActiveState=inactive" {
+        run_job("stop")?;
+    }
+    Ok(())
+}
+
+pub fn remove_unit() -> Result<()> {
+    files::remove_file(Path::new(UNIT_FILE))?;
+    files::remove_file(&files::temporary_beside(Path::new(UNIT_FILE)))?;
+    if systemd_is_init() {
+        // It fails unless the unit had.
+        let _ = programs::run("systemctl", &["reset-failed", UNIT_NAME]);
+        programs::run("systemctl", &["daemon-reload"])?;
+    }
+    Ok(())
 }
 
 fn run_job(verb: &str) -> Result<()> {

@@ -127,6 +127,8 @@ pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
         layout.node_file(),
         layout.claims_file(),
         layout.secrets_file(),
+        layout.copies(),
+        layout.links(),
         layout.pki(),
         layout.rendered(),
         layout.containerd_root(),

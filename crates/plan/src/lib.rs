@@ -7,4 +7,5 @@ pub mod layout;
 pub mod network;
 pub mod platform;
 pub mod preflight;
+pub mod reset;
 pub mod supervise;

@@ -3,6 +3,7 @@
 pub mod assets;
 pub mod config;
 mod lab;
+mod reset;
 
 use clap::Subcommand;
 
@@ -16,6 +17,8 @@ pub enum Command {
     Lab(lab::Args),
     /// Write, check and show config files
     Config(config::Args),
+    /// Remove the node and its data from this host
+    Reset(reset::Args),
 }
 
 impl Command {
@@ -24,6 +27,7 @@ impl Command {
             Self::Assets(args) => args.run(),
             Self::Lab(args) => args.run(),
             Self::Config(args) => args.run(),
+            Self::Reset(args) => args.run(),
         }
     }
 }

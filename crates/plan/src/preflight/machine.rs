@@ -6,7 +6,8 @@ use super::{Facts, Finding, KernelFeature, Needs, list};
 use crate::layout::{CNI_BIN, KUBELET_ROOT};
 
 /// Each program that the components run from the host, and the package that has it.
-pub const HOST_PROGRAMS: [(&str, &str); 3] = [("nft", "nftables"), ("mount", "util-linux"), ("umount", "util-linux")];
+pub const HOST_PROGRAMS: [(&str, &str); 4] =
+    [("nft", "nftables"), ("iptables", "iptables"), ("mount", "util-linux"), ("umount", "util-linux")];
 
 /// What kube-proxy's nftables mode needs.
 const OLDEST_KERNEL: [u32; 2] = [5, 13];
@@ -81,8 +82,12 @@ pub fn cgroups(facts: &Facts, _: &Needs) -> Vec<Finding> {
     findings
 }
 
-pub fn programs(facts: &Facts, _: &Needs) -> Vec<Finding> {
+pub fn programs(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let check = |(name, package): (&str, &str)| match facts.programs.get(name)? {
+        Err(reason) if name == "iptables" => needs.runs_pod_network().then(|| {
+            let message = format!("`iptables` does not work, and older CNI plugins need it for host ports: {reason}");
+            Finding::warning(message, format!("if pods use hostPort, install the {package} package"))
+        }),
         Err(reason) => Some(Finding::failure(
             format!("`{name}` does not work: {reason}"),
             format!("install the {package} package"),

@@ -1,0 +1,162 @@
+//! Unmounts what was mounted for pods, and deletes our files.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_plan::{
+    claims::{CNI_RESULTS, ETCD_ENTRIES, POD_LOGS, SHIM_SOCKETS, SPARE_COPY},
+    layout::{CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, CONTAINERD_STATE, DEFAULT_STATE, IMAGES, KUBELET_ROOT, LOGS, RUN},
+    reset::{
+        is_containerd_entry, is_kubelets_entry, is_log,
+        mounts::{Kind, Roots, is_bound_to_itself, to_detach},
+        shim_socket_name,
+    },
+};
+use rustix::{
+    io::Errno,
+    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+};
+
+use super::Reset;
+use crate::{cni, facts::names_in, files, mounts, procfs, tree};
+
+/// Detaching one mount can uncover another at the same place.
+const UNMOUNT_ROUNDS: usize = 10;
+
+impl Reset<'_> {
+    pub(super) fn unmount(&mut self) -> Result<()> {
+        let kubelet = self.shared.map(|_| mounts::resolve(Path::new(KUBELET_ROOT)));
+        let pods = Path::new(KUBELET_ROOT).join("pods");
+        let roots = Roots {
+            kubelet,
+            // The kubelet makes `plugins` in a pod's folder before it mounts anything there.
+            pods: names_in(&pods).into_iter().filter(|pod| pods.join(pod).join("plugins").is_dir()).collect(),
+            containerd_state: mounts::resolve(Path::new(CONTAINERD_STATE)),
+            containerd_roots: self
+                .node
+                .layouts
+                .iter()
+                .map(|layout| mounts::resolve(&layout.containerd_root()))
+                .collect(),
+        };
+        for _ in 0..UNMOUNT_ROUNDS {
+            let table = mounts::list()?;
+            let mut doomed = to_detach(&table, &roots);
+            doomed.sort_by_key(|(mount, _)| &mount.point);
+            doomed.dedup_by_key(|(mount, _)| &mount.point);
+            if doomed.is_empty() {
+                return Ok(());
+            }
+            for (mount, kind) in doomed {
+                let point = &mount.point;
+                detach(point, table.iter().any(|other| other.point != *point && other.point.starts_with(point)))?;
+                if kind == Kind::Volume {
+                    self.spare(format!("the data of the volume that was mounted at {}", point.display()));
+                }
+            }
+        }
+        bail!("something keeps mounting volumes under {KUBELET_ROOT} or {CONTAINERD_STATE}")
+    }
+
+    pub(super) fn delete_files(&mut self) {
+        let node = self.node;
+        self.delete_shared_files();
+        for layout in &node.layouts {
+            // These two may be disks of their own, which clearing the state folder would not enter.
+            self.clear(&layout.etcd, |name| ETCD_ENTRIES.contains(&name));
+            self.clear(&layout.containerd_root(), is_containerd_entry);
+        }
+        for layout in &node.layouts {
+            let keep = |path: PathBuf| {
+                path == layout.claims_file() || node.layouts.iter().any(|any| any.etcd.starts_with(&path))
+            };
+            self.clear(&layout.state, |name| node.is_doomed(layout, name) && !keep(layout.state.join(name)));
+        }
+        self.clear(LOGS, is_log);
+        self.clear(RUN, |_| true);
+    }
+
+    fn delete_shared_files(&mut self) {
+        let tasks = Path::new(CONTAINERD_STATE).join("io.containerd.runtime.v2.task");
+        let mut sockets = BTreeSet::new();
+        for namespace in names_in(&tasks) {
+            sockets.extend(names_in(&tasks.join(&namespace)).iter().map(|id| shim_socket_name(&namespace, id)));
+        }
+        self.clear(SHIM_SOCKETS, |name| sockets.contains(name));
+        self.clear(CNI_CONFIG_DIR, |name| Path::new(CNI_CONFIG).ends_with(name) || is_half_written(name));
+
+        let Some(claims) = self.shared else { return };
+        self.clear(CNI_BIN, |name| {
+            let path = Path::new(CNI_BIN).join(name);
+            let is_ours =
+                |digests: &BTreeSet<_>| fs::read(&path).is_ok_and(|bytes| digests.contains(&cni::digest(&bytes)));
+            is_half_written(name) || !path.is_symlink() && claims.cni_plugins.get(name).is_some_and(is_ours)
+        });
+        let is_new = |folder: &str, name: &str| {
+            !claims.earlier_entries.get(Path::new(folder)).is_some_and(|old| old.contains(name))
+        };
+        for folder in POD_LOGS {
+            self.clear(folder, |name| is_new(folder, name));
+        }
+        self.clear(CNI_RESULTS, |name| {
+            is_new(CNI_RESULTS, name) && procfs::text(Path::new(CNI_RESULTS).join(name)).contains("K8S_POD_NAME")
+        });
+        self.clear(KUBELET_ROOT, |name| is_kubelets_entry(name) && !Path::new(SPARE_COPY).ends_with(name));
+    }
+
+    fn clear(&mut self, folder: impl AsRef<Path>, doomed: impl Fn(&str) -> bool) {
+        match tree::clear(folder.as_ref(), doomed) {
+            Ok(mounts) => mounts.iter().for_each(|mount| self.spare(format!("the mount at {}", mount.display()))),
+            Err(error) => self.failures.push(error),
+        }
+    }
+
+    /// Undoes the kubelet's mounting of its folder on itself, unless something that we spared is mounted in it.
+    pub(super) fn release_kubelet_folder(&self) -> Result<()> {
+        let folder = Path::new(KUBELET_ROOT);
+        let made_by_us = self.shared.is_some_and(|claims| claims.new_folders.contains(folder));
+        if made_by_us && is_bound_to_itself(&mounts::resolve(folder), &mounts::list()?) {
+            match unmount(folder, UnmountFlags::NOFOLLOW) {
+                Err(Errno::BUSY) => {}
+                done => done.with_context(|| format!("cannot unmount {KUBELET_ROOT}"))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the folders that we made, if they are empty.
+    pub(super) fn prune(&self) {
+        let mut folders: BTreeSet<_> = [DEFAULT_STATE, IMAGES, LOGS, RUN].map(PathBuf::from).into();
+        folders.extend(
+            self.node.layouts.iter().map(|layout| layout.etcd.clone()).filter(|etcd| etcd.starts_with(DEFAULT_STATE)),
+        );
+        folders.extend(self.node.claims.iter().flat_map(|claims| claims.new_folders.clone()));
+        for folder in folders.iter().rev() {
+            // It fails on whatever holds something, is mounted or is a link, and all of those must stay.
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+fn is_half_written(name: &str) -> bool {
+    files::temporary_beside(Path::new("x")).extension() == Path::new(name).extension()
+}
+
+fn detach(point: &Path, has_children: bool) -> Result<()> {
+    let detach = || {
+        // Otherwise the children's unmounting would propagate to the mounts that they are copies of.
+        if has_children {
+            mount_change(point, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        }
+        unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+    };
+    match detach() {
+        // It went with a peer.
+        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+        done => done.with_context(|| format!("cannot unmount {}", point.display())),
+    }
+}

@@ -1,0 +1,190 @@
+//! Takes a node off its host. Every step can be repeated, and the claims go last, so a killed reset can be run again.
+
+mod folders;
+mod network;
+mod processes;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use evenkeel_config::Paths;
+use evenkeel_plan::{
+    claims::{Claims, SPARE_COPY, VERSION},
+    layout::{BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
+    reset::{is_log, is_state_entry, kubelet_folder_changed_hands},
+};
+
+use crate::{claims, facts::names_in, files, netlink, service, state};
+
+pub enum Event {
+    Step(&'static str),
+    /// Something stays, and why.
+    Spared(String),
+}
+
+/// What there is of a node on this host.
+pub struct Installation {
+    /// The folders that are known to be ours. The default ones always are.
+    layouts: Vec<Layout>,
+    /// Where the commands look for the state.
+    located: Layout,
+    claims: Option<Claims>,
+    keep_assets: bool,
+}
+
+impl Installation {
+    /// Absent if nothing of ours is on the host. It changes nothing.
+    pub fn find(keep_assets: bool) -> Result<Option<Self>> {
+        let default = Layout::new(&Paths::default());
+        // The spare claims also name the folders, so a damaged pointer to them is no obstacle.
+        let located = state::locate().unwrap_or_else(|_| default.clone());
+        let claims = match claims::load(&located) {
+            Err(error) if error.is::<claims::Damaged>() => Some(assumed_claims(&located)?),
+            loaded => loaded?,
+        };
+        let mut layouts = vec![default];
+        if let Some(claims) = &claims {
+            for state in &claims.state_folders {
+                layouts
+                    .extend(claims.etcd_folders.iter().map(|etcd| Layout { state: state.clone(), etcd: etcd.clone() }));
+            }
+        } else if located.node_file().exists() {
+            layouts.push(located.clone());
+        }
+        layouts.dedup();
+        let found = Self { layouts, located, claims, keep_assets };
+        Ok(found.has_traces().then_some(found))
+    }
+
+    fn has_traces(&self) -> bool {
+        let holds_state = |layout: &Layout| names_in(&layout.state).iter().any(|name| self.is_doomed(layout, name));
+        self.claims.is_some()
+            || [RUN, LOCATION_FILE, UNIT_FILE, service::UNIT_LINK, CNI_CONFIG]
+                .iter()
+                .any(|path| Path::new(path).symlink_metadata().is_ok())
+            || names_in(Path::new(LOGS)).iter().any(|name| is_log(name))
+            || self.layouts.iter().any(holds_state)
+            || processes::any_running(&self.layouts)
+    }
+
+    fn is_doomed(&self, layout: &Layout, name: &str) -> bool {
+        is_state_entry(layout, name) && !(self.keep_assets && layout.state.join(name) == layout.store())
+    }
+
+    /// The folders whose content will be lost, for the operator to confirm.
+    pub fn data_folders(&self) -> Vec<PathBuf> {
+        let mut folders = Vec::new();
+        let ours = self.layouts.iter().rev().flat_map(|layout| [layout.state.as_path(), &layout.etcd]);
+        for folder in ours.chain(self.claims.iter().map(|_| Path::new(KUBELET_ROOT))).filter(|folder| folder.exists()) {
+            if !folders.iter().any(|listed| folder.starts_with(listed)) {
+                folders.push(folder.to_owned());
+            }
+        }
+        folders
+    }
+
+    /// Returns what could not be removed. Nothing is deleted while a process of ours may still write.
+    pub fn remove(self, tell: &mut dyn FnMut(Event)) -> Vec<anyhow::Error> {
+        let mut reset = Reset { shared: None, node: &self, tell, failures: Vec::new() };
+        if let Err(error) = reset.stop() {
+            return vec![error];
+        }
+        (reset.tell)(Event::Step("unmounting the pods' volumes"));
+        reset.attempt(Reset::unmount);
+        (reset.tell)(Event::Step("removing links and rules"));
+        reset.attempt(Reset::remove_rules);
+        reset.attempt(Reset::remove_links);
+        reset.attempt(Reset::restore_settings);
+        (reset.tell)(Event::Step("deleting files"));
+        reset.attempt(|_| service::remove_unit());
+        reset.attempt(Reset::remove_pod_cgroups);
+        reset.delete_files();
+        if reset.failures.is_empty() {
+            reset.attempt(Reset::forget);
+        }
+        reset.failures
+    }
+}
+
+/// What can be told without the record: which folders are in use, and whether the bridge is.
+fn assumed_claims(layout: &Layout) -> Result<Claims> {
+    let mut claims = Claims { version: VERSION, ..Claims::default() };
+    claims.state_folders.insert(layout.state.clone());
+    claims.etcd_folders.insert(layout.etcd.clone());
+    if Path::new(CNI_CONFIG).exists() {
+        claims.links.insert(BRIDGE.into());
+        let bridge = netlink::interfaces()?.into_iter().filter(|link| link.name == BRIDGE);
+        claims.pod_ranges.extend(bridge.flat_map(|link| link.addresses).map(|own| own.trunc()));
+    }
+    Ok(claims)
+}
+
+struct Reset<'a> {
+    node: &'a Installation,
+    /// The claims on what every Kubernetes node has in the same place, unless another installation has moved in.
+    shared: Option<&'a Claims>,
+    tell: &'a mut dyn FnMut(Event),
+    failures: Vec<anyhow::Error>,
+}
+
+impl Reset<'_> {
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = step(self) {
+            self.failures.push(error);
+        }
+    }
+
+    fn spare(&mut self, what: String) {
+        (self.tell)(Event::Spared(what));
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        (self.tell)(Event::Step("stopping the agent and the components"));
+        service::disable_unit()?;
+        processes::stop_components(&self.node.layouts)?;
+
+        let successor = match processes::any_kubelet() {
+            Some(kubelet) => Some(format!("another installation's {kubelet} is running")),
+            None => kubelet_folder_changed_hands(&names_in(Path::new(KUBELET_ROOT)))
+                .then(|| "another installation has moved in".into()),
+        };
+        match (&self.node.claims, successor) {
+            (Some(_), Some(why)) => {
+                self.spare(format!("{KUBELET_ROOT}, the pod network and kube-proxy's rules: {why}"))
+            }
+            (claims, _) => self.shared = claims.as_ref(),
+        }
+        if let Some(claims) = self.shared.filter(|claims| !claims.resetting) {
+            // A full disk is a reason to reset, and must not prevent one.
+            let _ = claims::save(&self.node.located, &Claims { resetting: true, ..claims.clone() });
+        }
+
+        (self.tell)(Event::Step("stopping the pods"));
+        processes::stop_pods(&self.node.layouts, self.shared.is_some()).context("nothing was deleted")
+    }
+
+    /// The last step: after it, nothing says that the host was ever a node.
+    fn forget(&mut self) -> Result<()> {
+        let node = self.node;
+        files::remove_file(Path::new(SPARE_COPY))?;
+        self.release_kubelet_folder()?;
+        self.prune();
+        for layout in &node.layouts {
+            files::remove_file(&layout.claims_file())?;
+        }
+        files::remove_file(Path::new(LOCATION_FILE))?;
+        self.prune();
+        let ours = node.layouts.iter().flat_map(|layout| [layout.state.as_path(), &layout.etcd]);
+        let mut left: Vec<_> = ours.chain([DEFAULT_STATE, LOGS].map(Path::new)).collect();
+        left.extend(self.shared.map(|_| Path::new(KUBELET_ROOT)));
+        left.sort();
+        left.dedup();
+        for folder in left {
+            let names: Vec<_> = names_in(folder).into_iter().filter(|name| name != "lost+found").collect();
+            if !names.is_empty() {
+                self.spare(format!("{}, which still holds {}", folder.display(), names.join(", ")));
+            }
+        }
+        Ok(())
+    }
+}

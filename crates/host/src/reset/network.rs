@@ -1,0 +1,71 @@
+//! Removes the pod network: rules, links and kernel settings.
+
+use anyhow::Result;
+use evenkeel_plan::{
+    network::ruleset,
+    reset::{self, Setting, rules},
+};
+
+use super::Reset;
+use crate::{
+    netlink,
+    network::{apply, legacy_iptables, open_legacy_forward_chain},
+    procfs, programs,
+};
+
+/// The whole ruleset. Without `nft` no node ever started here, or none of its rules can be reached.
+fn ruleset() -> Result<String> {
+    programs::find("nft").map_or(Ok(String::new()), |_| programs::run("nft", &["--handle", "list", "ruleset"]))
+}
+
+impl Reset<'_> {
+    pub(super) fn remove_rules(&mut self) -> Result<()> {
+        if let Some(claims) = self.shared {
+            let has_portmap =
+                ruleset::parse(&ruleset()?).iter().any(|chain| chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX));
+            let modern =
+                ["iptables-nft", "iptables"].into_iter().find(|name| has_portmap && programs::find(name).is_some());
+            for iptables in modern.into_iter().chain(legacy_iptables("nat")) {
+                if let Some(script) =
+                    rules::portmap_script(&programs::run(iptables, &["-w", "-t", "nat", "-S"])?, claims)
+                {
+                    programs::feed(&format!("{iptables}-restore"), &["-w", "--noflush"], &script)?;
+                }
+            }
+        }
+        if programs::find("nft").is_none() && self.node.claims.is_some() {
+            self.spare("any nftables rules, until the next boot: `nft` is not installed".into());
+        }
+        apply(&rules::nft_commands(&ruleset()?, self.shared))?;
+        open_legacy_forward_chain(None).map(drop)
+    }
+
+    pub(super) fn remove_links(&mut self) -> Result<()> {
+        let Some(claims) = self.shared else { return Ok(()) };
+        reset::links(claims, &netlink::interfaces()?).into_iter().try_for_each(netlink::delete_link)
+    }
+
+    pub(super) fn restore_settings(&mut self) -> Result<()> {
+        let Some(claims) = self.shared else { return Ok(()) };
+        let router = netlink::interfaces()?.into_iter().find(|link| link.routes_for_others).map(|link| link.name);
+        let translates =
+            |chain: &ruleset::Chain| chain.rules.iter().any(|rule| rule.text.to_lowercase().contains("masquerade"));
+        let chains = ruleset::parse(&ruleset()?);
+        let user =
+            router.or_else(|| chains.iter().find(|chain| translates(chain)).map(|chain| format!("the chain {chain}")));
+        for setting in reset::settings(claims, procfs::sysctl, user.is_some()) {
+            match setting {
+                // Where the setting cannot be written, as in a container, it was not we who changed it.
+                Setting::Restore { key, value } => {
+                    if let Err(error) = procfs::set_sysctl(key, value) {
+                        self.spare(format!("{key}: {error:#}"));
+                    }
+                }
+                Setting::StillNeeded { key } => {
+                    self.spare(format!("{key} at 1, which {} may rely on", user.as_deref().unwrap_or_default()));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! Ends our processes, and nobody else's.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::ErrorKind,
+    os::fd::OwnedFd,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_config::Component;
+use evenkeel_plan::{
+    layout::{AGENT_RECORD, Layout, process_record},
+    preflight::Holder,
+    reset::{Role, Running, descendants, role},
+};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::Reset;
+use crate::{
+    cgroups, facts, mounts, process,
+    procfs::{self, Stat},
+    programs,
+};
+
+/// Pods may be writing to volumes that outlast them. The components' own data is about to go, so they get none.
+const POD_GRACE: Duration = Duration::from_secs(5);
+/// Only a process that is stuck in the kernel outlasts it.
+const KILL_PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn any_running(layouts: &[Layout]) -> bool {
+    !Snapshot::take(layouts).roles.is_empty()
+}
+
+pub fn any_kubelet() -> Option<Holder> {
+    let mut all = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder);
+    all.find(|process| process.name == "kubelet" && procfs::is_native(process.pid))
+}
+
+/// Stops whatever could start a pod: the agent first, then the components, with or without their records.
+pub fn stop_components(layouts: &[Layout]) -> Result<()> {
+    let stop = |record: &Path| match process::recorded(record) {
+        Ok(Some(process)) => process.stop(Duration::ZERO),
+        _ => Ok(()),
+    };
+    stop(Path::new(AGENT_RECORD))?;
+    kill_all(layouts, |seen| seen.in_role(Role::Agent))?;
+    Component::ALL.into_iter().rev().try_for_each(|component| stop(&process_record(component)))?;
+    kill_all(layouts, |seen| seen.in_role(Role::Program))
+}
+
+/// Ends what runs below our shims and, if those are ours too, in the pods' cgroups. Then it ends the shims.
+pub fn stop_pods(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
+    let groups = if with_cgroups { cgroups::pod_groups(&mounts::list()?) } else { Vec::new() };
+    for group in &groups {
+        // On cgroup v1 a frozen process does not die. The file is absent in other hierarchies.
+        let _ = fs::write(group.join("freezer.state"), "THAWED");
+    }
+    let seen = Snapshot::take(layouts);
+    let shims = seen.in_role(Role::Shim);
+    let containers = seen.all.values().filter(|stat| shims.contains(&stat.parent));
+    signal_and_wait(containers, Signal::TERM, Instant::now() + POD_GRACE);
+    kill_all(layouts, |seen| {
+        let parents = seen.all.iter().map(|(pid, stat)| (*pid, stat.parent)).collect();
+        let mut pods = descendants(&seen.in_role(Role::Shim), &parents);
+        pods.extend(groups.iter().flat_map(|group| cgroups::members(group)));
+        pods
+    })?;
+    kill_all(layouts, |seen| seen.roles.keys().copied().collect())
+}
+
+/// Looks again until none is left, because a process may have forked since the last look.
+fn kill_all(layouts: &[Layout], choose: impl Fn(&Snapshot) -> BTreeSet<u32>) -> Result<()> {
+    let deadline = Instant::now() + KILL_PATIENCE;
+    loop {
+        let seen = Snapshot::take(layouts);
+        let doomed: Vec<_> = choose(&seen).iter().filter_map(|pid| seen.all.get(pid)).collect();
+        match doomed.first() {
+            None => return Ok(()),
+            Some(stuck) if Instant::now() > deadline => {
+                bail!("{} does not end although it was killed; `dmesg` may show a stuck disk", stuck.holder)
+            }
+            Some(_) => signal_and_wait(doomed.iter().copied(), Signal::KILL, deadline),
+        }
+    }
+}
+
+fn signal_and_wait<'a>(processes: impl Iterator<Item = &'a Stat> + Clone, signal: Signal, deadline: Instant) {
+    // One handle at a time, because there may be more processes than we can have open files.
+    for handle in processes.clone().filter_map(handle_of) {
+        let _ = pidfd_send_signal(&handle, signal);
+    }
+    for handle in processes.filter_map(handle_of) {
+        procfs::exits_within(&handle, deadline.saturating_duration_since(Instant::now()));
+    }
+}
+
+/// A handle on the very process that was seen, and not on a later one with its number.
+fn handle_of(seen: &Stat) -> Option<OwnedFd> {
+    let handle = pidfd_open(Pid::from_raw(seen.holder.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+    (procfs::stat(seen.holder.pid)?.started == seen.started).then_some(handle)
+}
+
+/// Every process but this one and process 1.
+struct Snapshot {
+    all: BTreeMap<u32, Stat>,
+    roles: BTreeMap<u32, Role>,
+}
+
+impl Snapshot {
+    fn take(layouts: &[Layout]) -> Self {
+        let resolve = |layout: &Layout| Layout { state: mounts::resolve(&layout.state), etcd: layout.etcd.clone() };
+        let layouts: Vec<_> = layouts.iter().map(resolve).collect();
+        let others = procfs::pids().filter(|pid| *pid != 1 && *pid != std::process::id());
+        let all: BTreeMap<_, _> = others.filter_map(|pid| Some((pid, procfs::stat(pid)?))).collect();
+        let judge = |pid: &u32| {
+            let program = fs::read_link(format!("/proc/{pid}/exe")).ok().filter(|_| procfs::is_native(*pid))?;
+            let program = program.to_string_lossy().trim_end_matches(" (deleted)").into();
+            let args = procfs::text(format!("/proc/{pid}/cmdline")).split('\0').map(String::from).collect();
+            Some((*pid, role(&Running { program, args }, &layouts)?))
+        };
+        Self { roles: all.keys().filter_map(judge).collect(), all }
+    }
+
+    fn in_role(&self, wanted: Role) -> BTreeSet<u32> {
+        self.roles.iter().filter(|(_, role)| **role == wanted).map(|(pid, _)| *pid).collect()
+    }
+}
+
+impl Reset<'_> {
+    pub(super) fn remove_pod_cgroups(&mut self) -> Result<()> {
+        if self.shared.is_none() {
+            return Ok(());
+        }
+        let mounts = mounts::list()?;
+        if facts::systemd_is_init() && !cgroups::pod_groups(&mounts).is_empty() {
+            programs::run("systemctl", &["stop", cgroups::POD_SLICE])?;
+        }
+        let deadline = Instant::now() + KILL_PATIENCE;
+        for group in cgroups::pod_groups(&mounts).iter().rev() {
+            loop {
+                match fs::remove_dir(group) {
+                    // The kernel lets go of a cgroup a moment after its last process has ended.
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
+                        thread::sleep(Duration::from_millis(10));
+                    }
+                    Err(error) if error.kind() == ErrorKind::NotFound => break,
+                    removed => {
+                        break removed.with_context(|| format!("cannot remove the cgroup {}", group.display()))?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! What a reset removes. Whatever cannot be shown to be ours stays.
+
+pub mod mounts;
+pub mod rules;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use evenkeel_config::Component;
+
+use crate::{
+    claims::{Claims, OPERATORS_KUBELET_ENTRIES, SPARE_COPY, SYSCTLS, state_entries},
+    layout::{CONTAINERD_SOCKET, Layout},
+    network::{BRIDGE_FILTERING, FORWARDING},
+    preflight::Interface,
+};
+
+/// What kubeadm writes in the kubelet's folder, and we never do.
+const KUBEADM_ENTRIES: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
+
+/// Someone cleared the kubelet's folder of our proof, and set up another node in it.
+pub fn kubelet_folder_changed_hands(names: &BTreeSet<String>) -> bool {
+    !names.iter().any(|name| Path::new(SPARE_COPY).ends_with(name))
+        && KUBEADM_ENTRIES.iter().any(|name| names.contains(*name))
+}
+
+pub fn is_kubelets_entry(name: &str) -> bool {
+    !OPERATORS_KUBELET_ENTRIES.contains(&name) && !KUBEADM_ENTRIES.contains(&name)
+}
+
+/// One of our entries in a state folder, a half-written one, or a file that was set aside.
+pub fn is_state_entry(layout: &Layout, name: &str) -> bool {
+    let name = name.strip_prefix('.').and_then(|name| name.strip_suffix(".evenkeel-new")).unwrap_or(name);
+    let set_aside = |ours: &str| ours.ends_with(".json") && name.starts_with(&format!("{ours}.damaged"));
+    state_entries(layout).iter().any(|ours| ours == name || set_aside(ours))
+}
+
+pub fn is_containerd_entry(name: &str) -> bool {
+    name.starts_with("io.containerd.") || name == "tmpmounts"
+}
+
+/// The log folder may be a link to a place where others log too.
+pub fn is_log(name: &str) -> bool {
+    let mut writers = Component::ALL.map(Component::name).into_iter().chain(["agent", "audit"]);
+    writers.any(|writer| name.trim_start_matches('.').starts_with(writer))
+}
+
+/// A process of the host itself, outside any container.
+#[derive(Clone, Debug, Default)]
+pub struct Running {
+    pub program: PathBuf,
+    pub args: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Agent,
+    /// A component, or something that one runs.
+    Program,
+    /// Its descendants are a pod.
+    Shim,
+}
+
+/// What a process is to us, judged without its record, which may be lost. The layouts' links must be resolved.
+pub fn role(process: &Running, layouts: &[Layout]) -> Option<Role> {
+    let name = process.program.file_name()?.to_str()?;
+    let serves_us = process.args.windows(2).any(|pair| pair[0] == "-address" && pair[1] == CONTAINERD_SOCKET);
+    let is_agent = |layout: &Layout| process.program == layout.agent_program();
+    let is_stored = |layout: &Layout| process.program.starts_with(layout.store().join("sha256"));
+    if name.starts_with("containerd-shim") {
+        serves_us.then_some(Role::Shim)
+    } else if layouts.iter().any(is_agent) {
+        process.args.get(1).is_some_and(|command| command == "agent").then_some(Role::Agent)
+    } else {
+        // kubectl may be talking to another cluster.
+        (name != "kubectl" && layouts.iter().any(is_stored)).then_some(Role::Program)
+    }
+}
+
+/// Everything below `ancestors`, given each process's parent.
+pub fn descendants(ancestors: &BTreeSet<u32>, parents: &BTreeMap<u32, u32>) -> BTreeSet<u32> {
+    let line = |pid: u32| std::iter::successors(parents.get(&pid), |pid| parents.get(pid)).take(parents.len());
+    parents.keys().copied().filter(|pid| line(*pid).any(|above| ancestors.contains(above))).collect()
+}
+
+/// The file name of a shim's socket, which containerd derives from its own address and the task.
+pub fn shim_socket_name(namespace: &str, id: &str) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, format!("{CONTAINERD_SOCKET}/{namespace}/{id}").as_bytes()))
+}
+
+/// Our links and the pods' ends of them, pods first. A link with an address outside our ranges has a new owner.
+pub fn links<'a>(claims: &Claims, interfaces: &'a [Interface]) -> Vec<&'a Interface> {
+    let in_range = |link: &Interface| {
+        link.addresses.iter().all(|own| claims.pod_ranges.iter().any(|range| range.contains(&own.addr())))
+    };
+    let ours: Vec<_> = interfaces.iter().filter(|link| claims.links.contains(&link.name) && in_range(link)).collect();
+    let pods =
+        interfaces.iter().filter(|link| link.veth && ours.iter().any(|bridge| link.bridge == Some(bridge.index)));
+    pods.chain(ours.iter().copied()).collect()
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Setting<'a> {
+    Restore {
+        key: &'a str,
+        value: &'a str,
+    },
+    /// Something that came after us, such as Docker, may rely on it.
+    StillNeeded {
+        key: &'a str,
+    },
+}
+
+/// The settings that still have the value that running a node gave them. One that was changed since is left alone.
+pub fn settings<'a>(claims: &'a Claims, now: impl Fn(&str) -> Option<String>, others_route: bool) -> Vec<Setting<'a>> {
+    let decide = |(key, ours): (&'a str, &str)| {
+        let value =
+            claims.earlier_sysctls.get(key).filter(|earlier| *earlier != ours && now(key).as_deref() == Some(ours))?;
+        let needed = others_route && [FORWARDING, BRIDGE_FILTERING].contains(&key);
+        Some(if needed { Setting::StillNeeded { key } } else { Setting::Restore { key, value } })
+    };
+    SYSCTLS.into_iter().filter_map(decide).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::preflight::tests::{interface, names};
+
+    fn layout() -> Layout {
+        Layout { state: "/data".into(), etcd: "/data/etcd".into() }
+    }
+
+    #[test]
+    fn dockers_processes_are_not_ours() {
+        let of = |program: &str, args: &[&str]| {
+            let args = [program].iter().chain(args).map(ToString::to_string).collect();
+            role(&Running { program: program.into(), args }, &[layout()])
+        };
+        let shim = "/usr/bin/containerd-shim-runc-v2";
+        assert_eq!(of(shim, &["-address", CONTAINERD_SOCKET]), Some(Role::Shim));
+        assert_eq!(of(shim, &["-address", "/run/containerd/containerd.sock"]), None);
+        assert_eq!(of("/usr/bin/ctr", &["-address", CONTAINERD_SOCKET]), None);
+        assert_eq!(of("/usr/bin/containerd", &[]), None);
+        assert_eq!(of("/data/assets/sha256/ab/containerd", &[]), Some(Role::Program));
+        assert_eq!(of("/data/assets/sha256/ab/kubectl", &[]), None);
+        assert_eq!(of("/data/agent/evenkeel", &["agent"]), Some(Role::Agent));
+        assert_eq!(of("/data/agent/evenkeel", &["reset"]), None);
+    }
+
+    #[test]
+    fn descendants_are_found_at_any_depth_even_if_a_reused_pid_makes_a_loop() {
+        let parents = [(10, 1), (11, 10), (12, 11), (20, 1), (30, 31), (31, 30)].into();
+        assert_eq!(descendants(&[10].into(), &parents), [11, 12].into());
+    }
+
+    #[test]
+    fn only_our_names_go_from_a_state_folder() {
+        for ours in ["pki", "agent", "node.json", ".node.json.evenkeel-new"] {
+            assert!(is_state_entry(&layout(), ours), "{ours}");
+        }
+        for theirs in ["photos", "images", "pki.backup", "node.json.bak", "lost+found"] {
+            assert!(!is_state_entry(&layout(), theirs), "{theirs}");
+        }
+    }
+
+    #[test]
+    fn the_kubelets_folder_is_ours_until_kubeadm_replaces_our_proof() {
+        assert!(!kubelet_folder_changed_hands(&names(&["pods"])));
+        assert!(!kubelet_folder_changed_hands(&names(&["config.yaml", "evenkeel-claims.json"])));
+        assert!(kubelet_folder_changed_hands(&names(&["config.yaml", "pods"])));
+    }
+
+    #[test]
+    fn a_bridge_goes_with_its_pods_unless_it_has_a_new_owner() {
+        let pod_ranges = ["10.244.0.0/16".parse().unwrap()].into();
+        let claims = Claims { links: names(&["cni0"]), pod_ranges, ..Claims::default() };
+        let removed = |address| {
+            let veth = |name: &str, bridge| Interface { name: name.into(), veth: true, bridge, ..Interface::default() };
+            let all =
+                [Interface { index: 5, ..interface("cni0", address) }, veth("pod", Some(5)), veth("docker", Some(6))];
+            links(&claims, &all).iter().map(|link| link.name.clone()).collect::<Vec<_>>()
+        };
+        assert_eq!(removed("10.244.0.1/24"), ["pod", "cni0"]);
+        assert!(removed("10.42.0.1/24").is_empty());
+    }
+
+    #[test]
+    fn a_setting_is_restored_unless_it_was_changed_since_or_others_need_it() {
+        let earlier_sysctls = [FORWARDING, "kernel.panic"].map(|key| (key.into(), "0".into())).into();
+        let claims = Claims { earlier_sysctls, ..Claims::default() };
+        let now = |key: &str| Some(if key == FORWARDING { "1" } else { "30" }.into());
+        assert_eq!(settings(&claims, now, false), [Setting::Restore { key: FORWARDING, value: "0" }]);
+        assert_eq!(settings(&claims, now, true), [Setting::StillNeeded { key: FORWARDING }]);
+    }
+}
