@@ -49,7 +49,7 @@ pub fn start_and_listen(command: &mut Command) -> Result<Option<Child>> {
     Ok(Some(child))
 }
 
-/// Tells the starter that this process is ready. A starter that has been killed since is no reason to stop.
-pub fn announce() {
-    let _ = io::stdout().write_all(b"ready\n");
+/// Tells the starter that this process is ready, and says whether the starter is still there to hear it.
+pub fn announce() -> bool {
+    io::stdout().write_all(b"ready\n").is_ok()
 }

@@ -35,7 +35,9 @@ pub fn keep(folder: &Folder, spec: Spec, owner: Option<u32>, has_own_scope: bool
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
     let _uplink = network::become_switch(&spec)?;
     folder.save(&Record { version: RECORD_VERSION, spec, api_port: listener.local_addr()?.port(), cgroups })?;
-    daemon::announce();
+    if !daemon::announce() {
+        return lab::remove(folder);
+    }
 
     let Some(owner) = owner else { forward(&listener, folder) };
     let forwarded = folder.clone();

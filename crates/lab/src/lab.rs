@@ -80,9 +80,11 @@ impl Lab {
 
     /// Removes the lab with its disks, whatever state it is in, and says whether there was one.
     pub fn remove(name: &Name) -> Result<bool> {
-        let folder = Labs::locate()?.folder(name);
+        let labs = Labs::locate()?;
+        let folder = labs.folder(name);
         let exists = folder.0.symlink_metadata().is_ok_and(|found| found.is_dir());
         if exists {
+            let _lock = labs.lock()?;
             remove(&folder)?;
         }
         Ok(exists)
@@ -171,13 +173,14 @@ fn start_keeper(folder: &Folder, program: &Path, spec: Spec, owner: Option<u32>)
 }
 
 pub(crate) fn remove(folder: &Folder) -> Result<()> {
-    // Without a record no host was ever started; if it is damaged, the hosts still end with the keeper.
-    if let Ok(record) = folder.record() {
-        hosts(folder, &record).iter().try_for_each(Host::power_off)?;
-    }
+    // The keeper goes first, so that no host can start meanwhile.
     if let Some(keeper) = claim::holder(&folder.keeper_claim())?.filter(|keeper| keeper.pid != process::id()) {
         keeper.kill()?;
         wait::until("the lab's keeper to end", || Ok(!claim::is_held(&folder.keeper_claim())?))?;
+    }
+    // Without a record no host was ever started; if it is damaged, the hosts end with the keeper.
+    if let Ok(record) = folder.record() {
+        hosts(folder, &record).iter().try_for_each(Host::power_off)?;
     }
     mounts::remove_tree(&folder.0)
 }
