@@ -20,7 +20,11 @@ enum Task {
     /// Run the tests
     Test(test::Args),
     /// Prepare what the tests need, and print their environment for a shell to evaluate
-    Env,
+    Env {
+        /// Also prepare for the long variations
+        #[arg(long)]
+        all: bool,
+    },
     /// Measure `up` against kubeadm, the time to report a bad flag, and the idle agent's memory
     Bench(bench::Args),
     /// The part of `bench` that needs root
@@ -32,7 +36,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test(args) => args.run(),
-        Task::Env => test::print_environment(),
+        Task::Env { all } => test::print_environment(all),
         Task::Bench(args) => args.run(),
         Task::Measure(setup) => setup.measure(),
     };

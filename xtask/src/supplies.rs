@@ -17,6 +17,8 @@ use crate::{
 };
 
 pub const BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE";
+pub const OLDER_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_33";
+const OLDER_KUBERNETES: &str = "1.33.4";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
 const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -53,19 +55,28 @@ fn given(variable: &str) -> Result<Option<PathBuf>> {
 }
 
 pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
-    if let Some(bundle) = given(BUNDLE_VARIABLE)? {
-        return Ok(bundle);
-    }
+    given(BUNDLE_VARIABLE)?.map_or_else(|| make_bundle(evenkeel, None), Ok)
+}
+
+/// A bundle of the Kubernetes minor version before the default one.
+pub fn older_bundle(evenkeel: &Path) -> Result<PathBuf> {
+    given(OLDER_BUNDLE_VARIABLE)?.map_or_else(|| make_bundle(evenkeel, Some(OLDER_KUBERNETES)), Ok)
+}
+
+fn make_bundle(evenkeel: &Path, kubernetes: Option<&str>) -> Result<PathBuf> {
     let from_packages = machine::has_apt() && machine::has_micromamba();
     let source = if from_packages { "packages" } else { "upstream" };
     // A change to the code that makes bundles must be tested with a bundle that it made.
     let mut code = DefaultHasher::new();
     hash_tree(&cargo::workspace().join("crates/assets/src"), &mut code)?;
-    cached(&format!("{source}-{:016x}.bundle", code.finish()), |scratch| {
+    cached(&format!("{source}-{}-{:016x}.bundle", kubernetes.unwrap_or("default"), code.finish()), |scratch| {
         remove_old_bundles()?;
         let output = scratch.join("bundle");
-        let make =
-            || Command::new(evenkeel).args(["assets", "bundle", "--source", source, "--output"]).arg(&output).run();
+        let make = || {
+            let mut command = Command::new(evenkeel);
+            command.args(["assets", "bundle", "--source", source, "--output"]).arg(&output);
+            command.args(kubernetes.map(|version| format!("--kubernetes={version}"))).run()
+        };
         if from_packages { machine::with_apt_lists(make) } else { make() }?;
         Ok(output)
     })

@@ -8,7 +8,7 @@ use crate::{
     cargo::{self, Built},
     machine,
     shell::{Run, quote, root_prefix},
-    supplies::{self, BUNDLE_VARIABLE, TOOLS_VARIABLE},
+    supplies::{self, BUNDLE_VARIABLE, OLDER_BUNDLE_VARIABLE, TOOLS_VARIABLE},
 };
 
 /// These test programs boot lab hosts, so they need root and much of the machine.
@@ -26,17 +26,21 @@ pub struct Args {
     filter: Option<String>,
 }
 
-type Environment = [(&'static str, PathBuf); 2];
+type Environment = Vec<(&'static str, PathBuf)>;
 
-fn prepare() -> Result<(Built, Environment)> {
+fn prepare(all: bool) -> Result<(Built, Environment)> {
     machine::install(&[machine::LAB, machine::TESTS])?;
     let built = Built::by("test", &["--workspace", "--no-run"])?;
-    let environment = [(BUNDLE_VARIABLE, supplies::bundle(&built.evenkeel()?)?), (TOOLS_VARIABLE, supplies::tools()?)];
+    let evenkeel = built.evenkeel()?;
+    let mut environment = vec![(BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?), (TOOLS_VARIABLE, supplies::tools()?)];
+    if all {
+        environment.push((OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?));
+    }
     Ok((built, environment))
 }
 
-pub fn print_environment() -> Result<()> {
-    for (name, value) in prepare()?.1 {
+pub fn print_environment(all: bool) -> Result<()> {
+    for (name, value) in prepare(all)?.1 {
         println!("export {name}={}", quote(value));
     }
     Ok(())
@@ -44,7 +48,7 @@ pub fn print_environment() -> Result<()> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let (built, environment) = prepare()?;
+        let (built, environment) = prepare(self.all)?;
         if let Some(filter) = &self.filter {
             let listed = self.cargo_test(&["--quiet".into()], &environment).arg("--list").read()?;
             ensure!(listed.lines().any(|line| line.ends_with(": test")), "no test has `{filter}` in its name");

@@ -13,14 +13,14 @@ use crate::shell::Run;
 
 const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
-/// Writes `archive`, an image with these programs in `/bin` and the libraries that they need.
+/// Writes `archive`, an image with these programs in `/usr/local/bin` and the libraries that they need.
 pub fn pack(archive: &Path, name: &str, programs: &[PathBuf], entrypoint: &[&str]) -> Result<()> {
     let work = archive.with_extension("work");
     let root = work.join("root");
     // ldd names no loader for a position-independent Go program, which needs one all the same.
     let mut files = libraries("/bin/sh".as_ref());
     for program in programs {
-        copy(program, &root.join("bin").join(program.file_name().context("a program has no name")?))?;
+        copy(program, &root.join("usr/local/bin").join(program.file_name().context("a program has no name")?))?;
         files.extend(libraries(program));
     }
     for library in files {
@@ -36,7 +36,7 @@ pub fn pack(archive: &Path, name: &str, programs: &[PathBuf], entrypoint: &[&str
     let config = json!({
         "architecture": ARCH,
         "os": "linux",
-        "config": {"Entrypoint": entrypoint, "Env": ["PATH=/bin"]},
+        "config": {"Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin"]},
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", sum.split(' ').next().unwrap_or_default())]},
     });
     let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);

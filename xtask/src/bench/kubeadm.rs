@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use evenkeel_lab::Host;
 use serde_json::Value;
 
@@ -85,8 +85,10 @@ pub fn time_until_dns_answers(host: &Host) -> Result<Duration> {
         if let Some(ended) = init.take_if(|init| init.has_ended().unwrap_or(true)) {
             ended.wait()?.success()?;
         }
-        let printed = || init.as_ref().map(|init| init.stdout() + &init.stderr()).unwrap_or_default();
-        ensure!(start.elapsed() < PATIENCE, "kubeadm's cluster DNS never answered\n{}", printed());
+        if start.elapsed() > PATIENCE {
+            let pods = host.sh("kubectl --kubeconfig /etc/kubernetes/admin.conf get pods --all-namespaces")?;
+            bail!("kubeadm's cluster DNS never answered\n{pods}");
+        }
         thread::sleep(QUERY_INTERVAL);
     }
     Ok(start.elapsed())

@@ -22,7 +22,7 @@ use crate::{
 };
 
 const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,30 +69,28 @@ impl Setup {
         let mut figures = report::Figures::default();
         // In turns, so that whatever else the machine does weighs on both.
         for run in 1..=self.runs {
-            let (lab, host) = self.fresh_host()?;
-            let ours = evenkeel::time_up(&host)?;
+            let timed = |name: &str, time: fn(&Host) -> Result<Duration>| -> Result<_> {
+                let lab = self.fresh_lab()?;
+                let taken = time(&lab.host(1)?)?;
+                eprintln!("run {run}: {name} {:.1} s", taken.as_secs_f64());
+                Ok((taken, lab))
+            };
+            figures.kubeadm.push(timed("kubeadm", kubeadm::time_until_dns_answers)?.0);
+            let (taken, lab) = timed("evenkeel", evenkeel::time_up)?;
+            figures.evenkeel.push(taken);
             if run == self.runs {
-                figures.idle_pss_kib = evenkeel::idle_pss_kib(&host)?;
+                figures.idle_pss_kib = evenkeel::idle_pss_kib(&lab.host(1)?)?;
             }
-            drop(lab);
-            let (_lab, host) = self.fresh_host()?;
-            let theirs = kubeadm::time_until_dns_answers(&host)?;
-            eprintln!("run {run}: evenkeel {:.1} s, kubeadm {:.1} s", ours.as_secs_f64(), theirs.as_secs_f64());
-            figures.evenkeel.push(ours);
-            figures.kubeadm.push(theirs);
         }
-        let (_lab, host) = self.fresh_host()?;
-        figures.bad_flags = evenkeel::time_bad_flags(&host)?;
+        figures.bad_flags = evenkeel::time_bad_flags(&self.fresh_lab()?.host(1)?)?;
         print!("{}", figures.table());
         ensure!(figures.meet_all_goals(), "a goal was missed");
         Ok(())
     }
 
-    fn fresh_host(&self) -> Result<(Lab, Host)> {
+    fn fresh_lab(&self) -> Result<Lab> {
         let shares = vec![Share::read_only(&self.bundle, BUNDLE_IN_HOST), Share::read_only(&self.kit, kubeadm::KIT)];
-        let lab = Lab::temporary(&self.program, &Spec { init: Init::Systemd, shares, ..Spec::default() })?;
-        let host = lab.host(1)?;
-        Ok((lab, host))
+        Lab::temporary(&self.program, &Spec { init: Init::Systemd, shares, ..Spec::default() })
     }
 }
 
