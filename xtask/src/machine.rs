@@ -16,6 +16,8 @@ pub const TESTS: &[Need] = &[
     Need("slirp4netns", "slirp4netns", "slirp4netns"),
     Need("ps", "procps", "procps-ng"),
     Need("script", "bsdutils", "util-linux-script"),
+    Need("iptables-legacy", "iptables", "iptables-legacy"),
+    Need("iptables-nft", "iptables", "iptables-nft"),
     Need("curl", "curl", "curl"),
     Need("openssl", "openssl", "openssl"),
 ];

@@ -1,0 +1,85 @@
+//! Pods reach the world and the world reaches host ports, whatever is done to the host's rules.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    time::Duration,
+};
+
+use evenkeel_lab::{Init, SWITCH};
+use serde_json::{Value, json};
+
+use crate::{
+    fixtures::{BUSYBOX, pod},
+    harness::{Node, eventually, finish, scenarios},
+};
+
+const HOST_PORT: u16 = 8088;
+const REPLY_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The pod `door`, which answers on a port of its host.
+pub fn door() -> Value {
+    let mut door = pod("door", BUSYBOX, "echo welcome > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
+    door["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": HOST_PORT}]);
+    door
+}
+
+#[test]
+fn pods_and_the_outside_reach_each_other() {
+    let node = Node::boot(Init::Plain).with_busybox();
+    node.up("");
+    node.apply(&door().to_string());
+    scenarios!(
+        node,
+        a_host_port_answers_the_outside,
+        the_outside_sees_the_nodes_address,
+        rules_and_settings_are_repaired,
+        a_forward_policy_of_drop_is_no_obstacle,
+    );
+}
+
+pub fn a_host_port_answers_the_outside(node: &Node) {
+    let address = (node.host.address(), HOST_PORT).into();
+    let fetch = || {
+        let mut stream = TcpStream::connect_timeout(&address, REPLY_PATIENCE)?;
+        stream.set_read_timeout(Some(REPLY_PATIENCE))?;
+        stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).map(|_| answer)
+    };
+    let answer = eventually("the host port to answer", || node.lab.on_switch(fetch).unwrap());
+    assert!(answer.ends_with("welcome\n"), "{answer}");
+}
+
+fn the_outside_sees_the_nodes_address(node: &Node) {
+    let listener = node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap();
+    listener.set_nonblocking(true).unwrap();
+    node.kubectl("wait --for=condition=Ready pod/door");
+    let client =
+        node.start(&format!("evenkeel kubectl exec door -- wget -qO- http://{}", listener.local_addr().unwrap()));
+    let (connection, peer) = eventually("the pod to connect", || listener.accept());
+    drop(connection);
+    finish(client);
+    assert_eq!(peer.ip(), node.host.address());
+}
+
+fn rules_and_settings_are_repaired(node: &Node) {
+    let list = "nft list table ip evenkeel";
+    node.sh(&format!("{list} > table"));
+    for damage in ["delete table ip evenkeel", "flush table ip evenkeel", "insert rule ip evenkeel postrouting return"]
+    {
+        node.sh(&format!("nft {damage}; echo 0 > /proc/sys/net/ipv4/ip_forward"));
+        node.until(&format!("{list} | diff table -; grep 1 /proc/sys/net/ipv4/ip_forward"));
+    }
+    the_outside_sees_the_nodes_address(node);
+}
+
+/// Each of the three can drop a packet that the others accept.
+fn a_forward_policy_of_drop_is_no_obstacle(node: &Node) {
+    node.sh("iptables-nft -P FORWARD DROP
+        iptables-legacy -P FORWARD DROP
+        nft 'add table inet site; add chain inet site out { type filter hook forward priority 0; policy drop; }'");
+    a_host_port_answers_the_outside(node);
+    the_outside_sees_the_nodes_address(node);
+    assert_eq!(node.sh("iptables-nft -S FORWARD | grep -c evenkeel-pods"), "2", "iptables must still list its chain");
+}

@@ -1,0 +1,147 @@
+//! `reset` leaves the host as `up` found it, and spares whatever is not ours.
+
+use evenkeel_lab::Init;
+use serde_json::json;
+
+use crate::{
+    footprint::Footprint,
+    harness::{Node, expect, finish},
+    pod_network::{a_host_port_answers_the_outside, door},
+};
+
+const RESET: &str = "evenkeel reset --yes";
+
+/// What Docker, Podman and an operator leave on a host, in the very places that we use too.
+fn add_neighbours(node: &Node) {
+    for file in [
+        "/opt/cni/bin/theirs",
+        "/etc/cni/net.d/87-podman.conflist",
+        "/var/lib/cni/results/podman-1-eth0",
+        "/var/lib/kubelet/config.json",
+        "/run/containerd/s/theirs",
+        "/srv/volume/inner/data",
+    ] {
+        node.host.write(file, "{}").unwrap();
+    }
+    node.sh("iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -i docker0 -j ACCEPT; iptables-legacy -P FORWARD DROP
+        mkdir /srv/volume/inner/disk; mount -t tmpfs tmpfs /srv/volume/inner/disk; echo kept > /srv/volume/inner/disk/data
+        cp /bin/bash /srv/containerd-shim-runc-v2; mkfifo /srv/never
+        setsid -f /srv/containerd-shim-runc-v2 -c 'read < /srv/never' -address /run/containerd/containerd.sock &> /dev/null");
+}
+
+/// Runs a pod with a host port, a token, a persistent volume and a sub-path of it with a mount inside.
+fn run_workload(node: &Node) {
+    let size = json!({"storage": "1Mi"});
+    let host = json!({"key": "kubernetes.io/hostname", "operator": "Exists"});
+    let volume = json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "data"}, "spec": {
+        "capacity": size, "accessModes": ["ReadWriteOnce"], "local": {"path": "/srv/volume"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [host]}]}},
+    }});
+    let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": {
+        "accessModes": ["ReadWriteOnce"], "resources": {"requests": size},
+    }});
+    let mut pod = door();
+    pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data", "subPath": "inner"}]);
+    node.sh("mkdir -p /srv/volume/inner");
+    node.apply(&json!({"apiVersion": "v1", "kind": "List", "items": [volume, claim, pod]}).to_string());
+    a_host_port_answers_the_outside(node);
+}
+
+#[test]
+fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    add_neighbours(&node);
+    let before = Footprint::of(&node);
+    node.up("");
+    run_workload(&node);
+
+    expect(node.run("evenkeel reset"), 2, &["--yes"]);
+    expect(node.run("echo no | script -qec 'evenkeel reset' /dev/null"), 2, &["/var/lib/evenkeel", "not confirmed"]);
+    assert!(node.status().healthy);
+
+    expect(node.run("echo yes | script -qec 'evenkeel reset' /dev/null"), 0, &["kept the data of the volume"]);
+    before.await_on(&node);
+    assert_eq!(node.sh("cat /srv/volume/inner/disk/data"), "kept");
+    expect(node.run(RESET), 0, &["nothing to reset"]);
+    before.await_on(&node);
+    node.up("");
+}
+
+#[test]
+fn mounted_volumes_are_spared_and_up_works_around_them() {
+    let node = Node::boot(Init::Plain);
+    let before = Footprint::of(&node);
+    node.up("");
+    // The bind mount is of the file system that it is on, and the one in memory would not survive unmounting.
+    let (bound, memory) = ("/var/lib/kubelet/plugins/by hand/volume", "/var/lib/evenkeel/containerd/memory");
+    node.sh(&format!(
+        "mkdir -p /root/volume '{bound}' {memory}
+        mount --bind /root/volume '{bound}'; mount -t tmpfs tmpfs {memory}
+        echo kept | tee '{bound}/data' {memory}/data
+        ln -s /root/volume /var/lib/kubelet/link"
+    ));
+    let both = format!("cat '{bound}/data' {memory}/data");
+
+    expect(node.run(&format!("{RESET} --keep-assets")), 0, &[&format!("kept the mount at {bound}"), memory]);
+    assert_eq!(node.sh(&both), "kept\nkept");
+    assert_eq!(node.sh("ls /var/lib/evenkeel"), "assets\ncontainerd");
+    node.up("");
+    assert_eq!(node.sh(&both), "kept\nkept");
+
+    node.sh(&format!("umount '{bound}' {memory}; rm -r /var/lib/kubelet/plugins/by*; {RESET}"));
+    assert_eq!(node.sh("cat /root/volume/data"), "kept");
+    // The kubelet's folder held a volume at the second `up`, so it was not ours to remove.
+    node.sh("rmdir /var/lib/kubelet");
+    before.await_on(&node);
+}
+
+#[test]
+fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() {
+    let node = Node::boot(Init::Plain).with_busybox();
+    node.sh("mkdir -p /data /fast /srv/volume/inner; mount -t tmpfs -o size=3g tmpfs /fast; touch /data/photos /fast/snapshot.db");
+    let before = Footprint::of(&node);
+    let config = "kind: Node\npaths: {state: /data, etcd: /fast}";
+    node.up(config);
+    run_workload(&node);
+    node.sh(&format!(
+        "kill -9 {}; rm -r /run/evenkeel/processes
+        truncate -s 0 /data/*.json /var/lib/evenkeel/location.json",
+        node.status().agent.pid
+    ));
+
+    let killed = node.start(&format!(
+        "mkfifo steps; {RESET} 2> steps & exec 3< steps; grep -q 'stopping the pods' <&3; kill -9 $!; wait $!"
+    ));
+    expect(finish(killed), 137, &[]);
+    node.sh("rm /var/lib/evenkeel/location.json");
+    expect(node.try_up(config), 1, &["a reset of this node did not finish"]);
+    node.sh(RESET);
+    before.await_on(&node);
+}
+
+#[test]
+#[ignore = "founds a cluster for each moment"]
+fn a_reset_can_be_killed_at_each_step_or_follow_a_power_cut() {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    add_neighbours(&node);
+    let before = Footprint::of(&node);
+    for step in ["stopping the agent", "unmounting", "removing links", "deleting files"] {
+        node.up("");
+        run_workload(&node);
+        node.run(&format!(
+            "rm -f steps; mkfifo steps; {RESET} 2> steps & exec 3< steps; grep -q '{step}' <&3; kill -9 $!; wait $!"
+        ));
+        node.sh(RESET);
+        before.await_on(&node);
+    }
+
+    node.host.power_off().unwrap();
+    node.host.power_on().unwrap();
+    let before = Footprint::of(&node);
+    node.up("");
+    node.host.power_off().unwrap();
+    node.host.power_on().unwrap();
+    node.sh(&format!("systemctl is-system-running --wait || true; {RESET}"));
+    before.await_on(&node);
+}
