@@ -26,7 +26,8 @@ pub fn install_unit(layout: &Layout) -> Result<bool> {
         files::remove_file(link)?;
         symlink(UNIT_FILE, link).and_then(|()| files::sync_parent(link)).context("cannot enable the unit")?;
     }
-    if written || !enabled {
+    // A reload takes long, and systemd reads a new unit by itself when it is first asked about it.
+    if written && (property("LoadState")? != "loaded" || property("NeedDaemonReload")? != "no") {
         programs::run("systemctl", &["daemon-reload"])?;
     }
     Ok(written || !enabled)
@@ -45,8 +46,7 @@ pub fn restart_unit() -> Result<()> {
 pub fn disable_unit() -> Result<()> {
     files::remove_file(Path::new(UNIT_LINK))?;
     // systemd may still run a unit whose file is gone, and refuses to stop one that it does not know.
-    let state = || programs::run("systemctl", &["show", "--property=ActiveState", UNIT_NAME]);
-    if systemd_is_init() && state()?.trim() != "ActiveState=inactive" {
+    if systemd_is_init() && property("ActiveState")? != "inactive" {
         run_job("stop")?;
     }
     Ok(())
@@ -56,11 +56,16 @@ pub fn remove_unit() -> Result<()> {
     files::remove_file(Path::new(UNIT_FILE))?;
     files::remove_file(&files::temporary_beside(Path::new(UNIT_FILE)))?;
     if systemd_is_init() {
-        // It fails unless the unit had.
+        // These fail unless something that a component started is left in the unit's cgroup, or the unit has failed.
+        let _ = programs::run("systemctl", &["kill", "--signal=KILL", UNIT_NAME]);
         let _ = programs::run("systemctl", &["reset-failed", UNIT_NAME]);
         programs::run("systemctl", &["daemon-reload"])?;
     }
     Ok(())
+}
+
+fn property(name: &str) -> Result<String> {
+    Ok(programs::run("systemctl", &["show", "--value", "--property", name, UNIT_NAME])?.trim().into())
 }
 
 fn run_job(verb: &str) -> Result<()> {

@@ -68,7 +68,7 @@ impl Reset<'_> {
         for layout in &node.layouts {
             // These two may be disks of their own, which clearing the state folder would not enter.
             self.clear(&layout.etcd, |name| ETCD_ENTRIES.contains(&name));
-            self.clear(&layout.containerd_root(), is_containerd_entry);
+            self.clear(layout.containerd_root(), is_containerd_entry);
         }
         for layout in &node.layouts {
             let keep = |path: PathBuf| {
