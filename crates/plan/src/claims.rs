@@ -38,7 +38,7 @@ const FIXED_FOLDERS: [&str; 7] = [
 
 /// What an operator or a package, and never the kubelet, puts in the kubelet's folder.
 pub const OPERATORS_KUBELET_ENTRIES: [&str; 4] = ["config.json", "seccomp", ".kubelet-keep", "lost+found"];
-pub const ETCD_ENTRIES: [&str; 1] = ["member"];
+pub const ETCD_ENTRIES: [&str; 2] = ["member", crate::etcd_data::UNFINISHED];
 
 /// The settings that we, the kubelet or kube-proxy change, each with the value that it gets.
 pub const SYSCTLS: [(&str, &str); 10] = [

@@ -2,10 +2,20 @@
 
 pub mod assets;
 pub mod claims;
+pub mod diagnose;
+pub mod etcd_data;
 pub mod identity;
 pub mod layout;
 pub mod network;
+pub mod node_object;
+pub mod node_state;
+pub mod objects;
 pub mod platform;
 pub mod preflight;
+pub mod ranges;
+pub mod record;
+pub mod render;
 pub mod reset;
+pub mod stages;
+pub mod status;
 pub mod supervise;

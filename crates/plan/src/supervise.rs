@@ -184,7 +184,7 @@ impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Held => "the operator stopped it",
-            Self::Asked => "the operator asked for a restart",
+            Self::Asked => "a restart was asked for",
             Self::Outdated => "its program or its settings changed",
             Self::Frozen => "it neither answers nor uses any CPU",
             Self::Sick => "it keeps failing its health check",

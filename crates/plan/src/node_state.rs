@@ -1,0 +1,344 @@
+//! What a node stores about itself, and how a new config becomes a generation.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use evenkeel_config::{Component, Config, Node, Origins, Problem, SourceName};
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    assets::{AssetRequest, AssetSet, Program, Source},
+    diagnose::Diagnosis,
+    identity::Identity,
+    layout::Layout,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeState {
+    pub id: String,
+    pub cluster_id: String,
+    pub identity: Identity,
+    /// etcd has answered once. From then on its data may matter, and it is never founded again.
+    pub founded: bool,
+    pub pod_subnet: Ipv4Net,
+    pub desired: Generation,
+    /// The newest generation that passed verification.
+    pub last_good: Option<Generation>,
+    /// The newest generation, if it was rolled back.
+    pub rejected: Option<Rejection>,
+    /// Components that the operator stopped.
+    pub held: BTreeSet<Component>,
+    /// What downloads need from the shell that `up` ran in, such as its proxy.
+    pub fetch_environment: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Generation {
+    /// Raised by each restore. Generations are ordered by it first.
+    pub epoch: u32,
+    pub number: u64,
+    pub config: Config,
+    /// Which of the config's Node documents is this node's.
+    pub document: Option<usize>,
+    pub origins: Origins,
+    pub request: AssetRequest,
+    /// What the request came to. It is kept, so that a newer evenkeel with newer defaults changes nothing.
+    pub assets: Option<AssetSet>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rejection {
+    pub number: u64,
+    pub diagnosis: Diagnosis,
+}
+
+/// What one `up` asks for.
+#[derive(Clone, Debug)]
+pub struct Proposal {
+    pub config: Config,
+    pub document: Option<usize>,
+    pub origins: Origins,
+    /// From the command line.
+    pub source: Option<Source>,
+}
+
+impl Generation {
+    pub fn node(&self) -> Option<&Node> {
+        self.config.nodes.get(self.document?)
+    }
+
+    /// `fetched` is the request of an earlier `assets fetch`, which counts where nothing else names a source.
+    pub fn first(proposal: Proposal, fetched: Option<AssetRequest>) -> Self {
+        let named = proposal.source.clone().or(source_in(&proposal.config));
+        let source = named.or(fetched.map(|request| request.source)).unwrap_or(Source::Upstream);
+        let Proposal { config, document, origins, .. } = proposal;
+        Self { epoch: 1, number: 1, request: request(&config, source), config, document, origins, assets: None }
+    }
+}
+
+pub fn source_in(config: &Config) -> Option<Source> {
+    config.cluster.assets.source.map(|name| match name {
+        SourceName::Upstream => Source::Upstream,
+        SourceName::Packages => Source::Packages,
+    })
+}
+
+pub fn request(config: &Config, source: Source) -> AssetRequest {
+    let (assets, kubernetes) = (&config.cluster.assets, config.cluster.kubernetes.version);
+    AssetRequest { source, kubernetes, mirror: assets.mirror.clone(), programs: assets.programs.clone() }
+}
+
+/// Whether downloads or package managers read this environment variable.
+pub fn is_needed_for_fetching(name: &str) -> bool {
+    let name = name.to_uppercase();
+    ["PATH", "HOME", "APT_CONFIG", "CONDARC", "MAMBARC", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"]
+        .contains(&name.as_str())
+        || name.ends_with("_PROXY")
+        || ["SSL_CERT_", "CONDA_", "MAMBA_"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+impl NodeState {
+    pub fn new(id: String, cluster_id: String, identity: Identity, pod_subnet: Ipv4Net, desired: Generation) -> Self {
+        let (held, fetch_environment) = Default::default();
+        Self {
+            id,
+            cluster_id,
+            identity,
+            founded: false,
+            pod_subnet,
+            desired,
+            last_good: None,
+            rejected: None,
+            held,
+            fetch_environment,
+        }
+    }
+
+    /// The generation that the proposal comes to. It keeps the present number if nothing that matters differs.
+    pub fn next_generation(&self, proposal: Proposal) -> Generation {
+        let now = &self.desired;
+        let newly_named = source_in(&proposal.config).filter(|source| source_in(&now.config).as_ref() != Some(source));
+        let source = proposal.source.or(newly_named).unwrap_or_else(|| now.request.source.clone());
+        let asked = request(&proposal.config, source);
+        let running = now.assets.as_ref().map(|assets| assets.kubernetes);
+        // With no version asked for, the cluster keeps its own. Only a bundle says for itself what it holds.
+        let pinned =
+            |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
+        let (request, assets) = match &asked.source {
+            _ if pinned(&asked) == pinned(&now.request) => (now.request.clone(), now.assets.clone()),
+            Source::Bundle { .. } => (asked, None),
+            _ if !self.founded => (asked, None),
+            _ => (pinned(&asked), None),
+        };
+        let same = proposal.config == now.config && proposal.document == now.document && request == now.request;
+        let newest = self.rejected.as_ref().map_or(now.number, |rejected| rejected.number.max(now.number));
+        let Proposal { config, document, origins, .. } = proposal;
+        Generation {
+            epoch: now.epoch,
+            number: if same { now.number } else { newest + 1 },
+            config,
+            document,
+            origins,
+            request,
+            assets,
+        }
+    }
+
+    /// What a founded cluster cannot take from `next`.
+    pub fn refusals(&self, next: &Generation, identity: &Identity) -> Vec<Problem> {
+        let (old, new) = (&self.desired.config.cluster.network, &next.config.cluster.network);
+        let own = |key: &str| next.document.map_or(key.into(), |index| format!("nodes.{index}.{key}"));
+        let folders = |generation: &Generation| {
+            Layout::new(&generation.node().map(|node| node.paths.clone()).unwrap_or_default())
+        };
+        let (was, is) = (folders(&self.desired), folders(next));
+        let list = |items: &[ipnet::IpNet]| items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let mut fixed = vec![
+            (own("paths.state"), was.state.display().to_string(), is.state.display().to_string()),
+            (own("paths.etcd"), was.etcd.display().to_string(), is.etcd.display().to_string()),
+        ];
+        if self.founded {
+            fixed.extend([
+                ("network.podCIDRs".into(), list(&old.pod_cidrs), list(&new.pod_cidrs)),
+                ("network.serviceCIDRs".into(), list(&old.service_cidrs), list(&new.service_cidrs)),
+                (
+                    "network.nodeCIDRMaskSizes".into(),
+                    format!("{:?}", old.node_cidr_mask_sizes),
+                    format!("{:?}", new.node_cidr_mask_sizes),
+                ),
+                ("network.clusterDomain".into(), old.cluster_domain.clone(), new.cluster_domain.clone()),
+                (own("name"), self.identity.name.clone(), identity.name.clone()),
+                (own("address"), self.identity.address.to_string(), identity.address.to_string()),
+            ]);
+            if let (Some(running), Some(asked)) = (self.founded_with(), next.request.kubernetes)
+                && !running.kubernetes.same_minor(asked)
+            {
+                fixed.push(("kubernetes.version".into(), running.kubernetes.to_string(), asked.to_string()));
+            }
+        }
+        let refuse = |(path, was, is): (String, String, String)| {
+            Problem::new(path, format!("it is {was} on this node, and cannot become {is}"))
+                .hint("put it back, or start afresh with `evenkeel reset`")
+        };
+        fixed.into_iter().filter(|(_, was, is)| was != is).map(refuse).collect()
+    }
+
+    /// The programs that wrote the data in etcd.
+    fn founded_with(&self) -> Option<&AssetSet> {
+        let good = self.last_good.as_ref().and_then(|good| good.assets.as_ref());
+        self.desired.assets.as_ref().or(good).filter(|_| self.founded)
+    }
+
+    /// Refuses programs that would change the stored data in a way that a rollback cannot undo.
+    pub fn refuse_assets(&self, next: &AssetSet) -> Option<Diagnosis> {
+        let now = self.founded_with()?;
+        let version = |set: &AssetSet, program| set.programs.get(&program).map(|asset| asset.version);
+        [Program::Etcd, Program::KubeApiserver].into_iter().find_map(|program| {
+            let (from, to) = (version(now, program)?, version(next, program)?);
+            let message =
+                format!("{} would go from {from} to {to}, and `up` does not change a minor version", program.name());
+            (!from.same_minor(to))
+                .then(|| Diagnosis::new(message).hint("use a source or bundle with the same minor version"))
+        })
+    }
+
+    /// The generation to run now. While a new one's programs are fetched, the last good one carries on.
+    pub fn runnable(&self) -> Option<(&Generation, &AssetSet)> {
+        std::iter::once(&self.desired)
+            .chain(&self.last_good)
+            .find_map(|generation| Some((generation, generation.assets.as_ref()?)))
+    }
+
+    /// Takes up what an `up` asks for. The ranges and the identity count only until etcd is founded.
+    pub fn accept(
+        &mut self,
+        next: Generation,
+        identity: &Identity,
+        first_subnet: Ipv4Net,
+        environment: BTreeMap<String, String>,
+    ) {
+        if !self.founded {
+            (self.identity, self.pod_subnet) = (identity.clone(), first_subnet);
+        }
+        if next.assets.is_none() {
+            self.fetch_environment = environment;
+        }
+        if next.number != self.desired.number {
+            self.rejected = None;
+        }
+        self.desired = next;
+        self.held.clear();
+    }
+
+    /// Fills in what the document leaves open, so that a new host name or default route does not change a founded node.
+    pub fn keep_identity(&self, mut document: Node) -> Node {
+        if self.founded {
+            document.name.get_or_insert_with(|| self.identity.name.clone());
+            document.address.get_or_insert(self.identity.address.into());
+        }
+        document
+    }
+
+    /// A change that has not passed verification, with a good generation to go back to.
+    pub fn is_on_trial(&self) -> bool {
+        self.last_good.as_ref().is_some_and(|good| good.number != self.desired.number)
+    }
+
+    /// Goes back to the last good generation if `number` is on trial, and says whether it was.
+    pub fn roll_back(&mut self, number: u64, mut diagnosis: Diagnosis) -> bool {
+        let Some(good) = self.last_good.clone().filter(|_| self.is_on_trial() && self.desired.number == number) else {
+            return false;
+        };
+        diagnosis.details.push(format!("the change was rolled back: the node returns to generation {}", good.number));
+        self.rejected = Some(Rejection { number, diagnosis });
+        self.desired = good;
+        true
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use evenkeel_config::{Origin, Sha256, Version};
+
+    use super::*;
+    use crate::assets::{Arch, Asset};
+
+    fn proposal(change: impl FnOnce(&mut Config)) -> Proposal {
+        let mut config = Config::default();
+        change(&mut config);
+        Proposal { config, document: None, origins: Origins::default(), source: None }
+    }
+
+    fn assets(etcd: Version) -> AssetSet {
+        let programs = [(Program::Etcd, Asset { sha256: Sha256([0; 32]), size: 1, version: etcd })].into();
+        AssetSet { arch: Arch::Amd64, kubernetes: Version::new(1, 34, 3), programs, cni_plugins: BTreeMap::new() }
+    }
+
+    pub fn running() -> NodeState {
+        let mut first = Generation::first(Proposal { source: Some(Source::Packages), ..proposal(|_| ()) }, None);
+        first.assets = Some(assets(Version::new(3, 5, 1)));
+        NodeState {
+            id: "node".into(),
+            cluster_id: "cluster".into(),
+            identity: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
+            founded: true,
+            pod_subnet: "10.244.0.0/24".parse().unwrap(),
+            last_good: Some(first.clone()),
+            desired: first,
+            rejected: None,
+            held: BTreeSet::new(),
+            fetch_environment: BTreeMap::new(),
+        }
+    }
+
+    #[test]
+    fn the_same_config_on_other_lines_is_no_new_generation() {
+        let state = running();
+        assert_eq!(state.next_generation(proposal(|_| ())), state.desired);
+        let origins = Origins([("name".into(), Origin { file: "a".into(), line: 3 })].into());
+        assert_eq!(state.next_generation(Proposal { origins, ..proposal(|_| ()) }).number, 1);
+    }
+
+    #[test]
+    fn a_change_keeps_the_source_and_the_version() {
+        let state = running();
+        let renamed = state.next_generation(proposal(|config| config.cluster.name = "other".into()));
+        assert_eq!((renamed.number, &renamed.assets), (2, &state.desired.assets));
+        let mirrored =
+            state.next_generation(proposal(|config| config.cluster.assets.mirror = "http://m.test".parse().ok()));
+        assert_eq!(
+            (mirrored.request.source, mirrored.request.kubernetes),
+            (Source::Packages, Some(Version::new(1, 34, 3)))
+        );
+        assert_eq!(mirrored.assets, None);
+    }
+
+    #[test]
+    fn a_rolled_back_number_is_not_used_again() {
+        let mut state = running();
+        let change = || proposal(|config| config.cluster.name = "other".into());
+        assert!(!state.roll_back(1, Diagnosis::new("bad")));
+        state.accept(state.next_generation(change()), &running().identity, running().pod_subnet, BTreeMap::new());
+        assert!(!state.roll_back(1, Diagnosis::new("stale")));
+        assert!(state.roll_back(2, Diagnosis::new("bad")));
+        assert_eq!(state.desired, running().desired);
+        assert_eq!(state.next_generation(change()).number, 3);
+    }
+
+    #[test]
+    fn ranges_and_minor_versions_are_fixed_by_founding() {
+        let mut state = running();
+        let next = state.next_generation(proposal(|config| {
+            config.cluster.network.pod_cidrs = vec!["10.1.0.0/16".parse().unwrap()];
+            config.cluster.kubernetes.version = Some(Version::new(1, 35, 0));
+        }));
+        let paths: Vec<_> = state.refusals(&next, &state.identity).into_iter().map(|problem| problem.path).collect();
+        assert_eq!(paths, ["network.podCIDRs", "kubernetes.version"]);
+        assert!(state.refuse_assets(&assets(Version::new(3, 6, 0))).is_some());
+        assert!(state.refuse_assets(&assets(Version::new(3, 5, 9))).is_none());
+        state.founded = false;
+        assert!(state.refusals(&next, &state.identity).is_empty());
+    }
+}

@@ -1,0 +1,258 @@
+//! The Kubernetes objects that a cluster needs: RBAC for our identities, CoreDNS, and the probe.
+
+use std::net::Ipv4Addr;
+
+use ring::digest::{SHA256, digest};
+use serde_json::{Value, json};
+
+use crate::render::credentials::{ADMIN_GROUP, KUBELET_CLIENT};
+
+pub const NAMESPACE: &str = "kube-system";
+pub const DNS_DEPLOYMENT: &str = "coredns";
+/// Its value is the name of the probed node.
+pub const PROBE_OF: &str = "evenkeel/probe-of";
+const PROBE_ACCOUNT: &str = "evenkeel-probe";
+/// Changes with the object, so that a field that we no longer set is noticed too.
+const DIGEST: &str = "evenkeel/digest";
+
+pub struct Dns<'a> {
+    pub image: &'a str,
+    pub address: Ipv4Addr,
+    pub domain: &'a str,
+    /// Without a resolver that a pod can reach, forwarding would loop back to CoreDNS.
+    pub forwards: bool,
+}
+
+/// In the order in which they can be made.
+pub fn all(dns: &Dns) -> Vec<Value> {
+    let mut objects = vec![
+        binding("evenkeel:admins", "cluster-admin", json!({"kind": "Group", "name": ADMIN_GROUP})),
+        binding("evenkeel:kubelet-api", "system:kubelet-api-admin", json!({"kind": "User", "name": KUBELET_CLIENT})),
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named(PROBE_ACCOUNT), "automountServiceAccountToken": false}),
+    ];
+    objects.extend(coredns(dns));
+    for object in &mut objects {
+        object["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "evenkeel".into();
+        let sum = digest(&SHA256, object.to_string().as_bytes());
+        object["metadata"]["annotations"][DIGEST] = hex::encode(&sum.as_ref()[..8]).into();
+    }
+    objects
+}
+
+/// Whether `found` has every field of `wanted`. The API server adds defaults, and other tools their own fields.
+pub fn satisfies(found: &Value, wanted: &Value) -> bool {
+    match (found, wanted) {
+        (Value::Object(_), Value::Object(wanted)) => wanted.iter().all(|(key, value)| satisfies(&found[key], value)),
+        (Value::Array(found), Value::Array(wanted)) => {
+            wanted.iter().all(|wanted| found.iter().any(|found| satisfies(found, wanted)))
+        }
+        _ => found == wanted,
+    }
+}
+
+fn named(name: &str) -> Value {
+    json!({"name": name, "namespace": NAMESPACE})
+}
+
+fn binding(name: &str, role: &str, subject: Value) -> Value {
+    json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": name},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+        "subjects": [subject],
+    })
+}
+
+fn unprivileged() -> Value {
+    json!({
+        "runAsNonRoot": true,
+        "runAsUser": 65532,
+        "runAsGroup": 65532,
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
+/// It uses only what every CoreDNS from 1.8 on accepts.
+fn corefile(dns: &Dns) -> String {
+    let zones = format!("kubernetes {} in-addr.arpa ip6.arpa", dns.domain);
+    let mut lines = vec!["errors", "health {", "    lameduck 5s", "}", "ready", "prometheus :9153"];
+    let opening = format!("{zones} {{");
+    lines.extend([&opening, "    pods insecure", "    ttl 30"]);
+    if dns.forwards {
+        lines.extend(["    fallthrough in-addr.arpa ip6.arpa", "}", "forward . /etc/resolv.conf", "loop"]);
+    } else {
+        lines.push("}");
+    }
+    lines.extend(["cache 30", "reload", "loadbalance"]);
+    format!(".:53 {{\n    {}\n}}\n", lines.join("\n    "))
+}
+
+fn coredns(dns: &Dns) -> Vec<Value> {
+    let labels = json!({"k8s-app": "kube-dns"});
+    let labelled = |name| json!({"name": name, "namespace": NAMESPACE, "labels": labels});
+    let ports = [("dns", 53, "UDP"), ("dns-tcp", 53, "TCP"), ("metrics", 9153, "TCP")];
+    let ports =
+        |field: &str| ports.map(|(name, port, protocol)| json!({"name": name, field: port, "protocol": protocol}));
+    let container = json!({
+        "name": "coredns",
+        "image": dns.image,
+        "imagePullPolicy": "Never",
+        "args": ["-conf", "/etc/coredns/Corefile"],
+        "ports": ports("containerPort"),
+        "resources": {"requests": {"cpu": "100m", "memory": "70Mi"}},
+        "securityContext": unprivileged(),
+        "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
+        "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10},
+        "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5, "failureThreshold": 5},
+    });
+    let pod = json!({
+        "serviceAccountName": "coredns",
+        "priorityClassName": "system-cluster-critical",
+        "dnsPolicy": "Default",
+        // A cluster whose only node is tainted still needs DNS.
+        "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}, {"key": "CriticalAddonsOnly", "operator": "Exists"}],
+        "securityContext": {"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "53"}]},
+        "containers": [container],
+        "volumes": [{"name": "config", "configMap": {"name": "coredns"}}],
+    });
+    let watch = ["list", "watch"];
+    vec![
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named("coredns")}),
+        json!({
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRole",
+            "metadata": {"name": "system:coredns"},
+            "rules": [
+                {"apiGroups": [""], "resources": ["endpoints", "namespaces", "pods", "services"], "verbs": watch},
+                {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},
+            ],
+        }),
+        binding(
+            "system:coredns",
+            "system:coredns",
+            json!({"kind": "ServiceAccount", "name": "coredns", "namespace": NAMESPACE}),
+        ),
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": named("coredns"), "data": {"Corefile": corefile(dns)}}),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": labelled("kube-dns"),
+            "spec": {"clusterIP": dns.address, "selector": labels, "ports": ports("port")},
+        }),
+        // It names no count of replicas, so that the operator can scale it.
+        json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": labelled(DNS_DEPLOYMENT),
+            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+        }),
+    ]
+}
+
+/// A label's value is shorter than a node's name can be.
+pub fn probe_label(node: &str) -> String {
+    hex::encode(&digest(&SHA256, node.as_bytes()).as_ref()[..8])
+}
+
+/// A Job rather than a Pod, and placed by affinity, so that the controller manager and the scheduler do real work too.
+pub fn probe(node: &str, image: &str, resolve: &str, on_host_network: bool) -> Value {
+    let this_node = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+    let labels = json!({PROBE_OF: probe_label(node), "app.kubernetes.io/managed-by": "evenkeel"});
+    let pod = json!({
+        "restartPolicy": "Never",
+        "serviceAccountName": PROBE_ACCOUNT,
+        "enableServiceLinks": false,
+        "hostNetwork": on_host_network,
+        // No priority class: a probe must never push a workload off a full node.
+        "tolerations": [{"operator": "Exists"}],
+        "terminationGracePeriodSeconds": 1,
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [this_node]}}},
+        "containers": [{
+            "name": "probe",
+            "image": image,
+            "imagePullPolicy": "Never",
+            "args": ["resolve", resolve],
+            "securityContext": unprivileged(),
+        }],
+    });
+    json!({
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"generateName": "evenkeel-probe-", "namespace": NAMESPACE, "labels": labels},
+        "spec": {
+            "backoffLimit": 0,
+            // These two clear away a probe whose agent was killed.
+            "activeDeadlineSeconds": 600,
+            "ttlSecondsAfterFinished": 60,
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+        },
+    })
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ProbePod {
+    Awaited(String),
+    /// The pod with this name has a log.
+    Started(String),
+    Failed(String),
+}
+
+/// How far the probe's pod has come, and who is holding it up.
+pub fn probe_pod(pod: Option<&Value>) -> ProbePod {
+    let Some(pod) = pod else {
+        return ProbePod::Awaited("waiting for kube-controller-manager to make the probe pod".into());
+    };
+    let (status, state) = (&pod["status"], &pod["status"]["containerStatuses"][0]["state"]);
+    let because = |what: &str, cause: &Value| {
+        cause["message"].as_str().map_or(what.into(), |message| format!("{what}: {message}"))
+    };
+    if state["terminated"]["reason"] == "StartError" {
+        ProbePod::Failed(because("the probe pod cannot start", &state["terminated"]))
+    } else if state["running"].is_object() || state["terminated"].is_object() {
+        ProbePod::Started(pod["metadata"]["name"].as_str().unwrap_or_default().into())
+    } else if status["phase"] == "Failed" {
+        ProbePod::Failed(because("the kubelet refused the probe pod", status))
+    } else if pod["spec"]["nodeName"].is_null() {
+        ProbePod::Awaited(because("waiting for kube-scheduler to place the probe pod", &status["conditions"][0]))
+    } else {
+        ProbePod::Awaited(because("waiting for the kubelet to start the probe pod", &state["waiting"]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_that_waits_names_who_holds_it_up() {
+        let unplaced = json!({"status": {"conditions": [{"message": "too many pods"}]}});
+        let expected = "waiting for kube-scheduler to place the probe pod: too many pods";
+        assert_eq!(probe_pod(Some(&unplaced)), ProbePod::Awaited(expected.into()));
+        let ran = json!({"metadata": {"name": "p"}, "status": {"containerStatuses": [{"state": {"terminated": {}}}]}});
+        assert_eq!(probe_pod(Some(&ran)), ProbePod::Started("p".into()));
+        assert!(matches!(probe_pod(Some(&json!({"status": {"phase": "Failed"}}))), ProbePod::Failed(_)));
+    }
+
+    #[test]
+    fn added_fields_satisfy_and_changed_or_lost_ones_do_not() {
+        let wanted = json!({"spec": {"ports": [{"port": 53}]}});
+        assert!(satisfies(
+            &json!({"status": 1, "spec": {"ports": [{"port": 80}, {"port": 53, "name": "dns"}]}}),
+            &wanted
+        ));
+        assert!(!satisfies(&json!({"spec": {"ports": [{"port": 54}]}}), &wanted));
+        assert!(!satisfies(&json!({"spec": {}}), &wanted));
+    }
+
+    #[test]
+    fn dns_forwards_only_when_there_is_somewhere_to_forward_to() {
+        let file = |forwards| corefile(&Dns { image: "", address: Ipv4Addr::LOCALHOST, domain: "k.test", forwards });
+        assert!(file(true).contains("forward . /etc/resolv.conf") && file(true).contains("kubernetes k.test "));
+        assert!(!file(false).contains("forward") && !file(false).contains("fallthrough"));
+        assert_eq!(file(false).matches('{').count(), file(false).matches('}').count());
+    }
+}

@@ -1,0 +1,344 @@
+//! One component while it is rendered: our defaults, and the operator's overrides on top of them.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use evenkeel_config::{Component, Overrides, Problem};
+use evenkeel_pki::Authority;
+use ring::digest::{Context, SHA256};
+use serde_json::{Map, Value};
+
+use super::{Inputs, Probe, ProcessSpec, Rendered, Setting, credentials};
+use crate::{assets::Program, layout::SYSTEM_PATH, preflight::Port};
+
+/// client-go moves its connections to a renewed certificate only every five minutes, and a third of a leaf's life is
+/// left at renewal.
+const SHORTEST_RELOADED_LIFETIME: Duration = Duration::from_secs(30 * 60);
+
+pub(super) struct Draft<'a> {
+    pub component: Component,
+    pub inputs: &'a Inputs<'a>,
+    pub out: &'a mut Rendered,
+    problems: &'a mut Vec<Problem>,
+    /// The cluster's overrides and then the node's, each with its path in the config.
+    layers: Vec<(String, &'a Overrides)>,
+    /// The operator's flags with the path of each. They win over `defaults`.
+    overridden: BTreeMap<String, (String, Vec<String>)>,
+    defaults: BTreeMap<String, String>,
+    read_at_start: Context,
+    leaves: Vec<&'static str>,
+    ports: Vec<Port>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(
+        component: Component,
+        inputs: &'a Inputs,
+        out: &'a mut Rendered,
+        problems: &'a mut Vec<Problem>,
+    ) -> Self {
+        let cluster = (String::new(), &inputs.config.cluster.components);
+        let node =
+            inputs.document.zip(inputs.node()).map(|(index, node)| (format!("nodes.{index}."), &node.components));
+        let layers = std::iter::once(cluster).chain(node);
+        let layers =
+            layers.filter_map(|(prefix, all)| Some((format!("{prefix}components.{component}"), all.get(&component)?)));
+        let mut draft = Self {
+            component,
+            inputs,
+            out,
+            problems,
+            layers: layers.collect(),
+            overridden: BTreeMap::new(),
+            defaults: BTreeMap::new(),
+            read_at_start: Context::new(&SHA256),
+            leaves: Vec::new(),
+            ports: Vec::new(),
+        };
+        for (path, overrides) in draft.layers.clone() {
+            draft.config_as_flags(&path, &overrides.config);
+            for (flag, values) in &overrides.args {
+                draft.overridden.insert(flag.clone(), (format!("{path}.args.{flag}"), values.0.clone()));
+            }
+        }
+        draft
+    }
+
+    /// Three components have no config file, so their `config` is flags by another spelling.
+    fn config_as_flags(&mut self, path: &str, config: &Map<String, Value>) {
+        let files: &[(&str, &str)] = match self.component {
+            Component::Etcd | Component::KubeControllerManager => &[],
+            Component::KubeApiserver => &super::apiserver::FILE_SECTIONS,
+            _ => return,
+        };
+        for (key, value) in config.iter().filter(|(key, _)| files.iter().all(|(section, _)| section != key)) {
+            let path = format!("{path}.config.{key}");
+            let values = match value {
+                Value::Null => Some(Vec::new()),
+                Value::Array(items) => {
+                    items.iter().map(scalar).collect::<Option<Vec<_>>>().map(|all| vec![all.join(",")])
+                }
+                other => scalar(other).map(|text| vec![text]),
+            };
+            match values {
+                Some(values) => {
+                    drop(self.overridden.insert(format!("--{}", key.trim_start_matches('-')), (path, values)))
+                }
+                None => self.problem(
+                    Problem::new(path, format!("{} has no config file, so this key becomes a flag", self.component))
+                        .hint("give it a single value or a list of them"),
+                ),
+            }
+        }
+    }
+
+    pub fn problem(&mut self, problem: Problem) {
+        self.problems.push(problem);
+    }
+
+    pub fn flag(&mut self, flag: &str, value: impl Display) {
+        self.defaults.insert(flag.into(), value.to_string());
+    }
+
+    pub fn path_flag(&mut self, flag: &str, path: impl AsRef<Path>) {
+        self.flag(flag, path.as_ref().display());
+    }
+
+    /// The value that the operator gave to a flag. As for the programs, the last one counts.
+    pub fn given(&self, flag: &str) -> Option<&str> {
+        self.overridden.get(flag)?.1.last().map(String::as_str)
+    }
+
+    /// Keeps a safeguard in a list that the operator set, unless the flag `unless` names it.
+    pub fn keep_in_list(&mut self, flag: &str, item: &str, unless: &str) {
+        let names = |list: &str| list.split(',').any(|found| found.trim() == item);
+        if self.given(unless).is_some_and(names) {
+            self.defaults.remove(flag);
+        } else if let Some((_, values)) = self.overridden.get_mut(flag)
+            && !values.is_empty()
+            && !values.iter().any(|list| names(list))
+        {
+            values.push(item.into());
+        }
+    }
+
+    /// Each of the operator's flags, with its path in the config.
+    pub fn given_flags(&self) -> Vec<(String, String)> {
+        self.overridden.iter().map(|(flag, (path, _))| (flag.clone(), path.clone())).collect()
+    }
+
+    /// Where a flag was set, or would be.
+    pub fn flag_path(&self, flag: &str) -> String {
+        self.overridden.get(flag).map_or(format!("components.{}.args.{flag}", self.component), |(path, _)| path.clone())
+    }
+
+    /// Refuses a flag whose value the rest of the node depends on.
+    pub fn reserve_flag(&mut self, flag: &str, instead: &str) {
+        if self.overridden.contains_key(flag) {
+            self.problem(Problem::new(self.flag_path(flag), "evenkeel depends on this flag's value").hint(instead));
+        }
+    }
+
+    /// Refuses a key of the config file, given as a JSON pointer.
+    pub fn reserve_key(&mut self, pointer: &str, instead: &str) {
+        if let Some((path, _)) = self.given_key(pointer) {
+            self.problem(Problem::new(path, "evenkeel depends on this key's value").hint(instead));
+        }
+    }
+
+    /// What the operator set at a JSON pointer into `config`, and where.
+    pub fn given_key(&self, pointer: &str) -> Option<(String, Value)> {
+        self.layers.iter().rev().find_map(|(path, overrides)| {
+            let value = Value::Object(overrides.config.clone()).pointer(pointer)?.clone();
+            Some((format!("{path}.config{}", pointer.replace('/', ".")), value))
+        })
+    }
+
+    pub fn has_config(&self) -> bool {
+        self.layers.iter().any(|(_, overrides)| !overrides.config.is_empty())
+    }
+
+    /// `defaults` with the operator's `config` merged in, or with one section of it.
+    pub fn merged(&self, mut defaults: Value, section: Option<&str>) -> Value {
+        for (_, overrides) in &self.layers {
+            match section {
+                None => merge(&mut defaults, &Value::Object(overrides.config.clone())),
+                Some(section) => {
+                    overrides.config.get(section).into_iter().for_each(|patch| merge(&mut defaults, patch))
+                }
+            }
+        }
+        defaults
+    }
+
+    /// The setting that a flag, or else a key of the config file, overrides.
+    pub fn setting<T: std::str::FromStr>(&mut self, flag: &str, pointer: Option<&str>, default: T, what: &str) -> T {
+        let from_flag = self.given(flag).map(|text| (self.flag_path(flag), text.to_owned()));
+        let from_file = || self.given_key(pointer?).and_then(|(path, value)| Some((path, scalar(&value)?)));
+        let Some((path, text)) = from_flag.or_else(from_file) else { return default };
+        text.parse().unwrap_or_else(|_| {
+            self.problem(Problem::new(path, format!("`{text}` is not {what}")));
+            default
+        })
+    }
+
+    /// Records a port that the component listens on, and gives the address at which this node reaches it.
+    pub fn listens(&mut self, address: SocketAddr, flag: &str) -> SocketAddr {
+        if address.port() != 0 {
+            self.ports.push(Port { component: self.component, address, setting: Some(self.flag_path(flag)) });
+        }
+        if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address }
+    }
+
+    /// Gives a Kubernetes server its certificate and its address.
+    pub fn serves_securely(&mut self, leaf: &'static str, bind: Ipv4Addr, port: u16) -> SocketAddr {
+        self.flag("--bind-address", bind);
+        self.flag("--secure-port", port);
+        self.path_flag("--tls-cert-file", credentials::certificate(self.inputs.layout, leaf));
+        self.path_flag("--tls-private-key-file", credentials::key(self.inputs.layout, leaf));
+        self.flag("--tls-min-version", "VersionTLS12");
+        self.trust("--client-ca-file", Authority::Kubernetes);
+        self.trust("--requestheader-client-ca-file", Authority::FrontProxy);
+        self.flag("--requestheader-allowed-names", credentials::FRONT_PROXY_CLIENT);
+        self.flag("--requestheader-username-headers", "X-Remote-User");
+        self.flag("--requestheader-group-headers", "X-Remote-Group");
+        self.flag("--requestheader-extra-headers-prefix", "X-Remote-Extra-");
+        let bind = self.setting("--bind-address", None, IpAddr::V4(bind), "an IP address");
+        let port = self.setting("--secure-port", None, port, "a port");
+        self.listens((bind, port).into(), "--secure-port")
+    }
+
+    pub fn trust(&mut self, flag: &str, authority: Authority) {
+        self.path_flag(flag, credentials::certificate(self.inputs.layout, authority.file_stem()));
+    }
+
+    /// Hands the component a leaf that it shows to servers.
+    pub fn client_leaf(&mut self, certificate_flag: &str, key_flag: &str, leaf: &'static str) {
+        self.path_flag(certificate_flag, credentials::certificate(self.inputs.layout, leaf));
+        self.path_flag(key_flag, credentials::key(self.inputs.layout, leaf));
+        self.leaves.push(leaf);
+    }
+
+    /// Renders the kubeconfig of the leaf that has the component's name.
+    pub fn kubeconfig(&mut self) -> PathBuf {
+        let name = self.component.name();
+        self.leaves.push(name);
+        let content = credentials::local_kubeconfig(self.inputs, self.out, name);
+        self.json_file(&format!("{name}.kubeconfig"), &content)
+    }
+
+    /// JSON is YAML, and leaves no doubt about any value's type.
+    pub fn json_file(&mut self, name: &str, content: &Value) -> PathBuf {
+        self.file(name, format!("{content:#}\n"))
+    }
+
+    /// A file that the component reads when it starts.
+    pub fn file(&mut self, name: &str, content: String) -> PathBuf {
+        self.depends_on(&content);
+        let path = self.inputs.layout.rendered().join(name);
+        self.out.private_file(path.clone(), content);
+        path
+    }
+
+    pub fn depends_on(&mut self, text: &str) {
+        self.read_at_start.update(text.as_bytes());
+        self.read_at_start.update(&[0]);
+    }
+
+    pub fn finish(mut self, probe: Probe) {
+        if probe.address().is_some_and(|address| address.port() == 0) {
+            let path = self.layers.last().map(|(path, _)| path.clone()).unwrap_or_default();
+            let problem = Problem::new(path, "this turns off the port at which the component's health is checked");
+            self.problem(problem.hint("choose a port other than 0"));
+        }
+        let program = self.inputs.program(program_of(self.component)).unwrap_or_else(|problem| {
+            self.problems.push(problem);
+            PathBuf::new()
+        });
+        let mut flags: BTreeMap<_, _> = self.defaults.iter().map(|(flag, value)| (flag, vec![value.clone()])).collect();
+        flags.extend(self.overridden.iter().map(|(flag, (_, values))| (flag, values.clone())));
+        let args: Vec<_> =
+            flags.iter().flat_map(|(flag, all)| all.iter().map(move |value| format!("{flag}={value}"))).collect();
+        let mut env =
+            BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
+        env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
+        keep_cluster_traffic_direct(&mut env, self.inputs);
+        self.depends_on(&serde_json::json!([program.to_string_lossy(), args, env]).to_string());
+        let reloads = self.inputs.config.cluster.certificates.lifetime.0 >= SHORTEST_RELOADED_LIFETIME;
+        let spec = ProcessSpec {
+            settings: self.settings(),
+            fingerprint: hex::encode(self.read_at_start.finish()),
+            restarts_with: if reloads { Vec::new() } else { self.leaves },
+            ports: self.ports,
+            program,
+            args,
+            env,
+            probe,
+        };
+        self.out.processes.insert(self.component, spec);
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        let mut settings = Vec::new();
+        for (path, overrides) in &self.layers {
+            let setting =
+                |part, key: &String, values| Setting { section: format!("{path}.{part}"), key: key.clone(), values };
+            settings.extend(overrides.args.iter().map(|(flag, values)| setting("args", flag, values.0.clone())));
+            settings.extend(
+                overrides.config.iter().map(|(key, value)| setting("config", key, Vec::from_iter(scalar(value)))),
+            );
+            settings.extend(overrides.env.keys().map(|name| setting("env", name, Vec::new())));
+        }
+        settings
+    }
+}
+
+fn program_of(component: Component) -> Program {
+    match component {
+        Component::Etcd => Program::Etcd,
+        Component::Containerd => Program::Containerd,
+        Component::KubeApiserver => Program::KubeApiserver,
+        Component::KubeControllerManager => Program::KubeControllerManager,
+        Component::KubeScheduler => Program::KubeScheduler,
+        Component::Kubelet => Program::Kubelet,
+        Component::KubeProxy => Program::KubeProxy,
+    }
+}
+
+/// A component that is given a proxy must still reach the node, pods and Services without it.
+fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, inputs: &Inputs) {
+    if !env.keys().any(|name| ["HTTP_PROXY", "HTTPS_PROXY"].contains(&name.to_uppercase().as_str())) {
+        return;
+    }
+    let given = ["NO_PROXY", "no_proxy"].into_iter().filter_map(|name| env.remove(name));
+    let (identity, ranges, domain) = (inputs.identity, inputs.ranges, &inputs.config.cluster.network.cluster_domain);
+    let ours = format!("{},{},{},{},.svc,.{domain}", identity.address, identity.name, ranges.pods, ranges.services);
+    let all = given.chain([ours]).collect::<Vec<_>>().join(",");
+    env.insert("NO_PROXY".into(), all);
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
+        Value::Null | Value::Array(_) | Value::Object(_) => None,
+    }
+}
+
+/// JSON Merge Patch (RFC 7386): maps merge, null removes, and all else replaces.
+fn merge(target: &mut Value, patch: &Value) {
+    let Value::Object(patch) = patch else { return *target = patch.clone() };
+    let mut map = if let Value::Object(map) = target.take() { map } else { Map::new() };
+    for (key, value) in patch {
+        match value {
+            Value::Null => drop(map.remove(key)),
+            value => merge(map.entry(key).or_insert(Value::Null), value),
+        }
+    }
+    *target = Value::Object(map);
+}

@@ -1,0 +1,91 @@
+//! The kubelet's flags and config file.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use evenkeel_pki::Authority;
+use serde_json::{Value, json};
+
+use super::{Inputs, Probe, credentials, draft::Draft};
+use crate::layout;
+
+/// The default is under /usr, which can be read-only.
+pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
+const GIB: u64 = 1 << 30;
+
+pub(super) fn render(draft: &mut Draft) -> Probe {
+    let inputs = draft.inputs;
+    draft.reserve_flag("--config", "put the file's keys under config");
+    draft.reserve_flag("--hostname-override", "set name in the Node document");
+    draft.reserve_flag("--node-ip", "set address in the Node document");
+    draft.reserve_flag("--root-dir", "storage add-ons expect /var/lib/kubelet; mount the disk there");
+    let one_driver = "the kubelet and containerd must agree, so both follow the host's init; remove it";
+    draft.reserve_flag("--cgroup-driver", one_driver);
+    draft.reserve_key("/cgroupDriver", one_driver);
+    draft.flag("--hostname-override", &inputs.identity.name);
+    draft.flag("--node-ip", inputs.identity.address);
+    let kubeconfig = draft.kubeconfig();
+    draft.path_flag("--kubeconfig", kubeconfig);
+
+    let mut config = draft.merged(defaults(inputs), None);
+    draft.depends_on(&config.to_string());
+    // They count only at registration, and the agent keeps them right afterwards, so a change needs no restart.
+    if let Some(config) = config.as_object_mut()
+        && let Some(node) = inputs.node().filter(|node| !node.taints.is_empty())
+    {
+        config.entry("registerWithTaints").or_insert(node.taints.iter().map(crate::node_object::taint).collect());
+    }
+    let path = inputs.layout.rendered().join("kubelet.json");
+    draft.path_flag("--config", &path);
+    draft.out.private_file(path, format!("{config:#}\n"));
+
+    let bind = draft.setting("--address", Some("/address"), IpAddr::V4(Ipv4Addr::UNSPECIFIED), "an IP address");
+    let port = draft.setting("--port", Some("/port"), 10250, "a port");
+    draft.listens((bind, port).into(), "--port");
+    let read_only = draft.setting("--read-only-port", Some("/readOnlyPort"), 0, "a port");
+    draft.listens((bind, read_only).into(), "--read-only-port");
+    let localhost = IpAddr::V4(Ipv4Addr::LOCALHOST);
+    let bind = draft.setting("--healthz-bind-address", Some("/healthzBindAddress"), localhost, "an IP address");
+    let port = draft.setting("--healthz-port", Some("/healthzPort"), 10248, "a port");
+    Probe::Http(draft.listens((bind, port).into(), "--healthz-port"), "/healthz")
+}
+
+fn defaults(inputs: &Inputs) -> Value {
+    let (layout, platform) = (inputs.layout, inputs.platform);
+    // Upstream's percentages evict pods from a large disk that still has plenty of room.
+    let evict_below = format!("{}Mi", (platform.disk_bytes / 10).clamp(GIB / 16, 2 * GIB) >> 20);
+    let collect_above = 100 - (10 * GIB * 100).div_ceil(platform.disk_bytes.max(1)).clamp(1, 15);
+    // With only a resolver on loopback, the empty name gives pods just that.
+    let resolvers = if platform.has_upstream_resolver { platform.resolv_conf.to_string_lossy() } else { "".into() };
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {
+            "anonymous": {"enabled": false},
+            "webhook": {"enabled": true},
+            "x509": {"clientCAFile": credentials::certificate(layout, Authority::Kubernetes.file_stem()).to_string_lossy()},
+        },
+        "authorization": {"mode": "Webhook"},
+        "tlsCertFile": credentials::certificate(layout, "kubelet-server").to_string_lossy(),
+        "tlsPrivateKeyFile": credentials::key(layout, "kubelet-server").to_string_lossy(),
+        "containerRuntimeEndpoint": format!("unix://{}", layout::CONTAINERD_SOCKET),
+        "cgroupDriver": if platform.systemd { "systemd" } else { "cgroupfs" },
+        "failCgroupV1": false,
+        "failSwapOn": false,
+        "oomScoreAdj": if platform.can_lower_oom_score { -999 } else { 0 },
+        "clusterDNS": [inputs.ranges.dns_service()],
+        "clusterDomain": inputs.config.cluster.network.cluster_domain,
+        "resolvConf": resolvers,
+        "makeIPTablesUtilChains": false,
+        "serializeImagePulls": false,
+        "volumePluginDir": VOLUME_PLUGINS,
+        "evictionHard": {
+            "memory.available": "100Mi",
+            "nodefs.available": evict_below,
+            "nodefs.inodesFree": "5%",
+            "imagefs.available": evict_below,
+            "imagefs.inodesFree": "5%",
+        },
+        "imageGCHighThresholdPercent": collect_above,
+        "imageGCLowThresholdPercent": collect_above - 5,
+    })
+}

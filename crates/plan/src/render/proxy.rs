@@ -1,0 +1,71 @@
+//! kube-proxy. Given a config file it ignores most flags, so it gets one or the other.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use evenkeel_config::Problem;
+use serde_json::json;
+
+use super::{Probe, draft::Draft};
+
+/// The flags that still count beside a config file.
+const BESIDE_A_FILE: [&str; 4] = ["--v", "--vmodule", "--logging-format", "--log-flush-frequency"];
+
+pub(super) fn render(draft: &mut Draft) -> Probe {
+    let (inputs, platform) = (draft.inputs, draft.inputs.platform);
+    draft.reserve_flag("--config", "put the file's keys under config");
+    draft.reserve_flag("--hostname-override", "set name in the Node document");
+    draft.flag("--hostname-override", &inputs.identity.name);
+    let kubeconfig = draft.kubeconfig();
+    let oom_score = if platform.can_lower_oom_score { -999 } else { 0 };
+    let conntrack_per_core = if platform.owns_conntrack { 32768 } else { 0 };
+    if draft.has_config() {
+        refuse_ignored_flags(draft);
+        let defaults = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "clientConnection": {"kubeconfig": kubeconfig.to_string_lossy()},
+            "mode": "nftables",
+            "clusterCIDR": inputs.ranges.pods,
+            "oomScoreAdj": oom_score,
+            "conntrack": {"maxPerCore": conntrack_per_core},
+        });
+        let config = draft.json_file("kube-proxy.json", &draft.merged(defaults, None));
+        draft.path_flag("--config", config);
+    } else {
+        draft.path_flag("--kubeconfig", kubeconfig);
+        draft.flag("--proxy-mode", "nftables");
+        draft.flag("--cluster-cidr", inputs.ranges.pods);
+        draft.flag("--oom-score-adj", oom_score);
+        draft.flag("--conntrack-max-per-core", conntrack_per_core);
+    }
+    listens(draft, "--metrics-bind-address", "/metricsBindAddress", (Ipv4Addr::LOCALHOST, 10249).into());
+    let health = listens(draft, "--healthz-bind-address", "/healthzBindAddress", (Ipv4Addr::UNSPECIFIED, 10256).into());
+    // /healthz also fails while the node is being deleted, which a restart does not cure.
+    Probe::Http(health, "/livez")
+}
+
+fn refuse_ignored_flags(draft: &mut Draft) {
+    for (_, path) in draft.given_flags().into_iter().filter(|(flag, _)| !BESIDE_A_FILE.contains(&flag.as_str())) {
+        let problem = Problem::new(path, "kube-proxy ignores this flag when it has a config file");
+        draft.problem(problem.hint("set it under config, or use args alone"));
+    }
+}
+
+/// An address with or without a port. The empty text turns the server off.
+struct Bind(Option<IpAddr>, Option<u16>);
+
+impl std::str::FromStr for Bind {
+    type Err = std::net::AddrParseError;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse::<SocketAddr>() {
+            Ok(address) => Ok(Self(Some(address.ip()), Some(address.port()))),
+            Err(_) if text.is_empty() => Ok(Self(None, Some(0))),
+            Err(_) => Ok(Self(Some(text.parse()?), None)),
+        }
+    }
+}
+
+fn listens(draft: &mut Draft, flag: &str, pointer: &str, default: SocketAddr) -> SocketAddr {
+    let Bind(ip, port) = draft.setting(flag, Some(pointer), Bind(None, None), "an address, with or without a port");
+    draft.listens((ip.unwrap_or(default.ip()), port.unwrap_or(default.port())).into(), flag)
+}

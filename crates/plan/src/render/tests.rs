@@ -1,0 +1,193 @@
+use std::path::Path;
+
+use evenkeel_config::Arg;
+use serde_json::{Value, json};
+
+use super::*;
+
+fn identity() -> Identity {
+    Identity { name: "n1".into(), address: Ipv4Addr::new(192, 0, 2, 10) }
+}
+
+fn config(yaml: &str) -> Config {
+    let text = format!("apiVersion: evenkeel/v1\nkind: Cluster\n{yaml}\n");
+    evenkeel_config::load("test.yaml", text.as_bytes(), &|_| Err(std::io::ErrorKind::NotFound.into())).unwrap().config
+}
+
+fn rendered(yaml: &str) -> Rendered {
+    let config = config(yaml);
+    preview(&config, (!config.nodes.is_empty()).then_some(0), &identity()).unwrap()
+}
+
+fn args(rendered: &Rendered, component: Component, flag: &str) -> Vec<String> {
+    let values = rendered.processes[&component].args.iter().filter_map(|arg| arg.strip_prefix(&format!("{flag}=")));
+    values.map(String::from).collect()
+}
+
+fn file<'a>(rendered: &'a Rendered, name: &str) -> &'a str {
+    &rendered.files[&Path::new("/var/lib/evenkeel/config").join(name)].content
+}
+
+/// The components whose fingerprint differs from that of the defaults.
+fn restarted_by(yaml: &str) -> Vec<Component> {
+    let changed = config(yaml);
+    let document = (!changed.nodes.is_empty()).then_some(0);
+    let compare = |inputs: &Inputs| {
+        let (before, after) =
+            (render(inputs).unwrap(), render(&Inputs { config: &changed, document, ..*inputs }).unwrap());
+        Component::ALL
+            .into_iter()
+            .filter(|c| before.processes[c].fingerprint != after.processes[c].fingerprint)
+            .collect()
+    };
+    with_placeholders(&Config::default(), None, &identity(), compare).unwrap()
+}
+
+const NODE: &str = "---\napiVersion: evenkeel/v1\nkind: Node\n";
+
+#[test]
+fn a_change_restarts_only_what_reads_it_at_start() {
+    use Component::*;
+    assert_eq!(restarted_by("components: {kubelet: {config: {maxPods: 20}}}"), [Kubelet]);
+    assert_eq!(restarted_by("components: {etcd: {env: {GOGC: '50'}}}"), [Etcd]);
+    assert_eq!(
+        restarted_by("components: {etcd: {args: {--listen-client-urls: 'https://0.0.0.0:2479'}}}"),
+        [Etcd, KubeApiserver]
+    );
+    assert_eq!(restarted_by("registries: {r.test: {username: u, password: p}}"), [Containerd]);
+    for harmless in [
+        "name: other",
+        "api: {extraNames: [api.test]}",
+        "certificates: {lifetime: 48h}",
+        "registries: {docker.io: {mirrors: ['https://m.test']}}",
+        &format!("{NODE}labels: {{a: b}}\ntaints: [{{key: a, effect: NoSchedule}}]"),
+    ] {
+        assert_eq!(restarted_by(harmless), [], "{harmless}");
+    }
+}
+
+#[test]
+fn overrides_remove_repeat_and_layer() {
+    let node = format!("{NODE}components: {{kubelet: {{config: {{maxPods: 7, failSwapOn: null}}}}}}");
+    let out = rendered(&format!(
+        "components:\n  kube-apiserver: {{args: {{--profiling: null, --api-audiences: [a, b]}}, config: {{v: 2}}}}\n  \
+         kubelet: {{config: {{maxPods: 5, evictionHard: {{memory.available: 1Gi}}}}}}\n{node}"
+    ));
+    assert!(args(&out, Component::KubeApiserver, "--profiling").is_empty());
+    assert_eq!(args(&out, Component::KubeApiserver, "--api-audiences"), ["a", "b"]);
+    assert_eq!(args(&out, Component::KubeApiserver, "--v"), ["2"]);
+    let kubelet: Value = serde_json::from_str(file(&out, "kubelet.json")).unwrap();
+    assert_eq!([&kubelet["maxPods"], &kubelet["failSwapOn"]], [&json!(7), &Value::Null]);
+    assert_eq!(
+        [&kubelet["evictionHard"]["memory.available"], &kubelet["evictionHard"]["nodefs.available"]],
+        ["1Gi", "2048Mi"]
+    );
+}
+
+#[test]
+fn adding_an_admission_plugin_keeps_node_restriction() {
+    let plugins = |given| {
+        args(
+            &rendered(&format!("components: {{kube-apiserver: {{args: {{{given}}}}}}}")),
+            Component::KubeApiserver,
+            "--enable-admission-plugins",
+        )
+    };
+    assert_eq!(plugins("--enable-admission-plugins: AlwaysPullImages"), ["AlwaysPullImages", "NodeRestriction"]);
+    assert!(plugins("--disable-admission-plugins: NodeRestriction").is_empty());
+}
+
+#[test]
+fn probes_ports_and_clients_follow_overrides() {
+    let out = rendered(
+        "components:\n  kube-apiserver: {args: {--secure-port: 7443}}\n  kubelet: {config: {healthzPort: 11248}}\n  \
+         etcd: {args: {--advertise-client-urls: 'https://192.0.2.10:2479'}}\n  kube-proxy: {args: {--healthz-bind-address: 127.0.0.2}}",
+    );
+    let probed = |component| out.address_of(component).unwrap().to_string();
+    assert_eq!(
+        [probed(Component::Etcd), probed(Component::Kubelet), probed(Component::KubeProxy)],
+        ["192.0.2.10:2479", "127.0.0.1:11248", "127.0.0.2:10256"]
+    );
+    assert_eq!(args(&out, Component::Etcd, "--listen-client-urls"), ["https://192.0.2.10:2479,https://127.0.0.1:2479"]);
+    assert!(file(&out, "kubelet.kubeconfig").contains("https://127.0.0.1:7443"));
+    let mut ports: Vec<_> =
+        out.processes.values().flat_map(|process| &process.ports).map(|port| port.address.port()).collect();
+    ports.sort_unstable();
+    ports.dedup();
+    assert_eq!(ports, [2380, 2479, 7443, 10249, 10250, 10256, 10257, 10259, 11248]);
+}
+
+#[test]
+fn overrides_that_cannot_work_are_refused_together() {
+    let mut config = Config::default();
+    for (component, flag, value) in [
+        (Component::Etcd, "--data-dir", "/data"),
+        (Component::KubeApiserver, "--secure-port", "10259"),
+        (Component::KubeControllerManager, "--secure-port", "high"),
+        (Component::Kubelet, "--healthz-port", "0"),
+    ] {
+        config.cluster.components.entry(component).or_default().args.insert(flag.into(), Arg(vec![value.into()]));
+    }
+    let paths: Vec<_> = trial(&config).into_iter().map(|problem| problem.path).collect();
+    let expected = [
+        "components.etcd.args.--data-dir",
+        "components.kube-controller-manager.args.--secure-port",
+        "components.kubelet",
+        "components",
+    ];
+    assert_eq!(paths, expected);
+}
+
+#[test]
+fn no_secret_is_an_argument_and_every_file_with_one_is_private() {
+    let out = rendered("registries: {r.test: {username: u, password: hunter2}}");
+    assert!(!format!("{:?}", out.processes).contains("hunter2"));
+    let open: Vec<_> = out.files.iter().filter(|(_, file)| file.mode != 0o600).map(|(path, _)| path).collect();
+    assert_eq!(open, [Path::new(layout::CNI_CONFIG)]);
+}
+
+#[test]
+fn mirrors_keep_their_order_and_use_their_own_settings() {
+    let mut config = config("registries: {docker.io: {mirrors: ['https://z.test:5000', 'https://a.test/v2/hub']}}");
+    config.cluster.registries.entry("z.test:5000".into()).or_default().ca = Some("PEM".into());
+    let out = preview(&config, None, &identity()).unwrap();
+    assert_eq!(
+        file(&out, "registries/docker.io/hosts.toml"),
+        r#"server = "https://registry-1.docker.io"
+
+[host."https://z.test:5000"]
+capabilities = ["pull", "resolve"]
+ca = "/var/lib/evenkeel/config/registries/z.test:5000/ca.crt"
+
+[host."https://a.test/v2/hub"]
+capabilities = ["pull", "resolve"]
+override_path = true
+"#
+    );
+}
+
+#[test]
+fn files_and_flags_follow_each_programs_version() {
+    let newer = |inputs: &Inputs| {
+        let mut assets = inputs.assets.clone();
+        assets.programs.get_mut(&Program::Containerd).unwrap().version = Version::new(2, 1, 9);
+        assets.programs.get_mut(&Program::Etcd).unwrap().version = Version::new(3, 6, 0);
+        render(&Inputs { assets: &assets, ..*inputs }).unwrap()
+    };
+    let out = with_placeholders(&Config::default(), None, &identity(), newer).unwrap();
+    let containerd: toml::Value = toml::from_str(file(&out, "containerd.toml")).unwrap();
+    assert_eq!(containerd["version"].as_integer(), Some(3));
+    assert_eq!(
+        containerd["plugins"]["io.containerd.cri.v1.images"]["pinned_images"]["sandbox"].as_str(),
+        Some("pause")
+    );
+    assert_eq!(args(&out, Component::Etcd, "--watch-progress-notify-interval"), ["5s"]);
+    assert!(file(&rendered(""), "containerd.toml").contains("sandbox_image = \"pause\""));
+}
+
+#[test]
+fn a_component_with_a_proxy_reaches_the_cluster_without_it() {
+    let out = rendered("components: {containerd: {env: {https_proxy: 'http://p.test', no_proxy: corp.test}}}");
+    let direct = "corp.test,192.0.2.10,n1,10.244.0.0/16,10.96.0.0/12,.svc,.cluster.local";
+    assert_eq!(out.processes[&Component::Containerd].env["NO_PROXY"], direct);
+}

@@ -1,0 +1,151 @@
+//! How the tasks' progress adds up to stages, and which of it a component must wait for.
+
+use evenkeel_config::{Component, Provider};
+
+use crate::{
+    diagnose::Diagnosis,
+    node_object::{Readiness, Registered},
+    status::{self, ComponentStatus, Images, Progress, Stage},
+};
+
+/// How far each task is.
+pub struct Work {
+    pub provider: Provider,
+    pub assets: Progress<Images>,
+    pub files: Progress,
+    pub own_images: Progress,
+    /// With a warning for each archive that was refused.
+    pub archives: Progress<Vec<String>>,
+    pub network: Progress,
+    pub housekeeping: Progress,
+    pub record: Progress,
+    pub objects: Progress,
+    pub node: Progress<Option<Registered>>,
+}
+
+/// What the disk holds for a component that is about to start.
+pub struct Ground {
+    pub has_files: bool,
+    pub has_program: bool,
+    pub founded: bool,
+    pub etcd_data_is_lost: bool,
+    /// The node has passed verification before, so containerd very likely has our images.
+    pub has_worked: bool,
+}
+
+impl Work {
+    pub fn registered(&self) -> Option<&Registered> {
+        self.node.done()?.as_ref()
+    }
+
+    pub fn awaits_cni(&self) -> bool {
+        self.provider == Provider::None
+            && self.registered().is_some_and(|node| node.readiness == Readiness::AwaitsNetwork)
+    }
+
+    /// The probe does not wait for the node to be Ready or for DNS: it is started beside them.
+    pub fn allows_verification(&self) -> bool {
+        [&self.files, &self.own_images, &self.network, &self.objects].iter().all(|part| part.done().is_some())
+    }
+
+    /// A failure that no retry can fix.
+    pub fn failure(&self) -> Option<Diagnosis> {
+        [self.assets.bare(), self.files.clone(), self.record.clone()].into_iter().find_map(|part| match part {
+            Progress::Failed(diagnosis) => Some(diagnosis),
+            _ => None,
+        })
+    }
+
+    /// What, other than a component, keeps `component` from starting.
+    pub fn lacks(&self, component: Component, ground: &Ground) -> Option<&'static str> {
+        let is_coming =
+            |part: &Progress| matches!(part, Progress::Working(_)) || (part.done().is_none() && !ground.has_worked);
+        Some(match component {
+            _ if !ground.has_program => "waiting for its program",
+            _ if !ground.has_files => "waiting for its files",
+            Component::Etcd if ground.etcd_data_is_lost => "its data is gone",
+            Component::KubeApiserver if !ground.founded => "waiting for etcd",
+            // Without the pause image it would try to pull it, and back off.
+            Component::Kubelet if is_coming(&self.own_images) => "waiting for the built-in images",
+            Component::Kubelet if is_coming(&self.network) => "waiting for the pod network",
+            Component::KubeProxy if self.node == Progress::Done(None) || matches!(self.node, Progress::Working(_)) => {
+                "waiting for the kubelet to register the node"
+            }
+            _ => return None,
+        })
+    }
+
+    pub fn stages(&self, components: &[ComponentStatus], verification: Progress) -> Vec<Stage> {
+        let ready = self.node.and_then(|node| match node.as_ref().map(|node| &node.readiness) {
+            None => Progress::Working("waiting for the kubelet to register the node".into()),
+            Some(Readiness::NotReady(why)) => Progress::Working(format!("the node is not Ready: {why}")),
+            Some(Readiness::AwaitsNetwork) if !self.awaits_cni() => {
+                Progress::Working("waiting for the pod network".into())
+            }
+            Some(_) => Progress::Done(()),
+        });
+        let dns = match self.registered() {
+            Some(node) if node.dns_is_available || self.awaits_cni() => Progress::Done(()),
+            Some(_) => Progress::Working("waiting for CoreDNS".into()),
+            None => Progress::Pending,
+        };
+        let components =
+            if self.files == Progress::Pending { Progress::Pending } else { status::components_progress(components) };
+        let host = [&self.own_images, &self.network, &self.record].map(Clone::clone);
+        let upkeep = if self.files == Progress::Pending { Progress::Pending } else { self.housekeeping.clone() };
+        let core = [&[self.files.clone(), components, ready][..], &host, &[self.archives.bare(), upkeep]].concat();
+        vec![
+            status::stage("assets", &[self.assets.bare()]),
+            status::stage("core", &core),
+            status::stage("add-ons", &[self.objects.clone(), verification, dns]),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::StageState;
+
+    fn work(provider: Provider, readiness: Readiness) -> Work {
+        let dns_is_available = readiness == Readiness::Ready;
+        Work {
+            provider,
+            assets: Progress::Done(Images { pause: String::new(), helper: String::new(), coredns: String::new() }),
+            files: Progress::Done(()),
+            own_images: Progress::Done(()),
+            archives: Progress::Done(Vec::new()),
+            network: Progress::Done(()),
+            housekeeping: Progress::Done(()),
+            record: Progress::Done(()),
+            objects: Progress::Done(()),
+            node: Progress::Done(Some(Registered { readiness, pod_subnet: None, dns_is_available })),
+        }
+    }
+
+    fn all_done(work: &Work, verification: Progress) -> bool {
+        work.stages(&[], verification).iter().all(|stage| stage.state == StageState::Done)
+    }
+
+    #[test]
+    fn nothing_is_done_without_proof_and_a_network_is_awaited_only_if_it_is_not_ours() {
+        assert!(all_done(&work(Provider::Vxlan, Readiness::Ready), Progress::Done(())));
+        assert!(!all_done(&work(Provider::Vxlan, Readiness::Ready), Progress::Pending));
+        assert!(!all_done(&work(Provider::Vxlan, Readiness::AwaitsNetwork), Progress::Done(())));
+        assert!(all_done(&work(Provider::None, Readiness::AwaitsNetwork), Progress::Done(())));
+    }
+
+    #[test]
+    fn a_node_that_has_worked_starts_its_kubelet_although_the_asset_source_is_gone() {
+        let work = Work { own_images: Progress::Pending, ..work(Provider::Vxlan, Readiness::Ready) };
+        let ground = |has_worked| Ground {
+            has_files: true,
+            has_program: true,
+            founded: true,
+            etcd_data_is_lost: false,
+            has_worked,
+        };
+        assert_eq!(work.lacks(Component::Kubelet, &ground(true)), None);
+        assert_eq!(work.lacks(Component::Kubelet, &ground(false)), Some("waiting for the built-in images"));
+    }
+}

@@ -1,0 +1,332 @@
+//! What a node says of itself, and when a waiting command has its answer.
+
+use std::{collections::BTreeSet, fmt, time::Duration};
+
+use evenkeel_config::Component;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    diagnose::Diagnosis,
+    identity::Identity,
+    node_state::Rejection,
+    supervise::{self, Health, Life, Seen, Step, Wait},
+};
+
+/// A change that has not passed verification in this time is rolled back. It is less than `up` waits by default.
+pub const TRIAL_LIMIT: Duration = Duration::from_secs(240);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub healthy: bool,
+    pub node: Identity,
+    pub agent: Agent,
+    pub generation: u64,
+    /// The newest generation, if it was rolled back.
+    pub rejected: Option<Rejection>,
+    pub kubernetes: Option<String>,
+    /// The API server's URL.
+    pub api: Option<String>,
+    pub images: Option<Images>,
+    /// All works that can work before the operator installs a CNI.
+    pub awaits_cni: bool,
+    pub stages: Vec<Stage>,
+    pub components: Vec<ComponentStatus>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Agent {
+    pub pid: u32,
+    pub version: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    pub pause: String,
+    pub helper: String,
+    pub coredns: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub name: String,
+    pub state: StageState,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StageState {
+    Pending,
+    Working,
+    Done,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ComponentStatus {
+    pub name: Component,
+    pub state: ComponentState,
+    pub healthy: bool,
+    pub pid: Option<u32>,
+    /// How often this agent has started it again.
+    pub restarts: u32,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ComponentState {
+    Waiting,
+    Starting,
+    Running,
+    Unhealthy,
+    Stopping,
+    Backoff,
+    Stopped,
+}
+
+/// Shows a state as it is serialized.
+macro_rules! shown_in_lower_case {
+    ($($type:ty),+) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&format!("{self:?}").to_lowercase())
+            }
+        }
+    )+};
+}
+shown_in_lower_case!(StageState, ComponentState);
+
+/// How far one piece of work has come.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress<T = ()> {
+    /// Something that it needs is not there yet.
+    Pending,
+    Working(String),
+    /// A try failed, and another will follow.
+    Retrying(String),
+    /// No retry can fix it.
+    Failed(Diagnosis),
+    Done(T),
+}
+
+impl<T> Progress<T> {
+    pub fn done(&self) -> Option<&T> {
+        if let Self::Done(value) = self { Some(value) } else { None }
+    }
+
+    pub fn and_then<U>(&self, next: impl FnOnce(&T) -> Progress<U>) -> Progress<U> {
+        match self {
+            Self::Pending => Progress::Pending,
+            Self::Working(what) => Progress::Working(what.clone()),
+            Self::Retrying(why) => Progress::Retrying(why.clone()),
+            Self::Failed(diagnosis) => Progress::Failed(diagnosis.clone()),
+            Self::Done(value) => next(value),
+        }
+    }
+
+    pub fn bare(&self) -> Progress {
+        self.and_then(|_| Progress::Done(()))
+    }
+}
+
+/// A stage is done when its parts are. Until then the worst part gives the reason.
+pub fn stage(name: &str, parts: &[Progress]) -> Stage {
+    let rank = |part: &&Progress| match part {
+        Progress::Failed(_) => 0,
+        Progress::Retrying(_) => 1,
+        Progress::Working(_) => 2,
+        Progress::Pending => 3,
+        Progress::Done(()) => 4,
+    };
+    let (state, reason) = match parts.iter().min_by_key(rank) {
+        Some(Progress::Failed(diagnosis)) => (StageState::Failed, Some(diagnosis.message.clone())),
+        Some(Progress::Retrying(reason) | Progress::Working(reason)) => (StageState::Working, Some(reason.clone())),
+        Some(Progress::Pending) => (StageState::Pending, None),
+        Some(Progress::Done(())) | None => (StageState::Done, None),
+    };
+    Stage { name: name.into(), state, reason }
+}
+
+/// A component's state and the reason for it. `last_failure` is how its previous process ended.
+pub fn component_state(seen: &Seen, step: &Step, last_failure: Option<&str>) -> (ComponentState, Option<String>) {
+    use ComponentState::*;
+    let waits = if let Step::Wait(wait) = step { Some(wait.to_string()) } else { None };
+    match (&seen.life, step) {
+        (Life::Stopping, _) => (Stopping, None),
+        (Life::Absent { .. }, Step::Wait(Wait::Held)) => (Stopped, waits),
+        (Life::Absent { .. }, Step::Wait(wait @ Wait::Backoff(_))) => {
+            (Backoff, Some(last_failure.map_or(wait.to_string(), |failure| format!("{failure}; {wait}"))))
+        }
+        (Life::Absent { .. }, _) => (Waiting, waits),
+        (Life::Running(running), _) => match &running.health {
+            Health::Healthy => (Running, waits.map(|wait| format!("it is due to stop: {wait}"))),
+            Health::Sick(why) | Health::Silent(why) => {
+                (if running.was_healthy { Unhealthy } else { Starting }, Some(why.clone()))
+            }
+        },
+    }
+}
+
+/// The components as one part of the core stage.
+pub fn components_progress(components: &[ComponentStatus]) -> Progress {
+    let unsettled: Vec<_> =
+        components.iter().filter(|component| !component.healthy || component.reason.is_some()).collect();
+    let in_state =
+        |states: &[ComponentState]| unsettled.iter().filter(|c| states.contains(&c.state)).collect::<Vec<_>>();
+    let explain = |c: &ComponentStatus| format!("{}: {}", c.name, c.reason.clone().unwrap_or(c.state.to_string()));
+    let troubled = in_state(&[ComponentState::Backoff, ComponentState::Unhealthy, ComponentState::Stopped]);
+    let starting: Vec<_> =
+        in_state(&[ComponentState::Starting]).iter().map(|component| component.name.name()).collect();
+    match (troubled.first(), unsettled.first()) {
+        (Some(component), _) => Progress::Retrying(explain(component)),
+        _ if !starting.is_empty() => Progress::Working(format!("starting {}", starting.join(", "))),
+        (None, Some(component)) => Progress::Working(explain(component)),
+        (None, None) => Progress::Done(()),
+    }
+}
+
+/// What a command waits for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Goal {
+    /// This generation is verified, however many tries that takes.
+    Up(u64),
+    /// The node is verified at the first try.
+    Check,
+    Stopped(BTreeSet<Component>),
+    /// These run. Unless others are stopped, the node is verified too.
+    Running(BTreeSet<Component>),
+}
+
+/// What has happened since the command asked.
+pub struct Since<'a> {
+    pub failure: Option<&'a Diagnosis>,
+    /// The verification that began after it asked.
+    pub verification: &'a Progress,
+    /// Every other task has looked again.
+    pub looked_again: bool,
+}
+
+/// The command's result, once there is one.
+pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(), Diagnosis>> {
+    let state = |component: &Component| {
+        status.components.iter().find(|found| found.name == *component).map(|found| found.state)
+    };
+    let is_stopped = |component: &Component| state(component) == Some(ComponentState::Stopped);
+    let works = status.healthy || status.awaits_cni;
+    let verified = (works && since.looked_again && since.verification.done().is_some()).then_some(Ok(()));
+    let failed = since.failure.cloned().map(Err);
+    match goal {
+        Goal::Stopped(components) => components.iter().all(is_stopped).then_some(Ok(())),
+        Goal::Up(number) => match &status.rejected {
+            Some(rejected) if rejected.number == *number => Some(Err(rejected.diagnosis.clone())),
+            _ if status.generation != *number => Some(Err(Diagnosis::new(format!(
+                "another `up` replaced generation {number} with {}",
+                status.generation
+            )))),
+            _ => failed.or(verified),
+        },
+        Goal::Check => failed.or_else(|| fault(status, since.verification).map(Err)).or(verified),
+        Goal::Running(components) => {
+            let mut needed = components.iter().flat_map(|component| supervise::needs(*component));
+            if let Some(need) = needed.find(|need| is_stopped(need)) {
+                let diagnosis = Diagnosis::new(format!("{need} is stopped, and is needed first"));
+                return Some(Err(diagnosis.hint(format!("run `evenkeel start {need}`, and the rest follows"))));
+            }
+            let runs = |found: &ComponentStatus| {
+                !components.contains(&found.name) || (found.healthy && found.reason.is_none())
+            };
+            let partly_stopped = Component::ALL.iter().any(is_stopped);
+            failed.or(if partly_stopped { status.components.iter().all(runs).then_some(Ok(())) } else { verified })
+        }
+    }
+}
+
+/// What is known to be wrong now.
+fn fault(status: &Status, verification: &Progress) -> Option<Diagnosis> {
+    let sick = status.components.iter().filter(|component| !component.healthy);
+    let mut details: Vec<_> = sick
+        .map(|c| format!("{} is not healthy: {}", c.name, c.reason.clone().unwrap_or(c.state.to_string())))
+        .collect();
+    details.extend(
+        status.stages.iter().filter(|stage| stage.state == StageState::Failed).filter_map(|stage| stage.reason.clone()),
+    );
+    if let Progress::Retrying(why) = verification {
+        details.push(why.clone());
+    }
+    let hint = Some("`evenkeel status` and `evenkeel logs COMPONENT` show more".into());
+    (!details.is_empty()).then(|| Diagnosis { message: "the node does not work".into(), details, hint })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn healthy() -> Status {
+        let running = |name| ComponentStatus {
+            name,
+            state: ComponentState::Running,
+            healthy: true,
+            pid: Some(2),
+            restarts: 0,
+            reason: None,
+        };
+        Status {
+            healthy: true,
+            node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
+            agent: Agent { pid: 1, version: String::new() },
+            generation: 1,
+            rejected: None,
+            kubernetes: None,
+            api: None,
+            images: None,
+            awaits_cni: false,
+            stages: Vec::new(),
+            components: Component::ALL.map(running).into(),
+            warnings: Vec::new(),
+        }
+    }
+
+    fn with_stopped(component: Component) -> Status {
+        let mut status = Status { healthy: false, ..healthy() };
+        let found = status.components.iter_mut().find(|found| found.name == component).unwrap();
+        (found.state, found.healthy) = (ComponentState::Stopped, false);
+        status
+    }
+
+    fn answer(goal: Goal, status: &Status, verification: Progress) -> Option<bool> {
+        verdict(&goal, status, &Since { failure: None, verification: &verification, looked_again: true })
+            .map(|result| result.is_ok())
+    }
+
+    #[test]
+    fn an_earlier_verification_is_no_answer() {
+        assert_eq!(answer(Goal::Up(1), &healthy(), Progress::Pending), None);
+        assert_eq!(answer(Goal::Up(1), &healthy(), Progress::Done(())), Some(true));
+    }
+
+    #[test]
+    fn up_outlasts_a_failed_try_and_check_does_not() {
+        let retrying = Progress::Retrying("no DNS".into());
+        assert_eq!(answer(Goal::Up(1), &healthy(), retrying.clone()), None);
+        assert_eq!(answer(Goal::Check, &healthy(), retrying), Some(false));
+    }
+
+    #[test]
+    fn a_rolled_back_generation_fails_although_the_node_is_healthy() {
+        let status = Status { rejected: Some(Rejection { number: 2, diagnosis: Diagnosis::new("bad") }), ..healthy() };
+        assert_eq!(answer(Goal::Up(2), &status, Progress::Done(())), Some(false));
+        assert_eq!(answer(Goal::Up(1), &status, Progress::Done(())), Some(true));
+    }
+
+    #[test]
+    fn a_start_does_not_wait_for_what_the_operator_stopped() {
+        let start = || Goal::Running([Component::Kubelet].into());
+        assert_eq!(answer(start(), &with_stopped(Component::Etcd), Progress::Pending), Some(false));
+        assert_eq!(answer(start(), &with_stopped(Component::KubeProxy), Progress::Pending), Some(true));
+        assert_eq!(answer(start(), &healthy(), Progress::Pending), None);
+    }
+}
