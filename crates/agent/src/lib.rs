@@ -1,1 +1,81 @@
+//! The agent: the loop that keeps a node converged, the tasks that it directs, and the way commands talk to it.
+//!
+//! [`node_loop`] runs on the main thread and never waits for anything slow. Whatever can be slow is a task, which gets
+//! its input from the loop and leaves its progress for the loop to read.
 
+mod clients;
+pub mod control;
+mod crew;
+mod disk;
+mod etcd;
+mod fetch;
+mod local;
+mod node_loop;
+mod probe;
+mod server;
+pub mod stored;
+mod supervisor;
+mod tasks;
+mod waiting;
+mod worker;
+
+use std::{
+    fs::OpenOptions,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::{Mutex, mpsc},
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result};
+pub use disk::ensure_folders;
+use evenkeel_config::Config;
+use evenkeel_host::{process, state};
+use evenkeel_plan::layout;
+pub use fetch::run as fetch;
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, layer::SubscriberExt};
+
+/// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
+pub fn run() -> Result<()> {
+    let layout = state::locate()?;
+    let node = stored::node(&layout)?.context("this host is not a node; `evenkeel up` makes it one")?;
+    ensure_folders(&layout)?;
+    let _only_agent = state::lock_agent()?;
+    process::record_self(Path::new(layout::AGENT_RECORD))?;
+    start_logging()?;
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let _in_runtime = runtime.enter();
+    let (sender, events) = mpsc::channel();
+    server::listen(sender.clone())?;
+    tracing::info!("agent {} started as process {}", env!("CARGO_PKG_VERSION"), std::process::id());
+    let node_loop = node_loop::NodeLoop::new(layout, node, worker::Waker(sender))?;
+    let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
+    node_loop.run(&events)
+}
+
+/// The config that this node runs, if it is a node.
+pub fn stored_config() -> Result<Option<Config>> {
+    Ok(stored::node(&state::locate()?)?.map(|node| node.desired.config))
+}
+
+pub fn unix_time() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs().try_into().unwrap_or(i64::MAX))
+}
+
+fn start_logging() -> Result<()> {
+    let file = OpenOptions::new().append(true).create(true).mode(0o600).open(layout::AGENT_LOG);
+    let file = file.with_context(|| format!("cannot open {}", layout::AGENT_LOG))?;
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(Mutex::new(file));
+    // Libraries stay quiet: they report each refused connection, and could print what they send.
+    let ours = Targets::new().with_target("evenkeel", Level::INFO);
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(ours))?;
+    // A task that has panicked would be missing from then on. A new agent has them all.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("the agent ends: {panic}");
+        std::process::abort();
+    }));
+    Ok(())
+}

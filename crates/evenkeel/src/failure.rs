@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use console::style;
 use evenkeel_config::Problem;
+use evenkeel_plan::diagnose::Diagnosis;
 
 pub type Outcome = Result<ExitCode, Failure>;
 
@@ -44,6 +45,10 @@ impl Failure {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     pub fn report(self) -> ExitCode {
         crate::output::note(format_args!("{} {}", style("error:").for_stderr().red().bold(), self.message));
         for line in self.details.iter().flat_map(|detail| detail.lines()) {
@@ -59,5 +64,11 @@ impl Failure {
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         Self::new(error.to_string()).details(error.chain().skip(1).map(|cause| format!("because: {cause}")))
+    }
+}
+
+impl From<Diagnosis> for Failure {
+    fn from(Diagnosis { message, details, hint }: Diagnosis) -> Self {
+        Self { status: 1, message, details, hint }
     }
 }

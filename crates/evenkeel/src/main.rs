@@ -3,6 +3,8 @@
 mod commands;
 mod failure;
 mod output;
+mod progress;
+mod session;
 
 use std::process::ExitCode;
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use console::style;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::failure::Failure;
 
@@ -18,6 +19,13 @@ pub fn data(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
         }
         _ => Ok(()),
     }
+}
+
+/// Whether stdout is a pipe that nobody reads any more.
+pub fn reader_has_left() -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 
 /// Prints a line to stderr.

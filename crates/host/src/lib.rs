@@ -17,3 +17,4 @@ pub mod service;
 pub mod sockets;
 pub mod state;
 pub mod tree;
+pub mod walk;

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, Write},
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::{fs::OpenOptionsExt, process::CommandExt},
     },
     path::Path,
@@ -189,13 +189,6 @@ impl Process {
             .map(Exit::Status)
             .or(status.terminating_signal().map(Exit::Signal))
             .unwrap_or(Exit::Unknown)
-    }
-}
-
-/// Readable once the process has exited.
-impl AsFd for Process {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.pidfd.as_fd()
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Fetch and verify this host's programs, so that `up` needs no download
+    Fetch(super::fetch::Args),
     /// Pack every program into one file, for hosts with no way out
     Bundle(Bundle),
 }
@@ -39,6 +41,7 @@ enum Action {
 impl Args {
     pub fn run(self) -> Outcome {
         match self.action {
+            Action::Fetch(args) => args.run(),
             Action::Bundle(args) => args.run(),
         }
     }
@@ -64,7 +67,7 @@ struct Bundle {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum SourceFlag {
+pub enum SourceFlag {
     /// Each project's official release, checked against a pinned digest
     Upstream,
     /// conda-forge's and apt's packages, unpacked and never installed

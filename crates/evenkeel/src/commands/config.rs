@@ -8,7 +8,9 @@ use std::{
 };
 
 use clap::Subcommand;
-use evenkeel_config::{Config, Loaded, Problem};
+use evenkeel_agent::stored_config;
+use evenkeel_config::{Config, Loaded, Origins, Problem};
+use evenkeel_plan::render;
 
 use crate::{
     failure::{Failure, Outcome},
@@ -68,17 +70,13 @@ impl Input {
     }
 }
 
-fn stored_config() -> anyhow::Result<Option<Config>> {
-    Ok(None)
-}
-
 /// Reads and checks a config that is about to be used, and prints its warnings. `-` is standard input.
-#[allow(dead_code)]
 pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
     let mut loaded = read_config(path)?;
     if loaded.config.has_placeholders() {
         let stored = stored_config()?.unwrap_or_default();
-        loaded.config = loaded.config.with_secrets_of(&stored).map_err(|problems| refusal(problems, &loaded))?;
+        loaded.config =
+            loaded.config.with_secrets_of(&stored).map_err(|problems| refusal(problems, &loaded.origins))?;
     }
     Ok(loaded)
 }
@@ -94,11 +92,12 @@ fn read_config(path: &Path) -> Result<Loaded, Failure> {
     let loaded = evenkeel_config::load(&name, &bytes, &|file| File::open(folder.join(file)).and_then(read_limited))
         .map_err(|problems| Failure::bad_config(&problems))?;
     loaded.warnings.iter().for_each(output::warn);
-    Ok(loaded)
+    let problems = render::trial(&loaded.config);
+    if problems.is_empty() { Ok(loaded) } else { Err(refusal(problems, &loaded.origins)) }
 }
 
-fn refusal(problems: Vec<Problem>, loaded: &Loaded) -> Failure {
-    Failure::bad_config(&problems.into_iter().map(|problem| problem.located(&loaded.origins)).collect::<Vec<_>>())
+pub fn refusal(problems: Vec<Problem>, origins: &Origins) -> Failure {
+    Failure::bad_config(&problems.into_iter().map(|problem| problem.located(origins)).collect::<Vec<_>>())
 }
 
 fn name_of(path: &Path) -> String {

@@ -1,9 +1,17 @@
 //! One module for each command.
 
+mod agent;
 pub mod assets;
 pub mod config;
+mod control;
+mod fetch;
+mod helper;
+mod kube;
 mod lab;
+mod logs;
 mod reset;
+mod status;
+mod up;
 
 use clap::Subcommand;
 
@@ -11,23 +19,56 @@ use crate::failure::Outcome;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Fetch the programs that a node runs, or pack them into a bundle
-    Assets(assets::Args),
-    /// Run throwaway hosts and clusters on this machine
-    Lab(lab::Args),
+    /// Make this host a working cluster, resume it, or change its config
+    Up(up::Args),
+    /// Show the node's stages and components
+    Status(status::Args),
+    /// Prove now that the node works, by running a pod
+    Check(status::Check),
+    /// Print a component's log
+    Logs(logs::Args),
+    /// Print an administrator's kubeconfig
+    Kubeconfig(kube::Kubeconfig),
+    /// Run kubectl against this cluster
+    Kubectl(kube::Kubectl),
+    /// Stop components, and keep the agent from starting them
+    Stop(control::Args),
+    /// Start components that were stopped
+    Start(control::Args),
+    /// Restart components
+    Restart(control::Args),
     /// Write, check and show config files
     Config(config::Args),
+    /// Fetch the programs that a node runs, or pack them into a bundle
+    Assets(assets::Args),
     /// Remove the node and its data from this host
     Reset(reset::Args),
+    /// Run throwaway hosts and clusters on this machine
+    Lab(lab::Args),
+    /// Run the agent in the foreground. `up` sets this up for you
+    Agent(agent::Args),
+    #[command(subcommand, hide = true)]
+    Helper(helper::Action),
 }
 
 impl Command {
     pub fn run(self) -> Outcome {
         match self {
-            Self::Assets(args) => args.run(),
-            Self::Lab(args) => args.run(),
+            Self::Up(args) => args.run(),
+            Self::Status(args) => args.run(),
+            Self::Check(args) => args.run(),
+            Self::Logs(args) => args.run(),
+            Self::Kubeconfig(args) => args.run(),
+            Self::Kubectl(args) => args.run(),
+            Self::Stop(args) => args.stop(),
+            Self::Start(args) => args.start(),
+            Self::Restart(args) => args.restart(),
             Self::Config(args) => args.run(),
+            Self::Assets(args) => args.run(),
             Self::Reset(args) => args.run(),
+            Self::Lab(args) => args.run(),
+            Self::Agent(args) => args.run(),
+            Self::Helper(action) => action.run(),
         }
     }
 }

@@ -1,0 +1,303 @@
+//! The one loop: look, plan, act, tell. First boot, reboot, a change and a repair all go through it.
+
+use std::{
+    collections::BTreeMap,
+    sync::mpsc::Receiver,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use evenkeel_config::{Component, Origins};
+use evenkeel_plan::{
+    diagnose::{self, Diagnosis},
+    etcd_data::Preparation,
+    layout::Layout,
+    node_object::REGISTERS_WITHIN,
+    node_state::NodeState,
+    stages::{Ground, Work},
+    status::{Agent, Goal, Progress, Since, StageState, Status, TRIAL_LIMIT},
+    supervise::{self, Seen, Step, Wait},
+};
+use tokio::sync::mpsc::UnboundedSender;
+use tracing::{info, warn};
+
+use crate::{
+    control::{Reply, Request},
+    crew::Crew,
+    disk,
+    local::Local,
+    server::Event,
+    supervisor::{Supervisor, Wanted},
+    tasks::assets::Fetched,
+    waiting::Waiting,
+    worker::Waker,
+};
+
+/// How soon drift on the disk is found.
+const LOOK_AT_FILES: Duration = Duration::from_secs(5);
+/// How often timeouts are looked at while something is wrong.
+const WHILE_UNSETTLED: Duration = Duration::from_secs(1);
+
+pub struct NodeLoop {
+    local: Local,
+    supervisor: Supervisor,
+    crew: Crew,
+    waiting: Waiting,
+    /// Absent when the files are due for a look.
+    refreshed: Option<Instant>,
+    /// The generation that is on trial, and since when it has had its chance.
+    trial: Option<(u64, Instant)>,
+    registered_at: Instant,
+}
+
+impl NodeLoop {
+    pub fn new(layout: Layout, node: NodeState, waker: Waker) -> Result<Self> {
+        let local = Local::new(layout, node);
+        let (supervisor, crew) = (Supervisor::new(local.clients(), waker.clone())?, Crew::new(&local, &waker));
+        Ok(Self {
+            local,
+            supervisor,
+            crew,
+            waiting: Waiting::default(),
+            refreshed: None,
+            trial: None,
+            registered_at: Instant::now(),
+        })
+    }
+
+    pub fn run(mut self, events: &Receiver<Event>) -> ! {
+        loop {
+            let pause = self.pass();
+            for event in events.recv_timeout(pause).into_iter().chain(events.try_iter()) {
+                if let Event::Asked(request, replies) = event {
+                    self.take(request, replies);
+                }
+            }
+        }
+    }
+
+    fn take(&mut self, request: Request, replies: UnboundedSender<Reply>) {
+        let (goal, stored) = match request {
+            Request::Watch => return self.waiting.add(None, replies),
+            Request::Check => (Goal::Check, Ok(false)),
+            Request::Up(generation) => (Goal::Up(generation), Ok(false)),
+            Request::Stop(components) => {
+                (Goal::Stopped(components.clone()), self.local.update(|node| node.held.extend(components)))
+            }
+            Request::Start(ref components) | Request::Restart(ref components) => {
+                if matches!(request, Request::Restart(_)) {
+                    components.iter().for_each(|component| self.supervisor.ask_restart(*component));
+                }
+                (
+                    Goal::Running(components.clone()),
+                    self.local.update(|node| node.held.retain(|held| !components.contains(held))),
+                )
+            }
+        };
+        if let Err(error) = stored {
+            return Waiting::refuse(&replies, Diagnosis::new(format!("{error:#}")));
+        }
+        if matches!(goal, Goal::Up(_) | Goal::Running(_)) {
+            self.supervisor.forget_backoff();
+        }
+        self.refreshed = None;
+        self.crew.look_again();
+        self.waiting.add(Some(goal), replies);
+    }
+
+    /// Gives the longest that the next pass can wait.
+    fn pass(&mut self) -> Duration {
+        let refreshing = self.refreshed.is_none_or(|at| at.elapsed() >= LOOK_AT_FILES);
+        if refreshing {
+            self.local.refresh();
+            self.refreshed = Some(Instant::now());
+        }
+        let fetched = self.take_up_assets();
+        let crash = self.supervisor.observe(&wanted(&self.local));
+        let mut work = self.crew.direct(&self.local, &self.supervisor, &fetched);
+        self.note_facts(&mut work);
+
+        let seen = self.seen(&work);
+        let steps = Component::ALL.map(|component| (component, supervise::next_step(component, &seen)));
+        let mut failure = crash.or(work.failure());
+        if !refreshing && steps.iter().any(|(_, step)| *step == Step::Start) {
+            // A component must never read a file that has drifted since the last look.
+            self.refreshed = None;
+        }
+        let rolls_back = failure.is_some() && self.local.node.is_on_trial();
+        if self.refreshed.is_some() && !rolls_back {
+            failure = failure.or(self.act(&steps));
+        }
+
+        let seen = self.seen(&work);
+        let [standing, fresh] =
+            self.crew.verify(&self.local, &self.supervisor, &work, seen.values().all(Seen::is_settled));
+        let mut status = self.status(&work, &seen, standing);
+        let failure = failure.or_else(|| self.overdue_trial(&status));
+        self.conclude(&mut status, failure.as_ref());
+        // A verdict about the stored state must wait until the next pass has taken that state up.
+        let looked_again = self.refreshed.is_some() && self.crew.has_looked_again();
+        self.waiting.tell(&status, &Since { failure: failure.as_ref(), verification: &fresh, looked_again });
+
+        let backoffs = steps
+            .iter()
+            .filter_map(|(_, step)| if let Step::Wait(Wait::Backoff(left)) = step { Some(*left) } else { None });
+        let tick = if status.healthy { LOOK_AT_FILES } else { WHILE_UNSETTLED };
+        self.refreshed.map_or(Duration::ZERO, |at| {
+            backoffs.fold(tick.min(LOOK_AT_FILES.saturating_sub(at.elapsed())), Duration::min)
+        })
+    }
+
+    /// Changes the stored state, and has the next pass follow at once if that worked.
+    fn store(&mut self, change: impl FnOnce(&mut NodeState)) -> bool {
+        match self.local.update(change) {
+            Ok(_) => self.refreshed = None,
+            Err(error) => self.local.progress = Progress::Retrying(format!("{error:#}")),
+        }
+        self.refreshed.is_none()
+    }
+
+    /// Pins the generation to the programs that its request came to.
+    fn take_up_assets(&mut self) -> Progress<Fetched> {
+        let fetched = self.crew.fetch(&self.local);
+        let Some(Fetched { set, .. }) = fetched.done().filter(|_| self.local.node.desired.assets.is_none()) else {
+            return fetched;
+        };
+        if let Some(refusal) = self.local.node.refuse_assets(set) {
+            return Progress::Failed(refusal);
+        }
+        let request = self.local.node.desired.request.clone();
+        self.store(|node| {
+            if node.desired.request == request {
+                node.desired.assets = Some(set.clone());
+            }
+        });
+        fetched
+    }
+
+    /// Stores what has become true, and notices what has been lost.
+    fn note_facts(&mut self, work: &mut Work) {
+        let number = self.local.node.desired.number;
+        if !self.local.node.founded
+            && self.local.is_current()
+            && self.seen(work).get(&Component::Etcd).is_some_and(Seen::is_settled)
+        {
+            self.store(|node| node.founded |= node.desired.number == number).then(|| info!("founded etcd"));
+        }
+        if self.etcd_data_is_lost() {
+            work.files = Progress::Failed(diagnose::lost_etcd_data(&self.local.layout.etcd));
+        }
+        if let Some(subnet) =
+            work.registered().and_then(|node| node.pod_subnet).filter(|subnet| *subnet != self.local.node.pod_subnet)
+        {
+            self.store(|node| node.pod_subnet = subnet).then(|| info!("the node's pod subnet is now {subnet}"));
+        }
+        if work.node != Progress::Done(None) || !self.supervisor.is_healthy(Component::Kubelet) {
+            self.registered_at = Instant::now();
+        } else if self.registered_at.elapsed() > REGISTERS_WITHIN {
+            warn!("the API has no Node for this host, and a kubelet registers only when it starts");
+            self.supervisor.ask_restart(Component::Kubelet);
+            self.registered_at = Instant::now();
+        }
+    }
+
+    fn etcd_data_is_lost(&self) -> bool {
+        !self.supervisor.is_healthy(Component::Etcd)
+            && disk::etcd_preparation(&self.local.layout, self.local.node.founded) == Preparation::Refuse
+    }
+
+    fn seen(&self, work: &Work) -> BTreeMap<Component, Seen> {
+        let (node, specs) = (&self.local.node, wanted(&self.local).specs);
+        let see = |component| {
+            let ground = Ground {
+                has_files: self.local.applied.as_ref().map(|applied| &applied.generation)
+                    == node.runnable().map(|(generation, _)| generation),
+                has_program: work.assets.done().is_some() || self.local.has_program(component),
+                founded: node.founded,
+                etcd_data_is_lost: component == Component::Etcd && self.etcd_data_is_lost(),
+                has_worked: node.last_good.is_some(),
+            };
+            let lacks = work.lacks(component, &ground).map(String::from);
+            (component, self.supervisor.seen(component, specs.get(&component), node.held.contains(&component), lacks))
+        };
+        Component::ALL.map(see).into()
+    }
+
+    fn act(&mut self, steps: &[(Component, Step)]) -> Option<Diagnosis> {
+        let mut failure = None;
+        for (component, step) in steps {
+            match step {
+                Step::Start => {
+                    let prepare = || {
+                        if *component == Component::Etcd {
+                            disk::prepare_etcd(&self.local.layout, self.local.node.founded)
+                        } else {
+                            Ok(())
+                        }
+                    };
+                    failure = failure.or(self.supervisor.start(*component, &wanted(&self.local), prepare).err());
+                }
+                Step::Stop(reason) => self.supervisor.stop(*component, *reason),
+                Step::Keep | Step::Wait(_) => {}
+            }
+        }
+        failure
+    }
+
+    fn status(&self, work: &Work, seen: &BTreeMap<Component, Seen>, verification: Progress) -> Status {
+        let (node, components) = (&self.local.node, self.supervisor.status(seen));
+        let stages = work.stages(&components, verification);
+        let done = stages.iter().all(|stage| stage.state == StageState::Done);
+        let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
+        Status {
+            healthy: done && !work.awaits_cni(),
+            awaits_cni: done && work.awaits_cni(),
+            node: node.identity.clone(),
+            agent: Agent { pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into() },
+            generation: node.desired.number,
+            rejected: node.rejected.clone(),
+            kubernetes: node.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
+            api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
+            images: work.assets.done().cloned(),
+            warnings: work.archives.done().cloned().unwrap_or_default(),
+            stages,
+            components,
+        }
+    }
+
+    /// A change has its chance only once its programs are there, and while the operator has stopped nothing.
+    fn overdue_trial(&mut self, status: &Status) -> Option<Diagnosis> {
+        let node = &self.local.node;
+        let is_running = node.is_on_trial() && node.desired.assets.is_some() && node.held.is_empty();
+        let carried_on = self.trial.filter(|(number, _)| *number == node.desired.number);
+        self.trial = is_running.then(|| carried_on.unwrap_or((node.desired.number, Instant::now())));
+        self.trial.filter(|(_, since)| since.elapsed() > TRIAL_LIMIT).map(|_| diagnose::overdue_change(status))
+    }
+
+    /// Keeps a generation that works, and rolls back one that does not.
+    fn conclude(&mut self, status: &mut Status, failure: Option<&Diagnosis>) {
+        let desired = self.local.node.desired.clone();
+        let number = desired.number;
+        if let Some(failure) = failure.filter(|_| self.local.node.is_on_trial()) {
+            if self.store(|node| _ = node.roll_back(number, failure.clone())) {
+                warn!("generation {number} is rolled back: {}", failure.message);
+                (status.generation, status.rejected) =
+                    (self.local.node.desired.number, self.local.node.rejected.clone());
+            }
+        } else if (status.healthy || status.awaits_cni) && self.local.node.last_good.as_ref() != Some(&desired) {
+            let is_news = self.local.node.last_good.as_ref().is_none_or(|good| good.number != number);
+            if self.store(|node| node.last_good = Some(desired)) && is_news {
+                info!("generation {number} works");
+            }
+        }
+    }
+}
+
+fn wanted(local: &Local) -> Wanted<'_> {
+    static NO_SPECS: BTreeMap<Component, evenkeel_plan::render::ProcessSpec> = BTreeMap::new();
+    static NO_ORIGINS: Origins = Origins(BTreeMap::new());
+    match &local.applied {
+        Some(applied) => Wanted { specs: &applied.specs, origins: &applied.generation.origins },
+        None => Wanted { specs: &NO_SPECS, origins: &NO_ORIGINS },
+    }
+}

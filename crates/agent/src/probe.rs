@@ -1,0 +1,76 @@
+//! Asks a component itself whether it is healthy.
+
+use std::{error::Error, time::Duration};
+
+use evenkeel_plan::{render::Probe, supervise::Health};
+use tokio::time::timeout;
+
+use crate::clients::{
+    Clients,
+    cri::{VersionRequest, runtime_service_client::RuntimeServiceClient},
+    root_cause,
+};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub async fn ask(clients: &Clients, probe: Probe) -> Health {
+    let asked = async {
+        match probe {
+            Probe::Etcd(_) => etcd(clients).await,
+            Probe::Cri => RuntimeServiceClient::new(clients.cri.clone())
+                .version(VersionRequest {})
+                .await
+                .map_or_else(refusal, |_| Health::Healthy),
+            Probe::Http(address, path) => http(clients, format!("http://{address}{path}")).await,
+            Probe::Https(address, path) => http(clients, format!("https://{address}{path}")).await,
+        }
+    };
+    timeout(PATIENCE, asked)
+        .await
+        .unwrap_or_else(|_| Health::Silent(format!("it gave no answer within {} s", PATIENCE.as_secs())))
+}
+
+/// As [`ask`], but an answer counts only if it comes from the process `pid`.
+pub async fn ask_process(clients: &Clients, probe: Probe, pid: u32) -> Health {
+    match (ask(clients, probe).await, probe.address()) {
+        (Health::Healthy | Health::Sick(_), Some(address))
+            if !evenkeel_host::sockets::is_listener(pid, address).unwrap_or(false) =>
+        {
+            Health::Silent(format!("another process answers at {address}"))
+        }
+        (health, _) => health,
+    }
+}
+
+async fn etcd(clients: &Clients) -> Health {
+    match clients.etcd.status().await {
+        Ok(status) if status.leader == 0 => Health::Sick("it has no leader".into()),
+        Ok(status) if !status.errors.is_empty() => Health::Sick(status.errors.join("; ")),
+        Ok(_) => Health::Healthy,
+        Err(status) => refusal(status),
+    }
+}
+
+/// A status with a cause was made on our side, by a connection that failed.
+fn refusal(status: tonic::Status) -> Health {
+    if status.source().is_some() { silence(&status) } else { Health::Sick(status.message().into()) }
+}
+
+fn silence(error: &(dyn Error + 'static)) -> Health {
+    Health::Silent(format!("it does not answer: {}", root_cause(error)))
+}
+
+async fn http(clients: &Clients, url: String) -> Health {
+    let response = match clients.http.get(url).send().await {
+        Ok(response) => response,
+        Err(error) => return silence(&error),
+    };
+    let status = response.status();
+    let body = response.text().await.unwrap_or_default();
+    let failed: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    match failed[..] {
+        _ if status.is_success() => Health::Healthy,
+        [] => Health::Sick(format!("its health check says {status}")),
+        _ => Health::Sick(format!("these checks fail: {}", failed.join(", "))),
+    }
+}

@@ -1,0 +1,363 @@
+//! Starts, watches and stops the components, as the planner says.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use evenkeel_config::{Component, Origins};
+use evenkeel_host::{
+    logs,
+    process::{self, Launch, Process},
+};
+use evenkeel_plan::{
+    diagnose::{self, Diagnosis},
+    layout,
+    render::{Probe, ProcessSpec},
+    status::{ComponentStatus, component_state},
+    supervise::{self, AFTERSHOCK, Health, Life, Running, STEADY_AFTER, Seen, Stop},
+};
+use tokio::{sync::watch, task::JoinHandle, time::sleep};
+use tracing::{info, warn};
+
+use crate::{
+    clients::SharedClients,
+    probe,
+    worker::{Waker, eager_pause},
+};
+
+const PROBE_EVERY: Duration = Duration::from_secs(2);
+const LOG_READ_FOR_DIAGNOSIS: u64 = 256 * 1024;
+
+pub struct Supervisor {
+    slots: BTreeMap<Component, Slot>,
+    clients: SharedClients,
+    waker: Waker,
+}
+
+/// What the components should be, and where their settings were written.
+pub struct Wanted<'a> {
+    pub specs: &'a BTreeMap<Component, ProcessSpec>,
+    pub origins: &'a Origins,
+}
+
+#[derive(Default)]
+struct Slot {
+    live: Option<Live>,
+    runs: u32,
+    restart_asked: bool,
+    failures: u32,
+    /// The backoff holds only for the fingerprint that failed.
+    retry: Option<(Instant, String)>,
+    last_failure: Option<String>,
+    last_unhealthy: Option<Instant>,
+}
+
+struct Live {
+    process: Arc<Process>,
+    since: Instant,
+    adopted: bool,
+    probing: Option<JoinHandle<()>>,
+    sign: watch::Sender<Sign>,
+    health: Health,
+    was_healthy: bool,
+    unhealthy_since: Instant,
+    stopping: Option<(Stop, JoinHandle<()>)>,
+}
+
+/// The last look at a process.
+#[derive(Clone)]
+struct Sign {
+    health: Health,
+    idle_since: Instant,
+    stopped: bool,
+}
+
+impl Supervisor {
+    /// Adopts the components that an earlier agent started.
+    pub fn new(clients: SharedClients, waker: Waker) -> Result<Self> {
+        let mut slots = BTreeMap::new();
+        for component in Component::ALL {
+            let live =
+                process::recorded(&layout::process_record(component))?.map(|found| Live::watch(found, true, &waker));
+            if let Some(live) = &live {
+                info!("adopted {component}, process {}", live.process.pid());
+            }
+            slots.insert(component, Slot { runs: live.is_some().into(), live, ..Slot::default() });
+        }
+        Ok(Self { slots, clients, waker })
+    }
+
+    /// Takes in exits and probe results. It gives the first failure for which a component has no excuse.
+    pub fn observe(&mut self, wanted: &Wanted) -> Option<Diagnosis> {
+        let mut first = None;
+        for component in Component::ALL {
+            let shaken =
+                supervise::needs(component).iter().filter_map(|need| self.slots.get(need)?.last_unhealthy).max();
+            let needs_are_healthy = supervise::needs(component).iter().all(|need| self.is_healthy(*need));
+            let Some(slot) = self.slots.get_mut(&component) else { continue };
+            if let Some(live) = slot.live.take_if(|live| !live.process.is_running()) {
+                let excused = shaken.is_some_and(|at| at > live.since && at.elapsed() < AFTERSHOCK);
+                first = first.or(slot.ended(component, live, wanted).filter(|_| !excused));
+            }
+            if let Some(live) = &mut slot.live {
+                // An adopted process has no probe until the config is rendered.
+                if let Some(spec) = wanted.specs.get(&component).filter(|_| live.probing.is_none()) {
+                    let probing = keep_probing(
+                        live.process.clone(),
+                        spec.probe,
+                        self.clients.clone(),
+                        live.sign.clone(),
+                        self.waker.clone(),
+                    );
+                    live.probing = Some(tokio::spawn(probing));
+                }
+                live.take_sign(component, needs_are_healthy);
+            }
+            if !slot.live.as_ref().is_some_and(Live::is_healthy) {
+                slot.last_unhealthy = Some(Instant::now());
+            }
+        }
+        first
+    }
+
+    pub fn is_healthy(&self, component: Component) -> bool {
+        self.healthy_pid(component).is_some()
+    }
+
+    pub fn healthy_pid(&self, component: Component) -> Option<u32> {
+        self.slots.get(&component)?.live.as_ref().filter(|live| live.is_healthy()).map(|live| live.process.pid())
+    }
+
+    pub fn seen(&self, component: Component, spec: Option<&ProcessSpec>, held: bool, lacks: Option<String>) -> Seen {
+        let slot = self.slots.get(&component);
+        let is_current = |fingerprint: &str| spec.is_none_or(|spec| spec.fingerprint == fingerprint);
+        let life = match slot.and_then(|slot| slot.live.as_ref()) {
+            Some(live)
+                if live
+                    .stopping
+                    .as_ref()
+                    .is_some_and(|(_, task)| !task.is_finished() || !live.process.is_running()) =>
+            {
+                Life::Stopping
+            }
+            Some(live) => Life::Running(Running {
+                outdated: !is_current(live.process.fingerprint()),
+                health: live.health.clone(),
+                was_healthy: live.was_healthy,
+                unhealthy_for: live.unhealthy_since.elapsed(),
+                idle_for: live.sign.borrow().idle_since.max(live.unhealthy_since).elapsed(),
+                stopped_by_signal: live.sign.borrow().stopped,
+            }),
+            None => {
+                let retry =
+                    slot.and_then(|slot| slot.retry.as_ref()).filter(|(_, fingerprint)| is_current(fingerprint));
+                Life::Absent {
+                    backoff_left: retry.map_or(Duration::ZERO, |(at, _)| at.saturating_duration_since(Instant::now())),
+                }
+            }
+        };
+        Seen { life, held, restart_asked: slot.is_some_and(|slot| slot.restart_asked), lacks }
+    }
+
+    pub fn start(
+        &mut self,
+        component: Component,
+        wanted: &Wanted,
+        prepare: impl FnOnce() -> Result<()>,
+    ) -> Result<(), Diagnosis> {
+        let (Some(slot), Some(spec)) = (self.slots.get_mut(&component), wanted.specs.get(&component)) else {
+            return Ok(());
+        };
+        let launch = Launch {
+            program: &spec.program,
+            args: &spec.args,
+            env: &spec.env,
+            log: &layout::component_log(component),
+            record: Some(&layout::process_record(component)),
+            fingerprint: &spec.fingerprint,
+        };
+        slot.restart_asked = false;
+        match prepare().and_then(|()| process::spawn(&launch)) {
+            Ok(process) => {
+                info!("started {component}, process {}", process.pid());
+                let mut live = Live::watch(process, false, &self.waker);
+                let probing = keep_probing(
+                    live.process.clone(),
+                    spec.probe,
+                    self.clients.clone(),
+                    live.sign.clone(),
+                    self.waker.clone(),
+                );
+                live.probing = Some(tokio::spawn(probing));
+                (slot.live, slot.runs) = (Some(live), slot.runs + 1);
+                Ok(())
+            }
+            Err(error) => {
+                let message = format!("cannot start {component}: {error:#}");
+                slot.back_off(&message, &spec.fingerprint);
+                Err(Diagnosis::new(message))
+            }
+        }
+    }
+
+    pub fn stop(&mut self, component: Component, reason: Stop) {
+        let Some(live) = self.slots.get_mut(&component).and_then(|slot| slot.live.as_mut()) else { return };
+        info!("stopping {component}: {reason}");
+        let (process, waker) = (live.process.clone(), self.waker.clone());
+        let stopping = tokio::task::spawn_blocking(move || {
+            process.stop(reason.grace()).unwrap_or_else(|error| warn!("cannot stop {component}: {error:#}"));
+            waker.wake();
+        });
+        live.stopping = Some((reason, stopping));
+    }
+
+    pub fn ask_restart(&mut self, component: Component) {
+        self.slots.entry(component).or_default().restart_asked = true;
+    }
+
+    /// A person has asked, and may have fixed the cause.
+    pub fn forget_backoff(&mut self) {
+        self.slots.values_mut().for_each(|slot| (slot.failures, slot.retry) = (0, None));
+    }
+
+    pub fn status(&self, all: &BTreeMap<Component, Seen>) -> Vec<ComponentStatus> {
+        let describe = |(component, seen): (&Component, &Seen)| {
+            let slot = self.slots.get(component)?;
+            let (state, reason) =
+                component_state(seen, &supervise::next_step(*component, all), slot.last_failure.as_deref());
+            let pid = slot.live.as_ref().map(|live| live.process.pid());
+            Some(ComponentStatus {
+                name: *component,
+                state,
+                healthy: seen.is_healthy(),
+                pid,
+                restarts: slot.runs.saturating_sub(1),
+                reason,
+            })
+        };
+        all.iter().filter_map(describe).collect()
+    }
+}
+
+impl Slot {
+    /// Gives a diagnosis if the process failed while it had the settings that are wanted now.
+    fn ended(&mut self, component: Component, live: Live, wanted: &Wanted) -> Option<Diagnosis> {
+        let exit = live.process.collect();
+        let message = match (&live.stopping, &live.health) {
+            (Some((reason, _)), Health::Sick(why) | Health::Silent(why)) if reason.is_failure() => {
+                format!("{component} was stopped because {reason} ({why})")
+            }
+            (Some(_), _) => {
+                info!("{component} has stopped");
+                return None;
+            }
+            (None, _) => diagnose::describe_exit(component, exit, (!live.adopted).then(|| live.since.elapsed())),
+        };
+        if live.was_healthy && live.since.elapsed() >= STEADY_AFTER {
+            self.failures = 0;
+        }
+        self.back_off(&message, live.process.fingerprint());
+        let spec = wanted.specs.get(&component).filter(|spec| spec.fingerprint == live.process.fingerprint())?;
+        let log = logs::tail(&layout::component_log(component), live.process.log_offset(), LOG_READ_FOR_DIAGNOSIS);
+        Some(diagnose::component_failure(component, message, &log.unwrap_or_default(), &spec.settings, wanted.origins))
+    }
+
+    fn back_off(&mut self, failure: &str, fingerprint: &str) {
+        self.failures = self.failures.saturating_add(1);
+        let pause = supervise::backoff(self.failures, fastrand::f64());
+        warn!("{failure}; the next start is in {:.1} s at the earliest", pause.as_secs_f64());
+        (self.retry, self.last_failure) = (Some((Instant::now() + pause, fingerprint.into())), Some(failure.into()));
+    }
+}
+
+impl Live {
+    fn watch(process: Process, adopted: bool, waker: &Waker) -> Self {
+        let (process, now) = (Arc::new(process), Instant::now());
+        let health = Health::Silent("it has not answered yet".into());
+        wake_at_exit(process.clone(), waker.clone());
+        Self {
+            probing: None,
+            sign: watch::Sender::new(Sign { health: health.clone(), idle_since: now, stopped: false }),
+            process,
+            since: now,
+            adopted,
+            health,
+            was_healthy: false,
+            unhealthy_since: now,
+            stopping: None,
+        }
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.health == Health::Healthy && self.stopping.is_none()
+    }
+
+    fn take_sign(&mut self, component: Component, needs_are_healthy: bool) {
+        let health = self.sign.borrow().health.clone();
+        match (&self.health, &health) {
+            _ if self.stopping.is_some() => {}
+            (Health::Healthy, Health::Sick(why) | Health::Silent(why)) => warn!("{component} is not healthy: {why}"),
+            (Health::Sick(_) | Health::Silent(_), Health::Healthy) => info!("{component} is healthy"),
+            _ => {}
+        }
+        if self.health == Health::Healthy || !needs_are_healthy {
+            self.unhealthy_since = Instant::now();
+        }
+        self.was_healthy |= health == Health::Healthy;
+        self.health = health;
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.probing.iter().for_each(JoinHandle::abort);
+    }
+}
+
+fn wake_at_exit(process: Arc<Process>, waker: Waker) {
+    // If there is no thread to be had, the loop's next tick finds the exit.
+    let _ = std::thread::Builder::new().spawn(move || {
+        while !process.exits_within(Duration::from_secs(3600)) {}
+        waker.wake();
+    });
+}
+
+async fn keep_probing(
+    process: Arc<Process>,
+    probe: Probe,
+    clients: SharedClients,
+    sign: watch::Sender<Sign>,
+    waker: Waker,
+) {
+    let (mut unhealthy_since, mut cpu_ticks) = (Instant::now(), None);
+    loop {
+        let before = sign.borrow().clone();
+        let health = match clients.get() {
+            // While it stays healthy, nobody else can have taken its port.
+            Ok(clients) if before.health == Health::Healthy => probe::ask(&clients, probe).await,
+            Ok(clients) => probe::ask_process(&clients, probe, process.pid()).await,
+            Err(_) => before.health.clone(),
+        };
+        let activity = process.activity();
+        let ticks = activity.map(|activity| activity.cpu_ticks);
+        let is_idle = std::mem::replace(&mut cpu_ticks, ticks) == ticks && matches!(health, Health::Silent(_));
+        let idle_since = if is_idle { before.idle_since } else { Instant::now() };
+        sign.send_replace(Sign {
+            health: health.clone(),
+            idle_since,
+            stopped: activity.is_some_and(|activity| activity.stopped),
+        });
+        if health != before.health {
+            waker.wake();
+        }
+        if health == Health::Healthy {
+            sleep(PROBE_EVERY).await;
+            unhealthy_since = Instant::now();
+        } else {
+            sleep(eager_pause(unhealthy_since)).await;
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! Keeps images that no registry can bring back in containerd: ours, and those in the operator's archives.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_host::files;
+use evenkeel_plan::{
+    layout::{CONTAINERD_SOCKET, IMAGES},
+    status::Progress,
+};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use crate::{
+    clients::{
+        Asking, SharedClients,
+        cri::{ImageSpec, ImageStatusRequest, image_service_client::ImageServiceClient},
+    },
+    fetch::BuiltIn,
+    worker::{Fault, Report, Task, eager_pause},
+};
+
+/// What was imported since the host booted, so that a restarted agent need not do it again.
+const LEDGER: &str = "/run/evenkeel/agent/imports.json";
+const ENDINGS: [&str; 5] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"];
+const RETRY_DAMAGED: Duration = Duration::from_secs(300);
+/// The kubelet learns of an import through an event, a moment after it.
+const SHOWS_UP_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(Clone, PartialEq)]
+pub struct Runtime {
+    pub ctr: PathBuf,
+    /// From 2.0 on, ctr hands imports to a service unless it is told not to, and reports them in other words.
+    pub needs_local_flag: bool,
+    pub pid: u32,
+}
+
+pub struct OwnImages(pub SharedClients);
+
+impl Task for OwnImages {
+    type Input = (Runtime, BuiltIn);
+    type Output = ();
+    const DOING: &'static str = "importing the built-in images";
+    const EVERY: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, (runtime, images): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+        for image in images.all() {
+            if !is_present(&self.0, &image.name).await? {
+                let imported = import(&self.0, runtime, &image.archive).await;
+                // The assets task builds a missing archive again, which also cures a damaged one.
+                imported.inspect_err(|_| drop(fs::remove_file(&image.archive)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Archives {
+    clients: SharedClients,
+    imported: BTreeMap<PathBuf, Imported>,
+    refused: BTreeMap<PathBuf, (Stamp, Instant, String)>,
+}
+
+/// Size and time of change.
+type Stamp = (u64, i64, i64);
+
+#[derive(Serialize, Deserialize)]
+struct Imported {
+    stamp: Stamp,
+    names: Vec<String>,
+}
+
+impl Archives {
+    pub fn new(clients: SharedClients) -> Self {
+        let imported = fs::read(LEDGER).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+        Self { clients, imported, refused: BTreeMap::new() }
+    }
+
+    async fn is_settled(&self, path: &Path, stamp: Stamp) -> Result<bool> {
+        if self.refused.get(path).is_some_and(|(then, at, _)| *then == stamp && at.elapsed() < RETRY_DAMAGED) {
+            return Ok(true);
+        }
+        let Some(imported) = self.imported.get(path).filter(|imported| imported.stamp == stamp) else {
+            return Ok(false);
+        };
+        for name in &imported.names {
+            if !is_present(&self.clients, name).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Task for Archives {
+    type Input = Runtime;
+    /// A warning for each archive that cannot be imported. One bad file must not make the node unhealthy.
+    type Output = Vec<String>;
+    const DOING: &'static str = "importing the images folder";
+    const EVERY: Duration = Duration::from_secs(3);
+
+    async fn run(&mut self, runtime: &Runtime, report: &Report<'_, Vec<String>>) -> Result<Vec<String>, Fault> {
+        let archives = list_archives();
+        self.refused.retain(|path, _| archives.contains_key(path));
+        self.imported.retain(|path, _| archives.contains_key(path));
+        for (path, stamp) in archives {
+            if self.is_settled(&path, stamp).await? {
+                continue;
+            }
+            report(Progress::Working(format!("importing {}", path.display())));
+            match import(&self.clients, runtime, &path).await {
+                Ok(names) => {
+                    self.refused.remove(&path);
+                    self.imported.insert(path, Imported { stamp, names });
+                    files::ensure_file(Path::new(LEDGER), &serde_json::to_vec(&self.imported)?, 0o600)?;
+                }
+                Err(error) => {
+                    let message = format!("{error:#}");
+                    if self
+                        .refused
+                        .insert(path, (stamp, Instant::now(), message.clone()))
+                        .is_none_or(|(.., old)| old != message)
+                    {
+                        warn!("{message}");
+                    }
+                }
+            }
+        }
+        Ok(self.refused.values().map(|(.., message)| message.clone()).collect())
+    }
+}
+
+fn list_archives() -> BTreeMap<PathBuf, Stamp> {
+    let stamped = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let found = fs::metadata(entry.path()).ok().filter(fs::Metadata::is_file)?;
+        let is_archive = !name.starts_with('.') && ENDINGS.iter().any(|ending| name.ends_with(ending));
+        is_archive.then(|| (entry.path(), (found.len(), found.mtime(), found.mtime_nsec())))
+    };
+    fs::read_dir(IMAGES).into_iter().flatten().flatten().filter_map(stamped).collect()
+}
+
+async fn is_present(clients: &SharedClients, name: &str) -> Result<bool> {
+    let request = ImageStatusRequest { image: Some(ImageSpec { image: name.into() }) };
+    let answer = ImageServiceClient::new(clients.get()?.cri.clone()).image_status(request).await;
+    Ok(answer.asking("ask containerd for an image")?.into_inner().image.is_some())
+}
+
+/// Imports and pins an archive's images, and gives their names once the kubelet can see them.
+async fn import(clients: &SharedClients, runtime: &Runtime, archive: &Path) -> Result<Vec<String>> {
+    let (runtime, path) = (runtime.clone(), archive.to_owned());
+    let names = spawn_blocking(move || import_with_ctr(&runtime, &path)).await?;
+    let names = names.with_context(|| format!("cannot import {}", archive.display()))?;
+    let since = Instant::now();
+    for name in &names {
+        while !is_present(clients, name).await? {
+            if since.elapsed() > SHOWS_UP_WITHIN {
+                bail!(
+                    "{} was imported, but {name} cannot be used; is it built for this architecture?",
+                    archive.display()
+                );
+            }
+            tokio::time::sleep(eager_pause(since)).await;
+        }
+    }
+    info!("imported {} from {}", names.join(", "), archive.display());
+    Ok(names)
+}
+
+fn import_with_ctr(runtime: &Runtime, archive: &Path) -> Result<Vec<String>> {
+    let ctr = || {
+        let mut command = Command::new(&runtime.ctr);
+        command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    };
+    let mut content = decompressed(archive)?;
+    let mut child = ctr()
+        .arg("import")
+        .args(runtime.needs_local_flag.then_some("--local"))
+        .arg("-")
+        .stdin(Stdio::piped())
+        .spawn()?;
+    let mut stdin = child.stdin.take().context("ctr has no input")?;
+    let feeding = std::thread::spawn(move || io::copy(&mut content, &mut stdin));
+    let output = child.wait_with_output()?;
+    if let Ok(Err(error)) = feeding.join()
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        return Err(error.into());
+    }
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("ctr failed"));
+    }
+    let said = String::from_utf8_lossy(&output.stdout);
+    let names: Vec<String> =
+        said.lines().filter_map(|line| Some(line.strip_prefix("unpacking ")?.split(' ').next()?.into())).collect();
+    if names.is_empty() {
+        bail!("it names no image; save the image by its name, not by its ID");
+    }
+    for name in &names {
+        // The kubelet never collects a pinned image. Where containerd is too old to say so, it is imported again.
+        ctr().args(["label", name, "io.cri-containerd.pinned=pinned"]).output()?;
+    }
+    Ok(names)
+}
+
+fn decompressed(archive: &Path) -> io::Result<Box<dyn Read + Send>> {
+    let mut file = BufReader::new(File::open(archive)?);
+    Ok(match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
+        _ => Box::new(file),
+    })
+}

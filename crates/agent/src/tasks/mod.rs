@@ -1,0 +1,10 @@
+//! The work that can be slow. Each task makes one thing right, and does nothing when it is.
+
+pub mod assets;
+pub mod housekeeping;
+pub mod images;
+pub mod network;
+pub mod node;
+pub mod objects;
+pub mod record;
+pub mod verify;

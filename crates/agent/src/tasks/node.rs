@@ -1,0 +1,54 @@
+//! Keeps the Node's labels and taints right, and reads how the cluster sees this node and its DNS.
+
+use std::time::Duration;
+
+use evenkeel_plan::{
+    node_object::{self, Readiness, Registered, Wanted},
+    objects::{DNS_DEPLOYMENT, NAMESPACE},
+};
+use kube::api::{Patch, PatchParams};
+use tracing::info;
+
+use super::objects::{api, get};
+use crate::{
+    clients::{Asking, SharedClients},
+    worker::{Fault, Report, Task},
+};
+
+pub struct NodeObject(pub SharedClients);
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub name: String,
+    pub wanted: Wanted,
+    /// A new kubelet is a reason to look often again.
+    pub kubelet: Option<u32>,
+}
+
+impl Task for NodeObject {
+    type Input = Input;
+    /// Absent until the kubelet has registered.
+    type Output = Option<Registered>;
+    const DOING: &'static str = "looking at the Node";
+    const EVERY: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, input: &Input, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
+        let client = self.0.get()?.kube.clone();
+        let nodes = api(&client, "v1", "Node", None);
+        let Some(node) = get(&nodes, &input.name).await? else { return Ok(None) };
+        let mut current = Some(node.clone());
+        while let Some(patch) = current.take().and_then(|node| node_object::patch(&node, &input.wanted)) {
+            match nodes.patch(&input.name, &PatchParams::default(), &Patch::Merge(patch)).await {
+                Ok(_) => info!("set the Node's labels and taints"),
+                Err(kube::Error::Api(status)) if status.code == 409 => current = get(&nodes, &input.name).await?,
+                refused => drop(refused.asking("set the Node's labels and taints")?),
+            }
+        }
+        let dns = get(&api(&client, "apps/v1", "Deployment", Some(NAMESPACE)), DNS_DEPLOYMENT).await?;
+        Ok(Some(Registered::of(&node, dns.as_ref())))
+    }
+
+    fn is_settled(node: &Self::Output) -> bool {
+        node.as_ref().is_some_and(|node| node.readiness == Readiness::Ready && node.dns_is_available)
+    }
+}

@@ -1,0 +1,31 @@
+//! Keeps the cluster record in etcd up to date.
+
+use std::time::Duration;
+
+use evenkeel_pki::Secrets;
+use evenkeel_plan::{diagnose::Diagnosis, node_state::NodeState, record};
+
+use crate::{
+    clients::SharedClients,
+    worker::{Fault, Report, Task},
+};
+
+pub struct Record(pub SharedClients);
+
+impl Task for Record {
+    type Input = (NodeState, Secrets);
+    type Output = ();
+    const DOING: &'static str = "writing the cluster record";
+    const EVERY: Duration = Duration::from_secs(60);
+
+    async fn run(&mut self, (node, secrets): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let etcd = self.0.get()?.etcd.clone();
+        loop {
+            let writes = record::update(&etcd.list(record::PREFIX).await?, node, secrets);
+            let writes = writes.map_err(|error| Fault::Lasting(Diagnosis::new(error.to_string())))?;
+            if writes.is_empty() || etcd.commit(writes).await? {
+                return Ok(());
+            }
+        }
+    }
+}

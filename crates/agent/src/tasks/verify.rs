@@ -1,0 +1,124 @@
+//! Proves that the node works: every component answers, and a pod runs and resolves a Service.
+
+use std::{
+    collections::BTreeMap,
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_config::Component;
+use evenkeel_plan::{
+    objects::{self, NAMESPACE, PROBE_OF, ProbePod},
+    render::Probe,
+    status::Progress,
+    supervise::Health,
+};
+use futures::{AsyncBufReadExt, StreamExt, future::join_all};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api,
+    api::{DeleteParams, DynamicObject, ListParams, LogParams, PostParams},
+};
+use tokio::time::sleep;
+
+use super::objects::api;
+use crate::{
+    clients::{Asking, Clients, SharedClients},
+    probe,
+    worker::{Fault, Report, Task, eager_pause},
+};
+
+/// Covers a leader election, and a slow host's first pod.
+const POD_STARTS_WITHIN: Duration = Duration::from_secs(150);
+
+pub struct Verify(pub SharedClients);
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub subject: Subject,
+    /// Raised by each command that wants its own proof.
+    pub round: u64,
+}
+
+/// What a verification is about. When any of it changes, the node is unproven again.
+#[derive(Clone, PartialEq)]
+pub struct Subject {
+    pub generation: u64,
+    pub processes: BTreeMap<Component, (u32, Probe)>,
+    pub node: String,
+    pub image: String,
+    /// The name to resolve and its address. Absent while there is no pod network.
+    pub service: Option<(String, Ipv4Addr)>,
+}
+
+impl Task for Verify {
+    type Input = Input;
+    type Output = ();
+    const DOING: &'static str = "verifying the node";
+    /// In effect never: a quiet node runs no probes.
+    const EVERY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+    async fn run(&mut self, Input { subject, .. }: &Input, report: &Report<'_, ()>) -> Result<(), Fault> {
+        let clients = self.0.get()?;
+        ask_components(&clients, subject).await?;
+        let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
+        let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(&subject.node)));
+        let clear =
+            async || jobs.delete_collection(&DeleteParams::background(), &ours).await.asking("remove the probe");
+        clear().await?;
+        let proof = run_pod(&clients, &jobs, subject, report).await;
+        let cleared = clear().await;
+        proof.and(cleared)?;
+        Ok(ask_components(&clients, subject).await?)
+    }
+}
+
+async fn ask_components(clients: &Clients, subject: &Subject) -> Result<()> {
+    let answers = join_all(subject.processes.values().map(|(pid, how)| probe::ask_process(clients, *how, *pid))).await;
+    for (component, health) in subject.processes.keys().zip(answers) {
+        if let Health::Sick(why) | Health::Silent(why) = health {
+            bail!("{component} is not healthy: {why}");
+        }
+    }
+    Ok(())
+}
+
+async fn run_pod(
+    clients: &Clients,
+    jobs: &Api<DynamicObject>,
+    subject: &Subject,
+    report: &Report<'_, ()>,
+) -> Result<()> {
+    let (name, address) = subject.service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
+    let job = serde_json::from_value(objects::probe(&subject.node, &subject.image, &name, subject.service.is_none()))?;
+    let job = jobs.create(&PostParams::default(), &job).await.asking("create the probe")?;
+    let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
+    report(Progress::Working(format!("the probe pod is resolving {name}")));
+    // Its log comes sooner than its status, and through the API server's way to the kubelet, which proves that too.
+    let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
+    let log = pods
+        .log_stream(&pod, &LogParams { follow: true, ..LogParams::default() })
+        .await
+        .asking("read the probe's log")?;
+    let line = std::pin::pin!(log.lines()).next().await.transpose().asking("read the probe's log")?.unwrap_or_default();
+    if line != format!("{name} {address}") {
+        bail!("a pod could not resolve {name} to {address} through cluster DNS; it said: {line}");
+    }
+    Ok(())
+}
+
+async fn await_pod(clients: &Clients, job: &str, report: &Report<'_, ()>) -> Result<String> {
+    let (pods, since) = (api(&clients.kube, "v1", "Pod", Some(NAMESPACE)), Instant::now());
+    let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
+    loop {
+        let pod = pods.list(&selector).await.asking("look for the probe pod")?.items.pop();
+        match objects::probe_pod(pod.map(serde_json::to_value).transpose()?.as_ref()) {
+            ProbePod::Started(name) => return Ok(name),
+            ProbePod::Failed(why) => bail!(why),
+            ProbePod::Awaited(why) if since.elapsed() > POD_STARTS_WITHIN => bail!(why),
+            ProbePod::Awaited(why) => report(Progress::Working(why)),
+        }
+        sleep(eager_pause(since)).await;
+    }
+}

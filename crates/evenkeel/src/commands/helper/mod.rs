@@ -1,0 +1,70 @@
+//! `evenkeel helper`: what runs inside the helper image.
+
+mod dns;
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    process::ExitCode,
+    thread,
+    time::Duration,
+};
+
+use anyhow::Context;
+
+use crate::{failure::Outcome, output};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Print a name and its IPv4 address, as soon as the pod's resolver knows it
+    Resolve {
+        name: String,
+        #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
+        timeout: Duration,
+    },
+    /// Answer every HTTP request with the host name
+    Serve {
+        #[arg(long, default_value = "0.0.0.0:8080")]
+        listen: SocketAddr,
+    },
+}
+
+impl Action {
+    pub fn run(self) -> Outcome {
+        exit_on_termination()?;
+        match self {
+            Self::Resolve { name, timeout } => output::data(format!("{name} {}\n", dns::resolve(&name, timeout)?))?,
+            Self::Serve { listen } => {
+                let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
+                output::note(format_args!("listening on {listen}"));
+                listener
+                    .incoming()
+                    .flatten()
+                    .for_each(|stream| drop(thread::Builder::new().spawn(move || answer(&stream))));
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// As process 1 of a container it would ignore the signal, and its pod would take the whole grace period to go.
+fn exit_on_termination() -> anyhow::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let mut terminate = runtime.block_on(async { signal(SignalKind::terminate()) })?;
+    thread::spawn(move || {
+        runtime.block_on(terminate.recv());
+        std::process::exit(143);
+    });
+    Ok(())
+}
+
+fn answer(mut stream: &TcpStream) -> std::io::Result<()> {
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let mut lines = BufReader::new(stream.take(64 * 1024)).lines().map_while(Result::ok);
+    let Some(request) = lines.next() else { return Ok(()) };
+    lines.find(String::is_empty);
+    output::note(format_args!("{} {}", stream.peer_addr()?.ip(), request.escape_debug()));
+    let body = format!("{}\n", rustix::system::uname().nodename().to_string_lossy());
+    write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
+}

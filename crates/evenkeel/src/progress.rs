@@ -1,0 +1,83 @@
+//! Shows the stages on stderr: live lines on a terminal, and plain ones elsewhere.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use console::style;
+use evenkeel_plan::status::{Stage, StageState};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::output;
+
+/// A log gets a changing reason, such as a download's count, no more often than this.
+const PLAIN_LINE_EVERY: Duration = Duration::from_secs(2);
+
+pub struct Stages {
+    enabled: bool,
+    began: Instant,
+    terminal: MultiProgress,
+    lines: BTreeMap<String, Line>,
+}
+
+struct Line {
+    bar: ProgressBar,
+    shown: Option<(Stage, Instant)>,
+}
+
+impl Stages {
+    pub fn new(enabled: bool) -> Self {
+        Self { enabled, began: Instant::now(), terminal: MultiProgress::new(), lines: BTreeMap::new() }
+    }
+
+    pub fn show(&mut self, stages: &[Stage]) {
+        let is_plain = self.terminal.is_hidden();
+        for stage in stages.iter().filter(|_| self.enabled) {
+            let line = self
+                .lines
+                .entry(stage.name.clone())
+                .or_insert_with(|| Line { bar: self.terminal.add(ProgressBar::new_spinner()), shown: None });
+            let is_news = line.shown.as_ref().is_none_or(|(old, at)| {
+                old.state != stage.state
+                    || (old.reason != stage.reason && (!is_plain || at.elapsed() >= PLAIN_LINE_EVERY))
+            });
+            if !is_news {
+                continue;
+            }
+            line.shown = Some((stage.clone(), Instant::now()));
+            let text = match stage.state {
+                StageState::Done => format!("{:8} done ({:.1} s)", stage.name, self.began.elapsed().as_secs_f64()),
+                state => format!("{:8} {}", stage.name, stage.reason.clone().unwrap_or(state.to_string())),
+            };
+            if !is_plain {
+                draw(&line.bar, stage.state, text);
+            } else if stage.state != StageState::Pending {
+                output::note(text);
+            }
+        }
+    }
+}
+
+fn draw(bar: &ProgressBar, state: StageState, text: String) {
+    let mark = match state {
+        StageState::Pending => " ".into(),
+        StageState::Working => "{spinner}".into(),
+        StageState::Done => style("✓").for_stderr().green().to_string(),
+        StageState::Failed => style("✗").for_stderr().red().to_string(),
+    };
+    if let Ok(style) = ProgressStyle::with_template(&format!("{mark} {{wide_msg}}")) {
+        bar.set_style(style);
+    }
+    bar.set_message(text);
+    bar.enable_steady_tick(Duration::from_millis(100));
+}
+
+impl Drop for Stages {
+    fn drop(&mut self) {
+        self.lines.values().for_each(|line| line.bar.abandon());
+        if !self.lines.is_empty() && !self.terminal.is_hidden() {
+            output::note("");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Talking to this node's agent: starting it, asking it, and showing its progress until it answers.
+
+use std::{
+    collections::BTreeMap,
+    io::ErrorKind,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use evenkeel_agent::{
+    control::{Connection, Reply, Request},
+    stored,
+};
+use evenkeel_host::{
+    facts, logs,
+    process::{self, Launch},
+    service, state,
+};
+use evenkeel_plan::{
+    layout::{self, Layout},
+    node_state::NodeState,
+    status::{StageState, Status},
+};
+
+use crate::{failure::Failure, progress::Stages};
+
+const RECONNECT_EVERY: Duration = Duration::from_millis(10);
+/// systemd starts a killed agent again well within this time.
+const AGENT_RETURNS_WITHIN: Duration = Duration::from_secs(10);
+const ANSWERS_WITHIN: Duration = Duration::from_secs(20);
+
+pub fn require_root() -> Result<(), Failure> {
+    if rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    Err(Failure::bad_input("this command needs root; nothing was changed").hint("run it with sudo"))
+}
+
+/// This host's folders and stored state.
+pub fn this_node() -> Result<(Layout, NodeState), Failure> {
+    require_root()?;
+    let layout = state::locate()?;
+    match stored::node(&layout)? {
+        Some(node) => Ok((layout, node)),
+        None => Err(Failure::new("this host is not a node").hint("`evenkeel up` makes it one")),
+    }
+}
+
+/// Makes sure that an agent runs. With `replace`, one that runs already makes way for it.
+pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
+    let running = process::recorded(Path::new(layout::AGENT_RECORD))?;
+    let frozen = running.as_ref().and_then(|agent| agent.activity()).is_some_and(|activity| activity.stopped);
+    match running {
+        Some(_) if !replace && !frozen => return Ok(()),
+        Some(agent) => agent.stop(Duration::from_secs(5))?,
+        None => {}
+    }
+    if facts::systemd_is_init() {
+        // Unlike a start, a restart does not sit out the pause that follows an exit.
+        return service::restart_unit();
+    }
+    let launch = Launch {
+        program: &layout.agent_program(),
+        args: &["agent".into()],
+        env: &BTreeMap::from([("PATH".into(), layout::SYSTEM_PATH.into())]),
+        log: Path::new(layout::AGENT_LOG),
+        record: Some(Path::new(layout::AGENT_RECORD)),
+        fingerprint: "",
+    };
+    process::spawn(&launch).map(drop).context("cannot start the agent")
+}
+
+/// A connection on which the agent has been asked for its status.
+pub fn watch() -> Result<Connection, Failure> {
+    require_root()?;
+    Connection::open(&Request::Watch).or_else(|_| this_node().and(Err(no_agent())))
+}
+
+pub fn next_status(connection: &mut Connection) -> Result<Status, Failure> {
+    match connection.next(ANSWERS_WITHIN) {
+        Ok(Some(Reply::Status(status))) => Ok(*status),
+        Ok(_) => Err(Failure::new("the agent does not answer").hint("`evenkeel logs agent` may say why")),
+        Err(error) => Err(lost(&error)),
+    }
+}
+
+fn no_agent() -> Failure {
+    let log = logs::tail(Path::new(layout::AGENT_LOG), 0, 4096).unwrap_or_default();
+    Failure::new("the agent is not running")
+        .details(log.lines().last().map(|line| format!("its log ends: {line}")))
+        .hint("`evenkeel up` starts it; the components and pods run on without it, but nothing repairs them")
+}
+
+fn lost(error: &std::io::Error) -> Failure {
+    if error.kind() != ErrorKind::InvalidData {
+        return no_agent();
+    }
+    Failure::new("the agent is another version of evenkeel").hint("`evenkeel up` replaces it with this one")
+}
+
+/// Asks the agent, and shows the stages until it gives its verdict. The work goes on if this command ends first.
+pub fn ask(request: &Request, timeout: Duration, shows_stages: bool) -> Result<Status, Failure> {
+    let (began, mut heard) = (Instant::now(), Instant::now());
+    let (mut stages, mut status, mut connection) = (Stages::new(shows_stages), None::<Status>, None);
+    let mut request = request.clone();
+    loop {
+        let Some(left) = timeout.checked_sub(began.elapsed()) else { return Err(timed_out(timeout, status.as_ref())) };
+        let Some(open) = &mut connection else {
+            connection = Connection::open(&request).ok();
+            if connection.is_none() {
+                let can_return = facts::systemd_is_init() && heard.elapsed() < AGENT_RETURNS_WITHIN;
+                if !can_return && process::recorded(Path::new(layout::AGENT_RECORD))?.is_none() {
+                    return Err(no_agent());
+                }
+                thread::sleep(RECONNECT_EVERY);
+            }
+            continue;
+        };
+        match open.next(left.min(Duration::from_secs(1))) {
+            Ok(Some(Reply::Verdict(Ok(())))) => return Ok(status.context("the agent gave no status")?),
+            Ok(Some(Reply::Verdict(Err(diagnosis)))) => return Err(diagnosis.into()),
+            Ok(Some(Reply::Status(now))) => status = Some(*now),
+            Ok(None) => {}
+            Err(error) if error.kind() == ErrorKind::InvalidData => return Err(lost(&error)),
+            Err(_) => {
+                // The next agent must not restart them once more.
+                if let (Request::Restart(components), Some(_)) = (&request, &status) {
+                    request = Request::Start(components.clone());
+                }
+                connection = None;
+                thread::sleep(RECONNECT_EVERY);
+            }
+        }
+        heard = Instant::now();
+        status.iter().for_each(|status| stages.show(&status.stages));
+    }
+}
+
+fn timed_out(timeout: Duration, status: Option<&Status>) -> Failure {
+    let stages = status.iter().flat_map(|status| &status.stages).filter(|stage| stage.state != StageState::Done);
+    let stages = stages.filter_map(|stage| Some(format!("{}: {}", stage.name, stage.reason.as_ref()?)));
+    let components = status.iter().flat_map(|status| &status.components).filter(|component| component.pid.is_some());
+    let components =
+        components.filter_map(|component| Some(format!("{}: {}", component.name, component.reason.as_ref()?)));
+    Failure::new(format!("timed out after {}", humantime::format_duration(timeout)))
+        .details(stages.chain(components).chain(status.is_none().then(|| "the agent does not answer".into())))
+        .hint("the agent carries on; follow it with `evenkeel status --watch`, or wait again with `evenkeel up`")
+}
