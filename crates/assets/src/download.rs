@@ -6,12 +6,13 @@ use std::{
     net::IpAddr,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
 use evenkeel_config::Sha256;
 use evenkeel_host::files;
-use reqwest::{Client, Response, StatusCode, header};
+use reqwest::{Client, ClientBuilder, Response, StatusCode, header};
 use url::Url;
 
 use crate::{
@@ -40,7 +41,7 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
     let mut download = Download {
         job,
         remote,
-        client: client(&remote.url)?,
+        client: job.clients.get(&remote.url)?,
         path: &path,
         patience: 1,
         doubts: (0, 0),
@@ -99,24 +100,39 @@ fn size_of(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |found| found.len())
 }
 
-fn client(url: &Url) -> Result<Client> {
-    // It fails only if a provider is installed already.
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-    let builder = || {
-        // The Referer of a redirect would hand the first URL's query to another host.
-        let builder = Client::builder().user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION"))).referer(false);
-        let builder = builder.pool_max_idle_per_host(0);
-        if is_local { builder.no_proxy() } else { builder }
-    };
-    builder().build().or_else(|error| match builder().tls_certs_only([]).build() {
-        // A host with no CA certificates can still use plain HTTP.
-        Ok(client) if url.scheme() == "http" => Ok(client),
-        _ => Err(Error::lasting(format!("cannot set up HTTPS: {}", cause(error)))
-            .with_hint("install the system's CA certificates, or set SSL_CERT_FILE")),
-    })
+/// Made on first use and then shared, because each reads all of the system's CA certificates.
+#[derive(Default)]
+pub(crate) struct Clients {
+    direct: OnceLock<Result<Client>>,
+    proxied: OnceLock<Result<Client>>,
+}
+
+impl Clients {
+    fn get(&self, url: &Url) -> Result<Client> {
+        // It fails only if a provider is installed already.
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let builder = || {
+            // The Referer of a redirect would hand the first URL's query to another host.
+            let builder = Client::builder().user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION"))).referer(false);
+            // A connection belongs to the runtime of one download, so none is kept for another.
+            let builder = builder.pool_max_idle_per_host(0);
+            if is_local { builder.no_proxy() } else { builder }
+        };
+        let build = |builder: ClientBuilder| {
+            builder.build().map_err(|error| {
+                Error::lasting(format!("cannot set up HTTPS: {}", cause(error)))
+                    .with_hint("install the system's CA certificates, or set SSL_CERT_FILE")
+            })
+        };
+        match if is_local { &self.direct } else { &self.proxied }.get_or_init(|| build(builder())) {
+            // A host with no CA certificates can still use plain HTTP.
+            Err(_) if url.scheme() == "http" => build(builder().tls_certs_only([])),
+            client => client.clone(),
+        }
+    }
 }
 
 /// The innermost cause, which is the telling one.

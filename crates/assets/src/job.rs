@@ -9,7 +9,10 @@ use std::{
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
-use crate::error::{Error, Result};
+use crate::{
+    download::Clients,
+    error::{Error, Result},
+};
 
 /// How often a wait looks for cancellation.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -98,12 +101,13 @@ impl Pace {
 pub(crate) struct Job<'a> {
     observer: &'a dyn Observer,
     pub pace: Pace,
+    pub clients: Clients,
     failure: OnceLock<Error>,
 }
 
 impl<'a> Job<'a> {
     pub fn new(observer: &'a dyn Observer, pace: Pace) -> Self {
-        Self { observer, pace, failure: OnceLock::new() }
+        Self { observer, pace, clients: Clients::default(), failure: OnceLock::new() }
     }
 
     pub fn event(&self, event: Event) {

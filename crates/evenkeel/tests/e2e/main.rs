@@ -4,6 +4,7 @@
 
 #![cfg(test)]
 
+mod assets;
 mod bad_flags;
 mod changes;
 mod config;
