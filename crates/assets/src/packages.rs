@@ -105,8 +105,9 @@ impl Fetcher<'_> {
         let prefix = self.scratch.join("prefix");
         let _ = fs::remove_dir_all(&prefix);
         let mut command = Command::new("micromamba");
-        command.args(["create", "--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"]);
-        command.args(["--log-level", "error", "--root-prefix"]).arg(self.scratch.join("root"));
+        command.args(["create", "--yes", "--no-deps", "--override-channels", "--channel", "conda-forge"]);
+        // Not --quiet, which silences its errors too.
+        command.arg("--root-prefix").arg(self.scratch.join("root"));
         command.arg("--prefix").arg(&prefix).args(self.packages);
         // micromamba writes below the home folder, so it gets one of its own, and the operator's settings.
         command.env("HOME", self.scratch);
