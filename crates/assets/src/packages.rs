@@ -115,23 +115,8 @@ impl Fetcher<'_> {
             let settings = env::home_dir().map(|home| home.join(file)).filter(|path| path.is_file());
             command.envs(settings.filter(|_| env::var_os(variable).is_none()).map(|path| (variable, path)));
         }
-        self.run(&mut command)?.map_err(|output| self.conda_failure(&output))?;
+        self.run(&mut command)?.map_err(|output| conda_failure(self.packages, &output))?;
         Ok(prefix)
-    }
-
-    fn conda_failure(&self, output: &str) -> Error {
-        // An index that could not be loaded also makes every package seem absent.
-        let index_failed = ["not loaded", "Download error", "Failed to load"].iter().any(|sign| output.contains(sign));
-        let absent = |package: &&String| {
-            let name = package.split('=').next().unwrap_or_default();
-            output.lines().any(|line| line.contains(name) && line.contains("does not exist"))
-        };
-        match self.packages.iter().find(absent).filter(|_| !index_failed) {
-            Some(package) => Error::lasting(format!("conda-forge has no {}", package.replace("==", " ")))
-                .with_hint("`micromamba search -c conda-forge NAME` lists the versions; or use the source `upstream`")
-                .at(package.starts_with("kubernetes").then(|| "kubernetes.version".into())),
-            None => Error::passing(format!("micromamba failed: {}", process::last_words(output))),
-        }
     }
 
     fn apt(&self) -> Result<PathBuf> {
@@ -184,5 +169,49 @@ impl Fetcher<'_> {
             }
             Ending::NotStarted(error) => Err(Error::lasting(format!("cannot run {program}: {error}"))),
         }
+    }
+}
+
+fn conda_failure(packages: &[String], output: &str) -> Error {
+    let failed = |why: &str| Error::passing(format!("micromamba failed: {}", process::last_words(why)));
+    // It comes first, because an index that could not be loaded also makes every package seem absent.
+    if let Some(line) = output.lines().find(|line| line.contains("Download error") || line.contains("not loaded")) {
+        return failed(line);
+    }
+    let is_absent = |package: &&String| {
+        let name = package.split('=').next().unwrap_or_default();
+        output.lines().any(|line| line.contains(name) && line.contains("does not exist"))
+    };
+    let Some(package) = packages.iter().find(is_absent) else { return failed(output) };
+    Error::lasting(format!("conda-forge has no {}", package.replace("==", " ")))
+        .with_hint("`micromamba search -c conda-forge NAME` lists the versions; or use the source `upstream`")
+        .at(package.starts_with("kubernetes").then(|| "kubernetes.version".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absent_version_is_refused_unless_the_index_is_to_blame() {
+        let packages = ["coredns".into(), "kubernetes-node==1.34.77".into()];
+        let absent = "  kubernetes-node ==1.34.77 * does not exist (perhaps a typo or a missing channel).";
+        let error = conda_failure(&packages, absent);
+        assert_eq!((error.is_passing(), &*error.to_string()), (false, "conda-forge has no kubernetes-node 1.34.77"));
+
+        let offline = "Download error (6) Could not resolve hostname [https://me:s3cret@channel.test/repodata.json]";
+        let error = conda_failure(&packages, &format!("{offline}\n{absent}"));
+        assert!(error.is_passing());
+        assert!(error.to_string().ends_with("resolve hostname [https://channel.test/repodata.json]"), "{error}");
+    }
+
+    #[test]
+    fn a_package_s_version_is_read_from_its_file_name() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["runc_1%3a1.1.5+ds1-1_amd64.deb", "coredns-1.8.4-h1_0.json"] {
+            fs::write(folder.path().join(name), "").unwrap();
+        }
+        let found = ["runc_", "coredns-", "etcd-server_"].map(|prefix| version_in_names(folder.path(), prefix));
+        assert_eq!(found, [Some(Version::new(1, 1, 5)), Some(Version::new(1, 8, 4)), None]);
     }
 }

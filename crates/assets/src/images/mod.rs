@@ -41,8 +41,11 @@ pub fn built_in(store: &Store, set: &AssetSet, evenkeel_program: &Path) -> Resul
     let base = || Builder::new().user(USER);
     let pause = base().bytes("/pause", PAUSE_PROGRAM, 0o755).entrypoint(&["/pause"]);
 
-    // The loader is given the path, and to it /proc/self/exe would mean itself.
-    let evenkeel = evenkeel_program.canonicalize().cannot("find", evenkeel_program)?;
+    // The loader is given the path, and would take /proc/self for itself. The link is kept: it outlasts the file.
+    let evenkeel = match evenkeel_program.strip_prefix("/proc/self") {
+        Ok(rest) => Path::new("/proc/self").canonicalize().cannot("find", evenkeel_program)?.join(rest),
+        Err(_) => evenkeel_program.canonicalize().cannot("find", evenkeel_program)?,
+    };
     let helper = base().program("/evenkeel", &evenkeel)?.entrypoint(&["/evenkeel", "helper"]);
     let helper = helper.bytes("/etc/nsswitch.conf", "hosts: files dns\n", 0o644).folder("/tmp", 0o1777);
 

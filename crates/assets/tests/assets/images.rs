@@ -88,6 +88,13 @@ fn a_repeat_writes_nothing_unless_an_archive_is_damaged() {
 }
 
 #[test]
+fn the_running_program_can_be_the_helper() {
+    let node = with_programs();
+    let by_name = build(&node, std::env::current_exe().unwrap().to_str().unwrap());
+    assert_eq!(build(&node, "/proc/self/exe"), by_name);
+}
+
+#[test]
 fn a_script_cannot_be_coredns() {
     let fixture = Fixture::new();
     let error = images::built_in(&fixture.store, &fixture.obtain().unwrap(), Path::new("/bin/sh")).unwrap_err();
