@@ -37,7 +37,7 @@ pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arc
         }
         Ending::Failed(status, output) => format!("{asked} ended with {status}: {}", process::last_words(&output)),
         Ending::TimedOut => format!("{asked} did not end within {} s", job.pace.version.as_secs()),
-        Ending::NotStarted(error) => why_not_started(&path, &error),
+        Ending::NotStarted(error) => return Err(does_not_run(why_not_started(&path, &error))),
     };
     Err(does_not_run(why).with_hint("use a build that runs on this host, or install the library that it lacks"))
 }
