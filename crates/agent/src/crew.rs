@@ -105,7 +105,7 @@ impl Crew {
                 pid,
             })
         });
-        let with_etcd = applied.filter(|_| node.founded && supervisor.is_healthy(Component::Etcd));
+        let with_etcd = applied.filter(|_| node.is_founded() && supervisor.is_healthy(Component::Etcd));
         let with_api = applied.filter(|_| supervisor.is_healthy(Component::KubeApiserver));
         let network = |applied: &Applied| {
             let provider = applied.generation.config.cluster.network.provider;
@@ -119,12 +119,15 @@ impl Crew {
                 image: &images.coredns.name,
                 address: applied.ranges.dns_service(),
                 domain: &applied.generation.config.cluster.network.cluster_domain,
-                forwards: applied.platform.has_upstream_resolver,
+                resolvers: &applied.platform.resolvers,
+                taints: applied.generation.node().map_or(&[], |node| &node.taints),
             })
         });
+        let dns = objects.iter().flatten().find(|object| object["kind"] == "Deployment").cloned();
         let node_object = |applied: &Applied| node::Input {
             name: node.identity.name.clone(),
             wanted: node_object::Wanted::of(applied.generation.node()),
+            dns,
             kubelet: supervisor.healthy_pid(Component::Kubelet),
         };
         let names = built_in.map(|images| Images {

@@ -3,33 +3,41 @@
 use std::{
     collections::BTreeMap,
     fs,
-    os::unix::fs::symlink,
+    os::unix::fs::{MetadataExt, symlink},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use evenkeel_config::Secret;
 use evenkeel_host::{
+    facts::names_in,
     files::{self, Change},
     walk,
 };
 use evenkeel_pki::{Credential, Leaf, Secrets};
 use evenkeel_plan::{
     etcd_data::{self, Found, Preparation, UNFINISHED},
+    folders,
     layout::Layout,
-    render::{self, Rendered, credentials},
+    render::{Rendered, credentials},
 };
 use tracing::info;
 
 pub type Leaves = BTreeMap<&'static str, Credential>;
 
 pub fn ensure_folders(layout: &Layout) -> Result<()> {
-    for (path, mode) in render::folders(layout) {
-        if files::ensure_dir(&path, mode)? == Change::Mode {
+    for (path, mode) in folders::all(layout) {
+        if !is_shared(layout, &path) && files::ensure_dir(&path, mode)? == Change::Mode {
             info!("put the mode of {} right", path.display());
         }
     }
     Ok(())
+}
+
+pub fn is_shared(layout: &Layout, path: &Path) -> bool {
+    let device = |path: &Path| fs::metadata(path).ok().map(|found| found.dev());
+    let leads_elsewhere = path.is_symlink() || device(path) != path.parent().and_then(device);
+    folders::is_shared(layout, &folders::Found { path: path.into(), leads_elsewhere, names: names_in(path) })
 }
 
 pub fn apply(layout: &Layout, rendered: &Rendered, secrets: &Secrets) -> Result<Leaves> {
@@ -39,7 +47,7 @@ pub fn apply(layout: &Layout, rendered: &Rendered, secrets: &Secrets) -> Result<
         }
         write(path, &file.content, file.mode)?;
     }
-    let registries = walk::entries(&render::registries_folder(layout));
+    let registries = walk::entries(&folders::registries(layout));
     let stale = registries.iter().filter(|entry| !rendered.files.keys().any(|kept| kept.starts_with(&entry.path)));
     // Children come before their folders this way round.
     for entry in stale.rev() {

@@ -59,7 +59,7 @@ impl Local {
         let in_memory = self.node.clone();
         let written;
         (self.node, written) = stored::update_node(&self.layout, |found| {
-            let mut node = found.unwrap_or(in_memory);
+            let mut node = stored::or_remembered(found, Some(in_memory))?.context("the node has no state")?;
             change(&mut node);
             Ok(node)
         })?;
@@ -99,9 +99,10 @@ impl Local {
     fn try_refresh(&mut self) -> Result<(), Fault> {
         disk::ensure_folders(&self.layout)?;
         let in_memory = self.applied.as_ref().map(|applied| applied.secrets.clone());
-        let secrets = stored::secrets(&self.layout)?.or(in_memory);
-        let secrets = secrets
-            .with_context(|| format!("{} is gone; restore it from a backup", self.layout.secrets_file().display()))?;
+        let gone = || format!("{} is gone; restore it from a backup", self.layout.secrets_file().display());
+        let secrets =
+            stored::or_remembered(stored::secrets(&self.layout), in_memory).and_then(|found| found.with_context(gone));
+        let secrets = secrets.map_err(|error| Fault::Lasting(Diagnosis::new(format!("{error:#}"))))?;
         if self.update(|_| ())? | stored::save_secrets(&self.layout, &secrets)? {
             info!("restored a stored file from its other copy");
         }

@@ -13,7 +13,7 @@ use evenkeel_plan::{
     etcd_data::Preparation,
     layout::Layout,
     node_object::REGISTERS_WITHIN,
-    node_state::NodeState,
+    node_state::{DataVersions, NodeState},
     stages::{Ground, Work},
     status::{Agent, Goal, Progress, Since, StageState, Status, TRIAL_LIMIT},
     supervise::{self, Seen, Step, Wait},
@@ -137,7 +137,10 @@ impl NodeLoop {
         self.conclude(&mut status, failure.as_ref());
         // A verdict about the stored state must wait until the next pass has taken that state up.
         let looked_again = self.refreshed.is_some() && self.crew.has_looked_again();
-        self.waiting.tell(&status, &Since { failure: failure.as_ref(), verification: &fresh, looked_again });
+        self.waiting.tell(
+            &status,
+            &Since { failure: failure.as_ref(), verification: &fresh, trouble: work.trouble(), looked_again },
+        );
 
         let backoffs = steps
             .iter()
@@ -178,11 +181,15 @@ impl NodeLoop {
     /// Stores what has become true, and notices what has been lost.
     fn note_facts(&mut self, work: &mut Work) {
         let number = self.local.node.desired.number;
-        if !self.local.node.founded
+        if !self.local.node.is_founded()
             && self.local.is_current()
             && self.seen(work).get(&Component::Etcd).is_some_and(Seen::is_settled)
         {
-            self.store(|node| node.founded |= node.desired.number == number).then(|| info!("founded etcd"));
+            let found = |node: &mut NodeState| {
+                node.founded =
+                    node.desired.assets.as_ref().filter(|_| node.desired.number == number).and_then(DataVersions::of);
+            };
+            self.store(found).then(|| info!("founded etcd"));
         }
         if self.etcd_data_is_lost() {
             work.files = Progress::Failed(diagnose::lost_etcd_data(&self.local.layout.etcd));
@@ -203,7 +210,7 @@ impl NodeLoop {
 
     fn etcd_data_is_lost(&self) -> bool {
         !self.supervisor.is_healthy(Component::Etcd)
-            && disk::etcd_preparation(&self.local.layout, self.local.node.founded) == Preparation::Refuse
+            && disk::etcd_preparation(&self.local.layout, self.local.node.is_founded()) == Preparation::Refuse
     }
 
     fn seen(&self, work: &Work) -> BTreeMap<Component, Seen> {
@@ -213,7 +220,7 @@ impl NodeLoop {
                 has_files: self.local.applied.as_ref().map(|applied| &applied.generation)
                     == node.runnable().map(|(generation, _)| generation),
                 has_program: work.assets.done().is_some() || self.local.has_program(component),
-                founded: node.founded,
+                founded: node.is_founded(),
                 etcd_data_is_lost: component == Component::Etcd && self.etcd_data_is_lost(),
                 has_worked: node.last_good.is_some(),
             };
@@ -230,7 +237,7 @@ impl NodeLoop {
                 Step::Start => {
                     let prepare = || {
                         if *component == Component::Etcd {
-                            disk::prepare_etcd(&self.local.layout, self.local.node.founded)
+                            disk::prepare_etcd(&self.local.layout, self.local.node.is_founded())
                         } else {
                             Ok(())
                         }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use evenkeel_host::files::{self, Change};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{layout::Layout, node_state::NodeState};
@@ -18,6 +18,18 @@ struct Stored<T> {
     format: u32,
     #[serde(flatten)]
     content: T,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("neither {} nor its copy {} can be read; restore one from a backup", .0.display(), .1.display())]
+pub struct Unreadable(PathBuf, PathBuf);
+
+/// Falls back on what a running agent remembers, which may be all that is left.
+pub fn or_remembered<T>(loaded: Result<Option<T>>, remembered: Option<T>) -> Result<Option<T>> {
+    match loaded {
+        Err(error) if error.is::<Unreadable>() && remembered.is_some() => Ok(remembered),
+        loaded => Ok(loaded?.or(remembered)),
+    }
 }
 
 pub fn node(layout: &Layout) -> Result<Option<NodeState>> {
@@ -34,14 +46,14 @@ pub fn save_secrets(layout: &Layout, secrets: &Secrets) -> Result<bool> {
 
 /// Changes the node's state while no one else can, and writes whichever copy differs from the result.
 ///
-/// `change` gets nothing on a host that is not a node yet. The second value says whether a file was written.
+/// `change` gets the result of loading it. The second value says whether a file was written.
 pub fn update_node(
     layout: &Layout,
-    change: impl FnOnce(Option<NodeState>) -> Result<NodeState>,
+    change: impl FnOnce(Result<Option<NodeState>>) -> Result<NodeState>,
 ) -> Result<(NodeState, bool)> {
     let lock = File::open(layout.copies()).and_then(|folder| folder.lock().map(|()| folder));
     let _lock = lock.with_context(|| format!("cannot lock {}", layout.copies().display()))?;
-    let node = change(node(layout)?)?;
+    let node = change(node(layout))?;
     let written = save(layout, &layout.node_file(), &node)?;
     Ok((node, written))
 }
@@ -73,9 +85,7 @@ fn load<T: DeserializeOwned>(layout: &Layout, path: &Path) -> Result<Option<T>> 
             Err(_) => damaged = true,
         }
     }
-    let lost =
-        || anyhow!("neither {} nor its copy {} can be read; restore one from a backup", path.display(), copy.display());
-    if damaged { Err(lost()) } else { Ok(None) }
+    if damaged { Err(Unreadable(path.into(), copy).into()) } else { Ok(None) }
 }
 
 #[cfg(test)]
@@ -94,9 +104,10 @@ mod tests {
         assert!(save_secrets(&layout, &made).unwrap());
         assert!(!save_secrets(&layout, &made).unwrap());
         fs::write(layout.secrets_file(), "").unwrap();
-        assert_eq!(secrets(&layout).unwrap(), Some(made));
+        assert_eq!(secrets(&layout).unwrap(), Some(made.clone()));
         fs::write(layout.copies().join("secrets.json"), "{\"format\": 1").unwrap();
         assert!(secrets(&layout).unwrap_err().to_string().contains("restore one from a backup"));
+        assert_eq!(or_remembered(secrets(&layout), Some(made.clone())).unwrap(), Some(made));
         fs::write(layout.secrets_file(), "{\"format\": 2}").unwrap();
         assert!(secrets(&layout).unwrap_err().to_string().contains("newer evenkeel"));
     }

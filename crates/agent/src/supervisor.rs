@@ -175,6 +175,7 @@ impl Supervisor {
             program: &spec.program,
             args: &spec.args,
             env: &spec.env,
+            umask: spec.umask,
             log: &layout::component_log(component),
             record: Some(&layout::process_record(component)),
             fingerprint: &spec.fingerprint,

@@ -65,6 +65,7 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
         program: &layout.agent_program(),
         args: &["agent".into()],
         env: &BTreeMap::from([("PATH".into(), layout::SYSTEM_PATH.into())]),
+        umask: 0o022,
         log: Path::new(layout::AGENT_LOG),
         record: Some(Path::new(layout::AGENT_RECORD)),
         fingerprint: "",

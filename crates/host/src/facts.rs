@@ -94,8 +94,8 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         owns_conntrack: ["/proc/sys/net/core/netdev_max_backlog", "/sys/module"]
             .iter()
             .all(|path| access(*path, Access::WRITE_OK).is_ok()),
-        has_upstream_resolver: !resolvers(&resolv_conf).is_empty(),
-        resolv_conf,
+        resolvers: resolvers(&resolv_conf),
+        resolv_conf: resolv_conf.exists().then_some(resolv_conf),
         mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,
         // ZFS and Btrfs report a size that moves a little with use, and every change would restart the kubelet.
         disk_bytes: round_down(mounts::disk(&layout.state, &[])?.total_bytes),

@@ -6,7 +6,10 @@ use std::{
     io::{self, Write},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{fs::OpenOptionsExt, process::CommandExt},
+        unix::{
+            fs::{MetadataExt, OpenOptionsExt},
+            process::CommandExt,
+        },
     },
     path::Path,
     process::{Command, Stdio},
@@ -43,6 +46,7 @@ pub struct Launch<'a> {
     pub args: &'a [String],
     /// The whole environment: nothing is inherited.
     pub env: &'a BTreeMap<String, String>,
+    pub umask: u32,
     pub log: &'a Path,
     pub record: Option<&'a Path>,
     /// Says what the process was started with, to whoever adopts it.
@@ -69,6 +73,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     let log = open_log(launch.log)?;
     let header = Header::new(launch.fingerprint, log.metadata()?.len())?;
     let record = launch.record.map(|path| header.begin_record(path)).transpose()?;
+    let umask = Mode::from_raw_mode(launch.umask);
     let mut command = Command::new(launch.program);
     command.args(launch.args).env_clear().envs(launch.env).current_dir("/");
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
@@ -77,7 +82,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     unsafe {
         command.pre_exec(move || {
             rustix::process::setsid()?;
-            rustix::process::umask(Mode::from_raw_mode(0o022));
+            rustix::process::umask(umask);
             record.as_ref().map_or(Ok(()), append_own_stat)
         });
     }
@@ -139,6 +144,12 @@ impl Process {
 
     pub fn is_running(&self) -> bool {
         !self.exits_within(Duration::ZERO)
+    }
+
+    /// Whether its program is this very file, and not one that the file has replaced.
+    pub fn runs(&self, program: &Path) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        identity(format!("/proc/{}/exe", self.pid()).as_ref()) == identity(program)
     }
 
     pub fn activity(&self) -> Option<Activity> {
@@ -242,6 +253,7 @@ mod tests {
             program: Path::new("/bin/sh"),
             args: &["-c".into(), script.into()],
             env: &BTreeMap::from([("PATH".into(), "/usr/bin:/bin".into())]),
+            umask: 0o022,
             log: &dir.join("log"),
             record: Some(&dir.join("record")),
             fingerprint: "abc",

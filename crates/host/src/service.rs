@@ -20,17 +20,25 @@ pub fn install_unit(layout: &Layout) -> Result<bool> {
     if let Some(folder) = link.parent().filter(|folder| !folder.is_dir()) {
         files::ensure_dir(folder, 0o755)?;
     }
-    let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o644)? == Change::Content;
     let enabled = fs::read_link(link).is_ok_and(|target| target == Path::new(UNIT_FILE));
     if !enabled {
         files::remove_file(link)?;
         symlink(UNIT_FILE, link).and_then(|()| files::sync_parent(link)).context("cannot enable the unit")?;
     }
-    // A reload takes long, and systemd reads a new unit by itself when it is first asked about it.
-    if written && (property("LoadState")? != "loaded" || property("NeedDaemonReload")? != "no") {
+    let written = write_unit(layout)?;
+    if !written && !enabled {
         programs::run("systemctl", &["daemon-reload"])?;
     }
     Ok(written || !enabled)
+}
+
+/// Puts the unit's file right, and says whether it had to. Whether it is enabled is left to the operator.
+pub fn write_unit(layout: &Layout) -> Result<bool> {
+    let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o644)? == Change::Content;
+    if written {
+        programs::run("systemctl", &["daemon-reload"])?;
+    }
+    Ok(written)
 }
 
 /// Returns once the agent has said that it is ready.

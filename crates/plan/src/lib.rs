@@ -4,6 +4,7 @@ pub mod assets;
 pub mod claims;
 pub mod diagnose;
 pub mod etcd_data;
+pub mod folders;
 pub mod identity;
 pub mod layout;
 pub mod network;

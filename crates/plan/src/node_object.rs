@@ -53,11 +53,11 @@ pub struct Registered {
 }
 
 impl Registered {
-    pub fn of(node: &Value, dns: Option<&Value>) -> Self {
+    pub fn of(node: &Value, dns_is_available: bool) -> Self {
         Self {
             readiness: readiness(node),
             pod_subnet: node["spec"]["podCIDR"].as_str().and_then(|subnet| subnet.parse().ok()),
-            dns_is_available: dns.is_some_and(|dns| dns["status"]["readyReplicas"].as_u64() > Some(0)),
+            dns_is_available,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Component, Config, Node, Origins, Problem, SourceName};
+use evenkeel_config::{Component, Config, Node, Origins, Problem, SourceName, Version};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -19,8 +19,8 @@ pub struct NodeState {
     pub id: String,
     pub cluster_id: String,
     pub identity: Identity,
-    /// etcd has answered once. From then on its data may matter, and it is never founded again.
-    pub founded: bool,
+    /// Present once etcd has answered. From then on its data may matter, and it is never founded again.
+    pub founded: Option<DataVersions>,
     pub pod_subnet: Ipv4Net,
     pub desired: Generation,
     /// The newest generation that passed verification.
@@ -52,6 +52,23 @@ pub struct Generation {
 pub struct Rejection {
     pub number: u64,
     pub diagnosis: Diagnosis,
+}
+
+/// The versions that wrote the cluster's data. Another minor version may change it in ways that cannot be undone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataVersions {
+    pub etcd: Version,
+    pub kubernetes: Version,
+}
+
+impl DataVersions {
+    pub fn of(assets: &AssetSet) -> Option<Self> {
+        let version = |program| assets.programs.get(&program).map(|asset| asset.version);
+        Some(Self {
+            etcd: version(Program::Etcd)?,
+            kubernetes: version(Program::KubeApiserver).unwrap_or(assets.kubernetes),
+        })
+    }
 }
 
 /// What one `up` asks for.
@@ -106,7 +123,7 @@ impl NodeState {
             id,
             cluster_id,
             identity,
-            founded: false,
+            founded: None,
             pod_subnet,
             desired,
             last_good: None,
@@ -122,14 +139,14 @@ impl NodeState {
         let newly_named = source_in(&proposal.config).filter(|source| source_in(&now.config).as_ref() != Some(source));
         let source = proposal.source.or(newly_named).unwrap_or_else(|| now.request.source.clone());
         let asked = request(&proposal.config, source);
-        let running = now.assets.as_ref().map(|assets| assets.kubernetes);
+        let running = self.runnable().map(|(_, assets)| assets.kubernetes).or(self.founded.map(|data| data.kubernetes));
         // With no version asked for, the cluster keeps its own. Only a bundle says for itself what it holds.
         let pinned =
             |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
         let (request, assets) = match &asked.source {
             _ if pinned(&asked) == pinned(&now.request) => (now.request.clone(), now.assets.clone()),
             Source::Bundle { .. } => (asked, None),
-            _ if !self.founded => (asked, None),
+            _ if !self.is_founded() => (asked, None),
             _ => (pinned(&asked), None),
         };
         let same = proposal.config == now.config && proposal.document == now.document && request == now.request;
@@ -159,7 +176,7 @@ impl NodeState {
             (own("paths.state"), was.state.display().to_string(), is.state.display().to_string()),
             (own("paths.etcd"), was.etcd.display().to_string(), is.etcd.display().to_string()),
         ];
-        if self.founded {
+        if let Some(data) = self.founded {
             fixed.extend([
                 ("network.podCIDRs".into(), list(&old.pod_cidrs), list(&new.pod_cidrs)),
                 ("network.serviceCIDRs".into(), list(&old.service_cidrs), list(&new.service_cidrs)),
@@ -172,10 +189,10 @@ impl NodeState {
                 (own("name"), self.identity.name.clone(), identity.name.clone()),
                 (own("address"), self.identity.address.to_string(), identity.address.to_string()),
             ]);
-            if let (Some(running), Some(asked)) = (self.founded_with(), next.request.kubernetes)
-                && !running.kubernetes.same_minor(asked)
+            if let Some(asked) = next.request.kubernetes
+                && !data.kubernetes.same_minor(asked)
             {
-                fixed.push(("kubernetes.version".into(), running.kubernetes.to_string(), asked.to_string()));
+                fixed.push(("kubernetes.version".into(), data.kubernetes.to_string(), asked.to_string()));
             }
         }
         let refuse = |(path, was, is): (String, String, String)| {
@@ -185,23 +202,17 @@ impl NodeState {
         fixed.into_iter().filter(|(_, was, is)| was != is).map(refuse).collect()
     }
 
-    /// The programs that wrote the data in etcd.
-    fn founded_with(&self) -> Option<&AssetSet> {
-        let good = self.last_good.as_ref().and_then(|good| good.assets.as_ref());
-        self.desired.assets.as_ref().or(good).filter(|_| self.founded)
+    pub fn is_founded(&self) -> bool {
+        self.founded.is_some()
     }
 
     /// Refuses programs that would change the stored data in a way that a rollback cannot undo.
     pub fn refuse_assets(&self, next: &AssetSet) -> Option<Diagnosis> {
-        let now = self.founded_with()?;
-        let version = |set: &AssetSet, program| set.programs.get(&program).map(|asset| asset.version);
-        [Program::Etcd, Program::KubeApiserver].into_iter().find_map(|program| {
-            let (from, to) = (version(now, program)?, version(next, program)?);
-            let message =
-                format!("{} would go from {from} to {to}, and `up` does not change a minor version", program.name());
-            (!from.same_minor(to))
-                .then(|| Diagnosis::new(message).hint("use a source or bundle with the same minor version"))
-        })
+        let (now, next) = (self.founded?, DataVersions::of(next)?);
+        let steps = [("etcd", now.etcd, next.etcd), ("Kubernetes", now.kubernetes, next.kubernetes)];
+        let (name, from, to) = steps.into_iter().find(|(_, from, to)| !from.same_minor(*to))?;
+        let message = format!("{name} would go from {from} to {to}, and `up` does not change a minor version");
+        Some(Diagnosis::new(message).hint("use a source or bundle with the same minor version"))
     }
 
     /// The generation to run now. While a new one's programs are fetched, the last good one carries on.
@@ -219,7 +230,7 @@ impl NodeState {
         first_subnet: Ipv4Net,
         environment: BTreeMap<String, String>,
     ) {
-        if !self.founded {
+        if !self.is_founded() {
             (self.identity, self.pod_subnet) = (identity.clone(), first_subnet);
         }
         if next.assets.is_none() {
@@ -234,7 +245,7 @@ impl NodeState {
 
     /// Fills in what the document leaves open, so that a new host name or default route does not change a founded node.
     pub fn keep_identity(&self, mut document: Node) -> Node {
-        if self.founded {
+        if self.is_founded() {
             document.name.get_or_insert_with(|| self.identity.name.clone());
             document.address.get_or_insert(self.identity.address.into());
         }
@@ -260,7 +271,7 @@ impl NodeState {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use evenkeel_config::{Origin, Sha256, Version};
+    use evenkeel_config::{Origin, Sha256};
 
     use super::*;
     use crate::assets::{Arch, Asset};
@@ -283,7 +294,7 @@ pub(crate) mod tests {
             id: "node".into(),
             cluster_id: "cluster".into(),
             identity: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
-            founded: true,
+            founded: DataVersions::of(&assets(Version::new(3, 5, 1))),
             pod_subnet: "10.244.0.0/24".parse().unwrap(),
             last_good: Some(first.clone()),
             desired: first,
@@ -328,6 +339,15 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn the_versions_hold_through_a_fetch_that_never_ended_on_a_node_that_never_worked() {
+        let mut state = NodeState { last_good: None, ..running() };
+        let mirror = |url: &str| proposal(|config| config.cluster.assets.mirror = url.parse().ok());
+        state.desired = state.next_generation(mirror("http://dead.test"));
+        assert_eq!(state.next_generation(mirror("http://m.test")).request.kubernetes, Some(Version::new(1, 34, 3)));
+        assert!(state.refuse_assets(&assets(Version::new(3, 4, 23))).is_some());
+    }
+
+    #[test]
     fn ranges_and_minor_versions_are_fixed_by_founding() {
         let mut state = running();
         let next = state.next_generation(proposal(|config| {
@@ -338,7 +358,7 @@ pub(crate) mod tests {
         assert_eq!(paths, ["network.podCIDRs", "kubernetes.version"]);
         assert!(state.refuse_assets(&assets(Version::new(3, 6, 0))).is_some());
         assert!(state.refuse_assets(&assets(Version::new(3, 5, 9))).is_none());
-        state.founded = false;
+        state.founded = None;
         assert!(state.refusals(&next, &state.identity).is_empty());
     }
 }

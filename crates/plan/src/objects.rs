@@ -1,7 +1,8 @@
 //! The Kubernetes objects that a cluster needs: RBAC for our identities, CoreDNS, and the probe.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
+use evenkeel_config::{Taint, TaintEffect};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
@@ -19,8 +20,10 @@ pub struct Dns<'a> {
     pub image: &'a str,
     pub address: Ipv4Addr,
     pub domain: &'a str,
-    /// Without a resolver that a pod can reach, forwarding would loop back to CoreDNS.
-    pub forwards: bool,
+    /// With none, forwarding would loop back to CoreDNS.
+    pub resolvers: &'a [IpAddr],
+    /// This node's taints. A cluster whose only node is tainted still needs DNS.
+    pub taints: &'a [Taint],
 }
 
 /// In the order in which they can be made.
@@ -48,6 +51,15 @@ pub fn satisfies(found: &Value, wanted: &Value) -> bool {
         }
         _ => found == wanted,
     }
+}
+
+/// Whether the wanted CoreDNS serves. A ready pod of an earlier version proves nothing about this one.
+pub fn dns_is_available(found: &Value, wanted: &Value) -> bool {
+    let count = |field: &str| found["status"][field].as_u64().unwrap_or(0);
+    satisfies(&found["metadata"]["annotations"], &wanted["metadata"]["annotations"])
+        && Some(count("observedGeneration")) >= found["metadata"]["generation"].as_u64()
+        && count("updatedReplicas") == count("replicas")
+        && count("readyReplicas") > 0
 }
 
 fn named(name: &str) -> Value {
@@ -82,7 +94,7 @@ fn corefile(dns: &Dns) -> String {
     let mut lines = vec!["errors", "health {", "    lameduck 5s", "}", "ready", "prometheus :9153"];
     let opening = format!("{zones} {{");
     lines.extend([&opening, "    pods insecure", "    ttl 30"]);
-    if dns.forwards {
+    if !dns.resolvers.is_empty() {
         lines.extend(["    fallthrough in-addr.arpa ip6.arpa", "}", "forward . /etc/resolv.conf", "loop"]);
     } else {
         lines.push("}");
@@ -109,12 +121,16 @@ fn coredns(dns: &Dns) -> Vec<Value> {
         "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10},
         "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5, "failureThreshold": 5},
     });
+    let evicting = dns.taints.iter().filter(|taint| taint.effect == TaintEffect::NoExecute);
+    let mut tolerations = vec![json!({"operator": "Exists", "effect": "NoSchedule"})];
+    tolerations.extend(evicting.map(|taint| json!({"key": taint.key, "operator": "Exists", "effect": taint.effect})));
+    // A pod keeps the resolv.conf that it was made with, so other resolvers need another pod.
+    let resolvers = json!({"evenkeel/resolvers": json!(dns.resolvers).to_string()});
     let pod = json!({
         "serviceAccountName": "coredns",
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",
-        // A cluster whose only node is tainted still needs DNS.
-        "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}, {"key": "CriticalAddonsOnly", "operator": "Exists"}],
+        "tolerations": tolerations,
         "securityContext": {"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "53"}]},
         "containers": [container],
         "volumes": [{"name": "config", "configMap": {"name": "coredns"}}],
@@ -148,7 +164,7 @@ fn coredns(dns: &Dns) -> Vec<Value> {
             "apiVersion": "apps/v1",
             "kind": "Deployment",
             "metadata": labelled(DNS_DEPLOYMENT),
-            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels, "annotations": resolvers}, "spec": pod}},
         }),
     ]
 }
@@ -249,8 +265,26 @@ mod tests {
     }
 
     #[test]
+    fn an_old_dns_pod_does_not_vouch_for_a_new_one() {
+        let wanted = json!({"metadata": {"annotations": {DIGEST: "new"}}});
+        let available = |digest, observed, replicas| {
+            let status =
+                json!({"observedGeneration": observed, "replicas": replicas, "updatedReplicas": 1, "readyReplicas": 1});
+            dns_is_available(
+                &json!({"metadata": {"generation": 2, "annotations": {DIGEST: digest}}, "status": status}),
+                &wanted,
+            )
+        };
+        assert_eq!([available("old", 2, 1), available("new", 1, 1), available("new", 2, 2)], [false; 3]);
+        assert!(available("new", 2, 1));
+    }
+
+    #[test]
     fn dns_forwards_only_when_there_is_somewhere_to_forward_to() {
-        let file = |forwards| corefile(&Dns { image: "", address: Ipv4Addr::LOCALHOST, domain: "k.test", forwards });
+        let file = |forwards| {
+            let resolvers = &[IpAddr::from([192, 0, 2, 53])][..usize::from(forwards)];
+            corefile(&Dns { image: "", address: Ipv4Addr::LOCALHOST, domain: "k.test", resolvers, taints: &[] })
+        };
         assert!(file(true).contains("forward . /etc/resolv.conf") && file(true).contains("kubernetes k.test "));
         assert!(!file(false).contains("forward") && !file(false).contains("fallthrough"));
         assert_eq!(file(false).matches('{').count(), file(false).matches('}').count());

@@ -1,6 +1,6 @@
 //! The facts of a host that rendering depends on. Each is stable, because a change restarts components.
 
-use std::path::PathBuf;
+use std::{net::IpAddr, path::PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
@@ -11,10 +11,10 @@ pub struct Platform {
     pub can_lower_oom_score: bool,
     /// The connection tracking limits can be written. They cannot from inside a network namespace.
     pub owns_conntrack: bool,
-    /// The file that names the real resolvers, rather than systemd-resolved's stub.
-    pub resolv_conf: PathBuf,
-    /// That file names a resolver that a pod can reach: one that is not on loopback.
-    pub has_upstream_resolver: bool,
+    /// The file that names the real resolvers, rather than systemd-resolved's stub. Absent if the host has none.
+    pub resolv_conf: Option<PathBuf>,
+    /// Those in that file that a pod can reach: the ones that are not on loopback.
+    pub resolvers: Vec<IpAddr>,
     /// The MTU of the interface that has the node's address.
     pub mtu: u32,
     /// The size of the file system that holds the state folder.

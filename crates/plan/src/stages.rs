@@ -56,6 +56,17 @@ impl Work {
         })
     }
 
+    /// Why a task is having to try again.
+    pub fn trouble(&self) -> Option<String> {
+        let plain = [&self.files, &self.own_images, &self.network, &self.housekeeping, &self.record, &self.objects];
+        plain.into_iter().cloned().chain([self.assets.bare(), self.archives.bare(), self.node.bare()]).find_map(
+            |part| match part {
+                Progress::Retrying(why) => Some(why),
+                _ => None,
+            },
+        )
+    }
+
     /// What, other than a component, keeps `component` from starting.
     pub fn lacks(&self, component: Component, ground: &Ground) -> Option<&'static str> {
         let is_coming =

@@ -206,6 +206,8 @@ pub struct Since<'a> {
     pub failure: Option<&'a Diagnosis>,
     /// The verification that began after it asked.
     pub verification: &'a Progress,
+    /// Why some other task is having to try again.
+    pub trouble: Option<String>,
     /// Every other task has looked again.
     pub looked_again: bool,
 }
@@ -229,7 +231,7 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
             )))),
             _ => failed.or(verified),
         },
-        Goal::Check => failed.or_else(|| fault(status, since.verification).map(Err)).or(verified),
+        Goal::Check => failed.or_else(|| fault(status, since).map(Err)).or(verified),
         Goal::Running(components) => {
             let mut needed = components.iter().flat_map(|component| supervise::needs(*component));
             if let Some(need) = needed.find(|need| is_stopped(need)) {
@@ -246,7 +248,7 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
 }
 
 /// What is known to be wrong now.
-fn fault(status: &Status, verification: &Progress) -> Option<Diagnosis> {
+fn fault(status: &Status, since: &Since) -> Option<Diagnosis> {
     let sick = status.components.iter().filter(|component| !component.healthy);
     let mut details: Vec<_> = sick
         .map(|c| format!("{} is not healthy: {}", c.name, c.reason.clone().unwrap_or(c.state.to_string())))
@@ -254,7 +256,8 @@ fn fault(status: &Status, verification: &Progress) -> Option<Diagnosis> {
     details.extend(
         status.stages.iter().filter(|stage| stage.state == StageState::Failed).filter_map(|stage| stage.reason.clone()),
     );
-    if let Progress::Retrying(why) = verification {
+    details.extend(since.trouble.clone().filter(|_| since.looked_again));
+    if let Progress::Retrying(why) = since.verification {
         details.push(why.clone());
     }
     let hint = Some("`evenkeel status` and `evenkeel logs COMPONENT` show more".into());
@@ -298,7 +301,7 @@ mod tests {
     }
 
     fn answer(goal: Goal, status: &Status, verification: Progress) -> Option<bool> {
-        verdict(&goal, status, &Since { failure: None, verification: &verification, looked_again: true })
+        verdict(&goal, status, &Since { failure: None, verification: &verification, trouble: None, looked_again: true })
             .map(|result| result.is_ok())
     }
 

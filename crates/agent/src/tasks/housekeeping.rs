@@ -1,21 +1,30 @@
-//! Rotates the logs, and keeps the modes in our private folders right.
+//! Rotates the logs, keeps the modes in our private folders right, and keeps the agent able to start again.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::Result;
 use evenkeel_config::Component;
 use evenkeel_host::{
+    facts,
     files::{self, Change},
-    logs, walk,
+    logs, service, walk,
 };
 use evenkeel_plan::{
+    folders,
     layout::{self, Layout},
-    render,
 };
 use tokio::task::spawn_blocking;
 use tracing::info;
 
-use crate::worker::{Fault, Report, Task};
+use crate::{
+    disk,
+    worker::{Fault, Report, Task},
+};
 
 const LOG_LIMIT: u64 = 10 << 20;
 const OLD_LOGS: u32 = 3;
@@ -25,13 +34,28 @@ pub struct Housekeeping;
 impl Task for Housekeeping {
     type Input = Layout;
     type Output = ();
-    const DOING: &'static str = "rotating logs and checking modes";
+    const DOING: &'static str = "tidying logs, modes and the unit";
     const EVERY: Duration = Duration::from_secs(5);
 
     async fn run(&mut self, layout: &Layout, _: &Report<'_, ()>) -> Result<(), Fault> {
         let layout = layout.clone();
-        Ok(spawn_blocking(move || put_modes_right(&layout).and(rotate_logs())).await??)
+        Ok(spawn_blocking(move || put_modes_right(&layout).and(rotate_logs()).and(keep_bootable(&layout))).await??)
     }
+}
+
+fn keep_bootable(layout: &Layout) -> Result<()> {
+    // Another content is no drift: `up` puts a newer agent there before it ends this one.
+    let program = layout.agent_program();
+    if fs::metadata(&program).is_ok_and(|found| found.len() > 0) {
+        files::ensure_mode(&program, 0o700)?;
+    } else {
+        files::replace(&program, 0o700, |file| io::copy(&mut File::open("/proc/self/exe")?, file).map(drop))?;
+        info!("restored {}", program.display());
+    }
+    if facts::systemd_is_init() && service::write_unit(layout)? {
+        info!("restored {}", layout::UNIT_FILE);
+    }
+    Ok(())
 }
 
 fn rotate_logs() -> Result<()> {
@@ -40,7 +64,11 @@ fn rotate_logs() -> Result<()> {
 }
 
 fn put_modes_right(layout: &Layout) -> Result<()> {
-    for entry in render::private_trees(layout).iter().flat_map(|root| walk::entries(root)) {
+    for entry in folders::private_trees(layout)
+        .iter()
+        .filter(|root| !disk::is_shared(layout, root))
+        .flat_map(|root| walk::entries(root))
+    {
         // Whatever is being written has its mode set by its writer.
         if entry.path.file_name().is_some_and(|name| name.as_encoded_bytes().ends_with(b".evenkeel-new")) {
             continue;

@@ -56,12 +56,24 @@ impl Task for OwnImages {
         for image in images.all() {
             if !is_present(&self.0, &image.name).await? {
                 let imported = import(&self.0, runtime, &image.archive).await;
-                // The assets task builds a missing archive again, which also cures a damaged one.
-                imported.inspect_err(|_| drop(fs::remove_file(&image.archive)))?;
+                let archive = image.archive.clone();
+                if imported.is_err() {
+                    spawn_blocking(move || remove_if_damaged(&archive)).await??;
+                }
+                imported?;
             }
         }
         Ok(())
     }
+}
+
+/// The assets task builds a missing archive again. An intact one stays: on a full disk it could not be.
+fn remove_if_damaged(archive: &Path) -> Result<()> {
+    let digest = evenkeel_assets::sha256_of_file(archive)?.to_string();
+    if !archive.parent().is_some_and(|folder| folder.ends_with(digest)) {
+        files::remove_file(archive)?;
+    }
+    Ok(())
 }
 
 pub struct Archives {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use evenkeel_plan::{
     node_object::{self, Readiness, Registered, Wanted},
-    objects::{DNS_DEPLOYMENT, NAMESPACE},
+    objects::{DNS_DEPLOYMENT, NAMESPACE, dns_is_available},
 };
 use kube::api::{Patch, PatchParams};
 use tracing::info;
@@ -21,6 +21,8 @@ pub struct NodeObject(pub SharedClients);
 pub struct Input {
     pub name: String,
     pub wanted: Wanted,
+    /// The CoreDNS Deployment as it should be.
+    pub dns: Option<serde_json::Value>,
     /// A new kubelet is a reason to look often again.
     pub kubelet: Option<u32>,
 }
@@ -45,7 +47,8 @@ impl Task for NodeObject {
             }
         }
         let dns = get(&api(&client, "apps/v1", "Deployment", Some(NAMESPACE)), DNS_DEPLOYMENT).await?;
-        Ok(Some(Registered::of(&node, dns.as_ref())))
+        let dns = dns.zip(input.dns.as_ref()).is_some_and(|(found, wanted)| dns_is_available(&found, wanted));
+        Ok(Some(Registered::of(&node, dns)))
     }
 
     fn is_settled(node: &Self::Output) -> bool {

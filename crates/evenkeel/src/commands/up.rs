@@ -1,6 +1,12 @@
 //! `evenkeel up`: checks everything, stores what the node should be, and waits until the agent has proved it.
 
-use std::{collections::BTreeMap, env, path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    collections::BTreeMap,
+    env,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
 use anyhow::Context;
 use evenkeel_agent::{control::Request, stored};
@@ -9,7 +15,7 @@ use evenkeel_config::{Component, Config, Origins, Paths, Problem};
 use evenkeel_host::{claims, facts, files, process, service, state};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
-    claims::stake,
+    claims::{SPARE_COPY, stake},
     identity::{self, Identity},
     layout::{self, Layout},
     node_state::{Generation, NodeState, Proposal, is_needed_for_fetching},
@@ -84,6 +90,9 @@ fn prepare(mut proposal: Proposal, known: Option<&NodeState>) -> Result<Prepared
     // A moved state folder can hold a node that the pointer no longer leads to.
     let found = if known.is_none() { stored::node(&layout)? } else { None };
     let known = known.or(found.as_ref());
+    if known.is_none() {
+        refuse_lost_state(&located)?;
+    }
 
     let chosen = identity::choose(
         &known.map_or(document.clone(), |node| node.keep_identity(document)),
@@ -124,6 +133,17 @@ fn prepare(mut proposal: Proposal, known: Option<&NodeState>) -> Result<Prepared
     Ok(Prepared { facts, needs, generation })
 }
 
+/// A state folder whose disk is not mounted looks like a fresh host, and a new cluster would clear out the old pods.
+fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
+    // The claims are the first thing that `up` writes to the state folder, before it leaves any trace elsewhere.
+    let was_a_node = [layout::LOCATION_FILE, SPARE_COPY].iter().any(|trace| Path::new(trace).exists());
+    if !was_a_node || layout.claims_file().exists() {
+        return Ok(());
+    }
+    Err(Failure::new(format!("this host is a node, but its state is missing from {}", layout.state.display()))
+        .hint("mount its disk or restore the folder; to give the cluster up and begin again, run `evenkeel reset`"))
+}
+
 fn pass_preflight(prepared: &Prepared) -> Result<(), Failure> {
     let (failures, warnings): (Vec<_>, Vec<_>) =
         preflight::judge(&prepared.facts, &prepared.needs).into_iter().partition(|finding| finding.fatal);
@@ -148,8 +168,8 @@ fn store(Prepared { facts, needs, generation }: &Prepared) -> anyhow::Result<Nod
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
         .filter(|(name, _)| is_needed_for_fetching(name))
         .collect();
-    let update = |found: Option<NodeState>| {
-        let mut node = found.map_or_else(|| found_node(layout, &needs.identity, generation, first_subnet), Ok)?;
+    let update = |found: anyhow::Result<Option<NodeState>>| {
+        let mut node = found?.map_or_else(|| found_node(layout, &needs.identity, generation, first_subnet), Ok)?;
         node.accept(generation.clone(), &needs.identity, first_subnet, environment);
         Ok(node)
     };
@@ -169,9 +189,11 @@ fn found_node(
 
 fn install_agent(layout: &Layout) -> anyhow::Result<()> {
     let program = std::fs::read("/proc/self/exe").context("cannot read this program")?;
-    let is_new = files::ensure_file(&layout.agent_program(), &program, 0o700)? == files::Change::Content;
+    files::ensure_file(&layout.agent_program(), &program, 0o700)?;
     let unit_is_new = facts::systemd_is_init() && service::install_unit(layout)?;
-    session::ensure_agent(layout, is_new || unit_is_new)
+    // Asked of the process itself, because an earlier `up` may have been killed after it wrote the file.
+    let agent = process::recorded(Path::new(layout::AGENT_RECORD))?;
+    session::ensure_agent(layout, unit_is_new || agent.is_some_and(|agent| !agent.runs(&layout.agent_program())))
 }
 
 fn conclude(status: &Status) {

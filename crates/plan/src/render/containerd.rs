@@ -2,12 +2,12 @@
 
 use std::fmt::Write;
 
-use evenkeel_config::{Problem, Registry};
+use evenkeel_config::{Problem, Registry, Version};
 use serde_json::{Map, Value, json};
 use url::Url;
 
-use super::{Inputs, Probe, draft::Draft, registries_folder};
-use crate::{assets::Program, layout};
+use super::{Inputs, Probe, draft::Draft};
+use crate::{assets::Program, folders, layout};
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
     let move_state = "set paths.state in the Node document";
@@ -47,10 +47,14 @@ fn defaults(inputs: &Inputs) -> Value {
         "cni": {"conf_dir": layout::CNI_CONFIG_DIR},
     });
     let registry =
-        json!({"config_path": registries_folder(inputs.layout).to_string_lossy(), "configs": logins(inputs)});
-    let is_second_series = inputs.asset(Program::Containerd).is_ok_and(|containerd| containerd.version.major >= 2);
-    let (version, plugins) = if is_second_series {
-        let images = json!({"pinned_images": {"sandbox": inputs.pause_image}, "registry": registry});
+        json!({"config_path": folders::registries(inputs.layout).to_string_lossy(), "configs": logins(inputs)});
+    let release = inputs.asset(Program::Containerd).map_or(Version::new(1, 6, 0), |containerd| containerd.version);
+    let (version, plugins) = if release.major >= 2 {
+        let mut images = json!({"pinned_images": {"sandbox": inputs.pause_image}, "registry": registry});
+        if release >= Version::new(2, 1, 0) {
+            // The transfer service, which would pull otherwise, does not read the logins.
+            images["use_local_image_pull"] = true.into();
+        }
         (3, json!({"io.containerd.cri.v1.runtime": runtime, "io.containerd.cri.v1.images": images}))
     } else {
         runtime["sandbox_image"] = inputs.pause_image.into();
@@ -85,7 +89,7 @@ fn served_by(host: &str) -> &str {
 /// containerd reads these at every pull, so a change needs no restart.
 fn registry_files(draft: &mut Draft, host: &str, registry: &Registry) {
     let inputs = draft.inputs;
-    let folder = registries_folder(inputs.layout).join(host);
+    let folder = folders::registries(inputs.layout).join(host);
     let key = registry.key.as_ref().map(|key| key.expose().to_owned());
     for (name, content) in
         [("ca.crt", registry.ca.clone()), ("client.crt", registry.certificate.clone()), ("client.key", key)]
@@ -117,7 +121,7 @@ fn registry_files(draft: &mut Draft, host: &str, registry: &Registry) {
 
 fn tls_keys(inputs: &Inputs, host: &str) -> String {
     let Some(registry) = inputs.config.cluster.registries.get(host) else { return String::new() };
-    let file = |name| quoted(registries_folder(inputs.layout).join(host).join(name).to_string_lossy());
+    let file = |name| quoted(folders::registries(inputs.layout).join(host).join(name).to_string_lossy());
     let ca = registry.ca.as_ref().map(|_| format!("ca = {}\n", file("ca.crt")));
     let client =
         registry.certificate.as_ref().map(|_| format!("client = [[{}, {}]]\n", file("client.crt"), file("client.key")));

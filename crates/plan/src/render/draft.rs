@@ -275,6 +275,8 @@ impl<'a> Draft<'a> {
             fingerprint: hex::encode(self.read_at_start.finish()),
             restarts_with: if reloads { Vec::new() } else { self.leaves },
             ports: self.ports,
+            // etcd leaves the mode of its snapshots to the umask. The others make files that pods must read.
+            umask: if self.component == Component::Etcd { 0o077 } else { 0o022 },
             program,
             args,
             env,

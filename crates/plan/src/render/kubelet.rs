@@ -54,8 +54,8 @@ fn defaults(inputs: &Inputs) -> Value {
     // Upstream's percentages evict pods from a large disk that still has plenty of room.
     let evict_below = format!("{}Mi", (platform.disk_bytes / 10).clamp(GIB / 16, 2 * GIB) >> 20);
     let collect_above = 100 - (10 * GIB * 100).div_ceil(platform.disk_bytes.max(1)).clamp(1, 15);
-    // With only a resolver on loopback, the empty name gives pods just that.
-    let resolvers = if platform.has_upstream_resolver { platform.resolv_conf.to_string_lossy() } else { "".into() };
+    // The kubelet starts no pod if the file that it is given does not exist.
+    let resolvers = platform.resolv_conf.as_ref().map(|path| path.to_string_lossy()).unwrap_or_default();
     json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",

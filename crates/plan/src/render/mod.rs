@@ -25,7 +25,7 @@ use ipnet::Ipv4Net;
 use crate::{
     assets::{Arch, Asset, AssetSet, Program},
     identity::Identity,
-    layout::{self, Layout},
+    layout::Layout,
     platform::Platform,
     preflight::Port,
     ranges::Ranges,
@@ -84,6 +84,7 @@ pub struct ProcessSpec {
     pub program: PathBuf,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
+    pub umask: u32,
     /// A digest of all that the process reads only when it starts.
     pub fingerprint: String,
     /// Leaves that it would not pick up before the old ones expire.
@@ -223,8 +224,8 @@ fn with_placeholders<T>(
             cgroup_v2: true,
             can_lower_oom_score: true,
             owns_conntrack: true,
-            resolv_conf: "/etc/resolv.conf".into(),
-            has_upstream_resolver: true,
+            resolv_conf: None,
+            resolvers: Vec::new(),
             mtu: 1500,
             disk_bytes: 40 << 30,
         },
@@ -240,36 +241,4 @@ fn with_placeholders<T>(
         ranges: &ranges,
         pause_image: "pause",
     }))
-}
-
-/// Our folders with their modes, parents first. Some can be passed through because pods' users must reach their roots.
-pub fn folders(layout: &Layout) -> Vec<(PathBuf, u32)> {
-    let run = PathBuf::from(layout::RUN);
-    let logs = PathBuf::from(layout::LOGS);
-    vec![
-        (layout::DEFAULT_STATE.into(), 0o711),
-        (layout.state.clone(), 0o711),
-        (layout::IMAGES.into(), 0o700),
-        (layout.copies(), 0o700),
-        (layout.pki(), 0o700),
-        (layout.rendered(), 0o700),
-        (layout.links(), 0o700),
-        (layout.state.join("agent"), 0o700),
-        (layout.etcd.clone(), 0o700),
-        (run.clone(), 0o711),
-        (run.join("agent"), 0o700),
-        (run.join("processes"), 0o700),
-        (logs.clone(), 0o700),
-        (logs.join("audit"), 0o700),
-    ]
-}
-
-/// The folders in which every folder is 0700 and every file 0600, whoever made it.
-pub fn private_trees(layout: &Layout) -> Vec<PathBuf> {
-    vec![layout.copies(), layout.pki(), layout.rendered(), layout.etcd.join("member"), layout::LOGS.into()]
-}
-
-/// containerd reads whatever is in here, so all that was not rendered is removed.
-pub fn registries_folder(layout: &Layout) -> PathBuf {
-    layout.rendered().join("registries")
 }

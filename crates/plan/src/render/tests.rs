@@ -143,7 +143,7 @@ fn no_secret_is_an_argument_and_every_file_with_one_is_private() {
     let out = rendered("registries: {r.test: {username: u, password: hunter2}}");
     assert!(!format!("{:?}", out.processes).contains("hunter2"));
     let open: Vec<_> = out.files.iter().filter(|(_, file)| file.mode != 0o600).map(|(path, _)| path).collect();
-    assert_eq!(open, [Path::new(layout::CNI_CONFIG)]);
+    assert_eq!(open, [Path::new(crate::layout::CNI_CONFIG)]);
 }
 
 #[test]

@@ -1,0 +1,89 @@
+//! Our folders and their modes.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use crate::{
+    claims::{ETCD_ENTRIES, state_entries},
+    layout::{self, Layout},
+    reset::is_log,
+};
+
+/// Each folder with its mode, parents first. Some can be passed through, because pods' users must reach their roots.
+pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
+    let (run, logs) = (PathBuf::from(layout::RUN), PathBuf::from(layout::LOGS));
+    vec![
+        (layout::DEFAULT_STATE.into(), 0o711),
+        (layout.state.clone(), 0o711),
+        (layout::IMAGES.into(), 0o700),
+        (layout.copies(), 0o700),
+        (layout.pki(), 0o700),
+        (layout.rendered(), 0o700),
+        (layout.links(), 0o700),
+        (layout.state.join("agent"), 0o700),
+        (layout.etcd.clone(), 0o700),
+        (run.clone(), 0o711),
+        (run.join("agent"), 0o700),
+        (run.join("processes"), 0o700),
+        (logs.clone(), 0o700),
+        (logs.join("audit"), 0o700),
+    ]
+}
+
+/// The folders below which every folder is 0700 and every file 0600, whoever made it.
+pub fn private_trees(layout: &Layout) -> Vec<PathBuf> {
+    vec![layout.copies(), layout.pki(), layout.rendered(), layout.etcd.join("member"), layout::LOGS.into()]
+}
+
+/// containerd reads whatever is in here, so all that was not rendered is removed.
+pub fn registries(layout: &Layout) -> PathBuf {
+    layout.rendered().join("registries")
+}
+
+/// A folder as it was found.
+pub struct Found {
+    pub path: PathBuf,
+    /// It is a link or a mount point.
+    pub leads_elsewhere: bool,
+    pub names: BTreeSet<String>,
+}
+
+/// Whether the operator has pointed us at a folder that others use too. Its mode and owner are then not ours to set,
+/// and what we keep in it is private by itself.
+pub fn is_shared(layout: &Layout, folder: &Found) -> bool {
+    let is_moved =
+        [&layout.state, &layout.etcd].contains(&&folder.path) && !folder.path.starts_with(layout::DEFAULT_STATE);
+    let state = state_entries(layout);
+    let is_ours = |name: &String| {
+        let entry = folder.path.join(name);
+        [layout::IMAGES.as_ref(), layout::LOCATION_FILE.as_ref(), layout.etcd.as_path()].contains(&entry.as_path())
+            || name == "lost+found"
+            || name.ends_with(".evenkeel-new")
+            || (folder.path == layout.state && state.contains(name))
+            || (folder.path == layout.etcd && ETCD_ENTRIES.contains(&name.as_str()))
+            || (folder.path.as_path() == layout::LOGS && is_log(name))
+    };
+    let could_be_shared =
+        [&layout.state, &layout.etcd].contains(&&folder.path) || folder.path.as_path() == layout::LOGS;
+    could_be_shared && (is_moved || folder.leads_elsewhere) && !folder.names.iter().all(is_ours)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_moved_or_linked_folder_with_anothers_entries_is_shared() {
+        let layout = Layout { state: "/data".into(), etcd: "/data/etcd".into() };
+        let shared = |path: &str, leads_elsewhere, names: &[&str]| {
+            is_shared(
+                &layout,
+                &Found { path: path.into(), leads_elsewhere, names: names.iter().map(|name| (*name).into()).collect() },
+            )
+        };
+        assert!(!shared("/data", false, &["pki", "etcd", "lost+found"]));
+        assert!(shared("/data", false, &["pki", "photos"]));
+        assert!(!shared(layout::LOGS, false, &["nginx"]));
+        assert!(shared(layout::LOGS, true, &["etcd.log", "nginx"]));
+        assert!(!shared("/data/pki", true, &["anything"]));
+    }
+}
