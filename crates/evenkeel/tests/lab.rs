@@ -454,3 +454,13 @@ fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
     fs::remove_dir(cli.folder.path().join("not-a-lab")).unwrap();
     cli.assert_nothing_is_left();
 }
+
+#[test]
+fn a_link_in_place_of_a_labs_folder_is_not_followed() {
+    let (cli, data) = (Cli::new(), TempDir::new().unwrap());
+    fs::write(data.path().join("precious"), "kept").unwrap();
+    std::os::unix::fs::symlink(data.path(), cli.file("").components().as_path()).unwrap();
+    cli.fails("up --bare --init plain", 1, "is a link");
+    cli.ok("down");
+    assert_eq!(fs::read_to_string(data.path().join("precious")).unwrap(), "kept");
+}

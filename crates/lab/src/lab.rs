@@ -173,6 +173,7 @@ fn start_keeper(folder: &Folder, program: &Path, spec: Spec, owner: Option<u32>)
 }
 
 pub(crate) fn remove(folder: &Folder) -> Result<()> {
+    mounts::refuse_link(&folder.0)?;
     // The keeper goes first, so that no host can start meanwhile.
     if let Some(keeper) = claim::holder(&folder.keeper_claim())?.filter(|keeper| keeper.pid != process::id()) {
         keeper.kill()?;

@@ -10,6 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
+use crate::FOLDER_VARIABLE;
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mount {
     /// The part of the file system that is mounted.
@@ -49,8 +51,17 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
+/// The lab makes no such link, so what it leads to is someone else's.
+pub fn refuse_link(path: &Path) -> Result<()> {
+    if path.is_symlink() {
+        bail!("{} is a link; remove it, and set {FOLDER_VARIABLE} to keep labs on another disk", path.display());
+    }
+    Ok(())
+}
+
 /// Deletes the folder, unless something is mounted in it. What a host mounts is never visible here.
 pub fn remove_tree(path: &Path) -> Result<()> {
+    refuse_link(path)?;
     let path = match path.canonicalize() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         resolved => resolved?,

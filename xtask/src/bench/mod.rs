@@ -14,12 +14,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use evenkeel_lab::{Host, Init, Lab, Share, Spec};
 
-use crate::{
-    cargo::Built,
-    machine,
-    shell::{Run, as_root},
-    supplies,
-};
+use crate::{cargo::Built, machine, shell::as_root, supplies};
 
 const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -43,12 +38,16 @@ impl Args {
         };
         let (bundle, busybox) = (supplies::bundle(&program)?, supplies::tools()?.join("busybox"));
         // Both sides run the very same programs: kubeadm's come out of the bundle too.
-        let kit = supplies::cache()?.join(format!("kubeadm-kit-{}", std::process::id()));
+        let kit = supplies::cache()?.join("kubeadm-kit");
+        // An interrupted run leaves it.
+        let _ = fs::remove_dir_all(&kit);
         let measure = || {
             fs::create_dir(&kit)?;
             kubeadm::stock(&kit, &bundle, &busybox)?;
             let mut measure = as_root(env::current_exe()?);
-            measure.arg("measure").arg(self.runs.to_string()).args([&program, &bundle, &kit]).show()
+            measure.arg("measure").arg(self.runs.to_string()).args([&program, &bundle, &kit]);
+            ensure!(measure.status().context("cannot run sudo")?.success(), "the benchmark did not pass");
+            Ok(())
         };
         let measured = measure();
         let _ = fs::remove_dir_all(&kit);
