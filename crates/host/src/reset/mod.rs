@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use evenkeel_config::Paths;
 use evenkeel_plan::{
-    claims::{Claims, SPARE_COPY, VERSION},
+    claims::{Claims, ETCD_ENTRIES, SPARE_COPY, VERSION},
     layout::{BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
     reset::{is_log, is_state_entry, kubelet_folder_changed_hands},
 };
@@ -29,6 +29,7 @@ pub struct Installation {
     /// Where the commands look for the state.
     located: Layout,
     claims: Option<Claims>,
+    claims_damaged: bool,
     keep_assets: bool,
 }
 
@@ -38,10 +39,9 @@ impl Installation {
         let default = Layout::new(&Paths::default());
         // The spare claims also name the folders, so a damaged pointer to them is no obstacle.
         let located = state::locate().unwrap_or_else(|_| default.clone());
-        let claims = match claims::load(&located) {
-            Err(error) if error.is::<claims::Damaged>() => Some(assumed_claims(&located)?),
-            loaded => loaded?,
-        };
+        let loaded = claims::load(&located);
+        let claims_damaged = loaded.as_ref().is_err_and(|error| error.is::<claims::Damaged>());
+        let claims = if claims_damaged { Some(assumed_claims(&located)?) } else { loaded? };
         let mut layouts = vec![default];
         if let Some(claims) = &claims {
             for state in &claims.state_folders {
@@ -52,7 +52,7 @@ impl Installation {
             layouts.push(located.clone());
         }
         layouts.dedup();
-        let found = Self { layouts, located, claims, keep_assets };
+        let found = Self { layouts, located, claims, claims_damaged, keep_assets };
         Ok(found.has_traces().then_some(found))
     }
 
@@ -64,6 +64,7 @@ impl Installation {
                 .any(|path| Path::new(path).symlink_metadata().is_ok())
             || names_in(Path::new(LOGS)).iter().any(|name| is_log(name))
             || self.layouts.iter().any(holds_state)
+            || self.layouts.iter().any(|layout| ETCD_ENTRIES.iter().any(|name| layout.etcd.join(name).exists()))
             || processes::any_running(&self.layouts)
     }
 
@@ -99,6 +100,9 @@ impl Installation {
         reset.attempt(|_| service::remove_unit());
         reset.attempt(Reset::remove_pod_cgroups);
         reset.delete_files();
+        if self.claims_damaged {
+            reset.spare("the CNI plugins, shared folders and kernel settings: the record of them is damaged".into());
+        }
         if reset.failures.is_empty() {
             reset.attempt(Reset::forget);
         }
