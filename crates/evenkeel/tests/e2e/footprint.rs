@@ -30,6 +30,14 @@ impl Footprint {
         Self(node.sh(SURVEY).lines().map(String::from).collect())
     }
 
+    /// The kinds of thing that the host has gained since.
+    #[track_caller]
+    pub fn kinds_added_on(&self, node: &Node) -> String {
+        let now = Self::of(node).0;
+        let kinds: BTreeSet<_> = now.difference(&self.0).filter_map(|line| line.split(':').next()).collect();
+        Vec::from_iter(kinds).join(" ")
+    }
+
     /// Waits until the host is like this again. systemd forgets a unit a moment after its last process has ended.
     #[track_caller]
     pub fn await_on(&self, node: &Node) {

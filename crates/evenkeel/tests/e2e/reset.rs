@@ -59,6 +59,7 @@ fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     expect(node.run("evenkeel reset"), 2, &["--yes"]);
     expect(node.run("echo no | script -qec 'evenkeel reset' /dev/null"), 2, &["/var/lib/evenkeel", "not confirmed"]);
     assert!(node.status().healthy);
+    assert_eq!(before.kinds_added_on(&node), "cgroup file legacy link mount process route rule setting unit");
 
     expect(node.run("echo yes | script -qec 'evenkeel reset' /dev/null"), 0, &["kept the data of the volume"]);
     before.await_on(&node);
