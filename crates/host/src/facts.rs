@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use evenkeel_plan::{
     claims::{SYSCTLS, listed_folders, watched_folders},
-    layout::{CNI_BIN, CNI_CONFIG_DIR, KUBELET_ROOT, LOGS, Layout},
+    layout::{CNI_BIN, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, LOGS, Layout},
     network::ruleset,
     platform::Platform,
     preflight::{Facts, HOST_PROGRAMS, Holder, KernelFeature, Mount},
@@ -75,6 +75,7 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
             .into_iter()
             .filter(|name| holds_a_file(&kubelet_root.join(name), &mounts))
             .collect(),
+        default_state_is_elsewhere: leads_elsewhere(Path::new(DEFAULT_STATE), &mounts),
         kubelets: named("kubelet").cloned().collect(),
         firewalls: firewalls(named("firewalld").next()),
         selinux_enforcing: procfs::text("/sys/fs/selinux/enforce") == "1",
@@ -116,6 +117,11 @@ pub fn systemd_is_init() -> bool {
 pub fn names_in(folder: &Path) -> BTreeSet<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+}
+
+pub(crate) fn leads_elsewhere(folder: &Path, mounts: &[Mount]) -> bool {
+    let resolved = mounts::resolve(folder);
+    folder.is_symlink() || mounts.iter().any(|mount| mount.point == resolved)
 }
 
 fn holds_a_file(path: &Path, mounts: &[Mount]) -> bool {

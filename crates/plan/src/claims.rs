@@ -36,8 +36,8 @@ const FIXED_FOLDERS: [&str; 7] = [
     "/etc/systemd/system/multi-user.target.wants",
 ];
 
-/// What an operator or a package, and never the kubelet, puts in the kubelet's folder.
-pub const OPERATORS_KUBELET_ENTRIES: [&str; 4] = ["config.json", "seccomp", ".kubelet-keep", "lost+found"];
+/// What kubeadm writes in the kubelet's folder, and we never do.
+pub const KUBEADM_ENTRIES: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
 pub const ETCD_ENTRIES: [&str; 2] = ["member", crate::etcd_data::UNFINISHED];
 
 /// The settings that we, the kubelet or kube-proxy change, each with the value that it gets.
@@ -119,6 +119,24 @@ pub fn watched_folders(layout: &Layout) -> BTreeSet<PathBuf> {
     let fixed = FIXED_FOLDERS.into_iter().chain([KUBELET_ROOT]).map(PathBuf::from);
     let leaves: Vec<_> = listed_folders(layout).into_iter().chain(fixed).collect();
     leaves.iter().flat_map(|leaf| leaf.ancestors()).map(Path::to_owned).collect()
+}
+
+/// What a kubelet makes in its folder. Operators keep credentials, profiles and even volumes beside these.
+pub fn is_kubelets_entry(name: &str) -> bool {
+    const FOLDERS: [&str; 9] = [
+        "checkpoints",
+        "device-plugins",
+        "image_manager",
+        "pki",
+        "plugins",
+        "plugins_registry",
+        "pod-resources",
+        "pods",
+        "volumeplugins",
+    ];
+    let is_checkpoint = ["_manager_state", "_pods_state", "_node_shutdown_state"].iter().any(|end| name.ends_with(end));
+    let is_half_written = name.strip_prefix('.').is_some_and(|number| number.parse::<u64>().is_ok());
+    FOLDERS.contains(&name) || is_checkpoint || is_half_written
 }
 
 /// The names that are ours in a state folder that was moved, and that others may therefore share.

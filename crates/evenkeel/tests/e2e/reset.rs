@@ -55,13 +55,18 @@ fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     let before = Footprint::of(&node);
     node.up("");
     run_workload(&node);
+    let later = "/var/lib/kubelet/pv1 /var/log/containers/app /var/log/evenkeel/etcd-backups /var/lib/evenkeel/backups";
+    node.sh(&format!("for folder in {later}; do mkdir $folder; echo kept > $folder/data; done"));
 
     expect(node.run("evenkeel reset"), 2, &["--yes"]);
     expect(node.run("echo no | script -qec 'evenkeel reset' /dev/null"), 2, &["/var/lib/evenkeel", "not confirmed"]);
     assert!(node.status().healthy);
     assert_eq!(before.kinds_added_on(&node), "cgroup file legacy link mount process route rule setting unit");
 
-    expect(node.run("echo yes | script -qec 'evenkeel reset' /dev/null"), 0, &["kept the data of the volume"]);
+    expect(node.run("echo yes | script -qec 'evenkeel reset' /dev/null"), 0, &["kept the data of the volume", "pv1"]);
+    node.sh(&format!(
+        "for folder in {later}; do rm $folder/data; rmdir $folder; done; rmdir /var/log/containers /var/log/evenkeel"
+    ));
     before.await_on(&node);
     assert_eq!(node.sh("cat /srv/volume/inner/disk/data"), "kept");
     expect(node.run(RESET), 0, &["nothing to reset"]);
@@ -119,6 +124,21 @@ fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() 
     expect(node.try_up(config), 1, &["a reset of this node did not finish"]);
     node.sh(RESET);
     before.await_on(&node);
+}
+
+#[test]
+fn what_a_later_installation_has_taken_over_is_spared() {
+    let node = Node::boot(Init::Plain);
+    // It has staked its claims by the time that it waits for the bundle.
+    let missing = format!("--bundle http://127.0.0.1:1/bundle --bundle-sha256 {}", "0".repeat(64));
+    expect(node.run(&format!("evenkeel up {missing} --timeout 1s")), 1, &[]);
+    for file in ["/var/lib/kubelet/kubeadm-flags.env", "/var/lib/kubelet/pki/kubelet.key"] {
+        node.host.write(file, "theirs").unwrap();
+    }
+    node.sh("nft add table ip kube-proxy");
+    expect(node.run(RESET), 0, &["another installation has written kubeadm-flags.env"]);
+    assert_eq!(node.sh("nft list tables; ls /var/lib/kubelet"), "table ip kube-proxy\nkubeadm-flags.env\npki");
+    node.sh("test ! -e /var/lib/evenkeel");
 }
 
 #[test]

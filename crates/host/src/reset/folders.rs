@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use evenkeel_plan::{
-    claims::{CNI_RESULTS, ETCD_ENTRIES, POD_LOGS, SHIM_SOCKETS, SPARE_COPY},
+    claims::{CNI_RESULTS, ETCD_ENTRIES, POD_LOGS, SHIM_SOCKETS, is_kubelets_entry},
     layout::{CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, CONTAINERD_STATE, DEFAULT_STATE, IMAGES, KUBELET_ROOT, LOGS, RUN},
     reset::{
-        is_containerd_entry, is_kubelets_entry, is_log,
+        is_audit_log, is_containerd_entry, is_log, is_pod_log_folder,
         mounts::{Kind, Roots, is_bound_to_itself, to_detach},
         shim_socket_name,
     },
@@ -53,10 +53,17 @@ impl Reset<'_> {
             }
             for (mount, kind) in doomed {
                 let point = &mount.point;
-                detach(point, table.iter().any(|other| other.point != *point && other.point.starts_with(point)))?;
-                if kind == Kind::Volume {
-                    self.spare(format!("the data of the volume that was mounted at {}", point.display()));
+                let has_children = table.iter().any(|other| other.point != *point && other.point.starts_with(point));
+                match detach(point, has_children) {
+                    Err(error) => self.failures.push(error),
+                    Ok(()) if kind == Kind::Volume => {
+                        self.spare(format!("the data of the volume that was mounted at {}", point.display()));
+                    }
+                    Ok(()) => {}
                 }
+            }
+            if !self.failures.is_empty() {
+                return Ok(());
             }
         }
         bail!("something keeps mounting volumes under {KUBELET_ROOT} or {CONTAINERD_STATE}")
@@ -76,6 +83,7 @@ impl Reset<'_> {
             };
             self.clear(&layout.state, |name| node.is_doomed(layout, name) && !keep(layout.state.join(name)));
         }
+        self.clear(audit_folder(), is_audit_log);
         self.clear(LOGS, is_log);
         self.clear(RUN, |_| true);
     }
@@ -97,15 +105,18 @@ impl Reset<'_> {
             is_half_written(name) || !path.is_symlink() && claims.cni_plugins.get(name).is_some_and(is_ours)
         });
         let is_new = |folder: &str, name: &str| {
-            !claims.earlier_entries.get(Path::new(folder)).is_some_and(|old| old.contains(name))
+            claims.earlier_entries.get(Path::new(folder)).is_some_and(|earlier| !earlier.contains(name))
         };
-        for folder in POD_LOGS {
-            self.clear(folder, |name| is_new(folder, name));
-        }
+        let [pod_logs, log_links] = POD_LOGS;
+        self.clear(pod_logs, |name| is_new(pod_logs, name) && is_pod_log_folder(name));
+        self.clear(log_links, |name| {
+            let target = fs::read_link(Path::new(log_links).join(name));
+            is_new(log_links, name) && target.is_ok_and(|target| target.starts_with(pod_logs))
+        });
         self.clear(CNI_RESULTS, |name| {
             is_new(CNI_RESULTS, name) && procfs::text(Path::new(CNI_RESULTS).join(name)).contains("K8S_POD_NAME")
         });
-        self.clear(KUBELET_ROOT, |name| is_kubelets_entry(name) && !Path::new(SPARE_COPY).ends_with(name));
+        self.clear(KUBELET_ROOT, |name| is_kubelets_entry(name) || is_half_written(name));
     }
 
     fn clear(&mut self, folder: impl AsRef<Path>, doomed: impl Fn(&str) -> bool) {
@@ -131,6 +142,7 @@ impl Reset<'_> {
     /// Removes the folders that we made, if they are empty.
     pub(super) fn prune(&self) {
         let mut folders: BTreeSet<_> = [DEFAULT_STATE, IMAGES, LOGS, RUN].map(PathBuf::from).into();
+        folders.insert(audit_folder());
         folders.extend(
             self.node.layouts.iter().map(|layout| layout.etcd.clone()).filter(|etcd| etcd.starts_with(DEFAULT_STATE)),
         );
@@ -140,6 +152,10 @@ impl Reset<'_> {
             let _ = fs::remove_dir(folder);
         }
     }
+}
+
+fn audit_folder() -> PathBuf {
+    Path::new(LOGS).join("audit")
 }
 
 fn is_half_written(name: &str) -> bool {

@@ -4,17 +4,24 @@ mod folders;
 mod network;
 mod processes;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use evenkeel_config::Paths;
 use evenkeel_plan::{
     claims::{Claims, ETCD_ENTRIES, SPARE_COPY, VERSION},
     layout::{BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
-    reset::{is_log, is_state_entry, kubelet_folder_changed_hands},
+    reset::{is_log, is_state_entry, successor},
 };
 
-use crate::{claims, facts::names_in, files, netlink, service, state};
+use crate::{
+    claims,
+    facts::{leads_elsewhere, names_in},
+    files, mounts, netlink, service, state,
+};
 
 pub enum Event {
     Step(&'static str),
@@ -24,7 +31,7 @@ pub enum Event {
 
 /// What there is of a node on this host.
 pub struct Installation {
-    /// The folders that are known to be ours. The default ones always are.
+    /// The folders that are known to be ours.
     layouts: Vec<Layout>,
     /// Where the commands look for the state.
     located: Layout,
@@ -42,7 +49,9 @@ impl Installation {
         let loaded = claims::load(&located);
         let claims_damaged = loaded.as_ref().is_err_and(|error| error.is::<claims::Damaged>());
         let claims = if claims_damaged { Some(assumed_claims(&located)?) } else { loaded? };
-        let mut layouts = vec![default];
+        // Behind a link or a mount, the default folder may be a disk that others use.
+        let default_is_ours = !leads_elsewhere(&default.state, &mounts::list()?) || default.node_file().exists();
+        let mut layouts = Vec::from_iter(default_is_ours.then_some(default));
         if let Some(claims) = &claims {
             for state in &claims.state_folders {
                 layouts
@@ -84,14 +93,33 @@ impl Installation {
         folders
     }
 
+    /// The moved folders that were in use and now show no sign of it, as when their disk is not mounted.
+    fn out_of_reach(&self) -> BTreeSet<&Path> {
+        let claimed = |layout: &&Layout| {
+            self.claims.as_ref().is_some_and(|claims| !claims.resetting && claims.state_folders.contains(&layout.state))
+        };
+        let signs = self.layouts.iter().filter(claimed).flat_map(|layout| {
+            [(layout.state.as_path(), layout.claims_file()), (layout.etcd.as_path(), layout.etcd.join(ETCD_ENTRIES[0]))]
+        });
+        let missing = signs.filter(|(folder, sign)| !folder.starts_with(DEFAULT_STATE) && !sign.exists());
+        missing.map(|(folder, _)| folder).collect()
+    }
+
     /// Returns what could not be removed. Nothing is deleted while a process of ours may still write.
     pub fn remove(self, tell: &mut dyn FnMut(Event)) -> Vec<anyhow::Error> {
         let mut reset = Reset { shared: None, node: &self, tell, failures: Vec::new() };
+        for folder in self.out_of_reach() {
+            let folder = folder.display();
+            reset.spare(format!(
+                "any keys and data in {folder}, which is gone or not mounted; delete them once it is back"
+            ));
+        }
         if let Err(error) = reset.stop() {
             return vec![error];
         }
         (reset.tell)(Event::Step("unmounting the pods' volumes"));
         reset.attempt(Reset::unmount);
+        let unmounted = reset.failures.is_empty();
         (reset.tell)(Event::Step("removing links and rules"));
         reset.attempt(Reset::remove_rules);
         reset.attempt(Reset::remove_links);
@@ -99,9 +127,14 @@ impl Installation {
         (reset.tell)(Event::Step("deleting files"));
         reset.attempt(|_| service::remove_unit());
         reset.attempt(Reset::remove_pod_cgroups);
-        reset.delete_files();
+        // The pods' folders are what shows the next reset that the remaining mounts are the kubelet's.
+        if unmounted {
+            reset.delete_files();
+        }
         if self.claims_damaged {
-            reset.spare("the CNI plugins, shared folders and kernel settings: the record of them is damaged".into());
+            reset.spare(
+                "the CNI plugins, pod logs, shared folders and kernel settings: the record of them is damaged".into(),
+            );
         }
         if reset.failures.is_empty() {
             reset.attempt(Reset::forget);
@@ -144,14 +177,11 @@ impl Reset<'_> {
 
     fn stop(&mut self) -> Result<()> {
         (self.tell)(Event::Step("stopping the agent and the components"));
+        let ours_was_running = processes::our_kubelet_runs();
         service::disable_unit()?;
         processes::stop_components(&self.node.layouts)?;
 
-        let successor = match processes::any_kubelet() {
-            Some(kubelet) => Some(format!("another installation's {kubelet} is running")),
-            None => kubelet_folder_changed_hands(&names_in(Path::new(KUBELET_ROOT)))
-                .then(|| "another installation has moved in".into()),
-        };
+        let successor = successor(&processes::tenancy(&self.node.layouts, ours_was_running)?);
         match (&self.node.claims, successor) {
             (Some(_), Some(why)) => {
                 self.spare(format!("{KUBELET_ROOT}, the pod network and kube-proxy's rules: {why}"))

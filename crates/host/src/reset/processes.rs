@@ -13,9 +13,8 @@ use std::{
 use anyhow::{Context, Result, bail};
 use evenkeel_config::Component;
 use evenkeel_plan::{
-    layout::{AGENT_RECORD, Layout, process_record},
-    preflight::Holder,
-    reset::{Role, Running, descendants, role},
+    layout::{AGENT_RECORD, KUBELET_ROOT, Layout, process_record},
+    reset::{Role, Running, Tenancy, descendants, role},
 };
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -30,14 +29,32 @@ use crate::{
 const POD_GRACE: Duration = Duration::from_secs(5);
 /// Only a process that is stuck in the kernel outlasts it.
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
+/// Every kubelet listens here, wherever its own folder is.
+const KUBELET_SOCKET: &str = " /var/lib/kubelet/device-plugins/kubelet.sock";
 
 pub fn any_running(layouts: &[Layout]) -> bool {
     !Snapshot::take(layouts).roles.is_empty()
 }
 
-pub fn any_kubelet() -> Option<Holder> {
-    let mut all = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder);
-    all.find(|process| process.name == "kubelet" && procfs::is_native(process.pid))
+pub fn our_kubelet_runs() -> bool {
+    process::recorded(&process_record(Component::Kubelet)).is_ok_and(|found| found.is_some())
+}
+
+/// Call once our components have stopped.
+pub fn tenancy(layouts: &[Layout], ours_was_running: bool) -> Result<Tenancy> {
+    let seen = Snapshot::take(layouts);
+    let native = || seen.all.values().map(|stat| &stat.holder).filter(|process| procfs::is_native(process.pid));
+    let foreign =
+        native().filter(|process| process.name == "containerd-shim" && !seen.roles.contains_key(&process.pid));
+    let theirs = descendants(&foreign.map(|shim| shim.pid).collect(), &seen.parents());
+    let groups = cgroups::pod_groups(&mounts::list()?);
+    Ok(Tenancy {
+        ours_was_running,
+        kubelet: native().find(|process| process.name == "kubelet").cloned(),
+        kubelet_listens: procfs::text("/proc/net/unix").lines().any(|socket| socket.ends_with(KUBELET_SOCKET)),
+        foreign_pods: groups.iter().any(|group| !cgroups::members(group).is_disjoint(&theirs)),
+        kubelet_folder: facts::names_in(Path::new(KUBELET_ROOT)),
+    })
 }
 
 /// Stops whatever could start a pod: the agent first, then the components, with or without their records.
@@ -64,8 +81,7 @@ pub fn stop_pods(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
     let containers = seen.all.values().filter(|stat| shims.contains(&stat.parent));
     signal_and_wait(containers, Signal::TERM, Instant::now() + POD_GRACE);
     kill_all(layouts, |seen| {
-        let parents = seen.all.iter().map(|(pid, stat)| (*pid, stat.parent)).collect();
-        let mut pods = descendants(&seen.in_role(Role::Shim), &parents);
+        let mut pods = descendants(&seen.in_role(Role::Shim), &seen.parents());
         pods.extend(groups.iter().flat_map(|group| cgroups::members(group)));
         pods
     })?;
@@ -123,6 +139,10 @@ impl Snapshot {
             Some((*pid, role(&Running { program, args }, &layouts)?))
         };
         Self { roles: all.keys().filter_map(judge).collect(), all }
+    }
+
+    fn parents(&self) -> BTreeMap<u32, u32> {
+        self.all.iter().map(|(pid, stat)| (*pid, stat.parent)).collect()
     }
 
     fn in_role(&self, wanted: Role) -> BTreeSet<u32> {

@@ -38,6 +38,8 @@ pub struct Facts {
     pub entries: BTreeMap<PathBuf, BTreeSet<String>>,
     /// The names in the kubelet's folder that are or hold a file. Empty folders and mounted volumes do not count.
     pub kubelet_files: BTreeSet<String>,
+    /// The default state folder is a link or a mount, so its name does not prove that all in it is ours.
+    pub default_state_is_elsewhere: bool,
     /// Every running kubelet.
     pub kubelets: Vec<Holder>,
     /// The active firewall managers, by name.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Facts, Finding, Needs, list};
 use crate::{
-    claims::{ETCD_ENTRIES, OPERATORS_KUBELET_ENTRIES, state_entries},
+    claims::{ETCD_ENTRIES, KUBEADM_ENTRIES, is_kubelets_entry, state_entries},
     layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT},
 };
 
@@ -25,7 +25,8 @@ pub fn kubelet(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         Some(_) => {}
         None => {
             let files = facts.kubelet_files.iter().map(String::as_str);
-            let theirs: Vec<_> = files.filter(|name| !OPERATORS_KUBELET_ENTRIES.contains(name)).collect();
+            let theirs: Vec<_> =
+                files.filter(|name| is_kubelets_entry(name) || KUBEADM_ENTRIES.contains(name)).collect();
             if !theirs.is_empty() {
                 findings.push(Finding::failure(
                     format!("{KUBELET_ROOT} holds another installation's state: {}", list(theirs)),
@@ -86,8 +87,10 @@ pub fn cni(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let (layout, claims) = (&needs.layout, needs.claims.as_ref());
     let mut findings = Vec::new();
+    let default_is_ours = !facts.default_state_is_elsewhere
+        || facts.names_in(DEFAULT_STATE).any(|name| layout.node_file().ends_with(name));
     let mut check = |folder: &Path, taken: Vec<&str>, key: &str| {
-        if !taken.is_empty() && !folder.starts_with(DEFAULT_STATE) {
+        if !taken.is_empty() && !(default_is_ours && folder.starts_with(DEFAULT_STATE)) {
             findings.push(Finding::failure(
                 format!("{} already holds {}, which evenkeel did not put there", folder.display(), list(taken)),
                 format!("set paths.{key} to a folder of its own, or move that away"),

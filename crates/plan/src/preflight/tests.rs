@@ -133,7 +133,7 @@ fn a_range_may_overlap_no_network_but_a_split_default_route() {
 
 fn used_by_a_cluster(facts: &mut Facts) {
     facts.interfaces.push(interface("cni0", "10.244.0.1/24"));
-    facts.kubelet_files = names(&["config.json", "pods"]);
+    facts.kubelet_files = names(&["config.json", "pods", "pv1"]);
     facts.cgroups.has_pods = true;
     facts.entries.insert(layout::CNI_CONFIG_DIR.into(), names(&["10-flannel.conflist", "87-podman.conflist"]));
 }
@@ -161,6 +161,18 @@ fn another_installation_is_refused_and_our_own_leftovers_are_not() {
 fn an_unfinished_reset_must_be_finished() {
     let found = judged(|facts, needs| needs.claims = Some(Claims { resetting: true, ..stake(facts, needs) }));
     assert_eq!(found, ["a reset of this node did not finish"]);
+}
+
+#[test]
+fn the_default_folder_is_ours_by_name_unless_it_leads_elsewhere() {
+    let with = |elsewhere| {
+        judged(|facts, _| {
+            facts.default_state_is_elsewhere = elsewhere;
+            facts.entries.insert(layout::DEFAULT_STATE.into(), names(&["bin"]));
+        })
+    };
+    assert_eq!(with(false), NOTHING);
+    assert_eq!(with(true), ["/var/lib/evenkeel already holds bin, which evenkeel did not put there"]);
 }
 
 #[test]

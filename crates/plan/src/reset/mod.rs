@@ -5,34 +5,50 @@ pub mod rules;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use evenkeel_config::Component;
 
 use crate::{
-    claims::{Claims, OPERATORS_KUBELET_ENTRIES, SPARE_COPY, SYSCTLS, state_entries},
+    claims::{Claims, KUBEADM_ENTRIES, SYSCTLS, state_entries},
     layout::{CONTAINERD_SOCKET, Layout},
     network::{BRIDGE_FILTERING, FORWARDING},
-    preflight::Interface,
+    preflight::{Holder, Interface},
 };
 
-/// What kubeadm writes in the kubelet's folder, and we never do.
-const KUBEADM_ENTRIES: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
-
-/// Someone cleared the kubelet's folder of our proof, and set up another node in it.
-pub fn kubelet_folder_changed_hands(names: &BTreeSet<String>) -> bool {
-    !names.iter().any(|name| Path::new(SPARE_COPY).ends_with(name))
-        && KUBEADM_ENTRIES.iter().any(|name| names.contains(*name))
+/// What is seen of Kubernetes on the host once our own components have stopped.
+#[derive(Clone, Debug, Default)]
+pub struct Tenancy {
+    /// Our kubelet ran until just now, so no other was using its folder.
+    pub ours_was_running: bool,
+    pub kubelet: Option<Holder>,
+    /// A kubelet listens in its folder. k3s and others run one under another name.
+    pub kubelet_listens: bool,
+    /// Another containerd runs something in the pods' cgroups.
+    pub foreign_pods: bool,
+    pub kubelet_folder: BTreeSet<String>,
 }
 
-pub fn is_kubelets_entry(name: &str) -> bool {
-    !OPERATORS_KUBELET_ENTRIES.contains(&name) && !KUBEADM_ENTRIES.contains(&name)
+/// The evidence that another installation has moved in since we staked our claims.
+pub fn successor(seen: &Tenancy) -> Option<String> {
+    if let Some(kubelet) = &seen.kubelet {
+        return Some(format!("another installation's {kubelet} is running"));
+    }
+    if seen.kubelet_listens || seen.foreign_pods {
+        return Some("another installation's kubelet or pods are running".into());
+    }
+    let file = KUBEADM_ENTRIES.iter().find(|name| !seen.ours_was_running && seen.kubelet_folder.contains(**name))?;
+    Some(format!("another installation has written {file} there"))
+}
+
+fn finished_name(name: &str) -> &str {
+    name.strip_prefix('.').and_then(|name| name.strip_suffix(".evenkeel-new")).unwrap_or(name)
 }
 
 /// One of our entries in a state folder, a half-written one, or a file that was set aside.
 pub fn is_state_entry(layout: &Layout, name: &str) -> bool {
-    let name = name.strip_prefix('.').and_then(|name| name.strip_suffix(".evenkeel-new")).unwrap_or(name);
+    let name = finished_name(name);
     let set_aside = |ours: &str| ours.ends_with(".json") && name.starts_with(&format!("{ours}.damaged"));
     state_entries(layout).iter().any(|ours| ours == name || set_aside(ours))
 }
@@ -43,8 +59,21 @@ pub fn is_containerd_entry(name: &str) -> bool {
 
 /// The log folder may be a link to a place where others log too.
 pub fn is_log(name: &str) -> bool {
-    let mut writers = Component::ALL.map(Component::name).into_iter().chain(["agent", "audit"]);
-    writers.any(|writer| name.trim_start_matches('.').starts_with(writer))
+    let Some((writer, age)) = finished_name(name).split_once(".log") else { return false };
+    (writer == "agent" || writer.parse::<Component>().is_ok())
+        && (age.is_empty() || age.strip_prefix('.').is_some_and(|age| age.parse::<u32>().is_ok()))
+}
+
+/// The API server's audit log, or one that it has rotated and named after the time.
+pub fn is_audit_log(name: &str) -> bool {
+    let middle = name.strip_prefix("audit").and_then(|rest| rest.trim_end_matches(".gz").strip_suffix(".log"));
+    middle.is_some_and(|time| time.chars().all(|c| c.is_ascii_digit() || "-T.".contains(c)))
+}
+
+/// A folder of pod logs, which the kubelet names `NAMESPACE_POD_UID`.
+pub fn is_pod_log_folder(name: &str) -> bool {
+    let is_uid = |uid: &str| uid.len() >= 32 && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    matches!(name.split('_').collect::<Vec<_>>()[..], [_, _, uid] if is_uid(uid))
 }
 
 /// A process of the host itself, outside any container.
@@ -167,10 +196,24 @@ mod tests {
     }
 
     #[test]
-    fn the_kubelets_folder_is_ours_until_kubeadm_replaces_our_proof() {
-        assert!(!kubelet_folder_changed_hands(&names(&["pods"])));
-        assert!(!kubelet_folder_changed_hands(&names(&["config.yaml", "evenkeel-claims.json"])));
-        assert!(kubelet_folder_changed_hands(&names(&["config.yaml", "pods"])));
+    fn names_that_only_resemble_ours_stay() {
+        assert!(["agent.log", "etcd.log.2", ".kubelet.log.1.evenkeel-new"].into_iter().all(is_log));
+        assert!(!["etcd-backups", "agent-datadog.log", "etcd.log.keep", "audit"].into_iter().any(is_log));
+        assert!(is_audit_log("audit-2026-01-02T03-04-05.678.log") && !is_audit_log("audit-app.log"));
+        assert!(
+            is_pod_log_folder("default_web_282bea3a-25fe-4c20-96e4-b0ae0d00d6fa") && !is_pod_log_folder("my_own_app")
+        );
+    }
+
+    #[test]
+    fn any_sign_of_another_node_is_a_successor_but_a_file_beside_our_running_kubelet() {
+        let ours = Tenancy { kubelet_folder: names(&["pods"]), ..Tenancy::default() };
+        assert_eq!(successor(&ours), None);
+        assert!(successor(&Tenancy { kubelet_listens: true, ..ours.clone() }).is_some());
+        assert!(successor(&Tenancy { foreign_pods: true, ..ours.clone() }).is_some());
+        let kubeadm = Tenancy { kubelet_folder: names(&["config.yaml", "pods"]), ..ours };
+        assert_eq!(successor(&kubeadm).unwrap(), "another installation has written config.yaml there");
+        assert_eq!(successor(&Tenancy { ours_was_running: true, ..kubeadm }), None);
     }
 
     #[test]
