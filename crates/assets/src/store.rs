@@ -12,7 +12,7 @@ use std::{
 use evenkeel_config::Version;
 use evenkeel_host::files;
 use evenkeel_plan::{
-    assets::{Asset, AssetRequest, AssetSet},
+    assets::{Asset, AssetRequest, AssetSet, STORE_MARKER},
     layout,
 };
 use tempfile::{NamedTempFile, TempDir};
@@ -58,7 +58,9 @@ impl Store {
     /// Whether every file of the set is there and right. Wrong modes are put right; otherwise nothing is written.
     pub fn is_intact(&self, set: &AssetSet) -> bool {
         // These are no part of a set, and it is no fault if they are absent.
-        let _ = files::ensure_mode(&Index::path(self), index::MODE);
+        for file in [Index::path(self), self.root.join(STORE_MARKER)] {
+            let _ = files::ensure_mode(&file, index::MODE);
+        }
         for folder in [INCOMING, BUILDING, DOWNLOADS] {
             let _ = files::ensure_mode(&self.root.join(folder), PRIVATE_MODE);
         }
@@ -139,9 +141,29 @@ impl Store {
         Ok(Intake::new(self, path, lock))
     }
 
+    /// Marks the folder as a store, unless it holds someone else's files: the state folder can be a shared one.
+    fn claim(&self) -> Result<()> {
+        let marker = self.root.join(STORE_MARKER);
+        let first = fs::read_dir(&self.root).into_iter().flatten().flatten().next();
+        if let Some(entry) = first
+            && !marker.exists()
+            && Index::read(self)?.sets.is_empty()
+        {
+            let (root, name) = (self.root.display(), entry.file_name());
+            return Err(Error::lasting(format!("{root} holds {}, and is not evenkeel's store", name.display()))
+                .with_hint("move that folder away, or choose another folder for `paths.state`"));
+        }
+        files::ensure_dir(&self.root, FOLDER_MODE)?;
+        if !marker.exists() {
+            File::create(&marker).and_then(|_| files::sync_parent(&marker)).cannot("write", &marker)?;
+        }
+        files::ensure_mode(&marker, index::MODE)?;
+        Ok(())
+    }
+
     pub(crate) fn open_folder(&self, name: &str) -> Result<(PathBuf, File)> {
         let path = self.root.join(name);
-        files::ensure_dir(&self.root, FOLDER_MODE)?;
+        self.claim()?;
         files::ensure_dir(&path, PRIVATE_MODE)?;
         let folder = File::open(&path).cannot("open", &path)?;
         Ok((path, folder))

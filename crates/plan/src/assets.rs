@@ -6,6 +6,9 @@ use evenkeel_config::{Artifact, Download, Sha256, Version};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+/// The first file in a store. A folder that has other things and not this is someone else's.
+pub const STORE_MARKER: &str = "evenkeel-store";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Arch {

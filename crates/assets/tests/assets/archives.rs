@@ -73,7 +73,10 @@ fn no_path_of_an_archive_is_written_to() {
     assert_eq!(Vec::from_iter(set.cni_plugins.keys()), ["bridge", "host-local", "loopback", "portmap"]);
     let stored = |path: &std::path::Path| path.starts_with("store/sha256") && path.iter().count() == 4;
     let files = walk(fixture.folder.path()).into_iter().filter(|(path, found)| found.is_file() && !stored(path));
-    assert_eq!(Vec::from_iter(files.map(|(path, _)| path)), ["store/index.json"].map(std::path::PathBuf::from));
+    assert_eq!(
+        Vec::from_iter(files.map(|(path, _)| path)),
+        ["store/evenkeel-store", "store/index.json"].map(std::path::PathBuf::from)
+    );
 
     fixture.override_with(Artifact::CniPlugins, &tar(&[("bridge", script("")), ("loopback", script(""))]));
     fixture.refused("holds no program named host-local or portmap");

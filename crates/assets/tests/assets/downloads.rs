@@ -40,7 +40,10 @@ fn upstream_comes_from_a_mirror_once() {
     assert_eq!(fixture.server.requests().len(), 11);
     let outside =
         walk(&fixture.root()).into_iter().filter(|(path, found)| found.is_file() && !path.starts_with("sha256"));
-    assert_eq!(Vec::from_iter(outside.map(|(path, _)| path)), ["index.json"].map(std::path::PathBuf::from));
+    assert_eq!(
+        Vec::from_iter(outside.map(|(path, _)| path)),
+        ["evenkeel-store", "index.json"].map(std::path::PathBuf::from)
+    );
 }
 
 #[test]

@@ -104,6 +104,16 @@ fn what_a_power_cut_leaves_stops_nothing() {
 }
 
 #[test]
+fn someone_else_s_folder_is_left_alone() {
+    let fixture = Fixture::new();
+    fs::create_dir_all(fixture.root().join("incoming/photos")).unwrap();
+    fs::write(fixture.root().join("index.json"), "{\"version\": 1}").unwrap();
+    let before = fingerprint(&fixture.root());
+    fixture.refused("is not evenkeel's store");
+    assert_eq!(fingerprint(&fixture.root()), before);
+}
+
+#[test]
 fn the_index_of_a_newer_release_is_left_alone() {
     let fixture = Fixture::new();
     fixture.obtain().unwrap();
