@@ -62,11 +62,11 @@ fn a_bundle_s_url_is_waited_for() {
     let bytes = fs::read(path).unwrap();
     let url = format!("{}#sha256={}", fixture.server.url("late"), sha256(&bytes));
     fixture.request.source = bundle_source(&url, None).unwrap();
-    fixture.server.fail("late", [Fault::Status(403), Fault::HangUp]);
     thread::scope(|scope| {
         let fetch = scope.spawn(|| fixture.obtain());
         fixture.seen.await_line("is not there yet (404");
-        fixture.server.fail("late", (1..50).map(|step| Fault::HalfUploaded(step * 100)));
+        let upload = (1..50).map(|step| Fault::HalfUploaded(step * 100));
+        fixture.server.fail("late", [Fault::Status(403), Fault::HangUp].into_iter().chain(upload));
         fixture.server.put("late", bytes);
         assert_eq!(fetch.join().unwrap().unwrap(), set);
     });

@@ -83,7 +83,8 @@ impl Server {
         self.state().files.insert(path.into(), Arc::new(content.into()));
     }
 
-    /// The next requests for the path meet these faults, one each. They replace any that are left.
+    /// The next requests for the path meet these faults, one each. They replace any that are left, and wait
+    /// until there is a file.
     pub fn fail(&self, path: &str, faults: impl IntoIterator<Item = Fault>) {
         self.state().faults.insert(path.into(), faults.into_iter().collect());
     }
@@ -114,7 +115,9 @@ fn answer(mut stream: &TcpStream, state: &Weak<Mutex<State>>) -> io::Result<()> 
     let Some((file, fault)) = state.upgrade().map(|state| {
         let mut state = state.lock().unwrap();
         state.requests.push(Request { path: path.clone(), from, head });
-        (state.files.get(&path).cloned(), state.faults.get_mut(&path).and_then(VecDeque::pop_front))
+        let file = state.files.get(&path).cloned();
+        let fault = file.as_ref().and_then(|_| state.faults.get_mut(&path)?.pop_front());
+        (file, fault)
     }) else {
         return Ok(());
     };
