@@ -23,6 +23,7 @@ use server::{Fault, Server};
 use crate::harness::{CONFIG, Node, eventually, expect, finish, provided, scenarios};
 
 const MIB: usize = 1 << 20;
+const ASSETS: &str = "/var/lib/evenkeel/assets";
 const STORE: &str = "/var/lib/evenkeel/assets/sha256";
 
 #[test]
@@ -34,11 +35,11 @@ fn up_outlasts_a_mirror_that_fails_stalls_and_cuts_off() {
 
     node.host.write(CONFIG, mirror.config.replace(&mirror.own_digest, &digest(b"another"))).unwrap();
     expect(node.run(up), 1, &["wrong digest", &mirror.own_digest, "cluster.yaml:6", "assets.programs.kubelet.sha256"]);
-    assert_eq!(node.sh(&format!("find {STORE}/.. -name 'kubelet*'")), "");
+    assert_eq!(node.sh(&format!("find {ASSETS} -name 'kubelet*'")), "");
 
     node.host.write(CONFIG, &mirror.config).unwrap();
     // What the refused attempt got is kept, and would meet no fault.
-    node.sh(&format!("rm -rf {STORE} {STORE}/../downloads"));
+    node.sh(&format!("rm -rf {STORE} {ASSETS}/downloads"));
     for path in &mirror.paths {
         server.fail(path, [Fault::Status(503), Fault::Cut(MIB), Fault::HangUp]);
     }
@@ -69,7 +70,7 @@ fn a_late_bundle_is_waited_for_and_the_node_keeps_its_assets() {
     // No command follows, not even after a power cut in the middle of the download.
     server.fail("late", [Fault::Stall(MIB), Fault::Silence]);
     server.put("late", fs::read(bundle).unwrap());
-    node.until(&format!("test \"$(cat {STORE}/../downloads/* | wc -c)\" = {MIB}"));
+    node.until(&format!("test \"$(cat {ASSETS}/downloads/* | wc -c)\" = {MIB}"));
     node.host.power_off().unwrap();
     server.fail("late", []);
     node.host.power_on().unwrap();
