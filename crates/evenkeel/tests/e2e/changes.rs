@@ -45,7 +45,7 @@ fn what_cannot_change_is_refused(node: &Node) {
     ] {
         expect(node.try_up(config), 2, &["cluster.yaml:1", field]);
     }
-    assert_eq!((node.status().generation, node.sh("evenkeel config show")), (before.generation.clone(), stored));
+    assert_eq!((node.status().generation, node.sh("evenkeel config show")), (before.generation, stored));
     assert_eq!(node.restarted_since(&before), []);
 }
 
@@ -66,7 +66,7 @@ fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
     assert!(node.sh("evenkeel config show").contains("maxPods: 77"));
 
     node.up(&format!("# Only the lines have moved.\n\n{config}"));
-    assert_eq!((node.status().generation, record()), (changed.generation.clone(), second_record));
+    assert_eq!((node.status().generation, record()), (changed.generation, second_record));
     assert_eq!(node.restarted_since(&changed), []);
 
     node.up(&format!("{config}labels: {{rack: seven}}\n"));

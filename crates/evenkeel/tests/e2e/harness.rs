@@ -2,7 +2,6 @@
 
 use std::{
     cell::RefCell,
-    collections::BTreeMap,
     env,
     fmt::Display,
     fs::File,
@@ -43,8 +42,7 @@ pub struct Node {
 pub struct Status {
     pub healthy: bool,
     pub agent: AgentStatus,
-    pub generation: serde_json::Value,
-    pub images: BTreeMap<String, String>,
+    pub generation: u64,
     pub components: Vec<ComponentStatus>,
 }
 

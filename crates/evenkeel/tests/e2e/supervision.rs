@@ -152,7 +152,7 @@ fn check_fails_when_only_real_work_shows_the_fault(node: &Node) {
     // Every process stays healthy, but no pod gets an answer from CoreDNS.
     node.sh("nft 'add table ip fault; add chain ip fault out { type filter hook postrouting priority 0; }'
         nft add rule ip fault out meta l4proto '{ tcp, udp }' th dport '{ 53, 1053, 5353 }' drop");
-    let refusal = node.run("evenkeel check --timeout 15s");
+    let refusal = node.run("evenkeel check");
     node.sh("nft delete table ip fault");
     expect(refusal, 1, &["DNS"]);
     node.sh("evenkeel check");
@@ -161,7 +161,7 @@ fn check_fails_when_only_real_work_shows_the_fault(node: &Node) {
 #[test]
 fn without_systemd_the_agent_is_detached_and_outlives_the_waiting() {
     let node = Node::boot(Init::Plain);
-    expect(node.run(&format!("{} --timeout 1s", node.up_command(""))), 1, &["systemd", "evenkeel status"]);
+    expect(node.run(&format!("{} --timeout 1s", node.up_command(""))), 1, &["timed out", "evenkeel status"]);
 
     let mut up = node.start("evenkeel up");
     eventually("`up` to show progress", || up.stderr().contains("assets").then_some(()).ok_or_else(|| up.stderr()));
@@ -176,6 +176,6 @@ fn without_systemd_the_agent_is_detached_and_outlives_the_waiting() {
     );
     node.sh(&format!("kill -9 {}", before.agent.pid));
     expect(node.run("evenkeel status"), 1, &["evenkeel up"]);
-    node.sh("evenkeel up");
+    expect(node.run("evenkeel up"), 0, &["no systemd", "reboot"]);
     assert_eq!(node.restarted_since(&before), []);
 }
