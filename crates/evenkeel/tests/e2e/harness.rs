@@ -197,7 +197,8 @@ impl Node {
 
     fn print_evidence(&self) {
         let script = "timeout 10 evenkeel status
-            timeout 10 evenkeel kubectl get nodes,pods,events -A -o wide | tail -n 30
+            timeout 10 evenkeel kubectl get nodes,pods -A
+            timeout 10 evenkeel kubectl events -A --types Warning | tail -n 15
             tail -n 40 /var/log/evenkeel/agent.log
             find /var/log/evenkeel /var/log/pods -name '*.log' ! -name agent.log ! -name '*audit*' -exec tail -v -n 8 {} +";
         match self.host.run(["sh", "-c", &format!("{{ {script}; }} 2>&1 | cut -c -300")]) {

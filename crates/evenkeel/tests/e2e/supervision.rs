@@ -16,7 +16,7 @@ fn components_outlive_the_agent_and_come_back() {
     scenarios!(
         node,
         the_agent_is_killed_and_restarted_unnoticed,
-        each_killed_component_comes_back,
+        killed_components_come_back,
         frozen_components_come_back,
         the_operator_overrules_the_agent,
         a_component_that_keeps_failing_backs_off,
@@ -26,10 +26,11 @@ fn components_outlive_the_agent_and_come_back() {
 }
 
 #[test]
-#[ignore = "a long variation: every component is frozen in turn"]
-fn each_frozen_component_comes_back() {
+#[ignore = "a long variation: every component is killed and frozen in turn"]
+fn each_killed_or_frozen_component_comes_back() {
     let node = Node::running(Init::Systemd, "");
     for component in Component::ALL {
+        signal_and_await_successors(&node, "KILL", &[component]);
         signal_and_await_successors(&node, "STOP", &[component]);
     }
     node.await_working();
@@ -66,18 +67,16 @@ fn signal_and_await_successors(node: &Node, signal: &str, components: &[Componen
 }
 
 /// They were adopted in the scenario before, so the agent is not their parent.
-fn each_killed_component_comes_back(node: &Node) {
-    for component in Component::ALL {
-        signal_and_await_successors(node, "KILL", &[component]);
-        assert!(node.status().of(component).restarts > 0, "{component}");
-    }
+fn killed_components_come_back(node: &Node) {
+    signal_and_await_successors(node, "KILL", &[KubeApiserver]);
+    signal_and_await_successors(node, "KILL", &Component::ALL);
+    assert!(node.status().components.iter().all(|component| component.restarts > 0));
     node.await_working();
 }
 
 /// One for each kind of health check.
 fn frozen_components_come_back(node: &Node) {
-    signal_and_await_successors(node, "STOP", &[Containerd, KubeScheduler, KubeProxy]);
-    signal_and_await_successors(node, "STOP", &[Etcd]);
+    signal_and_await_successors(node, "STOP", &[Etcd, Containerd, KubeProxy]);
     node.await_working();
 }
 
@@ -109,7 +108,7 @@ fn the_operator_overrules_the_agent(node: &Node) {
 
 fn a_component_that_keeps_failing_backs_off(node: &Node) {
     node.sh("evenkeel stop kube-scheduler");
-    let _intruder = node.host.on_network(|| TcpListener::bind("0.0.0.0:10259")).unwrap().unwrap();
+    let intruder = node.host.on_network(|| TcpListener::bind("0.0.0.0:10259")).unwrap().unwrap();
     let failures = || node.sh("grep -c 'address already in use' /var/log/evenkeel/kube-scheduler.log || true");
     expect(node.run("evenkeel start kube-scheduler"), 1, &["kube-scheduler", "address already in use"]);
 
@@ -119,7 +118,7 @@ fn a_component_that_keeps_failing_backs_off(node: &Node) {
     assert!(start.elapsed() >= Duration::from_millis(500 + 1000 + 2000), "{:?}", start.elapsed());
     node.await_status("the pause to show", |now| now.of(KubeScheduler).state == "backoff");
 
-    drop(_intruder);
+    drop(intruder);
     node.await_working();
 }
 
