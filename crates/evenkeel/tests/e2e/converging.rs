@@ -7,7 +7,8 @@ use evenkeel_lab::Init;
 use crate::harness::{Node, scenarios};
 
 /// `find`'s starting points for the files that evenkeel writes, which leaves out what etcd and containerd write.
-pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni /etc/systemd/system/evenkeel.service \
+pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni \
+    $(find /etc/systemd -name evenkeel.service) \
     \\( -path /var/lib/evenkeel/etcd -o -name containerd -type d \\) -prune -o";
 const STATE: &str = "/var/lib/evenkeel";
 

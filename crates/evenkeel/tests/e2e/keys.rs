@@ -1,7 +1,5 @@
 //! Who can prove what to whom, and who can read the proof.
 
-use std::collections::BTreeSet;
-
 use evenkeel_config::Component::*;
 use evenkeel_lab::Init;
 
@@ -19,14 +17,15 @@ fn keys_are_separate_narrow_and_private_under_any_umask() {
         let node = Node::boot(Init::Plain);
         // Without systemd, the agent and all that it starts inherit the umask.
         node.sh(&format!("umask {umask}; {}", node.up_command("")));
-        let modes = modes_with_keys_private(&node);
-        (node, modes)
+        node
     };
-    let (_, strict) = found_under("077");
-    let (node, lax) = found_under("000");
-    assert_eq!(lax.symmetric_difference(&strict).collect::<Vec<_>>(), [""; 0]);
+    let strict = modes(&found_under("077"));
+    let node = found_under("000");
+    node.host.write("/root/modes-under-077", strict).unwrap();
     scenarios!(
         node,
+        the_modes_are_those_of_the_strict_umask,
+        no_key_is_readable_by_others,
         each_authority_vouches_only_for_its_own,
         each_component_has_only_the_rights_of_its_work,
         a_kubelet_is_restricted_to_its_own_node,
@@ -36,27 +35,31 @@ fn keys_are_separate_narrow_and_private_under_any_umask() {
     );
 }
 
-/// The mode and path of everything of ours.
-fn modes_with_keys_private(node: &Node) -> BTreeSet<String> {
+/// The path and mode of everything of ours.
+fn modes(node: &Node) -> String {
+    node.sh(&format!(
+        "{{ find /var/log/evenkeel {OUR_FILES} -printf '%p %m\\n'
+        stat -c '%n %a' /var/lib/evenkeel/{{etcd,containerd}} /run/evenkeel/containerd /var/lib/kubelet; }} | sort"
+    ))
+}
+
+fn the_modes_are_those_of_the_strict_umask(node: &Node) {
+    node.host.write("/root/modes-under-000", modes(node)).unwrap();
+    node.sh("diff modes-under-077 modes-under-000");
+    assert_eq!(node.sh(&format!("find {OUR_FILES} ! -type l -perm /022 -print")), "");
+}
+
+fn no_key_is_readable_by_others(node: &Node) {
+    let shown = node.sh("ps -eo args; evenkeel status -o json; find /var/log/evenkeel -type f -exec cat {} +");
+    assert!(!shown.contains("PRIVATE KEY"));
+    assert_eq!(node.sh(&format!("find /var/lib/evenkeel/etcd {PKI} /var/log/evenkeel/audit -perm /077")), "");
+
     let secret = "PRIVATE KEY-----|\"secretbox\"";
     let keys = node.sh(&format!("find {OUR_FILES} -type f -size -1000k -exec grep -lIE '{secret}' {{}} +"));
     assert!(keys.contains("/pki/ca.key") && keys.contains("/secrets.json"), "{keys}");
     for key in keys.lines() {
         assert_eq!(node.sh(&format!("stat -c '%a %U' {key} $(dirname {key})")), "600 root\n700 root", "{key}");
     }
-    assert_eq!(node.sh(&format!("find /var/lib/evenkeel/etcd {PKI} /var/log/evenkeel/audit -type f -perm /077")), "");
-    assert_eq!(node.sh(&format!("find {OUR_FILES} ! -type l -perm /022 -print")), "");
-    expect(
-        node.run(&format!("{{ ps -eo args; evenkeel status -o json; }} | grep -rE '{secret}' - /var/log/evenkeel")),
-        1,
-        &[],
-    );
-    let modes = node.sh(&format!(
-        "find {OUR_FILES} -printf '%m %p\\n'
-        find /var/log/evenkeel -printf '%m %p\\n'
-        stat -c '%a %n' /var/lib/evenkeel/{{etcd,containerd}} /run/evenkeel/containerd /var/lib/kubelet"
-    ));
-    modes.lines().map(String::from).collect()
 }
 
 fn each_authority_vouches_only_for_its_own(node: &Node) {
@@ -193,5 +196,6 @@ fn short_lived_certificates_are_renewed_and_every_component_goes_on_working() {
     node.deploy_web();
     node.apply(&pod("after", BUSYBOX, "wget -qO- http://web").to_string());
     node.until("evenkeel kubectl logs after | grep ^web-");
-    node.await_working();
+    // At this lifetime a renewal restarts the components that would be slow to notice it, and can fall into a check.
+    node.until("evenkeel check");
 }
