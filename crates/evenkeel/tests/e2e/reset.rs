@@ -85,7 +85,7 @@ fn mounted_volumes_are_spared_and_up_works_around_them() {
         "mkdir -p /root/volume '{bound}' {memory}
         mount --bind /root/volume '{bound}'; mount -t tmpfs tmpfs {memory}
         echo kept | tee '{bound}/data' {memory}/data
-        ln -s /root/volume /var/lib/kubelet/link"
+        ln -s /root/volume /var/lib/kubelet/plugins/link"
     ));
     let both = format!("cat '{bound}/data' {memory}/data");
 
