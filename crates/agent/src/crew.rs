@@ -47,7 +47,10 @@ impl Crew {
         let known = watch::Sender::default();
         Self {
             assets: Worker::spawn(Assets::new(local.layout.store(), known.subscribe()), waker),
-            own_images: Worker::spawn(OwnImages(local.clients()), waker),
+            own_images: Worker::spawn(
+                OwnImages { clients: local.clients(), containerd_root: local.layout.containerd_root() },
+                waker,
+            ),
             archives: Worker::spawn(Archives::new(local.clients()), waker),
             network: Worker::spawn(Network::new(local.layout.clone()), waker),
             housekeeping: Worker::spawn(Housekeeping, waker),

@@ -68,6 +68,7 @@ impl NodeLoop {
     pub fn run(mut self, events: &Receiver<Event>) -> ! {
         loop {
             let pause = self.pass();
+            let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Watchdog]);
             for event in events.recv_timeout(pause).into_iter().chain(events.try_iter()) {
                 if let Event::Asked(request, replies) = event {
                     self.take(request, replies);
@@ -132,7 +133,7 @@ impl NodeLoop {
         let seen = self.seen(&work);
         let [standing, fresh] =
             self.crew.verify(&self.local, &self.supervisor, &work, seen.values().all(Seen::is_settled));
-        let mut status = self.status(&work, &seen, standing);
+        let mut status = self.status(&work, &seen, standing, &fresh);
         let failure = failure.or_else(|| self.overdue_trial(&status));
         self.conclude(&mut status, failure.as_ref());
         // A verdict about the stored state must wait until the next pass has taken that state up.
@@ -251,7 +252,13 @@ impl NodeLoop {
         failure
     }
 
-    fn status(&self, work: &Work, seen: &BTreeMap<Component, Seen>, verification: Progress) -> Status {
+    fn status(
+        &self,
+        work: &Work,
+        seen: &BTreeMap<Component, Seen>,
+        verification: Progress,
+        fresh: &Progress,
+    ) -> Status {
         let (node, components) = (&self.local.node, self.supervisor.status(seen));
         let stages = work.stages(&components, verification);
         let done = stages.iter().all(|stage| stage.state == StageState::Done);
@@ -267,6 +274,7 @@ impl NodeLoop {
             api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
             images: work.assets.done().cloned(),
             warnings: work.archives.done().cloned().unwrap_or_default(),
+            verifying: fresh.reason().map(String::from),
             stages,
             components,
         }

@@ -14,6 +14,9 @@ use crate::output;
 /// A log gets a changing reason, such as a download's count, no more often than this.
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(2);
 
+/// A finished stage that has a last small thing to do is not shown as working again.
+const FLICKER: Duration = Duration::from_secs(2);
+
 pub struct Stages {
     enabled: bool,
     began: Instant,
@@ -24,6 +27,7 @@ pub struct Stages {
 struct Line {
     bar: ProgressBar,
     shown: Option<(Stage, Instant)>,
+    done_at: Option<Instant>,
 }
 
 impl Stages {
@@ -34,15 +38,21 @@ impl Stages {
     pub fn show(&mut self, stages: &[Stage]) {
         let is_plain = self.terminal.is_hidden();
         for stage in stages.iter().filter(|_| self.enabled) {
-            let line = self
-                .lines
-                .entry(stage.name.clone())
-                .or_insert_with(|| Line { bar: self.terminal.add(ProgressBar::new_spinner()), shown: None });
+            let line = self.lines.entry(stage.name.clone()).or_insert_with(|| Line {
+                bar: self.terminal.add(ProgressBar::new_spinner()),
+                shown: None,
+                done_at: None,
+            });
             let is_news = line.shown.as_ref().is_none_or(|(old, at)| {
                 old.state != stage.state
                     || (old.reason != stage.reason && (!is_plain || at.elapsed() >= PLAIN_LINE_EVERY))
             });
-            if !is_news {
+            if stage.state == StageState::Done {
+                line.done_at = Some(Instant::now());
+            }
+            let is_flicker =
+                stage.state == StageState::Working && line.done_at.is_some_and(|at| at.elapsed() < FLICKER);
+            if !is_news || is_flicker {
                 continue;
             }
             line.shown = Some((stage.clone(), Instant::now()));

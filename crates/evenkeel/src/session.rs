@@ -145,7 +145,14 @@ fn timed_out(timeout: Duration, status: Option<&Status>) -> Failure {
     let components = status.iter().flat_map(|status| &status.components).filter(|component| component.pid.is_some());
     let components =
         components.filter_map(|component| Some(format!("{}: {}", component.name, component.reason.as_ref()?)));
+    let mut details: Vec<_> = stages.chain(components).collect();
+    match status {
+        Some(status) => {
+            details.extend(status.verifying.clone().filter(|what| !details.iter().any(|line| line.ends_with(what))))
+        }
+        None => details.push("the agent does not answer".into()),
+    }
     Failure::new(format!("timed out after {}", humantime::format_duration(timeout)))
-        .details(stages.chain(components).chain(status.is_none().then(|| "the agent does not answer".into())))
+        .details(details)
         .hint("the agent carries on; follow it with `evenkeel status --watch`, or wait again with `evenkeel up`")
 }

@@ -101,7 +101,9 @@ Type=notify
 ExecStart={program} agent
 Restart=always
 RestartSec=1
+WatchdogSec=60
 TimeoutStopSec=30
+LimitCORE=0
 # Components and pods outlive the agent, and the next one adopts them.
 KillMode=process
 Delegate=yes

@@ -30,6 +30,8 @@ pub struct Status {
     pub images: Option<Images>,
     /// All works that can work before the operator installs a CNI.
     pub awaits_cni: bool,
+    /// What a verification that is under way is waiting for.
+    pub verifying: Option<String>,
     pub stages: Vec<Stage>,
     pub components: Vec<ComponentStatus>,
     pub warnings: Vec<String>,
@@ -127,6 +129,15 @@ impl<T> Progress<T> {
         }
     }
 
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Working(reason) | Self::Retrying(reason) | Self::Failed(Diagnosis { message: reason, .. }) => {
+                Some(reason)
+            }
+            Self::Pending | Self::Done(_) => None,
+        }
+    }
+
     pub fn bare(&self) -> Progress {
         self.and_then(|_| Progress::Done(()))
     }
@@ -160,6 +171,7 @@ pub fn component_state(seen: &Seen, step: &Step, last_failure: Option<&str>) -> 
         (Life::Absent { .. }, Step::Wait(wait @ Wait::Backoff(_))) => {
             (Backoff, Some(last_failure.map_or(wait.to_string(), |failure| format!("{failure}; {wait}"))))
         }
+        (Life::Absent { .. }, Step::Start) => (Starting, None),
         (Life::Absent { .. }, _) => (Waiting, waits),
         (Life::Running(running), _) => match &running.health {
             Health::Healthy => (Running, waits.map(|wait| format!("it is due to stop: {wait}"))),
@@ -287,6 +299,7 @@ mod tests {
             api: None,
             images: None,
             awaits_cni: false,
+            verifying: None,
             stages: Vec::new(),
             components: Component::ALL.map(running).into(),
             warnings: Vec::new(),

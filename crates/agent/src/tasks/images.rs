@@ -23,14 +23,16 @@ use tracing::{info, warn};
 use crate::{
     clients::{
         Asking, SharedClients,
-        cri::{ImageSpec, ImageStatusRequest, image_service_client::ImageServiceClient},
+        cri::{ImageSpec, ImageStatusRequest, RemoveImageRequest, image_service_client::ImageServiceClient},
     },
-    fetch::BuiltIn,
+    fetch::{BuiltIn, Image},
     worker::{Fault, Report, Task, eager_pause},
 };
 
 /// What was imported since the host booted, so that a restarted agent need not do it again.
 const LEDGER: &str = "/run/evenkeel/agent/imports.json";
+/// In containerd's root: the names of built-in images whose files may not be on the disk yet.
+const UNSYNCED: &str = "evenkeel-unsynced";
 const ENDINGS: [&str; 5] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"];
 const RETRY_DAMAGED: Duration = Duration::from_secs(300);
 /// The kubelet learns of an import through an event, a moment after it.
@@ -44,7 +46,10 @@ pub struct Runtime {
     pub pid: u32,
 }
 
-pub struct OwnImages(pub SharedClients);
+pub struct OwnImages {
+    pub clients: SharedClients,
+    pub containerd_root: PathBuf,
+}
 
 impl Task for OwnImages {
     type Input = (Runtime, BuiltIn);
@@ -52,16 +57,39 @@ impl Task for OwnImages {
     const DOING: &'static str = "importing the built-in images";
     const EVERY: Duration = Duration::from_secs(5);
 
+    /// containerd does not sync what it unpacks, so a power cut can leave an image that is listed and has empty files.
+    /// An import is therefore noted until it is on the disk, and one that is still noted is done again.
     async fn run(&mut self, (runtime, images): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let note = self.containerd_root.join(UNSYNCED);
+        for name in fs::read_to_string(&note).unwrap_or_default().lines() {
+            let request = RemoveImageRequest { image: Some(ImageSpec { image: name.into() }) };
+            ImageServiceClient::new(self.clients.get()?.cri.clone())
+                .remove_image(request)
+                .await
+                .asking("remove an image")?;
+        }
+        let mut missing = Vec::new();
         for image in images.all() {
-            if !is_present(&self.0, &image.name).await? {
-                let imported = import(&self.0, runtime, &image.archive).await;
-                let archive = image.archive.clone();
-                if imported.is_err() {
-                    spawn_blocking(move || remove_if_damaged(&archive)).await??;
-                }
-                imported?;
+            if !is_present(&self.clients, &image.name).await? {
+                missing.push(image);
             }
+        }
+        if !missing.is_empty() {
+            let (note, names) =
+                (note.clone(), missing.iter().map(|image| format!("{}\n", image.name)).collect::<String>());
+            spawn_blocking(move || files::ensure_file(&note, names.as_bytes(), 0o600)).await??;
+            for Image { archive, .. } in missing {
+                if let Err(error) = import(&self.clients, runtime, archive).await {
+                    let archive = archive.clone();
+                    spawn_blocking(move || remove_if_damaged(&archive)).await??;
+                    return Err(error.into());
+                }
+            }
+            let root = File::open(&self.containerd_root)?;
+            spawn_blocking(move || rustix::fs::syncfs(root)).await??;
+        }
+        if files::remove_file(&note)? {
+            spawn_blocking(move || files::sync_parent(&note)).await??;
         }
         Ok(())
     }

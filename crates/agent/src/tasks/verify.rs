@@ -94,7 +94,7 @@ async fn run_pod(
     let job = serde_json::from_value(objects::probe(&subject.node, &subject.image, &name, subject.service.is_none()))?;
     let job = jobs.create(&PostParams::default(), &job).await.asking("create the probe")?;
     let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
-    report(Progress::Working(format!("the probe pod is resolving {name}")));
+    report(Progress::Working(format!("the probe pod is asking cluster DNS for {name}")));
     // Its log comes sooner than its status, and through the API server's way to the kubelet, which proves that too.
     let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
     let log = pods

@@ -70,6 +70,11 @@ impl Args {
         let node = store(&prepared)?;
         install_agent(&prepared.needs.layout)?;
         drop(turn);
+        if !facts::systemd_is_init() {
+            output::warn(
+                "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash but `evenkeel up`",
+            );
+        }
         conclude(&session::ask(&Request::Up(node.desired.number), self.timeout, true)?);
         Ok(ExitCode::SUCCESS)
     }
@@ -198,11 +203,6 @@ fn install_agent(layout: &Layout) -> anyhow::Result<()> {
 
 fn conclude(status: &Status) {
     status.warnings.iter().for_each(output::warn);
-    if !facts::systemd_is_init() {
-        output::warn(
-            "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash but `evenkeel up`",
-        );
-    }
     let (version, Identity { name, address }) = (status.kubernetes.as_deref().unwrap_or_default(), &status.node);
     output::note(format_args!("Kubernetes {version} runs on {name} ({address})."));
     output::note(match status.awaits_cni {

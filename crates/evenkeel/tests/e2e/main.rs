@@ -16,6 +16,7 @@ mod keys;
 mod pod_network;
 mod power;
 mod preflight;
+mod repairs;
 mod reset;
 mod supervision;
 mod workloads;

@@ -10,6 +10,9 @@ use super::{Probe, draft::Draft};
 /// The flags that still count beside a config file.
 const BESIDE_A_FILE: [&str; 4] = ["--v", "--vmodule", "--logging-format", "--log-flush-frequency"];
 
+/// In nftables mode a sync writes only what changed, so a ready pod need not wait a second for its traffic.
+const MIN_SYNC_PERIOD: &str = "200ms";
+
 pub(super) fn render(draft: &mut Draft) -> Probe {
     let (inputs, platform) = (draft.inputs, draft.inputs.platform);
     draft.reserve_flag("--config", "put the file's keys under config");
@@ -25,6 +28,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": kubeconfig.to_string_lossy()},
             "mode": "nftables",
+            "nftables": {"minSyncPeriod": MIN_SYNC_PERIOD},
             "clusterCIDR": inputs.ranges.pods,
             "oomScoreAdj": oom_score,
             "conntrack": {"maxPerCore": conntrack_per_core},
@@ -34,6 +38,8 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     } else {
         draft.path_flag("--kubeconfig", kubeconfig);
         draft.flag("--proxy-mode", "nftables");
+        // Despite its name, it counts in nftables mode too.
+        draft.flag("--iptables-min-sync-period", MIN_SYNC_PERIOD);
         draft.flag("--cluster-cidr", inputs.ranges.pods);
         draft.flag("--oom-score-adj", oom_score);
         draft.flag("--conntrack-max-per-core", conntrack_per_core);
