@@ -30,12 +30,10 @@ pub async fn ask(clients: &Clients, probe: Probe) -> Health {
         .unwrap_or_else(|_| Health::Silent(format!("it gave no answer within {} s", PATIENCE.as_secs())))
 }
 
-/// As [`ask`], but an answer counts only if it comes from the process `pid`.
+/// As [`ask`], but a good answer counts only if it comes from the process `pid`.
 pub async fn ask_process(clients: &Clients, probe: Probe, pid: u32) -> Health {
     match (ask(clients, probe).await, probe.address()) {
-        (Health::Healthy | Health::Sick(_), Some(address))
-            if !evenkeel_host::sockets::is_listener(pid, address).unwrap_or(false) =>
-        {
+        (Health::Healthy, Some(address)) if !evenkeel_host::sockets::is_listener(pid, address).unwrap_or(false) => {
             Health::Silent(format!("another process answers at {address}"))
         }
         (health, _) => health,

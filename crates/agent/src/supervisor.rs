@@ -105,14 +105,7 @@ impl Supervisor {
             if let Some(live) = &mut slot.live {
                 // An adopted process has no probe until the config is rendered.
                 if let Some(spec) = wanted.specs.get(&component).filter(|_| live.probing.is_none()) {
-                    let probing = keep_probing(
-                        live.process.clone(),
-                        spec.probe,
-                        self.clients.clone(),
-                        live.sign.clone(),
-                        self.waker.clone(),
-                    );
-                    live.probing = Some(tokio::spawn(probing));
+                    live.probe(spec.probe, &self.clients, &self.waker);
                 }
                 live.take_sign(component, needs_are_healthy);
             }
@@ -185,14 +178,7 @@ impl Supervisor {
             Ok(process) => {
                 info!("started {component}, process {}", process.pid());
                 let mut live = Live::watch(process, false, &self.waker);
-                let probing = keep_probing(
-                    live.process.clone(),
-                    spec.probe,
-                    self.clients.clone(),
-                    live.sign.clone(),
-                    self.waker.clone(),
-                );
-                live.probing = Some(tokio::spawn(probing));
+                live.probe(spec.probe, &self.clients, &self.waker);
                 (slot.live, slot.runs) = (Some(live), slot.runs + 1);
                 Ok(())
             }
@@ -290,6 +276,11 @@ impl Live {
             unhealthy_since: now,
             stopping: None,
         }
+    }
+
+    fn probe(&mut self, probe: Probe, clients: &SharedClients, waker: &Waker) {
+        let probing = keep_probing(self.process.clone(), probe, clients.clone(), self.sign.clone(), waker.clone());
+        self.probing = Some(tokio::spawn(probing));
     }
 
     fn is_healthy(&self) -> bool {
