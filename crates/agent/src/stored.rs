@@ -98,7 +98,7 @@ mod tests {
     fn one_sound_copy_is_enough_and_two_damaged_ones_are_never_taken_for_none() {
         let dir = tempfile::tempdir().unwrap();
         let layout = Layout { state: dir.path().into(), etcd: PathBuf::new() };
-        fs::create_dir(layout.copies()).unwrap();
+        [layout.node_folder(), layout.copies()].iter().for_each(|folder| fs::create_dir(folder).unwrap());
         assert_eq!(secrets(&layout).unwrap(), None);
         let made = Secrets::generate(0).unwrap();
         assert!(save_secrets(&layout, &made).unwrap());

@@ -142,9 +142,8 @@ pub fn is_kubelets_entry(name: &str) -> bool {
 /// The names that are ours in a state folder that was moved, and that others may therefore share.
 pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
     let paths = [
-        layout.node_file(),
+        layout.node_folder(),
         layout.claims_file(),
-        layout.secrets_file(),
         layout.copies(),
         layout.links(),
         layout.pki(),

@@ -15,6 +15,7 @@ pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
         (layout::DEFAULT_STATE.into(), 0o711),
         (layout.state.clone(), 0o711),
         (layout::IMAGES.into(), 0o700),
+        (layout.node_folder(), 0o700),
         (layout.copies(), 0o700),
         (layout.pki(), 0o700),
         (layout.rendered(), 0o700),
@@ -31,7 +32,14 @@ pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
 
 /// The folders below which every folder is 0700 and every file 0600, whoever made it.
 pub fn private_trees(layout: &Layout) -> Vec<PathBuf> {
-    vec![layout.copies(), layout.pki(), layout.rendered(), layout.etcd.join("member"), layout::LOGS.into()]
+    vec![
+        layout.node_folder(),
+        layout.copies(),
+        layout.pki(),
+        layout.rendered(),
+        layout.etcd.join("member"),
+        layout::LOGS.into(),
+    ]
 }
 
 /// containerd reads whatever is in here, so all that was not rendered is removed.

@@ -42,9 +42,14 @@ impl Layout {
         Self { etcd: paths.etcd.clone().unwrap_or_else(|| state.join("etcd")), state }
     }
 
+    /// Holds the files that nothing can be derived from. Both hold secrets.
+    pub fn node_folder(&self) -> PathBuf {
+        self.state.join("node")
+    }
+
     /// What this node is and should run.
     pub fn node_file(&self) -> PathBuf {
-        self.state.join("node.json")
+        self.node_folder().join("node.json")
     }
 
     /// What is ours outside our own folders.
@@ -54,10 +59,10 @@ impl Layout {
 
     /// The cluster's authorities and keys. Everything in [`Self::pki`] can be derived from it.
     pub fn secrets_file(&self) -> PathBuf {
-        self.state.join("secrets.json")
+        self.node_folder().join("secrets.json")
     }
 
-    /// Second copies of the files that nothing can be derived from.
+    /// Second copies of what is in [`Self::node_folder`].
     pub fn copies(&self) -> PathBuf {
         self.state.join("copies")
     }

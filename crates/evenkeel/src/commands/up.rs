@@ -132,7 +132,7 @@ fn prepare(mut proposal: Proposal, known: Option<&NodeState>) -> Result<Prepared
             needs.layout.etcd.display()
         ))
         .hint(
-            "restore node.json and secrets.json from a backup, move the data away, or give it up with `evenkeel reset`",
+            "restore the state's `node` folder from a backup, move the data away, or give it up with `evenkeel reset`",
         ));
     }
     Ok(Prepared { facts, needs, generation })

@@ -75,7 +75,8 @@ fn drifted_modes_are_put_right_but_not_in_volumes_or_images(node: &Node) {
     let others = format!(
         "/var/lib/kubelet/pods/*/volumes/*empty-dir/data/file $(find {STATE}/containerd -name busybox -type f)"
     );
-    let ours = format!("{STATE}/pki {STATE}/config {STATE}/assets {STATE}/etcd {STATE}/*.json /var/log/evenkeel");
+    let ours =
+        format!("{STATE}/pki {STATE}/config {STATE}/assets {STATE}/etcd {STATE}/node {STATE}/*.json /var/log/evenkeel");
     node.sh(&format!(
         "find {STATE} -maxdepth 0 -printf '%m %p\\n' > modes
         find {ours} ! -type l -printf '%m %p\\n' >> modes

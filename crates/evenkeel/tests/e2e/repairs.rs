@@ -36,7 +36,7 @@ fn a_deleted_node_and_a_frozen_agent_come_back() {
 }
 
 fn the_agents_own_files_come_back(node: &Node) {
-    let stored = format!("{STATE}/node.json {STATE}/secrets.json {STATE}/copies/*");
+    let stored = format!("{STATE}/node/* {STATE}/copies/*");
     let boot = format!("{STATE}/agent/evenkeel /etc/systemd/system/evenkeel.service");
     node.sh(&format!("sha256sum {stored} {boot} > sums; truncate -s 9 {stored}; rm {boot}"));
     node.until("sha256sum --check --quiet sums");

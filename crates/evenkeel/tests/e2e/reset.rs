@@ -112,7 +112,7 @@ fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() 
     run_workload(&node);
     node.sh(&format!(
         "kill -9 {}; rm -r /run/evenkeel/processes
-        truncate -s 0 /data/*.json /var/lib/evenkeel/location.json",
+        truncate -s 0 /data/*.json /data/node/* /var/lib/evenkeel/location.json",
         node.status().agent.pid
     ));
 

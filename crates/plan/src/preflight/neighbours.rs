@@ -88,7 +88,7 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let (layout, claims) = (&needs.layout, needs.claims.as_ref());
     let mut findings = Vec::new();
     let default_is_ours = !facts.default_state_is_elsewhere
-        || facts.names_in(DEFAULT_STATE).any(|name| layout.node_file().ends_with(name));
+        || facts.names_in(DEFAULT_STATE).any(|name| layout.claims_file().ends_with(name));
     let mut check = |folder: &Path, taken: Vec<&str>, key: &str| {
         if !taken.is_empty() && !(default_is_ours && folder.starts_with(DEFAULT_STATE)) {
             findings.push(Finding::failure(

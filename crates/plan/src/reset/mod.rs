@@ -187,10 +187,10 @@ mod tests {
 
     #[test]
     fn only_our_names_go_from_a_state_folder() {
-        for ours in ["pki", "agent", "node.json", ".node.json.evenkeel-new"] {
+        for ours in ["pki", "agent", "node", ".claims.json.evenkeel-new"] {
             assert!(is_state_entry(&layout(), ours), "{ours}");
         }
-        for theirs in ["photos", "images", "pki.backup", "node.json.bak", "lost+found"] {
+        for theirs in ["photos", "images", "pki.backup", "node.bak", "lost+found"] {
             assert!(!is_state_entry(&layout(), theirs), "{theirs}");
         }
     }
