@@ -98,7 +98,9 @@ fn open_log(path: &Path) -> Result<File> {
 
 /// Writes the record of the calling process.
 pub fn record_self(path: &Path) -> Result<()> {
-    Ok(append_own_stat(&Header::new("", 0)?.begin_record(path)?)?)
+    let line = serde_json::to_string(&Header::new("", 0)?)?;
+    // In one step: whoever started this process may be watching the record, and takes half of one for an exit.
+    files::replace(path, 0o600, |file| writeln!(file, "{line}").and_then(|()| append_own_stat(file)))
 }
 
 fn append_own_stat(record: &File) -> io::Result<()> {
