@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     env,
     fmt::Display,
     fs::File,
@@ -43,7 +44,14 @@ pub struct Status {
     pub healthy: bool,
     pub agent: AgentStatus,
     pub generation: u64,
+    /// Empty until they are built.
+    #[serde(deserialize_with = "null_as_empty")]
+    pub images: BTreeMap<String, String>,
     pub components: Vec<ComponentStatus>,
+}
+
+fn null_as_empty<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
 #[derive(Debug, Deserialize)]
