@@ -67,6 +67,13 @@ impl Store {
         files_of(set).all(|(name, asset)| self.has_program(name, asset))
     }
 
+    /// Whether a built image's archive is still there. Its modes are put right on the way.
+    pub fn has_archive(&self, archive: &Path) -> bool {
+        archive.is_file()
+            && files::ensure_mode(archive, crate::images::ARCHIVE_MODE).is_ok()
+            && self.folders_above(archive).all(|folder| files::ensure_mode(folder, FOLDER_MODE).is_ok())
+    }
+
     /// What the request gave before, if that is intact and its bundle file has not been replaced by another.
     pub fn resolved(&self, request: &AssetRequest) -> Option<AssetSet> {
         let index = Index::read(self).ok()?;

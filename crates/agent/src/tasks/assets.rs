@@ -59,7 +59,7 @@ impl Assets {
         let (_, fetched) = self.last.clone().filter(|(asked, _)| asked == request)?;
         let store = Store::new(self.store.clone());
         let check = move || {
-            let has_images = fetched.images.as_ref()?.all().iter().all(|image| image.archive.is_file());
+            let has_images = fetched.images.as_ref()?.all().iter().all(|image| store.has_archive(&image.archive));
             let intact = has_images && store.is_intact(&fetched.set);
             if !intact {
                 warn!("a file in the asset store is damaged or gone, and is fetched again");

@@ -64,10 +64,13 @@ fn rotate_logs() -> Result<()> {
 }
 
 fn put_modes_right(layout: &Layout) -> Result<()> {
+    // These are neither in a private tree nor among the folders that the agent makes.
+    let others = [(layout.etcd.join("member"), true), (layout.claims_file(), false)];
     for entry in folders::private_trees(layout)
         .iter()
         .filter(|root| !disk::is_shared(layout, root))
         .flat_map(|root| walk::entries(root))
+        .chain(others.map(|(path, is_folder)| walk::Entry { path, is_folder }))
     {
         // Whatever is being written has its mode set by its writer.
         if entry.path.file_name().is_some_and(|name| name.as_encoded_bytes().ends_with(b".evenkeel-new")) {

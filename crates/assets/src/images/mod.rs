@@ -21,7 +21,7 @@ pub const PAUSE: &str = "localhost/evenkeel/pause:1";
 pub const PAUSE_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
 /// Numeric, so that the kubelet can check `runAsNonRoot`.
 const USER: &str = "65535:65535";
-const ARCHIVE_MODE: u32 = 0o644;
+pub(crate) const ARCHIVE_MODE: u32 = 0o644;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
