@@ -27,7 +27,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        if !self.yes && !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+        let can_ask = io::stdin().is_terminal() && io::stderr().is_terminal();
+        if !self.yes && !can_ask {
             return Err(Failure::bad_input("reset destroys this node's data, and there is no terminal to ask on")
                 .hint("run `evenkeel reset --yes`"));
         }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::{Facts, Finding, Needs, list};
 use crate::{
+    assets::STORE_MARKER,
     claims::{ETCD_ENTRIES, KUBEADM_ENTRIES, is_kubelets_entry, state_entries},
     layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT},
 };
@@ -90,7 +91,8 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let default_is_ours = !facts.default_state_is_elsewhere
         || facts.names_in(DEFAULT_STATE).any(|name| layout.claims_file().ends_with(name));
     let mut check = |folder: &Path, taken: Vec<&str>, key: &str| {
-        if !taken.is_empty() && !(default_is_ours && folder.starts_with(DEFAULT_STATE)) {
+        let ours_by_name = default_is_ours && folder.starts_with(DEFAULT_STATE);
+        if !taken.is_empty() && !ours_by_name {
             findings.push(Finding::failure(
                 format!("{} already holds {}, which evenkeel did not put there", folder.display(), list(taken)),
                 format!("set paths.{key} to a folder of its own, or move that away"),
@@ -100,7 +102,8 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     if !claims.is_some_and(|claims| claims.state_folders.contains(&layout.state)) {
         // `assets fetch` may have filled the store already.
         let store = layout.store();
-        let store_is_ours = facts.names_in(&store).next().is_none() || facts.names_in(&store).any(|n| n == "sha256");
+        let store_is_ours =
+            facts.names_in(&store).next().is_none() || facts.names_in(&store).any(|n| n == STORE_MARKER);
         let ours = state_entries(layout);
         let taken = facts.names_in(&layout.state).filter(|name| {
             let path = layout.state.join(name);
