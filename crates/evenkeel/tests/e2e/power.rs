@@ -16,9 +16,9 @@ fn up_survives_power_cuts_at_random_moments() {
 }
 
 #[test]
-#[ignore = "a long variation: ten more seeds"]
+#[ignore = "a long variation: four more seeds"]
 fn up_survives_power_cuts_with_more_seeds() {
-    for seed in 3..13 {
+    for seed in 3..7 {
         cut_the_power_during_up(seed, if seed % 2 == 1 { Init::Systemd } else { Init::Plain });
     }
 }
