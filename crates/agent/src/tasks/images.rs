@@ -78,8 +78,8 @@ impl Task for OwnImages {
             let (note, names) =
                 (note.clone(), missing.iter().map(|image| format!("{}\n", image.name)).collect::<String>());
             spawn_blocking(move || files::ensure_file(&note, names.as_bytes(), 0o600)).await??;
-            for Image { archive, .. } in missing {
-                if let Err(error) = import(&self.clients, runtime, archive).await {
+            for Image { archive, name } in missing {
+                if let Err(error) = import(&self.clients, runtime, archive, Some(name)).await {
                     let archive = archive.clone();
                     spawn_blocking(move || remove_if_damaged(&archive)).await??;
                     return Err(error.into());
@@ -157,7 +157,7 @@ impl Task for Archives {
                 continue;
             }
             report(Progress::Working(format!("importing {}", path.display())));
-            match import(&self.clients, runtime, &path).await {
+            match import(&self.clients, runtime, &path, None).await {
                 Ok(names) => {
                     self.refused.remove(&path);
                     self.imported.insert(path, Imported { stamp, names });
@@ -196,9 +196,14 @@ async fn is_present(clients: &SharedClients, name: &str) -> Result<bool> {
 }
 
 /// Imports and pins an archive's images, and gives their names once the kubelet can see them.
-async fn import(clients: &SharedClients, runtime: &Runtime, archive: &Path) -> Result<Vec<String>> {
-    let (runtime, path) = (runtime.clone(), archive.to_owned());
-    let names = spawn_blocking(move || import_with_ctr(&runtime, &path)).await?;
+async fn import(
+    clients: &SharedClients,
+    runtime: &Runtime,
+    archive: &Path,
+    known_name: Option<&str>,
+) -> Result<Vec<String>> {
+    let (runtime, path, known_name) = (runtime.clone(), archive.to_owned(), known_name.map(String::from));
+    let names = spawn_blocking(move || import_with_ctr(&runtime, &path, known_name)).await?;
     let names = names.with_context(|| format!("cannot import {}", archive.display()))?;
     let since = Instant::now();
     for name in &names {
@@ -216,7 +221,7 @@ async fn import(clients: &SharedClients, runtime: &Runtime, archive: &Path) -> R
     Ok(names)
 }
 
-fn import_with_ctr(runtime: &Runtime, archive: &Path) -> Result<Vec<String>> {
+fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>) -> Result<Vec<String>> {
     let ctr = || {
         let mut command = Command::new(&runtime.ctr);
         command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
@@ -244,6 +249,8 @@ fn import_with_ctr(runtime: &Runtime, archive: &Path) -> Result<Vec<String>> {
     let said = String::from_utf8_lossy(&output.stdout);
     let names: Vec<String> =
         said.lines().filter_map(|line| Some(line.strip_prefix("unpacking ")?.split(' ').next()?.into())).collect();
+    // ctr's wording is no contract, and the node's start must not hang on it.
+    let names = known_name.map_or(names, |name| vec![name]);
     if names.is_empty() {
         bail!("it names no image; save the image by its name, not by its ID");
     }
