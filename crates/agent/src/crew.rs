@@ -131,6 +131,7 @@ impl Crew {
             name: node.identity.name.clone(),
             wanted: node_object::Wanted::of(applied.generation.node()),
             dns,
+            subnet_in_use: node.last_good.is_some().then_some(node.pod_subnet),
             kubelet: supervisor.healthy_pid(Component::Kubelet),
         };
         let names = built_in.map(|images| Images {

@@ -203,7 +203,7 @@ impl NodeLoop {
         if work.node != Progress::Done(None) || !self.supervisor.is_healthy(Component::Kubelet) {
             self.registered_at = Instant::now();
         } else if self.registered_at.elapsed() > REGISTERS_WITHIN {
-            warn!("the API has no Node for this host, and a kubelet registers only when it starts");
+            warn!("the Node is not registered, and a kubelet registers only when it starts");
             self.supervisor.ask_restart(Component::Kubelet);
             self.registered_at = Instant::now();
         }

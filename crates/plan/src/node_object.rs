@@ -62,6 +62,17 @@ impl Registered {
     }
 }
 
+/// Holds the place of a deleted Node. Left to the kubelet, it would get another subnet and strand every running pod.
+pub fn placeholder(name: &str, pod_subnet: Ipv4Net, wanted: &Wanted) -> Value {
+    let spec = json!({"podCIDR": pod_subnet, "taints": wanted.taints.iter().map(taint).collect::<Vec<_>>()});
+    json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": spec})
+}
+
+/// Only the kubelet's registration sets this label.
+pub fn is_registered(node: &Value) -> bool {
+    node["metadata"]["labels"]["kubernetes.io/hostname"].is_string()
+}
+
 pub fn taint(taint: &Taint) -> Value {
     let mut object = json!({"key": taint.key, "effect": taint.effect});
     if let Some(value) = taint.value.as_ref().filter(|value| !value.is_empty()) {

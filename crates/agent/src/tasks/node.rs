@@ -6,7 +6,7 @@ use evenkeel_plan::{
     node_object::{self, Readiness, Registered, Wanted},
     objects::{DNS_DEPLOYMENT, NAMESPACE, dns_is_available},
 };
-use kube::api::{Patch, PatchParams};
+use kube::api::{Patch, PatchParams, PostParams};
 use tracing::info;
 
 use super::objects::{api, get};
@@ -23,6 +23,8 @@ pub struct Input {
     pub wanted: Wanted,
     /// The CoreDNS Deployment as it should be.
     pub dns: Option<serde_json::Value>,
+    /// The subnet that pods already have their addresses in.
+    pub subnet_in_use: Option<ipnet::Ipv4Net>,
     /// A new kubelet is a reason to look often again.
     pub kubelet: Option<u32>,
 }
@@ -37,7 +39,13 @@ impl Task for NodeObject {
     async fn run(&mut self, input: &Input, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let client = self.0.get()?.kube.clone();
         let nodes = api(&client, "v1", "Node", None);
-        let Some(node) = get(&nodes, &input.name).await? else { return Ok(None) };
+        let found = get(&nodes, &input.name).await?;
+        if let (None, Some(subnet)) = (&found, input.subnet_in_use) {
+            let node = serde_json::from_value(node_object::placeholder(&input.name, subnet, &input.wanted))?;
+            nodes.create(&PostParams::default(), &node).await.asking("make the Node again")?;
+            info!("the Node was deleted; made it again with its subnet");
+        }
+        let Some(node) = found.filter(node_object::is_registered) else { return Ok(None) };
         let mut current = Some(node.clone());
         while let Some(patch) = current.take().and_then(|node| node_object::patch(&node, &input.wanted)) {
             match nodes.patch(&input.name, &PatchParams::default(), &Patch::Merge(patch)).await {

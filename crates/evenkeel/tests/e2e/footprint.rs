@@ -12,7 +12,7 @@ const SURVEY: &str = r#"
         -o -printf '%p %y\n' | tag file
     find /sys/fs/cgroup /run/systemd/transient -name '*kubepods*' -o -name '*evenkeel*' 2>/dev/null | tag cgroup || true
     cut -d' ' -f5 /proc/self/mountinfo | tag mount
-    ip -brief link | cut -d' ' -f1 | tag link
+    ip -brief link | cut -d' ' -f1 | cut -d @ -f 1 | tag link
     ip -4 route | tag route
     nft --stateless list ruleset 2>/dev/null | tag rule
     ! grep -qx filter /proc/net/ip_tables_names || iptables-legacy -S | tag legacy

@@ -47,10 +47,12 @@ fn cut_the_power_during_up(seed: u64, init: Init) {
         });
         let delay = Duration::from_millis(random.u64(..longest));
         thread::sleep(delay);
+        // In the instant of the cut, `up` can see systemd die before it dies itself.
+        let ended_by_itself = up.has_ended().unwrap();
         node.host.power_off().unwrap();
         let up = finish(up);
         eprintln!("seed {seed}: cut {delay:?} after {milestone} appeared; `up` had status {}", up.status);
-        assert!(up.status != 1 && up.status != 2, "seed {seed}: {up}");
+        assert!(up.status == 0 || !ended_by_itself, "seed {seed}: {up}");
         assert_same_ca();
         node.host.power_on().unwrap();
     }

@@ -25,7 +25,8 @@ fn what_is_lost_is_restored_and_lost_data_is_never_replaced() {
 fn a_deleted_node_and_a_frozen_agent_come_back() {
     let node = Node::running(Init::Systemd, "kind: Node\ntaints: [{key: edge, effect: NoExecute}]\n");
     node.kubectl("delete node n1");
-    node.until("evenkeel kubectl get node n1");
+    node.until("evenkeel kubectl get nodes -l kubernetes.io/hostname=n1 -o name | grep n1");
+    assert_eq!(node.kubectl("get node n1 -o jsonpath={.spec.podCIDR}"), "10.244.0.0/24");
     node.await_working();
     assert_eq!(node.kubectl("get node n1 -o 'jsonpath={.spec.taints[*].key}'"), "edge");
 
