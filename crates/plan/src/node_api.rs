@@ -1,0 +1,258 @@
+//! The node API's routes and messages. Bodies are JSON, and a refusal is a [`Refusal`].
+//!
+//! A caller is known by the key that it proved in the TLS handshake, looked up in the roster.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use evenkeel_config::{Config, Secret};
+use evenkeel_pki::Authority;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    assets::AssetSet,
+    diagnose::Diagnosis,
+    identity::Identity,
+    roster::{Maintenance, Phase, Profile, Role},
+};
+
+/// With a token. POST [`Enquiry`] gives an [`Offer`], and changes nothing.
+pub const OFFER: &str = "/v1/join/offer";
+/// With a token. POST [`Rehearsal`] gives a list of what stands in the way, each a [`Diagnosis`], and changes nothing.
+pub const REHEARSE: &str = "/v1/join/rehearse";
+/// With a token. POST [`Application`] admits the caller's key and gives its `Share`. It can be repeated.
+pub const JOIN: &str = "/v1/join";
+
+/// For any member. POST [`Sync`] gives its `Share`.
+pub const SYNC: &str = "/v1/sync";
+/// For any member. POST `null` puts its Node object right, and gives `Option<Registered>`.
+pub const NODE: &str = "/v1/node";
+/// For a worker. POST its public keys in PEM, by the leaf's name, gives the certificates in PEM by the same names.
+pub const CERTIFICATES: &str = "/v1/certificates";
+/// For any member. POST [`ProbeOrder`] runs a pod on the caller's node, and gives `null` once that has done its work.
+pub const PROBE: &str = "/v1/probe";
+/// For any member. GET `ASSETS/SHA256` gives a program of the cluster's, and takes a `Range`.
+pub const ASSETS: &str = "/v1/assets";
+/// For any member. GET gives an [`Overview`].
+pub const OVERVIEW: &str = "/v1/overview";
+/// POST [`Wish`] gives its [`Outcome`] so far. It can be repeated. A worker can wish only for itself.
+pub const WISH: &str = "/v1/wish";
+
+/// For controllers. GET gives the cluster's `Secrets`.
+pub const SECRETS: &str = "/v1/secrets";
+/// For controllers. GET lists [`TokenInfo`]. POST [`TokenOrder`] gives a token. DELETE `TOKENS/ID` revokes one.
+pub const TOKENS: &str = "/v1/tokens";
+/// For controllers. GET lists [`EtcdMember`].
+pub const ETCD_MEMBERS: &str = "/v1/etcd/members";
+/// For controllers, and the only route that a worker serves. GET gives the node's own `Status`.
+pub const STATUS: &str = "/v1/status";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub code: Code,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Code {
+    /// 400: the request cannot be understood.
+    Invalid,
+    /// 401: the token is unknown, expired, used or revoked.
+    Token,
+    /// 401: the caller's key is not in the roster.
+    Unknown,
+    /// 403: the caller's role does not allow it.
+    Forbidden,
+    /// 404.
+    NotFound,
+    /// 409: the cluster's state does not allow it.
+    Conflict,
+    /// 410: the caller has been removed from the cluster.
+    Removed,
+    /// 422: the work was done, and did not succeed.
+    Failed,
+    /// 429: too many attempts have failed.
+    Throttled,
+    /// 503: this controller cannot say now. Another may, or this one later.
+    #[serde(other)]
+    Unavailable,
+}
+
+/// The secret part of a token.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub id: String,
+    pub secret: Secret,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Enquiry {
+    pub ticket: Ticket,
+    /// The cluster's Node document with this name or one of these addresses is the caller's.
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Offer {
+    pub cluster_id: String,
+    pub role: Role,
+    /// The controller's clock, in Unix seconds.
+    pub time: i64,
+    pub epoch: u32,
+    pub generation: u64,
+    /// What this role needs of the cluster's config, with at most the caller's own Node document.
+    pub config: Config,
+    /// What this role needs of the cluster's programs.
+    pub assets: AssetSet,
+    /// The certificates of the authorities that this role trusts, in PEM.
+    pub trust: BTreeMap<Authority, String>,
+    /// Where each serving controller is, so that the caller can try those ports.
+    pub controllers: Vec<crate::roster::Controller>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Application {
+    pub ticket: Ticket,
+    pub id: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub profile: Profile,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rehearsal {
+    pub application: Application,
+    /// The caller listens at each of its endpoints, and answers with this.
+    pub echo: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sync {
+    /// Absent: it stays as it is.
+    pub profile: Option<Profile>,
+    /// How far a join has come.
+    pub reached: Option<Milestone>,
+    /// The answer waits a while for a roster that is newer than this revision.
+    pub newer_than: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Milestone {
+    Prepared,
+    /// A controller names the seat in which its etcd runs, and the claim counts only for that seat.
+    Verified {
+        seat: Option<String>,
+    },
+    GaveUp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbeOrder {
+    /// The node's own helper image.
+    pub image: String,
+    /// False while the node awaits a CNI: the pod then runs on the host's network, and resolves nothing.
+    #[serde(rename = "podNetwork")]
+    pub pod_network: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wish {
+    /// The node's name.
+    pub node: String,
+    /// Once known, the node's ID, so that a repeated wish cannot hit a new node of the same name.
+    pub id: Option<String>,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Change {
+    /// Without `drain`, pods are not evicted first and no budget protects them.
+    Leave {
+        drain: bool,
+    },
+    /// Calls off a leaving that is still draining.
+    Stay,
+    Maintenance(bool),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub id: String,
+    pub role: Role,
+    /// What is still to happen. Absent: the wish has come true.
+    pub pending: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overview {
+    /// Every member that is not joining, leaving or in maintenance is healthy, and so is every voter.
+    pub healthy: bool,
+    pub nodes: Vec<NodeInfo>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInfo {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    pub phase: Phase,
+    pub maintenance: Maintenance,
+    pub pod_subnet: Ipv4Net,
+    pub healthy: bool,
+    /// Absent when its agent does not answer.
+    pub kubernetes: Option<String>,
+    /// What is wrong with it, or what it waits for.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EtcdMember {
+    pub name: String,
+    /// In hexadecimal, as etcdctl shows it.
+    pub id: String,
+    pub voter: bool,
+    pub leader: bool,
+    pub healthy: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TokenOrder {
+    pub role: Role,
+    pub ttl_seconds: u64,
+    /// Absent: one for a controller, and any number for a worker.
+    pub uses: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TokenInfo {
+    pub id: String,
+    pub role: Role,
+    pub state: TokenState,
+    /// In Unix seconds.
+    pub expires_at: i64,
+    /// Absent: any number.
+    pub uses: Option<u32>,
+    /// Joins that are complete or under way.
+    pub used: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenState {
+    Valid,
+    Expired,
+    Used,
+    Revoked,
+}

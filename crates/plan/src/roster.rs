@@ -1,0 +1,234 @@
+//! Who belongs to the cluster, and how far each node has come on its way in or out.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
+
+use evenkeel_config::{Sha256, Taint};
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::identity::Identity;
+
+/// Keeps workloads off a node until its join is verified.
+pub const JOINING_TAINT: &str = "evenkeel/joining";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Controller,
+    Worker,
+}
+
+/// In the order in which a node passes through them. A join that is given up goes straight to `Departing`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// Its name, address and subnet are reserved, and so is one use of its token.
+    Admitted,
+    /// A controller that can start etcd the moment that it has a seat.
+    Prepared,
+    /// All on it works. A controller's etcd is still a learner.
+    Verified,
+    Member,
+    /// It is to leave, and its pods are being evicted. Up to here it can still stay.
+    Draining,
+    /// It serves nobody any more, and its etcd member is being removed.
+    Departing,
+    /// It is out of etcd. Its certificates are being shut out and its Node deleted.
+    Expelled,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Maintenance {
+    #[default]
+    Off,
+    Draining,
+    On,
+    /// The node is being uncordoned.
+    Ending,
+}
+
+/// Where other nodes reach a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoints {
+    pub node_api: SocketAddr,
+    pub kubelet: SocketAddr,
+    /// Absent on a worker.
+    pub control_plane: Option<ControlPlane>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ControlPlane {
+    pub api: SocketAddr,
+    pub etcd: SocketAddr,
+    pub etcd_peer: SocketAddr,
+}
+
+/// What a node says of itself. It follows from the node's own document and host, so it can change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Profile {
+    pub endpoints: Endpoints,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    /// The resolvers that its pods can reach.
+    pub resolvers: Vec<IpAddr>,
+}
+
+/// A place in etcd that was made for a joining controller.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Seat {
+    /// etcd's member ID, in hexadecimal. Data that was written under another must never be used with it.
+    pub id: String,
+    /// etcd's `--initial-cluster`, which must match the membership when the member first starts.
+    pub initial_cluster: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Member {
+    pub id: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    /// The digest of its public key, by which the node API knows it.
+    pub key: Sha256,
+    pub phase: Phase,
+    pub pod_subnet: Ipv4Net,
+    pub profile: Profile,
+    /// In Unix seconds.
+    pub admitted_at: i64,
+    /// The ID of the token of which it holds one use. Absent once the join is complete and that use is spent.
+    pub token: Option<String>,
+    pub seat: Option<Seat>,
+    pub maintenance: Maintenance,
+    /// Why its join, its leaving or its drain is not moving on.
+    pub waiting: Option<String>,
+}
+
+/// A node that is no longer accepted, although its certificates are still valid.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Removed {
+    pub id: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    pub key: Sha256,
+    /// In Unix seconds.
+    pub at: i64,
+}
+
+/// A join token as the cluster keeps it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TokenEntry {
+    pub id: String,
+    /// The digest of its secret.
+    pub hash: Sha256,
+    pub role: Role,
+    /// Both in Unix seconds.
+    pub created_at: i64,
+    pub expires_at: i64,
+    /// Absent: any number.
+    pub uses: Option<u32>,
+    /// Completed joins. Those under way are the members that name this token.
+    pub used: u32,
+    pub revoked: bool,
+}
+
+/// The part of the cluster record that says who belongs. It changes as a whole, by compare-and-swap.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Roster {
+    /// etcd's revision at its last change.
+    pub revision: i64,
+    /// Each by its ID.
+    pub members: BTreeMap<String, Member>,
+    pub removed: BTreeMap<String, Removed>,
+    pub tokens: BTreeMap<String, TokenEntry>,
+}
+
+/// What one node is told of the roster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Share {
+    pub revision: i64,
+    pub me: Member,
+    /// Every controller in any phase, the longest-serving first.
+    pub controllers: Vec<Controller>,
+    /// How many nodes there are in any phase.
+    pub nodes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Controller {
+    pub id: String,
+    pub name: String,
+    pub key: Sha256,
+    pub phase: Phase,
+    pub endpoints: Endpoints,
+}
+
+impl Phase {
+    pub fn is_joining(self) -> bool {
+        self < Self::Member
+    }
+
+    pub fn is_leaving(self) -> bool {
+        self > Self::Member
+    }
+
+    /// Whether others may send their requests to a controller in this phase.
+    pub fn serves(self) -> bool {
+        matches!(self, Self::Member | Self::Draining)
+    }
+}
+
+impl Roster {
+    pub fn named(&self, name: &str) -> Option<&Member> {
+        self.members.values().find(|member| member.identity.name == name)
+    }
+
+    /// The longest-serving first.
+    pub fn controllers(&self) -> Vec<&Member> {
+        let mut controllers: Vec<_> = self.members.values().filter(|member| member.role == Role::Controller).collect();
+        controllers.sort_by_key(|member| (member.admitted_at, &member.id));
+        controllers
+    }
+
+    pub fn share_of(&self, me: &Member) -> Share {
+        let controller = |member: &Member| Controller {
+            id: member.id.clone(),
+            name: member.identity.name.clone(),
+            key: member.key,
+            phase: member.phase,
+            endpoints: member.profile.endpoints,
+        };
+        Share {
+            revision: self.revision,
+            me: me.clone(),
+            controllers: self.controllers().into_iter().map(controller).collect(),
+            nodes: self.members.len(),
+        }
+    }
+}
+
+/// The group in each certificate that a node shows to the API server. By it, admission shuts a removed node out, even
+/// after another has taken its name.
+pub fn group_of(node_id: &str) -> String {
+    format!("evenkeel:node:{node_id}")
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Controller { "controller" } else { "worker" })
+    }
+}
