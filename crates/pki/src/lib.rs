@@ -2,13 +2,17 @@
 
 mod kubeconfig;
 mod leaf;
+mod node_key;
 mod seal;
 mod secrets;
+mod token;
 
 pub use kubeconfig::*;
 pub use leaf::*;
+pub use node_key::*;
 pub use seal::*;
 pub use secrets::*;
+pub use token::*;
 
 use ring::rand::{SecureRandom, SystemRandom};
 

@@ -1,0 +1,140 @@
+//! The key by which a node is known on the node API, and the certificates that carry it there.
+
+use evenkeel_config::{Secret, Sha256};
+use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, PublicKeyData};
+use serde::{Deserialize, Serialize};
+use x509_parser::{parse_x509_certificate, pem::Pem};
+
+use crate::{Credential, Error};
+
+const NODE: &str = "evenkeel-node";
+/// Part of the protocol: whatever else the authority may come to sign cannot pass for a controller.
+const CONTROLLER: &str = "evenkeel-controller";
+
+/// A private key in PEM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct NodeKey(Secret);
+
+/// What a certificate chain proves of a server that holds the key of its first certificate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Controller,
+    /// It shows an authority that is not pinned.
+    OtherCluster,
+    NoController,
+}
+
+impl NodeKey {
+    pub fn generate() -> Result<Self, Error> {
+        Ok(Self(Secret::new(KeyPair::generate()?.serialize_pem())))
+    }
+
+    /// Of the public key.
+    pub fn digest(&self) -> Result<Sha256, Error> {
+        Ok(sha256(&self.pair()?.subject_public_key_info()))
+    }
+
+    pub fn expose_pkcs8(&self) -> Result<Vec<u8>, Error> {
+        Ok(self.pair()?.serialize_der())
+    }
+
+    /// A chain in DER that proves nothing but the key.
+    pub fn own_chain(&self) -> Result<Vec<Vec<u8>>, Error> {
+        Ok(vec![params(NODE).self_signed(&self.pair()?)?.der().to_vec()])
+    }
+
+    /// A chain in DER that ends in the signer's certificate, because a joining node has only a pin of that.
+    pub fn controller_chain(&self, signer: &Credential) -> Result<Vec<Vec<u8>>, Error> {
+        let issuer = Issuer::from_ca_cert_pem(&signer.certificate, KeyPair::from_pem(signer.key.expose())?)?;
+        let leaf = params(CONTROLLER).signed_by(&self.pair()?, &issuer)?;
+        Ok([vec![leaf.der().to_vec()], certificates(&signer.certificate)?].concat())
+    }
+
+    fn pair(&self) -> Result<KeyPair, Error> {
+        Ok(KeyPair::from_pem(self.0.expose())?)
+    }
+}
+
+/// The validity stays at rcgen's thousands of years. Nobody reads it, so that no wrong clock can lock a node out.
+fn params(name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    params
+}
+
+/// The digest of each authority's public key.
+pub fn pins(ca_pem_bundle: &str) -> Result<Vec<Sha256>, Error> {
+    let pin = |der: &Vec<u8>| {
+        let (_, certificate) = parse_x509_certificate(der).map_err(|_| rcgen::Error::CouldNotParseCertificate)?;
+        Ok(sha256(certificate.public_key().raw))
+    };
+    certificates(ca_pem_bundle)?.iter().map(pin).collect()
+}
+
+/// An authority's certificate is public, so its presence proves nothing: it must have signed the leaf.
+pub fn standing(leaf: &[u8], authorities: &[impl AsRef<[u8]>], pins: &[Sha256]) -> Standing {
+    let Ok((_, leaf)) = parse_x509_certificate(leaf) else { return Standing::NoController };
+    if !leaf.subject().iter_common_name().any(|name| name.as_str() == Ok(CONTROLLER)) {
+        return Standing::NoController;
+    }
+    let signers: Vec<_> = (authorities.iter().filter_map(|der| parse_x509_certificate(der.as_ref()).ok()))
+        .filter(|(_, authority)| leaf.verify_signature(Some(authority.public_key())).is_ok())
+        .map(|(_, authority)| sha256(authority.public_key().raw))
+        .collect();
+    match signers.iter().any(|signer| pins.contains(signer)) {
+        true => Standing::Controller,
+        false if signers.is_empty() => Standing::NoController,
+        false => Standing::OtherCluster,
+    }
+}
+
+pub fn sha256(bytes: &[u8]) -> Sha256 {
+    let mut digest = [0; 32];
+    digest.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
+    Sha256(digest)
+}
+
+/// At least one, in DER.
+fn certificates(pem: &str) -> Result<Vec<Vec<u8>>, Error> {
+    let blocks: Result<Vec<_>, _> =
+        Pem::iter_from_buffer(pem.as_bytes()).map(|block| block.map(|pem| pem.contents)).collect();
+    Ok(blocks.ok().filter(|blocks| !blocks.is_empty()).ok_or(rcgen::Error::CouldNotParseCertificate)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Authority, Secrets};
+
+    fn signer() -> Credential {
+        Secrets::generate(0).unwrap().authority(Authority::NodeApi).unwrap().active.clone()
+    }
+
+    #[test]
+    fn only_a_leaf_that_a_pinned_authority_signed_is_a_controllers() {
+        let (key, ours, theirs) = (NodeKey::generate().unwrap(), signer(), signer());
+        let pinned = pins(&format!("{}{}", signer().certificate, ours.certificate)).unwrap();
+        let (good, foreign) = (key.controller_chain(&ours).unwrap(), key.controller_chain(&theirs).unwrap());
+        let own = key.own_chain().unwrap();
+        assert_eq!(standing(&good[0], &good[1..], &pinned), Standing::Controller);
+        assert_eq!(standing(&foreign[0], &foreign[1..], &pinned), Standing::OtherCluster);
+        assert_eq!(standing(&foreign[0], &[&foreign[1], &good[1]], &pinned), Standing::OtherCluster);
+        assert_eq!(standing(&foreign[0], &good[1..], &pinned), Standing::NoController);
+        assert_eq!(standing(&own[0], &own[1..], &pinned), Standing::NoController);
+        assert_eq!(standing(&own[0], &good, &pinned), Standing::NoController);
+        assert_eq!(standing(b"junk", &good, &pinned), Standing::NoController);
+    }
+
+    #[test]
+    fn a_missing_or_cut_authority_gives_an_error_and_not_an_empty_list() {
+        assert!(pins("").is_err() && pins(&signer().certificate[..200]).is_err());
+    }
+
+    #[test]
+    fn debug_hides_the_key() {
+        assert_eq!(format!("{:?}", NodeKey::generate().unwrap()), "NodeKey((hidden))");
+    }
+}
