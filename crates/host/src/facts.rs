@@ -15,7 +15,7 @@ use evenkeel_plan::{
     layout::{CNI_BIN, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, LOGS, Layout},
     network::ruleset,
     platform::Platform,
-    preflight::{Facts, HOST_PROGRAMS, Holder, KernelFeature, Mount},
+    preflight::{Facts, HOST_PROGRAMS, Holder, KernelFeature, Listener, Mount, is_foreign},
 };
 use rustix::{
     fs::{Access, access},
@@ -53,8 +53,7 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
     let kibibytes =
         procfs::field("/proc/meminfo", "MemTotal").and_then(|kb| kb.strip_suffix(" kB")?.parse::<u64>().ok());
     let kubelet_root = mounts::resolve(Path::new(KUBELET_ROOT));
-    let running: Vec<_> = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder).collect();
-    let named = |name| running.iter().filter(move |process| process.name == name && procfs::is_native(process.pid));
+    let layouts = std::slice::from_ref(layout);
     Ok(Facts {
         privileged: rustix::process::geteuid().is_root()
             && is_capable(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN),
@@ -66,7 +65,7 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
         routes: netlink::routes(&interfaces)?,
         interfaces,
         resolvers: resolvers(&resolv_conf()),
-        listeners: sockets::listeners()?,
+        listeners: foreign_listeners(layouts)?,
         sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
         disks: written.map(|path| Ok((path.clone(), mounts::disk(&path, &mounts)?))).collect::<Result<_>>()?,
         absent_folders: watched_folders(layout).into_iter().filter(|path| path.symlink_metadata().is_err()).collect(),
@@ -76,11 +75,37 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
             .filter(|name| holds_a_file(&kubelet_root.join(name), &mounts))
             .collect(),
         default_state_is_elsewhere: leads_elsewhere(Path::new(DEFAULT_STATE), &mounts),
-        kubelets: named("kubelet").cloned().collect(),
-        firewalls: firewalls(named("firewalld").next()),
+        kubelets: foreign_kubelets(layouts),
+        firewalls: firewalls(named("firewalld").next().as_ref()),
         selinux_enforcing: procfs::text("/sys/fs/selinux/enforce") == "1",
         ..Facts::default()
     })
+}
+
+fn named(name: &str) -> impl Iterator<Item = Holder> {
+    let all = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder);
+    all.filter(move |process| process.name == name && procfs::is_native(process.pid))
+}
+
+/// The layouts with their state folders as /proc names them.
+pub(crate) fn resolved(layouts: &[Layout]) -> Vec<Layout> {
+    layouts.iter().map(|layout| Layout { state: mounts::resolve(&layout.state), etcd: layout.etcd.clone() }).collect()
+}
+
+pub(crate) fn foreign_kubelets(layouts: &[Layout]) -> Vec<Holder> {
+    let layouts = resolved(layouts);
+    let foreign = |kubelet: &Holder| procfs::running(kubelet.pid).is_some_and(|seen| is_foreign(&seen, &layouts));
+    named("kubelet").filter(foreign).collect()
+}
+
+/// Ours are known by their programs, because the agent can replace one before anybody reads its record.
+fn foreign_listeners(layouts: &[Layout]) -> Result<Vec<Listener>> {
+    let layouts = resolved(layouts);
+    let foreign = |holder: &Holder| {
+        let ours = procfs::running(holder.pid).is_some_and(|seen| !is_foreign(&seen, &layouts));
+        !(ours && procfs::is_native(holder.pid)) && procfs::stat(holder.pid).is_some_and(|stat| !stat.ending)
+    };
+    Ok(sockets::listeners()?.into_iter().filter(|listener| listener.holder.as_ref().is_none_or(foreign)).collect())
 }
 
 pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
@@ -203,6 +228,38 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, "# nameserver 192.0.2.9\nnameserver 127.0.0.53\nnameserver\t192.0.2.1 # lan\n").unwrap();
         assert_eq!(resolvers(file.path()), [IpAddr::from([192, 0, 2, 1])]);
+    }
+
+    #[test]
+    fn a_port_is_in_the_way_unless_a_program_of_ours_holds_it() {
+        let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = socket.local_addr().unwrap();
+        let state = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let layout = Layout { state: state.path().into(), etcd: state.path().join("etcd") };
+        let is_in_the_way =
+            |layouts: &[Layout]| foreign_listeners(layouts).unwrap().iter().any(|found| found.address == address);
+        assert!(is_in_the_way(std::slice::from_ref(&layout)));
+
+        let mut holder = hold_from_the_store(&layout, socket);
+        let sees_kubelet = |layouts: &[Layout]| foreign_kubelets(layouts).iter().any(|found| found.pid == holder.id());
+        let ours = [layout];
+        // The child gets its name a moment after its start, and one of another test can share the socket as briefly.
+        let deadline = std::time::Instant::now() + PROGRAM_PATIENCE;
+        while !(sees_kubelet(&[]) && is_in_the_way(&[]) && !is_in_the_way(&ours)) {
+            assert!(std::time::Instant::now() < deadline, "the port's holder is not known by its program");
+        }
+        assert!(!sees_kubelet(&ours));
+        drop(holder.stdin.take());
+        holder.wait().unwrap();
+    }
+
+    /// Runs a shell as a stored kubelet that has no record, and hands it the socket.
+    fn hold_from_the_store(layout: &Layout, socket: std::net::TcpListener) -> std::process::Child {
+        use std::process::{Command, Stdio};
+        let stored = layout.store().join("sha256/0/kubelet");
+        // Another process copies it, because a file that one of our threads has open for writing cannot be run.
+        assert!(Command::new("install").args(["-D", "/bin/sh"]).arg(&stored).status().unwrap().success());
+        Command::new(&stored).stdin(Stdio::piped()).stdout(std::os::fd::OwnedFd::from(socket)).spawn().unwrap()
     }
 
     #[test]

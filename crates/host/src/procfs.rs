@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::preflight::Holder;
+use evenkeel_plan::{preflight::Holder, reset::Running};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
@@ -28,18 +28,30 @@ pub struct Stat {
     pub parent: u32,
     /// In clock ticks since boot. With the pid, it names one process for good.
     pub started: u64,
+    /// It has begun to exit, and may hold its files until its memory is freed.
+    pub ending: bool,
 }
 
 /// Absent once the process has ended, even if nobody has waited for it.
 pub fn stat(pid: u32) -> Option<Stat> {
+    const PF_EXITING: u32 = 4;
     let line = text(format!("/proc/{pid}/stat"));
     // The name may itself hold spaces and brackets.
     let (name, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
     let fields: Vec<_> = rest.split(' ').collect();
     let holder = Holder { pid, session: fields.get(3)?.parse().ok()?, name: name.into() };
-    let stat = Stat { holder, parent: fields.get(1)?.parse().ok()?, started: fields.get(19)?.parse().ok()? };
+    let ending = fields.get(6)?.parse::<u32>().ok()? & PF_EXITING != 0;
+    let stat = Stat { holder, parent: fields.get(1)?.parse().ok()?, started: fields.get(19)?.parse().ok()?, ending };
     // A first thread that has ended reads as a zombie while the others run.
     (fields[0] != "Z" || fields[17] != "1").then_some(stat)
+}
+
+/// What a process runs. Absent once it has begun to end.
+pub fn running(pid: u32) -> Option<Running> {
+    let args = text(format!("/proc/{pid}/cmdline")).split_terminator('\0').map(String::from).collect();
+    // Read last, so that the arguments were not those of a process that had ended.
+    let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    Some(Running { program: program.to_string_lossy().trim_end_matches(" (deleted)").into(), args })
 }
 
 /// The process is the host's own, and not one of a container or a lab host, which may have the same paths.

@@ -5,12 +5,17 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     net::{IpAddr, SocketAddr},
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use evenkeel_plan::preflight::Listener;
 
 use crate::{files::absent_as_none, procfs};
+
+/// Freeing a large process's memory takes a while, and its sockets close only after that.
+const ENDING_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Whether a connection to `address` would reach this process, or one in the session that it leads.
 pub fn is_listener(pid: u32, address: SocketAddr) -> Result<bool> {
@@ -27,23 +32,35 @@ pub fn is_listener(pid: u32, address: SocketAddr) -> Result<bool> {
 }
 
 pub fn listeners() -> Result<Vec<Listener>> {
+    let deadline = Instant::now() + ENDING_PATIENCE;
+    loop {
+        let (mut found, mut unclaimed) = search()?;
+        // A process that is ending hides its sockets before it closes them.
+        let one_is_ending = !unclaimed.is_empty() && procfs::pids().filter_map(procfs::stat).any(|stat| stat.ending);
+        // A socket that has closed since has no holder either, and is no obstacle.
+        let still = listening()?;
+        unclaimed.retain(|inode, _| still.contains_key(inode));
+        if unclaimed.is_empty() || !one_is_ending || Instant::now() > deadline {
+            found.extend(unclaimed.into_values().map(|address| Listener { address, holder: None }));
+            return Ok(found);
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The listeners whose process was found, and the others by inode.
+fn search() -> Result<(Vec<Listener>, BTreeMap<u64, SocketAddr>)> {
     let mut unclaimed = listening()?;
     let mut found = Vec::new();
-    for pid in procfs::pids() {
+    for stat in procfs::pids().filter_map(procfs::stat) {
         if unclaimed.is_empty() {
             break;
         }
-        for address in sockets_of(pid).filter_map(|inode| unclaimed.remove(&inode)) {
-            found.push(Listener { address, holder: procfs::stat(pid).map(|stat| stat.holder) });
+        for address in sockets_of(stat.holder.pid).filter_map(|inode| unclaimed.remove(&inode)) {
+            found.push(Listener { address, holder: Some(stat.holder.clone()) });
         }
     }
-    // A socket that closed during the search has no holder either, and is no obstacle.
-    if !unclaimed.is_empty() {
-        let still = listening()?;
-        unclaimed.retain(|inode, _| still.contains_key(inode));
-    }
-    found.extend(unclaimed.into_values().map(|address| Listener { address, holder: None }));
-    Ok(found)
+    Ok((found, unclaimed))
 }
 
 /// The sockets that the kernel would choose from: those bound most exactly.

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail};
 use evenkeel_config::Component;
 use evenkeel_plan::{
     layout::{AGENT_RECORD, KUBELET_ROOT, Layout, process_record},
-    reset::{Role, Running, Tenancy, descendants, role},
+    reset::{Role, Tenancy, descendants, role},
 };
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -50,7 +50,7 @@ pub fn tenancy(layouts: &[Layout], ours_was_running: bool) -> Result<Tenancy> {
     let groups = cgroups::pod_groups(&mounts::list()?);
     Ok(Tenancy {
         ours_was_running,
-        kubelet: native().find(|process| process.name == "kubelet").cloned(),
+        kubelet: facts::foreign_kubelets(layouts).into_iter().next(),
         kubelet_listens: procfs::text("/proc/net/unix").lines().any(|socket| socket.ends_with(KUBELET_SOCKET)),
         foreign_pods: groups.iter().any(|group| !cgroups::members(group).is_disjoint(&theirs)),
         kubelet_folder: facts::names_in(Path::new(KUBELET_ROOT)),
@@ -128,16 +128,11 @@ struct Snapshot {
 
 impl Snapshot {
     fn take(layouts: &[Layout]) -> Self {
-        let resolve = |layout: &Layout| Layout { state: mounts::resolve(&layout.state), etcd: layout.etcd.clone() };
-        let layouts: Vec<_> = layouts.iter().map(resolve).collect();
+        let layouts = facts::resolved(layouts);
         let others = procfs::pids().filter(|pid| *pid != 1 && *pid != std::process::id());
         let all: BTreeMap<_, _> = others.filter_map(|pid| Some((pid, procfs::stat(pid)?))).collect();
-        let judge = |pid: &u32| {
-            let program = fs::read_link(format!("/proc/{pid}/exe")).ok().filter(|_| procfs::is_native(*pid))?;
-            let program = program.to_string_lossy().trim_end_matches(" (deleted)").into();
-            let args = procfs::text(format!("/proc/{pid}/cmdline")).split('\0').map(String::from).collect();
-            Some((*pid, role(&Running { program, args }, &layouts)?))
-        };
+        let judge =
+            |pid: &u32| Some((*pid, role(&procfs::running(*pid).filter(|_| procfs::is_native(*pid))?, &layouts)?));
         Self { roles: all.keys().filter_map(judge).collect(), all }
     }
 

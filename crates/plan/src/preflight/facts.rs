@@ -25,6 +25,7 @@ pub struct Facts {
     pub routes: Vec<Route>,
     /// The resolvers that a pod can reach.
     pub resolvers: Vec<IpAddr>,
+    /// Without those of our own programs.
     pub listeners: Vec<Listener>,
     /// The nftables tables, each as `FAMILY NAME`.
     pub tables: BTreeSet<String>,
@@ -40,7 +41,7 @@ pub struct Facts {
     pub kubelet_files: BTreeSet<String>,
     /// The default state folder is a link or a mount, so its name does not prove that all in it is ours.
     pub default_state_is_elsewhere: bool,
-    /// Every running kubelet.
+    /// Every running kubelet that [`super::is_foreign`].
     pub kubelets: Vec<Holder>,
     /// The active firewall managers, by name.
     pub firewalls: Vec<String>,

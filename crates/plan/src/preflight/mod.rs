@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use evenkeel_config::{Component, Network, Provider};
 pub use facts::*;
 pub use machine::HOST_PROGRAMS;
+pub use neighbours::is_foreign;
 
 use crate::{claims::Claims, identity::Identity, layout::Layout};
 

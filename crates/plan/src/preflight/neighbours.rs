@@ -6,10 +6,19 @@ use super::{Facts, Finding, Needs, list};
 use crate::{
     assets::STORE_MARKER,
     claims::{ETCD_ENTRIES, KUBEADM_ENTRIES, is_kubelets_entry, state_entries},
-    layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT},
+    layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, Layout},
+    reset::{Running, role},
 };
 
 const UNINSTALL: &str = "remove that installation with its own tool, such as `kubeadm reset`";
+
+/// Whether a process can be another installation's. The layouts' links must be resolved.
+pub fn is_foreign(process: &Running, layouts: &[Layout]) -> bool {
+    // Each program that is fetched or bundled is tried this way, wherever it lies.
+    let prints_its_version = process.args.get(1..).is_some_and(|args| args == ["--version"]);
+    let is_evenkeel = layouts.iter().any(|layout| process.program == layout.agent_program());
+    !prints_its_version && !is_evenkeel && role(process, layouts).is_none()
+}
 
 pub fn kubelet(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -115,4 +124,22 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         check(&layout.etcd, facts.names_in(&layout.etcd).filter(|name| ETCD_ENTRIES.contains(name)).collect(), "etcd");
     }
     findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_own_programs_and_a_version_check_are_no_other_installation() {
+        let foreign = |program: &str, arg: &str| {
+            let process = Running { program: program.into(), args: vec![program.into(), arg.into()] };
+            is_foreign(&process, &[Layout { state: "/data".into(), etcd: "/data/etcd".into() }])
+        };
+        assert!(foreign("/usr/bin/kubelet", "--config=/var/lib/kubelet/config.yaml"));
+        assert!(foreign("/data/assets/sha256/0/kubectl", "port-forward"));
+        assert!(!foreign("/usr/bin/kubelet", "--version"));
+        assert!(!foreign("/data/assets/sha256/0/kubelet", "--config=/data/config/kubelet.yaml"));
+        assert!(!foreign("/data/agent/evenkeel", "balancer"));
+    }
 }
