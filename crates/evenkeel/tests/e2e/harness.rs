@@ -6,7 +6,6 @@ use std::{
     env,
     fmt::Display,
     fs::File,
-    panic::{self, AssertUnwindSafe},
     path::{Path, PathBuf},
     rc::{Rc, Weak},
     thread,
@@ -17,13 +16,16 @@ use evenkeel_config::Component;
 use evenkeel_lab::{Finished, Host, Init, Lab, Running, Share, Spec};
 use serde::Deserialize;
 
+use crate::scenario::Stage;
+pub(crate) use crate::scenario::scenarios;
+
 /// Where each host sees `EVENKEEL_TEST_BUNDLE` and `EVENKEEL_TEST_TOOLS`.
 pub const BUNDLE: &str = "/lab/assets.bundle";
 pub const TOOLS: &str = "/lab/tools";
 /// Commands run in /root, so they name this `cluster.yaml`.
 pub const CONFIG: &str = "/root/cluster.yaml";
 /// Only bounds a test that is failing anyway. No test asserts how fast something is.
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The path in an environment variable that `cargo xtask test` sets.
 pub fn provided(variable: &str) -> PathBuf {
@@ -32,10 +34,10 @@ pub fn provided(variable: &str) -> PathBuf {
         .into()
 }
 
-/// The first host of a lab of its own. When a test fails, it prints its status and the ends of its logs.
+/// A host of a lab. When a test fails, it prints its status and the ends of its logs.
 pub struct Node {
     pub host: Host,
-    pub lab: Lab,
+    pub lab: Rc<Lab>,
     _turn: Rc<File>,
 }
 
@@ -74,12 +76,21 @@ impl Node {
         Self::boot_with(Spec { init, ..Spec::default() })
     }
 
-    pub fn boot_with(mut spec: Spec) -> Self {
+    /// The first host of a new lab.
+    pub fn boot_with(spec: Spec) -> Self {
+        Self::boot_all(spec).remove(0)
+    }
+
+    pub fn boot_all(mut spec: Spec) -> Vec<Self> {
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_BUNDLE"), BUNDLE));
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_TOOLS"), TOOLS));
         let turn = take_turn();
-        let lab = Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap();
-        Self { host: lab.host(1).unwrap(), lab, _turn: turn }
+        let lab = Rc::new(Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap());
+        lab.hosts().into_iter().map(|host| Self { host, lab: lab.clone(), _turn: turn.clone() }).collect()
+    }
+
+    pub fn name(&self) -> String {
+        self.host.name()
     }
 
     /// A host on which `up` has succeeded.
@@ -179,7 +190,7 @@ impl Node {
     #[track_caller]
     pub fn restarted_since(&self, before: &Status) -> Vec<Component> {
         let now = self.status();
-        Component::ALL.into_iter().filter(|name| now.of(*name).pid != before.of(*name).pid).collect()
+        before.components.iter().filter(|old| now.of(old.name).pid != old.pid).map(|old| old.name).collect()
     }
 
     /// The value of a flag on the command line of the running component.
@@ -187,34 +198,6 @@ impl Node {
     pub fn flag(&self, component: Component, flag: &str) -> Option<String> {
         let line = self.host.read_to_string(format!("/proc/{}/cmdline", self.pid(component))).unwrap();
         line.split('\0').find_map(|word| word.strip_prefix(flag)?.strip_prefix('=')).map(String::from)
-    }
-
-    /// Runs each scenario on this one cluster. A failure is reported at the end, and does not hide the later ones.
-    pub fn scenarios(&self, scenarios: &[(&str, Scenario)]) {
-        let mut failed = Vec::new();
-        for (name, scenario) in scenarios {
-            let start = Instant::now();
-            if panic::catch_unwind(AssertUnwindSafe(|| scenario(self))).is_err() {
-                self.print_evidence();
-                failed.push(name);
-            }
-            eprintln!("scenario {name} took {:.1?}", start.elapsed());
-        }
-        assert!(failed.is_empty(), "these scenarios failed: {failed:?}");
-    }
-
-    fn print_evidence(&self) {
-        let script = "timeout 10 evenkeel status
-            timeout 10 evenkeel kubectl get nodes,pods -A
-            timeout 10 evenkeel kubectl events -A --types Warning | tail -n 15
-            tail -n 40 /var/log/evenkeel/agent.log
-            find /var/log/evenkeel /var/log/pods -name '*.log' ! -name agent.log ! -name '*audit*' -exec tail -v -n 8 {} +";
-        match self.host.run(["sh", "-c", &format!("{{ {script}; }} 2>&1 | cut -c -300")]) {
-            Ok(finished) => {
-                eprintln!("---- {} at the failure ----\n{}{}", self.host.name(), finished.stdout, finished.stderr)
-            }
-            Err(error) => eprintln!("cannot look into {}: {error:#}", self.host.name()),
-        }
     }
 }
 
@@ -231,16 +214,6 @@ impl Status {
         self.components.iter().find(|found| found.name == component).unwrap()
     }
 }
-
-pub type Scenario = fn(&Node);
-
-/// Calls [`Node::scenarios`] with the named functions.
-macro_rules! scenarios {
-    ($node:expr, $($scenario:path),+ $(,)?) => {
-        $node.scenarios(&[$((stringify!($scenario), $scenario)),+])
-    };
-}
-pub(crate) use scenarios;
 
 /// Asserts a command's exit status, and that it printed each of `words`.
 #[track_caller]

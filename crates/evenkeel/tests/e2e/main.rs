@@ -7,6 +7,8 @@
 mod assets;
 mod bad_flags;
 mod changes;
+#[allow(dead_code)]
+mod cluster;
 mod config;
 mod converging;
 mod fixtures;
@@ -18,5 +20,6 @@ mod power;
 mod preflight;
 mod repairs;
 mod reset;
+mod scenario;
 mod supervision;
 mod workloads;

@@ -1,0 +1,158 @@
+//! Several lab hosts, and the commands that make them one cluster.
+
+use evenkeel_lab::{Finished, Running, Spec};
+use evenkeel_plan::{
+    node_api::{EtcdMember, NodeInfo, Overview},
+    roster::{Phase, Role},
+};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    harness::{Node, eventually, expect, finish},
+    scenario::Stage,
+};
+
+/// Several hosts that share two cores are slow. This stays within the harness's patience, so the command says why.
+pub const TIMEOUT: &str = "--timeout 280s";
+
+/// Every host of a lab, whether it is a node or not. Each has the busybox image in its images folder.
+pub struct Cluster {
+    hosts: Vec<Node>,
+}
+
+impl Cluster {
+    /// A cluster of the first host alone.
+    #[track_caller]
+    pub fn found(spec: Spec, config: &str) -> Self {
+        let cluster = Self { hosts: Node::boot_all(spec).into_iter().map(Node::with_busybox).collect() };
+        cluster.node(1).up(config);
+        cluster
+    }
+
+    /// The host `nN`.
+    pub fn node(&self, number: usize) -> &Node {
+        &self.hosts[number - 1]
+    }
+
+    #[track_caller]
+    pub fn named(&self, name: &str) -> &Node {
+        self.hosts.iter().find(|host| host.name() == name).unwrap_or_else(|| panic!("there is no host {name}"))
+    }
+
+    /// The last host, which never becomes a node.
+    pub fn outside(&self) -> &Node {
+        self.node(self.hosts.len())
+    }
+
+    /// The first controller that can be reached and works.
+    #[track_caller]
+    pub fn admin(&self) -> &Node {
+        let reachable = |node: &&Node| node.host.is_on().unwrap() && !node.host.is_partitioned();
+        let works = |node: &&Node| node.run("evenkeel kubectl get --raw /readyz --request-timeout 5s").status == 0;
+        eventually("a controller that works", || self.hosts.iter().filter(reachable).find(works).ok_or("none does"))
+    }
+
+    /// The hosts that are nodes, in their order.
+    #[track_caller]
+    pub fn members(&self) -> Vec<&Node> {
+        self.those(|_| true)
+    }
+
+    #[track_caller]
+    pub fn controllers(&self) -> Vec<&Node> {
+        self.those(|info| info.role == Role::Controller)
+    }
+
+    #[track_caller]
+    pub fn workers(&self) -> Vec<&Node> {
+        self.those(|info| info.role == Role::Worker)
+    }
+
+    #[track_caller]
+    fn those(&self, wanted: impl Fn(&NodeInfo) -> bool) -> Vec<&Node> {
+        let listed = self.admin().node_list();
+        let is_wanted = |node: &&Node| listed.iter().any(|info| info.identity.name == node.name() && wanted(info));
+        self.hosts.iter().filter(is_wanted).collect()
+    }
+
+    /// A new token. The options are those of `token create`.
+    #[track_caller]
+    pub fn token(&self, options: &str) -> String {
+        self.admin().sh(&format!("evenkeel token create {options}"))
+    }
+
+    /// Waits, with no command that changes anything, until all nodes are healthy members and Ready.
+    #[track_caller]
+    pub fn await_healthy(&self) {
+        let admin = self.admin();
+        eventually("a healthy cluster", || {
+            let overview = admin.overview()?;
+            let settled = overview.nodes.iter().all(|info| info.healthy && info.phase == Phase::Member);
+            if overview.healthy && settled { Ok(()) } else { Err(format!("{overview:#?}")) }
+        });
+        admin.until("evenkeel kubectl wait nodes --all --for condition=Ready --timeout 10s");
+    }
+
+    /// The names of etcd's voters, sorted.
+    #[track_caller]
+    pub fn voters(&self) -> Vec<String> {
+        let members = self.admin().etcd_members().into_iter();
+        let mut names: Vec<_> = members.filter(|member| member.voter).map(|member| member.name).collect();
+        names.sort();
+        names
+    }
+
+    #[track_caller]
+    pub fn etcd_leader(&self) -> &Node {
+        let admin = self.admin();
+        let leader = || admin.etcd_members().into_iter().find(|member| member.leader).ok_or("there is none");
+        self.named(&eventually("etcd's leader", leader).name)
+    }
+}
+
+impl Stage for Cluster {
+    fn print_evidence(&self) {
+        self.hosts.iter().for_each(Node::print_evidence);
+    }
+}
+
+impl Node {
+    /// Starts `join`. `arguments` are the token and any options.
+    pub fn start_join(&self, arguments: &str) -> Running {
+        self.start(&format!("evenkeel join {TIMEOUT} {arguments}"))
+    }
+
+    #[track_caller]
+    pub fn try_join(&self, arguments: &str) -> Finished {
+        finish(self.start_join(arguments))
+    }
+
+    #[track_caller]
+    pub fn join(&self, arguments: &str) -> Finished {
+        expect(self.try_join(arguments), 0, &[])
+    }
+
+    /// Waits until a script that only reads succeeds, and parses what it prints.
+    #[track_caller]
+    pub fn json<T: DeserializeOwned>(&self, script: &str) -> T {
+        let printed = self.until(script);
+        serde_json::from_str(&printed).unwrap_or_else(|error| panic!("`{script}`: {error}\n{printed}"))
+    }
+
+    #[track_caller]
+    pub fn node_list(&self) -> Vec<NodeInfo> {
+        self.json("evenkeel node list -o json")
+    }
+
+    #[track_caller]
+    pub fn etcd_members(&self) -> Vec<EtcdMember> {
+        self.json("evenkeel etcd members -o json")
+    }
+
+    /// The cluster's part of `status`. Fails while no controller answers.
+    pub fn overview(&self) -> Result<Overview, String> {
+        let finished = self.run("evenkeel status -o json");
+        let parse = |status: serde_json::Value| serde_json::from_value(status["cluster"].clone());
+        serde_json::from_str(&finished.stdout).and_then(parse).map_err(|error| format!("{error}: {finished}"))
+    }
+}

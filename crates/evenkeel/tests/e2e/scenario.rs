@@ -1,0 +1,90 @@
+//! Several scenarios on one cluster, and the evidence when one fails.
+
+use std::{
+    env, fs,
+    io::{self, Write},
+    panic::{self, AssertUnwindSafe},
+    path::Path,
+    thread,
+    time::Instant,
+};
+
+use evenkeel_plan::layout::LOGS;
+
+use crate::harness::Node;
+
+/// For debugging: only the scenarios whose names contain one of these comma-separated words run.
+const CHOICE: &str = "EVENKEEL_TEST_SCENARIOS";
+
+/// What scenarios run on.
+pub trait Stage {
+    fn print_evidence(&self);
+}
+
+pub type Scenario<S> = fn(&S);
+
+/// Calls [`play`] with the named functions.
+macro_rules! scenarios {
+    ($stage:expr, $($scenario:path),+ $(,)?) => {
+        $crate::scenario::play(&$stage, &[$((stringify!($scenario), $scenario)),+])
+    };
+}
+pub(crate) use scenarios;
+
+/// Runs each scenario in turn. A failure is reported at the end, and does not hide the later ones.
+pub fn play<S: Stage>(stage: &S, scenarios: &[(&str, Scenario<S>)]) {
+    let choice = env::var(CHOICE).unwrap_or_default();
+    let (chosen, skipped): (Vec<_>, Vec<_>) =
+        scenarios.iter().partition(|(name, _)| choice.split(',').any(|word| name.contains(word)));
+    assert!(!chosen.is_empty(), "{CHOICE} names none of this test's scenarios");
+    if !skipped.is_empty() {
+        // Written past the test runner, which hides what a passing test prints.
+        writeln!(io::stderr(), "{CHOICE} is set, so {} scenarios are SKIPPED", skipped.len()).unwrap();
+    }
+    let mut failed = Vec::new();
+    for (name, scenario) in chosen {
+        let start = Instant::now();
+        if panic::catch_unwind(AssertUnwindSafe(|| scenario(stage))).is_err() {
+            stage.print_evidence();
+            failed.push(name);
+        }
+        eprintln!("scenario {name} took {:.1?}", start.elapsed());
+    }
+    assert!(failed.is_empty(), "these scenarios failed: {failed:?}");
+}
+
+impl Stage for Node {
+    fn print_evidence(&self) {
+        let lines = if self.lab.spec().hosts > 2 { 2 } else { 8 };
+        let script = format!(
+            "test -e {LOGS} || {{ echo it is no node; exit; }}
+            timeout 10 evenkeel status --local
+            tail -n {} {LOGS}/agent.log
+            find {LOGS} /var/log/pods -name '*.log' ! -name agent.log ! -name '*audit*' -exec tail -v -n {lines} {{}} +
+            evenkeel kubeconfig > /dev/null 2>&1 || exit
+            timeout 5 evenkeel kubectl get nodes,pods -A -o wide
+            timeout 5 evenkeel kubectl events -A --types Warning | tail -n {lines}",
+            5 * lines + 5
+        );
+        match self.host.run(["sh", "-c", &format!("{{ {script}; }} 2>&1 | grep . | cut -c -250")]) {
+            Ok(finished) => {
+                eprintln!("---- {} at the failure ----\n{}{}", self.name(), finished.stdout, finished.stderr)
+            }
+            Err(error) => eprintln!("cannot look into {}: {error:#}", self.name()),
+        }
+        // The lab is about to go, and a failing test must not fail again here.
+        let _ = keep_logs(self);
+    }
+}
+
+fn keep_logs(node: &Node) -> io::Result<()> {
+    let test = thread::current().name().unwrap_or("main").replace("::", "-");
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("failures").join(test).join(node.name());
+    let logs = fs::read_dir(node.host.path(LOGS))?;
+    fs::create_dir_all(&folder)?;
+    for log in logs.flatten().filter(|log| log.path().is_file()) {
+        fs::copy(log.path(), folder.join(log.file_name()))?;
+    }
+    eprintln!("its logs are in {}", folder.display());
+    Ok(())
+}
