@@ -1,12 +1,21 @@
 //! The etcd client.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
 use evenkeel_plan::record::{Entries, Entry, Write};
-use tonic::transport::Channel;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use tonic::{Streaming, metadata::MetadataValue, transport::Channel};
 
 use self::api::{
-    Compare, DeleteRangeRequest, PutRequest, RangeRequest, RequestOp, StatusRequest, StatusResponse, TxnRequest,
-    compare::Target, kv_client::KvClient, maintenance_client::MaintenanceClient, request_op::Request,
+    ById, Compare, DeleteRangeRequest, LeaseGrantRequest, LeaseRequest, MemberAddRequest, MemberListRequest,
+    MemberListResponse, MoveLeaderRequest, PutRequest, RangeRequest, RequestOp, StatusRequest, StatusResponse,
+    TxnRequest, WatchCreateRequest, WatchRequest, WatchResponse, cluster_client::ClusterClient, compare::Target,
+    kv_client::KvClient, lease_client::LeaseClient, maintenance_client::MaintenanceClient, request_op::Request,
+    watch_client::WatchClient,
 };
 use crate::clients::Asking;
 
@@ -28,8 +37,7 @@ impl Etcd {
 
     /// Every key in a folder. `prefix` ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Entries> {
-        let request =
-            RangeRequest { key: prefix.into(), range_end: format!("{}0", prefix.trim_end_matches('/')).into() };
+        let request = RangeRequest { key: prefix.into(), range_end: end_of(prefix) };
         let mut client = KvClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER);
         let found = client.range(request).await.asking("read from etcd")?.into_inner().kvs.into_iter();
         Ok(found
@@ -39,6 +47,11 @@ impl Etcd {
 
     /// Makes all of the writes, or none if any of their keys has changed since it was read.
     pub async fn commit(&self, writes: Vec<Write>) -> Result<bool> {
+        self.commit_leased(writes, 0).await
+    }
+
+    /// As `commit`, but the keys go when the lease does.
+    pub async fn commit_leased(&self, writes: Vec<Write>, lease: i64) -> Result<bool> {
         let mut request = TxnRequest::default();
         for Write { key, seen_revision, value } in writes {
             let key = key.into_bytes();
@@ -48,11 +61,116 @@ impl Etcd {
                 mod_revision: Some(seen_revision),
             });
             let operation = match value {
-                Some(value) => Request::Put(PutRequest { key, value }),
+                Some(value) => Request::Put(PutRequest { key, value, lease }),
                 None => Request::DeleteRange(DeleteRangeRequest { key, range_end: Vec::new() }),
             };
             request.success.push(RequestOp { request: Some(operation) });
         }
         Ok(KvClient::new(self.0.clone()).txn(request).await.asking("write to etcd")?.into_inner().succeeded)
     }
+
+    /// Gives a revision whenever the folder may have changed since `after_revision`: also when etcd has forgotten the
+    /// history that would tell. It ends with an error when the member goes away or loses its leader.
+    pub async fn watch(&self, prefix: &str, after_revision: i64) -> Result<BoxStream<'static, Result<i64>>> {
+        let answers = self.open_watch(prefix, after_revision + 1).await?;
+        let watching = (self.clone(), prefix.to_owned(), answers);
+        let revisions = stream::try_unfold(watching, |(etcd, prefix, mut answers)| async move {
+            let revision = loop {
+                let Some(mut answer) = answers.message().await.asking("watch etcd")? else {
+                    bail!("etcd ended the watch");
+                };
+                if answer.compact_revision > 0 {
+                    answers = etcd.open_watch(&prefix, answer.compact_revision + 1).await?;
+                    break answer.compact_revision;
+                } else if answer.canceled {
+                    bail!("etcd ended the watch: {}", answer.cancel_reason);
+                } else if let Some(changed) = answer.events.pop().and_then(|event| event.kv) {
+                    break changed.mod_revision;
+                }
+            };
+            Ok(Some((revision, (etcd, prefix, answers))))
+        });
+        Ok(revisions.boxed())
+    }
+
+    async fn open_watch(&self, prefix: &str, start_revision: i64) -> Result<Streaming<WatchResponse>> {
+        let create = WatchCreateRequest { key: prefix.into(), range_end: end_of(prefix), start_revision };
+        let orders = stream::iter([WatchRequest { create_request: Some(create) }]).chain(stream::pending());
+        let mut client = WatchClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER);
+        Ok(client.watch(needing_leader(orders)).await.asking("watch etcd")?.into_inner())
+    }
+
+    /// Succeeds only if this member is part of a quorum, and has applied all that was committed before the call.
+    pub async fn prove_quorum(&self) -> Result<()> {
+        let request = needing_leader(RangeRequest { key: "/".into(), range_end: Vec::new() });
+        KvClient::new(self.0.clone()).range(request).await.asking("read from etcd").map(drop)
+    }
+
+    /// The members as of this call. 3.4 lists what the member believes, so it is made to catch up first: this must
+    /// therefore be a client of one member, and not of the balancer.
+    pub async fn members(&self) -> Result<MemberListResponse> {
+        self.prove_quorum().await?;
+        let listed = self.cluster().member_list(MemberListRequest { linearizable: true }).await;
+        Ok(listed.asking("list etcd's members")?.into_inner())
+    }
+
+    /// What this member believes, with or without a quorum. It is for showing, never for acting on.
+    pub async fn believed_members(&self) -> Result<MemberListResponse> {
+        let listed = self.cluster().member_list(MemberListRequest { linearizable: false }).await;
+        Ok(listed.asking("list etcd's members")?.into_inner())
+    }
+
+    pub async fn add_learner(&self, peer_url: &str) -> Result<()> {
+        let request = MemberAddRequest { peer_urls: vec![peer_url.into()], is_learner: true };
+        self.cluster().member_add(request).await.asking("add a learner to etcd").map(drop)
+    }
+
+    pub async fn promote(&self, id: u64) -> Result<()> {
+        self.cluster().member_promote(ById { id }).await.asking("promote an etcd learner").map(drop)
+    }
+
+    pub async fn remove_member(&self, id: u64) -> Result<()> {
+        self.cluster().member_remove(ById { id }).await.asking("remove an etcd member").map(drop)
+    }
+
+    /// Only the leader accepts this.
+    pub async fn move_leader(&self, target_id: u64) -> Result<()> {
+        let moved = MaintenanceClient::new(self.0.clone()).move_leader(MoveLeaderRequest { target_id }).await;
+        moved.asking("move etcd's leadership").map(drop)
+    }
+
+    fn cluster(&self) -> ClusterClient<Channel> {
+        ClusterClient::new(self.0.clone())
+    }
+
+    pub async fn grant_lease(&self, lifetime: Duration) -> Result<i64> {
+        let request = needing_leader(LeaseGrantRequest { ttl: lifetime.as_secs().try_into()? });
+        Ok(LeaseClient::new(self.0.clone()).lease_grant(request).await.asking("take an etcd lease")?.into_inner().id)
+    }
+
+    /// Starts the lease's lifetime again. False: it has run out.
+    pub async fn refresh_lease(&self, id: i64) -> Result<bool> {
+        let (request, what) = (needing_leader(stream::iter([LeaseRequest { id }])), "refresh an etcd lease");
+        let mut answers = LeaseClient::new(self.0.clone()).lease_keep_alive(request).await.asking(what)?.into_inner();
+        Ok(answers.message().await.asking(what)?.is_some_and(|answer| answer.ttl > 0))
+    }
+
+    pub async fn revoke_lease(&self, id: i64) -> Result<()> {
+        LeaseClient::new(self.0.clone())
+            .lease_revoke(LeaseRequest { id })
+            .await
+            .asking("give up an etcd lease")
+            .map(drop)
+    }
+}
+
+fn end_of(prefix: &str) -> Vec<u8> {
+    format!("{}0", prefix.trim_end_matches('/')).into()
+}
+
+/// A member that is cut off then fails the call at once, where it would otherwise stay silent.
+fn needing_leader<T>(message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
+    request
 }
