@@ -2,6 +2,7 @@
 
 pub mod assets;
 pub mod balancer;
+pub mod balancing;
 pub mod claims;
 pub mod diagnose;
 pub mod etcd_data;

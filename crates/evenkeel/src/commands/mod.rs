@@ -2,6 +2,7 @@
 
 mod agent;
 pub mod assets;
+mod balancer;
 pub mod config;
 mod control;
 mod fetch;
@@ -47,6 +48,8 @@ pub enum Command {
     Lab(lab::Args),
     /// Run the agent in the foreground. `up` sets this up for you
     Agent(agent::Args),
+    #[command(hide = true)]
+    Balancer(balancer::Args),
     #[command(subcommand, hide = true)]
     Helper(helper::Action),
 }
@@ -68,6 +71,7 @@ impl Command {
             Self::Reset(args) => args.run(),
             Self::Lab(args) => args.run(),
             Self::Agent(args) => args.run(),
+            Self::Balancer(args) => args.run(),
             Self::Helper(action) => action.run(),
         }
     }

@@ -1,0 +1,39 @@
+//! Time as the balancer has lived it. While it gets no CPU it hears nothing, which is no server's fault.
+
+use std::time::Duration;
+
+/// How often the files are read, and the pools' clocks advance.
+pub const TICK: Duration = Duration::from_millis(200);
+const STEP: Duration = Duration::from_millis(100);
+
+/// Sleeps in steps, so that a stall of any length counts as one step.
+pub async fn wait(duration: Duration) {
+    for _ in 0..duration.as_millis().div_ceil(STEP.as_millis()) {
+        tokio::time::sleep(STEP).await;
+    }
+}
+
+/// The result of `work`, unless it takes longer than `patience`. A result that is there wins over the deadline.
+pub async fn within<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        result = work => Some(result),
+        () = wait(patience) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stall_does_not_use_up_the_patience() {
+        let stalled = async {
+            tokio::task::yield_now().await;
+            std::thread::sleep(STEP * 6);
+            wait(STEP).await;
+        };
+        assert_eq!(within(STEP * 4, stalled).await, Some(()));
+        assert_eq!(within(STEP, std::future::pending::<()>()).await, None);
+    }
+}

@@ -1,0 +1,187 @@
+//! The servers behind one port, and what is known of each.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    mem::{Discriminant, discriminant},
+    net::SocketAddr,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use evenkeel_plan::{
+    balancer,
+    balancing::{self, Health, Standing},
+};
+use tokio::{
+    sync::{Notify, watch},
+    task::spawn_local,
+};
+
+use crate::{
+    check, clock,
+    files::{Complaint, Login},
+};
+
+pub struct Pool {
+    /// What the log calls a server.
+    kind: &'static str,
+    pub check_path: &'static str,
+    own_address: SocketAddr,
+    servers: RefCell<BTreeMap<SocketAddr, Rc<Server>>>,
+    listed: RefCell<Option<balancer::Pool>>,
+    login: RefCell<Login>,
+    list_complaint: RefCell<Complaint>,
+    login_complaint: RefCell<Complaint>,
+    now: Cell<Duration>,
+    turn: Cell<usize>,
+}
+
+pub struct Server {
+    pub address: SocketAddr,
+    standing: RefCell<Standing>,
+    logged: Cell<Discriminant<Health>>,
+    /// Connections made before this moment are cut. Each connection holds a receiver.
+    cut: watch::Sender<Instant>,
+    /// Wakes the checks, which are rare while the server has no clients.
+    pub got_client: Notify,
+}
+
+impl Server {
+    fn new(address: SocketAddr, now: Duration) -> Self {
+        Self {
+            address,
+            standing: RefCell::new(Standing::new(address, now)),
+            logged: Cell::new(discriminant(&Health::Unchecked)),
+            cut: watch::Sender::new(Instant::now()),
+            got_client: Notify::new(),
+        }
+    }
+
+    pub fn has_clients(&self) -> bool {
+        self.cut.receiver_count() > 0
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.standing.borrow().is_ready()
+    }
+
+    /// Counts a new connection as a client for as long as the future lives. It ends when the connection is to be cut.
+    pub fn admit(&self) -> impl Future<Output = ()> + use<> {
+        if !self.has_clients() {
+            self.got_client.notify_one();
+        }
+        let (made, mut cut) = (Instant::now(), self.cut.subscribe());
+        async move { drop(cut.wait_for(|before| made < *before).await) }
+    }
+}
+
+impl Pool {
+    pub fn new(kind: &'static str, check_path: &'static str, own_address: SocketAddr) -> Self {
+        Self {
+            kind,
+            check_path,
+            own_address,
+            servers: RefCell::default(),
+            listed: RefCell::default(),
+            login: RefCell::default(),
+            list_complaint: RefCell::default(),
+            login_complaint: RefCell::default(),
+            now: Cell::default(),
+            // Nodes that start together should not all choose the same server.
+            turn: Cell::new(std::process::id() as usize),
+        }
+    }
+
+    /// Takes in what the files say now, and leaves the servers that have been in trouble for too long.
+    pub fn tick(self: &Rc<Self>, listed: Option<&balancer::Pool>) {
+        self.now.set(self.now.get() + clock::TICK);
+        if let Some(listed) = listed {
+            self.list_complaint.borrow_mut().unless_ok(self.follow(listed));
+        }
+        if let Some(listed) = &*self.listed.borrow() {
+            let refreshed = self.login.borrow_mut().refresh(listed);
+            let context = || format!("waiting for the files with which each {} is checked", self.kind);
+            self.login_complaint.borrow_mut().unless_ok(refreshed.with_context(context));
+        }
+        let standings = self.standings();
+        for server in self.servers.borrow().values().filter(|server| server.has_clients()) {
+            if balancing::should_abandon(&server.standing.borrow(), &standings, self.now.get()) {
+                tracing::warn!("{} {} is still not ready: moving its clients", self.kind, server.address);
+                server.cut.send_replace(Instant::now());
+            }
+        }
+    }
+
+    fn follow(self: &Rc<Self>, listed: &balancer::Pool) -> Result<()> {
+        let kind = self.kind;
+        ensure!(!listed.servers.is_empty(), "keeping the last list, as the new one has no {kind}");
+        ensure!(
+            !listed.servers.contains(&self.own_address),
+            "keeping the last list, as the new one names the balancer"
+        );
+        if self.listed.borrow().as_ref() == Some(listed) {
+            return Ok(());
+        }
+        tracing::info!("the {kind}s are {:?}", listed.servers);
+        let mut servers = self.servers.borrow_mut();
+        for &address in &listed.servers {
+            servers.entry(address).or_insert_with(|| {
+                let server = Rc::new(Server::new(address, self.now.get()));
+                spawn_local(check::keep_checking(self.clone(), server.clone()));
+                server
+            });
+        }
+        for (address, server) in servers.iter() {
+            let mut standing = server.standing.borrow_mut();
+            (standing.is_listed, standing.is_local) =
+                (listed.servers.contains(address), listed.local == Some(*address));
+        }
+        self.listed.replace(Some(listed.clone()));
+        Ok(())
+    }
+
+    fn standings(&self) -> Vec<Standing> {
+        self.servers.borrow().values().map(|server| server.standing.borrow().clone()).collect()
+    }
+
+    /// The servers to try for a new connection, best first.
+    pub fn candidates(&self) -> Vec<SocketAddr> {
+        balancing::candidates(&self.standings(), self.turn.replace(self.turn.get().wrapping_add(1)))
+    }
+
+    pub fn server(&self, address: SocketAddr) -> Option<Rc<Server>> {
+        self.servers.borrow().get(&address).cloned()
+    }
+
+    pub fn client(&self) -> Option<reqwest::Client> {
+        self.login.borrow().client.clone()
+    }
+
+    /// Forgets the server if it has left the list and its last client has gone, and says whether it did.
+    pub fn retire(&self, server: &Server) -> bool {
+        let is_done = !server.standing.borrow().is_listed && !server.has_clients();
+        is_done && self.servers.borrow_mut().remove(&server.address).is_some()
+    }
+
+    /// Takes in the finding of a check that began at `began`. A connection that is newer proves it out of date.
+    pub fn observe(&self, server: &Server, health: Health, began: Instant) {
+        let words = match &health {
+            // A busy machine is slow now and then, which is no news.
+            Health::Unchecked | Health::Slow => None,
+            Health::Ready => Some("is ready".into()),
+            Health::Unready(why) => Some(format!("is not ready: {why}")),
+            Health::Gone(why) => {
+                server.cut.send_modify(|before| *before = began.max(*before));
+                Some(format!("is gone: {why}"))
+            }
+        };
+        if let Some(words) = words
+            && server.logged.replace(discriminant(&health)) != discriminant(&health)
+        {
+            tracing::info!("{} {} {words}", self.kind, server.address);
+        }
+        server.standing.borrow_mut().observe(health, self.now.get());
+    }
+}

@@ -1,0 +1,63 @@
+//! Carries each client's bytes to a server and back.
+
+use std::{io, rc::Rc, time::Duration};
+
+use anyhow::Context;
+use rustix::net::sockopt;
+use tokio::{
+    io::copy_bidirectional_with_sizes,
+    net::{TcpListener, TcpStream},
+    task::spawn_local,
+};
+
+use crate::{clock, dial, files::Complaint, pool::Pool};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const KEEPALIVE: Duration = Duration::from_secs(15);
+/// Room for a whole TLS record.
+const BUFFER: usize = 17 << 10;
+
+pub async fn accept(listener: TcpListener, pool: Rc<Pool>) {
+    let mut complaint = Complaint::default();
+    loop {
+        match complaint.unless_ok(listener.accept().await.context("failing to accept connections")) {
+            Some((client, _)) => drop(spawn_local(serve(client, pool.clone()))),
+            // Most likely the files have run out. Clients wait in the backlog until some are closed.
+            None => tokio::time::sleep(clock::TICK).await,
+        }
+    }
+}
+
+async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
+    let Ok((address, mut upstream)) = dial::first(&pool.candidates(), CONNECT_PATIENCE).await else {
+        return reset(&client);
+    };
+    let Some(server) = pool.server(address) else { return reset(&client) };
+    let cut = server.admit();
+    let carried = async {
+        tune(&client, &upstream)?;
+        copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER).await
+    };
+    let ended_well = tokio::select! {
+        carried = carried => carried.is_ok(),
+        () = cut => false,
+    };
+    if !ended_well {
+        reset(&client);
+        reset(&upstream);
+    }
+}
+
+fn tune(client: &TcpStream, upstream: &TcpStream) -> io::Result<()> {
+    client.set_nodelay(true)?;
+    upstream.set_nodelay(true)?;
+    // A quiet connection may last for ever, but not one that the server, or a firewall on the way, has forgotten.
+    sockopt::set_socket_keepalive(upstream, true)?;
+    sockopt::set_tcp_keepidle(upstream, KEEPALIVE)?;
+    Ok(sockopt::set_tcp_keepintvl(upstream, KEEPALIVE)?)
+}
+
+/// Makes the close a reset, so that the peer does not take a broken stream for a finished one.
+fn reset(stream: &TcpStream) {
+    let _ = sockopt::set_socket_linger(stream, Some(Duration::ZERO));
+}

@@ -1,0 +1,181 @@
+//! The balancer's decisions: where a new connection goes, and when old ones are cut.
+
+use std::{net::SocketAddr, time::Duration};
+
+use crate::balancer::{Backends, FORMAT};
+
+/// How long a server that still takes connections may fail its checks before its clients are moved.
+const GRACE: Duration = Duration::from_secs(3);
+/// After an outage of all servers one recovers first. That is no reason to leave the others.
+const HEAD_START: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Unchecked,
+    Ready,
+    /// The answer to a check is overdue.
+    Slow,
+    /// It takes connections, but fails its check.
+    Unready(String),
+    /// Its host refuses connections or does not answer at all.
+    Gone(String),
+}
+
+/// What is known of a server. Times are on a clock that stands still while the balancer gets no CPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub address: SocketAddr,
+    pub is_local: bool,
+    /// A server that has left the list gets no new connections, and is watched until the old ones end.
+    pub is_listed: bool,
+    pub health: Health,
+    /// When it last became ready, or ceased to be.
+    pub since: Duration,
+}
+
+impl Standing {
+    pub fn new(address: SocketAddr, now: Duration) -> Self {
+        Self { address, is_local: false, is_listed: true, health: Health::Unchecked, since: now }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.health == Health::Ready
+    }
+
+    pub fn observe(&mut self, health: Health, now: Duration) {
+        if health == Health::Slow && matches!(self.health, Health::Unready(_)) {
+            return;
+        }
+        if self.is_ready() != (health == Health::Ready) || self.health == Health::Unchecked {
+            self.since = now;
+        }
+        self.health = health;
+    }
+
+    fn rank(&self) -> u8 {
+        match self.health {
+            Health::Ready => 0,
+            Health::Unchecked | Health::Slow => 1,
+            // It may have started this instant, and asking this host costs no time.
+            Health::Gone(_) if self.is_local => 1,
+            Health::Unready(_) => 2,
+            Health::Gone(_) => 3,
+        }
+    }
+}
+
+/// The servers to try for the connection with the number `turn`, best first. None that is listed is left out, because
+/// a check can be out of date, or fail for a reason that the client does not mind.
+pub fn candidates(servers: &[Standing], turn: usize) -> Vec<SocketAddr> {
+    let preference = |server: &&Standing| (server.rank(), !server.is_local);
+    let mut listed: Vec<_> = servers.iter().filter(|server| server.is_listed).collect();
+    listed.sort_by_key(preference);
+    for equals in listed.chunk_by_mut(|one, other| preference(one) == preference(other)) {
+        equals.rotate_left(turn % equals.len());
+    }
+    listed.iter().map(|server| server.address).collect()
+}
+
+/// Whether the clients of a server that is there but not ready would be better off elsewhere.
+pub fn should_abandon(server: &Standing, servers: &[Standing], now: Duration) -> bool {
+    let lasted = |server: &Standing| now.saturating_sub(server.since);
+    matches!(server.health, Health::Slow | Health::Unready(_))
+        && lasted(server) >= GRACE
+        && servers.iter().any(|other| other.is_listed && other.is_ready() && lasted(other) >= HEAD_START)
+}
+
+/// Reads the balancer's file, or says why it is of no use.
+pub fn parse(bytes: &[u8]) -> Result<Backends, String> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let damaged = |error| format!("it is damaged: {error}");
+    match serde_json::from_slice(bytes).map_err(damaged)? {
+        Versioned { format: FORMAT } => serde_json::from_slice(bytes).map_err(damaged),
+        Versioned { format } => Err(format!("it has format {format}, and this program reads format {FORMAT}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Health::*, *};
+
+    const fn at(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    fn unready() -> Health {
+        Unready("no leader".into())
+    }
+
+    fn gone() -> Health {
+        Gone("refused".into())
+    }
+
+    /// Servers on the ports 0, 1 and so on. The first is local.
+    fn servers<const N: usize>(healths: [Health; N]) -> Vec<Standing> {
+        let server = |(port, health)| Standing {
+            health,
+            is_local: port == 0,
+            ..Standing::new(([192, 0, 2, 1], port).into(), at(0))
+        };
+        (0..).zip(healths).map(server).collect()
+    }
+
+    fn order(servers: &[Standing], turn: usize) -> Vec<u16> {
+        candidates(servers, turn).iter().map(SocketAddr::port).collect()
+    }
+
+    #[test]
+    fn a_ready_local_server_is_always_first() {
+        assert!((0..4).all(|turn| order(&servers([Ready, Ready, Ready]), turn)[0] == 0));
+    }
+
+    #[test]
+    fn the_other_ready_servers_take_even_turns() {
+        let servers = servers([Slow, Ready, gone(), Ready]);
+        assert_eq!([0, 1, 2].map(|turn| order(&servers, turn)), [[1, 3, 0, 2], [3, 1, 0, 2], [1, 3, 0, 2]]);
+    }
+
+    #[test]
+    fn with_none_ready_all_are_tried_and_the_likeliest_first() {
+        assert_eq!(order(&servers([unready(), gone(), unready(), Slow]), 0), [3, 0, 2, 1]);
+        assert_eq!(order(&servers([gone(), gone(), unready(), Unchecked]), 0), [0, 3, 2, 1]);
+    }
+
+    #[test]
+    fn a_server_that_left_the_list_is_neither_tried_nor_a_refuge() {
+        let mut servers = servers([unready(), Ready]);
+        servers[1].is_listed = false;
+        assert_eq!(order(&servers, 0), [0]);
+        assert!(!should_abandon(&servers[0], &servers, at(60)));
+    }
+
+    #[test]
+    fn a_server_is_abandoned_once_its_trouble_has_lasted_whatever_form_it_takes() {
+        let mut servers = servers([Ready, Ready]);
+        assert!(!should_abandon(&servers[0], &servers, at(60)));
+        servers[0].observe(Slow, at(60));
+        servers[0].observe(unready(), at(61));
+        servers[0].observe(Slow, at(62));
+        assert_eq!(servers[0].health, unready());
+        assert!(!should_abandon(&servers[0], &servers, at(62)));
+        assert!(should_abandon(&servers[0], &servers, at(63)));
+    }
+
+    #[test]
+    fn an_outage_of_all_servers_cuts_nothing_even_as_it_ends() {
+        let mut servers = servers([unready(), unready()]);
+        assert!(!should_abandon(&servers[0], &servers, at(60)));
+        servers[1].observe(Ready, at(60));
+        assert!(!should_abandon(&servers[0], &servers, at(61)));
+        assert!(should_abandon(&servers[0], &servers, at(62)));
+    }
+
+    #[test]
+    fn a_newer_format_is_named_and_not_called_damaged() {
+        assert_eq!(parse(br#"{"format": 2}"#).unwrap_err(), "it has format 2, and this program reads format 1");
+        assert!(parse(br#"{"format": 1}"#).unwrap_err().starts_with("it is damaged: missing field `api`"));
+    }
+}
