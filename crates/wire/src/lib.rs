@@ -1,0 +1,27 @@
+//! The node API's transport: HTTP/1.1 over TLS 1.3, with one connection for each request.
+//!
+//! It proves who is at the other end, and bounds what a stranger can cost. What a caller may do is decided elsewhere.
+
+mod client;
+mod dial;
+mod error;
+mod file;
+mod lobby;
+pub mod reach;
+mod refuse;
+mod server;
+mod throttle;
+mod tls;
+
+pub use client::{Client, Download};
+pub use error::Error;
+pub use file::send_file;
+pub use refuse::Refuse;
+pub use server::{Caller, Limits, serve, serve_within};
+pub use tls::Showing;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

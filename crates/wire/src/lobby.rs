@@ -1,0 +1,121 @@
+//! Bounds the open connections. When they run short, one that has not yet sent its request makes room.
+
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    sync::{Arc, Mutex},
+};
+
+use tokio::sync::oneshot;
+
+use crate::{Limits, lock};
+
+#[derive(Clone, Default)]
+pub(crate) struct Lobby(Arc<Mutex<Guests>>);
+
+#[derive(Default)]
+struct Guests {
+    arrivals: u64,
+    /// By address, and then the oldest first.
+    present: BTreeMap<IpAddr, BTreeMap<u64, Guest>>,
+}
+
+struct Guest {
+    has_asked: bool,
+    /// Dropping it ends the connection.
+    _stay: oneshot::Sender<()>,
+}
+
+/// One connection's place, which is free again when this is dropped.
+pub(crate) struct Place {
+    lobby: Lobby,
+    address: IpAddr,
+    number: u64,
+}
+
+impl Lobby {
+    /// The receiver wakes if the place is given to another.
+    pub fn enter(&self, address: IpAddr, limits: &Limits) -> Option<(Place, oneshot::Receiver<()>)> {
+        let mut guests = lock(&self.0);
+        if guests.present.get(&address).is_some_and(|own| own.len() >= limits.connections_per_address) {
+            guests.turn_out(|from| from == address)?;
+        } else if guests.present.values().map(BTreeMap::len).sum::<usize>() >= limits.connections {
+            guests.turn_out(|_| true)?;
+        }
+        guests.arrivals += 1;
+        let (number, (stay, turned_out)) = (guests.arrivals, oneshot::channel());
+        guests.present.entry(address).or_default().insert(number, Guest { has_asked: false, _stay: stay });
+        Some((Place { lobby: self.clone(), address, number }, turned_out))
+    }
+}
+
+impl Guests {
+    /// Ends the oldest silent connection of the address that has the most connections.
+    fn turn_out(&mut self, among: impl Fn(IpAddr) -> bool) -> Option<()> {
+        let silent = self.present.iter().filter(|(address, _)| among(**address)).filter_map(|(address, own)| {
+            own.iter().find(|(_, guest)| !guest.has_asked).map(|(number, _)| (own.len(), *number, *address))
+        });
+        let (_, number, address) = silent.max_by_key(|(count, number, _)| (*count, std::cmp::Reverse(*number)))?;
+        self.remove(address, number);
+        Some(())
+    }
+
+    fn remove(&mut self, address: IpAddr, number: u64) {
+        if let Some(own) = self.present.get_mut(&address) {
+            own.remove(&number);
+            if own.is_empty() {
+                self.present.remove(&address);
+            }
+        }
+    }
+}
+
+impl Place {
+    /// The whole request has arrived, so the place is now kept.
+    pub fn has_asked(&self) {
+        let mut guests = lock(&self.lobby.0);
+        if let Some(guest) = guests.present.get_mut(&self.address).and_then(|own| own.get_mut(&self.number)) {
+            guest.has_asked = true;
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        lock(&self.lobby.0).remove(self.address, self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot::error::TryRecvError;
+
+    use super::*;
+
+    fn enter(lobby: &Lobby, host: u8) -> Option<(Place, oneshot::Receiver<()>)> {
+        lobby.enter(
+            [192, 0, 2, host].into(),
+            &Limits { connections: 4, connections_per_address: 2, ..Limits::default() },
+        )
+    }
+
+    #[test]
+    fn one_address_cannot_take_every_place() {
+        let lobby = Lobby::default();
+        let held = [1, 1].map(|host| enter(&lobby, host).unwrap());
+        held.iter().for_each(|(place, _)| place.has_asked());
+        assert!(enter(&lobby, 1).is_none() && enter(&lobby, 2).is_some());
+        drop(held);
+        assert!(lock(&lobby.0).present.is_empty());
+    }
+
+    #[test]
+    fn the_greediest_address_makes_room_with_a_silent_connection() {
+        let lobby = Lobby::default();
+        let mut held = [1, 2, 2, 3].map(|host| enter(&lobby, host).unwrap());
+        held[1].0.has_asked();
+        let _newcomer = enter(&lobby, 4).unwrap();
+        let ended = held.each_mut().map(|(_, turned_out)| turned_out.try_recv() == Err(TryRecvError::Closed));
+        assert_eq!(ended, [false, false, true, false]);
+    }
+}
