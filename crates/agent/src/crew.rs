@@ -147,7 +147,9 @@ impl Crew {
             archives: self.archives.direct(runtime),
             network: self.network.direct(applied.map(network)),
             housekeeping: self.housekeeping.direct(Some(local.layout.clone())),
-            record: self.record.direct(with_etcd.map(|applied| (node.clone(), applied.secrets.clone()))),
+            record: self
+                .record
+                .direct(with_etcd.map(|applied| (crate::tasks::record::sole_node(node), applied.secrets.clone()))),
             objects: self.objects.direct(objects),
             node: self.node.direct(with_api.map(node_object)),
         }

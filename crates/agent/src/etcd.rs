@@ -37,7 +37,14 @@ impl Etcd {
 
     /// Every key in a folder. `prefix` ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Entries> {
-        let request = RangeRequest { key: prefix.into(), range_end: end_of(prefix) };
+        self.read(RangeRequest { key: prefix.into(), range_end: end_of(prefix) }).await
+    }
+
+    pub async fn range(&self, keys: std::ops::Range<&str>) -> Result<Entries> {
+        self.read(RangeRequest { key: keys.start.into(), range_end: keys.end.into() }).await
+    }
+
+    async fn read(&self, request: RangeRequest) -> Result<Entries> {
         let mut client = KvClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER);
         let found = client.range(request).await.asking("read from etcd")?.into_inner().kvs.into_iter();
         Ok(found

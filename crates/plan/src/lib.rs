@@ -24,3 +24,4 @@ pub mod roster;
 pub mod stages;
 pub mod status;
 pub mod supervise;
+pub mod tokens;

@@ -80,6 +80,18 @@ pub enum Code {
     Unavailable,
 }
 
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, diagnosis: Diagnosis::new(message) }
+    }
+}
+
+impl Refusal {
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { diagnosis: self.diagnosis.hint(hint), ..self }
+    }
+}
+
 /// The secret part of a token.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {

@@ -29,14 +29,15 @@ impl Wanted {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-struct Applied {
+pub struct Marks {
     labels: BTreeSet<String>,
     taints: BTreeSet<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Readiness {
     Ready,
     /// All that is missing is a CNI config.
@@ -45,7 +46,8 @@ pub enum Readiness {
 }
 
 /// How the cluster sees this node, and its DNS.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Registered {
     pub readiness: Readiness,
     pub pod_subnet: Option<Ipv4Net>,
@@ -89,10 +91,9 @@ fn taint_id(taint: &Value) -> String {
 pub fn patch(node: &Value, wanted: &Wanted) -> Option<Value> {
     let metadata = &node["metadata"];
     let note = metadata["annotations"][APPLIED].as_str().unwrap_or_default();
-    let before: Applied = serde_json::from_str(note).unwrap_or_default();
+    let before: Marks = serde_json::from_str(note).unwrap_or_default();
     let ours: Vec<_> = wanted.taints.iter().map(taint).collect();
-    let after =
-        Applied { labels: wanted.labels.keys().cloned().collect(), taints: ours.iter().map(taint_id).collect() };
+    let after = Marks { labels: wanted.labels.keys().cloned().collect(), taints: ours.iter().map(taint_id).collect() };
 
     let mut labels: Map<_, _> = before.labels.difference(&after.labels).map(|key| (key.clone(), Value::Null)).collect();
     let differing = wanted.labels.iter().filter(|(key, value)| metadata["labels"][key.as_str()] != **value);

@@ -10,7 +10,7 @@ use evenkeel_config::{Sha256, Taint};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::identity::Identity;
+use crate::{identity::Identity, node_object::Marks};
 
 /// Keeps workloads off a node until its join is verified.
 pub const JOINING_TAINT: &str = "evenkeel/joining";
@@ -153,6 +153,8 @@ pub struct Roster {
     pub members: BTreeMap<String, Member>,
     pub removed: BTreeMap<String, Removed>,
     pub tokens: BTreeMap<String, TokenEntry>,
+    /// The labels and taints that we put on each member's Node. They are stored with the member, and go with it.
+    pub marks: BTreeMap<String, Marks>,
 }
 
 /// What one node is told of the roster.
@@ -195,6 +197,10 @@ impl Phase {
 impl Roster {
     pub fn named(&self, name: &str) -> Option<&Member> {
         self.members.values().find(|member| member.identity.name == name)
+    }
+
+    pub fn marks_of(&self, id: &str) -> Marks {
+        self.marks.get(id).cloned().unwrap_or_default()
     }
 
     /// The longest-serving first.

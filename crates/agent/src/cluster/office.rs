@@ -1,0 +1,204 @@
+//! A controller's way to the cluster record.
+
+use std::{
+    sync::{Arc, Once},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow};
+use evenkeel_config::Cluster;
+use evenkeel_pki::{NodeKey, Secrets};
+use evenkeel_plan::{
+    assets::AssetSet,
+    layout::Layout,
+    node_api::Refusal,
+    record::{
+        Entries,
+        generations::{CLUSTER, Head, Spec},
+        roster::{self as stored, GUARD_FOLDER},
+    },
+    roster::Roster,
+};
+use evenkeel_wire::Refuse;
+use futures::StreamExt;
+use tokio::{
+    sync::{Mutex, watch},
+    time::{sleep, timeout},
+};
+
+use super::shared::SharedRead;
+use crate::{clients::SharedClients, etcd::Etcd};
+
+/// After this, a caller is better off with another controller.
+const ETCD_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+/// Bounds how long an edit that went around the guard stays unseen.
+const REREAD_AFTER: Duration = Duration::from_secs(30);
+const WATCH_LASTS: Duration = Duration::from_secs(10);
+const REWATCH_AFTER: Duration = Duration::from_millis(500);
+
+/// What this node brings to its work as a controller.
+#[derive(Clone, PartialEq)]
+pub struct Charter {
+    pub node_id: String,
+    pub key: NodeKey,
+    pub secrets: Secrets,
+    pub cluster: Cluster,
+    pub assets: AssetSet,
+    pub dns_image: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Office(Arc<Inner>);
+
+struct Inner {
+    clients: SharedClients,
+    layout: Layout,
+    charter: watch::Sender<Option<Arc<Charter>>>,
+    snapshot: SharedRead<Arc<Snapshot>>,
+    /// The roster's revision, as last heard of.
+    heard: watch::Sender<i64>,
+    /// Starts the one task that watches etcd for all who wait.
+    watching: Once,
+    /// Spares this controller's own changes from failing each other's comparisons.
+    changing: Mutex<()>,
+}
+
+/// The roster, and the entries that it was read from.
+pub(super) struct Snapshot {
+    pub roster: Roster,
+    entries: Entries,
+    read_at: Instant,
+}
+
+impl Office {
+    pub fn new(clients: SharedClients, layout: Layout) -> Self {
+        let (charter, snapshot, heard, changing) = Default::default();
+        Self(Arc::new(Inner { clients, layout, charter, snapshot, heard, watching: Once::new(), changing }))
+    }
+
+    /// Without a charter, this node is no controller and the office is closed.
+    pub fn set(&self, charter: Option<Charter>) {
+        if self.0.charter.borrow().as_deref() != charter.as_ref() {
+            self.0.charter.send_replace(charter.map(Arc::new));
+        }
+    }
+
+    pub fn charter(&self) -> Result<Arc<Charter>> {
+        self.0.charter.borrow().clone().context("this node is not working as a controller")
+    }
+
+    pub fn clients(&self) -> &SharedClients {
+        &self.0.clients
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    /// Every route of the node API but a node's own status.
+    pub fn router(&self) -> axum::Router {
+        axum::Router::new()
+    }
+
+    /// It holds every change that was complete before the call.
+    pub async fn roster(&self) -> Result<Roster> {
+        Ok(self.snapshot().await?.roster.clone())
+    }
+
+    /// While the roster stays the same, this costs etcd one small read for all who ask at the same time.
+    pub(super) async fn snapshot(&self) -> Result<Arc<Snapshot>> {
+        in_time(self.0.snapshot.get(|earlier| self.read(earlier))).await
+    }
+
+    async fn read(&self, earlier: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
+        let etcd = self.etcd()?;
+        if let Some(earlier) = earlier.filter(|earlier| earlier.read_at.elapsed() < REREAD_AFTER)
+            && stored::revision(&etcd.list(GUARD_FOLDER).await?) == earlier.roster.revision
+        {
+            return Ok(earlier);
+        }
+        let entries = etcd.range(stored::KEYS).await?;
+        let roster = stored::read(&entries)?;
+        self.hear(roster.revision);
+        Ok(Arc::new(Snapshot { roster, entries, read_at: Instant::now() }))
+    }
+
+    /// Stores what `decide` makes of the roster. It decides again if another change came between.
+    pub async fn change<T>(&self, mut decide: impl FnMut(&mut Roster) -> Result<T, Refusal>) -> Result<T, Refuse> {
+        let _turn = in_time(async { Ok(self.0.changing.lock().await) }).await?;
+        loop {
+            let before = self.snapshot().await?;
+            let mut after = before.roster.clone();
+            let decided = decide(&mut after).map_err(Refuse)?;
+            if self.commit(&before, &after).await? {
+                return Ok(decided);
+            }
+        }
+    }
+
+    /// False: the roster is no longer as in `before`, and nothing was written.
+    pub(super) async fn commit(&self, before: &Snapshot, after: &Roster) -> Result<bool> {
+        let writes = stored::change(&before.entries, &before.roster, after)?;
+        if writes.is_empty() {
+            return Ok(true);
+        }
+        let written = in_time(self.etcd()?.commit(writes)).await?;
+        if !written {
+            // An entry that was edited by hand fails the comparison, and the guard does not show it.
+            self.0.snapshot.forget().await;
+        }
+        Ok(written)
+    }
+
+    /// The cluster's entry, and the last good generation if there is one.
+    pub(super) async fn published(&self) -> Result<(Head, Option<Spec>)> {
+        let (etcd, charter) = (self.etcd()?, self.charter()?);
+        let entry = async |key: &str| in_time(etcd.range(key..&format!("{key}\0"))).await;
+        let head = Head::read(&entry(CLUSTER).await?, &charter.secrets.cluster_id)?;
+        let spec = match head.last_good_key() {
+            Some(key) => Some(Spec::read(&entry(&key).await?, &key, &charter.secrets)?),
+            None => None,
+        };
+        Ok((head, spec))
+    }
+
+    /// Returns once the roster has changed since `revision`, or else after `patience`.
+    pub async fn newer_than(&self, revision: i64, patience: Duration) {
+        let mut heard = self.0.heard.subscribe();
+        self.0.watching.call_once(|| drop(tokio::spawn(self.clone().keep_watch())));
+        let _ = timeout(patience, heard.wait_for(|heard| *heard > revision)).await;
+    }
+
+    async fn keep_watch(self) {
+        loop {
+            // A watch on a member that has vanished stays silent, so each is replaced after a while. An error is
+            // not reported here: whoever waits reads the roster afterwards, and meets it then.
+            if timeout(WATCH_LASTS, self.watch()).await.is_ok() {
+                sleep(REWATCH_AFTER).await;
+            }
+        }
+    }
+
+    async fn watch(&self) -> Result<()> {
+        let revision = self.snapshot().await?.roster.revision;
+        let mut changes = self.etcd()?.watch(GUARD_FOLDER, revision).await?;
+        while changes.next().await.transpose()?.is_some() {
+            // The watch also speaks up after a compaction, so only a read says what the revision is.
+            self.snapshot().await?;
+        }
+        Ok(())
+    }
+
+    fn hear(&self, revision: i64) {
+        self.0.heard.send_if_modified(|heard| std::mem::replace(heard, revision) != revision);
+    }
+
+    fn etcd(&self) -> Result<Etcd> {
+        Ok(self.0.clients.get()?.etcd.clone())
+    }
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| anyhow!("etcd has not answered within {} s", ETCD_ANSWERS_WITHIN.as_secs());
+    timeout(ETCD_ANSWERS_WITHIN, work).await.map_err(late)?
+}

@@ -1,0 +1,133 @@
+//! Join tokens as the cluster sees them: making one, judging one, and counting its uses.
+
+use std::{net::SocketAddr, ops::RangeInclusive};
+
+use evenkeel_config::Sha256;
+
+use crate::{
+    diagnose::Diagnosis,
+    node_api::{Code, Refusal, TokenInfo, TokenOrder, TokenState},
+    roster::{Role, Roster, TokenEntry},
+};
+
+const DAY: u64 = 24 * 3600;
+const LIFETIMES: RangeInclusive<u64> = 1..=3650 * DAY;
+/// For this many seconds after its expiry, a token is still told why it is refused.
+const REMEMBERED: i64 = 7 * DAY.cast_signed();
+/// Every token is read with the roster.
+const MOST_TOKENS: usize = 2000;
+/// etcd takes 128 writes in one transaction.
+const MOST_PRUNED: usize = 100;
+const MAKE_ANOTHER: &str = "make another on a controller with `evenkeel token create`";
+
+/// Adds a token, and forgets those that expired long ago.
+pub fn create(roster: &mut Roster, order: &TokenOrder, id: &str, hash: Sha256, now: i64) -> Result<(), Refusal> {
+    if !LIFETIMES.contains(&order.ttl_seconds) {
+        let message = format!("a token cannot last {} s", order.ttl_seconds);
+        return Err(Code::Invalid.because(message).hint("give a --ttl from 1s to 3650d"));
+    }
+    if order.uses == Some(0) {
+        return Err(Code::Invalid.because("a token with no uses admits nobody").hint("give --uses 1 or more"));
+    }
+    let is_forgotten = |token: &&TokenEntry| now - REMEMBERED > token.expires_at && holders(roster, token) == 0;
+    let old: Vec<_> = roster.tokens.values().filter(is_forgotten).take(MOST_PRUNED).map(|old| old.id.clone()).collect();
+    roster.tokens.retain(|id, _| !old.contains(id));
+    if roster.tokens.len() >= MOST_TOKENS {
+        let hint = "each is forgotten a week after it expires or is revoked; one token can admit many nodes";
+        return Err(Code::Conflict.because(format!("the cluster already keeps {MOST_TOKENS} tokens")).hint(hint));
+    }
+    if roster.tokens.contains_key(id) {
+        return Err(Code::Unavailable.because("the new token's random ID is taken").hint("try again"));
+    }
+    let token = TokenEntry {
+        id: id.into(),
+        hash,
+        role: order.role,
+        created_at: now,
+        expires_at: now.saturating_add_unsigned(order.ttl_seconds),
+        uses: order.uses.or((order.role == Role::Controller).then_some(1)),
+        used: 0,
+        revoked: false,
+    };
+    roster.tokens.insert(id.into(), token);
+    Ok(())
+}
+
+/// Joins that it has already admitted go on.
+pub fn revoke(roster: &mut Roster, id: &str, now: i64) -> Result<(), Refusal> {
+    let unknown = || Code::NotFound.because("there is no token with that ID").hint("`evenkeel token list` shows them");
+    let token = roster.tokens.get_mut(id).ok_or_else(unknown)?;
+    (token.revoked, token.expires_at) = (true, token.expires_at.min(now));
+    Ok(())
+}
+
+/// The oldest first.
+pub fn list(roster: &Roster, now: i64) -> Vec<TokenInfo> {
+    let mut tokens: Vec<_> = roster.tokens.values().collect();
+    tokens.sort_by_key(|token| token.created_at);
+    let info = |token: &TokenEntry| TokenInfo {
+        id: token.id.clone(),
+        role: token.role,
+        state: state(roster, token, now),
+        expires_at: token.expires_at,
+        uses: token.uses,
+        used: token.used.saturating_add(holders(roster, token)),
+    };
+    tokens.into_iter().map(info).collect()
+}
+
+/// The role that a token grants now. Without its secret, a caller does not even learn that it exists.
+pub fn judge(roster: &Roster, id: &str, hash: Sha256, now: i64) -> Result<Role, Refusal> {
+    let Some(token) = roster.tokens.get(id).filter(|token| is_same(token.hash, hash)) else {
+        return Err(Code::Token.because("the cluster does not know this token").hint(MAKE_ANOTHER));
+    };
+    let diagnosis = match state(roster, token, now) {
+        TokenState::Valid => return Ok(token.role),
+        TokenState::Revoked => Diagnosis::new("the token has been revoked"),
+        TokenState::Expired => Diagnosis::new("the token has expired"),
+        TokenState::Used => {
+            let holders = roster.members.values().filter(|member| member.token.as_deref() == Some(id));
+            let details = holders.map(|member| format!("the unfinished join of {} holds a use", member.identity.name));
+            Diagnosis { details: details.collect(), ..Diagnosis::new("the token is used up") }
+        }
+    };
+    Err(Refusal { code: Code::Token, diagnosis: diagnosis.hint(MAKE_ANOTHER) })
+}
+
+/// Turns the use that a member holds into a spent one. It belongs in the change that makes it a `Member`.
+pub fn spend(roster: &mut Roster, member_id: &str) {
+    let held = roster.members.get_mut(member_id).and_then(|member| member.token.take());
+    if let Some(token) = held.and_then(|id| roster.tokens.get_mut(&id)) {
+        token.used = token.used.saturating_add(1);
+    }
+}
+
+/// Where a new token sends its holder: the serving controllers, the one that made it first.
+pub fn addresses(roster: &Roster, maker_id: &str) -> Vec<SocketAddr> {
+    let mut serving: Vec<_> = roster.controllers().into_iter().filter(|member| member.phase.serves()).collect();
+    serving.sort_by_key(|member| member.id != maker_id);
+    serving.into_iter().map(|member| member.profile.endpoints.node_api).collect()
+}
+
+/// A join that is being undone still counts, because its certificates are not shut out yet.
+fn holders(roster: &Roster, token: &TokenEntry) -> u32 {
+    let holders = roster.members.values().filter(|member| member.token.as_ref() == Some(&token.id));
+    holders.count().try_into().unwrap_or(u32::MAX)
+}
+
+fn state(roster: &Roster, token: &TokenEntry, now: i64) -> TokenState {
+    if token.revoked {
+        TokenState::Revoked
+    } else if token.uses.is_some_and(|uses| token.used.saturating_add(holders(roster, token)) >= uses) {
+        TokenState::Used
+    } else if now >= token.expires_at {
+        TokenState::Expired
+    } else {
+        TokenState::Valid
+    }
+}
+
+/// Takes the same time wherever the two differ.
+fn is_same(one: Sha256, other: Sha256) -> bool {
+    subtle::ConstantTimeEq::ct_eq(&one.0[..], &other.0[..]).into()
+}
