@@ -6,7 +6,7 @@
 use std::{io, path::PathBuf};
 
 use anyhow::Result;
-use evenkeel_assets::{Event, Observer, Store, images};
+use evenkeel_assets::{ClusterAccess, Event, Observer, Pace, Store, images};
 use evenkeel_plan::assets::{AssetRequest, AssetSet};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,8 @@ pub(crate) struct Order {
     pub store: PathBuf,
     pub request: AssetRequest,
     pub expected: Option<AssetSet>,
+    /// With it, what `expected` names comes from the controllers, whatever the request's source.
+    pub cluster: Option<ClusterAccess>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,8 +84,11 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn fulfil(Order { store, request, expected }: Order) -> Result<(), evenkeel_assets::Error> {
+fn fulfil(Order { store, request, expected, cluster }: Order) -> Result<(), evenkeel_assets::Error> {
     let store = Store::new(store);
+    if let (Some(set), Some(cluster)) = (&expected, &cluster) {
+        evenkeel_assets::obtain_from_cluster(&store, set, cluster, &Parent, Pace::default())?;
+    }
     let at_hand = expected.clone().or_else(|| store.resolved(&request)).filter(|set| store.is_intact(set));
     let set = at_hand.map_or_else(|| evenkeel_assets::obtain(&store, &request, expected.as_ref(), &Parent), Ok)?;
     Parent.tell(&News::Programs(set.clone()));

@@ -23,7 +23,7 @@ use crate::{
     store::{DOWNLOADS, Intake},
 };
 
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 /// A caching mirror can be silent until it has the whole file, so each silence buys more patience, up to this factor.
 const MOST_PATIENCE: u32 = 32;
 
@@ -96,7 +96,7 @@ pub(crate) fn wrong_digest(what: &str, found: Sha256, wanted: Sha256) -> Error {
         .with_hint("nothing from it was used; check that it is the file you meant, and that the digest is that file's")
 }
 
-fn size_of(path: &Path) -> u64 {
+pub(crate) fn size_of(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |found| found.len())
 }
 

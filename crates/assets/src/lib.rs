@@ -4,6 +4,7 @@
 
 mod archive;
 pub mod bundle;
+mod cluster;
 mod digest;
 mod download;
 mod error;
@@ -18,6 +19,7 @@ mod request;
 mod store;
 mod version;
 
+pub use cluster::{ClusterAccess, obtain_from_cluster};
 pub use digest::sha256_of_file;
 pub use error::Error;
 pub use job::{Event, Observer, Pace, Unobserved};

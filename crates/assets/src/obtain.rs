@@ -14,7 +14,7 @@ use crate::{
     packages::{self, Manager},
     releases::{self, ARTIFACTS, UPSTREAM_KUBERNETES},
     request::{self, describe_source, shown},
-    store::{Files, Intake, Store, files_of},
+    store::{Files, Intake, Store},
     version,
 };
 
@@ -60,6 +60,10 @@ pub fn obtain_with(
     job.retry("assets", || {
         if let Some(set) = in_place() {
             return record(set);
+        }
+        if request.source == Source::Cluster {
+            return Err(Error::lasting("this node gets its programs from its cluster, and from no other source")
+                .with_hint("its agent fetches what is missing; `evenkeel status` shows how far it is"));
         }
         // A repair goes by the versions that it expects, which today's defaults may have left behind.
         if let Some(problem) =
@@ -123,7 +127,7 @@ impl Fetch<'_> {
     }
 
     fn restored(&self, expected: &AssetSet) -> Result<AssetSet> {
-        let Some((name, asset)) = files_of(expected).find(|(name, file)| !self.intake.store.has_program(name, file))
+        let Some((name, asset)) = expected.files().find(|(name, file)| !self.intake.store.has_program(name, file))
         else {
             return Ok(expected.clone());
         };

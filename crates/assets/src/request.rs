@@ -59,7 +59,7 @@ pub(crate) fn kubernetes_version(request: &AssetRequest) -> Option<Version> {
     request.kubernetes.or(match request.source {
         Source::Upstream => Some(UPSTREAM_KUBERNETES),
         Source::Packages => Some(PACKAGES_KUBERNETES),
-        Source::Bundle { .. } => None,
+        Source::Bundle { .. } | Source::Cluster => None,
     })
 }
 
@@ -158,6 +158,7 @@ pub fn describe_source(source: &Source) -> String {
     match source {
         Source::Upstream => "upstream".into(),
         Source::Packages => "packages".into(),
+        Source::Cluster => "the cluster".into(),
         Source::Bundle { location, .. } => {
             format!("the bundle {}", Url::parse(location).map_or_else(|_| location.clone(), |url| shown(&url)))
         }

@@ -64,7 +64,7 @@ impl Store {
         for folder in [INCOMING, BUILDING, DOWNLOADS] {
             let _ = files::ensure_mode(&self.root.join(folder), PRIVATE_MODE);
         }
-        files_of(set).all(|(name, asset)| self.has_program(name, asset))
+        set.files().all(|(name, asset)| self.has_program(name, asset))
     }
 
     /// Whether a built image's archive is still there. Its modes are put right on the way.
@@ -175,11 +175,6 @@ impl Store {
         let folder = File::open(&path).cannot("open", &path)?;
         Ok((path, folder))
     }
-}
-
-pub(crate) fn files_of(set: &AssetSet) -> impl Iterator<Item = (&str, &Asset)> {
-    let programs = set.programs.iter().map(|(program, asset)| (program.name(), asset));
-    programs.chain(set.cni_plugins.iter().map(|(name, asset)| (name.as_str(), asset)))
 }
 
 /// Whether a name from outside is safe as a file name in the store and in the CNI folder.

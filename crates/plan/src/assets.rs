@@ -37,6 +37,8 @@ pub enum Source {
         location: String,
         sha256: Option<Sha256>,
     },
+    /// The controllers of the cluster that the node joined.
+    Cluster,
 }
 
 /// Everything that decides which programs are fetched.
@@ -84,6 +86,11 @@ impl Program {
         Self::Kubectl,
     ];
 
+    pub fn is_for_controllers_only(self) -> bool {
+        use Program::*;
+        matches!(self, Etcd | Etcdctl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl)
+    }
+
     /// The program's file name.
     pub fn name(self) -> &'static str {
         match self {
@@ -122,4 +129,18 @@ pub struct AssetSet {
     pub programs: BTreeMap<Program, Asset>,
     /// By file name. At least bridge, host-local, loopback and portmap.
     pub cni_plugins: BTreeMap<String, Asset>,
+}
+
+impl AssetSet {
+    pub fn for_worker(&self) -> Self {
+        let mut set = self.clone();
+        set.programs.retain(|program, _| !program.is_for_controllers_only());
+        set
+    }
+
+    /// Every program and plugin, with its file name.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &Asset)> {
+        let programs = self.programs.iter().map(|(program, asset)| (program.name(), asset));
+        programs.chain(self.cni_plugins.iter().map(|(name, asset)| (name.as_str(), asset)))
+    }
 }

@@ -23,7 +23,7 @@ use crate::{
     job::Job,
     releases::REQUIRED_CNI_PLUGINS,
     request::{Remote, describe_source},
-    store::{Intake, files_of, is_plain_name},
+    store::{Intake, is_plain_name},
     version,
 };
 
@@ -58,7 +58,7 @@ pub(crate) fn unpack(
     let bundle = Bundle::open(&path, name)?;
     check_fit(&bundle.name, &bundle.set, arch, kubernetes)?;
     job.working(format!("unpacking {}", bundle.name));
-    let mut files: Vec<_> = files_of(&bundle.set).collect();
+    let mut files: Vec<_> = bundle.set.files().collect();
     files.sort_by_key(|(_, asset)| Reverse(asset.size));
     let confirmed = job.each(&files, |&(name, asset)| {
         if !intake.store.has_program(name, asset) {
@@ -151,7 +151,7 @@ impl Bundle {
         let mut bytes = Vec::new();
         span.open(path).and_then(|file| file.take(LARGEST_MANIFEST).read_to_end(&mut bytes)).cannot("read", path)?;
         let set = parse_manifest(&name, &bytes)?;
-        if let Some((file, _)) = files_of(&set).find(|(_, asset)| !members.contains_key(&member(asset.sha256))) {
+        if let Some((file, _)) = set.files().find(|(_, asset)| !members.contains_key(&member(asset.sha256))) {
             return Err(damaged(&name, format_args!("{file} is missing from it")));
         }
         Ok(Self { path: path.into(), name, manifest: Content::of(&bytes).sha256, set, members })

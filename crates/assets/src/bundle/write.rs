@@ -17,7 +17,7 @@ use crate::{
     digest::{BUFFER, sha256_of_file},
     error::{Cannot, Error},
     job::{Job, Observer, Pace},
-    store::{Store, files_of},
+    store::Store,
 };
 
 const LEVEL: i32 = 3;
@@ -32,7 +32,7 @@ pub fn write(store: &Store, set: &AssetSet, output: &Path, observer: &dyn Observ
         return Err(Error::lasting("the programs to bundle are missing or damaged"));
     }
     job.working(format!("packing {}", output.display()));
-    let members: BTreeMap<_, _> = files_of(set).map(|(name, asset)| (asset.sha256, store.path(asset, name))).collect();
+    let members: BTreeMap<_, _> = set.files().map(|(name, asset)| (asset.sha256, store.path(asset, name))).collect();
     let compressed = job.each(&Vec::from_iter(members), |(sha256, path)| {
         let mut file = intake.scratch_file()?;
         compress(path, file.as_file_mut()).cannot("compress", path)?;

@@ -5,6 +5,7 @@ pub mod oci;
 
 use std::path::{Path, PathBuf};
 
+use evenkeel_config::Sha256;
 use evenkeel_plan::assets::{AssetSet, Program};
 use oci::Builder;
 
@@ -53,16 +54,23 @@ pub fn built_in(store: &Store, set: &AssetSet, evenkeel_program: &Path) -> Resul
     let coredns = base().known_program("/coredns", &store.path(dns, Program::Coredns.name()), Some(dns.sha256));
     let coredns = coredns.map_err(|error| error.at(Some("assets.programs.coredns".into())))?.entrypoint(&["/coredns"]);
 
+    // One Deployment names it for all nodes, so the host's loader, which is in the image, must not be in the name.
+    let coredns_name = format!("localhost/evenkeel/coredns:{}-{}", dns.version, short(dns.sha256));
+
     Ok(BuiltIn {
         pause: cached(store, "pause", &pause, |_| PAUSE.into())?,
         helper: cached(store, "helper", &helper, |tag| format!("localhost/evenkeel/helper:{tag}"))?,
-        coredns: cached(store, "coredns", &coredns, |tag| format!("localhost/evenkeel/coredns:{}-{tag}", dns.version))?,
+        coredns: cached(store, "coredns", &coredns, |_| coredns_name.clone())?,
     })
+}
+
+fn short(digest: Sha256) -> String {
+    digest.to_string()[..12].into()
 }
 
 fn cached(store: &Store, kind: &str, builder: &Builder, name_for: impl Fn(&str) -> String) -> Result<Image> {
     let fingerprint = builder.fingerprint()?;
-    let (name, file_name) = (name_for(&fingerprint.to_string()[..12]), format!("{kind}.tar"));
+    let (name, file_name) = (name_for(&short(fingerprint)), format!("{kind}.tar"));
     let image = |content: Content| Image { name: name.clone(), archive: store.path_of(content, &file_name) };
     let known = Index::read(store)?.images.remove(&fingerprint);
     if let Some(content) = known.filter(|content| store.has(&file_name, *content, ARCHIVE_MODE)) {

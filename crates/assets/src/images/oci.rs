@@ -21,7 +21,7 @@ use crate::{
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 const LIBRARY_FOLDER: &str = "/lib";
 /// Raise it when the same inputs would give another image.
-const RECIPE_VERSION: u32 = 1;
+const RECIPE_VERSION: u32 = 2;
 
 #[derive(Clone, Debug)]
 enum Entry {

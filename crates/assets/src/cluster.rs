@@ -1,0 +1,160 @@
+//! A joined node's programs, from whichever controller has them.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, Write},
+    net::SocketAddr,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    time::Instant,
+};
+
+use evenkeel_config::Sha256;
+use evenkeel_host::files;
+use evenkeel_pki::NodeKey;
+use evenkeel_plan::{
+    assets::{Arch, Asset, AssetSet},
+    node_api::{ASSETS, Code},
+};
+use evenkeel_wire::Client;
+use serde::{Deserialize, Serialize};
+use tempfile::{NamedTempFile, TempPath};
+
+use crate::{
+    digest::{Content, Hashing},
+    download::{self, PROGRESS_INTERVAL, size_of},
+    error::{Cannot, Error, Result},
+    job::{Event, Job, Observer, Pace, TICK},
+    store::{DOWNLOADS, Intake, Staged, Store, is_plain_name},
+    version,
+};
+
+/// After so many tries with no progress the caller takes over, because it may know of other controllers by then.
+const TRIES: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClusterAccess {
+    pub key: NodeKey,
+    pub pins: Vec<Sha256>,
+    pub controllers: Vec<SocketAddr>,
+}
+
+/// Gets what the store lacks of `set`. After a passing error, another call carries on from the last byte.
+pub fn obtain_from_cluster(
+    store: &Store,
+    set: &AssetSet,
+    ClusterAccess { key, pins, controllers }: &ClusterAccess,
+    observer: &dyn Observer,
+    pace: Pace,
+) -> Result<(), Error> {
+    if set.arch != Arch::HOST {
+        let (theirs, ours) = (set.arch.name(), Arch::HOST.name());
+        return Err(Error::lasting(format!("the cluster's programs are for {theirs}, and this host is {ours}"))
+            .with_hint("all nodes of a cluster have one architecture"));
+    }
+    if let Some((name, _)) = set.files().find(|(name, _)| !is_plain_name(name)) {
+        return Err(Error::lasting(format!("the cluster names a program {name:?}, which cannot be a file's name")));
+    }
+    if store.is_intact(set) {
+        return Ok(());
+    }
+    let job = Job::new(observer, pace);
+    let intake = store.intake(&job)?;
+    let client = Client::to_controllers(key, pins.clone(), controllers.clone())?;
+    let mut missing: Vec<_> = set.files().filter(|(name, asset)| !store.has_program(name, asset)).collect();
+    // The largest first, so that none of them is left to go alone at the end.
+    missing.sort_by_key(|(_, asset)| std::cmp::Reverse(asset.size));
+    let folder = store.open_folder(DOWNLOADS)?.0;
+    job.each(&missing, |&(name, asset)| {
+        let path = folder.join(format!("{name}-{}", asset.sha256));
+        Transfer { job: &job, client: &client, name, asset, path: &path }.complete(&intake)
+    })?;
+    download::discard_all(&intake);
+    Ok(())
+}
+
+struct Transfer<'a> {
+    job: &'a Job<'a>,
+    client: &'a Client,
+    name: &'a str,
+    asset: &'a Asset,
+    /// What has come so far. It outlives a kill.
+    path: &'a Path,
+}
+
+impl Transfer<'_> {
+    fn complete(&self, intake: &Intake) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.cannot("start on", self.path)?;
+        let (mut delays, mut furthest, mut tries) = (self.job.pace.backoff(), 0, 0);
+        let file = loop {
+            let error = match runtime.block_on(self.attempt()) {
+                Ok(file) => break file,
+                Err(error) => error,
+            };
+            if size_of(self.path) > furthest {
+                (delays, furthest, tries) = (self.job.pace.backoff(), size_of(self.path), 0);
+            }
+            tries += 1;
+            if tries == TRIES {
+                return Err(error);
+            }
+            self.job.back_off(self.name, error, &mut delays)?;
+        };
+        let file = NamedTempFile::from_parts(file, TempPath::try_from_path(self.path).cannot("find", self.path)?);
+        let asset = intake.add_program(Staged { file, content: self.asset.into() }, self.name, self.asset.version)?;
+        // What runs on the controllers may need a library that this host lacks.
+        let runs = version::confirm(self.job, intake, self.name, &asset, Arch::HOST);
+        if runs.is_err() {
+            files::remove_file(&intake.store.path(&asset, self.name))?;
+        }
+        runs.map(drop)
+    }
+
+    async fn attempt(&self) -> Result<File> {
+        let (path, wanted) = (self.path, Content::from(self.asset));
+        let opened = OpenOptions::new().create(true).read(true).append(true).mode(0o600).open(path);
+        let mut file = opened.cannot("write", path)?;
+        let mut hashing = Hashing::new(io::sink());
+        let mut done = io::copy(&mut file, &mut hashing).cannot("read", path)?;
+        if done == wanted.size && Content::of_file(path).cannot("read", path)? == wanted {
+            return Ok(file);
+        }
+        let mut download = self.watch(self.client.download(&format!("{ASSETS}/{}", wanted.sha256), done)).await?;
+        if download.start != done {
+            file.set_len(0).cannot("write", path)?;
+            (hashing, done) = (Hashing::new(io::sink()), 0);
+        }
+        let mut reported = Instant::now();
+        while done <= wanted.size
+            && let Some(chunk) = self.watch(download.chunk()).await?
+        {
+            file.write_all(&chunk).and_then(|()| hashing.write_all(&chunk)).cannot("write", path)?;
+            done += chunk.len() as u64;
+            if reported.elapsed() >= PROGRESS_INTERVAL || done == wanted.size {
+                self.job.event(Event::Progress { name: self.name.into(), done, total: Some(wanted.size) });
+                reported = Instant::now();
+            }
+        }
+        if hashing.finish() == wanted {
+            return Ok(file);
+        }
+        // Either that controller's copy is damaged, or a power cut has spoiled the part that was here.
+        files::remove_file(path)?;
+        Err(Error::passing(format!("{} from {} has the wrong digest", self.name, download.distrust())))
+    }
+
+    async fn watch<T>(&self, answer: impl Future<Output = Result<T, evenkeel_wire::Error>>) -> Result<T> {
+        let mut answer = std::pin::pin!(answer);
+        loop {
+            self.job.go_on()?;
+            if let Ok(answer) = tokio::time::timeout(TICK, &mut answer).await {
+                return answer.map_err(|error| {
+                    let is_final = matches!(error.code(), Some(Code::Removed | Code::Forbidden));
+                    let message = format!("cannot get {} from the cluster: {error}", self.name);
+                    if is_final { Error::lasting(message) } else { Error::passing(message) }
+                });
+            }
+        }
+    }
+}
