@@ -1,4 +1,4 @@
-//! The lab itself, with no cluster in it. These tests need root.
+//! The lab itself. These tests need root, and the one that forms a cluster needs the bundle.
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
@@ -6,7 +6,7 @@ use std::{
     fs,
     io::{BufRead, BufReader, Read, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
-    os::unix::process::CommandExt,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, Output, Stdio},
     thread,
@@ -14,6 +14,10 @@ use std::{
 };
 
 use evenkeel_lab::{FOLDER_VARIABLE, Host, Init, Lab, MACHINE, SWITCH, Share, Signal, Spec};
+use evenkeel_plan::{
+    node_api::NodeInfo,
+    roster::{Phase, Role},
+};
 use rustix::process::{Pid, kill_process, kill_process_group};
 use tempfile::TempDir;
 
@@ -275,6 +279,23 @@ fn the_loopback_port_leads_to_the_api_server_and_passes_on_a_half_close() {
 }
 
 #[test]
+fn the_loopback_port_leaves_a_host_that_is_cut_off_for_the_next_api_server() {
+    let (lab, first) = boot(Spec { hosts: 3, ..Spec::default() });
+    let [(one, _), (three, _)] = [&first, &lab.host(3).unwrap()].map(|host| listen(host, 6443));
+    for cut_off in [Host::partition, Host::power_off] {
+        first.heal().unwrap();
+        let mut old = TcpStream::connect(lab.api_address()).unwrap();
+        let _served = one.accept().unwrap();
+        cut_off(&first).unwrap();
+        old.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        assert_eq!(old.read(&mut [0]).unwrap(), 0);
+        let new = TcpStream::connect(lab.api_address()).unwrap();
+        three.accept().unwrap().0.write_all(b"n3").unwrap();
+        assert_eq!(std::io::read_to_string(new).unwrap(), "n3");
+    }
+}
+
+#[test]
 fn a_host_has_no_way_to_a_machine_wide_setting_by_the_usual_paths() {
     let (_lab, host) = boot(Spec::default());
     // The kind of file is checked first, so that a broken lab fails this test without changing the machine.
@@ -337,6 +358,10 @@ fn the_commands_drive_a_lab_and_down_leaves_nothing() {
     cli.ok("start n2");
     cli.ok("start n2");
     assert_eq!(cli.ok("exec n2 uname -n"), "n2\n");
+    assert_eq!(cli.ok("exec n2 printenv PATH").trim(), evenkeel_plan::layout::SYSTEM_PATH);
+    cli.fails("kubeconfig", 1, "no controller that is on and connected");
+    cli.ok("heal n1");
+    assert!(!cli.ok("list").contains("partitioned"));
     assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&cli.name));
 
     cli.ok("down");
@@ -347,11 +372,40 @@ fn the_commands_drive_a_lab_and_down_leaves_nothing() {
 }
 
 #[test]
+fn up_forms_a_cluster_that_this_machine_can_use() {
+    let cli = Cli::new();
+    let bundle = std::env::var("EVENKEEL_TEST_BUNDLE").expect("`cargo xtask env` prints EVENKEEL_TEST_BUNDLE");
+    let up = cli.command("up --controllers 1 --workers 1 --hosts 3 --bundle").arg(bundle).output().unwrap();
+    assert!(up.status.success(), "{}", String::from_utf8_lossy(&up.stderr));
+    let nodes: Vec<NodeInfo> = serde_json::from_str(&cli.ok("exec n1 -- evenkeel node list -o json")).unwrap();
+    let mut nodes: Vec<_> = nodes.iter().map(|node| (node.identity.name.as_str(), node.role, node.phase)).collect();
+    nodes.sort_by_key(|(name, ..)| *name);
+    assert_eq!(nodes, [("n1", Role::Controller, Phase::Member), ("n2", Role::Worker, Phase::Member)]);
+
+    let files = TempDir::new_in("/var/tmp").unwrap();
+    let (kubeconfig, kubectl) = (files.path().join("kubeconfig"), files.path().join("kubectl"));
+    fs::write(&kubeconfig, cli.ok("kubeconfig")).unwrap();
+    let stored = cli.ok("exec n1 -- find /var/lib/evenkeel/assets -type f -name kubectl");
+    let mut copy = cli.command(&format!("exec n1 -- cat {}", stored.trim()));
+    assert!(copy.stdout(fs::File::create(&kubectl).unwrap()).status().unwrap().success());
+    drop(copy);
+    fs::set_permissions(&kubectl, fs::Permissions::from_mode(0o700)).unwrap();
+    let mut get = Command::new(kubectl);
+    get.args(["get", "nodes", "-o", "name"]).env_clear().env("KUBECONFIG", kubeconfig).env("HOME", files.path());
+    // A child that another test is starting can hold the new program open for a moment.
+    eventually("kubectl lists the nodes", || get.output().is_ok_and(|got| got.stdout == b"node/n1\nnode/n2\n"));
+}
+
+#[test]
 fn bad_input_makes_no_lab() {
     let (cli, other) = (Cli::new(), TempDir::new().unwrap());
     let config = other.path().join("cluster.yaml");
     fs::write(&config, "netwrk: {}\n").unwrap();
     cli.fails("up --bare --hosts 0", 2, "1 to 250 hosts");
+    cli.fails("up --controllers 0", 2, "--controllers");
+    cli.fails("up --controllers 200 --workers 200", 2, "1 to 250 hosts");
+    cli.fails("up --controllers 3 --workers 1 --hosts 3", 2, "--hosts 3 is too few for 4 nodes");
+    cli.fails("up --bare --workers 1", 2, "cannot be used with");
     cli.fails("up --bare --mtu 100", 2, "576 to 9000");
     cli.fails("up --bare --name ../up", 2, "lower-case letters");
     cli.fails("up --bare --share /no/such/folder", 2, "cannot share /no/such/folder");

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_plan::layout::SYSTEM_PATH;
 use rustix::{
     fs::{MemfdFlags, memfd_create},
     process::{Pid, PidfdFlags, pidfd_open},
@@ -17,13 +18,12 @@ use rustix::{
 
 use crate::procfs;
 
-/// `su` and cron leave these out of PATH.
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Longer than systemd waits for a unit, so that its own verdict comes first.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn find(name: &str) -> Option<PathBuf> {
     let own = env::var_os("PATH").unwrap_or_default();
+    // `su` and cron leave the system's folders out of PATH.
     let folders = env::split_paths(&own).chain(env::split_paths(SYSTEM_PATH));
     folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join(name)).find(|path| path.is_file())
 }

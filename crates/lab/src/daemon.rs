@@ -13,7 +13,8 @@ use anyhow::{Context, Result, bail};
 
 use crate::sys;
 
-/// The search path of the lab's processes and of every host.
+/// The search path of the lab's processes and of every host. A test holds it equal to the agent's: taking it from
+/// `evenkeel-plan` would make `cargo xtask` compile that crate's whole tree a second time.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A command that inherits nothing from the caller's environment.

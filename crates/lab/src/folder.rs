@@ -91,7 +91,7 @@ impl Folder {
         self.usr().join("local/bin/evenkeel")
     }
 
-    /// Holds the address that the loopback port leads to.
+    /// Holds the hosts' port that the loopback port leads to.
     pub fn api_target(&self) -> PathBuf {
         self.0.join("api-target")
     }

@@ -86,6 +86,11 @@ impl Host {
         self.files().partition_mark().exists()
     }
 
+    /// Whether the host is on, and not partitioned.
+    pub fn is_reachable(&self) -> bool {
+        self.is_on().unwrap_or(false) && !self.is_partitioned()
+    }
+
     /// Loses every packet to and from the host until [`Host::heal`], across reboots too.
     pub fn partition(&self) -> Result<()> {
         write(&self.files().partition_mark(), "")?;

@@ -2,11 +2,9 @@
 
 use std::{
     fs::{self, Permissions},
-    io,
-    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Ipv4Addr, TcpListener},
     os::unix::fs::PermissionsExt,
     process, thread,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -16,10 +14,9 @@ use crate::{
     claim::{self, Claim, Process},
     daemon,
     folder::{Folder, RECORD_VERSION, Record, make_dir},
+    forward::forward,
     lab, network,
 };
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn keep(folder: &Folder, spec: Spec, owner: Option<u32>, has_own_scope: bool) -> Result<()> {
     let name = folder.name().context("not a lab's folder")?;
@@ -44,31 +41,4 @@ pub fn keep(folder: &Folder, spec: Spec, owner: Option<u32>, has_own_scope: bool
     thread::spawn(move || forward(&listener, &forwarded));
     claim::wait_for_any(&[&owner])?;
     lab::remove(folder)
-}
-
-fn forward(listener: &TcpListener, folder: &Folder) -> ! {
-    loop {
-        match listener.accept() {
-            Ok((client, _)) => {
-                let target = folder.api_target();
-                // A client that cannot be served sees its connection close.
-                let _ = thread::Builder::new().spawn(move || relay(&client, fs::read_to_string(target)?.parse()?));
-            }
-            // Out of files, most likely: give the open connections time to end.
-            Err(_) => thread::sleep(Duration::from_millis(100)),
-        }
-    }
-}
-
-fn relay(client: &TcpStream, target: SocketAddr) -> Result<()> {
-    let server = TcpStream::connect_timeout(&target, CONNECT_TIMEOUT)?;
-    let pump = |mut from: &TcpStream, mut to: &TcpStream| {
-        let _ = to.set_nodelay(true);
-        let _ = to.shutdown(if io::copy(&mut from, &mut to).is_ok() { Shutdown::Write } else { Shutdown::Both });
-    };
-    thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, || pump(&server, client))?;
-        pump(client, &server);
-        Ok(())
-    })
 }

@@ -59,7 +59,7 @@ impl Lab {
         // Unlocked by hand, because a child that another thread is starting shares the open file for a moment.
         lock.unlock()?;
         let lab = Self { name, folder, record, temporary: true };
-        lab.forward_api_to((network::address(1), API_PORT).into())?;
+        lab.forward_api_to(API_PORT)?;
         lab.hosts().iter().try_for_each(Host::power_on)?;
         Ok(lab)
     }
@@ -126,14 +126,15 @@ impl Lab {
         })
     }
 
-    /// The address on the machine's loopback that leads to the API server: port 6443 of n1, unless it is changed.
+    /// The address on the machine's loopback that leads to the first API server that can be reached.
     pub fn api_address(&self) -> SocketAddr {
         (Ipv4Addr::LOCALHOST, self.record.api_port).into()
     }
 
-    pub fn forward_api_to(&self, target: SocketAddr) -> Result<()> {
+    /// Says at which port the API servers are, if that is not 6443.
+    pub fn forward_api_to(&self, port: u16) -> Result<()> {
         let draft = self.folder.api_target().with_extension(process::id().to_string());
-        write(&draft, target.to_string())?;
+        write(&draft, port.to_string())?;
         Ok(std::fs::rename(draft, self.folder.api_target())?)
     }
 
@@ -152,7 +153,7 @@ impl Drop for Lab {
     }
 }
 
-fn hosts(folder: &Folder, record: &Record) -> Vec<Host> {
+pub(crate) fn hosts(folder: &Folder, record: &Record) -> Vec<Host> {
     (1..=record.spec.hosts).map(|number| Host { folder: folder.clone(), record: record.clone(), number }).collect()
 }
 

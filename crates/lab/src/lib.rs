@@ -40,6 +40,7 @@ mod daemon;
 mod disk;
 mod enter;
 mod folder;
+mod forward;
 mod host;
 mod init;
 pub mod internal;

@@ -74,6 +74,29 @@ pub enum SourceFlag {
     Packages,
 }
 
+impl SourceFlag {
+    /// The flag, or else what the config says, or else the default.
+    pub fn choose(flag: Option<Self>, config: &Config) -> Self {
+        flag.unwrap_or(match config.cluster.assets.source {
+            Some(SourceName::Packages) => Self::Packages,
+            Some(SourceName::Upstream) | None => Self::Upstream,
+        })
+    }
+
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+}
+
+impl From<SourceFlag> for Source {
+    fn from(flag: SourceFlag) -> Self {
+        match flag {
+            SourceFlag::Upstream => Self::Upstream,
+            SourceFlag::Packages => Self::Packages,
+        }
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum ArchFlag {
     Amd64,
@@ -104,11 +127,8 @@ impl Bundle {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn request(&self, Config { cluster, .. }: Config) -> AssetRequest {
-        let source = match (self.source, cluster.assets.source) {
-            (Some(SourceFlag::Packages), _) | (None, Some(SourceName::Packages)) => Source::Packages,
-            _ => Source::Upstream,
-        };
+    fn request(&self, config: Config) -> AssetRequest {
+        let (source, cluster) = (SourceFlag::choose(self.source, &config).into(), config.cluster);
         let kubernetes = self.kubernetes.or(cluster.kubernetes.version);
         AssetRequest { source, kubernetes, mirror: cluster.assets.mirror, programs: cluster.assets.programs }
     }

@@ -1,8 +1,9 @@
 //! `evenkeel lab`: throwaway hosts on this machine.
 
+mod join;
 mod up;
 
-use std::{ffi::OsString, net::SocketAddr, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode};
 
 use clap::Subcommand;
 use evenkeel_lab::{Host, Lab, Name};
@@ -25,7 +26,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Boot the hosts n1, n2, ... and bring up a cluster on n1
+    /// Boot the hosts n1, n2, ... and make a cluster of them
     Up(up::Args),
     /// Run a command in a host, or a shell
     Exec {
@@ -112,13 +113,24 @@ fn act(name: &Name, host: &str, action: fn(&Host) -> anyhow::Result<()>, result:
 }
 
 fn kubeconfig(name: &Name) -> Result<String, Failure> {
-    let (lab, first) = (open(name)?, running_host(name, "n1")?);
-    // The config can move the API server's port, so the node is asked where it is.
-    let own = first.run(["evenkeel", "kubeconfig"])?.success()?;
-    if let Some(port) = server_port(&own) {
-        lab.forward_api_to(SocketAddr::new(first.address().into(), port))?;
+    let lab = open(name)?;
+    let mut refusals = Vec::new();
+    for host in lab.hosts().into_iter().filter(Host::is_reachable) {
+        // The config can move the API server's port, so the node is asked where it is.
+        let own = host.run(["evenkeel", "kubeconfig"])?;
+        if own.status != 0 {
+            refusals.push(format!("{}: {}", host.name(), own.stderr.lines().next().unwrap_or_default()));
+            continue;
+        }
+        if let Some(port) = server_port(&own.stdout) {
+            lab.forward_api_to(port)?;
+        }
+        let server = format!("https://{}", lab.api_address());
+        return Ok(host.run(["evenkeel", "kubeconfig", "--server", &server])?.success()?);
     }
-    Ok(first.run(["evenkeel", "kubeconfig", "--server", &format!("https://{}", lab.api_address())])?.success()?)
+    Err(Failure::new(format!("the lab {name} has no controller that is on and connected"))
+        .details(refusals)
+        .hint("`evenkeel lab list` shows the hosts; `start` and `heal` bring them back"))
 }
 
 fn server_port(kubeconfig: &str) -> Option<u16> {

@@ -1,4 +1,4 @@
-//! `evenkeel lab up`: boot the hosts, and found a cluster on the first.
+//! `evenkeel lab up`: boot the hosts, found a cluster on the first, and join others to it.
 
 use std::{
     cell::RefCell,
@@ -9,13 +9,17 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use evenkeel_config::{Cluster, SourceName};
+use clap::{
+    builder::{PossibleValuesParser, TypedValueParser},
+    value_parser,
+};
+use evenkeel_config::Config;
 use evenkeel_host::files;
 use evenkeel_lab::{Host, Init, Lab, Name, Share, Spec};
 
-use super::invocation;
+use super::{invocation, join};
 use crate::{
+    commands::assets::SourceFlag,
     failure::{Failure, Outcome},
     output,
 };
@@ -27,9 +31,15 @@ const SHARE_IN_HOST: &str = "/share";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How many hosts to boot
-    #[arg(long, value_name = "COUNT", default_value_t = Spec::default().hosts)]
-    hosts: u8,
+    /// How many hosts, from n1 on, are controllers
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = value_parser!(u8).range(1..))]
+    controllers: u8,
+    /// How many hosts after those are workers
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    workers: u8,
+    /// How many hosts to boot, if some are to stay outside the cluster [default: controllers and workers]
+    #[arg(long, value_name = "COUNT")]
+    hosts: Option<u8>,
     /// Process 1 of each host [default: systemd, if this machine has it]
     #[arg(long, value_parser = PossibleValuesParser::new(["systemd", "plain"]).map(init_named))]
     init: Option<Init>,
@@ -43,14 +53,14 @@ pub struct Args {
     #[arg(long, value_name = "FOLDER")]
     share: Option<PathBuf>,
     /// Only boot the hosts, and bring up no cluster
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["controllers", "workers"])]
     bare: bool,
     /// The cluster's config, which n1 gets as /root/cluster.yaml
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where this machine gets the programs for the hosts [default: the config's, or upstream]
-    #[arg(long, value_parser = ["upstream", "packages"], conflicts_with = "bundle")]
-    source: Option<String>,
+    #[arg(long, conflicts_with = "bundle")]
+    source: Option<SourceFlag>,
     /// A bundle with the programs, which every host sees at /lab/assets.bundle
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
@@ -68,44 +78,56 @@ impl Args {
                 .hint("`evenkeel assets bundle --output FILE` makes a bundle"));
         }
         let mut spec = self.spec().checked().map_err(|error| Failure::bad_input(format!("{error:#}")))?;
+        if spec.hosts < self.nodes() {
+            return Err(Failure::bad_input(format!("--hosts {} is too few for {} nodes", spec.hosts, self.nodes()))
+                .hint("leave --hosts out, or lower --controllers or --workers"));
+        }
         if Lab::open(name)?.is_some() {
             return Err(Failure::bad_input(format!("the lab {name} is up already"))
                 .hint(format!("remove it with `{}`, or choose another --name", invocation(name, "down"))));
         }
-        let config = self.config.as_deref().map(ConfigFiles::read).transpose()?;
-        let cluster = config.as_ref().map(|config| config.cluster.clone()).unwrap_or_default();
-        if !cluster.assets.programs.is_empty() && !self.uplink {
+        let given = self.config.as_deref().map(ConfigFiles::read).transpose()?.unwrap_or_default();
+        if !given.config.cluster.assets.programs.is_empty() && !self.uplink {
             output::warn("n1 fetches assets.programs itself, and without --uplink it reaches nothing outside the lab");
         }
         if self.bundle.is_none() && (!self.bare || self.source.is_some()) {
-            spec.shares.push(Share::read_only(self.cached_bundle(&program, &cluster)?, BUNDLE_IN_HOST));
+            spec.shares.push(Share::read_only(self.cached_bundle(&program, &given.config)?, BUNDLE_IN_HOST));
         }
 
         let lab = Lab::create(name, &program, &spec)?;
         for host in lab.hosts() {
             output::note(format_args!("{} is on, at {}", host.name(), host.address()));
         }
-        let first = lab.host(1)?;
-        let mut up = first.command("evenkeel");
-        up.args(["up", "--bundle", BUNDLE_IN_HOST]);
-        if let Some(config) = config {
-            config.copy_to(&first)?;
-            up.args(["-c", CONFIG_IN_HOST]);
-        }
-        if !self.bare && !up.status().context("cannot run `evenkeel up` in n1")?.success() {
-            let (shell, down) = (invocation(name, "exec n1"), invocation(name, "down"));
-            return Err(Failure::new("the cluster did not come up; the lab is still there")
-                .hint(format!("look around with `{shell}`, or remove it with `{down}`")));
+        given.copy_to(&lab.host(1)?)?;
+        if !self.bare {
+            let (shell, down) = (invocation(name, "exec HOST"), invocation(name, "down"));
+            let hint = format!("the lab is still there: look around with `{shell}`, or remove it with `{down}`");
+            self.form_cluster(&lab).map_err(|failure| failure.hint(hint))?;
         }
         self.say_what_next(name);
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn nodes(&self) -> u8 {
+        self.controllers.saturating_add(self.workers)
+    }
+
+    fn form_cluster(&self, lab: &Lab) -> Result<(), Failure> {
+        let (first, hosts) = (lab.host(1)?, lab.hosts());
+        let mut up = first.command("evenkeel");
+        up.args(["up", "--bundle", BUNDLE_IN_HOST]).args(self.config.iter().flat_map(|_| ["-c", CONFIG_IN_HOST]));
+        if !up.status().context("cannot run `evenkeel up` in n1")?.success() {
+            return Err(Failure::new("the cluster did not come up"));
+        }
+        let (controllers, workers) = hosts[..self.nodes().into()].split_at(self.controllers.into());
+        join::all(&first, &controllers[1..], workers)
     }
 
     fn spec(&self) -> Spec {
         let share = self.share.iter().map(|folder| Share::writable(folder, SHARE_IN_HOST));
         let bundle = self.bundle.iter().map(|file| Share::read_only(file, BUNDLE_IN_HOST));
         Spec {
-            hosts: self.hosts,
+            hosts: self.hosts.unwrap_or(self.nodes()),
             init: self.init.unwrap_or_else(Init::best_available),
             uplink: self.uplink,
             mtu: self.mtu,
@@ -114,16 +136,15 @@ impl Args {
     }
 
     /// The hosts may have no way out, so the machine fetches for them, once.
-    fn cached_bundle(&self, program: &Path, cluster: &Cluster) -> Result<PathBuf, Failure> {
-        let configured = if cluster.assets.source == Some(SourceName::Packages) { "packages" } else { "upstream" };
-        let source = self.source.as_deref().unwrap_or(configured);
+    fn cached_bundle(&self, program: &Path, config: &Config) -> Result<PathBuf, Failure> {
+        let (source, cluster) = (SourceFlag::choose(self.source, config).name(), &config.cluster);
         let wanted = format!("{:?} {:?}", cluster.kubernetes, cluster.assets.programs);
         let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((env!("CARGO_PKG_VERSION"), wanted));
         let bundle = Path::new(CACHE).join(format!("{source}-{key:016x}.bundle"));
         files::ensure_dir(CACHE.as_ref(), 0o700)?;
         if !bundle.exists() {
             let mut make = Command::new(program);
-            make.args(["assets", "bundle", "--source", source, "--output"]).arg(&bundle).stdout(Stdio::null());
+            make.args(["assets", "bundle", "--source", &source, "--output"]).arg(&bundle).stdout(Stdio::null());
             make.args(self.config.iter().flat_map(|config| [Path::new("--config"), config]));
             if !make.status().context("cannot run `evenkeel assets bundle`")?.success() {
                 return Err(Failure::new("the programs could not be fetched, so no lab was made")
@@ -145,8 +166,9 @@ impl Args {
 }
 
 /// A config, and the files that it names, each with its path in a host.
+#[derive(Default)]
 struct ConfigFiles {
-    cluster: Cluster,
+    config: Config,
     files: Vec<(PathBuf, Vec<u8>)>,
 }
 
@@ -155,7 +177,7 @@ impl ConfigFiles {
         if fs::metadata(path).is_ok_and(|found| !found.is_file()) || path == "-" {
             return Err(Failure::bad_input(format!("{} is not a file", path.display())));
         }
-        let cluster = crate::commands::config::load_file(path)?.config.cluster;
+        let config = crate::commands::config::load_file(path)?.config;
         let content = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let files = RefCell::new(vec![(PathBuf::from(CONFIG_IN_HOST), content.clone())]);
         // Only the loader knows which files a config names, so it is run once more to be watched.
@@ -166,7 +188,7 @@ impl ConfigFiles {
         };
         evenkeel_config::load(&path.display().to_string(), &content, &read_and_keep)
             .map_err(|problems| Failure::bad_config(&problems))?;
-        Ok(Self { cluster, files: files.into_inner() })
+        Ok(Self { config, files: files.into_inner() })
     }
 
     fn copy_to(&self, host: &Host) -> anyhow::Result<()> {
