@@ -10,6 +10,8 @@ use std::{
 
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
+use crate::fixture::eventually;
+
 const TLS_HANDSHAKE: u8 = 22;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -29,6 +31,7 @@ pub struct State {
     /// The request line of each check.
     pub checks: Vec<String>,
     pub handshakes: usize,
+    has_stopped_accepting: bool,
     backlog: Vec<TcpStream>,
 }
 
@@ -48,6 +51,7 @@ impl Server {
         thread::spawn(move || {
             while let Ok((stream, _)) = accepting.listener.accept() {
                 if accepting.state().mood == Mood::Silent {
+                    accepting.state().has_stopped_accepting = true;
                     return;
                 }
                 let (server, tls) = (accepting.clone(), tls.clone());
@@ -64,6 +68,8 @@ impl Server {
     pub fn turn(&self, mood: Mood) {
         self.state().mood = mood;
         if mood == Mood::Silent {
+            let _waker = TcpStream::connect(self.address).unwrap();
+            eventually("the server stopped accepting", || self.state().has_stopped_accepting);
             // The kernel drops every SYN while the backlog is full.
             rustix::net::listen(&*self.listener, 0).unwrap();
             for _ in 0..4 {
