@@ -21,7 +21,8 @@ pub const TESTS: &[Need] = &[
     Need("curl", "curl", "curl"),
     Need("openssl", "openssl", "openssl"),
 ];
-pub const BENCH: &[Need] = &[Need("systemd", "systemd", "systemd"), Need("zstd", "zstd", "zstd")];
+pub const BENCH: &[Need] =
+    &[Need("systemd", "systemd", "systemd"), Need("zstd", "zstd", "zstd"), Need("iperf3", "iperf3", "iperf3")];
 
 pub fn install(needs: &[&[Need]]) -> Result<()> {
     let missing: Vec<_> = needs.iter().copied().flatten().filter(|need| find(need.0).is_none()).collect();

@@ -25,7 +25,7 @@ enum Task {
         #[arg(long)]
         all: bool,
     },
-    /// Measure `up` against kubeadm, the time to report a bad flag, and the idle agent's memory
+    /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),
     /// The part of `bench` that needs root
     #[command(hide = true)]

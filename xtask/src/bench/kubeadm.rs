@@ -10,11 +10,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use evenkeel_lab::Host;
 use serde_json::Value;
 
-use super::{PATIENCE, image, start_clock};
+use super::{PATIENCE, eventually, image, start_clock};
 use crate::{
     shell::{Run, find},
     supplies,
@@ -22,6 +22,7 @@ use crate::{
 
 /// Where a host sees what [`stock`] made.
 pub const KIT: &str = "/kit";
+const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
 const CLUSTER_DNS: &str = "10.96.0.10:53";
 const API_SERVICE: [u8; 4] = [10, 96, 0, 1];
 const QUERY_INTERVAL: Duration = Duration::from_millis(50);
@@ -77,8 +78,37 @@ fn unpack(bundle: &Path, kit: &Path) -> Result<Value> {
     Ok(assets)
 }
 
+fn prepare(host: &Host) -> Result<()> {
+    host.sh(include_str!("prepare-kubeadm.sh"))?.success().map(drop)
+}
+
+/// The time that `kubeadm join --control-plane` takes. It does not wait for a Ready node, and runs no pod.
+pub fn time_controller_join(founder: &Host, joiner: &Host) -> Result<Duration> {
+    prepare(founder)?;
+    prepare(joiner)?;
+    founder.run(["kubeadm", "init", "--config", &format!("{KIT}/kubeadm.yaml")])?.success()?;
+    let uploaded =
+        founder.sh(&format!("kubeadm init phase upload-certs --upload-certs --config {KIT}/kubeadm.yaml"))?;
+    let uploaded = uploaded.success()?;
+    let key = uploaded.lines().last().context("kubeadm printed no certificate key")?;
+    let join =
+        founder.run(["kubeadm", "token", "create", "--print-join-command", "--certificate-key", key])?.success()?;
+    let token = join.split_whitespace().skip_while(|word| *word != "--token").nth(1);
+    let (id, _) = token.and_then(|token| token.split_once('.')).context("kubeadm printed no token")?;
+    // A join that comes before its token's signature backs off for seconds.
+    eventually("kubeadm's cluster to settle", || {
+        let info = founder.sh(&format!("{KUBECTL} get configmap cluster-info -n kube-public -o json"))?.success()?;
+        ensure!(info.contains(&format!("jws-kubeconfig-{id}")), "the token is not signed");
+        ensure!(founder.on_network(dns_answers)?, "cluster DNS does not answer");
+        Ok(())
+    })?;
+    let start = start_clock();
+    joiner.sh(&format!("{} --ignore-preflight-errors=all", join.trim()))?.success()?;
+    Ok(start.elapsed())
+}
+
 pub fn time_until_dns_answers(host: &Host) -> Result<Duration> {
-    host.sh(include_str!("prepare-kubeadm.sh"))?.success()?;
+    prepare(host)?;
     let start = start_clock();
     let mut init = Some(host.spawn(["kubeadm", "init", "--config", &format!("{KIT}/kubeadm.yaml")])?);
     while !host.on_network(dns_answers)? {
@@ -86,7 +116,7 @@ pub fn time_until_dns_answers(host: &Host) -> Result<Duration> {
             ended.wait()?.success()?;
         }
         if start.elapsed() > PATIENCE {
-            let pods = host.sh("kubectl --kubeconfig /etc/kubernetes/admin.conf get pods --all-namespaces")?;
+            let pods = host.sh(&format!("{KUBECTL} get pods --all-namespaces"))?;
             bail!("kubeadm's cluster DNS never answered\n{pods}");
         }
         thread::sleep(QUERY_INTERVAL);

@@ -9,6 +9,7 @@ nodeRegistration:
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: v$KUBERNETES
+controlPlaneEndpoint: 10.77.0.1:6443
 networking: {podSubnet: 10.244.0.0/16}
 etcd: {local: {imageTag: $ETCD-0}}
 ---

@@ -1,29 +1,49 @@
-//! `cargo xtask bench`: the three speed goals, each measured in fresh lab hosts.
+//! `cargo xtask bench`: the speed goals, each measured in fresh lab hosts.
 
-mod evenkeel;
+mod cluster;
+mod failover;
 mod image;
+mod join;
 mod kubeadm;
 mod report;
+mod throughput;
+mod up;
 
 use std::{
     env, fs,
     path::PathBuf,
+    thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use evenkeel_lab::{Host, Init, Lab, Share, Spec};
+use clap::ValueEnum;
+use evenkeel_lab::{Init, Lab, Share, Spec};
 
 use crate::{cargo::Built, machine, shell::as_root, supplies};
 
 const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
 const PATIENCE: Duration = Duration::from_secs(120);
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// `up` against kubeadm, the report of a bad flag, and the idle agent's memory
+    Up,
+    /// A controller's join against kubeadm's
+    Join,
+    /// The time until the API works again after a controller loses power
+    Failover,
+    /// Pod-to-pod TCP against a hand-made VXLAN link
+    Throughput,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// How often each of evenkeel and kubeadm brings up a cluster
-    #[arg(long, value_name = "COUNT", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
-    runs: u16,
+    /// What to measure [default: all]
+    benchmarks: Vec<Benchmark>,
+    /// How often each measurement is taken [default: 5 for up, 3 for join, 2 for failover, 9 for throughput]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    runs: Option<u16>,
     /// Measure this evenkeel, and build none
     #[arg(long, value_name = "FILE")]
     program: Option<PathBuf>,
@@ -45,7 +65,9 @@ impl Args {
             fs::create_dir(&kit)?;
             kubeadm::stock(&kit, &bundle, &busybox)?;
             let mut measure = as_root(env::current_exe()?);
-            measure.arg("measure").arg(self.runs.to_string()).args([&program, &bundle, &kit]);
+            measure.arg("measure").args([&program, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
+            let chosen = self.benchmarks.iter().filter_map(Benchmark::to_possible_value);
+            measure.args(chosen.map(|value| value.get_name().to_owned()));
             ensure!(measure.status().context("cannot run sudo")?.success(), "the benchmark did not pass");
             Ok(())
         };
@@ -57,39 +79,49 @@ impl Args {
 
 #[derive(clap::Args)]
 pub struct Setup {
-    runs: u16,
     program: PathBuf,
     bundle: PathBuf,
     kit: PathBuf,
+    benchmarks: Vec<Benchmark>,
+    #[arg(long)]
+    runs: Option<u16>,
 }
 
 impl Setup {
     pub fn measure(&self) -> Result<()> {
-        let mut figures = report::Figures::default();
-        // In turns, so that whatever else the machine does weighs on both.
-        for run in 1..=self.runs {
-            let timed = |name: &str, time: fn(&Host) -> Result<Duration>| -> Result<_> {
-                let lab = self.fresh_lab()?;
-                let taken = time(&lab.host(1)?)?;
-                eprintln!("run {run}: {name} {:.1} s", taken.as_secs_f64());
-                Ok((taken, lab))
-            };
-            figures.kubeadm.push(timed("kubeadm", kubeadm::time_until_dns_answers)?.0);
-            let (taken, lab) = timed("evenkeel", evenkeel::time_up)?;
-            figures.evenkeel.push(taken);
-            if run == self.runs {
-                figures.idle_pss_kib = evenkeel::idle_pss_kib(&lab.host(1)?)?;
-            }
+        let mut all_met = true;
+        for benchmark in if self.benchmarks.is_empty() { Benchmark::value_variants() } else { &self.benchmarks } {
+            let rows = match benchmark {
+                Benchmark::Up => up::measure(self),
+                Benchmark::Join => join::measure(self),
+                Benchmark::Failover => failover::measure(self),
+                Benchmark::Throughput => throughput::measure(self),
+            }?;
+            rows.iter().for_each(|row| println!("{row}"));
+            all_met &= rows.iter().all(|row| row.is_met);
         }
-        figures.bad_flags = evenkeel::time_bad_flags(&self.fresh_lab()?.host(1)?)?;
-        print!("{}", figures.table());
-        ensure!(figures.meet_all_goals(), "a goal was missed");
+        ensure!(all_met, "a goal was missed");
         Ok(())
     }
 
-    fn fresh_lab(&self) -> Result<Lab> {
+    fn runs_or(&self, default: u16) -> u16 {
+        self.runs.unwrap_or(default)
+    }
+
+    fn fresh_lab(&self, hosts: u8) -> Result<Lab> {
         let shares = vec![Share::read_only(&self.bundle, BUNDLE_IN_HOST), Share::read_only(&self.kit, kubeadm::KIT)];
-        Lab::temporary(&self.program, &Spec { init: Init::Systemd, shares, ..Spec::default() })
+        Lab::temporary(&self.program, &Spec { hosts, init: Init::Systemd, shares, ..Spec::default() })
+    }
+}
+
+/// Tries until it succeeds. This is for preparations, never for what is on the clock.
+fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(100)),
+            result => return result.with_context(|| format!("gave up waiting for {what}")),
+        }
     }
 }
 

@@ -4,11 +4,12 @@ cp /kit/bin/* /usr/local/bin/
 cp /kit/cni/* /opt/cni/bin/
 echo 1 >/proc/sys/net/ipv4/ip_forward
 
-cat >/etc/cni/net.d/10-bridge.conflist <<'END'
+subnet=10.244.$(($(uname -n | tr -d n) - 1)).0/24
+cat >/etc/cni/net.d/10-bridge.conflist <<END
 {
   "cniVersion": "1.0.0",
   "name": "bridge",
-  "plugins": [{"type": "bridge", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}]
+  "plugins": [{"type": "bridge", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "$subnet"}}]
 }
 END
 cat >/etc/containerd/config.toml <<END

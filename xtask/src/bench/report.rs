@@ -1,103 +1,84 @@
 //! The benchmark's figures, against their goals.
 
-use std::time::Duration;
+use std::fmt;
 
-const RATIO_GOAL: f64 = 0.6;
-const BAD_FLAG_GOAL: Duration = Duration::from_secs(2);
-const PSS_GOAL_KIB: u64 = 25 * 1024;
-
-#[derive(Default)]
-pub struct Figures {
-    pub evenkeel: Vec<Duration>,
-    pub kubeadm: Vec<Duration>,
-    pub bad_flags: Vec<(&'static str, Duration)>,
-    pub idle_pss_kib: u64,
+#[derive(Clone, Copy)]
+pub enum Limit {
+    AtMost(f64),
+    AtLeast(f64),
+    Under(f64),
 }
 
-struct Goal {
+pub struct Row {
     name: String,
     measured: String,
-    limit: String,
-    is_met: bool,
+    remark: String,
+    /// True also for a row that has no goal.
+    pub is_met: bool,
 }
 
-impl Figures {
-    pub fn meet_all_goals(&self) -> bool {
-        self.goals().iter().all(|goal| goal.is_met)
+impl Row {
+    pub fn median(name: &str, values: &[f64], unit: &str) -> Self {
+        Self::summary(name, median(values), "median", values, unit)
     }
 
-    pub fn table(&self) -> String {
-        let times = |name: &str, times: &[Duration]| {
-            let all: Vec<_> = times.iter().map(|time| format!("{:.1}", time.as_secs_f64())).collect();
-            format!("{name:52}{:>10}   median of {}\n", format!("{:.1} s", median(times)), all.join(", "))
-        };
-        let goal = |Goal { name, measured, limit, is_met }: &Goal| {
-            format!("{name:52}{measured:>10}   goal: {limit}, {}\n", if *is_met { "met" } else { "MISSED" })
-        };
-        times("evenkeel up", &self.evenkeel)
-            + &times("kubeadm init, until cluster DNS answers", &self.kubeadm)
-            + &self.goals().iter().map(goal).collect::<String>()
+    pub fn worst(name: &str, values: &[f64], unit: &str) -> Self {
+        Self::summary(name, highest(values), "worst", values, unit)
     }
 
-    fn goals(&self) -> [Goal; 3] {
-        let ratio = median(&self.evenkeel) / median(&self.kubeadm);
-        let (component, delay) = self.bad_flags.iter().copied().max_by_key(|(_, delay)| *delay).unwrap_or_default();
-        [
-            Goal {
-                name: "ratio of the medians".into(),
-                measured: format!("{ratio:.2}"),
-                limit: format!("at most {RATIO_GOAL}"),
-                is_met: ratio <= RATIO_GOAL,
-            },
-            Goal {
-                name: format!("slowest report of a bad flag ({component})"),
-                measured: format!("{:.2} s", delay.as_secs_f64()),
-                limit: format!("at most {} s", BAD_FLAG_GOAL.as_secs()),
-                is_met: delay <= BAD_FLAG_GOAL,
-            },
-            Goal {
-                name: "idle agent's PSS".into(),
-                measured: format!("{:.1} MiB", self.idle_pss_kib as f64 / 1024.0),
-                limit: format!("under {} MiB", PSS_GOAL_KIB / 1024),
-                is_met: self.idle_pss_kib < PSS_GOAL_KIB,
-            },
-        ]
+    fn summary(name: &str, value: f64, kind: &str, values: &[f64], unit: &str) -> Self {
+        let all: Vec<_> = values.iter().map(|value| format!("{value:.1}")).collect();
+        let remark = format!("{kind} of {}", all.join(", "));
+        Self { name: name.into(), measured: format!("{value:.1}{unit}"), remark, is_met: true }
+    }
+
+    pub fn goal(name: &str, value: f64, unit: &str, limit: Limit) -> Self {
+        let (words, bound, is_met) = match limit {
+            Limit::AtMost(bound) => ("at most", bound, value <= bound),
+            Limit::AtLeast(bound) => ("at least", bound, value >= bound),
+            Limit::Under(bound) => ("under", bound, value < bound),
+        };
+        let remark = format!("goal: {words} {bound}{unit}, {}", if is_met { "met" } else { "MISSED" });
+        Self { name: name.into(), measured: format!("{value:.2}{unit}"), remark, is_met }
     }
 }
 
-fn median(times: &[Duration]) -> f64 {
-    let mut sorted = times.to_vec();
-    sorted.sort();
-    let at = |index: usize| sorted.get(index).map_or(f64::NAN, Duration::as_secs_f64);
+impl fmt::Display for Row {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:56}{:>12}   {}", self.name, self.measured, self.remark)
+    }
+}
+
+pub fn median(values: &[f64]) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let at = |index: usize| sorted.get(index).copied().unwrap_or(f64::NAN);
     at(sorted.len().saturating_sub(1) / 2).midpoint(at(sorted.len() / 2))
+}
+
+pub fn highest(values: &[f64]) -> f64 {
+    values.iter().copied().fold(f64::NAN, f64::max)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
-    fn seconds(all: &[u64]) -> Vec<Duration> {
-        all.iter().copied().map(Duration::from_secs).collect()
-    }
+    use super::{Limit::*, *};
 
     #[test]
     fn the_median_of_an_even_count_lies_between_the_middle_two() {
-        assert_eq!(median(&seconds(&[9, 1, 2])), 2.0);
-        assert_eq!(median(&seconds(&[9, 1, 2, 3])), 2.5);
+        assert_eq!(median(&[9.0, 1.0, 2.0]), 2.0);
+        assert_eq!(median(&[9.0, 1.0, 2.0, 3.0]), 2.5);
     }
 
     #[test]
-    fn each_goal_can_be_missed_alone() {
-        let figures = |up, delay, idle_pss_kib| Figures {
-            evenkeel: seconds(&[up]),
-            kubeadm: seconds(&[20]),
-            bad_flags: vec![("etcd", Duration::ZERO), ("kubelet", Duration::from_secs(delay))],
-            idle_pss_kib,
-        };
-        assert!(figures(12, 2, 25_599).meet_all_goals());
-        for missed in [figures(13, 2, 25_599), figures(12, 3, 25_599), figures(12, 2, 25_600)] {
-            assert!(!missed.meet_all_goals());
-            assert_eq!(missed.table().matches("MISSED").count(), 1);
-        }
+    fn a_goal_is_judged_before_rounding_and_is_missed_without_a_measurement() {
+        let verdicts = |value| [AtMost(1.0), AtLeast(1.0), Under(1.0)].map(|it| Row::goal("", value, "", it).is_met);
+        assert_eq!(verdicts(0.999), [true, false, true]);
+        assert_eq!(verdicts(1.0), [true, true, false]);
+        assert_eq!(verdicts(1.001), [false, true, false]);
+        assert_eq!([verdicts(median(&[])), verdicts(highest(&[]))], [[false; 3]; 2]);
+        assert!(
+            Row::goal("outage", 3.5, " s", AtMost(3.0)).to_string().ends_with("3.50 s   goal: at most 3 s, MISSED")
+        );
     }
 }

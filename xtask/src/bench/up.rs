@@ -1,4 +1,4 @@
-//! What is measured of evenkeel. All of it is observed from outside.
+//! One node: `up` against kubeadm, the report of a bad flag, and the idle agent. All is observed from outside.
 
 use std::{
     fs,
@@ -9,20 +9,46 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use evenkeel_lab::Host;
-use serde_json::Value;
 
-use super::{BUNDLE_IN_HOST, start_clock};
+use super::{
+    Setup,
+    cluster::{UP, fetch_assets, json},
+    kubeadm,
+    report::{Limit, Row, median},
+    start_clock,
+};
 
 const COMPONENTS: [&str; 7] =
     ["etcd", "containerd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
 const IDLE_SECONDS: u32 = 60;
-const UP: [&str; 4] = ["evenkeel", "up", "--bundle", BUNDLE_IN_HOST];
 
-fn fetch_assets(host: &Host) -> Result<()> {
-    host.run(["evenkeel", "assets", "fetch", "--bundle", BUNDLE_IN_HOST])?.success().map(drop)
+pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
+    let (runs, mut ours, mut theirs, mut pss_kib) = (setup.runs_or(5), Vec::new(), Vec::new(), 0);
+    // In turns, so that whatever else the machine does weighs on both.
+    for run in 1..=runs {
+        let peer = kubeadm::time_until_dns_answers(&setup.fresh_lab(1)?.host(1)?)?.as_secs_f64();
+        let lab = setup.fresh_lab(1)?;
+        let own = time_up(&lab.host(1)?)?.as_secs_f64();
+        eprintln!("up, run {run}: evenkeel {own:.1} s, kubeadm {peer:.1} s");
+        ours.push(own);
+        theirs.push(peer);
+        if run == runs {
+            pss_kib = idle_pss_kib(&lab.host(1)?)?;
+        }
+    }
+    let delays = time_bad_flags(&setup.fresh_lab(1)?.host(1)?)?;
+    let (component, delay) = delays.into_iter().max_by_key(|(_, delay)| *delay).unwrap_or_default();
+    let slowest = format!("slowest report of a bad flag ({component})");
+    Ok(vec![
+        Row::median("evenkeel up", &ours, " s"),
+        Row::median("kubeadm init, until cluster DNS answers", &theirs, " s"),
+        Row::goal("up against kubeadm", median(&ours) / median(&theirs), "", Limit::AtMost(0.6)),
+        Row::goal(&slowest, delay.as_secs_f64(), " s", Limit::AtMost(2.0)),
+        Row::goal("idle agent's PSS", pss_kib as f64 / 1024.0, " MiB", Limit::Under(25.0)),
+    ])
 }
 
-pub fn time_up(host: &Host) -> Result<Duration> {
+fn time_up(host: &Host) -> Result<Duration> {
     fetch_assets(host)?;
     let start = start_clock();
     host.run(UP)?.success()?;
@@ -30,8 +56,8 @@ pub fn time_up(host: &Host) -> Result<Duration> {
 }
 
 /// The highest reading in the minute after `up`.
-pub fn idle_pss_kib(host: &Host) -> Result<u64> {
-    let status: Value = serde_json::from_str(&host.run(["evenkeel", "status", "-o", "json"])?.success()?)?;
+fn idle_pss_kib(host: &Host) -> Result<u64> {
+    let status = json(host, "evenkeel status -o json")?;
     let pid = status["agent"]["pid"].as_u64().context("`status` names no agent")?;
     let read = |highest: u64, _| {
         thread::sleep(Duration::from_secs(1));
@@ -43,7 +69,7 @@ pub fn idle_pss_kib(host: &Host) -> Result<u64> {
 }
 
 /// For each component in turn, the time from its exit on a flag that it does not know to the exit of `up`.
-pub fn time_bad_flags(host: &Host) -> Result<Vec<(&'static str, Duration)>> {
+fn time_bad_flags(host: &Host) -> Result<Vec<(&'static str, Duration)>> {
     fetch_assets(host)?;
     COMPONENTS.into_iter().map(|component| Ok((component, time_bad_flag(host, component)?))).collect()
 }

@@ -1,0 +1,29 @@
+//! The commands that make an evenkeel cluster of lab hosts.
+
+use anyhow::Result;
+use evenkeel_lab::Host;
+use serde_json::Value;
+
+use super::BUNDLE_IN_HOST;
+
+pub const UP: [&str; 4] = ["evenkeel", "up", "--bundle", BUNDLE_IN_HOST];
+
+pub fn fetch_assets(host: &Host) -> Result<()> {
+    host.run(["evenkeel", "assets", "fetch", "--bundle", BUNDLE_IN_HOST])?.success().map(drop)
+}
+
+pub fn token(controller: &Host, role: &str) -> Result<String> {
+    Ok(controller.run(["evenkeel", "token", "create", "--role", role])?.success()?.trim().into())
+}
+
+pub fn form(founder: &Host, controllers: &[Host], worker: &Host) -> Result<()> {
+    founder.run(UP)?.success()?;
+    let joiners = controllers.iter().map(|host| (host, "controller")).chain([(worker, "worker")]);
+    let joins = joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(founder, role)?]));
+    joins.collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|join| join.wait()?.success().map(drop))
+}
+
+/// What a script prints, which must be JSON.
+pub fn json(host: &Host, script: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&host.sh(script)?.success()?)?)
+}

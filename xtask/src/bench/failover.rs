@@ -1,0 +1,146 @@
+//! How long writes through a worker's balancer fail after a controller loses power.
+
+use std::{
+    io::{self, Write},
+    net::{SocketAddr, TcpStream},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use evenkeel_lab::{Host, Running};
+
+use super::{
+    Setup, cluster, eventually,
+    kubeadm::KIT,
+    report::{Limit, Row, highest},
+    start_clock,
+};
+
+const BALANCER: &str = "https://127.0.0.1:6444";
+const KUBECONFIG: &str = "/root/balancer.kubeconfig";
+const INTERVAL: Duration = Duration::from_millis(100);
+/// Ten seconds of them: long enough to show a relapse.
+const REQUESTS: u32 = 100;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
+const CREATE: &str = "POST /api/v1/namespaces/default/configmaps";
+const CONFIG_MAP: &str = r#"{"metadata": {"generateName": "failover-"}}"#;
+
+pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
+    let lab = setup.fresh_lab(4)?;
+    let (controllers, worker) = ([lab.host(1)?, lab.host(2)?, lab.host(3)?], lab.host(4)?);
+    cluster::form(&controllers[0], &controllers[1..], &worker)?;
+    worker.write(KUBECONFIG, controllers[0].run(["evenkeel", "kubeconfig", "--server", BALANCER])?.success()?)?;
+    let (mut leaders, mut followers) = (Vec::new(), Vec::new());
+    for run in 1..=setup.runs_or(2) {
+        for (is_leader, worst) in [(true, &mut leaders), (false, &mut followers)] {
+            for host in &controllers {
+                host.power_on()?;
+                eventually("a healthy cluster", || host.run(["evenkeel", "status"])?.success())?;
+            }
+            let clients = Client::one_for_each(&controllers, &worker)?;
+            let victim = choose(&controllers, is_leader)?;
+            let outages = cut_power(victim, &worker, &clients)?;
+            let role = if is_leader { "the leader" } else { "a follower" };
+            eprintln!("failover, run {run}: {}, {role}: {outages:.2?} s for the clients of n1 to n3", victim.name());
+            worst.push(highest(&outages));
+        }
+    }
+    let worst = highest(&leaders).max(highest(&followers));
+    Ok(vec![
+        Row::worst("API outage when etcd's leader loses power", &leaders, " s"),
+        Row::worst("API outage when a follower loses power", &followers, " s"),
+        Row::goal("longest API outage", worst, " s", Limit::AtMost(3.0)),
+    ])
+}
+
+fn choose(controllers: &[Host], is_leader: bool) -> Result<&Host> {
+    let members = cluster::json(&controllers[0], "evenkeel etcd members -o json")?;
+    let fits = |host: &&Host| {
+        let mut members = members.as_array().into_iter().flatten();
+        members.any(|member| member["name"] == host.name() && member["leader"] == is_leader)
+    };
+    controllers.iter().find(fits).with_context(|| format!("no member fits: {members}"))
+}
+
+/// Each client's outage, in seconds.
+fn cut_power(victim: &Host, worker: &Host, clients: &[Client]) -> Result<Vec<f64>> {
+    let start = start_clock();
+    victim.power_off()?;
+    // Threads inherit the worker's network.
+    worker.on_network(|| {
+        thread::scope(|scope| {
+            let mut sent: Vec<_> = clients.iter().map(|_| Vec::new()).collect();
+            for _ in 0..REQUESTS {
+                for (client, sent) in clients.iter().zip(&mut sent) {
+                    sent.push(scope.spawn(move || client.ask(CREATE, CONFIG_MAP).ok().map(|_| start.elapsed())));
+                }
+                thread::sleep(INTERVAL);
+            }
+            let answers = |sent: Vec<thread::ScopedJoinHandle<_>>| -> Vec<_> {
+                sent.into_iter().map(|request| request.join().ok().flatten()).collect()
+            };
+            sent.into_iter().map(|sent| outage(&answers(sent))).collect()
+        })
+    })
+}
+
+/// Takes the moment at which each request succeeded, in the order of their sending. Only a success counts that no
+/// failure follows.
+fn outage(successes: &[Option<Duration>]) -> f64 {
+    let lasting = successes.iter().rev().map_while(|success| *success);
+    lasting.min().map_or(f64::INFINITY, |first| first.as_secs_f64())
+}
+
+/// `kubectl proxy`, which sends every request over one HTTP/2 connection, as Kubernetes' own components do.
+struct Client {
+    address: SocketAddr,
+    _process: Running,
+}
+
+impl Client {
+    /// The balancer chooses the server, so clients are started until one has landed on each.
+    fn one_for_each(controllers: &[Host], worker: &Host) -> Result<Vec<Self>> {
+        let landed_on = |controller: &Host| {
+            let client = Self::start(worker)?;
+            let server = worker.on_network(|| client.ask("GET /api", ""))??;
+            ensure!(server.contains(&format!("\"{}:", controller.address())), "it landed elsewhere: {server}");
+            worker.on_network(|| client.ask(CREATE, CONFIG_MAP))??;
+            Ok(client)
+        };
+        controllers.iter().map(|host| eventually(&format!("a client of {}", host.name()), || landed_on(host))).collect()
+    }
+
+    fn start(worker: &Host) -> Result<Self> {
+        let process = worker.spawn([&format!("{KIT}/bin/kubectl"), "--kubeconfig", KUBECONFIG, "proxy", "--port=0"])?;
+        let address = eventually("kubectl proxy", || {
+            let printed = process.stdout();
+            let address = printed.strip_suffix('\n').and_then(|line| line.rsplit(' ').next()?.parse().ok());
+            address.with_context(|| process.stderr())
+        })?;
+        Ok(Self { address, _process: process })
+    }
+
+    fn ask(&self, request: &str, body: &str) -> Result<String> {
+        let mut stream = TcpStream::connect(self.address)?;
+        stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+        let headers = format!("host: localhost\r\ncontent-type: application/json\r\ncontent-length: {}", body.len());
+        stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
+        let answer = io::read_to_string(stream)?;
+        ensure!(answer.starts_with("HTTP/1.0 20"), "the answer is: {answer}");
+        Ok(answer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_lasts_until_requests_work_for_good() {
+        let at = |seconds| Some(Duration::from_secs(seconds));
+        assert_eq!(outage(&[None, at(3), at(2), at(4)]), 2.0);
+        assert_eq!(outage(&[None, at(1), None, at(5)]), 5.0);
+        assert_eq!(outage(&[at(1), None]), f64::INFINITY);
+    }
+}

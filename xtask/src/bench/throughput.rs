@@ -1,0 +1,90 @@
+//! One TCP stream between pods on two nodes, against the same over a VXLAN link that is made by hand.
+
+use anyhow::{Context, Result};
+use evenkeel_lab::Host;
+use serde_json::json;
+
+use super::{
+    Setup, cluster, eventually,
+    report::{Limit, Row, median},
+};
+
+const SECONDS: u32 = 2;
+
+pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
+    let lab = setup.fresh_lab(4)?;
+    let (controller, worker) = (lab.host(1)?, lab.host(2)?);
+    cluster::form(&controller, &[], &worker)?;
+    let pods = [End::pod(&controller, &worker)?, End::pod(&controller, &controller)?];
+    let mtu = pods[0].mtu()?;
+    let by_hand = [End::by_hand(&lab.host(3)?, &lab.host(4)?, mtu)?, End::by_hand(&lab.host(4)?, &lab.host(3)?, mtu)?];
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for run in 1..=setup.runs_or(9) {
+        let (peer, own) = (gigabits(&by_hand)?, gigabits(&pods)?);
+        eprintln!("throughput, run {run}: evenkeel {own:.2} Gbit/s, by hand {peer:.2} Gbit/s");
+        ours.push(own);
+        theirs.push(peer);
+    }
+    Ok(vec![
+        Row::median("pod to pod, over the overlay", &ours, " Gbit/s"),
+        Row::median("over a hand-made VXLAN link", &theirs, " Gbit/s"),
+        Row::goal("throughput against the hand-made link", median(&ours) / median(&theirs), "", Limit::AtLeast(0.95)),
+    ])
+}
+
+fn gigabits([sender, receiver]: &[End; 2]) -> Result<f64> {
+    let server = receiver.host.spawn(["sh", "-c", &receiver.inside("iperf3 --server --one-off --forceflush")])?;
+    eventually("iperf3", || server.stdout().contains("listening").then_some(()).with_context(|| server.stderr()))?;
+    let client = format!("iperf3 --client {} --time {SECONDS} --connect-timeout 5000 --json", receiver.address);
+    let report = cluster::json(&sender.host, &sender.inside(&client))?;
+    let bits = report["end"]["sum_received"]["bits_per_second"].as_f64();
+    let bits = bits.with_context(|| format!("iperf3 measured nothing: {}", report["error"]))?;
+    server.wait()?;
+    Ok(bits / 1e9)
+}
+
+/// A named network namespace in a host.
+struct End {
+    host: Host,
+    namespace: String,
+    address: String,
+}
+
+impl End {
+    fn pod(controller: &Host, node: &Host) -> Result<Self> {
+        let status = cluster::json(node, "evenkeel status --local -o json")?;
+        let image = status["images"]["helper"].as_str().context("`status` names no helper image")?;
+        let (name, placed) = (node.name(), json!({"spec": {"nodeName": node.name()}}));
+        let pod = cluster::json(
+            controller,
+            &format!(
+                "evenkeel kubectl wait --for=create serviceaccount/default --timeout=2m >&2
+                 evenkeel kubectl run {name} --image {image} --overrides '{placed}' -- serve >&2
+                 evenkeel kubectl wait --for=condition=Ready pod/{name} --timeout=2m -o json"
+            ),
+        )?;
+        let address = pod["status"]["podIP"].as_str().context("the pod has no address")?;
+        let has_address = |namespace: &&str| {
+            node.run(["ip", "-netns", namespace, "address", "show", "to", address])
+                .is_ok_and(|shown| !shown.stdout.is_empty())
+        };
+        let namespaces = node.run(["ls", "/run/netns"])?.success()?;
+        let namespace = namespaces.lines().find(has_address).context("no namespace has the pod's address")?;
+        Ok(Self { host: node.clone(), namespace: namespace.into(), address: address.into() })
+    }
+
+    fn by_hand(host: &Host, peer: &Host, mtu: u64) -> Result<Self> {
+        let [own, peer] = [host, peer].map(|host| host.address().octets()[3]);
+        host.sh(&format!("set -- {own} {peer} {mtu}\n{}", include_str!("hand-made-vxlan.sh")))?.success()?;
+        Ok(Self { host: host.clone(), namespace: "pod".into(), address: format!("10.200.{own}.2") })
+    }
+
+    fn mtu(&self) -> Result<u64> {
+        let links = cluster::json(&self.host, &self.inside("ip -json link show eth0"))?;
+        links[0]["mtu"].as_u64().context("the pod's link has no MTU")
+    }
+
+    fn inside(&self, command: &str) -> String {
+        format!("exec nsenter --net=/run/netns/{} {command}", self.namespace)
+    }
+}
