@@ -22,6 +22,7 @@ pub use origin::*;
 pub use scalars::*;
 pub use schema::schema;
 pub use show::TEMPLATE;
+pub use validate::names::{is_host_name, is_label_key, is_label_value};
 
 use serde::{Deserialize, Serialize};
 

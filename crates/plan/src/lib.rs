@@ -1,5 +1,6 @@
 //! Rendering and every decision. No I/O: what is known comes in as arguments, and what to do comes out as values.
 
+pub mod admission;
 pub mod assets;
 pub mod balancer;
 pub mod balancing;
@@ -14,6 +15,7 @@ pub mod node_api;
 pub mod node_object;
 pub mod node_state;
 pub mod objects;
+pub mod overview;
 pub mod platform;
 pub mod preflight;
 pub mod ranges;

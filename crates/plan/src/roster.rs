@@ -179,6 +179,29 @@ pub struct Controller {
     pub endpoints: Endpoints,
 }
 
+impl From<&Member> for Controller {
+    fn from(member: &Member) -> Self {
+        Self {
+            id: member.id.clone(),
+            name: member.identity.name.clone(),
+            key: member.key,
+            phase: member.phase,
+            endpoints: member.profile.endpoints,
+        }
+    }
+}
+
+impl Endpoints {
+    /// Each with its name in a sentence.
+    pub fn all(&self) -> Vec<(&'static str, SocketAddr)> {
+        let mut all = vec![("the node API", self.node_api), ("the kubelet", self.kubelet)];
+        if let Some(ControlPlane { api, etcd, etcd_peer }) = self.control_plane {
+            all.extend([("the API server", api), ("etcd", etcd), ("etcd's peer port", etcd_peer)]);
+        }
+        all
+    }
+}
+
 impl Phase {
     pub fn is_joining(self) -> bool {
         self < Self::Member
@@ -211,17 +234,10 @@ impl Roster {
     }
 
     pub fn share_of(&self, me: &Member) -> Share {
-        let controller = |member: &Member| Controller {
-            id: member.id.clone(),
-            name: member.identity.name.clone(),
-            key: member.key,
-            phase: member.phase,
-            endpoints: member.profile.endpoints,
-        };
         Share {
             revision: self.revision,
             me: me.clone(),
-            controllers: self.controllers().into_iter().map(controller).collect(),
+            controllers: self.controllers().into_iter().map(Into::into).collect(),
             nodes: self.members.len(),
         }
     }

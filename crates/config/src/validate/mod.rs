@@ -1,7 +1,7 @@
 //! The rules that a config of the right shape must also keep.
 
 mod components;
-mod names;
+pub mod names;
 mod network;
 mod nodes;
 mod paths;

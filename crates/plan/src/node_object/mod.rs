@@ -1,17 +1,21 @@
 //! This node's object in the Kubernetes API.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+pub mod marks;
+mod registration;
+
+use std::{collections::BTreeMap, time::Duration};
 
 use evenkeel_config::{Node, Taint};
 use ipnet::Ipv4Net;
+pub use marks::{CONTROL_PLANE_LABEL, Marks};
+pub use registration::{Registration, is_valid, new_node};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 /// A healthy kubelet whose Node is missing for longer has had it deleted.
 pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
+/// Only the kubelet's registration sets it.
+const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 /// Lists what we set, so that a label or taint that leaves the config is removed and those of others stay.
 const APPLIED: &str = "evenkeel/applied";
 
@@ -27,13 +31,6 @@ impl Wanted {
         labels.extend(document.iter().flat_map(|node| node.labels.clone()));
         Self { labels, taints: document.map(|node| node.taints.clone()).unwrap_or_default() }
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Marks {
-    labels: BTreeSet<String>,
-    taints: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +55,7 @@ impl Registered {
     pub fn of(node: &Value, dns_is_available: bool) -> Self {
         Self {
             readiness: readiness(node),
-            pod_subnet: node["spec"]["podCIDR"].as_str().and_then(|subnet| subnet.parse().ok()),
+            pod_subnet: pod_subnet(node),
             dns_is_available,
         }
     }
@@ -70,9 +67,36 @@ pub fn placeholder(name: &str, pod_subnet: Ipv4Net, wanted: &Wanted) -> Value {
     json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": spec})
 }
 
-/// Only the kubelet's registration sets this label.
 pub fn is_registered(node: &Value) -> bool {
-    node["metadata"]["labels"]["kubernetes.io/hostname"].is_string()
+    node["metadata"]["labels"][HOSTNAME_LABEL].is_string()
+}
+
+pub fn pod_subnet(node: &Value) -> Option<Ipv4Net> {
+    node["spec"]["podCIDR"].as_str()?.parse().ok()
+}
+
+pub(crate) fn is_in_domain(name: &str, domain: &str) -> bool {
+    name.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// Whether the NodeRestriction admission plugin lets a kubelet set this label on its own Node.
+fn kubelet_may_set(key: &str) -> bool {
+    const WELL_KNOWN: [&str; 10] = [
+        HOSTNAME_LABEL,
+        "kubernetes.io/arch",
+        "kubernetes.io/os",
+        "topology.kubernetes.io/region",
+        "topology.kubernetes.io/zone",
+        "beta.kubernetes.io/arch",
+        "beta.kubernetes.io/instance-type",
+        "beta.kubernetes.io/os",
+        "failure-domain.beta.kubernetes.io/region",
+        "failure-domain.beta.kubernetes.io/zone",
+    ];
+    let is_in = |domains: [&str; 2]| {
+        key.split_once('/').is_some_and(|(prefix, _)| domains.iter().any(|domain| is_in_domain(prefix, domain)))
+    };
+    !is_in(["kubernetes.io", "k8s.io"]) || is_in(["kubelet.kubernetes.io", "node.kubernetes.io"]) || WELL_KNOWN.contains(&key)
 }
 
 pub fn taint(taint: &Taint) -> Value {

@@ -1,0 +1,170 @@
+//! Who may join, and what a node may say of itself.
+
+mod offer;
+mod progress;
+mod rules;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use evenkeel_config::{Config, Sha256};
+use ipnet::Ipv4Net;
+pub use offer::{assets_for, config_for, offer, program_named, trusted_by};
+pub use progress::sync;
+
+use crate::{
+    diagnose::Diagnosis,
+    node_api::{Application, Code, Refusal},
+    ranges::Ranges,
+    roster::{Maintenance, Member, Phase, Role, Roster},
+};
+
+/// What the cluster is like, apart from its roster.
+pub struct Surroundings<'a> {
+    pub config: &'a Config,
+    pub ranges: Ranges,
+    /// Every Node object by its name, with its pod subnet.
+    pub node_objects: &'a BTreeMap<String, Option<Ipv4Net>>,
+}
+
+/// A node that wants in. Its token gave the role, and it proved the key.
+#[derive(Clone, Copy)]
+pub struct Applicant<'a> {
+    pub application: &'a Application,
+    pub role: Role,
+    pub key: Sha256,
+}
+
+/// The member that has this key, if any. A key that was removed is refused for good.
+pub fn holder_of(roster: &Roster, key: Sha256) -> Result<Option<&Member>, Refusal> {
+    match roster.removed.values().find(|removed| removed.key == key) {
+        Some(removed) => Err(was_removed(&removed.identity.name)),
+        None => Ok(roster.members.values().find(|member| member.key == key)),
+    }
+}
+
+pub fn member_with(roster: &Roster, key: Sha256) -> Result<&Member, Refusal> {
+    let hint = "`evenkeel reset` wipes this host, and it can then join with a new token";
+    holder_of(roster, key)?.ok_or_else(|| Code::Unknown.because("the cluster does not know this node").hint(hint))
+}
+
+fn was_removed(name: &str) -> Refusal {
+    Code::Removed
+        .because(format!("{name} has been removed from the cluster"))
+        .hint("`evenkeel reset` wipes this host, and it can then join as a new node")
+}
+
+/// The member that an earlier try of the same join made, if any.
+pub fn admitted_before<'a>(
+    roster: &'a Roster,
+    application: &Application,
+    key: Sha256,
+) -> Result<Option<&'a Member>, Refusal> {
+    match holder_of(roster, key)? {
+        Some(member) if (&member.id, &member.identity) != (&application.id, &application.identity) => {
+            let message = format!("this node's key already belongs to {}", member.identity.name);
+            Err(Code::Conflict.because(message).hint("never copy a node's state; `evenkeel reset` wipes it"))
+        }
+        member => Ok(member),
+    }
+}
+
+/// All that stands in the applicant's way.
+pub fn obstacles(roster: &Roster, applicant: Applicant, around: &Surroundings) -> Result<Vec<Diagnosis>, Refusal> {
+    let Applicant { application: Application { id, identity, profile, .. }, role, .. } = applicant;
+    if let Some(removed) = roster.removed.get(id) {
+        return Err(was_removed(&removed.identity.name));
+    }
+    let mut found = rules::identity(id, identity, around);
+    found.extend(rules::profile(role, identity, profile, around.config));
+    found.extend(duplicates(roster, applicant.application, around));
+    found.extend(roster.controllers().into_iter().flat_map(|controller| rules::hidden_controller(controller, role)));
+    found.extend(free_subnet(roster, around).err());
+    Ok(found)
+}
+
+/// Enters the applicant in the roster, where it holds its name, its address, a subnet and one use of its token.
+pub fn admit(roster: &mut Roster, applicant: Applicant, around: &Surroundings, now: i64) -> Result<(), Refusal> {
+    refuse(obstacles(roster, applicant, around)?)?;
+    let Applicant { application, role, key } = applicant;
+    let member = Member {
+        id: application.id.clone(),
+        identity: application.identity.clone(),
+        role,
+        key,
+        phase: Phase::Admitted,
+        pod_subnet: free_subnet(roster, around).map_err(|diagnosis| Refusal { code: Code::Conflict, diagnosis })?,
+        profile: application.profile.clone(),
+        admitted_at: now,
+        token: Some(application.ticket.id.clone()),
+        seat: None,
+        maintenance: Maintenance::Off,
+        waiting: None,
+    };
+    roster.members.insert(member.id.clone(), member);
+    Ok(())
+}
+
+/// The first obstacle, with the others as its details.
+fn refuse(obstacles: Vec<Diagnosis>) -> Result<(), Refusal> {
+    let mut obstacles = obstacles.into_iter();
+    let Some(mut diagnosis) = obstacles.next() else { return Ok(()) };
+    diagnosis.details.extend(obstacles.map(|other| format!("also, {}", other.message)));
+    Err(Refusal { code: Code::Conflict, diagnosis })
+}
+
+fn duplicates(roster: &Roster, application: &Application, around: &Surroundings) -> Vec<Diagnosis> {
+    let (name, address) = (&application.identity.name, application.identity.address);
+    let mut found = Vec::new();
+    for member in roster.members.values() {
+        let other = &member.identity.name;
+        let mut taken = |message: String, otherwise: &str| {
+            found.push(Diagnosis::new(message).hint(match member.phase.is_leaving() {
+                true => format!("{other} is leaving; try again once `evenkeel node list` no longer shows it"),
+                false => format!("if that node is gone, run `evenkeel node remove {other}` on a controller; {otherwise}"),
+            }));
+        };
+        if other == name {
+            taken(format!("the cluster already has a node named {name}"), "otherwise set `name` in a Node document");
+        }
+        if member.identity.address == address {
+            let message = format!("the node {other} already has the address {address}");
+            taken(message, "otherwise set `address` in a Node document");
+        }
+        if member.id == application.id {
+            taken(format!("the node {other} already has this node's ID"), "otherwise run `evenkeel reset` here");
+        }
+    }
+    if around.node_objects.contains_key(name) && roster.named(name).is_none() {
+        let hint = format!("if it is a leftover, run `kubectl delete node {name}`; otherwise choose another name");
+        found.push(Diagnosis::new(format!("Kubernetes already has a Node named {name}, which is no member")).hint(hint));
+    }
+    found
+}
+
+fn free_subnet(roster: &Roster, around: &Surroundings) -> Result<Ipv4Net, Diagnosis> {
+    let Ranges { pods, node_prefix, .. } = around.ranges;
+    let of_members = roster.members.values().map(|member| member.pod_subnet);
+    let taken: BTreeSet<_> = of_members.chain(around.node_objects.values().flatten().copied()).collect();
+    let is_free = |subnet: &Ipv4Net| !taken.iter().any(|other| overlap(*other, *subnet));
+    pods.subnets(node_prefix).into_iter().flatten().find(is_free).ok_or_else(|| {
+        Diagnosis::new(format!("no pod subnet is free: every /{node_prefix} of {pods} belongs to a node"))
+            .hint("remove a node; network.podCIDRs and network.nodeCIDRMaskSizes cannot change in a running cluster")
+    })
+}
+
+fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
+    one.contains(&other) || other.contains(&one)
+}
+
+/// Takes the subnet that a Node was given when its kubelet made it before we could. It can never be changed there.
+pub fn adopt_subnet(roster: &mut Roster, member_id: &str, subnet: Ipv4Net, ranges: &Ranges) -> Result<(), Refusal> {
+    let is_taken = roster.members.values().any(|other| other.id != member_id && overlap(other.pod_subnet, subnet));
+    let Some(member) = roster.members.get_mut(member_id) else { return Ok(()) };
+    if is_taken || !ranges.pods.contains(&subnet) || subnet.prefix_len() != ranges.node_prefix {
+        let name = &member.identity.name;
+        let message = format!("the Node {name} has the pod subnet {subnet}, which is not free for it");
+        return Err(Code::Conflict.because(message).hint(format!("`kubectl delete node {name}` has it made again")));
+    }
+    member.pod_subnet = subnet;
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! What each role is given of the cluster.
+
+use std::net::IpAddr;
+
+use evenkeel_config::{Assets, Cluster, Component, Components, Config, Node, Sha256};
+use evenkeel_pki::{Authority, Secrets};
+
+use crate::{
+    assets::AssetSet,
+    node_api::{Code, Enquiry, Offer, Refusal},
+    record::generations::{Head, Spec},
+    roster::{Role, Roster},
+};
+
+/// A worker gets no settings of the control plane and no download URLs: either can hold a secret.
+pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
+    match role {
+        Role::Controller => cluster.clone(),
+        Role::Worker => {
+            Cluster { components: components_for(role, &cluster.components), assets: Assets::default(), ..cluster.clone() }
+        }
+    }
+}
+
+fn components_for(role: Role, components: &Components) -> Components {
+    use Component::*;
+    let mut components = components.clone();
+    if role == Role::Worker {
+        components.retain(|name, _| !matches!(name, Etcd | KubeApiserver | KubeControllerManager | KubeScheduler));
+    }
+    components
+}
+
+pub fn assets_for(role: Role, assets: &AssetSet) -> AssetSet {
+    if role == Role::Worker { assets.for_worker() } else { assets.clone() }
+}
+
+/// The file name of the program with this digest, if the role runs it.
+pub fn program_named(role: Role, assets: &AssetSet, sha256: Sha256) -> Option<String> {
+    let AssetSet { programs, cni_plugins, .. } = assets_for(role, assets);
+    let programs = programs.into_iter().map(|(program, asset)| (program.name().to_owned(), asset));
+    programs.chain(cni_plugins).find(|(_, asset)| asset.sha256 == sha256).map(|(name, _)| name)
+}
+
+pub fn trusted_by(role: Role) -> &'static [Authority] {
+    match role {
+        Role::Controller => &Authority::ALL,
+        Role::Worker => &[Authority::Kubernetes, Authority::KubeletServing, Authority::NodeApi],
+    }
+}
+
+/// The cluster's Node document with this name or one of these addresses.
+pub(super) fn document_of<'a>(config: &'a Config, name: &str, addresses: &[IpAddr]) -> Result<Option<&'a Node>, Refusal> {
+    let is_meant = |node: &&Node| {
+        node.name.as_deref() == Some(name) || node.address.is_some_and(|address| addresses.contains(&address))
+    };
+    let mut meant = config.nodes.iter().filter(is_meant);
+    match (meant.next(), meant.next()) {
+        (Some(_), Some(_)) => Err(Code::Conflict
+            .because("two of the cluster's Node documents describe this host, by its name or its addresses")
+            .hint("give the host a name and addresses that fit only one")),
+        (only, _) => Ok(only),
+    }
+}
+
+/// `caller` is the key that the enquirer proved.
+pub fn offer(
+    roster: &Roster,
+    (role, caller): (Role, Sha256),
+    enquiry: &Enquiry,
+    (head, spec): (&Head, &Spec),
+    secrets: &Secrets,
+    now: i64,
+) -> Result<Offer, Refusal> {
+    // Anyone can claim a name, so a member's document, which can hold secrets, is shown to that member alone.
+    let is_another_members = |node: &Node| {
+        let mut others = roster.members.values().filter(|member| member.key != caller).map(|member| &member.identity);
+        others.any(|other| node.name.as_ref() == Some(&other.name) || node.address == Some(other.address.into()))
+    };
+    let free = spec.config.nodes.iter().filter(|node| !is_another_members(node)).cloned().collect();
+    let free = Config { nodes: free, ..Config::default() };
+    let document = document_of(&free, &enquiry.name, &enquiry.addresses)?;
+    let document = document.map(|node| Node { components: components_for(role, &node.components), ..node.clone() });
+
+    let assets = spec.assets.as_ref().ok_or_else(|| Code::Unavailable.because("the cluster has no programs yet"))?;
+    let trust = trusted_by(role).iter().map(|name| Ok((*name, secrets.trusted(*name)?)));
+    let trust = trust.collect::<Result<_, evenkeel_pki::Error>>();
+    let serving = roster.controllers().into_iter().filter(|member| member.phase.serves());
+    Ok(Offer {
+        cluster_id: head.id.clone(),
+        role,
+        time: now,
+        epoch: head.epoch,
+        generation: head.generation,
+        config: Config { cluster: config_for(role, &spec.config.cluster), nodes: document.into_iter().collect() },
+        assets: assets_for(role, assets),
+        trust: trust.map_err(|error| Code::Unavailable.because(error.to_string()))?,
+        controllers: serving.map(Into::into).collect(),
+    })
+}

@@ -1,0 +1,79 @@
+//! Making a Node ahead of its kubelet, which would leave the choice of its subnet to the controller manager.
+
+use std::collections::BTreeMap;
+
+use evenkeel_config::{Cluster, Component, Node, Overrides, Taint, TaintEffect};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{HOSTNAME_LABEL, marks::Wanted, taint, taint_id};
+use crate::roster::Member;
+
+/// What the operator has told a kubelet to register with. A kubelet that finds its Node there sets none of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Registration {
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    #[serde(rename = "providerID")]
+    pub provider_id: Option<String>,
+}
+
+impl Registration {
+    /// What cannot be read is left out: the kubelet refuses it, and that is the error to show.
+    pub fn of(cluster: &Cluster, document: Option<&Node>) -> Self {
+        let layers = document.map(|node| &node.components).into_iter().chain([&cluster.components]);
+        let layers: Vec<&Overrides> = layers.filter_map(|components| components.get(&Component::Kubelet)).collect();
+        let flag = |name: &str| layers.iter().find_map(|layer| layer.args.get(name)).map_or(&[][..], |arg| &arg.0);
+        let items = |name| flag(name).iter().flat_map(|list| list.split(',')).map(str::trim);
+        let key = |name: &str| layers.iter().find_map(|layer| layer.config.get(name)).cloned().unwrap_or_default();
+
+        let labels = items("--node-labels").filter(|label| !label.is_empty()).map(|label| {
+            let (key, value) = label.split_once('=').unwrap_or((label, ""));
+            (key.trim().to_owned(), value.trim().to_owned())
+        });
+        let mut taints: Vec<Taint> = match flag("--register-with-taints") {
+            [] => serde_json::from_value(key("registerWithTaints")).unwrap_or_default(),
+            _ => items("--register-with-taints").filter_map(parse_taint).collect(),
+        };
+        if flag("--cloud-provider").last().is_some_and(|provider| provider == "external") {
+            let key = "node.cloudprovider.kubernetes.io/uninitialized".into();
+            taints.push(Taint { key, value: Some("true".into()), effect: TaintEffect::NoSchedule });
+        }
+        let provider_id = flag("--provider-id").last().cloned().or(key("providerID").as_str().map(String::from));
+        Self { labels: labels.collect(), taints, provider_id }
+    }
+}
+
+fn parse_taint(text: &str) -> Option<Taint> {
+    let (pair, effect) = text.rsplit_once(':')?;
+    let (key, value) = pair.split_once('=').map_or((pair, None), |(key, value)| (key, Some(value.into())));
+    Some(Taint { key: key.into(), value, effect: serde_json::from_value(effect.into()).ok()? })
+}
+
+/// A new Node for a member. The registration gives it no label that a kubelet could not set itself.
+pub fn new_node(member: &Member, registration: &Registration) -> Value {
+    let wanted = Wanted::of(member);
+    let mut labels = registration.labels.clone();
+    labels.retain(|key, value| {
+        super::kubelet_may_set(key) && evenkeel_config::is_label_key(key) && evenkeel_config::is_label_value(value)
+    });
+    labels.extend(wanted.labels);
+    labels.remove(HOSTNAME_LABEL);
+    let taints = registration.taints.iter().filter(|taint| is_valid(taint)).chain(&wanted.taints).map(taint);
+    let taints: BTreeMap<_, _> = taints.map(|taint| (taint_id(&taint), taint)).collect();
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": member.identity.name, "labels": labels},
+        "spec": {
+            "podCIDR": member.pod_subnet,
+            "taints": taints.into_values().collect::<Vec<_>>(),
+            "providerID": registration.provider_id,
+        },
+    })
+}
+
+pub fn is_valid(taint: &Taint) -> bool {
+    evenkeel_config::is_label_key(&taint.key) && taint.value.as_deref().is_none_or(evenkeel_config::is_label_value)
+}

@@ -1,0 +1,70 @@
+//! The whole cluster's health, from what each node and etcd say.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    node_api::{EtcdMember, NodeInfo, Overview},
+    roster::{Maintenance, Member, Phase, Role, Roster},
+    status::{StageState, Status},
+};
+
+/// What a node answered, or why it did not.
+pub type Answer = Result<Status, String>;
+
+/// `answers` are by node ID.
+pub fn of(roster: &Roster, answers: &BTreeMap<String, Answer>, etcd: &Result<Vec<EtcdMember>, String>) -> Overview {
+    let unasked = Err("it was not asked".into());
+    let node = |member: &Member| node(member, answers.get(&member.id).unwrap_or(&unasked));
+    let mut nodes: Vec<_> = roster.members.values().map(node).collect();
+    nodes.sort_by_key(|node| (node.role != Role::Controller, node.identity.name.clone()));
+
+    let voters: Vec<_> = etcd.iter().flatten().filter(|member| member.voter).collect();
+    let sick: Vec<_> = voters.iter().filter(|voter| !voter.healthy).collect();
+    let mut warnings: Vec<_> = two_voters(voters.len()).into_iter().collect();
+    warnings.extend(etcd.as_ref().err().map(|why| format!("etcd's members are unknown: {why}")));
+    warnings.extend(sick.iter().map(|voter| format!("the etcd voter {} is not healthy", voter.name)));
+    let in_maintenance = nodes.iter().filter(|node| node.maintenance != Maintenance::Off);
+    warnings.extend(in_maintenance.map(|node| format!("{} is in maintenance", node.identity.name)));
+
+    let counts = |node: &&NodeInfo| node.phase == Phase::Member && node.maintenance == Maintenance::Off;
+    let healthy = etcd.is_ok() && sick.is_empty() && nodes.iter().filter(counts).all(|node| node.healthy);
+    Overview { healthy, nodes, warnings }
+}
+
+fn two_voters(voters: usize) -> Option<String> {
+    (voters == 2).then(|| "etcd has two voters: if either dies the quorum is lost; join a third controller".into())
+}
+
+fn node(member: &Member, answer: &Answer) -> NodeInfo {
+    let fault = match answer {
+        Ok(status) => fault(status),
+        Err(why) => Some(format!("its agent does not answer: {why}")),
+    };
+    NodeInfo {
+        identity: member.identity.clone(),
+        role: member.role,
+        phase: member.phase,
+        maintenance: member.maintenance,
+        pod_subnet: member.pod_subnet,
+        healthy: fault.is_none(),
+        kubernetes: answer.as_ref().ok().and_then(|status| status.kubernetes.as_deref().map(printable)),
+        reason: member.waiting.clone().or(fault.as_deref().map(printable)),
+    }
+}
+
+fn fault(status: &Status) -> Option<String> {
+    if status.awaits_cni {
+        return Some("it awaits a CNI".into());
+    }
+    let because = |what: String, reason: &Option<String>| reason.as_ref().map_or(what.clone(), |why| format!("{what}: {why}"));
+    let mut components = status.components.iter().filter(|component| !component.healthy);
+    let mut stages = status.stages.iter().filter(|stage| stage.state != StageState::Done);
+    let stage = stages.next().map(|stage| because(format!("the {} stage is {}", stage.name, stage.state), &stage.reason));
+    let component = components.next().map(|sick| because(format!("{} is {}", sick.name, sick.state), &sick.reason));
+    (!status.healthy).then(|| stage.or(component).or(status.verifying.clone()).unwrap_or("it is not verified".into()))
+}
+
+/// A node's own words end up on an administrator's terminal.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect()
+}
