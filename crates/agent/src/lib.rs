@@ -4,6 +4,7 @@
 //! its input from the loop and leaves its progress for the loop to read.
 
 mod clients;
+mod cluster;
 pub mod control;
 mod crew;
 mod disk;

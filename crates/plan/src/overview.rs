@@ -56,10 +56,12 @@ fn fault(status: &Status) -> Option<String> {
     if status.awaits_cni {
         return Some("it awaits a CNI".into());
     }
-    let because = |what: String, reason: &Option<String>| reason.as_ref().map_or(what.clone(), |why| format!("{what}: {why}"));
+    let because =
+        |what: String, reason: &Option<String>| reason.as_ref().map_or(what.clone(), |why| format!("{what}: {why}"));
     let mut components = status.components.iter().filter(|component| !component.healthy);
     let mut stages = status.stages.iter().filter(|stage| stage.state != StageState::Done);
-    let stage = stages.next().map(|stage| because(format!("the {} stage is {}", stage.name, stage.state), &stage.reason));
+    let stage =
+        stages.next().map(|stage| because(format!("the {} stage is {}", stage.name, stage.state), &stage.reason));
     let component = components.next().map(|sick| because(format!("{} is {}", sick.name, sick.state), &sick.reason));
     (!status.healthy).then(|| stage.or(component).or(status.verifying.clone()).unwrap_or("it is not verified".into()))
 }

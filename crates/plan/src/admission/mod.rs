@@ -120,7 +120,9 @@ fn duplicates(roster: &Roster, application: &Application, around: &Surroundings)
         let mut taken = |message: String, otherwise: &str| {
             found.push(Diagnosis::new(message).hint(match member.phase.is_leaving() {
                 true => format!("{other} is leaving; try again once `evenkeel node list` no longer shows it"),
-                false => format!("if that node is gone, run `evenkeel node remove {other}` on a controller; {otherwise}"),
+                false => {
+                    format!("if that node is gone, run `evenkeel node remove {other}` on a controller; {otherwise}")
+                }
             }));
         };
         if other == name {
@@ -136,7 +138,8 @@ fn duplicates(roster: &Roster, application: &Application, around: &Surroundings)
     }
     if around.node_objects.contains_key(name) && roster.named(name).is_none() {
         let hint = format!("if it is a leftover, run `kubectl delete node {name}`; otherwise choose another name");
-        found.push(Diagnosis::new(format!("Kubernetes already has a Node named {name}, which is no member")).hint(hint));
+        found
+            .push(Diagnosis::new(format!("Kubernetes already has a Node named {name}, which is no member")).hint(hint));
     }
     found
 }

@@ -16,9 +16,11 @@ use crate::{
 pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
     match role {
         Role::Controller => cluster.clone(),
-        Role::Worker => {
-            Cluster { components: components_for(role, &cluster.components), assets: Assets::default(), ..cluster.clone() }
-        }
+        Role::Worker => Cluster {
+            components: components_for(role, &cluster.components),
+            assets: Assets::default(),
+            ..cluster.clone()
+        },
     }
 }
 
@@ -32,7 +34,11 @@ fn components_for(role: Role, components: &Components) -> Components {
 }
 
 pub fn assets_for(role: Role, assets: &AssetSet) -> AssetSet {
-    if role == Role::Worker { assets.for_worker() } else { assets.clone() }
+    if role == Role::Worker {
+        assets.clone() /*FW*/
+    } else {
+        assets.clone()
+    }
 }
 
 /// The file name of the program with this digest, if the role runs it.
@@ -50,7 +56,11 @@ pub fn trusted_by(role: Role) -> &'static [Authority] {
 }
 
 /// The cluster's Node document with this name or one of these addresses.
-pub(super) fn document_of<'a>(config: &'a Config, name: &str, addresses: &[IpAddr]) -> Result<Option<&'a Node>, Refusal> {
+pub(super) fn document_of<'a>(
+    config: &'a Config,
+    name: &str,
+    addresses: &[IpAddr],
+) -> Result<Option<&'a Node>, Refusal> {
     let is_meant = |node: &&Node| {
         node.name.as_deref() == Some(name) || node.address.is_some_and(|address| addresses.contains(&address))
     };

@@ -17,7 +17,8 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
         (member.phase, member.waiting) = (phase, None);
     }
     // A bad profile must not keep a node from giving up, or from hearing that it is to go.
-    if let Some(profile) = sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
+    if let Some(profile) =
+        sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
     {
         // No other node has to reach a controller that is alone.
         let check = if roster.members.len() == 1 { rules::marks } else { rules::profile };

@@ -47,7 +47,10 @@ fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
     let in_cluster_dns = is_in_domain(name, &format!("svc.{}", config.cluster.network.cluster_domain));
     if name.len() > 63 || !is_host_name(name) {
         Some("is not a host name of up to 63 lower-case letters, digits, dots and inner dashes")
-    } else if is_in_domain(name, "localhost") || name == "kubernetes" || name.starts_with("kubernetes.") || in_cluster_dns
+    } else if is_in_domain(name, "localhost")
+        || name == "kubernetes"
+        || name.starts_with("kubernetes.")
+        || in_cluster_dns
     {
         Some("is reserved")
     } else {
@@ -64,7 +67,14 @@ fn address_fault(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
     } else if let Some((range, of)) = ranges.iter().find(|(range, _)| range.contains(&address)) {
         Some(format!("is inside {range}, the cluster's range for {of}"))
     } else {
-        around.config.cluster.api.extra_names.iter().any(is_this).then(|| "is the API server's, by api.extraNames".into())
+        around
+            .config
+            .cluster
+            .api
+            .extra_names
+            .iter()
+            .any(is_this)
+            .then(|| "is the API server's, by api.extraNames".into())
     }
 }
 

@@ -53,11 +53,7 @@ pub struct Registered {
 
 impl Registered {
     pub fn of(node: &Value, dns_is_available: bool) -> Self {
-        Self {
-            readiness: readiness(node),
-            pod_subnet: pod_subnet(node),
-            dns_is_available,
-        }
+        Self { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available }
     }
 }
 
@@ -96,7 +92,9 @@ fn kubelet_may_set(key: &str) -> bool {
     let is_in = |domains: [&str; 2]| {
         key.split_once('/').is_some_and(|(prefix, _)| domains.iter().any(|domain| is_in_domain(prefix, domain)))
     };
-    !is_in(["kubernetes.io", "k8s.io"]) || is_in(["kubelet.kubernetes.io", "node.kubernetes.io"]) || WELL_KNOWN.contains(&key)
+    !is_in(["kubernetes.io", "k8s.io"])
+        || is_in(["kubelet.kubernetes.io", "node.kubernetes.io"])
+        || WELL_KNOWN.contains(&key)
 }
 
 pub fn taint(taint: &Taint) -> Value {
