@@ -3,7 +3,6 @@
 use evenkeel_config::{Component, Provider};
 use evenkeel_plan::{
     assets::Program,
-    network,
     node_object::{self, Readiness, Registered},
     objects::{self, Dns},
     stages::Work,
@@ -18,9 +17,10 @@ use crate::{
         assets::{self, Assets, Fetched, Known},
         housekeeping::Housekeeping,
         images::{Archives, OwnImages, Runtime},
-        network::Network,
+        network::{self, Network},
         node::{self, NodeObject},
         objects::Objects,
+        overlay::{self, Overlay},
         record::Record,
         verify::{self, Subject, Verify},
     },
@@ -33,6 +33,7 @@ pub struct Crew {
     own_images: Worker<OwnImages>,
     archives: Worker<Archives>,
     network: Worker<Network>,
+    overlay: Worker<Overlay>,
     housekeeping: Worker<Housekeeping>,
     record: Worker<Record>,
     objects: Worker<Objects>,
@@ -53,6 +54,7 @@ impl Crew {
             ),
             archives: Worker::spawn(Archives::new(local.clients()), waker),
             network: Worker::spawn(Network::new(local.layout.clone()), waker),
+            overlay: Worker::spawn(Overlay::new(local.clients()), waker),
             housekeeping: Worker::spawn(Housekeeping, waker),
             record: Worker::spawn(Record(local.clients()), waker),
             objects: Worker::spawn(Objects(local.clients()), waker),
@@ -74,12 +76,13 @@ impl Crew {
         self.rounds().iter().all(|rounds| rounds.has_looked_again())
     }
 
-    fn rounds(&self) -> [&dyn crate::worker::Rounds; 8] {
+    fn rounds(&self) -> [&dyn crate::worker::Rounds; 9] {
         [
             &self.assets,
             &self.own_images,
             &self.archives,
             &self.network,
+            &self.overlay,
             &self.housekeeping,
             &self.record,
             &self.objects,
@@ -110,13 +113,6 @@ impl Crew {
         });
         let with_etcd = applied.filter(|_| node.is_founded() && supervisor.is_healthy(Component::Etcd));
         let with_api = applied.filter(|_| supervisor.is_healthy(Component::KubeApiserver));
-        let network = |applied: &Applied| {
-            let provider = applied.generation.config.cluster.network.provider;
-            (
-                network::Wanted { provider, pod_cidr: applied.ranges.pods, node_subnet: node.pod_subnet },
-                applied.assets.clone(),
-            )
-        };
         let objects = with_api.zip(built_in).map(|(applied, images)| {
             objects::all(&Dns {
                 image: &images.coredns.name,
@@ -139,13 +135,14 @@ impl Crew {
             helper: images.helper.name.clone(),
             coredns: images.coredns.name.clone(),
         });
+        self.overlay.direct(applied.and_then(|applied| overlay::Input::of(node, applied)));
         Work {
             provider: node.desired.config.cluster.network.provider,
             assets: fetched.and_then(|_| names.map_or(Progress::Working("building the images".into()), Progress::Done)),
             files: local.progress.clone(),
             own_images: self.own_images.direct(runtime.clone().zip(built_in.cloned())),
             archives: self.archives.direct(runtime),
-            network: self.network.direct(applied.map(network)),
+            network: self.network.direct(applied.map(|applied| network::Input::of(node, applied))),
             housekeeping: self.housekeeping.direct(Some(local.layout.clone())),
             record: self
                 .record

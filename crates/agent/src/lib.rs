@@ -12,6 +12,7 @@ mod etcd;
 mod fetch;
 mod local;
 mod node_loop;
+mod node_watch;
 mod probe;
 mod server;
 pub mod stored;

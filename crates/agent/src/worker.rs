@@ -41,7 +41,17 @@ pub trait Task: Send + 'static {
     fn is_settled(_: &Self::Output) -> bool {
         true
     }
+
+    /// Ends when something has happened that calls for a run before the pause is over.
+    fn nudged(&mut self) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
 }
+
+/// A passing fault that is no failure: the task has done what it can, and will be nudged when it can go on.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Awaiting(pub String);
 
 pub enum Fault {
     Passing(anyhow::Error),
@@ -155,6 +165,10 @@ async fn drive<T: Task>(
                         }
                         if settled { T::EVERY } else { eager_pause(unsettled_since).min(T::EVERY) }
                     }
+                    Err(Fault::Passing(error)) if error.is::<Awaiting>() => {
+                        report(Progress::Working(error.to_string()));
+                        T::EVERY
+                    }
                     Err(Fault::Passing(error)) => {
                         complain(&format!("{error:#}"));
                         report(Progress::Retrying(format!("{error:#}")));
@@ -169,6 +183,7 @@ async fn drive<T: Task>(
                 };
                 tokio::select! {
                     () = sleep(pause) => {}
+                    () = task.nudged() => {}
                     Ok(()) = rounds.changed() => failures = 0,
                 }
             }

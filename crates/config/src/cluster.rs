@@ -57,8 +57,10 @@ pub struct Api {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(transform = schema::add_flannel_keys)]
 pub struct Network {
     pub provider: Provider,
+    pub vxlan: Vxlan,
     /// The pods' address range. A list, of one IPv4 range for now.
     #[serde(rename = "podCIDRs")]
     #[schemars(with = "Vec<schema::Cidr>")]
@@ -78,11 +80,39 @@ impl Default for Network {
     fn default() -> Self {
         Self {
             provider: Provider::Vxlan,
+            vxlan: Vxlan::default(),
             pod_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16).into()],
             node_cidr_mask_sizes: vec![24],
             service_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12).into()],
             cluster_domain: "cluster.local".into(),
         }
+    }
+}
+
+impl Network {
+    /// The UDP port on which nodes reach each other's pods. With another provider we use none.
+    pub fn vxlan_port(&self) -> Option<u16> {
+        (self.provider == Provider::Vxlan).then_some(self.vxlan.port)
+    }
+}
+
+/// The built-in pod network's tunnels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Vxlan {
+    /// The VXLAN network identifier. The device is called `flannel.VNI`.
+    pub vni: u32,
+    /// The UDP port, on every node.
+    pub port: u16,
+    /// The MTU of the path between the nodes, if it is less than their interfaces'. Pods get 50 less.
+    pub mtu: Option<u16>,
+    /// Route to nodes on the same segment without a tunnel.
+    pub direct_routing: bool,
+}
+
+impl Default for Vxlan {
+    fn default() -> Self {
+        Self { vni: 1, port: 8472, mtu: None, direct_routing: false }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod component;
+mod flannel;
 mod hidden;
 mod load;
 mod node;

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    API_VERSION, Cluster, Config, Node, Origins, Problem, hidden,
+    API_VERSION, Cluster, Config, Node, Origins, Problem, flannel, hidden,
     report::{Report, suggest},
     schema::{self, FILE_KEYS},
     shape::Shaper,
@@ -14,7 +14,7 @@ use crate::{
     yaml::{self, Content, Item, SyntaxError},
 };
 
-type Read<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
+pub type Read<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Loaded {
@@ -90,6 +90,9 @@ impl Loader<'_> {
                 self.cluster_line = Some(line);
                 let mut value = self.shaper.value(item, cluster, "")?;
                 self.inline_files(&mut value);
+                if let Some(Value::Object(network)) = value.get_mut("network") {
+                    flannel::resolve(network, &mut self.shaper, self.read);
+                }
                 self.config.cluster = self.typed(value, item.line)?;
             }
             (_, "Node") => {
@@ -147,7 +150,7 @@ impl Loader<'_> {
     }
 }
 
-fn read_text(read: Read, name: &str) -> Result<String, String> {
+pub fn read_text(read: Read, name: &str) -> Result<String, String> {
     let bytes = read(name).map_err(|error| error.to_string())?;
     let text = yaml::decode(&bytes).map_err(|_| "it is not text")?;
     if text.trim().is_empty() { Err("it is empty".into()) } else { Ok(text.replace("\r\n", "\n")) }

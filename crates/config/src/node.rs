@@ -15,6 +15,9 @@ pub struct Node {
     /// Absent: the first address of `interface`, or else of the default route's interface.
     pub address: Option<IpAddr>,
     pub interface: Option<String>,
+    /// The interface that carries the pods' traffic to other nodes. Absent: the one with the node's address.
+    #[serde(rename = "overlayInterface")]
+    pub overlay_interface: Option<String>,
     #[schemars(with = "BTreeMap<String, schema::Text>")]
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,

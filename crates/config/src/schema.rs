@@ -12,6 +12,9 @@ use crate::{API_VERSION, Arg, Cluster, Node, Sha256, Span, Version};
 /// The format of a flag's value: one scalar, a list of them, or null.
 pub const FLAG_VALUES: &str = "flag-values";
 
+/// The format of a JSON object that is written either as a map or as text.
+pub const JSON_OBJECT: &str = "json-object";
+
 /// The registry keys that can be read from a file, which is named under `KEYFile`.
 pub const FILE_KEYS: [&str; 4] = ["ca", "password", "certificate", "key"];
 
@@ -70,6 +73,16 @@ pub fn add_file_keys(registry: &mut Schema) {
             let description = format!("A file that holds `{key}`, relative to the config file.");
             properties.insert(format!("{key}File"), json!({"type": "string", "description": description}));
         }
+    }
+}
+
+pub fn add_flannel_keys(network: &mut Schema) {
+    if let Some(Value::Object(properties)) = network.get_mut("properties") {
+        let description = "flannel's JSON network config, as an object or as text. It sets the fields that it covers.";
+        let inline = json!({"type": ["object", "string"], "format": JSON_OBJECT, "description": description});
+        let file =
+            json!({"type": "string", "description": "A file that holds `flannel`, relative to the config file."});
+        properties.extend([("flannel".into(), inline), ("flannelFile".into(), file)]);
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Number, Value};
 use crate::{
     Origin, Origins, Problem,
     report::{Report, join, suggest},
-    schema::{self, FLAG_VALUES},
+    schema::{self, FLAG_VALUES, JSON_OBJECT},
     yaml::{Content, Entry, Item},
 };
 
@@ -46,6 +46,9 @@ impl Shaper<'_> {
     pub fn value(&mut self, item: &Item, schema: &Value, path: &str) -> Option<Value> {
         if schema["format"] == FLAG_VALUES {
             return self.flag_values(item, path);
+        }
+        if schema["format"] == JSON_OBJECT {
+            return self.untyped(item, path);
         }
         if item.is_null() && allows(schema, "null") {
             return Some(Value::Null);

@@ -13,6 +13,10 @@ network:
   nodeCIDRMaskSizes: [24]
   serviceCIDRs: [10.96.0.0/12]
   clusterDomain: cluster.local
+  vxlan:
+    vni: 1
+    port: 8472
+    directRouting: false           # true: no tunnel between nodes on one segment
 certificates:
   lifetime: 8760h
 #components:

@@ -66,6 +66,7 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
         interfaces,
         resolvers: resolvers(&resolv_conf()),
         listeners: foreign_listeners(layouts)?,
+        udp_sockets: sockets::udp_sockets()?,
         sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
         disks: written.map(|path| Ok((path.clone(), mounts::disk(&path, &mounts)?))).collect::<Result<_>>()?,
         absent_folders: watched_folders(layout).into_iter().filter(|path| path.symlink_metadata().is_err()).collect(),
@@ -111,6 +112,7 @@ fn foreign_listeners(layouts: &[Layout]) -> Result<Vec<Listener>> {
 pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
     let interfaces = netlink::interfaces()?;
     let interface = interfaces.iter().find(|interface| interface.addresses.iter().any(|own| own.addr() == address));
+    let addressed = interfaces.iter().filter(|link| !link.addresses.is_empty());
     let resolv_conf = resolv_conf();
     Ok(Platform {
         systemd: systemd_is_init(),
@@ -123,6 +125,8 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         resolvers: resolvers(&resolv_conf),
         resolv_conf: resolv_conf.exists().then_some(resolv_conf),
         mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,
+        mtus: addressed.map(|link| (link.name.clone(), link.mtu)).collect(),
+        iptables: programs::find("iptables").is_some(),
         // ZFS and Btrfs report a size that moves a little with use, and every change would restart the kubelet.
         disk_bytes: round_down(mounts::disk(&layout.state, &[])?.total_bytes),
     })
@@ -179,7 +183,7 @@ fn missing_features(release: &str) -> BTreeSet<KernelFeature> {
     let index = |name| procfs::text(format!("/lib/modules/{release}/modules.{name}"));
     let modules = index("dep") + &index("builtin");
     let has = |name: &str| exists(&format!("/sys/module/{name}")) || modules.contains(&format!("/{name}.ko"));
-    // Built-in bridge and veth drivers may leave no trace, so only an index can prove them missing.
+    // Built-in link drivers may leave no trace, so only an index can prove them missing.
     let may_have = |name| modules.is_empty() || has(name);
     let features = [
         (
@@ -193,6 +197,7 @@ fn missing_features(release: &str) -> BTreeSet<KernelFeature> {
         (KernelFeature::BridgeNetfilter, has("br_netfilter") || exists("/proc/sys/net/bridge")),
         (KernelFeature::Bridge, may_have("bridge")),
         (KernelFeature::Veth, may_have("veth")),
+        (KernelFeature::Vxlan, may_have("vxlan")),
     ];
     features.into_iter().filter(|(_, present)| !present).map(|(feature, _)| feature).collect()
 }

@@ -9,6 +9,7 @@ pub mod logs;
 pub mod mounts;
 pub mod netlink;
 pub mod network;
+pub mod overlay;
 pub mod process;
 pub mod procfs;
 pub mod programs;

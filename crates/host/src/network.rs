@@ -10,7 +10,7 @@ use evenkeel_plan::{
 };
 use ipnet::Ipv4Net;
 
-use crate::{netlink, procfs, programs};
+use crate::{netlink, overlay, procfs, programs};
 
 #[derive(Debug, Default)]
 pub struct PodNetwork {
@@ -25,6 +25,10 @@ impl PodNetwork {
     /// Repairs whatever differs, and says what that was. While the ruleset is unchanged it does not run `nft`.
     pub fn ensure(&mut self, wanted: &Wanted) -> Result<Vec<String>> {
         let mut changes = self.ensure_sysctls()?;
+        if let (None, Some(device)) = (wanted.routed_range(), overlay::recorded_device()) {
+            changes.push(format!("removed {device}, because the pod network has another provider"));
+            overlay::remove(&[device])?;
+        }
         // Read first, so that a change during the check is seen by the next.
         let now = netlink::ruleset_generation().map(|generation| (generation, *wanted));
         if now.is_none() || now != self.checked {

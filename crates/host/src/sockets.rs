@@ -1,4 +1,4 @@
-//! Listening TCP sockets, and the processes that hold them.
+//! Listening TCP sockets and bound UDP ones, and the processes that hold them.
 
 use std::{
     collections::BTreeMap,
@@ -34,7 +34,7 @@ pub fn is_listener(pid: u32, address: SocketAddr) -> Result<bool> {
 pub fn listeners() -> Result<Vec<Listener>> {
     let deadline = Instant::now() + ENDING_PATIENCE;
     loop {
-        let (mut found, mut unclaimed) = search()?;
+        let (mut found, mut unclaimed) = search(listening()?);
         // A process that is ending hides its sockets before it closes them.
         let one_is_ending = !unclaimed.is_empty() && procfs::pids().filter_map(procfs::stat).any(|stat| stat.ending);
         // A socket that has closed since has no holder either, and is no obstacle.
@@ -48,9 +48,15 @@ pub fn listeners() -> Result<Vec<Listener>> {
     }
 }
 
+/// A tunnel's socket is the kernel's own, and has no holder.
+pub fn udp_sockets() -> Result<Vec<Listener>> {
+    let (mut found, unclaimed) = search(read_tables("udp", |_| true)?);
+    found.extend(unclaimed.into_values().map(|address| Listener { address, holder: None }));
+    Ok(found)
+}
+
 /// The listeners whose process was found, and the others by inode.
-fn search() -> Result<(Vec<Listener>, BTreeMap<u64, SocketAddr>)> {
-    let mut unclaimed = listening()?;
+fn search(mut unclaimed: BTreeMap<u64, SocketAddr>) -> (Vec<Listener>, BTreeMap<u64, SocketAddr>) {
     let mut found = Vec::new();
     for stat in procfs::pids().filter_map(procfs::stat) {
         if unclaimed.is_empty() {
@@ -60,7 +66,7 @@ fn search() -> Result<(Vec<Listener>, BTreeMap<u64, SocketAddr>)> {
             found.push(Listener { address, holder: Some(stat.holder.clone()) });
         }
     }
-    Ok((found, unclaimed))
+    (found, unclaimed)
 }
 
 /// The sockets that the kernel would choose from: those bound most exactly.
@@ -79,21 +85,26 @@ fn answering(listening: &BTreeMap<u64, SocketAddr>, address: SocketAddr) -> Vec<
 
 /// Each listening socket's address, by inode.
 fn listening() -> Result<BTreeMap<u64, SocketAddr>> {
+    const LISTEN: &str = "0A";
+    // Listeners come first, so a busy host's connections are never read.
+    read_tables("tcp", |state| state == LISTEN)
+}
+
+/// Reads up to the first socket whose state is not `wanted`.
+fn read_tables(protocol: &str, wanted: fn(&str) -> bool) -> Result<BTreeMap<u64, SocketAddr>> {
     let mut found = BTreeMap::new();
-    for path in ["/proc/net/tcp", "/proc/net/tcp6"] {
-        let Some(file) = absent_as_none(File::open(path)).with_context(|| format!("cannot read {path}"))? else {
+    for path in [format!("/proc/net/{protocol}"), format!("/proc/net/{protocol}6")] {
+        let Some(file) = absent_as_none(File::open(&path)).with_context(|| format!("cannot read {path}"))? else {
             continue;
         };
-        // Listeners come first, so a busy host's connections are never read.
-        found.extend(BufReader::new(file).lines().skip(1).map_while(|line| parse_listener(&line.ok()?)));
+        found.extend(BufReader::new(file).lines().skip(1).map_while(|line| parse_socket(&line.ok()?, wanted)));
     }
     Ok(found)
 }
 
-fn parse_listener(line: &str) -> Option<(u64, SocketAddr)> {
-    const LISTEN: &str = "0A";
+fn parse_socket(line: &str, wanted: fn(&str) -> bool) -> Option<(u64, SocketAddr)> {
     let fields: Vec<_> = line.split_whitespace().collect();
-    let (ip, port) = fields.get(1).filter(|_| fields.get(3) == Some(&LISTEN))?.split_once(':')?;
+    let (ip, port) = fields.get(1).filter(|_| fields.get(3).is_some_and(|state| wanted(state)))?.split_once(':')?;
     // The address is printed as 32-bit words in the machine's byte order.
     let word = |at: usize| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
     let ip = match ip.len() {

@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     layout::{BRIDGE, CNI_BIN, CNI_CONFIG_DIR, KUBELET_ROOT, Layout},
-    network::{BRIDGE_FILTERING, FORWARDING, ipv4_ranges},
+    network::{
+        BRIDGE_FILTERING, FORWARDING, ipv4_ranges,
+        overlay::{SUBNET_ENV_FOLDER, device_name},
+    },
     preflight::{Facts, Needs},
 };
 
@@ -70,6 +73,9 @@ pub struct Claims {
     pub earlier_tables: BTreeSet<String>,
     pub earlier_sysctls: BTreeMap<String, String>,
     pub links: BTreeSet<String>,
+    /// Any of them also claims `subnet.env`.
+    #[serde(default)]
+    pub overlay_devices: BTreeSet<String>,
     pub pod_ranges: BTreeSet<Ipv4Net>,
     pub service_ranges: BTreeSet<Ipv4Net>,
     /// Every digest that we have installed under each name. A file with another digest is someone else's.
@@ -105,12 +111,14 @@ pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
     if needs.runs_pod_network() && facts.interface(BRIDGE).is_none() {
         claims.links.insert(BRIDGE.into());
     }
+    claims.overlay_devices.extend(needs.runs_pod_network().then(|| device_name(&needs.network.vxlan)));
     claims
 }
 
 /// The folders whose content preflight or [`stake`] looks at.
 pub fn listed_folders(layout: &Layout) -> Vec<PathBuf> {
-    let shared = POD_LOGS.into_iter().chain([CNI_RESULTS, CNI_CONFIG_DIR, CNI_BIN]).map(PathBuf::from);
+    let shared =
+        POD_LOGS.into_iter().chain([CNI_RESULTS, CNI_CONFIG_DIR, CNI_BIN, SUBNET_ENV_FOLDER]).map(PathBuf::from);
     shared.chain([layout.state.clone(), layout.etcd.clone(), layout.store()]).collect()
 }
 

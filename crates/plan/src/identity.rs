@@ -5,7 +5,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use evenkeel_config::{Config, Node, Problem};
 use serde::{Deserialize, Serialize};
 
-use crate::preflight::{Facts, Interface};
+use crate::{
+    network::overlay::underlay,
+    preflight::{Facts, Interface},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
@@ -41,7 +44,12 @@ pub fn own_document(config: &Config, facts: &Facts, known: Option<&Identity>) ->
 pub fn choose(node: &Node, index: usize, facts: &Facts) -> Result<Identity, Vec<Problem>> {
     let path = |key: &str| format!("nodes.{index}.{key}");
     match (choose_name(node, facts, path), choose_address(node, facts, path)) {
-        (Ok(name), Ok(address)) => Ok(Identity { name, address }),
+        (Ok(name), Ok(address)) => match underlay(node.overlay_interface.as_deref(), address, &facts.interfaces) {
+            Err(why) if node.overlay_interface.is_some() => Err(vec![
+                Problem::new(path("overlayInterface"), why).hint(format!("this host has {}", addresses(facts))),
+            ]),
+            _ => Ok(Identity { name, address }),
+        },
         (name, address) => Err(name.err().into_iter().chain(address.err()).collect()),
     }
 }

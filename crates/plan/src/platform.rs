@@ -1,6 +1,6 @@
 //! The facts of a host that rendering depends on. Each is stable, because a change restarts components.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
@@ -17,6 +17,10 @@ pub struct Platform {
     pub resolvers: Vec<IpAddr>,
     /// The MTU of the interface that has the node's address.
     pub mtu: u32,
+    /// That of each interface with an address, for a node whose overlay uses another.
+    pub mtus: BTreeMap<String, u32>,
+    /// The host has `iptables`, which portmap needs before version 1.6.
+    pub iptables: bool,
     /// The size of the file system that holds the state folder.
     pub disk_bytes: u64,
 }

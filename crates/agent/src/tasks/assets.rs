@@ -86,7 +86,12 @@ impl Task for Assets {
         let mut order = Vec::new();
         send(
             &mut order,
-            &Order { store: self.store.clone(), request: input.request.clone(), expected: known.resolved, cluster: None },
+            &Order {
+                store: self.store.clone(),
+                request: input.request.clone(),
+                expected: known.resolved,
+                cluster: None,
+            },
         )?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("evenkeel").args(["agent", "--fetch"]).env_clear().envs(&input.environment).process_group(0);

@@ -6,5 +6,6 @@ pub mod images;
 pub mod network;
 pub mod node;
 pub mod objects;
+pub mod overlay;
 pub mod record;
 pub mod verify;

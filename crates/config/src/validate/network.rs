@@ -1,11 +1,11 @@
-//! The pod and Service ranges.
+//! The pod and Service ranges, and the overlay.
 
 use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
 use super::names;
-use crate::{Network, report::Report};
+use crate::{Network, Vxlan, report::Report};
 
 const PODS: &str = "network.podCIDRs";
 const SERVICES: &str = "network.serviceCIDRs";
@@ -16,6 +16,10 @@ const SMALLEST: u8 = 28;
 const LARGEST_SERVICE_RANGE: u8 = 12;
 /// The controller manager cuts the pod range into at most 2^16 shares.
 const MOST_NODE_BITS: u8 = 16;
+/// A link's name has 15 characters, of which `flannel.` takes eight.
+const LARGEST_VNI: u32 = 9_999_999;
+/// What every IPv4 link must carry.
+const LEAST_MTU: u16 = 576;
 
 pub const RESERVED: [(Ipv4Net, &str); 4] = [
     (Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 8), "unspecified"),
@@ -45,10 +49,31 @@ pub fn check(network: &Network, report: &mut Report) -> Vec<(Ipv4Net, &'static s
     if let Some(mask) = mask {
         node_share(pods, mask, report);
     }
+    vxlan(&network.vxlan, report);
     if !names::is_host_name(&network.cluster_domain) {
         report.refuse("network.clusterDomain", names::is_not(&network.cluster_domain, "a domain"), names::DNS_RULE);
     }
     [(pods, PODS), (services, SERVICES)].into_iter().filter_map(|(range, path)| Some((range?, path))).collect()
+}
+
+fn vxlan(vxlan: &Vxlan, report: &mut Report) {
+    if !(1..=LARGEST_VNI).contains(&vxlan.vni) {
+        report.refuse(
+            "network.vxlan.vni",
+            format!("{} cannot be the VNI", vxlan.vni),
+            format!("use 1 to {LARGEST_VNI}"),
+        );
+    }
+    if vxlan.port == 0 {
+        report.refuse("network.vxlan.port", "0 is not a port", "remove the key for the default");
+    }
+    if let Some(mtu) = vxlan.mtu.filter(|mtu| *mtu < LEAST_MTU) {
+        report.refuse(
+            "network.vxlan.mtu",
+            format!("an MTU of {mtu} is too small"),
+            format!("use at least {LEAST_MTU}"),
+        );
+    }
 }
 
 fn node_share(pods: Option<Ipv4Net>, mask: u8, report: &mut Report) {

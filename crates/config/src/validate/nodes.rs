@@ -32,9 +32,11 @@ pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
                 report.refuse(&format!("{at}.address"), format!("{address} {fault}"), hint);
             }
         }
-        if let Some(interface) = node.interface.as_ref().filter(|name| !is_interface_name(name)) {
-            let message = names::is_not(interface, "an interface name");
-            report.refuse(&format!("{at}.interface"), message, "`ip -brief address` lists them");
+        for (key, name) in [("interface", &node.interface), ("overlayInterface", &node.overlay_interface)] {
+            if let Some(name) = name.as_ref().filter(|name| !is_interface_name(name)) {
+                let message = names::is_not(name, "an interface name");
+                report.refuse(&format!("{at}.{key}"), message, "`ip -brief address` lists them");
+            }
         }
         labels_and_taints(node, &at, report);
         paths::check(&node.paths, &format!("{at}.paths"), report);

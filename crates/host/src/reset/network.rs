@@ -1,7 +1,10 @@
 //! Removes the pod network: rules, links and kernel settings.
 
+use std::path::Path;
+
 use anyhow::Result;
 use evenkeel_plan::{
+    layout::CNI_CONFIG,
     network::ruleset,
     reset::{self, Setting, rules},
 };
@@ -10,7 +13,7 @@ use super::Reset;
 use crate::{
     netlink,
     network::{apply, legacy_iptables, open_legacy_forward_chain},
-    procfs, programs,
+    overlay, procfs, programs,
 };
 
 /// The whole ruleset. Without `nft` no node ever started here, or none of its rules can be reached.
@@ -42,6 +45,14 @@ impl Reset<'_> {
 
     pub(super) fn remove_links(&mut self) -> Result<()> {
         let Some(claims) = self.shared else { return Ok(()) };
+        // After a change to `provider: none`, the same names may be a real flannel's.
+        let mut devices = Vec::from_iter(overlay::recorded_device());
+        if Path::new(CNI_CONFIG).exists() {
+            devices.extend(claims.overlay_devices.iter().cloned());
+        }
+        if !devices.is_empty() {
+            overlay::remove(&devices)?;
+        }
         reset::links(claims, &netlink::interfaces()?).into_iter().try_for_each(netlink::delete_link)
     }
 

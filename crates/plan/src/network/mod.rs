@@ -1,6 +1,9 @@
-//! The host's side of the pod network: kernel settings and packet rules.
+//! The host's side of the pod network: kernel settings, packet rules and the overlay.
 
+pub mod overlay;
+pub mod peers;
 pub mod ruleset;
+pub mod tunnels;
 
 use evenkeel_config::Provider;
 use ipnet::{IpNet, Ipv4Net};
@@ -31,12 +34,14 @@ impl Wanted {
     pub fn table(&self) -> Option<String> {
         let (pods, local) = (self.routed_range()?, self.node_subnet.trunc());
         // kube-proxy masquerades what it has marked, and twice over breaks VXLAN's checksums.
+        // The last rule brings the answers to an outsider back through this node.
         Some(format!(
             "table ip {NFT_TABLE} {{
 	chain postrouting {{
 		type nat hook postrouting priority srcnat; policy accept;
 		meta mark & 0x00004000 == 0x00004000 return
 		ip saddr {local} ip daddr != {pods} ip daddr != 224.0.0.0/4 masquerade fully-random
+		ip saddr != {pods} ip daddr {pods} ip daddr != {local} masquerade fully-random
 	}}
 }}
 "

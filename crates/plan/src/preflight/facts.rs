@@ -9,6 +9,8 @@ use std::{
 
 use ipnet::Ipv4Net;
 
+use crate::network::overlay::Mac;
+
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     /// The caller is root, and may mount file systems and change the network.
@@ -27,6 +29,7 @@ pub struct Facts {
     pub resolvers: Vec<IpAddr>,
     /// Without those of our own programs.
     pub listeners: Vec<Listener>,
+    pub udp_sockets: Vec<Listener>,
     /// The nftables tables, each as `FAMILY NAME`.
     pub tables: BTreeSet<String>,
     /// The values of [`crate::claims::SYSCTLS`].
@@ -77,6 +80,7 @@ pub enum KernelFeature {
     Bridge,
     BridgeNetfilter,
     Veth,
+    Vxlan,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -101,6 +105,19 @@ pub struct Interface {
     pub veth: bool,
     /// The primary address comes first.
     pub addresses: Vec<Ipv4Net>,
+    pub mac: Option<Mac>,
+    /// Present for a VXLAN link.
+    pub tunnel: Option<Tunnel>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tunnel {
+    pub vni: u32,
+    pub port: u16,
+    pub local: Option<Ipv4Addr>,
+    /// The index of the link that it sends through.
+    pub link: Option<u32>,
+    pub learning: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -111,6 +128,8 @@ pub struct Route {
     pub gateway: Option<Ipv4Addr>,
     pub source: Option<Ipv4Addr>,
     pub metric: u32,
+    /// It bears the mark of the overlay's direct routes.
+    pub direct: bool,
 }
 
 impl fmt::Display for Route {
@@ -123,7 +142,7 @@ impl fmt::Display for Route {
     }
 }
 
-/// A listening TCP socket.
+/// A listening TCP socket, or a bound UDP one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listener {
     pub address: SocketAddr,

@@ -45,6 +45,7 @@ pub fn kernel(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             _ if !needs.runs_pod_network() => return None,
             KernelFeature::Bridge => module("bridge", "connects the pods"),
             KernelFeature::Veth => module("veth", "connects the pods"),
+            KernelFeature::Vxlan => module("vxlan", "connects the nodes"),
             KernelFeature::BridgeNetfilter => module("br_netfilter", "pods need to reach Services on their own node"),
         })
     });

@@ -4,6 +4,7 @@ mod facts;
 mod machine;
 mod neighbours;
 mod networking;
+mod overlay;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -85,6 +86,7 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         networking::address,
         networking::ports,
         networking::ranges,
+        overlay::check,
         neighbours::kubelet,
         neighbours::cni,
         neighbours::folders,

@@ -227,6 +227,8 @@ fn with_placeholders<T>(
             resolv_conf: None,
             resolvers: Vec::new(),
             mtu: 1500,
+            mtus: BTreeMap::new(),
+            iptables: true,
             disk_bytes: 40 << 30,
         },
         layout: &Layout::new(&paths),

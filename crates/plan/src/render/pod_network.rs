@@ -4,22 +4,22 @@ use evenkeel_config::Provider;
 use serde_json::json;
 
 use super::{File, Inputs, Rendered};
-use crate::layout;
-
-/// Pods get the overlay's MTU from the start, so that none has to be made again when a second node joins.
-const VXLAN_OVERHEAD: u32 = 50;
+use crate::{layout, network::overlay::pod_mtu};
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
-    if inputs.config.cluster.network.provider == Provider::None {
+    let (network, platform) = (&inputs.config.cluster.network, inputs.platform);
+    if network.provider == Provider::None {
         return out.absent.push(layout::CNI_CONFIG.into());
     }
+    let node = inputs.document.and_then(|index| inputs.config.nodes.get(index));
+    let chosen_mtu = node.and_then(|node| platform.mtus.get(node.overlay_interface.as_ref()?));
     let bridge = json!({
         "type": "bridge",
         "bridge": layout::BRIDGE,
         "isDefaultGateway": true,
         "forceAddress": true,
         "hairpinMode": true,
-        "mtu": inputs.platform.mtu.saturating_sub(VXLAN_OVERHEAD),
+        "mtu": pod_mtu(&network.vxlan, *chosen_mtu.unwrap_or(&platform.mtu)),
         "ipam": {
             "type": "host-local",
             // Volatile like the pods, so that a power cut leaks no address.

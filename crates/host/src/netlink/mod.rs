@@ -1,9 +1,15 @@
 //! Links, addresses and routes, over a blocking netlink socket.
 
+pub mod events;
+pub mod vxlan;
+
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use evenkeel_plan::preflight::{Interface, Route};
+use evenkeel_plan::{
+    network::{overlay::Mac, tunnels::DIRECT_ROUTE_PROTOCOL},
+    preflight::{Interface, Route},
+};
 use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
@@ -44,9 +50,11 @@ fn interface(message: Message) -> Option<Interface> {
         match attribute {
             LinkAttribute::IfName(name) => found.name = name,
             LinkAttribute::Mtu(mtu) => found.mtu = mtu,
+            LinkAttribute::Address(bytes) => found.mac = bytes.try_into().ok().map(Mac),
             LinkAttribute::Controller(index) => found.bridge = Some(index),
             LinkAttribute::LinkInfo(details) => {
                 let is = |kind| details.contains(&LinkInfo::Kind(kind));
+                found.tunnel = vxlan::tunnel(&details);
                 found.veth = is(InfoKind::Veth);
                 found.routes_for_others = is(InfoKind::Bridge) || is(InfoKind::Tun) || is(InfoKind::Wireguard);
             }
@@ -63,7 +71,7 @@ pub fn routes(interfaces: &[Interface]) -> Result<Vec<Route>> {
     let name = |index| interfaces.iter().find(|link| link.index == index).map(|link| link.name.clone());
     let route = |message| {
         let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
-        let mut found = Route::default();
+        let mut found = Route { direct: u8::from(header.protocol) == DIRECT_ROUTE_PROTOCOL, ..Route::default() };
         for attribute in attributes {
             match attribute {
                 RouteAttribute::Destination(RouteAddress::Inet(address)) => {

@@ -1,0 +1,109 @@
+//! Follows what the Nodes announce about the overlay.
+
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_plan::network::peers::{Announcement, Announcements};
+use futures::TryStreamExt;
+use kube::{
+    api::{ListParams, WatchEvent, WatchParams},
+    core::Request,
+};
+use serde_json::Value;
+use tokio::{sync::watch, time::sleep};
+
+use crate::{
+    clients::{Asking, SharedClients},
+    worker::eager_pause,
+};
+
+pub const NODES: &str = "/api/v1/nodes";
+/// Shorter than the client's patience with a silent connection.
+const WATCH_SECONDS: u32 = 45;
+/// A Node lists its images, so a large cluster's are read a page at a time.
+const PAGE: u32 = 100;
+/// A watch that lasted this long has worked, so its end is no reason to slow down.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// The Nodes as they were last known, or why they never have been.
+pub type Known = Result<Announcements, String>;
+
+/// It ends with the last receiver.
+pub fn follow(clients: SharedClients) -> watch::Receiver<Known> {
+    let (known, receiver) = watch::channel(Err("waiting for the list of Nodes".into()));
+    tokio::spawn(async move {
+        let mut failing_since = Instant::now();
+        while !known.is_closed() {
+            let began = Instant::now();
+            if let Err(error) = list_and_watch(&clients, &known).await {
+                // A failure changes nothing of what is known, and wakes nobody.
+                known.send_if_modified(|known| {
+                    known.as_mut().err().into_iter().for_each(|why| *why = format!("{error:#}"));
+                    false
+                });
+            }
+            if began.elapsed() > STEADY {
+                failing_since = Instant::now();
+            }
+            sleep(eager_pause(failing_since)).await;
+        }
+    });
+    receiver
+}
+
+async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -> Result<()> {
+    let (nodes, mut version) = list(&clients.get()?.kube).await?;
+    known.send_if_modified(|known| std::mem::replace(known, Ok(nodes)) != *known);
+    while !known.is_closed() {
+        let (client, began) = (clients.get()?.kube.clone(), Instant::now());
+        let request = Request::new(NODES).watch(&WatchParams::default().timeout(WATCH_SECONDS), &version)?;
+        let mut events = pin!(client.request_events::<Value>(request).await.asking("watch the Nodes")?);
+        while let Some(event) = events.try_next().await.asking("watch the Nodes")? {
+            let (node, exists) = match event {
+                WatchEvent::Added(node) | WatchEvent::Modified(node) => (node, true),
+                WatchEvent::Deleted(node) => (node, false),
+                WatchEvent::Bookmark(bookmark) => {
+                    version = bookmark.metadata.resource_version;
+                    continue;
+                }
+                WatchEvent::Error(status) => bail!("cannot watch the Nodes: {}", status.message),
+            };
+            version = metadata(&node, "resourceVersion")?;
+            let (name, now) = (metadata(&node, "name")?, exists.then(|| Announcement::of(&node)));
+            known.send_if_modified(|known| {
+                let Ok(nodes) = known else { return false };
+                let before = match now.clone() {
+                    Some(now) => nodes.insert(name, now),
+                    None => nodes.remove(&name),
+                };
+                before != now
+            });
+        }
+        if began.elapsed() < STEADY {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// A consistent read, so that an API server that lags cannot bring back a departed peer or drop a new one.
+async fn list(client: &kube::Client) -> Result<(Announcements, String)> {
+    let (mut nodes, mut params) = (Announcements::new(), ListParams::default().limit(PAGE));
+    loop {
+        let page: Value = client.request(Request::new(NODES).list(&params)?).await.asking("list the Nodes")?;
+        for node in page["items"].as_array().context("the list of Nodes has no items")? {
+            nodes.insert(metadata(node, "name")?, Announcement::of(node));
+        }
+        params.continue_token = metadata(&page, "continue").ok().filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok((nodes, metadata(&page, "resourceVersion")?));
+        }
+    }
+}
+
+pub fn metadata(object: &Value, key: &str) -> Result<String> {
+    object["metadata"][key].as_str().map(String::from).with_context(|| format!("the API server sent no {key}"))
+}

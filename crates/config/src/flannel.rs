@@ -1,0 +1,230 @@
+//! flannel's JSON network config, which becomes our own fields as the file is loaded.
+
+use ipnet::Ipv4Net;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    Origin, Problem,
+    load::{Read, read_text},
+    report::suggest,
+    shape::Shaper,
+};
+
+const INLINE: &str = "network.flannel";
+const FILE: &str = "network.flannelFile";
+const KEYS: [&str; 12] = [
+    "Network",
+    "SubnetLen",
+    "SubnetMin",
+    "SubnetMax",
+    "Backend",
+    "EnableIPv4",
+    "EnableIPv6",
+    "EnableNFTables",
+    "IPv6Network",
+    "IPv6SubnetLen",
+    "IPv6SubnetMin",
+    "IPv6SubnetMax",
+];
+const BACKEND_KEYS: [&str; 9] = ["Type", "VNI", "Port", "MTU", "DirectRouting", "GBP", "Learning", "MacPrefix", "Name"];
+
+/// Replaces `flannel` or `flannelFile` in the `network` section with the fields that it stands for.
+pub fn resolve(network: &mut Map<String, Value>, shaper: &mut Shaper, read: Read) {
+    let mut take = |key| network.remove(key).filter(|value| !value.is_null());
+    let (path, file, given) = match (take("flannel"), take("flannelFile")) {
+        (Some(_), Some(_)) => return shaper.report.refuse(FILE, "`flannel` is given too", "keep one of the two"),
+        (Some(given), None) => (INLINE, None, given),
+        (None, Some(Value::String(name))) => match read_text(read, &name) {
+            Ok(text) => (FILE, Some((name, text.clone())), text.into()),
+            Err(why) => {
+                let message = format!("cannot use `{}`: {why}", name.escape_debug());
+                return shaper.report.refuse(FILE, message, "a relative name starts from the config file's folder");
+            }
+        },
+        (None, _) => return,
+    };
+    if network.get("provider").is_some_and(|provider| provider == "none") {
+        let hint = "remove one of the two; a flannel that you install yourself reads its own config";
+        return shaper.report.refuse(path, "it configures the built-in network, but `provider` is none", hint);
+    }
+    let mut reader = Reader { shaper, network, path, file };
+    let config = match given {
+        Value::String(text) => serde_json::from_str(&text),
+        config => Ok(config),
+    };
+    match config {
+        Ok(config) => reader.config(&config),
+        Err(error) => {
+            let origin = reader.file.map(|(file, _)| Origin { file, line: error.line() as u64 });
+            let problem = Problem::new(path, format!("this is not valid JSON: {error}"));
+            let hint = "give the content of flannel's net-conf.json; a file's name goes under `flannelFile`";
+            reader.shaper.report.problems.push(Problem { origin, ..problem.hint(hint) });
+        }
+    }
+}
+
+struct Reader<'a, 'b> {
+    shaper: &'a mut Shaper<'b>,
+    network: &'a mut Map<String, Value>,
+    path: &'static str,
+    /// The name and the text, if the config is in a file of its own.
+    file: Option<(String, String)>,
+}
+
+struct Field<'v> {
+    /// As flannel's documentation spells it.
+    name: &'static str,
+    path: String,
+    value: &'v Value,
+}
+
+impl Reader<'_, '_> {
+    fn config(&mut self, config: &Value) {
+        let Some(fields) = self.fields(config, self.path, &KEYS) else { return };
+        let field = |name| fields.iter().find(|field| field.name == name);
+        let length = field("SubnetLen").and_then(|field| Some((field, self.number(field, 32)?)));
+        match field("Network").map(|field| (field, field.value.as_str().and_then(|text| text.parse().ok()))) {
+            None => self.shaper.report.refuse(self.path, "`Network` is missing", "add the pods' address range"),
+            Some((field, None::<Ipv4Net>)) => self.mismatch(field, "an IPv4 range, such as \"10.244.0.0/16\""),
+            Some((field, Some(range))) => {
+                self.set(field, &["podCIDRs"], json!([range.trunc()]));
+                // flannel leaves room for four nodes in a range that is too small for its usual /24.
+                if length.is_none() && range.prefix_len() > 22 && !self.network.contains_key("nodeCIDRMaskSizes") {
+                    self.set(field, &["nodeCIDRMaskSizes"], json!([range.prefix_len() + 2]));
+                }
+            }
+        }
+        if let Some((field, length)) = length {
+            self.set(field, &["nodeCIDRMaskSizes"], json!([length]));
+        }
+        for field in &fields {
+            match field.name {
+                "EnableIPv4" => self.require(field, true, "this version supports only IPv4"),
+                "EnableIPv6" => self.require(field, false, "this version supports only IPv4"),
+                "SubnetMin" | "SubnetMax" => {
+                    self.ignore(field, "as with flannel on Kubernetes, each Node has a podCIDR")
+                }
+                "Backend" => self.backend(field),
+                _ => {}
+            }
+        }
+        if field("Backend").is_none() {
+            self.shaper.report.warn(self.path, "there is no `Backend`, so flannel would use udp", "vxlan is used");
+        }
+    }
+
+    fn backend(&mut self, backend: &Field) {
+        let kind = backend.value.as_object().into_iter().flatten().find(|(key, _)| key.eq_ignore_ascii_case("Type"));
+        if let Some((key, kind)) = kind.filter(|(_, kind)| !kind.as_str().is_some_and(is_vxlan)) {
+            let hint = match kind.as_str() {
+                Some("host-gw") => "use \"vxlan\" with \"DirectRouting\": true, which routes in the same way",
+                _ => "use \"vxlan\", or set `provider: none` and install flannel itself",
+            };
+            let path = self.locate(&backend.path, key);
+            return self.shaper.report.refuse(&path, format!("the backend {kind} is not supported"), hint);
+        }
+        let Some(fields) = self.fields(backend.value, &backend.path, &BACKEND_KEYS) else { return };
+        if kind.is_none() {
+            self.shaper.report.refuse(&backend.path, "`Type` is missing", "add \"Type\": \"vxlan\"");
+        }
+        for field in &fields {
+            let mut copy = |ours, most| self.number(field, most).map(|n| self.set(field, &["vxlan", ours], n.into()));
+            match field.name {
+                "VNI" if field.value == 0 => self.mismatch(field, "a number from 1"),
+                "VNI" => drop(copy("vni", u32::MAX.into())),
+                "Port" => drop(copy("port", u16::MAX.into())),
+                "MTU" => drop(copy("mtu", u16::MAX.into())),
+                "DirectRouting" if field.value.is_boolean() => {
+                    self.set(field, &["vxlan", "directRouting"], field.value.clone());
+                }
+                "DirectRouting" => self.mismatch(field, "true or false"),
+                "GBP" => self.require(field, false, "group-based policy is not supported"),
+                "Learning" if field.value != false => self.ignore(field, "every peer is known from its Node"),
+                _ => {}
+            }
+        }
+    }
+
+    /// Like flannel, it takes a key in any case, null for no value, and no offence at an unknown key.
+    fn fields<'v>(&mut self, object: &'v Value, path: &str, known: &[&'static str]) -> Option<Vec<Field<'v>>> {
+        let Some(object) = object.as_object() else {
+            self.shaper.report.refuse(path, "expected a JSON object", "write it in braces");
+            return None;
+        };
+        let mut fields = Vec::<Field>::new();
+        for (key, value) in object.iter().filter(|(_, value)| !value.is_null()) {
+            let path = self.locate(path, key);
+            match known.iter().find(|name| name.eq_ignore_ascii_case(key)) {
+                Some(name) if fields.iter().any(|field| field.name == *name) => {
+                    self.shaper.report.refuse(&path, format!("`{name}` is given twice"), "keep one of the two");
+                }
+                Some(name) => fields.push(Field { name, path, value }),
+                None => self.shaper.report.warn(&path, "unknown key, which is ignored", suggest(key, known)),
+            }
+        }
+        Some(fields)
+    }
+
+    /// Notes where a key is in flannel's file, and gives its path.
+    fn locate(&mut self, parent: &str, key: &str) -> String {
+        let path = format!("{parent}.{}", key.escape_debug());
+        if let Some((file, text)) = &self.file
+            && let Some(index) = text.lines().position(|line| line.contains(&format!("\"{key}\"")))
+        {
+            self.shaper.origins.0.insert(path.clone(), Origin { file: file.clone(), line: index as u64 + 1 });
+        }
+        path
+    }
+
+    /// Zero asks flannel for its default.
+    fn number(&mut self, field: &Field, most: u64) -> Option<u64> {
+        let number = field.value.as_u64().filter(|number| *number <= most);
+        if number.is_none() {
+            self.mismatch(field, &format!("a whole number up to {most}"));
+        }
+        number.filter(|number| *number > 0)
+    }
+
+    fn require(&mut self, field: &Field, wanted: bool, why: &str) {
+        match field.value.as_bool() {
+            None => self.mismatch(field, "true or false"),
+            Some(given) if given != wanted => self.shaper.report.refuse(&field.path, why, "remove the key"),
+            Some(_) => {}
+        }
+    }
+
+    fn ignore(&mut self, field: &Field, why: &str) {
+        self.shaper.report.warn(&field.path, "it has no effect", why);
+    }
+
+    fn mismatch(&mut self, field: &Field, wanted: &str) {
+        self.shaper.report.refuse(&field.path, format!("{} does not fit here", field.value), format!("give {wanted}"));
+    }
+
+    /// Sets one of our fields, so that a later complaint about it points at flannel's key.
+    fn set(&mut self, field: &Field, keys: &[&str], value: Value) {
+        let Some((key, sections)) = keys.split_last() else { return };
+        let path = format!("network.{}", keys.join("."));
+        let section = sections.iter().try_fold(&mut *self.network, |section, name| {
+            section.entry(*name).or_insert_with(|| json!({})).as_object_mut()
+        });
+        let Some(section) = section else { return };
+        let origin = self.shaper.origins.nearest(&field.path).cloned();
+        match section.get(*key).filter(|ours| !ours.is_null()) {
+            Some(ours) if *ours == value => {}
+            Some(ours) => {
+                let place = origin.map(|origin| format!(" at {origin}")).unwrap_or_default();
+                let message = format!("it is {ours}, but flannel's `{}`{place} makes it {value}", field.name);
+                self.shaper.report.refuse(&path, message, "keep one of the two");
+            }
+            None => {
+                section.insert((*key).into(), value);
+                self.shaper.origins.0.extend(origin.map(|origin| (path, origin)));
+            }
+        }
+    }
+}
+
+fn is_vxlan(kind: &str) -> bool {
+    kind.eq_ignore_ascii_case("vxlan")
+}

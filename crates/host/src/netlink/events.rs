@@ -1,0 +1,60 @@
+//! Hears of changes to the network as they happen. An event is only a reason to look again.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ipnet::Ipv4Net;
+use rtnetlink::{
+    packet_core::{NetlinkMessage, NetlinkPayload},
+    packet_route::{
+        RouteNetlinkMessage as Message,
+        route::{RouteAddress, RouteAttribute},
+    },
+    sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket, protocols::NETLINK_ROUTE},
+};
+
+/// Lets a burst end, and bounds the cost of a quarrel with a program that undoes our work.
+const SETTLE: Duration = Duration::from_millis(20);
+
+pub struct Events(TokioSocket);
+
+impl Events {
+    pub fn subscribe() -> Result<Self> {
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_NEIGH;
+        let open = || {
+            let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
+            socket.socket_mut().bind(&SocketAddr::new(0, groups as u32)).map(|()| socket)
+        };
+        open().map(Self).context("cannot listen for changes to the network")
+    }
+
+    /// Waits for a change to the overlay's device, to the underlay's link, or to a route into the pod range.
+    pub async fn changed(&self, device: u32, underlay: u32, pods: Ipv4Net) {
+        let matters = |message| {
+            match message {
+            Message::NewLink(link) | Message::DelLink(link) => [device, underlay].contains(&link.header.index),
+            Message::NewAddress(own) | Message::DelAddress(own) => [device, underlay].contains(&own.header.index),
+            Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => entry.header.ifindex == device,
+            Message::NewRoute(route) | Message::DelRoute(route) => route.attributes.iter().any(
+                |attribute| matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet(to)) if pods.contains(to)),
+            ),
+            _ => false,
+        }
+        };
+        // An error means that events were lost.
+        while let Ok((datagram, _)) = self.0.recv_from_full().await {
+            let payload = NetlinkMessage::<Message>::deserialize(&datagram).map(|message| message.payload);
+            if let Ok(NetlinkPayload::InnerMessage(message)) = payload
+                && matters(message)
+            {
+                break;
+            }
+        }
+        tokio::time::sleep(SETTLE).await;
+    }
+
+    /// Drops the events so far, ahead of a look at everything.
+    pub fn forget(&self) {
+        while self.0.socket_ref().recv_from_full().is_ok() {}
+    }
+}

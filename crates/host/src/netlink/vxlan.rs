@@ -1,0 +1,183 @@
+//! Reads and changes a VXLAN device, and what leads through it.
+
+use std::{collections::BTreeSet, io, net::Ipv4Addr};
+
+use evenkeel_plan::{
+    network::{
+        overlay::Mac,
+        tunnels::{DIRECT_ROUTE_PROTOCOL, Entry, Step, Table},
+    },
+    preflight::{Interface, Route, Tunnel},
+};
+use ipnet::Ipv4Net;
+use rtnetlink::{
+    packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE},
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Message,
+        address::{AddressAttribute, AddressMessage},
+        link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+        neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
+        route::{
+            RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+        },
+    },
+};
+
+use super::request;
+
+const SET: u16 = NLM_F_CREATE | NLM_F_REPLACE;
+
+pub(super) fn tunnel(details: &[LinkInfo]) -> Option<Tunnel> {
+    let settings = details.iter().find_map(|detail| match detail {
+        LinkInfo::Data(InfoData::Vxlan(settings)) => Some(settings),
+        _ => None,
+    })?;
+    let mut tunnel = Tunnel::default();
+    for setting in settings {
+        match *setting {
+            InfoVxlan::Id(vni) => tunnel.vni = vni,
+            InfoVxlan::Port(port) => tunnel.port = port,
+            InfoVxlan::Local(address) => tunnel.local = Some(address),
+            InfoVxlan::Link(index) => tunnel.link = Some(index),
+            InfoVxlan::Learning(learning) => tunnel.learning = learning,
+            _ => {}
+        }
+    }
+    Some(tunnel)
+}
+
+pub fn entries(device: &Interface) -> io::Result<BTreeSet<Entry>> {
+    let mut found = BTreeSet::new();
+    for table in [Table::Neighbours, Table::Forwarding] {
+        let mut all = NeighbourMessage::default();
+        all.header.family = family(table);
+        for message in request(Message::GetNeighbour(all), NLM_F_DUMP)? {
+            if let Message::NewNeighbour(message) = message
+                && message.header.ifindex == device.index
+            {
+                found.extend(entry(table, message));
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn entry(table: Table, message: NeighbourMessage) -> Option<Entry> {
+    let (mut address, mut mac) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some(found),
+            NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => {
+                address = <[u8; 4]>::try_from(bytes).ok().map(Ipv4Addr::from);
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok().map(Mac),
+            _ => {}
+        }
+    }
+    // The `bridge` program adds a second state to a permanent entry.
+    let permanent = u16::from(message.header.state) & u16::from(NeighbourState::Permanent) != 0;
+    Some(Entry { table, address: address?, mac: mac?, permanent })
+}
+
+fn family(table: Table) -> AddressFamily {
+    match table {
+        Table::Neighbours => AddressFamily::Inet,
+        Table::Forwarding => AddressFamily::Bridge,
+    }
+}
+
+/// Takes one step for the device called `device`. What is to be deleted may be gone already.
+pub fn apply(step: &Step, device: &str, links: &[Interface]) -> io::Result<()> {
+    let index_of = |name: &str| {
+        let link = links.iter().find(|link| link.name == name);
+        link.map(|link| link.index).ok_or(io::Error::from_raw_os_error(libc::ENODEV))
+    };
+    let route_index = |route: &Route| route.interface.as_deref().map(index_of).transpose();
+    let (message, flags) = match step {
+        Step::DeleteDevice => (Message::DelLink(link(index_of(device)?, Vec::new())), 0),
+        Step::CreateDevice { tunnel, mac, mtu } => {
+            let name = LinkAttribute::IfName(device.into());
+            let attributes = vec![name, LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu), kind(tunnel)];
+            (Message::NewLink(link(0, attributes)), NLM_F_CREATE | NLM_F_EXCL)
+        }
+        Step::RaiseDevice { mac, mtu } => {
+            let mut link =
+                link(index_of(device)?, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu)]);
+            (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+            (Message::SetLink(link), 0)
+        }
+        Step::AddAddress(own) => (Message::NewAddress(address(index_of(device)?, *own)), SET),
+        Step::DeleteAddress(own) => (Message::DelAddress(address(index_of(device)?, *own)), 0),
+        Step::SetEntry(entry) => (Message::NewNeighbour(neighbour(index_of(device)?, entry)), SET),
+        Step::DeleteEntry(entry) => (Message::DelNeighbour(neighbour(index_of(device)?, entry)), 0),
+        Step::SetRoute(wanted) => {
+            let mut message = route(route_index(wanted)?, wanted);
+            (message.header.kind, message.header.scope) = (RouteType::Unicast, RouteScope::Universe);
+            (message.header.protocol, message.header.flags) = match wanted.direct {
+                true => (DIRECT_ROUTE_PROTOCOL.into(), RouteFlags::empty()),
+                false => (RouteProtocol::Boot, RouteFlags::Onlink),
+            };
+            (Message::NewRoute(message), SET)
+        }
+        Step::DeleteRoute(stale) => (Message::DelRoute(route(route_index(stale)?, stale)), 0),
+    };
+    let is_gone = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH));
+    match request(message, NLM_F_ACK | flags) {
+        Err(error) if flags == 0 && is_gone(&error) => Ok(()),
+        done => done.map(drop),
+    }
+}
+
+fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    (message.header.index, message.attributes) = (index, attributes);
+    message
+}
+
+fn kind(tunnel: &Tunnel) -> LinkAttribute {
+    let mut settings =
+        vec![InfoVxlan::Id(tunnel.vni), InfoVxlan::Port(tunnel.port), InfoVxlan::Learning(tunnel.learning)];
+    // With an outer checksum, a card that cannot look into VXLAN still lets the receiver merge packets.
+    settings.push(InfoVxlan::UDPCsum(true));
+    settings.extend(tunnel.local.map(InfoVxlan::Local).into_iter().chain(tunnel.link.map(InfoVxlan::Link)));
+    LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Vxlan), LinkInfo::Data(InfoData::Vxlan(settings))])
+}
+
+fn address(index: u32, own: Ipv4Net) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    (message.header.family, message.header.index) = (AddressFamily::Inet, index);
+    message.header.prefix_len = own.prefix_len();
+    message.attributes = vec![AddressAttribute::Local(own.addr().into()), AddressAttribute::Address(own.addr().into())];
+    message
+}
+
+fn neighbour(index: u32, entry: &Entry) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    (message.header.family, message.header.ifindex) = (family(entry.table), index);
+    message.header.state = NeighbourState::Permanent;
+    if entry.table == Table::Forwarding {
+        message.header.flags = NeighbourFlags::Own;
+    }
+    message.attributes = vec![
+        NeighbourAttribute::Destination(entry.address.into()),
+        NeighbourAttribute::LinkLayerAddress(entry.mac.0.into()),
+    ];
+    message
+}
+
+/// As it stands it matches the route whatever its scope, kind and protocol.
+fn route(index: Option<u32>, route: &Route) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header = RouteHeader {
+        address_family: AddressFamily::Inet,
+        destination_prefix_length: route.destination.prefix_len(),
+        table: RouteHeader::RT_TABLE_MAIN,
+        scope: RouteScope::NoWhere,
+        ..RouteHeader::default()
+    };
+    message.attributes.push(RouteAttribute::Destination(RouteAddress::Inet(route.destination.network())));
+    message.attributes.push(RouteAttribute::Priority(route.metric));
+    message.attributes.extend(route.gateway.map(|gateway| RouteAttribute::Gateway(RouteAddress::Inet(gateway))));
+    message.attributes.extend(index.map(RouteAttribute::Oif));
+    message
+}

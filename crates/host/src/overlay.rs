@@ -1,0 +1,120 @@
+//! Keeps this node's end of the overlay in place, and takes it away.
+
+use std::{net::Ipv4Addr, path::Path};
+
+use anyhow::{Context, Result, anyhow};
+use evenkeel_plan::network::{
+    overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_FOLDER, device_name},
+    peers::Peer,
+    tunnels::{Seen, Step, next_steps},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    files::{self, Change},
+    netlink::{self, vxlan},
+};
+
+/// Volatile, like all that it describes. It shows that the device and `subnet.env` are ours and not a real flannel's,
+/// and gives a restarted agent its peers while the API is away.
+const RECORD: &str = "/run/evenkeel/overlay.json";
+const VERSION: u32 = 1;
+/// The device, its settings, the peers, and a look that finds nothing to do.
+const ROUNDS: usize = 4;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    device: String,
+    peers: Option<Vec<Peer>>,
+}
+
+/// This node's end, as it was last seen.
+#[derive(Clone, Copy, Debug)]
+pub struct End {
+    pub address: Ipv4Addr,
+    pub device: u32,
+    pub underlay: u32,
+}
+
+fn recorded() -> Option<Record> {
+    let record: Record = serde_json::from_slice(&std::fs::read(RECORD).ok()?).ok()?;
+    (record.version == VERSION).then_some(record)
+}
+
+/// Repairs whatever differs, and tells what that was. Without `peers` it keeps to the last ones that it was given.
+pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)) -> Result<End> {
+    let (device, earlier) = (device_name(&overlay.vxlan), recorded());
+    if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.device != device) {
+        remove(&[earlier.device.clone()])?;
+    }
+    let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
+    // A full /run must not keep the routes from being right.
+    let noted = files::ensure_file(Path::new(RECORD), &serde_json::to_vec(&record)?, 0o600);
+    let (end, subnet_env) = converge(overlay, &record, tell)?;
+    if !Path::new(SUBNET_ENV_FOLDER).is_dir() {
+        files::ensure_dir(Path::new(SUBNET_ENV_FOLDER), 0o755)?;
+    }
+    if files::ensure_file(Path::new(SUBNET_ENV), subnet_env.as_bytes(), 0o644)? != Change::None {
+        tell(format!("wrote {SUBNET_ENV}"));
+    }
+    noted.map(|_| end)
+}
+
+fn converge(overlay: &Overlay, Record { device, peers, .. }: &Record, tell: &dyn Fn(String)) -> Result<(End, String)> {
+    let mut failure = None;
+    // Twice as many, for a change that someone makes in the meantime.
+    for _ in 0..2 * ROUNDS {
+        let links = netlink::interfaces()?;
+        let own = links.iter().find(|link| link.name == *device);
+        let (index, entries) = (own.map(|own| own.index), own.map(vxlan::entries).transpose());
+        let entries = entries.context("cannot list the neighbours")?.unwrap_or_default();
+        let seen = Seen { routes: netlink::routes(&links)?, links, entries };
+        let underlay = overlay.underlay(&seen.links).map_err(|why| anyhow!(why))?;
+        let steps = next_steps(overlay, underlay, peers.as_deref(), &seen);
+        if let (Some(device), []) = (index, &steps[..]) {
+            let end = End { address: underlay.address, device, underlay: underlay.link.index };
+            return Ok((end, overlay.subnet_env(underlay)));
+        }
+        failure = None;
+        // One peer's failure does not hold up the others.
+        for step in steps {
+            match vxlan::apply(&step, device, &seen.links) {
+                Ok(()) => tell(format!("{device}: {step}")),
+                Err(error) => failure = failure.or(Some(explain(&step, device, &error))),
+            }
+        }
+    }
+    Err(failure.unwrap_or_else(|| anyhow!("another program keeps changing {device} or its routes")))
+}
+
+fn explain(step: &Step, device: &str, error: &std::io::Error) -> anyhow::Error {
+    let cause = match (step, error.raw_os_error()) {
+        (Step::CreateDevice { .. }, Some(libc::EOPNOTSUPP)) => "the kernel has no VXLAN; try `modprobe vxlan`".into(),
+        (Step::CreateDevice { .. }, Some(libc::EEXIST)) => "another VXLAN link has the same VNI and port".into(),
+        (Step::RaiseDevice { .. }, Some(libc::EADDRINUSE)) => "its UDP port is taken; `ss -ulpn` shows by what".into(),
+        _ => error.to_string(),
+    };
+    anyhow!("{device}: cannot {step}: {cause}")
+}
+
+/// The device that the agent has made since the host booted, and not taken away again.
+pub fn recorded_device() -> Option<String> {
+    recorded().map(|record| record.device)
+}
+
+/// Removes these devices, the direct routes and `subnet.env`.
+pub fn remove(devices: &[String]) -> Result<()> {
+    let links = netlink::interfaces()?;
+    for route in netlink::routes(&links)?.into_iter().filter(|route| route.direct) {
+        let step = Step::DeleteRoute(route);
+        vxlan::apply(&step, "", &links).with_context(|| format!("cannot {step}"))?;
+    }
+    let ours = links.iter().filter(|link| link.tunnel.is_some() && devices.contains(&link.name));
+    ours.into_iter().try_for_each(netlink::delete_link)?;
+    let subnet_env = Path::new(SUBNET_ENV);
+    for path in [subnet_env, &files::temporary_beside(subnet_env), Path::new(RECORD)] {
+        files::remove_file(path)?;
+    }
+    Ok(())
+}

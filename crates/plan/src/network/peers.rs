@@ -1,0 +1,215 @@
+//! The other ends of the overlay, as their Nodes announce them.
+//!
+//! Each node writes its own annotations, so nothing in them may harm the way to another.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
+};
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::overlay::{Mac, Overlay, can_be_a_host};
+
+const PREFIX: &str = "flannel.alpha.coreos.com/";
+
+/// The part of a Node that the overlay depends on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Announcement {
+    /// In RFC 3339, which sorts as text.
+    created: String,
+    subnet: Option<String>,
+    /// flannel's annotations, without their prefix.
+    annotations: BTreeMap<String, String>,
+}
+
+/// Every Node, by name.
+pub type Announcements = BTreeMap<String, Announcement>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: String,
+    pub subnet: Ipv4Net,
+    pub mac: Mac,
+    pub address: Ipv4Addr,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Peers {
+    pub sound: Vec<Peer>,
+    /// For each Node that gets no route, a sentence with the reason.
+    pub refused: BTreeSet<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct BackendData {
+    /// Older flannels leave it out.
+    #[serde(rename = "VNI")]
+    vni: Option<u32>,
+    #[serde(rename = "VtepMAC")]
+    mac: Mac,
+}
+
+impl Announcement {
+    pub fn of(node: &Value) -> Self {
+        let flannels =
+            |(key, value): (&String, &Value)| Some((key.strip_prefix(PREFIX)?.into(), value.as_str()?.into()));
+        let metadata = &node["metadata"];
+        Self {
+            created: metadata["creationTimestamp"].as_str().unwrap_or_default().into(),
+            subnet: node["spec"]["podCIDR"].as_str().map(String::from),
+            annotations: metadata["annotations"].as_object().into_iter().flatten().filter_map(flannels).collect(),
+        }
+    }
+
+    /// The merge patch that makes this Node announce our end, unless it does.
+    pub fn patch(&self, overlay: &Overlay, address: Ipv4Addr) -> Option<Value> {
+        let data = json!(BackendData { vni: Some(overlay.vxlan.vni), mac: overlay.mac });
+        let wanted = [
+            ("backend-type", "vxlan".into()),
+            ("backend-data", data.to_string()),
+            ("public-ip", address.to_string()),
+            ("kube-subnet-manager", "true".into()),
+        ];
+        let wrong = wanted.into_iter().filter(|(key, value)| self.annotations.get(*key) != Some(value));
+        let wrong: BTreeMap<_, _> = wrong.map(|(key, value)| (format!("{PREFIX}{key}"), value)).collect();
+        (!wrong.is_empty()).then(|| json!({"metadata": {"annotations": wrong}}))
+    }
+
+    fn peer(&self, name: &str, overlay: &Overlay) -> Result<Peer, String> {
+        let get = |key: &str| self.annotations.get(key).map_or("", String::as_str);
+        let subnet = self.subnet.as_deref().and_then(|text| text.parse::<Ipv4Net>().ok());
+        let is_a_share =
+            |subnet: &Ipv4Net| overlay.pods.contains(subnet) && subnet.prefix_len() == overlay.subnet.prefix_len();
+        let subnet = subnet.filter(is_a_share).map(|subnet| subnet.trunc());
+        let subnet =
+            subnet.ok_or(format!("its podCIDR is not a /{} of {}", overlay.subnet.prefix_len(), overlay.pods))?;
+        if get("backend-type") != "vxlan" {
+            return Err("its backend-type is not vxlan".into());
+        }
+        let data = serde_json::from_str::<BackendData>(get("backend-data")).ok().filter(|data| data.mac.is_unicast());
+        let data = data.ok_or("its backend-data holds no usable VtepMAC")?;
+        // flannel cuts the number that it announces to 16 bits.
+        if data.vni.is_some_and(|vni| vni != overlay.vxlan.vni && vni != overlay.vxlan.vni & 0xffff) {
+            return Err(format!("its VNI is not {}", overlay.vxlan.vni));
+        }
+        let is_outside = |address: &Ipv4Addr| can_be_a_host(*address) && !overlay.pods.contains(address);
+        let address = get("public-ip").parse().ok().filter(is_outside).ok_or("its public-ip cannot be a host's")?;
+        Ok(Peer { name: name.into(), subnet, mac: data.mac, address })
+    }
+}
+
+pub fn peers(nodes: &Announcements, own_name: &str, overlay: &Overlay) -> Peers {
+    let mut peers = Peers::default();
+    let mut refuse = |name: &str, why: &str| peers.refused.insert(format!("no route to the Node {name}: {why}"));
+    let mut candidates = Vec::new();
+    // A Node that announces nothing yet is only starting.
+    for (name, node) in nodes.iter().filter(|(name, node)| *name != own_name && !node.annotations.is_empty()) {
+        match node.peer(name, overlay) {
+            Ok(peer) => candidates.push((&node.created, peer)),
+            Err(why) => drop(refuse(name, &why)),
+        }
+    }
+    // A subnet goes to the older Node. Then a MAC goes to the Node whose subnet it names, or else to the older.
+    candidates.sort_by_key(|(created, _)| *created);
+    let mut subnets = BTreeMap::from([(overlay.subnet, own_name.to_owned())]);
+    candidates.retain(|(_, peer)| {
+        let owner = subnets.entry(peer.subnet).or_insert_with(|| peer.name.clone());
+        *owner == peer.name || !refuse(&peer.name, &format!("its podCIDR is that of {owner}"))
+    });
+    candidates.sort_by_key(|(_, peer)| !peer.mac.belongs_to(peer.subnet));
+    let mut macs = BTreeMap::from([(overlay.mac, own_name.to_owned())]);
+    candidates.retain(|(_, peer)| {
+        let owner = macs.entry(peer.mac).or_insert_with(|| peer.name.clone());
+        *owner == peer.name || !refuse(&peer.name, &format!("its VtepMAC is that of {owner}"))
+    });
+    peers.sound = candidates.into_iter().map(|(_, peer)| peer).collect();
+    peers.sound.sort_by_key(|peer| peer.subnet);
+    peers
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::network::overlay::tests::overlay;
+
+    fn node(number: u8) -> Value {
+        let subnet = format!("10.244.{number}.0/24").parse().unwrap();
+        let theirs = Overlay { subnet, mac: Mac::of(&number.to_string(), subnet), ..overlay() };
+        let mut node = Announcement::default().patch(&theirs, [192, 0, 2, number].into()).unwrap();
+        node["spec"] = json!({"podCIDR": subnet});
+        node["metadata"]["creationTimestamp"] = format!("2026-01-0{number}T00:00:00Z").into();
+        node
+    }
+
+    fn with(mut node: Value, key: &str, value: &str) -> Value {
+        match key {
+            "podCIDR" => node["spec"][key] = value.into(),
+            _ => node["metadata"]["annotations"][format!("{PREFIX}{key}")] = value.into(),
+        }
+        node
+    }
+
+    fn judged(nodes: &[(&str, Value)]) -> (Vec<String>, Vec<String>) {
+        let nodes = nodes.iter().map(|(name, node)| ((*name).into(), Announcement::of(node))).collect();
+        let peers = peers(&nodes, "me", &overlay());
+        (peers.sound.into_iter().map(|peer| peer.name).collect(), peers.refused.into_iter().collect())
+    }
+
+    #[test]
+    fn the_annotations_are_flannels_and_are_written_once() {
+        let overlay = Overlay { mac: "0a:00:00:00:00:01".parse().unwrap(), ..overlay() };
+        let patch = Announcement::default().patch(&overlay, overlay.node_address).unwrap();
+        let expected = json!({
+            "flannel.alpha.coreos.com/backend-type": "vxlan",
+            "flannel.alpha.coreos.com/backend-data": r#"{"VNI":1,"VtepMAC":"0a:00:00:00:00:01"}"#,
+            "flannel.alpha.coreos.com/public-ip": "192.0.2.1",
+            "flannel.alpha.coreos.com/kube-subnet-manager": "true",
+        });
+        assert_eq!(patch["metadata"]["annotations"], expected);
+        assert_eq!(Announcement::of(&patch).patch(&overlay, overlay.node_address), None);
+    }
+
+    #[test]
+    fn this_node_and_one_that_is_starting_are_passed_over_in_silence() {
+        let starting = json!({"spec": {"podCIDR": "10.244.3.0/24"}});
+        assert_eq!(judged(&[("me", node(1)), ("b", node(2)), ("c", starting)]), (vec!["b".into()], vec![]));
+    }
+
+    #[test]
+    fn a_bad_node_loses_only_its_own_route() {
+        let data = |mac: &str| format!(r#"{{"VNI":1,"VtepMAC":"{mac}"}}"#);
+        let others = Mac::of("3", "10.244.3.0/24".parse().unwrap());
+        for (key, value, reason) in [
+            ("podCIDR", "10.9.0.0/24", "not a /24 of"),
+            ("podCIDR", "10.244.0.0/16", "not a /24 of"),
+            ("podCIDR", "10.244.3.128/25", "not a /24 of"),
+            ("podCIDR", "10.244.1.0/24", "podCIDR is that of me"),
+            ("backend-type", "udp", "backend-type"),
+            ("backend-data", "{", "VtepMAC"),
+            ("backend-data", &data("00:00:00:00:00:00"), "VtepMAC"),
+            ("backend-data", &data("ff:ff:ff:ff:ff:ff"), "VtepMAC"),
+            ("backend-data", &data(&overlay().mac.to_string()), "VtepMAC is that of me"),
+            ("backend-data", &data(&others.to_string()), "VtepMAC is that of younger"),
+            ("backend-data", r#"{"VNI":2,"VtepMAC":"0a:00:00:00:00:01"}"#, "VNI"),
+            ("public-ip", "", "public-ip"),
+            ("public-ip", "127.0.0.1", "public-ip"),
+            ("public-ip", "224.0.0.1", "public-ip"),
+            ("public-ip", "10.244.3.4", "public-ip"),
+        ] {
+            let (sound, refused) = judged(&[("bad", with(node(2), key, value)), ("younger", node(3))]);
+            assert_eq!(sound, ["younger"], "{key} {value}");
+            assert!(matches!(&refused[..], [only] if only.contains(reason)), "{key} {value}: {refused:?}");
+        }
+    }
+
+    #[test]
+    fn a_subnet_stays_with_the_older_node() {
+        let mac = Mac::of("4", "10.244.3.0/24".parse().unwrap());
+        let claimant = with(node(4), "podCIDR", "10.244.3.0/24");
+        let claimant = with(claimant, "backend-data", &format!(r#"{{"VtepMAC":"{mac}"}}"#));
+        assert_eq!(judged(&[("a", claimant), ("older", node(3))]).0, ["older"]);
+    }
+}

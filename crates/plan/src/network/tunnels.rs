@@ -1,0 +1,282 @@
+//! The steps that take the kernel from what it has to the overlay's device, neighbours, FDB entries and routes.
+
+use std::{collections::BTreeSet, fmt, net::Ipv4Addr};
+
+use ipnet::Ipv4Net;
+
+use super::{
+    overlay::{Mac, Overlay, Underlay, device_name},
+    peers::Peer,
+};
+use crate::preflight::{Interface, Route, Tunnel};
+
+/// Marks our direct routes, which share their link with the host's own. The kernel gives the number no meaning.
+pub const DIRECT_ROUTE_PROTOCOL: u8 = 75;
+
+/// A neighbour entry, from a peer's gateway to its MAC, or an FDB entry, from that MAC to the peer's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry {
+    pub table: Table,
+    pub address: Ipv4Addr,
+    pub mac: Mac,
+    pub permanent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Table {
+    Neighbours,
+    Forwarding,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Seen {
+    pub links: Vec<Interface>,
+    pub routes: Vec<Route>,
+    /// Those of the device.
+    pub entries: BTreeSet<Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    DeleteDevice,
+    /// The MAC is given at once, or udev would choose another.
+    CreateDevice {
+        tunnel: Tunnel,
+        mac: Mac,
+        mtu: u32,
+    },
+    RaiseDevice {
+        mac: Mac,
+        mtu: u32,
+    },
+    AddAddress(Ipv4Net),
+    DeleteAddress(Ipv4Net),
+    SetEntry(Entry),
+    DeleteEntry(Entry),
+    SetRoute(Route),
+    DeleteRoute(Route),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let entry = |Entry { table, address, mac, .. }: &Entry| match table {
+            Table::Neighbours => format!("the neighbour {address} at {mac}"),
+            Table::Forwarding => format!("the FDB entry from {mac} to {address}"),
+        };
+        match self {
+            Self::DeleteDevice => write!(f, "delete the device, whose settings are not ours"),
+            Self::CreateDevice { tunnel, .. } => write!(f, "create the device on UDP port {}", tunnel.port),
+            Self::RaiseDevice { mtu, .. } => write!(f, "bring the device up with MTU {mtu}"),
+            Self::AddAddress(address) => write!(f, "add the address {address}"),
+            Self::DeleteAddress(address) => write!(f, "delete the address {address}"),
+            Self::SetEntry(set) => write!(f, "set {}", entry(set)),
+            Self::DeleteEntry(stale) => write!(f, "delete {}", entry(stale)),
+            Self::SetRoute(route) => write!(f, "set the route {route}"),
+            Self::DeleteRoute(route) => write!(f, "delete the route {route}"),
+        }
+    }
+}
+
+/// What to do next. A change to the device can flush the rest, which is therefore planned only once it is right.
+///
+/// While the peers are not known, whatever leads to them stays as it is.
+pub fn next_steps(overlay: &Overlay, underlay: Underlay, peers: Option<&[Peer]>, seen: &Seen) -> Vec<Step> {
+    let steps = device_steps(overlay, underlay, seen);
+    match peers {
+        Some(peers) if steps.is_empty() => peer_steps(overlay, underlay, peers, seen),
+        _ => steps,
+    }
+}
+
+fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> Vec<Step> {
+    let (mac, mtu) = (overlay.mac, overlay.mtu(underlay));
+    let tunnel = Tunnel {
+        vni: overlay.vxlan.vni,
+        port: overlay.vxlan.port,
+        local: Some(underlay.address),
+        // Packets that are bound to loopback would never leave the host.
+        link: (underlay.link.name != "lo").then_some(underlay.link.index),
+        learning: false,
+    };
+    let create = Step::CreateDevice { tunnel, mac, mtu };
+    let name = device_name(&overlay.vxlan);
+    let device = match seen.links.iter().find(|link| link.name == name) {
+        None => return vec![create],
+        Some(device) if device.tunnel != Some(tunnel) => return vec![Step::DeleteDevice, create],
+        Some(device) => device,
+    };
+    let own = Ipv4Net::from(overlay.subnet.network());
+    let strays = device.addresses.iter().filter(|address| **address != own && overlay.pods.contains(&address.addr()));
+    let mut steps: Vec<_> = strays.copied().map(Step::DeleteAddress).collect();
+    if !device.addresses.contains(&own) {
+        steps.push(Step::AddAddress(own));
+    }
+    if !device.up || device.mtu != mtu || device.mac != Some(mac) {
+        steps.push(Step::RaiseDevice { mac, mtu });
+    }
+    steps
+}
+
+fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen) -> Vec<Step> {
+    let device = device_name(&overlay.vxlan);
+    let (mut entries, mut routes) = (BTreeSet::new(), Vec::new());
+    // A tunnel to one of our own addresses would loop.
+    let is_own = |address| seen.links.iter().flat_map(|link| &link.addresses).any(|own| own.addr() == address);
+    for peer in peers.iter().filter(|peer| !is_own(peer.address)) {
+        let route = |gateway, interface: &str, direct| Route {
+            destination: peer.subnet,
+            gateway: Some(gateway),
+            interface: Some(interface.into()),
+            direct,
+            ..Route::default()
+        };
+        if overlay.vxlan.direct_routing && shares_segment(underlay.link, peer.address) {
+            routes.push(route(peer.address, &underlay.link.name, true));
+        } else {
+            let entry = |table, address| Entry { table, address, mac: peer.mac, permanent: true };
+            entries.extend([entry(Table::Neighbours, peer.subnet.network()), entry(Table::Forwarding, peer.address)]);
+            routes.push(route(peer.subnet.network(), &device, false));
+        }
+    }
+
+    // Setting replaces what has the same key, with no gap. A route is set after its entries, and deleted before them.
+    let key = |entry: &Entry| match entry.table {
+        Table::Neighbours => (Some(entry.address), None),
+        Table::Forwarding => (None, Some(entry.mac)),
+    };
+    let keys: BTreeSet<_> = entries.iter().map(key).collect();
+    let stale_entries = seen.entries.iter().filter(|entry| entry.permanent && !keys.contains(&key(entry)));
+    let is_ours = |route: &&Route| {
+        overlay.pods.contains(&route.destination) && (route.direct || route.interface.as_ref() == Some(&device))
+    };
+    let ours: Vec<_> = seen.routes.iter().filter(is_ours).collect();
+    let subnets: BTreeSet<_> = routes.iter().map(|route| route.destination).collect();
+    let stale_routes = ours.iter().filter(|route| route.metric != 0 || !subnets.contains(&route.destination));
+    let set_entries = entries.difference(&seen.entries).copied().map(Step::SetEntry);
+    set_entries
+        .chain(routes.into_iter().filter(|route| !ours.contains(&route)).map(Step::SetRoute))
+        .chain(stale_routes.map(|route| Step::DeleteRoute((*route).clone())))
+        .chain(stale_entries.copied().map(Step::DeleteEntry))
+        .collect()
+}
+
+fn shares_segment(link: &Interface, peer: Ipv4Addr) -> bool {
+    let is_host_in = |own: &Ipv4Net| own.prefix_len() >= 31 || (peer != own.broadcast() && peer != own.network());
+    link.addresses.iter().any(|own| own.contains(&peer) && is_host_in(own))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        network::overlay::tests::{links, overlay},
+        preflight::tests::route,
+    };
+
+    fn peer(number: u8, address: &str) -> Peer {
+        let subnet = format!("10.244.{number}.0/24").parse().unwrap();
+        Peer { name: number.to_string(), subnet, mac: Mac([2, 0, 0, 0, 0, number]), address: address.parse().unwrap() }
+    }
+
+    /// Plays the kernel until nothing is left to do, and gives the steps.
+    fn converge(overlay: &Overlay, peers: Option<&[Peer]>, seen: &mut Seen) -> Vec<String> {
+        let (links, mut done) = (links(), Vec::new());
+        for _ in 0..4 {
+            for step in next_steps(overlay, overlay.underlay(&links).unwrap(), peers, seen) {
+                done.push(step.to_string());
+                apply(step, seen);
+            }
+        }
+        assert_eq!(next_steps(overlay, overlay.underlay(&links).unwrap(), peers, seen), []);
+        done
+    }
+
+    fn apply(step: Step, seen: &mut Seen) {
+        let device = seen.links.last_mut().unwrap();
+        match step {
+            Step::DeleteDevice => *seen = Seen { links: links(), ..Seen::default() },
+            Step::CreateDevice { tunnel, .. } => {
+                seen.links.push(Interface { name: "flannel.1".into(), tunnel: Some(tunnel), ..Interface::default() });
+            }
+            Step::RaiseDevice { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
+            Step::AddAddress(address) => device.addresses.push(address),
+            Step::DeleteAddress(address) => device.addresses.retain(|own| *own != address),
+            Step::SetEntry(entry) => drop(seen.entries.insert(entry)),
+            Step::DeleteEntry(entry) => drop(seen.entries.remove(&entry)),
+            Step::SetRoute(route) => {
+                seen.routes.retain(|old| old.destination != route.destination);
+                seen.routes.push(route);
+            }
+            Step::DeleteRoute(route) => seen.routes.retain(|old| *old != route),
+        }
+    }
+
+    fn converged(peers: &[Peer]) -> Seen {
+        let mut seen = Seen { links: links(), ..Seen::default() };
+        converge(&overlay(), Some(peers), &mut seen);
+        seen
+    }
+
+    #[test]
+    fn a_peer_gets_its_neighbour_and_fdb_entry_before_its_route() {
+        assert_eq!(
+            converge(&overlay(), Some(&[peer(2, "192.0.2.2")]), &mut Seen { links: links(), ..Seen::default() }),
+            [
+                "create the device on UDP port 8472",
+                "add the address 10.244.1.0/32",
+                "bring the device up with MTU 1350",
+                "set the neighbour 10.244.2.0 at 02:00:00:00:00:02",
+                "set the FDB entry from 02:00:00:00:00:02 to 192.0.2.2",
+                "set the route 10.244.2.0/24 via 10.244.2.0 dev flannel.1",
+            ]
+        );
+    }
+
+    #[test]
+    fn only_a_known_departure_removes_anything_and_only_ours() {
+        let mut seen = converged(&[peer(2, "192.0.2.2")]);
+        seen.routes.extend([route("10.244.9.0/24", "eth0"), route("172.16.0.0/24", "flannel.1")]);
+        assert!(converge(&overlay(), None, &mut seen).is_empty());
+        assert_eq!(
+            converge(&overlay(), Some(&[]), &mut seen),
+            [
+                "delete the route 10.244.2.0/24 via 10.244.2.0 dev flannel.1",
+                "delete the neighbour 10.244.2.0 at 02:00:00:00:00:02",
+                "delete the FDB entry from 02:00:00:00:00:02 to 192.0.2.2",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_peer_that_moves_is_replaced_with_no_gap() {
+        let steps = converge(&overlay(), Some(&[peer(2, "192.0.2.9")]), &mut converged(&[peer(2, "192.0.2.2")]));
+        assert_eq!(steps, ["set the FDB entry from 02:00:00:00:00:02 to 192.0.2.9"]);
+    }
+
+    #[test]
+    fn only_peers_on_the_segment_are_routed_directly() {
+        let peers = [peer(2, "192.0.2.2"), peer(3, "203.0.113.3"), peer(4, "192.0.2.255"), peer(5, "198.51.100.1")];
+        let (mut overlay, mut seen) = (overlay(), converged(&peers));
+        overlay.vxlan.direct_routing = true;
+        converge(&overlay, Some(&peers), &mut seen);
+        assert_eq!(
+            seen.routes.iter().map(Route::to_string).collect::<Vec<_>>(),
+            [
+                "10.244.3.0/24 via 10.244.3.0 dev flannel.1",
+                "10.244.4.0/24 via 10.244.4.0 dev flannel.1",
+                "10.244.2.0/24 via 192.0.2.2 dev eth0",
+            ]
+        );
+        converge(&overlay, Some(&[]), &mut seen);
+        assert_eq!(seen.routes, []);
+    }
+
+    #[test]
+    fn the_device_is_made_again_only_for_what_cannot_be_changed() {
+        let (mut overlay, mut seen) = (overlay(), converged(&[]));
+        overlay.vxlan.mtu = Some(1300);
+        assert_eq!(converge(&overlay, None, &mut seen), ["bring the device up with MTU 1250"]);
+        overlay.vxlan.port = 4789;
+        assert_eq!(converge(&overlay, None, &mut seen)[1], "create the device on UDP port 4789");
+    }
+}
