@@ -1,10 +1,15 @@
-//! The agent's connections to the node's components. None of them goes through a proxy.
+//! The agent's connections to the node's components and to the controllers. None of them goes through a proxy.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    net::SocketAddr,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use evenkeel_pki::Credential;
-use evenkeel_plan::layout::CONTAINERD_SOCKET;
+use evenkeel_pki::{Authority, Credential};
+use evenkeel_plan::{layout::CONTAINERD_SOCKET, node_state::NodeState};
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::CryptoProvider,
@@ -16,6 +21,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use crate::etcd::Etcd;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
+const NO_ETCD: &str = "a worker has no way into etcd";
 
 pub mod cri {
     tonic::include_proto!("runtime.v1");
@@ -24,28 +30,47 @@ pub mod cri {
 /// All that the clients are made from. They are made again when it changes.
 #[derive(Clone, PartialEq)]
 pub struct Access {
+    /// The balancer's port for the API.
     pub api: SocketAddr,
     pub api_trust: String,
+    /// An administrator's on a controller, and the kubelet's on a worker.
     pub api_login: Credential,
-    pub etcd: SocketAddr,
-    pub etcd_trust: String,
-    pub etcd_login: Credential,
+    pub node_login: Credential,
+    pub proxy_login: Credential,
+    /// Absent on a worker.
+    pub etcd: Option<EtcdAccess>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct EtcdAccess {
+    /// The balancer's port for etcd.
+    pub any_voter: SocketAddr,
+    pub trust: String,
+    pub login: Credential,
 }
 
 pub struct Clients {
     pub access: Access,
     pub http: reqwest::Client,
     pub kube: kube::Client,
-    pub etcd: Etcd,
+    /// It may change this node's Node, and read no other.
+    pub as_node: kube::Client,
+    /// It may watch every Node.
+    pub as_proxy: kube::Client,
     pub cri: Channel,
+    any_voter: Option<Etcd>,
+    members: Mutex<BTreeMap<SocketAddr, Etcd>>,
 }
 
-/// The newest clients, for tasks that outlive a certificate.
+/// The newest of something, for tasks that outlive a certificate or a list of controllers.
 #[derive(Clone)]
-pub struct SharedClients(pub watch::Receiver<Option<Arc<Clients>>>);
+pub struct Shared<T>(pub watch::Receiver<Option<T>>);
 
-impl SharedClients {
-    pub fn get(&self) -> Result<Arc<Clients>> {
+pub type SharedClients = Shared<Arc<Clients>>;
+pub type Controllers = Shared<evenkeel_wire::Client>;
+
+impl<T: Clone> Shared<T> {
+    pub fn get(&self) -> Result<T> {
         self.0.borrow().clone().context("the agent's certificates are not there yet")
     }
 }
@@ -63,23 +88,62 @@ impl Clients {
         let tls = tls.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes())?)?;
         let http = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).timeout(TIMEOUT).build()?;
 
-        let mut config = kube::Config::new(format!("https://{}", access.api).parse()?);
-        config.root_cert = Some(authorities.iter().map(|der| der.to_vec()).collect());
-        config.auth_info.client_certificate_data = Some(base64(certificate));
-        config.auth_info.client_key_data = Some(base64(key).into());
-        (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT), Some(TIMEOUT * 4));
-
-        let login = Identity::from_pem(&access.etcd_login.certificate, access.etcd_login.key.expose());
-        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&access.etcd_trust)).identity(login);
-        let channel = |endpoint: Endpoint| endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT).connect_lazy();
+        let kube = |login: &Credential| {
+            let mut config = kube::Config::new(format!("https://{}", access.api).parse()?);
+            config.root_cert = Some(authorities.iter().map(|der| der.to_vec()).collect());
+            config.auth_info.client_certificate_data = Some(base64(&login.certificate));
+            config.auth_info.client_key_data = Some(base64(login.key.expose()).into());
+            (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT), Some(TIMEOUT * 4));
+            // It would silently repeat an eviction that a budget refuses, for minutes.
+            config.default_retry = false;
+            anyhow::Ok(kube::Client::try_from(config)?)
+        };
         Ok(Self {
             http,
-            kube: config.try_into()?,
-            etcd: Etcd(channel(Endpoint::from_shared(format!("https://{}", access.etcd))?.tls_config(tls)?)),
+            kube: kube(&access.api_login)?,
+            as_node: kube(&access.node_login)?,
+            as_proxy: kube(&access.proxy_login)?,
             cri: channel(Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}"))?),
+            any_voter: access.etcd.as_ref().map(|etcd| etcd.connect(etcd.any_voter)).transpose()?,
+            members: Mutex::default(),
             access,
         })
     }
+
+    /// Some healthy voter, through the balancer.
+    pub fn etcd(&self) -> Result<&Etcd> {
+        self.any_voter.as_ref().context(NO_ETCD)
+    }
+
+    /// The one member at this address.
+    pub fn etcd_at(&self, address: SocketAddr) -> Result<Etcd> {
+        let mut members = self.members.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(match members.entry(address) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(self.access.etcd.as_ref().context(NO_ETCD)?.connect(address)?).clone(),
+        })
+    }
+}
+
+impl EtcdAccess {
+    fn connect(&self, address: SocketAddr) -> Result<Etcd> {
+        let login = Identity::from_pem(&self.login.certificate, self.login.key.expose());
+        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&self.trust)).identity(login);
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
+        // A host that loses power closes no connection. etcd takes a ping at most every five seconds.
+        let endpoint = endpoint.http2_keep_alive_interval(Duration::from_secs(6)).keep_alive_timeout(TIMEOUT / 2);
+        Ok(Etcd(channel(endpoint)))
+    }
+}
+
+fn channel(endpoint: Endpoint) -> Channel {
+    endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT).connect_lazy()
+}
+
+/// A client for the controllers, as far as the node knows them.
+pub fn cluster_client(node: &NodeState) -> Result<evenkeel_wire::Client> {
+    let authority = node.trust.get(&Authority::NodeApi).context("the node's state lacks the node API's authority")?;
+    evenkeel_wire::Client::to_controllers(&node.key, evenkeel_pki::pins(authority)?, node.contacts())
 }
 
 fn base64(pem: &str) -> String {

@@ -22,6 +22,8 @@ pub enum Request {
     Stop(BTreeSet<Component>),
     Start(BTreeSet<Component>),
     Restart(BTreeSet<Component>),
+    /// Start what maintenance has left down, and then watch.
+    Resume,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,22 +3,22 @@
 use std::{
     collections::BTreeMap,
     fs,
-    os::unix::fs::{MetadataExt, symlink},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use evenkeel_config::Secret;
 use evenkeel_host::{
-    facts::names_in,
+    facts::{self, names_in},
     files::{self, Change},
-    walk,
+    mounts, walk,
 };
-use evenkeel_pki::{Credential, Leaf, Secrets};
+use evenkeel_pki::{Credential, Leaf, Reissue, Secrets};
 use evenkeel_plan::{
-    etcd_data::{self, Found, Preparation, UNFINISHED},
+    etcd_data::{self, Found, Past, Preparation, UNFINISHED},
     folders,
-    layout::Layout,
+    layout::{LOGS, Layout},
     render::{Rendered, credentials},
 };
 use tracing::info;
@@ -35,12 +35,12 @@ pub fn ensure_folders(layout: &Layout) -> Result<()> {
 }
 
 pub fn is_shared(layout: &Layout, path: &Path) -> bool {
-    let device = |path: &Path| fs::metadata(path).ok().map(|found| found.dev());
-    let leads_elsewhere = path.is_symlink() || device(path) != path.parent().and_then(device);
+    let could_be = [&layout.state, &layout.etcd, Path::new(LOGS)].contains(&path);
+    let leads_elsewhere = could_be && facts::leads_elsewhere(path, &mounts::list().unwrap_or_default());
     folders::is_shared(layout, &folders::Found { path: path.into(), leads_elsewhere, names: names_in(path) })
 }
 
-pub fn apply(layout: &Layout, rendered: &Rendered, secrets: &Secrets) -> Result<Leaves> {
+pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
     for (path, file) in &rendered.files {
         if let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) {
             files::ensure_dir(folder, if file.mode == 0o600 { 0o700 } else { 0o755 })?;
@@ -59,11 +59,20 @@ pub fn apply(layout: &Layout, rendered: &Rendered, secrets: &Secrets) -> Result<
             info!("removed {}", path.display());
         }
     }
-    rendered.links.iter().try_for_each(|(link, target)| ensure_link(link, target))?;
-    rendered.leaves.iter().map(|(name, leaf)| Ok((*name, ensure_leaf(layout, name, leaf, secrets)?))).collect()
+    rendered.links.iter().try_for_each(|(link, target)| ensure_link(link, target))
 }
 
-fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
+/// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
+pub fn leaves(layout: &Layout, rendered: &Rendered, secrets: Option<&Secrets>) -> Result<Option<Leaves>> {
+    let leaf = |(name, leaf): (&&'static str, &Leaf)| {
+        let found =
+            secrets.map_or_else(|| read_leaf(layout, name), |secrets| ensure_leaf(layout, name, leaf, secrets))?;
+        Ok((!found.certificate.is_empty() && !found.key.expose().is_empty()).then_some((*name, found)))
+    };
+    rendered.leaves.iter().map(leaf).collect()
+}
+
+pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
     match files::ensure_file(path, content.as_bytes(), mode)? {
         Change::None => {}
         Change::Mode => info!("put the mode of {} right", path.display()),
@@ -95,34 +104,39 @@ pub fn read_leaf(layout: &Layout, name: &str) -> Result<Credential> {
 fn ensure_leaf(layout: &Layout, name: &str, leaf: &Leaf, secrets: &Secrets) -> Result<Credential> {
     let (signer, now) = (&secrets.authority(leaf.authority)?.active, crate::unix_time());
     let found = read_leaf(layout, name)?;
-    let Some(reason) = leaf.reissue(signer, &found, now) else { return Ok(found) };
+    let Some(reason) = leaf.reissue(&signer.certificate, &found, now) else { return Ok(found) };
     let issued =
         leaf.issue(signer, Some(found.key.expose()), now).with_context(|| format!("cannot issue {name}.crt"))?;
-    files::ensure_file(&credentials::key(layout, name), issued.key.expose().as_bytes(), 0o600)?;
-    files::ensure_file(&credentials::certificate(layout, name), issued.certificate.as_bytes(), 0o600)?;
-    info!("issued {name}.crt: {reason}");
+    save_leaf(layout, name, &issued, reason)?;
     Ok(issued)
 }
 
-pub fn etcd_preparation(layout: &Layout, founded: bool) -> Preparation {
+pub fn save_leaf(layout: &Layout, name: &str, issued: &Credential, reason: Reissue) -> Result<()> {
+    files::ensure_file(&credentials::key(layout, name), issued.key.expose().as_bytes(), 0o600)?;
+    files::ensure_file(&credentials::certificate(layout, name), issued.certificate.as_bytes(), 0o600)?;
+    info!("issued {name}.crt: {reason}");
+    Ok(())
+}
+
+pub fn etcd_preparation(layout: &Layout, past: Past) -> Preparation {
     let member = layout.etcd.join("member");
     let mut logs = fs::read_dir(member.join("wal")).into_iter().flatten().flatten();
     let log = logs.any(|entry| entry.path().extension().is_some_and(|ending| ending == "wal"));
     etcd_data::prepare(
-        founded,
+        past,
         Found { member_folder: member.exists(), log, unfinished: layout.etcd.join(UNFINISHED).exists() },
     )
 }
 
 /// Call only while etcd is not running.
-pub fn prepare_etcd(layout: &Layout, founded: bool) -> Result<()> {
+pub fn prepare_etcd(layout: &Layout, past: Past) -> Result<()> {
     let (member, aside) = (layout.etcd.join("member"), layout.etcd.join(UNFINISHED));
-    match etcd_preparation(layout, founded) {
+    match etcd_preparation(layout, past) {
         Preparation::None | Preparation::Refuse => return Ok(()),
         Preparation::SetAside => fs::rename(&member, &aside),
         Preparation::Discard => fs::remove_dir_all(&member),
     }
     .with_context(|| format!("cannot clear {}", member.display()))?;
-    info!("etcd's founding was cut short and begins again; the first try is in {}", aside.display());
+    info!("etcd's first start was cut short and begins again; the first try is in {}", aside.display());
     Ok(())
 }

@@ -30,6 +30,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use clients::cluster_client;
 pub use disk::ensure_folders;
 use evenkeel_config::Config;
 use evenkeel_host::{process, state};

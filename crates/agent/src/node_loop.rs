@@ -14,7 +14,9 @@ use evenkeel_plan::{
     layout::Layout,
     node_object::REGISTERS_WITHIN,
     node_state::{DataVersions, NodeState},
+    roster::Role,
     stages::{Ground, Work},
+    standing::Standing,
     status::{Agent, Goal, Progress, Since, StageState, Status, TRIAL_LIMIT},
     supervise::{self, Seen, Step, Wait},
 };
@@ -48,12 +50,15 @@ pub struct NodeLoop {
     /// The generation that is on trial, and since when it has had its chance.
     trial: Option<(u64, Instant)>,
     registered_at: Instant,
+    /// How many deliveries of keys the files have been read after.
+    deliveries: u64,
 }
 
 impl NodeLoop {
     pub fn new(layout: Layout, node: NodeState, waker: Waker) -> Result<Self> {
         let local = Local::new(layout, node);
-        let (supervisor, crew) = (Supervisor::new(local.clients(), waker.clone())?, Crew::new(&local, &waker));
+        let (supervisor, crew) =
+            (Supervisor::new(local.node.role, local.clients(), waker.clone())?, Crew::new(&local, &waker));
         Ok(Self {
             local,
             supervisor,
@@ -62,6 +67,7 @@ impl NodeLoop {
             refreshed: None,
             trial: None,
             registered_at: Instant::now(),
+            deliveries: 0,
         })
     }
 
@@ -80,12 +86,20 @@ impl NodeLoop {
     fn take(&mut self, request: Request, replies: UnboundedSender<Reply>) {
         let (goal, stored) = match request {
             Request::Watch => return self.waiting.add(None, replies),
+            Request::Resume => {
+                Component::ALL.into_iter().for_each(|component| self.supervisor.ask_start(component));
+                return self.waiting.add(None, replies);
+            }
             Request::Check => (Goal::Check, Ok(false)),
-            Request::Up(generation) => (Goal::Up(generation), Ok(false)),
+            Request::Up(generation) => {
+                Component::ALL.into_iter().for_each(|component| self.supervisor.ask_start(component));
+                (Goal::Up(generation), Ok(false))
+            }
             Request::Stop(components) => {
                 (Goal::Stopped(components.clone()), self.local.update(|node| node.held.extend(components)))
             }
             Request::Start(ref components) | Request::Restart(ref components) => {
+                components.iter().for_each(|component| self.supervisor.ask_start(*component));
                 if matches!(request, Request::Restart(_)) {
                     components.iter().for_each(|component| self.supervisor.ask_restart(*component));
                 }
@@ -108,18 +122,20 @@ impl NodeLoop {
 
     /// Gives the longest that the next pass can wait.
     fn pass(&mut self) -> Duration {
+        self.listen();
         let refreshing = self.refreshed.is_none_or(|at| at.elapsed() >= LOOK_AT_FILES);
         if refreshing {
             self.local.refresh();
             self.refreshed = Some(Instant::now());
         }
         let fetched = self.take_up_assets();
-        let crash = self.supervisor.observe(&wanted(&self.local));
+        let crash = self.supervisor.observe(&wanted(&self.local), self.crew.liaison.reach());
         let mut work = self.crew.direct(&self.local, &self.supervisor, &fetched);
         self.note_facts(&mut work);
 
         let seen = self.seen(&work);
-        let steps = Component::ALL.map(|component| (component, supervise::next_step(component, &seen)));
+        let steps: Vec<_> =
+            seen.keys().map(|component| (*component, supervise::next_step(*component, &seen))).collect();
         let mut failure = crash.or(work.failure());
         if !refreshing && steps.iter().any(|(_, step)| *step == Step::Start) {
             // A component must never read a file that has drifted since the last look.
@@ -133,9 +149,14 @@ impl NodeLoop {
         let seen = self.seen(&work);
         let [standing, fresh] =
             self.crew.verify(&self.local, &self.supervisor, &work, seen.values().all(Seen::is_settled));
-        let mut status = self.status(&work, &seen, standing, &fresh);
+        let mut status = self.status(&work, &seen, standing.clone(), &fresh);
         let failure = failure.or_else(|| self.overdue_trial(&status));
         self.conclude(&mut status, failure.as_ref());
+        // A join's failure is told only once the join has been undone.
+        let failure = failure.filter(|_| !self.local.node.is_joining());
+        let can_start_etcd = seen.contains_key(&Component::Etcd) && self.local.is_current() && fetched.done().is_some();
+        let works = work.awaits_only_the_cluster(&status.components, standing);
+        self.crew.liaison.report(&self.local, &status, self.local.node.milestone(can_start_etcd, works));
         // A verdict about the stored state must wait until the next pass has taken that state up.
         let looked_again = self.refreshed.is_some() && self.crew.has_looked_again();
         self.waiting.tell(
@@ -154,11 +175,25 @@ impl NodeLoop {
 
     /// Changes the stored state, and has the next pass follow at once if that worked.
     fn store(&mut self, change: impl FnOnce(&mut NodeState)) -> bool {
-        match self.local.update(change) {
+        let result = self.local.update(change);
+        match &result {
             Ok(_) => self.refreshed = None,
             Err(error) => self.local.progress = Progress::Retrying(format!("{error:#}")),
         }
-        self.refreshed.is_none()
+        result.is_ok()
+    }
+
+    /// Takes up what has come from the controllers.
+    fn listen(&mut self) {
+        if let Some(deliveries) = self.crew.liaison.deliveries().filter(|count| *count != self.deliveries) {
+            (self.deliveries, self.refreshed) = (deliveries, None);
+        }
+        let Some(heard) = self.crew.liaison.heard() else { return };
+        let (before, mut after) = (self.local.node.clone(), self.local.node.clone());
+        after.hear(&heard);
+        if after != before && self.store(|node| node.hear(&heard)) {
+            after.news_since(&before).iter().for_each(|news| info!("{news}"));
+        }
     }
 
     /// Pins the generation to the programs that its request came to.
@@ -210,25 +245,29 @@ impl NodeLoop {
     }
 
     fn etcd_data_is_lost(&self) -> bool {
-        !self.supervisor.is_healthy(Component::Etcd)
-            && disk::etcd_preparation(&self.local.layout, self.local.node.is_founded()) == Preparation::Refuse
+        self.local.node.role == Role::Controller
+            && !self.supervisor.is_healthy(Component::Etcd)
+            && disk::etcd_preparation(&self.local.layout, self.local.node.etcd_past()) == Preparation::Refuse
     }
 
     fn seen(&self, work: &Work) -> BTreeMap<Component, Seen> {
         let (node, specs) = (&self.local.node, wanted(&self.local).specs);
-        let see = |component| {
+        let see = |&component: &Component| {
             let ground = Ground {
                 has_files: self.local.applied.as_ref().map(|applied| &applied.generation)
                     == node.runnable().map(|(generation, _)| generation),
                 has_program: work.assets.done().is_some() || self.local.has_program(component),
                 founded: node.is_founded(),
                 etcd_data_is_lost: component == Component::Etcd && self.etcd_data_is_lost(),
+                lacks_seat: node.is_joining() && node.seat.is_none(),
+                role: node.role,
+                joining: node.is_joining(),
                 has_worked: node.last_good.is_some(),
             };
             let lacks = work.lacks(component, &ground).map(String::from);
-            (component, self.supervisor.seen(component, specs.get(&component), node.held.contains(&component), lacks))
+            (component, self.supervisor.seen(component, specs.get(&component), node, work.reach, lacks))
         };
-        Component::ALL.map(see).into()
+        supervise::components(node.role).iter().map(see).collect()
     }
 
     fn act(&mut self, steps: &[(Component, Step)]) -> Option<Diagnosis> {
@@ -236,14 +275,8 @@ impl NodeLoop {
         for (component, step) in steps {
             match step {
                 Step::Start => {
-                    let prepare = || {
-                        if *component == Component::Etcd {
-                            disk::prepare_etcd(&self.local.layout, self.local.node.is_founded())
-                        } else {
-                            Ok(())
-                        }
-                    };
-                    failure = failure.or(self.supervisor.start(*component, &wanted(&self.local), prepare).err());
+                    let prepared = if *component == Component::Etcd { self.local.prepare_etcd() } else { Ok(()) };
+                    failure = failure.or(self.supervisor.start(*component, &wanted(&self.local), prepared).err());
                 }
                 Step::Stop(reason) => self.supervisor.stop(*component, *reason),
                 Step::Keep | Step::Wait(_) => {}
@@ -267,6 +300,7 @@ impl NodeLoop {
             healthy: done && !work.awaits_cni(),
             awaits_cni: done && work.awaits_cni(),
             node: node.identity.clone(),
+            role: node.role,
             agent: Agent { pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into() },
             generation: node.desired.number,
             rejected: node.rejected.clone(),
@@ -293,7 +327,10 @@ impl NodeLoop {
     fn conclude(&mut self, status: &mut Status, failure: Option<&Diagnosis>) {
         let desired = self.local.node.desired.clone();
         let number = desired.number;
-        if let Some(failure) = failure.filter(|_| self.local.node.is_on_trial()) {
+        if let Some(failure) = failure.filter(|_| matches!(self.local.node.standing, Standing::Joining { .. })) {
+            self.store(|node| node.give_up(failure.clone()))
+                .then(|| warn!("the join is given up: {}", failure.message));
+        } else if let Some(failure) = failure.filter(|_| self.local.node.is_on_trial()) {
             if self.store(|node| _ = node.roll_back(number, failure.clone())) {
                 warn!("generation {number} is rolled back: {}", failure.message);
                 (status.generation, status.rejected) =
@@ -311,8 +348,9 @@ impl NodeLoop {
 fn wanted(local: &Local) -> Wanted<'_> {
     static NO_SPECS: BTreeMap<Component, evenkeel_plan::render::ProcessSpec> = BTreeMap::new();
     static NO_ORIGINS: Origins = Origins(BTreeMap::new());
+    let joining = local.node.is_joining();
     match &local.applied {
-        Some(applied) => Wanted { specs: &applied.specs, origins: &applied.generation.origins },
-        None => Wanted { specs: &NO_SPECS, origins: &NO_ORIGINS },
+        Some(applied) => Wanted { specs: &applied.specs, origins: &applied.generation.origins, joining },
+        None => Wanted { specs: &NO_SPECS, origins: &NO_ORIGINS, joining },
     }
 }

@@ -1,6 +1,6 @@
 //! Asks a component itself whether it is healthy.
 
-use std::{error::Error, time::Duration};
+use std::{error::Error, net::SocketAddr, time::Duration};
 
 use evenkeel_plan::{render::Probe, supervise::Health};
 use tokio::time::timeout;
@@ -16,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub async fn ask(clients: &Clients, probe: Probe) -> Health {
     let asked = async {
         match probe {
-            Probe::Etcd(_) => etcd(clients).await,
+            Probe::Etcd(address) => etcd(clients, address).await,
             Probe::Cri => RuntimeServiceClient::new(clients.cri.clone())
                 .version(VersionRequest {})
                 .await
@@ -40,8 +40,12 @@ pub async fn ask_process(clients: &Clients, probe: Probe, pid: u32) -> Health {
     }
 }
 
-async fn etcd(clients: &Clients) -> Health {
-    match clients.etcd.status().await {
+async fn etcd(clients: &Clients, address: SocketAddr) -> Health {
+    let member = match clients.etcd_at(address) {
+        Ok(member) => member,
+        Err(error) => return Health::Silent(format!("it cannot be asked: {error:#}")),
+    };
+    match member.status().await {
         Ok(status) if status.leader == 0 => Health::Sick("it has no leader".into()),
         Ok(status) if !status.errors.is_empty() => Health::Sick(status.errors.join("; ")),
         Ok(_) => Health::Healthy,

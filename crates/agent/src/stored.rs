@@ -44,6 +44,12 @@ pub fn save_secrets(layout: &Layout, secrets: &Secrets) -> Result<bool> {
     save(layout, &layout.secrets_file(), secrets)
 }
 
+/// Clears away the keys of a founding that was cut short before there was a node.
+pub fn forget_secrets(layout: &Layout) -> Result<()> {
+    let path = layout.secrets_file();
+    [copy_of(layout, &path), path].iter().try_for_each(|path| files::remove_file(path).map(drop))
+}
+
 /// Changes the node's state while no one else can, and writes whichever copy differs from the result.
 ///
 /// `change` gets the result of loading it. The second value says whether a file was written.

@@ -15,9 +15,13 @@ use evenkeel_host::{
 use evenkeel_plan::{
     diagnose::{self, Diagnosis},
     layout,
+    node_state::NodeState,
     render::{Probe, ProcessSpec},
+    roster::Role,
+    stages::Reach,
+    standing,
     status::{ComponentStatus, component_state},
-    supervise::{self, AFTERSHOCK, Health, Life, Running, STEADY_AFTER, Seen, Stop},
+    supervise::{self, AFTERSHOCK, Health, Life, Repair, Running, STEADY_AFTER, Seen, Stop},
 };
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tracing::{info, warn};
@@ -41,6 +45,8 @@ pub struct Supervisor {
 pub struct Wanted<'a> {
     pub specs: &'a BTreeMap<Component, ProcessSpec>,
     pub origins: &'a Origins,
+    /// A join is given up only for a failure that repeats itself, because much can go wrong once while a cluster changes.
+    pub joining: bool,
 }
 
 #[derive(Default)]
@@ -48,11 +54,14 @@ struct Slot {
     live: Option<Live>,
     runs: u32,
     restart_asked: bool,
+    /// Its last process ended unasked.
+    fell: bool,
     failures: u32,
     /// The backoff holds only for the fingerprint that failed.
     retry: Option<(Instant, String)>,
     last_failure: Option<String>,
-    last_unhealthy: Option<Instant>,
+    /// When something that it needs was last away.
+    shaken: Option<Instant>,
 }
 
 struct Live {
@@ -77,29 +86,35 @@ struct Sign {
 
 impl Supervisor {
     /// Adopts the components that an earlier agent started.
-    pub fn new(clients: SharedClients, waker: Waker) -> Result<Self> {
+    pub fn new(role: Role, clients: SharedClients, waker: Waker) -> Result<Self> {
         let mut slots = BTreeMap::new();
-        for component in Component::ALL {
+        for &component in supervise::components(role) {
             let live =
                 process::recorded(&layout::process_record(component))?.map(|found| Live::watch(found, true, &waker));
             if let Some(live) = &live {
                 info!("adopted {component}, process {}", live.process.pid());
             }
-            slots.insert(component, Slot { runs: live.is_some().into(), live, ..Slot::default() });
+            let fell = live.is_none() && layout::process_record(component).exists();
+            slots.insert(component, Slot { runs: live.is_some().into(), live, fell, ..Slot::default() });
         }
         Ok(Self { slots, clients, waker })
     }
 
     /// Takes in exits and probe results. It gives the first failure for which a component has no excuse.
-    pub fn observe(&mut self, wanted: &Wanted) -> Option<Diagnosis> {
+    pub fn observe(&mut self, wanted: &Wanted, reach: Reach) -> Option<Diagnosis> {
         let mut first = None;
         for component in Component::ALL {
-            let shaken =
-                supervise::needs(component).iter().filter_map(|need| self.slots.get(need)?.last_unhealthy).max();
-            let needs_are_healthy = supervise::needs(component).iter().all(|need| self.is_healthy(*need));
+            let is_served = |need: Component| match self.slots.contains_key(&need) {
+                true => self.is_healthy(need) || reach.covers(need),
+                false => reach.api,
+            };
+            let needs_are_healthy = supervise::needs(component).iter().all(|need| is_served(*need));
             let Some(slot) = self.slots.get_mut(&component) else { continue };
+            if !needs_are_healthy {
+                slot.shaken = Some(Instant::now());
+            }
             if let Some(live) = slot.live.take_if(|live| !live.process.is_running()) {
-                let excused = shaken.is_some_and(|at| at > live.since && at.elapsed() < AFTERSHOCK);
+                let excused = slot.shaken.is_some_and(|at| at > live.since && at.elapsed() < AFTERSHOCK);
                 first = first.or(slot.ended(component, live, wanted).filter(|_| !excused));
             }
             if let Some(live) = &mut slot.live {
@@ -108,9 +123,6 @@ impl Supervisor {
                     live.probe(spec.probe, &self.clients, &self.waker);
                 }
                 live.take_sign(component, needs_are_healthy);
-            }
-            if !slot.live.as_ref().is_some_and(Live::is_healthy) {
-                slot.last_unhealthy = Some(Instant::now());
             }
         }
         first
@@ -124,7 +136,14 @@ impl Supervisor {
         self.slots.get(&component)?.live.as_ref().filter(|live| live.is_healthy()).map(|live| live.process.pid())
     }
 
-    pub fn seen(&self, component: Component, spec: Option<&ProcessSpec>, held: bool, lacks: Option<String>) -> Seen {
+    pub fn seen(
+        &self,
+        component: Component,
+        spec: Option<&ProcessSpec>,
+        node: &NodeState,
+        reach: Reach,
+        lacks: Option<String>,
+    ) -> Seen {
         let slot = self.slots.get(&component);
         let is_current = |fingerprint: &str| spec.is_none_or(|spec| spec.fingerprint == fingerprint);
         let life = match slot.and_then(|slot| slot.live.as_ref()) {
@@ -152,15 +171,18 @@ impl Supervisor {
                 }
             }
         };
-        Seen { life, held, restart_asked: slot.is_some_and(|slot| slot.restart_asked), lacks }
+        let fell = slot.is_some_and(|slot| slot.fell);
+        Seen {
+            life,
+            held: node.held.contains(&component) || node.is_out(),
+            restart_asked: slot.is_some_and(|slot| slot.restart_asked),
+            lacks,
+            covered: reach.covers(component),
+            repair: if node.is_in_maintenance() { Repair::Paused { fell } } else { Repair::Allowed },
+        }
     }
 
-    pub fn start(
-        &mut self,
-        component: Component,
-        wanted: &Wanted,
-        prepare: impl FnOnce() -> Result<()>,
-    ) -> Result<(), Diagnosis> {
+    pub fn start(&mut self, component: Component, wanted: &Wanted, prepared: Result<()>) -> Result<(), Diagnosis> {
         let (Some(slot), Some(spec)) = (self.slots.get_mut(&component), wanted.specs.get(&component)) else {
             return Ok(());
         };
@@ -173,8 +195,8 @@ impl Supervisor {
             record: Some(&layout::process_record(component)),
             fingerprint: &spec.fingerprint,
         };
-        slot.restart_asked = false;
-        match prepare().and_then(|()| process::spawn(&launch)) {
+        (slot.restart_asked, slot.fell) = (false, false);
+        match prepared.and_then(|()| process::spawn(&launch)) {
             Ok(process) => {
                 info!("started {component}, process {}", process.pid());
                 let mut live = Live::watch(process, false, &self.waker);
@@ -202,7 +224,12 @@ impl Supervisor {
     }
 
     pub fn ask_restart(&mut self, component: Component) {
-        self.slots.entry(component).or_default().restart_asked = true;
+        self.slots.entry(component).and_modify(|slot| slot.restart_asked = true);
+    }
+
+    /// Lets it start although repairs are paused.
+    pub fn ask_start(&mut self, component: Component) {
+        self.slots.entry(component).and_modify(|slot| slot.fell = false);
     }
 
     /// A person has asked, and may have fixed the cause.
@@ -243,13 +270,19 @@ impl Slot {
             }
             (None, _) => diagnose::describe_exit(component, exit, (!live.adopted).then(|| live.since.elapsed())),
         };
+        self.fell = true;
         if live.was_healthy && live.since.elapsed() >= STEADY_AFTER {
             self.failures = 0;
         }
         self.back_off(&message, live.process.fingerprint());
         let spec = wanted.specs.get(&component).filter(|spec| spec.fingerprint == live.process.fingerprint())?;
         let log = logs::tail(&layout::component_log(component), live.process.log_offset(), LOG_READ_FOR_DIAGNOSIS);
-        Some(diagnose::component_failure(component, message, &log.unwrap_or_default(), &spec.settings, wanted.origins))
+        let log = log.unwrap_or_default();
+        let diagnosis = diagnose::component_failure(component, message, &log, &spec.settings, wanted.origins);
+        if !wanted.joining {
+            return Some(diagnosis);
+        }
+        standing::ends_join(exit, live.was_healthy, self.failures, &log).then(|| diagnosis.hint(standing::JOIN_AGAIN))
     }
 
     fn back_off(&mut self, failure: &str, fingerprint: &str) {

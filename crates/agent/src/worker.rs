@@ -29,6 +29,8 @@ pub trait Task: Send + 'static {
     /// What the task is doing, until it says more.
     const DOING: &'static str;
     const EVERY: Duration;
+    /// Caps the backoff, for a task that waits on another node and must notice its return.
+    const RETRIES_WITHIN: Duration = Duration::MAX;
 
     /// Makes things right once. It is dropped midway if the input changes.
     fn run(
@@ -115,6 +117,7 @@ impl<T: Task> Worker<T> {
 pub trait Rounds {
     /// Cuts the task's pause short. A run that is under way is finished first.
     fn look_again(&self);
+    /// A task that is paused has nothing to look at.
     fn has_looked_again(&self) -> bool;
 }
 
@@ -124,7 +127,8 @@ impl<T: Task> Rounds for Worker<T> {
     }
 
     fn has_looked_again(&self) -> bool {
-        self.latest.borrow().as_ref().is_some_and(|latest| latest.round == *self.round.borrow())
+        self.input.borrow().is_none()
+            || self.latest.borrow().as_ref().is_some_and(|latest| latest.round == *self.round.borrow())
     }
 }
 
@@ -173,7 +177,7 @@ async fn drive<T: Task>(
                         complain(&format!("{error:#}"));
                         report(Progress::Retrying(format!("{error:#}")));
                         failures += 1;
-                        backoff(failures, fastrand::f64())
+                        backoff(failures, fastrand::f64()).min(T::RETRIES_WITHIN)
                     }
                     Err(Fault::Lasting(diagnosis)) => {
                         complain(&diagnosis.message);

@@ -48,11 +48,20 @@ pub struct Kubernetes {
     pub version: Option<Version>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Api {
     /// Further DNS names and addresses for the API server's certificate.
     pub extra_names: Vec<String>,
+    /// The port at which the nodes' agents talk to each other, and at which hosts join.
+    #[serde(rename = "nodeAPIPort")]
+    pub node_api_port: u16,
+}
+
+impl Default for Api {
+    fn default() -> Self {
+        Self { extra_names: Vec::new(), node_api_port: 6442 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

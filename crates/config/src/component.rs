@@ -11,6 +11,7 @@ use crate::schema;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Component {
+    Balancer,
     Etcd,
     Containerd,
     KubeApiserver,
@@ -21,7 +22,8 @@ pub enum Component {
 }
 
 impl Component {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
+        Self::Balancer,
         Self::Etcd,
         Self::Containerd,
         Self::KubeApiserver,
@@ -33,6 +35,7 @@ impl Component {
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Balancer => "balancer",
             Self::Etcd => "etcd",
             Self::Containerd => "containerd",
             Self::KubeApiserver => "kube-apiserver",

@@ -148,7 +148,7 @@ pub fn names_in(folder: &Path) -> BTreeSet<String> {
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
 }
 
-pub(crate) fn leads_elsewhere(folder: &Path, mounts: &[Mount]) -> bool {
+pub fn leads_elsewhere(folder: &Path, mounts: &[Mount]) -> bool {
     let resolved = mounts::resolve(folder);
     folder.is_symlink() || mounts.iter().any(|mount| mount.point == resolved)
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, net::IpAddr, time::Duration};
 use evenkeel_config::Secret;
 use rcgen::{
     CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-    SerialNumber,
+    PublicKeyData, SerialNumber, SubjectPublicKeyInfo,
 };
 use x509_parser::{
     certificate::X509Certificate, extensions::GeneralName, pem::parse_x509_pem, x509::AttributeTypeAndValue,
@@ -23,6 +23,8 @@ pub struct Leaf {
     pub common_name: String,
     /// Kubernetes reads it as the holder's group.
     pub organization: Option<String>,
+    /// A further group, which tells this holder from an earlier one of the same name.
+    pub node_group: Option<String>,
     pub client: bool,
     /// The DNS names and addresses that it serves under. With none, it cannot serve.
     pub names: BTreeSet<String>,
@@ -42,11 +44,24 @@ pub enum Reissue {
 impl Leaf {
     /// Keeps `key` if it is usable, so that renewal replaces one file and no reader sees half of a pair.
     pub fn issue(&self, signer: &Credential, key: Option<&str>, now: i64) -> Result<Credential, Error> {
-        let key = key.and_then(|pem| KeyPair::from_pem(pem).ok()).map_or_else(KeyPair::generate, Ok)?;
+        let key = kept_or_new(key)?;
+        Ok(Credential { certificate: self.certify(signer, &key, now)?, key: Secret::new(key.serialize_pem()) })
+    }
+
+    /// The certificate for a key that stays with its holder.
+    pub fn sign(&self, signer: &Credential, public_key: &str, now: i64) -> Result<String, Error> {
+        self.certify(signer, &SubjectPublicKeyInfo::from_pem(public_key)?, now)
+    }
+
+    fn certify(&self, signer: &Credential, key: &impl PublicKeyData, now: i64) -> Result<String, Error> {
         let mut params = CertificateParams::new(Vec::from_iter(self.names.iter().cloned()))?;
         params.distinguished_name = DistinguishedName::new();
         if let Some(organization) = &self.organization {
             params.distinguished_name.push(DnType::OrganizationName, organization);
+        }
+        if let Some(group) = &self.node_group {
+            // rcgen keeps one value for each type, so the second organization goes by its number.
+            params.distinguished_name.push(DnType::CustomDnType(vec![2, 5, 4, 10]), group);
         }
         params.distinguished_name.push(DnType::CommonName, &self.common_name);
         params.is_ca = IsCa::ExplicitNoCa;
@@ -58,13 +73,13 @@ impl Leaf {
         params.not_before = moment(now.saturating_sub(BACKDATE))?;
         params.not_after = moment(now.saturating_add(self.lifetime_seconds()))?;
         let issuer = Issuer::from_ca_cert_pem(&signer.certificate, KeyPair::from_pem(signer.key.expose())?)?;
-        Ok(Credential { certificate: params.signed_by(&key, &issuer)?.pem(), key: Secret::new(key.serialize_pem()) })
+        Ok(params.signed_by(key, &issuer)?.pem())
     }
 
-    /// Why `found` will not do, if it will not.
-    pub fn reissue(&self, signer: &Credential, found: &Credential, now: i64) -> Option<Reissue> {
+    /// Why `found` will not do, if it will not. `authority` is PEM, with the active certificate first.
+    pub fn reissue(&self, authority: &str, found: &Credential, now: i64) -> Option<Reissue> {
         let pem = |text: &str| parse_x509_pem(text.as_bytes()).ok().map(|(_, pem)| pem);
-        let (Some(leaf), Some(issuer)) = (pem(&found.certificate), pem(&signer.certificate)) else {
+        let (Some(leaf), Some(issuer)) = (pem(&found.certificate), pem(authority)) else {
             return Some(Reissue::Unreadable);
         };
         let (Ok(leaf), Ok(issuer), Ok(key)) =
@@ -97,10 +112,21 @@ impl Leaf {
         let names: BTreeSet<_> = names.iter().flat_map(|names| &names.value.general_names).map(name_text).collect();
         let wanted = self.names.iter().map(|name| name.parse::<IpAddr>().map_or(name.clone(), |ip| ip.to_string()));
         text(found.subject().iter_common_name().next()).as_ref() == Some(&self.common_name)
-            && text(found.subject().iter_organization().next()) == self.organization
+            && (found.subject().iter_organization().filter_map(|group| group.as_str().ok()))
+                .eq(self.organization.iter().chain(&self.node_group))
             && found.extended_key_usage().ok().flatten().is_some_and(|usage| usage.value.client_auth == self.client)
             && names == wanted.collect()
     }
+}
+
+fn kept_or_new(key: Option<&str>) -> Result<KeyPair, Error> {
+    Ok(key.and_then(|pem| KeyPair::from_pem(pem).ok()).map_or_else(KeyPair::generate, Ok)?)
+}
+
+/// A key and its public half, both in PEM, for a leaf that is signed elsewhere. It keeps `key` if that is usable.
+pub fn key_for_signing(key: &str) -> Result<(Secret, String), Error> {
+    let key = kept_or_new(Some(key))?;
+    Ok((Secret::new(key.serialize_pem()), key.public_key_pem()))
 }
 
 fn name_text(name: &GeneralName) -> String {
@@ -135,6 +161,7 @@ mod tests {
 
     fn leaf() -> Leaf {
         Leaf {
+            node_group: Some("evenkeel:node:1".into()),
             authority: Authority::Kubernetes,
             common_name: "system:node:n1".into(),
             organization: Some("system:nodes".into()),
@@ -152,7 +179,7 @@ mod tests {
     fn a_leaf_is_kept_for_two_thirds_of_its_life() {
         let signer = signer();
         let issued = leaf().issue(&signer, None, NOW).unwrap();
-        let at = |now| leaf().reissue(&signer, &issued, now);
+        let at = |now| leaf().reissue(&signer.certificate, &issued, now);
         assert_eq!([at(NOW), at(NOW + 599), at(NOW - BACKDATE)], [None; 3]);
         assert_eq!([at(NOW + 600), at(NOW - BACKDATE - 1)], [Some(Reissue::Due), Some(Reissue::NotYetValid)]);
     }
@@ -164,15 +191,16 @@ mod tests {
         for changed in [
             Leaf { common_name: "other".into(), ..leaf() },
             Leaf { organization: None, ..leaf() },
+            Leaf { node_group: Some("evenkeel:node:2".into()), ..leaf() },
             Leaf { client: false, ..leaf() },
             Leaf { names: ["n1".into()].into(), ..leaf() },
             Leaf { lifetime: Duration::from_secs(901), ..leaf() },
         ] {
-            assert_eq!(changed.reissue(&signer, &issued, NOW), Some(Reissue::InputsChanged), "{changed:?}");
+            assert_eq!(changed.reissue(&signer.certificate, &issued, NOW), Some(Reissue::InputsChanged), "{changed:?}");
         }
-        assert_eq!(leaf().reissue(&self::signer(), &issued, NOW), Some(Reissue::OtherIssuer));
+        assert_eq!(leaf().reissue(&self::signer().certificate, &issued, NOW), Some(Reissue::OtherIssuer));
         let other_key = Credential { key: signer.key.clone(), ..issued };
-        assert_eq!(leaf().reissue(&signer, &other_key, NOW), Some(Reissue::OtherKey));
+        assert_eq!(leaf().reissue(&signer.certificate, &other_key, NOW), Some(Reissue::OtherKey));
     }
 
     #[test]
@@ -181,9 +209,18 @@ mod tests {
         let issued = leaf().issue(&signer, None, NOW).unwrap();
         for length in [0, 1, 40, 200] {
             let cut = Credential { certificate: issued.certificate[..length].into(), key: issued.key.clone() };
-            assert_eq!(leaf().reissue(&signer, &cut, NOW), Some(Reissue::Unreadable));
+            assert_eq!(leaf().reissue(&signer.certificate, &cut, NOW), Some(Reissue::Unreadable));
             assert_ne!(leaf().issue(&signer, Some(&issued.key.expose()[..length]), NOW).unwrap().key, issued.key);
         }
         assert_eq!(leaf().issue(&signer, Some(issued.key.expose()), NOW).unwrap().key, issued.key);
+    }
+
+    #[test]
+    fn a_leaf_that_was_signed_elsewhere_fits_its_key() {
+        let (signer, (key, public)) = (signer(), key_for_signing("").unwrap());
+        let signed = Credential { certificate: leaf().sign(&signer, &public, NOW).unwrap(), key: key.clone() };
+        assert_eq!(leaf().reissue(&signer.certificate, &signed, NOW), None);
+        assert_eq!(key_for_signing(key.expose()).unwrap(), (key, public));
+        assert!(leaf().sign(&signer, "no key", NOW).is_err());
     }
 }

@@ -1,6 +1,6 @@
 //! What may be done with etcd's data folder before etcd starts.
 
-/// Where the remains of an interrupted founding are kept, in the data folder.
+/// Where the remains of an interrupted founding or join are kept, in the data folder.
 pub const UNFINISHED: &str = "unfinished";
 
 #[derive(Clone, Copy, Debug)]
@@ -20,13 +20,26 @@ pub enum Preparation {
     Refuse,
 }
 
-pub fn prepare(founded: bool, found: Found) -> Preparation {
-    match found {
-        Found { log: false, .. } if founded => Preparation::Refuse,
-        _ if founded || !found.member_folder => Preparation::None,
-        // A founding that was cut short can leave a folder on which etcd never starts again.
-        Found { unfinished: false, .. } => Preparation::SetAside,
-        Found { unfinished: true, .. } => Preparation::Discard,
+/// How a member came by its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Past {
+    /// It has yet to found the cluster, or the folder was written under an earlier seat.
+    None,
+    /// It is joining, and the folder is that of its seat.
+    Learning,
+    /// It votes, so what it has stored may matter.
+    Voting,
+}
+
+pub fn prepare(past: Past, found: Found) -> Preparation {
+    match (past, found) {
+        (Past::Voting, Found { log: false, .. }) => Preparation::Refuse,
+        // The leader counts on a learner to keep what it has acknowledged.
+        (Past::Voting | Past::Learning, Found { log: true, .. }) => Preparation::None,
+        (_, Found { member_folder: false, .. }) => Preparation::None,
+        // A first start that was cut short can leave a folder on which etcd never starts again.
+        (_, Found { unfinished: false, .. }) => Preparation::SetAside,
+        (_, Found { unfinished: true, .. }) => Preparation::Discard,
     }
 }
 
@@ -38,14 +51,23 @@ mod tests {
     fn a_founded_cluster_is_never_founded_again_and_its_data_is_never_moved() {
         for bits in 0..8 {
             let found = Found { member_folder: bits & 1 > 0, log: bits & 2 > 0, unfinished: bits & 4 > 0 };
-            assert_eq!(prepare(true, found), if found.log { Preparation::None } else { Preparation::Refuse });
+            assert_eq!(prepare(Past::Voting, found), if found.log { Preparation::None } else { Preparation::Refuse });
         }
+    }
+
+    #[test]
+    fn a_learner_keeps_its_log_and_starts_over_without_one() {
+        let found = |log| Found { member_folder: true, log, unfinished: false };
+        assert_eq!(
+            [true, false].map(|log| prepare(Past::Learning, found(log))),
+            [Preparation::None, Preparation::SetAside]
+        );
     }
 
     #[test]
     fn an_interrupted_founding_starts_over() {
         let found = |member_folder, unfinished| Found { member_folder, log: member_folder, unfinished };
-        let all = [found(false, false), found(true, false), found(true, true)].map(|found| prepare(false, found));
+        let all = [found(false, false), found(true, false), found(true, true)].map(|found| prepare(Past::None, found));
         assert_eq!(all, [Preparation::None, Preparation::SetAside, Preparation::Discard]);
     }
 }

@@ -54,7 +54,7 @@ pub fn choose(node: &Node, index: usize, facts: &Facts) -> Result<Identity, Vec<
     }
 }
 
-fn host_name(facts: &Facts) -> String {
+pub fn host_name(facts: &Facts) -> String {
     facts.host_name.trim().trim_end_matches('.').to_ascii_lowercase()
 }
 

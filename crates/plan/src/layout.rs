@@ -85,6 +85,10 @@ impl Layout {
         self.rendered().join("admin.kubeconfig")
     }
 
+    pub fn balancer_backends(&self) -> PathBuf {
+        self.rendered().join("balancer.json")
+    }
+
     pub fn containerd_root(&self) -> PathBuf {
         self.state.join("containerd")
     }

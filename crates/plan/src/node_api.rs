@@ -126,7 +126,7 @@ pub struct Offer {
     pub controllers: Vec<crate::roster::Controller>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Application {
     pub ticket: Ticket,

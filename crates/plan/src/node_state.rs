@@ -2,15 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Component, Config, Node, Origins, Problem, SourceName, Version};
+use evenkeel_config::{Cluster, Component, Config, Node, Origins, Problem, SourceName, Version};
+use evenkeel_pki::{Authority, NodeKey};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    admission,
     assets::{AssetRequest, AssetSet, Program, Source},
     diagnose::Diagnosis,
     identity::Identity,
     layout::Layout,
+    roster::{Role, Seat, Share},
+    standing::Standing,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,7 +23,21 @@ pub struct NodeState {
     pub id: String,
     pub cluster_id: String,
     pub identity: Identity,
-    /// Present once etcd has answered. From then on its data may matter, and it is never founded again.
+    pub role: Role,
+    /// By it the cluster knows this node, whatever becomes of its certificates.
+    pub key: NodeKey,
+    /// The certificates of the authorities that it trusts, in PEM.
+    pub trust: BTreeMap<Authority, String>,
+    pub standing: Standing,
+    /// What it last heard of the roster. It boots from this, with no other node in reach.
+    pub share: Option<Share>,
+    /// The generation that it was given when it joined. The founder has none.
+    pub inherited: Option<u64>,
+    /// How its etcd enters the cluster, if it joined as a controller.
+    pub seat: Option<Seat>,
+    /// The ID of the seat under which etcd's folder was written.
+    pub seated: Option<String>,
+    /// Present once etcd has answered, and on a controller that joined. From then on the cluster is never founded again.
     pub founded: Option<DataVersions>,
     pub pod_subnet: Ipv4Net,
     pub desired: Generation,
@@ -71,6 +89,14 @@ impl DataVersions {
     }
 }
 
+/// What a node is given once, and keeps for life.
+pub struct Birth {
+    pub id: String,
+    pub key: NodeKey,
+    pub cluster_id: String,
+    pub trust: BTreeMap<Authority, String>,
+}
+
 /// What one `up` asks for.
 #[derive(Clone, Debug)]
 pub struct Proposal {
@@ -117,12 +143,21 @@ pub fn is_needed_for_fetching(name: &str) -> bool {
 }
 
 impl NodeState {
-    pub fn new(id: String, cluster_id: String, identity: Identity, pod_subnet: Ipv4Net, desired: Generation) -> Self {
-        let (held, fetch_environment) = Default::default();
+    /// A node that is to found a cluster.
+    pub fn new(birth: Birth, identity: Identity, pod_subnet: Ipv4Net, desired: Generation) -> Self {
+        let (Birth { id, key, cluster_id, trust }, (held, fetch_environment)) = (birth, Default::default());
         Self {
             id,
             cluster_id,
             identity,
+            role: Role::Controller,
+            key,
+            trust,
+            standing: Standing::Member,
+            share: None,
+            inherited: None,
+            seat: None,
+            seated: None,
             founded: None,
             pod_subnet,
             desired,
@@ -134,8 +169,14 @@ impl NodeState {
     }
 
     /// The generation that the proposal comes to. It keeps the present number if nothing that matters differs.
-    pub fn next_generation(&self, proposal: Proposal) -> Generation {
+    pub fn next_generation(&self, mut proposal: Proposal) -> Generation {
         let now = &self.desired;
+        if !self.is_alone() {
+            // A file with a Node document alone says nothing about the cluster.
+            let given = &proposal.config.cluster;
+            let given = if *given == Cluster::default() { &now.config.cluster } else { given };
+            proposal.config.cluster = admission::config_for(self.role, given);
+        }
         let newly_named = source_in(&proposal.config).filter(|source| source_in(&now.config).as_ref() != Some(source));
         let source = proposal.source.or(newly_named).unwrap_or_else(|| now.request.source.clone());
         let asked = request(&proposal.config, source);
@@ -176,7 +217,7 @@ impl NodeState {
             (own("paths.state"), was.state.display().to_string(), is.state.display().to_string()),
             (own("paths.etcd"), was.etcd.display().to_string(), is.etcd.display().to_string()),
         ];
-        if let Some(data) = self.founded {
+        if self.is_founded() {
             fixed.extend([
                 ("network.podCIDRs".into(), list(&old.pod_cidrs), list(&new.pod_cidrs)),
                 ("network.serviceCIDRs".into(), list(&old.service_cidrs), list(&new.service_cidrs)),
@@ -189,7 +230,7 @@ impl NodeState {
                 (own("name"), self.identity.name.clone(), identity.name.clone()),
                 (own("address"), self.identity.address.to_string(), identity.address.to_string()),
             ]);
-            if let Some(asked) = next.request.kubernetes
+            if let Some((asked, data)) = next.request.kubernetes.zip(self.founded)
                 && !data.kubernetes.same_minor(asked)
             {
                 fixed.push(("kubernetes.version".into(), data.kubernetes.to_string(), asked.to_string()));
@@ -199,11 +240,29 @@ impl NodeState {
             Problem::new(path, format!("it is {was} on this node, and cannot become {is}"))
                 .hint("put it back, or start afresh with `evenkeel reset`")
         };
-        fixed.into_iter().filter(|(_, was, is)| was != is).map(refuse).collect()
+        let mut problems: Vec<_> = fixed.into_iter().filter(|(_, was, is)| was != is).map(refuse).collect();
+        if problems.is_empty() {
+            problems.extend(self.refuse_shared_change(next));
+        }
+        problems
+    }
+
+    /// `up` acts on one node, and nodes that disagree about the cluster would work against each other.
+    fn refuse_shared_change(&self, next: &Generation) -> Option<Problem> {
+        let now = &self.desired;
+        if self.is_alone() {
+            let problem = Problem::new("assets", "this node took its programs from other nodes, which have left");
+            return (next.assets.is_none() && next.request.source == Source::Cluster)
+                .then(|| problem.hint("name a source with `--source` or `--bundle`"));
+        }
+        let problem = Problem::new("", "this changes the whole cluster, and `up` changes only this node of several");
+        (next.config.cluster != now.config.cluster || next.request != now.request).then(|| {
+            problem.hint("leave the Cluster document and the source as they are, and put settings in the Node document")
+        })
     }
 
     pub fn is_founded(&self) -> bool {
-        self.founded.is_some()
+        self.founded.is_some() || self.inherited.is_some()
     }
 
     /// Refuses programs that would change the stored data in a way that a rollback cannot undo.
@@ -290,17 +349,13 @@ pub(crate) mod tests {
     pub fn running() -> NodeState {
         let mut first = Generation::first(Proposal { source: Some(Source::Packages), ..proposal(|_| ()) }, None);
         first.assets = Some(assets(Version::new(3, 5, 1)));
+        let key = NodeKey::generate().unwrap();
+        let birth = Birth { id: "node".into(), key, cluster_id: "cluster".into(), trust: BTreeMap::new() };
+        let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
         NodeState {
-            id: "node".into(),
-            cluster_id: "cluster".into(),
-            identity: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
             founded: DataVersions::of(&assets(Version::new(3, 5, 1))),
-            pod_subnet: "10.244.0.0/24".parse().unwrap(),
             last_good: Some(first.clone()),
-            desired: first,
-            rejected: None,
-            held: BTreeSet::new(),
-            fetch_environment: BTreeMap::new(),
+            ..NodeState::new(birth, identity, "10.244.0.0/24".parse().unwrap(), first)
         }
     }
 
@@ -310,6 +365,19 @@ pub(crate) mod tests {
         assert_eq!(state.next_generation(proposal(|_| ())), state.desired);
         let origins = Origins([("name".into(), Origin { file: "a".into(), line: 3 })].into());
         assert_eq!(state.next_generation(Proposal { origins, ..proposal(|_| ()) }).number, 1);
+    }
+
+    #[test]
+    fn a_node_among_others_changes_only_its_own_document() {
+        let mut state = running();
+        state.desired.config.cluster.name = "shared".into();
+        state.share = Some(crate::standing::tests::share(&state, crate::roster::Phase::Member));
+        let own = state.next_generation(proposal(|config| config.nodes.push(Node::default())));
+        assert_eq!((own.config.cluster.name.as_str(), state.refusals(&own, &state.identity)), ("shared", vec![]));
+        let renamed = state.next_generation(proposal(|config| config.cluster.name = "other".into()));
+        assert_eq!(state.refusals(&renamed, &state.identity).len(), 1);
+        let moved = state.next_generation(Proposal { source: Some(Source::Upstream), ..proposal(|_| ()) });
+        assert_eq!(state.refusals(&moved, &state.identity).len(), 1);
     }
 
     #[test]

@@ -5,6 +5,7 @@ use evenkeel_config::{Component, Provider};
 use crate::{
     diagnose::Diagnosis,
     node_object::{Readiness, Registered},
+    roster::Role,
     status::{self, ComponentStatus, Images, Progress, Stage},
 };
 
@@ -21,6 +22,27 @@ pub struct Work {
     pub record: Progress,
     pub objects: Progress,
     pub node: Progress<Option<Registered>>,
+    pub overlay: Progress,
+    /// The node API listens.
+    pub listener: Progress,
+    /// The node has what the cluster must give it: a controller the secrets, and a worker its certificates.
+    pub keys: Progress,
+    /// The cluster counts the node in.
+    pub membership: Progress,
+    pub reach: Reach,
+}
+
+/// What other nodes do for this one through the balancer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reach {
+    pub api: bool,
+    pub etcd: bool,
+}
+
+impl Reach {
+    pub fn covers(self, component: Component) -> bool {
+        (component == Component::Etcd && self.etcd) || (component == Component::KubeApiserver && self.api)
+    }
 }
 
 /// What the disk holds for a component that is about to start.
@@ -29,6 +51,10 @@ pub struct Ground {
     pub has_program: bool,
     pub founded: bool,
     pub etcd_data_is_lost: bool,
+    /// It is a joining controller, and etcd has not made room for it yet.
+    pub lacks_seat: bool,
+    pub role: Role,
+    pub joining: bool,
     /// The node has passed verification before, so containerd very likely has our images.
     pub has_worked: bool,
 }
@@ -45,26 +71,34 @@ impl Work {
 
     /// The probe does not wait for the node to be Ready or for DNS: it is started beside them.
     pub fn allows_verification(&self) -> bool {
-        [&self.files, &self.own_images, &self.network, &self.objects].iter().all(|part| part.done().is_some())
+        [&self.files, &self.own_images, &self.network, &self.overlay, &self.objects]
+            .iter()
+            .all(|part| part.done().is_some())
     }
 
     /// A failure that no retry can fix.
     pub fn failure(&self) -> Option<Diagnosis> {
-        [self.assets.bare(), self.files.clone(), self.record.clone()].into_iter().find_map(|part| match part {
-            Progress::Failed(diagnosis) => Some(diagnosis),
-            _ => None,
-        })
+        [self.membership.clone(), self.assets.bare(), self.files.clone(), self.record.clone()].into_iter().find_map(
+            |part| match part {
+                Progress::Failed(diagnosis) => Some(diagnosis),
+                _ => None,
+            },
+        )
     }
 
     /// Why a task is having to try again.
     pub fn trouble(&self) -> Option<String> {
         let plain = [&self.files, &self.own_images, &self.network, &self.housekeeping, &self.record, &self.objects];
-        plain.into_iter().cloned().chain([self.assets.bare(), self.archives.bare(), self.node.bare()]).find_map(
-            |part| match part {
+        let shared = [&self.overlay, &self.listener, &self.keys, &self.membership];
+        plain
+            .into_iter()
+            .chain(shared)
+            .cloned()
+            .chain([self.assets.bare(), self.archives.bare(), self.node.bare()])
+            .find_map(|part| match part {
                 Progress::Retrying(why) => Some(why),
                 _ => None,
-            },
-        )
+            })
     }
 
     /// What, other than a component, keeps `component` from starting.
@@ -75,7 +109,13 @@ impl Work {
             _ if !ground.has_program => "waiting for its program",
             _ if !ground.has_files => "waiting for its files",
             Component::Etcd if ground.etcd_data_is_lost => "its data is gone",
+            Component::Etcd if ground.lacks_seat => "waiting for its turn to enter the cluster's etcd",
+            Component::Kubelet | Component::KubeProxy if ground.role == Role::Worker && !self.reach.api => {
+                "waiting for an API server"
+            }
             Component::KubeApiserver if !ground.founded => "waiting for etcd",
+            // A Node that the kubelet made itself would lack the subnet and the taint that the cluster chose.
+            Component::Kubelet if ground.joining && self.node.done().is_none() => "waiting for its Node",
             // Without the pause image it would try to pull it, and back off.
             Component::Kubelet if is_coming(&self.own_images) => "waiting for the built-in images",
             Component::Kubelet if is_coming(&self.network) => "waiting for the pod network",
@@ -86,7 +126,17 @@ impl Work {
         })
     }
 
+    /// All that a joining node can do by itself is done.
+    pub fn awaits_only_the_cluster(&self, components: &[ComponentStatus], verification: Progress) -> bool {
+        let stages = self.stages_with(Progress::Done(()), components, verification);
+        stages.iter().all(|stage| stage.state == status::StageState::Done)
+    }
+
     pub fn stages(&self, components: &[ComponentStatus], verification: Progress) -> Vec<Stage> {
+        self.stages_with(self.membership.clone(), components, verification)
+    }
+
+    fn stages_with(&self, membership: Progress, components: &[ComponentStatus], verification: Progress) -> Vec<Stage> {
         let ready = self.node.and_then(|node| match node.as_ref().map(|node| &node.readiness) {
             None => Progress::Working("waiting for the kubelet to register the node".into()),
             Some(Readiness::NotReady(why)) => Progress::Working(format!("the node is not Ready: {why}")),
@@ -102,13 +152,15 @@ impl Work {
         };
         let components =
             if self.files == Progress::Pending { Progress::Pending } else { status::components_progress(components) };
-        let host = [&self.own_images, &self.network, &self.record].map(Clone::clone);
+        let host = [&self.own_images, &self.network, &self.overlay, &self.listener, &self.record].map(Clone::clone);
         let upkeep = if self.files == Progress::Pending { Progress::Pending } else { self.housekeeping.clone() };
-        let core = [&[self.files.clone(), components, ready][..], &host, &[self.archives.bare(), upkeep]].concat();
+        let core =
+            [&[self.keys.clone(), self.files.clone(), components, ready][..], &host, &[self.archives.bare(), upkeep]]
+                .concat();
         vec![
             status::stage("assets", &[self.assets.bare()]),
             status::stage("core", &core),
-            status::stage("add-ons", &[self.objects.clone(), verification, dns]),
+            status::stage("add-ons", &[self.objects.clone(), verification, dns, membership]),
         ]
     }
 }
@@ -130,6 +182,11 @@ mod tests {
             housekeeping: Progress::Done(()),
             record: Progress::Done(()),
             objects: Progress::Done(()),
+            overlay: Progress::Done(()),
+            listener: Progress::Done(()),
+            keys: Progress::Done(()),
+            membership: Progress::Done(()),
+            reach: Reach::default(),
             node: Progress::Done(Some(Registered { readiness, pod_subnet: None, dns_is_available })),
         }
     }
@@ -154,6 +211,9 @@ mod tests {
             has_program: true,
             founded: true,
             etcd_data_is_lost: false,
+            lacks_seat: false,
+            role: Role::Controller,
+            joining: false,
             has_worked,
         };
         assert_eq!(work.lacks(Component::Kubelet, &ground(true)), None);

@@ -9,6 +9,7 @@ use crate::{
     diagnose::Diagnosis,
     identity::Identity,
     node_state::Rejection,
+    roster::Role,
     supervise::{self, Health, Life, Seen, Step, Wait},
 };
 
@@ -20,6 +21,7 @@ pub const TRIAL_LIMIT: Duration = Duration::from_secs(240);
 pub struct Status {
     pub healthy: bool,
     pub node: Identity,
+    pub role: Role,
     pub agent: Agent,
     pub generation: u64,
     /// The newest generation, if it was rolled back.
@@ -167,7 +169,7 @@ pub fn component_state(seen: &Seen, step: &Step, last_failure: Option<&str>) -> 
     let waits = if let Step::Wait(wait) = step { Some(wait.to_string()) } else { None };
     match (&seen.life, step) {
         (Life::Stopping, _) => (Stopping, None),
-        (Life::Absent { .. }, Step::Wait(Wait::Held)) => (Stopped, waits),
+        (Life::Absent { .. }, Step::Wait(Wait::Held | Wait::Maintenance)) => (Stopped, waits),
         (Life::Absent { .. }, Step::Wait(wait @ Wait::Backoff(_))) => {
             (Backoff, Some(last_failure.map_or(wait.to_string(), |failure| format!("{failure}; {wait}"))))
         }
@@ -234,7 +236,9 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
     let verified = (works && since.looked_again && since.verification.done().is_some()).then_some(Ok(()));
     let failed = since.failure.cloned().map(Err);
     match goal {
-        Goal::Stopped(components) => components.iter().all(is_stopped).then_some(Ok(())),
+        Goal::Stopped(components) => {
+            components.iter().all(|component| state(component).is_none() || is_stopped(component)).then_some(Ok(()))
+        }
         Goal::Up(number) => match &status.rejected {
             Some(rejected) if rejected.number == *number => Some(Err(rejected.diagnosis.clone())),
             _ if status.generation != *number => Some(Err(Diagnosis::new(format!(
@@ -245,8 +249,12 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
         },
         Goal::Check => failed.or_else(|| fault(status, since).map(Err)).or(verified),
         Goal::Running(components) => {
+            let waits_for = |need: &Component| {
+                let reason = Some(Wait::Needs(*need).to_string());
+                status.components.iter().any(|found| components.contains(&found.name) && found.reason == reason)
+            };
             let mut needed = components.iter().flat_map(|component| supervise::needs(*component));
-            if let Some(need) = needed.find(|need| is_stopped(need)) {
+            if let Some(need) = needed.find(|need| is_stopped(need) && waits_for(need)) {
                 let diagnosis = Diagnosis::new(format!("{need} is stopped, and is needed first"));
                 return Some(Err(diagnosis.hint(format!("run `evenkeel start {need}`, and the rest follows"))));
             }
@@ -292,6 +300,7 @@ mod tests {
         Status {
             healthy: true,
             node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
+            role: Role::Controller,
             agent: Agent { pid: 1, version: String::new() },
             generation: 1,
             rejected: None,
@@ -341,7 +350,11 @@ mod tests {
     #[test]
     fn a_start_does_not_wait_for_what_the_operator_stopped() {
         let start = || Goal::Running([Component::Kubelet].into());
-        assert_eq!(answer(start(), &with_stopped(Component::Etcd), Progress::Pending), Some(false));
+        let mut blocked = with_stopped(Component::Etcd);
+        assert_eq!(answer(start(), &blocked, Progress::Pending), Some(true), "another node's etcd can stand in");
+        let kubelet = blocked.components.iter_mut().find(|found| found.name == Component::Kubelet).unwrap();
+        kubelet.reason = Some(Wait::Needs(Component::Etcd).to_string());
+        assert_eq!(answer(start(), &blocked, Progress::Pending), Some(false));
         assert_eq!(answer(start(), &with_stopped(Component::KubeProxy), Progress::Pending), Some(true));
         assert_eq!(answer(start(), &healthy(), Progress::Pending), None);
     }

@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use evenkeel_config::Component;
 
+use crate::roster::Role;
+
 /// A silent process that uses no CPU for this long is frozen.
 const FROZEN_AFTER: Duration = Duration::from_secs(12);
 /// Before its first answer a process may be asleep for a good reason, such as a wrapper script's.
@@ -62,6 +64,19 @@ pub struct Seen {
     pub restart_asked: bool,
     /// Something other than a component that a start must wait for.
     pub lacks: Option<String>,
+    /// Another node does its work for this one through the balancer, so nothing here has to wait for it.
+    pub covered: bool,
+    pub repair: Repair,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repair {
+    Allowed,
+    /// The node is in maintenance. What a boot or the operator asks for is still started.
+    Paused {
+        /// Its last process ended unasked.
+        fell: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,20 +99,29 @@ pub enum Stop {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wait {
     Held,
+    Maintenance,
     Needs(Component),
     Lacks(String),
     Backoff(Duration),
     StopsAfter(Component),
 }
 
-/// What must be healthy before a component starts. One that starts too early backs off for seconds by itself.
+pub fn components(role: Role) -> &'static [Component] {
+    use Component::*;
+    match role {
+        Role::Controller => &Component::ALL,
+        Role::Worker => &[Balancer, Containerd, Kubelet, KubeProxy],
+    }
+}
+
+/// What must be healthy before a component starts, on a node that runs it. One that starts too early backs off for seconds by itself.
 pub fn needs(component: Component) -> &'static [Component] {
     use Component::*;
     match component {
-        Etcd | Containerd => &[],
-        KubeApiserver => &[Etcd],
-        KubeControllerManager | KubeScheduler | KubeProxy => &[Etcd, KubeApiserver],
-        Kubelet => &[Etcd, KubeApiserver, Containerd],
+        Balancer | Etcd | Containerd => &[],
+        KubeApiserver => &[Balancer, Etcd],
+        KubeControllerManager | KubeScheduler | KubeProxy => &[Balancer, Etcd, KubeApiserver],
+        Kubelet => &[Balancer, Etcd, KubeApiserver, Containerd],
     }
 }
 
@@ -118,11 +142,13 @@ impl Seen {
 /// The one thing to do about a component now.
 pub fn next_step(component: Component, all: &BTreeMap<Component, Seen>) -> Step {
     let Some(seen) = all.get(&component) else { return Step::Keep };
-    let unsettled = needs(component).iter().find(|need| !all.get(need).is_some_and(Seen::is_settled));
+    let unsettled =
+        needs(component).iter().find(|need| all.get(need).is_some_and(|need| !need.covered && !need.is_settled()));
     let obstacle = seen.lacks.clone().map(Wait::Lacks).or(unsettled.copied().map(Wait::Needs));
     match &seen.life {
         Life::Stopping => Step::Keep,
         Life::Absent { .. } if seen.held => Step::Wait(Wait::Held),
+        Life::Absent { .. } if seen.repair == (Repair::Paused { fell: true }) => Step::Wait(Wait::Maintenance),
         Life::Absent { backoff_left } => match obstacle {
             Some(obstacle) => Step::Wait(obstacle),
             None if backoff_left.is_zero() => Step::Start,
@@ -156,6 +182,7 @@ fn reason_to_restart(component: Component, seen: &Seen, running: &Running) -> Op
     let sick_after = if running.was_healthy { SICK_AFTER } else { NEVER_HEALTHY_AFTER };
     match running.health {
         Health::Healthy => None,
+        _ if seen.repair != Repair::Allowed => None,
         Health::Silent(_) if running.idle_for >= frozen_after => Some(Stop::Frozen),
         // An etcd that answers lacks a leader or has an alarm, and a restart cures neither.
         Health::Sick(_) if component == Component::Etcd => None,
@@ -196,6 +223,9 @@ impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Held => f.write_str("stopped by the operator; `evenkeel start` starts it"),
+            Self::Maintenance => {
+                f.write_str("it has ended, and repairs are paused until `evenkeel node maintenance off`")
+            }
             Self::Needs(component) => write!(f, "waiting for {component}"),
             Self::Lacks(what) => f.write_str(what),
             Self::Backoff(left) => write!(f, "starting again in {} s", left.as_secs() + 1),
@@ -224,7 +254,21 @@ mod tests {
     }
 
     fn node(life: Life) -> BTreeMap<Component, Seen> {
-        Component::ALL.map(|c| (c, Seen { life: life.clone(), held: false, restart_asked: false, lacks: None })).into()
+        Component::ALL
+            .map(|c| {
+                (
+                    c,
+                    Seen {
+                        life: life.clone(),
+                        held: false,
+                        restart_asked: false,
+                        lacks: None,
+                        covered: false,
+                        repair: Repair::Allowed,
+                    },
+                )
+            })
+            .into()
     }
 
     fn with(component: Component, life: Life) -> BTreeMap<Component, Seen> {
@@ -237,7 +281,7 @@ mod tests {
     fn rounds(mut all: BTreeMap<Component, Seen>) -> Vec<Vec<Component>> {
         let mut rounds = Vec::new();
         loop {
-            let steps = Component::ALL.map(|c| (c, next_step(c, &all)));
+            let steps: Vec<_> = all.keys().map(|c| (*c, next_step(*c, &all))).collect();
             let mut round = Vec::new();
             for (component, step) in steps {
                 all.get_mut(&component).unwrap().life = match step {
@@ -259,8 +303,32 @@ mod tests {
         let last = vec![KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
         assert_eq!(
             rounds(node(Life::Absent { backoff_left: ZERO })),
-            [vec![Etcd, Containerd], vec![KubeApiserver], last]
+            [vec![Balancer, Etcd, Containerd], vec![KubeApiserver], last]
         );
+    }
+
+    #[test]
+    fn nothing_waits_for_what_another_node_does() {
+        let mut all = node(Life::Absent { backoff_left: ZERO });
+        all.get_mut(&Etcd).unwrap().lacks = Some("no seat".into());
+        [Etcd, KubeApiserver].iter().for_each(|covered| all.get_mut(covered).unwrap().covered = true);
+        let rest = vec![KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
+        assert_eq!(rounds(all.clone()), [vec![Balancer, Containerd], rest]);
+        all.retain(|component, _| components(Role::Worker).contains(component));
+        assert_eq!(rounds(all), [[Balancer, Containerd], [Kubelet, KubeProxy]]);
+    }
+
+    #[test]
+    fn maintenance_pauses_repairs_but_not_a_boot() {
+        let step = |life, fell| {
+            let mut all = with(Kubelet, life);
+            all.get_mut(&Kubelet).unwrap().repair = Repair::Paused { fell };
+            next_step(Kubelet, &all)
+        };
+        let frozen = Running { health: Health::Silent("timeout".into()), idle_for: Duration::MAX, ..running() };
+        assert_eq!(step(Life::Running(frozen), false), Step::Keep);
+        assert_eq!(step(Life::Absent { backoff_left: ZERO }, true), Step::Wait(Wait::Maintenance));
+        assert_eq!(step(Life::Absent { backoff_left: ZERO }, false), Step::Start);
     }
 
     #[test]
@@ -273,7 +341,7 @@ mod tests {
         let mut all = node(Life::Running(running()));
         all.values_mut().for_each(|seen| seen.held = true);
         let first = vec![KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
-        assert_eq!(rounds(all), [first, vec![Containerd, KubeApiserver], vec![Etcd]]);
+        assert_eq!(rounds(all), [first, vec![Containerd, KubeApiserver], vec![Balancer, Etcd]]);
     }
 
     #[test]

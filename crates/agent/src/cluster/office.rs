@@ -194,7 +194,7 @@ impl Office {
     }
 
     fn etcd(&self) -> Result<Etcd> {
-        Ok(self.0.clients.get()?.etcd.clone())
+        Ok(self.0.clients.get()?.etcd()?.clone())
     }
 }
 

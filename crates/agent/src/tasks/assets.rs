@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Context, anyhow};
-use evenkeel_assets::Store;
+use evenkeel_assets::{ClusterAccess, Store};
 use evenkeel_config::Origins;
 use evenkeel_plan::{
     assets::{AssetRequest, AssetSet},
@@ -35,6 +35,8 @@ pub struct Assets {
 pub struct Known {
     pub resolved: Option<AssetSet>,
     pub origins: Origins,
+    /// Present when the programs come from the controllers.
+    pub cluster: Option<ClusterAccess>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -90,7 +92,7 @@ impl Task for Assets {
                 store: self.store.clone(),
                 request: input.request.clone(),
                 expected: known.resolved,
-                cluster: None,
+                cluster: known.cluster,
             },
         )?;
         let mut command = Command::new("/proc/self/exe");

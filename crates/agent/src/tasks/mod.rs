@@ -3,9 +3,13 @@
 pub mod assets;
 pub mod housekeeping;
 pub mod images;
+pub mod keys;
+pub mod listener;
 pub mod network;
 pub mod node;
 pub mod objects;
 pub mod overlay;
+pub mod reach;
 pub mod record;
+pub mod talk;
 pub mod verify;

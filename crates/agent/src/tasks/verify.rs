@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use evenkeel_config::Component;
 use evenkeel_plan::{
+    node_api::{self, ProbeOrder},
     objects::{self, NAMESPACE, PROBE_OF, ProbePod},
     render::Probe,
     status::Progress,
@@ -24,7 +25,7 @@ use tokio::time::sleep;
 
 use super::objects::api;
 use crate::{
-    clients::{Asking, Clients, SharedClients},
+    clients::{Asking, Clients, Controllers, SharedClients},
     probe,
     worker::{Fault, Report, Task, eager_pause},
 };
@@ -32,7 +33,11 @@ use crate::{
 /// Covers a leader election, and a slow host's first pod.
 const POD_STARTS_WITHIN: Duration = Duration::from_secs(150);
 
-pub struct Verify(pub SharedClients);
+pub struct Verify {
+    pub clients: SharedClients,
+    /// On a worker, which may not make pods, they run the probe.
+    pub controllers: Option<Controllers>,
+}
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
@@ -58,20 +63,40 @@ impl Task for Verify {
     const DOING: &'static str = "verifying the node";
     /// In effect never: a quiet node runs no probes.
     const EVERY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(10);
 
     async fn run(&mut self, Input { subject, .. }: &Input, report: &Report<'_, ()>) -> Result<(), Fault> {
-        let clients = self.0.get()?;
+        let clients = self.clients.get()?;
         ask_components(&clients, subject).await?;
-        let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
-        let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(&subject.node)));
-        let clear =
-            async || jobs.delete_collection(&DeleteParams::background(), &ours).await.asking("remove the probe");
-        clear().await?;
-        let proof = run_pod(&clients, &jobs, subject, report).await;
-        let cleared = clear().await;
-        proof.and(cleared)?;
+        let Subject { node, image, service, .. } = subject;
+        match &self.controllers {
+            Some(controllers) => {
+                report(Progress::Working("a controller is running the probe pod".into()));
+                let order = ProbeOrder { image: image.clone(), pod_network: service.is_some() };
+                controllers.get()?.patient(POD_STARTS_WITHIN * 2).post::<()>(node_api::PROBE, &order).await?
+            }
+            None => run_probe(&clients, node, image, service.clone(), &|what| report(Progress::Working(what))).await?,
+        }
         Ok(ask_components(&clients, subject).await?)
     }
+}
+
+type Tell<'a> = dyn Fn(String) + Send + Sync + 'a;
+
+/// Runs a pod on `node` that resolves the name of `service` to its address. Without one it only has to start.
+pub async fn run_probe(
+    clients: &Clients,
+    node: &str,
+    image: &str,
+    service: Option<(String, Ipv4Addr)>,
+    report: &Tell<'_>,
+) -> Result<()> {
+    let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
+    let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(node)));
+    let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.asking("remove the probe");
+    clear().await?;
+    let proof = run_pod(clients, &jobs, node, image, service, report).await;
+    proof.and(clear().await.map(drop))
 }
 
 async fn ask_components(clients: &Clients, subject: &Subject) -> Result<()> {
@@ -87,14 +112,16 @@ async fn ask_components(clients: &Clients, subject: &Subject) -> Result<()> {
 async fn run_pod(
     clients: &Clients,
     jobs: &Api<DynamicObject>,
-    subject: &Subject,
-    report: &Report<'_, ()>,
+    node: &str,
+    image: &str,
+    service: Option<(String, Ipv4Addr)>,
+    report: &Tell<'_>,
 ) -> Result<()> {
-    let (name, address) = subject.service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
-    let job = serde_json::from_value(objects::probe(&subject.node, &subject.image, &name, subject.service.is_none()))?;
+    let (name, address) = service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
+    let job = serde_json::from_value(objects::probe(node, image, &name, service.is_none()))?;
     let job = jobs.create(&PostParams::default(), &job).await.asking("create the probe")?;
     let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
-    report(Progress::Working(format!("the probe pod is asking cluster DNS for {name}")));
+    report(format!("the probe pod is asking cluster DNS for {name}"));
     // Its log comes sooner than its status, and through the API server's way to the kubelet, which proves that too.
     let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
     let log = pods
@@ -108,7 +135,7 @@ async fn run_pod(
     Ok(())
 }
 
-async fn await_pod(clients: &Clients, job: &str, report: &Report<'_, ()>) -> Result<String> {
+async fn await_pod(clients: &Clients, job: &str, report: &Tell<'_>) -> Result<String> {
     let (pods, since) = (api(&clients.kube, "v1", "Pod", Some(NAMESPACE)), Instant::now());
     let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
     loop {
@@ -117,7 +144,7 @@ async fn await_pod(clients: &Clients, job: &str, report: &Report<'_, ()>) -> Res
             ProbePod::Started(name) => return Ok(name),
             ProbePod::Failed(why) => bail!(why),
             ProbePod::Awaited(why) if since.elapsed() > POD_STARTS_WITHIN => bail!(why),
-            ProbePod::Awaited(why) => report(Progress::Working(why)),
+            ProbePod::Awaited(why) => report(why),
         }
         sleep(eager_pause(since)).await;
     }

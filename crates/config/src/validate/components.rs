@@ -28,7 +28,10 @@ fn each((at, components): &Layer, report: &mut Report) {
         let at = format!("{at}.{component}");
         args(overrides, &at, report);
         env(overrides, &at, report);
-        if matches!(component, Component::Etcd | Component::KubeApiserver | Component::KubeControllerManager) {
+        if matches!(
+            component,
+            Component::Balancer | Component::Etcd | Component::KubeApiserver | Component::KubeControllerManager
+        ) {
             config_as_flags(*component, overrides, &at, report);
         }
     }

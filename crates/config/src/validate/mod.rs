@@ -22,6 +22,9 @@ pub fn config(config: &Config, report: &mut Report) {
     }
     kubernetes(cluster, report);
     api_names(cluster, report);
+    if cluster.api.node_api_port == 0 {
+        report.refuse("api.nodeAPIPort", "0 is not a port", "choose one from 1 to 65535");
+    }
     lifetime(cluster.certificates.lifetime, report);
     if cluster.etcd.auxiliaries_until.is_some() {
         report.warn("etcd.auxiliariesUntil", "this version runs no auxiliary members", "the setting is only stored");

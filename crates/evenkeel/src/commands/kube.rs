@@ -36,7 +36,7 @@ impl Kubeconfig {
     pub fn run(self) -> Outcome {
         let (layout, node) = session::this_node()?;
         let (generation, _) = node.runnable().ok_or_else(not_yet)?;
-        let rendered = render::preview(&generation.config, generation.document, &node.identity)
+        let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role)
             .map_err(|problems| Failure::bad_config(&problems))?;
         let (api, leaf) =
             rendered.address_of(Component::KubeApiserver).zip(rendered.leaves.get(ADMIN)).ok_or_else(not_yet)?;

@@ -7,10 +7,12 @@ pub mod config;
 mod control;
 mod fetch;
 mod helper;
+mod join;
 mod kube;
 mod lab;
 mod logs;
 mod reset;
+mod setup;
 mod status;
 mod up;
 
@@ -22,6 +24,8 @@ use crate::failure::Outcome;
 pub enum Command {
     /// Make this host a working cluster, resume it, or change its config
     Up(up::Args),
+    /// Make this host a node of an existing cluster
+    Join(join::Args),
     /// Show the node's stages and components
     Status(status::Args),
     /// Prove now that the node works, by running a pod
@@ -58,6 +62,7 @@ impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Self::Up(args) => args.run(),
+            Self::Join(args) => args.run(),
             Self::Status(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Logs(args) => args.run(),

@@ -174,7 +174,7 @@ pub fn memory(facts: &Facts, _: &Needs) -> Vec<Finding> {
 }
 
 pub fn security(facts: &Facts, needs: &Needs) -> Vec<Finding> {
-    let api = needs.ports.iter().find(|port| port.component == evenkeel_config::Component::KubeApiserver);
+    let api = needs.ports.iter().find(|port| port.user == evenkeel_config::Component::KubeApiserver.name());
     let api = api.map_or(6443, |port| port.address.port());
     let pods = needs.network.pod_cidrs.first().map(ToString::to_string).unwrap_or_default();
     let firewalls = facts.firewalls.iter().map(|name| {

@@ -10,7 +10,7 @@ pub(crate) mod tests;
 
 use std::net::SocketAddr;
 
-use evenkeel_config::{Component, Network, Provider};
+use evenkeel_config::{Network, Provider};
 pub use facts::*;
 pub use machine::HOST_PROGRAMS;
 pub use neighbours::is_foreign;
@@ -20,7 +20,8 @@ use crate::{claims::Claims, identity::Identity, layout::Layout};
 /// A TCP address that a component will listen on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
-    pub component: Component,
+    /// The name of a component, or "the agent".
+    pub user: &'static str,
     pub address: SocketAddr,
     /// The config path that moves it.
     pub setting: Option<String>,
@@ -54,11 +55,11 @@ pub struct Finding {
 }
 
 impl Finding {
-    fn failure(message: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn failure(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { fatal: true, message: message.into(), fix: fix.into() }
     }
 
-    fn warning(message: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn warning(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::failure(message, fix).fatal_if(false)
     }
 

@@ -38,14 +38,14 @@ pub fn ports(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let or_move = |port: &Port| port.setting.as_ref().map(|path| format!(", or set {path}")).unwrap_or_default();
     let mut findings = Vec::new();
     for (index, port) in needs.ports.iter().enumerate() {
-        let (component, number) = (port.component, port.address.port());
+        let (component, number) = (port.user, port.address.port());
         let earlier = needs.ports[..index].iter().filter(|other| other.address.port() == number);
         if let Some(other) =
-            earlier.clone().find(|other| other.component != component && collide(other.address, port.address))
+            earlier.clone().find(|other| other.user != component && collide(other.address, port.address))
         {
             let settings: Vec<_> = [port, other].into_iter().filter_map(|port| port.setting.as_deref()).collect();
             findings.push(Finding::failure(
-                format!("{} and {component} would both listen on port {number}", other.component),
+                format!("{} and {component} would both listen on port {number}", other.user),
                 format!("give each its own port with {}", settings.join(" or ")),
             ));
             continue;

@@ -1,3 +1,4 @@
+use evenkeel_config::Component;
 use std::{collections::BTreeSet, path::PathBuf};
 
 use evenkeel_config::Paths;
@@ -40,8 +41,8 @@ pub fn good_host() -> (Facts, Needs) {
         disks: [(layout::DEFAULT_STATE.into(), disk(50))].into(),
         ..Facts::default()
     };
-    let port = |component, address: &str, setting: &str| Port {
-        component,
+    let port = |component: Component, address: &str, setting: &str| Port {
+        user: component.name(),
         address: address.parse().unwrap(),
         setting: Some(setting.into()),
     };

@@ -2,11 +2,10 @@
 
 use std::{net::Ipv4Addr, path::Path};
 
-use evenkeel_config::Component;
 use evenkeel_pki::Authority;
 use serde_json::{Value, json};
 
-use super::{Probe, credentials, draft::Draft};
+use super::{Door, Probe, credentials, draft::Draft};
 use crate::layout;
 
 /// The keys of `config` that become files, each with the flag that names its file.
@@ -28,7 +27,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     // Without it, open watches hold up every restart for a minute.
     draft.flag("--shutdown-watch-termination-grace-period", "2s");
 
-    if let Some(etcd) = draft.out.address_of(Component::Etcd) {
+    if let Some(etcd) = draft.out.door(Door::AnyEtcd) {
         draft.flag("--etcd-servers", format!("https://{etcd}"));
     }
     draft.trust("--etcd-cafile", Authority::Etcd);
@@ -68,8 +67,8 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
 }
 
 fn encryption(draft: &Draft) -> Value {
-    let keys: Vec<_> =
-        draft.inputs.secrets.at_rest.all().map(|key| json!({"name": key.name, "secret": key.key})).collect();
+    let keys = draft.inputs.secrets.into_iter().flat_map(|secrets| secrets.at_rest.all());
+    let keys: Vec<_> = keys.map(|key| json!({"name": key.name, "secret": key.key})).collect();
     json!({
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",

@@ -1,13 +1,13 @@
 //! Who is who: each identity on a node, with no more rights than its work needs.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use evenkeel_config::Component;
 use evenkeel_pki::{Access, Authority, Error, Leaf};
 use serde_json::Value;
 
-use super::{Inputs, Rendered};
-use crate::layout::Layout;
+use super::{Door, Inputs, Rendered};
+use crate::{identity::Identity, layout::Layout, roster::group_of};
 
 pub const ADMIN: &str = "admin";
 /// Bound to `cluster-admin` by RBAC. Unlike with `system:masters`, that can be taken back.
@@ -15,6 +15,8 @@ pub const ADMIN_GROUP: &str = "evenkeel:admins";
 pub const AGENT: &str = "agent";
 pub const AGENT_ETCD_CLIENT: &str = "agent-etcd-client";
 pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
+pub const KUBELET: &str = "kubelet";
+pub const PROXY: &str = "kube-proxy";
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 
 pub fn certificate(layout: &Layout, name: &str) -> PathBuf {
@@ -36,7 +38,7 @@ pub(super) fn service_account_verifiers(layout: &Layout) -> PathBuf {
 
 pub(super) fn local_kubeconfig(inputs: &Inputs, rendered: &Rendered, leaf: &str) -> Value {
     let layout = inputs.layout;
-    let server = rendered.address_of(Component::KubeApiserver).map(|address| format!("https://{address}"));
+    let server = rendered.door(Door::AnyApi).map(|address| format!("https://{address}"));
     let access = Access::Files {
         ca: &certificate(layout, Authority::Kubernetes.file_stem()),
         certificate: &certificate(layout, leaf),
@@ -47,7 +49,15 @@ pub(super) fn local_kubeconfig(inputs: &Inputs, rendered: &Rendered, leaf: &str)
 }
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
-    let (layout, secrets) = (inputs.layout, inputs.secrets);
+    let (layout, lifetime) = (inputs.layout, inputs.config.cluster.certificates.lifetime.0);
+    out.leaves.extend(worker_leaves(inputs.node_id, inputs.identity, lifetime));
+    let Some(secrets) = inputs.secrets else {
+        out.private_file(
+            certificate(layout, Authority::Kubernetes.file_stem()),
+            inputs.trusted(Authority::Kubernetes)?,
+        );
+        return Ok(());
+    };
     for authority in Authority::ALL {
         out.private_file(certificate(layout, authority.file_stem()), secrets.trusted(authority)?);
     }
@@ -60,24 +70,43 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
     out.private_file(key(layout, "service-account"), secrets.service_account.active.expose().into());
     out.private_file(service_account_verifiers(layout), secrets.service_account_verifiers()?);
     out.private_file(layout.admin_kubeconfig(), format!("{:#}\n", local_kubeconfig(inputs, out, ADMIN)));
-    out.leaves = leaves(inputs, out).into_iter().collect();
+    let leaves = controller_leaves(inputs, out);
+    out.leaves.extend(leaves);
     Ok(())
 }
 
-fn leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str, Leaf)> {
+fn client_leaf(authority: Authority, common_name: &str, group: Option<&str>, lifetime: Duration) -> Leaf {
+    let (common_name, organization) = (common_name.into(), group.map(String::from));
+    Leaf { authority, common_name, organization, node_group: None, client: true, names: BTreeSet::new(), lifetime }
+}
+
+fn own_names(identity: &Identity) -> BTreeSet<String> {
+    [identity.name.clone(), identity.address.to_string()].into()
+}
+
+/// What every node holds, and all that a worker does.
+pub fn worker_leaves(node_id: &str, identity: &Identity, lifetime: Duration) -> Vec<(&'static str, Leaf)> {
+    let of_this_node = |leaf| Leaf { node_group: Some(group_of(node_id)), ..leaf };
+    let kubelet =
+        client_leaf(Authority::Kubernetes, &format!("system:node:{}", identity.name), Some("system:nodes"), lifetime);
+    let server =
+        Leaf { authority: Authority::KubeletServing, client: false, names: own_names(identity), ..kubelet.clone() };
+    vec![
+        (KUBELET, of_this_node(kubelet)),
+        ("kubelet-server", server),
+        (PROXY, of_this_node(client_leaf(Authority::Kubernetes, "system:kube-proxy", None, lifetime))),
+    ]
+}
+
+fn controller_leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str, Leaf)> {
     use Authority::*;
     let (cluster, name) = (&inputs.config.cluster, &inputs.identity.name);
-    let client = |authority, common_name: &str, group: Option<&str>| Leaf {
-        authority,
-        common_name: common_name.into(),
-        organization: group.map(String::from),
-        client: true,
-        names: BTreeSet::new(),
-        lifetime: cluster.certificates.lifetime.0,
+    let client = |authority, common_name: &str, group| {
+        client_leaf(authority, common_name, group, cluster.certificates.lifetime.0)
     };
-    let own_names = BTreeSet::from([name.clone(), inputs.identity.address.to_string()]);
+    let of_this_node = |leaf| Leaf { node_group: Some(group_of(inputs.node_id)), ..leaf };
     let server = |authority, component: Component| {
-        let mut names = own_names.clone();
+        let mut names = own_names(inputs.identity);
         names.extend(["localhost".into(), "127.0.0.1".into()]);
         names.extend(rendered.address_of(component).map(|address| address.ip().to_string()));
         Leaf { client: false, names, ..client(authority, component.name(), None) }
@@ -87,7 +116,6 @@ fn leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str, Leaf)> {
     api.names.insert(format!("kubernetes.default.svc.{}", cluster.network.cluster_domain));
     api.names.insert(inputs.ranges.api_service().to_string());
     api.names.extend(cluster.api.extra_names.iter().cloned());
-    let kubelet = client(Kubernetes, &format!("system:node:{name}"), Some("system:nodes"));
     // etcd shows its serving certificate when it dials itself, and a peer's serves in both directions.
     let etcd = Leaf { client: true, ..server(Etcd, Component::Etcd) };
     vec![
@@ -97,20 +125,13 @@ fn leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str, Leaf)> {
         ("kube-apiserver-etcd-client", client(Etcd, "kube-apiserver", None)),
         (KUBELET_CLIENT, client(Kubernetes, KUBELET_CLIENT, None)),
         (FRONT_PROXY_CLIENT, client(FrontProxy, FRONT_PROXY_CLIENT, None)),
-        ("kube-controller-manager", client(Kubernetes, "system:kube-controller-manager", None)),
+        ("kube-controller-manager", of_this_node(client(Kubernetes, "system:kube-controller-manager", None))),
         ("kube-controller-manager-server", server(Kubernetes, Component::KubeControllerManager)),
-        ("kube-scheduler", client(Kubernetes, "system:kube-scheduler", None)),
+        ("kube-scheduler", of_this_node(client(Kubernetes, "system:kube-scheduler", None))),
         ("kube-scheduler-server", server(Kubernetes, Component::KubeScheduler)),
-        (
-            "kubelet-server",
-            Leaf { authority: KubeletServing, client: false, names: own_names.clone(), ..kubelet.clone() },
-        ),
-        ("kubelet", kubelet),
-        ("kube-proxy", client(Kubernetes, "system:kube-proxy", None)),
         (ADMIN, client(Kubernetes, "evenkeel:admin", Some(ADMIN_GROUP))),
         // The agent makes the RBAC rules and repairs them, so it cannot depend on them.
-        (AGENT, client(Kubernetes, &format!("evenkeel:agent:{name}"), Some("system:masters"))),
+        (AGENT, of_this_node(client(Kubernetes, &format!("evenkeel:agent:{name}"), Some("system:masters")))),
         (AGENT_ETCD_CLIENT, client(Etcd, "evenkeel-agent", None)),
-        ("node", Leaf { names: own_names.clone(), ..client(NodeApi, inputs.node_id, Some("controller")) }),
     ]
 }

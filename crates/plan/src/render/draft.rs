@@ -13,7 +13,7 @@ use evenkeel_pki::Authority;
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 
-use super::{Inputs, Probe, ProcessSpec, Rendered, Setting, credentials};
+use super::{Door, Inputs, Probe, ProcessSpec, Rendered, Setting, credentials};
 use crate::{assets::Program, layout::SYSTEM_PATH, preflight::Port};
 
 /// client-go moves its connections to a renewed certificate only every five minutes, and a third of a leaf's life is
@@ -30,6 +30,8 @@ pub(super) struct Draft<'a> {
     /// The operator's flags with the path of each. They win over `defaults`.
     overridden: BTreeMap<String, (String, Vec<String>)>,
     defaults: BTreeMap<String, String>,
+    /// Flags that count only at the very first start, so that a change of them is no reason to restart.
+    first_start: BTreeMap<String, String>,
     read_at_start: Context,
     leaves: Vec<&'static str>,
     ports: Vec<Port>,
@@ -56,6 +58,7 @@ impl<'a> Draft<'a> {
             layers: layers.collect(),
             overridden: BTreeMap::new(),
             defaults: BTreeMap::new(),
+            first_start: BTreeMap::new(),
             read_at_start: Context::new(&SHA256),
             leaves: Vec::new(),
             ports: Vec::new(),
@@ -69,10 +72,10 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    /// Three components have no config file, so their `config` is flags by another spelling.
+    /// Four components have no config file, so their `config` is flags by another spelling.
     fn config_as_flags(&mut self, path: &str, config: &Map<String, Value>) {
         let files: &[(&str, &str)] = match self.component {
-            Component::Etcd | Component::KubeControllerManager => &[],
+            Component::Balancer | Component::Etcd | Component::KubeControllerManager => &[],
             Component::KubeApiserver => &super::apiserver::FILE_SECTIONS,
             _ => return,
         };
@@ -103,6 +106,11 @@ impl<'a> Draft<'a> {
 
     pub fn flag(&mut self, flag: &str, value: impl Display) {
         self.defaults.insert(flag.into(), value.to_string());
+    }
+
+    pub fn first_start_flag(&mut self, flag: &str, value: impl Display) {
+        self.reserve_flag(flag, "it follows the cluster's controllers; remove it");
+        self.first_start.insert(flag.into(), value.to_string());
     }
 
     pub fn path_flag(&mut self, flag: &str, path: impl AsRef<Path>) {
@@ -190,9 +198,15 @@ impl<'a> Draft<'a> {
     /// Records a port that the component listens on, and gives the address at which this node reaches it.
     pub fn listens(&mut self, address: SocketAddr, flag: &str) -> SocketAddr {
         if address.port() != 0 {
-            self.ports.push(Port { component: self.component, address, setting: Some(self.flag_path(flag)) });
+            self.ports.push(Port { user: self.component.name(), address, setting: Some(self.flag_path(flag)) });
         }
         if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address }
+    }
+
+    /// Notes where other nodes reach a server that listens at `bound`.
+    pub fn opens(&mut self, door: Door, bound: SocketAddr) {
+        let own = (self.inputs.identity.address, bound.port()).into();
+        self.out.doors.insert(door, if bound.ip().is_unspecified() { own } else { bound });
     }
 
     /// Gives a Kubernetes server its certificate and its address.
@@ -210,6 +224,9 @@ impl<'a> Draft<'a> {
         self.flag("--requestheader-extra-headers-prefix", "X-Remote-Extra-");
         let bind = self.setting("--bind-address", None, IpAddr::V4(bind), "an IP address");
         let port = self.setting("--secure-port", None, port, "a port");
+        if self.component == Component::KubeApiserver {
+            self.opens(Door::Api, (bind, port).into());
+        }
         self.listens((bind, port).into(), "--secure-port")
     }
 
@@ -256,19 +273,22 @@ impl<'a> Draft<'a> {
             let problem = Problem::new(path, "this turns off the port at which the component's health is checked");
             self.problem(problem.hint("choose a port other than 0"));
         }
-        let program = self.inputs.program(program_of(self.component)).unwrap_or_else(|problem| {
+        let upstream = program_of(self.component);
+        let program = upstream.map_or(Ok(self.inputs.layout.agent_program()), |program| self.inputs.program(program));
+        let program = program.unwrap_or_else(|problem| {
             self.problems.push(problem);
             PathBuf::new()
         });
         let mut flags: BTreeMap<_, _> = self.defaults.iter().map(|(flag, value)| (flag, vec![value.clone()])).collect();
         flags.extend(self.overridden.iter().map(|(flag, (_, values))| (flag, values.clone())));
-        let args: Vec<_> =
-            flags.iter().flat_map(|(flag, all)| all.iter().map(move |value| format!("{flag}={value}"))).collect();
+        let mut args = Vec::from_iter(upstream.is_none().then(|| self.component.name().to_owned()));
+        args.extend(flags.iter().flat_map(|(flag, all)| all.iter().map(move |value| format!("{flag}={value}"))));
         let mut env =
             BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
         env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
-        keep_cluster_traffic_direct(&mut env, self.inputs);
+        keep_cluster_traffic_direct(&mut env, self.component, self.inputs);
         self.depends_on(&serde_json::json!([program.to_string_lossy(), args, env]).to_string());
+        args.extend(self.first_start.iter().map(|(flag, value)| format!("{flag}={value}")));
         let reloads = self.inputs.config.cluster.certificates.lifetime.0 >= SHORTEST_RELOADED_LIFETIME;
         let spec = ProcessSpec {
             settings: self.settings(),
@@ -300,8 +320,10 @@ impl<'a> Draft<'a> {
     }
 }
 
-fn program_of(component: Component) -> Program {
-    match component {
+/// The balancer has none: it is a command of our own program.
+fn program_of(component: Component) -> Option<Program> {
+    Some(match component {
+        Component::Balancer => return None,
         Component::Etcd => Program::Etcd,
         Component::Containerd => Program::Containerd,
         Component::KubeApiserver => Program::KubeApiserver,
@@ -309,18 +331,24 @@ fn program_of(component: Component) -> Program {
         Component::KubeScheduler => Program::KubeScheduler,
         Component::Kubelet => Program::Kubelet,
         Component::KubeProxy => Program::KubeProxy,
-    }
+    })
 }
 
 /// A component that is given a proxy must still reach the node, pods and Services without it.
-fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, inputs: &Inputs) {
+fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, component: Component, inputs: &Inputs) {
     if !env.keys().any(|name| ["HTTP_PROXY", "HTTPS_PROXY"].contains(&name.to_uppercase().as_str())) {
         return;
     }
     let given = ["NO_PROXY", "no_proxy"].into_iter().filter_map(|name| env.remove(name));
     let (identity, ranges, domain) = (inputs.identity, inputs.ranges, &inputs.config.cluster.network.cluster_domain);
     let ours = format!("{},{},{},{},.svc,.{domain}", identity.address, identity.name, ranges.pods, ranges.services);
-    let all = given.chain([ours]).collect::<Vec<_>>().join(",");
+    // These two dial other nodes. A list of those would restart them at each join.
+    let nodes = match component {
+        Component::Etcd => Some("*"),
+        Component::KubeApiserver => Some("10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10"),
+        _ => None,
+    };
+    let all = given.chain([ours]).chain(nodes.map(String::from)).collect::<Vec<_>>().join(",");
     env.insert("NO_PROXY".into(), all);
 }
 

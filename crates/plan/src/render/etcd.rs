@@ -6,7 +6,7 @@ use evenkeel_config::{Problem, Version};
 use evenkeel_pki::Authority;
 use url::{Host, Url};
 
-use super::{Probe, credentials, draft::Draft};
+use super::{Door, Probe, credentials, draft::Draft};
 use crate::assets::Program;
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
@@ -21,8 +21,16 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
 
     let client = endpoint(draft, "--listen-client-urls", "--advertise-client-urls", 2379, true);
     let peer = endpoint(draft, "--listen-peer-urls", "--initial-advertise-peer-urls", 2380, false);
-    draft.flag("--initial-cluster", format!("{}=https://{peer}", inputs.identity.name));
-    draft.flag("--initial-cluster-token", &inputs.secrets.cluster_id);
+    draft.opens(Door::Etcd, client);
+    draft.opens(Door::EtcdPeer, peer);
+    draft.flag("--initial-cluster-token", &inputs.place.cluster_id);
+    // Only the founder may ever make a new cluster, whatever else a node has lost.
+    let founds = inputs.place.seat.is_none() && inputs.place.votes;
+    draft.first_start_flag("--initial-cluster-state", if founds { "new" } else { "existing" });
+    let alone = format!("{}=https://{peer}", inputs.identity.name);
+    draft
+        .first_start_flag("--initial-cluster", inputs.place.seat.as_ref().map_or(&alone, |seat| &seat.initial_cluster));
+    inputs.place.seat.iter().for_each(|seat| draft.depends_on(&seat.id));
 
     for (prefix, leaf) in [("--", "etcd-server"), ("--peer-", "etcd-peer")] {
         draft.path_flag(&format!("{prefix}cert-file"), credentials::certificate(inputs.layout, leaf));

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use evenkeel_pki::Authority;
 use serde_json::{Value, json};
 
-use super::{Inputs, Probe, credentials, draft::Draft};
+use super::{Door, Inputs, Probe, credentials, draft::Draft};
 use crate::layout;
 
 /// The default is under /usr, which can be read-only.
@@ -41,6 +41,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     let bind = draft.setting("--address", Some("/address"), IpAddr::V4(Ipv4Addr::UNSPECIFIED), "an IP address");
     let port = draft.setting("--port", Some("/port"), 10250, "a port");
     draft.listens((bind, port).into(), "--port");
+    draft.opens(Door::Kubelet, (bind, port).into());
     let read_only = draft.setting("--read-only-port", Some("/readOnlyPort"), 0, "a port");
     draft.listens((bind, read_only).into(), "--read-only-port");
     let localhost = IpAddr::V4(Ipv4Addr::LOCALHOST);

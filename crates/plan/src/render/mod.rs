@@ -1,6 +1,7 @@
 //! From a config and a node's facts to its files and processes.
 
 mod apiserver;
+mod balancer;
 mod containerd;
 mod controllers;
 pub mod credentials;
@@ -19,7 +20,7 @@ use std::{
 };
 
 use evenkeel_config::{Component, Config, Node, Problem, Sha256, Version};
-use evenkeel_pki::{Credential, Leaf, Secrets};
+use evenkeel_pki::{Authority, Credential, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
 use crate::{
@@ -29,6 +30,8 @@ use crate::{
     platform::Platform,
     preflight::Port,
     ranges::Ranges,
+    roster::{ControlPlane, Endpoints, Role, Seat},
+    supervise,
 };
 
 pub struct Inputs<'a> {
@@ -40,13 +43,39 @@ pub struct Inputs<'a> {
     pub platform: &'a Platform,
     pub layout: &'a Layout,
     pub assets: &'a AssetSet,
-    pub secrets: &'a Secrets,
+    /// Absent on a worker.
+    pub secrets: Option<&'a Secrets>,
+    pub place: &'a Place,
     pub ranges: &'a Ranges,
     pub pod_subnet: Ipv4Net,
     pub pause_image: &'a str,
 }
 
+/// Where a node stands among the others.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    pub role: Role,
+    pub cluster_id: String,
+    /// The certificates that a worker trusts, in PEM. A controller has them in its secrets.
+    pub trust: BTreeMap<Authority, String>,
+    /// How a controller that joined enters etcd. The founder has none.
+    pub seat: Option<Seat>,
+    /// Its own etcd is a voter.
+    pub votes: bool,
+    /// The other controllers that serve.
+    pub others: Vec<ControlPlane>,
+}
+
 impl Inputs<'_> {
+    /// Every certificate of the authority that is to be trusted, in PEM.
+    pub fn trusted(&self, authority: Authority) -> Result<String, evenkeel_pki::Error> {
+        let missing = || evenkeel_pki::Error::Missing(authority.file_stem().into());
+        match self.secrets {
+            Some(secrets) => secrets.trusted(authority),
+            None => self.place.trust.get(&authority).cloned().ok_or_else(missing),
+        }
+    }
+
     fn node(&self) -> Option<&Node> {
         self.config.nodes.get(self.document?)
     }
@@ -72,6 +101,20 @@ pub struct Rendered {
     /// By the name of their files in the `pki` folder.
     pub leaves: BTreeMap<&'static str, Leaf>,
     pub processes: BTreeMap<Component, ProcessSpec>,
+    pub doors: BTreeMap<Door, SocketAddr>,
+}
+
+/// An address that is not a component's own business alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Door {
+    NodeApi,
+    Kubelet,
+    Api,
+    Etcd,
+    EtcdPeer,
+    /// The balancer's two, on loopback.
+    AnyApi,
+    AnyEtcd,
 }
 
 pub struct File {
@@ -130,14 +173,37 @@ impl Rendered {
     pub fn address_of(&self, component: Component) -> Option<SocketAddr> {
         self.processes.get(&component)?.probe.address()
     }
+
+    pub fn door(&self, door: Door) -> Option<SocketAddr> {
+        self.doors.get(&door).copied()
+    }
+
+    /// Where other nodes reach this one.
+    pub fn endpoints(&self) -> Option<Endpoints> {
+        let control_plane = || {
+            let (api, etcd, etcd_peer) = (self.door(Door::Api)?, self.door(Door::Etcd)?, self.door(Door::EtcdPeer)?);
+            Some(ControlPlane { api, etcd, etcd_peer })
+        };
+        let (node_api, kubelet) = (self.door(Door::NodeApi)?, self.door(Door::Kubelet)?);
+        Some(Endpoints { node_api, kubelet, control_plane: control_plane() })
+    }
+
+    /// Every TCP address that the node listens on.
+    pub fn ports(&self) -> Vec<Port> {
+        let agent = |address| Port { user: "the agent", address, setting: Some("api.nodeAPIPort".into()) };
+        let components = self.processes.values().flat_map(|process| process.ports.clone());
+        components.chain(self.door(Door::NodeApi).map(agent)).collect()
+    }
 }
 
 pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     let mut out = Rendered::default();
     let mut problems = Vec::new();
-    for component in Component::ALL {
+    out.doors.insert(Door::NodeApi, (inputs.identity.address, inputs.config.cluster.api.node_api_port).into());
+    for &component in supervise::components(inputs.place.role) {
         let mut draft = draft::Draft::new(component, inputs, &mut out, &mut problems);
         let probe = match component {
+            Component::Balancer => balancer::render(&mut draft),
             Component::Etcd => etcd::render(&mut draft),
             Component::Containerd => containerd::render(&mut draft),
             Component::KubeApiserver => apiserver::render(&mut draft),
@@ -148,9 +214,11 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
         };
         draft.finish(probe);
     }
+    balancer::backends(inputs, &mut out);
     pod_network::render(inputs, &mut out);
     problems.extend(credentials::render(inputs, &mut out).err().map(|error| Problem::new("", error.to_string())));
-    for program in [Program::ContainerdShimRuncV2, Program::Runc, Program::Ctr, Program::Etcdctl, Program::Kubectl] {
+    let tools = [Program::Etcdctl, Program::Kubectl].into_iter().filter(|_| inputs.place.role == Role::Controller);
+    for program in [Program::ContainerdShimRuncV2, Program::Runc, Program::Ctr].into_iter().chain(tools) {
         match inputs.program(program) {
             Ok(target) => drop(out.links.insert(inputs.layout.links().join(program.name()), target)),
             Err(problem) => problems.push(problem),
@@ -175,21 +243,26 @@ pub fn with_leaves(
 }
 
 fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
-    let ports: Vec<_> = rendered.processes.values().flat_map(|process| &process.ports).collect();
+    let ports = rendered.ports();
     let pairs = ports.iter().enumerate().flat_map(|(index, a)| ports[index + 1..].iter().map(move |b| (a, b)));
     let overlap = |a: SocketAddr, b: SocketAddr| a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
     pairs
         .filter(|(a, b)| a.address.port() == b.address.port() && overlap(a.address, b.address))
         .map(|(a, b)| {
-            let message = format!("{} and {} would both listen on port {}", a.component, b.component, a.address.port());
+            let message = format!("{} and {} would both listen on port {}", a.user, b.user, a.address.port());
             Problem::new("components", message).hint("give one of them another port")
         })
         .collect()
 }
 
 /// Renders a node before it has programs or keys, to find mistakes and the ports while nothing is touched.
-pub fn preview(config: &Config, document: Option<usize>, identity: &Identity) -> Result<Rendered, Vec<Problem>> {
-    with_placeholders(config, document, identity, render)?
+pub fn preview(
+    config: &Config,
+    document: Option<usize>,
+    identity: &Identity,
+    role: Role,
+) -> Result<Rendered, Vec<Problem>> {
+    with_placeholders(config, document, identity, role, render)?
 }
 
 /// The mistakes that only rendering finds, for every node of the config.
@@ -197,7 +270,9 @@ pub fn trial(config: &Config) -> Vec<Problem> {
     let identity = Identity { name: "node".into(), address: Ipv4Addr::new(192, 0, 2, 1) };
     let documents = (0..config.nodes.len()).map(Some).chain(config.nodes.is_empty().then_some(None));
     let mut problems = Vec::new();
-    for problem in documents.filter_map(|document| preview(config, document, &identity).err()).flatten() {
+    for problem in
+        documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err()).flatten()
+    {
         if !problems.contains(&problem) {
             problems.push(problem);
         }
@@ -209,11 +284,14 @@ fn with_placeholders<T>(
     config: &Config,
     document: Option<usize>,
     identity: &Identity,
+    role: Role,
     work: impl FnOnce(&Inputs) -> T,
 ) -> Result<T, Vec<Problem>> {
     let ranges = Ranges::of(&config.cluster.network).map_err(|problem| vec![problem])?;
     let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
     let paths = document.and_then(|index| config.nodes.get(index)).map(|node| node.paths.clone()).unwrap_or_default();
+    let secrets = Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])?;
+    let trust = Authority::ALL.map(|authority| (authority, String::new())).into();
     Ok(work(&Inputs {
         config,
         document,
@@ -238,7 +316,8 @@ fn with_placeholders<T>(
             programs: Program::ALL.map(|program| (program, asset.clone())).into(),
             cni_plugins: BTreeMap::new(),
         },
-        secrets: &Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])?,
+        secrets: (role == Role::Controller).then_some(&secrets),
+        place: &Place { role, cluster_id: "cluster".into(), trust, seat: None, votes: true, others: Vec::new() },
         pod_subnet: ranges.first_subnet(),
         ranges: &ranges,
         pause_image: "pause",

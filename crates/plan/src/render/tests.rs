@@ -16,7 +16,7 @@ fn config(yaml: &str) -> Config {
 
 fn rendered(yaml: &str) -> Rendered {
     let config = config(yaml);
-    preview(&config, (!config.nodes.is_empty()).then_some(0), &identity()).unwrap()
+    preview(&config, (!config.nodes.is_empty()).then_some(0), &identity(), Role::Controller).unwrap()
 }
 
 fn args(rendered: &Rendered, component: Component, flag: &str) -> Vec<String> {
@@ -40,7 +40,7 @@ fn restarted_by(yaml: &str) -> Vec<Component> {
             .filter(|c| before.processes[c].fingerprint != after.processes[c].fingerprint)
             .collect()
     };
-    with_placeholders(&Config::default(), None, &identity(), compare).unwrap()
+    with_placeholders(&Config::default(), None, &identity(), Role::Controller, compare).unwrap()
 }
 
 const NODE: &str = "---\napiVersion: evenkeel/v1\nkind: Node\n";
@@ -50,10 +50,7 @@ fn a_change_restarts_only_what_reads_it_at_start() {
     use Component::*;
     assert_eq!(restarted_by("components: {kubelet: {config: {maxPods: 20}}}"), [Kubelet]);
     assert_eq!(restarted_by("components: {etcd: {env: {GOGC: '50'}}}"), [Etcd]);
-    assert_eq!(
-        restarted_by("components: {etcd: {args: {--listen-client-urls: 'https://0.0.0.0:2479'}}}"),
-        [Etcd, KubeApiserver]
-    );
+    assert_eq!(restarted_by("components: {etcd: {args: {--listen-client-urls: 'https://0.0.0.0:2479'}}}"), [Etcd]);
     assert_eq!(restarted_by("registries: {r.test: {username: u, password: p}}"), [Containerd]);
     for harmless in [
         "name: other",
@@ -109,12 +106,12 @@ fn probes_ports_and_clients_follow_overrides() {
         ["192.0.2.10:2479", "127.0.0.1:11248", "127.0.0.2:10256"]
     );
     assert_eq!(args(&out, Component::Etcd, "--listen-client-urls"), ["https://192.0.2.10:2479,https://127.0.0.1:2479"]);
-    assert!(file(&out, "kubelet.kubeconfig").contains("https://127.0.0.1:7443"));
-    let mut ports: Vec<_> =
-        out.processes.values().flat_map(|process| &process.ports).map(|port| port.address.port()).collect();
+    assert!(file(&out, "balancer.json").contains("127.0.0.1:7443"));
+    assert!(file(&out, "kubelet.kubeconfig").contains("https://127.0.0.1:6444"));
+    let mut ports: Vec<_> = out.ports().iter().map(|port| port.address.port()).collect();
     ports.sort_unstable();
     ports.dedup();
-    assert_eq!(ports, [2380, 2479, 7443, 10249, 10250, 10256, 10257, 10259, 11248]);
+    assert_eq!(ports, [2380, 2479, 6442, 6444, 6445, 6446, 7443, 10249, 10250, 10256, 10257, 10259, 11248]);
 }
 
 #[test]
@@ -150,7 +147,7 @@ fn no_secret_is_an_argument_and_every_file_with_one_is_private() {
 fn mirrors_keep_their_order_and_use_their_own_settings() {
     let mut config = config("registries: {docker.io: {mirrors: ['https://z.test:5000', 'https://a.test/v2/hub']}}");
     config.cluster.registries.entry("z.test:5000".into()).or_default().ca = Some("PEM".into());
-    let out = preview(&config, None, &identity()).unwrap();
+    let out = preview(&config, None, &identity(), Role::Controller).unwrap();
     assert_eq!(
         file(&out, "registries/docker.io/hosts.toml"),
         r#"server = "https://registry-1.docker.io"
@@ -174,7 +171,7 @@ fn files_and_flags_follow_each_programs_version() {
         assets.programs.get_mut(&Program::Etcd).unwrap().version = Version::new(3, 6, 0);
         render(&Inputs { assets: &assets, ..*inputs }).unwrap()
     };
-    let out = with_placeholders(&Config::default(), None, &identity(), newer).unwrap();
+    let out = with_placeholders(&Config::default(), None, &identity(), Role::Controller, newer).unwrap();
     let containerd: toml::Value = toml::from_str(file(&out, "containerd.toml")).unwrap();
     assert_eq!(containerd["version"].as_integer(), Some(3));
     assert_eq!(
@@ -190,4 +187,50 @@ fn a_component_with_a_proxy_reaches_the_cluster_without_it() {
     let out = rendered("components: {containerd: {env: {https_proxy: 'http://p.test', no_proxy: corp.test}}}");
     let direct = "corp.test,192.0.2.10,n1,10.244.0.0/16,10.96.0.0/12,.svc,.cluster.local";
     assert_eq!(out.processes[&Component::Containerd].env["NO_PROXY"], direct);
+}
+
+fn other(last: u8) -> ControlPlane {
+    let at = |port| SocketAddr::from(([192, 0, 2, last], port));
+    ControlPlane { api: at(6443), etcd: at(2379), etcd_peer: at(2380) }
+}
+
+fn placed(role: Role, change: impl FnOnce(&mut Place)) -> (Rendered, Rendered) {
+    let both = |inputs: &Inputs| {
+        let mut place = inputs.place.clone();
+        change(&mut place);
+        (render(inputs).unwrap(), render(&Inputs { place: &place, ..*inputs }).unwrap())
+    };
+    with_placeholders(&Config::default(), None, &identity(), role, both).unwrap()
+}
+
+#[test]
+fn a_join_changes_the_backends_and_no_process() {
+    let (before, after) = placed(Role::Controller, |place| place.others = vec![other(11)]);
+    assert_eq!(before.processes, after.processes);
+    let backends: Value = serde_json::from_str(file(&after, "balancer.json")).unwrap();
+    assert_eq!(backends["api"]["servers"], json!(["127.0.0.1:6443", "192.0.2.11:6443"]));
+    assert_eq!(backends["etcd"]["servers"], json!(["192.0.2.10:2379", "192.0.2.11:2379"]));
+}
+
+#[test]
+fn a_joiner_never_founds_etcd_and_its_learner_gets_no_requests() {
+    let seat = |id: &str, peers: &str| Some(Seat { id: id.into(), initial_cluster: peers.into() });
+    let joiner = |seat| placed(Role::Controller, |place| (place.seat, place.votes) = (seat, false)).1;
+    for out in [joiner(None), joiner(seat("a", "x"))] {
+        assert_eq!(args(&out, Component::Etcd, "--initial-cluster-state"), ["existing"]);
+        assert!(!file(&out, "balancer.json").contains(":2379"));
+    }
+    let fingerprint = |id, peers| joiner(seat(id, peers)).processes[&Component::Etcd].fingerprint.clone();
+    assert_eq!(fingerprint("a", "x"), fingerprint("a", "x,y"));
+    assert_ne!(fingerprint("a", "x"), fingerprint("b", "x"));
+}
+
+#[test]
+fn a_worker_gets_no_control_plane_and_no_key() {
+    use Component::*;
+    let (_, out) = placed(Role::Worker, |place| place.others = vec![other(11)]);
+    assert_eq!(Vec::from_iter(out.processes.keys().copied()), [Balancer, Containerd, Kubelet, KubeProxy]);
+    assert_eq!(Vec::from_iter(out.leaves.keys().copied()), ["kube-proxy", "kubelet", "kubelet-server"]);
+    assert!(out.files.values().all(|file| !file.content.contains("PRIVATE KEY")));
+    assert_eq!(out.endpoints().unwrap().control_plane, None);
 }

@@ -1,33 +1,37 @@
 //! Gives each task its input, and gathers how far they are.
 
+mod liaison;
+
+use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
+use evenkeel_pki::Authority;
 use evenkeel_plan::{
-    assets::Program,
-    node_object::{self, Readiness, Registered},
-    objects::{self, Dns},
+    assets::{Program, Source},
+    node_object::{Readiness, Registered},
+    node_state::NodeState,
+    roster::Role,
     stages::Work,
     status::{Images, Progress},
 };
 use tokio::sync::watch;
 
+use self::liaison::{Liaison, Ties};
 use crate::{
-    local::{Applied, Local},
+    local::Local,
     supervisor::Supervisor,
     tasks::{
         assets::{self, Assets, Fetched, Known},
         housekeeping::Housekeeping,
         images::{Archives, OwnImages, Runtime},
         network::{self, Network},
-        node::{self, NodeObject},
-        objects::Objects,
         overlay::{self, Overlay},
-        record::Record,
         verify::{self, Subject, Verify},
     },
-    worker::{Waker, Worker},
+    worker::{Rounds, Waker, Worker},
 };
 
 pub struct Crew {
+    pub liaison: Liaison,
     known: watch::Sender<Known>,
     assets: Worker<Assets>,
     own_images: Worker<OwnImages>,
@@ -35,18 +39,19 @@ pub struct Crew {
     network: Worker<Network>,
     overlay: Worker<Overlay>,
     housekeeping: Worker<Housekeeping>,
-    record: Worker<Record>,
-    objects: Worker<Objects>,
-    node: Worker<NodeObject>,
     verify: Worker<Verify>,
     round: u64,
     proven: Option<verify::Input>,
+    /// From then on the overlay runs whether or not the API is there, so that it keeps repairing what it knows.
+    has_seen_its_node: bool,
 }
 
 impl Crew {
     pub fn new(local: &Local, waker: &Waker) -> Self {
         let known = watch::Sender::default();
+        let controllers = (local.node.role == Role::Worker).then(|| local.controllers());
         Self {
+            liaison: Liaison::new(local, waker),
             assets: Worker::spawn(Assets::new(local.layout.store(), known.subscribe()), waker),
             own_images: Worker::spawn(
                 OwnImages { clients: local.clients(), containerd_root: local.layout.containerd_root() },
@@ -56,52 +61,41 @@ impl Crew {
             network: Worker::spawn(Network::new(local.layout.clone()), waker),
             overlay: Worker::spawn(Overlay::new(local.clients()), waker),
             housekeeping: Worker::spawn(Housekeeping, waker),
-            record: Worker::spawn(Record(local.clients()), waker),
-            objects: Worker::spawn(Objects(local.clients()), waker),
-            node: Worker::spawn(NodeObject(local.clients()), waker),
-            verify: Worker::spawn(Verify(local.clients()), waker),
+            verify: Worker::spawn(Verify { clients: local.clients(), controllers }, waker),
             known,
             round: 0,
             proven: None,
+            has_seen_its_node: false,
         }
     }
 
     /// Makes every task look again now, and asks for a new proof.
     pub fn look_again(&mut self) {
         self.round += 1;
-        self.rounds().iter().for_each(|rounds| rounds.look_again());
+        self.rounds().for_each(Rounds::look_again);
     }
 
     pub fn has_looked_again(&self) -> bool {
-        self.rounds().iter().all(|rounds| rounds.has_looked_again())
+        self.rounds().all(Rounds::has_looked_again)
     }
 
-    fn rounds(&self) -> [&dyn crate::worker::Rounds; 9] {
-        [
-            &self.assets,
-            &self.own_images,
-            &self.archives,
-            &self.network,
-            &self.overlay,
-            &self.housekeeping,
-            &self.record,
-            &self.objects,
-            &self.node,
-        ]
+    fn rounds(&self) -> impl Iterator<Item = &dyn Rounds> {
+        let own: [&dyn Rounds; 6] =
+            [&self.assets, &self.own_images, &self.archives, &self.network, &self.overlay, &self.housekeeping];
+        own.into_iter().chain(self.liaison.rounds())
     }
 
     pub fn fetch(&self, local: &Local) -> Progress<Fetched> {
-        let desired = &local.node.desired;
-        self.known.send_replace(Known { resolved: desired.assets.clone(), origins: desired.origins.clone() });
-        self.assets.direct(Some(assets::Input {
-            request: desired.request.clone(),
-            environment: local.node.fetch_environment.clone(),
-        }))
+        let (node, desired) = (&local.node, &local.node.desired);
+        let cluster = (desired.request.source == Source::Cluster).then(|| cluster_access(node)).flatten();
+        self.known.send_replace(Known { resolved: desired.assets.clone(), origins: desired.origins.clone(), cluster });
+        let input = assets::Input { request: desired.request.clone(), environment: node.fetch_environment.clone() };
+        self.assets.direct((node.is_admitted() && !node.is_out()).then_some(input))
     }
 
     /// Directs every task but the verification, which needs their results.
-    pub fn direct(&self, local: &Local, supervisor: &Supervisor, fetched: &Progress<Fetched>) -> Work {
-        let (node, applied) = (&local.node, local.applied.as_ref());
+    pub fn direct(&mut self, local: &Local, supervisor: &Supervisor, fetched: &Progress<Fetched>) -> Work {
+        let (node, applied) = (&local.node, local.applied.as_ref().filter(|_| !local.node.is_out()));
         let built_in = fetched.done().and_then(|fetched| fetched.images.as_ref());
         let runtime = applied.zip(supervisor.healthy_pid(Component::Containerd)).and_then(|(applied, pid)| {
             let ctr = applied.assets.programs.get(&Program::Ctr)?;
@@ -111,44 +105,37 @@ impl Crew {
                 pid,
             })
         });
-        let with_etcd = applied.filter(|_| node.is_founded() && supervisor.is_healthy(Component::Etcd));
-        let with_api = applied.filter(|_| supervisor.is_healthy(Component::KubeApiserver));
-        let objects = with_api.zip(built_in).map(|(applied, images)| {
-            objects::all(&Dns {
-                image: &images.coredns.name,
-                address: applied.ranges.dns_service(),
-                domain: &applied.generation.config.cluster.network.cluster_domain,
-                resolvers: &applied.platform.resolvers,
-                taints: applied.generation.node().map_or(&[], |node| &node.taints),
-            })
-        });
-        let dns = objects.iter().flatten().find(|object| object["kind"] == "Deployment").cloned();
-        let node_object = |applied: &Applied| node::Input {
-            name: node.identity.name.clone(),
-            wanted: node_object::Wanted::of(applied.generation.node()),
-            dns,
-            subnet_in_use: node.last_good.is_some().then_some(node.pod_subnet),
-            kubelet: supervisor.healthy_pid(Component::Kubelet),
-        };
         let names = built_in.map(|images| Images {
             pause: images.pause.name.clone(),
             helper: images.helper.name.clone(),
             coredns: images.coredns.name.clone(),
         });
-        self.overlay.direct(applied.and_then(|applied| overlay::Input::of(node, applied)));
+        let Ties { listener, keys, record, objects, node: registered, membership } =
+            self.liaison.direct(local, supervisor, names.as_ref().map(|names| names.coredns.as_str()));
+        self.has_seen_its_node |= registered.done().is_some();
+        let provider = node.desired.config.cluster.network.provider;
+        let overlay = applied.filter(|_| self.has_seen_its_node).and_then(|applied| overlay::Input::of(node, applied));
+        let overlay = self.overlay.direct(overlay);
+        // A node that joined knows its programs before it has them.
+        let has_plugins = fetched.done().is_some() || node.last_good.is_some();
         Work {
-            provider: node.desired.config.cluster.network.provider,
+            provider,
             assets: fetched.and_then(|_| names.map_or(Progress::Working("building the images".into()), Progress::Done)),
             files: local.progress.clone(),
             own_images: self.own_images.direct(runtime.clone().zip(built_in.cloned())),
             archives: self.archives.direct(runtime),
-            network: self.network.direct(applied.map(|applied| network::Input::of(node, applied))),
+            network: self
+                .network
+                .direct(applied.filter(|_| has_plugins).map(|applied| network::Input::of(node, applied))),
+            overlay: if provider == Provider::None { Progress::Done(()) } else { overlay },
             housekeeping: self.housekeeping.direct(Some(local.layout.clone())),
-            record: self
-                .record
-                .direct(with_etcd.map(|applied| (crate::tasks::record::sole_node(node), applied.secrets.clone()))),
-            objects: self.objects.direct(objects),
-            node: self.node.direct(with_api.map(node_object)),
+            reach: self.liaison.reach(),
+            node: registered,
+            listener,
+            keys,
+            record,
+            objects,
+            membership,
         }
     }
 
@@ -166,6 +153,11 @@ impl Crew {
         let stands = wanted.zip(self.proven.as_ref()).is_some_and(|(wanted, proven)| wanted.subject == proven.subject);
         [if stands { Progress::Done(()) } else { fresh.clone() }, fresh]
     }
+}
+
+fn cluster_access(node: &NodeState) -> Option<ClusterAccess> {
+    let pins = evenkeel_pki::pins(node.trust.get(&Authority::NodeApi)?).ok()?;
+    Some(ClusterAccess { key: node.key.clone(), pins, controllers: node.contacts() })
 }
 
 fn subject(local: &Local, supervisor: &Supervisor, work: &Work) -> Option<Subject> {

@@ -1,0 +1,204 @@
+//! Directs the tasks by which a node takes part in its cluster.
+
+use evenkeel_config::Component;
+use evenkeel_pki::Authority;
+use evenkeel_plan::{
+    node_api::{Application, Milestone},
+    node_object::{Registered, Registration},
+    record::Publication,
+    render::credentials,
+    roster::Role,
+    stages::Reach,
+    standing::{self, Heard, Standing},
+    status::{Progress, Status},
+};
+use tokio::sync::watch;
+
+use crate::{
+    cluster::{Charter, Office},
+    local::Local,
+    supervisor::Supervisor,
+    tasks::{
+        keys::{self, Keys},
+        listener::{self, Bulletin, Listener},
+        node::{self, NodeObject},
+        objects::Objects,
+        reach::Reaching,
+        record::Record,
+        talk::{self, Talk},
+    },
+    worker::{Rounds, Waker, Worker},
+};
+
+pub struct Liaison {
+    office: Office,
+    bulletin: watch::Sender<Bulletin>,
+    listener: Worker<Listener>,
+    talk: Worker<Talk>,
+    keys: Worker<Keys>,
+    reach: Worker<Reaching>,
+    record: Worker<Record>,
+    objects: Worker<Objects>,
+    node: Worker<NodeObject>,
+    /// The CoreDNS image for which the objects have been applied.
+    objects_stand_for: Option<String>,
+}
+
+/// How far the liaison's tasks are.
+pub struct Ties {
+    pub listener: Progress,
+    pub keys: Progress,
+    pub record: Progress,
+    pub objects: Progress,
+    pub node: Progress<Option<Registered>>,
+    pub membership: Progress,
+}
+
+impl Liaison {
+    pub fn new(local: &Local, waker: &Waker) -> Self {
+        let (office, bulletin) = (Office::new(local.clients(), local.layout.clone()), watch::Sender::new(None));
+        let routes = (local.node.role == Role::Controller).then(|| office.router());
+        let keys = Keys { controllers: local.controllers(), layout: local.layout.clone(), deliveries: 0 };
+        Self {
+            listener: Worker::spawn(Listener::new(bulletin.subscribe(), routes), waker),
+            talk: Worker::spawn(Talk::new(local.controllers()), waker),
+            keys: Worker::spawn(keys, waker),
+            reach: Worker::spawn(Reaching(local.clients()), waker),
+            record: Worker::spawn(Record(local.clients()), waker),
+            objects: Worker::spawn(Objects(local.clients()), waker),
+            node: Worker::spawn(NodeObject(local.controllers()), waker),
+            objects_stand_for: None,
+            office,
+            bulletin,
+        }
+    }
+
+    /// The tasks that a command waits for. The others run without an end.
+    pub fn rounds(&self) -> [&dyn Rounds; 5] {
+        [&self.listener, &self.keys, &self.record, &self.objects, &self.node]
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.reach.progress().done().copied().unwrap_or_default()
+    }
+
+    pub fn heard(&self) -> Option<Heard> {
+        self.talk.progress().done().cloned()
+    }
+
+    /// Rises each time that keys have been written to the disk.
+    pub fn deliveries(&self) -> Option<u64> {
+        self.keys.progress().done().copied()
+    }
+
+    pub fn direct(&mut self, local: &Local, supervisor: &Supervisor, dns_image: Option<&str>) -> Ties {
+        let (node, applied) = (&local.node, local.applied.as_ref().filter(|_| !local.node.is_out()));
+        let balancer = applied.and(supervisor.healthy_pid(Component::Balancer));
+        self.reach.direct(balancer.filter(|_| !node.place().others.is_empty()));
+        let has =
+            |component| balancer.is_some() && (supervisor.is_healthy(component) || self.reach().covers(component));
+        let (has_etcd, has_api) = (has(Component::Etcd) && node.is_founded(), has(Component::KubeApiserver));
+
+        let charter = applied.zip(local.secrets.as_ref()).map(|(applied, secrets)| Charter {
+            node_id: node.id.clone(),
+            key: node.key.clone(),
+            secrets: secrets.clone(),
+            cluster: applied.generation.config.cluster.clone(),
+            assets: applied.assets.clone(),
+            dns_image: dns_image.map(String::from),
+        });
+        self.office.set(charter);
+        let on_duty = node.serves() && node.share.is_some();
+
+        let object = applied.zip(node.share.as_ref()).filter(|_| has_api).map(|(applied, share)| node::Input {
+            registration: Registration::of(&applied.generation.config.cluster, applied.generation.node()),
+            entry: (share.me.profile.clone(), share.me.phase.is_joining()),
+            kubelet: supervisor.healthy_pid(Component::Kubelet),
+        });
+        Ties {
+            listener: self.listener.direct(Some(listener_input(local))),
+            keys: match keys_input(local) {
+                None if node.role == Role::Controller && local.secrets.is_some() => self.rest(&self.keys),
+                input => self.keys.direct(input).bare(),
+            },
+            record: match node.is_alone() {
+                true => self.record.direct(publication(local).filter(|_| has_etcd).zip(local.secrets.clone())),
+                false => self.rest(&self.record),
+            },
+            objects: self.direct_objects(local, dns_image.filter(|_| on_duty && has_api)),
+            node: self.node.direct(object),
+            membership: node.membership(&self.talk.progress(), applied.map(|applied| &applied.profile)),
+        }
+    }
+
+    /// Pauses a task that this node has no need of.
+    fn rest<T: crate::worker::Task>(&self, worker: &Worker<T>) -> Progress {
+        worker.direct(None);
+        Progress::Done(())
+    }
+
+    fn direct_objects(&mut self, local: &Local, image: Option<&str>) -> Progress {
+        if !local.node.serves() {
+            return self.rest(&self.objects);
+        }
+        let revision = local.node.share.as_ref().map(|share| share.revision);
+        let progress = self.objects.direct(image.zip(revision).map(|_| Vec::new()));
+        match progress {
+            // Each step of another node's join changes the roster, and that must not make this one look unhealthy.
+            Progress::Working(_) if self.objects_stand_for.as_deref() == image => return Progress::Done(()),
+            Progress::Done(()) => self.objects_stand_for = image.map(String::from),
+            _ => self.objects_stand_for = None,
+        }
+        progress
+    }
+
+    /// Tells the controllers how the node is.
+    pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>) {
+        let node = &local.node;
+        let readers = node.share.iter().flat_map(|share| &share.controllers).map(|controller| controller.key);
+        self.bulletin.send_replace(Some((status.clone(), readers.collect())));
+        let profile = local.applied.as_ref().map(|applied| applied.profile.clone());
+        self.talk.direct(match (&node.standing, &node.share) {
+            _ if node.is_out() => None,
+            (Standing::Joining { ticket, .. }, None) => standing::first_profile(node).map(|profile| {
+                let (ticket, id, identity) = (ticket.clone(), node.id.clone(), node.identity.clone());
+                talk::Input::Apply(Application { ticket, id, identity, profile }.into())
+            }),
+            // The founder has nobody to talk to before it has written the record.
+            (Standing::Member, None) if self.record.progress().done().is_none() => None,
+            _ => Some(talk::Input::Sync { profile: profile.filter(|_| reached != Some(Milestone::GaveUp)), reached }),
+        });
+    }
+}
+
+fn listener_input(local: &Local) -> listener::Input {
+    let authority = local.secrets.as_ref().and_then(|secrets| secrets.authority(Authority::NodeApi).ok());
+    let signer = authority.map(|authority| authority.active.clone());
+    listener::Input { address: local.node.own_node_api(), key: local.node.key.clone(), signer }
+}
+
+fn keys_input(local: &Local) -> Option<keys::Input> {
+    let node = &local.node;
+    let (generation, _) = node.runnable().filter(|_| node.is_admitted() && !node.is_out())?;
+    let lifetime = generation.config.cluster.certificates.lifetime.0;
+    match node.role {
+        Role::Worker => {
+            let leaves = credentials::worker_leaves(&node.id, &node.identity, lifetime);
+            Some(keys::Input::Leaves { leaves, trust: node.trust.clone() })
+        }
+        Role::Controller => (local.secrets.is_none() && !node.is_alone())
+            .then(|| keys::Input::Secrets { cluster_id: node.cluster_id.clone() }),
+    }
+}
+
+fn publication(local: &Local) -> Option<Publication> {
+    let node = &local.node;
+    Some(Publication {
+        cluster_id: node.cluster_id.clone(),
+        me: standing::founding_member(node, local.applied.as_ref()?.profile.clone()).ok()?,
+        generation: node.desired.clone(),
+        last_good: node.last_good.clone(),
+        may_found: true,
+        publishes: node.publishes(),
+    })
+}

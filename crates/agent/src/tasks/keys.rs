@@ -1,0 +1,77 @@
+//! Gets from the controllers what a node cannot make itself: a controller's secrets, or a worker's certificates.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use evenkeel_pki::{Authority, Credential, Leaf, Secrets, key_for_signing};
+use evenkeel_plan::{layout::Layout, node_api};
+use tracing::info;
+
+use crate::{
+    clients::Controllers,
+    disk, stored,
+    worker::{Fault, Report, Task},
+};
+
+pub struct Keys {
+    pub controllers: Controllers,
+    pub layout: Layout,
+    /// How often it has written something, so that the loop can tell when to read the files again.
+    pub deliveries: u64,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Input {
+    Secrets { cluster_id: String },
+    Leaves { leaves: Vec<(&'static str, Leaf)>, trust: BTreeMap<Authority, String> },
+}
+
+impl Task for Keys {
+    type Input = Input;
+    type Output = u64;
+    const DOING: &'static str = "getting keys from the controllers";
+    const EVERY: Duration = Duration::from_secs(5);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(2);
+
+    async fn run(&mut self, input: &Input, _: &Report<'_, u64>) -> Result<u64, Fault> {
+        let delivered = match input {
+            Input::Secrets { cluster_id } => self.fetch_secrets(cluster_id).await?,
+            Input::Leaves { leaves, trust } => self.renew(leaves, trust).await?,
+        };
+        self.deliveries += u64::from(delivered);
+        Ok(self.deliveries)
+    }
+}
+
+impl Keys {
+    async fn fetch_secrets(&self, cluster_id: &str) -> Result<bool> {
+        let secrets: Secrets = self.controllers.get()?.get(node_api::SECRETS).await?;
+        ensure!(secrets.cluster_id == cluster_id, "a controller gave the secrets of another cluster");
+        let written = stored::save_secrets(&self.layout, &secrets)?;
+        info!("got the cluster's keys");
+        Ok(written)
+    }
+
+    async fn renew(&self, leaves: &[(&'static str, Leaf)], trust: &BTreeMap<Authority, String>) -> Result<bool> {
+        let (mut due, mut public_keys) = (Vec::new(), BTreeMap::new());
+        for (name, leaf) in leaves {
+            let (found, authority) = (disk::read_leaf(&self.layout, name)?, trust.get(&leaf.authority));
+            let authority = authority.with_context(|| format!("the node's state lacks the authority of {name}"))?;
+            if let Some(reason) = leaf.reissue(authority, &found, crate::unix_time()) {
+                let (key, public_key) = key_for_signing(found.key.expose())?;
+                public_keys.insert(*name, public_key);
+                due.push((*name, key, reason));
+            }
+        }
+        if due.is_empty() {
+            return Ok(false);
+        }
+        let mut signed: BTreeMap<String, String> =
+            self.controllers.get()?.post(node_api::CERTIFICATES, &public_keys).await?;
+        for (name, key, reason) in due {
+            let certificate = signed.remove(name).with_context(|| format!("the controller did not sign {name}"))?;
+            disk::save_leaf(&self.layout, name, &Credential { certificate, key }, reason)?;
+        }
+        Ok(true)
+    }
+}

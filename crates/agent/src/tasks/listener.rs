@@ -1,0 +1,87 @@
+//! Keeps the node API listening, and serves the one route that every node has.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::Context;
+use axum::{Json, Router, extract::State, routing::get};
+use evenkeel_config::Sha256;
+use evenkeel_pki::{Credential, NodeKey};
+use evenkeel_plan::{
+    diagnose::Diagnosis,
+    node_api::{self, Code},
+    status::Status,
+};
+use evenkeel_wire::{Caller, Refuse, Showing};
+use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
+
+use crate::worker::{Fault, Report, Task};
+
+/// The node's status, and the keys of the controllers, who may read it.
+pub type Bulletin = Option<(Status, Vec<Sha256>)>;
+
+pub struct Listener {
+    routes: Router,
+    open: Option<Open>,
+}
+
+struct Open {
+    input: Input,
+    showing: watch::Sender<Showing>,
+    server: JoinHandle<()>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub address: SocketAddr,
+    pub key: NodeKey,
+    /// The node API's authority, on a controller.
+    pub signer: Option<Credential>,
+}
+
+impl Listener {
+    /// `of_controller` is absent on a worker.
+    pub fn new(bulletin: watch::Receiver<Bulletin>, of_controller: Option<Router>) -> Self {
+        let own = Router::new().route(node_api::STATUS, get(status)).with_state(bulletin);
+        Self { routes: own.merge(of_controller.unwrap_or_default()), open: None }
+    }
+}
+
+async fn status(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Status>, Refuse> {
+    match &*bulletin.borrow() {
+        Some((status, readers)) if readers.contains(&caller.key) => Ok(Json(status.clone())),
+        Some(_) => Err(Refuse::new(Code::Forbidden, Diagnosis::new("only a controller may read a node's status"))),
+        None => Err(Refuse::new(Code::Unavailable, Diagnosis::new("the agent is starting"))),
+    }
+}
+
+impl Task for Listener {
+    type Input = Input;
+    type Output = ();
+    const DOING: &'static str = "opening the node API";
+    const EVERY: Duration = Duration::from_secs(60);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(2);
+
+    async fn run(&mut self, input: &Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+        if self.open.as_ref().is_some_and(|open| open.input == *input) {
+            return Ok(());
+        }
+        let showing = match &input.signer {
+            Some(signer) => Showing::controller(&input.key, signer)?,
+            None => Showing::own(&input.key)?,
+        };
+        if let Some(open) = self.open.as_mut().filter(|open| open.input.address == input.address) {
+            open.showing.send_replace(showing);
+            open.input = input.clone();
+            return Ok(());
+        }
+        let socket =
+            TcpListener::bind(input.address).await.with_context(|| format!("cannot listen on {}", input.address))?;
+        let (showing, routes) = (watch::Sender::new(showing), self.routes.clone());
+        let shown = showing.subscribe();
+        let server = tokio::spawn(async move {
+            evenkeel_wire::serve(socket, shown, routes).await;
+        });
+        self.open.replace(Open { input: input.clone(), showing, server }).iter().for_each(|old| old.server.abort());
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Tells the controllers how this node is, and hears of each change to its share of the roster.
+
+use std::time::Duration;
+
+use evenkeel_plan::{
+    node_api::{self, Application, Code, Milestone, Sync},
+    roster::{Profile, Share},
+    standing::Heard,
+};
+use evenkeel_wire::Error;
+
+use crate::{
+    clients::Controllers,
+    worker::{Fault, Report, Task},
+};
+
+/// Longer than a controller holds an answer back.
+const LONG_POLL: Duration = Duration::from_secs(40);
+
+pub struct Talk {
+    controllers: Controllers,
+    /// What was last said, and the revision of the answer.
+    said: Option<(Input, i64)>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Input {
+    Apply(Box<Application>),
+    Sync { profile: Option<Profile>, reached: Option<Milestone> },
+}
+
+impl Talk {
+    pub fn new(controllers: Controllers) -> Self {
+        Self { controllers, said: None }
+    }
+}
+
+impl Task for Talk {
+    type Input = Input;
+    type Output = Heard;
+    const DOING: &'static str = "talking to the controllers";
+    /// The answer is what takes the time.
+    const EVERY: Duration = Duration::from_millis(20);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(1);
+
+    async fn run(&mut self, input: &Input, _: &Report<'_, Heard>) -> Result<Heard, Fault> {
+        let controllers = self.controllers.get()?;
+        let newer_than = self.said.take().filter(|(said, _)| said == input).map(|(_, revision)| revision);
+        let answer: Result<Share, Error> = match input.clone() {
+            Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
+            Input::Sync { profile, reached } => {
+                controllers.patient(LONG_POLL).post(node_api::SYNC, &Sync { profile, reached, newer_than }).await
+            }
+        };
+        // A member that is not known has more likely reached a damaged record than been forgotten.
+        let is_joining = matches!(input, Input::Sync { reached: Some(_), .. });
+        match answer {
+            Ok(share) => {
+                self.said = Some((input.clone(), share.revision));
+                Ok(Heard::Share(share.into()))
+            }
+            Err(error) => match error.code() {
+                Some(Code::Removed) => Ok(Heard::Out),
+                Some(Code::Unknown) if is_joining => Ok(Heard::Out),
+                Some(Code::Token | Code::Conflict | Code::Forbidden | Code::Invalid) => {
+                    Err(Fault::Lasting(error.diagnosis()))
+                }
+                _ => Err(error.into()),
+            },
+        }
+    }
+}

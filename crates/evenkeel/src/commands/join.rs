@@ -1,0 +1,268 @@
+//! `evenkeel join`: checks the host and the cluster, stores the node, and waits until the agent has made it a member.
+
+use std::{io::Read, path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::Context;
+use evenkeel_agent::{control::Request, stored};
+use evenkeel_config::{Cluster, Component, Config, Loaded, Origins, Problem};
+use evenkeel_host::{facts, reset::Installation, state};
+use evenkeel_pki::{Authority, NodeKey, Token};
+use evenkeel_plan::{
+    assets::Source,
+    diagnose::Diagnosis,
+    identity, joining,
+    node_api::{self, Application, Enquiry, Offer, Rehearsal, Ticket},
+    node_state::{Birth, NodeState, Proposal},
+    preflight::Finding,
+    standing::{self, Standing},
+    status::Status,
+};
+use evenkeel_wire::{Client, reach};
+use futures::future::join_all;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::{Instant, sleep};
+
+use super::setup::{self, Prepared};
+use crate::{
+    failure::{Failure, Outcome},
+    output, session,
+};
+
+/// Far longer than any token, and short enough that a wrong file on standard input does no harm.
+const LONGEST_TOKEN: u64 = 64 * 1024;
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+/// A cluster that gives no answer at all for this long is more likely behind a firewall than busy.
+const UNREACHABLE_AFTER: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// From `evenkeel token create`. With -, it is read from standard input, where other users cannot see it
+    #[arg(value_name = "TOKEN|-", allow_hyphen_values = true)]
+    token: String,
+    /// A file with this host's Node document [default: the cluster's document for it, or else the defaults]
+    #[arg(short, long, value_name = "NODE_FILE")]
+    config: Option<PathBuf>,
+    /// How long to wait. The work goes on after it
+    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        let token = self.token()?;
+        let own = self.node_file()?;
+        session::require_root()?;
+        let mut resumes = stored::node(&state::locate()?)?.is_some();
+        loop {
+            let turn = state::lock_commands()?;
+            let node = match stored::node(&state::locate()?)? {
+                Some(node) if matches!(node.standing, Standing::Undone { .. }) => {
+                    wipe()?;
+                    resumes = false;
+                    continue;
+                }
+                Some(node) => resume(&node, &token, own.as_ref())?,
+                None => self.begin(&token, own.as_ref())?,
+            };
+            drop(turn);
+            let failure = match session::ask(&Request::Up(node.desired.number), self.timeout, true) {
+                Ok(status) => return Ok(conclude(&status)),
+                Err(failure) => failure,
+            };
+            if !is_undone()? {
+                return Err(failure);
+            }
+            // An API server that ends in good order takes its address out of the `kubernetes` Service.
+            let _ = session::ask(&Request::Stop(Component::ALL.into()), Duration::from_secs(30), false);
+            let _turn = state::lock_commands()?;
+            if is_undone()? {
+                wipe()?;
+            }
+            // What failed may have been the settings or the token of an earlier command.
+            if !std::mem::take(&mut resumes) {
+                return Err(failure.details([
+                    "the join was undone: the cluster is as it was, and no use of the token was spent".into(),
+                ]));
+            }
+        }
+    }
+
+    fn token(&self) -> Result<Token, Failure> {
+        if self.token == "-" && self.config.as_deref().is_some_and(|path| path.as_os_str() == "-") {
+            return Err(Failure::bad_input("the token and the Node file cannot both come from standard input"));
+        }
+        let mut text = self.token.clone().into_bytes();
+        if self.token == "-" {
+            text.clear();
+            std::io::stdin().take(LONGEST_TOKEN).read_to_end(&mut text).context("cannot read the token")?;
+        }
+        Token::parse(&String::from_utf8_lossy(&text))
+            .map_err(|error| Failure::bad_input(format!("{error}; nothing was changed")).hint(error.hint()))
+    }
+
+    fn node_file(&self) -> Result<Option<Loaded>, Failure> {
+        let Some(loaded) = self.config.as_deref().map(super::config::load_file).transpose()? else { return Ok(None) };
+        if loaded.config.cluster == Cluster::default() {
+            return Ok(Some(loaded));
+        }
+        let problem =
+            Problem::new("", "the file has Cluster settings, and a joining node takes those from the cluster");
+        Err(Failure::bad_config(&[problem.hint("give `join` a file with the Node document alone")]))
+    }
+
+    /// Nothing on the host or in the cluster changes before the node is stored.
+    fn begin(&self, token: &Token, own: Option<&Loaded>) -> Result<NodeState, Failure> {
+        let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
+        let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+        let cluster = Asker {
+            client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?,
+            timeout: self.timeout,
+        };
+        let ticket = ticket(token);
+        let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &enquiry(ticket.clone())?))?;
+        let mut findings = joining::judge_offer(&offer, evenkeel_agent::unix_time());
+
+        let (nodes, origins) = match own.filter(|own| !own.config.nodes.is_empty()) {
+            Some(own) => (own.config.nodes.clone(), own.origins.clone()),
+            None => (offer.config.nodes.clone(), Origins::default()),
+        };
+        let config = Config { cluster: offer.config.cluster.clone(), nodes };
+        let proposal = Proposal { config, origins, document: None, source: Some(Source::Cluster) };
+        let prepared = setup::prepare(proposal, None, offer.role)?;
+        let Prepared { needs, generation, endpoints, .. } = &prepared;
+        let profile = standing::profile(generation, *endpoints, &[]);
+        let application =
+            Application { ticket: ticket.clone(), id: id.clone(), identity: needs.identity.clone(), profile };
+        findings.extend(runtime.block_on(async {
+            let (back, forth) = tokio::join!(cluster.rehearse(application, &prepared), try_doors(&offer));
+            Ok::<_, Failure>([back?, forth].concat())
+        })?);
+        setup::pass_preflight(&prepared, findings)?;
+
+        let birth = Birth { id, key, cluster_id: offer.cluster_id.clone(), trust: offer.trust.clone() };
+        Ok(setup::store(&prepared, |found| {
+            anyhow::ensure!(found.is_none(), "{} holds a node already", needs.layout.state.display());
+            stored::forget_secrets(&needs.layout)?;
+            Ok(joining::joiner(birth, needs.identity.clone(), generation.clone(), &offer, ticket))
+        })?)
+    }
+}
+
+fn ticket(token: &Token) -> Ticket {
+    Ticket { id: token.id.clone(), secret: token.secret.clone() }
+}
+
+fn enquiry(ticket: Ticket) -> anyhow::Result<Enquiry> {
+    let facts = facts::gather(&state::locate()?)?;
+    let addresses = facts.interfaces.iter().flat_map(|interface| &interface.addresses).map(|own| own.addr());
+    let addresses = addresses.filter(|address| !address.is_loopback()).map(Into::into).collect();
+    Ok(Enquiry { ticket, name: identity::host_name(&facts), addresses })
+}
+
+struct Asker {
+    client: Client,
+    timeout: Duration,
+}
+
+impl Asker {
+    /// Rides out a cluster that is busy, as it is for a moment when a controller comes or goes.
+    async fn ask<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T, Failure> {
+        let (began, mut told) = (Instant::now(), String::new());
+        loop {
+            let error = match self.client.post(route, body).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            let patience = if error.code().is_some() { self.timeout } else { self.timeout.min(UNREACHABLE_AFTER) };
+            let (is_throttled, diagnosis) = (error.code() == Some(node_api::Code::Throttled), error.diagnosis());
+            if !error.is_passing() || is_throttled || began.elapsed() > patience {
+                return Err(Failure::from(diagnosis).details(["nothing was changed".into()]));
+            }
+            if std::mem::replace(&mut told, diagnosis.message) != told {
+                output::note(format_args!("waiting: {told}"));
+            }
+            sleep(ASK_AGAIN_AFTER).await;
+        }
+    }
+
+    /// Has a controller check the application, and call back at each port that the node will open.
+    async fn rehearse(&self, application: Application, prepared: &Prepared) -> Result<Vec<Finding>, Failure> {
+        let echo = evenkeel_pki::random_id().context("cannot make a random word")?;
+        let udp = prepared.needs.network.vxlan_port().map(|port| (prepared.needs.identity.address, port).into());
+        let tcp: Vec<_> = prepared.endpoints.all().into_iter().map(|(_, address)| address).collect();
+        let listening = reach::listen(&tcp, udp, &echo).await;
+        if listening.is_err() {
+            // Preflight can name the process that holds the port.
+            setup::pass_preflight(prepared, Vec::new())?;
+        }
+        let _listening = listening?;
+        let obstacles: Vec<Diagnosis> = self.ask(node_api::REHEARSE, &Rehearsal { application, echo }).await?;
+        Ok(obstacles.into_iter().map(joining::obstacle).collect())
+    }
+}
+
+async fn try_doors(offer: &Offer) -> Vec<Finding> {
+    let attempt =
+        async |(what, address)| (what, address, reach::connects(address).await.map_err(|error| format!("{error:#}")));
+    let each = offer.controllers.iter().map(async |controller| {
+        joining::judge_doors(
+            &controller.name,
+            &join_all(joining::doors(controller, offer.role).into_iter().map(attempt)).await,
+        )
+    });
+    join_all(each).await.concat()
+}
+
+/// Carries on with a join that was begun before, or proves again one that is complete.
+fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeState, Failure> {
+    if node.is_out() {
+        return Err(standing::removed().into());
+    }
+    let pins = node.trust.get(&Authority::NodeApi).and_then(|authority| evenkeel_pki::pins(authority).ok());
+    if !pins.iter().flatten().any(|pin| token.pins.contains(pin)) {
+        return Err(Failure::bad_input("the token is from another cluster than the one that this host is a node of")
+            .hint("to move the host, run `evenkeel leave` and `evenkeel reset` first; nothing was changed"));
+    }
+    let (nodes, origins) = match own.filter(|own| !own.config.nodes.is_empty()) {
+        Some(own) => (own.config.nodes.clone(), own.origins.clone()),
+        None => (node.desired.config.nodes.clone(), node.desired.origins.clone()),
+    };
+    let config = Config { cluster: node.desired.config.cluster.clone(), nodes };
+    let prepared = setup::prepare(Proposal { config, origins, document: None, source: None }, Some(node), node.role)?;
+    setup::pass_preflight(&prepared, Vec::new())?;
+    Ok(setup::store(&prepared, |found| {
+        let mut node = found.context("the node's state has gone")?;
+        node.accept(prepared.generation.clone(), &prepared.needs.identity, node.pod_subnet, Default::default());
+        if let Standing::Joining { ticket: held, .. } = &mut node.standing {
+            *held = ticket(token);
+        }
+        Ok(node)
+    })?)
+}
+
+fn is_undone() -> anyhow::Result<bool> {
+    Ok(stored::node(&state::locate()?)?.is_some_and(|node| matches!(node.standing, Standing::Undone { .. })))
+}
+
+/// Takes what a failed join left off the host. The programs stay, for the next try.
+fn wipe() -> Result<(), Failure> {
+    let failures = Installation::find(true)?.map(|node| node.remove(&mut |_| ())).unwrap_or_default();
+    if failures.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::new("a failed join could not be cleared from this host")
+        .details(failures.iter().map(|failure| format!("{failure:#}")))
+        .hint("remove the cause, run `evenkeel reset`, and join again"))
+}
+
+fn conclude(status: &Status) -> ExitCode {
+    status.warnings.iter().for_each(output::warn);
+    let (name, address, role) = (&status.node.name, status.node.address, status.role);
+    output::note(format_args!("{name} ({address}) is a {role} of the cluster."));
+    output::note(match status.awaits_cni {
+        true => "Every component is healthy. The node awaits a CNI: it is Ready once that runs on it.",
+        false => "Every component is healthy, and a pod here has had an answer from cluster DNS.",
+    });
+    ExitCode::SUCCESS
+}

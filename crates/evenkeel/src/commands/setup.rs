@@ -1,0 +1,140 @@
+//! What `up` and `join` share: looking at the host, and then storing the node and starting its agent.
+
+use std::path::Path;
+
+use anyhow::Context;
+use evenkeel_agent::stored;
+use evenkeel_assets::Store;
+use evenkeel_config::{Component, Paths, Problem};
+use evenkeel_host::{claims, facts, files, process, service, state};
+use evenkeel_plan::{
+    assets::Source,
+    claims::{SPARE_COPY, stake},
+    identity,
+    layout::{self, Layout},
+    node_state::{Generation, NodeState, Proposal},
+    preflight::{self, Facts, Finding, Needs},
+    render,
+    roster::{Endpoints, Role},
+};
+
+use crate::{failure::Failure, output, session};
+
+/// What a command has found and decided while it has touched nothing.
+pub struct Prepared {
+    pub facts: Facts,
+    pub needs: Needs,
+    pub generation: Generation,
+    pub endpoints: Endpoints,
+}
+
+pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) -> Result<Prepared, Failure> {
+    let origins = proposal.origins.clone();
+    let refuse = |problems: Vec<Problem>| super::config::refusal(problems, &origins);
+    let located = state::locate()?;
+    let mut facts = facts::gather(&located)?;
+    proposal.document = identity::own_document(&proposal.config, &facts, known.map(|node| &node.identity))
+        .map_err(|problem| refuse(vec![problem]))?;
+    let document = proposal.document.and_then(|index| proposal.config.nodes.get(index)).cloned().unwrap_or_default();
+    let layout = Layout::new(&document.paths);
+    if layout != located {
+        facts = facts::gather(&layout)?;
+    }
+    // A moved state folder can hold a node that the pointer no longer leads to.
+    let found = if known.is_none() { stored::node(&layout)? } else { None };
+    let known = known.or(found.as_ref());
+    if known.is_none() {
+        refuse_lost_state(&located)?;
+    }
+
+    let chosen = identity::choose(
+        &known.map_or(document.clone(), |node| node.keep_identity(document)),
+        proposal.document.unwrap_or(0),
+        &facts,
+    );
+    let generation = match known {
+        Some(node) => node.next_generation(proposal),
+        None => Generation::first(proposal, Store::new(layout.store()).latest().map(|(request, _)| request)),
+    };
+    let identity = chosen.map_err(refuse)?;
+    let mut problems = known.map(|node| node.refusals(&generation, &identity)).unwrap_or_default();
+    if generation.assets.is_none() && generation.request.source != Source::Cluster {
+        problems.extend(evenkeel_assets::check_request(&generation.request));
+    }
+    let rendered = match render::preview(&generation.config, generation.document, &identity, role) {
+        Ok(rendered) if problems.is_empty() => rendered,
+        other => return Err(refuse(problems.into_iter().chain(other.err().into_iter().flatten()).collect())),
+    };
+    let running = Component::ALL.into_iter().map(|component| process::recorded(&layout::process_record(component)));
+    let needs = Needs {
+        ports: rendered.ports(),
+        network: generation.config.cluster.network.clone(),
+        claims: claims::load(&layout)?,
+        own_pids: running.collect::<anyhow::Result<Vec<_>>>()?.iter().flatten().map(|process| process.pid()).collect(),
+        identity,
+        layout,
+    };
+    if known.is_none() && needs.layout.etcd.join("member").exists() {
+        return Err(Failure::new(format!(
+            "{} holds etcd data, but this host has no record of a node",
+            needs.layout.etcd.display()
+        ))
+        .hint(
+            "restore the state's `node` folder from a backup, move the data away, or give it up with `evenkeel reset`",
+        ));
+    }
+    Ok(Prepared { facts, needs, generation, endpoints: rendered.endpoints().context("the node has no endpoints")? })
+}
+
+/// A state folder whose disk is not mounted looks like a fresh host, and a new cluster would clear out the old pods.
+fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
+    // The claims are the first thing that `up` writes to the state folder, before it leaves any trace elsewhere.
+    let was_a_node = [layout::LOCATION_FILE, SPARE_COPY].iter().any(|trace| Path::new(trace).exists());
+    if !was_a_node || layout.claims_file().exists() {
+        return Ok(());
+    }
+    Err(Failure::new(format!("this host is a node, but its state is missing from {}", layout.state.display()))
+        .hint("mount its disk or restore the folder; to give the cluster up and begin again, run `evenkeel reset`"))
+}
+
+/// Reports the host's faults together with `others`.
+pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), Failure> {
+    let (failures, warnings): (Vec<_>, Vec<_>) =
+        preflight::judge(&prepared.facts, &prepared.needs).into_iter().chain(others).partition(|finding| finding.fatal);
+    for warning in warnings {
+        output::warn(format_args!("{}\n  fix: {}", warning.message, warning.fix));
+    }
+    if failures.is_empty() {
+        return Ok(());
+    }
+    let lines = failures.iter().map(|failure| format!("{}\n  fix: {}", failure.message, failure.fix));
+    Err(Failure::new("this host cannot run the node as it is; nothing was changed").details(lines))
+}
+
+/// Each step can be repeated, and the node exists only with the last, so a kill at any point loses nothing.
+pub fn store(
+    Prepared { facts, needs, generation, .. }: &Prepared,
+    change: impl FnOnce(Option<NodeState>) -> anyhow::Result<NodeState>,
+) -> anyhow::Result<NodeState> {
+    let layout = &needs.layout;
+    claims::save(layout, &stake(facts, needs))?;
+    state::save_location(&generation.node().map_or_else(Paths::default, |node| node.paths.clone()))?;
+    evenkeel_agent::ensure_folders(layout)?;
+    let (node, _) = stored::update_node(layout, |found| change(found?))?;
+    install_agent(layout)?;
+    if !facts::systemd_is_init() {
+        output::warn(
+            "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash but `evenkeel up`",
+        );
+    }
+    Ok(node)
+}
+
+fn install_agent(layout: &Layout) -> anyhow::Result<()> {
+    let program = std::fs::read("/proc/self/exe").context("cannot read this program")?;
+    files::ensure_file(&layout.agent_program(), &program, 0o700)?;
+    let unit_is_new = facts::systemd_is_init() && service::install_unit(layout)?;
+    // Asked of the process itself, because an earlier `up` may have been killed after it wrote the file.
+    let agent = process::recorded(Path::new(layout::AGENT_RECORD))?;
+    session::ensure_agent(layout, unit_is_new || agent.is_some_and(|agent| !agent.runs(&layout.agent_program())))
+}

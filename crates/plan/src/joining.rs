@@ -1,0 +1,119 @@
+//! What a host checks before it joins, beyond its own preflight, and the node that it then becomes.
+
+use std::net::SocketAddr;
+
+use ipnet::Ipv4Net;
+
+use crate::{
+    assets::Arch,
+    diagnose::Diagnosis,
+    identity::Identity,
+    node_api::{Offer, Ticket},
+    node_state::{Birth, DataVersions, Generation, NodeState},
+    preflight::Finding,
+    roster::{Controller, Role},
+    standing::Standing,
+};
+
+/// In seconds. Beyond it, service account tokens from one API server are not yet valid at another.
+const LARGEST_SKEW: i64 = 60;
+
+/// What in the offer itself rules this host out. `now` is the host's clock when the offer came.
+pub fn judge_offer(offer: &Offer, now: i64) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(clock_skew(offer.time, now));
+    if offer.assets.arch != Arch::HOST {
+        findings.push(Finding::failure(
+            format!(
+                "this host is {}, and the cluster's programs are for {}",
+                Arch::HOST.name(),
+                offer.assets.arch.name()
+            ),
+            "use a host of the cluster's architecture",
+        ));
+    }
+    findings
+}
+
+fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
+    let skew = ours.saturating_sub(theirs);
+    let side = if skew > 0 { "ahead of" } else { "behind" };
+    (skew.saturating_abs() > LARGEST_SKEW).then(|| {
+        Finding::failure(
+            format!("this host's clock is {} s {side} the controller's", skew.saturating_abs()),
+            "set the clocks right, and keep them so with NTP",
+        )
+    })
+}
+
+/// The ports of a controller that a node of this role must reach, its node API first.
+pub fn doors(controller: &Controller, role: Role) -> Vec<(&'static str, SocketAddr)> {
+    let mut doors = vec![("node API", controller.endpoints.node_api)];
+    if let Some(plane) = controller.endpoints.control_plane {
+        doors.push(("API server", plane.api));
+        if role == Role::Controller {
+            doors.extend([("etcd", plane.etcd), ("etcd peer port", plane.etcd_peer)]);
+        }
+    }
+    doors
+}
+
+/// Judges the tries of [`doors`]. A controller with none open is down, which a highly available cluster can bear.
+pub fn judge_doors(name: &str, tries: &[(&str, SocketAddr, Result<(), String>)]) -> Vec<Finding> {
+    let closed = tries.iter().filter_map(|(what, address, result)| Some((what, address, result.as_ref().err()?)));
+    if closed.clone().count() == tries.len() {
+        let fix = "bring it back, open the way to it, or remove it with `evenkeel node remove`";
+        return vec![Finding::warning(format!("this host cannot reach the controller {name} at all"), fix)];
+    }
+    let finding = |(what, address, why): (&&str, &SocketAddr, &String)| {
+        Finding::failure(
+            format!("this host cannot reach the {what} of {name} at {address}: {why}"),
+            format!("allow TCP port {} to {name}, and see that `evenkeel status` there is healthy", address.port()),
+        )
+    };
+    closed.map(finding).collect()
+}
+
+/// An obstacle that a controller has found.
+pub fn obstacle(Diagnosis { message, details, hint }: Diagnosis) -> Finding {
+    let message = std::iter::once(message).chain(details).collect::<Vec<_>>().join("; ");
+    Finding::failure(message, hint.unwrap_or("remove the cause".into()))
+}
+
+/// The state of a host that is about to apply. It has no subnet until it is admitted.
+pub fn joiner(birth: Birth, identity: Identity, generation: Generation, offer: &Offer, ticket: Ticket) -> NodeState {
+    let assets = Some(offer.assets.clone());
+    let desired = Generation { epoch: offer.epoch, number: offer.generation, assets, ..generation };
+    let controllers = offer.controllers.iter().map(|controller| controller.endpoints.node_api).collect();
+    NodeState {
+        role: offer.role,
+        standing: Standing::Joining { ticket, controllers },
+        inherited: Some(offer.generation),
+        founded: DataVersions::of(&offer.assets),
+        ..NodeState::new(birth, identity, Ipv4Net::default(), desired)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_that_is_off_by_more_than_a_minute_is_named() {
+        let message = |ours| clock_skew(1000, ours).map(|finding| finding.message);
+        assert_eq!([message(940), message(1060)], [None, None]);
+        assert_eq!(message(1600).unwrap(), "this host's clock is 600 s ahead of the controller's");
+        assert_eq!(message(0).unwrap(), "this host's clock is 1000 s behind the controller's");
+        assert!(clock_skew(i64::MAX, i64::MIN).is_some());
+    }
+
+    #[test]
+    fn a_closed_port_stops_a_join_and_a_dead_controller_does_not() {
+        let door = |port, open: bool| {
+            ("door", SocketAddr::from(([192, 0, 2, 1], port)), if open { Ok(()) } else { Err("refused".into()) })
+        };
+        let fatal = |tries: &[_]| judge_doors("n1", tries).iter().map(|finding| finding.fatal).collect::<Vec<_>>();
+        assert!(fatal(&[door(1, true), door(2, true)]).is_empty());
+        assert_eq!(fatal(&[door(1, true), door(2, false)]), [true]);
+        assert_eq!(fatal(&[door(1, false), door(2, false)]), [false]);
+    }
+}

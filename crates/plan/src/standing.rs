@@ -1,0 +1,382 @@
+//! Where a node stands with its cluster, as the node itself sees it: joining, a member, or out.
+
+use std::net::{IpAddr, SocketAddr};
+
+use evenkeel_config::Node;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    diagnose::Diagnosis,
+    etcd_data::Past,
+    node_api::{Milestone, Ticket},
+    node_state::{Generation, NodeState},
+    render::{self, Place},
+    roster::{Controller, Endpoints, Maintenance, Member, Phase, Profile, Role, Share},
+    status::Progress,
+    supervise::Exit,
+};
+
+pub const JOIN_AGAIN: &str = "remove the cause and run `evenkeel join` again; no reset is needed";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "camelCase")]
+pub enum Standing {
+    /// The ticket is kept only for as long as this lasts.
+    Joining {
+        ticket: Ticket,
+        controllers: Vec<SocketAddr>,
+    },
+    /// The join has failed for good, and the cluster is being asked to undo it.
+    GivingUp {
+        failure: Diagnosis,
+        controllers: Vec<SocketAddr>,
+    },
+    /// The join has been undone. Nothing on the host matters to anyone.
+    Undone {
+        failure: Diagnosis,
+    },
+    Member,
+    Removed,
+}
+
+/// What the cluster says to a node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Heard {
+    Share(Box<Share>),
+    /// It has been removed, or was never admitted.
+    Out,
+}
+
+impl NodeState {
+    pub fn is_joining(&self) -> bool {
+        matches!(self.standing, Standing::Joining { .. } | Standing::GivingUp { .. })
+    }
+
+    pub fn is_out(&self) -> bool {
+        matches!(self.standing, Standing::Undone { .. } | Standing::Removed)
+    }
+
+    /// The cluster has given it a subnet, or it needs none given because it is the founder.
+    pub fn is_admitted(&self) -> bool {
+        self.share.is_some() || self.inherited.is_none()
+    }
+
+    /// It is the whole cluster.
+    pub fn is_alone(&self) -> bool {
+        self.standing == Standing::Member && self.share.as_ref().is_none_or(|share| share.nodes == 1)
+    }
+
+    /// Whether the cluster's config is this node's to write.
+    pub fn publishes(&self) -> bool {
+        self.is_alone() && self.inherited != Some(self.desired.number)
+    }
+
+    /// It is a controller that others may turn to.
+    pub fn serves(&self) -> bool {
+        self.role == Role::Controller
+            && self.standing == Standing::Member
+            && self.share.as_ref().is_none_or(|share| share.me.phase.serves())
+    }
+
+    pub fn is_in_maintenance(&self) -> bool {
+        let state = self.share.as_ref().map(|share| share.me.maintenance);
+        matches!(state, Some(Maintenance::Draining | Maintenance::On))
+    }
+
+    fn other_controllers(&self) -> impl Iterator<Item = &Controller> {
+        self.share.iter().flat_map(|share| &share.controllers).filter(|controller| controller.id != self.id)
+    }
+
+    pub fn own_node_api(&self) -> SocketAddr {
+        let running = self.runnable().map_or(&self.desired, |(generation, _)| generation);
+        (self.identity.address, running.config.cluster.api.node_api_port).into()
+    }
+
+    /// The node APIs to try, best first. A controller that was still joining may be all that is left after a long stop.
+    pub fn contacts(&self) -> Vec<SocketAddr> {
+        let (mut serving, rest): (Vec<_>, Vec<_>) = self.other_controllers().partition(|other| other.phase.serves());
+        // Each node begins elsewhere, so that no controller has them all.
+        let turn = self.id.bytes().map(usize::from).sum::<usize>().checked_rem(serving.len());
+        serving.rotate_left(turn.unwrap_or(0));
+        let mut all = Vec::from_iter(self.serves().then(|| self.own_node_api()));
+        all.extend(serving.into_iter().chain(rest).map(|other| other.endpoints.node_api));
+        match &self.standing {
+            Standing::Joining { controllers, .. } | Standing::GivingUp { controllers, .. } if all.is_empty() => {
+                controllers.clone()
+            }
+            _ => all,
+        }
+    }
+
+    pub fn place(&self) -> Place {
+        let others = self.other_controllers().filter(|other| other.phase.serves());
+        Place {
+            role: self.role,
+            cluster_id: self.cluster_id.clone(),
+            trust: self.trust.clone(),
+            seat: self.seat.clone(),
+            votes: self.serves(),
+            others: others.filter_map(|other| other.endpoints.control_plane).collect(),
+        }
+    }
+
+    /// Takes in what the cluster has said.
+    pub fn hear(&mut self, heard: &Heard) {
+        let share = match heard {
+            _ if self.is_out() => return,
+            Heard::Out => return self.standing = self.standing.once_out(),
+            Heard::Share(share) => share,
+        };
+        // One controller can lag behind another, and a list with nobody to turn to would strand the node.
+        let is_stale = self.share.as_ref().is_some_and(|known| share.revision < known.revision);
+        if is_stale || share.me.id != self.id || !share.controllers.iter().any(|other| other.phase.serves()) {
+            return;
+        }
+        if self.is_joining() {
+            self.pod_subnet = share.me.pod_subnet;
+            // A member's etcd keeps the seat that it started in, whatever the roster still says of it.
+            if share.me.phase.is_joining() {
+                self.seat = share.me.seat.clone();
+            }
+            if share.me.phase.serves() {
+                self.standing = Standing::Member;
+            }
+        }
+        self.share = Some(Share::clone(share));
+    }
+
+    /// What the log should say of the change from `before`.
+    pub fn news_since(&self, before: &Self) -> Vec<String> {
+        let names = |node: &Self| {
+            let all = node.share.iter().flat_map(|share| &share.controllers).filter(|other| other.phase.serves());
+            all.map(|controller| controller.name.as_str()).collect::<Vec<_>>().join(", ")
+        };
+        let news = [
+            (!before.is_admitted() && self.is_admitted(), format!("admitted, with the pod subnet {}", self.pod_subnet)),
+            (before.is_joining() && self.standing == Standing::Member, format!("joined as a {}", self.role)),
+            (!before.is_out() && self.is_out(), "this node is out of the cluster, so its components stop".into()),
+            (names(before) != names(self), format!("the controllers are {}", names(self))),
+            (!before.is_in_maintenance() && self.is_in_maintenance(), "maintenance begins: repairs are paused".into()),
+            (before.is_in_maintenance() && !self.is_in_maintenance(), "maintenance has ended".into()),
+        ];
+        news.into_iter().filter_map(|(happened, text)| happened.then_some(text)).collect()
+    }
+
+    pub fn give_up(&mut self, failure: Diagnosis) {
+        let Standing::Joining { controllers, .. } = &self.standing else { return };
+        self.standing = Standing::GivingUp { failure, controllers: controllers.clone() };
+    }
+
+    /// How far the join has come. `works` is true when all but the cluster's own part is verified.
+    pub fn milestone(&self, can_start_etcd: bool, works: bool) -> Option<Milestone> {
+        match self.standing {
+            Standing::GivingUp { .. } => Some(Milestone::GaveUp),
+            Standing::Joining { .. } if works => {
+                Some(Milestone::Verified { seat: self.seat.as_ref().map(|seat| seat.id.clone()) })
+            }
+            Standing::Joining { .. } if can_start_etcd => Some(Milestone::Prepared),
+            _ => None,
+        }
+    }
+
+    pub fn etcd_past(&self) -> Past {
+        match &self.seat {
+            _ if self.is_founded() && !self.is_joining() => Past::Voting,
+            Some(seat) if self.seated.as_ref() == Some(&seat.id) => Past::Learning,
+            _ => Past::None,
+        }
+    }
+
+    /// Whether the cluster knows this node as it is, and counts it in. `talk` is how talking to the cluster goes.
+    pub fn membership(&self, talk: &Progress<Heard>, profile: Option<&Profile>) -> Progress {
+        let me = self.share.as_ref().map(|share| &share.me);
+        let waiting = me.and_then(|me| me.waiting.as_deref());
+        match (&self.standing, talk) {
+            (Standing::Removed, _) => Progress::Failed(removed()),
+            (Standing::Undone { failure }, _) => Progress::Failed(failure.clone()),
+            (Standing::GivingUp { failure, .. }, _) => {
+                let held_up = talk.reason().or(waiting).map(|why| format!(" ({why})")).unwrap_or_default();
+                Progress::Working(format!("undoing the join{held_up}, because {}", failure.message))
+            }
+            (_, Progress::Retrying(_) | Progress::Failed(_)) => talk.bare(),
+            (Standing::Joining { .. }, _) => Progress::Working(match (me, waiting) {
+                (_, Some(why)) => why.into(),
+                (None, _) => "asking to be admitted".into(),
+                (Some(_), _) => "waiting to be counted as a member".into(),
+            }),
+            _ if profile.is_none() => Progress::Pending,
+            _ if me.map(|me| &me.profile) == profile => Progress::Done(()),
+            _ => Progress::Working("telling the cluster of this node".into()),
+        }
+    }
+}
+
+impl Standing {
+    fn once_out(&self) -> Self {
+        match self {
+            Self::GivingUp { failure, .. } | Self::Undone { failure } => Self::Undone { failure: failure.clone() },
+            Self::Joining { .. } => Self::Undone {
+                failure: Diagnosis::new(
+                    "the join was called off, by an operator or because this host was silent for too long",
+                )
+                .hint("run `evenkeel join` again"),
+            },
+            Self::Member | Self::Removed => Self::Removed,
+        }
+    }
+}
+
+pub fn removed() -> Diagnosis {
+    Diagnosis::new("this node is no longer in its cluster")
+        .hint("`evenkeel reset` wipes the host, and then it can join or found one")
+}
+
+/// What a node tells the cluster of itself.
+pub fn profile(generation: &Generation, endpoints: Endpoints, resolvers: &[IpAddr]) -> Profile {
+    let Node { labels, taints, .. } = generation.node().cloned().unwrap_or_default();
+    Profile { endpoints, labels, taints, resolvers: resolvers.to_vec() }
+}
+
+/// The profile with which a node applies, before it has keys to be rendered with.
+pub fn first_profile(node: &NodeState) -> Option<Profile> {
+    let Generation { config, document, .. } = &node.desired;
+    let endpoints = render::preview(config, *document, &node.identity, node.role).ok()?.endpoints()?;
+    Some(profile(&node.desired, endpoints, &[]))
+}
+
+/// Whether a component's exit, its `failures`th in a row, shows that no retry can make the join work.
+pub fn ends_join(exit: Exit, was_healthy: bool, failures: u32, log: &str) -> bool {
+    // With these, etcd says that the membership has moved on, or could not be read just then.
+    const PASSING: [&str; 6] = [
+        "permanently removed from the cluster",
+        "error validating peerURLs",
+        "member count is unequal",
+        "cannot fetch cluster info",
+        "could not retrieve cluster information",
+        "has already been bootstrapped",
+    ];
+    matches!(exit, Exit::Status(_)) && !was_healthy && failures >= 2 && !PASSING.iter().any(|sign| log.contains(sign))
+}
+
+/// The founder's own entry in a new roster.
+pub fn founding_member(node: &NodeState, profile: Profile) -> Result<Member, evenkeel_pki::Error> {
+    Ok(Member {
+        id: node.id.clone(),
+        identity: node.identity.clone(),
+        role: node.role,
+        key: node.key.digest()?,
+        phase: Phase::Member,
+        pod_subnet: node.pod_subnet,
+        profile,
+        // Before all others, whatever the clocks say.
+        admitted_at: 0,
+        token: None,
+        seat: None,
+        maintenance: Maintenance::Off,
+        waiting: None,
+    })
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use evenkeel_config::Secret;
+
+    use super::*;
+    use crate::{
+        node_state::tests::running,
+        roster::{ControlPlane, Seat},
+    };
+
+    fn endpoints(last: u8) -> Endpoints {
+        let at = |port| SocketAddr::from(([192, 0, 2, last], port));
+        let control_plane = Some(ControlPlane { api: at(6443), etcd: at(2379), etcd_peer: at(2380) });
+        Endpoints { node_api: at(6442), kubelet: at(10250), control_plane }
+    }
+
+    /// What `node` is told beside one other controller.
+    pub fn share(node: &NodeState, phase: Phase) -> Share {
+        let me = Member { phase, ..founding_member(node, profile(&node.desired, endpoints(1), &[])).unwrap() };
+        let other = Controller {
+            id: "other".into(),
+            name: "n2".into(),
+            key: me.key,
+            phase: Phase::Member,
+            endpoints: endpoints(2),
+        };
+        Share { revision: 5, me, controllers: vec![other], nodes: 2 }
+    }
+
+    fn joiner() -> NodeState {
+        let ticket = Ticket { id: "id".into(), secret: Secret::new("hunter2") };
+        let standing = Standing::Joining { ticket, controllers: vec![endpoints(9).node_api] };
+        NodeState { standing, inherited: Some(1), ..running() }
+    }
+
+    fn told(mut node: NodeState, phase: Phase, change: impl FnOnce(&mut Share)) -> NodeState {
+        let mut share = share(&node, phase);
+        change(&mut share);
+        node.hear(&Heard::Share(share.into()));
+        node
+    }
+
+    fn seat(id: &str) -> Option<Seat> {
+        Some(Seat { id: id.into(), initial_cluster: String::new() })
+    }
+
+    #[test]
+    fn a_member_has_forgotten_its_token_and_keeps_its_seat() {
+        let seated = told(joiner(), Phase::Prepared, |share| share.me.seat = seat("a"));
+        assert_eq!((seated.place().votes, seated.contacts()), (false, vec![endpoints(2).node_api]));
+        let member = told(seated, Phase::Member, |_| ());
+        assert!(!serde_json::to_string(&member).unwrap().contains("hunter2"));
+        assert_eq!((&member.seat, member.etcd_past()), (&seat("a"), Past::Voting));
+        assert_eq!(member.contacts(), [endpoints(1).node_api, endpoints(2).node_api]);
+    }
+
+    #[test]
+    fn data_is_never_used_under_another_seat() {
+        let first = told(NodeState { seated: Some("a".into()), ..joiner() }, Phase::Prepared, |share| {
+            share.me.seat = seat("a")
+        });
+        assert_eq!(first.etcd_past(), Past::Learning);
+        assert_eq!(told(first, Phase::Prepared, |share| share.me.seat = seat("b")).etcd_past(), Past::None);
+    }
+
+    #[test]
+    fn an_old_or_empty_list_leaves_the_last_good_one() {
+        let node = told(running(), Phase::Member, |_| ());
+        assert_eq!(told(node.clone(), Phase::Draining, |share| share.revision = 4), node);
+        assert_eq!(told(node.clone(), Phase::Member, |share| share.controllers.clear()), node);
+    }
+
+    #[test]
+    fn only_a_join_is_undone_and_nothing_brings_a_removed_node_back() {
+        let [mut failed, mut member] = [joiner(), running()];
+        for node in [&mut failed, &mut member] {
+            node.give_up(Diagnosis::new("bad flag"));
+            node.hear(&Heard::Out);
+        }
+        assert!(matches!(&failed.standing, Standing::Undone { failure } if failure.message == "bad flag"));
+        assert_eq!(told(member, Phase::Member, |_| ()).standing, Standing::Removed);
+    }
+
+    #[test]
+    fn only_a_component_that_cannot_start_ends_a_join() {
+        let flag = "unknown flag: --foo";
+        assert!(ends_join(Exit::Status(1), false, 2, flag));
+        assert!(!ends_join(Exit::Status(1), false, 1, flag));
+        assert!(!ends_join(Exit::Signal(9), false, 5, flag));
+        assert!(!ends_join(Exit::Status(1), true, 5, "leaderelection lost"));
+        assert!(!ends_join(Exit::Status(1), false, 5, "member count is unequal"));
+    }
+
+    #[test]
+    fn a_join_is_not_done_before_the_cluster_says_so() {
+        let done = |node: NodeState| {
+            let profile = profile(&node.desired, endpoints(1), &[]);
+            node.membership(&Progress::Pending, Some(&profile)).done().is_some()
+        };
+        assert!(!done(told(joiner(), Phase::Verified, |_| ())));
+        assert!(done(told(joiner(), Phase::Member, |_| ())));
+    }
+}
