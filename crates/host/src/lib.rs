@@ -5,6 +5,7 @@ pub mod claims;
 pub mod cni;
 pub mod facts;
 pub mod files;
+pub mod host_ports;
 pub mod logs;
 pub mod mounts;
 pub mod netlink;

@@ -10,13 +10,14 @@ use evenkeel_plan::{
 };
 use ipnet::Ipv4Net;
 
-use crate::{netlink, overlay, procfs, programs};
+use crate::{host_ports::HostPorts, netlink, overlay, procfs, programs};
 
 #[derive(Debug, Default)]
 pub struct PodNetwork {
+    pub host_ports: HostPorts,
     tried_module: bool,
-    /// The ruleset's generation when it was last found right, and for what.
-    checked: Option<(u32, Wanted)>,
+    /// The ruleset's generation when it was last found right, and for which table.
+    checked: Option<(u32, Option<String>)>,
     /// The table that we last wrote, and how this host's `nft` lists it.
     written: Option<(String, String)>,
 }
@@ -29,11 +30,12 @@ impl PodNetwork {
             changes.push(format!("removed {device}, because the pod network has another provider"));
             overlay::remove(&[device])?;
         }
+        let table = wanted.table(self.host_ports.current());
         // Read first, so that a change during the check is seen by the next.
-        let now = netlink::ruleset_generation().map(|generation| (generation, *wanted));
+        let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
         if now.is_none() || now != self.checked {
             let chains = programs::run("nft", &["list", "chains"])?;
-            changes.extend(self.ensure_table(wanted.table(), &chains)?);
+            changes.extend(self.ensure_table(table, &chains)?);
             changes.extend(open_forward_chains(&chains, wanted.routed_range())?);
             self.checked = now;
         }

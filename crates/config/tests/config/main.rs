@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod flannel;
 mod reading;
 mod rules;
 mod showing;

@@ -15,6 +15,8 @@ mod fixtures;
 mod footprint;
 mod harness;
 mod keys;
+#[allow(dead_code)]
+mod overlay;
 mod pod_network;
 mod power;
 mod preflight;

@@ -2,7 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{IpAddr, TcpListener, TcpStream},
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use crate::{
     harness::{Node, eventually, finish, scenarios},
 };
 
-const HOST_PORT: u16 = 8088;
+pub const HOST_PORT: u16 = 8088;
 const REPLY_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The pod `door`, which answers on a port of its host.
@@ -52,15 +52,20 @@ pub fn a_host_port_answers_the_outside(node: &Node) {
 }
 
 fn the_outside_sees_the_nodes_address(node: &Node) {
-    let listener = node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap();
-    listener.set_nonblocking(true).unwrap();
     node.kubectl("wait --for=condition=Ready pod/door");
+    let listener = node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap();
+    assert_eq!(source_seen_by(&listener, node, "door"), node.host.address());
+}
+
+/// The address from which a pod's connection arrives.
+pub fn source_seen_by(listener: &TcpListener, admin: &Node, pod: &str) -> IpAddr {
+    listener.set_nonblocking(true).unwrap();
     let client =
-        node.start(&format!("evenkeel kubectl exec door -- wget -qO- http://{}", listener.local_addr().unwrap()));
+        admin.start(&format!("evenkeel kubectl exec {pod} -- wget -qO- http://{}", listener.local_addr().unwrap()));
     let (connection, peer) = eventually("the pod to connect", || listener.accept());
     drop(connection);
     finish(client);
-    assert_eq!(peer.ip(), node.host.address());
+    peer.ip()
 }
 
 fn rules_and_settings_are_repaired(node: &Node) {

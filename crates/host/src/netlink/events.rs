@@ -10,22 +10,26 @@ use rtnetlink::{
         RouteNetlinkMessage as Message,
         route::{RouteAddress, RouteAttribute},
     },
-    sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket, protocols::NETLINK_ROUTE},
+    sys::{
+        AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket,
+        protocols::{NETLINK_NETFILTER, NETLINK_ROUTE},
+    },
 };
+
+use super::messages;
 
 /// Lets a burst end, and bounds the cost of a quarrel with a program that undoes our work.
 const SETTLE: Duration = Duration::from_millis(20);
+/// Longer, because a look at the rules runs `nft`.
+const RULES_SETTLE: Duration = Duration::from_millis(200);
 
+/// Changes to links, addresses, routes and neighbours.
 pub struct Events(TokioSocket);
 
 impl Events {
     pub fn subscribe() -> Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_NEIGH;
-        let open = || {
-            let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
-            socket.socket_mut().bind(&SocketAddr::new(0, groups as u32)).map(|()| socket)
-        };
-        open().map(Self).context("cannot listen for changes to the network")
+        subscribe(NETLINK_ROUTE, groups).map(Self)
     }
 
     /// Waits for a change to the overlay's device, to the underlay's link, or to a route into the pod range.
@@ -57,4 +61,35 @@ impl Events {
     pub fn forget(&self) {
         while self.0.socket_ref().recv_from_full().is_ok() {}
     }
+}
+
+/// Changes to the nftables ruleset.
+pub struct RuleEvents(TokioSocket);
+
+impl RuleEvents {
+    pub fn subscribe() -> Result<Self> {
+        subscribe(NETLINK_NETFILTER, 1 << (libc::NFNLGRP_NFTABLES - 1)).map(Self)
+    }
+
+    /// Waits for a change to any table but kube-proxy's, which changes with every Service.
+    pub async fn changed(&self) {
+        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(touches_rules)) {}
+        tokio::time::sleep(RULES_SETTLE).await;
+        while self.0.socket_ref().recv_from_full().is_ok() {}
+    }
+}
+
+/// After the headers of netlink, netfilter and the first attribute, a table, a chain or a rule names its table.
+fn touches_rules(message: &[u8]) -> bool {
+    let kind = message.get(4..).and_then(|rest| rest.first_chunk()).map(|kind| u16::from_ne_bytes(*kind) & 0xff);
+    kind.is_some_and(|kind| i32::from(kind) <= libc::NFT_MSG_DELRULE)
+        && !message.get(24..).is_some_and(|table| table.starts_with(b"kube-proxy\0"))
+}
+
+fn subscribe(protocol: isize, groups: i32) -> Result<TokioSocket> {
+    let open = || {
+        let mut socket = TokioSocket::new(protocol)?;
+        socket.socket_mut().bind(&SocketAddr::new(0, groups.cast_unsigned())).map(|()| socket)
+    };
+    open().context("cannot listen for changes to the network")
 }

@@ -136,10 +136,9 @@ fn exchange(request: &[u8]) -> std::io::Result<(Vec<Message>, bool)> {
     let (mut answers, mut interrupted) = (Vec::new(), false);
     loop {
         let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = datagram.as_slice();
-        while let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length) as usize) {
+        for message in messages(&datagram) {
             // An exotic link that the library cannot read must not hide all the others.
-            if let Ok(answer) = NetlinkMessage::<Message>::deserialize(rest) {
+            if let Ok(answer) = NetlinkMessage::<Message>::deserialize(message) {
                 interrupted |= answer.header.flags & NLM_F_DUMP_INTR != 0;
                 match answer.payload {
                     NetlinkPayload::InnerMessage(inner) => answers.push(inner),
@@ -148,9 +147,17 @@ fn exchange(request: &[u8]) -> std::io::Result<(Vec<Message>, bool)> {
                     _ => {}
                 }
             }
-            rest = rest.get(length.max(1).next_multiple_of(4)..).unwrap_or_default();
         }
     }
+}
+
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let length = u32::from_ne_bytes(*datagram.first_chunk()?) as usize;
+        let message = datagram.get(..length)?;
+        datagram = datagram.get(length.max(1).next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
 }
 
 #[cfg(test)]

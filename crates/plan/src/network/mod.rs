@@ -1,5 +1,6 @@
 //! The host's side of the pod network: kernel settings, packet rules and the overlay.
 
+pub mod host_ports;
 pub mod overlay;
 pub mod peers;
 pub mod ruleset;
@@ -8,7 +9,7 @@ pub mod tunnels;
 use evenkeel_config::Provider;
 use ipnet::{IpNet, Ipv4Net};
 
-use self::ruleset::Chain;
+use self::{host_ports::HostPort, ruleset::Chain};
 use crate::layout::NFT_TABLE;
 
 pub const FORWARDING: &str = "net.ipv4.ip_forward";
@@ -31,8 +32,9 @@ impl Wanted {
     }
 
     /// Our table, as `nft` lists it.
-    pub fn table(&self) -> Option<String> {
+    pub fn table(&self, ports: &[HostPort]) -> Option<String> {
         let (pods, local) = (self.routed_range()?, self.node_subnet.trunc());
+        let host_ports = host_ports::chains(ports);
         // kube-proxy masquerades what it has marked, and twice over breaks VXLAN's checksums.
         // The last rule brings the answers to an outsider back through this node.
         Some(format!(
@@ -43,7 +45,7 @@ impl Wanted {
 		ip saddr {local} ip daddr != {pods} ip daddr != 224.0.0.0/4 masquerade fully-random
 		ip saddr != {pods} ip daddr {pods} ip daddr != {local} masquerade fully-random
 	}}
-}}
+{host_ports}}}
 "
         ))
     }

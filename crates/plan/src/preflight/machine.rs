@@ -86,8 +86,8 @@ pub fn cgroups(facts: &Facts, _: &Needs) -> Vec<Finding> {
 pub fn programs(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let check = |(name, package): (&str, &str)| match facts.programs.get(name)? {
         Err(reason) if name == "iptables" => needs.runs_pod_network().then(|| {
-            let message = format!("`iptables` does not work, and older CNI plugins need it for host ports: {reason}");
-            Finding::warning(message, format!("if pods use hostPort, install the {package} package"))
+            let message = format!("`iptables` does not work, so host ports will not answer on 127.0.0.1: {reason}");
+            Finding::warning(message, format!("if you need that, install the {package} package"))
         }),
         Err(reason) => Some(Finding::failure(
             format!("`{name}` does not work: {reason}"),

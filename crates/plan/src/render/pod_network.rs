@@ -4,7 +4,13 @@ use evenkeel_config::Provider;
 use serde_json::json;
 
 use super::{File, Inputs, Rendered};
-use crate::{layout, network::overlay::pod_mtu};
+use crate::{
+    layout,
+    network::{
+        host_ports::{CNI_NETWORK, leases_folder},
+        overlay::pod_mtu,
+    },
+};
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
     let (network, platform) = (&inputs.config.cluster.network, inputs.platform);
@@ -23,11 +29,12 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
         "ipam": {
             "type": "host-local",
             // Volatile like the pods, so that a power cut leaks no address.
-            "dataDir": format!("{}/ipam", layout::CONTAINERD_STATE),
+            "dataDir": leases_folder(),
             "ranges": [[{"subnet": inputs.pod_subnet}]],
         },
     });
-    let host_ports = json!({"type": "portmap", "capabilities": {"portMappings": true}});
-    let list = json!({"cniVersion": "1.0.0", "name": "evenkeel", "plugins": [bridge, host_ports]});
+    let portmap = platform.iptables.then(|| json!({"type": "portmap", "capabilities": {"portMappings": true}}));
+    let plugins: Vec<_> = [bridge].into_iter().chain(portmap).collect();
+    let list = json!({"cniVersion": "1.0.0", "name": CNI_NETWORK, "plugins": plugins});
     out.files.insert(layout::CNI_CONFIG.into(), File { content: format!("{list:#}\n"), mode: 0o644 });
 }

@@ -1,0 +1,259 @@
+//! Pods on different hosts reach each other, in flannel's format, whatever is done to the hosts.
+
+use std::net::TcpListener;
+
+use evenkeel_lab::{Init, Spec};
+use serde_json::{Value, json};
+
+use crate::{
+    cluster::Cluster,
+    fixtures::{BUSYBOX, pod},
+    harness::{Node, TOOLS, eventually, expect},
+    pod_network::{HOST_PORT, source_seen_by},
+    scenario::scenarios,
+};
+
+/// The shared cluster's. Its underlay has an MTU of 1400.
+pub const CONFIG: &str = r#"network:
+  flannel: {"Network": "10.1.0.0/16", "Backend": {"Type": "vxlan"}}
+"#;
+
+const ANNOTATION: &str = "flannel.alpha.coreos.com";
+/// All that the overlay puts on a host, without what differs when the device is made again.
+const SURVEY: &str =
+    "{ ip -brief link show flannel.1; ip -4 -brief address show flannel.1; cat /sys/class/net/flannel.1/mtu
+    ip route show dev flannel.1; ip -4 neighbour show dev flannel.1; bridge fdb show dev flannel.1
+    cat /run/flannel/subnet.env; nft list table ip evenkeel; } | sort";
+
+/// A pod on each of some nodes, behind the Service `mesh`. Each serves its name and a large file, also on a host port.
+struct Mesh<'a> {
+    admin: &'a Node,
+    pods: Vec<(&'a Node, String)>,
+}
+
+impl<'a> Mesh<'a> {
+    fn start(admin: &'a Node, nodes: &[&'a Node]) -> Self {
+        let script = "hostname > /tmp/index.html; busybox seq 20000 > /tmp/large; exec httpd -f -p 8080 -h /tmp";
+        let pods = nodes.iter().map(|node| {
+            let mut pod = pod(&format!("mesh-{}", node.name()), BUSYBOX, script);
+            pod["metadata"]["labels"] = json!({"app": "mesh"});
+            pod["spec"]["nodeName"] = node.name().into();
+            pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": HOST_PORT}]);
+            pod
+        });
+        let service = json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": "mesh", "labels": {"app": "mesh"}},
+            "spec": {"selector": {"app": "mesh"}, "ports": [{"port": 80, "targetPort": 8080}]},
+        });
+        let items: Vec<_> = pods.chain([service]).collect();
+        admin.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
+        admin.until("evenkeel kubectl wait pods -l app=mesh --for condition=Ready --timeout 20s");
+        let address =
+            |node: &Node| admin.kubectl(&format!("get pod mesh-{} -o jsonpath={{.status.podIP}}", node.name()));
+        Self { admin, pods: nodes.iter().map(|node| (*node, address(node))).collect() }
+    }
+
+    /// Waits until a script succeeds in the pod on `node`.
+    #[track_caller]
+    fn within(&self, node: &Node, script: &str) -> String {
+        self.admin.until(&format!("evenkeel kubectl exec mesh-{} -- sh -ec '{script}'", node.name()))
+    }
+
+    /// With packets as large as the pod's MTU, which must be `mtu`.
+    #[track_caller]
+    fn reaches_all_from(&self, node: &Node, mtu: u16) {
+        let addresses = self.pods.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(" ");
+        let payload = mtu - 28;
+        let script = format!(
+            "cat /sys/class/net/eth0/mtu
+            for peer in {addresses}; do
+                busybox ping -c 1 -W 2 -s {payload} $peer > /dev/null
+                busybox timeout 10 wget -qO- http://$peer:8080/large | busybox cmp - /tmp/large
+            done"
+        );
+        assert_eq!(self.within(node, &script), mtu.to_string());
+    }
+}
+
+impl Drop for Mesh<'_> {
+    fn drop(&mut self) {
+        self.admin.run("evenkeel kubectl delete pods,services -l app=mesh --wait=false");
+    }
+}
+
+/// The counts of IP fragments that the hosts have made.
+fn fragments(nodes: &[&Node]) -> Vec<String> {
+    let column = "awk '/^Ip:/ { if (at) print $at; else for (i = 1; i <= NF; i++) if ($i == \"FragCreates\") at = i }'";
+    nodes.iter().map(|node| node.sh(&format!("{column} /proc/net/snmp"))).collect()
+}
+
+pub fn pods_reach_each_other_across_hosts(cluster: &Cluster) {
+    let nodes = cluster.members();
+    let mesh = Mesh::start(cluster.admin(), &nodes);
+    let before = fragments(&nodes);
+    for (index, node) in nodes.iter().enumerate() {
+        mesh.reaches_all_from(node, 1350);
+        let own = format!("mesh-{}", node.name());
+        let another = format!("busybox timeout 5 wget -qO- http://mesh | busybox grep -vx {own}");
+        assert!(mesh.within(node, &another).starts_with("mesh-n"));
+
+        let (_, next) = &mesh.pods[(index + 1) % nodes.len()];
+        node.until(&format!("curl -sSf --max-time 5 http://{next}:8080/"));
+        let door = format!("curl -sSf --max-time 5 http://{}:{HOST_PORT}/", node.host.address());
+        assert_eq!(cluster.outside().until(&door), own);
+    }
+    assert_eq!(fragments(&nodes), before, "full-size packets must fit the underlay");
+
+    let last = nodes[nodes.len() - 1];
+    let outside = &cluster.outside().host;
+    let listener = outside.on_network(|| TcpListener::bind((outside.address(), 0))).unwrap().unwrap();
+    assert_eq!(source_seen_by(&listener, mesh.admin, &format!("mesh-{}", last.name())), last.host.address());
+
+    last.sh("iptables-nft -P FORWARD DROP");
+    mesh.reaches_all_from(last, 1350);
+    mesh.reaches_all_from(nodes[0], 1350);
+    last.sh("iptables-nft -P FORWARD ACCEPT");
+}
+
+fn node_object(admin: &Node, node: &Node) -> Value {
+    admin.json(&format!("evenkeel kubectl get node {} -o json", node.name()))
+}
+
+fn mac(node: &Node) -> String {
+    node.sh("cat /sys/class/net/flannel.1/address")
+}
+
+/// The network address of the node's pod subnet.
+fn gateway(node: &Node) -> String {
+    node.sh("sed -n 's|^FLANNEL_SUBNET=\\(.*\\)\\.1/24$|\\1.0|p' /run/flannel/subnet.env")
+}
+
+pub fn the_overlay_is_in_flannels_format(cluster: &Cluster) {
+    let (admin, nodes) = (cluster.admin(), cluster.members());
+    for node in &nodes {
+        let (object, mac, gateway, address) = (node_object(admin, node), mac(node), gateway(node), node.host.address());
+        assert_eq!(object["spec"]["podCIDR"], format!("{gateway}/24"));
+        for (key, value) in [
+            ("backend-type", "vxlan".into()),
+            ("backend-data", format!(r#"{{"VNI":1,"VtepMAC":"{mac}"}}"#)),
+            ("public-ip", address.to_string()),
+            ("kube-subnet-manager", "true".into()),
+        ] {
+            assert_eq!(object["metadata"]["annotations"][format!("{ANNOTATION}/{key}")], value);
+        }
+        let subnet = format!("FLANNEL_SUBNET={}1/24", gateway.strip_suffix('0').unwrap());
+        assert_eq!(
+            node.sh("cat /run/flannel/subnet.env"),
+            format!("FLANNEL_NETWORK=10.1.0.0/16\n{subnet}\nFLANNEL_MTU=1350\nFLANNEL_IPMASQ=true")
+        );
+        let device = ["mtu 1350", "vxlan id 1 ", "dstport 8472", "nolearning", &format!("inet {gateway}/32")];
+        expect(node.run("ip -details address show flannel.1"), 0, &device);
+        for other in nodes.iter().filter(|other| other.name() != node.name()) {
+            other.until(&format!(
+                "ip route | grep '^{gateway}/24 via {gateway} dev flannel.1 onlink'
+                ip neighbour | grep '^{gateway} dev flannel.1 lladdr {mac} PERMANENT'
+                bridge fdb | grep '^{mac} dev flannel.1 dst {address} self permanent'"
+            ));
+        }
+    }
+}
+
+pub fn the_overlay_is_repaired(cluster: &Cluster) {
+    let nodes = cluster.members();
+    let (admin, peer, node) = (cluster.admin(), nodes[0], nodes[nodes.len() - 1]);
+    let (gateway, mac) = (gateway(peer), mac(peer));
+    let whole = node.sh(SURVEY);
+    let await_whole = |what: &str| {
+        eventually(what, || match node.run(SURVEY).stdout {
+            now if now.trim() == whole => Ok(()),
+            now => Err(format!("it was\n{whole}\nand is\n{now}")),
+        });
+    };
+    for damage in [
+        "ip link delete flannel.1",
+        "ip link set flannel.1 down",
+        "ip link set flannel.1 mtu 1000 address 02:00:00:00:00:01",
+        "ip -4 address flush dev flannel.1",
+        &format!("ip route delete {gateway}/24"),
+        &format!("ip route replace {gateway}/24 dev eth0"),
+        &format!("ip neighbour delete {gateway} dev flannel.1"),
+        &format!("bridge fdb delete {mac} dev flannel.1"),
+        &format!("bridge fdb replace {mac} dev flannel.1 dst {}", cluster.outside().host.address()),
+        "ip route add 10.1.200.0/24 dev flannel.1",
+        "nft delete table ip evenkeel",
+        "rm -r /run/flannel; ip link delete flannel.1",
+    ] {
+        node.sh(damage);
+        await_whole(damage);
+    }
+    node.until(&format!("{TOOLS}/busybox ping -c 1 -W 2 {gateway}"));
+
+    admin.kubectl(&format!("annotate node {} {ANNOTATION}/public-ip-", node.name()));
+    let public_ip = format!("{ANNOTATION}/public-ip: {}$", node.host.address());
+    admin.until(&format!("evenkeel kubectl get node {} -o yaml | grep '{public_ip}'", node.name()));
+
+    // One Node claims a peer's MAC, and one is sound. The second's route shows when the first has been seen.
+    let stranger = |name: &str, subnet: &str, mac: &str| {
+        let annotations = json!({
+            format!("{ANNOTATION}/backend-type"): "vxlan",
+            format!("{ANNOTATION}/backend-data"): json!({"VNI": 1, "VtepMAC": mac}).to_string(),
+            format!("{ANNOTATION}/public-ip"): cluster.outside().host.address(),
+        });
+        let metadata = json!({"name": name, "annotations": annotations});
+        let spec = json!({"podCIDR": subnet, "unschedulable": true});
+        admin.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec}).to_string());
+    };
+    stranger("a-copy", "10.1.201.0/24", &mac);
+    stranger("sound", "10.1.202.0/24", "02:00:00:00:00:02");
+    node.until("ip route | grep ^10.1.202.0/24");
+    let with_strangers = node.sh(SURVEY);
+    admin.kubectl("delete node a-copy sound");
+    assert!(whole.lines().all(|line| with_strangers.contains(line)), "{with_strangers}");
+    assert!(!with_strangers.contains("10.1.201."), "{with_strangers}");
+    await_whole("the departed Nodes' entries to go");
+}
+
+/// The second host has no `iptables`.
+#[test]
+fn hosts_on_one_segment_need_no_tunnel() {
+    let config = "network: {vxlan: {vni: 7, port: 4789, directRouting: true}}";
+    let cluster = Cluster::found(Spec { hosts: 2, init: Init::Systemd, ..Spec::default() }, config);
+    let second = cluster.node(2);
+    second.sh("mount --bind /dev/null $(realpath $(command -v iptables))");
+    second.join(&cluster.token(""));
+    scenarios!(cluster, pods_are_routed_directly, routes_are_repaired_while_the_api_is_away);
+}
+
+fn pods_are_routed_directly(cluster: &Cluster) {
+    let (first, second) = (cluster.node(1), cluster.node(2));
+    let mesh = Mesh::start(first, &[first, second]);
+    for (node, peer) in [(first, second), (second, first)] {
+        mesh.reaches_all_from(node, 1450);
+        let route = node.sh(&format!("ip route show {}/24", gateway(peer)));
+        assert!(route.contains(&format!("via {} dev eth0", peer.host.address())), "{route}");
+        expect(node.run("ip -details link show flannel.7"), 0, &["vxlan id 7 ", "dstport 4789", "mtu 1450"]);
+    }
+
+    let door = format!("http://{}:{HOST_PORT}/", second.host.address());
+    for node in [first, second] {
+        assert_eq!(node.until(&format!("curl -sSf --max-time 5 {door}")), "mesh-n2");
+        assert_eq!(mesh.within(node, &format!("busybox timeout 5 wget -qO- {door}")), "mesh-n2");
+    }
+    let forwarded = format!("nft list table ip evenkeel | grep 'dport {HOST_PORT}'");
+    second.sh(&forwarded);
+    drop(mesh);
+    second.until(&format!("! {forwarded}"));
+}
+
+fn routes_are_repaired_while_the_api_is_away(cluster: &Cluster) {
+    let (first, second) = (cluster.node(1), cluster.node(2));
+    let (subnet, agent) = (format!("{}/24", gateway(first)), second.status().agent.pid);
+    first.host.power_off().unwrap();
+    second.sh(&format!("kill -9 {agent}; ip route delete {subnet}; ip link delete flannel.7"));
+    second.until(&format!("ip route | grep ^{subnet}; ip link show flannel.7"));
+
+    second.sh("evenkeel reset --yes");
+    assert_eq!(second.sh("ip route show root 10.244.0.0/16; ip link show type vxlan; find /run -name 'flannel*'"), "");
+}

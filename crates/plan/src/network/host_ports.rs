@@ -1,0 +1,152 @@
+//! Host ports on a host without `iptables`, which the portmap plugin needed before its version 1.6.
+//!
+//! There the CNI config leaves portmap out. The runtime still notes each pod's ports with the result of attaching it,
+//! and the rules in our own table follow from those notes.
+
+use std::{fmt, net::Ipv4Addr};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use ipnet::Ipv4Net;
+use serde::Deserialize;
+use serde_json::Value;
+
+/// Starts the name of each attachment's note, and names the folder of the address leases.
+pub const CNI_NETWORK: &str = "evenkeel";
+
+pub fn leases_folder() -> String {
+    format!("{}/ipam", crate::layout::CONTAINERD_STATE)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostPort {
+    /// Absent: every address of the host.
+    host: Option<Ipv4Addr>,
+    protocol: &'static str,
+    port: u16,
+    pub pod: Ipv4Addr,
+    pod_port: u16,
+}
+
+/// The match and the action of its rule.
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, protocol, port, pod, pod_port } = self;
+        host.iter().try_for_each(|host| write!(f, "ip daddr {host} "))?;
+        write!(f, "{protocol} dport {port} dnat to {pod}:{pod_port}")
+    }
+}
+
+/// What the CNI library keeps of one attachment.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attachment {
+    pub container_id: String,
+    /// The CNI config of the time, in Base64.
+    config: String,
+    #[serde(default)]
+    capability_args: Value,
+    result: Value,
+}
+
+impl Attachment {
+    /// The ports that portmap has not seen to.
+    pub fn host_ports(&self) -> Vec<HostPort> {
+        let config = BASE64_STANDARD.decode(&self.config).unwrap_or_default();
+        let has_portmap = String::from_utf8_lossy(&config).contains("\"portmap\"");
+        let address = self.result["ips"][0]["address"].as_str().and_then(|text| text.parse::<Ipv4Net>().ok());
+        let (false, Some(address)) = (has_portmap, address) else { return Vec::new() };
+        let mappings = self.capability_args["portMappings"].as_array().into_iter().flatten();
+        mappings.filter_map(|mapping| host_port(mapping, address.addr())).collect()
+    }
+}
+
+fn host_port(mapping: &Value, pod: Ipv4Addr) -> Option<HostPort> {
+    // Go reads keys in any case, and containerd does not write them as the convention spells them.
+    let get = |name| mapping.as_object()?.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|found| found.1);
+    let port = |name| u16::try_from(get(name)?.as_u64()?).ok().filter(|port| *port > 0);
+    let protocol = get("protocol")?.as_str()?;
+    let host = match get("hostIP").and_then(Value::as_str) {
+        None | Some("" | "0.0.0.0") => None,
+        Some(address) => Some(address.parse().ok()?),
+    };
+    Some(HostPort {
+        host,
+        protocol: ["tcp", "udp", "sctp"].into_iter().find(|known| known.eq_ignore_ascii_case(protocol))?,
+        port: port("hostPort")?,
+        pod,
+        pod_port: port("containerPort")?,
+    })
+}
+
+/// The chains for our table, as `nft` lists them. Loopback is left out: routing it to pods would open it to the LAN.
+pub(super) fn chains(ports: &[HostPort]) -> String {
+    if ports.is_empty() {
+        return String::new();
+    }
+    let lines = |line: fn(&HostPort) -> String| ports.iter().map(line).collect::<String>();
+    let forwards = lines(|port| format!("\t\t{port}\n"));
+    let hairpins = lines(|HostPort { pod, .. }| format!("\t\tip saddr {pod} ip daddr {pod} masquerade\n"));
+    let entry = "ip daddr != 127.0.0.0/8 fib daddr type local jump host-ports";
+    format!(
+        "
+	chain host-ports {{
+{forwards}	}}
+
+	chain prerouting {{
+		type nat hook prerouting priority dstnat; policy accept;
+		{entry}
+	}}
+
+	chain output {{
+		type nat hook output priority -100; policy accept;
+		{entry}
+	}}
+
+	chain hairpin {{
+		type nat hook postrouting priority srcnat + 1; policy accept;
+{hairpins}	}}
+"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn rules(plugin: &str, mappings: Value) -> Vec<String> {
+        let note = json!({
+            "containerId": "a",
+            "config": BASE64_STANDARD.encode(json!({"plugins": [{"type": plugin}]}).to_string()),
+            "capabilityArgs": {"portMappings": mappings},
+            "result": {"ips": [{"address": "10.244.0.5/24"}]},
+        });
+        serde_json::from_value::<Attachment>(note).unwrap().host_ports().iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn ports_are_forwarded_unless_portmap_has_done_so() {
+        let mappings = json!([
+            {"HostPort": 80, "ContainerPort": 8080, "Protocol": "tcp", "HostIP": ""},
+            {"hostPort": 53, "containerPort": 53, "protocol": "UDP", "hostIP": "192.0.2.1"},
+        ]);
+        assert_eq!(
+            rules("bridge", mappings.clone()),
+            ["tcp dport 80 dnat to 10.244.0.5:8080", "ip daddr 192.0.2.1 udp dport 53 dnat to 10.244.0.5:53"]
+        );
+        assert!(rules("portmap", mappings).is_empty());
+    }
+
+    #[test]
+    fn nothing_but_numbers_and_addresses_reaches_a_rule() {
+        let mappings = json!([
+            {"HostPort": 80, "ContainerPort": 80, "Protocol": "tcp; flush ruleset"},
+            {"HostPort": 80, "ContainerPort": 80, "Protocol": "tcp", "HostIP": "::1"},
+            {"HostPort": 65536, "ContainerPort": 80, "Protocol": "tcp"},
+            {"HostPort": 0, "ContainerPort": 80, "Protocol": "tcp"},
+            7,
+        ]);
+        assert!(rules("bridge", mappings).is_empty());
+    }
+}
