@@ -10,6 +10,7 @@ use futures::{
 };
 use tonic::{Streaming, metadata::MetadataValue, transport::Channel};
 
+pub use self::api::Member as ListedMember;
 use self::api::{
     ById, Compare, DeleteRangeRequest, LeaseGrantRequest, LeaseRequest, MemberAddRequest, MemberListRequest,
     MemberListResponse, MoveLeaderRequest, PutRequest, RangeRequest, RequestOp, StatusRequest, StatusResponse,

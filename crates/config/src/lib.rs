@@ -20,6 +20,7 @@ pub use component::*;
 pub use load::{Loaded, load};
 pub use node::*;
 pub use origin::*;
+pub use report::suggest;
 pub use scalars::*;
 pub use schema::schema;
 pub use show::TEMPLATE;

@@ -1,12 +1,17 @@
 //! The Kubernetes objects that a cluster needs: RBAC for our identities, CoreDNS, and the probe.
 
-use std::net::{IpAddr, Ipv4Addr};
+pub mod dns;
+pub mod policy;
 
-use evenkeel_config::{Taint, TaintEffect};
+use evenkeel_config::Cluster;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-use crate::render::credentials::{ADMIN_GROUP, KUBELET_CLIENT};
+use self::dns::Dns;
+use crate::{
+    render::credentials::{ADMIN_GROUP, KUBELET_CLIENT},
+    roster::Roster,
+};
 
 pub const NAMESPACE: &str = "kube-system";
 pub const DNS_DEPLOYMENT: &str = "coredns";
@@ -16,30 +21,27 @@ const PROBE_ACCOUNT: &str = "evenkeel-probe";
 /// Changes with the object, so that a field that we no longer set is noticed too.
 const DIGEST: &str = "evenkeel/digest";
 
-pub struct Dns<'a> {
-    pub image: &'a str,
-    pub address: Ipv4Addr,
-    pub domain: &'a str,
-    /// With none, forwarding would loop back to CoreDNS.
-    pub resolvers: &'a [IpAddr],
-    /// This node's taints. A cluster whose only node is tainted still needs DNS.
-    pub taints: &'a [Taint],
-}
-
-/// In the order in which they can be made.
-pub fn all(dns: &Dns) -> Vec<Value> {
+/// In the order in which they can be made. They follow from the record alone, so that all controllers agree on them.
+pub fn all(roster: &Roster, cluster: &Cluster, dns_image: &str) -> Vec<Value> {
     let mut objects = vec![
         binding("evenkeel:admins", "cluster-admin", json!({"kind": "Group", "name": ADMIN_GROUP})),
         binding("evenkeel:kubelet-api", "system:kubelet-api-admin", json!({"kind": "User", "name": KUBELET_CLIENT})),
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named(PROBE_ACCOUNT), "automountServiceAccountToken": false}),
     ];
-    objects.extend(coredns(dns));
-    for object in &mut objects {
-        object["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "evenkeel".into();
-        let sum = digest(&SHA256, object.to_string().as_bytes());
-        object["metadata"]["annotations"][DIGEST] = hex::encode(&sum.as_ref()[..8]).into();
-    }
+    objects.extend(Dns::of(roster, cluster, dns_image).iter().flat_map(dns::objects));
+    objects.iter_mut().for_each(stamp);
     objects
+}
+
+/// CoreDNS's Deployment. Absent while no controller serves.
+pub fn wanted_dns(roster: &Roster, cluster: &Cluster, image: &str) -> Option<Value> {
+    all(roster, cluster, image).into_iter().find(|object| object["kind"] == "Deployment")
+}
+
+fn stamp(object: &mut Value) {
+    object["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "evenkeel".into();
+    let sum = digest(&SHA256, object.to_string().as_bytes());
+    object["metadata"]["annotations"][DIGEST] = hex::encode(&sum.as_ref()[..8]).into();
 }
 
 /// Whether `found` has every field of `wanted`. The API server adds defaults, and other tools their own fields.
@@ -86,87 +88,6 @@ fn unprivileged() -> Value {
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
     })
-}
-
-/// It uses only what every CoreDNS from 1.8 on accepts.
-fn corefile(dns: &Dns) -> String {
-    let zones = format!("kubernetes {} in-addr.arpa ip6.arpa", dns.domain);
-    let mut lines = vec!["errors", "health {", "    lameduck 5s", "}", "ready", "prometheus :9153"];
-    let opening = format!("{zones} {{");
-    lines.extend([&opening, "    pods insecure", "    ttl 30"]);
-    if !dns.resolvers.is_empty() {
-        lines.extend(["    fallthrough in-addr.arpa ip6.arpa", "}", "forward . /etc/resolv.conf", "loop"]);
-    } else {
-        lines.push("}");
-    }
-    lines.extend(["cache 30", "reload", "loadbalance"]);
-    format!(".:53 {{\n    {}\n}}\n", lines.join("\n    "))
-}
-
-fn coredns(dns: &Dns) -> Vec<Value> {
-    let labels = json!({"k8s-app": "kube-dns"});
-    let labelled = |name| json!({"name": name, "namespace": NAMESPACE, "labels": labels});
-    let ports = [("dns", 53, "UDP"), ("dns-tcp", 53, "TCP"), ("metrics", 9153, "TCP")];
-    let ports =
-        |field: &str| ports.map(|(name, port, protocol)| json!({"name": name, field: port, "protocol": protocol}));
-    let container = json!({
-        "name": "coredns",
-        "image": dns.image,
-        "imagePullPolicy": "Never",
-        "args": ["-conf", "/etc/coredns/Corefile"],
-        "ports": ports("containerPort"),
-        "resources": {"requests": {"cpu": "100m", "memory": "70Mi"}},
-        "securityContext": unprivileged(),
-        "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
-        "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10},
-        "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5, "failureThreshold": 5},
-    });
-    let evicting = dns.taints.iter().filter(|taint| taint.effect == TaintEffect::NoExecute);
-    let mut tolerations = vec![json!({"operator": "Exists", "effect": "NoSchedule"})];
-    tolerations.extend(evicting.map(|taint| json!({"key": taint.key, "operator": "Exists", "effect": taint.effect})));
-    // A pod keeps the resolv.conf that it was made with, so other resolvers need another pod.
-    let resolvers = json!({"evenkeel/resolvers": json!(dns.resolvers).to_string()});
-    let pod = json!({
-        "serviceAccountName": "coredns",
-        "priorityClassName": "system-cluster-critical",
-        "dnsPolicy": "Default",
-        "tolerations": tolerations,
-        "securityContext": {"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "53"}]},
-        "containers": [container],
-        "volumes": [{"name": "config", "configMap": {"name": "coredns"}}],
-    });
-    let watch = ["list", "watch"];
-    vec![
-        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named("coredns")}),
-        json!({
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "ClusterRole",
-            "metadata": {"name": "system:coredns"},
-            "rules": [
-                {"apiGroups": [""], "resources": ["endpoints", "namespaces", "pods", "services"], "verbs": watch},
-                {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},
-            ],
-        }),
-        binding(
-            "system:coredns",
-            "system:coredns",
-            json!({"kind": "ServiceAccount", "name": "coredns", "namespace": NAMESPACE}),
-        ),
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": named("coredns"), "data": {"Corefile": corefile(dns)}}),
-        json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": labelled("kube-dns"),
-            "spec": {"clusterIP": dns.address, "selector": labels, "ports": ports("port")},
-        }),
-        // It names no count of replicas, so that the operator can scale it.
-        json!({
-            "apiVersion": "apps/v1",
-            "kind": "Deployment",
-            "metadata": labelled(DNS_DEPLOYMENT),
-            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels, "annotations": resolvers}, "spec": pod}},
-        }),
-    ]
 }
 
 /// A label's value is shorter than a node's name can be.
@@ -277,16 +198,5 @@ mod tests {
         };
         assert_eq!([available("old", 2, 1), available("new", 1, 1), available("new", 2, 2)], [false; 3]);
         assert!(available("new", 2, 1));
-    }
-
-    #[test]
-    fn dns_forwards_only_when_there_is_somewhere_to_forward_to() {
-        let file = |forwards| {
-            let resolvers = &[IpAddr::from([192, 0, 2, 53])][..usize::from(forwards)];
-            corefile(&Dns { image: "", address: Ipv4Addr::LOCALHOST, domain: "k.test", resolvers, taints: &[] })
-        };
-        assert!(file(true).contains("forward . /etc/resolv.conf") && file(true).contains("kubernetes k.test "));
-        assert!(!file(false).contains("forward") && !file(false).contains("fallthrough"));
-        assert_eq!(file(false).matches('{').count(), file(false).matches('}').count());
     }
 }

@@ -2,5 +2,6 @@
 
 mod office;
 mod shared;
+pub mod steward;
 
 pub use office::{Charter, Office};

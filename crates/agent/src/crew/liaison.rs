@@ -15,7 +15,7 @@ use evenkeel_plan::{
 use tokio::sync::watch;
 
 use crate::{
-    cluster::{Charter, Office},
+    cluster::{Charter, Office, steward::Steward},
     local::Local,
     supervisor::Supervisor,
     tasks::{
@@ -39,6 +39,7 @@ pub struct Liaison {
     reach: Worker<Reaching>,
     record: Worker<Record>,
     objects: Worker<Objects>,
+    steward: Worker<Steward>,
     node: Worker<NodeObject>,
     /// The CoreDNS image for which the objects have been applied.
     objects_stand_for: Option<String>,
@@ -65,7 +66,8 @@ impl Liaison {
             keys: Worker::spawn(keys, waker),
             reach: Worker::spawn(Reaching(local.clients()), waker),
             record: Worker::spawn(Record(local.clients()), waker),
-            objects: Worker::spawn(Objects(local.clients()), waker),
+            objects: Worker::spawn(Objects(office.clone()), waker),
+            steward: Worker::spawn(Steward(office.clone()), waker),
             node: Worker::spawn(NodeObject(local.controllers()), waker),
             objects_stand_for: None,
             office,
@@ -109,6 +111,7 @@ impl Liaison {
         });
         self.office.set(charter);
         let on_duty = node.serves() && node.share.is_some();
+        self.steward.direct((on_duty && has_etcd).then_some(()));
 
         let object = applied.zip(node.share.as_ref()).filter(|_| has_api).map(|(applied, share)| node::Input {
             registration: Registration::of(&applied.generation.config.cluster, applied.generation.node()),
@@ -142,7 +145,7 @@ impl Liaison {
             return self.rest(&self.objects);
         }
         let revision = local.node.share.as_ref().map(|share| share.revision);
-        let progress = self.objects.direct(image.zip(revision).map(|_| Vec::new()));
+        let progress = self.objects.direct(image.map(String::from).zip(revision));
         match progress {
             // Each step of another node's join changes the roster, and that must not make this one look unhealthy.
             Progress::Working(_) if self.objects_stand_for.as_deref() == image => return Progress::Done(()),

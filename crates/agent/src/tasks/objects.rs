@@ -1,36 +1,114 @@
 //! Keeps our Kubernetes objects as they were rendered.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use evenkeel_plan::objects::satisfies;
+use evenkeel_plan::{
+    objects::{
+        self, DNS_DEPLOYMENT, NAMESPACE,
+        dns::{self, Spread},
+        policy, satisfies,
+    },
+    roster::Roster,
+};
 use kube::{
     Api, Client,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    api::{
+        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
+        Preconditions,
+    },
 };
 use serde_json::Value;
+use tokio::time::sleep;
 use tracing::info;
 
 use crate::{
-    clients::{Asking, SharedClients},
+    clients::Asking,
+    cluster::Office,
     worker::{Fault, Report, Task},
 };
 
-pub struct Objects(pub SharedClients);
+/// A new member takes its joining taint off as soon as it hears that it is one.
+const TAINT_GOES_WITHIN: Duration = Duration::from_secs(3);
+
+pub struct Objects(pub Office);
 
 impl Task for Objects {
-    type Input = Vec<Value>;
+    /// CoreDNS's image, and the roster's revision. The latter only starts a run: the roster is read afresh.
+    type Input = (String, i64);
     type Output = ();
     const DOING: &'static str = "applying RBAC rules and CoreDNS";
     const EVERY: Duration = Duration::from_secs(20);
 
-    async fn run(&mut self, objects: &Vec<Value>, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let client = self.0.get()?.kube.clone();
-        for object in objects {
-            ensure(&client, object).await?;
+    async fn run(&mut self, (dns_image, _): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let office = &self.0;
+        let (charter, roster) = (office.charter()?, office.roster().await?);
+        if !roster.members.get(&charter.node_id).is_some_and(|me| me.phase.serves()) {
+            return Ok(());
         }
-        Ok(())
+        let client = office.clients().get()?.kube.clone();
+        for object in objects::all(&roster, &charter.cluster, dns_image) {
+            ensure(&client, &object).await?;
+        }
+        ensure_policy(office, &client).await?;
+        Ok(spread_dns(&client, &roster).await?)
     }
+}
+
+/// Makes the admission policy name the nodes that are shut out now.
+pub async fn ensure_policy(office: &Office, client: &Client) -> Result<()> {
+    let apis = policy::KINDS.map(|kind| api(client, policy::API_VERSION, kind, None));
+    // The objects are read before the roster, and changed only if they are still as read. So they are never replaced
+    // from an older roster than the one that they were made from.
+    let found = [get(&apis[0], policy::NAME).await?, get(&apis[1], policy::NAME).await?];
+    let wanted = policy::wanted(&office.roster().await?).map_or([None, None], |objects| objects.map(Some));
+    for (((api, kind), found), wanted) in apis.iter().zip(policy::KINDS).zip(found).zip(wanted) {
+        let version = found.as_ref().and_then(|found| found["metadata"]["resourceVersion"].as_str()).map(String::from);
+        let (verb, written) = match (found, wanted) {
+            (None, None) => continue,
+            (Some(found), Some(wanted)) if satisfies(&found, &wanted) => continue,
+            (Some(_), None) => {
+                let as_read =
+                    DeleteParams::default().preconditions(Preconditions { resource_version: version, uid: None });
+                ("deleted", api.delete(policy::NAME, &as_read).await.map(drop))
+            }
+            (found, Some(wanted)) => {
+                let mut object: DynamicObject = serde_json::from_value(wanted)?;
+                object.metadata.resource_version = version;
+                let written = match found {
+                    Some(_) => api.replace(policy::NAME, &PostParams::default(), &object).await,
+                    None => api.create(&PostParams::default(), &object).await,
+                };
+                ("applied", written.map(drop))
+            }
+        };
+        match written {
+            Ok(()) => info!("{verb} the {kind} {}", policy::NAME),
+            // Another controller came first. It may have read an older roster, so this one looks again.
+            Err(kube::Error::Api(status)) if status.code == 409 => {
+                return Box::pin(ensure_policy(office, client)).await;
+            }
+            failed => failed.asking(&format!("write the {kind} {}", policy::NAME))?,
+        }
+    }
+    Ok(())
+}
+
+async fn spread_dns(client: &Client, roster: &Roster) -> Result<()> {
+    let (deployments, since) = (api(client, "apps/v1", "Deployment", Some(NAMESPACE)), Instant::now());
+    while let Some(found) = get(&deployments, DNS_DEPLOYMENT).await?.filter(|found| dns::may_spread(found, roster)) {
+        match dns::spread(&found, roster, &list(&nodes(client), &ListParams::default()).await?) {
+            Spread::Now(patch) => {
+                match deployments.patch(DNS_DEPLOYMENT, &PatchParams::default(), &Patch::Merge(patch)).await {
+                    Err(kube::Error::Api(status)) if status.is_conflict() => {}
+                    patched => return patched.asking("scale CoreDNS").map(|_| info!("spread CoreDNS over two nodes")),
+                }
+            }
+            Spread::Soon if since.elapsed() < TAINT_GOES_WITHIN => sleep(TAINT_GOES_WITHIN / 15).await,
+            Spread::Soon | Spread::No => break,
+        }
+    }
+    Ok(())
 }
 
 /// Objects are handled as plain JSON, which spares the agent the code of a type for each kind.
@@ -46,6 +124,36 @@ pub fn api(client: &Client, api_version: &str, kind: &str, namespace: Option<&st
 pub async fn get(api: &Api<DynamicObject>, name: &str) -> Result<Option<Value>> {
     let found = api.get_opt(name).await.asking(&format!("get {name} from the API"))?;
     Ok(found.map(serde_json::to_value).transpose()?)
+}
+
+pub async fn list(api: &Api<DynamicObject>, which: &ListParams) -> Result<Vec<Value>> {
+    let found = api.list(which).await.asking(&format!("list {} from the API", api.resource_url()))?;
+    Ok(found.items.into_iter().map(serde_json::to_value).collect::<Result<_, _>>()?)
+}
+
+pub fn nodes(client: &Client) -> Api<DynamicObject> {
+    api(client, "v1", "Node", None)
+}
+
+pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Value>> {
+    list(&api(client, "v1", "Pod", None), &ListParams::default().fields(&format!("spec.nodeName={node}"))).await
+}
+
+pub async fn dns_pods(client: &Client) -> Result<Vec<Value>> {
+    let (label, value) = dns::LABEL;
+    list(&api(client, "v1", "Pod", Some(NAMESPACE)), &ListParams::default().labels(&format!("{label}={value}"))).await
+}
+
+/// Applies a merge patch, if there is one, to this very object of the core API and to no successor of that name.
+pub async fn merge(client: &Client, kind: &str, object: &Value, patch: Option<Value>) -> Result<()> {
+    let (Some(mut patch), metadata) = (patch, &object["metadata"]) else { return Ok(()) };
+    patch["metadata"]["uid"] = metadata["uid"].clone();
+    let (api, name) =
+        (api(client, "v1", kind, metadata["namespace"].as_str()), metadata["name"].as_str().unwrap_or_default());
+    api.patch(name, &PatchParams::default(), &Patch::Merge(patch))
+        .await
+        .asking(&format!("change the {kind} {name}"))
+        .map(drop)
 }
 
 async fn ensure(client: &Client, wanted: &Value) -> Result<()> {

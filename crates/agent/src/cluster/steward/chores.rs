@@ -1,0 +1,166 @@
+//! Drains, uncordons and shuts out nodes, each in a task of its own so that none holds up another.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use evenkeel_plan::{
+    departure::{self, Chore},
+    drain::{self, Scene, full_name},
+    membership::DEAD_AFTER,
+    objects::dns,
+    roster::{Member, Role, Roster},
+};
+use futures::{StreamExt, stream};
+use kube::{
+    Client,
+    api::{DeleteParams, EvictParams, Preconditions},
+};
+use serde_json::Value;
+use tokio::{task::JoinSet, time::sleep};
+use tracing::info;
+
+use super::{IDLE_FOR, RETRY_AFTER, change, lookout::Lookout, note_wait, now, shut_out, survey::Survey};
+use crate::{
+    clients::Asking,
+    cluster::Office,
+    tasks::objects::{api, dns_pods, get, list, merge, nodes, pods_on},
+};
+
+const EVICTIONS_AT_ONCE: usize = 8;
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Runs until it is dropped, which ends the nodes' tasks too.
+pub async fn tend(office: &Office) {
+    let mut tasks: BTreeMap<String, JoinSet<()>> = BTreeMap::new();
+    loop {
+        let Ok(roster) = office.roster().await else {
+            sleep(RETRY_AFTER).await;
+            continue;
+        };
+        // A task is not ended midway: a cordon still on its way could then land after the uncordoning.
+        tasks.retain(|_, task| task.try_join_next().is_none());
+        for member in roster.members.values().filter(|member| Chore::of(member).is_some()) {
+            tasks
+                .entry(member.id.clone())
+                .or_insert_with(|| JoinSet::from_iter([tend_node(office.clone(), member.id.clone())]));
+        }
+        office.newer_than(roster.revision, if tasks.is_empty() { IDLE_FOR } else { RETRY_AFTER }).await;
+    }
+}
+
+/// One chore of one node, from its first round on.
+struct Attempt {
+    chore: Chore,
+    began: Instant,
+    lookout: Option<Lookout>,
+    pods_at_first: Option<Vec<Value>>,
+}
+
+async fn tend_node(office: Office, id: String) {
+    let mut last: Option<Attempt> = None;
+    loop {
+        let Ok(roster) = office.roster().await else {
+            sleep(RETRY_AFTER).await;
+            continue;
+        };
+        let Some((member, chore)) = roster.members.get(&id).and_then(|member| Some((member, Chore::of(member)?)))
+        else {
+            return;
+        };
+        last.take_if(|attempt| attempt.chore != chore);
+        let attempt =
+            last.get_or_insert_with(|| Attempt { chore, began: Instant::now(), lookout: None, pods_at_first: None });
+        let waiting = attempt.round(&office, member, &roster).await.unwrap_or_else(|error| Some(format!("{error:#}")));
+        // Should a write fail, the next round makes it again.
+        if waiting.is_some() {
+            let _ = note_wait(&office, member, waiting).await;
+        } else if let Ok(true) = change(&office, |roster| chore.finish(&id, roster, now())).await {
+            info!("{}: {}", member.identity.name, chore.result());
+            last = None;
+            continue;
+        }
+        sleep((attempt.began.elapsed() / 20).clamp(RETRY_AFTER, LONGEST_PAUSE)).await;
+    }
+}
+
+impl Attempt {
+    /// Gives what it waits for, or nothing once the chore is done.
+    async fn round(&mut self, office: &Office, member: &Member, roster: &Roster) -> Result<Option<String>> {
+        let client = office.clients().get()?.kube.clone();
+        match self.chore {
+            Chore::Uncordon => uncordon(&client, &member.identity.name).await.map(|()| None),
+            Chore::ShutOut => shut_out::round(office, &client, member, self.began.elapsed()).await,
+            Chore::DrainToMaintain => self.drain(office, &client, member).await,
+            Chore::DrainToLeave => match self.drain(office, &client, member).await? {
+                None if member.role == Role::Controller => {
+                    let survey = Survey::proven(office, roster).await?;
+                    Ok(departure::may_depart(member, &survey.membership, roster).err().map(|why| why.to_string()))
+                }
+                waiting => Ok(waiting),
+            },
+        }
+    }
+
+    async fn drain(&mut self, office: &Office, client: &Client, member: &Member) -> Result<Option<String>> {
+        let name = &member.identity.name;
+        if self.lookout.is_none() {
+            self.lookout = Some(Lookout::post(office, member)?);
+        }
+        let nodes = list(&nodes(client), &Default::default()).await?;
+        for node in nodes.iter().filter(|node| node["metadata"]["name"] == *name) {
+            merge(client, "Node", node, drain::cordon(node)).await?;
+        }
+        let (pods, dns_pods) = tokio::try_join!(pods_on(client, name), dns_pods(client))?;
+        let round = drain::next_round(&Scene {
+            node: name,
+            pods: &pods,
+            pods_at_first: self.pods_at_first.get_or_insert_with(|| pods.clone()),
+            since: self.began.elapsed(),
+            agent_is_silent: self.lookout.as_ref().and_then(Lookout::silence) >= Some(DEAD_AFTER),
+            nodes: &nodes,
+            dns_pods: &dns_pods,
+        });
+        if let Some(pod) = round.release {
+            merge(client, "Pod", pod, dns::release(pod)).await?;
+        }
+        let evictions: Vec<_> = round.evict.iter().map(|pod| evict(client, pod)).collect();
+        let refusals: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
+        Ok(refusals.into_iter().flatten().next().or(round.waiting))
+    }
+}
+
+/// Gives the reason if the pod has to stay for now.
+async fn evict(client: &Client, pod: &Value) -> Option<String> {
+    let field = |field: &str| pod["metadata"][field].as_str();
+    let pods = api(client, "v1", "Pod", field("namespace"));
+    // A StatefulSet's next pod has the same name, and may be on another node.
+    let this_one = Preconditions { uid: field("uid").map(String::from), resource_version: None };
+    let order =
+        EvictParams { delete_options: Some(DeleteParams::default().preconditions(this_one)), ..EvictParams::default() };
+    let request = kube::core::Request::new(pods.resource_url()).evict(field("name")?, &order).ok()?;
+    match client.request_text(request).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => None,
+        Err(kube::Error::Api(status)) if status.code == 429 => {
+            let cause = status.details.iter().flat_map(|details| &details.causes).next();
+            Some(format!(
+                "the pod {} cannot be evicted yet: {}",
+                full_name(pod),
+                cause.map_or(&status.message, |cause| &cause.message)
+            ))
+        }
+        answer => answer.asking(&format!("evict the pod {}", full_name(pod))).err().map(|error| error.to_string()),
+    }
+}
+
+async fn uncordon(client: &Client, name: &str) -> Result<()> {
+    if let Some(node) = get(&nodes(client), name).await? {
+        merge(client, "Node", &node, drain::uncordon(&node)).await?;
+    }
+    for pod in dns_pods(client).await?.iter().filter(|pod| pod["spec"]["nodeName"] == name) {
+        merge(client, "Pod", pod, dns::give_back(pod)).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! The etcd lease that makes one controller the steward, and lets another take over when that one dies.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use evenkeel_plan::record::Write;
+use serde_json::{Value, json};
+use tokio::{runtime::Handle, time::sleep};
+
+use super::survey::in_time;
+use crate::{cluster::Office, etcd::Etcd};
+
+const FOLDER: &str = "/evenkeel/steward/";
+const KEY: &str = "/evenkeel/steward/holder";
+const LIFETIME: Duration = Duration::from_secs(10);
+const REFRESH_EVERY: Duration = Duration::from_secs(2);
+
+pub struct Lease {
+    office: Office,
+    id: i64,
+}
+
+impl Lease {
+    /// Absent: another controller holds it.
+    pub async fn take(office: &Office, me: &str) -> Result<Option<Self>> {
+        let etcd = etcd(office)?;
+        let holder = in_time(etcd.list(FOLDER)).await?.remove(KEY);
+        // One that names this node was left by its last agent, and need not be waited out.
+        let is_mine = |value: &[u8]| serde_json::from_slice::<Value>(value).is_ok_and(|holder| holder["node"] == me);
+        if holder.as_ref().is_some_and(|holder| !is_mine(&holder.value)) {
+            return Ok(None);
+        }
+        let lease = Self { office: office.clone(), id: in_time(etcd.grant_lease(LIFETIME)).await? };
+        let claim = Write {
+            key: KEY.into(),
+            seen_revision: holder.map_or(0, |holder| holder.revision),
+            value: Some(json!({"version": 1, "node": me}).to_string().into()),
+        };
+        Ok(in_time(etcd.commit_leased(vec![claim], lease.id)).await?.then_some(lease))
+    }
+
+    /// On success, no other controller becomes the steward for most of `LIFETIME`.
+    pub async fn confirm(&self) -> Result<()> {
+        ensure!(self.refresh().await?, "this controller is no longer the steward");
+        Ok(())
+    }
+
+    /// Returns when the lease is lost, or may be.
+    pub async fn keep(&self) {
+        let mut refreshed = Instant::now();
+        loop {
+            sleep(REFRESH_EVERY).await;
+            let asked = Instant::now();
+            match self.refresh().await {
+                Ok(true) => refreshed = asked,
+                Err(_) if refreshed.elapsed() + REFRESH_EVERY < LIFETIME => {}
+                _ => return,
+            }
+        }
+    }
+
+    async fn refresh(&self) -> Result<bool> {
+        in_time(etcd(&self.office)?.refresh_lease(self.id)).await
+    }
+}
+
+impl Drop for Lease {
+    /// If giving it up fails, it runs out by itself.
+    fn drop(&mut self) {
+        if let (Ok(etcd), Ok(runtime), id) = (etcd(&self.office), Handle::try_current(), self.id) {
+            runtime.spawn(async move { in_time(etcd.revoke_lease(id)).await });
+        }
+    }
+}
+
+fn etcd(office: &Office) -> Result<Etcd> {
+    Ok(office.clients().get()?.etcd()?.clone())
+}

@@ -1,0 +1,53 @@
+//! Keeps asking a node's agent whether it is there, so that no decision has to wait for a dead one.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use evenkeel_plan::{node_api::STATUS, roster::Member};
+use evenkeel_wire::Client;
+use serde::de::IgnoredAny;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use super::RETRY_AFTER;
+use crate::cluster::Office;
+
+const ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+const ASK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Lookout {
+    silent_since: watch::Receiver<Option<Instant>>,
+    /// Ends the asking when dropped.
+    _task: JoinSet<()>,
+}
+
+impl Lookout {
+    pub fn post(office: &Office, member: &Member) -> Result<Self> {
+        let client = Client::to_node(&office.charter()?.key, member.key, member.profile.endpoints.node_api)?;
+        let (silence, silent_since) = watch::channel(Some(Instant::now()));
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            loop {
+                let asked = Instant::now();
+                // A refusal too comes only from the holder of the node's key.
+                let answer = timeout(ANSWERS_WITHIN, client.get::<IgnoredAny>(STATUS)).await;
+                let answers = answer.is_ok_and(|answer| answer.err().is_none_or(|error| error.code().is_some()));
+                silence.send_modify(|since| *since = (!answers).then(|| since.unwrap_or(asked)));
+                sleep(if answers { ASK_EVERY } else { (RETRY_AFTER + since(&silence) / 10).min(ASK_EVERY) }).await;
+            }
+        });
+        Ok(Self { silent_since, _task: task })
+    }
+
+    /// Absent: it answers.
+    pub fn silence(&self) -> Option<Duration> {
+        self.silent_since.borrow().map(|since| since.elapsed())
+    }
+}
+
+fn since(silence: &watch::Sender<Option<Instant>>) -> Duration {
+    silence.borrow().map_or(Duration::ZERO, |since| since.elapsed())
+}

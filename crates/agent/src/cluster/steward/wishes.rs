@@ -1,0 +1,66 @@
+//! The steward's part in the node API. Any serving controller can do this, with or without the lease.
+
+use anyhow::Result;
+use evenkeel_plan::{
+    departure,
+    membership::Peer,
+    node_api::{EtcdMember, Outcome, Refusal, Wish},
+};
+use evenkeel_wire::Refuse;
+use tracing::info;
+
+use super::survey::Survey;
+use crate::cluster::Office;
+
+pub async fn wish(office: &Office, wish: Wish) -> Result<Outcome, Refuse> {
+    let roster = office.roster().await?;
+    let mut etcd = None;
+    if departure::needs_etcd(&wish, &roster) {
+        let mut seen = Survey::proven(office, &roster).await?.membership;
+        // A voter that was slow once is no ground for a refusal.
+        if !seen.voters().all(Peer::is_healthy) && departure::grant(&wish, Some(&seen), &mut roster.clone()).is_err() {
+            seen = Survey::proven(office, &roster).await?.membership;
+        }
+        etcd = Some(seen);
+    }
+    let mut is_new = false;
+    let outcome = office
+        .change(|roster| {
+            let before = roster.members.clone();
+            let outcome = departure::grant(&wish, etcd.as_ref(), roster);
+            is_new = roster.members != before;
+            outcome
+        })
+        .await?;
+    if is_new {
+        info!("{}: asked {}", wish.node, departure::describe(wish.change));
+    }
+    Ok(outcome)
+}
+
+/// Why nothing can be changed, if that is because voters are down.
+pub async fn without_quorum(office: &Office) -> Option<Refusal> {
+    let Survey { membership, answering } = Survey::believed(office).await.ok()?;
+    let silent: Vec<_> =
+        membership.voters().filter(|voter| !answering.contains_key(&voter.id)).map(Peer::label).collect();
+    departure::without_quorum(membership.voters().count(), &silent)
+}
+
+/// Without a quorum it gives this controller's own view, in which no member is healthy.
+pub async fn etcd_members(office: &Office) -> Result<Vec<EtcdMember>> {
+    let proven = async { Survey::proven(office, &office.roster().await?).await }.await;
+    let survey = match proven {
+        Ok(survey) => survey,
+        Err(error) => Survey::believed(office).await.map_err(|_| error)?,
+    };
+    let describe = |peer: &Peer| EtcdMember {
+        name: peer.name.clone(),
+        id: peer.hex_id(),
+        voter: peer.voter,
+        leader: peer.leader,
+        healthy: peer.is_healthy(),
+    };
+    let mut members: Vec<_> = survey.membership.peers.iter().map(describe).collect();
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(members)
+}

@@ -1,0 +1,242 @@
+//! Wishes to leave, to stay and for maintenance: which are granted, and what is then left to do.
+
+use std::time::Duration;
+
+use evenkeel_config::suggest;
+
+use crate::{
+    diagnose::Diagnosis,
+    membership::{Membership, Reason, Shortfall},
+    node_api::{Change, Code, Outcome, Refusal, Wish},
+    roster::{Maintenance, Member, Phase, Removed, Role, Roster},
+};
+
+/// A certificate was dated by the clock of whichever controller signed it.
+const CLOCKS_DIFFER_BY: i64 = 3600;
+
+/// Whether `grant` needs etcd's members to judge this wish.
+pub fn needs_etcd(wish: &Wish, roster: &Roster) -> bool {
+    let starts_something = |member: &Member| match wish.change {
+        Change::Leave { drain } => member.phase == Phase::Member || (member.phase == Phase::Draining && !drain),
+        Change::Stay | Change::Maintenance(_) => false,
+    };
+    subject(wish, roster).is_ok_and(|member| member.role == Role::Controller && starts_something(member))
+}
+
+/// Writes a wish into the roster. A repeated one changes nothing, and tells how far it has come.
+pub fn grant(wish: &Wish, etcd: Option<&Membership>, roster: &mut Roster) -> Result<Outcome, Refusal> {
+    let tombstone = wish.id.as_ref().and_then(|id| roster.removed.get(id));
+    if let (Some(removed), Change::Leave { .. }) = (tombstone, wish.change) {
+        return Ok(Outcome { id: removed.id.clone(), role: removed.role, pending: None });
+    }
+    let before = subject(wish, roster)?;
+    let (phase, maintenance) = match wish.change {
+        Change::Leave { drain } => {
+            if needs_etcd(wish, roster) {
+                may_leave(before, etcd, roster)?;
+            }
+            let next = if drain && before.phase.serves() { Phase::Draining } else { Phase::Departing };
+            (next.max(before.phase), before.maintenance)
+        }
+        Change::Stay => stay(before)?,
+        Change::Maintenance(on) => (before.phase, maintain(before, on)?),
+    };
+    let mut member = before.clone();
+    if (phase, maintenance) != (member.phase, member.maintenance) {
+        (member.phase, member.maintenance, member.waiting) = (phase, maintenance, None);
+    }
+    let outcome = Outcome { id: member.id.clone(), role: member.role, pending: pending(&member, wish.change) };
+    roster.members.insert(member.id.clone(), member);
+    Ok(outcome)
+}
+
+fn subject<'a>(wish: &Wish, roster: &'a Roster) -> Result<&'a Member, Refusal> {
+    let found = wish.id.as_ref().map_or_else(|| roster.named(&wish.node), |id| roster.members.get(id));
+    found.ok_or_else(|| {
+        let names: Vec<_> = roster.members.values().map(|member| member.identity.name.as_str()).collect();
+        let diagnosis = if wish.id.is_some() || roster.removed.values().any(|old| old.identity.name == wish.node) {
+            Diagnosis::new(format!("{} has already been removed from the cluster", wish.node))
+                .hint("`evenkeel node list` shows the nodes")
+        } else {
+            Diagnosis::new(format!("the cluster has no node named {}", wish.node)).hint(suggest(&wish.node, &names))
+        };
+        Refusal { code: Code::NotFound, diagnosis }
+    })
+}
+
+fn conflict(message: String, hint: impl Into<String>) -> Refusal {
+    Refusal { code: Code::Conflict, diagnosis: Diagnosis::new(message).hint(hint) }
+}
+
+fn may_leave(member: &Member, etcd: Option<&Membership>, roster: &Roster) -> Result<(), Refusal> {
+    let name = &member.identity.name;
+    let others = || roster.controllers().into_iter().filter(|other| other.id != member.id);
+    if !others().any(|other| other.phase == Phase::Member) {
+        let hint = if let Some(joiner) = others().find(|other| other.phase.is_joining()) {
+            format!("wait for the join of {} to finish, and try again", joiner.identity.name)
+        } else if let Some(leaver) = others().find(|other| other.phase == Phase::Draining) {
+            format!("{0} is leaving; `evenkeel node remove {0} --cancel` keeps it", leaver.identity.name)
+        } else {
+            "join another controller first; `evenkeel reset` on it ends the cluster".into()
+        };
+        return Err(conflict(format!("{name} is the last controller, so it cannot leave"), hint));
+    }
+    let unknown = || Refusal { code: Code::Unavailable, diagnosis: Diagnosis::new(Reason::NoQuorum.to_string()) };
+    can_spare(member, etcd.ok_or_else(unknown)?, roster, Phase::Draining).map_err(|shortfall| {
+        let hint = match &shortfall {
+            Shortfall::NoQuorum { down, .. } => format!("first start or remove what is down: {}", down.join(", ")),
+            Shortfall::LastVoter => "`evenkeel etcd members` shows the voters; join another controller first".into(),
+        };
+        conflict(format!("etcd would lose its quorum without {name}: {shortfall}"), hint)
+    })
+}
+
+/// Whether etcd can do without `member` and all who have reached the phase `gone`.
+fn can_spare(member: &Member, etcd: &Membership, roster: &Roster, gone: Phase) -> Result<(), Shortfall> {
+    let leavers = roster.members.values().filter(|other| other.id == member.id || other.phase >= gone);
+    let ids: Vec<_> = leavers.filter_map(|leaver| Some(etcd.peer_of(leaver, roster)?.id)).collect();
+    etcd.can_lose(&ids)
+}
+
+/// Whether a drained controller may stop serving, from which there is no way back. A voter may have died since the wish.
+pub fn may_depart(member: &Member, etcd: &Membership, roster: &Roster) -> Result<(), Reason> {
+    can_spare(member, etcd, roster, Phase::Departing).map_err(Reason::Needed)
+}
+
+/// Explains why no wish can be granted. `silent` are the voters that do not answer at all.
+pub fn without_quorum(voters: usize, silent: &[String]) -> Option<Refusal> {
+    match (voters, silent) {
+        (2, [dead]) => Some(conflict(
+            format!(
+                "etcd has no quorum: {dead} is down, and with two voters both must agree to any change, \
+                 so no node can be removed, not even {dead}"
+            ),
+            format!("start {dead} again; three controllers survive the loss of one"),
+        )),
+        // This controller may be the one that is cut off, so another is worth asking.
+        _ if silent.len() * 2 >= voters && !silent.is_empty() => {
+            let message = format!("etcd has no quorum: of its {voters} voters, {} do not answer", silent.join(", "));
+            Some(Refusal { code: Code::Unavailable, diagnosis: Diagnosis::new(message).hint("start them again") })
+        }
+        _ => None,
+    }
+}
+
+fn stay(member: &Member) -> Result<(Phase, Maintenance), Refusal> {
+    match (member.phase, member.maintenance) {
+        // The drain has cordoned it.
+        (Phase::Draining, Maintenance::Off) => Ok((Phase::Member, Maintenance::Ending)),
+        (Phase::Draining, maintenance) => Ok((Phase::Member, maintenance)),
+        (Phase::Departing | Phase::Expelled, _) => Err(conflict(
+            format!("it is too late for {} to stay: its removal is past the drain", member.identity.name),
+            "once it is removed, run `evenkeel reset` on it and join it again",
+        )),
+        unchanged => Ok(unchanged),
+    }
+}
+
+fn maintain(member: &Member, on: bool) -> Result<Maintenance, Refusal> {
+    let name = &member.identity.name;
+    match (on, member.maintenance) {
+        (true, _) if member.phase.is_joining() => {
+            Err(conflict(format!("{name} is still joining"), "wait for its join to finish"))
+        }
+        (true, _) if member.phase.is_leaving() => {
+            Err(conflict(format!("{name} is leaving"), format!("`evenkeel node remove {name} --cancel` keeps it")))
+        }
+        (true, Maintenance::On) => Ok(Maintenance::On),
+        (true, _) => Ok(Maintenance::Draining),
+        // A node that is leaving stays cordoned.
+        (false, now) if now == Maintenance::Off || member.phase.is_leaving() => Ok(Maintenance::Off),
+        (false, _) => Ok(Maintenance::Ending),
+    }
+}
+
+fn pending(member: &Member, change: Change) -> Option<String> {
+    let doing = match (change, member.phase, member.maintenance) {
+        (Change::Leave { .. }, Phase::Draining, _) | (Change::Maintenance(true), _, Maintenance::Draining) => {
+            "evicting its pods"
+        }
+        (Change::Leave { .. }, Phase::Departing, _) if member.role == Role::Controller => "removing its etcd member",
+        (Change::Leave { .. }, ..) => "shutting it out and deleting its Node",
+        (_, _, Maintenance::Ending) => "uncordoning it",
+        _ => return None,
+    };
+    Some(member.waiting.clone().unwrap_or_else(|| doing.into()))
+}
+
+/// For the log.
+pub fn describe(change: Change) -> &'static str {
+    match change {
+        Change::Leave { drain: true } => "to leave",
+        Change::Leave { drain: false } => "to leave without a drain",
+        Change::Stay => "to stay",
+        Change::Maintenance(true) => "to begin maintenance",
+        Change::Maintenance(false) => "to end maintenance",
+    }
+}
+
+/// The work in Kubernetes that a node needs. Each node's goes on by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chore {
+    DrainToLeave,
+    DrainToMaintain,
+    Uncordon,
+    ShutOut,
+}
+
+impl Chore {
+    pub fn of(member: &Member) -> Option<Self> {
+        match (member.phase, member.maintenance) {
+            (Phase::Draining, _) => Some(Self::DrainToLeave),
+            (Phase::Expelled, _) => Some(Self::ShutOut),
+            (Phase::Member, Maintenance::Draining) => Some(Self::DrainToMaintain),
+            (Phase::Member, Maintenance::Ending) => Some(Self::Uncordon),
+            _ => None,
+        }
+    }
+
+    /// Records that it is done, if the node still needs it.
+    pub fn finish(self, node: &str, roster: &mut Roster, now: i64) -> bool {
+        let Some(member) = roster.members.get_mut(node).filter(|member| Self::of(member) == Some(self)) else {
+            return false;
+        };
+        member.waiting = None;
+        match self {
+            Self::DrainToLeave => member.phase = Phase::Departing,
+            Self::DrainToMaintain => member.maintenance = Maintenance::On,
+            Self::Uncordon => member.maintenance = Maintenance::Off,
+            Self::ShutOut => {
+                let (identity, role, key) = (member.identity.clone(), member.role, member.key);
+                roster.members.remove(node);
+                roster.removed.insert(node.into(), Removed { id: node.into(), identity, role, key, at: now });
+            }
+        }
+        true
+    }
+
+    /// For the log.
+    pub fn result(self) -> &'static str {
+        match self {
+            Self::DrainToLeave => "drained it, and it departs",
+            Self::DrainToMaintain => "drained it for maintenance",
+            Self::Uncordon => "it is back in service",
+            Self::ShutOut => "removed it from the cluster",
+        }
+    }
+}
+
+/// Whether any node is on its way in or out, or into or out of maintenance.
+pub fn has_work(roster: &Roster) -> bool {
+    roster.members.values().any(|member| member.phase != Phase::Member || Chore::of(member).is_some())
+}
+
+/// Forgets the removed nodes whose certificates have all expired, and gives their names.
+pub fn prune(roster: &mut Roster, certificate_lifetime: Duration, now: i64) -> Vec<String> {
+    let kept_for = i64::try_from(certificate_lifetime.as_secs()).unwrap_or(i64::MAX).saturating_add(CLOCKS_DIFFER_BY);
+    let expired = roster.removed.extract_if(.., |_, removed| now.saturating_sub(removed.at) > kept_for);
+    expired.map(|(_, removed)| removed.identity.name).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,125 @@
+use super::*;
+use crate::membership::tests::World;
+
+const LEAVE: Change = Change::Leave { drain: true };
+const FORCE: Change = Change::Leave { drain: false };
+
+fn ask(world: &mut World, node: &str, change: Change) -> Result<Option<String>, String> {
+    let (wish, before) = (Wish { node: node.into(), id: None, change }, world.roster.clone());
+    grant(&wish, Some(&world.etcd), &mut world.roster).map(|outcome| outcome.pending).map_err(|refusal| {
+        assert_eq!(world.roster, before);
+        format!("{}; {}", refusal.diagnosis.message, refusal.diagnosis.hint.unwrap())
+    })
+}
+
+fn refused(world: &mut World, node: &str, change: Change, words: &str) {
+    let said = ask(world, node, change).unwrap_err();
+    assert!(said.contains(words), "{said}");
+}
+
+fn finish(world: &mut World, id: &str) -> Chore {
+    let chore = Chore::of(world.member(id)).unwrap();
+    assert!(chore.finish(id, &mut world.roster, 100));
+    chore
+}
+
+#[test]
+fn a_mistyped_name_gets_the_nearest() {
+    let mut world = World::with_voters(1);
+    world.add(2, Role::Worker, Phase::Member).identity.name = "storage-1".into();
+    refused(&mut world, "storag-1", LEAVE, "no node named storag-1; did you mean `storage-1`?");
+}
+
+#[test]
+fn the_last_controller_stays_whoever_else_is_on_the_way() {
+    let mut world = World::with_voters(1);
+    world.add(5, Role::Worker, Phase::Member);
+    refused(&mut world, "n1", FORCE, "n1 is the last controller");
+    world.add(2, Role::Controller, Phase::Verified);
+    refused(&mut world, "n1", LEAVE, "wait for the join of n2");
+
+    let mut world = World::with_voters(2);
+    ask(&mut world, "n2", LEAVE).unwrap();
+    refused(&mut world, "n1", LEAVE, "n2 is leaving");
+}
+
+#[test]
+fn dead_voters_and_those_already_leaving_count_against_the_quorum() {
+    let mut world = World::with_voters(4);
+    world.kill("n4");
+    ask(&mut world, "n3", LEAVE).unwrap();
+    refused(&mut world, "n2", FORCE, "etcd would lose its quorum without n2");
+    ask(&mut world, "n4", LEAVE).unwrap();
+    ask(&mut world, "n2", LEAVE).unwrap();
+}
+
+#[test]
+fn a_drained_controller_goes_on_serving_if_a_voter_has_died_meanwhile() {
+    let mut world = World::with_voters(3);
+    ask(&mut world, "n2", LEAVE).unwrap();
+    assert_eq!(may_depart(&world.roster.members["n2"], &world.etcd, &world.roster), Ok(()));
+    world.kill("n3");
+    assert!(may_depart(&world.roster.members["n2"], &world.etcd, &world.roster).is_err());
+    assert_eq!(ask(&mut world, "n2", LEAVE), Ok(Some("evicting its pods".into())));
+}
+
+#[test]
+fn two_voters_with_one_dead_is_final_and_a_larger_loss_may_be_local() {
+    let code = |voters, silent| without_quorum(voters, &vec!["n".into(); silent]).map(|refusal| refusal.code);
+    assert_eq!([code(2, 1), code(3, 2)], [Some(Code::Conflict), Some(Code::Unavailable)]);
+    assert_eq!([code(2, 0), code(3, 1), code(0, 0)], [None; 3]);
+}
+
+#[test]
+fn a_joiner_and_a_forced_node_skip_the_drain_and_cannot_come_back() {
+    let mut world = World::with_voters(1);
+    world.add(2, Role::Controller, Phase::Prepared);
+    world.add(3, Role::Worker, Phase::Draining);
+    for (id, change) in [("n2", LEAVE), ("n3", FORCE), ("n3", LEAVE)] {
+        ask(&mut world, id, change).unwrap();
+        assert_eq!(world.member(id).phase, Phase::Departing);
+        refused(&mut world, id, Change::Stay, "too late");
+    }
+}
+
+#[test]
+fn a_repeated_wish_ends_at_the_tombstone_and_spares_a_successor() {
+    let mut world = World::with_voters(1);
+    world.add(2, Role::Worker, Phase::Expelled);
+    finish(&mut world, "n2");
+    refused(&mut world, "n2", LEAVE, "already been removed");
+    world.add(3, Role::Worker, Phase::Member).identity.name = "n2".into();
+    let wish = Wish { node: "n2".into(), id: Some("n2".into()), change: LEAVE };
+    assert_eq!(grant(&wish, None, &mut world.roster).unwrap().pending, None);
+    assert!(!has_work(&world.roster));
+}
+
+#[test]
+fn staying_uncordons_unless_the_node_is_in_maintenance() {
+    let mut world = World::with_voters(2);
+    ask(&mut world, "n2", LEAVE).unwrap();
+    assert!(ask(&mut world, "n2", Change::Stay).unwrap().is_some());
+    assert!(!Chore::DrainToLeave.finish("n2", &mut world.roster, 0));
+    assert_eq!(finish(&mut world, "n2"), Chore::Uncordon);
+    assert_eq!(ask(&mut world, "n2", Change::Stay), Ok(None));
+
+    ask(&mut world, "n2", Change::Maintenance(true)).unwrap();
+    assert_eq!(finish(&mut world, "n2"), Chore::DrainToMaintain);
+    ask(&mut world, "n2", LEAVE).unwrap();
+    refused(&mut world, "n2", Change::Maintenance(true), "is leaving");
+    assert_eq!(ask(&mut world, "n2", Change::Stay), Ok(None));
+    assert_eq!(ask(&mut world, "n2", Change::Maintenance(true)), Ok(None));
+    assert!(!has_work(&world.roster));
+    ask(&mut world, "n2", Change::Maintenance(false)).unwrap();
+    assert_eq!(finish(&mut world, "n2"), Chore::Uncordon);
+}
+
+#[test]
+fn a_tombstone_outlasts_the_certificates() {
+    let mut world = World::with_voters(1);
+    world.add(2, Role::Worker, Phase::Expelled);
+    finish(&mut world, "n2");
+    let day = Duration::from_secs(86_400);
+    assert_eq!(prune(&mut world.roster, day, 100 + 86_400), [""; 0]);
+    assert_eq!(prune(&mut world.roster, day, 101 + 86_400 + CLOCKS_DIFFER_BY), ["n2"]);
+}

@@ -1,0 +1,61 @@
+//! The admission policy that shuts removed nodes out, since their certificates cannot be revoked.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::stamp;
+use crate::roster::{Phase, Roster, group_of};
+
+pub const API_VERSION: &str = "admissionregistration.k8s.io/v1";
+pub const KINDS: [&str; 2] = ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"];
+pub const NAME: &str = "evenkeel-removed-nodes";
+
+/// One object of each of `KINDS`, or none while no node is shut out.
+pub fn wanted(roster: &Roster) -> Option<[Value; 2]> {
+    let expelled = roster.members.values().filter(|member| member.phase == Phase::Expelled).map(|member| &member.id);
+    let groups: BTreeSet<_> = expelled.chain(roster.removed.keys()).map(|id| group_of(id)).collect();
+    if groups.is_empty() {
+        return None;
+    }
+    let everything = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"]});
+    let expression =
+        format!("!has(request.userInfo.groups) || !request.userInfo.groups.exists(g, g in {})", json!(groups));
+    let object =
+        |kind, spec| json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": NAME}, "spec": spec});
+    let message = "this node has been removed from the cluster";
+    let mut policy = object(
+        KINDS[0],
+        json!({
+            "failurePolicy": "Fail",
+            "matchConstraints": {"resourceRules": [everything]},
+            "validations": [{"expression": expression, "reason": "Forbidden", "message": message}],
+        }),
+    );
+    stamp(&mut policy);
+    // The binding changes with the policy, so that one who has read an older pair can delete neither.
+    let mut binding = object(KINDS[1], json!({"policyName": NAME, "validationActions": ["Deny"]}));
+    binding["metadata"] = policy["metadata"].clone();
+    Some([policy, binding])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{departure::Chore, membership::tests::World, objects::satisfies};
+
+    #[test]
+    fn a_node_is_named_from_its_expulsion_on_and_its_tombstone_changes_nothing() {
+        let mut world = World::with_voters(3);
+        world.set("n2", Phase::Departing);
+        assert_eq!(wanted(&world.roster), None);
+        world.set("n2", Phase::Expelled);
+        let expelled = wanted(&world.roster).unwrap();
+        let expression = expelled[0]["spec"]["validations"][0]["expression"].as_str().unwrap();
+        assert!(expression.ends_with(r#"g in ["evenkeel:node:n2"])"#), "{expression}");
+        assert!(Chore::ShutOut.finish("n2", &mut world.roster, 0));
+        assert_eq!(wanted(&world.roster).unwrap(), expelled);
+        world.set("n3", Phase::Expelled);
+        assert!(wanted(&world.roster).unwrap().iter().zip(&expelled).all(|(new, old)| !satisfies(old, new)));
+    }
+}
