@@ -1,7 +1,10 @@
 //! The command line: parse, call, print.
 
+mod cluster;
 mod commands;
+mod confirm;
 mod failure;
+mod listing;
 mod output;
 mod progress;
 mod session;

@@ -73,6 +73,15 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
     process::spawn(&launch).map(drop).context("cannot start the agent")
 }
 
+/// Starts this node's agent if it is not running.
+pub fn wake_agent() -> Result<(), Failure> {
+    require_root()?;
+    let _turn = state::lock_commands()?;
+    let (layout, _) = this_node()?;
+    evenkeel_agent::ensure_folders(&layout)?;
+    Ok(ensure_agent(&layout, false)?)
+}
+
 /// A connection on which the agent has been asked for its status.
 pub fn watch() -> Result<Connection, Failure> {
     require_root()?;

@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, process::ExitCode, time::Duration};
 
 use evenkeel_agent::control::Request;
 use evenkeel_config::Component;
-use evenkeel_host::state;
 
 use crate::{failure::Outcome, output, session};
 
@@ -31,12 +30,7 @@ impl Args {
     }
 
     fn ask(self, request: fn(BTreeSet<Component>) -> Request, result: &str) -> Outcome {
-        session::require_root()?;
-        let turn = state::lock_commands()?;
-        let (layout, _) = session::this_node()?;
-        evenkeel_agent::ensure_folders(&layout)?;
-        session::ensure_agent(&layout, false)?;
-        drop(turn);
+        session::wake_agent()?;
         let components = self.component.map_or(Component::ALL.into(), |component| [component].into());
         session::ask(&request(components), self.timeout, false)?;
         output::note(format_args!("{} is {result}.", self.component.map_or("Every component", Component::name)));

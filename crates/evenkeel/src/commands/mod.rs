@@ -5,15 +5,19 @@ pub mod assets;
 mod balancer;
 pub mod config;
 mod control;
+mod etcd;
 mod fetch;
 mod helper;
 mod join;
 mod kube;
 mod lab;
+mod leave;
 mod logs;
+mod node;
 mod reset;
 mod setup;
 mod status;
+mod token;
 mod up;
 
 use clap::Subcommand;
@@ -26,7 +30,18 @@ pub enum Command {
     Up(up::Args),
     /// Make this host a node of an existing cluster
     Join(join::Args),
-    /// Show the node's stages and components
+    /// Make, list and revoke the tokens with which hosts join
+    #[command(subcommand)]
+    Token(token::Action),
+    /// Take this node out of its cluster
+    Leave(leave::Args),
+    /// List, remove and maintain the cluster's nodes
+    #[command(subcommand)]
+    Node(node::Action),
+    /// Look at the cluster's etcd
+    #[command(subcommand)]
+    Etcd(etcd::Action),
+    /// Show this node's stages and components, and the cluster's nodes
     Status(status::Args),
     /// Prove now that the node works, by running a pod
     Check(status::Check),
@@ -63,6 +78,10 @@ impl Command {
         match self {
             Self::Up(args) => args.run(),
             Self::Join(args) => args.run(),
+            Self::Token(action) => action.run(),
+            Self::Leave(args) => args.leave(),
+            Self::Node(action) => action.run(),
+            Self::Etcd(action) => action.run(),
             Self::Status(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Logs(args) => args.run(),

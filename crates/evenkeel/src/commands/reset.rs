@@ -1,49 +1,60 @@
 //! `evenkeel reset`: takes the node off this host.
 
 use std::{
-    io::{self, IsTerminal},
     process::ExitCode,
+    thread,
+    time::{Duration, Instant},
 };
 
 use evenkeel_host::{
     reset::{Event, Installation},
     state,
 };
+use evenkeel_plan::{
+    node_api::{Code, Milestone, SYNC, Sync},
+    node_state::NodeState,
+    roster::{Role, Share},
+};
 
 use crate::{
+    cluster::Cluster,
+    confirm::Consent,
     failure::{Failure, Outcome},
-    output,
+    output, session,
 };
+
+const CLUSTER_ANSWERS_WITHIN: Duration = Duration::from_secs(4);
+const JOIN_UNDONE_WITHIN: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Do not ask first
-    #[arg(long, short)]
-    yes: bool,
-    /// Keep the fetched programs, so that the next `up` need not fetch them again
+    #[command(flatten)]
+    consent: Consent,
+    /// Keep the fetched programs, so that the next `up` or `join` need not fetch them again
     #[arg(long)]
     keep_assets: bool,
 }
 
 impl Args {
     pub fn run(self) -> Outcome {
-        let can_ask = io::stdin().is_terminal() && io::stderr().is_terminal();
-        if !self.yes && !can_ask {
-            return Err(Failure::bad_input("reset destroys this node's data, and there is no terminal to ask on")
-                .hint("run `evenkeel reset --yes`"));
-        }
+        self.consent.can_be_had("reset destroys this node's data", "reset")?;
         if !rustix::process::geteuid().is_root() {
             return Err(Failure::bad_input("reset needs root; nothing was changed").hint("run it with sudo"));
         }
-        let Some(node) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
-        if !self.yes && !confirmed(&node) {
-            return Err(Failure::bad_input("not confirmed; nothing was changed"));
-        }
+        let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
+        // A node whose state cannot be read must still be reset.
+        let node = session::this_node().ok().map(|(_, node)| node);
+        let member = node.filter(|node| !node.is_alone() && !node.is_joining() && !node.is_out());
+        member.iter().for_each(|node| output::warn(still_a_member(node)));
+        self.consent.ask(&consequences(&installation, member.is_some()))?;
 
         let _turn = state::lock_commands()?;
+        if let Some(cluster) = Cluster::of_this_node().ok().filter(|cluster| cluster.node.is_joining()) {
+            call_off_join(cluster);
+        }
         // Another command may have changed the node while we waited.
-        let Some(node) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
-        let failures = node.remove(&mut |event| match event {
+        let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
+        let failures = installation.remove(&mut |event| match event {
             Event::Step(step) => output::note(step),
             Event::Spared(what) => output::note(format_args!("  kept {what}")),
         });
@@ -62,13 +73,47 @@ fn nothing_to_do() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn confirmed(node: &Installation) -> bool {
+fn still_a_member(node: &NodeState) -> String {
+    let name = &node.identity.name;
+    let controllers = node.share.iter().flat_map(|share| &share.controllers);
+    let voters = controllers.filter(|controller| controller.phase.serves()).count();
+    let advice = match (node.role, voters) {
+        (Role::Controller, ..=1) => "it is the only controller, so the cluster ends with it".into(),
+        (Role::Controller, 2) => {
+            "run `evenkeel leave` first: without this node etcd has no quorum, not even for `evenkeel node remove`".into()
+        }
+        _ => format!("run `evenkeel leave` first, or `evenkeel node remove {name}` on a controller afterwards"),
+    };
+    format!("{name} is still a member of a cluster of several nodes; {advice}")
+}
+
+fn consequences(installation: &Installation, is_member: bool) -> String {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    output::note(format_args!("This stops every pod on {host}, and deletes the cluster's keys and data from:"));
-    for folder in node.data_folders() {
-        output::note(format_args!("  {}", folder.display()));
+    let mut text = format!("This stops every pod on {host}, and deletes the cluster's keys and data from:\n");
+    text.extend(installation.data_folders().into_iter().map(|folder| format!("  {}\n", folder.display())));
+    text += "Persistent volumes are kept.";
+    if is_member {
+        text += " This does not make the node leave its cluster, which will count it as down.";
     }
-    output::note("Persistent volumes are kept. Type `yes` to go on:");
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+    text
+}
+
+/// Frees the name, the subnet and the token's use now. The cluster gives up on a silent joiner too, but only in time.
+fn call_off_join(mut cluster: Cluster) {
+    let (began, name) = (Instant::now(), cluster.node.identity.name.clone());
+    let gave_up = Sync { profile: None, reached: Some(Milestone::GaveUp), newer_than: None };
+    output::note("calling off the join");
+    let why = loop {
+        match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.post::<Share>(SYNC, &gave_up).await) {
+            Err(error) if matches!(error.code(), Some(Code::Removed | Code::Unknown)) => return,
+            Err(error) => break error.to_string(),
+            Ok(share) if share.me.phase.serves() => break "it has just become a member".into(),
+            // Its etcd runs on meanwhile, in case it had a vote already.
+            Ok(_) if began.elapsed() < JOIN_UNDONE_WITHIN => thread::sleep(Duration::from_millis(200)),
+            Ok(_) => break "the cluster is still at it".into(),
+        }
+    };
+    output::warn(format_args!(
+        "the join is not undone yet ({why}); if {name} stays in `evenkeel node list`, run `evenkeel node remove {name}`"
+    ));
 }

@@ -1,14 +1,25 @@
 //! `evenkeel status` and `evenkeel check`.
 
-use std::{fmt::Write, process::ExitCode, time::Duration};
+use std::{fmt::Write, process::ExitCode, sync::mpsc, thread, time::Duration};
 
-use evenkeel_agent::control::{Reply, Request};
-use evenkeel_plan::status::Status;
+use evenkeel_agent::control::{Connection, Reply, Request};
+use evenkeel_plan::{
+    node_api::{OVERVIEW, Overview},
+    status::Status,
+};
+use serde_json::{Value, json};
 
+use super::node::node_table;
 use crate::{
+    cluster::Cluster,
     failure::{Failure, Outcome},
+    listing::Format,
     output, session,
 };
+
+/// With the cluster down, this node's own status is what the operator needs, and soon.
+const CLUSTER_ANSWERS_WITHIN: Duration = Duration::from_secs(6);
+const ASK_CLUSTER_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,43 +28,114 @@ pub struct Args {
     /// Print it again at each change
     #[arg(short, long)]
     watch: bool,
+    /// Show and judge this node alone, and ask no other
+    #[arg(long)]
+    local: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
+#[derive(Clone, PartialEq)]
+enum Seen {
+    NotAsked,
+    Overview(Overview),
+    Unknown(String),
+}
+
+#[derive(Clone, PartialEq)]
+struct Report {
+    node: Status,
+    cluster: Seen,
 }
 
 impl Args {
     pub fn run(self) -> Outcome {
-        let first =
-            session::watch().and_then(|mut connection| Ok((session::next_status(&mut connection)?, connection)));
-        let (status, mut connection) = first.inspect_err(|failure| {
+        let (mut report, mut connection) = self.first_report().inspect_err(|failure| {
             if self.output == Format::Json {
-                let _ =
-                    output::data(format!("{}\n", serde_json::json!({"healthy": false, "error": failure.message()})));
+                let report = json!({"healthy": false, "nodeHealthy": false, "cluster": null, "error": failure.message()});
+                let _ = output::data(format!("{report}\n"));
             }
         })?;
-        self.print(&status)?;
+        self.print(&report)?;
+        let (news, overviews) = mpsc::channel();
+        if self.watch && !self.local {
+            thread::spawn(move || while news.send(ask_cluster()).is_ok() {
+                thread::sleep(ASK_CLUSTER_EVERY);
+            });
+        }
         while self.watch && !output::reader_has_left() {
-            match connection.next(Duration::from_secs(1)) {
-                Ok(Some(Reply::Status(status))) => self.print(&status)?,
-                Ok(_) => {}
+            let node = match connection.next(Duration::from_millis(250)) {
+                Ok(Some(Reply::Status(status))) => *status,
+                Ok(_) => report.node.clone(),
                 Err(_) => return Err(Failure::new("the agent has ended").hint("run the command again once it is back")),
+            };
+            let next = Report { node, cluster: overviews.try_iter().last().unwrap_or_else(|| report.cluster.clone()) };
+            if next != report {
+                self.print(&next)?;
+                report = next;
             }
         }
-        Ok(if status.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if report.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    fn print(&self, status: &Status) -> Result<(), Failure> {
-        let json = || serde_json::to_value(status).map_err(anyhow::Error::from);
+    fn first_report(&self) -> Result<(Report, Connection), Failure> {
+        let mut connection = session::watch()?;
+        let node = session::next_status(&mut connection)?;
+        Ok((Report { node, cluster: if self.local { Seen::NotAsked } else { ask_cluster() } }, connection))
+    }
+
+    fn print(&self, report: &Report) -> Result<(), Failure> {
         output::data(match (self.output, self.watch) {
-            (Format::Json, true) => format!("{}\n", json()?),
-            (Format::Json, false) => format!("{:#}\n", json()?),
-            (Format::Text, true) => format!("{}\n", table(status)),
-            (Format::Text, false) => table(status),
+            (Format::Json, true) => format!("{}\n", report.json()?),
+            (Format::Json, false) => format!("{:#}\n", report.json()?),
+            (Format::Text, true) => format!("{}\n", report.text()),
+            (Format::Text, false) => report.text(),
         })
+    }
+}
+
+fn ask_cluster() -> Seen {
+    let overview = Cluster::as_member().and_then(|mut cluster| {
+        Ok(cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get(OVERVIEW).await)?)
+    });
+    overview.map_or_else(|why| Seen::Unknown(format!("the cluster's state is unknown: {}", why.message())), Seen::Overview)
+}
+
+impl Report {
+    fn is_healthy(&self) -> bool {
+        self.node.healthy && (self.cluster == Seen::NotAsked || self.overview().is_some_and(|cluster| cluster.healthy))
+    }
+
+    fn overview(&self) -> Option<&Overview> {
+        if let Seen::Overview(overview) = &self.cluster { Some(overview) } else { None }
+    }
+
+    /// The node's and the cluster's.
+    fn warnings(&self) -> Vec<&String> {
+        let of_cluster = match &self.cluster {
+            Seen::NotAsked => &[],
+            Seen::Overview(overview) => &overview.warnings[..],
+            Seen::Unknown(why) => std::slice::from_ref(why),
+        };
+        let own = &self.node.warnings;
+        own.iter().chain(of_cluster.iter().filter(|warning| !own.contains(warning))).collect()
+    }
+
+    fn json(&self) -> anyhow::Result<Value> {
+        let mut json = serde_json::to_value(&self.node)?;
+        json["healthy"] = self.is_healthy().into();
+        json["nodeHealthy"] = self.node.healthy.into();
+        json["cluster"] = serde_json::to_value(self.overview())?;
+        json["warnings"] = json!(self.warnings());
+        Ok(json)
+    }
+
+    fn text(&self) -> String {
+        let mut text = table(&self.node);
+        if let Some(Overview { healthy, nodes, .. }) = self.overview() {
+            let verdict = if *healthy { "healthy" } else { "not healthy" };
+            let _ = write!(text, "\nThe cluster is {verdict}.\n\n{}", node_table(nodes));
+        }
+        self.warnings().iter().for_each(|warning| _ = writeln!(text, "\nwarning: {warning}"));
+        text
     }
 }
 
@@ -87,7 +169,6 @@ fn table(status: &Status) -> String {
     if let Some(rejected) = &status.rejected {
         line(format!("\nGeneration {} was rolled back: {}", rejected.number, rejected.diagnosis.message));
     }
-    status.warnings.iter().for_each(|warning| line(format!("\nwarning: {warning}")));
     text
 }
 

@@ -1,0 +1,140 @@
+//! Talking to the cluster through the node API, as this node.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use evenkeel_agent::{cluster_client, stored};
+use evenkeel_plan::{
+    layout::Layout,
+    node_api::{self, Change, Code, Wish},
+    node_state::NodeState,
+    standing,
+};
+use evenkeel_wire::{Client, Error};
+use tokio::runtime::Runtime;
+
+use crate::{failure::Failure, output, session};
+
+/// Long enough for an election, or for a killed agent to return.
+const PASSING_FAULTS_FOR: Duration = Duration::from_secs(10);
+const ANSWER_TIME: Duration = Duration::from_secs(45);
+/// Even the shortest `--timeout` lets a wish be heard.
+const LEAST_ANSWER_TIME: Duration = Duration::from_secs(10);
+const ASK_EVERY: Duration = Duration::from_millis(200);
+
+pub struct Cluster {
+    pub layout: Layout,
+    pub node: NodeState,
+    client: Client,
+    runtime: Runtime,
+}
+
+impl Cluster {
+    pub fn of_this_node() -> Result<Self, Failure> {
+        let (layout, node) = session::this_node()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(anyhow::Error::from)?;
+        Ok(Self { client: cluster_client(&node)?, layout, node, runtime })
+    }
+
+    /// Fails on a node that has left.
+    pub fn as_member() -> Result<Self, Failure> {
+        let cluster = Self::of_this_node()?;
+        if cluster.node.is_out() { Err(standing::removed().into()) } else { Ok(cluster) }
+    }
+
+    pub fn is_this_node(&self, name: &str) -> bool {
+        self.node.identity.name == name
+    }
+
+    /// One round of the controllers, which takes `limit` at most.
+    pub fn ask_once<T>(
+        &mut self,
+        limit: Duration,
+        call: impl AsyncFn(&Client) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.follow_agent();
+        let answer = self.runtime.block_on(async { tokio::time::timeout(limit, call(&self.client)).await });
+        let late = || Error::Unreachable(format!("no controller has answered within {} s", limit.as_secs()));
+        answer.unwrap_or_else(|_| Err(late()))
+    }
+
+    /// Rides out a short fault.
+    pub fn ask<T>(&mut self, call: impl AsyncFn(&Client) -> Result<T, Error>) -> Result<T, Failure> {
+        let began = Instant::now();
+        loop {
+            match self.ask_once(ANSWER_TIME, &call) {
+                Err(error) if error.is_passing() && began.elapsed() < PASSING_FAULTS_FOR => thread::sleep(ASK_EVERY),
+                answer => return Ok(answer?),
+            }
+        }
+    }
+
+    /// Repeats a wish until it has come true. `granted` is told once, as soon as the cluster has agreed to it.
+    pub fn wish(
+        &mut self,
+        name: &str,
+        change: Change,
+        timeout: Duration,
+        granted: impl FnOnce(&node_api::Outcome),
+    ) -> Result<(), Failure> {
+        let own_id = self.is_this_node(name).then(|| self.node.id.clone());
+        let ends_in_refusal = own_id.is_some() && matches!(change, Change::Leave { .. });
+        let mut wish = Wish { node: name.into(), id: own_id, change };
+        let (began, mut granted, mut shown) = (Instant::now(), Some(granted), String::new());
+        loop {
+            let limit = timeout.saturating_sub(began.elapsed()).max(LEAST_ANSWER_TIME);
+            let pending = match self.ask_once(limit, async |client| client.post(node_api::WISH, &wish).await) {
+                Ok(outcome) => {
+                    granted.take().into_iter().for_each(|granted| granted(&outcome));
+                    wish.id = Some(outcome.id);
+                    outcome.pending
+                }
+                Err(error) if ends_in_refusal && error.code() == Some(Code::Removed) => None,
+                Err(error) if error.is_passing() => Some(error.to_string()),
+                Err(error) => return Err(error.into()),
+            };
+            let Some(pending) = pending else { return Ok(()) };
+            if began.elapsed() >= timeout {
+                return Err(timed_out(&wish, timeout, pending, granted.is_none()));
+            }
+            if pending != shown {
+                output::note(format_args!("{name}: {pending}"));
+                shown = pending;
+            }
+            thread::sleep(ASK_EVERY);
+        }
+    }
+
+    /// The controllers can change while a command waits, and the agent stores them as they do.
+    fn follow_agent(&mut self) {
+        let Ok(Some(node)) = stored::node(&self.layout) else { return };
+        if node.id == self.node.id
+            && node.contacts() != self.node.contacts()
+            && let Ok(client) = cluster_client(&node)
+        {
+            (self.node, self.client) = (node, client);
+        }
+    }
+}
+
+fn timed_out(wish: &Wish, timeout: Duration, pending: String, was_granted: bool) -> Failure {
+    let hint = match wish.change {
+        _ if !was_granted => "no controller has confirmed it; run the command again once the cluster answers",
+        Change::Leave { drain: true } => {
+            "the cluster carries on; run the command again to wait, with --force to skip the drain, or with --cancel"
+        }
+        Change::Maintenance(true) => "the cluster carries on; run the command again to wait, or turn maintenance off",
+        _ => "the cluster carries on; run the command again to wait",
+    };
+    Failure::new(format!("timed out after {}", humantime::format_duration(timeout)))
+        .details([format!("{}: {pending}", wish.node)])
+        .hint(hint)
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        error.diagnosis().into()
+    }
+}

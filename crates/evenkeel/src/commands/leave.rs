@@ -1,0 +1,115 @@
+//! `evenkeel leave` and `evenkeel node remove`: a node goes out of the cluster.
+
+use std::{
+    process::ExitCode,
+    thread,
+    time::{Duration, Instant},
+};
+
+use evenkeel_agent::control::Reply;
+use evenkeel_plan::{node_api::Change, roster::Role, status::Status};
+
+use crate::{
+    cluster::Cluster,
+    confirm::Consent,
+    failure::{Failure, Outcome},
+    output, session,
+};
+
+/// However little of `--timeout` is left, the components get this long to stop.
+const STOP_TIME: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    consent: Consent,
+    /// Do not evict its pods first, whatever their disruption budgets say. The quorum is still protected
+    #[arg(long)]
+    force: bool,
+    /// Call off a removal that is still evicting pods
+    #[arg(long, conflicts_with = "force")]
+    cancel: bool,
+    /// How long to wait. The work goes on after it
+    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+impl Args {
+    pub fn leave(self) -> Outcome {
+        let cluster = Cluster::of_this_node()?;
+        let name = cluster.node.identity.name.clone();
+        self.run(cluster, &name, "leave")
+    }
+
+    pub fn remove(self, name: &str) -> Outcome {
+        self.run(Cluster::as_member()?, name, &format!("node remove {name}"))
+    }
+
+    fn run(self, mut cluster: Cluster, name: &str, command: &str) -> Outcome {
+        if self.cancel {
+            cluster.wish(name, Change::Stay, self.timeout, |_| ())?;
+            output::note(format_args!("{name} stays in the cluster."));
+            return Ok(ExitCode::SUCCESS);
+        }
+        let (began, mut role, mut outcome) = (Instant::now(), None, Ok(()));
+        if !cluster.node.is_out() {
+            self.get_consent(name, command)?;
+            let change = Change::Leave { drain: !self.force };
+            outcome = cluster.wish(name, change, self.timeout, |granted| role = Some(granted.role));
+        }
+        let own_role = (outcome.is_ok() && cluster.is_this_node(name)).then_some(cluster.node.role);
+        // Also after a timeout, because the removal then ends with nobody watching.
+        if role.or(own_role) == Some(Role::Controller) {
+            output::warn(format_args!(
+                "a removed controller still holds the CA keys, so whoever has the disk of {name} can act as the \
+                 cluster's administrator; once it is out, run `evenkeel reset` on it, or destroy the disk"
+            ));
+        }
+        outcome?;
+        if !cluster.is_this_node(name) {
+            output::note(format_args!("{name} is removed from the cluster. `evenkeel reset` on it wipes the host."));
+            return Ok(ExitCode::SUCCESS);
+        }
+        await_stop(self.timeout.saturating_sub(began.elapsed()).max(STOP_TIME))?;
+        output::note(format_args!(
+            "{name} has left the cluster, and its components are stopped. `evenkeel reset` wipes the host."
+        ));
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn get_consent(&self, name: &str, command: &str) -> Result<(), Failure> {
+        let (flag, pods) = match self.force {
+            true => (" --force", "Its pods are not evicted first, and no disruption budget protects them."),
+            false => ("", "Its pods are evicted first."),
+        };
+        let danger = format!("this takes {name} out of the cluster for good");
+        self.consent.can_be_had(&danger, &format!("{command}{flag}"))?;
+        self.consent.ask(&format!("This takes {name} out of the cluster; to return, it must be wiped. {pods}"))
+    }
+}
+
+/// The agent hears of the removal by itself, and stops all components.
+fn await_stop(limit: Duration) -> Result<(), Failure> {
+    session::wake_agent()?;
+    let (began, mut connection, mut running) = (Instant::now(), None, None);
+    while began.elapsed() < limit {
+        connection = connection.or_else(|| session::watch().ok());
+        match connection.as_mut().map(|open| open.next(Duration::from_secs(1))) {
+            Some(Ok(Some(Reply::Status(status)))) if still_running(&status).is_empty() => return Ok(()),
+            Some(Ok(Some(Reply::Status(status)))) => running = Some(still_running(&status).join(", ")),
+            Some(Ok(_)) => {}
+            Some(Err(_)) | None => {
+                connection = None;
+                thread::sleep(Duration::from_millis(100));
+            }
+        }
+    }
+    Err(Failure::new("this node has left the cluster, but its components have not stopped")
+        .details([running.map_or("the agent does not answer".into(), |names| format!("still running: {names}"))])
+        .hint("`evenkeel reset` stops them, and wipes the host"))
+}
+
+fn still_running(status: &Status) -> Vec<&'static str> {
+    let running = status.components.iter().filter(|component| component.pid.is_some());
+    running.map(|component| component.name.name()).collect()
+}
