@@ -10,7 +10,7 @@ use std::{
 
 use evenkeel_assets::images::{self, BuiltIn, Image, oci::Blobs};
 use evenkeel_config::Artifact;
-use evenkeel_plan::assets::AssetSet;
+use evenkeel_plan::assets::{AssetSet, Program};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -92,6 +92,16 @@ fn the_running_program_can_be_the_helper() {
     let node = with_programs();
     let by_name = build(&node, std::env::current_exe().unwrap().to_str().unwrap());
     assert_eq!(build(&node, "/proc/self/exe"), by_name);
+}
+
+#[test]
+fn a_worker_names_coredns_after_the_program_alone() {
+    let (fixture, set) = with_programs();
+    let coredns = &set.programs[&Program::Coredns];
+    let name = format!("localhost/evenkeel/coredns:{}-{}", coredns.version, &coredns.sha256.to_string()[..12]);
+    let built = build(&(fixture, set.for_worker()), "/bin/sh");
+    assert_eq!(built.coredns.name, name);
+    assert!(open(&built.coredns).1.contains_key("lib/libc.so.6"));
 }
 
 #[test]

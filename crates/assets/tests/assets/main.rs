@@ -4,6 +4,7 @@
 
 mod archives;
 mod bundles;
+mod cluster;
 mod downloads;
 mod fixture;
 mod images;

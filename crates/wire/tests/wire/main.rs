@@ -1,0 +1,9 @@
+//! Clients and servers on loopback.
+
+#![cfg(test)]
+
+mod failover;
+mod fixture;
+mod limits;
+mod reach;
+mod trust;
