@@ -97,7 +97,7 @@ impl Transfer<'_> {
             }
             tries += 1;
             if tries == TRIES {
-                return Err(error);
+                return Err(self.job.abandon(error));
             }
             self.job.back_off(self.name, error, &mut delays)?;
         };

@@ -122,6 +122,11 @@ impl<'a> Job<'a> {
         if self.failure.get().is_some() || self.observer.cancelled() { Err(Error::cancelled()) } else { Ok(()) }
     }
 
+    /// Stops all threads, even for a passing error.
+    pub fn abandon(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
     pub fn sleep(&self, delay: Duration) -> Result<()> {
         let end = Instant::now() + delay;
         while let Some(left) = end.checked_duration_since(Instant::now()) {

@@ -121,7 +121,7 @@ fn a_controller_with_a_wrong_file_or_none_is_passed_over() {
     one.programs.retain(|program, _| *program == Program::Kubelet);
     one.cni_plugins.clear();
     // A busy machine can let the wrong one win a race, and the agent then tries again too.
-    crate::fixture::until(|| cluster.obtain(&one, &[wrong, lacking, good]).is_ok());
+    crate::fixture::until("the good controller is asked", || cluster.obtain(&one, &[wrong, lacking, good]).is_ok());
 }
 
 #[test]
