@@ -99,7 +99,8 @@ fn a_worker_names_coredns_after_the_program_alone() {
     let (fixture, set) = with_programs();
     let coredns = &set.programs[&Program::Coredns];
     let name = format!("localhost/evenkeel/coredns:{}-{}", coredns.version, &coredns.sha256.to_string()[..12]);
-    let built = build(&(fixture, set.for_worker()), "/bin/sh");
+    let worker = (fixture, set.for_worker());
+    let built = build(&worker, "/bin/sh");
     assert_eq!(built.coredns.name, name);
     assert!(open(&built.coredns).1.contains_key("lib/libc.so.6"));
 }
