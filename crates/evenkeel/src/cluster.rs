@@ -34,7 +34,8 @@ pub struct Cluster {
 impl Cluster {
     pub fn of_this_node() -> Result<Self, Failure> {
         let (layout, node) = session::this_node()?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(anyhow::Error::from)?;
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(anyhow::Error::from)?;
         Ok(Self { client: cluster_client(&node)?, layout, node, runtime })
     }
 

@@ -70,7 +70,8 @@ impl Cluster {
     /// Takes the kubelet out of the joiner's store, and leaves what a killed download would have.
     fn interrupt_kubelet(&self, left: impl Fn(Vec<u8>) -> Vec<u8>) {
         let kubelet = &self.set.programs[&Program::Kubelet];
-        let (path, downloads) = (self.joiner.path(kubelet, "kubelet"), self.founder.folder.path().join("joiner/downloads"));
+        let (path, downloads) =
+            (self.joiner.path(kubelet, "kubelet"), self.founder.folder.path().join("joiner/downloads"));
         fs::create_dir_all(&downloads).unwrap();
         fs::write(downloads.join(format!("kubelet-{}", kubelet.sha256)), left(fs::read(&path).unwrap())).unwrap();
         fs::remove_file(path).unwrap();

@@ -70,7 +70,9 @@ impl Action {
                     output::note(format_args!("{name} is healthy, and back in service."));
                 } else {
                     cluster.wish(&name, Change::Maintenance(true), timeout, |_| ())?;
-                    output::note(format_args!("{name} is drained, and nothing on it is repaired until maintenance is off."));
+                    output::note(format_args!(
+                        "{name} is drained, and nothing on it is repaired until maintenance is off."
+                    ));
                 }
                 Ok(ExitCode::SUCCESS)
             }

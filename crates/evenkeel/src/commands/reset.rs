@@ -80,7 +80,8 @@ fn still_a_member(node: &NodeState) -> String {
     let advice = match (node.role, voters) {
         (Role::Controller, ..=1) => "it is the only controller, so the cluster ends with it".into(),
         (Role::Controller, 2) => {
-            "run `evenkeel leave` first: without this node etcd has no quorum, not even for `evenkeel node remove`".into()
+            "run `evenkeel leave` first: without this node etcd has no quorum, not even for `evenkeel node remove`"
+                .into()
         }
         _ => format!("run `evenkeel leave` first, or `evenkeel node remove {name}` on a controller afterwards"),
     };

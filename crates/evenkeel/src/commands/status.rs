@@ -50,15 +50,18 @@ impl Args {
     pub fn run(self) -> Outcome {
         let (mut report, mut connection) = self.first_report().inspect_err(|failure| {
             if self.output == Format::Json {
-                let report = json!({"healthy": false, "nodeHealthy": false, "cluster": null, "error": failure.message()});
+                let report =
+                    json!({"healthy": false, "nodeHealthy": false, "cluster": null, "error": failure.message()});
                 let _ = output::data(format!("{report}\n"));
             }
         })?;
         self.print(&report)?;
         let (news, overviews) = mpsc::channel();
         if self.watch && !self.local {
-            thread::spawn(move || while news.send(ask_cluster()).is_ok() {
-                thread::sleep(ASK_CLUSTER_EVERY);
+            thread::spawn(move || {
+                while news.send(ask_cluster()).is_ok() {
+                    thread::sleep(ASK_CLUSTER_EVERY);
+                }
             });
         }
         while self.watch && !output::reader_has_left() {
@@ -96,7 +99,8 @@ fn ask_cluster() -> Seen {
     let overview = Cluster::as_member().and_then(|mut cluster| {
         Ok(cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get(OVERVIEW).await)?)
     });
-    overview.map_or_else(|why| Seen::Unknown(format!("the cluster's state is unknown: {}", why.message())), Seen::Overview)
+    overview
+        .map_or_else(|why| Seen::Unknown(format!("the cluster's state is unknown: {}", why.message())), Seen::Overview)
 }
 
 impl Report {

@@ -114,7 +114,8 @@ fn id_in(text: &str) -> Result<String, Failure> {
         Err(_) if Token::is_id(text.trim()) => Ok(text.trim().to_ascii_lowercase()),
         Err(error) => {
             let is_foreign = error == TokenError::NotAToken;
-            let message = if is_foreign { "that is neither a token nor a token's ID".into() } else { error.to_string() };
+            let message =
+                if is_foreign { "that is neither a token nor a token's ID".into() } else { error.to_string() };
             Err(Failure::bad_input(message).hint("`evenkeel token list` shows the IDs"))
         }
     }
