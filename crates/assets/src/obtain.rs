@@ -56,14 +56,17 @@ pub fn obtain_with(
         Some(expected) => store.is_intact(expected).then(|| expected.clone()),
         None => store.resolved(request).filter(|set| set.arch == arch),
     };
+    // Never recorded, because a host that was reset would take the cluster for its last source.
+    if request.source == Source::Cluster {
+        return in_place().ok_or_else(|| {
+            Error::lasting("this node gets its programs from its cluster, and from no other source")
+                .with_hint("its agent fetches what is missing; `evenkeel status` shows how far it is")
+        });
+    }
     let record = |set: AssetSet| Index::update(store, |index| index.set_latest(request, &set)).map(|()| set);
     job.retry("assets", || {
         if let Some(set) = in_place() {
             return record(set);
-        }
-        if request.source == Source::Cluster {
-            return Err(Error::lasting("this node gets its programs from its cluster, and from no other source")
-                .with_hint("its agent fetches what is missing; `evenkeel status` shows how far it is"));
         }
         // A repair goes by the versions that it expects, which today's defaults may have left behind.
         if let Some(problem) =

@@ -80,9 +80,8 @@ impl Cluster {
         timeout: Duration,
         granted: impl FnOnce(&node_api::Outcome),
     ) -> Result<(), Failure> {
-        let own_id = self.is_this_node(name).then(|| self.node.id.clone());
-        let ends_in_refusal = own_id.is_some() && matches!(change, Change::Leave { .. });
-        let mut wish = Wish { node: name.into(), id: own_id, change };
+        let ends_in_refusal = self.is_this_node(name) && matches!(change, Change::Leave { .. });
+        let mut wish = Wish { node: name.into(), id: None, change };
         let (began, mut granted, mut shown) = (Instant::now(), Some(granted), String::new());
         loop {
             let limit = timeout.saturating_sub(began.elapsed()).max(LEAST_ANSWER_TIME);

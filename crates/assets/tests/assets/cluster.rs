@@ -17,7 +17,7 @@ use evenkeel_assets::{ClusterAccess, Error, Store, Unobserved, obtain_from_clust
 use evenkeel_config::Sha256;
 use evenkeel_pki::{Authority, Credential, NodeKey, Secrets};
 use evenkeel_plan::{
-    assets::{Arch, AssetSet, Program},
+    assets::{Arch, AssetSet, Program, Source},
     node_api::ASSETS,
 };
 use evenkeel_wire::{Showing, send_file, serve};
@@ -135,4 +135,13 @@ fn a_set_that_cannot_work_here_is_refused_before_any_request() {
         let error = cluster.obtain(&set, &[]).unwrap_err();
         assert!(!error.is_passing() && error.to_string().contains(words), "{error}");
     }
+}
+
+#[test]
+fn the_cluster_never_becomes_the_source_of_a_later_up() {
+    let Cluster { mut founder, set, .. } = Cluster::new();
+    founder.request.source = Source::Cluster;
+    assert_eq!(founder.repair(&set).unwrap(), set);
+    assert_eq!(founder.store.latest().unwrap().0.source, Source::Upstream);
+    assert!(founder.obtain().unwrap_err().to_string().contains("from its cluster"));
 }
