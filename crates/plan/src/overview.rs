@@ -38,7 +38,7 @@ fn two_voters(voters: usize) -> Option<String> {
 fn node(member: &Member, answer: &Answer) -> NodeInfo {
     let fault = match answer {
         Ok(status) => fault(status),
-        Err(why) => Some(format!("its agent does not answer: {why}")),
+        Err(why) => Some(why.clone()),
     };
     NodeInfo {
         identity: member.identity.clone(),

@@ -1,6 +1,7 @@
 //! What a controller does for the whole cluster.
 
 mod office;
+mod routes;
 mod shared;
 pub mod steward;
 

@@ -6,9 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use evenkeel_config::Cluster;
+use evenkeel_config::{Cluster, Sha256};
 use evenkeel_pki::{NodeKey, Secrets};
 use evenkeel_plan::{
+    admission,
     assets::AssetSet,
     layout::Layout,
     node_api::Refusal,
@@ -17,7 +18,7 @@ use evenkeel_plan::{
         generations::{CLUSTER, Head, Spec},
         roster::{self as stored, GUARD_FOLDER},
     },
-    roster::Roster,
+    roster::{Role, Roster},
 };
 use evenkeel_wire::Refuse;
 use futures::StreamExt;
@@ -55,8 +56,8 @@ struct Inner {
     layout: Layout,
     charter: watch::Sender<Option<Arc<Charter>>>,
     snapshot: SharedRead<Arc<Snapshot>>,
-    /// The roster's revision, as last heard of.
-    heard: watch::Sender<i64>,
+    /// The last that could be read, which may be long ago.
+    latest: watch::Sender<Option<Arc<Snapshot>>>,
     /// Starts the one task that watches etcd for all who wait.
     watching: Once,
     /// Spares this controller's own changes from failing each other's comparisons.
@@ -72,8 +73,8 @@ pub(super) struct Snapshot {
 
 impl Office {
     pub fn new(clients: SharedClients, layout: Layout) -> Self {
-        let (charter, snapshot, heard, changing) = Default::default();
-        Self(Arc::new(Inner { clients, layout, charter, snapshot, heard, watching: Once::new(), changing }))
+        let (charter, snapshot, latest, changing) = Default::default();
+        Self(Arc::new(Inner { clients, layout, charter, snapshot, latest, watching: Once::new(), changing }))
     }
 
     /// Without a charter, this node is no controller and the office is closed.
@@ -97,7 +98,7 @@ impl Office {
 
     /// Every route of the node API but a node's own status.
     pub fn router(&self) -> axum::Router {
-        axum::Router::new()
+        super::routes::router(self.clone())
     }
 
     /// It holds every change that was complete before the call.
@@ -119,8 +120,17 @@ impl Office {
         }
         let entries = etcd.range(stored::KEYS).await?;
         let roster = stored::read(&entries)?;
-        self.hear(roster.revision);
-        Ok(Arc::new(Snapshot { roster, entries, read_at: Instant::now() }))
+        let snapshot = Arc::new(Snapshot { roster, entries, read_at: Instant::now() });
+        self.0.latest.send_replace(Some(snapshot.clone()));
+        Ok(snapshot)
+    }
+
+    /// Who a caller was when the roster could last be read. It is for explaining a lost quorum, never for granting.
+    pub(super) fn last_known_role(&self, key: Sha256) -> Option<Role> {
+        let is_own = self.charter().is_ok_and(|charter| charter.key.digest().is_ok_and(|own| own == key));
+        let latest = self.0.latest.borrow().clone();
+        let member = latest.as_ref().and_then(|latest| admission::member_with(&latest.roster, key).ok());
+        member.map(|member| member.role).or(is_own.then_some(Role::Controller))
     }
 
     /// Stores what `decide` makes of the roster. It decides again if another change came between.
@@ -164,9 +174,9 @@ impl Office {
 
     /// Returns once the roster has changed since `revision`, or else after `patience`.
     pub async fn newer_than(&self, revision: i64, patience: Duration) {
-        let mut heard = self.0.heard.subscribe();
+        let is_newer = |latest: &Option<Arc<Snapshot>>| latest.as_ref().is_some_and(|it| it.roster.revision > revision);
         self.0.watching.call_once(|| drop(tokio::spawn(self.clone().keep_watch())));
-        let _ = timeout(patience, heard.wait_for(|heard| *heard > revision)).await;
+        let _ = timeout(patience, self.0.latest.subscribe().wait_for(is_newer)).await;
     }
 
     async fn keep_watch(self) {
@@ -187,10 +197,6 @@ impl Office {
             self.snapshot().await?;
         }
         Ok(())
-    }
-
-    fn hear(&self, revision: i64) {
-        self.0.heard.send_if_modified(|heard| std::mem::replace(heard, revision) != revision);
     }
 
     fn etcd(&self) -> Result<Etcd> {

@@ -2,6 +2,7 @@
 
 mod offer;
 mod progress;
+pub mod rights;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};

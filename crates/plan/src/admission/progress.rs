@@ -9,11 +9,13 @@ use crate::{
     tokens,
 };
 
+/// Gives the phase that the member has moved to, if it has.
+///
 /// A word that comes late or twice changes nothing, and is no error: the member learns its phase from the answer.
-pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -> Result<(), Refusal> {
+pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -> Result<Option<Phase>, Refusal> {
     let mut member = member_with(roster, caller)?.clone();
-    let was_joining = member.phase.is_joining();
-    if let Some(phase) = sync.reached.as_ref().and_then(|milestone| phase_after(&member, milestone)) {
+    let moved = sync.reached.as_ref().and_then(|milestone| phase_after(&member, milestone));
+    if let Some(phase) = moved {
         (member.phase, member.waiting) = (phase, None);
     }
     // A bad profile must not keep a node from giving up, or from hearing that it is to go.
@@ -25,12 +27,12 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
         refuse(check(member.role, &member.identity, profile, config))?;
         member.profile = profile.clone();
     }
-    let (id, has_joined) = (member.id.clone(), was_joining && member.phase == Phase::Member);
+    let id = member.id.clone();
     roster.members.insert(id.clone(), member);
-    if has_joined {
+    if moved == Some(Phase::Member) {
         tokens::spend(roster, &id);
     }
-    Ok(())
+    Ok(moved)
 }
 
 fn phase_after(member: &Member, milestone: &Milestone) -> Option<Phase> {

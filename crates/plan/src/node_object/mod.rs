@@ -12,6 +12,8 @@ pub use registration::{Registration, is_valid, new_node};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::roster::{Member, Phase};
+
 /// A healthy kubelet whose Node is missing for longer has had it deleted.
 pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
 /// Only the kubelet's registration sets it.
@@ -65,6 +67,11 @@ pub fn placeholder(name: &str, pod_subnet: Ipv4Net, wanted: &Wanted) -> Value {
 
 pub fn is_registered(node: &Value) -> bool {
     node["metadata"]["labels"][HOSTNAME_LABEL].is_string()
+}
+
+/// Whether we still put this Node right. `node` is null if there is none, and a leaving member's stays so.
+pub fn is_kept(node: &Value, member: &Member) -> bool {
+    if node.is_null() { !member.phase.is_leaving() } else { member.phase <= Phase::Draining }
 }
 
 pub fn pod_subnet(node: &Value) -> Option<Ipv4Net> {

@@ -1,0 +1,109 @@
+//! What a member asks for itself.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    http::HeaderMap,
+    response::Response,
+};
+use evenkeel_config::Config;
+use evenkeel_pki::Secrets;
+use evenkeel_plan::{
+    admission::{self, rights},
+    node_api::{Code, Outcome, ProbeOrder, Sync},
+    roster::{Role, Share},
+};
+use evenkeel_wire::{Caller, Refuse, send_file};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tracing::info;
+
+use super::{Answer, Body, Counter, Visit};
+use crate::{cluster::steward, tasks::verify::run_probe, unix_time};
+
+const LONG_POLL: Duration = Duration::from_secs(20);
+
+pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
+    let (member, sync): (_, Sync) = (visit.member()?, body.read()?);
+    let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
+    if has_new_profile || (sync.reached.is_some() && member.phase.is_joining()) {
+        // Only a worker's labels are checked against the cluster's Node documents.
+        let spec = if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
+        let config = spec.map_or_else(Config::default, |spec| spec.config);
+        let moved = visit.office.change(|roster| admission::sync(roster, visit.key, &sync, &config));
+        if let Some(phase) = moved.await? {
+            info!("{} is now {}", member.identity.name, format!("{phase:?}").to_lowercase());
+        }
+        visit = visit.again().await?;
+    }
+    // A revision that is ahead of ours is from before a restore, and waiting would not help.
+    if sync.newer_than == Some(visit.roster().revision) {
+        visit.office.newer_than(visit.roster().revision, LONG_POLL).await;
+        visit = visit.again().await?;
+    }
+    Ok(Json(visit.roster().share_of(visit.member()?)))
+}
+
+pub async fn secrets(visit: Visit) -> Answer<Secrets> {
+    let member = visit.member()?;
+    rights::is_controller(member)?;
+    info!("gave the cluster's secrets to {}", member.identity.name);
+    Ok(Json(visit.charter.secrets.clone()))
+}
+
+pub async fn certificates(visit: Visit, body: Body) -> Answer<BTreeMap<String, String>> {
+    let (member, charter) = (visit.member()?, &visit.charter);
+    let lifetime = charter.cluster.certificates.lifetime.0;
+    Ok(Json(rights::certificates(member, &body.read()?, &charter.secrets, lifetime, unix_time())?))
+}
+
+pub async fn asset(visit: Visit, Path(digest): Path<String>, headers: HeaderMap) -> Result<Response, Refuse> {
+    let role = visit.member()?.role;
+    let sha256 = digest.parse().map_err(|why: String| Code::Invalid.because(why))?;
+    let name = admission::program_named(role, &visit.charter.assets, sha256);
+    let name = name.ok_or_else(|| Code::NotFound.because(format!("no program of a {role} has the digest {sha256}")))?;
+    send_file(&visit.office.layout().asset(sha256, &name), &headers)
+}
+
+pub async fn probe(State(counter): State<Arc<Counter>>, visit: Visit, body: Body) -> Answer<()> {
+    let (member, order): (_, ProbeOrder) = (visit.member()?, body.read()?);
+    rights::may_probe(member, &order)?;
+    let name = format!("kubernetes.default.svc.{}", visit.charter.cluster.network.cluster_domain);
+    let service = order.pod_network.then_some((name, visit.ranges()?.api_service()));
+    let _turn = counter.probes.take(&member.id).await;
+    let clients = visit.office.clients().get()?;
+    let proof = run_probe(&clients, &member.identity.name, &order.image, service, &|_| ()).await;
+    Ok(Json(proof.map_err(|error| Code::Failed.because(format!("{error:#}")))?))
+}
+
+pub async fn wish(State(counter): State<Arc<Counter>>, caller: Caller, body: Body) -> Answer<Outcome> {
+    let office = &counter.office;
+    let visit = match Visit::begin(office, caller.key).await {
+        Ok(visit) => visit,
+        Err(refuse) if office.last_known_role(caller.key).is_none() => return Err(refuse),
+        Err(refuse) => return Err(steward::without_quorum(office).await.map_or(refuse, Refuse)),
+    };
+    let (member, wish) = (visit.member()?, body.read()?);
+    rights::may_wish(member, &wish)?;
+    steward::wish(office, wish).await.map(Json)
+}
+
+/// One probe at a time for each node.
+#[derive(Default)]
+pub struct Turns(Mutex<HashMap<String, Weak<Mutex<()>>>>);
+
+impl Turns {
+    async fn take(&self, node_id: &str) -> OwnedMutexGuard<()> {
+        let mut queues = self.0.lock().await;
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let queue = queues.get(node_id).and_then(Weak::upgrade).unwrap_or_default();
+        queues.insert(node_id.into(), Arc::downgrade(&queue));
+        drop(queues);
+        queue.lock_owned().await
+    }
+}

@@ -1,0 +1,105 @@
+//! Keeps a member's Node right, and reads how the cluster sees that node and its DNS.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use axum::{Json, extract::State};
+use evenkeel_plan::{
+    admission,
+    node_object::{self, Registered, Registration, marks},
+    objects::{self, DNS_DEPLOYMENT, NAMESPACE},
+    roster::{Member, Phase},
+};
+use evenkeel_wire::Refuse;
+use kube::{
+    Api,
+    api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+};
+use serde_json::Value;
+use tracing::info;
+
+use super::{Answer, Body, Counter, Visit};
+use crate::{
+    clients::Asking,
+    tasks::objects::{api, get},
+};
+
+/// A kubelet and the controller manager write to a new Node several times in a row.
+const MOST_TRIES: usize = 10;
+
+pub async fn put_right(State(counter): State<Arc<Counter>>, visit: Visit, body: Body) -> Answer<Option<Registered>> {
+    visit.member()?;
+    let registration = body.read::<Option<Registration>>()?.unwrap_or_default();
+    let nodes = api(&visit.office.clients().get()?.kube, "v1", "Node", None);
+    let (node, visit) = converge(visit, &nodes, &registration).await?;
+    if !node_object::is_registered(&node) {
+        return Ok(Json(None));
+    }
+    Ok(Json(Some(Registered::of(&node, dns_is_available(&counter, &visit).await?))))
+}
+
+/// Gives the Node, or null. Each try takes one step, and then starts again from what is there.
+async fn converge(mut visit: Visit, nodes: &Api<DynamicObject>, registration: &Registration) -> Result<(Value, Visit), Refuse> {
+    for _ in 0..MOST_TRIES {
+        let member = visit.member()?;
+        let node = get(nodes, &member.identity.name).await?.unwrap_or_default();
+        if !node_object::is_kept(&node, member) {
+            return Ok((node, visit));
+        }
+        let marks = visit.roster().marks_of(&member.id);
+        let claimed = marks::claim(&node, member, &marks);
+        let other_subnet = node_object::pod_subnet(&node).filter(|subnet| *subnet != member.pod_subnet);
+        if claimed != marks || other_subnet.is_some() {
+            let mut roster = visit.roster().clone();
+            roster.marks.insert(member.id.clone(), claimed);
+            if let Some(subnet) = other_subnet {
+                admission::adopt_subnet(&mut roster, &member.id, subnet, &visit.ranges()?)?;
+            }
+            visit.office.commit(&visit.snapshot, &roster).await?;
+        } else if node.is_null() {
+            create(&visit, nodes, member, registration).await?;
+        } else if let Some(patch) = marks::patch(&node, member, &marks) {
+            if let Some(patched) = apply(nodes, &member.identity.name, patch).await? {
+                return Ok((patched, visit));
+            }
+        } else {
+            return Ok((node, visit));
+        }
+        visit = visit.again().await?;
+    }
+    Err(anyhow!("others keep changing the Node or the roster").into())
+}
+
+async fn create(visit: &Visit, nodes: &Api<DynamicObject>, member: &Member, registration: &Registration) -> Result<()> {
+    let (name, node) = (&member.identity.name, serde_json::from_value(node_object::new_node(member, registration))?);
+    let made = match nodes.create(&PostParams::default(), &node).await {
+        Err(kube::Error::Api(status)) if status.code == 409 => return Ok(()),
+        made => made.asking(&format!("make the Node {name}"))?,
+    };
+    info!("made the Node {name}, with the pod subnet {}", member.pod_subnet);
+    // The steward may have expelled the member meanwhile, and found no Node to delete.
+    if visit.office.snapshot().await?.roster.members.get(&member.id).is_none_or(|now| now.phase == Phase::Expelled) {
+        let this_one = Preconditions { uid: made.metadata.uid, resource_version: None };
+        let deleted = nodes.delete(name, &DeleteParams::default().preconditions(this_one)).await;
+        deleted.asking(&format!("delete the Node {name}"))?;
+    }
+    Ok(())
+}
+
+/// Gives nothing if the Node has changed since it was read.
+async fn apply(nodes: &Api<DynamicObject>, name: &str, patch: Value) -> Result<Option<Value>> {
+    let patched = match nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await {
+        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => return Ok(None),
+        patched => patched.asking(&format!("set the labels and taints of the Node {name}"))?,
+    };
+    info!("set the labels and taints of the Node {name}");
+    Ok(Some(serde_json::to_value(patched).context("cannot read the Node")?))
+}
+
+async fn dns_is_available(counter: &Counter, visit: &Visit) -> Result<bool> {
+    let deployments = api(&visit.office.clients().get()?.kube, "apps/v1", "Deployment", Some(NAMESPACE));
+    let found = counter.dns.get(|_| async { Ok(get(&deployments, DNS_DEPLOYMENT).await?.map(Arc::new)) }).await?;
+    let image = visit.charter.dns_image.as_deref();
+    let wanted = image.and_then(|image| objects::wanted_dns(visit.roster(), &visit.charter.cluster, image));
+    Ok(found.zip(wanted).is_some_and(|(found, wanted)| objects::dns_is_available(&found, &wanted)))
+}

@@ -1,0 +1,52 @@
+//! Asks every node and etcd how they are.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use axum::{Json, extract::State};
+use evenkeel_pki::NodeKey;
+use evenkeel_plan::{
+    admission::rights,
+    node_api::{self, EtcdMember, Overview},
+    overview,
+    roster::{Member, Role},
+};
+use evenkeel_wire::{Caller, Client};
+use futures::{StreamExt, future::join, stream};
+use tokio::time::timeout;
+
+use super::{Answer, Counter, Visit};
+use crate::cluster::{Office, steward};
+
+const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+const ASKED_AT_ONCE: usize = 128;
+
+pub async fn overview(State(counter): State<Arc<Counter>>, visit: Visit) -> Answer<Overview> {
+    visit.member()?;
+    Ok(Json(counter.overview.get(|_| survey(&visit.office, &visit.charter.key)).await?))
+}
+
+pub async fn etcd_members(State(counter): State<Arc<Counter>>, caller: Caller) -> Answer<Vec<EtcdMember>> {
+    match Visit::begin(&counter.office, caller.key).await {
+        Ok(visit) => rights::is_controller(visit.member()?)?,
+        // The list is needed most when there is no quorum to check the caller with, and it holds no secret.
+        Err(_) if counter.office.last_known_role(caller.key) == Some(Role::Controller) => {}
+        Err(refuse) => return Err(refuse),
+    }
+    Ok(Json(steward::etcd_members(&counter.office).await?))
+}
+
+async fn survey(office: &Office, key: &NodeKey) -> Result<Overview> {
+    let roster = office.roster().await?;
+    let asking: Vec<_> = roster.members.values().map(|member| ask(key, member)).collect();
+    let answers = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE).collect();
+    let (answers, etcd) = join(answers, steward::etcd_members(office)).await;
+    Ok(overview::of(&roster, &answers, &etcd.map_err(|error| format!("{error:#}"))))
+}
+
+async fn ask(key: &NodeKey, member: &Member) -> (String, overview::Answer) {
+    let status = async { Ok(Client::to_node(key, member.key, member.profile.endpoints.node_api)?.get(node_api::STATUS).await?) };
+    let late = |_| Err(anyhow::anyhow!("its agent does not answer within {} s", NODE_ANSWERS_WITHIN.as_secs()));
+    let answer: Result<_> = timeout(NODE_ANSWERS_WITHIN, status).await.unwrap_or_else(late);
+    (member.id.clone(), answer.map_err(|error| error.to_string()))
+}
