@@ -70,3 +70,60 @@ fn fault(status: &Status) -> Option<String> {
 fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::admission::tests::{member, roster_of};
+
+    fn status(healthy: bool, awaits_cni: bool) -> Answer {
+        let stage =
+            json!({"name": "core", "state": if healthy { "done" } else { "working" }, "reason": "no\u{1b}[2J kubelet"});
+        let status = json!({
+            "healthy": healthy, "awaitsCni": awaits_cni, "role": "worker", "generation": 1, "kubernetes": "1.34.3",
+            "node": {"name": "n", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
+            "stages": [stage], "components": [], "warnings": [],
+        });
+        Ok(serde_json::from_value(status).unwrap())
+    }
+
+    fn voters(healthy: &[bool]) -> Result<Vec<EtcdMember>, String> {
+        let voter = |healthy| EtcdMember { name: "e".into(), id: "1".into(), voter: true, leader: false, healthy };
+        let learner = EtcdMember { voter: false, ..voter(false) };
+        Ok(healthy.iter().copied().map(voter).chain([learner]).collect())
+    }
+
+    fn of_one(member: Member, answer: Answer, etcd: &Result<Vec<EtcdMember>, String>) -> Overview {
+        of(&roster_of([member.clone()]), &[(member.id, answer)].into(), etcd)
+    }
+
+    #[test]
+    fn a_sick_node_says_why_and_counts_only_while_it_is_in_service() {
+        let (worker, etcd) = (member(2, Role::Worker, Phase::Member), voters(&[true]));
+        for (answer, reason) in [
+            (status(false, false), "the core stage is working: no [2J kubelet"),
+            (status(false, true), "it awaits a CNI"),
+            (Err("no answer".into()), "no answer"),
+        ] {
+            let overview = of_one(worker.clone(), answer, &etcd);
+            assert_eq!((overview.healthy, overview.nodes[0].reason.as_deref()), (false, Some(reason)));
+        }
+        for phase in [Phase::Admitted, Phase::Draining] {
+            assert!(of_one(Member { phase, ..worker.clone() }, status(false, false), &etcd).healthy);
+        }
+        let paused = of_one(Member { maintenance: Maintenance::On, ..worker }, status(false, false), &etcd);
+        assert_eq!((paused.healthy, paused.warnings), (true, vec!["n2 is in maintenance".into()]));
+    }
+
+    #[test]
+    fn two_voters_are_a_warning_and_a_sick_one_is_a_fault() {
+        let with = |etcd| of_one(member(1, Role::Controller, Phase::Member), status(true, false), &etcd);
+        let [one, two, three, sick] = [&[true][..], &[true; 2], &[true; 3], &[true, true, false]].map(voters).map(with);
+        assert!(one.healthy && one.warnings.is_empty() && three.warnings.is_empty());
+        assert!(two.healthy && two.warnings[0].contains("two voters"));
+        assert_eq!((sick.healthy, sick.warnings), (false, vec!["the etcd voter e is not healthy".into()]));
+        assert!(!with(Err("no leader".into())).healthy);
+    }
+}

@@ -131,3 +131,98 @@ fn state(roster: &Roster, token: &TokenEntry, now: i64) -> TokenState {
 fn is_same(one: Sha256, other: Sha256) -> bool {
     subtle::ConstantTimeEq::ct_eq(&one.0[..], &other.0[..]).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        admission::tests::{member, roster_of},
+        roster::Phase,
+    };
+
+    const HASH: Sha256 = Sha256([7; 32]);
+
+    fn with_token(role: Role, uses: Option<u32>) -> Roster {
+        let mut roster = Roster::default();
+        create(&mut roster, &TokenOrder { role, ttl_seconds: 60, uses }, "t", HASH, 0).unwrap();
+        roster
+    }
+
+    fn hold(roster: &mut Roster, number: u8) -> String {
+        let joiner = crate::roster::Member { token: Some("t".into()), ..member(number, Role::Worker, Phase::Admitted) };
+        roster.members.insert(joiner.id.clone(), joiner.clone());
+        joiner.id
+    }
+
+    fn refusal(roster: &Roster, hash: Sha256, now: i64) -> String {
+        judge(roster, "t", hash, now).unwrap_err().diagnosis.message
+    }
+
+    #[test]
+    fn each_refusal_has_its_own_words_but_only_for_who_knows_the_secret() {
+        let [expired, mut used, mut revoked] = [(); 3].map(|()| with_token(Role::Controller, None));
+        assert_eq!(judge(&expired, "t", HASH, 59), Ok(Role::Controller));
+        hold(&mut used, 2);
+        revoke(&mut revoked, "t", 1).unwrap();
+        let rosters = [&expired, &used, &revoked];
+        assert_eq!(
+            rosters.map(|roster| refusal(roster, HASH, 60)),
+            ["the token has expired", "the token is used up", "the token has been revoked"]
+        );
+        let unknown = refusal(&Roster::default(), HASH, 60);
+        assert_eq!(rosters.map(|roster| refusal(roster, Sha256([8; 32]), 60)), [(); 3].map(|()| unknown.clone()));
+    }
+
+    #[test]
+    fn a_use_is_held_during_a_join_and_spent_only_by_one_that_completes() {
+        let mut roster = with_token(Role::Worker, Some(1));
+        let failed = hold(&mut roster, 2);
+        assert_eq!((list(&roster, 0)[0].state, list(&roster, 0)[0].used), (TokenState::Used, 1));
+        roster.members.remove(&failed);
+        assert_eq!(judge(&roster, "t", HASH, 0), Ok(Role::Worker));
+
+        let joined = hold(&mut roster, 3);
+        spend(&mut roster, &joined);
+        spend(&mut roster, &joined);
+        roster.members.clear();
+        assert_eq!((list(&roster, 0)[0].state, list(&roster, 0)[0].used), (TokenState::Used, 1));
+    }
+
+    #[test]
+    fn a_worker_token_admits_any_number_by_default() {
+        let mut roster = with_token(Role::Worker, None);
+        (2..9).for_each(|number| drop(hold(&mut roster, number)));
+        assert_eq!(judge(&roster, "t", HASH, 0), Ok(Role::Worker));
+    }
+
+    #[test]
+    fn a_token_that_could_never_work_is_not_made() {
+        for (ttl_seconds, uses) in [(0, None), (u64::MAX, None), (60, Some(0))] {
+            let order = TokenOrder { role: Role::Worker, ttl_seconds, uses };
+            assert_eq!(create(&mut Roster::default(), &order, "t", HASH, 0).unwrap_err().code, Code::Invalid);
+        }
+        assert_eq!(revoke(&mut Roster::default(), "t", 0).unwrap_err().code, Code::NotFound);
+    }
+
+    #[test]
+    fn a_token_is_forgotten_a_week_after_its_end_unless_a_join_holds_it() {
+        let is_kept = |mut roster: Roster, now| {
+            let order = TokenOrder { role: Role::Worker, ttl_seconds: 1, uses: None };
+            create(&mut roster, &order, "next", HASH, now).unwrap();
+            roster.tokens.contains_key("t")
+        };
+        let mut roster = with_token(Role::Worker, None);
+        assert_eq!([60, 61].map(|end| is_kept(roster.clone(), end + REMEMBERED)), [true, false]);
+        hold(&mut roster, 2);
+        assert!(is_kept(roster, 61 + REMEMBERED));
+    }
+
+    #[test]
+    fn a_token_names_the_serving_controllers_with_its_maker_first() {
+        let phases = [Phase::Member, Phase::Prepared, Phase::Member, Phase::Departing];
+        let controllers = (1..).zip(phases).map(|(number, phase)| member(number, Role::Controller, phase));
+        let roster = roster_of(controllers.chain([member(5, Role::Worker, Phase::Member)]));
+        let found = addresses(&roster, &roster.named("n3").unwrap().id);
+        assert_eq!(found, ["192.0.2.3:6442", "192.0.2.1:6442"].map(|text| text.parse().unwrap()));
+    }
+}

@@ -4,6 +4,8 @@ mod offer;
 mod progress;
 pub mod rights;
 mod rules;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 

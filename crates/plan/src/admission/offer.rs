@@ -34,18 +34,12 @@ fn components_for(role: Role, components: &Components) -> Components {
 }
 
 pub fn assets_for(role: Role, assets: &AssetSet) -> AssetSet {
-    if role == Role::Worker {
-        assets.clone() /*FW*/
-    } else {
-        assets.clone()
-    }
+    if role == Role::Worker { assets.for_worker() } else { assets.clone() }
 }
 
 /// The file name of the program with this digest, if the role runs it.
 pub fn program_named(role: Role, assets: &AssetSet, sha256: Sha256) -> Option<String> {
-    let AssetSet { programs, cni_plugins, .. } = assets_for(role, assets);
-    let programs = programs.into_iter().map(|(program, asset)| (program.name().to_owned(), asset));
-    programs.chain(cni_plugins).find(|(_, asset)| asset.sha256 == sha256).map(|(name, _)| name)
+    assets_for(role, assets).files().find(|(_, asset)| asset.sha256 == sha256).map(|(name, _)| name.into())
 }
 
 pub fn trusted_by(role: Role) -> &'static [Authority] {

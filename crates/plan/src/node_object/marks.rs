@@ -89,3 +89,71 @@ pub fn patch(node: &Value, member: &Member, marks: &Marks) -> Option<Value> {
     let metadata = json!({"resourceVersion": node["metadata"]["resourceVersion"], "labels": labels});
     (!labels.is_empty() || !spec.is_empty()).then(|| json!({"metadata": metadata, "spec": spec}))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        admission::tests::member,
+        node_object::{Registration, new_node},
+        roster::Phase,
+    };
+
+    fn no_schedule(key: &str) -> Taint {
+        Taint { key: key.into(), ..joining_taint() }
+    }
+
+    /// Does what a controller and the API server do, and checks that one patch is enough.
+    fn converge(node: &mut Value, member: &Member, marks: &mut Marks) {
+        *marks = claim(node, member, marks);
+        if node.is_null() {
+            *node = new_node(member, &Registration::default());
+        } else if let Some(patch) = patch(node, member, marks) {
+            let labels = node["metadata"]["labels"].as_object_mut().unwrap();
+            labels.extend(patch["metadata"]["labels"].as_object().unwrap().clone());
+            labels.retain(|_, value| !value.is_null());
+            node["spec"].as_object_mut().unwrap().extend(patch["spec"].as_object().unwrap().clone());
+        }
+        *marks = claim(node, member, marks);
+        assert_eq!(patch(node, member, marks), None);
+    }
+
+    #[test]
+    fn only_our_own_labels_and_taints_come_and_go() {
+        let (mut worker, mut node, mut marks) =
+            (member(2, Role::Worker, Phase::Admitted), Value::Null, Marks::default());
+        (worker.profile.labels, worker.profile.taints) =
+            ([("zone".into(), "a".into())].into(), vec![no_schedule("edge")]);
+        converge(&mut node, &worker, &mut marks);
+        assert_eq!(node["metadata"]["labels"], json!({"zone": "a"}));
+        assert_eq!(node["spec"]["taints"], json!([taint(&no_schedule("edge")), taint(&joining_taint())]));
+
+        let foreign = json!({"key": "other", "effect": "NoExecute"});
+        node["spec"]["taints"].as_array_mut().unwrap().push(foreign.clone());
+        node["metadata"]["labels"]["x"] = "y".into();
+        converge(&mut node, &member(2, Role::Worker, Phase::Member), &mut marks);
+        assert_eq!((&node["metadata"]["labels"], &node["spec"]["taints"]), (&json!({"x": "y"}), &json!([foreign])));
+        assert_eq!(marks, Marks::default());
+    }
+
+    #[test]
+    fn a_worker_cannot_take_over_what_an_administrator_set_and_a_controller_can() {
+        let label = "node-role.kubernetes.io/quarantine";
+        for role in [Role::Worker, Role::Controller] {
+            let plain = member(2, role, Phase::Member);
+            let (mut wanting, mut marks) = (plain.clone(), Marks::default());
+            wanting.profile.labels.insert(label.into(), "no".into());
+            wanting.profile.taints.push(no_schedule("quarantine"));
+            let taints = json!([{"key": "quarantine", "value": "yes", "effect": "NoSchedule"}]);
+            let mut node = json!({"metadata": {"labels": {label: "yes"}}, "spec": {"taints": taints}});
+            converge(&mut node, &wanting, &mut marks);
+            converge(&mut node, &plain, &mut marks);
+            let expected = match role {
+                Role::Worker => [json!({label: "yes"}), taints],
+                Role::Controller => [json!({CONTROL_PLANE_LABEL: ""}), json!([])],
+            };
+            assert_eq!([node["metadata"]["labels"].clone(), node["spec"]["taints"].clone()], expected);
+            assert_eq!(node["spec"]["podCIDR"], "10.244.1.0/24");
+        }
+    }
+}

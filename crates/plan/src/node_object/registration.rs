@@ -77,3 +77,41 @@ pub fn new_node(member: &Member, registration: &Registration) -> Value {
 pub fn is_valid(taint: &Taint) -> bool {
     evenkeel_config::is_label_key(&taint.key) && taint.value.as_deref().is_none_or(evenkeel_config::is_label_value)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        admission::tests::member,
+        node_object::is_registered,
+        roster::{Phase, Role},
+    };
+
+    fn registered(of_cluster: Value, of_node: Value) -> Value {
+        let components = |kubelet| serde_json::from_value(json!({"kubelet": kubelet})).unwrap();
+        let cluster = Cluster { components: components(of_cluster), ..Cluster::default() };
+        let document = Node { components: components(of_node), ..Node::default() };
+        new_node(&member(2, Role::Worker, Phase::Member), &Registration::of(&cluster, Some(&document)))
+    }
+
+    #[test]
+    fn a_new_node_has_what_its_kubelet_would_have_registered() {
+        let node = registered(
+            json!({"args": {"--node-labels": ["lost=1"]}, "config": {"providerID": "metal://7", "registerWithTaints": [{"key": "lost", "effect": "NoSchedule"}]}}),
+            json!({"args": {"--node-labels": ["a=1, b", "topology.kubernetes.io/zone=z"], "--register-with-taints": ["gpu=big:NoExecute"]}}),
+        );
+        assert_eq!(node["metadata"]["labels"], json!({"a": "1", "b": "", "topology.kubernetes.io/zone": "z"}));
+        let taints = json!([{"key": "gpu", "value": "big", "effect": "NoExecute"}]);
+        assert_eq!(node["spec"], json!({"podCIDR": "10.244.1.0/24", "providerID": "metal://7", "taints": taints}));
+    }
+
+    #[test]
+    fn it_has_nothing_that_a_kubelet_could_not_have_registered() {
+        let labels =
+            "node-role.kubernetes.io/control-plane=,a.node-restriction.kubernetes.io/b=c,kubernetes.io/hostname=x,?=!";
+        let args = json!({"--node-labels": [labels], "--register-with-taints": ["a,b:Never,?:NoSchedule"]});
+        let node = registered(json!({}), json!({"args": args}));
+        assert_eq!((&node["metadata"]["labels"], &node["spec"]["taints"]), (&json!({}), &json!([])));
+        assert!(!is_registered(&node));
+    }
+}

@@ -2,6 +2,8 @@
 
 pub mod generations;
 pub mod roster;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 

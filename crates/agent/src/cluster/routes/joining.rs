@@ -43,7 +43,8 @@ pub async fn rehearse(visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
     if admission::admitted_before(visit.roster(), &application, visit.key)?.is_some() {
         return Ok(Json(Vec::new()));
     }
-    let applicant = Applicant { application: &application, role: role_of(&visit, &application.ticket)?, key: visit.key };
+    let applicant =
+        Applicant { application: &application, role: role_of(&visit, &application.ticket)?, key: visit.key };
     // We send it to an address of the caller's choice, so it must not be able to pass for anything else there.
     if !(1..=64).contains(&echo.len()) || !echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
         return Err(Code::Invalid.because("an echo is up to 64 letters, digits and dashes").into());
@@ -67,7 +68,8 @@ pub async fn join_cluster(mut visit: Visit, body: Body) -> Answer<Share> {
         // A new generation moves the roster's guard, so the commit fails if what is read here is outdated by then.
         let ((_, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
         let around = Surroundings { config: &spec.config, ranges: visit.ranges()?, node_objects: &node_objects };
-        let (mut roster, applicant) = (visit.roster().clone(), Applicant { application: &application, role, key: visit.key });
+        let (mut roster, applicant) =
+            (visit.roster().clone(), Applicant { application: &application, role, key: visit.key });
         admission::admit(&mut roster, applicant, &around, unix_time())?;
         if visit.office.commit(&visit.snapshot, &roster).await? {
             let (identity, token) = (&application.identity, &application.ticket.id);
@@ -99,7 +101,8 @@ async fn node_objects(visit: &Visit) -> Result<BTreeMap<String, Option<Ipv4Net>>
 async fn dial_back(application: &Application, vxlan_port: Option<u16>, echo: &str) -> Vec<Diagnosis> {
     let obstacle = |what: &str, protocol: &str, at: SocketAddr, outcome: Result<()>| {
         let message = format!("a controller cannot reach this host where {what} will be: {:#}", outcome.err()?);
-        let hint = format!("let the other nodes through to {protocol} port {}, and check the node's address", at.port());
+        let hint =
+            format!("let the other nodes through to {protocol} port {}, and check the node's address", at.port());
         Some(Diagnosis::new(message).hint(hint))
     };
     let endpoints = application.profile.endpoints.all().into_iter();

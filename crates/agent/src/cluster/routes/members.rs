@@ -33,7 +33,8 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
     if has_new_profile || (sync.reached.is_some() && member.phase.is_joining()) {
         // Only a worker's labels are checked against the cluster's Node documents.
-        let spec = if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
+        let spec =
+            if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
         let config = spec.map_or_else(Config::default, |spec| spec.config);
         let moved = visit.office.change(|roster| admission::sync(roster, visit.key, &sync, &config));
         if let Some(phase) = moved.await? {

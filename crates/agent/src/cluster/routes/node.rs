@@ -39,7 +39,11 @@ pub async fn put_right(State(counter): State<Arc<Counter>>, visit: Visit, body: 
 }
 
 /// Gives the Node, or null. Each try takes one step, and then starts again from what is there.
-async fn converge(mut visit: Visit, nodes: &Api<DynamicObject>, registration: &Registration) -> Result<(Value, Visit), Refuse> {
+async fn converge(
+    mut visit: Visit,
+    nodes: &Api<DynamicObject>,
+    registration: &Registration,
+) -> Result<(Value, Visit), Refuse> {
     for _ in 0..MOST_TRIES {
         let member = visit.member()?;
         let node = get(nodes, &member.identity.name).await?.unwrap_or_default();

@@ -45,7 +45,8 @@ async fn survey(office: &Office, key: &NodeKey) -> Result<Overview> {
 }
 
 async fn ask(key: &NodeKey, member: &Member) -> (String, overview::Answer) {
-    let status = async { Ok(Client::to_node(key, member.key, member.profile.endpoints.node_api)?.get(node_api::STATUS).await?) };
+    let status =
+        async { Ok(Client::to_node(key, member.key, member.profile.endpoints.node_api)?.get(node_api::STATUS).await?) };
     let late = |_| Err(anyhow::anyhow!("its agent does not answer within {} s", NODE_ANSWERS_WITHIN.as_secs()));
     let answer: Result<_> = timeout(NODE_ANSWERS_WITHIN, status).await.unwrap_or_else(late);
     (member.id.clone(), answer.map_err(|error| error.to_string()))

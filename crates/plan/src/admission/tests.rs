@@ -1,0 +1,303 @@
+use std::{net::SocketAddr, time::Duration};
+
+use evenkeel_config::{Component, Node, Secret};
+use evenkeel_pki::{Authority, Secrets};
+use serde_json::json;
+
+use super::*;
+use crate::{
+    identity::Identity,
+    node_api::{Change, Enquiry, Milestone, ProbeOrder, Sync, Ticket, Wish},
+    node_state::tests::running,
+    record::generations::{Head, Spec},
+    roster::{ControlPlane, Endpoints, Profile, Removed, Seat},
+};
+
+/// The node `nNUMBER` at 192.0.2.NUMBER.
+pub fn member(number: u8, role: Role, phase: Phase) -> Member {
+    let identity = Identity { name: format!("n{number}"), address: [192, 0, 2, number].into() };
+    Member {
+        id: format!("{number:032x}"),
+        role,
+        key: Sha256([number; 32]),
+        phase,
+        pod_subnet: Ipv4Net::new_assert([10, 244, number - 1, 0].into(), 24),
+        profile: profile_at(&identity, role),
+        identity,
+        admitted_at: number.into(),
+        token: None,
+        seat: None,
+        maintenance: Maintenance::Off,
+        waiting: None,
+    }
+}
+
+pub fn roster_of(members: impl IntoIterator<Item = Member>) -> Roster {
+    Roster { members: members.into_iter().map(|member| (member.id.clone(), member)).collect(), ..Roster::default() }
+}
+
+fn profile_at(identity: &Identity, role: Role) -> Profile {
+    let at = |port| SocketAddr::from((identity.address, port));
+    let control_plane = ControlPlane { api: at(6443), etcd: at(2379), etcd_peer: at(2380) };
+    let control_plane = (role == Role::Controller).then_some(control_plane);
+    let endpoints = Endpoints { node_api: at(6442), kubelet: at(10250), control_plane };
+    Profile { endpoints, labels: BTreeMap::new(), taints: Vec::new(), resolvers: Vec::new() }
+}
+
+fn ticket() -> Ticket {
+    Ticket { id: "t".into(), secret: Secret::new("s") }
+}
+
+struct World {
+    roster: Roster,
+    config: Config,
+    node_objects: BTreeMap<String, Option<Ipv4Net>>,
+}
+
+impl World {
+    fn new() -> Self {
+        let mut config = Config::default();
+        config.cluster.api.extra_names = ["K8s.example.com", "*.api.example.com", "192.0.2.100"].map(Into::into).into();
+        let roster = roster_of([member(1, Role::Controller, Phase::Member)]);
+        Self { roster, config, node_objects: BTreeMap::new() }
+    }
+
+    fn admit(&mut self, joiner: &Member) -> Result<Member, Refusal> {
+        let (application, ranges) = (application(joiner), Ranges::of(&self.config.cluster.network).unwrap());
+        let around = Surroundings { config: &self.config, ranges, node_objects: &self.node_objects };
+        let before = self.roster.clone();
+        let applicant = Applicant { application: &application, role: joiner.role, key: joiner.key };
+        let admitted = admit(&mut self.roster, applicant, &around, 0);
+        assert_eq!(admitted.is_err(), self.roster == before);
+        admitted.map(|()| self.roster.members[&joiner.id].clone())
+    }
+
+    #[track_caller]
+    fn refuses(&mut self, role: Role, change: impl FnOnce(&mut Member), words: &str) {
+        let mut joiner = member(2, role, Phase::Admitted);
+        change(&mut joiner);
+        let message = self.admit(&joiner).unwrap_err().diagnosis.message;
+        assert!(message.contains(words), "{message}");
+    }
+
+    fn say(&mut self, who: &Member, profile: Option<Profile>, reached: Option<Milestone>) -> Result<Phase, Refusal> {
+        sync(&mut self.roster, who.key, &Sync { profile, reached, newer_than: None }, &self.config)?;
+        Ok(self.roster.members[&who.id].phase)
+    }
+}
+
+fn application(of: &Member) -> Application {
+    Application { ticket: ticket(), id: of.id.clone(), identity: of.identity.clone(), profile: of.profile.clone() }
+}
+
+#[test]
+fn a_joiner_gets_a_subnet_that_no_member_and_no_node_object_has() {
+    let mut world = World::new();
+    world.config.cluster.network.pod_cidrs = vec!["10.244.0.0/22".parse().unwrap()];
+    world.node_objects.insert("stranger".into(), "10.244.1.128/25".parse().ok());
+    let mut subnet =
+        |number| world.admit(&member(number, Role::Worker, Phase::Admitted)).map(|new| new.pod_subnet.to_string());
+    assert_eq!([subnet(5).unwrap(), subnet(6).unwrap()], ["10.244.2.0/24", "10.244.3.0/24"]);
+    assert!(subnet(7).unwrap_err().diagnosis.message.starts_with("no pod subnet is free"));
+}
+
+#[test]
+fn a_join_can_be_repeated_but_a_key_serves_one_node_and_never_returns() {
+    let (mut world, joiner) = (World::new(), member(2, Role::Worker, Phase::Admitted));
+    let admitted = world.admit(&joiner).unwrap();
+    assert_eq!((admitted.phase, admitted.token.as_deref()), (Phase::Admitted, Some("t")));
+    assert_eq!(admitted_before(&world.roster, &application(&joiner), joiner.key), Ok(Some(&admitted)));
+    let other = member(3, Role::Worker, Phase::Admitted);
+    assert_eq!(admitted_before(&world.roster, &application(&other), joiner.key).unwrap_err().code, Code::Conflict);
+    assert_eq!(member_with(&world.roster, other.key).unwrap_err().code, Code::Unknown);
+
+    let Member { id, identity, role, key, .. } = world.roster.members.remove(&joiner.id).unwrap();
+    world.roster.removed.insert(id.clone(), Removed { id, identity, role, key, at: 0 });
+    assert_eq!(admitted_before(&world.roster, &application(&other), key).unwrap_err().code, Code::Removed);
+    assert_eq!(world.admit(&Member { key: other.key, ..joiner.clone() }).unwrap_err().code, Code::Removed);
+    assert!(world.admit(&Member { id: other.id, key: other.key, ..joiner }).is_ok(), "its name and address are free");
+}
+
+#[test]
+fn nobody_gets_a_name_or_an_address_that_is_taken_or_reserved() {
+    let mut world = World::new();
+    world.node_objects.insert("leftover".into(), None);
+    let long = "a".repeat(64);
+    for (names, words) in [
+        (&["n1"][..], "already has a node named n1"),
+        (&["leftover"], "which is no member"),
+        (&["localhost", "a.localhost", "kubernetes", "kubernetes.default.svc", "a.b.svc.cluster.local"], "is reserved"),
+        (&["k8s.example.com", "a.api.example.com"], "api.extraNames"),
+        (&["", "N2", "a b", "a/b", "*.a", "10.96.0.1", &long], "is not a host name"),
+    ] {
+        for name in names {
+            world.refuses(Role::Worker, |joiner| joiner.identity.name = name.to_string(), words);
+        }
+    }
+    for (addresses, words) in [
+        (&["192.0.2.1"][..], "n1 already has the address"),
+        (&["192.0.2.100"], "api.extraNames"),
+        (&["10.96.0.1", "10.244.9.9"], "the cluster's range"),
+        (&["127.0.0.2", "0.0.0.0", "224.0.0.1", "169.254.0.9", "255.255.255.255"], "cannot be reached"),
+    ] {
+        for address in addresses {
+            let move_there = |joiner: &mut Member| {
+                joiner.identity.address = address.parse().unwrap();
+                joiner.profile = profile_at(&joiner.identity, Role::Worker);
+            };
+            world.refuses(Role::Worker, move_there, words);
+        }
+    }
+    world.refuses(Role::Worker, |joiner| joiner.id = "../cluster".into(), "is not a node's ID");
+    world.refuses(Role::Worker, |joiner| joiner.id = format!("{:032x}", 1), "already has this node's ID");
+}
+
+#[test]
+fn a_profile_must_fit_the_role_and_the_address() {
+    let mut world = World::new();
+    world.refuses(Role::Controller, |joiner| joiner.role = Role::Worker, "a worker cannot have a control plane");
+    world.refuses(Role::Worker, |joiner| joiner.role = Role::Controller, "a controller must have a control plane");
+    world.refuses(Role::Worker, |joiner| joiner.profile.endpoints.kubelet.set_ip([192, 0, 2, 1].into()), "the kubelet");
+    let many = (0..2000).map(|number| (format!("label-{number}"), String::new()));
+    world.refuses(Role::Worker, |joiner| joiner.profile.labels.extend(many), "more than 16 KiB");
+
+    let founder = member(1, Role::Controller, Phase::Member);
+    let mut hidden = founder.profile.clone();
+    hidden.endpoints.control_plane.as_mut().unwrap().etcd_peer.set_ip([127, 0, 0, 1].into());
+    world.say(&founder, Some(hidden.clone()), None).unwrap();
+    world.refuses(Role::Controller, |_| (), "the etcd peer port of n1 is at 127.0.0.1:2380");
+    world.admit(&member(2, Role::Worker, Phase::Admitted)).unwrap();
+    world.say(&founder, Some(founder.profile.clone()), None).unwrap();
+    assert!(world.say(&founder, Some(hidden), None).is_err(), "it is no longer alone");
+}
+
+#[test]
+fn a_worker_has_a_privileged_label_only_by_the_clusters_document() {
+    let (mut world, worker) = (World::new(), member(3, Role::Worker, Phase::Admitted));
+    world.admit(&worker).unwrap();
+    let labelled = |key: &str| Profile { labels: [(key.into(), "a".into())].into(), ..worker.profile.clone() };
+    let restricted = "pci.node-restriction.kubernetes.io/zone";
+    for key in ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", restricted] {
+        world.refuses(Role::Worker, |joiner| joiner.profile.labels = labelled(key).labels, "cannot give itself");
+        assert!(world.say(&worker, Some(labelled(key)), None).is_err());
+    }
+    world.say(&worker, Some(labelled("node-role.kubernetes.io/worker")), None).unwrap();
+    world.config.nodes.push(Node { name: Some("n3".into()), labels: labelled(restricted).labels, ..Node::default() });
+    world.say(&worker, Some(labelled(restricted)), None).unwrap();
+    assert_eq!(world.roster.members[&worker.id].profile, labelled(restricted));
+}
+
+#[test]
+fn a_controller_is_verified_only_in_its_own_seat_and_never_promotes_itself() {
+    let (mut world, joiner) = (World::new(), member(2, Role::Controller, Phase::Admitted));
+    world.admit(&joiner).unwrap();
+    let verified = |seat: Option<&str>| Some(Milestone::Verified { seat: seat.map(Into::into) });
+    let prepared = Some(Milestone::Prepared);
+    let words = [verified(None), prepared.clone(), verified(None)];
+    assert_eq!(
+        words.map(|word| world.say(&joiner, None, word).unwrap()),
+        [Phase::Admitted, Phase::Prepared, Phase::Prepared]
+    );
+    world.roster.members.get_mut(&joiner.id).unwrap().seat = Some(Seat { id: "b".into(), initial_cluster: "".into() });
+    let words = [verified(Some("a")), verified(Some("b")), verified(Some("b")), prepared, Some(Milestone::GaveUp)];
+    assert_eq!(
+        words.map(|word| world.say(&joiner, None, word).unwrap()),
+        [Phase::Prepared, Phase::Verified, Phase::Verified, Phase::Verified, Phase::Departing]
+    );
+}
+
+#[test]
+fn a_verified_worker_is_a_member_and_can_no_longer_give_up() {
+    let (mut world, joiner) = (World::new(), member(2, Role::Worker, Phase::Admitted));
+    world.admit(&joiner).unwrap();
+    let words = [Milestone::Prepared, Milestone::Verified { seat: None }, Milestone::GaveUp];
+    let phases = words.map(|word| world.say(&joiner, None, Some(word)).unwrap());
+    assert_eq!(phases, [Phase::Admitted, Phase::Member, Phase::Member]);
+    assert_eq!(world.roster.members[&joiner.id].token, None);
+}
+
+#[test]
+fn a_nodes_own_subnet_is_adopted_only_if_it_is_free() {
+    let (worker, ranges) = (member(2, Role::Worker, Phase::Member), Ranges::of(&Default::default()).unwrap());
+    let mut roster = roster_of([member(1, Role::Controller, Phase::Member), worker.clone()]);
+    let subnets = ["10.244.0.0/24", "10.244.8.0/23", "10.1.0.0/24", "10.244.9.0/24"];
+    let adopted = subnets.map(|subnet| adopt_subnet(&mut roster, &worker.id, subnet.parse().unwrap(), &ranges).is_ok());
+    assert_eq!(adopted, [false, false, false, true]);
+    assert_eq!(roster.members[&worker.id].pod_subnet.to_string(), subnets[3]);
+}
+
+#[test]
+fn a_worker_is_offered_only_its_own_share() {
+    let (roster, secrets, generation) = (World::new().roster, Secrets::generate(0).unwrap(), running().desired);
+    let env = |value: &str| json!({"env": {"A": value}});
+    let config = json!({
+        "cluster": {"components": {"etcd": env("hidden"), "kubelet": env("shown")}, "assets": {"mirror": "https://hidden.test"}},
+        "nodes": [
+            {"name": "n1", "components": {"kubelet": env("hidden")}},
+            {"name": "edge", "address": "192.0.2.2", "components": {"kube-apiserver": env("hidden")}},
+            {"name": "spare"},
+        ],
+    });
+    let spec = Spec {
+        config: serde_json::from_value(config).unwrap(),
+        request: generation.request,
+        assets: generation.assets,
+    };
+    let head = Head { id: "c".into(), epoch: 1, generation: 1, last_good: Some(1) };
+    let ask = |role, name: &str, host: u8| {
+        let enquiry = Enquiry { ticket: ticket(), name: name.into(), addresses: vec![[192, 0, 2, host].into()] };
+        offer(&roster, (role, Sha256([2; 32])), &enquiry, (&head, &spec), &secrets, 0)
+    };
+    let [by_address, as_founder] = [ask(Role::Worker, "n2", 2).unwrap(), ask(Role::Worker, "n1", 1).unwrap()];
+    assert_eq!((by_address.config.nodes[0].name.as_deref(), as_founder.config.nodes.len()), (Some("edge"), 0));
+    assert!(!json!([by_address, as_founder]).to_string().contains("hidden"));
+    assert!(by_address.config.cluster.components.contains_key(&Component::Kubelet));
+    assert!(!by_address.trust.contains_key(&Authority::Etcd) && by_address.assets.programs.is_empty());
+    assert_eq!(ask(Role::Worker, "spare", 2).unwrap_err().code, Code::Conflict);
+
+    let whole = ask(Role::Controller, "n9", 9).unwrap();
+    assert_eq!((&whole.config.cluster, whole.trust.len()), (&spec.config.cluster, 5));
+    let etcd = [Role::Controller, Role::Worker].map(|role| program_named(role, &whole.assets, Sha256([0; 32])));
+    assert_eq!(etcd, [Some("etcd".into()), None]);
+}
+
+#[test]
+fn rights_follow_the_role_and_the_phase() {
+    let wish = |node: &str, id: Option<&str>| Wish { node: node.into(), id: id.map(Into::into), change: Change::Stay };
+    let rights_of = |role, phase| {
+        let member = member(2, role, phase);
+        assert!(rights::may_wish(&member, &wish("n2", Some(&member.id))).is_ok());
+        let others = [wish("n1", None), wish("n2", Some("other"))].map(|wish| rights::may_wish(&member, &wish).is_ok());
+        assert_eq!(others, [rights::may_govern(&member).is_ok(); 2]);
+        (rights::is_controller(&member).is_ok(), others[0])
+    };
+    assert_eq!(rights_of(Role::Worker, Phase::Member), (false, false));
+    assert_eq!(
+        [Phase::Admitted, Phase::Member, Phase::Departing].map(|phase| rights_of(Role::Controller, phase)),
+        [(true, false), (true, true), (false, false)]
+    );
+    let images =
+        ["localhost/evenkeel/helper:1a", "busybox", "localhost/evenkeel/helper:", "localhost/evenkeel/helper:1/x"];
+    let may_run = |image: &str| {
+        let order = ProbeOrder { image: image.into(), pod_network: true };
+        rights::may_probe(&member(2, Role::Worker, Phase::Admitted), &order).is_ok()
+    };
+    assert_eq!(images.map(may_run), [true, false, false, false]);
+}
+
+#[test]
+fn a_worker_gets_only_its_three_leaves_and_none_once_it_departs() {
+    let secrets = Secrets::generate(0).unwrap();
+    let public_key = secrets.service_account_verifiers().unwrap();
+    let ask = |phase, leaf: &str, key: &str| {
+        let (worker, keys) = (member(2, Role::Worker, phase), [(leaf.into(), key.into())].into());
+        let signed = rights::certificates(&worker, &keys, &secrets, Duration::from_hours(1), 9999);
+        signed.map(|signed| signed[leaf].starts_with("-----BEGIN CERTIFICATE")).map_err(|refusal| refusal.code)
+    };
+    for leaf in ["kubelet", "kubelet-server", "kube-proxy"] {
+        assert_eq!(ask(Phase::Draining, leaf, &public_key), Ok(true));
+    }
+    assert_eq!(ask(Phase::Member, "kube-apiserver", &public_key), Err(Code::Forbidden));
+    assert_eq!(ask(Phase::Departing, "kubelet", &public_key), Err(Code::Forbidden));
+    assert_eq!(ask(Phase::Member, "kubelet", "no key"), Err(Code::Invalid));
+}
