@@ -1,16 +1,16 @@
-//! This node's object in the Kubernetes API.
+//! A node's object in the Kubernetes API.
 
 pub mod marks;
 mod registration;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
-use evenkeel_config::{Node, Taint};
+use evenkeel_config::Taint;
 use ipnet::Ipv4Net;
 pub use marks::{CONTROL_PLANE_LABEL, Marks};
 pub use registration::{Registration, is_valid, new_node};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::roster::{Member, Phase};
 
@@ -18,22 +18,6 @@ use crate::roster::{Member, Phase};
 pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
 /// Only the kubelet's registration sets it.
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
-/// Lists what we set, so that a label or taint that leaves the config is removed and those of others stay.
-const APPLIED: &str = "evenkeel/applied";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Wanted {
-    pub labels: BTreeMap<String, String>,
-    pub taints: Vec<Taint>,
-}
-
-impl Wanted {
-    pub fn of(document: Option<&Node>) -> Self {
-        let mut labels = BTreeMap::from([("node-role.kubernetes.io/control-plane".into(), String::new())]);
-        labels.extend(document.iter().flat_map(|node| node.labels.clone()));
-        Self { labels, taints: document.map(|node| node.taints.clone()).unwrap_or_default() }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -57,12 +41,6 @@ impl Registered {
     pub fn of(node: &Value, dns_is_available: bool) -> Self {
         Self { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available }
     }
-}
-
-/// Holds the place of a deleted Node. Left to the kubelet, it would get another subnet and strand every running pod.
-pub fn placeholder(name: &str, pod_subnet: Ipv4Net, wanted: &Wanted) -> Value {
-    let spec = json!({"podCIDR": pod_subnet, "taints": wanted.taints.iter().map(taint).collect::<Vec<_>>()});
-    json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": spec})
 }
 
 pub fn is_registered(node: &Value) -> bool {
@@ -116,35 +94,6 @@ fn taint_id(taint: &Value) -> String {
     format!("{}:{}", taint["key"].as_str().unwrap_or_default(), taint["effect"].as_str().unwrap_or_default())
 }
 
-/// The merge patch that gives the Node its labels and taints, unless it has them.
-pub fn patch(node: &Value, wanted: &Wanted) -> Option<Value> {
-    let metadata = &node["metadata"];
-    let note = metadata["annotations"][APPLIED].as_str().unwrap_or_default();
-    let before: Marks = serde_json::from_str(note).unwrap_or_default();
-    let ours: Vec<_> = wanted.taints.iter().map(taint).collect();
-    let after = Marks { labels: wanted.labels.keys().cloned().collect(), taints: ours.iter().map(taint_id).collect() };
-
-    let mut labels: Map<_, _> = before.labels.difference(&after.labels).map(|key| (key.clone(), Value::Null)).collect();
-    let differing = wanted.labels.iter().filter(|(key, value)| metadata["labels"][key.as_str()] != **value);
-    labels.extend(differing.map(|(key, value)| (key.clone(), value.as_str().into())));
-
-    let found = node["spec"]["taints"].as_array().cloned().unwrap_or_default();
-    let is_present = |taint: &Value| {
-        found.iter().any(|other| taint_id(other) == taint_id(taint) && other["value"] == taint["value"])
-    };
-    let new_note = json!(after).to_string();
-    if labels.is_empty() && ours.iter().all(is_present) && note == new_note {
-        return None;
-    }
-    let is_ours = |taint: &Value| before.taints.contains(&taint_id(taint)) || after.taints.contains(&taint_id(taint));
-    let taints: Vec<_> = found.iter().filter(|taint| !is_ours(taint)).chain(&ours).collect();
-    // The list of taints is replaced whole, so the version keeps us from undoing a change that we have not seen.
-    Some(json!({
-        "metadata": {"resourceVersion": metadata["resourceVersion"], "labels": labels, "annotations": {APPLIED: new_note}},
-        "spec": {"taints": taints},
-    }))
-}
-
 fn readiness(node: &Value) -> Readiness {
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     let Some(ready) = conditions.find(|condition| condition["type"] == "Ready") else {
@@ -160,25 +109,7 @@ fn readiness(node: &Value) -> Readiness {
 
 #[cfg(test)]
 mod tests {
-    use evenkeel_config::TaintEffect;
-
     use super::*;
-
-    #[test]
-    fn only_our_own_labels_and_taints_come_and_go() {
-        let edge = Taint { key: "edge".into(), value: None, effect: TaintEffect::NoSchedule };
-        let wanted = Wanted { labels: [("zone".into(), "a".into())].into(), taints: vec![edge] };
-        let foreign = json!({"key": "other", "effect": "NoExecute"});
-        let first =
-            patch(&json!({"metadata": {"labels": {"x": "y"}}, "spec": {"taints": [foreign]}}), &wanted).unwrap();
-        assert_eq!(first["metadata"]["labels"], json!({"zone": "a"}));
-        assert_eq!(first["spec"]["taints"], json!([foreign, {"key": "edge", "effect": "NoSchedule"}]));
-        assert_eq!(patch(&first, &wanted), None);
-
-        let second = patch(&first, &Wanted { labels: BTreeMap::new(), taints: Vec::new() }).unwrap();
-        assert_eq!(second["metadata"]["labels"], json!({"zone": null}));
-        assert_eq!(second["spec"]["taints"], json!([foreign]));
-    }
 
     #[test]
     fn a_missing_network_is_told_from_other_reasons() {
