@@ -55,10 +55,10 @@ pub fn follow(clients: SharedClients) -> watch::Receiver<Known> {
 }
 
 async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -> Result<()> {
-    let (nodes, mut version) = list(&clients.get()?.kube).await?;
+    let (nodes, mut version) = list(&clients.get()?.as_proxy).await?;
     known.send_if_modified(|known| std::mem::replace(known, Ok(nodes)) != *known);
     while !known.is_closed() {
-        let (client, began) = (clients.get()?.kube.clone(), Instant::now());
+        let (client, began) = (clients.get()?.as_proxy.clone(), Instant::now());
         let request = Request::new(NODES).watch(&WatchParams::default().timeout(WATCH_SECONDS), &version)?;
         let mut events = pin!(client.request_events::<Value>(request).await.asking("watch the Nodes")?);
         while let Some(event) = events.try_next().await.asking("watch the Nodes")? {

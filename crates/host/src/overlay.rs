@@ -1,6 +1,6 @@
 //! Keeps this node's end of the overlay in place, and takes it away.
 
-use std::{net::Ipv4Addr, path::Path};
+use std::{net::Ipv4Addr, path::Path, sync::Mutex};
 
 use anyhow::{Context, Result, anyhow};
 use evenkeel_plan::network::{
@@ -21,6 +21,9 @@ const RECORD: &str = "/run/evenkeel/overlay.json";
 const VERSION: u32 = 1;
 /// The device, its settings, the peers, and a look that finds nothing to do.
 const ROUNDS: usize = 4;
+
+/// A task that is dropped goes on in its thread, and whatever comes next must wait for it.
+static TURN: Mutex<()> = Mutex::new(());
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -44,9 +47,10 @@ fn recorded() -> Option<Record> {
 
 /// Repairs whatever differs, and tells what that was. Without `peers` it keeps to the last ones that it was given.
 pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)) -> Result<End> {
+    let _turn = TURN.lock();
     let (device, earlier) = (device_name(&overlay.vxlan), recorded());
     if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.device != device) {
-        remove(&[earlier.device.clone()])?;
+        take_away(std::slice::from_ref(&earlier.device))?;
     }
     let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
     // A full /run must not keep the routes from being right.
@@ -105,6 +109,11 @@ pub fn recorded_device() -> Option<String> {
 
 /// Removes these devices, the direct routes and `subnet.env`.
 pub fn remove(devices: &[String]) -> Result<()> {
+    let _turn = TURN.lock();
+    take_away(devices)
+}
+
+fn take_away(devices: &[String]) -> Result<()> {
     let links = netlink::interfaces()?;
     for route in netlink::routes(&links)?.into_iter().filter(|route| route.direct) {
         let step = Step::DeleteRoute(route);

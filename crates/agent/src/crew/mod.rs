@@ -42,8 +42,6 @@ pub struct Crew {
     verify: Worker<Verify>,
     round: u64,
     proven: Option<verify::Input>,
-    /// From then on the overlay runs whether or not the API is there, so that it keeps repairing what it knows.
-    has_seen_its_node: bool,
 }
 
 impl Crew {
@@ -65,7 +63,6 @@ impl Crew {
             known,
             round: 0,
             proven: None,
-            has_seen_its_node: false,
         }
     }
 
@@ -112,9 +109,8 @@ impl Crew {
         });
         let Ties { listener, keys, record, objects, node: registered, membership } =
             self.liaison.direct(local, supervisor, names.as_ref().map(|names| names.coredns.as_str()));
-        self.has_seen_its_node |= registered.done().is_some();
         let provider = node.desired.config.cluster.network.provider;
-        let overlay = applied.filter(|_| self.has_seen_its_node).and_then(|applied| overlay::Input::of(node, applied));
+        let overlay = applied.and_then(|applied| overlay::Input::of(node, applied));
         let overlay = self.overlay.direct(overlay);
         // A node that joined knows its programs before it has them.
         let has_plugins = fetched.done().is_some() || node.last_good.is_some();

@@ -2,7 +2,7 @@
 //!
 //! It runs whether or not the API answers, because that is when repairs are most needed.
 
-use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, future::pending, time::Duration};
 
 use anyhow::{Context, Result};
 use evenkeel_host::{
@@ -19,11 +19,7 @@ use kube::{
     core::Request,
 };
 use serde_json::Value;
-use tokio::{
-    sync::{Mutex, watch},
-    task::spawn_blocking,
-    time::timeout,
-};
+use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
@@ -56,8 +52,6 @@ pub struct Overlay {
     clients: SharedClients,
     /// Absent until the first run, so that a node with another provider follows nothing.
     sources: Option<(watch::Receiver<Known>, Events)>,
-    /// A run that is dropped goes on in its thread, and the next must wait for it.
-    turn: Arc<Mutex<()>>,
     watched: Option<(End, Ipv4Net)>,
     refused: BTreeSet<String>,
     /// The Node's version after our last patch, which may be sent again before the watch has shown it.
@@ -66,12 +60,11 @@ pub struct Overlay {
 
 impl Overlay {
     pub fn new(clients: SharedClients) -> Self {
-        let (turn, refused, announced) = Default::default();
-        Self { clients, sources: None, turn, watched: None, refused, announced }
+        Self { clients, sources: None, watched: None, refused: BTreeSet::new(), announced: String::new() }
     }
 
     async fn announce(&mut self, name: &str, patch: Value) -> Result<()> {
-        let client = self.clients.get()?.kube.clone();
+        let client = self.clients.get()?.as_node.clone();
         let request = Request::new(NODES).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
         let answer = timeout(PATCH_PATIENCE, client.request::<Value>(request)).await;
         let node = answer.context("cannot annotate the Node")?.asking("annotate the Node")?;
@@ -87,6 +80,7 @@ impl Task for Overlay {
     type Output = ();
     const DOING: &'static str = "connecting the overlay";
     const EVERY: Duration = Duration::from_secs(5);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
     async fn run(&mut self, input: &Input, _: &Report<'_, ()>) -> Result<(), Fault> {
         let (nodes, events) = match &mut self.sources {
@@ -101,13 +95,10 @@ impl Task for Overlay {
             .map(|nodes| (peers(nodes, &input.name, &input.overlay), nodes.get(&input.name).cloned()));
         let sound = known.as_ref().ok().map(|(peers, _)| peers.sound.clone());
 
-        let (turn, wanted) = (self.turn.clone().lock_owned().await, input.overlay.clone());
+        let wanted = input.overlay.clone();
         // After a failure the pause is kept, or our own attempts would wake us.
         self.watched = None;
-        let end = spawn_blocking(move || {
-            let _turn = turn;
-            overlay::ensure(&wanted, sound, &|change| info!("{change}"))
-        });
+        let end = spawn_blocking(move || overlay::ensure(&wanted, sound, &|change| info!("{change}")));
         let end = end.await??;
         self.watched = Some((end, input.overlay.pods));
 
