@@ -4,13 +4,14 @@
 
 use std::{
     error::Error,
-    io,
+    fmt, io,
+    net::SocketAddr,
     rc::Rc,
     time::{Duration, Instant},
 };
 
 use evenkeel_plan::balancing::Health;
-use reqwest::Client;
+use reqwest::{Client, RequestBuilder, StatusCode};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -25,6 +26,23 @@ const IDLE: Duration = Duration::from_millis(1500);
 const OVERDUE: Duration = Duration::from_millis(400);
 const SLOW: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A linearizable read, which needs a quorum and works when etcd is out of space.
+const ETCD_READ: &str = r#"{"key": "AA==", "count_only": true}"#;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Api,
+    Etcd,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Api => "API server",
+            Self::Etcd => "etcd member",
+        })
+    }
+}
 
 pub async fn keep_checking(pool: Rc<Pool>, server: Rc<Server>) {
     while !pool.retire(&server) {
@@ -43,11 +61,11 @@ pub async fn keep_checking(pool: Rc<Pool>, server: Rc<Server>) {
 }
 
 async fn check(pool: &Pool, server: &Server, client: &Client, began: Instant) -> Health {
-    let url = format!("https://{}{}", server.address, pool.check_path);
+    let ask = || ask(client, pool.kind, server.address);
     let answer = async {
-        match ask(client, &url).await {
+        match ask().await {
             // The kept connection may have been closed just as it was used.
-            Err(_) if server.is_ready() => ask(client, &url).await,
+            Err(_) if server.is_ready() => ask().await,
             answer => answer,
         }
     };
@@ -75,12 +93,25 @@ async fn check(pool: &Pool, server: &Server, client: &Client, began: Instant) ->
     }
 }
 
-async fn ask(client: &Client, url: &str) -> reqwest::Result<Health> {
-    let mut response = client.get(url).send().await?;
+async fn ask(client: &Client, kind: Kind, address: SocketAddr) -> reqwest::Result<Health> {
+    let url = |path| format!("https://{address}{path}");
+    let status = match kind {
+        Kind::Api => send(client.get(url("/readyz"))).await?,
+        // In etcd 3.4 each /health is a proposal, which every member writes to its disk. So that is only for a member
+        // whose HTTP gateway is turned off.
+        Kind::Etcd => match send(client.post(url("/v3/kv/range")).body(ETCD_READ)).await? {
+            StatusCode::NOT_FOUND => send(client.get(url("/health?exclude=NOSPACE"))).await?,
+            status => status,
+        },
+    };
+    Ok(if status.is_success() { Health::Ready } else { Health::Unready(format!("its check says {status}")) })
+}
+
+async fn send(request: RequestBuilder) -> reqwest::Result<StatusCode> {
+    let mut response = request.send().await?;
     // Only a connection that was read to the end is kept.
     while response.chunk().await?.is_some() {}
-    let status = response.status();
-    Ok(if status.is_success() { Health::Ready } else { Health::Unready(format!("its check says {status}")) })
+    Ok(response.status())
 }
 
 fn explain(error: &reqwest::Error) -> Health {

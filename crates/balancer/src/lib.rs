@@ -28,11 +28,8 @@ use tokio::{
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt};
 
-use crate::{files::Complaint, pool::Pool};
+use crate::{check::Kind, files::Complaint, pool::Pool};
 
-const API_CHECK: &str = "/readyz";
-/// A member that is out of space still serves reads, and the deletions that cure it.
-const ETCD_CHECK: &str = "/health?exclude=NOSPACE";
 const BACKLOG: u32 = 4096;
 
 /// Ports on 127.0.0.1. With 0 the kernel chooses.
@@ -71,8 +68,8 @@ impl Balancer {
     /// Serves the servers that `file` lists, until the process is killed.
     pub fn run(self, file: &Path) -> Result<()> {
         LocalSet::new().block_on(&self.runtime, async {
-            let api = serve("API server", API_CHECK, self.api)?;
-            let etcd = self.etcd.map(|listener| serve("etcd member", ETCD_CHECK, listener)).transpose()?;
+            let api = serve(Kind::Api, self.api)?;
+            let etcd = self.etcd.map(|listener| serve(Kind::Etcd, listener)).transpose()?;
             let health = Router::new().route("/healthz", get(async || "ok\n"));
             spawn_local(axum::serve(self.health, health).into_future());
             let mut complaint = Complaint::default();
@@ -119,8 +116,8 @@ fn listen(port: u16) -> Result<TcpListener> {
     bound.with_context(|| format!("cannot listen on {address}"))
 }
 
-fn serve(kind: &'static str, check_path: &'static str, listener: TcpListener) -> Result<Rc<Pool>> {
-    let pool = Rc::new(Pool::new(kind, check_path, listener.local_addr()?));
+fn serve(kind: Kind, listener: TcpListener) -> Result<Rc<Pool>> {
+    let pool = Rc::new(Pool::new(kind, listener.local_addr()?));
     spawn_local(relay::accept(listener, pool.clone()));
     Ok(pool)
 }

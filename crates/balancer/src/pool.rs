@@ -20,14 +20,13 @@ use tokio::{
 };
 
 use crate::{
-    check, clock,
+    check::{self, Kind},
+    clock,
     files::{Complaint, Login},
 };
 
 pub struct Pool {
-    /// What the log calls a server.
-    kind: &'static str,
-    pub check_path: &'static str,
+    pub kind: Kind,
     own_address: SocketAddr,
     servers: RefCell<BTreeMap<SocketAddr, Rc<Server>>>,
     listed: RefCell<Option<balancer::Pool>>,
@@ -78,10 +77,9 @@ impl Server {
 }
 
 impl Pool {
-    pub fn new(kind: &'static str, check_path: &'static str, own_address: SocketAddr) -> Self {
+    pub fn new(kind: Kind, own_address: SocketAddr) -> Self {
         Self {
             kind,
-            check_path,
             own_address,
             servers: RefCell::default(),
             listed: RefCell::default(),

@@ -42,7 +42,11 @@ fn each_port_has_its_own_servers_and_its_own_check_on_a_kept_connection() {
     await_checks(&api, 5);
     assert!(api.state().checks.iter().all(|line| line == "GET /readyz HTTP/1.1"));
     assert!(api.state().handshakes < 4);
-    eventually("etcd was checked", || etcd.state().checks.contains(&"GET /health?exclude=NOSPACE HTTP/1.1".into()));
+    let was_asked = |request: &str| etcd.state().checks.iter().any(|line| line.starts_with(request));
+    eventually("etcd was read", || was_asked("POST /v3/kv/range "));
+    assert!(!was_asked("GET /health"));
+    etcd.turn(Mood::WithoutGateway);
+    eventually("etcd's health was asked", || was_asked("GET /health?exclude=NOSPACE "));
 }
 
 #[test]

@@ -19,6 +19,8 @@ pub enum Mood {
     #[default]
     Ready,
     Unready,
+    /// Ready, but it has no route that takes a POST.
+    WithoutGateway,
     /// Takes connections and answers no check.
     Frozen,
     /// Like a host without power: it answers no check, takes no connection and resets none.
@@ -99,11 +101,14 @@ impl Server {
         loop {
             let mut head = stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
             let Some(request) = head.next() else { return Ok(()) };
-            head.for_each(drop);
+            let length = head.filter_map(|line| line.strip_prefix("content-length: ")?.parse::<usize>().ok()).sum();
+            stream.read_exact(&mut vec![0; length])?;
+            let is_post = request.starts_with("POST");
             let mood = self.state().mood;
             self.state().checks.push(request);
             let status = match mood {
-                Mood::Ready => "200 OK",
+                Mood::WithoutGateway if is_post => "404 Not Found",
+                Mood::Ready | Mood::WithoutGateway => "200 OK",
                 Mood::Unready => "503 Service Unavailable",
                 Mood::Frozen | Mood::Silent => continue,
             };
