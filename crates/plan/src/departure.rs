@@ -20,10 +20,11 @@ pub fn needs_etcd(wish: &Wish, roster: &Roster) -> bool {
         Change::Leave { drain } => member.phase == Phase::Member || (member.phase == Phase::Draining && !drain),
         Change::Stay | Change::Maintenance(_) => false,
     };
-    subject(wish, roster).is_ok_and(|member| member.role == Role::Controller && starts_something(member))
+    wish.id.is_none()
+        && subject(wish, roster).is_ok_and(|member| member.role == Role::Controller && starts_something(member))
 }
 
-/// Writes a wish into the roster. A repeated one changes nothing, and tells how far it has come.
+/// Writes a wish into the roster. A repeated one, which names the node's ID, only tells how far it has come.
 pub fn grant(wish: &Wish, etcd: Option<&Membership>, roster: &mut Roster) -> Result<Outcome, Refusal> {
     let tombstone = wish.id.as_ref().and_then(|id| roster.removed.get(id));
     if let (Some(removed), Change::Leave { .. }) = (tombstone, wish.change) {
@@ -43,6 +44,10 @@ pub fn grant(wish: &Wish, etcd: Option<&Membership>, roster: &mut Roster) -> Res
     };
     let mut member = before.clone();
     if (phase, maintenance) != (member.phase, member.maintenance) {
+        if wish.id.is_some() {
+            let message = format!("another command has called this off for {}", wish.node);
+            return Err(conflict(message, "`evenkeel node list` shows where the node stands"));
+        }
         (member.phase, member.maintenance, member.waiting) = (phase, maintenance, None);
     }
     let outcome = Outcome { id: member.id.clone(), role: member.role, pending: pending(&member, wish.change) };

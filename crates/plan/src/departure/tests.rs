@@ -95,6 +95,17 @@ fn a_repeated_wish_ends_at_the_tombstone_and_spares_a_successor() {
 }
 
 #[test]
+fn a_command_that_still_waits_does_not_undo_a_cancellation() {
+    let mut world = World::with_voters(2);
+    ask(&mut world, "n2", LEAVE).unwrap();
+    let again = Wish { node: "n2".into(), id: Some("n2".into()), change: LEAVE };
+    assert!(grant(&again, None, &mut world.roster).is_ok());
+    ask(&mut world, "n2", Change::Stay).unwrap();
+    assert_eq!(grant(&again, None, &mut world.roster).unwrap_err().code, Code::Conflict);
+    assert_eq!(world.member("n2").phase, Phase::Member);
+}
+
+#[test]
 fn staying_uncordons_unless_the_node_is_in_maintenance() {
     let mut world = World::with_voters(2);
     ask(&mut world, "n2", LEAVE).unwrap();
