@@ -19,6 +19,7 @@ pub const TESTS: &[Need] = &[
     Need("iptables-legacy", "iptables", "iptables-legacy"),
     Need("iptables-nft", "iptables", "iptables-nft"),
     Need("curl", "curl", "curl"),
+    Need("faketime", "faketime", "libfaketime"),
     Need("openssl", "openssl", "openssl"),
 ];
 pub const BENCH: &[Need] =

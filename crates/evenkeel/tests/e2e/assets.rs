@@ -13,14 +13,14 @@ use evenkeel_assets::{
     sha256_of_file,
 };
 use evenkeel_config::{Artifact, Component};
-use evenkeel_lab::{Init, Running, SWITCH, Signal};
+use evenkeel_lab::{Init, SWITCH, Signal};
 use evenkeel_plan::{
     assets::{Arch, AssetRequest, Program},
     layout::{CONTAINERD_SOCKET, IMAGES},
 };
 use server::{Fault, Server};
 
-use crate::harness::{CONFIG, Node, eventually, expect, finish, provided, scenarios};
+use crate::harness::{CONFIG, Node, await_words, eventually, expect, finish, provided, scenarios};
 
 const MIB: usize = 1 << 20;
 const ASSETS: &str = "/var/lib/evenkeel/assets";
@@ -65,7 +65,11 @@ fn a_late_bundle_is_waited_for_and_the_node_keeps_its_assets() {
     await_words(&waiting, "is not there yet");
     waiting.signal(Signal::INT).unwrap();
     assert_ne!(finish(waiting).status, 0);
-    expect(node.run(&format!("{up} --timeout 2s")), 1, &["is not there yet"]);
+    // The time can run out while the agent is asking the server once more.
+    eventually("a timeout that gives the reason", || {
+        let timed_out = expect(node.run(&format!("{up} --timeout 2s")), 1, &[]);
+        timed_out.stderr.contains("is not there yet").then_some(()).ok_or(timed_out)
+    });
 
     // No command follows, not even after a power cut in the middle of the download.
     server.fail("late", [Fault::Stall(MIB), Fault::Silence]);
@@ -77,7 +81,7 @@ fn a_late_bundle_is_waited_for_and_the_node_keeps_its_assets() {
     node.await_working();
     assert_eq!(server.starts("late").last(), Some(&Some(MIB)));
 
-    scenarios!(node, an_image_placed_before_up_runs, images_placed_later_run, damaged_programs_come_back);
+    scenarios!(node, an_image_placed_before_up_runs, images_placed_later_run);
 }
 
 fn an_image_placed_before_up_runs(node: &Node) {
@@ -89,14 +93,16 @@ fn images_placed_later_run(node: &Node) {
     node.host.write(format!("{IMAGES}/a-broken.tar"), "no archive").unwrap();
     node.host.write(format!("{IMAGES}/b-slow.tar"), &slow[..slow.len() / 2]).unwrap();
     node.host.write(format!("{IMAGES}/c-later.tar.gz"), gzip(&image("later"))).unwrap();
+    node.host.write(format!("{IMAGES}/d-dense.tar.zst"), zstd::encode_all(&image("dense")[..], 1).unwrap()).unwrap();
     run_image(node, "later");
+    run_image(node, "dense");
     node.until("grep a-broken.tar /var/log/evenkeel/agent.log");
     node.host.write(format!("{IMAGES}/b-slow.tar"), slow).unwrap();
     run_image(node, "slow");
     node.sh(&format!("rm {IMAGES}/a-broken.tar"));
 }
 
-fn damaged_programs_come_back(node: &Node) {
+pub fn damaged_programs_come_back(node: &Node) {
     let before = node.status();
     node.sh(&format!(
         "sha256sum {STORE}/*/* >sums
@@ -220,11 +226,6 @@ impl Mirror {
 /// A server on the lab's switch.
 fn serve(node: &Node) -> Server {
     Server::start(node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap())
-}
-
-#[track_caller]
-fn await_words(running: &Running, words: &str) {
-    eventually(words, || Some(running.stderr()).filter(|text| !text.contains(words)).map_or(Ok(()), Err));
 }
 
 /// An archive of `images.test/NAME:1`, which prints its name.

@@ -30,11 +30,14 @@ fn up_names_each_component_that_fails_and_needs_no_reset() {
     }
 
     let corrected = "kind: Cluster";
+    // So that verification cannot end before the kill, however late that comes.
+    node.block_dns();
     let up = node.start(&format!("{} --timeout 1h", node.up_command(corrected)));
     let status =
         node.await_status("the components to start", |now| now.of(Kubelet).healthy && now.of(KubeProxy).healthy);
     node.sh(&format!("kill -9 {}", status.of(KubeProxy).pid.unwrap()));
     expect(finish(up), 1, &["kube-proxy"]);
+    node.unblock();
 
     node.up(corrected);
     node.sh("evenkeel check");

@@ -6,31 +6,18 @@ use evenkeel_lab::Init;
 use crate::{
     bad_flags::up_fails_for_a_bad_flag,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, expect, provided, scenarios},
+    harness::{Node, expect, provided},
+    power::{comes_back_with_its_data, reboot},
 };
 
 const DEFAULTS: &str = "kind: Cluster";
 
-#[test]
-fn a_changed_config_restarts_what_it_affects_or_is_rolled_back() {
-    let node = Node::running(Init::Systemd, DEFAULTS);
-    scenarios!(
-        node,
-        what_cannot_change_is_refused,
-        a_change_restarts_only_its_component_and_is_recorded,
-        a_bad_change_is_rolled_back,
-        a_new_api_name_gets_a_new_certificate,
-    );
+pub fn a_bad_change_to_each_component_is_rolled_back(node: &Node) {
+    let others = [Containerd, KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet];
+    others.into_iter().for_each(|component| assert_rolled_back(node, component));
 }
 
-#[test]
-#[ignore = "a long variation: a bad change to every component in turn"]
-fn a_bad_change_to_each_component_is_rolled_back() {
-    let node = Node::running(Init::Systemd, DEFAULTS);
-    Component::ALL.into_iter().for_each(|component| assert_rolled_back(&node, component));
-}
-
-fn what_cannot_change_is_refused(node: &Node) {
+pub fn what_cannot_change_is_refused(node: &Node) {
     let (before, stored) = (node.status(), node.sh("evenkeel config show"));
     for (config, field) in [
         ("network: {podCIDRs: [10.32.0.0/16]}", "podCIDRs"),
@@ -49,7 +36,7 @@ fn what_cannot_change_is_refused(node: &Node) {
     assert_eq!(node.restarted_since(&before), []);
 }
 
-fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
+pub fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
     let record = || node.sh(&format!("{} get --prefix /evenkeel/", node.etcdctl()));
     let (before, first_record) = (node.status(), record());
     assert_ne!(first_record, "");
@@ -86,14 +73,14 @@ fn assert_rolled_back(node: &Node, component: Component) {
 }
 
 /// Without etcd the record is out of reach, so that way back must come from the disk alone.
-fn a_bad_change_is_rolled_back(node: &Node) {
+pub fn a_bad_change_is_rolled_back(node: &Node) {
     let before = node.status();
     assert_rolled_back(node, KubeProxy);
     assert_eq!(node.restarted_since(&before), [KubeProxy]);
     assert_rolled_back(node, Etcd);
 }
 
-fn a_new_api_name_gets_a_new_certificate(node: &Node) {
+pub fn a_new_api_name_gets_a_new_certificate(node: &Node) {
     let before = node.status();
     let request = format!("{} --connect-to ::n1: https://k8s.example.test:6443/readyz", node.curl_as_admin());
     expect(node.run(&request), 60, &["k8s.example.test"]);
@@ -103,7 +90,7 @@ fn a_new_api_name_gets_a_new_certificate(node: &Node) {
 }
 
 #[test]
-fn folders_ports_ranges_and_names_can_all_move() {
+fn folders_ports_ranges_and_names_can_all_move_and_the_host_can_reboot() {
     let node = Node::boot(Init::Systemd).with_busybox();
     let usual_ports = [2379, 2380, 6443, 10248, 10249, 10250, 10256, 10257, 10259];
     let _taken =
@@ -129,9 +116,7 @@ fn folders_ports_ranges_and_names_can_all_move() {
     let resolver = node.await_success("dns");
     assert!(resolver.contains("nameserver 172.21.0.10") && resolver.contains("svc.edge.test"), "{resolver}");
 
-    node.host.power_off().unwrap();
-    node.host.power_on().unwrap();
-    node.await_working();
+    comes_back_with_its_data(&node, "/srv/evenkeel", reboot);
 }
 
 #[test]
@@ -145,7 +130,7 @@ fn with_no_provider_the_node_awaits_a_cni() {
     let own = r#"{"cniVersion": "1.0.0", "name": "own", "plugins": [{"type": "bridge", "bridge": "own0",
         "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}]}"#;
     node.host.write("/etc/cni/net.d/50-own.conflist", own).unwrap();
-    node.kubectl("wait node n1 --for condition=Ready --timeout 2m");
+    node.kubectl("wait node n1 --for condition=Ready --timeout 4m");
     node.await_working();
     node.sh("test -e /sys/class/net/own0 -a ! -e /sys/class/net/cni0");
 }

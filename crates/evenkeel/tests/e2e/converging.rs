@@ -2,9 +2,7 @@
 
 use std::{collections::BTreeSet, thread, time::Duration};
 
-use evenkeel_lab::Init;
-
-use crate::harness::{Node, scenarios};
+use crate::harness::Node;
 
 /// `find`'s starting points for the files that evenkeel writes, which leaves out what etcd and containerd write.
 pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni \
@@ -12,25 +10,12 @@ pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni \
     \\( -path /var/lib/evenkeel/etcd -o -name containerd -type d \\) -prune -o";
 const STATE: &str = "/var/lib/evenkeel";
 
-#[test]
-fn a_converged_node_is_left_alone_and_drift_is_put_right() {
-    let node = Node::boot(Init::Systemd).with_busybox();
-    node.up("");
-    node.deploy_web();
-    scenarios!(
-        node,
-        a_second_up_and_a_quiet_minute_change_nothing,
-        drifted_content_is_put_right_with_no_command,
-        drifted_modes_are_put_right_but_not_in_volumes_or_images,
-    );
-}
-
 /// Each lasting process, each file of ours with the time of its last change, and each line of the agent's log.
 fn snapshot(node: &Node) -> BTreeSet<String> {
     let status = node.status();
     let supervised = status.components.iter().map(|component| format!("{} {:?}", component.name, component.pid));
     let seen = node.sh(&format!(
-        "ps -o pid=,comm= -C coredns,httpd
+        "ps -o pid=,comm= -C coredns,httpd || true
         find {OUR_FILES} ! -type d -printf '%p %i %m %s %C@\\n'
         cat -n /var/log/evenkeel/agent.log"
     ));
@@ -41,24 +26,40 @@ fn snapshot(node: &Node) -> BTreeSet<String> {
         .collect()
 }
 
-fn a_second_up_and_a_quiet_minute_change_nothing(node: &Node) {
-    let before = snapshot(node);
-    assert!(before.iter().any(|line| line.ends_with(" coredns")) && before.iter().any(|line| line.contains("ca.crt")));
-    let assert_unchanged = |after: &str| {
-        let now = snapshot(node);
-        let (gone, new): (Vec<_>, Vec<_>) = (before.difference(&now).collect(), now.difference(&before).collect());
-        assert!(gone.is_empty() && new.is_empty(), "after {after}\ngone: {gone:#?}\nnew: {new:#?}");
-    };
-    node.up("");
-    assert_unchanged("the same command");
-    node.sh("evenkeel up");
-    assert_unchanged("`up` with no arguments");
-    // The minute is the claim itself, not a wait for something.
-    thread::sleep(Duration::from_secs(60));
-    assert_unchanged("a quiet minute");
+/// What a node runs and has written, to show later that it has done nothing.
+pub struct Stillness<'a> {
+    node: &'a Node,
+    before: BTreeSet<String>,
 }
 
-fn drifted_content_is_put_right_with_no_command(node: &Node) {
+impl<'a> Stillness<'a> {
+    pub fn of(node: &'a Node) -> Self {
+        let before = snapshot(node);
+        assert!(before.iter().any(|line| line.contains("ca.crt")), "{before:#?}");
+        Self { node, before }
+    }
+
+    #[track_caller]
+    pub fn assert_after(&self, what: &str) {
+        let now = snapshot(self.node);
+        let (gone, new) = (Vec::from_iter(self.before.difference(&now)), Vec::from_iter(now.difference(&self.before)));
+        assert!(gone.is_empty() && new.is_empty(), "{} after {what}\ngone: {gone:#?}\nnew: {new:#?}", self.node.name());
+    }
+}
+
+pub fn a_second_up_and_a_quiet_minute_change_nothing(node: &Node) {
+    let still = Stillness::of(node);
+    assert!(still.before.iter().any(|line| line.ends_with(" coredns")));
+    node.up("");
+    still.assert_after("the same command");
+    node.sh("evenkeel up");
+    still.assert_after("`up` with no arguments");
+    // The minute is the claim itself, not a wait for something.
+    thread::sleep(Duration::from_secs(60));
+    still.assert_after("a quiet minute");
+}
+
+pub fn drifted_content_is_put_right_with_no_command(node: &Node) {
     let before = node.status();
     node.sh(&format!(
         "sha256sum $(find {STATE}/config -type f) {STATE}/pki/ca.crt /etc/cni/net.d/* /opt/cni/bin/loopback > sums
@@ -70,7 +71,7 @@ fn drifted_content_is_put_right_with_no_command(node: &Node) {
     assert_eq!(node.restarted_since(&before), [], "they run with the right files already");
 }
 
-fn drifted_modes_are_put_right_but_not_in_volumes_or_images(node: &Node) {
+pub fn drifted_modes_are_put_right_but_not_in_volumes_or_images(node: &Node) {
     node.kubectl("exec deploy/web -- sh -c 'echo data > /data/file'");
     let others = format!(
         "/var/lib/kubelet/pods/*/volumes/*empty-dir/data/file $(find {STATE}/containerd -name busybox -type f)"

@@ -87,6 +87,26 @@ impl Node {
         self.kubectl(&format!("logs {pod}"))
     }
 
+    /// Loses the packets that match, until [`Node::unblock`].
+    #[track_caller]
+    pub fn block(&self, hook: &str, packets: &str) {
+        self.sh(&format!(
+            "nft 'add table ip fault; add chain ip fault {hook} {{ type filter hook {hook} priority 0; }}'
+            nft 'add rule ip fault {hook} {packets} drop'"
+        ));
+    }
+
+    /// Every process stays healthy, but no pod gets an answer from CoreDNS.
+    #[track_caller]
+    pub fn block_dns(&self) {
+        self.block("postrouting", "meta l4proto { tcp, udp } th dport { 53, 1053, 5353 }");
+    }
+
+    #[track_caller]
+    pub fn unblock(&self) {
+        self.sh("nft delete table ip fault");
+    }
+
     /// Unpacks the exported kubeconfig into /root, and returns a `curl` command that uses it.
     #[track_caller]
     pub fn curl_as_admin(&self) -> &'static str {

@@ -151,12 +151,13 @@ impl Node {
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         self.host.write("/root/manifest.yaml", manifest).unwrap();
-        self.kubectl("apply -f manifest.yaml");
+        // A namespace gets its service account a moment after the controller manager has started.
+        self.until("evenkeel kubectl apply -f manifest.yaml");
     }
 
     /// Fails while no agent answers.
     pub fn try_status(&self) -> Result<Status, String> {
-        let finished = self.run("evenkeel status -o json");
+        let finished = self.run("evenkeel status --local -o json");
         serde_json::from_str(&finished.stdout).map_err(|error| format!("{error}: {finished}"))
     }
 
@@ -223,6 +224,23 @@ pub fn expect(finished: Finished, status: i32, words: &[&str]) -> Finished {
         assert!(finished.stdout.contains(word) || finished.stderr.contains(word), "expected `{word}`, but {finished}");
     }
     finished
+}
+
+/// Waits until a command that is still running has printed `words`.
+#[track_caller]
+pub fn await_words(running: &Running, words: &str) {
+    let printed = || running.stdout() + &running.stderr();
+    eventually(words, || Some(printed()).filter(|text| !text.contains(words)).map_or(Ok(()), Err));
+}
+
+/// Waits until a running `up` or `join` has brought this file about.
+#[track_caller]
+pub fn await_file(node: &Node, command: &mut Running, file: &str) {
+    eventually(file, || {
+        let (ended, reached) = (command.has_ended().unwrap(), node.host.path(file).exists());
+        assert!(reached || !ended, "the command ended before {file} appeared: {}", command.stderr());
+        reached.then_some(()).ok_or_else(|| command.stderr())
+    });
 }
 
 #[track_caller]

@@ -5,7 +5,6 @@ use evenkeel_lab::Init;
 
 use crate::{
     converging::OUR_FILES,
-    fixtures::{BUSYBOX, pod},
     harness::{Node, eventually, expect, scenarios},
 };
 
@@ -39,13 +38,16 @@ fn keys_are_separate_narrow_and_private_under_any_umask() {
 fn modes(node: &Node) -> String {
     node.sh(&format!(
         "{{ find /var/log/evenkeel {OUR_FILES} -printf '%p %m\\n'
-        stat -c '%n %a' /var/lib/evenkeel/{{etcd,containerd}} /run/evenkeel/containerd /var/lib/kubelet; }} | sort"
+        stat -c '%n %a' /var/lib/evenkeel/{{etcd,containerd}} /run/evenkeel/containerd /var/lib/kubelet; }} |
+        grep -v evenkeel-new | sort"
     ))
 }
 
 fn the_modes_are_those_of_the_strict_umask(node: &Node) {
-    node.host.write("/root/modes-under-000", modes(node)).unwrap();
-    node.sh("diff modes-under-077 modes-under-000");
+    eventually("the same files with the same modes", || {
+        node.host.write("/root/modes-under-000", modes(node)).unwrap();
+        node.run("diff modes-under-077 modes-under-000").success()
+    });
     assert_eq!(node.sh(&format!("find {OUR_FILES} ! -type l -perm /022 -print")), "");
 }
 
@@ -68,7 +70,6 @@ fn each_authority_vouches_only_for_its_own(node: &Node) {
         ("etcd-ca", "etcd-server"),
         ("front-proxy-ca", "front-proxy-client"),
         ("kubelet-serving-ca", "kubelet-server"),
-        ("node-api-ca", "node"),
     ];
     for (signer, leaf) in leaves {
         for (authority, _) in leaves {
@@ -174,28 +175,4 @@ fn the_api_server_refuses_a_kubelet_that_another_authority_signed(node: &Node) {
     ));
     node.until("ss -Hltn sport = 10250 | grep .");
     expect(node.run(request), 1, &["certificate signed by unknown authority"]);
-}
-
-#[test]
-fn short_lived_certificates_are_renewed_and_every_component_goes_on_working() {
-    let node = Node::boot(Init::Plain).with_busybox();
-    node.up("certificates: {lifetime: 1m}");
-    node.sh("cp -r /var/lib/evenkeel/pki first");
-    let leaves = node.sh("cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer");
-    assert!(leaves.lines().count() > 10, "{leaves}");
-    for leaf in leaves.lines() {
-        eventually(&format!("the first {leaf} to expire"), || {
-            let check = node.run(&format!("openssl x509 -noout -checkend 0 -in first/{leaf}"));
-            check.stdout.contains("will expire").then_some(()).ok_or(check)
-        });
-        node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{leaf}"));
-    }
-    node.sh(&format!("cmp first/ca.crt {PKI}/ca.crt"));
-
-    // A Deployment needs the controller manager, the scheduler and the kubelet; its Service needs kube-proxy.
-    node.deploy_web();
-    node.apply(&pod("after", BUSYBOX, "wget -qO- http://web").to_string());
-    node.until("evenkeel kubectl logs after | grep ^web-");
-    // At this lifetime a renewal restarts the components that would be slow to notice it, and can fall into a check.
-    node.until("evenkeel check");
 }

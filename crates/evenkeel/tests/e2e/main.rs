@@ -5,23 +5,32 @@
 #![cfg(test)]
 
 mod assets;
+mod availability;
 mod bad_flags;
+mod caller;
 mod changes;
-#[allow(dead_code)]
 mod cluster;
 mod config;
+mod confinement;
 mod converging;
 mod fixtures;
 mod footprint;
 mod harness;
+mod joining;
 mod keys;
-#[allow(dead_code)]
+mod leaving;
+mod limits;
+mod one_node;
 mod overlay;
+mod overview;
 mod pod_network;
 mod power;
 mod preflight;
+mod renewal;
 mod repairs;
 mod reset;
 mod scenario;
+mod several_nodes;
 mod supervision;
+mod tokens;
 mod workloads;

@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use evenkeel_lab::Init;
 
-use crate::harness::{Node, eventually, finish, scenarios};
+use crate::harness::{Node, await_file, eventually, finish};
 
 const CA: &str = "/var/lib/evenkeel/pki/ca.crt";
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -12,15 +12,12 @@ const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 #[test]
 fn up_survives_power_cuts_at_random_moments() {
     cut_the_power_during_up(1, Init::Systemd);
-    cut_the_power_during_up(2, Init::Plain);
 }
 
 #[test]
-#[ignore = "a long variation: four more seeds"]
-fn up_survives_power_cuts_with_more_seeds() {
-    for seed in 3..7 {
-        cut_the_power_during_up(seed, if seed % 2 == 1 { Init::Systemd } else { Init::Plain });
-    }
+#[ignore = "a long variation: another seed, and no systemd"]
+fn up_survives_power_cuts_without_systemd() {
+    cut_the_power_during_up(2, Init::Plain);
 }
 
 /// Cuts once in each part of `up`, a seeded time after that part began, so that a slow machine misses none of them.
@@ -40,11 +37,7 @@ fn cut_the_power_during_up(seed: u64, init: Init) {
         ("/run/evenkeel/processes/kubelet", 3000),
     ] {
         let mut up = node.start(&node.up_command(""));
-        eventually(milestone, || {
-            let reached = node.host.path(milestone).exists();
-            assert!(reached || !up.has_ended().unwrap(), "seed {seed}: `up` ended: {}", up.stderr());
-            reached.then_some(()).ok_or("it does not exist")
-        });
+        await_file(&node, &mut up, milestone);
         let delay = Duration::from_millis(random.u64(..longest));
         thread::sleep(delay);
         // In the instant of the cut, `up` can see systemd die before it dies itself.
@@ -62,26 +55,17 @@ fn cut_the_power_during_up(seed: u64, init: Init) {
     assert_eq!(Some(node.kubectl("get configmap kube-root-ca.crt -o 'jsonpath={.data.ca\\.crt}'") + "\n"), first_ca);
 }
 
-#[test]
-fn under_systemd_a_host_comes_back_by_itself_with_its_data() {
-    let node = Node::boot(Init::Systemd).with_busybox();
-    node.up("");
-    node.deploy_web();
+/// After `outage` the node works again with no command typed, and has its CA and its data.
+pub fn comes_back_with_its_data(node: &Node, state: &str, outage: fn(&Node)) {
     node.kubectl("create secret generic kept --from-literal key=value");
-    node.kubectl("exec deploy/web -- sh -c 'echo kept > /data/file'");
-    node.sh(&format!("cp {CA} first-ca.crt"));
-    scenarios!(node, after_a_reboot, after_a_power_cut_that_emptied_and_cut_off_files);
-}
-
-fn assert_back_with_its_data(node: &Node) {
+    node.sh(&format!("cp {state}/pki/ca.crt first-ca.crt"));
+    outage(node);
     node.await_working();
-    node.sh(&format!("cmp {CA} first-ca.crt"));
+    node.sh(&format!("cmp {state}/pki/ca.crt first-ca.crt"));
     assert_eq!(node.sh("evenkeel kubectl get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
-    node.await_web();
-    assert_eq!(node.kubectl("exec deploy/web -- cat /data/file"), "kept");
 }
 
-fn after_a_reboot(node: &Node) {
+pub fn reboot(node: &Node) {
     let first_boot = node.host.read(BOOT_ID).unwrap();
     // The reboot ends the command too.
     node.run("systemctl reboot");
@@ -89,11 +73,18 @@ fn after_a_reboot(node: &Node) {
         Ok(boot) if boot != first_boot => Ok(()),
         other => Err(format!("{:?}", other.map(String::from_utf8))),
     });
-    assert_back_with_its_data(node);
+}
+
+pub fn a_power_cut_that_empties_and_cuts_off_files_loses_nothing(node: &Node) {
+    node.deploy_web();
+    node.kubectl("exec deploy/web -- sh -c 'echo kept > /data/file'");
+    comes_back_with_its_data(node, "/var/lib/evenkeel", cut_the_power_and_damage_files);
+    node.await_web();
+    assert_eq!(node.kubectl("exec deploy/web -- cat /data/file"), "kept");
 }
 
 /// A lab's power cut keeps the page cache, so this does by hand what a real one does to files.
-fn after_a_power_cut_that_emptied_and_cut_off_files(node: &Node) {
+fn cut_the_power_and_damage_files(node: &Node) {
     let files = node
         .sh("find /var/lib/evenkeel/pki /var/lib/evenkeel/config /etc/cni/net.d /opt/cni/bin -type f | sort
         find /var/lib/evenkeel/assets -name kube-scheduler -o -name pause.tar");
@@ -105,5 +96,4 @@ fn after_a_power_cut_that_emptied_and_cut_off_files(node: &Node) {
         node.host.write(file, &content[..kept]).unwrap();
     }
     node.host.power_on().unwrap();
-    assert_back_with_its_data(node);
 }

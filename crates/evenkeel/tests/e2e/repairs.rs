@@ -2,23 +2,9 @@
 
 use evenkeel_lab::Init;
 
-use crate::harness::{Node, expect, scenarios};
+use crate::harness::{Node, expect};
 
 const STATE: &str = "/var/lib/evenkeel";
-
-#[test]
-fn what_is_lost_is_restored_and_lost_data_is_never_replaced() {
-    let node = Node::running(Init::Systemd, "");
-    node.kubectl("create configmap kept");
-    scenarios!(
-        node,
-        the_agents_own_files_come_back,
-        deleted_objects_and_images_come_back,
-        dns_follows_the_hosts_resolvers,
-        etcd_is_not_started_on_an_empty_folder,
-        a_missing_state_folder_is_not_taken_for_a_fresh_host,
-    );
-}
 
 #[test]
 #[ignore = "a long variation: these repairs wait for half a minute and more"]
@@ -36,14 +22,14 @@ fn a_deleted_node_and_a_frozen_agent_come_back() {
     assert_eq!(node.restarted_since(&before), []);
 }
 
-fn the_agents_own_files_come_back(node: &Node) {
+pub fn the_agents_own_files_come_back(node: &Node) {
     let stored = format!("{STATE}/node/* {STATE}/copies/*");
     let boot = format!("{STATE}/agent/evenkeel /etc/systemd/system/evenkeel.service");
     node.sh(&format!("sha256sum {stored} {boot} > sums; truncate -s 9 {stored}; rm {boot}"));
     node.until("sha256sum --check --quiet sums");
 }
 
-fn deleted_objects_and_images_come_back(node: &Node) {
+pub fn deleted_objects_and_images_come_back(node: &Node) {
     let helper = &node.status().images["helper"];
     node.sh(&format!("{STATE}/bin/ctr -a /run/evenkeel/containerd/containerd.sock -n k8s.io images rm {helper}"));
     node.kubectl(
@@ -53,27 +39,28 @@ fn deleted_objects_and_images_come_back(node: &Node) {
     node.kubectl("-n kube-system get service/kube-dns deployment/coredns");
 }
 
-fn dns_follows_the_hosts_resolvers(node: &Node) {
+pub fn dns_follows_the_hosts_resolvers(node: &Node) {
     node.sh("echo nameserver 10.77.0.253 > /etc/resolv.conf; evenkeel up");
     node.until("grep -qx 'nameserver 10.77.0.253' /proc/$(pgrep -nx coredns)/root/etc/resolv.conf");
 }
 
-fn etcd_is_not_started_on_an_empty_folder(node: &Node) {
+pub fn etcd_is_not_started_on_an_empty_folder(node: &Node) {
     node.sh(&format!("evenkeel stop etcd; mv {STATE}/etcd/member {STATE}/elsewhere"));
     expect(node.run("evenkeel up"), 1, &["etcd's data is gone"]);
     node.sh(&format!("test ! -e {STATE}/etcd/member; mv {STATE}/elsewhere {STATE}/etcd/member; evenkeel up"));
-    node.kubectl("get configmap kept");
+    node.kubectl("get configmap founded-with");
 }
 
-fn a_missing_state_folder_is_not_taken_for_a_fresh_host(node: &Node) {
+pub fn a_missing_state_folder_is_not_taken_for_a_fresh_host(node: &Node) {
     node.sh(&format!("systemctl stop evenkeel; mount -t tmpfs tmpfs {STATE}"));
     expect(node.try_up(""), 1, &["state is missing"]);
     assert_eq!(node.sh(&format!("ls -A {STATE}")), "");
     node.sh(&format!("umount {STATE}; evenkeel up"));
-    node.kubectl("get configmap kept");
+    node.kubectl("get configmap founded-with");
 }
 
 #[test]
+#[ignore = "a variation of the power cuts that needs a host of its own"]
 fn images_that_a_power_cut_emptied_are_imported_again() {
     let node = Node::boot(Init::Systemd);
     // With this flag etcd never starts, and so no pod does: the moment before the kubelet's start lasts.

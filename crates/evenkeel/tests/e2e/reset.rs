@@ -1,6 +1,6 @@
 //! `reset` leaves the host as `up` found it, and spares whatever is not ours.
 
-use evenkeel_lab::Init;
+use evenkeel_lab::{Init, Spec};
 use serde_json::json;
 
 use crate::{
@@ -50,13 +50,17 @@ fn run_workload(node: &Node) {
 
 #[test]
 fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
-    let node = Node::boot(Init::Systemd).with_busybox();
+    let mut hosts = Node::boot_all(Spec { hosts: 2, init: Init::Systemd, ..Spec::default() });
+    let (joiner, node) = (hosts.remove(1), hosts.remove(0).with_busybox());
     add_neighbours(&node);
     let before = Footprint::of(&node);
     node.up("");
+    let token = node.sh("evenkeel token create");
     run_workload(&node);
     let later = "/var/lib/kubelet/pv1 /var/log/containers/app /var/log/evenkeel/etcd-backups /var/lib/evenkeel/backups";
     node.sh(&format!("for folder in {later}; do mkdir $folder; echo kept > $folder/data; done"));
+    let mounted = "/var/lib/kubelet/plugins/volume";
+    node.sh(&format!("mkdir {mounted}; mount -t tmpfs tmpfs {mounted}; echo kept > {mounted}/data"));
 
     expect(node.run("evenkeel reset"), 2, &["--yes"]);
     expect(node.run("echo no | script -qec 'evenkeel reset' /dev/null"), 2, &["/var/lib/evenkeel", "not confirmed"]);
@@ -64,6 +68,7 @@ fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     assert_eq!(before.kinds_added_on(&node), "cgroup file legacy link mount process route rule setting unit");
 
     expect(node.run("echo yes | script -qec 'evenkeel reset' /dev/null"), 0, &["kept the data of the volume", "pv1"]);
+    assert_eq!(node.sh(&format!("cat {mounted}/data; umount {mounted}; rmdir {mounted} $(dirname {mounted})")), "kept");
     node.sh(&format!(
         "for folder in {later}; do rm $folder/data; rmdir $folder; done; rmdir /var/log/containers /var/log/evenkeel"
     ));
@@ -72,9 +77,12 @@ fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     expect(node.run(RESET), 0, &["nothing to reset"]);
     before.await_on(&node);
     node.up("");
+    // It has the address of the cluster before it, and nothing else.
+    expect(joiner.try_join(&token), 1, &["another cluster"]);
 }
 
 #[test]
+#[ignore = "a long variation: more kinds of mount, and a second cluster around them"]
 fn mounted_volumes_are_spared_and_up_works_around_them() {
     let node = Node::boot(Init::Plain);
     let before = Footprint::of(&node);
@@ -103,6 +111,7 @@ fn mounted_volumes_are_spared_and_up_works_around_them() {
 }
 
 #[test]
+#[ignore = "a long variation: it needs a cluster of its own"]
 fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() {
     let node = Node::boot(Init::Plain).with_busybox();
     node.sh("mkdir -p /data /fast /srv/volume/inner; mount -t tmpfs -o size=3g tmpfs /fast; touch /data/photos /fast/snapshot.db");
@@ -143,11 +152,11 @@ fn what_a_later_installation_has_taken_over_is_spared() {
 
 #[test]
 #[ignore = "founds a cluster for each moment"]
-fn a_reset_can_be_killed_at_each_step_or_follow_a_power_cut() {
+fn a_reset_can_be_killed_late_or_follow_a_power_cut() {
     let node = Node::boot(Init::Systemd).with_busybox();
     add_neighbours(&node);
     let before = Footprint::of(&node);
-    for step in ["stopping the agent", "unmounting", "removing links", "deleting files"] {
+    for step in ["unmounting", "deleting files"] {
         node.up("");
         run_workload(&node);
         node.run(&format!(

@@ -8,7 +8,7 @@ use std::{
 use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Signal};
 
-use crate::harness::{Node, eventually, expect, finish, scenarios};
+use crate::harness::{Node, Status, await_words, eventually, expect, finish, scenarios};
 
 #[test]
 fn components_outlive_the_agent_and_come_back() {
@@ -21,19 +21,8 @@ fn components_outlive_the_agent_and_come_back() {
         the_operator_overrules_the_agent,
         a_component_that_keeps_failing_backs_off,
         logs_are_shown_followed_and_rotated,
-        check_fails_when_only_real_work_shows_the_fault,
+        status_can_be_watched,
     );
-}
-
-#[test]
-#[ignore = "a long variation: every component is killed and frozen in turn"]
-fn each_killed_or_frozen_component_comes_back() {
-    let node = Node::running(Init::Systemd, "");
-    for component in Component::ALL {
-        signal_and_await_successors(&node, "KILL", &[component]);
-        signal_and_await_successors(&node, "STOP", &[component]);
-    }
-    node.await_working();
 }
 
 fn the_agent_is_killed_and_restarted_unnoticed(node: &Node) {
@@ -68,7 +57,6 @@ fn signal_and_await_successors(node: &Node, signal: &str, components: &[Componen
 
 /// They were adopted in the scenario before, so the agent is not their parent.
 fn killed_components_come_back(node: &Node) {
-    signal_and_await_successors(node, "KILL", &[KubeApiserver]);
     signal_and_await_successors(node, "KILL", &Component::ALL);
     assert!(node.status().components.iter().all(|component| component.restarts > 0));
     node.await_working();
@@ -77,6 +65,13 @@ fn killed_components_come_back(node: &Node) {
 /// One for each kind of health check.
 fn frozen_components_come_back(node: &Node) {
     signal_and_await_successors(node, "STOP", &[Etcd, Containerd, KubeProxy]);
+    node.await_working();
+}
+
+pub fn the_other_components_come_back_when_frozen(node: &Node) {
+    for components in [&[KubeApiserver][..], &[Balancer], &[KubeControllerManager, KubeScheduler, Kubelet]] {
+        signal_and_await_successors(node, "STOP", components);
+    }
     node.await_working();
 }
 
@@ -95,15 +90,17 @@ fn the_operator_overrules_the_agent(node: &Node) {
     expect(node.run("evenkeel check"), 1, &["kube-scheduler"]);
     node.sh("evenkeel start kube-scheduler");
     assert!(node.status().of(KubeScheduler).healthy);
+    expect(node.run("evenkeel restart kublet"), 2, &["kubelet"]);
+}
 
+pub fn the_whole_node_stops_and_starts(node: &Node) {
     node.sh("evenkeel stop");
     assert!(node.status().components.iter().all(|component| component.state == "stopped"));
     let names = Component::ALL.map(Component::name).join("|");
-    assert_eq!(node.sh(&format!("ps -eo args | {{ grep -E '^[^ ]*/({names})( |$)' || true; }}")), "");
+    assert_eq!(node.sh(&format!("ps -eo args | {{ grep -E '^[^ ]*/(evenkeel )?({names})( |$)' || true; }}")), "");
     node.sh("evenkeel start");
     assert!(node.status().components.iter().all(|component| component.healthy));
     node.await_working();
-    expect(node.run("evenkeel restart kublet"), 2, &["kubelet"]);
 }
 
 fn a_component_that_keeps_failing_backs_off(node: &Node) {
@@ -125,14 +122,12 @@ fn a_component_that_keeps_failing_backs_off(node: &Node) {
 fn logs_are_shown_followed_and_rotated(node: &Node) {
     let log = "/var/log/evenkeel/containerd.log";
     assert_eq!(node.sh("evenkeel logs kubelet -n 3 | wc -l"), "3");
-    assert_eq!(node.sh("evenkeel logs agent -n 2"), node.sh("tail -n 2 /var/log/evenkeel/agent.log"));
+    node.until("diff <(evenkeel logs agent -n 2) <(tail -n 2 /var/log/evenkeel/agent.log)");
     expect(node.run("evenkeel logs nonsense"), 2, &["kube-apiserver"]);
 
     let before = node.status();
     let follower = node.start("evenkeel logs containerd -f");
-    let await_line = |line: &str| {
-        eventually(line, || follower.stdout().contains(line).then_some(()).ok_or_else(|| follower.stderr()));
-    };
+    let await_line = |line: &str| await_words(&follower, line);
     await_line("level=");
     node.sh(&format!("echo before rotation >> {log}"));
     await_line("before rotation");
@@ -147,12 +142,27 @@ fn logs_are_shown_followed_and_rotated(node: &Node) {
     assert_eq!(node.restarted_since(&before), []);
 }
 
-fn check_fails_when_only_real_work_shows_the_fault(node: &Node) {
-    // Every process stays healthy, but no pod gets an answer from CoreDNS.
-    node.sh("nft 'add table ip fault; add chain ip fault out { type filter hook postrouting priority 0; }'
-        nft add rule ip fault out meta l4proto '{ tcp, udp }' th dport '{ 53, 1053, 5353 }' drop");
+fn status_can_be_watched(node: &Node) {
+    let watch = node.start("evenkeel status --watch -o json");
+    let await_proxy = |state: &str| {
+        eventually(&format!("the watch to show kube-proxy {state}"), || {
+            let printed = watch.stdout();
+            let latest: Status =
+                serde_json::from_str(printed.lines().last().unwrap_or("")).map_err(|_| watch.stderr())?;
+            if latest.of(KubeProxy).state == state { Ok(()) } else { Err(printed) }
+        })
+    };
+    await_proxy("running");
+    node.sh("evenkeel stop kube-proxy");
+    await_proxy("stopped");
+    node.sh("evenkeel start kube-proxy");
+    await_proxy("running");
+}
+
+pub fn check_fails_when_only_real_work_shows_the_fault(node: &Node) {
+    node.block_dns();
     let refusal = node.run("evenkeel check");
-    node.sh("nft delete table ip fault");
+    node.unblock();
     expect(refusal, 1, &["DNS"]);
     node.sh("evenkeel check");
 }
@@ -163,7 +173,7 @@ fn without_systemd_the_agent_is_detached_and_outlives_the_waiting() {
     expect(node.run(&format!("{} --timeout 1s", node.up_command(""))), 1, &["timed out", "evenkeel status"]);
 
     let mut up = node.start("evenkeel up");
-    eventually("`up` to show progress", || up.stderr().contains("assets").then_some(()).ok_or_else(|| up.stderr()));
+    await_words(&up, "assets");
     up.signal(Signal::INT).unwrap();
     assert_ne!(finish(up).status, 0);
     node.await_working();

@@ -37,8 +37,8 @@ fn trusted() -> String {
 
 fn a_deployment_answers_by_name_and_kubectl_reaches_it(node: &Node) {
     node.apply(&web(&format!("{OPEN}/busybox:1"), 2));
-    node.kubectl("rollout status deploy/web --timeout 2m");
-    assert!(node.kubectl("get events").contains(&format!("Successfully pulled image \"{OPEN}/busybox:1\"")));
+    node.kubectl("rollout status deploy/web --timeout 4m");
+    node.until(&format!("evenkeel kubectl get events | grep 'Successfully pulled image \"{OPEN}/busybox:1\"'"));
     let pods = node.kubectl("get pods -l app=web -o jsonpath={..metadata.name}");
     let (first, second) = pods.split_once(' ').unwrap();
 

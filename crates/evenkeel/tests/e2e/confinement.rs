@@ -1,0 +1,111 @@
+//! What a worker, or whoever holds its disk or its token, cannot get.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use evenkeel_plan::{
+    identity::Identity,
+    node_api::{
+        self, Application, CERTIFICATES, Change, Code, JOIN, SECRETS, SYNC, Sync, TOKENS, TokenOrder, WISH, Wish,
+    },
+    roster::{Role, Share},
+};
+
+use crate::{
+    availability::{OUTSIDE_ADDRESS, OUTSIDE_NAME},
+    caller::{Caller, ticket},
+    cluster::Cluster,
+    harness::{Node, expect},
+};
+
+const STATE: &str = "/var/lib/evenkeel";
+pub const PLAIN_SYNC: Sync = Sync { profile: None, reached: None, newer_than: None };
+
+/// A line of each private key that the node has, and the keys that encrypt Secrets.
+fn secrets_of(node: &Node) -> BTreeSet<String> {
+    let text = node.sh(&format!("find {STATE}/{{node,pki,config}} -type f -exec cat {{}} +")).replace("\\n", "\n");
+    let keys = text.lines().zip(text.lines().skip(1)).filter(|(line, _)| line.contains("BEGIN PRIVATE KEY"));
+    let sealing = text.split("\"secret\":").skip(1).filter_map(|rest| rest.split('"').nth(1));
+    keys.map(|(_, first)| first).chain(sealing).map(String::from).collect()
+}
+
+pub fn a_worker_holds_no_secret_but_its_own(cluster: &Cluster) {
+    let (controller, worker) = (cluster.node(1), cluster.node(4));
+    let others: Vec<_> = [1, 2, 3, 5].into_iter().flat_map(|number| secrets_of(cluster.node(number))).collect();
+    let search = |node: &Node| {
+        node.host.write("/root/secrets", others.join("\n")).unwrap();
+        let places = format!("{STATE} /var/lib/kubelet /var/log /run/evenkeel /etc/cni /etc/systemd/system /tmp");
+        node.run(&format!("grep -rlsF -D skip -f secrets -e client-key-data {places}; rm secrets")).stdout
+    };
+    let found = search(controller);
+    for file in ["pki/ca.key", "pki/admin.key", "node/secrets.json", "node/node.json", "config/encryption"] {
+        assert!(found.contains(file), "the search misses a controller's {file}: {found}");
+    }
+    assert_eq!(search(worker), "");
+    let keys = worker.sh(&format!("cd {STATE}/pki; echo *.key"));
+    assert_eq!(keys, "kube-proxy.key kubelet-server.key kubelet.key");
+    for command in ["kubeconfig", "kubectl get secrets -A", "token create", "token list", "etcd members"] {
+        assert_eq!(expect(worker.run(&format!("evenkeel {command}")), 1, &["controller"]).stdout, "");
+    }
+}
+
+pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
+    let (server, caller, token) = (cluster.node(2), Caller::member(cluster.node(4)), cluster.token(""));
+    assert_eq!(caller.post(server, SYNC, &PLAIN_SYNC).parsed::<Share>().me.identity.name, "n4");
+
+    let controller = Caller::member(cluster.node(1));
+    for path in [SECRETS, TOKENS, node_api::ETCD_MEMBERS, node_api::STATUS] {
+        assert_eq!(controller.ask("GET", server, path).status, 200, "{path}");
+        assert_eq!(caller.ask("GET", server, path).refusal(), Code::Forbidden, "{path}");
+    }
+    caller.ask("GET", cluster.node(5), node_api::STATUS).refusal();
+    assert_eq!(caller.ask("DELETE", server, &format!("{TOKENS}/{}", ticket(&token).id)).refusal(), Code::Forbidden);
+    let order = TokenOrder { role: Role::Controller, ttl_seconds: 60, uses: None };
+    assert_eq!(caller.post(server, TOKENS, &order).refusal(), Code::Forbidden);
+    for change in [Change::Leave { drain: false }, Change::Maintenance(true), Change::Stay] {
+        assert_eq!(caller.post(server, WISH, &Wish { node: "n5".into(), id: None, change }).refusal(), Code::Forbidden);
+    }
+    assert_eq!(Caller::stranger(cluster.outside()).ask("GET", server, SECRETS).refusal(), Code::Unknown);
+
+    for leaf in ["kubelet", "kube-proxy", "kubelet-server"] {
+        let curl = format!("curl -sS --insecure --cert {STATE}/pki/{leaf}.crt --key {STATE}/pki/{leaf}.key");
+        expect(cluster.node(4).run(&format!("{curl} https://n2:2379/version 2>&1 || exit 1")), 1, &[]);
+        expect(cluster.node(4).run(&format!("{curl} --fail https://n2:6443/api/v1/secrets")), 22, &[]);
+    }
+}
+
+pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster) {
+    let (server, worker) = (cluster.node(1), cluster.node(4));
+    let caller = Caller::member(worker);
+    let public_key = worker.sh("openssl pkey -pubout -in member.key");
+    let request = |leaf: &str| caller.post(server, CERTIFICATES, &BTreeMap::from([(leaf, &public_key)]));
+    for leaf in ["kube-apiserver", "admin", "etcd-server", "ca"] {
+        request(leaf).refusal();
+    }
+
+    // All that a node says of itself is its profile, and a certificate's names do not come from there.
+    let profile = caller.post(server, SYNC, &PLAIN_SYNC).parsed::<Share>().me.profile;
+    let mut forged = profile.clone();
+    forged.endpoints.kubelet.set_ip(server.host.address().into());
+    caller.post(server, SYNC, &Sync { profile: Some(forged), ..PLAIN_SYNC }).refusal();
+    let issued: BTreeMap<String, String> = request("kubelet-server").parsed();
+    worker.host.write("/root/issued.crt", &issued["kubelet-server"]).unwrap();
+    let names = worker.sh("openssl x509 -noout -ext subjectAltName -in issued.crt | tail -n 1");
+    assert_eq!(names, "DNS:n4, IP Address:10.77.0.4");
+    expect(worker.run(&format!("openssl verify -CAfile {STATE}/pki/ca.crt issued.crt")), 2, &[]);
+
+    // Nor does its token admit a new node under such a name or address.
+    let (stranger, token) = (Caller::stranger(cluster.outside()), cluster.token("--role worker"));
+    let names = ["kubernetes", "kubernetes.default.svc", "localhost", OUTSIDE_NAME, "n1", "n5"];
+    let addresses = ["10.96.0.1", "127.0.0.1", OUTSIDE_ADDRESS, "10.77.0.1", "10.77.0.5"];
+    for (name, address) in names.map(|name| (name, "10.77.0.6")).into_iter().chain(addresses.map(|ip| ("n6", ip))) {
+        let identity = Identity { name: name.into(), address: address.parse().unwrap() };
+        let mut profile = profile.clone();
+        profile.endpoints.kubelet.set_ip(identity.address.into());
+        profile.endpoints.node_api.set_ip(identity.address.into());
+        let id = evenkeel_pki::random_id().unwrap();
+        let answer = stranger.post(server, JOIN, &Application { ticket: ticket(&token), id, identity, profile });
+        answer.refusal();
+        assert!(answer.body.contains(if name == "n6" { address } else { name }), "{answer:?}");
+    }
+    assert_eq!(server.node_list().len(), 5);
+}

@@ -1,0 +1,51 @@
+//! The scenarios of several topics that need no more than a node with the defaults.
+
+use evenkeel_lab::Init;
+
+use crate::{
+    assets, changes, converging,
+    harness::{Node, scenarios},
+    power, repairs, supervision,
+};
+
+fn found() -> Node {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    node.up("");
+    node
+}
+
+#[test]
+fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
+    let node = found();
+    node.kubectl("create configmap founded-with");
+    node.deploy_web();
+    scenarios!(
+        node,
+        converging::a_second_up_and_a_quiet_minute_change_nothing,
+        converging::drifted_content_is_put_right_with_no_command,
+        converging::drifted_modes_are_put_right_but_not_in_volumes_or_images,
+        changes::what_cannot_change_is_refused,
+        changes::a_change_restarts_only_its_component_and_is_recorded,
+        changes::a_bad_change_is_rolled_back,
+        changes::a_new_api_name_gets_a_new_certificate,
+        repairs::the_agents_own_files_come_back,
+        repairs::deleted_objects_and_images_come_back,
+        repairs::dns_follows_the_hosts_resolvers,
+        repairs::etcd_is_not_started_on_an_empty_folder,
+        repairs::a_missing_state_folder_is_not_taken_for_a_fresh_host,
+    );
+}
+
+#[test]
+#[ignore = "long variations: each waits for a timeout or a lease"]
+fn a_node_outlasts_slow_faults() {
+    scenarios!(
+        found(),
+        supervision::check_fails_when_only_real_work_shows_the_fault,
+        assets::damaged_programs_come_back,
+        changes::a_bad_change_to_each_component_is_rolled_back,
+        supervision::the_other_components_come_back_when_frozen,
+        supervision::the_whole_node_stops_and_starts,
+        power::a_power_cut_that_empties_and_cuts_off_files_loses_nothing,
+    );
+}

@@ -1,0 +1,86 @@
+//! The two clusters on which the scenarios with several nodes run. Each scenario builds on those before it.
+
+use evenkeel_config::Component;
+use evenkeel_lab::{Init, Spec};
+
+use crate::{
+    availability::{self, OUTSIDE_ADDRESS, OUTSIDE_NAME},
+    cluster::Cluster,
+    confinement,
+    harness::{await_words, expect, finish, scenarios},
+    joining, leaving, limits, overlay, overview, tokens,
+};
+
+/// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
+fn five_nodes() -> Cluster {
+    let config = format!("{}api: {{extraNames: [{OUTSIDE_NAME}, {OUTSIDE_ADDRESS}]}}\n", overlay::CONFIG);
+    let cluster = Cluster::found(Spec { hosts: 6, init: Init::Systemd, mtu: 1400, ..Spec::default() }, &config);
+    let first = cluster.node(1);
+    let before = first.status();
+    // With `--raw`, kubectl does not open a broken watch again.
+    let watch = first.start("evenkeel kubectl get --raw '/api/v1/namespaces/default/configmaps?watch=true'");
+    await_words(&watch, "kube-root-ca.crt");
+
+    let (controller, worker) = (cluster.token("--role controller --uses 2"), cluster.token("--role worker"));
+    let joins = [(2, &controller), (3, &controller), (4, &worker), (5, &worker)]
+        .map(|(number, token)| cluster.node(number).start_join(token));
+    for joined in joins.map(finish) {
+        expect(joined, 0, &[]);
+    }
+
+    assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
+    assert_eq!(first.restarted_since(&before), [] as [Component; 0]);
+    cluster.node(3).kubectl("create configmap after-the-joins");
+    await_words(&watch, "after-the-joins");
+    cluster.await_healthy();
+    cluster
+}
+
+#[test]
+fn five_hosts_join_at_once_outlast_faults_and_leave() {
+    scenarios!(
+        five_nodes(),
+        overview::every_node_reports_the_whole_cluster,
+        availability::each_controller_has_a_context_and_the_extra_names,
+        confinement::a_worker_holds_no_secret_but_its_own,
+        confinement::a_worker_is_refused_what_is_for_controllers,
+        confinement::a_worker_cannot_pass_for_the_api_server_or_another_node,
+        overview::a_converged_cluster_is_quiet,
+        overlay::pods_reach_each_other_across_hosts,
+        overlay::the_overlay_is_in_flannels_format,
+        overlay::the_overlay_is_repaired,
+        leaving::maintenance_drains_a_node_and_pauses_its_repairs,
+        availability::a_sick_etcd_restarts_no_api_server_and_stops_a_removal,
+        availability::the_first_controller_is_powered_off,
+        availability::etcds_leader_is_partitioned,
+        availability::all_hosts_are_powered_off_and_start_in_any_order,
+        leaving::a_budget_holds_up_a_leave_which_can_be_called_off,
+        leaving::a_worker_that_has_left_is_refused,
+        leaving::a_dead_controller_is_removed_and_stays_out,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: the faults that the other test leaves out"]
+fn five_hosts_outlast_the_loss_of_the_other_controllers() {
+    scenarios!(five_nodes(), availability::the_other_controllers_are_lost_in_turn);
+}
+
+/// n2 and then n3 become controllers. n4 is refused again and again.
+#[test]
+fn joins_are_refused_undone_and_resumed_and_the_first_host_is_not_special() {
+    scenarios!(
+        Cluster::found(Spec { hosts: 4, init: Init::Plain, ..Spec::default() }, ""),
+        tokens::tokens_are_listed_revoked_and_stored_hashed,
+        tokens::each_bad_token_has_its_own_message_and_changes_nothing,
+        tokens::no_secret_is_sent_to_a_server_that_fails_the_pin,
+        joining::preflight_names_what_is_in_the_way,
+        limits::large_requests_are_refused,
+        limits::guessing_is_throttled_for_the_guesser_alone,
+        limits::slow_clients_hold_nobody_up,
+        leaving::the_last_controller_cannot_leave,
+        joining::a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join,
+        overview::two_voters_are_warned_of,
+        leaving::the_first_host_leaves_during_a_join_and_joins_again,
+    );
+}

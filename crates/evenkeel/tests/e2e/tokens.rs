@@ -1,0 +1,106 @@
+//! Join tokens: how they are kept, and what each kind of bad one is told.
+
+use std::collections::BTreeSet;
+
+use evenkeel_pki::{Token, token_hash};
+use evenkeel_plan::{
+    node_api::{TokenInfo, TokenState},
+    roster::Role,
+};
+
+use crate::{
+    caller::ticket,
+    cluster::Cluster,
+    footprint::Footprint,
+    harness::{await_words, eventually, expect},
+};
+
+const REASONS: [&str; 6] = ["expired", "used up", "revoked", "cut short", "damaged", "another cluster"];
+
+#[track_caller]
+pub fn listed(cluster: &Cluster, token: &str) -> TokenInfo {
+    let all: Vec<TokenInfo> = cluster.admin().json("evenkeel token list -o json");
+    all.into_iter().find(|info| info.id == ticket(token).id).expect("the token is not listed")
+}
+
+/// The cluster's record, its Nodes and etcd's members.
+#[track_caller]
+pub fn record(cluster: &Cluster) -> String {
+    let admin = cluster.admin();
+    let etcdctl = admin.etcdctl();
+    admin.sh(&format!("{etcdctl} get --prefix /evenkeel/; {etcdctl} member list; evenkeel kubectl get nodes -o name"))
+}
+
+/// `join` gives this one of the reasons, and neither the host nor the cluster changes.
+#[track_caller]
+pub fn assert_refused(cluster: &Cluster, token: &str, status: i32, reason: &str) {
+    let host = cluster.outside();
+    let (footprint, before) = (Footprint::of(host), record(cluster));
+    let refusal = expect(host.try_join(token), status, &[]);
+    let given = BTreeSet::from_iter(REASONS.into_iter().filter(|reason| refusal.stderr.contains(reason)));
+    assert_eq!(given, [reason].into(), "{refusal}");
+    footprint.await_on(host);
+    assert_eq!(record(cluster), before);
+}
+
+pub fn tokens_are_listed_revoked_and_stored_hashed(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let tokens = ["", "--role controller", "--role controller --uses 3"].map(|options| cluster.token(options));
+    let terms = tokens.each_ref().map(|token| listed(cluster, token)).map(|info| (info.role, info.uses, info.state));
+    let valid = |role, uses| (role, uses, TokenState::Valid);
+    assert_eq!(terms, [valid(Role::Worker, None), valid(Role::Controller, Some(1)), valid(Role::Controller, Some(3))]);
+
+    let (stored, table) = (record(cluster), admin.sh("evenkeel token list"));
+    for ticket in tokens.each_ref().map(|token| ticket(token)) {
+        let secret = ticket.secret.expose();
+        assert!(stored.contains(&token_hash(&ticket.secret).to_string()), "{stored}");
+        assert!(table.contains(&ticket.id) && !table.contains(secret), "{table}");
+        expect(admin.run(&format!("grep -rlF {secret} /var/lib/evenkeel/{{etcd,node}} /var/log/evenkeel")), 1, &[]);
+    }
+
+    let [by_id, whole, piped] = &tokens;
+    admin.sh(&format!(
+        "evenkeel token revoke {}; evenkeel token revoke {whole}; echo {piped} | evenkeel token revoke -",
+        ticket(by_id).id
+    ));
+    assert_eq!(tokens.each_ref().map(|token| listed(cluster, token).state), [TokenState::Revoked; 3]);
+    expect(admin.run("evenkeel token revoke 0123abcd"), 1, &["0123abcd"]);
+}
+
+/// A token that is used up needs a join, and one from another cluster needs that cluster: see `joining` and `reset`.
+pub fn each_bad_token_has_its_own_message_and_changes_nothing(cluster: &Cluster) {
+    let [brief, revoked, good] = ["--ttl 1s", "", ""].map(|options| cluster.token(options));
+    cluster.node(1).sh(&format!("evenkeel token revoke {revoked}"));
+    assert_refused(cluster, &revoked, 1, "revoked");
+    assert_refused(cluster, &good[..good.len() - 5], 2, "cut short");
+    assert_refused(cluster, &good[..good.len() / 2], 2, "cut short");
+    let mistyped = format!("{}{}", &good[..good.len() - 1], if good.ends_with('a') { 'b' } else { 'a' });
+    assert_refused(cluster, &mistyped, 2, "damaged");
+    eventually("the token to expire", || {
+        (listed(cluster, &brief).state == TokenState::Expired).then_some(()).ok_or("")
+    });
+    assert_refused(cluster, &brief, 1, "expired");
+
+    // Only a token that was read whole can be known as revoked.
+    for padded in [format!("'  {revoked} '"), format!("'\"{revoked}\"'"), format!("- <<< \"'{revoked}'\"$'\\r\\n'")] {
+        assert_refused(cluster, &padded, 1, "revoked");
+    }
+}
+
+pub fn no_secret_is_sent_to_a_server_that_fails_the_pin(cluster: &Cluster) {
+    let impostor = cluster.node(2);
+    let mut token = Token::parse(&cluster.token("")).unwrap();
+    token.controllers = vec![impostor.node_api()];
+    // It prints whatever it is sent, for as long as its input is open.
+    let server = impostor.start(
+        "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=n2 -keyout tls.key -out tls.crt
+        mkfifo input; exec openssl s_server -accept 6442 -cert tls.crt -key tls.key <> input",
+    );
+    impostor.until("ss -Hltn sport = 6442 | grep .");
+    assert_refused(cluster, &token.encode(), 1, "another cluster");
+    impostor.run("curl -sS --insecure --max-time 3 https://n2:6442/overheard");
+    await_words(&server, "/overheard");
+    assert!(!server.stdout().contains(token.secret.expose()), "{}", server.stdout());
+    drop(server);
+    impostor.until("! ss -Hltn sport = 6442 | grep .");
+}
