@@ -60,6 +60,7 @@ pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
     assert!(is_cordoned(admin, "n4"));
     assert_eq!(entry(admin, "n4").unwrap().maintenance, Maintenance::On);
 
+    worker.until("grep 'repairs are paused' /var/log/evenkeel/agent.log");
     let before = worker.status();
     worker.sh(&format!("kill -9 {}; rm {STATE}/config/kube-proxy.kubeconfig", worker.pid(KubeProxy)));
     worker.await_status("the agent to see the death", |now| now.of(KubeProxy).pid.is_none());

@@ -42,8 +42,8 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
     );
     admin.kubectl("-n kube-system rollout status deployment/coredns --timeout 4m");
     let (before, still) = (admin.sh(&versions), Vec::from_iter(cluster.members().into_iter().map(Stillness::of)));
-    // The quiet is the claim itself. It outlasts each node's long poll.
-    thread::sleep(Duration::from_secs(35));
+    // The quiet is the claim itself. It outlasts the long polls, and the steward's idle round.
+    thread::sleep(Duration::from_secs(32));
     still.iter().for_each(|node| node.assert_after("a quiet while"));
     assert_eq!(admin.sh(&versions), before);
 }
