@@ -134,6 +134,8 @@ pub struct Application {
     #[serde(flatten)]
     pub identity: Identity,
     pub profile: Profile,
+    /// That of the [`Offer`] which the caller has taken its config from, if it has.
+    pub generation: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -60,8 +60,7 @@ pub fn dns_is_available(found: &Value, wanted: &Value) -> bool {
     let count = |field: &str| found["status"][field].as_u64().unwrap_or(0);
     satisfies(&found["metadata"]["annotations"], &wanted["metadata"]["annotations"])
         && Some(count("observedGeneration")) >= found["metadata"]["generation"].as_u64()
-        && count("updatedReplicas") == count("replicas")
-        && count("readyReplicas") > 0
+        && count("readyReplicas") > count("replicas").saturating_sub(count("updatedReplicas"))
 }
 
 fn named(name: &str) -> Value {
@@ -188,15 +187,14 @@ mod tests {
     #[test]
     fn an_old_dns_pod_does_not_vouch_for_a_new_one() {
         let wanted = json!({"metadata": {"annotations": {DIGEST: "new"}}});
-        let available = |digest, observed, replicas| {
-            let status =
-                json!({"observedGeneration": observed, "replicas": replicas, "updatedReplicas": 1, "readyReplicas": 1});
+        let available = |digest, observed, replicas, ready| {
+            let status = json!({"observedGeneration": observed, "replicas": replicas, "updatedReplicas": 1, "readyReplicas": ready});
             dns_is_available(
                 &json!({"metadata": {"generation": 2, "annotations": {DIGEST: digest}}, "status": status}),
                 &wanted,
             )
         };
-        assert_eq!([available("old", 2, 1), available("new", 1, 1), available("new", 2, 2)], [false; 3]);
-        assert!(available("new", 2, 1));
+        assert_eq!([available("old", 2, 1, 1), available("new", 1, 1, 1), available("new", 2, 2, 1)], [false; 3]);
+        assert!(available("new", 2, 1, 1) && available("new", 2, 2, 2));
     }
 }

@@ -165,7 +165,7 @@ impl Liaison {
             _ if node.is_out() => None,
             (Standing::Joining { ticket, .. }, None) => standing::first_profile(node).map(|profile| {
                 let (ticket, id, identity) = (ticket.clone(), node.id.clone(), node.identity.clone());
-                talk::Input::Apply(Application { ticket, id, identity, profile }.into())
+                talk::Input::Apply(Application { ticket, id, identity, profile, generation: node.inherited }.into())
             }),
             // The founder has nobody to talk to before it has written the record.
             (Standing::Member, None) if self.record.progress().done().is_none() => None,

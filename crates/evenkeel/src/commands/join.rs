@@ -132,8 +132,13 @@ impl Args {
         let prepared = setup::prepare(proposal, None, offer.role)?;
         let Prepared { needs, generation, endpoints, .. } = &prepared;
         let profile = standing::profile(generation, *endpoints, &[]);
-        let application =
-            Application { ticket: ticket.clone(), id: id.clone(), identity: needs.identity.clone(), profile };
+        let application = Application {
+            ticket: ticket.clone(),
+            id: id.clone(),
+            identity: needs.identity.clone(),
+            profile,
+            generation: Some(offer.generation),
+        };
         findings.extend(runtime.block_on(async {
             let (back, forth) = tokio::join!(cluster.rehearse(application, &prepared), try_doors(&offer));
             Ok::<_, Failure>([back?, forth].concat())

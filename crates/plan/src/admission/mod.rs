@@ -23,6 +23,7 @@ use crate::{
 
 /// What the cluster is like, apart from its roster.
 pub struct Surroundings<'a> {
+    pub generation: u64,
     pub config: &'a Config,
     pub ranges: Ranges,
     /// Every Node object by its name, with its pod subnet.
@@ -73,9 +74,13 @@ pub fn admitted_before<'a>(
 
 /// All that stands in the applicant's way.
 pub fn obstacles(roster: &Roster, applicant: Applicant, around: &Surroundings) -> Result<Vec<Diagnosis>, Refusal> {
-    let Applicant { application: Application { id, identity, profile, .. }, role, .. } = applicant;
+    let Applicant { application: Application { id, identity, profile, generation, .. }, role, .. } = applicant;
     if let Some(removed) = roster.removed.get(id) {
         return Err(was_removed(&removed.identity.name));
+    }
+    if generation.is_some_and(|taken| taken != around.generation) {
+        let outdated = Diagnosis::new("the cluster's config has changed since this host fetched it");
+        return Ok(vec![outdated.hint("run `evenkeel join` again; the token is still usable")]);
     }
     let mut found = rules::identity(id, identity, around);
     found.extend(rules::profile(role, identity, profile, around.config));

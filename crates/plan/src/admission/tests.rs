@@ -50,6 +50,7 @@ fn ticket() -> Ticket {
 
 struct World {
     roster: Roster,
+    generation: u64,
     config: Config,
     node_objects: BTreeMap<String, Option<Ipv4Net>>,
 }
@@ -59,12 +60,17 @@ impl World {
         let mut config = Config::default();
         config.cluster.api.extra_names = ["K8s.example.com", "*.api.example.com", "192.0.2.100"].map(Into::into).into();
         let roster = roster_of([member(1, Role::Controller, Phase::Member)]);
-        Self { roster, config, node_objects: BTreeMap::new() }
+        Self { roster, generation: 1, config, node_objects: BTreeMap::new() }
     }
 
     fn admit(&mut self, joiner: &Member) -> Result<Member, Refusal> {
         let (application, ranges) = (application(joiner), Ranges::of(&self.config.cluster.network).unwrap());
-        let around = Surroundings { config: &self.config, ranges, node_objects: &self.node_objects };
+        let around = Surroundings {
+            generation: self.generation,
+            config: &self.config,
+            ranges,
+            node_objects: &self.node_objects,
+        };
         let before = self.roster.clone();
         let applicant = Applicant { application: &application, role: joiner.role, key: joiner.key };
         let admitted = admit(&mut self.roster, applicant, &around, 0);
@@ -87,7 +93,13 @@ impl World {
 }
 
 fn application(of: &Member) -> Application {
-    Application { ticket: ticket(), id: of.id.clone(), identity: of.identity.clone(), profile: of.profile.clone() }
+    Application {
+        ticket: ticket(),
+        id: of.id.clone(),
+        identity: of.identity.clone(),
+        profile: of.profile.clone(),
+        generation: Some(1),
+    }
 }
 
 #[test]
@@ -150,6 +162,11 @@ fn nobody_gets_a_name_or_an_address_that_is_taken_or_reserved() {
     }
     world.refuses(Role::Worker, |joiner| joiner.id = "../cluster".into(), "is not a node's ID");
     world.refuses(Role::Worker, |joiner| joiner.id = format!("{:032x}", 1), "already has this node's ID");
+}
+
+#[test]
+fn a_joiner_with_an_outdated_config_starts_again() {
+    World { generation: 2, ..World::new() }.refuses(Role::Worker, |_| (), "config has changed");
 }
 
 #[test]

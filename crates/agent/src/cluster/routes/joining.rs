@@ -49,8 +49,13 @@ pub async fn rehearse(visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
     if !(1..=64).contains(&echo.len()) || !echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
         return Err(Code::Invalid.because("an echo is up to 64 letters, digits and dashes").into());
     }
-    let ((_, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
-    let around = Surroundings { config: &spec.config, ranges: visit.ranges()?, node_objects: &node_objects };
+    let ((head, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
+    let around = Surroundings {
+        generation: head.generation,
+        config: &spec.config,
+        ranges: visit.ranges()?,
+        node_objects: &node_objects,
+    };
     let obstacles = admission::obstacles(visit.roster(), applicant, &around)?;
     if !obstacles.is_empty() {
         return Ok(Json(obstacles));
@@ -66,8 +71,13 @@ pub async fn join_cluster(mut visit: Visit, body: Body) -> Answer<Share> {
         }
         let role = role_of(&visit, &application.ticket)?;
         // A new generation moves the roster's guard, so the commit fails if what is read here is outdated by then.
-        let ((_, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
-        let around = Surroundings { config: &spec.config, ranges: visit.ranges()?, node_objects: &node_objects };
+        let ((head, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
+        let around = Surroundings {
+            generation: head.generation,
+            config: &spec.config,
+            ranges: visit.ranges()?,
+            node_objects: &node_objects,
+        };
         let (mut roster, applicant) =
             (visit.roster().clone(), Applicant { application: &application, role, key: visit.key });
         admission::admit(&mut roster, applicant, &around, unix_time())?;
