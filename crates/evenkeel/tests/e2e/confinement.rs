@@ -103,7 +103,11 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
         profile.endpoints.kubelet.set_ip(identity.address.into());
         profile.endpoints.node_api.set_ip(identity.address.into());
         let id = evenkeel_pki::random_id().unwrap();
-        let answer = stranger.post(server, JOIN, &Application { ticket: ticket(&token), id, identity, profile });
+        let answer = stranger.post(
+            server,
+            JOIN,
+            &Application { ticket: ticket(&token), id, identity, profile, generation: None },
+        );
         answer.refusal();
         assert!(answer.body.contains(if name == "n6" { address } else { name }), "{answer:?}");
     }
