@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_config::suggest;
+use serde_json::Value;
 
 use crate::{
     diagnose::Diagnosis,
@@ -229,6 +230,13 @@ impl Chore {
             Self::ShutOut => "removed it from the cluster",
         }
     }
+}
+
+/// Whether the Node with a member's name is that member's, and not that of a host which was added by other means.
+pub fn owns_node(member: &Member, node: &Value) -> bool {
+    let mut addresses = node["status"]["addresses"].as_array().into_iter().flatten();
+    node["spec"]["podCIDR"] == member.pod_subnet.to_string()
+        || addresses.any(|entry| entry["address"] == member.identity.address.to_string())
 }
 
 /// Whether any node is on its way in or out, or into or out of maintenance.

@@ -134,3 +134,14 @@ fn a_tombstone_outlasts_the_certificates() {
     assert_eq!(prune(&mut world.roster, day, 100 + 86_400), [""; 0]);
     assert_eq!(prune(&mut world.roster, day, 101 + 86_400 + CLOCKS_DIFFER_BY), ["n2"]);
 }
+
+#[test]
+fn another_hosts_node_of_the_same_name_is_not_the_members() {
+    let member = World::with_voters(1).member("n1").clone();
+    let owns = |subnet: &str, address: &str| {
+        let node = serde_json::json!({"spec": {"podCIDR": subnet}, "status": {"addresses": [{"address": address}]}});
+        owns_node(&member, &node)
+    };
+    assert!(owns("10.244.1.0/24", "") && owns("10.244.9.0/24", "10.0.0.1"));
+    assert!(!owns("10.244.9.0/24", "10.0.0.9"));
+}

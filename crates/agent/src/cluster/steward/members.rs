@@ -41,9 +41,9 @@ async fn pass(office: &Office, lease: &Arc<Lease>, memory: &mut Memory) -> Resul
     // A step that does not depend on etcd's members does not wait for a dead one to be asked.
     let mut survey = None;
     if membership::needs_etcd(&roster) && !matches!(membership::next_step(&seen, &roster), Decision::Take(_)) {
-        survey = Survey::proven(office, &roster).await.ok();
-        seen.etcd = survey.as_ref().map(|survey| memory.timed(survey.membership.clone()));
+        survey = Some(Survey::proven(office, &roster).await?);
     }
+    seen.etcd = survey.as_ref().map(|survey| memory.timed(survey.membership.clone()));
     if let Decision::Take(step) = membership::next_step(&seen, &roster) {
         let member = roster.members.get(&step.node).context("the step is for no node")?;
         match take(office, lease, &step, &roster, survey.as_ref()).await {

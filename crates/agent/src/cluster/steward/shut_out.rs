@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use evenkeel_plan::{
+    departure,
     objects::{NAMESPACE, policy},
     roster::{Member, group_of},
 };
@@ -37,7 +38,7 @@ pub async fn round(office: &Office, client: &Client, member: &Member, since: Dur
     let (node, pods) = (get(&nodes(client), name).await?, pods_on(client, name).await?);
     // The name is its own for as long as it has an entry. So what was read before this check is no successor's.
     if !office.roster().await?.members.contains_key(&member.id)
-        || node.as_ref().is_some_and(|node| !is_its(node, member))
+        || node.as_ref().is_some_and(|node| !departure::owns_node(member, node))
     {
         return Ok(None);
     }
@@ -50,11 +51,6 @@ pub async fn round(office: &Office, client: &Client, member: &Member, since: Dur
         delete(client, "Pod", pod).await?;
     }
     Ok(None)
-}
-
-/// We make each member's Node with the member's subnet, so one with another was there before.
-fn is_its(node: &Value, member: &Member) -> bool {
-    node["spec"]["podCIDR"].as_str().is_none_or(|subnet| subnet == member.pod_subnet.to_string())
 }
 
 /// Tries a write in the node's name, as a dry run.
