@@ -3,7 +3,7 @@
 use evenkeel_lab::{Finished, Running, Spec};
 use evenkeel_plan::{
     node_api::{EtcdMember, NodeInfo, Overview},
-    roster::{Phase, Role},
+    roster::Phase,
 };
 use serde::de::DeserializeOwned;
 
@@ -55,24 +55,8 @@ impl Cluster {
     /// The hosts that are nodes, in their order.
     #[track_caller]
     pub fn members(&self) -> Vec<&Node> {
-        self.those(|_| true)
-    }
-
-    #[track_caller]
-    pub fn controllers(&self) -> Vec<&Node> {
-        self.those(|info| info.role == Role::Controller)
-    }
-
-    #[track_caller]
-    pub fn workers(&self) -> Vec<&Node> {
-        self.those(|info| info.role == Role::Worker)
-    }
-
-    #[track_caller]
-    fn those(&self, wanted: impl Fn(&NodeInfo) -> bool) -> Vec<&Node> {
         let listed = self.admin().node_list();
-        let is_wanted = |node: &&Node| listed.iter().any(|info| info.identity.name == node.name() && wanted(info));
-        self.hosts.iter().filter(is_wanted).collect()
+        self.hosts.iter().filter(|node| listed.iter().any(|info| info.identity.name == node.name())).collect()
     }
 
     /// A new token. The options are those of `token create`.

@@ -24,8 +24,11 @@ pub const BUNDLE: &str = "/lab/assets.bundle";
 pub const TOOLS: &str = "/lab/tools";
 /// Commands run in /root, so they name this `cluster.yaml`.
 pub const CONFIG: &str = "/root/cluster.yaml";
+
 /// Only bounds a test that is failing anyway. No test asserts how fast something is.
-const PATIENCE: Duration = Duration::from_secs(300);
+fn patience() -> Duration {
+    Duration::from_secs(env::var("EVENKEEL_TEST_PATIENCE").map_or(300, |seconds| seconds.parse().unwrap()))
+}
 
 /// The path in an environment variable that `cargo xtask test` sets.
 pub fn provided(variable: &str) -> PathBuf {
@@ -259,7 +262,7 @@ pub fn eventually<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Result
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(why) if start.elapsed() > PATIENCE => panic!("gave up waiting for {what}: {why}"),
+            Err(why) if start.elapsed() > patience() => panic!("gave up waiting for {what}: {why}"),
             Err(_) => {
                 thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)))
             }
