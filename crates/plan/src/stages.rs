@@ -14,7 +14,7 @@ pub struct Work {
     pub provider: Provider,
     pub assets: Progress<Images>,
     pub files: Progress,
-    pub own_images: Progress,
+    pub own_images: Progress<Imports>,
     /// With a warning for each archive that was refused.
     pub archives: Progress<Vec<String>>,
     pub network: Progress,
@@ -30,6 +30,14 @@ pub struct Work {
     /// The cluster counts the node in.
     pub membership: Progress,
     pub reach: Reach,
+}
+
+/// Which of the built-in images containerd has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Imports {
+    /// All but CoreDNS, which a joining node does not run.
+    ForTheProbe,
+    All,
 }
 
 /// What other nodes do for this one through the balancer.
@@ -69,9 +77,16 @@ impl Work {
             && self.registered().is_some_and(|node| node.readiness == Readiness::AwaitsNetwork)
     }
 
+    fn all_images(&self) -> Progress {
+        self.own_images.and_then(|imports| match imports {
+            Imports::ForTheProbe => Progress::Working("importing the CoreDNS image".into()),
+            Imports::All => Progress::Done(()),
+        })
+    }
+
     /// The probe does not wait for the node to be Ready or for DNS: it is started beside them.
     pub fn allows_verification(&self) -> bool {
-        [&self.files, &self.own_images, &self.network, &self.overlay, &self.objects]
+        [&self.files, &self.own_images.bare(), &self.network, &self.overlay, &self.objects]
             .iter()
             .all(|part| part.done().is_some())
     }
@@ -88,7 +103,7 @@ impl Work {
 
     /// Why a task is having to try again.
     pub fn trouble(&self) -> Option<String> {
-        let plain = [&self.files, &self.own_images, &self.network, &self.housekeeping, &self.record, &self.objects];
+        let plain = [&self.files, &self.all_images(), &self.network, &self.housekeeping, &self.record, &self.objects];
         let shared = [&self.overlay, &self.listener, &self.keys, &self.membership];
         plain
             .into_iter()
@@ -105,6 +120,7 @@ impl Work {
     pub fn lacks(&self, component: Component, ground: &Ground) -> Option<&'static str> {
         let is_coming =
             |part: &Progress| matches!(part, Progress::Working(_)) || (part.done().is_none() && !ground.has_worked);
+        let images = if ground.joining { self.own_images.bare() } else { self.all_images() };
         Some(match component {
             _ if !ground.has_program => "waiting for its program",
             _ if !ground.has_files => "waiting for its files",
@@ -117,7 +133,7 @@ impl Work {
             // A Node that the kubelet made itself would lack the subnet and the taint that the cluster chose.
             Component::Kubelet if ground.joining && self.node.done().is_none() => "waiting for its Node",
             // Without the pause image it would try to pull it, and back off.
-            Component::Kubelet if is_coming(&self.own_images) => "waiting for the built-in images",
+            Component::Kubelet if is_coming(&images) => "waiting for the built-in images",
             Component::Kubelet if is_coming(&self.network) => "waiting for the pod network",
             Component::KubeProxy if self.node == Progress::Done(None) || matches!(self.node, Progress::Working(_)) => {
                 "waiting for the kubelet to register the node"
@@ -152,7 +168,7 @@ impl Work {
         };
         let components =
             if self.files == Progress::Pending { Progress::Pending } else { status::components_progress(components) };
-        let host = [&self.own_images, &self.network, &self.overlay, &self.listener, &self.record].map(Clone::clone);
+        let host = [&self.all_images(), &self.network, &self.overlay, &self.listener, &self.record].map(Clone::clone);
         let upkeep = if self.files == Progress::Pending { Progress::Pending } else { self.housekeeping.clone() };
         let core =
             [&[self.keys.clone(), self.files.clone(), components, ready][..], &host, &[self.archives.bare(), upkeep]]
@@ -176,7 +192,7 @@ mod tests {
             provider,
             assets: Progress::Done(Images { pause: String::new(), helper: String::new(), coredns: String::new() }),
             files: Progress::Done(()),
-            own_images: Progress::Done(()),
+            own_images: Progress::Done(Imports::All),
             archives: Progress::Done(Vec::new()),
             network: Progress::Done(()),
             housekeeping: Progress::Done(()),

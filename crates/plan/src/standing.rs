@@ -227,7 +227,7 @@ impl Standing {
 }
 
 pub fn removed() -> Diagnosis {
-    Diagnosis::new("this node is no longer in its cluster")
+    Diagnosis::new("this node has been removed from its cluster")
         .hint("`evenkeel reset` wipes the host, and then it can join or found one")
 }
 

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail};
 use evenkeel_host::files;
 use evenkeel_plan::{
     layout::{CONTAINERD_SOCKET, IMAGES},
+    stages::Imports,
     status::Progress,
 };
 use serde::{Deserialize, Serialize};
@@ -53,41 +54,61 @@ pub struct OwnImages {
 
 impl Task for OwnImages {
     type Input = (Runtime, BuiltIn);
-    type Output = ();
+    type Output = Imports;
     const DOING: &'static str = "importing the built-in images";
     const EVERY: Duration = Duration::from_secs(5);
 
     /// containerd does not sync what it unpacks, so a power cut can leave an image that is listed and has empty files.
     /// An import is therefore noted until it is on the disk, and one that is still noted is done again.
-    async fn run(&mut self, (runtime, images): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let note = self.containerd_root.join(UNSYNCED);
-        for name in fs::read_to_string(&note).unwrap_or_default().lines() {
+    async fn run(&mut self, (runtime, images): &Self::Input, report: &Report<'_, Imports>) -> Result<Imports, Fault> {
+        for name in fs::read_to_string(self.note()).unwrap_or_default().lines() {
             let request = RemoveImageRequest { image: Some(ImageSpec { image: name.into() }) };
             ImageServiceClient::new(self.clients.get()?.cri.clone())
                 .remove_image(request)
                 .await
                 .asking("remove an image")?;
         }
+        self.import_durably(runtime, &self.missing(&[&images.pause, &images.helper]).await?).await?;
+        let rest = self.missing(&[&images.coredns]).await?;
+        if !rest.is_empty() {
+            report(Progress::Done(Imports::ForTheProbe));
+            self.import_durably(runtime, &rest).await?;
+        }
+        Ok(Imports::All)
+    }
+}
+
+impl OwnImages {
+    fn note(&self) -> PathBuf {
+        self.containerd_root.join(UNSYNCED)
+    }
+
+    async fn missing(&self, images: &[&Image]) -> Result<Vec<Image>> {
         let mut missing = Vec::new();
-        for image in images.all() {
+        for &image in images {
             if !is_present(&self.clients, &image.name).await? {
-                missing.push(image);
+                missing.push(image.clone());
             }
         }
-        if !missing.is_empty() {
+        Ok(missing)
+    }
+
+    async fn import_durably(&self, runtime: &Runtime, images: &[Image]) -> Result<()> {
+        if !images.is_empty() {
             let (note, names) =
-                (note.clone(), missing.iter().map(|image| format!("{}\n", image.name)).collect::<String>());
+                (self.note(), images.iter().map(|image| format!("{}\n", image.name)).collect::<String>());
             spawn_blocking(move || files::ensure_file(&note, names.as_bytes(), 0o600)).await??;
-            for Image { archive, name } in missing {
+            for Image { archive, name } in images {
                 if let Err(error) = import(&self.clients, runtime, archive, Some(name)).await {
                     let archive = archive.clone();
                     spawn_blocking(move || remove_if_damaged(&archive)).await??;
-                    return Err(error.into());
+                    return Err(error);
                 }
             }
             let root = File::open(&self.containerd_root)?;
             spawn_blocking(move || rustix::fs::syncfs(root)).await??;
         }
+        let note = self.note();
         if files::remove_file(&note)? {
             spawn_blocking(move || files::sync_parent(&note)).await??;
         }

@@ -1,6 +1,6 @@
 //! `evenkeel join`: checks the host and the cluster, stores the node, and waits until the agent has made it a member.
 
-use std::{io::Read, path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use evenkeel_agent::{control::Request, stored};
@@ -28,8 +28,6 @@ use crate::{
     output, session,
 };
 
-/// Far longer than any token, and short enough that a wrong file on standard input does no harm.
-const LONGEST_TOKEN: u64 = 64 * 1024;
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// A cluster that gives no answer at all for this long is more likely behind a firewall than busy.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(20);
@@ -91,12 +89,7 @@ impl Args {
         if self.token == "-" && self.config.as_deref().is_some_and(|path| path.as_os_str() == "-") {
             return Err(Failure::bad_input("the token and the Node file cannot both come from standard input"));
         }
-        let mut text = self.token.clone().into_bytes();
-        if self.token == "-" {
-            text.clear();
-            std::io::stdin().take(LONGEST_TOKEN).read_to_end(&mut text).context("cannot read the token")?;
-        }
-        Token::parse(&String::from_utf8_lossy(&text))
+        Token::parse(&super::token::text_of(self.token.clone())?)
             .map_err(|error| Failure::bad_input(format!("{error}; nothing was changed")).hint(error.hint()))
     }
 
