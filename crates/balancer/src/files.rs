@@ -9,6 +9,9 @@ use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+
+use crate::ask::Clients;
 
 const LARGEST: u64 = 1 << 20;
 
@@ -36,28 +39,30 @@ impl Complaint {
     }
 }
 
-/// The client for a pool's checks, made from the last set of PEM files that fitted together.
+/// The clients for a pool's checks, made from the last set of PEM files that fitted together.
 #[derive(Default)]
 pub struct Login {
     made_from: [Vec<u8>; 3],
-    pub client: Option<Client>,
+    pub clients: Option<Clients>,
 }
 
 impl Login {
     pub fn refresh(&mut self, pool: &balancer::Pool) -> Result<()> {
         let read = |path: &Path| read(path).with_context(|| format!("cannot read {}", path.display()));
         let files = [read(&pool.ca)?, read(&pool.certificate)?, read(&pool.key)?];
-        if self.client.is_none() || files != self.made_from {
-            let client = client(&files).with_context(|| {
+        if self.clients.is_none() || files != self.made_from {
+            let clients = clients(&files).with_context(|| {
                 format!("cannot use {}, {} and {}", pool.ca.display(), pool.certificate.display(), pool.key.display())
             })?;
-            *self = Self { made_from: files, client: Some(client) };
+            *self = Self { made_from: files, clients: Some(clients) };
         }
         Ok(())
     }
 }
 
-fn client([ca, certificate, key]: &[Vec<u8>; 3]) -> Result<Client> {
+fn clients([ca, certificate, key]: &[Vec<u8>; 3]) -> Result<Clients> {
+    let grpc =
+        ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)).identity(Identity::from_pem(certificate, key));
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca).flatten());
     ensure!(!roots.is_empty(), "the first holds no certificate");
@@ -68,5 +73,7 @@ fn client([ca, certificate, key]: &[Vec<u8>; 3]) -> Result<Client> {
     let tls = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
     let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
     let tls = tls.with_client_auth_cert(chain, key)?;
-    Ok(Client::builder().no_proxy().redirect(redirect::Policy::none()).tls_backend_preconfigured(tls).build()?)
+    let http =
+        Client::builder().no_proxy().redirect(redirect::Policy::none()).tls_backend_preconfigured(tls).build()?;
+    Ok(Clients { http, grpc })
 }

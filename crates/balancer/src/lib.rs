@@ -2,6 +2,7 @@
 //!
 //! Its decisions are in [`evenkeel_plan::balancing`].
 
+mod ask;
 mod check;
 mod clock;
 mod dial;
@@ -28,7 +29,7 @@ use tokio::{
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt};
 
-use crate::{check::Kind, files::Complaint, pool::Pool};
+use crate::{ask::Kind, files::Complaint, pool::Pool};
 
 const BACKLOG: u32 = 4096;
 

@@ -20,8 +20,8 @@ use tokio::{
 };
 
 use crate::{
-    check::{self, Kind},
-    clock,
+    ask::{Clients, Kind},
+    check, clock,
     files::{Complaint, Login},
 };
 
@@ -153,8 +153,8 @@ impl Pool {
         self.servers.borrow().get(&address).cloned()
     }
 
-    pub fn client(&self) -> Option<reqwest::Client> {
-        self.login.borrow().client.clone()
+    pub fn clients(&self) -> Option<Clients> {
+        self.login.borrow().clients.clone()
     }
 
     /// Forgets the server if it has left the list and its last client has gone, and says whether it did.

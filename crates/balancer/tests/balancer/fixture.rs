@@ -70,7 +70,8 @@ impl Keys {
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap();
         let tls = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
         let der = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
-        let tls = tls.with_client_cert_verifier(clients).with_single_cert(vec![leaf.der().clone()], der).unwrap();
+        let mut tls = tls.with_client_cert_verifier(clients).with_single_cert(vec![leaf.der().clone()], der).unwrap();
+        tls.alpn_protocols = vec![b"h2".to_vec()];
         Self { files: [("ca", ca.pem()), ("certificate", leaf.pem()), ("key", key.serialize_pem())], tls: tls.into() }
     }
 

@@ -42,11 +42,23 @@ fn each_port_has_its_own_servers_and_its_own_check_on_a_kept_connection() {
     await_checks(&api, 5);
     assert!(api.state().checks.iter().all(|line| line == "GET /readyz HTTP/1.1"));
     assert!(api.state().handshakes < 4);
-    let was_asked = |request: &str| etcd.state().checks.iter().any(|line| line.starts_with(request));
-    eventually("etcd was read", || was_asked("POST /v3/kv/range "));
-    assert!(!was_asked("GET /health"));
-    etcd.turn(Mood::WithoutGateway);
-    eventually("etcd's health was asked", || was_asked("GET /health?exclude=NOSPACE "));
+    eventually("etcd was read", || etcd.state().checks.iter().filter(|check| *check == "gRPC").count() >= 8);
+    assert!(etcd.state().handshakes < 6);
+}
+
+#[test]
+fn clients_are_moved_from_an_etcd_member_in_any_trouble() {
+    for mood in [Mood::Unready, Mood::Frozen, Mood::Silent] {
+        let (fixture, keys) = (Fixture::bare(), Keys::new());
+        let (a, b, port) = (keys.server('a'), keys.server('b'), fixture.ports.etcd.unwrap());
+        fixture.install(&keys);
+        fixture.write(fixture.pool(&[], None), Some(fixture.pool(&[a.address, b.address], Some(a.address))));
+        await_checks(&a, 1);
+        let mut watch = Client::reach(port, 'a');
+        a.turn(mood);
+        watch.assert_gets_cut();
+        Client::reach(port, 'b');
+    }
 }
 
 #[test]

@@ -13,14 +13,19 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use crate::fixture::eventually;
 
 const TLS_HANDSHAKE: u8 = 22;
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const SETTINGS: u8 = 4;
+const END_STREAM: u8 = 1;
+const END_HEADERS: u8 = 4;
+
+type Tls = BufReader<StreamOwned<ServerConnection, TcpStream>>;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Mood {
     #[default]
     Ready,
     Unready,
-    /// Ready, but it has no route that takes a POST.
-    WithoutGateway,
     /// Takes connections and answers no check.
     Frozen,
     /// Like a host without power: it answers no check, takes no connection and resets none.
@@ -30,7 +35,7 @@ pub enum Mood {
 #[derive(Default)]
 pub struct State {
     pub mood: Mood,
-    /// The request line of each check.
+    /// The request line of each HTTP check, and "gRPC" for each other.
     pub checks: Vec<String>,
     pub handshakes: usize,
     has_stopped_accepting: bool,
@@ -101,18 +106,46 @@ impl Server {
         loop {
             let mut head = stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
             let Some(request) = head.next() else { return Ok(()) };
-            let length = head.filter_map(|line| line.strip_prefix("content-length: ")?.parse::<usize>().ok()).sum();
-            stream.read_exact(&mut vec![0; length])?;
-            let is_post = request.starts_with("POST");
-            let mood = self.state().mood;
-            self.state().checks.push(request);
-            let status = match mood {
-                Mood::WithoutGateway if is_post => "404 Not Found",
-                Mood::Ready | Mood::WithoutGateway => "200 OK",
-                Mood::Unready => "503 Service Unavailable",
-                Mood::Frozen | Mood::Silent => continue,
-            };
-            stream.get_mut().write_all(format!("HTTP/1.1 {status}\r\ncontent-length: 2\r\n\r\nok").as_bytes())?;
+            head.for_each(drop);
+            if request == "PRI * HTTP/2.0" {
+                return self.answer_grpc(stream);
+            }
+            if let Some(is_ready) = self.verdict(&request) {
+                let status = if is_ready { "200 OK" } else { "503 Service Unavailable" };
+                stream.get_mut().write_all(format!("HTTP/1.1 {status}\r\ncontent-length: 2\r\n\r\nok").as_bytes())?;
+            }
         }
+    }
+
+    /// Just enough HTTP/2 to give every call an empty message and a status.
+    fn answer_grpc(&self, mut stream: Tls) -> io::Result<()> {
+        let frame =
+            |kind, flags, id: &[u8], body: &[u8]| [&[0, 0, body.len() as u8, kind, flags][..], id, body].concat();
+        stream.read_exact(&mut [0; b"SM\r\n\r\n".len()])?;
+        stream.get_mut().write_all(&frame(SETTINGS, 0, &[0; 4], &[]))?;
+        loop {
+            let mut head = [0; 9];
+            stream.read_exact(&mut head)?;
+            let [_, high, low, kind, flags, id @ ..] = head;
+            stream.read_exact(&mut vec![0; u16::from_be_bytes([high, low]).into()])?;
+            if (kind, flags) == (DATA, END_STREAM)
+                && let Some(is_ready) = self.verdict("gRPC")
+            {
+                let status: &[u8] = if is_ready { b"\0\x0bgrpc-status\x010" } else { b"\0\x0bgrpc-status\x0214" };
+                let answer = [
+                    frame(HEADERS, END_HEADERS, &id, b"\x88"),
+                    frame(DATA, 0, &id, &[0; 5]),
+                    frame(HEADERS, END_HEADERS | END_STREAM, &id, status),
+                ];
+                stream.get_mut().write_all(&answer.concat())?;
+            }
+        }
+    }
+
+    /// Counts a check, and says whether the server is ready, if it answers at all.
+    fn verdict(&self, check: &str) -> Option<bool> {
+        let mut state = self.state();
+        state.checks.push(check.into());
+        matches!(state.mood, Mood::Ready | Mood::Unready).then_some(state.mood == Mood::Ready)
     }
 }

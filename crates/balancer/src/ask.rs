@@ -1,0 +1,87 @@
+//! The question that shows whether a server is ready, on a connection that is kept.
+
+use std::{cell::Cell, error::Error, fmt, net::SocketAddr};
+
+use anyhow::Result;
+use evenkeel_plan::balancing::Health;
+use tonic::{
+    Request, Response, Status,
+    client::Grpc,
+    codegen::http::uri::PathAndQuery,
+    transport::{Channel, ClientTlsConfig, Endpoint},
+};
+use tonic_prost::ProstCodec;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Api,
+    Etcd,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Api => "API server",
+            Self::Etcd => "etcd member",
+        })
+    }
+}
+
+/// One identity, in the two forms that the questions need.
+#[derive(Clone)]
+pub struct Clients {
+    pub http: reqwest::Client,
+    pub grpc: ClientTlsConfig,
+}
+
+pub struct Asker {
+    kind: Kind,
+    address: SocketAddr,
+    channel: Cell<Option<Channel>>,
+}
+
+impl Asker {
+    pub fn new(kind: Kind, address: SocketAddr) -> Self {
+        Self { kind, address, channel: Cell::new(None) }
+    }
+
+    /// An error means that no answer came. A question that is given up takes its connection with it.
+    pub async fn ask(&self, clients: &Clients) -> Result<Health> {
+        match self.kind {
+            Kind::Api => self.ask_api(&clients.http).await,
+            Kind::Etcd => self.ask_etcd(&clients.grpc).await,
+        }
+    }
+
+    async fn ask_api(&self, client: &reqwest::Client) -> Result<Health> {
+        let mut response = client.get(format!("https://{}/readyz", self.address)).send().await?;
+        // Only a connection that was read to the end is kept.
+        while response.chunk().await?.is_some() {}
+        let status = response.status();
+        Ok(if status.is_success() { Health::Ready } else { Health::Unready(format!("its check says {status}")) })
+    }
+
+    /// A linearizable read needs a quorum, and works when etcd is out of space. Over HTTP, etcd 3.4 would write to
+    /// every member's disk for each `/health`, and log a warning for each read.
+    async fn ask_etcd(&self, tls: &ClientTlsConfig) -> Result<Health> {
+        let channel = match self.channel.take() {
+            Some(kept) => kept,
+            None => {
+                Endpoint::from_shared(format!("https://{}", self.address))?.tls_config(tls.clone())?.connect().await?
+            }
+        };
+        let mut grpc = Grpc::new(channel.clone());
+        grpc.ready().await?;
+        // Bare bytes are encoded as field 1, which in a RangeRequest is the key.
+        let (key, path) = (b"health".to_vec(), PathAndQuery::from_static("/etcdserverpb.KV/Range"));
+        let answer: Result<Response<()>, Status> = grpc.unary(Request::new(key), path, ProstCodec::default()).await;
+        let health = match answer {
+            Ok(_) => Health::Ready,
+            // A status with a cause was made on our side, by a connection that failed.
+            Err(status) if status.source().is_some() => return Err(status.into()),
+            Err(status) => Health::Unready(status.message().into()),
+        };
+        self.channel.set(Some(channel));
+        Ok(health)
+    }
+}
