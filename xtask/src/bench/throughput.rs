@@ -43,7 +43,7 @@ fn gigabits([sender, receiver]: &[End; 2]) -> Result<f64> {
     Ok(bits / 1e9)
 }
 
-/// A named network namespace in a host.
+/// A network namespace in a host, by the path at which it is mounted.
 struct End {
     host: Host,
     namespace: String,
@@ -65,10 +65,10 @@ impl End {
         )?;
         let address = pod["status"]["podIP"].as_str().context("the pod has no address")?;
         let has_address = |namespace: &&str| {
-            node.run(["ip", "-netns", namespace, "address", "show", "to", address])
+            node.sh(&format!("nsenter --net={namespace} ip address show to {address}"))
                 .is_ok_and(|shown| !shown.stdout.is_empty())
         };
-        let namespaces = node.run(["ls", "/run/netns"])?.success()?;
+        let namespaces = node.sh("grep ' nsfs ' /proc/self/mounts | cut -d ' ' -f 2")?.success()?;
         let namespace = namespaces.lines().find(has_address).context("no namespace has the pod's address")?;
         Ok(Self { host: node.clone(), namespace: namespace.into(), address: address.into() })
     }
@@ -76,7 +76,7 @@ impl End {
     fn by_hand(host: &Host, peer: &Host, mtu: u64) -> Result<Self> {
         let [own, peer] = [host, peer].map(|host| host.address().octets()[3]);
         host.sh(&format!("set -- {own} {peer} {mtu}\n{}", include_str!("hand-made-vxlan.sh")))?.success()?;
-        Ok(Self { host: host.clone(), namespace: "pod".into(), address: format!("10.200.{own}.2") })
+        Ok(Self { host: host.clone(), namespace: "/run/netns/pod".into(), address: format!("10.200.{own}.2") })
     }
 
     fn mtu(&self) -> Result<u64> {
@@ -85,6 +85,6 @@ impl End {
     }
 
     fn inside(&self, command: &str) -> String {
-        format!("exec nsenter --net=/run/netns/{} {command}", self.namespace)
+        format!("exec nsenter --net={} {command}", self.namespace)
     }
 }
