@@ -188,7 +188,7 @@ impl NodeState {
     }
 
     /// Whether the cluster knows this node as it is, and counts it in. `talk` is how talking to the cluster goes.
-    pub fn membership(&self, talk: &Progress<Heard>, profile: Option<&Profile>) -> Progress {
+    pub fn membership(&self, talk: &Progress, profile: Option<&Profile>) -> Progress {
         let me = self.share.as_ref().map(|share| &share.me);
         let waiting = me.and_then(|me| me.waiting.as_deref());
         match (&self.standing, talk) {
@@ -198,7 +198,7 @@ impl NodeState {
                 let held_up = talk.reason().or(waiting).map(|why| format!(" ({why})")).unwrap_or_default();
                 Progress::Working(format!("undoing the join{held_up}, because {}", failure.message))
             }
-            (_, Progress::Retrying(_) | Progress::Failed(_)) => talk.bare(),
+            (_, Progress::Retrying(_) | Progress::Failed(_)) => talk.clone(),
             (Standing::Joining { .. }, _) => Progress::Working(match (me, waiting) {
                 (_, Some(why)) => why.into(),
                 (None, _) => "asking to be admitted".into(),

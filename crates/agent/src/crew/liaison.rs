@@ -85,7 +85,7 @@ impl Liaison {
     }
 
     pub fn heard(&self) -> Option<Heard> {
-        self.talk.progress().done().cloned()
+        self.talk.progress().done().map(|(heard, _)| heard.clone())
     }
 
     /// Rises each time that keys have been written to the disk.
@@ -118,6 +118,10 @@ impl Liaison {
             entry: (share.me.profile.clone(), share.me.phase.is_joining()),
             kubelet: supervisor.healthy_pid(Component::Kubelet),
         });
+        let talk = self
+            .talk
+            .progress()
+            .and_then(|(_, objection)| objection.clone().map_or(Progress::Done(()), Progress::Failed));
         Ties {
             listener: self.listener.direct(Some(listener_input(local))),
             keys: match keys_input(local) {
@@ -130,7 +134,7 @@ impl Liaison {
             },
             objects: self.direct_objects(local, dns_image.filter(|_| on_duty && has_api)),
             node: self.node.direct(object),
-            membership: node.membership(&self.talk.progress(), applied.map(|applied| &applied.profile)),
+            membership: node.membership(&talk, applied.map(|applied| &applied.profile)),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_plan::{
+    diagnose::Diagnosis,
     node_api::{self, Application, Code, Milestone, Sync},
     roster::{Profile, Share},
     standing::Heard,
@@ -37,19 +38,29 @@ impl Talk {
 
 impl Task for Talk {
     type Input = Input;
-    type Output = Heard;
+    /// With what the controller has against the node's profile.
+    type Output = (Heard, Option<Diagnosis>);
     const DOING: &'static str = "talking to the controllers";
     /// The answer is what takes the time.
     const EVERY: Duration = Duration::from_millis(20);
     const RETRIES_WITHIN: Duration = Duration::from_secs(1);
 
-    async fn run(&mut self, input: &Input, _: &Report<'_, Heard>) -> Result<Heard, Fault> {
+    async fn run(&mut self, input: &Input, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let controllers = self.controllers.get()?;
         let newer_than = self.said.take().filter(|(said, _)| said == input).map(|(_, revision)| revision);
+        let mut objection = None;
         let answer: Result<Share, Error> = match input.clone() {
             Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
             Input::Sync { profile, reached } => {
-                controllers.patient(LONG_POLL).post(node_api::SYNC, &Sync { profile, reached, newer_than }).await
+                let (controllers, sync) = (controllers.patient(LONG_POLL), Sync { profile, reached, newer_than });
+                match controllers.post(node_api::SYNC, &sync).await {
+                    // A node whose profile is refused must still hear of the roster.
+                    Err(error) if error.code() == Some(Code::Conflict) => {
+                        objection = Some(error.diagnosis());
+                        controllers.post(node_api::SYNC, &Sync { profile: None, ..sync }).await
+                    }
+                    answer => answer,
+                }
             }
         };
         // A member that is not known has more likely reached a damaged record than been forgotten.
@@ -57,11 +68,11 @@ impl Task for Talk {
         match answer {
             Ok(share) => {
                 self.said = Some((input.clone(), share.revision));
-                Ok(Heard::Share(share.into()))
+                Ok((Heard::Share(share.into()), objection))
             }
             Err(error) => match error.code() {
-                Some(Code::Removed) => Ok(Heard::Out),
-                Some(Code::Unknown) if is_joining => Ok(Heard::Out),
+                Some(Code::Removed) => Ok((Heard::Out, None)),
+                Some(Code::Unknown) if is_joining => Ok((Heard::Out, None)),
                 Some(Code::Token | Code::Conflict | Code::Forbidden | Code::Invalid) => {
                     Err(Fault::Lasting(error.diagnosis()))
                 }
