@@ -123,7 +123,7 @@ impl Node {
     pub fn etcdctl(&self) -> String {
         let [servers, ca, certificate, key] = ["servers", "cafile", "certfile", "keyfile"]
             .map(|name| self.flag(Component::KubeApiserver, &format!("--etcd-{name}")).unwrap());
-        let program = self.sh("find / -xdev -type f -name etcdctl -print -quit");
+        let program = self.sh("ls /var/lib/evenkeel/assets/sha256/*/etcdctl");
         format!("{program} --endpoints {servers} --cacert {ca} --cert {certificate} --key {key}")
     }
 }

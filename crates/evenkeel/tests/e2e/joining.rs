@@ -7,31 +7,27 @@ use evenkeel_plan::node_api::TokenState;
 use crate::{
     caller::NODE_FILE,
     cluster::{Cluster, TIMEOUT},
-    footprint::Footprint,
     harness::{Node, await_file, expect, finish},
-    tokens::{assert_refused, listed, record},
+    tokens::{assert_harmless, assert_refused, listed},
 };
 
 pub fn preflight_names_what_is_in_the_way(cluster: &Cluster) {
-    let (first, host, token) = (cluster.node(1), cluster.outside(), cluster.token("--role controller"));
-    let (footprint, before) = (Footprint::of(host), record(cluster));
+    let (first, token) = (cluster.node(1), cluster.token("--role controller"));
+    assert_harmless(cluster, |host| {
+        host.host.write("/root/twin.yaml", "{kind: Node, name: n1}").unwrap();
+        expect(host.try_join(&format!("{token} -c twin.yaml")), 1, &["n1", "name"]);
 
-    host.host.write("/root/twin.yaml", "{kind: Node, name: n1}").unwrap();
-    expect(host.try_join(&format!("{token} -c twin.yaml")), 1, &["n1", "name"]);
+        let skewed = format!("DONT_FAKE_MONOTONIC=1 faketime -f +2h evenkeel join {TIMEOUT} {token}");
+        expect(host.run(&skewed), 1, &["clock is", "ahead of"]);
 
-    let skewed = format!("DONT_FAKE_MONOTONIC=1 faketime -f +2h evenkeel join {TIMEOUT} {token}");
-    expect(host.run(&skewed), 1, &["clock"]);
-
-    // Each direction has a port of its own, so one try shows both.
-    host.block("input", "tcp dport 10250");
-    host.block("input", "udp dport 8472");
-    first.block("input", &format!("ip saddr {} tcp dport 2380", host.host.address()));
-    let refusal = host.try_join(&token);
-    [host, first].into_iter().for_each(Node::unblock);
-    expect(refusal, 1, &["10.77.0.4:10250", "8472", "10.77.0.1:2380"]);
-
-    footprint.await_on(host);
-    assert_eq!(record(cluster), before);
+        // Each direction has ports of its own, so one try shows both.
+        host.block("input", "tcp dport 10250");
+        host.block("input", "udp dport 8472");
+        first.block("input", &format!("ip saddr {} tcp dport 2380", host.host.address()));
+        let refusal = host.try_join(&token);
+        [host, first].into_iter().for_each(Node::unblock);
+        expect(refusal, 1, &["10.77.0.4:10250", "8472", "10.77.0.1:2380"]);
+    });
 }
 
 /// All with one token, which has a single use.
@@ -43,7 +39,7 @@ pub fn a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join(cluster: &
 
     assert_eq!(cluster.voters(), ["n1", "n2"]);
     assert_eq!(cluster.node(1).etcd_members().len(), 2, "the lost learner is still there");
-    assert_refused(cluster, &token, 1, "used up");
+    assert_harmless(cluster, |host| assert_refused(host, &token, 1, "used up"));
 
     // Its join is still open, and would go on at its next boot.
     let lost = cluster.node(3);

@@ -12,7 +12,7 @@ use crate::{
     caller::ticket,
     cluster::Cluster,
     footprint::Footprint,
-    harness::{await_words, eventually, expect},
+    harness::{Node, await_words, eventually, expect},
 };
 
 const REASONS: [&str; 6] = ["expired", "used up", "revoked", "cut short", "damaged", "another cluster"];
@@ -25,22 +25,28 @@ pub fn listed(cluster: &Cluster, token: &str) -> TokenInfo {
 
 /// The cluster's record, its Nodes and etcd's members.
 #[track_caller]
-pub fn record(cluster: &Cluster) -> String {
+fn record(cluster: &Cluster) -> String {
     let admin = cluster.admin();
     let etcdctl = admin.etcdctl();
     admin.sh(&format!("{etcdctl} get --prefix /evenkeel/; {etcdctl} member list; evenkeel kubectl get nodes -o name"))
 }
 
-/// `join` gives this one of the reasons, and neither the host nor the cluster changes.
+/// What `attempts` does on the outside host changes neither that host nor the cluster.
 #[track_caller]
-pub fn assert_refused(cluster: &Cluster, token: &str, status: i32, reason: &str) {
+pub fn assert_harmless(cluster: &Cluster, attempts: impl FnOnce(&Node)) {
     let host = cluster.outside();
     let (footprint, before) = (Footprint::of(host), record(cluster));
+    attempts(host);
+    footprint.await_on(host);
+    assert_eq!(record(cluster), before);
+}
+
+/// `join` gives this reason, and none of the others.
+#[track_caller]
+pub fn assert_refused(host: &Node, token: &str, status: i32, reason: &str) {
     let refusal = expect(host.try_join(token), status, &[]);
     let given = BTreeSet::from_iter(REASONS.into_iter().filter(|reason| refusal.stderr.contains(reason)));
     assert_eq!(given, [reason].into(), "{refusal}");
-    footprint.await_on(host);
-    assert_eq!(record(cluster), before);
 }
 
 pub fn tokens_are_listed_revoked_and_stored_hashed(cluster: &Cluster) {
@@ -64,27 +70,27 @@ pub fn tokens_are_listed_revoked_and_stored_hashed(cluster: &Cluster) {
         ticket(by_id).id
     ));
     assert_eq!(tokens.each_ref().map(|token| listed(cluster, token).state), [TokenState::Revoked; 3]);
-    expect(admin.run("evenkeel token revoke 0123abcd"), 1, &["0123abcd"]);
+    expect(admin.run("evenkeel token revoke 0123abcd"), 1, &["no token with that ID"]);
 }
 
 /// A token that is used up needs a join, and one from another cluster needs that cluster: see `joining` and `reset`.
 pub fn each_bad_token_has_its_own_message_and_changes_nothing(cluster: &Cluster) {
     let [brief, revoked, good] = ["--ttl 1s", "", ""].map(|options| cluster.token(options));
     cluster.node(1).sh(&format!("evenkeel token revoke {revoked}"));
-    assert_refused(cluster, &revoked, 1, "revoked");
-    assert_refused(cluster, &good[..good.len() - 5], 2, "cut short");
-    assert_refused(cluster, &good[..good.len() / 2], 2, "cut short");
+    let has_expired = || listed(cluster, &brief).state == TokenState::Expired;
+    eventually("the token to expire", || has_expired().then_some(()).ok_or("it has not"));
     let mistyped = format!("{}{}", &good[..good.len() - 1], if good.ends_with('a') { 'b' } else { 'a' });
-    assert_refused(cluster, &mistyped, 2, "damaged");
-    eventually("the token to expire", || {
-        (listed(cluster, &brief).state == TokenState::Expired).then_some(()).ok_or("")
+    assert_harmless(cluster, |host| {
+        assert_refused(host, &brief, 1, "expired");
+        assert_refused(host, &revoked, 1, "revoked");
+        assert_refused(host, &good[..good.len() - 5], 2, "cut short");
+        assert_refused(host, &good[..good.len() / 2], 2, "cut short");
+        assert_refused(host, &mistyped, 2, "damaged");
+        // Only a token that was read whole can be known as revoked.
+        for padded in ["'  TOKEN '", "'\"TOKEN\"'", "- <<< \"'TOKEN'\"$'\\r\\n'"] {
+            assert_refused(host, &padded.replace("TOKEN", &revoked), 1, "revoked");
+        }
     });
-    assert_refused(cluster, &brief, 1, "expired");
-
-    // Only a token that was read whole can be known as revoked.
-    for padded in [format!("'  {revoked} '"), format!("'\"{revoked}\"'"), format!("- <<< \"'{revoked}'\"$'\\r\\n'")] {
-        assert_refused(cluster, &padded, 1, "revoked");
-    }
 }
 
 pub fn no_secret_is_sent_to_a_server_that_fails_the_pin(cluster: &Cluster) {
@@ -93,12 +99,14 @@ pub fn no_secret_is_sent_to_a_server_that_fails_the_pin(cluster: &Cluster) {
     token.controllers = vec![impostor.node_api()];
     // It prints whatever it is sent, for as long as its input is open.
     let server = impostor.start(
-        "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=n2 -keyout tls.key -out tls.crt
-        mkfifo input; exec openssl s_server -accept 6442 -cert tls.crt -key tls.key <> input",
+        "new='openssl req -config /dev/null -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256'
+        $new -subj /CN=other -addext basicConstraints=critical,CA:true -keyout ca.key -out ca.crt
+        $new -subj /CN=n2 -addext subjectAltName=DNS:n2 -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt
+        mkfifo input; exec openssl s_server -accept 6442 -cert tls.crt -key tls.key -cert_chain ca.crt <> input",
     );
     impostor.until("ss -Hltn sport = 6442 | grep .");
-    assert_refused(cluster, &token.encode(), 1, "another cluster");
-    impostor.run("curl -sS --insecure --max-time 3 https://n2:6442/overheard");
+    assert_harmless(cluster, |host| assert_refused(host, &token.encode(), 1, "another cluster"));
+    let _careless = impostor.start("curl -sS --insecure https://n2:6442/overheard");
     await_words(&server, "/overheard");
     assert!(!server.stdout().contains(token.secret.expose()), "{}", server.stdout());
     drop(server);
