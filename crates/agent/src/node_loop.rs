@@ -152,8 +152,7 @@ impl NodeLoop {
         let mut status = self.status(&work, &seen, standing.clone(), &fresh);
         let failure = failure.or_else(|| self.overdue_trial(&status));
         self.conclude(&mut status, failure.as_ref());
-        // A join's failure is told only once the join has been undone.
-        let failure = failure.filter(|_| !self.local.node.is_joining());
+        let failure = self.local.node.failure_to_tell(failure);
         let can_start_etcd = seen.contains_key(&Component::Etcd) && self.local.is_current() && fetched.done().is_some();
         let works = work.awaits_only_the_cluster(&status.components, standing);
         self.crew.liaison.report(&self.local, &status, self.local.node.milestone(can_start_etcd, works));

@@ -52,6 +52,14 @@ impl NodeState {
         matches!(self.standing, Standing::Joining { .. } | Standing::GivingUp { .. })
     }
 
+    /// A join's failure is told only once the join is undone, and then its cause and not what the undoing broke.
+    pub fn failure_to_tell(&self, latest: Option<Diagnosis>) -> Option<Diagnosis> {
+        match &self.standing {
+            Standing::Undone { failure } => Some(failure.clone()),
+            _ => latest.filter(|_| !self.is_joining()),
+        }
+    }
+
     pub fn is_out(&self) -> bool {
         matches!(self.standing, Standing::Undone { .. } | Standing::Removed)
     }
@@ -357,6 +365,7 @@ pub(crate) mod tests {
             node.hear(&Heard::Out);
         }
         assert!(matches!(&failed.standing, Standing::Undone { failure } if failure.message == "bad flag"));
+        assert_eq!(failed.failure_to_tell(Some(Diagnosis::new("etcd exited"))).unwrap().message, "bad flag");
         assert_eq!(told(member, Phase::Member, |_| ()).standing, Standing::Removed);
     }
 
