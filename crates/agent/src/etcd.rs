@@ -77,10 +77,10 @@ impl Etcd {
         Ok(KvClient::new(self.0.clone()).txn(request).await.asking("write to etcd")?.into_inner().succeeded)
     }
 
-    /// Gives a revision whenever the folder may have changed since `after_revision`: also when etcd has forgotten the
+    /// Gives a revision whenever the folder may have changed from now on: also when etcd has forgotten the
     /// history that would tell. It ends with an error when the member goes away or loses its leader.
-    pub async fn watch(&self, prefix: &str, after_revision: i64) -> Result<BoxStream<'static, Result<i64>>> {
-        let answers = self.open_watch(prefix, after_revision + 1).await?;
+    pub async fn watch(&self, prefix: &str) -> Result<BoxStream<'static, Result<i64>>> {
+        let answers = self.open_watch(prefix, 0).await?;
         let watching = (self.clone(), prefix.to_owned(), answers);
         let revisions = stream::try_unfold(watching, |(etcd, prefix, mut answers)| async move {
             let revision = loop {

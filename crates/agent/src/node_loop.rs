@@ -264,7 +264,7 @@ impl NodeLoop {
                 has_worked: node.last_good.is_some(),
             };
             let lacks = work.lacks(component, &ground).map(String::from);
-            (component, self.supervisor.seen(component, specs.get(&component), node, work.reach, lacks))
+            (component, self.supervisor.seen(component, specs.get(&component), node, work, lacks))
         };
         supervise::components(node.role).iter().map(see).collect()
     }

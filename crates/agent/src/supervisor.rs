@@ -18,7 +18,7 @@ use evenkeel_plan::{
     node_state::NodeState,
     render::{Probe, ProcessSpec},
     roster::Role,
-    stages::Reach,
+    stages::{Reach, Work},
     standing,
     status::{ComponentStatus, component_state},
     supervise::{self, AFTERSHOCK, Health, Life, Repair, Running, STEADY_AFTER, Seen, Stop},
@@ -57,6 +57,8 @@ struct Slot {
     /// Its last process ended unasked.
     fell: bool,
     failures: u32,
+    /// How many starts in a row have failed in a way that speaks against a join.
+    false_starts: u32,
     /// The backoff holds only for the fingerprint that failed.
     retry: Option<(Instant, String)>,
     last_failure: Option<String>,
@@ -128,6 +130,10 @@ impl Supervisor {
         first
     }
 
+    pub fn is_running(&self, component: Component) -> bool {
+        self.slots.get(&component).is_some_and(|slot| slot.live.is_some())
+    }
+
     pub fn is_healthy(&self, component: Component) -> bool {
         self.healthy_pid(component).is_some()
     }
@@ -141,7 +147,7 @@ impl Supervisor {
         component: Component,
         spec: Option<&ProcessSpec>,
         node: &NodeState,
-        reach: Reach,
+        work: &Work,
         lacks: Option<String>,
     ) -> Seen {
         let slot = self.slots.get(&component);
@@ -171,13 +177,15 @@ impl Supervisor {
                 }
             }
         };
+        let has_pods_to_stop =
+            component == Component::Containerd && matches!(life, Life::Running(_)) && !work.pods_are_stopped;
         let fell = slot.is_some_and(|slot| slot.fell);
         Seen {
             life,
-            held: node.held.contains(&component) || node.is_out(),
+            held: node.held.contains(&component) || (node.is_out() && !has_pods_to_stop),
             restart_asked: slot.is_some_and(|slot| slot.restart_asked),
             lacks,
-            covered: reach.covers(component),
+            covered: work.reach.covers(component),
             repair: if node.is_in_maintenance() { Repair::Paused { fell } } else { Repair::Allowed },
         }
     }
@@ -282,7 +290,9 @@ impl Slot {
         if !wanted.joining {
             return Some(diagnosis);
         }
-        standing::ends_join(exit, live.was_healthy, self.failures, &log).then(|| diagnosis.hint(standing::JOIN_AGAIN))
+        self.false_starts =
+            if standing::is_false_start(exit, live.was_healthy, &log) { self.false_starts + 1 } else { 0 };
+        (self.false_starts >= standing::FALSE_STARTS_END_A_JOIN).then(|| diagnosis.hint(standing::JOIN_AGAIN))
     }
 
     fn back_off(&mut self, failure: &str, fingerprint: &str) {

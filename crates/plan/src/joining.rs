@@ -79,14 +79,18 @@ pub fn obstacle(Diagnosis { message, details, hint }: Diagnosis) -> Finding {
     Finding::failure(message, hint.unwrap_or("remove the cause".into()))
 }
 
+pub fn leads(offer: &Offer) -> Vec<SocketAddr> {
+    offer.controllers.iter().map(|controller| controller.endpoints.node_api).collect()
+}
+
 /// The state of a host that is about to apply. It has no subnet until it is admitted.
 pub fn joiner(birth: Birth, identity: Identity, generation: Generation, offer: &Offer, ticket: Ticket) -> NodeState {
     let assets = Some(offer.assets.clone());
     let desired = Generation { epoch: offer.epoch, number: offer.generation, assets, ..generation };
-    let controllers = offer.controllers.iter().map(|controller| controller.endpoints.node_api).collect();
     NodeState {
         role: offer.role,
-        standing: Standing::Joining { ticket, controllers },
+        standing: Standing::Joining { ticket },
+        leads: leads(offer),
         inherited: Some(offer.generation),
         founded: DataVersions::of(&offer.assets),
         ..NodeState::new(birth, identity, Ipv4Net::default(), desired)

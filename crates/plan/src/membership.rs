@@ -19,8 +19,10 @@ use crate::roster::{Member, Phase, Role, Roster};
 
 /// After this long without an answer, a node counts as dead.
 pub const DEAD_AFTER: Duration = Duration::from_secs(10);
-/// How long a learner may hold up another joiner, and a joiner stay silent.
+/// How long a joiner may stay silent.
 pub const PATIENCE: Duration = Duration::from_secs(600);
+/// How long a live learner may hold up another joiner. It leaves that one time to finish within `join`'s default wait.
+const HOLDS_UP_FOR: Duration = Duration::from_secs(180);
 /// How long a new learner has to start, during which the members that it was told of stay.
 const STARTS_WITHIN: Duration = Duration::from_secs(15);
 
@@ -109,6 +111,9 @@ fn settle(member: &Member, peer: &Peer, seen: &Seen, etcd: &Membership) -> Resul
         Ok(Entry::Complete.into())
     } else if !peer.is_healthy() {
         Err(Reason::LearnerSilent)
+    } else if !seen.answers(member) {
+        // Its word that it works is old by now, and nobody would restart its etcd.
+        Err(Reason::AgentSilent)
     } else {
         Ok(Action::Etcd { at: etcd.healthy_leader()?.id, change: Reconfigure::Promote(peer.id) })
     }
@@ -125,7 +130,7 @@ fn find_seat(member: &Member, seen: &Seen, etcd: &Membership, roster: &Roster) -
             return Err(Reason::AgentSilent);
         }
         let silence = owner.map_or(learner.silence.unwrap_or_default(), |owner| seen.silence_of(owner));
-        if silence >= DEAD_AFTER || learner.known_for.min(seen.queued_for(member)) >= PATIENCE {
+        if silence >= DEAD_AFTER || learner.known_for.min(seen.queued_for(member)) >= HOLDS_UP_FOR {
             return Ok(Action::Etcd { at: etcd.healthy_leader()?.id, change: Reconfigure::RemoveLearner(learner.id) });
         }
         return Err(Reason::Behind(owner.map_or_else(|| learner.label(), |owner| owner.identity.name.clone())));

@@ -1,6 +1,9 @@
 //! What a node stores about itself, and how a new config becomes a generation.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use evenkeel_config::{Cluster, Component, Config, Node, Origins, Problem, SourceName, Version};
 use evenkeel_pki::{Authority, NodeKey};
@@ -13,6 +16,7 @@ use crate::{
     diagnose::Diagnosis,
     identity::Identity,
     layout::Layout,
+    render::{self, Door},
     roster::{Role, Seat, Share},
     standing::Standing,
 };
@@ -31,6 +35,8 @@ pub struct NodeState {
     pub standing: Standing,
     /// What it last heard of the roster. It boots from this, with no other node in reach.
     pub share: Option<Share>,
+    /// Node APIs that a token has named, to try until the roster has been heard again.
+    pub leads: Vec<SocketAddr>,
     /// The generation that it was given when it joined. The founder has none.
     pub inherited: Option<u64>,
     /// How its etcd enters the cluster, if it joined as a controller.
@@ -155,6 +161,7 @@ impl NodeState {
             trust,
             standing: Standing::Member,
             share: None,
+            leads: Vec::new(),
             inherited: None,
             seat: None,
             seated: None,
@@ -240,6 +247,14 @@ impl NodeState {
             Problem::new(path, format!("it is {was} on this node, and cannot become {is}"))
                 .hint("put it back, or start afresh with `evenkeel reset`")
         };
+        if self.is_founded() {
+            let peer = |generation: &Generation| {
+                render::preview(&generation.config, generation.document, identity, self.role).ok()?.door(Door::EtcdPeer)
+            };
+            let both = peer(&self.desired).zip(peer(next)).filter(|_| *identity == self.identity);
+            let path = "components.etcd.args.--initial-advertise-peer-urls";
+            fixed.extend(both.map(|(was, is)| (path.into(), was.to_string(), is.to_string())));
+        }
         let mut problems: Vec<_> = fixed.into_iter().filter(|(_, was, is)| was != is).map(refuse).collect();
         if problems.is_empty() {
             problems.extend(self.refuse_shared_change(next));
@@ -365,6 +380,21 @@ pub(crate) mod tests {
         assert_eq!(state.next_generation(proposal(|_| ())), state.desired);
         let origins = Origins([("name".into(), Origin { file: "a".into(), line: 3 })].into());
         assert_eq!(state.next_generation(Proposal { origins, ..proposal(|_| ()) }).number, 1);
+    }
+
+    #[test]
+    fn etcds_peer_address_is_fixed_because_the_membership_holds_it() {
+        let (state, urls) = (running(), evenkeel_config::Arg(vec!["https://192.0.2.1:2480".into()]));
+        let next = state.next_generation(proposal(|config| {
+            config
+                .cluster
+                .components
+                .entry(Component::Etcd)
+                .or_default()
+                .args
+                .insert("--listen-peer-urls".into(), urls);
+        }));
+        assert!(state.refusals(&next, &state.identity)[0].message.contains("192.0.2.1:2480"));
     }
 
     #[test]

@@ -30,6 +30,8 @@ pub struct Work {
     /// The cluster counts the node in.
     pub membership: Progress,
     pub reach: Reach,
+    /// On a node that is out of its cluster, containerd runs until then.
+    pub pods_are_stopped: bool,
 }
 
 /// Which of the built-in images containerd has.
@@ -203,6 +205,7 @@ mod tests {
             keys: Progress::Done(()),
             membership: Progress::Done(()),
             reach: Reach::default(),
+            pods_are_stopped: false,
             node: Progress::Done(Some(Registered { readiness, pod_subnet: None, dns_is_available })),
         }
     }

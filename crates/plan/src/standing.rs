@@ -16,6 +16,8 @@ use crate::{
     supervise::Exit,
 };
 
+/// In a row, of one component.
+pub const FALSE_STARTS_END_A_JOIN: u32 = 2;
 pub const JOIN_AGAIN: &str = "remove the cause and run `evenkeel join` again; no reset is needed";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,12 +26,10 @@ pub enum Standing {
     /// The ticket is kept only for as long as this lasts.
     Joining {
         ticket: Ticket,
-        controllers: Vec<SocketAddr>,
     },
     /// The join has failed for good, and the cluster is being asked to undo it.
     GivingUp {
         failure: Diagnosis,
-        controllers: Vec<SocketAddr>,
     },
     /// The join has been undone. Nothing on the host matters to anyone.
     Undone {
@@ -108,12 +108,14 @@ impl NodeState {
         serving.rotate_left(turn.unwrap_or(0));
         let mut all = Vec::from_iter(self.serves().then(|| self.own_node_api()));
         all.extend(serving.into_iter().chain(rest).map(|other| other.endpoints.node_api));
-        match &self.standing {
-            Standing::Joining { controllers, .. } | Standing::GivingUp { controllers, .. } if all.is_empty() => {
-                controllers.clone()
+        // It may have been promoted, and all others have left, before it heard of either.
+        let promoted = (self.is_joining() && self.seat.is_some()).then(|| self.own_node_api());
+        for lead in self.leads.iter().copied().chain(promoted) {
+            if !all.contains(&lead) {
+                all.push(lead);
             }
-            _ => all,
         }
+        all
     }
 
     pub fn place(&self) -> Place {
@@ -151,6 +153,7 @@ impl NodeState {
             }
         }
         self.share = Some(Share::clone(share));
+        self.leads.clear();
     }
 
     /// What the log should say of the change from `before`.
@@ -171,8 +174,9 @@ impl NodeState {
     }
 
     pub fn give_up(&mut self, failure: Diagnosis) {
-        let Standing::Joining { controllers, .. } = &self.standing else { return };
-        self.standing = Standing::GivingUp { failure, controllers: controllers.clone() };
+        if matches!(self.standing, Standing::Joining { .. }) {
+            self.standing = Standing::GivingUp { failure };
+        }
     }
 
     /// How far the join has come. `works` is true when all but the cluster's own part is verified.
@@ -252,8 +256,8 @@ pub fn first_profile(node: &NodeState) -> Option<Profile> {
     Some(profile(&node.desired, endpoints, &[]))
 }
 
-/// Whether a component's exit, its `failures`th in a row, shows that no retry can make the join work.
-pub fn ends_join(exit: Exit, was_healthy: bool, failures: u32, log: &str) -> bool {
+/// Whether an exit looks like one that no retry can cure.
+pub fn is_false_start(exit: Exit, was_healthy: bool, log: &str) -> bool {
     // With these, etcd says that the membership has moved on, or could not be read just then.
     const PASSING: [&str; 6] = [
         "permanently removed from the cluster",
@@ -263,7 +267,7 @@ pub fn ends_join(exit: Exit, was_healthy: bool, failures: u32, log: &str) -> boo
         "could not retrieve cluster information",
         "has already been bootstrapped",
     ];
-    matches!(exit, Exit::Status(_)) && !was_healthy && failures >= 2 && !PASSING.iter().any(|sign| log.contains(sign))
+    matches!(exit, Exit::Status(_)) && !was_healthy && !PASSING.iter().any(|sign| log.contains(sign))
 }
 
 /// The founder's own entry in a new roster.
@@ -316,8 +320,8 @@ pub(crate) mod tests {
 
     fn joiner() -> NodeState {
         let ticket = Ticket { id: "id".into(), secret: Secret::new("hunter2") };
-        let standing = Standing::Joining { ticket, controllers: vec![endpoints(9).node_api] };
-        NodeState { standing, inherited: Some(1), ..running() }
+        let standing = Standing::Joining { ticket };
+        NodeState { standing, leads: vec![endpoints(9).node_api], inherited: Some(1), ..running() }
     }
 
     fn told(mut node: NodeState, phase: Phase, change: impl FnOnce(&mut Share)) -> NodeState {
@@ -334,7 +338,10 @@ pub(crate) mod tests {
     #[test]
     fn a_member_has_forgotten_its_token_and_keeps_its_seat() {
         let seated = told(joiner(), Phase::Prepared, |share| share.me.seat = seat("a"));
-        assert_eq!((seated.place().votes, seated.contacts()), (false, vec![endpoints(2).node_api]));
+        assert_eq!(
+            (seated.place().votes, seated.contacts()),
+            (false, vec![endpoints(2).node_api, endpoints(1).node_api])
+        );
         let member = told(seated, Phase::Member, |_| ());
         assert!(!serde_json::to_string(&member).unwrap().contains("hunter2"));
         assert_eq!((&member.seat, member.etcd_past()), (&seat("a"), Past::Voting));
@@ -372,11 +379,10 @@ pub(crate) mod tests {
     #[test]
     fn only_a_component_that_cannot_start_ends_a_join() {
         let flag = "unknown flag: --foo";
-        assert!(ends_join(Exit::Status(1), false, 2, flag));
-        assert!(!ends_join(Exit::Status(1), false, 1, flag));
-        assert!(!ends_join(Exit::Signal(9), false, 5, flag));
-        assert!(!ends_join(Exit::Status(1), true, 5, "leaderelection lost"));
-        assert!(!ends_join(Exit::Status(1), false, 5, "member count is unequal"));
+        assert!(is_false_start(Exit::Status(1), false, flag));
+        assert!(!is_false_start(Exit::Signal(9), false, flag));
+        assert!(!is_false_start(Exit::Status(1), true, "leaderelection lost"));
+        assert!(!is_false_start(Exit::Status(1), false, "member count is unequal"));
     }
 
     #[test]

@@ -190,8 +190,9 @@ impl Office {
     }
 
     async fn watch(&self) -> Result<()> {
-        let revision = self.snapshot().await?.roster.revision;
-        let mut changes = self.etcd()?.watch(GUARD_FOLDER, revision).await?;
+        // Watching from the roster's own revision would have etcd search all of its history since then.
+        let mut changes = self.etcd()?.watch(GUARD_FOLDER).await?;
+        self.snapshot().await?;
         while changes.next().await.transpose()?.is_some() {
             // The watch also speaks up after a compaction, so only a read says what the revision is.
             self.snapshot().await?;

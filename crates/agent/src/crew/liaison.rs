@@ -164,7 +164,7 @@ impl Liaison {
         let node = &local.node;
         let readers = node.share.iter().flat_map(|share| &share.controllers).map(|controller| controller.key);
         self.bulletin.send_replace(Some((status.clone(), readers.collect())));
-        let profile = local.applied.as_ref().map(|applied| applied.profile.clone());
+        let profile = local.applied.as_ref().map(|applied| applied.profile.clone().into());
         self.talk.direct(match (&node.standing, &node.share) {
             _ if node.is_out() => None,
             (Standing::Joining { ticket, .. }, None) => standing::first_profile(node).map(|profile| {

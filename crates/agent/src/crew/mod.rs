@@ -25,6 +25,7 @@ use crate::{
         images::{Archives, OwnImages, Runtime},
         network::{self, Network},
         overlay::{self, Overlay},
+        stop_pods::StopPods,
         verify::{self, Subject, Verify},
     },
     worker::{Rounds, Waker, Worker},
@@ -39,6 +40,7 @@ pub struct Crew {
     network: Worker<Network>,
     overlay: Worker<Overlay>,
     housekeeping: Worker<Housekeeping>,
+    stop_pods: Worker<StopPods>,
     verify: Worker<Verify>,
     round: u64,
     proven: Option<verify::Input>,
@@ -59,6 +61,7 @@ impl Crew {
             network: Worker::spawn(Network::new(local.layout.clone()), waker),
             overlay: Worker::spawn(Overlay::new(local.clients()), waker),
             housekeeping: Worker::spawn(Housekeeping, waker),
+            stop_pods: Worker::spawn(StopPods(local.clients()), waker),
             verify: Worker::spawn(Verify { clients: local.clients(), controllers }, waker),
             known,
             round: 0,
@@ -114,7 +117,11 @@ impl Crew {
         let overlay = self.overlay.direct(overlay);
         // A node that joined knows its programs before it has them.
         let has_plugins = fetched.done().is_some() || node.last_good.is_some();
+        // The kubelet would start them again.
+        let is_deserted = node.is_out() && !supervisor.is_running(Component::Kubelet);
+        let stopped = self.stop_pods.direct(supervisor.healthy_pid(Component::Containerd).filter(|_| is_deserted));
         Work {
+            pods_are_stopped: stopped.done().is_some(),
             provider,
             assets: fetched.and_then(|_| names.map_or(Progress::Working("building the images".into()), Progress::Done)),
             files: local.progress.clone(),

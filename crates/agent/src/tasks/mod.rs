@@ -11,5 +11,6 @@ pub mod objects;
 pub mod overlay;
 pub mod reach;
 pub mod record;
+pub mod stop_pods;
 pub mod talk;
 pub mod verify;

@@ -27,7 +27,7 @@ pub struct Talk {
 #[derive(Clone, PartialEq)]
 pub enum Input {
     Apply(Box<Application>),
-    Sync { profile: Option<Profile>, reached: Option<Milestone> },
+    Sync { profile: Option<Box<Profile>>, reached: Option<Milestone> },
 }
 
 impl Talk {
@@ -52,7 +52,10 @@ impl Task for Talk {
         let answer: Result<Share, Error> = match input.clone() {
             Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
             Input::Sync { profile, reached } => {
-                let (controllers, sync) = (controllers.patient(LONG_POLL), Sync { profile, reached, newer_than });
+                let (controllers, sync) = (
+                    controllers.patient(LONG_POLL),
+                    Sync { profile: profile.map(|profile| *profile), reached, newer_than },
+                );
                 match controllers.post(node_api::SYNC, &sync).await {
                     // A node whose profile is refused must still hear of the roster.
                     Err(error) if error.code() == Some(Code::Conflict) => {

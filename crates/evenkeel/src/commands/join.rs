@@ -110,13 +110,15 @@ impl Args {
         let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
         let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
-        let cluster = Asker {
+        let mut cluster = Asker {
             client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?,
             timeout: self.timeout,
         };
         let ticket = ticket(token);
         let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &enquiry(ticket.clone())?))?;
         let mut findings = joining::judge_offer(&offer, evenkeel_agent::unix_time());
+        // The controllers that the token names may be about to leave.
+        cluster.client = Client::to_controllers(&key, token.pins.clone(), joining::leads(&offer))?;
 
         let (nodes, origins) = match own.filter(|own| !own.config.nodes.is_empty()) {
             Some(own) => (own.config.nodes.clone(), own.origins.clone()),
@@ -234,7 +236,9 @@ fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeS
     Ok(setup::store(&prepared, |found| {
         let mut node = found.context("the node's state has gone")?;
         node.accept(prepared.generation.clone(), &prepared.needs.identity, node.pod_subnet, Default::default());
-        if let Standing::Joining { ticket: held, .. } = &mut node.standing {
+        // It may have been off while every controller that it knew was replaced.
+        node.leads = token.controllers.clone();
+        if let Standing::Joining { ticket: held } = &mut node.standing {
             *held = ticket(token);
         }
         Ok(node)

@@ -43,14 +43,19 @@ impl Args {
         }
         let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
         // A node whose state cannot be read must still be reset.
-        let node = session::this_node().ok().map(|(_, node)| node);
-        let member = node.filter(|node| !node.is_alone() && !node.is_joining() && !node.is_out());
+        let as_member = || {
+            let node = session::this_node().ok().map(|(_, node)| node);
+            node.filter(|node| !node.is_alone() && !node.is_joining() && !node.is_out())
+        };
+        let member = as_member();
         member.iter().for_each(|node| output::warn(still_a_member(node)));
         self.consent.ask(&consequences(&installation, member.is_some()))?;
 
         let _turn = state::lock_commands()?;
         if let Some(cluster) = Cluster::of_this_node().ok().filter(|cluster| cluster.node.is_joining()) {
-            call_off_join(cluster);
+            call_off_join(cluster)?;
+        } else if member.is_none() && as_member().is_some() {
+            return Err(has_just_joined());
         }
         // Another command may have changed the node while we waited.
         let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
@@ -100,21 +105,33 @@ fn consequences(installation: &Installation, is_member: bool) -> String {
 }
 
 /// Frees the name, the subnet and the token's use now. The cluster gives up on a silent joiner too, but only in time.
-fn call_off_join(mut cluster: Cluster) {
+fn call_off_join(mut cluster: Cluster) -> Result<(), Failure> {
     let (began, name) = (Instant::now(), cluster.node.identity.name.clone());
     let gave_up = Sync { profile: None, reached: Some(Milestone::GaveUp), newer_than: None };
     output::note("calling off the join");
     let why = loop {
         match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.post::<Share>(SYNC, &gave_up).await) {
-            Err(error) if matches!(error.code(), Some(Code::Removed | Code::Unknown)) => return,
+            Err(error) if matches!(error.code(), Some(Code::Removed | Code::Unknown)) => return Ok(()),
             Err(error) => break error.to_string(),
-            Ok(share) if share.me.phase.serves() => break "it has just become a member".into(),
+            Ok(share) if share.me.phase.serves() => return Err(has_just_joined()),
             // Its etcd runs on meanwhile, in case it had a vote already.
             Ok(_) if began.elapsed() < JOIN_UNDONE_WITHIN => thread::sleep(Duration::from_millis(200)),
+            Ok(share) if share.me.seat.is_some() => {
+                return Err(Failure::new("the cluster has not taken this node's etcd out yet; nothing was removed")
+                    .details(share.me.waiting)
+                    .hint("run `evenkeel reset` again in a moment"));
+            }
             Ok(_) => break "the cluster is still at it".into(),
         }
     };
     output::warn(format_args!(
         "the join is not undone yet ({why}); if {name} stays in `evenkeel node list`, run `evenkeel node remove {name}`"
     ));
+    Ok(())
+}
+
+/// Wiping it now could take etcd's quorum with it, and the operator has not been told so.
+fn has_just_joined() -> Failure {
+    Failure::new("this node is now in a cluster of several nodes; nothing was removed")
+        .hint("run `evenkeel leave`, and then `evenkeel reset`")
 }

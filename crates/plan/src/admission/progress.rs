@@ -22,8 +22,9 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
     if let Some(profile) =
         sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
     {
-        // No other node has to reach a controller that is alone.
-        let check = if roster.members.len() == 1 { rules::marks } else { rules::profile };
+        // No other node has to reach a controller that is alone, and endpoints that stay have passed before.
+        let are_settled = roster.members.len() == 1 || profile.endpoints == member.profile.endpoints;
+        let check = if are_settled { rules::marks } else { rules::profile };
         refuse(check(member.role, &member.identity, profile, config))?;
         member.profile = profile.clone();
     }

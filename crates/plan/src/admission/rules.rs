@@ -143,7 +143,10 @@ pub fn hidden_controller(controller: &Member, joiner: Role) -> Vec<Diagnosis> {
     let name = &controller.identity.name;
     let hidden = |(what, at): (&str, SocketAddr)| {
         Diagnosis::new(format!("the {what} of {name} is at {at}, a loopback address that no other node can reach"))
-            .hint(format!("remove that setting from the config, and run `evenkeel up -c FILE` on {name}"))
+            .hint(match at == etcd_peer {
+                true => "a peer address cannot change, so this cluster can take workers only".into(),
+                false => format!("remove that setting from the config, and run `evenkeel up -c FILE` on {name}"),
+            })
     };
     needed.into_iter().filter(|(_, at)| at.ip().is_loopback()).map(hidden).collect()
 }
