@@ -2,7 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    net::{IpAddr, TcpListener, TcpStream},
+    net::{IpAddr, TcpListener, TcpStream, UdpSocket},
     time::Duration,
 };
 
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{
     fixtures::{BUSYBOX, pod},
-    harness::{Node, eventually, finish, scenarios},
+    harness::{Node, eventually, expect, finish, scenarios},
 };
 
 pub const HOST_PORT: u16 = 8088;
@@ -27,15 +27,43 @@ pub fn door() -> Value {
 #[test]
 fn pods_and_the_outside_reach_each_other() {
     let node = Node::boot(Init::Plain).with_busybox();
-    node.up("");
+    another_flannel_is_refused(&node);
+    node.sh("ip link add eth1 mtu 1300 up type veth peer name far; ip address add 198.51.100.1/24 dev eth1");
+    node.up("kind: Node\noverlayInterface: eth1");
     node.apply(&door().to_string());
     scenarios!(
         node,
+        the_overlay_uses_the_chosen_interface,
         a_host_port_answers_the_outside,
         the_outside_sees_the_nodes_address,
         rules_and_settings_are_repaired,
         a_forward_policy_of_drop_is_no_obstacle,
+        another_provider_gets_the_host_to_itself,
     );
+}
+
+const FOREIGN_FLANNEL: &str = "ip link add flannel.1 up type vxlan id 1 dstport 8472
+    mkdir -p /run/flannel; echo FLANNEL_MTU=1 > /run/flannel/subnet.env";
+
+fn another_flannel_is_refused(node: &Node) {
+    node.sh(FOREIGN_FLANNEL);
+    expect(node.try_up(""), 1, &["the link flannel.1", "subnet.env belongs to another flannel"]);
+    node.sh("ip link delete flannel.1; rm -r /run/flannel");
+    let _socket = node.host.on_network(|| UdpSocket::bind("0.0.0.0:8472")).unwrap().unwrap();
+    expect(node.try_up(""), 1, &["UDP port 8472"]);
+}
+
+fn the_overlay_uses_the_chosen_interface(node: &Node) {
+    expect(node.run("ip -details link show flannel.1"), 0, &["local 198.51.100.1 dev eth1", "mtu 1250"]);
+    expect(node.run("evenkeel kubectl get nodes -o yaml"), 0, &["public-ip: 198.51.100.1"]);
+    assert_eq!(node.until("evenkeel kubectl exec door -- cat /sys/class/net/eth0/mtu"), "1250");
+}
+
+fn another_provider_gets_the_host_to_itself(node: &Node) {
+    node.up("network: {provider: none}");
+    node.until("! ip link show flannel.1 && ! nft list table ip evenkeel && ! test -e /run/flannel/subnet.env");
+    node.sh(FOREIGN_FLANNEL);
+    node.sh("evenkeel reset --yes; ip link show flannel.1; grep MTU=1$ /run/flannel/subnet.env");
 }
 
 pub fn a_host_port_answers_the_outside(node: &Node) {
