@@ -126,7 +126,7 @@ impl Crew {
             assets: fetched.and_then(|_| names.map_or(Progress::Working("building the images".into()), Progress::Done)),
             files: local.progress.clone(),
             own_images: self.own_images.direct(runtime.clone().zip(built_in.cloned())),
-            archives: self.archives.direct(runtime),
+            archives: self.archives.direct(runtime.filter(|_| has_plugins)),
             network: self
                 .network
                 .direct(applied.filter(|_| has_plugins).map(|applied| network::Input::of(node, applied))),
