@@ -13,6 +13,7 @@ mod fetch;
 mod local;
 mod node_loop;
 mod node_watch;
+mod plain;
 mod probe;
 mod server;
 pub mod stored;

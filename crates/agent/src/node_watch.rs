@@ -17,6 +17,7 @@ use tokio::{sync::watch, time::sleep};
 
 use crate::{
     clients::{Asking, SharedClients},
+    plain::{Page, Plain},
     worker::eager_pause,
 };
 
@@ -60,11 +61,11 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -
     while !known.is_closed() {
         let (client, began) = (clients.get()?.as_proxy.clone(), Instant::now());
         let request = Request::new(NODES).watch(&WatchParams::default().timeout(WATCH_SECONDS), &version)?;
-        let mut events = pin!(client.request_events::<Value>(request).await.asking("watch the Nodes")?);
+        let mut events = pin!(client.request_events::<Plain>(request).await.asking("watch the Nodes")?);
         while let Some(event) = events.try_next().await.asking("watch the Nodes")? {
             let (node, exists) = match event {
-                WatchEvent::Added(node) | WatchEvent::Modified(node) => (node, true),
-                WatchEvent::Deleted(node) => (node, false),
+                WatchEvent::Added(node) | WatchEvent::Modified(node) => (Value::from(node), true),
+                WatchEvent::Deleted(node) => (Value::from(node), false),
                 WatchEvent::Bookmark(bookmark) => {
                     version = bookmark.metadata.resource_version;
                     continue;
@@ -93,13 +94,13 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -
 async fn list(client: &kube::Client) -> Result<(Announcements, String)> {
     let (mut nodes, mut params) = (Announcements::new(), ListParams::default().limit(PAGE));
     loop {
-        let page: Value = client.request(Request::new(NODES).list(&params)?).await.asking("list the Nodes")?;
-        for node in page["items"].as_array().context("the list of Nodes has no items")? {
+        let mut page: Page = client.request(Request::new(NODES).list(&params)?).await.asking("list the Nodes")?;
+        for node in &page.take_items() {
             nodes.insert(metadata(node, "name")?, Announcement::of(node));
         }
-        params.continue_token = metadata(&page, "continue").ok().filter(|token| !token.is_empty());
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
-            return Ok((nodes, metadata(&page, "resourceVersion")?));
+            return Ok((nodes, page.metadata.resource_version.context("the list of Nodes has no version")?));
         }
     }
 }

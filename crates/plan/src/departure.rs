@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use evenkeel_config::suggest;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     diagnose::Diagnosis,
     membership::{Membership, Reason, Shortfall},
     node_api::{Change, Code, Outcome, Refusal, Wish},
-    roster::{Maintenance, Member, Phase, Removed, Role, Roster},
+    roster::{MOST_PRUNED, Maintenance, Member, Phase, Removed, Role, Roster},
+    tokens,
 };
 
 /// A certificate was dated by the clock of whichever controller signed it.
@@ -203,7 +204,7 @@ impl Chore {
     }
 
     /// Records that it is done, if the node still needs it.
-    pub fn finish(self, node: &str, roster: &mut Roster, now: i64) -> bool {
+    pub fn finish(self, node: &str, roster: &mut Roster, certificate_lifetime: Duration, now: i64) -> bool {
         let Some(member) = roster.members.get_mut(node).filter(|member| Self::of(member) == Some(self)) else {
             return false;
         };
@@ -214,8 +215,12 @@ impl Chore {
             Self::Uncordon => member.maintenance = Maintenance::Off,
             Self::ShutOut => {
                 let (identity, role, key) = (member.identity.clone(), member.role, member.key);
+                let keep_until = (now + CLOCKS_DIFFER_BY).saturating_add_unsigned(certificate_lifetime.as_secs());
+                tokens::abandon(roster, node);
                 roster.members.remove(node);
-                roster.removed.insert(node.into(), Removed { id: node.into(), identity, role, key, at: now });
+                roster
+                    .removed
+                    .insert(node.into(), Removed { id: node.into(), identity, role, key, at: now, keep_until });
             }
         }
         true
@@ -232,11 +237,9 @@ impl Chore {
     }
 }
 
-/// Whether the Node with a member's name is that member's, and not that of a host which was added by other means.
-pub fn owns_node(member: &Member, node: &Value) -> bool {
-    let mut addresses = node["status"]["addresses"].as_array().into_iter().flatten();
-    node["spec"]["podCIDR"] == member.pod_subnet.to_string()
-        || addresses.any(|entry| entry["address"] == member.identity.address.to_string())
+/// The patch that lets a Node be deleted, if it needs one. A kubelet can put finalizers on its own.
+pub fn without_finalizers(node: &Value) -> Option<Value> {
+    node["metadata"]["finalizers"].get(0).map(|_| json!({"metadata": {"finalizers": null}}))
 }
 
 /// Whether any node is on its way in or out, or into or out of maintenance.
@@ -244,10 +247,9 @@ pub fn has_work(roster: &Roster) -> bool {
     roster.members.values().any(|member| member.phase != Phase::Member || Chore::of(member).is_some())
 }
 
-/// Forgets the removed nodes whose certificates have all expired, and gives their names.
-pub fn prune(roster: &mut Roster, certificate_lifetime: Duration, now: i64) -> Vec<String> {
-    let kept_for = i64::try_from(certificate_lifetime.as_secs()).unwrap_or(i64::MAX).saturating_add(CLOCKS_DIFFER_BY);
-    let expired = roster.removed.extract_if(.., |_, removed| now.saturating_sub(removed.at) > kept_for);
+/// Forgets removed nodes whose certificates have all expired, and gives their names.
+pub fn prune(roster: &mut Roster, now: i64) -> Vec<String> {
+    let expired = roster.removed.extract_if(.., |_, removed| now > removed.keep_until).take(MOST_PRUNED);
     expired.map(|(_, removed)| removed.identity.name).collect()
 }
 

@@ -28,6 +28,7 @@ pub const SYNC: &str = "/v1/sync";
 /// For any member. POST `null` puts its Node object right, and gives `Option<Registered>`.
 pub const NODE: &str = "/v1/node";
 /// For a worker. POST its public keys in PEM, by the leaf's name, gives the certificates in PEM by the same names.
+/// While it has no Node the answer is a conflict, which [`NODE`] ends.
 pub const CERTIFICATES: &str = "/v1/certificates";
 /// For any member. POST [`ProbeOrder`] runs a pod on the caller's node, and gives `null` once that has done its work.
 pub const PROBE: &str = "/v1/probe";
@@ -73,7 +74,7 @@ pub enum Code {
     Removed,
     /// 422: the work was done, and did not succeed.
     Failed,
-    /// 429: too many attempts have failed.
+    /// 429: the caller has failed too often, or asks too much.
     Throttled,
     /// 503: this controller cannot say now. Another may, or this one later.
     #[serde(other)]
@@ -260,6 +261,8 @@ pub struct TokenInfo {
     pub uses: Option<u32>,
     /// Joins that are complete or under way.
     pub used: u32,
+    /// Joins that were admitted and then undone.
+    pub abandoned: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -269,4 +272,6 @@ pub enum TokenState {
     Expired,
     Used,
     Revoked,
+    /// Too many of its joins were abandoned.
+    Blocked,
 }

@@ -14,6 +14,8 @@ use crate::{identity::Identity, node_object::Marks};
 
 /// Keeps workloads off a node until its join is verified.
 pub const JOINING_TAINT: &str = "evenkeel/joining";
+/// How many entries one change forgets. etcd takes 128 writes in one transaction.
+pub(crate) const MOST_PRUNED: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -122,8 +124,10 @@ pub struct Removed {
     pub identity: Identity,
     pub role: Role,
     pub key: Sha256,
-    /// In Unix seconds.
+    /// Both in Unix seconds.
     pub at: i64,
+    /// When its last certificate has expired. It is fixed at removal, as the lifetime may be shortened later.
+    pub keep_until: i64,
 }
 
 /// A join token as the cluster keeps it.
@@ -141,6 +145,8 @@ pub struct TokenEntry {
     pub uses: Option<u32>,
     /// Completed joins. Those under way are the members that name this token.
     pub used: u32,
+    /// Joins that were admitted and then undone. Each has left a tombstone.
+    pub abandoned: u32,
     pub revoked: bool,
 }
 
@@ -188,6 +194,16 @@ impl From<&Member> for Controller {
             phase: member.phase,
             endpoints: member.profile.endpoints,
         }
+    }
+}
+
+impl Share {
+    /// The keys that may read this node's status.
+    pub fn status_readers(&self) -> impl Iterator<Item = Sha256> {
+        self.controllers
+            .iter()
+            .filter(|controller| controller.phase < Phase::Departing)
+            .map(|controller| controller.key)
     }
 }
 

@@ -7,7 +7,7 @@ use evenkeel_config::Sha256;
 use crate::{
     diagnose::Diagnosis,
     node_api::{Code, Refusal, TokenInfo, TokenOrder, TokenState},
-    roster::{Role, Roster, TokenEntry},
+    roster::{MOST_PRUNED, Role, Roster, TokenEntry},
 };
 
 const DAY: u64 = 24 * 3600;
@@ -16,8 +16,8 @@ const LIFETIMES: RangeInclusive<u64> = 1..=3650 * DAY;
 const REMEMBERED: i64 = 7 * DAY.cast_signed();
 /// Every token is read with the roster.
 const MOST_TOKENS: usize = 2000;
-/// etcd takes 128 writes in one transaction.
-const MOST_PRUNED: usize = 100;
+/// Each abandoned join leaves a tombstone, and costs the token no use.
+const MOST_ABANDONED: u32 = 20;
 const MAKE_ANOTHER: &str = "make another on a controller with `evenkeel token create`";
 
 /// Adds a token, and forgets those that expired long ago.
@@ -47,6 +47,7 @@ pub fn create(roster: &mut Roster, order: &TokenOrder, id: &str, hash: Sha256, n
         expires_at: now.saturating_add_unsigned(order.ttl_seconds),
         uses: order.uses.or((order.role == Role::Controller).then_some(1)),
         used: 0,
+        abandoned: 0,
         revoked: false,
     };
     roster.tokens.insert(id.into(), token);
@@ -72,6 +73,7 @@ pub fn list(roster: &Roster, now: i64) -> Vec<TokenInfo> {
         expires_at: token.expires_at,
         uses: token.uses,
         used: token.used.saturating_add(holders(roster, token)),
+        abandoned: token.abandoned,
     };
     tokens.into_iter().map(info).collect()
 }
@@ -84,6 +86,9 @@ pub fn judge(roster: &Roster, id: &str, hash: Sha256, now: i64) -> Result<Role, 
     let diagnosis = match state(roster, token, now) {
         TokenState::Valid => return Ok(token.role),
         TokenState::Revoked => Diagnosis::new("the token has been revoked"),
+        TokenState::Blocked => {
+            Diagnosis::new(format!("the token is blocked, as {} of its joins were abandoned", token.abandoned))
+        }
         TokenState::Expired => Diagnosis::new("the token has expired"),
         TokenState::Used => {
             let holders = roster.members.values().filter(|member| member.token.as_deref() == Some(id));
@@ -96,10 +101,20 @@ pub fn judge(roster: &Roster, id: &str, hash: Sha256, now: i64) -> Result<Role, 
 
 /// Turns the use that a member holds into a spent one. It belongs in the change that makes it a `Member`.
 pub fn spend(roster: &mut Roster, member_id: &str) {
-    let held = roster.members.get_mut(member_id).and_then(|member| member.token.take());
-    if let Some(token) = held.and_then(|id| roster.tokens.get_mut(&id)) {
+    if let Some(token) = release(roster, member_id) {
         token.used = token.used.saturating_add(1);
     }
+}
+
+/// Frees the use that a member holds, if its join never completed. It belongs in the change that removes it.
+pub fn abandon(roster: &mut Roster, member_id: &str) {
+    if let Some(token) = release(roster, member_id) {
+        token.abandoned = token.abandoned.saturating_add(1);
+    }
+}
+
+fn release<'a>(roster: &'a mut Roster, member_id: &str) -> Option<&'a mut TokenEntry> {
+    roster.tokens.get_mut(&roster.members.get_mut(member_id)?.token.take()?)
 }
 
 /// Where a new token sends its holder: the serving controllers, the one that made it first.
@@ -118,6 +133,8 @@ fn holders(roster: &Roster, token: &TokenEntry) -> u32 {
 fn state(roster: &Roster, token: &TokenEntry, now: i64) -> TokenState {
     if token.revoked {
         TokenState::Revoked
+    } else if token.abandoned >= MOST_ABANDONED {
+        TokenState::Blocked
     } else if token.uses.is_some_and(|uses| token.used.saturating_add(holders(roster, token)) >= uses) {
         TokenState::Used
     } else if now >= token.expires_at {
@@ -137,6 +154,7 @@ mod tests {
     use super::*;
     use crate::{
         admission::tests::{member, roster_of},
+        departure::Chore,
         roster::Phase,
     };
 
@@ -224,5 +242,22 @@ mod tests {
         let roster = roster_of(controllers.chain([member(5, Role::Worker, Phase::Member)]));
         let found = addresses(&roster, &roster.named("n3").unwrap().id);
         assert_eq!(found, ["192.0.2.3:6442", "192.0.2.1:6442"].map(|text| text.parse().unwrap()));
+    }
+
+    #[test]
+    fn twenty_abandoned_joins_block_a_token_and_a_completed_one_does_not_count() {
+        let mut roster = with_token(Role::Worker, None);
+        for number in 2..=22 {
+            assert_eq!(judge(&roster, "t", HASH, 0), Ok(Role::Worker));
+            let id = hold(&mut roster, number);
+            if number == 2 {
+                spend(&mut roster, &id);
+            }
+            roster.members.get_mut(&id).unwrap().phase = Phase::Expelled;
+            assert!(Chore::ShutOut.finish(&id, &mut roster, Default::default(), 0));
+        }
+        let info = list(&roster, 0).remove(0);
+        assert_eq!((info.state, info.used, info.abandoned), (TokenState::Blocked, 1, 20));
+        assert_eq!(refusal(&roster, HASH, 0), "the token is blocked, as 20 of its joins were abandoned");
     }
 }

@@ -27,6 +27,8 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const LARGEST_ANSWER: usize = 32 << 20;
+/// A controller asks many nodes at once, and trusts no worker.
+const LARGEST_ANSWER_OF_NODE: usize = 256 << 10;
 
 /// It keeps no connection, so it works on any runtime. A request that is cut off goes to the next address, so every
 /// request must be safe to repeat.
@@ -36,6 +38,7 @@ pub struct Client {
     /// In the order in which they are tried. Clones share it.
     addresses: Arc<Mutex<Vec<SocketAddr>>>,
     patience: Duration,
+    largest_answer: usize,
     no_answer: &'static str,
 }
 
@@ -67,12 +70,19 @@ impl Client {
     }
 
     pub fn to_node(key: &NodeKey, their_key: Sha256, address: SocketAddr) -> anyhow::Result<Self> {
-        Self::new(key, Peer::Node { key: their_key }, vec![address], "its agent does not answer")
+        let client = Self::new(key, Peer::Node { key: their_key }, vec![address], "its agent does not answer")?;
+        Ok(Self { largest_answer: LARGEST_ANSWER_OF_NODE, ..client })
     }
 
     fn new(key: &NodeKey, peer: Peer, addresses: Vec<SocketAddr>, no_answer: &'static str) -> anyhow::Result<Self> {
         let tls = Arc::new(client_config(key, peer)?).into();
-        Ok(Self { tls, addresses: Arc::new(Mutex::new(addresses)), patience: PATIENCE, no_answer })
+        Ok(Self {
+            tls,
+            addresses: Arc::new(Mutex::new(addresses)),
+            patience: PATIENCE,
+            largest_answer: LARGEST_ANSWER,
+            no_answer,
+        })
     }
 
     /// How long each server that has been reached may take over its answer. A host that is gone is noticed sooner.
@@ -118,7 +128,11 @@ impl Client {
     async fn ask(&self, call: &Call<'_>) -> Result<(SocketAddr, Answer), Error> {
         let (mut left, mut faults) = (lock(&self.addresses).clone(), Vec::new());
         while let Some((address, stream)) = dial::first_of(&self.tls, &mut left, &mut faults).await {
-            match self.in_time(address, exchange(address, stream, call)).await.and_then(|answer| answer) {
+            match self
+                .in_time(address, exchange(address, stream, call, self.largest_answer))
+                .await
+                .and_then(|answer| answer)
+            {
                 Err(fault) if call.another_may_answer(&fault) => {
                     self.try_last(address);
                     faults.push(fault);
@@ -194,6 +208,7 @@ async fn exchange(
     address: SocketAddr,
     stream: TlsStream<TcpStream>,
     call: &Call<'_>,
+    largest_answer: usize,
 ) -> anyhow::Result<Result<Answer, Error>> {
     let mut request = Request::builder().method(&call.method).uri(call.path);
     request = request.header(header::HOST, address.to_string()).header(header::CONTENT_TYPE, "application/json");
@@ -211,11 +226,31 @@ async fn exchange(
     if status.is_success() && call.offset.is_some() {
         return Ok(Ok(Answer::Begun(response)));
     }
-    let body = Limited::new(response.into_body(), LARGEST_ANSWER).collect().await;
+    let body = Limited::new(response.into_body(), largest_answer).collect().await;
     let body = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
     Ok(if status.is_success() { Ok(Answer::Whole(body)) } else { Err(Error::Refused(Refuse::read(status, &body).0)) })
 }
 
 fn invalid(message: String) -> Error {
     Error::Refused(Refuse::new(Code::Invalid, Diagnosis::new(message)).0)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{Json, Router, extract::Path, routing::get};
+    use tokio::{net::TcpListener, sync::watch};
+
+    use super::*;
+    use crate::Showing;
+
+    #[tokio::test]
+    async fn a_node_may_answer_with_256_kib_and_no_more() {
+        let (key, listener) = (NodeKey::generate().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let client = Client::to_node(&key, key.digest().unwrap(), listener.local_addr().unwrap()).unwrap();
+        let router = Router::new().route("/{size}", get(async |Path(size): Path<usize>| Json("x".repeat(size - 2))));
+        tokio::spawn(crate::serve(listener, watch::channel(Showing::own(&key).unwrap()).1, router));
+        client.get::<String>("/262144").await.unwrap();
+        let error = client.get::<String>("/262145").await.unwrap_err();
+        assert!(error.to_string().contains("length limit"), "{error}");
+    }
 }

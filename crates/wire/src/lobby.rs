@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use evenkeel_config::Sha256;
 use tokio::sync::oneshot;
 
 use crate::{Limits, lock};
@@ -21,7 +22,8 @@ struct Guests {
 }
 
 struct Guest {
-    has_asked: bool,
+    /// Absent until its request has arrived.
+    asker: Option<Sha256>,
     /// Dropping it ends the connection.
     _stay: oneshot::Sender<()>,
 }
@@ -44,7 +46,7 @@ impl Lobby {
         }
         guests.arrivals += 1;
         let (number, (stay, turned_out)) = (guests.arrivals, oneshot::channel());
-        guests.present.entry(address).or_default().insert(number, Guest { has_asked: false, _stay: stay });
+        guests.present.entry(address).or_default().insert(number, Guest { asker: None, _stay: stay });
         Some((Place { lobby: self.clone(), address, number }, turned_out))
     }
 }
@@ -53,7 +55,7 @@ impl Guests {
     /// Ends the oldest silent connection of the address that has the most connections.
     fn turn_out(&mut self, among: impl Fn(IpAddr) -> bool) -> Option<()> {
         let silent = self.present.iter().filter(|(address, _)| among(**address)).filter_map(|(address, own)| {
-            own.iter().find(|(_, guest)| !guest.has_asked).map(|(number, _)| (own.len(), *number, *address))
+            own.iter().find(|(_, guest)| guest.asker.is_none()).map(|(number, _)| (own.len(), *number, *address))
         });
         let (_, number, address) = silent.max_by_key(|(count, number, _)| (*count, std::cmp::Reverse(*number)))?;
         self.remove(address, number);
@@ -71,12 +73,17 @@ impl Guests {
 }
 
 impl Place {
-    /// The whole request has arrived, so the place is now kept.
-    pub fn has_asked(&self) {
+    /// The whole request has arrived, so the place is now kept. False: that key has too many under way.
+    pub fn ask(&self, key: Sha256, limits: &Limits) -> bool {
         let mut guests = lock(&self.lobby.0);
-        if let Some(guest) = guests.present.get_mut(&self.address).and_then(|own| own.get_mut(&self.number)) {
-            guest.has_asked = true;
+        let under_way = guests.present.values().flat_map(BTreeMap::values).filter(|guest| guest.asker == Some(key));
+        if under_way.count() >= limits.requests_per_key {
+            return false;
         }
+        if let Some(guest) = guests.present.get_mut(&self.address).and_then(|own| own.get_mut(&self.number)) {
+            guest.asker = Some(key);
+        }
+        true
     }
 }
 
@@ -99,11 +106,24 @@ mod tests {
         )
     }
 
+    fn ask(place: &Place, key: u8) -> bool {
+        place.ask(Sha256([key; 32]), &Limits { requests_per_key: 2, ..Limits::default() })
+    }
+
+    #[test]
+    fn one_key_gains_nothing_from_many_addresses() {
+        let lobby = Lobby::default();
+        let [first, second, third, fourth] = [1, 2, 3, 4].map(|host| enter(&lobby, host).unwrap().0);
+        assert_eq!([ask(&first, 1), ask(&second, 1), ask(&third, 1), ask(&fourth, 2)], [true, true, false, true]);
+        drop(first);
+        assert!(ask(&third, 1));
+    }
+
     #[test]
     fn one_address_cannot_take_every_place() {
         let lobby = Lobby::default();
         let held = [1, 1].map(|host| enter(&lobby, host).unwrap());
-        held.iter().for_each(|(place, _)| place.has_asked());
+        held.iter().for_each(|(place, _)| assert!(ask(place, 1)));
         assert!(enter(&lobby, 1).is_none() && enter(&lobby, 2).is_some());
         drop(held);
         assert!(lock(&lobby.0).present.is_empty());
@@ -113,7 +133,7 @@ mod tests {
     fn the_greediest_address_makes_room_with_a_silent_connection() {
         let lobby = Lobby::default();
         let mut held = [1, 2, 2, 3].map(|host| enter(&lobby, host).unwrap());
-        held[1].0.has_asked();
+        assert!(ask(&held[1].0, 1));
         let _newcomer = enter(&lobby, 4).unwrap();
         let ended = held.each_mut().map(|(_, turned_out)| turned_out.try_recv() == Err(TryRecvError::Closed));
         assert_eq!(ended, [false, false, true, false]);

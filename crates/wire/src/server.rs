@@ -50,6 +50,8 @@ pub struct Limits {
     pub step_time: Duration,
     pub connections: usize,
     pub connections_per_address: usize,
+    /// Under way at once, from whichever addresses.
+    pub requests_per_key: usize,
     /// How many failed attempts can come at once.
     pub failures: u32,
     /// After each such time, one of them is forgotten.
@@ -65,6 +67,7 @@ impl Default for Limits {
             step_time: Duration::from_secs(10),
             connections: (descriptors / 2).min(4096) as usize,
             connections_per_address: 32,
+            requests_per_key: 32,
             failures: 20,
             forgiveness: Duration::from_secs(3),
         }
@@ -149,7 +152,10 @@ impl Server {
             let why = Diagnosis::new(format!("too many attempts from {} have failed", caller.address.ip()));
             return Refuse::new(Code::Throttled, why.hint("wait a minute, and try again")).into_response();
         }
-        place.has_asked();
+        if !place.ask(caller.key, &self.limits) {
+            let why = Diagnosis::new("this node has too many requests under way");
+            return Refuse::new(Code::Throttled, why.hint("try again when some have ended")).into_response();
+        }
         head.extensions.insert(caller);
         let Ok(response) = self.router.clone().oneshot(Request::from_parts(head, Body::from(body))).await;
         let refusal = response.extensions().get().copied().unwrap_or(Code::Invalid);

@@ -1,7 +1,7 @@
 //! A controller's way to the cluster record.
 
 use std::{
-    sync::{Arc, Once},
+    sync::{Arc, Once, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use evenkeel_config::{Cluster, Sha256};
 use evenkeel_pki::{NodeKey, Secrets};
 use evenkeel_plan::{
-    admission,
+    admission::{self, Pace},
     assets::AssetSet,
     layout::Layout,
     node_api::Refusal,
@@ -18,7 +18,7 @@ use evenkeel_plan::{
         generations::{CLUSTER, Head, Spec},
         roster::{self as stored, GUARD_FOLDER},
     },
-    roster::{Role, Roster},
+    roster::{Member, Role, Roster},
 };
 use evenkeel_wire::Refuse;
 use futures::StreamExt;
@@ -62,6 +62,7 @@ struct Inner {
     watching: Once,
     /// Spares this controller's own changes from failing each other's comparisons.
     changing: Mutex<()>,
+    pace: std::sync::Mutex<Pace>,
 }
 
 /// The roster, and the entries that it was read from.
@@ -73,8 +74,8 @@ pub(super) struct Snapshot {
 
 impl Office {
     pub fn new(clients: SharedClients, layout: Layout) -> Self {
-        let (charter, snapshot, latest, changing) = Default::default();
-        Self(Arc::new(Inner { clients, layout, charter, snapshot, latest, watching: Once::new(), changing }))
+        let (charter, snapshot, latest, changing, pace) = Default::default();
+        Self(Arc::new(Inner { clients, layout, charter, snapshot, latest, watching: Once::new(), changing, pace }))
     }
 
     /// Without a charter, this node is no controller and the office is closed.
@@ -144,6 +145,29 @@ impl Office {
                 return Ok(decided);
             }
         }
+    }
+
+    /// As `change`, at a member's request. One that changes nothing is not counted against its pace.
+    pub(super) async fn change_for<T>(
+        &self,
+        asker: &Member,
+        mut decide: impl FnMut(&mut Roster) -> Result<T, Refusal>,
+    ) -> Result<T, Refuse> {
+        let mut is_counted = false;
+        let paced = |roster: &mut Roster| {
+            let before = roster.clone();
+            let decided = decide(roster)?;
+            if !is_counted && *roster != before {
+                self.count_change(asker)?;
+                is_counted = true;
+            }
+            Ok(decided)
+        };
+        self.change(paced).await
+    }
+
+    pub(super) fn count_change(&self, asker: &Member) -> Result<(), Refusal> {
+        self.0.pace.lock().unwrap_or_else(PoisonError::into_inner).allow(asker, Instant::now())
     }
 
     /// False: the roster is no longer as in `before`, and nothing was written.

@@ -75,8 +75,7 @@ async fn until_relieved(office: &Office, me: &str) {
 }
 
 async fn prune(office: &Office, roster: &Roster) -> Result<()> {
-    let lifetime = office.charter()?.cluster.certificates.lifetime.0;
-    let prune = |roster: &mut Roster| departure::prune(roster, lifetime, now());
+    let prune = |roster: &mut Roster| departure::prune(roster, now());
     if !prune(&mut roster.clone()).is_empty() {
         for name in change(office, prune).await? {
             info!("forgot the removed node {name}, whose certificates have expired");

@@ -7,7 +7,7 @@ use evenkeel_plan::{
     node_object::{Registered, Registration},
     record::Publication,
     render::credentials,
-    roster::Role,
+    roster::{Role, Share},
     stages::Reach,
     standing::{self, Heard, Standing},
     status::{Progress, Status},
@@ -162,7 +162,7 @@ impl Liaison {
     /// Tells the controllers how the node is.
     pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>) {
         let node = &local.node;
-        let readers = node.share.iter().flat_map(|share| &share.controllers).map(|controller| controller.key);
+        let readers = node.share.iter().flat_map(Share::status_readers);
         self.bulletin.send_replace(Some((status.clone(), readers.collect())));
         let profile = local.applied.as_ref().map(|applied| applied.profile.clone().into());
         self.talk.direct(match (&node.standing, &node.share) {
@@ -191,7 +191,8 @@ fn keys_input(local: &Local) -> Option<keys::Input> {
     match node.role {
         Role::Worker => {
             let leaves = credentials::worker_leaves(&node.id, &node.identity, lifetime);
-            Some(keys::Input::Leaves { leaves, trust: node.trust.clone() })
+            let registration = Registration::of(&generation.config.cluster, generation.node());
+            Some(keys::Input::Leaves { leaves, trust: node.trust.clone(), registration })
         }
         Role::Controller => (local.secrets.is_none() && !node.is_alone())
             .then(|| keys::Input::Secrets { cluster_id: node.cluster_id.clone() }),

@@ -4,7 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use evenkeel_pki::{Authority, Credential, Leaf, Secrets, key_for_signing};
-use evenkeel_plan::{layout::Layout, node_api};
+use evenkeel_plan::{
+    layout::Layout,
+    node_api::{self, Code},
+    node_object::Registration,
+};
+use serde::de::IgnoredAny;
 use tracing::info;
 
 use crate::{
@@ -23,7 +28,7 @@ pub struct Keys {
 #[derive(Clone, PartialEq)]
 pub enum Input {
     Secrets { cluster_id: String },
-    Leaves { leaves: Vec<(&'static str, Leaf)>, trust: BTreeMap<Authority, String> },
+    Leaves { leaves: Vec<(&'static str, Leaf)>, trust: BTreeMap<Authority, String>, registration: Registration },
 }
 
 impl Task for Keys {
@@ -36,7 +41,7 @@ impl Task for Keys {
     async fn run(&mut self, input: &Input, _: &Report<'_, u64>) -> Result<u64, Fault> {
         let delivered = match input {
             Input::Secrets { cluster_id } => self.fetch_secrets(cluster_id).await?,
-            Input::Leaves { leaves, trust } => self.renew(leaves, trust).await?,
+            Input::Leaves { leaves, trust, registration } => self.renew(leaves, trust, registration).await?,
         };
         self.deliveries += u64::from(delivered);
         Ok(self.deliveries)
@@ -52,7 +57,12 @@ impl Keys {
         Ok(written)
     }
 
-    async fn renew(&self, leaves: &[(&'static str, Leaf)], trust: &BTreeMap<Authority, String>) -> Result<bool> {
+    async fn renew(
+        &self,
+        leaves: &[(&'static str, Leaf)],
+        trust: &BTreeMap<Authority, String>,
+        registration: &Registration,
+    ) -> Result<bool> {
         let (mut due, mut public_keys) = (Vec::new(), BTreeMap::new());
         for (name, leaf) in leaves {
             let (found, authority) = (disk::read_leaf(&self.layout, name)?, trust.get(&leaf.authority));
@@ -66,8 +76,14 @@ impl Keys {
         if due.is_empty() {
             return Ok(false);
         }
-        let mut signed: BTreeMap<String, String> =
-            self.controllers.get()?.post(node_api::CERTIFICATES, &public_keys).await?;
+        let controllers = self.controllers.get()?;
+        let mut signed: BTreeMap<String, String> = match controllers.post(node_api::CERTIFICATES, &public_keys).await {
+            Err(error) if error.code() == Some(Code::Conflict) => {
+                controllers.post::<IgnoredAny>(node_api::NODE, registration).await?;
+                controllers.post(node_api::CERTIFICATES, &public_keys).await?
+            }
+            answer => answer?,
+        };
         for (name, key, reason) in due {
             let certificate = signed.remove(name).with_context(|| format!("the controller did not sign {name}"))?;
             disk::save_leaf(&self.layout, name, &Credential { certificate, key }, reason)?;

@@ -14,9 +14,10 @@ use evenkeel_plan::{
 use kube::{
     Api, Client,
     api::{
-        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
-        Preconditions,
+        ApiResource, DeleteParams, DynamicObject, GetParams, GroupVersionKind, ListParams, Patch, PatchParams,
+        PostParams, Preconditions,
     },
+    core::Request,
 };
 use serde_json::Value;
 use tokio::time::sleep;
@@ -25,6 +26,7 @@ use tracing::info;
 use crate::{
     clients::Asking,
     cluster::Office,
+    plain::{Page, Plain},
     worker::{Fault, Report, Task},
 };
 
@@ -122,13 +124,16 @@ pub fn api(client: &Client, api_version: &str, kind: &str, namespace: Option<&st
 }
 
 pub async fn get(api: &Api<DynamicObject>, name: &str) -> Result<Option<Value>> {
-    let found = api.get_opt(name).await.asking(&format!("get {name} from the API"))?;
-    Ok(found.map(serde_json::to_value).transpose()?)
+    let request = Request::new(api.resource_url()).get(name, &GetParams::default())?;
+    match api.clone().into_client().request::<Plain>(request).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+        found => Ok(Some(found.asking(&format!("get {name} from the API"))?.into())),
+    }
 }
 
 pub async fn list(api: &Api<DynamicObject>, which: &ListParams) -> Result<Vec<Value>> {
-    let found = api.list(which).await.asking(&format!("list {} from the API", api.resource_url()))?;
-    Ok(found.items.into_iter().map(serde_json::to_value).collect::<Result<_, _>>()?)
+    let found = api.clone().into_client().request::<Page>(Request::new(api.resource_url()).list(which)?).await;
+    Ok(found.asking(&format!("list {} from the API", api.resource_url()))?.take_items())
 }
 
 pub fn nodes(client: &Client) -> Api<DynamicObject> {
@@ -150,10 +155,8 @@ pub async fn merge(client: &Client, kind: &str, object: &Value, patch: Option<Va
     patch["metadata"]["uid"] = metadata["uid"].clone();
     let (api, name) =
         (api(client, "v1", kind, metadata["namespace"].as_str()), metadata["name"].as_str().unwrap_or_default());
-    api.patch(name, &PatchParams::default(), &Patch::Merge(patch))
-        .await
-        .asking(&format!("change the {kind} {name}"))
-        .map(drop)
+    let request = Request::new(api.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
+    client.request_text(request).await.asking(&format!("change the {kind} {name}")).map(drop)
 }
 
 async fn ensure(client: &Client, wanted: &Value) -> Result<()> {

@@ -15,13 +15,13 @@ use evenkeel_plan::{
     status::Progress,
     supervise::Health,
 };
-use futures::{AsyncBufReadExt, StreamExt, future::join_all};
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, StreamExt, future::join_all};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api,
     api::{DeleteParams, DynamicObject, ListParams, LogParams, PostParams},
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::objects::api;
 use crate::{
@@ -32,6 +32,9 @@ use crate::{
 
 /// Covers a leader election, and a slow host's first pod.
 const POD_STARTS_WITHIN: Duration = Duration::from_secs(150);
+const POD_SPEAKS_WITHIN: Duration = Duration::from_secs(140);
+/// A worker's kubelet serves the log, and a controller must not depend on its good will.
+const LONGEST_LINE: u64 = 4 << 10;
 
 pub struct Verify {
     pub clients: SharedClients,
@@ -124,15 +127,20 @@ async fn run_pod(
     report(format!("the probe pod is asking cluster DNS for {name}"));
     // Its log comes sooner than its status, and through the API server's way to the kubelet, which proves that too.
     let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
-    let log = pods
-        .log_stream(&pod, &LogParams { follow: true, ..LogParams::default() })
-        .await
-        .asking("read the probe's log")?;
-    let line = std::pin::pin!(log.lines()).next().await.transpose().asking("read the probe's log")?.unwrap_or_default();
+    let read = async {
+        let follow = LogParams { follow: true, ..LogParams::default() };
+        first_line(pods.log_stream(&pod, &follow).await.asking("read the probe's log")?).await
+    };
+    let line = timeout(POD_SPEAKS_WITHIN, read).await.context("the probe pod has written no line to its log")??;
     if line != format!("{name} {address}") {
         bail!("a pod could not resolve {name} to {address} through cluster DNS; it said: {line}");
     }
     Ok(())
+}
+
+async fn first_line(log: impl AsyncBufRead) -> Result<String> {
+    let line = std::pin::pin!(log.take(LONGEST_LINE).lines()).next().await;
+    Ok(line.transpose().asking("read the probe's log")?.unwrap_or_default())
 }
 
 async fn await_pod(clients: &Clients, job: &str, report: &Tell<'_>) -> Result<String> {
@@ -147,5 +155,16 @@ async fn await_pod(clients: &Clients, job: &str, report: &Tell<'_>) -> Result<St
             ProbePod::Awaited(why) => report(why),
         }
         sleep(eager_pause(since)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_first_line_of_a_log_is_read_and_only_4_kib_of_it() {
+        assert_eq!(first_line(&b"a 192.0.2.1\nmore"[..]).await.unwrap(), "a 192.0.2.1");
+        assert_eq!(first_line(&vec![b'x'; 1 << 20][..]).await.unwrap().len(), 4096);
     }
 }

@@ -129,10 +129,11 @@ fn token_table(tokens: &[TokenInfo]) -> String {
             token.role.to_string(),
             format!("{:?}", token.state).to_lowercase(),
             token.uses.map_or(token.used.to_string(), |uses| format!("{} of {uses}", token.used)),
+            token.abandoned.to_string(),
             humantime::format_rfc3339_seconds(expires).to_string(),
         ]
     };
-    table(["ID", "ROLE", "STATE", "USED", "EXPIRES"], tokens.iter().map(row))
+    table(["ID", "ROLE", "STATE", "USED", "ABANDONED", "EXPIRES"], tokens.iter().map(row))
 }
 
 #[cfg(test)]
@@ -156,11 +157,19 @@ mod tests {
     #[test]
     fn any_expiry_can_be_shown() {
         let (role, state) = (Role::Worker, TokenState::Valid);
-        let token = |expires_at, uses| TokenInfo { id: "00c0ffee".into(), role, state, expires_at, uses, used: 1 };
+        let token = |expires_at, uses| TokenInfo {
+            id: "00c0ffee".into(),
+            role,
+            state,
+            expires_at,
+            uses,
+            used: 1,
+            abandoned: 3,
+        };
         let lines = [
-            "ID         ROLE     STATE   USED     EXPIRES\n",
-            "00c0ffee   worker   valid   1 of 2   1970-01-01T00:00:00Z\n",
-            "00c0ffee   worker   valid   1        9999-12-31T23:59:59Z\n",
+            "ID         ROLE     STATE   USED     ABANDONED   EXPIRES\n",
+            "00c0ffee   worker   valid   1 of 2   3           1970-01-01T00:00:00Z\n",
+            "00c0ffee   worker   valid   1        3           9999-12-31T23:59:59Z\n",
         ];
         assert_eq!(token_table(&[token(-1, Some(2)), token(i64::MAX, None)]), lines.concat());
     }

@@ -1,6 +1,7 @@
 //! Who may join, and what a node may say of itself.
 
 mod offer;
+mod pace;
 mod progress;
 pub mod rights;
 mod rules;
@@ -12,6 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
 pub use offer::{assets_for, config_for, offer, program_named, trusted_by};
+pub use pace::Pace;
 pub use progress::sync;
 
 use crate::{
@@ -38,7 +40,7 @@ pub struct Applicant<'a> {
     pub key: Sha256,
 }
 
-/// The member that has this key, if any. A key that was removed is refused for good.
+/// The member that has this key, if any. A key that was removed is refused while its tombstone lasts.
 pub fn holder_of(roster: &Roster, key: Sha256) -> Result<Option<&Member>, Refusal> {
     match roster.removed.values().find(|removed| removed.key == key) {
         Some(removed) => Err(was_removed(&removed.identity.name)),

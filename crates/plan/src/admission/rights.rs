@@ -54,6 +54,19 @@ pub fn may_probe(member: &Member, order: &ProbeOrder) -> Result<(), Refusal> {
     }
 }
 
+/// A kubelet that finds no Node can make one with any pod subnet, so certificates wait for ours. `exists` is absent
+/// when the API server does not say, which holds up no member's renewal.
+pub fn has_node(member: &Member, exists: Option<bool>) -> Result<(), Refusal> {
+    let name = &member.identity.name;
+    match exists {
+        Some(false) => Err(Code::Conflict.because(format!("{name} gets no certificates before its Node is made"))),
+        None if member.phase.is_joining() => {
+            Err(Code::Unavailable.because(format!("the API server does not say whether {name} has a Node")))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Signs a worker's leaves. All that it has a say in is their keys.
 pub fn certificates(
     member: &Member,

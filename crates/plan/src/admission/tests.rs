@@ -124,7 +124,7 @@ fn a_join_can_be_repeated_but_a_key_serves_one_node_and_never_returns() {
     assert_eq!(member_with(&world.roster, other.key).unwrap_err().code, Code::Unknown);
 
     let Member { id, identity, role, key, .. } = world.roster.members.remove(&joiner.id).unwrap();
-    world.roster.removed.insert(id.clone(), Removed { id, identity, role, key, at: 0 });
+    world.roster.removed.insert(id.clone(), Removed { id, identity, role, key, at: 0, keep_until: 0 });
     assert_eq!(admitted_before(&world.roster, &application(&other), key).unwrap_err().code, Code::Removed);
     assert_eq!(world.admit(&Member { key: other.key, ..joiner.clone() }).unwrap_err().code, Code::Removed);
     assert!(world.admit(&Member { id: other.id, key: other.key, ..joiner }).is_ok(), "its name and address are free");
@@ -317,4 +317,23 @@ fn a_worker_gets_only_its_three_leaves_and_none_once_it_departs() {
     assert_eq!(ask(Phase::Member, "kube-apiserver", &public_key), Err(Code::Forbidden));
     assert_eq!(ask(Phase::Departing, "kubelet", &public_key), Err(Code::Forbidden));
     assert_eq!(ask(Phase::Member, "kubelet", "no key"), Err(Code::Invalid));
+}
+
+#[test]
+fn certificates_wait_for_the_node_but_a_renewal_not_for_the_api_server() {
+    let codes = |phase| {
+        let worker = member(2, Role::Worker, phase);
+        [Some(true), Some(false), None].map(|exists| rights::has_node(&worker, exists).err().map(|no| no.code))
+    };
+    assert_eq!(codes(Phase::Admitted), [None, Some(Code::Conflict), Some(Code::Unavailable)]);
+    assert_eq!(codes(Phase::Member), [None, Some(Code::Conflict), None]);
+}
+
+#[test]
+fn a_controller_reads_no_status_once_it_departs() {
+    let phases = [Phase::Admitted, Phase::Draining, Phase::Departing, Phase::Expelled];
+    let controllers: Vec<_> =
+        (1..).zip(phases).map(|(number, phase)| member(number, Role::Controller, phase)).collect();
+    let share = roster_of(controllers.clone()).share_of(&controllers[0]);
+    assert_eq!(Vec::from_iter(share.status_readers()), [controllers[0].key, controllers[1].key]);
 }

@@ -3,6 +3,7 @@ use crate::membership::tests::World;
 
 const LEAVE: Change = Change::Leave { drain: true };
 const FORCE: Change = Change::Leave { drain: false };
+const DAY: Duration = Duration::from_secs(86_400);
 
 fn ask(world: &mut World, node: &str, change: Change) -> Result<Option<String>, String> {
     let (wish, before) = (Wish { node: node.into(), id: None, change }, world.roster.clone());
@@ -19,7 +20,7 @@ fn refused(world: &mut World, node: &str, change: Change, words: &str) {
 
 fn finish(world: &mut World, id: &str) -> Chore {
     let chore = Chore::of(world.member(id)).unwrap();
-    assert!(chore.finish(id, &mut world.roster, 100));
+    assert!(chore.finish(id, &mut world.roster, DAY, 100));
     chore
 }
 
@@ -110,7 +111,7 @@ fn staying_uncordons_unless_the_node_is_in_maintenance() {
     let mut world = World::with_voters(2);
     ask(&mut world, "n2", LEAVE).unwrap();
     assert!(ask(&mut world, "n2", Change::Stay).unwrap().is_some());
-    assert!(!Chore::DrainToLeave.finish("n2", &mut world.roster, 0));
+    assert!(!Chore::DrainToLeave.finish("n2", &mut world.roster, DAY, 0));
     assert_eq!(finish(&mut world, "n2"), Chore::Uncordon);
     assert_eq!(ask(&mut world, "n2", Change::Stay), Ok(None));
 
@@ -130,18 +131,23 @@ fn a_tombstone_outlasts_the_certificates() {
     let mut world = World::with_voters(1);
     world.add(2, Role::Worker, Phase::Expelled);
     finish(&mut world, "n2");
-    let day = Duration::from_secs(86_400);
-    assert_eq!(prune(&mut world.roster, day, 100 + 86_400), [""; 0]);
-    assert_eq!(prune(&mut world.roster, day, 101 + 86_400 + CLOCKS_DIFFER_BY), ["n2"]);
+    assert_eq!(prune(&mut world.roster, 100 + 86_400 + CLOCKS_DIFFER_BY), [""; 0]);
+    assert_eq!(prune(&mut world.roster, 101 + 86_400 + CLOCKS_DIFFER_BY), ["n2"]);
 }
 
 #[test]
-fn another_hosts_node_of_the_same_name_is_not_the_members() {
-    let member = World::with_voters(1).member("n1").clone();
-    let owns = |subnet: &str, address: &str| {
-        let node = serde_json::json!({"spec": {"podCIDR": subnet}, "status": {"addresses": [{"address": address}]}});
-        owns_node(&member, &node)
-    };
-    assert!(owns("10.244.1.0/24", "") && owns("10.244.9.0/24", "10.0.0.1"));
-    assert!(!owns("10.244.9.0/24", "10.0.0.9"));
+fn tombstones_are_pruned_a_hundred_at_a_time() {
+    let mut world = World::with_voters(1);
+    for number in 2..152 {
+        world.add(number, Role::Worker, Phase::Expelled);
+        finish(&mut world, &format!("n{number}"));
+    }
+    assert_eq!([(); 3].map(|()| prune(&mut world.roster, i64::MAX).len()), [100, 50, 0]);
+}
+
+#[test]
+fn only_a_node_with_finalizers_is_patched_before_its_deletion() {
+    let patch = |metadata| without_finalizers(&json!({"metadata": metadata}));
+    assert_eq!(patch(json!({"finalizers": ["example.test/stay"]})), Some(json!({"metadata": {"finalizers": null}})));
+    assert_eq!(patch(json!({})), None);
 }

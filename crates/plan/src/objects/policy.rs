@@ -10,6 +10,8 @@ use crate::roster::{Phase, Roster, group_of};
 pub const API_VERSION: &str = "admissionregistration.k8s.io/v1";
 pub const KINDS: [&str; 2] = ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"];
 pub const NAME: &str = "evenkeel-removed-nodes";
+/// CEL takes no expression of more than 100,000 characters.
+const GROUPS_PER_EXPRESSION: usize = 500;
 
 /// One object of each of `KINDS`, or none while no node is shut out.
 pub fn wanted(roster: &Roster) -> Option<[Value; 2]> {
@@ -19,17 +21,21 @@ pub fn wanted(roster: &Roster) -> Option<[Value; 2]> {
         return None;
     }
     let everything = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"]});
-    let expression =
-        format!("!has(request.userInfo.groups) || !request.userInfo.groups.exists(g, g in {})", json!(groups));
     let object =
         |kind, spec| json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": NAME}, "spec": spec});
     let message = "this node has been removed from the cluster";
+    let deny = |groups: &[String]| {
+        let expression =
+            format!("!has(request.userInfo.groups) || !request.userInfo.groups.exists(g, g in {})", json!(groups));
+        json!({"expression": expression, "reason": "Forbidden", "message": message})
+    };
+    let validations: Vec<_> = Vec::from_iter(groups).chunks(GROUPS_PER_EXPRESSION).map(deny).collect();
     let mut policy = object(
         KINDS[0],
         json!({
             "failurePolicy": "Fail",
             "matchConstraints": {"resourceRules": [everything]},
-            "validations": [{"expression": expression, "reason": "Forbidden", "message": message}],
+            "validations": validations,
         }),
     );
     stamp(&mut policy);
@@ -53,9 +59,23 @@ mod tests {
         let expelled = wanted(&world.roster).unwrap();
         let expression = expelled[0]["spec"]["validations"][0]["expression"].as_str().unwrap();
         assert!(expression.ends_with(r#"g in ["evenkeel:node:n2"])"#), "{expression}");
-        assert!(Chore::ShutOut.finish("n2", &mut world.roster, 0));
+        assert!(Chore::ShutOut.finish("n2", &mut world.roster, Default::default(), 0));
         assert_eq!(wanted(&world.roster).unwrap(), expelled);
         world.set("n3", Phase::Expelled);
         assert!(wanted(&world.roster).unwrap().iter().zip(&expelled).all(|(new, old)| !satisfies(old, new)));
+    }
+
+    #[test]
+    fn no_expression_outgrows_cel_however_many_nodes_are_named() {
+        let mut world = World::with_voters(2);
+        world.set("n2", Phase::Expelled);
+        Chore::ShutOut.finish("n2", &mut world.roster, Default::default(), 0);
+        let tombstone = world.roster.removed["n2"].clone();
+        world.roster.removed = (0..3001).map(|number| (format!("{number:064}"), tombstone.clone())).collect();
+        let [policy, _] = wanted(&world.roster).unwrap();
+        let validations = policy["spec"]["validations"].as_array().unwrap();
+        let expressions: Vec<_> = validations.iter().map(|one| one["expression"].as_str().unwrap()).collect();
+        assert!(expressions.iter().all(|expression| expression.len() < 100_000));
+        assert_eq!(expressions.concat().matches("evenkeel:node:").count(), 3001);
     }
 }

@@ -21,7 +21,11 @@ use kube::api::ListParams;
 use tracing::info;
 
 use super::{Answer, Body, Visit};
-use crate::{clients::Asking, tasks::objects::api, unix_time};
+use crate::{
+    node_watch::metadata,
+    tasks::objects::{list, nodes},
+    unix_time,
+};
 
 pub async fn offer(visit: Visit, body: Body) -> Answer<Offer> {
     let mut enquiry: Enquiry = body.read()?;
@@ -103,9 +107,8 @@ async fn settled(visit: &Visit) -> Result<(Head, Spec)> {
 }
 
 async fn node_objects(visit: &Visit) -> Result<BTreeMap<String, Option<Ipv4Net>>> {
-    let nodes = api(&visit.office.clients().get()?.kube, "v1", "Node", None);
-    let nodes = nodes.list(&ListParams::default()).await.asking("list the Nodes")?.into_iter();
-    Ok(nodes.map(|node| (node.metadata.name.unwrap_or_default(), node_object::pod_subnet(&node.data))).collect())
+    let nodes = list(&nodes(&visit.office.clients().get()?.kube), &ListParams::default()).await?;
+    nodes.iter().map(|node| Ok((metadata(node, "name")?, node_object::pod_subnet(node)))).collect()
 }
 
 async fn dial_back(application: &Application, vxlan_port: Option<u16>, echo: &str) -> Vec<Diagnosis> {

@@ -20,13 +20,24 @@ use evenkeel_plan::{
     roster::{Role, Share},
 };
 use evenkeel_wire::{Caller, Refuse, send_file};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard},
+    time::timeout,
+};
 use tracing::info;
 
 use super::{Answer, Body, Counter, Visit};
-use crate::{cluster::steward, tasks::verify::run_probe, unix_time};
+use crate::{
+    cluster::steward,
+    tasks::{
+        objects::{get, nodes},
+        verify::run_probe,
+    },
+    unix_time,
+};
 
 const LONG_POLL: Duration = Duration::from_secs(20);
+const API_ANSWERS_WITHIN: Duration = Duration::from_secs(5);
 
 pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     let (member, sync): (_, Sync) = (visit.member()?, body.read()?);
@@ -36,7 +47,7 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         let spec =
             if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
         let config = spec.map_or_else(Config::default, |spec| spec.config);
-        let moved = visit.office.change(|roster| admission::sync(roster, visit.key, &sync, &config));
+        let moved = visit.office.change_for(member, |roster| admission::sync(roster, visit.key, &sync, &config));
         if let Some(phase) = moved.await? {
             info!("{} is now {}", member.identity.name, format!("{phase:?}").to_lowercase());
         }
@@ -60,7 +71,11 @@ pub async fn secrets(visit: Visit) -> Answer<Secrets> {
 pub async fn certificates(visit: Visit, body: Body) -> Answer<BTreeMap<String, String>> {
     let (member, charter) = (visit.member()?, &visit.charter);
     let lifetime = charter.cluster.certificates.lifetime.0;
-    Ok(Json(rights::certificates(member, &body.read()?, &charter.secrets, lifetime, unix_time())?))
+    let signed = rights::certificates(member, &body.read()?, &charter.secrets, lifetime, unix_time())?;
+    let look = async { get(&nodes(&visit.office.clients().get()?.kube), &member.identity.name).await };
+    let node = timeout(API_ANSWERS_WITHIN, look).await.ok().and_then(Result::ok);
+    rights::has_node(member, node.map(|node| node.is_some()))?;
+    Ok(Json(signed))
 }
 
 pub async fn asset(visit: Visit, Path(digest): Path<String>, headers: HeaderMap) -> Result<Response, Refuse> {
@@ -91,7 +106,7 @@ pub async fn wish(State(counter): State<Arc<Counter>>, caller: Caller, body: Bod
     };
     let (member, wish) = (visit.member()?, body.read()?);
     rights::may_wish(member, &wish)?;
-    steward::wish(office, wish).await.map(Json)
+    steward::wish(office, member, wish).await.map(Json)
 }
 
 /// One probe at a time for each node.

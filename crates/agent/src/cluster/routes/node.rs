@@ -44,6 +44,7 @@ async fn converge(
     nodes: &Api<DynamicObject>,
     registration: &Registration,
 ) -> Result<(Value, Visit), Refuse> {
+    let mut is_counted = false;
     for _ in 0..MOST_TRIES {
         let member = visit.member()?;
         let node = get(nodes, &member.identity.name).await?.unwrap_or_default();
@@ -58,6 +59,9 @@ async fn converge(
             roster.marks.insert(member.id.clone(), claimed);
             if let Some(subnet) = other_subnet {
                 admission::adopt_subnet(&mut roster, &member.id, subnet, &visit.ranges()?)?;
+            }
+            if !std::mem::replace(&mut is_counted, true) {
+                visit.office.count_change(member)?;
             }
             visit.office.commit(&visit.snapshot, &roster).await?;
         } else if node.is_null() {

@@ -77,13 +77,18 @@ async fn tend_node(office: Office, id: String) {
         // Should a write fail, the next round makes it again.
         if waiting.is_some() {
             let _ = note_wait(&office, member, waiting).await;
-        } else if let Ok(true) = change(&office, |roster| chore.finish(&id, roster, now())).await {
+        } else if let Ok(true) = finish(&office, chore, &id).await {
             info!("{}: {}", member.identity.name, chore.result());
             last = None;
             continue;
         }
         sleep((attempt.began.elapsed() / 20).clamp(RETRY_AFTER, LONGEST_PAUSE)).await;
     }
+}
+
+async fn finish(office: &Office, chore: Chore, id: &str) -> Result<bool> {
+    let lifetime = office.charter()?.cluster.certificates.lifetime.0;
+    change(office, |roster| chore.finish(id, roster, lifetime, now())).await
 }
 
 impl Attempt {

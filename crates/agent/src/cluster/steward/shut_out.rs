@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use crate::{
     clients::Asking,
     cluster::Office,
-    tasks::objects::{api, ensure_policy, get, nodes, pods_on},
+    tasks::objects::{api, ensure_policy, get, merge, nodes, pods_on},
 };
 
 /// An API server takes up a policy within seconds, unless the operator has turned that plugin off.
@@ -37,13 +37,16 @@ pub async fn round(office: &Office, client: &Client, member: &Member, since: Dur
     }
     let (node, pods) = (get(&nodes(client), name).await?, pods_on(client, name).await?);
     // The name is its own for as long as it has an entry. So what was read before this check is no successor's.
-    if !office.roster().await?.members.contains_key(&member.id)
-        || node.as_ref().is_some_and(|node| !departure::owns_node(member, node))
-    {
+    // Nor is it a predecessor's: admission refuses a name that a Node has.
+    if !office.roster().await?.members.contains_key(&member.id) {
         return Ok(None);
     }
     if let Some(node) = &node {
+        merge(client, "Node", node, departure::without_finalizers(node)).await?;
         delete(client, "Node", node).await?;
+        if get(&nodes(client), name).await?.is_some_and(|left| left["metadata"]["uid"] == node["metadata"]["uid"]) {
+            return Ok(Some("waiting for its Node to go".into()));
+        }
         info!("{name}: deleted its Node");
     }
     // Kubernetes would clear these away only after a minute, and a successor of that name would inherit them.
@@ -72,7 +75,8 @@ async fn delete(client: &Client, kind: &str, object: &Value) -> Result<()> {
     let this_one = Preconditions { uid: field("uid").map(String::from), resource_version: None };
     let (name, at_once) =
         (field("name").unwrap_or_default(), DeleteParams::default().grace_period(0).preconditions(this_one));
-    match api(client, "v1", kind, field("namespace")).delete(name, &at_once).await {
+    let url = kube::core::Request::new(api(client, "v1", kind, field("namespace")).resource_url());
+    match client.request_text(url.delete(name, &at_once)?).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
         answer => answer.asking(&format!("delete the {kind} {name}")).map(drop),
     }

@@ -5,6 +5,7 @@ use evenkeel_plan::{
     departure,
     membership::Peer,
     node_api::{EtcdMember, Outcome, Refusal, Wish},
+    roster::Member,
 };
 use evenkeel_wire::Refuse;
 use tracing::info;
@@ -12,7 +13,7 @@ use tracing::info;
 use super::survey::Survey;
 use crate::cluster::Office;
 
-pub async fn wish(office: &Office, wish: Wish) -> Result<Outcome, Refuse> {
+pub async fn wish(office: &Office, asker: &Member, wish: Wish) -> Result<Outcome, Refuse> {
     let roster = office.roster().await?;
     let mut etcd = None;
     if departure::needs_etcd(&wish, &roster) {
@@ -25,7 +26,7 @@ pub async fn wish(office: &Office, wish: Wish) -> Result<Outcome, Refuse> {
     }
     let mut is_new = false;
     let outcome = office
-        .change(|roster| {
+        .change_for(asker, |roster| {
             let before = roster.members.clone();
             let outcome = departure::grant(&wish, etcd.as_ref(), roster);
             is_new = roster.members != before;

@@ -4,7 +4,17 @@ use super::*;
 fn a_controller_is_promoted_last_and_only_then_spends_its_token() {
     let mut world = World::with_voters(1);
     let (id, hash, role) = ("t".to_owned(), Sha256([0; 32]), Role::Controller);
-    let token = TokenEntry { id, hash, role, created_at: 0, expires_at: 9, uses: Some(1), used: 0, revoked: false };
+    let token = TokenEntry {
+        id,
+        hash,
+        role,
+        created_at: 0,
+        expires_at: 9,
+        uses: Some(1),
+        used: 0,
+        abandoned: 0,
+        revoked: false,
+    };
     world.roster.tokens.insert("t".into(), token);
     assert_eq!(
         world.seat(2),
