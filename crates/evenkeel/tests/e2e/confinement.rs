@@ -18,6 +18,8 @@ use crate::{
 };
 
 const STATE: &str = "/var/lib/evenkeel";
+/// How any private key begins in Base64, as in a kubeconfig.
+const EMBEDDED_KEY: &str = "LS0tLS1CRUdJTiBQUklWQVRF";
 pub const PLAIN_SYNC: Sync = Sync { profile: None, reached: None, newer_than: None };
 
 /// A line of each private key that the node has, and the keys that encrypt Secrets.
@@ -34,7 +36,7 @@ pub fn a_worker_holds_no_secret_but_its_own(cluster: &Cluster) {
     let search = |node: &Node| {
         node.host.write("/root/secrets", others.join("\n")).unwrap();
         let places = format!("{STATE} /var/lib/kubelet /var/log /run/evenkeel /etc/cni /etc/systemd/system /tmp");
-        node.run(&format!("grep -rlsF -D skip -f secrets -e client-key-data {places}; rm secrets")).stdout
+        node.run(&format!("grep -rlsF -D skip -f secrets -e {EMBEDDED_KEY} {places}; rm secrets")).stdout
     };
     let found = search(controller);
     for file in ["pki/ca.key", "pki/admin.key", "node/secrets.json", "node/node.json", "config/encryption"] {
@@ -90,7 +92,7 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
     let issued: BTreeMap<String, String> = request("kubelet-server").parsed();
     worker.host.write("/root/issued.crt", &issued["kubelet-server"]).unwrap();
     let names = worker.sh("openssl x509 -noout -ext subjectAltName -in issued.crt | tail -n 1");
-    assert_eq!(names, "DNS:n4, IP Address:10.77.0.4");
+    assert_eq!(names, "IP Address:10.77.0.4, DNS:n4");
     expect(worker.run(&format!("openssl verify -CAfile {STATE}/pki/ca.crt issued.crt")), 2, &[]);
 
     // Nor does its token admit a new node under such a name or address.

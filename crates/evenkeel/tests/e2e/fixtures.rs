@@ -111,7 +111,7 @@ impl Node {
     #[track_caller]
     pub fn curl_as_admin(&self) -> &'static str {
         self.sh("evenkeel kubeconfig > admin.yaml
-            field() { evenkeel kubectl --kubeconfig admin.yaml config view --raw -o jsonpath=\"{..$1}\" | base64 -d; }
+            field() { evenkeel kubectl --kubeconfig admin.yaml config view --raw --minify -o jsonpath=\"{..$1}\" | base64 -d; }
             field certificate-authority-data > ca.crt
             field client-certificate-data > admin.crt
             field client-key-data > admin.key");
