@@ -35,7 +35,8 @@ const LEDGER: &str = "/run/evenkeel/agent/imports.json";
 /// In containerd's root: the names of built-in images whose files may not be on the disk yet.
 const UNSYNCED: &str = "evenkeel-unsynced";
 const ENDINGS: [&str; 5] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"];
-const RETRY_DAMAGED: Duration = Duration::from_secs(300);
+/// The pause before a failed import is tried again grows to this. It starts short, as the fault may be containerd's.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// The kubelet learns of an import through an event, a moment after it.
 const SHOWS_UP_WITHIN: Duration = Duration::from_secs(10);
 
@@ -128,7 +129,14 @@ fn remove_if_damaged(archive: &Path) -> Result<()> {
 pub struct Archives {
     clients: SharedClients,
     imported: BTreeMap<PathBuf, Imported>,
-    refused: BTreeMap<PathBuf, (Stamp, Instant, String)>,
+    refused: BTreeMap<PathBuf, Refused>,
+}
+
+struct Refused {
+    stamp: Stamp,
+    at: Instant,
+    pause: Duration,
+    message: String,
 }
 
 /// Size and time of change.
@@ -147,7 +155,7 @@ impl Archives {
     }
 
     async fn is_settled(&self, path: &Path, stamp: Stamp) -> Result<bool> {
-        if self.refused.get(path).is_some_and(|(then, at, _)| *then == stamp && at.elapsed() < RETRY_DAMAGED) {
+        if self.refused.get(path).is_some_and(|last| last.stamp == stamp && last.at.elapsed() < last.pause) {
             return Ok(true);
         }
         let Some(imported) = self.imported.get(path).filter(|imported| imported.stamp == stamp) else {
@@ -186,17 +194,16 @@ impl Task for Archives {
                 }
                 Err(error) => {
                     let message = format!("{error:#}");
-                    if self
-                        .refused
-                        .insert(path, (stamp, Instant::now(), message.clone()))
-                        .is_none_or(|(.., old)| old != message)
-                    {
+                    let last = self.refused.remove(&path);
+                    if last.as_ref().is_none_or(|last| last.message != message) {
                         warn!("{message}");
                     }
+                    let pause = last.map_or(Self::EVERY, |last| (last.pause * 2).min(LONGEST_PAUSE));
+                    self.refused.insert(path, Refused { stamp, at: Instant::now(), pause, message });
                 }
             }
         }
-        Ok(self.refused.values().map(|(.., message)| message.clone()).collect())
+        Ok(self.refused.values().map(|refused| refused.message.clone()).collect())
     }
 }
 
