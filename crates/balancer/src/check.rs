@@ -31,7 +31,7 @@ pub async fn keep_checking(pool: Rc<Pool>, server: Rc<Server>) {
         let began = Instant::now();
         let health = match pool.clients() {
             Some(clients) => check(&pool, &server, &asker, &clients, began).await,
-            None if server.has_clients() => dial::knock(server.address).await.map_or(Health::Unchecked, Health::Gone),
+            None if server.has_clients() => dial::knock(server.address).await.unwrap_or(Health::Unchecked),
             None => Health::Unchecked,
         };
         pool.observe(&server, health, began);
@@ -54,8 +54,8 @@ async fn check(pool: &Pool, server: &Server, asker: &Asker, clients: &Clients, b
     let gone = async {
         clock::wait(OVERDUE).await;
         loop {
-            if let Some(why) = dial::knock(server.address).await {
-                return why;
+            if let Some(absence) = dial::knock(server.address).await {
+                return absence;
             }
             clock::wait(SLOW).await;
         }
@@ -70,16 +70,12 @@ async fn check(pool: &Pool, server: &Server, asker: &Asker, clients: &Clients, b
     tokio::select! {
         biased;
         answer = answer => answer.unwrap_or_else(|error| explain(&error)),
-        why = gone => Health::Gone(why),
+        absence = gone => absence,
         () = overdue => Health::Unready(format!("it gave no answer within {} s", PATIENCE.as_secs())),
     }
 }
 
 fn explain(error: &anyhow::Error) -> Health {
     let cause = error.root_cause();
-    if cause.downcast_ref::<io::Error>().is_some_and(dial::means_gone) {
-        Health::Gone(cause.to_string())
-    } else {
-        Health::Unready(cause.to_string())
-    }
+    cause.downcast_ref::<io::Error>().and_then(dial::absence).unwrap_or_else(|| Health::Unready(cause.to_string()))
 }

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use evenkeel_plan::balancing::Health;
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::net::TcpStream;
 
@@ -32,14 +33,18 @@ pub async fn first(addresses: &[SocketAddr], patience: Duration) -> io::Result<(
     }
 }
 
-/// Why the server is gone, if it is. Its kernel answers this, however busy the server may be.
-pub async fn knock(address: SocketAddr) -> Option<String> {
+/// How the server is absent, if it is. Its kernel answers this, however busy the server may be.
+pub async fn knock(address: SocketAddr) -> Option<Health> {
     // Four tries within a second, so that a lost packet or two is not taken for a death.
-    first(&[address; 4], STAGGER * 2).await.err().filter(means_gone).map(|error| error.to_string())
+    absence(&first(&[address; 4], STAGGER * 2).await.err()?)
 }
 
 /// Other errors, such as a lack of files or ports, are this host's own.
-pub fn means_gone(error: &io::Error) -> bool {
+pub fn absence(error: &io::Error) -> Option<Health> {
     use ErrorKind::*;
-    matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut)
+    match error.kind() {
+        ConnectionRefused => Some(Health::Refused),
+        HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut => Some(Health::Gone(error.to_string())),
+        _ => None,
+    }
 }

@@ -104,8 +104,12 @@ impl Pool {
             self.login_complaint.borrow_mut().unless_ok(refreshed.with_context(context));
         }
         let standings = self.standings();
+        let grace = match self.kind {
+            Kind::Api => balancing::API_GRACE,
+            Kind::Etcd => balancing::ETCD_GRACE,
+        };
         for server in self.servers.borrow().values().filter(|server| server.has_clients()) {
-            if balancing::should_abandon(&server.standing.borrow(), &standings, self.now.get()) {
+            if balancing::should_abandon(&server.standing.borrow(), &standings, grace, self.now.get()) {
                 tracing::warn!("{} {} is still not ready: moving its clients", self.kind, server.address);
                 server.cut.send_replace(Instant::now());
             }
@@ -170,10 +174,8 @@ impl Pool {
             Health::Unchecked | Health::Slow => None,
             Health::Ready => Some("is ready".into()),
             Health::Unready(why) => Some(format!("is not ready: {why}")),
-            Health::Gone(why) => {
-                server.cut.send_modify(|before| *before = began.max(*before));
-                Some(format!("is gone: {why}"))
-            }
+            Health::Gone(why) => Some(format!("is gone: {why}")),
+            Health::Refused => Some("is gone: its host refuses connections".into()),
         };
         if let Some(words) = words
             && server.logged.replace(discriminant(&health)) != discriminant(&health)
@@ -181,5 +183,8 @@ impl Pool {
             tracing::info!("{} {} {words}", self.kind, server.address);
         }
         server.standing.borrow_mut().observe(health, self.now.get());
+        if balancing::is_lost(&server.standing.borrow(), &self.standings(), self.now.get()) {
+            server.cut.send_modify(|before| *before = began.max(*before));
+        }
     }
 }

@@ -4,8 +4,12 @@ use std::{net::SocketAddr, time::Duration};
 
 use crate::balancer::{Backends, FORMAT};
 
-/// How long a server that still takes connections may fail its checks before its clients are moved.
-const GRACE: Duration = Duration::from_secs(3);
+/// How long an etcd member that still takes connections may fail its checks before its clients are moved.
+pub const ETCD_GRACE: Duration = Duration::from_secs(3);
+/// Longer, because an API server fails its checks until it has been moved from a frozen etcd member.
+pub const API_GRACE: Duration = Duration::from_secs(10);
+/// How long clients with nowhere else to go wait for a silent host. Their connections outlive a short break.
+const SILENCE_GRACE: Duration = Duration::from_secs(15);
 /// After an outage of all servers one recovers first. That is no reason to leave the others.
 const HEAD_START: Duration = Duration::from_millis(1500);
 
@@ -17,8 +21,16 @@ pub enum Health {
     Slow,
     /// It takes connections, but fails its check.
     Unready(String),
-    /// Its host refuses connections or does not answer at all.
+    /// Its host cannot be reached, or does not answer at all.
     Gone(String),
+    /// Its host says that nothing listens.
+    Refused,
+}
+
+impl Health {
+    fn is_absent(&self) -> bool {
+        matches!(self, Self::Gone(_) | Self::Refused)
+    }
 }
 
 /// What is known of a server. Times are on a clock that stands still while the balancer gets no CPU.
@@ -31,11 +43,12 @@ pub struct Standing {
     pub health: Health,
     /// When it last became ready, or ceased to be.
     pub since: Duration,
+    gone_since: Option<Duration>,
 }
 
 impl Standing {
     pub fn new(address: SocketAddr, now: Duration) -> Self {
-        Self { address, is_local: false, is_listed: true, health: Health::Unchecked, since: now }
+        Self { address, is_local: false, is_listed: true, health: Health::Unchecked, since: now, gone_since: None }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -49,6 +62,7 @@ impl Standing {
         if self.is_ready() != (health == Health::Ready) || self.health == Health::Unchecked {
             self.since = now;
         }
+        self.gone_since = matches!(health, Health::Gone(_)).then(|| self.gone_since.unwrap_or(now));
         self.health = health;
     }
 
@@ -57,9 +71,9 @@ impl Standing {
             Health::Ready => 0,
             Health::Unchecked | Health::Slow => 1,
             // It may have started this instant, and asking this host costs no time.
-            Health::Gone(_) if self.is_local => 1,
+            Health::Gone(_) | Health::Refused if self.is_local => 1,
             Health::Unready(_) => 2,
-            Health::Gone(_) => 3,
+            Health::Gone(_) | Health::Refused => 3,
         }
     }
 }
@@ -77,11 +91,18 @@ pub fn candidates(servers: &[Standing], turn: usize) -> Vec<SocketAddr> {
 }
 
 /// Whether the clients of a server that is there but not ready would be better off elsewhere.
-pub fn should_abandon(server: &Standing, servers: &[Standing], now: Duration) -> bool {
+pub fn should_abandon(server: &Standing, servers: &[Standing], grace: Duration, now: Duration) -> bool {
     let lasted = |server: &Standing| now.saturating_sub(server.since);
     matches!(server.health, Health::Slow | Health::Unready(_))
-        && lasted(server) >= GRACE
+        && lasted(server) >= grace
         && servers.iter().any(|other| other.is_listed && other.is_ready() && lasted(other) >= HEAD_START)
+}
+
+/// Whether the check that has just ended is a reason to cut the server's connections.
+pub fn is_lost(server: &Standing, servers: &[Standing], now: Duration) -> bool {
+    let has_refuge = servers.iter().any(|other| other.is_listed && !other.health.is_absent());
+    server.health == Health::Refused
+        || server.gone_since.is_some_and(|since| has_refuge || now.saturating_sub(since) >= SILENCE_GRACE)
 }
 
 /// Reads the balancer's file, or says why it is of no use.
@@ -110,7 +131,7 @@ mod tests {
     }
 
     fn gone() -> Health {
-        Gone("refused".into())
+        Gone("no answer".into())
     }
 
     /// Servers on the ports 0, 1 and so on. The first is local.
@@ -142,6 +163,7 @@ mod tests {
     fn with_none_ready_all_are_tried_and_the_likeliest_first() {
         assert_eq!(order(&servers([unready(), gone(), unready(), Slow]), 0), [3, 0, 2, 1]);
         assert_eq!(order(&servers([gone(), gone(), unready(), Unchecked]), 0), [0, 3, 2, 1]);
+        assert_eq!(order(&servers([Refused, Refused, unready(), Unchecked]), 0), [0, 3, 2, 1]);
     }
 
     #[test]
@@ -149,28 +171,68 @@ mod tests {
         let mut servers = servers([unready(), Ready]);
         servers[1].is_listed = false;
         assert_eq!(order(&servers, 0), [0]);
-        assert!(!should_abandon(&servers[0], &servers, at(60)));
+        assert!(!should_abandon(&servers[0], &servers, ETCD_GRACE, at(60)));
     }
 
     #[test]
     fn a_server_is_abandoned_once_its_trouble_has_lasted_whatever_form_it_takes() {
         let mut servers = servers([Ready, Ready]);
-        assert!(!should_abandon(&servers[0], &servers, at(60)));
+        assert!(!should_abandon(&servers[0], &servers, ETCD_GRACE, at(60)));
         servers[0].observe(Slow, at(60));
         servers[0].observe(unready(), at(61));
         servers[0].observe(Slow, at(62));
         assert_eq!(servers[0].health, unready());
-        assert!(!should_abandon(&servers[0], &servers, at(62)));
-        assert!(should_abandon(&servers[0], &servers, at(63)));
+        assert!(!should_abandon(&servers[0], &servers, ETCD_GRACE, at(62)));
+        assert!(should_abandon(&servers[0], &servers, ETCD_GRACE, at(63)));
     }
 
     #[test]
     fn an_outage_of_all_servers_cuts_nothing_even_as_it_ends() {
         let mut servers = servers([unready(), unready()]);
-        assert!(!should_abandon(&servers[0], &servers, at(60)));
+        assert!(!should_abandon(&servers[0], &servers, ETCD_GRACE, at(60)));
         servers[1].observe(Ready, at(60));
-        assert!(!should_abandon(&servers[0], &servers, at(61)));
-        assert!(should_abandon(&servers[0], &servers, at(62)));
+        assert!(!should_abandon(&servers[0], &servers, ETCD_GRACE, at(61)));
+        assert!(should_abandon(&servers[0], &servers, ETCD_GRACE, at(62)));
+    }
+
+    #[test]
+    fn an_api_server_keeps_its_clients_while_it_is_moved_from_a_frozen_etcd_member() {
+        let servers = servers([unready(), Ready]);
+        assert!(!should_abandon(&servers[0], &servers, API_GRACE, at(9)));
+        assert!(should_abandon(&servers[0], &servers, API_GRACE, at(10)));
+    }
+
+    #[test]
+    fn a_server_is_lost_at_once_if_it_refuses_or_another_is_there() {
+        for (own, other, lost) in [
+            (Refused, gone(), true),
+            (gone(), Ready, true),
+            (gone(), Slow, true),
+            (gone(), unready(), true),
+            (gone(), Unchecked, true),
+            (gone(), gone(), false),
+            (gone(), Refused, false),
+            (unready(), Ready, false),
+        ] {
+            let mut servers = servers([Ready, other]);
+            servers[0].observe(own, at(60));
+            assert_eq!(is_lost(&servers[0], &servers, at(60)), lost, "{servers:?}");
+        }
+    }
+
+    #[test]
+    fn with_nowhere_else_to_go_only_a_long_unbroken_silence_cuts() {
+        let mut servers = servers([Ready, Ready]);
+        servers[1].is_listed = false;
+        let mut lost_after = |health, seconds| {
+            servers[0].observe(health, at(seconds));
+            is_lost(&servers[0], &servers, at(seconds))
+        };
+        assert!(!lost_after(gone(), 10));
+        assert!(!lost_after(unready(), 12));
+        assert!(!lost_after(gone(), 60));
+        assert!(!lost_after(gone(), 74));
+        assert!(lost_after(gone(), 75));
     }
 
     #[test]

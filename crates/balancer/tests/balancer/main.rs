@@ -108,7 +108,8 @@ fn with_no_server_ready_clients_are_served_and_kept() {
     await_checks(&b, 2);
     a.turn(Mood::Unready);
     let mut old = fixture.reach('a');
-    await_checks(&a, 10);
+    // Longer than an API server's grace.
+    await_checks(&a, 24);
     old.assert_works();
     fixture.connect().unwrap().assert_works();
 }
@@ -157,7 +158,7 @@ fn clients_of_a_silent_host_are_cut_and_new_ones_never_wait_for_it() {
 }
 
 #[test]
-fn a_silent_host_is_found_gone_even_without_keys_or_another_server() {
+fn a_silent_host_is_given_up_in_the_end_even_without_keys_or_another_server() {
     let (fixture, a) = (Fixture::bare(), Keys::new().server('a'));
     fixture.list(&[a.address], None);
     let mut watch = fixture.reach('a');
@@ -182,7 +183,7 @@ fn the_only_server_keeps_its_clients_while_it_is_frozen() {
     fixture.list(&[a.address], None);
     let mut watch = fixture.reach('a');
     a.turn(Mood::Frozen);
-    await_checks(&a, 3);
+    await_checks(&a, 4);
     watch.assert_works();
 }
 
