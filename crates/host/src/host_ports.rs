@@ -1,6 +1,10 @@
 //! Finds the host ports that are ours to forward, in the runtime's notes on its pods.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    time::SystemTime,
+};
 
 use evenkeel_plan::{
     claims::CNI_RESULTS,
@@ -9,30 +13,48 @@ use evenkeel_plan::{
 
 use crate::{facts::names_in, procfs};
 
+/// A file's size, and when it was last written.
+type Stamp = Option<(u64, SystemTime)>;
+
 #[derive(Debug, Default)]
 pub struct HostPorts {
-    /// The notes that `ports` come from. A whole note never changes.
-    read: BTreeSet<String>,
+    /// The notes that were there when `ports` were found. A whole note never changes.
+    seen: BTreeSet<String>,
+    /// Those that were being written, or that a power cut has emptied for good.
+    unreadable: BTreeMap<String, Stamp>,
     ports: Vec<HostPort>,
 }
 
 impl HostPorts {
-    /// A pod has come or gone since [`Self::current`], or its note was not whole then.
+    /// A pod has come or gone since [`Self::current`], or a note that was not whole then has changed.
     pub fn is_stale(&self) -> bool {
-        notes() != self.read
+        self.is_stale_in(Path::new(CNI_RESULTS))
     }
 
     pub fn current(&mut self) -> &[HostPort] {
-        if self.is_stale() {
-            *self = Self::default();
-            for name in notes() {
-                let text = procfs::text(Path::new(CNI_RESULTS).join(&name));
-                let Ok(attachment) = serde_json::from_str::<Attachment>(&text) else { continue };
+        self.current_in(Path::new(CNI_RESULTS))
+    }
+
+    fn is_stale_in(&self, folder: &Path) -> bool {
+        notes(folder) != self.seen || self.unreadable.iter().any(|(name, then)| stamp(&folder.join(name)) != *then)
+    }
+
+    fn current_in(&mut self, folder: &Path) -> &[HostPort] {
+        // A read can also fail for a passing reason, which leaves the stamp as it is.
+        if !self.unreadable.is_empty() || self.is_stale_in(folder) {
+            *self = Self { seen: notes(folder), ..Self::default() };
+            for name in &self.seen {
+                let path = folder.join(name);
+                // Taken first, so that a write during the read shows.
+                let before = stamp(&path);
+                let Ok(attachment) = serde_json::from_str::<Attachment>(&procfs::text(&path)) else {
+                    self.unreadable.insert(name.clone(), before);
+                    continue;
+                };
                 // Notes outlast a reboot, after which the address may be another pod's. Leases do not.
                 let lease = |port: &HostPort| procfs::text(format!("{}/{CNI_NETWORK}/{}", leases_folder(), port.pod));
                 let is_live = |port: &HostPort| lease(port).lines().next() == Some(&attachment.container_id);
                 self.ports.extend(attachment.host_ports().into_iter().filter(is_live));
-                self.read.insert(name);
             }
             self.ports.sort();
         }
@@ -40,8 +62,30 @@ impl HostPorts {
     }
 }
 
-fn notes() -> BTreeSet<String> {
-    let mut names = names_in(Path::new(CNI_RESULTS));
+fn stamp(path: &Path) -> Stamp {
+    let metadata = path.metadata().ok()?;
+    Some((metadata.len(), metadata.modified().ok()?))
+}
+
+fn notes(folder: &Path) -> BTreeSet<String> {
+    let mut names = names_in(folder);
     names.retain(|name| name.starts_with(&format!("{CNI_NETWORK}-")));
     names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unreadable_note_is_news_only_when_it_comes_changes_or_goes() {
+        let (folder, mut ports) = (tempfile::tempdir().unwrap(), HostPorts::default());
+        let note = folder.path().join(format!("{CNI_NETWORK}-pod-eth0"));
+        for content in [Some(""), Some("{"), None] {
+            content.map_or_else(|| std::fs::remove_file(&note), |text| std::fs::write(&note, text)).unwrap();
+            assert!(ports.is_stale_in(folder.path()), "{content:?}");
+            assert!(ports.current_in(folder.path()).is_empty());
+            assert!(!ports.is_stale_in(folder.path()), "{content:?}");
+        }
+    }
 }

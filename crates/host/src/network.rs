@@ -28,7 +28,7 @@ impl PodNetwork {
         let mut changes = self.ensure_sysctls()?;
         if let (None, Some(device)) = (wanted.routed_range(), overlay::recorded_device()) {
             changes.push(format!("removed {device}, because the pod network has another provider"));
-            overlay::remove(&[device])?;
+            overlay::remove(&[device], &[wanted.pod_cidr])?;
         }
         let table = wanted.table(self.host_ports.current());
         // Read first, so that a change during the check is seen by the next.

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, anyhow};
 use evenkeel_plan::network::{
     overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_FOLDER, device_name},
     peers::Peer,
-    tunnels::{Seen, Step, next_steps},
+    tunnels::{Seen, Step, device_is_right, is_our_direct_route, next_steps},
 };
+use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -40,33 +41,49 @@ pub struct End {
     pub underlay: u32,
 }
 
+/// A device that is right, and so can be announced.
+pub struct Ensured {
+    pub end: End,
+    /// The first failure with a peer or a file.
+    pub rest: Result<()>,
+}
+
 fn recorded() -> Option<Record> {
     let record: Record = serde_json::from_slice(&std::fs::read(RECORD).ok()?).ok()?;
     (record.version == VERSION).then_some(record)
 }
 
 /// Repairs whatever differs, and tells what that was. Without `peers` it keeps to the last ones that it was given.
-pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)) -> Result<End> {
+pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)) -> Result<Ensured> {
     let _turn = TURN.lock();
     let (device, earlier) = (device_name(&overlay.vxlan), recorded());
     if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.device != device) {
-        take_away(std::slice::from_ref(&earlier.device))?;
+        take_away(std::slice::from_ref(&earlier.device), &[overlay.pods])?;
     }
     let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
     // A full /run must not keep the routes from being right.
     let noted = files::ensure_file(Path::new(RECORD), &serde_json::to_vec(&record)?, 0o600);
-    let (end, subnet_env) = converge(overlay, &record, tell)?;
+    let (Ensured { end, rest }, subnet_env) = converge(overlay, &record, tell)?;
+    let written = write_subnet_env(&subnet_env, tell);
+    Ok(Ensured { end, rest: rest.and(written).and(noted.map(drop)) })
+}
+
+fn write_subnet_env(subnet_env: &str, tell: &dyn Fn(String)) -> Result<()> {
     if !Path::new(SUBNET_ENV_FOLDER).is_dir() {
         files::ensure_dir(Path::new(SUBNET_ENV_FOLDER), 0o755)?;
     }
     if files::ensure_file(Path::new(SUBNET_ENV), subnet_env.as_bytes(), 0o644)? != Change::None {
         tell(format!("wrote {SUBNET_ENV}"));
     }
-    noted.map(|_| end)
+    Ok(())
 }
 
-fn converge(overlay: &Overlay, Record { device, peers, .. }: &Record, tell: &dyn Fn(String)) -> Result<(End, String)> {
-    let mut failure = None;
+fn converge(
+    overlay: &Overlay,
+    Record { device, peers, .. }: &Record,
+    tell: &dyn Fn(String),
+) -> Result<(Ensured, String)> {
+    let (mut failure, mut reached) = (None, None);
     // Twice as many, for a change that someone makes in the meantime.
     for _ in 0..2 * ROUNDS {
         let links = netlink::interfaces()?;
@@ -76,9 +93,11 @@ fn converge(overlay: &Overlay, Record { device, peers, .. }: &Record, tell: &dyn
         let seen = Seen { routes: netlink::routes(&links)?, links, entries };
         let underlay = overlay.underlay(&seen.links).map_err(|why| anyhow!(why))?;
         let steps = next_steps(overlay, underlay, peers.as_deref(), &seen);
-        if let (Some(device), []) = (index, &steps[..]) {
-            let end = End { address: underlay.address, device, underlay: underlay.link.index };
-            return Ok((end, overlay.subnet_env(underlay)));
+        reached = index.filter(|_| device_is_right(overlay, underlay, &seen)).map(|device| {
+            (End { address: underlay.address, device, underlay: underlay.link.index }, overlay.subnet_env(underlay))
+        });
+        if let Some((end, subnet_env)) = reached.take_if(|_| steps.is_empty()) {
+            return Ok((Ensured { end, rest: Ok(()) }, subnet_env));
         }
         failure = None;
         // One peer's failure does not hold up the others.
@@ -89,7 +108,9 @@ fn converge(overlay: &Overlay, Record { device, peers, .. }: &Record, tell: &dyn
             }
         }
     }
-    Err(failure.unwrap_or_else(|| anyhow!("another program keeps changing {device} or its routes")))
+    let failure = failure.unwrap_or_else(|| anyhow!("another program keeps changing {device} or its routes"));
+    let Some((end, subnet_env)) = reached else { return Err(failure) };
+    Ok((Ensured { end, rest: Err(failure) }, subnet_env))
 }
 
 fn explain(step: &Step, device: &str, error: &std::io::Error) -> anyhow::Error {
@@ -107,15 +128,15 @@ pub fn recorded_device() -> Option<String> {
     recorded().map(|record| record.device)
 }
 
-/// Removes these devices, the direct routes and `subnet.env`.
-pub fn remove(devices: &[String]) -> Result<()> {
+/// Removes these devices, the direct routes into these ranges and `subnet.env`.
+pub fn remove(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
     let _turn = TURN.lock();
-    take_away(devices)
+    take_away(devices, pod_ranges)
 }
 
-fn take_away(devices: &[String]) -> Result<()> {
+fn take_away(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
     let links = netlink::interfaces()?;
-    for route in netlink::routes(&links)?.into_iter().filter(|route| route.direct) {
+    for route in netlink::routes(&links)?.into_iter().filter(|route| is_our_direct_route(route, pod_ranges)) {
         let step = Step::DeleteRoute(route);
         vxlan::apply(&step, "", &links).with_context(|| format!("cannot {step}"))?;
     }

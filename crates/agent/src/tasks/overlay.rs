@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, future::pending, time::Duration};
 use anyhow::{Context, Result};
 use evenkeel_host::{
     netlink::events::Events,
-    overlay::{self, End},
+    overlay::{self, End, Ensured},
 };
 use evenkeel_plan::{
     network::{self, peers::peers},
@@ -98,18 +98,24 @@ impl Task for Overlay {
         let wanted = input.overlay.clone();
         // After a failure the pause is kept, or our own attempts would wake us.
         self.watched = None;
-        let end = spawn_blocking(move || overlay::ensure(&wanted, sound, &|change| info!("{change}")));
-        let end = end.await??;
-        self.watched = Some((end, input.overlay.pods));
+        let ensured = spawn_blocking(move || overlay::ensure(&wanted, sound, &|change| info!("{change}")));
+        let Ensured { end, rest } = ensured.await??;
+        self.watched = rest.is_ok().then_some((end, input.overlay.pods));
 
-        let (peers, own) = known.map_err(Awaiting)?;
-        peers.refused.difference(&self.refused).for_each(|reason| warn!("{reason}"));
-        self.refused = peers.refused;
-        let own = own.ok_or(Awaiting("waiting for the Node object".into()))?;
-        if let Some(patch) = own.patch(&input.overlay, end.address) {
-            self.announce(&input.name, patch).await?;
+        // One refused route or a full /run must not hide this node from all its peers.
+        let announced = async {
+            let (peers, own) = known.map_err(Awaiting)?;
+            peers.refused.difference(&self.refused).for_each(|reason| warn!("{reason}"));
+            self.refused = peers.refused;
+            let own = own.ok_or(Awaiting("waiting for the Node object".into()))?;
+            if let Some(patch) = own.patch(&input.overlay, end.address) {
+                self.announce(&input.name, patch).await?;
+            }
+            Ok::<(), Fault>(())
         }
-        Ok(())
+        .await;
+        rest?;
+        announced
     }
 
     async fn nudged(&mut self) {

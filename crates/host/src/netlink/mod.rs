@@ -56,6 +56,7 @@ fn interface(message: Message) -> Option<Interface> {
                 let is = |kind| details.contains(&LinkInfo::Kind(kind));
                 found.tunnel = vxlan::tunnel(&details);
                 found.veth = is(InfoKind::Veth);
+                found.dummy = is(InfoKind::Dummy);
                 found.routes_for_others = is(InfoKind::Bridge) || is(InfoKind::Tun) || is(InfoKind::Wireguard);
             }
             _ => {}

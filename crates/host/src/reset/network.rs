@@ -51,7 +51,7 @@ impl Reset<'_> {
             devices.extend(claims.overlay_devices.iter().cloned());
         }
         if !devices.is_empty() {
-            overlay::remove(&devices)?;
+            overlay::remove(&devices, &Vec::from_iter(claims.pod_ranges.iter().copied()))?;
         }
         reset::links(claims, &netlink::interfaces()?).into_iter().try_for_each(netlink::delete_link)
     }

@@ -88,14 +88,24 @@ pub fn next_steps(overlay: &Overlay, underlay: Underlay, peers: Option<&[Peer]>,
     }
 }
 
+/// Peers can send to a device that is right, even while some way to them is not.
+pub fn device_is_right(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> bool {
+    device_steps(overlay, underlay, seen).is_empty()
+}
+
+/// Another program may mark its routes with the same number, but not within our pod ranges.
+pub fn is_our_direct_route(route: &Route, pod_ranges: &[Ipv4Net]) -> bool {
+    route.direct && pod_ranges.iter().any(|pods| pods.contains(&route.destination))
+}
+
 fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> Vec<Step> {
     let (mac, mtu) = (overlay.mac, overlay.mtu(underlay));
     let tunnel = Tunnel {
         vni: overlay.vxlan.vni,
         port: overlay.vxlan.port,
         local: Some(underlay.address),
-        // Packets that are bound to loopback would never leave the host.
-        link: (underlay.link.name != "lo").then_some(underlay.link.index),
+        // Packets that are bound to loopback or a dummy link would never leave the host.
+        link: (underlay.link.name != "lo" && !underlay.link.dummy).then_some(underlay.link.index),
         learning: false,
     };
     let create = Step::CreateDevice { tunnel, mac, mtu };
@@ -269,6 +279,32 @@ mod tests {
         );
         converge(&overlay, Some(&[]), &mut seen);
         assert_eq!(seen.routes, []);
+    }
+
+    #[test]
+    fn a_marked_route_outside_the_pod_range_is_not_ours() {
+        let is_ours = |to, direct| is_our_direct_route(&Route { direct, ..route(to, "eth0") }, &[overlay().pods]);
+        assert!(is_ours("10.244.2.0/24", true));
+        assert!(!is_ours("10.244.2.0/24", false) && !is_ours("172.16.0.0/24", true) && !is_ours("10.0.0.0/8", true));
+    }
+
+    #[test]
+    fn the_device_is_right_although_a_route_is_missing() {
+        let (overlay, links, mut seen) = (overlay(), links(), converged(&[peer(2, "192.0.2.2")]));
+        seen.routes.clear();
+        assert!(device_is_right(&overlay, overlay.underlay(&links).unwrap(), &seen));
+        seen.links.last_mut().unwrap().up = false;
+        assert!(!device_is_right(&overlay, overlay.underlay(&links).unwrap(), &seen));
+    }
+
+    #[test]
+    fn the_tunnel_is_bound_only_to_a_link_that_leads_out() {
+        for (name, dummy, bound) in [("eth0", false, Some(7)), ("lo", false, None), ("node0", true, None)] {
+            let link = Interface { index: 7, name: name.into(), mtu: 1500, dummy, ..Interface::default() };
+            let underlay = Underlay { link: &link, address: overlay().node_address };
+            let steps = next_steps(&overlay(), underlay, None, &Seen::default());
+            assert!(matches!(steps[..], [Step::CreateDevice { tunnel, .. }] if tunnel.link == bound), "{steps:?}");
+        }
     }
 
     #[test]

@@ -103,6 +103,7 @@ pub struct Interface {
     /// The index of the bridge that it is a port of.
     pub bridge: Option<u32>,
     pub veth: bool,
+    pub dummy: bool,
     /// The primary address comes first.
     pub addresses: Vec<Ipv4Net>,
     pub mac: Option<Mac>,
