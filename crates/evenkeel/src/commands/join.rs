@@ -78,11 +78,9 @@ impl Args {
             }
             // What failed may have been the settings or the token of an earlier command.
             if !std::mem::take(&mut resumes) {
-                return Err(failure
-                    .details(
-                        ["the join was undone: the cluster is as it was, and no use of the token was spent".into()],
-                    )
-                    .hint("remove the cause, and run `evenkeel join` again"));
+                return Err(failure.details([
+                    "the join was undone: the cluster is as it was, and no use of the token was spent".into(),
+                ]));
             }
         }
     }

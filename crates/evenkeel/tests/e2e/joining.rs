@@ -55,7 +55,7 @@ fn a_bad_kubelet_flag_is_named_and_the_join_undone(cluster: &Cluster, token: &st
         .host
         .write("/root/node.yaml", "kind: Node\ncomponents:\n  kubelet:\n    args:\n      --foo: lish\n")
         .unwrap();
-    let words = ["kubelet exited", "unknown flag: --foo", "node.yaml:5, components.kubelet.args"];
+    let words = ["kubelet exited", "unknown flag: --foo", "node.yaml:5", "components.kubelet.args", "`evenkeel join"];
     expect(joiner.try_join(&format!("{token} -c node.yaml")), 1, &words);
 
     assert_eq!((first.node_list().len(), first.etcd_members().len()), (1, 1));

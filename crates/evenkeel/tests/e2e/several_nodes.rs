@@ -18,7 +18,8 @@ fn five_nodes() -> Cluster {
     let first = cluster.node(1);
     let before = first.status();
     // With `--raw`, kubectl does not open a broken watch again.
-    let watch = first.start("evenkeel kubectl get --raw '/api/v1/namespaces/default/configmaps?watch=true'");
+    let watch =
+        first.start("evenkeel kubectl get --raw '/api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0'");
     await_words(&watch, "kube-root-ca.crt");
 
     let (controller, worker) = (cluster.token("--role controller --uses 2"), cluster.token("--role worker"));
