@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    fixtures::{BUSYBOX, pod},
+    fixtures::{BUSYBOX, CALL_WEB, pod},
     harness::{Node, eventually, expect},
 };
 
@@ -133,13 +133,13 @@ pub fn all_hosts_are_powered_off_and_start_in_any_order(cluster: &Cluster) {
     start(4, Balancer);
     start(3, Etcd);
     start(2, Etcd);
-    cluster.node(4).await_status("a worker to be healthy without the first host", |now| now.healthy);
+    cluster.node(4).await_status("a worker to reach the API without the first host", |now| now.of(KubeProxy).healthy);
     start(5, Balancer);
     start(1, Etcd);
 
     cluster.await_healthy();
     assert_eq!(identities(first), before);
     assert_eq!(first.sh("evenkeel kubectl get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
-    run_a_pod_on_each(first, &[cluster.node(4), cluster.node(5)], "until wget -T 2 -qO- http://web; do sleep 1; done");
+    run_a_pod_on_each(first, &[cluster.node(4), cluster.node(5)], CALL_WEB);
     first.kubectl("delete deployment,service web --wait=false");
 }

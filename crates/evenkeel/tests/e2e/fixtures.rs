@@ -8,6 +8,9 @@ use crate::harness::{Node, provided};
 
 pub const BUSYBOX: &str = "lab.test/busybox:1";
 
+/// A script for a pod, which ends once [`web`] has answered by its name.
+pub const CALL_WEB: &str = "until busybox timeout 5 wget -qO- http://web; do sleep 1; done";
+
 pub fn busybox() -> Builder {
     let program = provided("EVENKEEL_TEST_TOOLS").join("busybox");
     let image = Builder::new().program("/bin/busybox", &program).unwrap().env("PATH", "/bin").folder("/tmp", 0o1777);

@@ -5,6 +5,7 @@ use evenkeel_lab::Spec;
 use crate::{
     availability::run_a_pod_on_each,
     cluster::Cluster,
+    fixtures::CALL_WEB,
     harness::{Node, eventually, expect, scenarios},
 };
 
@@ -41,7 +42,7 @@ fn certificates_are_renewed_and_every_component_goes_on_working(cluster: &Cluste
 
     // A new Service needs each node's kube-proxy, and the proxy needs the worker's serving certificate.
     controller.deploy_web();
-    run_a_pod_on_each(controller, &[controller, worker], "until wget -T 2 -qO- http://web; do sleep 1; done");
+    run_a_pod_on_each(controller, &[controller, worker], CALL_WEB);
     controller.until("evenkeel kubectl get --raw /api/v1/nodes/n2/proxy/healthz");
     // At this lifetime a renewal restarts the components that would be slow to notice it, and can fall into a check.
     worker.until("evenkeel check");
