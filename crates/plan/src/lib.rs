@@ -24,6 +24,7 @@ pub mod platform;
 pub mod preflight;
 pub mod ranges;
 pub mod record;
+mod refusals;
 pub mod render;
 pub mod reset;
 pub mod roster;

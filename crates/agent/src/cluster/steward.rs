@@ -21,7 +21,10 @@ use tracing::info;
 use self::lease::Lease;
 pub use self::wishes::{etcd_members, wish, without_quorum};
 use super::Office;
-use crate::worker::{Fault, Report, Task};
+use crate::{
+    unix_time,
+    worker::{Fault, Report, Task},
+};
 
 /// How soon a wait is looked at again, if the roster does not change first.
 const RETRY_AFTER: Duration = Duration::from_millis(200);
@@ -75,7 +78,7 @@ async fn until_relieved(office: &Office, me: &str) {
 }
 
 async fn prune(office: &Office, roster: &Roster) -> Result<()> {
-    let prune = |roster: &mut Roster| departure::prune(roster, now());
+    let prune = |roster: &mut Roster| departure::prune(roster, unix_time());
     if !prune(&mut roster.clone()).is_empty() {
         for name in change(office, prune).await? {
             info!("forgot the removed node {name}, whose certificates have expired");
@@ -101,9 +104,4 @@ async fn note_wait(office: &Office, member: &Member, waiting: Option<String>) ->
         info!("{}: {why}", member.identity.name);
     }
     Ok(())
-}
-
-fn now() -> i64 {
-    let elapsed = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    elapsed.as_secs().try_into().unwrap_or(i64::MAX)
 }

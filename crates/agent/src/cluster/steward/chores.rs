@@ -22,11 +22,12 @@ use serde_json::Value;
 use tokio::{task::JoinSet, time::sleep};
 use tracing::info;
 
-use super::{IDLE_FOR, RETRY_AFTER, change, lookout::Lookout, note_wait, now, shut_out, survey::Survey};
+use super::{IDLE_FOR, RETRY_AFTER, change, lookout::Lookout, note_wait, shut_out, survey::Survey};
 use crate::{
     clients::Asking,
     cluster::Office,
     tasks::objects::{api, dns_pods, get, list, merge, nodes, pods_on},
+    unix_time,
 };
 
 const EVICTIONS_AT_ONCE: usize = 8;
@@ -88,7 +89,7 @@ async fn tend_node(office: Office, id: String) {
 
 async fn finish(office: &Office, chore: Chore, id: &str) -> Result<bool> {
     let lifetime = office.charter()?.cluster.certificates.lifetime.0;
-    change(office, |roster| chore.finish(id, roster, lifetime, now())).await
+    change(office, |roster| chore.finish(id, roster, lifetime, unix_time())).await
 }
 
 impl Attempt {
