@@ -101,7 +101,11 @@ pub fn role(process: &Running, layouts: &[Layout]) -> Option<Role> {
     if name.starts_with("containerd-shim") {
         serves_us.then_some(Role::Shim)
     } else if layouts.iter().any(is_agent) {
-        process.args.get(1).is_some_and(|command| command == "agent").then_some(Role::Agent)
+        match process.args.get(1)?.as_str() {
+            "agent" => Some(Role::Agent),
+            "balancer" => Some(Role::Program),
+            _ => None,
+        }
     } else {
         // kubectl may be talking to another cluster.
         (name != "kubectl" && layouts.iter().any(is_stored)).then_some(Role::Program)
@@ -176,6 +180,7 @@ mod tests {
         assert_eq!(of("/data/assets/sha256/ab/containerd", &[]), Some(Role::Program));
         assert_eq!(of("/data/assets/sha256/ab/kubectl", &[]), None);
         assert_eq!(of("/data/agent/evenkeel", &["agent"]), Some(Role::Agent));
+        assert_eq!(of("/data/agent/evenkeel", &["balancer"]), Some(Role::Program));
         assert_eq!(of("/data/agent/evenkeel", &["reset"]), None);
     }
 
