@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_lab::{FOLDER_VARIABLE, Host, Init, Lab, MACHINE, SWITCH, Share, Signal, Spec};
+use evenkeel_lab::{FOLDER_VARIABLE, Host, Init, Lab, MACHINE, Running, SWITCH, Share, Signal, Spec};
 use evenkeel_plan::{
     node_api::NodeInfo,
     roster::{Phase, Role},
@@ -168,6 +168,24 @@ fn exec_passes_on_input_output_status_and_signals() {
     eventually("the trap is set", || waiting.stdout() == "ready\n");
     waiting.signal(Signal::INT).unwrap();
     assert_eq!(waiting.wait().unwrap().status, 42);
+}
+
+#[test]
+fn a_killed_or_dropped_command_is_gone_before_the_caller_goes_on() {
+    let (_lab, host) = boot(Spec::default());
+    let kill = |mut running: Running| {
+        running.signal(Signal::KILL).unwrap();
+        assert_eq!(running.wait().unwrap().status, 137);
+    };
+    for end in [kill, drop] {
+        let running = host.spawn(["sh", "-c", "echo $$; exec sleep 1000"]).unwrap();
+        eventually("the command runs", || running.stdout().ends_with('\n'));
+        let process = host.path(format!("/proc/{}", running.stdout().trim()));
+        assert!(process.exists());
+        end(running);
+        assert!(!process.exists());
+        end(host.spawn(["sleep", "1000"]).unwrap());
+    }
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::{
     fmt,
     fs::{self, File},
-    os::fd::AsRawFd,
-    process::{Child, Command, Stdio},
+    os::{fd::AsRawFd, unix::process::ExitStatusExt},
+    process::{Child, Command, ExitStatus, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -13,9 +13,9 @@ use rustix::{
     process::{Pid, Signal, kill_process},
 };
 
-use crate::enter::shell_status;
+use crate::{enter::shell_status, sys::RELAYED_KILL};
 
-/// A command that runs in a host. It is killed when this is dropped.
+/// A command that runs in a host. Dropping this kills it, and waits until it is gone.
 #[derive(Debug)]
 pub struct Running {
     description: String,
@@ -54,20 +54,23 @@ impl Running {
     /// Sends HUP, INT, QUIT, TERM, USR1, USR2 or KILL, unless the command has ended.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         if !self.has_ended()? {
-            kill_process(Pid::from_child(&self.child), signal)?;
+            kill_process(Pid::from_child(&self.child), if signal == Signal::KILL { RELAYED_KILL } else { signal })?;
         }
         Ok(())
     }
 
     pub fn wait(mut self) -> Result<Finished> {
-        let status = shell_status(self.child.wait()?).into();
+        let ended = self.child.wait()?;
+        let was_killed_before_its_start = ended.signal() == Some(RELAYED_KILL.as_raw());
+        let ended = if was_killed_before_its_start { ExitStatus::from_raw(Signal::KILL.as_raw()) } else { ended };
+        let status = shell_status(ended).into();
         Ok(Finished { description: self.description.clone(), status, stdout: self.stdout(), stderr: self.stderr() })
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let _ = self.child.kill();
+        let _ = self.signal(Signal::KILL);
         let _ = self.child.wait();
     }
 }

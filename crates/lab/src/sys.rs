@@ -17,6 +17,8 @@ use rustix::{
 };
 
 const RELAYED: [Signal; 6] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+/// Has the relay kill its command and report the end. KILL itself would end the relay first, and the command a moment later.
+pub const RELAYED_KILL: Signal = Signal::ALARM;
 
 /// Gives the calling thread new namespaces.
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
@@ -86,6 +88,9 @@ pub fn run_relaying_signals(command: &mut Command) -> io::Result<ExitStatus> {
         let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
         // SAFETY: both pointers are valid, and all zeroes is a valid `siginfo_t`.
         let (number, info) = unsafe { (libc::sigwaitinfo(&awaited, info.as_mut_ptr()), info.assume_init()) };
+        if number == RELAYED_KILL.as_raw() {
+            child.kill()?;
+        }
         // The terminal signals the whole foreground group, so the command has had those already.
         if let Some(signal) = RELAYED.into_iter().find(|signal| signal.as_raw() == number)
             && info.si_code != libc::SI_KERNEL
@@ -100,7 +105,7 @@ fn mask(how: libc::c_int) -> libc::sigset_t {
     // SAFETY: `sigemptyset` initialises the set before anything reads it.
     unsafe {
         libc::sigemptyset(set.as_mut_ptr());
-        for signal in RELAYED.into_iter().chain([Signal::CHILD]) {
+        for signal in RELAYED.into_iter().chain([RELAYED_KILL, Signal::CHILD]) {
             libc::sigaddset(set.as_mut_ptr(), signal.as_raw());
         }
         libc::sigprocmask(how, set.as_ptr(), ptr::null_mut());
