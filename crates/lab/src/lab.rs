@@ -2,6 +2,7 @@
 
 use std::{
     fs::DirBuilder,
+    io,
     net::{Ipv4Addr, SocketAddr},
     os::unix::fs::DirBuilderExt,
     path::{self, Path},
@@ -173,7 +174,16 @@ fn start_keeper(folder: &Folder, program: &Path, spec: Spec, owner: Option<u32>)
     folder.record()
 }
 
+/// A process that a killed `up` had just started can still make files, until it finds itself alone.
 pub(crate) fn remove(folder: &Folder) -> Result<()> {
+    let is_disturbed = |error: &io::Error| error.kind() == io::ErrorKind::DirectoryNotEmpty;
+    wait::until("the lab's folder to stay empty", || match try_to_remove(folder) {
+        Err(error) if error.downcast_ref().is_some_and(is_disturbed) => Ok(false),
+        removed => removed.map(|()| true),
+    })
+}
+
+fn try_to_remove(folder: &Folder) -> Result<()> {
     mounts::refuse_link(&folder.0)?;
     // The keeper goes first, so that no host can start meanwhile.
     if let Some(keeper) = claim::holder(&folder.keeper_claim())?.filter(|keeper| keeper.pid != process::id()) {
