@@ -13,6 +13,8 @@ use crate::{
 
 /// These test programs boot lab hosts, so they need root and much of the machine.
 const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
+/// Its tests sit out the balancer's grace periods, and use next to no CPU.
+const MOSTLY_WAITING: &str = "balancer";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,9 +58,13 @@ impl Args {
         let select = |name: &str| format!("--test={name}");
         let tests = built.integration_tests();
         let mut quick = vec!["--lib".into(), "--bins".into()];
-        quick.extend(tests.iter().filter(|name| !IN_THE_LAB.contains(name)).map(|name| select(name)));
+        let is_quick = |name: &&&str| !IN_THE_LAB.contains(name) && **name != MOSTLY_WAITING;
+        quick.extend(tests.iter().filter(is_quick).map(|name| select(name)));
+        let mut waiting = self.cargo_test(&[select(MOSTLY_WAITING)], &environment);
+        waiting.arg("--test-threads=8");
         let mut suites = vec![
             ("unit", self.cargo_test(&quick, &environment)),
+            (MOSTLY_WAITING, waiting),
             ("documentation", self.cargo_test(&["--doc".into()], &environment)),
         ];
 

@@ -106,8 +106,11 @@ impl Cli {
     }
 
     fn kill(&self, pid_file: &str) {
-        let pid = fs::read_to_string(self.file(pid_file)).unwrap().parse().unwrap();
+        let claim = fs::File::open(self.file(pid_file)).unwrap();
+        let pid = std::io::read_to_string(&claim).unwrap().parse().unwrap();
         kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+        // Its claim counts until it is gone.
+        claim.lock_shared().unwrap();
     }
 
     /// Leaves a process running in n1, and returns what to find it by.
@@ -146,7 +149,7 @@ fn hosts_have_their_own_name_address_processes_and_disk() {
     let (lab, first) = boot(Spec { hosts: 2, ..Spec::default() });
     let second = lab.host(2).unwrap();
     assert_eq!(sh(&second, "uname -n; ip -4 -brief address show eth0 | grep -o '10.*/24'"), "n2\n10.77.0.2/24");
-    assert_eq!(sh(&first, "ps -e -o comm=; true"), "sleep\nsh\nps");
+    eventually("process 1 is alone", || sh(&first, "ps -e -o comm=; true") == "sleep\nsh\nps");
     assert!(sh(&first, "evenkeel --version").starts_with("evenkeel "));
     sh(&first, "touch /etc/only-n1 /usr/bin/only-n1");
     for path in ["/etc/only-n1", "/usr/bin/only-n1"] {
@@ -217,7 +220,7 @@ fn a_power_cut_keeps_the_disk_loses_the_rest_and_tells_no_peer() {
     host.power_on().unwrap();
     assert_eq!(sh(&host, "test ! -e /run/lost; cat /var/lib/a /var/lib/new/b"), "kept\nwritten while off");
     assert_ne!(sh(&host, "cat /proc/sys/kernel/random/boot_id"), boot_id);
-    assert!(connects(&host, (SWITCH, 9000).into()));
+    eventually("the host reaches the switch", || connects(&host, (SWITCH, 9000).into()));
 }
 
 #[test]
@@ -255,7 +258,7 @@ fn a_partition_loses_packets_until_it_is_healed_and_outlasts_a_reboot() {
     let (lab, first) = boot(Spec { hosts: 2, mtu: 1400, ..Spec::default() });
     let second = lab.host(2).unwrap();
     let (_listener, address) = listen(&first, 9000);
-    assert!(connects(&second, address));
+    eventually("the hosts reach each other", || connects(&second, address));
     second.partition().unwrap();
     assert!(!connects(&second, address));
     second.power_off().unwrap();

@@ -73,7 +73,8 @@ fn a_cut_download_resumes_where_it_stopped() {
 #[test]
 fn a_stall_is_given_up_on() {
     let mut fixture = Fixture::new();
-    fixture.options.pace.stall = Duration::from_millis(300);
+    // Long enough that a busy machine does not pass for a stall before the first bytes.
+    fixture.options.pace.stall = Duration::from_secs(2);
     assert_eq!(survive(&fixture, [Fault::Silence, Fault::Stall(100)]).last(), Some(&Some(100)));
     assert!(fixture.seen.retries().iter().filter(|line| line.contains("kubelet stalled")).count() >= 2);
 }

@@ -88,7 +88,10 @@ fn work_goes_on_without(cluster: &Cluster, lost: &Node, [begin, end]: Outage) {
     for ((worker, _), old) in workers.iter().zip(leases) {
         eventually("a worker to renew its lease", || (lease(worker) != old).then_some(()).ok_or(&old));
     }
-    expect(admin.run("evenkeel status"), 1, &[&lost.name()]);
+    eventually("`status` to name the lost node", || {
+        let status = expect(admin.run("evenkeel status"), 1, &[]);
+        status.stdout.contains(&lost.name()).then_some(()).ok_or(status)
+    });
 
     end(&lost.host).unwrap();
     cluster.await_healthy();

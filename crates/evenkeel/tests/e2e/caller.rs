@@ -6,7 +6,7 @@ use evenkeel_pki::Token;
 use evenkeel_plan::node_api::{Code, Refusal, Ticket};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::harness::Node;
+use crate::harness::{Node, eventually};
 
 pub const NODE_FILE: &str = "/var/lib/evenkeel/node/node.json";
 
@@ -64,12 +64,17 @@ impl<'a> Caller<'a> {
         self.call("-H 'Content-Type: application/json' --data-binary @body.json", server, path)
     }
 
+    /// "Unavailable" is no answer: a controller says so whenever etcd is slow.
     #[track_caller]
     fn call(&self, options: &str, server: &Node, path: &str) -> Answer {
         let url = format!("https://{}{path}", server.node_api());
-        let printed = self.host.sh(&format!("{} {options} -w '%{{http_code}}' {url}", self.curl));
-        let (body, status) = printed.split_at(printed.len() - 3);
-        Answer { status: status.parse().unwrap(), body: body.into() }
+        eventually(&url, || {
+            let printed = self.host.sh(&format!("{} {options} -w '%{{http_code}}' {url}", self.curl));
+            match printed.split_at(printed.len() - 3) {
+                (body, "503") => Err(body.to_owned()),
+                (body, status) => Ok(Answer { status: status.parse().unwrap(), body: body.into() }),
+            }
+        })
     }
 }
 

@@ -103,6 +103,7 @@ fn folders_ports_ranges_and_names_can_all_move_and_the_host_can_reboot() {
     assert_eq!(node.flag(KubeApiserver, "--event-ttl").as_deref(), Some("2h"));
     assert_eq!(node.flag(KubeApiserver, "--profiling"), None);
     node.sh(&format!("grep -qz ^GOGC=41$ /proc/{}/environ", node.pid(Etcd)));
+    node.await_taints("dedicated");
     assert_eq!(
         node.kubectl(
             "get nodes -l node-role.kubernetes.io/edge -o 'jsonpath={..metadata.name} {..podCIDR} {..taints[*].key}'"

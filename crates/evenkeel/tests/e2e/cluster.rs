@@ -65,7 +65,7 @@ impl Cluster {
         self.admin().sh(&format!("evenkeel token create {options}"))
     }
 
-    /// Waits, with no command that changes anything, until all nodes are healthy members and Ready.
+    /// Waits, with no command that changes anything, until all nodes are healthy members and take pods.
     #[track_caller]
     pub fn await_healthy(&self) {
         let admin = self.admin();
@@ -75,6 +75,7 @@ impl Cluster {
             if overview.healthy && settled { Ok(()) } else { Err(format!("{overview:#?}")) }
         });
         admin.until("evenkeel kubectl wait nodes --all --for condition=Ready --timeout 10s");
+        admin.await_taints("");
     }
 
     /// The names of etcd's voters, sorted.

@@ -24,7 +24,7 @@ pub const PLAIN_SYNC: Sync = Sync { profile: None, reached: None, newer_than: No
 
 /// A line of each private key that the node has, and the keys that encrypt Secrets.
 fn secrets_of(node: &Node) -> BTreeSet<String> {
-    let text = node.sh(&format!("find {STATE}/{{node,pki,config}} -type f -exec cat {{}} +")).replace("\\n", "\n");
+    let text = node.until(&format!("find {STATE}/{{node,pki,config}} -type f -exec cat {{}} +")).replace("\\n", "\n");
     let keys = text.lines().zip(text.lines().skip(1)).filter(|(line, _)| line.contains("BEGIN PRIVATE KEY"));
     let sealing = text.split("\"secret\":").skip(1).filter_map(|rest| rest.split('"').nth(1));
     keys.map(|(_, first)| first).chain(sealing).map(String::from).collect()

@@ -14,8 +14,9 @@ const STATE: &str = "/var/lib/evenkeel";
 fn snapshot(node: &Node) -> BTreeSet<String> {
     let status = node.status();
     let supervised = status.components.iter().map(|component| format!("{} {:?}", component.name, component.pid));
+    // Only a container's first process leads a session: httpd forks for every readiness probe.
     let seen = node.sh(&format!(
-        "ps -o pid=,comm= -C coredns,httpd || true
+        "ps -o pid=,sid=,comm= -C coredns,httpd | awk '$1 == $2' || true
         find {OUR_FILES} ! -type d -printf '%p %i %m %s %C@\\n'
         cat -n /var/log/evenkeel/agent.log"
     ));
@@ -49,7 +50,9 @@ impl<'a> Stillness<'a> {
 
 pub fn a_second_up_and_a_quiet_minute_change_nothing(node: &Node) {
     let still = Stillness::of(node);
-    assert!(still.before.iter().any(|line| line.ends_with(" coredns")));
+    for program in [" coredns", " httpd"] {
+        assert!(still.before.iter().any(|line| line.ends_with(program)), "{:#?}", still.before);
+    }
     node.up("");
     still.assert_after("the same command");
     node.sh("evenkeel up");
@@ -67,7 +70,7 @@ pub fn drifted_content_is_put_right_with_no_command(node: &Node) {
         rm {STATE}/pki/ca.crt /opt/cni/bin/loopback"
     ));
     node.until("sha256sum --check --quiet sums");
-    node.sh("evenkeel check");
+    node.await_working();
     assert_eq!(node.restarted_since(&before), [], "they run with the right files already");
 }
 

@@ -80,7 +80,7 @@ impl Node {
     /// Waits until a pod of [`web`] reaches the Service by its name.
     #[track_caller]
     pub fn await_web(&self) {
-        self.until("evenkeel kubectl exec deploy/web -- wget -qO- http://web | grep ^web-");
+        self.until("evenkeel kubectl exec deploy/web -- busybox timeout 5 wget -qO- http://web | grep ^web-");
     }
 
     /// Waits until a [`pod`] has succeeded, and returns its log.
@@ -88,6 +88,14 @@ impl Node {
     pub fn await_success(&self, pod: &str) -> String {
         self.until(&format!("evenkeel kubectl get pod {pod} --no-headers | tee /dev/stderr | grep Completed"));
         self.kubectl(&format!("logs {pod}"))
+    }
+
+    /// Waits until the Nodes have just these taints. Kubernetes lifts its own some time after their cause has gone.
+    #[track_caller]
+    pub fn await_taints(&self, keys: &str) {
+        self.until(&format!(
+            "keys=$(evenkeel kubectl get nodes -o 'jsonpath={{..taints[*].key}}'); echo $keys; test \"$keys\" = '{keys}'"
+        ));
     }
 
     /// Loses the packets that match, until [`Node::unblock`].

@@ -27,7 +27,8 @@ impl Footprint {
     #[track_caller]
     pub fn of(node: &Node) -> Self {
         node.run("[ ! -d /run/systemd/system ] || systemctl is-system-running --wait");
-        Self(node.sh(SURVEY).lines().map(String::from).collect())
+        // `find` fails when a file goes while it looks.
+        Self(node.until(SURVEY).lines().map(String::from).collect())
     }
 
     /// The kinds of thing that the host has gained since.

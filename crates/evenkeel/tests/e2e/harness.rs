@@ -1,13 +1,11 @@
 //! A lab host, and the commands that an operator would type on it.
 
 use std::{
-    cell::RefCell,
     collections::BTreeMap,
     env,
     fmt::Display,
-    fs::File,
-    path::{Path, PathBuf},
-    rc::{Rc, Weak},
+    path::PathBuf,
+    rc::Rc,
     thread,
     time::{Duration, Instant},
 };
@@ -16,8 +14,8 @@ use evenkeel_config::Component;
 use evenkeel_lab::{Finished, Host, Init, Lab, Running, Share, Spec};
 use serde::Deserialize;
 
-use crate::scenario::Stage;
 pub(crate) use crate::scenario::scenarios;
+use crate::{scenario::Stage, turn::Turn};
 
 /// Where each host sees `EVENKEEL_TEST_BUNDLE` and `EVENKEEL_TEST_TOOLS`.
 pub const BUNDLE: &str = "/lab/assets.bundle";
@@ -41,7 +39,7 @@ pub fn provided(variable: &str) -> PathBuf {
 pub struct Node {
     pub host: Host,
     pub lab: Rc<Lab>,
-    _turn: Rc<File>,
+    _turn: Rc<Turn>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -87,7 +85,7 @@ impl Node {
     pub fn boot_all(mut spec: Spec) -> Vec<Self> {
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_BUNDLE"), BUNDLE));
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_TOOLS"), TOOLS));
-        let turn = take_turn();
+        let turn = Turn::take(&spec);
         let lab = Rc::new(Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap());
         lab.hosts().into_iter().map(|host| Self { host, lab: lab.clone(), _turn: turn.clone() }).collect()
     }
@@ -146,9 +144,30 @@ impl Node {
         expect(self.try_up(config), 0, &[])
     }
 
+    /// Runs `kubectl`, which must succeed. Only a request that fell into an election in etcd is sent again.
     #[track_caller]
     pub fn kubectl(&self, args: &str) -> String {
-        self.sh(&format!("evenkeel kubectl {args}"))
+        let mut may_have_worked = false;
+        let finished = eventually(args, || {
+            let mut finished = self.run(&format!("evenkeel kubectl {args}"));
+            let says = |words: &str| finished.status != 0 && finished.stderr.contains(words);
+            if says("etcdserver: leader changed") || says("etcdserver: request timed out") {
+                may_have_worked = true;
+                return Err(finished);
+            }
+            if may_have_worked && (says("already exists") || (args.starts_with("delete") && says("NotFound"))) {
+                finished.status = 0;
+            }
+            Ok(finished)
+        });
+        expect(finished, 0, &[]).stdout.trim().into()
+    }
+
+    /// Kills a process, and waits until all its threads are gone, and with them its locks and sockets.
+    #[track_caller]
+    pub fn kill(&self, pid: u32) {
+        self.sh(&format!("kill -9 {pid}"));
+        self.until(&format!("test ! -e /proc/{pid}"));
     }
 
     #[track_caller]
@@ -178,11 +197,12 @@ impl Node {
         })
     }
 
-    /// Waits, with no command that changes anything, until the node is healthy. Then it must pass `check`.
+    /// Waits, with no command that changes anything, until the node is healthy, and then until it passes `check`.
+    /// That fails for as long as any task is still retrying after the fault.
     #[track_caller]
     pub fn await_working(&self) {
         self.await_status("the node to be healthy", |status| status.healthy);
-        self.sh("evenkeel check");
+        self.until("evenkeel check");
     }
 
     #[track_caller]
@@ -268,23 +288,4 @@ pub fn eventually<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Result
             }
         }
     }
-}
-
-/// Allows one test with a lab for every two cores, however many threads or processes the test runner uses.
-fn take_turn() -> Rc<File> {
-    thread_local!(static HELD: RefCell<Weak<File>> = const { RefCell::new(Weak::new()) });
-    if let Some(turn) = HELD.with_borrow(Weak::upgrade) {
-        return turn;
-    }
-    let turns = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-    for turn in (0..turns).cycle() {
-        let file = File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{turn}"))).unwrap();
-        if file.try_lock().is_ok() {
-            let turn = Rc::new(file);
-            HELD.set(Rc::downgrade(&turn));
-            return turn;
-        }
-        thread::sleep(Duration::from_millis(100));
-    }
-    unreachable!("there is at least one turn")
 }

@@ -36,7 +36,7 @@ fn keys_are_separate_narrow_and_private_under_any_umask() {
 
 /// The path and mode of everything of ours.
 fn modes(node: &Node) -> String {
-    node.sh(&format!(
+    node.until(&format!(
         "{{ find /var/log/evenkeel {OUR_FILES} -printf '%p %m\\n'
         stat -c '%n %a' /var/lib/evenkeel/{{etcd,containerd}} /run/evenkeel/containerd /var/lib/kubelet; }} |
         grep -v evenkeel-new | sort"

@@ -39,6 +39,7 @@ fn settle_tenant(admin: &Node, name: &str, node: &str) {
     let template = json!({"metadata": {"labels": labels}, "spec": spec});
     let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name},
         "spec": {"selector": {"matchLabels": labels}, "template": template}});
+    admin.await_taints("");
     admin.apply(&deployment.to_string());
     assert_eq!(home_of(admin, name), node);
 }
@@ -127,8 +128,8 @@ pub fn a_dead_controller_is_removed_and_stays_out(cluster: &Cluster) {
     let (admin, dead) = (cluster.node(1), cluster.node(3));
     settle_tenant(admin, "stranded", "n3");
     dead.sh(&format!("cp -r {STATE}/pki old-pki"));
-    dead.host.power_off().unwrap();
     expect(admin.run("evenkeel node remove n9 --yes"), 1, &["n9"]);
+    dead.host.power_off().unwrap();
     expect(admin.run(&format!("evenkeel node remove n3 --yes {TIMEOUT}")), 0, &["CA", "keys"]);
     assert_eq!((cluster.voters(), admin.etcd_members().len()), (vec!["n1".into(), "n2".into()], 2));
     assert_eq!(entry(admin, "n3"), None);
@@ -168,7 +169,10 @@ pub fn the_first_host_leaves_during_a_join_and_joins_again(cluster: &Cluster) {
     assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
     first.kubectl("get configmap from-the-first-host");
     cluster.await_healthy();
-    assert_eq!(first.overview().unwrap().warnings, [""; 0]);
+    eventually("no warning", || match first.overview()?.warnings {
+        warnings if warnings.is_empty() => Ok(()),
+        warnings => Err(warnings.join("\n")),
+    });
     // The name is in use again, and the old certificate is still shut out.
     assert_cannot_register(first, "n1", second);
 }

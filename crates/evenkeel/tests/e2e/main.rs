@@ -33,4 +33,5 @@ mod scenario;
 mod several_nodes;
 mod supervision;
 mod tokens;
+mod turn;
 mod workloads;

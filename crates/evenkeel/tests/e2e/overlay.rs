@@ -164,6 +164,8 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
     let nodes = cluster.members();
     let (admin, peer, node) = (cluster.admin(), nodes[0], nodes[nodes.len() - 1]);
     let (gateway, mac) = (gateway(peer), mac(peer));
+    // The pods of an earlier scenario may still be going, and their rules with them.
+    node.until(&format!("! nft list table ip evenkeel | grep 'dport {HOST_PORT}'"));
     let whole = node.sh(SURVEY);
     let await_whole = |what: &str| {
         eventually(what, || match node.run(SURVEY).stdout {
@@ -251,7 +253,8 @@ fn routes_are_repaired_while_the_api_is_away(cluster: &Cluster) {
     let (first, second) = (cluster.node(1), cluster.node(2));
     let (subnet, agent) = (format!("{}/24", gateway(first)), second.status().agent.pid);
     first.host.power_off().unwrap();
-    second.sh(&format!("kill -9 {agent}; ip route delete {subnet}; ip link delete flannel.7"));
+    // Frozen first, so that only its successor can see the damage, and all of it.
+    second.sh(&format!("kill -STOP {agent}; ip route delete {subnet}; ip link delete flannel.7; kill -9 {agent}"));
     second.until(&format!("ip route | grep ^{subnet}; ip link show flannel.7"));
 
     second.sh("evenkeel reset --yes");

@@ -3,9 +3,19 @@
 use std::{collections::BTreeSet, thread, time::Duration};
 
 use evenkeel_config::Component::*;
-use evenkeel_plan::roster::Role::{Controller, Worker};
+use evenkeel_plan::{
+    node_api::SYNC,
+    roster::Role::{Controller, Worker},
+};
+use serde_json::Value;
 
-use crate::{cluster::Cluster, converging::Stillness, harness::expect};
+use crate::{
+    caller::{Caller, NODE_FILE},
+    cluster::Cluster,
+    confinement::PLAIN_SYNC,
+    converging::Stillness,
+    harness::{eventually, expect},
+};
 
 pub fn every_node_reports_the_whole_cluster(cluster: &Cluster) {
     let (controller, worker) = (cluster.node(2), cluster.node(5));
@@ -21,15 +31,21 @@ pub fn every_node_reports_the_whole_cluster(cluster: &Cluster) {
     }
     let components = BTreeSet::from_iter(worker.status().components.iter().map(|component| component.name));
     assert_eq!(components, [Containerd, Balancer, Kubelet, KubeProxy].into());
-    assert_eq!(controller.kubectl("get nodes -o jsonpath={..taints}"), "");
-    assert_eq!(controller.etcd_members().iter().filter(|member| member.leader).count(), 1);
-    worker.sh("evenkeel check");
+    controller.await_taints("");
+    eventually("one leader", || match controller.etcd_members().iter().filter(|member| member.leader).count() {
+        1 => Ok(()),
+        count => Err(count),
+    });
+    worker.await_working();
 
     worker.sh("evenkeel stop kube-proxy");
-    let (whole, local) = (controller.run("evenkeel status"), controller.run("evenkeel status --local"));
+    // A node that is slow to answer is shown without its reason.
+    eventually("`status` to name the fault", || {
+        let whole = expect(controller.run("evenkeel status"), 1, &[]);
+        whole.stdout.lines().any(|line| line.contains("n5") && line.contains("kube-proxy")).then_some(()).ok_or(whole)
+    });
+    controller.until("evenkeel status --local");
     worker.sh("evenkeel start kube-proxy");
-    assert!(expect(whole, 1, &[]).stdout.lines().any(|line| line.contains("n5") && line.contains("kube-proxy")));
-    expect(local, 0, &[]);
     cluster.await_healthy();
 }
 
@@ -40,12 +56,33 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
         evenkeel kubectl -n kube-system get deployment/coredns configmap/coredns -o 'jsonpath={{.items[*].metadata.resourceVersion}}'",
         admin.etcdctl()
     );
-    admin.kubectl("-n kube-system rollout status deployment/coredns --timeout 4m");
+    await_convergence(cluster);
     let (before, still) = (admin.sh(&versions), Vec::from_iter(cluster.members().into_iter().map(Stillness::of)));
     // The quiet is the claim itself. It outlasts the long polls, and the steward's idle round.
     thread::sleep(Duration::from_secs(32));
     still.iter().for_each(|node| node.assert_after("a quiet while"));
     assert_eq!(admin.sh(&versions), before);
+}
+
+/// Health comes before these: CoreDNS is spread, and each node has stored the roster's last change.
+fn await_convergence(cluster: &Cluster) {
+    let admin = cluster.admin();
+    admin.until(
+        "system='evenkeel kubectl -n kube-system'
+        $system get deployment/coredns -o jsonpath={.status.availableReplicas} | grep -x 2
+        $system rollout status deployment/coredns --timeout 10s
+        $system get pods -o name | grep -c /coredns- | grep -x 2",
+    );
+    for node in cluster.members() {
+        let caller = Caller::member(node);
+        eventually("a node to store its share of the roster", || {
+            let share: Value = caller.post(admin, SYNC, &PLAIN_SYNC).parsed();
+            let stored: Value = serde_json::from_slice(&node.host.read(NODE_FILE).unwrap()).unwrap();
+            (stored["share"] == share).then_some(()).ok_or_else(|| format!("{} is not {share}", stored["share"]))
+        });
+        // The agent answers from its loop, so the pass that stored it has written its log too.
+        node.await_status("the node to be healthy", |now| now.healthy);
+    }
 }
 
 pub fn two_voters_are_warned_of(cluster: &Cluster) {

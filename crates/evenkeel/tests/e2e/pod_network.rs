@@ -80,7 +80,7 @@ pub fn a_host_port_answers_the_outside(node: &Node) {
 }
 
 fn the_outside_sees_the_nodes_address(node: &Node) {
-    node.kubectl("wait --for=condition=Ready pod/door");
+    node.until("evenkeel kubectl wait --for=condition=Ready pod/door");
     let listener = node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap();
     assert_eq!(source_seen_by(&listener, node, "door"), node.host.address());
 }

@@ -14,7 +14,7 @@ fn a_deleted_node_and_a_frozen_agent_come_back() {
     node.until("evenkeel kubectl get nodes -l kubernetes.io/hostname=n1 -o name | grep n1");
     assert_eq!(node.kubectl("get node n1 -o jsonpath={.spec.podCIDR}"), "10.244.0.0/24");
     node.await_working();
-    assert_eq!(node.kubectl("get node n1 -o 'jsonpath={.spec.taints[*].key}'"), "edge");
+    node.await_taints("edge");
 
     let before = node.status();
     node.sh(&format!("kill -STOP {}", before.agent.pid));

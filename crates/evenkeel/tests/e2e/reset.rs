@@ -27,6 +27,8 @@ fn add_neighbours(node: &Node) {
         mkdir /srv/volume/inner/disk; mount -t tmpfs tmpfs /srv/volume/inner/disk; echo kept > /srv/volume/inner/disk/data
         cp /bin/bash /srv/containerd-shim-runc-v2; mkfifo /srv/never
         setsid -f /srv/containerd-shim-runc-v2 -c 'read < /srv/never' -address /run/containerd/containerd.sock &> /dev/null");
+    // Until then it has the name of `setsid`.
+    node.until("pgrep containerd-shim");
 }
 
 /// Runs a pod with a host port, a token, a persistent volume and a sub-path of it with a mount inside.

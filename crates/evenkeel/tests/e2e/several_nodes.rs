@@ -1,4 +1,6 @@
-//! The two clusters on which the scenarios with several nodes run. Each scenario builds on those before it.
+//! The clusters on which the scenarios with several nodes run. Each scenario builds on those before it.
+//!
+//! Each takes two cores. They are in one module so that they run in a row, and no core idles between them.
 
 use evenkeel_config::Component;
 use evenkeel_lab::{Init, Spec};
@@ -8,7 +10,7 @@ use crate::{
     cluster::Cluster,
     confinement,
     harness::{await_words, expect, finish, scenarios},
-    joining, leaving, limits, overlay, overview, tokens,
+    joining, leaving, limits, overlay, overview, renewal, tokens,
 };
 
 /// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
@@ -83,5 +85,17 @@ fn joins_are_refused_undone_and_resumed_and_the_first_host_is_not_special() {
         joining::a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join,
         overview::two_voters_are_warned_of,
         leaving::the_first_host_leaves_during_a_join_and_joins_again,
+    );
+}
+
+#[test]
+fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
+    let config = "certificates: {lifetime: 1m}\nnetwork: {podCIDRs: [10.244.0.0/23]}";
+    let cluster = Cluster::found(Spec { hosts: 3, ..Spec::default() }, config);
+    cluster.node(2).join(&cluster.token(""));
+    scenarios!(
+        cluster,
+        renewal::a_third_node_finds_no_subnet,
+        renewal::certificates_are_renewed_and_every_component_goes_on_working
     );
 }

@@ -183,7 +183,7 @@ fn without_systemd_the_agent_is_detached_and_outlives_the_waiting() {
         node.sh(&format!("ps -o ppid=,sid= -p {} | xargs", before.agent.pid)),
         format!("1 {}", before.agent.pid)
     );
-    node.sh(&format!("kill -9 {}", before.agent.pid));
+    node.kill(before.agent.pid);
     expect(node.run("evenkeel status"), 1, &["evenkeel up"]);
     expect(node.run("evenkeel up"), 0, &["no systemd", "reboot"]);
     assert_eq!(node.restarted_since(&before), []);

@@ -23,12 +23,15 @@ pub fn listed(cluster: &Cluster, token: &str) -> TokenInfo {
     all.into_iter().find(|info| info.id == ticket(token).id).expect("the token is not listed")
 }
 
-/// The cluster's record, its Nodes and etcd's members.
+/// The cluster's record, its Nodes and etcd's members, once the steward has given up its lease.
 #[track_caller]
 fn record(cluster: &Cluster) -> String {
     let admin = cluster.admin();
     let etcdctl = admin.etcdctl();
-    admin.sh(&format!("{etcdctl} get --prefix /evenkeel/; {etcdctl} member list; evenkeel kubectl get nodes -o name"))
+    admin.until(&format!(
+        "record=$({etcdctl} get --prefix /evenkeel/); [[ $record != */evenkeel/steward/* ]] || exit 1; echo \"$record\"
+        {etcdctl} member list; evenkeel kubectl get nodes -o name"
+    ))
 }
 
 /// What `attempts` does on the outside host changes neither that host nor the cluster.

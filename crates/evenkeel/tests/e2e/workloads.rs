@@ -44,7 +44,9 @@ fn a_deployment_answers_by_name_and_kubectl_reaches_it(node: &Node) {
 
     // The second is another pod, and the first is the caller itself, by way of the Service.
     for (name, answer) in [("web", second), ("web.default.svc.cluster.local", first)] {
-        node.until(&format!("evenkeel kubectl exec {first} -- wget -qO- http://{name} | grep -x {answer}"));
+        node.until(&format!(
+            "evenkeel kubectl exec {first} -- busybox timeout 5 wget -qO- http://{name} | grep -x {answer}"
+        ));
     }
     assert_eq!(node.kubectl(&format!("logs {first}")), "serving");
     assert_eq!(node.sh(&format!("echo in | evenkeel kubectl exec -i {first} -- cat")), "in");
