@@ -11,7 +11,7 @@ use x509_parser::{
     certificate::X509Certificate, extensions::GeneralName, pem::parse_x509_pem, x509::AttributeTypeAndValue,
 };
 
-use crate::{Authority, Credential, Error, moment, random};
+use crate::{Authority, Credential, Error, moment, new_key, random};
 
 /// A peer whose clock is behind by up to this many seconds still accepts a new certificate.
 const BACKDATE: i64 = 3600;
@@ -120,7 +120,7 @@ impl Leaf {
 }
 
 fn kept_or_new(key: Option<&str>) -> Result<KeyPair, Error> {
-    Ok(key.and_then(|pem| KeyPair::from_pem(pem).ok()).map_or_else(KeyPair::generate, Ok)?)
+    Ok(key.and_then(|pem| KeyPair::from_pem(pem).ok()).map_or_else(new_key, Ok)?)
 }
 
 /// A key and its public half, both in PEM, for a leaf that is signed elsewhere. It keeps `key` if that is usable.

@@ -14,6 +14,7 @@ pub use seal::*;
 pub use secrets::*;
 pub use token::*;
 
+use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256};
 use ring::rand::{SecureRandom, SystemRandom};
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +35,11 @@ pub fn random<const BYTES: usize>() -> Result<[u8; BYTES], Error> {
     let mut bytes = [0; BYTES];
     SystemRandom::new().fill(&mut bytes).map_err(|_| Error::NoRandomness)?;
     Ok(bytes)
+}
+
+/// The curve is named, because rcgen's default is P-384, which makes every handshake and token many times dearer.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }
 
 /// A new name for a cluster or a node.

@@ -5,7 +5,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpos
 use serde::{Deserialize, Serialize};
 use x509_parser::{parse_x509_certificate, pem::Pem};
 
-use crate::{Credential, Error};
+use crate::{Credential, Error, new_key};
 
 const NODE: &str = "evenkeel-node";
 /// Part of the protocol: whatever else the authority may come to sign cannot pass for a controller.
@@ -27,7 +27,7 @@ pub enum Standing {
 
 impl NodeKey {
     pub fn generate() -> Result<Self, Error> {
-        Ok(Self(Secret::new(KeyPair::generate()?.serialize_pem())))
+        Ok(Self(Secret::new(new_key()?.serialize_pem())))
     }
 
     /// Of the public key.

@@ -7,7 +7,7 @@ use evenkeel_config::Secret;
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, moment, random, random_id};
+use crate::{Error, moment, new_key, random, random_id};
 
 const AUTHORITY_LIFETIME: i64 = 30 * 365 * 24 * 3600;
 /// The start of 2026. A clock that reads less is wrong, and must not shorten an authority's life.
@@ -96,7 +96,7 @@ impl Secrets {
         let authority = |name| Ok((name, Keyring::of(self_signed(name, &cluster_id, now)?)));
         Ok(Self {
             authorities: Authority::ALL.into_iter().map(authority).collect::<Result<_, Error>>()?,
-            service_account: Keyring::of(Secret::new(KeyPair::generate()?.serialize_pem())),
+            service_account: Keyring::of(Secret::new(new_key()?.serialize_pem())),
             at_rest: Keyring::of(SymmetricKey::generate()?),
             record: Keyring::of(SymmetricKey::generate()?),
             cluster_id,
@@ -119,7 +119,7 @@ impl Secrets {
 }
 
 fn self_signed(name: Authority, cluster_id: &str, now: i64) -> Result<Credential, Error> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, cluster_id);

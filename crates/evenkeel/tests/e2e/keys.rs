@@ -25,6 +25,7 @@ fn keys_are_separate_narrow_and_private_under_any_umask() {
         node,
         the_modes_are_those_of_the_strict_umask,
         no_key_is_readable_by_others,
+        every_key_is_on_the_documented_curve,
         each_authority_vouches_only_for_its_own,
         each_component_has_only_the_rights_of_its_work,
         a_kubelet_is_restricted_to_its_own_node,
@@ -62,6 +63,11 @@ fn no_key_is_readable_by_others(node: &Node) {
     for key in keys.lines() {
         assert_eq!(node.sh(&format!("stat -c '%a %U' {key} $(dirname {key})")), "600 root\n700 root", "{key}");
     }
+}
+
+fn every_key_is_on_the_documented_curve(node: &Node) {
+    let describe = format!("for key in {PKI}/*.key; do openssl pkey -noout -text_pub -in $key; done");
+    assert_eq!(node.sh(&format!("{describe} | grep CURVE | sort -u")), "NIST CURVE: P-256");
 }
 
 fn each_authority_vouches_only_for_its_own(node: &Node) {
