@@ -25,6 +25,9 @@ use crate::{
     files::{Complaint, Login},
 };
 
+/// How many connections are brought home in one tick, so that their handshakes do not hold up requests.
+const HOMEWARD_PER_TICK: u8 = 6;
+
 pub struct Pool {
     pub kind: Kind,
     own_address: SocketAddr,
@@ -35,6 +38,8 @@ pub struct Pool {
     login_complaint: RefCell<Complaint>,
     now: Cell<Duration>,
     turn: Cell<usize>,
+    /// How many more connections may be brought home in this tick.
+    homeward: Cell<u8>,
 }
 
 pub struct Server {
@@ -45,6 +50,10 @@ pub struct Server {
     cut: watch::Sender<Instant>,
     /// Wakes the checks, which are rare while the server has no clients.
     pub got_client: Notify,
+    /// Wakes the connections at each tick at which they should go to the node's own server.
+    call_home: Notify,
+    /// The log has said so since the server was last without clients.
+    logged_call: Cell<bool>,
 }
 
 impl Server {
@@ -55,6 +64,8 @@ impl Server {
             logged: Cell::new(discriminant(&Health::Unchecked)),
             cut: watch::Sender::new(Instant::now()),
             got_client: Notify::new(),
+            call_home: Notify::new(),
+            logged_call: Cell::new(false),
         }
     }
 
@@ -70,9 +81,15 @@ impl Server {
     pub fn admit(&self) -> impl Future<Output = ()> + use<> {
         if !self.has_clients() {
             self.got_client.notify_one();
+            self.logged_call.set(false);
         }
         let (made, mut cut) = (Instant::now(), self.cut.subscribe());
         async move { drop(cut.wait_for(|before| made < *before).await) }
+    }
+
+    fn cut_clients(&self, made_before: Instant) {
+        self.standing.borrow_mut().has_failed_clients |= self.has_clients();
+        self.cut.send_modify(|before| *before = made_before.max(*before));
     }
 }
 
@@ -89,10 +106,12 @@ impl Pool {
             now: Cell::default(),
             // Nodes that start together should not all choose the same server.
             turn: Cell::new(std::process::id() as usize),
+            homeward: Cell::default(),
         }
     }
 
-    /// Takes in what the files say now, and leaves the servers that have been in trouble for too long.
+    /// Takes in what the files say now, leaves the servers that have been in trouble for too long, and brings etcd's
+    /// connections home. An API server's stay, since they also carry sessions that nobody resumes, such as `exec`.
     pub fn tick(self: &Rc<Self>, listed: Option<&balancer::Pool>) {
         self.now.set(self.now.get() + clock::TICK);
         if let Some(listed) = listed {
@@ -108,10 +127,34 @@ impl Pool {
             Kind::Api => balancing::API_GRACE,
             Kind::Etcd => balancing::ETCD_GRACE,
         };
+        self.homeward.set(HOMEWARD_PER_TICK);
         for server in self.servers.borrow().values().filter(|server| server.has_clients()) {
             if balancing::should_abandon(&server.standing.borrow(), &standings, grace, self.now.get()) {
                 tracing::warn!("{} {} is still not ready: moving its clients", self.kind, server.address);
-                server.cut.send_replace(Instant::now());
+                server.cut_clients(Instant::now());
+            } else if matches!(self.kind, Kind::Etcd)
+                && balancing::should_bring_home(&server.standing.borrow(), &standings, self.now.get())
+            {
+                if !server.logged_call.replace(true) {
+                    tracing::info!("moving the clients of {} {} to this node's own", self.kind, server.address);
+                }
+                server.call_home.notify_waiters();
+            }
+        }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.now.get()
+    }
+
+    /// Ends when a connection to `server` is to be cut, so that its client comes back to the node's own server.
+    pub async fn called_home(&self, server: &Server, last_used: &Cell<Duration>) {
+        loop {
+            server.call_home.notified().await;
+            if let Some(left) = self.homeward.get().checked_sub(1)
+                && balancing::is_quiet(last_used.get(), self.now.get())
+            {
+                return self.homeward.set(left);
             }
         }
     }
@@ -184,7 +227,7 @@ impl Pool {
         }
         server.standing.borrow_mut().observe(health, self.now.get());
         if balancing::is_lost(&server.standing.borrow(), &self.standings(), self.now.get()) {
-            server.cut.send_modify(|before| *before = began.max(*before));
+            server.cut_clients(began);
         }
     }
 }

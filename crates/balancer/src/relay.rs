@@ -1,6 +1,6 @@
 //! Carries each client's bytes to a server and back.
 
-use std::{io, rc::Rc, time::Duration};
+use std::{cell::Cell, io, rc::Rc, time::Duration};
 
 use anyhow::Context;
 use rustix::net::sockopt;
@@ -9,6 +9,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     task::spawn_local,
 };
+use tokio_util::io::InspectReader;
 
 use crate::{clock, dial, files::Complaint, pool::Pool};
 
@@ -34,13 +35,18 @@ async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
     };
     let Some(server) = pool.server(address) else { return reset(&client) };
     let cut = server.admit();
+    let last_used = Cell::new(pool.now());
     let carried = async {
         tune(&client, &upstream)?;
-        copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER).await
+        let watched = |stream| InspectReader::new(stream, |_| last_used.set(pool.now()));
+        copy_bidirectional_with_sizes(&mut watched(&mut client), &mut watched(&mut upstream), BUFFER, BUFFER).await
     };
     let ended_well = tokio::select! {
-        carried = carried => carried.is_ok(),
+        // Bytes that are waiting count as use.
+        biased;
         () = cut => false,
+        carried = carried => carried.is_ok(),
+        () = pool.called_home(&server, &last_used) => false,
     };
     if !ended_well {
         reset(&client);

@@ -12,6 +12,12 @@ pub const API_GRACE: Duration = Duration::from_secs(10);
 const SILENCE_GRACE: Duration = Duration::from_secs(15);
 /// After an outage of all servers one recovers first. That is no reason to leave the others.
 const HEAD_START: Duration = Duration::from_millis(1500);
+/// How long the node's own etcd member must have been ready before connections are brought to it.
+const SETTLED: Duration = Duration::from_secs(1);
+/// The same for one whose clients have been cut before, so that they do not go to and fro on an overloaded host.
+const SETTLED_AGAIN: Duration = Duration::from_secs(60);
+/// A connection that has carried nothing for so long, to a member that is ready, has no request under way.
+const QUIET: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -43,12 +49,22 @@ pub struct Standing {
     pub health: Health,
     /// When it last became ready, or ceased to be.
     pub since: Duration,
+    /// Its clients have been cut at some time, because it was lost or abandoned.
+    pub has_failed_clients: bool,
     gone_since: Option<Duration>,
 }
 
 impl Standing {
     pub fn new(address: SocketAddr, now: Duration) -> Self {
-        Self { address, is_local: false, is_listed: true, health: Health::Unchecked, since: now, gone_since: None }
+        Self {
+            address,
+            is_local: false,
+            is_listed: true,
+            health: Health::Unchecked,
+            since: now,
+            has_failed_clients: false,
+            gone_since: None,
+        }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -103,6 +119,24 @@ pub fn is_lost(server: &Standing, servers: &[Standing], now: Duration) -> bool {
     let has_refuge = servers.iter().any(|other| other.is_listed && !other.health.is_absent());
     server.health == Health::Refused
         || server.gone_since.is_some_and(|since| has_refuge || now.saturating_sub(since) >= SILENCE_GRACE)
+}
+
+/// Whether the quiet connections to another node's etcd member should be cut, so that they return to the node's own.
+///
+/// An API server has one for each kind of resource, over 60. If they are left with another host and that host dies,
+/// all shake hands again at once, and no request is served until they have.
+pub fn should_bring_home(server: &Standing, servers: &[Standing], now: Duration) -> bool {
+    let has_settled = |home: &Standing| {
+        now.saturating_sub(home.since) >= if home.has_failed_clients { SETTLED_AGAIN } else { SETTLED }
+    };
+    !server.is_local
+        && server.is_ready()
+        && servers.iter().any(|home| home.is_local && home.is_listed && home.is_ready() && has_settled(home))
+}
+
+/// Whether cutting a connection would break only watches, which their clients resume.
+pub fn is_quiet(last_used: Duration, now: Duration) -> bool {
+    now.saturating_sub(last_used) > QUIET
 }
 
 /// Reads the balancer's file, or says why it is of no use.
@@ -233,6 +267,28 @@ mod tests {
         assert!(!lost_after(gone(), 60));
         assert!(!lost_after(gone(), 74));
         assert!(lost_after(gone(), 75));
+    }
+
+    #[test]
+    fn connections_come_home_only_from_a_ready_server_to_one_that_has_settled() {
+        let mut servers = servers([Unchecked, Ready, Slow]);
+        let leaving = |servers: &[Standing], now| [0, 1, 2].map(|it| should_bring_home(&servers[it], servers, at(now)));
+        assert_eq!(leaving(&servers, 9), [false; 3]);
+        servers[0].observe(Ready, at(10));
+        assert_eq!(leaving(&servers, 10), [false; 3]);
+        assert_eq!(leaving(&servers, 11), [false, true, false]);
+        servers[0].is_listed = false;
+        assert_eq!(leaving(&servers, 11), [false; 3]);
+    }
+
+    #[test]
+    fn a_server_that_has_failed_its_clients_gets_them_back_only_after_an_unbroken_minute() {
+        let mut servers = servers([Ready, Ready]);
+        servers[0].has_failed_clients = true;
+        servers[0].observe(Slow, at(50));
+        servers[0].observe(Ready, at(51));
+        assert!(!should_bring_home(&servers[1], &servers, at(110)));
+        assert!(should_bring_home(&servers[1], &servers, at(111)));
     }
 
     #[test]

@@ -14,6 +14,7 @@ use std::{
 };
 
 use evenkeel_balancer::{Balancer, Ports};
+use evenkeel_plan::balancer::Pool;
 use fixture::{Client, ClosedPort, Fixture, Keys, await_checks, dial, eventually};
 use server::Mood;
 
@@ -59,6 +60,27 @@ fn clients_are_moved_from_an_etcd_member_in_any_trouble() {
         watch.assert_gets_cut();
         Client::reach(port, 'b');
     }
+}
+
+#[test]
+fn quiet_etcd_clients_come_home_while_busy_ones_and_those_of_the_api_stay() {
+    let (fixture, keys) = (Fixture::bare(), Keys::new());
+    let (home, away, port) = (keys.server('a'), keys.server('b'), fixture.ports.etcd.unwrap());
+    let list = |pool: Pool| fixture.write(pool.clone(), Some(pool));
+    fixture.install(&keys);
+    list(fixture.pool(&[away.address], None));
+    let (mut api, mut quiet, mut busy) = (fixture.reach('b'), Client::reach(port, 'b'), Client::reach(port, 'b'));
+    list(fixture.pool(&[home.address, away.address], Some(home.address)));
+    thread::scope(|scope| {
+        let cut = scope.spawn(|| quiet.assert_gets_cut());
+        while !cut.is_finished() {
+            busy.assert_works();
+        }
+    });
+    busy.assert_works();
+    Client::reach(port, 'a');
+    busy.assert_gets_cut();
+    api.assert_works();
 }
 
 #[test]
