@@ -23,8 +23,13 @@ pub struct Input {
 
 impl Input {
     pub fn of(node: &NodeState, applied: &Applied) -> Self {
-        let provider = applied.generation.config.cluster.network.provider;
-        let wanted = Wanted { provider, pod_cidr: applied.ranges.pods, node_subnet: node.pod_subnet };
+        let network = &applied.generation.config.cluster.network;
+        let wanted = Wanted {
+            provider: network.provider,
+            vxlan: network.vxlan,
+            pod_cidr: applied.ranges.pods,
+            node_subnet: node.pod_subnet,
+        };
         let forwards_host_ports = wanted.routed_range().is_some() && !applied.platform.iptables;
         Self { wanted, assets: applied.assets.clone(), forwards_host_ports }
     }

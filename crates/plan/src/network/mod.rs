@@ -6,7 +6,7 @@ pub mod peers;
 pub mod ruleset;
 pub mod tunnels;
 
-use evenkeel_config::Provider;
+use evenkeel_config::{Provider, Vxlan};
 use ipnet::{IpNet, Ipv4Net};
 
 use self::{host_ports::HostPort, ruleset::Chain};
@@ -21,6 +21,7 @@ pub const RULE_COMMENT: &str = "evenkeel-pods";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wanted {
     pub provider: Provider,
+    pub vxlan: Vxlan,
     pub pod_cidr: Ipv4Net,
     pub node_subnet: Ipv4Net,
 }
@@ -35,6 +36,7 @@ impl Wanted {
     pub fn table(&self, ports: &[HostPort]) -> Option<String> {
         let (pods, local) = (self.routed_range()?, self.node_subnet.trunc());
         let host_ports = host_ports::chains(ports);
+        let untracked = untracked_tunnel(&self.vxlan);
         // kube-proxy masquerades what it has marked, and twice over breaks VXLAN's checksums.
         // The last rule brings the answers to an outsider back through this node.
         Some(format!(
@@ -45,10 +47,31 @@ impl Wanted {
 		ip saddr {local} ip daddr != {pods} ip daddr != 224.0.0.0/4 masquerade fully-random
 		ip saddr != {pods} ip daddr {pods} ip daddr != {local} masquerade fully-random
 	}}
-{host_ports}}}
+{untracked}{host_ports}}}
 "
         ))
     }
+}
+
+/// The chains that keep the tunnel's outer packets from connection tracking. No packet answers them, so each would
+/// count as a new connection and walk all of kube-proxy's checks. The pods' packets inside are still tracked.
+fn untracked_tunnel(vxlan: &Vxlan) -> String {
+    // The port alone would also match the answers to a flow that masquerade happened to give that port.
+    let header = 0x08 << 56 | u64::from(vxlan.vni) << 8;
+    let tunnel = format!("udp dport {} @th,64,64 {header:#x}", vxlan.port);
+    format!(
+        "
+	chain tunnel-in {{
+		type filter hook prerouting priority raw; policy accept;
+		{tunnel} fib daddr type local notrack
+	}}
+
+	chain tunnel-out {{
+		type filter hook output priority raw; policy accept;
+		{tunnel} notrack
+	}}
+"
+    )
 }
 
 pub fn ipv4_ranges(ranges: &[IpNet]) -> impl Iterator<Item = Ipv4Net> {
@@ -113,6 +136,18 @@ mod tests {
 
     const OURS: &str = "\t\tip saddr 10.244.0.0/16 accept comment \"evenkeel-pods\" # handle 7\n\
                         \t\tip daddr 10.244.0.0/16 counter accept comment \"evenkeel-pods\" # handle 8\n";
+
+    #[test]
+    fn only_packets_with_the_tunnels_port_and_header_go_untracked() {
+        let chains = untracked_tunnel(&Vxlan { vni: 0xab_cdef, port: 4789, ..Vxlan::default() });
+        assert_eq!(
+            Vec::from_iter(chains.lines().map(str::trim).filter(|line| line.ends_with("notrack"))),
+            [
+                "udp dport 4789 @th,64,64 0x8000000abcdef00 fib daddr type local notrack",
+                "udp dport 4789 @th,64,64 0x8000000abcdef00 notrack"
+            ]
+        );
+    }
 
     #[test]
     fn only_a_chain_that_drops_is_opened_and_only_once() {
