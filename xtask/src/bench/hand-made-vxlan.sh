@@ -1,9 +1,9 @@
-# The least that carries pod traffic between the hosts nOWN and nPEER: no firewall rule, and no connection tracking.
-# The namespace `pod` gets the address 10.200.OWN.2.
+# The least that carries pod traffic between the hosts nOWN and nPEER. It adds no firewall rule.
+# The namespace `pod` gets the address 10.200.OWN.2. The VNI is not the overlay's, so it fits on a node too.
 own=$1 peer=$2 mtu=$3
 echo 1 >/proc/sys/net/ipv4/ip_forward
 ip -batch - <<END
-link add overlay address 02:00:00:00:00:0$own mtu $mtu type vxlan id 1 dev eth0 local 10.77.0.$own dstport 8472 nolearning
+link add overlay address 02:00:00:00:00:0$own mtu $mtu type vxlan id 2 dev eth0 local 10.77.0.$own dstport 8472 nolearning
 address add 10.200.$own.0/32 dev overlay
 link set overlay up
 neighbour add 10.200.$peer.0 lladdr 02:00:00:00:00:0$peer dev overlay nud permanent

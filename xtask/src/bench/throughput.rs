@@ -17,17 +17,22 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     cluster::form(&controller, &[], &worker)?;
     let pods = [End::pod(&controller, &worker)?, End::pod(&controller, &controller)?];
     let mtu = pods[0].mtu()?;
-    let by_hand = [End::by_hand(&lab.host(3)?, &lab.host(4)?, mtu)?, End::by_hand(&lab.host(4)?, &lab.host(3)?, mtu)?];
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let link = |one: &Host, other: &Host| anyhow::Ok([End::by_hand(one, other, mtu)?, End::by_hand(other, one, mtu)?]);
+    let by_hand = link(&lab.host(3)?, &lab.host(4)?)?;
+    // This one pays for kube-proxy and connection tracking too, which tells their cost from the overlay's.
+    let on_nodes = link(&worker, &controller)?;
+    let (mut ours, mut theirs, mut beside) = (Vec::new(), Vec::new(), Vec::new());
     for run in 1..=setup.runs_or(9) {
-        let (peer, own) = (gigabits(&by_hand)?, gigabits(&pods)?);
-        eprintln!("throughput, run {run}: evenkeel {own:.2} Gbit/s, by hand {peer:.2} Gbit/s");
+        let (peer, own, near) = (gigabits(&by_hand)?, gigabits(&pods)?, gigabits(&on_nodes)?);
+        eprintln!("throughput, run {run}: evenkeel {own:.2}, by hand {peer:.2}, by hand on the nodes {near:.2} Gbit/s");
         ours.push(own);
         theirs.push(peer);
+        beside.push(near);
     }
     Ok(vec![
         Row::median("pod to pod, over the overlay", &ours, " Gbit/s"),
         Row::median("over a hand-made VXLAN link", &theirs, " Gbit/s"),
+        Row::median("over the same link between the nodes themselves", &beside, " Gbit/s"),
         Row::goal("throughput against the hand-made link", median(&ours) / median(&theirs), "", Limit::AtLeast(0.95)),
     ])
 }
