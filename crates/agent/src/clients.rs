@@ -129,7 +129,9 @@ impl EtcdAccess {
     fn connect(&self, address: SocketAddr) -> Result<Etcd> {
         let login = Identity::from_pem(&self.login.certificate, self.login.key.expose());
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&self.trust)).identity(login);
-        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
+        // No other limit covers the handshake. A member that is catching up takes connections without answering, and
+        // if it then loses power, the channel would wait for ever and never connect again.
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.timeout(TIMEOUT))?;
         // A host that loses power closes no connection. etcd takes a ping at most every five seconds.
         let endpoint = endpoint.http2_keep_alive_interval(Duration::from_secs(6)).keep_alive_timeout(TIMEOUT / 2);
         Ok(Etcd(channel(endpoint)))
