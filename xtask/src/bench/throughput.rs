@@ -31,9 +31,10 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     }
     Ok(vec![
         Row::median("pod to pod, over the overlay", &ours, " Gbit/s"),
-        Row::median("over a hand-made VXLAN link", &theirs, " Gbit/s"),
-        Row::median("over the same link between the nodes themselves", &beside, " Gbit/s"),
-        Row::goal("throughput against the hand-made link", median(&ours) / median(&theirs), "", Limit::AtLeast(0.95)),
+        Row::median("over a hand-made VXLAN link between the same nodes", &beside, " Gbit/s"),
+        Row::median("over one between bare hosts", &theirs, " Gbit/s"),
+        Row::goal("against the link on the nodes", median(&ours) / median(&beside), "", Limit::AtLeast(0.95)),
+        Row::goal("against the link on bare hosts", median(&ours) / median(&theirs), "", Limit::AtLeast(0.95)),
     ])
 }
 
