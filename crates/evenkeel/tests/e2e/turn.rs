@@ -9,35 +9,29 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_lab::Spec;
-
-/// The right to run a lab: a locked file for each core that it counts as using.
-pub struct Turn(#[expect(dead_code, reason = "holds the locks")] Vec<File>);
+/// The right to run a lab. There is one for every two cores: with less, components lose their leases to mere load.
+pub struct Turn(#[expect(dead_code, reason = "holds the lock")] File);
 
 impl Turn {
     /// A test with several labs at once has one turn for them all.
-    pub fn take(spec: &Spec) -> Rc<Self> {
+    pub fn take() -> Rc<Self> {
         thread_local!(static HELD: RefCell<Weak<Turn>> = const { RefCell::new(Weak::new()) });
         HELD.with_borrow(Weak::upgrade).unwrap_or_else(|| {
-            let turn = Rc::new(Self::await_cores(if spec.hosts > 2 { 2 } else { 1 }));
+            let turn = Rc::new(Self::await_a_free_one());
             HELD.set(Rc::downgrade(&turn));
             turn
         })
     }
 
-    fn await_cores(wanted: usize) -> Self {
-        let open = |name: String| File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)).unwrap();
-        // Only the head of the queue collects cores, so small labs cannot keep a large one waiting.
-        let queue = open("lab-queue".into());
-        queue.lock().unwrap();
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let (mut busy, mut held) = (Vec::from_iter((0..cores).map(|core| open(format!("lab-core-{core}")))), vec![]);
-        while held.len() < wanted.min(cores) {
-            match busy.iter().position(|core| core.try_lock().is_ok()) {
-                Some(free) => held.push(busy.swap_remove(free)),
+    fn await_a_free_one() -> Self {
+        let turns = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+        let open =
+            |turn| File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{turn}"))).unwrap();
+        loop {
+            match (0..turns).map(open).find(|file| file.try_lock().is_ok()) {
+                Some(free) => return Self(free),
                 None => thread::sleep(Duration::from_millis(100)),
             }
         }
-        Self(held)
     }
 }
