@@ -99,8 +99,9 @@ fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
 
 /// Reports the host's faults together with `others`.
 pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), Failure> {
-    let (failures, warnings): (Vec<_>, Vec<_>) =
-        preflight::judge(&prepared.facts, &prepared.needs).into_iter().chain(others).partition(|finding| finding.fatal);
+    let Prepared { facts, needs, .. } = prepared;
+    let findings = preflight::judge_with_second_look(facts, needs, || facts::gather(&needs.layout))?;
+    let (failures, warnings): (Vec<_>, Vec<_>) = findings.into_iter().chain(others).partition(|finding| finding.fatal);
     for warning in warnings {
         output::warn(format_args!("{}\n  fix: {}", warning.message, warning.fix));
     }

@@ -1,6 +1,4 @@
 //! The clusters on which the scenarios with several nodes run. Each scenario builds on those before it.
-//!
-//! Each takes two cores. They are in one module so that they run in a row, and no core idles between them.
 
 use evenkeel_config::Component;
 use evenkeel_lab::{Init, Spec};

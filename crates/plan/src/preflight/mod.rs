@@ -97,6 +97,18 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     findings
 }
 
+/// As [`judge`], but on a host that is already ours a failure counts only if a second look finds it too. Facts are
+/// read one after another, so a device or a process that our own agent makes meanwhile can look like another's.
+pub fn judge_with_second_look<E>(
+    facts: &Facts,
+    needs: &Needs,
+    look_again: impl FnOnce() -> Result<Facts, E>,
+) -> Result<Vec<Finding>, E> {
+    let findings = judge(facts, needs);
+    let is_in_doubt = needs.claims.is_some() && findings.iter().any(|finding| finding.fatal);
+    Ok(if is_in_doubt { judge(&look_again()?, needs) } else { findings })
+}
+
 fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 5;
     let names: Vec<_> = names.into_iter().collect();

@@ -57,7 +57,7 @@ mod tests {
     use crate::{
         claims::stake,
         preflight::{
-            Holder, Listener, Tunnel,
+            Holder, Listener, Tunnel, judge_with_second_look,
             tests::{good_host, names},
         },
     };
@@ -83,6 +83,20 @@ mod tests {
         needs.network.provider = Provider::None;
         assert!(messages(&facts, &needs).is_empty());
         assert!(stake(&facts, &needs).overlay_devices.is_empty());
+    }
+
+    #[test]
+    fn a_device_that_our_agent_makes_between_two_facts_is_no_obstacle() {
+        let (mut torn, mut needs) = good_host();
+        needs.claims = Some(stake(&torn, &needs));
+        let mut whole = torn.clone();
+        add_link(&mut whole, "flannel.1", 1);
+        torn.udp_sockets.clone_from(&whole.udp_sockets);
+        let fails = |again: &Facts| {
+            let findings = judge_with_second_look(&torn, &needs, || Ok::<_, ()>(again.clone())).unwrap();
+            findings.iter().any(|finding| finding.fatal)
+        };
+        assert_eq!([&whole, &torn].map(fails), [false, true]);
     }
 
     #[test]
