@@ -16,7 +16,6 @@ mod packages;
 mod process;
 pub mod releases;
 mod request;
-pub mod s3;
 mod store;
 mod version;
 

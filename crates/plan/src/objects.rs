@@ -1,6 +1,5 @@
 //! The Kubernetes objects that a cluster needs: RBAC for our identities, CoreDNS, and the probe.
 
-pub mod datastores;
 pub mod dns;
 pub mod policy;
 

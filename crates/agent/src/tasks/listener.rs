@@ -1,4 +1,4 @@
-//! Keeps the node API listening, and serves the node's status.
+//! Keeps the node API listening, and serves the one route that every node has.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -39,9 +39,10 @@ pub struct Input {
 }
 
 impl Listener {
-    pub fn new(bulletin: watch::Receiver<Bulletin>, others: Router) -> Self {
+    /// `of_controller` is absent on a worker.
+    pub fn new(bulletin: watch::Receiver<Bulletin>, of_controller: Option<Router>) -> Self {
         let own = Router::new().route(node_api::STATUS, get(status)).with_state(bulletin);
-        Self { routes: own.merge(others), open: None }
+        Self { routes: own.merge(of_controller.unwrap_or_default()), open: None }
     }
 }
 

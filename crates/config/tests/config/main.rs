@@ -6,7 +6,6 @@ mod flannel;
 mod reading;
 mod rules;
 mod showing;
-mod snapshots;
 
 use std::io;
 

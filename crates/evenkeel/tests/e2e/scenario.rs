@@ -25,7 +25,7 @@ pub type Scenario<S> = fn(&S);
 
 /// Calls [`play`] with the named functions.
 macro_rules! scenarios {
-    ($stage:expr, $($scenario:expr),+ $(,)?) => {
+    ($stage:expr, $($scenario:path),+ $(,)?) => {
         $crate::scenario::play(&$stage, &[$((stringify!($scenario), $scenario)),+])
     };
 }
