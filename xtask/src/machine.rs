@@ -21,6 +21,8 @@ pub const TESTS: &[Need] = &[
     Need("curl", "curl", "curl"),
     Need("faketime", "faketime", "libfaketime"),
     Need("openssl", "openssl", "openssl"),
+    Need("age", "age", "age"),
+    Need("zstd", "zstd", "zstd"),
 ];
 pub const BENCH: &[Need] =
     &[Need("systemd", "systemd", "systemd"), Need("zstd", "zstd", "zstd"), Need("iperf3", "iperf3", "iperf3")];

@@ -20,6 +20,7 @@ pub const BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE";
 pub const OLDER_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_33";
 const OLDER_KUBERNETES: &str = "1.33.4";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
+const SEAWEEDFS: &str = "seaweedfs=4.18";
 const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub fn cache() -> Result<PathBuf> {
@@ -102,15 +103,18 @@ fn remove_old_bundles() -> Result<()> {
     Ok(())
 }
 
-/// A folder with `docker-registry` and a static `busybox`.
+/// A folder with `docker-registry`, a static `busybox` and SeaweedFS's `weed`.
 pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
         return Ok(tools);
     }
-    if !machine::has_apt() {
-        bail!("without apt, set {TOOLS_VARIABLE} to a folder that holds `docker-registry` and a static `busybox`");
+    if !machine::has_apt() || !machine::has_micromamba() {
+        bail!(
+            "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
+             a static `busybox` and SeaweedFS's `weed`"
+        );
     }
-    cached("tools", |scratch| {
+    cached(&format!("tools-{}", SEAWEEDFS.replace('=', "-")), |scratch| {
         // Unpacked and not installed: the registry's package would start a server on the machine.
         machine::with_apt_lists(|| {
             Command::new("apt-get")
@@ -127,6 +131,7 @@ pub fn tools() -> Result<PathBuf> {
             let found = ["usr/bin", "bin"].iter().map(|bin| unpacked.join(bin).join(name)).find(|path| path.is_file());
             fs::copy(found.with_context(|| format!("the packages hold no {name}"))?, tools.join(name))?;
         }
+        fs::copy(from_conda_forge(SEAWEEDFS, scratch)?.join("weed"), tools.join("weed"))?;
         Ok(tools)
     })
 }
@@ -138,11 +143,16 @@ pub fn kubeadm(version: &str) -> Result<PathBuf> {
             .with_context(|| format!("put kubeadm {version} on the search path, or install micromamba"));
     }
     cached(&format!("kubeadm-{version}"), |scratch| {
-        let (prefix, kubeadm) = (scratch.join("prefix"), scratch.join("kubeadm"));
-        let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
-        create.arg(&prefix).arg(format!("kubernetes={version}")).run()?;
-        fs::copy(prefix.join("bin/kubeadm"), &kubeadm)?;
+        let kubeadm = scratch.join("kubeadm");
+        fs::copy(from_conda_forge(&format!("kubernetes={version}"), scratch)?.join("kubeadm"), &kubeadm)?;
         Ok(kubeadm)
     })
+}
+
+/// The folder with the package's programs.
+fn from_conda_forge(package: &str, scratch: &Path) -> Result<PathBuf> {
+    let (mut create, prefix) = (Command::new("micromamba"), scratch.join("prefix"));
+    create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+    create.arg(&prefix).arg(package).run()?;
+    Ok(prefix.join("bin"))
 }

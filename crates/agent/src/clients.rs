@@ -8,8 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use evenkeel_config::{DatastoreName, EtcdCluster};
 use evenkeel_pki::{Authority, Credential};
-use evenkeel_plan::{layout::CONTAINERD_SOCKET, node_state::NodeState};
+use evenkeel_plan::{
+    layout::CONTAINERD_SOCKET,
+    node_state::NodeState,
+    render::{Inputs, credentials},
+};
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::CryptoProvider,
@@ -47,6 +52,8 @@ pub struct EtcdAccess {
     pub any_voter: SocketAddr,
     pub trust: String,
     pub login: Credential,
+    /// The authorities and the login for each datastore.
+    pub datastores: BTreeMap<DatastoreName, (String, Credential)>,
 }
 
 pub struct Clients {
@@ -59,7 +66,7 @@ pub struct Clients {
     pub as_proxy: kube::Client,
     pub cri: Channel,
     any_voter: Option<Etcd>,
-    members: Mutex<BTreeMap<SocketAddr, Etcd>>,
+    members: Mutex<BTreeMap<(EtcdCluster, SocketAddr), Etcd>>,
 }
 
 /// The newest of something, for tasks that outlive a certificate or a list of controllers.
@@ -104,7 +111,7 @@ impl Clients {
             as_node: kube(&access.node_login)?,
             as_proxy: kube(&access.proxy_login)?,
             cri: channel(Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}"))?),
-            any_voter: access.etcd.as_ref().map(|etcd| etcd.connect(etcd.any_voter)).transpose()?,
+            any_voter: access.etcd.as_ref().map(|etcd| etcd.connect(EtcdCluster::Main, etcd.any_voter)).transpose()?,
             members: Mutex::default(),
             access,
         })
@@ -115,20 +122,42 @@ impl Clients {
         self.any_voter.as_ref().context(NO_ETCD)
     }
 
-    /// The one member at this address.
-    pub fn etcd_at(&self, address: SocketAddr) -> Result<Etcd> {
+    /// The one member of that etcd cluster at this address.
+    pub fn member_of(&self, cluster: EtcdCluster, address: SocketAddr) -> Result<Etcd> {
+        let access = self.access.etcd.as_ref().context(NO_ETCD)?;
         let mut members = self.members.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(match members.entry(address) {
+        Ok(match members.entry((cluster, address)) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => new.insert(self.access.etcd.as_ref().context(NO_ETCD)?.connect(address)?).clone(),
+            Entry::Vacant(new) => new.insert(access.connect(cluster, address)?).clone(),
         })
+    }
+
+    /// The one member of the main etcd at this address.
+    pub fn etcd_at(&self, address: SocketAddr) -> Result<Etcd> {
+        self.member_of(EtcdCluster::Main, address)
     }
 }
 
 impl EtcdAccess {
-    fn connect(&self, address: SocketAddr) -> Result<Etcd> {
-        let login = Identity::from_pem(&self.login.certificate, self.login.key.expose());
-        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&self.trust)).identity(login);
+    pub fn to_datastores(
+        inputs: &Inputs,
+        leaves: &BTreeMap<String, Credential>,
+    ) -> BTreeMap<DatastoreName, (String, Credential)> {
+        let access = |name: &DatastoreName| {
+            let login = leaves.get(&credentials::agent_leaf(EtcdCluster::Datastore(*name)))?;
+            Some((*name, (inputs.trusted(Authority::Datastore(*name)).ok()?, login.clone())))
+        };
+        inputs.config.cluster.etcd.datastores.keys().filter_map(access).collect()
+    }
+
+    pub fn connect(&self, cluster: EtcdCluster, address: SocketAddr) -> Result<Etcd> {
+        let (trust, login) = match cluster {
+            EtcdCluster::Main => (&self.trust, &self.login),
+            EtcdCluster::Datastore(name) => (self.datastores.get(&name).map(|(trust, login)| (trust, login)))
+                .with_context(|| format!("the agent has no certificate for {cluster}"))?,
+        };
+        let login = Identity::from_pem(&login.certificate, login.key.expose());
+        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(trust)).identity(login);
         // No other limit covers the handshake. A member that is catching up takes connections without answering, and
         // if it then loses power, the channel would wait for ever and never connect again.
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.timeout(TIMEOUT))?;

@@ -26,6 +26,18 @@ pub enum Request {
     Resume,
 }
 
+impl Request {
+    /// A command cannot know which further etcd members a node runs, so naming all else means those too.
+    pub(crate) fn widened(mut self, all: Vec<Component>) -> Self {
+        if let Self::Stop(named) | Self::Start(named) | Self::Restart(named) = &mut self
+            && Component::ALL.iter().all(|component| named.contains(component))
+        {
+            named.extend(all);
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reply {

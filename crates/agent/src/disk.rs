@@ -16,14 +16,13 @@ use evenkeel_host::{
 };
 use evenkeel_pki::{Credential, Leaf, Reissue, Secrets};
 use evenkeel_plan::{
-    etcd_data::{self, Found, Past, Preparation, UNFINISHED},
     folders,
     layout::{LOGS, Layout},
     render::{Rendered, credentials},
 };
 use tracing::info;
 
-pub type Leaves = BTreeMap<&'static str, Credential>;
+pub type Leaves = BTreeMap<String, Credential>;
 
 pub fn ensure_folders(layout: &Layout) -> Result<()> {
     for (path, mode) in folders::all(layout) {
@@ -64,12 +63,12 @@ pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
 
 /// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
 pub fn leaves(layout: &Layout, rendered: &Rendered, secrets: Option<&Secrets>) -> Result<Option<Leaves>> {
-    let leaf = |(name, leaf): (&&'static str, &Leaf)| {
+    let leaf = |(name, leaf): (&str, &Leaf)| {
         let found =
             secrets.map_or_else(|| read_leaf(layout, name), |secrets| ensure_leaf(layout, name, leaf, secrets))?;
-        Ok((!found.certificate.is_empty() && !found.key.expose().is_empty()).then_some((*name, found)))
+        Ok((!found.certificate.is_empty() && !found.key.expose().is_empty()).then_some((name.into(), found)))
     };
-    rendered.leaves.iter().map(leaf).collect()
+    rendered.every_leaf().map(leaf).collect()
 }
 
 pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
@@ -115,28 +114,5 @@ pub fn save_leaf(layout: &Layout, name: &str, issued: &Credential, reason: Reiss
     files::ensure_file(&credentials::key(layout, name), issued.key.expose().as_bytes(), 0o600)?;
     files::ensure_file(&credentials::certificate(layout, name), issued.certificate.as_bytes(), 0o600)?;
     info!("issued {name}.crt: {reason}");
-    Ok(())
-}
-
-pub fn etcd_preparation(layout: &Layout, past: Past) -> Preparation {
-    let member = layout.etcd.join("member");
-    let mut logs = fs::read_dir(member.join("wal")).into_iter().flatten().flatten();
-    let log = logs.any(|entry| entry.path().extension().is_some_and(|ending| ending == "wal"));
-    etcd_data::prepare(
-        past,
-        Found { member_folder: member.exists(), log, unfinished: layout.etcd.join(UNFINISHED).exists() },
-    )
-}
-
-/// Call only while etcd is not running.
-pub fn prepare_etcd(layout: &Layout, past: Past) -> Result<()> {
-    let (member, aside) = (layout.etcd.join("member"), layout.etcd.join(UNFINISHED));
-    match etcd_preparation(layout, past) {
-        Preparation::None | Preparation::Refuse => return Ok(()),
-        Preparation::SetAside => fs::rename(&member, &aside),
-        Preparation::Discard => fs::remove_dir_all(&member),
-    }
-    .with_context(|| format!("cannot clear {}", member.display()))?;
-    info!("etcd's first start was cut short and begins again; the first try is in {}", aside.display());
     Ok(())
 }

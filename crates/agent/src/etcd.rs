@@ -13,14 +13,17 @@ use tonic::{Streaming, metadata::MetadataValue, transport::Channel};
 pub use self::api::Member as ListedMember;
 use self::api::{
     ById, Compare, DeleteRangeRequest, LeaseGrantRequest, LeaseRequest, MemberAddRequest, MemberListRequest,
-    MemberListResponse, MoveLeaderRequest, PutRequest, RangeRequest, RequestOp, StatusRequest, StatusResponse,
-    TxnRequest, WatchCreateRequest, WatchRequest, WatchResponse, cluster_client::ClusterClient, compare::Target,
-    kv_client::KvClient, lease_client::LeaseClient, maintenance_client::MaintenanceClient, request_op::Request,
-    watch_client::WatchClient,
+    MemberListResponse, MemberUpdateRequest, MoveLeaderRequest, PutRequest, RangeRequest, RequestOp, StatusRequest,
+    StatusResponse, TxnRequest, WatchCreateRequest, WatchRequest, WatchResponse, cluster_client::ClusterClient,
+    compare::Target, kv_client::KvClient, lease_client::LeaseClient, maintenance_client::MaintenanceClient,
+    request_op::Request, watch_client::WatchClient,
 };
 use crate::clients::Asking;
 
-mod api {
+mod maintenance;
+pub mod snapshot;
+
+pub mod api {
     tonic::include_proto!("etcdserverpb");
 }
 
@@ -139,6 +142,11 @@ impl Etcd {
 
     pub async fn remove_member(&self, id: u64) -> Result<()> {
         self.cluster().member_remove(ById { id }).await.asking("remove an etcd member").map(drop)
+    }
+
+    pub async fn update_member(&self, id: u64, peer_url: &str) -> Result<()> {
+        let request = MemberUpdateRequest { id, peer_urls: vec![peer_url.into()] };
+        self.cluster().member_update(request).await.asking("change an etcd member's address").map(drop)
     }
 
     /// Only the leader accepts this.

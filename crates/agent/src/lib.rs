@@ -3,18 +3,22 @@
 //! [`node_loop`] runs on the main thread and never waits for anything slow. Whatever can be slow is a task, which gets
 //! its input from the loop and leaves its progress for the loop to read.
 
+mod address;
+pub mod backup;
 mod clients;
 mod cluster;
 pub mod control;
 mod crew;
 mod disk;
 mod etcd;
+pub mod etcd_folder;
 mod fetch;
 mod local;
 mod node_loop;
 mod node_watch;
 mod plain;
 mod probe;
+pub mod recovery;
 mod server;
 pub mod stored;
 mod supervisor;
@@ -43,6 +47,7 @@ use tracing_subscriber::{filter::Targets, layer::SubscriberExt};
 /// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
 pub fn run() -> Result<()> {
     let layout = state::locate()?;
+    recovery::finish(&layout)?;
     let node = stored::node(&layout)?.context("this host is not a node; `evenkeel up` makes it one")?;
     ensure_folders(&layout)?;
     let _only_agent = state::lock_agent()?;

@@ -10,9 +10,12 @@ use evenkeel_pki::{Authority, Secrets};
 use evenkeel_plan::{
     assets::AssetSet,
     diagnose::Diagnosis,
+    etcd_data::{self, Preparation},
+    holding::{Holding, Right},
     layout::Layout,
     node_state::{Generation, NodeState},
     platform::Platform,
+    post::Sockets,
     ranges::Ranges,
     render::{self, Door, Inputs, ProcessSpec, Rendered, credentials},
     roster::{Profile, Role},
@@ -23,9 +26,10 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::{
-    clients::{Access, Clients, Controllers, EtcdAccess, Shared, SharedClients, cluster_client},
+    address::AddressWatch,
+    clients::{Access, Clients, Controllers, EtcdAccess, Shared, SharedClients},
     disk::{self, Leaves},
-    stored,
+    etcd_folder, stored,
     worker::Fault,
 };
 
@@ -41,6 +45,9 @@ pub struct Local {
     controllers: watch::Sender<Option<evenkeel_wire::Client>>,
     /// What the client for the controllers was made for.
     contacts: Option<Vec<SocketAddr>>,
+    /// A controller that the node is to turn to before all others, because it has news.
+    pub herald: Option<SocketAddr>,
+    address: AddressWatch,
 }
 
 pub struct Applied {
@@ -50,6 +57,8 @@ pub struct Applied {
     pub ranges: Ranges,
     pub specs: BTreeMap<Component, ProcessSpec>,
     pub profile: Profile,
+    pub posts: BTreeMap<Component, Sockets>,
+    holdings: BTreeMap<Component, Holding>,
 }
 
 impl Local {
@@ -64,6 +73,8 @@ impl Local {
             clients,
             controllers,
             contacts: None,
+            herald: None,
+            address: AddressWatch::default(),
         }
     }
 
@@ -103,11 +114,40 @@ impl Local {
         self.progress = progress;
     }
 
-    /// Call only while etcd is not running. The folder is cleared before it is noted as the new seat's, never after.
-    pub fn prepare_etcd(&mut self) -> Result<()> {
-        disk::prepare_etcd(&self.layout, self.node.etcd_past())?;
-        let seat = self.node.seat.as_ref().map(|seat| seat.id.clone());
-        self.update(|node| node.seated = seat).map(drop)
+    /// Call only while the member is not running. The folder is cleared before it is noted as the new seat's.
+    pub fn prepare_etcd(&mut self, member: Component) -> Result<()> {
+        let keep = self.node.desired.config.cluster.etcd.repair.keep_set_aside;
+        etcd_folder::prepare(&self.layout, member, self.node.holding(member).past(), keep)?;
+        self.update(|node| node.holdings.entry(member).or_default().prepared()).map(drop)
+    }
+
+    /// Call only while the member is not running.
+    pub fn clear_if_retired(&self, member: Component) -> Result<()> {
+        match self.node.holding(member) {
+            // It was retired by a restore and not by its peers, so it may have writes that nobody else has.
+            Holding { right: Right::Retired, member: None, .. } => {
+                etcd_folder::shelve(&self.layout, member, 1).map(drop)
+            }
+            Holding { right: Right::Retired, .. } => etcd_folder::remove(&self.layout, member),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the member's flags were rendered for the seat that it has now.
+    pub fn is_rendered_for_its_seat(&self, member: Component) -> bool {
+        let essentials = |holding: &Holding| (holding.seat.clone(), holding.founds());
+        let rendered = self.applied.as_ref().and_then(|applied| applied.holdings.get(&member));
+        rendered.map(essentials) == self.node.holdings.get(&member).map(essentials)
+    }
+
+    pub fn etcd_data_is_lost(&self, member: Component) -> bool {
+        etcd_data::prepare(self.node.holding(member).past(), etcd_folder::found(&self.layout, member))
+            == Preparation::Refuse
+    }
+
+    /// What the node is to run now.
+    pub fn components(&self) -> Vec<Component> {
+        self.node.components(self.applied.iter().flat_map(|applied| applied.specs.keys().copied()))
     }
 
     /// The files are those of the desired generation.
@@ -129,9 +169,26 @@ impl Local {
         if self.update(|_| ())? | self.refresh_secrets()? {
             info!("restored a stored file from its other copy");
         }
-        if self.contacts.as_ref() != Some(&self.node.contacts()) {
-            self.controllers.send_replace(Some(cluster_client(&self.node)?));
-            self.contacts = Some(self.node.contacts());
+        self.follow_address()?;
+        // Once the operator has deleted its data too, the name is free for a new datastore.
+        let gone = self.node.dropped_datastores().find(|member| !etcd_folder::found(&self.layout, *member).log);
+        if let Some(member) = gone {
+            self.update(|node| _ = node.holdings.remove(&member))?;
+        }
+        if self.node.lacks_auxiliaries() {
+            self.update(|node| {
+                node.holdings.extend(Component::AUXILIARIES.map(|member| (member, Holding::default())))
+            })?;
+        }
+        let contacts = self.herald.map_or_else(|| self.node.contacts(), |herald| vec![herald]);
+        if self.contacts.as_ref() != Some(&contacts) {
+            let pins = self.node.pins()?;
+            self.controllers.send_replace(Some(evenkeel_wire::Client::to_controllers(
+                &self.node.key,
+                pins,
+                contacts.clone(),
+            )?));
+            self.contacts = Some(contacts);
         }
         let has_its_part = self.node.is_admitted() && (self.node.role == Role::Worker || self.secrets.is_some());
         let Some((generation, assets)) = self.node.runnable().filter(|_| has_its_part) else { return Ok(()) };
@@ -169,9 +226,25 @@ impl Local {
         let endpoints = rendered.endpoints().context("the node has no endpoints")?;
         let profile = standing::profile(generation, endpoints, &platform.resolvers);
         let specs = render::with_leaves(rendered.processes, &leaves);
-        self.applied =
-            Some(Applied { generation: generation.clone(), assets: assets.clone(), platform, ranges, specs, profile });
+        self.applied = Some(Applied {
+            generation: generation.clone(),
+            assets: assets.clone(),
+            platform,
+            ranges,
+            specs,
+            profile,
+            posts: rendered.posts,
+            holdings: self.node.holdings.clone(),
+        });
         Ok(())
+    }
+
+    fn follow_address(&mut self) -> Result<()> {
+        let Some((address, interface)) = self.address.news(&self.node)? else { return Ok(()) };
+        if address != self.node.identity.address {
+            info!("the host has lost the address {}, and the node moves to {address}", self.node.identity.address);
+        }
+        self.update(|node| (node.identity.address, node.interface) = (address, interface)).map(drop)
     }
 
     /// Says whether it had to write one of their two files.
@@ -187,14 +260,21 @@ impl Local {
             Err(_) if self.node.inherited.is_some() && !self.node.is_alone() => return Ok(false),
             Err(error) => return Err(Fault::Lasting(Diagnosis::new(format!("{error:#}")))),
         };
-        Ok(stored::save_secrets(&self.layout, secrets)?)
+        let restored = stored::save_secrets(&self.layout, secrets)?;
+        // Only a node that is alone changes the cluster's config, so no other can be making these too.
+        let mut complete = secrets.clone();
+        if self.node.is_alone() && complete.complete(&self.node.desired.config.cluster, crate::unix_time())? {
+            stored::save_secrets(&self.layout, &complete)?;
+            *secrets = complete;
+        }
+        Ok(restored)
     }
 
     fn connect(&self, inputs: &Inputs, rendered: &Rendered, leaves: &Leaves) -> Result<()> {
-        let login = |name| leaves.get(name).cloned().context("the agent has no certificate");
+        let login = |name: &str| leaves.get(name).cloned().context("the agent has no certificate");
         let etcd = |any_voter| {
             let (trust, login) = (inputs.trusted(Authority::Etcd)?, login(credentials::AGENT_ETCD_CLIENT)?);
-            anyhow::Ok(EtcdAccess { any_voter, trust, login })
+            anyhow::Ok(EtcdAccess { any_voter, trust, login, datastores: EtcdAccess::to_datastores(inputs, leaves) })
         };
         let access = Access {
             api: rendered.door(Door::AnyApi).context("the balancer has no address")?,

@@ -10,11 +10,9 @@ use anyhow::Result;
 use evenkeel_config::{Component, Origins};
 use evenkeel_plan::{
     diagnose::{self, Diagnosis},
-    etcd_data::Preparation,
     layout::Layout,
     node_object::REGISTERS_WITHIN,
     node_state::{DataVersions, NodeState},
-    roster::Role,
     stages::{Ground, Work},
     standing::Standing,
     status::{Agent, Goal, Progress, Since, StageState, Status, TRIAL_LIMIT},
@@ -26,7 +24,6 @@ use tracing::{info, warn};
 use crate::{
     control::{Reply, Request},
     crew::Crew,
-    disk,
     local::Local,
     server::Event,
     supervisor::{Supervisor, Wanted},
@@ -57,8 +54,8 @@ pub struct NodeLoop {
 impl NodeLoop {
     pub fn new(layout: Layout, node: NodeState, waker: Waker) -> Result<Self> {
         let local = Local::new(layout, node);
-        let (supervisor, crew) =
-            (Supervisor::new(local.node.role, local.clients(), waker.clone())?, Crew::new(&local, &waker));
+        let (mut supervisor, crew) = (Supervisor::new(local.clients(), waker.clone()), Crew::new(&local, &waker));
+        supervisor.take_on(local.components().into_iter().chain(local.node.holdings.keys().copied()))?;
         Ok(Self {
             local,
             supervisor,
@@ -84,15 +81,16 @@ impl NodeLoop {
     }
 
     fn take(&mut self, request: Request, replies: UnboundedSender<Reply>) {
+        let request = request.widened(self.local.components());
         let (goal, stored) = match request {
             Request::Watch => return self.waiting.add(None, replies),
             Request::Resume => {
-                Component::ALL.into_iter().for_each(|component| self.supervisor.ask_start(component));
+                self.supervisor.components().into_iter().for_each(|component| self.supervisor.ask_start(component));
                 return self.waiting.add(None, replies);
             }
             Request::Check => (Goal::Check, Ok(false)),
             Request::Up(generation) => {
-                Component::ALL.into_iter().for_each(|component| self.supervisor.ask_start(component));
+                self.supervisor.components().into_iter().for_each(|component| self.supervisor.ask_start(component));
                 (Goal::Up(generation), Ok(false))
             }
             Request::Stop(components) => {
@@ -128,6 +126,9 @@ impl NodeLoop {
             self.local.refresh();
             self.refreshed = Some(Instant::now());
         }
+        if let Err(error) = self.supervisor.take_on(self.local.components()) {
+            self.local.progress = Progress::Retrying(format!("{error:#}"));
+        }
         let fetched = self.take_up_assets();
         let crash = self.supervisor.observe(&wanted(&self.local), self.crew.liaison.reach());
         let mut work = self.crew.direct(&self.local, &self.supervisor, &fetched);
@@ -155,7 +156,12 @@ impl NodeLoop {
         let failure = self.local.node.failure_to_tell(failure);
         let can_start_etcd = seen.contains_key(&Component::Etcd) && self.local.is_current() && fetched.done().is_some();
         let works = work.awaits_only_the_cluster(&status.components, standing);
-        self.crew.liaison.report(&self.local, &status, self.local.node.milestone(can_start_etcd, works));
+        self.crew.liaison.report(
+            &self.local,
+            &status,
+            self.local.node.milestone(can_start_etcd, works),
+            &self.crew.keeper.findings,
+        );
         // A verdict about the stored state must wait until the next pass has taken that state up.
         let looked_again = self.refreshed.is_some() && self.crew.has_looked_again();
         self.waiting.tell(
@@ -186,6 +192,10 @@ impl NodeLoop {
     fn listen(&mut self) {
         if let Some(deliveries) = self.crew.liaison.deliveries().filter(|count| *count != self.deliveries) {
             (self.deliveries, self.refreshed) = (deliveries, None);
+        }
+        let herald = self.crew.liaison.herald();
+        if herald != self.local.herald {
+            (self.local.herald, self.refreshed) = (herald, None);
         }
         let Some(heard) = self.crew.liaison.heard() else { return };
         let (before, mut after) = (self.local.node.clone(), self.local.node.clone());
@@ -223,12 +233,16 @@ impl NodeLoop {
             let found = |node: &mut NodeState| {
                 node.founded =
                     node.desired.assets.as_ref().filter(|_| node.desired.number == number).and_then(DataVersions::of);
+                if node.is_founded() {
+                    node.holdings.entry(Component::Etcd).or_default().founded();
+                }
             };
             self.store(found).then(|| info!("founded etcd"));
         }
-        if self.etcd_data_is_lost() {
+        if self.etcd_data_is_lost(Component::Etcd) && !self.local.node.has_other_voters() {
             work.files = Progress::Failed(diagnose::lost_etcd_data(&self.local.layout.etcd));
         }
+        self.note_members();
         if let Some(subnet) =
             work.registered().and_then(|node| node.pod_subnet).filter(|subnet| *subnet != self.local.node.pod_subnet)
         {
@@ -243,10 +257,21 @@ impl NodeLoop {
         }
     }
 
-    fn etcd_data_is_lost(&self) -> bool {
-        self.local.node.role == Role::Controller
-            && !self.supervisor.is_healthy(Component::Etcd)
-            && disk::etcd_preparation(&self.local.layout, self.local.node.etcd_past()) == Preparation::Refuse
+    fn note_members(&mut self) {
+        let (findings, mut after) = (self.crew.keeper.findings.clone(), self.local.node.clone());
+        after.take_in(&findings);
+        if after != self.local.node {
+            self.store(|node| node.take_in(&findings));
+        }
+        for member in Component::AUXILIARIES.into_iter().filter(|member| !self.supervisor.is_running(*member)) {
+            if let Err(error) = self.local.clear_if_retired(member) {
+                self.local.progress = Progress::Retrying(format!("{error:#}"));
+            }
+        }
+    }
+
+    fn etcd_data_is_lost(&self, member: Component) -> bool {
+        member.is_etcd() && !self.supervisor.is_healthy(member) && self.local.etcd_data_is_lost(member)
     }
 
     fn seen(&self, work: &Work) -> BTreeMap<Component, Seen> {
@@ -254,19 +279,28 @@ impl NodeLoop {
         let see = |&component: &Component| {
             let ground = Ground {
                 has_files: self.local.applied.as_ref().map(|applied| &applied.generation)
-                    == node.runnable().map(|(generation, _)| generation),
+                    == node.runnable().map(|(generation, _)| generation)
+                    && self.local.is_rendered_for_its_seat(component),
                 has_program: work.assets.done().is_some() || self.local.has_program(component),
                 founded: node.is_founded(),
-                etcd_data_is_lost: component == Component::Etcd && self.etcd_data_is_lost(),
-                lacks_seat: node.is_joining() && node.seat.is_none(),
+                etcd_data_is_lost: self.etcd_data_is_lost(component),
+                lacks_seat: component.is_etcd() && !node.holding(component).may_run(),
+                lacks_events: node.sole_keeper_of_events().is_some_and(|member| !self.supervisor.is_healthy(member)),
                 role: node.role,
                 joining: node.is_joining(),
                 has_worked: node.last_good.is_some(),
             };
             let lacks = work.lacks(component, &ground).map(String::from);
-            (component, self.supervisor.seen(component, specs.get(&component), node, work, lacks))
+            let seen = self.supervisor.seen(component, specs.get(&component), node, work, lacks);
+            let is_wrong = self.crew.keeper.findings.get(&component).is_some_and(|finding| finding.stop)
+                || node.outvoted(component).is_some();
+            let is_dropped = self.local.applied.is_some() && !specs.contains_key(&component);
+            (component, Seen { barred: component.is_etcd() && (ground.lacks_seat || is_dropped || is_wrong), ..seen })
         };
-        supervise::components(node.role).iter().map(see).collect()
+        // An etcd member that is no longer rendered is seen until it has stopped.
+        let running =
+            self.supervisor.components().into_iter().filter(|component| self.supervisor.is_running(*component));
+        self.local.components().into_iter().chain(running).map(|component| see(&component)).collect()
     }
 
     fn act(&mut self, steps: &[(Component, Step)]) -> Option<Diagnosis> {
@@ -274,7 +308,7 @@ impl NodeLoop {
         for (component, step) in steps {
             match step {
                 Step::Start => {
-                    let prepared = if *component == Component::Etcd { self.local.prepare_etcd() } else { Ok(()) };
+                    let prepared = if component.is_etcd() { self.local.prepare_etcd(*component) } else { Ok(()) };
                     failure = failure.or(self.supervisor.start(*component, &wanted(&self.local), prepared).err());
                 }
                 Step::Stop(reason) => self.supervisor.stop(*component, *reason),
@@ -306,9 +340,10 @@ impl NodeLoop {
             kubernetes: node.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
             api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
             images: work.assets.done().cloned(),
-            warnings: work.archives.done().cloned().unwrap_or_default(),
+            warnings: work.archives.done().into_iter().flatten().chain(&self.crew.keeper.warnings).cloned().collect(),
             verifying: fresh.reason().map(String::from),
             stages,
+            etcd: self.crew.keeper.status(&self.local),
             components,
         }
     }

@@ -16,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub async fn ask(clients: &Clients, probe: Probe) -> Health {
     let asked = async {
         match probe {
-            Probe::Etcd(address) => etcd(clients, address).await,
+            Probe::Etcd(cluster, address) => etcd(clients, cluster, address).await,
             Probe::Cri => RuntimeServiceClient::new(clients.cri.clone())
                 .version(VersionRequest {})
                 .await
@@ -40,8 +40,8 @@ pub async fn ask_process(clients: &Clients, probe: Probe, pid: u32) -> Health {
     }
 }
 
-async fn etcd(clients: &Clients, address: SocketAddr) -> Health {
-    let member = match clients.etcd_at(address) {
+async fn etcd(clients: &Clients, cluster: evenkeel_config::EtcdCluster, address: SocketAddr) -> Health {
+    let member = match clients.member_of(cluster, address) {
         Ok(member) => member,
         Err(error) => return Health::Silent(format!("it cannot be asked: {error:#}")),
     };

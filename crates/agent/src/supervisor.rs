@@ -1,7 +1,7 @@
 //! Starts, watches and stops the components, as the planner says.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,11 +17,10 @@ use evenkeel_plan::{
     layout,
     node_state::NodeState,
     render::{Probe, ProcessSpec},
-    roster::Role,
     stages::{Reach, Work},
     standing,
     status::{ComponentStatus, component_state},
-    supervise::{self, AFTERSHOCK, Health, Life, Repair, Running, STEADY_AFTER, Seen, Stop},
+    supervise::{self, AFTERSHOCK, Exit, Health, Life, Repair, Running, STEADY_AFTER, Seen, Stop},
 };
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tracing::{info, warn};
@@ -49,9 +48,27 @@ pub struct Wanted<'a> {
     pub joining: bool,
 }
 
+/// How a component's processes have fared.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Lived {
+    pub pid: Option<u32>,
+    pub healthy: bool,
+    /// How often it has ended unasked with its present settings.
+    pub exits: u32,
+    /// The last of those, with the end of that run's log.
+    pub last_exit: Option<(Exit, Arc<str>)>,
+    /// How many of its processes this agent has stopped for hanging.
+    pub hangs: u32,
+}
+
 #[derive(Default)]
 struct Slot {
+    hangs: u32,
+    exits: u32,
+    last_exit: Option<(Exit, Arc<str>)>,
     live: Option<Live>,
+    /// The fingerprint for which the exits are counted.
+    exited_with: Option<String>,
     runs: u32,
     restart_asked: bool,
     /// Its last process ended unasked.
@@ -87,31 +104,54 @@ struct Sign {
 }
 
 impl Supervisor {
-    /// Adopts the components that an earlier agent started.
-    pub fn new(role: Role, clients: SharedClients, waker: Waker) -> Result<Self> {
-        let mut slots = BTreeMap::new();
-        for &component in supervise::components(role) {
-            let live =
-                process::recorded(&layout::process_record(component))?.map(|found| Live::watch(found, true, &waker));
+    pub fn new(clients: SharedClients, waker: Waker) -> Self {
+        Self { slots: BTreeMap::new(), clients, waker }
+    }
+
+    /// Begins to look after these components, and adopts the processes that an earlier agent started for them.
+    pub fn take_on(&mut self, components: impl IntoIterator<Item = Component>) -> Result<()> {
+        for component in components {
+            let Entry::Vacant(slot) = self.slots.entry(component) else { continue };
+            let record = layout::process_record(component);
+            let live = process::recorded(&record)?.map(|found| Live::watch(found, true, &self.waker));
             if let Some(live) = &live {
                 info!("adopted {component}, process {}", live.process.pid());
             }
-            let fell = live.is_none() && layout::process_record(component).exists();
-            slots.insert(component, Slot { runs: live.is_some().into(), live, fell, ..Slot::default() });
+            let fell = live.is_none() && record.exists();
+            slot.insert(Slot { runs: live.is_some().into(), live, fell, ..Slot::default() });
         }
-        Ok(Self { slots, clients, waker })
+        Ok(())
+    }
+
+    pub fn components(&self) -> Vec<Component> {
+        self.slots.keys().copied().collect()
+    }
+
+    pub fn life_of(&self, component: Component) -> Lived {
+        let Some(slot) = self.slots.get(&component) else { return Lived::default() };
+        Lived {
+            pid: slot.live.as_ref().map(|live| live.process.pid()),
+            healthy: self.is_healthy(component),
+            hangs: slot.hangs,
+            exits: slot.exits,
+            last_exit: slot.last_exit.clone(),
+        }
     }
 
     /// Takes in exits and probe results. It gives the first failure for which a component has no excuse.
     pub fn observe(&mut self, wanted: &Wanted, reach: Reach) -> Option<Diagnosis> {
         let mut first = None;
-        for component in Component::ALL {
+        for component in self.components() {
             let is_served = |need: Component| match self.slots.contains_key(&need) {
                 true => self.is_healthy(need) || reach.covers(need),
                 false => reach.api,
             };
             let needs_are_healthy = supervise::needs(component).iter().all(|need| is_served(*need));
             let Some(slot) = self.slots.get_mut(&component) else { continue };
+            let present = wanted.specs.get(&component).map(|spec| &spec.fingerprint);
+            if present.is_some_and(|present| slot.exited_with.as_ref() != Some(present)) {
+                (slot.exits, slot.last_exit, slot.exited_with) = (0, None, present.cloned());
+            }
             if !needs_are_healthy {
                 slot.shaken = Some(Instant::now());
             }
@@ -184,6 +224,7 @@ impl Supervisor {
             life,
             held: node.held.contains(&component) || (node.is_out() && !has_pods_to_stop),
             restart_asked: slot.is_some_and(|slot| slot.restart_asked),
+            barred: false,
             lacks,
             covered: work.reach.covers(component),
             repair: if node.is_in_maintenance() { Repair::Paused { fell } } else { Repair::Allowed },
@@ -270,6 +311,7 @@ impl Slot {
         let exit = live.process.collect();
         let message = match (&live.stopping, &live.health) {
             (Some((reason, _)), Health::Sick(why) | Health::Silent(why)) if reason.is_failure() => {
+                self.hangs = self.hangs.saturating_add(1);
                 format!("{component} was stopped because {reason} ({why})")
             }
             (Some(_), _) => {
@@ -286,6 +328,9 @@ impl Slot {
         let spec = wanted.specs.get(&component).filter(|spec| spec.fingerprint == live.process.fingerprint())?;
         let log = logs::tail(&layout::component_log(component), live.process.log_offset(), LOG_READ_FOR_DIAGNOSIS);
         let log = log.unwrap_or_default();
+        if live.stopping.is_none() {
+            (self.exits, self.last_exit) = (self.exits.saturating_add(1), Some((exit, log.as_str().into())));
+        }
         let diagnosis = diagnose::component_failure(component, message, &log, &spec.settings, wanted.origins);
         if !wanted.joining {
             return Some(diagnosis);

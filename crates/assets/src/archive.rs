@@ -118,7 +118,7 @@ impl<'a> Collector<'a> {
         let is_namesake = path.iter().any(|folder| folder == "share" || folder == "etc");
         let is_wanted = match self.artifact {
             Artifact::CniPlugins => is_plain_name(name),
-            artifact => releases::programs(artifact).iter().any(|program| program.name() == name),
+            artifact => releases::possible_programs(artifact).any(|program| program.name() == name),
         };
         if !is_wanted || is_namesake {
             return Ok(());

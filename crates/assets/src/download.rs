@@ -19,7 +19,8 @@ use crate::{
     digest::{Content, sha256_of_file},
     error::{Cannot, Error, Result},
     job::{Event, Job, TICK},
-    request::{Remote, shown},
+    request::{Remote, is_http, s3_url, shown},
+    s3::{self, Bucket},
     store::{DOWNLOADS, Intake},
 };
 
@@ -29,7 +30,8 @@ const MOST_PATIENCE: u32 = 32;
 
 /// Returns a file with the right digest. It stays until [`discard`], so that a kill loses none of it.
 pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathBuf> {
-    if !crate::request::is_http(&remote.url) {
+    let in_s3 = s3_url(&remote.url).transpose().map_err(Error::lasting)?;
+    if !is_http(&remote.url) && in_s3.is_none() {
         return local(remote);
     }
     let path = intake.store.open_folder(DOWNLOADS)?.0.join(format!("{}-{}", remote.name, remote.sha256));
@@ -38,15 +40,13 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
     }
     // Asynchronous inside, because a blocking read could not be cancelled.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start on", &path)?;
-    let mut download = Download {
-        job,
-        remote,
-        client: job.clients.get(&remote.url)?,
-        path: &path,
-        patience: 1,
-        doubts: (0, 0),
-        transfer: Transfer::Pieces,
+    let object = in_s3.map(|url| Bucket::from_environment(&url).map(|bucket| (bucket, url.key))).transpose()?;
+    let client = match &object {
+        Some((bucket, _)) => bucket.client_builder()?.build().map_err(s3::unusable)?,
+        None => job.clients.get(&remote.url)?,
     };
+    let mut download =
+        Download { job, remote, object, client, path: &path, patience: 1, doubts: (0, 0), transfer: Transfer::Pieces };
     let (mut delays, mut furthest) = (job.pace.backoff(), 0);
     let outcome = loop {
         let Err(error) = runtime.block_on(download.attempt()) else { break Ok(()) };
@@ -109,34 +109,38 @@ pub(crate) struct Clients {
 
 impl Clients {
     fn get(&self, url: &Url) -> Result<Client> {
-        // It fails only if a provider is installed already.
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        let builder = || {
-            // The Referer of a redirect would hand the first URL's query to another host.
-            let builder = Client::builder().user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION"))).referer(false);
-            // A connection belongs to the runtime of one download, so none is kept for another.
-            let builder = builder.pool_max_idle_per_host(0);
-            if is_local { builder.no_proxy() } else { builder }
-        };
         let build = |builder: ClientBuilder| {
             builder.build().map_err(|error| {
                 Error::lasting(format!("cannot set up HTTPS: {}", cause(error)))
                     .with_hint("install the system's CA certificates, or set SSL_CERT_FILE")
             })
         };
-        match if is_local { &self.direct } else { &self.proxied }.get_or_init(|| build(builder())) {
+        match if is_local(url) { &self.direct } else { &self.proxied }.get_or_init(|| build(client_builder(url))) {
             // A host with no CA certificates can still use plain HTTP.
-            Err(_) if url.scheme() == "http" => build(builder().tls_certs_only([])),
+            Err(_) if url.scheme() == "http" => build(client_builder(url).tls_certs_only([])),
             client => client.clone(),
         }
     }
 }
 
+fn is_local(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+pub(crate) fn client_builder(url: &Url) -> ClientBuilder {
+    // It fails only if a provider is installed already.
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    // The Referer of a redirect would hand the first URL's query to another host.
+    let builder = Client::builder().user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION"))).referer(false);
+    // A connection belongs to the runtime of one download, so none is kept for another.
+    let builder = builder.pool_max_idle_per_host(0);
+    if is_local(url) { builder.no_proxy() } else { builder }
+}
+
 /// The innermost cause, which is the telling one.
-fn cause(error: reqwest::Error) -> String {
+pub(crate) fn cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error.without_url()).root_cause().to_string()
 }
 
@@ -154,6 +158,8 @@ enum Transfer {
 struct Download<'a> {
     job: &'a Job<'a>,
     remote: &'a Remote,
+    /// The bucket and the key, if it is in S3.
+    object: Option<(Bucket, String)>,
     client: Client,
     path: &'a Path,
     patience: u32,
@@ -166,7 +172,9 @@ struct Download<'a> {
 impl Download<'_> {
     async fn attempt(&mut self) -> Result<()> {
         let have = size_of(self.path);
-        let mut request = self.client.get(self.remote.url.clone());
+        let url =
+            self.object.as_ref().map_or_else(|| self.remote.url.clone(), |(bucket, key)| bucket.download_url(key));
+        let mut request = self.client.get(url);
         if have > 0 {
             request = request.header(header::RANGE, format!("bytes={have}-"));
         }
@@ -179,6 +187,7 @@ impl Download<'_> {
                 _ => return self.start_over(self.fault("sent another range than the one asked for")),
             },
             StatusCode::RANGE_NOT_SATISFIABLE if have > 0 => return self.verify(self.transfer),
+            status if self.object.is_some() => return Err(self.refused_by_s3(status, response).await),
             status => return Err(self.refused(status)),
         };
         let is_chunked = response.headers().contains_key(header::TRANSFER_ENCODING);
@@ -262,6 +271,16 @@ impl Download<'_> {
 
     fn fault(&self, what: &str) -> Error {
         Error::passing(format!("{} {what}", shown(&self.remote.url)))
+    }
+
+    /// Wrong credentials are not waited out, as a missing object is.
+    async fn refused_by_s3(&mut self, status: StatusCode, mut response: Response) -> Error {
+        let answer = self.watch(response.chunk()).await.ok().flatten().unwrap_or_default();
+        let answer = String::from_utf8_lossy(&answer);
+        match &self.object {
+            Some((bucket, key)) if !bucket.may_lack_object(&answer) => bucket.refusal(key, status, &answer),
+            _ => self.refused(status),
+        }
     }
 
     fn refused(&self, status: StatusCode) -> Error {

@@ -16,6 +16,7 @@ mod packages;
 mod process;
 pub mod releases;
 mod request;
+pub mod s3;
 mod store;
 mod version;
 

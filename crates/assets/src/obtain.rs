@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use evenkeel_config::{Artifact, Download, Version};
-use evenkeel_plan::assets::{Arch, AssetRequest, AssetSet, Source};
+use evenkeel_plan::assets::{Arch, AssetRequest, AssetSet, Program, Source};
 
 use crate::{
     archive::Collector,
@@ -234,8 +234,8 @@ fn part_of(set: &AssetSet, artifact: Artifact) -> Files {
     if artifact == Artifact::CniPlugins {
         return set.cni_plugins.clone();
     }
-    let programs = set.programs.iter().filter(|(program, _)| releases::programs(artifact).contains(program));
-    programs.map(|(program, asset)| (program.name().into(), asset.clone())).collect()
+    let held = |program: Program| Some((program.name().into(), set.programs.get(&program)?.clone()));
+    releases::possible_programs(artifact).filter_map(held).collect()
 }
 
 fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts) -> Result<AssetSet> {
@@ -250,6 +250,8 @@ fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts) -> Result<AssetSe
             })?;
             programs.insert(program, asset);
         }
+        let optional = releases::possible_programs(artifact);
+        programs.extend(optional.filter_map(|program| Some((program, files.remove(program.name())?))));
     }
     Ok(AssetSet { arch, kubernetes, programs, cni_plugins })
 }

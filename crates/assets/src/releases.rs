@@ -40,6 +40,11 @@ pub fn programs(artifact: Artifact) -> &'static [Program] {
     }
 }
 
+/// [`programs`], and then those that are taken only where a download has them.
+pub(crate) fn possible_programs(artifact: Artifact) -> impl Iterator<Item = Program> {
+    programs(artifact).iter().copied().chain((artifact == Artifact::Etcd).then_some(Program::Etcdutl))
+}
+
 /// Its key under `assets.programs`.
 pub fn name(artifact: Artifact) -> &'static str {
     programs(artifact).first().map_or("cni-plugins", |main| main.name())

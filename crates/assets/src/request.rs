@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use evenkeel_config::{Artifact, Download, Problem, Sha256, Version};
+use evenkeel_config::{Artifact, Download, Problem, S3Url, Sha256, Version};
 use evenkeel_plan::assets::{Arch, AssetRequest, Source};
 use url::Url;
 
@@ -124,6 +124,12 @@ pub(crate) fn is_http(url: &Url) -> bool {
     matches!(url.scheme(), "http" | "https")
 }
 
+/// The object that an s3:// URL names, with its escapes undone.
+pub(crate) fn s3_url(url: &Url) -> Option<Result<S3Url, &'static str>> {
+    let parse = || percent_encoding::percent_decode_str(url.as_str()).decode_utf8_lossy().parse();
+    (url.scheme() == "s3").then(parse)
+}
+
 /// Reads `--bundle`: a path, or a URL whose digest is `sha256` or follows it as `#sha256=HEX`.
 pub fn bundle_source(text: &str, sha256: Option<Sha256>) -> Result<Source, String> {
     if text.starts_with('/') || !text.contains("://") {
@@ -139,9 +145,13 @@ pub fn bundle_source(text: &str, sha256: Option<Sha256>) -> Result<Source, Strin
         return Err("the bundle's URL and --bundle-sha256 give different digests".into());
     }
     url.set_fragment(None);
+    let in_s3 = s3_url(&url).transpose()?;
     match (url.to_file_path(), in_url.or(sha256)) {
         (Ok(path), sha256) if url.scheme() == "file" => bundle_file(&path, sha256),
-        _ if !is_http(&url) => Err("a bundle's URL starts with https://, http:// or file:///".into()),
+        _ if in_s3.as_ref().is_some_and(S3Url::is_folder) => Err("the bundle's URL names no object".into()),
+        _ if !is_http(&url) && in_s3.is_none() => {
+            Err("a bundle's URL starts with https://, http://, s3:// or file:///".into())
+        }
         (_, None) => Err("a bundle's URL needs a digest: add `#sha256=HEX` or --bundle-sha256 HEX".into()),
         (_, sha256) => Ok(Source::Bundle { location: url.into(), sha256 }),
     }

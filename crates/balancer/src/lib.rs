@@ -38,12 +38,14 @@ const BACKLOG: u32 = 4096;
 pub struct Ports {
     pub api: u16,
     pub etcd: Option<u16>,
+    pub events: Option<u16>,
     pub health: u16,
 }
 
 pub struct Balancer {
     api: TcpListener,
     etcd: Option<TcpListener>,
+    events: Option<TcpListener>,
     health: TcpListener,
     runtime: Runtime,
 }
@@ -54,7 +56,8 @@ impl Balancer {
         let _in_runtime = runtime.enter();
         let api = listen(ports.api)?;
         let etcd = ports.etcd.map(listen).transpose()?;
-        Ok(Self { api, etcd, health: listen(ports.health)?, runtime })
+        let events = ports.events.map(listen).transpose()?;
+        Ok(Self { api, etcd, events, health: listen(ports.health)?, runtime })
     }
 
     pub fn ports(&self) -> io::Result<Ports> {
@@ -62,6 +65,7 @@ impl Balancer {
         Ok(Ports {
             api: port(&self.api)?,
             etcd: self.etcd.as_ref().map(port).transpose()?,
+            events: self.events.as_ref().map(port).transpose()?,
             health: port(&self.health)?,
         })
     }
@@ -71,6 +75,7 @@ impl Balancer {
         LocalSet::new().block_on(&self.runtime, async {
             let api = serve(Kind::Api, self.api)?;
             let etcd = self.etcd.map(|listener| serve(Kind::Etcd, listener)).transpose()?;
+            let events = self.events.map(|listener| serve(Kind::Etcd, listener)).transpose()?;
             let health = Router::new().route("/healthz", get(async || "ok\n"));
             spawn_local(axum::serve(self.health, health).into_future());
             let mut complaint = Complaint::default();
@@ -82,6 +87,9 @@ impl Balancer {
                 api.tick(backends.as_ref().map(|backends| &backends.api));
                 if let Some(etcd) = &etcd {
                     etcd.tick(backends.as_ref().and_then(|backends| backends.etcd.as_ref()));
+                }
+                if let Some(events) = &events {
+                    events.tick(backends.as_ref().and_then(|backends| backends.events.as_ref()));
                 }
                 tokio::time::sleep(clock::TICK).await;
             }

@@ -132,6 +132,9 @@ impl Pool {
             if balancing::should_abandon(&server.standing.borrow(), &standings, grace, self.now.get()) {
                 tracing::warn!("{} {} is still not ready: moving its clients", self.kind, server.address);
                 server.cut_clients(Instant::now());
+            } else if matches!(self.kind, Kind::Etcd) && balancing::is_relieved(&server.standing.borrow(), &standings) {
+                tracing::info!("{} {} has left the list: moving its clients", self.kind, server.address);
+                server.cut_clients(Instant::now());
             } else if matches!(self.kind, Kind::Etcd)
                 && balancing::should_bring_home(&server.standing.borrow(), &standings, self.now.get())
             {

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Components, Secret, Sha256, Span, Version, schema};
+use crate::{Components, Etcd, Secret, Sha256, Span, Version, schema};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -132,13 +132,6 @@ pub enum Provider {
     Vxlan,
     /// Bring your own CNI.
     None,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Etcd {
-    /// Accepted and stored, but this version runs no auxiliary members.
-    pub auxiliaries_until: Option<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -5,14 +5,16 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::schema;
+use crate::{DatastoreName, EtcdCluster, schema};
 
 /// A supervised process. The order is the order of starting; stopping goes in reverse.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Component {
     Balancer,
     Etcd,
+    /// A temporary voter of the main etcd, on the first host.
+    Auxiliary(u8),
+    Datastore(DatastoreName),
     Containerd,
     KubeApiserver,
     KubeControllerManager,
@@ -22,6 +24,8 @@ pub enum Component {
 }
 
 impl Component {
+    pub const AUXILIARIES: [Self; 2] = [Self::Auxiliary(1), Self::Auxiliary(2)];
+    /// All that a controller runs under any config.
     pub const ALL: [Self; 8] = [
         Self::Balancer,
         Self::Etcd,
@@ -33,10 +37,11 @@ impl Component {
         Self::KubeProxy,
     ];
 
+    /// The name of its program. Only `Display` tells one etcd member from another.
     pub fn name(self) -> &'static str {
         match self {
             Self::Balancer => "balancer",
-            Self::Etcd => "etcd",
+            Self::Etcd | Self::Auxiliary(_) | Self::Datastore(_) => "etcd",
             Self::Containerd => "containerd",
             Self::KubeApiserver => "kube-apiserver",
             Self::KubeControllerManager => "kube-controller-manager",
@@ -45,11 +50,28 @@ impl Component {
             Self::KubeProxy => "kube-proxy",
         }
     }
+
+    /// The etcd cluster of which it is a member, if it is one.
+    pub fn etcd_cluster(self) -> Option<EtcdCluster> {
+        match self {
+            Self::Etcd | Self::Auxiliary(_) => Some(EtcdCluster::Main),
+            Self::Datastore(name) => Some(EtcdCluster::Datastore(name)),
+            _ => None,
+        }
+    }
+
+    pub fn is_etcd(self) -> bool {
+        self.etcd_cluster().is_some()
+    }
 }
 
 impl fmt::Display for Component {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+        match self {
+            Self::Auxiliary(number) => f.pad(&format!("etcd-auxiliary-{number}")),
+            Self::Datastore(name) => f.pad(&format!("etcd-{name}")),
+            _ => f.pad(self.name()),
+        }
     }
 }
 
@@ -58,8 +80,22 @@ impl FromStr for Component {
     fn from_str(text: &str) -> Result<Self, String> {
         Self::ALL
             .into_iter()
-            .find(|component| component.name() == text)
+            .chain(Self::AUXILIARIES)
+            .find(|component| component.to_string() == text)
+            .or_else(|| text.strip_prefix("etcd-")?.parse().ok().map(Self::Datastore))
             .ok_or_else(|| format!("`{text}` is not a component; choose from {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
+impl Serialize for Component {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Component {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }
 

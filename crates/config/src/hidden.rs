@@ -35,9 +35,11 @@ fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut String)) -> V
 
 fn hide(path: &str, key: &str, text: &str) -> String {
     let key = key.to_lowercase();
-    let in_component = path.contains("components.");
+    let in_component = path.contains("components.") || path.starts_with("etcd.datastores.");
     let secret = if path.starts_with("registries.") {
         key == "password" || key == "key"
+    } else if path.starts_with("etcd.snapshots.") {
+        key == "accesskeyid" || key == "secretaccesskey"
     } else {
         // Flags such as --tls-private-key name a file, and some are switches.
         let harmless = text.starts_with('/') || text == "true" || text == "false";

@@ -2,6 +2,8 @@
 
 mod cluster;
 mod component;
+mod datastore;
+mod etcd;
 mod flannel;
 mod hidden;
 mod load;
@@ -12,11 +14,14 @@ mod scalars;
 mod schema;
 mod shape;
 mod show;
+mod snapshots;
 mod validate;
 mod yaml;
 
 pub use cluster::*;
 pub use component::*;
+pub use datastore::*;
+pub use etcd::*;
 pub use load::{Loaded, load};
 pub use node::*;
 pub use origin::*;
@@ -24,6 +29,7 @@ pub use report::suggest;
 pub use scalars::*;
 pub use schema::schema;
 pub use show::TEMPLATE;
+pub use snapshots::*;
 pub use validate::names::{is_host_name, is_label_key, is_label_value};
 
 use serde::{Deserialize, Serialize};

@@ -10,6 +10,7 @@ use crate::{
     report::{Report, suggest},
     schema::{self, FILE_KEYS},
     shape::Shaper,
+    snapshots::S3_FILE_KEYS,
     validate,
     yaml::{self, Content, Item, SyntaxError},
 };
@@ -118,33 +119,39 @@ impl Loader<'_> {
 
     /// Replaces each `caFile` and the like with the file's content, so that the config stands alone on any node.
     fn inline_files(&mut self, cluster: &mut Value) {
-        let Some(Value::Object(registries)) = cluster.get_mut("registries") else { return };
-        for (host, registry) in registries {
-            let Value::Object(registry) = registry else { continue };
-            for key in FILE_KEYS {
-                let Some(Value::String(name)) = registry.remove(&format!("{key}File")) else { continue };
-                let path = format!("registries.{host}.{key}");
-                let file_path = format!("{path}File");
-                if registry.get(key).is_some_and(|value| !value.is_null()) {
-                    self.shaper.report.refuse(&file_path, format!("`{key}` is given too"), "keep one of the two");
-                    continue;
+        for (host, registry) in cluster.get_mut("registries").and_then(Value::as_object_mut).into_iter().flatten() {
+            self.inline_keys(registry, &format!("registries.{host}"), &FILE_KEYS);
+        }
+        if let Some(s3) = cluster.pointer_mut("/etcd/snapshots/s3") {
+            self.inline_keys(s3, "etcd.snapshots.s3", &S3_FILE_KEYS);
+        }
+    }
+
+    fn inline_keys(&mut self, section: &mut Value, at: &str, keys: &[&str]) {
+        let Value::Object(section) = section else { return };
+        for &key in keys {
+            let Some(Value::String(name)) = section.remove(&format!("{key}File")) else { continue };
+            let path = format!("{at}.{key}");
+            let file_path = format!("{path}File");
+            if section.get(key).is_some_and(|value| !value.is_null()) {
+                self.shaper.report.refuse(&file_path, format!("`{key}` is given too"), "keep one of the two");
+                continue;
+            }
+            match read_text(self.read, &name) {
+                Ok(pem) if ["ca", "certificate", "key"].contains(&key) => {
+                    section.insert(key.into(), pem.into());
                 }
-                match read_text(self.read, &name) {
-                    Ok(text) if key == "password" => {
-                        registry.insert(key.into(), text.trim_end_matches('\n').into());
-                    }
-                    Ok(text) => {
-                        registry.insert(key.into(), text.into());
-                    }
-                    Err(why) => self.shaper.report.refuse(
-                        &file_path,
-                        format!("cannot use `{}`: {why}", name.escape_debug()),
-                        "a relative name starts from the config file's folder",
-                    ),
+                Ok(text) => {
+                    section.insert(key.into(), text.trim_end_matches('\n').into());
                 }
-                if let Some(origin) = self.shaper.origins.0.get(&file_path).cloned() {
-                    self.shaper.origins.0.insert(path, origin);
-                }
+                Err(why) => self.shaper.report.refuse(
+                    &file_path,
+                    format!("cannot use `{}`: {why}", name.escape_debug()),
+                    "a relative name starts from the config file's folder",
+                ),
+            }
+            if let Some(origin) = self.shaper.origins.0.get(&file_path).cloned() {
+                self.shaper.origins.0.insert(path, origin);
             }
         }
     }

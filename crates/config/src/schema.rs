@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, js
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{API_VERSION, Arg, Cluster, Node, Sha256, Span, Version};
+use crate::{API_VERSION, Arg, Cluster, Component, DatastoreName, Node, Sha256, Span, Version};
 
 /// The format of a flag's value: one scalar, a list of them, or null.
 pub const FLAG_VALUES: &str = "flag-values";
@@ -42,6 +42,9 @@ written_as!(Text, {"type": ["string", "number", "boolean"]});
 written_as!(Version, {"type": "string", "format": "version", "pattern": "^v?[0-9]+\\.[0-9]+\\.[0-9]+$"});
 written_as!(Sha256, {"type": "string", "format": "sha256", "pattern": "^(sha256:)?[0-9a-fA-F]{64}$"});
 written_as!(Span, {"type": "string", "format": "time-span"});
+// Only these take overrides under `components`.
+written_as!(Component, {"type": "string", "enum": Component::ALL.map(Component::name)});
+written_as!(DatastoreName, {"type": "string", "format": "datastore-name"});
 written_as!(Arg, {
     "type": ["string", "number", "boolean", "array", "null"],
     "format": FLAG_VALUES,
@@ -55,6 +58,7 @@ pub fn format_error(format: &str, text: &str) -> Option<String> {
         "version" => Version::from_str(text).err(),
         "sha256" => Sha256::from_str(text).err(),
         "time-span" => Span::from_str(text).err(),
+        "datastore-name" => DatastoreName::from_str(text).err(),
         "cidr" if IpNet::from_str(text).is_err() => {
             Some(format!("`{shown}` is not an address range; write an address and a length, as in 10.244.0.0/16"))
         }
@@ -68,8 +72,12 @@ pub fn format_error(format: &str, text: &str) -> Option<String> {
 }
 
 pub fn add_file_keys(registry: &mut Schema) {
-    if let Some(Value::Object(properties)) = registry.get_mut("properties") {
-        for key in FILE_KEYS {
+    add_keys_for_files(registry, &FILE_KEYS);
+}
+
+pub fn add_keys_for_files(section: &mut Schema, keys: &[&str]) {
+    if let Some(Value::Object(properties)) = section.get_mut("properties") {
+        for key in keys {
             let description = format!("A file that holds `{key}`, relative to the config file.");
             properties.insert(format!("{key}File"), json!({"type": "string", "description": description}));
         }

@@ -79,6 +79,10 @@ impl Shaper<'_> {
             _ => return self.mismatch(item, path, "a map", "write `key: value` lines, with a space after the colon"),
         };
         let object = self.entries(entries, path, |this, entry, path| {
+            let key_format = schema["propertyNames"]["format"].as_str();
+            if let Some(message) = key_format.and_then(|format| schema::format_error(format, &entry.key)) {
+                return this.refuse(entry.line, Problem::new(path, message));
+            }
             match (schema["properties"].get(&entry.key), &schema["additionalProperties"]) {
                 (None, Value::Bool(false)) => this.unknown_key(entry, schema, path),
                 (Some(field), _) | (None, field) => this.value(&entry.value, field, path),

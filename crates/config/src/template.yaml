@@ -19,6 +19,10 @@ network:
     directRouting: false           # true: no tunnel between nodes on one segment
 certificates:
   lifetime: 8760h
+#etcd:
+#  auxiliariesUntil: 3              # two more voters on the first host, until three controllers vote
+#  datastores:
+#    events: {clientPort: 2479, peerPort: 2480, kubernetesEvents: true}
 #components:
 #  kube-apiserver:
 #    args:

@@ -27,6 +27,11 @@ impl Failure {
         Self { status: 2, ..Self::new(message) }
     }
 
+    /// The same failure, with status 2.
+    pub fn of_bad_input(self) -> Self {
+        Self { status: 2, ..self }
+    }
+
     pub fn bad_config(problems: &[Problem]) -> Self {
         let count = match problems.len() {
             1 => "a mistake".into(),
@@ -64,6 +69,12 @@ impl Failure {
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         Self::new(error.to_string()).details(error.chain().skip(1).map(|cause| format!("because: {cause}")))
+    }
+}
+
+impl From<evenkeel_backup::Error> for Failure {
+    fn from(error: evenkeel_backup::Error) -> Self {
+        Self { status: if error.is_bad_input() { 2 } else { 1 }, ..Diagnosis::from(error).into() }
     }
 }
 

@@ -83,6 +83,12 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
     })
 }
 
+/// The interfaces and the routes alone, which is quick.
+pub fn addresses() -> Result<Facts> {
+    let interfaces = netlink::interfaces()?;
+    Ok(Facts { routes: netlink::routes(&interfaces)?, interfaces, ..Facts::default() })
+}
+
 fn named(name: &str) -> impl Iterator<Item = Holder> {
     let all = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder);
     all.filter(move |process| process.name == name && procfs::is_native(process.pid))

@@ -1,6 +1,7 @@
 //! The machine: files, processes, mounts, links and facts. It acts and observes, and decides nothing.
 
 pub mod cgroups;
+pub mod child;
 pub mod claims;
 pub mod cni;
 pub mod facts;

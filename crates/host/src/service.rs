@@ -53,6 +53,11 @@ pub fn restart_unit() -> Result<()> {
 /// Stops the agent, and keeps systemd from starting it again, now or at boot.
 pub fn disable_unit() -> Result<()> {
     files::remove_file(Path::new(UNIT_LINK))?;
+    stop_unit()
+}
+
+/// Stops the agent until it is started again, or the host is.
+pub fn stop_unit() -> Result<()> {
     // systemd may still run a unit whose file is gone, and refuses to stop one that it does not know.
     if systemd_is_init() && property("ActiveState")? != "inactive" {
         run_job("stop")?;

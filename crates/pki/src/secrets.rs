@@ -1,9 +1,12 @@
 //! What is made once for a cluster, and from which every other credential derives.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fmt,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use evenkeel_config::Secret;
+use evenkeel_config::{Cluster, DatastoreName, EtcdCluster, Secret};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +17,7 @@ const AUTHORITY_LIFETIME: i64 = 30 * 365 * 24 * 3600;
 const EARLIEST_TRUE_TIME: i64 = 1_767_225_600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(try_from = "String", into = "String")]
 pub enum Authority {
     Kubernetes,
     Etcd,
@@ -22,20 +25,55 @@ pub enum Authority {
     /// Apart from the Kubernetes authority, so that no kubelet can pass for the API server.
     KubeletServing,
     NodeApi,
+    Datastore(DatastoreName),
 }
 
 impl Authority {
+    /// Those that every cluster has.
     pub const ALL: [Self; 5] = [Self::Kubernetes, Self::Etcd, Self::FrontProxy, Self::KubeletServing, Self::NodeApi];
 
-    /// The name of its files, without their ending.
-    pub fn file_stem(self) -> &'static str {
-        match self {
-            Self::Kubernetes => "ca",
-            Self::Etcd => "etcd-ca",
-            Self::FrontProxy => "front-proxy-ca",
-            Self::KubeletServing => "kubelet-serving-ca",
-            Self::NodeApi => "node-api-ca",
+    /// The one that signs for the members and clients of an etcd cluster.
+    pub fn of(cluster: EtcdCluster) -> Self {
+        match cluster {
+            EtcdCluster::Main => Self::Etcd,
+            EtcdCluster::Datastore(name) => Self::Datastore(name),
         }
+    }
+
+    /// The name of its files, without their ending.
+    pub fn file_stem(self) -> String {
+        if self == Self::Kubernetes { "ca".into() } else { format!("{self}-ca") }
+    }
+}
+
+/// Its name where it is stored.
+impl fmt::Display for Authority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kubernetes => "kubernetes",
+            Self::Etcd => "etcd",
+            Self::FrontProxy => "front-proxy",
+            Self::KubeletServing => "kubelet-serving",
+            Self::NodeApi => "node-api",
+            Self::Datastore(name) => return write!(f, "datastore-{name}"),
+        })
+    }
+}
+
+impl From<Authority> for String {
+    fn from(authority: Authority) -> Self {
+        authority.to_string()
+    }
+}
+
+impl TryFrom<String> for Authority {
+    type Error = String;
+    fn try_from(text: String) -> Result<Self, String> {
+        if let Some(name) = text.strip_prefix("datastore-") {
+            return name.parse().map(Self::Datastore);
+        }
+        let known = Self::ALL.into_iter().find(|authority| authority.to_string() == text);
+        known.ok_or_else(|| format!("`{}` is not an authority", text.escape_debug()))
     }
 }
 
@@ -103,8 +141,20 @@ impl Secrets {
         })
     }
 
+    /// Makes the authorities of new datastores, and says whether there were any. Only a node that is alone may, or
+    /// controllers would disagree. That of a removed datastore stays, as its data does.
+    pub fn complete(&mut self, cluster: &Cluster, now: i64) -> Result<bool, Error> {
+        let before = self.authorities.len();
+        for name in cluster.etcd.datastores.keys().copied().map(Authority::Datastore) {
+            if let Entry::Vacant(new) = self.authorities.entry(name) {
+                new.insert(Keyring::of(self_signed(name, &self.cluster_id, now)?));
+            }
+        }
+        Ok(self.authorities.len() > before)
+    }
+
     pub fn authority(&self, name: Authority) -> Result<&Keyring<Credential>, Error> {
-        self.authorities.get(&name).ok_or_else(|| Error::Missing(name.file_stem().into()))
+        self.authorities.get(&name).ok_or_else(|| Error::Missing(name.file_stem()))
     }
 
     /// Every certificate of the authority that is to be trusted, in PEM.
@@ -145,5 +195,18 @@ mod tests {
         assert_eq!(keys.len(), 5);
         let shown = format!("{secrets:?}");
         assert!(!shown.contains("PRIVATE") && !shown.contains(secrets.at_rest.active.key.expose()));
+    }
+
+    #[test]
+    fn a_datastore_gets_its_authority_once_and_keeps_it() {
+        let (mut secrets, mut cluster) = (Secrets::generate(0).unwrap(), Cluster::default());
+        cluster.etcd.datastores.insert("calico".parse().unwrap(), Default::default());
+        assert!(secrets.complete(&cluster, 0).unwrap());
+        let stored = serde_json::to_value(&secrets).unwrap();
+        assert!(!secrets.complete(&cluster, 0).unwrap() && !secrets.complete(&Cluster::default(), 0).unwrap());
+        let names: BTreeSet<_> = stored["authorities"].as_object().unwrap().keys().map(String::as_str).collect();
+        let expected = ["datastore-calico", "etcd", "front-proxy", "kubelet-serving", "kubernetes", "node-api"];
+        assert_eq!(names, expected.into());
+        assert_eq!(serde_json::from_value::<Secrets>(stored).unwrap(), secrets);
     }
 }

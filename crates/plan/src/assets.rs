@@ -41,6 +41,13 @@ pub enum Source {
     Cluster,
 }
 
+impl Source {
+    /// Whether fetching reads the `AWS_` variables, which are stored for no other source.
+    pub fn is_in_s3(&self) -> bool {
+        matches!(self, Self::Bundle { location, .. } if location.starts_with(evenkeel_config::S3Url::SCHEME))
+    }
+}
+
 /// Everything that decides which programs are fetched.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AssetRequest {
@@ -56,6 +63,8 @@ pub struct AssetRequest {
 pub enum Program {
     Etcd,
     Etcdctl,
+    /// Only etcd 3.5 and later have it, and from 3.6 nothing else restores a snapshot.
+    Etcdutl,
     Containerd,
     ContainerdShimRuncV2,
     Ctr,
@@ -70,6 +79,7 @@ pub enum Program {
 }
 
 impl Program {
+    /// All that every set must hold.
     pub const ALL: [Self; 13] = [
         Self::Etcd,
         Self::Etcdctl,
@@ -88,7 +98,7 @@ impl Program {
 
     pub fn is_for_controllers_only(self) -> bool {
         use Program::*;
-        matches!(self, Etcd | Etcdctl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl)
+        matches!(self, Etcd | Etcdctl | Etcdutl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl)
     }
 
     /// The program's file name.
@@ -96,6 +106,7 @@ impl Program {
         match self {
             Self::Etcd => "etcd",
             Self::Etcdctl => "etcdctl",
+            Self::Etcdutl => "etcdutl",
             Self::Containerd => "containerd",
             Self::ContainerdShimRuncV2 => "containerd-shim-runc-v2",
             Self::Ctr => "ctr",

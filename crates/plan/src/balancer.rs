@@ -13,6 +13,8 @@ pub struct Backends {
     pub api: Pool,
     /// etcd's voters. Absent on a worker.
     pub etcd: Option<Pool>,
+    /// The voters of the datastore that holds Kubernetes' events, if there is one.
+    pub events: Option<Pool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

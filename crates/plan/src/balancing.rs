@@ -114,6 +114,12 @@ pub fn should_abandon(server: &Standing, servers: &[Standing], grace: Duration, 
         && servers.iter().any(|other| other.is_listed && other.is_ready() && lasted(other) >= HEAD_START)
 }
 
+/// Whether an etcd member that has left the list can give up its clients. They never go by themselves, and it may be
+/// about to be removed, or hold wrong data.
+pub fn is_relieved(server: &Standing, servers: &[Standing]) -> bool {
+    !server.is_listed && servers.iter().any(|other| other.is_listed && other.is_ready())
+}
+
 /// Whether the check that has just ended is a reason to cut the server's connections.
 pub fn is_lost(server: &Standing, servers: &[Standing], now: Duration) -> bool {
     let has_refuge = servers.iter().any(|other| other.is_listed && !other.health.is_absent());

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use evenkeel_config::Sha256;
+use evenkeel_config::{Component, Sha256};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,8 @@ const FIXED_FOLDERS: [&str; 7] = [
 
 /// What kubeadm writes in the kubelet's folder, and we never do.
 pub const KUBEADM_ENTRIES: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
-pub const ETCD_ENTRIES: [&str; 2] = ["member", crate::etcd_data::UNFINISHED];
+pub const ETCD_ENTRIES: [&str; 4] =
+    ["member", crate::etcd_data::UNFINISHED, crate::set_aside::FOLDER, crate::recovery::FOLDER];
 
 /// The settings that we, the kubelet or kube-proxy change, each with the value that it gets.
 pub const SYSCTLS: [(&str, &str); 10] = [
@@ -66,6 +67,9 @@ pub struct Claims {
     pub resetting: bool,
     pub state_folders: BTreeSet<PathBuf>,
     pub etcd_folders: BTreeSet<PathBuf>,
+    /// The etcd members that have, or have had, a folder and a log here.
+    #[serde(default)]
+    pub etcd_members: BTreeSet<Component>,
     /// Folders that did not exist. A reset removes those that end up empty.
     pub new_folders: BTreeSet<PathBuf>,
     /// What the folders that we share held before.
@@ -106,6 +110,7 @@ pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
         let parents = layout.state.ancestors().chain(layout.etcd.ancestors());
         claims.new_folders.extend(parents.filter(|path| facts.absent_folders.contains(*path)).map(Path::to_owned));
     }
+    claims.etcd_members.extend(&needs.etcd_members);
     claims.pod_ranges.extend(ipv4_ranges(&needs.network.pod_cidrs));
     claims.service_ranges.extend(ipv4_ranges(&needs.network.service_cidrs));
     if needs.runs_pod_network() && facts.interface(BRIDGE).is_none() {
@@ -152,6 +157,7 @@ pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
     let paths = [
         layout.node_folder(),
         layout.claims_file(),
+        layout.state.join(crate::recovery::FOLDER),
         layout.copies(),
         layout.links(),
         layout.pki(),
@@ -159,6 +165,7 @@ pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
         layout.containerd_root(),
         layout.agent_program(),
         layout.store(),
+        layout.state.join("snapshots"),
     ];
     let first_name = |path: &PathBuf| Some(path.strip_prefix(&layout.state).ok()?.iter().next()?.to_str()?.to_owned());
     paths.iter().filter_map(first_name).collect()

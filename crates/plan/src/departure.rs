@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use evenkeel_config::suggest;
+use evenkeel_config::{Component, EtcdCluster, suggest};
 use serde_json::{Value, json};
 
 use crate::{
     diagnose::Diagnosis,
     membership::{Membership, Reason, Shortfall},
     node_api::{Change, Code, Outcome, Refusal, Wish},
+    post::Tenure,
     roster::{MOST_PRUNED, Maintenance, Member, Phase, Removed, Role, Roster},
     tokens,
 };
@@ -27,7 +28,8 @@ pub fn needs_etcd(wish: &Wish, roster: &Roster) -> bool {
 }
 
 /// Writes a wish into the roster. A repeated one, which names the node's ID, only tells how far it has come.
-pub fn grant(wish: &Wish, etcd: Option<&Membership>, roster: &mut Roster) -> Result<Outcome, Refusal> {
+/// `etcd` has each cluster's members that could be proven.
+pub fn grant(wish: &Wish, etcd: &[Membership], roster: &mut Roster) -> Result<Outcome, Refusal> {
     let tombstone = wish.id.as_ref().and_then(|id| roster.removed.get(id));
     if let (Some(removed), Change::Leave { .. }) = (tombstone, wish.change) {
         return Ok(Outcome { id: removed.id.clone(), role: removed.role, pending: None });
@@ -75,7 +77,7 @@ fn conflict(message: String, hint: impl Into<String>) -> Refusal {
     Refusal { code: Code::Conflict, diagnosis: Diagnosis::new(message).hint(hint) }
 }
 
-fn may_leave(member: &Member, etcd: Option<&Membership>, roster: &Roster) -> Result<(), Refusal> {
+fn may_leave(member: &Member, etcd: &[Membership], roster: &Roster) -> Result<(), Refusal> {
     let name = &member.identity.name;
     let others = || roster.controllers().into_iter().filter(|other| other.id != member.id);
     if !others().any(|other| other.phase == Phase::Member) {
@@ -88,26 +90,52 @@ fn may_leave(member: &Member, etcd: Option<&Membership>, roster: &Roster) -> Res
         };
         return Err(conflict(format!("{name} is the last controller, so it cannot leave"), hint));
     }
-    let unknown = || Refusal { code: Code::Unavailable, diagnosis: Diagnosis::new(Reason::NoQuorum.to_string()) };
-    can_spare(member, etcd.ok_or_else(unknown)?, roster, Phase::Draining).map_err(|shortfall| {
+    can_spare(member, etcd, roster, Phase::Draining).map_err(|(cluster, reason)| {
+        let Reason::Needed(shortfall) = reason else {
+            let code = if cluster == EtcdCluster::Main { Code::Unavailable } else { Code::Conflict };
+            return Refusal { code, diagnosis: Diagnosis::new(reason.to_string()) };
+        };
         let hint = match &shortfall {
             Shortfall::NoQuorum { down, .. } => format!("first start or remove what is down: {}", down.join(", ")),
-            Shortfall::LastVoter => "`evenkeel etcd members` shows the voters; join another controller first".into(),
+            Shortfall::LastVoter if cluster == EtcdCluster::Main => {
+                "`evenkeel etcd members` shows the voters; join another controller first".into()
+            }
+            Shortfall::LastVoter => "try again once `evenkeel status` is healthy on another controller".into(),
         };
-        conflict(format!("etcd would lose its quorum without {name}: {shortfall}"), hint)
+        conflict(format!("{cluster} would lose its quorum without {name}: {shortfall}"), hint)
     })
 }
 
-/// Whether etcd can do without `member` and all who have reached the phase `gone`.
-fn can_spare(member: &Member, etcd: &Membership, roster: &Roster, gone: Phase) -> Result<(), Shortfall> {
-    let leavers = roster.members.values().filter(|other| other.id == member.id || other.phase >= gone);
-    let ids: Vec<_> = leavers.filter_map(|leaver| Some(etcd.peer_of(leaver, roster)?.id)).collect();
-    etcd.can_lose(&ids)
+/// The etcd clusters that a controller may be a member of, the main one first.
+pub fn clusters_of(member: &Member) -> impl Iterator<Item = EtcdCluster> {
+    let filled = member.posts.iter().filter(|(_, post)| post.tenure != Tenure::Vacant);
+    let datastores = filled.filter_map(|(component, _)| component.etcd_cluster()).filter(|it| *it != EtcdCluster::Main);
+    std::iter::once(EtcdCluster::Main).chain(datastores)
+}
+
+/// Whether every etcd cluster can do without `member` and all who have reached the phase `gone`.
+fn can_spare(member: &Member, etcd: &[Membership], roster: &Roster, gone: Phase) -> Result<(), (EtcdCluster, Reason)> {
+    let list_of = |cluster| etcd.iter().find(|etcd| etcd.cluster == cluster && etcd.proven);
+    let is_dead = list_of(EtcdCluster::Main)
+        .is_some_and(|main| !main.peer_of(member, Component::Etcd, roster).is_some_and(|peer| peer.is_healthy()));
+    for cluster in clusters_of(member) {
+        let etcd = match list_of(cluster) {
+            Some(etcd) => etcd,
+            // A dead controller can be why a datastore has no quorum, and must not keep others from joining too.
+            None if is_dead => continue,
+            None => return Err((cluster, Reason::no_quorum(cluster))),
+        };
+        let leaves = |(owner, _): (&Member, _)| owner.id == member.id || owner.phase >= gone;
+        let leavers = etcd.peers.iter().filter(|peer| etcd.owner_of(peer, roster).is_some_and(leaves));
+        let ids: Vec<_> = leavers.map(|peer| peer.id).collect();
+        etcd.can_lose(&ids, roster).map_err(|shortfall| (cluster, Reason::Needed(shortfall)))?;
+    }
+    Ok(())
 }
 
 /// Whether a drained controller may stop serving, from which there is no way back. A voter may have died since the wish.
-pub fn may_depart(member: &Member, etcd: &Membership, roster: &Roster) -> Result<(), Reason> {
-    can_spare(member, etcd, roster, Phase::Departing).map_err(Reason::Needed)
+pub fn may_depart(member: &Member, etcd: &[Membership], roster: &Roster) -> Result<(), Reason> {
+    can_spare(member, etcd, roster, Phase::Departing).map_err(|(_, reason)| reason)
 }
 
 /// Explains why no wish can be granted. `silent` are the voters that do not answer at all.

@@ -74,7 +74,7 @@ pub fn component_failure(
 
 pub fn lost_etcd_data(folder: &Path) -> Diagnosis {
     Diagnosis::new(format!("etcd's data is gone from {}, and it is not started on an empty folder", folder.display()))
-        .hint("mount its disk or restore the folder; to give the cluster up and begin again, run `evenkeel reset`")
+        .hint("mount its disk, or run `evenkeel etcd restore FILE` with a backup from `evenkeel etcd snapshot list`")
 }
 
 pub fn overdue_change(status: &Status) -> Diagnosis {

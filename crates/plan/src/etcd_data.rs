@@ -15,6 +15,8 @@ pub struct Found {
 pub enum Preparation {
     None,
     SetAside,
+    /// The data of an earlier member joins the copies that are kept.
+    Shelve,
     /// What was first set aside stays. Later tries were ours, and no client ever reached them.
     Discard,
     Refuse,
@@ -23,8 +25,10 @@ pub enum Preparation {
 /// How a member came by its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Past {
-    /// It has yet to found the cluster, or the folder was written under an earlier seat.
+    /// The folder is from a founding that never answered, or an earlier learner's.
     None,
+    /// It begins anew, and the folder is an earlier member's.
+    Superseded,
     /// It is joining, and the folder is that of its seat.
     Learning,
     /// It votes, so what it has stored may matter.
@@ -37,6 +41,7 @@ pub fn prepare(past: Past, found: Found) -> Preparation {
         // The leader counts on a learner to keep what it has acknowledged.
         (Past::Voting | Past::Learning, Found { log: true, .. }) => Preparation::None,
         (_, Found { member_folder: false, .. }) => Preparation::None,
+        (Past::Superseded, _) => Preparation::Shelve,
         // A first start that was cut short can leave a folder on which etcd never starts again.
         (_, Found { unfinished: false, .. }) => Preparation::SetAside,
         (_, Found { unfinished: true, .. }) => Preparation::Discard,

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
+use evenkeel_config::Component;
+
 use crate::{
     claims::{ETCD_ENTRIES, state_entries},
     layout::{self, Layout},
@@ -31,15 +33,9 @@ pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
 }
 
 /// The folders below which every folder is 0700 and every file 0600, whoever made it.
-pub fn private_trees(layout: &Layout) -> Vec<PathBuf> {
-    vec![
-        layout.node_folder(),
-        layout.copies(),
-        layout.pki(),
-        layout.rendered(),
-        layout.etcd.join("member"),
-        layout::LOGS.into(),
-    ]
+pub fn private_trees(layout: &Layout, members: &BTreeSet<Component>) -> Vec<PathBuf> {
+    let fixed = [layout.node_folder(), layout.copies(), layout.pki(), layout.rendered(), layout::LOGS.into()];
+    fixed.into_iter().chain(members.iter().map(|member| layout.etcd_folder(*member).join("member"))).collect()
 }
 
 /// containerd reads whatever is in here, so all that was not rendered is removed.
@@ -68,7 +64,7 @@ pub fn is_shared(layout: &Layout, folder: &Found) -> bool {
             || name.ends_with(".evenkeel-new")
             || (folder.path == layout.state && state.contains(name))
             || (folder.path == layout.etcd && ETCD_ENTRIES.contains(&name.as_str()))
-            || (folder.path.as_path() == layout::LOGS && is_log(name))
+            || (folder.path.as_path() == layout::LOGS && is_log(name, &BTreeSet::new()))
     };
     let could_be_shared =
         [&layout.state, &layout.etcd].contains(&&folder.path) || folder.path.as_path() == layout::LOGS;

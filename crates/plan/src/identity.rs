@@ -107,7 +107,7 @@ fn choose_address(node: &Node, facts: &Facts, path: impl Fn(&str) -> String) -> 
 }
 
 /// The default route's address, or else the only one that the host has.
-fn default_address(facts: &Facts) -> Option<Ipv4Addr> {
+pub(crate) fn default_address(facts: &Facts) -> Option<Ipv4Addr> {
     let routed = facts.default_route().and_then(|route| {
         let interface = facts.interface(route.interface.as_deref()?)?;
         let towards_gateway = interface.addresses.iter().find(|own| route.gateway.is_some_and(|ip| own.contains(&ip)));
@@ -125,7 +125,7 @@ fn is_usable(address: Ipv4Addr) -> bool {
     !(address.is_loopback() || address.is_link_local() || address.is_unspecified() || address.is_multicast())
 }
 
-fn usable(interface: &Interface) -> impl Iterator<Item = Ipv4Addr> {
+pub(crate) fn usable(interface: &Interface) -> impl Iterator<Item = Ipv4Addr> {
     interface.addresses.iter().map(|own| own.addr()).filter(|address| is_usable(*address))
 }
 

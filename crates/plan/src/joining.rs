@@ -91,6 +91,7 @@ pub fn joiner(birth: Birth, identity: Identity, generation: Generation, offer: &
         role: offer.role,
         standing: Standing::Joining { ticket },
         leads: leads(offer),
+        holdings: Default::default(),
         inherited: Some(offer.generation),
         founded: DataVersions::of(&offer.assets),
         ..NodeState::new(birth, identity, Ipv4Net::default(), desired)

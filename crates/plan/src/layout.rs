@@ -42,6 +42,11 @@ impl Layout {
         Self { etcd: paths.etcd.clone().unwrap_or_else(|| state.join("etcd")), state }
     }
 
+    /// The data folder of one etcd member.
+    pub fn etcd_folder(&self, member: Component) -> PathBuf {
+        if member == Component::Etcd { self.etcd.clone() } else { self.state.join(member.to_string()) }
+    }
+
     /// Holds the files that nothing can be derived from. Both hold secrets.
     pub fn node_folder(&self) -> PathBuf {
         self.state.join("node")
@@ -118,5 +123,5 @@ pub fn component_log(component: Component) -> PathBuf {
 
 /// Proves which process is the component's. It is volatile, like the process.
 pub fn process_record(component: Component) -> PathBuf {
-    Path::new(RUN).join("processes").join(component.name())
+    Path::new(RUN).join("processes").join(component.to_string())
 }

@@ -2,9 +2,12 @@
 //!
 //! A caller is known by the key that it proved in the TLS handshake, looked up in the roster.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
-use evenkeel_config::{Config, Secret};
+use evenkeel_config::{Component, Config, Secret};
 use evenkeel_pki::Authority;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -13,6 +16,7 @@ use crate::{
     assets::AssetSet,
     diagnose::Diagnosis,
     identity::Identity,
+    post::Report,
     roster::{Maintenance, Phase, Profile, Role},
 };
 
@@ -45,8 +49,14 @@ pub const SECRETS: &str = "/v1/secrets";
 pub const TOKENS: &str = "/v1/tokens";
 /// For controllers. GET lists [`EtcdMember`].
 pub const ETCD_MEMBERS: &str = "/v1/etcd/members";
-/// For controllers, and the only route that a worker serves. GET gives the node's own `Status`.
+/// GET, by a controller, of another in any phase: the addresses of etcd that its balancer may use.
+pub const ETCD_BACKENDS: &str = "/v1/etcd/backends";
+/// For controllers, and served by workers too. GET gives the node's own `Status`.
 pub const STATUS: &str = "/v1/status";
+
+/// For anyone, and served by workers too. GET gives the node's epoch. POST [`Call`] says whether that is news to the
+/// node, which then asks at that address for a controller of its own cluster.
+pub const EPOCH: &str = "/v1/epoch";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refusal {
@@ -146,15 +156,29 @@ pub struct Rehearsal {
     pub echo: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sync {
+    /// The newest that the node has taken up. Absent: the controller's.
+    pub epoch: Option<u32>,
     /// Absent: it stays as it is.
     pub profile: Option<Profile>,
     /// How far a join has come.
     pub reached: Option<Milestone>,
+    /// Every post that a controller keeps. Absent: they stay as they are.
+    pub posts: Option<BTreeMap<Component, Report>>,
+    /// The address that the node has now. Absent: it stays as it is.
+    pub address: Option<std::net::Ipv4Addr>,
     /// The answer waits a while for a roster that is newer than this revision.
     pub newer_than: Option<i64>,
+}
+
+/// A controller's word of where it is. Nothing proves it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Call {
+    pub epoch: u32,
+    pub node_api: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

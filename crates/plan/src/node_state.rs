@@ -14,8 +14,10 @@ use crate::{
     admission,
     assets::{AssetRequest, AssetSet, Program, Source},
     diagnose::Diagnosis,
+    holding::Holding,
     identity::Identity,
-    roster::{Role, Seat, Share},
+    preflight::Facts,
+    roster::{Role, Share},
     standing::Standing,
 };
 
@@ -25,6 +27,8 @@ pub struct NodeState {
     pub id: String,
     pub cluster_id: String,
     pub identity: Identity,
+    /// Where its address was last seen. If that goes, the node takes the interface's next one.
+    pub interface: Option<String>,
     pub role: Role,
     /// By it the cluster knows this node, whatever becomes of its certificates.
     pub key: NodeKey,
@@ -37,10 +41,8 @@ pub struct NodeState {
     pub leads: Vec<SocketAddr>,
     /// The generation that it was given when it joined. The founder has none.
     pub inherited: Option<u64>,
-    /// How its etcd enters the cluster, if it joined as a controller.
-    pub seat: Option<Seat>,
-    /// The ID of the seat under which etcd's folder was written.
-    pub seated: Option<String>,
+    /// The etcd members that it keeps.
+    pub holdings: BTreeMap<Component, Holding>,
     /// Present once etcd has answered, and on a controller that joined. From then on the cluster is never founded again.
     pub founded: Option<DataVersions>,
     pub pod_subnet: Ipv4Net,
@@ -154,6 +156,7 @@ impl NodeState {
             id,
             cluster_id,
             identity,
+            interface: None,
             role: Role::Controller,
             key,
             trust,
@@ -161,8 +164,7 @@ impl NodeState {
             share: None,
             leads: Vec::new(),
             inherited: None,
-            seat: None,
-            seated: None,
+            holdings: [(Component::Etcd, Holding::founding())].into(),
             founded: None,
             pod_subnet,
             desired,
@@ -220,7 +222,7 @@ impl NodeState {
             .find_map(|generation| Some((generation, generation.assets.as_ref()?)))
     }
 
-    /// Takes up what an `up` asks for. The ranges and the identity count only until etcd is founded.
+    /// Takes up what an `up` asks for. The ranges and the name count only until etcd is founded.
     pub fn accept(
         &mut self,
         next: Generation,
@@ -231,6 +233,7 @@ impl NodeState {
         if !self.is_founded() {
             (self.identity, self.pod_subnet) = (identity.clone(), first_subnet);
         }
+        self.identity.address = identity.address;
         if next.assets.is_none() {
             self.fetch_environment = environment;
         }
@@ -242,10 +245,10 @@ impl NodeState {
     }
 
     /// Fills in what the document leaves open, so that a new host name or default route does not change a founded node.
-    pub fn keep_identity(&self, mut document: Node) -> Node {
+    pub fn keep_identity(&self, mut document: Node, facts: &Facts) -> Node {
         if self.is_founded() {
             document.name.get_or_insert_with(|| self.identity.name.clone());
-            document.address.get_or_insert(self.identity.address.into());
+            document.address.get_or_insert(self.successor_address(facts).unwrap_or(self.identity.address).into());
         }
         document
     }
@@ -318,7 +321,7 @@ pub(crate) mod tests {
                 .args
                 .insert("--listen-peer-urls".into(), urls);
         }));
-        assert!(state.refusals(&next, &state.identity)[0].message.contains("192.0.2.1:2480"));
+        assert!(state.refusals(&next, &state.identity, true)[0].message.contains("192.0.2.1:2480"));
     }
 
     #[test]
@@ -327,11 +330,11 @@ pub(crate) mod tests {
         state.desired.config.cluster.name = "shared".into();
         state.share = Some(crate::standing::tests::share(&state, crate::roster::Phase::Member));
         let own = state.next_generation(proposal(|config| config.nodes.push(Node::default())));
-        assert_eq!((own.config.cluster.name.as_str(), state.refusals(&own, &state.identity)), ("shared", vec![]));
+        assert_eq!((own.config.cluster.name.as_str(), state.refusals(&own, &state.identity, true)), ("shared", vec![]));
         let renamed = state.next_generation(proposal(|config| config.cluster.name = "other".into()));
-        assert_eq!(state.refusals(&renamed, &state.identity).len(), 1);
+        assert_eq!(state.refusals(&renamed, &state.identity, true).len(), 1);
         let moved = state.next_generation(Proposal { source: Some(Source::Upstream), ..proposal(|_| ()) });
-        assert_eq!(state.refusals(&moved, &state.identity).len(), 1);
+        assert_eq!(state.refusals(&moved, &state.identity, true).len(), 1);
     }
 
     #[test]
@@ -376,11 +379,12 @@ pub(crate) mod tests {
             config.cluster.network.pod_cidrs = vec!["10.1.0.0/16".parse().unwrap()];
             config.cluster.kubernetes.version = Some(Version::new(1, 35, 0));
         }));
-        let paths: Vec<_> = state.refusals(&next, &state.identity).into_iter().map(|problem| problem.path).collect();
+        let paths: Vec<_> =
+            state.refusals(&next, &state.identity, true).into_iter().map(|problem| problem.path).collect();
         assert_eq!(paths, ["network.podCIDRs", "kubernetes.version"]);
         assert!(state.refuse_assets(&assets(Version::new(3, 6, 0))).is_some());
         assert!(state.refuse_assets(&assets(Version::new(3, 5, 9))).is_none());
         state.founded = None;
-        assert!(state.refusals(&next, &state.identity).is_empty());
+        assert!(state.refusals(&next, &state.identity, true).is_empty());
     }
 }

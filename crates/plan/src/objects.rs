@@ -1,5 +1,6 @@
 //! The Kubernetes objects that a cluster needs: RBAC for our identities, CoreDNS, and the probe.
 
+pub mod datastores;
 pub mod dns;
 pub mod policy;
 

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::{
     node_api::{EtcdMember, NodeInfo, Overview},
+    post::Tenure,
     roster::{Maintenance, Member, Phase, Role, Roster},
+    seating,
     status::{StageState, Status},
 };
 
@@ -23,12 +25,40 @@ pub fn of(roster: &Roster, answers: &BTreeMap<String, Answer>, etcd: &Result<Vec
     let mut warnings: Vec<_> = two_voters(voters.len()).into_iter().collect();
     warnings.extend(etcd.as_ref().err().map(|why| format!("etcd's members are unknown: {why}")));
     warnings.extend(sick.iter().map(|voter| format!("the etcd voter {} is not healthy", voter.name)));
+    warnings.extend(auxiliaries(roster));
+    let unfilled = unfilled(roster);
+    warnings.extend(unfilled.iter().map(|(_, why)| why.clone()));
     let in_maintenance = nodes.iter().filter(|node| node.maintenance != Maintenance::Off);
     warnings.extend(in_maintenance.map(|node| format!("{} is in maintenance", node.identity.name)));
 
     let counts = |node: &&NodeInfo| node.phase == Phase::Member && node.maintenance == Maintenance::Off;
-    let healthy = etcd.is_ok() && sick.is_empty() && nodes.iter().filter(counts).all(|node| node.healthy);
+    let lacks_a_member = unfilled.iter().any(|(member, _)| member.maintenance == Maintenance::Off);
+    let healthy =
+        etcd.is_ok() && sick.is_empty() && !lacks_a_member && nodes.iter().filter(counts).all(|node| node.healthy);
     Overview { healthy, nodes, warnings }
+}
+
+fn auxiliaries(roster: &Roster) -> Option<String> {
+    let host = &seating::voting_auxiliaries(roster).next()?.0.identity.name;
+    Some(format!(
+        "the cluster is not highly available: etcd's auxiliary members vote on {host} until enough controllers have joined"
+    ))
+}
+
+/// Each post that lacks a sound voter, with its node.
+fn unfilled(roster: &Roster) -> Vec<(&Member, String)> {
+    let posts = roster.posts().filter(|(member, ..)| member.phase == Phase::Member);
+    let describe = posts.filter_map(|(member, component, post)| {
+        let state = match &post.tenure {
+            Tenure::Broken { cause, .. } => format!("is broken, as {cause}"),
+            Tenure::Vacant => "waits to be added".into(),
+            Tenure::Learning(_) => "is catching up".into(),
+            _ => return None,
+        };
+        let why = post.waiting.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+        Some((member, format!("{component} on {} {state}{why}", member.identity.name)))
+    });
+    describe.collect()
 }
 
 fn two_voters(voters: usize) -> Option<String> {
@@ -73,10 +103,14 @@ fn printable(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_config::Component;
     use serde_json::json;
 
     use super::*;
-    use crate::admission::tests::{member, roster_of};
+    use crate::{
+        admission::tests::{member, roster_of},
+        post::{Post, Sockets},
+    };
 
     fn status(healthy: bool, awaits_cni: bool) -> Answer {
         let stage =
@@ -84,7 +118,7 @@ mod tests {
         let status = json!({
             "healthy": healthy, "awaitsCni": awaits_cni, "role": "worker", "generation": 1, "kubernetes": "1.34.3",
             "node": {"name": "n", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
-            "stages": [stage], "components": [], "warnings": [],
+            "stages": [stage], "components": [], "etcd": [], "warnings": [],
         });
         Ok(serde_json::from_value(status).unwrap())
     }
@@ -115,6 +149,21 @@ mod tests {
         }
         let paused = of_one(Member { maintenance: Maintenance::On, ..worker }, status(false, false), &etcd);
         assert_eq!((paused.healthy, paused.warnings), (true, vec!["n2 is in maintenance".into()]));
+    }
+
+    #[test]
+    fn auxiliaries_are_a_warning_and_an_unfilled_post_is_a_fault() {
+        let with = |component, tenure| {
+            let mut member = member(1, Role::Controller, Phase::Member);
+            let at = member.profile.endpoints.node_api;
+            member.posts.insert(component, Post::new(Sockets { client: at, peer: at }, tenure));
+            let overview = of_one(member, status(true, false), &voters(&[true; 3]));
+            (overview.healthy, overview.warnings)
+        };
+        let (healthy, warnings) = with(Component::Auxiliary(1), Tenure::Retiring { id: "a".into() });
+        assert!(healthy && warnings[0].contains("not highly available"));
+        assert_eq!(with(Component::Auxiliary(1), Tenure::Retired), (true, vec![]));
+        assert_eq!(with(Component::Etcd, Tenure::Vacant), (false, vec!["etcd on n1 waits to be added".into()]));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::{
 
 impl NodeState {
     /// What a founded cluster cannot take from `next`.
-    pub fn refusals(&self, next: &Generation, identity: &Identity) -> Vec<Problem> {
+    pub fn refusals(&self, next: &Generation, identity: &Identity, has_its_address: bool) -> Vec<Problem> {
         let (old, new) = (&self.desired.config.cluster.network, &next.config.cluster.network);
         let own = |key: &str| next.document.map_or(key.into(), |index| format!("nodes.{index}.{key}"));
         let folders = |generation: &Generation| {
@@ -36,8 +36,11 @@ impl NodeState {
                 ),
                 ("network.clusterDomain".into(), old.cluster_domain.clone(), new.cluster_domain.clone()),
                 (own("name"), self.identity.name.clone(), identity.name.clone()),
-                (own("address"), self.identity.address.to_string(), identity.address.to_string()),
             ]);
+            // A move cannot be rolled back, so it is only for a node that has no choice.
+            if has_its_address {
+                fixed.push((own("address"), self.identity.address.to_string(), identity.address.to_string()));
+            }
             if let Some((asked, data)) = next.request.kubernetes.zip(self.founded)
                 && !data.kubernetes.same_minor(asked)
             {

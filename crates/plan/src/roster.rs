@@ -6,11 +6,11 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use evenkeel_config::{Sha256, Taint};
+use evenkeel_config::{Component, Sha256, Taint};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::{identity::Identity, node_object::Marks};
+use crate::{identity::Identity, node_object::Marks, post::Post};
 
 /// Keeps workloads off a node until its join is verified.
 pub const JOINING_TAINT: &str = "evenkeel/joining";
@@ -109,7 +109,10 @@ pub struct Member {
     pub admitted_at: i64,
     /// The ID of the token of which it holds one use. Absent once the join is complete and that use is spent.
     pub token: Option<String>,
+    /// Only while it joins.
     pub seat: Option<Seat>,
+    /// The etcd members that it keeps. The main one is here from the end of its join.
+    pub posts: BTreeMap<Component, Post>,
     pub maintenance: Maintenance,
     /// Why its join, its leaving or its drain is not moving on.
     pub waiting: Option<String>,
@@ -153,6 +156,8 @@ pub struct TokenEntry {
 /// The part of the cluster record that says who belongs. It changes as a whole, by compare-and-swap.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Roster {
+    /// Raised by each restore or recovery.
+    pub epoch: u32,
     /// etcd's revision at its last change.
     pub revision: i64,
     /// Each by its ID.
@@ -161,12 +166,24 @@ pub struct Roster {
     pub tokens: BTreeMap<String, TokenEntry>,
     /// The labels and taints that we put on each member's Node. They are stored with the member, and go with it.
     pub marks: BTreeMap<String, Marks>,
+    /// The datastores that a node has been allowed to found, by name.
+    pub founded: BTreeMap<String, Founded>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Founded {
+    /// The node's ID.
+    pub by: String,
+    /// In Unix seconds.
+    pub at: i64,
 }
 
 /// What one node is told of the roster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Share {
+    /// It orders shares before their revision does.
+    pub epoch: u32,
     pub revision: i64,
     pub me: Member,
     /// Every controller in any phase, the longest-serving first.
@@ -183,6 +200,7 @@ pub struct Controller {
     pub key: Sha256,
     pub phase: Phase,
     pub endpoints: Endpoints,
+    pub posts: BTreeMap<Component, Post>,
 }
 
 impl From<&Member> for Controller {
@@ -193,6 +211,7 @@ impl From<&Member> for Controller {
             key: member.key,
             phase: member.phase,
             endpoints: member.profile.endpoints,
+            posts: member.posts.clone(),
         }
     }
 }
@@ -249,8 +268,15 @@ impl Roster {
         controllers
     }
 
+    /// Every post, those of the longest-serving controller first.
+    pub fn posts(&self) -> impl Iterator<Item = (&Member, Component, &Post)> {
+        let controllers = self.controllers().into_iter();
+        controllers.flat_map(|member| member.posts.iter().map(move |(component, post)| (member, *component, post)))
+    }
+
     pub fn share_of(&self, me: &Member) -> Share {
         Share {
+            epoch: self.epoch,
             revision: self.revision,
             me: me.clone(),
             controllers: self.controllers().into_iter().map(Into::into).collect(),

@@ -29,6 +29,8 @@ pub struct Work {
     pub keys: Progress,
     /// The cluster counts the node in.
     pub membership: Progress,
+    /// Nothing is known against its etcd members.
+    pub etcd: Progress,
     pub reach: Reach,
     /// On a node that is out of its cluster, containerd runs until then.
     pub pods_are_stopped: bool,
@@ -61,8 +63,10 @@ pub struct Ground {
     pub has_program: bool,
     pub founded: bool,
     pub etcd_data_is_lost: bool,
-    /// It is a joining controller, and etcd has not made room for it yet.
+    /// It is an etcd member for which its cluster has not made room yet.
     pub lacks_seat: bool,
+    /// The datastore for events has no member that could answer.
+    pub lacks_events: bool,
     pub role: Role,
     pub joining: bool,
     /// The node has passed verification before, so containerd very likely has our images.
@@ -95,18 +99,17 @@ impl Work {
 
     /// A failure that no retry can fix.
     pub fn failure(&self) -> Option<Diagnosis> {
-        [self.membership.clone(), self.assets.bare(), self.files.clone(), self.record.clone()].into_iter().find_map(
-            |part| match part {
-                Progress::Failed(diagnosis) => Some(diagnosis),
-                _ => None,
-            },
-        )
+        let parts = [&self.membership, &self.assets.bare(), &self.files, &self.record, &self.objects];
+        parts.into_iter().find_map(|part| match part {
+            Progress::Failed(diagnosis) => Some(diagnosis.clone()),
+            _ => None,
+        })
     }
 
     /// Why a task is having to try again.
     pub fn trouble(&self) -> Option<String> {
         let plain = [&self.files, &self.all_images(), &self.network, &self.housekeeping, &self.record, &self.objects];
-        let shared = [&self.overlay, &self.listener, &self.keys, &self.membership];
+        let shared = [&self.overlay, &self.listener, &self.keys, &self.membership, &self.etcd];
         plain
             .into_iter()
             .chain(shared)
@@ -126,12 +129,13 @@ impl Work {
         Some(match component {
             _ if !ground.has_program => "waiting for its program",
             _ if !ground.has_files => "waiting for its files",
-            Component::Etcd if ground.etcd_data_is_lost => "its data is gone",
-            Component::Etcd if ground.lacks_seat => "waiting for its turn to enter the cluster's etcd",
+            _ if ground.etcd_data_is_lost => "its data is gone",
+            _ if ground.lacks_seat => "waiting for its turn to enter its etcd cluster",
             Component::Kubelet | Component::KubeProxy if ground.role == Role::Worker && !self.reach.api => {
                 "waiting for an API server"
             }
             Component::KubeApiserver if !ground.founded => "waiting for etcd",
+            Component::KubeApiserver if ground.lacks_events => "waiting for the datastore for events",
             // A Node that the kubelet made itself would lack the subnet and the taint that the cluster chose.
             Component::Kubelet if ground.joining && self.node.done().is_none() => "waiting for its Node",
             // Without the pause image it would try to pull it, and back off.
@@ -172,9 +176,12 @@ impl Work {
             if self.files == Progress::Pending { Progress::Pending } else { status::components_progress(components) };
         let host = [&self.all_images(), &self.network, &self.overlay, &self.listener, &self.record].map(Clone::clone);
         let upkeep = if self.files == Progress::Pending { Progress::Pending } else { self.housekeeping.clone() };
-        let core =
-            [&[self.keys.clone(), self.files.clone(), components, ready][..], &host, &[self.archives.bare(), upkeep]]
-                .concat();
+        let core = [
+            &[self.keys.clone(), self.files.clone(), self.etcd.clone(), components, ready][..],
+            &host,
+            &[self.archives.bare(), upkeep],
+        ]
+        .concat();
         vec![
             status::stage("assets", &[self.assets.bare()]),
             status::stage("core", &core),
@@ -204,6 +211,7 @@ mod tests {
             listener: Progress::Done(()),
             keys: Progress::Done(()),
             membership: Progress::Done(()),
+            etcd: Progress::Done(()),
             reach: Reach::default(),
             pods_are_stopped: false,
             node: Progress::Done(Some(Registered { readiness, pod_subnet: None, dns_is_available })),
@@ -231,6 +239,7 @@ mod tests {
             founded: true,
             etcd_data_is_lost: false,
             lacks_seat: false,
+            lacks_events: false,
             role: Role::Controller,
             joining: false,
             has_worked,

@@ -2,12 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use evenkeel_config::Node;
+use evenkeel_config::{Component, Node};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     diagnose::Diagnosis,
-    etcd_data::Past,
     node_api::{Milestone, Ticket},
     node_state::{Generation, NodeState},
     render::{self, Place},
@@ -91,13 +90,20 @@ impl NodeState {
         matches!(state, Some(Maintenance::Draining | Maintenance::On))
     }
 
-    fn other_controllers(&self) -> impl Iterator<Item = &Controller> {
+    pub(crate) fn other_controllers(&self) -> impl Iterator<Item = &Controller> {
         self.share.iter().flat_map(|share| &share.controllers).filter(|controller| controller.id != self.id)
     }
 
     pub fn own_node_api(&self) -> SocketAddr {
         let running = self.runnable().map_or(&self.desired, |(generation, _)| generation);
         (self.identity.address, running.config.cluster.api.node_api_port).into()
+    }
+
+    /// By these it knows a controller's node API.
+    pub fn pins(&self) -> Result<Vec<evenkeel_config::Sha256>, evenkeel_pki::Error> {
+        let authority = evenkeel_pki::Authority::NodeApi;
+        let missing = || evenkeel_pki::Error::Missing(authority.file_stem());
+        evenkeel_pki::pins(self.trust.get(&authority).ok_or_else(missing)?)
     }
 
     /// The node APIs to try, best first. A controller that was still joining may be all that is left after a long stop.
@@ -109,7 +115,7 @@ impl NodeState {
         let mut all = Vec::from_iter(self.serves().then(|| self.own_node_api()));
         all.extend(serving.into_iter().chain(rest).map(|other| other.endpoints.node_api));
         // It may have been promoted, and all others have left, before it heard of either.
-        let promoted = (self.is_joining() && self.seat.is_some()).then(|| self.own_node_api());
+        let promoted = (self.is_joining() && self.holding(Component::Etcd).seat.is_some()).then(|| self.own_node_api());
         for lead in self.leads.iter().copied().chain(promoted) {
             if !all.contains(&lead) {
                 all.push(lead);
@@ -124,7 +130,9 @@ impl NodeState {
             role: self.role,
             cluster_id: self.cluster_id.clone(),
             trust: self.trust.clone(),
-            seat: self.seat.clone(),
+            epoch: self.desired.epoch,
+            holdings: self.holdings.clone(),
+            voters: self.other_voters(),
             votes: self.serves(),
             others: others.filter_map(|other| other.endpoints.control_plane).collect(),
         }
@@ -138,20 +146,18 @@ impl NodeState {
             Heard::Share(share) => share,
         };
         // One controller can lag behind another, and a list with nobody to turn to would strand the node.
-        let is_stale = self.share.as_ref().is_some_and(|known| share.revision < known.revision);
+        let known = self.share.as_ref().map_or((0, 0), |known| (known.epoch, known.revision));
+        let is_stale = (share.epoch, share.revision) < known || share.epoch < self.desired.epoch;
         if is_stale || share.me.id != self.id || !share.controllers.iter().any(|other| other.phase.serves()) {
             return;
         }
         if self.is_joining() {
             self.pod_subnet = share.me.pod_subnet;
-            // A member's etcd keeps the seat that it started in, whatever the roster still says of it.
-            if share.me.phase.is_joining() {
-                self.seat = share.me.seat.clone();
-            }
             if share.me.phase.serves() {
                 self.standing = Standing::Member;
             }
         }
+        self.hear_of_posts(share);
         self.share = Some(Share::clone(share));
         self.leads.clear();
     }
@@ -166,6 +172,13 @@ impl NodeState {
             (!before.is_admitted() && self.is_admitted(), format!("admitted, with the pod subnet {}", self.pod_subnet)),
             (before.is_joining() && self.standing == Standing::Member, format!("joined as a {}", self.role)),
             (!before.is_out() && self.is_out(), "this node is out of the cluster, so its components stop".into()),
+            (
+                before.desired.epoch != self.desired.epoch,
+                format!(
+                    "the cluster was restored or recovered, and this node follows it into epoch {}",
+                    self.desired.epoch
+                ),
+            ),
             (names(before) != names(self), format!("the controllers are {}", names(self))),
             (!before.is_in_maintenance() && self.is_in_maintenance(), "maintenance begins: repairs are paused".into()),
             (before.is_in_maintenance() && !self.is_in_maintenance(), "maintenance has ended".into()),
@@ -184,18 +197,10 @@ impl NodeState {
         match self.standing {
             Standing::GivingUp { .. } => Some(Milestone::GaveUp),
             Standing::Joining { .. } if works => {
-                Some(Milestone::Verified { seat: self.seat.as_ref().map(|seat| seat.id.clone()) })
+                Some(Milestone::Verified { seat: self.holding(Component::Etcd).seat.map(|seat| seat.id) })
             }
             Standing::Joining { .. } if can_start_etcd => Some(Milestone::Prepared),
             _ => None,
-        }
-    }
-
-    pub fn etcd_past(&self) -> Past {
-        match &self.seat {
-            _ if self.is_founded() && !self.is_joining() => Past::Voting,
-            Some(seat) if self.seated.as_ref() == Some(&seat.id) => Past::Learning,
-            _ => Past::None,
         }
     }
 
@@ -284,6 +289,7 @@ pub fn founding_member(node: &NodeState, profile: Profile) -> Result<Member, eve
         admitted_at: 0,
         token: None,
         seat: None,
+        posts: Default::default(),
         maintenance: Maintenance::Off,
         waiting: None,
     })
@@ -314,8 +320,9 @@ pub(crate) mod tests {
             key: me.key,
             phase: Phase::Member,
             endpoints: endpoints(2),
+            posts: Default::default(),
         };
-        Share { revision: 5, me, controllers: vec![other], nodes: 2 }
+        Share { epoch: 1, revision: 5, me, controllers: vec![other], nodes: 2 }
     }
 
     fn joiner() -> NodeState {
@@ -344,17 +351,8 @@ pub(crate) mod tests {
         );
         let member = told(seated, Phase::Member, |_| ());
         assert!(!serde_json::to_string(&member).unwrap().contains("hunter2"));
-        assert_eq!((&member.seat, member.etcd_past()), (&seat("a"), Past::Voting));
+        assert_eq!(member.holding(Component::Etcd).seat, seat("a"));
         assert_eq!(member.contacts(), [endpoints(1).node_api, endpoints(2).node_api]);
-    }
-
-    #[test]
-    fn data_is_never_used_under_another_seat() {
-        let first = told(NodeState { seated: Some("a".into()), ..joiner() }, Phase::Prepared, |share| {
-            share.me.seat = seat("a")
-        });
-        assert_eq!(first.etcd_past(), Past::Learning);
-        assert_eq!(told(first, Phase::Prepared, |share| share.me.seat = seat("b")).etcd_past(), Past::None);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! What a node says of itself, and when a waiting command has its answer.
 
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{collections::BTreeSet, fmt, path::PathBuf, time::Duration};
 
 use evenkeel_config::Component;
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,7 @@ use crate::{
     diagnose::Diagnosis,
     identity::Identity,
     node_state::Rejection,
+    post::Rebuild,
     roster::Role,
     supervise::{self, Health, Life, Seen, Step, Wait},
 };
@@ -36,7 +37,21 @@ pub struct Status {
     pub verifying: Option<String>,
     pub stages: Vec<Stage>,
     pub components: Vec<ComponentStatus>,
+    /// The etcd members that the node keeps.
+    pub etcd: Vec<MemberStatus>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberStatus {
+    pub name: Component,
+    pub condition: String,
+    /// What the operator must do, where no repair is possible.
+    pub advice: Option<Diagnosis>,
+    /// Both oldest first.
+    pub rebuilds: Vec<Rebuild>,
+    pub set_aside: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -193,7 +208,7 @@ pub fn components_progress(components: &[ComponentStatus]) -> Progress {
     let explain = |c: &ComponentStatus| format!("{}: {}", c.name, c.reason.clone().unwrap_or(c.state.to_string()));
     let troubled = in_state(&[ComponentState::Backoff, ComponentState::Unhealthy, ComponentState::Stopped]);
     let starting: Vec<_> =
-        in_state(&[ComponentState::Starting]).iter().map(|component| component.name.name()).collect();
+        in_state(&[ComponentState::Starting]).iter().map(|component| component.name.to_string()).collect();
     match (troubled.first(), unsettled.first()) {
         (Some(component), _) => Progress::Retrying(explain(component)),
         _ if !starting.is_empty() => Progress::Working(format!("starting {}", starting.join(", "))),
@@ -261,7 +276,7 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
             let runs = |found: &ComponentStatus| {
                 !components.contains(&found.name) || (found.healthy && found.reason.is_none())
             };
-            let partly_stopped = Component::ALL.iter().any(is_stopped);
+            let partly_stopped = status.components.iter().any(|found| is_stopped(&found.name));
             failed.or(if partly_stopped { status.components.iter().all(runs).then_some(Ok(())) } else { verified })
         }
     }
@@ -311,6 +326,7 @@ mod tests {
             verifying: None,
             stages: Vec::new(),
             components: Component::ALL.map(running).into(),
+            etcd: Vec::new(),
             warnings: Vec::new(),
         }
     }

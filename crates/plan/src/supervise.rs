@@ -62,6 +62,8 @@ pub struct Seen {
     /// The operator stopped it.
     pub held: bool,
     pub restart_asked: bool,
+    /// It is an etcd member that must not run now.
+    pub barred: bool,
     /// Something other than a component that a start must wait for.
     pub lacks: Option<String>,
     /// Another node does its work for this one through the balancer, so nothing here has to wait for it.
@@ -90,6 +92,7 @@ pub enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     Held,
+    Barred,
     Asked,
     Outdated,
     Frozen,
@@ -118,7 +121,7 @@ pub fn components(role: Role) -> &'static [Component] {
 pub fn needs(component: Component) -> &'static [Component] {
     use Component::*;
     match component {
-        Balancer | Etcd | Containerd => &[],
+        Balancer | Etcd | Auxiliary(_) | Datastore(_) | Containerd => &[],
         KubeApiserver => &[Balancer, Etcd],
         KubeControllerManager | KubeScheduler | KubeProxy => &[Balancer, Etcd, KubeApiserver],
         Kubelet => &[Balancer, Etcd, KubeApiserver, Containerd],
@@ -134,6 +137,7 @@ impl Seen {
     pub fn is_settled(&self) -> bool {
         self.is_healthy()
             && !self.held
+            && !self.barred
             && !self.restart_asked
             && matches!(&self.life, Life::Running(running) if !running.outdated)
     }
@@ -149,12 +153,14 @@ pub fn next_step(component: Component, all: &BTreeMap<Component, Seen>) -> Step 
         Life::Stopping => Step::Keep,
         Life::Absent { .. } if seen.held => Step::Wait(Wait::Held),
         Life::Absent { .. } if seen.repair == (Repair::Paused { fell: true }) => Step::Wait(Wait::Maintenance),
+        Life::Absent { .. } if seen.barred => Step::Wait(obstacle.unwrap_or(Wait::Lacks(Stop::Barred.to_string()))),
         Life::Absent { backoff_left } => match obstacle {
             Some(obstacle) => Step::Wait(obstacle),
             None if backoff_left.is_zero() => Step::Start,
             None => Step::Wait(Wait::Backoff(*backoff_left)),
         },
         Life::Running(_) if seen.held => stop_in_reverse_order(component, all),
+        Life::Running(_) if seen.barred => Step::Stop(Stop::Barred),
         Life::Running(running) => match (reason_to_restart(component, seen, running), obstacle) {
             (None, _) => Step::Keep,
             // Never stop what could not be started again.
@@ -185,7 +191,7 @@ fn reason_to_restart(component: Component, seen: &Seen, running: &Running) -> Op
         _ if seen.repair != Repair::Allowed => None,
         Health::Silent(_) if running.idle_for >= frozen_after => Some(Stop::Frozen),
         // An etcd that answers lacks a leader or has an alarm, and a restart cures neither.
-        Health::Sick(_) if component == Component::Etcd => None,
+        Health::Sick(_) if component.is_etcd() => None,
         Health::Silent(_) | Health::Sick(_) => (running.unhealthy_for >= sick_after).then_some(Stop::Sick),
     }
 }
@@ -199,7 +205,12 @@ pub fn backoff(failures: u32, chance: f64) -> Duration {
 impl Stop {
     /// How long the process gets to end by itself.
     pub fn grace(self) -> Duration {
-        if self == Self::Frozen { Duration::ZERO } else { Duration::from_secs(20) }
+        Duration::from_secs(match self {
+            Self::Frozen => 0,
+            // Time to hand over its leadership. It would wait much longer for its clients' watches to end.
+            Self::Barred => 2,
+            _ => 20,
+        })
     }
 
     pub fn is_failure(self) -> bool {
@@ -211,6 +222,7 @@ impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Held => "the operator stopped it",
+            Self::Barred => "it must not take part in its etcd cluster as it is",
             Self::Asked => "a restart was asked for",
             Self::Outdated => "its program or its settings changed",
             Self::Frozen => "it neither answers nor uses any CPU",
@@ -262,6 +274,7 @@ mod tests {
                         life: life.clone(),
                         held: false,
                         restart_asked: false,
+                        barred: false,
                         lacks: None,
                         covered: false,
                         repair: Repair::Allowed,

@@ -1,6 +1,6 @@
 //! The commands that make an evenkeel cluster of lab hosts.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use evenkeel_lab::Host;
 use serde_json::Value;
 
@@ -16,9 +16,9 @@ pub fn token(controller: &Host, role: &str) -> Result<String> {
     Ok(controller.run(["evenkeel", "token", "create", "--role", role])?.success()?.trim().into())
 }
 
-pub fn form(founder: &Host, controllers: &[Host], worker: &Host) -> Result<()> {
+pub fn form(founder: &Host, controllers: &[Host], worker: Option<&Host>) -> Result<()> {
     founder.run(UP)?.success()?;
-    let joiners = controllers.iter().map(|host| (host, "controller")).chain([(worker, "worker")]);
+    let joiners = controllers.iter().map(|host| (host, "controller")).chain(worker.map(|host| (host, "worker")));
     let joins = joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(founder, role)?]));
     joins.collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|join| join.wait()?.success().map(drop))
 }
@@ -26,4 +26,14 @@ pub fn form(founder: &Host, controllers: &[Host], worker: &Host) -> Result<()> {
 /// What a script prints, which must be JSON.
 pub fn json(host: &Host, script: &str) -> Result<Value> {
     Ok(serde_json::from_str(&host.sh(script)?.success()?)?)
+}
+
+/// A controller whose etcd member leads, or one whose member does not.
+pub fn choose(controllers: &[Host], is_leader: bool) -> Result<&Host> {
+    let members = json(&controllers[0], "evenkeel etcd members -o json")?;
+    let fits = |host: &&Host| {
+        let mut members = members.as_array().into_iter().flatten();
+        members.any(|member| member["name"] == host.name() && member["leader"] == is_leader)
+    };
+    controllers.iter().find(fits).with_context(|| format!("no member fits: {members}"))
 }

@@ -29,7 +29,7 @@ const CONFIG_MAP: &str = r#"{"metadata": {"generateName": "failover-"}}"#;
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.fresh_lab(4)?;
     let (controllers, worker) = ([lab.host(1)?, lab.host(2)?, lab.host(3)?], lab.host(4)?);
-    cluster::form(&controllers[0], &controllers[1..], &worker)?;
+    cluster::form(&controllers[0], &controllers[1..], Some(&worker))?;
     worker.write(KUBECONFIG, controllers[0].run(["evenkeel", "kubeconfig", "--server", BALANCER])?.success()?)?;
     let (mut leaders, mut followers) = (Vec::new(), Vec::new());
     for run in 1..=setup.runs_or(2) {
@@ -39,7 +39,7 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
                 eventually("a healthy cluster", || host.run(["evenkeel", "status"])?.success())?;
             }
             let clients = Client::one_for_each(&controllers, &worker)?;
-            let victim = choose(&controllers, is_leader)?;
+            let victim = cluster::choose(&controllers, is_leader)?;
             let outages = cut_power(victim, &worker, &clients)?;
             let role = if is_leader { "the leader" } else { "a follower" };
             eprintln!("failover, run {run}: {}, {role}: {outages:.2?} s for the clients of n1 to n3", victim.name());
@@ -52,15 +52,6 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
         Row::worst("API outage when a follower loses power", &followers, " s"),
         Row::goal("longest API outage", worst, " s", Limit::AtMost(3.0)),
     ])
-}
-
-fn choose(controllers: &[Host], is_leader: bool) -> Result<&Host> {
-    let members = cluster::json(&controllers[0], "evenkeel etcd members -o json")?;
-    let fits = |host: &&Host| {
-        let mut members = members.as_array().into_iter().flatten();
-        members.any(|member| member["name"] == host.name() && member["leader"] == is_leader)
-    };
-    controllers.iter().find(fits).with_context(|| format!("no member fits: {members}"))
 }
 
 /// Each client's outage, in seconds.

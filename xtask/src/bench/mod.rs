@@ -5,6 +5,7 @@ mod failover;
 mod image;
 mod join;
 mod kubeadm;
+mod repair;
 mod report;
 mod throughput;
 mod up;
@@ -35,13 +36,16 @@ enum Benchmark {
     Failover,
     /// Pod-to-pod TCP against a hand-made VXLAN link
     Throughput,
+    /// From the corruption of an etcd member to three healthy voters
+    Repair,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
     /// What to measure [default: all]
     benchmarks: Vec<Benchmark>,
-    /// How often each measurement is taken [default: 5 for up, 3 for join, 2 for failover, 9 for throughput]
+    /// How often each measurement is taken [default: 5 for up, 3 for join, 2 for failover, 9 for throughput,
+    /// 2 for repair]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     runs: Option<u16>,
     /// Measure this evenkeel, and build none
@@ -96,6 +100,7 @@ impl Setup {
                 Benchmark::Join => join::measure(self),
                 Benchmark::Failover => failover::measure(self),
                 Benchmark::Throughput => throughput::measure(self),
+                Benchmark::Repair => repair::measure(self),
             }?;
             rows.iter().for_each(|row| println!("{row}"));
             all_met &= rows.iter().all(|row| row.is_met);

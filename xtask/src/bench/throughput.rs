@@ -14,7 +14,7 @@ const SECONDS: u32 = 2;
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.fresh_lab(4)?;
     let (controller, worker) = (lab.host(1)?, lab.host(2)?);
-    cluster::form(&controller, &[], &worker)?;
+    cluster::form(&controller, &[], Some(&worker))?;
     let pods = [End::pod(&controller, &worker)?, End::pod(&controller, &controller)?];
     let mtu = pods[0].mtu()?;
     let link = |one: &Host, other: &Host| anyhow::Ok([End::by_hand(one, other, mtu)?, End::by_hand(other, one, mtu)?]);

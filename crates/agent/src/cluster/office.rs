@@ -41,6 +41,7 @@ const REWATCH_AFTER: Duration = Duration::from_millis(500);
 #[derive(Clone, PartialEq)]
 pub struct Charter {
     pub node_id: String,
+    pub epoch: u32,
     pub key: NodeKey,
     pub secrets: Secrets,
     pub cluster: Cluster,
@@ -119,8 +120,9 @@ impl Office {
         {
             return Ok(earlier);
         }
-        let entries = etcd.range(stored::KEYS).await?;
-        let roster = stored::read(&entries)?;
+        let after_head = format!("{CLUSTER}\0");
+        let (entries, head) = tokio::try_join!(etcd.range(stored::KEYS), etcd.range(CLUSTER..&after_head))?;
+        let roster = Roster { epoch: stored::epoch(&head)?, ..stored::read(&entries)? };
         let snapshot = Arc::new(Snapshot { roster, entries, read_at: Instant::now() });
         self.0.latest.send_replace(Some(snapshot.clone()));
         Ok(snapshot)

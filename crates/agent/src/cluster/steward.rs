@@ -1,4 +1,6 @@
-//! Moves nodes through their phases. Every serving controller runs this, and the one with the lease does the work.
+//! Moves nodes through their phases, and keeps their posts filled.
+//!
+//! Every serving controller runs this, and the one with the lease does the work.
 
 mod chores;
 mod lease;
@@ -6,20 +8,22 @@ mod lookout;
 mod members;
 mod shut_out;
 mod survey;
+mod vouching;
 mod wishes;
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use evenkeel_plan::{
     departure,
     roster::{Member, Phase, Roster},
+    seating::{self, Policy},
     status::Progress,
 };
 use tracing::info;
 
-use self::lease::Lease;
 pub use self::wishes::{etcd_members, wish, without_quorum};
+use self::{lease::Lease, survey::in_time};
 use super::Office;
 use crate::{
     unix_time,
@@ -29,13 +33,15 @@ use crate::{
 /// How soon a wait is looked at again, if the roster does not change first.
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 const IDLE_FOR: Duration = Duration::from_secs(30);
+/// How often the host of the auxiliary members asks whether one of them leads.
+const ASK_AUXILIARIES_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Steward(pub Office);
 
 impl Task for Steward {
     type Input = ();
     type Output = ();
-    const DOING: &'static str = "seeing to the nodes that join or leave";
+    const DOING: &'static str = "seeing to the cluster's members";
     /// Each run waits for work by itself.
     const EVERY: Duration = Duration::ZERO;
     const RETRIES_WITHIN: Duration = Duration::from_secs(1);
@@ -44,9 +50,9 @@ impl Task for Steward {
         let office = &self.0;
         let (roster, me) = (office.roster().await?, office.charter()?.node_id.clone());
         report(Progress::Done(()));
-        if !is_called_for(&roster, &me) {
+        if !is_called_for(office, &roster).await? {
             prune(office, &roster).await?;
-            office.newer_than(roster.revision, IDLE_FOR).await;
+            office.newer_than(roster.revision, rest_for(&roster, &me)).await;
         } else if let Some(lease) = Lease::take(office, &me).await?.map(Arc::new) {
             tokio::select! {
                 () = members::tend(office, &lease) => {}
@@ -61,16 +67,42 @@ impl Task for Steward {
     }
 }
 
-/// A controller that is leaving would cut the ground from under its own work.
-fn is_called_for(roster: &Roster, me: &str) -> bool {
-    departure::has_work(roster) && roster.members.get(me).is_some_and(|me| me.phase == Phase::Member)
+async fn is_called_for(office: &Office, roster: &Roster) -> Result<bool> {
+    let charter = office.charter()?;
+    // A controller that is leaving would cut the ground from under its own work. One that has yet to follow a
+    // recovery can read the new roster, and still has the old etcd.
+    if roster.epoch != charter.epoch || roster.members.get(&charter.node_id).is_none_or(|me| me.phase != Phase::Member)
+    {
+        return Ok(false);
+    }
+    if departure::has_work(roster) || seating::has_work(roster, &Policy::of(&charter.cluster)) {
+        return Ok(true);
+    }
+    for address in own_auxiliaries(roster, &charter.node_id) {
+        let etcd = office.clients().get()?.etcd_at(address)?;
+        let status = in_time(async { Ok(etcd.status().await?) }).await;
+        if status.is_ok_and(|status| status.header.is_some_and(|header| header.member_id == status.leader)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn own_auxiliaries(roster: &Roster, me: &str) -> Vec<SocketAddr> {
+    let own = seating::voting_auxiliaries(roster).filter(|(member, ..)| member.id == me);
+    own.map(|(.., post)| post.sockets.client).collect()
+}
+
+/// An election leaves no trace in the roster.
+fn rest_for(roster: &Roster, me: &str) -> Duration {
+    if own_auxiliaries(roster, me).is_empty() { IDLE_FOR } else { ASK_AUXILIARIES_EVERY }
 }
 
 async fn until_relieved(office: &Office, me: &str) {
     loop {
         match office.roster().await {
-            Ok(roster) if !is_called_for(&roster, me) => return,
-            Ok(roster) => office.newer_than(roster.revision, IDLE_FOR).await,
+            Ok(roster) if !is_called_for(office, &roster).await.unwrap_or(false) => return,
+            Ok(roster) => office.newer_than(roster.revision, rest_for(&roster, me)).await,
             // The lease runs out if this lasts.
             Err(_) => tokio::time::sleep(RETRY_AFTER).await,
         }
@@ -79,7 +111,7 @@ async fn until_relieved(office: &Office, me: &str) {
 
 async fn prune(office: &Office, roster: &Roster) -> Result<()> {
     let prune = |roster: &mut Roster| departure::prune(roster, unix_time());
-    if !prune(&mut roster.clone()).is_empty() {
+    if roster.epoch == office.charter()?.epoch && !prune(&mut roster.clone()).is_empty() {
         for name in change(office, prune).await? {
             info!("forgot the removed node {name}, whose certificates have expired");
         }

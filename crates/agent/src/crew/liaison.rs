@@ -3,9 +3,11 @@
 use evenkeel_config::Component;
 use evenkeel_pki::Authority;
 use evenkeel_plan::{
-    node_api::{Application, Milestone},
+    keeping::Findings,
+    node_api::{Application, Milestone, Sync},
     node_object::{Registered, Registration},
     record::Publication,
+    recovery,
     render::credentials,
     roster::{Role, Share},
     stages::Reach,
@@ -19,6 +21,7 @@ use crate::{
     local::Local,
     supervisor::Supervisor,
     tasks::{
+        epoch::{self, Epochs},
         keys::{self, Keys},
         listener::{self, Bulletin, Listener},
         node::{self, NodeObject},
@@ -34,6 +37,7 @@ pub struct Liaison {
     office: Office,
     bulletin: watch::Sender<Bulletin>,
     listener: Worker<Listener>,
+    epochs: Worker<Epochs>,
     talk: Worker<Talk>,
     keys: Worker<Keys>,
     reach: Worker<Reaching>,
@@ -41,8 +45,8 @@ pub struct Liaison {
     objects: Worker<Objects>,
     steward: Worker<Steward>,
     node: Worker<NodeObject>,
-    /// The CoreDNS image for which the objects have been applied.
-    objects_stand_for: Option<String>,
+    /// The CoreDNS image and the generation for which the objects have been applied.
+    objects_stand_for: Option<(String, u64)>,
 }
 
 /// How far the liaison's tasks are.
@@ -58,10 +62,13 @@ pub struct Ties {
 impl Liaison {
     pub fn new(local: &Local, waker: &Waker) -> Self {
         let (office, bulletin) = (Office::new(local.clients(), local.layout.clone()), watch::Sender::new(None));
-        let routes = (local.node.role == Role::Controller).then(|| office.router());
+        let epochs = Epochs::new(office.clone());
+        let of_controller = (local.node.role == Role::Controller).then(|| office.router());
+        let routes = epochs.router().merge(of_controller.unwrap_or_default());
         let keys = Keys { controllers: local.controllers(), layout: local.layout.clone(), deliveries: 0 };
         Self {
             listener: Worker::spawn(Listener::new(bulletin.subscribe(), routes), waker),
+            epochs: Worker::spawn(epochs, waker),
             talk: Worker::spawn(Talk::new(local.controllers()), waker),
             keys: Worker::spawn(keys, waker),
             reach: Worker::spawn(Reaching(local.clients()), waker),
@@ -88,6 +95,11 @@ impl Liaison {
         self.talk.progress().done().map(|(heard, _)| heard.clone())
     }
 
+    /// A controller that has news of a restore, or of its own address.
+    pub fn herald(&self) -> Option<std::net::SocketAddr> {
+        self.epochs.progress().done().copied().flatten()
+    }
+
     /// Rises each time that keys have been written to the disk.
     pub fn deliveries(&self) -> Option<u64> {
         self.keys.progress().done().copied()
@@ -96,13 +108,14 @@ impl Liaison {
     pub fn direct(&mut self, local: &Local, supervisor: &Supervisor, dns_image: Option<&str>) -> Ties {
         let (node, applied) = (&local.node, local.applied.as_ref().filter(|_| !local.node.is_out()));
         let balancer = applied.and(supervisor.healthy_pid(Component::Balancer));
-        self.reach.direct(balancer.filter(|_| !node.place().others.is_empty()));
+        self.reach.direct(balancer.filter(|_| node.has_other_voters()));
         let has =
             |component| balancer.is_some() && (supervisor.is_healthy(component) || self.reach().covers(component));
         let (has_etcd, has_api) = (has(Component::Etcd) && node.is_founded(), has(Component::KubeApiserver));
 
         let charter = applied.zip(local.secrets.as_ref()).map(|(applied, secrets)| Charter {
             node_id: node.id.clone(),
+            epoch: evenkeel_plan::recovery::epoch::of(node),
             key: node.key.clone(),
             secrets: secrets.clone(),
             cluster: applied.generation.config.cluster.clone(),
@@ -110,6 +123,7 @@ impl Liaison {
             dns_image: dns_image.map(String::from),
         });
         self.office.set(charter);
+        self.epochs.direct(epoch::Input::of(local));
         let on_duty = node.serves() && node.share.is_some();
         self.steward.direct((on_duty && has_etcd).then_some(()));
 
@@ -134,7 +148,9 @@ impl Liaison {
             },
             objects: self.direct_objects(local, dns_image.filter(|_| on_duty && has_api)),
             node: self.node.direct(object),
-            membership: node.membership(&talk, applied.map(|applied| &applied.profile)),
+            membership: node
+                .membership(&talk, applied.map(|applied| &applied.profile))
+                .and_then(|()| applied.map_or(Progress::Pending, |applied| node.posts_progress(&applied.posts))),
         }
     }
 
@@ -149,22 +165,22 @@ impl Liaison {
             return self.rest(&self.objects);
         }
         let revision = local.node.share.as_ref().map(|share| share.revision);
-        let progress = self.objects.direct(image.map(String::from).zip(revision));
+        let wanted = image.map(String::from).zip(local.applied.as_ref().map(|applied| applied.generation.number));
+        let progress = self.objects.direct(wanted.clone().zip(revision));
         match progress {
             // Each step of another node's join changes the roster, and that must not make this one look unhealthy.
-            Progress::Working(_) if self.objects_stand_for.as_deref() == image => return Progress::Done(()),
-            Progress::Done(()) => self.objects_stand_for = image.map(String::from),
+            Progress::Working(_) if self.objects_stand_for == wanted => return Progress::Done(()),
+            Progress::Done(()) => self.objects_stand_for = wanted,
             _ => self.objects_stand_for = None,
         }
         progress
     }
 
     /// Tells the controllers how the node is.
-    pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>) {
+    pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>, findings: &Findings) {
         let node = &local.node;
         let readers = node.share.iter().flat_map(Share::status_readers);
         self.bulletin.send_replace(Some((status.clone(), readers.collect())));
-        let profile = local.applied.as_ref().map(|applied| applied.profile.clone().into());
         self.talk.direct(match (&node.standing, &node.share) {
             _ if node.is_out() => None,
             (Standing::Joining { ticket, .. }, None) => standing::first_profile(node).map(|profile| {
@@ -173,7 +189,24 @@ impl Liaison {
             }),
             // The founder has nobody to talk to before it has written the record.
             (Standing::Member, None) if self.record.progress().done().is_none() => None,
-            _ => Some(talk::Input::Sync { profile: profile.filter(|_| reached != Some(Milestone::GaveUp)), reached }),
+            _ => {
+                // After a move, the profile and the posts are those of the new address only once it is rendered.
+                let applied = local
+                    .applied
+                    .as_ref()
+                    .filter(|applied| applied.profile.endpoints.node_api.ip() == node.identity.address);
+                let sync = Sync {
+                    profile: applied
+                        .filter(|_| reached != Some(Milestone::GaveUp))
+                        .map(|applied| applied.profile.clone()),
+                    address: applied.filter(|_| !node.is_joining()).map(|_| node.identity.address),
+                    posts: applied.and_then(|applied| node.reports(&applied.posts, findings)),
+                    epoch: Some(recovery::epoch::of(node)),
+                    reached,
+                    newer_than: None,
+                };
+                Some(talk::Input::Sync(sync.into(), local.herald))
+            }
         });
     }
 }
@@ -189,6 +222,8 @@ fn keys_input(local: &Local) -> Option<keys::Input> {
     let (generation, _) = node.runnable().filter(|_| node.is_admitted() && !node.is_out())?;
     let lifetime = generation.config.cluster.certificates.lifetime.0;
     match node.role {
+        // The controllers sign for the address that the roster has.
+        Role::Worker if node.share.as_ref().is_some_and(|share| share.me.identity != node.identity) => None,
         Role::Worker => {
             let leaves = credentials::worker_leaves(&node.id, &node.identity, lifetime);
             let registration = Registration::of(&generation.config.cluster, generation.node());

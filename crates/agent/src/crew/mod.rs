@@ -1,12 +1,13 @@
 //! Gives each task its input, and gathers how far they are.
 
+mod keeper;
 mod liaison;
 
 use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
-use evenkeel_pki::Authority;
 use evenkeel_plan::{
     assets::{Program, Source},
+    keeping,
     node_object::{Readiness, Registered},
     node_state::NodeState,
     roster::Role,
@@ -15,7 +16,10 @@ use evenkeel_plan::{
 };
 use tokio::sync::watch;
 
-use self::liaison::{Liaison, Ties};
+use self::{
+    keeper::Keeper,
+    liaison::{Liaison, Ties},
+};
 use crate::{
     local::Local,
     supervisor::Supervisor,
@@ -33,6 +37,7 @@ use crate::{
 
 pub struct Crew {
     pub liaison: Liaison,
+    pub keeper: Keeper,
     known: watch::Sender<Known>,
     assets: Worker<Assets>,
     own_images: Worker<OwnImages>,
@@ -52,6 +57,7 @@ impl Crew {
         let controllers = (local.node.role == Role::Worker).then(|| local.controllers());
         Self {
             liaison: Liaison::new(local, waker),
+            keeper: Keeper::new(local, waker),
             assets: Worker::spawn(Assets::new(local.layout.store(), known.subscribe()), waker),
             own_images: Worker::spawn(
                 OwnImages { clients: local.clients(), containerd_root: local.layout.containerd_root() },
@@ -112,6 +118,7 @@ impl Crew {
         });
         let Ties { listener, keys, record, objects, node: registered, membership } =
             self.liaison.direct(local, supervisor, names.as_ref().map(|names| names.coredns.as_str()));
+        self.keeper.direct(local, supervisor);
         let provider = node.desired.config.cluster.network.provider;
         let overlay = applied.and_then(|applied| overlay::Input::of(node, applied));
         let overlay = self.overlay.direct(overlay);
@@ -139,6 +146,7 @@ impl Crew {
             record,
             objects,
             membership,
+            etcd: keeping::first_fault(&self.keeper.findings),
         }
     }
 
@@ -159,8 +167,7 @@ impl Crew {
 }
 
 fn cluster_access(node: &NodeState) -> Option<ClusterAccess> {
-    let pins = evenkeel_pki::pins(node.trust.get(&Authority::NodeApi)?).ok()?;
-    Some(ClusterAccess { key: node.key.clone(), pins, controllers: node.contacts() })
+    Some(ClusterAccess { key: node.key.clone(), pins: node.pins().ok()?, controllers: node.contacts() })
 }
 
 fn subject(local: &Local, supervisor: &Supervisor, work: &Work) -> Option<Subject> {
@@ -177,7 +184,12 @@ fn subject(local: &Local, supervisor: &Supervisor, work: &Work) -> Option<Subjec
     };
     Some(Subject {
         generation: applied.generation.number,
-        processes: applied.specs.iter().map(process).collect::<Option<_>>()?,
+        processes: applied
+            .specs
+            .iter()
+            .filter(|(component, _)| Component::ALL.contains(component))
+            .map(process)
+            .collect::<Option<_>>()?,
         node: local.node.identity.name.clone(),
         image: work.assets.done()?.helper.clone(),
         service,

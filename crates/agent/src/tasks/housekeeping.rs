@@ -1,6 +1,7 @@
 //! Rotates the logs, keeps the modes in our private folders right, and keeps the agent able to start again.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io,
     path::PathBuf,
@@ -10,7 +11,7 @@ use std::{
 use anyhow::Result;
 use evenkeel_config::Component;
 use evenkeel_host::{
-    facts,
+    claims, facts,
     files::{self, Change},
     logs, service, walk,
 };
@@ -39,7 +40,13 @@ impl Task for Housekeeping {
 
     async fn run(&mut self, layout: &Layout, _: &Report<'_, ()>) -> Result<(), Fault> {
         let layout = layout.clone();
-        Ok(spawn_blocking(move || put_modes_right(&layout).and(rotate_logs()).and(keep_bootable(&layout))).await??)
+        let tidy = move || {
+            // `up` reports damaged claims. They must not stop the rest of this.
+            let mut members = claims::load(&layout).ok().flatten().unwrap_or_default().etcd_members;
+            members.insert(Component::Etcd);
+            put_modes_right(&layout, &members).and(rotate_logs(&members)).and(keep_bootable(&layout))
+        };
+        Ok(spawn_blocking(tidy).await??)
     }
 }
 
@@ -58,15 +65,17 @@ fn keep_bootable(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-fn rotate_logs() -> Result<()> {
-    let mut all = Component::ALL.map(layout::component_log).into_iter().chain([PathBuf::from(layout::AGENT_LOG)]);
+fn rotate_logs(etcd_members: &BTreeSet<Component>) -> Result<()> {
+    let components = etcd_members | &Component::ALL.into();
+    let mut all = components.into_iter().map(layout::component_log).chain([PathBuf::from(layout::AGENT_LOG)]);
     all.try_for_each(|log| logs::rotate(&log, LOG_LIMIT, OLD_LOGS).map(drop))
 }
 
-fn put_modes_right(layout: &Layout) -> Result<()> {
+fn put_modes_right(layout: &Layout, etcd_members: &BTreeSet<Component>) -> Result<()> {
     // These are neither in a private tree nor among the folders that the agent makes.
-    let others = [(layout.etcd.join("member"), true), (layout.claims_file(), false)];
-    for entry in folders::private_trees(layout)
+    let others = etcd_members.iter().map(|member| (layout.etcd_folder(*member).join("member"), true));
+    let others = others.chain([(layout.claims_file(), false)]);
+    for entry in folders::private_trees(layout, etcd_members)
         .iter()
         .filter(|root| !disk::is_shared(layout, root))
         .flat_map(|root| walk::entries(root))

@@ -1,4 +1,4 @@
-//! Keeps the node API listening, and serves the one route that every node has.
+//! Keeps the node API listening, and serves the node's status.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -39,10 +39,9 @@ pub struct Input {
 }
 
 impl Listener {
-    /// `of_controller` is absent on a worker.
-    pub fn new(bulletin: watch::Receiver<Bulletin>, of_controller: Option<Router>) -> Self {
+    pub fn new(bulletin: watch::Receiver<Bulletin>, others: Router) -> Self {
         let own = Router::new().route(node_api::STATUS, get(status)).with_state(bulletin);
-        Self { routes: own.merge(of_controller.unwrap_or_default()), open: None }
+        Self { routes: own.merge(others), open: None }
     }
 }
 

@@ -1,6 +1,9 @@
 //! The work that can be slow. Each task makes one thing right, and does nothing when it is.
 
+pub mod anchor;
 pub mod assets;
+pub mod epoch;
+pub mod events;
 pub mod housekeeping;
 pub mod images;
 pub mod keys;
@@ -11,6 +14,8 @@ pub mod objects;
 pub mod overlay;
 pub mod reach;
 pub mod record;
+pub mod snapshots;
 pub mod stop_pods;
 pub mod talk;
+pub mod upkeep;
 pub mod verify;

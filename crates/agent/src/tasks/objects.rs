@@ -1,5 +1,7 @@
 //! Keeps our Kubernetes objects as they were rendered.
 
+mod datastores;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -36,13 +38,13 @@ const TAINT_GOES_WITHIN: Duration = Duration::from_secs(3);
 pub struct Objects(pub Office);
 
 impl Task for Objects {
-    /// CoreDNS's image, and the roster's revision. The latter only starts a run: the roster is read afresh.
-    type Input = (String, i64);
+    /// CoreDNS's image, the generation and the roster's revision. The two numbers only start a run.
+    type Input = ((String, u64), i64);
     type Output = ();
-    const DOING: &'static str = "applying RBAC rules and CoreDNS";
+    const DOING: &'static str = "applying RBAC rules, CoreDNS and Services";
     const EVERY: Duration = Duration::from_secs(20);
 
-    async fn run(&mut self, (dns_image, _): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+    async fn run(&mut self, ((dns_image, _), _): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
         let office = &self.0;
         let (charter, roster) = (office.charter()?, office.roster().await?);
         if !roster.members.get(&charter.node_id).is_some_and(|me| me.phase.serves()) {
@@ -53,6 +55,7 @@ impl Task for Objects {
             ensure(&client, &object).await?;
         }
         ensure_policy(office, &client).await?;
+        datastores::publish(&client, &charter, &roster).await?;
         Ok(spread_dns(&client, &roster).await?)
     }
 }

@@ -27,7 +27,13 @@ impl Task for Reaching {
         };
         let (api, etcd) = tokio::join!(
             answers(Some(Probe::Https(clients.access.api, "/readyz"))),
-            answers(clients.access.etcd.as_ref().map(|etcd| Probe::Etcd(etcd.any_voter))),
+            answers(
+                clients
+                    .access
+                    .etcd
+                    .as_ref()
+                    .map(|etcd| Probe::Etcd(evenkeel_config::EtcdCluster::Main, etcd.any_voter))
+            ),
         );
         Ok(Reach { api, etcd })
     }

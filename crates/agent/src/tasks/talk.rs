@@ -1,11 +1,11 @@
 //! Tells the controllers how this node is, and hears of each change to its share of the roster.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use evenkeel_plan::{
     diagnose::Diagnosis,
-    node_api::{self, Application, Code, Milestone, Sync},
-    roster::{Profile, Share},
+    node_api::{self, Application, Code, Sync},
+    roster::Share,
     standing::Heard,
 };
 use evenkeel_wire::Error;
@@ -27,7 +27,8 @@ pub struct Talk {
 #[derive(Clone, PartialEq)]
 pub enum Input {
     Apply(Box<Application>),
-    Sync { profile: Option<Box<Profile>>, reached: Option<Milestone> },
+    /// With the controller that has news, if one has, so that the wait at any other is given up.
+    Sync(Box<Sync>, Option<SocketAddr>),
 }
 
 impl Talk {
@@ -51,23 +52,20 @@ impl Task for Talk {
         let mut objection = None;
         let answer: Result<Share, Error> = match input.clone() {
             Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
-            Input::Sync { profile, reached } => {
-                let (controllers, sync) = (
-                    controllers.patient(LONG_POLL),
-                    Sync { profile: profile.map(|profile| *profile), reached, newer_than },
-                );
+            Input::Sync(sync, _) => {
+                let (controllers, sync) = (controllers.patient(LONG_POLL), Sync { newer_than, ..*sync });
                 match controllers.post(node_api::SYNC, &sync).await {
                     // A node whose profile is refused must still hear of the roster.
                     Err(error) if error.code() == Some(Code::Conflict) => {
                         objection = Some(error.diagnosis());
-                        controllers.post(node_api::SYNC, &Sync { profile: None, ..sync }).await
+                        controllers.post(node_api::SYNC, &Sync { profile: None, address: None, ..sync }).await
                     }
                     answer => answer,
                 }
             }
         };
         // A member that is not known has more likely reached a damaged record than been forgotten.
-        let is_joining = matches!(input, Input::Sync { reached: Some(_), .. });
+        let is_joining = matches!(input, Input::Sync(sync, _) if sync.reached.is_some());
         match answer {
             Ok(share) => {
                 self.said = Some((input.clone(), share.revision));

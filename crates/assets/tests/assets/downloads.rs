@@ -25,7 +25,11 @@ fn survive(fixture: &Fixture, faults: impl IntoIterator<Item = Fault>) -> Vec<Op
 fn upstream_comes_from_a_mirror_once() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    assert_eq!(Vec::from_iter(set.programs.keys().copied()), Program::ALL);
+    assert_eq!(
+        Vec::from_iter(set.programs.keys().filter(|program| !Program::ALL.contains(program))),
+        [&Program::Etcdutl]
+    );
+    assert_eq!(set.programs.len(), Program::ALL.len() + 1);
     assert_eq!(Vec::from_iter(set.cni_plugins.keys()), ["bridge", "host-local", "loopback", "portmap", "vlan"]);
     assert_eq!(
         (set.kubernetes, set.programs[&Program::Etcd].version),

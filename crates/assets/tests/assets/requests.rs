@@ -68,7 +68,10 @@ fn a_bundle_is_a_path_or_a_url_with_a_digest() {
         (format!("{url}#sha256={one}"), Some(other), "different digests"),
         (format!("{url}#sha256=12"), None, "not a SHA-256 digest"),
         (format!("{url}#md5=12"), None, "only `#sha256=HEX`"),
-        ("s3://me:s3cret@bucket/b".into(), Some(one), "starts with https://"),
+        ("ftp://me:s3cret@host/b".into(), Some(one), "starts with https://"),
+        ("s3://me:s3cret@bucket/b".into(), Some(one), "with no credentials"),
+        ("s3://bucket/".into(), Some(one), "names no object"),
+        ("s3://bucket/b".into(), None, "needs a digest"),
         ("http://me:s3cret@".into(), Some(one), "not valid"),
         (String::new(), None, "not valid"),
     ] {

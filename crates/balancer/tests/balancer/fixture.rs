@@ -93,7 +93,7 @@ pub struct Fixture {
 impl Fixture {
     /// A balancer that has no file at all yet.
     pub fn bare() -> Self {
-        let balancer = Balancer::listen(Ports { api: 0, etcd: Some(0), health: 0 }).unwrap();
+        let balancer = Balancer::listen(Ports { api: 0, etcd: Some(0), events: Some(0), health: 0 }).unwrap();
         let fixture = Self { ports: balancer.ports().unwrap(), folder: TempDir::new().unwrap() };
         let file = fixture.path("backends");
         thread::spawn(move || balancer.run(&file));
@@ -124,7 +124,11 @@ impl Fixture {
     }
 
     pub fn write(&self, api: Pool, etcd: Option<Pool>) {
-        fs::write(self.path("backends"), serde_json::to_vec(&Backends { format: FORMAT, api, etcd }).unwrap()).unwrap();
+        self.write_all(&Backends { format: FORMAT, api, etcd, events: None });
+    }
+
+    pub fn write_all(&self, backends: &Backends) {
+        fs::write(self.path("backends"), serde_json::to_vec(backends).unwrap()).unwrap();
     }
 
     pub fn list(&self, servers: &[SocketAddr], local: Option<SocketAddr>) {

@@ -14,7 +14,7 @@ use std::{
 };
 
 use evenkeel_balancer::{Balancer, Ports};
-use evenkeel_plan::balancer::Pool;
+use evenkeel_plan::balancer::{Backends, FORMAT, Pool};
 use fixture::{Client, ClosedPort, Fixture, Keys, await_checks, dial, eventually};
 use server::Mood;
 
@@ -31,7 +31,7 @@ fn it_is_healthy_with_no_file_and_turns_clients_away() {
 #[test]
 fn a_taken_port_is_named() {
     let port = Fixture::bare().ports.api;
-    let error = Balancer::listen(Ports { api: 0, etcd: Some(port), health: 0 }).err().unwrap();
+    let error = Balancer::listen(Ports { api: 0, etcd: Some(port), events: None, health: 0 }).err().unwrap();
     assert_eq!(error.to_string(), format!("cannot listen on 127.0.0.1:{port}"));
 }
 
@@ -81,6 +81,22 @@ fn quiet_etcd_clients_come_home_while_busy_ones_and_those_of_the_api_stay() {
     Client::reach(port, 'a');
     busy.assert_gets_cut();
     api.assert_works();
+}
+
+#[test]
+fn the_events_have_a_pool_of_their_own_and_a_member_that_leaves_a_list_loses_its_clients() {
+    let (fixture, a, b) = Fixture::with_two();
+    let list = |etcd, events| {
+        let [etcd, events] = [etcd, events].map(|server| Some(fixture.pool(&[server], None)));
+        fixture.write_all(&Backends { format: FORMAT, api: fixture.pool(&[], None), etcd, events });
+    };
+    let (etcd, events) = (fixture.ports.etcd.unwrap(), fixture.ports.events.unwrap());
+    list(a.address, b.address);
+    let (mut moved, mut kept) = (Client::reach(etcd, 'a'), Client::reach(events, 'b'));
+    list(b.address, b.address);
+    moved.assert_gets_cut();
+    Client::reach(etcd, 'b');
+    kept.assert_works();
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn one_line(value: &str, path: &str, report: &mut Report) {
     }
 }
 
-fn args(overrides: &Overrides, at: &str, report: &mut Report) {
+pub fn args(overrides: &Overrides, at: &str, report: &mut Report) {
     for (flag, values) in &overrides.args {
         let path = format!("{at}.args.{flag}");
         if !flag.strip_prefix("--").is_some_and(is_flag_name) {
@@ -60,7 +60,7 @@ fn args(overrides: &Overrides, at: &str, report: &mut Report) {
     }
 }
 
-fn env(overrides: &Overrides, at: &str, report: &mut Report) {
+pub fn env(overrides: &Overrides, at: &str, report: &mut Report) {
     for (name, value) in &overrides.env {
         let path = format!("{at}.env.{name}");
         let word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');

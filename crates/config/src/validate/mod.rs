@@ -1,6 +1,7 @@
 //! The rules that a config of the right shape must also keep.
 
 mod components;
+mod etcd;
 pub mod names;
 mod network;
 mod nodes;
@@ -26,13 +27,12 @@ pub fn config(config: &Config, report: &mut Report) {
         report.refuse("api.nodeAPIPort", "0 is not a port", "choose one from 1 to 65535");
     }
     lifetime(cluster.certificates.lifetime, report);
-    if cluster.etcd.auxiliaries_until.is_some() {
-        report.warn("etcd.auxiliariesUntil", "this version runs no auxiliary members", "the setting is only stored");
-    }
     let ranges = network::check(&cluster.network, report);
     components::check(config, report);
+    etcd::check(&cluster.etcd, network::services(&ranges), report);
     sources::assets(&cluster.assets, report);
     sources::registries(&cluster.registries, report);
+    crate::snapshots::check(config, report);
     nodes::check(&config.nodes, &ranges, report);
 }
 

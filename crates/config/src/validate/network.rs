@@ -56,6 +56,11 @@ pub fn check(network: &Network, report: &mut Report) -> Vec<(Ipv4Net, &'static s
     [(pods, PODS), (services, SERVICES)].into_iter().filter_map(|(range, path)| Some((range?, path))).collect()
 }
 
+/// The Service range, if it is among the sound ones.
+pub fn services(ranges: &[(Ipv4Net, &str)]) -> Option<Ipv4Net> {
+    ranges.iter().find(|(_, path)| *path == SERVICES).map(|(range, _)| *range)
+}
+
 fn vxlan(vxlan: &Vxlan, report: &mut Report) {
     if !(1..=LARGEST_VNI).contains(&vxlan.vni) {
         report.refuse(

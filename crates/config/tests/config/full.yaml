@@ -26,6 +26,12 @@ components:
       event-ttl: 2h
       auditPolicy:
         rules: [{level: Metadata}]
+etcd:
+  auxiliariesUntil: 3
+  repair: {checkEvery: 5s}
+  datastores:
+    calico: {clientPort: 6666, peerPort: 6667, service: {address: 10.43.0.11}, args: {--heartbeat-interval: 250}}
+    events: {clientPort: 2479, peerPort: 2480, kubernetesEvents: true, env: {GOGC: 50}}
 certificates: {lifetime: 90d}
 assets:
   source: upstream

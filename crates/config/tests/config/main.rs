@@ -6,6 +6,7 @@ mod flannel;
 mod reading;
 mod rules;
 mod showing;
+mod snapshots;
 
 use std::io;
 

@@ -19,7 +19,7 @@ fn every_field_is_read() {
     assert_eq!(registry.password.as_ref().unwrap().expose(), "hunter 2");
     assert_eq!(node.labels["example.com/rack"], "07");
     assert_eq!(loaded.origins.0["components.kubelet.args.--max-pods"].to_string(), "c.yaml:15");
-    assert_eq!(loaded.origins.0["nodes.0.address"].to_string(), "c.yaml:52");
+    assert_eq!(loaded.origins.0["nodes.0.address"].to_string(), "c.yaml:58");
 }
 
 #[test]

@@ -45,10 +45,34 @@ fn cluster_settings() {
 }
 
 #[test]
+fn etcd() {
+    let datastore = |keys: &str| format!("etcd: {{datastores: {{a: {{clientPort: 1, peerPort: 2, {keys}}}}}}}");
+    let two = |keys: &str| format!("etcd: {{datastores: {{a: &a {{clientPort: 1, peerPort: 2, {keys}}}, b: *a}}}}");
+    refused(&[
+        ("etcd: {auxiliariesUntil: 1}", "from 2 to 7"),
+        ("components: {etcd-a: {}}", "components.etcd-a: unknown key"),
+        ("etcd: {repair: {checkEvery: 1ms}}", "give 100ms to 1h"),
+        ("etcd: {repair: {failedChecks: 0}}", "at least 1"),
+        ("etcd: {repair: {keepSetAside: 0}}", "always kept"),
+        ("etcd: {datastores: {a: {clientPort: 1}}}", "`peerPort` is missing"),
+        ("etcd: {datastores: {a: {clientPort: 0, peerPort: 1}}}", "0 is not a port"),
+        ("etcd: {datastores: {a: {clientPort: 1, peerPort: 1}}}", "the client port too"),
+        ("etcd: {datastores: {../a: {clientPort: 1, peerPort: 2}}}", "cannot name a datastore"),
+        (&datastore("args: {quota: 1}"), "etcd.datastores.a.args.quota: this is not a flag's name"),
+        (&datastore("service: {address: 10.0.0.11}"), "not an address for a Service in 10.96.0.0/12"),
+        (&datastore("service: {address: 'fd00::1'}"), "not an address for a Service"),
+        (&datastore("service: {address: 10.96.0.10}"), "cluster DNS"),
+        (&datastore("service: {address: 10.96.0.11}, kubernetesEvents: true"), "a datastore of their own"),
+        (&two("service: {address: 10.96.0.11}"), "b.service.address: 10.96.0.11 belongs to the datastore `a`"),
+        (&two("kubernetesEvents: true"), "`a` holds the events too"),
+    ]);
+}
+
+#[test]
 fn what_works_but_may_surprise_is_a_warning() {
     for (text, words) in [
         ("certificates: {lifetime: 1m}", "c.yaml:1: certificates.lifetime: certificates last only 1m"),
-        ("etcd: {auxiliariesUntil: 3}", "no auxiliary members"),
+        ("etcd: {auxiliariesUntil: 2}", "the loss of neither"),
         ("kubernetes: {version: 1.99.0}", "untested"),
         ("registries: {a: {username: u, password: p, plainHttp: true}}", "unencrypted"),
         ("kind: Node\npaths: {state: /tmp/state}", "may clean"),

@@ -46,7 +46,11 @@ fn keys(schema: &Value) -> Vec<String> {
 
 #[test]
 fn the_manual_names_every_key() {
-    let manual = include_str!("../../../../docs/configuration.md");
+    let manual = concat!(
+        include_str!("../../../../docs/configuration.md"),
+        include_str!("../../../../docs/backups.md"),
+        include_str!("../../../../docs/datastores.md"),
+    );
     let keys = keys(&schema());
     assert!(keys.contains(&"passwordFile".into()));
     let named =

@@ -18,6 +18,9 @@ pub struct Args {
     /// The port that leads to an etcd member
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     etcd_port: Option<u16>,
+    /// The port that leads to a member of the etcd that holds the events
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    events_port: Option<u16>,
     /// The port that answers GET /healthz
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     health_port: u16,
@@ -26,7 +29,8 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         evenkeel_balancer::prepare_process()?;
-        let ports = Ports { api: self.api_port, etcd: self.etcd_port, health: self.health_port };
+        let ports =
+            Ports { api: self.api_port, etcd: self.etcd_port, events: self.events_port, health: self.health_port };
         Balancer::listen(ports)?.run(&self.backends)?;
         Ok(ExitCode::SUCCESS)
     }

@@ -33,7 +33,10 @@ impl Args {
         session::wake_agent()?;
         let components = self.component.map_or(Component::ALL.into(), |component| [component].into());
         session::ask(&request(components), self.timeout, false)?;
-        output::note(format_args!("{} is {result}.", self.component.map_or("Every component", Component::name)));
+        output::note(format_args!(
+            "{} is {result}.",
+            self.component.map_or("Every component".into(), |component| component.to_string())
+        ));
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -1,5 +1,10 @@
 //! `evenkeel etcd`.
 
+mod recover;
+mod restore;
+mod snapshot;
+mod takeover;
+
 use evenkeel_plan::node_api::{ETCD_MEMBERS, EtcdMember};
 
 use crate::{
@@ -12,16 +17,31 @@ use crate::{
 pub enum Action {
     /// List etcd's members
     Members(Listing),
+    /// Save and list backups
+    #[command(subcommand)]
+    Snapshot(snapshot::Action),
+    /// Bring the cluster back from a backup, on one of its controllers or on a blank host
+    Restore(restore::Args),
+    /// Make this controller's data the cluster's, after etcd has lost its quorum for good
+    Recover(recover::Args),
 }
 
 impl Action {
     pub fn run(self) -> Outcome {
-        let Self::Members(listing) = self;
-        let members: Vec<EtcdMember> = Cluster::as_member()?.ask(async |client| client.get(ETCD_MEMBERS).await)?;
-        let row = |member: &EtcdMember| {
-            let [voter, leader, healthy] = [member.voter, member.leader, member.healthy].map(yes_or_no);
-            [member.name.clone(), member.id.clone(), voter, leader, healthy]
-        };
-        listing.print(&members, |members| table(["NAME", "ID", "VOTER", "LEADER", "HEALTHY"], members.iter().map(row)))
+        match self {
+            Self::Members(listing) => members(&listing),
+            Self::Snapshot(action) => action.run(),
+            Self::Restore(args) => args.run(),
+            Self::Recover(args) => args.run(),
+        }
     }
+}
+
+fn members(listing: &Listing) -> Outcome {
+    let members: Vec<EtcdMember> = Cluster::as_member()?.ask(async |client| client.get(ETCD_MEMBERS).await)?;
+    let row = |member: &EtcdMember| {
+        let [voter, leader, healthy] = [member.voter, member.leader, member.healthy].map(yes_or_no);
+        [member.name.clone(), member.id.clone(), voter, leader, healthy]
+    };
+    listing.print(&members, |members| table(["NAME", "ID", "VOTER", "LEADER", "HEALTHY"], members.iter().map(row)))
 }

@@ -23,7 +23,7 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A component, or `agent`
+    /// A component such as `kubelet` or a datastore's `etcd-NAME`, or `agent`
     #[arg(value_name = "COMPONENT", value_parser = log_of)]
     log: PathBuf,
     /// Keep printing lines as they come
@@ -48,9 +48,8 @@ impl Args {
         let Some(mut file) = evenkeel_host::files::absent_as_none(File::open(&self.log)).with_context(unreadable)?
         else {
             session::this_node()?;
-            return Err(
-                Failure::new("it has not been started yet, so it has no log").hint("`evenkeel status` says why")
-            );
+            return Err(Failure::new("it has not been started on this node, so it has no log")
+                .hint("`evenkeel status` lists the components, and what each waits for"));
         };
         // Just after a rotation the log is empty, and what led up to it is in its predecessor.
         let mut bytes = std::fs::read(logs::rotated(&self.log, 1)).unwrap_or_default();

@@ -97,7 +97,7 @@ fn consequences(installation: &Installation, is_member: bool) -> String {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut text = format!("This stops every pod on {host}, and deletes the cluster's keys and data from:\n");
     text.extend(installation.data_folders().into_iter().map(|folder| format!("  {}\n", folder.display())));
-    text += "Persistent volumes are kept.";
+    text += "The backups in the state folder go too. Persistent volumes are kept.";
     if is_member {
         text += " This does not make the node leave its cluster, which will count it as down.";
     }
@@ -107,7 +107,7 @@ fn consequences(installation: &Installation, is_member: bool) -> String {
 /// Frees the name, the subnet and the token's use now. The cluster gives up on a silent joiner too, but only in time.
 fn call_off_join(mut cluster: Cluster) -> Result<(), Failure> {
     let (began, name) = (Instant::now(), cluster.node.identity.name.clone());
-    let gave_up = Sync { profile: None, reached: Some(Milestone::GaveUp), newer_than: None };
+    let gave_up = Sync { reached: Some(Milestone::GaveUp), ..Sync::default() };
     output::note("calling off the join");
     let why = loop {
         match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.post::<Share>(SYNC, &gave_up).await) {

@@ -1,6 +1,6 @@
 //! What `up` and `join` share: looking at the host, and then storing the node and starting its agent.
 
-use std::path::Path;
+use std::{collections::BTreeMap, env, path::Path};
 
 use anyhow::Context;
 use evenkeel_agent::stored;
@@ -10,9 +10,10 @@ use evenkeel_host::{claims, facts, files, process, service, state};
 use evenkeel_plan::{
     assets::Source,
     claims::{SPARE_COPY, stake},
+    holding::Right,
     identity,
     layout::{self, Layout},
-    node_state::{Generation, NodeState, Proposal},
+    node_state::{Generation, NodeState, Proposal, is_needed_for_fetching},
     preflight::{self, Facts, Finding, Needs},
     render,
     roster::{Endpoints, Role},
@@ -48,7 +49,7 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     }
 
     let chosen = identity::choose(
-        &known.map_or(document.clone(), |node| node.keep_identity(document)),
+        &known.map_or(document.clone(), |node| node.keep_identity(document, &facts)),
         proposal.document.unwrap_or(0),
         &facts,
     );
@@ -57,17 +58,30 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
         None => Generation::first(proposal, Store::new(layout.store()).latest().map(|(request, _)| request)),
     };
     let identity = chosen.map_err(refuse)?;
-    let mut problems = known.map(|node| node.refusals(&generation, &identity)).unwrap_or_default();
+    let refusals =
+        |node: &NodeState| node.refusals(&generation, &identity, facts.has_address(node.identity.address.into()));
+    let mut problems = known.map(refusals).unwrap_or_default();
     if generation.assets.is_none() && generation.request.source != Source::Cluster {
         problems.extend(evenkeel_assets::check_request(&generation.request));
     }
-    let rendered = match render::preview(&generation.config, generation.document, &identity, role) {
+    let mut rendered = match render::preview(&generation.config, generation.document, &identity, role) {
         Ok(rendered) if problems.is_empty() => rendered,
         other => return Err(refuse(problems.into_iter().chain(other.err().into_iter().flatten()).collect())),
     };
-    let running = Component::ALL.into_iter().map(|component| process::recorded(&layout::process_record(component)));
+    // Only a node that is alone gets auxiliary members, and only once.
+    let keeps = |member: &Component| match known {
+        Some(node) => node.holdings.get(member).map_or(node.is_alone(), |holding| holding.right != Right::Retired),
+        None => generation.request.source != Source::Cluster,
+    };
+    rendered.processes.retain(|component, _| !Component::AUXILIARIES.contains(component) || keeps(component));
+    let members = known.into_iter().flat_map(|node| node.holdings.keys().copied());
+    let running = Component::ALL
+        .into_iter()
+        .chain(members)
+        .map(|component| process::recorded(&layout::process_record(component)));
     let needs = Needs {
         ports: rendered.ports(),
+        etcd_members: rendered.posts.keys().copied().collect(),
         network: generation.config.cluster.network.clone(),
         claims: claims::load(&layout)?,
         own_pids: running.collect::<anyhow::Result<Vec<_>>>()?.iter().flatten().map(|process| process.pid()).collect(),
@@ -95,6 +109,14 @@ fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
     }
     Err(Failure::new(format!("this host is a node, but its state is missing from {}", layout.state.display()))
         .hint("mount its disk or restore the folder; to give the cluster up and begin again, run `evenkeel reset`"))
+}
+
+/// What the agent's downloads need of this command's environment.
+pub fn fetch_environment(generation: &Generation) -> BTreeMap<String, String> {
+    let is_needed =
+        |name: &str| is_needed_for_fetching(name) || (name.starts_with("AWS_") && generation.request.source.is_in_s3());
+    let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    all.filter(|(name, _)| is_needed(name)).collect()
 }
 
 /// Reports the host's faults together with `others`.

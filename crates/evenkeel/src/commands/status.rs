@@ -1,11 +1,19 @@
 //! `evenkeel status` and `evenkeel check`.
 
-use std::{fmt::Write, process::ExitCode, sync::mpsc, thread, time::Duration};
+use std::{
+    fmt::Write,
+    process::ExitCode,
+    sync::mpsc,
+    thread,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use evenkeel_agent::control::{Connection, Reply, Request};
 use evenkeel_plan::{
+    diagnose::Diagnosis,
     node_api::{OVERVIEW, Overview},
-    status::Status,
+    post::Rebuild,
+    status::{MemberStatus, Status},
 };
 use serde_json::{Value, json};
 
@@ -170,10 +178,31 @@ fn table(status: &Status) -> String {
             reason.unwrap_or_default()
         ));
     }
+    if !status.etcd.is_empty() {
+        line(format!("\n{:25}CONDITION", "ETCD MEMBER"));
+    }
+    status.etcd.iter().flat_map(member_lines).for_each(&mut line);
     if let Some(rejected) = &status.rejected {
         line(format!("\nGeneration {} was rolled back: {}", rejected.number, rejected.diagnosis.message));
     }
     text
+}
+
+fn member_lines(member: &MemberStatus) -> Vec<String> {
+    let mut notes = Vec::new();
+    for Rebuild { at, cause, .. } in &member.rebuilds {
+        // The formatter takes no year after 9999.
+        let at = UNIX_EPOCH + Duration::from_secs((*at).clamp(0, 253_402_300_799).unsigned_abs());
+        notes.push(format!("rebuilt at {}: {cause}", humantime::format_rfc3339_seconds(at)));
+    }
+    notes.extend(member.set_aside.iter().map(|copy| format!("earlier data is in {}", copy.display())));
+    if let Some(Diagnosis { message, details, hint }) = &member.advice {
+        notes.extend(
+            [message].into_iter().chain(details).cloned().chain(hint.iter().map(|hint| format!("fix: {hint}"))),
+        );
+    }
+    let notes = notes.into_iter().map(|note| format!("  {note}"));
+    [format!("{:25}{}", member.name, member.condition)].into_iter().chain(notes).collect()
 }
 
 #[derive(clap::Args)]

@@ -1,6 +1,6 @@
 //! `evenkeel up`: checks everything, stores what the node should be, and waits until the agent has proved it.
 
-use std::{collections::BTreeMap, env, path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use evenkeel_agent::{control::Request, stored};
 use evenkeel_config::{Config, Origins};
@@ -8,7 +8,7 @@ use evenkeel_host::state;
 use evenkeel_pki::{Authority, NodeKey, Secrets};
 use evenkeel_plan::{
     identity::Identity,
-    node_state::{Birth, NodeState, Proposal, is_needed_for_fetching},
+    node_state::{Birth, NodeState, Proposal},
     ranges::Ranges,
     roster::Role,
     standing,
@@ -65,10 +65,7 @@ impl Args {
 fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeState> {
     let first_subnet =
         Ranges::of(&prepared.needs.network).map_err(|problem| anyhow::anyhow!("{problem}"))?.first_subnet();
-    let environment: BTreeMap<_, _> = env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-        .filter(|(name, _)| is_needed_for_fetching(name))
-        .collect();
+    let environment = setup::fetch_environment(&prepared.generation);
     let mut node = found.map_or_else(|| found_node(prepared, first_subnet), Ok)?;
     node.accept(prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
     Ok(node)

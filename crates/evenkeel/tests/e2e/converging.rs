@@ -4,10 +4,11 @@ use std::{collections::BTreeSet, thread, time::Duration};
 
 use crate::harness::Node;
 
-/// `find`'s starting points for the files that evenkeel writes, which leaves out what etcd and containerd write.
+/// `find`'s starting points for the files that evenkeel writes, which leaves out what etcd and containerd write,
+/// and the backups that come by the clock.
 pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni \
     $(find /etc/systemd -name evenkeel.service) \
-    \\( -path /var/lib/evenkeel/etcd -o -name containerd -type d \\) -prune -o";
+    \\( -path /var/lib/evenkeel/etcd -o -name snapshots -type d -o -name containerd -type d \\) -prune -o";
 const STATE: &str = "/var/lib/evenkeel";
 
 /// Each lasting process, each file of ours with the time of its last change, and each line of the agent's log.
@@ -18,7 +19,7 @@ fn snapshot(node: &Node) -> BTreeSet<String> {
     let seen = node.sh(&format!(
         "ps -o pid=,sid=,comm= -C coredns,httpd | awk '$1 == $2' || true
         find {OUR_FILES} ! -type d -printf '%p %i %m %s %C@\\n'
-        cat -n /var/log/evenkeel/agent.log"
+        grep -nv 'saved the backup' /var/log/evenkeel/agent.log"
     ));
     seen.lines()
         .map(|line| line.trim().into())

@@ -5,7 +5,7 @@ use evenkeel_lab::Init;
 use crate::{
     assets, changes, converging,
     harness::{Node, scenarios},
-    power, repairs, supervision,
+    moving, power, repairs, supervision,
 };
 
 fn found() -> Node {
@@ -33,6 +33,8 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         repairs::dns_follows_the_hosts_resolvers,
         repairs::etcd_is_not_started_on_an_empty_folder,
         repairs::a_missing_state_folder_is_not_taken_for_a_fresh_host,
+        moving::a_single_node_follows_its_address,
+        moving::a_single_node_boots_with_another_address,
     );
 }
 

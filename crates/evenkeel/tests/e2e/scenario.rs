@@ -25,7 +25,7 @@ pub type Scenario<S> = fn(&S);
 
 /// Calls [`play`] with the named functions.
 macro_rules! scenarios {
-    ($stage:expr, $($scenario:path),+ $(,)?) => {
+    ($stage:expr, $($scenario:expr),+ $(,)?) => {
         $crate::scenario::play(&$stage, &[$((stringify!($scenario), $scenario)),+])
     };
 }

@@ -8,7 +8,7 @@ use crate::{
     cluster::Cluster,
     confinement,
     harness::{await_words, expect, finish, scenarios},
-    joining, leaving, limits, overlay, overview, renewal, tokens,
+    joining, leaving, limits, moving, overlay, overview, renewal, tokens,
 };
 
 /// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
@@ -64,7 +64,11 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
 #[test]
 #[ignore = "a long variation: the faults that the other test leaves out"]
 fn five_hosts_outlast_the_loss_of_the_other_controllers() {
-    scenarios!(five_nodes(), availability::the_other_controllers_are_lost_in_turn);
+    scenarios!(
+        five_nodes(),
+        availability::the_other_controllers_are_lost_in_turn,
+        moving::a_controller_and_a_worker_follow_their_addresses
+    );
 }
 
 /// n2 and then n3 become controllers. n4 is refused again and again.

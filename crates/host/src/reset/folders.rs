@@ -72,9 +72,11 @@ impl Reset<'_> {
     pub(super) fn delete_files(&mut self) {
         let node = self.node;
         self.delete_shared_files();
+        // These may be disks of their own, which clearing the state folder would not enter.
+        for folder in node.etcd_folders() {
+            self.clear(folder, |name| ETCD_ENTRIES.contains(&name));
+        }
         for layout in &node.layouts {
-            // These two may be disks of their own, which clearing the state folder would not enter.
-            self.clear(&layout.etcd, |name| ETCD_ENTRIES.contains(&name));
             self.clear(layout.containerd_root(), is_containerd_entry);
         }
         for layout in &node.layouts {
@@ -84,7 +86,7 @@ impl Reset<'_> {
             self.clear(&layout.state, |name| node.is_doomed(layout, name) && !keep(layout.state.join(name)));
         }
         self.clear(audit_folder(), is_audit_log);
-        self.clear(LOGS, is_log);
+        self.clear(LOGS, |name| is_log(name, &node.etcd_members()));
         self.clear(RUN, |_| true);
     }
 
@@ -143,9 +145,11 @@ impl Reset<'_> {
     pub(super) fn prune(&self) {
         let mut folders: BTreeSet<_> = [DEFAULT_STATE, IMAGES, LOGS, RUN].map(PathBuf::from).into();
         folders.insert(audit_folder());
-        folders.extend(
-            self.node.layouts.iter().map(|layout| layout.etcd.clone()).filter(|etcd| etcd.starts_with(DEFAULT_STATE)),
-        );
+        // A moved main folder may have been there before us. The claims say whether it was.
+        let is_moved = |folder: &PathBuf| {
+            !folder.starts_with(DEFAULT_STATE) && self.node.layouts.iter().any(|layout| layout.etcd == *folder)
+        };
+        folders.extend(self.node.etcd_folders().into_iter().filter(|folder| !is_moved(folder)));
         folders.extend(self.node.claims.iter().flat_map(|claims| claims.new_folders.clone()));
         for folder in folders.iter().rev() {
             // It fails on whatever holds something, is mounted or is a link, and all of those must stay.

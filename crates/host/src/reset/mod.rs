@@ -10,11 +10,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_config::Paths;
+use evenkeel_config::{Component, Paths};
 use evenkeel_plan::{
     claims::{Claims, ETCD_ENTRIES, SPARE_COPY, VERSION},
     layout::{BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
-    reset::{is_log, is_state_entry, successor},
+    reset::{is_log, is_state_entry, likely_etcd_members, successor},
 };
 
 use crate::{
@@ -71,10 +71,22 @@ impl Installation {
             || [RUN, LOCATION_FILE, UNIT_FILE, service::UNIT_LINK, CNI_CONFIG]
                 .iter()
                 .any(|path| Path::new(path).symlink_metadata().is_ok())
-            || names_in(Path::new(LOGS)).iter().any(|name| is_log(name))
+            || names_in(Path::new(LOGS)).iter().any(|name| is_log(name, &self.etcd_members()))
             || self.layouts.iter().any(holds_state)
             || self.layouts.iter().any(|layout| ETCD_ENTRIES.iter().any(|name| layout.etcd.join(name).exists()))
             || processes::any_running(&self.layouts)
+    }
+
+    fn etcd_members(&self) -> BTreeSet<Component> {
+        let claimed = self.claims.iter().flat_map(|claims| claims.etcd_members.iter().copied());
+        claimed.chain([Component::Etcd]).collect()
+    }
+
+    /// The data folder of every etcd member.
+    fn etcd_folders(&self) -> BTreeSet<PathBuf> {
+        let of =
+            |layout: &Layout| Vec::from_iter(self.etcd_members().into_iter().map(|member| layout.etcd_folder(member)));
+        self.layouts.iter().flat_map(of).collect()
     }
 
     fn is_doomed(&self, layout: &Layout, name: &str) -> bool {
@@ -148,6 +160,7 @@ fn assumed_claims(layout: &Layout) -> Result<Claims> {
     let mut claims = Claims { version: VERSION, ..Claims::default() };
     claims.state_folders.insert(layout.state.clone());
     claims.etcd_folders.insert(layout.etcd.clone());
+    claims.etcd_members = likely_etcd_members(&names_in(&layout.pki()));
     if Path::new(CNI_CONFIG).exists() {
         claims.links.insert(BRIDGE.into());
         let bridge = netlink::interfaces()?.into_iter().filter(|link| link.name == BRIDGE);
@@ -179,7 +192,7 @@ impl Reset<'_> {
         (self.tell)(Event::Step("stopping the agent and the components"));
         let ours_was_running = processes::our_kubelet_runs();
         service::disable_unit()?;
-        processes::stop_components(&self.node.layouts)?;
+        processes::stop_components(&self.node.layouts, &self.node.etcd_members())?;
 
         let successor = successor(&processes::tenancy(&self.node.layouts, ours_was_running)?);
         match (&self.node.claims, successor) {

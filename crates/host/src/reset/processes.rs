@@ -58,14 +58,17 @@ pub fn tenancy(layouts: &[Layout], ours_was_running: bool) -> Result<Tenancy> {
 }
 
 /// Stops whatever could start a pod: the agent first, then the components, with or without their records.
-pub fn stop_components(layouts: &[Layout]) -> Result<()> {
+pub fn stop_components(layouts: &[Layout], etcd_members: &BTreeSet<Component>) -> Result<()> {
     let stop = |record: &Path| match process::recorded(record) {
         Ok(Some(process)) => process.stop(Duration::ZERO),
         _ => Ok(()),
     };
     stop(Path::new(AGENT_RECORD))?;
     kill_all(layouts, |seen| seen.in_role(Role::Agent))?;
-    Component::ALL.into_iter().rev().try_for_each(|component| stop(&process_record(component)))?;
+    (etcd_members | &Component::ALL.into())
+        .into_iter()
+        .rev()
+        .try_for_each(|component| stop(&process_record(component)))?;
     kill_all(layouts, |seen| seen.in_role(Role::Program))
 }
 

@@ -107,6 +107,7 @@ pub fn admit(roster: &mut Roster, applicant: Applicant, around: &Surroundings, n
         admitted_at: now,
         token: Some(application.ticket.id.clone()),
         seat: None,
+        posts: Default::default(),
         maintenance: Maintenance::Off,
         waiting: None,
     };

@@ -19,6 +19,7 @@ pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
         Role::Worker => Cluster {
             components: components_for(role, &cluster.components),
             assets: Assets::default(),
+            etcd: Default::default(),
             ..cluster.clone()
         },
     }

@@ -4,7 +4,9 @@ use evenkeel_config::{Config, Sha256};
 
 use super::{member_with, refuse, rules};
 use crate::{
+    diagnose::Diagnosis,
     node_api::{Milestone, Refusal, Sync},
+    ranges::Ranges,
     roster::{Member, Phase, Role, Roster},
     tokens,
 };
@@ -17,6 +19,12 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
     let moved = sync.reached.as_ref().and_then(|milestone| phase_after(&member, milestone));
     if let Some(phase) = moved {
         (member.phase, member.waiting) = (phase, None);
+    }
+    if let Some(address) = sync.address.filter(|new| *new != member.identity.address && member.phase < Phase::Departing)
+    {
+        member.identity.address = address;
+        member.profile = sync.profile.clone().unwrap_or(member.profile);
+        refuse(obstacles_to_move(&member, roster, config))?;
     }
     // A bad profile must not keep a node from giving up, or from hearing that it is to go.
     if let Some(profile) =
@@ -34,6 +42,27 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
         tokens::spend(roster, &id);
     }
     Ok(moved)
+}
+
+/// `member` has its new address and profile. The address goes into its certificates, so it is checked as at a join.
+fn obstacles_to_move(member: &Member, roster: &Roster, config: &Config) -> Vec<Diagnosis> {
+    let Member { role, identity, profile, .. } = member;
+    if roster.members.len() == 1 {
+        return rules::marks(*role, identity, profile, config);
+    }
+    let address = identity.address;
+    let holder = roster.members.values().find(|other| other.id != member.id && other.identity.address == address);
+    let taken = holder.map(|other| {
+        let other = &other.identity.name;
+        Diagnosis::new(format!("the node {other} already has the address {address}")).hint(format!(
+            "if that node is gone, run `evenkeel node remove {other}`; otherwise change this host's address"
+        ))
+    });
+    let unusable = match Ranges::of(&config.cluster.network) {
+        Ok(ranges) => rules::address(address, config, ranges),
+        Err(problem) => Some(Diagnosis::new(problem.message)),
+    };
+    taken.into_iter().chain(unusable).chain(rules::profile(*role, identity, profile, config)).collect()
 }
 
 fn phase_after(member: &Member, milestone: &Milestone) -> Option<Phase> {

@@ -12,6 +12,7 @@ use crate::{
     diagnose::Diagnosis,
     identity::Identity,
     node_object::{CONTROL_PLANE_LABEL, is_in_domain, is_valid},
+    ranges::Ranges,
     roster::{ControlPlane, JOINING_TAINT, Member, Profile, Role},
 };
 
@@ -32,11 +33,13 @@ pub fn identity(id: &str, identity: &Identity, around: &Surroundings) -> Vec<Dia
         let message = format!("the name {} {fault}", shown(&identity.name));
         found.push(Diagnosis::new(message).hint("set another `name` in a Node document"));
     }
-    if let Some(fault) = address_fault(identity.address, around) {
-        let message = format!("the address {} {fault}", identity.address);
-        found.push(Diagnosis::new(message).hint("set another `address` in a Node document"));
-    }
+    found.extend(address(identity.address, around.config, around.ranges));
     found
+}
+
+pub fn address(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<Diagnosis> {
+    let fault = address_fault(address, config, ranges)?;
+    Some(Diagnosis::new(format!("the address {address} {fault}")).hint("set another `address` in a Node document"))
 }
 
 fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
@@ -58,23 +61,16 @@ fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
     }
 }
 
-fn address_fault(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
+fn address_fault(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<String> {
     let is_this = |name: &String| name.parse::<IpAddr>().is_ok_and(|extra| extra.to_canonical() == address);
-    let ranges = [(around.ranges.pods, "pods"), (around.ranges.services, "Services")];
+    let ranges = [(ranges.pods, "pods"), (ranges.services, "Services")];
     let is_special = address.is_loopback() || address.is_multicast() || address.is_link_local();
     if is_special || address.is_broadcast() || address.octets()[0] == 0 {
         Some("cannot be reached by other nodes".into())
     } else if let Some((range, of)) = ranges.iter().find(|(range, _)| range.contains(&address)) {
         Some(format!("is inside {range}, the cluster's range for {of}"))
     } else {
-        around
-            .config
-            .cluster
-            .api
-            .extra_names
-            .iter()
-            .any(is_this)
-            .then(|| "is the API server's, by api.extraNames".into())
+        config.cluster.api.extra_names.iter().any(is_this).then(|| "is the API server's, by api.extraNames".into())
     }
 }
 

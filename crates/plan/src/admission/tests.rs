@@ -27,6 +27,7 @@ pub fn member(number: u8, role: Role, phase: Phase) -> Member {
         admitted_at: number.into(),
         token: None,
         seat: None,
+        posts: Default::default(),
         maintenance: Maintenance::Off,
         waiting: None,
     }
@@ -87,7 +88,7 @@ impl World {
     }
 
     fn say(&mut self, who: &Member, profile: Option<Profile>, reached: Option<Milestone>) -> Result<Phase, Refusal> {
-        sync(&mut self.roster, who.key, &Sync { profile, reached, newer_than: None }, &self.config)?;
+        sync(&mut self.roster, who.key, &Sync { profile, reached, ..Sync::default() }, &self.config)?;
         Ok(self.roster.members[&who.id].phase)
     }
 }
@@ -186,6 +187,25 @@ fn a_profile_must_fit_the_role_and_the_address() {
     world.admit(&member(2, Role::Worker, Phase::Admitted)).unwrap();
     world.say(&founder, Some(founder.profile.clone()), None).unwrap();
     assert!(world.say(&founder, Some(hidden), None).is_err(), "it is no longer alone");
+}
+
+#[test]
+fn a_new_address_is_checked_as_at_a_join() {
+    let (mut world, worker) = (World::new(), member(2, Role::Worker, Phase::Member));
+    world.roster.members.insert(worker.id.clone(), worker.clone());
+    let taken = member(1, Role::Controller, Phase::Member).identity.address;
+    let mut move_to = |address: std::net::Ipv4Addr, with_profile: bool| {
+        let profile = with_profile.then(|| profile_at(&Identity { address, ..worker.identity.clone() }, worker.role));
+        let word = Sync { address: Some(address), profile, ..Sync::default() };
+        let refusal = sync(&mut world.roster, worker.key, &word, &world.config).err();
+        assert_eq!(world.roster.members[&worker.id] == worker, refusal.is_some());
+        refusal.map(|refusal| refusal.diagnosis.message).unwrap_or_default()
+    };
+    assert!(move_to(taken, true).contains("already has the address"));
+    assert!(move_to([10, 96, 0, 1].into(), true).contains("range for Services"));
+    assert!(move_to([192, 0, 2, 100].into(), true).contains("the API server's"));
+    assert!(move_to([192, 0, 2, 77].into(), false).contains("other nodes look for it at 192.0.2.77"));
+    assert_eq!(move_to([192, 0, 2, 77].into(), true), "");
 }
 
 #[test]

@@ -7,10 +7,12 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 fn ask(world: &mut World, node: &str, change: Change) -> Result<Option<String>, String> {
     let (wish, before) = (Wish { node: node.into(), id: None, change }, world.roster.clone());
-    grant(&wish, Some(&world.etcd), &mut world.roster).map(|outcome| outcome.pending).map_err(|refusal| {
-        assert_eq!(world.roster, before);
-        format!("{}; {}", refusal.diagnosis.message, refusal.diagnosis.hint.unwrap())
-    })
+    grant(&wish, std::slice::from_ref(&world.etcd), &mut world.roster).map(|outcome| outcome.pending).map_err(
+        |refusal| {
+            assert_eq!(world.roster, before);
+            format!("{}; {}", refusal.diagnosis.message, refusal.diagnosis.hint.unwrap())
+        },
+    )
 }
 
 fn refused(world: &mut World, node: &str, change: Change, words: &str) {
@@ -58,9 +60,9 @@ fn dead_voters_and_those_already_leaving_count_against_the_quorum() {
 fn a_drained_controller_goes_on_serving_if_a_voter_has_died_meanwhile() {
     let mut world = World::with_voters(3);
     ask(&mut world, "n2", LEAVE).unwrap();
-    assert_eq!(may_depart(&world.roster.members["n2"], &world.etcd, &world.roster), Ok(()));
+    assert_eq!(may_depart(&world.roster.members["n2"], &[world.etcd.clone()], &world.roster), Ok(()));
     world.kill("n3");
-    assert!(may_depart(&world.roster.members["n2"], &world.etcd, &world.roster).is_err());
+    assert!(may_depart(&world.roster.members["n2"], &[world.etcd.clone()], &world.roster).is_err());
     assert_eq!(ask(&mut world, "n2", LEAVE), Ok(Some("evicting its pods".into())));
 }
 
@@ -91,7 +93,7 @@ fn a_repeated_wish_ends_at_the_tombstone_and_spares_a_successor() {
     refused(&mut world, "n2", LEAVE, "already been removed");
     world.add(3, Role::Worker, Phase::Member).identity.name = "n2".into();
     let wish = Wish { node: "n2".into(), id: Some("n2".into()), change: LEAVE };
-    assert_eq!(grant(&wish, None, &mut world.roster).unwrap().pending, None);
+    assert_eq!(grant(&wish, &[], &mut world.roster).unwrap().pending, None);
     assert!(!has_work(&world.roster));
 }
 
@@ -100,9 +102,9 @@ fn a_command_that_still_waits_does_not_undo_a_cancellation() {
     let mut world = World::with_voters(2);
     ask(&mut world, "n2", LEAVE).unwrap();
     let again = Wish { node: "n2".into(), id: Some("n2".into()), change: LEAVE };
-    assert!(grant(&again, None, &mut world.roster).is_ok());
+    assert!(grant(&again, &[], &mut world.roster).is_ok());
     ask(&mut world, "n2", Change::Stay).unwrap();
-    assert_eq!(grant(&again, None, &mut world.roster).unwrap_err().code, Code::Conflict);
+    assert_eq!(grant(&again, &[], &mut world.roster).unwrap_err().code, Code::Conflict);
     assert_eq!(world.member("n2").phase, Phase::Member);
 }
 

@@ -1,5 +1,6 @@
-//! Why a node's join or departure waits. No text holds a duration, as each new one is a write to the roster.
+//! Why a join, a departure or a post waits. No text holds a duration, as each new one is a write to the roster.
 
+use evenkeel_config::{DatastoreName, EtcdCluster};
 use thiserror::Error;
 
 /// Members and nodes are given by name.
@@ -33,8 +34,28 @@ pub enum Reason {
     CatchingUp,
     #[error("etcd changes its members only once its voters have been connected for a few seconds")]
     Settling,
+    #[error("its etcd may vote only once the voters are seen to have the same data")]
+    VotersDiffer,
     #[error("etcd already has a learner")]
     LearnerExists,
+    #[error("the datastore {0} has no quorum; start its members, or run `evenkeel etcd recover`")]
+    DatastoreDown(DatastoreName),
+    #[error("it is not rebuilt, as only {healthy} of the {voters} voters are sound, which is no quorum")]
+    OthersLackQuorum { healthy: usize, voters: usize },
+    #[error("it is not rebuilt while its node is in maintenance")]
+    InMaintenance,
+    #[error("it is not rebuilt, as etcd.repair.rebuild is false")]
+    RebuildsOff,
+    #[error("it has broken {0} times lately, so its next rebuild is put off; check the node's disk and memory")]
+    BackingOff(usize),
+    #[error("its node cannot start it now; `evenkeel status` there says why")]
+    Unfit,
+    #[error("it stays until {0} permanent members are healthy voters")]
+    TooFewPermanent(u8),
+    #[error("the balancer of {0} may still send it requests")]
+    InUse(String),
+    #[error("it retires after the other auxiliary member")]
+    RetiresNext,
 }
 
 /// Why etcd cannot do without some of its voters.
@@ -47,6 +68,13 @@ pub enum Shortfall {
 }
 
 impl Reason {
+    pub fn no_quorum(cluster: EtcdCluster) -> Self {
+        match cluster {
+            EtcdCluster::Main => Self::NoQuorum,
+            EtcdCluster::Datastore(name) => Self::DatastoreDown(name),
+        }
+    }
+
     /// What etcd means by refusing a step, if it only means "not yet".
     pub fn of_refusal(message: &str) -> Option<Self> {
         let known = [

@@ -1,29 +1,43 @@
-//! What the planner is told of etcd and of the joining nodes.
+//! What the planner is told of the etcd clusters and of the nodes' agents.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
-use super::{Reason, Shortfall};
-use crate::roster::{Member, Role, Roster, Seat};
+use evenkeel_config::{Component, EtcdCluster};
+
+use super::{Action, Reason, Reconfigure, Shortfall};
+use crate::{
+    post::Tenure,
+    roster::{Member, Roster, Seat},
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Seen {
-    /// Present only if it was listed just now, by a member that had proven a quorum with a linearizable read.
-    pub etcd: Option<Membership>,
+    /// Each was listed after the roster was read.
+    pub etcd: BTreeMap<EtcdCluster, Membership>,
     /// By node ID. One that is missing has not been asked yet.
-    pub joiners: BTreeMap<String, Joiner>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Joiner {
-    /// For how long its agent has not answered. Absent: it answers.
-    pub silence: Option<Duration>,
-    /// For how long it has been prepared and without a seat.
-    pub queued_for: Duration,
+    pub agents: BTreeMap<String, Agent>,
+    /// For how long each has waited for a seat, by node ID and post.
+    pub queued: BTreeMap<(String, Component), Duration>,
+    /// In Unix seconds.
+    pub now: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
+pub struct Agent {
+    /// For how long it has not answered. Absent: it answers.
+    pub silence: Option<Duration>,
+    /// The client addresses of the main etcd that its balancer may use. Absent: it has not said.
+    pub sends_to: Option<Vec<SocketAddr>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Membership {
+    pub cluster: EtcdCluster,
+    /// It was listed just now, by a member that had proven a quorum with a linearizable read.
+    pub proven: bool,
     pub peers: Vec<Peer>,
+    /// For how long its members, their health, its leader and its posts' tenures have stayed the same.
+    pub steady_for: Duration,
 }
 
 /// A member of etcd.
@@ -42,21 +56,22 @@ pub struct Peer {
     pub known_for: Duration,
 }
 
+/// That of a controller's member of the main etcd.
 pub fn peer_url(member: &Member) -> Option<String> {
     member.profile.endpoints.control_plane.map(|endpoints| format!("https://{}", endpoints.etcd_peer))
 }
 
 impl Seen {
-    pub(super) fn answers(&self, member: &Member) -> bool {
-        self.joiners.get(&member.id).is_some_and(|joiner| joiner.silence.is_none())
+    pub(crate) fn answers(&self, member: &Member) -> bool {
+        self.agents.get(&member.id).is_some_and(|agent| agent.silence.is_none())
     }
 
-    pub(super) fn silence_of(&self, member: &Member) -> Duration {
-        self.joiners.get(&member.id).and_then(|joiner| joiner.silence).unwrap_or_default()
+    pub(crate) fn silence_of(&self, member: &Member) -> Duration {
+        self.agents.get(&member.id).and_then(|agent| agent.silence).unwrap_or_default()
     }
 
-    pub(super) fn queued_for(&self, member: &Member) -> Duration {
-        self.joiners.get(&member.id).map_or(Duration::ZERO, |joiner| joiner.queued_for)
+    pub(super) fn queued_for(&self, member: &Member, post: Component) -> Duration {
+        self.queued.get(&(member.id.clone(), post)).copied().unwrap_or_default()
     }
 }
 
@@ -79,6 +94,10 @@ impl Peer {
 }
 
 impl Membership {
+    pub fn new(cluster: EtcdCluster, proven: bool, peers: Vec<Peer>) -> Self {
+        Self { cluster, proven, peers, steady_for: Duration::ZERO }
+    }
+
     pub fn voters(&self) -> impl Iterator<Item = &Peer> {
         self.peers.iter().filter(|peer| peer.voter)
     }
@@ -87,14 +106,33 @@ impl Membership {
         self.peers.iter().find(|peer| !peer.voter)
     }
 
+    pub(crate) fn with_id(&self, hex: &str) -> Option<&Peer> {
+        let id = u64::from_str_radix(hex, 16).ok()?;
+        self.peers.iter().find(|peer| peer.id == id)
+    }
+
+    pub(crate) fn at(&self, url: &String) -> Option<&Peer> {
+        self.peers.iter().find(|peer| peer.peer_urls.contains(url))
+    }
+
     pub(super) fn healthy_leader(&self) -> Result<&Peer, Reason> {
         self.voters().find(|peer| peer.leader && peer.is_healthy()).ok_or(Reason::NoLeader)
     }
 
-    /// Whether the other voters would have a healthy quorum among themselves.
-    pub fn can_lose(&self, ids: &[u64]) -> Result<(), Shortfall> {
+    pub(crate) fn order(&self, change: Reconfigure) -> Result<Action, Reason> {
+        Ok(Action::Etcd { cluster: self.cluster, at: self.healthy_leader()?.id, change })
+    }
+
+    /// Healthy, and with nothing known against its data. One that has diverged can still serve reads.
+    pub(crate) fn is_sound(&self, peer: &Peer, roster: &Roster) -> bool {
+        let post = || self.owner_of(peer, roster).and_then(|(owner, component)| owner.posts.get(&component));
+        peer.is_healthy() && !post().is_some_and(|post| matches!(post.tenure, Tenure::Broken { .. }))
+    }
+
+    /// Whether the other voters would have a sound quorum among themselves.
+    pub fn can_lose(&self, ids: &[u64], roster: &Roster) -> Result<(), Shortfall> {
         let (up, down): (Vec<_>, Vec<_>) =
-            self.voters().filter(|voter| !ids.contains(&voter.id)).partition(|voter| voter.is_healthy());
+            self.voters().filter(|voter| !ids.contains(&voter.id)).partition(|voter| self.is_sound(voter, roster));
         if up.len() > down.len() {
             Ok(())
         } else if down.is_empty() {
@@ -104,47 +142,65 @@ impl Membership {
         }
     }
 
+    /// The member that a joining controller was given.
     pub(super) fn seat_of(&self, member: &Member) -> Option<&Peer> {
-        self.peers.iter().find(|peer| sits_in(member, peer))
+        self.with_id(&member.seat.as_ref()?.id)
     }
 
-    pub fn peer_of(&self, member: &Member, roster: &Roster) -> Option<&Peer> {
-        self.peers.iter().find(|peer| self.owner_of(peer, roster).is_some_and(|owner| owner.id == member.id))
+    pub fn peer_of(&self, member: &Member, component: Component, roster: &Roster) -> Option<&Peer> {
+        let is_it = |(owner, post): (&Member, Component)| owner.id == member.id && post == component;
+        self.peers.iter().find(|peer| self.owner_of(peer, roster).is_some_and(is_it))
     }
 
-    /// The node that an etcd member belongs to. A stray belongs to none.
-    pub fn owner_of<'a>(&self, peer: &Peer, roster: &'a Roster) -> Option<&'a Member> {
-        let controllers = || roster.members.values().filter(|member| member.role == Role::Controller);
-        let claims = |member: &&Member| {
-            let is_at_its_address = peer_url(member).is_some_and(|url| peer.peer_urls.contains(&url));
-            if member.token.is_some() || member.phase.is_joining() {
-                // One that has started without this node's knowing has another node's data.
-                is_at_its_address && !peer.voter && !peer.has_started()
-            } else {
-                // The founder has no seat, and a member can be added again by hand.
-                is_at_its_address || peer.name == member.identity.name
+    /// The node and the post that an etcd member belongs to. A stray belongs to none.
+    pub fn owner_of<'a>(&self, peer: &Peer, roster: &'a Roster) -> Option<(&'a Member, Component)> {
+        let mut by_address = None;
+        for member in roster.members.values().filter(|member| member.profile.endpoints.control_plane.is_some()) {
+            let posts = member.posts.keys().copied().filter(|component| *component != Component::Etcd);
+            for component in posts.chain([Component::Etcd]).filter(|it| it.etcd_cluster() == Some(self.cluster)) {
+                let id = match member.posts.get(&component) {
+                    Some(post) => post.tenure.id(),
+                    None => member.seat.as_ref().map(|seat| seat.id.as_str()),
+                };
+                match id.and_then(|id| self.with_id(id)) {
+                    Some(own) if own.id == peer.id => return Some((member, component)),
+                    None if by_address.is_none() && is_in_the_place_of(peer, member, component) => {
+                        by_address = Some((member, component));
+                    }
+                    _ => {}
+                }
             }
-        };
-        let seated = controllers().find(|member| sits_in(member, peer));
-        seated.or_else(|| controllers().filter(|member| self.seat_of(member).is_none()).find(claims))
+        }
+        by_address
     }
 
-    /// What `member` must start etcd with, to be `learner`.
-    pub(super) fn seat(&self, learner: &Peer, member: &Member) -> Result<Seat, Reason> {
+    /// What a member of this name must start with, to be `newcomer`.
+    pub(crate) fn seat(&self, newcomer: &Peer, name: &str) -> Result<Seat, Reason> {
         let mut entries = Vec::new();
         for peer in &self.peers {
-            if peer.id != learner.id && peer.name == member.identity.name {
+            if peer.id != newcomer.id && peer.name == name {
                 return Err(Reason::NameTaken(peer.hex_id()));
             }
             // etcd compares the addresses alone, but needs a name of its own for each member.
-            let name = if peer.id == learner.id { member.identity.name.clone() } else { peer.label() };
+            let name = if peer.id == newcomer.id { name.into() } else { peer.label() };
             entries.extend(peer.peer_urls.iter().map(|url| format!("{name}={url}")));
         }
         entries.sort();
-        Ok(Seat { id: learner.hex_id(), initial_cluster: entries.join(",") })
+        Ok(Seat { id: newcomer.hex_id(), initial_cluster: entries.join(",") })
     }
 }
 
-fn sits_in(member: &Member, peer: &Peer) -> bool {
-    member.seat.as_ref().is_some_and(|seat| seat.id == peer.hex_id())
+/// Whether a member that the roster does not name is meant for this post.
+fn is_in_the_place_of(peer: &Peer, member: &Member, component: Component) -> bool {
+    if let Some(post) = member.posts.get(&component) {
+        return peer.peer_urls.contains(&post.sockets.peer_url());
+    }
+    let is_at_its_address = peer_url(member).is_some_and(|url| peer.peer_urls.contains(&url));
+    if member.token.is_some() || member.phase.is_joining() {
+        // One that has started without this node's knowing has another node's data.
+        is_at_its_address && !peer.voter && !peer.has_started()
+    } else {
+        // The founder, before its first report.
+        is_at_its_address || peer.name == member.identity.name
+    }
 }

@@ -1,32 +1,41 @@
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use evenkeel_config::Sha256;
 
-use super::*;
+use super::{scene::STARTS_WITHIN, *};
 use crate::{
     identity::Identity,
-    roster::{ControlPlane, Endpoints, Maintenance, Profile, TokenEntry},
+    post::{Post, Sockets, Tenure},
+    roster::{ControlPlane, Endpoints, Maintenance, Profile, Role, TokenEntry},
 };
 
-const LONG: Option<Duration> = Some(DEAD_AFTER);
+pub(crate) const LONG: Option<Duration> = Some(DEAD_AFTER);
 
-/// A roster and an etcd. Node `nN` has that for its ID too, and a founding voter's etcd ID is N.
+/// A roster and its etcd clusters. Node `nN` has that for its ID too, and a founding voter's etcd ID is N.
 #[derive(Clone)]
 pub(crate) struct World {
     pub roster: Roster,
+    pub policy: Policy,
     pub etcd: Membership,
-    joiners: std::collections::BTreeMap<String, Joiner>,
+    pub datastores: Vec<Membership>,
+    pub agents: BTreeMap<String, Agent>,
+    pub queued: BTreeMap<(String, Component), Duration>,
+    pub now: i64,
     last_id: u64,
 }
 
 impl World {
     /// n1 leads.
     pub fn with_voters(count: u8) -> Self {
-        let (roster, etcd, joiners) = Default::default();
-        let mut world = Self { roster, etcd, joiners, last_id: 0xa0 };
+        let (roster, policy, datastores, agents, queued) = Default::default();
+        let etcd = Membership::new(EtcdCluster::Main, true, Vec::new());
+        let mut world = Self { roster, policy, etcd, datastores, agents, queued, now: 0, last_id: 0xa0 };
         for number in 1..=count {
             let member = world.add(number, Role::Controller, Phase::Member);
-            let (name, url) = (member.id.clone(), peer_url(member).unwrap());
+            let at = member.profile.endpoints.control_plane.unwrap();
+            let sockets = Sockets { client: at.etcd, peer: at.etcd_peer };
+            member.posts.insert(Component::Etcd, Post::new(sockets, Tenure::Voting { id: number.to_string() }));
+            let (name, url) = (member.id.clone(), sockets.peer_url());
             let voter = Peer { name, voter: true, leader: number == 1, silence: None, ..unstarted(number.into(), url) };
             world.etcd.peers.push(voter);
         }
@@ -50,10 +59,11 @@ impl World {
             admitted_at: number.into(),
             token: phase.is_joining().then(|| "t".into()),
             seat: None,
+            posts: Default::default(),
             maintenance: Maintenance::Off,
             waiting: None,
         };
-        self.joiners.insert(id.clone(), Joiner::default());
+        self.agents.insert(id.clone(), Agent::default());
         self.roster.members.entry(id).or_insert(member)
     }
 
@@ -65,42 +75,52 @@ impl World {
         self.member(id).phase = phase;
     }
 
-    fn peer(&mut self, id: &str) -> &mut Peer {
+    pub fn peer(&mut self, id: &str) -> &mut Peer {
         let url = peer_url(self.member(id)).unwrap();
         self.etcd.peers.iter_mut().find(|peer| peer.peer_urls.contains(&url)).unwrap()
     }
 
-    fn joiner(&mut self, id: &str) -> &mut Joiner {
-        self.joiners.get_mut(id).unwrap()
+    pub fn agent(&mut self, id: &str) -> &mut Agent {
+        self.agents.get_mut(id).unwrap()
+    }
+
+    pub fn queue(&mut self, id: &str, waited: Duration) {
+        self.queued.insert((id.into(), Component::Etcd), waited);
     }
 
     pub fn kill(&mut self, id: &str) {
         self.peer(id).silence = LONG;
     }
 
-    fn start(&mut self, id: &str) {
+    pub fn start(&mut self, id: &str) {
         let peer = self.peer(id);
         (peer.name, peer.silence) = (id.into(), None);
     }
 
-    fn seen(&self) -> Seen {
-        Seen { etcd: Some(self.etcd.clone()), joiners: self.joiners.clone() }
+    pub fn seen(&self) -> Seen {
+        let etcd = self.datastores.iter().chain([&self.etcd]).map(|etcd| (etcd.cluster, etcd.clone())).collect();
+        Seen { etcd, agents: self.agents.clone(), queued: self.queued.clone(), now: self.now }
     }
 
-    fn reason(&self, id: &str) -> Reason {
-        match next_for(&self.roster.members[id], &self.seen(), &self.roster) {
-            Decision::Wait(reason) => reason,
+    pub fn decision(&self) -> Decision {
+        next_step(&self.seen(), &self.roster, &self.policy)
+    }
+
+    pub fn reason(&self, id: &str) -> Reason {
+        match needs(&self.seen(), &self.roster, &self.policy).into_iter().find(|need| need.node == id) {
+            Some(Need { next: Err(reason), .. }) => reason,
             other => panic!("{id} does not wait: {other:?}"),
         }
     }
 
     /// Takes one step, and checks that it leaves a healthy quorum.
-    fn step(&mut self) -> Option<String> {
-        let Decision::Take(Step { node, action }) = next_step(&self.seen(), &self.roster) else { return None };
-        let peers = &mut self.etcd.peers;
+    pub fn step(&mut self) -> Option<String> {
+        let Decision::Take(Step { node, action }) = self.decision() else { return None };
         match &action {
             Action::Roster(entry) => assert!(entry.apply(&self.roster.members[&node].clone(), &mut self.roster)),
-            Action::Etcd { at, change } => {
+            Action::Etcd { cluster, at, change } => {
+                let etcd = self.datastores.iter_mut().find(|etcd| etcd.cluster == *cluster).unwrap_or(&mut self.etcd);
+                let peers = &mut etcd.peers;
                 assert!(peers.iter().any(|peer| peer.id == *at && peer.leader));
                 match change {
                     Reconfigure::AddLearner(url) => {
@@ -110,31 +130,34 @@ impl World {
                     }
                     Reconfigure::Promote(id) => peers.iter_mut().for_each(|peer| peer.voter |= peer.id == *id),
                     Reconfigure::MoveLeader(id) => peers.iter_mut().for_each(|peer| peer.leader = peer.id == *id),
+                    Reconfigure::Update { id, peer_url } => {
+                        peers.iter_mut().find(|peer| peer.id == *id).unwrap().peer_urls = vec![peer_url.clone()];
+                    }
                     Reconfigure::RemoveLearner(id) | Reconfigure::RemoveVoter { id, .. } => {
                         assert_ne!(id, at);
                         peers.retain(|peer| peer.id != *id);
                     }
                 }
-                assert_eq!(self.etcd.can_lose(&[]), Ok(()));
+                assert_eq!(etcd.can_lose(&[], &Roster::default()), Ok(()));
             }
         }
         Some(format!("{node}: {action}"))
     }
 
-    fn settle(&mut self) -> Vec<String> {
+    pub fn settle(&mut self) -> Vec<String> {
         let steps: Vec<_> = std::iter::from_fn(|| self.step()).take(50).collect();
         assert!(steps.len() < 50, "{steps:#?}");
         steps
     }
 
     /// Adds a prepared controller, and lets it get as far as it can.
-    fn seat(&mut self, number: u8) -> Vec<String> {
+    pub fn seat(&mut self, number: u8) -> Vec<String> {
         self.add(number, Role::Controller, Phase::Prepared);
         self.settle()
     }
 }
 
-fn unstarted(id: u64, url: String) -> Peer {
+pub(crate) fn unstarted(id: u64, url: String) -> Peer {
     let (name, silence, known_for) = (String::new(), Some(Duration::ZERO), Duration::ZERO);
     Peer { id, name, peer_urls: vec![url], voter: false, leader: false, silence, known_for }
 }

@@ -10,7 +10,7 @@ pub(crate) mod tests;
 
 use std::net::SocketAddr;
 
-use evenkeel_config::{Network, Provider};
+use evenkeel_config::{Component, Network, Provider};
 pub use facts::*;
 pub use machine::HOST_PROGRAMS;
 pub use neighbours::is_foreign;
@@ -21,7 +21,7 @@ use crate::{claims::Claims, identity::Identity, layout::Layout};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     /// The name of a component, or "the agent".
-    pub user: &'static str,
+    pub user: String,
     pub address: SocketAddr,
     /// The config path that moves it.
     pub setting: Option<String>,
@@ -34,6 +34,7 @@ pub struct Needs {
     pub ports: Vec<Port>,
     pub network: Network,
     pub layout: Layout,
+    pub etcd_members: Vec<Component>,
     /// Absent on a fresh host.
     pub claims: Option<Claims>,
     /// Our running components, whose ports are no obstacle.

@@ -113,15 +113,28 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         let store = layout.store();
         let store_is_ours =
             facts.names_in(&store).next().is_none() || facts.names_in(&store).any(|n| n == STORE_MARKER);
-        let ours = state_entries(layout);
+        let mut ours = state_entries(layout);
+        // A restore has unpacked its backup by now.
+        ours.remove(crate::recovery::FOLDER);
         let taken = facts.names_in(&layout.state).filter(|name| {
             let path = layout.state.join(name);
             ours.contains(*name) && path != layout.etcd && !(path == store && store_is_ours)
         });
         check(&layout.state, taken.collect(), "state");
     }
+    let is_new = |member: &&_| !claims.is_some_and(|claims| claims.etcd_members.contains(*member));
+    let new = Vec::from_iter(needs.etcd_members.iter().filter(is_new).map(|member| layout.etcd_folder(*member)));
+    let is_wanted = |name: &&str| new.iter().any(|folder| *folder != layout.etcd && *folder == layout.state.join(name));
+    check(&layout.state, facts.names_in(&layout.state).filter(is_wanted).collect(), "state");
     if !claims.is_some_and(|claims| claims.etcd_folders.contains(&layout.etcd)) {
-        check(&layout.etcd, facts.names_in(&layout.etcd).filter(|name| ETCD_ENTRIES.contains(name)).collect(), "etcd");
+        check(
+            &layout.etcd,
+            facts
+                .names_in(&layout.etcd)
+                .filter(|name| ETCD_ENTRIES.contains(name) && *name != crate::recovery::FOLDER)
+                .collect(),
+            "etcd",
+        );
     }
     findings
 }
@@ -129,6 +142,23 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{
+        claims::stake,
+        preflight::tests::{good_host, names},
+    };
+
+    #[test]
+    fn a_new_datastore_takes_no_folder_that_is_anothers() {
+        let (mut facts, mut needs) = good_host();
+        needs.layout = Layout { state: "/data".into(), etcd: "/data/etcd".into() };
+        needs.claims = Some(stake(&facts, &needs));
+        facts.entries.insert("/data".into(), names(&["etcd", "etcd-old", "etcd-calico"]));
+        needs.etcd_members.push("etcd-calico".parse().unwrap());
+        let messages = Vec::from_iter(folders(&facts, &needs).into_iter().map(|finding| finding.message));
+        assert_eq!(messages, ["/data already holds etcd-calico, which evenkeel did not put there"]);
+        needs.claims = Some(stake(&facts, &needs));
+        assert!(folders(&facts, &needs).is_empty());
+    }
 
     #[test]
     fn our_own_programs_and_a_version_check_are_no_other_installation() {

@@ -38,7 +38,7 @@ pub fn ports(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let or_move = |port: &Port| port.setting.as_ref().map(|path| format!(", or set {path}")).unwrap_or_default();
     let mut findings = Vec::new();
     for (index, port) in needs.ports.iter().enumerate() {
-        let (component, number) = (port.user, port.address.port());
+        let (component, number) = (port.user.as_str(), port.address.port());
         let earlier = needs.ports[..index].iter().filter(|other| other.address.port() == number);
         if let Some(other) =
             earlier.clone().find(|other| other.user != component && collide(other.address, port.address))

@@ -42,7 +42,7 @@ pub fn good_host() -> (Facts, Needs) {
         ..Facts::default()
     };
     let port = |component: Component, address: &str, setting: &str| Port {
-        user: component.name(),
+        user: component.to_string(),
         address: address.parse().unwrap(),
         setting: Some(setting.into()),
     };
@@ -55,6 +55,7 @@ pub fn good_host() -> (Facts, Needs) {
         ],
         network: Network::default(),
         layout: Layout::new(&Paths::default()),
+        etcd_members: vec![Component::Etcd],
         claims: None,
         own_pids: Vec::new(),
     };

@@ -4,7 +4,11 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entries, Error, Nothing, Write, decode, encode, write};
+use super::{
+    Entries, Error, Nothing, Write, decode, encode,
+    generations::{CLUSTER, Head},
+    write,
+};
 use crate::{
     node_object::Marks,
     roster::{Member, Removed, Roster, TokenEntry},
@@ -12,6 +16,7 @@ use crate::{
 
 const NODES: &str = "/evenkeel/nodes/";
 const REMOVED: &str = "/evenkeel/removed/";
+const FOUNDED: &str = "/evenkeel/stores/";
 const TOKENS: &str = "/evenkeel/tokens/";
 /// Holds the guard alone, so that one small read or watch tells whether the roster has changed.
 pub const GUARD_FOLDER: &str = "/evenkeel/roster/";
@@ -29,6 +34,11 @@ struct NodeEntry {
 pub fn read(found: &Entries) -> Result<Roster, Error> {
     decode::<Nothing>(found, GUARD)?;
     read_entries(found)
+}
+
+/// The head is not among `KEYS`, as the generations lie between.
+pub fn epoch(found: &Entries) -> Result<u32, Error> {
+    if found.contains_key(CLUSTER) { Ok(decode::<Head>(found, CLUSTER)?.epoch) } else { Ok(0) }
 }
 
 pub fn revision(found: &Entries) -> i64 {
@@ -52,6 +62,8 @@ pub(super) fn read_entries(found: &Entries) -> Result<Roster, Error> {
         } else if key.starts_with(TOKENS) {
             let token: TokenEntry = decode(found, key)?;
             roster.tokens.insert(own_id(TOKENS, &token.id)?, token);
+        } else if let Some(name) = key.strip_prefix(FOUNDED) {
+            roster.founded.insert(name.into(), decode(found, key)?);
         }
     }
     Ok(roster)
@@ -77,6 +89,7 @@ pub(super) fn differences(found: &Entries, before: &Roster, after: &Roster) -> R
     let mut writes = differences_in(found, NODES, &node_entries(before), &node_entries(after))?;
     writes.extend(differences_in(found, REMOVED, &before.removed, &after.removed)?);
     writes.extend(differences_in(found, TOKENS, &before.tokens, &after.tokens)?);
+    writes.extend(differences_in(found, FOUNDED, &before.founded, &after.founded)?);
     Ok(writes)
 }
 

@@ -94,7 +94,7 @@ fn old_generations_go_but_never_the_last_good_one() {
         store.publish(&publication).unwrap();
     }
     assert_eq!(store.entries.keys().filter(|key| key.starts_with(GENERATIONS)).count(), KEPT_GENERATIONS + 1);
-    assert!(store.entries.contains_key("/evenkeel/generations/000001-0000000001"));
+    assert!(store.entries.contains_key("/evenkeel/generations/0000000001-0000000001"));
 }
 
 #[test]
@@ -165,4 +165,14 @@ fn an_entry_that_cannot_be_read_is_never_taken_for_absent() {
     assert!(store.roster().is_ok());
     store.entries.insert("/evenkeel/nodes/copy".into(), store.entries[&own].clone());
     assert!(store.roster().is_err());
+}
+
+#[test]
+fn a_founded_datastore_is_stored_with_the_roster() {
+    let mut store = Store::founded();
+    let before = store.roster().unwrap();
+    let mut after = before.clone();
+    after.founded.insert("events".into(), crate::roster::Founded { by: "n1".into(), at: 7 });
+    assert!(store.commit(roster::change(&store.entries, &before, &after).unwrap()));
+    assert_eq!(store.roster().unwrap().founded, after.founded);
 }

@@ -6,7 +6,7 @@ use evenkeel_pki::Authority;
 use serde_json::{Value, json};
 
 use super::{Door, Probe, credentials, draft::Draft};
-use crate::layout;
+use crate::{identity::Identity, layout, objects::NAMESPACE};
 
 /// The keys of `config` that become files, each with the flag that names its file.
 pub(super) const FILE_SECTIONS: [(&str, &str); 4] = [
@@ -31,6 +31,11 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
         draft.flag("--etcd-servers", format!("https://{etcd}"));
     }
     draft.trust("--etcd-cafile", Authority::Etcd);
+    if let Some(events) = draft.out.door(Door::AnyEvents) {
+        draft.reserve_flag("--etcd-servers-overrides", "remove it, or `kubernetesEvents` from the datastore");
+        draft.flag("--etcd-servers-overrides", format!("/events#https://{events}"));
+        super::etcd::trust_main_and_events(draft, "--etcd-cafile");
+    }
     draft.client_leaf("--etcd-certfile", "--etcd-keyfile", "kube-apiserver-etcd-client");
     let encryption = draft.json_file("encryption.json", &encryption(draft));
     draft.path_flag("--encryption-provider-config", encryption);
@@ -56,14 +61,16 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.flag("--audit-log-maxsize", 50);
     draft.flag("--audit-log-maxbackup", 5);
     for (section, flag) in FILE_SECTIONS {
-        let defaults = if section == "auditPolicy" { audit_policy() } else { Value::Null };
+        let defaults = if section == "auditPolicy" { audit_policy(inputs.identity) } else { Value::Null };
         let content = draft.merged(defaults, Some(section));
         if !content.is_null() {
             let path = draft.json_file(&format!("kube-apiserver-{section}.json"), &content);
             draft.path_flag(flag, path);
         }
     }
-    Probe::Https(address, "/readyz")
+    // A restart would not bring the events' datastore back, and without that the API server could not start again.
+    let despite_events = "/readyz?exclude=etcd-override-0&exclude=etcd-override-readiness-0";
+    Probe::Https(address, if draft.out.door(Door::AnyEvents).is_some() { despite_events } else { "/readyz" })
 }
 
 fn encryption(draft: &Draft) -> Value {
@@ -77,7 +84,7 @@ fn encryption(draft: &Draft) -> Value {
 }
 
 /// Who did what, and never a body, which could hold a secret. An idle cluster writes nothing.
-fn audit_policy() -> Value {
+fn audit_policy(identity: &Identity) -> Value {
     let reads = ["get", "list", "watch"];
     let control_plane =
         ["system:apiserver", "system:kube-controller-manager", "system:kube-scheduler", "system:kube-proxy"];
@@ -94,6 +101,8 @@ fn audit_policy() -> Value {
         "rules": [
             {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*", "/version"]},
             {"level": "None", "users": control_plane, "verbs": reads},
+            // The agent keeps checking the datastores' Secrets.
+            {"level": "None", "users": [credentials::agent_user(identity)], "verbs": ["get"], "namespaces": [NAMESPACE]},
             {"level": "Metadata", "verbs": ["get", "list"], "resources": [{"group": "", "resources": ["secrets"]}]},
             {"level": "None", "userGroups": machinery, "verbs": reads},
             {"level": "None", "users": control_plane, "resources": heartbeats},

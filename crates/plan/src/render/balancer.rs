@@ -2,13 +2,14 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use evenkeel_config::{Component, Problem};
+use evenkeel_config::{Component, EtcdCluster, Problem};
 use evenkeel_pki::Authority;
 
 use super::{Door, Inputs, Probe, Rendered, credentials, draft::Draft};
 use crate::{
     balancer::{Backends, FORMAT, Pool},
-    roster::{ControlPlane, Role},
+    holding::Holding,
+    roster::Role,
 };
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
@@ -19,6 +20,10 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     if draft.inputs.place.role == Role::Controller {
         let etcd = port(draft, "--etcd-port", 6445);
         draft.out.doors.insert(Door::AnyEtcd, etcd);
+        if draft.inputs.config.cluster.etcd.events_datastore().is_some() {
+            let events = port(draft, "--events-port", 6447);
+            draft.out.doors.insert(Door::AnyEvents, events);
+        }
     }
     Probe::Http(port(draft, "--health-port", 6446), "/healthz")
 }
@@ -35,26 +40,41 @@ fn port(draft: &mut Draft, flag: &str, default: u16) -> SocketAddr {
 /// The balancer follows this file while it runs, so a join or a leave restarts nothing.
 pub(super) fn backends(inputs: &Inputs, out: &mut Rendered) {
     let (layout, place) = (inputs.layout, inputs.place);
-    let pool = |local: Option<SocketAddr>, of: fn(&ControlPlane) -> SocketAddr, authority: Authority, leaf| Pool {
-        servers: local.into_iter().chain(place.others.iter().map(of)).collect(),
-        local,
-        ca: credentials::certificate(layout, authority.file_stem()),
-        certificate: credentials::certificate(layout, leaf),
-        key: credentials::key(layout, leaf),
-    };
-    // A learner answers almost no request.
-    let voter = out.address_of(Component::Etcd).filter(|_| place.votes);
+    let local = out.address_of(Component::KubeApiserver);
+    let servers = local.into_iter().chain(place.others.iter().map(|other| other.api)).collect();
+    let etcd = |cluster| (place.role == Role::Controller).then(|| voters(inputs, out, cluster));
     let backends = Backends {
         format: FORMAT,
-        api: pool(
-            out.address_of(Component::KubeApiserver),
-            |other| other.api,
-            Authority::Kubernetes,
-            credentials::PROXY,
-        ),
-        etcd: (place.role == Role::Controller)
-            .then(|| pool(voter, |other| other.etcd, Authority::Etcd, credentials::AGENT_ETCD_CLIENT)),
+        api: pool(inputs, servers, local, Authority::Kubernetes, credentials::PROXY),
+        etcd: etcd(EtcdCluster::Main),
+        events: inputs.config.cluster.etcd.events_datastore().map(EtcdCluster::Datastore).and_then(etcd),
     };
     let content = serde_json::to_string_pretty(&backends).unwrap_or_default();
     out.private_file(layout.balancer_backends(), content + "\n");
+}
+
+fn voters(inputs: &Inputs, out: &Rendered, cluster: EtcdCluster) -> Pool {
+    let place = inputs.place;
+    let serves = |member: &Component| place.votes && place.holdings.get(member).is_some_and(Holding::serves);
+    let own = out.posts.iter().filter(|(member, _)| serves(member)).map(|(member, sockets)| (*member, sockets.client));
+    let local = own.clone().find(|(member, _)| *member == cluster.component()).map(|(_, address)| address);
+    let all = own.chain(place.voters.iter().copied()).filter(|(member, _)| member.etcd_cluster() == Some(cluster));
+    let servers = all.map(|(_, address)| address).collect();
+    pool(inputs, servers, local, Authority::of(cluster), &credentials::agent_leaf(cluster))
+}
+
+fn pool(
+    inputs: &Inputs,
+    servers: Vec<SocketAddr>,
+    local: Option<SocketAddr>,
+    authority: Authority,
+    leaf: &str,
+) -> Pool {
+    Pool {
+        servers,
+        local,
+        ca: credentials::certificate(inputs.layout, authority.file_stem()),
+        certificate: credentials::certificate(inputs.layout, leaf),
+        key: credentials::key(inputs.layout, leaf),
+    }
 }

@@ -1,13 +1,13 @@
 //! Who is who: each identity on a node, with no more rights than its work needs.
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, fmt::Display, path::PathBuf, time::Duration};
 
-use evenkeel_config::Component;
+use evenkeel_config::{Component, DatastoreName, EtcdCluster};
 use evenkeel_pki::{Access, Authority, Error, Leaf};
 use serde_json::Value;
 
 use super::{Door, Inputs, Rendered};
-use crate::{identity::Identity, layout::Layout, roster::group_of};
+use crate::{identity::Identity, layout::Layout, objects::datastores::service_names, roster::group_of};
 
 pub const ADMIN: &str = "admin";
 /// Bound to `cluster-admin` by RBAC. Unlike with `system:masters`, that can be taken back.
@@ -19,17 +19,35 @@ pub const KUBELET: &str = "kubelet";
 pub const PROXY: &str = "kube-proxy";
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 
-pub fn certificate(layout: &Layout, name: &str) -> PathBuf {
+pub fn certificate(layout: &Layout, name: impl Display) -> PathBuf {
     layout.pki().join(format!("{name}.crt"))
 }
 
-pub fn key(layout: &Layout, name: &str) -> PathBuf {
+pub fn key(layout: &Layout, name: impl Display) -> PathBuf {
     layout.pki().join(format!("{name}.key"))
+}
+
+/// The names of the leaves with which this node's members of an etcd cluster serve their clients and their peers.
+pub(super) fn member_leaves(cluster: EtcdCluster) -> [String; 2] {
+    ["server", "peer"].map(|side| format!("{}-{side}", Authority::of(cluster)))
+}
+
+/// The name of the leaf that the agent and the balancer show to an etcd cluster.
+pub fn agent_leaf(cluster: EtcdCluster) -> String {
+    match cluster {
+        EtcdCluster::Main => AGENT_ETCD_CLIENT.into(),
+        datastore => format!("{}-agent", Authority::of(datastore)),
+    }
+}
+
+/// Who a controller's agent is to the API server.
+pub(super) fn agent_user(identity: &Identity) -> String {
+    format!("evenkeel:agent:{}", identity.name)
 }
 
 /// The active certificate alone: a signer refuses a file with several.
 pub(super) fn signer_certificate(layout: &Layout, authority: Authority) -> PathBuf {
-    certificate(layout, &format!("{}-signer", authority.file_stem()))
+    certificate(layout, format!("{}-signer", authority.file_stem()))
 }
 
 pub(super) fn service_account_verifiers(layout: &Layout) -> PathBuf {
@@ -50,7 +68,8 @@ pub(super) fn local_kubeconfig(inputs: &Inputs, rendered: &Rendered, leaf: &str)
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
     let (layout, lifetime) = (inputs.layout, inputs.config.cluster.certificates.lifetime.0);
-    out.leaves.extend(worker_leaves(inputs.node_id, inputs.identity, lifetime));
+    let owned = |(name, leaf): (&str, Leaf)| (name.to_owned(), leaf);
+    out.leaves.extend(worker_leaves(inputs.node_id, inputs.identity, lifetime).into_iter().map(owned));
     let Some(secrets) = inputs.secrets else {
         out.private_file(
             certificate(layout, Authority::Kubernetes.file_stem()),
@@ -58,7 +77,8 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
         );
         return Ok(());
     };
-    for authority in Authority::ALL {
+    let datastores = &inputs.config.cluster.etcd.datastores;
+    for authority in Authority::ALL.into_iter().chain(datastores.keys().copied().map(Authority::Datastore)) {
         out.private_file(certificate(layout, authority.file_stem()), secrets.trusted(authority)?);
     }
     // The controller manager signs approved requests with these two.
@@ -71,17 +91,22 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
     out.private_file(service_account_verifiers(layout), secrets.service_account_verifiers()?);
     out.private_file(layout.admin_kubeconfig(), format!("{:#}\n", local_kubeconfig(inputs, out, ADMIN)));
     let leaves = controller_leaves(inputs, out);
-    out.leaves.extend(leaves);
+    out.leaves.extend(leaves.into_iter().map(owned));
+    out.leaves.extend(datastores.keys().flat_map(|name| datastore_leaves(inputs, *name)));
     Ok(())
 }
 
-fn client_leaf(authority: Authority, common_name: &str, group: Option<&str>, lifetime: Duration) -> Leaf {
+pub(crate) fn client_leaf(authority: Authority, common_name: &str, group: Option<&str>, lifetime: Duration) -> Leaf {
     let (common_name, organization) = (common_name.into(), group.map(String::from));
     Leaf { authority, common_name, organization, node_group: None, client: true, names: BTreeSet::new(), lifetime }
 }
 
 fn own_names(identity: &Identity) -> BTreeSet<String> {
     [identity.name.clone(), identity.address.to_string()].into()
+}
+
+fn server_names(identity: &Identity) -> BTreeSet<String> {
+    own_names(identity).into_iter().chain(["localhost".into(), "127.0.0.1".into()]).collect()
 }
 
 /// What every node holds, and all that a worker does.
@@ -100,14 +125,13 @@ pub fn worker_leaves(node_id: &str, identity: &Identity, lifetime: Duration) -> 
 
 fn controller_leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str, Leaf)> {
     use Authority::*;
-    let (cluster, name) = (&inputs.config.cluster, &inputs.identity.name);
+    let cluster = &inputs.config.cluster;
     let client = |authority, common_name: &str, group| {
         client_leaf(authority, common_name, group, cluster.certificates.lifetime.0)
     };
     let of_this_node = |leaf| Leaf { node_group: Some(group_of(inputs.node_id)), ..leaf };
     let server = |authority, component: Component| {
-        let mut names = own_names(inputs.identity);
-        names.extend(["localhost".into(), "127.0.0.1".into()]);
+        let mut names = server_names(inputs.identity);
         names.extend(rendered.address_of(component).map(|address| address.ip().to_string()));
         Leaf { client: false, names, ..client(authority, component.name(), None) }
     };
@@ -117,7 +141,8 @@ fn controller_leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str,
     api.names.insert(inputs.ranges.api_service().to_string());
     api.names.extend(cluster.api.extra_names.iter().cloned());
     // etcd shows its serving certificate when it dials itself, and a peer's serves in both directions.
-    let etcd = Leaf { client: true, ..server(Etcd, Component::Etcd) };
+    let mut etcd = Leaf { client: true, ..server(Etcd, Component::Etcd) };
+    etcd.names.extend(rendered.door(Door::EtcdPeer).map(|peer| peer.ip().to_string()));
     vec![
         ("etcd-server", etcd.clone()),
         ("etcd-peer", etcd),
@@ -131,7 +156,18 @@ fn controller_leaves(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'static str,
         ("kube-scheduler-server", server(Kubernetes, Component::KubeScheduler)),
         (ADMIN, client(Kubernetes, "evenkeel:admin", Some(ADMIN_GROUP))),
         // The agent makes the RBAC rules and repairs them, so it cannot depend on them.
-        (AGENT, of_this_node(client(Kubernetes, &format!("evenkeel:agent:{name}"), Some("system:masters")))),
+        (AGENT, of_this_node(client(Kubernetes, &agent_user(inputs.identity), Some("system:masters")))),
         (AGENT_ETCD_CLIENT, client(Etcd, "evenkeel-agent", None)),
     ]
+}
+
+fn datastore_leaves(inputs: &Inputs, name: DatastoreName) -> [(String, Leaf); 3] {
+    let (cluster, datastore) = (&inputs.config.cluster, EtcdCluster::Datastore(name));
+    let client =
+        |common_name| client_leaf(Authority::of(datastore), common_name, None, cluster.certificates.lifetime.0);
+    let peer = Leaf { names: server_names(inputs.identity), ..client("etcd") };
+    let mut server = peer.clone();
+    server.names.extend(service_names(cluster, name));
+    let [server_leaf, peer_leaf] = member_leaves(datastore);
+    [(server_leaf, server), (peer_leaf, peer), (agent_leaf(datastore), client("evenkeel-agent"))]
 }

@@ -13,7 +13,10 @@ use evenkeel_pki::Authority;
 use ring::digest::{Context, SHA256};
 use serde_json::{Map, Value};
 
-use super::{Door, Inputs, Probe, ProcessSpec, Rendered, Setting, credentials};
+use super::{
+    Door, Inputs, Probe, ProcessSpec, Rendered, Setting, credentials,
+    overrides::{layers, merge, scalar},
+};
 use crate::{assets::Program, layout::SYSTEM_PATH, preflight::Port};
 
 /// client-go moves its connections to a renewed certificate only every five minutes, and a third of a leaf's life is
@@ -25,8 +28,7 @@ pub(super) struct Draft<'a> {
     pub inputs: &'a Inputs<'a>,
     pub out: &'a mut Rendered,
     problems: &'a mut Vec<Problem>,
-    /// The cluster's overrides and then the node's, each with its path in the config.
-    layers: Vec<(String, &'a Overrides)>,
+    layers: Vec<(String, Overrides)>,
     /// The operator's flags with the path of each. They win over `defaults`.
     overridden: BTreeMap<String, (String, Vec<String>)>,
     defaults: BTreeMap<String, String>,
@@ -44,18 +46,12 @@ impl<'a> Draft<'a> {
         out: &'a mut Rendered,
         problems: &'a mut Vec<Problem>,
     ) -> Self {
-        let cluster = (String::new(), &inputs.config.cluster.components);
-        let node =
-            inputs.document.zip(inputs.node()).map(|(index, node)| (format!("nodes.{index}."), &node.components));
-        let layers = std::iter::once(cluster).chain(node);
-        let layers =
-            layers.filter_map(|(prefix, all)| Some((format!("{prefix}components.{component}"), all.get(&component)?)));
         let mut draft = Self {
             component,
             inputs,
             out,
             problems,
-            layers: layers.collect(),
+            layers: layers(component, inputs),
             overridden: BTreeMap::new(),
             defaults: BTreeMap::new(),
             first_start: BTreeMap::new(),
@@ -75,7 +71,7 @@ impl<'a> Draft<'a> {
     /// Four components have no config file, so their `config` is flags by another spelling.
     fn config_as_flags(&mut self, path: &str, config: &Map<String, Value>) {
         let files: &[(&str, &str)] = match self.component {
-            Component::Balancer | Component::Etcd | Component::KubeControllerManager => &[],
+            Component::Balancer | Component::Etcd | Component::Auxiliary(_) | Component::KubeControllerManager => &[],
             Component::KubeApiserver => &super::apiserver::FILE_SECTIONS,
             _ => return,
         };
@@ -93,8 +89,11 @@ impl<'a> Draft<'a> {
                     drop(self.overridden.insert(format!("--{}", key.trim_start_matches('-')), (path, values)))
                 }
                 None => self.problem(
-                    Problem::new(path, format!("{} has no config file, so this key becomes a flag", self.component))
-                        .hint("give it a single value or a list of them"),
+                    Problem::new(
+                        path,
+                        format!("{} has no config file, so this key becomes a flag", self.component.name()),
+                    )
+                    .hint("give it a single value or a list of them"),
                 ),
             }
         }
@@ -197,10 +196,15 @@ impl<'a> Draft<'a> {
 
     /// Records a port that the component listens on, and gives the address at which this node reaches it.
     pub fn listens(&mut self, address: SocketAddr, flag: &str) -> SocketAddr {
-        if address.port() != 0 {
-            self.ports.push(Port { user: self.component.name(), address, setting: Some(self.flag_path(flag)) });
-        }
+        self.takes_port(address, Some(self.flag_path(flag)));
         if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address }
+    }
+
+    /// `setting` is the config path that moves it.
+    pub fn takes_port(&mut self, address: SocketAddr, setting: Option<String>) {
+        if address.port() != 0 {
+            self.ports.push(Port { user: self.component.to_string(), address, setting });
+        }
     }
 
     /// Notes where other nodes reach a server that listens at `bound`.
@@ -287,6 +291,10 @@ impl<'a> Draft<'a> {
             BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
         env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
         keep_cluster_traffic_direct(&mut env, self.component, self.inputs);
+        if self.component.name().starts_with("kube") {
+            // A restore takes etcd back in time, which no cache of Kubernetes' components would notice.
+            self.depends_on(&self.inputs.place.epoch.to_string());
+        }
         self.depends_on(&serde_json::json!([program.to_string_lossy(), args, env]).to_string());
         args.extend(self.first_start.iter().map(|(flag, value)| format!("{flag}={value}")));
         let reloads = self.inputs.config.cluster.certificates.lifetime.0 >= SHORTEST_RELOADED_LIFETIME;
@@ -296,7 +304,7 @@ impl<'a> Draft<'a> {
             restarts_with: if reloads { Vec::new() } else { self.leaves },
             ports: self.ports,
             // etcd leaves the mode of its snapshots to the umask. The others make files that pods must read.
-            umask: if self.component == Component::Etcd { 0o077 } else { 0o022 },
+            umask: if self.component.is_etcd() { 0o077 } else { 0o022 },
             program,
             args,
             env,
@@ -324,7 +332,7 @@ impl<'a> Draft<'a> {
 fn program_of(component: Component) -> Option<Program> {
     Some(match component {
         Component::Balancer => return None,
-        Component::Etcd => Program::Etcd,
+        Component::Etcd | Component::Auxiliary(_) | Component::Datastore(_) => Program::Etcd,
         Component::Containerd => Program::Containerd,
         Component::KubeApiserver => Program::KubeApiserver,
         Component::KubeControllerManager => Program::KubeControllerManager,
@@ -344,31 +352,10 @@ fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, component: Co
     let ours = format!("{},{},{},{},.svc,.{domain}", identity.address, identity.name, ranges.pods, ranges.services);
     // These two dial other nodes. A list of those would restart them at each join.
     let nodes = match component {
-        Component::Etcd => Some("*"),
+        _ if component.is_etcd() => Some("*"),
         Component::KubeApiserver => Some("10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10"),
         _ => None,
     };
     let all = given.chain([ours]).chain(nodes.map(String::from)).collect::<Vec<_>>().join(",");
     env.insert("NO_PROXY".into(), all);
-}
-
-fn scalar(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
-        Value::Null | Value::Array(_) | Value::Object(_) => None,
-    }
-}
-
-/// JSON Merge Patch (RFC 7386): maps merge, null removes, and all else replaces.
-fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(patch) = patch else { return *target = patch.clone() };
-    let mut map = if let Value::Object(map) = target.take() { map } else { Map::new() };
-    for (key, value) in patch {
-        match value {
-            Value::Null => drop(map.remove(key)),
-            value => merge(map.entry(key).or_insert(Value::Null), value),
-        }
-    }
-    *target = Value::Object(map);
 }

@@ -1,42 +1,66 @@
-//! etcd's flags.
+//! The flags of an etcd member: the main one, an auxiliary one or a datastore's.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use evenkeel_config::{Problem, Version};
+use evenkeel_config::{Component, EtcdCluster, Problem, Version};
 use evenkeel_pki::Authority;
 use url::{Host, Url};
 
 use super::{Door, Probe, credentials, draft::Draft};
-use crate::assets::Program;
+use crate::{
+    assets::Program,
+    post::{Sockets, member_name},
+};
+
+/// The flags for one side of a member.
+#[derive(Clone, Copy)]
+struct Side {
+    listen: &'static str,
+    advertise: &'static str,
+    is_on_loopback_too: bool,
+}
+
+const CLIENT: Side =
+    Side { listen: "--listen-client-urls", advertise: "--advertise-client-urls", is_on_loopback_too: true };
+const PEER: Side =
+    Side { listen: "--listen-peer-urls", advertise: "--initial-advertise-peer-urls", is_on_loopback_too: false };
+const MAIN_PORTS: [u16; 2] = [2379, 2380];
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
-    let inputs = draft.inputs;
-    draft.reserve_flag("--data-dir", "set paths.etcd in the Node document");
-    draft.reserve_flag("--wal-dir", "set paths.etcd in the Node document");
+    let (inputs, member) = (draft.inputs, draft.component);
+    let cluster = member.etcd_cluster().unwrap_or(EtcdCluster::Main);
+    let (folder_key, token) = match cluster {
+        EtcdCluster::Main => ("paths.etcd", inputs.place.cluster_id.clone()),
+        EtcdCluster::Datastore(name) => ("paths.state", format!("{}-{name}", inputs.place.cluster_id)),
+    };
+    for flag in ["--data-dir", "--wal-dir"] {
+        draft.reserve_flag(flag, &format!("set {folder_key} in the Node document"));
+    }
     draft.reserve_flag("--name", "set name in the Node document");
-    draft.reserve_flag("--config-file", "with it etcd ignores every flag; put its keys under config");
+    draft.reserve_flag("--config-file", "with it etcd ignores every flag; give its keys as flags");
     draft.reserve_flag("--force-new-cluster", "it would rewrite the membership at every start; remove it");
-    draft.flag("--name", &inputs.identity.name);
-    draft.path_flag("--data-dir", &inputs.layout.etcd);
+    let name = member_name(&inputs.identity.name, member);
+    draft.flag("--name", &name);
+    draft.path_flag("--data-dir", inputs.layout.etcd_folder(member));
 
-    let client = endpoint(draft, "--listen-client-urls", "--advertise-client-urls", 2379, true);
-    let peer = endpoint(draft, "--listen-peer-urls", "--initial-advertise-peer-urls", 2380, false);
-    draft.opens(Door::Etcd, client);
-    draft.opens(Door::EtcdPeer, peer);
-    draft.flag("--initial-cluster-token", &inputs.place.cluster_id);
-    // Only the founder may ever make a new cluster, whatever else a node has lost.
-    let founds = inputs.place.seat.is_none() && inputs.place.votes;
-    draft.first_start_flag("--initial-cluster-state", if founds { "new" } else { "existing" });
-    let alone = format!("{}=https://{peer}", inputs.identity.name);
-    draft
-        .first_start_flag("--initial-cluster", inputs.place.seat.as_ref().map_or(&alone, |seat| &seat.initial_cluster));
-    inputs.place.seat.iter().for_each(|seat| draft.depends_on(&seat.id));
+    let sockets = sockets(draft);
+    draft.out.posts.insert(member, sockets);
+    draft.flag("--initial-cluster-token", token);
+    // Only a founder may ever make a new cluster, whatever else a node has lost.
+    let holding = inputs.place.holdings.get(&member).cloned().unwrap_or_default();
+    draft.first_start_flag("--initial-cluster-state", if holding.founds() { "new" } else { "existing" });
+    let alone = format!("{name}={}", sockets.peer_url());
+    draft.first_start_flag("--initial-cluster", holding.seat.as_ref().map_or(&alone, |seat| &seat.initial_cluster));
+    holding.seat.iter().for_each(|seat| draft.depends_on(&seat.id));
 
-    for (prefix, leaf) in [("--", "etcd-server"), ("--peer-", "etcd-peer")] {
-        draft.path_flag(&format!("{prefix}cert-file"), credentials::certificate(inputs.layout, leaf));
-        draft.path_flag(&format!("{prefix}key-file"), credentials::key(inputs.layout, leaf));
-        draft.trust(&format!("{prefix}trusted-ca-file"), Authority::Etcd);
+    for (prefix, leaf) in ["--", "--peer-"].into_iter().zip(credentials::member_leaves(cluster)) {
+        draft.path_flag(&format!("{prefix}cert-file"), credentials::certificate(inputs.layout, &leaf));
+        draft.path_flag(&format!("{prefix}key-file"), credentials::key(inputs.layout, &leaf));
+        draft.trust(&format!("{prefix}trusted-ca-file"), Authority::of(cluster));
         draft.flag(&format!("{prefix}client-cert-auth"), true);
+    }
+    if inputs.config.cluster.etcd.events_datastore().map(EtcdCluster::Datastore) == Some(cluster) {
+        trust_main_and_events(draft, "--trusted-ca-file");
     }
     draft.flag("--logger", "zap");
     draft.flag("--pre-vote", true);
@@ -45,29 +69,85 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     // The API server's watch cache needs these to serve consistent reads of quiet resources.
     let graduated = inputs.asset(Program::Etcd).is_ok_and(|etcd| etcd.version >= Version::new(3, 6, 0));
     draft.flag(&format!("--{}watch-progress-notify-interval", if graduated { "" } else { "experimental-" }), "5s");
-    Probe::Etcd(client)
+    Probe::Etcd(cluster, sockets.client)
+}
+
+/// The API server has one certificate and one list of authorities for all its etcd clusters. So it and the events'
+/// datastore trust both authorities. The main etcd trusts only its own.
+pub(super) fn trust_main_and_events(draft: &mut Draft, flag: &str) {
+    let inputs = draft.inputs;
+    let events = inputs.config.cluster.etcd.events_datastore().map(Authority::Datastore);
+    // One that is missing is reported with its own file.
+    let both = [Authority::Etcd].into_iter().chain(events).filter_map(|authority| inputs.trusted(authority).ok());
+    let path = credentials::certificate(inputs.layout, "etcd-and-events-ca");
+    draft.out.private_file(path.clone(), both.collect());
+    draft.path_flag(flag, path);
+}
+
+fn sockets(draft: &mut Draft) -> Sockets {
+    let (inputs, [client_port, peer_port]) = (draft.inputs, MAIN_PORTS);
+    let own = |port| SocketAddr::from((inputs.identity.address, port));
+    match draft.component {
+        Component::Auxiliary(number) => {
+            let main = draft.out.posts.get(&Component::Etcd).copied();
+            let main = main.unwrap_or(Sockets { client: own(client_port), peer: own(peer_port) });
+            let beside = |main: SocketAddr, port: u16| (main.ip(), port + 10_000 * u16::from(number)).into();
+            Sockets {
+                client: fixed_endpoint(draft, CLIENT, beside(main.client, client_port), None),
+                peer: fixed_endpoint(draft, PEER, beside(main.peer, peer_port), None),
+            }
+        }
+        Component::Datastore(name) => {
+            let datastore = inputs.config.cluster.etcd.datastores.get(&name).cloned().unwrap_or_default();
+            let setting = |key| Some(format!("{}.{key}", name.path()));
+            Sockets {
+                client: fixed_endpoint(draft, CLIENT, own(datastore.client_port), setting("clientPort")),
+                peer: fixed_endpoint(draft, PEER, own(datastore.peer_port), setting("peerPort")),
+            }
+        }
+        _ => {
+            let (client, peer) = (endpoint(draft, CLIENT, client_port), endpoint(draft, PEER, peer_port));
+            draft.opens(Door::Etcd, client);
+            draft.opens(Door::EtcdPeer, peer);
+            Sockets { client, peer }
+        }
+    }
+}
+
+/// Renders a side whose flags cannot be overridden. `setting` is the config path that moves it instead.
+fn fixed_endpoint(draft: &mut Draft, side: Side, advertised: SocketAddr, setting: Option<String>) -> SocketAddr {
+    if let Some(setting) = &setting {
+        [side.listen, side.advertise].into_iter().for_each(|flag| draft.reserve_flag(flag, &format!("set {setting}")));
+    }
+    for address in default_flags(draft, side, advertised) {
+        draft.takes_port(address, setting.clone());
+    }
+    advertised
 }
 
 /// Renders a pair of flags, and gives the advertised address. When only one is overridden, the other follows its port.
-fn endpoint(draft: &mut Draft, listen_flag: &str, advertise_flag: &str, port: u16, loopback: bool) -> SocketAddr {
+fn endpoint(draft: &mut Draft, side: Side, port: u16) -> SocketAddr {
     let own = draft.inputs.identity.address;
-    let (listen, advertise) = (given_addresses(draft, listen_flag), given_addresses(draft, advertise_flag));
+    let (listen, advertise) = (given_addresses(draft, side.listen), given_addresses(draft, side.advertise));
     let reachable = |address: &SocketAddr| {
         if address.ip().is_unspecified() { SocketAddr::from((own, address.port())) } else { *address }
     };
     let heard = listen.iter().min_by_key(|address| address.ip().is_loopback()).map(reachable);
     let advertised = advertise.first().copied().or(heard).unwrap_or((own, port).into());
-    let mut ours = vec![advertised];
-    ours.extend(
-        (loopback && !advertised.ip().is_loopback())
-            .then_some(SocketAddr::from((Ipv4Addr::LOCALHOST, advertised.port()))),
-    );
-    draft.flag(advertise_flag, format!("https://{advertised}"));
-    draft.flag(listen_flag, ours.iter().map(|address| format!("https://{address}")).collect::<Vec<_>>().join(","));
+    let ours = default_flags(draft, side, advertised);
     for address in if listen.is_empty() { ours } else { listen } {
-        draft.listens(address, listen_flag);
+        draft.listens(address, side.listen);
     }
     advertised
+}
+
+/// Gives the addresses at which the member listens by default.
+fn default_flags(draft: &mut Draft, side: Side, advertised: SocketAddr) -> Vec<SocketAddr> {
+    let loopback = (side.is_on_loopback_too && !advertised.ip().is_loopback()).then_some(Ipv4Addr::LOCALHOST);
+    let ours = Vec::from_iter([advertised].into_iter().chain(loopback.map(|ip| (ip, advertised.port()).into())));
+    draft.flag(side.advertise, format!("https://{advertised}"));
+    draft.flag(side.listen, ours.iter().map(|address| format!("https://{address}")).collect::<Vec<_>>().join(","));
+    ours
 }
 
 fn given_addresses(draft: &mut Draft, flag: &str) -> Vec<SocketAddr> {

@@ -8,29 +8,32 @@ pub mod credentials;
 mod draft;
 mod etcd;
 mod kubelet;
+mod overrides;
 mod pod_network;
 mod proxy;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
 };
 
-use evenkeel_config::{Component, Config, Node, Problem, Sha256, Version};
+use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Sha256, Version};
 use evenkeel_pki::{Authority, Credential, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
 use crate::{
     assets::{Arch, Asset, AssetSet, Program},
+    holding::{Holding, Right},
     identity::Identity,
     layout::Layout,
     platform::Platform,
+    post::Sockets,
     preflight::Port,
     ranges::Ranges,
-    roster::{ControlPlane, Endpoints, Role, Seat},
+    roster::{ControlPlane, Endpoints, Role},
     supervise,
 };
 
@@ -58,9 +61,12 @@ pub struct Place {
     pub cluster_id: String,
     /// The certificates that a worker trusts, in PEM. A controller has them in its secrets.
     pub trust: BTreeMap<Authority, String>,
-    /// How a controller that joined enters etcd. The founder has none.
-    pub seat: Option<Seat>,
-    /// Its own etcd is a voter.
+    pub epoch: u32,
+    /// The etcd members that it keeps, or has kept.
+    pub holdings: BTreeMap<Component, Holding>,
+    /// The client address of each voter that another controller keeps.
+    pub voters: Vec<(Component, SocketAddr)>,
+    /// It is a controller that others may turn to.
     pub votes: bool,
     /// The other controllers that serve.
     pub others: Vec<ControlPlane>,
@@ -69,7 +75,7 @@ pub struct Place {
 impl Inputs<'_> {
     /// Every certificate of the authority that is to be trusted, in PEM.
     pub fn trusted(&self, authority: Authority) -> Result<String, evenkeel_pki::Error> {
-        let missing = || evenkeel_pki::Error::Missing(authority.file_stem().into());
+        let missing = || evenkeel_pki::Error::Missing(authority.file_stem());
         match self.secrets {
             Some(secrets) => secrets.trusted(authority),
             None => self.place.trust.get(&authority).cloned().ok_or_else(missing),
@@ -99,9 +105,11 @@ pub struct Rendered {
     /// From each link to its target.
     pub links: BTreeMap<PathBuf, PathBuf>,
     /// By the name of their files in the `pki` folder.
-    pub leaves: BTreeMap<&'static str, Leaf>,
+    pub leaves: BTreeMap<String, Leaf>,
     pub processes: BTreeMap<Component, ProcessSpec>,
     pub doors: BTreeMap<Door, SocketAddr>,
+    /// Where each etcd member of this node listens.
+    pub posts: BTreeMap<Component, Sockets>,
 }
 
 /// An address that is not a component's own business alone.
@@ -112,9 +120,10 @@ pub enum Door {
     Api,
     Etcd,
     EtcdPeer,
-    /// The balancer's two, on loopback.
+    /// The balancer's, on loopback.
     AnyApi,
     AnyEtcd,
+    AnyEvents,
 }
 
 pub struct File {
@@ -140,7 +149,7 @@ pub struct ProcessSpec {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probe {
-    Etcd(SocketAddr),
+    Etcd(EtcdCluster, SocketAddr),
     Cri,
     Http(SocketAddr, &'static str),
     Https(SocketAddr, &'static str),
@@ -149,7 +158,7 @@ pub enum Probe {
 impl Probe {
     pub fn address(self) -> Option<SocketAddr> {
         match self {
-            Self::Etcd(address) | Self::Http(address, _) | Self::Https(address, _) => Some(address),
+            Self::Etcd(_, address) | Self::Http(address, _) | Self::Https(address, _) => Some(address),
             Self::Cri => None,
         }
     }
@@ -167,6 +176,10 @@ pub struct Setting {
 impl Rendered {
     fn private_file(&mut self, path: PathBuf, content: String) {
         self.files.insert(path, File { content, mode: 0o600 });
+    }
+
+    pub fn every_leaf(&self) -> impl Iterator<Item = (&str, &Leaf)> {
+        self.leaves.iter().map(|(name, leaf)| (name.as_str(), leaf))
     }
 
     /// Where a component answers on this node.
@@ -190,21 +203,33 @@ impl Rendered {
 
     /// Every TCP address that the node listens on.
     pub fn ports(&self) -> Vec<Port> {
-        let agent = |address| Port { user: "the agent", address, setting: Some("api.nodeAPIPort".into()) };
+        let agent = |address| Port { user: "the agent".into(), address, setting: Some("api.nodeAPIPort".into()) };
         let components = self.processes.values().flat_map(|process| process.ports.clone());
         components.chain(self.door(Door::NodeApi).map(agent)).collect()
     }
+}
+
+/// The etcd members that a node renders, the main one first. Whether each may run is for its holding to say.
+pub fn etcd_members(cluster: &Cluster, place: &Place) -> Vec<Component> {
+    if place.role == Role::Worker {
+        return Vec::new();
+    }
+    let is_kept = |member: &Component| place.holdings.get(member).is_some_and(|held| held.right != Right::Retired);
+    let datastores = cluster.etcd.datastores.keys().copied().map(Component::Datastore);
+    [Component::Etcd].into_iter().chain(Component::AUXILIARIES.into_iter().filter(is_kept)).chain(datastores).collect()
 }
 
 pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     let mut out = Rendered::default();
     let mut problems = Vec::new();
     out.doors.insert(Door::NodeApi, (inputs.identity.address, inputs.config.cluster.api.node_api_port).into());
-    for &component in supervise::components(inputs.place.role) {
+    let mut components = BTreeSet::from_iter(etcd_members(&inputs.config.cluster, inputs.place));
+    components.extend(supervise::components(inputs.place.role));
+    for component in components {
         let mut draft = draft::Draft::new(component, inputs, &mut out, &mut problems);
         let probe = match component {
             Component::Balancer => balancer::render(&mut draft),
-            Component::Etcd => etcd::render(&mut draft),
+            Component::Etcd | Component::Auxiliary(_) | Component::Datastore(_) => etcd::render(&mut draft),
             Component::Containerd => containerd::render(&mut draft),
             Component::KubeApiserver => apiserver::render(&mut draft),
             Component::KubeControllerManager => controllers::manager(&mut draft),
@@ -225,16 +250,27 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
         }
     }
     problems.extend(shared_ports(&out));
-    if problems.is_empty() { Ok(out) } else { Err(problems) }
+    if problems.is_empty() { Ok(out) } else { Err(distinct(problems)) }
+}
+
+/// One mistake shows for each member, address and node that it bears on.
+fn distinct(problems: impl IntoIterator<Item = Problem>) -> Vec<Problem> {
+    let mut distinct = Vec::new();
+    for problem in problems {
+        if !distinct.contains(&problem) {
+            distinct.push(problem);
+        }
+    }
+    distinct
 }
 
 /// Makes a renewed leaf a reason to restart, for the processes that would not pick it up in time.
 pub fn with_leaves(
     mut processes: BTreeMap<Component, ProcessSpec>,
-    leaves: &BTreeMap<&str, Credential>,
+    leaves: &BTreeMap<String, Credential>,
 ) -> BTreeMap<Component, ProcessSpec> {
     for process in processes.values_mut() {
-        for leaf in process.restarts_with.iter().filter_map(|name| leaves.get(name)) {
+        for leaf in process.restarts_with.iter().filter_map(|name| leaves.get(*name)) {
             let both = format!("{}{}", process.fingerprint, leaf.certificate);
             process.fingerprint = hex::encode(ring::digest::digest(&ring::digest::SHA256, both.as_bytes()));
         }
@@ -250,7 +286,9 @@ fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
         .filter(|(a, b)| a.address.port() == b.address.port() && overlap(a.address, b.address))
         .map(|(a, b)| {
             let message = format!("{} and {} would both listen on port {}", a.user, b.user, a.address.port());
-            Problem::new("components", message).hint("give one of them another port")
+            let mut settings = [b, a].into_iter().filter_map(|port| port.setting.as_deref());
+            let path = settings.find(|path| path.starts_with("etcd.datastores.")).unwrap_or("components");
+            Problem::new(path, message).hint("give one of them another port")
         })
         .collect()
 }
@@ -269,15 +307,7 @@ pub fn preview(
 pub fn trial(config: &Config) -> Vec<Problem> {
     let identity = Identity { name: "node".into(), address: Ipv4Addr::new(192, 0, 2, 1) };
     let documents = (0..config.nodes.len()).map(Some).chain(config.nodes.is_empty().then_some(None));
-    let mut problems = Vec::new();
-    for problem in
-        documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err()).flatten()
-    {
-        if !problems.contains(&problem) {
-            problems.push(problem);
-        }
-    }
-    problems
+    distinct(documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err()).flatten())
 }
 
 fn with_placeholders<T>(
@@ -290,7 +320,10 @@ fn with_placeholders<T>(
     let ranges = Ranges::of(&config.cluster.network).map_err(|problem| vec![problem])?;
     let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
     let paths = document.and_then(|index| config.nodes.get(index)).map(|node| node.paths.clone()).unwrap_or_default();
-    let secrets = Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])?;
+    let secrets = Secrets::generate(0).and_then(|mut secrets| secrets.complete(&config.cluster, 0).map(|_| secrets));
+    let secrets = secrets.map_err(|error| vec![Problem::new("", error.to_string())])?;
+    let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| config.cluster.etcd.auxiliaries_until.is_some());
+    let auxiliaries = auxiliaries.map(|member| (member, Holding::default()));
     let trust = Authority::ALL.map(|authority| (authority, String::new())).into();
     Ok(work(&Inputs {
         config,
@@ -317,7 +350,16 @@ fn with_placeholders<T>(
             cni_plugins: BTreeMap::new(),
         },
         secrets: (role == Role::Controller).then_some(&secrets),
-        place: &Place { role, cluster_id: "cluster".into(), trust, seat: None, votes: true, others: Vec::new() },
+        place: &Place {
+            role,
+            cluster_id: "cluster".into(),
+            trust,
+            epoch: 1,
+            holdings: auxiliaries.chain([(Component::Etcd, Holding::founding())]).collect(),
+            voters: Vec::new(),
+            votes: true,
+            others: Vec::new(),
+        },
         pod_subnet: ranges.first_subnet(),
         ranges: &ranges,
         pause_image: "pause",

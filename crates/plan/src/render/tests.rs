@@ -1,3 +1,5 @@
+mod etcd;
+
 use std::path::Path;
 
 use evenkeel_config::Arg;
@@ -195,17 +197,24 @@ fn other(last: u8) -> ControlPlane {
 }
 
 fn placed(role: Role, change: impl FnOnce(&mut Place)) -> (Rendered, Rendered) {
+    placed_under(&Config::default(), role, change)
+}
+
+fn placed_under(config: &Config, role: Role, change: impl FnOnce(&mut Place)) -> (Rendered, Rendered) {
     let both = |inputs: &Inputs| {
         let mut place = inputs.place.clone();
         change(&mut place);
         (render(inputs).unwrap(), render(&Inputs { place: &place, ..*inputs }).unwrap())
     };
-    with_placeholders(&Config::default(), None, &identity(), role, both).unwrap()
+    with_placeholders(config, None, &identity(), role, both).unwrap()
 }
 
 #[test]
 fn a_join_changes_the_backends_and_no_process() {
-    let (before, after) = placed(Role::Controller, |place| place.others = vec![other(11)]);
+    let (before, after) = placed(Role::Controller, |place| {
+        place.others = vec![other(11)];
+        place.voters = vec![(Component::Etcd, other(11).etcd)];
+    });
     assert_eq!(before.processes, after.processes);
     let backends: Value = serde_json::from_str(file(&after, "balancer.json")).unwrap();
     assert_eq!(backends["api"]["servers"], json!(["127.0.0.1:6443", "192.0.2.11:6443"]));
@@ -214,8 +223,13 @@ fn a_join_changes_the_backends_and_no_process() {
 
 #[test]
 fn a_joiner_never_founds_etcd_and_its_learner_gets_no_requests() {
-    let seat = |id: &str, peers: &str| Some(Seat { id: id.into(), initial_cluster: peers.into() });
-    let joiner = |seat| placed(Role::Controller, |place| (place.seat, place.votes) = (seat, false)).1;
+    let seat = |id: &str, peers: &str| Some(crate::roster::Seat { id: id.into(), initial_cluster: peers.into() });
+    let joiner = |seat| {
+        placed(Role::Controller, |place| {
+            place.holdings = [(Component::Etcd, Holding { seat, ..Holding::default() })].into()
+        })
+        .1
+    };
     for out in [joiner(None), joiner(seat("a", "x"))] {
         assert_eq!(args(&out, Component::Etcd, "--initial-cluster-state"), ["existing"]);
         assert!(!file(&out, "balancer.json").contains(":2379"));
@@ -230,7 +244,7 @@ fn a_worker_gets_no_control_plane_and_no_key() {
     use Component::*;
     let (_, out) = placed(Role::Worker, |place| place.others = vec![other(11)]);
     assert_eq!(Vec::from_iter(out.processes.keys().copied()), [Balancer, Containerd, Kubelet, KubeProxy]);
-    assert_eq!(Vec::from_iter(out.leaves.keys().copied()), ["kube-proxy", "kubelet", "kubelet-server"]);
+    assert_eq!(Vec::from_iter(out.leaves.keys()), ["kube-proxy", "kubelet", "kubelet-server"]);
     assert!(out.files.values().all(|file| !file.content.contains("PRIVATE KEY")));
     assert_eq!(out.endpoints().unwrap().control_plane, None);
 }

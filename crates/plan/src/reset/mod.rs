@@ -9,6 +9,7 @@ use std::{
 };
 
 use evenkeel_config::Component;
+use evenkeel_pki::Authority;
 
 use crate::{
     claims::{Claims, KUBEADM_ENTRIES, SYSCTLS, state_entries},
@@ -53,14 +54,23 @@ pub fn is_state_entry(layout: &Layout, name: &str) -> bool {
     state_entries(layout).iter().any(|ours| ours == name || set_aside(ours))
 }
 
+/// The etcd members that a node may have kept, told from the names in its `pki` folder when the claims are damaged.
+pub fn likely_etcd_members(pki: &BTreeSet<String>) -> BTreeSet<Component> {
+    let datastores = pki.iter().filter_map(|name| match name.strip_suffix("-ca.crt")?.to_owned().try_into() {
+        Ok(Authority::Datastore(name)) => Some(Component::Datastore(name)),
+        _ => None,
+    });
+    datastores.chain(Component::AUXILIARIES).collect()
+}
+
 pub fn is_containerd_entry(name: &str) -> bool {
     name.starts_with("io.containerd.") || name == "tmpmounts"
 }
 
 /// The log folder may be a link to a place where others log too.
-pub fn is_log(name: &str) -> bool {
+pub fn is_log(name: &str, etcd_members: &BTreeSet<Component>) -> bool {
     let Some((writer, age)) = finished_name(name).split_once(".log") else { return false };
-    (writer == "agent" || writer.parse::<Component>().is_ok())
+    (writer == "agent" || Component::ALL.iter().chain(etcd_members).any(|component| component.to_string() == writer))
         && (age.is_empty() || age.strip_prefix('.').is_some_and(|age| age.parse::<u32>().is_ok()))
 }
 
@@ -201,9 +211,19 @@ mod tests {
     }
 
     #[test]
+    fn a_datastore_is_known_by_its_authority() {
+        let found = likely_etcd_members(&names(&["etcd-ca.crt", "datastore-a-ca.crt", "datastore-b-peer.crt"]));
+        let found = Vec::from_iter(found.iter().map(Component::to_string));
+        assert_eq!(found, ["etcd-auxiliary-1", "etcd-auxiliary-2", "etcd-a"]);
+    }
+
+    #[test]
     fn names_that_only_resemble_ours_stay() {
-        assert!(["agent.log", "etcd.log.2", ".kubelet.log.1.evenkeel-new"].into_iter().all(is_log));
-        assert!(!["etcd-backups", "agent-datadog.log", "etcd.log.keep", "audit"].into_iter().any(is_log));
+        let is_log = |name| is_log(name, &["etcd-calico".parse().unwrap()].into());
+        assert!(["agent.log", "etcd.log.2", "etcd-calico.log", ".kubelet.log.1.evenkeel-new"].into_iter().all(is_log));
+        assert!(
+            !["etcd-backups", "etcd-backup.log", "agent-datadog.log", "etcd.log.keep", "audit"].into_iter().any(is_log)
+        );
         assert!(is_audit_log("audit-2026-01-02T03-04-05.678.log") && !is_audit_log("audit-app.log"));
         assert!(
             is_pod_log_folder("default_web_282bea3a-25fe-4c20-96e4-b0ae0d00d6fa") && !is_pod_log_folder("my_own_app")

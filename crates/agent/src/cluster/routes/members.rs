@@ -17,7 +17,9 @@ use evenkeel_pki::Secrets;
 use evenkeel_plan::{
     admission::{self, rights},
     node_api::{Code, Outcome, ProbeOrder, Sync},
-    roster::{Role, Share},
+    recovery,
+    roster::{Role, Roster, Share},
+    seating::{self, Policy},
 };
 use evenkeel_wire::{Caller, Refuse, send_file};
 use tokio::{
@@ -40,14 +42,31 @@ const LONG_POLL: Duration = Duration::from_secs(20);
 const API_ANSWERS_WITHIN: Duration = Duration::from_secs(5);
 
 pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
-    let (member, sync): (_, Sync) = (visit.member()?, body.read()?);
+    let mut sync: Sync = body.read()?;
+    recovery::epoch::screen(visit.roster(), visit.key, &mut sync)?;
+    let member = visit.member()?;
     let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
-    if has_new_profile || (sync.reached.is_some() && member.phase.is_joining()) {
+    let has_moved = sync.address.is_some_and(|address| address != member.identity.address);
+    let policy = Policy::of(&visit.charter.cluster);
+    let hear = |roster: &mut Roster| {
+        sync.posts.iter().for_each(|reports| seating::hear(roster, &member.id, reports, &policy, unix_time()));
+    };
+    let has_news_of_posts = sync.posts.as_ref().is_some_and(|reports| !reports.is_empty()) && {
+        let mut heard = visit.roster().clone();
+        hear(&mut heard);
+        heard != *visit.roster()
+    };
+    if has_new_profile || has_moved || has_news_of_posts || (sync.reached.is_some() && member.phase.is_joining()) {
         // Only a worker's labels are checked against the cluster's Node documents.
         let spec =
             if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
-        let config = spec.map_or_else(Config::default, |spec| spec.config);
-        let moved = visit.office.change_for(member, |roster| admission::sync(roster, visit.key, &sync, &config));
+        let own = || Config { cluster: visit.charter.cluster.clone(), ..Config::default() };
+        let config = spec.map_or_else(own, |spec| spec.config);
+        let moved = visit.office.change_for(member, |roster| {
+            let moved = admission::sync(roster, visit.key, &sync, &config)?;
+            hear(roster);
+            Ok(moved)
+        });
         if let Some(phase) = moved.await? {
             info!("{} is now {}", member.identity.name, format!("{phase:?}").to_lowercase());
         }

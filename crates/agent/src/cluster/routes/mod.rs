@@ -55,6 +55,7 @@ pub fn router(office: Office) -> Router {
         .route(node_api::TOKENS, get(tokens::list).post(tokens::create))
         .route(&format!("{}/{{id}}", node_api::TOKENS), delete(tokens::revoke))
         .route(node_api::ETCD_MEMBERS, get(overview::etcd_members))
+        .route(node_api::ETCD_BACKENDS, get(overview::etcd_backends))
         .with_state(Arc::new(Counter { office, dns, overview, probes }))
 }
 

@@ -1,12 +1,13 @@
 //! Asks every node and etcd how they are.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::{Json, extract::State};
 use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
-    admission::rights,
+    admission::{self, rights},
+    balancer::Backends,
     node_api::{self, EtcdMember, Overview},
     overview,
     roster::{Member, Role},
@@ -34,6 +35,14 @@ pub async fn etcd_members(State(counter): State<Arc<Counter>>, caller: Caller) -
         Err(refuse) => return Err(refuse),
     }
     Ok(Json(steward::etcd_members(&counter.office).await?))
+}
+
+pub async fn etcd_backends(State(counter): State<Arc<Counter>>, caller: Caller) -> Answer<Vec<SocketAddr>> {
+    rights::is_controller(admission::member_with(&counter.office.roster().await?, caller.key)?)?;
+    let path = counter.office.layout().balancer_backends();
+    let read = || Ok::<_, anyhow::Error>(serde_json::from_slice::<Backends>(&std::fs::read(&path)?)?);
+    let backends = read().with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(Json(backends.etcd.map(|pool| pool.servers).unwrap_or_default()))
 }
 
 async fn survey(office: &Office, key: &NodeKey) -> Result<Overview> {

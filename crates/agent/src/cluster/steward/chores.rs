@@ -102,8 +102,8 @@ impl Attempt {
             Chore::DrainToMaintain => self.drain(office, &client, member).await,
             Chore::DrainToLeave => match self.drain(office, &client, member).await? {
                 None if member.role == Role::Controller => {
-                    let survey = Survey::proven(office, roster).await?;
-                    Ok(departure::may_depart(member, &survey.membership, roster).err().map(|why| why.to_string()))
+                    let etcd = Survey::clusters_of(office, roster, member).await?;
+                    Ok(departure::may_depart(member, &etcd, roster).err().map(|why| why.to_string()))
                 }
                 waiting => Ok(waiting),
             },

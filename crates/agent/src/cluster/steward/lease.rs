@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use evenkeel_plan::record::Write;
 use serde_json::{Value, json};
 use tokio::{runtime::Handle, time::sleep};
@@ -39,12 +39,6 @@ impl Lease {
         Ok(in_time(etcd.commit_leased(vec![claim], lease.id)).await?.then_some(lease))
     }
 
-    /// On success, no other controller becomes the steward for most of `LIFETIME`.
-    pub async fn confirm(&self) -> Result<()> {
-        ensure!(self.refresh().await?, "this controller is no longer the steward");
-        Ok(())
-    }
-
     /// Returns when the lease is lost, or may be.
     pub async fn keep(&self) {
         let mut refreshed = Instant::now();
@@ -59,7 +53,8 @@ impl Lease {
         }
     }
 
-    async fn refresh(&self) -> Result<bool> {
+    /// True: no other controller becomes the steward for most of `LIFETIME`.
+    pub async fn refresh(&self) -> Result<bool> {
         in_time(etcd(&self.office)?.refresh_lease(self.id)).await
     }
 }

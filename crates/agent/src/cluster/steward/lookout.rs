@@ -1,9 +1,15 @@
 //! Keeps asking a node's agent whether it is there, so that no decision has to wait for a dead one.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use evenkeel_plan::{node_api::STATUS, roster::Member};
+use evenkeel_plan::{
+    node_api::{ETCD_BACKENDS, STATUS},
+    roster::Member,
+};
 use evenkeel_wire::Client;
 use serde::de::IgnoredAny;
 use tokio::{
@@ -19,6 +25,7 @@ const ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 const ASK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Lookout {
+    client: Client,
     silent_since: watch::Receiver<Option<Instant>>,
     /// Ends the asking when dropped.
     _task: JoinSet<()>,
@@ -28,7 +35,7 @@ impl Lookout {
     pub fn post(office: &Office, member: &Member) -> Result<Self> {
         let client = Client::to_node(&office.charter()?.key, member.key, member.profile.endpoints.node_api)?;
         let (silence, silent_since) = watch::channel(Some(Instant::now()));
-        let mut task = JoinSet::new();
+        let (kept, mut task) = (client.clone(), JoinSet::new());
         task.spawn(async move {
             loop {
                 let asked = Instant::now();
@@ -39,7 +46,12 @@ impl Lookout {
                 sleep(if answers { ASK_EVERY } else { (RETRY_AFTER + since(&silence) / 10).min(ASK_EVERY) }).await;
             }
         });
-        Ok(Self { silent_since, _task: task })
+        Ok(Self { client: kept, silent_since, _task: task })
+    }
+
+    /// The addresses of etcd that a controller's balancer may use, if it says.
+    pub async fn etcd_backends(&self) -> Option<Vec<SocketAddr>> {
+        timeout(ANSWERS_WITHIN, self.client.get(ETCD_BACKENDS)).await.ok()?.ok()
     }
 
     /// Absent: it answers.

@@ -1,33 +1,63 @@
 //! Carries out what the membership planner decides, one step at a time.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
+use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_plan::{
-    membership::{self, Action, Decision, Joiner, Membership, Reconfigure, Seen, Step},
-    roster::{Phase, Roster},
+    membership::{self, Action, Agent, Decision, Memory, Need, Reason, Reconfigure, Seen},
+    post::Tenure,
+    roster::{Member, Role, Roster},
+    seating::Policy,
 };
+use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{RETRY_AFTER, change, lease::Lease, lookout::Lookout, note_wait, survey::Survey};
-use crate::{cluster::Office, etcd::Etcd};
+use super::{RETRY_AFTER, change, lease::Lease, lookout::Lookout, note_wait, survey::Survey, vouching::Vouching};
+use crate::{cluster::Office, etcd::Etcd, unix_time};
 
 /// Ends well before the lease that was refreshed for the call.
 const RECONFIGURES_WITHIN: Duration = Duration::from_secs(6);
+/// A wait can last for days, as in maintenance, and is then looked at this seldom.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// One steward's time in office.
+struct Term<'a> {
+    office: &'a Office,
+    lease: &'a Arc<Lease>,
+    began: Instant,
+    memory: Memory,
+    vouching: Vouching,
+    /// By node ID and address.
+    lookouts: BTreeMap<(String, SocketAddr), Lookout>,
+    /// The roster's revision, and since when it has had it.
+    quiet: (i64, Instant),
+}
+
+/// All that one pass has learnt.
+struct Look {
+    roster: Roster,
+    policy: Policy,
+    seen: Seen,
+    /// By cluster and member ID.
+    answering: BTreeMap<(EtcdCluster, u64), Etcd>,
+}
 
 /// Runs until it is dropped.
 pub async fn tend(office: &Office, lease: &Arc<Lease>) {
-    let (mut memory, mut complaint) = (Memory::default(), String::new());
+    let (began, (memory, vouching, lookouts), mut complaint) = (Instant::now(), Default::default(), String::new());
+    let mut term = Term { office, lease, began, memory, vouching, lookouts, quiet: (0, began) };
     loop {
-        let problem = pass(office, lease, &mut memory).await.err().map(|error| format!("{error:#}"));
+        let problem = term.pass().await.err().map(|error| format!("{error:#}"));
         if let Some(problem) = &problem {
             if *problem != complaint {
-                warn!("joins and departures wait: {problem}");
+                warn!("changes to etcd's members wait: {problem}");
             }
             sleep(RETRY_AFTER).await;
         }
@@ -35,64 +65,131 @@ pub async fn tend(office: &Office, lease: &Arc<Lease>) {
     }
 }
 
-async fn pass(office: &Office, lease: &Arc<Lease>, memory: &mut Memory) -> Result<()> {
-    let roster = office.roster().await?;
-    let mut seen = Seen { etcd: None, joiners: memory.joiners(office, &roster)? };
-    // A step that does not depend on etcd's members does not wait for a dead one to be asked.
-    let mut survey = None;
-    if membership::needs_etcd(&roster) && !matches!(membership::next_step(&seen, &roster), Decision::Take(_)) {
-        survey = Some(Survey::proven(office, &roster).await?);
-    }
-    seen.etcd = survey.as_ref().map(|survey| memory.timed(survey.membership.clone()));
-    if let Decision::Take(step) = membership::next_step(&seen, &roster) {
-        let member = roster.members.get(&step.node).context("the step is for no node")?;
-        match take(office, lease, &step, &roster, survey.as_ref()).await {
-            Ok(was_taken) => {
-                if was_taken {
-                    info!("{}: {}", member.identity.name, step.action);
+impl Term<'_> {
+    async fn pass(&mut self) -> Result<()> {
+        let look = self.look().await?;
+        let (mut waits, mut refusing) = (Vec::new(), BTreeSet::new());
+        for Need { node, post, next } in membership::needs(&look.seen, &look.roster, &look.policy) {
+            let member = look.roster.members.get(&node).context("the step is for no node")?;
+            let action = match next {
+                Ok(Action::Etcd { cluster, .. }) if refusing.contains(&cluster) => continue,
+                Ok(action) => action,
+                Err(reason) => {
+                    waits.push((member, post, reason.is_news().then(|| reason.to_string())));
+                    continue;
                 }
-                return Ok(());
+            };
+            if let Action::Etcd { cluster, change: Reconfigure::Promote(learner), .. } = action
+                && let Some(etcd) = look.seen.etcd.get(&cluster)
+                && !self.vouching.allows(learner, etcd, &look.answering, &look.policy).await
+            {
+                waits.push((member, post, Some(Reason::VotersDiffer.to_string())));
+                continue;
             }
-            Err(error) => note_wait(office, member, Some(explain(&format!("{error:#}")))).await?,
+            let error = match self.take(&action, member, &look).await {
+                Ok(true) => {
+                    info!("{}: {action}", member.identity.name);
+                    return Ok(());
+                }
+                Ok(false) => return Ok(()),
+                Err(error) => format!("{error:#}"),
+            };
+            let refusal = Reason::of_refusal(&error);
+            waits.push((member, post, Some(refusal.as_ref().map_or(error, Reason::to_string))));
+            match (refusal, action) {
+                // A refusal has changed nothing, and one cluster's slow learner must not hold up the other clusters.
+                (Some(_), Action::Etcd { cluster, .. }) => refusing.insert(cluster),
+                _ => break,
+            };
         }
-    }
-    if seen.etcd.is_some() || !membership::needs_etcd(&roster) {
-        for member in roster.members.values() {
-            if let Decision::Wait(reason) = membership::next_for(member, &seen, &roster) {
-                note_wait(office, member, reason.is_news().then(|| reason.to_string())).await?;
+        for (member, post, why) in waits {
+            match post {
+                Some(post) => note_post_wait(self.office, member, post, why).await?,
+                None => note_wait(self.office, member, why).await?,
             }
         }
+        if self.quiet.0 != look.roster.revision {
+            self.quiet = (look.roster.revision, Instant::now());
+        }
+        let pause = (self.quiet.1.elapsed() / 50).clamp(RETRY_AFTER, LONGEST_PAUSE);
+        self.office.newer_than(look.roster.revision, pause).await;
+        Ok(())
     }
-    office.newer_than(roster.revision, RETRY_AFTER).await;
-    Ok(())
-}
 
-/// False: the roster has changed meanwhile, so the step must be planned again.
-async fn take(
-    office: &Office,
-    lease: &Arc<Lease>,
-    step: &Step,
-    roster: &Roster,
-    survey: Option<&Survey>,
-) -> Result<bool> {
-    let planned = roster.members.get(&step.node).context("the step is for no node")?;
-    let (at, change) = match &step.action {
-        Action::Roster(entry) => return change(office, |roster| entry.apply(planned, roster)).await,
-        Action::Etcd { at, change } => (at, change),
-    };
-    let etcd = survey.and_then(|survey| survey.answering.get(at)).context("etcd's leader does not answer")?;
-    if !membership::plans_alike(roster, &office.roster().await?) {
-        return Ok(false);
+    async fn look(&mut self) -> Result<Look> {
+        let (office, charter) = (self.office, self.office.charter()?);
+        let (roster, policy) = (office.roster().await?, Policy::of(&charter.cluster));
+        anyhow::ensure!(roster.epoch == charter.epoch, "the roster is of another epoch than this node");
+        let agents = self.agents(&roster, &policy).await?;
+        let mut seen = self.memory.look(&roster, &policy, agents, self.began.elapsed(), unix_time());
+        let mut answering = BTreeMap::new();
+        // A step that does not depend on etcd's members does not wait for a dead one to be asked.
+        if !matches!(membership::next_step(&seen, &roster, &policy), Decision::Take(_)) {
+            let clusters = Vec::from_iter(membership::clusters_to_see(&roster, &policy));
+            let surveys: Vec<_> = clusters.iter().map(|cluster| Survey::proven(office, &roster, *cluster)).collect();
+            for (cluster, survey) in clusters.iter().copied().zip(join_all(surveys).await) {
+                match survey {
+                    Ok(survey) => {
+                        self.memory.add(&mut seen, survey.membership, &roster, self.began.elapsed());
+                        answering.extend(survey.answering.into_iter().map(|(id, etcd)| ((cluster, id), etcd)));
+                    }
+                    Err(error) => {
+                        self.memory.miss(cluster);
+                        if cluster == EtcdCluster::Main {
+                            return Err(error);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(Look { roster, policy, seen, answering })
     }
-    lease.confirm().await?;
-    // The call outlives a steward that stops, and keeps the lease, so that no successor plans while it is under way.
-    let (etcd, change, lease) = (etcd.clone(), change.clone(), lease.clone());
-    let call = tokio::spawn(async move {
-        let _held = lease;
-        timeout(RECONFIGURES_WITHIN, reconfigure(&etcd, change)).await
-    });
-    call.await?.ok().context("etcd has not confirmed the change to its members")??;
-    Ok(true)
+
+    async fn agents(&mut self, roster: &Roster, policy: &Policy) -> Result<BTreeMap<String, Agent>> {
+        let mut earlier = std::mem::take(&mut self.lookouts);
+        for member in membership::agents_to_ask(roster, policy) {
+            let key = (member.id.clone(), member.profile.endpoints.node_api);
+            let lookout = earlier.remove(&key).map_or_else(|| Lookout::post(self.office, member), Ok)?;
+            self.lookouts.insert(key, lookout);
+        }
+        let one_retires = roster.posts().any(|(.., post)| matches!(post.tenure, Tenure::Retiring { .. }));
+        let mut asking = Vec::new();
+        for ((id, _), lookout) in &self.lookouts {
+            let silence = lookout.silence();
+            let is_controller = roster.members.get(id).is_some_and(|member| member.role == Role::Controller);
+            let is_asked = one_retires && is_controller && silence.is_none();
+            asking.push(async move {
+                let sends_to = if is_asked { lookout.etcd_backends().await } else { None };
+                (id.clone(), Agent { silence, sends_to })
+            });
+        }
+        Ok(join_all(asking).await.into_iter().collect())
+    }
+
+    /// False: the roster has changed meanwhile, so the step must be planned again.
+    async fn take(&self, action: &Action, planned: &Member, look: &Look) -> Result<bool> {
+        let (leader, change) = match action {
+            Action::Roster(entry) => {
+                return change(self.office, |now| now.epoch == look.roster.epoch && entry.apply(planned, now)).await;
+            }
+            Action::Etcd { cluster, at, change } => ((*cluster, *at), change.clone()),
+        };
+        let etcd = look.answering.get(&leader).context("etcd's leader does not answer")?.clone();
+        let present = self.office.roster().await?;
+        let holds_lease = self.lease.refresh().await?;
+        if !membership::may_reconfigure(holds_lease, &look.roster, &present, &look.policy) {
+            anyhow::ensure!(holds_lease, "this controller is no longer the steward");
+            return Ok(false);
+        }
+        // The call outlives a steward that stops, and keeps the lease, so that no successor plans while it is under way.
+        let lease = self.lease.clone();
+        let call = tokio::spawn(async move {
+            let _held = lease;
+            timeout(RECONFIGURES_WITHIN, reconfigure(&etcd, change)).await
+        });
+        call.await?.ok().context("etcd has not confirmed the change to its members")??;
+        Ok(true)
+    }
 }
 
 async fn reconfigure(etcd: &Etcd, change: Reconfigure) -> Result<()> {
@@ -101,66 +198,19 @@ async fn reconfigure(etcd: &Etcd, change: Reconfigure) -> Result<()> {
         Reconfigure::Promote(id) => etcd.promote(id).await,
         Reconfigure::RemoveLearner(id) | Reconfigure::RemoveVoter { id, .. } => etcd.remove_member(id).await,
         Reconfigure::MoveLeader(id) => etcd.move_leader(id).await,
+        Reconfigure::Update { id, peer_url } => etcd.update_member(id, &peer_url).await,
     }
 }
 
-fn explain(error: &str) -> String {
-    membership::Reason::of_refusal(error).map_or_else(|| error.into(), |reason| reason.to_string())
-}
-
-/// What this steward has seen over time. A successor starts afresh, and so errs towards patience.
-#[derive(Default)]
-struct Memory {
-    /// By node ID and address.
-    lookouts: BTreeMap<(String, std::net::SocketAddr), Lookout>,
-    queued: Stopwatches<String>,
-    listed: Stopwatches<u64>,
-    unhealthy: Stopwatches<u64>,
-}
-
-impl Memory {
-    fn joiners(&mut self, office: &Office, roster: &Roster) -> Result<BTreeMap<String, Joiner>> {
-        let joining = || roster.members.values().filter(|member| member.phase.is_joining());
-        let queued = joining().filter(|member| member.phase == Phase::Prepared && member.seat.is_none());
-        self.queued.run_only(queued.map(|member| member.id.clone()));
-        let (mut earlier, mut joiners) = (std::mem::take(&mut self.lookouts), BTreeMap::new());
-        for member in joining() {
-            let key = (member.id.clone(), member.profile.endpoints.node_api);
-            let lookout = earlier.remove(&key).map_or_else(|| Lookout::post(office, member), Ok)?;
-            let queued_for = self.queued.read(&member.id).unwrap_or_default();
-            joiners.insert(member.id.clone(), Joiner { silence: lookout.silence(), queued_for });
-            self.lookouts.insert(key, lookout);
-        }
-        Ok(joiners)
+/// Records why a post waits, if that is news and the post is still as `member` shows it.
+async fn note_post_wait(office: &Office, member: &Member, component: Component, why: Option<String>) -> Result<()> {
+    let Some(seen) = member.posts.get(&component).filter(|post| post.waiting != why) else { return Ok(()) };
+    let note = |roster: &mut Roster| {
+        let post = roster.members.get_mut(&member.id)?.posts.get_mut(&component)?;
+        (post.tenure == seen.tenure).then(|| post.waiting.clone_from(&why))
+    };
+    if let (Some(()), Some(why)) = (change(office, note).await?, &why) {
+        info!("{component} on {}: {why}", member.identity.name);
     }
-
-    fn timed(&mut self, mut membership: Membership) -> Membership {
-        self.listed.run_only(membership.peers.iter().map(|peer| peer.id));
-        self.unhealthy.run_only(membership.peers.iter().filter(|peer| !peer.is_healthy()).map(|peer| peer.id));
-        for peer in &mut membership.peers {
-            peer.known_for = self.listed.read(&peer.id).unwrap_or_default();
-            peer.silence = self.unhealthy.read(&peer.id);
-        }
-        membership
-    }
-}
-
-/// For how long each of some things has been so, without a break.
-#[derive(Default)]
-struct Stopwatches<K> {
-    started: BTreeMap<K, Instant>,
-    /// One moment for all readings, so that those who started together stay equal.
-    stopped: Option<Instant>,
-}
-
-impl<K: Ord> Stopwatches<K> {
-    fn run_only(&mut self, keys: impl Iterator<Item = K>) {
-        let now = *self.stopped.insert(Instant::now());
-        self.started =
-            keys.map(|key| (self.started.get(&key).copied().unwrap_or(now), key)).map(|(at, key)| (key, at)).collect();
-    }
-
-    fn read(&self, key: &K) -> Option<Duration> {
-        Some(self.stopped? - *self.started.get(key)?)
-    }
+    Ok(())
 }

@@ -3,11 +3,16 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use evenkeel_config::EtcdCluster;
 use evenkeel_plan::{
-    membership::{Membership, Peer},
-    roster::{Phase, Roster},
+    departure,
+    membership::{self, Membership, Peer},
+    roster::{Member, Roster},
 };
-use futures::future::{join_all, select_ok};
+use futures::{
+    FutureExt,
+    future::{join_all, select_ok},
+};
 use tokio::time::timeout;
 
 use crate::{
@@ -26,26 +31,41 @@ pub struct Survey {
 
 impl Survey {
     /// Fails without a quorum. It is newer than `roster`, so a seat that it lacks is truly gone.
-    pub async fn proven(office: &Office, roster: &Roster) -> Result<Self> {
-        let voters =
-            roster.controllers().into_iter().filter(|member| (Phase::Member..Phase::Expelled).contains(&member.phase));
+    pub async fn proven(office: &Office, roster: &Roster, cluster: EtcdCluster) -> Result<Self> {
         let clients = office.clients().get()?;
-        let addresses = voters.filter_map(|member| member.profile.endpoints.control_plane);
-        let voters = addresses.map(|endpoints| clients.etcd_at(endpoints.etcd)).collect::<Result<Vec<_>>>()?;
-        ensure!(!voters.is_empty(), "the roster names no controller");
-        let (listed, _) = in_time(select_ok(voters.iter().map(|etcd| Box::pin(etcd.members())))).await?;
-        Ok(Self::of(office, listed.members).await)
+        let list = async |(address, id): (SocketAddr, Option<String>)| {
+            let listed = clients.member_of(cluster, address)?.members().await?;
+            let answerer = listed.header.map(|header| format!("{:x}", header.member_id));
+            // It may be of the cluster as it was before a recovery, whose list would show every member as gone.
+            ensure!(
+                id.is_none() || id == answerer,
+                "the {cluster} at {address} is not the member that the roster names"
+            );
+            Ok(listed.members)
+        };
+        let witnesses = membership::witnesses(roster, cluster);
+        ensure!(!witnesses.is_empty(), "the roster names no voter of {cluster}");
+        let (listed, _) = in_time(select_ok(witnesses.into_iter().map(|witness| list(witness).boxed()))).await?;
+        Ok(Self::of(office, Membership::new(cluster, true, Vec::new()), listed).await)
     }
 
-    /// Goes by what one member believes. It is for showing, never for acting on.
+    /// The members of the main etcd, and of each of this controller's datastores that has a quorum.
+    pub async fn clusters_of(office: &Office, roster: &Roster, member: &Member) -> Result<Vec<Membership>> {
+        let surveys = departure::clusters_of(member).map(|cluster| Self::proven(office, roster, cluster));
+        let mut surveys = join_all(surveys.collect::<Vec<_>>()).await.into_iter();
+        let main = surveys.next().transpose()?;
+        Ok(main.into_iter().chain(surveys.flatten()).map(|survey| survey.membership).collect())
+    }
+
+    /// Goes by what one member of the main etcd believes. It is for showing, never for acting on.
     pub async fn believed(office: &Office) -> Result<Self> {
         let listed = in_time(office.clients().get()?.etcd()?.believed_members()).await?;
-        Ok(Self::of(office, listed.members).await)
+        Ok(Self::of(office, Membership::new(EtcdCluster::Main, false, Vec::new()), listed.members).await)
     }
 
-    async fn of(office: &Office, listed: Vec<ListedMember>) -> Self {
-        let answers = join_all(listed.iter().map(|member| ask(office, member))).await;
-        let mut survey = Self { membership: Membership::default(), answering: BTreeMap::new() };
+    async fn of(office: &Office, membership: Membership, listed: Vec<ListedMember>) -> Self {
+        let answers = join_all(listed.iter().map(|member| ask(office, membership.cluster, member))).await;
+        let mut survey = Self { membership, answering: BTreeMap::new() };
         for (member, answer) in listed.into_iter().zip(answers) {
             let answer = answer.ok();
             let healthy = answer.as_ref().filter(|answer| answer.is_healthy);
@@ -70,10 +90,10 @@ struct Answer {
     leads: bool,
 }
 
-async fn ask(office: &Office, member: &ListedMember) -> Result<Answer> {
+async fn ask(office: &Office, cluster: EtcdCluster, member: &ListedMember) -> Result<Answer> {
     let address = |url: &String| url.strip_prefix("https://")?.parse::<SocketAddr>().ok();
     let address = member.client_urls.iter().filter_map(address).min_by_key(|address| address.ip().is_loopback());
-    let etcd = office.clients().get()?.etcd_at(address.context("it has not started")?)?;
+    let etcd = office.clients().get()?.member_of(cluster, address.context("it has not started")?)?;
     let status = in_time(async { Ok(etcd.status().await?) }).await?;
     ensure!(status.header.is_some_and(|header| header.member_id == member.id), "another member answers in its place");
     // A learner serves no linearizable read.

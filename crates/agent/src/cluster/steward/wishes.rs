@@ -1,6 +1,7 @@
 //! The steward's part in the node API. Any serving controller can do this, with or without the lease.
 
 use anyhow::Result;
+use evenkeel_config::EtcdCluster;
 use evenkeel_plan::{
     departure,
     membership::Peer,
@@ -15,20 +16,21 @@ use crate::cluster::Office;
 
 pub async fn wish(office: &Office, asker: &Member, wish: Wish) -> Result<Outcome, Refuse> {
     let roster = office.roster().await?;
-    let mut etcd = None;
-    if departure::needs_etcd(&wish, &roster) {
-        let mut seen = Survey::proven(office, &roster).await?.membership;
+    let mut etcd = Vec::new();
+    if let Some(leaver) = roster.named(&wish.node).filter(|_| departure::needs_etcd(&wish, &roster)) {
+        etcd = Survey::clusters_of(office, &roster, leaver).await?;
         // A voter that was slow once is no ground for a refusal.
-        if !seen.voters().all(Peer::is_healthy) && departure::grant(&wish, Some(&seen), &mut roster.clone()).is_err() {
-            seen = Survey::proven(office, &roster).await?.membership;
+        let is_whole = etcd.len() == departure::clusters_of(leaver).count()
+            && etcd.iter().all(|etcd| etcd.voters().all(Peer::is_healthy));
+        if !is_whole && departure::grant(&wish, &etcd, &mut roster.clone()).is_err() {
+            etcd = Survey::clusters_of(office, &roster, leaver).await?;
         }
-        etcd = Some(seen);
     }
     let mut is_new = false;
     let outcome = office
         .change_for(asker, |roster| {
             let before = roster.members.clone();
-            let outcome = departure::grant(&wish, etcd.as_ref(), roster);
+            let outcome = departure::grant(&wish, &etcd, roster);
             is_new = roster.members != before;
             outcome
         })
@@ -49,7 +51,7 @@ pub async fn without_quorum(office: &Office) -> Option<Refusal> {
 
 /// Without a quorum it gives this controller's own view, in which no member is healthy.
 pub async fn etcd_members(office: &Office) -> Result<Vec<EtcdMember>> {
-    let proven = async { Survey::proven(office, &office.roster().await?).await }.await;
+    let proven = async { Survey::proven(office, &office.roster().await?, EtcdCluster::Main).await }.await;
     let survey = match proven {
         Ok(survey) => survey,
         Err(error) => Survey::believed(office).await.map_err(|_| error)?,

@@ -50,7 +50,7 @@ fn a_removal_gives_a_new_learner_a_moment_to_start_and_then_corrects_its_seat() 
     assert_eq!(world.reason("n2"), Reason::Starting("n3".into()));
     let (mut late, mut dead) = (world.clone(), world);
     late.peer("n3").known_for = STARTS_WITHIN;
-    dead.joiner("n3").silence = LONG;
+    dead.agent("n3").silence = LONG;
     for mut world in [late, dead] {
         world.settle();
         let seat = world.member("n3").seat.clone().unwrap();
@@ -91,27 +91,27 @@ proptest! {
                 world.add(number, Role::Controller, Phase::Admitted);
                 continue;
             };
-            let peer = world.etcd.peer_of(&member, &world.roster).filter(|peer| peer.has_started()).cloned();
+            let peer = world.etcd.peer_of(&member, Component::Etcd, &world.roster).filter(|peer| peer.has_started()).cloned();
             match (event, peer) {
                 (0, _) if member.phase < Phase::Departing => world.set(&id, Phase::Departing),
                 (1, Some(peer)) if !peer.leader => {
                     world.kill(&id);
-                    if world.etcd.can_lose(&[]).is_err() {
+                    if world.etcd.can_lose(&[], &world.roster).is_err() {
                         world.start(&id);
                     }
                 }
-                (2, _) => world.joiner(&id).silence = LONG,
+                (2, _) => world.agent(&id).silence = LONG,
                 (3, _) => carry_on(&mut world, &id),
                 _ => drop(world.step()),
             }
         }
-        world.joiners.values_mut().for_each(|joiner| joiner.silence = None);
+        world.agents.values_mut().for_each(|agent| agent.silence = None);
         world.etcd.peers.iter_mut().filter(|peer| peer.has_started()).for_each(|peer| peer.silence = None);
         for _ in 0..10 {
             world.settle();
             world.roster.members.clone().keys().for_each(|id| carry_on(&mut world, id));
         }
-        prop_assert_eq!(next_step(&world.seen(), &world.roster), Decision::Rest);
+        prop_assert_eq!(world.decision(), Decision::Rest);
         let members = world.roster.members.values().filter(|member| member.phase == Phase::Member);
         let mut voters: Vec<_> = world.etcd.peers.iter().map(|peer| (&peer.name, peer.voter)).collect();
         voters.sort();

@@ -32,7 +32,7 @@ fn a_controller_is_promoted_last_and_only_then_spends_its_token() {
     assert_eq!(world.roster.tokens["t"].used, 0);
     assert_eq!(world.settle(), ["n2: promoted the etcd learner a1", "n2: its join is complete"]);
     assert_eq!((world.roster.tokens["t"].used, &world.roster.members["n2"].token), (1, &None));
-    assert_eq!(next_step(&world.seen(), &world.roster), Decision::Rest);
+    assert_eq!(world.decision(), Decision::Rest);
 }
 
 #[test]
@@ -40,13 +40,13 @@ fn without_a_proven_list_no_controller_moves_but_a_worker_does() {
     let mut world = World::with_voters(3);
     world.seat(4);
     world.add(5, Role::Controller, Phase::Prepared);
-    world.joiner("n4").silence = Some(PATIENCE);
+    world.agent("n4").silence = Some(PATIENCE);
     world.set("n3", Phase::Departing);
-    let blind = Seen { etcd: None, ..world.seen() };
-    assert_eq!(next_step(&blind, &world.roster), Decision::Wait(Reason::NoQuorum));
+    let blind = Seen { etcd: BTreeMap::new(), ..world.seen() };
+    assert_eq!(next_step(&blind, &world.roster, &world.policy), Decision::Wait(Reason::NoQuorum));
     world.add(6, Role::Worker, Phase::Verified);
     let complete = Step { node: "n6".into(), action: Entry::Complete.into() };
-    assert_eq!(next_step(&blind, &world.roster), Decision::Take(complete));
+    assert_eq!(next_step(&blind, &world.roster, &world.policy), Decision::Take(complete));
 }
 
 #[test]
@@ -54,9 +54,9 @@ fn the_seat_goes_to_the_longest_waiting_joiner_that_answers() {
     let mut world = World::with_voters(1);
     for (number, waited) in [(2, 1), (3, 5), (4, 9)] {
         world.add(number, Role::Controller, Phase::Prepared);
-        world.joiner(&format!("n{number}")).queued_for = Duration::from_secs(waited);
+        world.queue(&format!("n{number}"), Duration::from_secs(waited));
     }
-    world.joiner("n4").silence = LONG;
+    world.agent("n4").silence = LONG;
     assert!(world.settle().iter().all(|step| step.starts_with("n3: ")));
     assert_eq!([world.reason("n2"), world.reason("n4")], [Reason::Behind("n3".into()), Reason::AgentSilent]);
 }
@@ -86,7 +86,7 @@ fn a_voter_at_a_joiners_address_is_left_alone_and_holds_up_no_other() {
 fn a_dead_learner_is_removed_only_for_another_joiner() {
     let mut world = World::with_voters(1);
     world.seat(2);
-    world.joiner("n2").silence = LONG;
+    world.agent("n2").silence = LONG;
     assert_eq!(world.settle(), [""; 0]);
     assert_eq!(
         world.seat(3)[..3],
@@ -106,7 +106,7 @@ fn a_live_learner_may_hold_up_another_for_ten_minutes() {
     world.seat(2);
     world.peer("n2").known_for = PATIENCE * 2;
     assert_eq!(world.seat(3), [""; 0]);
-    world.joiner("n3").queued_for = PATIENCE;
+    world.queue("n3", PATIENCE);
     assert_eq!(world.step().unwrap(), "n3: removed the etcd learner a1");
     world.step();
     world.set("n2", Phase::Prepared);
@@ -129,7 +129,7 @@ fn a_long_silent_joiner_is_given_up_unless_it_is_a_voter_already() {
     world.seat(2);
     world.add(3, Role::Worker, Phase::Admitted);
     for id in ["n2", "n3"] {
-        world.joiner(id).silence = Some(PATIENCE);
+        world.agent(id).silence = Some(PATIENCE);
     }
     let mut promoted = world.clone();
     world.settle();

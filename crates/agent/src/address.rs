@@ -1,0 +1,29 @@
+//! Watches whether the host still has the node's address.
+
+use std::{net::Ipv4Addr, time::Instant};
+
+use anyhow::Result;
+use evenkeel_host::facts;
+use evenkeel_plan::{moving::SETTLES_WITHIN, node_state::NodeState};
+
+#[derive(Default)]
+pub struct AddressWatch {
+    /// The address that has taken the place of the node's, and since when.
+    successor: Option<(Ipv4Addr, Instant)>,
+}
+
+impl AddressWatch {
+    /// The address and the interface that the node is to store, if they differ from those that it has.
+    pub fn news(&mut self, node: &NodeState) -> Result<Option<(Ipv4Addr, Option<String>)>> {
+        let facts = facts::addresses()?;
+        let seen_before = |address| self.successor.filter(|(before, _)| *before == address);
+        self.successor = node.successor_address(&facts).map(|new| seen_before(new).unwrap_or((new, Instant::now())));
+        Ok(match self.successor {
+            Some((new, since)) => (since.elapsed() >= SETTLES_WITHIN).then(|| (new, node.interface.clone())),
+            None => {
+                let moved = node.interface_in(&facts).filter(|name| node.interface.as_ref() != Some(name));
+                moved.map(|name| (node.identity.address, Some(name.clone())))
+            }
+        })
+    }
+}

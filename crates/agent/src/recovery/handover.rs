@@ -1,0 +1,158 @@
+//! Puts the new data in the old one's place. Once the handover is stored, each step can be repeated.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use evenkeel_config::Component;
+use evenkeel_host::{facts::names_in, files, process, service};
+use evenkeel_pki::Secrets;
+use evenkeel_plan::{
+    layout::{self, Layout},
+    node_state::NodeState,
+    recovery::FOLDER,
+};
+use serde::{Deserialize, Serialize};
+
+use super::workshop::{RESULT, remove};
+use crate::{etcd_folder, stored};
+
+const FORMAT: u32 = 1;
+/// None of what is stopped here has anything to save, and without a quorum some would wait long to say goodbye.
+const GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    pub node: NodeState,
+    pub(super) secrets: Secrets,
+    /// The members that have new data waiting.
+    pub(super) replaced: Vec<Component>,
+    /// The members that are to have none.
+    pub(super) emptied: Vec<Component>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+fn journal(layout: &Layout) -> PathBuf {
+    layout.node_folder().join("handover.json")
+}
+
+/// An empty file. It is there from a handover until its command has seen the node work.
+fn unverified(layout: &Layout) -> PathBuf {
+    layout.node_folder().join("handover.unverified")
+}
+
+pub fn is_unfinished(layout: &Layout) -> bool {
+    journal(layout).exists()
+}
+
+pub fn is_unverified(layout: &Layout) -> bool {
+    unverified(layout).exists()
+}
+
+pub fn note_verified(layout: &Layout) -> Result<()> {
+    files::remove_file(&unverified(layout)).map(drop)
+}
+
+/// Stops the agent, and then these of the components that run. Pods run on.
+pub fn stop(is_meant: impl Fn(Component) -> bool) -> Result<()> {
+    service::stop_unit()?;
+    process::recorded(Path::new(layout::AGENT_RECORD))?.map(|agent| agent.stop(GRACE)).transpose()?;
+    stop_components(is_meant)
+}
+
+fn stop_components(is_meant: impl Fn(Component) -> bool) -> Result<()> {
+    let records = layout::process_record(Component::Etcd).parent().map(names_in).unwrap_or_default();
+    let mut components: Vec<Component> = records.iter().filter_map(|name| name.parse().ok()).collect();
+    components.sort();
+    for component in components.into_iter().rev().filter(|component| is_meant(*component)) {
+        process::recorded(&layout::process_record(component))?.map(|found| found.stop(GRACE)).transpose()?;
+    }
+    Ok(())
+}
+
+impl Handover {
+    /// The point of no return. Call it with the agent stopped, and store the node afterwards. Gives the places of the
+    /// old data.
+    pub fn carry_out(&self, layout: &Layout) -> Result<Vec<PathBuf>> {
+        files::ensure_file(&journal(layout), &serde_json::to_vec(&Stored { format: FORMAT, content: self })?, 0o600)?;
+        self.swap(layout)
+    }
+
+    /// Whether the component must not run across the handover. An API server would serve what it has cached.
+    pub fn disturbs(&self, component: Component) -> bool {
+        let Some(cluster) = component.etcd_cluster() else {
+            return self.replaced.contains(&Component::Etcd)
+                && !matches!(component, Component::Containerd | Component::Balancer);
+        };
+        self.replaced.iter().chain(&self.emptied).any(|member| *member == cluster.component())
+    }
+
+    fn swap(&self, layout: &Layout) -> Result<Vec<PathBuf>> {
+        files::ensure_file(&unverified(layout), b"", 0o600)?;
+        let mut shelved = Vec::new();
+        let mut shelve = |member| etcd_folder::shelve(layout, member, u32::MAX).map(|place| shelved.extend(place));
+        self.emptied.iter().try_for_each(|member| shelve(*member))?;
+        for &member in &self.replaced {
+            let folder = layout.etcd_folder(member);
+            let (new, place) = (folder.join(FOLDER).join(RESULT), folder.join("member"));
+            if new.exists() {
+                shelve(member)?;
+                // They retire now, and their folders go.
+                for auxiliary in Component::AUXILIARIES.into_iter().filter(|_| member == Component::Etcd) {
+                    let data = layout.etcd_folder(auxiliary).join("member");
+                    if data.exists() {
+                        move_across(&data, &place)?;
+                        shelve(member)?;
+                    }
+                }
+                rename(&new, &place)?;
+            }
+            remove(&folder.join(FOLDER))?;
+        }
+        stored::save_secrets(layout, &self.secrets)?;
+        Ok(shelved)
+    }
+}
+
+/// Completes a handover that is stored, if there is one. Call it while no other agent runs.
+pub fn finish(layout: &Layout) -> Result<()> {
+    let path = journal(layout);
+    let Some(bytes) = files::read_if_present(&path)? else { return Ok(()) };
+    // The parser's message is left out, because it can quote a key.
+    let damaged = |_| anyhow!("{} cannot be read; move it away, and restore or recover again", path.display());
+    let format = serde_json::from_slice::<Stored<serde_json::Value>>(&bytes).map_err(damaged)?.format;
+    if format != FORMAT {
+        bail!("{} was written by another evenkeel, in format {format}; use that one", path.display());
+    }
+    let handover = serde_json::from_slice::<Stored<Handover>>(&bytes).map_err(damaged)?.content;
+    stop_components(|component| handover.disturbs(component))?;
+    handover.swap(layout)?;
+    stored::update_node(layout, |_| Ok(handover.node))?;
+    // Were it to come back after a power cut, it would undo what the node has learned since.
+    files::remove_file(&path)?;
+    Ok(files::sync_parent(&path)?)
+}
+
+fn rename(from: &Path, to: &Path) -> Result<()> {
+    let moved = fs::rename(from, to).and_then(|()| files::sync_parent(to)).and_then(|()| files::sync_parent(from));
+    moved.with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
+}
+
+/// The main member's folder can be on a disk of its own.
+fn move_across(from: &Path, to: &Path) -> Result<()> {
+    if rename(from, to).is_ok() {
+        return Ok(());
+    }
+    super::workshop::copy_tree(from, to)?;
+    rustix::fs::syncfs(fs::File::open(to)?)?;
+    remove(from)
+}

@@ -1,0 +1,163 @@
+//! One look at the schedule: makes a backup if one is due, and sends the newest to S3 if it is not there. It blocks.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use evenkeel_assets::s3::Bucket;
+use evenkeel_backup::Shelf;
+use evenkeel_config::{S3Url, SnapshotsInS3};
+use evenkeel_host::files;
+use evenkeel_plan::{
+    layout::Layout,
+    node_state::NodeState,
+    snapshots::{self, Name},
+};
+use tracing::{info, warn};
+
+use super::Input;
+use crate::{backup::Source, clients::EtcdAccess, stored};
+
+pub struct Round {
+    pub layout: Layout,
+    pub input: Input,
+    pub access: Option<EtcdAccess>,
+    pub memory: Memory,
+}
+
+#[derive(Clone, Default)]
+pub struct Memory {
+    making: Chore,
+    sending: Chore,
+    /// The newest backup that S3 is known to have.
+    sent: Option<Name>,
+}
+
+/// Each fails apart from the other, so that a bucket out of reach stops no backup.
+#[derive(Clone, Default)]
+struct Chore {
+    warning: Option<String>,
+    failures: u32,
+    retry_at: Option<Instant>,
+}
+
+impl Memory {
+    pub fn warnings(&self) -> Vec<String> {
+        [&self.making, &self.sending].into_iter().filter_map(|chore| chore.warning.clone()).collect()
+    }
+}
+
+impl Chore {
+    /// How long it must rest after a failure.
+    fn rest(&self) -> Option<Duration> {
+        self.retry_at?.checked_duration_since(Instant::now())
+    }
+
+    /// Work that succeeds can still leave a warning.
+    fn note(&mut self, outcome: Result<Option<String>>, every: Duration) {
+        self.failures = if outcome.is_ok() { 0 } else { self.failures.saturating_add(1) };
+        self.retry_at = outcome.is_err().then(|| Instant::now() + snapshots::retry_after(self.failures, every));
+        let warning = outcome.unwrap_or_else(|error| {
+            let hint = error.downcast_ref().and_then(evenkeel_backup::Error::hint);
+            Some(format!("{error:#}{}", hint.map(|hint| format!("; {hint}")).unwrap_or_default()))
+        });
+        if let Some(new) = warning.as_ref().filter(|_| warning != self.warning) {
+            warn!("{new}");
+        }
+        self.warning = warning;
+    }
+}
+
+impl Round {
+    /// Also says how soon the next round is wanted.
+    pub fn run(mut self) -> (Memory, Duration) {
+        let every = self.input.settings.every.0;
+        let mut due_at = None;
+        if self.memory.making.rest().is_none() {
+            // A warning that came with the last backup stands until the next.
+            let standing = self.memory.making.warning.clone().filter(|_| self.memory.making.failures == 0);
+            let outcome =
+                self.look().and_then(|look| if self.wait(&look).is_zero() { self.make(look) } else { Ok(standing) });
+            self.memory.making.note(outcome.context("the scheduled backup failed"), every);
+        }
+        if let Ok(look) = self.look() {
+            due_at = Some(Instant::now() + self.wait(&look));
+            let unsent =
+                snapshots::latest(&look.found, &look.next).filter(|name| self.memory.sent.as_ref() != Some(name));
+            if let (Some(s3), Some(name), None) = (&self.input.settings.s3, unsent, self.memory.sending.rest()) {
+                let outcome = self.send(s3, name).context("the newest backup is not in S3");
+                self.memory.sent = outcome.is_ok().then(|| name.clone());
+                self.memory.sending.note(outcome, every);
+            }
+        }
+        let next = due_at.max(self.memory.making.retry_at).map(|at| at.saturating_duration_since(Instant::now()));
+        let pause = next.into_iter().chain(self.memory.sending.rest()).min().unwrap_or(every);
+        (self.memory, pause)
+    }
+
+    fn folder(&self) -> PathBuf {
+        snapshots::folder(&self.layout, &self.input.settings)
+    }
+
+    fn look(&self) -> Result<Look> {
+        let node = stored::node(&self.layout)?.context("the node's state is gone")?;
+        let found = Shelf::Folder(self.folder()).names()?;
+        let born = fs::metadata(self.layout.secrets_file()).map_or(0, |file| file.mtime());
+        let next = Name::new(crate::unix_time(), &node.identity.name, &node.cluster_id, &node.id);
+        Ok(Look { node, found, born, next })
+    }
+
+    fn wait(&self, look: &Look) -> Duration {
+        snapshots::wait(self.input.settings.every.0, look.born, &look.found, &look.next)
+    }
+
+    fn make(&self, Look { node, next, .. }: Look) -> Result<Option<String>> {
+        let (settings, folder) = (&self.input.settings, self.folder());
+        if settings.folder.is_none() {
+            files::ensure_dir(&folder, 0o700)?;
+        }
+        // It may be meant to be on a disk that is not mounted.
+        ensure!(folder.is_dir(), "there is no folder {}; make it, or change etcd.snapshots.folder", folder.display());
+        let recipients = snapshots::recipients(settings, evenkeel_backup::is_on_network(&folder));
+        let recipients = recipients.map_err(|why| anyhow!("{} is on the network: {why}", folder.display()))?;
+        let name = next.encrypted(!recipients.is_empty());
+        let (path, shelf) = (folder.join(name.to_string()), Shelf::Folder(folder));
+        shelf.sweep(&name)?;
+        let access = self.access.as_ref().context("the agent has no way into etcd")?;
+        let source = Source::new(&self.layout, node, access, &self.input.addresses, name.at)?;
+        let size = evenkeel_backup::save(&path, &recipients, &source.reserve(), |out| source.write(out))?;
+        info!("saved the backup {} ({size} bytes)", path.display());
+        Ok(prune(&shelf, &name, settings.keep))
+    }
+
+    fn send(&self, s3: &SnapshotsInS3, saved: &Name) -> Result<Option<String>> {
+        let recipients = snapshots::recipients(&self.input.settings, true).map_err(anyhow::Error::msg)?;
+        let name = saved.clone().encrypted(saved.is_encrypted || !recipients.is_empty());
+        let shelf = Shelf::configured(s3)?;
+        if shelf.names()?.contains(&name) {
+            return Ok(None);
+        }
+        let url = s3.url.parse::<S3Url>().map_err(anyhow::Error::msg)?.join(&name.to_string());
+        let path = self.folder().join(saved.to_string());
+        evenkeel_backup::upload_file(&Bucket::configured(s3)?, &url, &recipients, &path)?;
+        info!("sent the backup to {url}");
+        Ok(prune(&shelf, &name, s3.keep.unwrap_or(self.input.settings.keep)))
+    }
+}
+
+struct Look {
+    node: NodeState,
+    /// Every backup in the folder, whoever made it.
+    found: Vec<Name>,
+    born: i64,
+    /// What one would be called that was made now.
+    next: Name,
+}
+
+fn prune(shelf: &Shelf, verified: &Name, keep: u32) -> Option<String> {
+    shelf.prune(verified, keep).err().map(|error| format!("old backups are not being removed: {error}"))
+}

@@ -1,0 +1,8 @@
+//! The backup file, whole and damaged. S3 is tested end to end, against a real server.
+
+#![cfg(test)]
+
+mod damage;
+mod encryption;
+mod fixture;
+mod saving;

@@ -1,0 +1,96 @@
+//! Auxiliary members, repair and datastores. Ports that collide are found by rendering, which knows them all.
+
+use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
+
+use ipnet::{IpAdd, Ipv4Net};
+
+use super::components;
+use crate::{Datastore, DatastoreName, Etcd, EtcdRepair, Span, report::Report};
+
+/// With the two auxiliaries, seven controllers already make nine voters.
+const PERMANENT_MEMBERS: RangeInclusive<u8> = 2..=7;
+const CHECK_INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(1);
+
+/// `services` is the Service range, unless that is itself at fault.
+pub fn check(etcd: &Etcd, services: Option<Ipv4Net>, report: &mut Report) {
+    if let Some(until) = etcd.auxiliaries_until {
+        auxiliaries(until, report);
+    }
+    repair(&etcd.repair, report);
+    for (name, datastore) in &etcd.datastores {
+        let at = name.path();
+        for (key, port) in [("clientPort", datastore.client_port), ("peerPort", datastore.peer_port)] {
+            if port == 0 {
+                report.refuse(&format!("{at}.{key}"), "0 is not a port", "choose one from 1 to 65535");
+            }
+        }
+        if datastore.client_port == datastore.peer_port {
+            report.refuse(&format!("{at}.peerPort"), "it is the client port too", "give each its own");
+        }
+        components::args(&datastore.overrides(), &at, report);
+        components::env(&datastore.overrides(), &at, report);
+        events(etcd, *name, datastore, report);
+        if let Some(service) = datastore.service {
+            service_address(etcd, *name, service.address, services, report);
+        }
+    }
+}
+
+fn auxiliaries(until: u8, report: &mut Report) {
+    let path = "etcd.auxiliariesUntil";
+    if !PERMANENT_MEMBERS.contains(&until) {
+        let (least, most) = PERMANENT_MEMBERS.into_inner();
+        let hint = format!("give the number of controllers to come, from {least} to {most}, or remove the key");
+        report.refuse(path, format!("auxiliary members cannot retire at {until}"), hint);
+    } else if until == 2 {
+        report.warn(path, "two controllers alone survive the loss of neither", "3 is the least that does");
+    }
+}
+
+fn repair(repair: &EtcdRepair, report: &mut Report) {
+    if !CHECK_INTERVALS.contains(&repair.check_every.0) {
+        let (least, most) = CHECK_INTERVALS.into_inner();
+        report.refuse(
+            "etcd.repair.checkEvery",
+            format!("a member cannot be checked every {}", humantime::format_duration(repair.check_every.0)),
+            format!("give {} to {}", humantime::format_duration(least), Span(most)),
+        );
+    }
+    if repair.failed_checks == 0 {
+        let hint = "give at least 1; `rebuild: false` turns rebuilding off";
+        report.refuse("etcd.repair.failedChecks", "a member must fail a check before it counts as broken", hint);
+    }
+    if repair.keep_set_aside == 0 {
+        report.refuse("etcd.repair.keepSetAside", "the newest copy is always kept", "give at least 1");
+    }
+}
+
+fn events(etcd: &Etcd, name: DatastoreName, datastore: &Datastore, report: &mut Report) {
+    let Some(first) = etcd.events_datastore().filter(|_| datastore.kubernetes_events) else { return };
+    let at = name.path();
+    if first != name {
+        let message = format!("the datastore `{first}` holds the events too");
+        report.refuse(&format!("{at}.kubernetesEvents"), message, "keep one of the two");
+    } else if datastore.service.is_some() {
+        let message = "the Secret would let its readers change Kubernetes' events past every check";
+        report.refuse(&format!("{at}.service"), message, "give the events a datastore of their own");
+    }
+}
+
+fn service_address(etcd: &Etcd, name: DatastoreName, address: IpAddr, services: Option<Ipv4Net>, report: &mut Report) {
+    let Some(range) = services.filter(|_| !report.has_refused("network.serviceCIDRs")) else { return };
+    let nth = |number: u32| IpAddr::V4(range.network().saturating_add(number));
+    let mut earlier = etcd.datastores.range(..name);
+    let twin = earlier.find(|(_, other)| other.service.is_some_and(|service| service.address == address));
+    let why = match twin {
+        _ if address <= nth(0) || address >= IpAddr::V4(range.broadcast()) => {
+            format!("is not an address for a Service in {range}")
+        }
+        _ if address == nth(1) => "belongs to the `kubernetes` Service".into(),
+        _ if address == nth(10) => "belongs to cluster DNS".into(),
+        Some((other, _)) => format!("belongs to the datastore `{other}`"),
+        None => return,
+    };
+    let hint = format!("choose a free one near the start of the range, such as {}", nth(11));
+    report.refuse(&format!("{}.service.address", name.path()), format!("{address} {why}"), hint);
+}

@@ -1,0 +1,218 @@
+//! `evenkeel etcd restore`: brings the cluster back from a backup, on one of its controllers or on a blank host.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use anyhow::Context;
+use evenkeel_agent::{recovery::Draft, stored};
+use evenkeel_assets::Store;
+use evenkeel_backup::Opened;
+use evenkeel_config::{Cluster, Component, Config, Origins};
+use evenkeel_host::{facts, files, state, tree};
+use evenkeel_pki::NodeKey;
+use evenkeel_plan::{
+    assets::Source,
+    layout::Layout,
+    node_state::{Birth, NodeState, Proposal},
+    recovery::{FOLDER, heir, succession},
+    roster::Role,
+};
+
+use super::takeover::{self, Flags, OLD_CONTROLLERS};
+use crate::{
+    commands::{
+        assets::{Progress, failure},
+        fetch::SourceFlags,
+        setup::{self, Prepared},
+    },
+    failure::{Failure, Outcome},
+    output, session,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The backup: a file, or s3://BUCKET/KEY
+    #[arg(value_name = "FILE")]
+    backup: PathBuf,
+    /// The age identity that decrypts the backup
+    #[arg(long, value_name = "FILE")]
+    identity: Option<PathBuf>,
+    /// This host's Node document. The Cluster document is the backup's
+    #[arg(short, long, value_name = "NODE_FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// The folder that a backup is unpacked into. It holds keys, so it goes as soon as it can.
+struct Scratch {
+    state: PathBuf,
+    made_state: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        let source = self.source.source()?;
+        let given = self.config.as_deref().map(load_node_file).transpose()?;
+        self.flags.consent.can_be_had("a restore discards every change since the backup", "etcd restore FILE")?;
+        session::require_root()?;
+        let turn = state::lock_commands()?;
+        let located = state::locate()?;
+        takeover::finish_earlier(&located)?;
+        let known = stored::node(&located)?;
+        let scratch = Scratch::make(match given.as_ref().map(|(config, _)| &config.nodes[..]) {
+            Some([only]) if known.is_none() => Layout::new(&only.paths),
+            _ => located,
+        })?;
+        let backup = self.open(&scratch.state.join(FOLDER))?;
+        if let Some(why) = known.as_ref().and_then(|node| heir::refusal(node, &backup.manifest.cluster_id)) {
+            return Err(Failure::from(why).of_bad_input());
+        }
+        let (prepared, node) = become_heir(known.as_ref(), &backup.node, given, source)?;
+        let (layout, runtime) = (&prepared.needs.layout, takeover::runtime()?);
+
+        output::note("checking the backup's data with etcd");
+        let mut draft = Draft::new(layout.clone(), node.clone(), backup.secrets.clone())?;
+        let handover = runtime.block_on(async {
+            let made_at = UNIX_EPOCH + Duration::from_secs(backup.manifest.created_at.clamp(0, 1 << 37).unsigned_abs());
+            let (maker, made_at) = (&backup.manifest.node, humantime::format_rfc3339_seconds(made_at));
+            let mut lines =
+                vec![format!("{} made this backup at {made_at}. Every change since then is lost.", maker.name)];
+            for cluster in draft.clusters() {
+                let Some(snapshot) = backup.databases.get(&cluster) else {
+                    lines.push(format!("The backup has no data of {cluster}, which starts empty."));
+                    draft.take_nothing(cluster);
+                    continue;
+                };
+                let taken = draft.take_snapshot(cluster, snapshot).await;
+                taken.with_context(|| format!("the backup's {cluster} cannot be restored; nothing was changed"))?;
+            }
+            let clusters = draft.clusters();
+            let kept = node.holdings.keys().filter_map(|member| member.etcd_cluster());
+            for newer in kept.filter(|cluster| !clusters.contains(cluster)) {
+                lines.push(format!("{newer} is not in the backup's config, so it ends, and its data is set aside."));
+                draft.take_nothing(newer);
+            }
+            let present = if known.is_some() { draft.asker().roster().await } else { None };
+            let decided = draft.succession(heir::predecessor(&node, &maker.id), present.as_ref()).await?;
+            let members = present.map(|roster| {
+                Vec::from_iter(roster.members.into_iter().map(|(id, member)| (id, member.identity.name)))
+            });
+            lines.extend(succession::consequences(&decided.before, &decided.after, &node.id, members.as_deref()));
+            self.flags.confirm(&lines, OLD_CONTROLLERS)?;
+            Ok::<_, Failure>(draft.begin_epoch(&decided).await?)
+        })?;
+        drop((backup, scratch));
+        takeover::hand_over(&handover, &prepared).inspect_err(|_| drop(session::ensure_agent(layout, false)))?;
+        drop((draft, turn));
+        self.flags.verify(layout, &handover.node, "The cluster is restored.")
+    }
+
+    fn open(&self, into: &Path) -> Result<Opened, Failure> {
+        let file = match self.backup.to_str().filter(|text| evenkeel_backup::is_s3(text)) {
+            Some(url) => evenkeel_backup::fetch(url, &into.join("download"))?,
+            None => self.backup.clone(),
+        };
+        Ok(evenkeel_backup::open(&file, self.identity.as_deref(), &into.join("backup"))?)
+    }
+}
+
+fn load_node_file(path: &Path) -> Result<(Config, Origins), Failure> {
+    let loaded = crate::commands::config::load_file(path)?;
+    if loaded.config.cluster != Cluster::default() {
+        return Err(Failure::bad_input("a restore takes the Cluster document from the backup; nothing was changed")
+            .hint("leave only the Node document in the file"));
+    }
+    Ok((loaded.config, loaded.origins))
+}
+
+/// Checks the host as `up` does, and gets its programs. Gives the node that it is to be, but for its place in etcd.
+fn become_heir(
+    known: Option<&NodeState>,
+    maker: &NodeState,
+    given: Option<(Config, Origins)>,
+    source: Option<Source>,
+) -> Result<(Prepared, NodeState), Failure> {
+    let known = known.map(|node| heir::rewound(node, maker));
+    let (cluster, (nodes, origins)) = match (&known, given.map(|(config, origins)| (config.nodes, origins))) {
+        (Some(NodeState { desired, .. }), given) => {
+            (desired.config.cluster.clone(), given.unwrap_or((desired.config.nodes.clone(), desired.origins.clone())))
+        }
+        (None, given) => {
+            let inherited = heir::inherited_document(maker, &facts::gather(&state::locate()?)?);
+            let cluster = heir::generation_of(maker).config.cluster.clone();
+            (cluster, given.unwrap_or((Vec::from_iter(inherited), Origins::default())))
+        }
+    };
+    let source = match &known {
+        Some(_) => source,
+        None => {
+            let fetched = Store::new(state::locate()?.store()).latest().map(|(request, _)| request.source);
+            source.or(fetched).or(heir::source_of(maker))
+        }
+    };
+    let proposal = Proposal { config: Config { cluster, nodes }, document: None, origins, source };
+    // The whole cluster starts anew from this node, so it may change what only a node that is alone may.
+    let alone = known.clone().map(|node| NodeState { share: None, ..node });
+    let mut prepared = setup::prepare(proposal, alone.as_ref(), Role::Controller)?;
+    // A member that keeps crashing can hold its ports for a moment, and be gone when it is looked for.
+    let is_kept = |member: Component| known.as_ref().is_some_and(|node| node.holdings.contains_key(&member));
+    prepared.needs.ports.retain(|port| !port.user.parse::<Component>().is_ok_and(is_kept));
+    setup::pass_preflight(&prepared, Vec::new())?;
+    let Prepared { generation, needs, .. } = &mut prepared;
+    if known.is_none() {
+        heir::continue_from(generation, &needs.identity, maker);
+    }
+    let store = Store::new(needs.layout.store());
+    let assets = evenkeel_assets::obtain(&store, &generation.request, generation.assets.as_ref(), &Progress::new())
+        .map_err(|error| failure(&error, &generation.origins))?;
+    if let Some(why) = maker.refuse_assets(&assets) {
+        return Err(Failure::from(why).of_bad_input());
+    }
+    let is_fetched_anew = generation.assets.replace(assets).is_none();
+    let mut node = match known {
+        // There is no way back to the config that the old data was run with.
+        Some(node) => {
+            let (desired, identity) = (generation.clone(), needs.identity.clone());
+            NodeState { last_good: Some(desired.clone()), desired, identity, ..node }
+        }
+        None => {
+            let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
+            let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
+            let birth = Birth { id, key, cluster_id: maker.cluster_id.clone(), trust: maker.trust.clone() };
+            let node = NodeState::new(birth, needs.identity.clone(), maker.pod_subnet, generation.clone());
+            NodeState { founded: maker.founded, holdings: Default::default(), ..node }
+        }
+    };
+    if is_fetched_anew {
+        node.fetch_environment = setup::fetch_environment(generation);
+    }
+    Ok((prepared, node))
+}
+
+impl Scratch {
+    fn make(Layout { state, .. }: Layout) -> anyhow::Result<Self> {
+        let scratch = Self { made_state: !state.is_dir(), state };
+        if scratch.made_state {
+            files::ensure_dir(&scratch.state, 0o711)?;
+        }
+        tree::clear(&scratch.state, |name| name == FOLDER)?;
+        files::ensure_dir(&scratch.state.join(FOLDER), 0o700)?;
+        Ok(scratch)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = tree::clear(&self.state, |name| name == FOLDER);
+        if self.made_state {
+            // It stays if the programs have been fetched into it.
+            let _ = fs::remove_dir(&self.state);
+        }
+    }
+}

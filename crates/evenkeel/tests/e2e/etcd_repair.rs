@@ -1,0 +1,271 @@
+//! Three controllers under load repair their etcd with no command typed, and leave alone what a rebuild cannot cure.
+
+use std::collections::BTreeMap;
+
+use evenkeel_config::Component::Etcd;
+use evenkeel_lab::{Init, Spec};
+use evenkeel_plan::{post::Cause, status::MemberStatus};
+
+use self::Whom::{Follower, Leader};
+use crate::{
+    cluster::Cluster,
+    etcd_repair_faults::{self as faults, ALTERED, FOLDER},
+    etcd_repair_upkeep::{self as upkeep, QUOTA},
+    harness::{Node, eventually, expect, finish, scenarios},
+    writers::Writers,
+};
+
+#[derive(Clone, Copy)]
+enum Whom {
+    Leader,
+    Follower,
+}
+
+fn three_controllers() -> Cluster {
+    let config = format!(
+        "apiVersion: evenkeel/v1
+kind: Cluster
+etcd: {{repair: {{checkEvery: 1s}}}}
+components: {{etcd: {{args: {{--quota-backend-bytes: {QUOTA}}}}}}}
+"
+    );
+    let cluster = Cluster::found(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config);
+    let token = cluster.token("--role controller --uses 2");
+    for joined in [2, 3].map(|number| cluster.node(number).start_join(&token)).map(finish) {
+        expect(joined, 0, &[]);
+    }
+    cluster
+}
+
+#[test]
+fn etcd_is_repaired_under_load() {
+    scenarios!(
+        three_controllers(),
+        |cluster| a_garbled_database(cluster, Follower),
+        |cluster| an_altered_value(cluster, Leader),
+        |cluster| a_garbled_log(cluster, Follower),
+        |cluster| a_deleted_folder(cluster, Leader),
+        |cluster| a_removal_by_hand(cluster, Follower),
+        |cluster| a_frozen_process(cluster, Leader),
+        a_partitioned_member_is_not_rebuilt,
+        a_full_disk_is_not_rebuilt,
+        upkeep::a_full_quota_is_recovered_from,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: each fault in the other role"]
+fn etcd_is_repaired_in_the_other_roles() {
+    scenarios!(
+        three_controllers(),
+        |cluster| a_garbled_database(cluster, Leader),
+        |cluster| an_altered_value(cluster, Follower),
+        |cluster| a_garbled_log(cluster, Leader),
+        |cluster| a_deleted_folder(cluster, Follower),
+        |cluster| a_removal_by_hand(cluster, Leader),
+        |cluster| a_frozen_process(cluster, Follower),
+    );
+}
+
+#[test]
+#[ignore = "a long variation: the cases that wait for their turn"]
+fn etcd_gets_out_of_its_alarms_and_is_defragmented() {
+    scenarios!(
+        three_controllers(),
+        upkeep::members_are_defragmented_in_turn,
+        a_corruption_alarm_that_blames_another_member,
+        upkeep::live_data_that_fills_the_quota_is_reported,
+    );
+}
+
+fn a_garbled_database(cluster: &Cluster, whom: Whom) {
+    is_rebuilt(cluster, whom, Cause::Damaged, |trial| faults::garble_the_database(trial.victim));
+}
+
+fn a_garbled_log(cluster: &Cluster, whom: Whom) {
+    is_rebuilt(cluster, whom, Cause::Damaged, |trial| faults::garble_the_log(trial.victim));
+}
+
+fn a_deleted_folder(cluster: &Cluster, whom: Whom) {
+    is_rebuilt(cluster, whom, Cause::Wiped, |trial| faults::delete_the_folder(trial.victim));
+}
+
+fn a_removal_by_hand(cluster: &Cluster, whom: Whom) {
+    is_rebuilt(cluster, whom, Cause::Removed, |trial| faults::remove_by_hand(trial.victim, trial.id()));
+}
+
+fn an_altered_value(cluster: &Cluster, whom: Whom) {
+    is_rebuilt(cluster, whom, Cause::Diverged, |trial| faults::alter_a_value(trial.victim, &trial.writers));
+    for node in controllers(cluster) {
+        let value = node.until(&format!("{} get --print-value-only {}", node.etcdctl_of_own_member(), ALTERED.0));
+        assert!(value.ends_with(&ALTERED.1.repeat(8000)), "{} has the altered value", node.name());
+    }
+}
+
+fn a_corruption_alarm_that_blames_another_member(cluster: &Cluster) {
+    is_rebuilt(cluster, Leader, Cause::Diverged, |trial| {
+        let (name, innocent) = trial.ids.iter().find(|(_, id)| *id != trial.id()).unwrap();
+        let (node, agents) = (cluster.named(name), controllers(cluster).map(|node| (node, node.status().agent.pid)));
+        let etcdctl = node.etcdctl_of_own_member();
+        let credentials = &etcdctl[etcdctl.find("--cacert").unwrap()..];
+        let raise = format!(
+            "curl -sS --fail --max-time 20 {credentials} https://{}:2379/etcdserverpb.Maintenance/Alarm --http2 \
+             -H 'Content-Type: application/grpc' -H 'TE: trailers' --data-binary @alarm.bin -o /dev/null",
+            node.host.address()
+        );
+        node.host.write("/root/alarm.bin", corruption_alarm(u64::from_str_radix(innocent, 16).unwrap())).unwrap();
+        faults::alter_a_value(trial.victim, &trial.writers);
+        // The agents could lift the alarm before it is seen to refuse a write.
+        agents.iter().for_each(|(node, pid)| drop(node.sh(&format!("kill -STOP {pid}"))));
+        let raised = node.run(&format!("{raise}; {etcdctl} put /refused x"));
+        agents.iter().for_each(|(node, pid)| drop(node.sh(&format!("kill -CONT {pid}"))));
+        expect(raised, 1, &["corrupt cluster"]);
+    });
+}
+
+/// etcdctl cannot raise one. This is the gRPC frame of an AlarmRequest to activate CORRUPT.
+fn corruption_alarm(member: u64) -> Vec<u8> {
+    let varint = (0..10).map(|place| (member >> (7 * place)) as u8 & 0x7f | if place < 9 { 0x80 } else { 0 });
+    [0, 0, 0, 0, 15, 0x08, 1, 0x18, 2, 0x10].into_iter().chain(varint).collect()
+}
+
+fn a_frozen_process(cluster: &Cluster, whom: Whom) {
+    let trial = Trial::begin(cluster, whom);
+    let (victim, pid) = (trial.victim, trial.victim.pid(Etcd));
+    victim.sh(&format!("kill -STOP {pid}"));
+    victim.await_status("a new etcd", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(pid));
+    await_event(victim, "EtcdMemberHung", "restarted");
+    trial.end_with_the_same_members();
+}
+
+fn a_partitioned_member_is_not_rebuilt(cluster: &Cluster) {
+    let trial = Trial::begin(cluster, Follower);
+    trial.victim.host.partition().unwrap();
+    // Advice takes as many failed checks as a verdict would.
+    let member = await_member(trial.victim, |member| member.advice.is_some());
+    trial.writers.await_more();
+    trial.victim.host.heal().unwrap();
+    assert!(member.condition.starts_with("cut off"), "{member:?}");
+    trial.end_with_the_same_members();
+}
+
+fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
+    let trial = Trial::begin(cluster, Follower);
+    let victim = trial.victim;
+    victim.sh(&format!(
+        "evenkeel stop etcd
+        mkdir /root/small && mount -t tmpfs -o size=256m,mode=700 small /root/small
+        cp -a --sparse=always {FOLDER}/member /root/small/ && rm -f /root/small/member/wal/*.tmp
+        mount --bind /root/small {FOLDER}
+        ! head -c 256M /dev/zero > {FOLDER}/filler"
+    ));
+    let restarts = victim.status().of(Etcd).restarts;
+    victim.run("evenkeel start etcd --timeout 1s");
+    victim.await_status("more crashes than a verdict takes", |now| now.of(Etcd).restarts > restarts + 4);
+    await_member(victim, |member| member.condition == "failing: its disk is full" && member.advice.is_some());
+    victim.sh(&format!(
+        "evenkeel stop etcd
+        umount {FOLDER} && rm -r {FOLDER}/member && cp -a /root/small/member {FOLDER}/
+        umount /root/small"
+    ));
+    victim.until("evenkeel start etcd");
+    trial.end_with_the_same_members();
+}
+
+fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&Trial)) {
+    let trial = Trial::begin(cluster, whom);
+    let (victim, old) = (trial.victim, trial.id().to_owned());
+    let before = await_member(victim, |_| true);
+    fault(&trial);
+    let after = await_member(victim, |member| member.rebuilds != before.rebuilds && member.condition == "healthy");
+    let new = &after.rebuilds[before.rebuilds.len()..];
+    assert_eq!(Vec::from_iter(new.iter().map(|rebuild| (rebuild.cause, &rebuild.member))), [(cause, &old)]);
+    if cause != Cause::Wiped {
+        let copy = after.set_aside.last().filter(|copy| !before.set_aside.contains(copy)).expect("a new copy");
+        victim.sh(&format!("test -s {}/snap/db", copy.display()));
+    }
+    for (reason, words) in [("EtcdMemberRemoved", "member"), ("EtcdMemberRebuilt", "in place of")] {
+        assert_eq!(await_event(victim, reason, &format!("{words} {old}")).lines().count(), 1);
+    }
+    assert_eq!(trial.end(), [victim.name()]);
+}
+
+/// One fault on one member, under load.
+struct Trial<'a> {
+    cluster: &'a Cluster,
+    victim: &'a Node,
+    /// By node.
+    ids: BTreeMap<String, String>,
+    writers: Writers,
+}
+
+impl<'a> Trial<'a> {
+    fn begin(cluster: &'a Cluster, whom: Whom) -> Self {
+        let (ids, all) = (await_three_voters(cluster), controllers(cluster));
+        let writers = Writers::start(&all);
+        let leader = cluster.etcd_leader();
+        // A post that is rebuilt again and again is made to wait.
+        let followers = all.into_iter().filter(|node| node.name() != leader.name());
+        let victim = match whom {
+            Leader => leader,
+            Follower => followers.min_by_key(|node| await_member(node, |_| true).rebuilds.len()).unwrap(),
+        };
+        Self { cluster, victim, ids, writers }
+    }
+
+    fn id(&self) -> &str {
+        &self.ids[&self.victim.name()]
+    }
+
+    /// Gives the nodes that have another member now.
+    #[track_caller]
+    fn end(self) -> Vec<String> {
+        let ids = await_three_voters(self.cluster);
+        self.writers.await_more();
+        self.writers.stop().assert_on(&controllers(self.cluster));
+        ids.into_iter().filter(|(node, id)| self.ids[node] != *id).map(|(node, _)| node).collect()
+    }
+
+    #[track_caller]
+    fn end_with_the_same_members(self) {
+        await_member(self.victim, |member| member.condition == "healthy");
+        assert_eq!(self.end(), [""; 0]);
+    }
+}
+
+pub fn controllers(cluster: &Cluster) -> [&Node; 3] {
+    [1, 2, 3].map(|number| cluster.node(number))
+}
+
+/// Gives each node's member ID.
+#[track_caller]
+fn await_three_voters(cluster: &Cluster) -> BTreeMap<String, String> {
+    eventually("three healthy voters", || {
+        let members = cluster.node(1).etcd_members();
+        match members.len() == 3 && members.iter().all(|member| member.voter && member.healthy) {
+            true => Ok(members.into_iter().map(|member| (member.name, member.id)).collect()),
+            false => Err(format!("{members:?}")),
+        }
+    })
+}
+
+/// Waits until `status` says something of the node's main member that `wanted` accepts.
+#[track_caller]
+fn await_member(node: &Node, wanted: impl Fn(&MemberStatus) -> bool) -> MemberStatus {
+    eventually("a state of the etcd member", || {
+        let printed = node.run("evenkeel status --local -o json").stdout;
+        let parse = |mut status: serde_json::Value| serde_json::from_value(status["etcd"][0].take());
+        let member = serde_json::from_str(&printed).and_then(parse).map_err(|error| format!("{error}: {printed}"))?;
+        if wanted(&member) { Ok(member) } else { Err(format!("{member:?}")) }
+    })
+}
+
+/// Gives one line for each such Event on the Node.
+#[track_caller]
+fn await_event(node: &Node, reason: &str, words: &str) -> String {
+    let chosen = format!("involvedObject.kind=Node,involvedObject.name={},reason={reason}", node.name());
+    node.until(&format!(
+        "evenkeel kubectl get events --request-timeout 10s --field-selector {chosen} --no-headers \
+         -o custom-columns=:message | grep -F '{words}'"
+    ))
+}

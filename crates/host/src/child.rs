@@ -1,0 +1,48 @@
+//! A process that ends with the thread that started it, however that ends.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{Command, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result};
+use rustix::process::{self, Signal};
+
+pub struct Child(std::process::Child);
+
+impl Child {
+    /// It runs in `folder` with no environment, makes only private files, and its output replaces `log`.
+    #[allow(unsafe_code)]
+    pub fn spawn(program: &Path, args: &[String], folder: &Path, log: &Path) -> Result<Self> {
+        let log = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
+        let (mut command, parent) = (Command::new(program), process::getpid());
+        command.args(args).env_clear().current_dir(folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
+        unsafe {
+            command.pre_exec(move || {
+                process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+                process::set_parent_process_death_signal(Some(Signal::KILL))?;
+                // The parent may have died before the line above.
+                if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+            });
+        }
+        Ok(Self(command.spawn().with_context(|| format!("cannot run {}", program.display()))?))
+    }
+
+    pub fn has_ended(&mut self) -> Result<bool> {
+        Ok(self.0.try_wait()?.is_some())
+    }
+
+    pub fn wait(mut self) -> Result<ExitStatus> {
+        Ok(self.0.wait()?)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}

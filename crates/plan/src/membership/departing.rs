@@ -1,0 +1,47 @@
+//! A node's way out of every etcd cluster: auxiliary members first, and the main member last.
+
+use evenkeel_config::{Component, EtcdCluster};
+
+use super::{Action, Entry, PostChange, Reason, Scene};
+use crate::{
+    post::{Post, Tenure},
+    roster::{Member, Role},
+};
+
+pub fn next(member: &Member, scene: Scene) -> Result<Action, Reason> {
+    if member.role == Role::Worker {
+        return Ok(Entry::Expel.into());
+    }
+    let main = scene.etcd(EtcdCluster::Main)?;
+    let own = main.peer_of(member, Component::Etcd, scene.roster);
+    let mut held_up = None;
+    for (component, post) in member.posts.iter().filter(|(component, _)| **component != Component::Etcd) {
+        match give_up(member, *component, post, scene) {
+            Ok(Some(action)) => return Ok(action),
+            Ok(None) => {}
+            Err(reason) => held_up = held_up.or(Some(reason)),
+        }
+    }
+    match (own, held_up) {
+        (None, None) => Ok(Entry::Expel.into()),
+        // A dead voter keeps all others from joining, so it goes whatever else waits.
+        (Some(peer), held_up) if held_up.is_none() || !peer.is_healthy() => scene.release(peer, main),
+        (_, held_up) => Err(held_up.unwrap_or(Reason::Settling)),
+    }
+}
+
+/// Gives nothing once the post is empty.
+fn give_up(member: &Member, component: Component, post: &Post, scene: Scene) -> Result<Option<Action>, Reason> {
+    let is_empty = matches!(post.tenure, Tenure::Vacant | Tenure::Retired);
+    let etcd = match component.etcd_cluster().map(|cluster| scene.etcd(cluster)) {
+        Some(Ok(etcd)) => etcd,
+        Some(Err(reason)) if !is_empty => return Err(reason),
+        _ => return Ok(None),
+    };
+    let change =
+        if matches!(component, Component::Auxiliary(_)) { PostChange::Retire } else { PostChange::Vacate(None) };
+    match etcd.peer_of(member, component, scene.roster) {
+        Some(peer) => scene.release(peer, etcd).map(Some),
+        None => Ok((!is_empty).then(|| Entry::Post(component, change).into())),
+    }
+}

@@ -1,0 +1,96 @@
+//! What a node does when its host has lost the node's address.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use crate::{
+    identity::{default_address, usable},
+    node_state::NodeState,
+    preflight::Facts,
+};
+
+/// How long the agent watches a new address before it moves. During a boot, addresses come and go.
+pub const SETTLES_WITHIN: Duration = Duration::from_secs(5);
+
+impl NodeState {
+    /// The interface that has the node's address.
+    pub fn interface_in<'a>(&self, facts: &'a Facts) -> Option<&'a String> {
+        let has_it = |on: &&crate::preflight::Interface| usable(on).any(|own| own == self.identity.address);
+        facts.interfaces.iter().find(has_it).map(|on| &on.name)
+    }
+
+    /// The address to move to, if the node's own is gone and one has clearly taken its place. Only the facts'
+    /// interfaces and routes are read.
+    ///
+    /// While the old interface is there, no other counts: its cable or its DHCP server may only be late.
+    pub fn successor_address(&self, facts: &Facts) -> Option<Ipv4Addr> {
+        let document = self.desired.node();
+        if facts.has_address(self.identity.address.into()) || document.is_some_and(|node| node.address.is_some()) {
+            return None;
+        }
+        let named = document.and_then(|node| node.interface.as_ref());
+        let Some(interface) = named.or(self.interface.as_ref()).and_then(|name| facts.interface(name)) else {
+            return default_address(facts).filter(|_| named.is_none());
+        };
+        let routed = facts.default_route().is_some_and(|route| route.interface.as_ref() == Some(&interface.name));
+        // A lone /32 with no route is more likely an address that floats between hosts.
+        let is_own = |address: &Ipv4Addr| {
+            interface.addresses.iter().any(|own| own.addr() == *address && (own.prefix_len() < 32 || routed))
+        };
+        let in_a_subnet = interface.addresses.iter().filter(|own| own.prefix_len() < 32).map(|own| own.addr());
+        let preferred = default_address(facts).filter(|_| routed).into_iter().chain(in_a_subnet);
+        let network = &self.desired.config.cluster.network;
+        let is_ours = |address: &Ipv4Addr| {
+            network
+                .pod_cidrs
+                .iter()
+                .chain(&network.service_cidrs)
+                .any(|range| range.contains(&std::net::IpAddr::V4(*address)))
+        };
+        preferred.filter(is_own).find(|address| usable(interface).any(|own| own == *address) && !is_ours(address))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_config::Node;
+
+    use super::*;
+    use crate::{node_state::tests::running, preflight::Interface};
+
+    fn successor(node: &NodeState, interfaces: &[(&str, &[&str])]) -> Option<String> {
+        let interface = |(name, addresses): &(&str, &[&str])| Interface {
+            name: (*name).into(),
+            up: true,
+            addresses: addresses.iter().map(|address| address.parse().unwrap()).collect(),
+            ..Interface::default()
+        };
+        let facts = Facts { interfaces: interfaces.iter().map(interface).collect(), ..Facts::default() };
+        node.successor_address(&facts).map(|address| address.to_string())
+    }
+
+    #[test]
+    fn a_node_follows_its_own_interface_and_no_other() {
+        let node = NodeState { interface: Some("eth0".into()), ..running() };
+        let other: (&str, &[&str]) = ("eth1", &["198.51.100.1/24"]);
+        assert_eq!(successor(&node, &[("eth0", &["192.0.2.7/24"]), other]).unwrap(), "192.0.2.7");
+        assert_eq!(successor(&node, &[("eth0", &["192.0.2.7/24", "192.0.2.1/24"])]), None);
+        assert_eq!(successor(&node, &[("eth0", &[]), other]), None);
+        assert_eq!(successor(&node, &[other]).unwrap(), "198.51.100.1");
+    }
+
+    #[test]
+    fn it_takes_no_address_that_cannot_be_its_own() {
+        let node = NodeState { interface: Some("eth0".into()), ..running() };
+        for address in ["169.254.3.4/16", "192.0.2.100/32", "10.244.0.9/24"] {
+            assert_eq!(successor(&node, &[("eth0", &[address])]), None, "{address}");
+        }
+    }
+
+    #[test]
+    fn an_address_in_the_config_is_never_given_up() {
+        let mut node = NodeState { interface: Some("eth0".into()), ..running() };
+        node.desired.config.nodes.push(Node { address: Some(node.identity.address.into()), ..Node::default() });
+        node.desired.document = Some(0);
+        assert_eq!(successor(&node, &[("eth0", &["192.0.2.7/24"])]), None);
+    }
+}

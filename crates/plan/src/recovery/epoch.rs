@@ -1,0 +1,123 @@
+//! Epochs tell a restored cluster from what it was before. The newest one counts, whatever the revisions say.
+
+use std::net::SocketAddr;
+
+use evenkeel_config::Sha256;
+
+use crate::{
+    node_api::{Code, Refusal, Sync},
+    node_state::NodeState,
+    roster::{Role, Roster},
+};
+
+/// A clock or a worker that says more than this is not believed, so that neither can use the numbers up.
+const HIGHEST_BELIEVED: u32 = u32::MAX - 1_000_000;
+
+/// The newest that the node has taken up.
+pub fn of(node: &NodeState) -> u32 {
+    node.share.iter().map(|share| share.epoch).fold(node.desired.epoch, u32::max)
+}
+
+/// The epoch of a restore. `known` is the highest that this host has stored, and `heard` is what other nodes say.
+///
+/// It is the time where that is higher, so that two restores which know nothing of each other still differ, and the
+/// later one wins.
+pub fn next(known: u32, heard: impl IntoIterator<Item = u32>, now: i64) -> u32 {
+    let is_believed = |epoch: &u32| *epoch <= HIGHEST_BELIEVED;
+    let highest = heard.into_iter().filter(is_believed).fold(known, u32::max);
+    u32::try_from(now).ok().filter(is_believed).unwrap_or(0).max(highest.saturating_add(1))
+}
+
+/// Keeps the epochs apart when a node reports to a controller.
+pub fn screen(roster: &Roster, caller: Sha256, sync: &mut Sync) -> Result<(), Refusal> {
+    let Some(epoch) = sync.epoch.filter(|epoch| *epoch != roster.epoch) else { return Ok(()) };
+    if epoch > roster.epoch {
+        return Err(Code::Unavailable.because("this controller has yet to hear that the cluster was restored"));
+    }
+    if !roster.members.values().any(|member| member.key == caller) {
+        let refusal = Code::Removed.because("the cluster was restored to a state in which this node is no member");
+        return Err(refusal.hint("`evenkeel reset` wipes this host, and it can then join with a new token"));
+    }
+    // What it says of its join and its etcd members is about a cluster that is no more.
+    (sync.reached, sync.posts, sync.newer_than) = (None, None, None);
+    Ok(())
+}
+
+/// The key and node API of each node that a controller calls on. After a restore those include the controllers that
+/// are out: one that was replaced while it was off would otherwise come back as a cluster of its own.
+pub fn audience(roster: &Roster, node_api_port: u16) -> Vec<(Sha256, SocketAddr)> {
+    let members = roster.members.values().map(|member| (member.key, member.profile.endpoints.node_api));
+    let is_free = |address| roster.members.values().all(|member| member.identity.address != address);
+    let former = roster.removed.values().filter(|it| it.role == Role::Controller && is_free(it.identity.address));
+    let former = former.filter(|_| roster.epoch > 1);
+    members.chain(former.map(|it| (it.key, SocketAddr::from((it.identity.address, node_api_port))))).collect()
+}
+
+/// What a node knows of the way to its cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bearings {
+    pub epoch: u32,
+    /// The node APIs of its controllers.
+    pub controllers: Vec<SocketAddr>,
+}
+
+impl Bearings {
+    pub fn of(node: &NodeState) -> Self {
+        let listed = node.share.iter().flat_map(|share| &share.controllers);
+        Self { epoch: of(node), controllers: listed.map(|controller| controller.endpoints.node_api).collect() }
+    }
+
+    /// Whether a controller in this epoch and at this address has something to tell the node.
+    pub fn is_news(&self, epoch: u32, node_api: SocketAddr) -> bool {
+        epoch > self.epoch || (epoch == self.epoch && !self.controllers.contains(&node_api))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{node_api::Milestone, node_state::tests::running, roster::Phase, standing::tests::share};
+
+    #[test]
+    fn an_epoch_is_above_all_that_were_seen_whatever_the_clock_says() {
+        assert_eq!([0, -5, i64::MAX, u32::MAX.into()].map(|now| next(7, [3, 9], now)), [10; 4]);
+        assert_eq!(next(7, [u32::MAX], 0), 8);
+        assert_eq!(next(HIGHEST_BELIEVED + 1, [], 0), HIGHEST_BELIEVED + 2);
+    }
+
+    #[test]
+    fn of_two_restores_of_one_backup_the_later_wins() {
+        assert!(next(1, [], 1_800_000_001) > next(1, [], 1_800_000_000));
+    }
+
+    #[test]
+    fn a_report_counts_only_in_its_own_epoch() {
+        let me = share(&running(), Phase::Member).me;
+        let (key, stranger) = (me.key, Sha256([9; 32]));
+        let roster = Roster { epoch: 5, members: [(me.id.clone(), me)].into(), ..Roster::default() };
+        let said = |epoch| Sync {
+            epoch: Some(epoch),
+            reached: Some(Milestone::Prepared),
+            posts: Some(Default::default()),
+            newer_than: Some(3),
+            ..Sync::default()
+        };
+        let screened = |caller, epoch| {
+            let mut sync = said(epoch);
+            screen(&roster, caller, &mut sync).map(|()| sync).map_err(|refusal| refusal.code)
+        };
+        assert_eq!(screened(key, 5), Ok(said(5)));
+        assert_eq!(screened(key, 4), Ok(Sync { epoch: Some(4), ..Sync::default() }));
+        assert_eq!(screened(stranger, 4), Err(Code::Removed));
+        // An old controller must not tell a node of the restored cluster that it is out.
+        assert_eq!(screened(stranger, 6), Err(Code::Unavailable));
+    }
+
+    #[test]
+    fn news_is_a_newer_epoch_or_a_new_address_in_the_same() {
+        let [known, new]: [SocketAddr; 2] = [1, 2].map(|host| ([192, 0, 2, host], 6440).into());
+        let bearings = Bearings { epoch: 5, controllers: vec![known] };
+        assert_eq!([4, 5, 6].map(|epoch| bearings.is_news(epoch, known)), [false, false, true]);
+        assert_eq!([4, 5, 6].map(|epoch| bearings.is_news(epoch, new)), [false, true, true]);
+    }
+}

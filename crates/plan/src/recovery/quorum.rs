@@ -1,0 +1,173 @@
+//! Whether an etcd cluster is lost, and which data on this host can stand for it.
+
+use std::{net::SocketAddr, time::Duration};
+
+use evenkeel_config::{Component, EtcdCluster};
+
+use crate::{
+    holding::Right,
+    node_state::NodeState,
+    post::{Cause, Tenure, member_name},
+};
+
+/// A busy host can miss one question.
+const SILENT_FOR: Duration = Duration::from_secs(3);
+/// Members that are enough for a quorum get the time for several elections.
+const LEADERLESS_FOR: Duration = Duration::from_secs(30);
+
+/// A voter, as this node last heard of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Voter {
+    pub name: String,
+    pub client: SocketAddr,
+    pub is_own: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    None,
+    /// With the index up to which it knows its log to be committed.
+    NoQuorum(u64),
+    Quorum,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Alive(Voter),
+    Lost(Remains),
+}
+
+/// What is left of an etcd cluster with no quorum.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Remains {
+    pub voters: usize,
+    pub own_answers: bool,
+    /// The voters on other hosts that answer, and how far each has come.
+    pub others: Vec<(String, u64)>,
+}
+
+impl Remains {
+    /// Why a recovery must not go on, although this node's data has proved sound. `later` is from after its member was
+    /// stopped, when no quorum that needs that member can show.
+    pub fn objection(&self, later: &Self) -> Option<String> {
+        let is_new = |name: &&String| self.others.iter().all(|(earlier, _)| earlier != *name);
+        if let Some(name) = later.others.iter().map(|(name, _)| name).find(is_new) {
+            return Some(format!("the member {name} has come back"));
+        }
+        let would_do = !later.others.is_empty() && (later.others.len() + 1) * 2 > later.voters;
+        (would_do && !self.own_answers).then(|| "this node's member is not running, and would complete a quorum".into())
+    }
+}
+
+/// `own` is where this node's permanent member listens now.
+pub fn voters(node: &NodeState, cluster: EtcdCluster, own: SocketAddr) -> Vec<Voter> {
+    let mut voters = vec![Voter { name: node.identity.name.clone(), client: own, is_own: true }];
+    for controller in node.share.iter().flat_map(|share| &share.controllers) {
+        let is_own = controller.id == node.id;
+        for (component, post) in &controller.posts {
+            // A learner may have been promoted since.
+            let may_vote = !matches!(post.tenure, Tenure::Vacant | Tenure::Retired);
+            if may_vote && component.etcd_cluster() == Some(cluster) && !(is_own && *component == cluster.component()) {
+                voters.push(Voter {
+                    name: member_name(&controller.name, *component),
+                    client: post.sockets.client,
+                    is_own,
+                });
+            }
+        }
+    }
+    voters
+}
+
+/// Absent: ask again. `asked_for` is how long ago the first round of questions began.
+pub fn judge(answers: &[(Voter, Answer)], asked_for: Duration) -> Option<Verdict> {
+    if let Some((voter, _)) = answers.iter().find(|(_, answer)| *answer == Answer::Quorum) {
+        return Some(Verdict::Alive(voter.clone()));
+    }
+    let running = answers.iter().filter_map(|(voter, answer)| match answer {
+        Answer::NoQuorum(index) => Some((voter, *index)),
+        _ => None,
+    });
+    let patience = if running.clone().count() * 2 > answers.len() { LEADERLESS_FOR } else { SILENT_FOR };
+    let own_answers = running.clone().any(|(voter, _)| voter.is_own);
+    let others = running.filter(|(voter, _)| !voter.is_own).map(|(voter, index)| (voter.name.clone(), index));
+    (asked_for >= patience)
+        .then(|| Verdict::Lost(Remains { voters: answers.len(), own_answers, others: others.collect() }))
+}
+
+/// The members on this host whose data is a voter's. What the cluster has given up must never run again.
+pub fn survivors(node: &NodeState, cluster: EtcdCluster) -> Vec<Component> {
+    let own = node.holdings.iter().filter(|(component, _)| component.etcd_cluster() == Some(cluster));
+    let has_diverged = |component: &Component| {
+        let post = node.share.as_ref().and_then(|share| share.me.posts.get(component));
+        post.is_some_and(|post| matches!(post.tenure, Tenure::Broken { cause: Cause::Diverged, .. }))
+    };
+    let voting = own.filter(|(component, _)| !has_diverged(component)).filter(|(_, holding)| match holding.right {
+        Right::Voting | Right::Retiring => true,
+        // A recovery that was cut short has named its new member in the roster already.
+        Right::None => holding.member.is_some(),
+        Right::Founding | Right::Learning | Right::Retired => false,
+    });
+    voting.map(|(component, _)| *component).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{holding::Holding, node_state::tests::running};
+
+    fn judged(answers: &[Answer], seconds: u64) -> Option<Verdict> {
+        let voter = |n| Voter { name: format!("n{n}"), client: ([192, 0, 2, n], 2379).into(), is_own: n == 1 };
+        judge(&Vec::from_iter((1..).map(voter).zip(answers.iter().copied())), Duration::from_secs(seconds))
+    }
+
+    #[test]
+    fn one_proof_of_a_quorum_is_enough_even_from_another_host() {
+        assert!(matches!(judged(&[Answer::None, Answer::Quorum, Answer::None], 99), Some(Verdict::Alive(_))));
+    }
+
+    #[test]
+    fn members_that_could_elect_a_leader_get_the_time_to() {
+        let (two, one) =
+            ([Answer::NoQuorum(4), Answer::NoQuorum(5), Answer::None], [Answer::NoQuorum(4), Answer::None]);
+        assert_eq!([judged(&two, 29), judged(&one, 0)], [None, None]);
+        assert_eq!(judged(&two, 30), Some(Verdict::Lost(remains(3, true, &["n2"]))));
+        assert_eq!(judged(&one, 3), Some(Verdict::Lost(remains(2, true, &[]))));
+    }
+
+    fn remains(voters: usize, own_answers: bool, others: &[&str]) -> Remains {
+        Remains { voters, own_answers, others: others.iter().map(|name| (name.to_string(), 5)).collect() }
+    }
+
+    #[test]
+    fn a_quorum_that_only_lacks_this_nodes_stopped_member_is_not_lost() {
+        let later = remains(3, false, &["n2"]);
+        assert!(remains(3, false, &["n2"]).objection(&later).unwrap().contains("not running"));
+        assert!(remains(3, true, &[]).objection(&later).unwrap().contains("n2 has come back"));
+        assert_eq!(remains(3, true, &["n2"]).objection(&later), None);
+        assert_eq!(remains(1, false, &[]).objection(&remains(1, false, &[])), None);
+    }
+
+    #[test]
+    fn a_member_that_was_outvoted_for_its_data_is_no_survivor() {
+        let mut node = running();
+        node.holdings = [(Component::Etcd, Holding::restored("1".into()))].into();
+        let mut share = crate::standing::tests::share(&node, crate::roster::Phase::Member);
+        let sockets = crate::post::Sockets { client: node.own_node_api(), peer: node.own_node_api() };
+        let broken = Tenure::Broken { id: "1".into(), cause: Cause::Diverged };
+        share.me.posts.insert(Component::Etcd, crate::post::Post::new(sockets, broken));
+        assert_eq!(survivors(&node, EtcdCluster::Main), [Component::Etcd]);
+        node.share = Some(share);
+        assert!(survivors(&node, EtcdCluster::Main).is_empty());
+    }
+
+    #[test]
+    fn data_that_never_voted_or_was_given_up_is_no_survivor() {
+        let mut node = running();
+        let learner = Holding { right: Right::Learning, ..Holding::restored("1".into()) };
+        let [first, second] = Component::AUXILIARIES;
+        node.holdings =
+            [(Component::Etcd, learner), (first, Holding::restored("2".into())), (second, Holding::default())].into();
+        assert_eq!(survivors(&node, EtcdCluster::Main), [first]);
+    }
+}

@@ -1,0 +1,175 @@
+mod auxiliaries;
+mod datastores;
+mod rebuilds;
+
+use std::{net::SocketAddr, time::Duration};
+
+use evenkeel_config::EtcdCluster;
+
+use super::*;
+use crate::{
+    membership::{
+        self, Decision,
+        tests::{LONG, World, unstarted},
+    },
+    post::{Cause, Report, Sockets},
+    roster::{Phase, Role},
+};
+
+const ETCD: Component = Component::Etcd;
+const NOTHING: [&str; 0] = [];
+
+impl World {
+    fn post(&mut self, node: &str, component: Component) -> &mut Post {
+        self.member(node).posts.get_mut(&component).unwrap()
+    }
+
+    fn sockets(&mut self, node: &str, component: Component) -> Sockets {
+        let port = match component {
+            Component::Auxiliary(number) => u16::from(number) * 10_000 + 2379,
+            Component::Datastore(_) => 2479,
+            _ => 2379,
+        };
+        let at = |port| SocketAddr::from((self.roster.members[node].identity.address, port));
+        Sockets { client: at(port), peer: at(port + 1) }
+    }
+
+    fn say(&mut self, node: &str, component: Component, claim: Claim) {
+        let reports = [(component, Report { sockets: self.sockets(node, component), claim })].into();
+        hear(&mut self.roster, node, &reports, &self.policy, self.now);
+    }
+
+    fn id_of(&mut self, node: &str, component: Component) -> String {
+        self.post(node, component).tenure.id().unwrap().into()
+    }
+
+    fn peer_at(&mut self, node: &str, component: Component) -> &mut Peer {
+        let url = self.sockets(node, component).peer_url();
+        let mut peers = self.datastores.iter_mut().chain([&mut self.etcd]).flat_map(|etcd| &mut etcd.peers);
+        peers.find(|peer| peer.peer_urls.contains(&url)).unwrap()
+    }
+
+    /// The member goes on answering only if it has merely diverged.
+    fn fail(&mut self, node: &str, component: Component, cause: Cause) {
+        let id = self.id_of(node, component);
+        self.peer_at(node, component).silence = LONG.filter(|_| cause != Cause::Diverged);
+        self.say(node, component, Claim::Broken { id, cause });
+    }
+
+    /// The node starts the member for which it has a seat.
+    fn take_seat(&mut self, node: &str, component: Component) {
+        let (id, peer) = (self.id_of(node, component), self.peer_at(node, component));
+        (peer.name, peer.silence) = (member_name(node, component), None);
+        self.say(node, component, Claim::Holds { id });
+    }
+
+    fn fill(&mut self, node: &str, component: Component) {
+        self.say(node, component, Claim::Ready);
+        self.settle();
+        self.take_seat(node, component);
+        self.settle();
+        assert!(matches!(self.post(node, component).tenure, Tenure::Voting { .. }));
+    }
+
+    fn join(&mut self, number: u8) {
+        let node = format!("n{number}");
+        self.seat(number);
+        self.start(&node);
+        self.set(&node, Phase::Verified);
+        while self.member(&node).phase != Phase::Member {
+            self.step().unwrap();
+        }
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.decision() == Decision::Rest && !has_work(&self.roster, &self.policy)
+    }
+
+    fn without(&self, rule: Rule) -> Self {
+        let mut world = self.clone();
+        world.policy.rules = Rules::ALL.without(rule);
+        world
+    }
+}
+
+#[test]
+fn the_founders_post_comes_from_its_first_word_and_a_repeated_word_changes_nothing() {
+    let mut world = World::with_voters(1);
+    world.member("n1").posts.clear();
+    assert_eq!(membership::witnesses(&world.roster, EtcdCluster::Main), [("10.0.0.1:2379".parse().unwrap(), None)]);
+    world.say("n1", ETCD, Claim::Ready);
+    assert!(world.member("n1").posts.is_empty());
+    world.say("n1", ETCD, Claim::Holds { id: "1".into() });
+    let converged = world.roster.clone();
+    world.post("n1", ETCD).waiting = Some("a wait that is over".into());
+    world.say("n1", ETCD, Claim::Holds { id: "1".into() });
+    assert_eq!(world.roster, converged);
+    assert!(world.is_at_rest() && membership::clusters_to_see(&world.roster, &world.policy).is_empty());
+    assert_eq!(membership::witnesses(&world.roster, EtcdCluster::Main)[0].1.as_deref(), Some("1"));
+}
+
+#[test]
+fn workers_joiners_and_other_components_have_no_posts() {
+    let mut world = World::with_voters(1);
+    world.add(2, Role::Worker, Phase::Member);
+    world.add(3, Role::Controller, Phase::Prepared);
+    let before = world.roster.clone();
+    for (node, component) in [("n2", ETCD), ("n3", ETCD), ("n1", Component::Kubelet)] {
+        world.say(node, component, Claim::Holds { id: "7".into() });
+    }
+    assert_eq!(world.roster, before);
+}
+
+#[test]
+fn a_voter_follows_its_nodes_address_and_a_learner_is_made_anew() {
+    let mut world = World::with_voters(3);
+    world.member("n2").identity.address = [10, 0, 9, 2].into();
+    world.say("n2", ETCD, Claim::Holds { id: "2".into() });
+    assert!(has_work(&world.roster, &world.policy));
+    assert_eq!(
+        world.settle(),
+        ["n2: moved the etcd voter 2 to https://10.0.9.2:2380", "n2: its etcd is listed at its new address"]
+    );
+    assert!(world.is_at_rest());
+
+    world.fail("n3", ETCD, Cause::Wiped);
+    world.settle();
+    world.say("n3", ETCD, Claim::Ready);
+    world.settle();
+    world.member("n3").identity.address = [10, 0, 9, 3].into();
+    world.say("n3", ETCD, Claim::Ready);
+    let steps = world.settle();
+    assert_eq!(steps[0], "n3: removed the etcd learner a1");
+    assert_eq!(steps[2], "n3: added an etcd learner at https://10.0.9.3:2380");
+}
+
+#[test]
+fn a_change_is_sent_only_under_the_lease_and_from_a_roster_that_still_holds() {
+    let mut world = World::with_voters(3);
+    world.fail("n3", ETCD, Cause::Damaged);
+    let planned = world.roster.clone();
+    let may = |lease, world: &World| membership::may_reconfigure(lease, &planned, &world.roster, &world.policy);
+    world.post("n3", ETCD).waiting = Some("words do not count".into());
+    assert!(may(true, &world) && !may(false, &world));
+    world.say("n3", ETCD, Claim::Holds { id: "3".into() });
+    assert!(!may(true, &world));
+    assert!(!Entry::Post(ETCD, PostChange::Vacate(None)).apply(&planned.members["n3"], &mut world.roster));
+}
+
+#[test]
+fn memory_times_queues_silences_and_calm() {
+    let (mut world, mut memory) = (World::with_voters(3), membership::Memory::default());
+    world.add(4, Role::Controller, Phase::Prepared);
+    let look = |memory: &mut membership::Memory, world: &World, second| {
+        let clock = Duration::from_secs(second);
+        let mut seen = memory.look(&world.roster, &world.policy, world.agents.clone(), clock, 0);
+        memory.add(&mut seen, world.etcd.clone(), &world.roster, clock);
+        let (etcd, queued) = (&seen.etcd[&EtcdCluster::Main], seen.queued[&("n4".into(), ETCD)]);
+        (queued.as_secs(), etcd.steady_for.as_secs(), etcd.peers[2].silence.map(|silence| silence.as_secs()))
+    };
+    assert_eq!([10, 14].map(|second| look(&mut memory, &world, second)), [(0, 0, None), (4, 4, None)]);
+    world.kill("n3");
+    assert_eq!([15, 17].map(|second| look(&mut memory, &world, second)), [(5, 0, Some(0)), (7, 2, Some(2))]);
+    memory.miss(EtcdCluster::Main);
+    assert_eq!(look(&mut memory, &world, 18), (8, 0, Some(3)));
+}

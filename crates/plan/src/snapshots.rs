@@ -1,0 +1,211 @@
+//! Scheduled backups: what they are called, when one is due, and which may go.
+//!
+//! The names of the files are the whole record, so the schedule survives a restart with no state of its own.
+
+use std::{
+    fmt,
+    path::PathBuf,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use evenkeel_config::{EtcdCluster, Recipient, Snapshots};
+
+use crate::{holding::Right, layout::Layout, node_state::NodeState, post::Tenure};
+
+/// The first backup waits this long, so that it does not compete with a node's first workloads.
+const FIRST_AFTER: Duration = Duration::from_mins(15);
+const LONGEST_RETRY: Duration = Duration::from_mins(15);
+/// Four of etcd's log files.
+const LEAST_ROOM: u64 = 256 << 20;
+/// The end of the year 9999.
+const LAST_TIME: u64 = 253_402_300_799;
+
+pub fn folder(layout: &Layout, settings: &Snapshots) -> PathBuf {
+    settings.folder.clone().unwrap_or_else(|| layout.state.join("snapshots"))
+}
+
+/// A backup holds all of these or fails, so that a partial one never displaces a whole one.
+pub fn clusters(node: &NodeState) -> Vec<EtcdCluster> {
+    let running = node.runnable().map_or(&node.desired, |(generation, _)| generation);
+    let datastores = running.config.cluster.etcd.datastores.keys().map(|name| EtcdCluster::Datastore(*name));
+    [EtcdCluster::Main].into_iter().chain(datastores).collect()
+}
+
+/// `evenkeel-TIME-NODE-CLUSTER_ID-NODE_ID.backup`, with `.age` after it if it is encrypted.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name {
+    /// In Unix seconds.
+    pub at: i64,
+    pub node: String,
+    /// The beginnings of the two IDs.
+    cluster_id: String,
+    node_id: String,
+    pub is_encrypted: bool,
+}
+
+impl Name {
+    pub fn new(at: i64, node: &str, cluster_id: &str, node_id: &str) -> Self {
+        let node = node.chars().take(63).collect();
+        Self { at, node, cluster_id: short(cluster_id), node_id: short(node_id), is_encrypted: false }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let plain = text.strip_suffix(".age").unwrap_or(text);
+        let (time, rest) = plain.strip_prefix("evenkeel-")?.strip_suffix(".backup")?.split_once('-')?;
+        let (rest, node_id) = rest.rsplit_once('-')?;
+        let (node, cluster_id) = rest.rsplit_once('-')?;
+        let [year, month, hour, minute, second] = [0..4, 4..6, 6..11, 11..13, 13..16].map(|range| time.get(range));
+        let time = humantime::parse_rfc3339(&format!("{}-{}-{}:{}:{}", year?, month?, hour?, minute?, second?)).ok()?;
+        let at = time.duration_since(UNIX_EPOCH).ok()?.as_secs().try_into().ok()?;
+        let name = Self::new(at, node, cluster_id, node_id).encrypted(plain != text);
+        (name.to_string() == text && !text.contains(char::is_control)).then_some(name)
+    }
+
+    pub fn encrypted(self, is_encrypted: bool) -> Self {
+        Self { is_encrypted, ..self }
+    }
+
+    pub fn is_of_cluster(&self, cluster_id: &str) -> bool {
+        self.cluster_id == short(cluster_id)
+    }
+
+    pub fn has_maker_of(&self, other: &Self) -> bool {
+        (&self.cluster_id, &self.node_id) == (&other.cluster_id, &other.node_id)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { at, node, cluster_id, node_id, is_encrypted } = self;
+        let (time, ending) = (timestamp(*at).replace(['-', ':'], ""), if *is_encrypted { ".age" } else { "" });
+        write!(f, "evenkeel-{time}-{node}-{cluster_id}-{node_id}.backup{ending}")
+    }
+}
+
+fn short(id: &str) -> String {
+    id.chars().filter(char::is_ascii_alphanumeric).take(8).collect()
+}
+
+/// Unix seconds in the form of RFC 3339.
+pub fn timestamp(at: i64) -> String {
+    let seconds = u64::try_from(at).unwrap_or(0).min(LAST_TIME);
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+}
+
+/// The newest backup by the maker of `next`. A later one was dated by a clock that was wrong then or is wrong now.
+pub fn latest<'a>(found: &'a [Name], next: &Name) -> Option<&'a Name> {
+    found.iter().filter(|name| name.has_maker_of(next) && name.at <= next.at).max()
+}
+
+/// How long until `next`, which is dated now, is due. `born` is when the node became a controller.
+pub fn wait(every: Duration, born: i64, found: &[Name], next: &Name) -> Duration {
+    let (since, pause) = latest(found, next).map_or((born, every.min(FIRST_AFTER)), |last| (last.at, every));
+    let passed = u64::try_from(next.at.saturating_sub(since));
+    passed.map_or(Duration::ZERO, |passed| pause.saturating_sub(Duration::from_secs(passed)))
+}
+
+/// Soon at first, for an etcd that is still starting. Later seldom, because each try may read the whole database.
+pub fn retry_after(failures: u32, every: Duration) -> Duration {
+    Duration::from_secs(2 << failures.min(10)).min(every).min(LONGEST_RETRY)
+}
+
+/// What can go now that `verified` is safe: only its own maker's, and only older ones.
+pub fn surplus<'a>(found: &'a [Name], verified: &Name, keep: u32) -> Vec<&'a Name> {
+    let mut older: Vec<_> = found.iter().filter(|name| name.has_maker_of(verified) && name.at < verified.at).collect();
+    older.sort();
+    older.truncate(older.len().saturating_sub(keep.saturating_sub(1) as usize));
+    older
+}
+
+/// Whom a scheduled backup is encrypted to. One that stays lies beside the very keys that it holds, so it is not.
+pub fn recipients(settings: &Snapshots, leaves_host: bool) -> Result<Vec<Recipient>, &'static str> {
+    match &settings.encrypt_to[..] {
+        _ if !leaves_host => Ok(Vec::new()),
+        [] if !settings.allow_unencrypted => {
+            Err("it would leave the host unencrypted; set `encryptTo` or `allowUnencrypted` in etcd.snapshots")
+        }
+        keys => keys.iter().map(|key| key.parse()).collect(),
+    }
+}
+
+/// The bytes that must stay free on etcd's disk: room to defragment, and to take in a leader's snapshot.
+pub fn room_for_etcd(databases: u64) -> u64 {
+    databases.saturating_mul(2).saturating_add(LEAST_ROOM)
+}
+
+/// Why a member's data cannot be trusted for a backup, as far as the node has heard.
+pub fn doubt(right: Right, tenure: Option<&Tenure>) -> Option<&'static str> {
+    match (right, tenure) {
+        (_, Some(Tenure::Broken { .. })) => Some("is broken"),
+        (Right::Voting, None | Some(Tenure::Voting { .. } | Tenure::Founding)) => None,
+        _ => Some("is not a voter"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::post::Cause;
+
+    const HOUR: Duration = Duration::from_hours(1);
+
+    fn own(at: i64) -> Name {
+        Name::new(at, "cp-1.lab", "0123456789ab", "fedcba987654")
+    }
+
+    #[test]
+    fn only_a_name_that_we_would_write_is_ours() {
+        let text = "evenkeel-20260101T000001Z-cp-1.lab-01234567-fedcba98.backup";
+        assert_eq!((own(1_767_225_601).to_string(), Name::parse(text)), (text.into(), Some(own(1_767_225_601))));
+        assert!(Name::parse(&format!("{text}.age")).unwrap().is_encrypted);
+        let others = [format!("{text}.keep"), format!("old-{text}"), text.replace("0101T", "1301T")];
+        for other in others.into_iter().chain([text.replace("98.", "98 (copy)."), text.replace("2026", "é26")]) {
+            assert_eq!(Name::parse(&other), None, "{other}");
+        }
+    }
+
+    #[test]
+    fn the_first_comes_soon_and_the_next_follows_the_last() {
+        assert_eq!(wait(HOUR, 1000, &[], &own(1060)), Duration::from_mins(14));
+        assert_eq!(wait(Duration::from_secs(5), 1000, &[], &own(1060)), Duration::ZERO);
+        assert_eq!(wait(HOUR, 0, &[own(2000), own(1000)], &own(2600)), Duration::from_mins(50));
+        assert_eq!(wait(HOUR, 0, &[own(2000)], &own(9000)), Duration::ZERO);
+    }
+
+    #[test]
+    fn neither_a_wrong_clock_nor_anothers_backup_puts_one_off() {
+        assert_eq!(wait(HOUR, 0, &[own(1000), own(999_999)], &own(9000)), Duration::ZERO);
+        assert_eq!(wait(HOUR, 999_999, &[], &own(9000)), Duration::ZERO);
+        assert_eq!(wait(HOUR, 0, &[Name::new(8999, "cp-1.lab", "0123456789ab", "other")], &own(9000)), Duration::ZERO);
+    }
+
+    #[test]
+    fn retention_takes_only_older_ones_of_the_same_maker() {
+        let others = [Name::new(1, "cp-1.lab", "0123456789ab", "other"), Name::new(1, "x", "other", "fedcba987654")];
+        let found: Vec<_> = [3, 1, 9, 2, 4].map(own).into_iter().chain(others).collect();
+        assert_eq!(surplus(&found, &own(4), 2), [&own(1), &own(2)]);
+        assert_eq!(surplus(&found, &own(4), 0), [&own(1), &own(2), &own(3)]);
+        assert!(surplus(&found, &own(4), 4).is_empty());
+    }
+
+    #[test]
+    fn one_that_leaves_is_encrypted_unless_that_is_waived() {
+        let key = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p";
+        let mut settings = Snapshots::default();
+        assert!(recipients(&settings, true).is_err());
+        settings.allow_unencrypted = true;
+        assert_eq!(recipients(&settings, true), Ok(vec![]));
+        settings.encrypt_to.push(key.into());
+        assert_eq!(recipients(&settings, true), Ok(vec![key.parse().unwrap()]));
+        assert_eq!(recipients(&settings, false), Ok(vec![]));
+    }
+
+    #[test]
+    fn only_a_voter_with_nothing_against_it_is_backed_up() {
+        let (voting, broken) =
+            (Tenure::Voting { id: "a".into() }, Tenure::Broken { id: "a".into(), cause: Cause::Diverged });
+        assert_eq!(doubt(Right::Voting, Some(&voting)), None);
+        assert_eq!(doubt(Right::Voting, Some(&broken)), Some("is broken"));
+        assert_eq!(doubt(Right::Learning, None), Some("is not a voter"));
+    }
+}
