@@ -12,7 +12,7 @@ use evenkeel_host::files;
 use rustix::fs::{Advice, fadvise, statfs, statvfs};
 
 use crate::{
-    age,
+    encryption,
     error::{Cannot, Error, Result},
     format::{MANIFEST, ZSTD_MAGIC},
     read::{open_regular, peek, verify},
@@ -47,19 +47,21 @@ pub fn save(
         return Err(Error::bad_input(format!("{shown} cannot be a file"), "name a file in a folder that exists"));
     };
     if fs::symlink_metadata(path).is_ok() && !is_replaceable(path) {
-        return Err(Error::bad_input(format!("{shown} exists, and is not a backup"), "name a new file"));
+        let hint = "name a new file; an encrypted one is replaced only if its name ends in .backup.age";
+        return Err(Error::bad_input(format!("{shown} exists, and is not a backup"), hint));
     }
     // A lasting failure must read the same each time, so it names neither this file nor the unfinished one.
     let (what, prefix) = (format!("a backup in {}", folder.display()), format!(".{}.", name.to_string_lossy()));
     let new = tempfile::Builder::new().prefix(&prefix).suffix(UNFINISHED).tempfile_in(folder);
     let new = new.map_err(|error| error.kind().into()).cannot("write", &what)?;
     let mut file = new.as_file();
-    let key = age::encrypt(&mut Sparing::new(file, folder, reserve), recipients, fill).cannot("write", &what)?;
+    let keys =
+        encryption::encrypt(&mut Sparing::new(file, folder, reserve), recipients, fill).cannot("write", &what)?;
     let size = file.sync_all().and_then(|()| file.stream_position()).cannot("write", &what)?;
     // Otherwise the check would read the kernel's cache, and not the disk.
     let _ = fadvise(file, 0, None, Advice::DontNeed);
     file.rewind().cannot("read", &shown)?;
-    verify(file, &shown, &key).map_err(Error::on_reading_back)?;
+    verify(file, &shown, &keys).map_err(Error::on_reading_back)?;
     new.persist(path)
         .map_err(io::Error::from)
         .and_then(|_| files::sync_parent(&folder.join(name)))
@@ -76,13 +78,14 @@ pub fn spool(folder: &Path, reserve: &Reserve, fill: impl FnOnce(&mut dyn Write)
     filled.cannot("write a backup in", folder.display())
 }
 
-/// An empty file, or one that begins as a backup does.
+/// An empty file, or one that begins as a backup does. Only its name can tell that an encrypted file is a backup.
 fn is_replaceable(path: &Path) -> bool {
+    let is_named_so = [".backup", ".backup.age"].iter().any(|ending| path.to_string_lossy().ends_with(ending));
     let begins_well = |file: File| {
-        let (start, whole) = peek(file, age::MAGIC.len())?;
+        let (start, whole) = peek(file, encryption::MAGIC.len())?;
         let is_plain =
             start.starts_with(ZSTD_MAGIC) && peek(zstd::Decoder::new(whole)?, MANIFEST.len())?.0 == MANIFEST.as_bytes();
-        io::Result::Ok(is_plain || start.is_empty() || start == age::MAGIC)
+        io::Result::Ok(is_plain || start.is_empty() || (start == encryption::MAGIC && is_named_so))
     };
     open_regular(path).is_ok_and(|file| begins_well(file).unwrap_or(false))
 }

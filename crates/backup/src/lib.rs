@@ -3,8 +3,8 @@
 //! It is a tar archive in zstd, in age if it is encrypted, so that common tools can take it apart. Everything is
 //! streamed, and every function blocks.
 
-mod age;
 mod disk;
+mod encryption;
 mod error;
 mod format;
 mod read;

@@ -10,12 +10,12 @@ use std::{
 
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_pki::Secrets;
-use evenkeel_plan::node_state::NodeState;
+use evenkeel_plan::{node_state::NodeState, snapshots::LEAST_ROOM};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    age::{self, Key},
     disk::free_bytes,
+    encryption::{self, Keys},
     error::{Cannot, Error, Result},
     format::{DIGESTS, Digesting, FORMAT, MANIFEST, Manifest, NODE, SECRETS, ZSTD_MAGIC, database_name},
 };
@@ -39,13 +39,13 @@ pub struct Opened {
 
 /// Verifies the backup, and unpacks its databases into a folder that is the caller's to remove.
 pub fn open(file: &Path, identity_file: Option<&Path>, into: &Path) -> Result<Opened> {
-    let key = identity_file.map(identities).transpose()?.unwrap_or(Key::None);
+    let keys = identity_file.map(identities).transpose()?.unwrap_or_default();
     let input = open_regular(file)?;
     private_folder(into)?;
     let mut databases = BTreeMap::new();
-    let outcome = read(input, &file.display().to_string(), &key, &mut |cluster, size| {
+    let outcome = read(input, &file.display().to_string(), &keys, &mut |cluster, size| {
         let path = into.join(database_name(cluster.component()));
-        if free_bytes(into).is_ok_and(|free| free < size) {
+        if free_bytes(into).is_ok_and(|free| free < size.saturating_add(LEAST_ROOM)) {
             let message = format!("{} has no room for a database of {} MiB", into.display(), size >> 20);
             return Err(Error::failed(message).with_hint("make room on that disk"));
         }
@@ -65,8 +65,8 @@ pub fn open(file: &Path, identity_file: Option<&Path>, into: &Path) -> Result<Op
 }
 
 /// As [`open`], but nothing is kept.
-pub(crate) fn verify(input: impl Read, name: &str, key: &Key) -> Result<()> {
-    read(input, name, key, &mut |_, _| Ok(Box::new(io::sink()))).map(drop)
+pub(crate) fn verify(input: impl Read, name: &str, keys: &Keys) -> Result<()> {
+    read(input, name, keys, &mut |_, _| Ok(Box::new(io::sink()))).map(drop)
 }
 
 pub(crate) fn private_folder(path: &Path) -> Result<()> {
@@ -83,14 +83,15 @@ pub(crate) fn open_regular(path: &Path) -> Result<File> {
 }
 
 /// It may be a pipe, so that the key need not touch the disk.
-fn identities(path: &Path) -> Result<Key> {
+fn identities(path: &Path) -> Result<Keys> {
     let refuse = |why: String| {
         Error::bad_input(format!("cannot use {}: {why}", path.display()), "give the file that `age-keygen` wrote")
     };
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(LARGEST_IDENTITY_FILE).read_to_end(&mut bytes));
     read.map_err(|error| refuse(error.to_string()))?;
-    Key::identities(&String::from_utf8_lossy(&bytes)).ok_or_else(|| refuse("it holds no age private key".into()))
+    let keys = Keys::in_file(&String::from_utf8_lossy(&bytes));
+    if keys.is_empty() { Err(refuse("it holds no age private key".into())) } else { Ok(keys) }
 }
 
 /// The first bytes of a stream, and the whole stream again.
@@ -102,8 +103,8 @@ pub(crate) fn peek<R: Read>(mut input: R, count: usize) -> io::Result<(Vec<u8>, 
 
 type Sinks<'a> = dyn FnMut(EtcdCluster, u64) -> Result<Box<dyn Write>> + 'a;
 
-fn read(input: impl Read, name: &str, key: &Key, sinks: &mut Sinks) -> Result<Opened> {
-    read_layers(input, key, sinks).map_err(|flaw| match flaw {
+fn read(input: impl Read, name: &str, keys: &Keys, sinks: &mut Sinks) -> Result<Opened> {
+    read_layers(input, keys, sinks).map_err(|flaw| match flaw {
         Flaw::Foreign => Error::bad_input(
             format!("{name} is not a backup by evenkeel"),
             "`evenkeel etcd snapshot list` shows the backups that there are",
@@ -144,12 +145,12 @@ impl From<io::Error> for Flaw {
     }
 }
 
-fn read_layers(input: impl Read, key: &Key, sinks: &mut Sinks) -> Result<Opened, Flaw> {
-    let (start, input) = peek(input, age::MAGIC.len())?;
-    let plain: Box<dyn Read> = match key {
-        _ if start != age::MAGIC => Box::new(input),
-        Key::None => return Err(Flaw::Locked),
-        key => Box::new(age::decrypt(BufReader::new(input), key)?.ok_or(Flaw::WrongKey)?),
+fn read_layers(input: impl Read, keys: &Keys, sinks: &mut Sinks) -> Result<Opened, Flaw> {
+    let (start, input) = peek(input, encryption::MAGIC.len())?;
+    let plain: Box<dyn Read> = match start == encryption::MAGIC {
+        false => Box::new(input),
+        true if keys.is_empty() => return Err(Flaw::Locked),
+        true => Box::new(encryption::decrypt(BufReader::new(input), keys)?.ok_or(Flaw::WrongKey)?),
     };
     let (start, plain) = peek(plain, ZSTD_MAGIC.len())?;
     if start != ZSTD_MAGIC {

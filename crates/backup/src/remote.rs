@@ -9,7 +9,7 @@ use evenkeel_assets::s3::Bucket;
 use evenkeel_config::{Recipient, S3Url};
 
 use crate::{
-    age::{self, Key},
+    encryption::{self, Keys},
     error::{Cannot, Error, Result},
     format::Digesting,
     read::{open_regular, peek, private_folder, verify},
@@ -37,16 +37,17 @@ pub fn fetch(url: &str, into: &Path) -> Result<PathBuf> {
 
 /// Sends a backup that is not encrypted yet, and gives the object's size.
 pub fn upload(bucket: &Bucket, url: &S3Url, recipients: &[Recipient], mut plain: impl io::Read) -> Result<u64> {
-    let key = send(bucket, url, |out| age::encrypt(out, recipients, |out| io::copy(&mut plain, out).map(drop)))?;
-    read_back(bucket, url, |body| verify(body, &url.to_string(), &key))
+    let keys =
+        send(bucket, url, |out| encryption::encrypt(out, recipients, |out| io::copy(&mut plain, out).map(drop)))?;
+    read_back(bucket, url, |body| verify(body, &url.to_string(), &keys))
 }
 
 /// Sends a saved backup. One that is encrypted already goes as it is, because no key here opens it.
 pub fn upload_file(bucket: &Bucket, url: &S3Url, recipients: &[Recipient], path: &Path) -> Result<u64> {
     let (mut file, shown) = (open_regular(path)?, path.display().to_string());
-    let (start, whole) = peek(&file, age::MAGIC.len()).cannot("read", &shown)?;
-    if start != age::MAGIC {
-        verify(whole, &shown, &Key::None)?;
+    let (start, whole) = peek(&file, encryption::MAGIC.len()).cannot("read", &shown)?;
+    if start != encryption::MAGIC {
+        verify(whole, &shown, &Keys::default())?;
         file.rewind().cannot("read", &shown)?;
         return upload(bucket, url, recipients, file);
     }

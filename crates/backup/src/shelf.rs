@@ -62,10 +62,14 @@ impl Shelf {
 
     /// Applies the retention. Call only once `verified` is here and has been read back.
     pub fn prune(&self, verified: &Name, keep: u32) -> Result<()> {
-        snapshots::surplus(&self.names()?, verified, keep).into_iter().try_for_each(|name| match self {
+        snapshots::surplus(&self.names()?, verified, keep).into_iter().try_for_each(|name| self.remove(name))
+    }
+
+    pub fn remove(&self, name: &Name) -> Result<()> {
+        match self {
             Self::Folder(folder) => remove(&folder.join(name.to_string())),
             Self::S3(bucket, url) => Ok(bucket.delete(&url.join(&name.to_string()).key)?),
-        })
+        }
     }
 
     /// Removes what the maker of `next` left unfinished when it was killed.

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use bech32::{Bech32, primitives::decode::CheckedHrpstring};
+use bech32::{Bech32, Hrp, primitives::decode::CheckedHrpstring};
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -83,17 +83,23 @@ fn add_file_keys(s3: &mut Schema) {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recipient(pub [u8; 32]);
 
-/// The key in age's way of writing one, if it has this prefix.
-pub fn age_key(text: &str, prefix: &str) -> Option<[u8; 32]> {
-    let parsed = CheckedHrpstring::new::<Bech32>(text).ok().filter(|parsed| parsed.hrp().as_str() == prefix)?;
-    parsed.byte_iter().collect::<Vec<_>>().try_into().ok()
+impl Recipient {
+    const PREFIX: Hrp = Hrp::parse_unchecked("age");
+}
+
+impl fmt::Display for Recipient {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        bech32::encode_to_fmt::<Bech32, _>(out, Self::PREFIX, &self.0).map_err(|_| fmt::Error)
+    }
 }
 
 impl FromStr for Recipient {
     type Err = &'static str;
     /// The text is not repeated, because it may be the private key.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        age_key(text, "age").map(Self).ok_or(if text.contains("AGE-SECRET-KEY-") {
+        let parsed = CheckedHrpstring::new::<Bech32>(text).ok().filter(|parsed| parsed.hrp() == Self::PREFIX);
+        let key = parsed.and_then(|parsed| parsed.byte_iter().collect::<Vec<_>>().try_into().ok());
+        key.map(Self).ok_or(if text.contains("AGE-SECRET-KEY-") {
             "this is a private key, which belongs off the cluster"
         } else {
             "this is not an age public key of 62 characters that begins with `age1`"

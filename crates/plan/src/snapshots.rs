@@ -16,7 +16,7 @@ use crate::{holding::Right, layout::Layout, node_state::NodeState, post::Tenure}
 const FIRST_AFTER: Duration = Duration::from_mins(15);
 const LONGEST_RETRY: Duration = Duration::from_mins(15);
 /// Four of etcd's log files.
-const LEAST_ROOM: u64 = 256 << 20;
+pub const LEAST_ROOM: u64 = 256 << 20;
 /// The end of the year 9999.
 const LAST_TIME: u64 = 253_402_300_799;
 

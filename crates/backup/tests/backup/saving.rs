@@ -53,6 +53,12 @@ fn only_a_backup_is_ever_replaced() {
     assert_eq!(fixture.sh("cat notes"), "precious");
     fixture.save("empty", &[]).unwrap();
     fixture.save("empty", &[]).expect("now it is a backup");
+
+    let to = [fixture.key("key").1.parse().unwrap()];
+    for (name, is_replaced) in [("secrets.age", false), ("nightly.backup.age", true)] {
+        fixture.save(name, &to).unwrap();
+        assert_eq!(fixture.save(name, &to).is_ok(), is_replaced, "{name}");
+    }
 }
 
 #[test]
