@@ -36,6 +36,8 @@ pub(super) struct Draft<'a> {
     first_start: BTreeMap<String, String>,
     read_at_start: Context,
     leaves: Vec<&'static str>,
+    /// The leaves that it never reads again.
+    pub fixed_leaves: Vec<&'static str>,
     ports: Vec<Port>,
 }
 
@@ -57,6 +59,7 @@ impl<'a> Draft<'a> {
             first_start: BTreeMap::new(),
             read_at_start: Context::new(&SHA256),
             leaves: Vec::new(),
+            fixed_leaves: Vec::new(),
             ports: Vec::new(),
         };
         for (path, overrides) in draft.layers.clone() {
@@ -301,7 +304,7 @@ impl<'a> Draft<'a> {
         let spec = ProcessSpec {
             settings: self.settings(),
             fingerprint: hex::encode(self.read_at_start.finish()),
-            restarts_with: if reloads { Vec::new() } else { self.leaves },
+            restarts_with: self.leaves.into_iter().filter(|_| !reloads).chain(self.fixed_leaves).collect(),
             ports: self.ports,
             // etcd leaves the mode of its snapshots to the umask. The others make files that pods must read.
             umask: if self.component.is_etcd() { 0o077 } else { 0o022 },

@@ -13,6 +13,8 @@ pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
 const GIB: u64 = 1 << 30;
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
+    // It shows a renewed one only to clients that send a host name, and the API server sends none (Kubernetes #133001).
+    draft.fixed_leaves.push("kubelet-server");
     let inputs = draft.inputs;
     draft.reserve_flag("--config", "put the file's keys under config");
     draft.reserve_flag("--hostname-override", "set name in the Node document");

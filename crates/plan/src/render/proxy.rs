@@ -27,6 +27,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": kubeconfig.to_string_lossy()},
+            "bindAddress": inputs.identity.address,
             "mode": "nftables",
             "nftables": {"minSyncPeriod": MIN_SYNC_PERIOD},
             "clusterCIDR": inputs.ranges.pods,
@@ -37,6 +38,8 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
         draft.path_flag("--config", config);
     } else {
         draft.path_flag("--kubeconfig", kubeconfig);
+        // It binds nothing. Without it NodePorts are served at whatever address the Node had when kube-proxy started.
+        draft.flag("--bind-address", inputs.identity.address);
         draft.flag("--proxy-mode", "nftables");
         // Despite its name, it counts in nftables mode too.
         draft.flag("--iptables-min-sync-period", MIN_SYNC_PERIOD);
