@@ -21,6 +21,7 @@ use evenkeel_plan::{
     standing,
     status::{ComponentStatus, component_state},
     supervise::{self, AFTERSHOCK, Exit, Health, Life, Repair, Running, STEADY_AFTER, Seen, Stop},
+    upkeep,
 };
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tracing::{info, warn};
@@ -201,14 +202,18 @@ impl Supervisor {
             {
                 Life::Stopping
             }
-            Some(live) => Life::Running(Running {
-                outdated: !is_current(live.process.fingerprint()),
-                health: live.health.clone(),
-                was_healthy: live.was_healthy,
-                unhealthy_for: live.unhealthy_since.elapsed(),
-                idle_for: live.sign.borrow().idle_since.max(live.unhealthy_since).elapsed(),
-                stopped_by_signal: live.sign.borrow().stopped,
-            }),
+            Some(live) => {
+                let sign = live.sign();
+                Life::Running(Running {
+                    outdated: !is_current(live.process.fingerprint()),
+                    health: live.health.clone(),
+                    was_healthy: live.was_healthy,
+                    unhealthy_for: live.unhealthy_since.elapsed(),
+                    idle_for: sign.idle_since.max(live.unhealthy_since).elapsed(),
+                    stopped_by_signal: sign.stopped,
+                    longest_stall: spec.filter(|_| component.is_etcd()).map_or(Duration::ZERO, upkeep::longest_rewrite),
+                })
+            }
             None => {
                 let retry =
                     slot.and_then(|slot| slot.retry.as_ref()).filter(|(_, fingerprint)| is_current(fingerprint));
@@ -349,6 +354,11 @@ impl Slot {
 }
 
 impl Live {
+    /// A copy, because a borrow is a read lock: a second one while the first is held waits for ever behind a writer.
+    fn sign(&self) -> Sign {
+        self.sign.borrow().clone()
+    }
+
     fn watch(process: Process, adopted: bool, waker: &Waker) -> Self {
         let (process, now) = (Arc::new(process), Instant::now());
         let health = Health::Silent("it has not answered yet".into());
@@ -376,7 +386,7 @@ impl Live {
     }
 
     fn take_sign(&mut self, component: Component, needs_are_healthy: bool) {
-        let health = self.sign.borrow().health.clone();
+        let health = self.sign().health;
         match (&self.health, &health) {
             _ if self.stopping.is_some() => {}
             (Health::Healthy, Health::Sick(why) | Health::Silent(why)) => warn!("{component} is not healthy: {why}"),

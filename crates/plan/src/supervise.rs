@@ -12,7 +12,6 @@ const FROZEN_AFTER: Duration = Duration::from_secs(12);
 const ASLEEP_AT_START: Duration = Duration::from_secs(60);
 /// A busy process gets longer: killing it on an overloaded host makes things worse.
 const SICK_AFTER: Duration = Duration::from_secs(120);
-/// Long enough for etcd to replay a large log.
 const NEVER_HEALTHY_AFTER: Duration = Duration::from_secs(600);
 /// A run this long wipes out the count of failures.
 pub const STEADY_AFTER: Duration = Duration::from_secs(60);
@@ -54,6 +53,8 @@ pub struct Running {
     /// How long it has been silent without using any CPU.
     pub idle_for: Duration,
     pub stopped_by_signal: bool,
+    /// How long its own work can keep it from answering.
+    pub longest_stall: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -185,13 +186,15 @@ fn reason_to_restart(component: Component, seen: &Seen, running: &Running) -> Op
         return Some(Stop::Outdated);
     }
     let frozen_after = if running.was_healthy || running.stopped_by_signal { FROZEN_AFTER } else { ASLEEP_AT_START };
-    let sick_after = if running.was_healthy { SICK_AFTER } else { NEVER_HEALTHY_AFTER };
+    let sick_after = if running.was_healthy { SICK_AFTER + running.longest_stall } else { NEVER_HEALTHY_AFTER };
     match running.health {
         Health::Healthy => None,
         _ if seen.repair != Repair::Allowed => None,
         Health::Silent(_) if running.idle_for >= frozen_after => Some(Stop::Frozen),
         // An etcd that answers lacks a leader or has an alarm, and a restart cures neither.
         Health::Sick(_) if component.is_etcd() => None,
+        // It answers nothing while it replays its log or receives a database, and would begin that anew.
+        Health::Silent(_) if component.is_etcd() && !running.was_healthy => None,
         Health::Silent(_) | Health::Sick(_) => (running.unhealthy_for >= sick_after).then_some(Stop::Sick),
     }
 }
@@ -262,6 +265,7 @@ mod tests {
             unhealthy_for: ZERO,
             idle_for: ZERO,
             stopped_by_signal: false,
+            longest_stall: ZERO,
         }
     }
 
@@ -377,7 +381,11 @@ mod tests {
         assert_eq!(step(silent.clone()), Step::Keep);
         assert_eq!(step(Running { idle_for: FROZEN_AFTER, ..silent.clone() }), Step::Stop(Stop::Frozen));
         assert_eq!(step(Running { unhealthy_for: SICK_AFTER, ..silent.clone() }), Step::Stop(Stop::Sick));
-        assert_eq!(step(Running { unhealthy_for: SICK_AFTER, was_healthy: false, ..silent }), Step::Keep);
+        assert_eq!(
+            step(Running { unhealthy_for: SICK_AFTER, longest_stall: SICK_AFTER, ..silent.clone() }),
+            Step::Keep
+        );
+        assert_eq!(step(Running { unhealthy_for: Duration::MAX, was_healthy: false, ..silent }), Step::Keep);
     }
 
     #[test]

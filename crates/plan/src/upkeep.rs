@@ -175,6 +175,11 @@ pub fn warning(member: Component, look: &Look, memory: &Memory) -> Option<String
     look.has_quota_alarm.then(|| format!("{member} has reached its quota of {quota} MiB and takes no writes: {what}"))
 }
 
+/// How long a defragmentation of this etcd can take.
+pub fn longest_rewrite(spec: &ProcessSpec) -> Duration {
+    Duration::from_secs(quota(spec).min(64 << 30) / SLOW_REWRITE)
+}
+
 /// The quota under which this etcd runs.
 pub fn quota(spec: &ProcessSpec) -> u64 {
     let flag = spec.args.iter().rev().find_map(|arg| arg.strip_prefix("--quota-backend-bytes="));
