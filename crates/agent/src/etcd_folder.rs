@@ -79,7 +79,7 @@ pub fn remove(layout: &Layout, member: Component) -> Result<()> {
 }
 
 /// A power cut must not bring the data back under a seat that was stored afterwards.
-fn rename(from: &Path, to: &Path) -> Result<()> {
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
     let moved = fs::rename(from, to).and_then(|()| files::sync_parent(to)).and_then(|()| files::sync_parent(from));
     moved.with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
 }

@@ -58,15 +58,15 @@ impl Asker<'_> {
         roster_in(&self.main_etcd().await.ok()?.list(PREFIX).await.ok()?, self.node).ok()
     }
 
-    /// The epoch of each node that answers, among these and the controllers that this node knows.
-    pub(super) async fn epochs(&self, rosters: &[&Roster]) -> Vec<u32> {
+    /// The name and epoch of each node that answers, among these and the controllers that this node knows.
+    pub(super) async fn epochs(&self, rosters: &[&Roster]) -> Vec<(String, u32)> {
         let members = rosters.iter().flat_map(|roster| roster.members.values());
         let controllers = self.node.share.iter().flat_map(|share| &share.controllers);
-        let mut nodes: Vec<(Sha256, SocketAddr)> = members.map(|it| (it.key, it.profile.endpoints.node_api)).collect();
-        nodes.extend(controllers.map(|controller| (controller.key, controller.endpoints.node_api)));
-        let ask = async |(key, address)| {
+        let mut nodes = Vec::from_iter(members.map(|it| (&it.identity.name, it.key, it.profile.endpoints.node_api)));
+        nodes.extend(controllers.map(|it| (&it.name, it.key, it.endpoints.node_api)));
+        let ask = async |(name, key, address): (&String, Sha256, SocketAddr)| {
             let client = Client::to_node(&self.node.key, key, address).ok()?;
-            timeout(ANSWERS_WITHIN, client.get::<u32>(EPOCH)).await.ok()?.ok()
+            Some((name.clone(), timeout(ANSWERS_WITHIN, client.get::<u32>(EPOCH)).await.ok()?.ok()?))
         };
         let answers = stream::iter(nodes).map(ask).buffer_unordered(NODES_AT_ONCE).collect::<Vec<_>>().await;
         answers.into_iter().flatten().collect()
@@ -104,7 +104,7 @@ impl Asker<'_> {
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(self.secrets.trusted(authority)?));
         let tls = tls.identity(Identity::from_pem(&login.certificate, login.key.expose()));
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
-        Ok(Etcd(endpoint.timeout(Duration::from_secs(15)).connect_lazy()))
+        Ok(Etcd::at(endpoint.timeout(Duration::from_secs(15))))
     }
 }
 

@@ -49,6 +49,8 @@ pub struct Draft {
 pub struct Succession {
     pub before: Roster,
     pub after: Roster,
+    /// The epoch of each node that answered, with its name.
+    pub heard: Vec<(String, u32)>,
     found: Entries,
 }
 
@@ -126,14 +128,14 @@ impl Draft {
             certificate_lifetime: cluster.certificates.lifetime.0,
         };
         let (mut after, now) = (before.clone(), unix_time());
-        succession::begin(&mut after, epoch::next(known, heard, now), successor, now)
+        succession::begin(&mut after, epoch::next(known, heard.iter().map(|(_, epoch)| *epoch), now), successor, now)
             .map_err(|why| anyhow!("{}; {}", why.message, why.hint.unwrap_or_default()))?;
         self.seat(&mut after);
-        Ok(Succession { before, after, found })
+        Ok(Succession { before, after, heard, found })
     }
 
     /// Writes the succession to the new main etcd, which nobody is served by yet.
-    pub async fn begin_epoch(&mut self, Succession { before, after, found }: &Succession) -> Result<Handover> {
+    pub async fn begin_epoch(&mut self, Succession { before, after, found, .. }: &Succession) -> Result<Handover> {
         let (etcd, (own, _)) = (self.main()?.etcd.clone(), self.node.runnable().context("this node has no programs")?);
         let mut writes = generations::begin_epoch(found, after.epoch, own, &self.secrets)?;
         writes.extend(record::roster::change(found, before, after)?);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use evenkeel_config::Component;
 use evenkeel_host::{facts::names_in, files, process, service};
 use evenkeel_pki::Secrets;
@@ -54,8 +54,10 @@ pub fn is_unfinished(layout: &Layout) -> bool {
     journal(layout).exists()
 }
 
+/// Only a recent handover counts: if its command gave up waiting, nothing has removed the file.
 pub fn is_unverified(layout: &Layout) -> bool {
-    unverified(layout).exists()
+    let made = fs::metadata(unverified(layout)).and_then(|file| file.modified());
+    made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age < Duration::from_hours(1)))
 }
 
 pub fn note_verified(layout: &Layout) -> Result<()> {
@@ -97,6 +99,7 @@ impl Handover {
     }
 
     fn swap(&self, layout: &Layout) -> Result<Vec<PathBuf>> {
+        note_verified(layout)?;
         files::ensure_file(&unverified(layout), b"", 0o600)?;
         let mut shelved = Vec::new();
         let mut shelve = |member| etcd_folder::shelve(layout, member, u32::MAX).map(|place| shelved.extend(place));
@@ -106,15 +109,7 @@ impl Handover {
             let (new, place) = (folder.join(FOLDER).join(RESULT), folder.join("member"));
             if new.exists() {
                 shelve(member)?;
-                // They retire now, and their folders go.
-                for auxiliary in Component::AUXILIARIES.into_iter().filter(|_| member == Component::Etcd) {
-                    let data = layout.etcd_folder(auxiliary).join("member");
-                    if data.exists() {
-                        move_across(&data, &place)?;
-                        shelve(member)?;
-                    }
-                }
-                rename(&new, &place)?;
+                etcd_folder::rename(&new, &place)?;
             }
             remove(&folder.join(FOLDER))?;
         }
@@ -140,19 +135,4 @@ pub fn finish(layout: &Layout) -> Result<()> {
     // Were it to come back after a power cut, it would undo what the node has learned since.
     files::remove_file(&path)?;
     Ok(files::sync_parent(&path)?)
-}
-
-fn rename(from: &Path, to: &Path) -> Result<()> {
-    let moved = fs::rename(from, to).and_then(|()| files::sync_parent(to)).and_then(|()| files::sync_parent(from));
-    moved.with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
-}
-
-/// The main member's folder can be on a disk of its own.
-fn move_across(from: &Path, to: &Path) -> Result<()> {
-    if rename(from, to).is_ok() {
-        return Ok(());
-    }
-    super::workshop::copy_tree(from, to)?;
-    rustix::fs::syncfs(fs::File::open(to)?)?;
-    remove(from)
 }

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenkeel_host::{child::Child, files, logs, tree, walk};
+use evenkeel_plan::{recovery::epoch::first_revision, snapshots::LEAST_ROOM};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Endpoint;
 
@@ -23,6 +24,7 @@ use crate::{
             maintenance_client::MaintenanceClient,
         },
     },
+    unix_time,
 };
 
 /// Below the workshop's folder, the new `member` folder.
@@ -31,8 +33,6 @@ pub(super) const RESULT: &str = "new/member";
 const SOCKET: &str = "client:0";
 /// It may have a large database to read, and a long log to apply.
 const STARTS_WITHIN: Duration = Duration::from_secs(600);
-/// Far more than can have been written since a backup. Clients then see that all they have cached is void.
-const REVISION_LEAP: i64 = 1_000_000_000;
 
 pub struct Workshop {
     pub folder: PathBuf,
@@ -64,10 +64,12 @@ impl Workshop {
         // Without a database etcd may begin an empty one, and apply to it what little the log still holds.
         let database = member.join("snap/db");
         ensure!(fs::metadata(&database).is_ok_and(|it| it.len() > 0), "{} is gone", database.display());
+        let size = |path: &Path| fs::metadata(path).map_or(0, |it| it.len());
+        self.ensure_room(walk::entries(member).iter().map(|entry| size(&entry.path)).sum::<u64>() + size(&database))?;
         copy_tree(member, &copy.join("member"))?;
         Log::read(&copy.join("member"))?.commit_all()?;
         let private = self.start("old", &["--force-new-cluster"]).await?;
-        let mut maintenance = MaintenanceClient::new(private.etcd.0.clone());
+        let mut maintenance = MaintenanceClient::new(private.etcd.channel.clone());
         let mut parts = maintenance.snapshot(Ignored {}).await.asking("read etcd's data")?.into_inner();
         let cannot_write = || format!("cannot write {}", snapshot.display());
         let mut file = File::create(&snapshot).with_context(cannot_write)?;
@@ -83,6 +85,7 @@ impl Workshop {
     pub async fn rebuild(&self, snapshot: &Path, name: &str, peer_url: &str) -> Result<Private> {
         files::ensure_dir(&self.folder, 0o700)?;
         remove(&self.folder.join("new"))?;
+        self.ensure_room(fs::metadata(snapshot).with_context(|| format!("cannot read {}", snapshot.display()))?.len())?;
         let mut args = vec![
             std::path::absolute(snapshot)?.display().to_string(),
             "--data-dir=new".into(),
@@ -91,11 +94,13 @@ impl Workshop {
             format!("--initial-advertise-peer-urls={peer_url}"),
             format!("--initial-cluster-token={}", evenkeel_pki::random_id()?),
         ];
-        let can_leap = self.restore(&["--help".into()])?.contains("--bump-revision");
+        let can_leap = self.snapshot_command("restore", &["--help".into()])?.contains("--bump-revision");
         if can_leap {
-            args.extend([format!("--bump-revision={REVISION_LEAP}"), "--mark-compacted".into()]);
+            let from = self.revision_in(&args[0])?;
+            let bump = first_revision(from, unix_time()) - from;
+            args.extend([format!("--bump-revision={bump}"), "--mark-compacted".into()]);
         }
-        self.restore(&args)?;
+        self.snapshot_command("restore", &args)?;
         let private = self.start("new", &[]).await?;
         if can_leap { Ok(private) } else { self.leap(private).await }
     }
@@ -104,20 +109,35 @@ impl Workshop {
         // A write in between, as when a lease runs out, does no harm: its revision is far below the new one too.
         let from = header(&private.etcd).await?.revision;
         let compaction = CompactionRequest { revision: from, physical: true };
-        match KvClient::new(private.etcd.0.clone()).compact(compaction).await {
+        match KvClient::new(private.etcd.channel.clone()).compact(compaction).await {
             Err(refusal) if refusal.message().contains("has been compacted") => {}
             answer => _ = answer.asking("compact etcd")?,
         }
         drop(private);
-        let to = from.saturating_add(REVISION_LEAP);
+        let to = first_revision(from, unix_time());
         revision::leap(&self.folder.join(RESULT).join("snap/db"), from, to)?;
         let private = self.start("new", &[]).await?;
         ensure!(header(&private.etcd).await?.revision >= to, "etcd has not taken up the raised revision");
         Ok(private)
     }
 
-    fn restore(&self, args: &[String]) -> Result<String> {
-        let (log, args) = (self.folder.join("restore.log"), [&["snapshot".into(), "restore".into()], args].concat());
+    fn revision_in(&self, snapshot: &str) -> Result<i64> {
+        let printed = self.snapshot_command("status", &[snapshot.into(), "--write-out=json".into()])?;
+        let revision = |line| serde_json::from_str::<serde_json::Value>(line).ok()?["revision"].as_i64();
+        printed.lines().rev().find_map(revision).context("etcd does not say at which revision the data ends")
+    }
+
+    /// The old member may still be running on the same disk.
+    fn ensure_room(&self, bytes: u64) -> Result<()> {
+        let disk = rustix::fs::statvfs(&self.folder)?;
+        let (free, needed) = (disk.f_bavail.saturating_mul(disk.f_frsize), bytes.saturating_add(LEAST_ROOM));
+        let (folder, lacking) = (self.folder.display(), needed.saturating_sub(free).div_ceil(1 << 20));
+        ensure!(lacking == 0, "the disk of {folder} has too little room for the new data; free {lacking} MiB more");
+        Ok(())
+    }
+
+    fn snapshot_command(&self, verb: &str, args: &[String]) -> Result<String> {
+        let (log, args) = (self.folder.join("restore.log"), [&["snapshot".into(), verb.into()], args].concat());
         let status = Child::spawn(&self.restorer, &args, &self.folder, &log)?.wait()?;
         ensure!(status.success(), "{} cannot restore the data: {}", self.restorer.display(), last_words(&log));
         Ok(logs::tail(&log, 0, 64 << 10)?)
@@ -143,7 +163,7 @@ impl Workshop {
         // A socket's path is short, and the folder's need not be.
         let folder = File::open(&self.folder)?;
         let endpoint = Endpoint::from_shared(format!("unix:///proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))?;
-        let (etcd, began) = (Etcd(endpoint.connect_lazy()), Instant::now());
+        let (etcd, began) = (Etcd::at(endpoint), Instant::now());
         loop {
             let why = match timeout(Duration::from_secs(2), serves(&etcd)).await {
                 Ok(Ok(id)) => {
@@ -164,7 +184,7 @@ impl Workshop {
 
 /// Gives the member's ID once it has applied its whole log. The old cluster's alarms would refuse every write.
 async fn serves(etcd: &Etcd) -> Result<u64> {
-    let mut maintenance = MaintenanceClient::new(etcd.0.clone());
+    let mut maintenance = MaintenanceClient::new(etcd.channel.clone());
     let raised = maintenance.alarm(AlarmRequest::default()).await.asking("list etcd's alarms")?.into_inner().alarms;
     for alarm in raised {
         let end = AlarmRequest { action: Action::Deactivate.into(), member_id: alarm.member_id, alarm: alarm.alarm };
@@ -188,7 +208,7 @@ fn last_words(log: &Path) -> String {
     Some(parts.collect::<Vec<_>>().join(": ")).filter(|said| !said.is_empty()).unwrap_or(line.into())
 }
 
-pub(super) fn copy_tree(from: &Path, to: &Path) -> Result<()> {
+fn copy_tree(from: &Path, to: &Path) -> Result<()> {
     files::ensure_dir(to, 0o700)?;
     for entry in walk::entries(from) {
         let target = to.join(entry.path.strip_prefix(from)?);

@@ -106,13 +106,18 @@ impl Epochs {
 }
 
 impl Task for Epochs {
-    type Input = Input;
+    /// Absent while the node is in no cluster. A controller that is out must neither call nor answer.
+    type Input = Option<Input>;
     /// A controller that the node should turn to first.
     type Output = Option<SocketAddr>;
     const DOING: &'static str = "listening for a restored cluster";
     const EVERY: Duration = Duration::from_secs(1);
 
-    async fn run(&mut self, input: &Input, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
+    async fn run(&mut self, input: &Option<Input>, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
+        let Some(input) = input else {
+            (self.calling, self.lead, *lock(&self.door)) = (None, None, Door::default());
+            return Ok(None);
+        };
         self.keep_calling(input);
         let mut addresses: BTreeSet<_> = {
             let mut door = lock(&self.door);

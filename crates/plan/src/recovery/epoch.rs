@@ -28,6 +28,20 @@ pub fn next(known: u32, heard: impl IntoIterator<Item = u32>, now: i64) -> u32 {
     u32::try_from(now).ok().filter(is_believed).unwrap_or(0).max(highest.saturating_add(1))
 }
 
+/// The revision at which a cluster begins whose data ends at `from`. It must be above all that any client has seen.
+///
+/// The same backup may have been restored before, so it also follows a clock that is faster than any etcd writes.
+pub fn first_revision(from: i64, now: i64) -> i64 {
+    const LEAP: i64 = 1_000_000_000;
+    const EACH_SECOND: i64 = 100_000;
+    from.saturating_add(LEAP).max(now.clamp(0, u32::MAX.into()) * EACH_SECOND)
+}
+
+/// Of the nodes that have said their epoch, one that has followed a restore of which this node knows nothing.
+pub fn ahead_of<'a>(node: &NodeState, heard: &'a [(String, u32)]) -> Option<&'a str> {
+    heard.iter().find(|(_, epoch)| *epoch > of(node) && *epoch <= HIGHEST_BELIEVED).map(|(name, _)| name.as_str())
+}
+
 /// Keeps the epochs apart when a node reports to a controller.
 pub fn screen(roster: &Roster, caller: Sha256, sync: &mut Sync) -> Result<(), Refusal> {
     let Some(epoch) = sync.epoch.filter(|epoch| *epoch != roster.epoch) else { return Ok(()) };
@@ -88,6 +102,22 @@ mod tests {
     #[test]
     fn of_two_restores_of_one_backup_the_later_wins() {
         assert!(next(1, [], 1_800_000_001) > next(1, [], 1_800_000_000));
+    }
+
+    #[test]
+    fn a_second_restore_begins_above_what_the_first_has_written_since() {
+        let first = first_revision(900, 1_800_000_000);
+        assert!(first_revision(500, 1_800_000_060) > first + 60 * 50_000);
+        assert_eq!([0, -5].map(|now| first_revision(900, now)), [1_000_000_900; 2]);
+        // Clients in JavaScript still count exactly.
+        assert!(first_revision(900, i64::MAX) < 1 << 53);
+    }
+
+    #[test]
+    fn a_node_in_a_later_epoch_is_noticed() {
+        let heard = |epoch| [("n2".to_owned(), 1), ("n4".to_owned(), epoch)];
+        assert_eq!(ahead_of(&running(), &heard(1_800_000_000)), Some("n4"));
+        assert_eq!(ahead_of(&running(), &heard(1)), None);
     }
 
     #[test]

@@ -53,6 +53,16 @@ pub fn inherited_document(maker: &NodeState, facts: &Facts) -> Option<Node> {
     })
 }
 
+/// The Cluster document of a blank host. A bundle takes the place of the config's own downloads too, as their server
+/// may have gone with the cluster.
+pub fn inherited_cluster(maker: &NodeState, source: Option<&Source>) -> Cluster {
+    let mut cluster = generation_of(maker).config.cluster.clone();
+    if matches!(source, Some(Source::Bundle { .. })) {
+        cluster.assets.programs.clear();
+    }
+    cluster
+}
+
 /// Where the maker had its programs from, unless that was the cluster itself.
 pub fn source_of(maker: &NodeState) -> Option<Source> {
     Some(generation_of(maker).request.source.clone()).filter(|source| *source != Source::Cluster)

@@ -21,6 +21,8 @@ pub struct Voter {
     pub name: String,
     pub client: SocketAddr,
     pub is_own: bool,
+    /// It was a learner then, and counts only if it answers as a voter.
+    pub is_doubtful: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +63,7 @@ impl Remains {
 
 /// `own` is where this node's permanent member listens now.
 pub fn voters(node: &NodeState, cluster: EtcdCluster, own: SocketAddr) -> Vec<Voter> {
-    let mut voters = vec![Voter { name: node.identity.name.clone(), client: own, is_own: true }];
+    let mut voters = vec![Voter { name: node.identity.name.clone(), client: own, is_own: true, is_doubtful: false }];
     for controller in node.share.iter().flat_map(|share| &share.controllers) {
         let is_own = controller.id == node.id;
         for (component, post) in &controller.posts {
@@ -72,6 +74,7 @@ pub fn voters(node: &NodeState, cluster: EtcdCluster, own: SocketAddr) -> Vec<Vo
                     name: member_name(&controller.name, *component),
                     client: post.sockets.client,
                     is_own,
+                    is_doubtful: matches!(post.tenure, Tenure::Learning(_)),
                 });
             }
         }
@@ -88,11 +91,11 @@ pub fn judge(answers: &[(Voter, Answer)], asked_for: Duration) -> Option<Verdict
         Answer::NoQuorum(index) => Some((voter, *index)),
         _ => None,
     });
-    let patience = if running.clone().count() * 2 > answers.len() { LEADERLESS_FOR } else { SILENT_FOR };
+    let voters = answers.iter().filter(|(voter, answer)| !voter.is_doubtful || *answer != Answer::None).count();
+    let patience = if running.clone().count() * 2 > voters { LEADERLESS_FOR } else { SILENT_FOR };
     let own_answers = running.clone().any(|(voter, _)| voter.is_own);
     let others = running.filter(|(voter, _)| !voter.is_own).map(|(voter, index)| (voter.name.clone(), index));
-    (asked_for >= patience)
-        .then(|| Verdict::Lost(Remains { voters: answers.len(), own_answers, others: others.collect() }))
+    (asked_for >= patience).then(|| Verdict::Lost(Remains { voters, own_answers, others: others.collect() }))
 }
 
 /// The members on this host whose data is a voter's. What the cluster has given up must never run again.
@@ -117,7 +120,12 @@ mod tests {
     use crate::{holding::Holding, node_state::tests::running};
 
     fn judged(answers: &[Answer], seconds: u64) -> Option<Verdict> {
-        let voter = |n| Voter { name: format!("n{n}"), client: ([192, 0, 2, n], 2379).into(), is_own: n == 1 };
+        let voter = |n| Voter {
+            name: format!("n{n}"),
+            client: ([192, 0, 2, n], 2379).into(),
+            is_own: n == 1,
+            is_doubtful: n == 4,
+        };
         judge(&Vec::from_iter((1..).map(voter).zip(answers.iter().copied())), Duration::from_secs(seconds))
     }
 
@@ -133,6 +141,12 @@ mod tests {
         assert_eq!([judged(&two, 29), judged(&one, 0)], [None, None]);
         assert_eq!(judged(&two, 30), Some(Verdict::Lost(remains(3, true, &["n2"]))));
         assert_eq!(judged(&one, 3), Some(Verdict::Lost(remains(2, true, &[]))));
+    }
+
+    #[test]
+    fn a_silent_learner_does_not_raise_the_quorum() {
+        let answers = [Answer::None, Answer::NoQuorum(5), Answer::None, Answer::None];
+        assert_eq!(judged(&answers, 3), Some(Verdict::Lost(remains(3, false, &["n2"]))));
     }
 
     fn remains(voters: usize, own_answers: bool, others: &[&str]) -> Remains {

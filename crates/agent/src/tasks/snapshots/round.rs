@@ -138,12 +138,20 @@ impl Round {
         let recipients = snapshots::recipients(&self.input.settings, true).map_err(anyhow::Error::msg)?;
         let name = saved.clone().encrypted(saved.is_encrypted || !recipients.is_empty());
         let shelf = Shelf::configured(s3)?;
-        if shelf.names()?.contains(&name) {
-            return Ok(None);
+        // It names an object from before its upload until it has been read back, as no key here can check it later.
+        let unchecked = self.layout.node_folder().join("upload.unchecked");
+        let suspect = files::read_if_present(&unchecked)?.and_then(|text| Name::parse(str::from_utf8(&text).ok()?));
+        let found = shelf.names()?;
+        match suspect.filter(|suspect| found.contains(suspect)) {
+            Some(suspect) => shelf.remove(&suspect).context("an upload that was not checked cannot be removed")?,
+            None if found.contains(&name) => return Ok(None),
+            None => {}
         }
+        files::ensure_file(&unchecked, name.to_string().as_bytes(), 0o600)?;
         let url = s3.url.parse::<S3Url>().map_err(anyhow::Error::msg)?.join(&name.to_string());
         let path = self.folder().join(saved.to_string());
         evenkeel_backup::upload_file(&Bucket::configured(s3)?, &url, &recipients, &path)?;
+        files::remove_file(&unchecked)?;
         info!("sent the backup to {url}");
         Ok(prune(&shelf, &name, s3.keep.unwrap_or(self.input.settings.keep)))
     }

@@ -10,7 +10,7 @@ use evenkeel_host::state;
 use evenkeel_plan::{
     node_state::{NodeState, Proposal},
     recovery::{
-        heir,
+        epoch, heir,
         quorum::{Remains, Verdict},
         succession,
     },
@@ -93,6 +93,9 @@ impl Args {
         let mut question = "The other members of these datastores must be off: whatever they still accept is lost.";
         if taken.contains(&EtcdCluster::Main) {
             let decided = succession.insert(draft.succession(None, None).await?);
+            if let Some(name) = epoch::ahead_of(node, &decided.heard) {
+                return Err(outdated(name));
+            }
             lines.extend(succession::consequences(&decided.before, &decided.after, &node.id, None));
             question = OLD_CONTROLLERS;
         }
@@ -140,6 +143,14 @@ fn has_quorum(message: &str) -> Failure {
     Failure::new(message).hint(
         "a broken member is rebuilt by itself; remove a node that is gone for good with `evenkeel node remove NAME`",
     )
+}
+
+fn outdated(name: &str) -> Failure {
+    let why = format!("{name} has followed a restore or recovery that is newer than this node's data");
+    Failure::new(format!("{why}; nothing was changed")).hint(format!(
+        "this node follows once it reaches a controller of that cluster; to give that cluster up instead, turn {name} \
+         off and run this again"
+    ))
 }
 
 fn no_survivor(faults: Vec<String>) -> Failure {

@@ -145,7 +145,7 @@ fn become_heir(
         }
         (None, given) => {
             let inherited = heir::inherited_document(maker, &facts::gather(&state::locate()?)?);
-            let cluster = heir::generation_of(maker).config.cluster.clone();
+            let cluster = heir::inherited_cluster(maker, source.as_ref());
             (cluster, given.unwrap_or((Vec::from_iter(inherited), Origins::default())))
         }
     };
