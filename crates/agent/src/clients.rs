@@ -110,7 +110,7 @@ impl Clients {
             kube: kube(&access.api_login)?,
             as_node: kube(&access.node_login)?,
             as_proxy: kube(&access.proxy_login)?,
-            cri: channel(Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}"))?),
+            cri: limited(Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}"))?).connect_lazy(),
             any_voter: access.etcd.as_ref().map(|etcd| etcd.connect(EtcdCluster::Main, etcd.any_voter)).transpose()?,
             members: Mutex::default(),
             access,
@@ -163,12 +163,12 @@ impl EtcdAccess {
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.timeout(TIMEOUT))?;
         // A host that loses power closes no connection. etcd takes a ping at most every five seconds.
         let endpoint = endpoint.http2_keep_alive_interval(Duration::from_secs(6)).keep_alive_timeout(TIMEOUT / 2);
-        Ok(Etcd(channel(endpoint)))
+        Ok(Etcd::at(limited(endpoint)))
     }
 }
 
-fn channel(endpoint: Endpoint) -> Channel {
-    endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT).connect_lazy()
+fn limited(endpoint: Endpoint) -> Endpoint {
+    endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT)
 }
 
 /// A client for the controllers, as far as the node knows them.

@@ -8,7 +8,11 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use tonic::{Streaming, metadata::MetadataValue, transport::Channel};
+use tonic::{
+    Streaming,
+    metadata::MetadataValue,
+    transport::{Channel, Endpoint},
+};
 
 pub use self::api::Member as ListedMember;
 use self::api::{
@@ -29,14 +33,25 @@ pub mod api {
 
 /// Generations can be large, and are read together.
 const LARGEST_ANSWER: usize = 64 << 20;
+/// A slow disk and the largest database that etcd recommends.
+const READS_ALL_WITHIN: Duration = Duration::from_secs(400);
 
 #[derive(Clone)]
-pub struct Etcd(pub Channel);
+pub struct Etcd {
+    pub channel: Channel,
+    /// For calls that read the whole database. It connects when it is first used.
+    patient: Channel,
+}
 
 impl Etcd {
+    /// Most calls have the endpoint's time limit.
+    pub fn at(endpoint: Endpoint) -> Self {
+        Self { channel: endpoint.connect_lazy(), patient: endpoint.timeout(READS_ALL_WITHIN).connect_lazy() }
+    }
+
     /// The member's own view, which it gives without a quorum too.
     pub async fn status(&self) -> Result<StatusResponse, tonic::Status> {
-        Ok(MaintenanceClient::new(self.0.clone()).status(StatusRequest {}).await?.into_inner())
+        Ok(MaintenanceClient::new(self.channel.clone()).status(StatusRequest {}).await?.into_inner())
     }
 
     /// Every key in a folder. `prefix` ends in a slash.
@@ -49,7 +64,7 @@ impl Etcd {
     }
 
     async fn read(&self, request: RangeRequest) -> Result<Entries> {
-        let mut client = KvClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER);
+        let mut client = KvClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
         let found = client.range(request).await.asking("read from etcd")?.into_inner().kvs.into_iter();
         Ok(found
             .map(|kv| (String::from_utf8_lossy(&kv.key).into(), Entry { value: kv.value, revision: kv.mod_revision }))
@@ -77,7 +92,7 @@ impl Etcd {
             };
             request.success.push(RequestOp { request: Some(operation) });
         }
-        Ok(KvClient::new(self.0.clone()).txn(request).await.asking("write to etcd")?.into_inner().succeeded)
+        Ok(KvClient::new(self.channel.clone()).txn(request).await.asking("write to etcd")?.into_inner().succeeded)
     }
 
     /// Gives a revision whenever the folder may have changed from now on: also when etcd has forgotten the
@@ -107,14 +122,14 @@ impl Etcd {
     async fn open_watch(&self, prefix: &str, start_revision: i64) -> Result<Streaming<WatchResponse>> {
         let create = WatchCreateRequest { key: prefix.into(), range_end: end_of(prefix), start_revision };
         let orders = stream::iter([WatchRequest { create_request: Some(create) }]).chain(stream::pending());
-        let mut client = WatchClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER);
+        let mut client = WatchClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
         Ok(client.watch(needing_leader(orders)).await.asking("watch etcd")?.into_inner())
     }
 
     /// Succeeds only if this member is part of a quorum, and has applied all that was committed before the call.
     pub async fn prove_quorum(&self) -> Result<()> {
         let request = needing_leader(RangeRequest { key: "/".into(), range_end: Vec::new() });
-        KvClient::new(self.0.clone()).range(request).await.asking("read from etcd").map(drop)
+        KvClient::new(self.channel.clone()).range(request).await.asking("read from etcd").map(drop)
     }
 
     /// The members as of this call. 3.4 lists what the member believes, so it is made to catch up first: this must
@@ -151,28 +166,34 @@ impl Etcd {
 
     /// Only the leader accepts this.
     pub async fn move_leader(&self, target_id: u64) -> Result<()> {
-        let moved = MaintenanceClient::new(self.0.clone()).move_leader(MoveLeaderRequest { target_id }).await;
+        let moved = MaintenanceClient::new(self.channel.clone()).move_leader(MoveLeaderRequest { target_id }).await;
         moved.asking("move etcd's leadership").map(drop)
     }
 
     fn cluster(&self) -> ClusterClient<Channel> {
-        ClusterClient::new(self.0.clone())
+        ClusterClient::new(self.channel.clone())
     }
 
     pub async fn grant_lease(&self, lifetime: Duration) -> Result<i64> {
         let request = needing_leader(LeaseGrantRequest { ttl: lifetime.as_secs().try_into()? });
-        Ok(LeaseClient::new(self.0.clone()).lease_grant(request).await.asking("take an etcd lease")?.into_inner().id)
+        Ok(LeaseClient::new(self.channel.clone())
+            .lease_grant(request)
+            .await
+            .asking("take an etcd lease")?
+            .into_inner()
+            .id)
     }
 
     /// Starts the lease's lifetime again. False: it has run out.
     pub async fn refresh_lease(&self, id: i64) -> Result<bool> {
         let (request, what) = (needing_leader(stream::iter([LeaseRequest { id }])), "refresh an etcd lease");
-        let mut answers = LeaseClient::new(self.0.clone()).lease_keep_alive(request).await.asking(what)?.into_inner();
+        let mut answers =
+            LeaseClient::new(self.channel.clone()).lease_keep_alive(request).await.asking(what)?.into_inner();
         Ok(answers.message().await.asking(what)?.is_some_and(|answer| answer.ttl > 0))
     }
 
     pub async fn revoke_lease(&self, id: i64) -> Result<()> {
-        LeaseClient::new(self.0.clone())
+        LeaseClient::new(self.channel.clone())
             .lease_revoke(LeaseRequest { id })
             .await
             .asking("give up an etcd lease")

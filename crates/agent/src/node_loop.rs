@@ -239,7 +239,8 @@ impl NodeLoop {
             };
             self.store(found).then(|| info!("founded etcd"));
         }
-        if self.etcd_data_is_lost(Component::Etcd) && !self.local.node.has_other_voters() {
+        let is_lost = !self.supervisor.is_healthy(Component::Etcd) && self.local.etcd_data_is_lost(Component::Etcd);
+        if is_lost && !self.local.node.has_other_voters() {
             work.files = Progress::Failed(diagnose::lost_etcd_data(&self.local.layout.etcd));
         }
         self.note_members();
@@ -270,10 +271,6 @@ impl NodeLoop {
         }
     }
 
-    fn etcd_data_is_lost(&self, member: Component) -> bool {
-        member.is_etcd() && !self.supervisor.is_healthy(member) && self.local.etcd_data_is_lost(member)
-    }
-
     fn seen(&self, work: &Work) -> BTreeMap<Component, Seen> {
         let (node, specs) = (&self.local.node, wanted(&self.local).specs);
         let see = |&component: &Component| {
@@ -283,7 +280,7 @@ impl NodeLoop {
                     && self.local.is_rendered_for_its_seat(component),
                 has_program: work.assets.done().is_some() || self.local.has_program(component),
                 founded: node.is_founded(),
-                etcd_data_is_lost: self.etcd_data_is_lost(component),
+                etcd_data_is_lost: component.is_etcd() && self.local.etcd_data_is_lost(component),
                 lacks_seat: component.is_etcd() && !node.holding(component).may_run(),
                 lacks_events: node.sole_keeper_of_events().is_some_and(|member| !self.supervisor.is_healthy(member)),
                 role: node.role,

@@ -5,10 +5,13 @@ use std::{error::Error, net::SocketAddr, time::Duration};
 use evenkeel_plan::{render::Probe, supervise::Health};
 use tokio::time::timeout;
 
-use crate::clients::{
-    Clients,
-    cri::{VersionRequest, runtime_service_client::RuntimeServiceClient},
-    root_cause,
+use crate::{
+    clients::{
+        Clients,
+        cri::{VersionRequest, runtime_service_client::RuntimeServiceClient},
+        root_cause,
+    },
+    etcd::api::AlarmType,
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -47,7 +50,10 @@ async fn etcd(clients: &Clients, cluster: evenkeel_config::EtcdCluster, address:
     };
     match member.status().await {
         Ok(status) if status.leader == 0 => Health::Sick("it has no leader".into()),
-        Ok(status) if !status.errors.is_empty() => Health::Sick(status.errors.join("; ")),
+        // With a full quota it still reads and deletes, so the API server must be able to start on it.
+        Ok(status) if status.errors.iter().any(|error| !error.contains(AlarmType::Nospace.as_str_name())) => {
+            Health::Sick(status.errors.join("; "))
+        }
         Ok(_) => Health::Healthy,
         Err(status) => refusal(status),
     }

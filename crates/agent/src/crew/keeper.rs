@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use evenkeel_config::Component;
-use evenkeel_plan::{anchor::Finding, status::MemberStatus};
+use evenkeel_plan::{
+    anchor::Finding,
+    keeping,
+    status::{MemberStatus, Progress},
+};
 use tokio::sync::watch;
 
 use crate::{
@@ -28,6 +32,7 @@ pub struct Keeper {
     /// As of the last `direct`.
     pub findings: BTreeMap<Component, Finding>,
     pub warnings: Vec<String>,
+    full_quota: Option<String>,
 }
 
 impl Keeper {
@@ -41,6 +46,7 @@ impl Keeper {
             snapshots: Worker::spawn(Snapshots::new(local.clients(), layout.clone()), waker),
             findings: BTreeMap::new(),
             warnings: Vec::new(),
+            full_quota: None,
             watched,
         }
     }
@@ -50,9 +56,15 @@ impl Keeper {
         let on = watched.as_ref().map(drop);
         self.watched.send_if_modified(|before| std::mem::replace(before, watched) != *before);
         self.findings = self.anchor.direct(on).done().cloned().unwrap_or_default();
-        let warnings =
-            [self.upkeep.direct(on), self.events.direct(on), self.snapshots.direct(snapshots::Input::of(local))];
+        self.full_quota = self.upkeep.direct(on).done().and_then(|words| words.first().cloned());
+        let warnings = [self.events.direct(on), self.snapshots.direct(snapshots::Input::of(local))];
         self.warnings = warnings.iter().filter_map(|progress| progress.done()).flatten().cloned().collect();
+    }
+
+    /// What is known to be wrong with a member, even if its process answers.
+    pub fn fault(&self) -> Progress {
+        let of_space = || self.full_quota.clone().map_or(Progress::Done(()), Progress::Retrying);
+        keeping::first_fault(&self.findings).and_then(|()| of_space())
     }
 
     pub fn status(&self, local: &Local) -> Vec<MemberStatus> {

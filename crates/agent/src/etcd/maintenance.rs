@@ -30,7 +30,7 @@ impl Etcd {
     /// The hash, and the revision at which it was taken. That is the newest one if `revision` is compacted, as it
     /// stays for good in a cluster that nobody writes to.
     pub async fn hash(&self, revision: i64) -> Result<(i64, HashKvResponse)> {
-        let (mut client, what) = (MaintenanceClient::new(self.0.clone()), "hash etcd's keys");
+        let (mut client, what) = (MaintenanceClient::new(self.patient.clone()), "hash etcd's keys");
         match client.hash_kv(HashKvRequest { revision }).await {
             Err(status) if is_compacted(&status) => {
                 let hash = client.hash_kv(HashKvRequest { revision: 0 }).await.asking(what)?.into_inner();
@@ -42,7 +42,7 @@ impl Etcd {
 
     /// Ends when this member has dropped the history before `revision`, whoever asked for that first.
     pub async fn compact(&self, revision: i64) -> Result<()> {
-        match KvClient::new(self.0.clone()).compact(CompactionRequest { revision, physical: true }).await {
+        match KvClient::new(self.channel.clone()).compact(CompactionRequest { revision, physical: true }).await {
             Err(status) if is_compacted(&status) => Ok(()),
             compacted => compacted.asking("compact etcd").map(drop),
         }
@@ -50,12 +50,12 @@ impl Etcd {
 
     /// The member answers nothing until it is done, and carries on if this call times out.
     pub async fn defragment(&self) -> Result<()> {
-        MaintenanceClient::new(self.0.clone()).defragment(Ignored {}).await.asking("defragment etcd").map(drop)
+        MaintenanceClient::new(self.patient.clone()).defragment(Ignored {}).await.asking("defragment etcd").map(drop)
     }
 
     /// Lifts every alarm of this kind, whichever member it names. False: there was none left.
     pub async fn lift_alarms(&self, kind: AlarmType) -> Result<bool> {
-        let (mut client, what) = (MaintenanceClient::new(self.0.clone()), "lift etcd's alarm");
+        let (mut client, what) = (MaintenanceClient::new(self.channel.clone()), "lift etcd's alarm");
         let raised = client.alarm(AlarmRequest::default()).await.asking(what)?.into_inner().alarms;
         let mut has_lifted = false;
         for alarm in raised.into_iter().filter(|alarm| alarm.alarm() == kind) {

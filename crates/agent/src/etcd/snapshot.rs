@@ -27,7 +27,8 @@ pub struct Snapshot<'a> {
 
 impl<'a> Snapshot<'a> {
     pub fn of(etcd: &Etcd, runtime: &'a Runtime) -> io::Result<Database<Self>> {
-        let answer = runtime.block_on(MaintenanceClient::new(etcd.0.clone()).snapshot(Ignored {})).map_err(failed)?;
+        let answer =
+            runtime.block_on(MaintenanceClient::new(etcd.channel.clone()).snapshot(Ignored {})).map_err(failed)?;
         let mut snapshot = Self { runtime, pieces: answer.into_inner(), piece: Cursor::default() };
         let first = snapshot.next_piece()?.ok_or_else(|| io::Error::other("etcd sent an empty snapshot"))?;
         let size = first.remaining_bytes.saturating_add(first.blob.len() as u64 + DIGEST_SIZE);

@@ -15,16 +15,10 @@ pub(super) fn advise(
     let is_alone = check.others.is_empty();
     let advice = |message: String, hint: String| Some(Diagnosis::new(message).hint(hint));
     match condition {
-        Condition::Broken(cause) if is_alone => {
-            // A process keeps the files that were deleted under it.
-            let hint = match check.serves() {
-                true => "it still runs, so run `evenkeel etcd snapshot save FILE` now, and then \
-                         `evenkeel etcd restore FILE`"
-                    .into(),
-                false => format!("put its data folder back if you can; otherwise {}", restore(settings)),
-            };
-            advice(format!("the only member cannot be rebuilt: {cause}; nothing was touched"), hint)
-        }
+        Condition::Broken(cause) if is_alone => advice(
+            format!("the only member cannot be rebuilt: {cause}; nothing was touched"),
+            format!("put its data folder back if you can; otherwise {}", restore(settings)),
+        ),
         Condition::Broken(cause) if lacks_quorum => advice(
             format!("{cause}, and without a quorum it cannot be rebuilt; nothing was touched"),
             way_out(check, false, settings),

@@ -74,11 +74,13 @@ impl Hashes {
         running.len() > self.voters.len() / 2 && running.iter().all(|(_, hash)| hash.is_some() && *hash == running[0].1)
     }
 
-    /// A majority have answered, and none of them is known to differ. Releases that hash differently show nothing.
+    /// Every voter that answers has given a hash, those are a majority, and they agree. A release that hashes
+    /// differently is taken at its word.
     pub(crate) fn show_no_dissent(&self) -> bool {
         let all = || self.voters.values().flatten();
-        (self.voters.len() - self.silent.len()) * 2 > self.voters.len()
-            && all().all(|one| all().all(|other| one == other || !one.is_comparable(other)))
+        all().count() == self.voters.len() - self.silent.len()
+            && all().count() * 2 > self.voters.len()
+            && all().all(|one| all().all(|other| one == other || one.version != other.version))
     }
 
     fn outcome(&self, id: &str, witnesses: Option<&BTreeSet<String>>) -> Outcome {
@@ -167,4 +169,23 @@ impl Comparisons {
 
 fn sound_others(check: &Check) -> BTreeSet<String> {
     check.others.iter().filter(|other| !other.is_broken).map(|other| other.id.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn voters_agree_only_if_they_were_compared() {
+        let own = Hash { revision: 9, compacted: 4, version: "3.5.16".into(), value: 1 };
+        let beside = |third: Option<Hash>, silent: &[&str]| {
+            let voters = [("a", Some(own.clone())), ("b", Some(own.clone())), ("c", third)];
+            let voters = voters.map(|(id, hash)| (id.to_owned(), hash)).into();
+            Hashes { voters, silent: silent.iter().map(ToString::to_string).collect() }.show_no_dissent()
+        };
+        assert!(beside(Some(own.clone()), &[]) && beside(None, &["c"]));
+        assert!(beside(Some(Hash { version: "3.6.4".into(), value: 2, ..own.clone() }), &[]));
+        assert!(!beside(None, &[]) && !beside(Some(Hash { value: 2, ..own.clone() }), &[]));
+        assert!(!beside(Some(Hash { compacted: 8, ..own.clone() }), &[]));
+    }
 }

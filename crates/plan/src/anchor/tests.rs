@@ -298,12 +298,12 @@ fn a_survivor_that_was_restarted_names_itself_once_the_silence_has_lasted() {
 }
 
 #[test]
-fn the_only_member_is_never_stopped_and_its_last_copy_can_be_saved() {
+fn the_only_member_is_never_stopped_and_its_newest_backup_is_named() {
     let mut watch = Watch::healthy();
     watch.check.others.clear();
     watch.check.disk.has_log = false;
     let finding = watch.checks(3);
-    assert!(!finding.stop && hint(finding).contains("snapshot save"));
+    assert!(!finding.stop && hint(finding).contains("put its data folder back"));
     assert!(hint(watch.crashes(3, Ending::Damaged)).contains("`evenkeel etcd restore /backups/newest`"));
 }
 
