@@ -1,6 +1,11 @@
 //! What a node does when its host has lost the node's address.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+use evenkeel_config::Cluster;
 
 use crate::{
     identity::{default_address, usable},
@@ -38,13 +43,10 @@ impl NodeState {
         };
         let in_a_subnet = interface.addresses.iter().filter(|own| own.prefix_len() < 32).map(|own| own.addr());
         let preferred = default_address(facts).filter(|_| routed).into_iter().chain(in_a_subnet);
-        let network = &self.desired.config.cluster.network;
+        let Cluster { network, api, .. } = &self.desired.config.cluster;
         let is_ours = |address: &Ipv4Addr| {
-            network
-                .pod_cidrs
-                .iter()
-                .chain(&network.service_cidrs)
-                .any(|range| range.contains(&std::net::IpAddr::V4(*address)))
+            let mut ranges = network.pod_cidrs.iter().chain(&network.service_cidrs);
+            ranges.any(|range| range.contains(&IpAddr::V4(*address))) || api.extra_names.contains(&address.to_string())
         };
         preferred.filter(is_own).find(|address| usable(interface).any(|own| own == *address) && !is_ours(address))
     }
@@ -80,8 +82,9 @@ mod tests {
 
     #[test]
     fn it_takes_no_address_that_cannot_be_its_own() {
-        let node = NodeState { interface: Some("eth0".into()), ..running() };
-        for address in ["169.254.3.4/16", "192.0.2.100/32", "10.244.0.9/24"] {
+        let mut node = NodeState { interface: Some("eth0".into()), ..running() };
+        node.desired.config.cluster.api.extra_names.push("192.0.2.200".into());
+        for address in ["169.254.3.4/16", "192.0.2.100/32", "192.0.2.200/24", "10.244.0.9/24"] {
             assert_eq!(successor(&node, &[("eth0", &[address])]), None, "{address}");
         }
     }

@@ -169,6 +169,8 @@ pub struct Sync {
     pub posts: Option<BTreeMap<Component, Report>>,
     /// The address that the node has now. Absent: it stays as it is.
     pub address: Option<std::net::Ipv4Addr>,
+    /// In place of `address`, once the controller has refused a word with it.
+    pub refused_address: Option<std::net::Ipv4Addr>,
     /// The answer waits a while for a roster that is newer than this revision.
     pub newer_than: Option<i64>,
 }

@@ -37,6 +37,11 @@ impl Ranges {
         self.services.network().saturating_add(1)
     }
 
+    /// Its name and address, which a probe pod must resolve.
+    pub fn probed_service(&self, network: &Network) -> (String, Ipv4Addr) {
+        (format!("kubernetes.default.svc.{}", network.cluster_domain), self.api_service())
+    }
+
     pub fn dns_service(&self) -> Ipv4Addr {
         self.services.network().saturating_add(10)
     }

@@ -116,6 +116,8 @@ pub struct Member {
     pub maintenance: Maintenance,
     /// Why its join, its leaving or its drain is not moving on.
     pub waiting: Option<String>,
+    /// Its host has lost its address, and the new one has been refused so far.
+    pub is_adrift: bool,
 }
 
 /// A node that is no longer accepted, although its certificates are still valid.

@@ -9,6 +9,8 @@ mod rebuilding;
 #[cfg(test)]
 mod tests;
 
+use std::net::SocketAddr;
+
 use evenkeel_config::Component;
 
 pub use self::{
@@ -163,10 +165,20 @@ impl Case<'_> {
 
     fn follow_address(self, peer: &Peer) -> Result<Action, Reason> {
         let peer_url = self.post.sockets.peer_url();
+        let aside = format!("https://{}", SocketAddr::new(self.post.sockets.peer.ip(), 1));
         match self.etcd.at(&peer_url) {
             Some(found) if found.id == peer.id => self.change(PostChange::Arrive),
+            // etcd lists no URL twice. Of two members that have swapped, one steps aside to a port where nobody listens.
+            Some(other) if self.has_moved(other) && !peer.peer_urls.contains(&aside) => {
+                self.etcd.order(Reconfigure::Update { id: peer.id, peer_url: aside })
+            }
             Some(other) => Err(Reason::AddressTaken(other.label())),
             None => self.etcd.order(Reconfigure::Update { id: peer.id, peer_url }),
         }
+    }
+
+    fn has_moved(self, peer: &Peer) -> bool {
+        let owner = self.etcd.owner_of(peer, self.scene.roster);
+        owner.and_then(|(member, component)| member.posts.get(&component)).is_some_and(|post| post.moved)
     }
 }

@@ -292,6 +292,7 @@ pub fn founding_member(node: &NodeState, profile: Profile) -> Result<Member, eve
         posts: Default::default(),
         maintenance: Maintenance::Off,
         waiting: None,
+        is_adrift: false,
     })
 }
 

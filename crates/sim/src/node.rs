@@ -91,6 +91,7 @@ impl Node {
             posts: [].into(),
             maintenance: Maintenance::Off,
             waiting: None,
+            is_adrift: false,
         }
     }
 

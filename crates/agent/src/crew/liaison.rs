@@ -123,7 +123,7 @@ impl Liaison {
             dns_image: dns_image.map(String::from),
         });
         self.office.set(charter);
-        self.epochs.direct(epoch::Input::of(local));
+        self.epochs.direct(Some(epoch::Input::of(local)));
         let on_duty = node.serves() && node.share.is_some();
         self.steward.direct((on_duty && has_etcd).then_some(()));
 
@@ -200,6 +200,7 @@ impl Liaison {
                         .filter(|_| reached != Some(Milestone::GaveUp))
                         .map(|applied| applied.profile.clone()),
                     address: applied.filter(|_| !node.is_joining()).map(|_| node.identity.address),
+                    refused_address: None,
                     posts: applied.and_then(|applied| node.reports(&applied.posts, findings)),
                     epoch: Some(recovery::epoch::of(node)),
                     reached,
@@ -241,7 +242,6 @@ fn publication(local: &Local) -> Option<Publication> {
         me: standing::founding_member(node, local.applied.as_ref()?.profile.clone()).ok()?,
         generation: node.desired.clone(),
         last_good: node.last_good.clone(),
-        may_found: true,
         publishes: node.publishes(),
     })
 }

@@ -7,7 +7,6 @@ use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
 use evenkeel_plan::{
     assets::{Program, Source},
-    keeping,
     node_object::{Readiness, Registered},
     node_state::NodeState,
     roster::Role,
@@ -146,7 +145,7 @@ impl Crew {
             record,
             objects,
             membership,
-            etcd: keeping::first_fault(&self.keeper.findings),
+            etcd: self.keeper.fault(),
         }
     }
 
@@ -176,7 +175,7 @@ fn subject(local: &Local, supervisor: &Supervisor, work: &Work) -> Option<Subjec
         Some((*component, (supervisor.healthy_pid(*component)?, spec.probe)))
     };
     let network = &applied.generation.config.cluster.network;
-    let service = (format!("kubernetes.default.svc.{}", network.cluster_domain), applied.ranges.api_service());
+    let service = applied.ranges.probed_service(network);
     let service = match (network.provider, work.registered()) {
         (Provider::Vxlan, _) | (_, Some(Registered { readiness: Readiness::Ready, .. })) => Some(service),
         (_, Some(Registered { readiness: Readiness::AwaitsNetwork, .. })) => None,

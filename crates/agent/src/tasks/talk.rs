@@ -58,7 +58,8 @@ impl Task for Talk {
                     // A node whose profile is refused must still hear of the roster.
                     Err(error) if error.code() == Some(Code::Conflict) => {
                         objection = Some(error.diagnosis());
-                        controllers.post(node_api::SYNC, &Sync { profile: None, address: None, ..sync }).await
+                        let rest = Sync { profile: None, address: None, refused_address: sync.address, ..sync };
+                        controllers.post(node_api::SYNC, &rest).await
                     }
                     answer => answer,
                 }

@@ -118,12 +118,7 @@ impl Args {
         // The controllers that the token names may be about to leave.
         cluster.client = Client::to_controllers(&key, token.pins.clone(), joining::leads(&offer))?;
 
-        let (nodes, origins) = match own.filter(|own| !own.config.nodes.is_empty()) {
-            Some(own) => (own.config.nodes.clone(), own.origins.clone()),
-            None => (offer.config.nodes.clone(), Origins::default()),
-        };
-        let config = Config { cluster: offer.config.cluster.clone(), nodes };
-        let proposal = Proposal { config, origins, document: None, source: Some(Source::Cluster) };
+        let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
         let prepared = setup::prepare(proposal, None, offer.role)?;
         let Prepared { needs, generation, endpoints, .. } = &prepared;
         let profile = standing::profile(generation, *endpoints, &[]);
@@ -147,6 +142,14 @@ impl Args {
             Ok(joining::joiner(birth, needs.identity.clone(), generation.clone(), &offer, ticket))
         })?)
     }
+}
+
+/// The cluster's config, with the operator's Node document if there is one.
+fn proposal(own: Option<&Loaded>, config: &Config, origins: &Origins, source: Option<Source>) -> Proposal {
+    let own = own.filter(|own| !own.config.nodes.is_empty());
+    let (nodes, origins) = own.map_or((&config.nodes, origins), |own| (&own.config.nodes, &own.origins));
+    let config = Config { cluster: config.cluster.clone(), nodes: nodes.clone() };
+    Proposal { config, origins: origins.clone(), document: None, source }
 }
 
 fn ticket(token: &Token) -> Ticket {
@@ -224,12 +227,8 @@ fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeS
         return Err(Failure::bad_input("the token is from another cluster than the one that this host is a node of")
             .hint("to move the host, run `evenkeel leave` and `evenkeel reset` first; nothing was changed"));
     }
-    let (nodes, origins) = match own.filter(|own| !own.config.nodes.is_empty()) {
-        Some(own) => (own.config.nodes.clone(), own.origins.clone()),
-        None => (node.desired.config.nodes.clone(), node.desired.origins.clone()),
-    };
-    let config = Config { cluster: node.desired.config.cluster.clone(), nodes };
-    let prepared = setup::prepare(Proposal { config, origins, document: None, source: None }, Some(node), node.role)?;
+    let proposal = proposal(own, &node.desired.config, &node.desired.origins, None);
+    let prepared = setup::prepare(proposal, Some(node), node.role)?;
     setup::pass_preflight(&prepared, Vec::new())?;
     Ok(setup::store(&prepared, |found| {
         let mut node = found.context("the node's state has gone")?;

@@ -14,7 +14,7 @@ use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
 pub use offer::{assets_for, config_for, offer, program_named, trusted_by};
 pub use pace::Pace;
-pub use progress::sync;
+pub use progress::{is_adrift, sync};
 
 use crate::{
     diagnose::Diagnosis,
@@ -24,12 +24,12 @@ use crate::{
 };
 
 /// What the cluster is like, apart from its roster.
-pub struct Surroundings<'a> {
+pub struct Surroundings {
     pub generation: u64,
-    pub config: &'a Config,
+    pub config: Config,
     pub ranges: Ranges,
     /// Every Node object by its name, with its pod subnet.
-    pub node_objects: &'a BTreeMap<String, Option<Ipv4Net>>,
+    pub node_objects: BTreeMap<String, Option<Ipv4Net>>,
 }
 
 /// A node that wants in. Its token gave the role, and it proved the key.
@@ -85,7 +85,7 @@ pub fn obstacles(roster: &Roster, applicant: Applicant, around: &Surroundings) -
         return Ok(vec![outdated.hint("run `evenkeel join` again; the token is still usable")]);
     }
     let mut found = rules::identity(id, identity, around);
-    found.extend(rules::profile(role, identity, profile, around.config));
+    found.extend(rules::profile(role, identity, profile, &around.config));
     found.extend(duplicates(roster, applicant.application, around));
     found.extend(roster.controllers().into_iter().flat_map(|controller| rules::hidden_controller(controller, role)));
     found.extend(free_subnet(roster, around).err());
@@ -110,6 +110,7 @@ pub fn admit(roster: &mut Roster, applicant: Applicant, around: &Surroundings, n
         posts: Default::default(),
         maintenance: Maintenance::Off,
         waiting: None,
+        is_adrift: false,
     };
     roster.members.insert(member.id.clone(), member);
     Ok(())

@@ -26,6 +26,7 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
         member.profile = sync.profile.clone().unwrap_or(member.profile);
         refuse(obstacles_to_move(&member, roster, config))?;
     }
+    member.is_adrift = is_adrift(&member, sync);
     // A bad profile must not keep a node from giving up, or from hearing that it is to go.
     if let Some(profile) =
         sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
@@ -44,6 +45,14 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
     Ok(moved)
 }
 
+/// A word that names no address changes nothing.
+pub fn is_adrift(member: &Member, sync: &Sync) -> bool {
+    match (sync.address, sync.refused_address) {
+        (None, None) => member.is_adrift,
+        (_, refused) => refused.is_some_and(|refused| refused != member.identity.address),
+    }
+}
+
 /// `member` has its new address and profile. The address goes into its certificates, so it is checked as at a join.
 fn obstacles_to_move(member: &Member, roster: &Roster, config: &Config) -> Vec<Diagnosis> {
     let Member { role, identity, profile, .. } = member;
@@ -51,7 +60,9 @@ fn obstacles_to_move(member: &Member, roster: &Roster, config: &Config) -> Vec<D
         return rules::marks(*role, identity, profile, config);
     }
     let address = identity.address;
-    let holder = roster.members.values().find(|other| other.id != member.id && other.identity.address == address);
+    // Two hosts that have swapped addresses would otherwise wait for each other.
+    let mut others = roster.members.values().filter(|other| other.id != member.id && !other.is_adrift);
+    let holder = others.find(|other| other.identity.address == address);
     let taken = holder.map(|other| {
         let other = &other.identity.name;
         Diagnosis::new(format!("the node {other} already has the address {address}")).hint(format!(

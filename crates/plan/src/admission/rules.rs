@@ -29,11 +29,11 @@ pub fn identity(id: &str, identity: &Identity, around: &Surroundings) -> Vec<Dia
     if id.len() != 32 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         found.push(Diagnosis::new(format!("{} is not a node's ID", shown(id))).hint("run `evenkeel reset` here"));
     }
-    if let Some(fault) = name_fault(&identity.name, around.config) {
+    if let Some(fault) = name_fault(&identity.name, &around.config) {
         let message = format!("the name {} {fault}", shown(&identity.name));
         found.push(Diagnosis::new(message).hint("set another `name` in a Node document"));
     }
-    found.extend(address(identity.address, around.config, around.ranges));
+    found.extend(address(identity.address, &around.config, around.ranges));
     found
 }
 

@@ -30,6 +30,7 @@ pub fn member(number: u8, role: Role, phase: Phase) -> Member {
         posts: Default::default(),
         maintenance: Maintenance::Off,
         waiting: None,
+        is_adrift: false,
     }
 }
 
@@ -68,9 +69,9 @@ impl World {
         let (application, ranges) = (application(joiner), Ranges::of(&self.config.cluster.network).unwrap());
         let around = Surroundings {
             generation: self.generation,
-            config: &self.config,
+            config: self.config.clone(),
             ranges,
-            node_objects: &self.node_objects,
+            node_objects: self.node_objects.clone(),
         };
         let before = self.roster.clone();
         let applicant = Applicant { application: &application, role: joiner.role, key: joiner.key };
@@ -206,6 +207,21 @@ fn a_new_address_is_checked_as_at_a_join() {
     assert!(move_to([192, 0, 2, 100].into(), true).contains("the API server's"));
     assert!(move_to([192, 0, 2, 77].into(), false).contains("other nodes look for it at 192.0.2.77"));
     assert_eq!(move_to([192, 0, 2, 77].into(), true), "");
+}
+
+#[test]
+fn two_nodes_can_swap_their_addresses() {
+    let (mut world, [one, other]) = (World::new(), [2, 3].map(|number| member(number, Role::Worker, Phase::Member)));
+    world.roster.members.extend([&one, &other].map(|member| (member.id.clone(), member.clone())));
+    let moves = |member: &Member, address| {
+        let profile = Some(profile_at(&Identity { address, ..member.identity.clone() }, member.role));
+        Sync { address: Some(address), profile, ..Sync::default() }
+    };
+    let mut say = |member: &Member, word| sync(&mut world.roster, member.key, &word, &world.config).is_ok();
+    assert!(!say(&one, moves(&one, other.identity.address)));
+    assert!(say(&one, Sync { refused_address: Some(other.identity.address), ..Sync::default() }));
+    assert!(say(&other, moves(&other, one.identity.address)) && say(&one, moves(&one, other.identity.address)));
+    assert!(!say(&other, moves(&other, other.identity.address)), "the first is no longer adrift");
 }
 
 #[test]

@@ -62,6 +62,7 @@ impl World {
             posts: Default::default(),
             maintenance: Maintenance::Off,
             waiting: None,
+            is_adrift: false,
         };
         self.agents.insert(id.clone(), Agent::default());
         self.roster.members.entry(id).or_insert(member)

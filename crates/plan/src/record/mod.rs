@@ -56,19 +56,14 @@ pub struct Publication {
     pub me: Member,
     pub generation: Generation,
     pub last_good: Option<Generation>,
-    /// Where there is no record, it begins one with itself as the member.
-    pub may_found: bool,
     /// While it is the only member, its generations are the cluster's.
     pub publishes: bool,
 }
 
 /// The writes that bring the record up to date with this node. There are none when it is.
 pub fn update(found: &Entries, publication: &Publication, secrets: &Secrets) -> Result<Vec<Write>, Error> {
-    let Publication { cluster_id, me, may_found, publishes, .. } = publication;
+    let Publication { cluster_id, me, publishes, .. } = publication;
     let head = found.contains_key(CLUSTER).then(|| Head::read(found, cluster_id)).transpose()?;
-    if head.is_none() && !may_found {
-        return Err(Error::Missing(CLUSTER.into()));
-    }
     let before = roster::read_entries(found)?;
     let mut after = before.clone();
     if head.is_none() && before.members.is_empty() && before.removed.is_empty() {

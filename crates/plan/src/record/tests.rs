@@ -67,7 +67,7 @@ impl Store {
 fn founder() -> Publication {
     let (me, generation) = (member(1, Role::Controller, Phase::Member), running().desired);
     let last_good = Some(generation.clone());
-    Publication { cluster_id: "c".into(), me, generation, last_good, may_found: true, publishes: true }
+    Publication { cluster_id: "c".into(), me, generation, last_good, publishes: true }
 }
 
 fn changed() -> Publication {
@@ -122,7 +122,6 @@ fn only_the_one_member_publishes_and_a_removed_founder_does_not_return() {
     store.entries.remove(CLUSTER);
     assert!(matches!(store.publish(&changed()), Err(Error::Missing(_))));
     store.entries.clear();
-    assert!(matches!(store.publish(&Publication { may_found: false, ..founder() }), Err(Error::Missing(_))));
     assert!(matches!(store.roster(), Err(Error::Missing(_))));
 }
 

@@ -144,6 +144,19 @@ fn a_voter_follows_its_nodes_address_and_a_learner_is_made_anew() {
 }
 
 #[test]
+fn two_voters_can_swap_their_addresses() {
+    let mut world = World::with_voters(3);
+    let [second, third] = ["n2", "n3"].map(|node| world.member(node).identity.address);
+    for (node, address, id) in [("n2", third, "2"), ("n3", second, "3")] {
+        world.member(node).identity.address = address;
+        world.say(node, ETCD, Claim::Holds { id: id.into() });
+    }
+    let steps = world.settle();
+    assert!(steps[0].ends_with(":1") && world.is_at_rest(), "{steps:?}");
+    assert_eq!(["n2", "n3"].map(|node| world.peer_at(node, ETCD).id), [2, 3]);
+}
+
+#[test]
 fn a_change_is_sent_only_under_the_lease_and_from_a_roster_that_still_holds() {
     let mut world = World::with_voters(3);
     world.fail("n3", ETCD, Cause::Damaged);

@@ -1,6 +1,6 @@
 //! The routes that take a token. None does more than read the roster until the token has passed.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow};
 use axum::Json;
@@ -16,7 +16,6 @@ use evenkeel_plan::{
 };
 use evenkeel_wire::{Refuse, reach};
 use futures::future::{OptionFuture, join, join_all};
-use ipnet::Ipv4Net;
 use kube::api::ListParams;
 use tracing::info;
 
@@ -53,18 +52,12 @@ pub async fn rehearse(visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
     if !(1..=64).contains(&echo.len()) || !echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
         return Err(Code::Invalid.because("an echo is up to 64 letters, digits and dashes").into());
     }
-    let ((head, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
-    let around = Surroundings {
-        generation: head.generation,
-        config: &spec.config,
-        ranges: visit.ranges()?,
-        node_objects: &node_objects,
-    };
+    let around = surroundings(&visit).await?;
     let obstacles = admission::obstacles(visit.roster(), applicant, &around)?;
     if !obstacles.is_empty() {
         return Ok(Json(obstacles));
     }
-    Ok(Json(dial_back(&application, spec.config.cluster.network.vxlan_port(), &echo).await))
+    Ok(Json(dial_back(&application, around.config.cluster.network.vxlan_port(), &echo).await))
 }
 
 pub async fn join_cluster(mut visit: Visit, body: Body) -> Answer<Share> {
@@ -75,13 +68,7 @@ pub async fn join_cluster(mut visit: Visit, body: Body) -> Answer<Share> {
         }
         let role = role_of(&visit, &application.ticket)?;
         // A new generation moves the roster's guard, so the commit fails if what is read here is outdated by then.
-        let ((head, spec), node_objects) = (settled(&visit).await?, node_objects(&visit).await?);
-        let around = Surroundings {
-            generation: head.generation,
-            config: &spec.config,
-            ranges: visit.ranges()?,
-            node_objects: &node_objects,
-        };
+        let around = surroundings(&visit).await?;
         let (mut roster, applicant) =
             (visit.roster().clone(), Applicant { application: &application, role, key: visit.key });
         admission::admit(&mut roster, applicant, &around, unix_time())?;
@@ -106,9 +93,12 @@ async fn settled(visit: &Visit) -> Result<(Head, Spec)> {
     }
 }
 
-async fn node_objects(visit: &Visit) -> Result<BTreeMap<String, Option<Ipv4Net>>> {
+async fn surroundings(visit: &Visit) -> Result<Surroundings, Refuse> {
+    let (head, spec) = settled(visit).await?;
     let nodes = list(&nodes(&visit.office.clients().get()?.kube), &ListParams::default()).await?;
-    nodes.iter().map(|node| Ok((metadata(node, "name")?, node_object::pod_subnet(node)))).collect()
+    let node_objects = nodes.iter().map(|node| Ok((metadata(node, "name")?, node_object::pod_subnet(node))));
+    let node_objects = node_objects.collect::<Result<_>>()?;
+    Ok(Surroundings { generation: head.generation, config: spec.config, ranges: visit.ranges()?, node_objects })
 }
 
 async fn dial_back(application: &Application, vxlan_port: Option<u16>, echo: &str) -> Vec<Diagnosis> {

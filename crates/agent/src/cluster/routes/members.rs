@@ -46,7 +46,11 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     recovery::epoch::screen(visit.roster(), visit.key, &mut sync)?;
     let member = visit.member()?;
     let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
-    let has_moved = sync.address.is_some_and(|address| address != member.identity.address);
+    let is_adrift = admission::is_adrift(member, &sync);
+    let has_moved =
+        sync.address.is_some_and(|address| address != member.identity.address) || is_adrift != member.is_adrift;
+    // etcd must not be told of an address that the cluster has refused.
+    sync.posts.take_if(|_| is_adrift);
     let policy = Policy::of(&visit.charter.cluster);
     let hear = |roster: &mut Roster| {
         sync.posts.iter().for_each(|reports| seating::hear(roster, &member.id, reports, &policy, unix_time()));
@@ -108,8 +112,7 @@ pub async fn asset(visit: Visit, Path(digest): Path<String>, headers: HeaderMap)
 pub async fn probe(State(counter): State<Arc<Counter>>, visit: Visit, body: Body) -> Answer<()> {
     let (member, order): (_, ProbeOrder) = (visit.member()?, body.read()?);
     rights::may_probe(member, &order)?;
-    let name = format!("kubernetes.default.svc.{}", visit.charter.cluster.network.cluster_domain);
-    let service = order.pod_network.then_some((name, visit.ranges()?.api_service()));
+    let service = order.pod_network.then_some(visit.ranges()?.probed_service(&visit.charter.cluster.network));
     let _turn = counter.probes.take(&member.id).await;
     let clients = visit.office.clients().get()?;
     let proof = run_probe(&clients, &member.identity.name, &order.image, service, &|_| ()).await;
