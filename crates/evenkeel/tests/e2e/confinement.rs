@@ -20,8 +20,15 @@ use crate::{
 const STATE: &str = "/var/lib/evenkeel";
 /// How any private key begins in Base64, as in a kubeconfig.
 const EMBEDDED_KEY: &str = "LS0tLS1CRUdJTiBQUklWQVRF";
-pub const PLAIN_SYNC: Sync =
-    Sync { epoch: None, profile: None, reached: None, posts: None, address: None, newer_than: None };
+pub const PLAIN_SYNC: Sync = Sync {
+    epoch: None,
+    profile: None,
+    reached: None,
+    posts: None,
+    address: None,
+    refused_address: None,
+    newer_than: None,
+};
 
 /// A line of each private key that the node has, and the keys that encrypt Secrets.
 fn secrets_of(node: &Node) -> BTreeSet<String> {

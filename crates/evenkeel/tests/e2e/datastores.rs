@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
-    harness::{Node, eventually, expect, scenarios},
+    harness::{Node, eventually, expect, finish, scenarios},
     writers::Writers,
 };
 
@@ -54,17 +54,27 @@ fn datastores_change_and_retirement_outlasts_a_crash() {
 
 #[test]
 #[ignore = "a long variation: it needs a cluster whose auxiliaries have not retired"]
-fn the_first_host_leaves_with_its_auxiliaries() {
+fn the_first_host_leaves_with_its_auxiliaries_and_a_host_that_moves_with_them_is_recovered() {
     let cluster = found(2, &[CALICO]);
     let (first, second) = (cluster.node(1), cluster.node(2));
     first.until(&format!("{} put key {KEPT}", calico_client(first, SERVICE)));
     join(&cluster, 2);
     await_endpoints(first, 2);
     first.sh(&format!("evenkeel leave --yes {TIMEOUT}"));
-    assert_eq!(Vec::from_iter(second.etcd_members().into_iter().map(|member| member.name)), ["n2"]);
+    assert!(second.etcd_members().iter().all(|member| member.name.starts_with("n2")));
+    // It is now the first host of a cluster that has to grow again.
+    await_voters(second, &["n2", "n2-auxiliary-1", "n2-auxiliary-2"]);
     await_endpoints(second, 1);
     assert_eq!(second.until(&format!("{} get key --print-value-only", calico_client(second, SERVICE))), KEPT);
     second.until("evenkeel kubectl create configmap after-the-leave");
+
+    // No quorum is left to tell etcd of a new address.
+    crate::moving::renumber(second);
+    second.until("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep 'evenkeel etcd recover'");
+    second.sh(&format!("evenkeel etcd recover --yes {TIMEOUT}"));
+    second.kubectl("get configmap after-the-leave");
+    assert_eq!(second.until(&format!("{} get key --print-value-only", calico_client(second, SERVICE))), KEPT);
+    second.until(&format!("test -s {STATE}/etcd-auxiliary-1/set-aside/*/snap/db"));
 }
 
 #[track_caller]
@@ -259,14 +269,15 @@ fn events_have_a_datastore_of_their_own(cluster: &Cluster) {
 
 fn retirement_resumes_after_the_agents_are_killed(cluster: &Cluster) {
     let (first, all) = (cluster.node(1), [1, 2, 3].map(|number| cluster.node(number)));
-    join(cluster, 3);
-    let agents = all.map(|node| node.status().agent.pid);
-    let left = || first.until(&format!("{} member list", first.etcdctl())).matches("auxiliary").count();
+    let (etcdctl, joining) = (first.etcdctl(), all[2].start_join(&cluster.token("--role controller")));
+    let left = || first.until(&format!("{etcdctl} member list")).matches("auxiliary").count();
     eventually("one auxiliary to go", || Some(left()).filter(|left| *left == 2).map_or(Ok(()), Err));
-    let signal = |name| all.iter().zip(agents).for_each(|(node, pid)| drop(node.sh(&format!("kill -{name} {pid}"))));
+    let agent = "$(systemctl show --value -p MainPID evenkeel)";
+    let signal = |name| all.iter().for_each(|node| drop(node.sh(&format!("kill -{name} {agent}"))));
     signal("STOP");
     let left = left();
     signal("KILL");
     assert_eq!(left, 1, "the retirement was over before the agents were killed");
     await_retirement(cluster);
+    expect(finish(joining), 0, &[]);
 }

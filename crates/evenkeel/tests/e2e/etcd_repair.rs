@@ -12,6 +12,7 @@ use crate::{
     etcd_repair_faults::{self as faults, ALTERED, FOLDER},
     etcd_repair_upkeep::{self as upkeep, QUOTA},
     harness::{Node, eventually, expect, finish, scenarios},
+    recovery,
     writers::Writers,
 };
 
@@ -43,13 +44,12 @@ fn etcd_is_repaired_under_load() {
         three_controllers(),
         |cluster| a_garbled_database(cluster, Follower),
         |cluster| an_altered_value(cluster, Leader),
-        |cluster| a_garbled_log(cluster, Follower),
         |cluster| a_deleted_folder(cluster, Leader),
         |cluster| a_removal_by_hand(cluster, Follower),
         |cluster| a_frozen_process(cluster, Leader),
         a_partitioned_member_is_not_rebuilt,
-        a_full_disk_is_not_rebuilt,
         upkeep::a_full_quota_is_recovered_from,
+        recovery::a_survivor_becomes_the_cluster,
     );
 }
 
@@ -73,6 +73,8 @@ fn etcd_gets_out_of_its_alarms_and_is_defragmented() {
     scenarios!(
         three_controllers(),
         upkeep::members_are_defragmented_in_turn,
+        |cluster| a_garbled_log(cluster, Follower),
+        a_full_disk_is_not_rebuilt,
         a_corruption_alarm_that_blames_another_member,
         upkeep::live_data_that_fills_the_quota_is_reported,
     );

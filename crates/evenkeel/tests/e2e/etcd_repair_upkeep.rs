@@ -1,5 +1,6 @@
 //! etcd's space: defragmentation, and the way out of a full quota.
 
+use evenkeel_config::Component::KubeApiserver;
 use evenkeel_plan::layout::AGENT_LOG;
 use serde_json::Value;
 
@@ -36,6 +37,10 @@ pub fn live_data_that_fills_the_quota_is_reported(cluster: &Cluster) {
             controllers(cluster).map(|node| node.run("evenkeel status --local")).map(|it| it.stdout + &it.stderr);
         said.iter().any(|said| said.contains("raise --quota-backend-bytes")).then_some(()).ok_or(said.concat())
     });
+    // Objects are deleted through the API server, so it must start on a full etcd too.
+    let curl = node.curl_as_admin();
+    node.kill(node.pid(KubeApiserver));
+    node.until(&format!("{curl} https://n1:6443/api/v1/namespaces"));
     node.until(&format!("{etcdctl} del --prefix /live/"));
     node.until(&format!("{etcdctl} put /room again"));
     cluster.await_healthy();

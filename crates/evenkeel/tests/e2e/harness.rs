@@ -144,14 +144,15 @@ impl Node {
         expect(self.try_up(config), 0, &[])
     }
 
-    /// Runs `kubectl`, which must succeed. Only a request that fell into an election in etcd is sent again.
+    /// Runs `kubectl`, which must succeed. Among several hosts, one that fell into an election in etcd is sent again.
     #[track_caller]
     pub fn kubectl(&self, args: &str) -> String {
         let mut may_have_worked = false;
         let finished = eventually(args, || {
             let mut finished = self.run(&format!("evenkeel kubectl {args}"));
             let says = |words: &str| finished.status != 0 && finished.stderr.contains(words);
-            if says("etcdserver: leader changed") || says("etcdserver: request timed out") {
+            let met_an_election = says("etcdserver: leader changed") || says("etcdserver: request timed out");
+            if met_an_election && self.lab.spec().hosts > 1 {
                 may_have_worked = true;
                 return Err(finished);
             }

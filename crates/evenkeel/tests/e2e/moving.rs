@@ -7,9 +7,12 @@ use evenkeel_lab::SWITCH;
 use crate::{cluster::Cluster, harness::Node};
 
 /// Returns the new address. The next boot gives the host its first one again.
-fn renumber(node: &Node) -> Ipv4Addr {
+pub fn renumber(node: &Node) -> Ipv4Addr {
+    move_to(node, Ipv4Addr::from(node.host.address().to_bits() + 100))
+}
+
+fn move_to(node: &Node, new: Ipv4Addr) -> Ipv4Addr {
     let old = node.host.address();
-    let new = Ipv4Addr::from(old.to_bits() + 100);
     node.sh(&format!(
         "ip address del {old}/24 dev eth0; ip address add {new}/24 dev eth0; ip route add default via {SWITCH}"
     ));
@@ -44,10 +47,13 @@ fn await_peer_url(node: &Node, address: Ipv4Addr) {
 }
 
 pub fn a_single_node_follows_its_address(node: &Node) {
+    node.kubectl("create service nodeport moving --tcp 80:8080 --node-port 30080");
+    node.kubectl("set selector service moving app=web");
     let new = renumber(node);
     await_at(node, new, node);
     await_peer_url(node, new);
     node.kubectl("get configmap founded-with");
+    node.until(&format!("curl -sS --fail --max-time 5 http://{new}:30080"));
 }
 
 pub fn a_single_node_boots_with_another_address(node: &Node) {
@@ -73,4 +79,16 @@ pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
     await_peer_url(movers[0], movers[0].host.address());
     cluster.await_healthy();
     assert_eq!(members(), before);
+}
+
+/// As after a power cut in a network with DHCP. Neither the roster nor etcd lets two members have one address.
+pub fn two_controllers_swap_their_addresses(cluster: &Cluster) {
+    let [admin, second, third] = [1, 2, 3].map(|number| cluster.node(number));
+    let moves = [(second, third.host.address()), (third, second.host.address())];
+    moves.iter().for_each(|(node, new)| _ = move_to(node, *new));
+    for (node, new) in moves {
+        await_at(node, new, admin);
+        node.until(&format!("{} member list | grep -F '{}, https://{new}:2380'", admin.etcdctl(), node.name()));
+    }
+    cluster.await_healthy();
 }

@@ -53,6 +53,7 @@ fn a_damaged_backup_and_a_needless_recovery_are_refused(cluster: &Cluster) {
 
 fn the_only_member_is_left_alone_until_it_is_restored(cluster: &Cluster) {
     let node = cluster.node(1);
+    let (_s3, restore) = snapshots::save_to_s3(node);
     node.kubectl("create configmap too-late");
     let (old_id, before) = (etcd_cluster_id(node), node.status());
     node.sh("evenkeel stop etcd");
@@ -62,7 +63,7 @@ fn the_only_member_is_left_alone_until_it_is_restored(cluster: &Cluster) {
     assert_eq!(database_sum(node, "member"), garbled);
 
     let words = ["Every change since then is lost", "token becomes void", "set aside"];
-    expect(node.run(&format!("evenkeel etcd restore {BACKUP} --yes {TIMEOUT}")), 0, &words);
+    expect(node.run(&format!("{restore} --yes {TIMEOUT}")), 0, &words);
     assert_eq!(database_sum(node, "set-aside/*"), garbled);
     assert_ne!(etcd_cluster_id(node), old_id);
     let restarted = node.restarted_since(&before);
@@ -222,17 +223,6 @@ fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host()
     assert_ne!(etcd_cluster_id(second), old_id);
     expect(second.run("evenkeel kubectl get configmap too-late"), 1, &["NotFound"]);
     assert_eq!(heir.kubectl("get nodes -o name"), "node/n2\nnode/n4\nnode/n5");
-}
-
-#[test]
-#[ignore = "a long variation: three controllers"]
-fn a_recovery_on_a_cluster_of_its_own() {
-    let cluster = Cluster::found(Spec { hosts: 3, ..Spec::default() }, "");
-    let token = cluster.token("--role controller --uses 2");
-    for joined in [2, 3].map(|number| cluster.node(number).start_join(&token)).map(finish) {
-        expect(joined, 0, &[]);
-    }
-    a_survivor_becomes_the_cluster(&cluster);
 }
 
 #[test]

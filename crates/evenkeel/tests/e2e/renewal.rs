@@ -1,20 +1,30 @@
 //! Certificates that last a minute, on a controller and on a worker.
 
+use evenkeel_lab::Spec;
+
 use crate::{
     availability::run_a_pod_on_each,
     cluster::Cluster,
     fixtures::CALL_WEB,
-    harness::{Node, eventually, expect},
+    harness::{Node, eventually, expect, scenarios},
 };
 
 const PKI: &str = "/var/lib/evenkeel/pki";
 
-pub fn a_third_node_finds_no_subnet(cluster: &Cluster) {
+#[test]
+fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
+    let config = "certificates: {lifetime: 1m}\nnetwork: {podCIDRs: [10.244.0.0/23]}";
+    let cluster = Cluster::found(Spec { hosts: 3, ..Spec::default() }, config);
+    cluster.node(2).join(&cluster.token(""));
+    scenarios!(cluster, a_third_node_finds_no_subnet, certificates_are_renewed_and_every_component_goes_on_working);
+}
+
+fn a_third_node_finds_no_subnet(cluster: &Cluster) {
     expect(cluster.outside().try_join(&cluster.token("")), 1, &["subnet", "10.244.0.0/23"]);
     cluster.outside().sh("test ! -e /var/lib/evenkeel/node");
 }
 
-pub fn certificates_are_renewed_and_every_component_goes_on_working(cluster: &Cluster) {
+fn certificates_are_renewed_and_every_component_goes_on_working(cluster: &Cluster) {
     let (controller, worker) = (cluster.node(1), cluster.node(2));
     // `cp` fails when a renewal renames a file while it looks.
     let leaves = |node: &Node| {

@@ -8,7 +8,7 @@ use crate::{
     cluster::Cluster,
     confinement,
     harness::{await_words, expect, finish, scenarios},
-    joining, leaving, limits, moving, overlay, overview, renewal, tokens,
+    joining, leaving, limits, moving, overlay, overview, tokens,
 };
 
 /// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
@@ -46,15 +46,12 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
         confinement::a_worker_holds_no_secret_but_its_own,
         confinement::a_worker_is_refused_what_is_for_controllers,
         confinement::a_worker_cannot_pass_for_the_api_server_or_another_node,
-        overview::a_converged_cluster_is_quiet,
         overlay::pods_reach_each_other_across_hosts,
         overlay::the_overlay_is_in_flannels_format,
         overlay::the_overlay_is_repaired,
         leaving::maintenance_drains_a_node_and_pauses_its_repairs,
         availability::a_sick_etcd_restarts_no_api_server_and_stops_a_removal,
         availability::the_first_controller_is_powered_off,
-        availability::etcds_leader_is_partitioned,
-        availability::all_hosts_are_powered_off_and_start_in_any_order,
         leaving::a_budget_holds_up_a_leave_which_can_be_called_off,
         leaving::a_worker_that_has_left_is_refused,
         leaving::a_dead_controller_is_removed_and_stays_out,
@@ -63,11 +60,15 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
 
 #[test]
 #[ignore = "a long variation: the faults that the other test leaves out"]
-fn five_hosts_outlast_the_loss_of_the_other_controllers() {
+fn five_hosts_outlast_more_losses_and_changed_addresses() {
     scenarios!(
         five_nodes(),
+        overview::a_converged_cluster_is_quiet,
         availability::the_other_controllers_are_lost_in_turn,
-        moving::a_controller_and_a_worker_follow_their_addresses
+        availability::etcds_leader_is_partitioned,
+        availability::all_hosts_are_powered_off_and_start_in_any_order,
+        moving::a_controller_and_a_worker_follow_their_addresses,
+        moving::two_controllers_swap_their_addresses,
     );
 }
 
@@ -87,17 +88,5 @@ fn joins_are_refused_undone_and_resumed_and_the_first_host_is_not_special() {
         joining::a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join,
         overview::two_voters_are_warned_of,
         leaving::the_first_host_leaves_during_a_join_and_joins_again,
-    );
-}
-
-#[test]
-fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
-    let config = "certificates: {lifetime: 1m}\nnetwork: {podCIDRs: [10.244.0.0/23]}";
-    let cluster = Cluster::found(Spec { hosts: 3, ..Spec::default() }, config);
-    cluster.node(2).join(&cluster.token(""));
-    scenarios!(
-        cluster,
-        renewal::a_third_node_finds_no_subnet,
-        renewal::certificates_are_renewed_and_every_component_goes_on_working
     );
 }

@@ -129,6 +129,17 @@ pub fn a_bundle_comes_from_s3(node: &Node) {
     expect(node.run(&format!("grep -r {SECRET} /var/lib/evenkeel/node/node.json {AGENT_LOG}")), 1, &[]);
 }
 
+/// Saves an encrypted backup to S3. Gives the server, and the command that restores the backup while that runs.
+pub fn save_to_s3(node: &Node) -> (S3<'_>, String) {
+    let (s3, url) = (S3::start(node, "kept"), "s3://kept/cluster.backup.age");
+    let variables = s3.variables();
+    node.sh(&format!(
+        "age-keygen -o restore.key
+        {variables} evenkeel etcd snapshot save {url} --encrypt-to $(age-keygen -y restore.key)"
+    ));
+    (s3, format!("{variables} evenkeel etcd restore {url} --identity restore.key"))
+}
+
 fn no_backup_is_made_while_a_datastore_is_down(node: &Node) {
     let saved = "evenkeel etcd snapshot save by-hand.backup";
     expect(node.run(saved), 0, &["etcd at revision", "etcd-extra at revision", "unencrypted"]);
@@ -177,7 +188,7 @@ impl<'a> Reconfigured<'a> {
 }
 
 /// SeaweedFS on the node's loopback, with a private CA and one empty bucket.
-struct S3<'a> {
+pub struct S3<'a> {
     node: &'a Node,
     _server: Running,
 }
