@@ -15,6 +15,9 @@ use crate::{
 const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
 /// Its tests sit out the balancer's grace periods, and use next to no CPU.
 const MOSTLY_WAITING: &str = "balancer";
+/// Its long run would take six times as long with the planner as it is built for the other tests.
+const SIMULATOR: &str = "simulator";
+const OPTIMISED_PLANNER: &str = "--config=profile.dev.package.evenkeel-plan.opt-level=2";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,13 +61,16 @@ impl Args {
         let select = |name: &str| format!("--test={name}");
         let tests = built.integration_tests();
         let mut quick = vec!["--lib".into(), "--bins".into()];
-        let is_quick = |name: &&&str| !IN_THE_LAB.contains(name) && **name != MOSTLY_WAITING;
+        let is_quick = |name: &&&str| !IN_THE_LAB.contains(name) && ![MOSTLY_WAITING, SIMULATOR].contains(name);
         quick.extend(tests.iter().filter(is_quick).map(|name| select(name)));
         let mut waiting = self.cargo_test(&[select(MOSTLY_WAITING)], &environment);
         waiting.arg("--test-threads=8");
+        let simulator =
+            Vec::from_iter([select(SIMULATOR)].into_iter().chain(self.all.then(|| OPTIMISED_PLANNER.into())));
         let mut suites = vec![
             ("unit", self.cargo_test(&quick, &environment)),
             (MOSTLY_WAITING, waiting),
+            (SIMULATOR, self.cargo_test(&simulator, &environment)),
             ("documentation", self.cargo_test(&["--doc".into()], &environment)),
         ];
 

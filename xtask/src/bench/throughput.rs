@@ -18,23 +18,23 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let pods = [End::pod(&controller, &worker)?, End::pod(&controller, &controller)?];
     let mtu = pods[0].mtu()?;
     let link = |one: &Host, other: &Host| anyhow::Ok([End::by_hand(one, other, mtu)?, End::by_hand(other, one, mtu)?]);
-    let by_hand = link(&lab.host(3)?, &lab.host(4)?)?;
-    // This one pays for kube-proxy and connection tracking too, which tells their cost from the overlay's.
-    let on_nodes = link(&worker, &controller)?;
-    let (mut ours, mut theirs, mut beside) = (Vec::new(), Vec::new(), Vec::new());
-    for run in 1..=setup.runs_or(9) {
-        let (peer, own, near) = (gigabits(&by_hand)?, gigabits(&pods)?, gigabits(&on_nodes)?);
-        eprintln!("throughput, run {run}: evenkeel {own:.2}, by hand {peer:.2}, by hand on the nodes {near:.2} Gbit/s");
-        ours.push(own);
-        theirs.push(peer);
-        beside.push(near);
+    // The link on the nodes pays for kube-proxy and connection tracking too, which tells their cost from the overlay's.
+    let sides = [link(&lab.host(3)?, &lab.host(4)?)?, pods, link(&worker, &controller)?];
+    let mut rates = [const { Vec::new() }; 3];
+    for run in 1..=usize::from(setup.runs_or(9)) {
+        for (side, rates) in sides.iter().zip(&mut rates) {
+            rates.push(gigabits(side)?);
+        }
+        let [bare, overlay, on_nodes] = rates.each_ref().map(|rates| rates[run - 1]);
+        eprintln!("throughput, run {run}: overlay {overlay:.2}, on the nodes {on_nodes:.2}, bare {bare:.2} Gbit/s");
     }
+    let [bare, overlay, on_nodes] = rates;
     Ok(vec![
-        Row::median("pod to pod, over the overlay", &ours, " Gbit/s"),
-        Row::median("over a hand-made VXLAN link between the same nodes", &beside, " Gbit/s"),
-        Row::median("over one between bare hosts", &theirs, " Gbit/s"),
-        Row::goal("against the link on the nodes", median(&ours) / median(&beside), "", Limit::AtLeast(0.95)),
-        Row::goal("against the link on bare hosts", median(&ours) / median(&theirs), "", Limit::AtLeast(0.95)),
+        Row::median("pod to pod, over the overlay", &overlay, " Gbit/s"),
+        Row::median("over a hand-made VXLAN link between the same nodes", &on_nodes, " Gbit/s"),
+        Row::median("over one between bare hosts", &bare, " Gbit/s"),
+        Row::goal("against the link on the nodes", median(&overlay) / median(&on_nodes), "", Limit::AtLeast(0.95)),
+        Row::goal("against the link on bare hosts", median(&overlay) / median(&bare), "", Limit::AtLeast(0.95)),
     ])
 }
 
