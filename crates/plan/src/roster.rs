@@ -118,6 +118,8 @@ pub struct Member {
     pub waiting: Option<String>,
     /// Its host has lost its address, and the new one has been refused so far.
     pub is_adrift: bool,
+    /// It has yet to take up the present epoch, so its API server may still serve the cluster as it was.
+    pub is_behind: bool,
 }
 
 /// A node that is no longer accepted, although its certificates are still valid.
@@ -203,6 +205,7 @@ pub struct Controller {
     pub phase: Phase,
     pub endpoints: Endpoints,
     pub posts: BTreeMap<Component, Post>,
+    pub is_behind: bool,
 }
 
 impl From<&Member> for Controller {
@@ -213,6 +216,7 @@ impl From<&Member> for Controller {
             key: member.key,
             phase: member.phase,
             endpoints: member.profile.endpoints,
+            is_behind: member.is_behind,
             posts: member.posts.clone(),
         }
     }

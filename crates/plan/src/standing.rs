@@ -125,7 +125,7 @@ impl NodeState {
     }
 
     pub fn place(&self) -> Place {
-        let others = self.other_controllers().filter(|other| other.phase.serves());
+        let others = self.other_controllers().filter(|other| other.phase.serves() && !other.is_behind);
         Place {
             role: self.role,
             cluster_id: self.cluster_id.clone(),
@@ -293,6 +293,7 @@ pub fn founding_member(node: &NodeState, profile: Profile) -> Result<Member, eve
         maintenance: Maintenance::Off,
         waiting: None,
         is_adrift: false,
+        is_behind: false,
     })
 }
 
@@ -322,6 +323,7 @@ pub(crate) mod tests {
             phase: Phase::Member,
             endpoints: endpoints(2),
             posts: Default::default(),
+            is_behind: false,
         };
         Share { epoch: 1, revision: 5, me, controllers: vec![other], nodes: 2 }
     }

@@ -92,6 +92,7 @@ impl Node {
             maintenance: Maintenance::Off,
             waiting: None,
             is_adrift: false,
+            is_behind: false,
         }
     }
 

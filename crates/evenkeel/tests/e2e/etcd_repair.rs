@@ -44,10 +44,7 @@ fn etcd_is_repaired_under_load() {
         three_controllers(),
         |cluster| a_garbled_database(cluster, Follower),
         |cluster| an_altered_value(cluster, Leader),
-        |cluster| a_deleted_folder(cluster, Leader),
-        |cluster| a_removal_by_hand(cluster, Follower),
         |cluster| a_frozen_process(cluster, Leader),
-        a_partitioned_member_is_not_rebuilt,
         upkeep::a_full_quota_is_recovered_from,
         recovery::a_survivor_becomes_the_cluster,
     );
@@ -68,12 +65,15 @@ fn etcd_is_repaired_in_the_other_roles() {
 }
 
 #[test]
-#[ignore = "a long variation: the cases that wait for their turn"]
-fn etcd_gets_out_of_its_alarms_and_is_defragmented() {
+#[ignore = "a long variation: more faults, and the cases that wait for their turn"]
+fn etcd_gets_out_of_further_faults_and_its_alarms() {
     scenarios!(
         three_controllers(),
         upkeep::members_are_defragmented_in_turn,
         |cluster| a_garbled_log(cluster, Follower),
+        |cluster| a_deleted_folder(cluster, Leader),
+        |cluster| a_removal_by_hand(cluster, Follower),
+        a_partitioned_member_is_not_rebuilt,
         a_full_disk_is_not_rebuilt,
         a_corruption_alarm_that_blames_another_member,
         upkeep::live_data_that_fills_the_quota_is_reported,
@@ -167,8 +167,8 @@ fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
     await_member(victim, |member| member.condition == "failing: its disk is full" && member.advice.is_some());
     victim.sh(&format!(
         "evenkeel stop etcd
-        umount {FOLDER} && rm -r {FOLDER}/member && cp -a /root/small/member {FOLDER}/
-        umount /root/small"
+        umount --lazy {FOLDER}; rm -r {FOLDER}/member; cp -a /root/small/member {FOLDER}/
+        umount --lazy /root/small"
     ));
     victim.until("evenkeel start etcd");
     trial.end_with_the_same_members();

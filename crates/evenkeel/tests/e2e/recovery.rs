@@ -222,6 +222,8 @@ fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host()
     [second, worker].iter().for_each(|node| node.await_working());
     assert_ne!(etcd_cluster_id(second), old_id);
     expect(second.run("evenkeel kubectl get configmap too-late"), 1, &["NotFound"]);
+    // Its deletion is sent while the API server of the old epoch is the only one that is ready.
+    heir.until("evenkeel kubectl wait node/n1 --for delete --timeout 10s");
     assert_eq!(heir.kubectl("get nodes -o name"), "node/n2\nnode/n4\nnode/n5");
 }
 

@@ -14,7 +14,7 @@ use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
 pub use offer::{assets_for, config_for, offer, program_named, trusted_by};
 pub use pace::Pace;
-pub use progress::{is_adrift, sync};
+pub use progress::{catches_up, is_adrift, sync};
 
 use crate::{
     diagnose::Diagnosis,
@@ -111,6 +111,7 @@ pub fn admit(roster: &mut Roster, applicant: Applicant, around: &Surroundings, n
         maintenance: Maintenance::Off,
         waiting: None,
         is_adrift: false,
+        is_behind: false,
     };
     roster.members.insert(member.id.clone(), member);
     Ok(())

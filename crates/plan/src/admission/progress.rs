@@ -27,6 +27,7 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
         refuse(obstacles_to_move(&member, roster, config))?;
     }
     member.is_adrift = is_adrift(&member, sync);
+    member.is_behind &= !catches_up(&member, sync, roster);
     // A bad profile must not keep a node from giving up, or from hearing that it is to go.
     if let Some(profile) =
         sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
@@ -43,6 +44,10 @@ pub fn sync(roster: &mut Roster, caller: Sha256, sync: &Sync, config: &Config) -
         tokens::spend(roster, &id);
     }
     Ok(moved)
+}
+
+pub fn catches_up(member: &Member, sync: &Sync, roster: &Roster) -> bool {
+    member.is_behind && sync.epoch == Some(roster.epoch)
 }
 
 /// A word that names no address changes nothing.

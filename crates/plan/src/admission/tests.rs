@@ -31,6 +31,7 @@ pub fn member(number: u8, role: Role, phase: Phase) -> Member {
         maintenance: Maintenance::Off,
         waiting: None,
         is_adrift: false,
+        is_behind: false,
     }
 }
 

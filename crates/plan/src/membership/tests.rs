@@ -63,6 +63,7 @@ impl World {
             maintenance: Maintenance::Off,
             waiting: None,
             is_adrift: false,
+            is_behind: false,
         };
         self.agents.insert(id.clone(), Agent::default());
         self.roster.members.entry(id).or_insert(member)

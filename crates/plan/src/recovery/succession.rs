@@ -63,9 +63,10 @@ pub fn begin(roster: &mut Roster, epoch: u32, successor: Successor, now: i64) ->
         roster.marks.extend(marks.map(|marks| (member.id.clone(), marks)));
         Chore::ShutOut.finish(&namesake.id, roster, certificate_lifetime, now);
     }
-    roster.members.insert(member.id.clone(), member);
+    let own = member.id.clone();
+    roster.members.insert(own.clone(), member);
     for member in roster.members.values_mut() {
-        (member.token, member.seat, member.waiting) = (None, None, None);
+        (member.token, member.seat, member.waiting, member.is_behind) = (None, None, None, member.id != own);
     }
     roster.tokens.clear();
     roster.epoch = epoch;
@@ -170,6 +171,23 @@ mod tests {
     fn three() -> Roster {
         let members = [member("a", "n1", 1), member("b", "n2", 2), member("c", "n3", 3)];
         Roster { members: members.map(|member| (member.id.clone(), member)).into(), ..Roster::default() }
+    }
+
+    #[test]
+    fn a_controller_gets_no_requests_until_it_has_taken_up_the_epoch() {
+        let mut roster = begun(three(), member("a", "n1", 1)).unwrap();
+        let mut node = crate::node_state::NodeState { id: "a".into(), ..running() };
+        let mut api_servers = |roster: &Roster| {
+            node.share = Some(roster.share_of(&roster.members["a"]));
+            node.place().others.len()
+        };
+        let key = evenkeel_config::Sha256([7; 32]);
+        roster.members.get_mut("b").unwrap().key = key;
+        for (epoch, expected) in [(roster.epoch - 1, 0), (roster.epoch, 1)] {
+            let word = crate::node_api::Sync { epoch: Some(epoch), ..Default::default() };
+            crate::admission::sync(&mut roster, key, &word, &Default::default()).unwrap();
+            assert_eq!(api_servers(&roster), expected);
+        }
     }
 
     fn begun(mut roster: Roster, member: Member) -> Result<Roster, Diagnosis> {

@@ -67,7 +67,7 @@ fn a_change_restarts_only_what_reads_it_at_start() {
 
 #[test]
 fn only_the_kubelets_serving_certificate_takes_a_restart_to_renew() {
-    let processes = rendered("kind: Cluster").processes;
+    let processes = rendered("").processes;
     let restarted = processes.iter().flat_map(|(name, spec)| spec.restarts_with.iter().map(move |leaf| (*name, *leaf)));
     assert_eq!(Vec::from_iter(restarted), [(Component::Kubelet, "kubelet-server")]);
 }

@@ -60,7 +60,9 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         hear(&mut heard);
         heard != *visit.roster()
     };
-    if has_new_profile || has_moved || has_news_of_posts || (sync.reached.is_some() && member.phase.is_joining()) {
+    let has_come_further =
+        (sync.reached.is_some() && member.phase.is_joining()) || admission::catches_up(member, &sync, visit.roster());
+    if has_new_profile || has_moved || has_news_of_posts || has_come_further {
         // Only a worker's labels are checked against the cluster's Node documents.
         let spec =
             if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
