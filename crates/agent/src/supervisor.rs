@@ -250,6 +250,10 @@ impl Supervisor {
             fingerprint: &spec.fingerprint,
         };
         (slot.restart_asked, slot.fell) = (false, false);
+        // Failures under other settings say nothing of these, and would slow the verdict on a rebuilt etcd member.
+        if slot.retry.as_ref().is_some_and(|(_, failed)| *failed != spec.fingerprint) {
+            slot.failures = 0;
+        }
         match prepared.and_then(|()| process::spawn(&launch)) {
             Ok(process) => {
                 info!("started {component}, process {}", process.pid());
