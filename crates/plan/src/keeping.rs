@@ -81,22 +81,12 @@ impl NodeState {
         self.other_voters().iter().all(|(other, _)| *other != member).then_some(member)
     }
 
-    /// The client address of each voter that another controller keeps. Those of departing controllers count only while
-    /// they outnumber the rest: a quorum may then be theirs alone, and nobody could reach it to finish their departure.
+    /// The client address of each voter that another controller keeps. Those of departing controllers count too: all that
+    /// works may be theirs, and nobody could then reach the roster to finish their departure.
     pub(crate) fn other_voters(&self) -> Vec<(Component, SocketAddr)> {
-        let voters = || {
-            let controllers = self.share.iter().flat_map(|share| &share.controllers);
-            let posts =
-                controllers.flat_map(|owner| owner.posts.iter().map(move |(member, post)| (owner, member, post)));
-            posts.filter(|(.., post)| matches!(post.tenure, Tenure::Voting { .. }))
-        };
-        let most_depart = |cluster| {
-            let of_cluster = || voters().filter(|(_, member, _)| member.etcd_cluster() == cluster);
-            of_cluster().filter(|(owner, ..)| !owner.phase.serves()).count() * 2 > of_cluster().count()
-        };
-        let others = voters().filter(|(owner, ..)| owner.id != self.id);
-        let usable = others.filter(|(owner, member, _)| owner.phase.serves() || most_depart(member.etcd_cluster()));
-        usable.map(|(_, member, post)| (*member, post.sockets.client)).collect()
+        let others = self.share.iter().flat_map(|share| &share.controllers).filter(|owner| owner.id != self.id);
+        let voters = others.flat_map(|owner| &owner.posts).filter(|(_, it)| matches!(it.tenure, Tenure::Voting { .. }));
+        voters.map(|(member, post)| (*member, post.sockets.client)).collect()
     }
 
     pub(crate) fn hear_of_posts(&mut self, share: &Share) {

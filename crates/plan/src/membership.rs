@@ -26,6 +26,7 @@ pub use self::{
 };
 use crate::{
     anchor::Hashes,
+    post::Tenure,
     roster::{Member, Phase, Roster},
     seating::{self, Policy, Rule},
 };
@@ -108,9 +109,17 @@ pub fn witnesses(roster: &Roster, cluster: EtcdCluster) -> Vec<(SocketAddr, Opti
 
 /// The nodes on whose agents a decision depends.
 pub fn agents_to_ask<'a>(roster: &'a Roster, policy: &Policy) -> Vec<&'a Member> {
-    let posts_move = seating::has_work(roster, policy);
+    let posts_move = seating::has_work(roster, policy) || depends_on_balancers(roster);
     let matters = |member: &&Member| member.phase.is_joining() || (posts_move && !member.posts.is_empty());
     roster.members.values().filter(matters).collect()
+}
+
+/// Whether a voter is on its way out, which it may be only as far as the controllers' balancers allow.
+pub fn depends_on_balancers(roster: &Roster) -> bool {
+    roster.posts().any(|(member, _, post)| {
+        matches!(post.tenure, Tenure::Retiring { .. })
+            || (member.phase == Phase::Departing && post.tenure.id().is_some())
+    })
 }
 
 /// Whether a learner that has its copy may be promoted, by the voters' hashes since then. As a copy of a leader whose

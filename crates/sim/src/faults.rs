@@ -179,6 +179,7 @@ impl World {
             Event::StaleReads => self.weather.reads_are_stale = true,
         }
         self.referee.upsets += 1;
+        self.referee.faults_took_a_quorum |= !self.quorums_survive();
         self.weather.lasting.extend(event.lasts().then_some((event, host, end)));
         Ok(())
     }

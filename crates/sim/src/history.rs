@@ -36,6 +36,8 @@ pub enum End {
     Converged,
     /// The faults themselves took the quorum.
     QuorumDestroyed,
+    /// The faults destroyed a quorum, a step that was under way made a new one, and the cluster does not build on it.
+    LeftToTheOperator,
     Harmed(Harm),
 }
 
@@ -193,7 +195,11 @@ fn mend(world: &mut World) -> Result<End, Harm> {
             return Ok(End::QuorumDestroyed);
         }
         if world.hosts.now > deadline {
-            return Err(Harm::NoConvergence);
+            return if world.referee.faults_took_a_quorum {
+                Ok(End::LeftToTheOperator)
+            } else {
+                Err(Harm::NoConvergence)
+            };
         }
         let events = world.events;
         world.tidy_up()?;

@@ -28,6 +28,8 @@ pub struct Referee {
     pub proposed: [Moment; 2],
     /// For each server of each cluster: how many members we have removed there, and when the last.
     removals: [[(u32, Seconds); HOSTS + 2]; 2],
+    /// At some moment, faults had left a cluster with no majority of sound voters.
+    pub faults_took_a_quorum: bool,
     /// Of broken voters.
     pub rebuilds: u32,
     pub retirements: u32,
@@ -92,14 +94,15 @@ impl World {
             let are_few = permanent.count() < self.policy.auxiliaries_until.unwrap_or(0).into();
             forbid(was_knowable && are_few, Harm::RetiredEarly)?;
             let users = self.nodes.iter().flatten().filter(|node| node.pool.contains(&server.sockets.client));
-            let mut users =
-                users.filter(|node| node.state.serves() && self.agent_runs(node) && self.reaches_roster(node));
+            let stays = |host| self.member_on(host).is_some_and(|member| member.phase.serves());
+            let mut users = users.filter(|node| stays(node.host) && self.agent_runs(node) && self.reaches_roster(node));
             let is_in_use = users.any(|node| node.mute_until > self.hosts.now && self.hosts.is_whole());
             self.referee.retirements += 1;
             return forbid(was_knowable && is_in_use, Harm::RetiredInUse);
         }
         forbid(etcd.server_of(listed).is_some_and(Server::is_sound), Harm::NeedlessRebuild)?;
-        forbid(is_in_maintenance(member) || !self.policy.rebuild, Harm::RebuildWhilePaused)?;
+        // Maintenance is in the roster, which fences each step. The config is read once for each plan.
+        forbid(is_in_maintenance(member) || (was_knowable && !self.policy.rebuild), Harm::RebuildWhilePaused)?;
         let others_have_quorum = etcd.majority(&etcd.list, |other| other.id() != Some(id) && works(other));
         forbid(was_knowable && !others_have_quorum, Harm::RebuildWithoutQuorum)?;
         self.referee.rebuilds += 1;

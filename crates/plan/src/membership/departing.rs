@@ -2,10 +2,10 @@
 
 use evenkeel_config::{Component, EtcdCluster};
 
-use super::{Action, Entry, PostChange, Reason, Scene};
+use super::{Action, Entry, Membership, Peer, PostChange, Reason, Scene};
 use crate::{
     post::{Post, Tenure},
-    roster::{Member, Role},
+    roster::{Member, Phase, Role},
 };
 
 pub fn next(member: &Member, scene: Scene) -> Result<Action, Reason> {
@@ -25,7 +25,7 @@ pub fn next(member: &Member, scene: Scene) -> Result<Action, Reason> {
     match (own, held_up) {
         (None, None) => Ok(Entry::Expel.into()),
         // A dead voter keeps all others from joining, so it goes whatever else waits.
-        (Some(peer), held_up) if held_up.is_none() || !peer.is_healthy() => scene.release(peer, main),
+        (Some(peer), held_up) if held_up.is_none() || !peer.is_healthy() => release(peer, main, scene),
         (_, held_up) => Err(held_up.unwrap_or(Reason::Settling)),
     }
 }
@@ -41,7 +41,21 @@ fn give_up(member: &Member, component: Component, post: &Post, scene: Scene) -> 
     let change =
         if matches!(component, Component::Auxiliary(_)) { PostChange::Retire } else { PostChange::Vacate(None) };
     match etcd.peer_of(member, component, scene.roster) {
-        Some(peer) => scene.release(peer, etcd).map(Some),
+        Some(peer) => release(peer, etcd, scene).map(Some),
         None => Ok((!is_empty).then(|| Entry::Post(component, change).into())),
     }
+}
+
+/// A controller hears of a new voter, even its own, only through the voters that it knows. The last of those must stay
+/// until it has.
+fn release(peer: &Peer, etcd: &Membership, scene: Scene) -> Result<Action, Reason> {
+    let action = scene.release(peer, etcd)?;
+    let staying = scene.roster.members.values().filter(|member| member.phase == Phase::Member);
+    let known = Vec::from_iter(staying.filter_map(|it| scene.seen.agents.get(&it.id)?.sends_to.as_ref()).flatten());
+    let is_known = |voter: &Peer| {
+        let post = etcd.owner_of(voter, scene.roster).and_then(|(owner, component)| owner.posts.get(&component));
+        post.is_some_and(|post| known.contains(&&post.sockets.client))
+    };
+    let is_the_only_way_in = is_known(peer) && !etcd.voters().any(|other| other.id != peer.id && is_known(other));
+    if etcd.cluster == EtcdCluster::Main && is_the_only_way_in { Err(Reason::OnlyKnownVoter) } else { Ok(action) }
 }

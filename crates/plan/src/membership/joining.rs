@@ -33,7 +33,10 @@ fn settle(member: &Member, peer: &Peer, etcd: &Membership, scene: Scene) -> Resu
         let is_told = member.seat.as_ref() == Some(&seat);
         return if is_told { Err(scene.its_own_turn(member)) } else { Ok(Entry::Seat(seat).into()) };
     }
-    if member.phase != Phase::Verified {
+    // etcd never lets a member that has started begin again on an empty folder, so it needs a new ID.
+    if !peer.voter && peer.silence >= Some(PATIENCE) {
+        scene.release(peer, etcd)
+    } else if member.phase != Phase::Verified {
         Err(scene.its_own_turn(member))
     } else if peer.voter {
         Ok(Entry::Complete.into())

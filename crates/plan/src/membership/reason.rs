@@ -54,6 +54,8 @@ pub enum Reason {
     TooFewPermanent(u8),
     #[error("the balancer of {0} may still send it requests")]
     InUse(String),
+    #[error("the controllers that stay have yet to hear of another etcd voter")]
+    OnlyKnownVoter,
     #[error("it retires after the other auxiliary member")]
     RetiresNext,
 }

@@ -157,6 +157,17 @@ fn two_voters_can_swap_their_addresses() {
 }
 
 #[test]
+fn the_only_voter_that_the_others_know_stays_until_they_know_another() {
+    let mut world = World::with_voters(2);
+    world.set("n2", Phase::Departing);
+    let [staying, leaving] = ["n1", "n2"].map(|node| world.sockets(node, ETCD).client);
+    world.agent("n1").sends_to = Some(vec![leaving]);
+    assert_eq!(world.reason("n2"), Reason::OnlyKnownVoter);
+    world.agent("n1").sends_to = Some(vec![staying, leaving]);
+    assert_eq!(world.settle()[0], "n2: removed the etcd voter 2");
+}
+
+#[test]
 fn a_change_is_sent_only_under_the_lease_and_from_a_roster_that_still_holds() {
     let mut world = World::with_voters(3);
     world.fail("n3", ETCD, Cause::Damaged);

@@ -11,8 +11,7 @@ use anyhow::{Context, Result};
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_plan::{
     membership::{self, Action, Agent, Decision, Memory, Need, Reason, Reconfigure, Seen},
-    post::Tenure,
-    roster::{Member, Role, Roster},
+    roster::{Member, Phase, Role, Roster},
     seating::Policy,
 };
 use futures::future::join_all;
@@ -152,12 +151,13 @@ impl Term<'_> {
             let lookout = earlier.remove(&key).map_or_else(|| Lookout::post(self.office, member), Ok)?;
             self.lookouts.insert(key, lookout);
         }
-        let one_retires = roster.posts().any(|(.., post)| matches!(post.tenure, Tenure::Retiring { .. }));
+        let balancers_matter = membership::depends_on_balancers(roster);
         let mut asking = Vec::new();
         for ((id, _), lookout) in &self.lookouts {
             let silence = lookout.silence();
-            let is_controller = roster.members.get(id).is_some_and(|member| member.role == Role::Controller);
-            let is_asked = one_retires && is_controller && silence.is_none();
+            let is_controller =
+                roster.members.get(id).is_some_and(|it| it.role == Role::Controller && it.phase < Phase::Departing);
+            let is_asked = balancers_matter && is_controller && silence.is_none();
             asking.push(async move {
                 let sends_to = if is_asked { lookout.etcd_backends().await } else { None };
                 (id.clone(), Agent { silence, sends_to })
