@@ -1,6 +1,8 @@
 //! Keeps every post filled: the cluster's side of rebuilds, auxiliary members and datastores.
 //!
-//!     voting -> broken -> (removed) -> vacant -> (added) -> learning -> (promoted) -> voting
+//! ```text
+//! voting -> broken -> (removed) -> vacant -> (added) -> learning -> (promoted) -> voting
+//! ```
 
 mod auxiliaries;
 mod hearing;
