@@ -121,6 +121,7 @@ fn folders_ports_ranges_and_names_can_all_move_and_the_host_can_reboot() {
 }
 
 #[test]
+#[ignore = "a variation: the datastores test has no pod network either"]
 fn with_no_provider_the_node_awaits_a_cni() {
     let node = Node::boot(Init::Plain);
     expect(node.up("network: {provider: none}"), 0, &["CNI"]);

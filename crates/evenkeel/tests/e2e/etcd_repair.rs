@@ -42,19 +42,19 @@ components: {{etcd: {{args: {{--quota-backend-bytes: {QUOTA}}}}}}}
 fn etcd_is_repaired_under_load() {
     scenarios!(
         three_controllers(),
-        |cluster| a_garbled_database(cluster, Follower),
         |cluster| an_altered_value(cluster, Leader),
-        |cluster| a_frozen_process(cluster, Leader),
         upkeep::a_full_quota_is_recovered_from,
         recovery::a_survivor_becomes_the_cluster,
     );
 }
 
 #[test]
-#[ignore = "a long variation: each fault in the other role"]
+#[ignore = "a long variation: the other faults and roles"]
 fn etcd_is_repaired_in_the_other_roles() {
     scenarios!(
         three_controllers(),
+        |cluster| a_garbled_database(cluster, Follower),
+        |cluster| a_frozen_process(cluster, Leader),
         |cluster| a_garbled_database(cluster, Leader),
         |cluster| an_altered_value(cluster, Follower),
         |cluster| a_garbled_log(cluster, Leader),
