@@ -1,14 +1,14 @@
 //! Makes the disk match what was rendered, and logs each thing that it had to change.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use evenkeel_config::Secret;
+use evenkeel_config::{Secret, Sha256};
 use evenkeel_host::{
     facts::{self, names_in},
     files::{self, Change},
@@ -19,6 +19,7 @@ use evenkeel_plan::{
     folders,
     layout::{LOGS, Layout},
     render::{Rendered, credentials},
+    renewal,
 };
 use tracing::info;
 
@@ -62,11 +63,11 @@ pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
 }
 
 /// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
-pub fn leaves(layout: &Layout, rendered: &Rendered, secrets: Option<&Secrets>) -> Result<Option<Leaves>> {
+pub fn leaves(layout: &Layout, rendered: &Rendered, secrets: Option<&Secrets>, worn: &BTreeSet<Sha256>) -> Result<Option<Leaves>> {
     let leaf = |(name, leaf): (&str, &Leaf)| {
         let found =
-            secrets.map_or_else(|| read_leaf(layout, name), |secrets| ensure_leaf(layout, name, leaf, secrets))?;
-        Ok((!found.certificate.is_empty() && !found.key.expose().is_empty()).then_some((name.into(), found)))
+            secrets.map_or_else(|| read_leaf(layout, name), |secrets| ensure_leaf(layout, name, leaf, secrets, worn))?;
+        Ok(renewal::is_usable(&found, crate::unix_time()).then_some((name.into(), found)))
     };
     rendered.every_leaf().map(leaf).collect()
 }
@@ -100,10 +101,10 @@ pub fn read_leaf(layout: &Layout, name: &str) -> Result<Credential> {
     })
 }
 
-fn ensure_leaf(layout: &Layout, name: &str, leaf: &Leaf, secrets: &Secrets) -> Result<Credential> {
+fn ensure_leaf(layout: &Layout, name: &str, leaf: &Leaf, secrets: &Secrets, worn: &BTreeSet<Sha256>) -> Result<Credential> {
     let (signer, now) = (&secrets.authority(leaf.authority)?.active, crate::unix_time());
     let found = read_leaf(layout, name)?;
-    let Some(reason) = leaf.reissue(&signer.certificate, &found, now) else { return Ok(found) };
+    let Some(reason) = renewal::reason(leaf, &signer.certificate, &found, worn, now) else { return Ok(found) };
     let issued =
         leaf.issue(signer, Some(found.key.expose()), now).with_context(|| format!("cannot issue {name}.crt"))?;
     save_leaf(layout, name, &issued, reason)?;

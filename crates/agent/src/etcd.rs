@@ -63,6 +63,11 @@ impl Etcd {
         self.read(RangeRequest { key: keys.start.into(), range_end: keys.end.into() }).await
     }
 
+    /// That one key, if it is there.
+    pub async fn one(&self, key: &str) -> Result<Entries> {
+        self.read(RangeRequest { key: key.into(), range_end: Vec::new() }).await
+    }
+
     async fn read(&self, request: RangeRequest) -> Result<Entries> {
         let mut client = KvClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
         let found = client.range(request).await.asking("read from etcd")?.into_inner().kvs.into_iter();

@@ -17,6 +17,9 @@ pub(crate) struct Order {
     pub store: PathBuf,
     pub request: AssetRequest,
     pub expected: Option<AssetSet>,
+    /// More programs to get from the controllers.
+    #[serde(default)]
+    pub further: Vec<AssetSet>,
     /// With it, what `expected` names comes from the controllers, whatever the request's source.
     pub cluster: Option<ClusterAccess>,
 }
@@ -84,10 +87,12 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn fulfil(Order { store, request, expected, cluster }: Order) -> Result<(), evenkeel_assets::Error> {
+fn fulfil(Order { store, request, expected, further, cluster }: Order) -> Result<(), evenkeel_assets::Error> {
     let store = Store::new(store);
-    if let (Some(set), Some(cluster)) = (&expected, &cluster) {
-        evenkeel_assets::obtain_from_cluster(&store, set, cluster, &Parent, Pace::default())?;
+    if let Some(cluster) = &cluster {
+        for set in expected.iter().chain(&further) {
+            evenkeel_assets::obtain_from_cluster(&store, set, cluster, &Parent, Pace::default())?;
+        }
     }
     let at_hand = expected.clone().or_else(|| store.resolved(&request)).filter(|set| store.is_intact(set));
     let set = at_hand.map_or_else(|| evenkeel_assets::obtain(&store, &request, expected.as_ref(), &Parent), Ok)?;

@@ -16,6 +16,7 @@ mod fetch;
 mod local;
 mod node_loop;
 mod node_watch;
+mod own_program;
 mod plain;
 mod probe;
 pub mod recovery;
@@ -36,7 +37,7 @@ use std::{
 
 use anyhow::{Context, Result};
 pub use clients::cluster_client;
-pub use disk::ensure_folders;
+pub use disk::{ensure_folders, read_leaf};
 use evenkeel_config::Config;
 use evenkeel_host::{process, state};
 use evenkeel_plan::layout;

@@ -8,7 +8,8 @@ use evenkeel_config::Component;
 use evenkeel_host::facts;
 use evenkeel_pki::{Authority, Secrets};
 use evenkeel_plan::{
-    assets::AssetSet,
+    assets::{AssetSet, Program},
+    certificates,
     diagnose::Diagnosis,
     etcd_data::{self, Preparation},
     holding::{Holding, Right},
@@ -18,6 +19,7 @@ use evenkeel_plan::{
     post::Sockets,
     ranges::Ranges,
     render::{self, Door, Inputs, ProcessSpec, Rendered, credentials},
+    renewal,
     roster::{Profile, Role},
     standing,
     status::Progress,
@@ -58,6 +60,10 @@ pub struct Applied {
     pub specs: BTreeMap<Component, ProcessSpec>,
     pub profile: Profile,
     pub posts: BTreeMap<Component, Sockets>,
+    /// A leaf that the operator has asked to replace is still in use.
+    pub has_worn_leaves: bool,
+    /// Of authorities that expire.
+    pub warnings: Vec<String>,
     holdings: BTreeMap<Component, Holding>,
 }
 
@@ -157,11 +163,17 @@ impl Local {
 
     /// Checks one program alone, so that a damaged kubectl does not keep etcd from starting.
     pub fn has_program(&self, component: Component) -> bool {
-        self.applied.as_ref().is_some_and(|applied| {
-            let mut own = AssetSet { cni_plugins: BTreeMap::new(), ..applied.assets.clone() };
-            own.programs.retain(|program, _| program.name() == component.name());
-            Store::new(self.layout.store()).is_intact(&own)
-        })
+        self.applied.as_ref().is_some_and(|applied| self.has_named(&applied.assets, component.name()))
+    }
+
+    pub fn has(&self, program: Program) -> bool {
+        self.node.runnable().is_some_and(|(_, assets)| self.has_named(assets, program.name()))
+    }
+
+    fn has_named(&self, assets: &AssetSet, name: &str) -> bool {
+        let mut own = AssetSet { cni_plugins: BTreeMap::new(), ..assets.clone() };
+        own.programs.retain(|program, _| program.name() == name);
+        Store::new(self.layout.store()).is_intact(&own)
     }
 
     fn try_refresh(&mut self) -> Result<(), Fault> {
@@ -221,11 +233,11 @@ impl Local {
         } else {
             disk::apply(&self.layout, &rendered)?;
         }
-        let Some(leaves) = disk::leaves(&self.layout, &rendered, inputs.secrets)? else { return Ok(()) };
+        let Some(leaves) = disk::leaves(&self.layout, &rendered, inputs.secrets, &self.node.worn_leaves)? else { return Ok(()) };
         self.connect(&inputs, &rendered, &leaves)?;
         let endpoints = rendered.endpoints().context("the node has no endpoints")?;
         let profile = standing::profile(generation, endpoints, &platform.resolvers);
-        let specs = render::with_leaves(rendered.processes, &leaves);
+        let specs = renewal::with_leaves(rendered.processes, &leaves);
         self.applied = Some(Applied {
             generation: generation.clone(),
             assets: assets.clone(),
@@ -234,6 +246,8 @@ impl Local {
             specs,
             profile,
             posts: rendered.posts,
+            has_worn_leaves: leaves.values().any(|leaf| renewal::is_worn(leaf, &self.node.worn_leaves)),
+            warnings: self.secrets.iter().flat_map(|it| certificates::warnings(it, crate::unix_time())).collect(),
             holdings: self.node.holdings.clone(),
         });
         Ok(())
@@ -255,18 +269,18 @@ impl Local {
         let gone = || format!("{} is gone; restore it from a backup", self.layout.secrets_file().display());
         let found = stored::or_remembered(stored::secrets(&self.layout), self.secrets.clone());
         let secrets = match found.and_then(|found| found.with_context(gone)) {
-            Ok(secrets) => self.secrets.insert(secrets),
+            Ok(secrets) => secrets,
             // A controller that joined asks the others for them.
             Err(_) if self.node.inherited.is_some() && !self.node.is_alone() => return Ok(false),
             Err(error) => return Err(Fault::Lasting(Diagnosis::new(format!("{error:#}")))),
         };
+        let secrets = self.secrets.insert(secrets);
         let restored = stored::save_secrets(&self.layout, secrets)?;
-        // Only a node that is alone changes the cluster's config, so no other can be making these too.
-        let mut complete = secrets.clone();
-        if self.node.is_alone() && complete.complete(&self.node.desired.config.cluster, crate::unix_time())? {
-            stored::save_secrets(&self.layout, &complete)?;
-            *secrets = complete;
+        let (lasting, in_use) = self.node.secrets_from(secrets, crate::unix_time())?;
+        if lasting != *secrets {
+            stored::save_secrets(&self.layout, &lasting)?;
         }
+        *secrets = in_use;
         Ok(restored)
     }
 

@@ -1,5 +1,7 @@
 //! The one loop: look, plan, act, tell. First boot, reboot, a change and a repair all go through it.
 
+mod trials;
+
 use std::{
     collections::BTreeMap,
     sync::mpsc::Receiver,
@@ -11,11 +13,11 @@ use evenkeel_config::{Component, Origins};
 use evenkeel_plan::{
     diagnose::{self, Diagnosis},
     layout::Layout,
+    node_api,
     node_object::REGISTERS_WITHIN,
     node_state::{DataVersions, NodeState},
     stages::{Ground, Work},
-    standing::Standing,
-    status::{Agent, Goal, Progress, Since, StageState, Status, TRIAL_LIMIT},
+    status::{Agent, Goal, Progress, Since, StageState, Status},
     supervise::{self, Seen, Step, Wait},
 };
 use tokio::sync::mpsc::UnboundedSender;
@@ -25,6 +27,7 @@ use crate::{
     control::{Reply, Request},
     crew::Crew,
     local::Local,
+    own_program::OwnProgram,
     server::Event,
     supervisor::{Supervisor, Wanted},
     tasks::assets::Fetched,
@@ -44,8 +47,11 @@ pub struct NodeLoop {
     waiting: Waiting,
     /// Absent when the files are due for a look.
     refreshed: Option<Instant>,
-    /// The generation that is on trial, and since when it has had its chance.
+    own_program: OwnProgram,
+    /// The serial of the generation that is on trial, and since when it has had its chance.
     trial: Option<(u64, Instant)>,
+    /// The serial of the desired generation, and since when it is that.
+    changed: (u64, Instant),
     registered_at: Instant,
     /// How many deliveries of keys the files have been read after.
     deliveries: u64,
@@ -53,10 +59,16 @@ pub struct NodeLoop {
 
 impl NodeLoop {
     pub fn new(layout: Layout, node: NodeState, waker: Waker) -> Result<Self> {
-        let local = Local::new(layout, node);
+        let mut local = Local::new(layout, node);
         let (mut supervisor, crew) = (Supervisor::new(local.clients(), waker.clone()), Crew::new(&local, &waker));
         supervisor.take_on(local.components().into_iter().chain(local.node.holdings.keys().copied()))?;
+        let has_booted = !supervisor.components().into_iter().any(|component| supervisor.is_running(component));
+        if has_booted && local.node.following.trial.is_some() {
+            local.update(NodeState::after_boot)?;
+        }
         Ok(Self {
+            own_program: OwnProgram::new(&local.layout),
+            changed: (local.node.desired.serial, Instant::now()),
             local,
             supervisor,
             crew,
@@ -89,9 +101,9 @@ impl NodeLoop {
                 return self.waiting.add(None, replies);
             }
             Request::Check => (Goal::Check, Ok(false)),
-            Request::Up(generation) => {
+            Request::Up(serial) => {
                 self.supervisor.components().into_iter().for_each(|component| self.supervisor.ask_start(component));
-                (Goal::Up(generation), Ok(false))
+                (Goal::Up(serial), Ok(false))
             }
             Request::Stop(components) => {
                 (Goal::Stopped(components.clone()), self.local.update(|node| node.held.extend(components)))
@@ -121,6 +133,7 @@ impl NodeLoop {
     /// Gives the longest that the next pass can wait.
     fn pass(&mut self) -> Duration {
         self.listen();
+        let readiness = self.follow();
         let refreshing = self.refreshed.is_none_or(|at| at.elapsed() >= LOOK_AT_FILES);
         if refreshing {
             self.local.refresh();
@@ -133,6 +146,7 @@ impl NodeLoop {
         let crash = self.supervisor.observe(&wanted(&self.local), self.crew.liaison.reach());
         let mut work = self.crew.direct(&self.local, &self.supervisor, &fetched);
         self.note_facts(&mut work);
+        self.note_programs(&fetched, &readiness);
 
         let seen = self.seen(&work);
         let steps: Vec<_> =
@@ -156,11 +170,13 @@ impl NodeLoop {
         let failure = self.local.node.failure_to_tell(failure);
         let can_start_etcd = seen.contains_key(&Component::Etcd) && self.local.is_current() && fetched.done().is_some();
         let works = work.awaits_only_the_cluster(&status.components, standing);
+        let course = self.course(&readiness, &status, &seen);
         self.crew.liaison.report(
             &self.local,
             &status,
             self.local.node.milestone(can_start_etcd, works),
             &self.crew.keeper.findings,
+            course,
         );
         // A verdict about the stored state must wait until the next pass has taken that state up.
         let looked_again = self.refreshed.is_some() && self.crew.has_looked_again();
@@ -225,14 +241,14 @@ impl NodeLoop {
 
     /// Stores what has become true, and notices what has been lost.
     fn note_facts(&mut self, work: &mut Work) {
-        let number = self.local.node.desired.number;
+        let serial = self.local.node.desired.serial;
         if !self.local.node.is_founded()
             && self.local.is_current()
             && self.seen(work).get(&Component::Etcd).is_some_and(Seen::is_settled)
         {
             let found = |node: &mut NodeState| {
                 node.founded =
-                    node.desired.assets.as_ref().filter(|_| node.desired.number == number).and_then(DataVersions::of);
+                    node.desired.assets.as_ref().filter(|_| node.desired.serial == serial).and_then(DataVersions::of);
                 if node.is_founded() {
                     node.holdings.entry(Component::Etcd).or_default().founded();
                 }
@@ -244,6 +260,7 @@ impl NodeLoop {
             work.files = Progress::Failed(diagnose::lost_etcd_data(&self.local.layout.etcd));
         }
         self.note_members();
+        self.note_crossing(work);
         if let Some(subnet) =
             work.registered().and_then(|node| node.pod_subnet).filter(|subnet| *subnet != self.local.node.pod_subnet)
         {
@@ -326,52 +343,26 @@ impl NodeLoop {
         let stages = work.stages(&components, verification);
         let done = stages.iter().all(|stage| stage.state == StageState::Done);
         let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
+        let applied = self.local.applied.as_ref();
+        let warnings = [work.archives.done(), Some(&self.crew.keeper.warnings), applied.map(|it| &it.warnings)];
         Status {
             healthy: done && !work.awaits_cni(),
             awaits_cni: done && work.awaits_cni(),
             node: node.identity.clone(),
             role: node.role,
-            agent: Agent { pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into() },
+            agent: Agent { pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into(), node_api: node_api::VERSION },
             generation: node.desired.number,
+            serial: node.desired.serial,
+            renewing: applied.is_some_and(|it| it.has_worn_leaves) || self.supervisor.awaits_renewal(&wanted(&self.local)),
             rejected: node.rejected.clone(),
             kubernetes: node.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
             api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
             images: work.assets.done().cloned(),
-            warnings: work.archives.done().into_iter().flatten().chain(&self.crew.keeper.warnings).cloned().collect(),
+            warnings: warnings.into_iter().flatten().flatten().cloned().collect(),
             verifying: fresh.reason().map(String::from),
             stages,
             etcd: self.crew.keeper.status(&self.local),
             components,
-        }
-    }
-
-    /// A change has its chance only once its programs are there, and while the operator has stopped nothing.
-    fn overdue_trial(&mut self, status: &Status) -> Option<Diagnosis> {
-        let node = &self.local.node;
-        let is_running = node.is_on_trial() && node.desired.assets.is_some() && node.held.is_empty();
-        let carried_on = self.trial.filter(|(number, _)| *number == node.desired.number);
-        self.trial = is_running.then(|| carried_on.unwrap_or((node.desired.number, Instant::now())));
-        self.trial.filter(|(_, since)| since.elapsed() > TRIAL_LIMIT).map(|_| diagnose::overdue_change(status))
-    }
-
-    /// Keeps a generation that works, and rolls back one that does not.
-    fn conclude(&mut self, status: &mut Status, failure: Option<&Diagnosis>) {
-        let desired = self.local.node.desired.clone();
-        let number = desired.number;
-        if let Some(failure) = failure.filter(|_| matches!(self.local.node.standing, Standing::Joining { .. })) {
-            self.store(|node| node.give_up(failure.clone()))
-                .then(|| warn!("the join is given up: {}", failure.message));
-        } else if let Some(failure) = failure.filter(|_| self.local.node.is_on_trial()) {
-            if self.store(|node| _ = node.roll_back(number, failure.clone())) {
-                warn!("generation {number} is rolled back: {}", failure.message);
-                (status.generation, status.rejected) =
-                    (self.local.node.desired.number, self.local.node.rejected.clone());
-            }
-        } else if (status.healthy || status.awaits_cni) && self.local.node.last_good.as_ref() != Some(&desired) {
-            let is_news = self.local.node.last_good.as_ref().is_none_or(|good| good.number != number);
-            if self.store(|node| node.last_good = Some(desired)) && is_news {
-                info!("generation {number} works");
-            }
         }
     }
 }

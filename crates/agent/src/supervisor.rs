@@ -17,6 +17,7 @@ use evenkeel_plan::{
     layout,
     node_state::NodeState,
     render::{Probe, ProcessSpec},
+    renewal::{self, Freshness},
     stages::{Reach, Work},
     standing,
     status::{ComponentStatus, component_state},
@@ -171,6 +172,14 @@ impl Supervisor {
         first
     }
 
+    /// Whether a process must restart for a renewed certificate alone.
+    pub fn awaits_renewal(&self, wanted: &Wanted) -> bool {
+        let awaits = |(component, slot): (&Component, &Slot)| {
+            slot.live.as_ref().is_some_and(|live| live.freshness(wanted.specs.get(component)) == Freshness::Renewable)
+        };
+        self.slots.iter().any(awaits)
+    }
+
     pub fn is_running(&self, component: Component) -> bool {
         self.slots.get(&component).is_some_and(|slot| slot.live.is_some())
     }
@@ -205,7 +214,11 @@ impl Supervisor {
             Some(live) => {
                 let sign = live.sign();
                 Life::Running(Running {
-                    outdated: !is_current(live.process.fingerprint()),
+                    outdated: match live.freshness(spec) {
+                        Freshness::Current => false,
+                        Freshness::Renewable => node.may_renew(),
+                        Freshness::Outdated => true,
+                    },
                     health: live.health.clone(),
                     was_healthy: live.was_healthy,
                     unhealthy_for: live.unhealthy_since.elapsed(),
@@ -383,6 +396,11 @@ impl Live {
     fn probe(&mut self, probe: Probe, clients: &SharedClients, waker: &Waker) {
         let probing = keep_probing(self.process.clone(), probe, clients.clone(), self.sign.clone(), waker.clone());
         self.probing = Some(tokio::spawn(probing));
+    }
+
+    fn freshness(&self, spec: Option<&ProcessSpec>) -> Freshness {
+        let compare = |spec: &ProcessSpec| renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time());
+        spec.map_or(Freshness::Current, compare)
     }
 
     fn is_healthy(&self) -> bool {

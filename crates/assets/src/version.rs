@@ -44,7 +44,7 @@ pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arc
 
 /// `None` for the optional CNI plugins, which only an add-on would run.
 fn arguments(name: &str) -> Option<&'static [&'static str]> {
-    match Program::ALL.into_iter().chain([Program::Etcdutl]).find(|program| program.name() == name) {
+    match Program::ALL.into_iter().chain([Program::Etcdutl, Program::Evenkeel]).find(|program| program.name() == name) {
         Some(Program::Etcdctl | Program::Etcdutl) => Some(&["version"]),
         Some(Program::Kubectl) => Some(&["version", "--client"]),
         Some(Program::ContainerdShimRuncV2) => Some(&["-v"]),

@@ -139,11 +139,34 @@ pub enum Provider {
 pub struct Certificates {
     /// How long a leaf certificate lasts. It is issued again after two thirds of that.
     pub lifetime: Span,
+    /// Your own authorities, in place of those that evenkeel would make.
+    pub authorities: BTreeMap<AuthorityName, OwnAuthority>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum AuthorityName {
+    Kubernetes,
+    Etcd,
+    FrontProxy,
+    KubeletServing,
+}
+
+/// A root or an intermediate.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(transform = schema::add_authority_file_keys)]
+pub struct OwnAuthority {
+    /// In PEM. Its parents may follow it, and are not trusted.
+    pub certificate: Option<String>,
+    /// In PEM, as PKCS #8.
+    #[schemars(with = "Option<String>")]
+    pub key: Option<Secret>,
 }
 
 impl Default for Certificates {
     fn default() -> Self {
-        Self { lifetime: Span(Duration::from_secs(8760 * 3600)) }
+        Self { lifetime: Span(Duration::from_secs(8760 * 3600)), authorities: BTreeMap::new() }
     }
 }
 

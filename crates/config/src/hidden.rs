@@ -36,7 +36,7 @@ fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut String)) -> V
 fn hide(path: &str, key: &str, text: &str) -> String {
     let key = key.to_lowercase();
     let in_component = path.contains("components.") || path.starts_with("etcd.datastores.");
-    let secret = if path.starts_with("registries.") {
+    let secret = if path.starts_with("registries.") || path.starts_with("certificates.") {
         key == "password" || key == "key"
     } else if path.starts_with("etcd.snapshots.") {
         key == "accesskeyid" || key == "secretaccesskey"
@@ -71,6 +71,11 @@ pub fn warn_of_placeholders(config: &Config, report: &mut Report) {
 }
 
 impl Config {
+    /// The same config, with a placeholder for each secret.
+    pub fn hidden(&self) -> Result<Config, serde_json::Error> {
+        serde_json::from_value(without_secrets(self))
+    }
+
     /// Replaces each placeholder that [`Config::show`] wrote with the secret that `stored` has in the same place.
     pub fn with_secrets_of(&self, stored: &Config) -> Result<Config, Vec<Problem>> {
         let mut secrets = std::collections::BTreeMap::new();

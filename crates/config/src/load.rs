@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{
     API_VERSION, Cluster, Config, Node, Origins, Problem, flannel, hidden,
     report::{Report, suggest},
-    schema::{self, FILE_KEYS},
+    schema::{self, AUTHORITY_FILE_KEYS, FILE_KEYS},
     shape::Shaper,
     snapshots::S3_FILE_KEYS,
     validate,
@@ -22,6 +22,8 @@ pub struct Loaded {
     pub config: Config,
     pub origins: Origins,
     pub warnings: Vec<Problem>,
+    /// Without a Cluster document, a file says nothing about the cluster.
+    pub has_cluster: bool,
 }
 
 /// Reads a config file. `file` is its name in messages, and `read` fetches the files that it names.
@@ -47,7 +49,7 @@ pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>
         };
     }
 
-    let config = loader.config;
+    let (config, has_cluster) = (loader.config, loader.cluster_line.is_some());
     validate::config(&config, &mut report);
     hidden::warn_of_placeholders(&config, &mut report);
     let in_file_order = |problems: Vec<Problem>| {
@@ -57,7 +59,7 @@ pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>
         problems
     };
     if report.problems.is_empty() {
-        Ok(Loaded { config, warnings: in_file_order(report.warnings), origins })
+        Ok(Loaded { config, warnings: in_file_order(report.warnings), origins, has_cluster })
     } else {
         Err(in_file_order(report.problems))
     }
@@ -121,6 +123,10 @@ impl Loader<'_> {
     fn inline_files(&mut self, cluster: &mut Value) {
         for (host, registry) in cluster.get_mut("registries").and_then(Value::as_object_mut).into_iter().flatten() {
             self.inline_keys(registry, &format!("registries.{host}"), &FILE_KEYS);
+        }
+        let authorities = cluster.pointer_mut("/certificates/authorities").and_then(Value::as_object_mut);
+        for (name, authority) in authorities.into_iter().flatten() {
+            self.inline_keys(authority, &format!("certificates.authorities.{name}"), &AUTHORITY_FILE_KEYS);
         }
         if let Some(s3) = cluster.pointer_mut("/etcd/snapshots/s3") {
             self.inline_keys(s3, "etcd.snapshots.s3", &S3_FILE_KEYS);

@@ -32,6 +32,21 @@ impl Origins {
             path = path.rsplit_once('.')?.0;
         }
     }
+
+    /// Those of the Cluster document.
+    pub fn of_cluster(&self) -> Self {
+        Self(self.0.clone().into_iter().filter(|(path, _)| !path.starts_with("nodes.")).collect())
+    }
+
+    /// Takes on those of the Node document that was at `was` in `other`, and is now at `is`.
+    pub fn take_node(&mut self, other: &Self, was: usize, is: usize) {
+        let prefix = format!("nodes.{was}");
+        for (path, origin) in &other.0 {
+            if let Some(rest) = path.strip_prefix(&prefix).filter(|rest| rest.is_empty() || rest.starts_with('.')) {
+                self.0.insert(format!("nodes.{is}{rest}"), origin.clone());
+            }
+        }
+    }
 }
 
 /// One mistake in a config.

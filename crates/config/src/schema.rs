@@ -18,6 +18,9 @@ pub const JSON_OBJECT: &str = "json-object";
 /// The registry keys that can be read from a file, which is named under `KEYFile`.
 pub const FILE_KEYS: [&str; 4] = ["ca", "password", "certificate", "key"];
 
+/// The same for an authority.
+pub const AUTHORITY_FILE_KEYS: [&str; 2] = ["certificate", "key"];
+
 /// Stands for an [`IpNet`].
 pub struct Cidr;
 
@@ -73,6 +76,10 @@ pub fn format_error(format: &str, text: &str) -> Option<String> {
 
 pub fn add_file_keys(registry: &mut Schema) {
     add_keys_for_files(registry, &FILE_KEYS);
+}
+
+pub fn add_authority_file_keys(authority: &mut Schema) {
+    add_keys_for_files(authority, &AUTHORITY_FILE_KEYS);
 }
 
 pub fn add_keys_for_files(section: &mut Schema, keys: &[&str]) {

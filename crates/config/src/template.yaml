@@ -19,6 +19,8 @@ network:
     directRouting: false           # true: no tunnel between nodes on one segment
 certificates:
   lifetime: 8760h
+#  authorities:                    # your own root or intermediate, from the founding on
+#    kubernetes: {certificateFile: ca.crt, keyFile: ca.key}
 #etcd:
 #  auxiliariesUntil: 3              # two more voters on the first host, until three controllers vote
 #  datastores:

@@ -10,6 +10,7 @@ use evenkeel_plan::{
     layout::Layout,
     node_api::{self, Change, Code, Wish},
     node_state::NodeState,
+    roster::Role,
     standing,
 };
 use evenkeel_wire::{Client, Error};
@@ -43,6 +44,15 @@ impl Cluster {
     pub fn as_member() -> Result<Self, Failure> {
         let cluster = Self::of_this_node()?;
         if cluster.node.is_out() { Err(standing::removed().into()) } else { Ok(cluster) }
+    }
+
+    /// For what only a controller may ask.
+    pub fn as_controller() -> Result<Self, Failure> {
+        let cluster = Self::as_member()?;
+        if cluster.node.role == Role::Controller {
+            return Ok(cluster);
+        }
+        Err(Failure::new("this node is a worker, and cannot change the cluster").hint("run the command on a controller"))
     }
 
     pub fn is_this_node(&self, name: &str) -> bool {

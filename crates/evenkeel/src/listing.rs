@@ -1,6 +1,9 @@
 //! Lists, as a table or as JSON.
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use serde::Serialize;
 
@@ -20,9 +23,13 @@ pub struct Listing {
 
 impl Listing {
     pub fn print<T: Serialize>(&self, items: &[T], as_table: impl Fn(&[T]) -> String) -> Outcome {
+        self.print_one(items, as_table)
+    }
+
+    pub fn print_one<T: Serialize + ?Sized>(&self, item: &T, as_text: impl Fn(&T) -> String) -> Outcome {
         output::data(match self.output {
-            Format::Text => as_table(items),
-            Format::Json => serde_json::to_string_pretty(items).map_err(anyhow::Error::from)? + "\n",
+            Format::Text => as_text(item),
+            Format::Json => serde_json::to_string_pretty(item).map_err(anyhow::Error::from)? + "\n",
         })?;
         Ok(ExitCode::SUCCESS)
     }
@@ -38,6 +45,13 @@ pub fn table<const COLUMNS: usize>(heads: [&str; COLUMNS], rows: impl Iterator<I
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+/// Unix seconds, as RFC 3339.
+pub fn moment(at: i64) -> String {
+    // The formatter takes no year after 9999.
+    let at = UNIX_EPOCH + Duration::from_secs(at.clamp(0, 253_402_300_799).unsigned_abs());
+    humantime::format_rfc3339_seconds(at).to_string()
 }
 
 pub fn yes_or_no(truth: bool) -> String {

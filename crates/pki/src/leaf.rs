@@ -11,7 +11,7 @@ use x509_parser::{
     certificate::X509Certificate, extensions::GeneralName, pem::parse_x509_pem, x509::AttributeTypeAndValue,
 };
 
-use crate::{Authority, Credential, Error, moment, new_key, random};
+use crate::{Authority, Credential, Details, Error, moment, new_key, random};
 
 /// A peer whose clock is behind by up to this many seconds still accepts a new certificate.
 const BACKDATE: i64 = 3600;
@@ -39,6 +39,7 @@ pub enum Reissue {
     InputsChanged,
     NotYetValid,
     Due,
+    Asked,
 }
 
 impl Leaf {
@@ -73,7 +74,9 @@ impl Leaf {
         params.not_before = moment(now.saturating_sub(BACKDATE))?;
         params.not_after = moment(now.saturating_add(self.lifetime_seconds()))?;
         let issuer = Issuer::from_ca_cert_pem(&signer.certificate, KeyPair::from_pem(signer.key.expose())?)?;
-        Ok(params.signed_by(key, &issuer)?.pem())
+        // With its intermediate, a client that trusts only the operator's root can verify it.
+        let is_intermediate = Details::of(&signer.certificate).is_some_and(|signer| !signer.is_self_signed);
+        Ok(params.signed_by(key, &issuer)?.pem() + if is_intermediate { &signer.certificate } else { "" })
     }
 
     /// Why `found` will not do, if it will not. `authority` is PEM, with the active certificate first.
@@ -119,6 +122,18 @@ impl Leaf {
     }
 }
 
+impl Details {
+    /// How long a leaf of ours was issued for.
+    pub fn lifetime(&self) -> Duration {
+        Duration::from_secs((self.not_after - self.not_before - BACKDATE).try_into().unwrap_or(0))
+    }
+
+    /// When a leaf of ours is issued again, in Unix seconds.
+    pub fn renews_at(&self) -> i64 {
+        self.not_after.saturating_sub_unsigned(self.lifetime().as_secs() / 3)
+    }
+}
+
 fn kept_or_new(key: Option<&str>) -> Result<KeyPair, Error> {
     Ok(key.and_then(|pem| KeyPair::from_pem(pem).ok()).map_or_else(new_key, Ok)?)
 }
@@ -148,6 +163,7 @@ impl fmt::Display for Reissue {
             Self::InputsChanged => "its names or its lifetime changed",
             Self::NotYetValid => "the clock went back",
             Self::Due => "two thirds of its life had passed",
+            Self::Asked => "the operator asked for that",
         })
     }
 }

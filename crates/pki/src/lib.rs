@@ -1,15 +1,19 @@
 //! Authorities, certificates, kubeconfigs and sealed secrets. No I/O: the time comes in as an argument.
 
+mod details;
 mod kubeconfig;
 mod leaf;
 mod node_key;
+mod own;
 mod seal;
 mod secrets;
 mod token;
 
+pub use details::*;
 pub use kubeconfig::*;
 pub use leaf::*;
 pub use node_key::*;
+pub use own::*;
 pub use seal::*;
 pub use secrets::*;
 pub use token::*;
@@ -29,6 +33,8 @@ pub enum Error {
     Time,
     #[error("the data is damaged, or was sealed with another cluster's key")]
     Unsealable,
+    #[error("the {0} authority {1}")]
+    Unfit(Authority, Unfit),
 }
 
 pub fn random<const BYTES: usize>() -> Result<[u8; BYTES], Error> {

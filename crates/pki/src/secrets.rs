@@ -10,7 +10,7 @@ use evenkeel_config::{Cluster, DatastoreName, EtcdCluster, Secret};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, moment, new_key, random, random_id};
+use crate::{Details, Error, Unfit, moment, new_key, own_signer, random, random_id};
 
 const AUTHORITY_LIFETIME: i64 = 30 * 365 * 24 * 3600;
 /// The start of 2026. A clock that reads less is wrong, and must not shorten an authority's life.
@@ -85,7 +85,7 @@ pub struct Keyring<T> {
 }
 
 impl<T> Keyring<T> {
-    fn of(active: T) -> Self {
+    pub fn of(active: T) -> Self {
         Self { active, accepted: Vec::new() }
     }
 
@@ -110,7 +110,7 @@ pub struct SymmetricKey {
 }
 
 impl SymmetricKey {
-    fn generate() -> Result<Self, Error> {
+    pub fn generate() -> Result<Self, Error> {
         Ok(Self { name: hex::encode(random::<4>()?), key: Secret::new(BASE64_STANDARD.encode(random::<32>()?)) })
     }
 }
@@ -141,7 +141,7 @@ impl Secrets {
         })
     }
 
-    /// Makes the authorities of new datastores, and says whether there were any. Only a node that is alone may, or
+    /// Makes the authorities of new datastores, and says whether there were any. Only a sole controller may, or
     /// controllers would disagree. That of a removed datastore stays, as its data does.
     pub fn complete(&mut self, cluster: &Cluster, now: i64) -> Result<bool, Error> {
         let before = self.authorities.len();
@@ -151,6 +151,23 @@ impl Secrets {
             }
         }
         Ok(self.authorities.len() > before)
+    }
+
+    /// Signs with the authorities that the config supplies from now on. One that it no longer names stays.
+    pub fn adopt(&mut self, cluster: &Cluster) -> Result<(), Error> {
+        for (name, own) in &cluster.certificates.authorities {
+            let name = Authority::from(*name);
+            let signer = own_signer(own).map_err(|why| Error::Unfit(name, why))?;
+            self.authorities.insert(name, Keyring::of(signer));
+        }
+        let key_of = |ring: &Keyring<Credential>| Details::of(&ring.active.certificate).map(|details| details.key);
+        for name in cluster.certificates.authorities.keys().copied().map(Authority::from) {
+            let own = key_of(self.authority(name)?);
+            if self.authorities.iter().any(|(other, ring)| *other != name && key_of(ring) == own) {
+                return Err(Error::Unfit(name, Unfit::Shared));
+            }
+        }
+        Ok(())
     }
 
     pub fn authority(&self, name: Authority) -> Result<&Keyring<Credential>, Error> {

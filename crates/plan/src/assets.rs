@@ -76,6 +76,8 @@ pub enum Program {
     Kubelet,
     KubeProxy,
     Kubectl,
+    /// The agent. A set has it from the first upgrade of evenkeel on.
+    Evenkeel,
 }
 
 impl Program {
@@ -118,6 +120,7 @@ impl Program {
             Self::Kubelet => "kubelet",
             Self::KubeProxy => "kube-proxy",
             Self::Kubectl => "kubectl",
+            Self::Evenkeel => "evenkeel",
         }
     }
 }
@@ -143,6 +146,20 @@ pub struct AssetSet {
 }
 
 impl AssetSet {
+    pub fn version_of(&self, program: Program) -> Option<Version> {
+        self.programs.get(&program).map(|asset| asset.version)
+    }
+
+    pub fn with_agent(mut self, agent: Option<&Asset>) -> Self {
+        self.programs.remove(&Program::Evenkeel);
+        self.programs.extend(agent.map(|agent| (Program::Evenkeel, agent.clone())));
+        self
+    }
+
+    pub fn digests(&self) -> impl Iterator<Item = Sha256> {
+        self.files().map(|(_, asset)| asset.sha256)
+    }
+
     pub fn for_worker(&self) -> Self {
         let mut set = self.clone();
         set.programs.retain(|program, _| !program.is_for_controllers_only());

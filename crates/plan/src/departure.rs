@@ -10,6 +10,7 @@ use crate::{
     membership::{Membership, Reason, Shortfall},
     node_api::{Change, Code, Outcome, Refusal, Wish},
     post::Tenure,
+    rollout::Stage,
     roster::{MOST_PRUNED, Maintenance, Member, Phase, Removed, Role, Roster},
     tokens,
 };
@@ -216,6 +217,7 @@ pub fn describe(change: Change) -> &'static str {
 pub enum Chore {
     DrainToLeave,
     DrainToMaintain,
+    DrainToChange,
     Uncordon,
     ShutOut,
 }
@@ -227,6 +229,11 @@ impl Chore {
             (Phase::Expelled, _) => Some(Self::ShutOut),
             (Phase::Member, Maintenance::Draining) => Some(Self::DrainToMaintain),
             (Phase::Member, Maintenance::Ending) => Some(Self::Uncordon),
+            (Phase::Member, Maintenance::Off) => match member.course.turn?.stage {
+                Stage::Draining => Some(Self::DrainToChange),
+                Stage::Changing => None,
+                Stage::Uncordoning => Some(Self::Uncordon),
+            },
             _ => None,
         }
     }
@@ -240,7 +247,11 @@ impl Chore {
         match self {
             Self::DrainToLeave => member.phase = Phase::Departing,
             Self::DrainToMaintain => member.maintenance = Maintenance::On,
-            Self::Uncordon => member.maintenance = Maintenance::Off,
+            Self::DrainToChange => member.course.turn.iter_mut().for_each(|turn| turn.stage = Stage::Changing),
+            Self::Uncordon => {
+                member.maintenance = Maintenance::Off;
+                member.course.turn.take_if(|turn| turn.stage == Stage::Uncordoning);
+            }
             Self::ShutOut => {
                 let (identity, role, key) = (member.identity.clone(), member.role, member.key);
                 let keep_until = (now + CLOCKS_DIFFER_BY).saturating_add_unsigned(certificate_lifetime.as_secs());
@@ -259,6 +270,7 @@ impl Chore {
         match self {
             Self::DrainToLeave => "drained it, and it departs",
             Self::DrainToMaintain => "drained it for maintenance",
+            Self::DrainToChange => "drained it for a new kubelet",
             Self::Uncordon => "it is back in service",
             Self::ShutOut => "removed it from the cluster",
         }

@@ -86,7 +86,7 @@ pub fn leads(offer: &Offer) -> Vec<SocketAddr> {
 /// The state of a host that is about to apply. It has no subnet until it is admitted.
 pub fn joiner(birth: Birth, identity: Identity, generation: Generation, offer: &Offer, ticket: Ticket) -> NodeState {
     let assets = Some(offer.assets.clone());
-    let desired = Generation { epoch: offer.epoch, number: offer.generation, assets, ..generation };
+    let desired = Generation { epoch: offer.epoch, number: offer.generation, assets, is_followed: true, ..generation };
     NodeState {
         role: offer.role,
         standing: Standing::Joining { ticket },

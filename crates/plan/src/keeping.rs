@@ -104,7 +104,10 @@ impl NodeState {
 
     /// A member that the new roster does not name belongs to an etcd cluster that must never serve again.
     fn enter_epoch(&mut self, share: &Share) {
-        std::iter::once(&mut self.desired).chain(&mut self.last_good).for_each(|made| made.epoch = share.epoch);
+        for made in std::iter::once(&mut self.desired).chain(&mut self.last_good) {
+            (made.epoch, made.keys) = (share.epoch, share.keys.clone().or(made.keys.take()));
+        }
+        (self.following.is_unsure, self.following.before, self.following.failure) = (true, None, None);
         for (member, holding) in &mut self.holdings {
             let named = share.me.posts.get(member).and_then(|post| post.tenure.id());
             if named.is_none() || named != holding.id().map(String::as_str) {
@@ -211,7 +214,7 @@ mod tests {
     #[test]
     fn auxiliaries_wait_until_the_change_that_asks_for_them_has_passed() {
         let mut node = voter();
-        (node.desired.number, node.desired.config.cluster.etcd.auxiliaries_until) = (2, Some(3));
+        (node.desired.serial, node.desired.config.cluster.etcd.auxiliaries_until) = (2, Some(3));
         assert!(!node.lacks_auxiliaries());
         node.last_good = Some(node.desired.clone());
         assert!(node.lacks_auxiliaries());

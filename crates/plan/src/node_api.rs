@@ -20,6 +20,11 @@ use crate::{
     roster::{Maintenance, Phase, Profile, Role},
 };
 
+/// Raised whenever a node needs something of another that an earlier evenkeel does not do.
+pub const VERSION: u32 = 1;
+/// The oldest version that this evenkeel works with.
+pub const OLDEST_VERSION: u32 = 1;
+
 /// With a token. POST [`Enquiry`] gives an [`Offer`], and changes nothing.
 pub const OFFER: &str = "/v1/join/offer";
 /// With a token. POST [`Rehearsal`] gives a list of what stands in the way, each a [`Diagnosis`], and changes nothing.
@@ -47,6 +52,18 @@ pub const WISH: &str = "/v1/wish";
 pub const SECRETS: &str = "/v1/secrets";
 /// For controllers. GET lists [`TokenInfo`]. POST [`TokenOrder`] gives a token. DELETE `TOKENS/ID` revokes one.
 pub const TOKENS: &str = "/v1/tokens";
+/// For controllers. GET gives the rollout's `View`. POST an `Order` begins one, and gives the same.
+pub const ROLLOUT: &str = "/v1/rollout";
+/// For controllers. POST `Steering` gives the rollout's `View`.
+pub const STEER: &str = "/v1/rollout/steer";
+/// For controllers. GET gives the `Basis` of the next change.
+pub const BASIS: &str = "/v1/rollout/basis";
+/// For controllers. GET lists `GenerationInfo`. GET `GENERATIONS/NUMBER` gives a `Spec` that has worked, without keys.
+pub const GENERATIONS: &str = "/v1/generations";
+/// For any member. POST `Ask` gives its `Assignment`, and only that of the cluster's present goal.
+pub const ASSIGNMENT: &str = "/v1/assignment";
+/// For controllers, and served by workers too. GET gives the node's own Node document.
+pub const DOCUMENT: &str = "/v1/document";
 /// For controllers. GET lists [`EtcdMember`].
 pub const ETCD_MEMBERS: &str = "/v1/etcd/members";
 /// GET, by a controller, of another in any phase: the addresses of etcd that its balancer may use.
@@ -94,6 +111,15 @@ pub enum Code {
 impl Code {
     pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { code: self, diagnosis: Diagnosis::new(message) }
+    }
+}
+
+impl Sync {
+    /// Another controller may be of the node's own age.
+    pub fn refuse_version(&self) -> Option<Refusal> {
+        let version = self.version.filter(|version| *version < OLDEST_VERSION)?;
+        let message = format!("this node speaks version {version} of the node API, and {OLDEST_VERSION} is the oldest");
+        Some(Code::Unavailable.because(message).hint("remove the node, and join it again with the cluster's evenkeel"))
     }
 }
 
@@ -171,6 +197,10 @@ pub struct Sync {
     pub address: Option<std::net::Ipv4Addr>,
     /// In place of `address`, once the controller has refused a word with it.
     pub refused_address: Option<std::net::Ipv4Addr>,
+    /// Its part in rollouts. Absent: it stays as it is.
+    pub course: Option<crate::rollout::Report>,
+    /// The node API's [`VERSION`] on that node.
+    pub version: Option<u32>,
     /// The answer waits a while for a roster that is newer than this revision.
     pub newer_than: Option<i64>,
 }
@@ -250,6 +280,7 @@ pub struct NodeInfo {
     pub maintenance: Maintenance,
     pub pod_subnet: Ipv4Net,
     pub healthy: bool,
+    pub generation: Option<u64>,
     /// Absent when its agent does not answer.
     pub kubernetes: Option<String>,
     /// What is wrong with it, or what it waits for.

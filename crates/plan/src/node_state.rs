@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
 };
 
-use evenkeel_config::{Cluster, Component, Config, Node, Origins, SourceName, Version};
+use evenkeel_config::{Cluster, Component, Config, Node, Origins, Sha256, SourceName, Version};
 use evenkeel_pki::{Authority, NodeKey};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ use crate::{
     holding::Holding,
     identity::Identity,
     preflight::Facts,
+    rollout::{Failure, Keys, following::Following},
     roster::{Role, Share},
     standing::Standing,
 };
@@ -55,6 +56,11 @@ pub struct NodeState {
     pub held: BTreeSet<Component>,
     /// What downloads need from the shell that `up` ran in, such as its proxy.
     pub fetch_environment: BTreeMap<String, String>,
+    #[serde(default)]
+    pub following: Following,
+    /// The certificates that the operator has asked to have issued again, by their digests.
+    #[serde(default)]
+    pub worn_leaves: BTreeSet<Sha256>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,7 +68,16 @@ pub struct NodeState {
 pub struct Generation {
     /// Raised by each restore. Generations are ordered by it first.
     pub epoch: u32,
+    /// The cluster's. A change to this node's own document alone leaves it as it is, unless the node is alone.
     pub number: u64,
+    /// This node's own count of what it has tried.
+    #[serde(default)]
+    pub serial: u64,
+    /// It came from the cluster, and was not made on this node.
+    #[serde(default)]
+    pub is_followed: bool,
+    /// Absent: those that the node has.
+    pub keys: Option<Keys>,
     pub config: Config,
     /// Which of the config's Node documents is this node's.
     pub document: Option<usize>,
@@ -75,6 +90,8 @@ pub struct Generation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rejection {
     pub number: u64,
+    #[serde(default)]
+    pub serial: u64,
     pub diagnosis: Diagnosis,
 }
 
@@ -87,11 +104,12 @@ pub struct DataVersions {
 
 impl DataVersions {
     pub fn of(assets: &AssetSet) -> Option<Self> {
-        let version = |program| assets.programs.get(&program).map(|asset| asset.version);
-        Some(Self {
-            etcd: version(Program::Etcd)?,
-            kubernetes: version(Program::KubeApiserver).unwrap_or(assets.kubernetes),
-        })
+        let kubernetes = assets.version_of(Program::KubeApiserver).unwrap_or(assets.kubernetes);
+        Some(Self { etcd: assets.version_of(Program::Etcd)?, kubernetes })
+    }
+
+    pub fn same_minors(self, other: Self) -> bool {
+        self.etcd.same_minor(other.etcd) && self.kubernetes.same_minor(other.kubernetes)
     }
 }
 
@@ -123,7 +141,8 @@ impl Generation {
         let named = proposal.source.clone().or(source_in(&proposal.config));
         let source = named.or(fetched.map(|request| request.source)).unwrap_or(Source::Upstream);
         let Proposal { config, document, origins, .. } = proposal;
-        Self { epoch: 1, number: 1, request: request(&config, source), config, document, origins, assets: None }
+        let (request, assets, keys) = (request(&config, source), None, None);
+        Self { epoch: 1, number: 1, serial: 1, is_followed: false, keys, request, config, document, origins, assets }
     }
 }
 
@@ -137,6 +156,25 @@ pub fn source_in(config: &Config) -> Option<Source> {
 pub fn request(config: &Config, source: Source) -> AssetRequest {
     let (assets, kubernetes) = (&config.cluster.assets, config.cluster.kubernetes.version);
     AssetRequest { source, kubernetes, mirror: assets.mirror.clone(), programs: assets.programs.clone() }
+}
+
+/// What a config asks for where `now` asked for `standing`. Absent: the same programs.
+///
+/// With no version asked for, the cluster keeps the `running` one. Only a bundle says for itself what it holds.
+pub fn changed_request(
+    (now, standing): (&Config, &AssetRequest),
+    config: &Config,
+    source: Option<Source>,
+    running: Option<Version>,
+) -> Option<AssetRequest> {
+    let newly_named = source_in(config).filter(|source| source_in(now).as_ref() != Some(source));
+    let asked = request(config, source.or(newly_named).unwrap_or_else(|| standing.source.clone()));
+    let pinned = |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
+    match &asked.source {
+        _ if pinned(&asked) == pinned(standing) => None,
+        Source::Bundle { .. } => Some(asked),
+        _ => Some(pinned(&asked)),
+    }
 }
 
 /// Whether downloads or package managers read this environment variable.
@@ -172,6 +210,8 @@ impl NodeState {
             rejected: None,
             held,
             fetch_environment,
+            following: Following::default(),
+            worn_leaves: BTreeSet::new(),
         }
     }
 
@@ -184,31 +224,27 @@ impl NodeState {
             let given = if *given == Cluster::default() { &now.config.cluster } else { given };
             proposal.config.cluster = admission::config_for(self.role, given);
         }
-        let newly_named = source_in(&proposal.config).filter(|source| source_in(&now.config).as_ref() != Some(source));
-        let source = proposal.source.or(newly_named).unwrap_or_else(|| now.request.source.clone());
-        let asked = request(&proposal.config, source);
         let running = self.runnable().map(|(_, assets)| assets.kubernetes).or(self.founded.map(|data| data.kubernetes));
-        // With no version asked for, the cluster keeps its own. Only a bundle says for itself what it holds.
-        let pinned =
-            |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
-        let (request, assets) = match &asked.source {
-            _ if pinned(&asked) == pinned(&now.request) => (now.request.clone(), now.assets.clone()),
-            Source::Bundle { .. } => (asked, None),
-            _ if !self.is_founded() => (asked, None),
-            _ => (pinned(&asked), None),
-        };
-        let same = proposal.config == now.config && proposal.document == now.document && request == now.request;
-        let newest = self.rejected.as_ref().map_or(now.number, |rejected| rejected.number.max(now.number));
-        let Proposal { config, document, origins, .. } = proposal;
-        Generation {
-            epoch: now.epoch,
-            number: if same { now.number } else { newest + 1 },
-            config,
-            document,
-            origins,
-            request,
-            assets,
+        let Proposal { config, document, origins, source } = proposal;
+        let changed = |running| changed_request((&now.config, &now.request), &config, source.clone(), running);
+        // Until the founding, no version is the cluster's own.
+        let changed = changed(running).map(|asked| changed(None).filter(|_| !self.is_founded()).unwrap_or(asked));
+        let assets = now.assets.clone().filter(|_| changed.is_none());
+        let request = changed.unwrap_or_else(|| now.request.clone());
+        let next = Generation { config, document, origins, request, assets, ..now.clone() };
+        if (&next.config, next.document, &next.request) == (&now.config, now.document, &now.request) {
+            return next;
         }
+        if !self.is_alone() {
+            return Generation { serial: self.next_serial(), ..next };
+        }
+        let taken = self.rejected.iter().map(|rejected| rejected.number).chain(self.goal().map(|goal| goal.newest));
+        Generation { number: taken.fold(now.number, u64::max) + 1, serial: self.next_serial(), is_followed: false, ..next }
+    }
+
+    pub(crate) fn next_serial(&self) -> u64 {
+        let taken = self.rejected.iter().map(|rejected| rejected.serial).chain([self.following.last_serial]);
+        taken.fold(self.desired.serial, u64::max) + 1
     }
 
     pub fn is_founded(&self) -> bool {
@@ -237,8 +273,8 @@ impl NodeState {
         if next.assets.is_none() {
             self.fetch_environment = environment;
         }
-        if next.number != self.desired.number {
-            self.rejected = None;
+        if next.serial != self.desired.serial {
+            (self.rejected, self.following.trial) = (None, None);
         }
         self.desired = next;
         self.held.clear();
@@ -255,17 +291,27 @@ impl NodeState {
 
     /// A change that has not passed verification, with a good generation to go back to.
     pub fn is_on_trial(&self) -> bool {
-        self.last_good.as_ref().is_some_and(|good| good.number != self.desired.number)
+        self.last_good.as_ref().is_some_and(|good| good.serial != self.desired.serial)
     }
 
-    /// Goes back to the last good generation if `number` is on trial, and says whether it was.
-    pub fn roll_back(&mut self, number: u64, mut diagnosis: Diagnosis) -> bool {
-        let Some(good) = self.last_good.clone().filter(|_| self.is_on_trial() && self.desired.number == number) else {
+    /// Ends the trial of `serial` as failed, and says whether that was on trial. The node goes back to the last good
+    /// generation, unless it has passed a point of no return.
+    pub fn roll_back(&mut self, serial: u64, mut diagnosis: Diagnosis) -> bool {
+        let Some(good) = self.last_good.clone().filter(|_| self.is_on_trial() && self.desired.serial == serial) else {
             return false;
         };
+        if let Some(trial) = self.following.trial.take() {
+            let (generation, attempt) = (trial.turn.generation, trial.turn.attempt);
+            self.following.failure = Some(Failure { generation, attempt, diagnosis: diagnosis.clone() });
+            if trial.is_crossed {
+                self.last_good = Some(self.desired.clone());
+                return true;
+            }
+        }
         diagnosis.details.push(format!("the change was rolled back: the node returns to generation {}", good.number));
-        self.rejected = Some(Rejection { number, diagnosis });
+        self.rejected = Some(Rejection { number: self.desired.number, serial, diagnosis });
         self.desired = good;
+        self.tidy();
         true
     }
 }

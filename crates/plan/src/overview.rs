@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::{
     node_api::{EtcdMember, NodeInfo, Overview},
     post::Tenure,
+    rollout::{self, State},
     roster::{Maintenance, Member, Phase, Role, Roster},
     seating,
     status::{StageState, Status},
@@ -26,6 +27,7 @@ pub fn of(roster: &Roster, answers: &BTreeMap<String, Answer>, etcd: &Result<Vec
     warnings.extend(etcd.as_ref().err().map(|why| format!("etcd's members are unknown: {why}")));
     warnings.extend(sick.iter().map(|voter| format!("the etcd voter {} is not healthy", voter.name)));
     warnings.extend(auxiliaries(roster));
+    warnings.extend(rollout::view::warnings(roster));
     let unfilled = unfilled(roster);
     warnings.extend(unfilled.iter().map(|(_, why)| why.clone()));
     let in_maintenance = nodes.iter().filter(|node| node.maintenance != Maintenance::Off);
@@ -33,8 +35,9 @@ pub fn of(roster: &Roster, answers: &BTreeMap<String, Answer>, etcd: &Result<Vec
 
     let counts = |node: &&NodeInfo| node.phase == Phase::Member && node.maintenance == Maintenance::Off;
     let lacks_a_member = unfilled.iter().any(|(member, _)| member.maintenance == Maintenance::Off);
-    let healthy =
-        etcd.is_ok() && sick.is_empty() && !lacks_a_member && nodes.iter().filter(counts).all(|node| node.healthy);
+    let has_halted = roster.rollout().is_some_and(|rollout| rollout.state == State::Halted);
+    let is_whole = etcd.is_ok() && sick.is_empty() && !lacks_a_member && !has_halted;
+    let healthy = is_whole && nodes.iter().filter(counts).all(|node| node.healthy);
     Overview { healthy, nodes, warnings }
 }
 
@@ -77,6 +80,7 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
         maintenance: member.maintenance,
         pod_subnet: member.pod_subnet,
         healthy: fault.is_none(),
+        generation: member.course.report.running,
         kubernetes: answer.as_ref().ok().and_then(|status| status.kubernetes.as_deref().map(printable)),
         reason: member.waiting.clone().or(fault.as_deref().map(printable)),
     }

@@ -1,82 +1,149 @@
-//! The changes that a node which is set up does not take.
+//! The changes that a running node or cluster does not take.
 
-use evenkeel_config::Problem;
+use evenkeel_config::{AuthorityName, Cluster, Problem};
+use evenkeel_pki::{Authority, Details, Secrets, own_signer};
 
 use crate::{
     assets::{AssetSet, Source},
     diagnose::Diagnosis,
+    difference::Side,
     identity::Identity,
     layout::Layout,
     node_state::{DataVersions, Generation, NodeState},
     render::{self, Door},
+    roster::Role,
 };
 
+const AFRESH: &str = "put it back, or start afresh with `evenkeel reset`";
+
+/// A problem, if the two values differ.
+fn fixed(path: impl Into<String>, [was, is]: [String; 2], why: &str, hint: &str) -> Option<Problem> {
+    (was != is).then(|| Problem::new(path, format!("it is {was}, and cannot become {is}, because {why}")).hint(hint))
+}
+
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
+}
+
+/// What cannot change in the Cluster document of a founded cluster with so many nodes and controllers.
+pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize) -> Vec<Problem> {
+    type Field = (&'static str, fn(&Cluster) -> String, &'static str);
+    let always: [Field; 4] = [
+        ("network.podCIDRs", |it| list(&it.network.pod_cidrs), "each Node keeps its share of it for life"),
+        ("network.serviceCIDRs", |it| list(&it.network.service_cidrs), "Services keep their addresses"),
+        ("network.nodeCIDRMaskSizes", |it| list(&it.network.node_cidr_mask_sizes), "each Node keeps its subnet"),
+        ("network.clusterDomain", |it| it.network.cluster_domain.clone(), "running pods and their tokens have it"),
+    ];
+    let apart = "nodes that have changed could not reach those that have not";
+    let among_nodes: [Field; 4] = [
+        ("network.provider", |it| format!("{:?}", it.network.provider).to_lowercase(), apart),
+        ("network.vxlan.vni", |it| it.network.vxlan.vni.to_string(), apart),
+        ("network.vxlan.port", |it| it.network.vxlan.port.to_string(), apart),
+        ("api.nodeAPIPort", |it| it.api.node_api_port.to_string(), "a node that is off could not find the others"),
+    ];
+    let datastores = |it: &Cluster| {
+        let events = |name| if it.etcd.events_datastore() == Some(name) { " for events" } else { "" };
+        let all = it.etcd.datastores.iter();
+        list(all.map(|(name, store)| format!("{name} at {}/{}{}", store.client_port, store.peer_port, events(*name))))
+    };
+    let among_controllers: [Field; 1] =
+        [("etcd.datastores", datastores, "the controllers must agree on their datastores at every moment")];
+    let groups = [
+        (&always[..], true, AFRESH),
+        (&among_nodes, nodes > 1, "put it back; it can change while the cluster has one node"),
+        (&among_controllers, controllers > 1, "put it back; it can change while the cluster has one controller"),
+    ];
+    let groups = groups.into_iter().filter(|(_, applies, _)| *applies);
+    let fields = groups.flat_map(|(fields, _, hint)| fields.iter().map(move |field| (field, hint)));
+    fields.filter_map(|((path, value, why), hint)| fixed(*path, [old, new].map(value), why, hint)).collect()
+}
+
+/// An authority can be certified again, and never replaced: nothing that it has signed would be accepted.
+pub fn of_authorities(cluster: &Cluster, secrets: &Secrets) -> Vec<Problem> {
+    let refusal = |(name, own): (&AuthorityName, _)| {
+        let name = Authority::from(*name);
+        let was = Details::of(&secrets.authority(name).ok()?.active.certificate)?;
+        let is = Details::of(&own_signer(own).ok()?.certificate)?;
+        (!was.is_same_authority(&is)).then(|| {
+            let message = "it has another key or subject than the cluster's, whose certificates it would not accept";
+            Problem::new(format!("certificates.authorities.{name}"), message)
+                .hint("a running cluster takes only a new certificate for the same key and subject")
+        })
+    };
+    cluster.certificates.authorities.iter().filter_map(refusal).collect()
+}
+
+fn own_path(side: Side, key: &str) -> String {
+    side.document.map_or(key.into(), |index| format!("nodes.{index}.{key}"))
+}
+
+fn of_folders(old: Side, new: Side) -> Vec<Problem> {
+    let layouts = [old, new].map(|side| Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()));
+    let folders = [("paths.state", layouts.clone().map(|it| it.state)), ("paths.etcd", layouts.map(|it| it.etcd))];
+    let refuse = |(key, both): (&str, [std::path::PathBuf; 2])| {
+        fixed(own_path(new, key), both.map(|path| path.display().to_string()), "the node's data is there", AFRESH)
+    };
+    folders.into_iter().filter_map(refuse).collect()
+}
+
+fn of_peer_address(old: Side, new: Side, identity: &Identity, role: Role) -> Option<Problem> {
+    let [was, is] = [old, new].map(|side| {
+        Some(render::preview(side.config, side.document, identity, role).ok()?.door(Door::EtcdPeer)?.to_string())
+    });
+    fixed("components.etcd.args.--initial-advertise-peer-urls", [was?, is?], "etcd's membership holds it", AFRESH)
+}
+
+/// A move cannot be rolled back, so it is only for a node that has no choice.
+fn of_address(new: Side, was: &Identity, is: impl ToString) -> Option<Problem> {
+    let why = "a node moves only when its host loses the address";
+    fixed(own_path(new, "address"), [was.address.to_string(), is.to_string()], why, "put it back, or leave it out")
+}
+
+/// What a member cannot take from a generation of the cluster's.
+pub fn on_node(old: Side, new: Side, identity: &Identity, role: Role) -> Vec<Problem> {
+    let address = |side: Side| side.node()?.address;
+    let moved = address(new).filter(|new| Some(*new) != address(old)).and_then(|is| of_address(new, identity, is));
+    of_folders(old, new).into_iter().chain(moved).chain(of_peer_address(old, new, identity, role)).collect()
+}
+
 impl NodeState {
-    /// What a founded cluster cannot take from `next`.
+    /// What `up` cannot make of this node.
     pub fn refusals(&self, next: &Generation, identity: &Identity, has_its_address: bool) -> Vec<Problem> {
-        let (old, new) = (&self.desired.config.cluster.network, &next.config.cluster.network);
-        let own = |key: &str| next.document.map_or(key.into(), |index| format!("nodes.{index}.{key}"));
-        let folders = |generation: &Generation| {
-            Layout::new(&generation.node().map(|node| node.paths.clone()).unwrap_or_default())
-        };
-        let (was, is) = (folders(&self.desired), folders(next));
-        let list = |items: &[ipnet::IpNet]| items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        let mut fixed = vec![
-            (own("paths.state"), was.state.display().to_string(), is.state.display().to_string()),
-            (own("paths.etcd"), was.etcd.display().to_string(), is.etcd.display().to_string()),
-        ];
+        let (old, new) = (Side::of(&self.desired), Side::of(next));
+        let mut problems = of_folders(old, new);
         if self.is_founded() {
-            fixed.extend([
-                ("network.podCIDRs".into(), list(&old.pod_cidrs), list(&new.pod_cidrs)),
-                ("network.serviceCIDRs".into(), list(&old.service_cidrs), list(&new.service_cidrs)),
-                (
-                    "network.nodeCIDRMaskSizes".into(),
-                    format!("{:?}", old.node_cidr_mask_sizes),
-                    format!("{:?}", new.node_cidr_mask_sizes),
-                ),
-                ("network.clusterDomain".into(), old.cluster_domain.clone(), new.cluster_domain.clone()),
-                (own("name"), self.identity.name.clone(), identity.name.clone()),
-            ]);
-            // A move cannot be rolled back, so it is only for a node that has no choice.
-            if has_its_address {
-                fixed.push((own("address"), self.identity.address.to_string(), identity.address.to_string()));
+            problems.extend(in_cluster(&old.config.cluster, &new.config.cluster, 1, 1));
+            let names = [self.identity.name.clone(), identity.name.clone()];
+            problems.extend(fixed(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
+            problems.extend(of_address(new, &self.identity, identity.address).filter(|_| has_its_address));
+            let asked = next.request.kubernetes.filter(|_| next.request != self.desired.request);
+            if let Some((asked, data)) = asked.zip(self.founded).filter(|(asked, it)| !it.kubernetes.same_minor(*asked)) {
+                let (versions, why) = ([data.kubernetes, asked].map(|it| it.to_string()), "that takes an upgrade");
+                problems.extend(fixed("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
             }
-            if let Some((asked, data)) = next.request.kubernetes.zip(self.founded)
-                && !data.kubernetes.same_minor(asked)
-            {
-                fixed.push(("kubernetes.version".into(), data.kubernetes.to_string(), asked.to_string()));
-            }
+            problems.extend(of_peer_address(old, new, identity, self.role).filter(|_| *identity == self.identity));
         }
-        let refuse = |(path, was, is): (String, String, String)| {
-            Problem::new(path, format!("it is {was} on this node, and cannot become {is}"))
-                .hint("put it back, or start afresh with `evenkeel reset`")
-        };
-        if self.is_founded() {
-            let peer = |generation: &Generation| {
-                render::preview(&generation.config, generation.document, identity, self.role).ok()?.door(Door::EtcdPeer)
-            };
-            let both = peer(&self.desired).zip(peer(next)).filter(|_| *identity == self.identity);
-            let path = "components.etcd.args.--initial-advertise-peer-urls";
-            fixed.extend(both.map(|(was, is)| (path.into(), was.to_string(), is.to_string())));
-        }
-        let mut problems: Vec<_> = fixed.into_iter().filter(|(_, was, is)| was != is).map(refuse).collect();
         if problems.is_empty() {
             problems.extend(self.refuse_shared_change(next));
         }
         problems
     }
 
-    /// `up` acts on one node, and nodes that disagree about the cluster would work against each other.
+    /// Here `up` acts on one node, and nodes that disagree about the cluster would work against each other.
     fn refuse_shared_change(&self, next: &Generation) -> Option<Problem> {
         let now = &self.desired;
+        if self.is_rolling() && next.serial != now.serial {
+            let problem = Problem::new("", "a rollout is under way, and two changes must not overlap");
+            return Some(problem.hint("`evenkeel rollout status` on a controller shows it; let it end, or abort it"));
+        }
         if self.is_alone() {
             let problem = Problem::new("assets", "this node took its programs from other nodes, which have left");
             return (next.assets.is_none() && next.request.source == Source::Cluster)
                 .then(|| problem.hint("name a source with `--source` or `--bundle`"));
         }
-        let problem = Problem::new("", "this changes the whole cluster, and `up` changes only this node of several");
+        let problem = Problem::new("", "this changes the whole cluster, and here only this node can change");
         (next.config.cluster != now.config.cluster || next.request != now.request).then(|| {
-            problem.hint("leave the Cluster document and the source as they are, and put settings in the Node document")
+            problem.hint("run `evenkeel apply` on a controller, or put the settings in this node's own document")
         })
     }
 
@@ -85,7 +152,7 @@ impl NodeState {
         let (now, next) = (self.founded?, DataVersions::of(next)?);
         let steps = [("etcd", now.etcd, next.etcd), ("Kubernetes", now.kubernetes, next.kubernetes)];
         let (name, from, to) = steps.into_iter().find(|(_, from, to)| !from.same_minor(*to))?;
-        let message = format!("{name} would go from {from} to {to}, and `up` does not change a minor version");
-        Some(Diagnosis::new(message).hint("use a source or bundle with the same minor version"))
+        let message = format!("{name} would go from {from} to {to}, and only an upgrade changes a minor version");
+        Some(Diagnosis::new(message).hint("use a source or bundle with the same minor version, or `evenkeel upgrade`"))
     }
 }

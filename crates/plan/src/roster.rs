@@ -10,7 +10,12 @@ use evenkeel_config::{Component, Sha256, Taint};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::{identity::Identity, node_object::Marks, post::Post};
+use crate::{
+    identity::Identity,
+    node_object::Marks,
+    post::Post,
+    rollout::{Changes, Course, Goal, Keys},
+};
 
 /// Keeps workloads off a node until its join is verified.
 pub const JOINING_TAINT: &str = "evenkeel/joining";
@@ -120,6 +125,8 @@ pub struct Member {
     pub is_adrift: bool,
     /// It has yet to take up the present epoch, so its API server may still serve the cluster as it was.
     pub is_behind: bool,
+    #[serde(default)]
+    pub course: Course,
 }
 
 /// A node that is no longer accepted, although its certificates are still valid.
@@ -172,6 +179,9 @@ pub struct Roster {
     pub marks: BTreeMap<String, Marks>,
     /// The datastores that a node has been allowed to found, by name.
     pub founded: BTreeMap<String, Founded>,
+    /// The newest generation that has passed on the whole cluster, or 0.
+    pub generation: u64,
+    pub changes: Changes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -194,6 +204,13 @@ pub struct Share {
     pub controllers: Vec<Controller>,
     /// How many nodes there are in any phase.
     pub nodes: usize,
+    #[serde(default)]
+    pub goal: Goal,
+    /// It is this node's turn to restart components for renewed certificates.
+    #[serde(default)]
+    pub may_renew: bool,
+    /// For a controller that comes from an earlier epoch: the restored data may be encrypted with other keys than its own.
+    pub keys: Option<Keys>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -287,6 +304,9 @@ impl Roster {
             me: me.clone(),
             controllers: self.controllers().into_iter().map(Into::into).collect(),
             nodes: self.members.len(),
+            goal: self.goal(),
+            may_renew: self.changes.renewal.as_ref().is_some_and(|turn| turn.node == me.id),
+            keys: None,
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::{
     node_api::{Milestone, Ticket},
     node_state::{Generation, NodeState},
     render::{self, Place},
+    rollout::Goal,
     roster::{Controller, Endpoints, Maintenance, Member, Phase, Profile, Role, Share},
     status::Progress,
     supervise::Exit,
@@ -68,6 +69,10 @@ impl NodeState {
         self.share.is_some() || self.inherited.is_none()
     }
 
+    pub fn is_sole_controller(&self) -> bool {
+        self.role == Role::Controller && self.standing == Standing::Member && self.other_controllers().next().is_none()
+    }
+
     /// It is the whole cluster.
     pub fn is_alone(&self) -> bool {
         self.standing == Standing::Member && self.share.as_ref().is_none_or(|share| share.nodes == 1)
@@ -75,7 +80,8 @@ impl NodeState {
 
     /// Whether the cluster's config is this node's to write.
     pub fn publishes(&self) -> bool {
-        self.is_alone() && self.inherited != Some(self.desired.number)
+        let is_settled = |goal: Goal| goal.settled == self.desired.number;
+        self.is_alone() && !self.is_rolling() && (!self.desired.is_followed || self.goal().is_some_and(is_settled))
     }
 
     /// It is a controller that others may turn to.
@@ -158,8 +164,9 @@ impl NodeState {
             }
         }
         self.hear_of_posts(share);
-        self.share = Some(Share::clone(share));
+        self.share = Some(Share { keys: None, ..Share::clone(share) });
         self.leads.clear();
+        self.tidy();
     }
 
     /// What the log should say of the change from `before`.
@@ -178,6 +185,10 @@ impl NodeState {
                     "the cluster was restored or recovered, and this node follows it into epoch {}",
                     self.desired.epoch
                 ),
+            ),
+            (
+                before.desired.serial != self.desired.serial,
+                format!("the cluster has given up generation {}, so this node goes back", before.desired.number),
             ),
             (names(before) != names(self), format!("the controllers are {}", names(self))),
             (!before.is_in_maintenance() && self.is_in_maintenance(), "maintenance begins: repairs are paused".into()),
@@ -294,6 +305,7 @@ pub fn founding_member(node: &NodeState, profile: Profile) -> Result<Member, eve
         waiting: None,
         is_adrift: false,
         is_behind: false,
+        course: Default::default(),
     })
 }
 
@@ -325,7 +337,7 @@ pub(crate) mod tests {
             posts: Default::default(),
             is_behind: false,
         };
-        Share { epoch: 1, revision: 5, me, controllers: vec![other], nodes: 2 }
+        Share { epoch: 1, revision: 5, controllers: vec![other], nodes: 2, ..crate::roster::Roster::default().share_of(&me) }
     }
 
     fn joiner() -> NodeState {

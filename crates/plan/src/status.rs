@@ -1,6 +1,6 @@
 //! What a node says of itself, and when a waiting command has its answer.
 
-use std::{collections::BTreeSet, fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use evenkeel_config::Component;
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,12 @@ pub struct Status {
     pub role: Role,
     pub agent: Agent,
     pub generation: u64,
+    /// Tells apart what this node has tried within one generation.
+    #[serde(default)]
+    pub serial: u64,
+    /// A certificate is being issued again, or a component waits for its turn to restart with one.
+    #[serde(default)]
+    pub renewing: bool,
     /// The newest generation, if it was rolled back.
     pub rejected: Option<Rejection>,
     pub kubernetes: Option<String>,
@@ -55,9 +61,13 @@ pub struct MemberStatus {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Agent {
     pub pid: u32,
     pub version: String,
+    /// The version of the node API that it speaks.
+    #[serde(default)]
+    pub node_api: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,13 +119,15 @@ pub enum ComponentState {
 /// Shows a state as it is serialized.
 macro_rules! shown_in_lower_case {
     ($($type:ty),+) => {$(
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(&format!("{self:?}").to_lowercase())
             }
         }
     )+};
 }
+pub(crate) use shown_in_lower_case;
+
 shown_in_lower_case!(StageState, ComponentState);
 
 /// How far one piece of work has come.
@@ -221,7 +233,7 @@ pub fn components_progress(components: &[ComponentStatus]) -> Progress {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Goal {
-    /// This generation is verified, however many tries that takes.
+    /// The generation with this serial is verified, however many tries that takes.
     Up(u64),
     /// The node is verified at the first try.
     Check,
@@ -254,13 +266,13 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
         Goal::Stopped(components) => {
             components.iter().all(|component| state(component).is_none() || is_stopped(component)).then_some(Ok(()))
         }
-        Goal::Up(number) => match &status.rejected {
-            Some(rejected) if rejected.number == *number => Some(Err(rejected.diagnosis.clone())),
-            _ if status.generation != *number => Some(Err(Diagnosis::new(format!(
-                "another `up` replaced generation {number} with {}",
+        Goal::Up(serial) => match &status.rejected {
+            Some(rejected) if rejected.serial == *serial => Some(Err(rejected.diagnosis.clone())),
+            _ if status.serial != *serial => Some(Err(Diagnosis::new(format!(
+                "another change has taken this one's place: the node is at generation {}",
                 status.generation
             )))),
-            _ => failed.or(verified),
+            _ => failed.or(verified.filter(|_| !status.renewing)),
         },
         Goal::Check => failed.or_else(|| fault(status, since).map(Err)).or(verified),
         Goal::Running(components) => {
@@ -316,8 +328,10 @@ mod tests {
             healthy: true,
             node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
             role: Role::Controller,
-            agent: Agent { pid: 1, version: String::new() },
+            agent: Agent { pid: 1, version: String::new(), node_api: 1 },
             generation: 1,
+            serial: 1,
+            renewing: false,
             rejected: None,
             kubernetes: None,
             api: None,
@@ -358,7 +372,7 @@ mod tests {
 
     #[test]
     fn a_rolled_back_generation_fails_although_the_node_is_healthy() {
-        let status = Status { rejected: Some(Rejection { number: 2, diagnosis: Diagnosis::new("bad") }), ..healthy() };
+        let status = Status { rejected: Some(Rejection { number: 2, serial: 2, diagnosis: Diagnosis::new("bad") }), ..healthy() };
         assert_eq!(answer(Goal::Up(2), &status, Progress::Done(())), Some(false));
         assert_eq!(answer(Goal::Up(1), &status, Progress::Done(())), Some(true));
     }

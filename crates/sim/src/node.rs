@@ -93,6 +93,7 @@ impl Node {
             waiting: None,
             is_adrift: false,
             is_behind: false,
+            course: Default::default(),
         }
     }
 

@@ -46,6 +46,8 @@ const SILENCE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub body_bytes: usize,
+    /// For a caller with the server's own key: its commands, which send whole configs.
+    pub own_body_bytes: usize,
     /// For each of the handshake, the request's head and its body.
     pub step_time: Duration,
     pub connections: usize,
@@ -64,6 +66,7 @@ impl Default for Limits {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             body_bytes: 64 << 10,
+            own_body_bytes: 4 << 20,
             step_time: Duration::from_secs(10),
             connections: (descriptors / 2).min(4096) as usize,
             connections_per_address: 32,
@@ -108,11 +111,11 @@ pub async fn serve_within(limits: Limits, listener: TcpListener, showing: watch:
         while connections.try_join_next().is_some() {}
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         let Some((place, turned_out)) = lobby.enter(address.ip(), &limits) else { continue };
-        let (server, tls) = (server.clone(), TlsAcceptor::from(showing.borrow().0.clone()));
+        let (server, shown) = (server.clone(), showing.borrow().clone());
         connections.spawn(async move {
             tokio::select! {
                 _ = turned_out => {}
-                _ = server.attend(tls, stream, address, &place) => {}
+                _ = server.attend(shown, stream, address, &place) => {}
             }
         });
     }
@@ -126,20 +129,21 @@ struct Server {
 
 impl Server {
     /// A connection that fails is not logged: anyone can make one.
-    async fn attend(&self, tls: TlsAcceptor, stream: TcpStream, address: SocketAddr, place: &Place) -> Option<()> {
+    async fn attend(&self, shown: Showing, stream: TcpStream, address: SocketAddr, place: &Place) -> Option<()> {
         dial::watch_over(&stream, SILENCE).ok()?;
-        let stream = timeout(self.limits.step_time, tls.accept(stream)).await.ok()?.ok()?;
+        let stream = timeout(self.limits.step_time, TlsAcceptor::from(shown.config).accept(stream)).await.ok()?.ok()?;
         let caller = Caller { key: tls::key_of(stream.get_ref().1.peer_certificates()?.first()?).ok()?, address };
-        let answer = |request| async move { Ok::<_, Infallible>(self.answer(caller, request, place).await) };
+        let limit = if caller.key == shown.key { self.limits.own_body_bytes } else { self.limits.body_bytes };
+        let answer = |request| async move { Ok::<_, Infallible>(self.answer(caller, request, limit, place).await) };
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.limits.step_time);
         http.keep_alive(false).max_buf_size(LARGEST_HEAD);
         http.serve_connection(TokioIo::new(stream), service_fn(answer)).await.ok()
     }
 
-    async fn answer(&self, caller: Caller, request: Request<Incoming>, place: &Place) -> Response {
+    async fn answer(&self, caller: Caller, request: Request<Incoming>, limit: usize, place: &Place) -> Response {
         let (mut head, body) = request.into_parts();
-        let body = match timeout(self.limits.step_time, self.read(body)).await {
+        let body = match timeout(self.limits.step_time, Self::read(body, limit)).await {
             Ok(Ok(body)) => body,
             Ok(Err((status, why))) => return (status, Refuse::new(Code::Invalid, Diagnosis::new(why))).into_response(),
             Err(_) => {
@@ -164,8 +168,8 @@ impl Server {
         response
     }
 
-    async fn read(&self, mut body: Incoming) -> Result<Vec<u8>, (StatusCode, String)> {
-        let (mut kept, mut size, limit) = (Vec::new(), 0, self.limits.body_bytes);
+    async fn read(mut body: Incoming, limit: usize) -> Result<Vec<u8>, (StatusCode, String)> {
+        let (mut kept, mut size) = (Vec::new(), 0);
         while size <= limit + OVERRUN
             && let Some(frame) = body.frame().await
         {

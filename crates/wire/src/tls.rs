@@ -27,7 +27,10 @@ pub(crate) const OTHER_NODE: CertificateError = CertificateError::NotValidForNam
 
 /// The certificate that a server shows.
 #[derive(Clone)]
-pub struct Showing(pub(crate) Arc<ServerConfig>);
+pub struct Showing {
+    pub(crate) config: Arc<ServerConfig>,
+    pub(crate) key: Sha256,
+}
 
 impl Showing {
     pub fn own(key: &NodeKey) -> Result<Self> {
@@ -45,7 +48,7 @@ impl Showing {
             .with_single_cert(chain.into_iter().map(Into::into).collect(), private(key)?)?;
         // Every connection proves its key afresh.
         config.send_tls13_tickets = 0;
-        Ok(Self(Arc::new(config)))
+        Ok(Self { config: Arc::new(config), key: key.digest()? })
     }
 }
 

@@ -1,8 +1,11 @@
 //! What a controller does for the whole cluster.
 
+mod archive;
+mod asking;
 mod office;
 mod routes;
 mod shared;
 pub mod steward;
 
+use asking::ask_node;
 pub use office::{Charter, Office};

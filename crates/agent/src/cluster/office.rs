@@ -14,8 +14,8 @@ use evenkeel_plan::{
     layout::Layout,
     node_api::Refusal,
     record::{
-        Entries,
-        generations::{CLUSTER, Head, Spec},
+        Entries, Write,
+        generations::CLUSTER,
         roster::{self as stored, GUARD_FOLDER},
     },
     roster::{Member, Role, Roster},
@@ -47,6 +47,8 @@ pub struct Charter {
     pub cluster: Cluster,
     pub assets: AssetSet,
     pub dns_image: Option<String>,
+    /// It runs the generation that the cluster has settled on.
+    pub keeps_objects: bool,
 }
 
 #[derive(Clone)]
@@ -120,9 +122,16 @@ impl Office {
         {
             return Ok(earlier);
         }
-        let after_head = format!("{CLUSTER}\0");
-        let (entries, head) = tokio::try_join!(etcd.range(stored::KEYS), etcd.range(CLUSTER..&after_head))?;
-        let roster = Roster { epoch: stored::epoch(&head)?, ..stored::read(&entries)? };
+        let mut entries = Entries::new();
+        // The head is read second, so that a change between the two reads shows. One made by hand shows for good.
+        for _ in 0..3 {
+            entries = etcd.range(stored::KEYS).await?;
+            entries.extend(etcd.one(CLUSTER).await?);
+            if !stored::is_torn(&entries) {
+                break;
+            }
+        }
+        let roster = stored::read(&entries)?;
         let snapshot = Arc::new(Snapshot { roster, entries, read_at: Instant::now() });
         self.0.latest.send_replace(Some(snapshot.clone()));
         Ok(snapshot)
@@ -174,7 +183,12 @@ impl Office {
 
     /// False: the roster is no longer as in `before`, and nothing was written.
     pub(super) async fn commit(&self, before: &Snapshot, after: &Roster) -> Result<bool> {
-        let writes = stored::change(&before.entries, &before.roster, after)?;
+        self.commit_with(before, after, Vec::new()).await
+    }
+
+    /// As `commit`, with further writes in the same transaction.
+    pub(super) async fn commit_with(&self, before: &Snapshot, after: &Roster, mut writes: Vec<Write>) -> Result<bool> {
+        writes.extend(stored::change(&before.entries, &before.roster, after)?);
         if writes.is_empty() {
             return Ok(true);
         }
@@ -184,18 +198,6 @@ impl Office {
             self.0.snapshot.forget().await;
         }
         Ok(written)
-    }
-
-    /// The cluster's entry, and the last good generation if there is one.
-    pub(super) async fn published(&self) -> Result<(Head, Option<Spec>)> {
-        let (etcd, charter) = (self.etcd()?, self.charter()?);
-        let entry = async |key: &str| in_time(etcd.range(key..&format!("{key}\0"))).await;
-        let head = Head::read(&entry(CLUSTER).await?, &charter.secrets.cluster_id)?;
-        let spec = match head.last_good_key() {
-            Some(key) => Some(Spec::read(&entry(&key).await?, &key, &charter.secrets)?),
-            None => None,
-        };
-        Ok((head, spec))
     }
 
     /// Returns once the roster has changed since `revision`, or else after `patience`.
@@ -226,12 +228,12 @@ impl Office {
         Ok(())
     }
 
-    fn etcd(&self) -> Result<Etcd> {
+    pub(super) fn etcd(&self) -> Result<Etcd> {
         Ok(self.0.clients.get()?.etcd()?.clone())
     }
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let late = |_| anyhow!("etcd has not answered within {} s", ETCD_ANSWERS_WITHIN.as_secs());
     timeout(ETCD_ANSWERS_WITHIN, work).await.map_err(late)?
 }

@@ -1,4 +1,4 @@
-//! Moves nodes through their phases, and keeps their posts filled.
+//! Moves nodes through their phases and through rollouts, and keeps their posts filled.
 //!
 //! Every serving controller runs this, and the one with the lease does the work.
 
@@ -6,6 +6,8 @@ mod chores;
 mod lease;
 mod lookout;
 mod members;
+mod rewriting;
+mod rollouts;
 mod shut_out;
 mod survey;
 mod vouching;
@@ -16,6 +18,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Result;
 use evenkeel_plan::{
     departure,
+    rollout::advance,
     roster::{Member, Phase, Roster},
     seating::{self, Policy},
     status::Progress,
@@ -57,6 +60,7 @@ impl Task for Steward {
             tokio::select! {
                 () = members::tend(office, &lease) => {}
                 () = chores::tend(office) => {}
+                () = rollouts::tend(office, &me) => {}
                 () = lease.keep() => {}
                 () = until_relieved(office, &me) => {}
             }
@@ -75,7 +79,7 @@ async fn is_called_for(office: &Office, roster: &Roster) -> Result<bool> {
     {
         return Ok(false);
     }
-    if departure::has_work(roster) || seating::has_work(roster, &Policy::of(&charter.cluster)) {
+    if departure::has_work(roster) || advance::has_work(roster) || seating::has_work(roster, &Policy::of(&charter.cluster)) {
         return Ok(true);
     }
     for address in own_auxiliaries(roster, &charter.node_id) {

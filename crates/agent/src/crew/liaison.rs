@@ -4,11 +4,12 @@ use evenkeel_config::Component;
 use evenkeel_pki::Authority;
 use evenkeel_plan::{
     keeping::Findings,
-    node_api::{Application, Milestone, Sync},
+    node_api::{self, Application, Milestone, Sync},
     node_object::{Registered, Registration},
     record::Publication,
     recovery,
     render::credentials,
+    rollout::Report,
     roster::{Role, Share},
     stages::Reach,
     standing::{self, Heard, Standing},
@@ -23,7 +24,7 @@ use crate::{
     tasks::{
         epoch::{self, Epochs},
         keys::{self, Keys},
-        listener::{self, Bulletin, Listener},
+        listener::{self, Bulletin, Listener, Notice},
         node::{self, NodeObject},
         objects::Objects,
         reach::Reaching,
@@ -121,6 +122,7 @@ impl Liaison {
             cluster: applied.generation.config.cluster.clone(),
             assets: applied.assets.clone(),
             dns_image: dns_image.map(String::from),
+            keeps_objects: node.is_on_settled(),
         });
         self.office.set(charter);
         self.epochs.direct(Some(epoch::Input::of(local)));
@@ -161,11 +163,12 @@ impl Liaison {
     }
 
     fn direct_objects(&mut self, local: &Local, image: Option<&str>) -> Progress {
-        if !local.node.serves() {
+        // Controllers of two generations would undo each other's work.
+        if !local.node.serves() || !local.node.is_on_settled() {
             return self.rest(&self.objects);
         }
         let revision = local.node.share.as_ref().map(|share| share.revision);
-        let wanted = image.map(String::from).zip(local.applied.as_ref().map(|applied| applied.generation.number));
+        let wanted = image.map(String::from).zip(local.applied.as_ref().map(|applied| applied.generation.serial));
         let progress = self.objects.direct(wanted.clone().zip(revision));
         match progress {
             // Each step of another node's join changes the roster, and that must not make this one look unhealthy.
@@ -177,10 +180,11 @@ impl Liaison {
     }
 
     /// Tells the controllers how the node is.
-    pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>, findings: &Findings) {
+    pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>, findings: &Findings, course: Option<Report>) {
         let node = &local.node;
-        let readers = node.share.iter().flat_map(Share::status_readers);
-        self.bulletin.send_replace(Some((status.clone(), readers.collect())));
+        let readers = node.share.iter().flat_map(Share::status_readers).collect();
+        let document = node.last_good.as_ref().unwrap_or(&node.desired).node().cloned().unwrap_or_default();
+        self.bulletin.send_replace(Some(Notice { status: status.clone(), document, readers }));
         self.talk.direct(match (&node.standing, &node.share) {
             _ if node.is_out() => None,
             (Standing::Joining { ticket, .. }, None) => standing::first_profile(node).map(|profile| {
@@ -204,6 +208,8 @@ impl Liaison {
                     posts: applied.and_then(|applied| node.reports(&applied.posts, findings)),
                     epoch: Some(recovery::epoch::of(node)),
                     reached,
+                    course: course.filter(|_| !node.is_joining()),
+                    version: Some(node_api::VERSION),
                     newer_than: None,
                 };
                 Some(talk::Input::Sync(sync.into(), local.herald))
@@ -228,7 +234,9 @@ fn keys_input(local: &Local) -> Option<keys::Input> {
         Role::Worker => {
             let leaves = credentials::worker_leaves(&node.id, &node.identity, lifetime);
             let registration = Registration::of(&generation.config.cluster, generation.node());
-            Some(keys::Input::Leaves { leaves, trust: node.trust.clone(), registration })
+            let (trust, worn) = (node.trust.clone(), node.worn_leaves.clone());
+            let takes_any_lifetime = node.is_rolling() || !node.is_on_settled();
+            Some(keys::Input::Leaves(keys::Wanted { leaves, trust, registration, worn, takes_any_lifetime }.into()))
         }
         Role::Controller => (local.secrets.is_none() && !node.is_alone())
             .then(|| keys::Input::Secrets { cluster_id: node.cluster_id.clone() }),

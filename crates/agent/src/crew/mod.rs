@@ -1,5 +1,6 @@
 //! Gives each task its input, and gathers how far they are.
 
+mod follower;
 mod keeper;
 mod liaison;
 
@@ -16,6 +17,7 @@ use evenkeel_plan::{
 use tokio::sync::watch;
 
 use self::{
+    follower::Follower,
     keeper::Keeper,
     liaison::{Liaison, Ties},
 };
@@ -37,6 +39,7 @@ use crate::{
 pub struct Crew {
     pub liaison: Liaison,
     pub keeper: Keeper,
+    pub follower: Follower,
     known: watch::Sender<Known>,
     assets: Worker<Assets>,
     own_images: Worker<OwnImages>,
@@ -57,6 +60,7 @@ impl Crew {
         Self {
             liaison: Liaison::new(local, waker),
             keeper: Keeper::new(local, waker),
+            follower: Follower::new(local, waker),
             assets: Worker::spawn(Assets::new(local.layout.store(), known.subscribe()), waker),
             own_images: Worker::spawn(
                 OwnImages { clients: local.clients(), containerd_root: local.layout.containerd_root() },
@@ -92,9 +96,12 @@ impl Crew {
 
     pub fn fetch(&self, local: &Local) -> Progress<Fetched> {
         let (node, desired) = (&local.node, &local.node.desired);
-        let cluster = (desired.request.source == Source::Cluster).then(|| cluster_access(node)).flatten();
+        // A source that was named on another controller may be a file that only that host has.
+        let is_from_others = desired.request.source == Source::Cluster || (desired.is_followed && !node.is_sole_controller());
+        let cluster = is_from_others.then(|| cluster_access(node)).flatten();
         self.known.send_replace(Known { resolved: desired.assets.clone(), origins: desired.origins.clone(), cluster });
-        let input = assets::Input { request: desired.request.clone(), environment: node.fetch_environment.clone() };
+        let chosen = Vec::from_iter(desired.assets.clone().filter(|_| desired.is_followed));
+        let input = assets::Input { request: desired.request.clone(), environment: node.fetch_environment.clone(), chosen };
         self.assets.direct((node.is_admitted() && !node.is_out()).then_some(input))
     }
 
@@ -182,7 +189,7 @@ fn subject(local: &Local, supervisor: &Supervisor, work: &Work) -> Option<Subjec
         _ => return None,
     };
     Some(Subject {
-        generation: applied.generation.number,
+        serial: applied.generation.serial,
         processes: applied
             .specs
             .iter()

@@ -108,7 +108,8 @@ impl Asker<'_> {
     }
 }
 
-/// With its epoch. The record must be that of the node's cluster.
+/// The record must be that of the node's cluster.
 pub(super) fn roster_in(found: &Entries, node: &NodeState) -> Result<Roster> {
-    Ok(Roster { epoch: Head::read(found, &node.cluster_id)?.epoch, ..record::roster::read(found)? })
+    Head::read(found, &node.cluster_id)?;
+    Ok(record::roster::read(found)?)
 }

@@ -136,7 +136,7 @@ impl Draft {
 
     /// Writes the succession to the new main etcd, which nobody is served by yet.
     pub async fn begin_epoch(&mut self, Succession { before, after, found, .. }: &Succession) -> Result<Handover> {
-        let (etcd, (own, _)) = (self.main()?.etcd.clone(), self.node.runnable().context("this node has no programs")?);
+        let (etcd, own) = (self.main()?.etcd.clone(), heir::generation_of(&self.node));
         let mut writes = generations::begin_epoch(found, after.epoch, own, &self.secrets)?;
         writes.extend(record::roster::change(found, before, after)?);
         // Its lease may run out at any moment, so the key's removal stands alone and need not succeed.

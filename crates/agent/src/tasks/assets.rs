@@ -43,6 +43,8 @@ pub struct Known {
 pub struct Input {
     pub request: AssetRequest,
     pub environment: BTreeMap<String, String>,
+    /// What the cluster has chosen, as one request can stand for several sets in an upgrade. The first is the result.
+    pub chosen: Vec<AssetSet>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -57,8 +59,10 @@ impl Assets {
         Self { store, known, last: None }
     }
 
-    async fn still_there(&self, request: &AssetRequest) -> Option<Fetched> {
-        let (_, fetched) = self.last.clone().filter(|(asked, _)| asked == request)?;
+    async fn still_there(&self, Input { request, chosen, .. }: &Input) -> Option<Fetched> {
+        let is_meant = |set: &AssetSet| chosen.first().is_none_or(|first| first == set);
+        let (_, fetched) = self.last.clone().filter(|(asked, fetched)| asked == request && is_meant(&fetched.set))?;
+        let further = chosen.get(1..).unwrap_or_default().to_vec();
         let store = Store::new(self.store.clone());
         let check = move || {
             let has_images = fetched.images.as_ref()?.all().iter().all(|image| store.has_archive(&image.archive));
@@ -66,7 +70,7 @@ impl Assets {
             if !intact {
                 warn!("a file in the asset store is damaged or gone, and is fetched again");
             }
-            intact.then_some(fetched)
+            (intact && further.iter().all(|set| store.is_intact(set))).then_some(fetched)
         };
         spawn_blocking(check).await.ok()?
     }
@@ -79,7 +83,7 @@ impl Task for Assets {
     const EVERY: Duration = Duration::from_secs(10);
 
     async fn run(&mut self, input: &Input, report: &Report<'_, Fetched>) -> Result<Fetched, Fault> {
-        if let Some(fetched) = self.still_there(&input.request).await {
+        if let Some(fetched) = self.still_there(input).await {
             return Ok(fetched);
         }
         self.last = None;
@@ -91,7 +95,8 @@ impl Task for Assets {
             &Order {
                 store: self.store.clone(),
                 request: input.request.clone(),
-                expected: known.resolved,
+                expected: input.chosen.first().cloned().or(known.resolved),
+                further: input.chosen.get(1..).unwrap_or_default().to_vec(),
                 cluster: known.cluster,
             },
         )?;

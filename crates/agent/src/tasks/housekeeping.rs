@@ -2,8 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
-    io,
+    fs,
     path::PathBuf,
     time::Duration,
 };
@@ -23,7 +22,7 @@ use tokio::task::spawn_blocking;
 use tracing::info;
 
 use crate::{
-    disk,
+    disk, own_program,
     worker::{Fault, Report, Task},
 };
 
@@ -56,7 +55,7 @@ fn keep_bootable(layout: &Layout) -> Result<()> {
     if fs::metadata(&program).is_ok_and(|found| found.len() > 0) {
         files::ensure_mode(&program, 0o700)?;
     } else {
-        files::replace(&program, 0o700, |file| io::copy(&mut File::open("/proc/self/exe")?, file).map(drop))?;
+        own_program::install(&program)?;
         info!("restored {}", program.display());
     }
     if facts::systemd_is_init() && service::write_unit(layout)? {

@@ -1,13 +1,18 @@
 //! Gets from the controllers what a node cannot make itself: a controller's secrets, or a worker's certificates.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use evenkeel_pki::{Authority, Credential, Leaf, Secrets, key_for_signing};
+use evenkeel_config::Sha256;
+use evenkeel_pki::{Authority, Credential, Details, Leaf, Secrets, key_for_signing};
 use evenkeel_plan::{
     layout::Layout,
     node_api::{self, Code},
     node_object::Registration,
+    renewal,
 };
 use serde::de::IgnoredAny;
 use tracing::info;
@@ -28,7 +33,17 @@ pub struct Keys {
 #[derive(Clone, PartialEq)]
 pub enum Input {
     Secrets { cluster_id: String },
-    Leaves { leaves: Vec<(&'static str, Leaf)>, trust: BTreeMap<Authority, String>, registration: Registration },
+    Leaves(Box<Wanted>),
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Wanted {
+    pub leaves: Vec<(&'static str, Leaf)>,
+    pub trust: BTreeMap<Authority, String>,
+    pub registration: Registration,
+    pub worn: BTreeSet<Sha256>,
+    /// The controllers sign for the lifetime that they run with, which is another one while a change is on its way.
+    pub takes_any_lifetime: bool,
 }
 
 impl Task for Keys {
@@ -41,7 +56,7 @@ impl Task for Keys {
     async fn run(&mut self, input: &Input, _: &Report<'_, u64>) -> Result<u64, Fault> {
         let delivered = match input {
             Input::Secrets { cluster_id } => self.fetch_secrets(cluster_id).await?,
-            Input::Leaves { leaves, trust, registration } => self.renew(leaves, trust, registration).await?,
+            Input::Leaves(wanted) => self.renew(wanted).await?,
         };
         self.deliveries += u64::from(delivered);
         Ok(self.deliveries)
@@ -57,17 +72,14 @@ impl Keys {
         Ok(written)
     }
 
-    async fn renew(
-        &self,
-        leaves: &[(&'static str, Leaf)],
-        trust: &BTreeMap<Authority, String>,
-        registration: &Registration,
-    ) -> Result<bool> {
+    async fn renew(&self, Wanted { leaves, trust, registration, worn, takes_any_lifetime }: &Wanted) -> Result<bool> {
         let (mut due, mut public_keys) = (Vec::new(), BTreeMap::new());
         for (name, leaf) in leaves {
             let (found, authority) = (disk::read_leaf(&self.layout, name)?, trust.get(&leaf.authority));
             let authority = authority.with_context(|| format!("the node's state lacks the authority of {name}"))?;
-            if let Some(reason) = leaf.reissue(authority, &found, crate::unix_time()) {
+            let present = Details::of(&found.certificate).filter(|_| *takes_any_lifetime);
+            let leaf = Leaf { lifetime: present.map_or(leaf.lifetime, |present| present.lifetime()), ..leaf.clone() };
+            if let Some(reason) = renewal::reason(&leaf, authority, &found, worn, crate::unix_time()) {
                 let (key, public_key) = key_for_signing(found.key.expose())?;
                 public_keys.insert(*name, public_key);
                 due.push((*name, key, reason));

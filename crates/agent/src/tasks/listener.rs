@@ -1,10 +1,10 @@
-//! Keeps the node API listening, and serves the node's status.
+//! Keeps the node API listening, and serves the node's status and document.
 
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use axum::{Json, Router, extract::State, routing::get};
-use evenkeel_config::Sha256;
+use evenkeel_config::{Node, Sha256};
 use evenkeel_pki::{Credential, NodeKey};
 use evenkeel_plan::{
     diagnose::Diagnosis,
@@ -16,8 +16,15 @@ use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
 
 use crate::worker::{Fault, Report, Task};
 
-/// The node's status, and the keys of the controllers, who may read it.
-pub type Bulletin = Option<(Status, Vec<Sha256>)>;
+/// What the controllers may read of this node.
+pub type Bulletin = Option<Notice>;
+
+pub struct Notice {
+    pub status: Status,
+    pub document: Node,
+    /// The controllers' keys.
+    pub readers: Vec<Sha256>,
+}
 
 pub struct Listener {
     routes: Router,
@@ -40,14 +47,22 @@ pub struct Input {
 
 impl Listener {
     pub fn new(bulletin: watch::Receiver<Bulletin>, others: Router) -> Self {
-        let own = Router::new().route(node_api::STATUS, get(status)).with_state(bulletin);
+        let own = Router::new().route(node_api::STATUS, get(status)).route(node_api::DOCUMENT, get(document)).with_state(bulletin);
         Self { routes: own.merge(others), open: None }
     }
 }
 
 async fn status(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Status>, Refuse> {
+    read(&bulletin, caller, |notice| notice.status.clone())
+}
+
+async fn document(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Node>, Refuse> {
+    read(&bulletin, caller, |notice| notice.document.clone())
+}
+
+fn read<T>(bulletin: &watch::Receiver<Bulletin>, caller: Caller, part: fn(&Notice) -> T) -> Result<Json<T>, Refuse> {
     match &*bulletin.borrow() {
-        Some((status, readers)) if readers.contains(&caller.key) => Ok(Json(status.clone())),
+        Some(notice) if notice.readers.contains(&caller.key) => Ok(Json(part(notice))),
         Some(_) => Err(Refuse::new(Code::Forbidden, Diagnosis::new("only a controller may read a node's status"))),
         None => Err(Refuse::new(Code::Unavailable, Diagnosis::new("the agent is starting"))),
     }

@@ -2,6 +2,8 @@
 
 pub mod anchor;
 pub mod assets;
+pub mod assignment;
+pub mod collect;
 pub mod epoch;
 pub mod events;
 pub mod housekeeping;

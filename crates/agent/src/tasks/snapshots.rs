@@ -12,6 +12,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
+pub use self::round::make_now;
 use self::round::{Memory, Round};
 use crate::{
     clients::SharedClients,
@@ -41,7 +42,7 @@ impl Input {
     pub fn of(local: &Local) -> Option<Self> {
         let (node, applied) = (&local.node, local.applied.as_ref()?);
         let settings = &applied.generation.config.cluster.etcd.snapshots;
-        let is_proven = node.last_good.as_ref().is_some_and(|good| good.number == applied.generation.number);
+        let is_proven = node.last_good.as_ref().is_some_and(|good| good.serial == applied.generation.serial);
         let addresses = applied.posts.iter().map(|(member, sockets)| (*member, sockets.client)).collect();
         (settings.enabled && node.serves() && is_proven).then(|| Self { settings: settings.clone(), addresses })
     }

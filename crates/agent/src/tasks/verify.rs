@@ -52,7 +52,7 @@ pub struct Input {
 /// What a verification is about. When any of it changes, the node is unproven again.
 #[derive(Clone, PartialEq)]
 pub struct Subject {
-    pub generation: u64,
+    pub serial: u64,
     pub processes: BTreeMap<Component, (u32, Probe)>,
     pub node: String,
     pub image: String,

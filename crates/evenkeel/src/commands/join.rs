@@ -63,7 +63,7 @@ impl Args {
                 None => self.begin(&token, own.as_ref())?,
             };
             drop(turn);
-            let failure = match session::ask(&Request::Up(node.desired.number), self.timeout, true) {
+            let failure = match session::ask(&Request::Up(node.desired.serial), self.timeout, true) {
                 Ok(status) => return Ok(conclude(&status)),
                 Err(failure) => failure,
             };

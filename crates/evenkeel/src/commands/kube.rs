@@ -5,13 +5,15 @@ use std::{
     net::SocketAddr,
     os::unix::process::CommandExt,
     process::{Command, ExitCode},
+    time::Duration,
 };
 
 use evenkeel_agent::stored;
 use evenkeel_config::Component;
-use evenkeel_pki::{Access, Authority};
+use evenkeel_pki::{Access, Authority, Leaf};
 use evenkeel_plan::{
     assets::Program,
+    certificates,
     layout::{Layout, RUN},
     node_state::NodeState,
     render::{self, credentials::ADMIN},
@@ -32,6 +34,23 @@ pub struct Kubeconfig {
     /// be in the certificate: see api.extraNames
     #[arg(long, value_name = "URL")]
     server: Option<Url>,
+    /// Credentials for this user, who may do only what RBAC allows [default: an administrator's]
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// A group of the user's. It can be given twice
+    #[arg(long, value_name = "GROUP", requires = "user")]
+    group: Vec<String>,
+    /// How long the credentials last. They cannot be taken back [default: 1h for a user, else certificates.lifetime]
+    #[arg(long, value_name = "TIME", value_parser = lifetime)]
+    ttl: Option<Duration>,
+}
+
+const USER_LIFETIME: Duration = Duration::from_hours(1);
+
+fn lifetime(text: &str) -> Result<Duration, String> {
+    let lifetime = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let is_sane = (Duration::from_secs(1)..=Duration::from_hours(87_600)).contains(&lifetime);
+    if is_sane { Ok(lifetime) } else { Err("choose from 1s to 87600h".into()) }
 }
 
 fn not_yet() -> Failure {
@@ -54,13 +73,16 @@ impl Kubeconfig {
         if let Some(url) = self.server.as_ref().filter(|url| url.scheme() != "https") {
             return Err(Failure::bad_input(format!("`{url}` is not an https URL")));
         }
+        let person = self.user.as_ref().map(|user| certificates::user_leaf(user, &self.group, USER_LIFETIME));
+        let person = person.transpose().map_err(|refusal| Failure::from(refusal).of_bad_input())?;
         let (layout, node) = this_controller()?;
         let (generation, _) = node.runnable().ok_or_else(not_yet)?;
         let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role)
             .map_err(|problems| Failure::bad_config(&problems))?;
         let (api, leaf) =
             rendered.address_of(Component::KubeApiserver).zip(rendered.leaves.get(ADMIN)).ok_or_else(not_yet)?;
-        let cluster = &generation.config.cluster.name;
+        let (cluster, leaf) = (&generation.config.cluster.name, person.as_ref().unwrap_or(leaf));
+        let leaf = Leaf { lifetime: self.ttl.unwrap_or(leaf.lifetime), ..leaf.clone() };
         let contexts = match self.server {
             Some(url) => vec![(cluster.clone(), url.as_str().trim_end_matches('/').into())],
             None => (api_servers(&node, api.port()).into_iter())
@@ -73,7 +95,7 @@ impl Kubeconfig {
             let credential =
                 leaf.issue(&secrets.authority(leaf.authority)?.active, None, evenkeel_agent::unix_time())?;
             let access = Access::Embedded { ca: &secrets.trusted(Authority::Kubernetes)?, credential: &credential };
-            let document = evenkeel_pki::kubeconfig(cluster, "", ADMIN, &access);
+            let document = evenkeel_pki::kubeconfig(cluster, "", self.user.as_deref().unwrap_or(ADMIN), &access);
             anyhow::Ok(serde_saphyr::to_string(&with_contexts(document, &contexts))?)
         };
         output::data(issue()?)?;

@@ -1,8 +1,11 @@
 //! One module for each command.
 
 mod agent;
+mod apply;
 pub mod assets;
 mod balancer;
+mod certs;
+mod change;
 pub mod config;
 mod control;
 mod etcd;
@@ -15,6 +18,7 @@ mod leave;
 mod logs;
 mod node;
 mod reset;
+mod rollout;
 mod setup;
 mod status;
 mod token;
@@ -28,6 +32,21 @@ use crate::failure::Outcome;
 pub enum Command {
     /// Make this host a working cluster, resume it, or change its config
     Up(up::Args),
+    /// Show what a config would change on each node
+    Diff(apply::Diff),
+    /// Change the cluster's config, node by node, and roll it back if it does not work
+    Apply(apply::Apply),
+    /// Move the cluster to other versions of its programs, or of evenkeel
+    Upgrade(apply::Upgrade),
+    /// Follow and steer a change, and return to an earlier generation
+    #[command(subcommand)]
+    Rollout(rollout::Action),
+    /// List and renew this node's certificates
+    #[command(subcommand)]
+    Certs(certs::Action),
+    /// Look after the key that encrypts Kubernetes Secrets
+    #[command(subcommand)]
+    Secrets(rollout::Secrets),
     /// Make this host a node of an existing cluster
     Join(join::Args),
     /// Make, list and revoke the tokens with which hosts join
@@ -47,7 +66,7 @@ pub enum Command {
     Check(status::Check),
     /// Print a component's log
     Logs(logs::Args),
-    /// Print an administrator's kubeconfig
+    /// Print a kubeconfig, for an administrator or a user
     Kubeconfig(kube::Kubeconfig),
     /// Run kubectl against this cluster
     Kubectl(kube::Kubectl),
@@ -77,6 +96,12 @@ impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Self::Up(args) => args.run(),
+            Self::Diff(args) => args.run(),
+            Self::Apply(args) => args.run(),
+            Self::Upgrade(args) => args.run(),
+            Self::Rollout(action) => action.run(),
+            Self::Certs(action) => action.run(),
+            Self::Secrets(action) => action.run(),
             Self::Join(args) => args.run(),
             Self::Token(action) => action.run(),
             Self::Leave(args) => args.leave(),

@@ -8,14 +8,14 @@ use evenkeel_assets::Store;
 use evenkeel_config::{Component, Paths, Problem};
 use evenkeel_host::{claims, facts, files, process, service, state};
 use evenkeel_plan::{
-    assets::Source,
+    assets::{AssetRequest, Source},
     claims::{SPARE_COPY, stake},
     holding::Right,
     identity,
     layout::{self, Layout},
     node_state::{Generation, NodeState, Proposal, is_needed_for_fetching},
     preflight::{self, Facts, Finding, Needs},
-    render,
+    refusals, render,
     roster::{Endpoints, Role},
 };
 
@@ -61,6 +61,11 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     let refusals =
         |node: &NodeState| node.refusals(&generation, &identity, facts.has_address(node.identity.address.into()));
     let mut problems = known.map(refusals).unwrap_or_default();
+    let names_authorities = !generation.config.cluster.certificates.authorities.is_empty();
+    if names_authorities && known.is_some_and(NodeState::is_founded) {
+        let secrets = stored::secrets(&layout)?;
+        problems.extend(secrets.iter().flat_map(|it| refusals::of_authorities(&generation.config.cluster, it)));
+    }
     if generation.assets.is_none() && generation.request.source != Source::Cluster {
         problems.extend(evenkeel_assets::check_request(&generation.request));
     }
@@ -112,9 +117,9 @@ fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
 }
 
 /// What the agent's downloads need of this command's environment.
-pub fn fetch_environment(generation: &Generation) -> BTreeMap<String, String> {
+pub fn fetch_environment(request: &AssetRequest) -> BTreeMap<String, String> {
     let is_needed =
-        |name: &str| is_needed_for_fetching(name) || (name.starts_with("AWS_") && generation.request.source.is_in_s3());
+        |name: &str| is_needed_for_fetching(name) || (name.starts_with("AWS_") && request.source.is_in_s3());
     let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     all.filter(|(name, _)| is_needed(name)).collect()
 }
@@ -144,7 +149,7 @@ pub fn store(
     state::save_location(&generation.node().map_or_else(Paths::default, |node| node.paths.clone()))?;
     evenkeel_agent::ensure_folders(layout)?;
     let (node, _) = stored::update_node(layout, |found| change(found?))?;
-    install_agent(layout)?;
+    install_agent(layout, node.agent().is_some())?;
     if !facts::systemd_is_init() {
         output::warn(
             "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash but `evenkeel up`",
@@ -153,11 +158,15 @@ pub fn store(
     Ok(node)
 }
 
-fn install_agent(layout: &Layout) -> anyhow::Result<()> {
-    let program = std::fs::read("/proc/self/exe").context("cannot read this program")?;
-    files::ensure_file(&layout.agent_program(), &program, 0o700)?;
+/// Once a cluster has chosen its agent, this program only stands in where there is none.
+fn install_agent(layout: &Layout, is_chosen: bool) -> anyhow::Result<()> {
+    if !is_chosen || !std::fs::metadata(layout.agent_program()).is_ok_and(|found| found.len() > 0) {
+        let program = std::fs::read("/proc/self/exe").context("cannot read this program")?;
+        files::ensure_file(&layout.agent_program(), &program, 0o700)?;
+    }
     let unit_is_new = facts::systemd_is_init() && service::install_unit(layout)?;
     // Asked of the process itself, because an earlier `up` may have been killed after it wrote the file.
     let agent = process::recorded(Path::new(layout::AGENT_RECORD))?;
-    session::ensure_agent(layout, unit_is_new || agent.is_some_and(|agent| !agent.runs(&layout.agent_program())))
+    let is_outdated = !is_chosen && agent.is_some_and(|agent| !agent.runs(&layout.agent_program()));
+    session::ensure_agent(layout, is_outdated || (unit_is_new && !is_chosen))
 }

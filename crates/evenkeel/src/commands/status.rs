@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
     sync::mpsc,
     thread,
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 use evenkeel_agent::control::{Connection, Reply, Request};
@@ -21,7 +21,7 @@ use super::node::node_table;
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
-    listing::Format,
+    listing::{Format, moment},
     output, session,
 };
 
@@ -191,9 +191,7 @@ fn table(status: &Status) -> String {
 fn member_lines(member: &MemberStatus) -> Vec<String> {
     let mut notes = Vec::new();
     for Rebuild { at, cause, .. } in &member.rebuilds {
-        // The formatter takes no year after 9999.
-        let at = UNIX_EPOCH + Duration::from_secs((*at).clamp(0, 253_402_300_799).unsigned_abs());
-        notes.push(format!("rebuilt at {}: {cause}", humantime::format_rfc3339_seconds(at)));
+        notes.push(format!("rebuilt at {}: {cause}", moment(*at)));
     }
     notes.extend(member.set_aside.iter().map(|copy| format!("earlier data is in {}", copy.display())));
     if let Some(Diagnosis { message, details, hint }) = &member.advice {

@@ -3,10 +3,11 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use evenkeel_agent::{control::Request, stored};
-use evenkeel_config::{Config, Origins};
+use evenkeel_config::{Cluster, Config, Loaded, Origins};
 use evenkeel_host::state;
 use evenkeel_pki::{Authority, NodeKey, Secrets};
 use evenkeel_plan::{
+    assets::Source,
     identity::Identity,
     node_state::{Birth, NodeState, Proposal},
     ranges::Ranges,
@@ -17,6 +18,8 @@ use evenkeel_plan::{
 use ipnet::Ipv4Net;
 
 use super::{
+    apply,
+    change::Pace,
     fetch::SourceFlags,
     setup::{self, Prepared},
 };
@@ -42,6 +45,9 @@ impl Args {
         let source = self.source.source()?;
         let loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
         session::require_root()?;
+        if self.roll_out(loaded.as_ref(), source.clone())? {
+            return Ok(ExitCode::SUCCESS);
+        }
         let turn = state::lock_commands()?;
         let known = stored::node(&state::locate()?)?;
         let (config, origins) = match (loaded, &known) {
@@ -57,15 +63,32 @@ impl Args {
         setup::pass_preflight(&prepared, Vec::new())?;
         let node = setup::store(&prepared, |found| accept(&prepared, found))?;
         drop(turn);
-        conclude(&session::ask(&Request::Up(node.desired.number), self.timeout, true)?);
+        conclude(&session::ask(&Request::Up(node.desired.serial), self.timeout, true)?);
         Ok(ExitCode::SUCCESS)
+    }
+
+    /// Does as `apply` does, if the change is more than this node can make by itself. Says whether it has.
+    fn roll_out(&self, file: Option<&Loaded>, source: Option<Source>) -> Result<bool, Failure> {
+        let Some(node) = stored::node(&state::locate()?)? else { return Ok(false) };
+        let Some(file) = file.filter(|file| node.needs_rollout(&file.config, source.clone())) else { return Ok(false) };
+        // As on one node among others, an empty Cluster document says nothing.
+        let file = Loaded { has_cluster: file.config.cluster != Cluster::default(), ..file.clone() };
+        let (desk, change) = apply::work_out(&file, source)?;
+        let command = apply::command_for("up", self.config.as_deref().unwrap_or("-".as_ref()));
+        let pace = Pace { batch: None, no_drain: false, timeout: self.timeout };
+        if !desk.carry_out(change, &command, &pace)? {
+            // The file may name its source otherwise than this node knows it, so it is not stored.
+            let node = session::this_node()?.1;
+            conclude(&session::ask(&Request::Up(node.desired.serial), self.timeout, true)?);
+        }
+        Ok(true)
     }
 }
 
 fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeState> {
     let first_subnet =
         Ranges::of(&prepared.needs.network).map_err(|problem| anyhow::anyhow!("{problem}"))?.first_subnet();
-    let environment = setup::fetch_environment(&prepared.generation);
+    let environment = setup::fetch_environment(&prepared.generation.request);
     let mut node = found.map_or_else(|| found_node(prepared, first_subnet), Ok)?;
     node.accept(prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
     Ok(node)

@@ -27,6 +27,8 @@ pub const PLAIN_SYNC: Sync = Sync {
     posts: None,
     address: None,
     refused_address: None,
+    course: None,
+    version: None,
     newer_than: None,
 };
 

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
-pub use offer::{assets_for, config_for, offer, program_named, trusted_by};
+pub use offer::{assets_for, components_for, config_for, offer, program_named, trusted_by};
 pub use pace::Pace;
 pub use progress::{catches_up, is_adrift, sync};
 
@@ -112,6 +112,7 @@ pub fn admit(roster: &mut Roster, applicant: Applicant, around: &Surroundings, n
         waiting: None,
         is_adrift: false,
         is_behind: false,
+        course: Default::default(),
     };
     roster.members.insert(member.id.clone(), member);
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use evenkeel_config::{Assets, Cluster, Component, Components, Config, Node, Sha256};
+use evenkeel_config::{Assets, Certificates, Cluster, Component, Components, Config, Node, Sha256};
 use evenkeel_pki::{Authority, Secrets};
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     roster::{Role, Roster},
 };
 
-/// A worker gets no settings of the control plane and no download URLs: either can hold a secret.
+/// A worker gets no authorities, no settings of the control plane and no download URLs: each can hold a secret.
 pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
     match role {
         Role::Controller => cluster.clone(),
@@ -20,12 +20,13 @@ pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
             components: components_for(role, &cluster.components),
             assets: Assets::default(),
             etcd: Default::default(),
+            certificates: Certificates { authorities: Default::default(), ..cluster.certificates.clone() },
             ..cluster.clone()
         },
     }
 }
 
-fn components_for(role: Role, components: &Components) -> Components {
+pub fn components_for(role: Role, components: &Components) -> Components {
     use Component::*;
     let mut components = components.clone();
     if role == Role::Worker {

@@ -32,6 +32,7 @@ pub fn member(number: u8, role: Role, phase: Phase) -> Member {
         waiting: None,
         is_adrift: false,
         is_behind: false,
+        course: Default::default(),
     }
 }
 
@@ -296,8 +297,12 @@ fn a_worker_is_offered_only_its_own_share() {
         config: serde_json::from_value(config).unwrap(),
         request: generation.request,
         assets: generation.assets,
+        origins: Default::default(),
+        given: Default::default(),
+        keys: None,
+        made: None,
     };
-    let head = Head { id: "c".into(), epoch: 1, generation: 1, last_good: Some(1) };
+    let head = Head { id: "c".into(), epoch: 1, generation: 1, last_good: Some(1), worked: Vec::new() };
     let ask = |role, name: &str, host: u8| {
         let enquiry = Enquiry { ticket: ticket(), name: name.into(), addresses: vec![[192, 0, 2, host].into()] };
         offer(&roster, (role, Sha256([2; 32])), &enquiry, (&head, &spec), &secrets, 0)

@@ -64,6 +64,7 @@ impl World {
             waiting: None,
             is_adrift: false,
             is_behind: false,
+            course: Default::default(),
         };
         self.agents.insert(id.clone(), Agent::default());
         self.roster.members.entry(id).or_insert(member)

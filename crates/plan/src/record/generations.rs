@@ -1,6 +1,8 @@
 //! The cluster's config in the record: its generations, and the entry that says which of them count.
 
-use evenkeel_config::Config;
+use std::collections::BTreeMap;
+
+use evenkeel_config::{Config, Origins};
 use evenkeel_pki::{Sealed, Secrets};
 use serde::{Deserialize, Serialize};
 
@@ -8,10 +10,11 @@ use super::{Entries, Error, Publication, Write, decode, encode, parse, write};
 use crate::{
     assets::{AssetRequest, AssetSet, Source},
     node_state::Generation,
+    rollout::Keys,
 };
 
 pub const CLUSTER: &str = "/evenkeel/cluster";
-pub(super) const GENERATIONS: &str = "/evenkeel/generations/";
+pub const GENERATIONS: &str = "/evenkeel/generations/";
 pub(super) const KEPT_GENERATIONS: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +24,9 @@ pub struct Head {
     pub epoch: u32,
     pub generation: u64,
     pub last_good: Option<u64>,
+    /// The latest of those that have been the last good one.
+    #[serde(default)]
+    pub worked: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -34,6 +40,23 @@ pub struct Spec {
     pub config: Config,
     pub request: AssetRequest,
     pub assets: Option<AssetSet>,
+    #[serde(default)]
+    pub origins: Origins,
+    /// For each node's name, the generation in which the operator last gave it a document.
+    #[serde(default)]
+    pub given: BTreeMap<String, u64>,
+    /// Absent: those that the controllers have.
+    pub keys: Option<Keys>,
+    pub made: Option<Made>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Made {
+    /// In Unix seconds.
+    pub at: i64,
+    /// The name of the node on which the command ran.
+    pub by: String,
+    pub command: String,
 }
 
 impl Head {
@@ -43,6 +66,12 @@ impl Head {
             return Err(Error::OtherCluster { found: head.id, own: cluster_id.into() });
         }
         Ok(head)
+    }
+
+    pub(super) fn at(mut self, generation: u64, last_good: Option<u64>) -> Self {
+        self.worked.extend(last_good.filter(|good| !self.worked.contains(good)));
+        self.worked.drain(..self.worked.len().saturating_sub(KEPT_GENERATIONS));
+        Self { generation, last_good, ..self }
     }
 
     pub fn last_good_key(&self) -> Option<String> {
@@ -62,7 +91,7 @@ impl Spec {
         parse(key, &plain.map_err(|error| Error::Unreadable { key: key.into(), why: error.to_string() })?)
     }
 
-    fn write(&self, found: &Entries, key: &str, secrets: &Secrets) -> Result<Write, Error> {
+    pub fn write(&self, found: &Entries, key: &str, secrets: &Secrets) -> Result<Write, Error> {
         let entry = GenerationEntry { spec: secrets.record.seal(key, serde_json::to_vec(self)?)? };
         Ok(write(found, key.into(), Some(encode(entry)?)))
     }
@@ -73,13 +102,26 @@ impl Spec {
         if let Some(own) = generation.document.and_then(|index| config.nodes.get_mut(index)) {
             own.name.get_or_insert_with(|| publisher.into());
         }
-        Self { config, request: generation.request.clone(), assets: generation.assets.clone() }
+        let Generation { request, assets, keys, .. } = generation.clone();
+        Self { config, request, assets, origins: Origins::default(), given: BTreeMap::new(), keys, made: None }
     }
 }
 
 /// Padded, so that the keys' order is the generations'.
-fn key(epoch: u32, number: u64) -> String {
+pub fn key(epoch: u32, number: u64) -> String {
     format!("{GENERATIONS}{epoch:010}-{number:010}")
+}
+
+/// The numbers of one epoch's generations, in their order.
+pub fn numbers(found: &Entries, epoch: u32) -> Vec<u64> {
+    let prefix = format!("{GENERATIONS}{epoch:010}-");
+    found.keys().filter_map(|key| key.strip_prefix(&prefix)?.parse().ok()).collect()
+}
+
+/// Removes all but the newest, and those with these keys.
+pub fn prune(found: &Entries, in_use: &[String]) -> Vec<Write> {
+    let old = found.keys().filter(|key| key.starts_with(GENERATIONS)).rev().skip(KEPT_GENERATIONS);
+    old.filter(|key| !in_use.contains(key)).map(|key| write(found, key.clone(), None)).collect()
 }
 
 pub(super) fn publish(found: &Entries, publication: &Publication, secrets: &Secrets) -> Result<Vec<Write>, Error> {
@@ -87,12 +129,9 @@ pub(super) fn publish(found: &Entries, publication: &Publication, secrets: &Secr
     let stored = decode::<Head>(found, CLUSTER).ok();
     // A node that has yet to hear of a restore must not take it back.
     let epoch = stored.iter().map(|head| head.epoch).fold(generation.epoch, u32::max);
-    let head = Head {
-        id: cluster_id.clone(),
-        epoch,
-        generation: generation.number,
-        last_good: last_good.as_ref().map(|good| good.number),
-    };
+    let worked = stored.iter().flat_map(|head| head.worked.clone()).collect();
+    let head = Head { id: cluster_id.clone(), epoch, generation: 0, last_good: None, worked };
+    let head = head.at(generation.number, last_good.as_ref().map(|good| good.number));
     let mut writes = Vec::new();
     if stored.as_ref() != Some(&head) {
         writes.push(write(found, CLUSTER.into(), Some(encode(head)?)));
@@ -104,27 +143,27 @@ pub(super) fn publish(found: &Entries, publication: &Publication, secrets: &Secr
             continue;
         }
         match Spec::read(found, &key, secrets) {
-            Ok(stored) if stored == spec => {}
+            // What came from the cluster is there in full, and the node has only its own share.
+            Ok(stored) if stored == spec || generation.is_followed => {}
             Err(newer @ Error::Newer { .. }) => return Err(newer),
             // This node holds the original, so a damaged copy can be replaced.
             _ => writes.push(spec.write(found, &key, secrets)?),
         }
         in_use.push(key);
     }
-    let old = found.keys().filter(|key| key.starts_with(GENERATIONS)).rev().skip(KEPT_GENERATIONS);
-    writes.extend(old.filter(|key| !in_use.contains(key)).map(|key| write(found, key.clone(), None)));
+    writes.extend(prune(found, &in_use));
     Ok(writes)
 }
 
-/// Carries the last good generation into a new epoch. Joiners get their programs from `own`'s node from then on.
+/// Begins an epoch with `own`, the generation of the node that carries the cluster on. The others then follow that.
 pub fn begin_epoch(found: &Entries, epoch: u32, own: &Generation, secrets: &Secrets) -> Result<Vec<Write>, Error> {
     let head = Head::read(found, &secrets.cluster_id)?;
-    let number = head.last_good.unwrap_or(head.generation);
-    let mut spec = Spec::read(found, &key(head.epoch, number), secrets)?;
+    let mut spec = Spec::read(found, &key(head.epoch, head.last_good.unwrap_or(head.generation)), secrets)?;
+    (spec.config.cluster, spec.keys) = (own.config.cluster.clone(), Some(secrets.at_rest.clone()));
     spec.assets = own.assets.clone().or(spec.assets);
     if own.request.source != Source::Cluster {
         spec.request = own.request.clone();
     }
-    let head = Head { epoch, generation: number, last_good: Some(number), ..head };
-    Ok(vec![spec.write(found, &key(epoch, number), secrets)?, write(found, CLUSTER.into(), Some(encode(head)?))])
+    let head = Head { epoch, worked: Vec::new(), ..head }.at(own.number, Some(own.number));
+    Ok(vec![spec.write(found, &key(epoch, own.number), secrets)?, write(found, CLUSTER.into(), Some(encode(head)?))])
 }

@@ -70,7 +70,7 @@ pub fn update(found: &Entries, publication: &Publication, secrets: &Secrets) -> 
         after.members.insert(me.id.clone(), me.clone());
     }
     let mut writes = roster::differences(found, &before, &after)?;
-    if after.members.keys().eq([&me.id]) && (*publishes || head.is_none()) {
+    if after.members.keys().eq([&me.id]) && after.rollout().is_none() && (*publishes || head.is_none()) {
         writes.extend(generations::publish(found, publication, secrets)?);
     } else if head.is_none() {
         return Err(Error::Missing(CLUSTER.into()));

@@ -18,6 +18,7 @@ const NODES: &str = "/evenkeel/nodes/";
 const REMOVED: &str = "/evenkeel/removed/";
 const FOUNDED: &str = "/evenkeel/stores/";
 const TOKENS: &str = "/evenkeel/tokens/";
+const CHANGES: &str = "/evenkeel/rollout";
 /// Holds the guard alone, so that one small read or watch tells whether the roster has changed.
 pub const GUARD_FOLDER: &str = "/evenkeel/roster/";
 pub const GUARD: &str = "/evenkeel/roster/guard";
@@ -36,9 +37,9 @@ pub fn read(found: &Entries) -> Result<Roster, Error> {
     read_entries(found)
 }
 
-/// The head is not among `KEYS`, as the generations lie between.
-pub fn epoch(found: &Entries) -> Result<u32, Error> {
-    if found.contains_key(CLUSTER) { Ok(decode::<Head>(found, CLUSTER)?.epoch) } else { Ok(0) }
+/// The head is not among `KEYS`, as the generations lie between. Says whether it is from a later change than they are.
+pub fn is_torn(found: &Entries) -> bool {
+    found.get(CLUSTER).is_some_and(|head| head.revision > revision(found))
 }
 
 pub fn revision(found: &Entries) -> i64 {
@@ -64,6 +65,11 @@ pub(super) fn read_entries(found: &Entries) -> Result<Roster, Error> {
             roster.tokens.insert(own_id(TOKENS, &token.id)?, token);
         } else if let Some(name) = key.strip_prefix(FOUNDED) {
             roster.founded.insert(name.into(), decode(found, key)?);
+        } else if key == CHANGES {
+            roster.changes = decode(found, key)?;
+        } else if key == CLUSTER {
+            let head: Head = decode(found, key)?;
+            (roster.epoch, roster.generation) = (head.epoch, head.last_good.unwrap_or(0));
         }
     }
     Ok(roster)
@@ -90,6 +96,13 @@ pub(super) fn differences(found: &Entries, before: &Roster, after: &Roster) -> R
     writes.extend(differences_in(found, REMOVED, &before.removed, &after.removed)?);
     writes.extend(differences_in(found, TOKENS, &before.tokens, &after.tokens)?);
     writes.extend(differences_in(found, FOUNDED, &before.founded, &after.founded)?);
+    if before.changes != after.changes {
+        writes.push(write(found, CHANGES.into(), Some(encode(&after.changes)?)));
+    }
+    if before.generation != after.generation {
+        let head = decode::<Head>(found, CLUSTER)?.at(after.generation, Some(after.generation));
+        writes.push(write(found, CLUSTER.into(), Some(encode(head)?)));
+    }
     Ok(writes)
 }
 

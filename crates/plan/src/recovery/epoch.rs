@@ -53,7 +53,7 @@ pub fn screen(roster: &Roster, caller: Sha256, sync: &mut Sync) -> Result<(), Re
         return Err(refusal.hint("`evenkeel reset` wipes this host, and it can then join with a new token"));
     }
     // What it says of its join and its etcd members is about a cluster that is no more.
-    (sync.reached, sync.posts, sync.newer_than) = (None, None, None);
+    (sync.reached, sync.posts, sync.course, sync.newer_than) = (None, None, None, None);
     Ok(())
 }
 

@@ -8,6 +8,7 @@ use crate::{
     identity::{Identity, host_name},
     node_state::{Generation, NodeState},
     preflight::Facts,
+    rollout::following::Following,
     roster::{Phase, Role, Share},
     standing::Standing,
 };
@@ -32,12 +33,19 @@ pub fn generation_of(maker: &NodeState) -> &Generation {
     maker.last_good.as_ref().unwrap_or(&maker.desired)
 }
 
-/// A node of the cluster, as it is with the backup's Cluster document. It keeps its own programs and Node document.
+/// A node of the cluster, as it is with the backup's Cluster document and keys. It keeps its own Node document, and its
+/// own programs unless the data is from other minor versions.
 pub fn rewound(node: &NodeState, maker: &NodeState) -> NodeState {
-    let mut desired = generation_of(node).clone();
-    let Cluster { kubernetes, assets, .. } = desired.config.cluster;
-    desired.config.cluster = Cluster { kubernetes, assets, ..generation_of(maker).config.cluster.clone() };
-    NodeState { desired, rejected: None, ..node.clone() }
+    let (own, made) = (generation_of(node), generation_of(maker));
+    let is_upgraded = node.founded.zip(maker.founded).is_some_and(|(now, then)| !now.same_minors(then));
+    let (programs, founded) = if is_upgraded { (made, maker.founded) } else { (own, node.founded) };
+    let Cluster { kubernetes, assets, .. } = programs.config.cluster.clone();
+    let cluster = Cluster { kubernetes, assets, ..made.config.cluster.clone() };
+    let (config, request, assets) =
+        (Config { cluster, nodes: own.config.nodes.clone() }, programs.request.clone(), programs.assets.clone());
+    let desired = Generation { config, request, assets, keys: None, ..own.clone() };
+    let following = Following { before: None, trial: None, failure: None, ..node.following.clone() };
+    NodeState { desired, rejected: None, founded, following, ..node.clone() }
 }
 
 /// The Node document of a blank host that is given none: the maker's if it has the maker's name, less what ties that
@@ -99,6 +107,7 @@ pub fn take_up(node: &mut NodeState, share: Share) {
     (node.standing, node.pod_subnet) = (Standing::Member, share.me.pod_subnet);
     node.share = Some(share);
     node.leads.clear();
+    node.tidy();
     node.held.clear();
 }
 

@@ -10,6 +10,7 @@ use crate::{
     diagnose::Diagnosis,
     post::{Post, Sockets, Tenure},
     ranges::Ranges,
+    rollout::Changes,
     roster::{Founded, Maintenance, Member, Phase, Roster},
 };
 
@@ -67,7 +68,13 @@ pub fn begin(roster: &mut Roster, epoch: u32, successor: Successor, now: i64) ->
     roster.members.insert(own.clone(), member);
     for member in roster.members.values_mut() {
         (member.token, member.seat, member.waiting, member.is_behind) = (None, None, None, member.id != own);
+        // A rollout ends with its epoch, and must leave no node cordoned.
+        let cordoned = std::mem::take(&mut member.course).turn.is_some_and(|turn| turn.is_drained);
+        if cordoned && member.maintenance == Maintenance::Off {
+            member.maintenance = Maintenance::Ending;
+        }
     }
+    roster.changes = Changes { newest: roster.changes.newest, attempt: roster.changes.attempt + 1, ..Changes::default() };
     roster.tokens.clear();
     roster.epoch = epoch;
     Ok(())

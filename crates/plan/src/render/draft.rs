@@ -239,6 +239,13 @@ impl<'a> Draft<'a> {
 
     pub fn trust(&mut self, flag: &str, authority: Authority) {
         self.path_flag(flag, credentials::certificate(self.inputs.layout, authority.file_stem()));
+        self.depends_on_authority(authority);
+    }
+
+    /// Few components read an authority's certificate again, and the one that they hold expires.
+    fn depends_on_authority(&mut self, authority: Authority) {
+        let certificates = self.inputs.trusted(authority).unwrap_or_default();
+        self.depends_on(&certificates);
     }
 
     /// Hands the component a leaf that it shows to servers.
@@ -252,6 +259,7 @@ impl<'a> Draft<'a> {
     pub fn kubeconfig(&mut self) -> PathBuf {
         let name = self.component.name();
         self.leaves.push(name);
+        self.depends_on_authority(Authority::Kubernetes);
         let content = credentials::local_kubeconfig(self.inputs, self.out, name);
         self.json_file(&format!("{name}.kubeconfig"), &content)
     }
@@ -332,7 +340,7 @@ impl<'a> Draft<'a> {
 }
 
 /// The balancer has none: it is a command of our own program.
-fn program_of(component: Component) -> Option<Program> {
+pub(crate) fn program_of(component: Component) -> Option<Program> {
     Some(match component {
         Component::Balancer => return None,
         Component::Etcd | Component::Auxiliary(_) | Component::Datastore(_) => Program::Etcd,

@@ -10,22 +10,25 @@ mod etcd;
 mod kubelet;
 mod overrides;
 mod pod_network;
+mod preview;
 mod proxy;
 #[cfg(test)]
 mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{Ipv4Addr, SocketAddr},
+    net::SocketAddr,
     path::PathBuf,
 };
 
-use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Sha256, Version};
-use evenkeel_pki::{Authority, Credential, Leaf, Secrets};
+use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem};
+use evenkeel_pki::{Authority, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
+pub(crate) use self::draft::program_of;
+pub use self::preview::{preview, preview_with, trial};
 use crate::{
-    assets::{Arch, Asset, AssetSet, Program},
+    assets::{Asset, AssetSet, Program},
     holding::{Holding, Right},
     identity::Identity,
     layout::Layout,
@@ -264,20 +267,6 @@ fn distinct(problems: impl IntoIterator<Item = Problem>) -> Vec<Problem> {
     distinct
 }
 
-/// Makes a renewed leaf a reason to restart, for the processes that would not pick it up in time.
-pub fn with_leaves(
-    mut processes: BTreeMap<Component, ProcessSpec>,
-    leaves: &BTreeMap<String, Credential>,
-) -> BTreeMap<Component, ProcessSpec> {
-    for process in processes.values_mut() {
-        for leaf in process.restarts_with.iter().filter_map(|name| leaves.get(*name)) {
-            let both = format!("{}{}", process.fingerprint, leaf.certificate);
-            process.fingerprint = hex::encode(ring::digest::digest(&ring::digest::SHA256, both.as_bytes()));
-        }
-    }
-    processes
-}
-
 fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
     let ports = rendered.ports();
     let pairs = ports.iter().enumerate().flat_map(|(index, a)| ports[index + 1..].iter().map(move |b| (a, b)));
@@ -293,75 +282,3 @@ fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
         .collect()
 }
 
-/// Renders a node before it has programs or keys, to find mistakes and the ports while nothing is touched.
-pub fn preview(
-    config: &Config,
-    document: Option<usize>,
-    identity: &Identity,
-    role: Role,
-) -> Result<Rendered, Vec<Problem>> {
-    with_placeholders(config, document, identity, role, render)?
-}
-
-/// The mistakes that only rendering finds, for every node of the config.
-pub fn trial(config: &Config) -> Vec<Problem> {
-    let identity = Identity { name: "node".into(), address: Ipv4Addr::new(192, 0, 2, 1) };
-    let documents = (0..config.nodes.len()).map(Some).chain(config.nodes.is_empty().then_some(None));
-    distinct(documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err()).flatten())
-}
-
-fn with_placeholders<T>(
-    config: &Config,
-    document: Option<usize>,
-    identity: &Identity,
-    role: Role,
-    work: impl FnOnce(&Inputs) -> T,
-) -> Result<T, Vec<Problem>> {
-    let ranges = Ranges::of(&config.cluster.network).map_err(|problem| vec![problem])?;
-    let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
-    let paths = document.and_then(|index| config.nodes.get(index)).map(|node| node.paths.clone()).unwrap_or_default();
-    let secrets = Secrets::generate(0).and_then(|mut secrets| secrets.complete(&config.cluster, 0).map(|_| secrets));
-    let secrets = secrets.map_err(|error| vec![Problem::new("", error.to_string())])?;
-    let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| config.cluster.etcd.auxiliaries_until.is_some());
-    let auxiliaries = auxiliaries.map(|member| (member, Holding::default()));
-    let trust = Authority::ALL.map(|authority| (authority, String::new())).into();
-    Ok(work(&Inputs {
-        config,
-        document,
-        node_id: "node",
-        identity,
-        platform: &Platform {
-            systemd: true,
-            cgroup_v2: true,
-            can_lower_oom_score: true,
-            owns_conntrack: true,
-            resolv_conf: None,
-            resolvers: Vec::new(),
-            mtu: 1500,
-            mtus: BTreeMap::new(),
-            iptables: true,
-            disk_bytes: 40 << 30,
-        },
-        layout: &Layout::new(&paths),
-        assets: &AssetSet {
-            arch: Arch::HOST,
-            kubernetes: asset.version,
-            programs: Program::ALL.map(|program| (program, asset.clone())).into(),
-            cni_plugins: BTreeMap::new(),
-        },
-        secrets: (role == Role::Controller).then_some(&secrets),
-        place: &Place {
-            role,
-            cluster_id: "cluster".into(),
-            trust,
-            epoch: 1,
-            holdings: auxiliaries.chain([(Component::Etcd, Holding::founding())]).collect(),
-            voters: Vec::new(),
-            votes: true,
-            others: Vec::new(),
-        },
-        pod_subnet: ranges.first_subnet(),
-        ranges: &ranges,
-        pause_image: "pause",
-    }))
-}

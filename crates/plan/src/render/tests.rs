@@ -1,11 +1,16 @@
 mod etcd;
 
-use std::path::Path;
+use std::{net::Ipv4Addr, path::Path};
 
-use evenkeel_config::Arg;
+use evenkeel_config::{Arg, Sha256, Version};
 use serde_json::{Value, json};
 
 use super::*;
+
+fn with_placeholders<T>(config: &Config, role: Role, work: impl FnOnce(&Inputs) -> T) -> Result<T, Vec<Problem>> {
+    let side = crate::difference::Side { config, document: None, assets: None };
+    preview::with_placeholders(side, &identity(), role, &mut Secrets::generate(0).unwrap(), work)
+}
 
 fn identity() -> Identity {
     Identity { name: "n1".into(), address: Ipv4Addr::new(192, 0, 2, 10) }
@@ -42,7 +47,7 @@ fn restarted_by(yaml: &str) -> Vec<Component> {
             .filter(|c| before.processes[c].fingerprint != after.processes[c].fingerprint)
             .collect()
     };
-    with_placeholders(&Config::default(), None, &identity(), Role::Controller, compare).unwrap()
+    with_placeholders(&Config::default(), Role::Controller, compare).unwrap()
 }
 
 const NODE: &str = "---\napiVersion: evenkeel/v1\nkind: Node\n";
@@ -180,7 +185,7 @@ fn files_and_flags_follow_each_programs_version() {
         assets.programs.get_mut(&Program::Etcd).unwrap().version = Version::new(3, 6, 0);
         render(&Inputs { assets: &assets, ..*inputs }).unwrap()
     };
-    let out = with_placeholders(&Config::default(), None, &identity(), Role::Controller, newer).unwrap();
+    let out = with_placeholders(&Config::default(), Role::Controller, newer).unwrap();
     let containerd: toml::Value = toml::from_str(file(&out, "containerd.toml")).unwrap();
     assert_eq!(containerd["version"].as_integer(), Some(3));
     assert_eq!(
@@ -213,7 +218,7 @@ fn placed_under(config: &Config, role: Role, change: impl FnOnce(&mut Place)) ->
         change(&mut place);
         (render(inputs).unwrap(), render(&Inputs { place: &place, ..*inputs }).unwrap())
     };
-    with_placeholders(config, None, &identity(), role, both).unwrap()
+    with_placeholders(config, role, both).unwrap()
 }
 
 #[test]

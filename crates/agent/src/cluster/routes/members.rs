@@ -17,7 +17,7 @@ use evenkeel_pki::Secrets;
 use evenkeel_plan::{
     admission::{self, rights},
     node_api::{Code, Outcome, ProbeOrder, Sync},
-    recovery,
+    recovery, rollout,
     roster::{Role, Roster, Share},
     seating::{self, Policy},
 };
@@ -43,8 +43,10 @@ const API_ANSWERS_WITHIN: Duration = Duration::from_secs(5);
 
 pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     let mut sync: Sync = body.read()?;
+    sync.refuse_version().map_or(Ok(()), Err)?;
     recovery::epoch::screen(visit.roster(), visit.key, &mut sync)?;
     let member = visit.member()?;
+    let has_news_of_course = sync.course.iter().any(|it| rollout::is_news(visit.roster(), member, it, unix_time()));
     let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
     let is_adrift = admission::is_adrift(member, &sync);
     let has_moved =
@@ -62,15 +64,18 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     };
     let has_come_further =
         (sync.reached.is_some() && member.phase.is_joining()) || admission::catches_up(member, &sync, visit.roster());
-    if has_new_profile || has_moved || has_news_of_posts || has_come_further {
+    if has_new_profile || has_moved || has_news_of_posts || has_come_further || has_news_of_course {
         // Only a worker's labels are checked against the cluster's Node documents.
-        let spec =
-            if has_new_profile && member.role == Role::Worker { visit.office.published().await?.1 } else { None };
+        let spec = match has_new_profile && member.role == Role::Worker {
+            true => Some(visit.office.spec(visit.roster(), visit.roster().goal().generation).await?),
+            false => None,
+        };
         let own = || Config { cluster: visit.charter.cluster.clone(), ..Config::default() };
         let config = spec.map_or_else(own, |spec| spec.config);
         let moved = visit.office.change_for(member, |roster| {
             let moved = admission::sync(roster, visit.key, &sync, &config)?;
             hear(roster);
+            sync.course.iter().for_each(|report| rollout::hear(roster, &member.id, report, unix_time()));
             Ok(moved)
         });
         if let Some(phase) = moved.await? {
@@ -83,7 +88,12 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         visit.office.newer_than(visit.roster().revision, LONG_POLL).await;
         visit = visit.again().await?;
     }
-    Ok(Json(visit.roster().share_of(visit.member()?)))
+    let (roster, member) = (visit.roster(), visit.member()?);
+    let mut share = roster.share_of(member);
+    if sync.epoch.is_some_and(|epoch| epoch < roster.epoch) && rights::is_controller(member).is_ok() {
+        share.keys = visit.office.spec(roster, roster.generation).await?.keys;
+    }
+    Ok(Json(share))
 }
 
 pub async fn secrets(visit: Visit) -> Answer<Secrets> {
@@ -106,7 +116,13 @@ pub async fn certificates(visit: Visit, body: Body) -> Answer<BTreeMap<String, S
 pub async fn asset(visit: Visit, Path(digest): Path<String>, headers: HeaderMap) -> Result<Response, Refuse> {
     let role = visit.member()?.role;
     let sha256 = digest.parse().map_err(|why: String| Code::Invalid.because(why))?;
-    let name = admission::program_named(role, &visit.charter.assets, sha256);
+    let (roster, mut name) = (visit.roster(), admission::program_named(role, &visit.charter.assets, sha256));
+    for number in [roster.destination(), roster.goal().generation] {
+        if name.is_none() {
+            let assets = visit.office.spec(roster, number).await?.assets;
+            name = assets.and_then(|assets| admission::program_named(role, &assets, sha256));
+        }
+    }
     let name = name.ok_or_else(|| Code::NotFound.because(format!("no program of a {role} has the digest {sha256}")))?;
     send_file(&visit.office.layout().asset(sha256, &name), &headers)
 }

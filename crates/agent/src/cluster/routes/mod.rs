@@ -4,6 +4,7 @@ mod joining;
 mod members;
 mod node;
 mod overview;
+mod rollouts;
 mod tokens;
 
 use std::sync::Arc;
@@ -54,6 +55,12 @@ pub fn router(office: Office) -> Router {
         .route(node_api::SECRETS, get(members::secrets))
         .route(node_api::TOKENS, get(tokens::list).post(tokens::create))
         .route(&format!("{}/{{id}}", node_api::TOKENS), delete(tokens::revoke))
+        .route(node_api::ROLLOUT, get(rollouts::view).post(rollouts::begin))
+        .route(node_api::STEER, post(rollouts::steer))
+        .route(node_api::BASIS, get(rollouts::basis))
+        .route(node_api::GENERATIONS, get(rollouts::generations))
+        .route(&format!("{}/{{number}}", node_api::GENERATIONS), get(rollouts::generation))
+        .route(node_api::ASSIGNMENT, post(rollouts::assignment))
         .route(node_api::ETCD_MEMBERS, get(overview::etcd_members))
         .route(node_api::ETCD_BACKENDS, get(overview::etcd_backends))
         .with_state(Arc::new(Counter { office, dns, overview, probes }))

@@ -109,5 +109,7 @@ async fn dns_is_available(counter: &Counter, visit: &Visit) -> Result<bool> {
     let found = counter.dns.get(|_| async { Ok(get(&deployments, DNS_DEPLOYMENT).await?.map(Arc::new)) }).await?;
     let image = visit.charter.dns_image.as_deref();
     let wanted = image.and_then(|image| objects::wanted_dns(visit.roster(), &visit.charter.cluster, image));
+    // In a rollout, the objects change once the cluster has settled. Until then the CoreDNS that is there counts.
+    let wanted = if visit.charter.keeps_objects { wanted } else { found.as_deref().cloned() };
     Ok(found.zip(wanted).is_some_and(|(found, wanted)| objects::dns_is_available(&found, &wanted)))
 }

@@ -12,12 +12,11 @@ use evenkeel_plan::{
     overview,
     roster::{Member, Role},
 };
-use evenkeel_wire::{Caller, Client};
+use evenkeel_wire::Caller;
 use futures::{StreamExt, future::join, stream};
-use tokio::time::timeout;
 
 use super::{Answer, Counter, Visit};
-use crate::cluster::{Office, steward};
+use crate::cluster::{Office, ask_node, steward};
 
 const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 const ASKED_AT_ONCE: usize = 128;
@@ -54,9 +53,6 @@ async fn survey(office: &Office, key: &NodeKey) -> Result<Overview> {
 }
 
 async fn ask(key: &NodeKey, member: &Member) -> (String, overview::Answer) {
-    let status =
-        async { Ok(Client::to_node(key, member.key, member.profile.endpoints.node_api)?.get(node_api::STATUS).await?) };
-    let late = |_| Err(anyhow::anyhow!("its agent does not answer within {} s", NODE_ANSWERS_WITHIN.as_secs()));
-    let answer: Result<_> = timeout(NODE_ANSWERS_WITHIN, status).await.unwrap_or_else(late);
+    let answer = ask_node(key, member, node_api::STATUS, NODE_ANSWERS_WITHIN).await;
     (member.id.clone(), answer.map_err(|error| error.to_string()))
 }

@@ -99,7 +99,7 @@ impl Attempt {
         match self.chore {
             Chore::Uncordon => uncordon(&client, &member.identity.name).await.map(|()| None),
             Chore::ShutOut => shut_out::round(office, &client, member, self.began.elapsed()).await,
-            Chore::DrainToMaintain => self.drain(office, &client, member).await,
+            Chore::DrainToMaintain | Chore::DrainToChange => self.drain(office, &client, member).await,
             Chore::DrainToLeave => match self.drain(office, &client, member).await? {
                 None if member.role == Role::Controller => {
                     let etcd = Survey::clusters_of(office, roster, member).await?;

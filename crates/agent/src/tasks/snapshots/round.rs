@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use evenkeel_assets::s3::Bucket;
 use evenkeel_backup::Shelf;
-use evenkeel_config::{S3Url, SnapshotsInS3};
+use evenkeel_config::{S3Url, Snapshots as Settings, SnapshotsInS3};
 use evenkeel_host::files;
 use evenkeel_plan::{
     layout::Layout,
@@ -116,21 +116,12 @@ impl Round {
     }
 
     fn make(&self, Look { node, next, .. }: Look) -> Result<Option<String>> {
-        let (settings, folder) = (&self.input.settings, self.folder());
-        if settings.folder.is_none() {
-            files::ensure_dir(&folder, 0o700)?;
-        }
-        // It may be meant to be on a disk that is not mounted.
-        ensure!(folder.is_dir(), "there is no folder {}; make it, or change etcd.snapshots.folder", folder.display());
-        let recipients = snapshots::recipients(settings, evenkeel_backup::is_on_network(&folder));
-        let recipients = recipients.map_err(|why| anyhow!("{} is on the network: {why}", folder.display()))?;
-        let name = next.encrypted(!recipients.is_empty());
-        let (path, shelf) = (folder.join(name.to_string()), Shelf::Folder(folder));
-        shelf.sweep(&name)?;
-        let access = self.access.as_ref().context("the agent has no way into etcd")?;
-        let source = Source::new(&self.layout, node, access, &self.input.addresses, name.at)?;
-        let size = evenkeel_backup::save(&path, &recipients, &source.reserve(), |out| source.write(out))?;
-        info!("saved the backup {} ({size} bytes)", path.display());
+        let (settings, shelf) = (&self.input.settings, Shelf::Folder(self.folder()));
+        let name = save(&self.layout, settings, next, |name| {
+            shelf.sweep(name)?;
+            let access = self.access.as_ref().context("the agent has no way into etcd")?;
+            Source::new(&self.layout, node, access, &self.input.addresses, name.at)
+        })?;
         Ok(prune(&shelf, &name, settings.keep))
     }
 
@@ -155,6 +146,32 @@ impl Round {
         info!("sent the backup to {url}");
         Ok(prune(&shelf, &name, s3.keep.unwrap_or(self.input.settings.keep)))
     }
+}
+
+/// Makes a backup beside the scheduled ones, also where the schedule is off, and says where it is.
+pub fn make_now(layout: &Layout) -> Result<String> {
+    let node = stored::node(layout)?.context("the node's state is gone")?;
+    let (settings, host) = (node.desired.config.cluster.etcd.snapshots.clone(), node.identity.name.clone());
+    let next = Name::new(crate::unix_time(), &host, &node.cluster_id, &node.id);
+    let name = save(layout, &settings, next, |_| Source::as_stored(layout, node))?;
+    Ok(format!("{} on {host}", snapshots::folder(layout, &settings).join(name.to_string()).display()))
+}
+
+/// Gives the name that it has got, which says whether it is encrypted.
+fn save(layout: &Layout, settings: &Settings, name: Name, source: impl FnOnce(&Name) -> Result<Source>) -> Result<Name> {
+    let folder = snapshots::folder(layout, settings);
+    if settings.folder.is_none() {
+        files::ensure_dir(&folder, 0o700)?;
+    }
+    // It may be meant to be on a disk that is not mounted.
+    ensure!(folder.is_dir(), "there is no folder {}; make it, or change etcd.snapshots.folder", folder.display());
+    let recipients = snapshots::recipients(settings, evenkeel_backup::is_on_network(&folder));
+    let recipients = recipients.map_err(|why| anyhow!("{} is on the network: {why}", folder.display()))?;
+    let name = name.encrypted(!recipients.is_empty());
+    let (path, source) = (folder.join(name.to_string()), source(&name)?);
+    let size = evenkeel_backup::save(&path, &recipients, &source.reserve(), |out| source.write(out))?;
+    info!("saved the backup {} ({size} bytes)", path.display());
+    Ok(name)
 }
 
 struct Look {

@@ -190,7 +190,7 @@ fn become_heir(
         }
     };
     if is_fetched_anew {
-        node.fetch_environment = setup::fetch_environment(generation);
+        node.fetch_environment = setup::fetch_environment(&generation.request);
     }
     Ok((prepared, node))
 }

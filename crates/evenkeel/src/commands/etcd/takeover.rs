@@ -66,7 +66,7 @@ impl Flags {
     }
 
     pub fn verify(&self, layout: &Layout, node: &NodeState, done: &str) -> Outcome {
-        session::ask(&Request::Up(node.desired.number), self.timeout, true)?;
+        session::ask(&Request::Up(node.desired.serial), self.timeout, true)?;
         recovery::note_verified(layout)?;
         output::note(format_args!("{done} Every component of {} is healthy.", node.identity.name));
         if !node.is_alone() {

@@ -1,0 +1,81 @@
+//! `evenkeel certs`: this node's certificates.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::Context;
+use evenkeel_agent::{control::Request, read_leaf, stored};
+use evenkeel_pki::{Authority, Details};
+use evenkeel_plan::{
+    certificates::{self, CertificateInfo},
+    layout::Layout,
+    node_state::NodeState,
+    render, standing,
+};
+
+use crate::{
+    failure::{Failure, Outcome},
+    listing::{Listing, moment, table},
+    output, session,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// List this node's certificates and the authorities that it knows
+    List(Listing),
+    /// Issue all of this node's certificates again now, and wait until it works with them
+    Renew {
+        /// How long to wait. The work goes on after it
+        #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
+        timeout: Duration,
+    },
+}
+
+impl Action {
+    pub fn run(self) -> Outcome {
+        let (layout, node) = session::this_node()?;
+        let leaves = leaves(&layout, &node)?;
+        match self {
+            Self::List(listing) => {
+                let secrets = stored::secrets(&layout)?;
+                let warnings = secrets.iter().flat_map(|it| certificates::warnings(it, evenkeel_agent::unix_time()));
+                warnings.for_each(output::warn);
+                let own = secrets.map(|it| it.authorities.into_iter().map(|(name, ring)| (name, ring.active.certificate)));
+                let authorities = own.map_or(node.trust, Iterator::collect).into_iter();
+                let authorities = authorities.filter_map(|(name, pem)| Some((name.file_stem(), None, Details::of(&pem)?)));
+                let all = authorities.chain(leaves.into_iter().map(|(name, by, details)| (name, Some(by), details)));
+                listing.print(&Vec::from_iter(all.map(|(name, by, it)| CertificateInfo::of(name, by, &it))), as_table)
+            }
+            Self::Renew { .. } if node.is_out() => Err(standing::removed().into()),
+            Self::Renew { timeout } => {
+                session::wake_agent()?;
+                let worn_leaves = leaves.iter().map(|(.., details)| details.digest).collect();
+                let (node, _) = stored::update_node(&layout, |found| {
+                    Ok(NodeState { worn_leaves, ..found?.context("the node's state has gone")? })
+                })?;
+                session::ask(&Request::Up(node.desired.serial), timeout, false)?;
+                output::note(format_args!("{} works with {} new certificates.", node.identity.name, leaves.len()));
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+/// Those that have been issued, by their names.
+fn leaves(layout: &Layout, node: &NodeState) -> Result<Vec<(String, Authority, Details)>, Failure> {
+    let generation = node.runnable().map_or(&node.desired, |(generation, _)| generation);
+    let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role);
+    let mut found = Vec::new();
+    for (name, leaf) in rendered.map_err(|problems| Failure::bad_config(&problems))?.leaves {
+        let details = Details::of(&read_leaf(layout, &name)?.certificate);
+        found.extend(details.map(|details| (name, leaf.authority, details)));
+    }
+    Ok(found)
+}
+
+fn as_table(certificates: &[CertificateInfo]) -> String {
+    let row = |it: &CertificateInfo| {
+        let (authority, renews) = (it.authority.map(String::from), it.renews_at.map(moment));
+        [it.name.clone(), authority.unwrap_or("-".into()), moment(it.expires_at), renews.unwrap_or("-".into())]
+    };
+    table(["CERTIFICATE", "AUTHORITY", "EXPIRES", "RENEWS"], certificates.iter().map(row))
+}

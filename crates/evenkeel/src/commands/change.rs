@@ -1,0 +1,216 @@
+//! What `diff`, `apply`, `upgrade` and `rollout undo` share: working a change out, and handing it to the cluster.
+
+use std::{fmt::Write, path::Path, process::Command, time::Duration};
+
+use anyhow::Context;
+use evenkeel_agent::stored;
+use evenkeel_assets::Store;
+use evenkeel_config::{Config, Loaded};
+use evenkeel_host::{claims, state};
+use evenkeel_plan::{
+    assets::{Asset, AssetRequest, AssetSet, Program, Source},
+    claims::stake,
+    node_api::{self, Code},
+    node_state::{NodeState, Proposal},
+    refusals,
+    rollout::{
+        Manner,
+        begin::{Order, Target},
+        proposal::{Basis, Preview, Sketch},
+        skew,
+        view::View,
+    },
+};
+
+use super::{assets::Progress, config::refusal, rollout, setup};
+use crate::{cluster::Cluster, failure::Failure, output, session};
+
+#[derive(clap::Args)]
+pub struct Pace {
+    /// How many workers change at once, after the first [default: a fifth of them]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub batch: Option<u16>,
+    /// Do not drain a node whose kubelet changes its minor version
+    #[arg(long)]
+    pub no_drain: bool,
+    /// How long to wait. The rollout goes on after it
+    #[arg(long, default_value = "1h", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
+}
+
+/// A controller's command, with what the cluster is like now.
+pub struct Desk {
+    pub cluster: Cluster,
+    pub basis: Basis,
+}
+
+/// A change that has passed every check that needs no trial.
+pub struct Change {
+    pub target: Target,
+    pub preview: Preview,
+}
+
+impl Desk {
+    pub fn open() -> Result<Self, Failure> {
+        let mut cluster = Cluster::as_controller()?;
+        let basis = cluster.ask(async |client| client.get(node_api::BASIS).await).map_err(|failure| {
+            failure.hint("a change needs a working cluster; `evenkeel up -c FILE` changes a node's own document without")
+        })?;
+        Ok(Self { cluster, basis })
+    }
+
+    pub fn sketch(&self, file: &Loaded) -> Sketch {
+        self.basis.sketch(&file.config, &file.origins, file.has_cluster, &self.cluster.node.identity.name)
+    }
+
+    /// For a config file, whose programs are fetched only if it asks for others.
+    pub fn change_to(&self, sketch: Sketch, source: Option<Source>) -> Result<Change, Failure> {
+        self.check(&sketch)?;
+        let (request, assets) = self.basis.request(&sketch.config, source);
+        let assets = assets.map_or_else(|| self.fetch(&sketch, &request, None), Ok)?;
+        self.work_out(sketch, request, assets)
+    }
+
+    /// Refuses what it can before anything is fetched.
+    pub fn check(&self, sketch: &Sketch) -> Result<(), Failure> {
+        let secrets = stored::secrets(&self.cluster.layout)?.context("this controller lacks the cluster's keys")?;
+        let mut problems = self.basis.refusals(sketch);
+        problems.extend(refusals::of_authorities(&sketch.config.cluster, &secrets));
+        if problems.is_empty() { Ok(()) } else { Err(refusal(problems, &sketch.origins)) }
+    }
+
+    /// Brings the programs into this node's store, from which the others get them. evenkeel itself stays as it is.
+    pub fn fetch(&self, sketch: &Sketch, request: &AssetRequest, known: Option<AssetSet>) -> Result<AssetSet, Failure> {
+        let mut problems = if known.is_none() { evenkeel_assets::check_request(request) } else { Vec::new() };
+        if known.is_none() && request.source == Source::Cluster {
+            let problem = evenkeel_config::Problem::new("assets", "the cluster no longer knows where its programs are from");
+            problems.push(problem.hint("name a source with `--source` or `--bundle`"));
+        }
+        if !problems.is_empty() {
+            return Err(refusal(problems, &sketch.origins));
+        }
+        let known = known.map(|set| set.with_agent(None));
+        let fetched = evenkeel_assets::obtain(&self.store(), request, known.as_ref(), &Progress::new());
+        let fetched = fetched.map_err(|error| super::assets::failure(&error, &sketch.origins))?;
+        Ok(fetched.with_agent(self.basis.spec.assets.as_ref().and_then(|set| set.programs.get(&Program::Evenkeel))))
+    }
+
+    /// Takes an evenkeel into the store, if it can work beside this one.
+    pub fn admit_agent(&self, program: &Path) -> Result<Asset, Failure> {
+        let unfit = |why: String| Failure::bad_input(format!("{} cannot be the agent: {why}", program.display()));
+        let asset = evenkeel_assets::add_agent(&self.store(), program, &Progress::new());
+        let asset = asset.map_err(|error| unfit(error.to_string()))?;
+        let said = Command::new(self.store().path(&asset, Program::Evenkeel.name())).args(["agent", "--node-api"]).output();
+        let said = String::from_utf8_lossy(&said.context("cannot run the new evenkeel")?.stdout).into_owned();
+        match said.split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
+            Ok([oldest, newest]) if *oldest <= node_api::VERSION && *newest >= node_api::OLDEST_VERSION => Ok(asset),
+            Ok([oldest, newest]) => {
+                let ours = node_api::VERSION;
+                Err(unfit(format!("it speaks the node API's versions {oldest} to {newest}, and this evenkeel {ours}"))
+                    .hint("upgrade to a release between the two first"))
+            }
+            _ => Err(unfit("it is no evenkeel that can be rolled out".into())),
+        }
+    }
+
+    fn store(&self) -> Store {
+        Store::new(self.cluster.layout.store())
+    }
+
+    pub fn work_out(&self, sketch: Sketch, request: AssetRequest, assets: AssetSet) -> Result<Change, Failure> {
+        let kubelets = self.basis.nodes.iter().filter_map(|node| Some((node.identity.name.as_str(), node.kubelet?)));
+        let old = self.basis.spec.assets.as_ref().filter(|old| **old != assets);
+        if let Some(refusal) = old.and_then(|old| skew::refusals(old, &assets, kubelets).into_iter().next()) {
+            return Err(Failure::from(refusal).details(["nothing was changed".into()]).of_bad_input());
+        }
+        let (config, origins, given) = (sketch.config.clone(), sketch.origins.clone(), sketch.given.clone());
+        let target = Target { config, origins, request, assets, given };
+        let preview = self.basis.preview(&sketch, &target).map_err(|problems| refusal(problems, &sketch.origins))?;
+        Ok(Change { target, preview })
+    }
+
+    /// Shows the change, and follows its rollout to the end. False: nothing differs.
+    pub fn carry_out(mut self, Change { target, preview }: Change, command: &str, pace: &Pace) -> Result<bool, Failure> {
+        if preview.phases.is_empty() {
+            return Ok(false);
+        }
+        output::note(describe(&preview));
+        let turn = state::lock_commands()?;
+        self.prepare_host(&target)?;
+        let view = self.begin(Some(target), command, pace)?;
+        drop(turn);
+        rollout::follow(&mut self.cluster, view, pace.timeout).map(|()| true)
+    }
+
+    /// Only on a sole controller can a change bring new folders, devices or downloads. `reset` must know of those.
+    fn prepare_host(&self, target: &Target) -> Result<(), Failure> {
+        let (layout, node) = session::this_node()?;
+        let (now, next) = (&node.desired.config.cluster, &target.config.cluster);
+        if node.is_sole_controller() && (now.network != next.network || now.etcd.datastores != next.etcd.datastores) {
+            let mut cluster = now.clone();
+            (cluster.network, cluster.etcd) = (next.network.clone(), next.etcd.clone());
+            let config = Config { cluster, nodes: node.desired.config.nodes.clone() };
+            let proposal = Proposal { config, document: None, origins: target.origins.clone(), source: None };
+            let prepared = setup::prepare(proposal, Some(&NodeState { share: None, ..node.clone() }), node.role)?;
+            setup::pass_preflight(&prepared, Vec::new())?;
+            claims::save(&layout, &stake(&prepared.facts, &prepared.needs))?;
+        }
+        if target.request != self.basis.spec.request {
+            let fetch_environment = setup::fetch_environment(&target.request);
+            stored::update_node(&layout, |found| Ok(NodeState { fetch_environment, ..found?.unwrap_or(node) }))?;
+        }
+        Ok(())
+    }
+
+    /// With no target, the key that encrypts Secrets is rotated.
+    pub fn begin(&mut self, target: Option<Target>, command: &str, pace: &Pace) -> Result<View, Failure> {
+        let order = Order {
+            id: evenkeel_pki::random_id().context("cannot make a random name")?,
+            from: self.basis.generation,
+            target: target.map(Box::new),
+            manner: Manner { batch: pace.batch, skips_drains: pace.no_drain },
+            command: command.into(),
+        };
+        let answer = self.cluster.ask(async |client| match client.post(node_api::ROLLOUT, &order).await {
+            Err(error) if error.code() == Some(Code::Conflict) => Ok(Err(error)),
+            answer => answer.map(Ok),
+        })?;
+        answer.map_err(|error| Failure::from(error).details(["nothing was changed".into()]))
+    }
+}
+
+/// The plan, as text.
+pub fn describe(preview: &Preview) -> String {
+    let mut text = String::new();
+    let mut section = |head: &str, lines: Vec<String>| {
+        if !lines.is_empty() {
+            let _ = writeln!(text, "{head}:\n  {}\n", lines.join("\n  "));
+        }
+    };
+    section("config", preview.config.clone());
+    section("programs", preview.programs.clone());
+    let mut groups: Vec<(Vec<&str>, _)> = Vec::new();
+    for (name, difference) in &preview.nodes {
+        match groups.iter_mut().find(|(_, found)| *found == difference) {
+            Some((names, _)) => names.push(name),
+            None => groups.push((vec![name], difference)),
+        }
+    }
+    for (names, difference) in groups {
+        let item = |head: String, lines: &Vec<String>| [head].into_iter().chain(lines.clone().into_iter().map(|it| format!("  {it}")));
+        let restarts = difference.restarts.iter().flat_map(|(name, lines)| item(format!("restart {name}"), lines));
+        let files = difference.files.iter().flat_map(|(path, lines)| item(format!("write {}", path.display()), lines));
+        let certificates = difference.certificates.iter().map(|name| format!("issue {name}.crt"));
+        section(&names.join(", "), restarts.chain(files).chain(certificates).collect());
+    }
+    if preview.phases.len() > 1 || preview.phases.iter().any(|phase| phase.one_way.is_some()) {
+        section("phases", rollout::phase_lines(&preview.phases));
+    }
+    if preview.nodes.values().all(|difference| difference.restarts.is_empty()) {
+        text += "No component restarts.\n";
+    }
+    if !preview.unasked.is_empty() {
+        let _ = writeln!(text, "These nodes do not answer, and may differ in more: {}.", preview.unasked.join(", "));
+    }
+    text.trim_end().into()
+}

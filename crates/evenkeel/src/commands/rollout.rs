@@ -1,0 +1,253 @@
+//! `evenkeel rollout` and `evenkeel secrets`, and following a rollout to its end.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Write,
+    process::ExitCode,
+    thread,
+    time::{Duration, Instant},
+};
+
+use evenkeel_agent::control::Request;
+use evenkeel_plan::{
+    diagnose::Diagnosis,
+    node_api::{GENERATIONS, ROLLOUT, STEER},
+    record::generations::Spec,
+    rollout::{
+        State,
+        begin::Steering,
+        legs::Leg,
+        view::{GenerationInfo, GenerationState, NodeProgress, RolloutInfo, View},
+    },
+};
+
+use super::{
+    apply,
+    change::{Desk, Pace},
+};
+use crate::{
+    cluster::Cluster,
+    failure::{Failure, Outcome},
+    listing::{Listing, moment, table},
+    output, session,
+};
+
+const ASK_EVERY: Duration = Duration::from_millis(400);
+const ANSWER_TIME: Duration = Duration::from_secs(15);
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Show the latest rollout, and where each node is
+    Status(Listing),
+    /// Let the nodes that are changing finish, and begin no other
+    Pause,
+    /// Go on after a pause or a halt, and wait for the end. Nodes that could not catch up try again
+    Resume(Waiting),
+    /// Take the present phase back on every node, and wait for that
+    Abort(Waiting),
+    /// List the generations
+    History(Listing),
+    /// Roll an earlier generation's config and programs out again
+    Undo {
+        /// [default: the one before the present one]
+        #[arg(long, value_name = "GENERATION")]
+        to: Option<u64>,
+        #[command(flatten)]
+        pace: Pace,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Waiting {
+    /// How long to wait. The rollout goes on after it
+    #[arg(long, default_value = "1h", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Secrets {
+    /// Encrypt every Secret with a new key, and drop the old one. Run it again to follow one that is under way
+    RotateKey(Waiting),
+}
+
+impl Secrets {
+    pub fn run(self) -> Outcome {
+        let (Self::RotateKey(Waiting { timeout }), mut desk) = (self, Desk::open()?);
+        let view = desk.begin(None, "secrets rotate-key", &Pace { batch: None, no_drain: false, timeout })?;
+        follow(&mut desk.cluster, view, timeout)?;
+        output::note("Every Secret is encrypted with the new key. Earlier backups still hold the old one.");
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Action {
+    pub fn run(self) -> Outcome {
+        let mut cluster = Cluster::as_controller()?;
+        let mut steer = |steering: Steering| cluster.ask(async |client| client.post::<View>(STEER, &steering).await);
+        match self {
+            Self::Pause => {
+                steer(Steering::Pause)?;
+                output::note("The rollout is paused: no further node begins. `evenkeel rollout resume` goes on.");
+            }
+            Self::Resume(Waiting { timeout }) => match steer(Steering::Resume)? {
+                view if view.rollout.as_ref().is_some_and(|it| !it.state.has_ended()) => follow(&mut cluster, view, timeout)?,
+                _ => output::note("The nodes that are behind try again. `evenkeel rollout status` shows them."),
+            },
+            Self::Abort(Waiting { timeout }) => {
+                let view = steer(Steering::Abort)?;
+                let generation = watch(&mut cluster, view, timeout)?.0.generation;
+                output::note(format_args!("The rollout is aborted. The cluster runs generation {generation}."));
+            }
+            Self::Status(listing) => return listing.print_one(&cluster.ask(async |it| it.get(ROLLOUT).await)?, status),
+            Self::History(listing) => return listing.print(&history(&mut cluster)?, history_table),
+            Self::Undo { to, pace } => return undo(&mut cluster, to, &pace),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn history(cluster: &mut Cluster) -> Result<Vec<GenerationInfo>, Failure> {
+    cluster.ask(async |client| client.get(GENERATIONS).await)
+}
+
+fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace) -> Outcome {
+    let previous = history(cluster)?.into_iter().rfind(|it| it.state == GenerationState::Earlier);
+    let none = || Failure::bad_input("there is no earlier generation").hint("`evenkeel rollout history` lists them");
+    let number = to.or(previous.map(|previous| previous.number)).ok_or_else(none)?;
+    let earlier: Spec = cluster.ask(async |client| client.get(&format!("{GENERATIONS}/{number}")).await)?;
+    let desk = Desk::open()?;
+    let sketch = desk.basis.sketch_of_earlier(&earlier, &cluster.node.identity.name);
+    desk.check(&sketch)?;
+    let assets = desk.fetch(&sketch, &earlier.request, earlier.assets)?;
+    let change = desk.work_out(sketch, earlier.request, assets)?;
+    apply::conclude(desk, change, &format!("rollout undo --to {number}"), pace)
+}
+
+/// Shows the rollout until it has ended, and fails unless it has worked.
+pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<(), Failure> {
+    let began = Instant::now();
+    let (view, rollout) = watch(cluster, view, timeout)?;
+    if rollout.state != State::Done {
+        let cause = rollout.failure.clone().unwrap_or_else(|| Diagnosis::new("the rollout has failed"));
+        let phase = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1);
+        let what = phase.map_or("the change".into(), |phase| format!("the phase `{}`", phase.part));
+        return Err(Failure::from(cause).details([match rollout.state {
+            State::Halted => format!("{what} is past its point of no return, so the rollout has halted where it is"),
+            _ => format!("{what} was rolled back: the cluster runs generation {}", view.generation),
+        }]));
+    }
+    // The cluster's own objects, such as CoreDNS, change only now.
+    let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
+    let mut node = session::this_node()?.1;
+    while node.is_rolling() && node.goal().is_some_and(|goal| goal.settled < view.generation) && !left().is_zero() {
+        thread::sleep(ASK_EVERY / 10);
+        node = session::this_node()?.1;
+    }
+    if node.desired.number == view.generation {
+        session::ask(&Request::Up(node.desired.serial), left().max(ANSWER_TIME), false)?;
+    }
+    for node in view.nodes.iter().filter(|node| node.state != NodeProgress::Done) {
+        let why = node.reason.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+        output::warn(format_args!("{} does not run it yet{why}, and catches up by itself", node.name));
+    }
+    output::note(format_args!("The cluster runs generation {}.", view.generation));
+    Ok(())
+}
+
+/// Until it has ended or halted. The controllers restart under it, so no fault of theirs ends the watch.
+fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result<(View, RolloutInfo), Failure> {
+    let (began, mut shown) = (Instant::now(), BTreeMap::new());
+    let id = view.rollout.as_ref().map(|rollout| rollout.id.clone());
+    loop {
+        let replaced = || Failure::new("another change has followed").hint("`evenkeel rollout history` shows both");
+        let rollout = view.rollout.clone().filter(|it| Some(&it.id) == id.as_ref()).ok_or_else(replaced)?;
+        let lines = progress(&view, &rollout);
+        for (topic, line) in lines.iter().filter(|(topic, line)| shown.get(topic) != Some(line)) {
+            output::note(format_args!("{topic}: {line}"));
+        }
+        shown = lines.iter().cloned().collect();
+        if rollout.state.has_ended() || rollout.state == State::Halted {
+            return Ok((view, rollout));
+        }
+        if began.elapsed() >= timeout {
+            let failure = Failure::new(format!("timed out after {}", humantime::format_duration(timeout)));
+            return Err(failure
+                .details(lines.into_iter().map(|(topic, line)| format!("{topic}: {line}")))
+                .hint("the rollout carries on; `evenkeel rollout resume` waits for it again"));
+        }
+        thread::sleep(ASK_EVERY);
+        match cluster.ask_once(ANSWER_TIME, async |client| client.get(ROLLOUT).await) {
+            Ok(now) => view = now,
+            Err(error) if error.is_passing() => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Each topic with what there is to say of it.
+fn progress(view: &View, rollout: &RolloutInfo) -> Vec<(String, String)> {
+    let mut lines = Vec::new();
+    if let Some(phase) = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1) {
+        lines.push((format!("phase {} of {}", rollout.phase + 1, rollout.phases.len()), phase.part.to_string()));
+    }
+    lines.extend(rollout.backup.clone().map(|place| ("backup".into(), place)));
+    lines.extend(rollout.paused.then(|| ("rollout".into(), "paused".into())));
+    let turning_back = rollout.failure.as_ref().filter(|_| rollout.state == State::Returning);
+    lines.extend(turning_back.map(|failure| ("rolling back".into(), failure.message.clone())));
+    lines.extend(rollout.waiting.clone().map(|why| ("waiting".into(), why)));
+    for node in view.nodes.iter().filter(|node| !matches!(node.state, NodeProgress::Fetching | NodeProgress::Ready)) {
+        let said = match (node.state, node.generation, &node.reason) {
+            (NodeProgress::Done, Some(generation), _) => format!("runs generation {generation}"),
+            (state, _, Some(why)) => format!("{state}: {why}"),
+            (state, ..) => state.to_string(),
+        };
+        lines.push((node.name.clone(), said));
+    }
+    lines
+}
+
+pub fn phase_lines(phases: &[Leg]) -> Vec<String> {
+    let line = |(phase, number): (&Leg, usize)| match phase.point_of_no_return() {
+        Some(_) if phase.is_crossed => format!("{number}. {}: past its point of no return", phase.part),
+        Some(when) => format!("{number}. {}: point of no return {when}", phase.part),
+        None => format!("{number}. {}", phase.part),
+    };
+    phases.iter().zip(1..).map(line).collect()
+}
+
+fn status(view: &View) -> String {
+    let mut text = format!("The cluster has settled on generation {}.\n", view.generation);
+    if let Some(rollout) = &view.rollout {
+        let state = if rollout.paused { "paused".into() } else { rollout.state.to_string() };
+        let _ = writeln!(text, "The rollout from generation {} to {} is {state}.", rollout.from, rollout.to);
+        for (index, line) in phase_lines(&rollout.phases).iter().enumerate() {
+            let is_present = index == rollout.phase && rollout.state != State::Done;
+            let _ = writeln!(text, "{} {line}", if is_present { ">" } else { " " });
+        }
+        let failure = rollout.failure.iter().flat_map(|Diagnosis { message, details, hint }| {
+            let rest = details.iter().map(|detail| format!("  {detail}")).chain(hint.iter().map(|it| format!("fix: {it}")));
+            [format!("cause: {message}")].into_iter().chain(rest)
+        });
+        let backup = rollout.backup.iter().map(|place| format!("backup: {place}"));
+        let notes = backup.chain(rollout.waiting.iter().map(|why| format!("waiting: {why}"))).chain(failure);
+        notes.for_each(|note| _ = writeln!(text, "{note}"));
+    }
+    let rows = view.nodes.iter().map(|node| {
+        let (generation, reason) = (or_dash(node.generation), node.reason.clone().unwrap_or_default());
+        [node.name.clone(), node.role.to_string(), generation, node.state.to_string(), reason]
+    });
+    text + "\n" + &table(["NODE", "ROLE", "GENERATION", "STATE", ""], rows)
+}
+
+fn history_table(generations: &[GenerationInfo]) -> String {
+    let row = |it: &GenerationInfo| {
+        let (at, command) = it.made.as_ref().map(|it| (moment(it.at), format!("{} on {}", it.command, it.by))).unzip();
+        let [api_server, kubelet, etcd] = [it.api_server, it.kubelet, it.etcd].map(or_dash);
+        [it.number.to_string(), it.state.to_string(), api_server, kubelet, etcd, or_dash(at), command.unwrap_or("up".into())]
+    };
+    table(["GENERATION", "STATE", "API SERVER", "KUBELET", "ETCD", "MADE", "BY"], generations.iter().map(row))
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}

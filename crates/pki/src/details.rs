@@ -1,0 +1,39 @@
+//! What a certificate says of itself.
+
+use evenkeel_config::Sha256;
+use x509_parser::pem::parse_x509_pem;
+
+use crate::sha256;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Details {
+    pub subject: String,
+    pub is_self_signed: bool,
+    /// Both in Unix seconds.
+    pub not_before: i64,
+    pub not_after: i64,
+    /// Of the certificate, and of its public key.
+    pub digest: Sha256,
+    pub key: Sha256,
+}
+
+impl Details {
+    /// Of the first certificate in `pem`, if that can be read.
+    pub fn of(pem: &str) -> Option<Self> {
+        let (_, pem) = parse_x509_pem(pem.as_bytes()).ok()?;
+        let certificate = pem.parse_x509().ok()?;
+        Some(Self {
+            subject: certificate.subject().to_string(),
+            is_self_signed: certificate.subject() == certificate.issuer(),
+            not_before: certificate.validity().not_before.timestamp(),
+            not_after: certificate.validity().not_after.timestamp(),
+            digest: sha256(&pem.contents),
+            key: sha256(certificate.public_key().raw),
+        })
+    }
+
+    /// Whether what one of the two authorities has signed is valid under the other.
+    pub fn is_same_authority(&self, other: &Self) -> bool {
+        (&self.subject, self.key) == (&other.subject, other.key)
+    }
+}

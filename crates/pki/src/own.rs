@@ -1,0 +1,147 @@
+//! Authorities that the operator supplies.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use evenkeel_config::{AuthorityName, OwnAuthority, Secret};
+use rcgen::KeyPair;
+use x509_parser::pem::{Pem, parse_x509_pem};
+
+use crate::{Authority, Credential, Leaf};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    #[error("has no certificate that can be read")]
+    NoCertificate,
+    #[error("has no key that can be read")]
+    NoKey,
+    #[error("has a key that belongs to none of its certificates")]
+    OtherKey,
+    #[error("has a certificate that may not sign others")]
+    NoAuthority,
+    #[error("has a subject that cannot be repeated exactly in what it signs")]
+    OddSubject,
+    #[error("has the key of another of the cluster's authorities")]
+    Shared,
+}
+
+impl Unfit {
+    pub fn hint(self) -> &'static str {
+        match self {
+            Self::NoCertificate => "give it in PEM, under `certificate` or `certificateFile`",
+            Self::NoKey => {
+                "give an unencrypted PKCS #8 key under `key` or `keyFile`; `openssl pkcs8 -topk8 -nocrypt` makes one"
+            }
+            Self::OtherKey => "give the key with which the certificate was requested",
+            Self::NoAuthority => "it needs `basicConstraints = CA:TRUE`, and `keyCertSign` if it has a key usage",
+            Self::OddSubject => "issue it with a subject in which no attribute appears twice",
+            Self::Shared => "give each its own, or a certificate for one purpose would be accepted for the other",
+        }
+    }
+}
+
+impl From<AuthorityName> for Authority {
+    fn from(name: AuthorityName) -> Self {
+        match name {
+            AuthorityName::Kubernetes => Self::Kubernetes,
+            AuthorityName::Etcd => Self::Etcd,
+            AuthorityName::FrontProxy => Self::FrontProxy,
+            AuthorityName::KubeletServing => Self::KubeletServing,
+        }
+    }
+}
+
+/// The key with its own certificate alone. Trusting a parent would let in all else that the parent has signed.
+pub fn own_signer(own: &OwnAuthority) -> Result<Credential, Unfit> {
+    let blocks = |text: &str, label: &str| -> Vec<Pem> {
+        Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok).filter(|pem| pem.label == label).collect()
+    };
+    let certificates = blocks(own.certificate.as_deref().unwrap_or_default(), "CERTIFICATE");
+    let parsed: Vec<_> = certificates.iter().filter_map(|pem| Some((pem, pem.parse_x509().ok()?))).collect();
+    if parsed.is_empty() {
+        return Err(Unfit::NoCertificate);
+    }
+    let key = blocks(own.key.as_ref().map_or("", Secret::expose), "PRIVATE KEY").pop().ok_or(Unfit::NoKey)?;
+    let key = armoured(&key);
+    let pair = KeyPair::from_pem(&key).map_err(|_| Unfit::NoKey)?;
+    let its_own = parsed.iter().find(|(_, found)| found.public_key().subject_public_key.data == pair.public_key_raw());
+    let (pem, certificate) = its_own.ok_or(Unfit::OtherKey)?;
+    if !certificate.is_ca() || certificate.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign())
+    {
+        return Err(Unfit::NoAuthority);
+    }
+    let signer = Credential { certificate: armoured(pem), key: Secret::new(key) };
+    // Verifiers compare the names byte by byte.
+    let issuer = issuer_in_leaves(&signer).ok_or(Unfit::OddSubject)?;
+    if issuer == certificate.subject().as_raw() { Ok(signer) } else { Err(Unfit::OddSubject) }
+}
+
+fn issuer_in_leaves(signer: &Credential) -> Option<Vec<u8>> {
+    let leaf = Leaf {
+        authority: Authority::Kubernetes,
+        common_name: "trial".into(),
+        organization: None,
+        node_group: None,
+        client: true,
+        names: BTreeSet::new(),
+        lifetime: Duration::ZERO,
+    };
+    let (_, pem) = parse_x509_pem(leaf.issue(signer, None, 0).ok()?.certificate.as_bytes()).ok()?;
+    Some(pem.parse_x509().ok()?.issuer().as_raw().to_vec())
+}
+
+/// Always the same text for the same content, so that other line endings or comments are no change.
+fn armoured(Pem { label, contents }: &Pem) -> String {
+    let lines: String = contents.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_config::Cluster;
+
+    use super::*;
+    use crate::{Details, Error, Secrets};
+
+    fn some_authority() -> Credential {
+        Secrets::generate(0).unwrap().authority(Authority::Kubernetes).unwrap().active.clone()
+    }
+
+    fn own(certificate: &str, key: &Secret) -> OwnAuthority {
+        OwnAuthority { certificate: Some(certificate.into()), key: Some(key.clone()) }
+    }
+
+    #[test]
+    fn only_the_keys_own_certificate_is_taken_however_the_file_is_written() {
+        let (signer, parent) = (some_authority(), some_authority());
+        let plain = own_signer(&own(&signer.certificate, &signer.key)).unwrap();
+        assert_eq!(Details::of(&plain.certificate), Details::of(&signer.certificate));
+        for text in [
+            format!("{}{}", signer.certificate, parent.certificate),
+            format!("{}{}", parent.certificate, signer.certificate),
+            format!("subject=ours\n{}{}", signer.key.expose(), signer.certificate).replace('\n', "\r\n"),
+        ] {
+            assert_eq!(own_signer(&own(&text, &signer.key)), Ok(plain.clone()));
+        }
+    }
+
+    #[test]
+    fn what_cannot_sign_is_refused() {
+        let (signer, other) = (some_authority(), some_authority());
+        assert_eq!(own_signer(&own("junk", &signer.key)), Err(Unfit::NoCertificate));
+        assert_eq!(own_signer(&own(&signer.certificate, &Secret::new("junk"))), Err(Unfit::NoKey));
+        assert_eq!(own_signer(&own(&signer.certificate, &other.key)), Err(Unfit::OtherKey));
+        let key = crate::new_key().unwrap();
+        let leaf = rcgen::CertificateParams::default().self_signed(&key).unwrap().pem();
+        assert_eq!(own_signer(&own(&leaf, &Secret::new(key.serialize_pem()))), Err(Unfit::NoAuthority));
+    }
+
+    #[test]
+    fn one_key_cannot_serve_two_authorities() {
+        let (signer, mut cluster) = (some_authority(), Cluster::default());
+        let names = [AuthorityName::Kubernetes, AuthorityName::Etcd];
+        cluster.certificates.authorities = names.map(|name| (name, own(&signer.certificate, &signer.key))).into();
+        let adopted = Secrets::generate(0).unwrap().adopt(&cluster);
+        assert!(matches!(adopted, Err(Error::Unfit(_, Unfit::Shared))));
+    }
+}

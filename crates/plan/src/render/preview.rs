@@ -1,0 +1,105 @@
+//! Renders a node away from its host, with placeholders for what only the host or the cluster knows.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use evenkeel_config::{Component, Config, Problem, Sha256, Version};
+use evenkeel_pki::{Authority, Error, Secrets};
+
+use super::{Inputs, Place, Rendered, distinct, render};
+use crate::{
+    assets::{Arch, Asset, AssetSet, Program},
+    difference::Side,
+    holding::Holding,
+    identity::Identity,
+    layout::Layout,
+    platform::Platform,
+    ranges::Ranges,
+    roster::Role,
+};
+
+/// Renders a node before it has programs or keys, to find mistakes and the ports while nothing is touched.
+pub fn preview(
+    config: &Config,
+    document: Option<usize>,
+    identity: &Identity,
+    role: Role,
+) -> Result<Rendered, Vec<Problem>> {
+    preview_with(Side { config, document, assets: None }, identity, role, &mut Secrets::generate(0).map_err(problems)?)
+}
+
+/// `secrets` gain the authorities that the config calls for.
+pub fn preview_with(
+    side: Side,
+    identity: &Identity,
+    role: Role,
+    secrets: &mut Secrets,
+) -> Result<Rendered, Vec<Problem>> {
+    with_placeholders(side, identity, role, secrets, render)?
+}
+
+/// The mistakes that only rendering finds, for every node of the config.
+pub fn trial(config: &Config) -> Vec<Problem> {
+    let identity = Identity { name: "node".into(), address: Ipv4Addr::new(192, 0, 2, 1) };
+    let documents = (0..config.nodes.len()).map(Some).chain(config.nodes.is_empty().then_some(None));
+    distinct(documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err()).flatten())
+}
+
+fn problems(error: Error) -> Vec<Problem> {
+    vec![match error {
+        Error::Unfit(name, why) => {
+            Problem::new(format!("certificates.authorities.{name}"), format!("it {why}")).hint(why.hint())
+        }
+        other => Problem::new("", other.to_string()),
+    }]
+}
+
+pub(super) fn with_placeholders<T>(
+    side: Side,
+    identity: &Identity,
+    role: Role,
+    secrets: &mut Secrets,
+    work: impl FnOnce(&Inputs) -> T,
+) -> Result<T, Vec<Problem>> {
+    let cluster = &side.config.cluster;
+    let ranges = Ranges::of(&cluster.network).map_err(|problem| vec![problem])?;
+    let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
+    let programs = Program::ALL.map(|program| (program, asset.clone())).into();
+    let assets = AssetSet { arch: Arch::HOST, kubernetes: asset.version, programs, cni_plugins: BTreeMap::new() };
+    secrets.complete(cluster, 0).and_then(|_| secrets.adopt(cluster)).map_err(problems)?;
+    let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| cluster.etcd.auxiliaries_until.is_some());
+    let auxiliaries = auxiliaries.map(|member| (member, Holding::default()));
+    Ok(work(&Inputs {
+        config: side.config,
+        document: side.document,
+        node_id: "node",
+        identity,
+        platform: &Platform {
+            systemd: true,
+            cgroup_v2: true,
+            can_lower_oom_score: true,
+            owns_conntrack: true,
+            resolv_conf: None,
+            resolvers: Vec::new(),
+            mtu: 1500,
+            mtus: BTreeMap::new(),
+            iptables: true,
+            disk_bytes: 40 << 30,
+        },
+        layout: &Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()),
+        assets: side.assets.unwrap_or(&assets),
+        secrets: (role == Role::Controller).then_some(secrets),
+        place: &Place {
+            role,
+            cluster_id: "cluster".into(),
+            trust: Authority::ALL.map(|authority| (authority, String::new())).into(),
+            epoch: 1,
+            holdings: auxiliaries.chain([(Component::Etcd, Holding::founding())]).collect(),
+            voters: Vec::new(),
+            votes: true,
+            others: Vec::new(),
+        },
+        pod_subnet: ranges.first_subnet(),
+        ranges: &ranges,
+        pause_image: "pause",
+    }))
+}

@@ -1,0 +1,109 @@
+//! What one node is given of a generation.
+
+use std::collections::BTreeMap;
+
+use evenkeel_config::{Cluster, Config, Node, Origins};
+use evenkeel_pki::{Authority, Secrets};
+use serde::{Deserialize, Serialize};
+
+use super::Keys;
+use crate::{
+    admission::{assets_for, components_for, config_for, trusted_by},
+    assets::{AssetRequest, AssetSet, Source},
+    node_api::{Code, Refusal},
+    node_state,
+    record::generations::Spec,
+    roster::{Member, Role},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ask {
+    pub generation: u64,
+    /// The generation whose Node document the caller has.
+    pub since: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Assignment {
+    pub generation: u64,
+    pub config: Config,
+    /// Which of the config's Node documents is the caller's. Absent: it keeps the one that it has.
+    pub document: Option<usize>,
+    pub origins: Origins,
+    pub request: AssetRequest,
+    pub assets: AssetSet,
+    /// The programs that it will run when the whole rollout is done.
+    pub further: AssetSet,
+    pub keys: Option<Keys>,
+    pub trust: BTreeMap<Authority, String>,
+}
+
+/// A config that is put together from several, with where each line was written.
+pub struct Documents {
+    pub config: Config,
+    pub origins: Origins,
+}
+
+impl Documents {
+    pub fn new(cluster: Cluster, origins: &Origins) -> Self {
+        Self { config: Config { cluster, nodes: Vec::new() }, origins: origins.of_cluster() }
+    }
+
+    /// `node` was at `was` in the config of `origins`. Gives its new index.
+    pub fn push(&mut self, node: Node, origins: &Origins, was: Option<usize>) -> usize {
+        let index = self.config.nodes.len();
+        was.into_iter().for_each(|was| self.origins.take_node(origins, was, index));
+        self.config.nodes.push(node);
+        index
+    }
+
+    pub fn extend(&mut self, config: &Config, origins: &Origins, is_wanted: impl Fn(&Node) -> bool) {
+        for (was, node) in config.nodes.iter().enumerate().filter(|(_, node)| is_wanted(node)) {
+            self.push(node.clone(), origins, Some(was));
+        }
+    }
+}
+
+/// `destination` is the rollout's last generation.
+pub fn assign(
+    member: &Member,
+    ask: Ask,
+    spec: &Spec,
+    destination: &Spec,
+    secrets: &Secrets,
+) -> Result<Assignment, Refusal> {
+    let (role, name) = (member.role, &member.identity.name);
+    let is_own = |node: &Node| node.name.as_ref() == Some(name);
+    let mut documents = Documents::new(config_for(role, &spec.config.cluster), &spec.origins);
+    documents.extend(&spec.config, &spec.origins, |node| role == Role::Controller && !is_own(node));
+    let is_newer = spec.given.get(name).is_some_and(|given| *given > ask.since);
+    let own = spec.config.nodes.iter().enumerate().find(|(_, node)| is_newer && is_own(node));
+    let document = own.map(|(was, node)| {
+        let node = Node { components: components_for(role, &node.components), ..node.clone() };
+        documents.push(node, &spec.origins, Some(was))
+    });
+    let programs = |spec: &Spec| {
+        let set = spec.assets.as_ref().map(|set| assets_for(role, set));
+        set.ok_or_else(|| Code::Unavailable.because("the cluster has no programs yet"))
+    };
+    let trust = || {
+        let mut secrets = secrets.clone();
+        secrets.adopt(&spec.config.cluster)?;
+        trusted_by(role).iter().map(|name| Ok((*name, secrets.trusted(*name)?))).collect::<Result<_, _>>()
+    };
+    Ok(Assignment {
+        generation: ask.generation,
+        request: match role {
+            Role::Controller => spec.request.clone(),
+            Role::Worker => node_state::request(&documents.config, Source::Cluster),
+        },
+        config: documents.config,
+        document,
+        origins: documents.origins,
+        assets: programs(spec)?,
+        further: programs(destination)?,
+        keys: spec.keys.clone().filter(|_| role == Role::Controller),
+        trust: trust().map_err(|error: evenkeel_pki::Error| Code::Unavailable.because(error.to_string()))?,
+    })
+}

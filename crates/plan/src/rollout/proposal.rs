@@ -1,0 +1,219 @@
+//! From a file to the cluster's next generation, with all that differs on each node. The command does this.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use evenkeel_config::{Config, Node, Origins, Problem, Version};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    assignment::Documents,
+    begin::Target,
+    legs::{self, Leg},
+    skew,
+};
+use crate::{
+    admission::{assets_for, components_for, config_for},
+    assets::{AssetRequest, AssetSet, Program, Source},
+    diagnose::Diagnosis,
+    difference::{self, Difference, Side},
+    identity::Identity,
+    node_state::changed_request,
+    record::generations::Spec,
+    refusals,
+    roster::Role,
+};
+
+/// What a change starts from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Basis {
+    pub generation: u64,
+    /// Without the keys.
+    pub spec: Spec,
+    /// Controllers first.
+    pub nodes: Vec<Standpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Standpoint {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    pub kubelet: Option<Version>,
+    /// The one that it runs, which `up` may have changed there. Absent: its agent does not answer.
+    pub document: Option<Node>,
+}
+
+/// A target whose programs are not known yet.
+pub struct Sketch {
+    pub config: Config,
+    pub origins: Origins,
+    pub given: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Preview {
+    pub from: u64,
+    /// Each starts with `-` or `+`, or with a space around those.
+    pub config: Vec<String>,
+    pub programs: Vec<String>,
+    /// There are none if nothing differs.
+    pub phases: Vec<Leg>,
+    /// By the node's name. Those on which nothing differs are left out.
+    pub nodes: BTreeMap<String, Difference>,
+    /// The nodes that could not be asked for their own documents.
+    pub unasked: Vec<String>,
+}
+
+fn find<'a>(config: &'a Config, name: &str) -> Option<(usize, &'a Node)> {
+    config.nodes.iter().enumerate().find(|(_, node)| node.name.as_deref() == Some(name))
+}
+
+impl Standpoint {
+    /// What of a document this node is given, with its name.
+    fn share_of(&self, document: &Node) -> Node {
+        let name = Some(self.identity.name.clone());
+        Node { name, components: components_for(self.role, &document.components), ..document.clone() }
+    }
+}
+
+impl Basis {
+    fn document_of(&self, node: &Standpoint) -> Node {
+        let recorded = find(&self.spec.config, &node.identity.name).map(|(_, document)| document);
+        node.share_of(node.document.as_ref().or(recorded).unwrap_or(&Node::default()))
+    }
+
+    /// Lays a file over the cluster's config. A node that it leaves out keeps its document, and one with no name is
+    /// that of the node at its address, or else of `own`.
+    pub fn sketch(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> Sketch {
+        let base = &self.spec;
+        let mut documents = match has_cluster {
+            true => Documents::new(file.cluster.clone(), origins),
+            false => Documents::new(base.config.cluster.clone(), &base.origins),
+        };
+        let named = |document: &Node| {
+            let holder = self.nodes.iter().find(|node| Some(node.identity.address.into()) == document.address);
+            let name = document.name.clone().unwrap_or_else(|| holder.map_or(own, |it| &it.identity.name).into());
+            (name.clone(), Node { name: Some(name), ..document.clone() })
+        };
+        // By name, so that their order in the file is no change.
+        let (mut all, mut given) = (BTreeMap::new(), BTreeSet::new());
+        for (index, (name, document)) in base.config.nodes.iter().map(named).enumerate() {
+            all.insert(name, (document, &base.origins, index));
+        }
+        for (index, (name, document)) in file.nodes.iter().map(named).enumerate() {
+            let node = self.nodes.iter().find(|node| node.identity.name == name);
+            let is_recorded = all.get(&name).is_some_and(|(recorded, ..)| *recorded == document);
+            if !is_recorded || node.is_some_and(|node| self.document_of(node) != node.share_of(&document)) {
+                given.insert(name.clone());
+            }
+            all.insert(name, (document, origins, index));
+        }
+        all.into_values().for_each(|(document, origins, was)| _ = documents.push(document, origins, Some(was)));
+        Sketch { config: documents.config, origins: documents.origins, given }
+    }
+
+    /// As `sketch`, for an earlier generation. A node that was given its first document since then gets an empty one.
+    pub fn sketch_of_earlier(&self, earlier: &Spec, own: &str) -> Sketch {
+        let mut config = earlier.config.clone();
+        let is_later = |node: &&Node| node.name.as_ref().is_some_and(|name| find(&earlier.config, name).is_none());
+        let bare = |node: &Node| {
+            let Node { name, address, interface, paths, .. } = node.clone();
+            Node { name, address, interface, paths, ..Node::default() }
+        };
+        config.nodes.extend(self.spec.config.nodes.iter().filter(is_later).map(bare));
+        self.sketch(&config, &earlier.origins, true, own)
+    }
+
+    /// Where the programs of `config` come from, and which they are if they are the cluster's own.
+    pub fn request(&self, config: &Config, source: Option<Source>) -> (AssetRequest, Option<AssetSet>) {
+        let now = &self.spec;
+        let running = now.assets.as_ref().map(|assets| assets.kubernetes);
+        let changed = changed_request((&now.config, &now.request), config, source, running);
+        changed.map_or_else(|| (now.request.clone(), now.assets.clone()), |request| (request, None))
+    }
+
+    /// Why Kubernetes cannot go to this version. It needs no programs to say so.
+    pub fn refuse_version(&self, version: Version) -> Option<Diagnosis> {
+        skew::step("Kubernetes", self.spec.assets.as_ref()?.version_of(Program::KubeApiserver)?, version)
+    }
+
+    /// What a live cluster cannot take from the config.
+    pub fn refusals(&self, sketch: &Sketch) -> Vec<Problem> {
+        let controllers = self.nodes.iter().filter(|node| node.role == Role::Controller).count();
+        let mut problems =
+            refusals::in_cluster(&self.spec.config.cluster, &sketch.config.cluster, self.nodes.len(), controllers);
+        let named = sketch.config.cluster.kubernetes.version;
+        let refused = named.filter(|_| named != self.spec.config.cluster.kubernetes.version);
+        if let Some(Diagnosis { message, hint, .. }) = refused.and_then(|version| self.refuse_version(version)) {
+            problems.push(Problem { hint, ..Problem::new("kubernetes.version", message) });
+        }
+        for node in &self.nodes {
+            let (Identity { name, address }, [old, new]) = (&node.identity, self.configs_of(node, sketch));
+            let index = find(&sketch.config, name).map_or(0, |(index, _)| index);
+            let own = refusals::on_node(Side::alone(&old, None), Side::alone(&new, None), &node.identity, node.role);
+            let at_its_place = |problem: Problem| Problem {
+                path: problem.path.replacen("nodes.0", &format!("nodes.{index}"), 1),
+                ..problem
+            };
+            problems.extend(own.into_iter().map(at_its_place));
+            let is_taking = |it: &Node| it.address == Some((*address).into()) && it.name.as_ref() != Some(name);
+            let taker = sketch.config.nodes.iter().position(is_taking);
+            let taker = taker.filter(|index| sketch.config.nodes[*index].name.iter().any(|it| sketch.given.contains(it)));
+            problems.extend(taker.map(|index| {
+                Problem::new(format!("nodes.{index}.name"), format!("the node at {address} is named {name}"))
+                    .hint("a node's name cannot change; remove the node, reset it and join it again")
+            }));
+        }
+        problems
+    }
+
+    /// The node's config now, and after the change.
+    fn configs_of(&self, node: &Standpoint, sketch: &Sketch) -> [Config; 2] {
+        let (name, now) = (&node.identity.name, self.document_of(node));
+        let given = find(&sketch.config, name).filter(|_| sketch.given.contains(name));
+        let next = given.map_or(now.clone(), |(_, document)| node.share_of(document));
+        [(&self.spec.config, now), (&sketch.config, next)]
+            .map(|(config, document)| Config { cluster: config_for(node.role, &config.cluster), nodes: vec![document] })
+    }
+
+    pub fn preview(&self, sketch: &Sketch, target: &Target) -> Result<Preview, Vec<Problem>> {
+        let (base, next) = (&self.spec, self.generation + 1);
+        let mut nodes = BTreeMap::new();
+        for node in &self.nodes {
+            let [old, new] = self.configs_of(node, sketch);
+            let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
+            let (old, new) = (Side::alone(&old, was.as_ref()), Side::alone(&new, is.as_ref()));
+            let difference = difference::between(old, new, &node.identity, node.role)?;
+            nodes.extend((difference != Difference::default()).then(|| (node.identity.name.clone(), difference)));
+        }
+        let is_the_same = (&target.config.cluster, &target.request) == (&base.config.cluster, &base.request)
+            && Some(&target.assets) == base.assets.as_ref()
+            && target.given.is_empty();
+        let unasked = self.nodes.iter().filter(|node| node.document.is_none());
+        Ok(Preview {
+            from: self.generation,
+            config: difference::of_configs(&self.as_it_runs(&sketch.given), &given_part(&target.config, &sketch.given)),
+            programs: base.assets.iter().flat_map(|old| difference::of_programs(old, &target.assets)).collect(),
+            phases: if is_the_same { Vec::new() } else { legs::between(base, &target.after(base, next), next) },
+            nodes,
+            unasked: unasked.map(|node| node.identity.name.clone()).collect(),
+        })
+    }
+
+    /// The cluster's config with the present documents of these nodes.
+    fn as_it_runs(&self, names: &BTreeSet<String>) -> Config {
+        let document = |name: &String| match self.nodes.iter().find(|node| node.identity.name == *name) {
+            Some(node) => Some(self.document_of(node)),
+            None => find(&self.spec.config, name).map(|(_, document)| document.clone()),
+        };
+        Config { cluster: self.spec.config.cluster.clone(), nodes: names.iter().filter_map(document).collect() }
+    }
+}
+
+fn given_part(config: &Config, names: &BTreeSet<String>) -> Config {
+    let nodes = names.iter().filter_map(|name| find(config, name)).map(|(_, document)| document.clone());
+    Config { cluster: config.cluster.clone(), nodes: nodes.collect() }
+}
