@@ -63,10 +63,15 @@ pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
 }
 
 /// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
-pub fn leaves(layout: &Layout, rendered: &Rendered, secrets: Option<&Secrets>, worn: &BTreeSet<Sha256>) -> Result<Option<Leaves>> {
+pub fn leaves(
+    layout: &Layout,
+    rendered: &Rendered,
+    secrets: Option<&Secrets>,
+    worn: &BTreeSet<Sha256>,
+) -> Result<Option<Leaves>> {
     let leaf = |(name, leaf): (&str, &Leaf)| {
-        let found =
-            secrets.map_or_else(|| read_leaf(layout, name), |secrets| ensure_leaf(layout, name, leaf, secrets, worn))?;
+        let found = secrets
+            .map_or_else(|| read_leaf(layout, name), |secrets| ensure_leaf(layout, name, leaf, secrets, worn))?;
         Ok(renewal::is_usable(&found, crate::unix_time()).then_some((name.into(), found)))
     };
     rendered.every_leaf().map(leaf).collect()
@@ -101,7 +106,13 @@ pub fn read_leaf(layout: &Layout, name: &str) -> Result<Credential> {
     })
 }
 
-fn ensure_leaf(layout: &Layout, name: &str, leaf: &Leaf, secrets: &Secrets, worn: &BTreeSet<Sha256>) -> Result<Credential> {
+fn ensure_leaf(
+    layout: &Layout,
+    name: &str,
+    leaf: &Leaf,
+    secrets: &Secrets,
+    worn: &BTreeSet<Sha256>,
+) -> Result<Credential> {
     let (signer, now) = (&secrets.authority(leaf.authority)?.active, crate::unix_time());
     let found = read_leaf(layout, name)?;
     let Some(reason) = renewal::reason(leaf, &signer.certificate, &found, worn, now) else { return Ok(found) };

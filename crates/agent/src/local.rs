@@ -233,7 +233,9 @@ impl Local {
         } else {
             disk::apply(&self.layout, &rendered)?;
         }
-        let Some(leaves) = disk::leaves(&self.layout, &rendered, inputs.secrets, &self.node.worn_leaves)? else { return Ok(()) };
+        let Some(leaves) = disk::leaves(&self.layout, &rendered, inputs.secrets, &self.node.worn_leaves)? else {
+            return Ok(());
+        };
         self.connect(&inputs, &rendered, &leaves)?;
         let endpoints = rendered.endpoints().context("the node has no endpoints")?;
         let profile = standing::profile(generation, endpoints, &platform.resolvers);

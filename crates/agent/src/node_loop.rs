@@ -350,10 +350,15 @@ impl NodeLoop {
             awaits_cni: done && work.awaits_cni(),
             node: node.identity.clone(),
             role: node.role,
-            agent: Agent { pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into(), node_api: node_api::VERSION },
+            agent: Agent {
+                pid: std::process::id(),
+                version: env!("CARGO_PKG_VERSION").into(),
+                node_api: node_api::VERSION,
+            },
             generation: node.desired.number,
             serial: node.desired.serial,
-            renewing: applied.is_some_and(|it| it.has_worn_leaves) || self.supervisor.awaits_renewal(&wanted(&self.local)),
+            renewing: applied.is_some_and(|it| it.has_worn_leaves)
+                || self.supervisor.awaits_renewal(&wanted(&self.local)),
             rejected: node.rejected.clone(),
             kubernetes: node.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
             api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),

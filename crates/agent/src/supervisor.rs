@@ -399,7 +399,8 @@ impl Live {
     }
 
     fn freshness(&self, spec: Option<&ProcessSpec>) -> Freshness {
-        let compare = |spec: &ProcessSpec| renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time());
+        let compare =
+            |spec: &ProcessSpec| renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time());
         spec.map_or(Freshness::Current, compare)
     }
 

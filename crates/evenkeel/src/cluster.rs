@@ -52,7 +52,8 @@ impl Cluster {
         if cluster.node.role == Role::Controller {
             return Ok(cluster);
         }
-        Err(Failure::new("this node is a worker, and cannot change the cluster").hint("run the command on a controller"))
+        Err(Failure::new("this node is a worker, and cannot change the cluster")
+            .hint("run the command on a controller"))
     }
 
     pub fn is_this_node(&self, name: &str) -> bool {

@@ -36,7 +36,8 @@ impl CertificateInfo {
 }
 
 pub fn warnings(secrets: &Secrets, now: i64) -> Vec<String> {
-    let of = |(name, ring): (&Authority, &Keyring<Credential>)| warning(*name, &Details::of(&ring.active.certificate)?, now);
+    let of =
+        |(name, ring): (&Authority, &Keyring<Credential>)| warning(*name, &Details::of(&ring.active.certificate)?, now);
     secrets.authorities.iter().filter_map(of).collect()
 }
 
@@ -111,11 +112,16 @@ mod tests {
 
     #[test]
     fn a_person_cannot_pass_for_a_component() {
-        let leaf = |user, groups: &[&str]| user_leaf(user, &Vec::from_iter(groups.iter().map(|&it| it.into())), Duration::MAX);
+        let leaf =
+            |user, groups: &[&str]| user_leaf(user, &Vec::from_iter(groups.iter().map(|&it| it.into())), Duration::MAX);
         assert!(leaf("ada", &["dev", ADMIN_GROUP]).is_ok());
-        for (user, groups) in
-            [("system:node:n1", &[][..]), ("ada", &["system:masters"]), ("", &[]), ("a\n", &[]), ("ada", &["a", "b", "c"])]
-        {
+        for (user, groups) in [
+            ("system:node:n1", &[][..]),
+            ("ada", &["system:masters"]),
+            ("", &[]),
+            ("a\n", &[]),
+            ("ada", &["a", "b", "c"]),
+        ] {
             assert!(leaf(user, groups).is_err(), "{user} {groups:?}");
         }
     }

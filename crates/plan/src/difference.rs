@@ -94,7 +94,8 @@ pub fn between(old: Side, new: Side, identity: &Identity, role: Role) -> Result<
     let hidden = [Side { config: &hidden_old, ..old }, Side { config: &hidden_new, ..new }];
     let shown = render_both(hidden, identity, role).unwrap_or_default();
     let of_process = |component: Component| {
-        let [real, shown] = [&real, &shown].map(|both| both.each_ref().map(|it| settings(it.processes.get(&component))));
+        let [real, shown] =
+            [&real, &shown].map(|both| both.each_ref().map(|it| settings(it.processes.get(&component))));
         let mut lines = changed_lines(&shown[0], &shown[1], 0);
         lines.extend((lines.is_empty() && real[0] != real[1]).then(|| A_SECRET.into()));
         (component, lines)
@@ -155,7 +156,9 @@ mod tests {
 
     fn on_a_controller(old: &str, new: &str) -> Difference {
         let [old, new] = [old, new].map(|text| {
-            evenkeel_config::load("c.yaml", text.as_bytes(), &|_| Err(std::io::ErrorKind::NotFound.into())).unwrap().config
+            evenkeel_config::load("c.yaml", text.as_bytes(), &|_| Err(std::io::ErrorKind::NotFound.into()))
+                .unwrap()
+                .config
         });
         let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
         between(Side::alone(&old, None), Side::alone(&new, None), &identity, Role::Controller).unwrap()

@@ -169,7 +169,8 @@ pub fn changed_request(
 ) -> Option<AssetRequest> {
     let newly_named = source_in(config).filter(|source| source_in(now).as_ref() != Some(source));
     let asked = request(config, source.or(newly_named).unwrap_or_else(|| standing.source.clone()));
-    let pinned = |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
+    let pinned =
+        |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
     match &asked.source {
         _ if pinned(&asked) == pinned(standing) => None,
         Source::Bundle { .. } => Some(asked),
@@ -239,7 +240,12 @@ impl NodeState {
             return Generation { serial: self.next_serial(), ..next };
         }
         let taken = self.rejected.iter().map(|rejected| rejected.number).chain(self.goal().map(|goal| goal.newest));
-        Generation { number: taken.fold(now.number, u64::max) + 1, serial: self.next_serial(), is_followed: false, ..next }
+        Generation {
+            number: taken.fold(now.number, u64::max) + 1,
+            serial: self.next_serial(),
+            is_followed: false,
+            ..next
+        }
     }
 
     pub(crate) fn next_serial(&self) -> u64 {

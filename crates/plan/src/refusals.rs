@@ -117,7 +117,8 @@ impl NodeState {
             problems.extend(fixed(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
             problems.extend(of_address(new, &self.identity, identity.address).filter(|_| has_its_address));
             let asked = next.request.kubernetes.filter(|_| next.request != self.desired.request);
-            if let Some((asked, data)) = asked.zip(self.founded).filter(|(asked, it)| !it.kubernetes.same_minor(*asked)) {
+            if let Some((asked, data)) = asked.zip(self.founded).filter(|(asked, it)| !it.kubernetes.same_minor(*asked))
+            {
                 let (versions, why) = ([data.kubernetes, asked].map(|it| it.to_string()), "that takes an upgrade");
                 problems.extend(fixed("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
             }

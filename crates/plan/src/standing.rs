@@ -337,7 +337,13 @@ pub(crate) mod tests {
             posts: Default::default(),
             is_behind: false,
         };
-        Share { epoch: 1, revision: 5, controllers: vec![other], nodes: 2, ..crate::roster::Roster::default().share_of(&me) }
+        Share {
+            epoch: 1,
+            revision: 5,
+            controllers: vec![other],
+            nodes: 2,
+            ..crate::roster::Roster::default().share_of(&me)
+        }
     }
 
     fn joiner() -> NodeState {

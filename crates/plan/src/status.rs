@@ -372,7 +372,10 @@ mod tests {
 
     #[test]
     fn a_rolled_back_generation_fails_although_the_node_is_healthy() {
-        let status = Status { rejected: Some(Rejection { number: 2, serial: 2, diagnosis: Diagnosis::new("bad") }), ..healthy() };
+        let status = Status {
+            rejected: Some(Rejection { number: 2, serial: 2, diagnosis: Diagnosis::new("bad") }),
+            ..healthy()
+        };
         assert_eq!(answer(Goal::Up(2), &status, Progress::Done(())), Some(false));
         assert_eq!(answer(Goal::Up(1), &status, Progress::Done(())), Some(true));
     }

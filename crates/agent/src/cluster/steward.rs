@@ -79,7 +79,10 @@ async fn is_called_for(office: &Office, roster: &Roster) -> Result<bool> {
     {
         return Ok(false);
     }
-    if departure::has_work(roster) || advance::has_work(roster) || seating::has_work(roster, &Policy::of(&charter.cluster)) {
+    if departure::has_work(roster)
+        || advance::has_work(roster)
+        || seating::has_work(roster, &Policy::of(&charter.cluster))
+    {
         return Ok(true);
     }
     for address in own_auxiliaries(roster, &charter.node_id) {

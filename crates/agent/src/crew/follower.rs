@@ -53,7 +53,8 @@ impl Follower {
     /// Done once the node could take the generation that it lacks with no other node's help.
     pub fn prepare(&mut self, local: &Local) -> Progress<Candidate> {
         let (node, candidate) = (&local.node, self.candidate(local));
-        self.known.send_replace(Known { cluster: candidate.done().and_then(|_| cluster_access(node)), ..Known::default() });
+        self.known
+            .send_replace(Known { cluster: candidate.done().and_then(|_| cluster_access(node)), ..Known::default() });
         let input = candidate.done().map(|candidate| assets::Input {
             request: AssetRequest { source: Source::Cluster, ..candidate.generation.request.clone() },
             environment: node.fetch_environment.clone(),
@@ -75,7 +76,8 @@ impl Follower {
             (Some(_), waiting) => return waiting.and_then(|_| Progress::Pending),
         };
         self.worked_out.take_if(|known| known.from != from);
-        let known = self.worked_out.get_or_insert_with(|| WorkedOut { candidate: node.candidate(from.1.as_ref()), from });
+        let known =
+            self.worked_out.get_or_insert_with(|| WorkedOut { candidate: node.candidate(from.1.as_ref()), from });
         known.candidate.clone().map_or_else(Progress::Failed, Progress::Done)
     }
 

@@ -180,7 +180,14 @@ impl Liaison {
     }
 
     /// Tells the controllers how the node is.
-    pub fn report(&self, local: &Local, status: &Status, reached: Option<Milestone>, findings: &Findings, course: Option<Report>) {
+    pub fn report(
+        &self,
+        local: &Local,
+        status: &Status,
+        reached: Option<Milestone>,
+        findings: &Findings,
+        course: Option<Report>,
+    ) {
         let node = &local.node;
         let readers = node.share.iter().flat_map(Share::status_readers).collect();
         let document = node.last_good.as_ref().unwrap_or(&node.desired).node().cloned().unwrap_or_default();

@@ -97,11 +97,13 @@ impl Crew {
     pub fn fetch(&self, local: &Local) -> Progress<Fetched> {
         let (node, desired) = (&local.node, &local.node.desired);
         // A source that was named on another controller may be a file that only that host has.
-        let is_from_others = desired.request.source == Source::Cluster || (desired.is_followed && !node.is_sole_controller());
+        let is_from_others =
+            desired.request.source == Source::Cluster || (desired.is_followed && !node.is_sole_controller());
         let cluster = is_from_others.then(|| cluster_access(node)).flatten();
         self.known.send_replace(Known { resolved: desired.assets.clone(), origins: desired.origins.clone(), cluster });
         let chosen = Vec::from_iter(desired.assets.clone().filter(|_| desired.is_followed));
-        let input = assets::Input { request: desired.request.clone(), environment: node.fetch_environment.clone(), chosen };
+        let input =
+            assets::Input { request: desired.request.clone(), environment: node.fetch_environment.clone(), chosen };
         self.assets.direct((node.is_admitted() && !node.is_out()).then_some(input))
     }
 

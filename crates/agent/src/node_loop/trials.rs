@@ -50,7 +50,8 @@ impl NodeLoop {
         let one_way = self.local.node.following.trial.filter(|it| !it.is_crossed).and_then(|it| it.turn.one_way);
         let Some(program) = one_way.filter(|_| self.local.is_current()) else { return };
         if self.seen(work).iter().any(|(component, seen)| component.name() == program.name() && seen.is_settled()) {
-            self.store(NodeState::cross).then(|| info!("the new {} has answered: there is no way back", program.name()));
+            self.store(NodeState::cross)
+                .then(|| info!("the new {} has answered: there is no way back", program.name()));
         }
     }
 

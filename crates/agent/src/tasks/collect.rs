@@ -23,8 +23,13 @@ impl Task for Collect {
     const DOING: &'static str = "removing unused programs";
     const EVERY: Duration = Duration::from_secs(60);
 
-    async fn run(&mut self, (unused, images): &Self::Input, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
-        let (store, digests, kept) = (Store::new(self.0.clone()), unused.clone(), images.all().map(|it| it.archive.clone()));
+    async fn run(
+        &mut self,
+        (unused, images): &Self::Input,
+        _: &Report<'_, Self::Output>,
+    ) -> Result<Self::Output, Fault> {
+        let (store, digests, kept) =
+            (Store::new(self.0.clone()), unused.clone(), images.all().map(|it| it.archive.clone()));
         spawn_blocking(move || store.collect(&digests, &kept)).await??;
         info!("removed {} unused programs", unused.len());
         Ok(unused.clone())

@@ -1,11 +1,6 @@
 //! Rotates the logs, keeps the modes in our private folders right, and keeps the agent able to start again.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    path::PathBuf,
-    time::Duration,
-};
+use std::{collections::BTreeSet, fs, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use evenkeel_config::Component;

@@ -47,7 +47,10 @@ pub struct Input {
 
 impl Listener {
     pub fn new(bulletin: watch::Receiver<Bulletin>, others: Router) -> Self {
-        let own = Router::new().route(node_api::STATUS, get(status)).route(node_api::DOCUMENT, get(document)).with_state(bulletin);
+        let own = Router::new()
+            .route(node_api::STATUS, get(status))
+            .route(node_api::DOCUMENT, get(document))
+            .with_state(bulletin);
         Self { routes: own.merge(others), open: None }
     }
 }

@@ -39,9 +39,11 @@ impl Action {
                 let secrets = stored::secrets(&layout)?;
                 let warnings = secrets.iter().flat_map(|it| certificates::warnings(it, evenkeel_agent::unix_time()));
                 warnings.for_each(output::warn);
-                let own = secrets.map(|it| it.authorities.into_iter().map(|(name, ring)| (name, ring.active.certificate)));
+                let own =
+                    secrets.map(|it| it.authorities.into_iter().map(|(name, ring)| (name, ring.active.certificate)));
                 let authorities = own.map_or(node.trust, Iterator::collect).into_iter();
-                let authorities = authorities.filter_map(|(name, pem)| Some((name.file_stem(), None, Details::of(&pem)?)));
+                let authorities =
+                    authorities.filter_map(|(name, pem)| Some((name.file_stem(), None, Details::of(&pem)?)));
                 let all = authorities.chain(leaves.into_iter().map(|(name, by, details)| (name, Some(by), details)));
                 listing.print(&Vec::from_iter(all.map(|(name, by, it)| CertificateInfo::of(name, by, &it))), as_table)
             }

@@ -54,7 +54,8 @@ impl Desk {
     pub fn open() -> Result<Self, Failure> {
         let mut cluster = Cluster::as_controller()?;
         let basis = cluster.ask(async |client| client.get(node_api::BASIS).await).map_err(|failure| {
-            failure.hint("a change needs a working cluster; `evenkeel up -c FILE` changes a node's own document without")
+            failure
+                .hint("a change needs a working cluster; `evenkeel up -c FILE` changes a node's own document without")
         })?;
         Ok(Self { cluster, basis })
     }
@@ -83,7 +84,8 @@ impl Desk {
     pub fn fetch(&self, sketch: &Sketch, request: &AssetRequest, known: Option<AssetSet>) -> Result<AssetSet, Failure> {
         let mut problems = if known.is_none() { evenkeel_assets::check_request(request) } else { Vec::new() };
         if known.is_none() && request.source == Source::Cluster {
-            let problem = evenkeel_config::Problem::new("assets", "the cluster no longer knows where its programs are from");
+            let problem =
+                evenkeel_config::Problem::new("assets", "the cluster no longer knows where its programs are from");
             problems.push(problem.hint("name a source with `--source` or `--bundle`"));
         }
         if !problems.is_empty() {
@@ -100,7 +102,8 @@ impl Desk {
         let unfit = |why: String| Failure::bad_input(format!("{} cannot be the agent: {why}", program.display()));
         let asset = evenkeel_assets::add_agent(&self.store(), program, &Progress::new());
         let asset = asset.map_err(|error| unfit(error.to_string()))?;
-        let said = Command::new(self.store().path(&asset, Program::Evenkeel.name())).args(["agent", "--node-api"]).output();
+        let said =
+            Command::new(self.store().path(&asset, Program::Evenkeel.name())).args(["agent", "--node-api"]).output();
         let said = String::from_utf8_lossy(&said.context("cannot run the new evenkeel")?.stdout).into_owned();
         match said.split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
             Ok([oldest, newest]) if *oldest <= node_api::VERSION && *newest >= node_api::OLDEST_VERSION => Ok(asset),
@@ -130,7 +133,12 @@ impl Desk {
     }
 
     /// Shows the change, and follows its rollout to the end. False: nothing differs.
-    pub fn carry_out(mut self, Change { target, preview }: Change, command: &str, pace: &Pace) -> Result<bool, Failure> {
+    pub fn carry_out(
+        mut self,
+        Change { target, preview }: Change,
+        command: &str,
+        pace: &Pace,
+    ) -> Result<bool, Failure> {
         if preview.phases.is_empty() {
             return Ok(false);
         }
@@ -197,7 +205,9 @@ pub fn describe(preview: &Preview) -> String {
         }
     }
     for (names, difference) in groups {
-        let item = |head: String, lines: &Vec<String>| [head].into_iter().chain(lines.clone().into_iter().map(|it| format!("  {it}")));
+        let item = |head: String, lines: &Vec<String>| {
+            [head].into_iter().chain(lines.clone().into_iter().map(|it| format!("  {it}")))
+        };
         let restarts = difference.restarts.iter().flat_map(|(name, lines)| item(format!("restart {name}"), lines));
         let files = difference.files.iter().flat_map(|(path, lines)| item(format!("write {}", path.display()), lines));
         let certificates = difference.certificates.iter().map(|name| format!("issue {name}.crt"));

@@ -90,7 +90,9 @@ impl Action {
                 output::note("The rollout is paused: no further node begins. `evenkeel rollout resume` goes on.");
             }
             Self::Resume(Waiting { timeout }) => match steer(Steering::Resume)? {
-                view if view.rollout.as_ref().is_some_and(|it| !it.state.has_ended()) => follow(&mut cluster, view, timeout)?,
+                view if view.rollout.as_ref().is_some_and(|it| !it.state.has_ended()) => {
+                    follow(&mut cluster, view, timeout)?
+                }
                 _ => output::note("The nodes that are behind try again. `evenkeel rollout status` shows them."),
             },
             Self::Abort(Waiting { timeout }) => {
@@ -225,7 +227,8 @@ fn status(view: &View) -> String {
             let _ = writeln!(text, "{} {line}", if is_present { ">" } else { " " });
         }
         let failure = rollout.failure.iter().flat_map(|Diagnosis { message, details, hint }| {
-            let rest = details.iter().map(|detail| format!("  {detail}")).chain(hint.iter().map(|it| format!("fix: {it}")));
+            let rest =
+                details.iter().map(|detail| format!("  {detail}")).chain(hint.iter().map(|it| format!("fix: {it}")));
             [format!("cause: {message}")].into_iter().chain(rest)
         });
         let backup = rollout.backup.iter().map(|place| format!("backup: {place}"));
@@ -243,7 +246,15 @@ fn history_table(generations: &[GenerationInfo]) -> String {
     let row = |it: &GenerationInfo| {
         let (at, command) = it.made.as_ref().map(|it| (moment(it.at), format!("{} on {}", it.command, it.by))).unzip();
         let [api_server, kubelet, etcd] = [it.api_server, it.kubelet, it.etcd].map(or_dash);
-        [it.number.to_string(), it.state.to_string(), api_server, kubelet, etcd, or_dash(at), command.unwrap_or("up".into())]
+        [
+            it.number.to_string(),
+            it.state.to_string(),
+            api_server,
+            kubelet,
+            etcd,
+            or_dash(at),
+            command.unwrap_or("up".into()),
+        ]
     };
     table(["GENERATION", "STATE", "API SERVER", "KUBELET", "ETCD", "MADE", "BY"], generations.iter().map(row))
 }

@@ -1,12 +1,6 @@
 //! `evenkeel status` and `evenkeel check`.
 
-use std::{
-    fmt::Write,
-    process::ExitCode,
-    sync::mpsc,
-    thread,
-    time::Duration,
-};
+use std::{fmt::Write, process::ExitCode, sync::mpsc, thread, time::Duration};
 
 use evenkeel_agent::control::{Connection, Reply, Request};
 use evenkeel_plan::{

@@ -74,7 +74,8 @@ pub fn begin(roster: &mut Roster, epoch: u32, successor: Successor, now: i64) ->
             member.maintenance = Maintenance::Ending;
         }
     }
-    roster.changes = Changes { newest: roster.changes.newest, attempt: roster.changes.attempt + 1, ..Changes::default() };
+    roster.changes =
+        Changes { newest: roster.changes.newest, attempt: roster.changes.attempt + 1, ..Changes::default() };
     roster.tokens.clear();
     roster.epoch = epoch;
     Ok(())

@@ -281,4 +281,3 @@ fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
         })
         .collect()
 }
-

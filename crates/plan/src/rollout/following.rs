@@ -99,7 +99,10 @@ impl NodeState {
 
     /// The way back needs no controller's word, and brings the node's own document back too.
     pub fn way_back(&self) -> Option<&Generation> {
-        self.following.before.as_ref().filter(|before| self.lacking().is_some_and(|ask| ask.generation == before.number))
+        self.following
+            .before
+            .as_ref()
+            .filter(|before| self.lacking().is_some_and(|ask| ask.generation == before.number))
     }
 
     /// `assignment` is absent for the way back.
@@ -148,7 +151,17 @@ impl NodeState {
             is_needed.then(|| documents.push(own, &base.origins, base.document))
         });
         let (Documents { config, origins }, assets) = (documents, Some(assets));
-        Generation { number, config, document, origins, request, assets, keys, is_followed: true, ..self.desired.clone() }
+        Generation {
+            number,
+            config,
+            document,
+            origins,
+            request,
+            assets,
+            keys,
+            is_followed: true,
+            ..self.desired.clone()
+        }
     }
 
     /// The turn in which it is to try the goal now.

@@ -161,7 +161,8 @@ impl Basis {
             problems.extend(own.into_iter().map(at_its_place));
             let is_taking = |it: &Node| it.address == Some((*address).into()) && it.name.as_ref() != Some(name);
             let taker = sketch.config.nodes.iter().position(is_taking);
-            let taker = taker.filter(|index| sketch.config.nodes[*index].name.iter().any(|it| sketch.given.contains(it)));
+            let taker =
+                taker.filter(|index| sketch.config.nodes[*index].name.iter().any(|it| sketch.given.contains(it)));
             problems.extend(taker.map(|index| {
                 Problem::new(format!("nodes.{index}.name"), format!("the node at {address} is named {name}"))
                     .hint("a node's name cannot change; remove the node, reset it and join it again")

@@ -62,10 +62,11 @@ pub(super) fn step(name: &str, from: Version, to: Version) -> Option<Diagnosis> 
             from.major, from.minor
         )))
     } else {
-        Some(
-            Diagnosis::new(format!("{name} cannot skip a minor version, as from {from} to {to}"))
-                .hint(format!("upgrade to {}.{} first", from.major, from.minor + 1)),
-        )
+        Some(Diagnosis::new(format!("{name} cannot skip a minor version, as from {from} to {to}")).hint(format!(
+            "upgrade to {}.{} first",
+            from.major,
+            from.minor + 1
+        )))
     }
 }
 

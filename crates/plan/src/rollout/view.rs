@@ -115,14 +115,21 @@ fn course(member: &Member, goal: Goal) -> NodeCourse {
         _ if course.ready(goal).is_some() => (NodeProgress::Ready, None),
         _ => (NodeProgress::Fetching, None),
     };
-    NodeCourse { name: member.identity.name.clone(), role: member.role, generation: course.report.running, state, reason }
+    NodeCourse {
+        name: member.identity.name.clone(),
+        role: member.role,
+        generation: course.report.running,
+        state,
+        reason,
+    }
 }
 
 /// What `status` says of it.
 pub fn warnings(roster: &Roster) -> Vec<String> {
     let goal = roster.goal();
     if let Some(rollout) = roster.rollout() {
-        let (target, state) = (rollout.target(), if rollout.is_paused { "paused".into() } else { rollout.state.to_string() });
+        let (target, state) =
+            (rollout.target(), if rollout.is_paused { "paused".into() } else { rollout.state.to_string() });
         return vec![format!("the rollout of generation {target} is {state}; see `evenkeel rollout status`")];
     }
     let failed = roster.members.values().filter_map(|it| Some((&it.identity.name, it.course.failure(goal)?)));
@@ -157,10 +164,11 @@ pub fn news(before: &Roster, after: &Roster) -> Vec<String> {
         news.extend((old.state != new.state).then_some(state));
         news.extend(new.waiting.filter(|why| old.waiting.as_ref() != Some(why)).map(|why| format!("rollout: {why}")));
     }
-    news.extend((was.generation != is.generation).then(|| format!("the cluster has settled on generation {}", is.generation)));
+    news.extend(
+        (was.generation != is.generation).then(|| format!("the cluster has settled on generation {}", is.generation)),
+    );
     let moved = is.nodes.iter().zip(&was.nodes).filter(|(new, old)| new.state != old.state);
     let told = moved.map(|(new, _)| new).filter(|node| node.state != NodeProgress::Fetching);
     news.extend(told.map(|node| format!("rollout: {} is {}", node.name, node.state)));
     news
 }
-

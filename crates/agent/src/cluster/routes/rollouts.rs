@@ -61,7 +61,8 @@ async fn base(visit: &Visit) -> anyhow::Result<Spec> {
 pub async fn begin(mut visit: Visit, body: Body) -> Answer<View> {
     rights::may_govern(visit.member()?)?;
     let order: Order = body.read()?;
-    let misfits = order.target.iter().flat_map(|it| refusals::of_authorities(&it.config.cluster, &visit.charter.secrets));
+    let misfits =
+        order.target.iter().flat_map(|it| refusals::of_authorities(&it.config.cluster, &visit.charter.secrets));
     if let Some(problem) = misfits.into_iter().next() {
         return Err(Code::Conflict.because(problem.to_string()).into());
     }
@@ -85,7 +86,8 @@ async fn try_to_begin(visit: &Visit, order: &Order) -> Result<(), Refuse> {
         base.keys.get_or_insert_with(|| secrets.at_rest.clone());
     }
     // `up` on a cluster of one takes numbers too.
-    roster.changes.newest = generations::numbers(&found, roster.epoch).into_iter().fold(roster.changes.newest, u64::max);
+    roster.changes.newest =
+        generations::numbers(&found, roster.epoch).into_iter().fold(roster.changes.newest, u64::max);
     let made = Made { at: unix_time(), by: by.clone(), command: order.command.clone() };
     let spec = rollout::begin::begin(&mut roster, order, &base, SymmetricKey::generate().context("no key")?, made)?;
     let [from, to] = [order.from, roster.changes.newest].map(|number| generations::key(roster.epoch, number));

@@ -48,7 +48,8 @@ async fn rewrite(clients: &Clients, secret: &Value, key: &str) -> Result<()> {
     }
     // The API server stores even an unchanged object, if it has read that with a key that is no longer the first.
     let secrets = api(&clients.kube, "v1", "Secret", Some(namespace));
-    let request = Request::new(secrets.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(json!({})))?;
+    let request =
+        Request::new(secrets.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(json!({})))?;
     match clients.kube.request_text(request).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => return Ok(()),
         answer => answer.asking(&format!("rewrite the Secret {namespace}/{name}"))?,

@@ -158,7 +158,12 @@ pub fn make_now(layout: &Layout) -> Result<String> {
 }
 
 /// Gives the name that it has got, which says whether it is encrypted.
-fn save(layout: &Layout, settings: &Settings, name: Name, source: impl FnOnce(&Name) -> Result<Source>) -> Result<Name> {
+fn save(
+    layout: &Layout,
+    settings: &Settings,
+    name: Name,
+    source: impl FnOnce(&Name) -> Result<Source>,
+) -> Result<Name> {
     let folder = snapshots::folder(layout, settings);
     if settings.folder.is_none() {
         files::ensure_dir(&folder, 0o700)?;
