@@ -21,8 +21,8 @@ enum Task {
     Test(test::Args),
     /// Prepare what the tests need, and print their environment for a shell to evaluate
     Env {
-        /// Also prepare for the long variations
-        #[arg(long)]
+        /// Has no effect: the long variations need nothing more
+        #[arg(long, hide = true)]
         all: bool,
     },
     /// Measure the speed goals, and fail if one is missed
@@ -36,7 +36,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test(args) => args.run(),
-        Task::Env { all } => test::print_environment(all),
+        Task::Env { .. } => test::print_environment(),
         Task::Bench(args) => args.run(),
         Task::Measure(setup) => setup.measure(),
     };

@@ -21,6 +21,8 @@ pub const OLDER_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_33";
 const OLDER_KUBERNETES: &str = "1.33.4";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
 const SEAWEEDFS: &str = "seaweedfs=4.18";
+pub const NEWER_ETCD: &str = "etcd-3.5.tar";
+const NEWER_DEBIAN: &str = "trixie";
 const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub fn cache() -> Result<PathBuf> {
@@ -103,7 +105,7 @@ fn remove_old_bundles() -> Result<()> {
     Ok(())
 }
 
-/// A folder with `docker-registry`, a static `busybox` and SeaweedFS's `weed`.
+/// A folder with `docker-registry`, a static `busybox`, SeaweedFS's `weed` and [`NEWER_ETCD`].
 pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
         return Ok(tools);
@@ -111,10 +113,10 @@ pub fn tools() -> Result<PathBuf> {
     if !machine::has_apt() || !machine::has_micromamba() {
         bail!(
             "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
-             a static `busybox` and SeaweedFS's `weed`"
+             a static `busybox`, SeaweedFS's `weed`, and {NEWER_ETCD} with the programs of etcd 3.5"
         );
     }
-    cached(&format!("tools-{}", SEAWEEDFS.replace('=', "-")), |scratch| {
+    cached(&format!("tools-{}-{NEWER_DEBIAN}", SEAWEEDFS.replace('=', "-")), |scratch| {
         // Unpacked and not installed: the registry's package would start a server on the machine.
         machine::with_apt_lists(|| {
             Command::new("apt-get")
@@ -132,8 +134,30 @@ pub fn tools() -> Result<PathBuf> {
             fs::copy(found.with_context(|| format!("the packages hold no {name}"))?, tools.join(name))?;
         }
         fs::copy(from_conda_forge(SEAWEEDFS, scratch)?.join("weed"), tools.join("weed"))?;
+        pack_newer_etcd(&scratch.join("etcd"), &tools.join(NEWER_ETCD))?;
         Ok(tools)
     })
+}
+
+/// Debian 13's, through package lists of its own in `scratch`, from the mirror that the machine uses.
+fn pack_newer_etcd(scratch: &Path, archive: &Path) -> Result<()> {
+    let mirrors = Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
+    let advice = || format!("this machine's apt knows no Debian mirror; set {TOOLS_VARIABLE}");
+    let mirror = mirrors.lines().next().with_context(advice)?;
+    fs::create_dir_all(scratch.join("lists/partial"))?;
+    fs::write(scratch.join("sources.list"), format!("deb {mirror} {NEWER_DEBIAN} main\n"))?;
+    let places = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "none"), ("State::Lists", "lists"), ("Cache", "")];
+    let options = places.map(|(key, place)| format!("-oDir::{key}={}", scratch.join(place).display()));
+    let apt = |words: &[&str]| Command::new("apt-get").arg("-qq").args(&options).args(words).current_dir(scratch).run();
+    apt(&["update"])?;
+    apt(&["download", "etcd-server", "etcd-client"])?;
+    let unpacked = scratch.join("unpacked");
+    for entry in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
+        if entry.path().extension().is_some_and(|extension| extension == "deb") {
+            Command::new("dpkg-deb").arg("--extract").arg(entry.path()).arg(&unpacked).run()?;
+        }
+    }
+    Command::new("tar").arg("-cf").arg(archive).arg("-C").arg(unpacked.join("usr")).arg("bin").run()
 }
 
 /// The kubeadm of that Kubernetes version.

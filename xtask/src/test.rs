@@ -33,19 +33,20 @@ pub struct Args {
 
 type Environment = Vec<(&'static str, PathBuf)>;
 
-fn prepare(all: bool) -> Result<(Built, Environment)> {
+fn prepare() -> Result<(Built, Environment)> {
     machine::install(&[machine::LAB, machine::TESTS])?;
     let built = Built::by("test", &["--workspace", "--no-run"])?;
     let evenkeel = built.evenkeel()?;
-    let mut environment = vec![(BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?), (TOOLS_VARIABLE, supplies::tools()?)];
-    if all {
-        environment.push((OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?));
-    }
+    let environment = vec![
+        (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),
+        (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
+        (TOOLS_VARIABLE, supplies::tools()?),
+    ];
     Ok((built, environment))
 }
 
-pub fn print_environment(all: bool) -> Result<()> {
-    for (name, value) in prepare(all)?.1 {
+pub fn print_environment() -> Result<()> {
+    for (name, value) in prepare()?.1 {
         println!("export {name}={}", quote(value));
     }
     Ok(())
@@ -53,7 +54,7 @@ pub fn print_environment(all: bool) -> Result<()> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let (built, environment) = prepare(self.all)?;
+        let (built, environment) = prepare()?;
         if let Some(filter) = &self.filter {
             let listed = self.cargo_test(&["--quiet".into()], &environment).arg("--list").read()?;
             ensure!(listed.lines().any(|line| line.ends_with(": test")), "no test has `{filter}` in its name");

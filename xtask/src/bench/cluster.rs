@@ -18,6 +18,10 @@ pub fn token(controller: &Host, role: &str) -> Result<String> {
 
 pub fn form(founder: &Host, controllers: &[Host], worker: Option<&Host>) -> Result<()> {
     founder.run(UP)?.success()?;
+    grow(founder, controllers, worker)
+}
+
+pub fn grow(founder: &Host, controllers: &[Host], worker: Option<&Host>) -> Result<()> {
     let joiners = controllers.iter().map(|host| (host, "controller")).chain(worker.map(|host| (host, "worker")));
     let joins = joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(founder, role)?]));
     joins.collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|join| join.wait()?.success().map(drop))

@@ -1,36 +1,25 @@
 //! How long writes through a worker's balancer fail after a controller loses power.
 
-use std::{
-    io::{self, Write},
-    net::{SocketAddr, TcpStream},
-    thread,
-    time::Duration,
-};
+use std::{thread, time::Duration};
 
-use anyhow::{Context, Result, ensure};
-use evenkeel_lab::{Host, Running};
+use anyhow::Result;
+use evenkeel_lab::Host;
 
 use super::{
-    Setup, cluster, eventually,
-    kubeadm::KIT,
+    Setup,
+    client::{Client, INTERVAL},
+    cluster, eventually,
     report::{Limit, Row, highest},
     start_clock,
 };
 
-const BALANCER: &str = "https://127.0.0.1:6444";
-const KUBECONFIG: &str = "/root/balancer.kubeconfig";
-const INTERVAL: Duration = Duration::from_millis(100);
 /// Ten seconds of them: long enough to show a relapse.
 const REQUESTS: u32 = 100;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
-const CREATE: &str = "POST /api/v1/namespaces/default/configmaps";
-const CONFIG_MAP: &str = r#"{"metadata": {"generateName": "failover-"}}"#;
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.fresh_lab(4)?;
     let (controllers, worker) = ([lab.host(1)?, lab.host(2)?, lab.host(3)?], lab.host(4)?);
     cluster::form(&controllers[0], &controllers[1..], Some(&worker))?;
-    worker.write(KUBECONFIG, controllers[0].run(["evenkeel", "kubeconfig", "--server", BALANCER])?.success()?)?;
     let (mut leaders, mut followers) = (Vec::new(), Vec::new());
     for run in 1..=setup.runs_or(2) {
         for (is_leader, worst) in [(true, &mut leaders), (false, &mut followers)] {
@@ -64,7 +53,7 @@ fn cut_power(victim: &Host, worker: &Host, clients: &[Client]) -> Result<Vec<f64
             let mut sent: Vec<_> = clients.iter().map(|_| Vec::new()).collect();
             for _ in 0..REQUESTS {
                 for (client, sent) in clients.iter().zip(&mut sent) {
-                    sent.push(scope.spawn(move || client.ask(CREATE, CONFIG_MAP).ok().map(|_| start.elapsed())));
+                    sent.push(scope.spawn(move || client.write().ok().map(|_| start.elapsed())));
                 }
                 thread::sleep(INTERVAL);
             }
@@ -81,46 +70,6 @@ fn cut_power(victim: &Host, worker: &Host, clients: &[Client]) -> Result<Vec<f64
 fn outage(successes: &[Option<Duration>]) -> f64 {
     let lasting = successes.iter().rev().map_while(|success| *success);
     lasting.min().map_or(f64::INFINITY, |first| first.as_secs_f64())
-}
-
-/// `kubectl proxy`, which sends every request over one HTTP/2 connection, as Kubernetes' own components do.
-struct Client {
-    address: SocketAddr,
-    _process: Running,
-}
-
-impl Client {
-    /// The balancer chooses the server, so clients are started until one has landed on each.
-    fn one_for_each(controllers: &[Host], worker: &Host) -> Result<Vec<Self>> {
-        let landed_on = |controller: &Host| {
-            let client = Self::start(worker)?;
-            let server = worker.on_network(|| client.ask("GET /api", ""))??;
-            ensure!(server.contains(&format!("\"{}:", controller.address())), "it landed elsewhere: {server}");
-            worker.on_network(|| client.ask(CREATE, CONFIG_MAP))??;
-            Ok(client)
-        };
-        controllers.iter().map(|host| eventually(&format!("a client of {}", host.name()), || landed_on(host))).collect()
-    }
-
-    fn start(worker: &Host) -> Result<Self> {
-        let process = worker.spawn([&format!("{KIT}/bin/kubectl"), "--kubeconfig", KUBECONFIG, "proxy", "--port=0"])?;
-        let address = eventually("kubectl proxy", || {
-            let printed = process.stdout();
-            let address = printed.strip_suffix('\n').and_then(|line| line.rsplit(' ').next()?.parse().ok());
-            address.with_context(|| process.stderr())
-        })?;
-        Ok(Self { address, _process: process })
-    }
-
-    fn ask(&self, request: &str, body: &str) -> Result<String> {
-        let mut stream = TcpStream::connect(self.address)?;
-        stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
-        let headers = format!("host: localhost\r\ncontent-type: application/json\r\ncontent-length: {}", body.len());
-        stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
-        let answer = io::read_to_string(stream)?;
-        ensure!(answer.starts_with("HTTP/1.0 20"), "the answer is: {answer}");
-        Ok(answer)
-    }
 }
 
 #[cfg(test)]

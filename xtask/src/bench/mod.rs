@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: the speed goals, each measured in fresh lab hosts.
 
+mod client;
 mod cluster;
 mod failover;
 mod image;
@@ -9,6 +10,7 @@ mod repair;
 mod report;
 mod throughput;
 mod up;
+mod upgrade;
 
 use std::{
     env, fs,
@@ -26,7 +28,7 @@ use crate::{cargo::Built, machine, shell::as_root, supplies};
 const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
 const PATIENCE: Duration = Duration::from_secs(120);
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
     /// `up` against kubeadm, the report of a bad flag, and the idle agent's memory
     Up,
@@ -38,6 +40,8 @@ enum Benchmark {
     Throughput,
     /// From the corruption of an etcd member to three healthy voters
     Repair,
+    /// The longest time for which the API is away during an upgrade of three controllers
+    Upgrade,
 }
 
 #[derive(clap::Args)]
@@ -45,7 +49,7 @@ pub struct Args {
     /// What to measure [default: all]
     benchmarks: Vec<Benchmark>,
     /// How often each measurement is taken [default: 5 for up, 3 for join, 2 for failover, 9 for throughput,
-    /// 2 for repair]
+    /// 2 for repair, 1 for upgrade]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     runs: Option<u16>,
     /// Measure this evenkeel, and build none
@@ -60,14 +64,17 @@ impl Args {
             Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?,
             None => Built::by("build", &["--release", "--package=evenkeel"])?.evenkeel()?,
         };
-        let (bundle, busybox) = (supplies::bundle(&program)?, supplies::tools()?.join("busybox"));
+        let (bundle, tools) = (supplies::bundle(&program)?, supplies::tools()?);
         // Both sides run the very same programs: kubeadm's come out of the bundle too.
         let kit = supplies::cache()?.join("kubeadm-kit");
         // An interrupted run leaves it.
         let _ = fs::remove_dir_all(&kit);
         let measure = || {
             fs::create_dir(&kit)?;
-            kubeadm::stock(&kit, &bundle, &busybox)?;
+            kubeadm::stock(&kit, &bundle, &tools.join("busybox"))?;
+            if self.benchmarks.is_empty() || self.benchmarks.contains(&Benchmark::Upgrade) {
+                upgrade::stock(&kit, &supplies::older_bundle(&program)?, &tools)?;
+            }
             let mut measure = as_root(env::current_exe()?);
             measure.arg("measure").args([&program, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
             let chosen = self.benchmarks.iter().filter_map(Benchmark::to_possible_value);
@@ -101,6 +108,7 @@ impl Setup {
                 Benchmark::Failover => failover::measure(self),
                 Benchmark::Throughput => throughput::measure(self),
                 Benchmark::Repair => repair::measure(self),
+                Benchmark::Upgrade => upgrade::measure(self),
             }?;
             rows.iter().for_each(|row| println!("{row}"));
             all_met &= rows.iter().all(|row| row.is_met);

@@ -6,7 +6,7 @@ use evenkeel_lab::Init;
 use crate::{
     bad_flags::up_fails_for_a_bad_flag,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, expect, provided},
+    harness::{Node, expect},
     power::{comes_back_with_its_data, reboot},
 };
 
@@ -134,14 +134,4 @@ fn with_no_provider_the_node_awaits_a_cni() {
     node.kubectl("wait node n1 --for condition=Ready --timeout 4m");
     node.await_working();
     node.sh("test -e /sys/class/net/own0 -a ! -e /sys/class/net/cni0");
-}
-
-#[test]
-#[ignore = "needs a second bundle, from `evenkeel assets bundle --kubernetes 1.33.4`"]
-fn kubernetes_1_33_works() {
-    let node = Node::boot(Init::Systemd).with_busybox();
-    node.host.write("/root/1.33.bundle", std::fs::read(provided("EVENKEEL_TEST_BUNDLE_1_33")).unwrap()).unwrap();
-    node.sh("evenkeel up --bundle 1.33.bundle");
-    assert!(node.kubectl("version").contains("Server Version: v1.33."));
-    node.deploy_web();
 }

@@ -3,7 +3,7 @@
 use evenkeel_lab::{Finished, Running, Spec};
 use evenkeel_plan::{
     node_api::{EtcdMember, NodeInfo, Overview},
-    roster::Phase,
+    roster::{Phase, Role},
 };
 use serde::de::DeserializeOwned;
 
@@ -24,9 +24,24 @@ impl Cluster {
     /// A cluster of the first host alone.
     #[track_caller]
     pub fn found(spec: Spec, config: &str) -> Self {
-        let cluster = Self { hosts: Node::boot_all(spec).into_iter().map(Node::with_busybox).collect() };
+        let cluster = Self::boot(spec);
         cluster.node(1).up(config);
         cluster
+    }
+
+    /// Hosts of which none is a node yet.
+    pub fn boot(spec: Spec) -> Self {
+        Self { hosts: Node::boot_all(spec).into_iter().map(Node::with_busybox).collect() }
+    }
+
+    /// Joins the hosts after the first, all at once and controllers first.
+    #[track_caller]
+    pub fn grown_to(self, controllers: usize, workers: usize) -> Self {
+        let role = |number| if number <= controllers { "--role controller" } else { "--role worker" };
+        let tokens: Vec<_> = (2..=controllers + workers).map(|number| self.token(role(number))).collect();
+        let joins: Vec<_> = self.hosts[1..].iter().zip(tokens).map(|(host, token)| host.start_join(&token)).collect();
+        joins.into_iter().for_each(|join| _ = expect(finish(join), 0, &[]));
+        self
     }
 
     /// The host `nN`.
@@ -57,6 +72,13 @@ impl Cluster {
     pub fn members(&self) -> Vec<&Node> {
         let listed = self.admin().node_list();
         self.hosts.iter().filter(|node| listed.iter().any(|info| info.identity.name == node.name())).collect()
+    }
+
+    #[track_caller]
+    pub fn controllers(&self) -> Vec<&Node> {
+        let listed = self.admin().node_list().into_iter().filter(|info| info.role == Role::Controller);
+        let names: Vec<_> = listed.map(|info| info.identity.name).collect();
+        self.hosts.iter().filter(|node| names.contains(&node.name())).collect()
     }
 
     /// A new token. The options are those of `token create`.

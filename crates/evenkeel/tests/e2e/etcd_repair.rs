@@ -30,12 +30,7 @@ etcd: {{repair: {{checkEvery: 1s}}}}
 components: {{etcd: {{args: {{--quota-backend-bytes: {QUOTA}}}}}}}
 "
     );
-    let cluster = Cluster::found(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config);
-    let token = cluster.token("--role controller --uses 2");
-    for joined in [2, 3].map(|number| cluster.node(number).start_join(&token)).map(finish) {
-        expect(joined, 0, &[]);
-    }
-    cluster
+    Cluster::found(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config).grown_to(3, 0)
 }
 
 #[test]

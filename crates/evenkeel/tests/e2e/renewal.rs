@@ -1,22 +1,63 @@
-//! Certificates that last a minute, on a controller and on a worker.
+//! Certificates that last a minute or two, from an authority of the operator's own.
 
+use std::collections::BTreeSet;
+
+use evenkeel_config::Component::*;
 use evenkeel_lab::Spec;
+use evenkeel_plan::node_api::{CERTIFICATES, Code};
+use serde_json::json;
 
 use crate::{
     availability::run_a_pod_on_each,
-    cluster::Cluster,
+    caller::Caller,
+    certificates::PKI,
+    cluster::{Cluster, TIMEOUT},
     fixtures::CALL_WEB,
     harness::{Node, eventually, expect, scenarios},
 };
 
-const PKI: &str = "/var/lib/evenkeel/pki";
+const OWN_AUTHORITY: &str = "authorities: {kubernetes: {certificateFile: chain.crt, keyFile: own.key}}";
+
+/// Has the root certify `own.key`, and writes both certificates to `chain.crt`.
+fn certify(node: &Node, days: u16) {
+    node.sh(&format!(
+        "openssl req -config /dev/null -x509 -key own.key -subj /O=Example/CN=Cluster -CA root.crt -CAkey root.key \
+            -days {days} -addext basicConstraints=critical,CA:TRUE -addext keyUsage=keyCertSign -out own.crt
+        cat own.crt root.crt > chain.crt"
+    ));
+}
+
+/// Founded with an RSA intermediate.
+fn found(hosts: u8, config: &str) -> Cluster {
+    let cluster = Cluster::boot(Spec { hosts, ..Spec::default() });
+    cluster.node(1).sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout root.key -subj /CN=Root \
+            -days 9000 -addext basicConstraints=critical,CA:TRUE -out root.crt
+        openssl genpkey -algorithm rsa -out own.key");
+    certify(cluster.node(1), 1000);
+    cluster.node(1).up(config);
+    cluster
+}
 
 #[test]
 fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
-    let config = "certificates: {lifetime: 1m}\nnetwork: {podCIDRs: [10.244.0.0/23]}";
-    let cluster = Cluster::found(Spec { hosts: 3, ..Spec::default() }, config);
-    cluster.node(2).join(&cluster.token(""));
-    scenarios!(cluster, a_third_node_finds_no_subnet, certificates_are_renewed_and_every_component_goes_on_working);
+    let config = format!("certificates: {{lifetime: 1m, {OWN_AUTHORITY}}}\nnetwork: {{podCIDRs: [10.244.0.0/23]}}");
+    scenarios!(
+        found(3, &config).grown_to(1, 1),
+        a_third_node_finds_no_subnet,
+        only_the_intermediate_is_trusted,
+        the_cluster_comes_back_from_past_expiry,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: three renewals on three controllers and a worker"]
+fn three_controllers_and_a_worker_renew_three_times_and_outlast_expiry() {
+    scenarios!(
+        found(5, &format!("certificates: {{lifetime: 2m, {OWN_AUTHORITY}}}")).grown_to(3, 1),
+        the_cluster_works_through_three_renewals,
+        a_removed_node_does_not_come_back_with_the_cluster,
+        the_authority_is_certified_again_and_never_replaced,
+    );
 }
 
 fn a_third_node_finds_no_subnet(cluster: &Cluster) {
@@ -24,28 +65,100 @@ fn a_third_node_finds_no_subnet(cluster: &Cluster) {
     cluster.outside().sh("test ! -e /var/lib/evenkeel/node");
 }
 
-fn certificates_are_renewed_and_every_component_goes_on_working(cluster: &Cluster) {
-    let (controller, worker) = (cluster.node(1), cluster.node(2));
-    // `cp` fails when a renewal renames a file while it looks.
-    let leaves = |node: &Node| {
-        node.until(&format!("cp -rT {PKI} first; cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer"))
-    };
-    for (node, leaves, at_least) in [(controller, leaves(controller), 10), (worker, leaves(worker), 3)] {
-        assert!(leaves.lines().count() >= at_least, "{leaves}");
-        for leaf in leaves.lines() {
-            eventually(&format!("the first {leaf} to expire"), || {
-                let check = node.run(&format!("openssl x509 -noout -checkend 0 -in first/{leaf}"));
-                check.stdout.contains("will expire").then_some(()).ok_or(check)
-            });
-            node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{leaf}"));
-        }
-        node.sh(&format!("cmp first/ca.crt {PKI}/ca.crt"));
-    }
+fn only_the_intermediate_is_trusted(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    admin.until("curl -sS --cacert own.crt https://n1:6443/version");
+    admin.sh(&format!("cmp own.crt {PKI}/ca.crt; openssl verify -CAfile root.crt -untrusted own.crt {PKI}/kubelet.crt"));
+    assert!(!admin.sh("evenkeel config show").contains("PRIVATE KEY"));
+    cluster.node(2).sh(&format!("! grep -rF '{}' /var/lib/evenkeel/node {PKI}", admin.sh("sed -n 5p own.key")));
 
-    // A new Service needs each node's kube-proxy, and the proxy needs the worker's serving certificate.
-    controller.deploy_web();
-    run_a_pod_on_each(controller, &[controller, worker], CALL_WEB);
-    controller.until("evenkeel kubectl get --raw /api/v1/nodes/n2/proxy/healthz");
+    admin.sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout sibling.key -CA root.crt \
+        -CAkey root.key -subj /O=system:masters/CN=sibling -addext extendedKeyUsage=clientAuth -out sibling.crt");
+    admin.until("curl -sS --cacert own.crt --cert sibling.crt --key sibling.key https://n1:6443/api | grep Unauthorized");
+}
+
+/// Copies the node's leaves, and gives their names.
+#[track_caller]
+fn copy_leaves(node: &Node) -> String {
+    // `cp` fails when a renewal renames a file while it looks.
+    node.until(&format!("cp -rT {PKI} first; cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer"))
+}
+
+#[track_caller]
+fn await_expiry(node: &Node, file: &str) {
+    eventually(&format!("{file} to expire"), || {
+        let check = node.run(&format!("openssl x509 -noout -checkend 0 -in {file}"));
+        check.stdout.contains("will expire").then_some(()).ok_or(check)
+    });
+}
+
+/// A new Service needs each node's kube-proxy, and the proxy needs the worker's serving certificate.
+#[track_caller]
+fn assert_all_works(cluster: &Cluster) {
+    let (admin, members) = (cluster.node(1), cluster.members());
+    let worker = members.last().unwrap();
+    admin.deploy_web();
+    run_a_pod_on_each(admin, &[admin, worker], CALL_WEB);
+    admin.until(&format!("evenkeel kubectl get --raw /api/v1/nodes/{}/proxy/healthz", worker.name()));
     // At this lifetime a renewal restarts the components that would be slow to notice it, and can fall into a check.
     worker.until("evenkeel check");
+    admin.until("evenkeel kubectl delete --ignore-not-found deployment,service web --wait=false");
+}
+
+fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
+    let (members, controllers, before) = (cluster.members(), cluster.controllers(), cluster.picture());
+    for _ in 0..3 {
+        let leaves: Vec<_> = members.iter().map(|node| copy_leaves(node)).collect();
+        for (node, leaves) in members.iter().zip(leaves) {
+            assert!(leaves.lines().count() >= 3, "{leaves}");
+            for leaf in leaves.lines() {
+                node.until(&format!("! cmp first/{leaf} {PKI}/{leaf}"));
+                node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{leaf}"));
+            }
+        }
+        controllers[0].until("evenkeel kubectl create configmap renewed-$RANDOM");
+    }
+    assert_all_works(cluster);
+    // docs/certificates.md has this list.
+    let restarted: BTreeSet<_> = before.restarts().into_values().flatten().collect();
+    assert_eq!(restarted, [KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet, KubeProxy].into());
+}
+
+fn the_cluster_comes_back_from_past_expiry(cluster: &Cluster) {
+    let (members, clock) = (cluster.members(), cluster.outside());
+    members.iter().for_each(|node| node.host.power_off().unwrap());
+    for node in &members {
+        for leaf in ["kubelet", "kubelet-server", "kube-proxy"] {
+            clock.host.write("/root/leaf.crt", node.host.read(format!("{PKI}/{leaf}.crt")).unwrap()).unwrap();
+            await_expiry(clock, "leaf.crt");
+        }
+    }
+    members.iter().rev().for_each(|node| node.host.power_on().unwrap());
+    assert_all_works(cluster);
+}
+
+fn a_removed_node_does_not_come_back_with_the_cluster(cluster: &Cluster) {
+    let (admin, removed) = (cluster.node(1), cluster.outside());
+    removed.join(&admin.until("evenkeel token create"));
+    removed.host.power_off().unwrap();
+    admin.sh(&format!("evenkeel node remove n5 --yes {TIMEOUT}"));
+    removed.host.power_on().unwrap();
+    the_cluster_comes_back_from_past_expiry(cluster);
+    await_expiry(removed, &format!("{PKI}/kubelet.crt"));
+    let refusal = Caller::member(removed).post(admin, CERTIFICATES, &json!({})).refusal();
+    assert!(matches!(refusal, Code::Removed | Code::Forbidden), "{refusal:?}");
+    assert_eq!(admin.until("evenkeel kubectl get nodes n5 --ignore-not-found"), "");
+}
+
+fn the_authority_is_certified_again_and_never_replaced(cluster: &Cluster) {
+    let (admin, config) = (cluster.node(1), format!("certificates: {{{OWN_AUTHORITY}}}"));
+    let replaced = config.replace("chain.crt", "root.crt").replace("own.key", "root.key");
+    expect(admin.try_with("apply", &replaced), 2, &["certificates.authorities.kubernetes", "another key"]);
+    certify(admin, 5000);
+    let applied = admin.roll_out(&config);
+    assert!(!applied.stderr.contains(&admin.sh("sed -n 5p own.key")));
+    for node in cluster.members() {
+        assert_eq!(node.sh(&format!("cat {PKI}/ca.crt")), admin.sh("cat own.crt"), "on {}", node.name());
+    }
+    assert_all_works(cluster);
 }

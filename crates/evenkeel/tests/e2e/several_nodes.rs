@@ -8,7 +8,7 @@ use crate::{
     cluster::Cluster,
     confinement,
     harness::{await_words, expect, finish, scenarios},
-    joining, leaving, limits, moving, overlay, overview, tokens,
+    joining, leaving, limits, moving, overlay, overview, rollouts, tokens,
 };
 
 /// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
@@ -49,6 +49,8 @@ fn five_hosts_join_at_once_outlast_faults_and_leave() {
         overlay::pods_reach_each_other_across_hosts,
         overlay::the_overlay_is_in_flannels_format,
         overlay::the_overlay_is_repaired,
+        rollouts::a_scheduler_flag_restarts_only_schedulers,
+        |cluster| rollouts::a_bad_flag_touches_one_node(cluster, Component::Etcd),
         leaving::maintenance_drains_a_node_and_pauses_its_repairs,
         availability::a_sick_etcd_restarts_no_api_server_and_stops_a_removal,
         availability::the_first_controller_is_powered_off,

@@ -1,0 +1,116 @@
+//! The commands that change a running cluster, and pictures of it to compare.
+
+use std::collections::BTreeMap;
+
+use evenkeel_config::Component;
+use evenkeel_lab::{Finished, Running};
+use evenkeel_plan::rollout::view::{NodeProgress, View};
+
+use crate::{
+    caller::NODE_FILE,
+    cluster::Cluster,
+    harness::{CONFIG, Node, Status, eventually, expect, finish},
+};
+
+/// Every member's processes.
+pub struct Picture<'a>(Vec<(&'a Node, Status)>);
+
+impl Picture<'_> {
+    /// By the node's name. Those that have the same processes are left out.
+    #[track_caller]
+    pub fn restarts(&self) -> BTreeMap<String, Vec<Component>> {
+        let all = self.0.iter().map(|(node, before)| (node.name(), node.restarted_since(before)));
+        all.filter(|(_, restarted)| !restarted.is_empty()).collect()
+    }
+}
+
+/// What [`Picture::restarts`] gives if just this component has restarted, on just these nodes.
+pub fn only(component: Component, nodes: &[&Node]) -> BTreeMap<String, Vec<Component>> {
+    nodes.iter().map(|node| (node.name(), vec![component])).collect()
+}
+
+impl Cluster {
+    /// Of a cluster that has come to rest.
+    #[track_caller]
+    pub fn picture(&self) -> Picture<'_> {
+        self.await_one_generation();
+        Picture(self.members().into_iter().map(|node| (node, node.status())).collect())
+    }
+
+    /// Waits until no rollout is under way, and every member is healthy on the cluster's generation.
+    #[track_caller]
+    pub fn await_one_generation(&self) -> u64 {
+        let admin = self.admin();
+        let view = admin.await_rollout("every node to be on one generation", |view| {
+            view.rollout.iter().all(|rollout| rollout.state.has_ended())
+                && view.nodes.iter().all(|node| node.state == NodeProgress::Done)
+        });
+        for node in self.members() {
+            node.await_status("the cluster's generation", |now| now.healthy && now.generation == view.generation);
+        }
+        view.generation
+    }
+
+    /// The controller that holds the steward's lease. One does while a rollout moves.
+    #[track_caller]
+    pub fn coordinator(&self) -> &Node {
+        let admin = self.admin();
+        let holder = format!("{} get /evenkeel/steward/holder --print-value-only | grep .", admin.etcdctl());
+        let holder: serde_json::Value = admin.json(&holder);
+        let is_holder = |node: &&Node| {
+            serde_json::from_slice::<serde_json::Value>(&node.host.read(NODE_FILE).unwrap()).unwrap()["id"]
+                == holder["node"]
+        };
+        self.controllers().into_iter().find(is_holder).unwrap()
+    }
+}
+
+impl Node {
+    /// Starts `evenkeel COMMAND -c cluster.yaml` with this config.
+    pub fn start_with(&self, command: &str, config: &str) -> Running {
+        self.host.write(CONFIG, config).unwrap();
+        self.start(&format!("evenkeel {command} -c cluster.yaml"))
+    }
+
+    #[track_caller]
+    pub fn try_with(&self, command: &str, config: &str) -> Finished {
+        finish_rollout(self.start_with(command, config))
+    }
+
+    #[track_caller]
+    pub fn roll_out(&self, config: &str) -> Finished {
+        expect(self.try_with("apply", config), 0, &[])
+    }
+
+    #[track_caller]
+    pub fn rollout(&self) -> View {
+        self.json("evenkeel rollout status -o json")
+    }
+
+    #[track_caller]
+    pub fn await_rollout(&self, what: &str, wanted: impl Fn(&View) -> bool) -> View {
+        eventually(what, || {
+            let view = self.rollout();
+            if wanted(&view) { Ok(view) } else { Err(format!("{view:#?}")) }
+        })
+    }
+}
+
+/// As [`finish`], but the patience begins anew with each line of progress.
+#[track_caller]
+pub fn finish_rollout(mut running: Running) -> Finished {
+    const MOST_LINES: usize = 1000;
+    for _ in 0..MOST_LINES {
+        let shown = running.stderr();
+        let has_ended = eventually("a rollout to move on", || match running.has_ended().unwrap() {
+            false if running.stderr() == shown => Err(&shown),
+            has_ended => Ok(has_ended),
+        });
+        if has_ended {
+            break;
+        }
+    }
+    let finished = finish(running);
+    eprintln!("{}", finished.stderr);
+    finished
+}

@@ -1,0 +1,160 @@
+//! A changed config goes through a running cluster, or comes back from it.
+//!
+//! Each scenario leaves the cluster with the config that it found.
+
+use evenkeel_config::Component::{self, *};
+use evenkeel_lab::{Init, Spec};
+use evenkeel_plan::rollout::{
+    State,
+    view::{GenerationInfo, GenerationState, NodeProgress, View},
+};
+
+use crate::{
+    cluster::Cluster,
+    harness::{Node, await_words, expect, scenarios},
+    key_rotation,
+    rolling::{finish_rollout, only},
+    writers::Writers,
+};
+
+#[test]
+#[ignore = "a long variation: every kind of rollout on three controllers and a worker"]
+fn configs_roll_through_three_controllers_and_a_worker() {
+    scenarios!(
+        Cluster::found(Spec { hosts: 4, init: Init::Systemd, ..Spec::default() }, "").grown_to(3, 1),
+        a_scheduler_flag_restarts_only_schedulers,
+        what_a_live_cluster_cannot_take_is_refused,
+        |cluster| a_bad_flag_touches_one_node(cluster, KubeApiserver),
+        |cluster| a_bad_flag_touches_one_node(cluster, Etcd),
+        |cluster| a_bad_flag_touches_one_node(cluster, Kubelet),
+        a_paused_rollout_admits_no_other_and_is_aborted,
+        a_node_that_was_off_never_takes_what_was_rolled_back,
+        a_rollout_outlasts_its_terminal_and_its_coordinator,
+        key_rotation::every_secret_stays_readable_through_interruptions,
+    );
+}
+
+/// The cluster's present config, with one flag more.
+#[track_caller]
+fn with_flag(admin: &Node, component: Component, flag: &str, value: &str) -> String {
+    let shown = admin.sh("evenkeel config show");
+    let mut config: serde_json::Value = serde_saphyr::from_multiple(&shown).unwrap().remove(0);
+    config["components"][component.name()]["args"][flag] = value.into();
+    serde_saphyr::to_string(&config).unwrap()
+}
+
+fn count(view: &View, state: NodeProgress) -> usize {
+    view.nodes.iter().filter(|node| node.state == state).count()
+}
+
+pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
+    let (admin, controllers, before) = (cluster.node(1), cluster.controllers(), cluster.picture());
+    let (first, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "2"));
+    let diff = expect(admin.try_with("diff", &config), 0, &["restart kube-scheduler", "+ --v=2"]);
+    assert_eq!(diff.stdout.matches("restart ").count(), 1, "{diff}");
+    assert_eq!((before.restarts(), admin.rollout().generation), ([].into(), first));
+
+    let writers = Writers::start(&controllers);
+    admin.roll_out(&config);
+    writers.stop().assert_on(&controllers);
+    assert_eq!(before.restarts(), only(KubeScheduler, &controllers));
+    controllers.iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("2")));
+
+    // JSON has its keys in another order, and on other lines.
+    let (changed, second) = (cluster.picture(), admin.rollout().generation);
+    let reordered = format!("# The same.\n{:#}", serde_saphyr::from_str::<serde_json::Value>(&config).unwrap());
+    let other = controllers.last().unwrap();
+    expect(other.try_with("apply", &reordered), 0, &["Nothing differs"]);
+    expect(other.try_with("up", &reordered), 0, &[]);
+    assert_eq!((changed.restarts(), admin.rollout().generation), ([].into(), second));
+
+    expect(finish_rollout(other.start("evenkeel rollout undo")), 0, &["- --v=2"]);
+    assert_eq!(changed.restarts(), only(KubeScheduler, &controllers));
+    assert_eq!(admin.flag(KubeScheduler, "--v"), None);
+    let history: Vec<GenerationInfo> = admin.json("evenkeel rollout history -o json");
+    let latest: Vec<_> = history.iter().filter(|it| it.number >= first).map(|it| it.state).collect();
+    assert_eq!(latest, [GenerationState::Earlier, GenerationState::Earlier, GenerationState::Current]);
+}
+
+pub fn what_a_live_cluster_cannot_take_is_refused(cluster: &Cluster) {
+    let (admin, before) = (cluster.node(1), cluster.picture());
+    for (config, words) in [
+        ("network: {serviceCIDRs: [10.43.0.0/16]}", ["serviceCIDRs", "Services keep their addresses"]),
+        ("network: {vxlan: {vni: 9}}", ["vxlan.vni", "one node"]),
+        ("kubernetes: {version: 1.36.0}", ["kubernetes.version", "cannot skip"]),
+        ("{kind: Node, name: n2, paths: {state: /srv/state}}", ["paths.state", "data is there"]),
+    ] {
+        expect(expect(admin.try_with("apply", config), 2, &words), 2, &["cluster.yaml:1"]);
+    }
+    let worker = *cluster.members().last().unwrap();
+    expect(worker.try_with("apply", "kind: Cluster"), 1, &["controller"]);
+    assert_eq!(before.restarts(), [].into());
+}
+
+pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
+    let (admin, controllers, before) = (cluster.node(1), cluster.controllers(), cluster.picture());
+    let (generation, config) = (admin.rollout().generation, with_flag(admin, component, "--foo", "lish"));
+    let writers = Writers::start(&controllers);
+    // `up` hands a change to the whole cluster over, as `apply` does.
+    let failed = admin.try_with(if component == Kubelet { "up" } else { "apply" }, &config);
+    expect(failed, 1, &[&format!("{component} exited"), "-foo", "cluster.yaml:", "rolled back"]);
+    writers.await_more();
+    writers.stop().assert_on(&controllers);
+    assert_eq!(cluster.await_one_generation(), generation);
+    assert_eq!(before.restarts().into_values().collect::<Vec<_>>(), [[component]]);
+    assert_eq!(admin.rollout().rollout.unwrap().state, State::RolledBack);
+}
+
+fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
+    let (admin, other, before) = (cluster.node(1), cluster.node(2), cluster.picture());
+    let (generation, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "3"));
+    let rival = with_flag(admin, KubeScheduler, "--v", "4");
+    // The first node cannot pass its verification, so the pause is sure to come in time.
+    cluster.members().iter().for_each(|node| node.block_dns());
+    let apply = admin.start_with("apply", &config);
+    await_words(&apply, "changing");
+    other.sh("evenkeel rollout pause");
+    cluster.members().iter().for_each(|node| node.unblock());
+    admin.await_rollout("the first node to be done", |view| count(view, NodeProgress::Done) == 1);
+
+    expect(other.try_with("apply", &rival), 1, &["under way", "nothing was changed"]);
+    expect(other.run("evenkeel status"), 0, &["paused"]);
+    expect(finish_rollout(other.start("evenkeel rollout abort")), 0, &["aborted"]);
+    expect(finish_rollout(apply), 1, &["aborted"]);
+    assert_eq!(cluster.await_one_generation(), generation);
+    assert_eq!(before.restarts().into_values().collect::<Vec<_>>(), [[KubeScheduler]]);
+    cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v"), None));
+}
+
+/// The controllers take the change, and the worker, which is last, fails with it.
+fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
+    let (admin, off, generation) = (cluster.node(1), cluster.node(3), cluster.await_one_generation());
+    let good = with_flag(admin, KubeScheduler, "--v", "5");
+    let config = format!("{good}---\nkind: Node\nname: n4\ncomponents: {{kube-proxy: {{args: {{--foo: lish}}}}}}\n");
+    let trials = || off.sh("grep -c 'is on trial' /var/log/evenkeel/agent.log || true");
+    let (trials_before, scheduler) = (trials(), admin.pid(KubeScheduler));
+    off.host.power_off().unwrap();
+    expect(admin.try_with("apply", &config), 1, &["n3: skipped", "n4: kube-proxy exited", "rolled back"]);
+    assert_ne!(admin.pid(KubeScheduler), scheduler);
+    off.host.power_on().unwrap();
+    cluster.await_healthy();
+    assert_eq!((cluster.await_one_generation(), trials()), (generation, trials_before));
+    cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v"), None));
+}
+
+pub fn a_rollout_outlasts_its_terminal_and_its_coordinator(cluster: &Cluster) {
+    let (admin, generation) = (cluster.node(1), cluster.await_one_generation());
+    let apply = admin.start_with("apply", &with_flag(admin, KubeScheduler, "--v", "1"));
+    await_words(&apply, "changing");
+    drop(apply);
+    let coordinator = cluster.coordinator();
+    coordinator.host.power_off().unwrap();
+    let view = cluster.admin().await_rollout("the others to finish", |view| view.generation > generation);
+    assert_eq!(count(&view, NodeProgress::Skipped), 1, "{view:#?}");
+
+    coordinator.host.power_on().unwrap();
+    cluster.await_healthy();
+    assert_eq!(cluster.await_one_generation(), view.generation);
+    cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("1")));
+    expect(finish_rollout(admin.start("evenkeel rollout undo")), 0, &[]);
+}

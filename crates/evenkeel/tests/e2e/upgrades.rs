@@ -1,0 +1,199 @@
+//! A cluster of Kubernetes 1.33 and etcd 3.4 gets the next minor version of each, and another evenkeel.
+
+use evenkeel_config::Component::{self, *};
+use evenkeel_lab::{Running, Share, Spec};
+use evenkeel_plan::rollout::view::NodeProgress;
+use serde_json::json;
+
+use crate::{
+    certificates,
+    cluster::Cluster,
+    fixtures::{BUSYBOX, web},
+    harness::{BUNDLE, Node, TOOLS, await_words, expect, provided, scenarios},
+    key_rotation,
+    rolling::finish_rollout,
+    rollouts,
+    writers::Writers,
+};
+
+const OLDER_BUNDLE: &str = "/lab/1.33.bundle";
+const STORE: &str = "/var/lib/evenkeel/assets/sha256";
+
+/// With `web` on every node, of which a budget keeps one pod at least.
+fn older_cluster(controllers: usize) -> Cluster {
+    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE)];
+    let cluster = Cluster::boot(Spec { hosts: controllers as u8 + 1, shares, ..Spec::default() });
+    cluster.node(1).sh(&format!("evenkeel up --bundle {OLDER_BUNDLE}"));
+    let cluster = cluster.grown_to(controllers, 1);
+    let admin = cluster.node(1);
+    admin.await_taints("");
+    // A pod that ends must outlast its place among the Service's endpoints.
+    admin.apply(&web(BUSYBOX, controllers as u8 + 1).replace("GracePeriodSeconds: 1", "GracePeriodSeconds: 3"));
+    admin.kubectl("create poddisruptionbudget web --selector app=web --min-available 1");
+    admin.kubectl("rollout status deploy/web --timeout 4m");
+    cluster
+}
+
+#[test]
+fn a_controller_and_a_worker_are_upgraded_and_changed() {
+    scenarios!(
+        older_cluster(1),
+        kubernetes_and_etcd_are_upgraded,
+        rollouts::what_a_live_cluster_cannot_take_is_refused,
+        evenkeel_is_upgraded_and_no_component_restarts,
+        key_rotation::the_key_is_rotated,
+        certificates::renewing_restarts_only_kubelets,
+        certificates::a_user_gets_credentials_that_expire,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: three controllers, and upgrades that fail or must wait"]
+fn three_controllers_and_a_worker_are_upgraded() {
+    scenarios!(
+        older_cluster(3),
+        a_broken_kubelet_is_rolled_back_and_the_control_plane_stays,
+        a_budget_holds_the_kubelets_up_until_it_is_eased,
+        a_broken_evenkeel_is_rolled_back,
+        evenkeel_is_upgraded_and_no_component_restarts,
+    );
+}
+
+/// An entry for `assets.programs`.
+#[track_caller]
+fn program(admin: &Node, file: &str) -> serde_json::Value {
+    json!({"url": format!("file://{file}"), "sha256": admin.sh(&format!("sha256sum {file} | cut -c -64"))})
+}
+
+#[track_caller]
+fn newer_etcd(admin: &Node) -> serde_json::Value {
+    json!({"kind": "Cluster", "assets": {"programs": {"etcd": program(admin, &format!("{TOOLS}/etcd-3.5.tar"))}}})
+}
+
+/// The minor version that the running process reports, such as `1.34`.
+#[track_caller]
+fn minor(node: &Node, component: Component) -> String {
+    node.sh(&format!("/proc/{}/exe --version | grep -oP '\\d+\\.\\d+' | sed -n 1p", node.pid(component)))
+}
+
+#[track_caller]
+fn assert_minors(nodes: &[&Node], components: &[Component], wanted: &str) {
+    for (node, component) in nodes.iter().flat_map(|node| components.iter().map(move |it| (node, *it))) {
+        assert_eq!(minor(node, component), wanted, "{component} on {}", node.name());
+    }
+}
+
+/// Calls `web` from the worker's host. A pod that has just ended may still be chosen, so each call gets a few tries.
+fn start_visitor(cluster: &Cluster) -> Running {
+    let address = cluster.node(1).kubectl("get service web -o jsonpath={.spec.clusterIP}");
+    let (worker, call) = (*cluster.members().last().unwrap(), format!("curl -sf --max-time 2 http://{address}"));
+    worker.until(&call);
+    worker.start(&format!(
+        "for round in $(seq 4000); do {} || echo no answer at $(date +%T); sleep 0.5; done",
+        [call.as_str(); 6].join(" || ")
+    ))
+}
+
+/// Runs `change` under a load of writes and visits.
+fn under_load(cluster: &Cluster, change: impl FnOnce()) {
+    let controllers = cluster.controllers();
+    let (writers, visitor) = (Writers::start(&controllers), start_visitor(cluster));
+    await_words(&visitor, "web-");
+    change();
+    writers.await_more();
+    writers.stop().assert_on(&controllers);
+    assert_eq!(visitor.stdout().lines().find(|line| line.contains("no answer")), None);
+}
+
+#[track_caller]
+fn assert_control_plane_is_new(cluster: &Cluster) {
+    let controllers = cluster.controllers();
+    assert_minors(&controllers, &[Etcd], "3.5");
+    assert_minors(&controllers, &[KubeApiserver, KubeControllerManager, KubeScheduler], "1.34");
+}
+
+#[track_caller]
+fn assert_all_is_new(cluster: &Cluster) {
+    let (admin, members) = (cluster.node(1), cluster.members());
+    assert_control_plane_is_new(cluster);
+    assert_minors(&members, &[Kubelet, KubeProxy], "1.34");
+    assert_eq!(admin.kubectl("get nodes -o jsonpath={..spec.unschedulable}"), "");
+    for node in members {
+        node.until(&format!("test $(ls {STORE}/*/kubelet | wc -l) = 1"));
+    }
+    expect(admin.run(&format!("evenkeel upgrade --bundle {OLDER_BUNDLE}")), 2, &["cannot go back"]);
+}
+
+fn kubernetes_and_etcd_are_upgraded(cluster: &Cluster) {
+    let (admin, members) = (cluster.node(1), cluster.members());
+    assert_minors(&members, &[Kubelet], "1.33");
+    assert_minors(&[admin], &[Etcd], "3.4");
+    let config = newer_etcd(admin).to_string();
+    let plan = ["kubelet: 1.33.4 -> 1.34.", "1. etcd: point of no return", "2. API servers: point of no return"];
+    expect(admin.try_with(&format!("diff --bundle {BUNDLE}"), &config), 0, &plan);
+    under_load(cluster, || {
+        expect(admin.try_with(&format!("apply --bundle {BUNDLE}"), &config), 0, &["backup", "n2: draining"]);
+    });
+    assert_all_is_new(cluster);
+}
+
+fn a_broken_kubelet_is_rolled_back_and_the_control_plane_stays(cluster: &Cluster) {
+    let (admin, members, before) = (cluster.node(1), cluster.members(), cluster.picture());
+    let broken = "#!/bin/sh\ntest \"$1\" = --version && exec echo Kubernetes v1.34.3\necho I am broken >&2\nexit 1\n";
+    admin.host.write("/root/kubelet", broken).unwrap();
+    let mut config = newer_etcd(admin);
+    config["assets"]["programs"]["kubelet"] = program(admin, "/root/kubelet");
+    under_load(cluster, || {
+        let failed = admin.try_with(&format!("apply --bundle {BUNDLE}"), &config.to_string());
+        expect(failed, 1, &["kubelet exited", "I am broken", "`kubelets and all else` was rolled back"]);
+    });
+    cluster.await_one_generation();
+    assert_control_plane_is_new(cluster);
+    assert_minors(&members, &[Kubelet, KubeProxy], "1.33");
+    assert_eq!(before.restarts().values().filter(|restarted| restarted.contains(&Kubelet)).count(), 1);
+    assert_eq!(admin.kubectl("get nodes -o jsonpath={..spec.unschedulable}"), "");
+}
+
+fn a_budget_holds_the_kubelets_up_until_it_is_eased(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let demand = |pods: &str| admin.kubectl(&format!("patch pdb web -p '{{\"spec\": {{\"minAvailable\": {pods}}}}}'"));
+    demand("\"100%\"");
+    admin.until("evenkeel kubectl get pdb web -o jsonpath={.status.disruptionsAllowed} | grep -x 0");
+    under_load(cluster, || {
+        let apply = admin.start_with(&format!("apply --bundle {BUNDLE}"), &newer_etcd(admin).to_string());
+        await_words(&apply, "budget");
+        let held = admin.rollout().nodes.into_iter().find(|node| node.state == NodeProgress::Draining).unwrap();
+        assert_minors(&[cluster.named(&held.name)], &[Kubelet], "1.33");
+        demand("1");
+        expect(finish_rollout(apply), 0, &[]);
+    });
+    assert_all_is_new(cluster);
+}
+
+/// The digest of each member's running agent.
+fn agents(cluster: &Cluster) -> Vec<String> {
+    let of = |node: &Node| node.until(&format!("sha256sum < /proc/{}/exe", node.status().agent.pid));
+    cluster.members().into_iter().map(of).collect()
+}
+
+fn a_broken_evenkeel_is_rolled_back(cluster: &Cluster) {
+    let (admin, before, old) = (cluster.node(1), cluster.picture(), agents(cluster));
+    let broken = "#!/bin/sh\ntest \"$*\" = agent && exit 1\nexec evenkeel \"$@\"\n";
+    admin.host.write("/root/broken", broken).unwrap();
+    expect(admin.run("evenkeel upgrade --evenkeel /bin/true"), 2, &["cannot be the agent"]);
+    expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel broken")), 1, &["as the agent", "rolled back"]);
+    cluster.await_one_generation();
+    assert_eq!((agents(cluster), before.restarts()), (old, [].into()));
+}
+
+fn evenkeel_is_upgraded_and_no_component_restarts(cluster: &Cluster) {
+    let (admin, before) = (cluster.node(1), cluster.picture());
+    let new = admin.sh("cp $(command -v evenkeel) newer; echo another build >> newer; sha256sum < newer");
+    expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["No component restarts"]);
+    for node in cluster.members() {
+        node.until(&format!("sha256sum < /var/lib/evenkeel/bin/evenkeel | grep -x '{new}'"));
+    }
+    cluster.await_one_generation();
+    assert!(agents(cluster).iter().all(|running| *running == new));
+    assert_eq!(before.restarts(), [].into());
+}
