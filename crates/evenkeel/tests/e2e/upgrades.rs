@@ -191,7 +191,7 @@ fn evenkeel_is_upgraded_and_no_component_restarts(cluster: &Cluster) {
     let new = admin.sh("cp $(command -v evenkeel) newer; echo another build >> newer; sha256sum < newer");
     expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["No component restarts"]);
     for node in cluster.members() {
-        node.until(&format!("sha256sum < /var/lib/evenkeel/bin/evenkeel | grep -x '{new}'"));
+        node.until(&format!("sha256sum < /var/lib/evenkeel/agent/evenkeel | grep -x '{new}'"));
     }
     cluster.await_one_generation();
     assert!(agents(cluster).iter().all(|running| *running == new));
