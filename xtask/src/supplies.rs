@@ -146,7 +146,8 @@ fn pack_newer_etcd(scratch: &Path, archive: &Path) -> Result<()> {
     let mirror = mirrors.lines().next().with_context(advice)?;
     fs::create_dir_all(scratch.join("lists/partial"))?;
     fs::write(scratch.join("sources.list"), format!("deb {mirror} {NEWER_DEBIAN} main\n"))?;
-    let places = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "none"), ("State::Lists", "lists"), ("Cache", "")];
+    let places =
+        [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "none"), ("State::Lists", "lists"), ("Cache", "")];
     let options = places.map(|(key, place)| format!("-oDir::{key}={}", scratch.join(place).display()));
     let apt = |words: &[&str]| Command::new("apt-get").arg("-qq").args(&options).args(words).current_dir(scratch).run();
     apt(&["update"])?;

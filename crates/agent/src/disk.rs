@@ -115,7 +115,9 @@ fn ensure_leaf(
 ) -> Result<Credential> {
     let (signer, now) = (&secrets.authority(leaf.authority)?.active, crate::unix_time());
     let found = read_leaf(layout, name)?;
-    let Some(reason) = renewal::reason(leaf, &signer.certificate, &found, worn, now) else { return Ok(found) };
+    let reason = renewal::reason(leaf, &signer.certificate, &found, worn, now);
+    let chain = renewal::has_old_chain(&signer.certificate, &found).then_some(Reissue::OtherIssuer);
+    let Some(reason) = reason.or(chain) else { return Ok(found) };
     let issued =
         leaf.issue(signer, Some(found.key.expose()), now).with_context(|| format!("cannot issue {name}.crt"))?;
     save_leaf(layout, name, &issued, reason)?;

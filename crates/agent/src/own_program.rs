@@ -47,14 +47,14 @@ impl OwnProgram {
             // A node that joins has yet to fetch it.
             Step::Try(_) if !local.has(Program::Evenkeel) => Ok(false),
             Step::Try(asset) => {
-                local.update(|node| node.following.trial.iter_mut().for_each(|trial| trial.agent_starts += 1))?;
+                local.update(|node| node.following.agent_starts += 1)?;
                 become_agent(&local.layout.asset(asset.sha256, Program::Evenkeel.name()))
             }
             Step::Install => install(&installed).and_then(|()| become_agent(&installed)),
             Step::Return => become_agent(&installed),
             Step::GiveUp(diagnosis) => {
                 warn!("generation {} is rolled back: {}", local.node.desired.number, diagnosis.message);
-                local.update(|node| _ = node.roll_back(node.desired.serial, diagnosis))
+                local.update(|node| node.give_up_agent(diagnosis))
             }
         }
     }

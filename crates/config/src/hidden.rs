@@ -37,7 +37,7 @@ fn hide(path: &str, key: &str, text: &str) -> String {
     let key = key.to_lowercase();
     let in_component = path.contains("components.") || path.starts_with("etcd.datastores.");
     let secret = if path.starts_with("registries.") || path.starts_with("certificates.") {
-        key == "password" || key == "key"
+        key == "password" || key == "key" || text.contains("PRIVATE KEY-----")
     } else if path.starts_with("etcd.snapshots.") {
         key == "accesskeyid" || key == "secretaccesskey"
     } else {

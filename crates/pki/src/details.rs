@@ -8,6 +8,7 @@ use crate::sha256;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Details {
     pub subject: String,
+    pub issuer: String,
     pub is_self_signed: bool,
     /// Both in Unix seconds.
     pub not_before: i64,
@@ -24,12 +25,19 @@ impl Details {
         let certificate = pem.parse_x509().ok()?;
         Some(Self {
             subject: certificate.subject().to_string(),
+            issuer: certificate.issuer().to_string(),
             is_self_signed: certificate.subject() == certificate.issuer(),
             not_before: certificate.validity().not_before.timestamp(),
             not_after: certificate.validity().not_after.timestamp(),
             digest: sha256(&pem.contents),
             key: sha256(certificate.public_key().raw),
         })
+    }
+
+    /// Whether a client that trusts one of the two would accept what the other has signed.
+    pub fn is_akin_to(&self, other: &Self) -> bool {
+        let descends = |child: &Self, parent: &Self| !child.is_self_signed && child.issuer == parent.subject;
+        self.key == other.key || descends(self, other) || descends(other, self)
     }
 
     /// Whether what one of the two authorities has signed is valid under the other.

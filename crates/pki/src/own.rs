@@ -21,7 +21,7 @@ pub enum Unfit {
     NoAuthority,
     #[error("has a subject that cannot be repeated exactly in what it signs")]
     OddSubject,
-    #[error("has the key of another of the cluster's authorities")]
+    #[error("has the key of another of the cluster's authorities, or one of the two has signed the other")]
     Shared,
 }
 
@@ -35,7 +35,7 @@ impl Unfit {
             Self::OtherKey => "give the key with which the certificate was requested",
             Self::NoAuthority => "it needs `basicConstraints = CA:TRUE`, and `keyCertSign` if it has a key usage",
             Self::OddSubject => "issue it with a subject in which no attribute appears twice",
-            Self::Shared => "give each its own, or a certificate for one purpose would be accepted for the other",
+            Self::Shared => "keep them apart, or a certificate for one purpose would be accepted for the other",
         }
     }
 }
@@ -143,5 +143,19 @@ mod tests {
         cluster.certificates.authorities = names.map(|name| (name, own(&signer.certificate, &signer.key))).into();
         let adopted = Secrets::generate(0).unwrap().adopt(&cluster);
         assert!(matches!(adopted, Err(Error::Unfit(_, Unfit::Shared))));
+    }
+
+    #[test]
+    fn one_authority_cannot_be_the_parent_of_another() {
+        let (parent, key, mut cluster) = (some_authority(), crate::new_key().unwrap(), Cluster::default());
+        let parent_key = rcgen::KeyPair::from_pem(parent.key.expose()).unwrap();
+        let mut params = rcgen::CertificateParams::default();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        let issuer = rcgen::Issuer::from_ca_cert_pem(&parent.certificate, parent_key).unwrap();
+        let child = own(&params.signed_by(&key, &issuer).unwrap().pem(), &Secret::new(key.serialize_pem()));
+        cluster.certificates.authorities.insert(AuthorityName::Kubernetes, child);
+        assert!(Secrets::generate(0).unwrap().adopt(&cluster).is_ok());
+        cluster.certificates.authorities.insert(AuthorityName::Etcd, own(&parent.certificate, &parent.key));
+        assert!(matches!(Secrets::generate(0).unwrap().adopt(&cluster), Err(Error::Unfit(_, Unfit::Shared))));
     }
 }

@@ -160,10 +160,12 @@ impl Secrets {
             let signer = own_signer(own).map_err(|why| Error::Unfit(name, why))?;
             self.authorities.insert(name, Keyring::of(signer));
         }
-        let key_of = |ring: &Keyring<Credential>| Details::of(&ring.active.certificate).map(|details| details.key);
+        let details = |ring: &Keyring<Credential>| Details::of(&ring.active.certificate);
         for name in cluster.certificates.authorities.keys().copied().map(Authority::from) {
-            let own = key_of(self.authority(name)?);
-            if self.authorities.iter().any(|(other, ring)| *other != name && key_of(ring) == own) {
+            let own = details(self.authority(name)?);
+            let mut others =
+                self.authorities.iter().filter(|(other, _)| **other != name).filter_map(|it| details(it.1));
+            if own.is_some_and(|own| others.any(|other| own.is_akin_to(&other))) {
                 return Err(Error::Unfit(name, Unfit::Shared));
             }
         }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{
     diagnose::Diagnosis,
     node_state::NodeState,
-    render::credentials::{ADMIN_GROUP, client_leaf},
+    render::credentials::{ADMIN_GROUP, KUBELET_CLIENT, client_leaf},
 };
 
 const DAY: i64 = 24 * 3600;
@@ -62,7 +62,7 @@ pub fn user_leaf(user: &str, groups: &[String], lifetime: Duration) -> Result<Le
             let hint = "use 1 to 64 characters, with no space at either end";
             return Err(Diagnosis::new(format!("`{shown}` cannot be a name in a certificate")).hint(hint));
         }
-        if name.starts_with("system:") || name.starts_with("evenkeel:") {
+        if name.starts_with("system:") || name.starts_with("evenkeel:") || name == KUBELET_CLIENT {
             let hint = format!("choose another name; the group {ADMIN_GROUP} makes an administrator");
             return Err(Diagnosis::new(format!("`{shown}` is reserved")).hint(hint));
         }

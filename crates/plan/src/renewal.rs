@@ -41,6 +41,11 @@ pub fn reason(leaf: &Leaf, authority: &str, found: &Credential, worn: &BTreeSet<
     leaf.reissue(authority, found, now).or(is_worn(found, worn).then_some(Reissue::Asked))
 }
 
+/// Whether the leaf is served with another certificate of the intermediate than the one that signs now.
+pub fn has_old_chain(signer: &str, found: &Credential) -> bool {
+    Details::of(signer).is_some_and(|signer| !signer.is_self_signed) && !found.certificate.ends_with(signer)
+}
+
 /// A component that starts with an expired leaf keeps the connection on which that is refused for minutes.
 pub fn is_usable(leaf: &Credential, now: i64) -> bool {
     !leaf.key.expose().is_empty() && Details::of(&leaf.certificate).is_some_and(|details| now < details.not_after)

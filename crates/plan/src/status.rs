@@ -267,7 +267,9 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
             components.iter().all(|component| state(component).is_none() || is_stopped(component)).then_some(Ok(()))
         }
         Goal::Up(serial) => match &status.rejected {
-            Some(rejected) if rejected.serial == *serial => Some(Err(rejected.diagnosis.clone())),
+            Some(rejected) if rejected.serial == *serial && status.serial != *serial => {
+                Some(Err(rejected.diagnosis.clone()))
+            }
             _ if status.serial != *serial => Some(Err(Diagnosis::new(format!(
                 "another change has taken this one's place: the node is at generation {}",
                 status.generation

@@ -32,7 +32,9 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
         cluster::grow(&controllers[0], &controllers[1..], Some(&worker))?;
         let clients = Client::one_for_each(&controllers, &worker)?;
         let etcd = format!("{KIT}/{NEWER_ETCD}");
-        let config = format!("assets: {{programs: {{etcd: {{url: file://{etcd}, sha256: $(sha256sum < {etcd} | cut -c -64)}}}}}}");
+        let config = format!(
+            "assets: {{programs: {{etcd: {{url: file://{etcd}, sha256: $(sha256sum < {etcd} | cut -c -64)}}}}}}"
+        );
         let script = format!("echo \"{config}\" | evenkeel apply -c - --bundle {BUNDLE_IN_HOST}");
         let (longest, took) = write_during(controllers[0].spawn(["sh", "-c", &script])?, &worker, &clients)?;
         eprintln!("upgrade, run {run}: {longest:.2?} s for the three clients");

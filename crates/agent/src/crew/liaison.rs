@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 use crate::{
     cluster::{Charter, Office, steward::Steward},
-    local::Local,
+    local::{Applied, Local},
     supervisor::Supervisor,
     tasks::{
         epoch::{self, Epochs},
@@ -201,11 +201,7 @@ impl Liaison {
             // The founder has nobody to talk to before it has written the record.
             (Standing::Member, None) if self.record.progress().done().is_none() => None,
             _ => {
-                // After a move, the profile and the posts are those of the new address only once it is rendered.
-                let applied = local
-                    .applied
-                    .as_ref()
-                    .filter(|applied| applied.profile.endpoints.node_api.ip() == node.identity.address);
+                let applied = rendered_here(local);
                 let sync = Sync {
                     profile: applied
                         .filter(|_| reached != Some(Milestone::GaveUp))
@@ -225,6 +221,11 @@ impl Liaison {
     }
 }
 
+/// After a move, the profile and the posts are those of the new address only once it is rendered.
+fn rendered_here(local: &Local) -> Option<&Applied> {
+    local.applied.as_ref().filter(|applied| applied.profile.endpoints.node_api.ip() == local.node.identity.address)
+}
+
 fn listener_input(local: &Local) -> listener::Input {
     let authority = local.secrets.as_ref().and_then(|secrets| secrets.authority(Authority::NodeApi).ok());
     let signer = authority.map(|authority| authority.active.clone());
@@ -235,9 +236,13 @@ fn keys_input(local: &Local) -> Option<keys::Input> {
     let node = &local.node;
     let (generation, _) = node.runnable().filter(|_| node.is_admitted() && !node.is_out())?;
     let lifetime = generation.config.cluster.certificates.lifetime.0;
+    let is_rendered = rendered_here(local).is_some();
     match node.role {
-        // The controllers sign for the address that the roster has.
-        Role::Worker if node.share.as_ref().is_some_and(|share| share.me.identity != node.identity) => None,
+        // The controllers sign for the address that the roster has. One whose leaves have expired needs any at all
+        // before it can render the move and report it.
+        Role::Worker if is_rendered && node.share.as_ref().is_some_and(|share| share.me.identity != node.identity) => {
+            None
+        }
         Role::Worker => {
             let leaves = credentials::worker_leaves(&node.id, &node.identity, lifetime);
             let registration = Registration::of(&generation.config.cluster, generation.node());

@@ -6,7 +6,7 @@ use anyhow::Context;
 use evenkeel_agent::stored;
 use evenkeel_assets::Store;
 use evenkeel_config::{Config, Loaded};
-use evenkeel_host::{claims, state};
+use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
     assets::{Asset, AssetRequest, AssetSet, Program, Source},
     claims::stake,
@@ -102,6 +102,9 @@ impl Desk {
         let unfit = |why: String| Failure::bad_input(format!("{} cannot be the agent: {why}", program.display()));
         let asset = evenkeel_assets::add_agent(&self.store(), program, &Progress::new());
         let asset = asset.map_err(|error| unfit(error.to_string()))?;
+        if !facts::systemd_is_init() {
+            output::warn("with no systemd, nothing restarts an agent that fails: run `evenkeel up` on its node then");
+        }
         let said =
             Command::new(self.store().path(&asset, Program::Evenkeel.name())).args(["agent", "--node-api"]).output();
         let said = String::from_utf8_lossy(&said.context("cannot run the new evenkeel")?.stdout).into_owned();
@@ -140,7 +143,10 @@ impl Desk {
         pace: &Pace,
     ) -> Result<bool, Failure> {
         if preview.phases.is_empty() {
-            return Ok(false);
+            return self.basis.rolling.map_or(Ok(false), |target| {
+                Err(Failure::new(format!("the rollout of generation {target} has not ended"))
+                    .hint("`evenkeel rollout status` shows it; let it end, resume it or abort it"))
+            });
         }
         output::note(describe(&preview));
         let turn = state::lock_commands()?;

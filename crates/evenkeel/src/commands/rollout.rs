@@ -14,7 +14,7 @@ use evenkeel_plan::{
     node_api::{GENERATIONS, ROLLOUT, STEER},
     record::generations::Spec,
     rollout::{
-        State,
+        Goal, State,
         begin::Steering,
         legs::Leg,
         view::{GenerationInfo, GenerationState, NodeProgress, RolloutInfo, View},
@@ -140,8 +140,9 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
     }
     // The cluster's own objects, such as CoreDNS, change only now.
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
-    let mut node = session::this_node()?.1;
-    while node.is_rolling() && node.goal().is_some_and(|goal| goal.settled < view.generation) && !left().is_zero() {
+    let (mut node, ended) = (session::this_node()?.1, Instant::now());
+    let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
+    while node.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
         thread::sleep(ASK_EVERY / 10);
         node = session::this_node()?.1;
     }

@@ -23,7 +23,10 @@ use super::{
     fetch::SourceFlags,
     setup::{self, Prepared},
 };
-use crate::{failure::Outcome, output, session};
+use crate::{
+    failure::{Failure, Outcome},
+    output, session,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

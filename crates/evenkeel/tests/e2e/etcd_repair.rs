@@ -11,7 +11,7 @@ use crate::{
     cluster::Cluster,
     etcd_repair_faults::{self as faults, ALTERED, FOLDER},
     etcd_repair_upkeep::{self as upkeep, QUOTA},
-    harness::{Node, eventually, expect, finish, scenarios},
+    harness::{Node, eventually, expect, scenarios},
     recovery,
     writers::Writers,
 };

@@ -30,7 +30,7 @@ fn start_reader(node: &Node) -> Running {
             {curl} -H 'Content-Type: application/json' -d '{{"metadata": {{"name": "{name}-'$round'"}}}}' $url \
                 > /dev/null 2>&1 || true
             for secret in kept {{n1,n2,n3}}-$round {{n1,n2,n3}}-$((round / 2)); do
-                {curl} -w '%{{http_code}}\n' $url/$secret 2>&1 | grep -E '^200$|transform|decrypt|prefix' || true
+                {curl} -w '\n%{{http_code}}\n' $url/$secret 2>&1 | grep -E '^200$|transform|decrypt|prefix' || true
             done
             sleep 1
         done"#

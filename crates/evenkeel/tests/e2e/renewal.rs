@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use evenkeel_config::Component::*;
-use evenkeel_lab::Spec;
+use evenkeel_lab::{Init, Spec};
 use evenkeel_plan::node_api::{CERTIFICATES, Code};
 use serde_json::json;
 
@@ -29,7 +29,7 @@ fn certify(node: &Node, days: u16) {
 
 /// Founded with an RSA intermediate.
 fn found(hosts: u8, config: &str) -> Cluster {
-    let cluster = Cluster::boot(Spec { hosts, ..Spec::default() });
+    let cluster = Cluster::boot(Spec { hosts, init: Init::Systemd, ..Spec::default() });
     cluster.node(1).sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout root.key -subj /CN=Root \
             -days 9000 -addext basicConstraints=critical,CA:TRUE -out root.crt
         openssl genpkey -algorithm rsa -out own.key");
@@ -68,13 +68,16 @@ fn a_third_node_finds_no_subnet(cluster: &Cluster) {
 fn only_the_intermediate_is_trusted(cluster: &Cluster) {
     let admin = cluster.node(1);
     admin.until("curl -sS --cacert own.crt https://n1:6443/version");
-    admin.sh(&format!("cmp own.crt {PKI}/ca.crt; openssl verify -CAfile root.crt -untrusted own.crt {PKI}/kubelet.crt"));
+    admin
+        .sh(&format!("cmp own.crt {PKI}/ca.crt; openssl verify -CAfile root.crt -untrusted own.crt {PKI}/kubelet.crt"));
     assert!(!admin.sh("evenkeel config show").contains("PRIVATE KEY"));
     cluster.node(2).sh(&format!("! grep -rF '{}' /var/lib/evenkeel/node {PKI}", admin.sh("sed -n 5p own.key")));
 
     admin.sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout sibling.key -CA root.crt \
         -CAkey root.key -subj /O=system:masters/CN=sibling -addext extendedKeyUsage=clientAuth -out sibling.crt");
-    admin.until("curl -sS --cacert own.crt --cert sibling.crt --key sibling.key https://n1:6443/api | grep Unauthorized");
+    admin.until(
+        "curl -sS --cacert own.crt --cert sibling.crt --key sibling.key https://n1:6443/api | grep Unauthorized",
+    );
 }
 
 /// Copies the node's leaves, and gives their names.

@@ -108,7 +108,7 @@ pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
 fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
     let (admin, other, before) = (cluster.node(1), cluster.node(2), cluster.picture());
     let (generation, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "3"));
-    let rival = with_flag(admin, KubeScheduler, "--v", "4");
+    let (rival, present) = (with_flag(admin, KubeScheduler, "--v", "4"), admin.sh("evenkeel config show"));
     // The first node cannot pass its verification, so the pause is sure to come in time.
     cluster.members().iter().for_each(|node| node.block_dns());
     let apply = admin.start_with("apply", &config);
@@ -118,6 +118,7 @@ fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
     admin.await_rollout("the first node to be done", |view| count(view, NodeProgress::Done) == 1);
 
     expect(other.try_with("apply", &rival), 1, &["under way", "nothing was changed"]);
+    expect(other.try_with("apply", &present), 1, &["has not ended"]);
     expect(other.run("evenkeel status"), 0, &["paused"]);
     expect(finish_rollout(other.start("evenkeel rollout abort")), 0, &["aborted"]);
     expect(finish_rollout(apply), 1, &["aborted"]);
@@ -144,11 +145,15 @@ fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
 
 pub fn a_rollout_outlasts_its_terminal_and_its_coordinator(cluster: &Cluster) {
     let (admin, generation) = (cluster.node(1), cluster.await_one_generation());
+    let members = cluster.members();
+    // The first node cannot pass its verification, so the coordinator is sure to go in mid-rollout.
+    members.iter().for_each(|node| node.block_dns());
     let apply = admin.start_with("apply", &with_flag(admin, KubeScheduler, "--v", "1"));
     await_words(&apply, "changing");
     drop(apply);
     let coordinator = cluster.coordinator();
     coordinator.host.power_off().unwrap();
+    members.iter().filter(|node| node.name() != coordinator.name()).for_each(|node| node.unblock());
     let view = cluster.admin().await_rollout("the others to finish", |view| view.generation > generation);
     assert_eq!(count(&view, NodeProgress::Skipped), 1, "{view:#?}");
 

@@ -1,7 +1,7 @@
 //! A cluster of Kubernetes 1.33 and etcd 3.4 gets the next minor version of each, and another evenkeel.
 
 use evenkeel_config::Component::{self, *};
-use evenkeel_lab::{Running, Share, Spec};
+use evenkeel_lab::{Init, Running, Share, Spec};
 use evenkeel_plan::rollout::view::NodeProgress;
 use serde_json::json;
 
@@ -22,7 +22,7 @@ const STORE: &str = "/var/lib/evenkeel/assets/sha256";
 /// With `web` on every node, of which a budget keeps one pod at least.
 fn older_cluster(controllers: usize) -> Cluster {
     let shares = vec![Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE)];
-    let cluster = Cluster::boot(Spec { hosts: controllers as u8 + 1, shares, ..Spec::default() });
+    let cluster = Cluster::boot(Spec { hosts: controllers as u8 + 1, init: Init::Systemd, shares, ..Spec::default() });
     cluster.node(1).sh(&format!("evenkeel up --bundle {OLDER_BUNDLE}"));
     let cluster = cluster.grown_to(controllers, 1);
     let admin = cluster.node(1);

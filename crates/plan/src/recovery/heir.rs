@@ -41,8 +41,9 @@ pub fn rewound(node: &NodeState, maker: &NodeState) -> NodeState {
     let (programs, founded) = if is_upgraded { (made, maker.founded) } else { (own, node.founded) };
     let Cluster { kubernetes, assets, .. } = programs.config.cluster.clone();
     let cluster = Cluster { kubernetes, assets, ..made.config.cluster.clone() };
-    let (config, request, assets) =
-        (Config { cluster, nodes: own.config.nodes.clone() }, programs.request.clone(), programs.assets.clone());
+    let (config, request) = (Config { cluster, nodes: own.config.nodes.clone() }, programs.request.clone());
+    // The evenkeel that the backup names may be long gone, and the present one reads all that it stored.
+    let assets = programs.assets.clone().map(|set| set.with_agent(node.agent()));
     let desired = Generation { config, request, assets, keys: None, ..own.clone() };
     let following = Following { before: None, trial: None, failure: None, ..node.following.clone() };
     NodeState { desired, rejected: None, founded, following, ..node.clone() }

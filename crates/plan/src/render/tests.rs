@@ -2,7 +2,7 @@ mod etcd;
 
 use std::{net::Ipv4Addr, path::Path};
 
-use evenkeel_config::{Arg, Sha256, Version};
+use evenkeel_config::{Arg, Version};
 use serde_json::{Value, json};
 
 use super::*;

@@ -208,7 +208,15 @@ fn heed_failure(roster: &mut Roster, seen: &Sightings) {
     };
     let Some(failure) = roster.members.values().find_map(failure) else { return };
     if !is_crossed(roster) {
-        return turn_back(roster, failure);
+        // A node crosses before it says so. Whether there is a way back is known once its turn has an outcome.
+        let is_crossing = |member: &Member| {
+            member.course.failure(goal).is_none()
+                && member.course.turn.is_some_and(|turn| turn.one_way.is_some() && !turn.is_void(goal))
+        };
+        if !roster.members.values().any(is_crossing) {
+            turn_back(roster, failure);
+        }
+        return;
     }
     if let Some(rollout) = roster.rollout_mut() {
         (rollout.state, rollout.failure) = (State::Halted, Some(failure.hint(WAY_OUT)));

@@ -32,6 +32,8 @@ pub struct Following {
     /// The cluster has been restored, so the same number may stand for another generation.
     pub is_unsure: bool,
     pub last_serial: u64,
+    /// How often an evenkeel that is not installed yet has been started, since its trial began or ended.
+    pub agent_starts: u32,
     /// Every program that a generation has brought into the store.
     pub programs: BTreeSet<Sha256>,
 }
@@ -42,8 +44,6 @@ pub struct Trial {
     pub turn: Turn,
     /// The turn's one-way program has answered.
     pub is_crossed: bool,
-    /// How often another evenkeel has been started for it.
-    pub agent_starts: u32,
 }
 
 /// The goal, as this node would run it.
@@ -179,7 +179,7 @@ impl NodeState {
         self.desired = Generation { epoch: self.desired.epoch, serial, ..candidate.generation.clone() };
         (self.trust, self.rejected) = (candidate.trust.clone(), None);
         (self.following.last_serial, self.following.failure) = (serial.max(self.following.last_serial), None);
-        self.following.trial = Some(Trial { turn, is_crossed: false, agent_starts: 0 });
+        (self.following.trial, self.following.agent_starts) = (Some(Trial { turn, is_crossed: false }), 0);
         if is_the_same {
             self.keep(self.desired.clone());
         }
@@ -189,7 +189,7 @@ impl NodeState {
     pub fn keep(&mut self, generation: Generation) {
         if generation.serial == self.desired.serial && self.following.trial.take().is_some() {
             self.founded = generation.assets.as_ref().and_then(DataVersions::of).or(self.founded);
-            self.following.is_unsure = false;
+            (self.following.is_unsure, self.following.agent_starts) = (false, 0);
         }
         self.last_good = Some(generation);
         self.tidy();
@@ -221,7 +221,8 @@ impl NodeState {
         if self.following.trial.is_some_and(|trial| trial.turn.is_void(goal) && !trial.is_crossed) {
             self.withdraw();
         }
-        if self.following.trial.is_none() && self.running() == Some(goal.settled) {
+        let is_back = self.following.before.as_ref().map(|before| before.number) == self.running();
+        if self.following.trial.is_none() && (is_back || self.running() == Some(goal.settled)) {
             self.following.before = None;
         }
     }

@@ -32,6 +32,8 @@ pub struct Basis {
     pub spec: Spec,
     /// Controllers first.
     pub nodes: Vec<Standpoint>,
+    /// The target of a rollout that has not ended.
+    pub rolling: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
