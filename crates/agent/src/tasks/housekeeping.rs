@@ -1,12 +1,6 @@
 //! Rotates the logs, keeps the modes in our private folders right, and keeps the agent able to start again.
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io,
-    path::PathBuf,
-    time::Duration,
-};
+use std::{collections::BTreeSet, fs, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use evenkeel_config::Component;
@@ -23,7 +17,7 @@ use tokio::task::spawn_blocking;
 use tracing::info;
 
 use crate::{
-    disk,
+    disk, own_program,
     worker::{Fault, Report, Task},
 };
 
@@ -56,7 +50,7 @@ fn keep_bootable(layout: &Layout) -> Result<()> {
     if fs::metadata(&program).is_ok_and(|found| found.len() > 0) {
         files::ensure_mode(&program, 0o700)?;
     } else {
-        files::replace(&program, 0o700, |file| io::copy(&mut File::open("/proc/self/exe")?, file).map(drop))?;
+        own_program::install(&program)?;
         info!("restored {}", program.display());
     }
     if facts::systemd_is_init() && service::write_unit(layout)? {

@@ -11,7 +11,7 @@ use crate::{
     cluster::Cluster,
     etcd_repair_faults::{self as faults, ALTERED, FOLDER},
     etcd_repair_upkeep::{self as upkeep, QUOTA},
-    harness::{Node, eventually, expect, finish, scenarios},
+    harness::{Node, eventually, expect, scenarios},
     recovery,
     writers::Writers,
 };
@@ -30,12 +30,7 @@ etcd: {{repair: {{checkEvery: 1s}}}}
 components: {{etcd: {{args: {{--quota-backend-bytes: {QUOTA}}}}}}}
 "
     );
-    let cluster = Cluster::found(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config);
-    let token = cluster.token("--role controller --uses 2");
-    for joined in [2, 3].map(|number| cluster.node(number).start_join(&token)).map(finish) {
-        expect(joined, 0, &[]);
-    }
-    cluster
+    Cluster::found(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config).grown_to(3, 0)
 }
 
 #[test]
