@@ -102,7 +102,15 @@ mod tests {
     fn an_authority_is_warned_of_for_a_year_or_a_third_of_its_life() {
         let warned = |life: i64, age: i64| {
             let (subject, digest, not_after) = (String::new(), Sha256([0; 32]), life * DAY);
-            let details = Details { subject, is_self_signed: true, not_before: 0, not_after, digest, key: digest };
+            let details = Details {
+                issuer: String::new(),
+                subject,
+                is_self_signed: true,
+                not_before: 0,
+                not_after,
+                digest,
+                key: digest,
+            };
             warning(Authority::Etcd, &details, age * DAY)
         };
         assert_eq!([warned(3650, 3280), warned(90, 59)], [None, None]);
