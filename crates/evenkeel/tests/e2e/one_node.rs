@@ -5,7 +5,7 @@ use evenkeel_lab::Init;
 use crate::{
     assets, changes, converging,
     harness::{Node, scenarios},
-    moving, power, repairs, supervision,
+    moving, power, repairs, rollouts, supervision,
 };
 
 fn found() -> Node {
@@ -45,6 +45,7 @@ fn a_node_outlasts_slow_faults() {
         found(),
         supervision::check_fails_when_only_real_work_shows_the_fault,
         assets::damaged_programs_come_back,
+        rollouts::a_single_node_takes_a_bad_rollout_back,
         changes::a_bad_change_to_each_component_is_rolled_back,
         supervision::the_other_components_come_back_when_frozen,
         supervision::the_whole_node_stops_and_starts,

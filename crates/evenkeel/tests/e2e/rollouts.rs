@@ -105,6 +105,18 @@ pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
     assert_eq!(admin.rollout().rollout.unwrap().state, State::RolledBack);
 }
 
+/// With its only etcd or API server down, the node has nobody to ask.
+pub fn a_single_node_takes_a_bad_rollout_back(node: &Node) {
+    for component in [Etcd, KubeApiserver] {
+        let (stored, config) = (node.sh("evenkeel config show"), with_flag(node, component, "--foo", "lish"));
+        node.until(&format!("evenkeel kubectl create configmap before-{component}"));
+        expect(node.try_with("apply", &config), 1, &[&format!("{component} exited"), "-foo", "rolled back"]);
+        node.await_working();
+        assert_eq!((node.flag(component, "--foo"), node.sh("evenkeel config show")), (None, stored));
+        node.kubectl(&format!("get configmap before-{component}"));
+    }
+}
+
 fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
     let (admin, other, before) = (cluster.node(1), cluster.node(2), cluster.picture());
     let (generation, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "3"));

@@ -79,9 +79,13 @@ impl NodeState {
     pub fn needs_rollout(&self, file: &Config, source: Option<Source>) -> bool {
         let (now, is_anothers) = (&self.desired, |node: &&Node| node.name.iter().any(|it| *it != self.identity.name));
         let asked = file.cluster.kubernetes.version.filter(|it| Some(*it) != now.config.cluster.kubernetes.version);
-        let is_upgrade = asked.zip(self.founded).is_some_and(|(asked, data)| !data.kubernetes.same_minor(asked));
+        let own_programs = |config: &Config| {
+            Vec::from_iter(config.cluster.assets.programs.iter().map(|(name, download)| (*name, download.sha256)))
+        };
         let proposal = Proposal { config: file.clone(), document: None, origins: Default::default(), source };
         let next = self.next_generation(proposal);
+        let is_upgrade = asked.zip(now.assets.as_ref()).is_some_and(|(asked, running)| asked != running.kubernetes)
+            || own_programs(&next.config) != own_programs(&now.config);
         let is_shared = (&next.config.cluster, &next.request) != (&now.config.cluster, &now.request)
             || file.nodes.iter().filter(is_anothers).any(|node| !now.config.nodes.contains(node));
         self.serves() && self.last_good.is_some() && (is_upgrade || (is_shared && !self.is_alone()))

@@ -117,12 +117,14 @@ impl Round {
 
     fn make(&self, Look { node, next, .. }: Look) -> Result<Option<String>> {
         let (settings, shelf) = (&self.input.settings, Shelf::Folder(self.folder()));
+        // The backup from before an upgrade is the only way back from where that may halt.
+        let keeps_all = node.is_rolling();
         let name = save(&self.layout, settings, next, |name| {
             shelf.sweep(name)?;
             let access = self.access.as_ref().context("the agent has no way into etcd")?;
             Source::new(&self.layout, node, access, &self.input.addresses, name.at)
         })?;
-        Ok(prune(&shelf, &name, settings.keep))
+        Ok(if keeps_all { None } else { prune(&shelf, &name, settings.keep) })
     }
 
     fn send(&self, s3: &SnapshotsInS3, saved: &Name) -> Result<Option<String>> {
