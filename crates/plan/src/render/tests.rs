@@ -1,6 +1,6 @@
 mod etcd;
 
-use std::{net::Ipv4Addr, path::Path};
+use std::{net::Ipv4Addr, path::Path, sync::LazyLock};
 
 use evenkeel_config::{Arg, Version};
 use serde_json::{Value, json};
@@ -9,7 +9,9 @@ use super::*;
 
 fn with_placeholders<T>(config: &Config, role: Role, work: impl FnOnce(&Inputs) -> T) -> Result<T, Vec<Problem>> {
     let side = crate::difference::Side { config, document: None, assets: None };
-    preview::with_placeholders(side, &identity(), role, &mut Secrets::generate(0).unwrap(), work)
+    // A process's fingerprint covers the authorities that it trusts.
+    static SECRETS: LazyLock<Secrets> = LazyLock::new(|| Secrets::generate(0).unwrap());
+    preview::with_placeholders(side, &identity(), role, &mut SECRETS.clone(), work)
 }
 
 fn identity() -> Identity {

@@ -87,7 +87,7 @@ pub fn begin(
         Some(target) => target.after(base, number),
         None => Spec { keys: Some(Keyring::of(new_key.clone())), ..base.clone() },
     };
-    let legs = legs::between(base, &target(first), first);
+    let legs = legs::between(base, &target(first), first, roster.halted_part());
     is_free(roster, order, legs.iter().any(|leg| leg.part.needs_every_controller()))?;
     match &order.target {
         Some(target) => within_skew(roster, base, &target.assets)?,

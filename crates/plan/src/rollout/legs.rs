@@ -60,8 +60,8 @@ impl Part {
     }
 }
 
-/// The legs from `base` to `target`, numbered from `first`.
-pub fn between(base: &Spec, target: &Spec, first: u64) -> Vec<Leg> {
+/// The legs from `base` to `target`, numbered from `first`. `halted` is the part in which `base` has halted.
+pub fn between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> Vec<Leg> {
     let mut parts = match () {
         () if base.keys != target.keys => Part::OF_A_ROTATION.to_vec(),
         () if base.assets == target.assets => Vec::new(),
@@ -76,6 +76,10 @@ pub fn between(base: &Spec, target: &Spec, first: u64) -> Vec<Leg> {
     };
     if parts.is_empty() {
         parts.push(Part::Config);
+    }
+    // Some nodes still lack that part, and what follows it must not overtake them.
+    if let Some(halted) = halted.filter(|halted| *halted < parts[0] && parts[0] <= Part::Nodes) {
+        parts.insert(0, halted);
     }
     let version = |spec: &Spec, program| spec.assets.as_ref()?.version_of(program);
     let is_new_minor = |program: &Program| {

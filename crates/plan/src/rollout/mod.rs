@@ -170,6 +170,10 @@ impl Roster {
         self.leg().and(self.rollout()).map_or(self.generation, Rollout::target)
     }
 
+    pub fn halted_part(&self) -> Option<legs::Part> {
+        Some(self.rollout().filter(|rollout| rollout.state == State::Halted)?.present()?.part)
+    }
+
     /// What a new rollout starts from. There is no way back from where one has halted.
     pub fn basis(&self) -> u64 {
         let is_halted = self.rollout().is_some_and(|rollout| rollout.state == State::Halted);

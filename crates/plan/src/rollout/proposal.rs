@@ -34,6 +34,7 @@ pub struct Basis {
     pub nodes: Vec<Standpoint>,
     /// The target of a rollout that has not ended.
     pub rolling: Option<u64>,
+    pub halted: Option<legs::Part>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -200,7 +201,10 @@ impl Basis {
             from: self.generation,
             config: difference::of_configs(&self.as_it_runs(&sketch.given), &given_part(&target.config, &sketch.given)),
             programs: base.assets.iter().flat_map(|old| difference::of_programs(old, &target.assets)).collect(),
-            phases: if is_the_same { Vec::new() } else { legs::between(base, &target.after(base, next), next) },
+            phases: match is_the_same {
+                true => Vec::new(),
+                false => legs::between(base, &target.after(base, next), next, self.halted),
+            },
             nodes,
             unasked: unasked.map(|node| node.identity.name.clone()).collect(),
         })

@@ -1,3 +1,4 @@
+mod histories;
 mod model;
 
 use evenkeel_config::{Component, Config, Node};

@@ -43,8 +43,8 @@ pub async fn basis(visit: Visit) -> Answer<Basis> {
     let asking: Vec<_> = roster.members.values().map(|member| standpoint(&visit, member)).collect();
     let mut nodes: Vec<_> = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE).collect().await;
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.identity.name.clone()));
-    let rolling = roster.rollout().map(|rollout| rollout.target());
-    Ok(Json(Basis { generation: roster.basis(), spec: Spec { keys: None, ..spec }, nodes, rolling }))
+    let (rolling, halted) = (roster.rollout().map(|rollout| rollout.target()), roster.halted_part());
+    Ok(Json(Basis { generation: roster.basis(), spec: Spec { keys: None, ..spec }, nodes, rolling, halted }))
 }
 
 async fn standpoint(visit: &Visit, member: &Member) -> Standpoint {
