@@ -17,8 +17,11 @@ pub fn garble_the_database(node: &Node) {
     garble(node, &format!("{FOLDER}/member/snap/db"), "bs=4096 seek=2 count=$(($(stat -c %s $file) / 4096 - 2))");
 }
 
+/// Within one entry. Damage to the frames around it can pass for a torn write, which etcd cuts off by itself.
 pub fn garble_the_log(node: &Node) {
-    garble(node, &format!("$(ls {FOLDER}/member/wal/*.wal | tail -n 1)"), "bs=512 seek=1 count=8");
+    let file = node.sh(&format!("ls {FOLDER}/member/wal/*.wal | tail -n 1"));
+    let place = node.until(&format!("grep -abo -m 1 /registry/ {file} | sed -n '1s/:.*//p'"));
+    garble(node, &file, &format!("bs=1 seek={place} count=8"));
 }
 
 /// As a power cut on a bad disk would: the process does not get to write over the damage.
