@@ -133,7 +133,9 @@ impl NodeState {
     /// Here `up` acts on one node, and nodes that disagree about the cluster would work against each other.
     fn refuse_shared_change(&self, next: &Generation) -> Option<Problem> {
         let now = &self.desired;
-        if self.is_rolling() && next.serial != now.serial {
+        // A rollout gives a node its own document only in the last phase, so a fault in that is mended on the node.
+        let may_mend = self.goal().is_some_and(|goal| goal.is_halted) && !self.is_alone();
+        if self.is_rolling() && !may_mend && next.serial != now.serial {
             let problem = Problem::new("", "a rollout is under way, and two changes must not overlap");
             return Some(problem.hint("`evenkeel rollout status` on a controller shows it; let it end, or abort it"));
         }

@@ -52,6 +52,7 @@ fn a_controller_and_a_worker_are_upgraded_and_changed() {
 fn three_controllers_and_a_worker_are_upgraded() {
     scenarios!(
         older_cluster(3),
+        a_failure_past_the_point_of_no_return_halts,
         a_broken_kubelet_is_rolled_back_and_the_control_plane_stays,
         a_budget_holds_the_kubelets_up_until_it_is_eased,
         a_broken_evenkeel_is_rolled_back,
@@ -137,20 +138,39 @@ fn kubernetes_and_etcd_are_upgraded(cluster: &Cluster) {
     assert_all_is_new(cluster);
 }
 
-fn a_broken_kubelet_is_rolled_back_and_the_control_plane_stays(cluster: &Cluster) {
-    let (admin, members, before) = (cluster.node(1), cluster.members(), cluster.picture());
+/// The longest-serving controller is never the first to change, and gets a feature gate that 1.34 no longer has.
+fn a_failure_past_the_point_of_no_return_halts(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let gate = json!({"kube-apiserver": {"args": {"--feature-gates": "PodDisruptionConditions=true"}}});
+    expect(admin.try_with("up", &json!({"kind": "Node", "components": gate}).to_string()), 0, &[]);
     let broken = "#!/bin/sh\ntest \"$1\" = --version && exec echo Kubernetes v1.34.3\necho I am broken >&2\nexit 1\n";
     admin.host.write("/root/kubelet", broken).unwrap();
     let mut config = newer_etcd(admin);
     config["assets"]["programs"]["kubelet"] = program(admin, "/root/kubelet");
     under_load(cluster, || {
-        let failed = admin.try_with(&format!("apply --bundle {BUNDLE}"), &config.to_string());
+        let halted = admin.try_with(&format!("apply --bundle {BUNDLE}"), &config.to_string());
+        expect(halted, 1, &["n1: kube-apiserver exited", "PodDisruptionConditions", "halted", "rollout resume"]);
+    });
+    admin.await_working();
+    assert_minors(&[admin], &[KubeApiserver], "1.33");
+    expect(admin.run("evenkeel status"), 1, &["halted"]);
+    expect(admin.run("evenkeel rollout abort"), 1, &["point of no return"]);
+    expect(admin.try_with("up", "kind: Node"), 0, &[]);
+}
+
+/// The halted rollout goes on to its kubelets.
+fn a_broken_kubelet_is_rolled_back_and_the_control_plane_stays(cluster: &Cluster) {
+    let (admin, members) = (cluster.node(1), cluster.members());
+    let kubelets = || Vec::from_iter(members.iter().map(|node| node.pid(Kubelet)));
+    let before = kubelets();
+    under_load(cluster, || {
+        let failed = finish_rollout(admin.start("evenkeel rollout resume"));
         expect(failed, 1, &["kubelet exited", "I am broken", "`kubelets and all else` was rolled back"]);
     });
     cluster.await_one_generation();
     assert_control_plane_is_new(cluster);
     assert_minors(&members, &[Kubelet, KubeProxy], "1.33");
-    assert_eq!(before.restarts().values().filter(|restarted| restarted.contains(&Kubelet)).count(), 1);
+    assert_eq!(kubelets().iter().zip(before).filter(|(now, before)| *now != before).count(), 1);
     assert_eq!(admin.kubectl("get nodes -o jsonpath={..spec.unschedulable}"), "");
 }
 

@@ -21,8 +21,8 @@ pub const AWAY_AFTER: Duration = Duration::from_secs(15);
 const LOST_AFTER: Duration = TRIAL_LIMIT.saturating_add(Duration::from_secs(60));
 /// etcd takes 128 writes in one transaction, and one round can end this many turns and begin as many.
 const MOST_AT_ONCE: usize = 40;
-pub const WAY_OUT: &str = "remove the cause and run `evenkeel rollout resume`, apply a corrected config, or go back \
-    with `evenkeel etcd restore` and the backup that `evenkeel rollout status` names";
+pub const WAY_OUT: &str = "remove the cause on that node, with `evenkeel up -c` if it is in its Node document, and run \
+    `evenkeel rollout resume`; or apply a corrected config; or go back with `evenkeel etcd restore` and the backup that `evenkeel rollout status` names";
 
 /// What a node said just now, after the roster was read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -110,6 +110,7 @@ pub struct Goal {
     pub settled: u64,
     pub newest: u64,
     pub is_rolling: bool,
+    pub is_halted: bool,
 }
 
 impl State {
@@ -162,6 +163,7 @@ impl Roster {
             settled: self.generation,
             newest: self.changes.newest.max(self.generation),
             is_rolling: self.rollout().is_some(),
+            is_halted: self.halted_part().is_some(),
         }
     }
 
