@@ -17,8 +17,8 @@ const PEM: &str = "-----BEGIN CERTIFICATE-----\nQ0E=\n-----END CERTIFICATE-----\
 
 fn load(text: impl AsRef<[u8]>) -> Result<Loaded, Vec<Problem>> {
     evenkeel_config::load("c.yaml", text.as_ref(), &|name| match name {
-        "ca.pem" => Ok(PEM.replace('\n', "\r\n").into()),
-        "key.pem" => Ok(PEM.replace("CERTIFICATE", "EC PRIVATE KEY").into()),
+        "ca.pem" | "ca.crt" => Ok(PEM.replace('\n', "\r\n").into()),
+        "key.pem" | "ca.key" => Ok(PEM.replace("CERTIFICATE", "EC PRIVATE KEY").into()),
         "password" => Ok("\u{feff}hunter 2\r\n".into()),
         "empty" => Ok("\n".into()),
         _ => Err(io::ErrorKind::NotFound.into()),

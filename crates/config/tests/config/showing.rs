@@ -49,6 +49,7 @@ fn the_manual_names_every_key() {
     let manual = concat!(
         include_str!("../../../../docs/configuration.md"),
         include_str!("../../../../docs/backups.md"),
+        include_str!("../../../../docs/certificates.md"),
         include_str!("../../../../docs/datastores.md"),
     );
     let keys = keys(&schema());
