@@ -134,8 +134,6 @@ impl Node {
     pub fn etcdctl(&self) -> String {
         let [servers, ca, certificate, key] = ["servers", "cafile", "certfile", "keyfile"]
             .map(|name| self.flag(Component::KubeApiserver, &format!("--etcd-{name}")).unwrap());
-        // A copy outlasts an upgrade, after which the old one is removed.
-        self.sh("test -e etcdctl || cp $(ls /var/lib/evenkeel/assets/sha256/*/etcdctl | sed -n 1p) etcdctl");
-        format!("/root/etcdctl --endpoints {servers} --cacert {ca} --cert {certificate} --key {key}")
+        format!("/var/lib/evenkeel/bin/etcdctl --endpoints {servers} --cacert {ca} --cert {certificate} --key {key}")
     }
 }
