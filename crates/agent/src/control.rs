@@ -19,6 +19,8 @@ pub enum Request {
     /// Take up the stored generation with this number, and try everything again at once.
     Up(u64),
     Check,
+    /// Wait for the add-ons. With `retry`, those that have failed get another chance.
+    Addons { retry: bool },
     Stop(BTreeSet<Component>),
     Start(BTreeSet<Component>),
     Restart(BTreeSet<Component>),

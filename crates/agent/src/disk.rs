@@ -12,6 +12,7 @@ use evenkeel_config::{Secret, Sha256};
 use evenkeel_host::{
     facts::{self, names_in},
     files::{self, Change},
+    guests::Guests,
     mounts, walk,
 };
 use evenkeel_pki::{Credential, Leaf, Reissue, Secrets};
@@ -41,7 +42,7 @@ pub fn is_shared(layout: &Layout, path: &Path) -> bool {
 }
 
 pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
-    for (path, file) in &rendered.files {
+    for (path, file) in rendered.files.iter().filter(|(path, _)| !rendered.guests.contains_key(*path)) {
         if let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) {
             files::ensure_dir(folder, if file.mode == 0o600 { 0o700 } else { 0o755 })?;
         }
@@ -62,6 +63,22 @@ pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
     rendered.links.iter().try_for_each(|(link, target)| ensure_link(link, target))
 }
 
+/// Places the host files, static pods and tools, each whatever becomes of the others. Gives warnings.
+pub fn apply_guests(layout: &Layout, rendered: &Rendered) -> Result<Vec<String>> {
+    let (mut guests, mut warnings, mut outcome) = (Guests::load(layout.guests_file())?, Vec::new(), Ok(()));
+    for path in guests.paths().iter().filter(|path| !rendered.guests.contains_key(*path)) {
+        outcome = outcome.and(guests.take_away(path).map(|()| info!("took {} away", path.display())));
+    }
+    for (path, file, guest) in rendered.guests.iter().filter_map(|(path, it)| Some((path, rendered.files.get(path)?, it))) {
+        match guests.place(path, *guest, &file.content, file.mode) {
+            Ok(Some(change)) => tell(path, change),
+            Ok(None) => warnings.push(format!("{} is another's program, so our tool is not installed", path.display())),
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    outcome.map(|()| warnings)
+}
+
 /// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
 pub fn leaves(
     layout: &Layout,
@@ -78,12 +95,15 @@ pub fn leaves(
 }
 
 pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
-    match files::ensure_file(path, content.as_bytes(), mode)? {
+    files::ensure_file(path, content.as_bytes(), mode).map(|change| tell(path, change))
+}
+
+fn tell(path: &Path, change: Change) {
+    match change {
         Change::None => {}
         Change::Mode => info!("put the mode of {} right", path.display()),
         Change::Content => info!("wrote {}", path.display()),
     }
-    Ok(())
 }
 
 fn ensure_link(link: &Path, target: &PathBuf) -> Result<()> {

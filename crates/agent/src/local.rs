@@ -62,7 +62,7 @@ pub struct Applied {
     pub posts: BTreeMap<Component, Sockets>,
     /// A leaf that the operator has asked to replace is still in use.
     pub has_worn_leaves: bool,
-    /// Of authorities that expire.
+    /// Of authorities that expire, and of tools that are not installed.
     pub warnings: Vec<String>,
     holdings: BTreeMap<Component, Holding>,
 }
@@ -171,7 +171,7 @@ impl Local {
     }
 
     fn has_named(&self, assets: &AssetSet, name: &str) -> bool {
-        let mut own = AssetSet { cni_plugins: BTreeMap::new(), ..assets.clone() };
+        let mut own = AssetSet { cni_plugins: BTreeMap::new(), extras: Vec::new(), ..assets.clone() };
         own.programs.retain(|program, _| program.name() == name);
         Store::new(self.layout.store()).is_intact(&own)
     }
@@ -227,11 +227,13 @@ impl Local {
         };
         let rendered = render::render(&inputs).map_err(refuse)?;
         // In maintenance the operator may be editing our files. Only the list of controllers must stay true.
+        let mut guests = Ok(Vec::new());
         if self.node.is_in_maintenance() && self.is_current() {
             let backends = self.layout.balancer_backends();
             rendered.files.get(&backends).map(|file| disk::write(&backends, &file.content, file.mode)).transpose()?;
         } else {
             disk::apply(&self.layout, &rendered)?;
+            guests = disk::apply_guests(&self.layout, &rendered);
         }
         let Some(leaves) = disk::leaves(&self.layout, &rendered, inputs.secrets, &self.node.worn_leaves)? else {
             return Ok(());
@@ -240,6 +242,7 @@ impl Local {
         let endpoints = rendered.endpoints().context("the node has no endpoints")?;
         let profile = standing::profile(generation, endpoints, &platform.resolvers);
         let specs = renewal::with_leaves(rendered.processes, &leaves);
+        let expiring = self.secrets.iter().flat_map(|it| certificates::warnings(it, crate::unix_time()));
         self.applied = Some(Applied {
             generation: generation.clone(),
             assets: assets.clone(),
@@ -249,10 +252,11 @@ impl Local {
             profile,
             posts: rendered.posts,
             has_worn_leaves: leaves.values().any(|leaf| renewal::is_worn(leaf, &self.node.worn_leaves)),
-            warnings: self.secrets.iter().flat_map(|it| certificates::warnings(it, crate::unix_time())).collect(),
+            warnings: expiring.chain(guests.iter().flatten().cloned()).collect(),
             holdings: self.node.holdings.clone(),
         });
-        Ok(())
+        // Only now, so that a file that cannot be written keeps no component from starting.
+        Ok(guests.map(drop)?)
     }
 
     fn follow_address(&mut self) -> Result<()> {

@@ -11,6 +11,7 @@ use std::{
 use anyhow::Result;
 use evenkeel_config::{Component, Origins};
 use evenkeel_plan::{
+    addons,
     diagnose::{self, Diagnosis},
     layout::Layout,
     node_api,
@@ -100,6 +101,11 @@ impl NodeLoop {
                 self.supervisor.components().into_iter().for_each(|component| self.supervisor.ask_start(component));
                 return self.waiting.add(None, replies);
             }
+            Request::Addons { retry } => {
+                self.crew.liaison.addons.look_again(retry);
+                self.refreshed = None;
+                return self.waiting.add(Some(Goal::Addons), replies);
+            }
             Request::Check => (Goal::Check, Ok(false)),
             Request::Up(serial) => {
                 self.supervisor.components().into_iter().for_each(|component| self.supervisor.ask_start(component));
@@ -180,9 +186,10 @@ impl NodeLoop {
         );
         // A verdict about the stored state must wait until the next pass has taken that state up.
         let looked_again = self.refreshed.is_some() && self.crew.has_looked_again();
+        let addons_are_fresh = self.refreshed.is_some() && self.crew.liaison.addons.are_fresh();
         self.waiting.tell(
             &status,
-            &Since { failure: failure.as_ref(), verification: &fresh, trouble: work.trouble(), looked_again },
+            &Since { failure: failure.as_ref(), verification: &fresh, trouble: work.trouble(), looked_again, addons_are_fresh },
         );
 
         let backoffs = steps
@@ -340,8 +347,12 @@ impl NodeLoop {
         fresh: &Progress,
     ) -> Status {
         let (node, components) = (&self.local.node, self.supervisor.status(seen));
-        let stages = work.stages(&components, verification);
+        let (mut stages, addons) = (work.stages(&components, verification), self.crew.liaison.addons.statuses.clone());
         let done = stages.iter().all(|stage| stage.state == StageState::Done);
+        // With no pod network to come, they wait for the operator.
+        if !work.awaits_cni() || node.desired.config.cluster.has_network_addon() {
+            stages.last_mut().into_iter().for_each(|stage| addons::amend(stage, &addons));
+        }
         let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
         let applied = self.local.applied.as_ref();
         let warnings = [work.archives.done(), Some(&self.crew.keeper.warnings), applied.map(|it| &it.warnings)];
@@ -368,6 +379,7 @@ impl NodeLoop {
             stages,
             etcd: self.crew.keeper.status(&self.local),
             components,
+            addons,
         }
     }
 }

@@ -257,6 +257,7 @@ impl Supervisor {
             program: &spec.program,
             args: &spec.args,
             env: &spec.env,
+            own_files: &spec.own_files,
             umask: spec.umask,
             log: &layout::component_log(component),
             record: Some(&layout::process_record(component)),

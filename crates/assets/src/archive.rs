@@ -53,7 +53,10 @@ impl Format {
 pub(crate) struct Collector<'a> {
     job: &'a Job<'a>,
     intake: &'a Intake<'a>,
-    artifact: Artifact,
+    /// Absent for a tool of the operator's.
+    artifact: Option<Artifact>,
+    /// The name of the main program.
+    main: &'a str,
     version: Version,
     /// Names the download or package in messages.
     origin: &'a str,
@@ -62,7 +65,11 @@ pub(crate) struct Collector<'a> {
 
 impl<'a> Collector<'a> {
     pub fn new(job: &'a Job, intake: &'a Intake, artifact: Artifact, version: Version, origin: &'a str) -> Self {
-        Self { job, intake, artifact, version, origin, found: Files::new() }
+        Self { artifact: Some(artifact), version, ..Self::for_tool(job, intake, releases::name(artifact), origin) }
+    }
+
+    pub fn for_tool(job: &'a Job, intake: &'a Intake, main: &'a str, origin: &'a str) -> Self {
+        Self { job, intake, artifact: None, main, version: Version::new(0, 0, 0), origin, found: Files::new() }
     }
 
     /// Takes the program itself or a tar archive, either of them compressed or not.
@@ -76,7 +83,7 @@ impl<'a> Collector<'a> {
         let origin = self.origin;
         let unreadable = |error| unreadable(origin, error);
         match opened.map_err(unreadable)? {
-            (Format::Program, stream) => self.consider(releases::name(self.artifact).as_ref(), stream)?,
+            (Format::Program, stream) => self.consider(self.main.as_ref(), stream)?,
             (Format::Tar, stream) => {
                 for entry in tar::Archive::new(stream).entries().map_err(unreadable)? {
                     let entry = entry.map_err(unreadable)?;
@@ -117,8 +124,9 @@ impl<'a> Collector<'a> {
         // Completion scripts, init scripts and settings often share a program's name.
         let is_namesake = path.iter().any(|folder| folder == "share" || folder == "etc");
         let is_wanted = match self.artifact {
-            Artifact::CniPlugins => is_plain_name(name),
-            artifact => releases::possible_programs(artifact).any(|program| program.name() == name),
+            Some(Artifact::CniPlugins) => is_plain_name(name),
+            Some(artifact) => releases::possible_programs(artifact).any(|program| program.name() == name),
+            None => name == self.main,
         };
         if !is_wanted || is_namesake {
             return Ok(());
@@ -136,8 +144,8 @@ impl<'a> Collector<'a> {
 
     fn finish(self) -> Result<Files> {
         let required = match self.artifact {
-            Artifact::CniPlugins => REQUIRED_CNI_PLUGINS.to_vec(),
-            artifact => vec![releases::name(artifact)],
+            Some(Artifact::CniPlugins) => REQUIRED_CNI_PLUGINS.to_vec(),
+            _ => vec![self.main],
         };
         let missing: Vec<_> = required.into_iter().filter(|name| !self.found.contains_key(*name)).collect();
         if missing.is_empty() {

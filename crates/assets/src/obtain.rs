@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use evenkeel_config::{Artifact, Download, Version};
-use evenkeel_plan::assets::{Arch, AssetRequest, AssetSet, Program, Source};
+use evenkeel_plan::assets::{Arch, AssetRequest, AssetSet, Extra, ExtraKind, Program, Source};
 
 use crate::{
     archive::Collector,
     bundle, download,
     error::{Error, Result},
+    extras,
     index::Index,
     job::{Job, Observer, Pace},
     packages::{self, Manager},
@@ -123,10 +124,28 @@ impl Fetch<'_> {
             files.extend(parts.remove(&artifact).unwrap_or_default());
             parts.insert(artifact, files);
         }
+        let extras = self.extras()?;
         match self.expected {
             Some(expected) => self.restored(expected),
-            None => assemble(self.arch, kubernetes, parts),
+            None => assemble(self.arch, kubernetes, parts, extras),
         }
+    }
+
+    /// Those that the request names, and every chart that its bundle has.
+    fn extras(&self) -> Result<Vec<Extra>> {
+        let is_there = |extra: &&Extra| self.intake.store.has_program(&extra.name, &extra.asset);
+        let is_whole = self.expected.is_some_and(|set| set.extras.iter().all(|extra| is_there(&extra)));
+        if is_whole {
+            return Ok(Vec::new());
+        }
+        let bundle = self.bundle()?;
+        let known: Vec<_> = bundle.iter().chain(self.expected).chain(self.index.sets.iter().map(|it| &it.set)).collect();
+        let mut all = self.job.each(&self.request.extras, |wanted| {
+            let mut found = known.iter().filter_map(|set| set.extra(wanted.kind, &wanted.name, wanted.sha256));
+            found.find(is_there).cloned().map_or_else(|| extras::fetch(self.job, self.intake, wanted, self.arch), Ok)
+        })?;
+        all.extend(bundle.into_iter().flat_map(|set| set.extras).filter(|extra| extra.kind == ExtraKind::Chart));
+        Ok(all)
     }
 
     fn restored(&self, expected: &AssetSet) -> Result<AssetSet> {
@@ -238,7 +257,7 @@ fn part_of(set: &AssetSet, artifact: Artifact) -> Files {
     releases::possible_programs(artifact).filter_map(held).collect()
 }
 
-fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts) -> Result<AssetSet> {
+fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts, extras: Vec<Extra>) -> Result<AssetSet> {
     let cni_plugins = parts.remove(&Artifact::CniPlugins).unwrap_or_default();
     let mut programs = BTreeMap::new();
     for artifact in ARTIFACTS {
@@ -253,5 +272,5 @@ fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts) -> Result<AssetSe
         let optional = releases::possible_programs(artifact);
         programs.extend(optional.filter_map(|program| Some((program, files.remove(program.name())?))));
     }
-    Ok(AssetSet { arch, kubernetes, programs, cni_plugins })
+    Ok(AssetSet { arch, kubernetes, programs, cni_plugins, extras })
 }

@@ -39,6 +39,8 @@ pub(crate) fn manager(artifact: Artifact) -> Manager {
 pub(crate) fn names(artifact: Artifact, version: Option<Version>) -> Vec<String> {
     let name = match artifact {
         Artifact::Etcd => return vec!["etcd-server".into(), "etcd-client".into()],
+        Artifact::Helm if version.is_none() => return vec!["kubernetes-helm=3".into()],
+        Artifact::Helm => "kubernetes-helm",
         Artifact::Kubectl => "kubernetes-client",
         Artifact::Kubelet | Artifact::KubeProxy => "kubernetes-node",
         _ if releases::is_kubernetes(artifact) => "kubernetes-server",
@@ -67,7 +69,7 @@ pub(crate) fn fetch(
         Manager::Apt => fetcher.apt(),
     })?;
     job.each(wanted, |&(artifact, _)| {
-        let package = names(artifact, None).remove(0);
+        let package = names(artifact, None).remove(0).split('=').next().unwrap_or_default().to_owned();
         let folder = match (manager, artifact) {
             (Manager::Conda, Artifact::CniPlugins) => unpacked.join("lib/cni"),
             (Manager::Conda, _) => unpacked.join("bin"),

@@ -9,7 +9,7 @@ pub const PACKAGES_KUBERNETES: Version = Version::new(1, 34, 3);
 /// The built-in pod network cannot do without these.
 pub const REQUIRED_CNI_PLUGINS: [&str; 4] = ["bridge", "host-local", "loopback", "portmap"];
 
-pub const ARTIFACTS: [Artifact; 11] = [
+pub const ARTIFACTS: [Artifact; 12] = [
     Artifact::Etcd,
     Artifact::Containerd,
     Artifact::Runc,
@@ -21,6 +21,7 @@ pub const ARTIFACTS: [Artifact; 11] = [
     Artifact::Kubelet,
     Artifact::KubeProxy,
     Artifact::Kubectl,
+    Artifact::Helm,
 ];
 
 /// The programs in a download, the main one first. The CNI plugins are not listed: they are whatever it holds.
@@ -37,6 +38,7 @@ pub fn programs(artifact: Artifact) -> &'static [Program] {
         Artifact::Kubelet => &[Program::Kubelet],
         Artifact::KubeProxy => &[Program::KubeProxy],
         Artifact::Kubectl => &[Program::Kubectl],
+        Artifact::Helm => &[Program::Helm],
     }
 }
 
@@ -58,6 +60,7 @@ fn own_version(artifact: Artifact) -> Option<Version> {
         Artifact::Runc => Some(Version::new(1, 3, 6)),
         Artifact::CniPlugins => Some(Version::new(1, 9, 1)),
         Artifact::Coredns => Some(Version::new(1, 14, 7)),
+        Artifact::Helm => Some(Version::new(3, 18, 4)),
         _ => None,
     }
 }
@@ -79,6 +82,7 @@ pub fn location(artifact: Artifact, version: Version, arch: Arch) -> String {
         Artifact::Runc => ("opencontainers/runc", format!("runc.{arch}")),
         Artifact::CniPlugins => ("containernetworking/plugins", format!("cni-plugins-linux-{arch}-v{v}.tgz")),
         Artifact::Coredns => ("coredns/coredns", format!("coredns_{v}_linux_{arch}.tgz")),
+        Artifact::Helm => return format!("get.helm.sh/helm-v{v}-linux-{arch}.tar.gz"),
         _ => return format!("dl.k8s.io/release/v{v}/bin/linux/{arch}/{}", name(artifact)),
     };
     format!("github.com/{project}/releases/download/v{v}/{file}")

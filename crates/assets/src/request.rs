@@ -10,8 +10,8 @@ use crate::releases::{self, ARTIFACTS, PACKAGES_KUBERNETES, UPSTREAM_KUBERNETES}
 
 /// A file to download, and where the config speaks of it.
 #[derive(Clone, Debug)]
-pub(crate) struct Remote {
-    pub name: &'static str,
+pub(crate) struct Remote<'a> {
+    pub name: &'a str,
     pub url: Url,
     pub sha256: Sha256,
     pub url_field: Option<String>,
@@ -37,6 +37,9 @@ pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
         ),
         _ => {}
     }
+    let lacks_a_url = request.extras.iter().filter(|extra| extra.url.is_none());
+    let lacks_a_url = lacks_a_url.filter(|_| matches!(request.source, Source::Upstream | Source::Packages));
+    problems.extend(lacks_a_url.map(|it| Problem::new(it.field(), "it has no `url`").hint("give one, or use a bundle")));
     let kubernetes = kubernetes_version(request);
     for artifact in ARTIFACTS {
         let own = request.programs.get(&artifact);
@@ -78,7 +81,7 @@ pub(crate) fn remote(
     version: Version,
     mirror: Option<&Url>,
     arch: Arch,
-) -> Result<Remote, Problem> {
+) -> Result<Remote<'static>, Problem> {
     let own = own.cloned().unwrap_or_default();
     let key = |key: &str| format!("{}.{key}", field(artifact));
     let sha256 = match (own.sha256, &own.url) {

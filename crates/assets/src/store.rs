@@ -32,6 +32,11 @@ const PRIVATE_MODE: u32 = 0o700;
 const FOLDER_MODE: u32 = 0o755;
 const PROGRAM_MODE: u32 = 0o755;
 
+/// The operator's images and charts are no programs, and may be private.
+fn mode_of(name: &str) -> u32 {
+    if name.ends_with(".tar") || name.ends_with(".tgz") { 0o600 } else { PROGRAM_MODE }
+}
+
 /// The modification time of a verified file. Any write changes it, so a file that still has it needs no hashing.
 fn stamp() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
@@ -95,7 +100,7 @@ impl Store {
     }
 
     pub(crate) fn has_program(&self, name: &str, asset: &Asset) -> bool {
-        self.has(name, asset.into(), PROGRAM_MODE)
+        self.has(name, asset.into(), mode_of(name))
     }
 
     pub(crate) fn has(&self, name: &str, content: Content, mode: u32) -> bool {
@@ -225,7 +230,7 @@ impl<'a> Intake<'a> {
     }
 
     pub fn add_program(&self, staged: Staged, name: &str, version: Version) -> Result<Asset> {
-        let Content { sha256, size } = self.add(staged, name, PROGRAM_MODE)?;
+        let Content { sha256, size } = self.add(staged, name, mode_of(name))?;
         Ok(Asset { sha256, size, version })
     }
 

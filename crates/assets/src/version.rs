@@ -46,6 +46,7 @@ pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arc
 fn arguments(name: &str) -> Option<&'static [&'static str]> {
     match Program::ALL.into_iter().chain([Program::Etcdutl, Program::Evenkeel]).find(|program| program.name() == name) {
         Some(Program::Etcdctl | Program::Etcdutl) => Some(&["version"]),
+        Some(Program::Helm) => Some(&["version", "--short"]),
         Some(Program::Kubectl) => Some(&["version", "--client"]),
         Some(Program::ContainerdShimRuncV2) => Some(&["-v"]),
         Some(_) => Some(&["--version"]),

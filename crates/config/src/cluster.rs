@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Components, Etcd, Secret, Sha256, Span, Version, schema};
+use crate::{Addon, Components, Etcd, Host, ImageArchive, Recycler, Tools, Secret, Sha256, Span, Version, schema};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -21,8 +21,13 @@ pub struct Cluster {
     pub etcd: Etcd,
     pub certificates: Certificates,
     pub assets: Assets,
-    /// Settings for each image registry, by its host (with the port, if it has one).
+    /// Settings for each image registry or chart repository, by its host (with the port, if it has one).
     pub registries: BTreeMap<String, Registry>,
+    /// Charts and manifests, by name. `coredns` and `local-storage` are built in.
+    pub addons: BTreeMap<String, Addon>,
+    pub host: Host,
+    pub tools: Tools,
+    pub recycler: Recycler,
 }
 
 impl Default for Cluster {
@@ -37,6 +42,10 @@ impl Default for Cluster {
             certificates: Certificates::default(),
             assets: Assets::default(),
             registries: BTreeMap::new(),
+            addons: BTreeMap::new(),
+            host: Host::default(),
+            tools: Tools::default(),
+            recycler: Recycler::default(),
         }
     }
 }
@@ -179,6 +188,8 @@ pub struct Assets {
     pub mirror: Option<Url>,
     /// Downloads that come from somewhere else than the source.
     pub programs: BTreeMap<Artifact, Download>,
+    /// Archives of images, by a name of your choice. Every node imports them.
+    pub images: BTreeMap<String, ImageArchive>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -205,6 +216,7 @@ pub enum Artifact {
     Kubelet,
     KubeProxy,
     Kubectl,
+    Helm,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

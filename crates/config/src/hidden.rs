@@ -11,7 +11,7 @@ use crate::{
 pub const PLACEHOLDER: &str = "(hidden)";
 
 /// The endings of keys, flags and variables that hold a secret, in lower case.
-const SECRET_NAMES: [&str; 8] = ["password", "passwd", "token", "secret", "_key", "-key", "apikey", "authorization"];
+const SECRET_NAMES: [&str; 11] = ["password", "passwd", "token", "secret", "_key", "-key", "apikey", "accesskey", "secretkey", "privatekey", "authorization"];
 
 /// Calls `visit` with each string, its path and the key that it (or its list) is under.
 fn each_string(value: &mut Value, path: &str, key: &str, visit: &mut dyn FnMut(&str, &str, &mut String)) {
@@ -35,15 +35,25 @@ fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut String)) -> V
 
 fn hide(path: &str, key: &str, text: &str) -> String {
     let key = key.to_lowercase();
-    let in_component = path.contains("components.") || path.starts_with("etcd.datastores.");
-    let secret = if path.starts_with("registries.") || path.starts_with("certificates.") {
+    let sections = ["etcd.datastores.", "addons.", "tools."];
+    let in_component = path.contains("components.") || sections.iter().any(|section| path.starts_with(section));
+    let in_addon = path.starts_with("addons.") && path.matches('.').count() == 2;
+    let on_host = path.starts_with("host.") || (path.starts_with("nodes.") && path.split('.').nth(2) == Some("host"));
+    let is_yaml = (in_addon && key == "manifests") || (on_host && key == "manifest") || path.starts_with("recycler.");
+    let secret = if (in_addon && key.starts_with("packed")) || (on_host && key == "content") {
+        true
+    } else if is_yaml {
+        let text = text.to_lowercase();
+        SECRET_NAMES.iter().any(|name| text.contains(name))
+    } else if path.starts_with("registries.") || path.starts_with("certificates.") {
         key == "password" || key == "key" || text.contains("PRIVATE KEY-----")
     } else if path.starts_with("etcd.snapshots.") {
         key == "accesskeyid" || key == "secretaccesskey"
     } else {
         // Flags such as --tls-private-key name a file, and some are switches.
         let harmless = text.starts_with('/') || text == "true" || text == "false";
-        in_component && !harmless && (key == "auth" || SECRET_NAMES.iter().any(|name| key.ends_with(name)))
+        let is_key = text.contains("PRIVATE KEY-----");
+        in_component && !harmless && (is_key || key == "auth" || SECRET_NAMES.iter().any(|name| key.ends_with(name)))
     };
     if secret {
         return PLACEHOLDER.into();

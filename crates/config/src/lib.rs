@@ -1,14 +1,19 @@
 //! What the operator writes: types, defaults, validation and the JSON Schema. No I/O.
 
+mod addon;
 mod cluster;
 mod component;
 mod datastore;
 mod etcd;
 mod flannel;
 mod hidden;
+mod host;
+mod inline;
 mod load;
+pub mod manifest;
 mod node;
 mod origin;
+mod packed;
 mod report;
 mod scalars;
 mod schema;
@@ -18,13 +23,17 @@ mod snapshots;
 mod validate;
 mod yaml;
 
+pub use addon::*;
 pub use cluster::*;
 pub use component::*;
 pub use datastore::*;
 pub use etcd::*;
-pub use load::{Loaded, load};
+pub use hidden::PLACEHOLDER;
+pub use host::*;
+pub use load::{Loaded, load, load_with_folders};
 pub use node::*;
 pub use origin::*;
+pub use packed::*;
 pub use report::suggest;
 pub use scalars::*;
 pub use schema::schema;

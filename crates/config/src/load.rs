@@ -6,9 +6,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    API_VERSION, Cluster, Config, Node, Origins, Problem, flannel, hidden,
+    API_VERSION, Cluster, Config, Node, Origins, Problem, flannel, hidden, inline,
     report::{Report, suggest},
-    schema::{self, AUTHORITY_FILE_KEYS, FILE_KEYS},
+    schema::{self, AUTHORITY_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
     shape::Shaper,
     snapshots::S3_FILE_KEYS,
     validate,
@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub type Read<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
+/// As [`Read`], for what may be a folder or a large archive.
+pub type Open<'a> = &'a dyn Fn(&str) -> io::Result<crate::Content>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Loaded {
@@ -28,10 +30,15 @@ pub struct Loaded {
 
 /// Reads a config file. `file` is its name in messages, and `read` fetches the files that it names.
 pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>> {
+    load_with_folders(file, bytes, read, &|name| read(name).map(crate::Content::File))
+}
+
+/// `open` fetches the charts and manifests that it names.
+pub fn load_with_folders(file: &str, bytes: &[u8], read: Read, open: Open) -> Result<Loaded, Vec<Problem>> {
     let (mut origins, mut report) = (Origins::default(), Report::default());
     let (cluster, node) = (schema::document::<Cluster>(), schema::document::<Node>());
     let shaper = Shaper { file, origins: &mut origins, report: &mut report, kinds: &[&cluster, &node] };
-    let mut loader = Loader { shaper, read, config: Config::default(), cluster_line: None };
+    let mut loader = Loader { shaper, read, open, config: Config::default(), cluster_line: None };
 
     let documents = yaml::decode(bytes).map_or_else(|error| vec![Err(error)], |text| yaml::documents(&text));
     if documents.is_empty() {
@@ -68,6 +75,7 @@ pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>
 struct Loader<'a> {
     shaper: Shaper<'a>,
     read: Read<'a>,
+    open: Open<'a>,
     config: Config,
     cluster_line: Option<u64>,
 }
@@ -101,7 +109,8 @@ impl Loader<'_> {
             (_, "Node") => {
                 let path = format!("nodes.{}", self.config.nodes.len());
                 self.shaper.origins.0.insert(path.clone(), self.shaper.origin(item.line));
-                let value = self.shaper.value(item, node, &path)?;
+                let mut value = self.shaper.value(item, node, &path)?;
+                self.inline_host(&mut value, &format!("{path}.host"));
                 let node = self.typed(value, item.line)?;
                 self.config.nodes.push(node);
             }
@@ -131,6 +140,23 @@ impl Loader<'_> {
         if let Some(s3) = cluster.pointer_mut("/etcd/snapshots/s3") {
             self.inline_keys(s3, "etcd.snapshots.s3", &S3_FILE_KEYS);
         }
+        if let Some(recycler) = cluster.get_mut("recycler") {
+            self.inline_keys(recycler, "recycler", &RECYCLER_FILE_KEYS);
+        }
+        self.inline_host(cluster, "host");
+        for (name, addon) in cluster.get_mut("addons").and_then(Value::as_object_mut).into_iter().flatten() {
+            let Value::Object(addon) = addon else { continue };
+            inline::addon(addon, &format!("addons.{name}"), (self.read, self.open), self.shaper.report);
+        }
+    }
+
+    fn inline_host(&mut self, document: &mut Value, at: &str) {
+        for (section, key) in [("files", "content"), ("staticPods", "manifest")] {
+            let entries = document.pointer_mut(&format!("/host/{section}")).and_then(Value::as_object_mut);
+            for (name, entry) in entries.into_iter().flatten() {
+                self.inline_keys(entry, &format!("{at}.{section}.{name}"), &[key]);
+            }
+        }
     }
 
     fn inline_keys(&mut self, section: &mut Value, at: &str, keys: &[&str]) {
@@ -143,8 +169,9 @@ impl Loader<'_> {
                 self.shaper.report.refuse(&file_path, format!("`{key}` is given too"), "keep one of the two");
                 continue;
             }
-            match read_text(self.read, &name) {
-                Ok(pem) if ["ca", "certificate", "key"].contains(&key) => {
+            let text = if key == "content" { read_exactly(self.read, &name) } else { read_text(self.read, &name) };
+            match text {
+                Ok(pem) if ["ca", "certificate", "key", "content", "manifest", "hostPath", "nfs"].contains(&key) => {
                     section.insert(key.into(), pem.into());
                 }
                 Ok(text) => {
@@ -161,6 +188,11 @@ impl Loader<'_> {
             }
         }
     }
+}
+
+/// A host file arrives byte for byte.
+fn read_exactly(read: Read, name: &str) -> Result<String, String> {
+    String::from_utf8(read(name).map_err(|error| error.to_string())?).map_err(|_| "it is not UTF-8 text".into())
 }
 
 pub fn read_text(read: Read, name: &str) -> Result<String, String> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Components, schema};
+use crate::{Components, Host, schema};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -23,6 +23,8 @@ pub struct Node {
     pub taints: Vec<Taint>,
     /// Applied over the cluster's, for this node alone.
     pub components: Components,
+    /// Added to the cluster's, for this node alone.
+    pub host: Host,
     pub paths: Paths,
 }
 

@@ -21,6 +21,9 @@ pub const FILE_KEYS: [&str; 4] = ["ca", "password", "certificate", "key"];
 /// The same for an authority.
 pub const AUTHORITY_FILE_KEYS: [&str; 2] = ["certificate", "key"];
 
+/// The same for the recycler.
+pub const RECYCLER_FILE_KEYS: [&str; 2] = ["hostPath", "nfs"];
+
 /// Stands for an [`IpNet`].
 pub struct Cidr;
 
@@ -80,6 +83,32 @@ pub fn add_file_keys(registry: &mut Schema) {
 
 pub fn add_authority_file_keys(authority: &mut Schema) {
     add_keys_for_files(authority, &AUTHORITY_FILE_KEYS);
+}
+
+pub fn add_content_file_key(file: &mut Schema) {
+    add_keys_for_files(file, &["content"]);
+}
+
+pub fn add_manifest_file_key(pod: &mut Schema) {
+    add_keys_for_files(pod, &["manifest"]);
+}
+
+pub fn add_recycler_file_keys(recycler: &mut Schema) {
+    add_keys_for_files(recycler, &RECYCLER_FILE_KEYS);
+}
+
+pub fn add_addon_keys(addon: &mut Schema) {
+    if let Some(Value::Object(properties)) = addon.get_mut("properties") {
+        let named = |what| json!({"type": "string", "description": format!("{what}, relative to the config file.")});
+        let description = "A chart's files: the text of each, under its path.";
+        let files = json!({"type": "object", "additionalProperties": {"type": "string"}, "description": description});
+        properties.extend([
+            ("chartFrom".into(), named("A chart's folder or archive")),
+            ("chartFiles".into(), files),
+            ("manifestsFrom".into(), named("A file, folder or archive of manifests")),
+            ("valuesFile".into(), named("A file of values, over which `values` is laid")),
+        ]);
+    }
 }
 
 pub fn add_keys_for_files(section: &mut Schema, keys: &[&str]) {

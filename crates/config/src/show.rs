@@ -30,7 +30,7 @@ fn as_written(value: &mut Value) {
             for (key, value) in map {
                 match (key.as_str(), value) {
                     // Here null means "remove".
-                    ("config", _) => {}
+                    ("config" | "values", _) => {}
                     ("args", Value::Object(args)) => args.values_mut().for_each(unwrap_short_list),
                     (_, value) => as_written(value),
                 }

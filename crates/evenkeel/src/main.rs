@@ -3,6 +3,7 @@
 mod cluster;
 mod commands;
 mod confirm;
+mod content;
 mod failure;
 mod listing;
 mod output;

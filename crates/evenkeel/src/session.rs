@@ -66,6 +66,7 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
         args: &["agent".into()],
         env: &BTreeMap::from([("PATH".into(), layout::SYSTEM_PATH.into())]),
         umask: 0o022,
+        own_files: &[],
         log: Path::new(layout::AGENT_LOG),
         record: Some(Path::new(layout::AGENT_RECORD)),
         fingerprint: "",
@@ -112,8 +113,25 @@ fn lost(error: &std::io::Error) -> Failure {
 
 /// Asks the agent, and shows the stages until it gives its verdict. The work goes on if this command ends first.
 pub fn ask(request: &Request, timeout: Duration, shows_stages: bool) -> Result<Status, Failure> {
+    ask_showing(request, timeout, &mut Stages::new(shows_stages))
+}
+
+/// As `up`: waits until the node is verified and the cluster's add-ons are ready, with the pod network if one of them
+/// brings it. With `retry`, add-ons that have failed get another chance.
+pub fn bring_up(serial: u64, timeout: Duration, shows_stages: bool, retry: bool) -> Result<Status, Failure> {
+    let (began, mut stages) = (Instant::now(), Stages::new(shows_stages));
+    let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs().max(1));
+    let status = ask_showing(&Request::Up(serial), timeout, &mut stages)?;
+    if status.awaits_cni && !this_node()?.1.desired.config.cluster.has_network_addon() {
+        return Ok(status);
+    }
+    let after = ask_showing(&Request::Addons { retry }, left(), &mut stages)?;
+    if status.awaits_cni { ask_showing(&Request::Up(serial), left(), &mut stages) } else { Ok(after) }
+}
+
+fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Result<Status, Failure> {
     let (began, mut heard) = (Instant::now(), Instant::now());
-    let (mut stages, mut status, mut connection) = (Stages::new(shows_stages), None::<Status>, None);
+    let (mut status, mut connection) = (None::<Status>, None);
     let mut request = request.clone();
     loop {
         let Some(left) = timeout.checked_sub(began.elapsed()) else { return Err(timed_out(timeout, status.as_ref())) };
@@ -155,6 +173,7 @@ fn timed_out(timeout: Duration, status: Option<&Status>) -> Failure {
     let components =
         components.filter_map(|component| Some(format!("{}: {}", component.name, component.reason.as_ref()?)));
     let mut details: Vec<_> = stages.chain(components).collect();
+    details.extend(status.iter().flat_map(|status| evenkeel_plan::addons::troubles(&status.addons)));
     match status {
         Some(status) => {
             details.extend(status.verifying.clone().filter(|what| !details.iter().any(|line| line.ends_with(what))))

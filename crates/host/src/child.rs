@@ -1,6 +1,7 @@
 //! A process that ends with the thread that started it, however that ends.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io,
     os::unix::process::CommandExt,
@@ -15,11 +16,15 @@ pub struct Child(std::process::Child);
 
 impl Child {
     /// It runs in `folder` with no environment, makes only private files, and its output replaces `log`.
-    #[allow(unsafe_code)]
     pub fn spawn(program: &Path, args: &[String], folder: &Path, log: &Path) -> Result<Self> {
+        Self::spawn_with(program, args, &BTreeMap::new(), folder, log)
+    }
+
+    #[allow(unsafe_code)]
+    pub fn spawn_with(program: &Path, args: &[String], env: &BTreeMap<String, String>, folder: &Path, log: &Path) -> Result<Self> {
         let log = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
         let (mut command, parent) = (Command::new(program), process::getpid());
-        command.args(args).env_clear().current_dir(folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        command.args(args).env_clear().envs(env).current_dir(folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
         unsafe {
             command.pre_exec(move || {

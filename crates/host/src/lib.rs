@@ -6,6 +6,8 @@ pub mod claims;
 pub mod cni;
 pub mod facts;
 pub mod files;
+pub mod guests;
+pub mod helm;
 pub mod host_ports;
 pub mod logs;
 pub mod mounts;

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, Write},
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, AsRawFd, OwnedFd, RawFd},
         unix::{
             fs::{MetadataExt, OpenOptionsExt},
             process::CommandExt,
@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail};
 use evenkeel_plan::supervise::Exit;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
-    fs::{Mode, OFlags},
+    fs::{MemfdFlags, Mode, OFlags},
     io::Errno,
     process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions},
 };
@@ -47,6 +47,8 @@ pub struct Launch<'a> {
     /// The whole environment: nothing is inherited.
     pub env: &'a BTreeMap<String, String>,
     pub umask: u32,
+    /// Files in memory, which the process alone holds open.
+    pub own_files: &'a [String],
     pub log: &'a Path,
     pub record: Option<&'a Path>,
     /// Says what the process was started with, to whoever adopts it.
@@ -74,6 +76,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     let header = Header::new(launch.fingerprint, log.metadata()?.len())?;
     let record = launch.record.map(|path| header.begin_record(path)).transpose()?;
     let umask = Mode::from_raw_mode(launch.umask);
+    let own_files = launch.own_files.iter().enumerate().map(own_file).collect::<Result<Vec<_>>>()?;
     let mut command = Command::new(launch.program);
     command.args(launch.args).env_clear().envs(launch.env).current_dir("/");
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
@@ -83,12 +86,26 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
         command.pre_exec(move || {
             rustix::process::setsid()?;
             rustix::process::umask(umask);
+            for (file, number) in &own_files {
+                if libc::dup2(file.as_raw_fd(), *number) < 0 {
+                    return Err(io::Error::last_os_error());
+                }
+            }
             record.as_ref().map_or(Ok(()), append_own_stat)
         });
     }
     let child = command.spawn().with_context(|| format!("cannot run {}", launch.program.display()))?;
     let pid = Pid::from_child(&child);
     Ok(Process { pid, pidfd: rustix::process::pidfd_open(pid, PidfdFlags::empty())?, header })
+}
+
+/// With the descriptor that it is to have. Until then it is above all of those, so that none takes another's place.
+fn own_file((index, content): (usize, &String)) -> Result<(OwnedFd, RawFd)> {
+    let mut file = File::from(rustix::fs::memfd_create("evenkeel", MemfdFlags::CLOEXEC)?);
+    rustix::fs::fchmod(&file, Mode::from_raw_mode(0o600))?;
+    file.write_all(content.as_bytes())?;
+    let number = RawFd::try_from(evenkeel_plan::render::own_file(index))?;
+    Ok((rustix::io::fcntl_dupfd_cloexec(file, number + 100)?, number))
 }
 
 fn open_log(path: &Path) -> Result<File> {

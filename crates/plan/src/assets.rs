@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_config::{Artifact, Download, Sha256, Version};
+use evenkeel_config::{Artifact, Cluster, Download, Sha256, Version};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -56,6 +56,66 @@ pub struct AssetRequest {
     pub kubernetes: Option<Version>,
     pub mirror: Option<Url>,
     pub programs: BTreeMap<Artifact, Download>,
+    #[serde(default)]
+    pub extras: Vec<ExtraRequest>,
+}
+
+/// What the config adds to the programs that every cluster has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExtraKind {
+    Tool,
+    Images,
+    /// Only a bundle brings one. Otherwise it is pulled when it is installed, so that its repository holds nothing up.
+    Chart,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExtraRequest {
+    pub kind: ExtraKind,
+    /// Its file's.
+    pub name: String,
+    pub url: Option<Url>,
+    pub sha256: Sha256,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extra {
+    pub kind: ExtraKind,
+    pub name: String,
+    /// The digest of its download, or of a chart's whereabouts.
+    pub origin: Sha256,
+    pub asset: Asset,
+}
+
+/// The file name of each chart in the store.
+pub const CHART_FILE: &str = "chart.tgz";
+
+impl AssetRequest {
+    pub fn new(source: Source) -> Self {
+        Self { source, kubernetes: None, mirror: None, programs: BTreeMap::new(), extras: Vec::new() }
+    }
+}
+
+impl ExtraRequest {
+    pub fn all(cluster: &Cluster) -> Vec<Self> {
+        let tools = cluster.tools.install.iter().filter_map(|(name, tool)| {
+            Some(Self { kind: ExtraKind::Tool, name: name.clone(), url: tool.url.clone(), sha256: tool.sha256? })
+        });
+        let images = cluster.assets.images.iter().map(|(name, archive)| {
+            let (name, url) = (format!("{name}.tar"), archive.url.clone());
+            Self { kind: ExtraKind::Images, name, url, sha256: archive.sha256 }
+        });
+        tools.chain(images).collect()
+    }
+
+    /// Where the config asks for it.
+    pub fn field(&self) -> String {
+        match self.kind {
+            ExtraKind::Tool => format!("tools.install.{}", self.name),
+            _ => format!("assets.images.{}", self.name.trim_end_matches(".tar")),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -76,13 +136,14 @@ pub enum Program {
     Kubelet,
     KubeProxy,
     Kubectl,
+    Helm,
     /// The agent. A set has it from the first upgrade of evenkeel on.
     Evenkeel,
 }
 
 impl Program {
     /// All that every set must hold.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Etcd,
         Self::Etcdctl,
         Self::Containerd,
@@ -96,11 +157,12 @@ impl Program {
         Self::Kubelet,
         Self::KubeProxy,
         Self::Kubectl,
+        Self::Helm,
     ];
 
     pub fn is_for_controllers_only(self) -> bool {
         use Program::*;
-        matches!(self, Etcd | Etcdctl | Etcdutl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl)
+        matches!(self, Etcd | Etcdctl | Etcdutl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl | Helm)
     }
 
     /// The program's file name.
@@ -120,6 +182,7 @@ impl Program {
             Self::Kubelet => "kubelet",
             Self::KubeProxy => "kube-proxy",
             Self::Kubectl => "kubectl",
+            Self::Helm => "helm",
             Self::Evenkeel => "evenkeel",
         }
     }
@@ -143,11 +206,17 @@ pub struct AssetSet {
     pub programs: BTreeMap<Program, Asset>,
     /// By file name. At least bridge, host-local, loopback and portmap.
     pub cni_plugins: BTreeMap<String, Asset>,
+    #[serde(default)]
+    pub extras: Vec<Extra>,
 }
 
 impl AssetSet {
     pub fn version_of(&self, program: Program) -> Option<Version> {
         self.programs.get(&program).map(|asset| asset.version)
+    }
+
+    pub fn extra(&self, kind: ExtraKind, name: &str, origin: Sha256) -> Option<&Extra> {
+        self.extras.iter().find(|extra| (extra.kind, extra.name.as_str(), extra.origin) == (kind, name, origin))
     }
 
     pub fn with_agent(mut self, agent: Option<&Asset>) -> Self {
@@ -163,12 +232,14 @@ impl AssetSet {
     pub fn for_worker(&self) -> Self {
         let mut set = self.clone();
         set.programs.retain(|program, _| !program.is_for_controllers_only());
+        set.extras.retain(|extra| extra.kind != ExtraKind::Chart);
         set
     }
 
-    /// Every program and plugin, with its file name.
+    /// Every program, plugin and extra, with its file name.
     pub fn files(&self) -> impl Iterator<Item = (&str, &Asset)> {
         let programs = self.programs.iter().map(|(program, asset)| (program.name(), asset));
-        programs.chain(self.cni_plugins.iter().map(|(name, asset)| (name.as_str(), asset)))
+        let extras = self.extras.iter().map(|extra| (extra.name.as_str(), &extra.asset));
+        programs.chain(self.cni_plugins.iter().map(|(name, asset)| (name.as_str(), asset))).chain(extras)
     }
 }

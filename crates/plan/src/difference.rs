@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use evenkeel_config::{Component, Config, Node, Problem};
+use evenkeel_config::{Addon, Component, Config, Node, Problem};
 use evenkeel_pki::Secrets;
 use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
@@ -121,7 +121,12 @@ fn settings(process: Option<&ProcessSpec>) -> String {
 
 pub fn of_configs(old: &Config, new: &Config) -> Vec<String> {
     let [was, is] = [old, new].map(|config| config.show().unwrap_or_default());
-    if was == is && old != new { vec![A_SECRET.into()] } else { changed_lines(&was, &is, 2) }
+    let mut lines = changed_lines(&was, &is, 2);
+    let content = |addon: &Addon| (addon.packed_chart.clone(), addon.packed_manifests.clone(), addon.manifests.clone());
+    let kept = old.cluster.addons.iter().filter_map(|(name, was)| Some((name, was, new.cluster.addons.get(name)?)));
+    let repacked = kept.filter(|(_, was, is)| content(was) != content(is));
+    lines.extend(repacked.map(|(name, ..)| format!("~ the content of the add-on {name} changes")));
+    if lines.is_empty() && old != new { vec![A_SECRET.into()] } else { lines }
 }
 
 pub fn of_programs(old: &AssetSet, new: &AssetSet) -> Vec<String> {

@@ -21,6 +21,7 @@ pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
         (layout.copies(), 0o700),
         (layout.pki(), 0o700),
         (layout.rendered(), 0o700),
+        (layout.static_pods(), 0o700),
         (layout.links(), 0o700),
         (layout.state.join("agent"), 0o700),
         (layout.etcd.clone(), 0o700),

@@ -86,6 +86,15 @@ impl Layout {
         self.state.join("config")
     }
 
+    pub fn static_pods(&self) -> PathBuf {
+        self.rendered().join("static-pods")
+    }
+
+    /// Lists the host files, static pods and tools that we have placed.
+    pub fn guests_file(&self) -> PathBuf {
+        self.node_folder().join("guests.json")
+    }
+
     pub fn admin_kubeconfig(&self) -> PathBuf {
         self.rendered().join("admin.kubeconfig")
     }

@@ -1,5 +1,6 @@
 //! Rendering and every decision. No I/O: what is known comes in as arguments, and what to do comes out as values.
 
+pub mod addons;
 pub mod admission;
 pub mod anchor;
 pub mod assets;
@@ -47,3 +48,4 @@ pub mod status;
 pub mod supervise;
 pub mod tokens;
 pub mod upkeep;
+pub mod volumes;

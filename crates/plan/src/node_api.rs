@@ -264,9 +264,11 @@ pub struct Outcome {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Overview {
-    /// Every member that is not joining, leaving or in maintenance is healthy, and so is every voter.
+    /// Every member that is not joining, leaving or in maintenance is healthy, and so is every voter and add-on.
     pub healthy: bool,
     pub nodes: Vec<NodeInfo>,
+    #[serde(default)]
+    pub addons: crate::addons::Statuses,
     pub warnings: Vec<String>,
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     admission,
-    assets::{AssetRequest, AssetSet, Program, Source},
+    assets::{AssetRequest, AssetSet, ExtraRequest, Program, Source},
     diagnose::Diagnosis,
     holding::Holding,
     identity::Identity,
@@ -155,7 +155,8 @@ pub fn source_in(config: &Config) -> Option<Source> {
 
 pub fn request(config: &Config, source: Source) -> AssetRequest {
     let (assets, kubernetes) = (&config.cluster.assets, config.cluster.kubernetes.version);
-    AssetRequest { source, kubernetes, mirror: assets.mirror.clone(), programs: assets.programs.clone() }
+    let (mirror, programs) = (assets.mirror.clone(), assets.programs.clone());
+    AssetRequest { source, kubernetes, mirror, programs, extras: ExtraRequest::all(&config.cluster) }
 }
 
 /// What a config asks for where `now` asked for `standing`. Absent: the same programs.
@@ -337,7 +338,7 @@ pub(crate) mod tests {
 
     fn assets(etcd: Version) -> AssetSet {
         let programs = [(Program::Etcd, Asset { sha256: Sha256([0; 32]), size: 1, version: etcd })].into();
-        AssetSet { arch: Arch::Amd64, kubernetes: Version::new(1, 34, 3), programs, cni_plugins: BTreeMap::new() }
+        AssetSet { arch: Arch::Amd64, kubernetes: Version::new(1, 34, 3), programs, cni_plugins: BTreeMap::new(), extras: Vec::new() }
     }
 
     pub fn running() -> NodeState {

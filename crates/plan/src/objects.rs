@@ -1,18 +1,13 @@
-//! The Kubernetes objects that a cluster needs: RBAC for our identities, CoreDNS, and the probe.
+//! The Kubernetes objects that a cluster needs: RBAC for our identities, and the probe.
 
 pub mod datastores;
 pub mod dns;
 pub mod policy;
 
-use evenkeel_config::Cluster;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-use self::dns::Dns;
-use crate::{
-    render::credentials::{ADMIN_GROUP, KUBELET_CLIENT},
-    roster::Roster,
-};
+use crate::render::credentials::{ADMIN_GROUP, KUBELET_CLIENT};
 
 pub const NAMESPACE: &str = "kube-system";
 pub const DNS_DEPLOYMENT: &str = "coredns";
@@ -22,21 +17,14 @@ const PROBE_ACCOUNT: &str = "evenkeel-probe";
 /// Changes with the object, so that a field that we no longer set is noticed too.
 const DIGEST: &str = "evenkeel/digest";
 
-/// In the order in which they can be made. They follow from the record alone, so that all controllers agree on them.
-pub fn all(roster: &Roster, cluster: &Cluster, dns_image: &str) -> Vec<Value> {
+pub fn all() -> Vec<Value> {
     let mut objects = vec![
         binding("evenkeel:admins", "cluster-admin", json!({"kind": "Group", "name": ADMIN_GROUP})),
         binding("evenkeel:kubelet-api", "system:kubelet-api-admin", json!({"kind": "User", "name": KUBELET_CLIENT})),
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named(PROBE_ACCOUNT), "automountServiceAccountToken": false}),
     ];
-    objects.extend(Dns::of(roster, cluster, dns_image).iter().flat_map(dns::objects));
     objects.iter_mut().for_each(stamp);
     objects
-}
-
-/// CoreDNS's Deployment. Absent while no controller serves.
-pub fn wanted_dns(roster: &Roster, cluster: &Cluster, image: &str) -> Option<Value> {
-    all(roster, cluster, image).into_iter().find(|object| object["kind"] == "Deployment")
 }
 
 fn stamp(object: &mut Value) {
@@ -54,14 +42,6 @@ pub fn satisfies(found: &Value, wanted: &Value) -> bool {
         }
         _ => found == wanted,
     }
-}
-
-/// Whether the wanted CoreDNS serves. A ready pod of an earlier version proves nothing about this one.
-pub fn dns_is_available(found: &Value, wanted: &Value) -> bool {
-    let count = |field: &str| found["status"][field].as_u64().unwrap_or(0);
-    satisfies(&found["metadata"]["annotations"], &wanted["metadata"]["annotations"])
-        && Some(count("observedGeneration")) >= found["metadata"]["generation"].as_u64()
-        && count("readyReplicas") > count("replicas").saturating_sub(count("updatedReplicas"))
 }
 
 fn named(name: &str) -> Value {
@@ -183,19 +163,5 @@ mod tests {
         ));
         assert!(!satisfies(&json!({"spec": {"ports": [{"port": 54}]}}), &wanted));
         assert!(!satisfies(&json!({"spec": {}}), &wanted));
-    }
-
-    #[test]
-    fn an_old_dns_pod_does_not_vouch_for_a_new_one() {
-        let wanted = json!({"metadata": {"annotations": {DIGEST: "new"}}});
-        let available = |digest, observed, replicas, ready| {
-            let status = json!({"observedGeneration": observed, "replicas": replicas, "updatedReplicas": 1, "readyReplicas": ready});
-            dns_is_available(
-                &json!({"metadata": {"generation": 2, "annotations": {DIGEST: digest}}, "status": status}),
-                &wanted,
-            )
-        };
-        assert_eq!([available("old", 2, 1, 1), available("new", 1, 1, 1), available("new", 2, 2, 1)], [false; 3]);
-        assert!(available("new", 2, 1, 1) && available("new", 2, 2, 2));
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
+    addons,
     node_api::{EtcdMember, NodeInfo, Overview},
     post::Tenure,
     rollout::{self, State},
@@ -37,8 +38,13 @@ pub fn of(roster: &Roster, answers: &BTreeMap<String, Answer>, etcd: &Result<Vec
     let lacks_a_member = unfilled.iter().any(|(member, _)| member.maintenance == Maintenance::Off);
     let has_halted = roster.rollout().is_some_and(|rollout| rollout.state == State::Halted);
     let is_whole = etcd.is_ok() && sick.is_empty() && !lacks_a_member && !has_halted;
-    let healthy = is_whole && nodes.iter().filter(counts).all(|node| node.healthy);
-    Overview { healthy, nodes, warnings }
+    let views = answers.values().flatten().filter(|status| !status.addons.is_empty());
+    // A controller whose own API is away sees worse than there is.
+    let best = views.min_by_key(|status| (!status.healthy, addons::troubles(&status.addons).len()));
+    let addons = best.map(|status| status.addons.clone()).unwrap_or_default();
+    let are_ready = addons::troubles(&addons).is_empty();
+    let healthy = is_whole && are_ready && nodes.iter().filter(counts).all(|node| node.healthy);
+    Overview { healthy, nodes, addons, warnings }
 }
 
 fn auxiliaries(roster: &Roster) -> Option<String> {

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use evenkeel_config::{Network, Problem};
+use evenkeel_config::{COREDNS, Cluster, Network, Problem};
 use ipnet::{IpAdd, IpNet, Ipv4Net};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +38,10 @@ impl Ranges {
     }
 
     /// Its name and address, which a probe pod must resolve.
-    pub fn probed_service(&self, network: &Network) -> (String, Ipv4Addr) {
-        (format!("kubernetes.default.svc.{}", network.cluster_domain), self.api_service())
+    /// Without our DNS it is an address, which stands for itself.
+    pub fn probed_service(&self, cluster: &Cluster) -> (String, Ipv4Addr) {
+        let name = format!("kubernetes.default.svc.{}", cluster.network.cluster_domain);
+        (if cluster.has_addon(COREDNS) { name } else { self.api_service().to_string() }, self.api_service())
     }
 
     pub fn dns_service(&self) -> Ipv4Addr {

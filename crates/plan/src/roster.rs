@@ -29,6 +29,13 @@ pub enum Role {
     Worker,
 }
 
+impl Role {
+    /// Whether what the config limits to `only`, if to any role, is for this one.
+    pub fn is(self, only: Option<evenkeel_config::NodeRole>) -> bool {
+        only.is_none_or(|only| (only == evenkeel_config::NodeRole::Worker) == (self == Self::Worker))
+    }
+}
+
 /// In the order in which a node passes through them. A join that is given up goes straight to `Departing`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -6,6 +6,7 @@ use evenkeel_config::Component;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    addons::{self, Statuses},
     diagnose::Diagnosis,
     identity::Identity,
     node_state::Rejection,
@@ -45,6 +46,9 @@ pub struct Status {
     pub components: Vec<ComponentStatus>,
     /// The etcd members that the node keeps.
     pub etcd: Vec<MemberStatus>,
+    /// As this controller sees them. They are the cluster's, so they have no part in `healthy`.
+    #[serde(default)]
+    pub addons: Statuses,
     pub warnings: Vec<String>,
 }
 
@@ -237,6 +241,8 @@ pub enum Goal {
     Up(u64),
     /// The node is verified at the first try.
     Check,
+    /// Every add-on is ready, or has come as far as it can.
+    Addons,
     Stopped(BTreeSet<Component>),
     /// These run. Unless others are stopped, the node is verified too.
     Running(BTreeSet<Component>),
@@ -251,6 +257,8 @@ pub struct Since<'a> {
     pub trouble: Option<String>,
     /// Every other task has looked again.
     pub looked_again: bool,
+    /// So has that of each add-on.
+    pub addons_are_fresh: bool,
 }
 
 /// The command's result, once there is one.
@@ -276,6 +284,7 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
             )))),
             _ => failed.or(verified.filter(|_| !status.renewing)),
         },
+        Goal::Addons => addons::verdict(&status.addons).filter(|_| since.addons_are_fresh),
         Goal::Check => failed.or_else(|| fault(status, since).map(Err)).or(verified),
         Goal::Running(components) => {
             let waits_for = |need: &Component| {
@@ -343,6 +352,7 @@ mod tests {
             stages: Vec::new(),
             components: Component::ALL.map(running).into(),
             etcd: Vec::new(),
+            addons: Statuses::new(),
             warnings: Vec::new(),
         }
     }
@@ -355,7 +365,7 @@ mod tests {
     }
 
     fn answer(goal: Goal, status: &Status, verification: Progress) -> Option<bool> {
-        verdict(&goal, status, &Since { failure: None, verification: &verification, trouble: None, looked_again: true })
+        verdict(&goal, status, &Since { failure: None, verification: &verification, trouble: None, looked_again: true, addons_are_fresh: true })
             .map(|result| result.is_ok())
     }
 

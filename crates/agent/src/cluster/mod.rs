@@ -1,5 +1,6 @@
 //! What a controller does for the whole cluster.
 
+pub mod addons;
 mod archive;
 mod asking;
 mod office;

@@ -46,9 +46,7 @@ pub struct Charter {
     pub secrets: Secrets,
     pub cluster: Cluster,
     pub assets: AssetSet,
-    pub dns_image: Option<String>,
-    /// It runs the generation that the cluster has settled on.
-    pub keeps_objects: bool,
+    pub generation: u64,
 }
 
 #[derive(Clone)]

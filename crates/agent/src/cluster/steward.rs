@@ -26,7 +26,8 @@ use evenkeel_plan::{
 use tracing::info;
 
 pub use self::wishes::{etcd_members, wish, without_quorum};
-use self::{lease::Lease, survey::in_time};
+pub(super) use self::lease::Lease;
+use self::survey::in_time;
 use super::Office;
 use crate::{
     unix_time,

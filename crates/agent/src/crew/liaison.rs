@@ -17,6 +17,7 @@ use evenkeel_plan::{
 };
 use tokio::sync::watch;
 
+use super::addons::Addons;
 use crate::{
     cluster::{Charter, Office, steward::Steward},
     local::{Applied, Local},
@@ -46,8 +47,11 @@ pub struct Liaison {
     objects: Worker<Objects>,
     steward: Worker<Steward>,
     node: Worker<NodeObject>,
-    /// The CoreDNS image and the generation for which the objects have been applied.
-    objects_stand_for: Option<(String, u64)>,
+    pub addons: Addons,
+    /// The generation for which the objects have been applied.
+    objects_stand_for: Option<u64>,
+    /// Without the administrators' binding, Helm would be refused.
+    has_bound_admins: bool,
 }
 
 /// How far the liaison's tasks are.
@@ -77,7 +81,9 @@ impl Liaison {
             objects: Worker::spawn(Objects(office.clone()), waker),
             steward: Worker::spawn(Steward(office.clone()), waker),
             node: Worker::spawn(NodeObject(local.controllers()), waker),
+            addons: Addons::new(office.clone(), waker),
             objects_stand_for: None,
+            has_bound_admins: false,
             office,
             bulletin,
         }
@@ -121,8 +127,7 @@ impl Liaison {
             secrets: secrets.clone(),
             cluster: applied.generation.config.cluster.clone(),
             assets: applied.assets.clone(),
-            dns_image: dns_image.map(String::from),
-            keeps_objects: node.is_on_settled(),
+            generation: applied.generation.number,
         });
         self.office.set(charter);
         self.epochs.direct(Some(epoch::Input::of(local)));
@@ -138,6 +143,9 @@ impl Liaison {
             .talk
             .progress()
             .and_then(|(_, objection)| objection.clone().map_or(Progress::Done(()), Progress::Failed));
+        let objects = self.direct_objects(local, on_duty && has_api);
+        self.has_bound_admins |= on_duty && objects.done().is_some();
+        self.addons.direct(local, dns_image.filter(|_| on_duty && has_api && self.has_bound_admins));
         Ties {
             listener: self.listener.direct(Some(listener_input(local))),
             keys: match keys_input(local) {
@@ -148,7 +156,7 @@ impl Liaison {
                 true => self.record.direct(publication(local).filter(|_| has_etcd).zip(local.secrets.clone())),
                 false => self.rest(&self.record),
             },
-            objects: self.direct_objects(local, dns_image.filter(|_| on_duty && has_api)),
+            objects,
             node: self.node.direct(object),
             membership: node
                 .membership(&talk, applied.map(|applied| &applied.profile))
@@ -162,14 +170,14 @@ impl Liaison {
         Progress::Done(())
     }
 
-    fn direct_objects(&mut self, local: &Local, image: Option<&str>) -> Progress {
+    fn direct_objects(&mut self, local: &Local, can_work: bool) -> Progress {
         // Controllers of two generations would undo each other's work.
         if !local.node.serves() || !local.node.is_on_settled() {
             return self.rest(&self.objects);
         }
         let revision = local.node.share.as_ref().map(|share| share.revision);
-        let wanted = image.map(String::from).zip(local.applied.as_ref().map(|applied| applied.generation.serial));
-        let progress = self.objects.direct(wanted.clone().zip(revision));
+        let wanted = local.applied.as_ref().filter(|_| can_work).map(|applied| applied.generation.serial);
+        let progress = self.objects.direct(wanted.zip(revision));
         match progress {
             // Each step of another node's join changes the roster, and that must not make this one look unhealthy.
             Progress::Working(_) if self.objects_stand_for == wanted => return Progress::Done(()),

@@ -1,5 +1,6 @@
 //! Gives each task its input, and gathers how far they are.
 
+mod addons;
 mod follower;
 mod keeper;
 mod liaison;
@@ -7,7 +8,7 @@ mod liaison;
 use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
 use evenkeel_plan::{
-    assets::{Program, Source},
+    assets::{ExtraKind, Program, Source},
     node_object::{Readiness, Registered},
     node_state::NodeState,
     roster::Role,
@@ -63,7 +64,7 @@ impl Crew {
             follower: Follower::new(local, waker),
             assets: Worker::spawn(Assets::new(local.layout.store(), known.subscribe()), waker),
             own_images: Worker::spawn(
-                OwnImages { clients: local.clients(), containerd_root: local.layout.containerd_root() },
+                OwnImages { clients: local.clients(), containerd_root: local.layout.containerd_root(), tagged: None },
                 waker,
             ),
             archives: Worker::spawn(Archives::new(local.clients()), waker),
@@ -132,6 +133,8 @@ impl Crew {
         let overlay = self.overlay.direct(overlay);
         // A node that joined knows its programs before it has them.
         let has_plugins = fetched.done().is_some() || node.last_good.is_some();
+        let extras = applied.iter().flat_map(|it| &it.assets.extras).filter(|extra| extra.kind == ExtraKind::Images);
+        let from_config = extras.map(|extra| local.layout.asset(extra.asset.sha256, &extra.name)).collect();
         // The kubelet would start them again.
         let is_deserted = node.is_out() && !supervisor.is_running(Component::Kubelet);
         let stopped = self.stop_pods.direct(supervisor.healthy_pid(Component::Containerd).filter(|_| is_deserted));
@@ -141,7 +144,7 @@ impl Crew {
             assets: fetched.and_then(|_| names.map_or(Progress::Working("building the images".into()), Progress::Done)),
             files: local.progress.clone(),
             own_images: self.own_images.direct(runtime.clone().zip(built_in.cloned())),
-            archives: self.archives.direct(runtime.filter(|_| has_plugins)),
+            archives: self.archives.direct(runtime.filter(|_| has_plugins).map(|runtime| (runtime, from_config))),
             network: self
                 .network
                 .direct(applied.filter(|_| has_plugins).map(|applied| network::Input::of(node, applied))),
@@ -184,7 +187,7 @@ fn subject(local: &Local, supervisor: &Supervisor, work: &Work) -> Option<Subjec
         Some((*component, (supervisor.healthy_pid(*component)?, spec.probe)))
     };
     let network = &applied.generation.config.cluster.network;
-    let service = applied.ranges.probed_service(network);
+    let service = applied.ranges.probed_service(&applied.generation.config.cluster);
     let service = match (network.provider, work.registered()) {
         (Provider::Vxlan, _) | (_, Some(Registered { readiness: Readiness::Ready, .. })) => Some(service),
         (_, Some(Registered { readiness: Readiness::AwaitsNetwork, .. })) => None,

@@ -16,6 +16,7 @@ use evenkeel_plan::{
     layout::{CONTAINERD_SOCKET, IMAGES},
     stages::Imports,
     status::Progress,
+    volumes::HELPER_IMAGE,
 };
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -51,6 +52,8 @@ pub struct Runtime {
 pub struct OwnImages {
     pub clients: SharedClients,
     pub containerd_root: PathBuf,
+    /// The helper image that has been given the name by which volumes' pods know it.
+    pub tagged: Option<String>,
 }
 
 impl Task for OwnImages {
@@ -74,6 +77,12 @@ impl Task for OwnImages {
         if !rest.is_empty() {
             report(Progress::Done(Imports::ForTheProbe));
             self.import_durably(runtime, &rest).await?;
+        }
+        if self.tagged.as_ref() != Some(&images.helper.name) || !is_present(&self.clients, HELPER_IMAGE).await? {
+            report(Progress::Done(Imports::All));
+            let (runtime, helper) = (runtime.clone(), images.helper.name.clone());
+            spawn_blocking(move || tag_helper(&runtime, &helper)).await??;
+            self.tagged = Some(images.helper.name.clone());
         }
         Ok(Imports::All)
     }
@@ -171,14 +180,15 @@ impl Archives {
 }
 
 impl Task for Archives {
-    type Input = Runtime;
+    /// With the archives that the config names.
+    type Input = (Runtime, Vec<PathBuf>);
     /// A warning for each archive that cannot be imported. One bad file must not make the node unhealthy.
     type Output = Vec<String>;
     const DOING: &'static str = "importing the images folder";
     const EVERY: Duration = Duration::from_secs(3);
 
-    async fn run(&mut self, runtime: &Runtime, report: &Report<'_, Vec<String>>) -> Result<Vec<String>, Fault> {
-        let archives = list_archives();
+    async fn run(&mut self, (runtime, named): &Self::Input, report: &Report<'_, Vec<String>>) -> Result<Vec<String>, Fault> {
+        let archives = list_archives(named);
         self.refused.retain(|path, _| archives.contains_key(path));
         self.imported.retain(|path, _| archives.contains_key(path));
         for (path, stamp) in archives {
@@ -207,14 +217,15 @@ impl Task for Archives {
     }
 }
 
-fn list_archives() -> BTreeMap<PathBuf, Stamp> {
-    let stamped = |entry: fs::DirEntry| {
-        let name = entry.file_name().into_string().ok()?;
-        let found = fs::metadata(entry.path()).ok().filter(fs::Metadata::is_file)?;
+fn list_archives(named: &[PathBuf]) -> BTreeMap<PathBuf, Stamp> {
+    let stamped = |path: PathBuf| {
+        let name = path.file_name()?.to_str()?;
+        let found = fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
         let is_archive = !name.starts_with('.') && ENDINGS.iter().any(|ending| name.ends_with(ending));
-        is_archive.then(|| (entry.path(), (found.len(), found.mtime(), found.mtime_nsec())))
+        is_archive.then(|| (path.clone(), (found.len(), found.mtime(), found.mtime_nsec())))
     };
-    fs::read_dir(IMAGES).into_iter().flatten().flatten().filter_map(stamped).collect()
+    let placed = fs::read_dir(IMAGES).into_iter().flatten().flatten().map(|entry| entry.path());
+    placed.chain(named.iter().cloned()).filter_map(stamped).collect()
 }
 
 async fn is_present(clients: &SharedClients, name: &str) -> Result<bool> {
@@ -249,13 +260,26 @@ async fn import(
     Ok(names)
 }
 
-fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>) -> Result<Vec<String>> {
-    let ctr = || {
-        let mut command = Command::new(&runtime.ctr);
+impl Runtime {
+    fn images(&self) -> Command {
+        let mut command = Command::new(&self.ctr);
         command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command
-    };
+    }
+}
+
+fn tag_helper(runtime: &Runtime, helper: &str) -> Result<()> {
+    let local = runtime.needs_local_flag.then_some("--local");
+    let output = runtime.images().args(["tag", "--force"]).args(local).args([helper, HELPER_IMAGE]).output()?;
+    if !output.status.success() {
+        bail!("cannot name the helper image: {}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(())
+}
+
+fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>) -> Result<Vec<String>> {
+    let ctr = || runtime.images();
     let mut content = decompressed(archive)?;
     let mut child = ctr()
         .arg("import")

@@ -21,3 +21,4 @@ pub mod stop_pods;
 pub mod talk;
 pub mod upkeep;
 pub mod verify;
+pub mod volumes;

@@ -38,20 +38,20 @@ const TAINT_GOES_WITHIN: Duration = Duration::from_secs(3);
 pub struct Objects(pub Office);
 
 impl Task for Objects {
-    /// CoreDNS's image, the generation and the roster's revision. The two numbers only start a run.
-    type Input = ((String, u64), i64);
+    /// The generation and the roster's revision, which only start a run.
+    type Input = (u64, i64);
     type Output = ();
-    const DOING: &'static str = "applying RBAC rules, CoreDNS and Services";
+    const DOING: &'static str = "applying RBAC rules and Services";
     const EVERY: Duration = Duration::from_secs(20);
 
-    async fn run(&mut self, ((dns_image, _), _): &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+    async fn run(&mut self, _: &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
         let office = &self.0;
         let (charter, roster) = (office.charter()?, office.roster().await?);
         if !roster.members.get(&charter.node_id).is_some_and(|me| me.phase.serves()) {
             return Ok(());
         }
         let client = office.clients().get()?.kube.clone();
-        for object in objects::all(&roster, &charter.cluster, dns_image) {
+        for object in objects::all() {
             ensure(&client, &object).await?;
         }
         ensure_policy(office, &client).await?;
@@ -106,7 +106,7 @@ async fn spread_dns(client: &Client, roster: &Roster) -> Result<()> {
             Spread::Now(patch) => {
                 match deployments.patch(DNS_DEPLOYMENT, &PatchParams::default(), &Patch::Merge(patch)).await {
                     Err(kube::Error::Api(status)) if status.is_conflict() => {}
-                    patched => return patched.asking("scale CoreDNS").map(|_| info!("spread CoreDNS over two nodes")),
+                    patched => return patched.asking("scale CoreDNS").map(|_| info!("scaled CoreDNS to the cluster's size")),
                 }
             }
             Spread::Soon if since.elapsed() < TAINT_GOES_WITHIN => sleep(TAINT_GOES_WITHIN / 15).await,

@@ -199,8 +199,9 @@ fn parse_manifest(name: &str, bytes: &[u8]) -> Result<AssetSet> {
     if let Some(missing) = programs.chain(plugins).next() {
         return Err(damaged(name, format_args!("it lists no {missing}")));
     }
-    match set.cni_plugins.keys().find(|plugin| !is_plain_name(plugin)) {
-        Some(plugin) => Err(damaged(name, format_args!("`{plugin}` cannot be a CNI plugin's name"))),
+    let odd = set.files().map(|(file, _)| file.to_owned()).find(|file| !is_plain_name(file));
+    match odd {
+        Some(file) => Err(damaged(name, format_args!("`{file}` cannot be a file's name"))),
         None => Ok(set),
     }
 }

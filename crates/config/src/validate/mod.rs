@@ -1,7 +1,9 @@
 //! The rules that a config of the right shape must also keep.
 
+mod addons;
 mod components;
 mod etcd;
+mod host;
 pub mod names;
 mod network;
 mod nodes;
@@ -33,6 +35,8 @@ pub fn config(config: &Config, report: &mut Report) {
     sources::assets(&cluster.assets, report);
     sources::registries(&cluster.registries, report);
     crate::snapshots::check(config, report);
+    addons::check(cluster, report);
+    host::check(config, report);
     nodes::check(&config.nodes, &ranges, report);
 }
 

@@ -15,6 +15,10 @@ fn is_word(text: &str, end: fn(char) -> bool, inner: &[char]) -> bool {
         && text.chars().all(|c| end(c) || inner.contains(&c))
 }
 
+pub fn is_dns_label(text: &str) -> bool {
+    is_dns_name(text) && !text.contains('.')
+}
+
 pub fn is_dns_name(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(|part| is_word(part, |c| matches!(c, 'a'..='z' | '0'..='9'), &['-']))
 }

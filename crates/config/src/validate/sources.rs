@@ -17,9 +17,20 @@ pub fn assets(assets: &Assets, report: &mut Report) {
         if download.sha256.is_none() && !report.has_refused(&at) {
             report.refuse(&at, "`url` needs `sha256`", "`sha256sum FILE` prints it");
         }
-        if url.scheme() != "file" {
-            web_url(url, &format!("{at}.url"), report);
+        download_url(url, &at, report);
+    }
+    for (name, archive) in &assets.images {
+        let at = format!("assets.images.{name}");
+        if !names::is_dns_label(name) {
+            report.refuse(&at, names::is_not(name, "a name for an archive"), "use lower-case letters, digits and `-`");
         }
+        archive.url.iter().for_each(|url| download_url(url, &at, report));
+    }
+}
+
+pub fn download_url(url: &Url, at: &str, report: &mut Report) {
+    if url.scheme() != "file" {
+        web_url(url, &format!("{at}.url"), report);
     }
 }
 

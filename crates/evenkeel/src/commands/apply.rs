@@ -5,6 +5,7 @@ use std::{
     process::ExitCode,
 };
 
+use evenkeel_agent::control::Request;
 use evenkeel_config::{Loaded, Version};
 use evenkeel_plan::{
     assets::Source,
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     failure::{Failure, Outcome},
     listing::Listing,
-    output,
+    output, session,
 };
 
 #[derive(clap::Args)]
@@ -91,6 +92,9 @@ pub fn conclude(desk: Desk, change: Change, command: &str, pace: &Pace) -> Outco
     let generation = desk.basis.generation;
     if !desk.carry_out(change, command, pace)? {
         say_unchanged(generation);
+        if !session::next_status(&mut session::watch()?)?.awaits_cni {
+            session::ask(&Request::Addons { retry: true }, pace.timeout, false)?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

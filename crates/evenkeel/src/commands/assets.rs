@@ -18,7 +18,7 @@ use clap::{Subcommand, ValueEnum};
 use evenkeel_assets::{Event, Observer, Options, Store, bundle, obtain_with};
 use evenkeel_config::{Config, Origins, SourceName, Version};
 use evenkeel_host::files;
-use evenkeel_plan::assets::{Arch, AssetRequest, Source};
+use evenkeel_plan::{assets::{Arch, AssetRequest, Source}, node_state};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::{
@@ -60,7 +60,7 @@ struct Bundle {
     /// The architecture of the hosts that will use it [default: this machine's]
     #[arg(long)]
     arch: Option<ArchFlag>,
-    /// Take the version, mirror and programs from this config
+    /// Take the version, mirror, programs, charts, tools and image archives from this config
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The bundle to write
@@ -114,11 +114,12 @@ impl Bundle {
             Some(ArchFlag::Arm64) => Arch::Arm64,
             None => Arch::HOST,
         };
-        let request = self.request(config);
+        let request = self.request(&config);
         self.check(&request, arch, &origins)?;
         let work = WorkFolder::open(&self.output)?;
         let (store, progress) = (Store::new(work.path.clone()), Progress::new());
         let made = obtain_with(&store, &request, None, &progress, Options { arch, ..Options::default() })
+            .and_then(|set| evenkeel_assets::with_charts(&store, set, &config.cluster, &progress))
             .and_then(|set| Ok((bundle::write(&store, &set, &self.output, &progress)?, set)));
         drop((progress, work));
         let (sha256, set) = made.map_err(|error| failure(&error, &origins))?;
@@ -129,10 +130,9 @@ impl Bundle {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn request(&self, config: Config) -> AssetRequest {
-        let (source, cluster) = (SourceFlag::choose(self.source, &config).into(), config.cluster);
-        let kubernetes = self.kubernetes.or(cluster.kubernetes.version);
-        AssetRequest { source, kubernetes, mirror: cluster.assets.mirror, programs: cluster.assets.programs }
+    fn request(&self, config: &Config) -> AssetRequest {
+        let request = node_state::request(config, SourceFlag::choose(self.source, config).into());
+        AssetRequest { kubernetes: self.kubernetes.or(request.kubernetes), ..request }
     }
 
     /// Refuses what would otherwise fail only after the downloads.

@@ -13,6 +13,7 @@ use evenkeel_config::{Config, Loaded, Origins, Problem};
 use evenkeel_plan::render;
 
 use crate::{
+    content,
     failure::{Failure, Outcome},
     output,
 };
@@ -89,7 +90,8 @@ fn read_config(path: &Path) -> Result<Loaded, Failure> {
             .hint("give -c the name of a config file; `evenkeel config init` prints one")
     })?;
     let folder = path.parent().unwrap_or(path);
-    let loaded = evenkeel_config::load(&name, &bytes, &|file| File::open(folder.join(file)).and_then(read_limited))
+    let read = |file: &str| File::open(folder.join(file)).and_then(read_limited);
+    let loaded = evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file)))
         .map_err(|problems| Failure::bad_config(&problems))?;
     loaded.warnings.iter().for_each(output::warn);
     let problems = render::trial(&loaded.config);

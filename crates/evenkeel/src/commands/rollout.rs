@@ -8,7 +8,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_agent::control::Request;
 use evenkeel_plan::{
     diagnose::Diagnosis,
     node_api::{GENERATIONS, ROLLOUT, STEER},
@@ -138,7 +137,7 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
             _ => format!("{what} was rolled back: the cluster runs generation {}", view.generation),
         }]));
     }
-    // The cluster's own objects, such as CoreDNS, change only now.
+    // The add-ons change only now.
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
     let (mut node, ended) = (session::this_node()?.1, Instant::now());
     let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
@@ -147,7 +146,8 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
         node = session::this_node()?.1;
     }
     if node.desired.number == view.generation {
-        session::ask(&Request::Up(node.desired.serial), left().max(ANSWER_TIME), false)?;
+        let brought_up = session::bring_up(node.desired.serial, left().max(ANSWER_TIME), false, false);
+        brought_up.map_err(|failure| failure.details([format!("the cluster runs generation {}", view.generation)]))?;
     }
     for node in view.nodes.iter().filter(|node| node.state != NodeProgress::Done) {
         let why = node.reason.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();

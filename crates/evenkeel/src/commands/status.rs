@@ -140,6 +140,14 @@ impl Report {
             let verdict = if *healthy { "healthy" } else { "not healthy" };
             let _ = write!(text, "\nThe cluster is {verdict}.\n\n{}", node_table(nodes));
         }
+        let addons = self.overview().map_or(&self.node.addons, |overview| &overview.addons);
+        if !addons.is_empty() {
+            let _ = writeln!(text, "\n{:25}STATE", "ADD-ON");
+        }
+        for (name, addon) in addons {
+            let line = format!("{name:24} {:11}{}", addon.state, addon.reason.as_deref().unwrap_or_default());
+            let _ = writeln!(text, "{}", line.trim_end());
+        }
         self.warnings().iter().for_each(|warning| _ = writeln!(text, "\nwarning: {warning}"));
         text
     }

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use evenkeel_agent::{control::Request, stored};
+use evenkeel_agent::stored;
 use evenkeel_config::{Cluster, Config, Loaded, Origins};
 use evenkeel_host::state;
 use evenkeel_pki::{Authority, NodeKey, Secrets};
@@ -35,7 +35,7 @@ pub struct Args {
     config: Option<PathBuf>,
     #[command(flatten)]
     source: SourceFlags,
-    /// Install no optional add-ons. CoreDNS, the only add-on so far, is always installed
+    /// Turn off every add-on that is not installed yet, but for the network and DNS
     #[arg(long)]
     vanilla: bool,
     /// How long to wait. The work goes on after it
@@ -46,8 +46,15 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         let source = self.source.source()?;
-        let loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
+        let mut loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
         session::require_root()?;
+        if self.vanilla {
+            let node = stored::node(&state::locate()?)?;
+            let running = node.as_ref().and_then(|node| node.last_good.as_ref()).map(|good| &good.config.cluster);
+            let as_stored = node.as_ref().map(|node| (node.desired.config.clone(), node.desired.origins.clone()));
+            let (config, origins) = as_stored.unwrap_or_default();
+            loaded.get_or_insert(Loaded { config, origins, ..Loaded::default() }).config.cluster.make_vanilla(running);
+        }
         if self.roll_out(loaded.as_ref(), source.clone())? {
             return Ok(ExitCode::SUCCESS);
         }
@@ -66,7 +73,7 @@ impl Args {
         setup::pass_preflight(&prepared, Vec::new())?;
         let node = setup::store(&prepared, |found| accept(&prepared, found))?;
         drop(turn);
-        conclude(&session::ask(&Request::Up(node.desired.serial), self.timeout, true)?);
+        conclude(&session::bring_up(node.desired.serial, self.timeout, true, true)?);
         Ok(ExitCode::SUCCESS)
     }
 
@@ -82,7 +89,7 @@ impl Args {
         if !desk.carry_out(change, &command, &pace)? {
             // The file may name its source otherwise than this node knows it, so it is not stored.
             let node = session::this_node()?.1;
-            conclude(&session::ask(&Request::Up(node.desired.serial), self.timeout, true)?);
+            conclude(&session::bring_up(node.desired.serial, self.timeout, true, true)?);
         }
         Ok(true)
     }

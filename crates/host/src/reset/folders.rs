@@ -28,6 +28,16 @@ use crate::{cni, facts::names_in, files, mounts, procfs, tree};
 const UNMOUNT_ROUNDS: usize = 10;
 
 impl Reset<'_> {
+    pub(super) fn remove_guests(&mut self) -> Result<()> {
+        for layout in &self.node.layouts {
+            match crate::guests::Guests::load(layout.guests_file()) {
+                Ok(mut guests) => guests.paths().iter().try_for_each(|path| guests.take_away(path))?,
+                Err(_) => self.spare("any host files and tools: the list of them cannot be read".into()),
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn unmount(&mut self) -> Result<()> {
         let kubelet = self.shared.map(|_| mounts::resolve(Path::new(KUBELET_ROOT)));
         let pods = Path::new(KUBELET_ROOT).join("pods");

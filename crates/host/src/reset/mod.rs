@@ -139,6 +139,7 @@ impl Installation {
         (reset.tell)(Event::Step("deleting files"));
         reset.attempt(|_| service::remove_unit());
         reset.attempt(Reset::remove_pod_cgroups);
+        reset.attempt(Reset::remove_guests);
         // The pods' folders are what shows the next reset that the remaining mounts are the kubelet's.
         if unmounted {
             reset.delete_files();

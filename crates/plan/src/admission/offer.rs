@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use evenkeel_config::{Assets, Certificates, Cluster, Component, Components, Config, Node, Sha256};
+use evenkeel_config::{Assets, Certificates, Cluster, Component, Components, Config, Host, Node, Sha256, Tools};
 use evenkeel_pki::{Authority, Secrets};
 
 use crate::{
@@ -12,7 +12,8 @@ use crate::{
     roster::{Role, Roster},
 };
 
-/// A worker gets no authorities, no settings of the control plane and no download URLs: each can hold a secret.
+/// A worker gets no authorities, no settings of the control plane, no add-ons and no download URLs: each can hold a
+/// secret.
 pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
     match role {
         Role::Controller => cluster.clone(),
@@ -21,9 +22,25 @@ pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
             assets: Assets::default(),
             etcd: Default::default(),
             certificates: Certificates { authorities: Default::default(), ..cluster.certificates.clone() },
+            addons: Default::default(),
+            recycler: Default::default(),
+            host: for_workers(cluster.host.clone()),
+            tools: tools_for_workers(cluster.tools.clone()),
             ..cluster.clone()
         },
     }
+}
+
+fn for_workers(mut host: Host) -> Host {
+    host.files.retain(|_, file| Role::Worker.is(file.role));
+    host.static_pods.retain(|_, pod| Role::Worker.is(pod.role));
+    host
+}
+
+fn tools_for_workers(mut tools: Tools) -> Tools {
+    tools.install.retain(|name, tool| Role::Worker.is(tool.role) && (tool.sha256.is_some() || name == "ctr"));
+    tools.install.values_mut().for_each(|tool| tool.url = None);
+    tools
 }
 
 pub fn components_for(role: Role, components: &Components) -> Components {

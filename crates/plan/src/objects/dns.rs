@@ -1,11 +1,8 @@
-//! CoreDNS: its objects, where it may run, and when it gets a second replica.
-
-use std::net::{IpAddr, Ipv4Addr};
+//! CoreDNS: its values, where it may run, and how many replicas it has.
 
 use evenkeel_config::{Cluster, Component, Taint};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::{DNS_DEPLOYMENT, NAMESPACE, binding, named, unprivileged};
 use crate::{
     drain::{is_cordoned, is_ready},
     ranges::Ranges,
@@ -14,7 +11,7 @@ use crate::{
 
 /// On each of its pods.
 pub const LABEL: (&str, &str) = ("k8s-app", "kube-dns");
-/// On the Deployment, once it has been given its second replica.
+/// On the Deployment: the count of replicas that we last gave it. The chart puts a word there to stop us.
 const SPREAD: &str = "evenkeel/spread";
 /// By this label a ReplicaSet knows its pods.
 const TEMPLATE_HASH: &str = "pod-template-hash";
@@ -24,34 +21,23 @@ const NOT_READY: &str = "node.kubernetes.io/not-ready";
 /// Kubernetes' limit for a pod.
 const MOST_RESOLVERS: usize = 3;
 
-pub(super) struct Dns<'a> {
-    image: &'a str,
-    address: Ipv4Addr,
-    domain: &'a str,
-    /// With none, forwarding would loop back to CoreDNS.
-    resolvers: &'a [IpAddr],
-    /// The operator has told every kubelet where the resolvers are listed.
-    uses_kubelets_resolvers: bool,
-    /// A cluster whose only node is tainted still needs DNS.
-    taints: &'a [Taint],
-}
-
-impl<'a> Dns<'a> {
-    /// It follows the longest-serving controller, so that other nodes come and go without a rollout.
-    pub(super) fn of(roster: &'a Roster, cluster: &'a Cluster, image: &'a str) -> Option<Self> {
-        let profile = &roster.controllers().into_iter().find(|member| member.phase.serves())?.profile;
-        let kubelet = cluster.components.get(&Component::Kubelet);
-        Some(Self {
-            image,
-            address: Ranges::of(&cluster.network).ok()?.dns_service(),
-            domain: &cluster.network.cluster_domain,
-            resolvers: &profile.resolvers,
-            uses_kubelets_resolvers: kubelet.is_some_and(|kubelet| {
-                kubelet.config.contains_key("resolvConf") || kubelet.args.contains_key("--resolv-conf")
-            }),
-            taints: &profile.taints,
-        })
-    }
+/// The chart's values. They follow the longest-serving controller, so that other nodes come and go without an upgrade.
+pub fn values(roster: &Roster, cluster: &Cluster, image: &str) -> Option<Map<String, Value>> {
+    let profile = &roster.controllers().into_iter().find(|member| member.phase.serves())?.profile;
+    // The operator may have told every kubelet where the resolvers are listed.
+    let uses_nodes_resolvers = cluster.components.get(&Component::Kubelet).is_some_and(|kubelet| {
+        kubelet.config.contains_key("resolvConf") || kubelet.args.contains_key("--resolv-conf")
+    });
+    let values = json!({
+        "image": image,
+        "clusterIP": Ranges::of(&cluster.network).ok()?.dns_service(),
+        "clusterDomain": cluster.network.cluster_domain,
+        "resolvers": profile.resolvers.iter().take(MOST_RESOLVERS).collect::<Vec<_>>(),
+        "usesNodesResolvers": uses_nodes_resolvers,
+        // A cluster whose only node is tainted still needs DNS.
+        "clusterTolerations": tolerations(&profile.taints),
+    });
+    values.as_object().cloned()
 }
 
 fn tolerations(taints: &[Taint]) -> Vec<Value> {
@@ -69,93 +55,6 @@ fn tolerations(taints: &[Taint]) -> Vec<Value> {
     let own = taints.iter().filter(|taint| ![JOINING_TAINT, "node.kubernetes.io/unschedulable"].contains(&&*taint.key));
     tolerations.extend(own.map(|taint| json!({"key": taint.key, "operator": "Exists", "effect": taint.effect})));
     tolerations
-}
-
-/// It uses only what every CoreDNS from 1.8 on accepts.
-fn corefile(dns: &Dns) -> String {
-    let zones = format!("kubernetes {} in-addr.arpa ip6.arpa", dns.domain);
-    let mut lines = vec!["errors", "health {", "    lameduck 5s", "}", "ready", "prometheus :9153"];
-    let opening = format!("{zones} {{");
-    lines.extend([&opening, "    pods insecure", "    ttl 30"]);
-    if !dns.resolvers.is_empty() {
-        lines.extend(["    fallthrough in-addr.arpa ip6.arpa", "}", "forward . /etc/resolv.conf", "loop"]);
-    } else {
-        lines.push("}");
-    }
-    lines.extend(["cache 30", "reload", "loadbalance"]);
-    format!(".:53 {{\n    {}\n}}\n", lines.join("\n    "))
-}
-
-pub(super) fn objects(dns: &Dns) -> Vec<Value> {
-    let labels = json!({LABEL.0: LABEL.1});
-    let labelled = |name| json!({"name": name, "namespace": NAMESPACE, "labels": labels});
-    let ports = [("dns", 53, "UDP"), ("dns-tcp", 53, "TCP"), ("metrics", 9153, "TCP")];
-    let ports =
-        |field: &str| ports.map(|(name, port, protocol)| json!({"name": name, field: port, "protocol": protocol}));
-    let container = json!({
-        "name": "coredns",
-        "image": dns.image,
-        "imagePullPolicy": "Never",
-        "args": ["-conf", "/etc/coredns/Corefile"],
-        "ports": ports("containerPort"),
-        "resources": {"requests": {"cpu": "100m", "memory": "70Mi"}},
-        "securityContext": unprivileged(),
-        "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
-        "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10},
-        "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "initialDelaySeconds": 60, "timeoutSeconds": 5, "failureThreshold": 5},
-    });
-    let apart = json!({
-        "topologyKey": "kubernetes.io/hostname",
-        "labelSelector": {"matchLabels": labels},
-        "matchLabelKeys": [TEMPLATE_HASH],
-    });
-    let mut pod = json!({
-        "serviceAccountName": "coredns",
-        "priorityClassName": "system-cluster-critical",
-        "dnsPolicy": "Default",
-        "tolerations": tolerations(dns.taints),
-        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}},
-        "securityContext": {"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "53"}]},
-        "containers": [container],
-        "volumes": [{"name": "config", "configMap": {"name": "coredns"}}],
-    });
-    if !dns.resolvers.is_empty() && !dns.uses_kubelets_resolvers {
-        // The node that it lands on may have none that a pod can reach.
-        pod["dnsPolicy"] = "None".into();
-        pod["dnsConfig"] = json!({"nameservers": dns.resolvers.iter().take(MOST_RESOLVERS).collect::<Vec<_>>()});
-    }
-    let watch = ["list", "watch"];
-    vec![
-        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named("coredns")}),
-        json!({
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "ClusterRole",
-            "metadata": {"name": "system:coredns"},
-            "rules": [
-                {"apiGroups": [""], "resources": ["endpoints", "namespaces", "pods", "services"], "verbs": watch},
-                {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": watch},
-            ],
-        }),
-        binding(
-            "system:coredns",
-            "system:coredns",
-            json!({"kind": "ServiceAccount", "name": "coredns", "namespace": NAMESPACE}),
-        ),
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": named("coredns"), "data": {"Corefile": corefile(dns)}}),
-        json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": labelled("kube-dns"),
-            "spec": {"clusterIP": dns.address, "selector": labels, "ports": ports("port")},
-        }),
-        // It names no count of replicas, so that the operator can scale it.
-        json!({
-            "apiVersion": "apps/v1",
-            "kind": "Deployment",
-            "metadata": labelled(DNS_DEPLOYMENT),
-            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
-        }),
-    ]
 }
 
 /// Whether a new DNS pod with this spec could start on the Node.
@@ -178,10 +77,16 @@ pub enum Spread {
     No,
 }
 
-/// Whether it has yet to be given a second replica. That happens once: from then on the count is the operator's.
+/// Two as soon as there are two nodes, and one more for every sixteen beyond those.
+fn replicas_for(roster: &Roster) -> u64 {
+    let nodes = roster.members.values().filter(|member| member.phase == Phase::Member).count() as u64;
+    nodes.clamp(1, 2) + nodes.saturating_sub(2) / 16
+}
+
+/// Whether its replicas are due to follow the cluster's size. Once the operator has set another count, they never are.
 pub fn may_spread(deployment: &Value, roster: &Roster) -> bool {
-    deployment["metadata"]["annotations"][SPREAD].is_null()
-        && roster.members.values().filter(|member| member.phase == Phase::Member).count() > 1
+    let ours = deployment["metadata"]["annotations"][SPREAD].as_str().map_or(Some(1), |count| count.parse().ok());
+    ours == deployment["spec"]["replicas"].as_u64() && ours.is_some_and(|ours| ours != replicas_for(roster))
 }
 
 pub fn spread(deployment: &Value, roster: &Roster, nodes: &[Value]) -> Spread {
@@ -194,13 +99,14 @@ pub fn spread(deployment: &Value, roster: &Roster, nodes: &[Value]) -> Spread {
     };
     let places =
         nodes.iter().filter(is_member).filter(|node| can_run_on(node, &deployment["spec"]["template"]["spec"]));
+    let replicas = replicas_for(roster);
     if !may_spread(deployment, roster) {
         Spread::No
-    } else if places.count() > 1 {
-        let replicas = &deployment["spec"]["replicas"];
+    } else if places.count() > 1 || replicas == 1 {
+        let annotations = json!({SPREAD: replicas.to_string()});
         Spread::Now(json!({
-            "metadata": {"resourceVersion": deployment["metadata"]["resourceVersion"], "annotations": {SPREAD: "true"}},
-            "spec": {"replicas": if *replicas == 1 { json!(2) } else { replicas.clone() }},
+            "metadata": {"resourceVersion": deployment["metadata"]["resourceVersion"], "annotations": annotations},
+            "spec": {"replicas": replicas},
         }))
     } else if nodes.iter().filter(is_member).any(is_joining) {
         Spread::Soon

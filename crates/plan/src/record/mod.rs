@@ -1,5 +1,6 @@
 //! The cluster record: what is kept under `/evenkeel/` in the cluster's own etcd.
 
+pub mod addons;
 pub mod generations;
 pub mod roster;
 #[cfg(test)]

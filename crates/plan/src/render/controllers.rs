@@ -6,6 +6,7 @@ use evenkeel_pki::Authority;
 use serde_json::json;
 
 use super::{Probe, credentials, draft::Draft, kubelet};
+use crate::volumes::recycler;
 
 pub(super) fn manager(draft: &mut Draft) -> Probe {
     let (inputs, layout) = (draft.inputs, draft.inputs.layout);
@@ -27,6 +28,16 @@ pub(super) fn manager(draft: &mut Draft) -> Probe {
     draft.trust("--root-ca-file", Authority::Kubernetes);
     draft.path_flag("--service-account-private-key-file", credentials::key(layout, "service-account"));
     draft.flag("--flex-volume-plugin-dir", kubelet::VOLUME_PLUGINS);
+    for (flag, template) in recycler::templates(&inputs.config.cluster.recycler) {
+        draft.reserve_flag(flag, "give the template under recycler, so that it is checked and runs on the right host");
+        match template {
+            Ok(template) => {
+                let path = draft.own_file(template.to_string());
+                draft.flag(flag, path);
+            }
+            Err(problem) => draft.problem(problem),
+        }
+    }
     if draft.given("--cluster-signing-cert-file").is_none() {
         for (signer, authority) in [
             ("kube-apiserver-client", Authority::Kubernetes),

@@ -39,6 +39,7 @@ pub(super) struct Draft<'a> {
     /// The leaves that it never reads again.
     pub fixed_leaves: Vec<&'static str>,
     ports: Vec<Port>,
+    own_files: Vec<String>,
 }
 
 impl<'a> Draft<'a> {
@@ -61,6 +62,7 @@ impl<'a> Draft<'a> {
             leaves: Vec::new(),
             fixed_leaves: Vec::new(),
             ports: Vec::new(),
+            own_files: Vec::new(),
         };
         for (path, overrides) in draft.layers.clone() {
             draft.config_as_flags(&path, &overrides.config);
@@ -277,6 +279,13 @@ impl<'a> Draft<'a> {
         path
     }
 
+    /// A file that is in no folder, and so goes with the process however that ends.
+    pub fn own_file(&mut self, content: String) -> String {
+        self.depends_on(&content);
+        self.own_files.push(content);
+        format!("/proc/self/fd/{}", super::own_file(self.own_files.len() - 1))
+    }
+
     pub fn depends_on(&mut self, text: &str) {
         self.read_at_start.update(text.as_bytes());
         self.read_at_start.update(&[0]);
@@ -298,6 +307,10 @@ impl<'a> Draft<'a> {
         flags.extend(self.overridden.iter().map(|(flag, (_, values))| (flag, values.clone())));
         let mut args = Vec::from_iter(upstream.is_none().then(|| self.component.name().to_owned()));
         args.extend(flags.iter().flat_map(|(flag, all)| all.iter().map(move |value| format!("{flag}={value}"))));
+        // A host file that a flag names is most likely read only at the start.
+        let is_named = |path: &&PathBuf| flags.values().flatten().any(|value| Path::new(value) == *path);
+        let named = self.out.guests.keys().filter(is_named).filter_map(|path| self.out.files.get(path));
+        named.map(|file| file.content.clone()).collect::<Vec<_>>().iter().for_each(|content| self.depends_on(content));
         let mut env =
             BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
         env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
@@ -314,6 +327,7 @@ impl<'a> Draft<'a> {
             fingerprint: hex::encode(self.read_at_start.finish()),
             restarts_with: self.leaves.into_iter().filter(|_| !reloads).chain(self.fixed_leaves).collect(),
             ports: self.ports,
+            own_files: self.own_files,
             // etcd leaves the mode of its snapshots to the umask. The others make files that pods must read.
             umask: if self.component.is_etcd() { 0o077 } else { 0o022 },
             program,

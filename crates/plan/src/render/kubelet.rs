@@ -40,6 +40,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.path_flag("--config", &path);
     draft.out.private_file(path, format!("{config:#}\n"));
 
+    let folder = draft.setting("--pod-manifest-path", Some("/staticPodPath"), inputs.layout.static_pods(), "a path");
+    super::host::static_pods(inputs, &folder, draft.out);
+
     let bind = draft.setting("--address", Some("/address"), IpAddr::V4(Ipv4Addr::UNSPECIFIED), "an IP address");
     let port = draft.setting("--port", Some("/port"), 10250, "a port");
     draft.listens((bind, port).into(), "--port");
@@ -80,6 +83,7 @@ fn defaults(inputs: &Inputs) -> Value {
         "resolvConf": resolvers,
         "makeIPTablesUtilChains": false,
         "serializeImagePulls": false,
+        "staticPodPath": layout.static_pods().to_string_lossy(),
         "volumePluginDir": VOLUME_PLUGINS,
         "evictionHard": {
             "memory.available": "100Mi",

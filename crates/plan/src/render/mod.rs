@@ -7,6 +7,7 @@ mod controllers;
 pub mod credentials;
 mod draft;
 mod etcd;
+mod host;
 mod kubelet;
 mod overrides;
 mod pod_network;
@@ -26,7 +27,10 @@ use evenkeel_pki::{Authority, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
 pub(crate) use self::draft::program_of;
-pub use self::preview::{preview, preview_with, trial};
+pub use self::{
+    host::TOOL_HEAD,
+    preview::{preview, preview_with, trial},
+};
 use crate::{
     assets::{Asset, AssetSet, Program},
     holding::{Holding, Right},
@@ -103,6 +107,8 @@ impl Inputs<'_> {
 #[derive(Default)]
 pub struct Rendered {
     pub files: BTreeMap<PathBuf, File>,
+    /// Those of `files` that are outside our folders, or may be.
+    pub guests: BTreeMap<PathBuf, Guest>,
     /// Files that must not exist.
     pub absent: Vec<PathBuf>,
     /// From each link to its target.
@@ -129,6 +135,14 @@ pub enum Door {
     AnyEvents,
 }
 
+/// What a file does about one that is in its place and is not ours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guest {
+    /// The other is kept beside it, and comes back when this one goes.
+    Replaces,
+    Yields,
+}
+
 pub struct File {
     pub content: String,
     pub mode: u32,
@@ -140,6 +154,8 @@ pub struct ProcessSpec {
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub umask: u32,
+    /// The content of private files that last exactly as long as the process. It opens them as [`own_file`] says.
+    pub own_files: Vec<String>,
     /// A digest of all that the process reads only when it starts.
     pub fingerprint: String,
     /// Leaves that it would not pick up before the old ones expire.
@@ -212,6 +228,11 @@ impl Rendered {
     }
 }
 
+/// The descriptor on which a process has the one of its own files with this index.
+pub fn own_file(index: usize) -> usize {
+    100 + index
+}
+
 /// The etcd members that a node renders, the main one first. Whether each may run is for its holding to say.
 pub fn etcd_members(cluster: &Cluster, place: &Place) -> Vec<Component> {
     if place.role == Role::Worker {
@@ -226,6 +247,7 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     let mut out = Rendered::default();
     let mut problems = Vec::new();
     out.doors.insert(Door::NodeApi, (inputs.identity.address, inputs.config.cluster.api.node_api_port).into());
+    host::files(inputs, &mut out);
     let mut components = BTreeSet::from_iter(etcd_members(&inputs.config.cluster, inputs.place));
     components.extend(supervise::components(inputs.place.role));
     for component in components {
@@ -244,8 +266,9 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     }
     balancer::backends(inputs, &mut out);
     pod_network::render(inputs, &mut out);
+    host::tools(inputs, &mut out);
     problems.extend(credentials::render(inputs, &mut out).err().map(|error| Problem::new("", error.to_string())));
-    let tools = [Program::Etcdctl, Program::Kubectl].into_iter().filter(|_| inputs.place.role == Role::Controller);
+    let tools = [Program::Etcdctl, Program::Kubectl, Program::Helm].into_iter().filter(|_| inputs.place.role == Role::Controller);
     for program in [Program::ContainerdShimRuncV2, Program::Runc, Program::Ctr].into_iter().chain(tools) {
         match inputs.program(program) {
             Ok(target) => drop(out.links.insert(inputs.layout.links().join(program.name()), target)),

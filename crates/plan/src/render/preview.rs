@@ -41,7 +41,8 @@ pub fn preview_with(
 pub fn trial(config: &Config) -> Vec<Problem> {
     let identity = Identity { name: "node".into(), address: Ipv4Addr::new(192, 0, 2, 1) };
     let documents = (0..config.nodes.len()).map(Some).chain(config.nodes.is_empty().then_some(None));
-    distinct(documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err()).flatten())
+    let on_nodes = documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err());
+    distinct(on_nodes.flatten().chain(crate::addons::built_in::problems(&config.cluster)))
 }
 
 fn problems(error: Error) -> Vec<Problem> {
@@ -64,7 +65,7 @@ pub(super) fn with_placeholders<T>(
     let ranges = Ranges::of(&cluster.network).map_err(|problem| vec![problem])?;
     let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
     let programs = Program::ALL.map(|program| (program, asset.clone())).into();
-    let assets = AssetSet { arch: Arch::HOST, kubernetes: asset.version, programs, cni_plugins: BTreeMap::new() };
+    let assets = AssetSet { arch: Arch::HOST, kubernetes: asset.version, programs, cni_plugins: BTreeMap::new(), extras: Vec::new() };
     secrets.complete(cluster, 0).and_then(|_| secrets.adopt(cluster)).map_err(problems)?;
     let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| cluster.etcd.auxiliaries_until.is_some());
     let auxiliaries = auxiliaries.map(|member| (member, Holding::default()));

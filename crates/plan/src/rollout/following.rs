@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Config, Node, Sha256};
+use evenkeel_config::{Cluster, Config, Node, Sha256};
 use evenkeel_pki::Authority;
 use serde::{Deserialize, Serialize};
 
@@ -268,9 +268,9 @@ impl NodeState {
     }
 }
 
-/// Other nodes' documents, and where lines were written, make no difference to a node.
+/// Add-ons, other nodes' documents, and where lines were written, make no difference to a node.
 fn runs_alike(one: &Generation, other: &Generation) -> bool {
     let own = |generation: &Generation| Node { name: None, ..generation.node().cloned().unwrap_or_default() };
-    (&one.config.cluster, own(one), &one.assets, &one.keys)
-        == (&other.config.cluster, own(other), &other.assets, &other.keys)
+    let shared = |generation: &Generation| Cluster { addons: BTreeMap::new(), ..generation.config.cluster.clone() };
+    (shared(one), own(one), &one.assets, &one.keys) == (shared(other), own(other), &other.assets, &other.keys)
 }

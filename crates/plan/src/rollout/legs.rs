@@ -45,7 +45,7 @@ impl Part {
             Program::Evenkeel => Self::Evenkeel,
             Program::Etcd | Program::Etcdctl | Program::Etcdutl => Self::Etcd,
             Program::KubeApiserver => Self::ApiServers,
-            Program::KubeControllerManager | Program::KubeScheduler | Program::Kubectl => Self::ControlPlane,
+            Program::KubeControllerManager | Program::KubeScheduler | Program::Kubectl | Program::Helm => Self::ControlPlane,
             _ => Self::Nodes,
         }
     }
@@ -93,7 +93,7 @@ fn runs_alike(one: &Spec, other: &Spec) -> bool {
     let running = |spec: &Spec| {
         let cluster = spec.config.cluster.clone();
         let cluster = Cluster { kubernetes: Default::default(), assets: Default::default(), ..cluster };
-        let programs = spec.assets.clone().map(|set| (set.programs, set.cni_plugins));
+        let programs = spec.assets.clone().map(|set| (set.programs, set.cni_plugins, set.extras));
         (Config { cluster, nodes: spec.config.nodes.clone() }, programs, spec.given.clone())
     };
     running(one) == running(other)

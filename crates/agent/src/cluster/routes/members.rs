@@ -130,7 +130,7 @@ pub async fn asset(visit: Visit, Path(digest): Path<String>, headers: HeaderMap)
 pub async fn probe(State(counter): State<Arc<Counter>>, visit: Visit, body: Body) -> Answer<()> {
     let (member, order): (_, ProbeOrder) = (visit.member()?, body.read()?);
     rights::may_probe(member, &order)?;
-    let service = order.pod_network.then_some(visit.ranges()?.probed_service(&visit.charter.cluster.network));
+    let service = order.pod_network.then_some(visit.ranges()?.probed_service(&visit.charter.cluster));
     let _turn = counter.probes.take(&member.id).await;
     let clients = visit.office.clients().get()?;
     let proof = run_probe(&clients, &member.identity.name, &order.image, service, &|_| ()).await;

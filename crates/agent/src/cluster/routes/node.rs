@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use axum::{Json, extract::State};
+use evenkeel_config::COREDNS;
 use evenkeel_plan::{
     admission,
     node_object::{self, Registered, Registration, marks},
-    objects::{self, DNS_DEPLOYMENT, NAMESPACE},
+    objects::{DNS_DEPLOYMENT, NAMESPACE},
     roster::{Member, Phase},
 };
 use evenkeel_wire::Refuse;
@@ -105,11 +106,11 @@ async fn apply(nodes: &Api<DynamicObject>, name: &str, patch: Value) -> Result<O
 }
 
 async fn dns_is_available(counter: &Counter, visit: &Visit) -> Result<bool> {
+    if !visit.charter.cluster.has_addon(COREDNS) {
+        return Ok(true);
+    }
     let deployments = api(&visit.office.clients().get()?.kube, "apps/v1", "Deployment", Some(NAMESPACE));
     let found = counter.dns.get(|_| async { Ok(get(&deployments, DNS_DEPLOYMENT).await?.map(Arc::new)) }).await?;
-    let image = visit.charter.dns_image.as_deref();
-    let wanted = image.and_then(|image| objects::wanted_dns(visit.roster(), &visit.charter.cluster, image));
-    // In a rollout, the objects change once the cluster has settled. Until then the CoreDNS that is there counts.
-    let wanted = if visit.charter.keeps_objects { wanted } else { found.as_deref().cloned() };
-    Ok(found.zip(wanted).is_some_and(|(found, wanted)| objects::dns_is_available(&found, &wanted)))
+    // Whether that is the wanted CoreDNS is for its add-on to say.
+    Ok(found.is_some_and(|found| found["status"]["readyReplicas"].as_u64() > Some(0)))
 }

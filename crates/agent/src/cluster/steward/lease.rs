@@ -10,7 +10,6 @@ use tokio::{runtime::Handle, time::sleep};
 use super::survey::in_time;
 use crate::{cluster::Office, etcd::Etcd};
 
-const FOLDER: &str = "/evenkeel/steward/";
 const KEY: &str = "/evenkeel/steward/holder";
 const LIFETIME: Duration = Duration::from_secs(10);
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
@@ -23,8 +22,13 @@ pub struct Lease {
 impl Lease {
     /// Absent: another controller holds it.
     pub async fn take(office: &Office, me: &str) -> Result<Option<Self>> {
+        Self::take_at(office, KEY, me).await
+    }
+
+    /// The same for another duty than the steward's.
+    pub async fn take_at(office: &Office, key: &str, me: &str) -> Result<Option<Self>> {
         let etcd = etcd(office)?;
-        let holder = in_time(etcd.list(FOLDER)).await?.remove(KEY);
+        let holder = in_time(etcd.one(key)).await?.remove(key);
         // One that names this node was left by its last agent, and need not be waited out.
         let is_mine = |value: &[u8]| serde_json::from_slice::<Value>(value).is_ok_and(|holder| holder["node"] == me);
         if holder.as_ref().is_some_and(|holder| !is_mine(&holder.value)) {
@@ -32,7 +36,7 @@ impl Lease {
         }
         let lease = Self { office: office.clone(), id: in_time(etcd.grant_lease(LIFETIME)).await? };
         let claim = Write {
-            key: KEY.into(),
+            key: key.into(),
             seen_revision: holder.map_or(0, |holder| holder.revision),
             value: Some(json!({"version": 1, "node": me}).to_string().into()),
         };

@@ -1,10 +1,12 @@
 //! `evenkeel helper`: what runs inside the helper image.
 
 mod dns;
+mod volume;
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
+    path::PathBuf,
     process::ExitCode,
     thread,
     time::Duration,
@@ -27,6 +29,12 @@ pub enum Action {
         #[arg(long, default_value = "0.0.0.0:8080")]
         listen: SocketAddr,
     },
+    /// Make a local volume's folder
+    MakeVolume { folder: PathBuf, name: String },
+    /// Remove a local volume's folder
+    RemoveVolume { folder: PathBuf, name: String },
+    /// Empty a folder
+    Scrub { folder: PathBuf },
 }
 
 impl Action {
@@ -34,6 +42,9 @@ impl Action {
         exit_on_termination()?;
         match self {
             Self::Resolve { name, timeout } => output::data(format!("{name} {}\n", dns::resolve(&name, timeout)?))?,
+            Self::MakeVolume { folder, name } => volume::make(&folder, &name)?,
+            Self::RemoveVolume { folder, name } => volume::clear(&folder, |found| found == name)?,
+            Self::Scrub { folder } => volume::clear(&folder, |_| true)?,
             Self::Serve { listen } => {
                 let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
                 output::note(format_args!("listening on {listen}"));

@@ -1,28 +1,17 @@
 use evenkeel_config::TaintEffect;
 
 use super::*;
-use crate::{membership::tests::World, objects::wanted_dns, roster::Role};
+use crate::{membership::tests::World, roster::Role};
 
 fn deployment(world: &World) -> Value {
-    wanted_dns(&world.roster, &Cluster::default(), "image").unwrap()
+    let values = values(&world.roster, &Cluster::default(), "image").unwrap();
+    json!({"values": values, "spec": {"template": {"spec": {"tolerations": values["clusterTolerations"]}}}})
 }
 
 fn node(name: &str, taint: Option<&str>) -> Value {
     let taints: Vec<_> = taint.iter().map(|key| json!({"key": key, "effect": "NoSchedule"})).collect();
     let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
     json!({"metadata": {"name": name}, "spec": {"taints": taints}, "status": status})
-}
-
-#[test]
-fn it_forwards_only_when_there_is_somewhere_to_forward_to() {
-    let (mut world, cluster) = (World::with_voters(1), Cluster::default());
-    let without = corefile(&Dns::of(&world.roster, &cluster, "").unwrap());
-    assert!(!without.contains("forward") && !without.contains("fallthrough"));
-    assert_eq!(without.matches('{').count(), without.matches('}').count());
-    world.member("n1").profile.resolvers = (1..6).map(|last| [192, 0, 2, last].into()).collect();
-    assert!(corefile(&Dns::of(&world.roster, &cluster, "").unwrap()).contains("forward . /etc/resolv.conf"));
-    let named = &deployment(&world)["spec"]["template"]["spec"]["dnsConfig"]["nameservers"];
-    assert_eq!(*named, json!(["192.0.2.1", "192.0.2.2", "192.0.2.3"]));
 }
 
 #[test]
@@ -45,16 +34,18 @@ fn it_runs_on_a_tainted_founder_but_not_on_a_joiner() {
 }
 
 #[test]
-fn it_gets_its_second_replica_once_and_only_when_that_can_land_elsewhere() {
+fn its_replicas_follow_the_cluster_when_they_can_land_apart_unless_the_operator_has_chosen() {
     let world = World::with_voters(2);
     let mut found = deployment(&world);
     found["spec"]["replicas"] = 1.into();
     let decide = |found: &Value, taint| spread(found, &world.roster, &[node("n1", None), node("n2", taint)]);
     assert_eq!([decide(&found, Some(JOINING_TAINT)), decide(&found, Some("gpu"))], [Spread::Soon, Spread::No]);
-    for (operators, ours) in [(1, 2), (0, 0), (5, 5)] {
-        found["spec"]["replicas"] = operators.into();
-        assert!(matches!(decide(&found, None), Spread::Now(patch) if patch["spec"]["replicas"] == ours));
+    let Spread::Now(spread) = decide(&found, None) else { panic!("it stays at one") };
+    assert_eq!(spread["spec"]["replicas"], 2);
+    assert_eq!(decide(&spread, None), Spread::No);
+    assert!(may_spread(&spread, &World::with_voters(1).roster));
+    for (annotation, operators) in [(Value::Null, 5), ("2".into(), 1), ("fixed".into(), 1)] {
+        (found["metadata"]["annotations"][SPREAD], found["spec"]["replicas"]) = (annotation, operators.into());
+        assert_eq!(decide(&found, None), Spread::No);
     }
-    found["metadata"]["annotations"][SPREAD] = "true".into();
-    assert_eq!(decide(&found, None), Spread::No);
 }

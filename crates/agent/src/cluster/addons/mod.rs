@@ -1,0 +1,191 @@
+//! Keeps one add-on as the config wants it. Each has a task of its own, so that none holds another up.
+//!
+//! Every controller looks. One that finds a step to take does so under that add-on's lease.
+
+mod api;
+mod helm;
+mod look;
+mod steps;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow};
+use evenkeel_config::{Addon, COREDNS, Sha256};
+use evenkeel_plan::{
+    addons::{
+        AddonStatus, Dependencies, State, Wanted, built_in,
+        course::{self, Decision, Entry, Scene, Step},
+        health::Health,
+        helm::Revision,
+    },
+    record::addons as stored,
+    status::Progress,
+};
+use tokio::{sync::watch, time::sleep_until};
+
+use self::{
+    api::Api,
+    look::{Cleared, Look},
+    steps::Steps,
+};
+use super::{Office, office::in_time, steward::Lease};
+use crate::worker::{Fault, Report, Task};
+
+/// Something that undoes each of our steps must not keep us busy.
+const MOST_STEPS: usize = 8;
+const SHORTEST_REST: Duration = Duration::from_millis(150);
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    /// Absent: the config no longer names it.
+    pub addon: Option<Addon>,
+    pub blocker: Option<String>,
+    pub may_prune: bool,
+    pub helm: PathBuf,
+    pub dns_image: String,
+    /// For pulling charts.
+    pub environment: BTreeMap<String, String>,
+}
+
+/// All that restarts the wait when it changes: the entry's revision, the release, what is wanted, and the blocker.
+type Situation = (Option<i64>, Option<Revision>, Option<Sha256>, Option<String>);
+
+pub struct Tend {
+    office: Office,
+    name: String,
+    /// Changes when a command wants failures tried again.
+    asks: watch::Receiver<()>,
+    since: Option<(Situation, Instant)>,
+    down_since: Option<Instant>,
+    cleared: Cleared,
+    rests_until: Instant,
+    roster_revision: i64,
+}
+
+impl Tend {
+    pub fn new(office: Office, name: String, asks: watch::Receiver<()>) -> Self {
+        let (cleared, rests_until) = (Cleared::new(), Instant::now());
+        Self { office, name, asks, since: None, down_since: None, cleared, rests_until, roster_revision: 0 }
+    }
+
+    /// The outer none: this controller's config is not the cluster's, as when it has just come back.
+    async fn wanted(&mut self, input: &Input) -> Result<Option<Option<Wanted>>> {
+        let (charter, roster) = (self.office.charter()?, self.office.roster().await?);
+        self.roster_revision = roster.revision;
+        let is_current = roster.members.len() == 1 || roster.generation == charter.generation;
+        let complete = |addon| built_in::complete(&self.name, addon, &roster, &charter.cluster, &input.dns_image);
+        let wanted = input.addon.as_ref().filter(|addon| addon.enabled).map(|addon| Wanted::of(&complete(addon)?));
+        Ok(Some(wanted.transpose().map_err(anyhow::Error::msg)?).filter(|_| is_current && roster.epoch == charter.epoch))
+    }
+
+    fn decide(&mut self, input: &Input, wanted: Option<&Wanted>, look: &Look, is_asked: bool) -> Decision {
+        let entry_revision = look.stored.values().next().map(|entry| entry.revision);
+        let situation = (entry_revision, look.revision.clone(), wanted.map(|it| it.digest), input.blocker.clone());
+        self.since.take_if(|(earlier, _)| *earlier != situation);
+        let is_down = matches!(look.health, Health::Down(_));
+        self.down_since = is_down.then(|| self.down_since.unwrap_or_else(Instant::now));
+        course::decide(&Scene {
+            addon: input.addon.as_ref(),
+            wanted,
+            entry: look.entry.as_ref(),
+            revision: look.revision.as_ref(),
+            health: look.health.clone(),
+            has_drifted: !look.drifted.is_empty(),
+            has_leftovers: !look.leftovers().is_empty(),
+            blocker: input.blocker.as_deref(),
+            may_prune: input.may_prune,
+            waited: self.since.get_or_insert((situation, Instant::now())).1.elapsed(),
+            down_for: self.down_since.map_or(Duration::ZERO, |since| since.elapsed()),
+            is_asked,
+        })
+    }
+}
+
+impl Task for Tend {
+    type Input = Input;
+    type Output = AddonStatus;
+    const DOING: &'static str = "looking at an add-on";
+    const EVERY: Duration = Duration::from_secs(20);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, input: &Input, report: &Report<'_, AddonStatus>) -> Result<AddonStatus, Fault> {
+        let mut is_asked = self.asks.borrow_and_update().has_changed();
+        if is_asked {
+            self.down_since = None;
+        } else {
+            sleep_until(self.rests_until.into()).await;
+        }
+        let Some(wanted) = self.wanted(input).await? else {
+            return Ok(State::Working.because("this controller has yet to catch up with the cluster"));
+        };
+        let (office, name, wanted) = (self.office.clone(), self.name.clone(), wanted.as_ref());
+        let (mut api, mut lease) = (Api::new(office.clients().get()?.kube.clone()), None);
+        for _ in 0..MOST_STEPS {
+            let began = Instant::now();
+            let look = Look::at(&office, &mut api, &name, wanted, &mut self.cleared).await?;
+            // A large add-on that is not ready must not keep the API server busy.
+            self.rests_until = Instant::now() + (began.elapsed() * 4).clamp(SHORTEST_REST, Self::EVERY);
+            let step = match self.decide(input, wanted, &look, is_asked) {
+                Decision::Rest(status) => return Ok(status),
+                Decision::Do(step) => step,
+            };
+            // What was seen before the lease was taken may have been another controller's step, half done.
+            let Some(lease) = &lease else {
+                lease = Lease::take_at(&office, &stored::lease_key(&name), &office.charter()?.node_id).await?;
+                if lease.is_none() {
+                    return Ok(State::Working.because("another controller is at work on it"));
+                }
+                continue;
+            };
+            if !matches!(step, Step::Note(_) | Step::Confirm) && look.entry.iter().all(|it| it.tries.is_none()) {
+                report(Progress::Done(State::Working.because(step.doing())));
+            }
+            is_asked &= !matches!(step, Step::Install | Step::Note(_));
+            let steps = Steps { office: &office, api: &mut api, name: &name, input, look };
+            tokio::select! {
+                taken = Box::pin(steps.take(step, wanted)) => taken.map_err(|error| error.context(format!("the add-on {name}")))?,
+                () = lease.keep() => return Err(anyhow!("the lease for the add-on {name} is lost").into()),
+            }
+        }
+        Err(anyhow!("something keeps changing the objects of {name}; `repair: false` leaves them to it").into())
+    }
+
+    fn is_settled(status: &AddonStatus) -> bool {
+        matches!(status.state, State::Ready | State::Failed | State::Waiting | State::Gone)
+    }
+
+    /// CoreDNS's values follow the roster.
+    async fn nudged(&mut self) {
+        let has_changed = async || self.office.newer_than(self.roster_revision, Self::EVERY * 2).await;
+        if self.name == COREDNS && self.roster_revision > 0 { has_changed().await } else { std::future::pending().await }
+    }
+}
+
+/// Finds the add-ons that are in the record and that the config no longer wants.
+pub struct Unwanted(pub Office);
+
+impl Task for Unwanted {
+    /// Those that it wants.
+    type Input = BTreeSet<String>;
+    type Output = Dependencies;
+    const DOING: &'static str = "listing the add-ons";
+    const EVERY: Duration = Duration::from_secs(60);
+
+    async fn run(&mut self, wanted: &Self::Input, _: &Report<'_, Dependencies>) -> Result<Dependencies, Fault> {
+        let (found, charter) = (in_time(self.0.etcd()?.list(stored::ENTRIES)).await?, self.0.charter()?);
+        let mut unwanted = Dependencies::new();
+        for name in found.keys().filter_map(|key| key.strip_prefix(stored::ENTRIES)).filter(|it| !wanted.contains(*it)) {
+            let entry: Option<Entry> = stored::read(&found, &stored::entry_key(name), &charter.secrets)?;
+            unwanted.extend(entry.map(|entry| (name.into(), entry.depends_on)));
+        }
+        Ok(unwanted)
+    }
+
+    fn is_settled(unwanted: &Dependencies) -> bool {
+        unwanted.is_empty()
+    }
+}

@@ -1,0 +1,333 @@
+//! Takes one step for an add-on, under its lease. The entry says what may be half done before anything is.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use evenkeel_config::{Addon, BUILT_IN_ADDONS, Packed, manifest};
+use evenkeel_host::helm::Said;
+use evenkeel_plan::{
+    addons::{
+        Content, Wanted,
+        course::{Entry, Release, Step},
+        health::{self, Health},
+        helm::{forget_precious, is_refusal, may_pass},
+        objects::{self, HELM_POLICY, ObjectRef},
+    },
+    assets::{CHART_FILE, ExtraKind},
+    record::{Write, addons as stored},
+};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::{
+    Input,
+    api::{Api, code_of},
+    helm,
+    look::{self, Look, as_sent, manager, secret_of},
+};
+use crate::{
+    cluster::{Office, office::in_time},
+    worker::eager_pause,
+};
+
+const ESTABLISHED_WITHIN: Duration = Duration::from_secs(30);
+/// An object that takes longer is named, and waited for again.
+const GONE_WITHIN: Duration = Duration::from_secs(10);
+
+pub struct Steps<'a> {
+    pub office: &'a Office,
+    pub api: &'a mut Api,
+    pub name: &'a str,
+    pub input: &'a Input,
+    pub look: Look,
+}
+
+/// Why an install has not gone through, and whether that is likely to last.
+struct Setback(String, bool);
+
+impl From<anyhow::Error> for Setback {
+    fn from(error: anyhow::Error) -> Self {
+        let said = format!("{error:#}");
+        let is_lasting = matches!(code_of(&error), Some(400 | 403 | 422 | 500)) && !may_pass(&said);
+        Self(said, is_lasting)
+    }
+}
+
+fn heard<T>(said: Said<T>) -> Result<T, Setback> {
+    said.map_err(|complaint| Setback(complaint.clone(), !may_pass(&complaint)))
+}
+
+impl<'a> Steps<'a> {
+    pub async fn take(mut self, step: Step, wanted: Option<&Wanted>) -> Result<()> {
+        let (name, entry) = (self.name, self.look.entry.clone().unwrap_or_default());
+        match (step, self.input.addon.as_ref().zip(wanted)) {
+            (Step::Note(noted), _) => {
+                let failure = noted.tries.iter().filter(|_| noted.tries != entry.tries).flat_map(|it| &it.failure);
+                failure.for_each(|failure| warn!("the add-on {name} has failed: {}", failure.reason));
+                self.store(Some(&noted), None).await
+            }
+            (Step::Install, Some((addon, wanted))) => self.install(entry, addon, wanted).await,
+            (Step::Confirm, Some((_, wanted))) => self.confirm(entry, wanted).await,
+            (Step::Install | Step::Confirm, None) => bail!("it is no longer wanted"),
+            (Step::GoBack, _) => self.go_back(entry).await,
+            (Step::Repair, _) => self.repair(&entry).await,
+            (Step::Unstick, _) => self.unstick(entry).await,
+            (Step::Remove, _) => self.remove(entry).await,
+        }
+    }
+
+    async fn store(&mut self, entry: Option<&Entry>, also: Option<Write>) -> Result<()> {
+        let (etcd, key) = (self.office.etcd()?, stored::entry_key(self.name));
+        let write = stored::write(&self.look.stored, &key, entry, &self.office.charter()?.secrets)?;
+        let written = in_time(etcd.commit([write].into_iter().chain(also).collect())).await?;
+        ensure!(written, "another controller has come between");
+        self.look.stored = in_time(etcd.one(&key)).await?;
+        Ok(())
+    }
+
+    async fn manifests_write(&self, objects: Option<&[Value]>) -> Result<Write> {
+        let (key, packed) = (stored::manifests_key(self.name), objects.map(Packed::of_objects).transpose());
+        let found = in_time(self.office.etcd()?.one(&key)).await?;
+        Ok(stored::write(&found, &key, packed.map_err(anyhow::Error::msg)?, &self.office.charter()?.secrets)?)
+    }
+
+    fn release<'b>(&self, entry: &'b Entry) -> helm::Release<'b>
+    where
+        'a: 'b,
+    {
+        helm::Release {
+            program: &self.input.helm,
+            kubeconfig: self.office.layout().admin_kubeconfig(),
+            name: self.name,
+            namespace: &entry.namespace,
+            timeout: self.input.addon.as_ref().map_or(Addon::default().timeout, |addon| addon.timeout).0,
+        }
+    }
+
+    async fn install(&mut self, entry: Entry, addon: &Addon, wanted: &Wanted) -> Result<()> {
+        let mut entry = if self.look.entry.is_none() { entry.following(addon) } else { entry };
+        entry.is_chart = wanted.is_chart();
+        // That of manifests stays the last good one's, for the way back.
+        if entry.good.is_none() {
+            entry.namespace = wanted.namespace.clone();
+        }
+        let outcome = match &wanted.content {
+            Content::Manifests(objects) => self.install_manifests(&mut entry, wanted, objects).await.map_err(Setback::from),
+            _ => self.install_chart(&mut entry, wanted).await,
+        };
+        match outcome {
+            Ok(revision) => {
+                entry.applied = Some(Release { digest: wanted.digest, revision });
+                info!("installed the add-on {}{}", self.name, revision.map_or("".into(), |it| format!(", revision {it}")));
+            }
+            Err(Setback(reason, is_lasting)) => {
+                let before = self.look.entry.as_ref().and_then(|it| it.tries.as_ref()?.failure.as_ref());
+                if before.is_none_or(|before| before.reason != reason) {
+                    warn!("cannot install the add-on {}: {reason}", self.name);
+                }
+                entry.fail(wanted.digest, &reason, is_lasting);
+            }
+        }
+        self.store(Some(&entry), None).await
+    }
+
+    async fn install_manifests(&mut self, entry: &mut Entry, wanted: &Wanted, objects: &[Value]) -> Result<Option<u64>> {
+        let objects = as_sent(objects, self.name, &Entry { namespace: wanted.namespace.clone(), ..entry.clone() });
+        entry.objects.extend(objects.iter().map(|(object, _)| object.clone()));
+        entry.applied = None;
+        entry.try_again(wanted.digest);
+        self.store(Some(entry), None).await?;
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": wanted.namespace}});
+        self.api.create(&ObjectRef::of(&namespace, ""), &namespace, manager(false)).await?;
+        self.apply_all(&objects).await.map(|()| None)
+    }
+
+    async fn apply_all(&mut self, objects: &[(ObjectRef, Value)]) -> Result<()> {
+        for group in objects.chunk_by(|(one, _), (other, _)| one.rank() == other.rank()) {
+            for (object, content) in group {
+                self.api.apply(object, content, manager(false), false).await?;
+            }
+            let since = Instant::now();
+            for (object, _) in group.iter().filter(|(object, _)| object.kind == "CustomResourceDefinition") {
+                while self.api.get(object).await?.is_none_or(|found| health::of(&found, 0) != Health::Ready) {
+                    ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established");
+                    sleep(eager_pause(since)).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn chart(&self, entry: &Entry, content: &Content) -> Result<Vec<u8>, Setback> {
+        let remote = match content {
+            Content::Remote(remote) => remote,
+            Content::Chart(packed) => return packed.compressed().map_err(|why| Setback(why, true)),
+            Content::Manifests(_) => return Err(anyhow!("it is no chart").into()),
+        };
+        let charter = self.office.charter()?;
+        if let Some(bundled) = charter.assets.extra(ExtraKind::Chart, CHART_FILE, remote.digest()) {
+            let path = self.office.layout().asset(bundled.asset.sha256, CHART_FILE);
+            return Ok(std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        }
+        let (pull, environment) = (remote.pull(&charter.cluster.registries), self.input.environment.clone());
+        let pulled = self.release(entry).pull(pull, environment).await?;
+        pulled.map_err(|complaint| Setback(format!("cannot pull its chart: {complaint}"), is_refusal(&complaint)))
+    }
+
+    async fn install_chart(&mut self, entry: &mut Entry, wanted: &Wanted) -> Result<Option<u64>, Setback> {
+        let (chart, is_built_in) = (self.chart(entry, &wanted.content).await?, BUILT_IN_ADDONS.contains(&self.name));
+        let definitions = match is_built_in {
+            true => Vec::new(),
+            false => heard(manifest::objects(&heard(self.release(entry).definitions(chart.clone()).await?)?))?,
+        };
+        let definitions = as_sent(&definitions, self.name, &Entry::default());
+        let before = (self.look.revision.clone(), entry.applied.take());
+        entry.try_again(wanted.digest);
+        self.store(Some(entry), None).await?;
+        self.shield_precious(entry).await?;
+        // Helm installs them once, and would leave the new objects with the old definitions.
+        for (object, content) in definitions.iter().filter(|_| before.0.is_some()) {
+            if self.api.get(object).await?.is_some() {
+                self.api.apply(object, content, manager(true), false).await?;
+            }
+        }
+        let values = Value::from(wanted.values.clone()).to_string().into();
+        let said = self.release(entry).install(chart, values, is_built_in).await?;
+        let revision = look::newest_revision(self.api, self.name, &entry.namespace).await?;
+        if said.is_err() && revision == before.0 {
+            // It has failed before it changed anything, as on a mistake in a template.
+            entry.applied = before.1;
+        }
+        heard(said)?;
+        entry.objects.extend(definitions.into_iter().map(|(object, _)| object));
+        Ok(Some(revision.context("Helm has left no release")?.number))
+    }
+
+    /// Keeps Helm from deleting what holds data. It is ours to prune from then on.
+    async fn shield_precious(&mut self, entry: &mut Entry) -> Result<()> {
+        let mut precious = Vec::new();
+        if let Some(revision) = self.look.revision.clone() {
+            let all = look::objects_of(self.api, &revision, &entry.namespace).await?;
+            precious.extend(all.iter().map(|it| ObjectRef::of(it, &entry.namespace)).filter(|it| it.precious().is_some()));
+        }
+        if !precious.iter().all(|object| entry.objects.contains(object)) {
+            entry.objects.extend(precious);
+            self.store(Some(entry), None).await?;
+        }
+        for object in &entry.objects {
+            self.api.merge(object, json!({"metadata": {"annotations": {HELM_POLICY: "keep"}}})).await?;
+        }
+        Ok(())
+    }
+
+    async fn confirm(&mut self, mut entry: Entry, wanted: &Wanted) -> Result<()> {
+        let mut manifests = None;
+        if entry.good != entry.applied {
+            if let Content::Manifests(objects) = &wanted.content {
+                manifests = Some(self.manifests_write(Some(objects)).await?);
+            }
+            (entry.good, entry.tries, entry.namespace) = (entry.applied, None, wanted.namespace.clone());
+            self.store(Some(&entry), manifests).await?;
+            info!("the add-on {} is ready", self.name);
+            return Ok(());
+        }
+        let leftovers = self.look.leftovers();
+        self.prune(&leftovers).await?;
+        entry.objects.retain(|object| !leftovers.contains(object));
+        self.store(Some(&entry), manifests).await
+    }
+
+    /// Waits until each is gone, as the controller that sees to its finalizers may be next.
+    async fn prune(&mut self, objects: &[ObjectRef]) -> Result<()> {
+        for group in objects.chunk_by(|one, other| one.rank() == other.rank()) {
+            let (mut going, since) = (Vec::new(), Instant::now());
+            for object in group {
+                let Some(found) = self.api.get(object).await? else { continue };
+                let uid = found["metadata"]["uid"].as_str().unwrap_or_default();
+                // A chart's definitions bear no mark until its first upgrade.
+                let is_definition = object.kind == "CustomResourceDefinition";
+                if objects::owner(&found).map_or(is_definition, |owner| owner == self.name) && !self.look.uids.contains(uid) {
+                    going.push(object);
+                    if found["metadata"]["deletionTimestamp"].is_null() {
+                        self.api.delete(object, Some(uid)).await?;
+                        info!("pruned {object} of the add-on {}", self.name);
+                    }
+                }
+            }
+            for object in going {
+                while self.api.get(object).await?.is_some() {
+                    ensure!(since.elapsed() < GONE_WITHIN, "waiting for {object} to go");
+                    sleep(eager_pause(since)).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn go_back(&mut self, mut entry: Entry) -> Result<()> {
+        let mut good = entry.good.context("it has no good release")?;
+        entry.applied = None;
+        self.store(Some(&entry), None).await?;
+        match good.revision {
+            Some(revision) => {
+                self.shield_precious(&mut entry).await?;
+                self.release(&entry).roll_back(revision).await?.map_err(|why| anyhow!("cannot go back: {why}"))?;
+                good.revision = look::newest_revision(self.api, self.name, &entry.namespace).await?.map(|it| it.number);
+            }
+            None => {
+                let objects = as_sent(&look::good_manifests(self.office, self.name).await?, self.name, &entry);
+                self.apply_all(&objects).await?;
+                self.look.uids.clear();
+                for (object, _) in &objects {
+                    let found = self.api.get(object).await?;
+                    self.look.uids.extend(found.and_then(|it| it["metadata"]["uid"].as_str().map(String::from)));
+                }
+                let current: Vec<_> = objects.into_iter().map(|(object, _)| object).collect();
+                self.prune(&objects::leftovers(&entry.objects, &current, &[].into())).await?;
+            }
+        }
+        (entry.applied, entry.good) = (Some(good), Some(good));
+        warn!("the add-on {} is back at its last good release", self.name);
+        self.store(Some(&entry), None).await
+    }
+
+    async fn repair(&mut self, entry: &Entry) -> Result<()> {
+        for (index, is_missing) in &self.look.drifted {
+            let Some((object, content)) = self.look.objects.get(*index) else { continue };
+            match *is_missing && entry.is_chart {
+                true => self.api.create(object, content, manager(true)).await?,
+                false => drop(self.api.apply(object, content, manager(entry.is_chart), false).await?),
+            }
+            info!("put {object} of the add-on {} right", self.name);
+        }
+        Ok(())
+    }
+
+    /// The next install takes over what that revision has made. An uninstall would delete it, data and all.
+    async fn unstick(&mut self, mut entry: Entry) -> Result<()> {
+        let revision = self.look.revision.clone().context("it has no release")?;
+        entry.applied = None;
+        self.store(Some(&entry), None).await?;
+        self.api.delete(&secret_of(&revision, &entry.namespace), None).await?;
+        warn!("revision {} of the add-on {} was left {}, and is dropped", revision.number, self.name, revision.status);
+        Ok(())
+    }
+
+    async fn remove(&mut self, mut entry: Entry) -> Result<()> {
+        entry.applied = None;
+        self.store(Some(&entry), None).await?;
+        if let Some(revision) = self.look.revision.clone() {
+            self.shield_precious(&mut entry).await?;
+            let secret = secret_of(&revision, &entry.namespace);
+            let found = self.api.get(&secret).await?.context("its release has just gone")?;
+            self.api.merge(&secret, forget_precious(&found).map_err(anyhow::Error::msg)?).await?;
+            self.release(&entry).uninstall().await?.map_err(|why| anyhow!("cannot uninstall it: {why}"))?;
+        }
+        self.look.uids.clear();
+        self.prune(&objects::leftovers(&entry.objects, &[], &entry.prune)).await?;
+        let manifests = self.manifests_write(None).await?;
+        info!("removed the add-on {}", self.name);
+        self.store(None, Some(manifests)).await
+    }
+}

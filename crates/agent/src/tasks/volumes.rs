@@ -1,0 +1,185 @@
+//! Does the chores of local volumes and of the recycler, whenever a claim, a volume or one of their pods calls for it.
+
+use std::{collections::BTreeSet, pin::pin, time::Duration};
+
+use anyhow::{Context, Result};
+use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local};
+use futures::{StreamExt, future::select_all};
+use kube::{
+    Client,
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, WatchEvent, WatchParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+use tracing::{info, warn};
+
+use crate::{
+    clients::Asking,
+    cluster::Office,
+    node_watch::NODES,
+    plain::{Page, Plain},
+    worker::{Fault, Report, Task},
+};
+
+const CLAIMS: &str = "/api/v1/persistentvolumeclaims";
+const VOLUMES: &str = "/api/v1/persistentvolumes";
+const PODS: &str = "/api/v1/pods";
+const CLASSES: &str = "/apis/storage.k8s.io/v1/storageclasses";
+/// Shorter than the client's patience with a silent connection.
+const WATCH_SECONDS: u32 = 45;
+
+pub struct Volumes {
+    office: Office,
+    /// Each watched collection, with its selector and the version at which it was last read.
+    read: Vec<(&'static str, &'static str, String)>,
+    /// The warnings that stand, each of which has had its Event.
+    warned: BTreeSet<String>,
+}
+
+impl Volumes {
+    pub fn new(office: Office) -> Self {
+        Self { office, read: Vec::new(), warned: BTreeSet::new() }
+    }
+}
+
+/// The items of a list do not say what they are.
+async fn list(client: &Client, path: &str, selector: &str, kind: &str) -> Result<(Vec<Value>, String)> {
+    let request = Request::new(path).list(&ListParams::default().labels(selector))?;
+    let mut page: Page = client.request(request).await.asking(&format!("list {path}"))?;
+    let mut items = page.take_items();
+    items.iter_mut().for_each(|item| item["kind"] = kind.into());
+    Ok((items, page.metadata.resource_version.unwrap_or_default()))
+}
+
+impl Task for Volumes {
+    type Input = ();
+    type Output = ();
+    const DOING: &'static str = "seeing to volumes";
+    const EVERY: Duration = Duration::from_secs(WATCH_SECONDS as u64);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, (): &(), _: &Report<'_, ()>) -> Result<(), Fault> {
+        let client = self.office.clients().get()?.kube.clone();
+        self.read.clear();
+        let ((pods, of_pods), (claims, of_claims), (volumes, of_volumes)) = tokio::try_join!(
+            list(&client, PODS, CHORE, "Pod"),
+            list(&client, CLAIMS, "", "PersistentVolumeClaim"),
+            list(&client, VOLUMES, "", "PersistentVolume"),
+        )?;
+        let mut warned = BTreeSet::new();
+        if !pods.is_empty() || claims.iter().any(local::is_wanting) || volumes.iter().any(local::is_doomed) {
+            let ((classes, _), (nodes, _)) =
+                tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), list(&client, NODES, "", "Node"))?;
+            let roster = self.office.roster().await?;
+            let has_one_host = roster.members.len() == 1 && roster.removed.is_empty();
+            let scene =
+                Scene { claims: &claims, volumes: &volumes, classes: &classes, pods: &pods, nodes: &nodes, has_one_host };
+            let mut outcome = Ok(());
+            for chore in volumes::chores(&scene) {
+                if let Chore::Warn(object, why) = &chore {
+                    let warning = format!("{} {why}", object["metadata"]["uid"]);
+                    if !warned.insert(warning.clone()) || self.warned.contains(&warning) {
+                        continue;
+                    }
+                }
+                outcome = outcome.and(carry_out(&client, chore).await);
+            }
+            outcome?;
+        }
+        self.warned = warned;
+        self.read = vec![(PODS, CHORE, of_pods), (CLAIMS, "", of_claims), (VOLUMES, "", of_volumes)];
+        Ok(())
+    }
+
+    async fn nudged(&mut self) {
+        let Some(clients) = self.office.clients().get().ok().filter(|_| !self.read.is_empty()) else {
+            return std::future::pending().await;
+        };
+        let watch = |(path, selector, version): &(&'static str, &'static str, String)| {
+            Box::pin(await_news(clients.kube.clone(), path, selector, version.clone()))
+        };
+        if select_all(self.read.iter().map(watch)).await.0.is_err() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
+
+async fn await_news(client: Client, path: &'static str, selector: &'static str, version: String) -> Result<()> {
+    let request = Request::new(path).watch(&WatchParams::default().labels(selector).timeout(WATCH_SECONDS), &version)?;
+    let mut events = pin!(client.request_events::<Plain>(request).await?);
+    loop {
+        match events.next().await.context("the watch has ended")?? {
+            WatchEvent::Bookmark(_) => {}
+            WatchEvent::Error(status) => anyhow::bail!(status.message),
+            WatchEvent::Added(it) | WatchEvent::Modified(it) | WatchEvent::Deleted(it) => {
+                let object = Value::from(it);
+                if path == PODS || local::is_wanting(&object) || local::is_doomed(&object) || !object["spec"]["local"].is_null() {
+                    return Ok(());
+                }
+            }
+        }
+    }
+}
+
+/// The collection that a core object is in, and its name.
+fn place(object: &Value) -> (Request, &str) {
+    let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
+    let scope = text("/metadata/namespace").map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    let plural = text("/kind").unwrap_or_default().to_lowercase() + "s";
+    (Request::new(format!("/api/v1{scope}/{plural}")), text("/metadata/name").unwrap_or_default())
+}
+
+async fn carry_out(client: &Client, chore: Chore) -> Result<()> {
+    // A patch is only for the object as it was seen.
+    let as_seen = |object: &Value, mut patch: Value| {
+        patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
+        Patch::Merge(patch)
+    };
+    let (Chore::Create(object) | Chore::Delete(object) | Chore::Patch(object, _) | Chore::Fail(object, _) | Chore::Warn(object, _)) = &chore;
+    let ((collection, name), how) = (place(object), PatchParams::default());
+    let what = format!("the {} {name}", object["kind"].as_str().unwrap_or_default());
+    let request = match &chore {
+        Chore::Create(_) => collection.create(&PostParams::default(), serde_json::to_vec(object)?)?,
+        Chore::Delete(_) => {
+            let this_one = Preconditions { uid: object["metadata"]["uid"].as_str().map(Into::into), resource_version: None };
+            collection.delete(name, &DeleteParams::default().preconditions(this_one))?
+        }
+        Chore::Patch(_, patch) => collection.patch(name, &how, &as_seen(object, patch.clone()))?,
+        Chore::Fail(_, why) => {
+            let failed = json!({"status": {"phase": "Failed", "reason": "UnknownHost", "message": why}});
+            collection.patch_subresource("status", name, &how, &as_seen(object, failed))?
+        }
+        Chore::Warn(_, why) => {
+            warn!("{what}: {why}");
+            let event = event(object, why);
+            place(&event).0.create(&PostParams::default(), serde_json::to_vec(&event)?)?
+        }
+    };
+    match client.request_text(request).await {
+        // Another controller has come first.
+        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
+        Ok(_) if object["kind"] == "PersistentVolume" && matches!(chore, Chore::Create(_) | Chore::Delete(_)) => {
+            info!("{} {what}", if matches!(chore, Chore::Create(_)) { "made" } else { "deleted" });
+        }
+        answer => drop(answer.asking(&format!("see to {what}"))?),
+    }
+    Ok(())
+}
+
+fn event(object: &Value, why: &str) -> Value {
+    let metadata = &object["metadata"];
+    let about = json!({"apiVersion": "v1", "kind": object["kind"], "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
+    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": "evenkeel-volume-", "namespace": metadata["namespace"].as_str().unwrap_or("default")},
+        "involvedObject": about,
+        "type": "Warning",
+        "reason": "LocalVolumeFailed",
+        "message": why,
+        "source": {"component": "evenkeel"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+    })
+}

@@ -1,0 +1,74 @@
+//! The tools, image archives and charts that a config adds to the programs.
+
+use std::{collections::BTreeMap, env, fs::File, path::Path};
+
+use evenkeel_config::{Cluster, Version};
+use evenkeel_host::{helm::Helm, programs};
+use evenkeel_plan::{
+    addons::helm::Remote as Chart,
+    assets::{Arch, AssetSet, CHART_FILE, Extra, ExtraKind, ExtraRequest, Program},
+    node_state::is_needed_for_fetching,
+};
+
+use crate::{
+    archive::Collector,
+    download,
+    error::{Cannot, Error, Result},
+    job::{Job, Observer, Pace},
+    request::{Remote, shown},
+    store::{Intake, Store},
+    version,
+};
+
+const NO_VERSION: Version = Version::new(0, 0, 0);
+
+pub(crate) fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
+    let (ExtraRequest { kind, name, sha256, .. }, field) = (wanted.clone(), |key| Some(format!("{}.{key}", wanted.field())));
+    let missing = || Error::lasting(format!("{name} has no URL, and no bundle has brought it")).at(field("url"));
+    let url = wanted.url.clone().ok_or_else(missing)?;
+    let remote = Remote { name: &name, url, sha256, url_field: field("url"), sha256_field: field("sha256"), awaited: false };
+    let path = download::fetch(job, intake, &remote)?;
+    let asset = match kind {
+        ExtraKind::Tool => {
+            let found = Collector::for_tool(job, intake, &name, &shown(&remote.url)).download(&path);
+            let asset = found.map_err(|error| error.at(field("url")))?.remove(&name).ok_or_else(missing)?;
+            version::confirm(job, intake, &name, &asset, arch)?
+        }
+        ExtraKind::Images | ExtraKind::Chart => {
+            let unreadable = |error| Error::lasting(format!("cannot read {}: {error}", path.display()));
+            let staged = intake.stage(job, File::open(&path).cannot("read", &path)?, unreadable)?;
+            intake.add_program(staged, &name, NO_VERSION)?
+        }
+    };
+    download::discard(intake, &path);
+    Ok(Extra { kind, name, origin: sha256, asset })
+}
+
+/// Pulls each chart that the config names and does not hold, for a bundle. Those that are turned off are taken too.
+pub fn with_charts(store: &Store, mut set: AssetSet, cluster: &Cluster, observer: &dyn Observer) -> Result<AssetSet, Error> {
+    let job = Job::new(observer, Pace::default());
+    let intake = store.intake(&job)?;
+    let own = set.programs.get(&Program::Helm).filter(|_| set.arch == Arch::HOST);
+    let program = own.map(|helm| store.path(helm, Program::Helm.name())).or_else(|| programs::find("helm"));
+    for (name, chart) in cluster.addons.iter().filter_map(|(name, addon)| Some((name, Chart::of(addon)?))) {
+        let program = program.as_deref().ok_or_else(|| {
+            Error::lasting("the bundle's Helm is for another architecture").with_hint("install helm on this machine")
+        })?;
+        job.working(format!("pulling the chart of {name}"));
+        let archive = pull(&intake, program, &chart, cluster).map_err(|error| error.at(Some(format!("addons.{name}"))))?;
+        let staged = intake.stage(&job, &archive[..], |error| Error::lasting(error.to_string()))?;
+        let asset = intake.add_program(staged, CHART_FILE, NO_VERSION)?;
+        if set.extra(ExtraKind::Chart, CHART_FILE, chart.digest()).is_none() {
+            set.extras.push(Extra { kind: ExtraKind::Chart, name: CHART_FILE.into(), origin: chart.digest(), asset });
+        }
+    }
+    Ok(set)
+}
+
+fn pull(intake: &Intake, program: &Path, chart: &Chart, cluster: &Cluster) -> Result<Vec<u8>> {
+    let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let environment: BTreeMap<_, _> = all.filter(|(name, _)| is_needed_for_fetching(name)).collect();
+    let scratch = intake.scratch_folder()?;
+    let pulled = Helm::new(program, scratch.path().join("helm"), environment, &|| false)?.pull(&chart.pull(&cluster.registries))?;
+    pulled.map_err(|complaint| Error::lasting(format!("cannot pull {}: {complaint}", chart.chart)))
+}

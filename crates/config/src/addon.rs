@@ -1,0 +1,127 @@
+//! Add-ons: Helm charts and manifests.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use url::Url;
+
+use crate::{Cluster, Packed, Span, schema};
+
+pub const COREDNS: &str = "coredns";
+pub const LOCAL_STORAGE: &str = "local-storage";
+/// These are on unless the config turns them off.
+pub const BUILT_IN_ADDONS: [&str; 2] = [COREDNS, LOCAL_STORAGE];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(transform = schema::add_addon_keys)]
+pub struct Addon {
+    /// One that is turned off is pruned, like one that has left the config.
+    pub enabled: bool,
+    /// A chart's name in `repository`, an oci:// reference, or the URL of its archive.
+    pub chart: Option<String>,
+    pub repository: Option<Url>,
+    #[schemars(with = "Option<schema::Text>")]
+    pub version: Option<String>,
+    /// What evenkeel has made of `chartFrom` or `chartFiles`.
+    pub packed_chart: Option<Packed>,
+    /// Kubernetes objects, as YAML.
+    pub manifests: Option<String>,
+    /// What evenkeel has made of `manifestsFrom`.
+    pub packed_manifests: Option<Packed>,
+    /// For the release, and for objects that name none. It is made if need be. Absent: `default`.
+    pub namespace: Option<String>,
+    pub values: Map<String, Value>,
+    /// The add-ons that must be ready before this one is installed or upgraded.
+    pub depends_on: BTreeSet<String>,
+    /// How long it may take to become ready.
+    pub timeout: Span,
+    /// Objects of these kinds hold data or other objects, and are pruned only if they are listed here.
+    pub prune: BTreeSet<Precious>,
+    /// Put back objects that others have changed or deleted.
+    pub repair: bool,
+    /// It is the CNI, so `up` waits for the pod network, and `--vanilla` keeps it.
+    pub provides_network: bool,
+}
+
+impl Default for Addon {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            chart: None,
+            repository: None,
+            version: None,
+            packed_chart: None,
+            manifests: None,
+            packed_manifests: None,
+            namespace: None,
+            values: Map::new(),
+            depends_on: BTreeSet::new(),
+            timeout: Span(Duration::from_mins(3)),
+            prune: BTreeSet::new(),
+            repair: true,
+            provides_network: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Precious {
+    Namespace,
+    CustomResourceDefinition,
+    PersistentVolumeClaim,
+    PersistentVolume,
+}
+
+impl Addon {
+    pub fn has_manifests(&self) -> bool {
+        self.manifests.is_some() || self.packed_manifests.is_some()
+    }
+}
+
+impl Cluster {
+    /// With the built-in ones, and with those that are turned off.
+    pub fn all_addons(&self) -> BTreeMap<String, Addon> {
+        BUILT_IN_ADDONS.map(|name| (name.into(), Addon::default())).into_iter().chain(self.addons.clone()).collect()
+    }
+
+    pub fn has_addon(&self, name: &str) -> bool {
+        self.addons.get(name).map_or(BUILT_IN_ADDONS.contains(&name), |addon| addon.enabled)
+    }
+
+    pub fn has_network_addon(&self) -> bool {
+        self.addons.values().any(|addon| addon.enabled && addon.provides_network)
+    }
+
+    /// Turns off all add-ons but the network, DNS and those that the `running` cluster has.
+    pub fn make_vanilla(&mut self, running: Option<&Self>) {
+        for (name, addon) in self.all_addons() {
+            if name != COREDNS && !addon.provides_network && !running.is_some_and(|it| it.has_addon(&name)) {
+                self.addons.insert(name, Addon { enabled: false, ..addon });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn vanilla_keeps_the_network_and_dns_and_takes_nothing_away() {
+        let own = |provides_network| Addon { provides_network, ..Addon::default() };
+        let full = Cluster { addons: [("cni".into(), own(true)), ("app".into(), own(false))].into(), ..Cluster::default() };
+        let enabled = |running| {
+            let mut cluster = full.clone();
+            cluster.make_vanilla(running);
+            ["cni", COREDNS, LOCAL_STORAGE, "app"].map(|name| cluster.has_addon(name))
+        };
+        assert_eq!(enabled(None), [true, true, false, false]);
+        assert_eq!(enabled(Some(&Cluster::default())), [true, true, true, false]);
+    }
+}

@@ -1,0 +1,57 @@
+//! Replaces the names of an add-on's files with their content, so that the config stands alone on any controller.
+
+use serde_json::{Map, Value};
+
+use crate::{
+    Content, Packed,
+    load::{Open, Read, read_text},
+    manifest,
+    report::Report,
+};
+
+const FROM_HERE: &str = "a relative name starts from the config file's folder";
+
+pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open), report: &mut Report) {
+    let opened = |name: &Value| open(name.as_str().unwrap_or_default()).map_err(|error| error.to_string());
+    let written = |files: &Value| {
+        let files = files.as_object().into_iter().flatten();
+        Packed::chart(&files.map(|(path, text)| (path.clone(), text.as_str().unwrap_or_default().into())).collect())
+    };
+    let sources: [(&str, &str, &dyn Fn(&Value) -> _); 3] = [
+        ("chartFrom", "packedChart", &|name| opened(name).and_then(Content::into_chart)),
+        ("chartFiles", "packedChart", &written),
+        ("manifestsFrom", "packedManifests", &|name| opened(name).and_then(Content::into_manifests)),
+    ];
+    for (key, stored_as, pack) in sources {
+        let (Some(given), path) = (addon.remove(key), format!("{at}.{key}")) else { continue };
+        match (pack(&given), given.as_str()) {
+            _ if addon.contains_key(stored_as) => report.refuse(&path, "the content is given twice", "keep one"),
+            (Ok(packed), _) => drop(addon.insert(stored_as.into(), packed.as_str().into())),
+            (Err(why), Some(name)) => report.refuse(&path, cannot_use(name, &why), FROM_HERE),
+            (Err(why), None) => report.refuse(&path, why, "give each file's text under its path in the chart"),
+        }
+    }
+    let Some(Value::String(name)) = addon.remove("valuesFile") else { return };
+    match read_text(read, &name).and_then(|text| manifest::values(&text)) {
+        Ok(values) => {
+            let mut values = Value::from(values);
+            addon.remove("values").into_iter().for_each(|own| overlay(&mut values, own));
+            addon.insert("values".into(), values);
+        }
+        Err(why) => report.refuse(&format!("{at}.valuesFile"), cannot_use(&name, &why), FROM_HERE),
+    }
+}
+
+fn cannot_use(name: &str, why: &str) -> String {
+    format!("cannot use `{}`: {why}", name.escape_debug())
+}
+
+/// As Helm lays one file of values over another. A null stays, because it removes the chart's default.
+fn overlay(base: &mut Value, top: Value) {
+    match (base, top) {
+        (Value::Object(base), Value::Object(top)) => {
+            top.into_iter().for_each(|(key, value)| overlay(base.entry(key).or_insert(Value::Null), value));
+        }
+        (base, top) => *base = top,
+    }
+}

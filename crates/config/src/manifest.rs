@@ -1,0 +1,90 @@
+//! Kubernetes objects and Helm values, read as Kubernetes' own tools read them.
+
+use serde_json::{Map, Value};
+use serde_saphyr::{DuplicateKeyPolicy, Options};
+
+/// Those tools follow YAML 1.1, where `0644` is octal and `yes` is true.
+fn documents(text: &str) -> Result<Vec<Value>, String> {
+    let mut options = Options::default();
+    (options.legacy_octal_numbers, options.duplicate_keys) = (true, DuplicateKeyPolicy::LastWins);
+    // A snippet could show a Secret.
+    options.with_snippet = false;
+    if let Some(budget) = &mut options.budget {
+        (budget.max_events, budget.max_nodes, budget.max_documents) = (20_000_000, 10_000_000, 100_000);
+        (budget.max_depth, budget.enforce_alias_anchor_ratio) = (120, false);
+    }
+    let all: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())?;
+    Ok(all.into_iter().filter(|document| !document.is_null()).collect())
+}
+
+/// A `List` stands for its items.
+pub fn objects(text: &str) -> Result<Vec<Value>, String> {
+    let unlisted = |mut document: Value| {
+        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        match document.get_mut("items").filter(|_| is_list) {
+            Some(Value::Array(items)) => std::mem::take(items),
+            Some(Value::Null) => Vec::new(),
+            _ => vec![document],
+        }
+    };
+    let all: Vec<_> = documents(text)?.into_iter().flat_map(unlisted).collect();
+    for (index, object) in all.iter().enumerate() {
+        let lacks = |pointer: &&str| object.pointer(pointer).and_then(Value::as_str).is_none_or(str::is_empty);
+        if let Some(pointer) = ["/apiVersion", "/kind", "/metadata/name"].into_iter().find(lacks) {
+            return Err(format!("object {} has no {}", index + 1, pointer[1..].replace('/', ".")));
+        }
+    }
+    Ok(all)
+}
+
+pub fn pod(text: &str) -> Result<Value, String> {
+    let Ok([pod]) = <[Value; 1]>::try_from(objects(text)?) else { return Err("it must hold one object".into()) };
+    let is_sound = |container: &Value| container["name"].is_string() && container["image"].is_string();
+    if (&pod["apiVersion"], &pod["kind"]) != (&"v1".into(), &"Pod".into()) {
+        Err("it is no v1 Pod".into())
+    } else if pod["spec"]["containers"].as_array().is_none_or(|all| all.is_empty() || !all.iter().all(is_sound)) {
+        Err("spec.containers must list containers, each with a name and an image".into())
+    } else {
+        Ok(pod)
+    }
+}
+
+pub(crate) fn values(text: &str) -> Result<Map<String, Value>, String> {
+    match &mut documents(text)?[..] {
+        [] => Ok(Map::new()),
+        [Value::Object(values)] => Ok(std::mem::take(values)),
+        _ => Err("it must hold one map of `key: value` lines".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const HEAD: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
+
+    #[test]
+    fn values_have_the_types_that_kubectl_gives_them() {
+        let text = format!("{HEAD}spec: {{mode: 0644, flag: yes, text: 'yes', port: '80', size: 1Gi, a: 1, a: 2}}");
+        let wanted = json!({"mode": 420, "flag": true, "text": "yes", "port": "80", "size": "1Gi", "a": 2});
+        assert_eq!(objects(&text).unwrap()[0]["spec"], wanted);
+    }
+
+    #[test]
+    fn empty_documents_are_skipped_and_lists_are_opened() {
+        let one = objects(HEAD).unwrap();
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": one}).to_string();
+        for text in [format!("---\n# Nothing.\n---\n{HEAD}---\n"), HEAD.replace('\n', "\r\n"), list] {
+            assert_eq!(objects(&text).unwrap(), one, "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_object_is_named() {
+        assert_eq!(objects(&format!("{HEAD}---\napiVersion: v1\nkind: Pod")), Err("object 2 has no metadata.name".into()));
+        assert_eq!(objects("just words"), Err("object 1 has no apiVersion".into()));
+        assert_eq!(pod(HEAD), Err("it is no v1 Pod".into()));
+    }
+}

@@ -1,0 +1,135 @@
+//! Each add-on has one source, and their dependencies can be met.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use url::Url;
+
+use super::names;
+use crate::{
+    Addon, BUILT_IN_ADDONS, Cluster, Packed, Provider,
+    hidden::PLACEHOLDER,
+    manifest,
+    report::{Report, suggest},
+};
+
+/// Helm's limit for the name of a release.
+const LONGEST_NAME: usize = 53;
+/// A generation is one value in etcd, which takes 1.5 MiB. Sealing it adds a third.
+const MOST_CONTENT: usize = 900 << 10;
+
+pub fn check(cluster: &Cluster, report: &mut Report) {
+    for (name, addon) in &cluster.addons {
+        let at = format!("addons.{name}");
+        if !names::is_dns_label(name) || name.len() > LONGEST_NAME {
+            let hint = format!("use at most {LONGEST_NAME} lower-case letters, digits and `-`");
+            report.refuse(&at, names::is_not(name, "an add-on's name"), hint);
+        }
+        if let Some(namespace) = addon.namespace.as_ref().filter(|namespace| !names::is_dns_label(namespace)) {
+            report.refuse(&format!("{at}.namespace"), names::is_not(namespace, "a namespace"), names::DNS_RULE);
+        }
+        if addon.timeout.0 < Duration::from_secs(1) {
+            report.refuse(&format!("{at}.timeout"), "nothing becomes ready that soon", "give 1s or more");
+        }
+        if !report.has_refused(&at) {
+            source(name, addon, &at, report);
+        }
+        dependencies(name, addon, cluster, report);
+    }
+    let size = |addon: &Addon| {
+        let packed = addon.packed_chart.iter().chain(&addon.packed_manifests).map(Packed::as_str);
+        packed.chain(addon.manifests.as_deref()).map(str::len).sum::<usize>()
+    };
+    let total: usize = cluster.addons.values().map(size).sum();
+    if total > MOST_CONTENT {
+        let message = format!("their local content takes {} KiB, and {} fit", total >> 10, MOST_CONTENT >> 10);
+        report.refuse("addons", message, "take the largest from a chart repository; a bundle can carry it from there");
+    }
+    let has_own = cluster.addons.iter().any(|(name, addon)| addon.enabled && !BUILT_IN_ADDONS.contains(&&**name));
+    if cluster.network.provider == Provider::None && has_own && !cluster.has_network_addon() {
+        let hint = "if one is the CNI, give it `providesNetwork: true`, so that `up` waits for the pod network";
+        report.warn("addons", "no add-on provides the pod network", hint);
+    }
+}
+
+fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
+    let given = [addon.chart.is_some(), addon.packed_chart.is_some(), addon.manifests.is_some()];
+    let count = given.into_iter().chain([addon.packed_manifests.is_some()]).filter(|is_given| *is_given).count();
+    let one_of = "give one of chart, chartFrom, chartFiles, manifests and manifestsFrom";
+    match count {
+        _ if BUILT_IN_ADDONS.contains(&name) && (count > 0 || addon.namespace.is_some()) => {
+            let hint = "to bring your own, set `enabled: false` here and give yours another name";
+            report.refuse(at, "this add-on is built in, with its chart and its namespace", hint);
+        }
+        0 if addon.enabled && !BUILT_IN_ADDONS.contains(&name) => report.refuse(at, "it has nothing to install", one_of),
+        0 | 1 => {}
+        _ => report.refuse(at, "it has several sources", one_of),
+    }
+    if addon.has_manifests() && !addon.values.is_empty() {
+        report.refuse(&format!("{at}.values"), "manifests take no values", "remove them, or make it a chart");
+    }
+    match addon.manifests.as_deref().filter(|text| *text != PLACEHOLDER).map(manifest::objects) {
+        Some(Err(why)) => report.refuse(&format!("{at}.manifests"), why, "write Kubernetes objects, with `---` between"),
+        Some(Ok(none)) if none.is_empty() => report.refuse(&format!("{at}.manifests"), "there is no object", one_of),
+        _ => {}
+    }
+    for (key, packed) in [("packedChart", &addon.packed_chart), ("packedManifests", &addon.packed_manifests)] {
+        if let Some(Err(why)) = packed.as_ref().filter(|it| it.as_str() != PLACEHOLDER).map(Packed::unpacked) {
+            report.refuse(&format!("{at}.{key}"), why, "use chartFrom or manifestsFrom");
+        }
+    }
+    remote(addon, at, report);
+}
+
+fn remote(addon: &Addon, at: &str, report: &mut Report) {
+    let mut refuse = |key: &str, message: &str, hint: &str| report.refuse(&format!("{at}.{key}"), message, hint);
+    let Some(chart) = &addon.chart else {
+        if addon.repository.is_some() || addon.version.is_some() {
+            refuse("chart", "`repository` and `version` are for a `chart`", "name it, or remove them");
+        }
+        return;
+    };
+    let (key, url) = match &addon.repository {
+        Some(_) if !names::is_label_value(chart) || chart.is_empty() => {
+            return refuse("chart", &names::is_not(chart, "a chart's name"), "give the name alone, or no `repository`");
+        }
+        Some(repository) => ("repository", Some(repository.clone())),
+        None => ("chart", Url::parse(chart).ok()),
+    };
+    let Some(url) = url.filter(|url| url.has_host() && ["http", "https", "oci"].contains(&url.scheme())) else {
+        let hint = "give a `repository`, or an oci:// or https:// URL; a folder or file goes under `chartFrom`";
+        return refuse(key, "this does not say where the chart is", hint);
+    };
+    if !url.username().is_empty() || url.password().is_some() {
+        refuse(key, "the URL cannot hold credentials", "give `username` and `password` under its host in `registries`");
+    }
+    let is_one = addon.repository.is_none() && (url.scheme() != "oci" || url.path().contains([':', '@']));
+    let is_exact = |version: &String| {
+        version.matches('.').count() >= 2
+            && version.starts_with(|c: char| c.is_ascii_digit() || c == 'v')
+            && version.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+    };
+    if !addon.version.as_ref().map_or(is_one, is_exact) {
+        refuse("version", "a chart needs an exact version, so that every controller gets the same", "write it as 1.2.3");
+    }
+}
+
+fn dependencies(name: &str, addon: &Addon, cluster: &Cluster, report: &mut Report) {
+    let at = format!("addons.{name}.dependsOn");
+    let known: Vec<_> = cluster.addons.keys().map(String::as_str).chain(BUILT_IN_ADDONS).collect();
+    for other in &addon.depends_on {
+        if !known.contains(&other.as_str()) {
+            report.refuse(&at, format!("there is no add-on `{}`", other.escape_debug()), suggest(other, &known));
+        } else if addon.enabled && !cluster.has_addon(other) {
+            report.refuse(&at, format!("`{other}` is turned off"), "turn it on, or this one off too");
+        }
+    }
+    let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(&addon.depends_on));
+    while let Some(other) = next.pop() {
+        if reached.insert(other.as_str()) {
+            next.extend(cluster.addons.get(other).into_iter().flat_map(|other| &other.depends_on));
+        }
+    }
+    if reached.contains(name) {
+        report.refuse(&at, "it depends on itself, directly or through others", "take one dependency out of the circle");
+    }
+}

@@ -1,0 +1,46 @@
+{{/* It uses only what every CoreDNS from 1.8 on accepts. With nowhere to forward to, forwarding would loop. */}}
+{{- define "corefile" -}}
+{{- $forwards := or .Values.upstreams .Values.resolvers -}}
+.:53 {
+    errors
+    health {
+        lameduck 5s
+    }
+    ready
+    prometheus :9153
+    {{- with .Values.hosts }}
+    hosts /dev/null {
+        {{- range $name, $address := . }}
+        {{ $address }} {{ $name }}
+        {{- end }}
+        fallthrough
+    }
+    {{- end }}
+    kubernetes {{ .Values.clusterDomain }} in-addr.arpa ip6.arpa {
+        pods insecure
+        ttl 30
+        {{- if $forwards }}
+        fallthrough in-addr.arpa ip6.arpa
+        {{- end }}
+    }
+    {{- if $forwards }}
+    forward . {{ .Values.upstreams | default (list "/etc/resolv.conf") | join " " }}
+    loop
+    {{- end }}
+    cache 30
+    loadbalance
+    {{- with .Values.extraPlugins }}
+    {{- trim . | nindent 4 }}
+    {{- end }}
+}
+{{- range $zone, $servers := .Values.stubZones }}
+{{ $zone }}:53 {
+    errors
+    cache 30
+    forward . {{ join " " $servers }}
+}
+{{- end }}
+{{- with .Values.extraServers }}
+{{ trim . }}
+{{- end }}
+{{- end }}

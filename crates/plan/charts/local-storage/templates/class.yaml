@@ -1,0 +1,13 @@
+{{- if not (isAbs .Values.folder) }}{{ fail "folder must be an absolute path" }}{{ end }}
+{{- if not (has .Values.reclaimPolicy (list "Delete" "Retain")) }}{{ fail "reclaimPolicy must be Delete or Retain" }}{{ end }}
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: {{ quote .Values.className }}
+  # A class's own fields can never change, and these can.
+  annotations:
+    storageclass.kubernetes.io/is-default-class: {{ quote .Values.isDefault }}
+    evenkeel/folder: {{ quote .Values.folder }}
+    evenkeel/reclaim-policy: {{ .Values.reclaimPolicy }}
+provisioner: evenkeel/local
+volumeBindingMode: WaitForFirstConsumer

@@ -1,0 +1,5 @@
+className: local
+isDefault: true
+# On each node. It is outside evenkeel's state, so that a reset leaves the data alone.
+folder: /var/lib/evenkeel-volumes
+reclaimPolicy: Delete

@@ -1,0 +1,49 @@
+//! Our own charts, and the values that follow from the cluster.
+
+use evenkeel_config::{Addon, COREDNS, Cluster, LOCAL_STORAGE, Packed};
+use serde_json::{Map, Value};
+
+use crate::{objects, roster::Roster};
+
+macro_rules! chart {
+    ($name:literal: $($file:literal),+) => {
+        &[$(($file, include_str!(concat!("../../charts/", $name, "/", $file)))),+]
+    };
+}
+
+type Chart = &'static [(&'static str, &'static str)];
+
+const DNS: Chart = chart!("coredns": "Chart.yaml", "values.yaml", "templates/_corefile.tpl", "templates/objects.yaml");
+const STORAGE: Chart = chart!("local-storage": "Chart.yaml", "values.yaml", "templates/class.yaml");
+
+/// Gives a built-in add-on its chart and our values, under the operator's. Any other stays as it is.
+pub fn complete(name: &str, addon: &Addon, roster: &Roster, cluster: &Cluster, dns_image: &str) -> Result<Addon, String> {
+    let (files, mut values) = match name {
+        COREDNS => (DNS, objects::dns::values(roster, cluster, dns_image).ok_or("no controller serves")?),
+        LOCAL_STORAGE => (STORAGE, Map::new()),
+        _ => return Ok(addon.clone()),
+    };
+    if addon.values.contains_key("image") {
+        values.insert("imagePullPolicy".into(), Value::from("IfNotPresent"));
+    }
+    values.extend(addon.values.clone());
+    let files = files.iter().map(|(path, text)| (path.to_string(), text.as_bytes().into())).collect();
+    let (packed_chart, namespace) = (Some(Packed::chart(&files)?), Some(objects::NAMESPACE.into()));
+    Ok(Addon { packed_chart, namespace, values, ..addon.clone() })
+}
+
+/// Helm ignores a value that its chart does not know, so a slip in one would pass unnoticed.
+pub fn problems(cluster: &Cluster) -> Vec<evenkeel_config::Problem> {
+    let mut problems = Vec::new();
+    for (name, chart) in [(COREDNS, DNS), (LOCAL_STORAGE, STORAGE)] {
+        let defaults = chart.iter().filter(|(path, _)| *path == "values.yaml").flat_map(|(_, text)| text.lines());
+        let keys = defaults.filter(|line| !line.starts_with([' ', '#'])).filter_map(|line| line.split_once(':'));
+        let known: Vec<_> = keys.map(|(key, _)| key).collect();
+        let given = cluster.addons.get(name).into_iter().flat_map(|addon| addon.values.keys());
+        problems.extend(given.filter(|key| !known.contains(&key.as_str())).map(|key| {
+            evenkeel_config::Problem::new(format!("addons.{name}.values.{key}"), "unknown key")
+                .hint(evenkeel_config::suggest(key, &known))
+        }));
+    }
+    problems
+}

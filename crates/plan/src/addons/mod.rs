@@ -1,0 +1,189 @@
+//! Add-ons: what is wanted of each, what to do next, and what a command is told.
+
+pub mod built_in;
+pub mod course;
+pub mod health;
+pub mod helm;
+pub mod objects;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use evenkeel_config::{Addon, Packed, Sha256, manifest};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use self::helm::Remote;
+use crate::{
+    diagnose::Diagnosis,
+    status::{Progress, Stage, StageState, shown_in_lower_case},
+};
+
+/// An add-on as it is to be installed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wanted {
+    pub namespace: String,
+    pub content: Content,
+    pub values: Map<String, Value>,
+    /// Of all the above.
+    pub digest: Sha256,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub enum Content {
+    Chart(Packed),
+    Remote(Remote),
+    Manifests(Vec<Value>),
+}
+
+impl Wanted {
+    pub fn of(addon: &Addon) -> Result<Self, String> {
+        let content = match (Remote::of(addon), &addon.packed_chart, &addon.packed_manifests) {
+            (Some(remote), ..) => Content::Remote(remote),
+            (_, Some(chart), _) => Content::Chart(chart.clone()),
+            (_, _, Some(packed)) => Content::Manifests(packed.objects()?),
+            _ => Content::Manifests(manifest::objects(addon.manifests.as_deref().ok_or("it has no source")?)?),
+        };
+        let (namespace, values) = (addon.namespace.clone().unwrap_or("default".into()), addon.values.clone());
+        let digest = evenkeel_pki::sha256(json!([namespace, content, values]).to_string().as_bytes());
+        Ok(Self { namespace, content, values, digest })
+    }
+
+    pub fn is_chart(&self) -> bool {
+        !matches!(self.content, Content::Manifests(_))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AddonStatus {
+    pub state: State,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Ready,
+    /// It is being installed, upgraded, repaired or removed.
+    Working,
+    /// For another add-on.
+    Waiting,
+    /// A fault that may pass is in its way.
+    Retrying,
+    /// It has been ready, and has a workload that does not run now.
+    Down,
+    Failed,
+    /// Nothing of it is left to do or to show.
+    Gone,
+}
+
+shown_in_lower_case!(State);
+
+/// By name.
+pub type Statuses = BTreeMap<String, AddonStatus>;
+/// From each add-on's name to those that it depends on.
+pub type Dependencies = BTreeMap<String, BTreeSet<String>>;
+
+impl State {
+    pub fn because(self, reason: impl Into<String>) -> AddonStatus {
+        AddonStatus { state: self, reason: Some(reason.into()) }
+    }
+}
+
+impl From<State> for AddonStatus {
+    fn from(state: State) -> Self {
+        Self { state, reason: None }
+    }
+}
+
+impl From<Progress<Self>> for AddonStatus {
+    fn from(progress: Progress<Self>) -> Self {
+        match progress {
+            Progress::Done(status) => status,
+            Progress::Pending => State::Working.because("waiting for the API"),
+            Progress::Working(what) => State::Working.because(what),
+            Progress::Retrying(why) => State::Retrying.because(why),
+            Progress::Failed(diagnosis) => State::Failed.because(diagnosis.message),
+        }
+    }
+}
+
+/// The add-on that `name` must wait for: one that it needs, or if it is to go, one that needs it and is to go too.
+pub fn blocker(name: &str, wanted: &Dependencies, unwanted: &Dependencies, statuses: &Statuses) -> Option<String> {
+    match wanted.get(name) {
+        Some(needed) => needed.iter().find(|it| statuses.get(*it).is_none_or(|it| it.state != State::Ready)).cloned(),
+        None => unwanted.iter().find(|(_, needed)| needed.contains(name)).map(|(other, _)| other.clone()),
+    }
+}
+
+/// A line for each add-on that is not ready.
+pub fn troubles(statuses: &Statuses) -> Vec<String> {
+    let unready = statuses.iter().filter(|(_, status)| status.state != State::Ready);
+    unready.map(|(name, status)| describe(name, status)).collect()
+}
+
+fn describe(name: &str, AddonStatus { state, reason }: &AddonStatus) -> String {
+    let state = if *state == State::Failed { "has failed".into() } else { format!("is not ready ({state})") };
+    format!("the add-on {name} {state}{}", reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default())
+}
+
+/// A command's result, once no add-on can get any further by itself.
+pub fn verdict(statuses: &Statuses) -> Option<Result<(), Diagnosis>> {
+    let with = |state| statuses.iter().filter(move |(_, status)| status.state == state);
+    if [State::Working, State::Retrying, State::Down].into_iter().any(|state| with(state).next().is_some()) {
+        return None;
+    }
+    let mut lines = with(State::Failed).chain(with(State::Waiting)).map(|(name, status)| describe(name, status));
+    match with(State::Failed).next() {
+        Some(_) => Some(Err(Diagnosis { message: lines.next()?, details: lines.collect(), hint: None }
+            .hint("the cluster and its other add-ons run on; correct the config or the cause, and run the command again"))),
+        None => lines.next().is_none().then_some(Ok(())),
+    }
+}
+
+/// The last stage is done only when the add-ons are.
+pub fn amend(stage: &mut Stage, statuses: &Statuses) {
+    let unready = statuses.iter().filter(|(_, status)| status.state != State::Ready);
+    let worst = unready.min_by_key(|(_, status)| (status.state != State::Failed, status.state == State::Waiting));
+    if let Some((name, status)) = worst.filter(|_| stage.state == StageState::Done) {
+        stage.state = if status.state == State::Failed { StageState::Failed } else { StageState::Working };
+        stage.reason = Some(format!("{name}: {}", status.reason.clone().unwrap_or(status.state.to_string())));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn statuses(states: &[(&str, State)]) -> Statuses {
+        states.iter().map(|(name, state)| (name.to_string(), state.because("why"))).collect()
+    }
+
+    #[test]
+    fn a_failure_is_told_once_the_others_have_come_as_far_as_they_can() {
+        let of = |other| verdict(&statuses(&[("bad", State::Failed), ("other", other)]));
+        assert_eq!(of(State::Working), None);
+        let told = of(State::Waiting).unwrap().unwrap_err();
+        assert_eq!((&*told.message, told.details.len()), ("the add-on bad has failed: why", 1));
+        assert_eq!(verdict(&statuses(&[("a", State::Ready), ("b", State::Waiting)])), None);
+        assert_eq!(verdict(&statuses(&[("a", State::Ready)])), Some(Ok(())));
+    }
+
+    #[test]
+    fn a_dependency_comes_first_and_goes_last() {
+        let both: Dependencies = [("app".into(), ["base".into()].into()), ("base".into(), [].into())].into();
+        let (none, down) = (Dependencies::new(), statuses(&[("base", State::Down)]));
+        assert_eq!(["app", "base"].map(|name| blocker(name, &both, &none, &down)), [Some("base".into()), None]);
+        assert_eq!(["app", "base"].map(|name| blocker(name, &none, &both, &down)), [None, Some("app".into())]);
+        assert_eq!(blocker("app", &both, &none, &statuses(&[("base", State::Ready)])), None);
+    }
+
+    #[test]
+    fn only_what_is_installed_counts_as_a_change() {
+        let text = "{apiVersion: v1, kind: Namespace, metadata: {name: a}}";
+        let digest = |addon: Addon| Wanted::of(&addon).unwrap().digest;
+        let plain = Addon { manifests: Some(text.into()), ..Addon::default() };
+        let commented = Addon { manifests: Some(format!("# Ours.\n{text}")), repair: false, ..Addon::default() };
+        assert_eq!(digest(plain.clone()), digest(commented));
+        assert_ne!(digest(plain.clone()), digest(Addon { namespace: Some("other".into()), ..plain }));
+    }
+}

@@ -1,0 +1,80 @@
+//! The operator's host files, static pods and tools. They live among files that are not ours.
+
+use std::path::{Path, PathBuf};
+
+use evenkeel_config::{Component, Host, Tool, manifest};
+use evenkeel_pki::Authority;
+
+use super::{File, Guest, Inputs, Rendered, credentials};
+use crate::{
+    assets::{ExtraKind, Program},
+    layout::CONTAINERD_SOCKET,
+};
+
+/// How each tool begins. By this it is told from a program of the same name.
+pub const TOOL_HEAD: &str = "#!/bin/sh\n# Written by evenkeel, which removes it again. See `tools` in its config.\n";
+
+/// The cluster's, and then the node's own.
+fn layers<'a>(inputs: &'a Inputs) -> impl Iterator<Item = &'a Host> {
+    [&inputs.config.cluster.host].into_iter().chain(inputs.node().map(|node| &node.host))
+}
+
+fn add(out: &mut Rendered, path: PathBuf, file: File, guest: Guest) {
+    out.guests.insert(path.clone(), guest);
+    out.files.insert(path, file);
+}
+
+pub(super) fn files(inputs: &Inputs, out: &mut Rendered) {
+    for (path, file) in layers(inputs).flat_map(|host| &host.files).filter(|(_, it)| inputs.place.role.is(it.role)) {
+        let (content, mode) = (file.content.clone().unwrap_or_default(), file.permissions().unwrap_or(0o600));
+        add(out, path.clone(), File { content, mode }, Guest::Replaces);
+    }
+}
+
+pub(super) fn static_pods(inputs: &Inputs, folder: &Path, out: &mut Rendered) {
+    for (name, pod) in layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, it)| inputs.place.role.is(it.role)) {
+        // As JSON, so that another comment or layout is no change.
+        let Some(Ok(pod)) = pod.manifest.as_deref().map(manifest::pod) else { continue };
+        let file = File { content: format!("{pod:#}\n"), mode: 0o600 };
+        add(out, folder.join(format!("{name}.json")), file, Guest::Replaces);
+    }
+}
+
+pub(super) fn tools(inputs: &Inputs, out: &mut Rendered) {
+    let tools = &inputs.config.cluster.tools;
+    for (name, tool) in tools.install.iter().filter(|(_, tool)| inputs.place.role.is(tool.role)) {
+        if let Some(content) = script(name, tool, inputs, out) {
+            // Only root can read the credentials that it names, and `env` may hold more.
+            add(out, tools.folder.join(name), File { content, mode: 0o700 }, Guest::Yields);
+        }
+    }
+}
+
+/// Absent: this node does not have the program.
+fn script(name: &str, tool: &Tool, inputs: &Inputs, out: &Rendered) -> Option<String> {
+    let (layout, is_controller) = (inputs.layout, inputs.secrets.is_some());
+    let text = |path: PathBuf| path.display().to_string();
+    let built_in = Program::ALL.into_iter().filter(|it| is_controller || !it.is_for_controllers_only());
+    let built_in = built_in.filter(|_| tool.sha256.is_none()).find(|program| program.name() == name);
+    let program = match built_in {
+        Some(program) => layout.links().join(program.name()),
+        None => layout.asset(inputs.assets.extra(ExtraKind::Tool, name, tool.sha256?)?.asset.sha256, name),
+    };
+    let mut env = match built_in {
+        Some(Program::Ctr) => {
+            vec![("CONTAINERD_ADDRESS", CONTAINERD_SOCKET.into()), ("CONTAINERD_NAMESPACE", "k8s.io".into())]
+        }
+        Some(Program::Etcdctl) => vec![
+            ("ETCDCTL_ENDPOINTS", format!("https://{}", out.posts.get(&Component::Etcd)?.client)),
+            ("ETCDCTL_CACERT", text(credentials::certificate(layout, Authority::Etcd.file_stem()))),
+            ("ETCDCTL_CERT", text(credentials::certificate(layout, credentials::AGENT_ETCD_CLIENT))),
+            ("ETCDCTL_KEY", text(credentials::key(layout, credentials::AGENT_ETCD_CLIENT))),
+        ],
+        _ => Vec::from_iter(is_controller.then(|| ("KUBECONFIG", text(layout.admin_kubeconfig())))),
+    };
+    env.retain(|(name, _)| !tool.env.contains_key(*name));
+    env.extend(tool.env.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let line = |(name, value): &(&str, String)| format!("[ -n \"${{{name}-}}\" ] || export {name}={}\n", quoted(value));
+    Some(format!("{TOOL_HEAD}{}exec {} \"$@\"\n", env.iter().map(line).collect::<String>(), quoted(&text(program))))
+}

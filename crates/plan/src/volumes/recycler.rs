@@ -1,0 +1,81 @@
+//! The templates of the controller manager's recycler pods, and where those pods may run.
+//!
+//! The controller manager ignores a volume's node affinity. So each template has a scheduling gate, which is lifted only
+//! once the pod is pinned to the volume's host.
+
+use evenkeel_config::{Problem, Recycler, manifest};
+use serde_json::{Value, json};
+
+use super::{CHORE, Chore, HOSTNAME, MOUNT, Scene, helper_spec, hosts_of, name, named};
+use crate::objects::NAMESPACE;
+
+const GATE: &str = "evenkeel/volume-host";
+/// The controller manager names each pod so, with the volume's name.
+const POD_PREFIX: &str = "recycler-for-";
+
+/// Each with the controller manager's flag for it.
+pub fn templates(recycler: &Recycler) -> [(&'static str, Result<Value, Problem>); 2] {
+    let template = |key: &str, own: &Option<String>| {
+        let spec = helper_spec(recycler.image.as_deref(), &["scrub", MOUNT], json!({}));
+        let metadata = json!({"name": "recycler", "namespace": NAMESPACE});
+        let ours = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
+        let own = own.as_deref().filter(|text| *text != evenkeel_config::PLACEHOLDER);
+        own.map_or(Ok(ours), manifest::pod).and_then(gated).map_err(|why| Problem::new(format!("recycler.{key}"), why))
+    };
+    [
+        ("--pv-recycler-pod-template-filepath-hostpath", template("hostPath", &recycler.host_path)),
+        ("--pv-recycler-pod-template-filepath-nfs", template("nfs", &recycler.nfs)),
+    ]
+}
+
+/// The controller manager would exit on a template that is not of the Pod's types.
+fn gated(pod: Value) -> Result<Value, String> {
+    let mut pod: k8s_openapi::api::core::v1::Pod = serde_json::from_value(pod).map_err(|error| error.to_string())?;
+    pod.metadata.labels.get_or_insert_default().insert(CHORE.into(), "recycle".into());
+    let gate = k8s_openapi::api::core::v1::PodSchedulingGate { name: GATE.into() };
+    pod.spec.get_or_insert_default().scheduling_gates.get_or_insert_default().push(gate);
+    serde_json::to_value(pod).map_err(|error| error.to_string())
+}
+
+fn gates(pod: &Value) -> impl Iterator<Item = &Value> {
+    pod["spec"]["schedulingGates"].as_array().into_iter().flatten()
+}
+
+pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
+    let waits = |pod: &&Value| gates(pod).any(|gate| gate["name"] == GATE) && pod["status"]["phase"] == "Pending";
+    let chore = |pod: &Value| {
+        let others: Vec<_> = gates(pod).filter(|gate| gate["name"] != GATE).collect();
+        let mut patch = json!({"spec": {"schedulingGates": others}});
+        match host(pod, scene) {
+            Ok(Some(label)) => patch["spec"]["nodeSelector"] = json!({HOSTNAME: label}),
+            Ok(None) => {}
+            // The controller manager puts this into an Event, marks the volume as failed, and tries again later.
+            Err(why) => return Chore::Fail(pod.clone(), format!("the volume is not emptied, because {why}")),
+        }
+        Chore::Patch(pod.clone(), patch)
+    };
+    scene.pods.iter().filter(waits).map(chore).collect()
+}
+
+/// The host name label of the one node on which the pod may run. Absent: any will do.
+fn host<'a>(pod: &Value, scene: &Scene<'a>) -> Result<Option<&'a Value>, String> {
+    if pod["spec"]["volumes"][0]["hostPath"].is_null() {
+        return Ok(None);
+    }
+    let volume = name(pod).strip_prefix(POD_PREFIX).and_then(|volume| named(scene.volumes, volume));
+    let hosts = match hosts_of(volume.ok_or("it cannot be found")?, scene.nodes) {
+        None if scene.has_one_host => scene.nodes.iter().collect(),
+        None => return Err("nothing says which node holds it; give it a nodeAffinity for that node".into()),
+        Some(hosts) => hosts,
+    };
+    let [node] = hosts[..] else { return Err(format!("its nodeAffinity fits {} nodes, and not one", hosts.len())) };
+    let label = |node: &'a Value| &node["metadata"]["labels"][HOSTNAME];
+    let chosen = &pod["spec"]["nodeSelector"][HOSTNAME];
+    if label(node).is_null() || scene.nodes.iter().filter(|other| label(other) == label(node)).count() > 1 {
+        Err(format!("the label {HOSTNAME} does not tell {} from the other nodes", name(node)))
+    } else if !chosen.is_null() && chosen != label(node) {
+        Err(format!("the template selects another node than {}", name(node)))
+    } else {
+        Ok(Some(label(node)))
+    }
+}

@@ -1,0 +1,71 @@
+use super::*;
+
+fn node(name: &str) -> Value {
+    json!({"metadata": {"name": name, "labels": {HOSTNAME: name}}})
+}
+
+fn scene<'a>(volumes: &'a [Value], pods: &'a [Value], nodes: &'a [Value]) -> Scene<'a> {
+    Scene { claims: &[], volumes, classes: &[], pods, nodes, has_one_host: nodes.len() == 1 }
+}
+
+/// As the controller manager makes it for the volume `v`.
+fn recycler_pod(source: &str) -> Value {
+    let [(_, template), _] = recycler::templates(&Default::default());
+    let mut pod = template.unwrap();
+    (pod["metadata"]["name"], pod["status"]["phase"]) = ("recycler-for-v".into(), "Pending".into());
+    pod["spec"]["volumes"][0][source] = json!({"path": "/srv"});
+    pod
+}
+
+/// The node that the pod is pinned to, or why it fails.
+fn placed(source: &str, affinity: Option<&[&str]>, nodes: &[&str]) -> Result<Value, String> {
+    let rule = affinity.map(|names| json!({"key": HOSTNAME, "operator": "In", "values": names}));
+    let affinity = rule.map(|rule| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}));
+    let volumes = [json!({"metadata": {"name": "v"}, "spec": {"nodeAffinity": affinity}})];
+    let (pods, nodes) = ([recycler_pod(source)], Vec::from_iter(nodes.iter().map(|name| node(name))));
+    match &chores(&scene(&volumes, &pods, &nodes))[..] {
+        [Chore::Patch(_, patch)] if patch["spec"]["schedulingGates"] == json!([]) => {
+            Ok(patch["spec"]["nodeSelector"][HOSTNAME].clone())
+        }
+        [Chore::Fail(_, why)] => Err(why.clone()),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_host_path_is_scrubbed_only_on_the_one_node_that_can_hold_it() {
+    assert_eq!(placed("hostPath", Some(&["b"]), &["a", "b"]), Ok("b".into()));
+    assert_eq!(placed("hostPath", None, &["a"]), Ok("a".into()));
+    assert!(placed("hostPath", None, &["a", "b"]).unwrap_err().contains("nodeAffinity"));
+    assert!(placed("hostPath", Some(&["a", "b"]), &["a", "b"]).unwrap_err().contains("fits 2 nodes"));
+    assert!(placed("hostPath", Some(&["gone"]), &["a"]).unwrap_err().contains("fits 0 nodes"));
+    assert_eq!(placed("nfs", None, &["a", "b"]), Ok(Value::Null));
+}
+
+#[test]
+fn a_local_volume_exists_only_once_its_folder_does_and_goes_only_after_it() {
+    let annotations = json!({"volume.kubernetes.io/storage-provisioner": "evenkeel/local", "volume.kubernetes.io/selected-node": "b"});
+    let claims = [json!({"metadata": {"uid": "u", "annotations": annotations}, "spec": {"storageClassName": "local"}})];
+    let classes = [json!({"metadata": {"name": "local"}, "provisioner": "evenkeel/local", "reclaimPolicy": "Delete"})];
+    let nodes = [node("a"), node("b")];
+    let next = |claims: &[Value], volumes: &[Value], pods: &[Value]| {
+        chores(&Scene { claims, classes: &classes, ..scene(volumes, pods, &nodes) })
+    };
+    let created = |chores: Vec<Chore>, phase: &str| {
+        let [Chore::Create(object)] = &chores[..] else { panic!("{chores:?}") };
+        let mut object = object.clone();
+        object["status"]["phase"] = phase.into();
+        [object]
+    };
+    assert_eq!(next(&claims, &[], &created(next(&claims, &[], &[]), "Running")), []);
+    let maker = created(next(&claims, &[], &[]), "Succeeded");
+    let volume = created(next(&claims, &[], &maker), "Bound");
+    assert_eq!(next(&claims, &volume, &maker), [Chore::Delete(maker[0].clone())]);
+
+    let mut released = created(next(&claims, &[], &maker), "Released");
+    let remover = created(next(&[], &released, &[]), "Succeeded");
+    assert_eq!([&maker[0]["spec"]["nodeName"], &remover[0]["spec"]["nodeName"]], ["b", "b"]);
+    assert_eq!(next(&[], &released, &remover), [Chore::Delete(released[0].clone())]);
+    released[0]["spec"]["local"]["path"] = "/home".into();
+    assert!(matches!(next(&[], &released, &[])[..], [Chore::Warn(..)]));
+}
