@@ -20,7 +20,9 @@ pub enum Request {
     Up(u64),
     Check,
     /// Wait for the add-ons. With `retry`, those that have failed get another chance.
-    Addons { retry: bool },
+    Addons {
+        retry: bool,
+    },
     Stop(BTreeSet<Component>),
     Start(BTreeSet<Component>),
     Restart(BTreeSet<Component>),

@@ -69,7 +69,9 @@ pub fn apply_guests(layout: &Layout, rendered: &Rendered) -> Result<Vec<String>>
     for path in guests.paths().iter().filter(|path| !rendered.guests.contains_key(*path)) {
         outcome = outcome.and(guests.take_away(path).map(|()| info!("took {} away", path.display())));
     }
-    for (path, file, guest) in rendered.guests.iter().filter_map(|(path, it)| Some((path, rendered.files.get(path)?, it))) {
+    for (path, file, guest) in
+        rendered.guests.iter().filter_map(|(path, it)| Some((path, rendered.files.get(path)?, it)))
+    {
         match guests.place(path, *guest, &file.content, file.mode) {
             Ok(Some(change)) => tell(path, change),
             Ok(None) => warnings.push(format!("{} is another's program, so our tool is not installed", path.display())),

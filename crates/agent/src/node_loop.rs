@@ -189,7 +189,13 @@ impl NodeLoop {
         let addons_are_fresh = self.refreshed.is_some() && self.crew.liaison.addons.are_fresh();
         self.waiting.tell(
             &status,
-            &Since { failure: failure.as_ref(), verification: &fresh, trouble: work.trouble(), looked_again, addons_are_fresh },
+            &Since {
+                failure: failure.as_ref(),
+                verification: &fresh,
+                trouble: work.trouble(),
+                looked_again,
+                addons_are_fresh,
+            },
         );
 
         let backoffs = steps

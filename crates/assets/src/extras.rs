@@ -23,10 +23,12 @@ use crate::{
 const NO_VERSION: Version = Version::new(0, 0, 0);
 
 pub(crate) fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
-    let (ExtraRequest { kind, name, sha256, .. }, field) = (wanted.clone(), |key| Some(format!("{}.{key}", wanted.field())));
+    let (ExtraRequest { kind, name, sha256, .. }, field) =
+        (wanted.clone(), |key| Some(format!("{}.{key}", wanted.field())));
     let missing = || Error::lasting(format!("{name} has no URL, and no bundle has brought it")).at(field("url"));
     let url = wanted.url.clone().ok_or_else(missing)?;
-    let remote = Remote { name: &name, url, sha256, url_field: field("url"), sha256_field: field("sha256"), awaited: false };
+    let remote =
+        Remote { name: &name, url, sha256, url_field: field("url"), sha256_field: field("sha256"), awaited: false };
     let path = download::fetch(job, intake, &remote)?;
     let asset = match kind {
         ExtraKind::Tool => {
@@ -45,7 +47,12 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arc
 }
 
 /// Pulls each chart that the config names and does not hold, for a bundle. Those that are turned off are taken too.
-pub fn with_charts(store: &Store, mut set: AssetSet, cluster: &Cluster, observer: &dyn Observer) -> Result<AssetSet, Error> {
+pub fn with_charts(
+    store: &Store,
+    mut set: AssetSet,
+    cluster: &Cluster,
+    observer: &dyn Observer,
+) -> Result<AssetSet, Error> {
     let job = Job::new(observer, Pace::default());
     let intake = store.intake(&job)?;
     let own = set.programs.get(&Program::Helm).filter(|_| set.arch == Arch::HOST);
@@ -55,7 +62,8 @@ pub fn with_charts(store: &Store, mut set: AssetSet, cluster: &Cluster, observer
             Error::lasting("the bundle's Helm is for another architecture").with_hint("install helm on this machine")
         })?;
         job.working(format!("pulling the chart of {name}"));
-        let archive = pull(&intake, program, &chart, cluster).map_err(|error| error.at(Some(format!("addons.{name}"))))?;
+        let archive =
+            pull(&intake, program, &chart, cluster).map_err(|error| error.at(Some(format!("addons.{name}"))))?;
         let staged = intake.stage(&job, &archive[..], |error| Error::lasting(error.to_string()))?;
         let asset = intake.add_program(staged, CHART_FILE, NO_VERSION)?;
         if set.extra(ExtraKind::Chart, CHART_FILE, chart.digest()).is_none() {
@@ -69,6 +77,7 @@ fn pull(intake: &Intake, program: &Path, chart: &Chart, cluster: &Cluster) -> Re
     let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let environment: BTreeMap<_, _> = all.filter(|(name, _)| is_needed_for_fetching(name)).collect();
     let scratch = intake.scratch_folder()?;
-    let pulled = Helm::new(program, scratch.path().join("helm"), environment, &|| false)?.pull(&chart.pull(&cluster.registries))?;
+    let pulled = Helm::new(program, scratch.path().join("helm"), environment, &|| false)?
+        .pull(&chart.pull(&cluster.registries))?;
     pulled.map_err(|complaint| Error::lasting(format!("cannot pull {}: {complaint}", chart.chart)))
 }

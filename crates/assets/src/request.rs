@@ -39,7 +39,8 @@ pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
     }
     let lacks_a_url = request.extras.iter().filter(|extra| extra.url.is_none());
     let lacks_a_url = lacks_a_url.filter(|_| matches!(request.source, Source::Upstream | Source::Packages));
-    problems.extend(lacks_a_url.map(|it| Problem::new(it.field(), "it has no `url`").hint("give one, or use a bundle")));
+    problems
+        .extend(lacks_a_url.map(|it| Problem::new(it.field(), "it has no `url`").hint("give one, or use a bundle")));
     let kubernetes = kubernetes_version(request);
     for artifact in ARTIFACTS {
         let own = request.programs.get(&artifact);

@@ -115,7 +115,8 @@ mod tests {
     #[test]
     fn vanilla_keeps_the_network_and_dns_and_takes_nothing_away() {
         let own = |provides_network| Addon { provides_network, ..Addon::default() };
-        let full = Cluster { addons: [("cni".into(), own(true)), ("app".into(), own(false))].into(), ..Cluster::default() };
+        let full =
+            Cluster { addons: [("cni".into(), own(true)), ("app".into(), own(false))].into(), ..Cluster::default() };
         let enabled = |running| {
             let mut cluster = full.clone();
             cluster.make_vanilla(running);

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Addon, Components, Etcd, Host, ImageArchive, Recycler, Tools, Secret, Sha256, Span, Version, schema};
+use crate::{Addon, Components, Etcd, Host, ImageArchive, Recycler, Secret, Sha256, Span, Tools, Version, schema};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]

@@ -11,7 +11,19 @@ use crate::{
 pub const PLACEHOLDER: &str = "(hidden)";
 
 /// The endings of keys, flags and variables that hold a secret, in lower case.
-const SECRET_NAMES: [&str; 11] = ["password", "passwd", "token", "secret", "_key", "-key", "apikey", "accesskey", "secretkey", "privatekey", "authorization"];
+const SECRET_NAMES: [&str; 11] = [
+    "password",
+    "passwd",
+    "token",
+    "secret",
+    "_key",
+    "-key",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "privatekey",
+    "authorization",
+];
 
 /// Calls `visit` with each string, its path and the key that it (or its list) is under.
 fn each_string(value: &mut Value, path: &str, key: &str, visit: &mut dyn FnMut(&str, &str, &mut String)) {

@@ -83,7 +83,10 @@ mod tests {
 
     #[test]
     fn what_is_no_object_is_named() {
-        assert_eq!(objects(&format!("{HEAD}---\napiVersion: v1\nkind: Pod")), Err("object 2 has no metadata.name".into()));
+        assert_eq!(
+            objects(&format!("{HEAD}---\napiVersion: v1\nkind: Pod")),
+            Err("object 2 has no metadata.name".into())
+        );
         assert_eq!(objects("just words"), Err("object 1 has no apiVersion".into()));
         assert_eq!(pod(HEAD), Err("it is no v1 Pod".into()));
     }

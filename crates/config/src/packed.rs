@@ -106,9 +106,8 @@ impl Content {
         let objects = match self.opened()? {
             Self::File(bytes) => read(&bytes)?,
             Self::Folder(files) => {
-                let is_manifest = |path: &str| {
-                    [".yaml", ".yml", ".json"].iter().any(|ending| path.to_lowercase().ends_with(ending))
-                };
+                let is_manifest =
+                    |path: &str| [".yaml", ".yml", ".json"].iter().any(|ending| path.to_lowercase().ends_with(ending));
                 let each = files.iter().filter(|(path, _)| is_manifest(path));
                 let each = each.map(|(path, bytes)| read(bytes).map_err(|why| format!("{path}: {why}")));
                 each.collect::<Result<Vec<_>, _>>()?.concat()
@@ -167,6 +166,9 @@ mod tests {
         let object = "{apiVersion: v1, kind: Namespace, metadata: {name: a}}";
         let packed = Content::File(format!("# Ours.\n{object}").into()).into_manifests().unwrap();
         assert_eq!(folder(&[("a/b.YML", object), ("README.md", "words")]).into_manifests(), Ok(packed));
-        assert_eq!(folder(&[("a.yaml", "kind: Pod")]).into_manifests(), Err("a.yaml: object 1 has no apiVersion".into()));
+        assert_eq!(
+            folder(&[("a.yaml", "kind: Pod")]).into_manifests(),
+            Err("a.yaml: object 1 has no apiVersion".into())
+        );
     }
 }

@@ -21,10 +21,23 @@ impl Child {
     }
 
     #[allow(unsafe_code)]
-    pub fn spawn_with(program: &Path, args: &[String], env: &BTreeMap<String, String>, folder: &Path, log: &Path) -> Result<Self> {
+    pub fn spawn_with(
+        program: &Path,
+        args: &[String],
+        env: &BTreeMap<String, String>,
+        folder: &Path,
+        log: &Path,
+    ) -> Result<Self> {
         let log = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
         let (mut command, parent) = (Command::new(program), process::getpid());
-        command.args(args).env_clear().envs(env).current_dir(folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        command
+            .args(args)
+            .env_clear()
+            .envs(env)
+            .current_dir(folder)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
         // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
         unsafe {
             command.pre_exec(move || {

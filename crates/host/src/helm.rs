@@ -35,7 +35,8 @@ impl<'a> Helm<'a> {
         mut environment: BTreeMap<String, String>,
         is_cancelled: &'a dyn Fn() -> bool,
     ) -> Result<Self> {
-        files::absent_as_none(fs::remove_dir_all(&folder)).with_context(|| format!("cannot clear {}", folder.display()))?;
+        files::absent_as_none(fs::remove_dir_all(&folder))
+            .with_context(|| format!("cannot clear {}", folder.display()))?;
         files::ensure_dir(&folder, 0o700)?;
         environment.insert("HOME".into(), folder.display().to_string());
         Ok(Self { program, folder, environment, is_cancelled })
@@ -58,7 +59,9 @@ impl<'a> Helm<'a> {
         let (status, output) = (child.wait()?, String::from_utf8_lossy(&fs::read(&log)?).into_owned());
         Ok(match helm::complaint(&output) {
             _ if status.success() => Ok(output),
-            nothing if nothing.is_empty() || status.code().is_none() => Err(format!("connection lost: Helm ended with {status}")),
+            nothing if nothing.is_empty() || status.code().is_none() => {
+                Err(format!("connection lost: Helm ended with {status}"))
+            }
             complaint => Err(complaint),
         })
     }

@@ -162,7 +162,10 @@ impl Program {
 
     pub fn is_for_controllers_only(self) -> bool {
         use Program::*;
-        matches!(self, Etcd | Etcdctl | Etcdutl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl | Helm)
+        matches!(
+            self,
+            Etcd | Etcdctl | Etcdutl | KubeApiserver | KubeControllerManager | KubeScheduler | Kubectl | Helm
+        )
     }
 
     /// The program's file name.

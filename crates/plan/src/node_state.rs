@@ -338,7 +338,13 @@ pub(crate) mod tests {
 
     fn assets(etcd: Version) -> AssetSet {
         let programs = [(Program::Etcd, Asset { sha256: Sha256([0; 32]), size: 1, version: etcd })].into();
-        AssetSet { arch: Arch::Amd64, kubernetes: Version::new(1, 34, 3), programs, cni_plugins: BTreeMap::new(), extras: Vec::new() }
+        AssetSet {
+            arch: Arch::Amd64,
+            kubernetes: Version::new(1, 34, 3),
+            programs,
+            cni_plugins: BTreeMap::new(),
+            extras: Vec::new(),
+        }
     }
 
     pub fn running() -> NodeState {

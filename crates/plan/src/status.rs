@@ -365,8 +365,18 @@ mod tests {
     }
 
     fn answer(goal: Goal, status: &Status, verification: Progress) -> Option<bool> {
-        verdict(&goal, status, &Since { failure: None, verification: &verification, trouble: None, looked_again: true, addons_are_fresh: true })
-            .map(|result| result.is_ok())
+        verdict(
+            &goal,
+            status,
+            &Since {
+                failure: None,
+                verification: &verification,
+                trouble: None,
+                looked_again: true,
+                addons_are_fresh: true,
+            },
+        )
+        .map(|result| result.is_ok())
     }
 
     #[test]

@@ -25,9 +25,9 @@ use evenkeel_plan::{
 };
 use tracing::info;
 
-pub use self::wishes::{etcd_members, wish, without_quorum};
 pub(super) use self::lease::Lease;
 use self::survey::in_time;
+pub use self::wishes::{etcd_members, wish, without_quorum};
 use super::Office;
 use crate::{
     unix_time,

@@ -187,7 +187,11 @@ impl Task for Archives {
     const DOING: &'static str = "importing the images folder";
     const EVERY: Duration = Duration::from_secs(3);
 
-    async fn run(&mut self, (runtime, named): &Self::Input, report: &Report<'_, Vec<String>>) -> Result<Vec<String>, Fault> {
+    async fn run(
+        &mut self,
+        (runtime, named): &Self::Input,
+        report: &Report<'_, Vec<String>>,
+    ) -> Result<Vec<String>, Fault> {
         let archives = list_archives(named);
         self.refused.retain(|path, _| archives.contains_key(path));
         self.imported.retain(|path, _| archives.contains_key(path));

@@ -106,7 +106,9 @@ async fn spread_dns(client: &Client, roster: &Roster) -> Result<()> {
             Spread::Now(patch) => {
                 match deployments.patch(DNS_DEPLOYMENT, &PatchParams::default(), &Patch::Merge(patch)).await {
                     Err(kube::Error::Api(status)) if status.is_conflict() => {}
-                    patched => return patched.asking("scale CoreDNS").map(|_| info!("scaled CoreDNS to the cluster's size")),
+                    patched => {
+                        return patched.asking("scale CoreDNS").map(|_| info!("scaled CoreDNS to the cluster's size"));
+                    }
                 }
             }
             Spread::Soon if since.elapsed() < TAINT_GOES_WITHIN => sleep(TAINT_GOES_WITHIN / 15).await,

@@ -72,8 +72,14 @@ impl Task for Volumes {
                 tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), list(&client, NODES, "", "Node"))?;
             let roster = self.office.roster().await?;
             let has_one_host = roster.members.len() == 1 && roster.removed.is_empty();
-            let scene =
-                Scene { claims: &claims, volumes: &volumes, classes: &classes, pods: &pods, nodes: &nodes, has_one_host };
+            let scene = Scene {
+                claims: &claims,
+                volumes: &volumes,
+                classes: &classes,
+                pods: &pods,
+                nodes: &nodes,
+                has_one_host,
+            };
             let mut outcome = Ok(());
             for chore in volumes::chores(&scene) {
                 if let Chore::Warn(object, why) = &chore {
@@ -105,7 +111,8 @@ impl Task for Volumes {
 }
 
 async fn await_news(client: Client, path: &'static str, selector: &'static str, version: String) -> Result<()> {
-    let request = Request::new(path).watch(&WatchParams::default().labels(selector).timeout(WATCH_SECONDS), &version)?;
+    let request =
+        Request::new(path).watch(&WatchParams::default().labels(selector).timeout(WATCH_SECONDS), &version)?;
     let mut events = pin!(client.request_events::<Plain>(request).await?);
     loop {
         match events.next().await.context("the watch has ended")?? {
@@ -113,7 +120,11 @@ async fn await_news(client: Client, path: &'static str, selector: &'static str, 
             WatchEvent::Error(status) => anyhow::bail!(status.message),
             WatchEvent::Added(it) | WatchEvent::Modified(it) | WatchEvent::Deleted(it) => {
                 let object = Value::from(it);
-                if path == PODS || local::is_wanting(&object) || local::is_doomed(&object) || !object["spec"]["local"].is_null() {
+                if path == PODS
+                    || local::is_wanting(&object)
+                    || local::is_doomed(&object)
+                    || !object["spec"]["local"].is_null()
+                {
                     return Ok(());
                 }
             }
@@ -135,13 +146,18 @@ async fn carry_out(client: &Client, chore: Chore) -> Result<()> {
         patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
         Patch::Merge(patch)
     };
-    let (Chore::Create(object) | Chore::Delete(object) | Chore::Patch(object, _) | Chore::Fail(object, _) | Chore::Warn(object, _)) = &chore;
+    let (Chore::Create(object)
+    | Chore::Delete(object)
+    | Chore::Patch(object, _)
+    | Chore::Fail(object, _)
+    | Chore::Warn(object, _)) = &chore;
     let ((collection, name), how) = (place(object), PatchParams::default());
     let what = format!("the {} {name}", object["kind"].as_str().unwrap_or_default());
     let request = match &chore {
         Chore::Create(_) => collection.create(&PostParams::default(), serde_json::to_vec(object)?)?,
         Chore::Delete(_) => {
-            let this_one = Preconditions { uid: object["metadata"]["uid"].as_str().map(Into::into), resource_version: None };
+            let this_one =
+                Preconditions { uid: object["metadata"]["uid"].as_str().map(Into::into), resource_version: None };
             collection.delete(name, &DeleteParams::default().preconditions(this_one))?
         }
         Chore::Patch(_, patch) => collection.patch(name, &how, &as_seen(object, patch.clone()))?,

@@ -60,7 +60,9 @@ fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
             let hint = "to bring your own, set `enabled: false` here and give yours another name";
             report.refuse(at, "this add-on is built in, with its chart and its namespace", hint);
         }
-        0 if addon.enabled && !BUILT_IN_ADDONS.contains(&name) => report.refuse(at, "it has nothing to install", one_of),
+        0 if addon.enabled && !BUILT_IN_ADDONS.contains(&name) => {
+            report.refuse(at, "it has nothing to install", one_of)
+        }
         0 | 1 => {}
         _ => report.refuse(at, "it has several sources", one_of),
     }
@@ -68,7 +70,9 @@ fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
         report.refuse(&format!("{at}.values"), "manifests take no values", "remove them, or make it a chart");
     }
     match addon.manifests.as_deref().filter(|text| *text != PLACEHOLDER).map(manifest::objects) {
-        Some(Err(why)) => report.refuse(&format!("{at}.manifests"), why, "write Kubernetes objects, with `---` between"),
+        Some(Err(why)) => {
+            report.refuse(&format!("{at}.manifests"), why, "write Kubernetes objects, with `---` between")
+        }
         Some(Ok(none)) if none.is_empty() => report.refuse(&format!("{at}.manifests"), "there is no object", one_of),
         _ => {}
     }
@@ -109,7 +113,11 @@ fn remote(addon: &Addon, at: &str, report: &mut Report) {
             && version.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
     };
     if !addon.version.as_ref().map_or(is_one, is_exact) {
-        refuse("version", "a chart needs an exact version, so that every controller gets the same", "write it as 1.2.3");
+        refuse(
+            "version",
+            "a chart needs an exact version, so that every controller gets the same",
+            "write it as 1.2.3",
+        );
     }
 }
 

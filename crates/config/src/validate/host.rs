@@ -44,11 +44,14 @@ fn host(host: &Host, at: &str, config: &Config, report: &mut Report) {
             report.refuse(&at, names::is_not(name, "a static pod's name"), names::DNS_RULE);
         }
         match pod.manifest.as_deref() {
-            None if !report.has_refused(&at) => report.refuse(&at, "it has no Pod", "give `manifest` or `manifestFile`"),
-            None | Some(PLACEHOLDER) => {}
-            Some(text) => {
-                manifest::pod(text).err().into_iter().for_each(|why| report.refuse(&format!("{at}.manifest"), why, ONE_POD))
+            None if !report.has_refused(&at) => {
+                report.refuse(&at, "it has no Pod", "give `manifest` or `manifestFile`")
             }
+            None | Some(PLACEHOLDER) => {}
+            Some(text) => manifest::pod(text)
+                .err()
+                .into_iter()
+                .for_each(|why| report.refuse(&format!("{at}.manifest"), why, ONE_POD)),
         }
     }
 }
@@ -64,11 +67,16 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
                 report.refuse(&at, "it is among the cluster's programs", "choose another build under assets.programs");
             }
         } else if tool.sha256.is_none() && !report.has_refused(&at) {
-            report.refuse(&at, "it needs `url` and `sha256`", "only kubectl, helm, etcdctl and ctr come with the cluster");
+            report.refuse(
+                &at,
+                "it needs `url` and `sha256`",
+                "only kubectl, helm, etcdctl and ctr come with the cluster",
+            );
         }
         tool.url.iter().for_each(|url| sources::download_url(url, &at, report));
         let is_name = |name: &str| {
-            name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+            name.starts_with(|c: char| !c.is_ascii_digit())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
         };
         for variable in tool.env.keys().filter(|variable| !is_name(variable)) {
             let message = names::is_not(variable, "a variable's name");
@@ -94,7 +102,11 @@ fn recycler(recycler: &Recycler, report: &mut Report) {
         if !pod["metadata"]["namespace"].is_string() {
             report.refuse(at, "the Pod has no namespace", "set metadata.namespace");
         } else if !volume.is_string() || !mounts.any(|mount| mount["name"] == *volume) {
-            report.refuse(at, "the Pod mounts no first volume", "that one becomes the volume to empty; add and mount it");
+            report.refuse(
+                at,
+                "the Pod mounts no first volume",
+                "that one becomes the volume to empty; add and mount it",
+            );
         } else if !spec["nodeName"].is_null() {
             report.refuse(at, "the Pod names a node", "remove spec.nodeName; it is placed where the volume is");
         } else if spec["restartPolicy"] != "Never" && spec["restartPolicy"] != "OnFailure" {

@@ -18,7 +18,10 @@ use clap::{Subcommand, ValueEnum};
 use evenkeel_assets::{Event, Observer, Options, Store, bundle, obtain_with};
 use evenkeel_config::{Config, Origins, SourceName, Version};
 use evenkeel_host::files;
-use evenkeel_plan::{assets::{Arch, AssetRequest, Source}, node_state};
+use evenkeel_plan::{
+    assets::{Arch, AssetRequest, Source},
+    node_state,
+};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::{

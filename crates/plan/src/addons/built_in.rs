@@ -17,7 +17,13 @@ const DNS: Chart = chart!("coredns": "Chart.yaml", "values.yaml", "templates/_co
 const STORAGE: Chart = chart!("local-storage": "Chart.yaml", "values.yaml", "templates/class.yaml");
 
 /// Gives a built-in add-on its chart and our values, under the operator's. Any other stays as it is.
-pub fn complete(name: &str, addon: &Addon, roster: &Roster, cluster: &Cluster, dns_image: &str) -> Result<Addon, String> {
+pub fn complete(
+    name: &str,
+    addon: &Addon,
+    roster: &Roster,
+    cluster: &Cluster,
+    dns_image: &str,
+) -> Result<Addon, String> {
     let (files, mut values) = match name {
         COREDNS => (DNS, objects::dns::values(roster, cluster, dns_image).ok_or("no controller serves")?),
         LOCAL_STORAGE => (STORAGE, Map::new()),

@@ -167,7 +167,8 @@ pub fn decide(scene: &Scene) -> Decision {
             None => Decision::Rest(State::Gone.into()),
         };
     };
-    if let Some(followed) = scene.addon.map(|addon| entry.following(addon)).filter(|it| scene.may_prune && it != entry) {
+    if let Some(followed) = scene.addon.map(|addon| entry.following(addon)).filter(|it| scene.may_prune && it != entry)
+    {
         return Decision::Do(Step::Note(followed));
     }
     let Some((addon, wanted)) = scene.addon.zip(scene.wanted).filter(|(_, wanted)| entry.fits(wanted)) else {
@@ -226,7 +227,9 @@ fn judge(scene: &Scene, addon: &Addon, entry: &Entry, digest: Sha256) -> Decisio
         Health::Partly(why) | Health::Down(why) if scene.waited <= addon.timeout.0 => {
             Decision::Rest(State::Working.because(why))
         }
-        Health::Partly(why) | Health::Down(why) | Health::Hopeless(why) => noted(&|entry| entry.fail(digest, why, true)),
+        Health::Partly(why) | Health::Down(why) | Health::Hopeless(why) => {
+            noted(&|entry| entry.fail(digest, why, true))
+        }
     }
 }
 

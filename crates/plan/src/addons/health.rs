@@ -32,7 +32,8 @@ pub fn is_silent(node: &Value) -> bool {
 pub fn of(object: &Value, silent_nodes: u64) -> Health {
     let (kind, status) = (object["kind"].as_str().unwrap_or_default(), &object["status"]);
     let name = format!("the {kind} {}", object["metadata"]["name"].as_str().unwrap_or_default());
-    let said = |what: &str, cause: &Value| format!("{name} {what}{}", words(cause).map_or("".into(), |it| format!(": {it}")));
+    let said =
+        |what: &str, cause: &Value| format!("{name} {what}{}", words(cause).map_or("".into(), |it| format!(": {it}")));
     let needs = |kind: &str| match condition(object, kind) {
         met if met["status"] == "True" => Health::Ready,
         unmet => Health::Down(said(&format!("is not {}", kind.to_lowercase()), unmet)),
@@ -107,7 +108,8 @@ impl Health {
 
 fn cause_of(pod: &Value) -> Option<String> {
     let status = &pod["status"];
-    let containers = ["initContainerStatuses", "containerStatuses"].into_iter().filter_map(|key| status[key].as_array());
+    let containers =
+        ["initContainerStatuses", "containerStatuses"].into_iter().filter_map(|key| status[key].as_array());
     let Some(container) = containers.flatten().find(|container| container["ready"] != true) else {
         return words(status).or(words(condition(pod, "PodScheduled")));
     };

@@ -183,11 +183,15 @@ mod tests {
 
     #[test]
     fn a_password_is_in_a_file_and_in_no_argument() {
-        let registry = Registry { username: Some("me".into()), password: Some(Secret::new("s3cret")), ..Registry::default() };
+        let registry =
+            Registry { username: Some("me".into()), password: Some(Secret::new("s3cret")), ..Registry::default() };
         for repository in ["https://charts.test:8443/stable", "oci://charts.test:8443/stable/"] {
-            let remote = Remote { repository: repository.parse().ok(), chart: "app".into(), version: Some("1.0.0".into()) };
+            let remote =
+                Remote { repository: repository.parse().ok(), chart: "app".into(), version: Some("1.0.0".into()) };
             let Pull { files, commands } = remote.pull(&[("charts.test:8443".into(), registry.clone())].into());
-            assert!(files["registries.json"].contains("bWU6czNjcmV0") && !commands.concat().concat().contains("s3cret"));
+            assert!(
+                files["registries.json"].contains("bWU6czNjcmV0") && !commands.concat().concat().contains("s3cret")
+            );
             assert!(["source/app", "oci://charts.test:8443/stable/app"].contains(&&*commands.last().unwrap()[1]));
         }
     }
@@ -195,7 +199,8 @@ mod tests {
     #[test]
     fn an_uninstall_is_not_told_of_claims() {
         let kinds = ["ConfigMap", "PersistentVolumeClaim"];
-        let text = kinds.map(|kind| format!("---\n# Source\napiVersion: v1\nkind: {kind}\nmetadata: {{name: a}}\n")).concat();
+        let text =
+            kinds.map(|kind| format!("---\n# Source\napiVersion: v1\nkind: {kind}\nmetadata: {{name: a}}\n")).concat();
         let packed = Packed::of(json!({"name": "app", "manifest": text}).to_string().as_bytes()).unwrap();
         let secret = json!({"data": {"release": BASE64_STANDARD.encode(packed.as_str())}});
         let patch = forget_precious(&secret).unwrap();

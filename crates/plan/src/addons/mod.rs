@@ -134,8 +134,9 @@ pub fn verdict(statuses: &Statuses) -> Option<Result<(), Diagnosis>> {
     }
     let mut lines = with(State::Failed).chain(with(State::Waiting)).map(|(name, status)| describe(name, status));
     match with(State::Failed).next() {
-        Some(_) => Some(Err(Diagnosis { message: lines.next()?, details: lines.collect(), hint: None }
-            .hint("the cluster and its other add-ons run on; correct the config or the cause, and run the command again"))),
+        Some(_) => Some(Err(Diagnosis { message: lines.next()?, details: lines.collect(), hint: None }.hint(
+            "the cluster and its other add-ons run on; correct the config or the cause, and run the command again",
+        ))),
         None => lines.next().is_none().then_some(Ok(())),
     }
 }

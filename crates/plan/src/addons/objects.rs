@@ -139,7 +139,8 @@ mod tests {
 
     #[test]
     fn what_holds_data_is_pruned_only_on_request_and_last() {
-        let [map, claim, namespace] = ["ConfigMap", "PersistentVolumeClaim", "Namespace"].map(|kind| object("v1", kind));
+        let [map, claim, namespace] =
+            ["ConfigMap", "PersistentVolumeClaim", "Namespace"].map(|kind| object("v1", kind));
         let definition = object("apiextensions.k8s.io/v1", "CustomResourceDefinition");
         let all = [map.clone(), claim, namespace.clone(), definition].into();
         assert_eq!(leftovers(&all, &[], &[Precious::Namespace].into()), [map.clone(), namespace]);

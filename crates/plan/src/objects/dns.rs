@@ -25,9 +25,10 @@ const MOST_RESOLVERS: usize = 3;
 pub fn values(roster: &Roster, cluster: &Cluster, image: &str) -> Option<Map<String, Value>> {
     let profile = &roster.controllers().into_iter().find(|member| member.phase.serves())?.profile;
     // The operator may have told every kubelet where the resolvers are listed.
-    let uses_nodes_resolvers = cluster.components.get(&Component::Kubelet).is_some_and(|kubelet| {
-        kubelet.config.contains_key("resolvConf") || kubelet.args.contains_key("--resolv-conf")
-    });
+    let uses_nodes_resolvers = cluster
+        .components
+        .get(&Component::Kubelet)
+        .is_some_and(|kubelet| kubelet.config.contains_key("resolvConf") || kubelet.args.contains_key("--resolv-conf"));
     let values = json!({
         "image": image,
         "clusterIP": Ranges::of(&cluster.network).ok()?.dns_service(),

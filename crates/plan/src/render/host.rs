@@ -32,7 +32,8 @@ pub(super) fn files(inputs: &Inputs, out: &mut Rendered) {
 }
 
 pub(super) fn static_pods(inputs: &Inputs, folder: &Path, out: &mut Rendered) {
-    for (name, pod) in layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, it)| inputs.place.role.is(it.role)) {
+    for (name, pod) in layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, it)| inputs.place.role.is(it.role))
+    {
         // As JSON, so that another comment or layout is no change.
         let Some(Ok(pod)) = pod.manifest.as_deref().map(manifest::pod) else { continue };
         let file = File { content: format!("{pod:#}\n"), mode: 0o600 };

@@ -268,7 +268,9 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     pod_network::render(inputs, &mut out);
     host::tools(inputs, &mut out);
     problems.extend(credentials::render(inputs, &mut out).err().map(|error| Problem::new("", error.to_string())));
-    let tools = [Program::Etcdctl, Program::Kubectl, Program::Helm].into_iter().filter(|_| inputs.place.role == Role::Controller);
+    let tools = [Program::Etcdctl, Program::Kubectl, Program::Helm]
+        .into_iter()
+        .filter(|_| inputs.place.role == Role::Controller);
     for program in [Program::ContainerdShimRuncV2, Program::Runc, Program::Ctr].into_iter().chain(tools) {
         match inputs.program(program) {
             Ok(target) => drop(out.links.insert(inputs.layout.links().join(program.name()), target)),

@@ -65,7 +65,13 @@ pub(super) fn with_placeholders<T>(
     let ranges = Ranges::of(&cluster.network).map_err(|problem| vec![problem])?;
     let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
     let programs = Program::ALL.map(|program| (program, asset.clone())).into();
-    let assets = AssetSet { arch: Arch::HOST, kubernetes: asset.version, programs, cni_plugins: BTreeMap::new(), extras: Vec::new() };
+    let assets = AssetSet {
+        arch: Arch::HOST,
+        kubernetes: asset.version,
+        programs,
+        cni_plugins: BTreeMap::new(),
+        extras: Vec::new(),
+    };
     secrets.complete(cluster, 0).and_then(|_| secrets.adopt(cluster)).map_err(problems)?;
     let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| cluster.etcd.auxiliaries_until.is_some());
     let auxiliaries = auxiliaries.map(|member| (member, Holding::default()));

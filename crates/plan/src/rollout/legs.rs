@@ -45,7 +45,9 @@ impl Part {
             Program::Evenkeel => Self::Evenkeel,
             Program::Etcd | Program::Etcdctl | Program::Etcdutl => Self::Etcd,
             Program::KubeApiserver => Self::ApiServers,
-            Program::KubeControllerManager | Program::KubeScheduler | Program::Kubectl | Program::Helm => Self::ControlPlane,
+            Program::KubeControllerManager | Program::KubeScheduler | Program::Kubectl | Program::Helm => {
+                Self::ControlPlane
+            }
             _ => Self::Nodes,
         }
     }

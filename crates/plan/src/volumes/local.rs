@@ -123,7 +123,11 @@ fn removing<'a>(volume: &'a Value, scene: &Scene) -> Result<Job<'a>, Option<Chor
     let [node] = hosts_of(volume, scene.nodes).unwrap_or_default()[..] else {
         return Err(warn("its node is gone, so its data cannot be removed; delete the volume yourself"));
     };
-    Ok(Job { subject: volume, pod: pod("remove", name(volume), folder, name(node)), then: Chore::Delete(volume.clone()) })
+    Ok(Job {
+        subject: volume,
+        pod: pod("remove", name(volume), folder, name(node)),
+        then: Chore::Delete(volume.clone()),
+    })
 }
 
 fn pod(verb: &str, volume: &str, folder: &str, node: &str) -> Value {
@@ -131,6 +135,7 @@ fn pod(verb: &str, volume: &str, folder: &str, node: &str) -> Value {
     let mut spec = helper_spec(None, &[&format!("{verb}-volume"), MOUNT, volume], source);
     // It needs no network, and so no free address. The kubelet's backoff paces its retries.
     (spec["nodeName"], spec["hostNetwork"], spec["restartPolicy"]) = (node.into(), true.into(), "OnFailure".into());
-    let metadata = json!({"name": format!("evenkeel-{verb}-{volume}"), "namespace": NAMESPACE, "labels": {CHORE: verb}});
+    let metadata =
+        json!({"name": format!("evenkeel-{verb}-{volume}"), "namespace": NAMESPACE, "labels": {CHORE: verb}});
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 }

@@ -53,10 +53,11 @@ impl Api {
     /// The path of the object's collection, and whether that is in a namespace. Absent: no such kind is served.
     async fn find(&mut self, object: &ObjectRef) -> Result<Option<(Request, bool)>> {
         let ObjectRef { api_version, kind, namespace, .. } = object;
-        let (folder, version) = api_version.split_once('/').map_or(("/api".into(), &**api_version), |(group, version)| {
-            (format!("/apis/{group}"), version)
-        });
-        let is_meant = |it: &&Value| it["kind"] == **kind && it["name"].as_str().is_some_and(|name| !name.contains('/'));
+        let (folder, version) = api_version
+            .split_once('/')
+            .map_or(("/api".into(), &**api_version), |(group, version)| (format!("/apis/{group}"), version));
+        let is_meant =
+            |it: &&Value| it["kind"] == **kind && it["name"].as_str().is_some_and(|name| !name.contains('/'));
         // A kind that is not known may have come since the last question.
         if !self.served.get(api_version).is_some_and(|known| known.iter().any(|it| is_meant(&it))) {
             let answer = self.client.request::<Value>(Request::new(&folder).get(version, &GetParams::default())?).await;
@@ -65,7 +66,8 @@ impl Api {
             self.served.insert(api_version.clone(), resources.unwrap_or_default());
         }
         Ok(self.served.get(api_version).into_iter().flatten().find(is_meant).map(|resource| {
-            let (plural, is_namespaced) = (resource["name"].as_str().unwrap_or_default(), resource["namespaced"] == true);
+            let (plural, is_namespaced) =
+                (resource["name"].as_str().unwrap_or_default(), resource["namespaced"] == true);
             let scope = if is_namespaced { format!("/namespaces/{namespace}") } else { String::new() };
             (Request::new(format!("{folder}/{version}{scope}/{plural}")), is_namespaced)
         }))
@@ -118,12 +120,15 @@ impl Api {
     pub async fn merge(&mut self, object: &ObjectRef, patch: Value) -> Result<()> {
         let Some((collection, _)) = self.find(object).await? else { return Ok(()) };
         let request = collection.patch(&object.name, &PatchParams::default(), &Patch::Merge(patch))?;
-        absent_as_none(self.client.request_text(request).await).with_context(|| format!("cannot change {object}")).map(drop)
+        absent_as_none(self.client.request_text(request).await)
+            .with_context(|| format!("cannot change {object}"))
+            .map(drop)
     }
 
     pub async fn delete(&mut self, object: &ObjectRef, uid: Option<&str>) -> Result<()> {
         let Some((collection, _)) = self.find(object).await? else { return Ok(()) };
-        let how = DeleteParams::background().preconditions(Preconditions { uid: uid.map(Into::into), resource_version: None });
+        let how = DeleteParams::background()
+            .preconditions(Preconditions { uid: uid.map(Into::into), resource_version: None });
         let deleted = self.client.request_text(collection.delete(&object.name, &how)?).await;
         absent_as_none(deleted).with_context(|| format!("cannot delete {object}")).map(drop)
     }

@@ -38,7 +38,8 @@ impl Release<'_> {
         let folder = PathBuf::from(format!("{RUN}/agent/helm/{}-{}", self.name, fastrand::u32(..)));
         let (program, waiter) = (self.program.to_owned(), Arc::new(()));
         let waited_for = Arc::downgrade(&waiter);
-        spawn_blocking(move || work(&Helm::new(&program, folder, environment, &|| waited_for.strong_count() == 0)?)).await?
+        spawn_blocking(move || work(&Helm::new(&program, folder, environment, &|| waited_for.strong_count() == 0)?))
+            .await?
     }
 
     async fn run(&self, args: &[&str], files: Vec<(&'static str, Vec<u8>)>) -> Result<Said<String>> {
@@ -47,7 +48,8 @@ impl Release<'_> {
             format!("--namespace={}", self.namespace),
             format!("--timeout={}s", self.timeout.as_secs()),
         ];
-        let (args, patience) = (Vec::from_iter(args.iter().map(|it| it.to_string()).chain(shared)), self.timeout * 2 + GRACE);
+        let (args, patience) =
+            (Vec::from_iter(args.iter().map(|it| it.to_string()).chain(shared)), self.timeout * 2 + GRACE);
         let work = move |helm: &Helm| {
             files.iter().try_for_each(|(name, content)| helm.write(name, content))?;
             helm.run(&args, patience)
@@ -76,7 +78,8 @@ impl Release<'_> {
             false => &["--create-namespace"],
         };
         let chart_path = format!("./{CHART_FILE}");
-        let args = ["upgrade", "--install", self.name, &chart_path, "--values", VALUES, "--reset-values", KEPT_REVISIONS];
+        let args =
+            ["upgrade", "--install", self.name, &chart_path, "--values", VALUES, "--reset-values", KEPT_REVISIONS];
         self.run(&[&args, manner].concat(), vec![(CHART_FILE, chart), (VALUES, values)]).await
     }
 

@@ -75,12 +75,19 @@ pub fn as_sent(objects: &[Value], name: &str, entry: &Entry) -> Vec<(ObjectRef, 
 }
 
 impl Look {
-    pub async fn at(office: &Office, api: &mut Api, name: &str, wanted: Option<&Wanted>, cleared: &mut Cleared) -> Result<Self> {
+    pub async fn at(
+        office: &Office,
+        api: &mut Api,
+        name: &str,
+        wanted: Option<&Wanted>,
+        cleared: &mut Cleared,
+    ) -> Result<Self> {
         let key = stored::entry_key(name);
         let stored = in_time(office.etcd()?.one(&key)).await?;
         let entry: Option<Entry> = stored::read(&stored, &key, &office.charter()?.secrets)?;
         let (objects, drifted, uids) = Default::default();
-        let mut look = Self { stored, entry: entry.clone(), revision: None, objects, drifted, health: Health::Ready, uids };
+        let mut look =
+            Self { stored, entry: entry.clone(), revision: None, objects, drifted, health: Health::Ready, uids };
         let Some(entry) = entry else { return Ok(look) };
         if entry.is_chart {
             look.revision = newest_revision(api, name, &entry.namespace).await?;

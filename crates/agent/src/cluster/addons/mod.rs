@@ -79,7 +79,8 @@ impl Tend {
         let is_current = roster.members.len() == 1 || roster.generation == charter.generation;
         let complete = |addon| built_in::complete(&self.name, addon, &roster, &charter.cluster, &input.dns_image);
         let wanted = input.addon.as_ref().filter(|addon| addon.enabled).map(|addon| Wanted::of(&complete(addon)?));
-        Ok(Some(wanted.transpose().map_err(anyhow::Error::msg)?).filter(|_| is_current && roster.epoch == charter.epoch))
+        Ok(Some(wanted.transpose().map_err(anyhow::Error::msg)?)
+            .filter(|_| is_current && roster.epoch == charter.epoch))
     }
 
     fn decide(&mut self, input: &Input, wanted: Option<&Wanted>, look: &Look, is_asked: bool) -> Decision {
@@ -161,7 +162,11 @@ impl Task for Tend {
     /// CoreDNS's values follow the roster.
     async fn nudged(&mut self) {
         let has_changed = async || self.office.newer_than(self.roster_revision, Self::EVERY * 2).await;
-        if self.name == COREDNS && self.roster_revision > 0 { has_changed().await } else { std::future::pending().await }
+        if self.name == COREDNS && self.roster_revision > 0 {
+            has_changed().await
+        } else {
+            std::future::pending().await
+        }
     }
 }
 
@@ -178,7 +183,8 @@ impl Task for Unwanted {
     async fn run(&mut self, wanted: &Self::Input, _: &Report<'_, Dependencies>) -> Result<Dependencies, Fault> {
         let (found, charter) = (in_time(self.0.etcd()?.list(stored::ENTRIES)).await?, self.0.charter()?);
         let mut unwanted = Dependencies::new();
-        for name in found.keys().filter_map(|key| key.strip_prefix(stored::ENTRIES)).filter(|it| !wanted.contains(*it)) {
+        for name in found.keys().filter_map(|key| key.strip_prefix(stored::ENTRIES)).filter(|it| !wanted.contains(*it))
+        {
             let entry: Option<Entry> = stored::read(&found, &stored::entry_key(name), &charter.secrets)?;
             unwanted.extend(entry.map(|entry| (name.into(), entry.depends_on)));
         }

@@ -113,13 +113,19 @@ impl<'a> Steps<'a> {
             entry.namespace = wanted.namespace.clone();
         }
         let outcome = match &wanted.content {
-            Content::Manifests(objects) => self.install_manifests(&mut entry, wanted, objects).await.map_err(Setback::from),
+            Content::Manifests(objects) => {
+                self.install_manifests(&mut entry, wanted, objects).await.map_err(Setback::from)
+            }
             _ => self.install_chart(&mut entry, wanted).await,
         };
         match outcome {
             Ok(revision) => {
                 entry.applied = Some(Release { digest: wanted.digest, revision });
-                info!("installed the add-on {}{}", self.name, revision.map_or("".into(), |it| format!(", revision {it}")));
+                info!(
+                    "installed the add-on {}{}",
+                    self.name,
+                    revision.map_or("".into(), |it| format!(", revision {it}"))
+                );
             }
             Err(Setback(reason, is_lasting)) => {
                 let before = self.look.entry.as_ref().and_then(|it| it.tries.as_ref()?.failure.as_ref());
@@ -132,7 +138,12 @@ impl<'a> Steps<'a> {
         self.store(Some(&entry), None).await
     }
 
-    async fn install_manifests(&mut self, entry: &mut Entry, wanted: &Wanted, objects: &[Value]) -> Result<Option<u64>> {
+    async fn install_manifests(
+        &mut self,
+        entry: &mut Entry,
+        wanted: &Wanted,
+        objects: &[Value],
+    ) -> Result<Option<u64>> {
         let objects = as_sent(objects, self.name, &Entry { namespace: wanted.namespace.clone(), ..entry.clone() });
         entry.objects.extend(objects.iter().map(|(object, _)| object.clone()));
         entry.applied = None;
@@ -209,7 +220,8 @@ impl<'a> Steps<'a> {
         let mut precious = Vec::new();
         if let Some(revision) = self.look.revision.clone() {
             let all = look::objects_of(self.api, &revision, &entry.namespace).await?;
-            precious.extend(all.iter().map(|it| ObjectRef::of(it, &entry.namespace)).filter(|it| it.precious().is_some()));
+            precious
+                .extend(all.iter().map(|it| ObjectRef::of(it, &entry.namespace)).filter(|it| it.precious().is_some()));
         }
         if !precious.iter().all(|object| entry.objects.contains(object)) {
             entry.objects.extend(precious);
@@ -247,7 +259,9 @@ impl<'a> Steps<'a> {
                 let uid = found["metadata"]["uid"].as_str().unwrap_or_default();
                 // A chart's definitions bear no mark until its first upgrade.
                 let is_definition = object.kind == "CustomResourceDefinition";
-                if objects::owner(&found).map_or(is_definition, |owner| owner == self.name) && !self.look.uids.contains(uid) {
+                if objects::owner(&found).map_or(is_definition, |owner| owner == self.name)
+                    && !self.look.uids.contains(uid)
+                {
                     going.push(object);
                     if found["metadata"]["deletionTimestamp"].is_null() {
                         self.api.delete(object, Some(uid)).await?;

@@ -95,7 +95,9 @@ fn a_pending_release_is_recovered_at_once_only_if_the_step_was_ours() {
 fn nothing_is_removed_for_a_config_on_trial_or_before_what_depends_on_it() {
     let settled = entry(Some(NEW), Some(NEW));
     let unwanted = |may_prune, blocker| {
-        next(&settled, (2, "deployed"), |it| (it.addon, it.wanted, it.may_prune, it.blocker) = (None, None, may_prune, blocker))
+        next(&settled, (2, "deployed"), |it| {
+            (it.addon, it.wanted, it.may_prune, it.blocker) = (None, None, may_prune, blocker)
+        })
     };
     assert_eq!([unwanted(false, None), unwanted(true, Some("app"))].map(state), [State::Working, State::Waiting]);
     assert_eq!(unwanted(true, None), Decision::Do(Step::Remove));
