@@ -157,7 +157,7 @@ enum Transfer {
 
 struct Download<'a> {
     job: &'a Job<'a>,
-    remote: &'a Remote,
+    remote: &'a Remote<'a>,
     /// The bucket and the key, if it is in S3.
     object: Option<(Bucket, String)>,
     client: Client,

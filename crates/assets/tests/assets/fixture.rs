@@ -49,7 +49,7 @@ impl Fixture {
         options.pace = Pace { first_retry: retry, longest_retry: retry * 10, stall: PATIENCE, ..options.pace };
         let (server, folder) = (Server::on_loopback(), TempDir::new().unwrap());
         let mirror = Some(server.url("mirror").parse().unwrap());
-        let request = AssetRequest { source: Source::Upstream, kubernetes: None, mirror, programs: BTreeMap::new() };
+        let request = AssetRequest { mirror, ..AssetRequest::new(Source::Upstream) };
         let store = Store::new(folder.path().join("store"));
         let mut fixture = Self { server, folder, store, request, options, seen: Recorder::new() };
 

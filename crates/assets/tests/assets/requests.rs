@@ -8,7 +8,7 @@ use evenkeel_plan::assets::{Arch, AssetRequest, Source};
 
 fn upstream(kubernetes: Option<&str>) -> AssetRequest {
     let kubernetes = kubernetes.map(|version| version.parse().unwrap());
-    AssetRequest { source: Source::Upstream, kubernetes, mirror: None, programs: BTreeMap::new() }
+    AssetRequest { kubernetes, ..AssetRequest::new(Source::Upstream) }
 }
 
 #[test]

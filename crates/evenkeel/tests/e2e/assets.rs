@@ -3,7 +3,7 @@
 #[path = "../../../assets/tests/assets/server.rs"]
 mod server;
 
-use std::{collections::BTreeMap, fs, io::Write, net::TcpListener};
+use std::{fs, io::Write, net::TcpListener};
 
 use evenkeel_assets::{
     Store, Unobserved, bundle_source,
@@ -18,7 +18,8 @@ use evenkeel_plan::{
     assets::{Arch, AssetRequest, Program},
     layout::{CONTAINERD_SOCKET, IMAGES},
 };
-use server::{Fault, Server};
+use server::Fault;
+pub use server::Server;
 
 use crate::harness::{CONFIG, Node, await_words, eventually, expect, finish, provided, scenarios};
 
@@ -182,18 +183,18 @@ fn configure_scripts(node: &Node, url: &str) -> Vec<u8> {
 const OWN_KUBELET: &str = "builds/node.tar.gz";
 
 /// The real programs in upstream's layout, but for a kubelet of our own.
-struct Mirror {
-    config: String,
+pub struct Mirror {
+    pub config: String,
     paths: Vec<String>,
     own_digest: String,
 }
 
 impl Mirror {
-    fn fill(server: &Server) -> Self {
+    pub fn fill(server: &Server) -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let store = Store::new(folder.path().into());
         let source = bundle_source(provided("EVENKEEL_TEST_BUNDLE").to_str().unwrap(), None).unwrap();
-        let request = AssetRequest { source, kubernetes: None, mirror: None, programs: BTreeMap::new() };
+        let request = AssetRequest::new(source);
         let set = obtain(&store, &request, None, &Unobserved).unwrap();
         let program = |program: &Program| fs::read(store.path(&set.programs[program], program.name())).unwrap();
         let plugin = |name: &str| (name.into(), fs::read(store.path(&set.cni_plugins[name], name)).unwrap());
@@ -224,12 +225,12 @@ impl Mirror {
 }
 
 /// A server on the lab's switch.
-fn serve(node: &Node) -> Server {
+pub fn serve(node: &Node) -> Server {
     Server::start(node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap())
 }
 
 /// An archive of `images.test/NAME:1`, which prints its name.
-fn image(name: &str) -> Vec<u8> {
+pub fn image(name: &str) -> Vec<u8> {
     let busybox = provided("EVENKEEL_TEST_TOOLS").join("busybox");
     let image = Builder::new().program("/busybox", &busybox).unwrap().entrypoint(&["/busybox", "echo", name]);
     let mut archive = Vec::new();
@@ -238,13 +239,13 @@ fn image(name: &str) -> Vec<u8> {
 }
 
 #[track_caller]
-fn run_image(node: &Node, name: &str) {
+pub fn run_image(node: &Node, name: &str) {
     node.until(&format!("{STORE}/*/ctr -a {CONTAINERD_SOCKET} -n k8s.io images ls | grep images.test/{name}:1"));
     node.until(&format!("evenkeel kubectl run {name} --image images.test/{name}:1 --restart Never"));
     node.until(&format!("evenkeel kubectl logs {name} | grep -x {name}"));
 }
 
-fn digest(bytes: &[u8]) -> String {
+pub fn digest(bytes: &[u8]) -> String {
     Blobs::digest(bytes).replace("sha256:", "")
 }
 

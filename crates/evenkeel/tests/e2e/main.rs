@@ -4,12 +4,15 @@
 
 #![cfg(test)]
 
+mod addons;
+mod air_gap;
 mod assets;
 mod availability;
 mod bad_flags;
 mod caller;
 mod certificates;
 mod changes;
+mod charts;
 mod cluster;
 mod config;
 mod confinement;
@@ -21,6 +24,7 @@ mod etcd_repair_upkeep;
 mod fixtures;
 mod footprint;
 mod harness;
+mod host_files;
 mod joining;
 mod key_rotation;
 mod keys;
@@ -47,5 +51,6 @@ mod supervision;
 mod tokens;
 mod turn;
 mod upgrades;
+mod volumes;
 mod workloads;
 mod writers;

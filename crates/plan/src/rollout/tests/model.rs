@@ -75,7 +75,13 @@ pub fn programs(etcd: &str, kubernetes: &str) -> AssetSet {
     let (etcd, kubernetes) = (asset(etcd), asset(kubernetes));
     let of = |it: Program| (it, if it.name().starts_with("etcd") { etcd.clone() } else { kubernetes.clone() });
     let programs = Program::ALL.map(of).into();
-    AssetSet { arch: Arch::HOST, kubernetes: kubernetes.version, programs, cni_plugins: BTreeMap::new() }
+    AssetSet {
+        arch: Arch::HOST,
+        kubernetes: kubernetes.version,
+        programs,
+        cni_plugins: BTreeMap::new(),
+        extras: Vec::new(),
+    }
 }
 
 pub fn flag(component: Component, level: u8) -> impl FnOnce(&mut Target) {

@@ -1,0 +1,246 @@
+//! Add-ons come, change, fail and go.
+
+use std::net::TcpListener;
+
+use evenkeel_lab::{Init, SWITCH, Spec};
+use serde_json::{Value, json};
+
+use crate::{
+    assets::Server,
+    charts::{config_map, gated_chart, head},
+    cluster::Cluster,
+    fixtures::BUSYBOX,
+    harness::{Node, await_words, expect, scenarios},
+    host_files, power,
+    rolling::finish_rollout,
+    volumes,
+};
+
+/// The config that each scenario leaves, with what `change` does to it.
+pub fn config(change: impl FnOnce(&mut Value)) -> String {
+    let mut config = json!({
+        "tools": {"install": {"helm": {}}},
+        "addons": {
+            "base": {"chartFrom": "base.tgz"},
+            "app": {"chartFrom": "app", "dependsOn": ["base", "local-storage"]},
+            "extras": {"manifestsFrom": "extras", "namespace": "extras"},
+        },
+    });
+    change(&mut config);
+    config.to_string()
+}
+
+fn vanilla_node() -> Node {
+    let node = Node::boot(Init::Systemd).with_busybox();
+    node.write_charts();
+    node.sh(&format!("{} --vanilla", node.up_command(&config(|_| ()))));
+    node
+}
+
+#[test]
+fn add_ons_are_kept_as_the_config_says() {
+    scenarios!(
+        vanilla_node(),
+        vanilla_has_only_dns_and_a_later_apply_brings_the_rest_in_order,
+        only_other_values_make_a_revision,
+        deleted_and_changed_objects_come_back,
+        a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents,
+        a_chart_arrives_once_its_repository_is_up,
+        dns_takes_values,
+        host_files::files_pods_and_tools_come_and_go,
+        a_pods_data_survives_a_reboot,
+        volumes::a_released_volume_is_emptied_and_no_link_is_followed,
+        volumes::an_nfs_volume_gets_our_template_which_goes_with_the_controller_manager,
+        a_removed_add_on_is_pruned_and_its_claim_is_kept,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: controllers die among three"]
+fn add_ons_and_the_recycler_outlast_a_controller() {
+    let config = json!({"tools": {"install": {"helm": {}}}}).to_string();
+    scenarios!(
+        Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, &config).grown_to(3, 0),
+        volumes::only_the_volumes_host_is_scrubbed_also_after_a_failover,
+        volumes::a_volume_whose_host_is_unknown_fails_with_an_event,
+        another_controller_finishes_an_install,
+    );
+}
+
+#[test]
+fn a_cni_from_an_add_on_makes_the_node_ready() {
+    let node = Node::boot(Init::Plain).with_busybox();
+    let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]});
+    let bridge = json!({"type": "bridge", "bridge": "own0", "isGateway": true, "ipMasq": false, "ipam": ipam});
+    let network = json!({"cniVersion": "0.4.0", "name": "own", "plugins": [bridge]});
+    let script = format!("echo '{network}' > /net.d/.new; busybox mv /net.d/.new /net.d/20-own.conflist; sleep 9999");
+    let container = json!({"name": "cni", "image": BUSYBOX, "command": ["sh", "-c", script], "volumeMounts": [{"name": "net", "mountPath": "/net.d"}]});
+    let volume = json!({"name": "net", "hostPath": {"path": "/etc/cni/net.d", "type": "DirectoryOrCreate"}});
+    let pod = json!({"hostNetwork": true, "tolerations": [{"operator": "Exists"}], "containers": [container], "volumes": [volume]});
+    let labels = json!({"app": "cni"});
+    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
+    let set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "cni"}, "spec": spec});
+    let addons = json!({"cni": {"manifests": set.to_string(), "namespace": "kube-system", "providesNetwork": true}});
+    let config = json!({"network": {"provider": "none"}, "addons": addons}).to_string();
+
+    let up = expect(node.run(&format!("{} --vanilla", node.up_command(&config))), 0, &[]);
+    assert!(!up.stderr.contains("awaits a CNI"), "{up}");
+    node.sh("evenkeel check; ip link show own0");
+}
+
+fn vanilla_has_only_dns_and_a_later_apply_brings_the_rest_in_order(node: &Node) {
+    assert_eq!(node.sh("helm list --all-namespaces --short"), "coredns");
+    assert_eq!(node.kubectl("get crds,storageclasses,deployments -o name"), "");
+    let before = node.status();
+    node.roll_out(&config(|_| ()));
+    assert_eq!(["base", "app", "local-storage"].map(|release| node.revision(release)), [1; 3]);
+    assert_eq!(node.kubectl("get widget one -o jsonpath={.colour}"), "red");
+    assert_eq!(node.kubectl("get deployment web -o jsonpath={.status.readyReplicas}"), "1");
+    let managed = "-n extras get gadget one --show-managed-fields -o jsonpath={..managedFields..operation}";
+    assert_eq!(node.kubectl(managed), "Apply");
+    assert_eq!(node.sh("grep -c 'cannot install' /var/log/evenkeel/agent.log || true"), "0");
+    assert_eq!(node.restarted_since(&before), []);
+    expect(node.run("evenkeel status"), 0, &["ADD-ON", "extras"]);
+}
+
+fn only_other_values_make_a_revision(node: &Node) {
+    let blue = config(|config| config["addons"]["app"]["values"] = json!({"colour": "blue"}));
+    node.roll_out(&blue);
+    assert_eq!((node.revision("app"), node.kubectl("get widget one -o jsonpath={.colour}")), (2, "blue".into()));
+    node.sh("touch app/*/* base/*; tar czf base.tgz base; systemctl restart evenkeel");
+    node.up(&blue);
+    node.sh("evenkeel config show > shown.yaml");
+    expect(node.run("evenkeel apply -c shown.yaml"), 0, &["Nothing differs"]);
+    assert_eq!(["base", "app", "coredns"].map(|release| node.revision(release)), [1, 2, 1]);
+    node.roll_out(&config(|_| ()));
+}
+
+fn deleted_and_changed_objects_come_back(node: &Node) {
+    let revision = node.revision("app");
+    node.kubectl("delete service web");
+    node.kubectl("patch widget one --type merge -p '{\"colour\": \"green\"}'");
+    node.kubectl("-n extras delete gadget one");
+    node.until("evenkeel kubectl get service web; evenkeel kubectl -n extras get gadget one");
+    node.until("evenkeel kubectl get widget one -o jsonpath={.colour} | grep -x red");
+    assert_eq!(node.revision("app"), revision);
+}
+
+fn a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents(node: &Node) {
+    let pod = node.kubectl("get pods -l app=web -o name");
+    let broken = config(|config| {
+        let addons = &mut config["addons"];
+        (addons["app"]["values"], addons["app"]["timeout"]) = (json!({"command": "exit 7"}), "20s".into());
+        addons["typo"] =
+            json!({"chartFiles": {"Chart.yaml": head("typo"), "templates/a.yaml": "{{ .Values.no.such }}"}});
+        (addons["free"], addons["held"]) = (config_map("free"), config_map("held"));
+        addons["held"]["dependsOn"] = json!(["typo"]);
+    });
+    let words = ["the add-on app has failed", "exited with status 7", "typo/templates/a.yaml", "held", "for typo"];
+    expect(node.try_with("apply", &broken), 1, &words);
+    expect(node.run("evenkeel status"), 1, &["exited with status 7", "its last good release runs"]);
+    node.until(&format!("test \"$(evenkeel kubectl get pods -l app=web -o name)\" = {pod}"));
+    assert_eq!(node.kubectl("get configmaps free held --ignore-not-found -o name"), "configmap/free");
+    node.roll_out(&config(|_| ()));
+    assert_eq!(node.kubectl("get configmaps free --ignore-not-found"), "");
+    node.sh("evenkeel status");
+}
+
+/// Packs a chart of one ConfigMap, and gives the files of a repository that has it.
+pub fn repository_files(node: &Node, name: &str) -> [(String, Vec<u8>); 2] {
+    node.host.write(format!("/root/{name}/Chart.yaml"), head(name)).unwrap();
+    node.host.write(format!("/root/{name}/templates/a.yaml"), config_map(name)["manifests"].as_str().unwrap()).unwrap();
+    node.sh(&format!("tar czf {name}.tgz {name}"));
+    let entry = json!({"apiVersion": "v2", "name": name, "version": "1.0.0", "urls": [format!("{name}-1.0.0.tgz")]});
+    [
+        (format!("{name}-1.0.0.tgz"), node.host.read(format!("/root/{name}.tgz")).unwrap()),
+        ("index.yaml".into(), json!({"apiVersion": "v1", "entries": {name: [entry]}}).to_string().into()),
+    ]
+}
+
+fn a_chart_arrives_once_its_repository_is_up(node: &Node) {
+    let remote = |version| json!({"chart": "far", "repository": format!("http://{SWITCH}:8879"), "version": version});
+    let (files, wanted) = (repository_files(node, "far"), config(|config| config["addons"]["far"] = remote("1.0.0")));
+    let apply = node.start_with("apply", &wanted);
+    node.until("(evenkeel status || true) | grep 'far .*retrying .*connection refused'");
+    // A server that has yet to get its files would refuse the chart for good.
+    node.block("output", "tcp dport 8879");
+    let server = Server::start(node.lab.on_switch(|| TcpListener::bind((SWITCH, 8879))).unwrap().unwrap());
+    files.into_iter().for_each(|(path, content)| server.put(&path, content));
+    node.unblock();
+    expect(finish_rollout(apply), 0, &[]);
+    node.kubectl("get configmap far");
+
+    let missing = config(|config| config["addons"]["far"] = remote("2.0.0"));
+    expect(node.try_with("apply", &missing), 1, &["the add-on far has failed", "2.0.0"]);
+    drop(server);
+    node.roll_out(&config(|_| ()));
+}
+
+fn dns_takes_values(node: &Node) {
+    let with =
+        |values: Value| config(|config| config["addons"]["coredns"] = json!({"values": values, "timeout": "15s"}));
+    expect(node.try_with("apply", &with(json!({"host": {}}))), 2, &["addons.coredns.values.host", "`hosts`"]);
+    let values = json!({
+        "hosts": {"printer.lab.test": "192.0.2.7"},
+        "stubZones": {"stub.test": ["127.0.0.1:5300"]},
+        "upstreams": ["127.0.0.1:5300"],
+        "extraServers": ".:5300 {\n  hosts /dev/null {\n    192.0.2.8 a.stub.test\n    192.0.2.9 far.example.test\n  }\n}",
+    });
+    node.roll_out(&with(values).replace("15s", "3m"));
+    let resolves = |name: &str, address: &str| {
+        node.until(&format!(
+            "evenkeel kubectl exec deploy/web -- busybox nslookup -type=a {name}. | grep -F {address}"
+        ));
+    };
+    [("printer.lab.test", "192.0.2.7"), ("a.stub.test", "192.0.2.8"), ("far.example.test", "192.0.2.9")]
+        .iter()
+        .for_each(|(name, address)| resolves(name, address));
+    expect(node.try_with("apply", &with(json!({"extraPlugins": "nonsense"}))), 1, &["the add-on coredns has failed"]);
+    resolves("printer.lab.test", "192.0.2.7");
+    node.roll_out(&config(|_| ()));
+}
+
+fn a_pods_data_survives_a_reboot(node: &Node) {
+    node.until("evenkeel kubectl exec deploy/web -- sh -c 'echo kept > /data/file; busybox sync'");
+    power::reboot(node);
+    node.sh("evenkeel up");
+    assert_eq!(node.until("evenkeel kubectl exec deploy/web -- cat /data/file"), "kept");
+}
+
+fn a_removed_add_on_is_pruned_and_its_claim_is_kept(node: &Node) {
+    let on_request = json!({"enabled": false, "prune": ["CustomResourceDefinition"]});
+    node.roll_out(&config(|config| config["addons"] = json!({"extras": on_request})));
+    assert_eq!(node.sh("helm list --all-namespaces --all --short | xargs"), "coredns local-storage");
+    let left = node.kubectl("get deployments,services,widgets,pvc,crds -o name");
+    let kept = [
+        "service/kubernetes",
+        "persistentvolumeclaim/data",
+        "customresourcedefinition.apiextensions.k8s.io/widgets.lab.test",
+    ];
+    assert_eq!(Vec::from_iter(left.lines()), kept);
+    assert_eq!(node.sh("cat /var/lib/evenkeel-volumes/*/data/file"), "kept");
+
+    node.until("evenkeel kubectl delete pvc data --ignore-not-found --timeout 20s");
+    node.until("test -z \"$(ls /var/lib/evenkeel-volumes; evenkeel kubectl get pv -o name)\"");
+}
+
+fn another_controller_finishes_an_install(cluster: &Cluster) {
+    let (admin, members) = (cluster.node(1), cluster.members());
+    let config = json!({"tools": {"install": {"helm": {}}}, "addons": {"gated": gated_chart()}});
+    let apply = admin.start_with("apply", &config.to_string());
+    await_words(&apply, "generation");
+    admin.until("evenkeel kubectl get pod gate; helm list --pending --short | grep -x gated");
+    drop(apply);
+    let installer = members.iter().find(|node| node.run("pgrep -x helm").status == 0).unwrap();
+    installer.host.power_off().unwrap();
+    let others: Vec<_> = members.iter().filter(|node| node.name() != installer.name()).collect();
+    others.iter().for_each(|node| node.host.write("/srv/gate/open", "").unwrap());
+    // Its hook's pod may have been on the host that is off.
+    others[0].until(&format!(
+        "evenkeel kubectl cordon {}; evenkeel kubectl delete pod gate --force --ignore-not-found",
+        installer.name()
+    ));
+    others[0].until("(evenkeel status --local || true) | grep 'gated  *ready'");
+    others[0].kubectl("get configmap gated");
+    assert_eq!(others[0].sh("helm list --pending --short"), "");
+}
