@@ -11,13 +11,15 @@ use crate::{
 
 const FROM_HERE: &str = "a relative name starts from the config file's folder";
 
+type Pack<'a> = &'a dyn Fn(&Value) -> Result<Packed, String>;
+
 pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open), report: &mut Report) {
     let opened = |name: &Value| open(name.as_str().unwrap_or_default()).map_err(|error| error.to_string());
     let written = |files: &Value| {
         let files = files.as_object().into_iter().flatten();
         Packed::chart(&files.map(|(path, text)| (path.clone(), text.as_str().unwrap_or_default().into())).collect())
     };
-    let sources: [(&str, &str, &dyn Fn(&Value) -> _); 3] = [
+    let sources: [(&str, &str, Pack); 3] = [
         ("chartFrom", "packedChart", &|name| opened(name).and_then(Content::into_chart)),
         ("chartFiles", "packedChart", &written),
         ("manifestsFrom", "packedManifests", &|name| opened(name).and_then(Content::into_manifests)),

@@ -273,6 +273,7 @@ mod tests {
             args: &["-c".into(), script.into()],
             env: &BTreeMap::from([("PATH".into(), "/usr/bin:/bin".into())]),
             umask: 0o022,
+            own_files: &[],
             log: &dir.join("log"),
             record: Some(&dir.join("record")),
             fingerprint: "abc",

@@ -1,7 +1,5 @@
 //! What is refused before anything is fetched.
 
-use std::collections::BTreeMap;
-
 use evenkeel_assets::{bundle_source, check_request, check_request_for, describe_source, releases};
 use evenkeel_config::{Artifact, Download, Sha256};
 use evenkeel_plan::assets::{Arch, AssetRequest, Source};

@@ -89,7 +89,7 @@ pub enum Step {
     Unstick,
     Remove,
     /// Stores this entry, and changes nothing else.
-    Note(Entry),
+    Note(Box<Entry>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -169,7 +169,7 @@ pub fn decide(scene: &Scene) -> Decision {
     };
     if let Some(followed) = scene.addon.map(|addon| entry.following(addon)).filter(|it| scene.may_prune && it != entry)
     {
-        return Decision::Do(Step::Note(followed));
+        return Decision::Do(Step::Note(followed.into()));
     }
     let Some((addon, wanted)) = scene.addon.zip(scene.wanted).filter(|(_, wanted)| entry.fits(wanted)) else {
         return match scene.may_prune {
@@ -211,7 +211,7 @@ fn judge(scene: &Scene, addon: &Addon, entry: &Entry, digest: Sha256) -> Decisio
     let noted = |change: &dyn Fn(&mut Entry)| {
         let mut entry = entry.clone();
         change(&mut entry);
-        Decision::Do(Step::Note(entry))
+        Decision::Do(Step::Note(entry.into()))
     };
     match &scene.health {
         Health::Ready if !is_proven || (scene.has_leftovers && scene.may_prune) => Decision::Do(Step::Confirm),

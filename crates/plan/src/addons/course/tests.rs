@@ -56,7 +56,7 @@ fn an_upgrade_that_is_not_ready_in_time_goes_back_and_is_tried_again_rarely() {
     assert_eq!(state(next(&on_trial, (2, "deployed"), |it| it.health = down())), State::Working);
     let given_up = failed(on_trial.clone(), true);
     let overdue = next(&on_trial, (2, "deployed"), |it| (it.health, it.waited) = (down(), LONG));
-    assert_eq!(overdue, Decision::Do(Step::Note(given_up.clone())));
+    assert_eq!(overdue, Decision::Do(Step::Note(given_up.clone().into())));
     assert_eq!(next(&given_up, (2, "deployed"), |it| it.is_asked = true), Decision::Do(Step::GoBack));
 
     let back = Some(Release { revision: Some(3), ..OLD });
