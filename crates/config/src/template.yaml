@@ -35,6 +35,22 @@ certificates:
 #registries:
 #  docker.io:
 #    mirrors: [https://mirror.example.com]
+#addons:                           # Helm charts and manifests; coredns and local-storage are built in
+#  coredns:
+#    values: {upstreams: [192.0.2.53]}
+#  local-storage: {enabled: false}
+#  shop:
+#    repository: https://charts.example.com   # or chartFrom or manifestsFrom, with a local folder
+#    chart: shop
+#    version: 1.2.3
+#    namespace: shop
+#    values: {replicas: 2}
+#    dependsOn: [coredns]
+#host:
+#  files:
+#    /etc/example/motd: {content: Managed by evenkeel, mode: "0644"}
+#tools:
+#  install: {kubectl: {}, helm: {}}   # in /usr/local/bin, with their credentials set
 #---
 #apiVersion: evenkeel/v1
 #kind: Node
