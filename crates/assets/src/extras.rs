@@ -14,6 +14,7 @@ use crate::{
     archive::Collector,
     download,
     error::{Cannot, Error, Result},
+    index::Index,
     job::{Job, Observer, Pace},
     request::{Remote, shown},
     store::{Intake, Store},
@@ -22,7 +23,39 @@ use crate::{
 
 const NO_VERSION: Version = Version::new(0, 0, 0);
 
-pub(crate) fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
+impl Store {
+    /// From a bundle that has been unpacked, or from an earlier fetch.
+    pub fn known_extra(&self, wanted: &ExtraRequest) -> Option<Extra> {
+        let index = Index::read(self).ok()?;
+        let sets = index.sets.iter().map(|it| &it.set).chain(index.bundles.values().map(|it| &it.set));
+        let mut found = sets.filter_map(|set| set.extra(wanted.kind, &wanted.name, wanted.sha256));
+        found.find(|extra| self.has_program(&extra.name, &extra.asset)).cloned()
+    }
+}
+
+/// The same programs and charts, with these tools and image archives.
+pub fn with_extras(
+    store: &Store,
+    mut set: AssetSet,
+    wanted: &[ExtraRequest],
+    observer: &dyn Observer,
+) -> Result<AssetSet, Error> {
+    let job = Job::new(observer, Pace::default());
+    let intake = store.intake(&job)?;
+    let all = job.each(wanted, |wanted| {
+        let held = set.extra(wanted.kind, &wanted.name, wanted.sha256).cloned();
+        held.map_or_else(|| get(&job, &intake, wanted, set.arch), Ok)
+    })?;
+    set.extras.retain(|extra| extra.kind == ExtraKind::Chart);
+    set.extras.splice(..0, all);
+    Ok(set)
+}
+
+pub(crate) fn get(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
+    intake.store.known_extra(wanted).map_or_else(|| fetch(job, intake, wanted, arch), Ok)
+}
+
+fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
     let (ExtraRequest { kind, name, sha256, .. }, field) =
         (wanted.clone(), |key| Some(format!("{}.{key}", wanted.field())));
     let missing = || Error::lasting(format!("{name} has no URL, and no bundle has brought it")).at(field("url"));

@@ -26,7 +26,7 @@ mod version;
 pub use cluster::{ClusterAccess, obtain_from_cluster};
 pub use digest::sha256_of_file;
 pub use error::Error;
-pub use extras::with_charts;
+pub use extras::{with_charts, with_extras};
 pub use job::{Event, Observer, Pace, Unobserved};
 pub use obtain::{Options, obtain, obtain_with};
 pub use own::add_agent;

@@ -139,12 +139,8 @@ impl Fetch<'_> {
             return Ok(Vec::new());
         }
         let bundle = self.bundle()?;
-        let known: Vec<_> =
-            bundle.iter().chain(self.expected).chain(self.index.sets.iter().map(|it| &it.set)).collect();
-        let mut all = self.job.each(&self.request.extras, |wanted| {
-            let mut found = known.iter().filter_map(|set| set.extra(wanted.kind, &wanted.name, wanted.sha256));
-            found.find(is_there).cloned().map_or_else(|| extras::fetch(self.job, self.intake, wanted, self.arch), Ok)
-        })?;
+        let mut all =
+            self.job.each(&self.request.extras, |wanted| extras::get(self.job, self.intake, wanted, self.arch))?;
         all.extend(bundle.into_iter().flat_map(|set| set.extras).filter(|extra| extra.kind == ExtraKind::Chart));
         Ok(all)
     }

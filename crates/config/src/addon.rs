@@ -84,6 +84,17 @@ impl Addon {
     }
 }
 
+/// The add-on itself, and all that it depends on, directly or not.
+pub fn needs<'a>(all: &'a BTreeMap<String, Addon>, name: &'a str) -> BTreeSet<&'a str> {
+    let (mut reached, mut next) = (BTreeSet::new(), vec![name]);
+    while let Some(name) = next.pop() {
+        if reached.insert(name) {
+            next.extend(all.get(name).into_iter().flat_map(|addon| &addon.depends_on).map(String::as_str));
+        }
+    }
+    reached
+}
+
 impl Cluster {
     /// With the built-in ones, and with those that are turned off.
     pub fn all_addons(&self) -> BTreeMap<String, Addon> {
@@ -98,12 +109,15 @@ impl Cluster {
         self.addons.values().any(|addon| addon.enabled && addon.provides_network)
     }
 
-    /// Turns off all add-ons but the network, DNS and those that the `running` cluster has.
+    /// Turns off all add-ons but the network, DNS, those that the `running` cluster has, and what these need.
     pub fn make_vanilla(&mut self, running: Option<&Self>) {
-        for (name, addon) in self.all_addons() {
-            if name != COREDNS && !addon.provides_network && !running.is_some_and(|it| it.has_addon(&name)) {
-                self.addons.insert(name, Addon { enabled: false, ..addon });
-            }
+        let all = self.all_addons();
+        let stays = |(name, addon): &(&String, &Addon)| {
+            *name == COREDNS || addon.provides_network || running.is_some_and(|it| it.has_addon(name))
+        };
+        let kept: BTreeSet<_> = all.iter().filter(stays).flat_map(|(name, _)| needs(&all, name)).collect();
+        for (name, addon) in all.iter().filter(|(name, _)| !kept.contains(name.as_str())) {
+            self.addons.insert(name.clone(), Addon { enabled: false, ..addon.clone() });
         }
     }
 }

@@ -64,7 +64,8 @@ fn hide(path: &str, key: &str, text: &str) -> String {
     } else {
         // Flags such as --tls-private-key name a file, and some are switches.
         let harmless = text.starts_with('/') || text == "true" || text == "false";
-        let is_key = text.contains("PRIVATE KEY-----");
+        // A variable's name is beside its `value`, and not above it.
+        let is_key = text.contains("PRIVATE KEY-----") || (key == "value" && path.starts_with("addons."));
         in_component && !harmless && (is_key || key == "auth" || SECRET_NAMES.iter().any(|name| key.ends_with(name)))
     };
     if secret {

@@ -33,6 +33,14 @@ pub fn objects(text: &str) -> Result<Vec<Value>, String> {
         if let Some(pointer) = ["/apiVersion", "/kind", "/metadata/name"].into_iter().find(lacks) {
             return Err(format!("object {} has no {}", index + 1, pointer[1..].replace('/', ".")));
         }
+        // These go into the path of a URL.
+        let fits = |c: char| c.is_ascii_alphanumeric() || "-._:@+=~".contains(c);
+        for (pointer, more) in [("/apiVersion", "/"), ("/metadata/name", ""), ("/metadata/namespace", "")] {
+            let text = object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+            if text.contains("..") || !text.chars().all(|c| fits(c) || more.contains(c)) {
+                return Err(format!("object {} cannot have `{}` in {pointer}", index + 1, text.escape_debug()));
+            }
+        }
     }
     Ok(all)
 }
@@ -88,6 +96,7 @@ mod tests {
             Err("object 2 has no metadata.name".into())
         );
         assert_eq!(objects("just words"), Err("object 1 has no apiVersion".into()));
+        assert!(objects(&HEAD.replace("name: a", "name: <NAME>")).unwrap_err().contains("`<NAME>`"));
         assert_eq!(pod(HEAD), Err("it is no v1 Pod".into()));
     }
 }

@@ -125,7 +125,7 @@ pub fn bring_up(serial: u64, timeout: Duration, shows_stages: bool, retry: bool)
     if status.awaits_cni && !this_node()?.1.desired.config.cluster.has_network_addon() {
         return Ok(status);
     }
-    let after = ask_showing(&Request::Addons { retry }, left(), &mut stages)?;
+    let after = ask_showing(&Request::Addons { retry: retry || status.awaits_cni }, left(), &mut stages)?;
     if status.awaits_cni { ask_showing(&Request::Up(serial), left(), &mut stages) } else { Ok(after) }
 }
 

@@ -5,7 +5,8 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{self, Read},
+    io::{Read, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -78,12 +79,14 @@ impl Guests {
                 (fs::hard_link(path, original_of(path)).and_then(|()| files::sync_parent(path)))
                     .with_context(|| format!("cannot keep what is in {}", path.display()))?;
             }
-            // The original's mode and owner must not change through its other name.
-            if has_original {
-                files::replace(path, mode, |file| io::Write::write_all(file, content.as_bytes()))?;
-            }
             self.list.files.insert(path.into(), Placed { is_tool, has_original });
             self.save()?;
+        }
+        // The original's mode and owner must not change through its other name.
+        if found.zip(fs::symlink_metadata(original_of(path)).ok()).is_some_and(|(one, other)| one.ino() == other.ino())
+        {
+            files::replace(path, mode, |file| file.write_all(content.as_bytes()))?;
+            return Ok(Some(Change::Content));
         }
         if let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) {
             files::ensure_dir(folder, 0o755)?;
@@ -97,6 +100,8 @@ impl Guests {
                 // If the original is not there, it is back already.
                 let back = fs::rename(original_of(path), path).and_then(|()| files::sync_parent(path));
                 files::absent_as_none(back).with_context(|| format!("cannot put back {}", path.display()))?;
+                // Between two names of one file, that has done nothing.
+                files::remove_file(&original_of(path))?;
             }
             Some(Placed { is_tool, .. }) if !is_tool || is_our_tool(path) => drop(files::remove_file(path)?),
             _ => {}

@@ -86,12 +86,14 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
         command.pre_exec(move || {
             rustix::process::setsid()?;
             rustix::process::umask(umask);
+            // First, as one of those descriptors may be the record's.
+            record.as_ref().map_or(Ok(()), append_own_stat)?;
             for (file, number) in &own_files {
                 if libc::dup2(file.as_raw_fd(), *number) < 0 {
                     return Err(io::Error::last_os_error());
                 }
             }
-            record.as_ref().map_or(Ok(()), append_own_stat)
+            Ok(())
         });
     }
     let child = command.spawn().with_context(|| format!("cannot run {}", launch.program.display()))?;

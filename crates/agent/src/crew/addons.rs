@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use evenkeel_plan::{
-    addons::{self, AddonStatus, Dependencies, State, Statuses},
+    addons::{self, AddonStatus, State, Statuses},
     assets::Program,
 };
 use tokio::sync::watch;
@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use crate::{
     cluster::{
         Office,
-        addons::{Input, Tend, Unwanted},
+        addons::{Input, Tend, Terms, Unwanted},
     },
     local::Local,
     tasks::volumes::Volumes,
@@ -23,7 +23,7 @@ pub struct Addons {
     waker: Waker,
     asks: watch::Sender<()>,
     unwanted: Worker<Unwanted>,
-    each: BTreeMap<String, Worker<Tend>>,
+    each: BTreeMap<String, (Worker<Tend>, watch::Sender<Terms>)>,
     volumes: Worker<Volumes>,
     pub statuses: Statuses,
     /// Nothing is left out of `statuses`.
@@ -49,11 +49,13 @@ impl Addons {
             self.asks.send_replace(());
         }
         self.unwanted.look_again();
-        self.each.values().for_each(Rounds::look_again);
+        self.each.values().for_each(|(worker, _)| worker.look_again());
     }
 
     pub fn are_fresh(&self) -> bool {
-        self.is_whole && self.unwanted.has_looked_again() && self.each.values().all(Rounds::has_looked_again)
+        self.is_whole
+            && self.unwanted.has_looked_again()
+            && self.each.values().all(|(worker, _)| worker.has_looked_again())
     }
 
     /// `dns_image` is present while this node is a controller that can reach the API and has its programs.
@@ -61,10 +63,10 @@ impl Addons {
         let node = &local.node;
         self.volumes.direct(dns_image.map(drop));
         // Controllers of two generations would undo each other's work.
-        let applied = local.applied.as_ref().filter(|_| node.serves() && node.is_on_settled());
+        let is_sure = node.publishes() || !node.following.is_unsure;
+        let applied = local.applied.as_ref().filter(|_| node.serves() && node.is_on_settled() && is_sure);
         let all = applied.map(|applied| applied.generation.config.cluster.all_addons()).unwrap_or_default();
-        let enabled = all.iter().filter(|(_, addon)| addon.enabled);
-        let wanted: Dependencies = enabled.map(|(name, addon)| (name.clone(), addon.depends_on.clone())).collect();
+        let wanted = addons::dependencies(&all);
         let helm = applied.and_then(|applied| applied.assets.programs.get(&Program::Helm));
         let means = helm.map(|helm| local.layout.asset(helm.sha256, Program::Helm.name())).zip(dns_image);
         let listed = self.unwanted.direct(means.as_ref().map(|_| wanted.keys().cloned().collect()));
@@ -78,14 +80,21 @@ impl Addons {
         for name in names {
             let input = means.clone().map(|(helm, dns_image)| Input {
                 addon: all.get(name).cloned(),
-                blocker: addons::blocker(name, &wanted, &unwanted, &seen),
-                may_prune: !node.is_on_trial(),
                 helm,
                 dns_image: dns_image.into(),
                 environment: node.fetch_environment.clone(),
             });
-            let tend = || Tend::new(self.office.clone(), name.clone(), self.asks.subscribe());
-            self.each.entry(name.clone()).or_insert_with(|| Worker::spawn(tend(), &self.waker)).direct(input);
+            let (worker, terms) = self.each.entry(name.clone()).or_insert_with(|| {
+                let (terms, heard) = watch::channel(Terms::default());
+                let tend = Tend::new(self.office.clone(), name.clone(), self.asks.subscribe(), heard);
+                (Worker::spawn(tend, &self.waker), terms)
+            });
+            let blocker = addons::blocker(name, &wanted, &unwanted, &seen);
+            let now = Terms { blocker, may_prune: !node.is_on_trial() && local.is_current() };
+            if terms.send_replace(now.clone()) != now {
+                worker.look_again();
+            }
+            worker.direct(input);
         }
         self.statuses = self.statuses_now();
         if self.statuses != seen {
@@ -94,7 +103,7 @@ impl Addons {
     }
 
     fn statuses_now(&self) -> Statuses {
-        let all = self.each.iter().map(|(name, worker)| (name.clone(), AddonStatus::from(worker.progress())));
+        let all = self.each.iter().map(|(name, (worker, _))| (name.clone(), AddonStatus::from(worker.progress())));
         all.filter(|(_, status)| status.state != State::Gone).collect()
     }
 }

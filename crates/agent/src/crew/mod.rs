@@ -83,6 +83,7 @@ impl Crew {
     pub fn look_again(&mut self) {
         self.round += 1;
         self.rounds().for_each(Rounds::look_again);
+        self.liaison.addons.look_again(false);
     }
 
     pub fn has_looked_again(&self) -> bool {

@@ -1,6 +1,10 @@
 //! Does the chores of local volumes and of the recycler, whenever a claim, a volume or one of their pods calls for it.
 
-use std::{collections::BTreeSet, pin::pin, time::Duration};
+use std::{
+    collections::BTreeSet,
+    pin::pin,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result};
 use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local};
@@ -27,6 +31,8 @@ const PODS: &str = "/api/v1/pods";
 const CLASSES: &str = "/apis/storage.k8s.io/v1/storageclasses";
 /// Shorter than the client's patience with a silent connection.
 const WATCH_SECONDS: u32 = 45;
+
+const REFUSED_POD_RESTS: Duration = Duration::from_secs(15);
 
 pub struct Volumes {
     office: Office,
@@ -66,21 +72,15 @@ impl Task for Volumes {
             list(&client, CLAIMS, "", "PersistentVolumeClaim"),
             list(&client, VOLUMES, "", "PersistentVolume"),
         )?;
-        let mut warned = BTreeSet::new();
+        let (mut warned, mut outcome) = (BTreeSet::new(), Ok(()));
         if !pods.is_empty() || claims.iter().any(local::is_wanting) || volumes.iter().any(local::is_doomed) {
             let ((classes, _), (nodes, _)) =
                 tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), list(&client, NODES, "", "Node"))?;
             let roster = self.office.roster().await?;
             let has_one_host = roster.members.len() == 1 && roster.removed.is_empty();
-            let scene = Scene {
-                claims: &claims,
-                volumes: &volumes,
-                classes: &classes,
-                pods: &pods,
-                nodes: &nodes,
-                has_one_host,
-            };
-            let mut outcome = Ok(());
+            let a_while_ago = &humantime::format_rfc3339_seconds(SystemTime::now() - REFUSED_POD_RESTS).to_string();
+            let (claims, volumes, classes, pods, nodes) = (&claims, &volumes, &classes, &pods, &nodes);
+            let scene = Scene { claims, volumes, classes, pods, nodes, has_one_host, a_while_ago };
             for chore in volumes::chores(&scene) {
                 if let Chore::Warn(object, why) = &chore {
                     let warning = format!("{} {why}", object["metadata"]["uid"]);
@@ -90,9 +90,9 @@ impl Task for Volumes {
                 }
                 outcome = outcome.and(carry_out(&client, chore).await);
             }
-            outcome?;
         }
         self.warned = warned;
+        outcome?;
         self.read = vec![(PODS, CHORE, of_pods), (CLAIMS, "", of_claims), (VOLUMES, "", of_volumes)];
         Ok(())
     }
@@ -104,9 +104,9 @@ impl Task for Volumes {
         let watch = |(path, selector, version): &(&'static str, &'static str, String)| {
             Box::pin(await_news(clients.kube.clone(), path, selector, version.clone()))
         };
-        if select_all(self.read.iter().map(watch)).await.0.is_err() {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        // Anyone who can make a claim can make news, so each look is paid for with a pause.
+        let is_news = select_all(self.read.iter().map(watch)).await.0.is_ok();
+        tokio::time::sleep(Duration::from_millis(if is_news { 200 } else { 1000 })).await;
     }
 }
 
@@ -124,6 +124,7 @@ async fn await_news(client: Client, path: &'static str, selector: &'static str, 
                     || local::is_wanting(&object)
                     || local::is_doomed(&object)
                     || !object["spec"]["local"].is_null()
+                    || object["spec"]["persistentVolumeReclaimPolicy"] == "Recycle"
                 {
                     return Ok(());
                 }
@@ -185,7 +186,7 @@ async fn carry_out(client: &Client, chore: Chore) -> Result<()> {
 fn event(object: &Value, why: &str) -> Value {
     let metadata = &object["metadata"];
     let about = json!({"apiVersion": "v1", "kind": object["kind"], "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
-    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     json!({
         "apiVersion": "v1",
         "kind": "Event",

@@ -38,7 +38,8 @@ pub fn write(store: &Store, set: &AssetSet, output: &Path, observer: &dyn Observ
         compress(path, file.as_file_mut()).cannot("compress", path)?;
         Ok((member(*sha256), file))
     })?;
-    files::replace(output, 0o644, |file| {
+    // The operator's own charts and images may be private.
+    files::replace(output, if set.extras.is_empty() { 0o644 } else { 0o600 }, |file| {
         let manifest = serde_json::to_vec_pretty(&Manifest { version: VERSION, assets: set.clone() })?;
         let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, file));
         tar.append_data(&mut plain_header(manifest.len() as u64, 0o644), MANIFEST, &manifest[..])?;

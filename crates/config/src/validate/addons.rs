@@ -1,6 +1,6 @@
 //! Each add-on has one source, and their dependencies can be met.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use url::Url;
 
@@ -8,14 +8,12 @@ use super::names;
 use crate::{
     Addon, BUILT_IN_ADDONS, Cluster, Packed, Provider,
     hidden::PLACEHOLDER,
-    manifest,
+    manifest, needs,
     report::{Report, suggest},
 };
 
 /// Helm's limit for the name of a release.
 const LONGEST_NAME: usize = 53;
-/// A generation is one value in etcd, which takes 1.5 MiB. Sealing it adds a third.
-const MOST_CONTENT: usize = 900 << 10;
 
 pub fn check(cluster: &Cluster, report: &mut Report) {
     for (name, addon) in &cluster.addons {
@@ -34,15 +32,6 @@ pub fn check(cluster: &Cluster, report: &mut Report) {
             source(name, addon, &at, report);
         }
         dependencies(name, addon, cluster, report);
-    }
-    let size = |addon: &Addon| {
-        let packed = addon.packed_chart.iter().chain(&addon.packed_manifests).map(Packed::as_str);
-        packed.chain(addon.manifests.as_deref()).map(str::len).sum::<usize>()
-    };
-    let total: usize = cluster.addons.values().map(size).sum();
-    if total > MOST_CONTENT {
-        let message = format!("their local content takes {} KiB, and {} fit", total >> 10, MOST_CONTENT >> 10);
-        report.refuse("addons", message, "take the largest from a chart repository; a bundle can carry it from there");
     }
     let has_own = cluster.addons.iter().any(|(name, addon)| addon.enabled && !BUILT_IN_ADDONS.contains(&&**name));
     if cluster.network.provider == Provider::None && has_own && !cluster.has_network_addon() {
@@ -131,13 +120,7 @@ fn dependencies(name: &str, addon: &Addon, cluster: &Cluster, report: &mut Repor
             report.refuse(&at, format!("`{other}` is turned off"), "turn it on, or this one off too");
         }
     }
-    let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(&addon.depends_on));
-    while let Some(other) = next.pop() {
-        if reached.insert(other.as_str()) {
-            next.extend(cluster.addons.get(other).into_iter().flat_map(|other| &other.depends_on));
-        }
-    }
-    if reached.contains(name) {
+    if addon.depends_on.iter().any(|other| needs(&cluster.addons, other).contains(name)) {
         report.refuse(&at, "it depends on itself, directly or through others", "take one dependency out of the circle");
     }
 }

@@ -36,8 +36,20 @@ pub fn config(config: &Config, report: &mut Report) {
     sources::registries(&cluster.registries, report);
     crate::snapshots::check(config, report);
     addons::check(cluster, report);
+    size(config, report);
     host::check(config, report);
     nodes::check(&config.nodes, &ranges, report);
+}
+
+fn size(config: &Config, report: &mut Report) {
+    /// A generation is one value in etcd, which takes 1.5 MiB. Sealing it adds a third.
+    const MOST: usize = 900 << 10;
+    let size = serde_json::to_vec(config).map_or(0, |stored| stored.len());
+    if size > MOST {
+        let message =
+            format!("with the files that it names, the config takes {} KiB, and {} fit", size >> 10, MOST >> 10);
+        report.refuse("", message, "take the largest chart from a repository; a bundle can carry it from there");
+    }
 }
 
 fn kubernetes(cluster: &Cluster, report: &mut Report) {

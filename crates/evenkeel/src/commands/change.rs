@@ -68,7 +68,12 @@ impl Desk {
     pub fn change_to(&self, sketch: Sketch, source: Option<Source>) -> Result<Change, Failure> {
         self.check(&sketch)?;
         let (request, assets) = self.basis.request(&sketch.config, source);
-        let assets = assets.map_or_else(|| self.fetch(&sketch, &request, None), Ok)?;
+        let assets = match (assets, self.basis.programs_for(&request)) {
+            (Some(assets), _) => assets,
+            (None, Some(same)) => evenkeel_assets::with_extras(&self.store(), same, &request.extras, &Progress::new())
+                .map_err(|error| super::assets::failure(&error, &sketch.origins))?,
+            (None, None) => self.fetch(&sketch, &request, None)?,
+        };
         self.work_out(sketch, request, assets)
     }
 

@@ -139,9 +139,12 @@ impl Installation {
         (reset.tell)(Event::Step("deleting files"));
         reset.attempt(|_| service::remove_unit());
         reset.attempt(Reset::remove_pod_cgroups);
+        let before = reset.failures.len();
         reset.attempt(Reset::remove_guests);
+        // The list of them is in the state folder.
+        let guests_are_gone = reset.failures.len() == before;
         // The pods' folders are what shows the next reset that the remaining mounts are the kubelet's.
-        if unmounted {
+        if unmounted && guests_are_gone {
             reset.delete_files();
         }
         if self.claims_damaged {

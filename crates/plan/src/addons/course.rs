@@ -18,6 +18,8 @@ const MOST_HALF_DONE_TRIES: u32 = 12;
 pub struct Entry {
     pub is_chart: bool,
     pub namespace: String,
+    /// Helm may have changed the release for us. Until then, one of that name is the operator's.
+    pub has_release: bool,
     /// These two outlast the add-on's place in the config.
     pub depends_on: BTreeSet<String>,
     pub prune: BTreeSet<Precious>,
@@ -148,6 +150,14 @@ impl Entry {
         self.tries = Some(Tries { digest, failures, failure });
     }
 
+    /// As when a claim has grown, and cannot shrink.
+    pub fn lose_way_back(&mut self, why: &str) {
+        self.good = None;
+        if let Some(Tries { digest, failure: Some(failure), .. }) = self.tries.clone() {
+            self.fail(digest, &format!("{}; it cannot go back: {why}", failure.reason), true);
+        }
+    }
+
     /// Each try of an upgrade disturbs the release that works, so those are rare.
     fn pause(&self, digest: Sha256, failure: &Failure) -> Duration {
         let (first, longest) = match (failure.is_lasting, self.good) {
@@ -179,10 +189,13 @@ pub fn decide(scene: &Scene) -> Decision {
     };
     if scene.revision.is_some_and(Revision::is_pending) {
         // With `applied`, no step of ours has begun, so it may be the operator's own Helm at work.
-        return match entry.applied.is_none() || scene.waited > addon.timeout.0 {
+        return match (entry.has_release && entry.applied.is_none()) || scene.waited > addon.timeout.0 {
             true => Decision::Do(Step::Unstick),
             false => Decision::Rest(State::Working.because("Helm is at work on its release")),
         };
+    }
+    if entry.tries.as_ref().is_some_and(|tries| tries.digest != wanted.digest) {
+        return Decision::Do(Step::Note(Entry { tries: None, ..entry.clone() }.into()));
     }
     let (present, failure) = (entry.present(scene.revision).map(|it| it.digest), entry.failure(wanted.digest));
     let way_back = entry.good.map(|good| good.digest).filter(|good| *good != wanted.digest);

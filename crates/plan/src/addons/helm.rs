@@ -69,7 +69,8 @@ impl Remote {
             Some(_) => {
                 let config = "--repository-config=repositories.json";
                 pull.files.insert("repositories.json", json!({"repositories": [entry]}).to_string());
-                pull.commands.push(["repo", "update", "source", config].map(String::from).into());
+                pull.commands
+                    .push(["repo", "update", "source", "--fail-on-repo-update-fail", config].map(String::from).into());
                 flags.push(config.into());
                 format!("source/{}", self.chart)
             }
@@ -90,6 +91,18 @@ pub fn complaint(output: &str) -> String {
     ["Error: ", "INSTALLATION FAILED: ", "UPGRADE FAILED: "].iter().fold(said, |said, noise| said.replace(noise, ""))
 }
 
+/// A refused Secret is quoted whole.
+pub fn without_secrets(complaint: &str) -> &str {
+    complaint.split_once("Invalid value:").filter(|_| complaint.contains("Secret")).map_or(complaint, |(safe, _)| safe)
+}
+
+/// Those of the `crds` folders, from what `helm template --include-crds` prints. It leaves disabled subcharts out.
+pub fn definitions_in(rendered: &str) -> Result<Vec<Value>, String> {
+    let files = rendered.split("---\n# Source: ").skip(1).filter_map(|file| file.split_once('\n'));
+    let definitions = files.filter(|(path, _)| path.contains("/crds/") && !path.contains("/templates/"));
+    Ok(definitions.map(|(_, text)| manifest::objects(text)).collect::<Result<Vec<_>, _>>()?.concat())
+}
+
 /// Whether a server has said that it will not give the chart, as opposed to not answering.
 pub fn is_refusal(complaint: &str) -> bool {
     let complaint = complaint.to_lowercase();
@@ -98,7 +111,11 @@ pub fn is_refusal(complaint: &str) -> bool {
 
 /// Whether what Helm or the API server has said may pass by itself. Another add-on may yet bring a kind or a namespace.
 pub fn may_pass(complaint: &str) -> bool {
-    const SIGNS: [&str; 17] = [
+    const SIGNS: [&str; 20] = [
+        "deadline exceeded",
+        "did not complete",
+        // A rollback that meets an object which the failed upgrade has kept says this once.
+        "with the name",
         "cluster unreachable",
         "connection refused",
         "connection reset",
@@ -194,6 +211,15 @@ mod tests {
             );
             assert!(["source/app", "oci://charts.test:8443/stable/app"].contains(&&*commands.last().unwrap()[1]));
         }
+    }
+
+    #[test]
+    fn only_the_crds_folders_count_as_definitions() {
+        let file =
+            |path, name| format!("---\n# Source: {path}\n{{apiVersion: v1, kind: A, metadata: {{name: {name}}}}}\n");
+        let all = [file("a/crds/1", "one"), file("a/charts/b/crds/2", "two"), file("a/templates/crds/3", "three")];
+        let found = definitions_in(&format!("a warning\n{}", all.concat())).unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|it| &it["metadata"]["name"])), ["one", "two"]);
     }
 
     #[test]

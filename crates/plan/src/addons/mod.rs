@@ -8,7 +8,7 @@ pub mod objects;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Addon, Packed, Sha256, manifest};
+use evenkeel_config::{Addon, COREDNS, Packed, Sha256, manifest, needs};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -105,6 +105,16 @@ impl From<Progress<Self>> for AddonStatus {
             Progress::Failed(diagnosis) => State::Failed.because(diagnosis.message),
         }
     }
+}
+
+/// Of those that are turned on. CoreDNS needs the pod network, unless that needs CoreDNS.
+pub fn dependencies(all: &BTreeMap<String, Addon>) -> Dependencies {
+    let enabled = || all.iter().filter(|(_, addon)| addon.enabled);
+    let mut dependencies: Dependencies = enabled().map(|(name, it)| (name.clone(), it.depends_on.clone())).collect();
+    let networks = enabled().filter(|(name, it)| it.provides_network && !needs(all, name).contains(COREDNS));
+    let networks: Vec<_> = networks.map(|(name, _)| name.clone()).collect();
+    dependencies.entry(COREDNS.into()).and_modify(|needed| needed.extend(networks));
+    dependencies
 }
 
 /// The add-on that `name` must wait for: one that it needs, or if it is to go, one that needs it and is to go too.

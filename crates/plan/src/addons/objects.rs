@@ -49,6 +49,14 @@ impl ObjectRef {
     }
 }
 
+impl ObjectRef {
+    /// The highest goes first. A custom resource may need its controller to let it go.
+    pub fn pruning_rank(&self) -> u8 {
+        let group = self.api_version.split_once('/').map_or("", |(group, _)| group);
+        if group.contains('.') && !group.ends_with(".k8s.io") { 4 } else { self.rank() }
+    }
+}
+
 impl fmt::Display for ObjectRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the {} {}", self.kind, self.name)
@@ -59,7 +67,7 @@ impl fmt::Display for ObjectRef {
 pub fn leftovers(inventory: &BTreeSet<ObjectRef>, current: &[ObjectRef], prune: &BTreeSet<Precious>) -> Vec<ObjectRef> {
     let may_go = |object: &&ObjectRef| object.precious().is_none_or(|kind| prune.contains(&kind));
     let mut all: Vec<_> = inventory.iter().filter(|it| !current.contains(it)).filter(may_go).cloned().collect();
-    all.sort_by_key(|object| std::cmp::Reverse(object.rank()));
+    all.sort_by_key(|object| std::cmp::Reverse(object.pruning_rank()));
     all
 }
 

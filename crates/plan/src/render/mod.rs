@@ -22,7 +22,7 @@ use std::{
     path::PathBuf,
 };
 
-use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem};
+use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Version};
 use evenkeel_pki::{Authority, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
@@ -277,6 +277,11 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
             Err(problem) => problems.push(problem),
         }
     }
+    // The placeholder's major version is 1.
+    let helm = inputs.assets.version_of(Program::Helm).filter(|it| it.major > 1 && *it < Version::new(3, 17, 0));
+    problems.extend(
+        helm.map(|it| Problem::new("assets.programs.helm", format!("Helm {it} is too old")).hint("use 3.17 or later")),
+    );
     problems.extend(shared_ports(&out));
     if problems.is_empty() { Ok(out) } else { Err(distinct(problems)) }
 }

@@ -85,7 +85,8 @@ impl NodeState {
         let proposal = Proposal { config: file.clone(), document: None, origins: Default::default(), source };
         let next = self.next_generation(proposal);
         let is_upgrade = asked.zip(now.assets.as_ref()).is_some_and(|(asked, running)| asked != running.kubernetes)
-            || own_programs(&next.config) != own_programs(&now.config);
+            || own_programs(&next.config) != own_programs(&now.config)
+            || next.request.extras != now.request.extras;
         let is_shared = (&next.config.cluster, &next.request) != (&now.config.cluster, &now.request)
             || file.nodes.iter().filter(is_anothers).any(|node| !now.config.nodes.contains(node));
         self.serves() && self.last_good.is_some() && (is_upgrade || (is_shared && !self.is_alone()))

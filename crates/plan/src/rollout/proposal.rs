@@ -138,6 +138,17 @@ impl Basis {
         changed.map_or_else(|| (now.request.clone(), now.assets.clone()), |request| (request, None))
     }
 
+    /// The cluster's own, if the request differs only in tools and image archives. Those must bring no upgrade with them.
+    pub fn programs_for(&self, request: &AssetRequest) -> Option<AssetSet> {
+        let now = self.spec.assets.clone()?;
+        let core = |request: &AssetRequest| AssetRequest {
+            kubernetes: request.kubernetes.or(Some(now.kubernetes)),
+            extras: Vec::new(),
+            ..request.clone()
+        };
+        (core(request) == core(&self.spec.request)).then_some(now)
+    }
+
     /// Why Kubernetes cannot go to this version. It needs no programs to say so.
     pub fn refuse_version(&self, version: Version) -> Option<Diagnosis> {
         skew::step("Kubernetes", self.spec.assets.as_ref()?.version_of(Program::KubeApiserver)?, version)

@@ -54,12 +54,18 @@ pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
             }
         };
         in_use.push(name(&pod).to_owned());
-        match named(scene.pods, name(&pod)) {
+        // Any tenant can give a pod this name and label, and so can any kubelet on its own node.
+        match scene.pods.iter().find(|it| name(it) == name(&pod) && it["metadata"]["namespace"] == NAMESPACE) {
             None => chores.push(Chore::Create(pod)),
+            Some(astray) if astray["spec"]["nodeName"] != pod["spec"]["nodeName"] => {
+                chores.push(Chore::Delete(astray.clone()))
+            }
             Some(done) if done["status"]["phase"] == "Succeeded" => chores.push(then),
             Some(failed) if failed["status"]["phase"] == "Failed" => {
                 let why = failed["status"]["message"].as_str().unwrap_or("its pod has failed");
-                chores.extend([Chore::Warn(subject.clone(), why.into()), Chore::Delete(failed.clone())]);
+                let is_old = failed["metadata"]["creationTimestamp"].as_str() < Some(scene.a_while_ago);
+                chores.push(Chore::Warn(subject.clone(), why.into()));
+                chores.extend(is_old.then(|| Chore::Delete(failed.clone())));
             }
             Some(running) => {
                 let said = running["status"]["containerStatuses"][0]["lastState"]["terminated"]["message"].as_str();
@@ -135,6 +141,10 @@ fn pod(verb: &str, volume: &str, folder: &str, node: &str) -> Value {
     let mut spec = helper_spec(None, &[&format!("{verb}-volume"), MOUNT, volume], source);
     // It needs no network, and so no free address. The kubelet's backoff paces its retries.
     (spec["nodeName"], spec["hostNetwork"], spec["restartPolicy"]) = (node.into(), true.into(), "OnFailure".into());
+    if verb == "remove" {
+        // A kubelet whose disk is full admits no other, and this is what frees the disk.
+        spec["priorityClassName"] = "system-node-critical".into();
+    }
     let metadata =
         json!({"name": format!("evenkeel-{verb}-{volume}"), "namespace": NAMESPACE, "labels": {CHORE: verb}});
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})

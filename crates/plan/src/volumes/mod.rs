@@ -23,6 +23,8 @@ pub struct Scene<'a> {
     pub nodes: &'a [Value],
     /// The cluster has one node, and is not known to have had another.
     pub has_one_host: bool,
+    /// In RFC 3339. A pod that its kubelet has refused is tried again only once it is from before this.
+    pub a_while_ago: &'a str,
 }
 
 #[derive(Clone, Debug, PartialEq)]

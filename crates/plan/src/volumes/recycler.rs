@@ -2,6 +2,9 @@
 //!
 //! The controller manager ignores a volume's node affinity. So each template has a scheduling gate, which is lifted only
 //! once the pod is pinned to the volume's host.
+//!
+//! It also fills in one shared template for all volumes. So when two are released together, a pod can get the wrong path
+//! or be left behind, and a later release would take that one's success for its own.
 
 use evenkeel_config::{Problem, Recycler, manifest};
 use serde_json::{Value, json};
@@ -54,16 +57,32 @@ pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
         }
         Chore::Patch(pod.clone(), patch)
     };
-    scene.pods.iter().filter(waits).map(chore).collect()
+    // Before that, the controller manager would take its own failure to delete the pod for a failure of the scrub.
+    let is_done_with =
+        |volume: &Value| volume["status"]["phase"] != "Released" && volume["status"]["phase"] != "Failed";
+    let is_left_behind = |pod: &&Value| {
+        pod["status"]["phase"] == "Succeeded"
+            && name(pod).starts_with(POD_PREFIX)
+            && volume_of(pod, scene).is_none_or(is_done_with)
+    };
+    let left_behind = scene.pods.iter().filter(is_left_behind).cloned().map(Chore::Delete);
+    scene.pods.iter().filter(waits).map(chore).chain(left_behind).collect()
+}
+
+fn volume_of<'a>(pod: &Value, scene: &Scene<'a>) -> Option<&'a Value> {
+    named(scene.volumes, name(pod).strip_prefix(POD_PREFIX)?)
 }
 
 /// The host name label of the one node on which the pod may run. Absent: any will do.
 fn host<'a>(pod: &Value, scene: &Scene<'a>) -> Result<Option<&'a Value>, String> {
-    if pod["spec"]["volumes"][0]["hostPath"].is_null() {
+    let (volume, source) = (volume_of(pod, scene).ok_or("it cannot be found")?, &pod["spec"]["volumes"][0]);
+    if ["/hostPath/path", "/nfs/server", "/nfs/path"].iter().any(|it| source.pointer(it) != volume["spec"].pointer(it))
+    {
+        return Err("the controller manager has given its pod another volume".into());
+    } else if source["hostPath"].is_null() {
         return Ok(None);
     }
-    let volume = name(pod).strip_prefix(POD_PREFIX).and_then(|volume| named(scene.volumes, volume));
-    let hosts = match hosts_of(volume.ok_or("it cannot be found")?, scene.nodes) {
+    let hosts = match hosts_of(volume, scene.nodes) {
         None if scene.has_one_host => scene.nodes.iter().collect(),
         None => return Err("nothing says which node holds it; give it a nodeAffinity for that node".into()),
         Some(hosts) => hosts,

@@ -5,7 +5,7 @@ fn node(name: &str) -> Value {
 }
 
 fn scene<'a>(volumes: &'a [Value], pods: &'a [Value], nodes: &'a [Value]) -> Scene<'a> {
-    Scene { claims: &[], volumes, classes: &[], pods, nodes, has_one_host: nodes.len() == 1 }
+    Scene { claims: &[], volumes, classes: &[], pods, nodes, has_one_host: nodes.len() == 1, a_while_ago: "" }
 }
 
 /// As the controller manager makes it for the volume `v`.
@@ -21,7 +21,7 @@ fn recycler_pod(source: &str) -> Value {
 fn placed(source: &str, affinity: Option<&[&str]>, nodes: &[&str]) -> Result<Value, String> {
     let rule = affinity.map(|names| json!({"key": HOSTNAME, "operator": "In", "values": names}));
     let affinity = rule.map(|rule| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}));
-    let volumes = [json!({"metadata": {"name": "v"}, "spec": {"nodeAffinity": affinity}})];
+    let volumes = [json!({"metadata": {"name": "v"}, "spec": {source: {"path": "/srv"}, "nodeAffinity": affinity}})];
     let (pods, nodes) = ([recycler_pod(source)], Vec::from_iter(nodes.iter().map(|name| node(name))));
     match &chores(&scene(&volumes, &pods, &nodes))[..] {
         [Chore::Patch(_, patch)] if patch["spec"]["schedulingGates"] == json!([]) => {
@@ -40,6 +40,15 @@ fn a_host_path_is_scrubbed_only_on_the_one_node_that_can_hold_it() {
     assert!(placed("hostPath", Some(&["a", "b"]), &["a", "b"]).unwrap_err().contains("fits 2 nodes"));
     assert!(placed("hostPath", Some(&["gone"]), &["a"]).unwrap_err().contains("fits 0 nodes"));
     assert_eq!(placed("nfs", None, &["a", "b"]), Ok(Value::Null));
+}
+
+#[test]
+fn a_pod_that_the_controller_manager_has_mixed_up_or_forgotten_does_no_harm() {
+    let (mut pods, nodes) = ([recycler_pod("hostPath")], [node("a")]);
+    let volumes = [json!({"metadata": {"name": "v"}, "spec": {"hostPath": {"path": "/other"}}})];
+    assert!(matches!(chores(&scene(&volumes, &pods, &nodes))[..], [Chore::Fail(..)]));
+    pods[0]["status"]["phase"] = "Succeeded".into();
+    assert_eq!(chores(&scene(&volumes, &pods, &nodes)), [Chore::Delete(pods[0].clone())]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
+use evenkeel_config::Version;
 use evenkeel_host::helm::{Helm, Said};
 use evenkeel_plan::{
     addons::helm::{Pull, VALUES},
@@ -62,13 +63,11 @@ impl Release<'_> {
         self.with_helm(environment, move |helm| helm.pull(&pull)).await
     }
 
-    /// The text of the chart's `crds` folders.
-    pub async fn definitions(&self, chart: Vec<u8>) -> Result<Said<String>> {
-        let work = move |helm: &Helm| {
-            helm.write(CHART_FILE, &chart)?;
-            helm.run(&["show", "crds", &format!("./{CHART_FILE}")].map(String::from), GRACE)
-        };
-        self.with_helm(BTreeMap::new(), work).await
+    /// With its `crds` folders, and without asking the cluster.
+    pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<Said<String>> {
+        let (chart_path, version) = (format!("./{CHART_FILE}"), format!("--kube-version={kubernetes}"));
+        let args = ["template", self.name, &chart_path, "--values", VALUES, "--include-crds", &version];
+        self.run(&args, vec![(CHART_FILE, chart), (VALUES, values)]).await
     }
 
     pub async fn install(&self, chart: Vec<u8>, values: Vec<u8>, is_built_in: bool) -> Result<Said<String>> {
@@ -84,7 +83,7 @@ impl Release<'_> {
     }
 
     pub async fn roll_back(&self, revision: u64) -> Result<Said<String>> {
-        self.run(&["rollback", self.name, &revision.to_string(), KEPT_REVISIONS], Vec::new()).await
+        self.run(&["rollback", self.name, &revision.to_string(), "--history-max=0"], Vec::new()).await
     }
 
     pub async fn uninstall(&self) -> Result<Said<String>> {

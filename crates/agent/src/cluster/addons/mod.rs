@@ -36,19 +36,24 @@ use super::{Office, office::in_time, steward::Lease};
 use crate::worker::{Fault, Report, Task};
 
 /// Something that undoes each of our steps must not keep us busy.
-const MOST_STEPS: usize = 8;
+const MOST_STEPS: usize = 12;
 const SHORTEST_REST: Duration = Duration::from_millis(150);
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
     /// Absent: the config no longer names it.
     pub addon: Option<Addon>,
-    pub blocker: Option<String>,
-    pub may_prune: bool,
     pub helm: PathBuf,
     pub dns_image: String,
     /// For pulling charts.
     pub environment: BTreeMap<String, String>,
+}
+
+/// Apart from the input, because a change to that would kill a Helm that is at work.
+#[derive(Clone, Default, PartialEq)]
+pub struct Terms {
+    pub blocker: Option<String>,
+    pub may_prune: bool,
 }
 
 /// All that restarts the wait when it changes: the entry's revision, the release, what is wanted, and the blocker.
@@ -59,6 +64,7 @@ pub struct Tend {
     name: String,
     /// Changes when a command wants failures tried again.
     asks: watch::Receiver<()>,
+    terms: watch::Receiver<Terms>,
     since: Option<(Situation, Instant)>,
     down_since: Option<Instant>,
     cleared: Cleared,
@@ -67,16 +73,17 @@ pub struct Tend {
 }
 
 impl Tend {
-    pub fn new(office: Office, name: String, asks: watch::Receiver<()>) -> Self {
+    pub fn new(office: Office, name: String, asks: watch::Receiver<()>, terms: watch::Receiver<Terms>) -> Self {
         let (cleared, rests_until) = (Cleared::new(), Instant::now());
-        Self { office, name, asks, since: None, down_since: None, cleared, rests_until, roster_revision: 0 }
+        Self { office, name, asks, terms, since: None, down_since: None, cleared, rests_until, roster_revision: 0 }
     }
 
     /// The outer none: this controller's config is not the cluster's, as when it has just come back.
     async fn wanted(&mut self, input: &Input) -> Result<Option<Option<Wanted>>> {
         let (charter, roster) = (self.office.charter()?, self.office.roster().await?);
         self.roster_revision = roster.revision;
-        let is_current = roster.members.len() == 1 || roster.generation == charter.generation;
+        let is_current = roster.members.contains_key(&charter.node_id)
+            && (roster.members.len() == 1 || roster.generation == charter.generation);
         let complete = |addon| built_in::complete(&self.name, addon, &roster, &charter.cluster, &input.dns_image);
         let wanted = input.addon.as_ref().filter(|addon| addon.enabled).map(|addon| Wanted::of(&complete(addon)?));
         Ok(Some(wanted.transpose().map_err(anyhow::Error::msg)?)
@@ -84,8 +91,9 @@ impl Tend {
     }
 
     fn decide(&mut self, input: &Input, wanted: Option<&Wanted>, look: &Look, is_asked: bool) -> Decision {
+        let terms = self.terms.borrow().clone();
         let entry_revision = look.stored.values().next().map(|entry| entry.revision);
-        let situation = (entry_revision, look.revision.clone(), wanted.map(|it| it.digest), input.blocker.clone());
+        let situation = (entry_revision, look.revision.clone(), wanted.map(|it| it.digest), terms.blocker.clone());
         self.since.take_if(|(earlier, _)| *earlier != situation);
         let is_down = matches!(look.health, Health::Down(_));
         self.down_since = is_down.then(|| self.down_since.unwrap_or_else(Instant::now));
@@ -97,8 +105,8 @@ impl Tend {
             health: look.health.clone(),
             has_drifted: !look.drifted.is_empty(),
             has_leftovers: !look.leftovers().is_empty(),
-            blocker: input.blocker.as_deref(),
-            may_prune: input.may_prune,
+            blocker: terms.blocker.as_deref(),
+            may_prune: terms.may_prune,
             waited: self.since.get_or_insert((situation, Instant::now())).1.elapsed(),
             down_for: self.down_since.map_or(Duration::ZERO, |since| since.elapsed()),
             is_asked,
@@ -142,7 +150,10 @@ impl Task for Tend {
                 }
                 continue;
             };
-            if !matches!(step, Step::Note(_) | Step::Confirm) && look.entry.iter().all(|it| it.tries.is_none()) {
+            // A try that follows a passing fault leaves that in view.
+            let is_retry =
+                look.entry.iter().flat_map(|it| &it.tries).flat_map(|it| &it.failure).any(|it| !it.is_lasting);
+            if !is_retry && !matches!(step, Step::Note(_) | Step::Confirm) {
                 report(Progress::Done(State::Working.because(step.doing())));
             }
             is_asked &= !matches!(step, Step::Install | Step::Note(_));

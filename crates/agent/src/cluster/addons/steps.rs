@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use evenkeel_config::{Addon, BUILT_IN_ADDONS, Packed, manifest};
+use evenkeel_config::{Addon, BUILT_IN_ADDONS, COREDNS, Packed};
 use evenkeel_host::helm::Said;
 use evenkeel_plan::{
     addons::{
         Content, Wanted,
         course::{Entry, Release, Step},
         health::{self, Health},
-        helm::{forget_precious, is_refusal, may_pass},
+        helm::{definitions_in, forget_precious, is_refusal, may_pass, without_secrets},
         objects::{self, HELM_POLICY, ObjectRef},
     },
     assets::{CHART_FILE, ExtraKind},
@@ -128,11 +128,14 @@ impl<'a> Steps<'a> {
                 );
             }
             Err(Setback(reason, is_lasting)) => {
+                // No node is verified without DNS, so its first install is never given a long pause.
+                let is_lasting = is_lasting && (self.name != COREDNS || entry.good.is_some());
+                let reason = without_secrets(&reason);
                 let before = self.look.entry.as_ref().and_then(|it| it.tries.as_ref()?.failure.as_ref());
                 if before.is_none_or(|before| before.reason != reason) {
                     warn!("cannot install the add-on {}: {reason}", self.name);
                 }
-                entry.fail(wanted.digest, &reason, is_lasting);
+                entry.fail(wanted.digest, reason, is_lasting);
             }
         }
         self.store(Some(&entry), None).await
@@ -188,27 +191,31 @@ impl<'a> Steps<'a> {
 
     async fn install_chart(&mut self, entry: &mut Entry, wanted: &Wanted) -> Result<Option<u64>, Setback> {
         let (chart, is_built_in) = (self.chart(entry, &wanted.content).await?, BUILT_IN_ADDONS.contains(&self.name));
-        let definitions = match is_built_in {
-            true => Vec::new(),
-            false => heard(manifest::objects(&heard(self.release(entry).definitions(chart.clone()).await?)?))?,
-        };
-        let definitions = as_sent(&definitions, self.name, &Entry::default());
-        let before = (self.look.revision.clone(), entry.applied.take());
+        let (values, mut definitions) = (Vec::from(Value::from(wanted.values.clone()).to_string()), Vec::new());
+        let kubernetes = self.office.charter()?.assets.kubernetes;
+        // A chart that cannot be rendered away from the cluster may install all the same, and if not, that says why.
+        if !is_built_in && let Ok(text) = self.release(entry).render(chart.clone(), values.clone(), kubernetes).await? {
+            definitions = as_sent(&heard(definitions_in(&text))?, self.name, &Entry::default());
+        }
+        // Before the first install, it may be one that the operator has made.
+        self.look.revision = look::newest_revision(self.api, self.name, &entry.namespace).await?;
+        let before =
+            (self.look.revision.clone(), entry.applied.take(), std::mem::replace(&mut entry.has_release, true));
         entry.try_again(wanted.digest);
         self.store(Some(entry), None).await?;
         self.shield_precious(entry).await?;
         // Helm installs them once, and would leave the new objects with the old definitions.
         for (object, content) in definitions.iter().filter(|_| before.0.is_some()) {
-            if self.api.get(object).await?.is_some() {
+            if self.api.get(object).await?.is_some_and(|found| objects::owner(&found).is_none_or(|it| it == self.name))
+            {
                 self.api.apply(object, content, manager(true), false).await?;
             }
         }
-        let values = Value::from(wanted.values.clone()).to_string().into();
         let said = self.release(entry).install(chart, values, is_built_in).await?;
         let revision = look::newest_revision(self.api, self.name, &entry.namespace).await?;
         if said.is_err() && revision == before.0 {
             // It has failed before it changed anything, as on a mistake in a template.
-            entry.applied = before.1;
+            (entry.applied, entry.has_release) = (before.1, before.2);
         }
         heard(said)?;
         entry.objects.extend(definitions.into_iter().map(|(object, _)| object));
@@ -252,7 +259,7 @@ impl<'a> Steps<'a> {
 
     /// Waits until each is gone, as the controller that sees to its finalizers may be next.
     async fn prune(&mut self, objects: &[ObjectRef]) -> Result<()> {
-        for group in objects.chunk_by(|one, other| one.rank() == other.rank()) {
+        for group in objects.chunk_by(|one, other| one.pruning_rank() == other.pruning_rank()) {
             let (mut going, since) = (Vec::new(), Instant::now());
             for object in group {
                 let Some(found) = self.api.get(object).await? else { continue };
@@ -280,30 +287,44 @@ impl<'a> Steps<'a> {
     }
 
     async fn go_back(&mut self, mut entry: Entry) -> Result<()> {
-        let mut good = entry.good.context("it has no good release")?;
+        let good = entry.good.context("it has no good release")?;
         entry.applied = None;
         self.store(Some(&entry), None).await?;
-        match good.revision {
-            Some(revision) => {
-                self.shield_precious(&mut entry).await?;
-                self.release(&entry).roll_back(revision).await?.map_err(|why| anyhow!("cannot go back: {why}"))?;
-                good.revision = look::newest_revision(self.api, self.name, &entry.namespace).await?.map(|it| it.number);
+        let outcome = match good.revision {
+            Some(revision) => self.roll_chart_back(&mut entry, revision).await,
+            None => self.put_manifests_back(&entry).await.map(|()| None).map_err(Setback::from),
+        };
+        match outcome {
+            Ok(revision) => {
+                entry.good = Some(Release { revision, ..good });
+                entry.applied = entry.good;
+                warn!("the add-on {} is back at its last good release", self.name);
             }
-            None => {
-                let objects = as_sent(&look::good_manifests(self.office, self.name).await?, self.name, &entry);
-                self.apply_all(&objects).await?;
-                self.look.uids.clear();
-                for (object, _) in &objects {
-                    let found = self.api.get(object).await?;
-                    self.look.uids.extend(found.and_then(|it| it["metadata"]["uid"].as_str().map(String::from)));
-                }
-                let current: Vec<_> = objects.into_iter().map(|(object, _)| object).collect();
-                self.prune(&objects::leftovers(&entry.objects, &current, &[].into())).await?;
+            Err(Setback(why, false)) => bail!("cannot go back: {}", without_secrets(&why)),
+            Err(Setback(why, true)) => {
+                warn!("the add-on {} cannot go back: {}", self.name, without_secrets(&why));
+                entry.lose_way_back(without_secrets(&why));
             }
         }
-        (entry.applied, entry.good) = (Some(good), Some(good));
-        warn!("the add-on {} is back at its last good release", self.name);
         self.store(Some(&entry), None).await
+    }
+
+    async fn roll_chart_back(&mut self, entry: &mut Entry, revision: u64) -> Result<Option<u64>, Setback> {
+        self.shield_precious(entry).await?;
+        heard(self.release(entry).roll_back(revision).await?)?;
+        Ok(look::newest_revision(self.api, self.name, &entry.namespace).await?.map(|it| it.number))
+    }
+
+    async fn put_manifests_back(&mut self, entry: &Entry) -> Result<()> {
+        let objects = as_sent(&look::good_manifests(self.office, self.name).await?, self.name, entry);
+        self.apply_all(&objects).await?;
+        self.look.uids.clear();
+        for (object, _) in &objects {
+            let found = self.api.get(object).await?;
+            self.look.uids.extend(found.and_then(|it| it["metadata"]["uid"].as_str().map(String::from)));
+        }
+        let current: Vec<_> = objects.into_iter().map(|(object, _)| object).collect();
+        self.prune(&objects::leftovers(&entry.objects, &current, &[].into())).await
     }
 
     async fn repair(&mut self, entry: &Entry) -> Result<()> {
@@ -331,7 +352,7 @@ impl<'a> Steps<'a> {
     async fn remove(&mut self, mut entry: Entry) -> Result<()> {
         entry.applied = None;
         self.store(Some(&entry), None).await?;
-        if let Some(revision) = self.look.revision.clone() {
+        if let Some(revision) = self.look.revision.clone().filter(|_| entry.has_release) {
             self.shield_precious(&mut entry).await?;
             let secret = secret_of(&revision, &entry.namespace);
             let found = self.api.get(&secret).await?.context("its release has just gone")?;
@@ -339,7 +360,9 @@ impl<'a> Steps<'a> {
             self.release(&entry).uninstall().await?.map_err(|why| anyhow!("cannot uninstall it: {why}"))?;
         }
         self.look.uids.clear();
-        self.prune(&objects::leftovers(&entry.objects, &[], &entry.prune)).await?;
+        if entry.has_release || !entry.is_chart {
+            self.prune(&objects::leftovers(&entry.objects, &[], &entry.prune)).await?;
+        }
         let manifests = self.manifests_write(None).await?;
         info!("removed the add-on {}", self.name);
         self.store(None, Some(manifests)).await

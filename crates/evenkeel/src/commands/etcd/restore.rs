@@ -169,8 +169,18 @@ fn become_heir(
         heir::continue_from(generation, &needs.identity, maker);
     }
     let store = Store::new(needs.layout.store());
-    let assets = evenkeel_assets::obtain(&store, &generation.request, generation.assets.as_ref(), &Progress::new())
+    // The server of a tool or an image archive may have gone with the cluster, and must not keep that from coming back.
+    let extras = if known.is_none() { std::mem::take(&mut generation.request.extras) } else { Vec::new() };
+    let mut assets = evenkeel_assets::obtain(&store, &generation.request, generation.assets.as_ref(), &Progress::new())
         .map_err(|error| failure(&error, &generation.origins))?;
+    for wanted in extras {
+        let Some(extra) = store.known_extra(&wanted) else {
+            output::warn(format_args!("{} is left out; `evenkeel apply -c FILE` fetches it", wanted.field()));
+            continue;
+        };
+        assets.extras.insert(generation.request.extras.len(), extra);
+        generation.request.extras.push(wanted);
+    }
     if let Some(why) = maker.refuse_assets(&assets) {
         return Err(Failure::from(why).of_bad_input());
     }

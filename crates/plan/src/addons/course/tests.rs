@@ -6,7 +6,7 @@ const NEW: Release = Release { digest: Sha256([2; 32]), revision: Some(2) };
 const LONG: Duration = Duration::from_secs(3600);
 
 fn entry(applied: Option<Release>, good: Option<Release>) -> Entry {
-    Entry { is_chart: true, namespace: "default".into(), applied, good, ..Entry::default() }
+    Entry { is_chart: true, has_release: true, namespace: "default".into(), applied, good, ..Entry::default() }
 }
 
 fn failed(mut entry: Entry, is_lasting: bool) -> Entry {
@@ -65,6 +65,18 @@ fn an_upgrade_that_is_not_ready_in_time_goes_back_and_is_tried_again_rarely() {
     assert_eq!(next(&back, (3, "deployed"), |it| it.has_drifted = true), Decision::Do(Step::Repair));
     assert_eq!(next(&back, (3, "deployed"), |it| it.waited = LONG), Decision::Do(Step::Install));
     assert_eq!(next(&back, (3, "deployed"), |it| it.is_asked = true), Decision::Do(Step::Install));
+}
+
+#[test]
+fn a_way_back_that_is_closed_is_not_tried_again_and_an_old_failure_is_forgotten() {
+    let mut stuck = failed(entry(None, Some(OLD)), true);
+    stuck.lose_way_back("a claim cannot shrink");
+    assert_eq!(state(next(&stuck, (3, "failed"), |_| ())), State::Failed);
+
+    let settled = entry(Some(NEW), Some(NEW));
+    let mut with_failure = settled.clone();
+    with_failure.fail(OLD.digest, "why", true);
+    assert_eq!(next(&with_failure, (2, "deployed"), |_| ()), Decision::Do(Step::Note(settled.into())));
 }
 
 #[test]
