@@ -24,6 +24,7 @@ const CONTAINERD: &str =
 const RUNC: &str = "github.com/opencontainers/runc/releases/download/v1.3.6/runc.ARCH";
 const CNI: &str = "github.com/containernetworking/plugins/releases/download/v1.9.1/cni-plugins-linux-ARCH-v1.9.1.tgz";
 const COREDNS: &str = "github.com/coredns/coredns/releases/download/v1.14.7/coredns_1.14.7_linux_ARCH.tgz";
+const HELM: &str = "get.helm.sh/helm-v3.18.4-linux-ARCH.tar.gz";
 pub const KUBELET: &str = "dl.k8s.io/release/v1.34.10/bin/linux/ARCH/kubelet";
 
 /// Only bounds a test that is failing anyway.
@@ -67,6 +68,7 @@ impl Fixture {
             archive(&["./bridge", "./host-local", "./loopback", "./portmap", "./vlan"]),
         );
         fixture.publish(Artifact::Coredns, COREDNS, archive(&["coredns"]));
+        fixture.publish(Artifact::Helm, HELM, archive(&["linux/helm"]));
         for (artifact, name) in [
             (Artifact::KubeApiserver, "kube-apiserver"),
             (Artifact::KubeControllerManager, "kube-controller-manager"),

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod addons;
 mod flannel;
 mod reading;
 mod rules;

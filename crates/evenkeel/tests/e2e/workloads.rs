@@ -24,6 +24,7 @@ fn a_fresh_host_runs_workloads_from_registries() {
         a_deployment_answers_by_name_and_kubectl_reaches_it,
         a_private_registry_needs_its_ca_and_its_password,
         a_mirror_stands_in_for_a_registry_that_does_not_exist,
+        a_chart_comes_from_the_private_registry,
     );
 }
 
@@ -87,6 +88,16 @@ fn a_mirror_stands_in_for_a_registry_that_does_not_exist(node: &Node) {
     node.up(&config(&format!("{}\n  images.test: {{mirrors: ['https://n2:1', 'https://{PRIVATE}']}}", trusted())));
     pull(node, "mirrored", "images.test/busybox:1");
     assert_eq!(node.await_success("mirrored"), "ran");
+}
+
+fn a_chart_comes_from_the_private_registry(node: &Node) {
+    crate::addons::repository_files(node, "far");
+    node.sh(&format!("/var/lib/evenkeel/bin/helm push far.tgz oci://{OPEN}/charts --plain-http"));
+    let addon = format!("addons: {{far: {{chart: 'oci://{PRIVATE}/charts/far', version: 1.0.0}}}}");
+    let anonymous = config(&format!("{PRIVATE}: {{caFile: registry-ca.crt}}"));
+    expect(node.try_up(&format!("{anonymous}{addon}")), 1, &["the add-on far has failed"]);
+    node.up(&format!("{}{addon}", config(&trusted())));
+    node.kubectl("get configmap far");
 }
 
 fn pull(node: &Node, name: &str, image: &str) {

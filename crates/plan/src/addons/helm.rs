@@ -106,7 +106,9 @@ pub fn definitions_in(rendered: &str) -> Result<Vec<Value>, String> {
 /// Whether a server has said that it will not give the chart, as opposed to not answering.
 pub fn is_refusal(complaint: &str) -> bool {
     let complaint = complaint.to_lowercase();
-    ["not found", "unauthorized", "forbidden", "denied", "no chart", "x509"].iter().any(|it| complaint.contains(it))
+    ["not found", "unauthorized", "forbidden", "denied", "credential", "no chart", "x509"]
+        .iter()
+        .any(|it| complaint.contains(it))
 }
 
 /// Whether what Helm or the API server has said may pass by itself. Another add-on may yet bring a kind or a namespace.

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use evenkeel_config::{Component, Host, Tool, manifest};
+use evenkeel_config::{Component, Host, Problem, Tool, manifest};
 use evenkeel_pki::Authority;
+use k8s_openapi::api::core::v1::Pod;
 
 use super::{File, Guest, Inputs, Rendered, credentials};
 use crate::{
@@ -31,14 +32,23 @@ pub(super) fn files(inputs: &Inputs, out: &mut Rendered) {
     }
 }
 
-pub(super) fn static_pods(inputs: &Inputs, folder: &Path, out: &mut Rendered) {
+/// The kubelet would pass over a Pod with a value of the wrong type, and tell only its log.
+pub(super) fn static_pods(inputs: &Inputs, folder: &Path, out: &mut Rendered) -> Vec<Problem> {
+    let mut problems = Vec::new();
     for (name, pod) in layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, it)| inputs.place.role.is(it.role))
     {
         // As JSON, so that another comment or layout is no change.
         let Some(Ok(pod)) = pod.manifest.as_deref().map(manifest::pod) else { continue };
+        if let Err(why) = serde_json::from_value::<Pod>(pod.clone()) {
+            let is_own = inputs.node().is_some_and(|node| node.host.static_pods.contains_key(name));
+            let document =
+                inputs.document.filter(|_| is_own).map(|index| format!("nodes.{index}.")).unwrap_or_default();
+            problems.push(Problem::new(format!("{document}host.staticPods.{name}.manifest"), why.to_string()));
+        }
         let file = File { content: format!("{pod:#}\n"), mode: 0o600 };
         add(out, folder.join(format!("{name}.json")), file, Guest::Replaces);
     }
+    problems
 }
 
 pub(super) fn tools(inputs: &Inputs, out: &mut Rendered) {

@@ -41,7 +41,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.out.private_file(path, format!("{config:#}\n"));
 
     let folder = draft.setting("--pod-manifest-path", Some("/staticPodPath"), inputs.layout.static_pods(), "a path");
-    super::host::static_pods(inputs, &folder, draft.out);
+    super::host::static_pods(inputs, &folder, draft.out).into_iter().for_each(|problem| draft.problem(problem));
 
     let bind = draft.setting("--address", Some("/address"), IpAddr::V4(Ipv4Addr::UNSPECIFIED), "an IP address");
     let port = draft.setting("--port", Some("/port"), 10250, "a port");

@@ -262,3 +262,26 @@ fn a_worker_gets_no_control_plane_and_no_key() {
     assert!(out.files.values().all(|file| !file.content.contains("PRIVATE KEY")));
     assert_eq!(out.endpoints().unwrap().control_plane, None);
 }
+
+#[test]
+fn a_host_file_restarts_only_what_names_it_and_add_ons_restart_nothing() {
+    let fingerprints = |content: &str| {
+        let host = format!("host: {{files: {{/etc/oidc.crt: {{content: {content}}}}}}}");
+        let config =
+            config(&format!("{host}\ncomponents: {{kube-apiserver: {{args: {{--oidc-ca-file: /etc/oidc.crt}}}}}}"));
+        placed_under(&config, Role::Controller, |_| ()).0.processes
+    };
+    let (one, other) = (fingerprints("one"), fingerprints("other"));
+    assert_eq!(Vec::from_iter(one.keys().filter(|it| one[it] != other[it])), [&Component::KubeApiserver]);
+    assert_eq!(restarted_by("addons: {coredns: {enabled: false}}\ntools: {install: {kubectl: {}}}"), []);
+    assert_eq!(restarted_by("recycler: {image: r.test/helper:1}"), [Component::KubeControllerManager]);
+}
+
+#[test]
+fn a_worker_is_given_no_add_on_and_no_controller_s_file() {
+    let files = "{/etc/a: {content: s3cret, role: controller}, /etc/b: {content: shared}}";
+    let cluster =
+        config(&format!("addons: {{coredns: {{values: {{image: s3cret}}}}}}\nhost: {{files: {files}}}")).cluster;
+    let given = json!(crate::admission::config_for(Role::Worker, &cluster)).to_string();
+    assert!(given.contains("shared") && !given.contains("s3cret"), "{given}");
+}
