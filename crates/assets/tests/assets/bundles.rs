@@ -18,7 +18,7 @@ fn a_bundle_gives_the_set_that_went_in_and_packs_to_the_same_bytes() {
     let mut fixture = Fixture::new();
     let (path, set) = fixture.turn_to_bundle();
     assert_eq!(fixture.obtain().unwrap(), set);
-    assert_eq!(fixture.server.requests().len(), 11, "all from making it");
+    assert_eq!(fixture.server.requests().len(), 12, "all from making it");
     let again = path.with_file_name("again");
     let digest = bundle::write(&fixture.store, &set, &again, &Unobserved).unwrap();
     assert_eq!([digest; 2], [&path, &again].map(|path| sha256(&fs::read(path).unwrap())));
@@ -107,7 +107,7 @@ fn a_bundle_that_does_not_fit_says_why() {
         (good[..good.len() / 2].into(), "is damaged"),
         (edited("\"version\": 1", "\"version\": 2"), "from a newer evenkeel"),
         (edited(Arch::HOST.name(), other_arch), &format!("is for {other_arch}")),
-        (edited("\"vlan\"", "\"../vlan\""), "cannot be a CNI plugin's name"),
+        (edited("\"vlan\"", "\"../vlan\""), "cannot be a file's name"),
         (edited("\"bridge\"", "\"other\""), "it lists no bridge"),
         (edited("\"size\": ", "\"size\": 1"), "etcd does not match its digest"),
         (edited("{", "["), "is damaged: evenkeel-bundle.json"),

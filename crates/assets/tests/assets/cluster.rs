@@ -86,8 +86,16 @@ fn only_what_the_store_lacks_is_fetched() {
     assert_eq!(cluster.obtain(&for_worker, &controllers).unwrap().len(), for_worker.files().count());
     let mut rest = cluster.obtain(&cluster.set, &controllers).unwrap();
     rest.sort();
-    let names =
-        ["etcd", "etcdctl", "etcdutl", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
+    let names = [
+        "etcd",
+        "etcdctl",
+        "etcdutl",
+        "helm",
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "kubectl",
+    ];
     assert_eq!(rest, names.map(|name| format!("{name} all")));
     // A store that another source has filled needs no controller.
     cluster.joiner = cluster.founder.store.clone();

@@ -41,7 +41,7 @@ fn upstream_comes_from_a_mirror_once() {
     assert!(fixture.seen.events.lock().unwrap().contains(&finished));
 
     assert_eq!(fixture.obtain().unwrap(), set);
-    assert_eq!(fixture.server.requests().len(), 11);
+    assert_eq!(fixture.server.requests().len(), 12);
     let outside =
         walk(&fixture.root()).into_iter().filter(|(path, found)| found.is_file() && !path.starts_with("sha256"));
     assert_eq!(
@@ -183,7 +183,7 @@ fn a_changed_override_fetches_only_itself() {
     let before = fixture.obtain().unwrap();
     fixture.override_with(Artifact::Kubelet, &script("Kubernetes v1.33.4-custom"));
     let mut after = fixture.obtain().unwrap();
-    assert_eq!(fixture.server.requests().len(), 12);
+    assert_eq!(fixture.server.requests().len(), 13);
     let kubelet = after.programs.insert(Program::Kubelet, before.programs[&Program::Kubelet].clone()).unwrap();
     assert_eq!((kubelet.version, after), (Version::new(1, 33, 4), before));
 }

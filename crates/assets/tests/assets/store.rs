@@ -56,7 +56,7 @@ fn damage_is_found_and_only_its_download_is_fetched_again() {
         assert_eq!(fixture.repair(&set).unwrap(), set);
         assert_eq!(fs::read(&path).unwrap(), good);
     }
-    assert_eq!((fixture.server.starts(&fixture.mirrored(ETCD)).len(), fixture.server.requests().len()), (7, 17));
+    assert_eq!((fixture.server.starts(&fixture.mirrored(ETCD)).len(), fixture.server.requests().len()), (7, 18));
 }
 
 #[test]

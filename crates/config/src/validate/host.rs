@@ -57,7 +57,9 @@ fn host(host: &Host, at: &str, config: &Config, report: &mut Report) {
 }
 
 fn tools(tools: &Tools, config: &Config, report: &mut Report) {
-    path(&tools.folder, "tools.folder", config, report);
+    if !tools.install.is_empty() {
+        path(&tools.folder, "tools.folder", config, report);
+    }
     for (name, tool) in &tools.install {
         let at = format!("tools.install.{name}");
         if !names::is_label_value(name) || name.is_empty() || name.contains('.') {

@@ -51,6 +51,9 @@ fn the_manual_names_every_key() {
         include_str!("../../../../docs/backups.md"),
         include_str!("../../../../docs/certificates.md"),
         include_str!("../../../../docs/datastores.md"),
+        include_str!("../../../../docs/addons.md"),
+        include_str!("../../../../docs/host.md"),
+        include_str!("../../../../docs/volumes.md"),
     );
     let keys = keys(&schema());
     assert!(keys.contains(&"passwordFile".into()));
