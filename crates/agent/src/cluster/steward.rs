@@ -25,8 +25,9 @@ use evenkeel_plan::{
 };
 use tracing::info;
 
+pub(super) use self::lease::Lease;
+use self::survey::in_time;
 pub use self::wishes::{etcd_members, wish, without_quorum};
-use self::{lease::Lease, survey::in_time};
 use super::Office;
 use crate::{
     unix_time,

@@ -24,6 +24,7 @@ const CONTAINERD: &str =
 const RUNC: &str = "github.com/opencontainers/runc/releases/download/v1.3.6/runc.ARCH";
 const CNI: &str = "github.com/containernetworking/plugins/releases/download/v1.9.1/cni-plugins-linux-ARCH-v1.9.1.tgz";
 const COREDNS: &str = "github.com/coredns/coredns/releases/download/v1.14.7/coredns_1.14.7_linux_ARCH.tgz";
+const HELM: &str = "get.helm.sh/helm-v3.18.4-linux-ARCH.tar.gz";
 pub const KUBELET: &str = "dl.k8s.io/release/v1.34.10/bin/linux/ARCH/kubelet";
 
 /// Only bounds a test that is failing anyway.
@@ -49,7 +50,7 @@ impl Fixture {
         options.pace = Pace { first_retry: retry, longest_retry: retry * 10, stall: PATIENCE, ..options.pace };
         let (server, folder) = (Server::on_loopback(), TempDir::new().unwrap());
         let mirror = Some(server.url("mirror").parse().unwrap());
-        let request = AssetRequest { source: Source::Upstream, kubernetes: None, mirror, programs: BTreeMap::new() };
+        let request = AssetRequest { mirror, ..AssetRequest::new(Source::Upstream) };
         let store = Store::new(folder.path().join("store"));
         let mut fixture = Self { server, folder, store, request, options, seen: Recorder::new() };
 
@@ -67,6 +68,7 @@ impl Fixture {
             archive(&["./bridge", "./host-local", "./loopback", "./portmap", "./vlan"]),
         );
         fixture.publish(Artifact::Coredns, COREDNS, archive(&["coredns"]));
+        fixture.publish(Artifact::Helm, HELM, archive(&["linux/helm"]));
         for (artifact, name) in [
             (Artifact::KubeApiserver, "kube-apiserver"),
             (Artifact::KubeControllerManager, "kube-controller-manager"),

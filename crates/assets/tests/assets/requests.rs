@@ -1,14 +1,12 @@
 //! What is refused before anything is fetched.
 
-use std::collections::BTreeMap;
-
 use evenkeel_assets::{bundle_source, check_request, check_request_for, describe_source, releases};
 use evenkeel_config::{Artifact, Download, Sha256};
 use evenkeel_plan::assets::{Arch, AssetRequest, Source};
 
 fn upstream(kubernetes: Option<&str>) -> AssetRequest {
     let kubernetes = kubernetes.map(|version| version.parse().unwrap());
-    AssetRequest { source: Source::Upstream, kubernetes, mirror: None, programs: BTreeMap::new() }
+    AssetRequest { kubernetes, ..AssetRequest::new(Source::Upstream) }
 }
 
 #[test]

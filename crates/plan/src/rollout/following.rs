@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Config, Node, Sha256};
+use evenkeel_config::{Cluster, Config, Node, Sha256};
 use evenkeel_pki::Authority;
 use serde::{Deserialize, Serialize};
 
@@ -85,7 +85,8 @@ impl NodeState {
         let proposal = Proposal { config: file.clone(), document: None, origins: Default::default(), source };
         let next = self.next_generation(proposal);
         let is_upgrade = asked.zip(now.assets.as_ref()).is_some_and(|(asked, running)| asked != running.kubernetes)
-            || own_programs(&next.config) != own_programs(&now.config);
+            || own_programs(&next.config) != own_programs(&now.config)
+            || next.request.extras != now.request.extras;
         let is_shared = (&next.config.cluster, &next.request) != (&now.config.cluster, &now.request)
             || file.nodes.iter().filter(is_anothers).any(|node| !now.config.nodes.contains(node));
         self.serves() && self.last_good.is_some() && (is_upgrade || (is_shared && !self.is_alone()))
@@ -268,9 +269,9 @@ impl NodeState {
     }
 }
 
-/// Other nodes' documents, and where lines were written, make no difference to a node.
+/// Add-ons, other nodes' documents, and where lines were written, make no difference to a node.
 fn runs_alike(one: &Generation, other: &Generation) -> bool {
     let own = |generation: &Generation| Node { name: None, ..generation.node().cloned().unwrap_or_default() };
-    (&one.config.cluster, own(one), &one.assets, &one.keys)
-        == (&other.config.cluster, own(other), &other.assets, &other.keys)
+    let shared = |generation: &Generation| Cluster { addons: BTreeMap::new(), ..generation.config.cluster.clone() };
+    (shared(one), own(one), &one.assets, &one.keys) == (shared(other), own(other), &other.assets, &other.keys)
 }
