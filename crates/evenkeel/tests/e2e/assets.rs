@@ -28,6 +28,7 @@ const ASSETS: &str = "/var/lib/evenkeel/assets";
 const STORE: &str = "/var/lib/evenkeel/assets/sha256";
 
 #[test]
+#[ignore = "a long variation: the air gap test downloads from a mirror too"]
 fn up_outlasts_a_mirror_that_fails_stalls_and_cuts_off() {
     let node = Node::boot(Init::Plain);
     let server = serve(&node);

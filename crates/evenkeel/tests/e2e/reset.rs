@@ -40,7 +40,7 @@ fn run_workload(node: &Node) {
         "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [host]}]}},
     }});
     let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": {
-        "accessModes": ["ReadWriteOnce"], "resources": {"requests": size},
+        "accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "storageClassName": "",
     }});
     let mut pod = door();
     pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
