@@ -63,6 +63,7 @@ fn add_ons_and_the_recycler_outlast_a_controller() {
         Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, &config).grown_to(3, 0),
         volumes::only_the_volumes_host_is_scrubbed_also_after_a_failover,
         volumes::a_volume_whose_host_is_unknown_fails_with_an_event,
+        |cluster| volumes::a_watch_that_names_no_version_starts_on_a_quiet_resource(cluster.node(1)),
         another_controller_finishes_an_install,
     );
 }

@@ -47,6 +47,15 @@ pub fn a_released_volume_is_emptied_and_no_link_is_followed(node: &Node) {
     node.kubectl("delete pv used");
 }
 
+/// The recycler watches its pod so, and waits for an hour if that fails.
+pub fn a_watch_that_names_no_version_starts_on_a_quiet_resource(node: &Node) {
+    for (turn, resource) in ["services", "namespaces", "serviceaccounts"].iter().enumerate() {
+        node.kubectl(&format!("annotate --overwrite configmap kube-root-ca.crt turn={turn}"));
+        let events = node.kubectl(&format!("get --raw '/api/v1/{resource}?watch=1&timeoutSeconds=4' | head -n 1"));
+        assert!(events.starts_with(r#"{"type":"ADDED""#), "{events}");
+    }
+}
+
 /// The lab has no NFS server, so the pod gets no further than its node.
 pub fn an_nfs_volume_gets_our_template_which_goes_with_the_controller_manager(node: &Node) {
     use_and_release(node, "shared", json!({"nfs": {"server": "127.0.0.1", "path": "/export"}}));

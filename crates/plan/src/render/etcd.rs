@@ -66,10 +66,20 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.flag("--pre-vote", true);
     // Before 3.6 the default keeps ten times as many entries in memory.
     draft.flag("--snapshot-count", 10_000);
-    // The API server's watch cache needs these to serve consistent reads of quiet resources.
-    let graduated = inputs.asset(Program::Etcd).is_ok_and(|etcd| etcd.version >= Version::new(3, 6, 0));
-    draft.flag(&format!("--{}watch-progress-notify-interval", if graduated { "" } else { "experimental-" }), "5s");
+    if let Ok(etcd) = inputs.asset(Program::Etcd) {
+        let prefix = if etcd.version >= Version::new(3, 6, 0) { "" } else { "experimental-" };
+        draft.flag(&format!("--{prefix}watch-progress-notify-interval"), progress_interval(etcd.version));
+    }
     Probe::Etcd(cluster, sockets.client)
+}
+
+/// The API server's cache of a quiet resource learns from these notices that it is fresh. A watch that names no version
+/// waits 3 s for that and then fails, which hangs the volume recycler. The API server asks a newer etcd for a notice;
+/// an older one must send it unasked, and skips one after each event.
+fn progress_interval(etcd: Version) -> &'static str {
+    let can_be_asked =
+        (Version::new(3, 4, 31)..Version::new(3, 5, 0)).contains(&etcd) || etcd >= Version::new(3, 5, 13);
+    if can_be_asked { "5s" } else { "1s" }
 }
 
 /// The API server has one certificate and one list of authorities for all its etcd clusters. So it and the events'

@@ -195,6 +195,15 @@ fn files_and_flags_follow_each_programs_version() {
         Some("pause")
     );
     assert_eq!(args(&out, Component::Etcd, "--watch-progress-notify-interval"), ["5s"]);
+    for (minor, patch, interval) in [(4, 30, "1s"), (4, 31, "5s"), (5, 12, "1s"), (5, 13, "5s")] {
+        let older = |inputs: &Inputs| {
+            let mut assets = inputs.assets.clone();
+            assets.programs.get_mut(&Program::Etcd).unwrap().version = Version::new(3, minor, patch);
+            render(&Inputs { assets: &assets, ..*inputs }).unwrap()
+        };
+        let out = with_placeholders(&Config::default(), Role::Controller, older).unwrap();
+        assert_eq!(args(&out, Component::Etcd, "--experimental-watch-progress-notify-interval"), [interval]);
+    }
     assert!(file(&rendered(""), "containerd.toml").contains("sandbox_image = \"pause\""));
 }
 
