@@ -23,6 +23,8 @@ pub const TESTS: &[Need] = &[
     Need("openssl", "openssl", "openssl"),
     Need("age", "age", "age"),
     Need("zstd", "zstd", "zstd"),
+    Need("ssh", "openssh-client", "openssh-clients"),
+    Need("dash", "dash", "dash"),
 ];
 pub const BENCH: &[Need] =
     &[Need("systemd", "systemd", "systemd"), Need("zstd", "zstd", "zstd"), Need("iperf3", "iperf3", "iperf3")];

@@ -20,11 +20,7 @@ enum Task {
     /// Run the tests
     Test(test::Args),
     /// Prepare what the tests need, and print their environment for a shell to evaluate
-    Env {
-        /// Has no effect: the long variations need nothing more
-        #[arg(long, hide = true)]
-        all: bool,
-    },
+    Env,
     /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),
     /// The part of `bench` that needs root
@@ -36,7 +32,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test(args) => args.run(),
-        Task::Env { .. } => test::print_environment(),
+        Task::Env => test::print_environment(),
         Task::Bench(args) => args.run(),
         Task::Measure(setup) => setup.measure(),
     };

@@ -22,6 +22,8 @@ const OLDER_KUBERNETES: &str = "1.33.4";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
 const SEAWEEDFS: &str = "seaweedfs=4.18";
 pub const NEWER_ETCD: &str = "etcd-3.5.tar";
+/// To be unpacked at the root of a lab host.
+const SSH_SERVER: &str = "ssh-server.tar";
 const NEWER_DEBIAN: &str = "trixie";
 const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -105,7 +107,7 @@ fn remove_old_bundles() -> Result<()> {
     Ok(())
 }
 
-/// A folder with `docker-registry`, a static `busybox`, SeaweedFS's `weed` and [`NEWER_ETCD`].
+/// A folder with `docker-registry`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and [`SSH_SERVER`].
 pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
         return Ok(tools);
@@ -113,30 +115,49 @@ pub fn tools() -> Result<PathBuf> {
     if !machine::has_apt() || !machine::has_micromamba() {
         bail!(
             "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
-             a static `busybox`, SeaweedFS's `weed`, and {NEWER_ETCD} with the programs of etcd 3.5"
+             a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the programs of etcd 3.5, and {SSH_SERVER} \
+             with the files of sshd and sudo"
         );
     }
-    cached(&format!("tools-{}-{NEWER_DEBIAN}", SEAWEEDFS.replace('=', "-")), |scratch| {
-        // Unpacked and not installed: the registry's package would start a server on the machine.
-        machine::with_apt_lists(|| {
-            Command::new("apt-get")
-                .args(["download", "-qq", "docker-registry", "busybox-static"])
-                .current_dir(scratch)
-                .run()
-        })?;
-        let (unpacked, tools) = (scratch.join("unpacked"), scratch.join("tools"));
-        for package in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
-            Command::new("dpkg-deb").arg("--extract").arg(package.path()).arg(&unpacked).run()?;
-        }
+    cached(&format!("tools-{}-{NEWER_DEBIAN}-ssh", SEAWEEDFS.replace('=', "-")), |scratch| {
+        let unpacked = from_apt(&["docker-registry", "busybox-static"], &scratch.join("programs"))?;
+        let tools = scratch.join("tools");
         fs::create_dir(&tools)?;
         for name in ["docker-registry", "busybox"] {
             let found = ["usr/bin", "bin"].iter().map(|bin| unpacked.join(bin).join(name)).find(|path| path.is_file());
             fs::copy(found.with_context(|| format!("the packages hold no {name}"))?, tools.join(name))?;
         }
         fs::copy(from_conda_forge(SEAWEEDFS, scratch)?.join("weed"), tools.join("weed"))?;
+        let server = from_apt(&["openssh-server", "libwrap0", "sudo"], &scratch.join("ssh"))?;
+        Command::new("tar")
+            .args(["--owner=0", "--group=0", "-cf"])
+            .arg(tools.join(SSH_SERVER))
+            .arg("-C")
+            .arg(server)
+            .arg("usr")
+            .run()?;
         pack_newer_etcd(&scratch.join("etcd"), &tools.join(NEWER_ETCD))?;
         Ok(tools)
     })
+}
+
+/// The folder with the packages' files. Installing them would start servers on the machine.
+fn from_apt(packages: &[&str], scratch: &Path) -> Result<PathBuf> {
+    fs::create_dir(scratch)?;
+    machine::with_apt_lists(|| {
+        Command::new("apt-get").args(["download", "-qq"]).args(packages).current_dir(scratch).run()
+    })?;
+    unpack_packages(scratch)
+}
+
+fn unpack_packages(scratch: &Path) -> Result<PathBuf> {
+    let unpacked = scratch.join("unpacked");
+    for entry in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
+        if entry.path().extension().is_some_and(|extension| extension == "deb") {
+            Command::new("dpkg-deb").arg("--extract").arg(entry.path()).arg(&unpacked).run()?;
+        }
+    }
+    Ok(unpacked)
 }
 
 /// Debian 13's, through package lists of its own in `scratch`, from the mirror that the machine uses.
@@ -152,12 +173,7 @@ fn pack_newer_etcd(scratch: &Path, archive: &Path) -> Result<()> {
     let apt = |words: &[&str]| Command::new("apt-get").arg("-qq").args(&options).args(words).current_dir(scratch).run();
     apt(&["update"])?;
     apt(&["download", "etcd-server", "etcd-client"])?;
-    let unpacked = scratch.join("unpacked");
-    for entry in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
-        if entry.path().extension().is_some_and(|extension| extension == "deb") {
-            Command::new("dpkg-deb").arg("--extract").arg(entry.path()).arg(&unpacked).run()?;
-        }
-    }
+    let unpacked = unpack_packages(scratch)?;
     Command::new("tar").arg("-cf").arg(archive).arg("-C").arg(unpacked.join("usr")).arg("bin").run()
 }
 

@@ -7,7 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Addon, Components, Etcd, Host, ImageArchive, Recycler, Secret, Sha256, Span, Tools, Version, schema};
+use crate::{
+    Addon, Components, Etcd, Host, ImageArchive, OwnKeys, Recycler, Secret, Sha256, Span, Tools, Version, schema,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -20,6 +22,7 @@ pub struct Cluster {
     pub components: Components,
     pub etcd: Etcd,
     pub certificates: Certificates,
+    pub keys: OwnKeys,
     pub assets: Assets,
     /// Settings for each image registry or chart repository, by its host (with the port, if it has one).
     pub registries: BTreeMap<String, Registry>,
@@ -40,6 +43,7 @@ impl Default for Cluster {
             components: Components::default(),
             etcd: Etcd::default(),
             certificates: Certificates::default(),
+            keys: OwnKeys::default(),
             assets: Assets::default(),
             registries: BTreeMap::new(),
             addons: BTreeMap::new(),
@@ -159,6 +163,7 @@ pub enum AuthorityName {
     Etcd,
     FrontProxy,
     KubeletServing,
+    NodeApi,
 }
 
 /// A root or an intermediate.

@@ -104,7 +104,7 @@ pub type Components = BTreeMap<Component, Overrides>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Overrides {
-    /// Flags, each with its two dashes. `null` removes one of the defaults, and a list repeats the flag.
+    /// Flags, with or without their dashes. `null` removes one of the defaults, and a list repeats the flag.
     pub args: BTreeMap<String, Arg>,
     /// Merged into the component's own config file. `null` removes a key.
     pub config: serde_json::Map<String, serde_json::Value>,
@@ -116,3 +116,9 @@ pub struct Overrides {
 /// A flag's values: the flag is passed once for each, so not at all when there are none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Arg(pub Vec<String>);
+
+/// The flag with its two dashes, however many it was written with. What is no flag stays as it is.
+pub fn flag_name(written: &str) -> String {
+    let bare = written.strip_prefix("--").or(written.strip_prefix('-')).unwrap_or(written);
+    if bare.starts_with(|c: char| c.is_ascii_alphanumeric()) { format!("--{bare}") } else { written.into() }
+}

@@ -45,14 +45,18 @@ fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut String)) -> V
     value
 }
 
-fn hide(path: &str, key: &str, text: &str) -> String {
+/// The text as it may be shown. `path` is as in [`crate::Origins`], and `key` is what the text or its list is under.
+pub fn hide(path: &str, key: &str, text: &str) -> String {
     let key = key.to_lowercase();
     let sections = ["etcd.datastores.", "addons.", "tools."];
     let in_component = path.contains("components.") || sections.iter().any(|section| path.starts_with(section));
     let in_addon = path.starts_with("addons.") && path.matches('.').count() == 2;
     let on_host = path.starts_with("host.") || (path.starts_with("nodes.") && path.split('.').nth(2) == Some("host"));
     let is_yaml = (in_addon && key == "manifests") || (on_host && key == "manifest") || path.starts_with("recycler.");
-    let secret = if (in_addon && key.starts_with("packed")) || (on_host && key == "content") {
+    let secret = if (in_addon && key.starts_with("packed"))
+        || (on_host && key == "content")
+        || path.starts_with("keys.")
+    {
         true
     } else if is_yaml {
         let text = text.to_lowercase();

@@ -2,11 +2,12 @@
 
 use std::io;
 
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    API_VERSION, Cluster, Config, Node, Origins, Problem, flannel, hidden, inline,
+    API_VERSION, Cluster, Config, Lines, Node, Origins, Problem, flannel, hidden, inline,
+    keys::KEYS_FILE_KEYS,
     report::{Report, suggest},
     schema::{self, AUTHORITY_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
     shape::Shaper,
@@ -19,7 +20,7 @@ pub type Read<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
 /// As [`Read`], for what may be a folder or a large archive.
 pub type Open<'a> = &'a dyn Fn(&str) -> io::Result<crate::Content>;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Loaded {
     pub config: Config,
     pub origins: Origins,
@@ -35,12 +36,28 @@ pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>
 
 /// `open` fetches the charts and manifests that it names.
 pub fn load_with_folders(file: &str, bytes: &[u8], read: Read, open: Open) -> Result<Loaded, Vec<Problem>> {
+    let mut lines = Lines::default();
+    let documents = yaml::documents(bytes, lines.add(file, bytes.len()));
+    load_documents(documents, &lines, false, read, open)
+}
+
+/// Reads the rendered documents of a site. The names that `read` and `open` get include their file's folder.
+pub fn load_site(documents: Vec<Item>, lines: &Lines, read: Read, open: Open) -> Result<Loaded, Vec<Problem>> {
+    load_documents(documents.into_iter().map(Ok).collect(), lines, true, read, open)
+}
+
+fn load_documents(
+    documents: Vec<Result<Item, SyntaxError>>,
+    lines: &Lines,
+    is_site: bool,
+    read: Read,
+    open: Open,
+) -> Result<Loaded, Vec<Problem>> {
     let (mut origins, mut report) = (Origins::default(), Report::default());
     let (cluster, node) = (schema::document::<Cluster>(), schema::document::<Node>());
-    let shaper = Shaper { file, origins: &mut origins, report: &mut report, kinds: &[&cluster, &node] };
+    let shaper = Shaper { lines, is_site, origins: &mut origins, report: &mut report, kinds: &[&cluster, &node] };
     let mut loader = Loader { shaper, read, open, config: Config::default(), cluster_line: None };
 
-    let documents = yaml::decode(bytes).map_or_else(|error| vec![Err(error)], |text| yaml::documents(&text));
     if documents.is_empty() {
         let problem = Problem::new("", "the file is empty, or holds only comments");
         loader
@@ -61,7 +78,7 @@ pub fn load_with_folders(file: &str, bytes: &[u8], read: Read, open: Open) -> Re
     hidden::warn_of_placeholders(&config, &mut report);
     let in_file_order = |problems: Vec<Problem>| {
         let mut problems: Vec<_> = problems.into_iter().map(|problem| problem.located(&origins)).collect();
-        problems.sort_by_key(|problem| problem.origin.as_ref().map(|origin| origin.line));
+        problems.sort_by(|one, other| one.origin.cmp(&other.origin));
         problems.dedup();
         problems
     };
@@ -94,8 +111,8 @@ impl Loader<'_> {
         }
         match header("kind").unwrap_or((item.line, "Cluster")) {
             (line, "Cluster") => {
-                if let Some(first) = self.cluster_line {
-                    let problem = Problem::new("", format!("there is already a Cluster document, on line {first}"));
+                if let Some(first) = self.cluster_line.map(|first| self.shaper.lines.reference(first, line)) {
+                    let problem = Problem::new("", format!("there is already a Cluster document, {first}"));
                     return self.shaper.refuse(line, problem.hint("join the two, or give this one `kind: Node`"));
                 }
                 self.cluster_line = Some(line);
@@ -139,6 +156,9 @@ impl Loader<'_> {
         }
         if let Some(s3) = cluster.pointer_mut("/etcd/snapshots/s3") {
             self.inline_keys(s3, "etcd.snapshots.s3", &S3_FILE_KEYS);
+        }
+        if let Some(keys) = cluster.get_mut("keys") {
+            self.inline_keys(keys, "keys", &KEYS_FILE_KEYS);
         }
         if let Some(recycler) = cluster.get_mut("recycler") {
             self.inline_keys(recycler, "recycler", &RECYCLER_FILE_KEYS);

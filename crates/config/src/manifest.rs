@@ -57,7 +57,7 @@ pub fn pod(text: &str) -> Result<Value, String> {
     }
 }
 
-pub(crate) fn values(text: &str) -> Result<Map<String, Value>, String> {
+pub fn values(text: &str) -> Result<Map<String, Value>, String> {
     match &mut documents(text)?[..] {
         [] => Ok(Map::new()),
         [Value::Object(values)] => Ok(std::mem::take(values)),

@@ -5,13 +5,17 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Components, Host, schema};
+use crate::{Components, Host, NodeRole, schema};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Node {
     /// Absent: the host name, in lower case.
     pub name: Option<String>,
+    /// What a site makes of the host. Absent: a worker, unless it is the site's only node.
+    pub role: Option<NodeRole>,
+    /// Where `site deploy` reaches the host, as `ssh` takes it. Absent: its address, or else its name.
+    pub ssh: Option<String>,
     /// Absent: the first address of `interface`, or else of the default route's interface.
     pub address: Option<IpAddr>,
     pub interface: Option<String>,

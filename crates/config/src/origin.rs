@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Origin {
     pub file: String,
     pub line: u64,
@@ -13,6 +13,39 @@ pub struct Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+/// Numbers the lines of several files in one run, so that one number says where a value was written.
+#[derive(Clone, Debug, Default)]
+pub struct Lines {
+    /// Each file, after how many lines it begins.
+    files: Vec<(u64, String)>,
+    taken: u64,
+}
+
+impl Lines {
+    /// Gives what is added to the numbers of that file's lines.
+    pub fn add(&mut self, file: &str, bytes: usize) -> u64 {
+        let before = self.taken;
+        self.files.push((before, file.into()));
+        // No file has more lines than bytes, but the end of the input can be reported after its last line.
+        self.taken += bytes as u64 + 2;
+        before
+    }
+
+    pub fn origin(&self, line: u64) -> Origin {
+        let index = self.files.partition_point(|(before, _)| *before < line).saturating_sub(1);
+        let (before, file) = self.files.get(index).cloned().unwrap_or_default();
+        Origin { file, line: line.saturating_sub(before) }
+    }
+
+    /// How a message about the line `from` refers to `line`.
+    pub fn reference(&self, line: u64, from: u64) -> String {
+        match self.origin(line) {
+            origin if origin.file == self.origin(from).file => format!("on line {}", origin.line),
+            origin => format!("at {origin}"),
+        }
     }
 }
 

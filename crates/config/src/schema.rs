@@ -15,6 +15,9 @@ pub const FLAG_VALUES: &str = "flag-values";
 /// The format of a JSON object that is written either as a map or as text.
 pub const JSON_OBJECT: &str = "json-object";
 
+/// The format of a file's name, which starts from the folder of the file that it is written in.
+pub const FILE_NAME: &str = "file-name";
+
 /// The registry keys that can be read from a file, which is named under `KEYFile`.
 pub const FILE_KEYS: [&str; 4] = ["ca", "password", "certificate", "key"];
 
@@ -99,23 +102,25 @@ pub fn add_recycler_file_keys(recycler: &mut Schema) {
 
 pub fn add_addon_keys(addon: &mut Schema) {
     if let Some(Value::Object(properties)) = addon.get_mut("properties") {
-        let named = |what| json!({"type": "string", "description": format!("{what}, relative to the config file.")});
         let description = "A chart's files: the text of each, under its path.";
         let files = json!({"type": "object", "additionalProperties": {"type": "string"}, "description": description});
         properties.extend([
-            ("chartFrom".into(), named("A chart's folder or archive")),
+            ("chartFrom".into(), file_name("A chart's folder or archive")),
             ("chartFiles".into(), files),
-            ("manifestsFrom".into(), named("A file, folder or archive of manifests")),
-            ("valuesFile".into(), named("A file of values, over which `values` is laid")),
+            ("manifestsFrom".into(), file_name("A file, folder or archive of manifests")),
+            ("valuesFile".into(), file_name("A file of values, over which `values` is laid")),
         ]);
     }
+}
+
+fn file_name(what: &str) -> Value {
+    json!({"type": "string", "format": FILE_NAME, "description": format!("{what}, relative to the config file.")})
 }
 
 pub fn add_keys_for_files(section: &mut Schema, keys: &[&str]) {
     if let Some(Value::Object(properties)) = section.get_mut("properties") {
         for key in keys {
-            let description = format!("A file that holds `{key}`, relative to the config file.");
-            properties.insert(format!("{key}File"), json!({"type": "string", "description": description}));
+            properties.insert(format!("{key}File"), file_name(&format!("A file that holds `{key}`")));
         }
     }
 }
@@ -124,8 +129,7 @@ pub fn add_flannel_keys(network: &mut Schema) {
     if let Some(Value::Object(properties)) = network.get_mut("properties") {
         let description = "flannel's JSON network config, as an object or as text. It sets the fields that it covers.";
         let inline = json!({"type": ["object", "string"], "format": JSON_OBJECT, "description": description});
-        let file =
-            json!({"type": "string", "description": "A file that holds `flannel`, relative to the config file."});
+        let file = file_name("A file that holds `flannel`");
         properties.extend([("flannel".into(), inline), ("flannelFile".into(), file)]);
     }
 }

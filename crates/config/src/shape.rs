@@ -2,19 +2,21 @@
 //!
 //! A value that does not fit is reported and left out, and the walk goes on, so one run finds every mistake.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Map, Number, Value};
 
 use crate::{
-    Origin, Origins, Problem,
+    Lines, Origin, Origins, Problem, flag_name,
     report::{Report, join, suggest},
-    schema::{self, FLAG_VALUES, JSON_OBJECT},
+    schema::{self, FILE_NAME, FLAG_VALUES, JSON_OBJECT},
     yaml::{Content, Entry, Item},
 };
 
 pub struct Shaper<'a> {
-    pub file: &'a str,
+    pub lines: &'a Lines,
+    /// The files are in several folders, so each name that one of them gives needs that folder before it.
+    pub is_site: bool,
     pub origins: &'a mut Origins,
     pub report: &'a mut Report,
     /// Every kind of document, for telling where a misplaced key belongs.
@@ -23,7 +25,7 @@ pub struct Shaper<'a> {
 
 impl Shaper<'_> {
     pub fn origin(&self, line: u64) -> Origin {
-        Origin { file: self.file.into(), line }
+        self.lines.origin(line)
     }
 
     pub fn refuse<T>(&mut self, line: u64, problem: Problem) -> Option<T> {
@@ -39,8 +41,10 @@ impl Shaper<'_> {
             Content::Map(_) => "a map",
         };
         // A nested block starts on the line after its key, and the key is what the operator looks for.
-        let line = self.origins.0.get(path).map_or(item.line, |origin| origin.line);
-        self.refuse(line, Problem::new(path, format!("expected {wanted}, found {found}")).hint(hint))
+        let origin = self.origins.0.get(path).cloned().or_else(|| Some(self.origin(item.line)));
+        let problem = Problem::new(path, format!("expected {wanted}, found {found}")).hint(hint);
+        self.report.problems.push(Problem { origin, ..problem });
+        None
     }
 
     pub fn value(&mut self, item: &Item, schema: &Value, path: &str) -> Option<Value> {
@@ -78,7 +82,10 @@ impl Shaper<'_> {
             _ if path.ends_with(".args") => return self.mismatch(item, path, "a map", "write `--flag: value` lines"),
             _ => return self.mismatch(item, path, "a map", "write `key: value` lines, with a space after the colon"),
         };
-        let object = self.entries(entries, path, |this, entry, path| {
+        let with_dashes = |entry: &Entry| Entry { key: flag_name(&entry.key), ..entry.clone() };
+        let flags: Option<Vec<_>> = (schema["additionalProperties"]["format"] == FLAG_VALUES)
+            .then(|| entries.iter().map(with_dashes).collect());
+        let object = self.entries(flags.as_deref().unwrap_or(entries), path, |this, entry, path| {
             let key_format = schema["propertyNames"]["format"].as_str();
             if let Some(message) = key_format.and_then(|format| schema::format_error(format, &entry.key)) {
                 return this.refuse(entry.line, Problem::new(path, message));
@@ -109,7 +116,8 @@ impl Shaper<'_> {
         for entry in entries {
             let path = join(path, entry.key.replace(char::is_control, "\u{fffd}"));
             if let Some(first) = lines.get(&entry.key) {
-                let problem = Problem::new(path, format!("this key is already on line {first}"));
+                let problem =
+                    Problem::new(path, format!("this key is already {}", self.lines.reference(*first, entry.line)));
                 self.refuse::<()>(entry.line, problem.hint("keep one of the two, or join them"));
                 continue;
             }
@@ -174,6 +182,9 @@ impl Shaper<'_> {
 
     fn string(&mut self, item: &Item, schema: &Value, path: &str) -> Option<Value> {
         let text = self.text(item, path)?;
+        if self.is_site && schema["format"] == FILE_NAME {
+            return Some(Path::new(&self.origin(item.line).file).with_file_name(text).to_string_lossy().into());
+        }
         let choices = choices(schema);
         if !choices.is_empty() && !choices.contains(&text) {
             let problem = Problem::new(path, format!("`{}` is not known", text.escape_debug()));

@@ -10,15 +10,23 @@ pub const TEMPLATE: &str = include_str!("template.yaml");
 impl Config {
     /// YAML that loads as this config again, with the defaults written out and the secrets hidden.
     pub fn show(&self) -> Result<String, serde_saphyr::SerializeError> {
-        let stored = hidden::without_secrets(self);
-        let nodes = stored["nodes"].as_array().into_iter().flatten().map(|node| ("Node", node));
-        let documents = [("Cluster", &stored["cluster"])].into_iter().chain(nodes).map(|(kind, document)| {
-            let mut document = document.clone();
-            as_written(&mut document);
-            Ok(format!("apiVersion: {API_VERSION}\nkind: {kind}\n{}", serde_saphyr::to_string(&document)?))
-        });
-        Ok(documents.collect::<Result<Vec<_>, serde_saphyr::SerializeError>>()?.join("---\n"))
+        as_yaml(&hidden::without_secrets(self))
     }
+
+    /// The same, with the secrets.
+    pub fn in_full(&self) -> Result<String, serde_saphyr::SerializeError> {
+        as_yaml(&serde_json::json!(self))
+    }
+}
+
+fn as_yaml(stored: &Value) -> Result<String, serde_saphyr::SerializeError> {
+    let nodes = stored["nodes"].as_array().into_iter().flatten().map(|node| ("Node", node));
+    let documents = [("Cluster", &stored["cluster"])].into_iter().chain(nodes).map(|(kind, document)| {
+        let mut document = document.clone();
+        as_written(&mut document);
+        Ok(format!("apiVersion: {API_VERSION}\nkind: {kind}\n{}", serde_saphyr::to_string(&document)?))
+    });
+    Ok(documents.collect::<Result<Vec<_>, serde_saphyr::SerializeError>>()?.join("---\n"))
 }
 
 /// Leaves out what is absent, and writes a flag with one value or none as the operator would.

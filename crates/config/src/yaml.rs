@@ -2,13 +2,18 @@
 //!
 //! serde would stop at the first mistake and turn `1.10` into `1.1`, so the tree is built from the parser's events.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, Tag};
 
 /// Aliases multiply values, so a small file could otherwise fill the memory or the stack.
 const MAX_WEIGHT: usize = 16 << 20;
 const MAX_DEPTH: usize = 48;
+/// A file with more is no YAML at all.
+const MOST_ERRORS: usize = 100;
 
 #[derive(Clone, Debug)]
 pub struct Item {
@@ -70,7 +75,7 @@ impl Item {
     }
 }
 
-/// Reads UTF-8, or UTF-16 with a byte order mark, as Windows tools write it.
+/// Reads UTF-8, or UTF-16, as Windows tools write it.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, SyntaxError> {
     let not_text =
         |line| SyntaxError { line, message: "this is not UTF-8 text".into(), hint: "save the file as UTF-8" };
@@ -82,6 +87,8 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, SyntaxError> {
     let text: Cow<str> = match bytes {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes).ok_or(not_text(1))?.into(),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes).ok_or(not_text(1))?.into(),
+        [1..=127, 0, _, 0, ..] => wide(bytes, u16::from_le_bytes).ok_or(not_text(1))?.into(),
+        [0, 1..=127, 0, _, ..] => wide(bytes, u16::from_be_bytes).ok_or(not_text(1))?.into(),
         _ => {
             let text = str::from_utf8(bytes).map_err(|error| not_text(line_at(error.valid_up_to())))?;
             text.trim_start_matches('\u{feff}').into()
@@ -92,15 +99,19 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, SyntaxError> {
         Some(index) => Err(SyntaxError {
             line: index as u64 + 1,
             message: "the file holds a NUL byte".into(),
-            hint: "it may be damaged, or UTF-16; save it as UTF-8",
+            hint: "it may be damaged; save it as UTF-8",
         }),
         None => Ok(text),
     }
 }
 
-/// Every document that is not empty, or its syntax error.
-pub fn documents(text: &str) -> Vec<Result<Item, SyntaxError>> {
-    let mut reader = Reader { parser: Parser::new_from_str(text), anchors: BTreeMap::new(), weight: 0 };
+/// Every document that is not empty, or its syntax error. `before` is added to the number of each line.
+pub fn documents(bytes: &[u8], before: u64) -> Vec<Result<Item, SyntaxError>> {
+    let text = &match decode(bytes) {
+        Ok(text) => text,
+        Err(error) => return vec![Err(SyntaxError { line: before + error.line, ..error })],
+    };
+    let mut reader = Reader { text, before, parser: Parser::new_from_str(text), anchors: BTreeMap::new(), weight: 0 };
     let mut documents = Vec::new();
     loop {
         match reader.document() {
@@ -109,7 +120,9 @@ pub fn documents(text: &str) -> Vec<Result<Item, SyntaxError>> {
             Ok(Some(item)) => documents.push(Ok(item)),
             Err(error) => {
                 documents.push(Err(error));
-                if !matches!(reader.parser.proceed_next_document(), Ok(true)) {
+                let is_hopeless =
+                    reader.weight > MAX_WEIGHT || documents.iter().filter(|it| it.is_err()).count() >= MOST_ERRORS;
+                if is_hopeless || !matches!(reader.parser.proceed_next_document(), Ok(true)) {
                     return documents;
                 }
             }
@@ -118,6 +131,8 @@ pub fn documents(text: &str) -> Vec<Result<Item, SyntaxError>> {
 }
 
 struct Reader<'a> {
+    text: &'a str,
+    before: u64,
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, Item>,
     weight: usize,
@@ -131,9 +146,12 @@ impl<'a> Reader<'a> {
                 Some(Ok(event)) => return Ok(event),
                 None => return Ok((Event::StreamEnd, Span::default())),
                 Some(Err(error)) => {
+                    let written = self.text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
+                    let has_tab = written.trim_start_matches(' ').starts_with('\t');
+                    let why = if has_tab { "the line is indented with a tab".into() } else { error.info().to_string() };
                     return Err(SyntaxError {
-                        line: error.marker().line() as u64,
-                        message: format!("this is not valid YAML: {}", error.info()),
+                        line: self.before + error.marker().line() as u64,
+                        message: format!("this is not valid YAML: {why}"),
                         hint: "check the indentation (spaces, not tabs), quotes and brackets here and just above",
                     });
                 }
@@ -154,7 +172,7 @@ impl<'a> Reader<'a> {
     /// The next value, or `None` at the end of the enclosing list or map.
     fn item(&mut self, depth: usize) -> Result<Option<Item>, SyntaxError> {
         let (event, span) = self.next()?;
-        let line = span.start.line() as u64;
+        let line = self.before + span.start.line() as u64;
         self.spend(line, (0, depth))?;
         let anchor = event.anchor_id();
         let forced_text = is_text_tag(event.tag(), line)?;
@@ -213,10 +231,9 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        for entry in merged {
-            if !entries.iter().any(|own| own.key == entry.key) {
-                entries.push(entry);
-            }
+        if !merged.is_empty() {
+            let mut taken: BTreeSet<_> = entries.iter().map(|own| own.key.clone()).collect();
+            entries.extend(merged.into_iter().filter(|entry| taken.insert(entry.key.clone())));
         }
         Ok(entries)
     }

@@ -5,10 +5,11 @@ use std::process::ExitCode;
 use console::style;
 use evenkeel_config::Problem;
 use evenkeel_plan::diagnose::Diagnosis;
+use serde::{Deserialize, Serialize};
 
 pub type Outcome = Result<ExitCode, Failure>;
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Failure {
     status: u8,
     message: String,
@@ -48,6 +49,21 @@ impl Failure {
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// One failure for those of several hosts. It is of bad input only if they all are.
+    pub fn of_hosts(message: String, each: Vec<(String, Self)>) -> Self {
+        let status = each.iter().map(|(_, failure)| failure.status).min().unwrap_or(1);
+        let lines = each.into_iter().flat_map(|(host, Self { message, details, hint, .. })| {
+            let rest = details.into_iter().chain(hint.map(|hint| format!("fix: {hint}")));
+            [format!("{host}: {message}")].into_iter().chain(rest.map(|it| format!("  {}", it.replace('\n', "\n  "))))
+        });
+        Self { status, ..Self::new(message).details(lines) }
+    }
+
+    /// The same failure, with status 1, as something has been changed before it.
+    pub fn after_changes(self) -> Self {
+        Self { status: 1, ..self }
     }
 
     pub fn message(&self) -> &str {

@@ -9,6 +9,7 @@ mod listing;
 mod output;
 mod progress;
 mod session;
+mod site_files;
 
 use std::process::ExitCode;
 

@@ -35,6 +35,8 @@ pub enum Error {
     Unsealable,
     #[error("the {0} authority {1}")]
     Unfit(Authority, Unfit),
+    #[error("the service account key is no unencrypted RSA or ECDSA key in PKCS #8")]
+    ServiceAccountKey,
 }
 
 pub fn random<const BYTES: usize>() -> Result<[u8; BYTES], Error> {

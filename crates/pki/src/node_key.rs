@@ -2,10 +2,11 @@
 
 use evenkeel_config::{Secret, Sha256};
 use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, PublicKeyData};
+use ring::hmac;
 use serde::{Deserialize, Serialize};
 use x509_parser::{parse_x509_certificate, pem::Pem};
 
-use crate::{Credential, Error, new_key};
+use crate::{Credential, Error, new_key, own::armoured};
 
 const NODE: &str = "evenkeel-node";
 /// Part of the protocol: whatever else the authority may come to sign cannot pass for a controller.
@@ -28,6 +29,15 @@ pub enum Standing {
 impl NodeKey {
     pub fn generate() -> Result<Self, Error> {
         Ok(Self(Secret::new(new_key()?.serialize_pem())))
+    }
+
+    /// The same secret and purpose always give the same key, and no such key tells anything of another.
+    pub fn derive(secret: &Secret, purpose: &str) -> Self {
+        /// PKCS #8 for Ed25519, up to the seed. Unlike a P-256 key, this one needs no public half beside it.
+        const HEAD: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
+        let seed =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.expose().trim().as_bytes()), purpose.as_bytes());
+        Self(Secret::new(armoured(&Pem { label: "PRIVATE KEY".into(), contents: [&HEAD, seed.as_ref()].concat() })))
     }
 
     /// Of the public key.

@@ -5,7 +5,11 @@ use std::{collections::BTreeSet, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use evenkeel_config::{AuthorityName, OwnAuthority, Secret};
 use rcgen::KeyPair;
-use x509_parser::pem::{Pem, parse_x509_pem};
+use ring::signature::RsaKeyPair;
+use x509_parser::{
+    pem::{Pem, parse_x509_pem},
+    prelude::{FromDer, SubjectPublicKeyInfo},
+};
 
 use crate::{Authority, Credential, Leaf};
 
@@ -47,6 +51,7 @@ impl From<AuthorityName> for Authority {
             AuthorityName::Etcd => Self::Etcd,
             AuthorityName::FrontProxy => Self::FrontProxy,
             AuthorityName::KubeletServing => Self::KubeletServing,
+            AuthorityName::NodeApi => Self::NodeApi,
         }
     }
 }
@@ -76,6 +81,24 @@ pub fn own_signer(own: &OwnAuthority) -> Result<Credential, Unfit> {
     if issuer == certificate.subject().as_raw() { Ok(signer) } else { Err(Unfit::OddSubject) }
 }
 
+/// Whether the private key is that of the certificate or public key. All are in PEM. Absent: it cannot be told.
+pub fn is_key_of(public: &str, private: &str) -> Option<bool> {
+    let blocks = |text: &str| Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok).collect::<Vec<_>>();
+    let public = blocks(public).into_iter().next()?;
+    let public = match public.label.as_str() {
+        "CERTIFICATE" => public.parse_x509().ok()?.public_key().subject_public_key.data.to_vec(),
+        "PUBLIC KEY" => SubjectPublicKeyInfo::from_der(&public.contents).ok()?.1.subject_public_key.data.to_vec(),
+        _ => return None,
+    };
+    let private = blocks(private).into_iter().find(|pem| pem.label.ends_with("PRIVATE KEY"))?;
+    Some(match private.label.as_str() {
+        "RSA PRIVATE KEY" => RsaKeyPair::from_der(&private.contents).ok()?.public().as_ref() == public,
+        // The public key is its last field.
+        "EC PRIVATE KEY" => private.contents.ends_with(&public),
+        _ => KeyPair::from_pem(&armoured(&private)).ok()?.public_key_raw() == public,
+    })
+}
+
 fn issuer_in_leaves(signer: &Credential) -> Option<Vec<u8>> {
     let leaf = Leaf {
         authority: Authority::Kubernetes,
@@ -91,7 +114,7 @@ fn issuer_in_leaves(signer: &Credential) -> Option<Vec<u8>> {
 }
 
 /// Always the same text for the same content, so that other line endings or comments are no change.
-fn armoured(Pem { label, contents }: &Pem) -> String {
+pub(crate) fn armoured(Pem { label, contents }: &Pem) -> String {
     let lines: String = contents.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
     format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }

@@ -10,7 +10,7 @@ use evenkeel_config::{Cluster, DatastoreName, EtcdCluster, Secret};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
-use crate::{Details, Error, Unfit, moment, new_key, own_signer, random, random_id};
+use crate::{Details, Error, Unfit, moment, new_key, own_signer, random, random_id, sha256};
 
 const AUTHORITY_LIFETIME: i64 = 30 * 365 * 24 * 3600;
 /// The start of 2026. A clock that reads less is wrong, and must not shorten an authority's life.
@@ -172,6 +172,19 @@ impl Secrets {
         Ok(())
     }
 
+    /// Takes the config's authorities and keys. The keys are for a cluster that is not founded yet.
+    pub fn seed(&mut self, cluster: &Cluster) -> Result<(), Error> {
+        if let Some(key) = &cluster.keys.service_account {
+            self.service_account = Keyring::of(service_account_key(key)?);
+        }
+        if let Some(key) = cluster.keys.encryption.as_ref().map(|key| Secret::new(key.expose().trim())) {
+            // The name is in each stored Secret, so the same key must always have the same one.
+            let name = hex::encode(&sha256(key.expose().as_bytes()).0[..4]);
+            self.at_rest = Keyring::of(SymmetricKey { name, key });
+        }
+        self.adopt(cluster)
+    }
+
     pub fn authority(&self, name: Authority) -> Result<&Keyring<Credential>, Error> {
         self.authorities.get(&name).ok_or_else(|| Error::Missing(name.file_stem()))
     }
@@ -187,12 +200,23 @@ impl Secrets {
     }
 }
 
+/// The operator's key as we store it. Kubernetes cannot sign tokens with Ed25519.
+pub fn service_account_key(given: &Secret) -> Result<Secret, Error> {
+    let key = KeyPair::from_pem(given.expose()).ok().filter(|key| !key.is_compatible(&rcgen::PKCS_ED25519));
+    key.map(|key| Secret::new(key.serialize_pem())).ok_or(Error::ServiceAccountKey)
+}
+
 fn self_signed(name: Authority, cluster_id: &str, now: i64) -> Result<Credential, Error> {
+    new_authority(&format!("evenkeel-{}", name.file_stem()), cluster_id, now)
+}
+
+/// A root that lasts 30 years.
+pub fn new_authority(common_name: &str, organization: &str, now: i64) -> Result<Credential, Error> {
     let key = new_key()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::OrganizationName, cluster_id);
-    params.distinguished_name.push(DnType::CommonName, format!("evenkeel-{}", name.file_stem()));
+    params.distinguished_name.push(DnType::OrganizationName, organization);
+    params.distinguished_name.push(DnType::CommonName, common_name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     // Valid from the epoch, because an authority cannot be issued again when a wrong clock is put right.

@@ -165,6 +165,7 @@ pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
         layout.containerd_root(),
         layout.agent_program(),
         layout.store(),
+        layout.bundles(),
         layout.state.join("snapshots"),
     ];
     let first_name = |path: &PathBuf| Some(path.strip_prefix(&layout.state).ok()?.iter().next()?.to_str()?.to_owned());

@@ -89,6 +89,7 @@ pub fn between(old: Side, new: Side, identity: &Identity, role: Role) -> Result<
     let [hidden_old, hidden_new] = [old, new].map(|side| {
         let mut config = side.config.hidden().unwrap_or_default();
         config.cluster.certificates.authorities.clear();
+        config.cluster.keys = Default::default();
         config
     });
     let hidden = [Side { config: &hidden_old, ..old }, Side { config: &hidden_new, ..new }];

@@ -34,7 +34,7 @@ pub fn judge_offer(offer: &Offer, now: i64) -> Vec<Finding> {
     findings
 }
 
-fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
+pub(crate) fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
     let skew = ours.saturating_sub(theirs);
     let side = if skew > 0 { "ahead of" } else { "behind" };
     (skew.saturating_abs() > LARGEST_SKEW).then(|| {

@@ -116,6 +116,11 @@ impl Layout {
         self.state.join("assets")
     }
 
+    /// Bundles that came from a site, each under its digest.
+    pub fn bundles(&self) -> PathBuf {
+        self.state.join("bundles")
+    }
+
     pub fn asset(&self, sha256: Sha256, name: &str) -> PathBuf {
         stored_asset(&self.store(), sha256, name)
     }

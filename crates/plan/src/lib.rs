@@ -41,6 +41,7 @@ pub mod rollout;
 pub mod roster;
 pub mod seating;
 pub mod set_aside;
+pub mod site;
 pub mod snapshots;
 pub mod stages;
 pub mod standing;

@@ -31,6 +31,10 @@ pub const OFFER: &str = "/v1/join/offer";
 pub const REHEARSE: &str = "/v1/join/rehearse";
 /// With a token. POST [`Application`] admits the caller's key and gives its `Share`. It can be repeated.
 pub const JOIN: &str = "/v1/join";
+/// With the key of a file from `site build`. POST `Claim` gives a token, once no earlier node has that host's place.
+pub const SITE_TOKEN: &str = "/v1/join/site";
+/// Served by such a file while it waits, and never by an agent. GET says whether it has heard from the cluster.
+pub const ROLL_CALL: &str = "/v1/roll-call";
 
 /// For any member. POST [`Sync`] gives its `Share`.
 pub const SYNC: &str = "/v1/sync";

@@ -1,7 +1,7 @@
 //! The changes that a running node or cluster does not take.
 
 use evenkeel_config::{AuthorityName, Cluster, Problem};
-use evenkeel_pki::{Authority, Details, Secrets, own_signer};
+use evenkeel_pki::{Authority, Details, Secrets, own_signer, service_account_key};
 
 use crate::{
     assets::{AssetSet, Source},
@@ -58,7 +58,8 @@ pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize
     fields.filter_map(|((path, value, why), hint)| fixed(*path, [old, new].map(value), why, hint)).collect()
 }
 
-/// An authority can be certified again, and never replaced: nothing that it has signed would be accepted.
+/// An authority can be certified again, and never replaced: nothing that it has signed would be accepted. The same holds
+/// for the key of service accounts.
 pub fn of_authorities(cluster: &Cluster, secrets: &Secrets) -> Vec<Problem> {
     let refusal = |(name, own): (&AuthorityName, _)| {
         let name = Authority::from(*name);
@@ -70,7 +71,12 @@ pub fn of_authorities(cluster: &Cluster, secrets: &Secrets) -> Vec<Problem> {
                 .hint("a running cluster takes only a new certificate for the same key and subject")
         })
     };
-    cluster.certificates.authorities.iter().filter_map(refusal).collect()
+    let given = cluster.keys.service_account.as_ref().and_then(|key| service_account_key(key).ok());
+    let other_key = given.filter(|key| *key != secrets.service_account.active).map(|_| {
+        Problem::new("keys.serviceAccount", "it is another key than the cluster's, which has signed the pods' tokens")
+            .hint("this key can be given only at the founding; leave it out")
+    });
+    cluster.certificates.authorities.iter().filter_map(refusal).chain(other_key).collect()
 }
 
 fn own_path(side: Side, key: &str) -> String {

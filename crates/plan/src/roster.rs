@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use evenkeel_config::{Component, Sha256, Taint};
+use evenkeel_config::{Component, NodeRole, Sha256, Taint};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +31,14 @@ pub enum Role {
 
 impl Role {
     /// Whether what the config limits to `only`, if to any role, is for this one.
-    pub fn is(self, only: Option<evenkeel_config::NodeRole>) -> bool {
-        only.is_none_or(|only| (only == evenkeel_config::NodeRole::Worker) == (self == Self::Worker))
+    pub fn is(self, only: Option<NodeRole>) -> bool {
+        only.is_none_or(|only| Self::from(only) == self)
+    }
+}
+
+impl From<NodeRole> for Role {
+    fn from(role: NodeRole) -> Self {
+        if role == NodeRole::Worker { Self::Worker } else { Self::Controller }
     }
 }
 

@@ -1,7 +1,10 @@
 //! A verified connection to the first of several addresses that gives one.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
+use anyhow::Context;
+use evenkeel_config::Sha256;
+use evenkeel_pki::NodeKey;
 use futures::{StreamExt, stream::FuturesUnordered};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
@@ -40,6 +43,13 @@ pub(crate) async fn first_of(
             Err(fault) => faults.push(fault),
         }
     }
+}
+
+/// The digest of the key that whoever listens at `address` proves.
+pub async fn key_at(own: &NodeKey, address: SocketAddr) -> anyhow::Result<Sha256> {
+    let stream = dial(&Arc::new(tls::client_config(own, tls::Peer::Anyone)?).into(), address).await?;
+    let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    Ok(tls::key_of(shown.context("it shows no certificate")?)?)
 }
 
 pub(crate) async fn connect(address: SocketAddr) -> io::Result<TcpStream> {

@@ -9,11 +9,13 @@ mod file;
 mod lobby;
 pub mod reach;
 mod refuse;
+pub mod roll_call;
 mod server;
 mod throttle;
 mod tls;
 
 pub use client::{Client, Download};
+pub use dial::key_at;
 pub use error::Error;
 pub use file::send_file;
 pub use refuse::Refuse;

@@ -54,8 +54,14 @@ impl Showing {
 
 #[derive(Debug)]
 pub(crate) enum Peer {
-    Controller { pins: Vec<Sha256> },
-    Node { key: Sha256 },
+    Controller {
+        pins: Vec<Sha256>,
+    },
+    Node {
+        key: Sha256,
+    },
+    /// Only to learn its key. Nothing is sent.
+    Anyone,
 }
 
 /// In TLS 1.3 a client shows its own certificate only once it has accepted the server's.
@@ -129,6 +135,7 @@ impl ServerCertVerifier for Pinned {
                 Standing::NoController => Err(NO_CONTROLLER.into()),
             },
             Peer::Node { key } if key_of(leaf)? == *key => Ok(ServerCertVerified::assertion()),
+            Peer::Anyone => Ok(ServerCertVerified::assertion()),
             Peer::Node { .. } => Err(OTHER_NODE.into()),
         }
     }

@@ -6,6 +6,7 @@ mod failover;
 mod image;
 mod join;
 mod kubeadm;
+mod render;
 mod repair;
 mod report;
 mod throughput;
@@ -42,6 +43,8 @@ enum Benchmark {
     Repair,
     /// The longest time for which the API is away during an upgrade of three controllers
     Upgrade,
+    /// `site render` of 1,000 and of 10,000 documents
+    Render,
 }
 
 #[derive(clap::Args)]
@@ -49,7 +52,7 @@ pub struct Args {
     /// What to measure [default: all]
     benchmarks: Vec<Benchmark>,
     /// How often each measurement is taken [default: 5 for up, 3 for join, 2 for failover, 9 for throughput,
-    /// 2 for repair, 1 for upgrade]
+    /// 2 for repair, 1 for upgrade, 5 for render]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     runs: Option<u16>,
     /// Measure this evenkeel, and build none
@@ -109,6 +112,7 @@ impl Setup {
                 Benchmark::Throughput => throughput::measure(self),
                 Benchmark::Repair => repair::measure(self),
                 Benchmark::Upgrade => upgrade::measure(self),
+                Benchmark::Render => render::measure(self),
             }?;
             rows.iter().for_each(|row| println!("{row}"));
             all_met &= rows.iter().all(|row| row.is_met);

@@ -29,6 +29,7 @@ pub fn config(config: &Config, report: &mut Report) {
         report.refuse("api.nodeAPIPort", "0 is not a port", "choose one from 1 to 65535");
     }
     lifetime(cluster.certificates.lifetime, report);
+    cluster.keys.check(report);
     let ranges = network::check(&cluster.network, report);
     components::check(config, report);
     etcd::check(&cluster.etcd, network::services(&ranges), report);

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::Ipv4Net;
 
 use super::{names, network::RESERVED, paths};
-use crate::{Node, report::Report};
+use crate::{Node, NodeRole, report::Report};
 
 pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
     for (index, node) in nodes.iter().enumerate() {
@@ -38,9 +38,25 @@ pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
                 report.refuse(&format!("{at}.{key}"), message, "`ip -brief address` lists them");
             }
         }
+        if let Some(destination) = node.ssh.as_ref().filter(|text| !is_ssh_destination(text)) {
+            let hint = "write HOST, USER@HOST or ssh://USER@HOST:PORT; options belong in your ssh config";
+            report.refuse(&format!("{at}.ssh"), names::is_not(destination, "a destination for ssh"), hint);
+        }
         labels_and_taints(node, &at, report);
         paths::check(&node.paths, &format!("{at}.paths"), report);
     }
+    let controllers: Vec<_> = (0..nodes.len()).filter(|at| nodes[*at].role == Some(NodeRole::Controller)).collect();
+    if let Some(last) = controllers.last().filter(|_| controllers.len().is_multiple_of(2)) {
+        let count = controllers.len();
+        let message = format!("{count} controllers, an even number, survive no more failures than {}", count - 1);
+        report.warn(&format!("nodes.{last}.role"), message, "add one, or make one a worker");
+    }
+}
+
+/// ssh would take a leading dash for an option, and can put the rest into a ProxyCommand.
+fn is_ssh_destination(text: &str) -> bool {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-@:/[]".contains(c));
+    is_plain && text.trim_start_matches("ssh://").split('@').all(|part| !part.is_empty() && !part.starts_with('-'))
 }
 
 fn address_fault(address: IpAddr, ranges: &[(Ipv4Net, &str)]) -> Option<String> {

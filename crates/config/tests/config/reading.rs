@@ -78,6 +78,13 @@ fn flags_keep_their_text() {
 }
 
 #[test]
+fn a_flag_is_the_same_with_or_without_its_dashes() {
+    let with = |args: &str| format!("components: {{kubelet: {{args: {{{args}}}}}}}");
+    assert_eq!(config(with("max-pods: 9, -v: 2, a: true")), config(with("--max-pods: '9', --v: '2', --a: 'true'")));
+    refused(&[(&with("v: 1, --v: 2"), "args.--v: this key is already on line 1")]);
+}
+
+#[test]
 fn a_components_config_is_typed_as_yaml_1_2() {
     let config = config(
         "components: {kubelet: {config: {a: 1, b: '1', c: no, d: True, e: ~, f: 0o17, g: -.5, h: !!str 2, i: inf}}}",
@@ -99,7 +106,7 @@ fn files_saved_on_windows_read_the_same() {
     let windows = format!("\u{feff}{}", FULL.replace('\n', "\r\n"));
     let little: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let big: Vec<_> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    for bytes in [windows.into_bytes(), little, big] {
+    for bytes in [windows.into_bytes(), little[2..].to_vec(), big[2..].to_vec(), little, big] {
         assert_eq!(load(bytes), load(FULL));
     }
 }
@@ -112,7 +119,7 @@ fn what_cannot_be_read_is_named() {
         ("# nothing\n---\n", "the file is empty"),
         ("name: a\n\0\0", "c.yaml:2: the file holds a NUL"),
         ("- a", "must be a map"),
-        ("network:\n\tprovider: none", "c.yaml:2: this is not valid YAML"),
+        ("network:\n\tprovider: none", "c.yaml:2: this is not valid YAML: the line is indented with a tab"),
         ("name: a\nname: b", "c.yaml:2: name: this key is already on line 1"),
         ("name: a\n---\nname: b", "c.yaml:3: there is already a Cluster document, on line 1"),
         ("apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nfoo: 1", "reads evenkeel/v1"),
@@ -133,6 +140,10 @@ fn what_cannot_be_read_is_named() {
         ("assets: {programs: {kubelte: {}}}", "did you mean `kubelet`?"),
         ("kind: Node\ntaints: [{key: a}]", "`effect` is missing"),
         ("kind: Node\naddress: 192.0.2.1/24", "no length or port"),
+        ("kind: Node\nssh: -oProxyCommand=id", "is not a destination for ssh"),
+        ("kind: Node\nssh: 'root@a;id'", "is not a destination for ssh"),
+        ("keys: {encryption: short}", "keys.encryption: this is not 32 bytes"),
+        ("keys: {hosts: short}", "keys.hosts: it has fewer than 32"),
         ("a: &a [*a]", "alias"),
     ]);
 }

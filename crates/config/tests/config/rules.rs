@@ -58,7 +58,7 @@ fn etcd() {
         ("etcd: {datastores: {a: {clientPort: 0, peerPort: 1}}}", "0 is not a port"),
         ("etcd: {datastores: {a: {clientPort: 1, peerPort: 1}}}", "the client port too"),
         ("etcd: {datastores: {../a: {clientPort: 1, peerPort: 2}}}", "cannot name a datastore"),
-        (&datastore("args: {quota: 1}"), "etcd.datastores.a.args.quota: this is not a flag's name"),
+        (&datastore("args: {a=b: 1}"), "etcd.datastores.a.args.--a=b: this is not a flag's name"),
         (&datastore("service: {address: 10.0.0.11}"), "not an address for a Service in 10.96.0.0/12"),
         (&datastore("service: {address: 'fd00::1'}"), "not an address for a Service"),
         (&datastore("service: {address: 10.96.0.10}"), "cluster DNS"),

@@ -26,7 +26,7 @@ use crate::{
 
 #[derive(clap::Args)]
 struct File {
-    /// The config file, or - for standard input
+    /// The config file, a site's folder, or - for standard input
     #[arg(short, long, value_name = "FILE")]
     config: PathBuf,
     #[command(flatten)]

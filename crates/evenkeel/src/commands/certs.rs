@@ -1,4 +1,4 @@
-//! `evenkeel certs`: this node's certificates.
+//! `evenkeel certs`: this node's certificates, and a site's.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -28,38 +28,46 @@ pub enum Action {
         #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
         timeout: Duration,
     },
+    /// Make the secrets that a site lacks, as documents in a file of their own
+    Generate(super::site::Generate),
 }
 
 impl Action {
     pub fn run(self) -> Outcome {
-        let (layout, node) = session::this_node()?;
-        let leaves = leaves(&layout, &node)?;
         match self {
-            Self::List(listing) => {
-                let secrets = stored::secrets(&layout)?;
-                let warnings = secrets.iter().flat_map(|it| certificates::warnings(it, evenkeel_agent::unix_time()));
-                warnings.for_each(output::warn);
-                let own =
-                    secrets.map(|it| it.authorities.into_iter().map(|(name, ring)| (name, ring.active.certificate)));
-                let authorities = own.map_or(node.trust, Iterator::collect).into_iter();
-                let authorities =
-                    authorities.filter_map(|(name, pem)| Some((name.file_stem(), None, Details::of(&pem)?)));
-                let all = authorities.chain(leaves.into_iter().map(|(name, by, details)| (name, Some(by), details)));
-                listing.print(&Vec::from_iter(all.map(|(name, by, it)| CertificateInfo::of(name, by, &it))), as_table)
-            }
-            Self::Renew { .. } if node.is_out() => Err(standing::removed().into()),
-            Self::Renew { timeout } => {
-                session::wake_agent()?;
-                let worn_leaves = leaves.iter().map(|(.., details)| details.digest).collect();
-                let (node, _) = stored::update_node(&layout, |found| {
-                    Ok(NodeState { worn_leaves, ..found?.context("the node's state has gone")? })
-                })?;
-                session::ask(&Request::Up(node.desired.serial), timeout, false)?;
-                output::note(format_args!("{} works with {} new certificates.", node.identity.name, leaves.len()));
-                Ok(ExitCode::SUCCESS)
-            }
+            Self::List(listing) => list(&listing),
+            Self::Renew { timeout } => renew(timeout),
+            Self::Generate(args) => args.run(),
         }
     }
+}
+
+fn list(listing: &Listing) -> Outcome {
+    let (layout, node) = session::this_node()?;
+    let (leaves, secrets) = (leaves(&layout, &node)?, stored::secrets(&layout)?);
+    let warnings = secrets.iter().flat_map(|it| certificates::warnings(it, evenkeel_agent::unix_time()));
+    warnings.for_each(output::warn);
+    let own = secrets.map(|it| it.authorities.into_iter().map(|(name, ring)| (name, ring.active.certificate)));
+    let authorities = own.map_or(node.trust, Iterator::collect).into_iter();
+    let authorities = authorities.filter_map(|(name, pem)| Some((name.file_stem(), None, Details::of(&pem)?)));
+    let all = authorities.chain(leaves.into_iter().map(|(name, by, details)| (name, Some(by), details)));
+    listing.print(&Vec::from_iter(all.map(|(name, by, it)| CertificateInfo::of(name, by, &it))), as_table)
+}
+
+fn renew(timeout: Duration) -> Outcome {
+    let (layout, node) = session::this_node()?;
+    let leaves = leaves(&layout, &node)?;
+    if node.is_out() {
+        return Err(standing::removed().into());
+    }
+    session::wake_agent()?;
+    let worn_leaves = leaves.iter().map(|(.., details)| details.digest).collect();
+    let (node, _) = stored::update_node(&layout, |found| {
+        Ok(NodeState { worn_leaves, ..found?.context("the node's state has gone")? })
+    })?;
+    session::ask(&Request::Up(node.desired.serial), timeout, false)?;
+    output::note(format_args!("{} works with {} new certificates.", node.identity.name, leaves.len()));
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Those that have been issued, by their names.

@@ -36,6 +36,15 @@ pub struct Pace {
     /// How long to wait. The rollout goes on after it
     #[arg(long, default_value = "1h", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
+    /// The caller waits for the add-ons later, as they may need nodes that have yet to join.
+    #[arg(skip)]
+    pub leaves_addons: bool,
+}
+
+impl Pace {
+    pub fn within(timeout: Duration) -> Self {
+        Self { batch: None, no_drain: false, timeout, leaves_addons: false }
+    }
 }
 
 /// A controller's command, with what the cluster is like now.
@@ -158,7 +167,10 @@ impl Desk {
         self.prepare_host(&target)?;
         let view = self.begin(Some(target), command, pace)?;
         drop(turn);
-        rollout::follow(&mut self.cluster, view, pace.timeout).map(|()| true)
+        match pace.leaves_addons {
+            true => rollout::await_end(&mut self.cluster, view, pace.timeout).map(|_| true),
+            false => rollout::follow(&mut self.cluster, view, pace.timeout).map(|()| true),
+        }
     }
 
     /// Only on a sole controller can a change bring new folders, devices or downloads. `reset` must know of those.

@@ -15,7 +15,7 @@ use evenkeel_plan::render;
 use crate::{
     content,
     failure::{Failure, Outcome},
-    output,
+    output, site_files,
 };
 
 /// A config and the files that it names are stored in etcd, whose requests are limited to 1.5 MiB.
@@ -41,7 +41,7 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Input {
-    /// The config file, or - for standard input [default: this node's stored config, or else the defaults]
+    /// The config file, a site's folder, or - for standard input [default: this node's stored config, or else the defaults]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -82,20 +82,44 @@ pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
     Ok(loaded)
 }
 
+/// As [`load_file`], for a host that takes the Cluster document from elsewhere. That of a site is left out.
+pub fn load_nodes(path: &Path) -> Result<Loaded, Failure> {
+    let mut loaded = load_file(path)?;
+    if site_files::is_site(path) {
+        (loaded.config.cluster, loaded.has_cluster) = (Default::default(), false);
+    }
+    Ok(loaded)
+}
+
 fn read_config(path: &Path) -> Result<Loaded, Failure> {
+    if site_files::is_site(path) {
+        return site_files::config_of(&site_files::gather(&[path.into()])?);
+    }
     let name = name_of(path);
     let bytes = if path == "-" { read_limited(io::stdin()) } else { File::open(path).and_then(read_limited) };
     let bytes = bytes.map_err(|error| {
         Failure::bad_input(format!("cannot read {name}: {error}"))
             .hint("give -c the name of a config file; `evenkeel config init` prints one")
     })?;
+    if evenkeel_site::has_site_documents(&bytes) {
+        return site_files::config_of(&[evenkeel_site::File { name, bytes, is_found: false }]);
+    }
     let folder = path.parent().unwrap_or(path);
-    let read = |file: &str| File::open(folder.join(file)).and_then(read_limited);
-    let loaded = evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file)))
-        .map_err(|problems| Failure::bad_config(&problems))?;
+    let read = |file: &str| read_named(&folder.join(file));
+    tried(evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file))))
+}
+
+/// Prints the config's warnings, and renders every node of it in memory.
+pub fn tried(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Failure> {
+    let loaded = loaded.map_err(|problems| Failure::bad_config(&problems))?;
     loaded.warnings.iter().for_each(output::warn);
     let problems = render::trial(&loaded.config);
     if problems.is_empty() { Ok(loaded) } else { Err(refusal(problems, &loaded.origins)) }
+}
+
+/// A file that a config names.
+pub fn read_named(path: &Path) -> io::Result<Vec<u8>> {
+    File::open(path).and_then(read_limited)
 }
 
 pub fn refusal(problems: Vec<Problem>, origins: &Origins) -> Failure {

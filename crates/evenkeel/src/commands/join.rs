@@ -37,7 +37,7 @@ pub struct Args {
     /// From `evenkeel token create`. With -, it is read from standard input, where other users cannot see it
     #[arg(value_name = "TOKEN|-", allow_hyphen_values = true)]
     token: String,
-    /// A file with this host's Node document [default: the cluster's document for it, or else the defaults]
+    /// A file or a site's folder with this host's Node document [default: the cluster's document for it, or else the defaults]
     #[arg(short, long, value_name = "NODE_FILE")]
     config: Option<PathBuf>,
     /// How long to wait. The work goes on after it
@@ -49,40 +49,7 @@ impl Args {
     pub fn run(self) -> Outcome {
         let token = self.token()?;
         let own = self.node_file()?;
-        session::require_root()?;
-        let mut resumes = stored::node(&state::locate()?)?.is_some();
-        loop {
-            let turn = state::lock_commands()?;
-            let node = match stored::node(&state::locate()?)? {
-                Some(node) if matches!(node.standing, Standing::Undone { .. }) => {
-                    wipe()?;
-                    resumes = false;
-                    continue;
-                }
-                Some(node) => resume(&node, &token, own.as_ref())?,
-                None => self.begin(&token, own.as_ref())?,
-            };
-            drop(turn);
-            let failure = match session::ask(&Request::Up(node.desired.serial), self.timeout, true) {
-                Ok(status) => return Ok(conclude(&status)),
-                Err(failure) => failure,
-            };
-            if !is_undone()? {
-                return Err(failure);
-            }
-            // An API server that ends in good order takes its address out of the `kubernetes` Service.
-            let _ = session::ask(&Request::Stop(Component::ALL.into()), Duration::from_secs(30), false);
-            let _turn = state::lock_commands()?;
-            if is_undone()? {
-                wipe()?;
-            }
-            // What failed may have been the settings or the token of an earlier command.
-            if !std::mem::take(&mut resumes) {
-                return Err(failure.details([
-                    "the join was undone: the cluster is as it was, and no use of the token was spent".into(),
-                ]));
-            }
-        }
+        Ok(conclude(&join(&token, own.as_ref(), self.timeout)?))
     }
 
     fn token(&self) -> Result<Token, Failure> {
@@ -94,7 +61,7 @@ impl Args {
     }
 
     fn node_file(&self) -> Result<Option<Loaded>, Failure> {
-        let Some(loaded) = self.config.as_deref().map(super::config::load_file).transpose()? else { return Ok(None) };
+        let Some(loaded) = self.config.as_deref().map(super::config::load_nodes).transpose()? else { return Ok(None) };
         if loaded.config.cluster == Cluster::default() {
             return Ok(Some(loaded));
         }
@@ -102,46 +69,81 @@ impl Args {
             Problem::new("", "the file has Cluster settings, and a joining node takes those from the cluster");
         Err(Failure::bad_config(&[problem.hint("give `join` a file with the Node document alone")]))
     }
+}
 
-    /// Nothing on the host or in the cluster changes before the node is stored.
-    fn begin(&self, token: &Token, own: Option<&Loaded>) -> Result<NodeState, Failure> {
-        let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
-        let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
-        let mut cluster = Asker {
-            client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?,
-            timeout: self.timeout,
+/// Makes this host a member, or carries on with that. `own` has its Node document.
+pub fn join(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<Status, Failure> {
+    session::require_root()?;
+    let mut resumes = stored::node(&state::locate()?)?.is_some();
+    loop {
+        let turn = state::lock_commands()?;
+        let node = match stored::node(&state::locate()?)? {
+            Some(node) if matches!(node.standing, Standing::Undone { .. }) => {
+                wipe()?;
+                resumes = false;
+                continue;
+            }
+            Some(node) => resume(&node, token, own)?,
+            None => begin(token, own, timeout)?,
         };
-        let ticket = ticket(token);
-        let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &enquiry(ticket.clone())?))?;
-        let mut findings = joining::judge_offer(&offer, evenkeel_agent::unix_time());
-        // The controllers that the token names may be about to leave.
-        cluster.client = Client::to_controllers(&key, token.pins.clone(), joining::leads(&offer))?;
-
-        let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
-        let prepared = setup::prepare(proposal, None, offer.role)?;
-        let Prepared { needs, generation, endpoints, .. } = &prepared;
-        let profile = standing::profile(generation, *endpoints, &[]);
-        let application = Application {
-            ticket: ticket.clone(),
-            id: id.clone(),
-            identity: needs.identity.clone(),
-            profile,
-            generation: Some(offer.generation),
+        drop(turn);
+        let failure = match session::ask(&Request::Up(node.desired.serial), timeout, true) {
+            Ok(status) => return Ok(status),
+            Err(failure) => failure,
         };
-        findings.extend(runtime.block_on(async {
-            let (back, forth) = tokio::join!(cluster.rehearse(application, &prepared), try_doors(&offer));
-            Ok::<_, Failure>([back?, forth].concat())
-        })?);
-        setup::pass_preflight(&prepared, findings)?;
-
-        let birth = Birth { id, key, cluster_id: offer.cluster_id.clone(), trust: offer.trust.clone() };
-        Ok(setup::store(&prepared, |found| {
-            anyhow::ensure!(found.is_none(), "{} holds a node already", needs.layout.state.display());
-            stored::forget_secrets(&needs.layout)?;
-            Ok(joining::joiner(birth, needs.identity.clone(), generation.clone(), &offer, ticket))
-        })?)
+        if !is_undone()? {
+            return Err(failure);
+        }
+        // An API server that ends in good order takes its address out of the `kubernetes` Service.
+        let _ = session::ask(&Request::Stop(Component::ALL.into()), Duration::from_secs(30), false);
+        let _turn = state::lock_commands()?;
+        if is_undone()? {
+            wipe()?;
+        }
+        // What failed may have been the settings or the token of an earlier command.
+        if !std::mem::take(&mut resumes) {
+            return Err(failure
+                .details(["the join was undone: the cluster is as it was, and no use of the token was spent".into()]));
+        }
     }
+}
+
+/// Nothing on the host or in the cluster changes before the node is stored.
+fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeState, Failure> {
+    let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
+    let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    let mut cluster =
+        Asker { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
+    let ticket = ticket(token);
+    let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &enquiry(ticket.clone())?))?;
+    let mut findings = joining::judge_offer(&offer, evenkeel_agent::unix_time());
+    // The controllers that the token names may be about to leave.
+    cluster.client = Client::to_controllers(&key, token.pins.clone(), joining::leads(&offer))?;
+
+    let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
+    let prepared = setup::prepare(proposal, None, offer.role)?;
+    let Prepared { needs, generation, endpoints, .. } = &prepared;
+    let profile = standing::profile(generation, *endpoints, &[]);
+    let application = Application {
+        ticket: ticket.clone(),
+        id: id.clone(),
+        identity: needs.identity.clone(),
+        profile,
+        generation: Some(offer.generation),
+    };
+    findings.extend(runtime.block_on(async {
+        let (back, forth) = tokio::join!(cluster.rehearse(application, &prepared), try_doors(&offer));
+        Ok::<_, Failure>([back?, forth].concat())
+    })?);
+    setup::pass_preflight(&prepared, findings)?;
+
+    let birth = Birth { id, key, cluster_id: offer.cluster_id.clone(), trust: offer.trust.clone() };
+    Ok(setup::store(&prepared, |found| {
+        anyhow::ensure!(found.is_none(), "{} holds a node already", needs.layout.state.display());
+        stored::forget_secrets(&needs.layout)?;
+        Ok(joining::joiner(birth, needs.identity.clone(), generation.clone(), &offer, ticket))
+    })?)
 }
 
 /// The cluster's config, with the operator's Node document if there is one.
@@ -247,7 +249,7 @@ fn is_undone() -> anyhow::Result<bool> {
 }
 
 /// Takes what a failed join left off the host. The programs stay, for the next try.
-fn wipe() -> Result<(), Failure> {
+pub fn wipe() -> Result<(), Failure> {
     let failures = Installation::find(true)?.map(|node| node.remove(&mut |_| ())).unwrap_or_default();
     if failures.is_empty() {
         return Ok(());
@@ -257,7 +259,7 @@ fn wipe() -> Result<(), Failure> {
         .hint("remove the cause, run `evenkeel reset`, and join again"))
 }
 
-fn conclude(status: &Status) -> ExitCode {
+pub fn conclude(status: &Status) -> ExitCode {
     status.warnings.iter().for_each(output::warn);
     let (name, address, role) = (&status.node.name, status.node.address, status.role);
     output::note(format_args!("{name} ({address}) is a {role} of the cluster."));

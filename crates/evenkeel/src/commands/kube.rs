@@ -28,7 +28,7 @@ use crate::{
     output, session,
 };
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Kubeconfig {
     /// One context for this URL, such as an outside load balancer's, instead of one for each controller. Its host must
     /// be in the certificate: see api.extraNames
@@ -70,6 +70,11 @@ fn this_controller() -> Result<(Layout, NodeState), Failure> {
 
 impl Kubeconfig {
     pub fn run(self) -> Outcome {
+        output::data(self.issue()?)?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    pub fn issue(self) -> Result<String, Failure> {
         if let Some(url) = self.server.as_ref().filter(|url| url.scheme() != "https") {
             return Err(Failure::bad_input(format!("`{url}` is not an https URL")));
         }
@@ -98,8 +103,7 @@ impl Kubeconfig {
             let document = evenkeel_pki::kubeconfig(cluster, "", self.user.as_deref().unwrap_or(ADMIN), &access);
             anyhow::Ok(serde_saphyr::to_string(&with_contexts(document, &contexts))?)
         };
-        output::data(issue()?)?;
-        Ok(ExitCode::SUCCESS)
+        Ok(issue()?)
     }
 }
 

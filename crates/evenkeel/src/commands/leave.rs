@@ -66,6 +66,12 @@ impl Args {
             ));
         }
         outcome?;
+        if cluster.node.desired.config.cluster.keys.hosts.is_some() {
+            output::warn(format_args!(
+                "a file from `site build` admits {name} for as long as the cluster has its Node document; to end \
+                 that, apply one that has only its name"
+            ));
+        }
         if !cluster.is_this_node(name) {
             output::note(format_args!("{name} is removed from the cluster. `evenkeel reset` on it wipes the host."));
             return Ok(ExitCode::SUCCESS);

@@ -20,6 +20,7 @@ mod node;
 mod reset;
 mod rollout;
 mod setup;
+mod site;
 mod status;
 mod token;
 mod up;
@@ -41,7 +42,10 @@ pub enum Command {
     /// Follow and steer a change, and return to an earlier generation
     #[command(subcommand)]
     Rollout(rollout::Action),
-    /// List and renew this node's certificates
+    /// Render, check, build and deploy a site: the documents that describe a cluster and its hosts
+    #[command(subcommand)]
+    Site(site::Action),
+    /// List and renew this node's certificates, and make a site's secrets
     #[command(subcommand)]
     Certs(certs::Action),
     /// Look after the key that encrypts Kubernetes Secrets
@@ -100,6 +104,7 @@ impl Command {
             Self::Apply(args) => args.run(),
             Self::Upgrade(args) => args.run(),
             Self::Rollout(action) => action.run(),
+            Self::Site(action) => action.run(),
             Self::Certs(action) => action.run(),
             Self::Secrets(action) => action.run(),
             Self::Join(args) => args.run(),

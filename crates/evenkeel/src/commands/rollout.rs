@@ -72,7 +72,7 @@ pub enum Secrets {
 impl Secrets {
     pub fn run(self) -> Outcome {
         let (Self::RotateKey(Waiting { timeout }), mut desk) = (self, Desk::open()?);
-        let view = desk.begin(None, "secrets rotate-key", &Pace { batch: None, no_drain: false, timeout })?;
+        let view = desk.begin(None, "secrets rotate-key", &Pace::within(timeout))?;
         follow(&mut desk.cluster, view, timeout)?;
         output::note("Every Secret is encrypted with the new key. Earlier backups still hold the old one.");
         Ok(ExitCode::SUCCESS)
@@ -124,9 +124,8 @@ fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace) -> Outcome {
     apply::conclude(desk, change, &format!("rollout undo --to {number}"), pace)
 }
 
-/// Shows the rollout until it has ended, and fails unless it has worked.
-pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<(), Failure> {
-    let began = Instant::now();
+/// Fails unless the rollout is done.
+pub fn await_end(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<View, Failure> {
     let (view, rollout) = watch(cluster, view, timeout)?;
     if rollout.state != State::Done {
         let cause = rollout.failure.clone().unwrap_or_else(|| Diagnosis::new("the rollout has failed"));
@@ -137,6 +136,13 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
             _ => format!("{what} was rolled back: the cluster runs generation {}", view.generation),
         }]));
     }
+    Ok(view)
+}
+
+/// Shows the rollout until it has ended, and fails unless it has worked.
+pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<(), Failure> {
+    let began = Instant::now();
+    let view = await_end(cluster, view, timeout)?;
     // The add-ons change only now.
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
     let (mut node, ended) = (session::this_node()?.1, Instant::now());

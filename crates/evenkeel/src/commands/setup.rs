@@ -61,10 +61,11 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     let refusals =
         |node: &NodeState| node.refusals(&generation, &identity, facts.has_address(node.identity.address.into()));
     let mut problems = known.map(refusals).unwrap_or_default();
-    let names_authorities = !generation.config.cluster.certificates.authorities.is_empty();
-    if names_authorities && known.is_some_and(NodeState::is_founded) {
+    let cluster = &generation.config.cluster;
+    let names_keys = !cluster.certificates.authorities.is_empty() || cluster.keys.service_account.is_some();
+    if names_keys && known.is_some_and(NodeState::is_founded) {
         let secrets = stored::secrets(&layout)?;
-        problems.extend(secrets.iter().flat_map(|it| refusals::of_authorities(&generation.config.cluster, it)));
+        problems.extend(secrets.iter().flat_map(|it| refusals::of_authorities(cluster, it)));
     }
     if generation.assets.is_none() && generation.request.source != Source::Cluster {
         problems.extend(evenkeel_assets::check_request(&generation.request));

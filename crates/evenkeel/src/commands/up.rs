@@ -1,6 +1,6 @@
 //! `evenkeel up`: checks everything, stores what the node should be, and waits until the agent has proved it.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duration};
 
 use evenkeel_agent::stored;
 use evenkeel_config::{Cluster, Config, Loaded, Origins};
@@ -12,7 +12,7 @@ use evenkeel_plan::{
     node_state::{Birth, NodeState, Proposal},
     ranges::Ranges,
     roster::Role,
-    standing,
+    site, standing,
     status::Status,
 };
 use ipnet::Ipv4Net;
@@ -20,6 +20,7 @@ use ipnet::Ipv4Net;
 use super::{
     apply,
     change::Pace,
+    config::refusal,
     fetch::SourceFlags,
     setup::{self, Prepared},
 };
@@ -30,7 +31,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The config file, or - for standard input [default: the stored config, or else the defaults]
+    /// The config file, a site's folder, or - for standard input [default: the stored config, or else the defaults]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -58,21 +59,7 @@ impl Args {
         if self.roll_out(loaded.as_ref(), source.clone())? {
             return Ok(ExitCode::SUCCESS);
         }
-        let turn = state::lock_commands()?;
-        let known = stored::node(&state::locate()?)?;
-        let (config, origins) = match (loaded, &known) {
-            (Some(loaded), _) => (loaded.config, loaded.origins),
-            (None, Some(node)) => (node.desired.config.clone(), node.desired.origins.clone()),
-            (None, None) => (Config::default(), Origins::default()),
-        };
-        if known.as_ref().is_some_and(NodeState::is_out) {
-            return Err(standing::removed().into());
-        }
-        let role = known.as_ref().map_or(Role::Controller, |node| node.role);
-        let prepared = setup::prepare(Proposal { config, origins, source, document: None }, known.as_ref(), role)?;
-        setup::pass_preflight(&prepared, Vec::new())?;
-        let node = setup::store(&prepared, |found| accept(&prepared, found))?;
-        drop(turn);
+        let node = store(loaded, source)?;
         conclude(&session::bring_up(node.desired.serial, self.timeout, true, true)?);
         Ok(ExitCode::SUCCESS)
     }
@@ -85,7 +72,7 @@ impl Args {
         let file = Loaded { has_cluster: file.config.cluster != Cluster::default(), ..file.clone() };
         let (desk, change) = apply::work_out(&file, source)?;
         let command = apply::command_for("up", self.config.as_deref().unwrap_or("-".as_ref()));
-        let pace = Pace { batch: None, no_drain: false, timeout: self.timeout };
+        let pace = Pace::within(self.timeout);
         if !desk.carry_out(change, &command, &pace)? {
             // The file may name its source otherwise than this node knows it, so it is not stored.
             let node = session::this_node()?.1;
@@ -95,25 +82,60 @@ impl Args {
     }
 }
 
+/// Checks the host, stores what the node should be, and starts its agent. With no config, the stored one counts.
+pub fn store(loaded: Option<Loaded>, source: Option<Source>) -> Result<NodeState, Failure> {
+    let _turn = state::lock_commands()?;
+    let known = stored::node(&state::locate()?)?;
+    let (config, origins) = match (loaded, &known) {
+        (Some(loaded), _) => (loaded.config, loaded.origins),
+        (None, Some(node)) => (node.desired.config.clone(), node.desired.origins.clone()),
+        (None, None) => (Config::default(), Origins::default()),
+    };
+    if known.as_ref().is_some_and(NodeState::is_out) {
+        return Err(standing::removed().into());
+    }
+    let role = known.as_ref().map_or(Role::Controller, |node| node.role);
+    let prepared = setup::prepare(Proposal { config, origins, source, document: None }, known.as_ref(), role)?;
+    if known.is_none() {
+        site::may_found_with(&prepared.generation)
+            .map_err(|problem| refusal(vec![problem], &prepared.generation.origins))?;
+    }
+    setup::pass_preflight(&prepared, Vec::new())?;
+    Ok(setup::store(&prepared, |found| accept(&prepared, found))?)
+}
+
 fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeState> {
     let first_subnet =
         Ranges::of(&prepared.needs.network).map_err(|problem| anyhow::anyhow!("{problem}"))?.first_subnet();
     let environment = setup::fetch_environment(&prepared.generation.request);
-    let mut node = found.map_or_else(|| found_node(prepared, first_subnet), Ok)?;
+    let mut node = match found {
+        Some(node) if node.is_founded() => node,
+        Some(node) => NodeState { trust: seed_secrets(prepared)?.1, ..node },
+        None => found_node(prepared, first_subnet)?,
+    };
     node.accept(prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
     Ok(node)
 }
 
-fn found_node(Prepared { needs, generation, .. }: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
-    let secrets = stored::secrets(&needs.layout)?.map_or_else(|| Secrets::generate(evenkeel_agent::unix_time()), Ok)?;
+/// Until the founding, the config's keys count. Gives the cluster's ID, and what the node trusts at first.
+fn seed_secrets(
+    Prepared { needs, generation, .. }: &Prepared,
+) -> anyhow::Result<(String, BTreeMap<Authority, String>)> {
+    let mut secrets =
+        stored::secrets(&needs.layout)?.map_or_else(|| Secrets::generate(evenkeel_agent::unix_time()), Ok)?;
+    secrets.seed(&generation.config.cluster)?;
     stored::save_secrets(&needs.layout, &secrets)?;
     let trust = [(Authority::NodeApi, secrets.trusted(Authority::NodeApi)?)].into();
-    let birth =
-        Birth { id: evenkeel_pki::random_id()?, key: NodeKey::generate()?, cluster_id: secrets.cluster_id, trust };
-    Ok(NodeState::new(birth, needs.identity.clone(), pod_subnet, generation.clone()))
+    Ok((secrets.cluster_id, trust))
 }
 
-fn conclude(status: &Status) {
+fn found_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
+    let (cluster_id, trust) = seed_secrets(prepared)?;
+    let birth = Birth { id: evenkeel_pki::random_id()?, key: NodeKey::generate()?, cluster_id, trust };
+    Ok(NodeState::new(birth, prepared.needs.identity.clone(), pod_subnet, prepared.generation.clone()))
+}
+
+pub fn conclude(status: &Status) {
     status.warnings.iter().for_each(output::warn);
     let (version, Identity { name, address }) = (status.kubernetes.as_deref().unwrap_or_default(), &status.node);
     output::note(format_args!("Kubernetes {version} runs on {name} ({address})."));

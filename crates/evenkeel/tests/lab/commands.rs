@@ -192,7 +192,8 @@ fn a_config_arrives_with_the_files_that_it_names() {
     fs::write(&config, "registries:\n  registry.test: {username: me, passwordFile: private/password}\n").unwrap();
     cli.ok(&format!("up --bare --init plain -c {}", config.display()));
     cli.ok("exec n1 -- evenkeel config validate -c cluster.yaml");
-    assert_eq!(cli.ok("exec n1 -- stat --format=%a cluster.yaml private/password"), "600\n600\n");
+    assert_eq!(cli.ok("exec n1 -- stat --format=%a cluster.yaml"), "600\n");
+    cli.ok("exec n1 -- grep -q password: cluster.yaml");
 }
 
 #[test]

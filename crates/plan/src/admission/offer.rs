@@ -12,7 +12,7 @@ use crate::{
     roster::{Role, Roster},
 };
 
-/// A worker gets no authorities, no settings of the control plane, no add-ons and no download URLs: each can hold a
+/// A worker gets no authorities or keys, no settings of the control plane, no add-ons and no download URLs: each can hold a
 /// secret.
 pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
     match role {
@@ -22,6 +22,7 @@ pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
             assets: Assets::default(),
             etcd: Default::default(),
             certificates: Certificates { authorities: Default::default(), ..cluster.certificates.clone() },
+            keys: Default::default(),
             addons: Default::default(),
             recycler: Default::default(),
             host: for_workers(cluster.host.clone()),

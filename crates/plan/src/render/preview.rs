@@ -1,8 +1,11 @@
 //! Renders a node away from its host, with placeholders for what only the host or the cluster knows.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+};
 
-use evenkeel_config::{Component, Config, Problem, Sha256, Version};
+use evenkeel_config::{Component, Config, Node, NodeRole, PLACEHOLDER, Problem, Secret, Sha256, Version};
 use evenkeel_pki::{Authority, Error, Secrets};
 
 use super::{Inputs, Place, Rendered, distinct, render};
@@ -39,9 +42,20 @@ pub fn preview_with(
 
 /// The mistakes that only rendering finds, for every node of the config.
 pub fn trial(config: &Config) -> Vec<Problem> {
-    let identity = Identity { name: "node".into(), address: Ipv4Addr::new(192, 0, 2, 1) };
-    let documents = (0..config.nodes.len()).map(Some).chain(config.nodes.is_empty().then_some(None));
-    let on_nodes = documents.filter_map(|document| preview(config, document, &identity, Role::Controller).err());
+    // What `config show` has hidden is checked once it is put back.
+    let (mut config, is_hidden) = (config.clone(), |key: &Secret| key.expose() == PLACEHOLDER);
+    config.cluster.certificates.authorities.retain(|_, own| !own.key.as_ref().is_some_and(is_hidden));
+    config.cluster.keys.service_account.take_if(|key| is_hidden(key));
+    let (config, blank) = (&config, Node::default());
+    let on_node = |document: Option<usize>| {
+        let node = document.map_or(&blank, |index| &config.nodes[index]);
+        let address = if let Some(IpAddr::V4(address)) = node.address { address } else { Ipv4Addr::new(192, 0, 2, 1) };
+        let identity = Identity { name: node.name.clone().unwrap_or("node".into()), address };
+        preview(config, document, &identity, node.role.map_or(Role::Controller, Role::from)).err()
+    };
+    // The cluster's own settings need a controller, which none of the documents may be.
+    let has_controller = config.nodes.iter().any(|node| node.role != Some(NodeRole::Worker));
+    let on_nodes = (0..config.nodes.len()).map(Some).chain((!has_controller).then_some(None)).filter_map(on_node);
     distinct(on_nodes.flatten().chain(crate::addons::built_in::problems(&config.cluster)))
 }
 
@@ -50,6 +64,8 @@ fn problems(error: Error) -> Vec<Problem> {
         Error::Unfit(name, why) => {
             Problem::new(format!("certificates.authorities.{name}"), format!("it {why}")).hint(why.hint())
         }
+        Error::ServiceAccountKey => Problem::new("keys.serviceAccount", error.to_string())
+            .hint("`openssl pkcs8 -topk8 -nocrypt` converts one, and `evenkeel certs generate` makes one"),
         other => Problem::new("", other.to_string()),
     }]
 }
@@ -72,7 +88,7 @@ pub(super) fn with_placeholders<T>(
         cni_plugins: BTreeMap::new(),
         extras: Vec::new(),
     };
-    secrets.complete(cluster, 0).and_then(|_| secrets.adopt(cluster)).map_err(problems)?;
+    secrets.complete(cluster, 0).and_then(|_| secrets.seed(cluster)).map_err(problems)?;
     let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| cluster.etcd.auxiliaries_until.is_some());
     let auxiliaries = auxiliaries.map(|member| (member, Holding::default()));
     Ok(work(&Inputs {

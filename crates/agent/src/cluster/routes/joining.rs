@@ -85,7 +85,7 @@ fn role_of(visit: &Visit, ticket: &Ticket) -> Result<Role, Refuse> {
 }
 
 /// The generation that a joiner is to run.
-async fn settled(visit: &Visit) -> Result<(Head, Spec)> {
+pub(super) async fn settled(visit: &Visit) -> Result<(Head, Spec)> {
     match visit.office.published().await? {
         _ if visit.roster().rollout().is_some() => Err(anyhow!("a rollout is under way; joins wait for its end")),
         (head, Some(spec)) if head.is_settled() => Ok((head, spec)),

@@ -5,6 +5,7 @@ mod members;
 mod node;
 mod overview;
 mod rollouts;
+mod site;
 mod tokens;
 
 use std::sync::Arc;
@@ -45,6 +46,7 @@ pub fn router(office: Office) -> Router {
         .route(node_api::OFFER, post(joining::offer))
         .route(node_api::REHEARSE, post(joining::rehearse))
         .route(node_api::JOIN, post(joining::join_cluster))
+        .route(node_api::SITE_TOKEN, post(site::token))
         .route(node_api::SYNC, post(members::sync))
         .route(node_api::NODE, post(node::put_right))
         .route(node_api::CERTIFICATES, post(members::certificates))

@@ -29,7 +29,7 @@ pub async fn create(visit: Visit, body: Body) -> Answer<String> {
     Ok(Json(token.encode()))
 }
 
-fn generate(visit: &Visit) -> anyhow::Result<Token> {
+pub(super) fn generate(visit: &Visit) -> anyhow::Result<Token> {
     let pins = evenkeel_pki::pins(&visit.charter.secrets.trusted(Authority::NodeApi)?)?;
     Ok(Token::generate(tokens::addresses(visit.roster(), &visit.charter.node_id), pins)?)
 }

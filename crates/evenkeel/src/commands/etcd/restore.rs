@@ -123,7 +123,7 @@ impl Args {
 }
 
 fn load_node_file(path: &Path) -> Result<(Config, Origins), Failure> {
-    let loaded = crate::commands::config::load_file(path)?;
+    let loaded = crate::commands::config::load_nodes(path)?;
     if loaded.config.cluster != Cluster::default() {
         return Err(Failure::bad_input("a restore takes the Cluster document from the backup; nothing was changed")
             .hint("leave only the Node document in the file"));

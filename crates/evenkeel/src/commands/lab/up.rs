@@ -1,9 +1,9 @@
 //! `evenkeel lab up`: boot the hosts, found a cluster on the first, and join others to it.
 
 use std::{
-    cell::RefCell,
     env, fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io::ErrorKind,
     path::{Path, PathBuf},
     process::{Command, ExitCode, Stdio},
 };
@@ -15,11 +15,11 @@ use clap::{
 };
 use evenkeel_config::Config;
 use evenkeel_host::files;
-use evenkeel_lab::{Host, Init, Lab, Name, Share, Spec};
+use evenkeel_lab::{Init, Lab, Name, Share, Spec};
 
 use super::{invocation, join};
 use crate::{
-    commands::assets::SourceFlag,
+    commands::{assets::SourceFlag, config::load_file},
     failure::{Failure, Outcome},
     output,
 };
@@ -55,7 +55,7 @@ pub struct Args {
     /// Only boot the hosts, and bring up no cluster
     #[arg(long, conflicts_with_all = ["controllers", "workers"])]
     bare: bool,
-    /// The cluster's config, which n1 gets as /root/cluster.yaml
+    /// The cluster's config or site, which n1 gets as /root/cluster.yaml
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where this machine gets the programs for the hosts [default: the config's, or upstream]
@@ -86,7 +86,14 @@ impl Args {
             return Err(Failure::bad_input(format!("the lab {name} is up already"))
                 .hint(format!("remove it with `{}`, or choose another --name", invocation(name, "down"))));
         }
-        let given = self.config.as_deref().map(ConfigFiles::read).transpose()?.unwrap_or_default();
+        if self
+            .config
+            .as_ref()
+            .is_some_and(|path| path == "-" || path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()))
+        {
+            return Err(Failure::bad_input("the config is not a file or a folder, and it is read more than once"));
+        }
+        let given = self.config.as_deref().map(load_file).transpose()?.unwrap_or_default();
         if !given.config.cluster.assets.programs.is_empty() && !self.uplink {
             output::warn("n1 fetches assets.programs itself, and without --uplink it reaches nothing outside the lab");
         }
@@ -98,7 +105,10 @@ impl Args {
         for host in lab.hosts() {
             output::note(format_args!("{} is on, at {}", host.name(), host.address()));
         }
-        given.copy_to(&lab.host(1)?)?;
+        if let Some(path) = &self.config {
+            lab.host(1)?.write(CONFIG_IN_HOST, standing_alone(path, &given.config)?)?;
+            lab.host(1)?.set_mode(CONFIG_IN_HOST, 0o600)?;
+        }
         if !self.bare {
             let (shell, down) = (invocation(name, "exec HOST"), invocation(name, "down"));
             let hint = format!("the lab is still there: look around with `{shell}`, or remove it with `{down}`");
@@ -165,37 +175,8 @@ impl Args {
     }
 }
 
-/// A config, and the files that it names, each with its path in a host.
-#[derive(Default)]
-struct ConfigFiles {
-    config: Config,
-    files: Vec<(PathBuf, Vec<u8>)>,
-}
-
-impl ConfigFiles {
-    fn read(path: &Path) -> Result<Self, Failure> {
-        if fs::metadata(path).is_ok_and(|found| !found.is_file()) || path == "-" {
-            return Err(Failure::bad_input(format!("{} is not a file", path.display())));
-        }
-        let config = crate::commands::config::load_file(path)?.config;
-        let content = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let files = RefCell::new(vec![(PathBuf::from(CONFIG_IN_HOST), content.clone())]);
-        // Only the loader knows which files a config names, so it is run once more to be watched.
-        let read_and_keep = |name: &str| {
-            let named = fs::read(path.with_file_name(name))?;
-            files.borrow_mut().push((Path::new(CONFIG_IN_HOST).with_file_name(name), named.clone()));
-            Ok(named)
-        };
-        evenkeel_config::load(&path.display().to_string(), &content, &read_and_keep)
-            .map_err(|problems| Failure::bad_config(&problems))?;
-        Ok(Self { config, files: files.into_inner() })
-    }
-
-    fn copy_to(&self, host: &Host) -> anyhow::Result<()> {
-        for (path, content) in &self.files {
-            host.write(path, content)?;
-            host.set_mode(path, 0o600)?;
-        }
-        Ok(())
-    }
+/// The file as it is if it names no others, so that errors give its lines. Otherwise one that has them all inside.
+fn standing_alone(path: &Path, config: &Config) -> anyhow::Result<Vec<u8>> {
+    let names_none = |bytes: &Vec<u8>| evenkeel_config::load("", bytes, &|_| Err(ErrorKind::NotFound.into())).is_ok();
+    fs::read(path).ok().filter(names_none).map_or_else(|| Ok(config.in_full()?.into()), Ok)
 }

@@ -1,0 +1,135 @@
+//! What evenkeel does on a host that a built file or `site deploy` has brought it to.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use evenkeel_agent::{control::Request, stored};
+use evenkeel_config::{Config, Loaded};
+use evenkeel_host::{files, state};
+use evenkeel_plan::{
+    assets::Source,
+    layout::{Layout, SYSTEM_PATH},
+    node_state::Proposal,
+    roster::Role,
+    site::{Parcel, Programs},
+    status::Status,
+};
+
+use super::THIS_PROGRAM;
+use crate::{
+    commands::{
+        setup::{self, Prepared},
+        up,
+    },
+    failure::Failure,
+    output, session,
+};
+
+const COMMAND: &str = "/usr/local/bin/evenkeel";
+
+#[derive(clap::Args)]
+pub struct Scratch {
+    /// The folder that was made for this program alone
+    #[arg(long, value_name = "FOLDER")]
+    scratch: Option<PathBuf>,
+}
+
+impl Scratch {
+    /// A running program needs no file, so however it ends, nothing is left.
+    pub fn discard(&self) {
+        if let Some(folder) = &self.scratch {
+            let _ = fs::remove_file(folder.join("evenkeel")).and_then(|()| fs::remove_dir(folder));
+        }
+    }
+}
+
+/// Gives the operator an `evenkeel` to type, unless there is one.
+pub fn install_command() {
+    let install = || {
+        fs::create_dir_all(Path::new(COMMAND).with_file_name(""))?;
+        files::replace(COMMAND.as_ref(), 0o755, |file| io::copy(&mut File::open(THIS_PROGRAM)?, file).map(drop))
+    };
+    if env::split_paths(SYSTEM_PATH).all(|folder| folder.join("evenkeel").symlink_metadata().is_err()) {
+        install().unwrap_or_else(|error| output::warn(format_args!("{error:#}; the node works without it")));
+    }
+}
+
+/// Looks at a host that is no node yet, and changes nothing. `founds_from` is present for the first host.
+pub fn look(
+    Loaded { config, origins, .. }: Loaded,
+    role: Role,
+    founds_from: Option<Option<&Programs>>,
+) -> Result<Prepared, Failure> {
+    session::require_root()?;
+    let source = match founds_from {
+        Some(programs) => programs.map(|programs| source_of(programs, &Layout::new(&Default::default()))),
+        None => Some(Source::Cluster),
+    };
+    setup::prepare(Proposal { config, origins, source, document: None }, None, role)
+}
+
+/// This node's folders, or those of the node that `own` makes of it.
+pub fn layout_for(own: &Config) -> anyhow::Result<Layout> {
+    let located = state::locate()?;
+    let planned = own.nodes.first().map(|node| Layout::new(&node.paths));
+    Ok(planned.filter(|_| !located.node_file().exists()).unwrap_or(located))
+}
+
+pub fn bundle_path(bundle: &Parcel, layout: &Layout) -> PathBuf {
+    layout.bundles().join(bundle.sha256.to_string())
+}
+
+pub fn source_of(programs: &Programs, layout: &Layout) -> Source {
+    match programs {
+        Programs::From(source) => source.clone(),
+        Programs::Brought(bundle) => {
+            Source::Bundle { location: bundle_path(bundle, layout).display().to_string(), sha256: Some(bundle.sha256) }
+        }
+    }
+}
+
+/// Reads all of the bundle. It stays, because the node repairs its programs from it; those that the node does not name go.
+pub fn keep_bundle(input: impl Read, bundle: &Parcel, layout: &Layout) -> anyhow::Result<()> {
+    let (path, mut input) = (bundle_path(bundle, layout), input.take(bundle.size));
+    let mut keep = || {
+        if !layout.state.is_dir() {
+            files::ensure_dir(&layout.state, 0o711)?;
+        }
+        files::ensure_dir(&layout.bundles(), 0o700)?;
+        let node = stored::node(layout)?;
+        let in_use = node.iter().flat_map(|node| node.last_good.iter().chain([&node.desired]));
+        let in_use: Vec<_> = in_use.map(|generation| &generation.request.source).collect();
+        for old in fs::read_dir(layout.bundles())?.flatten().map(|entry| entry.path()) {
+            if !in_use
+                .iter()
+                .any(|source| matches!(source, Source::Bundle { location, .. } if old == Path::new(location)))
+            {
+                files::remove_file(&old)?;
+            }
+        }
+        let mut is_whole = true;
+        let written = files::replace(&path, 0o600, |file| {
+            io::copy(&mut input, file)?;
+            is_whole = evenkeel_assets::sha256_of_file(&files::temporary_beside(&path))? == bundle.sha256;
+            if is_whole { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+        });
+        ensure!(is_whole, "the bundle has arrived damaged or cut short");
+        written
+    };
+    let kept = keep();
+    io::copy(&mut input, &mut io::sink()).context("cannot read the bundle")?;
+    kept
+}
+
+/// Founds the cluster, or carries on with that. It does not wait for the add-ons, which may need the other nodes.
+pub fn found(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<Status, Failure> {
+    let node = up::store(Some(site), source)?;
+    install_command();
+    session::ask(&Request::Up(node.desired.serial), timeout, true)
+}

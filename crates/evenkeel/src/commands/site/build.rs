@@ -1,0 +1,87 @@
+//! `evenkeel site build`: one file for each node.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
+use evenkeel_host::files;
+use evenkeel_plan::site::{
+    founding,
+    script::{self, Program},
+};
+use url::Url;
+
+use super::{Cargo, Paths};
+use crate::{
+    commands::{config::refusal, fetch::SourceFlags},
+    failure::{Failure, Outcome},
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    site: Paths,
+    /// The folder for the files, NAME.sh for each node
+    #[arg(long, value_name = "FOLDER")]
+    output: PathBuf,
+    /// Also write each as cloud-init's user data, NAME.user-data
+    #[arg(long)]
+    cloud_init: bool,
+    #[command(flatten)]
+    source: SourceFlags,
+    /// The evenkeel for the hosts, of this same version [default: this one]
+    #[arg(long, value_name = "FILE")]
+    program: Option<PathBuf>,
+    /// Where the hosts download that very program, so that the files are small
+    #[arg(long, value_name = "URL", value_parser = web_address)]
+    program_url: Option<Url>,
+}
+
+fn web_address(text: &str) -> Result<Url, &'static str> {
+    Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme())).ok_or("give https://HOST/PATH")
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        let (site, hosts) = self.site.load()?;
+        let ((programs, bundle), own) = (super::programs(&self.source)?, Cargo::program(self.program.as_deref())?);
+        let briefs = founding::briefs(&site.config, &hosts, programs).map_err(|it| refusal(it, &site.origins))?;
+        let program =
+            self.program_url.as_ref().map_or(Program::Attached(own.parcel), |url| Program::At(url, own.parcel));
+        if !self.output.is_dir() {
+            files::ensure_dir(&self.output, 0o700)?;
+        }
+        for (host, brief) in hosts.iter().zip(briefs) {
+            let bundle = bundle.as_ref().filter(|_| brief.founding.is_some());
+            let head = script::head(&brief, program, bundle.map_or(0, |bundle| bundle.parcel.size));
+            let head = head.map_err(|error| Failure::new(format!("cannot write the config: {error}")))?;
+            let named = |ending| self.output.join(format!("{}.{ending}", host.name.as_deref().unwrap_or("node")));
+            files::replace(&named("sh"), 0o700, |file| {
+                file.write_all(head.as_bytes())?;
+                bundle.into_iter().chain(self.program_url.is_none().then_some(&own)).try_for_each(|it| it.copy_to(file))
+            })?;
+            if self.cloud_init {
+                files::replace(&named("user-data"), 0o600, |file| write_user_data(&named("sh"), file))?;
+            }
+            let first = if brief.founding.is_some() { "first " } else { "" };
+            output::note(format_args!("{}: the {first}{}", named("sh").display(), host.role));
+        }
+        output::note(
+            "Run each as root on its host, in any order. They hold secrets: the first one, all of the site's.",
+        );
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn write_user_data(built: &Path, file: &mut File) -> io::Result<()> {
+    file.write_all(script::USER_DATA.as_bytes())?;
+    let mut encoder = EncoderWriter::new(BufWriter::new(file), &BASE64_STANDARD);
+    io::copy(&mut File::open(built)?, &mut encoder)?;
+    let mut file = encoder.finish()?;
+    file.write_all(b"\n").and_then(|()| file.flush())
+}

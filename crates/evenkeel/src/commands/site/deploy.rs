@@ -1,0 +1,284 @@
+//! `evenkeel site deploy`: looks at every host, plans, and then takes the steps.
+
+use std::{
+    num::NonZeroUsize,
+    path::PathBuf,
+    process::ExitCode,
+    sync::{Mutex, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use evenkeel_agent::unix_time;
+use evenkeel_config::{Problem, Secret};
+use evenkeel_host::files;
+use evenkeel_plan::{
+    roster::Role,
+    site::{
+        Host,
+        deploy::{self, Comparison, Lead, Obstacles, Step, Survey},
+        kubeconfig,
+    },
+};
+
+use super::{
+    Cargo, Paths,
+    board::Board,
+    protocol::{Order, Request},
+    remote::{Remote, Ssh},
+};
+use crate::{
+    commands::{config::refusal, fetch::SourceFlags},
+    failure::{Failure, Outcome},
+    output,
+};
+
+const UNFIT: &str = "the site cannot be deployed; nothing was changed";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    site: Paths,
+    /// Check the hosts and show the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Remove the nodes that the site does not list
+    #[arg(long)]
+    prune: bool,
+    /// Where the administrator's kubeconfig goes [default: NAME.kubeconfig, by the cluster's name]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    source: SourceFlags,
+    #[command(flatten)]
+    ssh: Ssh,
+    /// How many hosts are worked on at once
+    #[arg(long, value_name = "COUNT", default_value = "8")]
+    parallel: NonZeroUsize,
+    /// The evenkeel for the hosts, of this same version [default: this one]
+    #[arg(long, value_name = "FILE")]
+    program: Option<PathBuf>,
+    /// How long to wait for each step. The hosts carry on after it
+    #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+/// The hosts, once each has been reached and has passed its checks.
+struct Crew<'a> {
+    hosts: &'a [Host],
+    remotes: Vec<Remote>,
+    surveys: Vec<Survey>,
+    order: Order,
+    bundle: Option<Cargo>,
+    at_once: usize,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        let (site, hosts) = self.site.load()?;
+        if let Some(host) = hosts.iter().find(|host| host.destination.is_none()) {
+            let problem = Problem::new(format!("nodes.{}", host.document), "nothing says where this host is");
+            return Err(refusal(vec![problem.hint("give it an `address`, a `name` or `ssh`")], &site.origins));
+        }
+        let name = site.config.cluster.name.clone();
+        let (path, old_kubeconfig) = self.kubeconfig(&name)?;
+        let (programs, bundle) = super::programs(&self.source)?;
+        let board = Board::default();
+        let mut crew =
+            self.muster(&hosts, Order { site, programs, prunes: self.prune, timeout: self.timeout }, bundle, &board)?;
+
+        let (lead, steps, cluster) = match deploy::lead(&hosts, &crew.surveys).map_err(|it| unfit(&hosts, it))? {
+            Lead::Founder(lead) => (lead, deploy::to_found(&crew.surveys, lead), None),
+            Lead::Controller(lead) => {
+                let cluster = crew.compare(lead, self.dry_run)?;
+                let steps = deploy::to_change(&crew.surveys, &cluster, self.prune).map_err(|it| unfit(&hosts, it))?;
+                (lead, steps, Some(cluster))
+            }
+        };
+        for node in cluster.iter().flat_map(|it| deploy::unlisted(&crew.surveys, it)).filter(|_| !self.prune) {
+            board.note(format_args!(
+                "warning: the node {} is not in the site, and stays; --prune removes it",
+                node.identity.name
+            ));
+        }
+        let lines: String =
+            steps.iter().zip(1..).map(|(step, at)| format!("{at}. {}\n", step.describe(&hosts, lead))).collect();
+        let changes = cluster.as_ref().and_then(|it| it.changes.as_ref()).map(|changes| format!("\n{changes}\n"));
+        if self.dry_run {
+            drop((crew, board));
+            output::data(lines + &changes.unwrap_or_default())?;
+            output::note(if steps.is_empty() { "Nothing differs." } else { "Nothing was changed." });
+            return Ok(ExitCode::SUCCESS);
+        }
+        for (step, line) in steps.iter().zip(lines.lines()) {
+            board.note(line);
+            let failed = format!("cannot {}", step.describe(&hosts, lead));
+            let hint = "remove the cause and run the command again; it carries on from here";
+            let fetches = cluster.as_ref().is_none_or(|cluster| cluster.fetches);
+            crew.take(step, lead, fetches)
+                .map_err(|each| Failure::of_hosts(failed, each).after_changes().hint(hint))?;
+        }
+
+        let fresh: Secret = crew.remotes[lead].ask(&Request::Kubeconfig)?;
+        drop((crew, board));
+        if !kubeconfig::is_current(&old_kubeconfig, fresh.expose(), unix_time()) {
+            files::ensure_file(&path.canonicalize().unwrap_or(path.clone()), fresh.expose().as_bytes(), 0o600)?;
+        }
+        let verdict =
+            if steps.is_empty() { "Nothing differs, and every node is healthy" } else { "Every node is verified" };
+        output::note(format_args!("{verdict}. To use the cluster {name}:\n  export KUBECONFIG={}", path.display()));
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// The file, and what it holds now.
+    fn kubeconfig(&self, cluster: &str) -> Result<(PathBuf, String), Failure> {
+        let path = self.kubeconfig.clone().unwrap_or_else(|| format!("{cluster}.kubeconfig").into());
+        let refuse = |why| {
+            Failure::bad_input(format!("{} {why}; nothing was changed", path.display()))
+                .hint("name another file with --kubeconfig")
+        };
+        if !std::path::absolute(&path).is_ok_and(|path| path.parent().is_some_and(|folder| folder.is_dir())) {
+            return Err(refuse("is in no folder"));
+        }
+        let found =
+            files::read_if_present(&path).map_err(|error| Failure::from(error).of_bad_input())?.unwrap_or_default();
+        let found = String::from_utf8_lossy(&found).into_owned();
+        if kubeconfig::may_replace(&found, cluster) {
+            Ok((path, found))
+        } else {
+            Err(refuse("holds more than this cluster's kubeconfig"))
+        }
+    }
+
+    fn muster<'a>(
+        &self,
+        hosts: &'a [Host],
+        order: Order,
+        bundle: Option<Cargo>,
+        board: &Board,
+    ) -> Result<Crew<'a>, Failure> {
+        let program = Cargo::program(self.program.as_deref())?;
+        let width = hosts.iter().map(|host| host.label().len()).max().unwrap_or(0);
+        let rows = hosts.iter().enumerate().map(|(index, host)| (host, (index == 0, board.row(host.label(), width))));
+        let found = in_parallel(rows.collect(), self.parallel.get(), |host, (is_first, row)| {
+            let mut remote = self.ssh.connect(host.destination.as_deref().unwrap_or_default(), &program, row)?;
+            let (share, programs) = (host.share_of(&order.site), order.programs.clone().filter(|_| is_first));
+            let survey: Survey = remote.ask(&Request::Survey { share, role: host.role, is_first, programs })?;
+            remote.row.show(if survey.node.is_some() { "it is a node" } else { "it has passed preflight" });
+            Ok((remote, Survey { clock: survey.clock.saturating_sub(unix_time()), ..survey }))
+        });
+        let (remotes, surveys) = found.map_err(|each| Failure::of_hosts(UNFIT.into(), each))?.into_iter().unzip();
+        Ok(Crew { hosts, remotes, surveys, order, bundle, at_once: self.parallel.get() })
+    }
+}
+
+/// Each with its host's name.
+type Failures = Vec<(String, Failure)>;
+
+fn unfit(hosts: &[Host], obstacles: Obstacles) -> Failure {
+    Failure::of_hosts(
+        UNFIT.into(),
+        obstacles.into_iter().map(|(at, why)| (hosts[at].label().into(), why.into())).collect(),
+    )
+}
+
+/// Does all the work, whichever fails.
+fn in_parallel<J: Send, T: Send>(
+    jobs: Vec<(&Host, J)>,
+    at_once: usize,
+    work: impl Fn(&Host, J) -> Result<T, Failure> + Sync,
+) -> Result<Vec<T>, Failures> {
+    let (workers, queue, done) =
+        (at_once.min(jobs.len()), Mutex::new(jobs.into_iter().enumerate()), Mutex::new(Vec::new()));
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    thread::scope(|scope| {
+        for _ in 0..workers {
+            scope.spawn(|| {
+                while let Some((place, (host, job))) = next() {
+                    let outcome = work(host, job).map_err(|failure| (host.label().to_owned(), failure));
+                    done.lock().unwrap_or_else(PoisonError::into_inner).push((place, outcome));
+                }
+            });
+        }
+    });
+    let (mut done, mut failures) = (done.into_inner().unwrap_or_else(PoisonError::into_inner), Vec::new());
+    done.sort_by_key(|(place, _)| *place);
+    let results =
+        done.into_iter().filter_map(|(_, outcome)| outcome.map_err(|failure| failures.push(failure)).ok()).collect();
+    if failures.is_empty() { Ok(results) } else { Err(failures) }
+}
+
+impl Crew<'_> {
+    fn compare(&mut self, lead: usize, is_dry: bool) -> Result<Comparison, Failure> {
+        let asleep: Vec<_> =
+            (0..self.hosts.len()).filter(|index| !is_dry && self.surveys[*index].is_asleep()).collect();
+        let woken = self.each(&asleep, "its agent runs again", |_| Request::Wake);
+        woken.map_err(|each| Failure::of_hosts("cannot start an agent".into(), each))?;
+        let compared = self.remotes[lead].ask(&Request::Compare(self.order.clone()));
+        compared.map_err(|failure| Failure::of_hosts(UNFIT.into(), vec![(self.hosts[lead].label().into(), failure)]))
+    }
+
+    fn each(
+        &mut self,
+        indexes: &[usize],
+        done: &str,
+        request: impl Fn(&Host) -> Request + Sync,
+    ) -> Result<(), Failures> {
+        let all = self.hosts.iter().zip(&mut self.remotes).enumerate();
+        let jobs = all.filter(|(index, _)| indexes.contains(index)).map(|(_, job)| job).collect();
+        in_parallel(jobs, self.at_once, |host, remote| remote.ask(&request(host)).map(|()| remote.row.show(done)))
+            .map(drop)
+    }
+
+    /// `fetches`: the leading host is to get programs.
+    fn take(&mut self, step: &Step, lead: usize, fetches: bool) -> Result<(), Failures> {
+        let (order, hosts) = (self.order.clone(), self.hosts);
+        let (timeout, own) = (order.timeout, hosts[lead].document_in(&order.site).config);
+        let on_lead = |failure| vec![(hosts[lead].label().to_owned(), failure)];
+        if matches!(step, Step::Found | Step::Apply) && fetches {
+            self.send_bundle(lead).map_err(on_lead)?;
+        }
+        match step {
+            Step::Found => self.each(&[lead], "it has founded the cluster", |_| Request::Found {
+                order: order.clone(),
+                own: own.clone(),
+            }),
+            Step::Apply | Step::Forget => {
+                self.each(&[lead], "the config is rolled out", |_| Request::Apply(order.clone()))
+            }
+            Step::Remove { name, drain } => {
+                let done = format!("{name} is removed; if its host is not wiped, run `evenkeel reset` there");
+                self.each(&[lead], &done, |_| Request::Remove { name: name.clone(), drain: *drain, timeout })
+            }
+            Step::Join(indexes) => {
+                let mut token_for = |role| match indexes.iter().filter(|index| hosts[**index].role == role).count() {
+                    0 => Ok(Secret::new("")),
+                    uses => self.remotes[lead].ask(&Request::Token { role, uses: uses as u32 }).map_err(on_lead),
+                };
+                let (controllers, workers) = (token_for(Role::Controller)?, token_for(Role::Worker)?);
+                self.each(indexes, "it has joined", |host| {
+                    let token = if host.role == Role::Worker { workers.clone() } else { controllers.clone() };
+                    Request::Join { token, own: host.document_in(&order.site), timeout }
+                })
+            }
+            Step::Verify(unwell) => {
+                self.each(unwell, "it works", |_| Request::Verify { timeout })?;
+                let names: Vec<_> = self.surveys.iter().map(|survey| survey.identity.name.clone()).collect();
+                self.each(&[lead], "the cluster is verified", |_| Request::VerifyCluster {
+                    names: names.clone(),
+                    timeout,
+                })
+            }
+        }
+    }
+
+    fn send_bundle(&mut self, lead: usize) -> Result<(), Failure> {
+        let (Some(cargo), remote) = (&self.bundle, &mut self.remotes[lead]) else { return Ok(()) };
+        let (bundle, own) = (cargo.parcel, self.hosts[lead].document_in(&self.order.site).config);
+        if !remote.ask(&Request::LacksBundle { bundle, own: own.clone() })? {
+            return Ok(());
+        }
+        remote.row.show("sending the bundle");
+        remote.ask_with(&Request::TakeBundle { bundle, own }, Some(cargo))
+    }
+}

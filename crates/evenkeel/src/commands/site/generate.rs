@@ -1,0 +1,101 @@
+//! `evenkeel certs generate`: adds the secrets that a site lacks to its file of secrets.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::Context;
+use evenkeel_config::yaml;
+use evenkeel_host::files;
+use evenkeel_site::{Missing, Site, encryption};
+
+use crate::{
+    failure::{Failure, Outcome},
+    output, site_files,
+};
+
+const PLAIN: &str = "secrets.yaml";
+const ENCRYPTED: &str = "secrets.yaml.age";
+const HEAD: &str = "# Secrets from `evenkeel certs generate`. Whoever reads them can administer the cluster.\n";
+
+#[derive(clap::Args)]
+pub struct Generate {
+    /// The site's files and folders
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+    /// The file of secrets [default: secrets.yaml or secrets.yaml.age, in or beside the last PATH]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Encrypt the file with a passphrase, from EVENKEEL_PASSPHRASE, EVENKEEL_PASSPHRASE_FILE or the terminal
+    #[arg(long)]
+    encrypt: bool,
+}
+
+impl Generate {
+    pub fn run(self) -> Outcome {
+        let (old, new) = self.places()?;
+        let found =
+            old.as_ref().map(|old| site_files::read(old).with_context(|| format!("cannot read {}", old.display())));
+        let found = found.transpose()?.unwrap_or_default();
+        let was_encrypted = encryption::is_encrypted(&found);
+        let files = site_files::gather(&[&self.paths[..], old.as_slice()].concat())?;
+        let made = Site::render(&files, Missing::Warn).generate(evenkeel_agent::unix_time());
+        let made = made.map_err(|problems| Failure::bad_config(&problems))?;
+        made.warnings.iter().for_each(output::warn);
+        let (name, encrypts) = (new.display().to_string(), self.encrypt || was_encrypted);
+        if made.names.is_empty() && (old.is_none() || encrypts == was_encrypted) {
+            old.filter(|_| !encrypts).iter().try_for_each(|old| make_private(old))?;
+            output::note("The site has all its secrets.");
+            return Ok(ExitCode::SUCCESS);
+        }
+
+        let kept = site_files::opened(&name, found)?;
+        let kept = yaml::decode(&kept).map_err(|error| Failure::bad_input(format!("{name}: {}", error.message)))?;
+        let gap = if kept.is_empty() {
+            HEAD
+        } else if kept.ends_with('\n') {
+            ""
+        } else {
+            "\n"
+        };
+        let mut text = format!("{kept}{gap}{}", made.yaml.expose());
+        if encrypts {
+            text = encryption::encrypt(text.as_bytes(), site_files::passphrase(&name, true)?).map_err(Failure::new)?;
+        }
+        // The file may be a link to where the secrets are kept.
+        files::ensure_file(&new.canonicalize().unwrap_or(new.clone()), text.as_bytes(), 0o600)?;
+        old.filter(|old| *old != new).iter().try_for_each(|plain| files::remove_file(plain).map(drop))?;
+        made.names.iter().for_each(|made| output::note(format_args!("made {made}")));
+        output::note(match encrypts {
+            true => format!("The secrets are in {name}, encrypted."),
+            false => format!("The secrets are in {name}. Keep it out of version control, or run this with --encrypt."),
+        });
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// The file of secrets that there is, and the one to write.
+    fn places(&self) -> Result<(Option<PathBuf>, PathBuf), Failure> {
+        if let Some(output) = &self.output {
+            return Ok((output.exists().then(|| output.clone()), output.clone()));
+        }
+        let last = self.paths.last().context("no path is given")?;
+        let [plain, encrypted] =
+            [PLAIN, ENCRYPTED].map(|it| if last.is_dir() { last.join(it) } else { last.with_file_name(it) });
+        match (plain.exists(), encrypted.exists()) {
+            (true, true) => Err(Failure::bad_input(format!("both {} and {ENCRYPTED} are there", plain.display()))
+                .hint("keep one of the two, or name one with --output")),
+            (_, true) => Ok((Some(encrypted.clone()), encrypted)),
+            (is_there, false) => Ok((is_there.then(|| plain.clone()), if self.encrypt { encrypted } else { plain })),
+        }
+    }
+}
+
+/// Version control does not keep a file's mode.
+fn make_private(path: &Path) -> anyhow::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    let is_open = fs::metadata(path)?.permissions().mode() & 0o077 != 0;
+    let outcome = if is_open { fs::set_permissions(path, fs::Permissions::from_mode(0o600)) } else { Ok(()) };
+    outcome.with_context(|| format!("cannot make {} private", path.display()))
+}

@@ -1,0 +1,80 @@
+//! What `site deploy` and its own copy on a host say to each other, in lines of JSON. Both are one version.
+
+use std::time::Duration;
+
+use evenkeel_config::{Config, Loaded, Secret};
+use evenkeel_plan::{
+    roster::Role,
+    site::{Parcel, Programs},
+};
+use serde::{Deserialize, Serialize};
+
+/// The first line. Whatever the host's login prints comes before it.
+pub const GREETING: &str = concat!("evenkeel: serving as version ", env!("CARGO_PKG_VERSION"));
+
+/// Each is answered with a `Result` of what it names, or of `()`, and a `Failure`. Progress goes to stderr.
+#[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
+pub enum Request {
+    /// Gives a `Survey`, after preflight on a blank host. `programs` is for the host that would found the cluster.
+    Survey {
+        share: Loaded,
+        role: Role,
+        is_first: bool,
+        programs: Option<Programs>,
+    },
+    /// Starts a member's agent.
+    Wake,
+    /// Gives a `Comparison`.
+    Compare(Order),
+    /// Gives whether the host lacks the bundle. `own` has its Node document.
+    LacksBundle {
+        bundle: Parcel,
+        own: Config,
+    },
+    /// The bundle's bytes follow the line.
+    TakeBundle {
+        bundle: Parcel,
+        own: Config,
+    },
+    Found {
+        order: Order,
+        own: Config,
+    },
+    Apply(Order),
+    /// Gives a `Secret`.
+    Token {
+        role: Role,
+        uses: u32,
+    },
+    Join {
+        token: Secret,
+        own: Loaded,
+        timeout: Duration,
+    },
+    Remove {
+        name: String,
+        drain: bool,
+        timeout: Duration,
+    },
+    /// Waits until this node works.
+    Verify {
+        timeout: Duration,
+    },
+    /// Waits for the add-ons, and until the cluster sees these nodes work.
+    VerifyCluster {
+        names: Vec<String>,
+        timeout: Duration,
+    },
+    /// Gives a `Secret`.
+    Kubeconfig,
+}
+
+/// The site, as the leading host is to make it true.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Order {
+    pub site: Loaded,
+    pub programs: Option<Programs>,
+    pub prunes: bool,
+    pub timeout: Duration,
+}

@@ -1,0 +1,196 @@
+//! The host's end of `site deploy`.
+
+use std::{
+    io::{self, BufRead},
+    process::{self, ExitCode},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use evenkeel_agent::{control, stored, unix_time};
+use evenkeel_config::Loaded;
+use evenkeel_host::state;
+use evenkeel_pki::Token;
+use evenkeel_plan::{
+    assets::Source,
+    node_api::{self, Change, Overview, TokenOrder},
+    rollout::proposal::Sketch,
+    roster::{Maintenance, Role},
+    site::{
+        Programs,
+        deploy::{self, Comparison, Found, Survey},
+    },
+};
+use rustix::event::{PollFd, PollFlags, poll};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    arrival::{self, Scratch},
+    protocol::{GREETING, Order, Request},
+};
+use crate::{
+    cluster::Cluster,
+    commands::{
+        change::{self, Desk, Pace},
+        join,
+        kube::Kubeconfig,
+        rollout, setup,
+    },
+    failure::{Failure, Outcome},
+    output, session,
+};
+
+/// Hosts join a few at a time, so the last may use it much later. Only this command ever knows it.
+const TOKEN_SECONDS: u64 = 6 * 3600;
+
+pub fn run(scratch: &Scratch) -> Outcome {
+    scratch.discard();
+    session::require_root()?;
+    thread::spawn(end_with_the_caller);
+    output::data(format!("\n{GREETING}\n"))?;
+    let (mut input, mut line) = (io::stdin().lock(), String::new());
+    while input.read_line(&mut line).context("cannot read the request")? > 0 {
+        // The parser's message is left out, because it can quote a secret.
+        let request = serde_json::from_str(&std::mem::take(&mut line)).ok().context("cannot understand the request")?;
+        output::data(serde_json::to_string(&answer(request, &mut input)).context("cannot write the answer")? + "\n")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Any command can be killed at any point, but one that lived on could get in the way of the next run.
+fn end_with_the_caller() {
+    let stdin = io::stdin();
+    while poll(&mut [PollFd::new(&stdin, PollFlags::RDHUP)], None) == Err(rustix::io::Errno::INTR) {}
+    process::exit(0);
+}
+
+fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
+    fn json(answer: impl Serialize) -> Result<Value, Failure> {
+        Ok(serde_json::to_value(answer).context("cannot write the answer")?)
+    }
+    match request {
+        Request::Survey { share, role, is_first, programs } => {
+            json(survey(share, role, is_first.then_some(programs.as_ref()))?)
+        }
+        Request::Wake => json(session::wake_agent()?),
+        Request::Compare(order) => json(compare(&order)?),
+        Request::LacksBundle { bundle, own } => {
+            json(!arrival::bundle_path(&bundle, &arrival::layout_for(&own)?).exists())
+        }
+        Request::TakeBundle { bundle, own } => json(arrival::keep_bundle(input, &bundle, &arrival::layout_for(&own)?)?),
+        Request::Found { order, own } => {
+            let layout = arrival::layout_for(&own)?;
+            let source = order.programs.map(|programs| arrival::source_of(&programs, &layout));
+            arrival::found(order.site, source, order.timeout).map(|_| Value::Null)
+        }
+        Request::Apply(order) => json(apply(&order)?),
+        Request::Token { role, uses } => {
+            let order = TokenOrder { role, ttl_seconds: TOKEN_SECONDS, uses: Some(uses) };
+            Cluster::as_controller()?.ask(async |client| client.post(node_api::TOKENS, &order).await)
+        }
+        Request::Join { token, own, timeout } => {
+            arrival::install_command();
+            let token = Token::parse(token.expose()).context("cannot read the token")?;
+            join::join(&token, Some(&own), timeout).map(|_| Value::Null)
+        }
+        Request::Remove { name, drain, timeout } => {
+            json(Cluster::as_controller()?.wish(&name, Change::Leave { drain }, timeout, |_| ())?)
+        }
+        Request::Verify { timeout } => {
+            session::wake_agent()?;
+            json(session::ask(&control::Request::Up(session::this_node()?.1.desired.serial), timeout, true).map(drop)?)
+        }
+        Request::VerifyCluster { names, timeout } => json(verify_cluster(&names, timeout)?),
+        Request::Kubeconfig => json(Kubeconfig::default().issue()?),
+    }
+}
+
+fn survey(share: Loaded, role: Role, founds_from: Option<Option<&Programs>>) -> Result<Survey, Failure> {
+    if let Some(node) = stored::node(&state::locate()?)? {
+        let status = session::watch().and_then(|mut agent| session::next_status(&mut agent)).ok();
+        return Ok(Survey { node: Found::of(&node, status.as_ref()), identity: node.identity, clock: unix_time() });
+    }
+    let prepared = arrival::look(share, role, founds_from)?;
+    setup::pass_preflight(&prepared, Vec::new())?;
+    Ok(Survey { identity: prepared.needs.identity, node: None, clock: unix_time() })
+}
+
+/// The site laid over the cluster's config, and the source of its programs.
+fn sketch(desk: &Desk, order: &Order) -> (Sketch, Option<Source>) {
+    let mut site = order.site.clone();
+    if order.prunes {
+        site.config.nodes.extend(deploy::leftovers(&order.site.config, &desk.basis));
+    }
+    let sketch = desk.sketch(&site);
+    let source = order.programs.as_ref().map(|programs| arrival::source_of(programs, &desk.cluster.layout));
+    let source = deploy::source_to_name(source, &sketch.config, &desk.basis);
+    (sketch, source)
+}
+
+fn compare(order: &Order) -> Result<Comparison, Failure> {
+    let mut desk = Desk::open()?;
+    let overview: Overview = desk.cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
+    let (sketch, source) = sketch(&desk, order);
+    desk.check(&sketch)?;
+    // Other programs would have to be fetched to be compared, and nothing may change yet.
+    let (_, same_programs) = desk.basis.request(&sketch.config, source.clone());
+    let changes = match same_programs {
+        Some(_) => Some(desk.change_to(sketch, source)?.preview)
+            .filter(|it| !it.phases.is_empty())
+            .map(|it| change::describe(&it)),
+        None => Some("The programs differ, and are compared once they are fetched.".into()),
+    };
+    Ok(Comparison {
+        is_healthy: overview.healthy,
+        nodes: overview.nodes,
+        is_rolling: desk.basis.rolling.is_some(),
+        changes,
+        fetches: same_programs.is_none(),
+        has_leftovers: !deploy::leftovers(&order.site.config, &desk.basis).is_empty(),
+    })
+}
+
+fn apply(order: &Order) -> Result<(), Failure> {
+    let mut desk = Desk::open()?;
+    if desk.basis.rolling.is_some() && desk.basis.halted.is_none() {
+        output::note("waiting for the rollout that is under way");
+        let view = desk.cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
+        // The site may be what mends it.
+        if let Err(failure) = rollout::await_end(&mut desk.cluster, view, order.timeout) {
+            output::warn(format_args!("the earlier rollout has not succeeded: {}", failure.message()));
+        }
+        desk = Desk::open()?;
+    }
+    let (sketch, source) = sketch(&desk, order);
+    let change = desk.change_to(sketch, source)?;
+    desk.carry_out(change, "site deploy", &Pace { leaves_addons: true, ..Pace::within(order.timeout) }).map(drop)
+}
+
+fn verify_cluster(names: &[String], timeout: Duration) -> Result<(), Failure> {
+    let (began, mut cluster) = (Instant::now(), Cluster::as_controller()?);
+    loop {
+        let overview: Overview = cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
+        let settled = session::this_node()?.1.goal().is_none_or(|goal| !goal.is_rolling);
+        let unwell = overview.nodes.into_iter().filter(|it| !it.healthy && it.maintenance == Maintenance::Off);
+        let unwell = unwell.filter(|node| names.contains(&node.identity.name));
+        let unwell: Vec<_> =
+            unwell.map(|it| format!("{}: {}", it.identity.name, it.reason.unwrap_or_default())).collect();
+        if unwell.is_empty() && settled {
+            overview.warnings.iter().for_each(output::warn);
+            break;
+        } else if began.elapsed() >= timeout {
+            return Err(Failure::new("not every node is healthy")
+                .details(unwell)
+                .hint("`evenkeel status` on it says more"));
+        }
+        thread::sleep(Duration::from_millis(500));
+    }
+    let status = session::bring_up(session::this_node()?.1.desired.serial, timeout, false, true)?;
+    status.warnings.iter().for_each(output::warn);
+    if status.awaits_cni {
+        output::warn("the nodes await a CNI: they are Ready, and DNS works, once you install one");
+    }
+    Ok(())
+}

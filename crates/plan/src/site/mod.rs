@@ -1,0 +1,109 @@
+//! A site's hosts, and how they become a cluster: over SSH, or each from a file of its own.
+
+pub mod claim;
+pub mod deploy;
+pub mod founding;
+pub mod kubeconfig;
+pub mod script;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use evenkeel_config::{Cluster, Config, Loaded, Node, NodeRole, Origins, Problem, Sha256};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    admission::{components_for, config_for},
+    assets::Source,
+    node_state::Generation,
+    roster::Role,
+};
+
+/// A Node document of the site.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub document: usize,
+    /// Only a site's one node can lack it.
+    pub name: Option<String>,
+    pub role: Role,
+    pub address: Option<Ipv4Addr>,
+    /// For ssh.
+    pub destination: Option<String>,
+}
+
+/// A file that travels with a command or in a built file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parcel {
+    pub sha256: Sha256,
+    pub size: u64,
+}
+
+/// Where the cluster's programs come from, if the operator's command says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Programs {
+    /// The host fetches them.
+    From(Source),
+    /// A bundle that is brought to the host.
+    Brought(Parcel),
+}
+
+impl Host {
+    /// What messages call it.
+    pub fn label(&self) -> &str {
+        self.name.as_deref().or(self.destination.as_deref()).unwrap_or("node")
+    }
+
+    /// What this host is told of the site: its own document, and its role's part of the cluster's.
+    pub fn share_of(&self, site: &Loaded) -> Loaded {
+        let mut share = self.document_in(site);
+        share.config.cluster = config_for(self.role, &site.config.cluster);
+        share.origins.0.extend(site.origins.of_cluster().0);
+        share
+    }
+
+    /// Its own document alone.
+    pub fn document_in(&self, site: &Loaded) -> Loaded {
+        let (node, mut origins) = (&site.config.nodes[self.document], Origins::default());
+        origins.take_node(&site.origins, self.document, 0);
+        let node = Node { components: components_for(self.role, &node.components), ..node.clone() };
+        Loaded { config: Config { cluster: Cluster::default(), nodes: vec![node] }, origins, ..Loaded::default() }
+    }
+}
+
+/// The controllers come first, each role by name. So the first host does not depend on the order of the documents.
+pub fn hosts(config: &Config) -> Result<Vec<Host>, Problem> {
+    let host = |(document, node): (usize, &Node)| Host {
+        document,
+        name: node.name.clone(),
+        role: node.role.map_or(Role::Worker, Role::from),
+        address: node.address.and_then(|address| if let IpAddr::V4(address) = address { Some(address) } else { None }),
+        destination: node.ssh.clone().or(node.address.map(|address| address.to_string())).or(node.name.clone()),
+    };
+    let mut hosts: Vec<_> = config.nodes.iter().enumerate().map(host).collect();
+    hosts.sort_by(|one, other| one.name.cmp(&other.name));
+    if hosts.iter().all(|host| host.role == Role::Worker) {
+        let unassigned = hosts.iter_mut().find(|host| config.nodes[host.document].role.is_none());
+        let hint = "give one Node document, or three, `role: controller`";
+        unassigned.ok_or_else(|| Problem::new("nodes.0", "the site has no controller").hint(hint))?.role =
+            Role::Controller;
+    }
+    hosts.sort_by_key(|host| host.role == Role::Worker);
+    Ok(hosts)
+}
+
+/// A new name could otherwise take the role from the host that has it.
+pub fn implied_controller(config: &Config, hosts: &[Host]) -> Option<Problem> {
+    let first = hosts.first().filter(|first| hosts.len() > 1 && config.nodes[first.document].role.is_none())?;
+    let message = format!("no Node is a controller, so {} becomes one, as the first by name", first.label());
+    Some(Problem::new(format!("nodes.{}", first.document), message).hint("give it `role: controller`"))
+}
+
+/// `up` with a site on the wrong host would make a second cluster.
+pub fn may_found_with(generation: &Generation) -> Result<(), Problem> {
+    let is_worker = generation.node().is_some_and(|node| node.role == Some(NodeRole::Worker));
+    let Some(index) = generation.document.filter(|_| is_worker) else { return Ok(()) };
+    Err(Problem::new(format!("nodes.{index}.role"), "this host is a worker, and cannot found a cluster")
+        .hint("use `evenkeel join`, or `evenkeel site deploy` for the whole site"))
+}

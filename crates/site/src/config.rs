@@ -1,0 +1,139 @@
+//! The site's `Cluster` and `Node` documents, and the config that they make.
+
+use evenkeel_config::{API_VERSION, Loaded, Open, Problem, Read, flag_name, suggest, yaml};
+
+use crate::{
+    Site,
+    catalogue::{self, CATALOGUE},
+    document::{Document, Form, Id, ORDINARY},
+    findings::{Fault, Findings, in_file_order},
+    path::{Path, Step},
+    secrets,
+    value::{Content, Value, insert_once},
+};
+
+pub const CLUSTER: &str = "evenkeel/Cluster/v1";
+pub const NODE: &str = "evenkeel/Node/v1";
+
+pub fn is_config(id: &Id) -> bool {
+    id.schema == CLUSTER || id.schema == NODE
+}
+
+/// A document of a plain config file, as one of a site.
+pub fn plain_document(mut data: Value, has_our_version: bool) -> Result<Document, Fault> {
+    let line = data.line;
+    let Content::Map(map) = &mut data.content else {
+        let hint = "give it `schema`, `metadata` and `data`, or `kind: Cluster` or `kind: Node`";
+        return Err(Fault::new(line, "a document must be a map of `key: value` lines", hint));
+    };
+    if let Some(version) = map.remove("apiVersion").filter(|_| !has_our_version) {
+        let message = format!("the apiVersion `{}` is not known", version.text().unwrap_or_default().escape_debug());
+        return Err(Fault::new(version.line, message, format!("this version of evenkeel reads {API_VERSION}")));
+    }
+    let kind = map.remove("kind").unwrap_or(Value::of_text(line, "Cluster"));
+    let id = match kind.text().unwrap_or_default() {
+        "Cluster" => Id::new(CLUSTER, "cluster"),
+        "Node" => Id::new(NODE, data.field("name").and_then(Value::text).unwrap_or("node")),
+        other => {
+            let message = format!("the kind `{}` is not known", other.escape_debug());
+            return Err(Fault::new(kind.line, message, suggest(other, &["Cluster", "Node"])));
+        }
+    };
+    let metadata = [("schema", ORDINARY), ("name", &id.name), ("storagePolicy", "cleartext")];
+    let metadata = Value::of_entries(line, metadata.map(|(key, text)| (key, Value::of_text(line, text))));
+    Ok(Document::new(id, line, Form::Plain, metadata, data))
+}
+
+/// Whether these keys lead to a map of flags.
+fn leads_to_flags(keys: &[Step]) -> bool {
+    let is = |at: usize, wanted: &str| matches!(&keys[at], Step::Key(key) if key == wanted);
+    match keys.len() {
+        3 => is(0, "components") && is(2, "args"),
+        4 => is(0, "etcd") && is(1, "datastores") && is(3, "args"),
+        _ => false,
+    }
+}
+
+/// Before layering, so that `max-pods` in a child overrules `--max-pods` in its parent.
+pub fn put_dashes_on_flags(document: &mut Document, findings: &mut Findings) {
+    fn in_data(value: &mut Value, at: &Path, findings: &mut Findings) {
+        let Content::Map(map) = &mut value.content else { return };
+        if leads_to_flags(&at.0) {
+            for (flag, value) in std::mem::take(map) {
+                insert_once(map, flag_name(&flag), value, findings);
+            }
+        } else if at.0.len() < 4 {
+            map.iter_mut().for_each(|(key, value)| in_data(value, &at.then(Step::Key(key.clone())), findings));
+        }
+    }
+    in_data(&mut document.data, &Path::default(), findings);
+    let rules = &mut document.rules;
+    let destinations = rules.substitutions.iter_mut().flat_map(|it| &mut it.destinations).map(|it| &mut it.path);
+    rules.actions.iter_mut().map(|action| &mut action.path).chain(destinations).for_each(put_dashes_in_path);
+}
+
+pub fn put_dashes_in_path(Path(steps): &mut Path) {
+    let flag = (0..steps.len()).find(|at| leads_to_flags(&steps[..*at]));
+    if let Some(Step::Key(flag)) = flag.and_then(|at| steps.get_mut(at)) {
+        *flag = flag_name(flag);
+    }
+}
+
+/// What stands under `valuesFile`, `manifestsFrom` and the like.
+pub fn names_of_files(value: &Value) -> Vec<&str> {
+    let entries = value.map().into_iter().flatten().filter(|(key, _)| !["values", "config"].contains(&key.as_str()));
+    let names = entries.flat_map(|(key, value)| match value.text() {
+        Some(name) if key.ends_with("File") || key.ends_with("From") => vec![name],
+        _ => names_of_files(value),
+    });
+    // Such a name would take in the file that gives it.
+    names.filter(|name| name.split('/').any(|part| !["", ".", ".."].contains(&part))).collect()
+}
+
+fn as_plain(document: &Document) -> yaml::Item {
+    let (line, mut data) = (document.line, document.data.clone());
+    if data.is_null() {
+        data = Value::of_entries(line, []);
+    }
+    if let Content::Map(map) = &mut data.content {
+        let is_node = document.id.schema == NODE;
+        map.insert("kind".into(), Value::of_text(line, if is_node { "Node" } else { "Cluster" }));
+        if is_node && document.form != Form::Plain {
+            map.entry("name".into()).or_insert(Value::of_text(line, &document.id.name));
+        }
+    }
+    Value { line, ..data }.to_item()
+}
+
+impl Site {
+    pub fn has_config(&self) -> bool {
+        self.documents.iter().any(|document| is_config(&document.id))
+    }
+
+    /// The config, or every fault of the site: those of its rendering, its keys and its config.
+    pub fn load(&self, read: Read, open: Open, now: i64) -> Result<Loaded, Vec<Problem>> {
+        let Findings { lines, problems, warnings } = &self.findings;
+        let mut findings = Findings { lines: lines.clone(), problems: problems.clone(), warnings: warnings.clone() };
+        let known = [CLUSTER, NODE, CATALOGUE];
+        for Document { id, line, .. } in &self.documents {
+            if id.schema.to_lowercase().starts_with("evenkeel/") && !known.contains(&id.schema.as_str()) {
+                let message = format!("the schema `{}` is not known", id.schema.escape_debug());
+                findings.refuse(Fault::new(*line, message, suggest(&id.schema, &known)));
+            }
+        }
+        secrets::check_pairs(self, &mut findings);
+        catalogue::read(self, &mut findings).warn_of_outdated(self, now, &mut findings);
+
+        let sound = self.documents.iter().filter(|document| is_config(&document.id) && !document.is_broken);
+        let items: Vec<_> = sound.map(as_plain).collect();
+        let loaded =
+            if items.is_empty() { Ok(Loaded::default()) } else { evenkeel_config::load_site(items, lines, read, open) };
+        match loaded {
+            Ok(mut loaded) if findings.problems.is_empty() => {
+                loaded.warnings = in_file_order([findings.warnings, loaded.warnings].concat());
+                Ok(loaded)
+            }
+            other => Err(in_file_order([findings.problems, other.err().unwrap_or_default()].concat())),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Collects what is wrong with a site, so that all of it is reported together.
+
+use evenkeel_config::{Lines, Problem};
+
+#[derive(Default)]
+pub struct Findings {
+    pub lines: Lines,
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+/// A mistake, on a line as [`Lines`] counts them.
+#[derive(Debug)]
+pub struct Fault {
+    line: u64,
+    message: String,
+    hint: String,
+}
+
+impl Fault {
+    pub fn new(line: u64, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { line, message: message.into(), hint: hint.into() }
+    }
+
+    pub fn located(self, lines: &Lines) -> Problem {
+        Problem { origin: Some(lines.origin(self.line)), ..Problem::new("", self.message).hint(self.hint) }
+    }
+}
+
+impl Findings {
+    pub fn refuse(&mut self, fault: Fault) {
+        self.problems.push(fault.located(&self.lines));
+    }
+
+    pub fn warn(&mut self, fault: Fault) {
+        self.warnings.push(fault.located(&self.lines));
+    }
+
+    pub fn take<T>(&mut self, outcome: Result<T, Fault>) -> Option<T> {
+        outcome.map_err(|fault| self.refuse(fault)).ok()
+    }
+}
+
+pub fn in_file_order(mut problems: Vec<Problem>) -> Vec<Problem> {
+    problems.sort_by(|one, other| (&one.origin, &one.message).cmp(&(&other.origin, &other.message)));
+    problems.dedup();
+    problems
+}

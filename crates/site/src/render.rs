@@ -1,0 +1,242 @@
+//! Renders every document after its parent and its sources.
+
+use std::collections::HashMap;
+
+use evenkeel_config::{Problem, suggest};
+
+use crate::{
+    File,
+    document::{Document, Id, Method, Substitution},
+    findings::{Fault, Findings, in_file_order},
+    graph,
+    layering::{self, Family},
+    path::{DEEPEST, Path},
+    read, schemas, secrets,
+    substitution::{Patterns, Substituter},
+    value::{Content, Value},
+};
+
+const LARGEST_DOCUMENT: usize = 32 << 20;
+const LARGEST_SITE: usize = 1 << 30;
+
+/// What a substitution does when its source document is not there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Missing {
+    Refuse,
+    Warn,
+}
+
+/// A rendered site, with all that is wrong with it.
+pub struct Site {
+    /// Those that are concrete and not replaced, in the order of their schemas and names.
+    pub(crate) documents: Vec<Document>,
+    pub(crate) findings: Findings,
+    /// The most specific one.
+    pub(crate) layer: String,
+}
+
+/// Inheritance and substitution multiply values, so a small site could otherwise fill the memory.
+#[derive(Default)]
+pub struct Budget {
+    document: usize,
+    site: usize,
+}
+
+impl Budget {
+    pub fn is_spent(&self) -> bool {
+        self.site > LARGEST_SITE
+    }
+
+    pub fn spend_on_site(&mut self, bytes: usize, line: u64) -> Result<(), Fault> {
+        self.site += bytes;
+        let too_large = || {
+            Fault::new(line, "the site is too large: it renders to over 1 GiB", "check that these are the right files")
+        };
+        if self.is_spent() { Err(too_large()) } else { Ok(()) }
+    }
+
+    pub fn spend(&mut self, bytes: usize, line: u64) -> Result<(), Fault> {
+        self.document += bytes;
+        if self.document > LARGEST_DOCUMENT {
+            let message = format!("the document is too large: it renders to over {} MiB", LARGEST_DOCUMENT >> 20);
+            return Err(Fault::new(line, message, "look for substitutions that multiply a value"));
+        }
+        self.spend_on_site(bytes, line)
+    }
+
+    pub fn spend_on_copy(&mut self, value: &Value, to: &Path, line: u64) -> Result<(), Fault> {
+        let (weight, depth) = value.extent();
+        if depth + to.0.len() > DEEPEST {
+            let message = format!("the document nests too deeply: it renders to over {DEEPEST} levels");
+            return Err(Fault::new(line, message, "look for substitutions that wrap a value again and again"));
+        }
+        self.spend(weight + to.weight(), line)
+    }
+}
+
+impl Site {
+    pub fn render(files: &[File], missing: Missing) -> Self {
+        let (mut findings, mut budget) = (Findings::default(), Budget::default());
+        let mut documents = read::documents(files, &mut findings, &mut budget);
+        let layers = layering::layers(&documents, &mut findings);
+        let Family { parents, is_replaced } = layering::family(&mut documents, &layers, &mut findings);
+        let sources = find_sources(&mut documents, &is_replaced, missing, &mut findings);
+
+        let needs = parents
+            .iter()
+            .zip(&sources)
+            .map(|(parent, sources)| parent.iter().chain(sources.iter().flatten()).copied().collect::<Vec<_>>());
+        let needs: Vec<_> = needs.collect();
+        let (order, cycles) = graph::order(&needs);
+        cycles.iter().for_each(|cycle| findings.refuse(of_cycle(cycle, &documents)));
+        let (mut is_rendered, mut patterns) = (vec![false; documents.len()], Patterns::default());
+        for index in order {
+            if budget.is_spent() || documents[index].is_broken || needs[index].iter().any(|need| !is_rendered[*need]) {
+                continue;
+            }
+            budget.document = 0;
+            let own = std::mem::replace(&mut documents[index].data, Value::new(0, Content::Null));
+            let mut with = Substituter { patterns: &mut patterns, findings: &mut findings, budget: &mut budget };
+            let data = render_one(own, index, parents[index], &sources[index], &documents, &mut with);
+            let needed = || needs[index].iter().map(|need| &documents[*need]);
+            let is_encrypted = needed().any(|it| it.rules.is_encrypted);
+            let is_incomplete = needed().any(|it| it.is_incomplete);
+            let document = &mut documents[index];
+            document.rules.is_encrypted |= is_encrypted;
+            document.is_incomplete |= is_incomplete;
+            is_rendered[index] = data.map(|data| document.data = data).is_some();
+        }
+
+        documents.iter_mut().zip(is_rendered).for_each(|(document, is_rendered)| document.is_broken = !is_rendered);
+        let output =
+            documents.into_iter().zip(is_replaced).filter(|(it, is_replaced)| !is_replaced && !it.rules.is_abstract);
+        let layer = layers.last().map_or("site", String::as_str).into();
+        let mut site = Self { documents: output.map(|(document, _)| document).collect(), findings, layer };
+        secrets::put_into_cluster(&mut site);
+        schemas::check(&site.documents, &mut site.findings);
+        for found in [&mut site.findings.problems, &mut site.findings.warnings] {
+            *found = in_file_order(std::mem::take(found));
+        }
+        site
+    }
+
+    pub fn problems(&self) -> &[Problem] {
+        &self.findings.problems
+    }
+
+    pub fn warnings(&self) -> &[Problem] {
+        &self.findings.warnings
+    }
+
+    pub fn count(&self) -> usize {
+        self.documents.len()
+    }
+
+    pub(crate) fn find(&self, schema: &str, name: &str) -> Option<&Document> {
+        let found = self.documents.binary_search_by_key(&(schema, name), |it| (&it.id.schema, &it.id.name));
+        found.ok().map(|index| &self.documents[index]).filter(|document| !document.is_broken)
+    }
+}
+
+/// For each document, the source of each of its substitutions.
+fn find_sources(
+    documents: &mut [Document],
+    is_replaced: &[bool],
+    missing: Missing,
+    findings: &mut Findings,
+) -> Vec<Vec<Option<usize>>> {
+    /// Looking for a near name takes as long as the site is large.
+    const MOST_SUGGESTIONS: usize = 20;
+    let standing = documents.iter().enumerate().filter(|(index, _)| !is_replaced[*index]);
+    let by_id: HashMap<_, _> = standing.map(|(index, document)| (&document.id, index)).collect();
+    let mut reported = 0;
+    let mut find = |rule: &Substitution| {
+        let fault = match by_id.get(&rule.source) {
+            Some(index) if !documents[*index].rules.is_abstract => return Some(*index),
+            Some(_) => Fault::new(
+                rule.line,
+                format!("the source {} is abstract", rule.source),
+                "take from a concrete document",
+            ),
+            None => {
+                reported += 1;
+                let others = if reported <= MOST_SUGGESTIONS { &documents[..] } else { &[] };
+                Fault::new(rule.line, format!("the source {} is missing", rule.source), hint_for(&rule.source, others))
+            }
+        };
+        if missing == Missing::Warn {
+            findings.warn(fault)
+        } else {
+            findings.refuse(fault)
+        }
+        None
+    };
+    let sources: Vec<Vec<_>> =
+        documents.iter().map(|it| it.rules.substitutions.iter().map(&mut find).collect()).collect();
+    for (document, _) in documents.iter_mut().zip(&sources).filter(|(_, sources)| sources.contains(&None)) {
+        document.is_incomplete = true;
+        document.is_broken |= missing == Missing::Refuse;
+    }
+    sources
+}
+
+fn hint_for(source: &Id, documents: &[Document]) -> String {
+    if source.schema.starts_with("deckhand/") {
+        return "`evenkeel certs generate` makes the cluster's secrets and those of a catalogue".into();
+    }
+    let names: Vec<_> =
+        documents.iter().filter(|it| it.id.schema == source.schema).map(|it| it.id.name.as_str()).collect();
+    Some(suggest(&source.name, &names))
+        .filter(|near| near.ends_with('?'))
+        .unwrap_or("add it, or give the folder that has it".into())
+}
+
+fn of_cycle(cycle: &[usize], documents: &[Document]) -> Fault {
+    const MOST_SHOWN: usize = 8;
+    let mut names: Vec<_> = cycle.iter().take(MOST_SHOWN).map(|index| documents[*index].id.to_string()).collect();
+    names.extend((cycle.len() > MOST_SHOWN).then(|| "...".into()));
+    names.extend(names.first().cloned());
+    let line = cycle.first().map_or(0, |first| documents[*first].line);
+    Fault::new(
+        line,
+        format!("parents and substitutions form a cycle: {}", names.join(" -> ")),
+        "move the shared value to a document of its own",
+    )
+}
+
+/// Absent: its faults have been reported.
+fn render_one(
+    own: Value,
+    index: usize,
+    parent: Option<usize>,
+    sources: &[Option<usize>],
+    documents: &[Document],
+    with: &mut Substituter,
+) -> Option<Value> {
+    let Document { id, rules, line, .. } = &documents[index];
+    let mut inherit = |parent: &Value| {
+        with.budget.spend_on_copy(parent, &Path::default(), *line)?;
+        let mut data = parent.clone();
+        for action in &rules.actions {
+            let own = action.path.get(&own).filter(|_| action.method != Method::Delete);
+            own.iter().try_for_each(|own| with.budget.spend_on_copy(own, &action.path, action.line))?;
+            layering::act(&mut data, action, own)?;
+        }
+        Ok(data)
+    };
+    let inherited = parent.map(|parent| inherit(&documents[parent].data));
+    let mut data = with.findings.take(inherited.unwrap_or(Ok(own)))?;
+    let before = with.findings.problems.len();
+    for (rule, source) in rules.substitutions.iter().zip(sources).filter_map(|(rule, source)| Some((rule, (*source)?)))
+    {
+        let outcome = with.apply(rule, &documents[source].data, &mut data);
+        if with.findings.take(outcome).is_none() && (with.budget.document > LARGEST_DOCUMENT || with.budget.is_spent())
+        {
+            break;
+        }
+    }
+    if rules.is_encrypted || secrets::PRIVATE.contains(&id.schema.as_str()) {
+        data.mark_secret();
+    }
+    (with.findings.problems.len() == before).then_some(data)
+}

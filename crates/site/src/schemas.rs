@@ -1,0 +1,75 @@
+//! Checks rendered documents against the site's data schemas.
+
+use std::collections::HashMap;
+
+use jsonschema::{Draft, ValidationError, Validator};
+
+use crate::{
+    document::{Document, Form},
+    findings::{Fault, Findings},
+    path::{Path, Step},
+    secrets,
+    value::{Content, Reading, Value},
+};
+
+const DATA_SCHEMA: &str = "deckhand/DataSchema/v1";
+
+pub fn check(documents: &[Document], findings: &mut Findings) {
+    let sound = || documents.iter().filter(|document| !document.is_broken);
+    let mut validators = HashMap::new();
+    for schema in sound().filter(|document| document.id.schema == DATA_SCHEMA) {
+        validators.extend(findings.take(compile(schema)).map(|validator| (&schema.id.name, validator)));
+    }
+    for document in sound().filter(|document| document.form != Form::Control) {
+        let mut faults = validators.get(&document.id.schema).map(|it| faults(it, document)).unwrap_or_default();
+        if secrets::is_secret_kind(&document.id.schema) && document.data.text().is_none() {
+            let message = format!("the data of {} must be a string", document.id);
+            faults.push(Fault::new(document.data.line, message, "write `data: |` and then the text, indented"));
+        }
+        for fault in faults {
+            if document.is_incomplete { findings.warn(fault) } else { findings.refuse(fault) }
+        }
+    }
+}
+
+/// Nothing is fetched for a `$ref`. As in Deckhand, a `format` is only a remark.
+fn compile(schema: &Document) -> Result<Validator, Fault> {
+    let options = jsonschema::options().with_draft(Draft::Draft4).offline().should_validate_formats(false);
+    let mut written = schema.data.to_json(Reading::Deckhand);
+    // Many name `http://json-schema.org/schema#`, which now stands for a later draft.
+    written.as_object_mut().and_then(|keys| keys.remove("$schema"));
+    options.build(&written).map_err(|error| {
+        let (path, at) = place(&error, &schema.data);
+        Fault::new(at.line, format!("{} is no JSON Schema, at {path}: {error}", schema.id), "write it in draft 4")
+    })
+}
+
+fn faults(validator: &Validator, document: &Document) -> Vec<Fault> {
+    const MOST: usize = 50;
+    let [ours, deckhands] = [Reading::Octal, Reading::Deckhand].map(|reading| document.data.to_json(reading));
+    if validator.is_valid(&ours) {
+        return Vec::new();
+    }
+    let fault = |error: ValidationError| {
+        let (path, at) = place(&error, &document.data);
+        // The value is left out, because it may be a secret.
+        let message = format!("{} does not fit its schema at {path}: {}", document.id, error.masked_with("the value"));
+        Fault::new(at.line, message, format!("correct the value, or the {DATA_SCHEMA}"))
+    };
+    validator.iter_errors(&deckhands).take(MOST).map(fault).collect()
+}
+
+/// The value that an error is about.
+fn place<'a>(error: &ValidationError, root: &'a Value) -> (Path, &'a Value) {
+    let (mut path, mut at) = (Path::default(), root);
+    for part in error.instance_path().as_str().split('/').skip(1) {
+        let step = match (&at.content, part.parse()) {
+            (Content::List(_), Ok(index)) => Step::Index(index),
+            _ => Step::Key(part.replace("~1", "/").replace("~0", "~")),
+        };
+        let Some(inner) = Path(vec![step.clone()]).get(at) else { break };
+        path.0.push(step);
+        at = inner;
+    }
+    (path, at)
+}
