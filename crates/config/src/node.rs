@@ -12,7 +12,7 @@ use crate::{Components, Host, NodeRole, schema};
 pub struct Node {
     /// Absent: the host name, in lower case.
     pub name: Option<String>,
-    /// What a site makes of the host. Absent: a worker, unless it is the site's only node.
+    /// What a site makes of the host. Absent: a worker, or the controller of a site that names none.
     pub role: Option<NodeRole>,
     /// Where `site deploy` reaches the host, as `ssh` takes it. Absent: its address, or else its name.
     pub ssh: Option<String>,

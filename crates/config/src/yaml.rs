@@ -146,6 +146,9 @@ impl<'a> Reader<'a> {
                 Some(Ok(event)) => return Ok(event),
                 None => return Ok((Event::StreamEnd, Span::default())),
                 Some(Err(error)) => {
+                    if error.info().contains("recursion limit") {
+                        self.spend(self.before + error.marker().line() as u64, (0, usize::MAX))?;
+                    }
                     let written = self.text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
                     let has_tab = written.trim_start_matches(' ').starts_with('\t');
                     let why = if has_tab { "the line is indented with a tab".into() } else { error.info().to_string() };
@@ -213,7 +216,10 @@ impl<'a> Reader<'a> {
         if self.weight <= MAX_WEIGHT && depth <= MAX_DEPTH {
             return Ok(());
         }
-        let message = "the document nests too deeply, or its aliases make it too large".into();
+        let message = match depth > MAX_DEPTH {
+            true => format!("the document nests too deeply: over {MAX_DEPTH} levels"),
+            false => format!("the file's aliases make it too large: over {} MiB", MAX_WEIGHT >> 20),
+        };
         Err(SyntaxError { line, message, hint: "check that this is the right file" })
     }
 

@@ -40,6 +40,7 @@ pub fn config_of(files: &[File]) -> Result<Loaded, Failure> {
 pub fn check(site: &Site) -> Result<Loaded, Failure> {
     let (read, open) = (|name: &str| read_named(name.as_ref()), |name: &str| content::open(name.as_ref()));
     tried(site.load(&read, &open, evenkeel_agent::unix_time()))
+        .map_err(|it| Failure::bad_config(&site.without_secrets(it)))
 }
 
 /// Each file once, however many paths lead to it, and in an order that theirs has no part in.
@@ -60,6 +61,13 @@ pub fn gather(paths: &[PathBuf]) -> Result<Vec<File>, Failure> {
     found.files.sort_by(|one, other| one.name.cmp(&other.name));
     let open = |file: File| Ok(File { bytes: opened(&file.name, file.bytes)?, ..file });
     found.files.into_iter().map(open).collect()
+}
+
+/// Whether [`gather`] finds that file.
+pub fn leads_to(paths: &[PathBuf], file: &Path) -> bool {
+    let mut found = Found::default();
+    paths.iter().for_each(|path| drop(found.take(path, false)));
+    file.canonicalize().is_ok_and(|file| found.seen.contains(&file))
 }
 
 #[derive(Default)]

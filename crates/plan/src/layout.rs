@@ -9,6 +9,8 @@ pub const DEFAULT_STATE: &str = "/var/lib/evenkeel";
 pub const LOCATION_FILE: &str = "/var/lib/evenkeel/location.json";
 /// Stays in place when the state moves: operators and image pipelines fill it before there is a config.
 pub const IMAGES: &str = "/var/lib/evenkeel/images";
+/// In the state folder. It is filled before that is claimed, so it has a name that nobody else would use.
+pub const BUNDLES: &str = "evenkeel-bundles";
 pub const RUN: &str = "/run/evenkeel";
 pub const LOGS: &str = "/var/log/evenkeel";
 pub const AGENT_SOCKET: &str = "/run/evenkeel/agent/agent.sock";
@@ -118,7 +120,7 @@ impl Layout {
 
     /// Bundles that came from a site, each under its digest.
     pub fn bundles(&self) -> PathBuf {
-        self.state.join("bundles")
+        self.state.join(BUNDLES)
     }
 
     pub fn asset(&self, sha256: Sha256, name: &str) -> PathBuf {

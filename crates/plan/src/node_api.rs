@@ -286,6 +286,12 @@ pub struct NodeInfo {
     pub maintenance: Maintenance,
     pub pod_subnet: Ipv4Net,
     pub healthy: bool,
+    /// Its agent has answered.
+    #[serde(default)]
+    pub answers: bool,
+    /// It is not healthy, but all works that can before a CNI is installed.
+    #[serde(default)]
+    pub awaits_cni: bool,
     pub generation: Option<u64>,
     /// Absent when its agent does not answer.
     pub kubernetes: Option<String>,

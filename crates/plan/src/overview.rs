@@ -86,6 +86,8 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
         maintenance: member.maintenance,
         pod_subnet: member.pod_subnet,
         healthy: fault.is_none(),
+        answers: answer.is_ok(),
+        awaits_cni: answer.as_ref().is_ok_and(|status| status.awaits_cni),
         generation: member.course.report.running,
         kubernetes: answer.as_ref().ok().and_then(|status| status.kubernetes.as_deref().map(printable)),
         reason: member.waiting.clone().or(fault.as_deref().map(printable)),

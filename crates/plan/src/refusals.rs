@@ -55,7 +55,15 @@ pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize
     ];
     let groups = groups.into_iter().filter(|(_, applies, _)| *applies);
     let fields = groups.flat_map(|(fields, _, hint)| fields.iter().map(move |field| (field, hint)));
-    fields.filter_map(|((path, value, why), hint)| fixed(*path, [old, new].map(value), why, hint)).collect()
+    let keys = old.keys.encryption.as_ref().zip(new.keys.encryption.as_ref());
+    let other_key = keys.filter(|(old, new)| old.expose().trim() != new.expose().trim()).map(|_| {
+        Problem::new("keys.encryption", "this key counts only at the founding, so another would have no effect")
+            .hint("put it back; `evenkeel secrets rotate-key` replaces the cluster's")
+    });
+    fields
+        .filter_map(|((path, value, why), hint)| fixed(*path, [old, new].map(value), why, hint))
+        .chain(other_key)
+        .collect()
 }
 
 /// An authority can be certified again, and never replaced: nothing that it has signed would be accepted. The same holds

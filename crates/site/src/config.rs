@@ -1,6 +1,6 @@
 //! The site's `Cluster` and `Node` documents, and the config that they make.
 
-use evenkeel_config::{API_VERSION, Loaded, Open, Problem, Read, flag_name, suggest, yaml};
+use evenkeel_config::{API_VERSION, Loaded, Open, PLACEHOLDER, Problem, Read, flag_name, suggest, yaml};
 
 use crate::{
     Site,
@@ -128,12 +128,49 @@ impl Site {
         let items: Vec<_> = sound.map(as_plain).collect();
         let loaded =
             if items.is_empty() { Ok(Loaded::default()) } else { evenkeel_config::load_site(items, lines, read, open) };
+        let is_incomplete = self.documents.iter().any(|document| is_config(&document.id) && document.is_incomplete);
+        let loaded = loaded.or_else(|problems| {
+            let (follow_on, own): (Vec<_>, Vec<_>) =
+                problems.into_iter().partition(|it| is_incomplete && self.is_beside_a_gap(it));
+            if own.is_empty() { Ok(Loaded { warnings: follow_on, ..Loaded::default() }) } else { Err(own) }
+        });
         match loaded {
             Ok(mut loaded) if findings.problems.is_empty() => {
-                loaded.warnings = in_file_order([findings.warnings, loaded.warnings].concat());
+                loaded.warnings = self.without_secrets([findings.warnings, loaded.warnings].concat());
                 Ok(loaded)
             }
-            other => Err(in_file_order([findings.problems, other.err().unwrap_or_default()].concat())),
+            other => Err(self.without_secrets([findings.problems, other.err().unwrap_or_default()].concat())),
         }
+    }
+
+    /// Whether the problem is in a section into which a missing source would have put a value.
+    fn is_beside_a_gap(&self, problem: &Problem) -> bool {
+        let in_document = problem.path.strip_prefix("nodes.").and_then(|rest| rest.split_once('.'));
+        let path = format!("{}.", in_document.map_or(problem.path.as_str(), |(_, path)| path));
+        self.gaps.iter().any(|Path(steps)| {
+            let section = steps.iter().take(steps.len().saturating_sub(1).max(1)).map(|step| match step {
+                Step::Key(key) => format!("{key}."),
+                Step::Index(index) => format!("{index}."),
+            });
+            path.starts_with(&section.collect::<String>())
+        })
+    }
+
+    /// A message about a value can quote it, and a substitution may have put a secret there.
+    pub fn without_secrets(&self, mut problems: Vec<Problem>) -> Vec<Problem> {
+        /// Hiding a shorter one would garble the messages, and tell more than it hides.
+        const SHORTEST: usize = 4;
+        let texts = self.documents.iter().filter(|_| !problems.is_empty()).flat_map(|it| it.data.secret_texts());
+        let mut secrets: Vec<_> = texts.flat_map(str::lines).map(str::trim).filter(|it| it.len() >= SHORTEST).collect();
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        for secret in secrets {
+            let escaped = secret.escape_debug().to_string();
+            for text in problems.iter_mut().flat_map(|it| it.hint.iter_mut().chain([&mut it.message])) {
+                if text.contains(secret) || text.contains(&escaped) {
+                    *text = text.replace(secret, PLACEHOLDER).replace(&escaped, PLACEHOLDER);
+                }
+            }
+        }
+        in_file_order(problems)
     }
 }

@@ -151,11 +151,18 @@ impl Reader<'_> {
     }
 
     pub fn required<'v>(&mut self, map: &'v Value, key: &str) -> Option<&'v Value> {
-        let in_other_case = || map.map()?.iter().find(|(other, _)| *other != key && other.eq_ignore_ascii_case(key));
-        map.field(key).or_else(|| match in_other_case() {
-            Some((other, at)) => self.refuse(at, format!("`{other}` is in the wrong case"), format!("write `{key}`")),
-            None => self.refuse(map, format!("`{key}` is missing"), "add it"),
-        })
+        // One in the wrong case is reported as an unknown key.
+        let is_miscased =
+            || map.map().into_iter().flatten().any(|(other, _)| other != key && other.eq_ignore_ascii_case(key));
+        let is_reported = || is_miscased() && self.0.problems.iter().any(|it| it.hint == Some(suggest(key, &[key])));
+        match map.field(key) {
+            None if !is_reported() => self.refuse(
+                map,
+                format!("`{key}` is missing"),
+                if is_miscased() { "mind the case of its letters" } else { "add it" },
+            ),
+            found => found,
+        }
     }
 
     pub fn text(&mut self, value: &Value, key: &str) -> Option<String> {

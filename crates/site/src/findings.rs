@@ -36,6 +36,11 @@ impl Findings {
         self.warnings.push(fault.located(&self.lines));
     }
 
+    /// What may only follow from a source that was allowed to be missing is a warning.
+    pub fn refuse_unless(&mut self, is_excused: bool, fault: Fault) {
+        if is_excused { self.warn(fault) } else { self.refuse(fault) }
+    }
+
     pub fn take<T>(&mut self, outcome: Result<T, Fault>) -> Option<T> {
         outcome.map_err(|fault| self.refuse(fault)).ok()
     }

@@ -43,12 +43,16 @@ impl Site {
         let mut findings = Findings { lines: self.findings.lines.clone(), ..Findings::default() };
         findings.problems.extend_from_slice(self.problems());
         secrets::check_pairs(self, &mut findings);
+        if !findings.problems.is_empty() {
+            return Err(in_file_order(findings.problems));
+        }
         let catalogue = catalogue::read(self, &mut findings);
         catalogue.warn_of_outdated(self, now, &mut findings);
 
         let cluster = self.documents.iter().find(|document| document.id.schema == CLUSTER);
-        let (own, standard): (Vec<_>, Vec<_>) =
-            secrets::standard().into_iter().partition(|secret| cluster.is_some_and(|it| secret.is_in(&it.data)));
+        let (own, standard): (Vec<_>, Vec<_>) = secrets::standard()
+            .into_iter()
+            .partition(|secret| secret.value(self).is_none() && cluster.is_some_and(|it| secret.is_in(&it.data)));
         let line = cluster.map_or(1, |cluster| cluster.line);
         let mut maker = Maker { site: self, now, made: BTreeMap::new() };
         let mut note = |line, outcome: Result<(), Unmade>| {

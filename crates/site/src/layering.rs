@@ -7,10 +7,11 @@ use evenkeel_config::suggest;
 use crate::{
     document::{Action, Document, Form, Method, Reader},
     findings::{Fault, Findings},
+    path::{Path, Step},
     value::{Content, Value},
 };
 
-const POLICY: &str = "deckhand/LayeringPolicy/v1";
+pub const POLICY: &str = "deckhand/LayeringPolicy/v1";
 
 /// The layers, from the most general one on. There are none without a policy.
 pub fn layers(documents: &[Document], findings: &mut Findings) -> Vec<String> {
@@ -189,8 +190,22 @@ fn refuse_repeats(documents: &mut [Document], is_replaced: &[bool], findings: &m
     }
 }
 
-/// Applies one of the child's actions to `data`, which began as its parent's. `own` is what the child has at the path.
-pub fn act(data: &mut Value, Action { line, method, path }: &Action, own: Option<&Value>) -> Result<(), Fault> {
+/// The place that an action means, and what it takes from the child there. As in Deckhand, `.data.a` can stand for `.a`.
+pub fn aim<'a>(action: &Action, inherited: &Value, own: &'a Value) -> (Path, Option<&'a Value>) {
+    let has_that_key = [inherited, own].iter().any(|data| data.map().is_some_and(|map| map.contains_key("data")));
+    let short = action.path.0.strip_prefix(&[Step::Key("data".into())]).filter(|_| !has_that_key);
+    let path = Path(short.unwrap_or(&action.path.0).into());
+    let own = path.get(own).filter(|_| action.method != Method::Delete);
+    (path, own)
+}
+
+/// Applies one of the child's actions to `data`, which began as its parent's.
+pub fn act(
+    data: &mut Value,
+    Action { line, method, .. }: &Action,
+    path: &Path,
+    own: Option<&Value>,
+) -> Result<(), Fault> {
     if *method == Method::Delete {
         let missing =
             || Fault::new(*line, format!("there is no {path} to delete"), "correct the path, or remove the action");

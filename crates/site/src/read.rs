@@ -42,9 +42,18 @@ fn api_version(item: &Item) -> Option<&str> {
     entry(item, "apiVersion")?.text()
 }
 
+/// A list stands for its items, because JSON has no other way to hold several documents.
+fn items(bytes: &[u8], before: u64) -> Vec<Result<Item, SyntaxError>> {
+    let unlisted = |document| match document {
+        Ok(Item { content: Content::List(items), .. }) => items.into_iter().map(Ok).collect(),
+        other => vec![other],
+    };
+    yaml::documents(bytes, before).into_iter().flat_map(unlisted).collect()
+}
+
 /// Whether the file is more than a plain config.
 pub fn has_site_documents(bytes: &[u8]) -> bool {
-    yaml::documents(bytes, 0).iter().flatten().any(is_site_document)
+    items(bytes, 0).iter().flatten().any(is_site_document)
 }
 
 /// In the order of their schemas and names.
@@ -89,7 +98,7 @@ fn of_file(
         ));
         return Vec::new();
     }
-    let items = yaml::documents(&file.bytes, before);
+    let items = items(&file.bytes, before);
     let is_foreign = |item: &Result<Item, _>| {
         item.as_ref().is_ok_and(|item| api_version(item).is_some_and(|it| !it.to_lowercase().starts_with("evenkeel")))
     };

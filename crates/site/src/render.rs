@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use evenkeel_config::{Problem, suggest};
 
 use crate::{
-    File,
-    document::{Document, Id, Method, Substitution},
+    File, config,
+    document::{Document, Id, Substitution},
     findings::{Fault, Findings, in_file_order},
     graph,
     layering::{self, Family},
@@ -31,6 +31,8 @@ pub struct Site {
     /// Those that are concrete and not replaced, in the order of their schemas and names.
     pub(crate) documents: Vec<Document>,
     pub(crate) findings: Findings,
+    /// Where in the config a missing source would have put its value.
+    pub(crate) gaps: Vec<Path>,
     /// The most specific one.
     pub(crate) layer: String,
 }
@@ -45,6 +47,10 @@ pub struct Budget {
 impl Budget {
     pub fn is_spent(&self) -> bool {
         self.site > LARGEST_SITE
+    }
+
+    fn is_overdrawn(&self) -> bool {
+        self.is_spent() || self.document > LARGEST_DOCUMENT
     }
 
     pub fn spend_on_site(&mut self, bytes: usize, line: u64) -> Result<(), Fault> {
@@ -78,9 +84,23 @@ impl Site {
     pub fn render(files: &[File], missing: Missing) -> Self {
         let (mut findings, mut budget) = (Findings::default(), Budget::default());
         let mut documents = read::documents(files, &mut findings, &mut budget);
+        if documents.is_empty() && findings.problems.is_empty() {
+            findings.refuse(Fault::new(
+                1,
+                "the site is empty, or holds only comments",
+                "check that these are the right files",
+            ));
+        }
         let layers = layering::layers(&documents, &mut findings);
+        // Whether two policies agree has just been judged, whatever their names.
+        documents.dedup_by(|one, other| one.id == other.id && one.id.schema == layering::POLICY);
         let Family { parents, is_replaced } = layering::family(&mut documents, &layers, &mut findings);
         let sources = find_sources(&mut documents, &is_replaced, missing, &mut findings);
+
+        let of_config = documents.iter().zip(&sources).filter(|(document, _)| config::is_config(&document.id));
+        let rules = of_config.flat_map(|(document, sources)| document.rules.substitutions.iter().zip(sources));
+        let unmet = rules.filter(|(_, source)| source.is_none()).flat_map(|(rule, _)| &rule.destinations);
+        let gaps = unmet.map(|destination| destination.path.clone()).collect();
 
         let needs = parents
             .iter()
@@ -96,14 +116,14 @@ impl Site {
             }
             budget.document = 0;
             let own = std::mem::replace(&mut documents[index].data, Value::new(0, Content::Null));
+            let needed = || needs[index].iter().map(|need| &documents[*need]);
+            let (is_encrypted, is_incomplete) =
+                (needed().any(|it| it.rules.is_encrypted), needed().any(|it| it.is_incomplete));
+            documents[index].is_incomplete |= is_incomplete;
             let mut with = Substituter { patterns: &mut patterns, findings: &mut findings, budget: &mut budget };
             let data = render_one(own, index, parents[index], &sources[index], &documents, &mut with);
-            let needed = || needs[index].iter().map(|need| &documents[*need]);
-            let is_encrypted = needed().any(|it| it.rules.is_encrypted);
-            let is_incomplete = needed().any(|it| it.is_incomplete);
             let document = &mut documents[index];
             document.rules.is_encrypted |= is_encrypted;
-            document.is_incomplete |= is_incomplete;
             is_rendered[index] = data.map(|data| document.data = data).is_some();
         }
 
@@ -111,7 +131,7 @@ impl Site {
         let output =
             documents.into_iter().zip(is_replaced).filter(|(it, is_replaced)| !is_replaced && !it.rules.is_abstract);
         let layer = layers.last().map_or("site", String::as_str).into();
-        let mut site = Self { documents: output.map(|(document, _)| document).collect(), findings, layer };
+        let mut site = Self { documents: output.map(|(document, _)| document).collect(), findings, gaps, layer };
         secrets::put_into_cluster(&mut site);
         schemas::check(&site.documents, &mut site.findings);
         for found in [&mut site.findings.problems, &mut site.findings.warnings] {
@@ -213,27 +233,34 @@ fn render_one(
     documents: &[Document],
     with: &mut Substituter,
 ) -> Option<Value> {
-    let Document { id, rules, line, .. } = &documents[index];
-    let mut inherit = |parent: &Value| {
-        with.budget.spend_on_copy(parent, &Path::default(), *line)?;
-        let mut data = parent.clone();
-        for action in &rules.actions {
-            let own = action.path.get(&own).filter(|_| action.method != Method::Delete);
-            own.iter().try_for_each(|own| with.budget.spend_on_copy(own, &action.path, action.line))?;
-            layering::act(&mut data, action, own)?;
-        }
-        Ok(data)
-    };
-    let inherited = parent.map(|parent| inherit(&documents[parent].data));
-    let mut data = with.findings.take(inherited.unwrap_or(Ok(own)))?;
+    let Document { id, rules, line, is_incomplete, .. } = &documents[index];
     let before = with.findings.problems.len();
+    let note = |with: &mut Substituter, outcome: Result<(), Fault>| match outcome {
+        Err(fault) if with.budget.is_overdrawn() => with.findings.take(Err(fault)),
+        Err(fault) => {
+            with.findings.refuse_unless(*is_incomplete, fault);
+            Some(())
+        }
+        Ok(()) => Some(()),
+    };
+    let mut data = match parent.map(|parent| &documents[parent].data) {
+        None => own,
+        Some(parent) => {
+            with.findings.take(with.budget.spend_on_copy(parent, &Path::default(), *line))?;
+            let mut data = parent.clone();
+            for action in &rules.actions {
+                let (path, own) = layering::aim(action, &data, &own);
+                with.findings
+                    .take(own.iter().try_for_each(|own| with.budget.spend_on_copy(own, &path, action.line)))?;
+                note(with, layering::act(&mut data, action, &path, own))?;
+            }
+            data
+        }
+    };
     for (rule, source) in rules.substitutions.iter().zip(sources).filter_map(|(rule, source)| Some((rule, (*source)?)))
     {
         let outcome = with.apply(rule, &documents[source].data, &mut data);
-        if with.findings.take(outcome).is_none() && (with.budget.document > LARGEST_DOCUMENT || with.budget.is_spent())
-        {
-            break;
-        }
+        note(with, outcome)?;
     }
     if rules.is_encrypted || secrets::PRIVATE.contains(&id.schema.as_str()) {
         data.mark_secret();

@@ -1,8 +1,9 @@
 //! Checks rendered documents against the site's data schemas.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use jsonschema::{Draft, ValidationError, Validator};
+use serde_json::Value as Json;
 
 use crate::{
     document::{Document, Form},
@@ -18,7 +19,8 @@ pub fn check(documents: &[Document], findings: &mut Findings) {
     let sound = || documents.iter().filter(|document| !document.is_broken);
     let mut validators = HashMap::new();
     for schema in sound().filter(|document| document.id.schema == DATA_SCHEMA) {
-        validators.extend(findings.take(compile(schema)).map(|validator| (&schema.id.name, validator)));
+        let compiled = compile(schema, findings);
+        validators.extend(findings.take(compiled).map(|validator| (&schema.id.name, validator)));
     }
     for document in sound().filter(|document| document.form != Form::Control) {
         let mut faults = validators.get(&document.id.schema).map(|it| faults(it, document)).unwrap_or_default();
@@ -27,21 +29,43 @@ pub fn check(documents: &[Document], findings: &mut Findings) {
             faults.push(Fault::new(document.data.line, message, "write `data: |` and then the text, indented"));
         }
         for fault in faults {
-            if document.is_incomplete { findings.warn(fault) } else { findings.refuse(fault) }
+            findings.refuse_unless(document.is_incomplete, fault);
         }
     }
 }
 
 /// Nothing is fetched for a `$ref`. As in Deckhand, a `format` is only a remark.
-fn compile(schema: &Document) -> Result<Validator, Fault> {
+fn compile(schema: &Document, findings: &mut Findings) -> Result<Validator, Fault> {
     let options = jsonschema::options().with_draft(Draft::Draft4).offline().should_validate_formats(false);
     let mut written = schema.data.to_json(Reading::Deckhand);
     // Many name `http://json-schema.org/schema#`, which now stands for a later draft.
     written.as_object_mut().and_then(|keys| keys.remove("$schema"));
+    let (whole, mut dangling) = (written.clone(), BTreeSet::new());
+    take_dangling_references(&mut written, &whole, &mut dangling);
+    for target in dangling {
+        let message =
+            format!("{} refers to `{}`, which it lacks, so anything fits there", schema.id, target.escape_debug());
+        findings.warn(Fault::new(schema.line, message, "add the definition"));
+    }
     options.build(&written).map_err(|error| {
         let (path, at) = place(&error, &schema.data);
         Fault::new(at.line, format!("{} is no JSON Schema, at {path}: {error}", schema.id), "write it in draft 4")
     })
+}
+
+/// Deckhand follows a reference only when data reaches it, so sites in use have some that lead nowhere.
+fn take_dangling_references(part: &mut Json, whole: &Json, taken: &mut BTreeSet<String>) {
+    let is_dangling =
+        |target: &&str| target.starts_with("#/") && !target.contains('%') && whole.pointer(&target[1..]).is_none();
+    if let Some(target) = part["$ref"].as_str().filter(is_dangling) {
+        taken.insert(target.into());
+        *part = Json::Object(Default::default());
+    }
+    match part {
+        Json::Object(map) => map.values_mut().for_each(|inner| take_dangling_references(inner, whole, taken)),
+        Json::Array(items) => items.iter_mut().for_each(|inner| take_dangling_references(inner, whole, taken)),
+        _ => {}
+    }
 }
 
 fn faults(validator: &Validator, document: &Document) -> Vec<Fault> {

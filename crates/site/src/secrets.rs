@@ -62,7 +62,7 @@ impl Standard {
         [&self.field, &in_a_file].iter().any(|field| field.get(cluster).is_some_and(|value| !value.is_null()))
     }
 
-    fn value(&self, site: &Site) -> Option<Value> {
+    pub fn value(&self, site: &Site) -> Option<Value> {
         let data = |schema| site.find(schema, &self.name).map(|document| document.data.clone());
         match self.kind {
             // Half an authority goes in too, and is then refused. Otherwise the cluster would quietly make its own.
@@ -93,6 +93,14 @@ pub fn put_into_cluster(site: &mut Site) {
 }
 
 pub fn check_pairs(site: &Site, findings: &mut Findings) {
+    for Standard { name, kind, .. } in standard().into_iter().filter(|secret| secret.kind != Kind::Passphrase) {
+        let [public, private] = if kind == Kind::Authority { AUTHORITY } else { KEY_PAIR };
+        if let (Some(alone), None) = (site.find(public, &name), site.find(private, &name)) {
+            let hint =
+                "restore it; only for a cluster that is not founded yet can you delete this half and get a new pair";
+            findings.refuse(Fault::new(alone.line, format!("{} has no key", alone.id), hint));
+        }
+    }
     for [public, private] in [AUTHORITY, CERTIFICATE, KEY_PAIR] {
         for document in site.documents.iter().filter(|document| document.id.schema == public && !document.is_broken) {
             let Some(key) = site.find(private, &document.id.name) else { continue };

@@ -30,13 +30,19 @@ fn bad_pattern(line: u64, error: fancy_regex::Error) -> Fault {
     )
 }
 
+/// To Python, in which Deckhand is written, `\<` and `\>` are those characters, and not the edges of a word.
+fn as_python_reads(pattern: &str) -> String {
+    let parts = pattern.split(r"\\").map(|part| part.replace(r"\<", "<").replace(r"\>", ">"));
+    parts.collect::<Vec<_>>().join(r"\\")
+}
+
 impl Substituter<'_> {
     fn regex(&mut self, pattern: &str, line: u64) -> Result<Rc<Regex>, Fault> {
         const MOST_KEPT: usize = 1000;
         if let Some(known) = self.patterns.0.get(pattern) {
             return Ok(known.clone());
         }
-        let regex = Rc::new(Regex::new(pattern).map_err(|error| bad_pattern(line, error))?);
+        let regex = Rc::new(Regex::new(&as_python_reads(pattern)).map_err(|error| bad_pattern(line, error))?);
         if self.patterns.0.len() < MOST_KEPT {
             self.patterns.0.insert(pattern.into(), regex.clone());
         }

@@ -145,6 +145,14 @@ impl Value {
         self.children_mut().for_each(Self::mark_secret);
     }
 
+    pub fn secret_texts(&self) -> Vec<&str> {
+        match &self.content {
+            Content::List(items) => items.iter().flat_map(Self::secret_texts).collect(),
+            Content::Map(map) => map.values().flat_map(Self::secret_texts).collect(),
+            _ => self.text().filter(|_| self.is_secret).into_iter().collect(),
+        }
+    }
+
     /// Roughly the bytes that a copy takes, and how deep it nests.
     pub fn extent(&self) -> (usize, usize) {
         let add = |(weight, depth): (usize, usize), key: &str, child: &Self| {

@@ -152,7 +152,12 @@ fn what_cannot_be_read_is_named() {
 fn aliases_and_nesting_cannot_exhaust_the_machine() {
     let level = |n: usize, width| format!("a{}: &a{0} [{}]\n", n + 1, format!("*a{n}, ").repeat(width));
     let chain = |length, width| format!("a0: &a0 x\n{}", (0..length).map(|n| level(n, width)).collect::<String>());
-    refused(&[(&chain(12, 9), "too large"), (&chain(500, 1), "too deeply"), (&"- ".repeat(200), "too deeply")]);
+    refused(&[
+        (&chain(12, 9), "too large"),
+        (&chain(500, 1), "too deeply"),
+        (&"- ".repeat(200), "too deeply"),
+        (&"[".repeat(9000), "too deeply"),
+    ]);
 }
 
 proptest! {

@@ -85,7 +85,7 @@ fn what_works_but_may_surprise_is_a_warning() {
 #[test]
 fn components() {
     refused(&[
-        ("components: {kubelet: {args: {max-pods: 1}}}", "write `--max-pods: VALUE`"),
+        ("components: {kubelet: {args: {max-pods=1: 1}}}", "write `--max-pods: VALUE`"),
         ("components: {kubelet: {args: {--v=2: true}}}", "write `--v: VALUE`"),
         ("components: {kubelet: {args: {--v: \"1\\n\"}}}", "line break"),
         ("components: {kubelet: {env: {A=B: c}}}", "not a variable's name"),

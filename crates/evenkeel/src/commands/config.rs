@@ -106,15 +106,16 @@ fn read_config(path: &Path) -> Result<Loaded, Failure> {
     }
     let folder = path.parent().unwrap_or(path);
     let read = |file: &str| read_named(&folder.join(file));
-    tried(evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file))))
+    let loaded = evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file)));
+    tried(loaded).map_err(|problems| Failure::bad_config(&problems))
 }
 
 /// Prints the config's warnings, and renders every node of it in memory.
-pub fn tried(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Failure> {
-    let loaded = loaded.map_err(|problems| Failure::bad_config(&problems))?;
+pub fn tried(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Vec<Problem>> {
+    let loaded = loaded?;
     loaded.warnings.iter().for_each(output::warn);
-    let problems = render::trial(&loaded.config);
-    if problems.is_empty() { Ok(loaded) } else { Err(refusal(problems, &loaded.origins)) }
+    let problems: Vec<_> = render::trial(&loaded.config).into_iter().map(|it| it.located(&loaded.origins)).collect();
+    if problems.is_empty() { Ok(loaded) } else { Err(problems) }
 }
 
 /// A file that a config names.

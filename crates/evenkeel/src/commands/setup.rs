@@ -29,13 +29,16 @@ pub struct Prepared {
     pub endpoints: Endpoints,
 }
 
+/// A proposal that names no document gets this host's.
 pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) -> Result<Prepared, Failure> {
     let origins = proposal.origins.clone();
     let refuse = |problems: Vec<Problem>| super::config::refusal(problems, &origins);
     let located = state::locate()?;
     let mut facts = facts::gather(&located)?;
-    proposal.document = identity::own_document(&proposal.config, &facts, known.map(|node| &node.identity))
-        .map_err(|problem| refuse(vec![problem]))?;
+    if proposal.document.is_none() {
+        proposal.document = identity::own_document(&proposal.config, &facts, known.map(|node| &node.identity))
+            .map_err(|problem| refuse(vec![problem]))?;
+    }
     let document = proposal.document.and_then(|index| proposal.config.nodes.get(index)).cloned().unwrap_or_default();
     let layout = Layout::new(&document.paths);
     if layout != located {

@@ -59,7 +59,7 @@ impl Args {
         if self.roll_out(loaded.as_ref(), source.clone())? {
             return Ok(ExitCode::SUCCESS);
         }
-        let node = store(loaded, source)?;
+        let node = store(loaded, source, None)?;
         conclude(&session::bring_up(node.desired.serial, self.timeout, true, true)?);
         Ok(ExitCode::SUCCESS)
     }
@@ -83,7 +83,8 @@ impl Args {
 }
 
 /// Checks the host, stores what the node should be, and starts its agent. With no config, the stored one counts.
-pub fn store(loaded: Option<Loaded>, source: Option<Source>) -> Result<NodeState, Failure> {
+/// `document` is that of a host that is no node yet, if the caller knows it.
+pub fn store(loaded: Option<Loaded>, source: Option<Source>, document: Option<usize>) -> Result<NodeState, Failure> {
     let _turn = state::lock_commands()?;
     let known = stored::node(&state::locate()?)?;
     let (config, origins) = match (loaded, &known) {
@@ -95,9 +96,10 @@ pub fn store(loaded: Option<Loaded>, source: Option<Source>) -> Result<NodeState
         return Err(standing::removed().into());
     }
     let role = known.as_ref().map_or(Role::Controller, |node| node.role);
-    let prepared = setup::prepare(Proposal { config, origins, source, document: None }, known.as_ref(), role)?;
+    let document = document.filter(|_| known.is_none());
+    let prepared = setup::prepare(Proposal { config, origins, source, document }, known.as_ref(), role)?;
     if known.is_none() {
-        site::may_found_with(&prepared.generation)
+        site::may_found_as(&prepared.generation.config, prepared.generation.document)
             .map_err(|problem| refusal(vec![problem], &prepared.generation.origins))?;
     }
     setup::pass_preflight(&prepared, Vec::new())?;

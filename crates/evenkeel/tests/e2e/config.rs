@@ -20,7 +20,7 @@ fn a_file_is_written_checked_and_shown() {
     let schema: serde_json::Value = serde_json::from_str(&node.sh("evenkeel config schema")).unwrap();
     assert_eq!(schema["else"]["properties"]["network"]["additionalProperties"], false);
 
-    for (file, cause) in [("nowhere", "No such file"), ("site", "directory"), ("/dev/zero", "1 MiB"), ("-", "empty")] {
+    for (file, cause) in [("nowhere", "No such file"), ("/srv", "no .yaml"), ("/dev/zero", "1 MiB"), ("-", "empty")] {
         let refusal = expect(node.run(&format!("evenkeel config show -c {file}")), 2, &[cause]);
         assert_eq!(refusal.stdout, "");
     }

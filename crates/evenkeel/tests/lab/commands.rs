@@ -193,7 +193,7 @@ fn a_config_arrives_with_the_files_that_it_names() {
     cli.ok(&format!("up --bare --init plain -c {}", config.display()));
     cli.ok("exec n1 -- evenkeel config validate -c cluster.yaml");
     assert_eq!(cli.ok("exec n1 -- stat --format=%a cluster.yaml"), "600\n");
-    cli.ok("exec n1 -- grep -q password: cluster.yaml");
+    cli.ok("exec n1 -- grep -q swordfish cluster.yaml");
 }
 
 #[test]

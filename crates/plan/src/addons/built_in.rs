@@ -51,5 +51,44 @@ pub fn problems(cluster: &Cluster) -> Vec<evenkeel_config::Problem> {
                 .hint(evenkeel_config::suggest(key, &known))
         }));
     }
+    let words = ["upstreams", "hosts", "stubZones", "clusterDomain"].into_iter();
+    let unfit =
+        words.filter(|key| cluster.addons.get(COREDNS).and_then(|it| it.values.get(*key)).is_some_and(is_syntax));
+    problems.extend(unfit.map(|key| {
+        evenkeel_config::Problem::new(
+            format!("addons.{COREDNS}.values.{key}"),
+            "a Corefile would take part of this for its own syntax",
+        )
+        .hint("give names and addresses alone; Corefile text belongs in `extraPlugins` or `extraServers`")
+    }));
     problems
+}
+
+fn is_syntax(value: &Value) -> bool {
+    let is_no_word =
+        |text: &String| text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/[]%".contains(c));
+    match value {
+        Value::String(text) => is_no_word(text),
+        Value::Array(items) => items.iter().any(is_syntax),
+        Value::Object(map) => map.iter().any(|(key, value)| is_no_word(key) || is_syntax(value)),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_name_or_address_cannot_add_to_the_corefile() {
+        let faults = |values: Value| {
+            let cluster = serde_json::from_value(json!({"addons": {"coredns": {"values": values}}})).unwrap();
+            problems(&cluster).len()
+        };
+        assert_eq!(faults(json!({"upstreams": ["tls://[2001:db8::1]:853"], "hosts": {"a.test": "192.0.2.1"}})), 0);
+        let hostile = json!({"upstreams": ["a\n}"], "hosts": {"a {": "b"}, "stubZones": {"a": ["b # c"]}, "clusterDomain": "{$X}"});
+        assert_eq!(faults(hostile), 4);
+    }
 }

@@ -116,6 +116,7 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         let mut ours = state_entries(layout);
         // A restore has unpacked its backup by now.
         ours.remove(crate::recovery::FOLDER);
+        ours.remove(crate::layout::BUNDLES);
         let taken = facts.names_in(&layout.state).filter(|name| {
             let path = layout.state.join(name);
             ours.contains(*name) && path != layout.etcd && !(path == store && store_is_ours)

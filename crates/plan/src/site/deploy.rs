@@ -179,6 +179,16 @@ pub fn unlisted<'a>(surveys: &[Survey], cluster: &'a Comparison) -> Vec<&'a Node
     cluster.nodes.iter().filter(|node| !listed.contains(&node.identity.name)).collect()
 }
 
+pub fn is_unwell(node: &NodeInfo, may_await_cni: bool) -> bool {
+    !(node.healthy || node.maintenance != Maintenance::Off || (may_await_cni && node.awaits_cni))
+}
+
+/// Whether [`to_change`] removes the node before the site is applied, so that it stands in the way of no change.
+pub fn goes_first(node: &NodeInfo, members: &[String], site: &Config, prunes: bool) -> bool {
+    let is_listed = site.nodes.iter().any(|listed| listed.name.as_ref() == Some(&node.identity.name));
+    !node.answers && !members.contains(&node.identity.name) && (is_listed || prunes)
+}
+
 /// There are none if the cluster is as the site says, and healthy.
 pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Result<Vec<Step>, Obstacles> {
     let (mut obstacles, mut wiped) = (Obstacles::new(), Vec::new());
@@ -188,7 +198,7 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
         let Identity { name, address } = &survey.identity;
         match (survey.stage(), cluster.nodes.iter().find(|node| node.identity.name == *name)) {
             (None, None) => new.push(index),
-            (None, Some(known)) if known.identity.address == *address && !known.healthy => {
+            (None, Some(known)) if known.identity.address == *address && !known.answers => {
                 wiped.push(known);
                 new.push(index);
             }
@@ -201,7 +211,7 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
             ),
             (Some(Stage::Joining), _) => unfinished.push(index),
             (Some(_), Some(known)) if !known.phase.is_leaving() => {
-                unwell.extend((!known.healthy && known.maintenance == Maintenance::Off).then_some(index));
+                unwell.extend(is_unwell(known, true).then_some(index));
             }
             (Some(_), _) => refuse(
                 "it is leaving the cluster, or has been removed".into(),
@@ -216,7 +226,7 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
     let remove = |drain| move |node: &&NodeInfo| Step::Remove { name: node.identity.name.clone(), drain };
     let forgets = prunes && (cluster.has_leftovers || !pruned.is_empty());
     // A dead node holds up rollouts and joins. A living one may have to hand its work to a new one.
-    let (living, dead): (Vec<_>, Vec<_>) = pruned.into_iter().partition(|node| node.healthy);
+    let (living, dead): (Vec<_>, Vec<_>) = pruned.into_iter().partition(|node| node.answers);
     let mut steps: Vec<_> = wiped.iter().map(remove(false)).chain(dead.iter().map(remove(true))).collect();
     let has_changes = cluster.changes.is_some() || cluster.is_rolling;
     // A join waits for a rollout's end. With `prunes`, applying also forgets the dead, whose addresses may be in use again.

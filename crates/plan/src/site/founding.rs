@@ -143,6 +143,10 @@ pub fn obstacle(words: &[(&Peer, Word)], has_heard: bool, is_forced: bool) -> Op
     let silent: Vec<_> =
         controllers.clone().filter(|(_, word)| *word == Word::Silent).map(|(it, _)| &*it.name).collect();
     let listed = controllers.count() + 1;
+    // A sole controller is its own majority, and would be one too when it is wiped and cut off.
+    if listed == 1 && words.iter().all(|(_, word)| *word == Word::Silent) {
+        return Some("one of the workers must say that it never joined a cluster; all are silent".into());
+    }
     (2 * (listed - silent.len()) <= listed).then(|| {
         format!(
             "most of the {listed} controllers must say that they never joined a cluster; silent: {}",

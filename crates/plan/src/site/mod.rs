@@ -10,13 +10,12 @@ mod tests;
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use evenkeel_config::{Cluster, Config, Loaded, Node, NodeRole, Origins, Problem, Sha256};
+use evenkeel_config::{Cluster, Config, Loaded, Node, Origins, Problem, Sha256};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     admission::{components_for, config_for},
     assets::Source,
-    node_state::Generation,
     roster::Role,
 };
 
@@ -100,10 +99,18 @@ pub fn implied_controller(config: &Config, hosts: &[Host]) -> Option<Problem> {
     Some(Problem::new(format!("nodes.{}", first.document), message).hint("give it `role: controller`"))
 }
 
-/// `up` with a site on the wrong host would make a second cluster.
-pub fn may_found_with(generation: &Generation) -> Result<(), Problem> {
-    let is_worker = generation.node().is_some_and(|node| node.role == Some(NodeRole::Worker));
-    let Some(index) = generation.document.filter(|_| is_worker) else { return Ok(()) };
-    Err(Problem::new(format!("nodes.{index}.role"), "this host is a worker, and cannot found a cluster")
-        .hint("use `evenkeel join`, or `evenkeel site deploy` for the whole site"))
+/// The document of the host that founds the cluster.
+pub fn first_document(config: &Config) -> Option<usize> {
+    Some(hosts(config).ok()?.first()?.document)
+}
+
+/// `up` with a site on any host but its first would make a second cluster. A config without roles is no site.
+pub fn may_found_as(config: &Config, document: Option<usize>) -> Result<(), Problem> {
+    let has_roles = config.nodes.iter().any(|node| node.role.is_some());
+    let Some(index) = document.filter(|_| has_roles && document != first_document(config)) else { return Ok(()) };
+    Err(Problem::new(
+        format!("nodes.{index}.role"),
+        "only the first controller by name founds the cluster, and this host is another",
+    )
+    .hint("use `evenkeel join`, or `evenkeel site deploy` for the whole site"))
 }

@@ -17,7 +17,7 @@ use evenkeel_plan::{
     layout::{Layout, SYSTEM_PATH},
     node_state::Proposal,
     roster::Role,
-    site::{Parcel, Programs},
+    site::{self, Parcel, Programs},
     status::Status,
 };
 
@@ -71,7 +71,8 @@ pub fn look(
         Some(programs) => programs.map(|programs| source_of(programs, &Layout::new(&Default::default()))),
         None => Some(Source::Cluster),
     };
-    setup::prepare(Proposal { config, origins, source, document: None }, None, role)
+    let document = founds_from.and_then(|_| site::first_document(&config));
+    setup::prepare(Proposal { config, origins, source, document }, None, role)
 }
 
 /// This node's folders, or those of the node that `own` makes of it.
@@ -129,7 +130,8 @@ pub fn keep_bundle(input: impl Read, bundle: &Parcel, layout: &Layout) -> anyhow
 
 /// Founds the cluster, or carries on with that. It does not wait for the add-ons, which may need the other nodes.
 pub fn found(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<Status, Failure> {
-    let node = up::store(Some(site), source)?;
+    let document = site::first_document(&site.config);
+    let node = up::store(Some(site), source, document)?;
     install_command();
     session::ask(&Request::Up(node.desired.serial), timeout, true)
 }

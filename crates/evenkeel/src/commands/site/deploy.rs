@@ -20,6 +20,7 @@ use evenkeel_plan::{
         kubeconfig,
     },
 };
+use serde::de::DeserializeOwned;
 
 use super::{
     Cargo, Paths,
@@ -88,7 +89,12 @@ impl Args {
             self.muster(&hosts, Order { site, programs, prunes: self.prune, timeout: self.timeout }, bundle, &board)?;
 
         let (lead, steps, cluster) = match deploy::lead(&hosts, &crew.surveys).map_err(|it| unfit(&hosts, it))? {
-            Lead::Founder(lead) => (lead, deploy::to_found(&crew.surveys, lead), None),
+            Lead::Founder(lead) => {
+                // A founder needs more than a joiner: a source of programs, and ports for auxiliary members.
+                let (share, programs) = (hosts[lead].share_of(&crew.order.site), crew.order.programs.clone());
+                crew.check::<Survey>(lead, &Request::Survey { share, role: Role::Controller, founds: true, programs })?;
+                (lead, deploy::to_found(&crew.surveys, lead), None)
+            }
             Lead::Controller(lead) => {
                 let cluster = crew.compare(lead, self.dry_run)?;
                 let steps = deploy::to_change(&crew.surveys, &cluster, self.prune).map_err(|it| unfit(&hosts, it))?;
@@ -159,11 +165,11 @@ impl Args {
     ) -> Result<Crew<'a>, Failure> {
         let program = Cargo::program(self.program.as_deref())?;
         let width = hosts.iter().map(|host| host.label().len()).max().unwrap_or(0);
-        let rows = hosts.iter().enumerate().map(|(index, host)| (host, (index == 0, board.row(host.label(), width))));
-        let found = in_parallel(rows.collect(), self.parallel.get(), |host, (is_first, row)| {
+        let rows = hosts.iter().map(|host| (host, board.row(host.label(), width)));
+        let found = in_parallel(rows.collect(), self.parallel.get(), |host, row| {
             let mut remote = self.ssh.connect(host.destination.as_deref().unwrap_or_default(), &program, row)?;
-            let (share, programs) = (host.share_of(&order.site), order.programs.clone().filter(|_| is_first));
-            let survey: Survey = remote.ask(&Request::Survey { share, role: host.role, is_first, programs })?;
+            let (share, role) = (host.share_of(&order.site), host.role);
+            let survey: Survey = remote.ask(&Request::Survey { share, role, founds: false, programs: None })?;
             remote.row.show(if survey.node.is_some() { "it is a node" } else { "it has passed preflight" });
             Ok((remote, Survey { clock: survey.clock.saturating_sub(unix_time()), ..survey }))
         });
@@ -214,8 +220,14 @@ impl Crew<'_> {
             (0..self.hosts.len()).filter(|index| !is_dry && self.surveys[*index].is_asleep()).collect();
         let woken = self.each(&asleep, "its agent runs again", |_| Request::Wake);
         woken.map_err(|each| Failure::of_hosts("cannot start an agent".into(), each))?;
-        let compared = self.remotes[lead].ask(&Request::Compare(self.order.clone()));
-        compared.map_err(|failure| Failure::of_hosts(UNFIT.into(), vec![(self.hosts[lead].label().into(), failure)]))
+        let members = self.surveys.iter().filter(|it| it.node.is_some()).map(|it| it.identity.name.clone()).collect();
+        self.check(lead, &Request::Compare { order: self.order.clone(), members })
+    }
+
+    /// Asks one host, before anything is changed.
+    fn check<T: DeserializeOwned>(&mut self, index: usize, request: &Request) -> Result<T, Failure> {
+        let answer = self.remotes[index].ask(request);
+        answer.map_err(|failure| Failure::of_hosts(UNFIT.into(), vec![(self.hosts[index].label().into(), failure)]))
     }
 
     fn each(

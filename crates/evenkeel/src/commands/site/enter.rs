@@ -143,8 +143,7 @@ impl Args {
                 };
                 why.message = obstacle;
                 why.hint = Some(
-                    "start the other controllers' files; if there is surely no cluster, run this one with --found"
-                        .into(),
+                    "start the other hosts' files; if there is surely no cluster, run this one with --found".into(),
                 );
             }
             if let Some(timeout) = self.timeout.filter(|timeout| began.elapsed() >= *timeout) {

@@ -25,7 +25,7 @@ pub struct Generate {
     /// The site's files and folders
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// The file of secrets [default: secrets.yaml or secrets.yaml.age, in or beside the last PATH]
+    /// The file of secrets [default: secrets.yaml or secrets.yaml.age, in or beside the one PATH]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Encrypt the file with a passphrase, from EVENKEEL_PASSPHRASE, EVENKEEL_PASSPHRASE_FILE or the terminal
@@ -72,6 +72,11 @@ impl Generate {
             true => format!("The secrets are in {name}, encrypted."),
             false => format!("The secrets are in {name}. Keep it out of version control, or run this with --encrypt."),
         });
+        if !site_files::leads_to(&self.paths, &new) {
+            output::warn(format_args!(
+                "the paths given do not lead to {name}: give it too, with every command for this site"
+            ));
+        }
         Ok(ExitCode::SUCCESS)
     }
 
@@ -80,9 +85,15 @@ impl Generate {
         if let Some(output) = &self.output {
             return Ok((output.exists().then(|| output.clone()), output.clone()));
         }
-        let last = self.paths.last().context("no path is given")?;
+        // In a base, they would be every site's.
+        let [only] = &self.paths[..] else {
+            return Err(Failure::bad_input(
+                "with several paths, nothing says which is this site's own; nothing was changed",
+            )
+            .hint("name the file with --output, as in --output SITE/secrets.yaml"));
+        };
         let [plain, encrypted] =
-            [PLAIN, ENCRYPTED].map(|it| if last.is_dir() { last.join(it) } else { last.with_file_name(it) });
+            [PLAIN, ENCRYPTED].map(|it| if only.is_dir() { only.join(it) } else { only.with_file_name(it) });
         match (plain.exists(), encrypted.exists()) {
             (true, true) => Err(Failure::bad_input(format!("both {} and {ENCRYPTED} are there", plain.display()))
                 .hint("keep one of the two, or name one with --output")),

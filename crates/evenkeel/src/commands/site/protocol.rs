@@ -16,17 +16,20 @@ pub const GREETING: &str = concat!("evenkeel: serving as version ", env!("CARGO_
 #[derive(Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Request {
-    /// Gives a `Survey`, after preflight on a blank host. `programs` is for the host that would found the cluster.
+    /// Gives a `Survey`, after preflight on a blank host. `programs` is for one that `founds`.
     Survey {
         share: Loaded,
         role: Role,
-        is_first: bool,
+        founds: bool,
         programs: Option<Programs>,
     },
     /// Starts a member's agent.
     Wake,
-    /// Gives a `Comparison`.
-    Compare(Order),
+    /// Gives a `Comparison`. `members` are the names of the site's hosts that are nodes.
+    Compare {
+        order: Order,
+        members: Vec<String>,
+    },
     /// Gives whether the host lacks the bundle. `own` has its Node document.
     LacksBundle {
         bundle: Parcel,

@@ -16,7 +16,7 @@ use evenkeel_plan::{
     assets::Source,
     node_api::{self, Change, Overview, TokenOrder},
     rollout::proposal::Sketch,
-    roster::{Maintenance, Role},
+    roster::Role,
     site::{
         Programs,
         deploy::{self, Comparison, Found, Survey},
@@ -44,6 +44,7 @@ use crate::{
 
 /// Hosts join a few at a time, so the last may use it much later. Only this command ever knows it.
 const TOKEN_SECONDS: u64 = 6 * 3600;
+const ASK_EVERY: Duration = Duration::from_millis(300);
 
 pub fn run(scratch: &Scratch) -> Outcome {
     scratch.discard();
@@ -71,11 +72,11 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
         Ok(serde_json::to_value(answer).context("cannot write the answer")?)
     }
     match request {
-        Request::Survey { share, role, is_first, programs } => {
-            json(survey(share, role, is_first.then_some(programs.as_ref()))?)
+        Request::Survey { share, role, founds, programs } => {
+            json(survey(share, role, founds.then_some(programs.as_ref()))?)
         }
         Request::Wake => json(session::wake_agent()?),
-        Request::Compare(order) => json(compare(&order)?),
+        Request::Compare { order, members } => json(compare(&order, &members)?),
         Request::LacksBundle { bundle, own } => {
             json(!arrival::bundle_path(&bundle, &arrival::layout_for(&own)?).exists())
         }
@@ -129,9 +130,13 @@ fn sketch(desk: &Desk, order: &Order) -> (Sketch, Option<Source>) {
     (sketch, source)
 }
 
-fn compare(order: &Order) -> Result<Comparison, Failure> {
+fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
     let mut desk = Desk::open()?;
     let overview: Overview = desk.cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
+    for gone in overview.nodes.iter().filter(|node| deploy::goes_first(node, members, &order.site.config, order.prunes))
+    {
+        desk.basis.nodes.retain(|node| node.identity.name != gone.identity.name);
+    }
     let (sketch, source) = sketch(&desk, order);
     desk.check(&sketch)?;
     // Other programs would have to be fetched to be compared, and nothing may change yet.
@@ -170,27 +175,26 @@ fn apply(order: &Order) -> Result<(), Failure> {
 
 fn verify_cluster(names: &[String], timeout: Duration) -> Result<(), Failure> {
     let (began, mut cluster) = (Instant::now(), Cluster::as_controller()?);
+    // This node hears of a rollout's end a moment after it, and only then sees to the new add-ons.
+    while session::this_node()?.1.is_rolling() && began.elapsed() < timeout {
+        thread::sleep(ASK_EVERY);
+    }
+    let status = session::bring_up(session::this_node()?.1.desired.serial, timeout, false, true)?;
     loop {
         let overview: Overview = cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
-        let settled = session::this_node()?.1.goal().is_none_or(|goal| !goal.is_rolling);
-        let unwell = overview.nodes.into_iter().filter(|it| !it.healthy && it.maintenance == Maintenance::Off);
-        let unwell = unwell.filter(|node| names.contains(&node.identity.name));
+        let listed = overview.nodes.into_iter().filter(|node| names.contains(&node.identity.name));
+        let unwell = listed.filter(|node| deploy::is_unwell(node, status.awaits_cni));
         let unwell: Vec<_> =
             unwell.map(|it| format!("{}: {}", it.identity.name, it.reason.unwrap_or_default())).collect();
-        if unwell.is_empty() && settled {
-            overview.warnings.iter().for_each(output::warn);
-            break;
+        if unwell.is_empty() {
+            let awaits = status.awaits_cni.then(|| "the nodes await a CNI, and are Ready once you install one".into());
+            status.warnings.iter().chain(&overview.warnings).chain(&awaits).for_each(output::warn);
+            return Ok(());
         } else if began.elapsed() >= timeout {
             return Err(Failure::new("not every node is healthy")
                 .details(unwell)
                 .hint("`evenkeel status` on it says more"));
         }
-        thread::sleep(Duration::from_millis(500));
+        thread::sleep(ASK_EVERY);
     }
-    let status = session::bring_up(session::this_node()?.1.desired.serial, timeout, false, true)?;
-    status.warnings.iter().for_each(output::warn);
-    if status.awaits_cni {
-        output::warn("the nodes await a CNI: they are Ready, and DNS works, once you install one");
-    }
-    Ok(())
 }
