@@ -59,7 +59,12 @@ impl Lease {
 
     /// True: no other controller becomes the steward for most of `LIFETIME`.
     pub async fn refresh(&self) -> Result<bool> {
-        in_time(etcd(&self.office)?.refresh_lease(self.id)).await
+        self.refresh_at(&etcd(&self.office)?).await
+    }
+
+    /// A follower passes this on to the leader's peer URL, and so fails while that is outdated.
+    pub async fn refresh_at(&self, member: &Etcd) -> Result<bool> {
+        in_time(member.refresh_lease(self.id)).await
     }
 }
 

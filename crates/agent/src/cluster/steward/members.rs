@@ -176,7 +176,11 @@ impl Term<'_> {
         };
         let etcd = look.answering.get(&leader).context("etcd's leader does not answer")?.clone();
         let present = self.office.roster().await?;
-        let holds_lease = self.lease.refresh().await?;
+        // This step may be the one that corrects the leader's peer URL.
+        let holds_lease = match leader {
+            (EtcdCluster::Main, _) => self.lease.refresh_at(&etcd).await?,
+            _ => self.lease.refresh().await?,
+        };
         if !membership::may_reconfigure(holds_lease, &look.roster, &present, &look.policy) {
             anyhow::ensure!(holds_lease, "this controller is no longer the steward");
             return Ok(false);
