@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::shell::{Run, as_root, find};
 
@@ -28,6 +28,11 @@ pub const TESTS: &[Need] = &[
 ];
 pub const BENCH: &[Need] =
     &[Need("systemd", "systemd", "systemd"), Need("zstd", "zstd", "zstd"), Need("iperf3", "iperf3", "iperf3")];
+pub const VM: &[Need] = &[
+    Need("qemu-system-x86_64", "qemu-system-x86", "qemu-system-x86-core"),
+    Need("mmdebstrap", "mmdebstrap", "mmdebstrap"),
+    Need("mkfs.ext4", "e2fsprogs", "e2fsprogs"),
+];
 
 pub fn install(needs: &[&[Need]]) -> Result<()> {
     let missing: Vec<_> = needs.iter().copied().flatten().filter(|need| find(need.0).is_none()).collect();
@@ -49,6 +54,11 @@ pub fn install(needs: &[&[Need]]) -> Result<()> {
 
 pub fn has_apt() -> bool {
     find("apt-get").is_some()
+}
+
+pub fn debian_mirror() -> Result<String> {
+    let mirrors = Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
+    mirrors.lines().next().map(String::from).context("this machine's apt knows no Debian mirror")
 }
 
 pub fn has_micromamba() -> bool {

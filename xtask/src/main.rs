@@ -7,6 +7,7 @@ mod machine;
 mod shell;
 mod supplies;
 mod test;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,8 @@ enum Task {
     Env,
     /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),
+    /// Run a node through its life on a stock Debian with cgroup v2, in an emulated machine
+    Vm(vm::Args),
     /// The part of `bench` that needs root
     #[command(hide = true)]
     Measure(bench::Setup),
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
         Task::Test(args) => args.run(),
         Task::Env => test::print_environment(),
         Task::Bench(args) => args.run(),
+        Task::Vm(args) => args.run(),
         Task::Measure(setup) => setup.measure(),
     };
     if let Err(error) = result {

@@ -36,7 +36,7 @@ pub fn cache() -> Result<PathBuf> {
 }
 
 /// The cache's entry of that name. `make` gets an empty folder, and returns the file or folder in it that is to be kept.
-fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
+pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
     let cache = cache()?;
     let (entry, scratch) = (cache.join(name), cache.join("scratch"));
     if entry.exists() {
@@ -162,9 +162,7 @@ fn unpack_packages(scratch: &Path) -> Result<PathBuf> {
 
 /// Debian 13's, through package lists of its own in `scratch`, from the mirror that the machine uses.
 fn pack_newer_etcd(scratch: &Path, archive: &Path) -> Result<()> {
-    let mirrors = Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
-    let advice = || format!("this machine's apt knows no Debian mirror; set {TOOLS_VARIABLE}");
-    let mirror = mirrors.lines().next().with_context(advice)?;
+    let mirror = machine::debian_mirror().with_context(|| format!("cannot get etcd 3.5; set {TOOLS_VARIABLE}"))?;
     fs::create_dir_all(scratch.join("lists/partial"))?;
     fs::write(scratch.join("sources.list"), format!("deb {mirror} {NEWER_DEBIAN} main\n"))?;
     let places =

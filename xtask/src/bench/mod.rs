@@ -3,7 +3,7 @@
 mod client;
 mod cluster;
 mod failover;
-mod image;
+pub mod image;
 mod join;
 mod kubeadm;
 mod render;

@@ -1,0 +1,192 @@
+//! `cargo xtask vm`: one node's life on Debian's own kernel, with cgroup v2, systemd, swap, and Docker beside it.
+
+mod disk;
+mod guest;
+
+use std::{fs, path::PathBuf, process::Command, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use guest::{Guest, SUPPLIES};
+use serde_json::{Value, json};
+
+use crate::{bench::image, cargo::Built, machine, shell::Run, supplies};
+
+const IMAGE: &str = "vm.test/busybox:1";
+const LIMIT: u64 = 64 << 20;
+const DOCKER_ANSWERS: &str = "curl -sS --max-time 20 http://10.0.2.15:8080/hostname";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Try this evenkeel, and build none
+    #[arg(long, value_name = "FILE")]
+    program: Option<PathBuf>,
+}
+
+struct Trial {
+    work: PathBuf,
+    stock: PathBuf,
+    guest: Option<Guest>,
+}
+
+type Step = (&'static str, fn(&mut Trial) -> Result<()>);
+
+const STEPS: [Step; 8] = [
+    ("a stock host with Docker", prepare),
+    ("up", up),
+    ("a pod with a memory limit", limit_memory),
+    ("a restart of the agent", restart_the_agent),
+    ("a power cut", cut_the_power),
+    ("a reboot", reboot),
+    ("reset", reset),
+    ("a lab cluster inside it", lab),
+];
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        ensure!(
+            cfg!(target_arch = "x86_64"),
+            "the virtual machine is amd64, and runs the programs that are built here"
+        );
+        machine::install(&[machine::VM])?;
+        let program = match self.program {
+            Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?,
+            None => Built::by("build", &["--release", "--package=evenkeel"])?.evenkeel()?,
+        };
+        let (stock, work) = (disk::stock()?, supplies::cache()?.join("vm-run"));
+        let _ = fs::remove_dir_all(&work);
+        let kit = work.join("kit");
+        fs::create_dir_all(&kit)?;
+        let busybox = supplies::tools()?.join("busybox");
+        image::pack(&kit.join("busybox.tar"), IMAGE, &[busybox], &["/usr/local/bin/busybox"])?;
+        std::os::unix::fs::symlink(supplies::bundle(&program)?, kit.join("bundle"))?;
+        std::os::unix::fs::symlink(&program, kit.join("evenkeel"))?;
+        Command::new("tar")
+            .args(["-chf", SUPPLIES, "-C", "kit", "bundle", "busybox.tar", "evenkeel"])
+            .current_dir(&work)
+            .run()?;
+        Command::new("cp").arg("--sparse=always").arg(stock.join(disk::DISK)).arg(&work).run()?;
+
+        let mut trial = Trial { work, stock, guest: None };
+        for (name, step) in STEPS {
+            let began = Instant::now();
+            step(&mut trial).inspect_err(|_| trial.print_evidence()).with_context(|| {
+                format!("{name} has failed; the disk and the console's log are in {}", trial.work.display())
+            })?;
+            println!("{name:32}{:6.0} s", began.elapsed().as_secs_f64());
+        }
+        trial.guest = None;
+        Ok(fs::remove_dir_all(&trial.work)?)
+    }
+}
+
+impl Trial {
+    /// The machine, which is booted if it is off.
+    fn on(&mut self) -> Result<&mut Guest> {
+        let guest = self.guest.take().map_or_else(|| Guest::boot(&self.work, &self.stock), Ok)?;
+        Ok(self.guest.insert(guest))
+    }
+
+    fn print_evidence(&mut self) {
+        let script = "evenkeel status --local || true; tail -n 40 /var/log/evenkeel/agent.log || true
+            tail -n 6 /var/log/evenkeel/{kubelet,containerd}.log | cut -c -300 || true; sync";
+        self.guest.iter_mut().filter_map(|guest| guest.sh(script).ok()).for_each(|evidence| eprintln!("{evidence}"));
+    }
+
+    /// Each component's value of this field of `status`.
+    fn components(&mut self, field: &str) -> Result<Vec<(Value, Value)>> {
+        let status: Value = serde_json::from_str(&self.on()?.until("evenkeel status --local -o json")?)?;
+        let components = status["components"].as_array().filter(|all| !all.is_empty()).context("no component runs")?;
+        Ok(components.iter().map(|component| (component["name"].clone(), component[field].clone())).collect())
+    }
+
+    /// With no command that changes anything. A component that was started twice was taken for dead.
+    fn await_working(&mut self) -> Result<()> {
+        let restarts = self.components("restarts")?;
+        ensure!(restarts.iter().all(|(_, count)| *count == 0), "slowness has cost restarts: {}", json!(restarts));
+        self.on()?.until(DOCKER_ANSWERS).map(drop)
+    }
+
+    fn await_pod(&mut self) -> Result<String> {
+        self.on()?.until("evenkeel kubectl exec limited -- busybox cat /sys/fs/cgroup/memory.max")
+    }
+}
+
+fn prepare(trial: &mut Trial) -> Result<()> {
+    let guest = trial.on()?;
+    guest.sh("test $(stat -fc %T /sys/fs/cgroup) = cgroup2fs; grep -q ^/swap /proc/swaps
+        tar xf /dev/vdb; install evenkeel /usr/local/bin; install -Dm 600 -t /var/lib/evenkeel/images busybox.tar")?;
+    guest.until("docker load --input busybox.tar")?;
+    guest.sh(&format!("docker run --detach --restart always --publish 8080:80 {IMAGE} httpd -f -h /etc"))?;
+    guest.until(DOCKER_ANSWERS)?;
+    eprintln!("{}", guest.sh("iptables -S FORWARD | grep -qx -- '-P FORWARD DROP'; uname -r; docker --version; sync")?);
+    Ok(())
+}
+
+fn up(trial: &mut Trial) -> Result<()> {
+    trial.on()?.sh("evenkeel up --bundle bundle --timeout 30m")?;
+    trial.await_working()
+}
+
+fn limit_memory(trial: &mut Trial) -> Result<()> {
+    let pod = |name: &str, restarts: &str, script: &str| {
+        let resources = json!({"limits": {"memory": LIMIT}});
+        let container = json!({"name": name, "image": IMAGE, "args": ["sh", "-c", script], "resources": resources});
+        let spec = json!({"restartPolicy": restarts, "terminationGracePeriodSeconds": 1, "containers": [container]});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+    };
+    // It takes more than its limit, and less than the swap has room for.
+    let greedy = pod("greedy", "Never", "exec busybox dd if=/dev/zero of=/dev/null bs=128M count=1");
+    let pods = format!("{}\n{greedy}", pod("limited", "Always", "exec busybox sleep 99999"));
+    trial.on()?.until(&format!("echo '{pods}' | evenkeel kubectl apply -f -"))?;
+    let limit = trial.await_pod()?;
+    ensure!(limit == LIMIT.to_string(), "the pod's memory.max is {limit}");
+    let end = trial.on()?.until("evenkeel kubectl get pod greedy -o jsonpath={..terminated.exitCode} | grep .")?;
+    ensure!(end == "137", "a pod that took twice its limit ended with status {end}");
+    Ok(())
+}
+
+fn restart_the_agent(trial: &mut Trial) -> Result<()> {
+    let before = trial.components("pid")?;
+    trial.on()?.sh("systemctl restart evenkeel")?;
+    let after = trial.components("pid")?;
+    ensure!(before == after, "components have restarted with the agent: {} became {}", json!(before), json!(after));
+    Ok(())
+}
+
+fn cut_the_power(trial: &mut Trial) -> Result<()> {
+    trial.on()?.sh("evenkeel kubectl create configmap acknowledged; echo lost > not-synced")?;
+    trial.guest = None;
+    trial.on()?.sh("test ! -s not-synced").context("the power cut has lost nothing, so it was none")?;
+    trial.await_working()?;
+    trial.on()?.sh("evenkeel kubectl get configmap acknowledged")?;
+    trial.await_pod().map(drop)
+}
+
+fn reboot(trial: &mut Trial) -> Result<()> {
+    trial.guest.take().map_or(Ok(()), Guest::shut_down)?;
+    trial.await_working()?;
+    trial.await_pod().map(drop)
+}
+
+fn reset(trial: &mut Trial) -> Result<()> {
+    let started = "docker inspect --format '{{.State.StartedAt}}' $(docker ps --quiet)";
+    let guest = trial.on()?;
+    let before = guest.sh(started)?;
+    guest.sh("evenkeel reset --yes")?;
+    guest.until(
+        "left=$(ls -d /var/lib/kubelet /var/lib/evenkeel/node /run/evenkeel /sys/fs/cgroup/kubepods* 2>/dev/null || true
+            pgrep -l 'kube|etcd|pause|coredns|evenkeel' || true
+            (nft list tables; ip -brief link; cat /proc/mounts) | grep -E 'evenkeel|kube|cni0|flannel' || true)
+        echo \"$left\"; test -z \"$left\"",
+    )?;
+    ensure!(guest.sh(started)? == before, "Docker's container has restarted");
+    guest.sh(DOCKER_ANSWERS).map(drop)
+}
+
+fn lab(trial: &mut Trial) -> Result<()> {
+    let guest = trial.on()?;
+    let cgroups = "find /sys/fs/cgroup -type d | sort";
+    guest.sh(&format!("{cgroups} > before; evenkeel lab up --bare --bundle bundle"))?;
+    guest.sh("evenkeel lab exec n1 -- evenkeel up --bundle /lab/assets.bundle --timeout 30m; evenkeel lab down")?;
+    guest.until(&format!("! ({cgroups} | comm -13 before - | grep -E 'evenkeel|kubepods')")).map(drop)
+}
