@@ -64,6 +64,7 @@ fn add_ons_and_the_recycler_outlast_a_controller() {
         volumes::only_the_volumes_host_is_scrubbed_also_after_a_failover,
         volumes::a_volume_whose_host_is_unknown_fails_with_an_event,
         |cluster| volumes::a_watch_that_names_no_version_starts_on_a_quiet_resource(cluster.node(1)),
+        volumes::volumes_that_are_released_together_are_each_scrubbed_on_their_own_host,
         another_controller_finishes_an_install,
     );
 }

@@ -113,10 +113,14 @@ fn a_first_host_founds_on_request_and_only_listed_files_join() {
     await_words(&run, "the cluster has no Node document for the worker n3");
     for name in ["site.yaml", "secrets.yaml"] {
         let path = format!("/root/site/{name}");
-        first.host.write(&path, cluster.outside().host.read(&path).unwrap()).unwrap();
+        let content = cluster.outside().host.read(&path).unwrap();
+        [first, second, late].iter().for_each(|host| host.host.write(&path, &content).unwrap());
     }
+    expect(second.run("evenkeel up -c site"), 2, &["only the first controller by name founds"]);
     expect(finish_rollout(first.start("evenkeel apply -c site")), 0, &[]);
     expect(finish(run), 0, &["n3 (10.77.0.3) is a worker"]);
+    late.sh("evenkeel leave --yes; evenkeel reset --yes --keep-assets");
+    late.join(&format!("{} -c site", cluster.token("")));
 
     // A living worker is reason enough for a sole controller's file to wait.
     cluster.outside().sh("sed -i '/\"n2\"/d' site/site.yaml");

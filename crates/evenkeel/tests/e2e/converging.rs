@@ -49,7 +49,7 @@ impl<'a> Stillness<'a> {
     }
 }
 
-pub fn a_second_up_and_a_quiet_minute_change_nothing(node: &Node) {
+pub fn a_second_up_changes_nothing(node: &Node) {
     let still = Stillness::of(node);
     for program in [" coredns", " httpd"] {
         assert!(still.before.iter().any(|line| line.ends_with(program)), "{:#?}", still.before);
@@ -58,6 +58,10 @@ pub fn a_second_up_and_a_quiet_minute_change_nothing(node: &Node) {
     still.assert_after("the same command");
     node.sh("evenkeel up");
     still.assert_after("`up` with no arguments");
+}
+
+pub fn a_quiet_minute_changes_nothing(node: &Node) {
+    let still = Stillness::of(node);
     // The minute is the claim itself, not a wait for something.
     thread::sleep(Duration::from_secs(60));
     still.assert_after("a quiet minute");

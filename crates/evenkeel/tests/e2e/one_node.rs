@@ -21,7 +21,7 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
     node.deploy_web();
     scenarios!(
         node,
-        converging::a_second_up_and_a_quiet_minute_change_nothing,
+        converging::a_second_up_changes_nothing,
         converging::drifted_content_is_put_right_with_no_command,
         converging::drifted_modes_are_put_right_but_not_in_volumes_or_images,
         changes::what_cannot_change_is_refused,
@@ -43,6 +43,7 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
 fn a_node_outlasts_slow_faults() {
     scenarios!(
         found(),
+        converging::a_quiet_minute_changes_nothing,
         supervision::check_fails_when_only_real_work_shows_the_fault,
         assets::damaged_programs_come_back,
         rollouts::a_single_node_takes_a_bad_rollout_back,

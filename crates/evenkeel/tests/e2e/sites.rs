@@ -1,14 +1,15 @@
 //! `site deploy`, from the last host of a lab to the others, which run Debian's sshd.
 
-use evenkeel_lab::{Finished, Init, Running, Spec};
+use evenkeel_lab::{Finished, Init, Running, Share, Spec};
 use serde_json::{Value, json};
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
     converging::Stillness,
     footprint::Footprint,
-    harness::{BUNDLE, Node, TOOLS, await_file, expect, scenarios},
+    harness::{BUNDLE, Node, TOOLS, await_file, expect, provided, scenarios},
     rolling::finish_rollout,
+    upgrades::OLDER_BUNDLE,
 };
 
 /// n2 is reached as a user with sudo, and n3 through n2. Every host's key is checked.
@@ -52,7 +53,8 @@ fn describe(cluster: &Cluster, settings: Value, numbers: &[usize], controllers: 
 
 /// Hosts that have sshd and no evenkeel, and one more for the operator.
 fn blank_hosts(count: u8) -> Cluster {
-    let cluster = Cluster::boot(Spec { hosts: count + 1, init: Init::Systemd, ..Spec::default() });
+    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE)];
+    let cluster = Cluster::boot(Spec { hosts: count + 1, init: Init::Systemd, shares, ..Spec::default() });
     let operator = cluster.outside();
     let key = operator.sh("mkdir -p .ssh; ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519; cat .ssh/id_ed25519.pub");
     let mut known = String::new();
@@ -107,6 +109,28 @@ fn a_deployed_site_of_three_controllers_grows_and_is_mended() {
     );
 }
 
+#[test]
+#[ignore = "a long variation: hosts known only by `ssh`, a moved state folder, no CNI, an upgrade, and a renamed host"]
+fn an_unusual_site_is_deployed_upgraded_and_pruned() {
+    let cluster = blank_hosts(2);
+    let (first, second, operator) = (cluster.node(1), cluster.node(2), cluster.outside());
+    let describe = |worker: &str| {
+        let head = json!({"kind": "Node", "name": "head", "ssh": "10.77.0.1", "role": "controller", "paths": {"state": "/srv/state"}});
+        let worker = json!({"kind": "Node", "name": worker, "ssh": "ada@10.77.0.2", "address": "10.77.0.2"});
+        write_site(operator, [json!({"network": {"provider": "none"}}), head, worker]);
+    };
+    describe("old");
+    let older = operator.start(&format!("evenkeel site deploy site --bundle {OLDER_BUNDLE} {TIMEOUT}"));
+    expect(finish_rollout(older), 0, &["await a CNI"]);
+    assert_eq!(names(first), "head old");
+
+    second.sh("evenkeel reset --yes");
+    describe("new");
+    expect(deploy(&cluster, "--prune"), 0, &["drain and remove the node old", "head: sending the bundle"]);
+    let nodes = first.kubectl("get nodes -o 'jsonpath={range .items[*]}{.metadata.name} {..kubeletVersion} {end}'");
+    assert_eq!(nodes, "head v1.34.3 new v1.34.3");
+}
+
 fn no_host_changes_unless_all_are_fit(cluster: &Cluster) {
     let hosts = [1, 2, 3, 4].map(|number| cluster.node(number));
     // sudo makes folders of its own when it first runs.
@@ -151,6 +175,10 @@ fn a_second_run_changes_nothing(cluster: &Cluster) {
     let (before, still) = (kubeconfig(), Vec::from_iter(members.iter().map(|node| Stillness::of(node))));
     let again = expect(deploy(cluster, "--prune"), 0, &["Nothing differs"]);
     assert!(!again.stderr.contains("sending"), "{again}");
+    let on_a_terminal = cluster
+        .outside()
+        .sh("TERM=xterm script -qec 'stty cols 80 rows 24; evenkeel site deploy site --dry-run' /dev/null");
+    assert!(on_a_terminal.contains("n2  it is a node") && !on_a_terminal.contains("n2: "), "{on_a_terminal}");
     still.iter().for_each(|still| still.assert_after("a second deploy"));
     assert_eq!((kubeconfig(), cluster.admin().rollout().generation), (before, generation));
 }

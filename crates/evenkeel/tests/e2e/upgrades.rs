@@ -16,7 +16,7 @@ use crate::{
     writers::Writers,
 };
 
-const OLDER_BUNDLE: &str = "/lab/1.33.bundle";
+pub const OLDER_BUNDLE: &str = "/lab/1.33.bundle";
 const STORE: &str = "/var/lib/evenkeel/assets/sha256";
 
 /// With `web` on every node, of which a budget keeps one pod at least.

@@ -18,9 +18,15 @@ fn await_phase(admin: &Node, volume: &str, phase: &str) {
     ));
 }
 
-/// Makes a volume to be recycled, binds it, and deletes its claim.
 #[track_caller]
-fn use_and_release(admin: &Node, name: &str, mut spec: Value) {
+fn use_and_release(admin: &Node, name: &str, spec: Value) {
+    bind(admin, name, spec);
+    admin.kubectl(&format!("delete pvc {name}"));
+}
+
+/// Makes a volume to be recycled, and a claim of the same name.
+#[track_caller]
+fn bind(admin: &Node, name: &str, mut spec: Value) {
     let (size, modes) = (json!({"storage": "1Mi"}), json!(["ReadWriteOnce"]));
     (spec["capacity"], spec["accessModes"], spec["persistentVolumeReclaimPolicy"]) =
         (size.clone(), modes.clone(), "Recycle".into());
@@ -29,7 +35,6 @@ fn use_and_release(admin: &Node, name: &str, mut spec: Value) {
     let object = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
     admin.apply(&format!("{}\n{}", object("PersistentVolume", spec), object("PersistentVolumeClaim", claim)));
     await_phase(admin, name, "Bound");
-    admin.kubectl(&format!("delete pvc {name}"));
 }
 
 fn fill(node: &Node, name: &str) {
@@ -113,4 +118,20 @@ pub fn a_volume_whose_host_is_unknown_fails_with_an_event(cluster: &Cluster) {
     admin.kubectl(&format!("patch pv lost -p '{}'", json!({"spec": {"nodeAffinity": affinity}})));
     await_phase(admin, "lost", "Available");
     assert_eq!(members[1].sh("ls -A /srv/lost"), "");
+}
+
+/// The controller manager fills in one shared template for them all.
+pub fn volumes_that_are_released_together_are_each_scrubbed_on_their_own_host(cluster: &Cluster) {
+    let (admin, members) = (cluster.node(1), cluster.members());
+    let volumes: Vec<_> = (0..6).map(|number| (format!("many-{number}"), members[number % members.len()])).collect();
+    for (name, host) in &volumes {
+        members.iter().for_each(|node| fill(node, name));
+        bind(admin, name, host_path(name, Some(host)));
+    }
+    admin.kubectl("delete pvc --all --wait=false");
+    for (name, host) in &volumes {
+        await_phase(admin, name, "Available");
+        let emptied = members.iter().filter(|node| node.sh(&format!("ls -A /srv/{name}")).is_empty());
+        assert_eq!(Vec::from_iter(emptied.map(|node| node.name())), [host.name()], "{name}");
+    }
 }
