@@ -6,7 +6,10 @@ use std::{
 };
 
 use console::style;
-use evenkeel_plan::status::{Stage, StageState};
+use evenkeel_plan::{
+    status::{Stage, StageState, Status},
+    timings::{Milestone, Timeline},
+};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::output;
@@ -22,6 +25,7 @@ pub struct Stages {
     began: Instant,
     terminal: MultiProgress,
     lines: BTreeMap<String, Line>,
+    timeline: Timeline,
 }
 
 struct Line {
@@ -32,12 +36,23 @@ struct Line {
 
 impl Stages {
     pub fn new(enabled: bool) -> Self {
-        Self { enabled, began: Instant::now(), terminal: MultiProgress::new(), lines: BTreeMap::new() }
+        let (lines, timeline) = Default::default();
+        Self { enabled, began: Instant::now(), terminal: MultiProgress::new(), lines, timeline }
     }
 
-    pub fn show(&mut self, stages: &[Stage]) {
+    pub fn reach(&mut self, milestone: Milestone) {
+        self.timeline.note(milestone, self.began.elapsed());
+    }
+
+    /// Ends the showing.
+    pub fn into_timeline(mut self) -> Timeline {
+        std::mem::take(&mut self.timeline)
+    }
+
+    pub fn show(&mut self, status: &Status) {
+        self.timeline.take_in(status, self.began.elapsed());
         let is_plain = self.terminal.is_hidden();
-        for stage in stages.iter().filter(|_| self.enabled) {
+        for stage in status.stages.iter().filter(|_| self.enabled) {
             let line = self.lines.entry(stage.name.clone()).or_insert_with(|| Line {
                 bar: self.terminal.add(ProgressBar::new_spinner()),
                 shown: None,

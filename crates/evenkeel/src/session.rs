@@ -22,6 +22,7 @@ use evenkeel_plan::{
     layout::{self, Layout},
     node_state::NodeState,
     status::{StageState, Status},
+    timings::Milestone,
 };
 
 use crate::{failure::Failure, progress::Stages};
@@ -119,14 +120,20 @@ pub fn ask(request: &Request, timeout: Duration, shows_stages: bool) -> Result<S
 /// As `up`: waits until the node is verified and the cluster's add-ons are ready, with the pod network if one of them
 /// brings it. With `retry`, add-ons that have failed get another chance.
 pub fn bring_up(serial: u64, timeout: Duration, shows_stages: bool, retry: bool) -> Result<Status, Failure> {
-    let (began, mut stages) = (Instant::now(), Stages::new(shows_stages));
+    bring_up_showing(serial, timeout, retry, &mut Stages::new(shows_stages))
+}
+
+pub fn bring_up_showing(serial: u64, timeout: Duration, retry: bool, stages: &mut Stages) -> Result<Status, Failure> {
+    let began = Instant::now();
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs().max(1));
-    let status = ask_showing(&Request::Up(serial), timeout, &mut stages)?;
+    let status = ask_showing(&Request::Up(serial), timeout, stages)?;
+    stages.reach(Milestone::Verified);
     if status.awaits_cni && !this_node()?.1.desired.config.cluster.has_network_addon() {
         return Ok(status);
     }
-    let after = ask_showing(&Request::Addons { retry: retry || status.awaits_cni }, left(), &mut stages)?;
-    if status.awaits_cni { ask_showing(&Request::Up(serial), left(), &mut stages) } else { Ok(after) }
+    let after = ask_showing(&Request::Addons { retry: retry || status.awaits_cni }, left(), stages)?;
+    stages.reach(Milestone::Addons);
+    if status.awaits_cni { ask_showing(&Request::Up(serial), left(), stages) } else { Ok(after) }
 }
 
 fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Result<Status, Failure> {
@@ -162,7 +169,7 @@ fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Res
             }
         }
         heard = Instant::now();
-        status.iter().for_each(|status| stages.show(&status.stages));
+        status.iter().for_each(|status| stages.show(status));
     }
 }
 

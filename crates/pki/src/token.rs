@@ -214,6 +214,20 @@ mod tests {
         }
     }
 
+    proptest::proptest! {
+        /// The checksum is no secret, so anyone can get a route of their own past it.
+        #[test]
+        fn any_text_or_route_is_refused_or_means_one_token(
+            text in "(ek1_)?[_0-9a-vé ]{0,80}",
+            route in proptest::collection::vec(proptest::sample::select(&[0, PIN, IPV4, IPV6, 255]), 0..90),
+        ) {
+            let body = format!("{PREFIX}00c0ffee_{}_secret_", BASE32.encode(&route));
+            for token in [text, format!("{body}{}", checksum(&body))].iter().flat_map(|text| Token::parse(text)) {
+                proptest::prop_assert_eq!(Token::parse(&token.encode()), Ok(token));
+            }
+        }
+    }
+
     #[test]
     fn other_text_is_told_apart() {
         assert_eq!(Token::parse(" ''\n"), Err(TokenError::Empty));

@@ -47,6 +47,7 @@ pub mod stages;
 pub mod standing;
 pub mod status;
 pub mod supervise;
+pub mod timings;
 pub mod tokens;
 pub mod upkeep;
 pub mod volumes;

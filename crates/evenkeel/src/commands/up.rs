@@ -14,6 +14,7 @@ use evenkeel_plan::{
     roster::Role,
     site, standing,
     status::Status,
+    timings::Timeline,
 };
 use ipnet::Ipv4Net;
 
@@ -26,7 +27,10 @@ use super::{
 };
 use crate::{
     failure::{Failure, Outcome},
-    output, session,
+    listing::table,
+    output,
+    progress::Stages,
+    session,
 };
 
 #[derive(clap::Args)]
@@ -42,11 +46,14 @@ pub struct Args {
     /// How long to wait. The work goes on after it
     #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// Print when each part came up, and the critical path
+    #[arg(long)]
+    timings: bool,
 }
 
 impl Args {
     pub fn run(self) -> Outcome {
-        let source = self.source.source()?;
+        let (mut stages, source) = (Stages::new(true), self.source.source()?);
         let mut loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
         session::require_root()?;
         if self.vanilla {
@@ -60,7 +67,12 @@ impl Args {
             return Ok(ExitCode::SUCCESS);
         }
         let node = store(loaded, source, None)?;
-        conclude(&session::bring_up(node.desired.serial, self.timeout, true, true)?);
+        let status = session::bring_up_showing(node.desired.serial, self.timeout, true, &mut stages);
+        let timeline = stages.into_timeline();
+        if self.timings {
+            output::data(timings_table(&timeline))?;
+        }
+        conclude(&status?);
         Ok(ExitCode::SUCCESS)
     }
 
@@ -135,6 +147,13 @@ fn found_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeSt
     let (cluster_id, trust) = seed_secrets(prepared)?;
     let birth = Birth { id: evenkeel_pki::random_id()?, key: NodeKey::generate()?, cluster_id, trust };
     Ok(NodeState::new(birth, prepared.needs.identity.clone(), pod_subnet, prepared.generation.clone()))
+}
+
+fn timings_table(timeline: &Timeline) -> String {
+    let seconds = |time: Duration| format!("{:5.2} s", time.as_secs_f64());
+    let rows = timeline.rows().into_iter();
+    let rows = rows.map(|row| [seconds(row.at), row.cost.map(seconds).unwrap_or_default(), row.milestone.to_string()]);
+    table(["AT", "CRITICAL", "MILESTONE"], rows)
 }
 
 pub fn conclude(status: &Status) {

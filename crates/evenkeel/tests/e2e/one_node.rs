@@ -4,13 +4,15 @@ use evenkeel_lab::Init;
 
 use crate::{
     assets, changes, converging,
-    harness::{Node, scenarios},
+    harness::{Node, expect, scenarios},
     moving, power, repairs, rollouts, supervision,
 };
 
 fn found() -> Node {
     let node = Node::boot(Init::Systemd).with_busybox();
-    node.up("");
+    let up = node.run(&format!("{} --timings", node.up_command("")));
+    let timings = expect(up, 0, &["CRITICAL", "kube-apiserver is healthy"]).stdout;
+    assert!(timings.ends_with(" s    the add-ons are ready\n"), "{timings}");
     node
 }
 
