@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local};
+use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local, takeover};
 use futures::{StreamExt, future::select_all};
 use kube::{
     Client,
@@ -40,11 +40,13 @@ pub struct Volumes {
     read: Vec<(&'static str, &'static str, String)>,
     /// The warnings that stand, each of which has had its Event.
     warned: BTreeSet<String>,
+    /// Such a volume has steps that come by the clock.
+    is_recycling: bool,
 }
 
 impl Volumes {
     pub fn new(office: Office) -> Self {
-        Self { office, read: Vec::new(), warned: BTreeSet::new() }
+        Self { office, read: Vec::new(), warned: BTreeSet::new(), is_recycling: false }
     }
 }
 
@@ -67,20 +69,26 @@ impl Task for Volumes {
     async fn run(&mut self, (): &(), _: &Report<'_, ()>) -> Result<(), Fault> {
         let client = self.office.clients().get()?.kube.clone();
         self.read.clear();
-        let ((pods, of_pods), (claims, of_claims), (volumes, of_volumes)) = tokio::try_join!(
-            list(&client, PODS, CHORE, "Pod"),
+        let (pods, of_pods) = list(&client, PODS, CHORE, "Pod").await?;
+        let ((claims, of_claims), (volumes, of_volumes)) = tokio::try_join!(
             list(&client, CLAIMS, "", "PersistentVolumeClaim"),
             list(&client, VOLUMES, "", "PersistentVolume"),
         )?;
+        self.is_recycling = volumes.iter().any(takeover::awaits_recycling);
         let (mut warned, mut outcome) = (BTreeSet::new(), Ok(()));
-        if !pods.is_empty() || claims.iter().any(local::is_wanting) || volumes.iter().any(local::is_doomed) {
+        if self.is_recycling
+            || !pods.is_empty()
+            || claims.iter().any(local::is_wanting)
+            || volumes.iter().any(local::is_doomed)
+        {
             let ((classes, _), (nodes, _)) =
                 tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), list(&client, NODES, "", "Node"))?;
             let roster = self.office.roster().await?;
             let has_one_host = roster.members.len() == 1 && roster.removed.is_empty();
             let a_while_ago = &humantime::format_rfc3339_seconds(SystemTime::now() - REFUSED_POD_RESTS).to_string();
             let (claims, volumes, classes, pods, nodes) = (&claims, &volumes, &classes, &pods, &nodes);
-            let scene = Scene { claims, volumes, classes, pods, nodes, has_one_host, a_while_ago };
+            let recycler = &self.office.charter()?.cluster.recycler;
+            let scene = Scene { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
             for chore in volumes::chores(&scene) {
                 if let Chore::Warn(object, why) = &chore {
                     let warning = format!("{} {why}", object["metadata"]["uid"]);
@@ -105,7 +113,9 @@ impl Task for Volumes {
             Box::pin(await_news(clients.kube.clone(), path, selector, version.clone()))
         };
         // Anyone who can make a claim can make news, so each look is paid for with a pause.
-        let is_news = select_all(self.read.iter().map(watch)).await.0.is_ok();
+        let patience = if self.is_recycling { REFUSED_POD_RESTS / 3 } else { Self::EVERY };
+        let news = tokio::time::timeout(patience, select_all(self.read.iter().map(watch))).await;
+        let is_news = news.is_ok_and(|(news, ..)| news.is_ok());
         tokio::time::sleep(Duration::from_millis(if is_news { 200 } else { 1000 })).await;
     }
 }

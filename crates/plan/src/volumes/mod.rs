@@ -4,6 +4,7 @@
 
 pub mod local;
 pub mod recycler;
+pub mod takeover;
 
 use serde_json::{Value, json};
 
@@ -18,9 +19,10 @@ pub struct Scene<'a> {
     pub claims: &'a [Value],
     pub volumes: &'a [Value],
     pub classes: &'a [Value],
-    /// Those with the label [`CHORE`].
+    /// Those with the label [`CHORE`]. They are read before the volumes.
     pub pods: &'a [Value],
     pub nodes: &'a [Value],
+    pub recycler: &'a evenkeel_config::Recycler,
     /// The cluster has one node, and is not known to have had another.
     pub has_one_host: bool,
     /// In RFC 3339. A pod that its kubelet has refused is tried again only once it is from before this.
@@ -40,7 +42,7 @@ pub enum Chore {
 }
 
 pub fn chores(scene: &Scene) -> Vec<Chore> {
-    [local::chores(scene), recycler::chores(scene)].concat()
+    [local::chores(scene), recycler::chores(scene), takeover::chores(scene)].concat()
 }
 
 fn name(object: &Value) -> &str {

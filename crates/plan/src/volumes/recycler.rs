@@ -9,12 +9,12 @@
 use evenkeel_config::{Problem, Recycler, manifest};
 use serde_json::{Value, json};
 
-use super::{CHORE, Chore, HOSTNAME, MOUNT, Scene, helper_spec, hosts_of, name, named};
+use super::{CHORE, Chore, HOSTNAME, MOUNT, Scene, helper_spec, hosts_of, name, named, takeover};
 use crate::objects::NAMESPACE;
 
 const GATE: &str = "evenkeel/volume-host";
 /// The controller manager names each pod so, with the volume's name.
-const POD_PREFIX: &str = "recycler-for-";
+pub(super) const POD_PREFIX: &str = "recycler-for-";
 
 /// Each with the controller manager's flag for it.
 pub fn templates(recycler: &Recycler) -> [(&'static str, Result<Value, Problem>); 2] {
@@ -44,29 +44,38 @@ fn gates(pod: &Value) -> impl Iterator<Item = &Value> {
     pod["spec"]["schedulingGates"].as_array().into_iter().flatten()
 }
 
+pub(super) fn is_gated(pod: &Value) -> bool {
+    gates(pod).any(|gate| gate["name"] == GATE) && pod["status"]["phase"] == "Pending"
+}
+
+/// Pins the pod to the node with this host name label, if there is one, and lets it run.
+pub(super) fn release(pod: &Value, host: Option<&Value>) -> Chore {
+    let others: Vec<_> = gates(pod).filter(|gate| gate["name"] != GATE).collect();
+    let mut patch = json!({"spec": {"schedulingGates": others}});
+    host.into_iter().for_each(|label| patch["spec"]["nodeSelector"] = json!({HOSTNAME: label}));
+    Chore::Patch(pod.clone(), patch)
+}
+
 pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
-    let waits = |pod: &&Value| gates(pod).any(|gate| gate["name"] == GATE) && pod["status"]["phase"] == "Pending";
     let chore = |pod: &Value| {
-        let others: Vec<_> = gates(pod).filter(|gate| gate["name"] != GATE).collect();
-        let mut patch = json!({"spec": {"schedulingGates": others}});
-        match host(pod, scene) {
-            Ok(Some(label)) => patch["spec"]["nodeSelector"] = json!({HOSTNAME: label}),
-            Ok(None) => {}
-            // The controller manager puts this into an Event, marks the volume as failed, and tries again later.
-            Err(why) => return Chore::Fail(pod.clone(), format!("the volume is not emptied, because {why}")),
-        }
-        Chore::Patch(pod.clone(), patch)
+        let placed = match volume_of(pod, scene) {
+            None => Err("it cannot be found".into()),
+            Some(volume) if !takeover::awaits_recycling(volume) => Err("it no longer waits for that".into()),
+            Some(volume) if takeover::has_begun(volume, scene) => Err("a pod of evenkeel's is about to do that".into()),
+            Some(volume) => host(pod, volume, scene),
+        };
+        // The controller manager puts this into an Event, marks the volume as failed, and tries again later.
+        let fail = |why| Chore::Fail(pod.clone(), format!("the volume is not emptied, because {why}"));
+        placed.map_or_else(fail, |host| release(pod, host))
     };
     // Before that, the controller manager would take its own failure to delete the pod for a failure of the scrub.
-    let is_done_with =
-        |volume: &Value| volume["status"]["phase"] != "Released" && volume["status"]["phase"] != "Failed";
     let is_left_behind = |pod: &&Value| {
-        pod["status"]["phase"] == "Succeeded"
-            && name(pod).starts_with(POD_PREFIX)
-            && volume_of(pod, scene).is_none_or(is_done_with)
+        ["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase)
+            && !volume_of(pod, scene).is_some_and(takeover::awaits_recycling)
     };
-    let left_behind = scene.pods.iter().filter(is_left_behind).cloned().map(Chore::Delete);
-    scene.pods.iter().filter(waits).map(chore).chain(left_behind).collect()
+    let its_pods = scene.pods.iter().filter(|pod| name(pod).starts_with(POD_PREFIX));
+    let left_behind = its_pods.clone().filter(is_left_behind).cloned().map(Chore::Delete);
+    its_pods.filter(|pod| is_gated(pod)).map(chore).chain(left_behind).collect()
 }
 
 fn volume_of<'a>(pod: &Value, scene: &Scene<'a>) -> Option<&'a Value> {
@@ -74,8 +83,8 @@ fn volume_of<'a>(pod: &Value, scene: &Scene<'a>) -> Option<&'a Value> {
 }
 
 /// The host name label of the one node on which the pod may run. Absent: any will do.
-fn host<'a>(pod: &Value, scene: &Scene<'a>) -> Result<Option<&'a Value>, String> {
-    let (volume, source) = (volume_of(pod, scene).ok_or("it cannot be found")?, &pod["spec"]["volumes"][0]);
+pub(super) fn host<'a>(pod: &Value, volume: &Value, scene: &Scene<'a>) -> Result<Option<&'a Value>, String> {
+    let source = &pod["spec"]["volumes"][0];
     if ["/hostPath/path", "/nfs/server", "/nfs/path"].iter().any(|it| source.pointer(it) != volume["spec"].pointer(it))
     {
         return Err("the controller manager has given its pod another volume".into());

@@ -5,7 +5,23 @@ fn node(name: &str) -> Value {
 }
 
 fn scene<'a>(volumes: &'a [Value], pods: &'a [Value], nodes: &'a [Value]) -> Scene<'a> {
-    Scene { claims: &[], volumes, classes: &[], pods, nodes, has_one_host: nodes.len() == 1, a_while_ago: "" }
+    static OURS: std::sync::LazyLock<evenkeel_config::Recycler> = std::sync::LazyLock::new(Default::default);
+    Scene {
+        claims: &[],
+        volumes,
+        classes: &[],
+        pods,
+        nodes,
+        recycler: &OURS,
+        has_one_host: nodes.len() == 1,
+        a_while_ago: "2",
+    }
+}
+
+/// The volume `v`, whose claim has gone.
+fn released(mut spec: Value, phase: &str) -> [Value; 1] {
+    (spec["persistentVolumeReclaimPolicy"], spec["claimRef"]["uid"]) = ("Recycle".into(), "u".into());
+    [json!({"metadata": {"name": "v"}, "spec": spec, "status": {"phase": phase}})]
 }
 
 /// As the controller manager makes it for the volume `v`.
@@ -21,7 +37,7 @@ fn recycler_pod(source: &str) -> Value {
 fn placed(source: &str, affinity: Option<&[&str]>, nodes: &[&str]) -> Result<Value, String> {
     let rule = affinity.map(|names| json!({"key": HOSTNAME, "operator": "In", "values": names}));
     let affinity = rule.map(|rule| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}));
-    let volumes = [json!({"metadata": {"name": "v"}, "spec": {source: {"path": "/srv"}, "nodeAffinity": affinity}})];
+    let volumes = released(json!({source: {"path": "/srv"}, "nodeAffinity": affinity}), "Released");
     let (pods, nodes) = ([recycler_pod(source)], Vec::from_iter(nodes.iter().map(|name| node(name))));
     match &chores(&scene(&volumes, &pods, &nodes))[..] {
         [Chore::Patch(_, patch)] if patch["spec"]["schedulingGates"] == json!([]) => {
@@ -45,10 +61,53 @@ fn a_host_path_is_scrubbed_only_on_the_one_node_that_can_hold_it() {
 #[test]
 fn a_pod_that_the_controller_manager_has_mixed_up_or_forgotten_does_no_harm() {
     let (mut pods, nodes) = ([recycler_pod("hostPath")], [node("a")]);
-    let volumes = [json!({"metadata": {"name": "v"}, "spec": {"hostPath": {"path": "/other"}}})];
-    assert!(matches!(chores(&scene(&volumes, &pods, &nodes))[..], [Chore::Fail(..)]));
+    let [mixed_up, bound] = [("/other", "Released"), ("/srv", "Bound")]
+        .map(|(path, phase)| released(json!({"hostPath": {"path": path}}), phase));
+    for volumes in [&mixed_up, &bound] {
+        assert!(matches!(chores(&scene(volumes, &pods, &nodes))[..], [Chore::Fail(..)]));
+    }
     pods[0]["status"]["phase"] = "Succeeded".into();
-    assert_eq!(chores(&scene(&volumes, &pods, &nodes)), [Chore::Delete(pods[0].clone())]);
+    assert_eq!(chores(&scene(&bound, &pods, &nodes)), [Chore::Delete(pods[0].clone())]);
+}
+
+#[test]
+fn a_volume_that_the_controller_manager_cannot_finish_is_scrubbed_by_one_pod_and_then_unbound() {
+    let (nodes, volume) = ([node("a")], |phase| released(json!({"hostPath": {"path": "/srv"}}), phase));
+    let next = |volumes: &[Value], pods: &[&Value]| {
+        chores(&scene(volumes, &Vec::from_iter(pods.iter().copied().cloned()), &nodes))
+    };
+    let created = |chores: Vec<Chore>| {
+        let [Chore::Create(pod)] = &chores[..] else { panic!("{chores:?}") };
+        let mut pod = pod.clone();
+        (pod["metadata"]["creationTimestamp"], pod["status"]["phase"]) = ("3".into(), "Pending".into());
+        pod
+    };
+    let past_its_gate = |pod: &Value, phase: &str| {
+        let mut pod = pod.clone();
+        (pod["spec"]["schedulingGates"], pod["status"]["phase"]) = (json!([]), phase.into());
+        pod
+    };
+    let (mut stuck, failed, its) = (volume("Released"), volume("Failed"), recycler_pod("hostPath"));
+    assert_eq!(next(&stuck, &[]), []);
+    stuck[0]["status"]["lastPhaseTransitionTime"] = "1".into();
+    assert!(matches!(next(&stuck, &[&created(next(&stuck, &[]))])[..], [Chore::Fail(..)]));
+
+    assert_eq!(next(&failed, &[&past_its_gate(&its, "Running")]), []);
+    let mut own = created(next(&failed, &[]));
+    assert_eq!((next(&failed, &[&own]), &own["spec"]["volumes"][0]["hostPath"]["path"]), (vec![], &json!("/srv")));
+    own["metadata"]["creationTimestamp"] = "1".into();
+    assert_eq!(next(&failed, &[&own]), [recycler::release(&own, Some(&json!("a")))]);
+    assert!(matches!(&next(&failed, &[&own, &its])[..], [Chore::Fail(pod, _)] if *pod == its));
+    assert_eq!(next(&failed, &[&own, &past_its_gate(&its, "Running")]), [Chore::Delete(own.clone())]);
+    assert_eq!(next(&volume("Bound"), &[&own]), [Chore::Delete(own.clone())]);
+
+    let mut done = past_its_gate(&own, "Succeeded");
+    assert_eq!(
+        next(&failed, &[&done]),
+        [Chore::Patch(failed[0].clone(), json!({"spec": {"claimRef": {"uid": null}}}))]
+    );
+    done["metadata"]["namespace"] = "a-tenants".into();
+    assert!(matches!(next(&failed, &[&done])[..], [Chore::Create(_)]));
 }
 
 #[test]
