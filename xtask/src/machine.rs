@@ -26,8 +26,13 @@ pub const TESTS: &[Need] = &[
     Need("ssh", "openssh-client", "openssh-clients"),
     Need("dash", "dash", "dash"),
 ];
-pub const BENCH: &[Need] =
-    &[Need("systemd", "systemd", "systemd"), Need("zstd", "zstd", "zstd"), Need("iperf3", "iperf3", "iperf3")];
+pub const BENCH: &[Need] = &[
+    Need("systemd", "systemd", "systemd"),
+    Need("zstd", "zstd", "zstd"),
+    Need("iperf3", "iperf3", "iperf3"),
+    Need("curl", "curl", "curl"),
+    Need("h2load", "nghttp2-client", "nghttp2"),
+];
 pub const VM: &[Need] = &[
     Need("qemu-system-x86_64", "qemu-system-x86", "qemu-system-x86-core"),
     Need("mmdebstrap", "mmdebstrap", "mmdebstrap"),
