@@ -25,6 +25,8 @@ pub const TESTS: &[Need] = &[
     Need("zstd", "zstd", "zstd"),
     Need("ssh", "openssh-client", "openssh-clients"),
     Need("dash", "dash", "dash"),
+    Need("mkfs.ext4", "e2fsprogs", "e2fsprogs"),
+    Need("losetup", "mount", "util-linux"),
 ];
 pub const BENCH: &[Need] = &[
     Need("systemd", "systemd", "systemd"),

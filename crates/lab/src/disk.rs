@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 
 use crate::{
     Spec,
-    folder::{make_dir, write},
-    mounts, network,
+    folder::{HostFolder, make_dir, write},
+    image, mounts, network,
 };
 
 /// What is copied from the machine's `/etc`. The rest holds its secrets, its services and its identity.
@@ -29,7 +29,8 @@ const MASKED: &str = "getty.target timers.target proc-sys-fs-binfmt_misc.automou
     systemd-udevd-control.socket systemd-udevd-kernel.socket";
 
 /// Makes the disk unless the host has one. It appears whole or not at all.
-pub fn ensure(disk: &Path, spec: &Spec, number: u8) -> Result<()> {
+pub fn ensure(files: &HostFolder, spec: &Spec, number: u8) -> Result<()> {
+    let disk = files.disk();
     if disk.exists() {
         return Ok(());
     }
@@ -42,6 +43,11 @@ pub fn ensure(disk: &Path, spec: &Spec, number: u8) -> Result<()> {
     fs::set_permissions(draft.join("var/tmp"), Permissions::from_mode(0o1777))?;
     symlink("../run", draft.join("var/run"))?;
     fill_etc(&draft.join("etc"), spec, number)?;
+    if let Some(size) = spec.disk_gib {
+        image::make(&files.image(), &draft, u64::from(size) << 30)?;
+        mounts::remove_tree(&draft)?;
+        make_dir(&draft)?;
+    }
     Ok(fs::rename(draft, disk)?)
 }
 

@@ -127,6 +127,11 @@ impl HostFolder {
         self.0.join("disk")
     }
 
+    /// What is mounted there, if the disk has a fixed size.
+    pub fn image(&self) -> PathBuf {
+        self.0.join("disk.ext4")
+    }
+
     pub fn power_claim(&self) -> PathBuf {
         self.0.join("power.pid")
     }

@@ -10,16 +10,26 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{Mode, OFlags, ResolveFlags, fchmod, mkdirat, openat2};
+use rustix::{
+    fs::{
+        AtFlags, FallocateFlags, Mode, OFlags, ResolveFlags, fallocate, fchmod, fsync, mkdirat, openat, openat2,
+        unlinkat,
+    },
+    io::Errno,
+};
 
 use crate::{
     FOLDER_VARIABLE, Finished, Init, Name, Running, cgroups,
     claim::{self, Process},
     daemon, enter,
     folder::{Folder, HostFolder, Record, make_dir, write},
+    image,
     internal::Role,
     network, wait,
 };
+
+/// At the top of a disk that was filled.
+const FILLER: &str = "lab-filler";
 
 /// A handle on one host. It is cheap to clone, and stays valid across power cuts.
 #[derive(Clone, Debug)]
@@ -32,6 +42,10 @@ pub struct Host {
 impl Host {
     pub fn name(&self) -> String {
         format!("n{}", self.number)
+    }
+
+    pub fn number(&self) -> u8 {
+        self.number
     }
 
     pub fn address(&self) -> Ipv4Addr {
@@ -66,13 +80,18 @@ impl Host {
         Ok(())
     }
 
-    /// Cuts the power: every process dies at once, and no peer is told. The disk is kept, with all that was written.
+    /// Cuts the power: every process dies at once, and no peer is told. A disk of a fixed size loses what was not
+    /// synced, and any other keeps all that was written.
     pub fn power_off(&self) -> Result<()> {
         let files = self.files();
         wait::until("the host to stop", || {
             if let Some(init) = claim::holder(&files.init_claim())? {
                 // Dying processes close their connections, which a host without power cannot.
                 let _ = self.switch().and_then(|switch| network::connect(&switch, self.number, false));
+                if self.has_image() {
+                    // It fails only for a host that is going down already.
+                    let _ = image::lose_power(&files.image(), &init.proc("root"));
+                }
                 init.kill()?;
                 cgroups::remove(&self.record.cgroups, self.number)?;
             }
@@ -106,6 +125,32 @@ impl Host {
 
     fn reconnect(&self) -> Result<()> {
         if self.is_on()? { network::connect(&self.switch()?, self.number, !self.is_partitioned()) } else { Ok(()) }
+    }
+
+    /// Takes all free space of a disk of a fixed size, until [`Host::free_disk`], across reboots too.
+    pub fn fill_disk(&self) -> Result<()> {
+        ensure!(self.has_image(), "the disk of {} is the machine's own, and is not filled", self.name());
+        let root = image::open_proven(&self.files().image(), &self.init()?.proc("root"))?;
+        let filler = openat(&root, FILLER, OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?;
+        // ext4 keeps what it could allocate before it ran out.
+        match fallocate(&filler, FallocateFlags::empty(), 0, self.files().image().metadata()?.len()) {
+            Ok(()) | Err(Errno::NOSPC) => Ok(fsync(&filler)?),
+            Err(error) => Err(error).with_context(|| format!("cannot fill the disk of {}", self.name())),
+        }
+    }
+
+    pub fn free_disk(&self) -> Result<()> {
+        let root = self.open("/".as_ref(), OFlags::DIRECTORY)?;
+        match unlinkat(&root, FILLER, AtFlags::empty()) {
+            // A power cut must not bring the file back.
+            Ok(()) => Ok(fsync(&root)?),
+            Err(Errno::NOENT) => Ok(()),
+            Err(error) => Err(error).with_context(|| format!("cannot free the disk of {}", self.name())),
+        }
+    }
+
+    fn has_image(&self) -> bool {
+        self.record.spec.disk_gib.is_some()
     }
 
     /// A command that runs in the host as root, in `/root`, with a clean environment: set variables with `env`.
@@ -148,7 +193,7 @@ impl Host {
     }
 
     /// Where the machine sees this path of the host: through its mounts while it is on, and on its disk while it is
-    /// off. An absolute link on the way would lead to the machine's own files, which `read` and `write` rule out.
+    /// off, unless that has a fixed size. An absolute link on the way would lead to the machine's own files, which `read` and `write` rule out.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         let root = self.init().map_or_else(|_| self.files().disk(), |init| init.proc("root"));
         root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
@@ -193,13 +238,24 @@ impl Host {
         }
     }
 
+    fn root(&self) -> io::Result<File> {
+        let files = self.files();
+        match self.init() {
+            Ok(init) => File::open(init.proc("root")),
+            Err(_) if self.has_image() => {
+                image::visit(&files.image(), &files.disk(), || File::open(files.disk())).map_err(io::Error::other)?
+            }
+            Err(_) => File::open(files.disk()),
+        }
+    }
+
     fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
-        let root = File::open(self.path("/"))?;
+        let root = self.root()?;
         let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o644 } else { 0 });
         loop {
             match openat2(&root, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::IN_ROOT) {
                 // Any mount or rename on the machine at that moment makes the kernel ask for another try.
-                Err(rustix::io::Errno::AGAIN) => {}
+                Err(Errno::AGAIN) => {}
                 opened => return Ok(opened?.into()),
             }
         }

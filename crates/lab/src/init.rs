@@ -29,7 +29,7 @@ use rustix::{
 use crate::{
     Host, Init, Share, cgroups, daemon,
     folder::{make_dir, write},
-    network, spec, sys,
+    image, network, spec, sys,
 };
 
 /// Where the machine's root is while the host's mounts are made.
@@ -88,7 +88,10 @@ pub fn boot(host: &Host) -> Result<()> {
 
 fn enter_disk(host: &Host) -> Result<()> {
     let disk = host.files().disk();
-    bind(&disk, &disk, true)?;
+    match host.record.spec.disk_gib {
+        Some(_) => image::mount(&host.files().image(), &disk)?,
+        None => bind(&disk, &disk, true)?,
+    }
     for name in PROGRAM_FOLDERS {
         let (lower, target) = (Path::new("/").join(name), disk.join(name));
         if let Ok(link) = fs::read_link(&lower) {

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{
-    Host, Name, Spec, cgroups, claim, daemon,
+    Host, Loss, Name, Spec, cgroups, claim, daemon,
     folder::{Folder, Labs, Record, write},
     internal::Role,
     mounts, network, wait,
@@ -137,6 +137,11 @@ impl Lab {
         let draft = self.folder.api_target().with_extension(process::id().to_string());
         write(&draft, port.to_string())?;
         Ok(std::fs::rename(draft, self.folder.api_target())?)
+    }
+
+    /// Loses these packets between the hosts, and no others, until the next call. This needs `nft`.
+    pub fn lose_packets(&self, losses: &[Loss]) -> Result<()> {
+        network::lose(&self.host(1)?.switch()?, losses)
     }
 
     /// Does the work in the switch's network, at [`crate::SWITCH`]. Sockets and processes that it makes stay there.

@@ -106,6 +106,30 @@ pub fn connect(switch: &Path, number: u8, connected: bool) -> Result<()> {
     within(switch, || ip(&format!("link set n{number} up {port}\nneighbour flush to {}", address(number))))?
 }
 
+/// Packets that the switch loses, in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loss {
+    /// A host's number, or any host.
+    pub from: Option<u8>,
+    pub to: Option<u8>,
+    pub percent: u8,
+}
+
+/// Replaces the switch's losses, all at once.
+pub fn lose(switch: &Path, losses: &[Loss]) -> Result<()> {
+    let rule = |loss: &Loss| {
+        let port = |side: &str, host: Option<u8>| host.map(|host| format!("{side} n{host} ")).unwrap_or_default();
+        let (from, to) = (port("iifname", loss.from), port("oifname", loss.to));
+        let share = if loss.percent < 100 { format!("numgen random mod 100 < {} ", loss.percent) } else { "".into() };
+        format!("add rule bridge losses forward {from}{to}{share}drop\n")
+    };
+    let table = "add table bridge losses
+        flush table bridge losses
+        add chain bridge losses forward { type filter hook forward priority 0; }";
+    let rules: String = losses.iter().map(rule).collect();
+    within(switch, || feed("nft", &["-f", "-"], &format!("{table}\n{rules}")))?
+}
+
 /// Removes the cable if there still is one.
 pub fn unplug(switch: &Path, number: u8) {
     let _ = within(switch, || ip(&format!("link delete n{number}")));

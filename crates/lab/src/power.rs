@@ -16,7 +16,7 @@ use crate::{
 pub fn supply(host: &Host) -> Result<()> {
     let _claim = Claim::new(&host.files().power_claim(), process::id())?;
     let keeper = claim::holder(&host.folder.keeper_claim())?.context("the lab is down")?;
-    disk::ensure(&host.files().disk(), &host.record.spec, host.number)?;
+    disk::ensure(&host.files(), &host.record.spec, host.number)?;
     loop {
         clear(host)?;
         // A thread can make only one process namespace, and can start nothing outside it afterwards.

@@ -3,7 +3,7 @@
 use std::{
     env, fmt,
     ops::RangeInclusive,
-    path::{Component, PathBuf},
+    path::{Component, Path, PathBuf},
     str::FromStr,
 };
 
@@ -99,11 +99,14 @@ pub struct Spec {
     /// Of the network between the hosts.
     pub mtu: u16,
     pub shares: Vec<Share>,
+    /// The size of each host's disk, in GiB. Absent: the disk is a folder of the machine's.
+    #[serde(default)]
+    pub disk_gib: Option<u16>,
 }
 
 impl Default for Spec {
     fn default() -> Self {
-        Self { hosts: 1, init: Init::Plain, uplink: false, mtu: 1500, shares: Vec::new() }
+        Self { hosts: 1, init: Init::Plain, uplink: false, mtu: 1500, shares: Vec::new(), disk_gib: None }
     }
 }
 
@@ -124,6 +127,12 @@ impl Spec {
         if self.uplink {
             require("slirp4netns", "slirp4netns")?;
             require("nft", "nftables")?;
+        }
+        if let Some(size) = self.disk_gib {
+            ensure!(size > 0, "a disk has at least 1 GiB");
+            require("mkfs.ext4", "e2fsprogs")?;
+            require("losetup", "mount or util-linux")?;
+            ensure!(Path::new("/dev/loop-control").exists(), "disks of a fixed size need the kernel's loop devices");
         }
         if self.init == Init::Systemd {
             systemd()?;

@@ -12,6 +12,7 @@ use std::{
 };
 
 use rustix::{
+    ioctl::{Opcode, Setter, ioctl, opcode},
     process::{Pid, Signal, kill_process, set_parent_process_death_signal, setsid},
     thread::{CapabilitySet, UnshareFlags, move_into_link_name_space, remove_capability_from_bounding_set},
 };
@@ -19,6 +20,14 @@ use rustix::{
 const RELAYED: [Signal; 6] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
 /// Has the relay kill its command and report the end. KILL itself would end the relay first, and the command a moment later.
 pub const RELAYED_KILL: Signal = Signal::ALARM;
+
+/// Makes an ext4 file system fail every write from now on, and forget those that it has not made durable.
+pub fn shut_down_file_system(any_file: &File) -> io::Result<()> {
+    const SHUTDOWN: Opcode = opcode::read::<u32>(b'X', 125);
+    const WITHOUT_FLUSHING: u32 = 2;
+    // SAFETY: despite the direction in its number, this call only reads one `u32`.
+    Ok(unsafe { ioctl(any_file, Setter::<SHUTDOWN, u32>::new(WITHOUT_FLUSHING)) }?)
+}
 
 /// Gives the calling thread new namespaces.
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {

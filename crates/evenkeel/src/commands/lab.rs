@@ -1,5 +1,6 @@
 //! `evenkeel lab`: throwaway hosts on this machine.
 
+mod chaos;
 mod join;
 mod up;
 
@@ -42,6 +43,8 @@ enum Action {
     Partition { host: String },
     /// End a host's partition
     Heal { host: String },
+    /// Bring faults on the lab's cluster under load, and check that it loses nothing and recovers by itself
+    Chaos(chaos::Args),
     /// Print an administrator's kubeconfig that works from this machine
     Kubeconfig,
     /// List the hosts of every lab
@@ -60,6 +63,7 @@ impl Args {
         }
         match self.action {
             Action::Up(args) => return args.run(name),
+            Action::Chaos(args) => return args.run(name),
             Action::Exec { host, command } => {
                 let shell = OsString::from("bash");
                 let (program, args) = command.split_first().unwrap_or((&shell, &[]));

@@ -49,6 +49,9 @@ pub struct Args {
     /// The MTU of the network between the hosts
     #[arg(long, value_name = "BYTES", default_value_t = Spec::default().mtu)]
     mtu: u16,
+    /// Give each host a disk of this size, which can fill up and loses unsynced writes in a power cut
+    #[arg(long, value_name = "GIB")]
+    disk: Option<u16>,
     /// A folder that every host can read and write at /share
     #[arg(long, value_name = "FOLDER")]
     share: Option<PathBuf>,
@@ -142,6 +145,7 @@ impl Args {
             uplink: self.uplink,
             mtu: self.mtu,
             shares: share.chain(bundle).collect(),
+            disk_gib: self.disk,
         }
     }
 

@@ -1,0 +1,20 @@
+//! Seeded faults on a lab cluster under load, and the checks that it must pass.
+//!
+//! A run is a sequence of rounds. In each, several faults overlap and then end. The cluster must then become healthy
+//! with no command typed, and hold every write that it has acknowledged. `schedule` and `referee` are pure.
+
+mod damage;
+mod fault;
+mod inspect;
+mod load;
+mod operation;
+mod patience;
+mod processes;
+mod referee;
+mod run;
+mod schedule;
+mod storm;
+
+pub use fault::Kind;
+pub use run::{Chaos, Options, Report};
+pub use schedule::Round;

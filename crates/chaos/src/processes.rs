@@ -1,0 +1,28 @@
+//! A node's processes, found without its agent, which may be dead or frozen.
+
+use anyhow::Result;
+use evenkeel_lab::Host;
+use evenkeel_plan::layout::{AGENT_RECORD, process_record};
+
+use crate::fault::Process;
+
+/// Its ID in the host, if it runs.
+pub fn find(host: &Host, process: Process) -> Option<u32> {
+    let record = match process {
+        Process::Agent => AGENT_RECORD.into(),
+        Process::Component(component) => process_record(component),
+    };
+    let recorded = id_and_start(host.read_to_string(record).ok()?.lines().nth(1)?)?;
+    let running = id_and_start(&host.read_to_string(format!("/proc/{}/stat", recorded.0)).ok()?)?;
+    (running == recorded).then_some(running.0)
+}
+
+/// Says whether the process was still there.
+pub fn signal(host: &Host, id: u32, signal: &str) -> Result<bool> {
+    Ok(host.sh(&format!("kill -s {signal} {id}"))?.status == 0)
+}
+
+fn id_and_start(stat: &str) -> Option<(u32, u64)> {
+    let start = stat.rsplit_once(") ")?.1.split(' ').nth(19)?;
+    Some((stat.split_once(' ')?.0.parse().ok()?, start.parse().ok()?))
+}
