@@ -56,24 +56,30 @@ impl Etcd {
 
     /// Every key in a folder. `prefix` ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Entries> {
-        self.read(RangeRequest { key: prefix.into(), range_end: end_of(prefix) }).await
+        Ok(self.read(prefix, end_of(prefix), 0).await?.0)
     }
 
     pub async fn range(&self, keys: std::ops::Range<&str>) -> Result<Entries> {
-        self.read(RangeRequest { key: keys.start.into(), range_end: keys.end.into() }).await
+        Ok(self.read(keys.start, keys.end.into(), 0).await?.0)
+    }
+
+    /// Those of the keys that were written after `revision`, and how many there are in all.
+    pub async fn written_after(&self, keys: std::ops::Range<&str>, revision: i64) -> Result<(Entries, usize)> {
+        self.read(keys.start, keys.end.into(), revision + 1).await
     }
 
     /// That one key, if it is there.
     pub async fn one(&self, key: &str) -> Result<Entries> {
-        self.read(RangeRequest { key: key.into(), range_end: Vec::new() }).await
+        Ok(self.read(key, Vec::new(), 0).await?.0)
     }
 
-    async fn read(&self, request: RangeRequest) -> Result<Entries> {
+    async fn read(&self, key: &str, range_end: Vec<u8>, min_mod_revision: i64) -> Result<(Entries, usize)> {
         let mut client = KvClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
-        let found = client.range(request).await.asking("read from etcd")?.into_inner().kvs.into_iter();
-        Ok(found
-            .map(|kv| (String::from_utf8_lossy(&kv.key).into(), Entry { value: kv.value, revision: kv.mod_revision }))
-            .collect())
+        let request = RangeRequest { key: key.into(), range_end, min_mod_revision };
+        let answer = client.range(request).await.asking("read from etcd")?.into_inner();
+        let found = (answer.kvs.into_iter())
+            .map(|kv| (String::from_utf8_lossy(&kv.key).into(), Entry { value: kv.value, revision: kv.mod_revision }));
+        Ok((found.collect(), answer.count.try_into()?))
     }
 
     /// Makes all of the writes, or none if any of their keys has changed since it was read.
@@ -133,7 +139,7 @@ impl Etcd {
 
     /// Succeeds only if this member is part of a quorum, and has applied all that was committed before the call.
     pub async fn prove_quorum(&self) -> Result<()> {
-        let request = needing_leader(RangeRequest { key: "/".into(), range_end: Vec::new() });
+        let request = needing_leader(RangeRequest { key: "/".into(), ..RangeRequest::default() });
         KvClient::new(self.channel.clone()).range(request).await.asking("read from etcd").map(drop)
     }
 

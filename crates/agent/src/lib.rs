@@ -14,9 +14,12 @@ mod etcd;
 pub mod etcd_folder;
 mod fetch;
 mod local;
+mod node_list;
 mod node_loop;
 mod node_watch;
 mod own_program;
+#[doc(hidden)]
+pub mod parts;
 mod plain;
 mod probe;
 pub mod recovery;

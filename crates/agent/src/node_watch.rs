@@ -6,10 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use evenkeel_plan::network::peers::{Announcement, Announcements};
+use evenkeel_plan::network::{
+    peers::{Announcement, Announcements},
+    shifts::Nodes,
+};
 use futures::TryStreamExt;
 use kube::{
-    api::{ListParams, WatchEvent, WatchParams},
+    api::{WatchEvent, WatchParams},
     core::Request,
 };
 use serde_json::Value;
@@ -17,20 +20,18 @@ use tokio::{sync::watch, time::sleep};
 
 use crate::{
     clients::{Asking, SharedClients},
-    plain::{Page, Plain},
+    node_list::{Outline, Pages},
     worker::eager_pause,
 };
 
 pub const NODES: &str = "/api/v1/nodes";
 /// Shorter than the client's patience with a silent connection.
 const WATCH_SECONDS: u32 = 45;
-/// A Node lists its images, so a large cluster's are read a page at a time.
-const PAGE: u32 = 100;
 /// A watch that lasted this long has worked, so its end is no reason to slow down.
 const STEADY: Duration = Duration::from_secs(5);
 
 /// The Nodes as they were last known, or why they never have been.
-pub type Known = Result<Announcements, String>;
+pub type Known = Result<Nodes, String>;
 
 /// It ends with the last receiver.
 pub fn follow(clients: SharedClients) -> watch::Receiver<Known> {
@@ -57,11 +58,19 @@ pub fn follow(clients: SharedClients) -> watch::Receiver<Known> {
 
 async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -> Result<()> {
     let (nodes, mut version) = list(&clients.get()?.as_proxy).await?;
-    known.send_if_modified(|known| std::mem::replace(known, Ok(nodes)) != *known);
+    known.send_if_modified(|known| match known {
+        Ok(known) => known.replace(nodes),
+        Err(_) => {
+            let mut first = Nodes::default();
+            first.replace(nodes);
+            *known = Ok(first);
+            true
+        }
+    });
     while !known.is_closed() {
         let (client, began) = (clients.get()?.as_proxy.clone(), Instant::now());
         let request = Request::new(NODES).watch(&WatchParams::default().timeout(WATCH_SECONDS), &version)?;
-        let mut events = pin!(client.request_events::<Plain>(request).await.asking("watch the Nodes")?);
+        let mut events = pin!(client.request_events::<Outline>(request).await.asking("watch the Nodes")?);
         while let Some(event) = events.try_next().await.asking("watch the Nodes")? {
             let (node, exists) = match event {
                 WatchEvent::Added(node) | WatchEvent::Modified(node) => (Value::from(node), true),
@@ -74,14 +83,7 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -
             };
             version = metadata(&node, "resourceVersion")?;
             let (name, now) = (metadata(&node, "name")?, exists.then(|| Announcement::of(&node)));
-            known.send_if_modified(|known| {
-                let Ok(nodes) = known else { return false };
-                let before = match now.clone() {
-                    Some(now) => nodes.insert(name, now),
-                    None => nodes.remove(&name),
-                };
-                before != now
-            });
+            known.send_if_modified(|known| known.as_mut().is_ok_and(|nodes| nodes.set(name, now)));
         }
         if began.elapsed() < STEADY {
             break;
@@ -92,17 +94,13 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>) -
 
 /// A consistent read, so that an API server that lags cannot bring back a departed peer or drop a new one.
 async fn list(client: &kube::Client) -> Result<(Announcements, String)> {
-    let (mut nodes, mut params) = (Announcements::new(), ListParams::default().limit(PAGE));
-    loop {
-        let mut page: Page = client.request(Request::new(NODES).list(&params)?).await.asking("list the Nodes")?;
-        for node in &page.take_items() {
+    let (mut nodes, mut pages) = (Announcements::new(), Pages::of(client));
+    while let Some(page) = pages.next().await? {
+        for node in &page {
             nodes.insert(metadata(node, "name")?, Announcement::of(node));
         }
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok((nodes, page.metadata.resource_version.context("the list of Nodes has no version")?));
-        }
     }
+    Ok((nodes, pages.version.context("the list of Nodes has no version")?))
 }
 
 pub fn metadata(object: &Value, key: &str) -> Result<String> {

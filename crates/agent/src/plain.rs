@@ -14,7 +14,7 @@ pub struct Plain {
 }
 
 #[derive(Clone, Deserialize)]
-struct Metadata {
+pub struct Metadata {
     #[serde(default, rename = "managedFields")]
     _skipped: IgnoredAny,
     #[serde(flatten)]
@@ -29,8 +29,14 @@ pub struct Page {
 
 impl From<Plain> for Value {
     fn from(Plain { metadata, mut rest }: Plain) -> Self {
-        rest.insert("metadata".into(), metadata.rest.into());
+        rest.insert("metadata".into(), metadata.into());
         rest.into()
+    }
+}
+
+impl From<Metadata> for Value {
+    fn from(metadata: Metadata) -> Self {
+        metadata.rest.into()
     }
 }
 

@@ -1,12 +1,16 @@
 //! Keeps this node's end of the overlay in place, and takes it away.
 
-use std::{net::Ipv4Addr, path::Path, sync::Mutex};
+use std::{fs::OpenOptions, io::Write, net::Ipv4Addr, os::unix::fs::OpenOptionsExt, path::Path, sync::Mutex};
 
 use anyhow::{Context, Result, anyhow};
-use evenkeel_plan::network::{
-    overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_FOLDER, device_name},
-    peers::Peer,
-    tunnels::{Seen, Step, device_is_right, is_our_direct_route, next_steps},
+use evenkeel_plan::{
+    network::{
+        overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_FOLDER, device_name},
+        peers::Peer,
+        shifts::Shift,
+        tunnels::{Seen, Step, device_is_right, is_our_direct_route, next_steps, shift_steps},
+    },
+    preflight::Interface,
 };
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -19,6 +23,8 @@ use crate::{
 /// Volatile, like all that it describes. It shows that the device and `subnet.env` are ours and not a real flannel's,
 /// and gives a restarted agent its peers while the API is away.
 const RECORD: &str = "/run/evenkeel/overlay.json";
+/// A line for each peer that has come, moved or gone since the record was written.
+const SHIFTS: &str = "/run/evenkeel/overlay-shifts.json";
 const VERSION: u32 = 1;
 /// The device, its settings, the peers, and a look that finds nothing to do.
 const ROUNDS: usize = 4;
@@ -34,11 +40,12 @@ struct Record {
 }
 
 /// This node's end, as it was last seen.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct End {
     pub address: Ipv4Addr,
     pub device: u32,
     pub underlay: u32,
+    links: Vec<Interface>,
 }
 
 /// A device that is right, and so can be announced.
@@ -49,7 +56,10 @@ pub struct Ensured {
 }
 
 fn recorded() -> Option<Record> {
-    let record: Record = serde_json::from_slice(&std::fs::read(RECORD).ok()?).ok()?;
+    let mut record: Record = serde_json::from_slice(&std::fs::read(RECORD).ok()?).ok()?;
+    if let (Some(peers), Ok(shifts)) = (&mut record.peers, std::fs::read_to_string(SHIFTS)) {
+        shifts.lines().filter_map(|line| serde_json::from_str::<Shift>(line).ok()).for_each(|shift| shift.apply(peers));
+    }
     (record.version == VERSION).then_some(record)
 }
 
@@ -63,9 +73,23 @@ pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)
     let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
     // A full /run must not keep the routes from being right.
     let noted = files::ensure_file(Path::new(RECORD), &serde_json::to_vec(&record)?, 0o600);
+    let noted = noted.and_then(|_| files::remove_file(Path::new(SHIFTS)));
     let (Ensured { end, rest }, subnet_env) = converge(overlay, &record, tell)?;
     let written = write_subnet_env(&subnet_env, tell);
     Ok(Ensured { end, rest: rest.and(written).and(noted.map(drop)) })
+}
+
+/// Changes the way to one peer, and looks at nothing. It holds only while all is as `ensure` left it, but for shifts.
+pub fn shift(overlay: &Overlay, End { links, .. }: &End, shift: &Shift, tell: &dyn Fn(String)) -> Result<()> {
+    let _turn = TURN.lock();
+    let mut shifts = OpenOptions::new().append(true).create(true).mode(0o600).open(SHIFTS)?;
+    shifts.write_all(format!("{}\n", serde_json::to_string(shift)?).as_bytes())?;
+    let (device, underlay) = (device_name(&overlay.vxlan), overlay.underlay(links).map_err(|why| anyhow!(why))?);
+    for step in shift_steps(overlay, underlay, links, shift) {
+        vxlan::apply(&step, &device, links).map_err(|error| explain(&step, &device, &error))?;
+        tell(format!("{device}: {step}"));
+    }
+    Ok(())
 }
 
 fn write_subnet_env(subnet_env: &str, tell: &dyn Fn(String)) -> Result<()> {
@@ -94,7 +118,9 @@ fn converge(
         let underlay = overlay.underlay(&seen.links).map_err(|why| anyhow!(why))?;
         let steps = next_steps(overlay, underlay, peers.as_deref(), &seen);
         reached = index.filter(|_| device_is_right(overlay, underlay, &seen)).map(|device| {
-            (End { address: underlay.address, device, underlay: underlay.link.index }, overlay.subnet_env(underlay))
+            let end =
+                End { address: underlay.address, device, underlay: underlay.link.index, links: seen.links.clone() };
+            (end, overlay.subnet_env(underlay))
         });
         if let Some((end, subnet_env)) = reached.take_if(|_| steps.is_empty()) {
             return Ok((Ensured { end, rest: Ok(()) }, subnet_env));
@@ -143,7 +169,7 @@ fn take_away(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
     let ours = links.iter().filter(|link| link.tunnel.is_some() && devices.contains(&link.name));
     ours.into_iter().try_for_each(netlink::delete_link)?;
     let subnet_env = Path::new(SUBNET_ENV);
-    for path in [subnet_env, &files::temporary_beside(subnet_env), Path::new(RECORD)] {
+    for path in [subnet_env, &files::temporary_beside(subnet_env), Path::new(SHIFTS), Path::new(RECORD)] {
         files::remove_file(path)?;
     }
     Ok(())

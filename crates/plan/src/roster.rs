@@ -310,6 +310,10 @@ impl Roster {
         controllers.flat_map(|member| member.posts.iter().map(move |(component, post)| (member, *component, post)))
     }
 
+    pub fn may_renew(&self, member: &Member) -> bool {
+        self.changes.renewal.as_ref().is_some_and(|turn| turn.node == member.id)
+    }
+
     pub fn share_of(&self, me: &Member) -> Share {
         Share {
             epoch: self.epoch,
@@ -318,7 +322,7 @@ impl Roster {
             controllers: self.controllers().into_iter().map(Into::into).collect(),
             nodes: self.members.len(),
             goal: self.goal(),
-            may_renew: self.changes.renewal.as_ref().is_some_and(|turn| turn.node == me.id),
+            may_renew: self.may_renew(me),
             keys: None,
         }
     }

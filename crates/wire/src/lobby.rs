@@ -17,6 +17,9 @@ pub(crate) struct Lobby(Arc<Mutex<Guests>>);
 #[derive(Default)]
 struct Guests {
     arrivals: u64,
+    count: usize,
+    /// How many requests each key has under way, if any.
+    asking: BTreeMap<Sha256, usize>,
     /// By address, and then the oldest first.
     present: BTreeMap<IpAddr, BTreeMap<u64, Guest>>,
 }
@@ -41,10 +44,11 @@ impl Lobby {
         let mut guests = lock(&self.0);
         if guests.present.get(&address).is_some_and(|own| own.len() >= limits.connections_per_address) {
             guests.turn_out(|from| from == address)?;
-        } else if guests.present.values().map(BTreeMap::len).sum::<usize>() >= limits.connections {
+        } else if guests.count >= limits.connections {
             guests.turn_out(|_| true)?;
         }
         guests.arrivals += 1;
+        guests.count += 1;
         let (number, (stay, turned_out)) = (guests.arrivals, oneshot::channel());
         guests.present.entry(address).or_default().insert(number, Guest { asker: None, _stay: stay });
         Some((Place { lobby: self.clone(), address, number }, turned_out))
@@ -63,11 +67,16 @@ impl Guests {
     }
 
     fn remove(&mut self, address: IpAddr, number: u64) {
-        if let Some(own) = self.present.get_mut(&address) {
-            own.remove(&number);
-            if own.is_empty() {
-                self.present.remove(&address);
-            }
+        let Some(own) = self.present.get_mut(&address) else { return };
+        let Some(guest) = own.remove(&number) else { return };
+        if own.is_empty() {
+            self.present.remove(&address);
+        }
+        self.count -= 1;
+        if let Some(key) = guest.asker
+            && let Some(under_way @ 2..) = self.asking.remove(&key)
+        {
+            self.asking.insert(key, under_way - 1);
         }
     }
 }
@@ -75,13 +84,14 @@ impl Guests {
 impl Place {
     /// The whole request has arrived, so the place is now kept. False: that key has too many under way.
     pub fn ask(&self, key: Sha256, limits: &Limits) -> bool {
-        let mut guests = lock(&self.lobby.0);
-        let under_way = guests.present.values().flat_map(BTreeMap::values).filter(|guest| guest.asker == Some(key));
-        if under_way.count() >= limits.requests_per_key {
+        let guests = &mut *lock(&self.lobby.0);
+        if guests.asking.get(&key).copied().unwrap_or(0) >= limits.requests_per_key {
             return false;
         }
-        if let Some(guest) = guests.present.get_mut(&self.address).and_then(|own| own.get_mut(&self.number)) {
-            guest.asker = Some(key);
+        if let Some(guest) = guests.present.get_mut(&self.address).and_then(|own| own.get_mut(&self.number))
+            && guest.asker.replace(key).is_none()
+        {
+            *guests.asking.entry(key).or_default() += 1;
         }
         true
     }
@@ -126,7 +136,8 @@ mod tests {
         held.iter().for_each(|(place, _)| assert!(ask(place, 1)));
         assert!(enter(&lobby, 1).is_none() && enter(&lobby, 2).is_some());
         drop(held);
-        assert!(lock(&lobby.0).present.is_empty());
+        let guests = lock(&lobby.0);
+        assert!(guests.present.is_empty() && guests.asking.is_empty() && guests.count == 0);
     }
 
     #[test]

@@ -68,7 +68,7 @@ impl Default for Limits {
             body_bytes: 64 << 10,
             own_body_bytes: 4 << 20,
             step_time: Duration::from_secs(10),
-            connections: (descriptors / 2).min(4096) as usize,
+            connections: (descriptors / 2).min(8192) as usize,
             connections_per_address: 32,
             requests_per_key: 32,
             failures: 20,

@@ -1,11 +1,12 @@
 //! A controller's way to the cluster record.
 
 use std::{
+    pin::pin,
     sync::{Arc, Once, PoisonError},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use evenkeel_config::{Cluster, Sha256};
 use evenkeel_pki::{NodeKey, Secrets};
 use evenkeel_plan::{
@@ -16,14 +17,15 @@ use evenkeel_plan::{
     record::{
         Entries, Write,
         generations::CLUSTER,
+        news::News,
         roster::{self as stored, GUARD_FOLDER},
     },
-    roster::{Member, Role, Roster},
+    roster::{Member, Role, Roster, Share},
 };
 use evenkeel_wire::Refuse;
 use futures::StreamExt;
 use tokio::{
-    sync::{Mutex, watch},
+    sync::{Mutex, MutexGuard, watch},
     time::{sleep, timeout},
 };
 
@@ -32,6 +34,8 @@ use crate::{clients::SharedClients, etcd::Etcd};
 
 /// After this, a caller is better off with another controller.
 const ETCD_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+/// For a change in a queue that moves. It is shorter than a caller's patience.
+const LONGEST_QUEUE: Duration = Duration::from_secs(20);
 /// Bounds how long an edit that went around the guard stays unseen.
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 const WATCH_LASTS: Duration = Duration::from_secs(10);
@@ -68,9 +72,17 @@ struct Inner {
 
 /// The roster, and the entries that it was read from.
 pub(super) struct Snapshot {
-    pub roster: Roster,
+    pub roster: Arc<Roster>,
     entries: Entries,
+    news: News,
+    /// When all entries were last read.
     read_at: Instant,
+}
+
+impl Snapshot {
+    pub fn has_reached(&self, worker: &Member, heard: i64) -> bool {
+        self.news.has_reached(worker, heard, &self.entries, &self.roster)
+    }
 }
 
 impl Office {
@@ -104,7 +116,7 @@ impl Office {
     }
 
     /// It holds every change that was complete before the call.
-    pub async fn roster(&self) -> Result<Roster> {
+    pub async fn roster(&self) -> Result<Arc<Roster>> {
         Ok(self.snapshot().await?.roster.clone())
     }
 
@@ -115,22 +127,24 @@ impl Office {
 
     async fn read(&self, earlier: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
         let etcd = self.etcd()?;
-        if let Some(earlier) = earlier.filter(|earlier| earlier.read_at.elapsed() < REREAD_AFTER)
-            && stored::revision(&etcd.list(GUARD_FOLDER).await?) == earlier.roster.revision
-        {
-            return Ok(earlier);
-        }
-        let mut entries = Entries::new();
-        // The head is read second, so that a change between the two reads shows. One made by hand shows for good.
-        for _ in 0..3 {
-            entries = etcd.range(stored::KEYS).await?;
-            entries.extend(etcd.one(CLUSTER).await?);
-            if !stored::is_torn(&entries) {
-                break;
+        let earlier = earlier.filter(|earlier| earlier.read_at.elapsed() < REREAD_AFTER);
+        let mut updated = None;
+        if let Some(earlier) = earlier {
+            if stored::revision(&etcd.list(GUARD_FOLDER).await?) == earlier.roster.revision {
+                return Ok(earlier);
             }
+            let (written, count) = etcd.written_after(stored::KEYS, earlier.roster.revision).await?;
+            let head = etcd.one(CLUSTER).await?;
+            updated = stored::brought_up_to_date(&earlier.entries, written, count, &head).zip(Some(earlier.read_at));
         }
-        let roster = stored::read(&entries)?;
-        let snapshot = Arc::new(Snapshot { roster, entries, read_at: Instant::now() });
+        let (entries, read_at) = match updated {
+            Some(updated) => updated,
+            None => (read_whole(&etcd).await?, Instant::now()),
+        };
+        let latest = self.0.latest.borrow().clone();
+        let roster = stored::read_again(&entries, latest.as_ref().map(|latest| (&latest.entries, &*latest.roster)))?;
+        let snapshot =
+            Arc::new(Snapshot { news: News::of(&entries, &roster), roster: roster.into(), entries, read_at });
         self.0.latest.send_replace(Some(snapshot.clone()));
         Ok(snapshot)
     }
@@ -145,14 +159,29 @@ impl Office {
 
     /// Stores what `decide` makes of the roster. It decides again if another change came between.
     pub async fn change<T>(&self, mut decide: impl FnMut(&mut Roster) -> Result<T, Refusal>) -> Result<T, Refuse> {
-        let _turn = in_time(async { Ok(self.0.changing.lock().await) }).await?;
+        let _turn = self.turn().await?;
         loop {
             let before = self.snapshot().await?;
-            let mut after = before.roster.clone();
+            let mut after = Roster::clone(&before.roster);
             let decided = decide(&mut after).map_err(Refuse)?;
             if self.commit(&before, &after).await? {
                 return Ok(decided);
             }
+        }
+    }
+
+    /// Waits for this controller's earlier changes, for as long as the roster shows that they get somewhere.
+    /// Whoever has the turn must wait for nothing but etcd.
+    pub(super) async fn turn(&self) -> Result<MutexGuard<'_, ()>> {
+        let revision = || self.0.latest.borrow().as_ref().map(|latest| latest.roster.revision);
+        let (mut queued, began) = (pin!(self.0.changing.lock()), Instant::now());
+        loop {
+            let before = revision();
+            match in_time(async { Ok(queued.as_mut().await) }).await {
+                Err(_) if revision() != before => {}
+                turn => return turn,
+            }
+            ensure!(began.elapsed() < LONGEST_QUEUE, "this controller has too many changes to make");
         }
     }
 
@@ -191,7 +220,7 @@ impl Office {
             return Ok(true);
         }
         let written = in_time(self.etcd()?.commit(writes)).await?;
-        if !written {
+        if !written && self.snapshot().await?.roster.revision == before.roster.revision {
             // An entry that was edited by hand fails the comparison, and the guard does not show it.
             self.0.snapshot.forget().await;
         }
@@ -200,9 +229,17 @@ impl Office {
 
     /// Returns once the roster has changed since `revision`, or else after `patience`.
     pub async fn newer_than(&self, revision: i64, patience: Duration) {
-        let is_newer = |latest: &Option<Arc<Snapshot>>| latest.as_ref().is_some_and(|it| it.roster.revision > revision);
+        self.until(patience, |latest| latest.roster.revision > revision).await;
+    }
+
+    /// Returns once a worker has something to hear that it was not `told`, or else after `patience`.
+    pub(super) async fn news_for(&self, told: &Share, patience: Duration) {
+        self.until(patience, |it| it.roster.revision > told.revision && it.news.outdates(told, &it.roster)).await;
+    }
+
+    async fn until(&self, patience: Duration, is_there: impl Fn(&Snapshot) -> bool) {
         self.0.watching.call_once(|| drop(tokio::spawn(self.clone().keep_watch())));
-        let _ = timeout(patience, self.0.latest.subscribe().wait_for(is_newer)).await;
+        let _ = timeout(patience, self.0.latest.subscribe().wait_for(|it| it.as_deref().is_some_and(&is_there))).await;
     }
 
     async fn keep_watch(self) {
@@ -229,6 +266,19 @@ impl Office {
     pub(super) fn etcd(&self) -> Result<Etcd> {
         Ok(self.0.clients.get()?.etcd()?.clone())
     }
+}
+
+async fn read_whole(etcd: &Etcd) -> Result<Entries> {
+    let mut entries = Entries::new();
+    // The head is read second, so that a change between the two reads shows. One made by hand shows for good.
+    for _ in 0..3 {
+        entries = etcd.range(stored::KEYS).await?;
+        entries.extend(etcd.one(CLUSTER).await?);
+        if !stored::is_torn(&entries) {
+            break;
+        }
+    }
+    Ok(entries)
 }
 
 pub(super) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -28,6 +28,7 @@ use tracing::info;
 use crate::{
     clients::Asking,
     cluster::Office,
+    node_list::Pages,
     plain::{Page, Plain},
     worker::{Fault, Report, Task},
 };
@@ -66,7 +67,7 @@ pub async fn ensure_policy(office: &Office, client: &Client) -> Result<()> {
     // The objects are read before the roster, and changed only if they are still as read. So they are never replaced
     // from an older roster than the one that they were made from.
     let found = [get(&apis[0], policy::NAME).await?, get(&apis[1], policy::NAME).await?];
-    let wanted = policy::wanted(&office.roster().await?).map_or([None, None], |objects| objects.map(Some));
+    let wanted = policy::wanted(&*office.roster().await?).map_or([None, None], |objects| objects.map(Some));
     for (((api, kind), found), wanted) in apis.iter().zip(policy::KINDS).zip(found).zip(wanted) {
         let version = found.as_ref().and_then(|found| found["metadata"]["resourceVersion"].as_str()).map(String::from);
         let (verb, written) = match (found, wanted) {
@@ -102,7 +103,7 @@ pub async fn ensure_policy(office: &Office, client: &Client) -> Result<()> {
 async fn spread_dns(client: &Client, roster: &Roster) -> Result<()> {
     let (deployments, since) = (api(client, "apps/v1", "Deployment", Some(NAMESPACE)), Instant::now());
     while let Some(found) = get(&deployments, DNS_DEPLOYMENT).await?.filter(|found| dns::may_spread(found, roster)) {
-        match dns::spread(&found, roster, &list(&nodes(client), &ListParams::default()).await?) {
+        match judge_spread(client, &found, roster).await? {
             Spread::Now(patch) => {
                 match deployments.patch(DNS_DEPLOYMENT, &PatchParams::default(), &Patch::Merge(patch)).await {
                     Err(kube::Error::Api(status)) if status.is_conflict() => {}
@@ -116,6 +117,18 @@ async fn spread_dns(client: &Client, roster: &Roster) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Reads no more Nodes than it takes, and keeps only those that bear on the answer.
+async fn judge_spread(client: &Client, deployment: &Value, roster: &Roster) -> Result<Spread> {
+    let (mut pages, mut nodes, mut spread) = (Pages::of(client), Vec::new(), dns::spread(deployment, roster, &[]));
+    while !matches!(spread, Spread::Now(_))
+        && let Some(page) = pages.next().await?
+    {
+        nodes.extend(page.into_iter().filter(|node| dns::bears_on_spread(node, deployment, roster)));
+        spread = dns::spread(deployment, roster, &nodes);
+    }
+    Ok(spread)
 }
 
 /// Objects are handled as plain JSON, which spares the agent the code of a type for each kind.

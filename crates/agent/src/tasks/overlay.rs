@@ -2,7 +2,7 @@
 //!
 //! It runs whether or not the API answers, because that is when repairs are most needed.
 
-use std::{collections::BTreeSet, future::pending, time::Duration};
+use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use evenkeel_host::{
@@ -10,16 +10,23 @@ use evenkeel_host::{
     overlay::{self, End, Ensured},
 };
 use evenkeel_plan::{
-    network::{self, peers::peers},
+    network::{
+        self,
+        peers::{Claims, peers},
+        shifts::look_every,
+    },
     node_state::NodeState,
 };
-use ipnet::Ipv4Net;
 use kube::{
     api::{Patch, PatchParams},
     core::Request,
 };
 use serde_json::Value;
-use tokio::{sync::watch, task::spawn_blocking, time::timeout};
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 use tracing::{info, warn};
 
 use crate::{
@@ -34,8 +41,8 @@ const PATCH_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
-    name: String,
-    overlay: network::overlay::Overlay,
+    pub name: String,
+    pub overlay: network::overlay::Overlay,
 }
 
 impl Input {
@@ -52,7 +59,9 @@ pub struct Overlay {
     clients: SharedClients,
     /// Absent until the first run, so that a node with another provider follows nothing.
     sources: Option<(watch::Receiver<Known>, Events)>,
-    watched: Option<(End, Ipv4Net)>,
+    watched: Option<Arc<(End, Input)>>,
+    /// Present while the kernel has the ways to all peers, as they were after that many changes to the Nodes.
+    followed: Option<(Claims, u64)>,
     refused: BTreeSet<String>,
     /// The Node's version after our last patch, which may be sent again before the watch has shown it.
     announced: String,
@@ -60,7 +69,49 @@ pub struct Overlay {
 
 impl Overlay {
     pub fn new(clients: SharedClients) -> Self {
-        Self { clients, sources: None, watched: None, refused: BTreeSet::new(), announced: String::new() }
+        Self {
+            clients,
+            sources: None,
+            watched: None,
+            followed: None,
+            refused: BTreeSet::new(),
+            announced: String::new(),
+        }
+    }
+
+    /// Takes in each change to the Nodes that affects one peer alone, and returns when all must be looked at again.
+    async fn follow(&mut self) {
+        let Some((nodes, events)) = &mut self.sources else { return pending().await };
+        loop {
+            let kernel = async {
+                match self.watched.as_deref() {
+                    Some((end, input)) => events.changed(end, input.overlay.pods).await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                Ok(()) = nodes.changed() => {}
+                () = kernel => return Events::settle().await,
+            }
+            let (Some(watched), Some((claims, seen))) = (&self.watched, &mut self.followed) else { return };
+            while nodes.borrow().as_ref().is_ok_and(|nodes| nodes.changes() > *seen) {
+                let change = nodes.borrow().as_ref().ok().and_then(|nodes| nodes.change_after(*seen).cloned());
+                let (end, Input { name, overlay }) = &**watched;
+                let Some(shift) = change.and_then(|change| change.shift(claims, name, overlay)) else { return };
+                *seen += 1;
+                if shift.before == shift.after {
+                    continue;
+                }
+                let watched = watched.clone();
+                let shifted = spawn_blocking(move || {
+                    overlay::shift(&watched.1.overlay, &watched.0, &shift, &|change| info!("{change}")).map(|()| shift)
+                });
+                // The look meets a failure again, and reports it.
+                if !matches!(shifted.await, Ok(Ok(shift)) if events.only_echo(&shift, end, overlay.pods)) {
+                    return;
+                }
+            }
+        }
     }
 
     async fn announce(&mut self, name: &str, patch: Value) -> Result<()> {
@@ -79,7 +130,8 @@ impl Task for Overlay {
     type Input = Input;
     type Output = ();
     const DOING: &'static str = "connecting the overlay";
-    const EVERY: Duration = Duration::from_secs(5);
+    /// At the longest. `nudged` ends the pause sooner in a smaller cluster.
+    const EVERY: Duration = Duration::from_secs(60);
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
     async fn run(&mut self, input: &Input, _: &Report<'_, ()>) -> Result<(), Fault> {
@@ -91,26 +143,28 @@ impl Task for Overlay {
             }
         };
         events.forget();
-        let known = (nodes.borrow_and_update().as_ref().map_err(String::clone))
-            .map(|nodes| (peers(nodes, &input.name, &input.overlay), nodes.get(&input.name).cloned()));
-        let sound = known.as_ref().ok().map(|(peers, _)| peers.sound.clone());
+        let known = (nodes.borrow_and_update().as_ref().map_err(String::clone)).map(|nodes| {
+            (peers(nodes.all(), &input.name, &input.overlay), nodes.all().get(&input.name).cloned(), nodes.changes())
+        });
+        let sound = known.as_ref().ok().map(|(peers, ..)| peers.sound.clone());
 
         let wanted = input.overlay.clone();
         // After a failure the pause is kept, or our own attempts would wake us.
-        self.watched = None;
+        (self.watched, self.followed) = (None, None);
         let ensured = spawn_blocking(move || overlay::ensure(&wanted, sound, &|change| info!("{change}")));
         let Ensured { end, rest } = ensured.await??;
-        self.watched = rest.is_ok().then_some((end, input.overlay.pods));
+        self.watched = rest.is_ok().then(|| Arc::new((end.clone(), input.clone())));
 
         // One refused route or a full /run must not hide this node from all its peers.
         let announced = async {
-            let (peers, own) = known.map_err(Awaiting)?;
+            let (peers, own, changes) = known.map_err(Awaiting)?;
             peers.refused.difference(&self.refused).for_each(|reason| warn!("{reason}"));
             self.refused = peers.refused;
             let own = own.ok_or(Awaiting("waiting for the Node object".into()))?;
             if let Some(patch) = own.patch(&input.overlay, end.address) {
                 self.announce(&input.name, patch).await?;
             }
+            self.followed = Some((peers.claims, changes));
             Ok::<(), Fault>(())
         }
         .await;
@@ -118,17 +172,12 @@ impl Task for Overlay {
         announced
     }
 
+    /// However this ends, a run follows, which looks at everything.
     async fn nudged(&mut self) {
-        let Some((nodes, events)) = &mut self.sources else { return pending().await };
-        let kernel = async {
-            match self.watched {
-                Some((end, pods)) => events.changed(end.device, end.underlay, pods).await,
-                None => pending().await,
-            }
-        };
+        let known = self.sources.as_ref().and_then(|(nodes, _)| Some(nodes.borrow().as_ref().ok()?.all().len()));
         tokio::select! {
-            Ok(()) = nodes.changed() => {}
-            () = kernel => {}
+            () = self.follow() => {}
+            () = sleep(look_every(known.unwrap_or(0))) => {}
         }
     }
 }

@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use crate::{
     clients::Asking,
     cluster::Office,
-    node_watch::NODES,
+    node_list,
     plain::{Page, Plain},
     worker::{Fault, Report, Task},
 };
@@ -81,8 +81,8 @@ impl Task for Volumes {
             || claims.iter().any(local::is_wanting)
             || volumes.iter().any(local::is_doomed)
         {
-            let ((classes, _), (nodes, _)) =
-                tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), list(&client, NODES, "", "Node"))?;
+            let ((classes, _), nodes) =
+                tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), node_list::all(&client))?;
             let roster = self.office.roster().await?;
             let has_one_host = roster.members.len() == 1 && roster.removed.is_empty();
             let a_while_ago = &humantime::format_rfc3339_seconds(SystemTime::now() - REFUSED_POD_RESTS).to_string();

@@ -1,13 +1,15 @@
 //! Hears of changes to the network as they happen. An event is only a reason to look again.
 
-use std::time::Duration;
+use std::{io::ErrorKind, time::Duration};
 
 use anyhow::{Context, Result};
+use evenkeel_plan::network::{peers::Peer, shifts::Shift};
 use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NetlinkMessage, NetlinkPayload},
     packet_route::{
         RouteNetlinkMessage as Message,
+        neighbour::{NeighbourAddress, NeighbourAttribute},
         route::{RouteAddress, RouteAttribute},
     },
     sys::{
@@ -17,6 +19,7 @@ use rtnetlink::{
 };
 
 use super::messages;
+use crate::overlay::End;
 
 /// Lets a burst end, and bounds the cost of a quarrel with a program that undoes our work.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -33,33 +36,62 @@ impl Events {
     }
 
     /// Waits for a change to the overlay's device, to the underlay's link, or to a route into the pod range.
-    pub async fn changed(&self, device: u32, underlay: u32, pods: Ipv4Net) {
-        let matters = |message| {
-            match message {
-            Message::NewLink(link) | Message::DelLink(link) => [device, underlay].contains(&link.header.index),
-            Message::NewAddress(own) | Message::DelAddress(own) => [device, underlay].contains(&own.header.index),
-            Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => entry.header.ifindex == device,
-            Message::NewRoute(route) | Message::DelRoute(route) => route.attributes.iter().any(
-                |attribute| matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet(to)) if pods.contains(to)),
-            ),
-            _ => false,
-        }
-        };
+    pub async fn changed(&self, end: &End, pods: Ipv4Net) {
         // An error means that events were lost.
-        while let Ok((datagram, _)) = self.0.recv_from_full().await {
-            let payload = NetlinkMessage::<Message>::deserialize(&datagram).map(|message| message.payload);
-            if let Ok(NetlinkPayload::InnerMessage(message)) = payload
-                && matters(message)
-            {
-                break;
+        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| concerning(&datagram, end, pods).is_none()) {}
+    }
+
+    pub async fn settle() {
+        tokio::time::sleep(SETTLE).await;
+    }
+
+    /// Drops the events so far, and says whether this shift accounts for all that `changed` would have told of.
+    pub fn only_echo(&self, shift: &Shift, end: &End, pods: Ipv4Net) -> bool {
+        let is_echo = |message| shift.peers().any(|peer| is_about(&message, peer));
+        loop {
+            match self.0.socket_ref().recv_from_full() {
+                Ok((datagram, _)) if concerning(&datagram, end, pods).is_none_or(is_echo) => {}
+                Ok(_) => return false,
+                Err(error) => return error.kind() == ErrorKind::WouldBlock,
             }
         }
-        tokio::time::sleep(SETTLE).await;
     }
 
     /// Drops the events so far, ahead of a look at everything.
     pub fn forget(&self) {
         while self.0.socket_ref().recv_from_full().is_ok() {}
+    }
+}
+
+/// The event, if it concerns the overlay.
+fn concerning(datagram: &[u8], end: &End, pods: Ipv4Net) -> Option<Message> {
+    let NetlinkPayload::InnerMessage(message) = NetlinkMessage::<Message>::deserialize(datagram).ok()?.payload else {
+        return None;
+    };
+    let links = [end.device, end.underlay];
+    let matters = match &message {
+        Message::NewLink(link) | Message::DelLink(link) => links.contains(&link.header.index),
+        Message::NewAddress(own) | Message::DelAddress(own) => links.contains(&own.header.index),
+        Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => entry.header.ifindex == end.device,
+        Message::NewRoute(route) | Message::DelRoute(route) => route.attributes.iter().any(
+            |attribute| matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet(to)) if pods.contains(to)),
+        ),
+        _ => false,
+    };
+    matters.then_some(message)
+}
+
+fn is_about(message: &Message, peer: &Peer) -> bool {
+    let gateway = peer.subnet.network();
+    match message {
+        Message::NewNeighbour(entry) | Message::DelNeighbour(entry) => {
+            entry.attributes.contains(&NeighbourAttribute::Destination(NeighbourAddress::Inet(gateway)))
+                || entry.attributes.contains(&NeighbourAttribute::LinkLayerAddress(peer.mac.0.into()))
+        }
+        Message::NewRoute(route) | Message::DelRoute(route) => {
+            route.attributes.contains(&RouteAttribute::Destination(RouteAddress::Inet(gateway)))
+        }
+        _ => false,
     }
 }
 

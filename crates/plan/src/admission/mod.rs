@@ -8,7 +8,10 @@ mod rules;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
@@ -29,7 +32,7 @@ pub struct Surroundings {
     pub config: Config,
     pub ranges: Ranges,
     /// Every Node object by its name, with its pod subnet.
-    pub node_objects: BTreeMap<String, Option<Ipv4Net>>,
+    pub node_objects: Arc<BTreeMap<String, Option<Ipv4Net>>>,
 }
 
 /// A node that wants in. Its token gave the role, and it proved the key.
@@ -161,8 +164,16 @@ fn duplicates(roster: &Roster, application: &Application, around: &Surroundings)
 fn free_subnet(roster: &Roster, around: &Surroundings) -> Result<Ipv4Net, Diagnosis> {
     let Ranges { pods, node_prefix, .. } = around.ranges;
     let of_members = roster.members.values().map(|member| member.pod_subnet);
-    let taken: BTreeSet<_> = of_members.chain(around.node_objects.values().flatten().copied()).collect();
-    let is_free = |subnet: &Ipv4Net| !taken.iter().any(|other| overlap(*other, *subnet));
+    let taken = of_members.chain(around.node_objects.values().flatten().copied());
+    let taken: BTreeSet<_> = taken.map(|subnet| (subnet.network(), subnet.broadcast())).collect();
+    // Both are in order, so one pass does: `reach` is the last address of all that begin before the candidate ends.
+    let (mut taken, mut reach) = (taken.into_iter().peekable(), None);
+    let is_free = |subnet: &Ipv4Net| {
+        while let Some((_, last)) = taken.next_if(|(first, _)| *first <= subnet.broadcast()) {
+            reach = reach.max(Some(last));
+        }
+        reach < Some(subnet.network())
+    };
     pods.subnets(node_prefix).into_iter().flatten().find(is_free).ok_or_else(|| {
         Diagnosis::new(format!("no pod subnet is free: every /{node_prefix} of {pods} belongs to a node"))
             .hint("remove a node; network.podCIDRs and network.nodeCIDRMaskSizes cannot change in a running cluster")

@@ -73,7 +73,7 @@ impl World {
             generation: self.generation,
             config: self.config.clone(),
             ranges,
-            node_objects: self.node_objects.clone(),
+            node_objects: self.node_objects.clone().into(),
         };
         let before = self.roster.clone();
         let applicant = Applicant { application: &application, role: joiner.role, key: joiner.key };
@@ -104,6 +104,16 @@ fn application(of: &Member) -> Application {
         profile: of.profile.clone(),
         generation: Some(1),
     }
+}
+
+#[test]
+fn a_node_object_with_a_wide_subnet_takes_all_within_it() {
+    let mut world = World::new();
+    for (name, subnet) in [("wide", "10.244.0.7/22"), ("within", "10.244.1.0/24"), ("last", "10.244.4.255/32")] {
+        world.node_objects.insert(name.into(), subnet.parse().ok());
+    }
+    let joiner = world.admit(&member(9, Role::Worker, Phase::Admitted)).unwrap();
+    assert_eq!(joiner.pod_subnet.to_string(), "10.244.5.0/24");
 }
 
 #[test]

@@ -4,6 +4,7 @@ pub mod host_ports;
 pub mod overlay;
 pub mod peers;
 pub mod ruleset;
+pub mod shifts;
 pub mod tunnels;
 
 use evenkeel_config::{Provider, Vxlan};

@@ -41,6 +41,28 @@ pub struct Peers {
     pub sound: Vec<Peer>,
     /// For each Node that gets no route, a sentence with the reason.
     pub refused: BTreeSet<String>,
+    pub claims: Claims,
+}
+
+/// How many Nodes with usable annotations, this one included, want each subnet and each MAC.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Claims {
+    subnets: BTreeMap<Ipv4Net, usize>,
+    macs: BTreeMap<Mac, usize>,
+}
+
+impl Claims {
+    /// Says whether no other Node wants either.
+    pub(super) fn add(&mut self, subnet: Ipv4Net, mac: Mac) -> bool {
+        let (subnets, macs) = (self.subnets.entry(subnet).or_default(), self.macs.entry(mac).or_default());
+        (*subnets, *macs) = (*subnets + 1, *macs + 1);
+        (*subnets, *macs) == (1, 1)
+    }
+
+    /// Says whether no other Node wanted either. If one did, the counts are no longer right.
+    pub(super) fn release(&mut self, peer: &Peer) -> bool {
+        (self.subnets.remove(&peer.subnet), self.macs.remove(&peer.mac)) == (Some(1), Some(1))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,7 +100,12 @@ impl Announcement {
         (!wrong.is_empty()).then(|| json!({"metadata": {"annotations": wrong}}))
     }
 
-    fn peer(&self, name: &str, overlay: &Overlay) -> Result<Peer, String> {
+    /// A Node that announces nothing yet is only starting.
+    pub(super) fn is_starting(&self) -> bool {
+        self.annotations.is_empty()
+    }
+
+    pub(super) fn peer(&self, name: &str, overlay: &Overlay) -> Result<Peer, String> {
         let get = |key: &str| self.annotations.get(key).map_or("", String::as_str);
         let subnet = self.subnet.as_deref().and_then(|text| text.parse::<Ipv4Net>().ok());
         let is_a_share =
@@ -105,12 +132,15 @@ pub fn peers(nodes: &Announcements, own_name: &str, overlay: &Overlay) -> Peers 
     let mut peers = Peers::default();
     let mut refuse = |name: &str, why: &str| peers.refused.insert(format!("no route to the Node {name}: {why}"));
     let mut candidates = Vec::new();
-    // A Node that announces nothing yet is only starting.
-    for (name, node) in nodes.iter().filter(|(name, node)| *name != own_name && !node.annotations.is_empty()) {
+    for (name, node) in nodes.iter().filter(|(name, node)| *name != own_name && !node.is_starting()) {
         match node.peer(name, overlay) {
             Ok(peer) => candidates.push((&node.created, peer)),
             Err(why) => drop(refuse(name, &why)),
         }
+    }
+    peers.claims.add(overlay.subnet, overlay.mac);
+    for (_, peer) in &candidates {
+        peers.claims.add(peer.subnet, peer.mac);
     }
     // A subnet goes to the older Node. Then a MAC goes to the Node whose subnet it names, or else to the older.
     candidates.sort_by_key(|(created, _)| *created);

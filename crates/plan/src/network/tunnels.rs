@@ -1,12 +1,17 @@
 //! The steps that take the kernel from what it has to the overlay's device, neighbours, FDB entries and routes.
 
-use std::{collections::BTreeSet, fmt, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::Ipv4Addr,
+};
 
 use ipnet::Ipv4Net;
 
 use super::{
     overlay::{Mac, Overlay, Underlay, device_name},
     peers::Peer,
+    shifts::Shift,
 };
 use crate::preflight::{Interface, Route, Tunnel};
 
@@ -88,6 +93,12 @@ pub fn next_steps(overlay: &Overlay, underlay: Underlay, peers: Option<&[Peer]>,
     }
 }
 
+/// The steps for one peer, in a kernel that had these links and all that was wanted before.
+pub fn shift_steps(overlay: &Overlay, underlay: Underlay, links: &[Interface], shift: &Shift) -> Vec<Step> {
+    let (entries, routes) = ways(overlay, underlay, shift.before.as_slice(), links);
+    peer_steps(overlay, underlay, shift.after.as_slice(), &Seen { links: links.into(), routes, entries })
+}
+
 /// Peers can send to a device that is right, even while some way to them is not.
 pub fn device_is_right(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> bool {
     device_steps(overlay, underlay, seen).is_empty()
@@ -127,11 +138,11 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> Vec<Step>
     steps
 }
 
-fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen) -> Vec<Step> {
+fn ways(overlay: &Overlay, underlay: Underlay, peers: &[Peer], links: &[Interface]) -> (BTreeSet<Entry>, Vec<Route>) {
     let device = device_name(&overlay.vxlan);
     let (mut entries, mut routes) = (BTreeSet::new(), Vec::new());
     // A tunnel to one of our own addresses would loop.
-    let is_own = |address| seen.links.iter().flat_map(|link| &link.addresses).any(|own| own.addr() == address);
+    let is_own = |address| links.iter().flat_map(|link| &link.addresses).any(|own| own.addr() == address);
     for peer in peers.iter().filter(|peer| !is_own(peer.address)) {
         let route = |gateway, interface: &str, direct| Route {
             destination: peer.subnet,
@@ -148,7 +159,11 @@ fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen
             routes.push(route(peer.subnet.network(), &device, false));
         }
     }
+    (entries, routes)
+}
 
+fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen) -> Vec<Step> {
+    let (device, (entries, routes)) = (device_name(&overlay.vxlan), ways(overlay, underlay, peers, &seen.links));
     // Setting replaces what has the same key, with no gap. A route is set after its entries, and deleted before them.
     let key = |entry: &Entry| match entry.table {
         Table::Neighbours => (Some(entry.address), None),
@@ -162,9 +177,12 @@ fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen
     let ours: Vec<_> = seen.routes.iter().filter(is_ours).collect();
     let subnets: BTreeSet<_> = routes.iter().map(|route| route.destination).collect();
     let stale_routes = ours.iter().filter(|route| route.metric != 0 || !subnets.contains(&route.destination));
+    let mut ours_to = BTreeMap::<_, Vec<_>>::new();
+    ours.iter().for_each(|route| ours_to.entry(route.destination).or_default().push(*route));
+    let is_missing = |route: &Route| !ours_to.get(&route.destination).is_some_and(|found| found.contains(&route));
     let set_entries = entries.difference(&seen.entries).copied().map(Step::SetEntry);
     set_entries
-        .chain(routes.into_iter().filter(|route| !ours.contains(&route)).map(Step::SetRoute))
+        .chain(routes.into_iter().filter(is_missing).map(Step::SetRoute))
         .chain(stale_routes.map(|route| Step::DeleteRoute((*route).clone())))
         .chain(stale_entries.copied().map(Step::DeleteEntry))
         .collect()
@@ -314,5 +332,26 @@ mod tests {
         assert_eq!(converge(&overlay, None, &mut seen), ["bring the device up with MTU 1250"]);
         overlay.vxlan.port = 4789;
         assert_eq!(converge(&overlay, None, &mut seen)[1], "create the device on UDP port 4789");
+    }
+
+    #[test]
+    fn a_shift_takes_the_steps_that_a_look_at_everything_would() {
+        let (other, links) = (peer(7, "192.0.2.7"), links());
+        let states = [(2, "192.0.2.2"), (2, "203.0.113.2"), (3, "192.0.2.2"), (2, "198.51.100.1")];
+        let states: Vec<_> = states.iter().map(|(number, at)| Some(peer(*number, at))).chain([None]).collect();
+        for direct_routing in [false, true] {
+            let overlay = Overlay { vxlan: evenkeel_config::Vxlan { direct_routing, ..overlay().vxlan }, ..overlay() };
+            for (before, after) in states.iter().flat_map(|before| states.iter().map(move |after| (before, after))) {
+                let all = |one: &Option<Peer>| Vec::from_iter(one.iter().chain([&other]).cloned());
+                let mut seen = Seen { links: links.clone(), ..Seen::default() };
+                converge(&overlay, Some(&all(before)), &mut seen);
+                let (underlay, shift) =
+                    (overlay.underlay(&links).unwrap(), Shift { before: before.clone(), after: after.clone() });
+                assert_eq!(
+                    shift_steps(&overlay, underlay, &seen.links, &shift),
+                    next_steps(&overlay, underlay, Some(&all(after)), &seen)
+                );
+            }
+        }
     }
 }

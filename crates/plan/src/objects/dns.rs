@@ -90,14 +90,22 @@ pub fn may_spread(deployment: &Value, roster: &Roster) -> bool {
     ours == deployment["spec"]["replicas"].as_u64() && ours.is_some_and(|ours| ours != replicas_for(roster))
 }
 
+fn is_of_member(node: &Value, roster: &Roster) -> bool {
+    let member = node["metadata"]["name"].as_str().and_then(|name| roster.named(name));
+    member.is_some_and(|member| member.phase == Phase::Member)
+}
+
+fn is_joining(node: &Value) -> bool {
+    node["spec"]["taints"].as_array().into_iter().flatten().any(|taint| taint["key"] == JOINING_TAINT)
+}
+
+/// `spread` decides the same without any other Node.
+pub fn bears_on_spread(node: &Value, deployment: &Value, roster: &Roster) -> bool {
+    (is_joining(node) || can_run_on(node, &deployment["spec"]["template"]["spec"])) && is_of_member(node, roster)
+}
+
 pub fn spread(deployment: &Value, roster: &Roster, nodes: &[Value]) -> Spread {
-    let is_member = |node: &&Value| {
-        let member = node["metadata"]["name"].as_str().and_then(|name| roster.named(name));
-        member.is_some_and(|member| member.phase == Phase::Member)
-    };
-    let is_joining = |node: &Value| {
-        node["spec"]["taints"].as_array().into_iter().flatten().any(|taint| taint["key"] == JOINING_TAINT)
-    };
+    let is_member = |node: &&Value| is_of_member(node, roster);
     let places =
         nodes.iter().filter(is_member).filter(|node| can_run_on(node, &deployment["spec"]["template"]["spec"]));
     let replicas = replicas_for(roster);

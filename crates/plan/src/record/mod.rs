@@ -2,6 +2,7 @@
 
 pub mod addons;
 pub mod generations;
+pub mod news;
 pub mod roster;
 #[cfg(test)]
 mod tests;
@@ -65,7 +66,7 @@ pub struct Publication {
 pub fn update(found: &Entries, publication: &Publication, secrets: &Secrets) -> Result<Vec<Write>, Error> {
     let Publication { cluster_id, me, publishes, .. } = publication;
     let head = found.contains_key(CLUSTER).then(|| Head::read(found, cluster_id)).transpose()?;
-    let before = roster::read_entries(found)?;
+    let before = roster::read_entries(found, None)?;
     let mut after = before.clone();
     if head.is_none() && before.members.is_empty() && before.removed.is_empty() {
         after.members.insert(me.id.clone(), me.clone());

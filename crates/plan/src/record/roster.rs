@@ -1,6 +1,6 @@
 //! The roster's entries. Each change also writes one guard key, so changes happen one after the other.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{borrow::Cow, collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,11 +14,11 @@ use crate::{
     roster::{Member, Removed, Roster, TokenEntry},
 };
 
-const NODES: &str = "/evenkeel/nodes/";
-const REMOVED: &str = "/evenkeel/removed/";
+pub(super) const NODES: &str = "/evenkeel/nodes/";
+pub(super) const REMOVED: &str = "/evenkeel/removed/";
 const FOUNDED: &str = "/evenkeel/stores/";
 const TOKENS: &str = "/evenkeel/tokens/";
-const CHANGES: &str = "/evenkeel/rollout";
+pub(super) const CHANGES: &str = "/evenkeel/rollout";
 /// Holds the guard alone, so that one small read or watch tells whether the roster has changed.
 pub const GUARD_FOLDER: &str = "/evenkeel/roster/";
 pub const GUARD: &str = "/evenkeel/roster/guard";
@@ -26,15 +26,33 @@ pub const GUARD: &str = "/evenkeel/roster/guard";
 pub const KEYS: Range<&str> = NODES.."/evenkeel/tokens0";
 
 #[derive(PartialEq, Serialize, Deserialize)]
-struct NodeEntry {
+struct NodeEntry<'a> {
     #[serde(flatten)]
-    member: Member,
-    marks: Marks,
+    member: Cow<'a, Member>,
+    marks: Cow<'a, Marks>,
 }
 
 pub fn read(found: &Entries) -> Result<Roster, Error> {
+    read_again(found, None)
+}
+
+/// As `read`, but a node's entry is not decoded if it is the same as in an `earlier` reading.
+pub fn read_again(found: &Entries, earlier: Option<(&Entries, &Roster)>) -> Result<Roster, Error> {
     decode::<Nothing>(found, GUARD)?;
-    read_entries(found)
+    read_entries(found, earlier)
+}
+
+/// The present entries, from `earlier` ones, those of `KEYS` that were written after the guard among them, and the
+/// `count` of `KEYS` as of that same read. `head` is read afterwards.
+///
+/// Absent: only a whole read can tell, as an entry was deleted, or the head has changed, which a restore does too.
+pub fn brought_up_to_date(earlier: &Entries, written: Entries, count: usize, head: &Entries) -> Option<Entries> {
+    if head.get(CLUSTER) != earlier.get(CLUSTER) || revision(&written) <= revision(earlier) {
+        return None;
+    }
+    let mut found = earlier.clone();
+    found.extend(written);
+    (found.len() == count + head.len()).then_some(found)
 }
 
 /// The head is not among `KEYS`, as the generations lie between. Says whether it is from a later change than they are.
@@ -46,19 +64,23 @@ pub fn revision(found: &Entries) -> i64 {
     found.get(GUARD).map_or(0, |guard| guard.revision)
 }
 
-pub(super) fn read_entries(found: &Entries) -> Result<Roster, Error> {
+pub(super) fn read_entries(found: &Entries, earlier: Option<(&Entries, &Roster)>) -> Result<Roster, Error> {
     let mut roster = Roster { revision: revision(found), ..Roster::default() };
-    for key in found.keys() {
+    for (key, entry) in found {
+        let known = earlier.filter(|(entries, _)| entries.get(key) == Some(entry)).map(|(_, roster)| roster);
         let own_id = |folder: &str, id: &str| match key.strip_prefix(folder) {
             Some(name) if name == id => Ok(id.to_owned()),
             _ => Err(Error::Unreadable { key: key.clone(), why: format!("it holds the ID `{}`", id.escape_debug()) }),
         };
-        if key.starts_with(NODES) {
-            let NodeEntry { member, marks } = decode(found, key)?;
+        if let Some(id) = key.strip_prefix(NODES) {
+            let known = known.and_then(|known| Some(node_entry(known, known.members.get(id)?)));
+            let NodeEntry { member, marks } = known.map_or_else(|| decode(found, key), Ok)?;
+            let (member, marks) = (member.into_owned(), marks.into_owned());
             roster.marks.extend((marks != Marks::default()).then(|| (member.id.clone(), marks)));
             roster.members.insert(own_id(NODES, &member.id)?, member);
-        } else if key.starts_with(REMOVED) {
-            let removed: Removed = decode(found, key)?;
+        } else if let Some(id) = key.strip_prefix(REMOVED) {
+            let known = known.and_then(|known| known.removed.get(id).cloned());
+            let removed: Removed = known.map_or_else(|| decode(found, key), Ok)?;
             roster.removed.insert(own_id(REMOVED, &removed.id)?, removed);
         } else if key.starts_with(TOKENS) {
             let token: TokenEntry = decode(found, key)?;
@@ -106,9 +128,13 @@ pub(super) fn differences(found: &Entries, before: &Roster, after: &Roster) -> R
     Ok(writes)
 }
 
-fn node_entries(roster: &Roster) -> BTreeMap<String, NodeEntry> {
-    let entry = |member: &Member| NodeEntry { member: member.clone(), marks: roster.marks_of(&member.id) };
-    roster.members.iter().map(|(id, member)| (id.clone(), entry(member))).collect()
+fn node_entries(roster: &Roster) -> BTreeMap<String, NodeEntry<'_>> {
+    roster.members.iter().map(|(id, member)| (id.clone(), node_entry(roster, member))).collect()
+}
+
+fn node_entry<'a>(roster: &'a Roster, member: &'a Member) -> NodeEntry<'a> {
+    let marks = roster.marks.get(&member.id).map(Cow::Borrowed).unwrap_or_default();
+    NodeEntry { member: Cow::Borrowed(member), marks }
 }
 
 fn differences_in<T: PartialEq + Serialize>(

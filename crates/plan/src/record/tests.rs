@@ -1,3 +1,5 @@
+mod large;
+
 use evenkeel_config::Node;
 
 use super::{

@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::plain::{Page, Plain};
 
 pub struct Api {
-    client: Client,
+    pub client: Client,
     /// The resources of each `apiVersion` that has been asked about.
     served: BTreeMap<String, Vec<Value>>,
 }

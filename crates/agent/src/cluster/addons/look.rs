@@ -19,7 +19,7 @@ use serde_json::Value;
 use super::api::{Api, code_of};
 use crate::{
     cluster::{Office, office::in_time},
-    node_watch::NODES,
+    node_list::Pages,
 };
 
 pub struct Look {
@@ -152,7 +152,10 @@ async fn would_change(api: &mut Api, object: &ObjectRef, wanted: &Value, found: 
 async fn health_of(api: &Api, object: &ObjectRef, found: Value) -> Result<Health> {
     let mut health = health::of(&found, 0);
     if health != Health::Ready && object.kind == "DaemonSet" {
-        let silent = api.list(NODES, "", false).await?.iter().filter(|node| health::is_silent(node)).count();
+        let (mut pages, mut silent) = (Pages::of(&api.client), 0);
+        while let Some(page) = pages.next().await? {
+            silent += page.iter().filter(|node| health::is_silent(node)).count();
+        }
         health = health::of(&found, silent as u64);
     }
     let pods = match health::selector(&found) {

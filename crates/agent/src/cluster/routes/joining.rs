@@ -1,9 +1,9 @@
 //! The routes that take a token. None does more than read the roster until the token has passed.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use anyhow::{Result, anyhow};
-use axum::Json;
+use axum::{Json, extract::State};
 use evenkeel_pki::token_hash;
 use evenkeel_plan::{
     admission::{self, Applicant, Surroundings, rights},
@@ -16,15 +16,14 @@ use evenkeel_plan::{
 };
 use evenkeel_wire::{Refuse, reach};
 use futures::future::{OptionFuture, join, join_all};
-use kube::api::ListParams;
+use ipnet::Ipv4Net;
 use tracing::info;
 
-use super::{Answer, Body, Visit};
-use crate::{
-    node_watch::metadata,
-    tasks::objects::{list, nodes},
-    unix_time,
-};
+use super::{Answer, Body, Counter, Visit};
+use crate::{node_list::Pages, node_watch::metadata, unix_time};
+
+/// Every Node by its name, with its pod subnet.
+pub type NodeObjects = Arc<BTreeMap<String, Option<Ipv4Net>>>;
 
 pub async fn offer(visit: Visit, body: Body) -> Answer<Offer> {
     let mut enquiry: Enquiry = body.read()?;
@@ -41,7 +40,7 @@ pub async fn offer(visit: Visit, body: Body) -> Answer<Offer> {
     Ok(Json(admission::offer(visit.roster(), (role, visit.key), &enquiry, (&head, &spec), secrets, unix_time())?))
 }
 
-pub async fn rehearse(visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
+pub async fn rehearse(State(counter): State<Arc<Counter>>, visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
     let Rehearsal { application, echo } = body.read()?;
     if admission::admitted_before(visit.roster(), &application, visit.key)?.is_some() {
         return Ok(Json(Vec::new()));
@@ -52,7 +51,7 @@ pub async fn rehearse(visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
     if !(1..=64).contains(&echo.len()) || !echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
         return Err(Code::Invalid.because("an echo is up to 64 letters, digits and dashes").into());
     }
-    let around = surroundings(&visit).await?;
+    let around = surroundings(&visit, node_objects(&counter, &visit).await?).await?;
     let obstacles = admission::obstacles(visit.roster(), applicant, &around)?;
     if !obstacles.is_empty() {
         return Ok(Json(obstacles));
@@ -60,23 +59,30 @@ pub async fn rehearse(visit: Visit, body: Body) -> Answer<Vec<Diagnosis>> {
     Ok(Json(dial_back(&application, around.config.cluster.network.vxlan_port(), &echo).await))
 }
 
-pub async fn join_cluster(mut visit: Visit, body: Body) -> Answer<Share> {
+pub async fn join_cluster(State(counter): State<Arc<Counter>>, visit: Visit, body: Body) -> Answer<Share> {
     let application: Application = body.read()?;
+    if let Some(member) = admission::admitted_before(visit.roster(), &application, visit.key)? {
+        return Ok(Json(visit.roster().share_of(member)));
+    }
+    role_of(&visit, &application.ticket)?;
+    let (node_objects, office, key) = (node_objects(&counter, &visit).await?, visit.office.clone(), visit.key);
+    drop(visit);
+    // Without a queue, each of many joins would start again for every one that came before it.
+    let _turn = office.turn().await?;
     loop {
-        if let Some(member) = admission::admitted_before(visit.roster(), &application, visit.key)? {
+        let visit = Visit::begin(&office, key).await?;
+        if let Some(member) = admission::admitted_before(visit.roster(), &application, key)? {
             return Ok(Json(visit.roster().share_of(member)));
         }
         let role = role_of(&visit, &application.ticket)?;
         // A new generation moves the roster's guard, so the commit fails if what is read here is outdated by then.
-        let around = surroundings(&visit).await?;
-        let (mut roster, applicant) =
-            (visit.roster().clone(), Applicant { application: &application, role, key: visit.key });
+        let around = surroundings(&visit, node_objects.clone()).await?;
+        let (mut roster, applicant) = (visit.roster().clone(), Applicant { application: &application, role, key });
         admission::admit(&mut roster, applicant, &around, unix_time())?;
-        if visit.office.commit(&visit.snapshot, &roster).await? {
+        if office.commit(&visit.snapshot, &roster).await? {
             let (identity, token) = (&application.identity, &application.ticket.id);
             info!("admitted {} at {} as a {role}, with the token {token}", identity.name, identity.address);
         }
-        visit = visit.again().await?;
     }
 }
 
@@ -94,11 +100,24 @@ pub(super) async fn settled(visit: &Visit) -> Result<(Head, Spec)> {
     }
 }
 
-async fn surroundings(visit: &Visit) -> Result<Surroundings, Refuse> {
+/// All who ask at the same time share one list.
+async fn node_objects(counter: &Counter, visit: &Visit) -> Result<NodeObjects> {
+    // A joiner that has to wait anyway is told why, also while the API server is away.
+    settled(visit).await?;
+    let list = async |_| {
+        let (mut nodes, mut pages) = (BTreeMap::new(), Pages::of(&visit.office.clients().get()?.kube));
+        while let Some(page) = pages.next().await? {
+            for node in &page {
+                nodes.insert(metadata(node, "name")?, node_object::pod_subnet(node));
+            }
+        }
+        Ok(Arc::new(nodes))
+    };
+    counter.node_objects.get(list).await
+}
+
+async fn surroundings(visit: &Visit, node_objects: NodeObjects) -> Result<Surroundings, Refuse> {
     let (head, spec) = settled(visit).await?;
-    let nodes = list(&nodes(&visit.office.clients().get()?.kube), &ListParams::default()).await?;
-    let node_objects = nodes.iter().map(|node| Ok((metadata(node, "name")?, node_object::pod_subnet(node))));
-    let node_objects = node_objects.collect::<Result<_>>()?;
     Ok(Surroundings { generation: head.generation, config: spec.config, ranges: visit.ranges()?, node_objects })
 }
 

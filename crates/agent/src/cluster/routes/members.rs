@@ -17,6 +17,7 @@ use evenkeel_pki::Secrets;
 use evenkeel_plan::{
     admission::{self, rights},
     node_api::{Code, Outcome, ProbeOrder, Sync},
+    record::news,
     recovery, rollout,
     roster::{Role, Roster, Share},
     seating::{self, Policy},
@@ -83,10 +84,8 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         }
         visit = visit.again().await?;
     }
-    // A revision that is ahead of ours is from before a restore, and waiting would not help.
-    if sync.newer_than == Some(visit.roster().revision) {
-        visit.office.newer_than(visit.roster().revision, LONG_POLL).await;
-        visit = visit.again().await?;
+    if let Some(heard) = sync.newer_than {
+        visit = long_poll(visit, &sync, heard).await?;
     }
     let (roster, member) = (visit.roster(), visit.member()?);
     let mut share = roster.share_of(member);
@@ -94,6 +93,24 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         share.keys = visit.office.spec(roster, roster.generation).await?.keys;
     }
     Ok(Json(share))
+}
+
+/// Waits for as long as the caller has nothing to hear, and holds no roster meanwhile: each would be another copy.
+async fn long_poll(visit: Visit, sync: &Sync, heard: i64) -> Result<Visit, Refuse> {
+    let member = visit.member()?;
+    let follows_all = news::follows_all(member, sync);
+    let is_informed =
+        if follows_all { heard == visit.roster().revision } else { visit.snapshot.has_reached(member, heard) };
+    if !is_informed {
+        return Ok(visit);
+    }
+    let (office, key, told) = (visit.office.clone(), visit.key, visit.roster().share_of(member));
+    drop(visit);
+    match follows_all {
+        true => office.newer_than(heard, LONG_POLL).await,
+        false => office.news_for(&told, LONG_POLL).await,
+    }
+    Visit::begin(&office, key).await
 }
 
 pub async fn secrets(visit: Visit) -> Answer<Secrets> {

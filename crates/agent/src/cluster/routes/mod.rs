@@ -37,11 +37,12 @@ struct Counter {
     office: Office,
     dns: SharedRead<Option<Arc<serde_json::Value>>>,
     overview: SharedRead<node_api::Overview>,
+    node_objects: SharedRead<joining::NodeObjects>,
     probes: members::Turns,
 }
 
 pub fn router(office: Office) -> Router {
-    let (dns, overview, probes) = Default::default();
+    let (dns, overview, node_objects, probes) = Default::default();
     Router::new()
         .route(node_api::OFFER, post(joining::offer))
         .route(node_api::REHEARSE, post(joining::rehearse))
@@ -65,7 +66,7 @@ pub fn router(office: Office) -> Router {
         .route(node_api::ASSIGNMENT, post(rollouts::assignment))
         .route(node_api::ETCD_MEMBERS, get(overview::etcd_members))
         .route(node_api::ETCD_BACKENDS, get(overview::etcd_backends))
-        .with_state(Arc::new(Counter { office, dns, overview, probes }))
+        .with_state(Arc::new(Counter { office, dns, overview, node_objects, probes }))
 }
 
 /// A request from anyone, at a controller that serves, with the roster as it is now.

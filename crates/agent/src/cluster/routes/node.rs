@@ -56,15 +56,19 @@ async fn converge(
         let claimed = marks::claim(&node, member, &marks);
         let other_subnet = node_object::pod_subnet(&node).filter(|subnet| *subnet != member.pod_subnet);
         if claimed != marks || other_subnet.is_some() {
-            let mut roster = visit.roster().clone();
-            roster.marks.insert(member.id.clone(), claimed);
-            if let Some(subnet) = other_subnet {
-                admission::adopt_subnet(&mut roster, &member.id, subnet, &visit.ranges()?)?;
-            }
             if !std::mem::replace(&mut is_counted, true) {
                 visit.office.count_change(member)?;
             }
-            visit.office.commit(&visit.snapshot, &roster).await?;
+            let ranges = visit.ranges()?;
+            // Only a change to this member outdates the claim. The next try sees it.
+            let store = visit.office.change(|roster| {
+                if roster.members.get(&member.id) != Some(member) || roster.marks_of(&member.id) != marks {
+                    return Ok(());
+                }
+                roster.marks.insert(member.id.clone(), claimed.clone());
+                other_subnet.map_or(Ok(()), |subnet| admission::adopt_subnet(roster, &member.id, subnet, &ranges))
+            });
+            store.await?;
         } else if node.is_null() {
             create(&visit, nodes, member, registration).await?;
         } else if let Some(patch) = marks::patch(&node, member, &marks) {

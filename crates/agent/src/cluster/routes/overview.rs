@@ -37,7 +37,7 @@ pub async fn etcd_members(State(counter): State<Arc<Counter>>, caller: Caller) -
 }
 
 pub async fn etcd_backends(State(counter): State<Arc<Counter>>, caller: Caller) -> Answer<Vec<SocketAddr>> {
-    rights::is_controller(admission::member_with(&counter.office.roster().await?, caller.key)?)?;
+    rights::is_controller(admission::member_with(&*counter.office.roster().await?, caller.key)?)?;
     let path = counter.office.layout().balancer_backends();
     let read = || Ok::<_, anyhow::Error>(serde_json::from_slice::<Backends>(&std::fs::read(&path)?)?);
     let backends = read().with_context(|| format!("cannot read {}", path.display()))?;

@@ -26,7 +26,8 @@ use super::{IDLE_FOR, RETRY_AFTER, change, lookout::Lookout, note_wait, shut_out
 use crate::{
     clients::Asking,
     cluster::Office,
-    tasks::objects::{api, dns_pods, get, list, merge, nodes, pods_on},
+    node_list,
+    tasks::objects::{api, dns_pods, get, merge, nodes, pods_on},
     unix_time,
 };
 
@@ -115,7 +116,7 @@ impl Attempt {
         if self.lookout.is_none() {
             self.lookout = Some(Lookout::post(office, member)?);
         }
-        let nodes = list(&nodes(client), &Default::default()).await?;
+        let nodes = node_list::all(client).await?;
         for node in nodes.iter().filter(|node| node["metadata"]["name"] == *name) {
             merge(client, "Node", node, drain::cordon(node)).await?;
         }

@@ -41,7 +41,7 @@ struct Term<'a> {
 
 /// All that one pass has learnt.
 struct Look {
-    roster: Roster,
+    roster: Arc<Roster>,
     policy: Policy,
     seen: Seen,
     /// By cluster and member ID.

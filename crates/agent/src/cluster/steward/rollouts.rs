@@ -57,7 +57,7 @@ impl Coordinator {
             *self = Self::default();
             return Ok((before.roster.revision, IDLE_FOR));
         }
-        let (seen, mut after) = (self.look(office, &before.roster).await?, before.roster.clone());
+        let (seen, mut after) = (self.look(office, &before.roster).await?, Roster::clone(&before.roster));
         let due = advance::advance(&mut after, &seen, me);
         if office.commit(&before, &after).await? {
             view::news(&before.roster, &after).iter().for_each(|news| info!("{news}"));

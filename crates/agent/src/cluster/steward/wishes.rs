@@ -6,7 +6,7 @@ use evenkeel_plan::{
     departure,
     membership::Peer,
     node_api::{EtcdMember, Outcome, Refusal, Wish},
-    roster::Member,
+    roster::{Member, Roster},
 };
 use evenkeel_wire::Refuse;
 use tracing::info;
@@ -22,7 +22,7 @@ pub async fn wish(office: &Office, asker: &Member, wish: Wish) -> Result<Outcome
         // A voter that was slow once is no ground for a refusal.
         let is_whole = etcd.len() == departure::clusters_of(leaver).count()
             && etcd.iter().all(|etcd| etcd.voters().all(Peer::is_healthy));
-        if !is_whole && departure::grant(&wish, &etcd, &mut roster.clone()).is_err() {
+        if !is_whole && departure::grant(&wish, &etcd, &mut Roster::clone(&roster)).is_err() {
             etcd = Survey::clusters_of(office, &roster, leaver).await?;
         }
     }
@@ -51,7 +51,7 @@ pub async fn without_quorum(office: &Office) -> Option<Refusal> {
 
 /// Without a quorum it gives this controller's own view, in which no member is healthy.
 pub async fn etcd_members(office: &Office) -> Result<Vec<EtcdMember>> {
-    let proven = async { Survey::proven(office, &office.roster().await?, EtcdCluster::Main).await }.await;
+    let proven = async { Survey::proven(office, &*office.roster().await?, EtcdCluster::Main).await }.await;
     let survey = match proven {
         Ok(survey) => survey,
         Err(error) => Survey::believed(office).await.map_err(|_| error)?,

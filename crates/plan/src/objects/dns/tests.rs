@@ -49,3 +49,13 @@ fn its_replicas_follow_the_cluster_when_they_can_land_apart_unless_the_operator_
         assert_eq!(decide(&found, None), Spread::No);
     }
 }
+
+#[test]
+fn only_a_member_that_could_run_it_now_or_soon_bears_on_its_replicas() {
+    let world = World::with_voters(2);
+    let nodes = [node("n2", None), node("n2", Some(JOINING_TAINT)), node("n2", Some("gpu")), node("other", None)];
+    assert_eq!(
+        nodes.map(|node| bears_on_spread(&node, &deployment(&world), &world.roster)),
+        [true, true, false, false]
+    );
+}
