@@ -92,6 +92,8 @@ fn defaults(inputs: &Inputs) -> Value {
             "imagefs.available": evict_below,
             "imagefs.inodesFree": "5%",
         },
+        // With upstream's five minutes, a disk that was full for a moment fails a rollout's trial and every probe.
+        "evictionPressureTransitionPeriod": "20s",
         "imageGCHighThresholdPercent": collect_above,
         "imageGCLowThresholdPercent": collect_above - 5,
     })

@@ -80,6 +80,13 @@ fn only_the_kubelets_serving_certificate_takes_a_restart_to_renew() {
 }
 
 #[test]
+fn disk_pressure_that_has_passed_ends_well_within_a_trial() {
+    let kubelet: Value = serde_json::from_str(file(&rendered("name: any"), "kubelet.json")).unwrap();
+    let period = humantime::parse_duration(kubelet["evictionPressureTransitionPeriod"].as_str().unwrap()).unwrap();
+    assert!(period < crate::status::TRIAL_LIMIT / 4);
+}
+
+#[test]
 fn overrides_remove_repeat_and_layer() {
     let node = format!("{NODE}components: {{kubelet: {{config: {{maxPods: 7, failSwapOn: null}}}}}}");
     let out = rendered(&format!(
