@@ -120,28 +120,3 @@ fn a_bundle_that_does_not_fit_says_why() {
     let error = fixture.refused("holds Kubernetes 1.34.10, not 1.33.4");
     assert_eq!(error.config_path().as_deref(), Some("kubernetes.version"));
 }
-
-#[test]
-fn no_damage_to_a_bundle_gives_a_wrong_program() {
-    let mut fixture = Fixture::new();
-    let (path, set) = fixture.turn_to_bundle();
-    let (good, mut random, mut refusals) = (fs::read(&path).unwrap(), fastrand::Rng::with_seed(2), 0);
-    for _ in 0..40 {
-        let (mut bytes, at) = (good.clone(), random.usize(..good.len()));
-        if random.bool() {
-            bytes[at] ^= 1 << random.u8(..8)
-        } else {
-            bytes.truncate(at)
-        }
-        fs::write(&path, bytes).unwrap();
-        let _ = fs::remove_dir_all(fixture.root());
-        match fixture.obtain() {
-            Ok(found) => assert_eq!(found.programs[&Program::Kubelet], set.programs[&Program::Kubelet]),
-            Err(error) => {
-                assert!(error.hint().is_some(), "at {at}: {error}");
-                refusals += 1;
-            }
-        }
-    }
-    assert!(refusals >= 20);
-}

@@ -5,4 +5,7 @@
 mod damage;
 mod encryption;
 mod fixture;
+mod fuzz;
+#[path = "../../../assets/tests/assets/mutate.rs"]
+mod mutate;
 mod saving;
