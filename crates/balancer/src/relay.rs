@@ -1,15 +1,17 @@
 //! Carries each client's bytes to a server and back.
 
-use std::{cell::Cell, io, rc::Rc, time::Duration};
+use std::{cell::Cell, future::poll_fn, io, mem::MaybeUninit, pin::Pin, rc::Rc, time::Duration};
 
 use anyhow::Context;
 use rustix::net::sockopt;
 use tokio::{
-    io::copy_bidirectional_with_sizes,
-    net::{TcpListener, TcpStream},
+    io::{AsyncRead, AsyncWriteExt, ReadBuf},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
     task::spawn_local,
 };
-use tokio_util::io::InspectReader;
 
 use crate::{clock, dial, files::Complaint, pool::Pool};
 
@@ -38,8 +40,9 @@ async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
     let last_used = Cell::new(pool.now());
     let carried = async {
         tune(&client, &upstream)?;
-        let watched = |stream| InspectReader::new(stream, |_| last_used.set(pool.now()));
-        copy_bidirectional_with_sizes(&mut watched(&mut client), &mut watched(&mut upstream), BUFFER, BUFFER).await
+        let ((from_client, to_client), (from_server, to_server)) = (client.split(), upstream.split());
+        let note_use = || last_used.set(pool.now());
+        tokio::try_join!(carry(from_client, to_server, note_use), carry(from_server, to_client, note_use))
     };
     let ended_well = tokio::select! {
         // Bytes that are waiting count as use.
@@ -51,6 +54,24 @@ async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
     if !ended_well {
         reset(&client);
         reset(&upstream);
+    }
+}
+
+/// Holds memory only while bytes are under way. tokio's `copy` keeps a buffer for each direction, and an API server
+/// alone has some seventy quiet connections to etcd.
+async fn carry(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, note_use: impl Fn()) -> io::Result<()> {
+    loop {
+        let bytes = poll_fn(|context| {
+            let mut room = [MaybeUninit::uninit(); BUFFER];
+            let mut read = ReadBuf::uninit(&mut room);
+            Pin::new(&mut from).poll_read(context, &mut read).map_ok(|()| read.filled().to_vec())
+        })
+        .await?;
+        note_use();
+        if bytes.is_empty() {
+            return to.shutdown().await;
+        }
+        to.write_all(&bytes).await?;
     }
 }
 
