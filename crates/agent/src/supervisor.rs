@@ -184,6 +184,11 @@ impl Supervisor {
         self.slots.get(&component).is_some_and(|slot| slot.live.is_some())
     }
 
+    /// When its process was started, unless an earlier agent did that.
+    pub fn started_at(&self, component: Component) -> Option<Instant> {
+        self.slots.get(&component)?.live.as_ref().filter(|live| !live.adopted).map(|live| live.since)
+    }
+
     pub fn is_healthy(&self, component: Component) -> bool {
         self.healthy_pid(component).is_some()
     }

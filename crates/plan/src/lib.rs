@@ -19,6 +19,7 @@ pub mod identity;
 pub mod joining;
 pub mod keeping;
 pub mod layout;
+pub mod leadership;
 pub mod membership;
 pub mod moving;
 pub mod network;

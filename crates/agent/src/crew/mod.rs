@@ -9,6 +9,7 @@ use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
 use evenkeel_plan::{
     assets::{ExtraKind, Program, Source},
+    leadership::ELECTED,
     node_object::{Readiness, Registered},
     node_state::NodeState,
     roster::Role,
@@ -29,6 +30,7 @@ use crate::{
         assets::{self, Assets, Fetched, Known},
         housekeeping::Housekeeping,
         images::{Archives, OwnImages, Runtime},
+        leadership::Leadership,
         network::{self, Network},
         overlay::{self, Overlay},
         stop_pods::StopPods,
@@ -48,6 +50,7 @@ pub struct Crew {
     network: Worker<Network>,
     overlay: Worker<Overlay>,
     housekeeping: Worker<Housekeeping>,
+    leadership: Worker<Leadership>,
     stop_pods: Worker<StopPods>,
     verify: Worker<Verify>,
     round: u64,
@@ -71,6 +74,7 @@ impl Crew {
             network: Worker::spawn(Network::new(local.layout.clone()), waker),
             overlay: Worker::spawn(Overlay::new(local.clients()), waker),
             housekeeping: Worker::spawn(Housekeeping, waker),
+            leadership: Worker::spawn(Leadership(local.clients()), waker),
             stop_pods: Worker::spawn(StopPods(local.clients()), waker),
             verify: Worker::spawn(Verify { clients: local.clients(), controllers }, waker),
             known,
@@ -129,6 +133,9 @@ impl Crew {
         let Ties { listener, keys, record, objects, node: registered, membership } =
             self.liaison.direct(local, supervisor, names.as_ref().map(|names| names.coredns.as_str()));
         self.keeper.direct(local, supervisor);
+        let starts = ELECTED.into_iter().filter_map(|elected| Some((elected, supervisor.started_at(elected)?)));
+        let frees_leases = node.is_sole_controller() && supervisor.is_healthy(Component::KubeApiserver);
+        self.leadership.direct(frees_leases.then(|| starts.collect()));
         let provider = node.desired.config.cluster.network.provider;
         let overlay = applied.and_then(|applied| overlay::Input::of(node, applied));
         let overlay = self.overlay.direct(overlay);

@@ -9,6 +9,7 @@ pub mod events;
 pub mod housekeeping;
 pub mod images;
 pub mod keys;
+pub mod leadership;
 pub mod listener;
 pub mod network;
 pub mod node;
