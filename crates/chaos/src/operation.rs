@@ -99,10 +99,11 @@ mod tests {
             let loaded = evenkeel_config::load("", text.as_bytes(), &|_| unreachable!()).unwrap();
             loaded.config.show().unwrap()
         };
+        let defaults = evenkeel_config::Config::default().show().unwrap();
         for component in [Component::Etcd, Component::Kubelet] {
-            let first = shown(&with_a_new_flag(&shown(""), component, false).unwrap());
+            let first = shown(&with_a_new_flag(&defaults, component, false).unwrap());
             let second = shown(&with_a_new_flag(&first, component, false).unwrap());
-            assert!(shown("") != first && first != second, "{second}");
+            assert!(defaults != first && first != second, "{second}");
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::fault::{Corruption, Event, Fault, Kind, Operation, Process};
 /// Each node's role, by its host's number.
 pub type Nodes = BTreeMap<u8, Role>;
 
-const FAULTS_IN_A_ROUND: RangeInclusive<usize> = 6..=10;
+const FAULTS_IN_A_ROUND: RangeInclusive<usize> = 9..=14;
 const STARTS_MS: RangeInclusive<u64> = 0..=14_000;
 /// From less than an election to more than a lease.
 const LENGTHS_MS: RangeInclusive<u64> = 500..=16_000;
@@ -135,11 +135,12 @@ impl Schedule {
 
 fn weight(kind: Kind) -> usize {
     match kind {
-        Kind::Kill => 8,
-        Kind::Freeze | Kind::PowerCut => 5,
-        Kind::Partition | Kind::OneWay | Kind::PacketLoss => 3,
-        Kind::Corruption => 2,
-        Kind::FullDisk | Kind::Membership | Kind::Rollout => 1,
+        Kind::Kill => 16,
+        Kind::Freeze => 10,
+        Kind::PowerCut | Kind::Partition | Kind::OneWay | Kind::PacketLoss => 6,
+        Kind::Corruption => 5,
+        Kind::FullDisk => 3,
+        Kind::Membership | Kind::Rollout => 1,
     }
 }
 

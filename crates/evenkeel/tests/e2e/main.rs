@@ -13,6 +13,7 @@ mod built_files;
 mod caller;
 mod certificates;
 mod changes;
+mod chaos;
 mod charts;
 mod cluster;
 mod config;

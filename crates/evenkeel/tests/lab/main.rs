@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
 mod commands;
+mod faults;
 mod hosts;
 
 use std::{

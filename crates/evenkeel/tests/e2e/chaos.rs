@@ -1,0 +1,34 @@
+//! `evenkeel lab chaos`, which the machine runs against a lab's cluster.
+
+use std::process::{Command, Output};
+
+use evenkeel_lab::{Init, Spec};
+use serde_json::Value;
+
+use crate::{cluster::Cluster, harness::scenarios};
+
+fn chaos(cluster: &Cluster, options: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_evenkeel"));
+    command.args(["lab", "--name", cluster.node(1).lab.name().as_str(), "chaos"]).args(options.split(' '));
+    let output = command.output().unwrap();
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    output
+}
+
+#[test]
+fn three_controllers_outlast_a_short_run_of_chaos() {
+    let spec = Spec { hosts: 3, init: Init::Systemd, disk_gib: Some(6), ..Spec::default() };
+    scenarios!(Cluster::found(spec, "").grown_to(3, 0), the_rounds_are_those_of_the_seed_and_nothing_is_lost);
+}
+
+fn the_rounds_are_those_of_the_seed_and_nothing_is_lost(cluster: &Cluster) {
+    let options = "--seed 1 --rounds 2";
+    let planned = String::from_utf8(chaos(cluster, &format!("{options} --dry-run")).stdout).unwrap();
+    let run = chaos(cluster, &format!("{options} --patience 5m -o json"));
+    assert!(run.status.success());
+    let (said, report) =
+        (String::from_utf8(run.stderr).unwrap(), serde_json::from_slice::<Value>(&run.stdout).unwrap());
+    assert!(planned.lines().count() > 12 && planned.lines().all(|line| said.contains(line)), "{planned}");
+    assert!(report["faults"].as_object().unwrap().len() >= 6, "{report}");
+    assert!(report["acknowledgedWrites"].as_u64().unwrap() > 0, "{report}");
+}
