@@ -39,9 +39,13 @@ impl Built {
     }
 
     pub fn evenkeel(&self) -> Result<PathBuf> {
-        let is_it = |built: &&Value| built["target"]["name"] == "evenkeel" && built["profile"]["test"] == false;
+        self.program("evenkeel")
+    }
+
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        let is_it = |built: &&Value| built["target"]["name"] == name && built["profile"]["test"] == false;
         let path = self.0.iter().find(is_it).and_then(|built| built["executable"].as_str());
-        path.map(PathBuf::from).context("cargo did not build evenkeel")
+        path.map(PathBuf::from).with_context(|| format!("cargo did not build {name}"))
     }
 
     /// The names that `cargo test --test` takes.

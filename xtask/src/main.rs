@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod machine;
+mod scale;
 mod shell;
 mod supplies;
 mod test;
@@ -24,6 +25,8 @@ enum Task {
     Env,
     /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),
+    /// Measure a controller with 5,000 Nodes, and the overlay on 200 hosts
+    Scale(scale::Args),
     /// Run a node through its life on a stock Debian with cgroup v2, in an emulated machine
     Vm(vm::Args),
     /// The part of `bench` that needs root
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Task::Test(args) => args.run(),
         Task::Env => test::print_environment(),
         Task::Bench(args) => args.run(),
+        Task::Scale(args) => args.run(),
         Task::Vm(args) => args.run(),
         Task::Measure(setup) => setup.measure(),
     };

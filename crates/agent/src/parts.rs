@@ -1,8 +1,7 @@
 //! What `cargo xtask scale` builds its simulated nodes from.
 
 pub use crate::{
-    clients::{Access, Clients, Controllers, EtcdAccess, Shared},
-    etcd::{Etcd, api as etcd_api},
-    tasks::{node, overlay, talk},
-    worker::{Fault, Report, Task, Waker, Worker},
+    clients::{Access, Clients, Shared},
+    tasks::{listener, node, overlay, talk},
+    worker::{Fault, Task, Waker, Worker},
 };

@@ -1,6 +1,7 @@
 //! One host: its power, its cable, its files and commands in it.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsStr,
     fs::{self, File},
     io::{self, ErrorKind, Write},
@@ -25,7 +26,9 @@ use crate::{
     folder::{Folder, HostFolder, Record, make_dir, write},
     image,
     internal::Role,
-    network, wait,
+    network,
+    usage::{self, Consumer},
+    wait,
 };
 
 /// At the top of a disk that was filled.
@@ -190,6 +193,16 @@ impl Host {
     /// Does the work in the host's network. Sockets and processes that it makes stay there.
     pub fn on_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
         network::within(&self.init()?.proc("ns/net"), work)
+    }
+
+    /// The same in a network that `ip netns add` has made in the host.
+    pub fn on_named_network<T: Send>(&self, name: &str, work: impl FnOnce() -> T + Send) -> Result<T> {
+        network::within(&self.path("/run/netns").join(name), work)
+    }
+
+    /// By their IDs in the host.
+    pub fn processes(&self) -> Result<BTreeMap<u32, Consumer>> {
+        usage::read(&self.path("/proc"))
     }
 
     /// Where the machine sees this path of the host: through its mounts while it is on, and on its disk while it is

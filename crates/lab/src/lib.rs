@@ -53,6 +53,7 @@ mod power;
 mod run;
 mod spec;
 mod sys;
+mod usage;
 mod wait;
 
 pub use folder::FOLDER_VARIABLE;
@@ -62,3 +63,4 @@ pub use network::{Loss, MACHINE, SWITCH};
 pub use run::{Finished, Running};
 pub use rustix::process::Signal;
 pub use spec::{Init, Name, Share, Spec};
+pub use usage::{Consumer, Usage, usage_by_name};

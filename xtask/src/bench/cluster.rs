@@ -1,15 +1,16 @@
 //! The commands that make an evenkeel cluster of lab hosts.
 
 use anyhow::{Context, Result};
-use evenkeel_lab::Host;
+use evenkeel_lab::{Host, Running};
 use serde_json::Value;
 
 use super::BUNDLE_IN_HOST;
 
 pub const UP: [&str; 4] = ["evenkeel", "up", "--bundle", BUNDLE_IN_HOST];
+pub const FETCH: [&str; 5] = ["evenkeel", "assets", "fetch", "--bundle", BUNDLE_IN_HOST];
 
 pub fn fetch_assets(host: &Host) -> Result<()> {
-    host.run(["evenkeel", "assets", "fetch", "--bundle", BUNDLE_IN_HOST])?.success().map(drop)
+    host.run(FETCH)?.success().map(drop)
 }
 
 pub fn token(controller: &Host, role: &str) -> Result<String> {
@@ -21,10 +22,16 @@ pub fn form(founder: &Host, controllers: &[Host], worker: Option<&Host>) -> Resu
     grow(founder, controllers, worker)
 }
 
-pub fn grow(founder: &Host, controllers: &[Host], worker: Option<&Host>) -> Result<()> {
-    let joiners = controllers.iter().map(|host| (host, "controller")).chain(worker.map(|host| (host, "worker")));
-    let joins = joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(founder, role)?]));
-    joins.collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|join| join.wait()?.success().map(drop))
+pub fn grow<'a>(founder: &Host, controllers: &'a [Host], workers: impl IntoIterator<Item = &'a Host>) -> Result<()> {
+    let workers = workers.into_iter().map(|host| (host, "worker"));
+    let joiners = controllers.iter().map(|host| (host, "controller")).chain(workers);
+    finish(joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(founder, role)?])))
+}
+
+/// Starts all the commands, and then waits until each has succeeded.
+pub fn finish(commands: impl IntoIterator<Item = Result<Running>>) -> Result<()> {
+    let running = commands.into_iter().collect::<Result<Vec<_>>>()?;
+    running.into_iter().try_for_each(|command| command.wait()?.success().map(drop))
 }
 
 /// What a script prints, which must be JSON.

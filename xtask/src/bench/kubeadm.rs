@@ -2,19 +2,17 @@
 
 use std::{
     fs::{self, Permissions},
-    net::UdpSocket,
     os::unix::fs::PermissionsExt,
     path::Path,
     process::Command,
-    thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use evenkeel_lab::Host;
+use anyhow::{Context, Result, ensure};
+use evenkeel_lab::{Host, Running};
 use serde_json::Value;
 
-use super::{PATIENCE, eventually, image, start_clock};
+use super::{answers::await_dns, cluster::finish, eventually, image, start_clock};
 use crate::{
     shell::{Run, find},
     supplies,
@@ -22,10 +20,10 @@ use crate::{
 
 /// Where a host sees what [`stock`] made.
 pub const KIT: &str = "/kit";
-const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
-const CLUSTER_DNS: &str = "10.96.0.10:53";
-const API_SERVICE: [u8; 4] = [10, 96, 0, 1];
-const QUERY_INTERVAL: Duration = Duration::from_millis(50);
+pub const WORKER_IMAGES: &[&str] = &["pause", "coredns", "kube-proxy"];
+pub const CONTROLLER_IMAGES: &[&str] =
+    &["pause", "coredns", "kube-proxy", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+const INIT: [&str; 4] = ["kubeadm", "init", "--config", "/kit/kubeadm.yaml"];
 /// kubeadm's Corefile can be too new for the bundle's CoreDNS, so the image brings one with the same probes.
 const START_COREDNS: &str = r"printf '.:53 {\n errors\n health\n ready\n kubernetes cluster.local\n cache 30\n}\n' >/dev/shm/Corefile; exec coredns -conf /dev/shm/Corefile";
 
@@ -44,14 +42,12 @@ pub fn stock(kit: &Path, bundle: &Path, busybox: &Path) -> Result<()> {
     {
         let short = name.rsplit('/').next().and_then(|last| last.split(':').next()).unwrap_or(name);
         let (programs, entrypoint) = match short {
-            "pause" => {
-                fs::write(kit.join("pause-image"), name)?;
-                (vec![busybox.into()], vec!["busybox", "sleep", "1000000"])
-            }
+            "pause" => (vec![busybox.into()], vec!["busybox", "sleep", "1000000"]),
             "coredns" => (vec![bin(short), busybox.into()], vec!["busybox", "sh", "-c", START_COREDNS]),
             "kube-proxy" => (vec![bin(short), find("nft").context("nft is not installed")?], vec![]),
             _ => (vec![bin(short)], vec![]),
         };
+        fs::write(kit.join(format!("{short}-image")), name)?;
         image::pack(&kit.join(format!("images/{short}.tar")), name, &programs, &entrypoint)?;
     }
     Ok(())
@@ -78,63 +74,77 @@ fn unpack(bundle: &Path, kit: &Path) -> Result<Value> {
     Ok(assets)
 }
 
-fn prepare(host: &Host) -> Result<()> {
-    host.sh(include_str!("prepare-kubeadm.sh"))?.success().map(drop)
+/// Installs the programs on each host, starts its runtime, and unpacks the images that are named beside it.
+pub fn prepare(hosts: &[(&Host, &[&str])]) -> Result<()> {
+    let script = ["sh", "-ec", include_str!("prepare-kubeadm.sh"), "prepare"];
+    finish(hosts.iter().map(|(host, images)| host.spawn([&script, *images].concat())))
+}
+
+/// Plain routes stand in for a network add-on, and cost kubeadm no time.
+pub fn route_pods_between(hosts: &[Host]) -> Result<()> {
+    let route =
+        |peer: &Host| format!("ip route add 10.244.{}.0/24 via {}\n", peer.address().octets()[3] - 1, peer.address());
+    let routes =
+        |host: &Host| String::from_iter(hosts.iter().filter(|peer| peer.address() != host.address()).map(route));
+    finish(hosts.iter().map(|host| host.spawn(["sh", "-ec", &routes(host)])))
+}
+
+/// What a new cluster has printed for those who join it.
+pub struct Invitation {
+    command: String,
+    certificate_key: String,
+}
+
+impl Invitation {
+    /// Founds the cluster, and returns at the first moment at which a join can work.
+    pub fn found(founder: &Host) -> Result<Self> {
+        let printed = founder.run([&INIT[..], &["--upload-certs"]].concat())?.success()?;
+        let value = |flag: &str| {
+            let mut rest = printed.split_whitespace().skip_while(|word| *word != flag);
+            rest.nth(1).with_context(|| format!("kubeadm printed no {flag}"))
+        };
+        let (token, pin) = (value("--token")?, value("--discovery-token-ca-cert-hash")?);
+        let (id, _) = token.split_once('.').context("kubeadm printed no token")?;
+        let server = format!("{}:6443", founder.address());
+        // A join that comes before its token's signature backs off for seconds.
+        eventually("the token's signature", || {
+            let url = format!("https://{server}/api/v1/namespaces/kube-public/configmaps/cluster-info");
+            let info = founder.run(["curl", "-s", "--cacert", "/etc/kubernetes/pki/ca.crt", &url])?.success()?;
+            ensure!(info.contains(&format!("jws-kubeconfig-{id}")), "the token is not signed");
+            Ok(())
+        })?;
+        Ok(Self {
+            command: format!(
+                "kubeadm join {server} --token {token} --discovery-token-ca-cert-hash {pin} --ignore-preflight-errors=all"
+            ),
+            certificate_key: value("--certificate-key")?.into(),
+        })
+    }
+
+    pub fn join_worker(&self, host: &Host) -> Result<Running> {
+        host.spawn(self.command.split(' '))
+    }
+
+    pub fn join_controller(&self, host: &Host) -> Result<Running> {
+        host.spawn(self.command.split(' ').chain(["--control-plane", "--certificate-key", &self.certificate_key]))
+    }
 }
 
 /// The time that `kubeadm join --control-plane` takes. It does not wait for a Ready node, and runs no pod.
 pub fn time_controller_join(founder: &Host, joiner: &Host) -> Result<Duration> {
-    prepare(founder)?;
-    prepare(joiner)?;
-    founder.run(["kubeadm", "init", "--config", &format!("{KIT}/kubeadm.yaml")])?.success()?;
-    let uploaded =
-        founder.sh(&format!("kubeadm init phase upload-certs --upload-certs --config {KIT}/kubeadm.yaml"))?;
-    let uploaded = uploaded.success()?;
-    let key = uploaded.lines().last().context("kubeadm printed no certificate key")?;
-    let join =
-        founder.run(["kubeadm", "token", "create", "--print-join-command", "--certificate-key", key])?.success()?;
-    let token = join.split_whitespace().skip_while(|word| *word != "--token").nth(1);
-    let (id, _) = token.and_then(|token| token.split_once('.')).context("kubeadm printed no token")?;
-    // A join that comes before its token's signature backs off for seconds.
-    eventually("kubeadm's cluster to settle", || {
-        let info = founder.sh(&format!("{KUBECTL} get configmap cluster-info -n kube-public -o json"))?.success()?;
-        ensure!(info.contains(&format!("jws-kubeconfig-{id}")), "the token is not signed");
-        ensure!(founder.on_network(dns_answers)?, "cluster DNS does not answer");
-        Ok(())
-    })?;
+    prepare(&[(founder, CONTROLLER_IMAGES), (joiner, CONTROLLER_IMAGES)])?;
+    let invitation = Invitation::found(founder)?;
+    await_dns(founder, &mut None)?;
     let start = start_clock();
-    joiner.sh(&format!("{} --ignore-preflight-errors=all", join.trim()))?.success()?;
+    invitation.join_controller(joiner)?.wait()?.success()?;
     Ok(start.elapsed())
 }
 
 pub fn time_until_dns_answers(host: &Host) -> Result<Duration> {
-    prepare(host)?;
+    prepare(&[(host, CONTROLLER_IMAGES)])?;
     let start = start_clock();
-    let mut init = Some(host.spawn(["kubeadm", "init", "--config", &format!("{KIT}/kubeadm.yaml")])?);
-    while !host.on_network(dns_answers)? {
-        if let Some(ended) = init.take_if(|init| init.has_ended().unwrap_or(true)) {
-            ended.wait()?.success()?;
-        }
-        if start.elapsed() > PATIENCE {
-            let pods = host.sh(&format!("{KUBECTL} get pods --all-namespaces"))?;
-            bail!("kubeadm's cluster DNS never answered\n{pods}");
-        }
-        thread::sleep(QUERY_INTERVAL);
-    }
-    Ok(start.elapsed())
-}
-
-/// Asks from a new port each time, so that no tracked connection from before kube-proxy's rules hides the answer.
-fn dns_answers() -> bool {
-    let query = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
-    let ask = || -> std::io::Result<bool> {
-        let socket = UdpSocket::bind("0.0.0.0:0")?;
-        socket.set_read_timeout(Some(QUERY_INTERVAL))?;
-        socket.connect(CLUSTER_DNS)?;
-        socket.send(query)?;
-        let mut answer = [0; 512];
-        let length = socket.recv(&mut answer)?;
-        Ok(answer[..length].ends_with(&API_SERVICE))
-    };
-    ask().unwrap_or(false)
+    let mut init = Some(host.spawn(INIT)?);
+    await_dns(host, &mut init)?;
+    let took = start.elapsed();
+    finish(init.map(Ok)).map(|()| took)
 }

@@ -1,21 +1,30 @@
 //! `cargo xtask bench`: the speed goals, each measured in fresh lab hosts.
 
+mod answers;
+mod bad_flag;
 mod client;
 mod cluster;
 mod failover;
+mod floor;
+mod formation;
+mod idle;
 pub mod image;
 mod join;
 mod kubeadm;
+mod load;
+mod readings;
+mod reboot;
 mod render;
 mod repair;
 mod report;
+mod side;
 mod throughput;
 mod up;
 mod upgrade;
 
 use std::{
     env, fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
@@ -31,8 +40,12 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
-    /// `up` against kubeadm, the report of a bad flag, and the idle agent's memory
+    /// One node against kubeadm's: its start, idle memory and CPU, API latency, the balancer, and a reboot
     Up,
+    /// Three controllers and two workers from nothing, against kubeadm
+    Cluster,
+    /// How soon `up` reports a bad flag
+    BadFlag,
     /// A controller's join against kubeadm's
     Join,
     /// The time until the API works again after a controller loses power
@@ -51,13 +64,16 @@ enum Benchmark {
 pub struct Args {
     /// What to measure [default: all]
     benchmarks: Vec<Benchmark>,
-    /// How often each measurement is taken [default: 5 for up, 3 for join, 2 for failover, 9 for throughput,
-    /// 2 for repair, 1 for upgrade, 5 for render]
+    /// How often each measurement is taken [default: 5 for up and cluster, 3 for join, 2 for failover, 9 for
+    /// throughput, 2 for repair, 1 for upgrade, 5 for render]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     runs: Option<u16>,
     /// Measure this evenkeel, and build none
     #[arg(long, value_name = "FILE")]
     program: Option<PathBuf>,
+    /// Add the runs of up and cluster to those in this file, and judge them all
+    #[arg(long, value_name = "FILE")]
+    readings: Option<PathBuf>,
 }
 
 impl Args {
@@ -75,11 +91,13 @@ impl Args {
         let measure = || {
             fs::create_dir(&kit)?;
             kubeadm::stock(&kit, &bundle, &tools.join("busybox"))?;
+            reboot::stock(&kit, &tools.join("busybox"))?;
             if self.benchmarks.is_empty() || self.benchmarks.contains(&Benchmark::Upgrade) {
                 upgrade::stock(&kit, &supplies::older_bundle(&program)?, &tools)?;
             }
             let mut measure = as_root(env::current_exe()?);
             measure.arg("measure").args([&program, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
+            measure.args(self.readings.iter().flat_map(|file| [Path::new("--readings"), file]));
             let chosen = self.benchmarks.iter().filter_map(Benchmark::to_possible_value);
             measure.args(chosen.map(|value| value.get_name().to_owned()));
             ensure!(measure.status().context("cannot run sudo")?.success(), "the benchmark did not pass");
@@ -99,6 +117,8 @@ pub struct Setup {
     benchmarks: Vec<Benchmark>,
     #[arg(long)]
     runs: Option<u16>,
+    #[arg(long)]
+    readings: Option<PathBuf>,
 }
 
 impl Setup {
@@ -107,6 +127,8 @@ impl Setup {
         for benchmark in if self.benchmarks.is_empty() { Benchmark::value_variants() } else { &self.benchmarks } {
             let rows = match benchmark {
                 Benchmark::Up => up::measure(self),
+                Benchmark::Cluster => formation::measure(self),
+                Benchmark::BadFlag => bad_flag::measure(self),
                 Benchmark::Join => join::measure(self),
                 Benchmark::Failover => failover::measure(self),
                 Benchmark::Throughput => throughput::measure(self),
@@ -131,7 +153,7 @@ impl Setup {
     }
 }
 
-/// Tries until it succeeds. This is for preparations, never for what is on the clock.
+/// Tries until it succeeds. On a clock, its pause counts against the side that needs it.
 fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {

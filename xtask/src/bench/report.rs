@@ -11,42 +11,64 @@ pub enum Limit {
 
 pub struct Row {
     name: String,
-    measured: String,
-    remark: String,
+    value: f64,
+    unit: String,
+    remarks: Vec<String>,
     /// True also for a row that has no goal.
     pub is_met: bool,
 }
 
 impl Row {
+    fn new(name: &str, value: f64, unit: &str) -> Self {
+        Self { name: name.into(), value, unit: unit.into(), remarks: Vec::new(), is_met: true }
+    }
+
+    pub fn ratio(name: &str, value: f64) -> Self {
+        Self::new(name, value, "")
+    }
+
     pub fn median(name: &str, values: &[f64], unit: &str) -> Self {
-        Self::summary(name, median(values), "median", values, unit)
+        Self::new(name, median(values), unit).with_spread("median", values)
     }
 
     pub fn worst(name: &str, values: &[f64], unit: &str) -> Self {
-        Self::summary(name, highest(values), "worst", values, unit)
-    }
-
-    fn summary(name: &str, value: f64, kind: &str, values: &[f64], unit: &str) -> Self {
-        let all: Vec<_> = values.iter().map(|value| format!("{value:.1}")).collect();
-        let remark = format!("{kind} of {}", all.join(", "));
-        Self { name: name.into(), measured: format!("{value:.1}{unit}"), remark, is_met: true }
+        Self::new(name, highest(values), unit).with_spread("worst", values)
     }
 
     pub fn goal(name: &str, value: f64, unit: &str, limit: Limit) -> Self {
+        Self::new(name, value, unit).held_to(limit)
+    }
+
+    fn with_spread(mut self, kind: &str, values: &[f64]) -> Self {
+        let (count, lowest, highest) = (values.len(), percentile(values, 0), highest(values));
+        self.remarks.push(format!("{kind} of {count}, from {lowest:.2} to {highest:.2}"));
+        self
+    }
+
+    pub fn held_to(mut self, limit: Limit) -> Self {
         let (words, bound, is_met) = match limit {
-            Limit::AtMost(bound) => ("at most", bound, value <= bound),
-            Limit::AtLeast(bound) => ("at least", bound, value >= bound),
-            Limit::Under(bound) => ("under", bound, value < bound),
+            Limit::AtMost(bound) => ("at most", bound, self.value <= bound),
+            Limit::AtLeast(bound) => ("at least", bound, self.value >= bound),
+            Limit::Under(bound) => ("under", bound, self.value < bound),
         };
-        let remark = format!("goal: {words} {bound}{unit}, {}", if is_met { "met" } else { "MISSED" });
-        Self { name: name.into(), measured: format!("{value:.2}{unit}"), remark, is_met }
+        self.remarks.push(format!("goal: {words} {bound}{}, {}", self.unit, if is_met { "met" } else { "MISSED" }));
+        Self { is_met, ..self }
     }
 }
 
 impl fmt::Display for Row {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{:56}{:>12}   {}", self.name, self.measured, self.remark)
+        let measured = format!("{:.2}{}", self.value, self.unit);
+        write!(formatter, "{:56}{measured:>12}", self.name)?;
+        self.remarks.iter().try_for_each(|remark| write!(formatter, "   {remark}"))
     }
+}
+
+/// The least of the values that at least `percent` of them do not exceed.
+pub fn percentile(values: &[f64], percent: usize) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
 }
 
 pub fn median(values: &[f64]) -> f64 {
@@ -68,6 +90,13 @@ mod tests {
     fn the_median_of_an_even_count_lies_between_the_middle_two() {
         assert_eq!(median(&[9.0, 1.0, 2.0]), 2.0);
         assert_eq!(median(&[9.0, 1.0, 2.0, 3.0]), 2.5);
+    }
+
+    #[test]
+    fn a_median_is_shown_with_its_spread() {
+        assert!(
+            Row::median("", &[9.0, 1.0, 2.0], " s").to_string().ends_with("2.00 s   median of 3, from 1.00 to 9.00")
+        );
     }
 
     #[test]

@@ -1,108 +1,127 @@
-//! One node: `up` against kubeadm, the report of a bad flag, and the idle agent. All is observed from outside.
+//! One node's life, against kubeadm's: its start, its idling, a load and a reboot. All is observed from outside.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    thread,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use evenkeel_lab::Host;
 
 use super::{
     Setup,
-    cluster::{UP, fetch_assets, json},
-    kubeadm,
-    report::{Limit, Row, median},
+    cluster::{UP, fetch_assets},
+    floor, idle, kubeadm,
+    load::{API_PORT, BALANCER_PORT, Load, Requests},
+    readings::{Figure, Readings},
+    reboot,
+    report::{Limit, Row},
+    side::Side::{self, ByHand, Evenkeel, Kubeadm},
     start_clock,
 };
 
-const COMPONENTS: [&str; 7] =
-    ["etcd", "containerd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
-const IDLE_SECONDS: u32 = 60;
+const START: Figure = Figure { name: "start", unit: " s" };
+const COLD_START: Figure = Figure { name: "start from a cold bundle", unit: " s" };
+const NODE_PSS: Figure = Figure { name: "idle node's PSS", unit: " MiB" };
+const NODE_CPU: Figure = Figure { name: "idle node's CPU", unit: " %" };
+const OWN_PSS: Figure = Figure { name: "idle agent's and balancer's PSS", unit: " MiB" };
+const OWN_CPU: Figure = Figure { name: "idle agent's and balancer's CPU", unit: " %" };
+const READ: [Figure; 2] =
+    [Figure { name: "median read", unit: " ms" }, Figure { name: "99th percentile of reads", unit: " ms" }];
+const WRITE: [Figure; 2] =
+    [Figure { name: "median write", unit: " ms" }, Figure { name: "99th percentile of writes", unit: " ms" }];
+const DIRECT: Figure = Figure { name: "direct reads", unit: " /s" };
+const BALANCED: Figure = Figure { name: "reads through the balancer", unit: " /s" };
+const REBOOT: Figure = Figure { name: "boot until a pod answers", unit: " s" };
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
-    let (runs, mut ours, mut theirs, mut pss_kib) = (setup.runs_or(5), Vec::new(), Vec::new(), 0);
-    // In turns, so that whatever else the machine does weighs on both.
-    for run in 1..=runs {
-        let peer = kubeadm::time_until_dns_answers(&setup.fresh_lab(1)?.host(1)?)?.as_secs_f64();
-        let lab = setup.fresh_lab(1)?;
-        let own = time_up(&lab.host(1)?)?.as_secs_f64();
-        eprintln!("up, run {run}: evenkeel {own:.1} s, kubeadm {peer:.1} s");
-        ours.push(own);
-        theirs.push(peer);
-        if run == runs {
-            pss_kib = idle_pss_kib(&lab.host(1)?)?;
+    let mut readings = Readings::open(setup.readings.clone())?;
+    // In turns, so that whatever else the machine does weighs on all.
+    for run in 1..=setup.runs_or(5) {
+        eprintln!("up, run {run}");
+        for side in [Kubeadm, Evenkeel] {
+            live(side, &setup.fresh_lab(1)?.host(1)?, &mut readings)?;
         }
+        let by_hand = time_start(ByHand, &setup.fresh_lab(1)?.host(1)?)?;
+        readings.add(ByHand, START, by_hand.as_secs_f64())?;
+        let cold = time_up(&setup.fresh_lab(1)?.host(1)?)?;
+        readings.add(Evenkeel, COLD_START, cold.as_secs_f64())?;
     }
-    let delays = time_bad_flags(&setup.fresh_lab(1)?.host(1)?)?;
-    let (component, delay) = delays.into_iter().max_by_key(|(_, delay)| *delay).unwrap_or_default();
-    let slowest = format!("slowest report of a bad flag ({component})");
-    Ok(vec![
-        Row::median("evenkeel up", &ours, " s"),
-        Row::median("kubeadm init, until cluster DNS answers", &theirs, " s"),
-        Row::goal("up against kubeadm", median(&ours) / median(&theirs), "", Limit::AtMost(0.6)),
-        Row::goal(&slowest, delay.as_secs_f64(), " s", Limit::AtMost(2.0)),
-        Row::goal("idle agent's PSS", pss_kib as f64 / 1024.0, " MiB", Limit::Under(25.0)),
-    ])
+    Ok(rows(&readings))
+}
+
+fn live(side: Side, host: &Host, readings: &mut Readings) -> Result<()> {
+    readings.add(side, START, time_start(side, host)?.as_secs_f64())?;
+    stay_idle(side, host, readings)?;
+    serve_load(side, host, readings)?;
+    readings.add(side, REBOOT, reboot::time_until_pod_answers(side, host)?.as_secs_f64())
+}
+
+fn time_start(side: Side, host: &Host) -> Result<Duration> {
+    match side {
+        Evenkeel => fetch_assets(host).and_then(|()| time_up(host)),
+        Kubeadm => kubeadm::time_until_dns_answers(host),
+        ByHand => floor::time_until_dns_answers(host),
+    }
 }
 
 fn time_up(host: &Host) -> Result<Duration> {
-    fetch_assets(host)?;
     let start = start_clock();
     host.run(UP)?.success()?;
     Ok(start.elapsed())
 }
 
-/// The highest reading in the minute after `up`.
-fn idle_pss_kib(host: &Host) -> Result<u64> {
-    let status = json(host, "evenkeel status -o json")?;
-    let pid = status["agent"]["pid"].as_u64().context("`status` names no agent")?;
-    let read = |highest: u64, _| {
-        thread::sleep(Duration::from_secs(1));
-        let rollup = host.read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-        let pss = rollup.lines().find_map(|line| line.strip_prefix("Pss:")?.trim().strip_suffix(" kB")?.parse().ok());
-        Ok(highest.max(pss.context("the kernel reports no PSS")?))
-    };
-    (0..IDLE_SECONDS).try_fold(0, read)
-}
-
-/// For each component in turn, the time from its exit on a flag that it does not know to the exit of `up`.
-fn time_bad_flags(host: &Host) -> Result<Vec<(&'static str, Duration)>> {
-    fetch_assets(host)?;
-    COMPONENTS.into_iter().map(|component| Ok((component, time_bad_flag(host, component)?))).collect()
-}
-
-fn time_bad_flag(host: &Host, component: &str) -> Result<Duration> {
-    let flag = format!("--no-such-flag-of-{component}");
-    host.write("/root/cluster.yaml", format!("components:\n  {component}:\n    args: {{{flag}: x}}\n"))?;
-    let proc = host.path("/proc");
-    let mut up = host.spawn([&UP[..], &["-c", "cluster.yaml"]].concat())?;
-    // The first process with the flag, and when it was last seen alive. Sampling can only make the delay look longer.
-    let mut seen: Option<(PathBuf, Instant)> = None;
-    while !up.has_ended()? {
-        let now = Instant::now();
-        match &mut seen {
-            Some((process, alive)) if has_flag(process, &flag) => *alive = now,
-            Some(_) => {}
-            None => {
-                let mut processes = fs::read_dir(&proc)?.flatten().map(|entry| entry.path());
-                seen = processes.find(|process| has_flag(process, &flag)).map(|process| (process, now));
-            }
-        }
-        thread::sleep(Duration::from_millis(2));
+fn stay_idle(side: Side, host: &Host, readings: &mut Readings) -> Result<()> {
+    let by_name = idle::watch(host)?;
+    let parts: Vec<_> = by_name.iter().map(|(name, usage)| format!("{name} {:.0}", usage.pss_mib)).collect();
+    eprintln!("  MiB by process: {}", parts.join(", "));
+    readings.add(side, NODE_PSS, by_name.values().map(|usage| usage.pss_mib).sum())?;
+    readings.add(side, NODE_CPU, by_name.values().map(|usage| usage.percent_of_a_core).sum())?;
+    if let Evenkeel = side {
+        let own = by_name.get("evenkeel").context("no agent runs")?;
+        readings.add(side, OWN_PSS, own.pss_mib)?;
+        readings.add(side, OWN_CPU, own.percent_of_a_core)?;
     }
-    let delay = seen.map(|(_, alive)| alive.elapsed());
-    let up = up.wait()?;
-    ensure!(up.status == 1 && up.stderr.contains(&flag), "`up` did not report the bad flag: {up}");
-    let delay = delay.with_context(|| format!("{component} was never seen running: {up}"))?;
-    eprintln!("bad flag on {component}: reported {:.2} s after its exit", delay.as_secs_f64());
-    Ok(delay)
+    Ok(())
 }
 
-/// A process that has exited has no arguments, reaped or not.
-fn has_flag(process: &Path, flag: &str) -> bool {
-    let arguments = fs::read(process.join("cmdline")).unwrap_or_default();
-    arguments.split(|byte| *byte == 0).any(|argument| argument.starts_with(flag.as_bytes()))
+fn serve_load(side: Side, host: &Host, readings: &mut Readings) -> Result<()> {
+    let load = Load::prepare(side, host)?;
+    for (requests, [median, p99]) in [(Requests::Reads, READ), (Requests::Writes, WRITE)] {
+        let served = load.send(requests, API_PORT)?;
+        readings.add(side, median, served.median_ms)?;
+        readings.add(side, p99, served.p99_ms)?;
+    }
+    if let Evenkeel = side {
+        let rate = |port| load.send(Requests::Reads, port).map(|served| served.per_second);
+        // In this order, a drift weighs on both alike.
+        let rates = [rate(API_PORT)?, rate(BALANCER_PORT)?, rate(BALANCER_PORT)?, rate(API_PORT)?];
+        readings.add(side, DIRECT, rates[0].midpoint(rates[3]))?;
+        readings.add(side, BALANCED, rates[1].midpoint(rates[2]))?;
+    }
+    Ok(())
+}
+
+fn rows(readings: &Readings) -> Vec<Row> {
+    let at_most = |figure, bound| readings.against_kubeadm(figure, Some(Limit::AtMost(bound)));
+    let ours = |figure| readings.median(Evenkeel, figure);
+    let mut rows = Vec::from(at_most(START, 0.45));
+    let floor = readings.median(ByHand, START) / readings.median(Kubeadm, START);
+    rows.extend([readings.row(ByHand, START), Row::ratio("  against kubeadm", floor)]);
+    rows.push(readings.row(Evenkeel, COLD_START));
+    rows.extend(at_most(REBOOT, 0.6));
+    rows.extend(at_most(NODE_PSS, 0.85));
+    rows.extend(readings.against_kubeadm(NODE_CPU, None));
+    for [median, p99] in [READ, WRITE] {
+        rows.extend(at_most(median, 1.1));
+        rows.extend(readings.against_kubeadm(p99, None));
+    }
+    for (figure, bound) in [(OWN_PSS, 25.0), (OWN_CPU, 0.5)] {
+        rows.push(readings.row(Evenkeel, figure).held_to(Limit::AtMost(bound)));
+    }
+    rows.extend([BALANCED, DIRECT].map(|figure| readings.row(Evenkeel, figure)));
+    rows.push(Row::goal(
+        "  through the balancer against direct",
+        ours(BALANCED) / ours(DIRECT),
+        "",
+        Limit::AtLeast(0.9),
+    ));
+    rows
 }
