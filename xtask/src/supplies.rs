@@ -107,23 +107,23 @@ fn remove_old_bundles() -> Result<()> {
     Ok(())
 }
 
-/// A folder with `docker-registry`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and [`SSH_SERVER`].
+/// A folder with `docker-registry`, `promtool`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and [`SSH_SERVER`].
 pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
         return Ok(tools);
     }
     if !machine::has_apt() || !machine::has_micromamba() {
         bail!(
-            "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
+            "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, `promtool`, \
              a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the programs of etcd 3.5, and {SSH_SERVER} \
              with the files of sshd and sudo"
         );
     }
-    cached(&format!("tools-{}-{NEWER_DEBIAN}-ssh", SEAWEEDFS.replace('=', "-")), |scratch| {
-        let unpacked = from_apt(&["docker-registry", "busybox-static"], &scratch.join("programs"))?;
+    cached(&format!("tools-{}-{NEWER_DEBIAN}-ssh-promtool", SEAWEEDFS.replace('=', "-")), |scratch| {
+        let unpacked = from_apt(&["docker-registry", "busybox-static", "prometheus"], &scratch.join("programs"))?;
         let tools = scratch.join("tools");
         fs::create_dir(&tools)?;
-        for name in ["docker-registry", "busybox"] {
+        for name in ["docker-registry", "busybox", "promtool"] {
             let found = ["usr/bin", "bin"].iter().map(|bin| unpacked.join(bin).join(name)).find(|path| path.is_file());
             fs::copy(found.with_context(|| format!("the packages hold no {name}"))?, tools.join(name))?;
         }

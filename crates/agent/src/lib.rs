@@ -13,7 +13,9 @@ mod disk;
 mod etcd;
 pub mod etcd_folder;
 mod fetch;
+pub mod inspection;
 mod local;
+mod logging;
 mod node_list;
 mod node_loop;
 mod node_watch;
@@ -31,10 +33,8 @@ mod waiting;
 mod worker;
 
 use std::{
-    fs::OpenOptions,
-    os::unix::fs::OpenOptionsExt,
     path::Path,
-    sync::{Mutex, mpsc},
+    sync::mpsc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -45,8 +45,6 @@ use evenkeel_config::Config;
 use evenkeel_host::{process, state};
 use evenkeel_plan::layout;
 pub use fetch::run as fetch;
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt};
 
 /// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
 pub fn run() -> Result<()> {
@@ -56,7 +54,8 @@ pub fn run() -> Result<()> {
     ensure_folders(&layout)?;
     let _only_agent = state::lock_agent()?;
     process::record_self(Path::new(layout::AGENT_RECORD))?;
-    start_logging()?;
+    logging::start()?;
+    logging::choose(node.desired.config.cluster.agent.log_format);
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -76,19 +75,4 @@ pub fn stored_config() -> Result<Option<Config>> {
 
 pub fn unix_time() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs().try_into().unwrap_or(i64::MAX))
-}
-
-fn start_logging() -> Result<()> {
-    let file = OpenOptions::new().append(true).create(true).mode(0o600).open(layout::AGENT_LOG);
-    let file = file.with_context(|| format!("cannot open {}", layout::AGENT_LOG))?;
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(Mutex::new(file));
-    // Libraries stay quiet: they report each refused connection, and could print what they send.
-    let ours = Targets::new().with_target("evenkeel", Level::INFO);
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(ours))?;
-    // A task that has panicked would be missing from then on. A new agent has them all.
-    std::panic::set_hook(Box::new(|panic| {
-        tracing::error!("the agent ends: {panic}");
-        std::process::abort();
-    }));
-    Ok(())
 }

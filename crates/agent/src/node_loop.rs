@@ -28,6 +28,7 @@ use crate::{
     control::{Reply, Request},
     crew::Crew,
     local::Local,
+    logging,
     own_program::OwnProgram,
     server::Event,
     supervisor::{Supervisor, Wanted},
@@ -143,6 +144,7 @@ impl NodeLoop {
         let refreshing = self.refreshed.is_none_or(|at| at.elapsed() >= LOOK_AT_FILES);
         if refreshing {
             self.local.refresh();
+            logging::choose(self.local.node.desired.config.cluster.agent.log_format);
             self.refreshed = Some(Instant::now());
         }
         if let Err(error) = self.supervisor.take_on(self.local.components()) {

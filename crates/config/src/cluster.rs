@@ -31,6 +31,7 @@ pub struct Cluster {
     pub host: Host,
     pub tools: Tools,
     pub recycler: Recycler,
+    pub agent: Agent,
 }
 
 impl Default for Cluster {
@@ -50,8 +51,27 @@ impl Default for Cluster {
             host: Host::default(),
             tools: Tools::default(),
             recycler: Recycler::default(),
+            agent: Agent::default(),
         }
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Agent {
+    /// Each node serves `/metrics` at this port of its address, over plain HTTP and to anyone. Absent: it does not.
+    pub metrics_port: Option<u16>,
+    /// Of the agent's own log.
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    /// One object for each line, with `time`, `level` and `message`.
+    Json,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -103,6 +103,13 @@ impl Config {
         serde_json::from_value(without_secrets(self))
     }
 
+    /// Every text that [`Config::show`] hides, in whole or in part.
+    pub fn secrets(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        visited(self, &mut |path, key, text| found.extend((hide(path, key, text) != *text).then(|| text.clone())));
+        found
+    }
+
     /// Replaces each placeholder that [`Config::show`] wrote with the secret that `stored` has in the same place.
     pub fn with_secrets_of(&self, stored: &Config) -> Result<Config, Vec<Problem>> {
         let mut secrets = std::collections::BTreeMap::new();

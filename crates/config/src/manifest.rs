@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 use serde_saphyr::{DuplicateKeyPolicy, Options};
 
 /// Those tools follow YAML 1.1, where `0644` is octal and `yes` is true.
-fn documents(text: &str) -> Result<Vec<Value>, String> {
+pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     let mut options = Options::default();
     (options.legacy_octal_numbers, options.duplicate_keys) = (true, DuplicateKeyPolicy::LastWins);
     // A snippet could show a Secret.

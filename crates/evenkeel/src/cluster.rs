@@ -29,15 +29,17 @@ pub struct Cluster {
     pub layout: Layout,
     pub node: NodeState,
     client: Client,
-    runtime: Runtime,
+    pub runtime: Runtime,
+}
+
+pub fn new_runtime() -> anyhow::Result<Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
 }
 
 impl Cluster {
     pub fn of_this_node() -> Result<Self, Failure> {
         let (layout, node) = session::this_node()?;
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(anyhow::Error::from)?;
-        Ok(Self { client: cluster_client(&node)?, layout, node, runtime })
+        Ok(Self { client: cluster_client(&node)?, layout, node, runtime: new_runtime()? })
     }
 
     /// Fails on a node that has left.
@@ -77,7 +79,10 @@ impl Cluster {
         let began = Instant::now();
         loop {
             match self.ask_once(ANSWER_TIME, &call) {
-                Err(error) if error.is_passing() && began.elapsed() < PASSING_FAULTS_FOR => thread::sleep(ASK_EVERY),
+                Err(error) if error.is_passing() && began.elapsed() < PASSING_FAULTS_FOR => {
+                    output::detail(format_args!("trying again: {error}"));
+                    thread::sleep(ASK_EVERY);
+                }
                 answer => return Ok(answer?),
             }
         }

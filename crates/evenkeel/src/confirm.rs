@@ -25,7 +25,7 @@ impl Consent {
         if self.yes {
             return Ok(());
         }
-        output::note(format_args!("{consequences}\nType `yes` to go on:"));
+        output::alert(format_args!("{consequences}\nType `yes` to go on:"));
         let mut answer = String::new();
         if io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
             return Ok(());

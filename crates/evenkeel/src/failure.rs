@@ -6,6 +6,7 @@ use console::style;
 use evenkeel_config::Problem;
 use evenkeel_plan::diagnose::Diagnosis;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 pub type Outcome = Result<ExitCode, Failure>;
 
@@ -15,12 +16,15 @@ pub struct Failure {
     message: String,
     details: Vec<String>,
     hint: Option<String>,
+    /// The mistakes in a config, which `details` has as text.
+    #[serde(default)]
+    problems: Vec<Problem>,
 }
 
 impl Failure {
     /// The work was tried and failed: status 1.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { status: 1, message: message.into(), details: Vec::new(), hint: None }
+        Self { status: 1, message: message.into(), details: Vec::new(), hint: None, problems: Vec::new() }
     }
 
     /// Bad usage or bad input, with nothing changed: status 2.
@@ -38,8 +42,8 @@ impl Failure {
             1 => "a mistake".into(),
             count => format!("{count} mistakes"),
         };
-        Self::bad_input(format!("the config has {count}; nothing was changed"))
-            .details(problems.iter().map(Problem::to_string))
+        let failure = Self::bad_input(format!("the config has {count}; nothing was changed"));
+        Self { problems: problems.into(), ..failure }.details(problems.iter().map(Problem::to_string))
     }
 
     pub fn details(mut self, lines: impl IntoIterator<Item = String>) -> Self {
@@ -70,13 +74,17 @@ impl Failure {
         &self.message
     }
 
+    pub fn as_json(&self) -> Value {
+        json!({"ok": false, "error": self.message, "details": self.details, "hint": self.hint, "problems": self.problems})
+    }
+
     pub fn report(self) -> ExitCode {
-        crate::output::note(format_args!("{} {}", style("error:").for_stderr().red().bold(), self.message));
+        crate::output::alert(format_args!("{} {}", style("error:").for_stderr().red().bold(), self.message));
         for line in self.details.iter().flat_map(|detail| detail.lines()) {
-            crate::output::note(format_args!("  {line}"));
+            crate::output::alert(format_args!("  {line}"));
         }
         if let Some(hint) = self.hint {
-            crate::output::note(format_args!("{} {hint}", style("hint:").for_stderr().cyan().bold()));
+            crate::output::alert(format_args!("{} {hint}", style("hint:").for_stderr().cyan().bold()));
         }
         ExitCode::from(self.status)
     }
@@ -96,6 +104,6 @@ impl From<evenkeel_backup::Error> for Failure {
 
 impl From<Diagnosis> for Failure {
     fn from(Diagnosis { message, details, hint }: Diagnosis) -> Self {
-        Self { status: 1, message, details, hint }
+        Self { hint, ..Self::new(message).details(details) }
     }
 }

@@ -7,7 +7,10 @@ use std::{
 
 use serde::Serialize;
 
-use crate::{failure::Outcome, output};
+use crate::{
+    failure::{Failure, Outcome},
+    output,
+};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -17,6 +20,7 @@ pub enum Format {
 
 #[derive(clap::Args)]
 pub struct Listing {
+    /// For people, or for programs
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }
@@ -31,6 +35,16 @@ impl Listing {
             Format::Text => as_text(item),
             Format::Json => serde_json::to_string_pretty(item).map_err(anyhow::Error::from)? + "\n",
         })?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// For a command that only judges. `verdict` holds the words for a success.
+    pub fn judge(&self, verdict: Result<String, Failure>) -> Outcome {
+        if self.output == Format::Json {
+            let json = verdict.as_ref().map_or_else(Failure::as_json, |_| serde_json::json!({"ok": true}));
+            output::data(format!("{json:#}\n"))?;
+        }
+        output::note(verdict?);
         Ok(ExitCode::SUCCESS)
     }
 }

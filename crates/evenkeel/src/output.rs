@@ -3,12 +3,31 @@
 use std::{
     fmt::Display,
     io::{self, ErrorKind, Write},
+    sync::OnceLock,
 };
 
 use console::style;
+use indicatif::{MultiProgress, ProgressDrawTarget};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::failure::Failure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verbosity {
+    Quiet,
+    Normal,
+    Verbose,
+}
+
+static VERBOSITY: OnceLock<Verbosity> = OnceLock::new();
+
+pub fn set_verbosity(chosen: Verbosity) {
+    VERBOSITY.get_or_init(|| chosen);
+}
+
+fn verbosity() -> Verbosity {
+    VERBOSITY.get().copied().unwrap_or(Verbosity::Normal)
+}
 
 /// Prints the bytes to stdout as they are. A reader that has left is not an error.
 pub fn data(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
@@ -28,12 +47,34 @@ pub fn reader_has_left() -> bool {
     poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 
-/// Prints a line to stderr.
+/// Prints a line of progress to stderr, unless `--quiet`.
 pub fn note(line: impl Display) {
+    if verbosity() > Verbosity::Quiet {
+        alert(line);
+    }
+}
+
+/// As [`note`], with `--verbose` alone.
+pub fn detail(line: impl Display) {
+    if verbosity() == Verbosity::Verbose {
+        alert(line);
+    }
+}
+
+/// For progress on a terminal. While it is hidden, progress goes to [`note`] as plain lines.
+pub fn live_lines() -> MultiProgress {
+    match verbosity() {
+        Verbosity::Normal => MultiProgress::new(),
+        _ => MultiProgress::with_draw_target(ProgressDrawTarget::hidden()),
+    }
+}
+
+/// Prints a line to stderr that the operator must see, also with `--quiet`.
+pub fn alert(line: impl Display) {
     // There is nowhere left to report a broken stderr.
     let _ = writeln!(io::stderr(), "{line}");
 }
 
 pub fn warn(line: impl Display) {
-    note(format_args!("{} {line}", style("warning:").for_stderr().yellow().bold()));
+    alert(format_args!("{} {line}", style("warning:").for_stderr().yellow().bold()));
 }

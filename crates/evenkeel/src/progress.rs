@@ -6,6 +6,7 @@ use std::{
 };
 
 use console::style;
+use evenkeel_config::Component;
 use evenkeel_plan::{
     status::{Stage, StageState, Status},
     timings::{Milestone, Timeline},
@@ -26,6 +27,8 @@ pub struct Stages {
     terminal: MultiProgress,
     lines: BTreeMap<String, Line>,
     timeline: Timeline,
+    /// The last line on each, for `--verbose`.
+    components: BTreeMap<Component, String>,
 }
 
 struct Line {
@@ -36,8 +39,8 @@ struct Line {
 
 impl Stages {
     pub fn new(enabled: bool) -> Self {
-        let (lines, timeline) = Default::default();
-        Self { enabled, began: Instant::now(), terminal: MultiProgress::new(), lines, timeline }
+        let (lines, timeline, components) = Default::default();
+        Self { enabled, began: Instant::now(), terminal: output::live_lines(), lines, timeline, components }
     }
 
     pub fn reach(&mut self, milestone: Milestone) {
@@ -49,8 +52,19 @@ impl Stages {
         std::mem::take(&mut self.timeline)
     }
 
+    fn show_components(&mut self, status: &Status) {
+        for component in &status.components {
+            let reason = component.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            let line = format!("  {} is {}{reason}", component.name, component.state);
+            if self.components.insert(component.name, line.clone()).as_ref() != Some(&line) {
+                output::detail(line);
+            }
+        }
+    }
+
     pub fn show(&mut self, status: &Status) {
         self.timeline.take_in(status, self.began.elapsed());
+        self.show_components(status);
         let is_plain = self.terminal.is_hidden();
         for stage in status.stages.iter().filter(|_| self.enabled) {
             let line = self.lines.entry(stage.name.clone()).or_insert_with(|| Line {

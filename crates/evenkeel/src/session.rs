@@ -36,7 +36,7 @@ pub fn require_root() -> Result<(), Failure> {
     if rustix::process::geteuid().is_root() {
         return Ok(());
     }
-    Err(Failure::bad_input("this command needs root; nothing was changed").hint("run it with sudo"))
+    Err(Failure::bad_input("this command needs root; run it with sudo"))
 }
 
 /// This host's folders and stored state.
@@ -88,6 +88,11 @@ pub fn wake_agent() -> Result<(), Failure> {
 pub fn watch() -> Result<Connection, Failure> {
     require_root()?;
     Connection::open(&Request::Watch).or_else(|_| this_node().and(Err(no_agent())))
+}
+
+/// Absent while no agent answers.
+pub fn status_now() -> Option<Status> {
+    next_status(&mut watch().ok()?).ok()
 }
 
 pub fn next_status(connection: &mut Connection) -> Result<Status, Failure> {

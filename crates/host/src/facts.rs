@@ -64,7 +64,7 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
         memory_bytes: kibibytes.context("/proc/meminfo has no MemTotal")? * 1024,
         routes: netlink::routes(&interfaces)?,
         interfaces,
-        resolvers: resolvers(&resolv_conf()),
+        resolvers: pod_resolvers(),
         listeners: foreign_listeners(layouts)?,
         udp_sockets: sockets::udp_sockets()?,
         sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
@@ -228,6 +228,11 @@ fn resolvers(path: &Path) -> Vec<IpAddr> {
 fn firewalls(firewalld: Option<&Holder>) -> Vec<String> {
     let ufw = procfs::text("/etc/ufw/ufw.conf").lines().any(|line| line.trim() == "ENABLED=yes");
     firewalld.map(|process| process.name.clone()).into_iter().chain(ufw.then(|| "ufw".into())).collect()
+}
+
+/// The host's resolvers that a pod can reach.
+pub fn pod_resolvers() -> Vec<IpAddr> {
+    resolvers(&resolv_conf())
 }
 
 #[cfg(test)]

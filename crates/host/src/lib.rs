@@ -14,6 +14,7 @@ pub mod mounts;
 pub mod netlink;
 pub mod network;
 pub mod overlay;
+pub mod ping;
 pub mod process;
 pub mod procfs;
 pub mod programs;

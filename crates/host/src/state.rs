@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files;
 
+const FORMAT: u32 = 1;
 const COMMAND_LOCK: &str = "/run/evenkeel.lock";
 
 #[derive(Serialize, Deserialize)]
@@ -27,6 +28,10 @@ pub fn locate() -> Result<Layout> {
     let Some(bytes) = files::read_if_present(Path::new(layout::LOCATION_FILE))? else {
         return Ok(Layout::new(&Paths::default()));
     };
+    let format = serde_json::from_slice::<serde_json::Value>(&bytes).ok().and_then(|it| it["format"].as_u64());
+    if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
+        bail!("{} was written by a newer evenkeel, in format {format}; use that one", layout::LOCATION_FILE);
+    }
     let location: Location = serde_json::from_slice(&bytes).with_context(|| {
         format!(
             "{} is damaged; remove it and run `evenkeel up -c FILE` with the config that names the folders",
@@ -43,7 +48,7 @@ pub fn save_location(paths: &Paths) -> Result<()> {
         return files::remove_file(file).map(drop);
     }
     files::ensure_dir(Path::new(layout::DEFAULT_STATE), 0o711)?;
-    files::ensure_file(file, &serde_json::to_vec_pretty(&Location { format: 1, paths: paths.clone() })?, 0o600)
+    files::ensure_file(file, &serde_json::to_vec_pretty(&Location { format: FORMAT, paths: paths.clone() })?, 0o600)
         .map(drop)
 }
 

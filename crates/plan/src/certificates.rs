@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evenkeel_pki::{Authority, Credential, Details, Keyring, Leaf, Secrets};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     diagnose::Diagnosis,
@@ -15,7 +15,7 @@ const DAY: i64 = 24 * 3600;
 /// Getting a new certificate from another department can take months.
 const WARNED_OF_FOR: i64 = 365 * DAY;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CertificateInfo {
     /// That of its file, without the ending.

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// In seconds. Beyond it, service account tokens from one API server are not yet valid at another.
-const LARGEST_SKEW: i64 = 60;
+pub(crate) const LARGEST_SKEW: i64 = 60;
 
 /// What in the offer itself rules this host out. `now` is the host's clock when the offer came.
 pub fn judge_offer(offer: &Offer, now: i64) -> Vec<Finding> {

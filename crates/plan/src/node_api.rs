@@ -49,6 +49,8 @@ pub const PROBE: &str = "/v1/probe";
 pub const ASSETS: &str = "/v1/assets";
 /// For any member. GET gives an [`Overview`].
 pub const OVERVIEW: &str = "/v1/overview";
+/// For any member. GET lists each node's `Contact`. Without a quorum it gives the last that the controller knew.
+pub const DIRECTORY: &str = "/v1/directory";
 /// POST [`Wish`] gives its [`Outcome`] so far. It can be repeated. A worker can wish only for itself.
 pub const WISH: &str = "/v1/wish";
 
@@ -74,6 +76,12 @@ pub const ETCD_MEMBERS: &str = "/v1/etcd/members";
 pub const ETCD_BACKENDS: &str = "/v1/etcd/backends";
 /// For controllers, and served by workers too. GET gives the node's own `Status`.
 pub const STATUS: &str = "/v1/status";
+/// As [`STATUS`]. POST the `Contact`s to try gives an `Examination`.
+pub const EXAMINATION: &str = "/v1/examination";
+/// As [`STATUS`]. GET gives the node's part of a support bundle, as texts by their file names.
+pub const EVIDENCE: &str = "/v1/evidence";
+/// As [`STATUS`]. POST `LogOrder` gives a `LogPage`, or `null` if there is no such log.
+pub const LOG: &str = "/v1/log";
 
 /// For anyone, and served by workers too. GET gives the node's epoch. POST [`Call`] says whether that is news to the
 /// node, which then asks at that address for a controller of its own cluster.

@@ -94,7 +94,7 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
     }
 }
 
-fn fault(status: &Status) -> Option<String> {
+pub fn fault(status: &Status) -> Option<String> {
     if status.awaits_cni {
         return Some("it awaits a CNI".into());
     }
@@ -109,7 +109,7 @@ fn fault(status: &Status) -> Option<String> {
 }
 
 /// A node's own words end up on an administrator's terminal.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect()
 }
 

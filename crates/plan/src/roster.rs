@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     identity::Identity,
+    inspection::Contact,
     node_object::Marks,
     post::Post,
     rollout::{Changes, Course, Goal, Keys},
@@ -259,6 +260,12 @@ impl Share {
             .iter()
             .filter(|controller| controller.phase < Phase::Departing)
             .map(|controller| controller.key)
+    }
+
+    /// The node itself, and the controllers.
+    pub fn contacts(&self) -> Vec<Contact> {
+        let others = self.controllers.iter().filter(|controller| controller.id != self.me.id);
+        [Contact::from(&self.me)].into_iter().chain(others.map(Contact::from)).collect()
     }
 }
 

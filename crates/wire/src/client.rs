@@ -90,6 +90,11 @@ impl Client {
         Self { patience, ..self.clone() }
     }
 
+    /// Accepts an answer of up to this many bytes.
+    pub fn taking(self, largest_answer: usize) -> Self {
+        Self { largest_answer, ..self }
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
         self.json(Method::GET, path, Bytes::new()).await
     }

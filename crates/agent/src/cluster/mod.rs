@@ -10,3 +10,4 @@ pub mod steward;
 
 use asking::ask_node;
 pub use office::{Charter, Office};
+pub use routes::Body;

@@ -152,9 +152,13 @@ impl Office {
     /// Who a caller was when the roster could last be read. It is for explaining a lost quorum, never for granting.
     pub(super) fn last_known_role(&self, key: Sha256) -> Option<Role> {
         let is_own = self.charter().is_ok_and(|charter| charter.key.digest().is_ok_and(|own| own == key));
-        let latest = self.0.latest.borrow().clone();
-        let member = latest.as_ref().and_then(|latest| admission::member_with(&latest.roster, key).ok());
+        let roster = self.last_known_roster();
+        let member = roster.as_ref().and_then(|roster| admission::member_with(roster, key).ok());
         member.map(|member| member.role).or(is_own.then_some(Role::Controller))
+    }
+
+    pub(super) fn last_known_roster(&self) -> Option<Arc<Roster>> {
+        self.0.latest.borrow().as_ref().map(|latest| latest.roster.clone())
     }
 
     /// Stores what `decide` makes of the roster. It decides again if another change came between.

@@ -20,12 +20,14 @@ use tokio::sync::watch;
 use super::addons::Addons;
 use crate::{
     cluster::{Charter, Office, steward::Steward},
+    inspection,
     local::{Applied, Local},
     supervisor::Supervisor,
     tasks::{
         epoch::{self, Epochs},
         keys::{self, Keys},
         listener::{self, Bulletin, Listener, Notice},
+        metrics::Metrics,
         node::{self, NodeObject},
         objects::Objects,
         reach::Reaching,
@@ -39,6 +41,7 @@ pub struct Liaison {
     office: Office,
     bulletin: watch::Sender<Bulletin>,
     listener: Worker<Listener>,
+    metrics: Worker<Metrics>,
     epochs: Worker<Epochs>,
     talk: Worker<Talk>,
     keys: Worker<Keys>,
@@ -69,10 +72,12 @@ impl Liaison {
         let (office, bulletin) = (Office::new(local.clients(), local.layout.clone()), watch::Sender::new(None));
         let epochs = Epochs::new(office.clone());
         let of_controller = (local.node.role == Role::Controller).then(|| office.router());
-        let routes = epochs.router().merge(of_controller.unwrap_or_default());
+        let looks = inspection::routes::router(bulletin.subscribe(), local.layout.clone());
+        let routes = epochs.router().merge(looks).merge(of_controller.unwrap_or_default());
         let keys = Keys { controllers: local.controllers(), layout: local.layout.clone(), deliveries: 0 };
         Self {
             listener: Worker::spawn(Listener::new(bulletin.subscribe(), routes), waker),
+            metrics: Worker::spawn(Metrics { bulletin: bulletin.subscribe(), layout: local.layout.clone() }, waker),
             epochs: Worker::spawn(epochs, waker),
             talk: Worker::spawn(Talk::new(local.controllers()), waker),
             keys: Worker::spawn(keys, waker),
@@ -130,6 +135,8 @@ impl Liaison {
             generation: applied.generation.number,
         });
         self.office.set(charter);
+        let metrics_port = node.desired.config.cluster.agent.metrics_port;
+        self.metrics.direct(metrics_port.map(|port| (node.identity.address, port).into()));
         self.epochs.direct(Some(epoch::Input::of(local)));
         let on_duty = node.serves() && node.share.is_some();
         self.steward.direct((on_duty && has_etcd).then_some(()));

@@ -63,10 +63,14 @@ async fn document(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Cal
     read(&bulletin, caller, |notice| notice.document.clone())
 }
 
-fn read<T>(bulletin: &watch::Receiver<Bulletin>, caller: Caller, part: fn(&Notice) -> T) -> Result<Json<T>, Refuse> {
+pub fn read<T>(
+    bulletin: &watch::Receiver<Bulletin>,
+    caller: Caller,
+    part: fn(&Notice) -> T,
+) -> Result<Json<T>, Refuse> {
     match &*bulletin.borrow() {
         Some(notice) if notice.readers.contains(&caller.key) => Ok(Json(part(notice))),
-        Some(_) => Err(Refuse::new(Code::Forbidden, Diagnosis::new("only a controller may read a node's status"))),
+        Some(_) => Err(Refuse::new(Code::Forbidden, Diagnosis::new("only a controller may look at a node"))),
         None => Err(Refuse::new(Code::Unavailable, Diagnosis::new("the agent is starting"))),
     }
 }

@@ -25,8 +25,10 @@ pub fn config(config: &Config, report: &mut Report) {
     }
     kubernetes(cluster, report);
     api_names(cluster, report);
-    if cluster.api.node_api_port == 0 {
-        report.refuse("api.nodeAPIPort", "0 is not a port", "choose one from 1 to 65535");
+    let ports =
+        [("api.nodeAPIPort", Some(cluster.api.node_api_port)), ("agent.metricsPort", cluster.agent.metrics_port)];
+    for (path, _) in ports.into_iter().filter(|(_, port)| *port == Some(0)) {
+        report.refuse(path, "0 is not a port", "choose one from 1 to 65535");
     }
     lifetime(cluster.certificates.lifetime, report);
     cluster.keys.check(report);

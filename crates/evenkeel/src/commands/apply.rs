@@ -69,6 +69,7 @@ pub struct Upgrade {
 
 impl File {
     fn change(&self) -> Result<(Desk, Change), Failure> {
+        crate::session::require_root()?;
         let (source, loaded) = (self.source.source()?, load_file(&self.config)?);
         work_out(&loaded, source)
     }

@@ -231,7 +231,7 @@ impl Progress {
     const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
     pub fn new() -> Self {
-        Self { bars: MultiProgress::new(), downloads: Mutex::default() }
+        Self { bars: output::live_lines(), downloads: Mutex::default() }
     }
 
     fn bar(&self, name: &str) -> ProgressBar {

@@ -3,17 +3,15 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Context;
-use evenkeel_agent::{control::Request, read_leaf, stored};
-use evenkeel_pki::{Authority, Details};
+use evenkeel_agent::{control::Request, inspection, stored};
 use evenkeel_plan::{
     certificates::{self, CertificateInfo},
-    layout::Layout,
     node_state::NodeState,
-    render, standing,
+    standing,
 };
 
 use crate::{
-    failure::{Failure, Outcome},
+    failure::Outcome,
     listing::{Listing, moment, table},
     output, session,
 };
@@ -44,19 +42,14 @@ impl Action {
 
 fn list(listing: &Listing) -> Outcome {
     let (layout, node) = session::this_node()?;
-    let (leaves, secrets) = (leaves(&layout, &node)?, stored::secrets(&layout)?);
-    let warnings = secrets.iter().flat_map(|it| certificates::warnings(it, evenkeel_agent::unix_time()));
-    warnings.for_each(output::warn);
-    let own = secrets.map(|it| it.authorities.into_iter().map(|(name, ring)| (name, ring.active.certificate)));
-    let authorities = own.map_or(node.trust, Iterator::collect).into_iter();
-    let authorities = authorities.filter_map(|(name, pem)| Some((name.file_stem(), None, Details::of(&pem)?)));
-    let all = authorities.chain(leaves.into_iter().map(|(name, by, details)| (name, Some(by), details)));
-    listing.print(&Vec::from_iter(all.map(|(name, by, it)| CertificateInfo::of(name, by, &it))), as_table)
+    let warnings = stored::secrets(&layout)?.map(|it| certificates::warnings(&it, evenkeel_agent::unix_time()));
+    warnings.into_iter().flatten().for_each(output::warn);
+    listing.print(&inspection::certificates(&layout, &node)?, as_table)
 }
 
 fn renew(timeout: Duration) -> Outcome {
     let (layout, node) = session::this_node()?;
-    let leaves = leaves(&layout, &node)?;
+    let leaves = inspection::leaves(&layout, &node)?;
     if node.is_out() {
         return Err(standing::removed().into());
     }
@@ -68,18 +61,6 @@ fn renew(timeout: Duration) -> Outcome {
     session::ask(&Request::Up(node.desired.serial), timeout, false)?;
     output::note(format_args!("{} works with {} new certificates.", node.identity.name, leaves.len()));
     Ok(ExitCode::SUCCESS)
-}
-
-/// Those that have been issued, by their names.
-fn leaves(layout: &Layout, node: &NodeState) -> Result<Vec<(String, Authority, Details)>, Failure> {
-    let generation = node.runnable().map_or(&node.desired, |(generation, _)| generation);
-    let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role);
-    let mut found = Vec::new();
-    for (name, leaf) in rendered.map_err(|problems| Failure::bad_config(&problems))?.leaves {
-        let details = Details::of(&read_leaf(layout, &name)?.certificate);
-        found.extend(details.map(|details| (name, leaf.authority, details)));
-    }
-    Ok(found)
 }
 
 fn as_table(certificates: &[CertificateInfo]) -> String {

@@ -15,6 +15,7 @@ use evenkeel_plan::render;
 use crate::{
     content,
     failure::{Failure, Outcome},
+    listing::Listing,
     output, site_files,
 };
 
@@ -44,6 +45,8 @@ struct Input {
     /// The config file, a site's folder, or - for standard input [default: this node's stored config, or else the defaults]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    listing: Listing,
 }
 
 impl Args {
@@ -51,14 +54,19 @@ impl Args {
         match self.action {
             Action::Init => output::data(evenkeel_config::TEMPLATE)?,
             Action::Schema => output::data(format!("{:#}\n", evenkeel_config::schema()))?,
-            Action::Show(input) => output::data(input.load()?.1.show().map_err(anyhow::Error::from)?)?,
-            Action::Validate(input) => output::note(format_args!("{} is valid", input.load()?.0)),
+            Action::Show(input) => return input.show(),
+            Action::Validate(input) => return input.listing.judge(input.load().map(|(name, _)| name + " is valid")),
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
 impl Input {
+    fn show(&self) -> Outcome {
+        let shown = self.load()?.1.show().map_err(anyhow::Error::from)?;
+        self.listing.print(&evenkeel_config::manifest::documents(&shown).map_err(Failure::new)?, |_| shown.clone())
+    }
+
     /// The config, and what to call it.
     fn load(&self) -> Result<(String, Config), Failure> {
         Ok(match &self.config {

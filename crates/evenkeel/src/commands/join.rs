@@ -47,6 +47,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        session::require_root()?;
         let token = self.token()?;
         let own = self.node_file()?;
         Ok(conclude(&join(&token, own.as_ref(), self.timeout)?))

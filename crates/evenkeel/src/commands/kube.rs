@@ -1,9 +1,12 @@
 //! `evenkeel kubeconfig` and `evenkeel kubectl`.
 
+mod merge;
+
 use std::{
     ffi::OsString,
     net::SocketAddr,
     os::unix::process::CommandExt,
+    path::PathBuf,
     process::{Command, ExitCode},
     time::Duration,
 };
@@ -43,6 +46,9 @@ pub struct Kubeconfig {
     /// How long the credentials last. They cannot be taken back [default: 1h for a user, else certificates.lifetime]
     #[arg(long, value_name = "TIME", value_parser = lifetime)]
     ttl: Option<Duration>,
+    /// Add it to this kubeconfig, as its current context [default: the first of $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    merge: Option<Option<PathBuf>>,
 }
 
 const USER_LIFETIME: Duration = Duration::from_hours(1);
@@ -69,8 +75,11 @@ fn this_controller() -> Result<(Layout, NodeState), Failure> {
 }
 
 impl Kubeconfig {
-    pub fn run(self) -> Outcome {
-        output::data(self.issue()?)?;
+    pub fn run(mut self) -> Outcome {
+        match self.merge.take() {
+            Some(file) => merge::into(&self.issue()?, file)?,
+            None => output::data(self.issue()?)?,
+        }
         Ok(ExitCode::SUCCESS)
     }
 

@@ -4,14 +4,15 @@ mod chaos;
 mod join;
 mod up;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsString, net::Ipv4Addr, process::ExitCode};
 
 use clap::Subcommand;
 use evenkeel_lab::{Host, Lab, Name};
 
 use crate::{
     failure::{Failure, Outcome},
-    output,
+    listing::{Listing, table},
+    output, session,
 };
 
 const DEFAULT_NAME: &str = "default";
@@ -48,7 +49,7 @@ enum Action {
     /// Print an administrator's kubeconfig that works from this machine
     Kubeconfig,
     /// List the hosts of every lab
-    List,
+    List(Listing),
     /// Remove the lab with its hosts and their disks
     Down,
     #[command(hide = true)]
@@ -58,9 +59,7 @@ enum Action {
 impl Args {
     pub fn run(self) -> Outcome {
         let name = &self.name;
-        if !rustix::process::geteuid().is_root() {
-            return Err(Failure::bad_input("the lab needs root").hint("run this again with sudo"));
-        }
+        session::require_root()?;
         match self.action {
             Action::Up(args) => return args.run(name),
             Action::Chaos(args) => return args.run(name),
@@ -74,7 +73,7 @@ impl Args {
             Action::Partition { host } => act(name, &host, Host::partition, "is partitioned")?,
             Action::Heal { host } => act(name, &host, Host::heal, "is connected")?,
             Action::Kubeconfig => output::data(kubeconfig(name)?)?,
-            Action::List => list()?,
+            Action::List(listing) => return list(&listing),
             Action::Down => down(name)?,
             Action::Internal { role } => evenkeel_lab::internal::run(&role)?,
         }
@@ -142,21 +141,35 @@ fn server_port(kubeconfig: &str) -> Option<u16> {
     server.rsplit_once(':')?.1.parse().ok()
 }
 
-fn list() -> Result<(), Failure> {
-    let mut rows = vec![["LAB", "HOST", "ADDRESS", "INIT", "STATE"].map(String::from)];
+#[derive(serde::Serialize)]
+struct Listed {
+    lab: String,
+    host: String,
+    address: Ipv4Addr,
+    init: &'static str,
+    on: bool,
+    partitioned: bool,
+}
+
+fn list(listing: &Listing) -> Outcome {
+    let mut hosts = Vec::new();
     for lab in Lab::list()? {
         for host in lab.hosts() {
-            let power = if host.is_on()? { "on" } else { "off" };
-            let state = if host.is_partitioned() { format!("{power}, partitioned") } else { power.into() };
-            let init = lab.spec().init.name().into();
-            rows.push([lab.name().to_string(), host.name(), host.address().to_string(), init, state]);
+            let (init, on, partitioned) = (lab.spec().init.name(), host.is_on()?, host.is_partitioned());
+            let (lab, address) = (lab.name().to_string(), host.address());
+            hosts.push(Listed { lab, host: host.name(), address, init, on, partitioned });
         }
     }
-    let width = rows.iter().map(|[lab, ..]| lab.len()).max().unwrap_or_default();
-    let line = |[lab, host, address, init, state]: &[String; 5]| {
-        format!("{lab:width$}  {host:4}  {address:11}  {init:7}  {state}\n")
+    listing.print(&hosts, as_table)
+}
+
+fn as_table(hosts: &[Listed]) -> String {
+    let row = |it: &Listed| {
+        let power = if it.on { "on" } else { "off" };
+        let state = if it.partitioned { format!("{power}, partitioned") } else { power.into() };
+        [it.lab.clone(), it.host.clone(), it.address.to_string(), it.init.into(), state]
     };
-    output::data(rows.iter().map(line).collect::<String>())
+    table(["LAB", "HOST", "ADDRESS", "INIT", "STATE"], hosts.iter().map(row))
 }
 
 fn down(name: &Name) -> Result<(), Failure> {

@@ -1,89 +1,77 @@
 //! `evenkeel logs`.
 
-use std::{
-    fs::File,
-    io::{self, Read, Seek},
-    path::PathBuf,
-    process::ExitCode,
-    thread,
-    time::Duration,
+use std::{process::ExitCode, thread, time::Duration};
+
+use evenkeel_agent::inspection::read_log;
+use evenkeel_plan::{
+    inspection::{Log, LogOrder, LogPage},
+    node_api::LOG,
 };
 
-use anyhow::Context;
-use evenkeel_config::Component;
-use evenkeel_host::logs;
-use evenkeel_plan::layout;
-
+use super::node::node_name;
 use crate::{
+    cluster::Cluster,
     failure::{Failure, Outcome},
+    fleet::Fleet,
     output, session,
 };
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+const FOLLOW_ANOTHER_EVERY: Duration = Duration::from_millis(500);
+const ANSWERS_WITHIN: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A component such as `kubelet` or a datastore's `etcd-NAME`, or `agent`
-    #[arg(value_name = "COMPONENT", value_parser = log_of)]
-    log: PathBuf,
+    #[arg(value_name = "COMPONENT")]
+    log: Log,
     /// Keep printing lines as they come
     #[arg(short, long)]
     follow: bool,
     /// Begin with only the last N lines
     #[arg(short = 'n', long, value_name = "N")]
     lines: Option<usize>,
-}
-
-fn log_of(name: &str) -> Result<PathBuf, String> {
-    match name {
-        "agent" => Ok(layout::AGENT_LOG.into()),
-        name => name.parse::<Component>().map(layout::component_log).map_err(|error| format!("{error}, agent")),
-    }
+    /// Read it on that node. Only a controller can [default: this node]
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    node: Option<String>,
 }
 
 impl Args {
     pub fn run(self) -> Outcome {
         session::require_root()?;
-        let unreadable = || format!("cannot read {}", self.log.display());
-        let Some(mut file) = evenkeel_host::files::absent_as_none(File::open(&self.log)).with_context(unreadable)?
-        else {
-            session::this_node()?;
-            return Err(Failure::new("it has not been started on this node, so it has no log")
-                .hint("`evenkeel status` lists the components, and what each waits for"));
+        let another = match &self.node {
+            Some(name) if session::this_node()?.1.identity.name != *name => name,
+            _ => return self.print(FOLLOW_EVERY, |order| Ok(read_log(order)?)),
         };
-        // Just after a rotation the log is empty, and what led up to it is in its predecessor.
-        let mut bytes = std::fs::read(logs::rotated(&self.log, 1)).unwrap_or_default();
-        file.read_to_end(&mut bytes).with_context(unreadable)?;
-        output::data(last_lines(&bytes, self.lines.unwrap_or(usize::MAX)))?;
-        while self.follow && !output::reader_has_left() {
-            thread::sleep(FOLLOW_EVERY);
-            output::data(news(&mut file).with_context(unreadable)?)?;
+        let fleet = Fleet::of(Cluster::as_member()?);
+        let contact = fleet.named(another)?;
+        self.print(FOLLOW_ANOTHER_EVERY, |order| {
+            let ask = fleet.ask(contact, ANSWERS_WITHIN, async |client| client.post(LOG, order).await);
+            match fleet.cluster.runtime.block_on(ask) {
+                // Its agent may be restarting.
+                Err(error) if error.is_passing() && order.after.is_some() => {
+                    output::detail(format_args!("trying again: {error}"));
+                    Ok(order.after.map(|end| LogPage { text: String::new(), end }))
+                }
+                page => Ok(page?),
+            }
+        })
+    }
+
+    fn print(&self, pause: Duration, read: impl Fn(&LogOrder) -> Result<Option<LogPage>, Failure>) -> Outcome {
+        let mut order = LogOrder { log: self.log, after: None, last_lines: self.lines };
+        loop {
+            let Some(LogPage { text, end }) = read(&order)? else {
+                session::this_node()?;
+                return Err(Failure::new("it has not been started on the node, so it has no log")
+                    .hint("`evenkeel status` lists the components, and what each waits for"));
+            };
+            output::data(text)?;
+            if !self.follow || output::reader_has_left() {
+                return Ok(ExitCode::SUCCESS);
+            }
+            (order.after, order.last_lines) = (Some(end), None);
+            thread::sleep(pause);
         }
-        Ok(ExitCode::SUCCESS)
-    }
-}
-
-fn news(file: &mut File) -> io::Result<Vec<u8>> {
-    if file.metadata()?.len() < file.stream_position()? {
-        file.rewind()?;
-    }
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
-fn last_lines(bytes: &[u8], count: usize) -> &[u8] {
-    let kept: usize = bytes.split_inclusive(|byte| *byte == b'\n').rev().take(count).map(<[u8]>::len).sum();
-    &bytes[bytes.len() - kept..]
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_last_line_counts_with_or_without_its_end() {
-        assert_eq!([last_lines(b"a\nb\nc\n", 2), last_lines(b"a\nb\nc", 2)], [&b"b\nc\n"[..], b"b\nc"]);
-        assert_eq!([last_lines(b"a\n", 0), last_lines(b"a\n", 9)], [&b""[..], b"a\n"]);
     }
 }

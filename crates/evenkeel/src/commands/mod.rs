@@ -8,6 +8,7 @@ mod certs;
 mod change;
 pub mod config;
 mod control;
+mod doctor;
 mod etcd;
 mod fetch;
 mod helper;
@@ -16,12 +17,15 @@ mod kube;
 mod lab;
 mod leave;
 mod logs;
+mod manual;
+mod metrics;
 mod node;
 mod reset;
 mod rollout;
 mod setup;
 mod site;
 mod status;
+mod support;
 mod token;
 mod up;
 
@@ -68,6 +72,12 @@ pub enum Command {
     Status(status::Args),
     /// Prove now that the node works, by running a pod
     Check(status::Check),
+    /// Find what is wrong with this host or its cluster, and say how to mend it
+    Doctor(doctor::Args),
+    /// Pack the logs, configs and state of every node into one archive, without secrets
+    SupportBundle(support::Args),
+    /// Print this node's metrics for Prometheus
+    Metrics(metrics::Args),
     /// Print a component's log
     Logs(logs::Args),
     /// Print a kubeconfig, for an administrator or a user
@@ -88,6 +98,11 @@ pub enum Command {
     Reset(reset::Args),
     /// Run throwaway hosts and clusters on this machine
     Lab(lab::Args),
+    /// Print a script that completes commands in a shell
+    Completions(manual::Completions),
+    /// Write the man pages, or print a reference
+    #[command(subcommand)]
+    Manual(manual::Action),
     /// Run the agent in the foreground. `up` sets this up for you
     Agent(agent::Args),
     #[command(hide = true)]
@@ -122,8 +137,13 @@ impl Command {
             Self::Restart(args) => args.restart(),
             Self::Config(args) => args.run(),
             Self::Assets(args) => args.run(),
+            Self::Doctor(args) => args.run(),
+            Self::SupportBundle(args) => args.run(),
+            Self::Metrics(args) => args.run(),
             Self::Reset(args) => args.run(),
             Self::Lab(args) => args.run(),
+            Self::Completions(args) => args.run(),
+            Self::Manual(action) => action.run(),
             Self::Agent(args) => args.run(),
             Self::Balancer(args) => args.run(),
             Self::Helper(action) => action.run(),

@@ -49,7 +49,7 @@ pub enum Switch {
 }
 
 /// A host's name has become the node's in lower case.
-fn node_name(text: &str) -> Result<String, &'static str> {
+pub fn node_name(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_lowercase()).filter(|name| !name.is_empty()).ok_or("a node's name cannot be empty")
 }
 

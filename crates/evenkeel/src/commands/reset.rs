@@ -37,10 +37,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        crate::session::require_root()?;
         self.consent.can_be_had("reset destroys this node's data", "reset")?;
-        if !rustix::process::geteuid().is_root() {
-            return Err(Failure::bad_input("reset needs root; nothing was changed").hint("run it with sudo"));
-        }
         let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
         // A node whose state cannot be read must still be reset.
         let as_member = || {

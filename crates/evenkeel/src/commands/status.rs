@@ -1,5 +1,7 @@
 //! `evenkeel status` and `evenkeel check`.
 
+mod live;
+
 use std::{fmt::Write, process::ExitCode, sync::mpsc, thread, time::Duration};
 
 use evenkeel_agent::control::{Connection, Reply, Request};
@@ -15,7 +17,7 @@ use super::node::node_table;
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
-    listing::{Format, moment},
+    listing::{Format, Listing, moment},
     output, session,
 };
 
@@ -25,9 +27,10 @@ const ASK_CLUSTER_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// For people, or for programs
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
-    /// Print it again at each change
+    /// Keep a live view on the screen. As JSON, print a line at each change
     #[arg(short, long)]
     watch: bool,
     /// Show and judge this node alone, and ask no other
@@ -50,6 +53,9 @@ struct Report {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        if self.watch && self.output == Format::Text {
+            return live::run(self.local);
+        }
         let (mut report, mut connection) = self.first_report().inspect_err(|failure| {
             if self.output == Format::Json {
                 let report =
@@ -91,8 +97,7 @@ impl Args {
         output::data(match (self.output, self.watch) {
             (Format::Json, true) => format!("{}\n", report.json()?),
             (Format::Json, false) => format!("{:#}\n", report.json()?),
-            (Format::Text, true) => format!("{}\n", report.text()),
-            (Format::Text, false) => report.text(),
+            (Format::Text, _) => report.text(),
         })
     }
 }
@@ -210,19 +215,23 @@ pub struct Check {
     /// How long the proof may take
     #[arg(long, default_value = "2m", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    #[command(flatten)]
+    listing: Listing,
 }
 
 impl Check {
     pub fn run(self) -> Outcome {
+        self.listing.judge(self.prove())
+    }
+
+    fn prove(&self) -> Result<String, Failure> {
         session::watch()?;
         let status = session::ask(&Request::Check, self.timeout, false)?;
         if status.awaits_cni {
             return Err(Failure::new("every component is healthy, but the node awaits a CNI")
                 .hint("install one, or set network.provider to vxlan"));
         }
-        output::note(
-            "Every component is healthy, the node is Ready, and a pod has resolved a Service through cluster DNS.",
-        );
-        Ok(ExitCode::SUCCESS)
+        Ok("Every component is healthy, the node is Ready, and a pod has resolved a Service through cluster DNS."
+            .into())
     }
 }

@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 use evenkeel_lab::{Init, Spec};
 use serde_json::Value;
 
-use crate::{cluster::Cluster, harness::scenarios};
+use crate::{cluster::Cluster, doctor, harness::scenarios};
 
 fn chaos(cluster: &Cluster, options: &str) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_evenkeel"));
@@ -18,7 +18,11 @@ fn chaos(cluster: &Cluster, options: &str) -> Output {
 #[test]
 fn three_controllers_outlast_a_short_run_of_chaos() {
     let spec = Spec { hosts: 3, init: Init::Systemd, disk_gib: Some(6), ..Spec::default() };
-    scenarios!(Cluster::found(spec, "").grown_to(3, 0), the_rounds_are_those_of_the_seed_and_nothing_is_lost);
+    scenarios!(
+        Cluster::found(spec, "").grown_to(3, 0),
+        doctor::a_lost_quorum_is_named_and_can_be_watched,
+        the_rounds_are_those_of_the_seed_and_nothing_is_lost
+    );
 }
 
 fn the_rounds_are_those_of_the_seed_and_nothing_is_lost(cluster: &Cluster) {

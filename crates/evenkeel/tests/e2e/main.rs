@@ -20,6 +20,7 @@ mod config;
 mod confinement;
 mod converging;
 mod datastores;
+mod doctor;
 mod etcd_repair;
 mod etcd_repair_faults;
 mod etcd_repair_upkeep;

@@ -11,7 +11,7 @@ use crate::{node_state::Generation, preflight::Interface, ranges::Ranges};
 
 pub const SUBNET_ENV: &str = "/run/flannel/subnet.env";
 pub const SUBNET_ENV_FOLDER: &str = "/run/flannel";
-const OVERHEAD: u32 = 50;
+pub(crate) const OVERHEAD: u32 = 50;
 const ETHERNET_MTU: u32 = 1500;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

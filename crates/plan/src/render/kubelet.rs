@@ -12,6 +12,11 @@ use crate::layout;
 pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
 const GIB: u64 = 1 << 30;
 
+/// Upstream's percentages evict pods from a large disk that still has plenty of room.
+pub(crate) fn eviction_threshold(disk_bytes: u64) -> u64 {
+    (disk_bytes / 10).clamp(GIB / 16, 2 * GIB)
+}
+
 pub(super) fn render(draft: &mut Draft) -> Probe {
     // It shows a renewed one only to clients that send a host name, and the API server sends none (Kubernetes #133001).
     draft.fixed_leaves.push("kubelet-server");
@@ -57,8 +62,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
 
 fn defaults(inputs: &Inputs) -> Value {
     let (layout, platform) = (inputs.layout, inputs.platform);
-    // Upstream's percentages evict pods from a large disk that still has plenty of room.
-    let evict_below = format!("{}Mi", (platform.disk_bytes / 10).clamp(GIB / 16, 2 * GIB) >> 20);
+    let evict_below = format!("{}Mi", eviction_threshold(platform.disk_bytes) >> 20);
     let collect_above = 100 - (10 * GIB * 100).div_ceil(platform.disk_bytes.max(1)).clamp(1, 15);
     // The kubelet starts no pod if the file that it is given does not exist.
     let resolvers = platform.resolv_conf.as_ref().map(|path| path.to_string_lossy()).unwrap_or_default();

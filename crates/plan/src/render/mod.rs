@@ -26,7 +26,7 @@ use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Ve
 use evenkeel_pki::{Authority, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
-pub(crate) use self::draft::program_of;
+pub(crate) use self::{draft::program_of, kubelet::eviction_threshold};
 pub use self::{
     host::TOOL_HEAD,
     preview::{preview, preview_with, trial},
@@ -125,6 +125,7 @@ pub struct Rendered {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Door {
     NodeApi,
+    Metrics,
     Kubelet,
     Api,
     Etcd,
@@ -222,9 +223,12 @@ impl Rendered {
 
     /// Every TCP address that the node listens on.
     pub fn ports(&self) -> Vec<Port> {
-        let agent = |address| Port { user: "the agent".into(), address, setting: Some("api.nodeAPIPort".into()) };
+        let agent = |(door, setting): (Door, &str)| {
+            Some(Port { user: "the agent".into(), address: self.door(door)?, setting: Some(setting.into()) })
+        };
+        let own = [(Door::NodeApi, "api.nodeAPIPort"), (Door::Metrics, "agent.metricsPort")];
         let components = self.processes.values().flat_map(|process| process.ports.clone());
-        components.chain(self.door(Door::NodeApi).map(agent)).collect()
+        components.chain(own.into_iter().filter_map(agent)).collect()
     }
 }
 
@@ -247,6 +251,12 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     let mut out = Rendered::default();
     let mut problems = Vec::new();
     out.doors.insert(Door::NodeApi, (inputs.identity.address, inputs.config.cluster.api.node_api_port).into());
+    let agent = &inputs.config.cluster.agent;
+    out.doors.extend(agent.metrics_port.map(|port| (Door::Metrics, (inputs.identity.address, port).into())));
+    if *agent != Default::default() {
+        // The agent reads none of it. It is here so that a change shows in `diff`, and is rolled out.
+        out.private_file(inputs.layout.rendered().join("agent.json"), format!("{:#}\n", serde_json::json!(agent)));
+    }
     host::files(inputs, &mut out);
     let mut components = BTreeSet::from_iter(etcd_members(&inputs.config.cluster, inputs.place));
     components.extend(supervise::components(inputs.place.role));

@@ -64,6 +64,7 @@ pub fn router(office: Office) -> Router {
         .route(node_api::GENERATIONS, get(rollouts::generations))
         .route(&format!("{}/{{number}}", node_api::GENERATIONS), get(rollouts::generation))
         .route(node_api::ASSIGNMENT, post(rollouts::assignment))
+        .route(node_api::DIRECTORY, get(overview::directory))
         .route(node_api::ETCD_MEMBERS, get(overview::etcd_members))
         .route(node_api::ETCD_BACKENDS, get(overview::etcd_backends))
         .with_state(Arc::new(Counter { office, dns, overview, node_objects, probes }))
@@ -112,15 +113,15 @@ impl FromRequestParts<Arc<Counter>> for Visit {
 }
 
 /// A request's JSON. It is read on demand, so that a caller's rights are judged before its words.
-struct Body(Bytes);
+pub struct Body(Bytes);
 
 impl Body {
-    fn read<T: DeserializeOwned>(&self) -> Result<T, Refuse> {
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Refuse> {
         serde_json::from_slice(&self.0).map_err(|error| {
             // What serde quotes may be a secret.
             let error = error.to_string();
             let why = error.split('"').next().unwrap_or_default();
-            let refusal = Code::Invalid.because(format!("the controller cannot understand the request: {why}"));
+            let refusal = Code::Invalid.because(format!("the node cannot understand the request: {why}"));
             refusal.hint("check that both nodes run the same version of evenkeel").into()
         })
     }

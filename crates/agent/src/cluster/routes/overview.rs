@@ -8,6 +8,7 @@ use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
     admission::{self, rights},
     balancer::Backends,
+    inspection::Contact,
     node_api::{self, EtcdMember, Overview},
     overview,
     roster::{Member, Role},
@@ -34,6 +35,18 @@ pub async fn etcd_members(State(counter): State<Arc<Counter>>, caller: Caller) -
         Err(refuse) => return Err(refuse),
     }
     Ok(Json(steward::etcd_members(&counter.office).await?))
+}
+
+/// It is needed most when there is no quorum, and it holds no secret.
+pub async fn directory(State(counter): State<Arc<Counter>>, caller: Caller) -> Answer<Vec<Contact>> {
+    let roster = match Visit::begin(&counter.office, caller.key).await {
+        Ok(visit) => visit.snapshot.roster.clone(),
+        Err(refuse) => counter.office.last_known_roster().ok_or(refuse)?,
+    };
+    admission::member_with(&roster, caller.key)?;
+    let mut contacts: Vec<_> = roster.members.values().map(Contact::from).collect();
+    contacts.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(Json(contacts))
 }
 
 pub async fn etcd_backends(State(counter): State<Arc<Counter>>, caller: Caller) -> Answer<Vec<SocketAddr>> {

@@ -33,8 +33,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        self.flags.consent.can_be_had("a recovery gives up all other members of etcd", "etcd recover")?;
         session::require_root()?;
+        self.flags.consent.can_be_had("a recovery gives up all other members of etcd", "etcd recover")?;
         let turn = state::lock_commands()?;
         let was_cut_short = takeover::finish_earlier(&state::locate()?)?;
         let (layout, node) = session::this_node()?;

@@ -57,10 +57,10 @@ struct Scratch {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        session::require_root()?;
         let source = self.source.source()?;
         let given = self.config.as_deref().map(load_node_file).transpose()?;
         self.flags.consent.can_be_had("a restore discards every change since the backup", "etcd restore FILE")?;
-        session::require_root()?;
         let turn = state::lock_commands()?;
         let located = state::locate()?;
         takeover::finish_earlier(&located)?;

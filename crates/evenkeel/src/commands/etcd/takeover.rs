@@ -61,7 +61,7 @@ pub fn hand_over(handover: &Handover, prepared: &Prepared) -> anyhow::Result<()>
 impl Flags {
     /// The consequences are said with `--yes` too.
     pub fn confirm(&self, consequences: &[String], question: &str) -> Result<(), Failure> {
-        consequences.iter().for_each(output::note);
+        consequences.iter().for_each(output::alert);
         self.consent.ask(question)
     }
 

@@ -27,7 +27,7 @@ pub fn all(founder: &Host, controllers: &[Host], workers: &[Host]) -> Result<(),
         if join.status == 0 {
             output::note(format_args!("{name} has joined"));
         } else {
-            output::note(join.stderr.lines().map(|line| format!("{name}: {line}\n")).collect::<String>().trim_end());
+            output::alert(join.stderr.lines().map(|line| format!("{name}: {line}\n")).collect::<String>().trim_end());
             failed.push(name);
         }
     }

@@ -6,8 +6,13 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::output;
 
-#[derive(Default)]
 pub struct Board(MultiProgress);
+
+impl Default for Board {
+    fn default() -> Self {
+        Self(output::live_lines())
+    }
+}
 
 #[derive(Clone)]
 pub struct Row {
@@ -44,7 +49,8 @@ impl Row {
         let line = line.trim_end().replace(char::is_control, " ");
         let must_stay = line.starts_with("warning:") || line.starts_with("  fix:");
         if !line.is_empty() && (must_stay || self.board.is_hidden()) {
-            self.board.suspend(|| output::note(format_args!("{}: {line}", self.host)));
+            let print = if must_stay { output::alert } else { output::note };
+            self.board.suspend(|| print(format!("{}: {line}", self.host)));
         } else if !line.is_empty() {
             self.bar.set_message(line);
         }

@@ -128,7 +128,7 @@ impl Args {
         let fresh: Secret = crew.remotes[lead].ask(&Request::Kubeconfig)?;
         drop((crew, board));
         if !kubeconfig::is_current(&old_kubeconfig, fresh.expose(), unix_time()) {
-            files::ensure_file(&path.canonicalize().unwrap_or(path.clone()), fresh.expose().as_bytes(), 0o600)?;
+            crate::private_file::write(&path, fresh.expose().as_bytes())?;
         }
         let verdict =
             if steps.is_empty() { "Nothing differs, and every node is healthy" } else { "Every node is verified" };

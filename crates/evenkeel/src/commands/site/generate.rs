@@ -64,8 +64,7 @@ impl Generate {
         if encrypts {
             text = encryption::encrypt(text.as_bytes(), site_files::passphrase(&name, true)?).map_err(Failure::new)?;
         }
-        // The file may be a link to where the secrets are kept.
-        files::ensure_file(&new.canonicalize().unwrap_or(new.clone()), text.as_bytes(), 0o600)?;
+        crate::private_file::write(&new, text.as_bytes())?;
         old.filter(|old| *old != new).iter().try_for_each(|plain| files::remove_file(plain).map(drop))?;
         made.names.iter().for_each(|made| output::note(format_args!("made {made}")));
         output::note(match encrypts {

@@ -26,6 +26,7 @@ pub use generate::Generate;
 use super::{config::refusal, fetch::SourceFlags};
 use crate::{
     failure::{Failure, Outcome},
+    listing::Listing,
     output, site_files,
 };
 
@@ -47,7 +48,12 @@ pub enum Action {
         show_secrets: bool,
     },
     /// Report every mistake in the site, and change nothing
-    Validate(Unfinished),
+    Validate {
+        #[command(flatten)]
+        site: Unfinished,
+        #[command(flatten)]
+        listing: Listing,
+    },
     /// Write one file for each node, which makes its host found or join the cluster
     Build(build::Args),
     /// Make the site's hosts the cluster that it describes, over SSH
@@ -89,7 +95,7 @@ impl Action {
             Self::Render { site, output, explain, show_secrets } => {
                 render(&site.render()?, output, Detail { origins: explain, secrets: show_secrets })
             }
-            Self::Validate(site) => validate(&site.render()?),
+            Self::Validate { site, listing } => listing.judge(site.render().and_then(|site| validate(&site))),
             Self::Build(args) => args.run(),
             Self::Deploy(args) => args.run(),
             Self::Enter(args) => args.run(),
@@ -139,11 +145,10 @@ fn render(site: &Site, rendering: Rendering, detail: Detail) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn validate(site: &Site) -> Outcome {
+fn validate(site: &Site) -> Result<String, Failure> {
     let loaded = site_files::check(site)?;
     let hosts = if loaded.config.nodes.is_empty() { Vec::new() } else { hosts_of(&loaded)? };
-    output::note(format_args!("The site is valid. Documents: {}. Nodes: {}.", site.count(), hosts.len()));
-    Ok(ExitCode::SUCCESS)
+    Ok(format!("The site is valid. Documents: {}. Nodes: {}.", site.count(), hosts.len()))
 }
 
 /// A file of this machine that goes to hosts.

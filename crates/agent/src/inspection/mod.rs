@@ -1,0 +1,14 @@
+//! Looks at this host, for a command that runs on it or for a controller that asks. None of it needs the agent.
+
+mod dates;
+mod evidence;
+mod examination;
+mod logs;
+pub(crate) mod routes;
+
+pub use self::{
+    dates::{certificates, dates, leaves},
+    evidence::{Evidence, evidence, redactor},
+    examination::{clock_ms, examine},
+    logs::read_log,
+};

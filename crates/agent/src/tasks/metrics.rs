@@ -1,0 +1,45 @@
+//! Serves the node's metrics, if the config names a port for them.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{Router, http::StatusCode, http::header::CONTENT_TYPE, routing::get};
+use evenkeel_plan::{layout::Layout, metrics, status::Status};
+use tokio::{net::TcpListener, sync::watch, task::spawn_blocking};
+
+use super::listener::Bulletin;
+use crate::{
+    inspection, stored,
+    worker::{Fault, Report, Task},
+};
+
+pub struct Metrics {
+    pub bulletin: watch::Receiver<Bulletin>,
+    pub layout: Layout,
+}
+
+impl Task for Metrics {
+    type Input = SocketAddr;
+    type Output = ();
+    const DOING: &'static str = "serving metrics";
+    const EVERY: Duration = Duration::ZERO;
+
+    /// It serves until the input changes.
+    async fn run(&mut self, address: &SocketAddr, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        let (bulletin, layout) = (self.bulletin.clone(), self.layout.clone());
+        let answer = async move || {
+            let status = bulletin.borrow().as_ref().map(|notice| notice.status.clone());
+            let page = spawn_blocking(move || page(&layout, &status?).ok()).await.ok().flatten();
+            page.map(|page| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], page))
+                .ok_or(StatusCode::SERVICE_UNAVAILABLE)
+        };
+        evenkeel_wire::serve_openly(socket, Router::new().route("/metrics", get(answer))).await;
+        Ok(())
+    }
+}
+
+fn page(layout: &Layout, status: &Status) -> Result<String> {
+    let node = stored::node(layout)?.context("the node's state is gone")?;
+    Ok(metrics::page(status, &inspection::dates(layout, &node)?))
+}

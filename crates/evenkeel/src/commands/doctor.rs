@@ -1,0 +1,126 @@
+//! `evenkeel doctor`.
+
+use std::{path::PathBuf, process::ExitCode, thread, time::Duration};
+
+use evenkeel_agent::{
+    inspection::{clock_ms, examine},
+    stored,
+};
+use evenkeel_config::Loaded;
+use evenkeel_host::{facts, state};
+use evenkeel_plan::{
+    doctor::{self, Case, Patient, Severity, Symptom},
+    inspection::Examination,
+    node_api::EXAMINATION,
+    node_state::{NodeState, Proposal},
+    preflight::{self, Finding},
+    roster::Role,
+};
+use futures::future::join;
+use serde::Serialize;
+
+use super::setup::{self, Prepared};
+use crate::{
+    cluster::{Cluster, new_runtime},
+    failure::{Failure, Outcome},
+    fleet::Fleet,
+    listing::Listing,
+    output, session,
+};
+
+const ANSWERS_WITHIN: Duration = Duration::from_secs(45);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// On a host that is no node yet, the config that `up` is to get
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    listing: Listing,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    /// There are warnings at most.
+    ok: bool,
+    examined: Vec<String>,
+    findings: Vec<Symptom>,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        session::require_root()?;
+        let report = match (stored::node(&state::locate()?)?, self.config.as_deref()) {
+            (None, file) => of_blank_host(file.map(super::config::load_file).transpose()?.unwrap_or_default())?,
+            (Some(_), None) => of_cluster(&Fleet::of(Cluster::as_member()?)),
+            (Some(_), Some(_)) => {
+                return Err(Failure::bad_input("this host is a node, and is examined with its stored config")
+                    .hint("leave out -c; `evenkeel diff -c FILE` checks another config"));
+            }
+        };
+        self.listing.print_one(&report, Report::text)?;
+        Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failure> {
+    let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
+    let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
+    let patients = &[heard(&prepared.needs.identity.name, Ok(examination))];
+    Ok(Report::of(&Case { patients, preflight: &preflight_of(&prepared)?, is_node: false, etcd: &[] }))
+}
+
+pub fn of_cluster(fleet: &Fleet) -> Report {
+    let Cluster { layout, node, runtime, .. } = &fleet.cluster;
+    let etcd = thread::spawn(|| Cluster::as_member().map(|mut cluster| cluster.etcd_members()).unwrap_or_default());
+    fleet.gap.iter().for_each(output::warn);
+    let peers = |name: &str| doctor::peers_of(name, &fleet.contacts, fleet.cluster.is_this_node(name));
+    let own = async {
+        let (name, status) = (&node.identity.name, session::status_now());
+        heard(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await))
+    };
+    let others = fleet.ask_others(ANSWERS_WITHIN, async |contact, client| {
+        Ok(heard(&contact.name, Ok(client.post(EXAMINATION, &peers(&contact.name)).await?)))
+    });
+    let (own, others) = runtime.block_on(join(own, others));
+    let others = others
+        .into_iter()
+        .map(|(contact, answer)| answer.unwrap_or_else(|error| heard(&contact.name, Err(error.to_string()))));
+    let patients = &Vec::from_iter([own].into_iter().chain(others));
+    let preflight = &preflight_of_node(node).unwrap_or_else(|failure| {
+        vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
+    });
+    Report::of(&Case { patients, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
+}
+
+fn heard(name: &str, examination: Result<Examination, String>) -> Patient {
+    Patient { name: name.into(), heard_ms: clock_ms(), examination }
+}
+
+fn preflight_of_node(node: &NodeState) -> Result<Vec<Finding>, Failure> {
+    let (config, origins) = (node.desired.config.clone(), node.desired.origins.clone());
+    preflight_of(&setup::prepare(Proposal { config, origins, source: None, document: None }, Some(node), node.role)?)
+}
+
+fn preflight_of(Prepared { facts, needs, .. }: &Prepared) -> Result<Vec<Finding>, Failure> {
+    Ok(preflight::judge_with_second_look(facts, needs, || facts::gather(&needs.layout))?)
+}
+
+impl Report {
+    fn of(case: &Case) -> Self {
+        let findings = doctor::judge(case);
+        let examined = case.patients.iter().filter(|it| it.examination.is_ok()).map(|it| it.name.clone()).collect();
+        Self { ok: findings.iter().all(|finding| finding.severity == Severity::Warning), examined, findings }
+    }
+
+    pub fn text(&self) -> String {
+        let describe = |it: &Symptom| format!("{} on {}: {}\n  fix: {}\n", it.severity, it.node, it.cause, it.fix);
+        let failures = self.findings.iter().filter(|finding| finding.severity == Severity::Failure).count();
+        format!(
+            "{}Hosts examined: {}. Failures: {failures}. Warnings: {}.\n",
+            String::from_iter(self.findings.iter().map(describe)),
+            self.examined.len(),
+            self.findings.len() - failures
+        )
+    }
+}

@@ -1,0 +1,84 @@
+//! Talking to each node's own agent, which works without etcd and the API server.
+
+use std::time::Duration;
+
+use evenkeel_plan::{
+    inspection::Contact,
+    node_api::{DIRECTORY, ETCD_MEMBERS, EtcdMember},
+    roster::Role,
+};
+use evenkeel_wire::{Client, Error};
+use futures::{StreamExt, stream};
+
+use crate::{cluster::Cluster, failure::Failure};
+
+/// A controller first waits for etcd, and then answers from what it last knew.
+const CONTROLLER_ANSWERS_WITHIN: Duration = Duration::from_secs(12);
+const ASKED_AT_ONCE: usize = 32;
+/// A log with its predecessor, or a node's part of a support bundle.
+const LARGEST_ANSWER: usize = 64 << 20;
+
+pub struct Fleet {
+    pub cluster: Cluster,
+    /// With this node.
+    pub contacts: Vec<Contact>,
+    /// Why the other workers are missing.
+    pub gap: Option<String>,
+}
+
+impl Fleet {
+    pub fn of(mut cluster: Cluster) -> Self {
+        match cluster.ask_once(CONTROLLER_ANSWERS_WITHIN, async |client| client.get(DIRECTORY).await) {
+            Ok(contacts) => Self { cluster, contacts, gap: None },
+            Err(why) => Self {
+                contacts: cluster.node.share.as_ref().map(|share| share.contacts()).unwrap_or_default(),
+                gap: Some(format!("only the controllers are known, and not the other workers: {why}")),
+                cluster,
+            },
+        }
+    }
+
+    /// Those that answer this node: a worker may look at no other.
+    pub fn others(&self) -> Vec<&Contact> {
+        let is_other = |contact: &&Contact| !self.cluster.is_this_node(&contact.name);
+        self.contacts.iter().filter(is_other).filter(|_| self.cluster.node.role == Role::Controller).collect()
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Contact, Failure> {
+        self.contacts.iter().find(|contact| contact.name == name).ok_or_else(|| match &self.gap {
+            Some(gap) => Failure::new(format!("cannot find the node {name}")).details([gap.clone()]),
+            None => Failure::bad_input(format!("there is no node {name}")).hint("`evenkeel node list` names them"),
+        })
+    }
+
+    pub async fn ask<T>(
+        &self,
+        contact: &Contact,
+        patience: Duration,
+        call: impl AsyncFn(Client) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let client = Client::to_node(&self.cluster.node.key, contact.key, contact.endpoints.node_api);
+        let client = client.map_err(|error| Error::Unreachable(format!("{error:#}")))?;
+        call(client.patient(patience).taking(LARGEST_ANSWER)).await
+    }
+
+    /// In the order of [`Self::others`].
+    pub async fn ask_others<T>(
+        &self,
+        patience: Duration,
+        call: impl AsyncFn(&Contact, Client) -> Result<T, Error>,
+    ) -> Vec<(&Contact, Result<T, Error>)> {
+        let ask = async |contact| (contact, self.ask(contact, patience, async |it| call(contact, it).await).await);
+        stream::iter(self.others()).map(ask).buffered(ASKED_AT_ONCE).collect().await
+    }
+}
+
+impl Cluster {
+    /// Empty if no controller can tell. Without a quorum, none is healthy.
+    pub fn etcd_members(&mut self) -> Vec<EtcdMember> {
+        if self.node.role == Role::Worker {
+            return Vec::new();
+        }
+        self.ask_once(CONTROLLER_ANSWERS_WITHIN * 2, async |client| client.get(ETCD_MEMBERS).await).unwrap_or_default()
+    }
+}

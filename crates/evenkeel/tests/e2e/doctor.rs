@@ -1,0 +1,239 @@
+//! Faults that `doctor` must name, and the other ways to look at a cluster.
+
+use std::net::{TcpListener, UdpSocket};
+
+use evenkeel_lab::{Init, SWITCH, Spec};
+use serde_json::Value;
+
+use crate::{
+    cluster::Cluster,
+    harness::{Node, TOOLS, await_words, eventually, expect, scenarios},
+};
+
+const PLANTED: [&str; 4] = ["planted-registry-word", "planted-in-the-environment", "planted-in-a-file", "planted-url"];
+
+fn config(more: &str) -> String {
+    let [registry, environment, file, url] = PLANTED;
+    format!(
+        "agent: {{metricsPort: 9444, logFormat: json}}
+etcd: {{snapshots: {{every: 10s}}}}
+registries: {{images.invalid: {{username: ada, password: {registry}}}}}
+components: {{kubelet: {{env: {{MY_TOKEN: {environment}, OTHER: 'https://ada:{url}@proxy.invalid'}}}}}}
+host: {{files: {{/etc/example: {{content: {file}}}}}}}
+{more}"
+    )
+}
+
+#[test]
+fn doctor_names_each_fault_of_a_controller_and_a_worker() {
+    let spec = Spec { hosts: 2, init: Init::Systemd, disk_gib: Some(8), ..Spec::default() };
+    scenarios!(
+        Cluster::found(spec, &config("")),
+        a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver,
+        a_sound_cluster_has_no_failure,
+        metrics_and_their_rules_pass_promtool,
+        logs_come_as_json_and_from_another_node,
+        a_blocked_port_and_a_black_hole_are_named,
+        a_wrong_clock_and_late_certificates_are_named,
+        a_crashing_component_is_named,
+        a_support_bundle_has_every_node_and_no_secret,
+        a_kubeconfig_is_merged,
+        a_disk_that_fills_is_named,
+        stale_backups_are_named,
+        a_dns_loop_is_named,
+    );
+}
+
+/// Waits until the command has one finding of that severity, topic and node, with all of the words.
+#[track_caller]
+fn await_finding(node: &Node, command: &str, kind: &str, words: &[&str]) {
+    eventually(kind, || {
+        let finished = node.run(&format!("{command} -o json"));
+        let report: Value = serde_json::from_str(&finished.stdout).map_err(|_| finished.to_string())?;
+        assert_eq!(finished.status, i32::from(report["ok"] == false), "{finished}");
+        let fits = |finding: &Value| {
+            let of = ["severity", "topic", "node"].map(|key| finding[key].as_str().unwrap()).join(" ");
+            of == kind && words.iter().all(|word| finding.to_string().contains(word))
+        };
+        if report["findings"].as_array().unwrap().iter().any(fits) { Ok(()) } else { Err(finished.to_string()) }
+    });
+}
+
+#[track_caller]
+fn await_doctor(node: &Node, kind: &str, words: &[&str]) {
+    await_finding(node, "evenkeel doctor", kind, words);
+}
+
+fn a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster: &Cluster) {
+    let host = cluster.node(2);
+    let taken = host.host.on_network(|| TcpListener::bind("0.0.0.0:10250")).unwrap().unwrap();
+    await_doctor(host, "failure host n2", &["port 10250"]);
+    drop(taken);
+    // The limit is that of a cgroup of this command's own, on the host's own disk.
+    let throttled = r#"disk=$(mountpoint -d /); cd /sys/fs/cgroup
+        if cd blkio 2>/dev/null; then mkdir -p slow; echo "$disk 5" >slow/blkio.throttle.write_iops_device
+        else echo +io >cgroup.subtree_control; mkdir -p slow; echo "$disk wiops=5" >slow/io.max; fi
+        echo $$ >slow/cgroup.procs; evenkeel doctor"#;
+    await_finding(host, throttled, "warning disk n2", &["is slow", "paths.etcd"]);
+
+    let dead = format!("the resolver {SWITCH}:53 does not answer");
+    expect(host.run("evenkeel doctor"), 0, &[&dead, "Failures: 0"]);
+    let resolver = host.lab.on_switch(|| UdpSocket::bind((SWITCH, 53))).unwrap().unwrap();
+    resolver.set_nonblocking(true).unwrap();
+    let (mut doctor, mut query) = (host.start("evenkeel doctor"), [0; 512]);
+    eventually("doctor to end", || {
+        while let Ok((length, from)) = resolver.recv_from(&mut query) {
+            resolver.send_to(&query[..length], from).unwrap();
+        }
+        doctor.has_ended().unwrap().then_some(()).ok_or("it runs")
+    });
+    assert!(!expect(doctor.wait().unwrap(), 0, &[]).stdout.contains(&dead));
+}
+
+fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
+    cluster.node(2).join(&cluster.token(""));
+    assert!(cluster.node(1).until("evenkeel doctor").contains("Hosts examined: 2. Failures: 0."));
+    assert!(cluster.node(2).until("evenkeel doctor").contains("Hosts examined: 1. Failures: 0."));
+    cluster.node(1).until("test -n \"$(ls /var/lib/evenkeel/snapshots)\"");
+    let watch = cluster.node(1).start("evenkeel status --watch");
+    for words in
+        ["nothing is known to be wrong", "workers     n2", "n1 (leader)", "last backup 0 min ago", "next expiry"]
+    {
+        await_words(&watch, words);
+    }
+    // They go stale while the other scenarios run.
+    cluster.node(1).sh("cd /var/lib/evenkeel; mount -o bind,ro snapshots snapshots");
+}
+
+fn metrics_and_their_rules_pass_promtool(cluster: &Cluster) {
+    let node = cluster.node(1);
+    let page = node
+        .until(&format!("curl -sSf http://10.77.0.1:9444/metrics | tee page; {TOOLS}/promtool check metrics <page"));
+    assert!(page.contains("evenkeel_component_restarts_total{component=\"etcd\"} 0\n"), "{page}");
+    node.until("curl -sSf http://10.77.0.2:9444/metrics | grep -x 'evenkeel_node_healthy 1'");
+    let rules = node.sh(&format!("evenkeel metrics --rules | tee rules.yaml; {TOOLS}/promtool check rules rules.yaml"));
+    let printed = node.sh("evenkeel metrics");
+    let names = rules.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|it| it.starts_with("evenkeel_"));
+    assert!(names.clone().count() > 9);
+    names.for_each(|name| assert!(printed.contains(&format!("# TYPE {name} ")), "no metric is called {name}"));
+}
+
+fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
+    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    let line: Value = controller.json("evenkeel logs agent --node n2 -n 1");
+    assert!(["time", "level", "message"].iter().all(|key| line[key].is_string()), "{line}");
+    let follower = controller.start("evenkeel logs kube-proxy --node n2 -f");
+    for mark in ["the first mark", "the second mark"] {
+        worker.sh(&format!("echo {mark} >>/var/log/evenkeel/kube-proxy.log"));
+        await_words(&follower, mark);
+    }
+    assert_eq!(follower.stdout().matches("the first mark").count(), 1);
+    expect(controller.run("evenkeel logs etcd --node n2"), 1, &["has no log"]);
+    expect(controller.run("evenkeel logs etcd --node n9"), 2, &["there is no node n9"]);
+    expect(worker.run("evenkeel logs etcd --node n1"), 1, &["only a controller"]);
+}
+
+fn a_blocked_port_and_a_black_hole_are_named(cluster: &Cluster) {
+    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    let drop_only = |packets: &str| {
+        worker.sh(&format!(
+            "nft 'add table ip wall; flush table ip wall; add chain ip wall in {{ type filter hook input priority 0; }}
+                  add rule ip wall in iifname eth0 {packets} drop'"
+        ))
+    };
+    drop_only("meta l4proto { tcp, udp } th dport { 8472, 10250 }");
+    await_doctor(controller, "failure port n1", &["allow TCP port 10250 from n1 to n2"]);
+    await_doctor(worker, "failure port n2", &["allow UDP port 8472 between n2 and n1"]);
+    drop_only("udp dport 8472 meta length > 1365");
+    await_doctor(controller, "failure mtu n1", &["vanish", "network.vxlan.mtu to 1365"]);
+    worker.sh("nft delete table ip wall");
+}
+
+fn a_wrong_clock_and_late_certificates_are_named(cluster: &Cluster) {
+    let at = |offset: &str| format!("DONT_FAKE_MONOTONIC=1 faketime -f {offset} evenkeel doctor");
+    await_finding(cluster.node(1), &at("+2h"), "failure clock n2", &["behind that of n1", "NTP"]);
+    await_finding(cluster.node(1), &at("+350d"), "warning certificate n1", &["kube-apiserver expires", "certs renew"]);
+}
+
+fn a_crashing_component_is_named(cluster: &Cluster) {
+    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    worker.sh("evenkeel stop kubelet");
+    await_doctor(controller, "failure component n2", &["kubelet is stopped", "`evenkeel start` on n2"]);
+    let taken = worker.host.on_network(|| TcpListener::bind("0.0.0.0:10250")).unwrap().unwrap();
+    expect(worker.run("evenkeel start kubelet"), 1, &[]);
+    await_doctor(controller, "failure component n2", &["kubelet keeps crashing", "logs kubelet --node n2"]);
+    drop(taken);
+    worker.until("evenkeel start");
+}
+
+fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
+    let node = cluster.node(1);
+    let stored: Value = node.json("cat /var/lib/evenkeel/node/secrets.json");
+    let key = |pointer: &str| stored.pointer(pointer).unwrap().as_str().unwrap();
+    let (signer, token) = (key("/authorities/kubernetes/active/key"), cluster.token(""));
+    let of_account = node.kubectl("create token default");
+    let mut secrets = vec![key("/atRest/active/key"), signer.lines().nth(1).unwrap(), &token, &of_account];
+    secrets.extend(PLANTED);
+    let leak = format!("{signer}\n{}\nhttps://ada:{}@host\nthe last line\n", secrets[..7].join(" \n"), PLANTED[3]);
+    for host in [node, cluster.node(2)] {
+        host.host.write("/var/log/evenkeel/leaky.log", leak.replace(&format!("\n{} ", secrets[1]), "")).unwrap();
+    }
+    expect(node.run("evenkeel support-bundle --output support.tar.gz"), 0, &["2 of 2 nodes"]);
+    expect(node.run("evenkeel support-bundle --output support.tar.gz"), 2, &["exists"]);
+    assert_eq!(node.sh("stat -c %a support.tar.gz; tar xf support.tar.gz"), "600");
+    for (file, words) in [
+        ("cluster/doctor.txt", "Hosts examined: 2"),
+        ("nodes/n1/config.yaml", "images.invalid"),
+        ("nodes/n1/logs/etcd.log", "raft"),
+        ("nodes/n2/logs/leaky.log", "the last line"),
+        ("nodes/n2/network/routes", "flannel.1"),
+        ("nodes/n2/rendered/kubelet.json", "clusterDNS"),
+        ("nodes/n2/status.json", "kube-proxy"),
+    ] {
+        node.sh(&format!("grep -q '{words}' evenkeel-support/{file}"));
+    }
+    let all = node.sh("tar -xOf support.tar.gz");
+    secrets.iter().for_each(|secret| assert!(!all.contains(secret), "it holds {secret}"));
+}
+
+fn a_kubeconfig_is_merged(cluster: &Cluster) {
+    let node = cluster.node(1);
+    let kubectl = "/var/lib/evenkeel/bin/kubectl";
+    node.sh(&format!("{kubectl} config set-context work; evenkeel kubeconfig --merge; {kubectl} get node n2"));
+    assert_eq!(node.sh(&format!("{kubectl} config get-contexts -o name")), "evenkeel-n1\nwork");
+}
+
+fn a_disk_that_fills_is_named(cluster: &Cluster) {
+    let worker = cluster.node(2);
+    worker.sh("fallocate -l $(($(df --output=avail -m / | tail -n 1) - 1200))M ballast");
+    await_doctor(cluster.node(1), "warning disk n2", &["nearly full"]);
+    worker.sh("rm ballast");
+}
+
+fn stale_backups_are_named(cluster: &Cluster) {
+    await_doctor(cluster.node(1), "warning backup n1", &["stale: the newest is from"]);
+    cluster.node(1).sh("umount /var/lib/evenkeel/snapshots");
+}
+
+fn a_dns_loop_is_named(cluster: &Cluster) {
+    let node = cluster.node(1);
+    node.host.write("/root/loop.yaml", config("addons: {coredns: {values: {upstreams: [127.0.0.1]}}}")).unwrap();
+    let _apply = node.start("evenkeel apply -c loop.yaml");
+    node.until("{ evenkeel doctor || true; } | grep -A 1 'CoreDNS forwards to itself' | grep 'not on loopback'");
+}
+
+/// For three controllers.
+pub fn a_lost_quorum_is_named_and_can_be_watched(cluster: &Cluster) {
+    let (survivor, others) = (cluster.node(1), [cluster.node(2), cluster.node(3)]);
+    others.iter().for_each(|node| _ = node.sh("evenkeel stop etcd"));
+    let watch = survivor.start("evenkeel status --watch");
+    await_doctor(survivor, "failure quorum n1", &["lost its quorum", "etcd recover"]);
+    for words in ["the cluster does not answer", "WRONG       n2: ", "etcd is stopped", "n3 DOWN"] {
+        await_words(&watch, words);
+    }
+    let pages = watch.stdout();
+    assert!(pages.lines().all(|line| line.chars().count() <= 80) && !pages.contains('\x1b'), "{pages}");
+    let starts = others.map(|node| node.start("evenkeel start"));
+    cluster.await_healthy();
+    drop(starts);
+}

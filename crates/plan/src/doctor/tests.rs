@@ -1,0 +1,107 @@
+use evenkeel_config::Sha256;
+
+use super::*;
+use crate::{
+    certificates::CertificateInfo,
+    inspection::{Backups, Contact, Dates, DiskTest, DoorTest, PathTest, TunnelTest},
+    roster::{Endpoints, Role},
+};
+
+fn patient(name: &str, examination: Examination) -> Patient {
+    Patient { name: name.into(), heard_ms: examination.clock_ms, examination: Ok(examination) }
+}
+
+fn judged(patients: &[Patient]) -> Vec<String> {
+    let symptoms = judge(&Case { patients, preflight: &[], is_node: false, etcd: &[] });
+    symptoms.iter().map(|it| format!("{} {} {}", it.severity, it.topic, it.node)).collect()
+}
+
+fn path(to: &str, [node_api, kubelet]: [bool; 2], tunnel: Option<(Option<u32>, bool)>) -> PathTest {
+    let door = |(port, is_open)| DoorTest { of: "it".into(), port, is_open };
+    let tunnel = tunnel.map(|(largest_answered, host_answers)| TunnelTest {
+        port: 8472,
+        mtu: 1450,
+        largest_answered,
+        host_answers,
+    });
+    PathTest { to: to.into(), doors: [(6442, node_api), (10250, kubelet)].map(door).into(), tunnel }
+}
+
+fn with(path: PathTest) -> Examination {
+    Examination { paths: vec![path], ..Examination::default() }
+}
+
+#[test]
+fn a_closed_port_is_blocked_only_if_its_own_host_reaches_it() {
+    let n1 = patient("n1", with(path("n2", [true, false], None)));
+    let n2 = |kubelet| patient("n2", with(path("n2", [true, kubelet], None)));
+    assert_eq!(judged(&[n1.clone(), n2(true)]), ["failure port n1"]);
+    assert_eq!(judged(&[n1, n2(false)]), [""; 0]);
+}
+
+#[test]
+fn a_host_that_is_off_is_named_once() {
+    let n1 = patient("n1", with(path("n2", [false; 2], Some((None, false)))));
+    let off = Patient { name: "n2".into(), heard_ms: 0, examination: Err("no answer".into()) };
+    assert_eq!(judged(&[n1.clone(), off]), ["failure agent n2"]);
+    assert_eq!(judged(&[n1]), ["failure port n1"]);
+}
+
+#[test]
+fn a_tunnel_is_judged_by_its_largest_ping_if_pings_pass_at_all() {
+    let of = |largest, host| judged(&[patient("n1", with(path("n2", [true; 2], Some((largest, host)))))]).concat();
+    assert_eq!([of(Some(1450), false), of(Some(1200), true)], ["", "failure mtu n1"]);
+    assert_eq!([of(None, true), of(None, false)], ["failure port n1", "warning port n1"]);
+}
+
+#[test]
+fn disks_and_clocks_go_from_a_warning_to_a_failure() {
+    let disk = |free_mib: u64, sync_ms| {
+        let disk = DiskTest { folder: "/".into(), free_bytes: free_mib << 20, total_bytes: 1 << 40, sync_ms };
+        judged(&[patient("n1", Examination { disks: vec![disk], ..Examination::default() })]).concat()
+    };
+    assert_eq!([disk(5000, Some(19.0)), disk(5000, Some(21.0))], ["", "warning disk n1"]);
+    assert_eq!([disk(4000, None), disk(2000, None)], ["warning disk n1", "failure disk n1"]);
+    let clock = |heard_ms| judged(&[Patient { heard_ms, ..patient("n1", Examination::default()) }]).concat();
+    assert_eq!([1999, -2001, i64::MIN].map(clock), ["", "warning clock n1", "failure clock n1"]);
+}
+
+#[test]
+fn a_leaf_is_late_halfway_from_its_renewal_to_its_end_and_backups_after_two_turns() {
+    let (name, subject) = (String::new(), String::new());
+    let leaf = CertificateInfo { name, subject, authority: None, expires_at: 3000, renews_at: Some(2000) };
+    let dates = Dates { certificates: vec![leaf], backups: Some(Backups { every: 1000, newest: Some(900), since: 0 }) };
+    let at = |now: i64| {
+        judged(&[patient("n", Examination { clock_ms: now * 1000, dates: dates.clone(), ..Examination::default() })])
+    };
+    assert_eq!([at(2500).concat(), at(2501).concat()], ["", "warning certificate n"]);
+    assert_eq!(at(3001), ["failure certificate n", "warning backup n"]);
+}
+
+#[test]
+fn a_quorum_takes_more_than_half() {
+    let of = |health: &[bool]| {
+        let (name, id) = (String::new(), String::new());
+        let member = EtcdMember { name, id, voter: true, leader: false, healthy: true };
+        let etcd: Vec<_> = health.iter().map(|&healthy| EtcdMember { healthy, ..member.clone() }).collect();
+        let patients = &[patient("n1", Examination::default())];
+        judge(&Case { patients, preflight: &[], is_node: false, etcd: &etcd }).first().map(|it| it.severity)
+    };
+    assert_eq!([of(&[]), of(&[true])], [None, None]);
+    assert_eq!([of(&[true, true, false]), of(&[true, false])], [Some(Severity::Warning), Some(Severity::Failure)]);
+}
+
+#[test]
+fn a_node_tries_a_bounded_number_of_workers_and_every_controller() {
+    let at = ([192, 0, 2, 1], 1).into();
+    let contact = |number: u8| Contact {
+        name: number.to_string(),
+        role: if number == 10 { Role::Controller } else { Role::Worker },
+        key: Sha256([0; 32]),
+        endpoints: Endpoints { node_api: at, kubelet: at, control_plane: None },
+        pod_subnet: None,
+    };
+    let all: Vec<_> = (0..20).map(contact).collect();
+    let names = |is_asking| Vec::from_iter(peers_of("17", &all, is_asking).into_iter().map(|peer| peer.name));
+    assert_eq!((names(false).join(" "), names(true).len()), ("17 18 19 0 1 2 3 4 5 10".into(), 20));
+}

@@ -1,0 +1,178 @@
+//! What a node tells of itself on request, beyond its status. Each part is a message of the node API.
+
+use std::{net::SocketAddr, path::PathBuf, str::FromStr};
+
+use evenkeel_config::{Component, Sha256};
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    certificates::CertificateInfo,
+    layout,
+    roster::{Controller, Endpoints, Member, Role},
+    status::Status,
+};
+
+/// All that it takes to reach a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contact {
+    pub name: String,
+    pub role: Role,
+    pub key: Sha256,
+    pub endpoints: Endpoints,
+    /// A node's own share of the roster lacks those of the others.
+    pub pod_subnet: Option<Ipv4Net>,
+}
+
+impl From<&Member> for Contact {
+    fn from(member: &Member) -> Self {
+        let Member { identity, role, key, profile, pod_subnet, .. } = member.clone();
+        Self { name: identity.name, role, key, endpoints: profile.endpoints, pod_subnet: Some(pod_subnet) }
+    }
+}
+
+impl From<&Controller> for Contact {
+    fn from(Controller { name, key, endpoints, .. }: &Controller) -> Self {
+        Self { name: name.clone(), role: Role::Controller, key: *key, endpoints: *endpoints, pod_subnet: None }
+    }
+}
+
+/// What runs out with time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Dates {
+    pub certificates: Vec<CertificateInfo>,
+    /// Absent on a node that makes none.
+    pub backups: Option<Backups>,
+}
+
+/// All in Unix seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backups {
+    pub every: i64,
+    /// This node's own, on its disk.
+    pub newest: Option<i64>,
+    /// When the node became a controller.
+    pub since: i64,
+}
+
+impl Dates {
+    pub fn next_expiry(&self) -> Option<&CertificateInfo> {
+        self.certificates.iter().min_by_key(|certificate| certificate.expires_at)
+    }
+}
+
+impl Backups {
+    /// One may be under way, and one may have failed once.
+    pub fn are_stale(&self, now: i64) -> bool {
+        const LEAST_AGE: i64 = 60;
+        now.saturating_sub(self.newest.unwrap_or(self.since)) > self.every.saturating_mul(2).max(LEAST_AGE)
+    }
+}
+
+/// What a host has measured, with no judgement.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Examination {
+    /// Unix time, read last.
+    pub clock_ms: i64,
+    /// Absent while no agent answers.
+    pub status: Option<Status>,
+    pub dates: Dates,
+    pub disks: Vec<DiskTest>,
+    pub resolvers: Vec<ResolverTest>,
+    /// The line in which a CoreDNS on this node has reported a loop.
+    pub dns_loop: Option<String>,
+    /// One leads to the node itself, and shows which of its ports are open at all.
+    pub paths: Vec<PathTest>,
+    /// Why a part of the above is missing.
+    pub gaps: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DiskTest {
+    pub folder: PathBuf,
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+    /// The mean time of a small write and its sync. Only etcd's disk is tried.
+    pub sync_ms: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ResolverTest {
+    pub address: SocketAddr,
+    pub answers: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PathTest {
+    pub to: String,
+    pub doors: Vec<DoorTest>,
+    /// Absent with another network provider.
+    pub tunnel: Option<TunnelTest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DoorTest {
+    /// Such as "the kubelet".
+    pub of: String,
+    pub port: u16,
+    pub is_open: bool,
+}
+
+/// Pings to the other node's end of the overlay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TunnelTest {
+    pub port: u16,
+    /// The overlay's, which is the size of the largest ping.
+    pub mtu: u32,
+    pub largest_answered: Option<u32>,
+    /// If the node's own address answers no ping either, that proves nothing about the tunnel.
+    pub host_answers: bool,
+}
+
+/// One of a node's logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Log {
+    Agent,
+    Component(Component),
+}
+
+impl Log {
+    pub fn file(self) -> PathBuf {
+        match self {
+            Self::Agent => layout::AGENT_LOG.into(),
+            Self::Component(component) => layout::component_log(component),
+        }
+    }
+}
+
+impl FromStr for Log {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "agent" => Ok(Self::Agent),
+            name => name.parse().map(Self::Component).map_err(|error| format!("{error}, agent")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LogOrder {
+    pub log: Log,
+    /// The `end` of an earlier page. Absent: from the start.
+    pub after: Option<u64>,
+    pub last_lines: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogPage {
+    pub text: String,
+    pub end: u64,
+}

@@ -1,0 +1,74 @@
+//! A node's metrics, in Prometheus' text format.
+
+use std::fmt::Write;
+
+use crate::{
+    addons,
+    inspection::Dates,
+    status::{StageState, Status},
+};
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    /// Each sample has the value of the one label, if that has a name.
+    fn add(&mut self, name: &str, help: &str, label: &str, samples: impl IntoIterator<Item = (String, i64)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(self.0, "# HELP evenkeel_{name} {help}\n# TYPE evenkeel_{name} {kind}");
+        for (of, value) in samples {
+            let labels = if label.is_empty() { String::new() } else { format!("{{{label}={}}}", quoted(&of)) };
+            let _ = writeln!(self.0, "evenkeel_{name}{labels} {value}");
+        }
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: Option<i64>) {
+        self.add(name, help, "", value.map(|value| (String::new(), value)));
+    }
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
+
+fn count(number: impl TryInto<i64>) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+pub fn page(status: &Status, dates: &Dates) -> String {
+    let mut page = Page::default();
+    page.add("agent_info", "The agent's version.", "version", [(status.agent.version.clone(), 1)]);
+    page.single("node_healthy", "Whether the node has converged and is verified.", Some(status.healthy.into()));
+    let stages = status.stages.iter().map(|stage| (stage.name.clone(), (stage.state == StageState::Done).into()));
+    page.add("stage_done", "Whether the stage has converged.", "stage", stages);
+    page.single("generation", "The number of the config that the node runs.", Some(count(status.generation)));
+    let has_rolled_back = Some(status.rejected.is_some().into());
+    page.single("generation_rolled_back", "Whether the newest config was rolled back.", has_rolled_back);
+    page.single("warnings", "How many warnings the node's status has.", Some(count(status.warnings.len())));
+
+    let components = || status.components.iter();
+    let health = components().map(|it| (it.name.to_string(), it.healthy.into()));
+    page.add("component_healthy", "Whether the component passes its health check.", "component", health);
+    let restarts = components().map(|it| (it.name.to_string(), it.restarts.into()));
+    page.add("component_restarts_total", "How often this agent has started it again.", "component", restarts);
+    let ready = status.addons.iter().map(|(name, it)| (name.clone(), (it.state == addons::State::Ready).into()));
+    page.add("addon_ready", "Whether the add-on is ready.", "addon", ready);
+
+    let members = || status.etcd.iter();
+    let rebuilds = members().map(|it| (it.name.to_string(), count(it.rebuilds.len())));
+    page.add("etcd_rebuilds", "How many rebuilds of the member are on record.", "member", rebuilds);
+    let latest = members().filter_map(|it| Some((it.name.to_string(), it.rebuilds.last()?.at)));
+    page.add("etcd_last_rebuild_timestamp_seconds", "When the member was last rebuilt.", "member", latest);
+    let stuck = members().map(|it| (it.name.to_string(), it.advice.is_some().into()));
+    page.add("etcd_needs_operator", "Whether the member has a fault that no repair can mend.", "member", stuck);
+
+    let expiries = dates.certificates.iter().map(|it| (it.name.clone(), it.expires_at));
+    page.add("certificate_expiry_timestamp_seconds", "When it expires.", "certificate", expiries);
+    let renewals = dates.certificates.iter().filter_map(|it| Some((it.name.clone(), it.renews_at?)));
+    page.add("certificate_renewal_timestamp_seconds", "When the leaf is due for renewal.", "certificate", renewals);
+    let newest = dates.backups.map(|backups| backups.newest.unwrap_or(backups.since));
+    let help = "When the node made its newest backup, or else became a controller.";
+    page.single("last_backup_timestamp_seconds", help, newest);
+    page.single("backup_interval_seconds", "The time between two backups.", dates.backups.map(|it| it.every));
+    page.0
+}
