@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use evenkeel_plan::{
     inspection::Contact,
-    node_api::{DIRECTORY, ETCD_MEMBERS, EtcdMember},
+    node_api::{DIRECTORY, ETCD_MEMBERS, EtcdMember, Refusal},
+    overview::printable,
     roster::Role,
 };
 use evenkeel_wire::{Client, Error};
@@ -15,8 +16,8 @@ use crate::{cluster::Cluster, failure::Failure};
 /// A controller first waits for etcd, and then answers from what it last knew.
 const CONTROLLER_ANSWERS_WITHIN: Duration = Duration::from_secs(12);
 const ASKED_AT_ONCE: usize = 32;
-/// A log with its predecessor, or a node's part of a support bundle.
-const LARGEST_ANSWER: usize = 64 << 20;
+/// For a log with its predecessor, or a node's part of a support bundle. Ask only one node at a time for so much.
+pub const LARGE_ANSWER: usize = 64 << 20;
 
 pub struct Fleet {
     pub cluster: Cluster,
@@ -59,7 +60,10 @@ impl Fleet {
     ) -> Result<T, Error> {
         let client = Client::to_node(&self.cluster.node.key, contact.key, contact.endpoints.node_api);
         let client = client.map_err(|error| Error::Unreachable(format!("{error:#}")))?;
-        call(client.patient(patience).taking(LARGEST_ANSWER)).await
+        call(client.patient(patience)).await.map_err(|error| match error {
+            Error::Refused(Refusal { code, diagnosis }) => Error::Refused(code.because(printable(&diagnosis.message))),
+            other => other,
+        })
     }
 
     /// In the order of [`Self::others`].

@@ -45,6 +45,10 @@ impl NodeKey {
         Ok(sha256(&self.pair()?.subject_public_key_info()))
     }
 
+    pub fn expose_pem(&self) -> &str {
+        self.0.expose()
+    }
+
     pub fn expose_pkcs8(&self) -> Result<Vec<u8>, Error> {
         Ok(self.pair()?.serialize_der())
     }

@@ -176,3 +176,10 @@ pub struct LogPage {
     pub text: String,
     pub end: u64,
 }
+
+impl LogPage {
+    /// Another node must not steer the administrator's terminal.
+    pub fn tamed(self) -> Self {
+        Self { text: self.text.replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), " "), ..self }
+    }
+}

@@ -109,7 +109,7 @@ pub fn fault(status: &Status) -> Option<String> {
 }
 
 /// A node's own words end up on an administrator's terminal.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect()
 }
 

@@ -1,7 +1,8 @@
 //! Takes secrets out of text that is to leave the cluster: those that a node knows, and what looks like one.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{collections::BTreeSet, ops::Range};
 
+use aho_corasick::{AhoCorasick, BuildError, MatchKind};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use evenkeel_config::PLACEHOLDER;
 use evenkeel_pki::Secrets;
@@ -11,101 +12,129 @@ use crate::{node_state::NodeState, standing::Standing};
 /// Anything shorter would blank out ordinary words.
 const SHORTEST: usize = 4;
 const SHORTEST_LINE: usize = 12;
-/// The beginnings of a join token, a JSON Web Token and an age key.
-const PREFIXES: [&str; 3] = ["ek1_", "eyJ", "AGE-SECRET-KEY-"];
-/// What follows one of these and a `:` or `=` is hidden.
-const NAMES: [&str; 8] = ["password", "passwd", "token", "secret", "apikey", "api-key", "_key", "auth"];
-/// What follows one of these is hidden.
-const SCHEMES: [&str; 2] = ["Bearer ", "Basic "];
 
-#[derive(Default)]
+/// Finds the secret in what follows a mark. If it finds none, it must not have read far: a text can be all marks.
+type Finder = fn(&str) -> Option<Range<usize>>;
+
+const MARKS: [(&[&str], Finder); 5] = [
+    (&["PRIVATE KEY-----"], pem_body),
+    (&["://"], url_password),
+    // The beginnings of a join token, a JSON Web Token, an age key, and a PEM file in Base64.
+    (&["ek1_", "eyJ", "AGE-SECRET-KEY-", "LS0tLS1CRUdJTi"], |rest| Some(word(rest)).filter(|word| word.len() > 16)),
+    (&["Bearer ", "Basic "], |rest| Some(word(rest))),
+    (&["password", "passwd", "token", "secret", "auth", "authorization"], assigned_value),
+];
+/// A bare `key` names much that is no secret, such as a taint's.
+const KEYS: [&str; 6] = ["_key", "-key", "apikey", "accesskey", "secretkey", "privatekey"];
+
 pub struct Redactor {
-    known: BTreeSet<String>,
+    known: AhoCorasick,
+    marks: AhoCorasick,
+    /// One for each of `marks`.
+    finders: Vec<Finder>,
 }
 
 impl Redactor {
-    pub fn of(node: &NodeState, secrets: Option<&Secrets>) -> Self {
-        let mut redactor = Self::default();
+    pub fn of(node: &NodeState, secrets: Option<&Secrets>) -> Result<Self, BuildError> {
+        let mut known = vec![node.key.expose_pem().to_owned()];
         for generation in [&node.desired].into_iter().chain(&node.last_good) {
-            generation.config.secrets().iter().for_each(|secret| redactor.learn(secret));
-            generation.keys.iter().flat_map(|keys| keys.all()).for_each(|key| redactor.learn(key.key.expose()));
+            known.extend(generation.config.secrets());
+            known.extend(generation.keys.iter().flat_map(|keys| keys.all()).map(|key| key.key.expose().into()));
         }
-        let symmetric = secrets.into_iter().flat_map(|secrets| secrets.at_rest.all().chain(secrets.record.all()));
-        symmetric.for_each(|key| redactor.learn(key.key.expose()));
+        if let Some(Secrets { authorities, service_account, at_rest, record, cluster_id: _ }) = secrets {
+            let signers = authorities.values().flat_map(|ring| ring.all()).map(|signer| &signer.key);
+            let symmetric = at_rest.all().chain(record.all()).map(|key| &key.key);
+            known.extend(signers.chain(service_account.all()).chain(symmetric).map(|key| key.expose().into()));
+        }
         let of_s3 = node.fetch_environment.iter().filter(|(name, _)| name.contains("KEY") || name.contains("TOKEN"));
-        of_s3.for_each(|(_, value)| redactor.learn(value));
+        known.extend(of_s3.map(|(_, value)| value.clone()));
         if let Standing::Joining { ticket, .. } = &node.standing {
-            redactor.learn(ticket.secret.expose());
+            known.push(ticket.secret.expose().into());
         }
-        redactor
+        Self::knowing(&known)
     }
 
-    fn learn(&mut self, secret: &str) {
-        let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
-        self.known.extend(lines.map(String::from));
-        if secret.len() >= SHORTEST {
-            let quoted = serde_json::Value::from(secret).to_string();
-            self.known.extend([secret.into(), BASE64_STANDARD.encode(secret), quoted[1..quoted.len() - 1].into()]);
-        }
+    pub fn knowing(secrets: &[String]) -> Result<Self, BuildError> {
+        let forms = BTreeSet::from_iter(secrets.iter().flat_map(|secret| forms_of(secret)));
+        let groups = MARKS.into_iter().chain([(&KEYS[..], assigned_value as Finder)]);
+        let (marks, finders): (Vec<&str>, _) =
+            groups.flat_map(|(marks, finder)| marks.iter().map(move |mark| (*mark, finder))).unzip();
+        Ok(Self {
+            known: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(forms)?,
+            marks: AhoCorasick::builder().ascii_case_insensitive(true).build(marks)?,
+            finders,
+        })
     }
 
+    /// Both kinds are looked for in the text as it is, so that hiding one cannot spoil the mark of another.
     pub fn clean(&self, text: &str) -> String {
-        let mut longest_first = Vec::from_iter(&self.known);
-        longest_first.sort_by_key(|secret| Reverse(secret.len()));
-        let mut text = without_private_keys(text);
-        for secret in longest_first {
-            text = text.replace(secret, PLACEHOLDER);
+        let mut secrets = Vec::from_iter(self.known.find_iter(text).map(|found| found.range()));
+        let mut reached = vec![0; self.finders.len()];
+        for mark in self.marks.find_overlapping_iter(text) {
+            let (index, start) = (mark.pattern().as_usize(), mark.end());
+            if let Some(secret) = (start >= reached[index]).then(|| self.finders[index](&text[start..])).flatten() {
+                reached[index] = start + secret.end;
+                secrets.push(start + secret.start..reached[index]);
+            }
         }
-        text = hide_after(&text, "://", url_password);
-        for prefix in PREFIXES {
-            text = hide_after(&text, prefix, |rest| Some(0..word_length(rest)).filter(|word| word.len() > 16));
+        secrets.retain(|secret| !secret.is_empty());
+        secrets.sort_by_key(|secret| secret.start);
+        let (mut cleaned, mut done) = (String::with_capacity(text.len()), 0);
+        for secret in secrets {
+            if secret.start >= done {
+                cleaned.extend([&text[done..secret.start], PLACEHOLDER]);
+            }
+            done = done.max(secret.end);
         }
-        for scheme in SCHEMES {
-            text = hide_after(&text, scheme, |rest| Some(0..word_length(rest)));
-        }
-        NAMES.into_iter().fold(text, |text, name| hide_after(&text, name, assigned_value))
+        cleaned + &text[done..]
     }
 }
 
-fn without_private_keys(text: &str) -> String {
-    const MARK: &str = "PRIVATE KEY-----";
-    // Up to the next dash, which is that of its last line, or to the end of a text that was cut off.
-    hide_after(text, MARK, |rest| {
-        let body = &rest[..rest.find("-----").unwrap_or(rest.len())];
-        let is_key = |c: char| c.is_ascii_alphanumeric() || "+/=\\\r\n ".contains(c);
-        Some(0..body.find(|c| !is_key(c)).unwrap_or(body.len())).filter(|key| key.len() > 32)
-    })
-}
-
-/// `secret_in` is given what follows each `mark`, in whichever case that is written.
-fn hide_after(text: &str, mark: &str, secret_in: impl Fn(&str) -> Option<std::ops::Range<usize>>) -> String {
-    let (mut cleaned, mut done) = (String::with_capacity(text.len()), 0);
-    for (at, _) in text.to_ascii_lowercase().match_indices(&mark.to_ascii_lowercase()) {
-        let start = at + mark.len();
-        if let Some(secret) = (start >= done).then(|| secret_in(&text[start..])).flatten().filter(|it| !it.is_empty()) {
-            cleaned.extend([&text[done..start + secret.start], PLACEHOLDER]);
-            done = start + secret.end;
-        }
+/// As it is, in Base64, inside JSON, and line by line. The first and last line of a key stay, as marks.
+fn forms_of(secret: &str) -> Vec<String> {
+    let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
+    let mut forms = Vec::from_iter(lines.map(String::from));
+    if secret.len() >= SHORTEST {
+        let quoted = serde_json::Value::from(secret).to_string();
+        forms.extend([secret.into(), BASE64_STANDARD.encode(secret), quoted[1..quoted.len() - 1].into()]);
     }
-    cleaned + &text[done..]
+    forms
 }
 
-fn word_length(text: &str) -> usize {
-    text.find(|c: char| c.is_whitespace() || "\"'\\,}]".contains(c)).unwrap_or(text.len())
+fn up_to(text: &str, is_end: impl Fn(char) -> bool) -> Range<usize> {
+    0..text.find(is_end).unwrap_or(text.len())
 }
 
-fn url_password(rest: &str) -> Option<std::ops::Range<usize>> {
-    let authority = rest[..word_length(rest)].split('/').next()?;
+fn ends_a_word(c: char) -> bool {
+    c.is_whitespace() || "\"'\\,}]".contains(c)
+}
+
+fn word(text: &str) -> Range<usize> {
+    up_to(text, ends_a_word)
+}
+
+fn pem_body(rest: &str) -> Option<Range<usize>> {
+    let is_of_it = |c: char| c.is_ascii_alphanumeric() || c.is_whitespace() || "+/=\\".contains(c);
+    Some(up_to(rest, |c| !is_of_it(c))).filter(|body| body.len() > 32)
+}
+
+fn url_password(rest: &str) -> Option<Range<usize>> {
+    let authority = &rest[up_to(rest, |c| c == '/' || ends_a_word(c))];
     Some(authority.find(':')? + 1..authority.rfind('@')?)
 }
 
-/// Paths and switches are no secrets.
-fn assigned_value(rest: &str) -> Option<std::ops::Range<usize>> {
+/// Paths, switches and nested values are no secrets.
+fn assigned_value(rest: &str) -> Option<Range<usize>> {
     let is_padding = |c: char| "\"'\\ ".contains(c);
-    let value = rest.trim_start_matches(is_padding).strip_prefix([':', '='])?.trim_start_matches(is_padding);
-    let (start, word) = (rest.len() - value.len(), &value[..word_length(value)]);
-    let is_harmless = word.starts_with(['/', '{', '[']) || ["true", "false"].contains(&word);
-    (!is_harmless).then_some(start..start + word.len())
+    let padded = rest.trim_start_matches(is_padding).strip_prefix([':', '='])?;
+    let value = padded.trim_start_matches(is_padding);
+    if ["/", "{", "[", "true", "false"].iter().any(|harmless| value.starts_with(harmless)) {
+        return None;
+    }
+    let quote = padded[..padded.len() - value.len()].chars().rfind(|c| "\"'".contains(*c));
+    let start = rest.len() - value.len();
+    let own = quote.map_or_else(|| word(value), |quote| up_to(value, |c| c == quote || c == '\n'));
+    Some(start..start + own.end)
 }
 
 #[cfg(test)]
@@ -114,8 +143,9 @@ mod tests {
 
     #[test]
     fn a_known_secret_is_found_encoded_quoted_and_by_the_line() {
-        let mut redactor = Redactor::default();
-        ["hunter\"2", "first line of a file\nx\n", "abc"].into_iter().for_each(|secret| redactor.learn(secret));
+        let known = ["hunter\"2", "first line of a file\nx\n", "abc", "token"].map(String::from);
+        let redactor = Redactor::knowing(&known).unwrap();
+        assert_eq!(redactor.clean("token=unknown"), "(hidden)=(hidden)");
         let text = r#"hunter"2 hunter\"2 aHVudGVyIjI= <first line of a file> x abc"#;
         assert_eq!(redactor.clean(text), "(hidden) (hidden) (hidden) <(hidden)> x abc");
     }
@@ -124,14 +154,34 @@ mod tests {
     fn what_looks_like_a_secret_goes_and_the_rest_stays() {
         let (body, long) = ("MIGHAgEAMBMGByqGSM49AgEGCCqGSM49\nAwEHBG0wawIBAQQg\n", "0123456789abcdefgh");
         let key = |body: &str| format!("-----BEGIN PRIVATE KEY-----{body}-----END PRIVATE KEY-----\nnext");
-        let clean = |text: &str| Redactor::default().clean(text);
+        let clean = |text: &str| Redactor::knowing(&[]).unwrap().clean(text);
         assert_eq!(clean(&key(&format!("\n{body}"))), key("(hidden)"));
         assert_eq!(clean(&format!("join ek1_{long}_x, eyJ{long}.b.c é")), "join ek1_(hidden), eyJ(hidden) é");
         assert_eq!(clean("https://ada:p@ss@host:1/a@b"), "https://ada:(hidden)@host:1/a@b");
         assert_eq!(clean(r#"{"Password": "x1", "A_KEY":"é"}"#), r#"{"Password": "(hidden)", "A_KEY":"(hidden)"}"#);
-        assert_eq!(clean("Authorization: Bearer abc\n--token=abc"), "Authorization: Bearer (hidden)\n--token=(hidden)");
+        assert_eq!(
+            clean("Authorization: Bearer abc\n--token=abc"),
+            "Authorization: (hidden) (hidden)\n--token=(hidden)"
+        );
+        assert_eq!(clean("secretAccessKey='a b,c' next"), "secretAccessKey='(hidden)' next");
+        assert_eq!(clean(&key(&format!("\n{body}").replace('\n', "\n\t"))), key("(hidden)"));
         for harmless in ["https://host:6443/api", "--client-cert-auth=true --secret=/a/b", "a token is due", "keyJar"] {
             assert_eq!(clean(harmless), harmless);
+        }
+    }
+
+    #[test]
+    fn a_text_of_nothing_but_marks_is_read_once() {
+        for mark in ["://", "token=/", "eyJ", "token='"] {
+            let text = mark.repeat(50_000);
+            assert!(Redactor::knowing(&[]).unwrap().clean(&text).starts_with(mark));
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_text_is_a_panic(text in "(token|://|eyJ|PRIVATE KEY-----|é|[:=@/'\" \na]){0,30}") {
+            Redactor::knowing(&["é:é".into()]).unwrap().clean(&text);
         }
     }
 }

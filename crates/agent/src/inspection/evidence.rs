@@ -40,7 +40,7 @@ const FILES: [(&str, &str); 6] = [
 const LEFT_OUT: &str = "encryption.json";
 
 pub fn redactor(layout: &Layout, node: &NodeState) -> Result<Redactor> {
-    Ok(Redactor::of(node, stored::secrets(layout)?.as_ref()))
+    Ok(Redactor::of(node, stored::secrets(layout)?.as_ref())?)
 }
 
 pub fn evidence(layout: &Layout, node: &NodeState, status: Option<&Status>) -> Result<Evidence> {

@@ -1,11 +1,15 @@
 //! Serves the node's metrics, if the config names a port for them.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode, http::header::CONTENT_TYPE, routing::get};
 use evenkeel_plan::{layout::Layout, metrics, status::Status};
-use tokio::{net::TcpListener, sync::watch, task::spawn_blocking};
+use tokio::{
+    net::TcpListener,
+    sync::{Mutex, watch},
+    task::spawn_blocking,
+};
 
 use super::listener::Bulletin;
 use crate::{
@@ -28,9 +32,18 @@ impl Task for Metrics {
     async fn run(&mut self, address: &SocketAddr, _: &Report<'_, ()>) -> Result<(), Fault> {
         let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
         let (bulletin, layout) = (self.bulletin.clone(), self.layout.clone());
+        // The work outlasts a caller that hangs up, so it is the work that holds the turn.
+        let turns = Arc::new(Mutex::new(()));
         let answer = async move || {
+            let turn = turns.lock_owned().await;
             let status = bulletin.borrow().as_ref().map(|notice| notice.status.clone());
-            let page = spawn_blocking(move || page(&layout, &status?).ok()).await.ok().flatten();
+            let page = spawn_blocking(move || {
+                let _turn = turn;
+                page(&layout, &status?).ok()
+            })
+            .await
+            .ok()
+            .flatten();
             page.map(|page| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], page))
                 .ok_or(StatusCode::SERVICE_UNAVAILABLE)
         };

@@ -12,7 +12,7 @@ use super::node::node_name;
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
-    fleet::Fleet,
+    fleet::{Fleet, LARGE_ANSWER},
     output, session,
 };
 
@@ -46,14 +46,16 @@ impl Args {
         let fleet = Fleet::of(Cluster::as_member()?);
         let contact = fleet.named(another)?;
         self.print(FOLLOW_ANOTHER_EVERY, |order| {
-            let ask = fleet.ask(contact, ANSWERS_WITHIN, async |client| client.post(LOG, order).await);
+            let ask = fleet.ask(contact, ANSWERS_WITHIN, async |client| {
+                client.taking(LARGE_ANSWER).post::<Option<LogPage>>(LOG, order).await
+            });
             match fleet.cluster.runtime.block_on(ask) {
                 // Its agent may be restarting.
                 Err(error) if error.is_passing() && order.after.is_some() => {
                     output::detail(format_args!("trying again: {error}"));
                     Ok(order.after.map(|end| LogPage { text: String::new(), end }))
                 }
-                page => Ok(page?),
+                page => Ok(page?.map(LogPage::tamed)),
             }
         })
     }

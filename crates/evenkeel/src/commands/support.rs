@@ -23,7 +23,7 @@ use serde_json::Value;
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
-    fleet::Fleet,
+    fleet::{Fleet, LARGE_ANSWER},
     output, session,
 };
 
@@ -62,7 +62,8 @@ impl Args {
             archive.add(&format!("nodes/{}", fleet.cluster.node.identity.name), own)?;
             // One at a time, as all of them might not fit into memory.
             for contact in fleet.others() {
-                let ask = fleet.ask(contact, ANSWERS_WITHIN, async |client| client.get(EVIDENCE).await);
+                let ask =
+                    fleet.ask(contact, ANSWERS_WITHIN, async |client| client.taking(LARGE_ANSWER).get(EVIDENCE).await);
                 let answer = fleet.cluster.runtime.block_on(ask);
                 count += usize::from(answer.is_ok());
                 let evidence = answer.unwrap_or_else(|error| {
@@ -113,7 +114,7 @@ mod tests {
 
     #[test]
     fn no_name_leads_out_of_its_nodes_folder() {
-        let mut archive = Archive { tar: tar::Builder::new(Vec::new()), redactor: Redactor::default() };
+        let mut archive = Archive { tar: tar::Builder::new(Vec::new()), redactor: Redactor::knowing(&[]).unwrap() };
         let names = ["../n1/status.json", "/etc/passwd", "a\0b", "logs/agent.log"];
         archive.add("nodes/n2", names.map(|name| (name.into(), String::new())).into()).unwrap();
         let bytes = archive.tar.into_inner().unwrap();

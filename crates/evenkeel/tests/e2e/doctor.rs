@@ -124,10 +124,10 @@ fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
     assert!(["time", "level", "message"].iter().all(|key| line[key].is_string()), "{line}");
     let follower = controller.start("evenkeel logs kube-proxy --node n2 -f");
     for mark in ["the first mark", "the second mark"] {
-        worker.sh(&format!("echo {mark} >>/var/log/evenkeel/kube-proxy.log"));
+        worker.sh(&format!("printf '\\033[2J{mark}\\n' >>/var/log/evenkeel/kube-proxy.log"));
         await_words(&follower, mark);
     }
-    assert_eq!(follower.stdout().matches("the first mark").count(), 1);
+    assert_eq!(follower.stdout().matches(" [2Jthe first mark").count(), 1);
     expect(controller.run("evenkeel logs etcd --node n2"), 1, &["has no log"]);
     expect(controller.run("evenkeel logs etcd --node n9"), 2, &["there is no node n9"]);
     expect(worker.run("evenkeel logs etcd --node n1"), 1, &["only a controller"]);
@@ -176,7 +176,7 @@ fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
     secrets.extend(PLANTED);
     let leak = format!("{signer}\n{}\nhttps://ada:{}@host\nthe last line\n", secrets[..7].join(" \n"), PLANTED[3]);
     for host in [node, cluster.node(2)] {
-        host.host.write("/var/log/evenkeel/leaky.log", leak.replace(&format!("\n{} ", secrets[1]), "")).unwrap();
+        host.host.write("/var/log/evenkeel/leaky.log", &leak).unwrap();
     }
     expect(node.run("evenkeel support-bundle --output support.tar.gz"), 0, &["2 of 2 nodes"]);
     expect(node.run("evenkeel support-bundle --output support.tar.gz"), 2, &["exists"]);

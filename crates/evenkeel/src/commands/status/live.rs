@@ -31,7 +31,8 @@ pub fn run(is_local: bool) -> Outcome {
     session::this_node()?;
     let (news, pictures) = mpsc::channel();
     thread::spawn(move || {
-        while gather(is_local).is_ok_and(|picture| news.send(picture).is_ok()) {
+        let blank = |failure: Failure| Picture { trouble: Some(failure.message().into()), ..Picture::default() };
+        while news.send(gather(is_local).unwrap_or_else(blank)).is_ok() {
             thread::sleep(ASK_CLUSTER_EVERY);
         }
     });
