@@ -32,7 +32,7 @@ use crate::{
     image, network, spec, sys,
 };
 
-/// Where the machine's root is while the host's mounts are made.
+/// Where the machine's root is while the host's mounts are made. The empty folder stays, so that a full disk can boot.
 const MACHINE_ROOT: &str = "/.machine";
 /// The machine's programs and libraries. Those that are not links into `/usr` are borrowed like it.
 const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib32", "lib64"];
@@ -79,7 +79,6 @@ pub fn boot(host: &Host) -> Result<()> {
         mount_share(share).with_context(|| format!("cannot share {}", share.source.display()))?;
     }
     unmount(MACHINE_ROOT, UnmountFlags::DETACH)?;
-    fs::remove_dir(MACHINE_ROOT)?;
     // As systemd leaves a real host, and as mount propagation into pods needs.
     mount_change("/", Propagation::SHARED | Propagation::REC)?;
     sys::drop_machine_wide_powers()?;
