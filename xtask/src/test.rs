@@ -12,10 +12,7 @@ use crate::{
 };
 
 /// These test programs boot lab hosts, so they need root and much of the machine.
-const IN_THE_LAB: [&str; 2] = ["lab", END_TO_END];
-const END_TO_END: &str = "e2e";
-/// Its tests share out the cores by themselves. With all of them waiting, a free core always finds a small one.
-const AWAITING_TURNS: usize = 64;
+const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
 /// Its tests sit out the balancer's grace periods, and use next to no CPU.
 const MOSTLY_WAITING: &str = "balancer";
 /// Its long run would take six times as long with the planner as it is built for the other tests.
@@ -27,7 +24,7 @@ pub struct Args {
     /// Also run the long variations, which are marked #[ignore]
     #[arg(long)]
     all: bool,
-    /// How many lab tests run at once, at most [default: as many as the cores allow]
+    /// How many lab tests run at once [default: 2, or 1 on a single core]
     #[arg(long, short, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]
     jobs: Option<u8>,
     /// Run only the tests whose names contain this
@@ -79,6 +76,7 @@ impl Args {
         ];
 
         let cores = thread::available_parallelism().map_or(1, usize::from);
+        let jobs = self.jobs.map_or(cores.min(2), usize::from);
         let prefix = root_prefix(&environment);
         // Only the test program runs as root, so nothing in target/ comes to belong to root.
         let runner = format!("--config=target.'cfg(unix)'.runner={}", serde_json::to_string(&prefix)?);
@@ -86,7 +84,6 @@ impl Args {
             let options: Vec<_> =
                 [select(name)].into_iter().chain((!prefix.is_empty()).then(|| runner.clone())).collect();
             let mut command = self.cargo_test(&options, &environment);
-            let jobs = self.jobs.map_or(if name == END_TO_END { AWAITING_TURNS } else { cores.min(2) }, usize::from);
             command.arg(format!("--test-threads={jobs}"));
             suites.push((name, command));
         }

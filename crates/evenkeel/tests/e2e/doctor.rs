@@ -228,7 +228,12 @@ pub fn a_lost_quorum_is_named_and_can_be_watched(cluster: &Cluster) {
     others.iter().for_each(|node| _ = node.sh("evenkeel stop etcd"));
     let watch = survivor.start("evenkeel status --watch");
     await_doctor(survivor, "failure quorum n1", &["lost its quorum", "etcd recover"]);
-    for words in ["the cluster does not answer", "WRONG       n2: ", "etcd is stopped", "n3 DOWN"] {
+    for words in [
+        "the cluster does not answer",
+        "WRONG       n2: ",
+        "stopped by the operator",
+        "controllers n1 DOWN; n2 DOWN; n3 DOWN",
+    ] {
         await_words(&watch, words);
     }
     let pages = watch.stdout();

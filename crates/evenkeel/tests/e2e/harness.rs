@@ -85,7 +85,7 @@ impl Node {
     pub fn boot_all(mut spec: Spec) -> Vec<Self> {
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_BUNDLE"), BUNDLE));
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_TOOLS"), TOOLS));
-        let turn = Turn::take(spec.hosts);
+        let turn = Turn::take();
         let lab = Rc::new(Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap());
         lab.hosts().into_iter().map(|host| Self { host, lab: lab.clone(), _turn: turn.clone() }).collect()
     }

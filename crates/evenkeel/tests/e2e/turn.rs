@@ -10,44 +10,40 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The right to run a lab. One host takes a core and several take two: with less, components lose their leases to mere
-/// load.
+/// The right to run a lab. There is one for each core: a lab spends about half of its time waiting.
 pub struct Turn {
-    _cores: Vec<File>,
+    _lock: File,
     began: Instant,
 }
 
 impl Turn {
-    /// A test with several labs at once has the first one's turn for them all.
-    pub fn take(hosts: u8) -> Rc<Self> {
+    /// A test with several labs at once has one turn for them all.
+    pub fn take() -> Rc<Self> {
         thread_local!(static HELD: RefCell<Weak<Turn>> = const { RefCell::new(Weak::new()) });
         HELD.with_borrow(Weak::upgrade).unwrap_or_else(|| {
-            let turn = Rc::new(Self { _cores: await_cores(usize::from(hosts).min(2)), began: Instant::now() });
+            let turn = Rc::new(Self::await_a_free_one());
             HELD.set(Rc::downgrade(&turn));
             turn
         })
+    }
+
+    fn await_a_free_one() -> Self {
+        let turns = thread::available_parallelism().map_or(1, usize::from);
+        let open =
+            |turn| File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{turn}"))).unwrap();
+        loop {
+            match (0..turns).map(open).find(|file| file.try_lock().is_ok()) {
+                Some(free) => return Self { _lock: free, began: Instant::now() },
+                None => thread::sleep(Duration::from_millis(100)),
+            }
+        }
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        let test = thread::current();
         // Written past the test runner, which hides what a passing test prints.
-        let _ =
-            writeln!(io::stderr(), "{} ran for {:.0?}", thread::current().name().unwrap_or(""), self.began.elapsed());
-    }
-}
-
-fn await_cores(wanted: usize) -> Vec<File> {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let open = |core| File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{core}"))).unwrap();
-    let wanted = wanted.min(cores);
-    loop {
-        let free: Vec<_> = (0..cores).map(open).filter(|file| file.try_lock().is_ok()).take(wanted).collect();
-        if free.len() == wanted {
-            return free;
-        }
-        drop(free);
-        // Two that want the same cores must not keep taking one each.
-        thread::sleep(Duration::from_millis(fastrand::u64(50..150)));
+        let _ = writeln!(io::stderr(), "{} ran for {:.0?}", test.name().unwrap_or(""), self.began.elapsed());
     }
 }

@@ -88,5 +88,8 @@ fn ask_each_node(fleet: &Fleet) -> Vec<Row> {
         let fault = answer.map_or_else(|error| Some(error.to_string()), |status| overview::fault(&status));
         Row { name: contact.name.clone(), role: contact.role, note: String::new(), fault }
     });
-    rows.collect()
+    let (node, own) = (&fleet.cluster.node, session::status_now());
+    let fault = own.map_or(Some("its agent does not answer".into()), |status| overview::fault(&status));
+    let own = Row { name: node.identity.name.clone(), role: node.role, note: String::new(), fault };
+    [own].into_iter().chain(rows).collect()
 }
