@@ -164,7 +164,13 @@ impl NodeState {
             }
         }
         self.hear_of_posts(share);
-        self.share = Some(Share { keys: None, ..Share::clone(share) });
+        // Otherwise each change to one node would have every worker write its state.
+        let heard = Share { keys: None, ..Share::clone(share) };
+        let says_the_same =
+            |known: &Share| Share { revision: heard.revision, nodes: heard.nodes, ..known.clone() } == heard;
+        if self.role == Role::Controller || !self.share.as_ref().is_some_and(says_the_same) {
+            self.share = Some(heard);
+        }
         self.leads.clear();
         self.tidy();
     }
@@ -381,6 +387,14 @@ pub(crate) mod tests {
         let node = told(running(), Phase::Member, |_| ());
         assert_eq!(told(node.clone(), Phase::Draining, |share| share.revision = 4), node);
         assert_eq!(told(node.clone(), Phase::Member, |share| share.controllers.clear()), node);
+    }
+
+    #[test]
+    fn a_worker_stores_nothing_for_a_change_to_another_node() {
+        let worker = told(NodeState { role: Role::Worker, ..running() }, Phase::Member, |_| ());
+        let later = |share: &mut Share| (share.revision, share.nodes) = (9, 3);
+        assert_eq!(told(worker.clone(), Phase::Member, later), worker);
+        assert_eq!(told(worker, Phase::Draining, later).share.unwrap().revision, 9);
     }
 
     #[test]
