@@ -3,7 +3,7 @@
 use std::{fs, ops::Range};
 
 use crate::{
-    fixture::{Fixture, tar, untar},
+    fixture::{Fixture, Recorder, tar, untar},
     mutate,
 };
 
@@ -27,6 +27,8 @@ fn fuzz(seeds: Range<u64>) {
         }
         fs::write(&path, bytes).unwrap();
         let _ = fs::remove_dir_all(fixture.root());
+        // Its patience is for one case.
+        fixture.seen = Recorder::new();
         match fixture.obtain() {
             Ok(set) => assert!(fixture.store.is_intact(&set), "seed {seed}"),
             Err(error) => {
