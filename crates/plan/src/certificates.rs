@@ -80,7 +80,7 @@ impl NodeState {
     /// An authority that is on trial is not stored, as the last good generation may name none to put back. A key is,
     /// because a backup must have it.
     pub fn secrets_from(&self, stored: &Secrets, now: i64) -> Result<(Secrets, Secrets), evenkeel_pki::Error> {
-        let (mut lasting, running) = (stored.clone(), self.runnable().map_or(&self.desired, |(it, _)| it));
+        let (mut lasting, running) = (stored.clone(), self.running_generation());
         if self.is_sole_controller() {
             lasting.complete(&self.desired.config.cluster, now)?;
         }

@@ -265,6 +265,11 @@ impl NodeState {
             .find_map(|generation| Some((generation, generation.assets.as_ref()?)))
     }
 
+    /// The runnable generation, or the desired one while none has its programs.
+    pub fn running_generation(&self) -> &Generation {
+        self.runnable().map_or(&self.desired, |(generation, _)| generation)
+    }
+
     /// Takes up what an `up` asks for. The ranges and the name count only until etcd is founded.
     pub fn accept(
         &mut self,

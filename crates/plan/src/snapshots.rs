@@ -26,7 +26,7 @@ pub fn folder(layout: &Layout, settings: &Snapshots) -> PathBuf {
 
 /// A backup holds all of these or fails, so that a partial one never displaces a whole one.
 pub fn clusters(node: &NodeState) -> Vec<EtcdCluster> {
-    let running = node.runnable().map_or(&node.desired, |(generation, _)| generation);
+    let running = node.running_generation();
     let datastores = running.config.cluster.etcd.datastores.keys().map(|name| EtcdCluster::Datastore(*name));
     [EtcdCluster::Main].into_iter().chain(datastores).collect()
 }

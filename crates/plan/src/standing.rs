@@ -101,7 +101,7 @@ impl NodeState {
     }
 
     pub fn own_node_api(&self) -> SocketAddr {
-        let running = self.runnable().map_or(&self.desired, |(generation, _)| generation);
+        let running = self.running_generation();
         (self.identity.address, running.config.cluster.api.node_api_port).into()
     }
 

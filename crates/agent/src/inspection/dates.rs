@@ -9,7 +9,7 @@ use evenkeel_plan::{
     certificates::CertificateInfo,
     inspection::{Backups, Dates},
     layout::Layout,
-    node_state::{Generation, NodeState},
+    node_state::NodeState,
     render,
     roster::Role,
     snapshots::{self, Name},
@@ -19,10 +19,6 @@ use crate::{read_leaf, stored, unix_time};
 
 pub fn dates(layout: &Layout, node: &NodeState) -> Result<Dates> {
     Ok(Dates { certificates: certificates(layout, node)?, backups: backups(layout, node) })
-}
-
-pub(super) fn running(node: &NodeState) -> &Generation {
-    node.runnable().map_or(&node.desired, |(generation, _)| generation)
 }
 
 /// The authorities that the node knows, and then its leaves.
@@ -37,7 +33,7 @@ pub fn certificates(layout: &Layout, node: &NodeState) -> Result<Vec<Certificate
 
 /// Those that have been issued, by their names.
 pub fn leaves(layout: &Layout, node: &NodeState) -> Result<Vec<(String, Authority, Details)>> {
-    let generation = running(node);
+    let generation = node.running_generation();
     let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role);
     let rendered =
         rendered.map_err(|_| anyhow!("the stored config cannot be rendered; see `evenkeel config validate`"));
@@ -51,7 +47,7 @@ pub fn leaves(layout: &Layout, node: &NodeState) -> Result<Vec<(String, Authorit
 
 /// A folder that cannot be read holds none that could be used.
 fn backups(layout: &Layout, node: &NodeState) -> Option<Backups> {
-    let settings = &running(node).config.cluster.etcd.snapshots;
+    let settings = &node.running_generation().config.cluster.etcd.snapshots;
     (settings.enabled && node.role == Role::Controller).then(|| {
         let found = Shelf::Folder(snapshots::folder(layout, settings)).names().unwrap_or_default();
         let next = Name::new(unix_time(), &node.identity.name, &node.cluster_id, &node.id);

@@ -24,7 +24,7 @@ use evenkeel_wire::reach;
 use futures::{StreamExt, future::join_all, stream};
 use tokio::task::spawn_blocking;
 
-use super::dates::{dates, running};
+use super::dates::dates;
 
 const SYNCS: u32 = 20;
 const SYNCS_FOR: Duration = Duration::from_secs(2);
@@ -102,7 +102,7 @@ fn try_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
     if node.is_some_and(|node| node.role == Role::Worker) {
         return Ok(Vec::new());
     }
-    let chart = node.and_then(|node| running(node).config.cluster.addons.get(COREDNS));
+    let chart = node.and_then(|node| node.running_generation().config.cluster.addons.get(COREDNS));
     let named = chart.and_then(|chart| chart.values.get("upstreams")?.as_array()).filter(|named| !named.is_empty());
     let plain = |text: &str| text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53))).ok();
     let addresses: Vec<SocketAddr> = match named {
@@ -133,8 +133,8 @@ async fn try_path(node: &NodeState, peer: &Contact) -> PathTest {
         port: address.port(),
         is_open: reach::connects(address).await.is_ok(),
     };
-    let (network, other) = (running(node).config.cluster.network.clone(), peer.clone());
-    let tunnel = spawn_blocking(move || try_tunnel(&network, &other).filter(|_| !is_itself));
+    let (network, other) = (node.running_generation().config.cluster.network.clone(), peer.clone());
+    let tunnel = spawn_blocking(move || if is_itself { None } else { try_tunnel(&network, &other) });
     let doors = join_all(doctor::doors(node.role, peer, is_itself).into_iter().map(knock)).await;
     PathTest { to: peer.name.clone(), doors, tunnel: tunnel.await.ok().flatten() }
 }
