@@ -121,13 +121,13 @@ pub fn judge(check: &Check, memory: &mut Memory, settings: &Settings) -> Finding
         _ => None,
     };
     let lacks_quorum = case.lacks_quorum(check, condition, repair);
-    let is_fit = check.disk.free >= ROOM_TO_START.saturating_add(memory.size);
+    let has_room = check.disk.free >= ROOM_TO_START.saturating_add(memory.size);
     Finding {
         member: check.answer.as_ref().map(|answer| answer.id.clone()),
         stop: matches!(verdict, Some((_, Cause::Diverged))),
         verdict,
-        is_fit: is_fit && !check.paused,
-        advice: advice::advise(check, condition, lacks_quorum, is_fit, settings),
+        is_fit: has_room && !check.paused,
+        advice: advice::advise(check, condition, lacks_quorum, has_room, settings),
         condition,
     }
 }

@@ -1,22 +1,17 @@
-//! Wishes to leave, to stay and for maintenance: which are granted, and what is then left to do.
+//! Wishes to leave, to stay and for maintenance: which are granted, and how far each has come.
 
-use std::time::Duration;
+mod chores;
 
 use evenkeel_config::{Component, EtcdCluster, suggest};
-use serde_json::{Value, json};
 
+pub use self::chores::{Chore, has_work, prune, without_finalizers};
 use crate::{
     diagnose::Diagnosis,
     membership::{Membership, Reason, Shortfall},
     node_api::{Change, Code, Outcome, Refusal, Wish},
     post::Tenure,
-    rollout::Stage,
-    roster::{MOST_PRUNED, Maintenance, Member, Phase, Removed, Role, Roster},
-    tokens,
+    roster::{Maintenance, Member, Phase, Role, Roster},
 };
-
-/// A certificate was dated by the clock of whichever controller signed it.
-const CLOCKS_DIFFER_BY: i64 = 3600;
 
 /// Whether `grant` needs etcd's members to judge this wish.
 pub fn needs_etcd(wish: &Wish, roster: &Roster) -> bool {
@@ -75,7 +70,7 @@ fn subject<'a>(wish: &Wish, roster: &'a Roster) -> Result<&'a Member, Refusal> {
 }
 
 fn conflict(message: String, hint: impl Into<String>) -> Refusal {
-    Refusal { code: Code::Conflict, diagnosis: Diagnosis::new(message).hint(hint) }
+    Code::Conflict.because(message).hint(hint)
 }
 
 fn may_leave(member: &Member, etcd: &[Membership], roster: &Roster) -> Result<(), Refusal> {
@@ -94,7 +89,7 @@ fn may_leave(member: &Member, etcd: &[Membership], roster: &Roster) -> Result<()
     can_spare(member, etcd, roster, Phase::Draining).map_err(|(cluster, reason)| {
         let Reason::Needed(shortfall) = reason else {
             let code = if cluster == EtcdCluster::Main { Code::Unavailable } else { Code::Conflict };
-            return Refusal { code, diagnosis: Diagnosis::new(reason.to_string()) };
+            return code.because(reason.to_string());
         };
         let hint = match &shortfall {
             Shortfall::NoQuorum { down, .. } => format!("first start or remove what is down: {}", down.join(", ")),
@@ -134,7 +129,7 @@ fn can_spare(member: &Member, etcd: &[Membership], roster: &Roster, gone: Phase)
     Ok(())
 }
 
-/// Whether a drained controller may stop serving, from which there is no way back. A voter may have died since the wish.
+/// Whether a drained controller may stop serving, which cannot be undone. A voter may have died since the wish.
 pub fn may_depart(member: &Member, etcd: &[Membership], roster: &Roster) -> Result<(), Reason> {
     can_spare(member, etcd, roster, Phase::Departing).map_err(|(_, reason)| reason)
 }
@@ -152,7 +147,7 @@ pub fn without_quorum(voters: usize, silent: &[String]) -> Option<Refusal> {
         // This controller may be the one that is cut off, so another is worth asking.
         _ if silent.len() * 2 >= voters && !silent.is_empty() => {
             let message = format!("etcd has no quorum: of its {voters} voters, {} do not answer", silent.join(", "));
-            Some(Refusal { code: Code::Unavailable, diagnosis: Diagnosis::new(message).hint("start them again") })
+            Some(Code::Unavailable.because(message).hint("start them again"))
         }
         _ => None,
     }
@@ -210,87 +205,6 @@ pub fn describe(change: Change) -> &'static str {
         Change::Maintenance(true) => "to begin maintenance",
         Change::Maintenance(false) => "to end maintenance",
     }
-}
-
-/// The work in Kubernetes that a node needs. Each node's goes on by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chore {
-    DrainToLeave,
-    DrainToMaintain,
-    DrainToChange,
-    Uncordon,
-    ShutOut,
-}
-
-impl Chore {
-    pub fn of(member: &Member) -> Option<Self> {
-        match (member.phase, member.maintenance) {
-            (Phase::Draining, _) => Some(Self::DrainToLeave),
-            (Phase::Expelled, _) => Some(Self::ShutOut),
-            (Phase::Member, Maintenance::Draining) => Some(Self::DrainToMaintain),
-            (Phase::Member, Maintenance::Ending) => Some(Self::Uncordon),
-            (Phase::Member, Maintenance::Off) => match member.course.turn?.stage {
-                Stage::Draining => Some(Self::DrainToChange),
-                Stage::Changing => None,
-                Stage::Uncordoning => Some(Self::Uncordon),
-            },
-            _ => None,
-        }
-    }
-
-    /// Records that it is done, if the node still needs it.
-    pub fn finish(self, node: &str, roster: &mut Roster, certificate_lifetime: Duration, now: i64) -> bool {
-        let Some(member) = roster.members.get_mut(node).filter(|member| Self::of(member) == Some(self)) else {
-            return false;
-        };
-        member.waiting = None;
-        match self {
-            Self::DrainToLeave => member.phase = Phase::Departing,
-            Self::DrainToMaintain => member.maintenance = Maintenance::On,
-            Self::DrainToChange => member.course.turn.iter_mut().for_each(|turn| turn.stage = Stage::Changing),
-            Self::Uncordon => {
-                member.maintenance = Maintenance::Off;
-                member.course.turn.take_if(|turn| turn.stage == Stage::Uncordoning);
-            }
-            Self::ShutOut => {
-                let (identity, role, key) = (member.identity.clone(), member.role, member.key);
-                let keep_until = (now + CLOCKS_DIFFER_BY).saturating_add_unsigned(certificate_lifetime.as_secs());
-                tokens::abandon(roster, node);
-                roster.members.remove(node);
-                roster
-                    .removed
-                    .insert(node.into(), Removed { id: node.into(), identity, role, key, at: now, keep_until });
-            }
-        }
-        true
-    }
-
-    /// For the log.
-    pub fn result(self) -> &'static str {
-        match self {
-            Self::DrainToLeave => "drained it, and it departs",
-            Self::DrainToMaintain => "drained it for maintenance",
-            Self::DrainToChange => "drained it for a new kubelet",
-            Self::Uncordon => "it is back in service",
-            Self::ShutOut => "removed it from the cluster",
-        }
-    }
-}
-
-/// The patch that lets a Node be deleted, if it needs one. A kubelet can put finalizers on its own.
-pub fn without_finalizers(node: &Value) -> Option<Value> {
-    node["metadata"]["finalizers"].get(0).map(|_| json!({"metadata": {"finalizers": null}}))
-}
-
-/// Whether any node is on its way in or out, or into or out of maintenance.
-pub fn has_work(roster: &Roster) -> bool {
-    roster.members.values().any(|member| member.phase != Phase::Member || Chore::of(member).is_some())
-}
-
-/// Forgets removed nodes whose certificates have all expired, and gives their names.
-pub fn prune(roster: &mut Roster, now: i64) -> Vec<String> {
-    let expired = roster.removed.extract_if(.., |_, removed| now > removed.keep_until).take(MOST_PRUNED);
-    expired.map(|(_, removed)| removed.identity.name).collect()
 }
 
 #[cfg(test)]

@@ -81,11 +81,10 @@ impl NodeState {
         self.other_voters().iter().all(|(other, _)| *other != member).then_some(member)
     }
 
-    /// The client address of each voter that another controller keeps. Those of departing controllers count too: all that
-    /// works may be theirs, and nobody could then reach the roster to finish their departure.
+    /// The client address of each voter that another controller keeps. Those of departing controllers count too: all
+    /// that works may be theirs, and nobody could then reach the roster to finish their departure.
     pub(crate) fn other_voters(&self) -> Vec<(Component, SocketAddr)> {
-        let others = self.share.iter().flat_map(|share| &share.controllers).filter(|owner| owner.id != self.id);
-        let voters = others.flat_map(|owner| &owner.posts).filter(|(_, it)| matches!(it.tenure, Tenure::Voting { .. }));
+        let voters = self.other_controllers().flat_map(|owner| &owner.posts).filter(|(_, it)| it.tenure.is_voting());
         voters.map(|(member, post)| (*member, post.sockets.client)).collect()
     }
 

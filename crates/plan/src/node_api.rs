@@ -126,15 +126,6 @@ impl Code {
     }
 }
 
-impl Sync {
-    /// Another controller may be of the node's own age.
-    pub fn refuse_version(&self) -> Option<Refusal> {
-        let version = self.version.filter(|version| *version < OLDEST_VERSION)?;
-        let message = format!("this node speaks version {version} of the node API, and {OLDEST_VERSION} is the oldest");
-        Some(Code::Unavailable.because(message).hint("remove the node, and join it again with the cluster's evenkeel"))
-    }
-}
-
 impl Refusal {
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { diagnosis: self.diagnosis.hint(hint), ..self }
@@ -215,6 +206,15 @@ pub struct Sync {
     pub version: Option<u32>,
     /// The answer waits a while for a roster that is newer than this revision.
     pub newer_than: Option<i64>,
+}
+
+impl Sync {
+    /// Refuses a node that is too old, as unavailable: another controller may be of the node's own age.
+    pub fn refuse_version(&self) -> Option<Refusal> {
+        let version = self.version.filter(|version| *version < OLDEST_VERSION)?;
+        let message = format!("this node speaks version {version} of the node API, and {OLDEST_VERSION} is the oldest");
+        Some(Code::Unavailable.because(message).hint("remove the node, and join it again with the cluster's evenkeel"))
+    }
 }
 
 /// A controller's word of where it is. Nothing proves it.

@@ -44,7 +44,7 @@ pub struct NodeState {
     pub inherited: Option<u64>,
     /// The etcd members that it keeps.
     pub holdings: BTreeMap<Component, Holding>,
-    /// Present once etcd has answered, and on a controller that joined. From then on the cluster is never founded again.
+    /// Present once etcd has answered, and on a controller that joined. The cluster is then never founded again.
     pub founded: Option<DataVersions>,
     pub pod_subnet: Ipv4Net,
     pub desired: Generation,
@@ -146,7 +146,7 @@ impl Generation {
     }
 }
 
-pub fn source_in(config: &Config) -> Option<Source> {
+fn source_in(config: &Config) -> Option<Source> {
     config.cluster.assets.source.map(|name| match name {
         SourceName::Upstream => Source::Upstream,
         SourceName::Packages => Source::Packages,
@@ -330,7 +330,7 @@ impl NodeState {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use evenkeel_config::{Origin, Sha256};
+    use evenkeel_config::Origin;
 
     use super::*;
     use crate::assets::{Arch, Asset};

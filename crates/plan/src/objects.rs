@@ -1,19 +1,19 @@
-//! The Kubernetes objects that a cluster needs: RBAC for our identities, and the probe.
+//! The Kubernetes objects that a cluster needs: RBAC for our identities, and how to tell that an object is in place.
 
 pub mod datastores;
 pub mod dns;
 pub mod policy;
+mod probing;
 
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
+use self::probing::PROBE_ACCOUNT;
+pub use self::probing::{PROBE_OF, ProbePod, probe, probe_label, probe_pod};
 use crate::render::credentials::{ADMIN_GROUP, KUBELET_CLIENT};
 
 pub const NAMESPACE: &str = "kube-system";
 pub const DNS_DEPLOYMENT: &str = "coredns";
-/// Its value is the name of the probed node.
-pub const PROBE_OF: &str = "evenkeel/probe-of";
-const PROBE_ACCOUNT: &str = "evenkeel-probe";
 /// Changes with the object, so that a field that we no longer set is noticed too.
 const DIGEST: &str = "evenkeel/digest";
 
@@ -21,7 +21,12 @@ pub fn all() -> Vec<Value> {
     let mut objects = vec![
         binding("evenkeel:admins", "cluster-admin", json!({"kind": "Group", "name": ADMIN_GROUP})),
         binding("evenkeel:kubelet-api", "system:kubelet-api-admin", json!({"kind": "User", "name": KUBELET_CLIENT})),
-        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": named(PROBE_ACCOUNT), "automountServiceAccountToken": false}),
+        json!({
+            "apiVersion": "v1",
+            "kind": "ServiceAccount",
+            "metadata": {"name": PROBE_ACCOUNT, "namespace": NAMESPACE},
+            "automountServiceAccountToken": false,
+        }),
     ];
     objects.iter_mut().for_each(stamp);
     objects
@@ -44,10 +49,6 @@ pub fn satisfies(found: &Value, wanted: &Value) -> bool {
     }
 }
 
-fn named(name: &str) -> Value {
-    json!({"name": name, "namespace": NAMESPACE})
-}
-
 fn binding(name: &str, role: &str, subject: Value) -> Value {
     json!({
         "apiVersion": "rbac.authorization.k8s.io/v1",
@@ -58,101 +59,9 @@ fn binding(name: &str, role: &str, subject: Value) -> Value {
     })
 }
 
-fn unprivileged() -> Value {
-    json!({
-        "runAsNonRoot": true,
-        "runAsUser": 65532,
-        "runAsGroup": 65532,
-        "allowPrivilegeEscalation": false,
-        "readOnlyRootFilesystem": true,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    })
-}
-
-/// A label's value is shorter than a node's name can be.
-pub fn probe_label(node: &str) -> String {
-    hex::encode(&digest(&SHA256, node.as_bytes()).as_ref()[..8])
-}
-
-/// A Job rather than a Pod, and placed by affinity, so that the controller manager and the scheduler do real work too.
-pub fn probe(node: &str, image: &str, resolve: &str, on_host_network: bool) -> Value {
-    let this_node = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-    let labels = json!({PROBE_OF: probe_label(node), "app.kubernetes.io/managed-by": "evenkeel"});
-    let pod = json!({
-        "restartPolicy": "Never",
-        "serviceAccountName": PROBE_ACCOUNT,
-        "enableServiceLinks": false,
-        "hostNetwork": on_host_network,
-        // No priority class: a probe must never push a workload off a full node.
-        "tolerations": [{"operator": "Exists"}],
-        "terminationGracePeriodSeconds": 1,
-        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [this_node]}}},
-        "containers": [{
-            "name": "probe",
-            "image": image,
-            "imagePullPolicy": "Never",
-            "args": ["resolve", resolve],
-            "securityContext": unprivileged(),
-        }],
-    });
-    json!({
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {"generateName": "evenkeel-probe-", "namespace": NAMESPACE, "labels": labels},
-        "spec": {
-            "backoffLimit": 0,
-            // These two clear away a probe whose agent was killed.
-            "activeDeadlineSeconds": 600,
-            "ttlSecondsAfterFinished": 60,
-            "template": {"metadata": {"labels": labels}, "spec": pod},
-        },
-    })
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum ProbePod {
-    Awaited(String),
-    /// The pod with this name has a log.
-    Started(String),
-    Failed(String),
-}
-
-/// How far the probe's pod has come, and who is holding it up.
-pub fn probe_pod(pod: Option<&Value>) -> ProbePod {
-    let Some(pod) = pod else {
-        return ProbePod::Awaited("waiting for kube-controller-manager to make the probe pod".into());
-    };
-    let (status, state) = (&pod["status"], &pod["status"]["containerStatuses"][0]["state"]);
-    let because = |what: &str, cause: &Value| {
-        cause["message"].as_str().map_or(what.into(), |message| format!("{what}: {message}"))
-    };
-    if state["terminated"]["reason"] == "StartError" {
-        ProbePod::Failed(because("the probe pod cannot start", &state["terminated"]))
-    } else if state["running"].is_object() || state["terminated"].is_object() {
-        ProbePod::Started(pod["metadata"]["name"].as_str().unwrap_or_default().into())
-    } else if status["phase"] == "Failed" {
-        ProbePod::Failed(because("the kubelet refused the probe pod", status))
-    } else if pod["spec"]["nodeName"].is_null() {
-        ProbePod::Awaited(because("waiting for kube-scheduler to place the probe pod", &status["conditions"][0]))
-    } else {
-        ProbePod::Awaited(because("waiting for the kubelet to start the probe pod", &state["waiting"]))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_probe_that_waits_names_who_holds_it_up() {
-        let unplaced = json!({"status": {"conditions": [{"message": "too many pods"}]}});
-        let expected = "waiting for kube-scheduler to place the probe pod: too many pods";
-        assert_eq!(probe_pod(Some(&unplaced)), ProbePod::Awaited(expected.into()));
-        let ran = json!({"metadata": {"name": "p"}, "status": {"containerStatuses": [{"state": {"terminated": {}}}]}});
-        assert_eq!(probe_pod(Some(&ran)), ProbePod::Started("p".into()));
-        assert!(matches!(probe_pod(Some(&json!({"status": {"phase": "Failed"}}))), ProbePod::Failed(_)));
-    }
 
     #[test]
     fn added_fields_satisfy_and_changed_or_lost_ones_do_not() {

@@ -1,7 +1,8 @@
 //! A post is one etcd member that a controller keeps. It outlasts the member IDs that fill it.
 
-use std::net::SocketAddr;
+use std::{fmt, net::SocketAddr};
 
+use evenkeel_config::Component;
 use serde::{Deserialize, Serialize};
 
 use crate::roster::Seat;
@@ -123,6 +124,11 @@ impl Tenure {
             Self::Vacant | Self::Founding | Self::Retired => None,
         }
     }
+
+    /// Not so for one that is broken or retiring, although etcd still counts its vote.
+    pub(crate) fn is_voting(&self) -> bool {
+        matches!(self, Self::Voting { .. })
+    }
 }
 
 impl Sockets {
@@ -132,15 +138,15 @@ impl Sockets {
 }
 
 /// etcd's `--name`.
-pub fn member_name(node: &str, component: evenkeel_config::Component) -> String {
+pub fn member_name(node: &str, component: Component) -> String {
     match component {
-        evenkeel_config::Component::Auxiliary(number) => format!("{node}-auxiliary-{number}"),
+        Component::Auxiliary(number) => format!("{node}-auxiliary-{number}"),
         _ => node.into(),
     }
 }
 
-impl std::fmt::Display for Cause {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Damaged => "it crashes on its data",
             Self::Diverged => "its data differs from the others'",

@@ -37,8 +37,8 @@ impl Ranges {
         self.services.network().saturating_add(1)
     }
 
-    /// Its name and address, which a probe pod must resolve.
-    /// Without our DNS it is an address, which stands for itself.
+    /// The name of that Service that a probe pod must resolve, and the answer that it must get. Without our DNS the
+    /// name is the address, which stands for itself.
     pub fn probed_service(&self, cluster: &Cluster) -> (String, Ipv4Addr) {
         let name = format!("kubernetes.default.svc.{}", cluster.network.cluster_domain);
         (if cluster.has_addon(COREDNS) { name } else { self.api_service().to_string() }, self.api_service())

@@ -66,8 +66,8 @@ pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize
         .collect()
 }
 
-/// An authority can be certified again, and never replaced: nothing that it has signed would be accepted. The same holds
-/// for the key of service accounts.
+/// An authority can be certified again, and never replaced: nothing that it has signed would be accepted. The same
+/// holds for the key of service accounts.
 pub fn of_authorities(cluster: &Cluster, secrets: &Secrets) -> Vec<Problem> {
     let refusal = |(name, own): (&AuthorityName, _)| {
         let name = Authority::from(*name);

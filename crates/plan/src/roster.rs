@@ -223,7 +223,7 @@ pub struct Share {
     /// It is this node's turn to restart components for renewed certificates.
     #[serde(default)]
     pub may_renew: bool,
-    /// For a controller that comes from an earlier epoch: the restored data may be encrypted with other keys than its own.
+    /// For a controller from an earlier epoch: the restored data may be encrypted with other keys than its own.
     pub keys: Option<Keys>,
 }
 
@@ -277,6 +277,13 @@ impl Endpoints {
             all.extend([("the API server", api), ("etcd", etcd), ("etcd's peer port", etcd_peer)]);
         }
         all
+    }
+}
+
+impl Maintenance {
+    /// Repairs are paused from the start of the drain, and resume as soon as the end is asked for.
+    pub fn pauses_repairs(self) -> bool {
+        matches!(self, Self::Draining | Self::On)
     }
 }
 

@@ -170,7 +170,7 @@ impl Case<'_> {
         let aside = format!("https://{}", SocketAddr::new(self.post.sockets.peer.ip(), 1));
         match self.etcd.at(&peer_url) {
             Some(found) if found.id == peer.id => self.change(PostChange::Arrive),
-            // etcd lists no URL twice. Of two members that have swapped, one steps aside to a port where nobody listens.
+            // etcd lists no URL twice. Of two members that have swapped, one steps aside to an unused port.
             Some(other) if self.has_moved(other) && !peer.peer_urls.contains(&aside) => {
                 self.etcd.order(Reconfigure::Update { id: peer.id, peer_url: aside })
             }

@@ -92,8 +92,7 @@ impl NodeState {
     }
 
     pub fn is_in_maintenance(&self) -> bool {
-        let state = self.share.as_ref().map(|share| share.me.maintenance);
-        matches!(state, Some(Maintenance::Draining | Maintenance::On))
+        self.share.as_ref().is_some_and(|share| share.me.maintenance.pauses_repairs())
     }
 
     pub(crate) fn other_controllers(&self) -> impl Iterator<Item = &Controller> {

@@ -118,7 +118,8 @@ pub fn components(role: Role) -> &'static [Component] {
     }
 }
 
-/// What must be healthy before a component starts, on a node that runs it. One that starts too early backs off for seconds by itself.
+/// What must be healthy before a component starts, on a node that runs it. One that starts too early backs off
+/// for seconds by itself.
 pub fn needs(component: Component) -> &'static [Component] {
     use Component::*;
     match component {

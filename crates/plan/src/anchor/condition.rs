@@ -31,7 +31,7 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// Whether it is known to need a repair or a person, even if its process answers. A busy machine causes none of these.
+    /// Whether it is known to need a repair or a person, even if its process answers. A busy host causes none of these.
     pub fn is_faulty(self) -> bool {
         matches!(self, Self::Disputed | Self::Suspect(_) | Self::Broken(_))
     }

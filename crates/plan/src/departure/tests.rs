@@ -1,4 +1,8 @@
-use super::*;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{chores::CLOCKS_DIFFER_BY, *};
 use crate::membership::tests::World;
 
 const LEAVE: Change = Change::Leave { drain: true };

@@ -65,7 +65,11 @@ pub enum Reason {
 pub enum Shortfall {
     #[error("no other voter would remain")]
     LastVoter,
-    #[error("only {healthy} of the {} remaining voters would be healthy (down: {})", healthy + down.len(), down.join(", "))]
+    #[error(
+        "only {healthy} of the {} remaining voters would be healthy (down: {})",
+        healthy + down.len(),
+        down.join(", ")
+    )]
     NoQuorum { healthy: usize, down: Vec<String> },
 }
 

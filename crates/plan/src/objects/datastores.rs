@@ -6,7 +6,7 @@ use evenkeel_pki::{Authority, Credential, Error, Secrets};
 use serde_json::{Value, json};
 
 use super::{NAMESPACE, stamp};
-use crate::{post::Tenure, render::credentials::client_leaf, roster::Roster};
+use crate::{render::credentials::client_leaf, roster::Roster};
 
 /// Marks each of the objects as ours. Its value is the datastore's name.
 pub const LABEL: &str = "evenkeel/datastore";
@@ -22,7 +22,7 @@ const CA: &str = "etcd-ca";
 const CERTIFICATE: &str = "etcd-cert";
 const KEY: &str = "etcd-key";
 
-pub fn service_name(name: DatastoreName) -> String {
+fn service_name(name: DatastoreName) -> String {
     format!("{name}-etcd")
 }
 
@@ -58,7 +58,7 @@ pub fn service(roster: &Roster, cluster: &Cluster, name: DatastoreName) -> Optio
     let serving = roster.controllers().into_iter().filter(|member| member.phase.serves());
     let endpoints = serving.filter_map(|member| {
         let post = member.posts.get(&Component::Datastore(name))?;
-        matches!(post.tenure, Tenure::Voting { .. }).then(|| {
+        post.tenure.is_voting().then(|| {
             let addresses = [post.sockets.client.ip()];
             json!({"addresses": addresses, "nodeName": member.identity.name, "conditions": {"ready": true}})
         })
@@ -115,7 +115,7 @@ mod tests {
     use super::*;
     use crate::{
         admission::tests::{member, roster_of},
-        post::{Cause, Post, Sockets},
+        post::{Cause, Post, Sockets, Tenure},
         roster::{Phase, Role},
     };
 

@@ -6,13 +6,15 @@ use evenkeel_config::Component;
 
 use super::{Case, Policy, Rule};
 use crate::{
-    membership::{Action, DEAD_AFTER, Peer, PostChange, Reason, Reconfigure},
+    membership::{Action, Peer, PostChange, Reason, Reconfigure},
     post::{Post, Tenure},
     roster::{Member, Phase, Roster},
 };
 
 /// For this long nothing in etcd may have changed before an auxiliary member is removed.
 pub(super) const SETTLES_FOR: Duration = Duration::from_secs(5);
+/// A controller whose agent has been silent for this long is taken to use no auxiliary member.
+const IGNORED_AFTER: Duration = Duration::from_secs(60);
 
 pub fn voting_auxiliaries(roster: &Roster) -> impl Iterator<Item = (&Member, Component, &Post)> {
     roster.posts().filter(|(_, component, post)| {
@@ -88,7 +90,7 @@ fn is_unused(Case { post, scene, .. }: Case) -> Result<(), Reason> {
         match scene.seen.agents.get(&member.id).and_then(|agent| agent.sends_to.as_ref()) {
             Some(servers) => servers.contains(&post.sockets.client),
             // A dead controller would otherwise keep the auxiliary members for ever.
-            None => member.phase.serves() && scene.seen.silence_of(member) < DEAD_AFTER * 6,
+            None => member.phase.serves() && scene.seen.silence_of(member) < IGNORED_AFTER,
         }
     };
     match scene.roster.controllers().into_iter().filter(|member| member.phase < Phase::Departing).find(may_use) {

@@ -26,7 +26,7 @@ pub fn hear(roster: &mut Roster, node_id: &str, reports: &BTreeMap<Component, Re
         if let Component::Datastore(name) = component {
             let is_founded = match policy.rules.has(Rule::FoundOnce) {
                 true => roster.founded.contains_key(&name.to_string()),
-                false => roster.posts().any(|(_, of, post)| of == *component && is_voting(post)),
+                false => roster.posts().any(|(_, of, post)| of == *component && post.tenure.is_voting()),
             };
             if !is_founded && is_kept && (&post.tenure, &post.claim) == (&Tenure::Vacant, &Claim::Ready) {
                 (post.tenure, post.waiting) = (Tenure::Founding, None);
@@ -57,10 +57,6 @@ pub fn hear(roster: &mut Roster, node_id: &str, reports: &BTreeMap<Component, Re
             roster.founded.remove(&name.to_string());
         }
     }
-}
-
-fn is_voting(post: &Post) -> bool {
-    matches!(post.tenure, Tenure::Voting { .. })
 }
 
 /// A member that already runs is never told to stop on its own word: only etcd's list can say that it is none.

@@ -6,7 +6,7 @@ use super::{Case, Policy, Rule};
 use crate::{
     membership::{Action, Peer, Reason},
     post::{Cause, Claim, Post, Rebuild, Tenure},
-    roster::{Maintenance, Member},
+    roster::Member,
 };
 
 /// It bounds the pause, at 21 minutes.
@@ -52,7 +52,7 @@ fn recent(rebuilds: &[Rebuild]) -> usize {
 }
 
 pub(super) fn is_in_service(member: &Member, policy: &Policy) -> Result<(), Reason> {
-    let is_paused = matches!(member.maintenance, Maintenance::Draining | Maintenance::On);
+    let is_paused = member.maintenance.pauses_repairs();
     if is_paused && policy.rules.has(Rule::Paused) { Err(Reason::InMaintenance) } else { Ok(()) }
 }
 

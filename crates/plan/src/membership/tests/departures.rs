@@ -91,7 +91,8 @@ proptest! {
                 world.add(number, Role::Controller, Phase::Admitted);
                 continue;
             };
-            let peer = world.etcd.peer_of(&member, Component::Etcd, &world.roster).filter(|peer| peer.has_started()).cloned();
+            let peer = world.etcd.peer_of(&member, Component::Etcd, &world.roster);
+            let peer = peer.filter(|peer| peer.has_started()).cloned();
             match (event, peer) {
                 (0, _) if member.phase < Phase::Departing => world.set(&id, Phase::Departing),
                 (1, Some(peer)) if !peer.leader => {

@@ -1,4 +1,5 @@
 use super::*;
+use crate::membership::queue::HOLDS_UP_FOR;
 
 #[test]
 fn a_controller_is_promoted_last_and_only_then_spends_its_token() {
@@ -101,12 +102,13 @@ fn a_dead_learner_is_removed_only_for_another_joiner() {
 }
 
 #[test]
-fn a_live_learner_may_hold_up_another_for_ten_minutes() {
+fn a_live_learner_may_hold_up_another_for_three_minutes() {
     let mut world = World::with_voters(1);
     world.seat(2);
-    world.peer("n2").known_for = PATIENCE * 2;
+    world.peer("n2").known_for = HOLDS_UP_FOR * 2;
+    world.queue("n3", HOLDS_UP_FOR - Duration::from_secs(1));
     assert_eq!(world.seat(3), [""; 0]);
-    world.queue("n3", PATIENCE);
+    world.queue("n3", HOLDS_UP_FOR);
     assert_eq!(world.step().unwrap(), "n3: removed the etcd learner a1");
     world.step();
     world.set("n2", Phase::Prepared);
