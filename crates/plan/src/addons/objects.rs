@@ -47,9 +47,7 @@ impl ObjectRef {
             _ => 1,
         }
     }
-}
 
-impl ObjectRef {
     /// The highest goes first. A custom resource may need its controller to let it go.
     pub fn pruning_rank(&self) -> u8 {
         let group = self.api_version.split_once('/').map_or("", |(group, _)| group);

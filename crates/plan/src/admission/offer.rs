@@ -12,8 +12,8 @@ use crate::{
     roster::{Role, Roster},
 };
 
-/// A worker gets no authorities or keys, no settings of the control plane, no add-ons and no download URLs: each can hold a
-/// secret.
+/// A worker gets no authorities or keys, no settings of the control plane, no add-ons and no download URLs: each can
+/// hold a secret.
 pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
     match role {
         Role::Controller => cluster.clone(),
@@ -25,14 +25,14 @@ pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
             keys: Default::default(),
             addons: Default::default(),
             recycler: Default::default(),
-            host: for_workers(cluster.host.clone()),
+            host: host_for_workers(cluster.host.clone()),
             tools: tools_for_workers(cluster.tools.clone()),
             ..cluster.clone()
         },
     }
 }
 
-fn for_workers(mut host: Host) -> Host {
+fn host_for_workers(mut host: Host) -> Host {
     host.files.retain(|_, file| Role::Worker.is(file.role));
     host.static_pods.retain(|_, pod| Role::Worker.is(pod.role));
     host

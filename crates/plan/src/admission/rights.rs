@@ -10,7 +10,7 @@ use crate::{
     roster::{Member, Phase, Role},
 };
 
-const HELPER_IMAGE: &str = "localhost/evenkeel/helper:";
+const HELPER_PREFIX: &str = "localhost/evenkeel/helper:";
 
 fn forbidden(member: &Member, why: &str) -> Refusal {
     Code::Forbidden.because(format!("{} {why}", member.identity.name))
@@ -48,9 +48,9 @@ pub fn may_probe(member: &Member, order: &ProbeOrder) -> Result<(), Refusal> {
     let is_tag = |tag: &str| {
         (1..=128).contains(&tag.len()) && tag.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
-    match order.image.strip_prefix(HELPER_IMAGE) {
+    match order.image.strip_prefix(HELPER_PREFIX) {
         Some(tag) if is_tag(tag) => Ok(()),
-        _ => Err(Code::Invalid.because(format!("a probe runs only an image named {HELPER_IMAGE}TAG"))),
+        _ => Err(Code::Invalid.because(format!("a probe runs only an image named {HELPER_PREFIX}TAG"))),
     }
 }
 

@@ -11,7 +11,8 @@ use super::{Surroundings, offer::document_of};
 use crate::{
     diagnose::Diagnosis,
     identity::Identity,
-    node_object::{CONTROL_PLANE_LABEL, is_in_domain, is_valid},
+    network::overlay::can_be_a_host,
+    node_object::{CONTROL_PLANE_LABEL, is_in_domain, is_valid_taint},
     ranges::Ranges,
     roster::{ControlPlane, JOINING_TAINT, Member, Profile, Role},
 };
@@ -64,8 +65,7 @@ fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
 fn address_fault(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<String> {
     let is_this = |name: &String| name.parse::<IpAddr>().is_ok_and(|extra| extra.to_canonical() == address);
     let ranges = [(ranges.pods, "pods"), (ranges.services, "Services")];
-    let is_special = address.is_loopback() || address.is_multicast() || address.is_link_local();
-    if is_special || address.is_broadcast() || address.octets()[0] == 0 {
+    if !can_be_a_host(address) {
         Some("cannot be reached by other nodes".into())
     } else if let Some((range, of)) = ranges.iter().find(|(range, _)| range.contains(&address)) {
         Some(format!("is inside {range}, the cluster's range for {of}"))
@@ -113,7 +113,7 @@ pub fn marks(role: Role, identity: &Identity, profile: &Profile, config: &Config
     }
     let mut seen = BTreeSet::new();
     for taint in &profile.taints {
-        if !is_valid(taint) || taint.key == JOINING_TAINT || !seen.insert((&taint.key, taint.effect as u8)) {
+        if !is_valid_taint(taint) || taint.key == JOINING_TAINT || !seen.insert((&taint.key, taint.effect as u8)) {
             let message = format!("the taint {} is malformed, repeated or reserved", shown(&taint.key));
             found.push(Diagnosis::new(message).hint("remove it from this node's document"));
         }

@@ -17,7 +17,7 @@ pub const FORWARDING: &str = "net.ipv4.ip_forward";
 /// Sends traffic between pods on one bridge through the Service rules.
 pub const BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-iptables";
 /// Marks the rules that we add to chains of others.
-pub const RULE_COMMENT: &str = "evenkeel-pods";
+const RULE_COMMENT: &str = "evenkeel-pods";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wanted {

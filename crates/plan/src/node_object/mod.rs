@@ -8,7 +8,7 @@ use std::time::Duration;
 use evenkeel_config::Taint;
 use ipnet::Ipv4Net;
 pub use marks::{CONTROL_PLANE_LABEL, Marks};
-pub use registration::{Registration, is_valid, new_node};
+pub use registration::{Registration, is_valid_taint, new_node};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -60,7 +60,7 @@ pub fn new_node(member: &Member, registration: &Registration) -> Value {
     });
     labels.extend(wanted.labels);
     labels.remove(HOSTNAME_LABEL);
-    let taints = registration.taints.iter().filter(|taint| is_valid(taint)).chain(&wanted.taints).map(taint);
+    let taints = registration.taints.iter().filter(|taint| is_valid_taint(taint)).chain(&wanted.taints).map(taint);
     let taints: BTreeMap<_, _> = taints.map(|taint| (taint_id(&taint), taint)).collect();
     json!({
         "apiVersion": "v1",
@@ -74,7 +74,7 @@ pub fn new_node(member: &Member, registration: &Registration) -> Value {
     })
 }
 
-pub fn is_valid(taint: &Taint) -> bool {
+pub fn is_valid_taint(taint: &Taint) -> bool {
     evenkeel_config::is_label_key(&taint.key) && taint.value.as_deref().is_none_or(evenkeel_config::is_label_value)
 }
 

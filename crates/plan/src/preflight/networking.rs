@@ -16,7 +16,7 @@ pub fn address(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     if !facts.has_address(address.into()) {
         findings.push(Finding::failure(
             format!("no interface has the node's address, {address}"),
-            "give the host that address again; a node keeps the address that it was set up with",
+            "give the host that address again, or set another `address` in its Node document",
         ));
     }
     if facts.default_route().is_none() {

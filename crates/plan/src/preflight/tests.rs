@@ -1,7 +1,6 @@
-use evenkeel_config::Component;
 use std::{collections::BTreeSet, path::PathBuf};
 
-use evenkeel_config::Paths;
+use evenkeel_config::{Component, Paths};
 
 use super::*;
 use crate::{claims::stake, layout};

@@ -89,8 +89,9 @@ pub(super) fn trust_main_and_events(draft: &mut Draft, flag: &str) {
     let events = inputs.config.cluster.etcd.events_datastore().map(Authority::Datastore);
     // One that is missing is reported with its own file.
     let both = [Authority::Etcd].into_iter().chain(events).filter_map(|authority| inputs.trusted(authority).ok());
-    let path = credentials::certificate(inputs.layout, "etcd-and-events-ca");
-    draft.out.private_file(path.clone(), both.collect());
+    let (path, both) = (credentials::certificate(inputs.layout, "etcd-and-events-ca"), both.collect::<String>());
+    draft.depends_on(&both);
+    draft.out.private_file(path.clone(), both);
     draft.path_flag(flag, path);
 }
 

@@ -17,8 +17,7 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
     if network.provider == Provider::None {
         return out.absent.push(layout::CNI_CONFIG.into());
     }
-    let node = inputs.document.and_then(|index| inputs.config.nodes.get(index));
-    let chosen_mtu = node.and_then(|node| platform.mtus.get(node.overlay_interface.as_ref()?));
+    let chosen_mtu = inputs.node().and_then(|node| platform.mtus.get(node.overlay_interface.as_ref()?));
     let bridge = json!({
         "type": "bridge",
         "bridge": layout::BRIDGE,

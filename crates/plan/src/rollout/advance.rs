@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A node that is silent for this long is passed over, and catches up later.
-pub const AWAY_AFTER: Duration = Duration::from_secs(15);
+const AWAY_AFTER: Duration = Duration::from_secs(15);
 /// The first node to try a change may have been silenced by it. By then it would have gone back by itself.
 const LOST_AFTER: Duration = TRIAL_LIMIT.saturating_add(Duration::from_secs(60));
 /// etcd takes 128 writes in one transaction, and one round can end this many turns and begin as many.

@@ -138,7 +138,7 @@ impl Basis {
         changed.map_or_else(|| (now.request.clone(), now.assets.clone()), |request| (request, None))
     }
 
-    /// The cluster's own, if the request differs only in tools and image archives. Those must bring no upgrade with them.
+    /// The cluster's own, if the request differs only in tools and image archives, which must bring no upgrade.
     pub fn programs_for(&self, request: &AssetRequest) -> Option<AssetSet> {
         let now = self.spec.assets.clone()?;
         let core = |request: &AssetRequest| AssetRequest {

@@ -41,7 +41,7 @@ pub fn refusals<'a>(
                 .hint(format!("it may be up to {most} minor versions older, and never newer"))
         }));
     }
-    let behind = kubelets.filter(|(_, version)| version.minor + KUBELET_MAY_LAG < api.minor);
+    let behind = kubelets.filter(|(_, version)| version.minor.saturating_add(KUBELET_MAY_LAG) < api.minor);
     found.extend(behind.map(|(node, version)| {
         Diagnosis::new(format!("{node} still runs the kubelet {version}, which is too old for the API server {api}"))
             .hint(format!("let it catch up first, or run `evenkeel node remove {node}`"))

@@ -1,7 +1,7 @@
 mod histories;
 mod model;
 
-use evenkeel_config::{Component, Config, Node};
+use evenkeel_config::{Component, Config, Node, Version};
 
 use self::model::{Cluster, Fault, asset, flag, programs, upgrade};
 use super::{
@@ -209,6 +209,12 @@ fn the_kubelet_of_a_node_that_has_yet_to_catch_up_counts_for_the_skew() {
     cluster.roster.members.values_mut().last().unwrap().course.report.kubelet = "1.30.0".parse().ok();
     let refusal = cluster.begin(&cluster.order(upgrade("3.5.26", "1.34.0"))).unwrap_err();
     assert!(refusal.diagnosis.message.starts_with("n4 still runs the kubelet 1.30.0"), "{refusal:?}");
+}
+
+#[test]
+fn a_kubelet_that_reports_the_highest_version_is_not_behind() {
+    let (old, new) = (programs("3.5.26", "1.33.0"), programs("3.5.26", "1.34.0"));
+    assert!(skew::refusals(&old, &new, std::iter::once(("n4", Version::new(1, u32::MAX, 0)))).is_empty());
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub struct Survey {
     /// What it is, or would be.
     pub identity: Identity,
     pub node: Option<Found>,
-    /// Its clock, in Unix seconds. `site deploy` takes its own off.
+    /// Its clock, in Unix seconds. `site deploy` subtracts its own, so that surveys of different moments compare.
     pub clock: i64,
 }
 
@@ -229,7 +229,8 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
     let (living, dead): (Vec<_>, Vec<_>) = pruned.into_iter().partition(|node| node.answers);
     let mut steps: Vec<_> = wiped.iter().map(remove(false)).chain(dead.iter().map(remove(true))).collect();
     let has_changes = cluster.changes.is_some() || cluster.is_rolling;
-    // A join waits for a rollout's end. With `prunes`, applying also forgets the dead, whose addresses may be in use again.
+    // A join waits for a rollout's end. With `prunes`, applying also forgets the dead, whose addresses may be in use
+    // again.
     steps.extend((!unfinished.is_empty() && !cluster.is_rolling).then(|| Step::Join(std::mem::take(&mut unfinished))));
     steps.extend(has_changes.then_some(Step::Apply));
     new.extend(unfinished);
@@ -264,8 +265,8 @@ impl Step {
     }
 }
 
-/// Documents with nothing but a name, for the hosts that are in the cluster's config and nowhere else. A document that is
-/// merely left out would stay as it is.
+/// Documents with nothing but a name, for the hosts that are in the cluster's config and nowhere else. A document that
+/// is merely left out would stay as it is.
 pub fn leftovers(site: &Config, cluster: &Basis) -> Vec<Node> {
     let members = cluster.nodes.iter().map(|node| node.identity.name.as_str());
     let kept: BTreeSet<_> = site.nodes.iter().filter_map(|node| node.name.as_deref()).chain(members).collect();

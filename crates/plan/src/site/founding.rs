@@ -124,7 +124,8 @@ pub enum Word {
 
 /// Why the first host must not found the cluster now, if it must not. It counts as one that never joined.
 ///
-/// `has_heard`: a controller of the site's cluster has answered it, now or earlier. `is_forced`: the operator's `--found`.
+/// `has_heard`: a controller of the site's cluster has answered it, now or earlier.
+/// `is_forced`: the operator has given `--found`.
 pub fn obstacle(words: &[(&Peer, Word)], has_heard: bool, is_forced: bool) -> Option<String> {
     if has_heard {
         return Some("the cluster exists, and its controllers do not answer now".into());

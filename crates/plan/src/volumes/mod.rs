@@ -42,7 +42,8 @@ pub enum Chore {
 }
 
 pub fn chores(scene: &Scene) -> Vec<Chore> {
-    [local::chores(scene), recycler::chores(scene), takeover::chores(scene)].concat()
+    let templates = takeover::Templates::of(scene.recycler);
+    [local::chores(scene), recycler::chores(scene, &templates), takeover::chores(scene, &templates)].concat()
 }
 
 fn name(object: &Value) -> &str {

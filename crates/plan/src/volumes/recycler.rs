@@ -1,10 +1,10 @@
 //! The templates of the controller manager's recycler pods, and where those pods may run.
 //!
-//! The controller manager ignores a volume's node affinity. So each template has a scheduling gate, which is lifted only
-//! once the pod is pinned to the volume's host.
+//! The controller manager ignores a volume's node affinity. So each template has a scheduling gate, which is lifted
+//! only once the pod is pinned to the volume's host.
 //!
-//! It also fills in one shared template for all volumes. So when two are released together, a pod can get the wrong path
-//! or be left behind, and a later release would take that one's success for its own.
+//! It also fills in one shared template for all volumes. So when two are released together, a pod can get the wrong
+//! path or be left behind, and a later release would take that one's success for its own.
 
 use evenkeel_config::{Problem, Recycler, manifest};
 use serde_json::{Value, json};
@@ -56,12 +56,14 @@ pub(super) fn release(pod: &Value, host: Option<&Value>) -> Chore {
     Chore::Patch(pod.clone(), patch)
 }
 
-pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
+pub(super) fn chores(scene: &Scene, templates: &takeover::Templates) -> Vec<Chore> {
     let chore = |pod: &Value| {
         let placed = match volume_of(pod, scene) {
             None => Err("it cannot be found".into()),
             Some(volume) if !takeover::awaits_recycling(volume) => Err("it no longer waits for that".into()),
-            Some(volume) if takeover::has_begun(volume, scene) => Err("a pod of evenkeel's is about to do that".into()),
+            Some(volume) if takeover::has_begun(volume, scene, templates) => {
+                Err("a pod of evenkeel's is about to do that".into())
+            }
             Some(volume) => host(pod, volume, scene),
         };
         // The controller manager puts this into an Event, marks the volume as failed, and tries again later.

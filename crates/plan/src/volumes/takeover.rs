@@ -1,12 +1,15 @@
 //! Finishes the recycling that the controller manager cannot.
 //!
-//! It fills in one shared template for all volumes. So when several are released together, it waits for pods that it has
-//! made under another name, and its retries collide for ever. A volume that it has failed is scrubbed by a pod of ours
-//! from the same template, and unbound here.
+//! It fills in one shared template for all volumes. So when several are released together, it waits for pods that it
+//! has made under another name, and its retries collide for ever. A volume that it has failed is scrubbed by a pod of
+//! ours from the same template, and unbound here.
 //!
-//! No scrub may run once a volume can be bound again. Our pod and the controller manager's therefore exclude each other,
-//! which holds because a scene's pods are read before its volumes.
+//! No scrub may run once a volume can be bound again. Our pod and the controller manager's therefore exclude each
+//! other, which holds because a scene's pods are read before its volumes.
 
+use std::collections::BTreeSet;
+
+use evenkeel_config::Recycler;
 use serde_json::{Value, json};
 
 use super::{
@@ -29,10 +32,20 @@ fn own_name(volume: &Value) -> String {
     format!("{OWN_PREFIX}{}", volume["spec"]["claimRef"]["uid"].as_str().unwrap_or_default())
 }
 
-/// The kind of the volume's source, and the template for that.
-fn template(volume: &Value, scene: &Scene) -> Option<(&'static str, Value)> {
-    let templates = ["hostPath", "nfs"].into_iter().zip(recycler::templates(scene.recycler));
-    templates.filter(|(kind, _)| !volume["spec"][kind].is_null()).find_map(|(kind, (_, pod))| Some((kind, pod.ok()?)))
+/// Each kind of source, with its template if that is sound.
+pub(super) struct Templates(Vec<(&'static str, Value)>);
+
+impl Templates {
+    pub(super) fn of(config: &Recycler) -> Self {
+        let all = ["hostPath", "nfs"].into_iter().zip(recycler::templates(config));
+        Self(all.filter_map(|(kind, (_, pod))| Some((kind, pod.ok()?))).collect())
+    }
+
+    /// The kind of the volume's source, and the template for that.
+    fn for_volume(&self, volume: &Value) -> Option<(&'static str, &Value)> {
+        let (kind, template) = self.0.iter().find(|(kind, _)| !volume["spec"][*kind].is_null())?;
+        Some((*kind, template))
+    }
 }
 
 /// Any tenant can give a pod such a name in its own namespace, and any kubelet can in a mirror pod.
@@ -43,23 +56,24 @@ fn find<'a>(wanted: &str, template: &Value, scene: &Scene<'a>) -> Option<&'a Val
     named.find(|pod| metadata(pod)["namespace"] == template["metadata"]["namespace"])
 }
 
-pub(super) fn has_begun(volume: &Value, scene: &Scene) -> bool {
-    template(volume, scene).is_some_and(|(_, template)| find(&own_name(volume), &template, scene).is_some())
+pub(super) fn has_begun(volume: &Value, scene: &Scene, templates: &Templates) -> bool {
+    templates.for_volume(volume).is_some_and(|(_, template)| find(&own_name(volume), template, scene).is_some())
 }
 
-pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
+pub(super) fn chores(scene: &Scene, templates: &Templates) -> Vec<Chore> {
     let waiting: Vec<_> = scene.volumes.iter().filter(|volume| awaits_recycling(volume)).collect();
+    let in_use: BTreeSet<String> = waiting.iter().map(|volume| own_name(volume)).collect();
     let is_spent = |pod: &&Value| {
         name(pod).starts_with(OWN_PREFIX)
             && pod["metadata"]["deletionTimestamp"].is_null()
-            && !waiting.iter().any(|volume| own_name(volume) == name(pod))
+            && !in_use.contains(name(pod))
     };
     let spent = scene.pods.iter().filter(is_spent).cloned().map(Chore::Delete);
-    waiting.iter().filter_map(|volume| next(volume, scene)).chain(spent).collect()
+    waiting.iter().filter_map(|volume| next(volume, scene, templates)).chain(spent).collect()
 }
 
-fn next(volume: &Value, scene: &Scene) -> Option<Chore> {
-    let (kind, template) = template(volume, scene)?;
+fn next(volume: &Value, scene: &Scene, templates: &Templates) -> Option<Chore> {
+    let (kind, template) = templates.for_volume(volume)?;
     let pod_named = |name: String, mut source: Value| {
         let mut pod = template.clone();
         source["name"] = pod["spec"]["volumes"][0]["name"].take();
@@ -69,7 +83,7 @@ fn next(volume: &Value, scene: &Scene) -> Option<Chore> {
     let is_old = |time: &Value| time.as_str().is_some_and(|time| time < scene.a_while_ago);
     let is_aged = |pod: &Value| is_old(&pod["metadata"]["creationTimestamp"]);
     let its_name = format!("{POD_PREFIX}{}", name(volume));
-    let (its, own) = (find(&its_name, &template, scene), find(&own_name(volume), &template, scene));
+    let (its, own) = (find(&its_name, template, scene), find(&own_name(volume), template, scene));
     let rival = its.filter(|pod| pod["status"]["phase"] != "Failed");
 
     if volume["status"]["phase"] == "Released" {

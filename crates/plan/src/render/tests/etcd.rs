@@ -97,6 +97,18 @@ fn only_the_api_server_and_the_events_datastore_trust_two_authorities() {
 }
 
 #[test]
+fn the_events_datastore_restarts_for_a_new_certificate_of_the_main_authority() {
+    let renewed = |inputs: &Inputs| {
+        let mut secrets = inputs.secrets.unwrap().clone();
+        let other = Secrets::generate(0).unwrap().authority(Authority::Etcd).unwrap().clone();
+        secrets.authorities.insert(Authority::Etcd, other);
+        restarted(&render(inputs).unwrap(), &render(&Inputs { secrets: Some(&secrets), ..*inputs }).unwrap())
+    };
+    let all = with_placeholders(&config(CONFIG), Role::Controller, renewed).unwrap();
+    assert_eq!(["etcd", "etcd-events", "etcd-calico"].map(|name| all.contains(&member(name))), [true, true, false]);
+}
+
+#[test]
 fn a_worker_gets_nothing_of_a_datastore() {
     let (_, out) = moved(Role::Worker, |_| ());
     assert!(out.posts.is_empty() && out.leaves.keys().all(|name| name.starts_with("kube")));
