@@ -36,10 +36,7 @@ pub fn resolve(network: &mut Map<String, Value>, shaper: &mut Shaper, read: Read
         (Some(given), None) => (INLINE, None, given),
         (None, Some(Value::String(name))) => match read_text(read, &name) {
             Ok(text) => (FILE, Some((name, text.clone())), text.into()),
-            Err(why) => {
-                let message = format!("cannot use `{}`: {why}", name.escape_debug());
-                return shaper.report.refuse(FILE, message, "a relative name starts from the config file's folder");
-            }
+            Err(why) => return shaper.report.refuse_file(FILE, &name, &why),
         },
         (None, _) => return,
     };

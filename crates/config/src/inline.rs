@@ -9,8 +9,6 @@ use crate::{
     report::Report,
 };
 
-const FROM_HERE: &str = "a relative name starts from the config file's folder";
-
 type Pack<'a> = &'a dyn Fn(&Value) -> Result<Packed, String>;
 
 pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open), report: &mut Report) {
@@ -29,7 +27,7 @@ pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open
         match (pack(&given), given.as_str()) {
             _ if addon.contains_key(stored_as) => report.refuse(&path, "the content is given twice", "keep one"),
             (Ok(packed), _) => drop(addon.insert(stored_as.into(), packed.as_str().into())),
-            (Err(why), Some(name)) => report.refuse(&path, cannot_use(name, &why), FROM_HERE),
+            (Err(why), Some(name)) => report.refuse_file(&path, name, &why),
             (Err(why), None) => report.refuse(&path, why, "give each file's text under its path in the chart"),
         }
     }
@@ -40,12 +38,8 @@ pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open
             addon.remove("values").into_iter().for_each(|own| overlay(&mut values, own));
             addon.insert("values".into(), values);
         }
-        Err(why) => report.refuse(&format!("{at}.valuesFile"), cannot_use(&name, &why), FROM_HERE),
+        Err(why) => report.refuse_file(&format!("{at}.valuesFile"), &name, &why),
     }
-}
-
-fn cannot_use(name: &str, why: &str) -> String {
-    format!("cannot use `{}`: {why}", name.escape_debug())
 }
 
 /// As Helm lays one file of values over another. A null stays, because it removes the chart's default.

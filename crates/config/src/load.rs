@@ -191,17 +191,14 @@ impl Loader<'_> {
             }
             let text = if key == "content" { read_exactly(self.read, &name) } else { read_text(self.read, &name) };
             match text {
-                Ok(pem) if ["ca", "certificate", "key", "content", "manifest", "hostPath", "nfs"].contains(&key) => {
-                    section.insert(key.into(), pem.into());
+                Ok(whole) if ["ca", "certificate", "key", "content", "manifest", "hostPath", "nfs"].contains(&key) => {
+                    section.insert(key.into(), whole.into());
                 }
+                // A password or a key ends before the line break that an editor adds.
                 Ok(text) => {
                     section.insert(key.into(), text.trim_end_matches('\n').into());
                 }
-                Err(why) => self.shaper.report.refuse(
-                    &file_path,
-                    format!("cannot use `{}`: {why}", name.escape_debug()),
-                    "a relative name starts from the config file's folder",
-                ),
+                Err(why) => self.shaper.report.refuse_file(&file_path, &name, &why),
             }
             if let Some(origin) = self.shaper.origins.0.get(&file_path).cloned() {
                 self.shaper.origins.0.insert(path, origin);

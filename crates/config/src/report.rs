@@ -13,6 +13,12 @@ impl Report {
         self.problems.push(Problem::new(path, message).hint(hint));
     }
 
+    /// The file `name`, which the config gives at `path`, cannot be used.
+    pub fn refuse_file(&mut self, path: &str, name: &str, why: &str) {
+        let message = format!("cannot use `{}`: {why}", name.escape_debug());
+        self.refuse(path, message, "a relative name starts from the config file's folder");
+    }
+
     pub fn warn(&mut self, path: &str, message: impl Into<String>, hint: impl Into<String>) {
         self.warnings.push(Problem::new(path, message).hint(hint));
     }

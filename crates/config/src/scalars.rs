@@ -103,6 +103,8 @@ impl FromStr for Span {
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.as_secs() {
+            // This text is also the stored form, so a fraction of a second must not be lost.
+            _ if self.0.subsec_nanos() != 0 => write!(f, "{}", humantime::format_duration(self.0)),
             seconds if seconds % 3600 == 0 => write!(f, "{}h", seconds / 3600),
             seconds if seconds % 60 == 0 => write!(f, "{}m", seconds / 60),
             seconds => write!(f, "{seconds}s"),

@@ -139,6 +139,7 @@ impl Shaper<'_> {
         let section = properties(schema).find(|(_, field)| field["properties"].get(key).is_some());
         let kind = self.kinds.iter().find(|kind| kind["properties"].get(key).is_some());
         let hint = match (section, kind.and_then(|kind| kind["title"].as_str())) {
+            _ if key.contains('\u{a0}') => "it holds a no-break space, as pasted text can; type ordinary ones".into(),
             _ if key.contains(':') => "put a space after the colon".into(),
             _ if nearest.ends_with('?') => nearest,
             (Some((section, _)), _) => format!("it belongs under a key such as `{section}`; check the indentation"),

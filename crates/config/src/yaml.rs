@@ -152,10 +152,15 @@ impl<'a> Reader<'a> {
                     let written = self.text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
                     let has_tab = written.trim_start_matches(' ').starts_with('\t');
                     let why = if has_tab { "the line is indented with a tab".into() } else { error.info().to_string() };
+                    let hint = if written.starts_with('\u{feff}') {
+                        "remove the invisible byte order mark that starts this line; joining two files leaves one"
+                    } else {
+                        "check the indentation (spaces, not tabs), quotes and brackets here and just above"
+                    };
                     return Err(SyntaxError {
                         line: self.before + error.marker().line() as u64,
                         message: format!("this is not valid YAML: {why}"),
-                        hint: "check the indentation (spaces, not tabs), quotes and brackets here and just above",
+                        hint,
                     });
                 }
             }

@@ -1,4 +1,4 @@
-//! The machine: files, processes, mounts, links and facts. It acts and observes, and decides nothing.
+//! The machine: files, processes, mounts, links and facts. What a node should be is decided in `plan`.
 
 pub mod cgroups;
 pub mod child;

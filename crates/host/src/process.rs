@@ -13,20 +13,19 @@ use std::{
     },
     path::Path,
     process::{Command, Stdio},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
 use evenkeel_plan::supervise::Exit;
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
     fs::{MemfdFlags, Mode, OFlags},
     io::Errno,
     process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::files;
+use crate::{files, procfs};
 
 /// How long a killed process may take to go. Only one that is stuck in the kernel takes longer.
 const KILL_WAIT: Duration = Duration::from_secs(30);
@@ -178,14 +177,7 @@ impl Process {
     }
 
     pub fn exits_within(&self, limit: Duration) -> bool {
-        let deadline = Instant::now() + limit;
-        loop {
-            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-            match poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], left.as_ref()) {
-                Err(Errno::INTR) => {}
-                ready => return ready == Ok(1),
-            }
-        }
+        procfs::exits_within(&self.pidfd, limit)
     }
 
     /// Asks the process to end, and kills it once the grace has passed.

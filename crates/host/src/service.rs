@@ -42,10 +42,6 @@ pub fn write_unit(layout: &Layout) -> Result<bool> {
 }
 
 /// Returns once the agent has said that it is ready.
-pub fn start_unit() -> Result<()> {
-    run_job("start")
-}
-
 pub fn restart_unit() -> Result<()> {
     run_job("restart")
 }

@@ -58,15 +58,13 @@ impl From<AuthorityName> for Authority {
 
 /// The key with its own certificate alone. Trusting a parent would let in all else that the parent has signed.
 pub fn own_signer(own: &OwnAuthority) -> Result<Credential, Unfit> {
-    let blocks = |text: &str, label: &str| -> Vec<Pem> {
-        Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok).filter(|pem| pem.label == label).collect()
-    };
-    let certificates = blocks(own.certificate.as_deref().unwrap_or_default(), "CERTIFICATE");
+    let labelled = |text: &str, label: &str| -> Vec<Pem> { blocks(text).filter(|pem| pem.label == label).collect() };
+    let certificates = labelled(own.certificate.as_deref().unwrap_or_default(), "CERTIFICATE");
     let parsed: Vec<_> = certificates.iter().filter_map(|pem| Some((pem, pem.parse_x509().ok()?))).collect();
     if parsed.is_empty() {
         return Err(Unfit::NoCertificate);
     }
-    let key = blocks(own.key.as_ref().map_or("", Secret::expose), "PRIVATE KEY").pop().ok_or(Unfit::NoKey)?;
+    let key = labelled(own.key.as_ref().map_or("", Secret::expose), "PRIVATE KEY").pop().ok_or(Unfit::NoKey)?;
     let key = armoured(&key);
     let pair = KeyPair::from_pem(&key).map_err(|_| Unfit::NoKey)?;
     let its_own = parsed.iter().find(|(_, found)| found.public_key().subject_public_key.data == pair.public_key_raw());
@@ -83,20 +81,24 @@ pub fn own_signer(own: &OwnAuthority) -> Result<Credential, Unfit> {
 
 /// Whether the private key is that of the certificate or public key. All are in PEM. Absent: it cannot be told.
 pub fn is_key_of(public: &str, private: &str) -> Option<bool> {
-    let blocks = |text: &str| Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok).collect::<Vec<_>>();
-    let public = blocks(public).into_iter().next()?;
+    let public = blocks(public).next()?;
     let public = match public.label.as_str() {
         "CERTIFICATE" => public.parse_x509().ok()?.public_key().subject_public_key.data.to_vec(),
         "PUBLIC KEY" => SubjectPublicKeyInfo::from_der(&public.contents).ok()?.1.subject_public_key.data.to_vec(),
         _ => return None,
     };
-    let private = blocks(private).into_iter().find(|pem| pem.label.ends_with("PRIVATE KEY"))?;
+    let private = blocks(private).find(|pem| pem.label.ends_with("PRIVATE KEY"))?;
     Some(match private.label.as_str() {
         "RSA PRIVATE KEY" => RsaKeyPair::from_der(&private.contents).ok()?.public().as_ref() == public,
         // The public key is its last field.
         "EC PRIVATE KEY" => private.contents.ends_with(&public),
         _ => KeyPair::from_pem(&armoured(&private)).ok()?.public_key_raw() == public,
     })
+}
+
+/// Up to the first that cannot be read.
+fn blocks(text: &str) -> impl Iterator<Item = Pem> {
+    Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok)
 }
 
 fn issuer_in_leaves(signer: &Credential) -> Option<Vec<u8>> {

@@ -3,13 +3,15 @@
 use std::io::Read;
 
 use age::{DecryptError, Decryptor, armor::ArmoredReader, scrypt};
-use evenkeel_config::Secret;
+use evenkeel_config::{Secret, yaml};
 
 /// scrypt's cost, as a power of two. This takes 256 MiB, and the most takes 4 GiB.
 const WORK: u8 = 18;
 const MOST_WORK: u8 = 22;
 
 pub fn is_encrypted(bytes: &[u8]) -> bool {
+    let text = yaml::decode(bytes);
+    let bytes = text.as_deref().map_or(bytes, str::as_bytes);
     let starts: [&[u8]; 2] = [b"age-encryption.org/v1\n", b"-----BEGIN AGE ENCRYPTED FILE-----"];
     starts.iter().any(|start| bytes.trim_ascii_start().starts_with(start))
 }
@@ -23,6 +25,9 @@ pub fn encrypt(plain: &[u8], passphrase: &Secret) -> Result<String, String> {
 
 pub fn decrypt(bytes: &[u8], passphrase: &Secret) -> Result<Vec<u8>, &'static str> {
     const DAMAGED: &str = "it is altered or cut short";
+    // An editor may have saved the text form with a byte order mark, or as UTF-16. The binary form is no text.
+    let text = yaml::decode(bytes);
+    let bytes = text.as_deref().map_or(bytes, str::as_bytes);
     let mut identity = scrypt::Identity::new(passphrase.expose().into());
     identity.set_max_work_factor(MOST_WORK);
     let file = Decryptor::new_buffered(ArmoredReader::new(bytes.trim_ascii_start())).map_err(|_| DAMAGED)?;

@@ -190,7 +190,8 @@ fn refuse_repeats(documents: &mut [Document], is_replaced: &[bool], findings: &m
     }
 }
 
-/// The place that an action means, and what it takes from the child there. As in Deckhand, `.data.a` can stand for `.a`.
+/// The place that an action means, and what it takes from the child there.
+/// As in Deckhand, `.data.a` can stand for `.a`.
 pub fn aim<'a>(action: &Action, inherited: &Value, own: &'a Value) -> (Path, Option<&'a Value>) {
     let has_that_key = [inherited, own].iter().any(|data| data.map().is_some_and(|map| map.contains_key("data")));
     let short = action.path.0.strip_prefix(&[Step::Key("data".into())]).filter(|_| !has_that_key);

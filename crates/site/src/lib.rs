@@ -1,5 +1,6 @@
 //! A site: documents in Deckhand's format, or plain config files, from which one config is rendered. No I/O.
 
+mod budget;
 mod catalogue;
 mod config;
 mod document;

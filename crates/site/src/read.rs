@@ -11,10 +11,10 @@ use evenkeel_config::{
 };
 
 use crate::{
+    budget::Budget,
     config,
     document::Document,
     findings::{Fault, Findings},
-    render::Budget,
     value::Value,
 };
 

@@ -5,19 +5,18 @@ use std::collections::HashMap;
 use evenkeel_config::{Problem, suggest};
 
 use crate::{
-    File, config,
+    File,
+    budget::Budget,
+    config,
     document::{Document, Id, Substitution},
     findings::{Fault, Findings, in_file_order},
     graph,
     layering::{self, Family},
-    path::{DEEPEST, Path},
+    path::Path,
     read, schemas, secrets,
     substitution::{Patterns, Substituter},
     value::{Content, Value},
 };
-
-const LARGEST_DOCUMENT: usize = 32 << 20;
-const LARGEST_SITE: usize = 1 << 30;
 
 /// What a substitution does when its source document is not there.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,49 +34,6 @@ pub struct Site {
     pub(crate) gaps: Vec<Path>,
     /// The most specific one.
     pub(crate) layer: String,
-}
-
-/// Inheritance and substitution multiply values, so a small site could otherwise fill the memory.
-#[derive(Default)]
-pub struct Budget {
-    document: usize,
-    site: usize,
-}
-
-impl Budget {
-    pub fn is_spent(&self) -> bool {
-        self.site > LARGEST_SITE
-    }
-
-    fn is_overdrawn(&self) -> bool {
-        self.is_spent() || self.document > LARGEST_DOCUMENT
-    }
-
-    pub fn spend_on_site(&mut self, bytes: usize, line: u64) -> Result<(), Fault> {
-        self.site += bytes;
-        let too_large = || {
-            Fault::new(line, "the site is too large: it renders to over 1 GiB", "check that these are the right files")
-        };
-        if self.is_spent() { Err(too_large()) } else { Ok(()) }
-    }
-
-    pub fn spend(&mut self, bytes: usize, line: u64) -> Result<(), Fault> {
-        self.document += bytes;
-        if self.document > LARGEST_DOCUMENT {
-            let message = format!("the document is too large: it renders to over {} MiB", LARGEST_DOCUMENT >> 20);
-            return Err(Fault::new(line, message, "look for substitutions that multiply a value"));
-        }
-        self.spend_on_site(bytes, line)
-    }
-
-    pub fn spend_on_copy(&mut self, value: &Value, to: &Path, line: u64) -> Result<(), Fault> {
-        let (weight, depth) = value.extent();
-        if depth + to.0.len() > DEEPEST {
-            let message = format!("the document nests too deeply: it renders to over {DEEPEST} levels");
-            return Err(Fault::new(line, message, "look for substitutions that wrap a value again and again"));
-        }
-        self.spend(weight + to.weight(), line)
-    }
 }
 
 impl Site {
@@ -114,7 +70,7 @@ impl Site {
             if budget.is_spent() || documents[index].is_broken || needs[index].iter().any(|need| !is_rendered[*need]) {
                 continue;
             }
-            budget.document = 0;
+            budget.begin_document();
             let own = std::mem::replace(&mut documents[index].data, Value::new(0, Content::Null));
             let needed = || needs[index].iter().map(|need| &documents[*need]);
             let (is_encrypted, is_incomplete) =

@@ -5,10 +5,10 @@ use std::{collections::HashMap, rc::Rc};
 use fancy_regex::Regex;
 
 use crate::{
+    budget::Budget,
     config,
     document::{Destination, Substitution},
     findings::{Fault, Findings},
-    render::Budget,
     value::{Content, Value},
 };
 

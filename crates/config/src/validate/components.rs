@@ -63,9 +63,8 @@ pub fn args(overrides: &Overrides, at: &str, report: &mut Report) {
 pub fn env(overrides: &Overrides, at: &str, report: &mut Report) {
     for (name, value) in &overrides.env {
         let path = format!("{at}.env.{name}");
-        let word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        if !word || !name.starts_with(|c: char| !c.is_ascii_digit()) {
-            report.refuse(&path, names::is_not(name, "a variable's name"), "use letters, digits and `_`");
+        if !names::is_variable_name(name) {
+            report.refuse(&path, names::is_not(name, "a variable's name"), names::VARIABLE_RULE);
         }
         one_line(value, &path, report);
     }

@@ -76,13 +76,9 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
             );
         }
         tool.url.iter().for_each(|url| sources::download_url(url, &at, report));
-        let is_name = |name: &str| {
-            name.starts_with(|c: char| !c.is_ascii_digit())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-        };
-        for variable in tool.env.keys().filter(|variable| !is_name(variable)) {
+        for variable in tool.env.keys().filter(|variable| !names::is_variable_name(variable)) {
             let message = names::is_not(variable, "a variable's name");
-            report.refuse(&format!("{at}.env.{variable}"), message, "use letters, digits and `_`");
+            report.refuse(&format!("{at}.env.{variable}"), message, names::VARIABLE_RULE);
         }
     }
 }

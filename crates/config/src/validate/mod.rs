@@ -8,6 +8,7 @@ pub mod names;
 mod network;
 mod nodes;
 mod paths;
+mod snapshots;
 mod sources;
 
 use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
@@ -37,7 +38,7 @@ pub fn config(config: &Config, report: &mut Report) {
     etcd::check(&cluster.etcd, network::services(&ranges), report);
     sources::assets(&cluster.assets, report);
     sources::registries(&cluster.registries, report);
-    crate::snapshots::check(config, report);
+    snapshots::check(config, report);
     addons::check(cluster, report);
     size(config, report);
     host::check(config, report);

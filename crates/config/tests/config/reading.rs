@@ -114,10 +114,13 @@ fn files_saved_on_windows_read_the_same() {
 #[test]
 fn what_cannot_be_read_is_named() {
     assert_eq!(mistakes(b"name: a\n# caf\xe9\n"), ["c.yaml:2: this is not UTF-8 text; save the file as UTF-8"]);
+    let joined = mistakes("\u{feff}name: a\r\n---\r\n\u{feff}kind: Node\r\n").concat();
+    assert!(joined.starts_with("c.yaml:3: ") && joined.contains("byte order mark"), "{joined}");
     refused(&[
         ("", "the file is empty"),
         ("# nothing\n---\n", "the file is empty"),
         ("name: a\n\0\0", "c.yaml:2: the file holds a NUL"),
+        ("network:\n\u{a0}\u{a0}provider: none", "no-break space"),
         ("- a", "must be a map"),
         ("network:\n\tprovider: none", "c.yaml:2: this is not valid YAML: the line is indented with a tab"),
         ("name: a\nname: b", "c.yaml:2: name: this key is already on line 1"),

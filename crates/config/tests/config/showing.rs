@@ -14,6 +14,16 @@ fn the_stored_form_round_trips() {
 }
 
 #[test]
+fn a_fraction_of_a_second_survives_being_stored_and_shown() {
+    for (text, millis) in [("500ms", 500), ("1500ms", 1500)] {
+        let loaded = config(format!("etcd: {{repair: {{checkEvery: {text}}}}}"));
+        let stored: Config = serde_json::from_value(json!(loaded)).unwrap();
+        assert_eq!(stored.cluster.etcd.repair.check_every.0.as_millis(), millis);
+        assert_eq!(config(loaded.show().unwrap()), loaded);
+    }
+}
+
+#[test]
 fn the_defaults_are_shown_and_load_again() {
     let shown = Config::default().show().unwrap();
     assert!(shown.contains("10.96.0.0/12") && shown.contains("lifetime: 8760h"), "{shown}");

@@ -119,7 +119,12 @@ fn a_catalogues_faults_are_named() {
 fn an_encrypted_file_opens_only_whole_and_with_its_passphrase() {
     let sealed = encrypt(b"hunter2", &Secret::new("right")).unwrap();
     assert!(is_encrypted(sealed.as_bytes()) && !is_encrypted(b"a: 1"));
-    assert_eq!(decrypt(sealed.replace('\n', "\r\n").as_bytes(), &Secret::new("right")).unwrap(), b"hunter2");
+    let windows = format!("\u{feff}{}", sealed.replace('\n', "\r\n"));
+    let wide: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [windows.into_bytes(), wide] {
+        assert!(is_encrypted(&bytes));
+        assert_eq!(decrypt(&bytes, &Secret::new("right")).unwrap(), b"hunter2");
+    }
     assert_eq!(decrypt(sealed.as_bytes(), &Secret::new("wrong")), Err("the passphrase is wrong"));
     assert_eq!(decrypt(&sealed.as_bytes()[..100], &Secret::new("right")), Err("it is altered or cut short"));
 }
