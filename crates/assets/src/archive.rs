@@ -13,6 +13,7 @@ use crate::{
     job::Job,
     releases::{self, REQUIRED_CNI_PLUGINS},
     store::{Files, Intake, is_plain_name},
+    version::NO_VERSION,
 };
 
 /// What a stream is, by its first bytes. File names and content types lie too often.
@@ -69,7 +70,7 @@ impl<'a> Collector<'a> {
     }
 
     pub fn for_tool(job: &'a Job, intake: &'a Intake, main: &'a str, origin: &'a str) -> Self {
-        Self { job, intake, artifact: None, main, version: Version::new(0, 0, 0), origin, found: Files::new() }
+        Self { job, intake, artifact: None, main, version: NO_VERSION, origin, found: Files::new() }
     }
 
     /// Takes the program itself or a tar archive, either of them compressed or not.

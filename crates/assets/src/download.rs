@@ -3,21 +3,19 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::Write,
-    net::IpAddr,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    sync::OnceLock,
     time::{Duration, Instant},
 };
 
 use evenkeel_config::Sha256;
 use evenkeel_host::files;
-use reqwest::{Client, ClientBuilder, Response, StatusCode, header};
-use url::Url;
+use reqwest::{Client, Response, StatusCode, header};
 
 use crate::{
     digest::{Content, sha256_of_file},
     error::{Cannot, Error, Result},
+    http::cause,
     job::{Event, Job, TICK},
     request::{Remote, is_http, s3_url, shown},
     s3::{self, Bucket},
@@ -98,50 +96,6 @@ pub(crate) fn wrong_digest(what: &str, found: Sha256, wanted: Sha256) -> Error {
 
 pub(crate) fn size_of(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |found| found.len())
-}
-
-/// Made on first use and then shared, because each reads all of the system's CA certificates.
-#[derive(Default)]
-pub(crate) struct Clients {
-    direct: OnceLock<Result<Client>>,
-    proxied: OnceLock<Result<Client>>,
-}
-
-impl Clients {
-    fn get(&self, url: &Url) -> Result<Client> {
-        let build = |builder: ClientBuilder| {
-            builder.build().map_err(|error| {
-                Error::lasting(format!("cannot set up HTTPS: {}", cause(error)))
-                    .with_hint("install the system's CA certificates, or set SSL_CERT_FILE")
-            })
-        };
-        match if is_local(url) { &self.direct } else { &self.proxied }.get_or_init(|| build(client_builder(url))) {
-            // A host with no CA certificates can still use plain HTTP.
-            Err(_) if url.scheme() == "http" => build(client_builder(url).tls_certs_only([])),
-            client => client.clone(),
-        }
-    }
-}
-
-fn is_local(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-}
-
-pub(crate) fn client_builder(url: &Url) -> ClientBuilder {
-    // It fails only if a provider is installed already.
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    // The Referer of a redirect would hand the first URL's query to another host.
-    let builder = Client::builder().user_agent(concat!("evenkeel/", env!("CARGO_PKG_VERSION"))).referer(false);
-    // A connection belongs to the runtime of one download, so none is kept for another.
-    let builder = builder.pool_max_idle_per_host(0);
-    if is_local(url) { builder.no_proxy() } else { builder }
-}
-
-/// The innermost cause, which is the telling one.
-pub(crate) fn cause(error: reqwest::Error) -> String {
-    anyhow::Error::from(error.without_url()).root_cause().to_string()
 }
 
 /// How a file arrived, which decides how far a wrong digest can be put down to the way here.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env, fs::File, path::Path};
 
-use evenkeel_config::{Cluster, Version};
+use evenkeel_config::Cluster;
 use evenkeel_host::{helm::Helm, programs};
 use evenkeel_plan::{
     addons::helm::Remote as Chart,
@@ -18,10 +18,8 @@ use crate::{
     job::{Job, Observer, Pace},
     request::{Remote, shown},
     store::{Intake, Store},
-    version,
+    version::{self, NO_VERSION},
 };
-
-const NO_VERSION: Version = Version::new(0, 0, 0);
 
 impl Store {
     /// From a bundle that has been unpacked, or from an earlier fetch.

@@ -10,8 +10,8 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBuilder};
 
 use crate::{
-    download::Clients,
     error::{Error, Result},
+    http::Clients,
 };
 
 /// How often a wait looks for cancellation.

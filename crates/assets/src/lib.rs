@@ -10,6 +10,7 @@ mod digest;
 mod download;
 mod error;
 mod extras;
+mod http;
 pub mod images;
 mod index;
 mod job;

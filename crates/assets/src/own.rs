@@ -2,14 +2,13 @@
 
 use std::{fs::File, path::Path};
 
-use evenkeel_config::Version;
 use evenkeel_plan::assets::{Arch, Asset, Program};
 
 use crate::{
     error::{Error, Result},
     job::{Job, Observer, Pace},
     store::Store,
-    version,
+    version::{self, NO_VERSION},
 };
 
 /// Copies the program into the store, and proves that it runs.
@@ -18,6 +17,6 @@ pub fn add_agent(store: &Store, program: &Path, observer: &dyn Observer) -> Resu
     let unreadable = |error| Error::lasting(format!("cannot read {}: {error}", program.display()));
     let intake = store.intake(&job)?;
     let staged = intake.stage(&job, File::open(program).map_err(unreadable)?, unreadable)?;
-    let asset = intake.add_program(staged, name, Version::new(0, 0, 0))?;
+    let asset = intake.add_program(staged, name, NO_VERSION)?;
     version::confirm(&job, &intake, name, &asset, Arch::HOST)
 }

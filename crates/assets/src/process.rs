@@ -56,15 +56,15 @@ pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Dura
     Ok(if status.success() { Ending::Succeeded(output) } else { Ending::Failed(status, output) })
 }
 
-/// The end of a program's output on one line, without the credentials of any URL in it.
+/// The end of a program's output on one line, without control characters or the user and password of any URL.
 pub(crate) fn last_words(output: &str) -> String {
     let lines: Vec<_> = output.lines().filter(|line| !line.trim().is_empty()).collect();
     let words = lines[lines.len().saturating_sub(4)..].iter().flat_map(|line| line.split_whitespace());
     let clean = |word: &str| match word.split_once("://") {
         Some((scheme, rest)) => format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or_default()),
-        None => word.replace(char::is_control, ""),
+        None => word.to_owned(),
     };
-    words.map(clean).collect::<Vec<_>>().join(" ")
+    words.map(clean).collect::<Vec<_>>().join(" ").replace(char::is_control, "")
 }
 
 struct KilledOnDrop(Child);
@@ -74,5 +74,16 @@ impl Drop for KilledOnDrop {
         // Both do nothing to a child that has been waited for.
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn last_words_hold_no_password_and_nothing_that_steers_a_terminal() {
+        let output = "first\n1\n\n2\n3\x07\nat \x1b[1mhttps://me:s3cret@host.test/a\x1b[0m\n";
+        assert_eq!(last_words(output), "1 2 3 at [1mhttps://host.test/a[0m");
     }
 }

@@ -23,8 +23,8 @@ use rusty_s3::{
 use url::Url;
 
 use crate::{
-    download::{cause, client_builder},
     error::{Cannot, Error, Result},
+    http::{cause, client_builder},
     request::shown,
 };
 

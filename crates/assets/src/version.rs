@@ -18,6 +18,9 @@ use crate::{
     store::Intake,
 };
 
+/// Of a file that tells none.
+pub(crate) const NO_VERSION: Version = Version::new(0, 0, 0);
+
 /// The asset, with the version that its program reports if it reports one.
 pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arch: Arch) -> Result<Asset> {
     let path = intake.store.path(asset, name);
@@ -42,7 +45,7 @@ pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arc
     Err(does_not_run(why).with_hint("use a build that runs on this host, or install the library that it lacks"))
 }
 
-/// `None` for the optional CNI plugins, which only an add-on would run.
+/// `None` for what is not run here: the operator's tools and archives, and the optional CNI plugins.
 fn arguments(name: &str) -> Option<&'static [&'static str]> {
     match Program::ALL.into_iter().chain([Program::Etcdutl, Program::Evenkeel]).find(|program| program.name() == name) {
         Some(Program::Etcdctl | Program::Etcdutl) => Some(&["version"]),
@@ -73,7 +76,7 @@ fn first_version(output: &str) -> Option<Version> {
     let mut numbers = words
         .filter(|word| !word.starts_with("go"))
         .flat_map(|word| word.split(|c: char| !c.is_ascii_digit() && c != '.'));
-    numbers.find_map(|number| number.parse().ok()).filter(|version| *version != Version::new(0, 0, 0))
+    numbers.find_map(|number| number.parse().ok()).filter(|version| *version != NO_VERSION)
 }
 
 #[cfg(test)]

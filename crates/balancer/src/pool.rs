@@ -110,8 +110,9 @@ impl Pool {
         }
     }
 
-    /// Takes in what the files say now, leaves the servers that have been in trouble for too long, and brings etcd's
-    /// connections home. An API server's stay, since they also carry sessions that nobody resumes, such as `exec`.
+    /// Takes in what the files say now, and leaves the servers that have been in trouble for too long. etcd's
+    /// connections also leave a member that is no longer listed, and are brought home. An API server's stay, since
+    /// they also carry sessions that nobody resumes, such as `exec`.
     pub fn tick(self: &Rc<Self>, listed: Option<&balancer::Pool>) {
         self.now.set(self.now.get() + clock::TICK);
         if let Some(listed) = listed {

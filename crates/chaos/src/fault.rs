@@ -171,7 +171,7 @@ impl fmt::Display for Fault {
             Self::Corruption(Corruption::GarbledLog) => write!(formatter, "etcd's log is garbled"),
             Self::Corruption(Corruption::AlteredValue) => write!(formatter, "a value in etcd's database is altered"),
             Self::Corruption(Corruption::DeletedFolder) => write!(formatter, "etcd's folder is deleted"),
-            Self::Operation(Operation::Join(role)) => write!(formatter, "it joins as a {}", role_name(role)),
+            Self::Operation(Operation::Join(role)) => write!(formatter, "it joins as a {role}"),
             Self::Operation(Operation::Leave) => write!(formatter, "it leaves"),
             Self::Operation(Operation::Rollout { component, is_bad }) => {
                 write!(formatter, "a {} flag for {component} is applied", if is_bad { "bad" } else { "good" })
@@ -187,12 +187,5 @@ impl fmt::Display for Event {
             write!(formatter, " for {:.1} s", self.end.saturating_sub(self.start).as_secs_f64())?;
         }
         Ok(())
-    }
-}
-
-pub fn role_name(role: Role) -> &'static str {
-    match role {
-        Role::Controller => "controller",
-        Role::Worker => "worker",
     }
 }

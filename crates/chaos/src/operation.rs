@@ -7,10 +7,7 @@ use evenkeel_config::Component;
 use evenkeel_lab::{Host, Running};
 use serde_json::{Value, json};
 
-use crate::{
-    fault::{Operation, role_name},
-    patience::Deadline,
-};
+use crate::{fault::Operation, patience::Deadline};
 
 const TOKEN: &str = "/root/chaos.token";
 const CONFIG: &str = "/root/chaos.yaml";
@@ -27,7 +24,8 @@ impl UnderWay {
     pub fn begin(operation: Operation, host: &Host, controller: &Host, limit: Duration) -> Result<Self> {
         let command = match operation {
             Operation::Join(role) => {
-                let create = ["evenkeel", "token", "create", "--role", role_name(role)];
+                let role = role.to_string();
+                let create = ["evenkeel", "token", "create", "--role", role.as_str()];
                 keep(host, TOKEN, &controller.run(create)?.success()?)?;
                 format!("join - <{TOKEN}")
             }

@@ -71,15 +71,7 @@ impl<'a> Chaos<'a> {
     /// The rounds that a run of any duration takes from.
     pub fn rounds(&self) -> impl Iterator<Item = Round> {
         let Options { seed, first_round, rounds, ref kinds, .. } = self.options;
-        let (mut was_whole, mut count) = (true, 0);
-        let with_start = Schedule::new(seed, self.nodes.clone(), kinds)
-            .map(move |round| (std::mem::replace(&mut was_whole, round.is_whole), round));
-        let chosen = with_start.skip_while(move |(starts_whole, round)| round.number < first_round || !starts_whole);
-        let is_wanted = move |(starts_whole, _): &(bool, Round)| {
-            count += 1;
-            !starts_whole || rounds.is_none_or(|rounds| count <= rounds)
-        };
-        chosen.take_while(is_wanted).map(|(_, round)| round)
+        Schedule::new(seed, self.nodes.clone(), kinds).stretch(first_round, rounds)
     }
 
     /// An error means that no fault was tried. What goes wrong later is in the report.

@@ -57,6 +57,18 @@ impl Schedule {
         Self { random: Rng::with_seed(seed), kinds, nodes, absent: None, rounds: 0 }
     }
 
+    /// So many rounds from `first` on. It neither begins nor ends while a node is still to join again.
+    pub fn stretch(self, first: u32, most: Option<u32>) -> impl Iterator<Item = Round> {
+        let (mut was_whole, mut count) = (true, 0);
+        let with_start = self.map(move |round| (std::mem::replace(&mut was_whole, round.is_whole), round));
+        let chosen = with_start.skip_while(move |(starts_whole, round)| round.number < first || !starts_whole);
+        let is_wanted = move |(starts_whole, _): &(bool, Round)| {
+            count += 1;
+            !starts_whole || most.is_none_or(|most| count <= most)
+        };
+        chosen.take_while(is_wanted).map(|(_, round)| round)
+    }
+
     fn draw(&mut self) -> Option<Event> {
         let kind = *self.random.choice(&self.kinds)?;
         let needs_controller = matches!(kind, Kind::Corruption | Kind::Rollout);

@@ -37,14 +37,8 @@ pub struct Aftermath {
 
 impl Storm<'_> {
     pub fn run(&self, events: &[Event]) -> Result<Aftermath> {
-        let starts = events.iter().enumerate().map(|(index, event)| (event.start, false, index));
-        let ends =
-            events.iter().enumerate().filter(|(_, it)| it.fault.lasts()).map(|(index, it)| (it.end, true, index));
-        let mut moments: Vec<_> = starts.chain(ends).collect();
-        // A command is prepared while the cluster is still healthy.
-        moments.sort_by_key(|moment| (!matches!(events[moment.2].fault, Fault::Operation(_)), *moment));
         let (began, mut aftermath) = (Instant::now(), Aftermath::default());
-        for (time, is_end, index) in moments {
+        for (time, is_end, index) in moments(events) {
             thread::sleep(time.saturating_sub(began.elapsed()));
             let (event, step) = (&events[index], if is_end { Self::end } else { Self::start });
             let done = step(self, &self.lab.host(event.host)?, event.fault, index, &mut aftermath);
@@ -103,8 +97,36 @@ impl Storm<'_> {
     }
 }
 
+/// What to do in turn: each a time, whether the event ends there, and its index.
+fn moments(events: &[Event]) -> Vec<(Duration, bool, usize)> {
+    let starts = events.iter().enumerate().map(|(index, event)| (event.start, false, index));
+    let ends = events.iter().enumerate().filter(|(_, it)| it.fault.lasts()).map(|(index, it)| (it.end, true, index));
+    let mut moments: Vec<_> = starts.chain(ends).collect();
+    // A command is prepared while the cluster is still healthy.
+    moments.sort_by_key(|moment| (!matches!(events[moment.2].fault, Fault::Operation(_)), *moment));
+    moments
+}
+
 /// Ends whatever an interrupted run has left. A frozen process is the cluster's to find.
 pub fn clear_up(lab: &Lab) -> Result<()> {
     lab.lose_packets(&[])?;
     lab.hosts().iter().try_for_each(|host| host.power_on().and_then(|()| host.heal()).and_then(|()| host.free_disk()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fault::{Operation, Process};
+
+    #[test]
+    fn a_command_comes_first_and_only_lasting_faults_are_ended() {
+        let at = Duration::from_secs;
+        let event = |fault, start, end| Event { host: 1, fault, start: at(start), end: at(end) };
+        let events = [
+            event(Fault::Partition, 0, 5),
+            event(Fault::Operation(Operation::Leave), 0, 0),
+            event(Fault::Kill(Process::Agent), 2, 2),
+        ];
+        assert_eq!(moments(&events), [(at(0), false, 1), (at(0), false, 0), (at(2), false, 2), (at(5), true, 0)]);
+    }
 }

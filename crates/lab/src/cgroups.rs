@@ -13,8 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     claim::Process,
     folder::{make_dir, write},
-    init::mount,
-    mounts::{self, Mount},
+    mounts::{self, Mount, mount},
     wait,
 };
 

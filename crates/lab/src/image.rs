@@ -11,11 +11,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::{
     fs::{major, minor},
-    mount::{MountPropagationFlags as Propagation, mount_change},
     thread::UnshareFlags,
 };
 
-use crate::{daemon, sys, wait};
+use crate::{daemon, mounts, sys, wait};
 
 /// Makes an image that holds a copy of the folder.
 pub fn make(image: &Path, content: &Path, bytes: u64) -> Result<()> {
@@ -36,7 +35,7 @@ pub fn mount(image: &Path, target: &Path) -> Result<()> {
 pub fn visit<T: Send>(image: &Path, target: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
     let enter = || {
         sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
-        mount_change("/", Propagation::PRIVATE | Propagation::REC).context("cannot make the mounts private")?;
+        mounts::make_private()?;
         mount(image, target).map(|()| work())
     };
     thread::scope(|scope| scope.spawn(enter).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    ffi::CString,
     fs::{self, File, Permissions},
     io,
     os::{
@@ -18,10 +17,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::{
     fs::{CWD, FileType, Mode, makedev, mknodat},
-    mount::{
-        MountFlags, MountPropagationFlags as Propagation, UnmountFlags, mount_bind, mount_change, mount_remount,
-        unmount,
-    },
+    mount::{MountFlags, MountPropagationFlags as Propagation, UnmountFlags, mount_change, mount_remount, unmount},
     process::{Signal, pivot_root, set_parent_process_death_signal},
     thread::UnshareFlags,
 };
@@ -29,7 +25,9 @@ use rustix::{
 use crate::{
     Host, Init, Share, cgroups, daemon,
     folder::{make_dir, write},
-    image, network, spec, sys,
+    image,
+    mounts::{bind, make_private, make_read_only, mount},
+    network, spec, sys,
 };
 
 /// Where the machine's root is while the host's mounts are made. The empty folder stays, so that a full disk can boot.
@@ -67,8 +65,7 @@ pub fn boot(host: &Host) -> Result<()> {
         | UnshareFlags::NEWIPC
         | UnshareFlags::NEWCGROUP;
     sys::unshare(namespaces).context("cannot make the namespaces")?;
-    // From here on no mount reaches the machine.
-    mount_change("/", Propagation::PRIVATE | Propagation::REC).context("cannot make the mounts private")?;
+    make_private()?;
     rustix::system::sethostname(host.name().as_bytes())?;
     network::plug_in(&host.switch()?, host.number, record.spec.mtu, host.is_partitioned())?;
 
@@ -203,21 +200,4 @@ fn become_init(init: Init) -> Result<()> {
 
 fn below(root: &Path, path: &Path) -> PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))
-}
-
-/// Mounts a new file system, and makes the folder for it.
-pub fn mount(kind: &str, target: &Path, options: &str) -> Result<()> {
-    make_dir(target)?;
-    rustix::mount::mount(kind, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())
-        .with_context(|| format!("cannot mount {kind} at {}", target.display()))
-}
-
-fn bind(source: &Path, target: &Path, writable: bool) -> Result<()> {
-    mount_bind(source, target).with_context(|| format!("cannot mount at {}", target.display()))?;
-    if writable { Ok(()) } else { make_read_only(target) }
-}
-
-fn make_read_only(target: &Path) -> Result<()> {
-    mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "")
-        .with_context(|| format!("cannot make {} read-only", target.display()))
 }

@@ -42,6 +42,7 @@ mod enter;
 mod folder;
 mod forward;
 mod host;
+mod host_files;
 mod image;
 mod init;
 pub mod internal;

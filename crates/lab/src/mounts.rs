@@ -1,7 +1,7 @@
-//! The mount table, and deleting without crossing a mount.
+//! The mount table, mounting, and deleting without crossing a mount.
 
 use std::{
-    ffi::OsString,
+    ffi::{CString, OsString},
     fs,
     io::ErrorKind,
     os::unix::ffi::OsStringExt,
@@ -9,8 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use rustix::mount::{MountFlags, MountPropagationFlags as Propagation, mount_bind, mount_change, mount_remount};
 
-use crate::FOLDER_VARIABLE;
+use crate::{FOLDER_VARIABLE, folder::make_dir};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mount {
@@ -49,6 +50,28 @@ fn unescape(field: &[u8]) -> PathBuf {
         bytes.extend(rest);
     }
     OsString::from_vec(bytes).into()
+}
+
+/// From now on no mount reaches the machine. The caller must have a mount namespace of its own.
+pub fn make_private() -> Result<()> {
+    mount_change("/", Propagation::PRIVATE | Propagation::REC).context("cannot make the mounts private")
+}
+
+/// Mounts a new file system, and makes the folder for it.
+pub fn mount(kind: &str, target: &Path, options: &str) -> Result<()> {
+    make_dir(target)?;
+    rustix::mount::mount(kind, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())
+        .with_context(|| format!("cannot mount {kind} at {}", target.display()))
+}
+
+pub fn bind(source: &Path, target: &Path, writable: bool) -> Result<()> {
+    mount_bind(source, target).with_context(|| format!("cannot mount at {}", target.display()))?;
+    if writable { Ok(()) } else { make_read_only(target) }
+}
+
+pub fn make_read_only(target: &Path) -> Result<()> {
+    mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "")
+        .with_context(|| format!("cannot make {} read-only", target.display()))
 }
 
 /// The lab makes no such link, so what it leads to is someone else's.

@@ -46,7 +46,7 @@ fn run_once(host: &Host, keeper: &Process) -> Result<Option<i32>> {
 }
 
 /// Removes what a host has outside its folder.
-pub fn clear(host: &Host) -> Result<()> {
+fn clear(host: &Host) -> Result<()> {
     if let Ok(switch) = host.switch() {
         network::unplug(&switch, host.number);
     }

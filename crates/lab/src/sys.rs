@@ -18,7 +18,8 @@ use rustix::{
 };
 
 const RELAYED: [Signal; 6] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
-/// Has the relay kill its command and report the end. KILL itself would end the relay first, and the command a moment later.
+/// Has the relay kill its command and report the end. KILL itself would end the relay first, and the command a
+/// moment later.
 pub const RELAYED_KILL: Signal = Signal::ALARM;
 
 /// Makes an ext4 file system fail every write from now on, and forget those that it has not made durable.

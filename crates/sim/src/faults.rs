@@ -5,7 +5,7 @@ use std::rc::Rc;
 use evenkeel_plan::{
     departure,
     node_api::{self, Wish},
-    roster::{Maintenance, Phase},
+    roster::Phase,
 };
 use fastrand::Rng;
 
@@ -13,6 +13,7 @@ use crate::{
     etcd::{Change, Death, Flaw, Server},
     harm::Harm,
     hosts::{self, HOSTS, Seconds},
+    referee::is_in_maintenance,
     world::{MAIN, Spot, World, note},
 };
 
@@ -193,7 +194,7 @@ impl World {
                 self.wish(host, node_api::Change::Leave { drain: false })?;
             } else if member.phase == Phase::Draining && one_is_gone {
                 self.wish(host, node_api::Change::Stay)?;
-            } else if matches!(member.maintenance, Maintenance::Draining | Maintenance::On) {
+            } else if is_in_maintenance(member) {
                 self.wish(host, node_api::Change::Maintenance(false))?;
             }
         }

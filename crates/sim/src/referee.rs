@@ -230,6 +230,6 @@ impl World {
     }
 }
 
-fn is_in_maintenance(member: &Member) -> bool {
+pub fn is_in_maintenance(member: &Member) -> bool {
     matches!(member.maintenance, Maintenance::Draining | Maintenance::On)
 }

@@ -23,6 +23,7 @@ const RESOLVER_LIBRARIES: [&str; 3] = ["libnss_files.so.2", "libnss_dns.so.2", "
 pub(crate) struct Elf {
     /// `None` for any that Kubernetes nodes of ours do not run on.
     pub arch: Option<Arch>,
+    /// `None` for a static program, even a position-independent one, which has a dynamic segment to relocate itself.
     pub loader: Option<PathBuf>,
     needs_libraries: bool,
 }
@@ -63,11 +64,7 @@ impl Elf {
             let why = String::from_utf8_lossy(&listed.stderr);
             return Err(Error::lasting(format!("cannot list the libraries of {}: {}", program.display(), why.trim())));
         }
-        let library = |line: &str| {
-            let (name, found) = line.trim().split_once(" => ")?;
-            Some((name.rsplit('/').next()?.to_owned(), PathBuf::from(found.rsplit_once(" (")?.0)))
-        };
-        let mut libraries: Vec<_> = String::from_utf8_lossy(&listed.stdout).lines().filter_map(library).collect();
+        let mut libraries = libraries_in(&String::from_utf8_lossy(&listed.stdout));
         if let Some((_, libc)) = libraries.iter().find(|(name, _)| name == "libc.so.6").cloned() {
             let beside = RESOLVER_LIBRARIES.map(|name| (name.to_owned(), libc.with_file_name(name)));
             libraries.extend(beside.into_iter().filter(|(_, path)| path.is_file()));
@@ -76,6 +73,69 @@ impl Elf {
     }
 }
 
+/// From a loader's lines such as `libc.so.6 => /lib/libc.so.6 (0x7f00)`.
+fn libraries_in(listing: &str) -> Vec<(String, PathBuf)> {
+    let library = |line: &str| {
+        let (name, found) = line.trim().split_once(" => ")?;
+        Some((name.rsplit('/').next()?.to_owned(), PathBuf::from(found.rsplit_once(" (")?.0)))
+    };
+    listing.lines().filter_map(library).collect()
+}
+
 fn number(little_endian: &[u8]) -> u64 {
     little_endian.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::NamedTempFile;
+
+    use super::*;
+
+    const DT_RELA: u64 = 7;
+
+    /// An amd64 program with these segments, each a type and its content.
+    fn program(segments: &[(u64, Vec<u8>)]) -> NamedTempFile {
+        let mut bytes = vec![0_u8; 64 + 56 * segments.len()];
+        bytes[..6].copy_from_slice(b"\x7fELF\x02\x01");
+        bytes[18] = 62;
+        bytes[32] = 64;
+        bytes[56] = segments.len() as u8;
+        for (index, (kind, content)) in segments.iter().enumerate() {
+            let fields = [*kind, bytes.len() as u64, 0, 0, content.len() as u64].map(u64::to_le_bytes);
+            bytes[64 + 56 * index..][..40].copy_from_slice(fields.as_flattened());
+            bytes.extend_from_slice(content);
+        }
+        let file = NamedTempFile::new().unwrap();
+        std::fs::write(file.path(), bytes).unwrap();
+        file
+    }
+
+    fn dynamic(tag: u64) -> (u64, Vec<u8>) {
+        (PT_DYNAMIC, [tag, 1, 0, 0].map(u64::to_le_bytes).as_flattened().to_vec())
+    }
+
+    #[test]
+    fn a_static_position_independent_program_needs_nothing_beside_it() {
+        let file = program(&[dynamic(DT_RELA)]);
+        let elf = Elf::read(file.path()).unwrap();
+        assert_eq!((elf.arch, elf.loader.as_deref()), (Some(Arch::Amd64), None));
+        assert!(elf.libraries(file.path()).unwrap().is_empty());
+    }
+
+    #[test]
+    fn a_loader_is_asked_only_about_a_program_that_needs_libraries() {
+        for (tag, is_asked) in [(DT_RELA, false), (DT_NEEDED, true)] {
+            let file = program(&[(PT_INTERP, b"/absent/loader\0".to_vec()), dynamic(tag)]);
+            let elf = Elf::read(file.path()).unwrap();
+            assert_eq!(elf.loader.as_deref(), Some(Path::new("/absent/loader")));
+            assert_eq!(elf.libraries(file.path()).is_err(), is_asked);
+        }
+    }
+
+    #[test]
+    fn the_kernel_s_library_and_the_loader_are_not_among_the_libraries() {
+        let listing = "\tlinux-vdso.so.1 (0x1)\n\tlibc.so.6 => /my (old)/libc.so.6 (0x2)\n\t/lib64/ld.so.2 (0x3)\n";
+        assert_eq!(libraries_in(listing), [("libc.so.6".to_owned(), PathBuf::from("/my (old)/libc.so.6"))]);
+    }
 }

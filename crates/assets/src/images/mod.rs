@@ -1,4 +1,4 @@
-//! The images that every node needs, built from its own programs so that no registry is.
+//! The images that every node needs, built from its own programs so that it starts with no registry.
 
 pub(crate) mod elf;
 pub mod oci;

@@ -37,7 +37,6 @@ enum Entry {
 pub struct Builder {
     entries: BTreeMap<String, Entry>,
     entrypoint: Vec<String>,
-    command: Vec<String>,
     environment: BTreeSet<String>,
     user: String,
 }
@@ -65,10 +64,6 @@ impl Builder {
         Self { entrypoint: words.iter().map(ToString::to_string).collect(), ..self }
     }
 
-    pub fn command(self, words: &[&str]) -> Self {
-        Self { command: words.iter().map(ToString::to_string).collect(), ..self }
-    }
-
     /// As in `65535:65535`. The default is root.
     pub fn user(self, user: &str) -> Self {
         Self { user: user.into(), ..self }
@@ -91,7 +86,7 @@ impl Builder {
         self.with(path, Entry::Folder(mode))
     }
 
-    /// Adds an ELF program of this host, with its loader and libraries.
+    /// Adds an ELF program of this host, with its loader and libraries if it has any.
     pub fn program(self, path: &str, from: &Path) -> Result<Self, Error> {
         self.known_program(path, from, None)
     }
@@ -200,7 +195,7 @@ impl Builder {
     }
 
     fn settings(&self) -> Value {
-        json!({"Cmd": self.command, "Entrypoint": self.entrypoint, "Env": self.environment, "User": self.user})
+        json!({"Cmd": [], "Entrypoint": self.entrypoint, "Env": self.environment, "User": self.user})
     }
 
     /// The config and the manifest.
