@@ -21,7 +21,11 @@ use tokio::runtime::Runtime;
 use crate::{
     clients::{Asking, EtcdAccess},
     disk,
-    etcd::{Etcd, api::StatusResponse, snapshot::Snapshot},
+    etcd::{
+        Etcd,
+        api::{AlarmType, StatusResponse},
+        snapshot::Snapshot,
+    },
     stored,
 };
 
@@ -79,7 +83,7 @@ impl Source {
             });
             let (etcd, status) = examined.with_context(|| format!("this node's {member} is no healthy voter"))?;
             size = size.saturating_add(status.db_size.try_into().unwrap_or(0));
-            revisions.insert(member, status.header.map_or(0, |header| header.revision));
+            revisions.insert(member, status.revision());
             members.insert(member, etcd);
         }
         let secrets = stored::secrets(layout)?.context("the cluster's keys are gone")?;
@@ -118,6 +122,6 @@ async fn examine(etcd: &Etcd) -> Result<StatusResponse> {
     etcd.prove_quorum().await?;
     let status = etcd.status().await.asking("ask etcd for its status")?;
     ensure!(!status.is_learner, "it is a learner");
-    ensure!(!status.errors.iter().any(|error| error.contains("CORRUPT")), "etcd has raised its alarm for corruption");
+    ensure!(!status.has_alarm(AlarmType::Corrupt), "etcd has raised its alarm for corruption");
     Ok(status)
 }

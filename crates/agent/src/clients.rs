@@ -167,14 +167,18 @@ impl EtcdAccess {
     }
 }
 
+pub fn set_up_tls() {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 fn limited(endpoint: Endpoint) -> Endpoint {
     endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT)
 }
 
 /// A client for the controllers, as far as the node knows them.
 pub fn cluster_client(node: &NodeState) -> Result<evenkeel_wire::Client> {
-    let authority = node.trust.get(&Authority::NodeApi).context("the node's state lacks the node API's authority")?;
-    evenkeel_wire::Client::to_controllers(&node.key, evenkeel_pki::pins(authority)?, node.contacts())
+    evenkeel_wire::Client::to_controllers(&node.key, node.pins()?, node.contacts())
 }
 
 fn base64(pem: &str) -> String {

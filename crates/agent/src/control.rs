@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub enum Request {
     /// The status now, and again at each change.
     Watch,
-    /// Take up the stored generation with this number, and try everything again at once.
+    /// Take up the stored generation with this serial, and try everything again at once.
     Up(u64),
     Check,
     /// Wait for the add-ons. With `retry`, those that have failed get another chance.

@@ -14,6 +14,7 @@ mod etcd;
 pub mod etcd_folder;
 mod fetch;
 pub mod inspection;
+mod kube_api;
 mod local;
 mod logging;
 mod node_list;
@@ -56,8 +57,7 @@ pub fn run() -> Result<()> {
     process::record_self(Path::new(layout::AGENT_RECORD))?;
     logging::start()?;
     logging::choose(node.desired.config.cluster.agent.log_format);
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    clients::set_up_tls();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let _in_runtime = runtime.enter();
     let (sender, events) = mpsc::channel();

@@ -363,7 +363,8 @@ impl NodeLoop {
         }
         let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
         let applied = self.local.applied.as_ref();
-        let warnings = [work.archives.done(), Some(&self.crew.keeper.warnings), applied.map(|it| &it.warnings)];
+        let (of_etcd, of_liaison) = (&self.crew.keeper.warnings, self.crew.liaison.warnings());
+        let warnings = [work.archives.done(), Some(of_etcd), applied.map(|it| &it.warnings), Some(&of_liaison)];
         Status {
             healthy: done && !work.awaits_cni(),
             awaits_cni: done && work.awaits_cni(),

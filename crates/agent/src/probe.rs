@@ -2,16 +2,13 @@
 
 use std::{error::Error, net::SocketAddr, time::Duration};
 
-use evenkeel_plan::{render::Probe, supervise::Health};
+use evenkeel_plan::{probing, render::Probe, supervise::Health};
 use tokio::time::timeout;
 
-use crate::{
-    clients::{
-        Clients,
-        cri::{VersionRequest, runtime_service_client::RuntimeServiceClient},
-        root_cause,
-    },
-    etcd::api::AlarmType,
+use crate::clients::{
+    Clients,
+    cri::{VersionRequest, runtime_service_client::RuntimeServiceClient},
+    root_cause,
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -49,12 +46,7 @@ async fn etcd(clients: &Clients, cluster: evenkeel_config::EtcdCluster, address:
         Err(error) => return Health::Silent(format!("it cannot be asked: {error:#}")),
     };
     match member.status().await {
-        Ok(status) if status.leader == 0 => Health::Sick("it has no leader".into()),
-        // With a full quota it still reads and deletes, so the API server must be able to start on it.
-        Ok(status) if status.errors.iter().any(|error| !error.contains(AlarmType::Nospace.as_str_name())) => {
-            Health::Sick(status.errors.join("; "))
-        }
-        Ok(_) => Health::Healthy,
+        Ok(status) => probing::of_etcd(status.leader != 0, &status.errors),
         Err(status) => refusal(status),
     }
 }
@@ -75,10 +67,5 @@ async fn http(clients: &Clients, url: String) -> Health {
     };
     let status = response.status();
     let body = response.text().await.unwrap_or_default();
-    let failed: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
-    match failed[..] {
-        _ if status.is_success() => Health::Healthy,
-        [] => Health::Sick(format!("its health check says {status}")),
-        _ => Health::Sick(format!("these checks fail: {}", failed.join(", "))),
-    }
+    if status.is_success() { Health::Healthy } else { probing::of_failed_check(&status.to_string(), &body) }
 }

@@ -1,7 +1,8 @@
 //! The two files from which a node can be rebuilt. Each is kept twice, because nothing can be derived without them.
 
 use std::{
-    fs::File,
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -34,6 +35,16 @@ pub fn or_remembered<T>(loaded: Result<Option<T>>, remembered: Option<T>) -> Res
 
 pub fn node(layout: &Layout) -> Result<Option<NodeState>> {
     load(layout, &layout.node_file())
+}
+
+/// For work that only a node does.
+pub(crate) fn existing_node(layout: &Layout) -> Result<NodeState> {
+    node(layout)?.context("the node's state is gone")
+}
+
+/// When the secrets were last written, in Unix seconds. Until a key changes, that is when the node became a controller.
+pub(crate) fn controller_since(layout: &Layout) -> i64 {
+    fs::metadata(layout.secrets_file()).map_or(0, |file| file.mtime())
 }
 
 pub fn secrets(layout: &Layout) -> Result<Option<Secrets>> {
@@ -96,8 +107,6 @@ fn load<T: DeserializeOwned>(layout: &Layout, path: &Path) -> Result<Option<T>> 
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]

@@ -26,12 +26,21 @@ pub struct CertificateInfo {
     /// Both in Unix seconds. An authority is never renewed.
     pub expires_at: i64,
     pub renews_at: Option<i64>,
+    /// Of an authority. It is not sent: all nodes have the same authorities, so each host judges by its own copy.
+    #[serde(skip)]
+    pub warned_of_after: Option<i64>,
 }
 
 impl CertificateInfo {
     pub fn of(name: String, authority: Option<Authority>, details: &Details) -> Self {
-        let renews_at = authority.map(|_| details.renews_at());
-        Self { name, subject: details.subject.clone(), authority, expires_at: details.not_after, renews_at }
+        Self {
+            name,
+            subject: details.subject.clone(),
+            authority,
+            expires_at: details.not_after,
+            renews_at: authority.map(|_| details.renews_at()),
+            warned_of_after: authority.is_none().then(|| warned_of_after(details)),
+        }
     }
 }
 
@@ -41,11 +50,15 @@ pub fn warnings(secrets: &Secrets, now: i64) -> Vec<String> {
     secrets.authorities.iter().filter_map(of).collect()
 }
 
-/// From a year before it expires, or for the last third of a shorter life.
+/// A year before an authority expires, or when the last third of a shorter life begins.
+fn warned_of_after(details: &Details) -> i64 {
+    details.not_after - WARNED_OF_FOR.min((details.not_after - details.not_before) / 3)
+}
+
 fn warning(authority: Authority, details: &Details, now: i64) -> Option<String> {
     let left = details.not_after.saturating_sub(now);
     let when = if left < 0 { "has expired".into() } else { format!("expires in {} days", left / DAY) };
-    (left < WARNED_OF_FOR.min((details.not_after - details.not_before) / 3)).then(|| {
+    (now > warned_of_after(details)).then(|| {
         format!(
             "the {authority} authority {when}; have its key certified again under the same subject, \
              and apply that under certificates.authorities"
@@ -111,7 +124,10 @@ mod tests {
                 digest,
                 key: digest,
             };
-            warning(Authority::Etcd, &details, age * DAY)
+            let warning = warning(Authority::Etcd, &details, age * DAY);
+            let listed = CertificateInfo::of(String::new(), None, &details);
+            assert_eq!(listed.warned_of_after.map(|after| age * DAY > after), Some(warning.is_some()));
+            warning
         };
         assert_eq!([warned(3650, 3280), warned(90, 59)], [None, None]);
         assert!(warned(3650, 3290).unwrap().contains("etcd authority expires in 360 days"));

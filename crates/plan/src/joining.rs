@@ -11,7 +11,7 @@ use crate::{
     node_api::{Offer, Ticket},
     node_state::{Birth, DataVersions, Generation, NodeState},
     preflight::Finding,
-    roster::{Controller, Role},
+    roster::{Controller, Endpoints, Role},
     standing::Standing,
 };
 
@@ -45,15 +45,17 @@ pub(crate) fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
     })
 }
 
-/// The ports of a controller that a node of this role must reach, its node API first.
+/// The ports among `endpoints` that a node of this role uses, the node API first.
+pub(crate) fn used_by(role: Role, endpoints: &Endpoints) -> Vec<(&'static str, SocketAddr)> {
+    let (mut doors, api) = (endpoints.all(), endpoints.control_plane.map(|plane| plane.api));
+    doors.retain(|(_, at)| role == Role::Controller || *at == endpoints.node_api || Some(*at) == api);
+    doors
+}
+
+/// The ports of a controller without which a node of this role cannot join. Its kubelet's is none of them.
 pub fn doors(controller: &Controller, role: Role) -> Vec<(&'static str, SocketAddr)> {
-    let mut doors = vec![("node API", controller.endpoints.node_api)];
-    if let Some(plane) = controller.endpoints.control_plane {
-        doors.push(("API server", plane.api));
-        if role == Role::Controller {
-            doors.extend([("etcd", plane.etcd), ("etcd peer port", plane.etcd_peer)]);
-        }
-    }
+    let mut doors = used_by(role, &controller.endpoints);
+    doors.retain(|(_, at)| *at != controller.endpoints.kubelet);
     doors
 }
 
@@ -66,11 +68,16 @@ pub fn judge_doors(name: &str, tries: &[(&str, SocketAddr, Result<(), String>)])
     }
     let finding = |(what, address, why): (&&str, &SocketAddr, &String)| {
         Finding::failure(
-            format!("this host cannot reach the {what} of {name} at {address}: {why}"),
+            format!("this host cannot reach {what} of {name} at {address}: {why}"),
             format!("allow TCP port {} to {name}, and see that `evenkeel status` there is healthy", address.port()),
         )
     };
     closed.map(finding).collect()
+}
+
+/// A controller sends it to an address of the caller's choice, so it must not be able to pass for anything else there.
+pub fn is_harmless_echo(echo: &str) -> bool {
+    (1..=64).contains(&echo.len()) && echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 /// An obstacle that a controller has found.
@@ -101,6 +108,21 @@ pub fn joiner(birth: Birth, identity: Identity, generation: Generation, offer: &
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{node_state::tests::running, roster::Phase, standing::tests::share};
+
+    #[test]
+    fn only_a_controller_needs_etcd_to_join_and_none_a_kubelet() {
+        let controller = share(&running(), Phase::Member).controllers.remove(0);
+        let ports = |role| Vec::from_iter(doors(&controller, role).into_iter().map(|(_, at)| at.port()));
+        assert_eq!(ports(Role::Worker), [6442, 6443]);
+        assert_eq!(ports(Role::Controller), [6442, 6443, 2379, 2380]);
+    }
+
+    #[test]
+    fn an_echo_is_one_short_word() {
+        assert!(is_harmless_echo("a-1"));
+        assert!(!["", "a b", "a\r\n", "a".repeat(65).as_str()].into_iter().any(is_harmless_echo));
+    }
 
     #[test]
     fn a_clock_that_is_off_by_more_than_a_minute_is_named() {

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::{
     addons,
     inspection::Dates,
-    status::{StageState, Status},
+    status::{Progress, StageState, Status},
 };
 
 #[derive(Default)]
@@ -71,4 +71,24 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     page.single("last_backup_timestamp_seconds", help, newest);
     page.single("backup_interval_seconds", "The time between two backups.", dates.backups.map(|it| it.every));
     page.0
+}
+
+/// The node works without its metrics, so a port that cannot be opened is only a warning.
+pub fn warning(serving: &Progress) -> Option<String> {
+    let Progress::Retrying(why) = serving else { return None };
+    Some(format!("metrics are not served: {why}; free that port, or change agent.metricsPort"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_port_that_cannot_be_opened_is_warned_of() {
+        let warned = warning(&Progress::Retrying("cannot listen on 192.0.2.1:9444".into())).unwrap();
+        assert!(warned.contains("192.0.2.1:9444") && warned.contains("agent.metricsPort"), "{warned}");
+        for serving in [Progress::Pending, Progress::Working("serving metrics".into()), Progress::Done(())] {
+            assert_eq!(warning(&serving), None);
+        }
+    }
 }

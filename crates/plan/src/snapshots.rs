@@ -49,6 +49,11 @@ impl Name {
         Self { at, node, cluster_id: short(cluster_id), node_id: short(node_id), is_encrypted: false }
     }
 
+    /// That of a backup which `node` makes at this time.
+    pub fn by(node: &NodeState, at: i64) -> Self {
+        Self::new(at, &node.identity.name, &node.cluster_id, &node.id)
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         let plain = text.strip_suffix(".age").unwrap_or(text);
         let (time, rest) = plain.strip_prefix("evenkeel-")?.strip_suffix(".backup")?.split_once('-')?;

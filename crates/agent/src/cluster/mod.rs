@@ -8,6 +8,6 @@ mod routes;
 mod shared;
 pub mod steward;
 
-use asking::ask_node;
+use asking::{ASKED_AT_ONCE, ask_node};
 pub use office::{Charter, Office};
 pub use routes::Body;

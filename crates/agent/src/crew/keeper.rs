@@ -52,7 +52,7 @@ impl Keeper {
     }
 
     pub fn direct(&mut self, local: &Local, supervisor: &Supervisor) {
-        let watched = Watched::of(local, supervisor).filter(|_| !local.node.is_out());
+        let watched = Watched::of(local, supervisor);
         let on = watched.as_ref().map(drop);
         self.watched.send_if_modified(|before| std::mem::replace(before, watched) != *before);
         self.findings = self.anchor.direct(on).done().cloned().unwrap_or_default();

@@ -4,6 +4,7 @@ use evenkeel_config::Component;
 use evenkeel_pki::Authority;
 use evenkeel_plan::{
     keeping::Findings,
+    metrics,
     node_api::{self, Application, Milestone, Sync},
     node_object::{Registered, Registration},
     record::Publication,
@@ -103,6 +104,10 @@ impl Liaison {
         self.reach.progress().done().copied().unwrap_or_default()
     }
 
+    pub fn warnings(&self) -> Vec<String> {
+        Vec::from_iter(metrics::warning(&self.metrics.progress()))
+    }
+
     pub fn heard(&self) -> Option<Heard> {
         self.talk.progress().done().map(|(heard, _)| heard.clone())
     }
@@ -127,7 +132,7 @@ impl Liaison {
 
         let charter = applied.zip(local.secrets.as_ref()).map(|(applied, secrets)| Charter {
             node_id: node.id.clone(),
-            epoch: evenkeel_plan::recovery::epoch::of(node),
+            epoch: recovery::epoch::of(node),
             key: node.key.clone(),
             secrets: secrets.clone(),
             cluster: applied.generation.config.cluster.clone(),

@@ -1,7 +1,5 @@
 //! When this node's certificates expire, and when it last made a backup.
 
-use std::{fs, os::unix::fs::MetadataExt};
-
 use anyhow::{Result, anyhow};
 use evenkeel_backup::Shelf;
 use evenkeel_pki::{Authority, Details};
@@ -50,11 +48,10 @@ fn backups(layout: &Layout, node: &NodeState) -> Option<Backups> {
     let settings = &node.running_generation().config.cluster.etcd.snapshots;
     (settings.enabled && node.role == Role::Controller).then(|| {
         let found = Shelf::Folder(snapshots::folder(layout, settings)).names().unwrap_or_default();
-        let next = Name::new(unix_time(), &node.identity.name, &node.cluster_id, &node.id);
         Backups {
             every: settings.every.0.as_secs().try_into().unwrap_or(i64::MAX),
-            newest: snapshots::latest(&found, &next).map(|name| name.at),
-            since: fs::metadata(layout.secrets_file()).map_or(0, |file| file.mtime()),
+            newest: snapshots::latest(&found, &Name::by(node, unix_time())).map(|name| name.at),
+            since: stored::controller_since(layout),
         }
     })
 }

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_config::COREDNS;
 use evenkeel_host::{facts, logs, netlink, ping};
 use evenkeel_plan::{
     doctor,
@@ -102,13 +101,9 @@ fn try_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
     if node.is_some_and(|node| node.role == Role::Worker) {
         return Ok(Vec::new());
     }
-    let chart = node.and_then(|node| node.running_generation().config.cluster.addons.get(COREDNS));
-    let named = chart.and_then(|chart| chart.values.get("upstreams")?.as_array()).filter(|named| !named.is_empty());
-    let plain = |text: &str| text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53))).ok();
-    let addresses: Vec<SocketAddr> = match named {
-        Some(named) => named.iter().filter_map(|upstream| plain(upstream.as_str()?)).collect(),
-        None => facts::pod_resolvers().into_iter().map(|ip| (ip, 53).into()).collect(),
-    };
+    let named = node.and_then(|node| doctor::named_resolvers(&node.running_generation().config.cluster));
+    let of_host = || facts::pod_resolvers().into_iter().map(|ip| (ip, 53).into()).collect();
+    let addresses: Vec<SocketAddr> = named.unwrap_or_else(of_host);
     let ask = |address| Ok(ResolverTest { address, answers: ping::resolver_answers(address)? });
     addresses.into_iter().map(ask).collect::<std::io::Result<_>>().context("cannot ask a resolver")
 }
@@ -120,9 +115,7 @@ fn dns_loop() -> Option<String> {
         inside(POD_LOGS.into()).filter(|pod| pod.file_name().to_string_lossy().starts_with("kube-system_coredns"));
     pods.flat_map(|pod| inside(pod.path())).find_map(|container| {
         let newest = inside(container.path()).max_by_key(|log| log.metadata().and_then(|it| it.modified()).ok())?;
-        let text = logs::tail(&newest.path(), 0, 4096).ok()?;
-        let (_, said) = text.split_once("plugin/loop: ")?;
-        said.lines().next()?.split(", see ").next().map(String::from)
+        doctor::loop_in(&logs::tail(&newest.path(), 0, 4096).ok()?)
     })
 }
 

@@ -1,6 +1,6 @@
 //! The routes by which a controller looks at this node.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::{
     Json, Router,
     extract::State,
@@ -44,7 +44,7 @@ impl Subject {
     }
 
     fn node(&self) -> Result<NodeState> {
-        stored::node(&self.layout)?.context("the node's state is gone")
+        stored::existing_node(&self.layout)
     }
 }
 

@@ -12,7 +12,8 @@ use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
     assets::Program,
-    holding::{Holding, Right},
+    handover::give_up_members,
+    holding::Holding,
     layout::Layout,
     node_state::NodeState,
     post::Sockets,
@@ -28,7 +29,7 @@ use evenkeel_plan::{
 };
 
 use super::{Asker, Handover, Private, Workshop, asking::roster_in, handover, log::Log};
-use crate::unix_time;
+use crate::{clients::set_up_tls, unix_time};
 
 /// The old steward's lease would hold up the first repair.
 const STEWARD: &str = "/evenkeel/steward/";
@@ -57,8 +58,7 @@ pub struct Succession {
 impl Draft {
     /// `node` has its programs in the store.
     pub fn new(layout: Layout, node: NodeState, secrets: Secrets) -> Result<Self> {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs only a C compiler")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        set_up_tls();
         let (generation, _) = node.runnable().context("this node has no programs yet")?;
         let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role);
         let posts = rendered.map_err(|_| anyhow!("the stored config cannot be rendered"))?.posts.into_iter();
@@ -181,10 +181,7 @@ impl Draft {
         let me = roster.members.get(&self.node.id).context("this node is no member of the cluster any more")?;
         let mut node = self.node.clone();
         let anew = |cluster| self.made.contains_key(&cluster) || self.emptied.contains(&cluster);
-        for (component, holding) in node.holdings.iter_mut().filter(|(it, _)| it.etcd_cluster().is_some_and(anew)) {
-            let right = if matches!(component, Component::Auxiliary(_)) { Right::Retired } else { Right::None };
-            *holding = Holding { right, ..Holding::default() };
-        }
+        give_up_members(&mut node.holdings, anew);
         let made = std::mem::take(&mut self.made);
         let restored = made.iter().map(|(cluster, it)| (cluster.component(), Holding::restored(it.member_id.clone())));
         node.holdings.extend(restored);

@@ -11,6 +11,7 @@ use evenkeel_config::Component;
 use evenkeel_host::{facts::names_in, files, process, service};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
+    handover,
     layout::{self, Layout},
     node_state::NodeState,
     recovery::FOLDER,
@@ -89,13 +90,9 @@ impl Handover {
         self.swap(layout)
     }
 
-    /// Whether the component must not run across the handover. An API server would serve what it has cached.
+    /// Whether the component must not run across the handover.
     pub fn disturbs(&self, component: Component) -> bool {
-        let Some(cluster) = component.etcd_cluster() else {
-            return self.replaced.contains(&Component::Etcd)
-                && !matches!(component, Component::Containerd | Component::Balancer);
-        };
-        self.replaced.iter().chain(&self.emptied).any(|member| *member == cluster.component())
+        handover::disturbs(&self.replaced, &self.emptied, component)
     }
 
     fn swap(&self, layout: &Layout) -> Result<Vec<PathBuf>> {

@@ -19,10 +19,7 @@ use crate::{
     clients::Asking,
     etcd::{
         Etcd,
-        api::{
-            AlarmRequest, CompactionRequest, Ignored, ResponseHeader, alarm_request::Action, kv_client::KvClient,
-            maintenance_client::MaintenanceClient,
-        },
+        api::{AlarmRequest, Ignored, ResponseHeader, alarm_request::Action, maintenance_client::MaintenanceClient},
     },
     unix_time,
 };
@@ -108,11 +105,7 @@ impl Workshop {
     async fn leap(&self, private: Private) -> Result<Private> {
         // A write in between, as when a lease runs out, does no harm: its revision is far below the new one too.
         let from = header(&private.etcd).await?.revision;
-        let compaction = CompactionRequest { revision: from, physical: true };
-        match KvClient::new(private.etcd.channel.clone()).compact(compaction).await {
-            Err(refusal) if refusal.message().contains("has been compacted") => {}
-            answer => _ = answer.asking("compact etcd")?,
-        }
+        private.etcd.compact(from).await?;
         drop(private);
         let to = first_revision(from, unix_time());
         revision::leap(&self.folder.join(RESULT).join("snap/db"), from, to)?;

@@ -8,9 +8,9 @@ use evenkeel_plan::{leadership, objects::NAMESPACE};
 use kube::api::{Patch, PatchParams};
 use tracing::info;
 
-use super::objects::{api, get};
 use crate::{
     clients::{Asking, SharedClients},
+    kube_api::{api, get},
     worker::{Fault, Report, Task},
 };
 

@@ -4,7 +4,11 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode, http::header::CONTENT_TYPE, routing::get};
-use evenkeel_plan::{layout::Layout, metrics, status::Status};
+use evenkeel_plan::{
+    layout::Layout,
+    metrics,
+    status::{Progress, Status},
+};
 use tokio::{
     net::TcpListener,
     sync::{Mutex, watch},
@@ -29,8 +33,10 @@ impl Task for Metrics {
     const EVERY: Duration = Duration::ZERO;
 
     /// It serves until the input changes.
-    async fn run(&mut self, address: &SocketAddr, _: &Report<'_, ()>) -> Result<(), Fault> {
+    async fn run(&mut self, address: &SocketAddr, report: &Report<'_, ()>) -> Result<(), Fault> {
         let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        // The run does not end, so nothing else would take an earlier failure back.
+        report(Progress::Done(()));
         let (bulletin, layout) = (self.bulletin.clone(), self.layout.clone());
         // The work outlasts a caller that hangs up, so it is the work that holds the turn.
         let turns = Arc::new(Mutex::new(()));
@@ -53,6 +59,5 @@ impl Task for Metrics {
 }
 
 fn page(layout: &Layout, status: &Status) -> Result<String> {
-    let node = stored::node(layout)?.context("the node's state is gone")?;
-    Ok(metrics::page(status, &inspection::dates(layout, &node)?))
+    Ok(metrics::page(status, &inspection::dates(layout, &stored::existing_node(layout)?)?))
 }

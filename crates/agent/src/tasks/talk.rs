@@ -7,6 +7,7 @@ use evenkeel_plan::{
     node_api::{self, Application, Code, Sync},
     roster::Share,
     standing::Heard,
+    talk::{Refused, refused},
 };
 use evenkeel_wire::Error;
 
@@ -65,20 +66,16 @@ impl Task for Talk {
                 }
             }
         };
-        // A member that is not known has more likely reached a damaged record than been forgotten.
         let is_joining = matches!(input, Input::Sync(sync, _) if sync.reached.is_some());
         match answer {
             Ok(share) => {
                 self.said = Some((input.clone(), share.revision));
                 Ok((Heard::Share(share.into()), objection))
             }
-            Err(error) => match error.code() {
-                Some(Code::Removed) => Ok((Heard::Out, None)),
-                Some(Code::Unknown) if is_joining => Ok((Heard::Out, None)),
-                Some(Code::Token | Code::Conflict | Code::Forbidden | Code::Invalid) => {
-                    Err(Fault::Lasting(error.diagnosis()))
-                }
-                _ => Err(error.into()),
+            Err(error) => match refused(error.code(), is_joining) {
+                Refused::Out => Ok((Heard::Out, None)),
+                Refused::ForGood => Err(Fault::Lasting(error.diagnosis())),
+                Refused::ForNow => Err(error.into()),
             },
         }
     }

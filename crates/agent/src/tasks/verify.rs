@@ -23,9 +23,9 @@ use kube::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::objects::api;
 use crate::{
     clients::{Asking, Clients, Controllers, SharedClients},
+    kube_api::api,
     probe,
     worker::{Fault, Report, Task, eager_pause},
 };

@@ -1,5 +1,6 @@
 //! From what the nodes have measured to causes and fixes.
 
+mod dns;
 mod machine;
 mod paths;
 mod services;
@@ -8,7 +9,10 @@ mod tests;
 
 use serde::Serialize;
 
-pub use self::paths::{doors, peers_of};
+pub use self::{
+    dns::{loop_in, named_resolvers},
+    paths::{doors, peers_of},
+};
 use crate::{inspection::Examination, node_api::EtcdMember, overview::printable, preflight::Finding};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -112,7 +116,7 @@ fn signs_of(patient: &Patient, case: &Case, own_name: &str) -> Vec<Sign> {
     let mut signs = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
     signs.extend(machine::clock(found.clock_ms.saturating_sub(patient.heard_ms), own_name));
     signs.extend(found.paths.iter().filter(|path| path.to != *name).flat_map(|path| paths::judge(name, path, case)));
-    signs.extend(services::dns(found));
+    signs.extend(dns::judge(found));
     signs.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));
     signs.extend(services::backups(name, found, now));
     signs.extend(found.gaps.iter().map(|gap| warning(Topic::Host, gap, "mend that, and run `evenkeel doctor` again")));

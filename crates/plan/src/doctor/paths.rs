@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use super::{Case, Sign, Topic, failure, warning};
 use crate::{
     inspection::{Contact, PathTest, TunnelTest},
+    joining,
     network::overlay::OVERHEAD,
     roster::Role,
 };
@@ -25,10 +26,11 @@ pub fn peers_of(name: &str, all: &[Contact], is_asking: bool) -> Vec<Contact> {
 
 /// The TCP ports of `peer` that a node of this role needs.
 pub fn doors(role: Role, peer: &Contact, is_itself: bool) -> Vec<(&'static str, SocketAddr)> {
-    let for_workers = peer.endpoints.control_plane.map(|plane| [peer.endpoints.node_api, plane.api]);
-    let mut doors = peer.endpoints.all();
-    doors.retain(|(_, at)| is_itself || role == Role::Controller || for_workers.is_some_and(|it| it.contains(at)));
-    doors
+    match role {
+        _ if is_itself => peer.endpoints.all(),
+        Role::Worker if peer.endpoints.control_plane.is_none() => Vec::new(),
+        _ => joining::used_by(role, &peer.endpoints),
+    }
 }
 
 pub(super) fn judge(from: &str, path: &PathTest, case: &Case) -> Vec<Sign> {

@@ -10,9 +10,6 @@ use crate::{
     status::{ComponentState, StageState, Status},
 };
 
-const DAY: i64 = 24 * 3600;
-const AUTHORITY_WARNED_OF: i64 = 90 * DAY;
-
 pub(super) fn node(name: &str, status: &Status) -> Vec<Sign> {
     let log = |of: &dyn std::fmt::Display| format!("`evenkeel logs {of} --node {name}`");
     let mut signs = Vec::new();
@@ -65,26 +62,13 @@ pub(super) fn quorum(case: &Case) -> Option<Sign> {
     })
 }
 
-pub(super) fn dns(found: &Examination) -> Vec<Sign> {
-    let upstreams = "addons.coredns.values.upstreams";
-    let looping = found.dns_loop.iter().map(|line| {
-        let cause = format!("CoreDNS forwards to itself: {line}");
-        failure(Topic::Dns, cause, format!("set {upstreams} to resolvers outside the cluster, and not on loopback"))
-    });
-    let dead = found.resolvers.iter().filter(|resolver| !resolver.answers).map(|resolver| {
-        let cause = format!("the resolver {} does not answer, and pods ask it for outside names", resolver.address);
-        warning(Topic::Dns, cause, format!("open the way to it, correct /etc/resolv.conf, or set {upstreams}"))
-    });
-    looping.chain(dead).collect()
-}
-
 pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<Sign> {
-    let CertificateInfo { name, expires_at, renews_at, .. } = certificate;
+    let CertificateInfo { name, expires_at, renews_at, warned_of_after, .. } = certificate;
     // A leaf is left alone until half of the time for its renewal has passed.
     let (from, fix) = match renews_at {
         Some(renews_at) => (renews_at.midpoint(*expires_at), "check the clock, and run `evenkeel certs renew` there"),
         None => (
-            expires_at.saturating_sub(AUTHORITY_WARNED_OF),
+            warned_of_after.unwrap_or(*expires_at),
             "have its key certified again, and apply that under certificates.authorities",
         ),
     };

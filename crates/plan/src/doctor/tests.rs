@@ -1,10 +1,11 @@
-use evenkeel_config::Sha256;
+use evenkeel_config::{Addon, COREDNS, Cluster, Sha256};
+use serde_json::{Value, json};
 
 use super::*;
 use crate::{
     certificates::CertificateInfo,
     inspection::{Backups, Contact, Dates, DiskTest, DoorTest, PathTest, TunnelTest},
-    roster::{Endpoints, Role},
+    roster::{ControlPlane, Endpoints, Role},
 };
 
 fn patient(name: &str, examination: Examination) -> Patient {
@@ -69,7 +70,8 @@ fn disks_and_clocks_go_from_a_warning_to_a_failure() {
 #[test]
 fn a_leaf_is_late_halfway_from_its_renewal_to_its_end_and_backups_after_two_turns() {
     let (name, subject) = (String::new(), String::new());
-    let leaf = CertificateInfo { name, subject, authority: None, expires_at: 3000, renews_at: Some(2000) };
+    let (expires_at, renews_at) = (3000, Some(2000));
+    let leaf = CertificateInfo { name, subject, authority: None, expires_at, renews_at, warned_of_after: None };
     let dates = Dates { certificates: vec![leaf], backups: Some(Backups { every: 1000, newest: Some(900), since: 0 }) };
     let at = |now: i64| {
         judged(&[patient("n", Examination { clock_ms: now * 1000, dates: dates.clone(), ..Examination::default() })])
@@ -104,4 +106,49 @@ fn a_node_tries_a_bounded_number_of_workers_and_every_controller() {
     let all: Vec<_> = (0..20).map(contact).collect();
     let names = |is_asking| Vec::from_iter(peers_of("17", &all, is_asking).into_iter().map(|peer| peer.name));
     assert_eq!((names(false).join(" "), names(true).len()), ("17 18 19 0 1 2 3 4 5 10".into(), 20));
+}
+
+#[test]
+fn an_authority_is_warned_of_by_the_host_that_asks_and_fails_on_any() {
+    let (name, subject, warned_of_after) = (String::new(), String::new(), Some(2000));
+    let own = CertificateInfo { name, subject, authority: None, expires_at: 3000, renews_at: None, warned_of_after };
+    let sent: CertificateInfo = serde_json::from_value(json!(own)).unwrap();
+    let at = |certificate: &CertificateInfo, now| services::expiry(certificate, now).map(|sign| sign.0);
+    assert_eq!([at(&own, 2000), at(&own, 2001)], [None, Some(Severity::Warning)]);
+    assert_eq!([at(&sent, 2001), at(&sent, 3001)], [None, Some(Severity::Failure)]);
+}
+
+#[test]
+fn a_worker_tries_only_the_apis_of_controllers() {
+    let at = |port: u16| std::net::SocketAddr::from(([192, 0, 2, 1], port));
+    let ports = |role, control_plane, is_itself| {
+        let endpoints = Endpoints { node_api: at(1), kubelet: at(2), control_plane };
+        let peer = Contact { name: String::new(), role, key: Sha256([0; 32]), endpoints, pod_subnet: None };
+        Vec::from_iter(doors(role, &peer, is_itself).into_iter().map(|(_, at)| at.port()))
+    };
+    let plane = Some(ControlPlane { api: at(3), etcd: at(4), etcd_peer: at(5) });
+    assert_eq!(ports(Role::Worker, plane, false), [1, 3]);
+    assert_eq!(ports(Role::Controller, plane, false), [1, 2, 3, 4, 5]);
+    assert_eq!(ports(Role::Controller, None, false), [1, 2]);
+    assert_eq!(ports(Role::Worker, None, true), [1, 2]);
+    assert!(ports(Role::Worker, None, false).is_empty());
+}
+
+#[test]
+fn only_upstreams_that_take_plain_dns_are_tried() {
+    let named = |upstreams: Value| {
+        let values = [("upstreams".to_owned(), upstreams)].into_iter().collect();
+        let addons = [(COREDNS.to_owned(), Addon { values, ..Addon::default() })].into();
+        let found = named_resolvers(&Cluster { addons, ..Cluster::default() });
+        found.map(|found| Vec::from_iter(found.iter().map(ToString::to_string)).join(" "))
+    };
+    assert_eq!(named(json!([])), None);
+    let mixed = json!(["192.0.2.1", "192.0.2.2:5353", "tls://192.0.2.3"]);
+    assert_eq!(named(mixed).unwrap(), "192.0.2.1:53 192.0.2.2:5353");
+}
+
+#[test]
+fn a_loop_is_quoted_without_its_link() {
+    assert_eq!(loop_in("[FATAL] plugin/loop: Loop detected, see the manual\nmore").unwrap(), "Loop detected");
+    assert_eq!(loop_in("[INFO] all is well"), None);
 }

@@ -241,8 +241,8 @@ impl<'a> Steps<'a> {
     }
 
     async fn confirm(&mut self, mut entry: Entry, wanted: &Wanted) -> Result<()> {
-        let mut manifests = None;
         if entry.good != entry.applied {
+            let mut manifests = None;
             if let Content::Manifests(objects) = &wanted.content {
                 manifests = Some(self.manifests_write(Some(objects)).await?);
             }
@@ -254,7 +254,7 @@ impl<'a> Steps<'a> {
         let leftovers = self.look.leftovers();
         self.prune(&leftovers).await?;
         entry.objects.retain(|object| !leftovers.contains(object));
-        self.store(Some(&entry), manifests).await
+        self.store(Some(&entry), None).await
     }
 
     /// Waits until each is gone, as the controller that sees to its finalizers may be next.

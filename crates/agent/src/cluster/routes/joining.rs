@@ -8,6 +8,7 @@ use evenkeel_pki::token_hash;
 use evenkeel_plan::{
     admission::{self, Applicant, Surroundings, rights},
     diagnose::Diagnosis,
+    joining::is_harmless_echo,
     node_api::{Application, Code, Enquiry, Offer, Rehearsal, Ticket},
     node_object,
     record::generations::{Head, Spec},
@@ -47,8 +48,7 @@ pub async fn rehearse(State(counter): State<Arc<Counter>>, visit: Visit, body: B
     }
     let applicant =
         Applicant { application: &application, role: role_of(&visit, &application.ticket)?, key: visit.key };
-    // We send it to an address of the caller's choice, so it must not be able to pass for anything else there.
-    if !(1..=64).contains(&echo.len()) || !echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+    if !is_harmless_echo(&echo) {
         return Err(Code::Invalid.because("an echo is up to 64 letters, digits and dashes").into());
     }
     let around = surroundings(&visit, node_objects(&counter, &visit).await?).await?;

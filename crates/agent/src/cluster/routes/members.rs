@@ -19,8 +19,9 @@ use evenkeel_plan::{
     node_api::{Code, Outcome, ProbeOrder, Sync},
     record::news,
     recovery, rollout,
-    roster::{Role, Roster, Share},
+    roster::{Role, Share},
     seating::{self, Policy},
+    talk,
 };
 use evenkeel_wire::{Caller, Refuse, send_file};
 use tokio::{
@@ -32,10 +33,8 @@ use tracing::info;
 use super::{Answer, Body, Counter, Visit};
 use crate::{
     cluster::steward,
-    tasks::{
-        objects::{get, nodes},
-        verify::run_probe,
-    },
+    kube_api::{get, nodes},
+    tasks::verify::run_probe,
     unix_time,
 };
 
@@ -47,25 +46,13 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     sync.refuse_version().map_or(Ok(()), Err)?;
     recovery::epoch::screen(visit.roster(), visit.key, &mut sync)?;
     let member = visit.member()?;
-    let has_news_of_course = sync.course.iter().any(|it| rollout::is_news(visit.roster(), member, it, unix_time()));
-    let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
-    let is_adrift = admission::is_adrift(member, &sync);
-    let has_moved =
-        sync.address.is_some_and(|address| address != member.identity.address) || is_adrift != member.is_adrift;
     // etcd must not be told of an address that the cluster has refused.
-    sync.posts.take_if(|_| is_adrift);
+    if admission::is_adrift(member, &sync) {
+        sync.posts = None;
+    }
     let policy = Policy::of(&visit.charter.cluster);
-    let hear = |roster: &mut Roster| {
-        sync.posts.iter().for_each(|reports| seating::hear(roster, &member.id, reports, &policy, unix_time()));
-    };
-    let has_news_of_posts = sync.posts.as_ref().is_some_and(|reports| !reports.is_empty()) && {
-        let mut heard = visit.roster().clone();
-        hear(&mut heard);
-        heard != *visit.roster()
-    };
-    let has_come_further =
-        (sync.reached.is_some() && member.phase.is_joining()) || admission::catches_up(member, &sync, visit.roster());
-    if has_new_profile || has_moved || has_news_of_posts || has_come_further || has_news_of_course {
+    if talk::is_news(visit.roster(), member, &sync, &policy, unix_time()) {
+        let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
         // Only a worker's labels are checked against the cluster's Node documents.
         let spec = match has_new_profile && member.role == Role::Worker {
             true => Some(visit.office.spec(visit.roster(), visit.roster().goal().generation).await?),
@@ -75,7 +62,7 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         let config = spec.map_or_else(own, |spec| spec.config);
         let moved = visit.office.change_for(member, |roster| {
             let moved = admission::sync(roster, visit.key, &sync, &config)?;
-            hear(roster);
+            sync.posts.iter().for_each(|reports| seating::hear(roster, &member.id, reports, &policy, unix_time()));
             sync.course.iter().for_each(|report| rollout::hear(roster, &member.id, report, unix_time()));
             Ok(moved)
         });

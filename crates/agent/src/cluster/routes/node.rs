@@ -22,7 +22,7 @@ use tracing::info;
 use super::{Answer, Body, Counter, Visit};
 use crate::{
     clients::Asking,
-    tasks::objects::{api, get},
+    kube_api::{api, get},
 };
 
 /// A kubelet and the controller manager write to a new Node several times in a row.

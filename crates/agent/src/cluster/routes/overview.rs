@@ -1,6 +1,6 @@
 //! Asks every node and etcd how they are.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use axum::{Json, extract::State};
@@ -17,10 +17,7 @@ use evenkeel_wire::Caller;
 use futures::{StreamExt, future::join, stream};
 
 use super::{Answer, Counter, Visit};
-use crate::cluster::{Office, ask_node, steward};
-
-const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
-const ASKED_AT_ONCE: usize = 128;
+use crate::cluster::{ASKED_AT_ONCE, Office, ask_node, steward};
 
 pub async fn overview(State(counter): State<Arc<Counter>>, visit: Visit) -> Answer<Overview> {
     visit.member()?;
@@ -66,6 +63,6 @@ async fn survey(office: &Office, key: &NodeKey) -> Result<Overview> {
 }
 
 async fn ask(key: &NodeKey, member: &Member) -> (String, overview::Answer) {
-    let answer = ask_node(key, member, node_api::STATUS, NODE_ANSWERS_WITHIN).await;
+    let answer = ask_node(key, member, node_api::STATUS).await;
     (member.id.clone(), answer.map_err(|error| error.to_string()))
 }

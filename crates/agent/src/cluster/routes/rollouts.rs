@@ -1,7 +1,5 @@
 //! Beginning, steering and showing rollouts, and handing each node its generation.
 
-use std::time::Duration;
-
 use anyhow::{Context, anyhow};
 use axum::{Json, extract::Path};
 use evenkeel_config::Node;
@@ -25,10 +23,11 @@ use futures::{StreamExt, stream};
 use tracing::info;
 
 use super::{Answer, Body, Visit};
-use crate::{cluster::ask_node, unix_time};
+use crate::{
+    cluster::{ASKED_AT_ONCE, ask_node},
+    unix_time,
+};
 
-const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
-const ASKED_AT_ONCE: usize = 128;
 /// etcd takes requests of 1.5 MiB.
 const LARGEST_GENERATION: usize = 1400 << 10;
 
@@ -48,7 +47,7 @@ pub async fn basis(visit: Visit) -> Answer<Basis> {
 }
 
 async fn standpoint(visit: &Visit, member: &Member) -> Standpoint {
-    let document = ask_node::<Node>(&visit.charter.key, member, node_api::DOCUMENT, NODE_ANSWERS_WITHIN).await.ok();
+    let document = ask_node::<Node>(&visit.charter.key, member, node_api::DOCUMENT).await.ok();
     Standpoint { identity: member.identity.clone(), role: member.role, kubelet: member.course.report.kubelet, document }
 }
 

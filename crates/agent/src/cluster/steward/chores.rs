@@ -26,9 +26,8 @@ use super::{IDLE_FOR, RETRY_AFTER, change, lookout::Lookout, note_wait, shut_out
 use crate::{
     clients::Asking,
     cluster::Office,
-    node_list,
-    tasks::objects::{api, dns_pods, get, merge, nodes, pods_on},
-    unix_time,
+    kube_api::{api, dns_pods, get, merge, nodes, pods_on},
+    node_list, unix_time,
 };
 
 const EVICTIONS_AT_ONCE: usize = 8;

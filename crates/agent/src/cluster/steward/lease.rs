@@ -27,7 +27,7 @@ impl Lease {
 
     /// The same for another duty than the steward's.
     pub async fn take_at(office: &Office, key: &str, me: &str) -> Result<Option<Self>> {
-        let etcd = etcd(office)?;
+        let etcd = office.etcd()?;
         let holder = in_time(etcd.one(key)).await?.remove(key);
         // One that names this node was left by its last agent, and need not be waited out.
         let is_mine = |value: &[u8]| serde_json::from_slice::<Value>(value).is_ok_and(|holder| holder["node"] == me);
@@ -59,7 +59,7 @@ impl Lease {
 
     /// True: no other controller becomes the steward for most of `LIFETIME`.
     pub async fn refresh(&self) -> Result<bool> {
-        self.refresh_at(&etcd(&self.office)?).await
+        self.refresh_at(&self.office.etcd()?).await
     }
 
     /// A follower passes this on to the leader's peer URL, and so fails while that is outdated.
@@ -71,12 +71,8 @@ impl Lease {
 impl Drop for Lease {
     /// If giving it up fails, it runs out by itself.
     fn drop(&mut self) {
-        if let (Ok(etcd), Ok(runtime), id) = (etcd(&self.office), Handle::try_current(), self.id) {
+        if let (Ok(etcd), Ok(runtime), id) = (self.office.etcd(), Handle::try_current(), self.id) {
             runtime.spawn(async move { in_time(etcd.revoke_lease(id)).await });
         }
     }
-}
-
-fn etcd(office: &Office) -> Result<Etcd> {
-    Ok(office.clients().get()?.etcd()?.clone())
 }

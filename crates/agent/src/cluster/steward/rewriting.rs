@@ -11,15 +11,15 @@ use serde_json::{Value, json};
 
 use crate::{
     clients::{Asking, Clients},
+    kube_api::api,
     plain::Page,
-    tasks::objects::api,
 };
 
 /// A Secret can have a megabyte.
 const PAGE: u32 = 32;
 const AT_ONCE: usize = 4;
 
-/// A Secret that is made meanwhile has the new key anyway. One that has it already is left alone, so a second run is short.
+/// A Secret that is made meanwhile has the new key anyway. One that has it is left alone, so a second run is short.
 pub async fn rewrite_secrets(clients: &Clients, key: &str) -> Result<()> {
     let (secrets, mut which) = (api(&clients.kube, "v1", "Secret", None), ListParams::default().limit(PAGE));
     loop {

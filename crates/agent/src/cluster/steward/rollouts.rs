@@ -27,7 +27,6 @@ use crate::{
     tasks::snapshots,
 };
 
-const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const DUTY_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
@@ -71,9 +70,7 @@ impl Coordinator {
 
     async fn look(&mut self, office: &Office, roster: &Roster) -> Result<Sightings> {
         let (charter, asked) = (office.charter()?, Instant::now());
-        let ask = async |member: &Member| {
-            (member.id.clone(), ask_node(&charter.key, member, STATUS, NODE_ANSWERS_WITHIN).await)
-        };
+        let ask = async |member: &Member| (member.id.clone(), ask_node(&charter.key, member, STATUS).await);
         let answers = join_all(advance::to_look_at(roster).into_iter().map(ask).collect::<Vec<_>>()).await;
         let mut seen = Sightings::new();
         for (id, status) in answers {

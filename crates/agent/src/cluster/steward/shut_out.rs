@@ -18,7 +18,8 @@ use tracing::{info, warn};
 use crate::{
     clients::Asking,
     cluster::Office,
-    tasks::objects::{api, ensure_policy, get, merge, nodes, pods_on},
+    kube_api::{api, get, merge, nodes, pods_on},
+    tasks::objects::ensure_policy,
 };
 
 /// An API server takes up a policy within seconds, unless the operator has turned that plugin off.

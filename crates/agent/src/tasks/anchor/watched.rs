@@ -6,9 +6,9 @@ use evenkeel_config::{Cluster, Component, EtcdCluster};
 use evenkeel_plan::{
     anchor::Other,
     holding::Holding,
-    post::{Post, Sockets, Tenure},
-    roster::{Phase, Share},
-    upkeep,
+    post::{Post, Sockets},
+    roster::Phase,
+    upkeep, voters,
 };
 
 use crate::{
@@ -39,7 +39,7 @@ pub struct Kept {
 }
 
 impl Watched {
-    /// Absent on a node that keeps no etcd member.
+    /// Absent on a node that keeps no etcd member, or is out of its cluster.
     pub fn of(local: &Local, supervisor: &Supervisor) -> Option<Self> {
         let (node, applied) = (&local.node, local.applied.as_ref()?);
         let share = node.share.as_ref();
@@ -53,7 +53,7 @@ impl Watched {
                 lived: supervisor.life_of(member),
                 quota: upkeep::quota(applied.specs.get(&member)?),
                 in_roster: share.and_then(|share| share.me.posts.get(&member).cloned()),
-                others: share.map(|share| other_voters(share, member)).unwrap_or_default(),
+                others: share.map(|share| voters::beside(share, member)).unwrap_or_default(),
             };
             Some((member, kept))
         };
@@ -67,26 +67,4 @@ impl Watched {
             posts,
         })
     }
-}
-
-fn other_voters(share: &Share, own: Component) -> Vec<(SocketAddr, Other)> {
-    let mut voters = Vec::new();
-    for controller in &share.controllers {
-        for (&member, post) in &controller.posts {
-            let (Tenure::Voting { id } | Tenure::Broken { id, .. } | Tenure::Retiring { id }) = &post.tenure else {
-                continue;
-            };
-            if member.etcd_cluster() == own.etcd_cluster() && (&controller.id, member) != (&share.me.id, own) {
-                let other = Other {
-                    node: controller.name.clone(),
-                    id: id.clone(),
-                    is_auxiliary: matches!(member, Component::Auxiliary(_)),
-                    is_broken: matches!(post.tenure, Tenure::Broken { .. }),
-                    answer: None,
-                };
-                voters.push((post.sockets.client, other));
-            }
-        }
-    }
-    voters
 }

@@ -17,8 +17,13 @@ use kube::{
 use serde_json::Value;
 use tracing::info;
 
-use super::{api, ensure, get, list};
-use crate::{clients::Asking, cluster::Charter, worker::Fault};
+use super::ensure;
+use crate::{
+    clients::Asking,
+    cluster::Charter,
+    kube_api::{api, get, list},
+    worker::Fault,
+};
 
 pub async fn publish(client: &Client, charter: &Charter, roster: &Roster) -> Result<(), Fault> {
     let cluster = &charter.cluster;

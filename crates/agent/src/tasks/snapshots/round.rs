@@ -1,8 +1,6 @@
 //! One look at the schedule: makes a backup if one is due, and sends the newest to S3 if it is not there. It blocks.
 
 use std::{
-    fs,
-    os::unix::fs::MetadataExt,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -104,10 +102,9 @@ impl Round {
     }
 
     fn look(&self) -> Result<Look> {
-        let node = stored::node(&self.layout)?.context("the node's state is gone")?;
+        let node = stored::existing_node(&self.layout)?;
         let found = Shelf::Folder(self.folder()).names()?;
-        let born = fs::metadata(self.layout.secrets_file()).map_or(0, |file| file.mtime());
-        let next = Name::new(crate::unix_time(), &node.identity.name, &node.cluster_id, &node.id);
+        let (born, next) = (stored::controller_since(&self.layout), Name::by(&node, crate::unix_time()));
         Ok(Look { node, found, born, next })
     }
 
@@ -152,9 +149,9 @@ impl Round {
 
 /// Makes a backup beside the scheduled ones, also where the schedule is off, and says where it is.
 pub fn make_now(layout: &Layout) -> Result<String> {
-    let node = stored::node(layout)?.context("the node's state is gone")?;
+    let node = stored::existing_node(layout)?;
     let (settings, host) = (node.desired.config.cluster.etcd.snapshots.clone(), node.identity.name.clone());
-    let next = Name::new(crate::unix_time(), &host, &node.cluster_id, &node.id);
+    let next = Name::by(&node, crate::unix_time());
     let name = save(layout, &settings, next, |_| Source::as_stored(layout, node))?;
     Ok(format!("{} on {host}", snapshots::folder(layout, &settings).join(name.to_string()).display()))
 }
