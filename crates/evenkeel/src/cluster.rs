@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::Context;
 use evenkeel_agent::{cluster_client, stored};
 use evenkeel_plan::{
     layout::Layout,
@@ -32,8 +33,9 @@ pub struct Cluster {
     pub runtime: Runtime,
 }
 
+/// It stays on the calling thread, with which the temporary etcd of a restore or recovery ends.
 pub fn new_runtime() -> anyhow::Result<Runtime> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+    tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")
 }
 
 impl Cluster {

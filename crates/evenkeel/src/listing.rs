@@ -1,9 +1,6 @@
 //! Lists, as a table or as JSON.
 
-use std::{
-    process::ExitCode,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::process::ExitCode;
 
 use serde::Serialize;
 
@@ -59,13 +56,6 @@ pub fn table<const COLUMNS: usize>(heads: [&str; COLUMNS], rows: impl Iterator<I
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
-}
-
-/// Unix seconds, as RFC 3339.
-pub fn moment(at: i64) -> String {
-    // The formatter takes no year after 9999.
-    let at = UNIX_EPOCH + Duration::from_secs(at.clamp(0, 253_402_300_799).unsigned_abs());
-    humantime::format_rfc3339_seconds(at).to_string()
 }
 
 pub fn yes_or_no(truth: bool) -> String {

@@ -37,7 +37,7 @@ pub struct Redactor {
 impl Redactor {
     pub fn of(node: &NodeState, secrets: Option<&Secrets>) -> Result<Self, BuildError> {
         let mut known = vec![node.key.expose_pem().to_owned()];
-        for generation in [&node.desired].into_iter().chain(&node.last_good) {
+        for generation in [&node.desired].into_iter().chain(&node.last_good).chain(&node.following.before) {
             known.extend(generation.config.secrets());
             known.extend(generation.keys.iter().flat_map(|keys| keys.all()).map(|key| key.key.expose().into()));
         }
@@ -148,6 +148,15 @@ mod tests {
         assert_eq!(redactor.clean("token=unknown"), "(hidden)=(hidden)");
         let text = r#"hunter"2 hunter\"2 aHVudGVyIjI= <first line of a file> x abc"#;
         assert_eq!(redactor.clean(text), "(hidden) (hidden) (hidden) <(hidden)> x abc");
+    }
+
+    #[test]
+    fn a_secret_that_a_rollout_is_replacing_is_still_known() {
+        let mut node = crate::node_state::tests::running();
+        let mut before = node.desired.clone();
+        before.config.cluster.keys.hosts = Some(evenkeel_config::Secret::new("swordfish"));
+        node.following.before = Some(before);
+        assert_eq!(Redactor::of(&node, None).unwrap().clean("a swordfish"), "a (hidden)");
     }
 
     #[test]

@@ -50,7 +50,8 @@ pub struct Apply {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["kubernetes", "bundle", "source", "evenkeel"]))]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true)
+    .args(["kubernetes", "bundle", "source", "evenkeel"]))]
 pub struct Upgrade {
     /// The Kubernetes release [default: the bundle's, or the present one]
     #[arg(long, value_name = "VERSION")]
@@ -69,7 +70,7 @@ pub struct Upgrade {
 
 impl File {
     fn change(&self) -> Result<(Desk, Change), Failure> {
-        crate::session::require_root()?;
+        session::require_root()?;
         let (source, loaded) = (self.source.source()?, load_file(&self.config)?);
         work_out(&loaded, source)
     }

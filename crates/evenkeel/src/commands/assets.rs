@@ -1,29 +1,25 @@
 //! `evenkeel assets`: the programs that a node runs.
 
+mod progress;
+mod work_folder;
+
 use std::{
-    collections::BTreeMap,
-    env,
-    fs::{self, File, TryLockError},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
+    fs::{self, File},
+    path::PathBuf,
     process::ExitCode,
-    sync::Mutex,
-    thread,
-    time::{Duration, Instant},
 };
 
-use anyhow::{Context, bail};
 use clap::{Subcommand, ValueEnum};
-use evenkeel_assets::{Event, Observer, Options, Store, bundle, obtain_with};
+use evenkeel_assets::{Options, Store, bundle, obtain_with};
 use evenkeel_config::{Config, Origins, SourceName, Version};
 use evenkeel_host::files;
 use evenkeel_plan::{
     assets::{Arch, AssetRequest, Source},
     node_state,
 };
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+pub use self::progress::Progress;
+use self::work_folder::WorkFolder;
 use crate::{
     failure::{Failure, Outcome},
     output,
@@ -173,93 +169,5 @@ pub fn failure(error: &evenkeel_assets::Error, origins: &Origins) -> Failure {
     match error.hint() {
         Some(hint) => failure.hint(hint),
         None => failure,
-    }
-}
-
-/// The store behind one bundle. Only an interrupted run leaves it, and the next run carries on in it.
-struct WorkFolder {
-    path: PathBuf,
-    _lock: File,
-}
-
-impl WorkFolder {
-    /// A killed run keeps its lock until it is gone, and so does a child that it was just starting.
-    const RELEASED_WITHIN: Duration = Duration::from_secs(5);
-
-    /// It is not beside the output, which is often on a stick that cannot run programs.
-    fn open(output: &Path) -> anyhow::Result<Self> {
-        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).context("set HOME or XDG_CACHE_HOME")?;
-        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(std::path::absolute(output)?);
-        let folder = cache.join(format!("evenkeel-bundle-{key:016x}"));
-        let began = Instant::now();
-        loop {
-            files::ensure_dir(&folder, 0o700)?;
-            let lock = File::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
-            match lock.try_lock() {
-                // A run that has just ended has taken its folder with it.
-                Ok(()) if lock.metadata()?.nlink() == 0 => {}
-                Ok(()) => return Ok(Self { path: folder.join("store"), _lock: lock }),
-                Err(TryLockError::WouldBlock) if began.elapsed() < Self::RELEASED_WITHIN => {
-                    thread::sleep(Duration::from_millis(20));
-                }
-                Err(TryLockError::WouldBlock) => bail!("another evenkeel is making {}", output.display()),
-                Err(error) => return Err(error).with_context(|| format!("cannot lock {}", folder.display())),
-            }
-        }
-    }
-}
-
-impl Drop for WorkFolder {
-    fn drop(&mut self) {
-        if let Some(folder) = self.path.parent()
-            && let Err(error) = fs::remove_dir_all(folder)
-        {
-            output::warn(format_args!("cannot remove {}: {error}", folder.display()));
-        }
-    }
-}
-
-/// Shows a fetch on stderr: a bar for each download on a terminal, and a plain line now and then elsewhere.
-pub struct Progress {
-    bars: MultiProgress,
-    /// Each download's bar, and when its last plain line was printed.
-    downloads: Mutex<BTreeMap<String, (ProgressBar, Instant)>>,
-}
-
-impl Progress {
-    const LINE_INTERVAL: Duration = Duration::from_secs(5);
-
-    pub fn new() -> Self {
-        Self { bars: output::live_lines(), downloads: Mutex::default() }
-    }
-
-    fn bar(&self, name: &str) -> ProgressBar {
-        let style =
-            ProgressStyle::with_template("{msg:24} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}");
-        let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        self.bars.add(bar.with_message(name.to_owned()))
-    }
-}
-
-impl Observer for Progress {
-    fn event(&self, event: Event) {
-        let Event::Progress { name, done, total } = &event else { return self.bars.suspend(|| output::note(&event)) };
-        let Ok(mut downloads) = self.downloads.lock() else { return };
-        let (bar, printed) = downloads.entry(name.clone()).or_insert_with(|| (self.bar(name), Instant::now()));
-        bar.set_length(total.unwrap_or(*done));
-        bar.set_position(*done);
-        let is_done = Some(*done) == *total;
-        if is_done || (self.bars.is_hidden() && printed.elapsed() >= Self::LINE_INTERVAL) {
-            *printed = Instant::now();
-            self.bars.suspend(|| output::note(&event));
-        }
-        if is_done && let Some((bar, _)) = downloads.remove(name) {
-            bar.finish_and_clear();
-        }
-    }
-
-    fn cancelled(&self) -> bool {
-        false
     }
 }

@@ -7,12 +7,13 @@ use evenkeel_agent::{control::Request, inspection, stored};
 use evenkeel_plan::{
     certificates::{self, CertificateInfo},
     node_state::NodeState,
+    snapshots::timestamp,
     standing,
 };
 
 use crate::{
-    failure::Outcome,
-    listing::{Listing, moment, table},
+    failure::{Failure, Outcome},
+    listing::{Listing, table},
     output, session,
 };
 
@@ -44,12 +45,13 @@ fn list(listing: &Listing) -> Outcome {
     let (layout, node) = session::this_node()?;
     let warnings = stored::secrets(&layout)?.map(|it| certificates::warnings(&it, evenkeel_agent::unix_time()));
     warnings.into_iter().flatten().for_each(output::warn);
-    listing.print(&inspection::certificates(&layout, &node)?, as_table)
+    let found = inspection::certificates(&layout, &node).map_err(|error| explained(&node, error))?;
+    listing.print(&found, as_table)
 }
 
 fn renew(timeout: Duration) -> Outcome {
     let (layout, node) = session::this_node()?;
-    let leaves = inspection::leaves(&layout, &node)?;
+    let leaves = inspection::leaves(&layout, &node).map_err(|error| explained(&node, error))?;
     if node.is_out() {
         return Err(standing::removed().into());
     }
@@ -63,10 +65,15 @@ fn renew(timeout: Duration) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
+/// The leaves are named by the rendered config, so its mistakes are the cause if it has any.
+fn explained(node: &NodeState, error: anyhow::Error) -> Failure {
+    super::config::render_stored(node, node.running_generation()).err().unwrap_or_else(|| error.into())
+}
+
 fn as_table(certificates: &[CertificateInfo]) -> String {
     let row = |it: &CertificateInfo| {
-        let (authority, renews) = (it.authority.map(String::from), it.renews_at.map(moment));
-        [it.name.clone(), authority.unwrap_or("-".into()), moment(it.expires_at), renews.unwrap_or("-".into())]
+        let (authority, renews) = (it.authority.map(String::from), it.renews_at.map(timestamp));
+        [it.name.clone(), authority.unwrap_or("-".into()), timestamp(it.expires_at), renews.unwrap_or("-".into())]
     };
     table(["CERTIFICATE", "AUTHORITY", "EXPIRES", "RENEWS"], certificates.iter().map(row))
 }

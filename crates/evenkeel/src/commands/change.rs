@@ -10,6 +10,7 @@ use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
     assets::{Asset, AssetRequest, AssetSet, Program, Source},
     claims::stake,
+    diagnose::Diagnosis,
     node_api::{self, Code},
     node_state::{NodeState, Proposal},
     refusals,
@@ -113,23 +114,21 @@ impl Desk {
 
     /// Takes an evenkeel into the store, if it can work beside this one.
     pub fn admit_agent(&self, program: &Path) -> Result<Asset, Failure> {
-        let unfit = |why: String| Failure::bad_input(format!("{} cannot be the agent: {why}", program.display()));
+        let unfit = |why: Diagnosis| {
+            let message = format!("{} cannot be the agent: {}", program.display(), why.message);
+            Failure::from(Diagnosis { message, ..why }).of_bad_input()
+        };
         let asset = evenkeel_assets::add_agent(&self.store(), program, &Progress::new());
-        let asset = asset.map_err(|error| unfit(error.to_string()))?;
+        let asset = asset.map_err(|error| unfit(Diagnosis::new(error.to_string())))?;
         if !facts::systemd_is_init() {
             output::warn("with no systemd, nothing restarts an agent that fails: run `evenkeel up` on its node then");
         }
         let said =
             Command::new(self.store().path(&asset, Program::Evenkeel.name())).args(["agent", "--node-api"]).output();
         let said = String::from_utf8_lossy(&said.context("cannot run the new evenkeel")?.stdout).into_owned();
-        match said.split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
-            Ok([oldest, newest]) if *oldest <= node_api::VERSION && *newest >= node_api::OLDEST_VERSION => Ok(asset),
-            Ok([oldest, newest]) => {
-                let ours = node_api::VERSION;
-                Err(unfit(format!("it speaks the node API's versions {oldest} to {newest}, and this evenkeel {ours}"))
-                    .hint("upgrade to a release between the two first"))
-            }
-            _ => Err(unfit("it is no evenkeel that can be rolled out".into())),
+        match objection_to_agent(&said) {
+            Some(why) => Err(unfit(why)),
+            None => Ok(asset),
         }
     }
 
@@ -210,6 +209,19 @@ impl Desk {
     }
 }
 
+/// `said` is what its `agent --node-api` has printed.
+fn objection_to_agent(said: &str) -> Option<Diagnosis> {
+    match said.split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
+        Ok([oldest, newest]) if *oldest <= node_api::VERSION && *newest >= node_api::OLDEST_VERSION => None,
+        Ok([oldest, newest]) => {
+            let ours = node_api::VERSION;
+            let why = format!("it speaks the node API's versions {oldest} to {newest}, and this evenkeel {ours}");
+            Some(Diagnosis::new(why).hint("upgrade to a release between the two first"))
+        }
+        _ => Some(Diagnosis::new("it is no evenkeel that can be rolled out")),
+    }
+}
+
 /// The plan, as text.
 pub fn describe(preview: &Preview) -> String {
     let mut text = String::new();
@@ -246,4 +258,21 @@ pub fn describe(preview: &Preview) -> String {
         let _ = writeln!(text, "These nodes do not answer, and may differ in more: {}.", preview.unasked.join(", "));
     }
     text.trim_end().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_must_share_a_version_of_the_node_api() {
+        let (ours, next) = (node_api::VERSION, node_api::VERSION + 1);
+        assert_eq!(objection_to_agent(&format!("{ours} {next}\n")), None);
+        for apart in [format!("{next} {next}"), "0 0".into()] {
+            assert!(objection_to_agent(&apart).unwrap().message.starts_with("it speaks"), "{apart}");
+        }
+        for other in ["", "1", "1 1 1", "usage: true"] {
+            assert!(objection_to_agent(other).unwrap().message.starts_with("it is no evenkeel"), "{other}");
+        }
+    }
 }

@@ -8,9 +8,13 @@ use std::{
 };
 
 use clap::Subcommand;
-use evenkeel_agent::stored_config;
+use evenkeel_agent::{stored, stored_config};
 use evenkeel_config::{Config, Loaded, Origins, Problem};
-use evenkeel_plan::render;
+use evenkeel_host::state;
+use evenkeel_plan::{
+    node_state::{Generation, NodeState},
+    render::{self, Rendered},
+};
 
 use crate::{
     content,
@@ -55,7 +59,7 @@ impl Args {
             Action::Init => output::data(evenkeel_config::TEMPLATE)?,
             Action::Schema => output::data(format!("{:#}\n", evenkeel_config::schema()))?,
             Action::Show(input) => return input.show(),
-            Action::Validate(input) => return input.listing.judge(input.load().map(|(name, _)| name + " is valid")),
+            Action::Validate(input) => return input.listing.judge(input.validate()),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -65,6 +69,17 @@ impl Input {
     fn show(&self) -> Outcome {
         let shown = self.load()?.1.show().map_err(anyhow::Error::from)?;
         self.listing.print(&evenkeel_config::manifest::documents(&shown).map_err(Failure::new)?, |_| shown.clone())
+    }
+
+    fn validate(&self) -> Result<String, Failure> {
+        let (name, _) = self.load()?;
+        // An earlier evenkeel may have accepted what this one does not.
+        if self.config.is_none()
+            && let Some(node) = stored::node(&state::locate()?)?
+        {
+            render_stored(&node, &node.desired)?;
+        }
+        Ok(name + " is valid")
     }
 
     /// The config, and what to call it.
@@ -124,6 +139,12 @@ pub fn tried(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Vec<Problem
     loaded.warnings.iter().for_each(output::warn);
     let problems: Vec<_> = render::trial(&loaded.config).into_iter().map(|it| it.located(&loaded.origins)).collect();
     if problems.is_empty() { Ok(loaded) } else { Err(problems) }
+}
+
+/// Renders one of this node's generations in memory, or lists its mistakes.
+pub fn render_stored(node: &NodeState, generation: &Generation) -> Result<Rendered, Failure> {
+    render::preview(&generation.config, generation.document, &node.identity, node.role)
+        .map_err(|problems| refusal(problems, &generation.origins))
 }
 
 /// A file that a config names.

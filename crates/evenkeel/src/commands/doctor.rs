@@ -7,19 +7,19 @@ use evenkeel_agent::{
     stored,
 };
 use evenkeel_config::Loaded;
-use evenkeel_host::{facts, state};
+use evenkeel_host::state;
 use evenkeel_plan::{
     doctor::{self, Case, Patient, Severity, Symptom},
     inspection::Examination,
     node_api::EXAMINATION,
-    node_state::{NodeState, Proposal},
-    preflight::{self, Finding},
+    node_state::Proposal,
+    preflight::Finding,
     roster::Role,
 };
 use futures::future::join;
 use serde::Serialize;
 
-use super::setup::{self, Prepared};
+use super::setup;
 use crate::{
     cluster::{Cluster, new_runtime},
     failure::{Failure, Outcome},
@@ -67,7 +67,7 @@ fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failu
     let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
     let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
     let patients = &[heard(&prepared.needs.identity.name, Ok(examination))];
-    Ok(Report::of(&Case { patients, preflight: &preflight_of(&prepared)?, is_node: false, etcd: &[] }))
+    Ok(Report::of(&Case { patients, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
 }
 
 pub fn of_cluster(fleet: &Fleet) -> Report {
@@ -87,7 +87,8 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
         .into_iter()
         .map(|(contact, answer)| answer.unwrap_or_else(|error| heard(&contact.name, Err(error.to_string()))));
     let patients = &Vec::from_iter([own].into_iter().chain(others));
-    let preflight = &preflight_of_node(node).unwrap_or_else(|failure| {
+    let preflight = setup::prepare_as_stored(node).and_then(|prepared| Ok(prepared.preflight()?));
+    let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
     });
     Report::of(&Case { patients, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
@@ -95,15 +96,6 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
 
 fn heard(name: &str, examination: Result<Examination, String>) -> Patient {
     Patient { name: name.into(), heard_ms: clock_ms(), examination }
-}
-
-fn preflight_of_node(node: &NodeState) -> Result<Vec<Finding>, Failure> {
-    let (config, origins) = (node.desired.config.clone(), node.desired.origins.clone());
-    preflight_of(&setup::prepare(Proposal { config, origins, source: None, document: None }, Some(node), node.role)?)
-}
-
-fn preflight_of(Prepared { facts, needs, .. }: &Prepared) -> Result<Vec<Finding>, Failure> {
-    Ok(preflight::judge_with_second_look(facts, needs, || facts::gather(&needs.layout))?)
 }
 
 impl Report {

@@ -36,8 +36,7 @@ impl SourceFlags {
             (Some(bundle), _) => {
                 Some(evenkeel_assets::bundle_source(bundle, self.bundle_sha256).map_err(Failure::bad_input)?)
             }
-            (None, Some(flag)) => Some(Source::from(flag.to_owned())),
-            (None, None) => None,
+            (None, flag) => flag.map(Source::from),
         })
     }
 }

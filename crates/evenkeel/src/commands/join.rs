@@ -6,7 +6,7 @@ use anyhow::Context;
 use evenkeel_agent::{control::Request, stored};
 use evenkeel_config::{Cluster, Component, Config, Loaded, Origins, Problem};
 use evenkeel_host::{facts, reset::Installation, state};
-use evenkeel_pki::{Authority, NodeKey, Token};
+use evenkeel_pki::Token;
 use evenkeel_plan::{
     assets::Source,
     diagnose::Diagnosis,
@@ -24,6 +24,7 @@ use tokio::time::{Instant, sleep};
 
 use super::setup::{self, Prepared};
 use crate::{
+    cluster::new_runtime,
     failure::{Failure, Outcome},
     output, session,
 };
@@ -111,9 +112,8 @@ pub fn join(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<St
 
 /// Nothing on the host or in the cluster changes before the node is stored.
 fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeState, Failure> {
-    let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
-    let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    let (id, key) = setup::new_id_and_key()?;
+    let runtime = new_runtime()?;
     let mut cluster =
         Asker { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
     let ticket = ticket(token);
@@ -225,8 +225,7 @@ fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeS
     if node.is_out() {
         return Err(standing::removed().into());
     }
-    let pins = node.trust.get(&Authority::NodeApi).and_then(|authority| evenkeel_pki::pins(authority).ok());
-    if !pins.iter().flatten().any(|pin| token.pins.contains(pin)) {
+    if !node.pins().is_ok_and(|pins| pins.iter().any(|pin| token.pins.contains(pin))) {
         return Err(Failure::bad_input("the token is from another cluster than the one that this host is a node of")
             .hint("to move the host, run `evenkeel leave` and `evenkeel reset` first; nothing was changed"));
     }

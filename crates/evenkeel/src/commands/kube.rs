@@ -19,7 +19,7 @@ use evenkeel_plan::{
     certificates,
     layout::{Layout, RUN},
     node_state::NodeState,
-    render::{self, credentials::ADMIN},
+    render::credentials::ADMIN,
     roster::Role,
     standing,
 };
@@ -91,8 +91,7 @@ impl Kubeconfig {
         let person = person.transpose().map_err(|refusal| Failure::from(refusal).of_bad_input())?;
         let (layout, node) = this_controller()?;
         let (generation, _) = node.runnable().ok_or_else(not_yet)?;
-        let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role)
-            .map_err(|problems| Failure::bad_config(&problems))?;
+        let rendered = super::config::render_stored(&node, generation)?;
         let (api, leaf) =
             rendered.address_of(Component::KubeApiserver).zip(rendered.leaves.get(ADMIN)).ok_or_else(not_yet)?;
         let (cluster, leaf) = (&generation.config.cluster.name, person.as_ref().unwrap_or(leaf));

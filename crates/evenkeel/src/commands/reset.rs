@@ -37,7 +37,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        crate::session::require_root()?;
+        session::require_root()?;
         self.consent.can_be_had("reset destroys this node's data", "reset")?;
         let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
         // A node whose state cannot be read must still be reset.

@@ -1,25 +1,23 @@
-//! `evenkeel rollout` and `evenkeel secrets`, and following a rollout to its end.
+//! `evenkeel rollout` and `evenkeel secrets`.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Write,
-    process::ExitCode,
-    thread,
-    time::{Duration, Instant},
-};
+mod following;
+
+use std::{fmt::Write, process::ExitCode, time::Duration};
 
 use evenkeel_plan::{
     diagnose::Diagnosis,
     node_api::{GENERATIONS, ROLLOUT, STEER},
     record::generations::Spec,
     rollout::{
-        Goal, State,
+        State,
         begin::Steering,
         legs::Leg,
-        view::{GenerationInfo, GenerationState, NodeProgress, RolloutInfo, View},
+        view::{GenerationInfo, GenerationState, View},
     },
+    snapshots::timestamp,
 };
 
+pub use self::following::{await_end, follow};
 use super::{
     apply,
     change::{Desk, Pace},
@@ -27,12 +25,9 @@ use super::{
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
-    listing::{Listing, moment, table},
-    output, session,
+    listing::{Listing, table},
+    output,
 };
-
-const ASK_EVERY: Duration = Duration::from_millis(400);
-const ANSWER_TIME: Duration = Duration::from_secs(15);
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -96,7 +91,7 @@ impl Action {
             },
             Self::Abort(Waiting { timeout }) => {
                 let view = steer(Steering::Abort)?;
-                let generation = watch(&mut cluster, view, timeout)?.0.generation;
+                let generation = following::watch(&mut cluster, view, timeout)?.0.generation;
                 output::note(format_args!("The rollout is aborted. The cluster runs generation {generation}."));
             }
             Self::Status(listing) => return listing.print_one(&cluster.ask(async |it| it.get(ROLLOUT).await)?, status),
@@ -122,97 +117,6 @@ fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace) -> Outcome {
     let assets = desk.fetch(&sketch, &earlier.request, earlier.assets)?;
     let change = desk.work_out(sketch, earlier.request, assets)?;
     apply::conclude(desk, change, &format!("rollout undo --to {number}"), pace)
-}
-
-/// Fails unless the rollout is done.
-pub fn await_end(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<View, Failure> {
-    let (view, rollout) = watch(cluster, view, timeout)?;
-    if rollout.state != State::Done {
-        let cause = rollout.failure.clone().unwrap_or_else(|| Diagnosis::new("the rollout has failed"));
-        let phase = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1);
-        let what = phase.map_or("the change".into(), |phase| format!("the phase `{}`", phase.part));
-        return Err(Failure::from(cause).details([match rollout.state {
-            State::Halted => format!("{what} is past its point of no return, so the rollout has halted where it is"),
-            _ => format!("{what} was rolled back: the cluster runs generation {}", view.generation),
-        }]));
-    }
-    Ok(view)
-}
-
-/// Shows the rollout until it has ended, and fails unless it has worked.
-pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<(), Failure> {
-    let began = Instant::now();
-    let view = await_end(cluster, view, timeout)?;
-    // The add-ons change only now.
-    let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
-    let (mut node, ended) = (session::this_node()?.1, Instant::now());
-    let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
-    while node.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
-        thread::sleep(ASK_EVERY / 10);
-        node = session::this_node()?.1;
-    }
-    if node.desired.number == view.generation {
-        let brought_up = session::bring_up(node.desired.serial, left().max(ANSWER_TIME), false, false);
-        brought_up.map_err(|failure| failure.details([format!("the cluster runs generation {}", view.generation)]))?;
-    }
-    for node in view.nodes.iter().filter(|node| node.state != NodeProgress::Done) {
-        let why = node.reason.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
-        output::warn(format_args!("{} does not run it yet{why}, and catches up by itself", node.name));
-    }
-    output::note(format_args!("The cluster runs generation {}.", view.generation));
-    Ok(())
-}
-
-/// Until it has ended or halted. The controllers restart under it, so no fault of theirs ends the watch.
-fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result<(View, RolloutInfo), Failure> {
-    let (began, mut shown) = (Instant::now(), BTreeMap::new());
-    let id = view.rollout.as_ref().map(|rollout| rollout.id.clone());
-    loop {
-        let replaced = || Failure::new("another change has followed").hint("`evenkeel rollout history` shows both");
-        let rollout = view.rollout.clone().filter(|it| Some(&it.id) == id.as_ref()).ok_or_else(replaced)?;
-        let lines = progress(&view, &rollout);
-        for (topic, line) in lines.iter().filter(|(topic, line)| shown.get(topic) != Some(line)) {
-            output::note(format_args!("{topic}: {line}"));
-        }
-        shown = lines.iter().cloned().collect();
-        if rollout.state.has_ended() || rollout.state == State::Halted {
-            return Ok((view, rollout));
-        }
-        if began.elapsed() >= timeout {
-            let failure = Failure::new(format!("timed out after {}", humantime::format_duration(timeout)));
-            return Err(failure
-                .details(lines.into_iter().map(|(topic, line)| format!("{topic}: {line}")))
-                .hint("the rollout carries on; `evenkeel rollout resume` waits for it again"));
-        }
-        thread::sleep(ASK_EVERY);
-        match cluster.ask_once(ANSWER_TIME, async |client| client.get(ROLLOUT).await) {
-            Ok(now) => view = now,
-            Err(error) if error.is_passing() => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-}
-
-/// Each topic with what there is to say of it.
-fn progress(view: &View, rollout: &RolloutInfo) -> Vec<(String, String)> {
-    let mut lines = Vec::new();
-    if let Some(phase) = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1) {
-        lines.push((format!("phase {} of {}", rollout.phase + 1, rollout.phases.len()), phase.part.to_string()));
-    }
-    lines.extend(rollout.backup.clone().map(|place| ("backup".into(), place)));
-    lines.extend(rollout.paused.then(|| ("rollout".into(), "paused".into())));
-    let turning_back = rollout.failure.as_ref().filter(|_| rollout.state == State::Returning);
-    lines.extend(turning_back.map(|failure| ("rolling back".into(), failure.message.clone())));
-    lines.extend(rollout.waiting.clone().map(|why| ("waiting".into(), why)));
-    for node in view.nodes.iter().filter(|node| !matches!(node.state, NodeProgress::Fetching | NodeProgress::Ready)) {
-        let said = match (node.state, node.generation, &node.reason) {
-            (NodeProgress::Done, Some(generation), _) => format!("runs generation {generation}"),
-            (state, _, Some(why)) => format!("{state}: {why}"),
-            (state, ..) => state.to_string(),
-        };
-        lines.push((node.name.clone(), said));
-    }
-    lines
 }
 
 pub fn phase_lines(phases: &[Leg]) -> Vec<String> {
@@ -251,7 +155,8 @@ fn status(view: &View) -> String {
 
 fn history_table(generations: &[GenerationInfo]) -> String {
     let row = |it: &GenerationInfo| {
-        let (at, command) = it.made.as_ref().map(|it| (moment(it.at), format!("{} on {}", it.command, it.by))).unzip();
+        let (at, command) =
+            it.made.as_ref().map(|it| (timestamp(it.at), format!("{} on {}", it.command, it.by))).unzip();
         let [api_server, kubelet, etcd] = [it.api_server, it.kubelet, it.etcd].map(or_dash);
         [
             it.number.to_string(),

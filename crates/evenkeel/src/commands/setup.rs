@@ -1,4 +1,4 @@
-//! What `up` and `join` share: looking at the host, and then storing the node and starting its agent.
+//! What `up`, `join` and a restore share: looking at the host, and then storing the node and starting its agent.
 
 use std::{collections::BTreeMap, env, path::Path};
 
@@ -7,6 +7,7 @@ use evenkeel_agent::stored;
 use evenkeel_assets::Store;
 use evenkeel_config::{Component, Paths, Problem};
 use evenkeel_host::{claims, facts, files, process, service, state};
+use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
     assets::{AssetRequest, Source},
     claims::{SPARE_COPY, stake},
@@ -27,6 +28,18 @@ pub struct Prepared {
     pub needs: Needs,
     pub generation: Generation,
     pub endpoints: Endpoints,
+}
+
+impl Prepared {
+    pub fn preflight(&self) -> anyhow::Result<Vec<Finding>> {
+        preflight::judge_with_second_look(&self.facts, &self.needs, || facts::gather(&self.needs.layout))
+    }
+}
+
+/// For a node that keeps the config that it has.
+pub fn prepare_as_stored(node: &NodeState) -> Result<Prepared, Failure> {
+    let (config, origins) = (node.desired.config.clone(), node.desired.origins.clone());
+    prepare(Proposal { config, origins, source: None, document: None }, Some(node), node.role)
 }
 
 /// A proposal that names no document gets this host's.
@@ -120,6 +133,11 @@ fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
         .hint("mount its disk or restore the folder; to give the cluster up and begin again, run `evenkeel reset`"))
 }
 
+pub fn new_id_and_key() -> anyhow::Result<(String, NodeKey)> {
+    let made = evenkeel_pki::random_id().and_then(|id| Ok((id, NodeKey::generate()?)));
+    made.context("cannot make the node's key")
+}
+
 /// What the agent's downloads need of this command's environment.
 pub fn fetch_environment(request: &AssetRequest) -> BTreeMap<String, String> {
     let is_needed =
@@ -130,8 +148,7 @@ pub fn fetch_environment(request: &AssetRequest) -> BTreeMap<String, String> {
 
 /// Reports the host's faults together with `others`.
 pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), Failure> {
-    let Prepared { facts, needs, .. } = prepared;
-    let findings = preflight::judge_with_second_look(facts, needs, || facts::gather(&needs.layout))?;
+    let findings = prepared.preflight()?;
     let (failures, warnings): (Vec<_>, Vec<_>) = findings.into_iter().chain(others).partition(|finding| finding.fatal);
     for warning in warnings {
         output::warn(format_args!("{}\n  fix: {}", warning.message, warning.fix));
@@ -156,7 +173,8 @@ pub fn store(
     install_agent(layout, node.agent().is_some())?;
     if !facts::systemd_is_init() {
         output::warn(
-            "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash but `evenkeel up`",
+            "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash \
+             but `evenkeel up`",
         );
     }
     Ok(node)

@@ -9,6 +9,7 @@ use evenkeel_plan::{
     diagnose::Diagnosis,
     node_api::{OVERVIEW, Overview},
     post::Rebuild,
+    snapshots::timestamp,
     status::{MemberStatus, Status},
 };
 use serde_json::{Value, json};
@@ -17,13 +18,14 @@ use super::node::node_table;
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
-    listing::{Format, Listing, moment},
+    listing::{Format, Listing},
     output, session,
 };
 
 /// With the cluster down, this node's own status is what the operator needs, and soon.
 const CLUSTER_ANSWERS_WITHIN: Duration = Duration::from_secs(6);
 const ASK_CLUSTER_EVERY: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,7 +58,7 @@ impl Args {
         if self.watch && self.output == Format::Text {
             return live::run(self.local);
         }
-        let (mut report, mut connection) = self.first_report().inspect_err(|failure| {
+        let (mut report, connection) = self.first_report().inspect_err(|failure| {
             if self.output == Format::Json {
                 let report =
                     json!({"healthy": false, "nodeHealthy": false, "cluster": null, "error": failure.message()});
@@ -64,27 +66,29 @@ impl Args {
             }
         })?;
         self.print(&report)?;
-        let (news, overviews) = mpsc::channel();
-        if self.watch && !self.local {
-            thread::spawn(move || {
-                while news.send(ask_cluster()).is_ok() {
-                    thread::sleep(ASK_CLUSTER_EVERY);
-                }
-            });
+        if self.watch {
+            report = self.print_changes(report, connection)?;
         }
-        while self.watch && !output::reader_has_left() {
-            let node = match connection.next(Duration::from_millis(250)) {
+        Ok(if report.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    /// Until nobody reads them. Gives the last report.
+    fn print_changes(&self, mut report: Report, mut connection: Connection) -> Result<Report, Failure> {
+        let overviews = (!self.local).then(|| keep_asking(ask_cluster));
+        while !output::reader_has_left() {
+            let node = match connection.next(LOOK_EVERY) {
                 Ok(Some(Reply::Status(status))) => *status,
                 Ok(_) => report.node.clone(),
                 Err(_) => return Err(Failure::new("the agent has ended").hint("run the command again once it is back")),
             };
-            let next = Report { node, cluster: overviews.try_iter().last().unwrap_or_else(|| report.cluster.clone()) };
+            let newest = overviews.as_ref().and_then(|overviews| overviews.try_iter().last());
+            let next = Report { node, cluster: newest.unwrap_or_else(|| report.cluster.clone()) };
             if next != report {
                 self.print(&next)?;
                 report = next;
             }
         }
-        Ok(if report.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(report)
     }
 
     fn first_report(&self) -> Result<(Report, Connection), Failure> {
@@ -100,6 +104,17 @@ impl Args {
             (Format::Text, _) => report.text(),
         })
     }
+}
+
+/// On a thread of its own, so that a silent cluster does not hold up this node's news.
+fn keep_asking<T: Send + 'static>(ask: impl Fn() -> T + Send + 'static) -> mpsc::Receiver<T> {
+    let (news, answers) = mpsc::channel();
+    thread::spawn(move || {
+        while news.send(ask()).is_ok() {
+            thread::sleep(ASK_CLUSTER_EVERY);
+        }
+    });
+    answers
 }
 
 fn ask_cluster() -> Seen {
@@ -198,7 +213,7 @@ fn table(status: &Status) -> String {
 fn member_lines(member: &MemberStatus) -> Vec<String> {
     let mut notes = Vec::new();
     for Rebuild { at, cause, .. } in &member.rebuilds {
-        notes.push(format!("rebuilt at {}: {cause}", moment(*at)));
+        notes.push(format!("rebuilt at {}: {cause}", timestamp(*at)));
     }
     notes.extend(member.set_aside.iter().map(|copy| format!("earlier data is in {}", copy.display())));
     if let Some(Diagnosis { message, details, hint }) = &member.advice {

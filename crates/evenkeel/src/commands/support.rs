@@ -59,7 +59,7 @@ impl Args {
         files::replace(path, 0o600, |file| {
             let mut archive = Archive { tar: tar::Builder::new(GzEncoder::new(file, Compression::fast())), redactor };
             archive.add("cluster", general)?;
-            archive.add(&format!("nodes/{}", fleet.cluster.node.identity.name), own)?;
+            archive.add_redacted(&format!("nodes/{}", fleet.cluster.node.identity.name), own)?;
             // One at a time, as all of them might not fit into memory.
             for contact in fleet.others() {
                 let ask =
@@ -91,14 +91,19 @@ struct Archive<W: Write> {
 }
 
 impl<W: Write> Archive<W> {
-    /// Another node's names must not lead out of its folder.
-    fn add(&mut self, folder: &str, evidence: Evidence) -> io::Result<()> {
+    fn add(&mut self, folder: &str, mut evidence: Evidence) -> io::Result<()> {
+        evidence.values_mut().for_each(|text| *text = self.redactor.clean(text));
+        self.add_redacted(folder, evidence)
+    }
+
+    /// For what this node has redacted already. Another node's names must not lead out of its folder.
+    fn add_redacted(&mut self, folder: &str, evidence: Evidence) -> io::Result<()> {
         let is_plain = |name: &str| {
             !name.contains(char::is_control)
                 && Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
         };
         for (name, text) in evidence.iter().filter(|(name, _)| is_plain(name)) {
-            let (text, mut header) = (self.redactor.clean(text), tar::Header::new_gnu());
+            let mut header = tar::Header::new_gnu();
             header.set_size(text.len() as u64);
             header.set_mode(0o600);
             header.set_mtime(unix_time().unsigned_abs());
@@ -121,5 +126,16 @@ mod tests {
         let mut written = tar::Archive::new(&bytes[..]);
         let paths: Vec<_> = written.entries().unwrap().map(|it| it.unwrap().path().unwrap().into_owned()).collect();
         assert_eq!(paths, [Path::new("evenkeel-support/nodes/n2/logs/agent.log")]);
+    }
+
+    #[test]
+    fn what_another_node_sends_loses_the_secrets_that_this_one_knows() {
+        let redactor = Redactor::knowing(&["swordfish".into()]).unwrap();
+        let mut archive = Archive { tar: tar::Builder::new(Vec::new()), redactor };
+        archive.add("nodes/n2", [("logs/agent.log".into(), "a swordfish".into())].into()).unwrap();
+        let bytes = archive.tar.into_inner().unwrap();
+        let mut written = tar::Archive::new(&bytes[..]);
+        let entry = written.entries().unwrap().next().unwrap().unwrap();
+        assert_eq!(io::read_to_string(entry).unwrap(), "a (hidden)");
     }
 }

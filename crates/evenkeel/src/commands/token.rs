@@ -4,13 +4,14 @@ use std::{
     io::{self, BufRead, IsTerminal, Read},
     num::NonZeroU32,
     process::ExitCode,
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 use evenkeel_pki::{Token, TokenError};
 use evenkeel_plan::{
     node_api::{TOKENS, TokenInfo, TokenOrder},
     roster::Role,
+    snapshots::timestamp,
 };
 use serde::de::IgnoredAny;
 
@@ -23,8 +24,6 @@ use crate::{
 
 /// Far more than any token. It keeps a wrong pipe from filling the memory.
 const LONGEST_INPUT: u64 = 1 << 20;
-/// The end of the year 9999, beyond which there is no date to show.
-const LAST_DATE: u64 = 253_402_300_799;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -105,7 +104,7 @@ pub fn text_of(argument: String) -> Result<String, Failure> {
         stdin.read_to_end(&mut bytes)
     };
     read.map_err(|error| Failure::bad_input(format!("cannot read the token from stdin: {error}")))?;
-    Ok(String::from_utf8_lossy(&bytes).into())
+    Ok(evenkeel_config::yaml::decode(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes)).into())
 }
 
 fn id_in(text: &str) -> Result<String, Failure> {
@@ -123,14 +122,13 @@ fn id_in(text: &str) -> Result<String, Failure> {
 
 fn token_table(tokens: &[TokenInfo]) -> String {
     let row = |token: &TokenInfo| {
-        let expires = UNIX_EPOCH + Duration::from_secs(u64::try_from(token.expires_at).unwrap_or(0).min(LAST_DATE));
         [
             token.id.clone(),
             token.role.to_string(),
             format!("{:?}", token.state).to_lowercase(),
             token.uses.map_or(token.used.to_string(), |uses| format!("{} of {uses}", token.used)),
             token.abandoned.to_string(),
-            humantime::format_rfc3339_seconds(expires).to_string(),
+            timestamp(token.expires_at),
         ]
     };
     table(["ID", "ROLE", "STATE", "USED", "ABANDONED", "EXPIRES"], tokens.iter().map(row))

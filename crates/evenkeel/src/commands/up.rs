@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duratio
 use evenkeel_agent::stored;
 use evenkeel_config::{Cluster, Config, Loaded, Origins};
 use evenkeel_host::state;
-use evenkeel_pki::{Authority, NodeKey, Secrets};
+use evenkeel_pki::{Authority, Secrets};
 use evenkeel_plan::{
     assets::Source,
     identity::Identity,
@@ -145,7 +145,8 @@ fn seed_secrets(
 
 fn found_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
     let (cluster_id, trust) = seed_secrets(prepared)?;
-    let birth = Birth { id: evenkeel_pki::random_id()?, key: NodeKey::generate()?, cluster_id, trust };
+    let (id, key) = setup::new_id_and_key()?;
+    let birth = Birth { id, key, cluster_id, trust };
     Ok(NodeState::new(birth, prepared.needs.identity.clone(), pod_subnet, prepared.generation.clone()))
 }
 

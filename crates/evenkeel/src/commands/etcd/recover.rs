@@ -8,7 +8,7 @@ use evenkeel_agent::{
 use evenkeel_config::EtcdCluster;
 use evenkeel_host::state;
 use evenkeel_plan::{
-    node_state::{NodeState, Proposal},
+    node_state::NodeState,
     recovery::{
         epoch, heir,
         quorum::{Remains, Verdict},
@@ -18,6 +18,7 @@ use evenkeel_plan::{
 
 use super::takeover::{self, Flags, OLD_CONTROLLERS};
 use crate::{
+    cluster::new_runtime,
     commands::setup,
     failure::{Failure, Outcome},
     output, session,
@@ -42,9 +43,7 @@ impl Args {
             return Err(Failure::from(why).of_bad_input());
         }
         let secrets = stored::secrets(&layout)?.context("this controller lacks the cluster's keys")?;
-        let (runtime, stored) = (takeover::runtime()?, node.desired.clone());
-        let proposal = Proposal { config: stored.config, document: None, origins: stored.origins, source: None };
-        let prepared = setup::prepare(proposal, Some(&node), node.role)?;
+        let (runtime, prepared) = (new_runtime()?, setup::prepare_as_stored(&node)?);
         let draft = Draft::new(layout.clone(), node.clone(), secrets.clone())?;
         let lost = if was_cut_short { Vec::new() } else { runtime.block_on(lost_among(&draft, draft.clusters()))? };
         drop(draft);

@@ -3,7 +3,6 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::Context;
@@ -12,17 +11,18 @@ use evenkeel_assets::Store;
 use evenkeel_backup::Opened;
 use evenkeel_config::{Cluster, Component, Config, Origins};
 use evenkeel_host::{facts, files, state, tree};
-use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
     assets::Source,
     layout::Layout,
     node_state::{Birth, NodeState, Proposal},
     recovery::{FOLDER, heir, succession},
     roster::Role,
+    snapshots::timestamp,
 };
 
 use super::takeover::{self, Flags, OLD_CONTROLLERS};
 use crate::{
+    cluster::new_runtime,
     commands::{
         assets::{Progress, failure},
         fetch::SourceFlags,
@@ -74,13 +74,12 @@ impl Args {
             return Err(Failure::from(why).of_bad_input());
         }
         let (prepared, node) = become_heir(known.as_ref(), &backup.node, given, source)?;
-        let (layout, runtime) = (&prepared.needs.layout, takeover::runtime()?);
+        let (layout, runtime) = (&prepared.needs.layout, new_runtime()?);
 
         output::note("checking the backup's data with etcd");
         let mut draft = Draft::new(layout.clone(), node.clone(), backup.secrets.clone())?;
         let handover = runtime.block_on(async {
-            let made_at = UNIX_EPOCH + Duration::from_secs(backup.manifest.created_at.clamp(0, 1 << 37).unsigned_abs());
-            let (maker, made_at) = (&backup.manifest.node, humantime::format_rfc3339_seconds(made_at));
+            let (maker, made_at) = (&backup.manifest.node, timestamp(backup.manifest.created_at));
             let mut lines =
                 vec![format!("{} made this backup at {made_at}. Every change since then is lost.", maker.name)];
             for cluster in draft.clusters() {
@@ -192,8 +191,7 @@ fn become_heir(
             NodeState { last_good: Some(desired.clone()), desired, identity, ..node }
         }
         None => {
-            let (id, key) = (evenkeel_pki::random_id(), NodeKey::generate());
-            let (id, key) = id.and_then(|id| Ok((id, key?))).context("cannot make the node's key")?;
+            let (id, key) = setup::new_id_and_key()?;
             let birth = Birth { id, key, cluster_id: maker.cluster_id.clone(), trust: maker.trust.clone() };
             let node = NodeState::new(birth, needs.identity.clone(), maker.pod_subnet, generation.clone());
             NodeState { founded: maker.founded, holdings: Default::default(), ..node }

@@ -7,7 +7,6 @@ use evenkeel_agent::{
     recovery::{self, Handover},
 };
 use evenkeel_plan::{layout::Layout, node_state::NodeState};
-use tokio::runtime::{Builder, Runtime};
 
 use crate::{
     commands::setup::{self, Prepared},
@@ -26,11 +25,6 @@ pub struct Flags {
     /// How long to wait for the node to work again. The work goes on after it
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
     timeout: Duration,
-}
-
-/// On this thread, with which the temporary etcd ends.
-pub fn runtime() -> anyhow::Result<Runtime> {
-    Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
 /// Completes what a run that was killed had decided on, and says whether there was one. Call it with the lock on

@@ -35,6 +35,10 @@ impl Board {
     pub fn note(&self, line: impl std::fmt::Display) {
         self.0.suspend(|| output::note(line));
     }
+
+    pub fn warn(&self, line: impl std::fmt::Display) {
+        self.0.suspend(|| output::warn(line));
+    }
 }
 
 impl Drop for Board {

@@ -102,8 +102,8 @@ impl Args {
             }
         };
         for node in cluster.iter().flat_map(|it| deploy::unlisted(&crew.surveys, it)).filter(|_| !self.prune) {
-            board.note(format_args!(
-                "warning: the node {} is not in the site, and stays; --prune removes it",
+            board.warn(format_args!(
+                "the node {} is not in the site, and stays; --prune removes it",
                 node.identity.name
             ));
         }

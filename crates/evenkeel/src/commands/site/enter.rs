@@ -31,6 +31,7 @@ use futures::{StreamExt, stream};
 
 use super::arrival::{self, Scratch};
 use crate::{
+    cluster::new_runtime,
     commands::{join, setup, up},
     failure::{Failure, Outcome},
     output, session,
@@ -107,10 +108,7 @@ impl Args {
         }
         let token = match &brief.link {
             // With the runtime goes the listener, whose port the node needs.
-            Some(link) => {
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-                runtime.context("cannot start")?.block_on(self.await_turn(link, brief.founding.as_ref()))?
-            }
+            Some(link) => new_runtime()?.block_on(self.await_turn(link, brief.founding.as_ref()))?,
             None => None,
         };
         match token {
@@ -166,6 +164,7 @@ impl Args {
     fn found(&self, brief: &Brief, Founding { programs, .. }: &Founding) -> Outcome {
         let layout = match stored::node(&state::locate()?)? {
             Some(_) => state::locate()?,
+            // The wait may have been long, so the host is looked at again before the bundle is written to it.
             None => arrival::look(loaded(brief), Role::Controller, Some(programs.as_ref()))?.needs.layout,
         };
         if let Some(Programs::Brought(bundle)) = programs

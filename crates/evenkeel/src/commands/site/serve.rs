@@ -110,7 +110,7 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
 
 fn survey(share: Loaded, role: Role, founds_from: Option<Option<&Programs>>) -> Result<Survey, Failure> {
     if let Some(node) = stored::node(&state::locate()?)? {
-        let status = session::watch().and_then(|mut agent| session::next_status(&mut agent)).ok();
+        let status = session::status_now();
         return Ok(Survey { node: Found::of(&node, status.as_ref()), identity: node.identity, clock: unix_time() });
     }
     let prepared = arrival::look(share, role, founds_from)?;

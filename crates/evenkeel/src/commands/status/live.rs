@@ -1,6 +1,6 @@
 //! `evenkeel status --watch`, as text: gathers the picture, and keeps it on the screen.
 
-use std::{process::ExitCode, sync::mpsc, thread, time::Duration};
+use std::{process::ExitCode, thread, time::Duration};
 
 use console::Term;
 use evenkeel_agent::{control::Reply, inspection, unix_time};
@@ -13,7 +13,7 @@ use evenkeel_plan::{
     status::Status,
 };
 
-use super::{ASK_CLUSTER_EVERY, CLUSTER_ANSWERS_WITHIN};
+use super::{CLUSTER_ANSWERS_WITHIN, LOOK_EVERY, keep_asking};
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
@@ -21,22 +21,17 @@ use crate::{
     output, session,
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
 const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 const PLAIN_WIDTH: usize = 80;
 /// To the top left, and then clear. What was on the screen before stays in the terminal's history.
 const NEW_PAGE: &str = "\x1b[H\x1b[J";
+const STILL_ASKING: &str = "Still asking the cluster.\n";
 
 pub fn run(is_local: bool) -> Outcome {
     session::this_node()?;
-    let (news, pictures) = mpsc::channel();
-    thread::spawn(move || {
-        let blank = |failure: Failure| Picture { trouble: Some(failure.message().into()), ..Picture::default() };
-        while news.send(gather(is_local).unwrap_or_else(blank)).is_ok() {
-            thread::sleep(ASK_CLUSTER_EVERY);
-        }
-    });
-    let (terminal, mut picture, mut shown) = (Term::stdout(), Picture::default(), String::new());
+    let blank = |failure: Failure| Picture { trouble: Some(failure.message().into()), ..Picture::default() };
+    let pictures = keep_asking(move || gather(is_local).unwrap_or_else(blank));
+    let (terminal, mut picture, mut shown) = (Term::stdout(), is_local.then(Picture::default), String::new());
     let (mut connection, mut status) = (None, None);
     while !output::reader_has_left() {
         connection = connection.or_else(|| session::watch().ok());
@@ -48,16 +43,28 @@ pub fn run(is_local: bool) -> Outcome {
                 thread::sleep(LOOK_EVERY);
             }
         }
-        picture = pictures.try_iter().last().unwrap_or(picture);
+        picture = pictures.try_iter().last().or(picture);
         let size = terminal.size_checked().map(|(rows, columns)| (usize::from(rows), usize::from(columns)));
         let (rows, columns) = size.unwrap_or((usize::MAX, PLAIN_WIDTH));
-        let page = board::draw(status.as_ref(), &picture, unix_time(), columns, rows.saturating_sub(1));
+        let page = draw(status.as_ref(), picture.as_ref(), unix_time(), columns, rows.saturating_sub(1));
         if page != shown {
             output::data(if size.is_some() { format!("{NEW_PAGE}{page}") } else { format!("{page}\n") })?;
             shown = page;
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Until there is a picture, only a fault of this node is worth showing: "nothing is wrong" would be a guess.
+fn draw(status: Option<&Status>, picture: Option<&Picture>, now: i64, columns: usize, rows: usize) -> String {
+    match picture {
+        Some(picture) => board::draw(status, picture, now, columns, rows),
+        None if status.is_some_and(|status| overview::fault(status).is_none()) => STILL_ASKING.into(),
+        None => {
+            let own = board::draw(status, &Picture::default(), now, columns, rows.saturating_sub(1));
+            format!("{STILL_ASKING}{own}")
+        }
+    }
 }
 
 fn gather(is_local: bool) -> Result<Picture, Failure> {
@@ -92,4 +99,27 @@ fn ask_each_node(fleet: &Fleet) -> Vec<Row> {
     let fault = own.map_or(Some("its agent does not answer".into()), |status| overview::fault(&status));
     let own = Row { name: node.identity.name.clone(), role: node.role, note: String::new(), fault };
     [own].into_iter().chain(rows).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn all_is_well_only_once_the_cluster_has_answered() {
+        let page = |healthy: bool, picture: Option<&Picture>| {
+            let status = json!({
+                "healthy": healthy, "awaitsCni": false, "role": "worker", "generation": 1,
+                "node": {"name": "n1", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
+                "stages": [], "components": [], "etcd": [], "warnings": [],
+            });
+            let status: Status = serde_json::from_value(status).unwrap();
+            draw(Some(&status), picture, 0, 80, 24)
+        };
+        assert_eq!(page(true, None), STILL_ASKING);
+        assert!(page(false, None).starts_with(&format!("{STILL_ASKING}WRONG")));
+        assert!(page(true, Some(&Picture::default())).starts_with("OK"));
+    }
 }

@@ -1,0 +1,112 @@
+//! Follows a rollout to its end, and shows its progress.
+
+use std::{
+    collections::BTreeMap,
+    thread,
+    time::{Duration, Instant},
+};
+
+use evenkeel_plan::{
+    diagnose::Diagnosis,
+    node_api::ROLLOUT,
+    rollout::{
+        Goal, State,
+        view::{NodeProgress, RolloutInfo, View},
+    },
+};
+
+use crate::{cluster::Cluster, failure::Failure, output, session};
+
+const ASK_EVERY: Duration = Duration::from_millis(400);
+const ANSWER_TIME: Duration = Duration::from_secs(15);
+
+/// Fails unless the rollout is done.
+pub fn await_end(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<View, Failure> {
+    let (view, rollout) = watch(cluster, view, timeout)?;
+    if rollout.state != State::Done {
+        let cause = rollout.failure.clone().unwrap_or_else(|| Diagnosis::new("the rollout has failed"));
+        let phase = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1);
+        let what = phase.map_or("the change".into(), |phase| format!("the phase `{}`", phase.part));
+        return Err(Failure::from(cause).details([match rollout.state {
+            State::Halted => format!("{what} is past its point of no return, so the rollout has halted where it is"),
+            _ => format!("{what} was rolled back: the cluster runs generation {}", view.generation),
+        }]));
+    }
+    Ok(view)
+}
+
+/// Shows the rollout until it has ended, and fails unless it has worked.
+pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<(), Failure> {
+    let began = Instant::now();
+    let view = await_end(cluster, view, timeout)?;
+    // The add-ons change only now.
+    let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
+    let (mut node, ended) = (session::this_node()?.1, Instant::now());
+    let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
+    while node.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
+        thread::sleep(ASK_EVERY / 10);
+        node = session::this_node()?.1;
+    }
+    if node.desired.number == view.generation {
+        let brought_up = session::bring_up(node.desired.serial, left().max(ANSWER_TIME), false, false);
+        brought_up.map_err(|failure| failure.details([format!("the cluster runs generation {}", view.generation)]))?;
+    }
+    for node in view.nodes.iter().filter(|node| node.state != NodeProgress::Done) {
+        let why = node.reason.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+        output::warn(format_args!("{} does not run it yet{why}, and catches up by itself", node.name));
+    }
+    output::note(format_args!("The cluster runs generation {}.", view.generation));
+    Ok(())
+}
+
+/// Until it has ended or halted. The controllers restart under it, so no fault of theirs ends the watch.
+pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result<(View, RolloutInfo), Failure> {
+    let (began, mut shown) = (Instant::now(), BTreeMap::new());
+    let id = view.rollout.as_ref().map(|rollout| rollout.id.clone());
+    loop {
+        let replaced = || Failure::new("another change has followed").hint("`evenkeel rollout history` shows both");
+        let rollout = view.rollout.clone().filter(|it| Some(&it.id) == id.as_ref()).ok_or_else(replaced)?;
+        let lines = progress(&view, &rollout);
+        for (topic, line) in lines.iter().filter(|(topic, line)| shown.get(topic) != Some(line)) {
+            output::note(format_args!("{topic}: {line}"));
+        }
+        shown = lines.iter().cloned().collect();
+        if rollout.state.has_ended() || rollout.state == State::Halted {
+            return Ok((view, rollout));
+        }
+        if began.elapsed() >= timeout {
+            let failure = Failure::new(format!("timed out after {}", humantime::format_duration(timeout)));
+            return Err(failure
+                .details(lines.into_iter().map(|(topic, line)| format!("{topic}: {line}")))
+                .hint("the rollout carries on; `evenkeel rollout resume` waits for it again"));
+        }
+        thread::sleep(ASK_EVERY);
+        match cluster.ask_once(ANSWER_TIME, async |client| client.get(ROLLOUT).await) {
+            Ok(now) => view = now,
+            Err(error) if error.is_passing() => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Each topic with what there is to say of it.
+fn progress(view: &View, rollout: &RolloutInfo) -> Vec<(String, String)> {
+    let mut lines = Vec::new();
+    if let Some(phase) = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1) {
+        lines.push((format!("phase {} of {}", rollout.phase + 1, rollout.phases.len()), phase.part.to_string()));
+    }
+    lines.extend(rollout.backup.clone().map(|place| ("backup".into(), place)));
+    lines.extend(rollout.paused.then(|| ("rollout".into(), "paused".into())));
+    let turning_back = rollout.failure.as_ref().filter(|_| rollout.state == State::Returning);
+    lines.extend(turning_back.map(|failure| ("rolling back".into(), failure.message.clone())));
+    lines.extend(rollout.waiting.clone().map(|why| ("waiting".into(), why)));
+    for node in view.nodes.iter().filter(|node| !matches!(node.state, NodeProgress::Fetching | NodeProgress::Ready)) {
+        let said = match (node.state, node.generation, &node.reason) {
+            (NodeProgress::Done, Some(generation), _) => format!("runs generation {generation}"),
+            (state, _, Some(why)) => format!("{state}: {why}"),
+            (state, ..) => state.to_string(),
+        };
+        lines.push((node.name.clone(), said));
+    }
+    lines
+}
