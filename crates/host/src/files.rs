@@ -35,7 +35,8 @@ pub fn ensure_file(path: &Path, content: &[u8], mode: u32) -> Result<Change> {
     if is_file && fs::read(path).is_ok_and(|found| found == content) {
         return ensure_mode(path, mode);
     }
-    replace(path, mode, |file| file.write_all(content))?;
+    // One long write is cached in blocks of up to 2 MiB, and a program that runs from those keeps each in memory whole.
+    replace(path, mode, |file| content.chunks(32 << 10).try_for_each(|part| file.write_all(part)))?;
     Ok(Change::Content)
 }
 

@@ -22,6 +22,8 @@ use crate::{assets::Program, layout::SYSTEM_PATH, preflight::Port};
 /// client-go moves its connections to a renewed certificate only every five minutes, and a third of a leaf's life is
 /// left at renewal.
 const SHORTEST_RELOADED_LIFETIME: Duration = Duration::from_secs(30 * 60);
+/// With Go's own 100, a node is heavier than kubeadm's. Less costs the API server CPU, and saves little more.
+const HEAP_GROWTH_PERCENT: &str = "50";
 
 pub(super) struct Draft<'a> {
     pub component: Component,
@@ -129,7 +131,7 @@ impl<'a> Draft<'a> {
     /// Keeps a safeguard in a list that the operator set, unless the flag `unless` names it.
     pub fn keep_in_list(&mut self, flag: &str, item: &str, unless: &str) {
         let names = |list: &str| list.split(',').any(|found| found.trim() == item);
-        if self.given(unless).is_some_and(names) {
+        if self.overridden.get(unless).is_some_and(|(_, lists)| lists.iter().any(|list| names(list))) {
             self.defaults.remove(flag);
         } else if let Some((_, values)) = self.overridden.get_mut(flag)
             && !values.is_empty()
@@ -313,6 +315,7 @@ impl<'a> Draft<'a> {
         named.map(|file| file.content.clone()).collect::<Vec<_>>().iter().for_each(|content| self.depends_on(content));
         let mut env =
             BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
+        env.extend(upstream.map(|_| ("GOGC".into(), HEAP_GROWTH_PERCENT.into())));
         env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
         keep_cluster_traffic_direct(&mut env, self.component, self.inputs);
         if self.component.name().starts_with("kube") {
