@@ -124,6 +124,8 @@ impl Fetcher<'_> {
     fn apt(&self) -> Result<PathBuf> {
         self.job.working(format!("fetching {} with apt-get", self.packages.join(", ")));
         let [debs, lists, unpacked] = ["debs", "lists", "unpacked"].map(|name| self.scratch.join(name));
+        // All that is in it gets unpacked, and an earlier try may have left half a file or another version.
+        let _ = fs::remove_dir_all(&debs);
         for folder in [&debs, &lists.join("partial")] {
             fs::create_dir_all(folder).cannot("make", folder)?;
         }

@@ -79,15 +79,21 @@ impl Failure {
     }
 
     pub fn report(self) -> ExitCode {
-        crate::output::alert(format_args!("{} {}", style("error:").for_stderr().red().bold(), self.message));
+        let message = printable(&self.message);
+        crate::output::alert(format_args!("{} {message}", style("error:").for_stderr().red().bold()));
         for line in self.details.iter().flat_map(|detail| detail.lines()) {
-            crate::output::alert(format_args!("  {line}"));
+            crate::output::alert(format_args!("  {}", printable(line)));
         }
-        if let Some(hint) = self.hint {
+        if let Some(hint) = self.hint.as_deref().map(printable) {
             crate::output::alert(format_args!("{} {hint}", style("hint:").for_stderr().cyan().bold()));
         }
-        ExitCode::from(self.status)
+        ExitCode::from(self.status.clamp(1, 2))
     }
+}
+
+/// A failure can quote a log or come from another host, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), "")
 }
 
 impl From<anyhow::Error> for Failure {
@@ -105,5 +111,17 @@ impl From<evenkeel_backup::Error> for Failure {
 impl From<Diagnosis> for Failure {
     fn from(Diagnosis { message, details, hint }: Diagnosis) -> Self {
         Self { hint, ..Self::new(message).details(details) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_hosts_failure_is_no_success_and_steers_no_terminal() {
+        let sent: Failure = serde_json::from_value(json!({"status": 0, "message": "", "details": []})).unwrap();
+        assert_eq!(sent.report(), ExitCode::from(1));
+        assert_eq!(printable("a\x1b[2J\r\n\tb"), "a[2J\n\tb");
     }
 }

@@ -146,9 +146,10 @@ pub fn passphrase(file: &str, is_new: bool) -> Result<&'static Secret, Failure> 
     let text = match (env::var(PASSPHRASE), env::var_os(PASSPHRASE_FILE)) {
         (Ok(text), _) => text,
         (_, Some(path)) => {
-            let text =
-                fs::read_to_string(&path).map_err(|why| refuse(format!("{} cannot be read: {why}", path.display())))?;
-            text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()
+            let unread = |why: String| refuse(format!("{} cannot be read: {why}", path.display()));
+            let bytes = fs::read(&path).map_err(|why| unread(why.to_string()))?;
+            let text = evenkeel_config::yaml::decode(&bytes).map_err(|why| unread(why.message))?;
+            text.trim_end_matches(['\r', '\n']).into()
         }
         _ if !io::stderr().is_terminal() => return Err(refuse("there is no terminal to ask on".into())),
         _ => {

@@ -122,7 +122,6 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
     let resolv_conf = resolv_conf();
     Ok(Platform {
         systemd: systemd_is_init(),
-        cgroup_v2: cgroups::is_v2(),
         can_lower_oom_score: is_capable(CapabilitySet::SYS_RESOURCE) && !in_user_namespace(),
         // The conntrack files come and go with their module. This one is always there, in the first namespace alone.
         owns_conntrack: ["/proc/sys/net/core/netdev_max_backlog", "/sys/module"]

@@ -6,7 +6,6 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 pub struct Platform {
     /// systemd is process 1, so it owns the cgroup tree.
     pub systemd: bool,
-    pub cgroup_v2: bool,
     /// Root has `CAP_SYS_RESOURCE`, without which no process can lower its OOM score.
     pub can_lower_oom_score: bool,
     /// The connection tracking limits can be written. They cannot from inside a network namespace.

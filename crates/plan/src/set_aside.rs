@@ -3,9 +3,11 @@
 /// The folder that holds them, in the member's data folder.
 pub const FOLDER: &str = "set-aside";
 
-/// Names are `NUMBER-TIME`. The number orders them, because a clock can go back.
+/// Names are `NUMBER-TIME`. The number orders them, because a clock can go back. Any other name is the operator's.
 fn number(name: &str) -> Option<u64> {
-    name.split_once('-')?.0.parse().ok()
+    let (number, time) = name.split_once('-')?;
+    let is_a_time = time.replace(|c: char| c.is_ascii_digit(), "0") == "00000000T000000Z";
+    number.parse().ok().filter(|_| is_a_time)
 }
 
 /// Those of `names` that are ours, oldest first.
@@ -39,5 +41,11 @@ mod tests {
         assert_eq!(surplus(&names, 2), [&names[2]]);
         assert_eq!(surplus(&names, 0), [&names[2], &names[0]]);
         assert!(surplus(&names, 3).is_empty());
+    }
+
+    #[test]
+    fn an_operators_copy_is_never_surplus() {
+        let names = ["1-copy", "2026-01-01", "3-20270101T000000Z.kept", "4-20270101T000000Z"].map(String::from);
+        assert_eq!(in_order(&names), [&names[3]]);
     }
 }

@@ -98,7 +98,6 @@ pub(super) fn with_placeholders<T>(
         identity,
         platform: &Platform {
             systemd: true,
-            cgroup_v2: true,
             can_lower_oom_score: true,
             owns_conntrack: true,
             resolv_conf: None,

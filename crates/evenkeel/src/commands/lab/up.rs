@@ -13,9 +13,10 @@ use clap::{
     builder::{PossibleValuesParser, TypedValueParser},
     value_parser,
 };
-use evenkeel_config::Config;
+use evenkeel_config::{Cluster, Config};
 use evenkeel_host::files;
 use evenkeel_lab::{Init, Lab, Name, Share, Spec};
+use evenkeel_plan::{addons::helm::Remote, assets::ExtraRequest};
 
 use super::{invocation, join};
 use crate::{
@@ -152,9 +153,7 @@ impl Args {
     /// The hosts may have no way out, so the machine fetches for them, once.
     fn cached_bundle(&self, program: &Path, config: &Config) -> Result<PathBuf, Failure> {
         let (source, cluster) = (SourceFlag::choose(self.source, config).name(), &config.cluster);
-        let wanted = format!("{:?} {:?}", cluster.kubernetes, cluster.assets.programs);
-        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((env!("CARGO_PKG_VERSION"), wanted));
-        let bundle = Path::new(CACHE).join(format!("{source}-{key:016x}.bundle"));
+        let bundle = Path::new(CACHE).join(format!("{source}-{:016x}.bundle", bundle_key(cluster)));
         files::ensure_dir(CACHE.as_ref(), 0o700)?;
         if !bundle.exists() {
             let mut make = Command::new(program);
@@ -179,8 +178,31 @@ impl Args {
     }
 }
 
+/// It changes with all that a bundle holds, and with nothing else.
+fn bundle_key(cluster: &Cluster) -> u64 {
+    let charts = Vec::from_iter(cluster.addons.values().filter_map(Remote::of).map(|chart| chart.digest()));
+    let wanted = format!("{:?}", (&cluster.kubernetes, &cluster.assets.programs, ExtraRequest::all(cluster), charts));
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((env!("CARGO_PKG_VERSION"), wanted))
+}
+
 /// The file as it is if it names no others, so that errors give its lines. Otherwise one that has them all inside.
 fn standing_alone(path: &Path, config: &Config) -> anyhow::Result<Vec<u8>> {
     let names_none = |bytes: &Vec<u8>| evenkeel_config::load("", bytes, &|_| Err(ErrorKind::NotFound.into())).is_ok();
     fs::read(path).ok().filter(names_none).map_or_else(|| Ok(config.in_full()?.into()), Ok)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_chart_needs_another_bundle_and_other_values_do_not() {
+        let key = |more: &str| {
+            let text = format!("addons: {{web: {{chart: web, repository: 'https://charts.test', {more}}}}}");
+            let loaded = evenkeel_config::load("", text.as_bytes(), &|_| Err(ErrorKind::NotFound.into())).unwrap();
+            bundle_key(&loaded.config.cluster)
+        };
+        assert_ne!(key("version: 1.0.0"), key("version: 1.1.0"));
+        assert_eq!(key("version: 1.0.0"), key("version: 1.0.0, values: {replicas: 2}"));
+    }
 }
