@@ -1,6 +1,7 @@
 //! Building the workspace.
 
 use std::{
+    collections::BTreeSet,
     env,
     path::{Path, PathBuf},
     process::Command,
@@ -14,6 +15,10 @@ use crate::shell::Run;
 pub fn workspace() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     xtask.parent().unwrap_or(xtask)
+}
+
+pub fn target() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
 pub fn command(subcommand: &str) -> Command {
@@ -35,7 +40,7 @@ impl Built {
     pub fn by(subcommand: &str, args: &[&str]) -> Result<Self> {
         let messages = command(subcommand).args(args).arg("--message-format=json-render-diagnostics").read()?;
         let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        Ok(Self(messages.filter(|message| message["executable"].is_string()).collect()))
+        Ok(Self(messages.filter(|message| message["reason"] == "compiler-artifact").collect()))
     }
 
     pub fn evenkeel(&self) -> Result<PathBuf> {
@@ -44,8 +49,13 @@ impl Built {
 
     pub fn program(&self, name: &str) -> Result<PathBuf> {
         let is_it = |built: &&Value| built["target"]["name"] == name && built["profile"]["test"] == false;
-        let path = self.0.iter().find(is_it).and_then(|built| built["executable"].as_str());
+        let path = self.0.iter().filter(is_it).find_map(|built| built["executable"].as_str());
         path.map(PathBuf::from).with_context(|| format!("cargo did not build {name}"))
+    }
+
+    /// Where the source of each crate is.
+    pub fn package_folders(&self) -> BTreeSet<&Path> {
+        self.0.iter().filter_map(|built| Path::new(built["manifest_path"].as_str()?).parent()).collect()
     }
 
     /// The names that `cargo test --test` takes.

@@ -28,6 +28,7 @@ pub const TESTS: &[Need] = &[
     Need("mkfs.ext4", "e2fsprogs", "e2fsprogs"),
     Need("losetup", "mount", "util-linux"),
 ];
+pub const DIST: &[Need] = &[Need("dpkg-deb", "dpkg", "dpkg"), Need("git", "git", "git")];
 pub const BENCH: &[Need] = &[
     Need("systemd", "systemd", "systemd"),
     Need("zstd", "zstd", "zstd"),

@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod demo;
+mod dist;
 mod machine;
 mod scale;
 mod shell;
@@ -23,6 +24,8 @@ enum Task {
     Test(test::Args),
     /// Prepare what the tests need, and print their environment for a shell to evaluate
     Env,
+    /// Make the static program's tarball and Debian package, in target/dist
+    Dist(dist::Args),
     /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),
     /// Measure a controller with 5,000 Nodes, and the overlay on 200 hosts
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(),
         Task::Test(args) => args.run(),
         Task::Env => test::print_environment(),
+        Task::Dist(args) => args.run(),
         Task::Bench(args) => args.run(),
         Task::Scale(args) => args.run(),
         Task::Vm(args) => args.run(),

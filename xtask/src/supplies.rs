@@ -177,14 +177,22 @@ fn pack_newer_etcd(scratch: &Path, archive: &Path) -> Result<()> {
 
 /// The kubeadm of that Kubernetes version.
 pub fn kubeadm(version: &str) -> Result<PathBuf> {
+    lone_program("kubeadm", "kubernetes", version)
+}
+
+pub fn actionlint() -> Result<PathBuf> {
+    lone_program("actionlint", "actionlint", "1.7.12")
+}
+
+/// A program that needs nothing else of its package.
+fn lone_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
     if !machine::has_micromamba() {
-        return find("kubeadm")
-            .with_context(|| format!("put kubeadm {version} on the search path, or install micromamba"));
+        return find(name).with_context(|| format!("put {name} {version} on the search path, or install micromamba"));
     }
-    cached(&format!("kubeadm-{version}"), |scratch| {
-        let kubeadm = scratch.join("kubeadm");
-        fs::copy(from_conda_forge(&format!("kubernetes={version}"), scratch)?.join("kubeadm"), &kubeadm)?;
-        Ok(kubeadm)
+    cached(&format!("{name}-{version}"), |scratch| {
+        let program = scratch.join(name);
+        fs::copy(from_conda_forge(&format!("{package}={version}"), scratch)?.join(name), &program)?;
+        Ok(program)
     })
 }
 

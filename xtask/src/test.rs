@@ -6,11 +6,13 @@ use anyhow::{Result, ensure};
 
 use crate::{
     cargo::{self, Built},
-    machine,
+    dist, machine,
     shell::{Run, quote, root_prefix},
     supplies::{self, BUNDLE_VARIABLE, OLDER_BUNDLE_VARIABLE, TOOLS_VARIABLE},
 };
 
+/// Names the folder with the packages of the program under test.
+const PACKAGES_VARIABLE: &str = "EVENKEEL_TEST_PACKAGES";
 /// These test programs boot lab hosts, so they need root and much of the machine.
 const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
 /// Its tests sit out the balancer's grace periods, and use next to no CPU.
@@ -21,7 +23,7 @@ const OPTIMISED_PLANNER: &str = "--config=profile.dev.package.evenkeel-plan.opt-
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also run the long variations, which are marked #[ignore]
+    /// Also run the long variations, which are marked #[ignore], and `dist --prove`
     #[arg(long)]
     all: bool,
     /// How many lab tests run at once [default: 2, or 1 on a single core]
@@ -34,10 +36,13 @@ pub struct Args {
 type Environment = Vec<(&'static str, PathBuf)>;
 
 fn prepare() -> Result<(Built, Environment)> {
-    machine::install(&[machine::LAB, machine::TESTS])?;
+    machine::install(&[machine::LAB, machine::TESTS, machine::DIST])?;
     let built = Built::by("test", &["--workspace", "--no-run"])?;
     let evenkeel = built.evenkeel()?;
+    let packages = cargo::target().join("tmp/packages");
+    dist::packages::pack(&built, &packages)?;
     let environment = vec![
+        (PACKAGES_VARIABLE, packages),
         (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),
         (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
@@ -75,6 +80,12 @@ impl Args {
             ("documentation", self.cargo_test(&["--doc".into()], &environment)),
         ];
 
+        if self.filter.is_none() {
+            let mut actionlint = Command::new(supplies::actionlint()?);
+            actionlint.arg(".github/workflows/ci.yml").current_dir(cargo::workspace());
+            suites.push(("workflow", actionlint));
+        }
+
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let jobs = self.jobs.map_or(cores.min(2), usize::from);
         let prefix = root_prefix(&environment);
@@ -91,7 +102,7 @@ impl Args {
         let failed: Vec<_> =
             suites.iter_mut().filter_map(|(name, suite)| suite.show().is_err().then_some(*name)).collect();
         ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
-        Ok(())
+        if self.all && self.filter.is_none() { dist::Args { prove: true }.run() } else { Ok(()) }
     }
 
     fn cargo_test(&self, options: &[String], environment: &Environment) -> Command {

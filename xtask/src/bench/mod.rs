@@ -33,7 +33,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use evenkeel_lab::{Init, Lab, Share, Spec};
 
-use crate::{cargo::Built, machine, shell::as_root, supplies};
+use crate::{dist, machine, shell::as_root, supplies};
 
 const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -79,10 +79,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::LAB, machine::BENCH])?;
-        let program = match self.program {
-            Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?,
-            None => Built::by("build", &["--release", "--package=evenkeel"])?.evenkeel()?,
-        };
+        let program = dist::program(self.program)?;
         let (bundle, tools) = (supplies::bundle(&program)?, supplies::tools()?);
         // Both sides run the very same programs: kubeadm's come out of the bundle too.
         let kit = supplies::cache()?.join("kubeadm-kit");

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use guest::{Guest, SUPPLIES};
 use serde_json::{Value, json};
 
-use crate::{bench::image, cargo::Built, machine, shell::Run, supplies};
+use crate::{bench::image, dist, machine, shell::Run, supplies};
 
 const IMAGE: &str = "vm.test/busybox:1";
 const LIMIT: u64 = 64 << 20;
@@ -48,10 +48,7 @@ impl Args {
             "the virtual machine is amd64, and runs the programs that are built here"
         );
         machine::install(&[machine::VM])?;
-        let program = match self.program {
-            Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?,
-            None => Built::by("build", &["--release", "--package=evenkeel"])?.evenkeel()?,
-        };
+        let program = dist::program(self.program)?;
         let (stock, work) = (disk::stock()?, supplies::cache()?.join("vm-run"));
         let _ = fs::remove_dir_all(&work);
         let kit = work.join("kit");

@@ -33,6 +33,7 @@ mod key_rotation;
 mod keys;
 mod leaving;
 mod limits;
+mod manual;
 mod moving;
 mod one_node;
 mod overlay;

@@ -1,0 +1,79 @@
+//! The manual's walks, typed as they stand on hosts that have only the packages.
+
+use std::{fs, path::Path};
+
+use evenkeel_lab::{Share, Spec};
+
+use crate::{
+    cluster::Cluster,
+    harness::{BUNDLE, Node, eventually, expect, provided},
+};
+
+const PACKAGES: &str = "/lab/packages";
+
+#[test]
+fn getting_started_works_as_it_is_written() {
+    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_PACKAGES"), PACKAGES)];
+    let cluster = Cluster::boot(Spec { hosts: 2, shares, ..Spec::default() });
+    let (by_deb, by_tarball) = (cluster.node(1), cluster.node(2));
+    for node in [by_deb, by_tarball] {
+        node.sh(&format!("rm /usr/local/bin/evenkeel; ln -s {PACKAGES}/* ."));
+    }
+
+    let printed = follow("getting-started.md", &cluster);
+    let output_of = |start: &str| &printed.iter().rfind(|(command, _)| command.starts_with(start)).unwrap().1;
+    assert!(output_of("evenkeel kubectl get --raw").starts_with("hello-"));
+    assert!(output_of("evenkeel diff").contains("restart kube-scheduler"));
+    assert!(output_of("evenkeel status").contains("kube-proxy"));
+    assert!(output_of("evenkeel doctor").contains("evenkeel start"), "{}", output_of("evenkeel doctor"));
+
+    for (node, prefix) in [(by_deb, "/usr"), (by_tarball, "/usr/local")] {
+        assert_eq!(node.sh("stat -c '%n %a %U' $(command -v evenkeel)"), format!("{prefix}/bin/evenkeel 755 root"));
+        node.sh(&format!(
+            "cd {prefix}/share
+            zcat man/man1/evenkeel-up.1.gz | grep -F '\\-\\-bundle'
+            test -s bash-completion/completions/evenkeel -a -s evenkeel/config.schema.json
+            grep -c ^tokio- doc/evenkeel/copyright"
+        ));
+    }
+    by_deb.sh("dpkg --purge evenkeel; test ! -e /usr/bin/evenkeel");
+}
+
+#[test]
+#[ignore = "a long variation: the joins and removals of `several_nodes` again, in the manual's words"]
+fn high_availability_works_as_it_is_written() {
+    let cluster = Cluster::boot(Spec { hosts: 3, ..Spec::default() });
+    follow("high-availability.md", &cluster);
+    assert_eq!(cluster.voters().len(), 3);
+}
+
+/// Runs each line of each shell block on the host that the block names, and returns the lines with what they printed.
+fn follow(page: &str, cluster: &Cluster) -> Vec<(String, String)> {
+    let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(page)).unwrap();
+    let (mut printed, mut token) = (Vec::new(), String::new());
+    for block in text.split("```sh\n").skip(1) {
+        let mut lines = block.split_once("```").unwrap().0.lines();
+        let host = lines.next().unwrap().strip_prefix("# on ").expect("each block begins with its host");
+        for line in lines {
+            // A lab reaches no download.
+            let command = if line == "evenkeel up" { format!("{line} --bundle {BUNDLE}") } else { line.into() };
+            let output = type_in(cluster.named(host), &command.replace("TOKEN", &token));
+            if line.starts_with("evenkeel token create") {
+                token = output.trim().into();
+            }
+            printed.push((line.into(), output));
+        }
+    }
+    printed
+}
+
+/// A command that only looks is repeated, as a person would. Any other has one try.
+fn type_in(node: &Node, command: &str) -> String {
+    let status = i32::from(command.ends_with("# exits 1"));
+    let only_looks = ["evenkeel status", "evenkeel kubectl get"].iter().any(|start| command.starts_with(start));
+    let finished = eventually(command, || match node.run(command) {
+        finished if only_looks && finished.status != status => Err(finished),
+        finished => Ok(finished),
+    });
+    expect(finished, status, &[]).stdout
+}

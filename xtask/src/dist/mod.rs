@@ -1,0 +1,54 @@
+//! `cargo xtask dist`: the static program, as a tarball and as a Debian package.
+
+mod notices;
+pub mod packages;
+mod proof;
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    cargo::{self, Built},
+    machine, supplies,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Then install each package, and the last commit by `cargo install --git`, on blank lab hosts, and run `up` there
+    #[arg(long)]
+    pub prove: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        machine::install(&[machine::DIST])?;
+        let (built, folder) = (release()?, cargo::target().join("dist"));
+        packages::pack(&built, &folder)?;
+        for entry in fs::read_dir(&folder)? {
+            println!("{}", entry?.path().display());
+        }
+        if self.prove {
+            let program = built.evenkeel()?;
+            proof::install_each(&program, &supplies::bundle(&program)?, &folder)?;
+        }
+        Ok(())
+    }
+}
+
+/// Only the last link differs from a plain release build, so the two share all else.
+fn release() -> Result<Built> {
+    let evenkeel = ["--locked", "--release", "--package=evenkeel", "--bin=evenkeel"];
+    Built::by("rustc", &[&evenkeel[..], &["--", "-Ctarget-feature=+crt-static"]].concat())
+}
+
+/// The program to measure or to try: the given one, or else the one that is shipped.
+pub fn program(given: Option<PathBuf>) -> Result<PathBuf> {
+    match given {
+        Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display())),
+        None => {
+            machine::install(&[machine::DIST])?;
+            release()?.evenkeel()
+        }
+    }
+}

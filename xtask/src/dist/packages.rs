@@ -1,0 +1,107 @@
+//! One tree of files, packed in two ways. Neither package runs a script, so installing one changes no node.
+
+use std::{
+    env,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::Command,
+};
+
+use anyhow::{Result, bail};
+
+use super::notices;
+use crate::{
+    cargo::{self, Built},
+    shell::Run,
+};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "bash-completion/completions/evenkeel"),
+    ("zsh", "zsh/vendor-completions/_evenkeel"),
+    ("fish", "fish/vendor_completions.d/evenkeel.fish"),
+];
+
+/// Replaces `folder` with one that holds the tarball, the `.deb` and `SHA256SUMS`.
+pub fn pack(built: &Built, folder: &Path) -> Result<()> {
+    let _ = fs::remove_dir_all(folder);
+    let (root, arch, time) = (folder.join("root"), architecture()?, source_time());
+    lay_out(built, &root.join("usr"))?;
+    write(&root.join("DEBIAN/control"), control(arch))?;
+    // Whatever the builder's umask is.
+    Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
+
+    let name = format!("evenkeel-{VERSION}-linux-{arch}");
+    let (tarball, deb) = (format!("{name}.tar.gz"), format!("evenkeel_{VERSION}_{arch}.deb"));
+    // Files alone, because tar would give a folder's mode and owner to one that is already there.
+    let files = Command::new("find").args([".", "-type", "f"]).current_dir(root.join("usr")).read()?;
+    let mut files: Vec<_> = files.lines().collect();
+    files.sort_unstable();
+    let mut tar = Command::new("tar");
+    tar.args(["--create", "--gzip", "--owner=0", "--group=0", "--numeric-owner", &format!("--mtime=@{time}")]);
+    tar.arg(format!("--transform=s,^\\.,{name},")).arg("--file").arg(folder.join(&tarball));
+    tar.args(files).current_dir(root.join("usr")).run()?;
+
+    let mut dpkg = Command::new("dpkg-deb");
+    dpkg.args(["--root-owner-group", "-Zgzip", "-z6", "--build"]).arg(&root).arg(folder.join(&deb));
+    dpkg.env("SOURCE_DATE_EPOCH", time).read()?;
+
+    fs::remove_dir_all(&root)?;
+    write(&folder.join("SHA256SUMS"), Command::new("sha256sum").args([deb, tarball]).current_dir(folder).read()?)
+}
+
+fn lay_out(built: &Built, prefix: &Path) -> Result<()> {
+    let (program, share) = (prefix.join("bin/evenkeel"), prefix.join("share"));
+    write(&program, fs::read(built.evenkeel()?)?)?;
+    fs::set_permissions(&program, Permissions::from_mode(0o755))?;
+    let output = |args: &[&str]| Command::new(&program).args(args).read();
+    for (shell, path) in COMPLETIONS {
+        write(&share.join(path), output(&["completions", shell])?)?;
+    }
+    write(&share.join("evenkeel/config.schema.json"), output(&["config", "schema"])?)?;
+    Command::new(&program).args(["manual", "man"]).arg(share.join("man/man1")).run()?;
+    Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(share.join("man")).run()?;
+
+    let manual = share.join("doc/evenkeel");
+    write(&manual.join("copyright"), notices::of(&built.package_folders())?)?;
+    let pages = ["README.md", "ARCHITECTURE.md", "LICENSE", "docs", "examples"];
+    Command::new("cp").arg("--recursive").args(pages).arg(manual).current_dir(cargo::workspace()).run()
+}
+
+/// nftables is only recommended, because an operator's own machine needs none. On a node, preflight asks for it.
+fn control(arch: &str) -> String {
+    format!(
+        "Package: evenkeel
+Version: {VERSION}
+Architecture: {arch}
+Maintainer: The evenkeel project
+Section: admin
+Priority: optional
+Recommends: nftables, iptables, ca-certificates
+Description: turns Linux hosts into an upstream Kubernetes cluster and keeps it healthy
+ Installing or removing this package changes no node: its agent runs from a
+ copy of its own. Run `evenkeel up` to make a node, and `evenkeel reset` to
+ remove one.
+"
+    )
+}
+
+fn architecture() -> Result<&'static str> {
+    match env::consts::ARCH {
+        "x86_64" => Ok("amd64"),
+        "aarch64" => Ok("arm64"),
+        other => bail!("evenkeel runs on amd64 and arm64, and this machine is {other}"),
+    }
+}
+
+/// The date of every file: the last commit's, so that one program always gives the same packages.
+fn source_time() -> String {
+    let of_commit = || Command::new("git").args(["log", "-1", "--format=%ct"]).current_dir(cargo::workspace()).read();
+    env::var("SOURCE_DATE_EPOCH").or_else(|_| of_commit()).map_or("0".into(), |seconds| seconds.trim().into())
+}
+
+fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    Ok(fs::write(path, content)?)
+}
