@@ -38,7 +38,7 @@ pub struct Built(Vec<Value>);
 
 impl Built {
     pub fn by(subcommand: &str, args: &[&str]) -> Result<Self> {
-        let messages = command(subcommand).args(args).arg("--message-format=json-render-diagnostics").read()?;
+        let messages = command(subcommand).arg("--message-format=json-render-diagnostics").args(args).read()?;
         let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         Ok(Self(messages.filter(|message| message["reason"] == "compiler-artifact").collect()))
     }
