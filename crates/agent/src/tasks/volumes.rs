@@ -90,13 +90,14 @@ impl Task for Volumes {
             let recycler = &self.office.charter()?.cluster.recycler;
             let scene = Scene { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
             for chore in volumes::chores(&scene) {
-                if let Chore::Warn(object, why) = &chore {
-                    let warning = format!("{} {why}", object["metadata"]["uid"]);
-                    if !warned.insert(warning.clone()) || self.warned.contains(&warning) {
-                        continue;
-                    }
-                }
-                outcome = outcome.and(carry_out(&client, chore).await);
+                let warning = match &chore {
+                    Chore::Warn(object, why) => Some(format!("{} {why}", object["metadata"]["uid"])),
+                    _ => None,
+                };
+                let is_told = warning.as_ref().is_some_and(|it| warned.contains(it) || self.warned.contains(it));
+                let done = if is_told { Ok(()) } else { carry_out(&client, chore).await };
+                warned.extend(warning.filter(|_| done.is_ok()));
+                outcome = outcome.and(done);
             }
         }
         self.warned = warned;

@@ -101,6 +101,11 @@ fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
     {
         await_words(&watch, words);
     }
+    let on_terminal = cluster.node(1).start("script -qc 'stty cols 60 rows 30; evenkeel status --watch' /dev/null");
+    await_words(&on_terminal, "n1 (leader)");
+    let screen = on_terminal.stdout();
+    assert!(screen.contains('\x1b'), "it is not drawn in place: {screen}");
+    assert!(screen.lines().all(|line| console::measure_text_width(line.trim_end()) <= 60), "{screen}");
     // They go stale while the other scenarios run.
     cluster.node(1).sh("cd /var/lib/evenkeel; mount -o bind,ro snapshots snapshots");
 }
