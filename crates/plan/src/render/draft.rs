@@ -22,8 +22,9 @@ use crate::{assets::Program, layout::SYSTEM_PATH, preflight::Port};
 /// client-go moves its connections to a renewed certificate only every five minutes, and a third of a leaf's life is
 /// left at renewal.
 const SHORTEST_RELOADED_LIFETIME: Duration = Duration::from_secs(30 * 60);
-/// With Go's own 100, a node is heavier than kubeadm's. Less costs the API server CPU, and saves little more.
-const HEAP_GROWTH_PERCENT: &str = "50";
+/// Their heaps are collected twice as often as Go's default has it. The API server would pay for that in latency.
+const THRIFTY: [Program; 5] =
+    [Program::Containerd, Program::KubeControllerManager, Program::KubeScheduler, Program::Kubelet, Program::KubeProxy];
 
 pub(super) struct Draft<'a> {
     pub component: Component,
@@ -315,7 +316,7 @@ impl<'a> Draft<'a> {
         named.map(|file| file.content.clone()).collect::<Vec<_>>().iter().for_each(|content| self.depends_on(content));
         let mut env =
             BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
-        env.extend(upstream.map(|_| ("GOGC".into(), HEAP_GROWTH_PERCENT.into())));
+        env.extend(upstream.filter(|program| THRIFTY.contains(program)).map(|_| ("GOGC".into(), "50".into())));
         env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
         keep_cluster_traffic_direct(&mut env, self.component, self.inputs);
         if self.component.name().starts_with("kube") {

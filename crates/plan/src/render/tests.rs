@@ -58,8 +58,8 @@ const NODE: &str = "---\napiVersion: evenkeel/v1\nkind: Node\n";
 fn a_change_restarts_only_what_reads_it_at_start() {
     use Component::*;
     assert_eq!(restarted_by("components: {kubelet: {config: {maxPods: 20}}}"), [Kubelet]);
-    assert_eq!(restarted_by("components: {etcd: {env: {GOGC: '100'}}}"), [Etcd]);
-    assert_eq!(restarted_by("components: {etcd: {env: {GOGC: '50'}}}"), []);
+    assert_eq!(restarted_by("components: {etcd: {env: {GOGC: '50'}}}"), [Etcd]);
+    assert_eq!(restarted_by("components: {kubelet: {env: {GOGC: '50'}}}"), []);
     assert_eq!(restarted_by("components: {etcd: {args: {--listen-client-urls: 'https://0.0.0.0:2479'}}}"), [Etcd]);
     assert_eq!(restarted_by("registries: {r.test: {username: u, password: p}}"), [Containerd]);
     for harmless in [
