@@ -11,7 +11,7 @@ const SHORTEST_HOSTS_KEY: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-#[schemars(transform = |keys: &mut schemars::Schema| schema::add_keys_for_files(keys, &KEYS_FILE_KEYS))]
+#[schemars(transform = with_keys_for_files)]
 pub struct OwnKeys {
     /// Signs service account tokens. In PEM, as PKCS #8.
     #[schemars(with = "Option<String>")]
@@ -22,6 +22,10 @@ pub struct OwnKeys {
     /// The key in each file of `site build` derives from it. With another one, those files admit no host.
     #[schemars(with = "Option<String>")]
     pub hosts: Option<Secret>,
+}
+
+fn with_keys_for_files(keys: &mut schemars::Schema) {
+    schema::add_keys_for_files(keys, &KEYS_FILE_KEYS);
 }
 
 impl OwnKeys {
