@@ -46,9 +46,6 @@ fn release() -> Result<Built> {
 pub fn program(given: Option<PathBuf>) -> Result<PathBuf> {
     match given {
         Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display())),
-        None => {
-            machine::install(&[machine::DIST])?;
-            release()?.evenkeel()
-        }
+        None => release()?.evenkeel(),
     }
 }
