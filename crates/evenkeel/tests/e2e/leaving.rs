@@ -34,7 +34,8 @@ fn settle_tenant(admin: &Node, name: &str, node: &str) {
     let mut spec = pod(name, BUSYBOX, "exec sleep 100000")["spec"].take();
     spec["restartPolicy"] = "Always".into();
     let here = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]});
-    spec["affinity"] = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": here}]}});
+    let preferred = json!([{"weight": 100, "preference": here}]);
+    spec["affinity"] = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}});
     let labels = json!({"app": name});
     let template = json!({"metadata": {"labels": labels}, "spec": spec});
     let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name},

@@ -19,7 +19,7 @@ fn move_to(node: &Node, new: Ipv4Addr) -> Ipv4Addr {
     new
 }
 
-fn reboot(node: &Node) {
+fn cycle_the_power(node: &Node) {
     node.host.power_off().unwrap();
     node.host.power_on().unwrap();
 }
@@ -57,7 +57,7 @@ pub fn a_single_node_follows_its_address(node: &Node) {
 }
 
 pub fn a_single_node_boots_with_another_address(node: &Node) {
-    reboot(node);
+    cycle_the_power(node);
     await_at(node, node.host.address(), node);
     await_peer_url(node, node.host.address());
 }
@@ -67,14 +67,15 @@ pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
     let (admin, movers) = (cluster.node(1), [cluster.node(2), cluster.node(4)]);
     let members = || admin.etcd_members().into_iter().map(|member| member.id).collect::<Vec<_>>();
     let before = members();
-    for (node, new) in movers.into_iter().zip(movers.map(renumber)) {
+    let addresses = movers.map(renumber);
+    for (node, new) in movers.into_iter().zip(addresses) {
         await_at(node, new, admin);
     }
-    await_peer_url(movers[0], Ipv4Addr::from(movers[0].host.address().to_bits() + 100));
+    await_peer_url(movers[0], addresses[0]);
     cluster.await_healthy();
     movers.iter().for_each(|node| drop(node.until("evenkeel check")));
 
-    movers.into_iter().for_each(reboot);
+    movers.into_iter().for_each(cycle_the_power);
     movers.iter().for_each(|node| await_at(node, node.host.address(), admin));
     await_peer_url(movers[0], movers[0].host.address());
     cluster.await_healthy();

@@ -53,7 +53,8 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
     let admin = cluster.admin();
     let versions = format!(
         "{} get --prefix /evenkeel/ -w fields | grep ModRevision
-        evenkeel kubectl -n kube-system get deployment/coredns configmap/coredns -o 'jsonpath={{.items[*].metadata.resourceVersion}}'",
+        evenkeel kubectl -n kube-system get deployment/coredns configmap/coredns \
+            -o 'jsonpath={{.items[*].metadata.resourceVersion}}'",
         admin.etcdctl()
     );
     await_convergence(cluster);

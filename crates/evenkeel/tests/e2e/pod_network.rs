@@ -55,7 +55,7 @@ fn another_flannel_is_refused(node: &Node) {
 
 fn the_overlay_uses_the_chosen_interface(node: &Node) {
     expect(node.run("ip -details link show flannel.1"), 0, &["local 198.51.100.1 dev eth1", "mtu 1250"]);
-    expect(node.run("evenkeel kubectl get nodes -o yaml"), 0, &["public-ip: 198.51.100.1"]);
+    node.until("evenkeel kubectl get nodes -o yaml | grep -F 'public-ip: 198.51.100.1'");
     assert_eq!(node.until("evenkeel kubectl exec door -- cat /sys/class/net/eth0/mtu"), "1250");
 }
 

@@ -89,9 +89,7 @@ fn a_blank_host_takes_over(cluster: &Cluster) {
     // It is a whole cluster by itself, and has never heard of the new host.
     old.host.power_on().unwrap();
     old.run("evenkeel up --timeout 1s");
-    await_advice(old, "has been removed");
-    old.until("! grep -qsa 'data-dir=/var/lib/evenkeel/etc[d]' /proc/[0-9]*/cmdline");
-    old.sh(&format!("test -e {ETCD}/member/snap/db"));
+    await_shut_out(old);
 }
 
 /// For three healthy controllers, which it leaves so.
@@ -147,8 +145,16 @@ fn await_voters(node: &Node, count: usize) {
 }
 
 #[track_caller]
-fn await_advice(node: &Node, command: &str) {
-    node.until(&format!("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep -F '{command}'"));
+fn await_advice(node: &Node, words: &str) {
+    node.until(&format!("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep -F '{words}'"));
+}
+
+/// A controller that the new epoch has no place for says so, stops its etcd, and keeps the data.
+#[track_caller]
+fn await_shut_out(node: &Node) {
+    await_advice(node, "has been removed");
+    node.until("! grep -qsa 'data-dir=/var/lib/evenkeel/etc[d]' /proc/[0-9]*/cmdline");
+    node.sh(&format!("test -e {ETCD}/member/snap/db"));
 }
 
 #[track_caller]
@@ -215,9 +221,7 @@ fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host()
     expect(finish(running), 0, &["takes the place of: n1"]);
 
     await_voters(heir, 2);
-    await_advice(late, "has been removed");
-    late.until("! grep -qsa 'data-dir=/var/lib/evenkeel/etc[d]' /proc/[0-9]*/cmdline");
-    late.sh(&format!("test -e {ETCD}/member/snap/db"));
+    await_shut_out(late);
     second.sh(&format!("test -e {ETCD}/set-aside/*/snap/db"));
     [second, worker].iter().for_each(|node| node.await_working());
     assert_ne!(etcd_cluster_id(second), old_id);

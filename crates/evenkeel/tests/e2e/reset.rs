@@ -23,10 +23,13 @@ fn add_neighbours(node: &Node) {
     ] {
         node.host.write(file, "{}").unwrap();
     }
-    node.sh("iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -i docker0 -j ACCEPT; iptables-legacy -P FORWARD DROP
-        mkdir /srv/volume/inner/disk; mount -t tmpfs tmpfs /srv/volume/inner/disk; echo kept > /srv/volume/inner/disk/data
+    node.sh("iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -i docker0 -j ACCEPT
+        iptables-legacy -P FORWARD DROP
+        mkdir /srv/volume/inner/disk; mount -t tmpfs tmpfs /srv/volume/inner/disk
+        echo kept > /srv/volume/inner/disk/data
         cp /bin/bash /srv/containerd-shim-runc-v2; mkfifo /srv/never
-        setsid -f /srv/containerd-shim-runc-v2 -c 'read < /srv/never' -address /run/containerd/containerd.sock &> /dev/null");
+        setsid -f /srv/containerd-shim-runc-v2 -c 'read < /srv/never' \
+            -address /run/containerd/containerd.sock &> /dev/null");
     // Until then it has the name of `setsid`.
     node.until("pgrep containerd-shim");
 }
@@ -116,7 +119,8 @@ fn mounted_volumes_are_spared_and_up_works_around_them() {
 #[ignore = "a long variation: it needs a cluster of its own"]
 fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() {
     let node = Node::boot(Init::Plain).with_busybox();
-    node.sh("mkdir -p /data /fast /srv/volume/inner; mount -t tmpfs -o size=3g tmpfs /fast; touch /data/photos /fast/snapshot.db");
+    node.sh("mkdir -p /data /fast /srv/volume/inner; mount -t tmpfs -o size=3g tmpfs /fast
+        touch /data/photos /fast/snapshot.db");
     let before = Footprint::of(&node);
     let config = "kind: Node\npaths: {state: /data, etcd: /fast}";
     node.up(config);
@@ -161,8 +165,10 @@ fn a_reset_can_be_killed_late_or_follow_a_power_cut() {
     for step in ["unmounting", "deleting files"] {
         node.up("");
         run_workload(&node);
-        node.run(&format!(
-            "rm -f steps; mkfifo steps; {RESET} 2> steps & exec 3< steps; grep -q '{step}' <&3; kill -9 $!; wait $!"
+        // The step must be announced, but the reset may end before the signal arrives.
+        node.sh(&format!(
+            "rm -f steps; mkfifo steps; {RESET} 2> steps & exec 3< steps; grep -q '{step}' <&3
+            kill -9 $! || true; wait $! || true"
         ));
         node.sh(RESET);
         before.await_on(&node);

@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::harness::{eventually, provided};
 
 const PEERS: &str = "a=unix://a-peer:0,b=unix://b-peer:0";
+const NEVER_STANDS: &str = "--election-timeout=50000 --initial-election-tick-advance=false";
 
 /// Unpacks etcd's programs alone, as all of a bundle takes long.
 fn unpack_etcd(into: &Path) {
@@ -29,6 +30,8 @@ fn unpack_etcd(into: &Path) {
         if let Some(name) = ["etcd", "etcdctl", "etcdutl"].into_iter().find(is_it) {
             io::copy(&mut zstd::Decoder::new(entry).unwrap(), &mut File::create(into.join(name)).unwrap()).unwrap();
             fs::set_permissions(into.join(name), fs::Permissions::from_mode(0o700)).unwrap();
+            // A child that another test is starting can hold the new program open for a moment.
+            eventually("a new program to be runnable", || Command::new(into.join(name)).arg("--help").output());
         }
     }
 }
@@ -79,7 +82,7 @@ fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() 
     let bench = Bench(folder.path().into());
     // Only `a` ever stands for election, and it goes on leading for five seconds at least without `b`.
     let a = bench.start("a", "--election-timeout=5000 --snapshot-count=5");
-    let b = bench.start("b", "--election-timeout=50000 --initial-election-tick-advance=false");
+    let b = bench.start("b", NEVER_STANDS);
     (0..8).for_each(|number| drop(bench.ask("a", &format!("put early-{number} yes"))));
     let before = bench.status("a");
     let mut follower = Some(b);
@@ -91,7 +94,7 @@ fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() 
         if Command::new("grep").args(["-q", "late-in-the-log"]).args(logs).status().unwrap().success() {
             return Ok(());
         }
-        follower = Some(bench.start("b", "--election-timeout=50000 --initial-election-tick-advance=false"));
+        follower = Some(bench.start("b", NEVER_STANDS));
         bench.ask("a", "put early-0 yes");
         Err("it had stopped leading")
     });

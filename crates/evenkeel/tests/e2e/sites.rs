@@ -115,7 +115,8 @@ fn an_unusual_site_is_deployed_upgraded_and_pruned() {
     let cluster = blank_hosts(2);
     let (first, second, operator) = (cluster.node(1), cluster.node(2), cluster.outside());
     let describe = |worker: &str| {
-        let head = json!({"kind": "Node", "name": "head", "ssh": "10.77.0.1", "role": "controller", "paths": {"state": "/srv/state"}});
+        let head = json!({"kind": "Node", "name": "head", "ssh": "10.77.0.1", "role": "controller",
+            "paths": {"state": "/srv/state"}});
         let worker = json!({"kind": "Node", "name": worker, "ssh": "ada@10.77.0.2", "address": "10.77.0.2"});
         write_site(operator, [json!({"network": {"provider": "none"}}), head, worker]);
     };
@@ -138,7 +139,8 @@ fn no_host_changes_unless_all_are_fit(cluster: &Cluster) {
     hosts[1].until("! pgrep -x sudo && test $(pgrep -cx sshd) = 1");
     let before = hosts.map(Footprint::of);
     hosts[3].sh("ip addr add 10.244.0.9/16 dev eth0");
-    hosts[0].sh("nft 'add table ip test; add chain ip test in { type filter hook input priority 0; }; add rule ip test in tcp dport 22 reject'");
+    hosts[0].sh("nft 'add table ip test; add chain ip test in { type filter hook input priority 0; }; \
+        add rule ip test in tcp dport 22 reject'");
     let words =
         ["nothing was changed", "n1: ssh cannot reach 10.77.0.1", "n4: this host cannot run the node", "10.244.0.0/16"];
     expect(deploy(cluster, ""), 1, &words);

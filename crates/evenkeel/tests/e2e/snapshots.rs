@@ -63,7 +63,8 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
     // A new agent finds the schedule where the old one left it.
     config.set(settings("1h"));
     let (slowed, agent) = (node.sh("date -u +%FT%TZ"), node.status().agent.pid);
-    node.sh(&format!("kill -9 {agent}; evenkeel up"));
+    node.kill(agent);
+    node.sh("evenkeel up");
     let newest = eventually("the newest backup to be in both places", || match &list(node, "")[..] {
         [.., on_disk, in_s3] if on_disk.created_at == in_s3.created_at => Ok(in_s3.clone()),
         listed => Err(format!("{listed:#?}")),
@@ -157,7 +158,7 @@ struct Listed {
 }
 
 fn list(node: &Node, place: &str) -> Vec<Listed> {
-    serde_json::from_str(&node.until(&format!("{NO_WAY_OUT} evenkeel etcd snapshot list {place} -o json"))).unwrap()
+    node.json(&format!("{NO_WAY_OUT} evenkeel etcd snapshot list {place} -o json"))
 }
 
 /// The node's config with another `etcd.snapshots`.

@@ -104,7 +104,8 @@ pub fn no_secret_is_sent_to_a_server_that_fails_the_pin(cluster: &Cluster) {
     let server = impostor.start(
         "new='openssl req -config /dev/null -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256'
         $new -subj /CN=other -addext basicConstraints=critical,CA:true -keyout ca.key -out ca.crt
-        $new -subj /CN=evenkeel-controller -addext subjectAltName=DNS:n2 -CA ca.crt -CAkey ca.key -keyout tls.key -out tls.crt
+        $new -subj /CN=evenkeel-controller -addext subjectAltName=DNS:n2 -CA ca.crt -CAkey ca.key \
+            -keyout tls.key -out tls.crt
         mkfifo input; exec openssl s_server -accept 6442 -cert tls.crt -key tls.key -cert_chain ca.crt <> input",
     );
     impostor.until("ss -Hltn sport = 6442 | grep .");

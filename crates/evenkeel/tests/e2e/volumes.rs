@@ -38,7 +38,10 @@ fn bind(admin: &Node, name: &str, mut spec: Value) {
 }
 
 fn fill(node: &Node, name: &str) {
-    node.sh(&format!("mkdir -p /srv/{name}/.hidden/deep; cd /srv/{name}; touch file .hidden/deep/file; chown -R 7 .; chmod -R 0 .hidden"));
+    node.sh(&format!(
+        "mkdir -p /srv/{name}/.hidden/deep; cd /srv/{name}; touch file .hidden/deep/file
+        chown -R 7 .; chmod -R 0 .hidden"
+    ));
 }
 
 pub fn a_released_volume_is_emptied_and_no_link_is_followed(node: &Node) {
@@ -56,7 +59,7 @@ pub fn a_released_volume_is_emptied_and_no_link_is_followed(node: &Node) {
 pub fn a_watch_that_names_no_version_starts_on_a_quiet_resource(node: &Node) {
     for (turn, resource) in ["services", "namespaces", "serviceaccounts"].iter().enumerate() {
         node.kubectl(&format!("annotate --overwrite configmap kube-root-ca.crt turn={turn}"));
-        let events = node.kubectl(&format!("get --raw '/api/v1/{resource}?watch=1&timeoutSeconds=4' | head -n 1"));
+        let events = node.kubectl(&format!("get --raw '/api/v1/{resource}?watch=1&timeoutSeconds=4'"));
         assert!(events.starts_with(r#"{"type":"ADDED""#), "{events}");
     }
 }
@@ -66,7 +69,8 @@ pub fn an_nfs_volume_gets_our_template_which_goes_with_the_controller_manager(no
     use_and_release(node, "shared", json!({"nfs": {"server": "127.0.0.1", "path": "/export"}}));
     let fields = "{.spec.nodeName} {.spec.containers[0].image} {.spec.volumes[0].nfs.path}";
     node.until(&format!(
-        "evenkeel kubectl -n kube-system get pod recycler-for-shared -o jsonpath='{fields}' | grep -x 'n1 localhost/evenkeel/helper:local /export'"
+        "evenkeel kubectl -n kube-system get pod recycler-for-shared -o jsonpath='{fields}' |
+        grep -x 'n1 localhost/evenkeel/helper:local /export'"
     ));
     node.kubectl("patch pv shared -p '{\"spec\": {\"persistentVolumeReclaimPolicy\": \"Retain\"}}'");
     node.kubectl("delete pv shared");

@@ -74,7 +74,8 @@ fn a_private_registry_needs_its_ca_and_its_password(node: &Node) {
 
     let basic = node.sh(&format!("printf 'puller:%s' '{PASSWORD}' | base64"));
     let exposed = node.sh(&format!(
-        "{{ evenkeel config show; evenkeel status -o json; ps -eo args; cat /var/log/evenkeel/*.log; {} get --prefix /evenkeel/; }}",
+        "{{ evenkeel config show; evenkeel status -o json; ps -eo args; cat /var/log/evenkeel/*.log
+        {} get --prefix /evenkeel/; }}",
         node.etcdctl()
     ));
     assert!(exposed.contains("(hidden)") && !exposed.contains("s3cret") && !exposed.contains(&basic));

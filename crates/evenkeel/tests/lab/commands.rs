@@ -31,9 +31,15 @@ impl Cli {
         Self { folder: TempDir::new_in("/var/tmp").unwrap(), name: format!("test-{:x}", fastrand::u64(..)) }
     }
 
-    fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(EVENKEEL);
+    /// A program whose environment names this lab.
+    fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
         command.env(FOLDER_VARIABLE, self.folder.path()).env("EVENKEEL_LAB", &self.name);
+        command
+    }
+
+    fn command(&self, args: &str) -> Command {
+        let mut command = self.program(EVENKEEL);
         command.arg("lab").args(args.split(' '));
         command
     }
@@ -104,9 +110,7 @@ fn exec_passes_on_the_terminal() {
     let cli = Cli::new();
     cli.ok("up --bare --init plain");
     let exec = format!("'{EVENKEEL}' lab exec n1 -- sh -c 'test -t 0 && test -t 1 && echo typed >/dev/tty'");
-    let mut script = Command::new("script");
-    script.args(["--quiet", "--return", "--command", &exec, "/dev/null"]);
-    let output = script.env(FOLDER_VARIABLE, cli.folder.path()).env("EVENKEEL_LAB", &cli.name).output().unwrap();
+    let output = cli.program("script").args(["--quiet", "--return", "--command", &exec, "/dev/null"]).output().unwrap();
     assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("typed"), "{output:?}");
 }
 
@@ -266,10 +270,10 @@ fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
     fs::create_dir(cli.folder.path().join("not-a-lab")).unwrap();
     cli.ok("up --bare --init plain");
     // In a mount namespace of its own, so that no mount can stay on the machine.
-    let mut down = Command::new("unshare");
+    let mut down = cli.program("unshare");
     down.args(["--mount", "sh", "-ec", r#"mount --bind "$1" "$2"; exec "$3" lab down"#, "sh"]);
     down.arg(data.path()).arg(cli.file("n1/disk/mnt")).arg(EVENKEEL);
-    let refused = down.env(FOLDER_VARIABLE, cli.folder.path()).env("EVENKEEL_LAB", &cli.name).output().unwrap();
+    let refused = down.output().unwrap();
     assert!(String::from_utf8_lossy(&refused.stderr).contains("something is mounted at"), "{refused:?}");
     assert_eq!(refused.status.code(), Some(1));
 
