@@ -40,7 +40,7 @@ fn prepare() -> Result<(Built, Environment)> {
     let built = Built::by("test", &["--workspace", "--no-run"])?;
     let evenkeel = built.evenkeel()?;
     let packages = cargo::target().join("tmp/packages");
-    dist::packages::pack(&built, &packages)?;
+    dist::packages::pack_if_stale(&built, &packages)?;
     let environment = vec![
         (PACKAGES_VARIABLE, packages),
         (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),

@@ -17,6 +17,9 @@ use crate::{
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const PAGES: [&str; 5] = ["README.md", "ARCHITECTURE.md", "LICENSE", "docs", "examples"];
+/// Written last, so a folder that has it is whole.
+const SUMS: &str = "SHA256SUMS";
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/evenkeel"),
     ("zsh", "zsh/vendor-completions/_evenkeel"),
@@ -48,7 +51,26 @@ pub fn pack(built: &Built, folder: &Path) -> Result<()> {
     dpkg.env("SOURCE_DATE_EPOCH", time).read()?;
 
     fs::remove_dir_all(&root)?;
-    write(&folder.join("SHA256SUMS"), Command::new("sha256sum").args([deb, tarball]).current_dir(folder).read()?)
+    write(&folder.join(SUMS), Command::new("sha256sum").args([deb, tarball]).current_dir(folder).read()?)
+}
+
+/// Like [`pack`], but keeps packages that the same code made of the same program, crates and pages.
+pub fn pack_if_stale(built: &Built, folder: &Path) -> Result<()> {
+    let mut digests = Command::new("find");
+    digests.arg(built.evenkeel()?).args(PAGES).args(["Cargo.lock", "xtask/src/dist"]);
+    digests.args(["-type", "f", "-exec", "sha256sum", "{}", "+"]).current_dir(cargo::workspace());
+    make_if_stale(folder, &digests.read()?, || pack(built, folder))
+}
+
+fn make_if_stale(folder: &Path, sources: &str, make: impl FnOnce() -> Result<()>) -> Result<()> {
+    // Beside the folder, which must hold only what is shipped.
+    let record = folder.with_extension("sources");
+    if folder.join(SUMS).exists() && fs::read_to_string(&record).is_ok_and(|recorded| recorded == sources) {
+        return Ok(());
+    }
+    write(&record, "")?;
+    make()?;
+    write(&record, sources)
 }
 
 fn lay_out(built: &Built, prefix: &Path) -> Result<()> {
@@ -65,8 +87,7 @@ fn lay_out(built: &Built, prefix: &Path) -> Result<()> {
 
     let manual = share.join("doc/evenkeel");
     write(&manual.join("copyright"), notices::of(&built.package_folders())?)?;
-    let pages = ["README.md", "ARCHITECTURE.md", "LICENSE", "docs", "examples"];
-    Command::new("cp").arg("--recursive").args(pages).arg(manual).current_dir(cargo::workspace()).run()
+    Command::new("cp").arg("--recursive").args(PAGES).arg(manual).current_dir(cargo::workspace()).run()
 }
 
 /// nftables is only recommended, because an operator's own machine needs none. On a node, preflight asks for it.
@@ -104,4 +125,30 @@ fn source_time() -> String {
 fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     Ok(fs::write(path, content)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packages_are_kept_only_if_they_are_whole_and_of_the_same_sources() {
+        let root = env::temp_dir().join(format!("evenkeel-packages-{}", std::process::id()));
+        let folder = root.join("packages");
+        let is_made = |sources| {
+            let mut is_made = false;
+            let make = || {
+                is_made = true;
+                write(&folder.join(SUMS), "")
+            };
+            make_if_stale(&folder, sources, make).unwrap();
+            is_made
+        };
+        assert_eq!(["old", "old", "new", "new"].map(is_made), [true, false, true, false]);
+        assert!(make_if_stale(&folder, "newer", || bail!("interrupted")).is_err());
+        assert!(is_made("new"));
+        fs::remove_dir_all(&folder).unwrap();
+        assert!(is_made("new"));
+        fs::remove_dir_all(root).unwrap();
+    }
 }
