@@ -35,7 +35,7 @@ pub fn cache() -> Result<PathBuf> {
     Ok(cache)
 }
 
-/// The cache's entry of that name. `make` gets an empty folder, and returns the file or folder in it that is to be kept.
+/// The cache's entry of that name. `make` gets an empty folder, and returns the file or folder in it to keep.
 pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
     let cache = cache()?;
     let (entry, scratch) = (cache.join(name), cache.join("scratch"));
@@ -74,8 +74,9 @@ fn make_bundle(evenkeel: &Path, kubernetes: Option<&str>) -> Result<PathBuf> {
     // A change to the code that makes bundles must be tested with a bundle that it made.
     let mut code = DefaultHasher::new();
     hash_tree(&cargo::workspace().join("crates/assets/src"), &mut code)?;
-    cached(&format!("{source}-{}-{:016x}.bundle", kubernetes.unwrap_or("default"), code.finish()), |scratch| {
-        remove_old_bundles()?;
+    let code = format!("{:016x}", code.finish());
+    cached(&format!("{source}-{}-{code}.bundle", kubernetes.unwrap_or("default")), |scratch| {
+        remove_old_bundles(&code)?;
         let output = scratch.join("bundle");
         let make = || {
             let mut command = Command::new(evenkeel);
@@ -97,26 +98,32 @@ fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
     children.iter().try_for_each(|child| hash_tree(child, hasher))
 }
 
-fn remove_old_bundles() -> Result<()> {
+fn remove_old_bundles(code: &str) -> Result<()> {
     for entry in fs::read_dir(cache()?)?.flatten() {
-        let is_old = entry.metadata()?.modified()?.elapsed().is_ok_and(|age| age > KEEP_OLD_BUNDLES);
-        if is_old && entry.path().extension().is_some_and(|extension| extension == "bundle") {
+        let age = entry.metadata()?.modified()?.elapsed().unwrap_or_default();
+        if is_old_bundle(&entry.file_name().to_string_lossy(), age, code) {
             fs::remove_file(entry.path())?;
         }
     }
     Ok(())
 }
 
-/// A folder with `docker-registry`, `promtool`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and [`SSH_SERVER`].
+/// One that the present `code` made never is, because this very command may be about to use it.
+fn is_old_bundle(name: &str, age: Duration, code: &str) -> bool {
+    age > KEEP_OLD_BUNDLES && name.strip_suffix(".bundle").is_some_and(|stem| !stem.ends_with(code))
+}
+
+/// A folder with `docker-registry`, `promtool`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and
+/// [`SSH_SERVER`].
 pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
         return Ok(tools);
     }
     if !machine::has_apt() || !machine::has_micromamba() {
         bail!(
-            "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, `promtool`, \
-             a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the programs of etcd 3.5, and {SSH_SERVER} \
-             with the files of sshd and sudo"
+            "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
+             `promtool`, a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the programs of etcd 3.5, and \
+             {SSH_SERVER} with the files of sshd and sudo"
         );
     }
     cached(&format!("tools-{}-{NEWER_DEBIAN}-ssh-promtool", SEAWEEDFS.replace('=', "-")), |scratch| {
@@ -202,4 +209,16 @@ fn from_conda_forge(package: &str, scratch: &Path) -> Result<PathBuf> {
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
     create.arg(&prefix).arg(package).run()?;
     Ok(prefix.join("bin"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_aged_bundle_of_other_code_is_removed() {
+        let names = ["packages-default-aa.bundle", "packages-default-bb.bundle", "kubeadm-1.34.3"];
+        assert_eq!(names.map(|name| is_old_bundle(name, KEEP_OLD_BUNDLES * 2, "bb")), [true, false, false]);
+        assert_eq!(names.map(|name| is_old_bundle(name, KEEP_OLD_BUNDLES / 2, "bb")), [false; 3]);
+    }
 }
