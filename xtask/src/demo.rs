@@ -42,7 +42,10 @@ pub fn run() -> Result<()> {
     let image = status["images"]["helper"].as_str().context("`status` names no helper image")?;
     kubectl(&["wait", "--for=create", "serviceaccount/default", "--timeout=2m"]).read()?;
     kubectl(&["delete", "pod", "hello", "--ignore-not-found", "--now"]).read()?;
-    let probe = r#"--overrides=[{"op":"add","path":"/spec/containers/0/readinessProbe","value":{"tcpSocket":{"port":8080},"periodSeconds":1}}]"#;
+    let probe = concat!(
+        r#"--overrides=[{"op":"add","path":"/spec/containers/0/readinessProbe","#,
+        r#""value":{"tcpSocket":{"port":8080},"periodSeconds":1}}]"#
+    );
     let serve = ["--override-type=json", probe, "--", "serve", "--listen", "0.0.0.0:8080"];
     kubectl(&[&["run", "hello", "--image", image], &serve[..]].concat()).run()?;
     kubectl(&["wait", "--for=condition=Ready", "pod/hello", "--timeout=2m"]).run()?;

@@ -1,9 +1,10 @@
-//! Developer commands. Each installs what it needs, and uses sudo only for that and for the lab.
+//! Developer commands. Each installs what it needs, and uses sudo only for that, the lab and the VM's disk.
 
 mod bench;
 mod cargo;
 mod demo;
 mod dist;
+mod image;
 mod machine;
 mod scale;
 mod shell;

@@ -25,7 +25,7 @@ const JOINING_AT_ONCE: u16 = 100;
 const IDLE: Duration = Duration::from_secs(65);
 
 pub fn measure(ground: &Ground) -> Result<()> {
-    let (agents, settled, host) = (Agents::prepare(ground)?, Arc::<Counts>::default(), [Place::host(1)]);
+    let (agents, counts, host) = (Agents::prepare(ground)?, Arc::<Counts>::default(), [Place::host(1)]);
     overlay_host::build(ground, &host)?;
     let (mut objects, mut joined) = (0, 0);
     for (nodes, with_agents) in SIZES {
@@ -33,16 +33,16 @@ pub fn measure(ground: &Ground) -> Result<()> {
         ground.in_crowd(ground.api.create_all((objects..nodes - with_agents).map(Place::object), true))?;
         objects = nodes - with_agents;
         while joined < with_agents {
-            let (woken, repeated) = (settled.woken.load(Relaxed), settled.repeated.load(Relaxed));
+            let (woken, repeated) = (counts.woken.load(Relaxed), counts.repeated.load(Relaxed));
             let start = Instant::now();
-            ground.in_crowd(agents.join((joined + 1..=joined + JOINING_AT_ONCE).map(Place::agent), &settled))?;
+            ground.in_crowd(agents.join((joined + 1..=joined + JOINING_AT_ONCE).map(Place::agent), &counts))?;
             joined += JOINING_AT_ONCE;
             eprintln!("  {joined} agents after another {:.1?}", start.elapsed());
-            let woken = settled.woken.load(Relaxed) - woken;
+            let woken = counts.woken.load(Relaxed) - woken;
             if joined == with_agents {
                 print("the last 100 joins, all at once", start.elapsed().as_secs_f64(), "s");
                 print("  long polls of the others that they ended", woken as f64, "");
-                print("  requests that were made again", (settled.repeated.load(Relaxed) - repeated) as f64, "");
+                print("  requests that were made again", (counts.repeated.load(Relaxed) - repeated) as f64, "");
             }
             ensure!(woken < usize::from(JOINING_AT_ONCE), "{JOINING_AT_ONCE} joins have ended {woken} long polls");
         }

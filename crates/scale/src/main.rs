@@ -36,7 +36,7 @@ enum Part {
 }
 
 fn main() -> Result<()> {
-    #[allow(deprecated, reason = "it is the agent's")]
+    #[allow(deprecated, reason = "the agent's tasks must run on the provider that the agent uses")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;

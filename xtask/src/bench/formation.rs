@@ -62,7 +62,11 @@ fn time_kubeadm(hosts: &[Host]) -> Result<Duration> {
 /// have ended only once their etcd members voted.
 fn await_all_working(side: Side, hosts: &[Host]) -> Result<()> {
     hosts.iter().try_for_each(|host| await_dns(host, &mut None))?;
-    let ask = r#"kubectl get nodes,endpointslices --output 'jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status} {.items[*].endpoints[*].conditions.ready}'"#;
+    let ask = concat!(
+        "kubectl get nodes,endpointslices --output 'jsonpath=",
+        r#"{.items[*].status.conditions[?(@.type=="Ready")].status}"#,
+        " {.items[*].endpoints[*].conditions.ready}'"
+    );
     eventually("every node and API server", || {
         let said = side.sh(&hosts[0], ask)?;
         let count = |wanted| said.split_whitespace().filter(|word| *word == wanted).count();

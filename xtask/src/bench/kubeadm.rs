@@ -12,8 +12,9 @@ use anyhow::{Context, Result, ensure};
 use evenkeel_lab::{Host, Running};
 use serde_json::Value;
 
-use super::{answers::await_dns, cluster::finish, eventually, image, start_clock};
+use super::{answers::await_dns, cluster::finish, eventually, start_clock};
 use crate::{
+    image,
     shell::{Run, find},
     supplies,
 };
@@ -25,7 +26,10 @@ pub const CONTROLLER_IMAGES: &[&str] =
     &["pause", "coredns", "kube-proxy", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 const INIT: [&str; 4] = ["kubeadm", "init", "--config", "/kit/kubeadm.yaml"];
 /// kubeadm's Corefile can be too new for the bundle's CoreDNS, so the image brings one with the same probes.
-const START_COREDNS: &str = r"printf '.:53 {\n errors\n health\n ready\n kubernetes cluster.local\n cache 30\n}\n' >/dev/shm/Corefile; exec coredns -conf /dev/shm/Corefile";
+const START_COREDNS: &str = concat!(
+    r"printf '.:53 {\n errors\n health\n ready\n kubernetes cluster.local\n cache 30\n}\n' >/dev/shm/Corefile; ",
+    "exec coredns -conf /dev/shm/Corefile"
+);
 
 /// Fills the folder with the bundle's programs, the matching kubeadm, and the images that it asks for.
 pub fn stock(kit: &Path, bundle: &Path, busybox: &Path) -> Result<()> {
@@ -115,7 +119,8 @@ impl Invitation {
         })?;
         Ok(Self {
             command: format!(
-                "kubeadm join {server} --token {token} --discovery-token-ca-cert-hash {pin} --ignore-preflight-errors=all"
+                "kubeadm join {server} --token {token} --discovery-token-ca-cert-hash {pin} \
+                 --ignore-preflight-errors=all"
             ),
             certificate_key: value("--certificate-key")?.into(),
         })

@@ -8,7 +8,6 @@ mod failover;
 mod floor;
 mod formation;
 mod idle;
-pub mod image;
 mod join;
 mod kubeadm;
 mod load;

@@ -7,11 +7,11 @@ use evenkeel_lab::Host;
 
 use super::{
     answers::{await_answer, http},
-    image,
     kubeadm::KIT,
     side::Side,
     start_clock,
 };
+use crate::image;
 
 const IMAGE: &str = "bench.invalid/web:1";
 const SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 80);

@@ -70,7 +70,8 @@ metadata:
 data: {ports: [{name: https, port: 8443}]}
 ---
 schema: deckhand/Passphrase/v1
-metadata: {schema: metadata/Document/v1, name: password-NUMBER, storagePolicy: encrypted, layeringDefinition: {layer: site}}
+metadata: {schema: metadata/Document/v1, name: password-NUMBER, storagePolicy: encrypted, \
+    layeringDefinition: {layer: site}}
 data: password-NUMBER
 ";
 

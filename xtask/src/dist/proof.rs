@@ -29,7 +29,7 @@ pub fn install_each(program: &Path, bundle: &Path, packages: &Path) -> Result<()
     let share = cargo::target().join("tmp/installs");
     let _ = fs::remove_dir_all(&share);
     fs::create_dir_all(&share)?;
-    // Cargo is about to put its own program in that place.
+    // `cargo install` shares the target folder, and is about to replace `program` with its own build.
     let maker = share.join("lab-maker");
     fs::copy(program, &maker)?;
     for package in fs::read_dir(packages)? {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use guest::{Guest, SUPPLIES};
 use serde_json::{Value, json};
 
-use crate::{bench::image, dist, machine, shell::Run, supplies};
+use crate::{dist, image, machine, shell::Run, supplies};
 
 const IMAGE: &str = "vm.test/busybox:1";
 const LIMIT: u64 = 64 << 20;

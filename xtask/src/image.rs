@@ -1,4 +1,4 @@
-//! Packs programs as an image archive, for kubeadm, whose own images need a registry.
+//! Packs programs as an image archive, so that the benchmarks and the virtual machine need no registry.
 
 use std::{
     fs,
