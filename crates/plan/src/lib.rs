@@ -22,6 +22,7 @@ pub mod identity;
 pub mod inspection;
 pub mod joining;
 pub mod keeping;
+pub mod key_needs;
 pub mod kubeconfig;
 pub mod layout;
 pub mod leadership;

@@ -4,12 +4,11 @@ use evenkeel_config::Component;
 use evenkeel_pki::Authority;
 use evenkeel_plan::{
     keeping::Findings,
-    metrics,
+    key_needs, metrics,
     node_api::{self, Application, Milestone, Sync},
     node_object::{Registered, Registration},
     record::Publication,
     recovery,
-    render::credentials,
     rollout::Report,
     roster::{Role, Share},
     stages::Reach,
@@ -26,7 +25,7 @@ use crate::{
     supervisor::Supervisor,
     tasks::{
         epoch::{self, Epochs},
-        keys::{self, Keys},
+        keys::Keys,
         listener::{self, Bulletin, Listener, Notice},
         metrics::Metrics,
         node::{self, NodeObject},
@@ -160,7 +159,7 @@ impl Liaison {
         self.addons.direct(local, dns_image.filter(|_| on_duty && has_api && self.has_bound_admins));
         Ties {
             listener: self.listener.direct(Some(listener_input(local))),
-            keys: match keys_input(local) {
+            keys: match key_needs::of(node, local.secrets.is_some(), rendered_here(local).is_some()) {
                 None if node.role == Role::Controller && local.secrets.is_some() => self.rest(&self.keys),
                 input => self.keys.direct(input).bare(),
             },
@@ -250,29 +249,6 @@ fn listener_input(local: &Local) -> listener::Input {
     let authority = local.secrets.as_ref().and_then(|secrets| secrets.authority(Authority::NodeApi).ok());
     let signer = authority.map(|authority| authority.active.clone());
     listener::Input { address: local.node.own_node_api(), key: local.node.key.clone(), signer }
-}
-
-fn keys_input(local: &Local) -> Option<keys::Input> {
-    let node = &local.node;
-    let (generation, _) = node.runnable().filter(|_| node.is_admitted() && !node.is_out())?;
-    let lifetime = generation.config.cluster.certificates.lifetime.0;
-    let is_rendered = rendered_here(local).is_some();
-    match node.role {
-        // The controllers sign for the address that the roster has. One whose leaves have expired needs any at all
-        // before it can render the move and report it.
-        Role::Worker if is_rendered && node.share.as_ref().is_some_and(|share| share.me.identity != node.identity) => {
-            None
-        }
-        Role::Worker => {
-            let leaves = credentials::worker_leaves(&node.id, &node.identity, lifetime);
-            let registration = Registration::of(&generation.config.cluster, generation.node());
-            let (trust, worn) = (node.trust.clone(), node.worn_leaves.clone());
-            let takes_any_lifetime = node.is_rolling() || !node.is_on_settled();
-            Some(keys::Input::Leaves(keys::Wanted { leaves, trust, registration, worn, takes_any_lifetime }.into()))
-        }
-        Role::Controller => (local.secrets.is_none() && !node.is_alone())
-            .then(|| keys::Input::Secrets { cluster_id: node.cluster_id.clone() }),
-    }
 }
 
 fn publication(local: &Local) -> Option<Publication> {

@@ -1,17 +1,13 @@
 //! Gets from the controllers what a node cannot make itself: a controller's secrets, or a worker's certificates.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use evenkeel_config::Sha256;
-use evenkeel_pki::{Authority, Credential, Details, Leaf, Secrets, key_for_signing};
+use evenkeel_pki::{Credential, Details, Leaf, Secrets, key_for_signing};
 use evenkeel_plan::{
+    key_needs::{Need, Wanted},
     layout::Layout,
     node_api::{self, Code},
-    node_object::Registration,
     renewal,
 };
 use serde::de::IgnoredAny;
@@ -30,33 +26,17 @@ pub struct Keys {
     pub deliveries: u64,
 }
 
-#[derive(Clone, PartialEq)]
-pub enum Input {
-    Secrets { cluster_id: String },
-    Leaves(Box<Wanted>),
-}
-
-#[derive(Clone, PartialEq)]
-pub struct Wanted {
-    pub leaves: Vec<(&'static str, Leaf)>,
-    pub trust: BTreeMap<Authority, String>,
-    pub registration: Registration,
-    pub worn: BTreeSet<Sha256>,
-    /// The controllers sign for the lifetime that they run with, which is another one while a change is on its way.
-    pub takes_any_lifetime: bool,
-}
-
 impl Task for Keys {
-    type Input = Input;
+    type Input = Need;
     type Output = u64;
     const DOING: &'static str = "getting keys from the controllers";
     const EVERY: Duration = Duration::from_secs(5);
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
-    async fn run(&mut self, input: &Input, _: &Report<'_, u64>) -> Result<u64, Fault> {
-        let delivered = match input {
-            Input::Secrets { cluster_id } => self.fetch_secrets(cluster_id).await?,
-            Input::Leaves(wanted) => self.renew(wanted).await?,
+    async fn run(&mut self, need: &Need, _: &Report<'_, u64>) -> Result<u64, Fault> {
+        let delivered = match need {
+            Need::Secrets { cluster_id } => self.fetch_secrets(cluster_id).await?,
+            Need::Leaves(wanted) => self.renew(wanted).await?,
         };
         self.deliveries += u64::from(delivered);
         Ok(self.deliveries)

@@ -1,13 +1,12 @@
 //! Does the chores of local volumes and of the recycler, whenever a claim, a volume or one of their pods calls for it.
 
 use std::{
-    collections::BTreeSet,
     pin::pin,
     time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local, takeover};
+use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local, takeover, warnings::Warned};
 use futures::{StreamExt, future::select_all};
 use kube::{
     Client,
@@ -38,15 +37,14 @@ pub struct Volumes {
     office: Office,
     /// Each watched collection, with its selector and the version at which it was last read.
     read: Vec<(&'static str, &'static str, String)>,
-    /// The warnings that stand, each of which has had its Event.
-    warned: BTreeSet<String>,
+    warned: Warned,
     /// Such a volume has steps that come by the clock.
     is_recycling: bool,
 }
 
 impl Volumes {
     pub fn new(office: Office) -> Self {
-        Self { office, read: Vec::new(), warned: BTreeSet::new(), is_recycling: false }
+        Self { office, read: Vec::new(), warned: Warned::default(), is_recycling: false }
     }
 }
 
@@ -75,7 +73,7 @@ impl Task for Volumes {
             list(&client, VOLUMES, "", "PersistentVolume"),
         )?;
         self.is_recycling = volumes.iter().any(takeover::awaits_recycling);
-        let (mut warned, mut outcome) = (BTreeSet::new(), Ok(()));
+        let (mut warned, mut outcome) = (self.warned.next_round(), Ok(()));
         if self.is_recycling
             || !pods.is_empty()
             || claims.iter().any(local::is_wanting)
@@ -90,13 +88,8 @@ impl Task for Volumes {
             let recycler = &self.office.charter()?.cluster.recycler;
             let scene = Scene { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
             for chore in volumes::chores(&scene) {
-                let warning = match &chore {
-                    Chore::Warn(object, why) => Some(format!("{} {why}", object["metadata"]["uid"])),
-                    _ => None,
-                };
-                let is_told = warning.as_ref().is_some_and(|it| warned.contains(it) || self.warned.contains(it));
-                let done = if is_told { Ok(()) } else { carry_out(&client, chore).await };
-                warned.extend(warning.filter(|_| done.is_ok()));
+                let done = if warned.is_due(&chore) { carry_out(&client, &chore).await } else { Ok(()) };
+                warned.note(&chore, done.is_err());
                 outcome = outcome.and(done);
             }
         }
@@ -130,13 +123,7 @@ async fn await_news(client: Client, path: &'static str, selector: &'static str, 
             WatchEvent::Bookmark(_) => {}
             WatchEvent::Error(status) => anyhow::bail!(status.message),
             WatchEvent::Added(it) | WatchEvent::Modified(it) | WatchEvent::Deleted(it) => {
-                let object = Value::from(it);
-                if path == PODS
-                    || local::is_wanting(&object)
-                    || local::is_doomed(&object)
-                    || !object["spec"]["local"].is_null()
-                    || object["spec"]["persistentVolumeReclaimPolicy"] == "Recycle"
-                {
+                if path == PODS || volumes::is_worth_a_look(&Value::from(it)) {
                     return Ok(());
                 }
             }
@@ -152,7 +139,7 @@ fn place(object: &Value) -> (Request, &str) {
     (Request::new(format!("/api/v1{scope}/{plural}")), text("/metadata/name").unwrap_or_default())
 }
 
-async fn carry_out(client: &Client, chore: Chore) -> Result<()> {
+async fn carry_out(client: &Client, chore: &Chore) -> Result<()> {
     // A patch is only for the object as it was seen.
     let as_seen = |object: &Value, mut patch: Value| {
         patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
@@ -162,10 +149,10 @@ async fn carry_out(client: &Client, chore: Chore) -> Result<()> {
     | Chore::Delete(object)
     | Chore::Patch(object, _)
     | Chore::Fail(object, _)
-    | Chore::Warn(object, _)) = &chore;
+    | Chore::Warn(object, _)) = chore;
     let ((collection, name), how) = (place(object), PatchParams::default());
     let what = format!("the {} {name}", object["kind"].as_str().unwrap_or_default());
-    let request = match &chore {
+    let request = match chore {
         Chore::Create(_) => collection.create(&PostParams::default(), serde_json::to_vec(object)?)?,
         Chore::Delete(_) => {
             let this_one =

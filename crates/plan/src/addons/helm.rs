@@ -104,7 +104,7 @@ pub fn definitions_in(rendered: &str) -> Result<Vec<Value>, String> {
 }
 
 /// Whether a server has said that it will not give the chart, as opposed to not answering.
-pub fn is_refusal(complaint: &str) -> bool {
+pub(super) fn is_refusal(complaint: &str) -> bool {
     let complaint = complaint.to_lowercase();
     ["not found", "unauthorized", "forbidden", "denied", "credential", "no chart", "x509"]
         .iter()
@@ -112,7 +112,7 @@ pub fn is_refusal(complaint: &str) -> bool {
 }
 
 /// Whether what Helm or the API server has said may pass by itself. Another add-on may yet bring a kind or a namespace.
-pub fn may_pass(complaint: &str) -> bool {
+pub(super) fn may_pass(complaint: &str) -> bool {
     const SIGNS: [&str; 20] = [
         "deadline exceeded",
         "did not complete",

@@ -5,6 +5,7 @@ pub mod course;
 pub mod health;
 pub mod helm;
 pub mod objects;
+pub mod setback;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -15,7 +15,7 @@ use std::{
 
 use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
-pub use offer::{assets_for, components_for, config_for, offer, program_named, trusted_by};
+pub use offer::{assets_for, components_for, config_for, offer, program_named, spec_for_joiners, trusted_by};
 pub use pace::Pace;
 pub use progress::{catches_up, is_adrift, sync};
 

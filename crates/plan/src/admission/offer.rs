@@ -12,6 +12,16 @@ use crate::{
     roster::{Role, Roster},
 };
 
+/// The generation that a joiner is to run, or why joins wait. `last_good` is that of `head`.
+pub fn spec_for_joiners(head: &Head, last_good: Option<Spec>, is_rolling: bool) -> Result<Spec, &'static str> {
+    match last_good {
+        _ if is_rolling => Err("a rollout is under way; joins wait for its end"),
+        Some(spec) if head.is_settled() => Ok(spec),
+        Some(_) => Err("a change to the cluster's config is on trial; joins wait for its outcome"),
+        None => Err("the cluster's first node has not passed its verification yet"),
+    }
+}
+
 /// A worker gets no authorities or keys, no settings of the control plane, no add-ons and no download URLs: each can
 /// hold a secret.
 pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {

@@ -389,3 +389,18 @@ fn a_controller_reads_no_status_once_it_departs() {
     let share = roster_of(controllers.clone()).share_of(&controllers[0]);
     assert_eq!(Vec::from_iter(share.status_readers()), [controllers[0].key, controllers[1].key]);
 }
+
+#[test]
+fn joins_wait_until_the_cluster_has_settled_on_a_generation() {
+    let crate::node_state::Generation { config, request, assets, origins, .. } = running().desired;
+    let spec = Spec { config, request, assets, origins, given: BTreeMap::new(), keys: None, made: None };
+    let ask = |last_good: Option<u64>, is_rolling| {
+        let head = Head { id: "c".into(), epoch: 1, generation: 2, last_good, worked: Vec::new() };
+        spec_for_joiners(&head, last_good.map(|_| spec.clone()), is_rolling)
+    };
+    assert_eq!(ask(Some(2), false), Ok(spec.clone()));
+    assert!(ask(Some(2), true).unwrap_err().contains("a rollout"));
+    assert!(ask(Some(1), true).unwrap_err().contains("a rollout"));
+    assert!(ask(Some(1), false).unwrap_err().contains("on trial"));
+    assert!(ask(None, false).unwrap_err().contains("first node"));
+}

@@ -5,6 +5,7 @@
 pub mod local;
 pub mod recycler;
 pub mod takeover;
+pub mod warnings;
 
 use serde_json::{Value, json};
 
@@ -44,6 +45,14 @@ pub enum Chore {
 pub fn chores(scene: &Scene) -> Vec<Chore> {
     let templates = takeover::Templates::of(scene.recycler);
     [local::chores(scene), recycler::chores(scene, &templates), takeover::chores(scene, &templates)].concat()
+}
+
+/// Whether a change to this claim or volume may bring a chore or end one.
+pub fn is_worth_a_look(object: &Value) -> bool {
+    local::is_wanting(object)
+        || local::is_doomed(object)
+        || !object["spec"]["local"].is_null()
+        || object["spec"]["persistentVolumeReclaimPolicy"] == "Recycle"
 }
 
 fn name(object: &Value) -> &str {

@@ -137,3 +137,19 @@ fn a_local_volume_exists_only_once_its_folder_does_and_goes_only_after_it() {
     released[0]["spec"]["local"]["path"] = "/home".into();
     assert!(matches!(next(&[], &released, &[])[..], [Chore::Warn(..)]));
 }
+
+#[test]
+fn the_claims_and_volumes_of_other_provisioners_are_not_worth_a_look() {
+    let of = |provisioner: &str| {
+        let claim = json!({"metadata": {"annotations": {"volume.kubernetes.io/storage-provisioner": provisioner}}});
+        let released = json!({
+            "metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": provisioner}},
+            "spec": {"persistentVolumeReclaimPolicy": "Delete"},
+            "status": {"phase": "Released"},
+        });
+        [claim, released].map(|object| is_worth_a_look(&object))
+    };
+    assert_eq!((of("evenkeel/local"), of("csi.example.com")), ([true; 2], [false; 2]));
+    assert!(is_worth_a_look(&json!({"spec": {"local": {"path": "/srv"}}})));
+    assert!(is_worth_a_look(&released(json!({}), "Bound")[0]));
+}

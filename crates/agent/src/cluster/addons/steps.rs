@@ -3,15 +3,16 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use evenkeel_config::{Addon, BUILT_IN_ADDONS, COREDNS, Packed};
+use evenkeel_config::{Addon, BUILT_IN_ADDONS, Packed};
 use evenkeel_host::helm::Said;
 use evenkeel_plan::{
     addons::{
         Content, Wanted,
         course::{Entry, Release, Step},
         health::{self, Health},
-        helm::{definitions_in, forget_precious, is_refusal, may_pass, without_secrets},
+        helm::{definitions_in, forget_precious, without_secrets},
         objects::{self, HELM_POLICY, ObjectRef},
+        setback::Setback,
     },
     assets::{CHART_FILE, ExtraKind},
     record::{Write, addons as stored},
@@ -43,19 +44,17 @@ pub struct Steps<'a> {
     pub look: Look,
 }
 
-/// Why an install has not gone through, and whether that is likely to last.
-struct Setback(String, bool);
+/// Lets `?` make a setback of any error.
+struct Failed(Setback);
 
-impl From<anyhow::Error> for Setback {
+impl From<anyhow::Error> for Failed {
     fn from(error: anyhow::Error) -> Self {
-        let said = format!("{error:#}");
-        let is_lasting = matches!(code_of(&error), Some(400 | 403 | 422 | 500)) && !may_pass(&said);
-        Self(said, is_lasting)
+        Self(Setback::of_error(format!("{error:#}"), code_of(&error)))
     }
 }
 
-fn heard<T>(said: Said<T>) -> Result<T, Setback> {
-    said.map_err(|complaint| Setback(complaint.clone(), !may_pass(&complaint)))
+fn heard<T>(said: Said<T>) -> Result<T, Failed> {
+    said.map_err(Setback::of_helm).map_err(Failed)
 }
 
 impl<'a> Steps<'a> {
@@ -114,7 +113,7 @@ impl<'a> Steps<'a> {
         }
         let outcome = match &wanted.content {
             Content::Manifests(objects) => {
-                self.install_manifests(&mut entry, wanted, objects).await.map_err(Setback::from)
+                self.install_manifests(&mut entry, wanted, objects).await.map_err(Failed::from)
             }
             _ => self.install_chart(&mut entry, wanted).await,
         };
@@ -127,10 +126,9 @@ impl<'a> Steps<'a> {
                     revision.map_or("".into(), |it| format!(", revision {it}"))
                 );
             }
-            Err(Setback(reason, is_lasting)) => {
-                // No node is verified without DNS, so its first install is never given a long pause.
-                let is_lasting = is_lasting && (self.name != COREDNS || entry.good.is_some());
-                let reason = without_secrets(&reason);
+            Err(Failed(setback)) => {
+                let is_lasting = setback.earns_long_pause(self.name, entry.good.is_some());
+                let reason = without_secrets(&setback.reason);
                 let before = self.look.entry.as_ref().and_then(|it| it.tries.as_ref()?.failure.as_ref());
                 if before.is_none_or(|before| before.reason != reason) {
                     warn!("cannot install the add-on {}: {reason}", self.name);
@@ -173,10 +171,12 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    async fn chart(&self, entry: &Entry, content: &Content) -> Result<Vec<u8>, Setback> {
+    async fn chart(&self, entry: &Entry, content: &Content) -> Result<Vec<u8>, Failed> {
         let remote = match content {
             Content::Remote(remote) => remote,
-            Content::Chart(packed) => return packed.compressed().map_err(|why| Setback(why, true)),
+            Content::Chart(packed) => {
+                return packed.compressed().map_err(|reason| Failed(Setback { reason, is_lasting: true }));
+            }
             Content::Manifests(_) => return Err(anyhow!("it is no chart").into()),
         };
         let charter = self.office.charter()?;
@@ -186,10 +186,10 @@ impl<'a> Steps<'a> {
         }
         let (pull, environment) = (remote.pull(&charter.cluster.registries), self.input.environment.clone());
         let pulled = self.release(entry).pull(pull, environment).await?;
-        pulled.map_err(|complaint| Setback(format!("cannot pull its chart: {complaint}"), is_refusal(&complaint)))
+        pulled.map_err(|complaint| Failed(Setback::of_pull(&complaint)))
     }
 
-    async fn install_chart(&mut self, entry: &mut Entry, wanted: &Wanted) -> Result<Option<u64>, Setback> {
+    async fn install_chart(&mut self, entry: &mut Entry, wanted: &Wanted) -> Result<Option<u64>, Failed> {
         let (chart, is_built_in) = (self.chart(entry, &wanted.content).await?, BUILT_IN_ADDONS.contains(&self.name));
         let (values, mut definitions) = (Vec::from(Value::from(wanted.values.clone()).to_string()), Vec::new());
         let kubernetes = self.office.charter()?.assets.kubernetes;
@@ -292,7 +292,7 @@ impl<'a> Steps<'a> {
         self.store(Some(&entry), None).await?;
         let outcome = match good.revision {
             Some(revision) => self.roll_chart_back(&mut entry, revision).await,
-            None => self.put_manifests_back(&entry).await.map(|()| None).map_err(Setback::from),
+            None => self.put_manifests_back(&entry).await.map(|()| None).map_err(Failed::from),
         };
         match outcome {
             Ok(revision) => {
@@ -300,16 +300,17 @@ impl<'a> Steps<'a> {
                 entry.applied = entry.good;
                 warn!("the add-on {} is back at its last good release", self.name);
             }
-            Err(Setback(why, false)) => bail!("cannot go back: {}", without_secrets(&why)),
-            Err(Setback(why, true)) => {
-                warn!("the add-on {} cannot go back: {}", self.name, without_secrets(&why));
-                entry.lose_way_back(without_secrets(&why));
+            Err(Failed(setback)) => {
+                let why = without_secrets(&setback.reason);
+                ensure!(setback.is_lasting, "cannot go back: {why}");
+                warn!("the add-on {} cannot go back: {why}", self.name);
+                entry.lose_way_back(why);
             }
         }
         self.store(Some(&entry), None).await
     }
 
-    async fn roll_chart_back(&mut self, entry: &mut Entry, revision: u64) -> Result<Option<u64>, Setback> {
+    async fn roll_chart_back(&mut self, entry: &mut Entry, revision: u64) -> Result<Option<u64>, Failed> {
         self.shield_precious(entry).await?;
         heard(self.release(entry).roll_back(revision).await?)?;
         Ok(look::newest_revision(self.api, self.name, &entry.namespace).await?.map(|it| it.number))

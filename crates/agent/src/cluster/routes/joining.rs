@@ -92,12 +92,9 @@ fn role_of(visit: &Visit, ticket: &Ticket) -> Result<Role, Refuse> {
 
 /// The generation that a joiner is to run.
 pub(super) async fn settled(visit: &Visit) -> Result<(Head, Spec)> {
-    match visit.office.published().await? {
-        _ if visit.roster().rollout().is_some() => Err(anyhow!("a rollout is under way; joins wait for its end")),
-        (head, Some(spec)) if head.is_settled() => Ok((head, spec)),
-        (_, Some(_)) => Err(anyhow!("a change to the cluster's config is on trial; joins wait for its outcome")),
-        (_, None) => Err(anyhow!("the cluster's first node has not passed its verification yet")),
-    }
+    let (head, last_good) = visit.office.published().await?;
+    let spec = admission::spec_for_joiners(&head, last_good, visit.roster().rollout().is_some());
+    Ok((head, spec.map_err(|why| anyhow!(why))?))
 }
 
 /// All who ask at the same time share one list.
