@@ -27,7 +27,7 @@ pub struct Survey {
     /// What it is, or would be.
     pub identity: Identity,
     pub node: Option<Found>,
-    /// Its clock, in Unix seconds. `site deploy` subtracts its own, so that surveys of different moments compare.
+    /// Its clock, in Unix seconds.
     pub clock: i64,
 }
 
@@ -120,7 +120,9 @@ pub type Obstacles = Vec<(usize, Diagnosis)>;
 
 const WIPE: &str = "run `evenkeel leave` and `evenkeel reset` on it";
 
-pub fn lead(hosts: &[Host], surveys: &[Survey]) -> Result<Lead, Obstacles> {
+/// `clock_offsets`: by how many seconds each host's clock was ahead of ours. The surveys are of different moments, so
+/// their clocks do not compare.
+pub fn lead(hosts: &[Host], surveys: &[Survey], clock_offsets: &[i64]) -> Result<Lead, Obstacles> {
     let nodes = || surveys.iter().enumerate().filter_map(|(index, survey)| Some((index, survey.node.as_ref()?)));
     let controllers = nodes().filter(|(_, node)| node.role == Role::Controller);
     let leads = controllers.filter(|(_, node)| matches!(node.stage, Stage::Founding | Stage::Member));
@@ -137,7 +139,7 @@ pub fn lead(hosts: &[Host], surveys: &[Survey]) -> Result<Lead, Obstacles> {
             refuse(message, "correct `ssh` or `address` in one of the two documents");
         }
         let Some(node) = &survey.node else {
-            let skew = clock_skew(surveys[leader].clock, survey.clock);
+            let skew = clock_skew(clock_offsets[leader], clock_offsets[index]);
             skew.into_iter().for_each(|finding| refuse(finding.message, &finding.fix));
             continue;
         };

@@ -166,19 +166,24 @@ fn cluster(nodes: &[(u8, bool)]) -> Comparison {
 
 #[test]
 fn deploy_founds_only_where_no_host_is_a_node() {
-    let lead = |surveys: Vec<Survey>| deploy::lead(&hosts(&site()).unwrap(), &surveys).map_err(|all| all[0].0);
+    let skewed = |surveys: Vec<Survey>, offsets: [i64; 4]| {
+        deploy::lead(&hosts(&site()).unwrap(), &surveys, &offsets).map_err(|all| all[0].0)
+    };
+    let joiner = || surveys([MEMBER, MEMBER, MEMBER, None]);
+    assert_eq!(skewed(joiner(), [0, 0, 0, 600]), Err(3));
+    assert_eq!(skewed(joiner(), [600; 4]), Ok(Lead::Controller(0)));
+    let lead = |surveys| skewed(surveys, [0; 4]);
     assert_eq!(lead(surveys([None; 4])), Ok(Lead::Founder(0)));
     assert_eq!(lead(surveys([None, Some(Stage::Founding), None, None])), Ok(Lead::Founder(1)));
     assert_eq!(lead(surveys([None, MEMBER, MEMBER, MEMBER])), Ok(Lead::Controller(1)));
     assert_eq!(lead(surveys([None, None, None, MEMBER])), Err(3));
     assert_eq!(lead(surveys([None, Some(Stage::Joining), None, None])), Err(1));
     assert_eq!(lead(surveys([MEMBER, MEMBER, Some(Stage::Removed), None])), Err(2));
-    let faults: [fn(&mut Survey); 5] = [
+    let faults: [fn(&mut Survey); 4] = [
         |it| it.node.as_mut().unwrap().cluster_id = "other".into(),
         |it| it.node.as_mut().unwrap().role = Role::Controller,
         |it| it.identity.name = "other".into(),
         |it| it.identity.address = identity(1).address,
-        |it| (it.node, it.clock) = (None, 600),
     ];
     for fault in faults {
         let mut all = surveys([MEMBER; 4]);

@@ -69,6 +69,7 @@ struct Crew<'a> {
     hosts: &'a [Host],
     remotes: Vec<Remote>,
     surveys: Vec<Survey>,
+    clock_offsets: Vec<i64>,
     order: Order,
     bundle: Option<Cargo>,
     at_once: usize,
@@ -88,7 +89,8 @@ impl Args {
         let mut crew =
             self.muster(&hosts, Order { site, programs, prunes: self.prune, timeout: self.timeout }, bundle, &board)?;
 
-        let (lead, steps, cluster) = match deploy::lead(&hosts, &crew.surveys).map_err(|it| unfit(&hosts, it))? {
+        let lead = deploy::lead(&hosts, &crew.surveys, &crew.clock_offsets).map_err(|it| unfit(&hosts, it))?;
+        let (lead, steps, cluster) = match lead {
             Lead::Founder(lead) => {
                 // A founder needs more than a joiner: a source of programs, and ports for auxiliary members.
                 let (share, programs) = (hosts[lead].share_of(&crew.order.site), crew.order.programs.clone());
@@ -171,10 +173,12 @@ impl Args {
             let (share, role) = (host.share_of(&order.site), host.role);
             let survey: Survey = remote.ask(&Request::Survey { share, role, founds: false, programs: None })?;
             remote.row.show(if survey.node.is_some() { "it is a node" } else { "it has passed preflight" });
-            Ok((remote, Survey { clock: survey.clock.saturating_sub(unix_time()), ..survey }))
+            let clock_offset = survey.clock.saturating_sub(unix_time());
+            Ok((remote, survey, clock_offset))
         });
-        let (remotes, surveys) = found.map_err(|each| Failure::of_hosts(UNFIT.into(), each))?.into_iter().unzip();
-        Ok(Crew { hosts, remotes, surveys, order, bundle, at_once: self.parallel.get() })
+        let found = found.map_err(|each| Failure::of_hosts(UNFIT.into(), each))?;
+        let (remotes, surveys, clock_offsets) = found.into_iter().collect();
+        Ok(Crew { hosts, remotes, surveys, clock_offsets, order, bundle, at_once: self.parallel.get() })
     }
 }
 
