@@ -230,6 +230,7 @@ impl World {
     }
 }
 
+/// Not `pauses_repairs`, or a mistake in that would be its own judge.
 pub fn is_in_maintenance(member: &Member) -> bool {
     matches!(member.maintenance, Maintenance::Draining | Maintenance::On)
 }

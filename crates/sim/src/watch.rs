@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use evenkeel_config::Component;
 use evenkeel_plan::{
     anchor::{self, Answer, Check, Condition, Disk, Finding, Hash, Hashes, Other, Process, Settings},
     holding::Right,
-    post::{Cause, Tenure},
+    post::Cause,
     roster::Phase,
+    voters,
 };
 
 use crate::{
@@ -67,22 +67,11 @@ impl World {
         let answer = self.answer(node.host, etcd, server);
         let serves = answer.as_ref().is_some_and(|answer| answer.serves);
         let (mut others, mut is_proven) = (Vec::new(), false);
-        for controller in node.state.share.iter().flat_map(|share| &share.controllers) {
-            for (component, post) in &controller.posts {
-                let Some(other) = etcd.server_at(post.sockets.client).filter(|at| *at != spot.server) else { continue };
-                let (Tenure::Voting { id } | Tenure::Broken { id, .. } | Tenure::Retiring { id }) = &post.tenure else {
-                    continue;
-                };
-                let answer = if serves { None } else { self.answer(node.host, etcd, &etcd.servers[other]) };
-                is_proven |= answer.as_ref().is_some_and(|answer| answer.serves);
-                others.push(Other {
-                    node: controller.name.clone(),
-                    id: id.clone(),
-                    is_auxiliary: matches!(component, Component::Auxiliary(_)),
-                    is_broken: matches!(post.tenure, Tenure::Broken { .. }),
-                    answer,
-                });
-            }
+        for (client, other) in node.state.share.iter().flat_map(|share| voters::beside(share, keeper.component)) {
+            let Some(at) = etcd.server_at(client) else { continue };
+            let answer = if serves { None } else { self.answer(node.host, etcd, &etcd.servers[at]) };
+            is_proven |= answer.as_ref().is_some_and(|answer| answer.serves);
+            others.push(Other { answer, ..other });
         }
         let list =
             || etcd.list.iter().map(|it| anchor::Listed { id: format!("{:x}", it.id), voter: it.votes }).collect();
