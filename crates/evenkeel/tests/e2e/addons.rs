@@ -1,12 +1,10 @@
 //! Add-ons come, change, fail and go.
 
-use std::net::TcpListener;
-
 use evenkeel_lab::{Init, SWITCH, Spec};
 use serde_json::{Value, json};
 
 use crate::{
-    assets::Server,
+    assets::serve_at,
     charts::{config_map, gated_chart, head},
     cluster::Cluster,
     fixtures::BUSYBOX,
@@ -76,9 +74,15 @@ fn a_cni_from_an_add_on_makes_the_node_ready() {
     let bridge = json!({"type": "bridge", "bridge": "own0", "isGateway": true, "ipMasq": false, "ipam": ipam});
     let network = json!({"cniVersion": "0.4.0", "name": "own", "plugins": [bridge]});
     let script = format!("echo '{network}' > /net.d/.new; busybox mv /net.d/.new /net.d/20-own.conflist; sleep 9999");
-    let container = json!({"name": "cni", "image": BUSYBOX, "command": ["sh", "-c", script], "volumeMounts": [{"name": "net", "mountPath": "/net.d"}]});
+    let mount = json!({"name": "net", "mountPath": "/net.d"});
+    let container = json!({"name": "cni", "image": BUSYBOX, "command": ["sh", "-c", script], "volumeMounts": [mount]});
     let volume = json!({"name": "net", "hostPath": {"path": "/etc/cni/net.d", "type": "DirectoryOrCreate"}});
-    let pod = json!({"hostNetwork": true, "tolerations": [{"operator": "Exists"}], "containers": [container], "volumes": [volume]});
+    let pod = json!({
+        "hostNetwork": true,
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [container],
+        "volumes": [volume],
+    });
     let labels = json!({"app": "cni"});
     let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
     let set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "cni"}, "spec": spec});
@@ -166,7 +170,7 @@ fn a_chart_arrives_once_its_repository_is_up(node: &Node) {
     node.until("(evenkeel status || true) | grep 'far .*retrying .*connection refused'");
     // A server that has yet to get its files would refuse the chart for good.
     node.block("output", "tcp dport 8879");
-    let server = Server::start(node.lab.on_switch(|| TcpListener::bind((SWITCH, 8879))).unwrap().unwrap());
+    let server = serve_at(node, 8879);
     files.into_iter().for_each(|(path, content)| server.put(&path, content));
     node.unblock();
     expect(finish_rollout(apply), 0, &[]);
@@ -179,16 +183,18 @@ fn a_chart_arrives_once_its_repository_is_up(node: &Node) {
 }
 
 fn dns_takes_values(node: &Node) {
-    let with =
-        |values: Value| config(|config| config["addons"]["coredns"] = json!({"values": values, "timeout": "15s"}));
-    expect(node.try_with("apply", &with(json!({"host": {}}))), 2, &["addons.coredns.values.host", "`hosts`"]);
+    let with = |values: Value, timeout: &str| {
+        config(|config| config["addons"]["coredns"] = json!({"values": values, "timeout": timeout}))
+    };
+    expect(node.try_with("apply", &with(json!({"host": {}}), "15s")), 2, &["addons.coredns.values.host", "`hosts`"]);
+    let server = ".:5300 {\n  hosts /dev/null {\n    192.0.2.8 a.stub.test\n    192.0.2.9 far.example.test\n  }\n}";
     let values = json!({
         "hosts": {"printer.lab.test": "192.0.2.7"},
         "stubZones": {"stub.test": ["127.0.0.1:5300"]},
         "upstreams": ["127.0.0.1:5300"],
-        "extraServers": ".:5300 {\n  hosts /dev/null {\n    192.0.2.8 a.stub.test\n    192.0.2.9 far.example.test\n  }\n}",
+        "extraServers": server,
     });
-    node.roll_out(&with(values).replace("15s", "3m"));
+    node.roll_out(&with(values, "3m"));
     let resolves = |name: &str, address: &str| {
         node.until(&format!(
             "evenkeel kubectl exec deploy/web -- busybox nslookup -type=a {name}. | grep -F {address}"
@@ -197,7 +203,8 @@ fn dns_takes_values(node: &Node) {
     [("printer.lab.test", "192.0.2.7"), ("a.stub.test", "192.0.2.8"), ("far.example.test", "192.0.2.9")]
         .iter()
         .for_each(|(name, address)| resolves(name, address));
-    expect(node.try_with("apply", &with(json!({"extraPlugins": "nonsense"}))), 1, &["the add-on coredns has failed"]);
+    let broken = with(json!({"extraPlugins": "nonsense"}), "15s");
+    expect(node.try_with("apply", &broken), 1, &["the add-on coredns has failed"]);
     resolves("printer.lab.test", "192.0.2.7");
     node.roll_out(&config(|_| ()));
 }
@@ -223,7 +230,7 @@ fn a_removed_add_on_is_pruned_and_its_claim_is_kept(node: &Node) {
     assert_eq!(node.sh("cat /var/lib/evenkeel-volumes/*/data/file"), "kept");
 
     node.until("evenkeel kubectl delete pvc data --ignore-not-found --timeout 20s");
-    node.until("test -z \"$(ls /var/lib/evenkeel-volumes; evenkeel kubectl get pv -o name)\"");
+    node.until("left=$(ls /var/lib/evenkeel-volumes; evenkeel kubectl get pv -o name); test -z \"$left\"");
 }
 
 fn another_controller_finishes_an_install(cluster: &Cluster) {

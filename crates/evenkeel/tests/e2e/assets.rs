@@ -225,9 +225,13 @@ impl Mirror {
     }
 }
 
-/// A server on the lab's switch.
+/// A server on the lab's switch, at any free port.
 pub fn serve(node: &Node) -> Server {
-    Server::start(node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap())
+    serve_at(node, 0)
+}
+
+pub fn serve_at(node: &Node, port: u16) -> Server {
+    Server::start(node.lab.on_switch(|| TcpListener::bind((SWITCH, port))).unwrap().unwrap())
 }
 
 /// An archive of `images.test/NAME:1`, which prints its name.

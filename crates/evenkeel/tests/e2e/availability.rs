@@ -88,9 +88,12 @@ fn work_goes_on_without(cluster: &Cluster, lost: &Node, [begin, end]: Outage) {
     for ((worker, _), old) in workers.iter().zip(leases) {
         eventually("a worker to renew its lease", || (lease(worker) != old).then_some(()).ok_or(&old));
     }
+    // Every node has a row, lost or not. The sixth column says whether it is healthy.
+    let is_lost =
+        |row: &str| row.starts_with(&format!("{} ", lost.name())) && row.split_whitespace().nth(5) == Some("no");
     eventually("`status` to name the lost node", || {
         let status = expect(admin.run("evenkeel status"), 1, &[]);
-        status.stdout.contains(&lost.name()).then_some(()).ok_or(status)
+        status.stdout.lines().any(is_lost).then_some(()).ok_or(status)
     });
 
     end(&lost.host).unwrap();

@@ -1,12 +1,10 @@
 //! The files of `site build`, run under dash.
 
-use std::net::TcpListener;
-
-use evenkeel_lab::{Init, Running, SWITCH, Spec};
+use evenkeel_lab::{Init, Running, Spec};
 use serde_json::{Value, json};
 
 use crate::{
-    assets::Server,
+    assets::serve,
     cluster::Cluster,
     harness::{BUNDLE, Node, await_words, expect, finish, scenarios},
     rolling::finish_rollout,
@@ -70,7 +68,8 @@ fn started_in_reverse_they_make_the_sites_cluster(cluster: &Cluster) {
     let private: Vec<_> = keys.chain(phrases).map(str::trim).collect();
     let holders = |host: &Node| {
         host.host.write("/root/private", private.join("\n")).unwrap();
-        host.sh("(head -n 30 node.sh; cat /var/lib/evenkeel/node/*.json /var/log/evenkeel/agent.log) | (grep -aoFf private || true) | sort -u | wc -l")
+        host.sh("(head -n 30 node.sh; cat /var/lib/evenkeel/node/*.json /var/log/evenkeel/agent.log) |
+            (grep -aoFf private || true) | sort -u | wc -l")
     };
     assert_eq!([holders(first), holders(worker)], ["8", "0"]);
     let before = worker.status();
@@ -97,9 +96,9 @@ fn a_wiped_first_host_waits_while_cut_off_and_then_joins(cluster: &Cluster) {
 fn a_first_host_founds_on_request_and_only_listed_files_join() {
     let cluster = Cluster::boot(Spec { hosts: 4, init: Init::Systemd, ..Spec::default() });
     let (first, second, late) = (cluster.node(1), cluster.node(2), cluster.node(3));
-    let server = Server::start(first.lab.on_switch(|| TcpListener::bind((SWITCH, 8879))).unwrap().unwrap());
+    let server = serve(first);
     server.put("evenkeel", "another program".as_bytes().to_vec());
-    let options = format!("--program-url http://{SWITCH}:8879/evenkeel");
+    let options = format!("--program-url {}", server.url("evenkeel"));
     build(&cluster, json!({}), (2, 2), &options);
     expect(finish(start(first, "--found")), 2, &["arrived damaged"]);
     server.put("evenkeel", std::fs::read(env!("CARGO_BIN_EXE_evenkeel")).unwrap());

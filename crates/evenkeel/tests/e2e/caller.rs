@@ -49,7 +49,10 @@ impl<'a> Caller<'a> {
 
     fn with_key(host: &'a Node, name: &str) -> Self {
         // With no extension it would be of version 1, which rustls does not read.
-        host.sh(&format!("openssl req -config /dev/null -x509 -subj /CN={name} -addext subjectAltName=DNS:{name} -key {name}.key -out {name}.crt"));
+        host.sh(&format!(
+            "openssl req -config /dev/null -x509 -subj /CN={name} -addext subjectAltName=DNS:{name} \
+             -key {name}.key -out {name}.crt"
+        ));
         Self { host, curl: format!("curl -sS --insecure --max-time 120 --cert {name}.crt --key {name}.key") }
     }
 

@@ -1,5 +1,7 @@
 //! `up -c` with another file on a founded node, and clusters founded far from the defaults.
 
+use std::net::TcpListener;
+
 use evenkeel_config::Component::{self, *};
 use evenkeel_lab::Init;
 
@@ -85,7 +87,8 @@ pub fn a_new_api_name_gets_a_new_certificate(node: &Node) {
     let request = format!("{} --connect-to ::n1: https://k8s.example.test:6443/readyz", node.curl_as_admin());
     expect(node.run(&request), 60, &["k8s.example.test"]);
     node.up("api: {extraNames: [k8s.example.test]}");
-    assert_eq!(node.sh(&request), "ok");
+    // The API server takes up the new file by itself, and `up` does not wait for that.
+    assert_eq!(node.until(&request), "ok");
     assert_eq!(node.restarted_since(&before), []);
 }
 
@@ -95,7 +98,7 @@ fn folders_ports_ranges_and_names_can_all_move_and_the_host_can_reboot() {
     let node = Node::boot(Init::Systemd).with_busybox();
     let usual_ports = [2379, 2380, 6443, 10248, 10249, 10250, 10256, 10257, 10259];
     let _taken =
-        node.host.on_network(|| usual_ports.map(|port| std::net::TcpListener::bind(("0.0.0.0", port)).unwrap()));
+        node.host.on_network(|| usual_ports.map(|port| TcpListener::bind(("0.0.0.0", port)).unwrap())).unwrap();
     node.up(include_str!("moved.yaml"));
 
     node.sh("test -d /mnt/fast/etcd/member -a -f /srv/evenkeel/pki/ca.crt -a -d /srv/evenkeel/containerd");

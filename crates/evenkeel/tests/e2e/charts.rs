@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    fixtures::{BUSYBOX, web},
+    fixtures::{BUSYBOX, pod, web},
     harness::Node,
 };
 
@@ -15,7 +15,10 @@ spec:
   scope: Namespaced
   names: {kind: KIND, plural: PLURAL}
   versions:
-  - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+  - name: v1
+    served: true
+    storage: true
+    schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 ";
 
 pub fn definition(kind: &str) -> String {
@@ -34,15 +37,15 @@ pub fn config_map(name: &str) -> Value {
 /// A chart whose install lasts until its host has the file `/srv/gate/open`.
 pub fn gated_chart() -> Value {
     let wait = "until test -e /gate/open; do sleep 0.2; done";
-    let container = json!({"name": "gate", "image": BUSYBOX, "command": ["sh", "-c", wait], "volumeMounts": [{"name": "gate", "mountPath": "/gate"}]});
-    let volume = json!({"name": "gate", "hostPath": {"path": "/srv/gate", "type": "DirectoryOrCreate"}});
-    let hook = json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": "gate", "annotations": {"helm.sh/hook": "post-install"}},
-        "spec": {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "containers": [container], "volumes": [volume]},
+    let mut hook = pod("gate", BUSYBOX, wait);
+    hook["metadata"]["annotations"] = json!({"helm.sh/hook": "post-install"});
+    hook["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "gate", "mountPath": "/gate"}]);
+    hook["spec"]["volumes"] = json!([{"name": "gate", "hostPath": {"path": "/srv/gate", "type": "DirectoryOrCreate"}}]);
+    let files = json!({
+        "Chart.yaml": head("gated"),
+        "templates/hook.yaml": hook.to_string(),
+        "templates/map.yaml": config_map("gated")["manifests"],
     });
-    let files = json!({"Chart.yaml": head("gated"), "templates/hook.yaml": hook.to_string(), "templates/map.yaml": config_map("gated")["manifests"]});
     json!({"chartFiles": files})
 }
 

@@ -14,10 +14,9 @@ use crate::{
     availability::{OUTSIDE_ADDRESS, OUTSIDE_NAME},
     caller::{Caller, ticket},
     cluster::Cluster,
-    harness::{Node, expect},
+    harness::{Node, STATE, expect},
 };
 
-const STATE: &str = "/var/lib/evenkeel";
 /// How any private key begins in Base64, as in a kubeconfig.
 const EMBEDDED_KEY: &str = "LS0tLS1CRUdJTiBQUklWQVRF";
 pub const PLAIN_SYNC: Sync = Sync {

@@ -2,14 +2,13 @@
 
 use std::{collections::BTreeSet, thread, time::Duration};
 
-use crate::harness::Node;
+use crate::harness::{Node, STATE};
 
 /// `find`'s starting points for the files that evenkeel writes, which leaves out what etcd and containerd write,
 /// and the backups that come by the clock.
 pub const OUR_FILES: &str = "/var/lib/evenkeel /run/evenkeel /etc/cni /opt/cni \
     $(find /etc/systemd -name evenkeel.service) \
     \\( -path /var/lib/evenkeel/etcd -o -name snapshots -type d -o -name containerd -type d \\) -prune -o";
-const STATE: &str = "/var/lib/evenkeel";
 
 /// Each lasting process, each file of ours with the time of its last change, and each line of the agent's log.
 fn snapshot(node: &Node) -> BTreeSet<String> {

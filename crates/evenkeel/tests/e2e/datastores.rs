@@ -9,11 +9,10 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
-    harness::{Node, eventually, expect, finish, scenarios},
+    harness::{Node, STATE, eventually, expect, finish, scenarios},
     writers::Writers,
 };
 
-const STATE: &str = "/var/lib/evenkeel";
 const AUXILIARIES: [&str; 2] = ["n1-auxiliary-1", "n1-auxiliary-2"];
 const CALICO: &str = "calico: {clientPort: 6666, peerPort: 6667, service: {address: 10.96.0.11}}";
 const EVENTS: &str = "events: {clientPort: 2479, peerPort: 2480, kubernetesEvents: true}";
@@ -61,7 +60,10 @@ fn the_first_host_leaves_with_its_auxiliaries_and_a_host_that_moves_with_them_is
     join(&cluster, 2);
     await_endpoints(first, 2);
     first.sh(&format!("evenkeel leave --yes {TIMEOUT}"));
-    assert!(second.etcd_members().iter().all(|member| member.name.starts_with("n2")));
+    // Its own auxiliaries are being added by now, and a learner has no name until it has started.
+    for member in second.etcd_members() {
+        assert!(member.name.starts_with("n2") || (member.name.is_empty() && !member.voter), "{member:?}");
+    }
     // It is now the first host of a cluster that has to grow again.
     await_voters(second, &["n2", "n2-auxiliary-1", "n2-auxiliary-2"]);
     await_endpoints(second, 1);

@@ -179,6 +179,7 @@ fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
     let of_account = node.kubectl("create token default");
     let mut secrets = vec![key("/atRest/active/key"), signer.lines().nth(1).unwrap(), &token, &of_account];
     secrets.extend(PLANTED);
+    // The last one is leaked only as the password in a URL.
     let leak = format!("{signer}\n{}\nhttps://ada:{}@host\nthe last line\n", secrets[..7].join(" \n"), PLANTED[3]);
     for host in [node, cluster.node(2)] {
         host.host.write("/var/log/evenkeel/leaky.log", &leak).unwrap();

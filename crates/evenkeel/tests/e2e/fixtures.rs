@@ -94,7 +94,8 @@ impl Node {
     #[track_caller]
     pub fn await_taints(&self, keys: &str) {
         self.until(&format!(
-            "keys=$(evenkeel kubectl get nodes -o 'jsonpath={{..taints[*].key}}'); echo $keys; test \"$keys\" = '{keys}'"
+            "keys=$(evenkeel kubectl get nodes -o 'jsonpath={{..taints[*].key}}')
+            echo $keys; test \"$keys\" = '{keys}'"
         ));
     }
 
@@ -122,7 +123,9 @@ impl Node {
     #[track_caller]
     pub fn curl_as_admin(&self) -> &'static str {
         self.sh("evenkeel kubeconfig > admin.yaml
-            field() { evenkeel kubectl --kubeconfig admin.yaml config view --raw --minify -o jsonpath=\"{..$1}\" | base64 -d; }
+            field() {
+                evenkeel kubectl --kubeconfig admin.yaml config view --raw --minify -o jsonpath=\"{..$1}\" | base64 -d
+            }
             field certificate-authority-data > ca.crt
             field client-certificate-data > admin.crt
             field client-key-data > admin.key");

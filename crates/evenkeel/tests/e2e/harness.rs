@@ -22,6 +22,8 @@ pub const BUNDLE: &str = "/lab/assets.bundle";
 pub const TOOLS: &str = "/lab/tools";
 /// Commands run in /root, so they name this `cluster.yaml`.
 pub const CONFIG: &str = "/root/cluster.yaml";
+/// A node's state folder, unless its config moves it.
+pub const STATE: &str = "/var/lib/evenkeel";
 
 /// Only bounds a test that is failing anyway. No test asserts how fast something is.
 fn patience() -> Duration {

@@ -13,14 +13,15 @@ const MANIFEST: &str = "/var/lib/evenkeel/config/static-pods/still.json";
 pub fn files_pods_and_tools_come_and_go(node: &Node) {
     node.sh("echo theirs > /etc/lab.conf; echo theirs > /usr/local/bin/ctr");
     node.host.write("/root/own-tool", "#!/bin/sh\necho \"$MODE $KUBECONFIG $1\"\n").unwrap();
-    let own = json!({"url": "file:///root/own-tool", "sha256": node.sh("sha256sum own-tool | cut -c -64"), "env": {"MODE": "it's"}});
-    let with = |comment: &str, more: Value| {
+    let digest = node.sh("sha256sum own-tool | cut -c -64");
+    let own = json!({"url": "file:///root/own-tool", "sha256": digest, "env": {"MODE": "it's"}});
+    let with = |comment: &str, api: Value| {
         config(|config| {
             let manifest = format!("{comment}\n{}", pod("still", BUSYBOX, "sleep 9999"));
             let files = json!({"/etc/lab.conf": {"content": "ours\n", "mode": "0640"}});
             config["host"] = json!({"files": files, "staticPods": {"still": {"manifest": manifest}}});
             config["tools"]["install"] = json!({"helm": {}, "kubectl": {}, "etcdctl": {}, "ctr": {}, "own": own});
-            config["api"] = more;
+            config["api"] = api;
         })
     };
     node.roll_out(&with("", json!({})));

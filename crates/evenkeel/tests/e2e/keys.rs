@@ -4,11 +4,10 @@ use evenkeel_config::Component::*;
 use evenkeel_lab::Init;
 
 use crate::{
+    certificates::PKI,
     converging::OUR_FILES,
     harness::{Node, eventually, expect, scenarios},
 };
-
-const PKI: &str = "/var/lib/evenkeel/pki";
 
 #[test]
 fn keys_are_separate_narrow_and_private_under_any_umask() {
@@ -116,7 +115,8 @@ fn each_component_has_only_the_rights_of_its_work(node: &Node) {
     }
     let kubelet_client = "auth can-i -A --as kube-apiserver-kubelet-client";
     node.kubectl(&format!("{kubelet_client} get nodes --subresource proxy"));
-    expect(node.run(&format!("evenkeel kubectl {kubelet_client} get secrets")), 1, &["no"]);
+    let refused = expect(node.run(&format!("evenkeel kubectl {kubelet_client} get secrets")), 1, &[]);
+    assert!(refused.stdout.starts_with("no"), "{refused}");
 
     let anonymous = |authority, url| {
         node.sh(&format!("curl -sS -o /dev/null -w '%{{http_code}}' --cacert {PKI}/{authority}.crt {url}"))
