@@ -38,6 +38,30 @@ fn json_of(line: &str, status: i32) -> Value {
     serde_json::from_str(&run(&mut evenkeel(line), status)[0]).unwrap()
 }
 
+fn pages_of_the_manual() -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path())
+}
+
+fn yaml_blocks(page: &Path) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap();
+    text.split("```yaml\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0.into())).collect()
+}
+
+/// A page without its blocks of code.
+fn prose(page: &Path) -> String {
+    fs::read_to_string(page).unwrap().split("```").step_by(2).collect()
+}
+
+/// The fragments that lead to a page's headings, as GitHub makes them.
+fn fragments(page: &Path) -> Vec<String> {
+    let fragment = |heading: &str| {
+        let kept =
+            heading.trim_start_matches('#').trim().replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+        kept.to_lowercase().replace(' ', "-")
+    };
+    prose(page).lines().filter(|line| line.starts_with('#')).map(fragment).collect()
+}
+
 #[test]
 fn the_references_are_those_of_the_code() {
     for page in ["commands", "fields"] {
@@ -51,13 +75,11 @@ fn the_references_are_those_of_the_code() {
 fn every_config_in_the_manual_is_valid() {
     let (folder, mut count) = (tempfile::tempdir().unwrap(), 0);
     let file = folder.path().join("example.yaml");
-    for page in fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path()) {
-        let text = fs::read_to_string(&page).unwrap();
-        let blocks = text.split("```yaml\n").skip(1).filter_map(|rest| rest.split_once("```"));
-        // A site's documents make sense only together, as in `examples/`, and Kubernetes' objects are no configs.
+    for page in pages_of_the_manual() {
+        // A site's documents have their own test, and Kubernetes' objects are no configs.
         let is_config =
             |it: &str| !it.contains("schema:") && !it.starts_with("data:") && !it.starts_with("apiVersion: v1");
-        for (example, _) in blocks.filter(|(example, _)| is_config(example)) {
+        for example in yaml_blocks(&page).iter().filter(|example| is_config(example)) {
             fs::write(&file, example).unwrap();
             let output = evenkeel("config validate -o json -c").arg(&file).output().unwrap();
             let verdict: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -68,6 +90,62 @@ fn every_config_in_the_manual_is_valid() {
         }
     }
     assert!(count >= 10, "only {count} were valid as they stand");
+}
+
+#[test]
+fn the_site_documents_in_the_manual_are_valid_and_render_as_it_says() {
+    /// What the manual's `substitutions` need around them. They go at its end.
+    const SHOP: &str = "\
+schema: deckhand/Passphrase/v1
+metadata: {schema: metadata/Document/v1, name: database, storagePolicy: cleartext, layeringDefinition: {layer: site}}
+data: sesame
+---
+schema: example/Shop/v1
+data: {addons: {shop: {values: {url: 'db://shop:PASSWORD@db'}}}}
+metadata:
+  schema: metadata/Document/v1
+  name: shop
+  storagePolicy: cleartext
+  layeringDefinition: {layer: site}
+";
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("site.yaml");
+    let data_of_the_last = |site: &str| {
+        fs::write(&file, site).unwrap();
+        assert_eq!(json_of(&format!("site validate -o json {}", file.display()), 0), json!({"ok": true}), "{site}");
+        let documents = json_of(&format!("site render --show-secrets -o json {}", file.display()), 0);
+        documents.as_array().unwrap().last().unwrap()["data"].clone()
+    };
+
+    // The third block is a piece of output.
+    let [layered, substitutions, _] = yaml_blocks(&repository("docs/site-documents.md")).try_into().unwrap();
+    let south = json!({"name": "south", "components": {"kubelet": {"args": {"--max-pods": 200}}}});
+    assert_eq!(data_of_the_last(&layered), south);
+    let shop = substitutions.lines().fold(SHOP.to_owned(), |site, line| format!("{site}  {line}\n"));
+    let values = json!({"password": "sesame", "url": "db://shop:sesame@db"});
+    assert_eq!(data_of_the_last(&shop)["addons"]["shop"]["values"], values);
+
+    let [plain, catalogue] = yaml_blocks(&repository("docs/sites.md")).try_into().unwrap();
+    assert_eq!(data_of_the_last(&plain)["name"], "work-1");
+    assert_eq!(data_of_the_last(&catalogue)["passphrases"], json!(["database"]));
+}
+
+#[test]
+fn every_relative_link_leads_to_a_file_and_its_heading() {
+    let (mut broken, mut count) = (Vec::new(), 0);
+    for page in pages_of_the_manual().chain(["README.md", "ARCHITECTURE.md"].map(repository)) {
+        let text = prose(&page);
+        let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, fragment) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let arrives = target.exists() && (fragment.is_empty() || fragments(&target).contains(&fragment.into()));
+            broken.extend((!arrives).then(|| format!("{}: {link}", page.display())));
+            count += 1;
+        }
+    }
+    assert_eq!(broken, [""; 0]);
+    assert!(count >= 100, "only {count} links were found");
 }
 
 #[test]
@@ -115,9 +193,10 @@ fn a_closed_pipe_is_no_failure() {
 fn without_root_a_command_says_so_in_one_line() {
     // By its open file, because another user may not reach the program's folder.
     let program = File::open(EVENKEEL).unwrap();
-    let lines = "up, status, check, join x, leave, reset, logs agent, kubeconfig, kubectl version, token create, node list, \
-        etcd members, etcd recover, etcd restore x, etcd snapshot save x, certs list, rollout status, apply -c x, \
-        diff -c x, upgrade --kubernetes 1.34.3, secrets rotate-key, doctor, metrics, support-bundle --output x, stop, start, assets fetch, lab list, agent";
+    let lines = "up, status, check, join x, leave, reset, logs agent, kubeconfig, kubectl version, token create, \
+        node list, etcd members, etcd recover, etcd restore x, etcd snapshot save x, certs list, rollout status, \
+        apply -c x, diff -c x, upgrade --kubernetes 1.34.3, secrets rotate-key, doctor, metrics, \
+        support-bundle --output x, stop, start, assets fetch, lab list, agent";
     let mut wrong = Vec::new();
     for line in lines.split(", ") {
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
@@ -145,4 +224,18 @@ fn bash_completes_a_command_and_each_has_a_man_page() {
     let page = fs::read_to_string(folder.path().join("man1/evenkeel-etcd-snapshot-save.1")).unwrap();
     assert!(page.contains("encrypt") && page.contains("cluster.backup"), "{page}");
     assert!(!folder.path().join("man1/evenkeel-helper.1").exists());
+}
+
+#[test]
+fn zsh_and_fish_complete_a_command() {
+    for (shell, offer) in [("zsh", "'support-bundle:"), ("fish", r#"-a "support-bundle""#)] {
+        assert!(run(&mut evenkeel(&format!("completions {shell}")), 0)[0].contains(offer), "{shell}");
+    }
+}
+
+#[test]
+fn the_help_of_up_shows_its_examples() {
+    let [help, _] = run(&mut evenkeel("up --help"), 0);
+    let examples = help.split_once("\nExamples:\n").unwrap_or_default().1;
+    assert!(examples.lines().any(|line| line == "  evenkeel up -c cluster.yaml"), "{help}");
 }

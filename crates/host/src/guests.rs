@@ -132,4 +132,13 @@ mod tests {
         assert_eq!([&old, &program].map(|path| fs::read_to_string(path).unwrap()), ["theirs"; 2]);
         assert!(!new.exists() && !original_of(&old).exists());
     }
+
+    #[test]
+    fn a_newer_list_is_refused_as_such() {
+        let folder = tempfile::tempdir().unwrap();
+        let list = folder.path().join("guests.json");
+        fs::write(&list, r#"{"version": 2, "files": {}}"#).unwrap();
+        let refusal = Guests::load(list.clone()).err().unwrap().to_string();
+        assert_eq!(refusal, format!("{} was written by a newer evenkeel; use that one", list.display()));
+    }
 }

@@ -28,11 +28,15 @@ pub fn locate() -> Result<Layout> {
     let Some(bytes) = files::read_if_present(Path::new(layout::LOCATION_FILE))? else {
         return Ok(Layout::new(&Paths::default()));
     };
-    let format = serde_json::from_slice::<serde_json::Value>(&bytes).ok().and_then(|it| it["format"].as_u64());
+    layout_in(&bytes)
+}
+
+fn layout_in(bytes: &[u8]) -> Result<Layout> {
+    let format = serde_json::from_slice::<serde_json::Value>(bytes).ok().and_then(|it| it["format"].as_u64());
     if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
         bail!("{} was written by a newer evenkeel, in format {format}; use that one", layout::LOCATION_FILE);
     }
-    let location: Location = serde_json::from_slice(&bytes).with_context(|| {
+    let location: Location = serde_json::from_slice(bytes).with_context(|| {
         format!(
             "{} is damaged; remove it and run `evenkeel up -c FILE` with the config that names the folders",
             layout::LOCATION_FILE
@@ -88,5 +92,26 @@ pub fn lock_agent() -> Result<File> {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => bail!("another agent is running on this node"),
         Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {path}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_location_of_format_1_opens_whole() {
+        let layout = layout_in(include_bytes!("../../evenkeel/tests/formats/1/location.json")).unwrap();
+        assert_eq!(layout, Layout { state: "/data/evenkeel".into(), etcd: "/fast/etcd".into() });
+    }
+
+    #[test]
+    fn a_newer_location_is_not_taken_for_a_damaged_one() {
+        let refusal = |text: &str| layout_in(text.as_bytes()).unwrap_err().to_string();
+        assert_eq!(
+            refusal(r#"{"format": 2}"#),
+            "/var/lib/evenkeel/location.json was written by a newer evenkeel, in format 2; use that one"
+        );
+        assert!(refusal(r#"{"format": 1}"#).contains("is damaged"));
     }
 }

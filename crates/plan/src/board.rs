@@ -86,7 +86,10 @@ fn wrong(status: Option<&Status>, picture: &Picture, addons: &Statuses, now: i64
     wrong.extend(rollout.and_then(|it| Some(format!("the rollout is {}: {}", it.state, it.failure.as_ref()?.message))));
     wrong.extend(addons::troubles(addons));
     let backups = picture.dates.as_ref().and_then(|dates| dates.backups);
-    wrong.extend(backups.filter(|it| it.are_stale(now)).map(|_| "this node's backups are stale".into()));
+    if let Some(stale) = backups.filter(|it| it.are_stale(now)) {
+        let why = stale.newest.map(|at| format!("the newest was made {}", relative(at, now)));
+        wrong.push(format!("this node's backups are stale: {}", why.as_deref().unwrap_or("none has been made")));
+    }
     wrong
 }
 
@@ -162,7 +165,166 @@ fn wrapped(label: &str, text: &str, columns: usize) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_config::Component;
+
     use super::*;
+    use crate::{
+        diagnose::Diagnosis,
+        identity::Identity,
+        inspection::Backups,
+        rollout::{
+            State,
+            view::{NodeCourse, NodeProgress, RolloutInfo},
+        },
+        status::{ComponentState, ComponentStatus},
+    };
+
+    const HOUR: i64 = 3600;
+    const NOW: i64 = 1000 * HOUR;
+    const ALL_IS_WELL: &str = "OK          nothing is known to be wrong";
+
+    fn healthy() -> Status {
+        let state = ComponentState::Running;
+        let running = |name| ComponentStatus { name, state, healthy: true, pid: Some(2), restarts: 0, reason: None };
+        Status {
+            healthy: true,
+            node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
+            role: Role::Controller,
+            agent: serde_json::from_str(r#"{"pid": 1, "version": ""}"#).unwrap(),
+            generation: 4,
+            serial: 4,
+            renewing: false,
+            rejected: None,
+            kubernetes: Some("1.34.3".into()),
+            api: None,
+            images: None,
+            awaits_cni: false,
+            verifying: None,
+            stages: Vec::new(),
+            components: [Component::Etcd, Component::Kubelet].map(running).into(),
+            etcd: Vec::new(),
+            addons: [("coredns".into(), addons::State::Ready.into())].into(),
+            warnings: Vec::new(),
+        }
+    }
+
+    fn rollout_that_is(state: State) -> RolloutInfo {
+        RolloutInfo {
+            id: "a".into(),
+            from: 4,
+            to: 5,
+            state,
+            paused: false,
+            phases: Vec::new(),
+            phase: 0,
+            backup: None,
+            waiting: None,
+            failure: None,
+        }
+    }
+
+    /// One of its three nodes is done.
+    fn during(rollout: RolloutInfo) -> Picture {
+        let nodes = [("n1", NodeProgress::Done), ("n2", NodeProgress::Draining), ("n3", NodeProgress::Skipped)];
+        let course = |name: &str, state| NodeCourse {
+            name: name.into(),
+            role: Role::Worker,
+            generation: None,
+            state,
+            reason: None,
+        };
+        let nodes = nodes.map(|(name, state)| course(name, state)).into();
+        Picture { rollout: Some(View { generation: 4, rollout: Some(rollout), nodes }), ..Picture::default() }
+    }
+
+    fn backed_up(newest: Option<i64>) -> Option<Dates> {
+        Some(Dates { certificates: Vec::new(), backups: Some(Backups { every: 6 * HOUR, newest, since: 0 }) })
+    }
+
+    fn page(status: &Status, picture: &Picture) -> Vec<String> {
+        draw(Some(status), picture, NOW, 120, 40).lines().map(String::from).collect()
+    }
+
+    #[test]
+    fn a_quiet_cluster_shows_its_components_rollout_and_addons() {
+        let picture = Picture { dates: backed_up(Some(NOW - 3 * HOUR)), ..during(rollout_that_is(State::Done)) };
+        let lines = [
+            ALL_IS_WELL,
+            "",
+            "this node   n1, Kubernetes 1.34.3, generation 4",
+            "components  etcd; kubelet",
+            "rollout     none is under way, and the cluster is at generation 4",
+            "add-ons     coredns ready",
+            "last backup 3 h ago",
+        ];
+        assert_eq!(page(&healthy(), &picture), lines);
+    }
+
+    #[test]
+    fn a_sick_component_is_told_once_and_marked() {
+        let mut status = Status { healthy: false, ..healthy() };
+        let kubelet = &mut status.components[1];
+        (kubelet.state, kubelet.healthy, kubelet.reason) = (ComponentState::Unhealthy, false, Some("it hangs".into()));
+        let lines = page(&status, &Picture::default());
+        assert_eq!(lines[..2], ["WRONG       n1: kubelet is unhealthy: it hangs", ""]);
+        assert_eq!(lines[3], "components  etcd; kubelet DOWN");
+    }
+
+    #[test]
+    fn a_rollout_under_way_shows_how_far_it_is_and_is_no_fault() {
+        let running = || rollout_that_is(State::Running);
+        let waiting = RolloutInfo { waiting: Some("n2 is draining".into()), ..running() };
+        for (rollout, expected) in [
+            (running(), "under way: 1 of 3 nodes are done"),
+            (waiting, "under way: 1 of 3 nodes are done; n2 is draining"),
+            (RolloutInfo { paused: true, ..running() }, "paused: 1 of 3 nodes are done"),
+        ] {
+            let lines = page(&healthy(), &during(rollout));
+            assert_eq!(lines[0], ALL_IS_WELL);
+            assert_eq!(lines[4], format!("rollout     to generation 5, {expected}"));
+        }
+    }
+
+    #[test]
+    fn a_failed_rollout_a_sick_addon_and_stale_backups_come_first_with_their_reasons() {
+        let failure = Some(Diagnosis::new("etcd does not start on n2"));
+        let picture = Picture {
+            addons: [
+                ("coredns".into(), addons::State::Down.because("no pod runs")),
+                ("shop".into(), addons::State::Failed.because("its chart is missing")),
+            ]
+            .into(),
+            warnings: vec!["the disk is slow".into()],
+            dates: backed_up(Some(NOW - 13 * HOUR)),
+            ..during(RolloutInfo { failure, ..rollout_that_is(State::Halted) })
+        };
+        let lines = [
+            "WRONG       the rollout is halted: etcd does not start on n2",
+            "WRONG       the add-on coredns is not ready (down): no pod runs",
+            "WRONG       the add-on shop has failed: its chart is missing",
+            "WRONG       this node's backups are stale: the newest was made 13 h ago",
+            "warning     the disk is slow",
+            "",
+            "this node   n1, Kubernetes 1.34.3, generation 4",
+            "components  etcd; kubelet",
+            "rollout     to generation 5, halted: 1 of 3 nodes are done",
+            "add-ons     coredns down; shop failed",
+            "last backup 13 h ago",
+        ];
+        assert_eq!(page(&healthy(), &picture), lines);
+        let never = page(&healthy(), &Picture { dates: backed_up(None), ..Picture::default() });
+        assert_eq!(never[0], "WRONG       this node's backups are stale: none has been made");
+    }
+
+    #[test]
+    fn a_rollout_s_failure_counts_until_it_is_rolled_back() {
+        let first_line = |state| {
+            let rollout = RolloutInfo { failure: Some(Diagnosis::new("n2 has failed")), ..rollout_that_is(state) };
+            page(&healthy(), &during(rollout)).remove(0)
+        };
+        assert_eq!(first_line(State::Returning), "WRONG       the rollout is being rolled back: n2 has failed");
+        assert_eq!(first_line(State::RolledBack), ALL_IS_WELL);
+    }
 
     #[test]
     fn what_is_wrong_comes_first_and_all_fits_the_screen() {

@@ -1,6 +1,7 @@
 //! What earlier releases have stored must open whole. Each folder here has one version's samples, and never changes.
 //!
-//! They are from a lab cluster that no longer exists, so their keys open nothing.
+//! They are from a lab cluster that no longer exists, so their keys open nothing. `location.json` and `handover.json`
+//! have private types, so the unit tests of `host` and `agent` open them.
 
 #![cfg(test)]
 
