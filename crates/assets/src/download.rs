@@ -9,7 +9,7 @@ use std::{
 };
 
 use evenkeel_config::Sha256;
-use evenkeel_host::files;
+use evenkeel_host::{files, mounts};
 use reqwest::{Client, Response, StatusCode, header};
 
 use crate::{
@@ -25,6 +25,9 @@ use crate::{
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 /// A caching mirror can be silent until it has the whole file, so each silence buys more patience, up to this factor.
 const MOST_PATIENCE: u32 = 32;
+
+/// What a download leaves free, or a twentieth of a smaller disk: etcd may be on it.
+const RESERVE: u64 = 256 << 20;
 
 /// Returns a file with the right digest. It stays until [`discard`], so that a kill loses none of it.
 pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathBuf> {
@@ -162,6 +165,8 @@ impl Download<'_> {
         let (mut done, mut reported) = (start, Instant::now());
         report(done, total);
         while let Some(chunk) = self.watch(response.chunk()).await? {
+            // The digest tells a wrong file only at its end, and a server need not ever end one.
+            self.need_room(total.unwrap_or(0).saturating_sub(done).max(chunk.len() as u64))?;
             file.write_all(&chunk).cannot("write", self.path)?;
             done += chunk.len() as u64;
             if reported.elapsed() >= PROGRESS_INTERVAL {
@@ -174,6 +179,17 @@ impl Download<'_> {
         }
         report(done, Some(done));
         Ok(())
+    }
+
+    fn need_room(&self, bytes: u64) -> Result<()> {
+        let disk = mounts::disk(self.path, &[])?;
+        if fits(bytes, disk.free_bytes, disk.total_bytes) {
+            return Ok(());
+        }
+        let (size, folder) = (size_of(self.path).saturating_add(bytes).div_ceil(1 << 20), self.path.display());
+        self.start_over(
+            self.fault(&format!("takes {size} MiB or more, and would fill the disk at {folder}; make room")),
+        )
     }
 
     /// Awaits the server, but not beyond a stall or a cancellation.
@@ -252,8 +268,26 @@ impl Download<'_> {
     }
 }
 
+fn fits(bytes: u64, free: u64, disk_size: u64) -> bool {
+    // Some file systems tell no size at all.
+    disk_size == 0 || bytes <= free.saturating_sub(RESERVE.min(disk_size / 20))
+}
+
 /// The first byte and the whole length, from `bytes 100-199/200`.
 fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
     let range = response.headers().get(header::CONTENT_RANGE)?.to_str().ok()?.strip_prefix("bytes ")?;
     Some((range.split_once('-')?.0.parse().ok()?, range.split_once('/')?.1.parse().ok()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_download_leaves_a_reserve_that_suits_the_disk() {
+        let fits = |bytes: u64, free: u64, size: u64| fits(bytes << 20, free << 20, size << 20);
+        assert_eq!([fits(100, 356, 50_000), fits(100, 355, 50_000)], [true, false]);
+        assert_eq!([fits(100, 150, 1000), fits(100, 149, 1000)], [true, false]);
+        assert!(fits(100, 0, 0));
+    }
 }

@@ -75,6 +75,13 @@ fn a_cut_download_resumes_where_it_stopped() {
 }
 
 #[test]
+fn nothing_is_written_of_a_file_that_would_fill_the_disk() {
+    let fixture = Fixture::new();
+    assert_eq!(survive(&fixture, [Fault::Claim(1 << 60)]), [None, None]);
+    assert!(fixture.seen.retries().iter().any(|line| line.contains("would fill the disk")));
+}
+
+#[test]
 fn a_stall_is_given_up_on() {
     let mut fixture = Fixture::new();
     // Long enough that a busy machine does not pass for a stall before the first bytes.

@@ -26,6 +26,8 @@ pub enum Fault {
     CutGarbled(usize),
     /// Serves this many bytes as if they were the whole file.
     HalfUploaded(usize),
+    /// Claims that the file has this many bytes.
+    Claim(u64),
     IgnoreRange,
     WrongRange,
     Redirect(String),
@@ -145,8 +147,10 @@ fn answer(mut stream: &TcpStream, state: &Weak<Mutex<State>>) -> io::Result<()> 
         Some(from) => format!("HTTP/1.1 206 X\r\nContent-Range: bytes {from}-{}/{size}\r\n", size - 1),
         None => "HTTP/1.1 200 OK\r\n".into(),
     };
-    if !matches!(fault, Some(Fault::CutUnframed(_))) {
-        head += &format!("Content-Length: {}\r\n", body.len());
+    match fault {
+        Some(Fault::CutUnframed(_)) => {}
+        Some(Fault::Claim(length)) => head += &format!("Content-Length: {length}\r\n"),
+        _ => head += &format!("Content-Length: {}\r\n", body.len()),
     }
     write!(stream, "{head}Connection: close\r\n\r\n")?;
     let first = |count: usize| &body[..count.min(body.len())];
