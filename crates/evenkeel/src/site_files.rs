@@ -23,8 +23,11 @@ const LARGEST_SITE: usize = 256 << 20;
 
 /// Whether `-c` names more than a plain config. A pipe is not looked into, as it can be read only once.
 pub fn is_site(path: &Path) -> bool {
-    let is_layered = |bytes: Vec<u8>| encryption::is_encrypted(&bytes) || evenkeel_site::has_site_documents(&bytes);
-    path != "-" && (path.is_dir() || (path.is_file() && read(path).is_ok_and(is_layered)))
+    path != "-" && (path.is_dir() || (path.is_file() && read(path).is_ok_and(|bytes| is_layered(&bytes))))
+}
+
+pub fn is_layered(bytes: &[u8]) -> bool {
+    encryption::is_encrypted(bytes) || evenkeel_site::has_site_documents(bytes)
 }
 
 /// The config, with every node rendered in memory. Its warnings are printed.

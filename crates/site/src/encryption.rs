@@ -1,6 +1,6 @@
 //! A file of secrets under a passphrase, in the age format, so that the `age` program opens it too.
 
-use std::io::Read;
+use std::{borrow::Cow, io::Read};
 
 use age::{DecryptError, Decryptor, armor::ArmoredReader, scrypt};
 use evenkeel_config::{Secret, yaml};
@@ -9,9 +9,17 @@ use evenkeel_config::{Secret, yaml};
 const WORK: u8 = 18;
 const MOST_WORK: u8 = 22;
 
+/// An editor may have saved the text form with a byte order mark, or as UTF-16. The binary form is no text.
+fn as_written(bytes: &[u8]) -> Cow<'_, [u8]> {
+    match yaml::decode(bytes) {
+        Ok(Cow::Borrowed(text)) => text.as_bytes().into(),
+        Ok(Cow::Owned(text)) => text.into_bytes().into(),
+        Err(_) => bytes.into(),
+    }
+}
+
 pub fn is_encrypted(bytes: &[u8]) -> bool {
-    let text = yaml::decode(bytes);
-    let bytes = text.as_deref().map_or(bytes, str::as_bytes);
+    let bytes = as_written(bytes);
     let starts: [&[u8]; 2] = [b"age-encryption.org/v1\n", b"-----BEGIN AGE ENCRYPTED FILE-----"];
     starts.iter().any(|start| bytes.trim_ascii_start().starts_with(start))
 }
@@ -25,9 +33,7 @@ pub fn encrypt(plain: &[u8], passphrase: &Secret) -> Result<String, String> {
 
 pub fn decrypt(bytes: &[u8], passphrase: &Secret) -> Result<Vec<u8>, &'static str> {
     const DAMAGED: &str = "it is altered or cut short";
-    // An editor may have saved the text form with a byte order mark, or as UTF-16. The binary form is no text.
-    let text = yaml::decode(bytes);
-    let bytes = text.as_deref().map_or(bytes, str::as_bytes);
+    let bytes = as_written(bytes);
     let mut identity = scrypt::Identity::new(passphrase.expose().into());
     identity.set_max_work_factor(MOST_WORK);
     let file = Decryptor::new_buffered(ArmoredReader::new(bytes.trim_ascii_start())).map_err(|_| DAMAGED)?;

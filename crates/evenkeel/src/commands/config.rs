@@ -85,7 +85,7 @@ impl Input {
     /// The config, and what to call it.
     fn load(&self) -> Result<(String, Config), Failure> {
         Ok(match &self.config {
-            Some(path) => (name_of(path), read_config(path)?.config),
+            Some(path) => (name_of(path), read_config(path)?.0.config),
             None => match stored_config()? {
                 Some(config) => ("this node's stored config".into(), config),
                 None => ("the default config".into(), Config::default()),
@@ -96,7 +96,10 @@ impl Input {
 
 /// Reads and checks a config that is about to be used, and prints its warnings. `-` is standard input.
 pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
-    let mut loaded = read_config(path)?;
+    with_stored_secrets(read_config(path)?.0)
+}
+
+fn with_stored_secrets(mut loaded: Loaded) -> Result<Loaded, Failure> {
     if loaded.config.has_placeholders() {
         let stored = stored_config()?.unwrap_or_default();
         loaded.config =
@@ -107,16 +110,23 @@ pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
 
 /// As [`load_file`], for a host that takes the Cluster document from elsewhere. That of a site is left out.
 pub fn load_nodes(path: &Path) -> Result<Loaded, Failure> {
-    let mut loaded = load_file(path)?;
-    if site_files::is_site(path) {
+    let (mut loaded, form) = read_config(path)?;
+    if form == Form::Site {
         (loaded.config.cluster, loaded.has_cluster) = (Default::default(), false);
     }
-    Ok(loaded)
+    with_stored_secrets(loaded)
 }
 
-fn read_config(path: &Path) -> Result<Loaded, Failure> {
+#[derive(PartialEq)]
+enum Form {
+    Plain,
+    Site,
+}
+
+fn read_config(path: &Path) -> Result<(Loaded, Form), Failure> {
+    let site = |files: &[evenkeel_site::File]| Ok((site_files::config_of(files)?, Form::Site));
     if site_files::is_site(path) {
-        return site_files::config_of(&site_files::gather(&[path.into()])?);
+        return site(&site_files::gather(&[path.into()])?);
     }
     let name = name_of(path);
     let bytes = if path == "-" { read_limited(io::stdin()) } else { File::open(path).and_then(read_limited) };
@@ -124,13 +134,14 @@ fn read_config(path: &Path) -> Result<Loaded, Failure> {
         Failure::bad_input(format!("cannot read {name}: {error}"))
             .hint("give -c the name of a config file; `evenkeel config init` prints one")
     })?;
-    if evenkeel_site::has_site_documents(&bytes) {
-        return site_files::config_of(&[evenkeel_site::File { name, bytes, is_found: false }]);
+    if site_files::is_layered(&bytes) {
+        let bytes = site_files::opened(&name, bytes)?;
+        return site(&[evenkeel_site::File { name, bytes, is_found: false }]);
     }
     let folder = path.parent().unwrap_or(path);
     let read = |file: &str| read_named(&folder.join(file));
     let loaded = evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file)));
-    tried(loaded).map_err(|problems| Failure::bad_config(&problems))
+    Ok((tried(loaded).map_err(|problems| Failure::bad_config(&problems))?, Form::Plain))
 }
 
 /// Prints the config's warnings, and renders every node of it in memory.

@@ -27,6 +27,29 @@ fn a_file_is_written_checked_and_shown() {
 }
 
 #[test]
+fn a_stored_config_is_validated_and_a_piped_site_is_taken_as_one() {
+    let node = Node::boot(Init::Plain);
+    let site = "schema: evenkeel/Cluster/v1
+metadata: {schema: metadata/Document/v1, name: east, storagePolicy: cleartext, layeringDefinition: {layer: site}}
+data: {name: east}";
+    node.host.write("/root/site.yaml", site).unwrap();
+    // Its Cluster document is no obstacle, so the join gets as far as the token's controller, which is absent.
+    let token = include_str!("../formats/1/token").trim();
+    expect(node.run(&format!("evenkeel join --timeout 1s -c - {token} <site.yaml")), 1, &["nothing was changed"]);
+
+    let mut stored: serde_json::Value =
+        serde_json::from_str(include_str!("../formats/1/controller/node/node.json")).unwrap();
+    let validate = |stored: &serde_json::Value| {
+        node.host.write("/var/lib/evenkeel/node/node.json", stored.to_string()).unwrap();
+        node.run("evenkeel config validate")
+    };
+    expect(validate(&stored), 0, &["stored config is valid"]);
+    stored["desired"]["config"]["cluster"]["components"]["kube-apiserver"] =
+        serde_json::json!({"args": {"--secure-port": ["high"]}});
+    expect(validate(&stored), 2, &["--secure-port"]);
+}
+
+#[test]
 fn up_reports_every_mistake_and_leaves_the_host_untouched() {
     let node = Node::boot(Init::Plain);
     let files = || node.sh("find /etc /opt /run /var | sort");

@@ -121,6 +121,9 @@ fn secrets_are_private_kept_and_can_be_encrypted() {
     examples.sh("echo right > word; EVENKEEL_PASSPHRASE_FILE=word evenkeel certs generate --encrypt one-node");
     assert_eq!(examples.sh("ls one-node; grep -rl PRIVATE one-node || true"), "secrets.yaml.age\nsite.yaml\n");
     assert_eq!(examples.sh(&format!("EVENKEEL_PASSPHRASE=right {show}")), plain);
+    examples.sh(r"printf '\377\376r\0i\0g\0h\0t\0\r\0\n\0' > utf-16");
+    assert_eq!(examples.sh(&format!("EVENKEEL_PASSPHRASE_FILE=utf-16 {show}")), plain);
+    examples.refuses("EVENKEEL_PASSPHRASE=wrong evenkeel config show -c - < one-node/secrets.yaml.age", "is wrong");
     examples.refuses("EVENKEEL_PASSPHRASE=wrong evenkeel certs generate one-node", "the passphrase is wrong");
 }
 
