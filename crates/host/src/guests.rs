@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use evenkeel_plan::render::{Guest, TOOL_HEAD};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::files::{self, Change};
 
@@ -52,9 +53,13 @@ fn is_our_tool(path: &Path) -> bool {
 
 impl Guests {
     pub fn load(path: PathBuf) -> Result<Self> {
-        let stored = files::read_if_present(&path)?.map(|bytes| serde_json::from_slice::<List>(&bytes)).transpose();
+        let bytes = files::read_if_present(&path)?;
+        // A newer list can have any shape, and must not pass for a damaged one.
+        let found: Option<Value> = bytes.as_deref().and_then(|bytes| serde_json::from_slice(bytes).ok());
+        let is_newer = found.is_some_and(|found| found["version"].as_u64() > Some(VERSION.into()));
+        ensure!(!is_newer, "{} was written by a newer evenkeel; use that one", path.display());
+        let stored = bytes.map(|bytes| serde_json::from_slice::<List>(&bytes)).transpose();
         let list = stored.with_context(|| format!("{} is damaged; delete it", path.display()))?.unwrap_or_default();
-        ensure!(list.version <= VERSION, "{} was written by a newer evenkeel; use that one", path.display());
         Ok(Self { path, list: List { version: VERSION, ..list } })
     }
 
@@ -137,7 +142,7 @@ mod tests {
     fn a_newer_list_is_refused_as_such() {
         let folder = tempfile::tempdir().unwrap();
         let list = folder.path().join("guests.json");
-        fs::write(&list, r#"{"version": 2, "files": {}}"#).unwrap();
+        fs::write(&list, r#"{"version": 2, "files": []}"#).unwrap();
         let refusal = Guests::load(list.clone()).err().unwrap().to_string();
         assert_eq!(refusal, format!("{} was written by a newer evenkeel; use that one", list.display()));
     }
