@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use evenkeel_config::{Secret, Sha256};
 use evenkeel_host::{
+    claims,
     facts::{self, names_in},
     files::{self, Change},
     guests::Guests,
@@ -18,35 +19,41 @@ use evenkeel_host::{
 use evenkeel_pki::{Credential, Leaf, Reissue, Secrets};
 use evenkeel_plan::{
     folders,
-    layout::{LOGS, Layout},
-    render::{Rendered, credentials},
+    layout::Layout,
+    render::{File, Rendered, credentials},
     renewal,
+    repairs::Placed,
 };
 use tracing::info;
+
+use crate::repairs::{self, Repair};
 
 pub type Leaves = BTreeMap<String, Credential>;
 
 pub fn ensure_folders(layout: &Layout) -> Result<()> {
     for (path, mode) in folders::all(layout) {
         if !is_shared(layout, &path) && files::ensure_dir(&path, mode)? == Change::Mode {
-            info!("put the mode of {} right", path.display());
+            tell(&path, Change::Mode, true);
         }
     }
     Ok(())
 }
 
 pub fn is_shared(layout: &Layout, path: &Path) -> bool {
-    let could_be = [&layout.state, &layout.etcd, Path::new(LOGS)].contains(&path);
-    let leads_elsewhere = could_be && facts::leads_elsewhere(path, &mounts::list().unwrap_or_default());
-    folders::is_shared(layout, &folders::Found { path: path.into(), leads_elsewhere, names: names_in(path) })
+    folders::could_be_shared(layout, path) && {
+        let leads_elsewhere = facts::leads_elsewhere(path, &mounts::list().unwrap_or_default());
+        let members = claims::load(layout).ok().flatten().unwrap_or_default().etcd_members;
+        let found = folders::Found { path: path.into(), leads_elsewhere, names: names_in(path) };
+        folders::is_shared(layout, &members, &found)
+    }
 }
 
-pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
+pub fn apply(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<()> {
     for (path, file) in rendered.files.iter().filter(|(path, _)| !rendered.guests.contains_key(*path)) {
         if let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) {
             files::ensure_dir(folder, if file.mode == 0o600 { 0o700 } else { 0o755 })?;
         }
-        write(path, &file.content, file.mode)?;
+        write(path, file, placed)?;
     }
     let registries = walk::entries(&folders::registries(layout));
     let stale = registries.iter().filter(|entry| !rendered.files.keys().any(|kept| kept.starts_with(&entry.path)));
@@ -64,7 +71,7 @@ pub fn apply(layout: &Layout, rendered: &Rendered) -> Result<()> {
 }
 
 /// Places the host files, static pods and tools, each whatever becomes of the others. Gives warnings.
-pub fn apply_guests(layout: &Layout, rendered: &Rendered) -> Result<Vec<String>> {
+pub fn apply_guests(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<Vec<String>> {
     let (mut guests, mut warnings, mut outcome) = (Guests::load(layout.guests_file())?, Vec::new(), Ok(()));
     for path in guests.paths().iter().filter(|path| !rendered.guests.contains_key(*path)) {
         outcome = outcome.and(guests.take_away(path).map(|()| info!("took {} away", path.display())));
@@ -73,7 +80,7 @@ pub fn apply_guests(layout: &Layout, rendered: &Rendered) -> Result<Vec<String>>
         rendered.guests.iter().filter_map(|(path, it)| Some((path, rendered.files.get(path)?, it)))
     {
         match guests.place(path, *guest, &file.content, file.mode) {
-            Ok(Some(change)) => tell(path, change),
+            Ok(Some(change)) => tell(path, change, placed.has(path, file)),
             Ok(None) => warnings.push(format!("{} is another's program, so our tool is not installed", path.display())),
             Err(error) => outcome = outcome.and(Err(error)),
         }
@@ -96,15 +103,25 @@ pub fn leaves(
     rendered.every_leaf().map(leaf).collect()
 }
 
-pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
-    files::ensure_file(path, content.as_bytes(), mode).map(|change| tell(path, change))
+pub fn write(path: &Path, file: &File, placed: &Placed) -> Result<()> {
+    files::ensure_file(path, file.content.as_bytes(), file.mode)
+        .map(|change| tell(path, change, placed.has(path, file)))
 }
 
-fn tell(path: &Path, change: Change) {
-    match change {
-        Change::None => {}
-        Change::Mode => info!("put the mode of {} right", path.display()),
-        Change::Content => info!("wrote {}", path.display()),
+pub fn tell(path: &Path, change: Change, is_repair: bool) {
+    let repair = match change {
+        Change::None => return,
+        Change::Mode => {
+            info!("put the mode of {} right", path.display());
+            Repair::Mode
+        }
+        Change::Content => {
+            info!("wrote {}", path.display());
+            Repair::File
+        }
+    };
+    if is_repair {
+        repairs::count(repair);
     }
 }
 

@@ -26,6 +26,7 @@ pub mod parts;
 mod plain;
 mod probe;
 pub mod recovery;
+mod repairs;
 mod server;
 pub mod stored;
 mod supervisor;

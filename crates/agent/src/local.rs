@@ -20,6 +20,7 @@ use evenkeel_plan::{
     ranges::Ranges,
     render::{self, Door, Inputs, ProcessSpec, Rendered, credentials},
     renewal,
+    repairs::Placed,
     roster::{Profile, Role},
     standing,
     status::Progress,
@@ -31,7 +32,9 @@ use crate::{
     address::AddressWatch,
     clients::{Access, Clients, Controllers, EtcdAccess, Shared, SharedClients},
     disk::{self, Leaves},
-    etcd_folder, stored,
+    etcd_folder,
+    repairs::{self, Repair},
+    stored,
     worker::Fault,
 };
 
@@ -50,6 +53,7 @@ pub struct Local {
     /// A controller that the node is to turn to before all others, because it has news.
     pub herald: Option<SocketAddr>,
     address: AddressWatch,
+    placed: Placed,
 }
 
 pub struct Applied {
@@ -81,6 +85,7 @@ impl Local {
             contacts: None,
             herald: None,
             address: AddressWatch::default(),
+            placed: Placed::default(),
         }
     }
 
@@ -180,6 +185,7 @@ impl Local {
         disk::ensure_folders(&self.layout)?;
         if self.update(|_| ())? | self.refresh_secrets()? {
             info!("restored a stored file from its other copy");
+            repairs::count(Repair::File);
         }
         self.follow_address()?;
         // Once the operator has deleted its data too, the name is free for a new datastore.
@@ -230,10 +236,11 @@ impl Local {
         let mut guests = Ok(Vec::new());
         if self.node.is_in_maintenance() && self.is_current() {
             let backends = self.layout.balancer_backends();
-            rendered.files.get(&backends).map(|file| disk::write(&backends, &file.content, file.mode)).transpose()?;
+            rendered.files.get(&backends).map(|file| disk::write(&backends, file, &self.placed)).transpose()?;
         } else {
-            disk::apply(&self.layout, &rendered)?;
-            guests = disk::apply_guests(&self.layout, &rendered);
+            disk::apply(&self.layout, &rendered, &self.placed)?;
+            guests = disk::apply_guests(&self.layout, &rendered, &self.placed);
+            self.placed = Placed::of(&rendered.files);
         }
         let Some(leaves) = disk::leaves(&self.layout, &rendered, inputs.secrets, &self.node.worn_leaves)? else {
             return Ok(());

@@ -374,6 +374,7 @@ impl NodeLoop {
                 pid: std::process::id(),
                 version: env!("CARGO_PKG_VERSION").into(),
                 node_api: node_api::VERSION,
+                repairs: crate::repairs::counts(),
             },
             generation: node.desired.number,
             serial: node.desired.serial,

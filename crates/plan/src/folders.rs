@@ -1,13 +1,16 @@
 //! Our folders and their modes.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use evenkeel_config::Component;
 
 use crate::{
-    claims::{ETCD_ENTRIES, state_entries},
+    claims::ETCD_ENTRIES,
     layout::{self, Layout},
-    reset::is_log,
+    reset::{is_log, is_state_entry},
 };
 
 /// Each folder with its mode, parents first. Some can be passed through, because pods' users must reach their roots.
@@ -52,24 +55,27 @@ pub struct Found {
     pub names: BTreeSet<String>,
 }
 
+/// All other folders lie within ours.
+pub fn could_be_shared(layout: &Layout, path: &Path) -> bool {
+    [&layout.state, &layout.etcd, Path::new(layout::LOGS)].contains(&path)
+}
+
 /// Whether the operator has pointed us at a folder that others use too. Its mode and owner are then not ours to set,
-/// and what we keep in it is private by itself.
-pub fn is_shared(layout: &Layout, folder: &Found) -> bool {
+/// and what we keep in it is private by itself. `members` are those that have ever had a folder here.
+pub fn is_shared(layout: &Layout, members: &BTreeSet<Component>, folder: &Found) -> bool {
     let is_moved =
         [&layout.state, &layout.etcd].contains(&&folder.path) && !folder.path.starts_with(layout::DEFAULT_STATE);
-    let state = state_entries(layout);
     let is_ours = |name: &String| {
         let entry = folder.path.join(name);
         [layout::IMAGES.as_ref(), layout::LOCATION_FILE.as_ref(), layout.etcd.as_path()].contains(&entry.as_path())
+            || members.iter().any(|member| layout.etcd_folder(*member) == entry)
             || name == "lost+found"
             || name.ends_with(".evenkeel-new")
-            || (folder.path == layout.state && state.contains(name))
+            || (folder.path == layout.state && is_state_entry(layout, name))
             || (folder.path == layout.etcd && ETCD_ENTRIES.contains(&name.as_str()))
-            || (folder.path.as_path() == layout::LOGS && is_log(name, &BTreeSet::new()))
+            || (folder.path.as_path() == layout::LOGS && is_log(name, members))
     };
-    let could_be_shared =
-        [&layout.state, &layout.etcd].contains(&&folder.path) || folder.path.as_path() == layout::LOGS;
-    could_be_shared && (is_moved || folder.leads_elsewhere) && !folder.names.iter().all(is_ours)
+    could_be_shared(layout, &folder.path) && (is_moved || folder.leads_elsewhere) && !folder.names.iter().all(is_ours)
 }
 
 #[cfg(test)]
@@ -82,11 +88,15 @@ mod tests {
         let shared = |path: &str, leads_elsewhere, names: &[&str]| {
             is_shared(
                 &layout,
+                &["etcd-events".parse().unwrap()].into(),
                 &Found { path: path.into(), leads_elsewhere, names: names.iter().map(|name| (*name).into()).collect() },
             )
         };
         assert!(!shared("/data", false, &["pki", "etcd", "lost+found"]));
         assert!(shared("/data", false, &["pki", "photos"]));
+        assert!(!shared("/data", false, &["pki", "etcd-events"]));
+        assert!(shared("/data", false, &["pki", "etcd-backups"]));
+        assert!(!shared(layout::LOGS, true, &["etcd.log", "etcd-events.log"]));
         assert!(!shared(layout::LOGS, false, &["nginx"]));
         assert!(shared(layout::LOGS, true, &["etcd.log", "nginx"]));
         assert!(!shared("/data/pki", true, &["anything"]));

@@ -46,6 +46,7 @@ pub mod redaction;
 pub mod refusals;
 pub mod render;
 pub mod renewal;
+pub mod repairs;
 pub mod reset;
 pub mod rollout;
 pub mod roster;

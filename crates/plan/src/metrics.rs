@@ -46,6 +46,9 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     page.single("generation_rolled_back", "Whether the newest config was rolled back.", has_rolled_back);
     page.single("warnings", "How many warnings the node's status has.", Some(count(status.warnings.len())));
 
+    let repairs = status.agent.repairs.iter().map(|(kind, made)| (kind.clone(), (*made).into()));
+    page.add("repairs_total", "How often this agent has put drift right.", "kind", repairs);
+
     let components = || status.components.iter();
     let health = components().map(|it| (it.name.to_string(), it.healthy.into()));
     page.add("component_healthy", "Whether the component passes its health check.", "component", health);
@@ -66,6 +69,9 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     page.add("certificate_expiry_timestamp_seconds", "When it expires.", "certificate", expiries);
     let renewals = dates.certificates.iter().filter_map(|it| Some((it.name.clone(), it.renews_at?)));
     page.add("certificate_renewal_timestamp_seconds", "When the leaf is due for renewal.", "certificate", renewals);
+    let warnings = dates.certificates.iter().filter_map(|it| Some((it.name.clone(), it.warned_of_after?)));
+    let help = "When it is time to have the authority certified again.";
+    page.add("certificate_warning_timestamp_seconds", help, "certificate", warnings);
     let newest = dates.backups.map(|backups| backups.newest.unwrap_or(backups.since));
     let help = "When the node made its newest backup, or else became a controller.";
     page.single("last_backup_timestamp_seconds", help, newest);
@@ -81,7 +87,52 @@ pub fn warning(serving: &Progress) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_config::Component;
+
     use super::*;
+    use crate::{
+        certificates::CertificateInfo,
+        inspection::Backups,
+        post::{Cause, Rebuild},
+        status::{MemberStatus, Stage, tests::healthy},
+    };
+
+    #[test]
+    fn restarts_repairs_convergence_expiry_and_backups_have_their_samples() {
+        let mut status = Status { healthy: false, ..healthy() };
+        status.components[1].restarts = 2;
+        status.agent.repairs.insert("file".into(), 3);
+        status.stages.push(Stage { name: "network".into(), state: StageState::Working, reason: None });
+        let rebuilds = vec![Rebuild { at: 40, cause: Cause::Damaged, member: String::new() }];
+        let (name, condition) = (Component::Etcd, String::new());
+        status.etcd.push(MemberStatus { name, condition, advice: None, rebuilds, set_aside: Vec::new() });
+        let certificate = |name: &str, renews_at, warned_of_after| CertificateInfo {
+            name: name.into(),
+            subject: String::new(),
+            authority: None,
+            expires_at: 90,
+            renews_at,
+            warned_of_after,
+        };
+        let certificates = vec![certificate("ca", None, Some(70)), certificate("kubelet", Some(60), None)];
+        let backups = Some(Backups { every: 10, newest: Some(50), since: 5 });
+        let page = page(&status, &Dates { certificates, backups });
+        for sample in [
+            r#"component_restarts_total{component="etcd"} 2"#,
+            r#"repairs_total{kind="file"} 3"#,
+            r#"etcd_rebuilds{member="etcd"} 1"#,
+            r#"etcd_last_rebuild_timestamp_seconds{member="etcd"} 40"#,
+            "node_healthy 0",
+            r#"stage_done{stage="network"} 0"#,
+            r#"certificate_expiry_timestamp_seconds{certificate="kubelet"} 90"#,
+            r#"certificate_renewal_timestamp_seconds{certificate="kubelet"} 60"#,
+            r#"certificate_warning_timestamp_seconds{certificate="ca"} 70"#,
+            "last_backup_timestamp_seconds 50",
+            "backup_interval_seconds 10",
+        ] {
+            assert!(page.contains(&format!("\nevenkeel_{sample}\n")), "no {sample} in:\n{page}");
+        }
+    }
 
     #[test]
     fn only_a_port_that_cannot_be_opened_is_warned_of() {

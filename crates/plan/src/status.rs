@@ -1,6 +1,10 @@
 //! What a node says of itself, and when a waiting command has its answer.
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    time::Duration,
+};
 
 use evenkeel_config::Component;
 use serde::{Deserialize, Serialize};
@@ -72,6 +76,9 @@ pub struct Agent {
     /// The version of the node API that it speaks.
     #[serde(default)]
     pub node_api: u32,
+    /// How many it has made, by their kind.
+    #[serde(default)]
+    pub repairs: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -323,10 +330,10 @@ fn fault(status: &Status, since: &Since) -> Option<Diagnosis> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn healthy() -> Status {
+    pub fn healthy() -> Status {
         let running = |name| ComponentStatus {
             name,
             state: ComponentState::Running,
@@ -339,7 +346,7 @@ mod tests {
             healthy: true,
             node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
             role: Role::Controller,
-            agent: Agent { pid: 1, version: String::new(), node_api: 1 },
+            agent: Agent { pid: 1, version: String::new(), node_api: 1, repairs: BTreeMap::new() },
             generation: 1,
             serial: 1,
             renewing: false,

@@ -21,6 +21,7 @@ use tracing::{info, warn};
 use crate::{
     control::send,
     fetch::{BuiltIn, News, Order},
+    repairs::{self, Repair},
     worker::{Fault, Report, Task},
 };
 
@@ -69,6 +70,7 @@ impl Assets {
             let intact = has_images && store.is_intact(&fetched.set);
             if !intact {
                 warn!("a file in the asset store is damaged or gone, and is fetched again");
+                repairs::count(Repair::Asset);
             }
             (intact && further.iter().all(|set| store.is_intact(set))).then_some(fetched)
         };

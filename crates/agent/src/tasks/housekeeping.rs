@@ -18,6 +18,7 @@ use tracing::info;
 
 use crate::{
     disk, own_program,
+    repairs::{self, Repair},
     worker::{Fault, Report, Task},
 };
 
@@ -52,9 +53,11 @@ fn keep_bootable(layout: &Layout) -> Result<()> {
     } else {
         own_program::install(&program)?;
         info!("restored {}", program.display());
+        repairs::count(Repair::File);
     }
     if facts::systemd_is_init() && service::write_unit(layout)? {
         info!("restored {}", layout::UNIT_FILE);
+        repairs::count(Repair::File);
     }
     Ok(())
 }
@@ -81,7 +84,7 @@ fn put_modes_right(layout: &Layout, etcd_members: &BTreeSet<Component>) -> Resul
         }
         match files::ensure_mode(&entry.path, if entry.is_folder { 0o700 } else { 0o600 }) {
             Ok(Change::None) => {}
-            Ok(_) => info!("put the mode of {} right", entry.path.display()),
+            Ok(_) => disk::tell(&entry.path, Change::Mode, true),
             // etcd removes its old files at any time.
             Err(_) if !entry.path.exists() => {}
             Err(error) => return Err(error),

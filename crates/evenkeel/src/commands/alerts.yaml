@@ -42,10 +42,10 @@ groups:
         annotations:
           summary: "{{ $labels.certificate }} on {{ $labels.instance }} is overdue for renewal."
       - alert: EvenkeelAuthorityExpires
-        expr: evenkeel_certificate_expiry_timestamp_seconds - time() < 90 * 86400 unless evenkeel_certificate_renewal_timestamp_seconds
+        expr: time() > evenkeel_certificate_warning_timestamp_seconds
         labels: {severity: warning}
         annotations:
-          summary: "The authority {{ $labels.certificate }} expires within 90 days."
+          summary: "The authority {{ $labels.certificate }} nears its end. `evenkeel certs list` says when, and what to do."
       - alert: EvenkeelBackupsStale
         expr: time() - evenkeel_last_backup_timestamp_seconds > 2 * evenkeel_backup_interval_seconds
         for: 5m

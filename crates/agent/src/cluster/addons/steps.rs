@@ -29,6 +29,7 @@ use super::{
 };
 use crate::{
     cluster::{Office, office::in_time},
+    repairs::{self, Repair},
     worker::eager_pause,
 };
 
@@ -336,6 +337,7 @@ impl<'a> Steps<'a> {
                 false => drop(self.api.apply(object, content, manager(entry.is_chart), false).await?),
             }
             info!("put {object} of the add-on {} right", self.name);
+            repairs::count(Repair::Addon);
         }
         Ok(())
     }
