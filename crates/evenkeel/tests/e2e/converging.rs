@@ -74,6 +74,7 @@ pub fn drifted_content_is_put_right_with_no_command(node: &Node) {
         rm {STATE}/pki/ca.crt /opt/cni/bin/loopback"
     ));
     node.until("sha256sum --check --quiet sums");
+    node.until(r#"evenkeel metrics | grep 'evenkeel_repairs_total{kind="file"} [1-9]'"#);
     node.await_working();
     assert_eq!(node.restarted_since(&before), [], "they run with the right files already");
 }

@@ -77,7 +77,7 @@ fn a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster: &
     await_finding(host, throttled, "warning disk n2", &["is slow", "paths.etcd"]);
 
     let dead = format!("the resolver {SWITCH}:53 does not answer");
-    expect(host.run("evenkeel doctor"), 0, &[&dead, "Failures: 0"]);
+    expect(host.run("evenkeel doctor"), 0, &[&dead, "open the way to it", "Failures: 0"]);
     let resolver = host.lab.on_switch(|| UdpSocket::bind((SWITCH, 53))).unwrap().unwrap();
     resolver.set_nonblocking(true).unwrap();
     let (mut doctor, mut query) = (host.start("evenkeel doctor"), [0; 512]);
@@ -96,9 +96,16 @@ fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
     assert!(cluster.node(2).until("evenkeel doctor").contains("Hosts examined: 1. Failures: 0."));
     cluster.node(1).until("test -n \"$(ls /var/lib/evenkeel/snapshots)\"");
     let watch = cluster.node(1).start("evenkeel status --watch");
-    for words in
-        ["nothing is known to be wrong", "workers     n2", "n1 (leader)", "last backup 0 min ago", "next expiry"]
-    {
+    for words in [
+        "nothing is known to be wrong",
+        "workers     n2",
+        "kube-proxy",
+        "none is under way",
+        "coredns",
+        "n1 (leader)",
+        "last backup 0 min ago",
+        "next expiry",
+    ] {
         await_words(&watch, words);
     }
     let on_terminal = cluster.node(1).start("script -qc 'stty cols 60 rows 30; evenkeel status --watch' /dev/null");
@@ -106,6 +113,10 @@ fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
     let screen = on_terminal.stdout();
     assert!(screen.contains('\x1b'), "it is not drawn in place: {screen}");
     assert!(screen.lines().all(|line| console::measure_text_width(line.trim_end()) <= 60), "{screen}");
+    cluster.node(1).sh("evenkeel stop kube-apiserver");
+    await_words(&watch, "WRONG       n1: kube-apiserver is stopped");
+    cluster.node(1).until("evenkeel start");
+    cluster.await_healthy();
     // They go stale while the other scenarios run.
     cluster.node(1).sh("cd /var/lib/evenkeel; mount -o bind,ro snapshots snapshots");
 }
@@ -115,6 +126,7 @@ fn metrics_and_their_rules_pass_promtool(cluster: &Cluster) {
     let page = node
         .until(&format!("curl -sSf http://10.77.0.1:9444/metrics | tee page; {TOOLS}/promtool check metrics <page"));
     assert!(page.contains("evenkeel_component_restarts_total{component=\"etcd\"} 0\n"), "{page}");
+    assert!(page.contains("evenkeel_repairs_total{kind=\"file\"} 0\n"), "{page}");
     node.until("curl -sSf http://10.77.0.2:9444/metrics | grep -x 'evenkeel_node_healthy 1'");
     let rules = node.sh(&format!("evenkeel metrics --rules | tee rules.yaml; {TOOLS}/promtool check rules rules.yaml"));
     let printed = node.sh("evenkeel metrics");
@@ -200,6 +212,12 @@ fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
     }
     let all = node.sh("tar -xOf support.tar.gz");
     secrets.iter().for_each(|secret| assert!(!all.contains(secret), "it holds {secret}"));
+
+    cluster.node(2).sh("nft 'add table ip wall; add chain ip wall in { type filter hook input priority 0; }
+        add rule ip wall in iifname eth0 tcp dport 6442 reject with tcp reset'");
+    expect(node.run("evenkeel support-bundle --output part.tar.gz"), 0, &["n2 is left out", "1 of 2 nodes"]);
+    node.sh("tar tf part.tar.gz evenkeel-support/nodes/{n1/status.json,n2/unreachable.txt}");
+    cluster.node(2).sh("nft delete table ip wall");
 }
 
 fn a_kubeconfig_is_merged(cluster: &Cluster) {
@@ -212,12 +230,12 @@ fn a_kubeconfig_is_merged(cluster: &Cluster) {
 fn a_disk_that_fills_is_named(cluster: &Cluster) {
     let worker = cluster.node(2);
     worker.sh("fallocate -l $(($(df --output=avail -m / | tail -n 1) - 1200))M ballast");
-    await_doctor(cluster.node(1), "warning disk n2", &["nearly full"]);
+    await_doctor(cluster.node(1), "warning disk n2", &["nearly full", "free some space"]);
     worker.sh("rm ballast");
 }
 
 fn stale_backups_are_named(cluster: &Cluster) {
-    await_doctor(cluster.node(1), "warning backup n1", &["stale: the newest is from"]);
+    await_doctor(cluster.node(1), "warning backup n1", &["stale: the newest is from", "etcd snapshot save"]);
     cluster.node(1).sh("umount /var/lib/evenkeel/snapshots");
 }
 

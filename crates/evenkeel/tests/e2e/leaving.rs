@@ -14,11 +14,9 @@ use crate::{
     cluster::{Cluster, TIMEOUT},
     confinement::PLAIN_SYNC,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, await_file, await_words, eventually, expect, finish},
+    harness::{Node, STATE, await_file, await_words, eventually, expect, finish},
     overview::two_voters_are_warned_of,
 };
-
-const STATE: &str = "/var/lib/evenkeel";
 
 #[track_caller]
 fn entry(admin: &Node, name: &str) -> Option<NodeInfo> {

@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path};
 
+use evenkeel_config::Component;
 use evenkeel_lab::{Share, Spec};
 
 use crate::{
@@ -47,9 +48,23 @@ fn high_availability_works_as_it_is_written() {
     assert_eq!(cluster.voters().len(), 3);
 }
 
+pub fn the_oidc_example_is_taken_by_the_api_server(node: &Node) {
+    let text = read("security.md");
+    let example = text.split("```yaml\n").find(|block| block.contains("jwt:")).unwrap().split_once("```").unwrap().0;
+    // No provider runs, and the real name is not to be looked up.
+    node.up(&example.replace("login.example.com", "127.0.0.1:1"));
+    let file = node.flag(Component::KubeApiserver, "--authentication-config").unwrap();
+    node.sh(&format!("grep -F oidc: {file}"));
+    node.up("kind: Cluster");
+}
+
+fn read(page: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(page)).unwrap()
+}
+
 /// Runs each line of each shell block on the host that the block names, and returns the lines with what they printed.
 fn follow(page: &str, cluster: &Cluster) -> Vec<(String, String)> {
-    let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(page)).unwrap();
+    let text = read(page);
     let (mut printed, mut token) = (Vec::new(), String::new());
     for block in text.split("```sh\n").skip(1) {
         let mut lines = block.split_once("```").unwrap().0.lines();

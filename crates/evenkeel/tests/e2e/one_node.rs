@@ -5,13 +5,13 @@ use evenkeel_lab::Init;
 use crate::{
     assets, changes, converging,
     harness::{Node, expect, scenarios},
-    moving, power, repairs, rollouts, supervision,
+    manual, moving, power, repairs, rollouts, supervision,
 };
 
 fn found() -> Node {
     let node = Node::boot(Init::Systemd).with_busybox();
-    let up = node.run(&format!("{} --timings", node.up_command("")));
-    let timings = expect(up, 0, &["CRITICAL", "kube-apiserver is healthy"]).stdout;
+    let up = node.run(&format!("{} --timings -v", node.up_command("")));
+    let timings = expect(up, 0, &["CRITICAL", "  kubelet is running", "kube-apiserver is healthy"]).stdout;
     assert!(timings.ends_with(" s    the add-ons are ready\n"), "{timings}");
     node
 }
@@ -30,6 +30,7 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         changes::a_change_restarts_only_its_component_and_is_recorded,
         changes::a_bad_change_is_rolled_back,
         changes::a_new_api_name_gets_a_new_certificate,
+        manual::the_oidc_example_is_taken_by_the_api_server,
         repairs::the_agents_own_files_come_back,
         repairs::deleted_objects_and_images_come_back,
         repairs::dns_follows_the_hosts_resolvers,

@@ -2,9 +2,7 @@
 
 use evenkeel_lab::Init;
 
-use crate::harness::{Node, expect};
-
-const STATE: &str = "/var/lib/evenkeel";
+use crate::harness::{Node, STATE, expect};
 
 #[test]
 #[ignore = "a long variation: these repairs wait for half a minute and more"]

@@ -52,6 +52,8 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     let (first, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "2"));
     let diff = expect(admin.try_with("diff", &config), 0, &["restart kube-scheduler", "+ --v=2"]);
     assert_eq!(diff.stdout.matches("restart ").count(), 1, "{diff}");
+    let preview: serde_json::Value = serde_json::from_str(&admin.try_with("diff -o json", &config).stdout).unwrap();
+    assert_eq!(preview["from"], first);
     assert_eq!((before.restarts(), admin.rollout().generation), ([].into(), first));
 
     let writers = Writers::start(&controllers);

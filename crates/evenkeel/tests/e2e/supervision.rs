@@ -88,6 +88,7 @@ fn the_operator_overrules_the_agent(node: &Node) {
     assert_eq!((&*status.of(KubeScheduler).state, status.of(KubeScheduler).pid), ("stopped", None));
     expect(node.run("evenkeel status"), 1, &["kube-scheduler", "stopped"]);
     expect(node.run("evenkeel check"), 1, &["kube-scheduler"]);
+    expect(node.run("evenkeel check -o json"), 1, &[r#""ok": false"#]);
     node.sh("evenkeel start kube-scheduler");
     assert!(node.status().of(KubeScheduler).healthy);
     expect(node.run("evenkeel restart kublet"), 2, &["kubelet"]);

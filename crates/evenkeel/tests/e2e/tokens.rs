@@ -69,7 +69,7 @@ pub fn tokens_are_listed_revoked_and_stored_hashed(cluster: &Cluster) {
 
     let [by_id, whole, piped] = &tokens;
     admin.sh(&format!(
-        "evenkeel token revoke {}; evenkeel token revoke {whole}; echo {piped} | evenkeel token revoke -",
+        "evenkeel token revoke {}; evenkeel token revoke {whole}; echo {piped} | iconv -t UTF-16 | evenkeel token revoke -",
         ticket(by_id).id
     ));
     assert_eq!(tokens.each_ref().map(|token| listed(cluster, token).state), [TokenState::Revoked; 3]);

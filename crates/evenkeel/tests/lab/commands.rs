@@ -126,6 +126,8 @@ fn the_commands_drive_a_lab_and_down_leaves_nothing() {
     let listed = cli.ok("list");
     let rows: Vec<_> = listed.lines().map(|row| row.split_whitespace().skip(1).collect::<Vec<_>>().join(" ")).collect();
     assert_eq!(rows[1..], ["n1 10.77.0.1 systemd on, partitioned", "n2 10.77.0.2 systemd off"]);
+    let hosts: Vec<serde_json::Value> = serde_json::from_str(&cli.ok("list -o json")).unwrap();
+    assert!(hosts.iter().any(|it| it["host"] == "n1" && it["partitioned"] == true), "{hosts:?}");
     cli.fails("exec n2 true", 1, "start n2");
     cli.fails("exec n3 true", 2, "its hosts are n1 to n2");
     cli.ok("start n2");
