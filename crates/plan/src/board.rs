@@ -170,13 +170,12 @@ mod tests {
     use super::*;
     use crate::{
         diagnose::Diagnosis,
-        identity::Identity,
         inspection::Backups,
         rollout::{
             State,
             view::{NodeCourse, NodeProgress, RolloutInfo},
         },
-        status::{ComponentState, ComponentStatus},
+        status::{self, ComponentState},
     };
 
     const HOUR: i64 = 3600;
@@ -184,28 +183,10 @@ mod tests {
     const ALL_IS_WELL: &str = "OK          nothing is known to be wrong";
 
     fn healthy() -> Status {
-        let state = ComponentState::Running;
-        let running = |name| ComponentStatus { name, state, healthy: true, pid: Some(2), restarts: 0, reason: None };
-        Status {
-            healthy: true,
-            node: Identity { name: "n1".into(), address: [192, 0, 2, 1].into() },
-            role: Role::Controller,
-            agent: serde_json::from_str(r#"{"pid": 1, "version": ""}"#).unwrap(),
-            generation: 4,
-            serial: 4,
-            renewing: false,
-            rejected: None,
-            kubernetes: Some("1.34.3".into()),
-            api: None,
-            images: None,
-            awaits_cni: false,
-            verifying: None,
-            stages: Vec::new(),
-            components: [Component::Etcd, Component::Kubelet].map(running).into(),
-            etcd: Vec::new(),
-            addons: [("coredns".into(), addons::State::Ready.into())].into(),
-            warnings: Vec::new(),
-        }
+        let mut status = status::tests::healthy();
+        status.components.retain(|it| [Component::Etcd, Component::Kubelet].contains(&it.name));
+        let addons = [("coredns".into(), addons::State::Ready.into())].into();
+        Status { generation: 4, kubernetes: Some("1.34.3".into()), addons, ..status }
     }
 
     fn rollout_that_is(state: State) -> RolloutInfo {

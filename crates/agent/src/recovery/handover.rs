@@ -136,27 +136,7 @@ pub fn finish(layout: &Layout) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
-
     use super::*;
-
-    /// Where `read` lacks a value of the sample. It may have more.
-    fn lost(path: &str, sample: &Value, read: &Value) -> Vec<String> {
-        match sample {
-            Value::Object(map) => {
-                map.iter().flat_map(|(key, it)| lost(&format!("{path}.{key}"), it, &read[key])).collect()
-            }
-            Value::Array(all) => all.iter().enumerate().flat_map(|(index, it)| lost(path, it, &read[index])).collect(),
-            _ => Vec::from_iter((sample != read).then(|| path.into())),
-        }
-    }
-
-    #[test]
-    fn a_handover_of_format_1_opens_whole() {
-        let sample = include_str!("../../../evenkeel/tests/formats/1/controller/node/handover.json");
-        let read: Stored<Handover> = serde_json::from_str(sample).unwrap();
-        assert_eq!(lost("", &serde_json::from_str(sample).unwrap(), &serde_json::to_value(read).unwrap()), [""; 0]);
-    }
 
     #[test]
     fn a_newer_handover_is_refused_as_such_and_kept() {

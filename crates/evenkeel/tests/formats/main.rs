@@ -1,7 +1,7 @@
 //! What earlier releases have stored must open whole. Each folder here has one version's samples, and never changes.
 //!
-//! They are from a lab cluster that no longer exists, so their keys open nothing. `location.json` and `handover.json`
-//! have private types, so the unit tests of `host` and `agent` open them.
+//! They are from a lab cluster that no longer exists, so their keys open nothing. `location.json` has a private type,
+//! so a unit test of `host` opens it.
 
 #![cfg(test)]
 
@@ -76,6 +76,13 @@ fn the_state_of_a_controller_and_of_a_worker_opens_whole() {
     }
     assert_is_whole(secrets(), json(&layout("controller").secrets_file()));
     assert!(Guests::load(layout("controller").guests_file()).unwrap().paths().contains(&"/etc/example".into()));
+}
+
+#[test]
+fn a_handover_opens_whole() {
+    let stored = json(&sample("controller/node/handover.json"));
+    assert_eq!(stored["format"], 1);
+    assert_is_whole(serde_json::from_value::<evenkeel_agent::recovery::Handover>(stored.clone()).unwrap(), stored);
 }
 
 #[test]
