@@ -21,7 +21,7 @@ const LAB: &str = "demo";
 pub fn run() -> Result<()> {
     machine::install(&[machine::LAB])?;
     let evenkeel = Built::by("build", &["--package=evenkeel"])?.evenkeel()?;
-    let bundle = supplies::bundle(&evenkeel)?;
+    let bundle = supplies::default_bundle(&evenkeel)?;
     let lab = |args: &[&str]| {
         let mut command = as_root(&evenkeel);
         command.args(["lab", "--name", LAB]).args(args);

@@ -6,6 +6,7 @@ mod demo;
 mod dist;
 mod image;
 mod machine;
+mod released;
 mod scale;
 mod shell;
 mod supplies;

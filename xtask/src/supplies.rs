@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use serde_json::json;
 
 use crate::{
     cargo, machine,
@@ -24,7 +25,8 @@ const SEAWEEDFS: &str = "seaweedfs=4.18";
 pub const NEWER_ETCD: &str = "etcd-3.5.tar";
 /// To be unpacked at the root of a lab host.
 const SSH_SERVER: &str = "ssh-server.tar";
-const NEWER_DEBIAN: &str = "trixie";
+/// Its etcd and containerd are close to those of the source `upstream`, and run on Debian 12. Its runc does not.
+const NEWER_DEBIAN: &str = "forky";
 const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub fn cache() -> Result<PathBuf> {
@@ -54,38 +56,69 @@ pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result
     Ok(entry)
 }
 
-fn given(variable: &str) -> Result<Option<PathBuf>> {
+pub fn given(variable: &str) -> Result<Option<PathBuf>> {
     let resolve = |path| fs::canonicalize(path).with_context(|| format!("{variable} names nothing; unset it"));
     env::var_os(variable).filter(|value| !value.is_empty()).map(resolve).transpose()
 }
 
+/// The default Kubernetes, with containerd 2 and etcd 3.5.
 pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
-    given(BUNDLE_VARIABLE)?.map_or_else(|| make_bundle(evenkeel, None), Ok)
+    if let Some(bundle) = given(BUNDLE_VARIABLE)? {
+        return Ok(bundle);
+    }
+    if !has_package_managers() {
+        return default_bundle(evenkeel);
+    }
+    let config = config_naming(&newer_programs()?)?;
+    make_bundle(evenkeel, NEWER_DEBIAN, Some(format!("--config={}", config.display())))
 }
 
-/// A bundle of the Kubernetes minor version before the default one.
+/// What the source gives with no config. For `packages`, that is the machine's own distribution's etcd and containerd.
+pub fn default_bundle(evenkeel: &Path) -> Result<PathBuf> {
+    make_bundle(evenkeel, "default", None)
+}
+
+/// As [`default_bundle`], with the Kubernetes minor version before the default one.
 pub fn older_bundle(evenkeel: &Path) -> Result<PathBuf> {
-    given(OLDER_BUNDLE_VARIABLE)?.map_or_else(|| make_bundle(evenkeel, Some(OLDER_KUBERNETES)), Ok)
+    if let Some(bundle) = given(OLDER_BUNDLE_VARIABLE)? {
+        return Ok(bundle);
+    }
+    make_bundle(evenkeel, OLDER_KUBERNETES, Some(format!("--kubernetes={OLDER_KUBERNETES}")))
 }
 
-fn make_bundle(evenkeel: &Path, kubernetes: Option<&str>) -> Result<PathBuf> {
-    let from_packages = machine::has_apt() && machine::has_micromamba();
+fn has_package_managers() -> bool {
+    machine::has_apt() && machine::has_micromamba()
+}
+
+/// `option` is for `assets bundle`, and `name` tells it from other options in the cache.
+fn make_bundle(evenkeel: &Path, name: &str, option: Option<String>) -> Result<PathBuf> {
+    let from_packages = has_package_managers();
     let source = if from_packages { "packages" } else { "upstream" };
     // A change to the code that makes bundles must be tested with a bundle that it made.
     let mut code = DefaultHasher::new();
     hash_tree(&cargo::workspace().join("crates/assets/src"), &mut code)?;
     let code = format!("{:016x}", code.finish());
-    cached(&format!("{source}-{}-{code}.bundle", kubernetes.unwrap_or("default")), |scratch| {
+    cached(&format!("{source}-{name}-{code}.bundle"), |scratch| {
         remove_old_bundles(&code)?;
         let output = scratch.join("bundle");
         let make = || {
             let mut command = Command::new(evenkeel);
-            command.args(["assets", "bundle", "--source", source, "--output"]).arg(&output);
-            command.args(kubernetes.map(|version| format!("--kubernetes={version}"))).run()
+            command.args(["assets", "bundle", "--source", source, "--output"]).arg(&output).args(&option).run()
         };
         if from_packages { machine::with_apt_lists(make) } else { make() }?;
         Ok(output)
     })
+}
+
+/// Writes a config that takes etcd and containerd from the archive, and gives its path.
+fn config_naming(archive: &Path) -> Result<PathBuf> {
+    let url = format!("file://{}", archive.display());
+    let listed = Command::new("sha256sum").arg(archive).read()?;
+    let download = json!({"url": url, "sha256": listed.split_whitespace().next()});
+    let config = json!({"assets": {"programs": {"etcd": download, "containerd": download}}});
+    let path = archive.with_extension("json");
+    fs::write(&path, config.to_string())?;
+    Ok(path)
 }
 
 fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
@@ -119,13 +152,14 @@ pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
         return Ok(tools);
     }
-    if !machine::has_apt() || !machine::has_micromamba() {
+    if !has_package_managers() {
         bail!(
             "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
              `promtool`, a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the programs of etcd 3.5, and \
              {SSH_SERVER} with the files of sshd and sudo"
         );
     }
+    let newer_programs = newer_programs()?;
     cached(&format!("tools-{}-{NEWER_DEBIAN}-ssh-promtool", SEAWEEDFS.replace('=', "-")), |scratch| {
         let unpacked = from_apt(&["docker-registry", "busybox-static", "prometheus"], &scratch.join("programs"))?;
         let tools = scratch.join("tools");
@@ -143,7 +177,7 @@ pub fn tools() -> Result<PathBuf> {
             .arg(server)
             .arg("usr")
             .run()?;
-        pack_newer_etcd(&scratch.join("etcd"), &tools.join(NEWER_ETCD))?;
+        fs::copy(newer_programs, tools.join(NEWER_ETCD))?;
         Ok(tools)
     })
 }
@@ -167,19 +201,31 @@ fn unpack_packages(scratch: &Path) -> Result<PathBuf> {
     Ok(unpacked)
 }
 
-/// Debian 13's, through package lists of its own in `scratch`, from the mirror that the machine uses.
-fn pack_newer_etcd(scratch: &Path, archive: &Path) -> Result<()> {
-    let mirror = machine::debian_mirror().with_context(|| format!("cannot get etcd 3.5; set {TOOLS_VARIABLE}"))?;
-    fs::create_dir_all(scratch.join("lists/partial"))?;
-    fs::write(scratch.join("sources.list"), format!("deb {mirror} {NEWER_DEBIAN} main\n"))?;
-    let places =
-        [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "none"), ("State::Lists", "lists"), ("Cache", "")];
-    let options = places.map(|(key, place)| format!("-oDir::{key}={}", scratch.join(place).display()));
-    let apt = |words: &[&str]| Command::new("apt-get").arg("-qq").args(&options).args(words).current_dir(scratch).run();
-    apt(&["update"])?;
-    apt(&["download", "etcd-server", "etcd-client"])?;
-    let unpacked = unpack_packages(scratch)?;
-    Command::new("tar").arg("-cf").arg(archive).arg("-C").arg(unpacked.join("usr")).arg("bin").run()
+/// A tar archive of [`NEWER_DEBIAN`]'s etcd and containerd, from the mirror that the machine uses.
+fn newer_programs() -> Result<PathBuf> {
+    cached(&format!("programs-{NEWER_DEBIAN}.tar"), |scratch| {
+        let mirror = machine::debian_mirror().with_context(|| {
+            format!("cannot get etcd 3.5 and containerd 2; set {BUNDLE_VARIABLE} and {TOOLS_VARIABLE}")
+        })?;
+        // The machine's own package lists stay as they are.
+        fs::create_dir_all(scratch.join("lists/partial"))?;
+        fs::write(scratch.join("sources.list"), format!("deb {mirror} {NEWER_DEBIAN} main\n"))?;
+        let places = [
+            ("Etc::SourceList", "sources.list"),
+            ("Etc::SourceParts", "none"),
+            ("State::Lists", "lists"),
+            ("Cache", ""),
+        ];
+        let options = places.map(|(key, place)| format!("-oDir::{key}={}", scratch.join(place).display()));
+        let apt =
+            |words: &[&str]| Command::new("apt-get").arg("-qq").args(&options).args(words).current_dir(scratch).run();
+        apt(&["update"])?;
+        apt(&["download", "etcd-server", "etcd-client", "containerd"])?;
+        let unpacked = unpack_packages(scratch)?;
+        let archive = scratch.join("programs.tar");
+        Command::new("tar").arg("-cf").arg(&archive).arg("-C").arg(unpacked.join("usr")).arg("bin").run()?;
+        Ok(archive)
+    })
 }
 
 /// The kubeadm of that Kubernetes version.

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::{
     cargo::{self, Built},
-    dist, machine,
+    dist, machine, released,
     shell::{Run, quote, root_prefix},
     supplies::{self, BUNDLE_VARIABLE, OLDER_BUNDLE_VARIABLE, TOOLS_VARIABLE},
 };
@@ -46,6 +46,7 @@ fn prepare() -> Result<(Built, Environment)> {
         (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),
         (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
+        (released::VARIABLE, released::program()?),
     ];
     Ok((built, environment))
 }
