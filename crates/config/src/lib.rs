@@ -6,6 +6,7 @@ mod component;
 mod datastore;
 mod etcd;
 mod flannel;
+pub mod graph;
 mod hidden;
 mod host;
 mod inline;

@@ -15,6 +15,8 @@ use crate::{manifest, yaml};
 
 /// The most that a file, folder or archive may hold, unpacked.
 pub const LARGEST_CONTENT: u64 = 64 << 20;
+/// The most YAML that is parsed for one add-on. More hardly ever fits into etcd, however well it is packed.
+const LARGEST_MANIFESTS: usize = 16 << 20;
 
 /// By their paths, with `/` between the parts.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -104,17 +106,29 @@ impl Content {
     pub(crate) fn into_manifests(self) -> Result<Packed, String> {
         let read = |bytes: &[u8]| manifest::objects(&yaml::decode(bytes).map_err(|_| "it is not text")?);
         let objects = match self.opened()? {
-            Self::File(bytes) => read(&bytes)?,
+            Self::File(bytes) => {
+                check_manifests_size(bytes.len())?;
+                read(&bytes)?
+            }
             Self::Folder(files) => {
                 let is_manifest =
                     |path: &str| [".yaml", ".yml", ".json"].iter().any(|ending| path.to_lowercase().ends_with(ending));
                 let each = files.iter().filter(|(path, _)| is_manifest(path));
+                check_manifests_size(each.clone().map(|(_, bytes)| bytes.len()).sum())?;
                 let each = each.map(|(path, bytes)| read(bytes).map_err(|why| format!("{path}: {why}")));
                 each.collect::<Result<Vec<_>, _>>()?.concat()
             }
         };
         if objects.is_empty() { Err("it holds no object".into()) } else { Packed::of_objects(&objects) }
     }
+}
+
+fn check_manifests_size(bytes: usize) -> Result<(), String> {
+    if bytes > LARGEST_MANIFESTS {
+        let most = LARGEST_MANIFESTS >> 20;
+        return Err(format!("it holds over {most} MiB of manifests, so split it into several add-ons"));
+    }
+    Ok(())
 }
 
 fn gunzip(bytes: &[u8]) -> Result<Vec<u8>, String> {
@@ -159,6 +173,14 @@ mod tests {
         assert_eq!(Content::File(chart.compressed().unwrap()).into_chart(), Ok(chart.clone()));
         assert_eq!(Content::File(chart.unpacked().unwrap()).into_chart(), Ok(chart));
         assert!(folder(&[("charts/b/Chart.yaml", "")]).into_chart().unwrap_err().contains("no Chart.yaml"));
+    }
+
+    #[test]
+    fn too_much_of_manifests_is_refused_before_any_is_parsed() {
+        let half = format!("[{}", " ".repeat(LARGEST_MANIFESTS / 2));
+        for content in [Content::File(half.repeat(2).into()), folder(&[("a.yaml", &half), ("b.yaml", &half)])] {
+            assert!(content.into_manifests().unwrap_err().contains("over 16 MiB of manifests"));
+        }
     }
 
     #[test]

@@ -112,16 +112,22 @@ impl Shaper<'_> {
         mut shape: impl FnMut(&mut Self, &Entry, &str) -> Option<Value>,
     ) -> Map<String, Value> {
         let mut object = Map::new();
-        let mut lines = BTreeMap::new();
+        let mut earlier: BTreeMap<&str, &Entry> = BTreeMap::new();
         for entry in entries {
             let path = join(path, entry.key.replace(char::is_control, "\u{fffd}"));
-            if let Some(first) = lines.get(&entry.key) {
-                let problem =
-                    Problem::new(path, format!("this key is already {}", self.lines.reference(*first, entry.line)));
+            if let Some(first) = earlier.get(entry.key.as_str()) {
+                // One flag can be written with and without its dashes.
+                if first.value.is_same_as(&entry.value) {
+                    continue;
+                }
+                let problem = Problem::new(
+                    path,
+                    format!("this key is already {}, with another value", self.lines.reference(first.line, entry.line)),
+                );
                 self.refuse::<()>(entry.line, problem.hint("keep one of the two, or join them"));
                 continue;
             }
-            lines.insert(&entry.key, entry.line);
+            earlier.insert(&entry.key, entry);
             self.origins.0.insert(path.clone(), self.origin(entry.line));
             if entry.key.contains(char::is_control) {
                 self.refuse::<()>(entry.line, Problem::new(path, "a key cannot hold a control character"));

@@ -30,7 +30,7 @@ pub enum Content {
     Plain(String),
     Quoted(String),
     List(Vec<Item>),
-    /// In the order written, duplicates included.
+    /// In the order written. A key is in it twice only with different values.
     Map(Vec<Entry>),
 }
 
@@ -60,6 +60,29 @@ impl Item {
         matches!(self.content, Content::Blank | Content::Null)
     }
 
+    /// Whether the two say the same, whatever their lines, the order of their keys and needless quotes.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        fn by_key(entries: &[Entry]) -> Vec<&Entry> {
+            let mut sorted: Vec<_> = entries.iter().collect();
+            sorted.sort_by_key(|entry| &entry.key);
+            sorted
+        }
+        use Content::*;
+        match (&self.content, &other.content) {
+            (Blank, Blank) | (Null, Null) => true,
+            (Plain(one), Plain(other)) | (Quoted(one), Quoted(other)) => one == other,
+            (Plain(plain), Quoted(quoted)) | (Quoted(quoted), Plain(plain)) => plain == quoted && is_only_text(plain),
+            (List(one), List(other)) if one.len() == other.len() => {
+                one.iter().zip(other).all(|(one, other)| one.is_same_as(other))
+            }
+            (Map(one), Map(other)) if one.len() == other.len() => {
+                let mut pairs = by_key(one).into_iter().zip(by_key(other));
+                pairs.all(|(one, other)| one.key == other.key && one.value.is_same_as(&other.value))
+            }
+            _ => false,
+        }
+    }
+
     /// Roughly the bytes that a copy takes, and how deep it nests.
     fn extent(&self) -> (usize, usize) {
         let add = |(weight, depth): (usize, usize), key: &str, child: &Item| {
@@ -73,6 +96,14 @@ impl Item {
             _ => own,
         }
     }
+}
+
+/// Whether no version of YAML could read this as a number or a boolean.
+fn is_only_text(plain: &str) -> bool {
+    let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| plain.eq_ignore_ascii_case(word));
+    let digits = plain.trim_start_matches(['-', '+']);
+    let is_number = digits.parse::<f64>().is_ok() || digits.starts_with("0x") || digits.starts_with("0o");
+    !is_boolean && !is_number
 }
 
 /// Reads UTF-8, or UTF-16, as Windows tools write it.
@@ -154,6 +185,10 @@ impl<'a> Reader<'a> {
                     let why = if has_tab { "the line is indented with a tab".into() } else { error.info().to_string() };
                     let hint = if written.starts_with('\u{feff}') {
                         "remove the invisible byte order mark that starts this line; joining two files leaves one"
+                    } else if written.starts_with("```") {
+                        "remove the Markdown fences around the text"
+                    } else if self.text.contains(":\u{a0}") {
+                        "a colon in this file is followed by a no-break space, as in pasted text; type ordinary ones"
                     } else {
                         "check the indentation (spaces, not tabs), quotes and brackets here and just above"
                     };
@@ -242,12 +277,24 @@ impl<'a> Reader<'a> {
                 }
             }
         }
+        let mut entries = without_repeats(entries);
         if !merged.is_empty() {
             let mut taken: BTreeSet<_> = entries.iter().map(|own| own.key.clone()).collect();
             entries.extend(merged.into_iter().filter(|entry| taken.insert(entry.key.clone())));
         }
         Ok(entries)
     }
+}
+
+/// A key that is repeated with the same value is not ambiguous.
+fn without_repeats(entries: Vec<Entry>) -> Vec<Entry> {
+    let mut first_values = BTreeMap::new();
+    let mut is_repeat = Vec::new();
+    for entry in &entries {
+        is_repeat.push(first_values.get(&entry.key).is_some_and(|first: &&Item| entry.value.is_same_as(first)));
+        first_values.entry(&entry.key).or_insert(&entry.value);
+    }
+    entries.into_iter().zip(is_repeat).filter(|(_, is_repeat)| !is_repeat).map(|(entry, _)| entry).collect()
 }
 
 fn merged_entries(item: Item) -> Result<Vec<Entry>, SyntaxError> {

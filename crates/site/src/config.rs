@@ -60,7 +60,10 @@ pub fn put_dashes_on_flags(document: &mut Document, findings: &mut Findings) {
         let Content::Map(map) = &mut value.content else { return };
         if leads_to_flags(&at.0) {
             for (flag, value) in std::mem::take(map) {
-                insert_once(map, flag_name(&flag), value, findings);
+                let flag = flag_name(&flag);
+                if !map.get(&flag).is_some_and(|first| first.to_item().is_same_as(&value.to_item())) {
+                    insert_once(map, flag, value, findings);
+                }
             }
         } else if at.0.len() < 4 {
             map.iter_mut().for_each(|(key, value)| in_data(value, &at.then(Step::Key(key.clone())), findings));

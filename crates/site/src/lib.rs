@@ -7,7 +7,6 @@ mod document;
 pub mod encryption;
 mod findings;
 mod generate;
-mod graph;
 mod layering;
 mod path;
 mod print;

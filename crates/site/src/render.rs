@@ -10,7 +10,6 @@ use crate::{
     config,
     document::{Document, Id, Substitution},
     findings::{Fault, Findings, in_file_order},
-    graph,
     layering::{self, Family},
     path::Path,
     read, schemas, secrets,
@@ -63,7 +62,7 @@ impl Site {
             .zip(&sources)
             .map(|(parent, sources)| parent.iter().chain(sources.iter().flatten()).copied().collect::<Vec<_>>());
         let needs: Vec<_> = needs.collect();
-        let (order, cycles) = graph::order(&needs);
+        let (order, cycles) = evenkeel_config::graph::order(&needs);
         cycles.iter().for_each(|cycle| findings.refuse(of_cycle(cycle, &documents)));
         let (mut is_rendered, mut patterns) = (vec![false; documents.len()], Patterns::default());
         for index in order {

@@ -6,14 +6,15 @@ use url::Url;
 
 use super::names;
 use crate::{
-    Addon, BUILT_IN_ADDONS, Cluster, Packed, Provider,
+    Addon, BUILT_IN_ADDONS, Cluster, Packed, Provider, graph,
     hidden::PLACEHOLDER,
-    manifest, needs,
+    manifest,
     report::{Report, suggest},
 };
 
 /// Helm's limit for the name of a release.
 const LONGEST_NAME: usize = 53;
+const MOST_SUGGESTIONS: usize = 10;
 
 pub fn check(cluster: &Cluster, report: &mut Report) {
     for (name, addon) in &cluster.addons {
@@ -31,8 +32,8 @@ pub fn check(cluster: &Cluster, report: &mut Report) {
         if !report.has_refused(&at) {
             source(name, addon, &at, report);
         }
-        dependencies(name, addon, cluster, report);
     }
+    dependencies(cluster, report);
     let has_own = cluster.addons.iter().any(|(name, addon)| addon.enabled && !BUILT_IN_ADDONS.contains(&&**name));
     if cluster.network.provider == Provider::None && has_own && !cluster.has_network_addon() {
         let hint = "if one is the CNI, give it `providesNetwork: true`, so that `up` waits for the pod network";
@@ -110,17 +111,27 @@ fn remote(addon: &Addon, at: &str, report: &mut Report) {
     }
 }
 
-fn dependencies(name: &str, addon: &Addon, cluster: &Cluster, report: &mut Report) {
-    let at = format!("addons.{name}.dependsOn");
-    let known: Vec<_> = cluster.addons.keys().map(String::as_str).chain(BUILT_IN_ADDONS).collect();
-    for other in &addon.depends_on {
-        if !known.contains(&other.as_str()) {
-            report.refuse(&at, format!("there is no add-on `{}`", other.escape_debug()), suggest(other, &known));
-        } else if addon.enabled && !cluster.has_addon(other) {
-            report.refuse(&at, format!("`{other}` is turned off"), "turn it on, or this one off too");
+fn dependencies(cluster: &Cluster, report: &mut Report) {
+    let names: Vec<_> = cluster.addons.keys().map(String::as_str).collect();
+    let known: Vec<_> = names.iter().copied().chain(BUILT_IN_ADDONS).collect();
+    let mut needs = Vec::new();
+    for (name, addon) in &cluster.addons {
+        let at = format!("addons.{name}.dependsOn");
+        for other in &addon.depends_on {
+            if !cluster.addons.contains_key(other) && !BUILT_IN_ADDONS.contains(&other.as_str()) {
+                // Each suggestion compares the name with all others.
+                let has_time = report.problems.len() < MOST_SUGGESTIONS;
+                let hint = if has_time { suggest(other, &known) } else { "add it, or correct its name".into() };
+                report.refuse(&at, format!("there is no add-on `{}`", other.escape_debug()), hint);
+            } else if addon.enabled && !cluster.has_addon(other) {
+                report.refuse(&at, format!("`{other}` is turned off"), "turn it on, or this one off too");
+            }
         }
+        needs.push(addon.depends_on.iter().filter_map(|other| names.binary_search(&other.as_str()).ok()).collect());
     }
-    if addon.depends_on.iter().any(|other| needs(&cluster.addons, other).contains(name)) {
+    let (_, cycles) = graph::order(&needs);
+    for index in cycles.into_iter().flatten() {
+        let at = format!("addons.{}.dependsOn", names[index]);
         report.refuse(&at, "it depends on itself, directly or through others", "take one dependency out of the circle");
     }
 }

@@ -39,13 +39,15 @@ pub fn config(config: &Config, report: &mut Report) {
     sources::assets(&cluster.assets, report);
     sources::registries(&cluster.registries, report);
     snapshots::check(config, report);
-    addons::check(cluster, report);
-    size(config, report);
+    // Checking the add-ons unpacks each of them.
+    if fits_in_etcd(config, report) {
+        addons::check(cluster, report);
+    }
     host::check(config, report);
     nodes::check(&config.nodes, &ranges, report);
 }
 
-fn size(config: &Config, report: &mut Report) {
+fn fits_in_etcd(config: &Config, report: &mut Report) -> bool {
     /// A generation is one value in etcd, which takes 1.5 MiB. Sealing it adds a third.
     const MOST: usize = 900 << 10;
     let size = serde_json::to_vec(config).map_or(0, |stored| stored.len());
@@ -54,6 +56,7 @@ fn size(config: &Config, report: &mut Report) {
             format!("with the files that it names, the config takes {} KiB, and {} fit", size >> 10, MOST >> 10);
         report.refuse("", message, "take the largest chart from a repository; a bundle can carry it from there");
     }
+    size <= MOST
 }
 
 fn kubernetes(cluster: &Cluster, report: &mut Report) {

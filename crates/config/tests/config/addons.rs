@@ -1,6 +1,6 @@
 //! Add-ons, host files, tools and the recycler.
 
-use crate::{config, refused};
+use crate::{config, mistakes, refused};
 
 const POD: &str =
     "{apiVersion: v1, kind: Pod, metadata: {name: a, namespace: b}, spec: {containers: [{name: a, image: a}]}}";
@@ -21,6 +21,22 @@ fn an_add_on_has_one_source_and_dependencies_that_can_be_met() {
         ("addons: {coredns: {dependsOn: [coredns]}}", "depends on itself"),
         ("addons: {coredns: {enabled: false}, local-storage: {dependsOn: [coredns]}}", "turned off"),
     ]);
+}
+
+#[test]
+fn a_long_chain_is_checked_and_one_that_cannot_be_stored_is_refused_for_that_alone() {
+    let chain = |length: usize, first_needs: &str| {
+        let link = |index: usize| format!("  a{index}: {{enabled: false, dependsOn: [a{}]}}\n", index - 1);
+        format!(
+            "addons:\n  a0: {{enabled: false, dependsOn: [{first_needs}]}}\n{}",
+            String::from_iter((1..length).map(link))
+        )
+    };
+    assert_eq!(config(chain(3000, "")).cluster.addons.len(), 3000);
+    // What only hangs on the circle is not blamed for it.
+    assert_eq!(mistakes(chain(3000, "a2")).len(), 3);
+    let too_long = mistakes(chain(9000, "a2"));
+    assert!(matches!(&too_long[..], [one] if one.contains("900 fit")), "{too_long:?}");
 }
 
 #[test]

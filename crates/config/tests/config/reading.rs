@@ -85,6 +85,25 @@ fn a_flag_is_the_same_with_or_without_its_dashes() {
 }
 
 #[test]
+fn a_key_can_be_repeated_with_the_same_value() {
+    for (repeated, once) in [
+        ("name: a\nname: 'a'", "name: a"),
+        (
+            "api: {nodeAPIPort: 1, extraNames: [a]}\napi: {extraNames: [a], nodeAPIPort: 1}",
+            "api: {nodeAPIPort: 1, extraNames: [a]}",
+        ),
+        ("components: {kubelet: {args: {v: 2, --v: 2}}}", "components: {kubelet: {args: {v: 2}}}"),
+    ] {
+        assert_eq!(config(repeated), config(once));
+    }
+    refused(&[
+        ("components: {kubelet: {config: {a: 1, a: '1'}}}", "already on line 1, with another value"),
+        ("api: {extraNames: [a, b]}\napi: {extraNames: [b, a]}", "already on line 1"),
+        ("api: {nodeAPIPort: 1}\napi: {nodeAPIPort: 1, nodeAPIPort: 2}", "already on line 1"),
+    ]);
+}
+
+#[test]
 fn a_components_config_is_typed_as_yaml_1_2() {
     let config = config(
         "components: {kubelet: {config: {a: 1, b: '1', c: no, d: True, e: ~, f: 0o17, g: -.5, h: !!str 2, i: inf}}}",
@@ -121,6 +140,8 @@ fn what_cannot_be_read_is_named() {
         ("# nothing\n---\n", "the file is empty"),
         ("name: a\n\0\0", "c.yaml:2: the file holds a NUL"),
         ("network:\n\u{a0}\u{a0}provider: none", "no-break space"),
+        ("kind: Cluster\nname:\u{a0}a\napi: {}", "no-break space"),
+        ("name: a\n```", "Markdown fences"),
         ("- a", "must be a map"),
         ("network:\n\tprovider: none", "c.yaml:2: this is not valid YAML: the line is indented with a tab"),
         ("name: a\nname: b", "c.yaml:2: name: this key is already on line 1"),

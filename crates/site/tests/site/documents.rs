@@ -60,6 +60,8 @@ fn each_fault_of_the_metadata_is_named() {
     ] {
         refused(&[&good.replace(was, is)], words);
     }
+    let with_data = |data: &str| output(&site(&[&good.replace("data: 1", data)]), WHOLE);
+    assert_eq!(with_data("data: {a: {b: c, d: 1}, a: {d: 1, b: 'c'}}"), with_data("data: {a: {b: c, d: 1}}"));
 }
 
 #[test]

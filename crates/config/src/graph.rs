@@ -1,4 +1,4 @@
-//! The order in which documents can be rendered.
+//! The order of things that need each other, such as documents or add-ons. It takes linear time.
 
 /// Each number after all that it needs, and then each cycle. What hangs on a cycle is in neither.
 pub fn order(needs: &[Vec<usize>]) -> (Vec<usize>, Vec<Vec<usize>>) {
