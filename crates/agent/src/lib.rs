@@ -10,6 +10,7 @@ mod cluster;
 pub mod control;
 mod crew;
 mod disk;
+mod disk_reserve;
 mod etcd;
 pub mod etcd_folder;
 mod fetch;
@@ -45,7 +46,7 @@ pub use clients::cluster_client;
 pub use disk::{ensure_folders, read_leaf};
 use evenkeel_config::Config;
 use evenkeel_host::{process, state};
-use evenkeel_plan::layout;
+use evenkeel_plan::{layout, priority::CRITICAL_OOM_SCORE};
 pub use fetch::run as fetch;
 
 /// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
@@ -58,6 +59,9 @@ pub fn run() -> Result<()> {
     process::record_self(Path::new(layout::AGENT_RECORD))?;
     logging::start()?;
     logging::choose(node.desired.config.cluster.agent.log_format);
+    if let Err(error) = process::priority::set_oom_score(std::process::id(), CRITICAL_OOM_SCORE) {
+        tracing::info!("the agent runs without protection from pods: {error:#}");
+    }
     clients::set_up_tls();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let _in_runtime = runtime.enter();

@@ -4,12 +4,13 @@ mod trials;
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::mpsc::Receiver,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use evenkeel_config::{Component, Origins};
+use evenkeel_config::Component;
 use evenkeel_plan::{
     addons,
     diagnose::{self, Diagnosis},
@@ -20,6 +21,7 @@ use evenkeel_plan::{
     stages::{Ground, Work},
     status::{Agent, Goal, Progress, Since, StageState, Status},
     supervise::{self, Seen, Step, Wait},
+    unknown_fields,
 };
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{info, warn};
@@ -27,6 +29,7 @@ use tracing::{info, warn};
 use crate::{
     control::{Reply, Request},
     crew::Crew,
+    disk_reserve::{self, DiskReserve},
     local::Local,
     logging,
     own_program::OwnProgram,
@@ -34,7 +37,7 @@ use crate::{
     supervisor::{Supervisor, Wanted},
     tasks::assets::Fetched,
     waiting::Waiting,
-    worker::Waker,
+    worker::{Waker, Worker},
 };
 
 /// How soon drift on the disk is found.
@@ -46,7 +49,10 @@ pub struct NodeLoop {
     local: Local,
     supervisor: Supervisor,
     crew: Crew,
+    disk_reserve: Worker<DiskReserve>,
     waiting: Waiting,
+    /// For fields that a component ignores, and that the node has worked with.
+    ignored_fields: Vec<String>,
     /// Absent when the files are due for a look.
     refreshed: Option<Instant>,
     own_program: OwnProgram,
@@ -74,7 +80,9 @@ impl NodeLoop {
             local,
             supervisor,
             crew,
+            disk_reserve: Worker::spawn(DiskReserve::default(), &waker),
             waiting: Waiting::default(),
+            ignored_fields: Vec::new(),
             refreshed: None,
             trial: None,
             registered_at: Instant::now(),
@@ -153,6 +161,8 @@ impl NodeLoop {
         let fetched = self.take_up_assets();
         let crash = self.supervisor.observe(&wanted(&self.local), self.crew.liaison.reach());
         let mut work = self.crew.direct(&self.local, &self.supervisor, &fetched);
+        self.reserve_disk_space();
+        self.note_unknown_fields(&mut work);
         self.note_facts(&mut work);
         self.note_programs(&fetched, &readiness);
 
@@ -254,6 +264,29 @@ impl NodeLoop {
         fetched
     }
 
+    fn reserve_disk_space(&self) {
+        let with_health = |(member, folder)| (folder, self.supervisor.is_healthy(member));
+        let members: Vec<_> = self.etcd_folders().into_iter().map(with_health).collect();
+        self.disk_reserve.direct((!members.is_empty()).then_some(members));
+    }
+
+    fn etcd_folders(&self) -> BTreeMap<Component, PathBuf> {
+        let members = self.local.components().into_iter().filter(|component| component.is_etcd());
+        members.map(|member| (member, self.local.layout.etcd_folder(member))).collect()
+    }
+
+    /// A generation that brings a field which its component ignores fails, as if it could not be rendered.
+    fn note_unknown_fields(&mut self, work: &mut Work) {
+        if !self.local.is_current() {
+            return;
+        }
+        let verdict = unknown_fields::judge(&self.local.node, &self.supervisor.unknown_fields(&wanted(&self.local)));
+        self.ignored_fields = verdict.warnings;
+        if let Some(failure) = verdict.failure {
+            work.files = Progress::Failed(failure);
+        }
+    }
+
     /// Stores what has become true, and notices what has been lost.
     fn note_facts(&mut self, work: &mut Work) {
         let serial = self.local.node.desired.serial;
@@ -337,7 +370,7 @@ impl NodeLoop {
         for (component, step) in steps {
             match step {
                 Step::Start => {
-                    let prepared = if component.is_etcd() { self.local.prepare_etcd(*component) } else { Ok(()) };
+                    let prepared = if component.is_etcd() { self.prepare_etcd(*component) } else { Ok(Vec::new()) };
                     failure = failure.or(self.supervisor.start(*component, &wanted(&self.local), prepared).err());
                 }
                 Step::Stop(reason) => self.supervisor.stop(*component, *reason),
@@ -345,6 +378,13 @@ impl NodeLoop {
             }
         }
         failure
+    }
+
+    /// Gives the flags that this one start needs in addition.
+    fn prepare_etcd(&mut self, member: Component) -> Result<Vec<String>> {
+        self.local.prepare_etcd(member)?;
+        let all_folders: Vec<_> = self.etcd_folders().into_values().collect();
+        Ok(disk_reserve::before_start(&self.local.layout.etcd_folder(member), &all_folders))
     }
 
     fn status(
@@ -384,7 +424,7 @@ impl NodeLoop {
             kubernetes: node.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
             api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
             images: work.assets.done().cloned(),
-            warnings: warnings.into_iter().flatten().flatten().cloned().collect(),
+            warnings: warnings.into_iter().flatten().flatten().chain(&self.ignored_fields).cloned().collect(),
             verifying: fresh.reason().map(String::from),
             stages,
             etcd: self.crew.keeper.status(&self.local),
@@ -396,10 +436,9 @@ impl NodeLoop {
 
 fn wanted(local: &Local) -> Wanted<'_> {
     static NO_SPECS: BTreeMap<Component, evenkeel_plan::render::ProcessSpec> = BTreeMap::new();
-    static NO_ORIGINS: Origins = Origins(BTreeMap::new());
     let joining = local.node.is_joining();
     match &local.applied {
-        Some(applied) => Wanted { specs: &applied.specs, origins: &applied.generation.origins, joining },
-        None => Wanted { specs: &NO_SPECS, origins: &NO_ORIGINS, joining },
+        Some(applied) => Wanted { specs: &applied.specs, generation: &applied.generation, joining },
+        None => Wanted { specs: &NO_SPECS, generation: &local.node.desired, joining },
     }
 }

@@ -1,5 +1,7 @@
 //! Starts, watches and stops the components, as the planner says.
 
+mod live;
+
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     sync::Arc,
@@ -7,33 +9,28 @@ use std::{
 };
 
 use anyhow::Result;
-use evenkeel_config::{Component, Origins};
+use evenkeel_config::Component;
 use evenkeel_host::{
     logs,
-    process::{self, Launch, Process},
+    process::{self, Launch},
 };
 use evenkeel_plan::{
     diagnose::{self, Diagnosis},
     layout,
-    node_state::NodeState,
-    render::{Probe, ProcessSpec},
-    renewal::{self, Freshness},
+    node_state::{Generation, NodeState},
+    render::ProcessSpec,
+    renewal::Freshness,
     stages::{Reach, Work},
     standing,
     status::{ComponentStatus, component_state},
     supervise::{self, AFTERSHOCK, Exit, Health, Life, Repair, Running, STEADY_AFTER, Seen, Stop},
-    upkeep,
+    unknown_fields, upkeep,
 };
-use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tracing::{info, warn};
 
-use crate::{
-    clients::SharedClients,
-    probe,
-    worker::{Waker, eager_pause},
-};
+use self::live::Live;
+use crate::{clients::SharedClients, worker::Waker};
 
-const PROBE_EVERY: Duration = Duration::from_secs(2);
 const LOG_READ_FOR_DIAGNOSIS: u64 = 256 * 1024;
 
 pub struct Supervisor {
@@ -45,7 +42,7 @@ pub struct Supervisor {
 /// What the components should be, and where their settings were written.
 pub struct Wanted<'a> {
     pub specs: &'a BTreeMap<Component, ProcessSpec>,
-    pub origins: &'a Origins,
+    pub generation: &'a Generation,
     /// A join is given up only for a failure that repeats itself, because much can go wrong once while a cluster changes.
     pub joining: bool,
 }
@@ -83,26 +80,6 @@ struct Slot {
     last_failure: Option<String>,
     /// When something that it needs was last away.
     shaken: Option<Instant>,
-}
-
-struct Live {
-    process: Arc<Process>,
-    since: Instant,
-    adopted: bool,
-    probing: Option<JoinHandle<()>>,
-    sign: watch::Sender<Sign>,
-    health: Health,
-    was_healthy: bool,
-    unhealthy_since: Instant,
-    stopping: Option<(Stop, JoinHandle<()>)>,
-}
-
-/// The last look at a process.
-#[derive(Clone)]
-struct Sign {
-    health: Health,
-    idle_since: Instant,
-    stopped: bool,
 }
 
 impl Supervisor {
@@ -167,6 +144,7 @@ impl Supervisor {
                     live.probe(spec.probe, &self.clients, &self.waker);
                 }
                 live.take_sign(component, needs_are_healthy);
+                live.protect(component);
             }
         }
         first
@@ -178,6 +156,18 @@ impl Supervisor {
             slot.live.as_ref().is_some_and(|live| live.freshness(wanted.specs.get(component)) == Freshness::Renewable)
         };
         self.slots.iter().any(awaits)
+    }
+
+    /// What the processes that have the wanted settings say that they do not know.
+    pub fn unknown_fields(&self, wanted: &Wanted) -> Vec<(Component, String)> {
+        let mut fields = Vec::new();
+        for (component, spec) in wanted.specs {
+            let Some(live) = self.slots.get(component).and_then(|slot| slot.live.as_ref()) else { continue };
+            if live.freshness(Some(spec)) != Freshness::Outdated {
+                fields.extend(live.unknown_fields.iter().map(|field| (*component, field.clone())));
+            }
+        }
+        fields
     }
 
     pub fn is_running(&self, component: Component) -> bool {
@@ -254,29 +244,38 @@ impl Supervisor {
         }
     }
 
-    pub fn start(&mut self, component: Component, wanted: &Wanted, prepared: Result<()>) -> Result<(), Diagnosis> {
+    /// `prepared` holds the flags that this one start needs in addition.
+    pub fn start(
+        &mut self,
+        component: Component,
+        wanted: &Wanted,
+        prepared: Result<Vec<String>>,
+    ) -> Result<(), Diagnosis> {
         let (Some(slot), Some(spec)) = (self.slots.get_mut(&component), wanted.specs.get(&component)) else {
             return Ok(());
         };
-        let launch = Launch {
-            program: &spec.program,
-            args: &spec.args,
-            env: &spec.env,
-            own_files: &spec.own_files,
-            umask: spec.umask,
-            log: &layout::component_log(component),
-            record: Some(&layout::process_record(component)),
-            fingerprint: &spec.fingerprint,
+        let spawn = |more_flags: Vec<String>| {
+            process::spawn(&Launch {
+                program: &spec.program,
+                args: &[spec.args.clone(), more_flags].concat(),
+                env: &spec.env,
+                own_files: &spec.own_files,
+                umask: spec.umask,
+                log: &layout::component_log(component),
+                record: Some(&layout::process_record(component)),
+                fingerprint: &spec.fingerprint,
+            })
         };
         (slot.restart_asked, slot.fell) = (false, false);
         // Failures under other settings say nothing of these, and would slow the verdict on a rebuilt etcd member.
         if slot.retry.as_ref().is_some_and(|(_, failed)| *failed != spec.fingerprint) {
             slot.failures = 0;
         }
-        match prepared.and_then(|()| process::spawn(&launch)) {
+        match prepared.and_then(spawn) {
             Ok(process) => {
                 info!("started {component}, process {}", process.pid());
                 let mut live = Live::watch(process, false, &self.waker);
+                live.protect(component);
                 live.probe(spec.probe, &self.clients, &self.waker);
                 (slot.live, slot.runs) = (Some(live), slot.runs + 1);
                 Ok(())
@@ -359,7 +358,14 @@ impl Slot {
         if live.stopping.is_none() {
             (self.exits, self.last_exit) = (self.exits.saturating_add(1), Some((exit, log.as_str().into())));
         }
-        let diagnosis = diagnose::component_failure(component, message, &log, &spec.settings, wanted.origins);
+        let origins = &wanted.generation.origins;
+        let mut diagnosis = diagnose::component_failure(component, message, &log, &spec.settings, origins);
+        // A process that has been healthy did not end because of these.
+        if !live.was_healthy {
+            for field in unknown_fields::in_log(&log) {
+                diagnosis.details.push(unknown_fields::describe(wanted.generation, component, &field));
+            }
+        }
         if !wanted.joining {
             return Some(diagnosis);
         }
@@ -373,110 +379,5 @@ impl Slot {
         let pause = supervise::backoff(self.failures, fastrand::f64());
         warn!("{failure}; the next start is in {:.1} s at the earliest", pause.as_secs_f64());
         (self.retry, self.last_failure) = (Some((Instant::now() + pause, fingerprint.into())), Some(failure.into()));
-    }
-}
-
-impl Live {
-    /// A copy, because a borrow is a read lock: a second one while the first is held waits for ever behind a writer.
-    fn sign(&self) -> Sign {
-        self.sign.borrow().clone()
-    }
-
-    fn watch(process: Process, adopted: bool, waker: &Waker) -> Self {
-        let (process, now) = (Arc::new(process), Instant::now());
-        let health = Health::Silent("it has not answered yet".into());
-        wake_at_exit(process.clone(), waker.clone());
-        Self {
-            probing: None,
-            sign: watch::Sender::new(Sign { health: health.clone(), idle_since: now, stopped: false }),
-            process,
-            since: now,
-            adopted,
-            health,
-            was_healthy: false,
-            unhealthy_since: now,
-            stopping: None,
-        }
-    }
-
-    fn probe(&mut self, probe: Probe, clients: &SharedClients, waker: &Waker) {
-        let probing = keep_probing(self.process.clone(), probe, clients.clone(), self.sign.clone(), waker.clone());
-        self.probing = Some(tokio::spawn(probing));
-    }
-
-    fn freshness(&self, spec: Option<&ProcessSpec>) -> Freshness {
-        let compare =
-            |spec: &ProcessSpec| renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time());
-        spec.map_or(Freshness::Current, compare)
-    }
-
-    fn is_healthy(&self) -> bool {
-        self.health == Health::Healthy && self.stopping.is_none()
-    }
-
-    fn take_sign(&mut self, component: Component, needs_are_healthy: bool) {
-        let health = self.sign().health;
-        match (&self.health, &health) {
-            _ if self.stopping.is_some() => {}
-            (Health::Healthy, Health::Sick(why) | Health::Silent(why)) => warn!("{component} is not healthy: {why}"),
-            (Health::Sick(_) | Health::Silent(_), Health::Healthy) => info!("{component} is healthy"),
-            _ => {}
-        }
-        if self.health == Health::Healthy || !needs_are_healthy {
-            self.unhealthy_since = Instant::now();
-        }
-        self.was_healthy |= health == Health::Healthy;
-        self.health = health;
-    }
-}
-
-impl Drop for Live {
-    fn drop(&mut self) {
-        self.probing.iter().for_each(JoinHandle::abort);
-    }
-}
-
-fn wake_at_exit(process: Arc<Process>, waker: Waker) {
-    // If there is no thread to be had, the loop's next tick finds the exit.
-    let _ = std::thread::Builder::new().spawn(move || {
-        while !process.exits_within(Duration::from_secs(3600)) {}
-        waker.wake();
-    });
-}
-
-async fn keep_probing(
-    process: Arc<Process>,
-    probe: Probe,
-    clients: SharedClients,
-    sign: watch::Sender<Sign>,
-    waker: Waker,
-) {
-    let (mut unhealthy_since, mut cpu_ticks) = (Instant::now(), None);
-    loop {
-        let before = sign.borrow().clone();
-        let health = match clients.get() {
-            // While it stays healthy, nobody else can have taken its port.
-            Ok(clients) if before.health == Health::Healthy => probe::ask(&clients, probe).await,
-            Ok(clients) => probe::ask_process(&clients, probe, process.pid()).await,
-            Err(_) => before.health.clone(),
-        };
-        let activity = process.activity();
-        let ticks = activity.map(|activity| activity.cpu_ticks);
-        let is_idle = std::mem::replace(&mut cpu_ticks, ticks) == ticks && matches!(health, Health::Silent(_));
-        let idle_since = if is_idle { before.idle_since } else { Instant::now() };
-        sign.send_replace(Sign {
-            health: health.clone(),
-            idle_since,
-            stopped: activity.is_some_and(|activity| activity.stopped),
-        });
-        if health != before.health {
-            waker.wake();
-        }
-        if health == Health::Healthy {
-            sleep(PROBE_EVERY).await;
-            unhealthy_since = Instant::now();
-        } else {
-            sleep(eager_pause(unhealthy_since)).await;
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! The cgroup hierarchies, and the part of them that a kubelet makes for pods.
+//! The cgroup hierarchies, the part of them that a kubelet makes for pods, and etcd's cgroup.
 
 use std::{
     collections::BTreeSet,
@@ -6,14 +6,26 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::{Context, Result};
 use evenkeel_plan::preflight::{Cgroups, Mount};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
-use crate::procfs;
+use crate::{files, mounts, procfs};
 
 const ROOT: &str = "/sys/fs/cgroup";
 /// The top cgroup of all pods under the systemd driver.
 pub const POD_SLICE: &str = "kubepods.slice";
+/// At the top, beside that of the pods: a weight counts only among siblings, and a nice value only within one cgroup.
+const ETCD_GROUP: &str = "evenkeel-etcd";
+/// The highest that each file takes. The version of cgroups and the kernel decide which of the files exist.
+const ETCD_WEIGHTS: [(&str, &str); 6] = [
+    ("cpu.weight", "10000"),
+    ("io.weight", "10000"),
+    ("io.bfq.weight", "1000"),
+    ("cpu.shares", "262144"),
+    ("blkio.weight", "1000"),
+    ("blkio.bfq.weight", "1000"),
+];
 
 pub fn is_v2() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
@@ -61,4 +73,42 @@ pub fn members(group: &Path) -> BTreeSet<u32> {
         .filter_map(|pid| pid.parse().ok())
         .filter(|pid| *pid != 0)
         .collect()
+}
+
+/// etcd's cgroup in each hierarchy that shares out CPU or I/O.
+fn etcd_groups(mounts: &[Mount]) -> Vec<PathBuf> {
+    if is_v2() {
+        return vec![Path::new(ROOT).join(ETCD_GROUP)];
+    }
+    let has_weights = |mount: &&Mount| mount.options.split(',').any(|option| option == "cpu" || option == "blkio");
+    hierarchies(mounts).filter(has_weights).map(|mount| mount.point.join(ETCD_GROUP)).collect()
+}
+
+/// Moves the process into etcd's cgroup, and writes nothing that is already right.
+pub fn join_etcd_group(pid: u32) -> Result<()> {
+    for group in etcd_groups(&mounts::list()?) {
+        let context = || format!("cannot use the cgroup {}", group.display());
+        if !group.is_dir() {
+            fs::create_dir(&group).with_context(context)?;
+        }
+        for (name, weight) in ETCD_WEIGHTS {
+            let path = group.join(name);
+            let Some(present) = files::read_if_present(&path)? else { continue };
+            if !String::from_utf8_lossy(&present).split_whitespace().any(|word| word == weight) {
+                fs::write(path, weight).with_context(context)?;
+            }
+        }
+        if !members(&group).contains(&pid) {
+            fs::write(group.join("cgroup.procs"), pid.to_string()).with_context(context)?;
+        }
+    }
+    Ok(())
+}
+
+/// Call once etcd has ended.
+pub fn remove_etcd_groups() -> Result<()> {
+    for group in etcd_groups(&mounts::list()?).into_iter().filter(|group| group.is_dir()) {
+        fs::remove_dir(&group).with_context(|| format!("cannot remove the cgroup {}", group.display()))?;
+    }
+    Ok(())
 }

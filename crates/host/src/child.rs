@@ -38,6 +38,7 @@ impl Child {
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log);
+        crate::process::priority::drop_oom_protection(&mut command);
         // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
         unsafe {
             command.pre_exec(move || {

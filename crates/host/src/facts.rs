@@ -50,8 +50,6 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
     let kernel_release = uname.release().to_string_lossy().into_owned();
     let fixed = [KUBELET_ROOT, CNI_BIN, CNI_CONFIG_DIR, LOGS].map(PathBuf::from);
     let written = fixed.into_iter().chain([layout.state.clone(), layout.etcd.clone(), layout.containerd_root()]);
-    let kibibytes =
-        procfs::field("/proc/meminfo", "MemTotal").and_then(|kb| kb.strip_suffix(" kB")?.parse::<u64>().ok());
     let kubelet_root = mounts::resolve(Path::new(KUBELET_ROOT));
     let layouts = std::slice::from_ref(layout);
     Ok(Facts {
@@ -61,7 +59,7 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
         missing_features: missing_features(&kernel_release),
         kernel_release,
         cgroups: cgroups::survey(&mounts),
-        memory_bytes: kibibytes.context("/proc/meminfo has no MemTotal")? * 1024,
+        memory_bytes: memory_bytes()?,
         routes: netlink::routes(&interfaces)?,
         interfaces,
         resolvers: pod_resolvers(),
@@ -134,7 +132,23 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         iptables: programs::find("iptables").is_some(),
         // ZFS and Btrfs report a size that moves a little with use, and every change would restart the kubelet.
         disk_bytes: round_down(mounts::disk(&layout.state, &[])?.total_bytes),
+        // These two move a little from one boot to the next.
+        memory_bytes: round_down(memory_bytes()?),
+        pid_limit: round_down(pid_limit()?),
     })
+}
+
+fn memory_bytes() -> Result<u64> {
+    let total = procfs::field("/proc/meminfo", "MemTotal");
+    let kibibytes = total.and_then(|total| total.strip_suffix(" kB")?.parse::<u64>().ok());
+    Ok(kibibytes.context("/proc/meminfo has no MemTotal")? * 1024)
+}
+
+/// The kubelet takes the lower of these as the node's capacity too.
+fn pid_limit() -> Result<u64> {
+    let limits =
+        ["kernel.pid_max", "kernel.threads-max"].into_iter().filter_map(|key| procfs::sysctl(key)?.parse().ok());
+    limits.min().context("cannot read kernel.pid_max")
 }
 
 /// Keeps the three leading bits.

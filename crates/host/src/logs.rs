@@ -40,12 +40,21 @@ pub fn rotate(log: &Path, limit: u64, keep: u32) -> Result<bool> {
     Ok(true)
 }
 
+/// At most the first `limit` bytes written since `offset`. Nothing if the log has been emptied since then.
+pub fn head(log: &Path, offset: u64, limit: u64) -> io::Result<String> {
+    read_from(File::open(log)?, offset, limit)
+}
+
 /// At most the last `limit` bytes written since `offset`.
 pub fn tail(log: &Path, offset: u64, limit: u64) -> io::Result<String> {
-    let mut file = File::open(log)?;
+    let file = File::open(log)?;
     let length = file.metadata()?.len();
     let offset = if offset > length { 0 } else { offset };
-    file.seek(SeekFrom::Start(offset.max(length.saturating_sub(limit))))?;
+    read_from(file, offset.max(length.saturating_sub(limit)), limit)
+}
+
+fn read_from(mut file: File, offset: u64, limit: u64) -> io::Result<String> {
+    file.seek(SeekFrom::Start(offset))?;
     let mut bytes = Vec::new();
     file.take(limit).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

@@ -1,5 +1,7 @@
 //! Processes that outlive whoever started them, and are signalled only after proof of who they are.
 
+pub mod priority;
+
 use std::{
     collections::BTreeMap,
     fs::{self, File, OpenOptions},
@@ -79,6 +81,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     let mut command = Command::new(launch.program);
     command.args(launch.args).env_clear().envs(launch.env).current_dir("/");
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+    priority::drop_oom_protection(&mut command);
     // The child completes its own record, so that no moment exists at which it runs and nobody knows.
     // SAFETY: the closure makes only raw system calls, and neither allocates nor locks.
     unsafe {

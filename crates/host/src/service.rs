@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::symlink, path::Path};
 
 use anyhow::{Context, Result};
+pub use evenkeel_plan::layout::UNIT_LINK;
 use evenkeel_plan::layout::{KUBELET_ROOT, LOGS, Layout, UNIT_FILE, UNIT_NAME};
 
 use crate::{
@@ -10,9 +11,6 @@ use crate::{
     files::{self, Change},
     programs,
 };
-
-/// The link that `systemctl enable` makes.
-pub const UNIT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/evenkeel.service";
 
 /// Writes and enables the unit, and says whether anything had to change.
 pub fn install_unit(layout: &Layout) -> Result<bool> {

@@ -41,8 +41,13 @@ const FIXED_FOLDERS: [&str; 7] = [
 
 /// What kubeadm writes in the kubelet's folder, and we never do.
 pub const KUBEADM_ENTRIES: [&str; 3] = ["config.yaml", "instance-config.yaml", "kubeadm-flags.env"];
-pub const ETCD_ENTRIES: [&str; 4] =
-    ["member", crate::etcd_data::UNFINISHED, crate::set_aside::FOLDER, crate::recovery::FOLDER];
+pub const ETCD_ENTRIES: [&str; 5] = [
+    "member",
+    crate::etcd_data::UNFINISHED,
+    crate::set_aside::FOLDER,
+    crate::recovery::FOLDER,
+    crate::disk_reserve::FOLDER,
+];
 
 /// The settings that we, the kubelet or kube-proxy change, each with the value that it gets.
 pub const SYSCTLS: [(&str, &str); 10] = [

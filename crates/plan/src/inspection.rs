@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     certificates::CertificateInfo,
+    disk_usage::DiskUser,
     layout,
+    render::eviction_threshold,
     roster::{Controller, Endpoints, Member, Role},
     status::Status,
 };
@@ -89,14 +91,24 @@ pub struct Examination {
     pub gaps: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct DiskTest {
     pub folder: PathBuf,
     pub free_bytes: u64,
     pub total_bytes: u64,
     /// The mean time of a small write and its sync. Only etcd's disk is tried.
     pub sync_ms: Option<f64>,
+    /// Largest first. They are looked for only on a disk that is nearly full.
+    pub users: Vec<DiskUser>,
+    /// The time for that ran out, so there may be larger ones.
+    pub has_more_users: bool,
+}
+
+impl DiskTest {
+    pub fn is_nearly_full(&self) -> bool {
+        self.free_bytes < eviction_threshold(self.total_bytes).saturating_mul(2)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -26,6 +26,8 @@ pub const CNI_CONFIG: &str = "/etc/cni/net.d/10-evenkeel.conflist";
 pub const CNI_BIN: &str = "/opt/cni/bin";
 pub const UNIT_NAME: &str = "evenkeel.service";
 pub const UNIT_FILE: &str = "/etc/systemd/system/evenkeel.service";
+/// The link that `systemctl enable` makes.
+pub const UNIT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/evenkeel.service";
 /// The search path of every process that we start.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const BRIDGE: &str = "cni0";

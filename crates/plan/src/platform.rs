@@ -22,4 +22,7 @@ pub struct Platform {
     pub iptables: bool,
     /// The size of the file system that holds the state folder.
     pub disk_bytes: u64,
+    pub memory_bytes: u64,
+    /// How many processes and threads the kernel allows.
+    pub pid_limit: u64,
 }

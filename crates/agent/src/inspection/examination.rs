@@ -23,7 +23,7 @@ use evenkeel_wire::reach;
 use futures::{StreamExt, future::join_all, stream};
 use tokio::task::spawn_blocking;
 
-use super::dates::dates;
+use super::{dates::dates, disk_usage};
 
 const SYNCS: u32 = 20;
 const SYNCS_FOR: Duration = Duration::from_secs(2);
@@ -79,7 +79,14 @@ fn try_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
                 [found.f_bavail, found.f_blocks].map(|it| it.saturating_mul(found.f_frsize));
             // A disk that takes no write is reported for its lack of room, or by preflight.
             let sync_ms = is_etcds.then(|| time_syncs(folder).ok()).flatten();
-            disks.push((found.f_fsid, DiskTest { folder: wanted.clone(), free_bytes, total_bytes, sync_ms }));
+            let mut disk = DiskTest { folder: wanted.clone(), free_bytes, total_bytes, sync_ms, ..DiskTest::default() };
+            if disk.is_nearly_full() {
+                let (users, is_complete) =
+                    disk_usage::largest_users(folder, total_bytes.saturating_sub(free_bytes), layout)?;
+                disk.users = users;
+                disk.has_more_users = !is_complete;
+            }
+            disks.push((found.f_fsid, disk));
         }
     }
     Ok(disks.into_iter().map(|(_, disk)| disk).collect())

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, process::Stdio, time::Duration};
 use anyhow::{Context, anyhow};
 use evenkeel_assets::{ClusterAccess, Store};
 use evenkeel_config::Origins;
+use evenkeel_host::process::priority;
 use evenkeel_plan::{
     assets::{AssetRequest, AssetSet},
     diagnose::Diagnosis,
@@ -104,6 +105,7 @@ impl Task for Assets {
         )?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("evenkeel").args(["agent", "--fetch"]).env_clear().envs(&input.environment).process_group(0);
+        priority::drop_oom_protection(command.as_std_mut());
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the fetch")?;
         let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("the fetch has no pipes")?;

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode, thread, time::Duration};
 
 use evenkeel_agent::{
-    inspection::{clock_ms, examine},
+    inspection::{clock_ms, examine, name_owners},
     stored,
 };
 use evenkeel_config::Loaded;
@@ -16,7 +16,7 @@ use evenkeel_plan::{
     preflight::Finding,
     roster::Role,
 };
-use futures::future::join;
+use futures::future::{join, join_all};
 use serde::Serialize;
 
 use super::setup;
@@ -86,7 +86,10 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let others = others
         .into_iter()
         .map(|(contact, answer)| answer.unwrap_or_else(|error| heard(&contact.name, Err(error.to_string()))));
-    let patients = &Vec::from_iter([own].into_iter().chain(others));
+    let mut patients = Vec::from_iter([own].into_iter().chain(others));
+    let examined = patients.iter_mut().filter_map(|patient| Some((&patient.name, patient.examination.as_mut().ok()?)));
+    runtime.block_on(join_all(examined.map(|(name, found)| name_owners(layout, node.role, name, &mut found.disks))));
+    let patients = &patients;
     let preflight = setup::prepare_as_stored(node).and_then(|prepared| Ok(prepared.preflight()?));
     let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::{
     cluster::Cluster,
     harness::{Node, TOOLS, await_words, eventually, expect, scenarios},
+    protection,
 };
 
 const PLANTED: [&str; 4] = ["planted-registry-word", "planted-in-the-environment", "planted-in-a-file", "planted-url"];
@@ -40,6 +41,7 @@ fn doctor_names_each_fault_of_a_controller_and_a_worker() {
         a_kubeconfig_is_merged,
         a_disk_that_fills_is_named,
         stale_backups_are_named,
+        protection::etcd_outlasts_a_writer_that_keeps_its_disk_full,
         a_dns_loop_is_named,
     );
 }
@@ -230,7 +232,7 @@ fn a_kubeconfig_is_merged(cluster: &Cluster) {
 fn a_disk_that_fills_is_named(cluster: &Cluster) {
     let worker = cluster.node(2);
     worker.sh("fallocate -l $(($(df --output=avail -m / | tail -n 1) - 1200))M ballast");
-    await_doctor(cluster.node(1), "warning disk n2", &["nearly full", "free some space"]);
+    await_doctor(cluster.node(1), "warning disk n2", &["nearly full", "/root/ballast (", "free some space"]);
     worker.sh("rm ballast");
 }
 

@@ -41,6 +41,7 @@ mod overview;
 mod pod_network;
 mod power;
 mod preflight;
+mod protection;
 mod recovery;
 mod renewal;
 mod repairs;

@@ -3,9 +3,9 @@
 use evenkeel_lab::Init;
 
 use crate::{
-    assets, changes, converging,
+    assets, bad_flags, changes, converging,
     harness::{Node, expect, scenarios},
-    manual, moving, power, repairs, rollouts, supervision,
+    manual, moving, power, protection, repairs, rollouts, supervision,
 };
 
 fn found() -> Node {
@@ -29,6 +29,10 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         changes::what_cannot_change_is_refused,
         changes::a_change_restarts_only_its_component_and_is_recorded,
         changes::a_bad_change_is_rolled_back,
+        bad_flags::a_misspelt_field_is_rolled_back,
+        bad_flags::a_misspelt_field_of_each_component_is_rolled_back,
+        protection::etcd_has_priority_and_gets_it_without_a_restart,
+        protection::pods_are_not_offered_all_memory_and_pids,
         changes::a_new_api_name_gets_a_new_certificate,
         manual::the_oidc_example_is_taken_by_the_api_server,
         repairs::the_agents_own_files_come_back,

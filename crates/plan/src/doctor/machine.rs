@@ -1,7 +1,7 @@
 //! A host's disks and clock.
 
 use super::{Sign, Topic, failure, warning};
-use crate::{inspection::DiskTest, joining::LARGEST_SKEW, render::eviction_threshold};
+use crate::{disk_usage, inspection::DiskTest, joining::LARGEST_SKEW, render::eviction_threshold};
 
 /// etcd asks for 10 ms at the 99th percentile, so a mean of twice that is beyond doubt.
 const SLOWEST_SYNC_MS: f64 = 20.0;
@@ -12,11 +12,18 @@ pub(super) fn disk(disk: &DiskTest) -> Vec<Sign> {
     let (folder, free) = (disk.folder.display(), disk.free_bytes >> 20);
     let evicts_below = eviction_threshold(disk.total_bytes);
     let room = "free some space there, or enlarge the disk";
+    let mut state = format!("{free} MiB are free");
+    if !disk.users.is_empty() {
+        state += &format!(", and {}", disk_usage::describe(&disk.users));
+    }
+    if disk.has_more_users {
+        state += "; it has too many files to look at all of them";
+    }
     let mut signs = Vec::new();
     if disk.free_bytes < evicts_below {
-        signs.push(failure(Topic::Disk, format!("the disk of {folder} is full: {free} MiB are free"), room));
-    } else if disk.free_bytes < evicts_below.saturating_mul(2) {
-        signs.push(warning(Topic::Disk, format!("the disk of {folder} is nearly full: {free} MiB are free"), room));
+        signs.push(failure(Topic::Disk, format!("the disk of {folder} is full: {state}"), room));
+    } else if disk.is_nearly_full() {
+        signs.push(warning(Topic::Disk, format!("the disk of {folder} is nearly full: {state}"), room));
     }
     if let Some(took) = disk.sync_ms.filter(|took| *took > SLOWEST_SYNC_MS) {
         let cause = format!("the disk of {folder} is slow: a write takes {took:.0} ms to sync, and etcd needs 10 ms");

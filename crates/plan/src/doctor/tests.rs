@@ -58,7 +58,7 @@ fn a_tunnel_is_judged_by_its_largest_ping_if_pings_pass_at_all() {
 #[test]
 fn disks_and_clocks_go_from_a_warning_to_a_failure() {
     let disk = |free_mib: u64, sync_ms| {
-        let disk = DiskTest { folder: "/".into(), free_bytes: free_mib << 20, total_bytes: 1 << 40, sync_ms };
+        let disk = DiskTest { free_bytes: free_mib << 20, total_bytes: 1 << 40, sync_ms, ..DiskTest::default() };
         judged(&[patient("n1", Examination { disks: vec![disk], ..Examination::default() })]).concat()
     };
     assert_eq!([disk(5000, Some(19.0)), disk(5000, Some(21.0))], ["", "warning disk n1"]);

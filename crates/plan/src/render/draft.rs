@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Door, Inputs, Probe, ProcessSpec, Rendered, Setting, credentials,
-    overrides::{layers, merge, scalar},
+    overrides::{layers_of, merge, scalar},
 };
 use crate::{assets::Program, layout::SYSTEM_PATH, preflight::Port};
 
@@ -57,7 +57,7 @@ impl<'a> Draft<'a> {
             inputs,
             out,
             problems,
-            layers: layers(component, inputs),
+            layers: layers_of(component, inputs.config, inputs.document),
             overridden: BTreeMap::new(),
             defaults: BTreeMap::new(),
             first_start: BTreeMap::new(),

@@ -33,7 +33,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     let kubeconfig = draft.kubeconfig();
     draft.path_flag("--kubeconfig", kubeconfig);
 
-    let mut config = draft.merged(defaults(inputs), None);
+    let mut defaults = defaults(inputs);
+    super::reservations::add(draft, &mut defaults);
+    let mut config = draft.merged(defaults, None);
     draft.depends_on(&config.to_string());
     // They count only at registration, and the agent keeps them right afterwards, so a change needs no restart.
     if let Some(config) = config.as_object_mut()

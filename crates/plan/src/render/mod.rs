@@ -13,6 +13,7 @@ mod overrides;
 mod pod_network;
 mod preview;
 mod proxy;
+mod reservations;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +27,7 @@ use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Ve
 use evenkeel_pki::{Authority, Leaf, Secrets};
 use ipnet::Ipv4Net;
 
-pub(crate) use self::{draft::program_of, kubelet::eviction_threshold};
+pub(crate) use self::{draft::program_of, kubelet::eviction_threshold, overrides::layers_of};
 pub use self::{
     host::TOOL_HEAD,
     preview::{preview, preview_with, trial},

@@ -1,22 +1,21 @@
 //! Which of the operator's overrides bear on a component, and how they combine.
 
-use evenkeel_config::{Component, Overrides};
+use evenkeel_config::{Component, Config, Overrides};
 use serde_json::{Map, Value};
 
-use super::Inputs;
-
 /// The cluster's overrides and then the node's, each with its path in the config.
-pub(super) fn layers(component: Component, inputs: &Inputs) -> Vec<(String, Overrides)> {
-    let cluster = &inputs.config.cluster;
+pub(crate) fn layers_of(component: Component, config: &Config, document: Option<usize>) -> Vec<(String, Overrides)> {
+    let cluster = &config.cluster;
     match component {
         Component::Auxiliary(_) => {
-            layers(Component::Etcd, inputs).into_iter().map(|(path, all)| (path, without_addresses(all))).collect()
+            let of_main = layers_of(Component::Etcd, config, document);
+            of_main.into_iter().map(|(path, all)| (path, without_addresses(all))).collect()
         }
         Component::Datastore(name) => {
             Vec::from_iter(cluster.etcd.datastores.get(&name).map(|datastore| (name.path(), datastore.overrides())))
         }
         _ => {
-            let node = inputs.document.zip(inputs.node());
+            let node = document.and_then(|index| Some((index, config.nodes.get(index)?)));
             let node = node.map(|(index, node)| (format!("nodes.{index}."), &node.components));
             let both = std::iter::once((String::new(), &cluster.components)).chain(node);
             both.filter_map(|(at, all)| Some((format!("{at}components.{component}"), all.get(&component)?.clone())))

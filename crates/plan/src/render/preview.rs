@@ -56,7 +56,8 @@ pub fn trial(config: &Config) -> Vec<Problem> {
     // The cluster's own settings need a controller, which none of the documents may be.
     let has_controller = config.nodes.iter().any(|node| node.role != Some(NodeRole::Worker));
     let on_nodes = (0..config.nodes.len()).map(Some).chain((!has_controller).then_some(None)).filter_map(on_node);
-    distinct(on_nodes.flatten().chain(crate::addons::built_in::problems(&config.cluster)))
+    let of_add_ons = crate::addons::built_in::problems(&config.cluster);
+    distinct(on_nodes.flatten().chain(of_add_ons).chain(crate::own_paths::problems(config)))
 }
 
 fn problems(error: Error) -> Vec<Problem> {
@@ -106,6 +107,8 @@ pub(super) fn with_placeholders<T>(
             mtus: BTreeMap::new(),
             iptables: true,
             disk_bytes: 40 << 30,
+            memory_bytes: 8 << 30,
+            pid_limit: 1 << 16,
         },
         layout: &Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()),
         assets: side.assets.unwrap_or(&assets),

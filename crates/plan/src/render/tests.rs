@@ -303,3 +303,28 @@ fn a_worker_is_given_no_add_on_and_no_controller_s_file() {
     let given = json!(crate::admission::config_for(Role::Worker, &cluster)).to_string();
     assert!(given.contains("shared") && !given.contains("s3cret"), "{given}");
 }
+
+#[test]
+fn memory_and_pids_are_reserved_by_role_and_host_size_unless_the_operator_reserves_them() {
+    let reserved = |yaml: &str, role, memory_gib: u64| {
+        let on_this_host = |inputs: &Inputs| {
+            let platform =
+                Platform { memory_bytes: memory_gib << 30, pid_limit: memory_gib << 13, ..inputs.platform.clone() };
+            render(&Inputs { platform: &platform, ..*inputs }).unwrap()
+        };
+        let rendered = with_placeholders(&config(yaml), role, on_this_host).unwrap();
+        let kubelet: Value = serde_json::from_str(file(&rendered, "kubelet.json")).unwrap();
+        let (reserved, threshold) = (&kubelet["kubeReserved"], &kubelet["evictionHard"]["memory.available"]);
+        json!([reserved["memory"], threshold, reserved["pid"], kubelet["podPidsLimit"]])
+    };
+    assert_eq!(reserved("", Role::Controller, 1), json!(["512Mi", "100Mi", "2048", 3072]));
+    assert_eq!(reserved("", Role::Controller, 16), json!(["2406Mi", "256Mi", "6553", 62259]));
+    assert_eq!(reserved("", Role::Worker, 1), json!(["256Mi", "100Mi", "2048", 3072]));
+    assert_eq!(reserved("", Role::Worker, 256), json!(["4096Mi", "512Mi", "104857", 996147]));
+
+    let with = |settings: &str| reserved(&format!("components: {{kubelet: {settings}}}"), Role::Worker, 16);
+    assert_eq!(with("{config: {kubeReserved: {memory: 1Gi}, podPidsLimit: -1}}"), json!(["1Gi", "100Mi", "6553", -1]));
+    assert_eq!(with("{config: {systemReserved: {memory: 15Gi}}}"), json!([null, "100Mi", "6553", 62259]));
+    assert_eq!(with("{args: {system-reserved: 'memory=1Gi,pid=9'}}"), json!([null, "100Mi", null, null]));
+    assert_eq!(with("{config: {kubeReservedCgroup: /own}}"), json!([null, "100Mi", null, null]));
+}

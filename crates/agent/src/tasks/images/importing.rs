@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_host::process::priority;
 use evenkeel_plan::{layout::CONTAINERD_SOCKET, volumes::HELPER_IMAGE};
 use tokio::task::spawn_blocking;
 use tracing::info;
@@ -69,6 +70,7 @@ impl Runtime {
         let mut command = Command::new(&self.ctr);
         command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        priority::drop_oom_protection(&mut command);
         command
     }
 }

@@ -1,0 +1,86 @@
+//! What keeps a workload from taking the control plane down. Only the VM can lower an OOM score, so it tests those.
+
+use evenkeel_config::Component::Etcd;
+use serde_json::{Value, json};
+
+use crate::{
+    cluster::Cluster,
+    fixtures::pod,
+    harness::{Node, eventually},
+};
+
+const RESERVE: &str = "/var/lib/evenkeel/etcd/evenkeel-reserve/blocks";
+const SEGMENTS: &str = "ls /var/lib/evenkeel/etcd/member/wal | grep '[.]wal$' | tail -n 1";
+
+/// The folder of a top-level cgroup, under either version.
+fn cgroup(controller: &str, name: &str) -> String {
+    format!("$(ls -d /sys/fs/cgroup/{controller}/{name} /sys/fs/cgroup/{name} 2>/dev/null | head -n 1 || true)")
+}
+
+pub fn etcd_has_priority_and_gets_it_without_a_restart(node: &Node) {
+    let etcd = node.pid(Etcd);
+    let group = cgroup("cpu", "evenkeel-etcd");
+    let has_priority = format!(
+        "cd {group}; grep -qx {etcd} cgroup.procs; grep -qsxE '262144|10000' cpu.shares cpu.weight
+        test \"$(ionice -p $(ls /proc/{etcd}/task) | sort -u)\" = 'realtime: prio 7'"
+    );
+    node.until(&has_priority);
+    // As an earlier evenkeel has left it.
+    let agent = node.status().agent.pid;
+    node.sh(&format!(
+        "systemctl stop evenkeel; ionice -c 0 -P {etcd}; cd {group}
+        echo {etcd} >../system.slice/evenkeel.service/cgroup.procs || echo {etcd} >../cgroup.procs
+        cd /; rmdir {group}; systemctl start evenkeel"
+    ));
+    node.until(&has_priority);
+    let status = node.await_status("a new agent", |now| now.agent.pid != agent && now.healthy);
+    assert_eq!(status.of(Etcd).pid, Some(etcd));
+}
+
+pub fn pods_are_not_offered_all_memory_and_pids(node: &Node) {
+    let status: Value = node.json("evenkeel kubectl get node n1 -o jsonpath={.status}");
+    let kibibytes = |of: &str| status[of]["memory"].as_str().unwrap().trim_end_matches("Ki").parse::<u64>().unwrap();
+    assert!(kibibytes("capacity") - kibibytes("allocatable") > 768 << 10, "{status}");
+    let number = |script: &str| node.sh(script).parse::<u64>().unwrap();
+    let for_pods = number(&format!("cat {}/pids.max", cgroup("pids", "kubepods.slice")));
+    assert!(for_pods + 2048 <= number("sort -n /proc/sys/kernel/{pid_max,threads-max} | head -n 1"));
+}
+
+/// The writer runs as root, and takes any room as soon as it appears.
+pub fn etcd_outlasts_a_writer_that_keeps_its_disk_full(cluster: &Cluster) {
+    let node = cluster.node(1);
+    let mut owner = pod("owner", "images.invalid/absent", "true");
+    owner["spec"]["nodeName"] = json!("n1");
+    owner["spec"]["volumes"] = json!([{"name": "out", "hostPath": {"path": "/srv/out"}}]);
+    node.apply(&owner.to_string());
+    node.until(&format!("test $(stat -c %s {RESERVE}) = {}", 384 << 20));
+    node.sh("mkdir -p /srv/out; head -c 900000 /dev/zero | tr '\\0' a >large
+        fallocate -l $(($(df --output=avail -m / | tail -n 1) - 50))M /srv/out/filler
+        systemd-run --unit writer sh -c 'while :; do cat /dev/zero >>/srv/out/filler; done 2>/dev/null'");
+    node.until("! head -c 1M /dev/zero >/srv/probe");
+
+    // More than a WAL segment holds, and more than the database had blocks for.
+    let (etcd, segment) = (node.pid(Etcd), node.sh(SEGMENTS));
+    node.sh("for count in $(seq 75); do evenkeel kubectl create configmap large-$count --from-file large; done");
+    assert_ne!(node.sh(SEGMENTS), segment);
+    assert_eq!(node.pid(Etcd), etcd);
+
+    for (count, signal) in [(1, "TERM"), (2, "KILL")] {
+        let old = node.pid(Etcd);
+        node.sh(&format!("kill -{signal} {old}"));
+        node.await_status("etcd to return", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(old));
+        node.until(&format!("evenkeel kubectl delete configmap large-{count} --ignore-not-found"));
+    }
+    eventually("doctor to name the filler and its pod", || {
+        let report = node.run("evenkeel doctor").stdout;
+        let names = |line: &str| line.contains("are /srv/out/filler (") && line.contains("the pod default/owner");
+        if report.lines().any(names) { Ok(()) } else { Err(report) }
+    });
+    node.until("evenkeel kubectl delete pod owner --force --ignore-not-found");
+    println!("the reserve still holds {} bytes", node.sh(&format!("stat -c %s {RESERVE}")));
+
+    node.sh("systemctl stop writer; rm -r /srv/out /srv/probe large");
+    node.until(&format!("test $(stat -c %s {RESERVE}) = {}", 384 << 20));
+    node.until("evenkeel kubectl delete configmap $(seq -f large-%g 75) --ignore-not-found --wait=false");
+    node.await_working();
+}
