@@ -1,6 +1,7 @@
 //! `cargo xtask vm`: one node's life on Debian's own kernel, with cgroup v2, systemd, swap, and Docker beside it.
 
 mod disk;
+mod greedy_pods;
 mod guest;
 
 use std::{fs, path::PathBuf, process::Command, time::Instant};
@@ -20,6 +21,9 @@ pub struct Args {
     /// Try this evenkeel, and build none
     #[arg(long, value_name = "FILE")]
     program: Option<PathBuf>,
+    /// After `up`, run only the steps whose names contain one of these words
+    #[arg(long, value_name = "WORDS", value_delimiter = ',')]
+    only: Vec<String>,
 }
 
 struct Trial {
@@ -30,10 +34,13 @@ struct Trial {
 
 type Step = (&'static str, fn(&mut Trial) -> Result<()>);
 
-const STEPS: [Step; 8] = [
+const STEPS_UNTIL_UP: usize = 2;
+const STEPS: [Step; 10] = [
     ("a stock host with Docker", prepare),
     ("up", up),
     ("a pod with a memory limit", limit_memory),
+    ("protection from pods", greedy_pods::protect),
+    ("pods that take all they can", greedy_pods::take_all),
     ("a restart of the agent", restart_the_agent),
     ("a power cut", cut_the_power),
     ("a reboot", reboot),
@@ -64,7 +71,11 @@ impl Args {
         Command::new("cp").arg("--sparse=always").arg(stock.join(disk::DISK)).arg(&work).run()?;
 
         let mut trial = Trial { work, stock, guest: None };
-        for (name, step) in STEPS {
+        for (index, (name, step)) in STEPS.into_iter().enumerate() {
+            let is_chosen = self.only.is_empty() || self.only.iter().any(|word| name.contains(word));
+            if index >= STEPS_UNTIL_UP && !is_chosen {
+                continue;
+            }
             let began = Instant::now();
             step(&mut trial).inspect_err(|_| trial.print_evidence()).with_context(|| {
                 format!("{name} has failed; the disk and the console's log are in {}", trial.work.display())
@@ -112,6 +123,10 @@ fn prepare(trial: &mut Trial) -> Result<()> {
     let guest = trial.on()?;
     guest.sh("test $(stat -fc %T /sys/fs/cgroup) = cgroup2fs; grep -q ^/swap /proc/swaps
         tar xf /dev/vdb; install evenkeel /usr/local/bin; install -Dm 600 -t /var/lib/evenkeel/images busybox.tar")?;
+    let pid_max = greedy_pods::PID_MAX;
+    guest.sh(&format!(
+        "echo kernel.pid_max={pid_max} >/etc/sysctl.d/99-pids.conf; sysctl -p /etc/sysctl.d/99-pids.conf"
+    ))?;
     guest.until("docker load --input busybox.tar")?;
     guest.sh(&format!("docker run --detach --restart always --publish 8080:80 {IMAGE} httpd -f -h /etc"))?;
     guest.until(DOCKER_ANSWERS)?;
@@ -171,7 +186,7 @@ fn reset(trial: &mut Trial) -> Result<()> {
     let before = guest.sh(started)?;
     guest.sh("evenkeel reset --yes")?;
     guest.until(
-        "left=$(ls -d /var/lib/kubelet /var/lib/evenkeel/node /run/evenkeel /sys/fs/cgroup/kubepods* 2>/dev/null || true
+        "left=$(ls -d /var/lib/kubelet /var/lib/evenkeel/node /run/evenkeel /sys/fs/cgroup/{kubepods,evenkeel}* 2>/dev/null || true
             pgrep -l 'kube|etcd|pause|coredns|evenkeel' || true
             (nft list tables; ip -brief link; cat /proc/mounts) | grep -E 'evenkeel|kube|cni0|flannel' || true)
         echo \"$left\"; test -z \"$left\"",
