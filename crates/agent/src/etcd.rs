@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use evenkeel_plan::record::{Entries, Entry, Write};
 use futures::{
     StreamExt,
@@ -43,6 +43,13 @@ pub struct Etcd {
     patient: Channel,
 }
 
+struct Read {
+    entries: Entries,
+    /// Of all keys in the range, whatever the filter.
+    count: usize,
+    revision: i64,
+}
+
 impl Etcd {
     /// Most calls have the endpoint's time limit.
     pub fn at(endpoint: Endpoint) -> Self {
@@ -56,30 +63,38 @@ impl Etcd {
 
     /// Every key in a folder. `prefix` ends in a slash.
     pub async fn list(&self, prefix: &str) -> Result<Entries> {
-        Ok(self.read(prefix, end_of(prefix), 0).await?.0)
+        Ok(self.list_with_revision(prefix).await?.0)
+    }
+
+    /// As `list`, with the revision that all of etcd has reached.
+    pub async fn list_with_revision(&self, prefix: &str) -> Result<(Entries, i64)> {
+        let read = self.read(prefix, end_of(prefix), 0).await?;
+        Ok((read.entries, read.revision))
     }
 
     pub async fn range(&self, keys: std::ops::Range<&str>) -> Result<Entries> {
-        Ok(self.read(keys.start, keys.end.into(), 0).await?.0)
+        Ok(self.read(keys.start, keys.end.into(), 0).await?.entries)
     }
 
     /// Those of the keys that were written after `revision`, and how many there are in all.
     pub async fn written_after(&self, keys: std::ops::Range<&str>, revision: i64) -> Result<(Entries, usize)> {
-        self.read(keys.start, keys.end.into(), revision + 1).await
+        let read = self.read(keys.start, keys.end.into(), revision + 1).await?;
+        Ok((read.entries, read.count))
     }
 
     /// That one key, if it is there.
     pub async fn one(&self, key: &str) -> Result<Entries> {
-        Ok(self.read(key, Vec::new(), 0).await?.0)
+        Ok(self.read(key, Vec::new(), 0).await?.entries)
     }
 
-    async fn read(&self, key: &str, range_end: Vec<u8>, min_mod_revision: i64) -> Result<(Entries, usize)> {
+    async fn read(&self, key: &str, range_end: Vec<u8>, min_mod_revision: i64) -> Result<Read> {
         let mut client = KvClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
         let request = RangeRequest { key: key.into(), range_end, min_mod_revision };
         let answer = client.range(request).await.asking("read from etcd")?.into_inner();
         let found = (answer.kvs.into_iter())
             .map(|kv| (String::from_utf8_lossy(&kv.key).into(), Entry { value: kv.value, revision: kv.mod_revision }));
-        Ok((found.collect(), answer.count.try_into()?))
+        let revision = answer.header.context("etcd's answer has no revision")?.revision;
+        Ok(Read { entries: found.collect(), count: answer.count.try_into()?, revision })
     }
 
     /// Makes all of the writes, or none if any of their keys has changed since it was read.

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -18,11 +19,24 @@ use tracing::info;
 
 const MEMBER: &str = "member";
 
-pub fn found(layout: &Layout, member: Component) -> Found {
+pub fn found(layout: &Layout, member: Component) -> Result<Found> {
     let folder = layout.etcd_folder(member);
-    let mut logs = fs::read_dir(folder.join(MEMBER).join("wal")).into_iter().flatten().flatten();
-    let log = logs.any(|entry| entry.path().extension().is_some_and(|ending| ending == "wal"));
-    Found { member_folder: folder.join(MEMBER).exists(), log, unfinished: folder.join(UNFINISHED).exists() }
+    Ok(Found {
+        member_folder: files::exists(&folder.join(MEMBER))?,
+        log: has_log(&folder)?,
+        unfinished: files::exists(&folder.join(UNFINISHED))?,
+    })
+}
+
+/// Whether the data folder has a write-ahead log. One that cannot be read, as when descriptors run out, is an error.
+pub fn has_log(folder: &Path) -> Result<bool> {
+    let logs = folder.join(MEMBER).join("wal");
+    let names = fs::read_dir(&logs).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let paths: Vec<PathBuf> = match names {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+        names => names.with_context(|| format!("cannot read {}", logs.display()))?,
+    };
+    Ok(paths.iter().any(|path| path.extension().is_some_and(|ending| ending == "wal")))
 }
 
 /// Makes the folder ready for a start.
@@ -32,7 +46,7 @@ pub fn prepare(layout: &Layout, member: Component, past: Past, keep: u32) -> Res
         files::ensure_dir(&folder, 0o700)?;
     }
     let aside = folder.join(UNFINISHED);
-    match etcd_data::prepare(past, found(layout, member)) {
+    match etcd_data::prepare(past, found(layout, member)?) {
         Preparation::None => return Ok(()),
         Preparation::Refuse => anyhow::bail!("its data is gone"),
         Preparation::Shelve => return shelve(layout, member, keep).map(drop),
@@ -46,7 +60,7 @@ pub fn prepare(layout: &Layout, member: Component, past: Past, keep: u32) -> Res
 /// Sets the member's data aside, if it has any, and gives its new place. Then only the newest `keep` copies stay.
 pub fn shelve(layout: &Layout, member: Component, keep: u32) -> Result<Option<PathBuf>> {
     let folder = layout.etcd_folder(member);
-    if !folder.join(MEMBER).exists() {
+    if !files::exists(&folder.join(MEMBER))? {
         return Ok(None);
     }
     let shelf = folder.join(set_aside::FOLDER);
@@ -71,7 +85,7 @@ pub fn copies(layout: &Layout, member: Component) -> Vec<PathBuf> {
 
 /// Removes all of an auxiliary member's folder.
 pub fn remove(layout: &Layout, member: Component) -> Result<()> {
-    if layout.etcd_folder(member).exists() {
+    if files::exists(&layout.etcd_folder(member))? {
         tree::clear(&layout.state, |name| name == member.to_string())?;
         info!("removed the data of {member}, which has retired");
     }
@@ -82,4 +96,26 @@ pub fn remove(layout: &Layout, member: Component) -> Result<()> {
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
     let moved = fs::rename(from, to).and_then(|()| files::sync_parent(to)).and_then(|()| files::sync_parent(from));
     moved.with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_that_cannot_be_read_is_not_taken_for_a_missing_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let layout = Layout { state: folder.path().into(), etcd: folder.path().join("etcd") };
+        let logs = layout.etcd.join("member/wal");
+        fs::create_dir_all(logs.parent().unwrap()).unwrap();
+        assert!(!found(&layout, Component::Etcd).unwrap().log);
+
+        // Root can read whatever the mode is, but not through a link to itself.
+        std::os::unix::fs::symlink("wal", &logs).unwrap();
+        for past in [Past::None, Past::Superseded, Past::Learning, Past::Voting] {
+            let error = prepare(&layout, Component::Etcd, past, 3).unwrap_err();
+            assert_eq!(error.to_string(), format!("cannot read {}", logs.display()));
+            assert!(logs.is_symlink());
+        }
+    }
 }

@@ -52,7 +52,7 @@ pub struct Local {
     contacts: Option<Vec<SocketAddr>>,
     /// A controller that the node is to turn to before all others, because it has news.
     pub herald: Option<SocketAddr>,
-    address: AddressWatch,
+    pub address: AddressWatch,
     placed: Placed,
 }
 
@@ -151,9 +151,10 @@ impl Local {
         rendered.map(essentials) == self.node.holdings.get(&member).map(essentials)
     }
 
+    /// A folder that cannot be read is not lost. The start then fails, with the cause.
     pub fn etcd_data_is_lost(&self, member: Component) -> bool {
-        etcd_data::prepare(self.node.holding(member).past(), etcd_folder::found(&self.layout, member))
-            == Preparation::Refuse
+        let Ok(found) = etcd_folder::found(&self.layout, member) else { return false };
+        etcd_data::prepare(self.node.holding(member).past(), found) == Preparation::Refuse
     }
 
     /// What the node is to run now.
@@ -189,7 +190,10 @@ impl Local {
         }
         self.follow_address()?;
         // Once the operator has deleted its data too, the name is free for a new datastore.
-        let gone = self.node.dropped_datastores().find(|member| !etcd_folder::found(&self.layout, *member).log);
+        let gone = self
+            .node
+            .dropped_datastores()
+            .find(|member| etcd_folder::found(&self.layout, *member).is_ok_and(|found| !found.log));
         if let Some(member) = gone {
             self.update(|node| _ = node.holdings.remove(&member))?;
         }
@@ -271,7 +275,9 @@ impl Local {
         if address != self.node.identity.address {
             info!("the host has lost the address {}, and the node moves to {address}", self.node.identity.address);
         }
-        self.update(|node| (node.identity.address, node.interface) = (address, interface)).map(drop)
+        self.update(|node| (node.identity.address, node.interface) = (address, interface))?;
+        // The host has the address that the node has now.
+        self.address.news(&self.node).map(drop)
     }
 
     /// Says whether it had to write one of their two files.

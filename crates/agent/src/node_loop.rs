@@ -1,5 +1,6 @@
 //! The one loop: look, plan, act, tell. First boot, reboot, a change and a repair all go through it.
 
+mod safeguards;
 mod trials;
 
 use std::{
@@ -18,6 +19,7 @@ use evenkeel_plan::{
     node_api,
     node_object::REGISTERS_WITHIN,
     node_state::{DataVersions, NodeState},
+    safeguards::Restriction,
     stages::{Ground, Work},
     status::{Agent, Goal, Progress, Since, StageState, Status},
     supervise::{self, Seen, Step, Wait},
@@ -148,8 +150,10 @@ impl NodeLoop {
     /// Gives the longest that the next pass can wait.
     fn pass(&mut self) -> Duration {
         self.listen();
+        self.heed_safeguards();
         let readiness = self.follow();
-        let refreshing = self.refreshed.is_none_or(|at| at.elapsed() >= LOOK_AT_FILES);
+        let look_every = if self.local.address.is_missing() { WHILE_UNSETTLED } else { LOOK_AT_FILES };
+        let refreshing = self.refreshed.is_none_or(|at| at.elapsed() >= look_every);
         if refreshing {
             self.local.refresh();
             logging::choose(self.local.node.desired.config.cluster.agent.log_format);
@@ -352,12 +356,16 @@ impl NodeLoop {
                 joining: node.is_joining(),
                 has_worked: node.last_good.is_some(),
             };
-            let lacks = work.lacks(component, &ground).map(String::from);
+            let restriction = self.crew.liaison.safeguards.restriction(node, component);
+            let must_stop = matches!(restriction, Some(Restriction::Stop(_)));
+            let lacks =
+                restriction.as_ref().map(Restriction::reason).or(work.lacks(component, &ground)).map(String::from);
             let seen = self.supervisor.seen(component, specs.get(&component), node, work, lacks);
             let is_wrong = self.crew.keeper.findings.get(&component).is_some_and(|finding| finding.stop)
                 || node.outvoted(component).is_some();
             let is_dropped = self.local.applied.is_some() && !specs.contains_key(&component);
-            (component, Seen { barred: component.is_etcd() && (ground.lacks_seat || is_dropped || is_wrong), ..seen })
+            let barred = must_stop || (component.is_etcd() && (ground.lacks_seat || is_dropped || is_wrong));
+            (component, Seen { barred, ..seen })
         };
         // An etcd member that is no longer rendered is seen until it has stopped.
         let running =

@@ -12,7 +12,6 @@ use evenkeel_plan::{
     node_api::{self, Change, Code, Wish},
     node_state::NodeState,
     roster::Role,
-    standing,
 };
 use evenkeel_wire::{Client, Error};
 use tokio::runtime::Runtime;
@@ -47,7 +46,7 @@ impl Cluster {
     /// Fails on a node that has left.
     pub fn as_member() -> Result<Self, Failure> {
         let cluster = Self::of_this_node()?;
-        if cluster.node.is_out() { Err(standing::removed().into()) } else { Ok(cluster) }
+        cluster.node.why_out().map_or(Ok(cluster), |why| Err(why.into()))
     }
 
     /// For what only a controller may ask.

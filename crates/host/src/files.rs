@@ -17,6 +17,11 @@ pub enum Change {
     Content,
 }
 
+/// Unlike `Path::exists`, it does not take a path that cannot be looked at for a missing one.
+pub fn exists(path: &Path) -> Result<bool> {
+    fs::exists(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// The file's content, or `None` if there is no such file.
 pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
     absent_as_none(fs::read(path)).with_context(|| format!("cannot read {}", path.display()))

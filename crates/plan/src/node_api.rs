@@ -8,7 +8,7 @@ use std::{
 };
 
 use evenkeel_config::{Component, Config, Secret};
-use evenkeel_pki::Authority;
+use evenkeel_pki::{Authority, Sealed};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -109,6 +109,8 @@ pub enum Code {
     NotFound,
     /// 409: the cluster's state does not allow it.
     Conflict,
+    /// 409: another host already runs the caller's node.
+    Duplicate,
     /// 410: the caller has been removed from the cluster.
     Removed,
     /// 422: the work was done, and did not succeed.
@@ -206,6 +208,8 @@ pub struct Sync {
     pub version: Option<u32>,
     /// The answer waits a while for a roster that is newer than this revision.
     pub newer_than: Option<i64>,
+    /// The last that a controller gave it.
+    pub receipt: Option<Sealed>,
 }
 
 impl Sync {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use evenkeel_config::{Cluster, Component, Config, Node, Origins, Sha256, SourceName, Version};
-use evenkeel_pki::{Authority, NodeKey};
+use evenkeel_pki::{Authority, NodeKey, Sealed};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -61,6 +61,9 @@ pub struct NodeState {
     /// The certificates that the operator has asked to have issued again, by their digests.
     #[serde(default)]
     pub worn_leaves: BTreeSet<Sha256>,
+    /// The `Receipt` that came with its share. A running agent has a newer one, which is not worth a write.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<Sealed>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -214,6 +217,7 @@ impl NodeState {
             fetch_environment,
             following: Following::default(),
             worn_leaves: BTreeSet::new(),
+            receipt: None,
         }
     }
 
@@ -282,6 +286,10 @@ impl NodeState {
             (self.identity, self.pod_subnet) = (identity.clone(), first_subnet);
         }
         self.identity.address = identity.address;
+        // The agent looks for the original again.
+        if self.is_duplicate() {
+            self.standing = Standing::Member;
+        }
         if next.assets.is_none() {
             self.fetch_environment = environment;
         }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use evenkeel_config::{Component, NodeRole, Sha256, Taint};
+use evenkeel_pki::Sealed;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -225,6 +226,9 @@ pub struct Share {
     pub may_renew: bool,
     /// For a controller from an earlier epoch: the restored data may be encrypted with other keys than its own.
     pub keys: Option<Keys>,
+    /// A sealed `Receipt`, which the node shows with its next word.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<Sealed>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -338,6 +342,7 @@ impl Roster {
             goal: self.goal(),
             may_renew: self.may_renew(me),
             keys: None,
+            receipt: None,
         }
     }
 }

@@ -37,6 +37,10 @@ pub enum Standing {
     },
     Member,
     Removed,
+    /// The host is a copy of the node, which runs on another.
+    Duplicate {
+        failure: Diagnosis,
+    },
 }
 
 /// What the cluster says to a node.
@@ -45,6 +49,8 @@ pub enum Heard {
     Share(Box<Share>),
     /// It has been removed, or was never admitted.
     Out,
+    /// Another host runs this node.
+    Duplicate(Diagnosis),
 }
 
 impl NodeState {
@@ -61,7 +67,15 @@ impl NodeState {
     }
 
     pub fn is_out(&self) -> bool {
-        matches!(self.standing, Standing::Undone { .. } | Standing::Removed)
+        matches!(self.standing, Standing::Undone { .. } | Standing::Removed | Standing::Duplicate { .. })
+    }
+
+    /// Absent: it is not out.
+    pub fn why_out(&self) -> Option<Diagnosis> {
+        match &self.standing {
+            Standing::Duplicate { failure } => Some(failure.clone()),
+            _ => self.is_out().then(removed),
+        }
     }
 
     /// The cluster has given it a subnet, or it needs none given because it is the founder.
@@ -148,6 +162,7 @@ impl NodeState {
         let share = match heard {
             _ if self.is_out() => return,
             Heard::Out => return self.standing = self.standing.once_out(),
+            Heard::Duplicate(failure) => return self.stay_out_as_duplicate(failure.clone()),
             Heard::Share(share) => share,
         };
         // One controller can lag behind another, and a list with nobody to turn to would strand the node.
@@ -164,11 +179,16 @@ impl NodeState {
         }
         self.hear_of_posts(share);
         // Otherwise each change to one node would have every worker write its state.
-        let heard = Share { keys: None, ..Share::clone(share) };
+        let heard = Share { keys: None, receipt: None, ..Share::clone(share) };
         let says_the_same =
             |known: &Share| Share { revision: heard.revision, nodes: heard.nodes, ..known.clone() } == heard;
-        if self.role == Role::Controller || !self.share.as_ref().is_some_and(says_the_same) {
+        let is_news = match self.role {
+            Role::Controller => self.share.as_ref() != Some(&heard),
+            Role::Worker => !self.share.as_ref().is_some_and(says_the_same),
+        };
+        if is_news {
             self.share = Some(heard);
+            self.receipt = share.receipt.clone();
         }
         self.leads.clear();
         self.tidy();
@@ -184,6 +204,7 @@ impl NodeState {
             (!before.is_admitted() && self.is_admitted(), format!("admitted, with the pod subnet {}", self.pod_subnet)),
             (before.is_joining() && self.standing == Standing::Member, format!("joined as a {}", self.role)),
             (!before.is_out() && self.is_out(), "this node is out of the cluster, so its components stop".into()),
+            (!before.is_duplicate() && self.is_duplicate(), self.why_out().map(|why| why.message).unwrap_or_default()),
             (
                 before.desired.epoch != self.desired.epoch,
                 format!(
@@ -226,7 +247,7 @@ impl NodeState {
         let waiting = me.and_then(|me| me.waiting.as_deref());
         match (&self.standing, talk) {
             (Standing::Removed, _) => Progress::Failed(removed()),
-            (Standing::Undone { failure }, _) => Progress::Failed(failure.clone()),
+            (Standing::Undone { failure } | Standing::Duplicate { failure }, _) => Progress::Failed(failure.clone()),
             (Standing::GivingUp { failure, .. }, _) => {
                 let held_up = talk.reason().or(waiting).map(|why| format!(" ({why})")).unwrap_or_default();
                 Progress::Working(format!("undoing the join{held_up}, because {}", failure.message))
@@ -254,7 +275,7 @@ impl Standing {
                 )
                 .hint("run `evenkeel join` again"),
             },
-            Self::Member | Self::Removed => Self::Removed,
+            Self::Member | Self::Removed | Self::Duplicate { .. } => Self::Removed,
         }
     }
 }

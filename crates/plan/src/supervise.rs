@@ -63,7 +63,7 @@ pub struct Seen {
     /// The operator stopped it.
     pub held: bool,
     pub restart_asked: bool,
-    /// It is an etcd member that must not run now.
+    /// It must not run now.
     pub barred: bool,
     /// Something other than a component that a start must wait for.
     pub lacks: Option<String>,
@@ -226,7 +226,7 @@ impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Held => "the operator stopped it",
-            Self::Barred => "it must not take part in its etcd cluster as it is",
+            Self::Barred => "it must not take part in the cluster as it is",
             Self::Asked => "a restart was asked for",
             Self::Outdated => "its program or its settings changed",
             Self::Frozen => "it neither answers nor uses any CPU",

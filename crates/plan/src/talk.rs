@@ -28,6 +28,8 @@ pub fn is_news(roster: &Roster, member: &Member, sync: &Sync, policy: &Policy, n
 pub enum Refused {
     /// The node no longer belongs to the cluster.
     Out,
+    /// Another host runs the node.
+    Duplicate,
     /// No retry changes the answer.
     ForGood,
     ForNow,
@@ -37,6 +39,7 @@ pub enum Refused {
 pub fn refused(code: Option<Code>, is_joining: bool) -> Refused {
     match code {
         Some(Code::Removed) => Refused::Out,
+        Some(Code::Duplicate) => Refused::Duplicate,
         // A member that is not known has more likely reached a damaged record than been forgotten.
         Some(Code::Unknown) if is_joining => Refused::Out,
         Some(Code::Token | Code::Conflict | Code::Forbidden | Code::Invalid) => Refused::ForGood,

@@ -88,7 +88,7 @@ impl Agents {
         let ticket = Ticket { id: self.token.id.clone(), secret: self.token.secret.clone() };
         let client = Client::to_controllers(&key, self.token.pins.clone(), vec![at(DETOUR)])?;
         let controllers = Shared(watch::channel(Some(client.clone())).1);
-        let (mut talk, mut node) = (talk::Talk::new(controllers.clone()), NodeObject(controllers));
+        let (mut talk, mut node) = (talk::Talk::new(controllers.clone(), None), NodeObject(controllers));
 
         let enquiry = Enquiry { ticket: ticket.clone(), name: place.name(), addresses: vec![address.into()] };
         let offer: Offer = client.post(node_api::OFFER, &enquiry).await?;
@@ -98,7 +98,7 @@ impl Agents {
         let share = share_in(insist(&mut talk, &talk::Input::Apply(application.into()), &counts).await?)?;
 
         let mut listener = listener::Listener::new(self.bulletin.subscribe(), Default::default());
-        insist(&mut listener, &listener::Input { address: at(NODE_API), key, signer: None }, &counts).await?;
+        insist(&mut listener, &Some(listener::Input { address: at(NODE_API), key, signer: None }), &counts).await?;
         let entry = (profile.clone(), false);
         let look = evenkeel_agent::parts::node::Input { registration: Default::default(), entry, kubelet: None };
         insist(&mut node, &look, &counts).await?;

@@ -51,7 +51,7 @@ impl IntoResponse for Refuse {
             Code::Token | Code::Unknown => StatusCode::UNAUTHORIZED,
             Code::Forbidden => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
-            Code::Conflict => StatusCode::CONFLICT,
+            Code::Conflict | Code::Duplicate => StatusCode::CONFLICT,
             Code::Removed => StatusCode::GONE,
             Code::Failed => StatusCode::UNPROCESSABLE_ENTITY,
             Code::Throttled => StatusCode::TOO_MANY_REQUESTS,

@@ -4,6 +4,8 @@ pub mod addons;
 mod archive;
 mod asking;
 mod office;
+pub mod record_check;
+pub mod regression;
 mod routes;
 mod shared;
 pub mod steward;

@@ -1,6 +1,7 @@
 //! A controller's way to the cluster record.
 
 use std::{
+    net::SocketAddr,
     pin::pin,
     sync::{Arc, Once, PoisonError},
     time::{Duration, Instant},
@@ -20,6 +21,7 @@ use evenkeel_plan::{
         news::News,
         roster::{self as stored, GUARD_FOLDER},
     },
+    recovery::regression::Revisions,
     roster::{Member, Role, Roster, Share},
 };
 use evenkeel_wire::Refuse;
@@ -45,6 +47,7 @@ const REWATCH_AFTER: Duration = Duration::from_millis(500);
 #[derive(Clone, PartialEq)]
 pub struct Charter {
     pub node_id: String,
+    pub node_api: SocketAddr,
     pub epoch: u32,
     pub key: NodeKey,
     pub secrets: Secrets,
@@ -68,6 +71,7 @@ struct Inner {
     /// Spares this controller's own changes from failing each other's comparisons.
     changing: Mutex<()>,
     pace: std::sync::Mutex<Pace>,
+    revisions: watch::Sender<Option<Revisions>>,
 }
 
 /// The roster, and the entries that it was read from.
@@ -87,8 +91,9 @@ impl Snapshot {
 
 impl Office {
     pub fn new(clients: SharedClients, layout: Layout) -> Self {
-        let (charter, snapshot, latest, changing, pace) = Default::default();
-        Self(Arc::new(Inner { clients, layout, charter, snapshot, latest, watching: Once::new(), changing, pace }))
+        let (charter, snapshot, latest, changing, pace, revisions) = Default::default();
+        let watching = Once::new();
+        Self(Arc::new(Inner { clients, layout, charter, snapshot, latest, watching, changing, pace, revisions }))
     }
 
     /// Without a charter, this node is no controller and the office is closed.
@@ -125,12 +130,32 @@ impl Office {
         in_time(self.0.snapshot.get(|earlier| self.read(earlier))).await
     }
 
+    /// As of the last snapshot.
+    pub(super) fn revisions(&self) -> Result<Revisions> {
+        (*self.0.revisions.borrow()).context("etcd has not been read yet")
+    }
+
     async fn read(&self, earlier: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
         let etcd = self.etcd()?;
+        let (guard, revision) = etcd.list_with_revision(GUARD_FOLDER).await?;
+        let snapshot = self.bring_up_to_date(&etcd, earlier, stored::revision(&guard)).await?;
+        self.0.revisions.send_modify(|read| {
+            *read = Some(Revisions::after_reading(*read, fastrand::u64(..), snapshot.roster.epoch, revision));
+        });
+        Ok(snapshot)
+    }
+
+    /// `changed_at` is the revision of the roster's last change.
+    async fn bring_up_to_date(
+        &self,
+        etcd: &Etcd,
+        earlier: Option<Arc<Snapshot>>,
+        changed_at: i64,
+    ) -> Result<Arc<Snapshot>> {
         let earlier = earlier.filter(|earlier| earlier.read_at.elapsed() < REREAD_AFTER);
         let mut updated = None;
         if let Some(earlier) = earlier {
-            if stored::revision(&etcd.list(GUARD_FOLDER).await?) == earlier.roster.revision {
+            if changed_at == earlier.roster.revision {
                 return Ok(earlier);
             }
             let (written, count) = etcd.written_after(stored::KEYS, earlier.roster.revision).await?;
@@ -139,7 +164,7 @@ impl Office {
         }
         let (entries, read_at) = match updated {
             Some(updated) => updated,
-            None => (read_whole(&etcd).await?, Instant::now()),
+            None => (read_whole(etcd).await?, Instant::now()),
         };
         let latest = self.0.latest.borrow().clone();
         let roster = stored::read_again(&entries, latest.as_ref().map(|latest| (&latest.entries, &*latest.roster)))?;

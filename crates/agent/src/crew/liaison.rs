@@ -17,7 +17,7 @@ use evenkeel_plan::{
 };
 use tokio::sync::watch;
 
-use super::addons::Addons;
+use super::{addons::Addons, safeguards::Safeguards};
 use crate::{
     cluster::{Charter, Office, steward::Steward},
     inspection,
@@ -51,6 +51,7 @@ pub struct Liaison {
     steward: Worker<Steward>,
     node: Worker<NodeObject>,
     pub addons: Addons,
+    pub safeguards: Safeguards,
     /// The generation for which the objects have been applied.
     objects_stand_for: Option<u64>,
     /// Without the administrators' binding, Helm would be refused.
@@ -79,7 +80,7 @@ impl Liaison {
             listener: Worker::spawn(Listener::new(bulletin.subscribe(), routes), waker),
             metrics: Worker::spawn(Metrics { bulletin: bulletin.subscribe(), layout: local.layout.clone() }, waker),
             epochs: Worker::spawn(epochs, waker),
-            talk: Worker::spawn(Talk::new(local.controllers()), waker),
+            talk: Worker::spawn(Talk::new(local.controllers(), local.node.receipt.clone()), waker),
             keys: Worker::spawn(keys, waker),
             reach: Worker::spawn(Reaching(local.clients()), waker),
             record: Worker::spawn(Record(local.clients()), waker),
@@ -87,6 +88,7 @@ impl Liaison {
             steward: Worker::spawn(Steward(office.clone()), waker),
             node: Worker::spawn(NodeObject(local.controllers()), waker),
             addons: Addons::new(office.clone(), waker),
+            safeguards: Safeguards::new(&office, local, waker),
             objects_stand_for: None,
             has_bound_admins: false,
             office,
@@ -131,6 +133,7 @@ impl Liaison {
 
         let charter = applied.zip(local.secrets.as_ref()).map(|(applied, secrets)| Charter {
             node_id: node.id.clone(),
+            node_api: node.own_node_api(),
             epoch: recovery::epoch::of(node),
             key: node.key.clone(),
             secrets: secrets.clone(),
@@ -139,9 +142,12 @@ impl Liaison {
             generation: applied.generation.number,
         });
         self.office.set(charter);
+        self.safeguards.direct(local, supervisor, has_etcd, &self.talk.progress().bare());
+        // What its API server must not serve, it must not write to the record either.
+        let may_publish = has_etcd && self.safeguards.restriction(node, Component::KubeApiserver).is_none();
         let metrics_port = node.desired.config.cluster.agent.metrics_port;
         self.metrics.direct(metrics_port.map(|port| (node.identity.address, port).into()));
-        self.epochs.direct(Some(epoch::Input::of(local)));
+        self.epochs.direct(Some(epoch::Input::of(local).filter(|_| self.safeguards.may_talk())));
         let on_duty = node.serves() && node.share.is_some();
         self.steward.direct((on_duty && has_etcd).then_some(()));
 
@@ -158,13 +164,13 @@ impl Liaison {
         self.has_bound_admins |= on_duty && objects.done().is_some();
         self.addons.direct(local, dns_image.filter(|_| on_duty && has_api && self.has_bound_admins));
         Ties {
-            listener: self.listener.direct(Some(listener_input(local))),
+            listener: self.listener.direct(Some((!node.is_duplicate()).then(|| listener_input(local)))),
             keys: match key_needs::of(node, local.secrets.is_some(), rendered_here(local).is_some()) {
                 None if node.role == Role::Controller && local.secrets.is_some() => self.rest(&self.keys),
                 input => self.keys.direct(input).bare(),
             },
             record: match node.is_alone() {
-                true => self.record.direct(publication(local).filter(|_| has_etcd).zip(local.secrets.clone())),
+                true => self.record.direct(publication(local).filter(|_| may_publish).zip(local.secrets.clone())),
                 false => self.rest(&self.record),
             },
             objects,
@@ -212,7 +218,7 @@ impl Liaison {
         let document = node.last_good.as_ref().unwrap_or(&node.desired).node().cloned().unwrap_or_default();
         self.bulletin.send_replace(Some(Notice { status: status.clone(), document, readers }));
         self.talk.direct(match (&node.standing, &node.share) {
-            _ if node.is_out() => None,
+            _ if node.is_out() || !self.safeguards.may_talk() => None,
             (Standing::Joining { ticket, .. }, None) => standing::first_profile(node).map(|profile| {
                 let (ticket, id, identity) = (ticket.clone(), node.id.clone(), node.identity.clone());
                 talk::Input::Apply(Application { ticket, id, identity, profile, generation: node.inherited }.into())
@@ -233,6 +239,7 @@ impl Liaison {
                     course: course.filter(|_| !node.is_joining()),
                     version: Some(node_api::VERSION),
                     newer_than: None,
+                    receipt: None,
                 };
                 Some(talk::Input::Sync(sync.into(), local.herald))
             }

@@ -4,6 +4,7 @@ mod addons;
 mod follower;
 mod keeper;
 mod liaison;
+mod safeguards;
 
 use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
@@ -165,7 +166,10 @@ impl Crew {
             record,
             objects,
             membership,
-            etcd: self.keeper.fault(),
+            etcd: match self.liaison.safeguards.new_epoch() {
+                Progress::Pending => self.keeper.fault(),
+                recovering => recovering,
+            },
         }
     }
 

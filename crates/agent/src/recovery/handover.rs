@@ -51,8 +51,9 @@ fn unverified(layout: &Layout) -> PathBuf {
     layout.node_folder().join("handover.unverified")
 }
 
+/// Also true if that cannot be told, as the new data must then stay.
 pub fn is_unfinished(layout: &Layout) -> bool {
-    journal(layout).exists()
+    files::exists(&journal(layout)).unwrap_or(true)
 }
 
 /// Only a recent handover counts: if its command gave up waiting, nothing has removed the file.
@@ -104,7 +105,7 @@ impl Handover {
         for &member in &self.replaced {
             let folder = layout.etcd_folder(member);
             let (new, place) = (folder.join(FOLDER).join(RESULT), folder.join("member"));
-            if new.exists() {
+            if files::exists(&new)? {
                 shelve(member)?;
                 etcd_folder::rename(&new, &place)?;
             }

@@ -76,13 +76,18 @@ pub fn read<T>(
 }
 
 impl Task for Listener {
-    type Input = Input;
+    /// Absent on a copy of a node, which must not be taken for the original.
+    type Input = Option<Input>;
     type Output = ();
     const DOING: &'static str = "opening the node API";
     const EVERY: Duration = Duration::from_secs(60);
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
-    async fn run(&mut self, input: &Input, _: &Report<'_, ()>) -> Result<(), Fault> {
+    async fn run(&mut self, input: &Option<Input>, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let Some(input) = input else {
+            self.open.take().iter().for_each(|open| open.server.abort());
+            return Ok(());
+        };
         if self.open.as_ref().is_some_and(|open| open.input == *input) {
             return Ok(());
         }

@@ -15,6 +15,7 @@ pub mod metrics;
 pub mod network;
 pub mod node;
 pub mod objects;
+pub mod original;
 pub mod overlay;
 pub mod reach;
 pub mod record;

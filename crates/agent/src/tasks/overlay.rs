@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use evenkeel_host::{
     netlink::events::Events,
     overlay::{self, End, Ensured},
@@ -23,7 +23,6 @@ use kube::{
 };
 use serde_json::Value;
 use tokio::{
-    sync::watch,
     task::spawn_blocking,
     time::{sleep, timeout},
 };
@@ -32,7 +31,7 @@ use tracing::{info, warn};
 use crate::{
     clients::{Asking, SharedClients},
     local::Applied,
-    node_watch::{self, Known, NODES, metadata},
+    node_watch::{self, NODES, NodeWatch, metadata},
     worker::{Awaiting, Fault, Report, Task},
 };
 
@@ -58,7 +57,7 @@ impl Input {
 pub struct Overlay {
     clients: SharedClients,
     /// Absent until the first run, so that a node with another provider follows nothing.
-    sources: Option<(watch::Receiver<Known>, Events)>,
+    sources: Option<(NodeWatch, Events)>,
     watched: Option<Arc<(End, Input)>>,
     /// Present while the kernel has the ways to all peers, as they were after that many changes to the Nodes.
     followed: Option<(Claims, u64)>,
@@ -81,7 +80,7 @@ impl Overlay {
 
     /// Takes in each change to the Nodes that affects one peer alone, and returns when all must be looked at again.
     async fn follow(&mut self) {
-        let Some((nodes, events)) = &mut self.sources else { return pending().await };
+        let Some((NodeWatch { known: nodes, failure }, events)) = &mut self.sources else { return pending().await };
         loop {
             let kernel = async {
                 match self.watched.as_deref() {
@@ -91,6 +90,7 @@ impl Overlay {
             };
             tokio::select! {
                 Ok(()) = nodes.changed() => {}
+                Ok(()) = failure.changed() => return,
                 () = kernel => return Events::settle().await,
             }
             let (Some(watched), Some((claims, seen))) = (&self.watched, &mut self.followed) else { return };
@@ -135,7 +135,7 @@ impl Task for Overlay {
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
     async fn run(&mut self, input: &Input, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let (nodes, events) = match &mut self.sources {
+        let (NodeWatch { known: nodes, failure }, events) = match &mut self.sources {
             Some(sources) => sources,
             none => {
                 let events = Events::subscribe()?;
@@ -143,6 +143,7 @@ impl Task for Overlay {
             }
         };
         events.forget();
+        let failure = failure.borrow_and_update().clone();
         let known = (nodes.borrow_and_update().as_ref().map_err(String::clone)).map(|nodes| {
             (peers(nodes.all(), &input.name, &input.overlay), nodes.all().get(&input.name).cloned(), nodes.changes())
         });
@@ -169,12 +170,13 @@ impl Task for Overlay {
         }
         .await;
         rest?;
-        announced
+        announced?;
+        failure.map_or(Ok(()), |why| Err(anyhow!("the routes to other nodes may be out of date: {why}").into()))
     }
 
     /// However this ends, a run follows, which looks at everything.
     async fn nudged(&mut self) {
-        let known = self.sources.as_ref().and_then(|(nodes, _)| Some(nodes.borrow().as_ref().ok()?.all().len()));
+        let known = self.sources.as_ref().and_then(|(nodes, _)| Some(nodes.known.borrow().as_ref().ok()?.all().len()));
         tokio::select! {
             () = self.follow() => {}
             () = sleep(look_every(known.unwrap_or(0))) => {}

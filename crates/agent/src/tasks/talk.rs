@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use evenkeel_pki::Sealed;
 use evenkeel_plan::{
     diagnose::Diagnosis,
     node_api::{self, Application, Code, Sync},
@@ -23,6 +24,9 @@ pub struct Talk {
     controllers: Controllers,
     /// What was last said, and the revision of the answer.
     said: Option<(Input, i64)>,
+    receipt: Option<Sealed>,
+    /// The last share that was passed on.
+    heard: Option<Share>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -33,8 +37,17 @@ pub enum Input {
 }
 
 impl Talk {
-    pub fn new(controllers: Controllers) -> Self {
-        Self { controllers, said: None }
+    /// `receipt` is the one that the node has stored.
+    pub fn new(controllers: Controllers, receipt: Option<Sealed>) -> Self {
+        Self { controllers, said: None, receipt, heard: None }
+    }
+
+    /// Each answer has a new receipt, and that alone must not wake the loop.
+    fn take_in(&mut self, share: Share) -> Share {
+        self.receipt = share.receipt.clone();
+        let earlier =
+            self.heard.take().filter(|heard| Share { receipt: heard.receipt.clone(), ..share.clone() } == *heard);
+        self.heard.insert(earlier.unwrap_or(share)).clone()
     }
 }
 
@@ -54,7 +67,8 @@ impl Task for Talk {
         let answer: Result<Share, Error> = match input.clone() {
             Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
             Input::Sync(sync, _) => {
-                let (controllers, sync) = (controllers.patient(LONG_POLL), Sync { newer_than, ..*sync });
+                let controllers = controllers.patient(LONG_POLL);
+                let sync = Sync { newer_than, receipt: self.receipt.clone(), ..*sync };
                 match controllers.post(node_api::SYNC, &sync).await {
                     // A node whose profile is refused must still hear of the roster.
                     Err(error) if error.code() == Some(Code::Conflict) => {
@@ -70,10 +84,11 @@ impl Task for Talk {
         match answer {
             Ok(share) => {
                 self.said = Some((input.clone(), share.revision));
-                Ok((Heard::Share(share.into()), objection))
+                Ok((Heard::Share(self.take_in(share).into()), objection))
             }
             Err(error) => match refused(error.code(), is_joining) {
                 Refused::Out => Ok((Heard::Out, None)),
+                Refused::Duplicate => Ok((Heard::Duplicate(error.diagnosis()), None)),
                 Refused::ForGood => Err(Fault::Lasting(error.diagnosis())),
                 Refused::ForNow => Err(error.into()),
             },

@@ -8,7 +8,6 @@ use evenkeel_plan::{
     certificates::{self, CertificateInfo},
     node_state::NodeState,
     snapshots::timestamp,
-    standing,
 };
 
 use crate::{
@@ -52,8 +51,8 @@ fn list(listing: &Listing) -> Outcome {
 fn renew(timeout: Duration) -> Outcome {
     let (layout, node) = session::this_node()?;
     let leaves = inspection::leaves(&layout, &node).map_err(|error| explained(&node, error))?;
-    if node.is_out() {
-        return Err(standing::removed().into());
+    if let Some(why) = node.why_out() {
+        return Err(why.into());
     }
     session::wake_agent()?;
     let worn_leaves = leaves.iter().map(|(.., details)| details.digest).collect();

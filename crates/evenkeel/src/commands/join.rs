@@ -222,8 +222,8 @@ async fn try_doors(offer: &Offer) -> Vec<Finding> {
 
 /// Carries on with a join that was begun before, or proves again one that is complete.
 fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeState, Failure> {
-    if node.is_out() {
-        return Err(standing::removed().into());
+    if let Some(why) = node.why_out() {
+        return Err(why.into());
     }
     if !node.pins().is_ok_and(|pins| pins.iter().any(|pin| token.pins.contains(pin))) {
         return Err(Failure::bad_input("the token is from another cluster than the one that this host is a node of")

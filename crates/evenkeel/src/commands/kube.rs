@@ -21,7 +21,6 @@ use evenkeel_plan::{
     node_state::NodeState,
     render::credentials::ADMIN,
     roster::Role,
-    standing,
 };
 use serde_json::Value;
 use url::Url;
@@ -64,14 +63,15 @@ fn not_yet() -> Failure {
 }
 
 fn this_controller() -> Result<(Layout, NodeState), Failure> {
-    match session::this_node()? {
-        (_, node) if node.is_out() => Err(standing::removed().into()),
-        (_, node) if node.role == Role::Worker => {
-            Err(Failure::new("this node is a worker, and holds no administrator's credentials")
-                .hint("run the command on a controller"))
-        }
-        found => Ok(found),
+    let (layout, node) = session::this_node()?;
+    if let Some(why) = node.why_out() {
+        return Err(why.into());
     }
+    if node.role == Role::Worker {
+        return Err(Failure::new("this node is a worker, and holds no administrator's credentials")
+            .hint("run the command on a controller"));
+    }
+    Ok((layout, node))
 }
 
 impl Kubeconfig {

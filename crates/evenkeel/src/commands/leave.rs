@@ -37,6 +37,9 @@ pub struct Args {
 impl Args {
     pub fn leave(self) -> Outcome {
         let cluster = Cluster::of_this_node()?;
+        if let Some(why) = cluster.node.why_out().filter(|_| cluster.node.is_duplicate()) {
+            return Err(why.into());
+        }
         let name = cluster.node.identity.name.clone();
         self.run(cluster, &name, "leave")
     }

@@ -110,7 +110,7 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
         identity,
         layout,
     };
-    if known.is_none() && needs.layout.etcd.join("member").exists() {
+    if known.is_none() && files::exists(&needs.layout.etcd.join("member"))? {
         return Err(Failure::new(format!(
             "{} holds etcd data, but this host has no record of a node",
             needs.layout.etcd.display()

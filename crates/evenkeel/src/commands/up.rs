@@ -12,7 +12,7 @@ use evenkeel_plan::{
     node_state::{Birth, NodeState, Proposal},
     ranges::Ranges,
     roster::Role,
-    site, standing,
+    site,
     status::Status,
     timings::Timeline,
 };
@@ -104,8 +104,9 @@ pub fn store(loaded: Option<Loaded>, source: Option<Source>, document: Option<us
         (None, Some(node)) => (node.desired.config.clone(), node.desired.origins.clone()),
         (None, None) => (Config::default(), Origins::default()),
     };
-    if known.as_ref().is_some_and(NodeState::is_out) {
-        return Err(standing::removed().into());
+    // On a copy of a node, `up` asks to take the original's place.
+    if let Some(why) = known.as_ref().filter(|node| !node.is_duplicate()).and_then(NodeState::why_out) {
+        return Err(why.into());
     }
     let role = known.as_ref().map_or(Role::Controller, |node| node.role);
     let document = document.filter(|_| known.is_none());

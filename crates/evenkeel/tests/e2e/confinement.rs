@@ -29,6 +29,7 @@ pub const PLAIN_SYNC: Sync = Sync {
     course: None,
     version: None,
     newer_than: None,
+    receipt: None,
 };
 
 /// A line of each private key that the node has, and the keys that encrypt Secrets.

@@ -43,7 +43,7 @@ impl News {
 
     /// Whether a worker's share is no longer as it was `told`, in more than its revision and the count of nodes.
     pub fn outdates(&self, told: &Share, roster: &Roster) -> bool {
-        let Share { epoch, revision: _, me, controllers, nodes: _, goal, may_renew, keys: _ } = told;
+        let Share { epoch, revision: _, me, controllers, nodes: _, goal, may_renew, keys: _, receipt: _ } = told;
         (*epoch, *goal, *may_renew) != (roster.epoch, roster.goal(), roster.may_renew(me))
             || roster.members.get(&me.id) != Some(me)
             || self.controllers != *controllers

@@ -20,6 +20,7 @@ pub(super) const ELSEWHERE: &str = "use a controller of that cluster, or restore
 pub fn refusal(node: &NodeState, cluster_id: &str) -> Option<Diagnosis> {
     let why = match node.role {
         _ if node.cluster_id != cluster_id => "this host is a node of another cluster than the backup's",
+        _ if node.is_duplicate() => "this host is a copy of a node that runs on another",
         _ if node.is_out() => "this node has been removed from its cluster",
         _ if node.is_joining() => "this node has not finished joining",
         Role::Worker => "this node is a worker, and has no etcd",

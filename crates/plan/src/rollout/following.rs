@@ -215,7 +215,7 @@ impl NodeState {
 
     /// The cluster may have rolled the generation back while the host was off, so it must be asked for again.
     pub fn after_boot(&mut self) {
-        if self.following.trial.is_some_and(|trial| trial.turn.one_way.is_none()) {
+        if self.following.trial.is_some_and(|trial| trial.turn.one_way.is_none() && !trial.is_crossed) {
             self.withdraw();
         }
     }

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::course::{Course, Effect, Failure, Ready, Report, Stage, Turn, hear, is_news};
 use self::legs::Leg;
-use crate::{diagnose::Diagnosis, renewal::Renewal, roster::Roster};
+use crate::{diagnose::Diagnosis, recovery::regression::Regression, renewal::Renewal, roster::Roster};
 
 /// The keys that encrypt Kubernetes Secrets.
 pub type Keys = Keyring<SymmetricKey>;
@@ -43,6 +43,8 @@ pub struct Changes {
     /// The latest, which may have ended.
     pub rollout: Option<Rollout>,
     pub renewal: Option<Renewal>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub regression: Option<Regression>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

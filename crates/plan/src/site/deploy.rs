@@ -56,7 +56,7 @@ impl Found {
     pub fn of(node: &NodeState, status: Option<&Status>) -> Option<Self> {
         let stage = match node.standing {
             Standing::Undone { .. } => return None,
-            Standing::Removed => Stage::Removed,
+            Standing::Removed | Standing::Duplicate { .. } => Stage::Removed,
             Standing::Joining { .. } | Standing::GivingUp { .. } => Stage::Joining,
             Standing::Member if node.inherited.is_none() && node.last_good.is_none() => Stage::Founding,
             Standing::Member => Stage::Member,

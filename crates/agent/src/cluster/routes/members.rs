@@ -16,6 +16,7 @@ use evenkeel_config::Config;
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
     admission::{self, rights},
+    duplicate,
     node_api::{Code, Outcome, ProbeOrder, Sync},
     record::news,
     recovery, rollout,
@@ -30,22 +31,29 @@ use tokio::{
 };
 use tracing::info;
 
-use super::{Answer, Body, Counter, Visit};
+use super::{Answer, Body, Counter, Visit, receipts};
 use crate::{
     cluster::steward,
     kube_api::{get, nodes},
-    tasks::verify::run_probe,
+    tasks::{original::is_proven_at, verify::run_probe},
     unix_time,
 };
 
-const LONG_POLL: Duration = Duration::from_secs(20);
 const API_ANSWERS_WITHIN: Duration = Duration::from_secs(5);
 
 pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
     let mut sync: Sync = body.read()?;
     sync.refuse_version().map_or(Ok(()), Err)?;
+    if let Some(shown) = &sync.receipt {
+        receipts::check(&visit, shown).await?;
+    }
     recovery::epoch::screen(visit.roster(), visit.key, &mut sync)?;
     let member = visit.member()?;
+    if let Some(place) = duplicate::place_of_original(member, &sync)
+        && is_proven_at(member.key, place, &visit.charter.key).await
+    {
+        return Err(Refuse::new(Code::Duplicate, duplicate::diagnosis(&member.identity.name, place)));
+    }
     // etcd must not be told of an address that the cluster has refused.
     if admission::is_adrift(member, &sync) {
         sync.posts = None;
@@ -75,7 +83,7 @@ pub async fn sync(mut visit: Visit, body: Body) -> Answer<Share> {
         visit = long_poll(visit, &sync, heard).await?;
     }
     let (roster, member) = (visit.roster(), visit.member()?);
-    let mut share = roster.share_of(member);
+    let mut share = Share { receipt: receipts::issue(&visit)?, ..roster.share_of(member) };
     if sync.epoch.is_some_and(|epoch| epoch < roster.epoch) && rights::is_controller(member).is_ok() {
         share.keys = visit.office.spec(roster, roster.generation).await?.keys;
     }
@@ -91,11 +99,12 @@ async fn long_poll(visit: Visit, sync: &Sync, heard: i64) -> Result<Visit, Refus
     if !is_informed {
         return Ok(visit);
     }
+    let longest = recovery::regression::long_poll(visit.roster(), member, fastrand::f64());
     let (office, key, told) = (visit.office.clone(), visit.key, visit.roster().share_of(member));
     drop(visit);
     match follows_all {
-        true => office.newer_than(heard, LONG_POLL).await,
-        false => office.news_for(&told, LONG_POLL).await,
+        true => office.newer_than(heard, longest).await,
+        false => office.news_for(&told, longest).await,
     }
     Visit::begin(&office, key).await
 }

@@ -4,6 +4,7 @@ mod joining;
 mod members;
 mod node;
 mod overview;
+mod receipts;
 mod rollouts;
 mod site;
 mod tokens;

@@ -1,13 +1,8 @@
 //! Puts questions to etcd's members and to the disk. What gives no answer in time is absent.
 
-use std::{
-    fs, io,
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use evenkeel_host::mounts;
+use evenkeel_host::{files, mounts};
 use evenkeel_plan::anchor::{Answer, Disk, Hash, Hashes, Listed};
 use futures::future::join_all;
 use tokio::{task::spawn_blocking, time::timeout};
@@ -19,6 +14,7 @@ use crate::{
         Etcd,
         api::{AlarmType, StatusResponse},
     },
+    etcd_folder,
 };
 
 const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
@@ -109,19 +105,10 @@ pub async fn compare(voters: Vec<String>, mut replies: Vec<Reply>, mut revision:
 /// A failing disk can block for minutes, which must not hold up the agent's other tasks.
 pub async fn disk(folder: PathBuf) -> Disk {
     let look = move || Disk {
-        has_log: may_hold(&folder.join("member/wal"), |name| name.ends_with(".wal")),
-        has_database: may_hold(&folder.join("member/snap"), |name| name == "db"),
+        // What cannot be read may be there.
+        has_log: etcd_folder::has_log(&folder).unwrap_or(true),
+        has_database: files::exists(&folder.join("member/snap/db")).unwrap_or(true),
         free: mounts::disk(&folder, &[]).map_or(0, |disk| disk.free_bytes),
     };
     spawn_blocking(look).await.unwrap_or(Disk { has_log: true, has_database: true, free: 0 })
-}
-
-/// A folder that cannot be read, as when descriptors run out, may hold anything.
-fn may_hold(folder: &Path, wanted: fn(&str) -> bool) -> bool {
-    match fs::read_dir(folder) {
-        Ok(mut entries) => {
-            entries.any(|entry| entry.map_or(true, |entry| wanted(&entry.file_name().to_string_lossy())))
-        }
-        Err(error) => error.kind() != io::ErrorKind::NotFound,
-    }
 }

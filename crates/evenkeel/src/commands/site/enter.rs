@@ -88,7 +88,9 @@ impl Args {
             }
         }
         match (node.as_ref().map(|node| Found::of(node, None).map(|it| it.stage)), &brief.founding) {
-            (Some(Some(Stage::Removed)), _) => Err(standing::removed().into()),
+            (Some(Some(Stage::Removed)), _) => {
+                Err(node.as_ref().and_then(|node| node.why_out()).unwrap_or_else(standing::removed).into())
+            }
             (Some(Some(Stage::Founding)), Some(founding)) => self.found(&brief, founding),
             (Some(Some(_)), _) => resume(),
             (Some(None), _) => state::lock_commands()

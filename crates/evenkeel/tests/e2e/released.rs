@@ -1,0 +1,148 @@
+//! A cluster that the released evenkeel has made is taken to the present one, and all that its users hold still works.
+
+use evenkeel_lab::{Init, Share, Spec};
+use serde_json::json;
+
+use crate::{
+    cluster::Cluster,
+    fixtures::{BUSYBOX, pod},
+    harness::{BUNDLE, CONFIG, Node, expect, provided, scenarios},
+    older_disks,
+    rolling::finish_rollout,
+    upgrades::OLDER_BUNDLE,
+    writers::Writers,
+};
+
+const RELEASED: &str = "/lab/released-evenkeel";
+const PRESENT: &str = "/usr/local/bin/evenkeel";
+/// It comes before [`PRESENT`] on the search path.
+const INSTALLED: &str = "/usr/local/sbin/evenkeel";
+
+const RELEASED_CONFIG: &str = r#"
+name: released
+api: {extraNames: [api.example.com]}
+components:
+  kube-apiserver:
+    args: {--enable-admission-plugins: AlwaysAdmit}
+  kubelet:
+    config: {maxPods: 100}
+etcd:
+  snapshots: {folder: /srv}
+host:
+  files:
+    /etc/example/motd: {content: "kept\n"}
+addons:
+  settings:
+    manifests: |
+      {apiVersion: v1, kind: ConfigMap, metadata: {name: from-an-add-on}}
+"#;
+
+/// Three controllers and a worker, and a fifth host. n1 has a kubeconfig, a token and a backup, and n4 a volume.
+fn released_cluster(bundle: &str) -> Cluster {
+    let shares = vec![
+        Share::read_only(provided("EVENKEEL_TEST_RELEASED"), RELEASED),
+        Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE),
+    ];
+    let cluster = Cluster::boot(Spec { hosts: 5, init: Init::Systemd, shares, ..Spec::default() });
+    for number in 1..=4 {
+        cluster.node(number).sh(&format!("ln -s {RELEASED} {INSTALLED}"));
+    }
+    cluster.node(1).host.write(CONFIG, RELEASED_CONFIG).unwrap();
+    cluster.node(1).sh(&format!("evenkeel up --bundle {bundle} -c cluster.yaml"));
+    let cluster = cluster.grown_to(3, 1);
+    cluster.await_healthy();
+
+    let admin = cluster.node(1);
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "64Mi"}}});
+    let claim =
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim});
+    admin.apply(&claim.to_string());
+    start_with_the_volume(admin, "writer", "echo released > /data/note; echo written; exec sleep 3600");
+    admin.until("evenkeel kubectl logs writer | grep written");
+    admin.kubectl("create secret generic kept --from-literal key=value");
+    admin.sh("evenkeel kubeconfig > released.kubeconfig
+        evenkeel token create --ttl 2h > released.token
+        evenkeel etcd snapshot save released.backup");
+    cluster
+}
+
+#[track_caller]
+fn start_with_the_volume(admin: &Node, name: &str, script: &str) {
+    let mut pod = pod(name, BUSYBOX, script);
+    pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": "n4"});
+    pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    admin.apply(&pod.to_string());
+}
+
+#[test]
+fn a_released_cluster_is_upgraded_and_outlasts_hosts_from_the_past() {
+    scenarios!(
+        released_cluster(BUNDLE),
+        evenkeel_is_upgraded_under_load,
+        the_config_the_kubeconfig_and_the_volume_still_work,
+        |cluster| older_disks::a_cloned_controller_stays_out(cluster, cluster.node(2)),
+        older_disks::no_secret_is_written_with_a_retired_key,
+        the_token_and_the_backup_still_work,
+    );
+}
+
+#[test]
+#[ignore = "a long variation: it begins on Debian 12's programs, and Kubernetes is upgraded too"]
+fn a_released_cluster_with_older_programs_is_upgraded_and_outlasts_hosts_from_the_past() {
+    scenarios!(
+        released_cluster(OLDER_BUNDLE),
+        evenkeel_is_upgraded_under_load,
+        the_config_the_kubeconfig_and_the_volume_still_work,
+        older_disks::no_api_server_of_a_version_that_was_left_behind_serves,
+        |cluster| older_disks::a_revision_that_went_back_begins_an_epoch(cluster, 1),
+    );
+}
+
+fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
+    let (admin, controllers, members) = (cluster.node(1), cluster.controllers(), cluster.members());
+    let agent_is = |node: &Node, program| format!("cmp {program} /proc/{}/exe", node.status().agent.pid);
+    members.iter().for_each(|node| drop(node.sh(&agent_is(node, RELEASED))));
+    let writers = Writers::start(&controllers);
+    expect(finish_rollout(admin.start(&format!("evenkeel upgrade --evenkeel {PRESENT}"))), 0, &[]);
+    writers.await_more();
+    writers.stop().assert_on(&controllers);
+
+    // The operator replaces the command on each host only afterwards.
+    cluster.await_one_generation();
+    for node in members {
+        node.sh(&agent_is(node, PRESENT));
+        node.until("evenkeel check; evenkeel status");
+        node.sh(&format!("rm {INSTALLED}"));
+    }
+    cluster.await_healthy();
+    assert_eq!(admin.kubectl("get pod writer -o jsonpath='{.status.phase} {..restartCount}'"), "Running 0");
+}
+
+fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
+    let (admin, before) = (cluster.node(1), cluster.picture());
+    let generation = cluster.await_one_generation();
+    admin.sh("evenkeel config validate -c cluster.yaml; evenkeel apply -c cluster.yaml; evenkeel up -c cluster.yaml");
+    assert_eq!((cluster.await_one_generation(), before.restarts()), (generation, [].into()));
+    assert_eq!(cluster.node(4).sh("cat /etc/example/motd"), "kept");
+    admin.kubectl("get configmap from-an-add-on");
+
+    let read = "--kubeconfig released.kubeconfig get secret kept -o jsonpath={.data.key}";
+    assert_eq!(admin.kubectl(read), "dmFsdWU=");
+    start_with_the_volume(admin, "reader", "echo present >> /data/note; cat /data/note");
+    assert_eq!(admin.await_success("reader"), "released\npresent");
+    admin.kubectl("delete pod reader");
+}
+
+fn the_token_and_the_backup_still_work(cluster: &Cluster) {
+    let (admin, newcomer) = (cluster.node(1), cluster.outside());
+    newcomer.join(&admin.sh("cat released.token"));
+    newcomer.host.power_off().unwrap();
+    admin.kubectl("delete secret kept");
+
+    admin.sh("evenkeel etcd restore released.backup --yes");
+    cluster.await_one_generation();
+    cluster.await_healthy();
+    assert_eq!(admin.kubectl("get secret kept -o jsonpath={.data.key}"), "dmFsdWU=");
+    assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
+}

@@ -1,0 +1,245 @@
+//! Notices that etcd's revision has gone back, as when the controllers boot from older disks.
+//!
+//! A client that watches from a later revision hears nothing, and gets no error. Only a new epoch makes it list again.
+//! The controllers cannot remember what their disks have forgotten, so each node keeps a [`Receipt`] for them.
+
+use std::{net::SocketAddr, time::Duration};
+
+use evenkeel_config::Component;
+use evenkeel_pki::{Sealed, Secrets};
+use serde::{Deserialize, Serialize};
+
+use crate::roster::{Member, Role, Roster};
+
+const SEALED_AS: &str = "revision receipt";
+/// The longest that a controller holds back its answer to a node.
+const LONG_POLL: Duration = Duration::from_secs(20);
+/// About this often, some worker gets a new receipt. A disk that is younger than the last one passes unnoticed.
+const RECEIPT_EVERY: Duration = Duration::from_secs(3);
+
+/// What one run of a controller's agent has read from etcd, each time with a quorum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Revisions {
+    /// Random, and new with each start of the agent.
+    pub run: u64,
+    pub epoch: u32,
+    /// Read before this host's API server could write.
+    pub first: i64,
+    pub latest: i64,
+}
+
+/// Says that etcd had reached a revision. It is sealed, so that no worker can make one up and cause a recovery.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    epoch: u32,
+    revision: i64,
+    issuer: Issuer,
+    run: u64,
+    /// The ID and the name of each controller that served.
+    controllers: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Issuer {
+    pub id: String,
+    pub node_api: SocketAddr,
+}
+
+/// Stands in the cluster record from the discovery until the next epoch. No API server runs meanwhile.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Regression {
+    /// The name of a controller that joined after this data was written. The real cluster may live on there.
+    pub newer_controller: Option<String>,
+    /// The ID of the controller that begins the next epoch.
+    pub recovered_by: Option<String>,
+}
+
+impl Revisions {
+    /// `earlier` is what this run had read before.
+    pub fn after_reading(earlier: Option<Self>, run: u64, epoch: u32, revision: i64) -> Self {
+        match earlier {
+            Some(earlier) if earlier.epoch == epoch => Self { latest: revision, ..earlier },
+            _ => Self { run, epoch, first: revision, latest: revision },
+        }
+    }
+}
+
+impl Receipt {
+    pub fn new(issuer: Issuer, read: Revisions, roster: &Roster) -> Self {
+        let serving = roster.controllers().into_iter().filter(|controller| controller.phase.serves());
+        let controllers = serving.map(|controller| (controller.id.clone(), controller.identity.name.clone())).collect();
+        Self { epoch: read.epoch, revision: read.latest, issuer, run: read.run, controllers }
+    }
+
+    pub fn seal(&self, secrets: &Secrets) -> Option<Sealed> {
+        secrets.record.seal(SEALED_AS, serde_json::to_vec(self).ok()?).ok()
+    }
+
+    /// Absent: no controller of this cluster has issued it.
+    pub fn open(sealed: &Sealed, secrets: &Secrets) -> Option<Self> {
+        serde_json::from_slice(&secrets.record.open(SEALED_AS, sealed).ok()?).ok()
+    }
+
+    /// Where the controller `me` was when it issued this, if that was elsewhere. A copy of it may still run there.
+    pub fn former_address(&self, me: &Issuer) -> Option<SocketAddr> {
+        let has_moved = self.issuer.id == me.id && self.issuer.node_api != me.node_api;
+        has_moved.then_some(self.issuer.node_api)
+    }
+
+    /// What this proves to the controller `me`, which has read etcd after the receipt arrived.
+    pub fn regression(&self, me: &Issuer, read: Revisions, roster: &Roster) -> Option<Regression> {
+        let was_sole_controller = self.controllers.iter().map(|(id, _)| id).eq([&me.id]);
+        if self.epoch != read.epoch {
+            // With other controllers, a later epoch means only that this one has yet to follow them.
+            return (self.epoch > read.epoch && was_sole_controller).then(Regression::default);
+        }
+        // New writes soon make up for the lost ones, but not for those lost before this agent's first read.
+        let is_own = self.issuer == *me || was_sole_controller;
+        let is_from_earlier_run = is_own && self.run != read.run;
+        let reached = if is_from_earlier_run { read.first } else { read.latest };
+        if self.revision <= reached {
+            return None;
+        }
+        let is_known = |id: &String| roster.members.contains_key(id) || roster.removed.contains_key(id);
+        let newer_controller = self.controllers.iter().find(|(id, _)| !is_known(id)).map(|(_, name)| name.clone());
+        Some(Regression { newer_controller, recovered_by: None })
+    }
+}
+
+impl Regression {
+    /// Why no API server may run.
+    pub fn reason(&self, roster: &Roster) -> String {
+        const CAUSE: &str = "etcd's revision has gone back, as after a boot from an older disk";
+        if let Some(name) = &self.newer_controller {
+            return format!(
+                "{CAUSE}, to before the controller {name} joined; if that one still runs, run `evenkeel reset` here \
+                 and join again, or else run `evenkeel etcd restore` with a backup"
+            );
+        }
+        match self.recovered_by.as_ref().and_then(|id| roster.members.get(id)) {
+            Some(controller) => format!("{CAUSE}; {} is beginning a new epoch", controller.identity.name),
+            None => format!("{CAUSE}; a controller is about to begin a new epoch"),
+        }
+    }
+}
+
+/// Whether the controller with this ID should take the recovery on, because no other that serves has.
+pub fn may_claim(roster: &Roster, id: &str) -> bool {
+    let Some(regression) = &roster.changes.regression else { return false };
+    let can_recover = |id: &str| {
+        let Some(controller) = roster.members.get(id) else { return false };
+        let votes = controller.posts.get(&Component::Etcd).is_some_and(|member| member.tenure.is_voting());
+        controller.phase.serves() && votes
+    };
+    let is_taken = regression.recovered_by.as_deref().is_some_and(can_recover);
+    regression.newer_controller.is_none() && !is_taken && can_recover(id)
+}
+
+/// How long a controller may hold back its answer to `member`. `chance` is a random number from 0 to 1.
+///
+/// Only a worker outlasts the controllers' disks, so the fewer workers there are, the more often each hears.
+pub fn long_poll(roster: &Roster, member: &Member, chance: f64) -> Duration {
+    if member.role == Role::Controller {
+        return LONG_POLL;
+    }
+    let workers = roster.members.values().filter(|other| other.role == Role::Worker).take(20).count();
+    // The chance keeps workers that were woken together from staying in step.
+    RECEIPT_EVERY.mul_f64(workers as f64 * (0.5 + chance / 2.0)).min(LONG_POLL)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        admission::tests::{member, roster_of},
+        post::{Post, Sockets, Tenure},
+        roster::Phase,
+    };
+
+    fn controller(number: u8) -> Member {
+        let mut controller = member(number, Role::Controller, Phase::Member);
+        let at = controller.profile.endpoints.node_api;
+        let voting = Post::new(Sockets { client: at, peer: at }, Tenure::Voting { id: number.to_string() });
+        controller.posts.insert(Component::Etcd, voting);
+        controller
+    }
+
+    fn issuer(number: u8) -> Issuer {
+        let controller = controller(number);
+        Issuer { id: controller.id, node_api: controller.profile.endpoints.node_api }
+    }
+
+    fn roster(controllers: u8) -> Roster {
+        roster_of((1..=controllers).map(controller))
+    }
+
+    fn read(run: u64, first: i64, latest: i64) -> Revisions {
+        Revisions { run, epoch: 1, first, latest }
+    }
+
+    #[test]
+    fn new_writes_do_not_hide_the_lost_ones() {
+        let receipt = Receipt::new(issuer(1), read(1, 10, 500), &roster(1));
+        let after_boot = |first, latest| receipt.regression(&issuer(1), read(2, first, latest), &roster(1));
+        assert_eq!(after_boot(499, 900), Some(Regression::default()));
+        assert_eq!(after_boot(500, 500), None);
+        assert!(receipt.regression(&issuer(1), read(1, 10, 499), &roster(1)).is_some());
+        assert_eq!(receipt.regression(&issuer(1), read(1, 10, 500), &roster(1)), None);
+    }
+
+    #[test]
+    fn what_another_controller_said_since_this_one_started_is_no_regression() {
+        let receipt = Receipt::new(issuer(2), read(7, 10, 500), &roster(3));
+        assert_eq!(receipt.regression(&issuer(1), read(2, 100, 500), &roster(3)), None);
+        assert!(receipt.regression(&issuer(1), read(2, 100, 499), &roster(3)).is_some());
+    }
+
+    #[test]
+    fn a_later_epoch_counts_only_if_no_other_controller_can_have_it() {
+        let later = |controllers| {
+            let receipt = Receipt::new(issuer(1), Revisions { epoch: 9, ..read(1, 5, 5) }, &roster(controllers));
+            receipt.regression(&issuer(1), read(2, 100, 100), &roster(controllers))
+        };
+        assert_eq!([later(1), later(3)], [Some(Regression::default()), None]);
+        let before_a_restore = Receipt::new(issuer(1), read(1, 5, 500), &roster(1));
+        assert_eq!(before_a_restore.regression(&issuer(1), Revisions { epoch: 9, ..read(2, 1, 1) }, &roster(1)), None);
+    }
+
+    #[test]
+    fn data_from_before_a_controller_joined_never_takes_the_cluster_over() {
+        let receipt = Receipt::new(issuer(2), read(1, 10, 500), &roster(2));
+        let mut old = roster(1);
+        old.changes.regression = receipt.regression(&issuer(1), read(2, 100, 100), &old);
+        assert!(old.changes.regression.as_ref().unwrap().reason(&old).contains("before the controller n2 joined"));
+        assert!(!may_claim(&old, &issuer(1).id));
+    }
+
+    #[test]
+    fn one_controller_recovers_until_it_leaves() {
+        let (mut roster, [first, second]) = (roster(2), [1, 2].map(|number| issuer(number).id));
+        assert!(!may_claim(&roster, &second));
+        roster.changes.regression = Some(Regression { recovered_by: Some(first.clone()), ..Regression::default() });
+        assert!(!may_claim(&roster, &second));
+        roster.members.get_mut(&first).unwrap().phase = Phase::Departing;
+        assert!(may_claim(&roster, &second));
+    }
+
+    #[test]
+    fn only_the_clusters_own_receipt_opens() {
+        let [own, other] = [0, 0].map(|now| Secrets::generate(now).unwrap());
+        let receipt = Receipt::new(issuer(1), read(1, 1, 1), &roster(1));
+        assert_eq!(Receipt::open(&receipt.seal(&other).unwrap(), &own), None);
+        assert_eq!(Receipt::open(&receipt.seal(&own).unwrap(), &own), Some(receipt));
+    }
+
+    #[test]
+    fn a_large_cluster_is_polled_no_more_often_for_receipts() {
+        let poll = |workers: u8| {
+            let roster = roster_of((2..2 + workers).map(|number| member(number, Role::Worker, Phase::Member)));
+            long_poll(&roster, &member(2, Role::Worker, Phase::Member), 0.0)
+        };
+        assert_eq!([poll(1), poll(14), poll(200)], [RECEIPT_EVERY / 2, LONG_POLL, LONG_POLL]);
+    }
+}
