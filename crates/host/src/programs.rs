@@ -62,7 +62,7 @@ pub fn attempt(name: &str, args: &[&str], input: &str, patience: Duration) -> Re
     let (mut stdin, stdout, stderr) = (buffer()?, buffer()?, buffer()?);
     stdin.write_all(input.as_bytes())?;
     stdin.rewind()?;
-    let mut child = Command::new(&path)
+    let mut child = crate::process::priority::drop_oom_protection(&mut Command::new(&path))
         .args(args)
         .env("LC_ALL", "C")
         .env_remove("NOTIFY_SOCKET")

@@ -129,7 +129,8 @@ pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
 pub fn listed_folders(layout: &Layout) -> Vec<PathBuf> {
     let shared =
         POD_LOGS.into_iter().chain([CNI_RESULTS, CNI_CONFIG_DIR, CNI_BIN, SUBNET_ENV_FOLDER]).map(PathBuf::from);
-    shared.chain([layout.state.clone(), layout.etcd.clone(), layout.store()]).collect()
+    let backups = layout.state.join("snapshots");
+    shared.chain([layout.state.clone(), layout.etcd.clone(), layout.store(), backups]).collect()
 }
 
 /// Every folder that running a node may create outside our own.

@@ -139,6 +139,7 @@ impl Installation {
         (reset.tell)(Event::Step("deleting files"));
         reset.attempt(|_| service::remove_unit());
         reset.attempt(Reset::remove_pod_cgroups);
+        reset.attempt(|_| crate::cgroups::remove_etcd_groups());
         let before = reset.failures.len();
         reset.attempt(Reset::remove_guests);
         // The list of them is in the state folder.
