@@ -45,9 +45,11 @@ pub(crate) async fn first_of(
     }
 }
 
-/// The digest of the key that whoever listens at `address` proves.
+/// The digest of the key that another host proves at `address`.
 pub async fn key_at(own: &NodeKey, address: SocketAddr) -> anyhow::Result<Sha256> {
     let stream = dial(&Arc::new(tls::client_config(own, tls::Peer::Anyone)?).into(), address).await?;
+    let own_address = stream.get_ref().0.local_addr()?.ip();
+    anyhow::ensure!(own_address.is_loopback() || own_address != address.ip(), "the address is this host's own");
     let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     Ok(tls::key_of(shown.context("it shows no certificate")?)?)
 }

@@ -130,6 +130,11 @@ impl Office {
         in_time(self.0.snapshot.get(|earlier| self.read(earlier))).await
     }
 
+    /// Tells a roster that cannot be decoded from an etcd that does not answer.
+    pub(super) async fn is_roster_damaged(&self) -> Result<bool> {
+        Ok(stored::read(&in_time(read_whole(&self.etcd()?)).await?).is_err())
+    }
+
     /// As of the last snapshot.
     pub(super) fn revisions(&self) -> Result<Revisions> {
         (*self.0.revisions.borrow()).context("etcd has not been read yet")

@@ -38,9 +38,13 @@ impl Task for RecordCheck {
     const RETRIES_WITHIN: Duration = Duration::from_millis(250);
 
     async fn run(&mut self, _: &u32, _: &Report<'_, Recorded>) -> Result<Recorded, Fault> {
-        // One damaged entry makes the members unreadable, and the keys can be checked all the same.
-        let roster = self.office.roster().await.ok();
         self.revision = None;
+        let roster = match self.office.roster().await {
+            Ok(roster) => Some(roster),
+            // One damaged entry makes the members unreadable, and the keys can be checked all the same.
+            Err(_) if self.office.is_roster_damaged().await? => None,
+            Err(error) => return Err(error.into()),
+        };
         let present = roster.as_ref().map(|roster| (roster.epoch, roster.generation));
         let known = self.settled.as_ref().map(|settled| (settled.epoch, settled.generation));
         if known.is_none() || known != present {

@@ -1,15 +1,21 @@
 //! Begins a new epoch when etcd's revision has gone back, as `etcd recover` does for a lost quorum.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_host::state;
 use evenkeel_plan::{
     layout::Layout,
     node_api,
-    recovery::{epoch, regression},
-    roster::Member,
+    recovery::{
+        epoch,
+        regression::{self, Candidate},
+    },
+    roster::{Member, Role},
     status::Status,
 };
 use tokio::{runtime::Handle, task::spawn_blocking};
@@ -23,7 +29,11 @@ use crate::{
 };
 
 /// Agrees with the other controllers on which of them recovers.
-pub struct Election(pub Office);
+pub struct Election {
+    office: Office,
+    /// Since when the controller that has taken the recovery on does not answer.
+    silent_since: Option<Instant>,
+}
 
 /// Replaces etcd's data. All that uses it must be stopped.
 pub struct NewEpoch(pub Layout);
@@ -38,37 +48,43 @@ impl Task for Election {
     const RETRIES_WITHIN: Duration = Duration::from_secs(1);
 
     async fn run(&mut self, _: &u32, _: &Report<'_, bool>) -> Result<bool, Fault> {
-        let charter = self.0.charter()?;
+        let (charter, roster) = (self.office.charter()?, self.office.roster().await?);
         let own = &charter.node_id;
-        let claim = self.0.change(|roster| {
-            let may_claim = regression::may_claim(roster, own);
-            let Some(regression) = roster.changes.regression.as_mut() else { return Ok(false) };
+        let mut statuses = BTreeMap::new();
+        for controller in roster.controllers() {
+            let status = ask_node::<Status>(&charter.key, controller, node_api::STATUS).await;
+            statuses.extend(status.map(|status| (&controller.id, status)));
+        }
+        // An API server that has stopped accepts no more, so the member has every write once it has caught up.
+        self.catch_up(roster.members.get(own).context("this node is no member")?).await?;
+
+        let claimant = roster.changes.regression.as_ref().and_then(|regression| regression.recovered_by.as_ref());
+        let is_silent = claimant.is_some_and(|id| !statuses.contains_key(id));
+        self.silent_since = is_silent.then(|| self.silent_since.unwrap_or_else(Instant::now));
+        let silence = self.silent_since.map_or(Duration::ZERO, |since| since.elapsed());
+        let candidate = Candidate { id: own, generation: charter.generation, silence };
+        let claim = self.office.change(|now| {
+            let may_claim =
+                now.changes.regression == roster.changes.regression && regression::may_claim(now, candidate);
+            let Some(regression) = now.changes.regression.as_mut() else { return Ok(false) };
             if may_claim {
                 regression.recovered_by = Some(own.clone());
             }
             Ok(regression.recovered_by.as_ref() == Some(own))
         });
-        if !claim.await.map_err(|refuse| anyhow::anyhow!(refuse.0.diagnosis.message))? {
-            return Ok(false);
-        }
-        // Whatever an API server still accepted would be lost.
-        let roster = self.0.roster().await?;
-        for controller in roster.controllers() {
-            let status = ask_node::<Status>(&charter.key, controller, node_api::STATUS).await;
-            if status.is_ok_and(|status| runs_api_server(&status)) {
-                return Ok(false);
-            }
-        }
-        self.catch_up(roster.members.get(own).context("this node is no member")?).await?;
-        Ok(true)
+        let is_own = claim.await.map_err(|refuse| anyhow!(refuse.0.diagnosis.message))?;
+        Ok(is_own && !statuses.values().any(runs_api_server))
     }
 }
 
 impl Election {
-    /// Returns once this node's own etcd member has every write.
+    pub fn new(office: Office) -> Self {
+        Self { office, silent_since: None }
+    }
+
     async fn catch_up(&self, me: &Member) -> Result<()> {
         let member = me.posts.get(&Component::Etcd).context("this node has no etcd member")?;
-        self.0.clients().get()?.etcd_at(member.sockets.client)?.prove_quorum().await
+        self.office.clients().get()?.etcd_at(member.sockets.client)?.prove_quorum().await
     }
 }
 
@@ -101,7 +117,10 @@ async fn begin(layout: &Layout, ending: u32) -> Result<()> {
         draft.take_survivor(EtcdCluster::Main).await?;
         let succession = draft.succession(None, None).await?;
         ensure!(succession.before.changes.regression.is_some(), "this node's etcd member is not up to date");
-        if let Some(name) = epoch::ahead_of(&node, &succession.heard).filter(|_| !node.is_sole_controller()) {
+        // The workers may well be in a later epoch: that is how a disk from before a restore is noticed.
+        let is_controller = |name: &str| succession.before.named(name).is_some_and(|it| it.role == Role::Controller);
+        let of_controllers = Vec::from_iter(succession.heard.iter().filter(|(name, _)| is_controller(name)).cloned());
+        if let Some(name) = epoch::ahead_of(&node, &of_controllers) {
             bail!("{name} has followed a restore or recovery that is newer than this node's data");
         }
         draft.begin_epoch(&succession).await?.carry_out(layout)?;

@@ -41,7 +41,7 @@ impl Safeguards {
         Self {
             original: Worker::spawn(FindOriginal, waker),
             record: Worker::spawn(RecordCheck::new(office.clone()), waker),
-            election: Worker::spawn(Election(office.clone()), waker),
+            election: Worker::spawn(Election::new(office.clone()), waker),
             new_epoch: Worker::spawn(NewEpoch(local.layout.clone()), waker),
             evidence: Evidence::default(),
             asking_since: Some(Instant::now()),

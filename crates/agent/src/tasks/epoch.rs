@@ -20,7 +20,11 @@ use evenkeel_plan::{
     roster::Role,
 };
 use evenkeel_wire::{Caller, Client, Refuse};
-use futures::{StreamExt, future::join_all, stream};
+use futures::{
+    StreamExt,
+    future::{OptionFuture, join_all},
+    stream,
+};
 use tokio::{task::JoinSet, time::timeout};
 use tracing::info;
 
@@ -77,6 +81,17 @@ impl Input {
         })
     }
 
+    /// One that has booted from an older disk may know none of the others, and take itself for the whole cluster.
+    async fn call_on_peers(&self) {
+        let call = Call { epoch: self.bearings.epoch, node_api: self.node_api };
+        let peers = self.bearings.controllers.iter().filter(|peer| self.serves && **peer != self.node_api);
+        let call_on = async |peer: &SocketAddr| {
+            let controller = Client::to_controllers(&self.key, self.pins.clone(), vec![*peer]).ok()?;
+            timeout(ANSWERS_WITHIN, controller.post::<bool>(EPOCH, &call)).await.ok()
+        };
+        join_all(peers.map(call_on)).await;
+    }
+
     /// The epoch of the controller at this address, if it is one of ours and has news.
     async fn news_at(&self, address: SocketAddr) -> Option<(u32, SocketAddr)> {
         let controller = Client::to_controllers(&self.key, self.pins.clone(), vec![address]).ok()?;
@@ -124,12 +139,15 @@ impl Task for Epochs {
             door.bearings = Some(input.bearings.clone());
             std::mem::take(&mut door.calls).into_values().chain(self.lead).collect()
         };
-        if input.role == Role::Controller && self.peers_asked.is_none_or(|at| at.elapsed() >= ASK_PEERS_EVERY) {
+        let asks_peers =
+            input.role == Role::Controller && self.peers_asked.is_none_or(|at| at.elapsed() >= ASK_PEERS_EVERY);
+        if asks_peers {
             self.peers_asked = Some(Instant::now());
             addresses.extend(&input.bearings.controllers);
         }
         addresses.remove(&input.node_api);
-        let news = join_all(addresses.into_iter().map(|address| input.news_at(address))).await;
+        let news = join_all(addresses.into_iter().map(|address| input.news_at(address)));
+        let (news, _) = tokio::join!(news, OptionFuture::from(asks_peers.then(|| input.call_on_peers())));
         let best = news.into_iter().flatten().max_by_key(|(epoch, address)| (*epoch, Some(*address) == self.lead));
         if let Some((epoch, address)) = best.filter(|(epoch, _)| *epoch > input.bearings.epoch && self.lead.is_none()) {
             info!("the controller at {address} is in the newer epoch {epoch}: the cluster has been restored");

@@ -33,7 +33,7 @@ impl Task for FindOriginal {
     }
 }
 
-/// Whether whoever listens at `address` has the key with this digest. `own` is the key to call with.
+/// Whether another host listens at `address`, and has the key with this digest. `own` is the key to call with.
 pub async fn is_proven_at(digest: Sha256, address: SocketAddr, own: &NodeKey) -> bool {
     evenkeel_wire::key_at(own, address).await.is_ok_and(|proven| proven == digest)
 }

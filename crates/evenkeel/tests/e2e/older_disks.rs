@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command};
 
 use evenkeel_config::Component::{Balancer, Containerd, Etcd, KubeApiserver, Kubelet};
-use evenkeel_lab::{Init, Spec};
+use evenkeel_lab::{Init, SWITCH, Spec};
 use tempfile::TempDir;
 
 use crate::{
@@ -52,6 +52,7 @@ fn clones_stay_out_and_a_sole_controller_comes_back_from_an_older_disk() {
     scenarios!(
         Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "").grown_to(1, 1),
         a_watch_of_nodes_that_begins_to_fail_is_reported,
+        a_node_whose_address_comes_and_goes_is_no_clone,
         a_cloned_worker_stays_out,
         a_clone_takes_over_on_request_and_the_original_then_stays_out,
         |cluster| a_cloned_controller_stays_out(cluster, cluster.node(1)),
@@ -63,6 +64,22 @@ fn clones_stay_out_and_a_sole_controller_comes_back_from_an_older_disk() {
 #[track_caller]
 fn await_fault(node: &Node, pattern: &str) {
     node.until(&format!("evenkeel status > said 2>&1 && exit 1; cat said; grep -q '{pattern}' said"));
+}
+
+#[test]
+#[ignore = "a long variation: a snapshot from before the other controllers joined"]
+fn the_first_controller_boots_from_when_it_was_alone() {
+    let cluster = Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "");
+    let snapshot = Snapshot::of(cluster.node(1));
+    let cluster = cluster.grown_to(3, 0);
+    let (first, second) = (cluster.node(1), cluster.node(2));
+    second.kubectl("create configmap after-the-snapshot");
+    let before = epoch(second);
+
+    snapshot.boot_on(first);
+    first.until("evenkeel kubectl get configmap after-the-snapshot");
+    cluster.await_healthy();
+    assert_eq!((epoch(first), cluster.voters().len()), (before, 3));
 }
 
 fn a_watch_of_nodes_that_begins_to_fail_is_reported(cluster: &Cluster) {
@@ -108,6 +125,19 @@ fn assert_stays_out(clone: &Node, name: &str, original: &Node) {
     for component in [Etcd, KubeApiserver, Kubelet] {
         assert!(!since_boot.contains(&format!("started {component},")), "{since_boot}");
     }
+}
+
+/// It looks for the original at its own address, and must not find itself when that comes back.
+fn a_node_whose_address_comes_and_goes_is_no_clone(cluster: &Cluster) {
+    let (worker, before) = (cluster.node(2), cluster.node(2).status());
+    let address = worker.host.address();
+    for _ in 0..4 {
+        worker.sh(&format!("ip address del {address}/24 dev eth0"));
+        expect(worker.run("evenkeel check"), 1, &[]);
+        worker.sh(&format!("ip address add {address}/24 dev eth0; ip route add default via {SWITCH}"));
+        worker.await_working();
+    }
+    assert_eq!(worker.restarted_since(&before), []);
 }
 
 fn a_cloned_worker_stays_out(cluster: &Cluster) {

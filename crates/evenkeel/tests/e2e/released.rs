@@ -95,7 +95,7 @@ fn a_released_cluster_with_older_programs_is_upgraded_and_outlasts_hosts_from_th
         evenkeel_is_upgraded_under_load,
         the_config_the_kubeconfig_and_the_volume_still_work,
         older_disks::no_api_server_of_a_version_that_was_left_behind_serves,
-        |cluster| older_disks::a_revision_that_went_back_begins_an_epoch(cluster, 1),
+        |cluster| older_disks::a_revision_that_went_back_begins_an_epoch(cluster, 2),
     );
 }
 

@@ -16,6 +16,8 @@ const SEALED_AS: &str = "revision receipt";
 const LONG_POLL: Duration = Duration::from_secs(20);
 /// About this often, some worker gets a new receipt. A disk that is younger than the last one passes unnoticed.
 const RECEIPT_EVERY: Duration = Duration::from_secs(3);
+/// Longer than a reboot takes.
+const TAKEN_OVER_AFTER: Duration = Duration::from_secs(120);
 
 /// What one run of a controller's agent has read from etcd, each time with a quorum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,13 +90,23 @@ impl Receipt {
         has_moved.then_some(self.issuer.node_api)
     }
 
+    /// If this is from a later epoch than `roster`'s, the other controllers that could still be in that epoch. When
+    /// none of them is, the data has gone back. Absent: it is of no later epoch, or names a controller that cannot be
+    /// asked.
+    pub fn controllers_of_later_epoch<'a>(&self, me: &Issuer, roster: &'a Roster) -> Option<Vec<&'a Member>> {
+        if self.epoch <= roster.epoch {
+            return None;
+        }
+        let others = self.controllers.iter().filter(|(id, _)| *id != me.id);
+        others.map(|(id, _)| roster.members.get(id)).collect()
+    }
+
     /// What this proves to the controller `me`, which has read etcd after the receipt arrived.
     pub fn regression(&self, me: &Issuer, read: Revisions, roster: &Roster) -> Option<Regression> {
-        let was_sole_controller = self.controllers.iter().map(|(id, _)| id).eq([&me.id]);
         if self.epoch != read.epoch {
-            // With other controllers, a later epoch means only that this one has yet to follow them.
-            return (self.epoch > read.epoch && was_sole_controller).then(Regression::default);
+            return None;
         }
+        let was_sole_controller = self.controllers.iter().map(|(id, _)| id).eq([&me.id]);
         // New writes soon make up for the lost ones, but not for those lost before this agent's first read.
         let is_own = self.issuer == *me || was_sole_controller;
         let is_from_earlier_run = is_own && self.run != read.run;
@@ -114,8 +126,8 @@ impl Regression {
         const CAUSE: &str = "etcd's revision has gone back, as after a boot from an older disk";
         if let Some(name) = &self.newer_controller {
             return format!(
-                "{CAUSE}, to before the controller {name} joined; if that one still runs, run `evenkeel reset` here \
-                 and join again, or else run `evenkeel etcd restore` with a backup"
+                "{CAUSE}, to before the controller {name} joined; this node follows that one when it answers, and \
+                 if it is gone for good, run `evenkeel etcd restore` with a backup"
             );
         }
         match self.recovered_by.as_ref().and_then(|id| roster.members.get(id)) {
@@ -125,16 +137,31 @@ impl Regression {
     }
 }
 
-/// Whether the controller with this ID should take the recovery on, because no other that serves has.
-pub fn may_claim(roster: &Roster, id: &str) -> bool {
+/// A controller that could take the recovery on.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate<'a> {
+    pub id: &'a str,
+    /// The generation that it runs, which the cluster would then follow.
+    pub generation: u64,
+    /// For how long the controller that has taken it on has not answered.
+    pub silence: Duration,
+}
+
+/// Whether the candidate should take the recovery on, because it can and no other does.
+pub fn may_claim(roster: &Roster, candidate: Candidate) -> bool {
     let Some(regression) = &roster.changes.regression else { return false };
+    let is_crossed = roster.leg().is_some_and(|leg| leg.is_crossed);
+    let oldest_usable = if is_crossed { roster.goal().generation } else { roster.generation };
     let can_recover = |id: &str| {
         let Some(controller) = roster.members.get(id) else { return false };
         let votes = controller.posts.get(&Component::Etcd).is_some_and(|member| member.tenure.is_voting());
         controller.phase.serves() && votes
     };
-    let is_taken = regression.recovered_by.as_deref().is_some_and(can_recover);
-    regression.newer_controller.is_none() && !is_taken && can_recover(id)
+    let is_taken = regression.recovered_by.as_deref().is_some_and(can_recover) && candidate.silence < TAKEN_OVER_AFTER;
+    regression.newer_controller.is_none()
+        && !is_taken
+        && can_recover(candidate.id)
+        && candidate.generation >= oldest_usable
 }
 
 /// How long a controller may hold back its answer to `member`. `chance` is a random number from 0 to 1.
@@ -175,6 +202,10 @@ mod tests {
         roster_of((1..=controllers).map(controller))
     }
 
+    fn candidate(id: &str) -> Candidate<'_> {
+        Candidate { id, generation: 5, silence: Duration::ZERO }
+    }
+
     fn read(run: u64, first: i64, latest: i64) -> Revisions {
         Revisions { run, epoch: 1, first, latest }
     }
@@ -198,11 +229,14 @@ mod tests {
 
     #[test]
     fn a_later_epoch_counts_only_if_no_other_controller_can_have_it() {
-        let later = |controllers| {
-            let receipt = Receipt::new(issuer(1), Revisions { epoch: 9, ..read(1, 5, 5) }, &roster(controllers));
-            receipt.regression(&issuer(1), read(2, 100, 100), &roster(controllers))
+        let to_ask = |epoch, then, now| {
+            let receipt = Receipt::new(issuer(1), Revisions { epoch, ..read(1, 5, 5) }, &roster(then));
+            receipt.controllers_of_later_epoch(&issuer(1), &Roster { epoch: 1, ..roster(now) }).map(|all| all.len())
         };
-        assert_eq!([later(1), later(3)], [Some(Regression::default()), None]);
+        assert_eq!(
+            [to_ask(9, 1, 1), to_ask(9, 3, 3), to_ask(9, 3, 2), to_ask(1, 3, 3)],
+            [Some(0), Some(2), None, None]
+        );
         let before_a_restore = Receipt::new(issuer(1), read(1, 5, 500), &roster(1));
         assert_eq!(before_a_restore.regression(&issuer(1), Revisions { epoch: 9, ..read(2, 1, 1) }, &roster(1)), None);
     }
@@ -213,17 +247,20 @@ mod tests {
         let mut old = roster(1);
         old.changes.regression = receipt.regression(&issuer(1), read(2, 100, 100), &old);
         assert!(old.changes.regression.as_ref().unwrap().reason(&old).contains("before the controller n2 joined"));
-        assert!(!may_claim(&old, &issuer(1).id));
+        assert!(!may_claim(&old, candidate(&issuer(1).id)));
     }
 
     #[test]
-    fn one_controller_recovers_until_it_leaves() {
+    fn one_controller_that_is_up_to_date_recovers_until_it_leaves_or_stays_silent() {
         let (mut roster, [first, second]) = (roster(2), [1, 2].map(|number| issuer(number).id));
-        assert!(!may_claim(&roster, &second));
+        assert!(!may_claim(&roster, candidate(&second)));
         roster.changes.regression = Some(Regression { recovered_by: Some(first.clone()), ..Regression::default() });
-        assert!(!may_claim(&roster, &second));
+        assert!(!may_claim(&roster, candidate(&second)));
+        assert!(may_claim(&roster, Candidate { silence: TAKEN_OVER_AFTER, ..candidate(&second) }));
         roster.members.get_mut(&first).unwrap().phase = Phase::Departing;
-        assert!(may_claim(&roster, &second));
+        assert!(may_claim(&roster, candidate(&second)));
+        roster.generation = 6;
+        assert!(!may_claim(&roster, candidate(&second)));
     }
 
     #[test]

@@ -2,14 +2,15 @@
 
 use evenkeel_pki::Sealed;
 use evenkeel_plan::{
-    node_api::Code,
-    recovery::regression::{Issuer, Receipt},
+    node_api::{self, Code},
+    recovery::regression::{Issuer, Receipt, Regression},
+    roster::Member,
 };
 use evenkeel_wire::Refuse;
 use tracing::warn;
 
 use super::Visit;
-use crate::tasks::original::is_proven_at;
+use crate::{cluster::ask_node, tasks::original::is_proven_at};
 
 fn issuer(visit: &Visit) -> Issuer {
     Issuer { id: visit.charter.node_id.clone(), node_api: visit.charter.node_api }
@@ -25,10 +26,14 @@ pub fn issue(visit: &Visit) -> anyhow::Result<Option<Sealed>> {
 pub async fn check(visit: &Visit, shown: &Sealed) -> Result<(), Refuse> {
     let (me, key) = (issuer(visit), &visit.charter.key);
     let Some(receipt) = Receipt::open(shown, &visit.charter.secrets) else { return Ok(()) };
-    let Some(regression) = receipt.regression(&me, visit.office.revisions()?, visit.roster()) else { return Ok(()) };
     if visit.roster().changes.regression.is_some() {
         return Ok(());
     }
+    let regression = match receipt.controllers_of_later_epoch(&me, visit.roster()) {
+        Some(others) => have_all_gone_back(visit, &others).await.then(Regression::default),
+        None => receipt.regression(&me, visit.office.revisions()?, visit.roster()),
+    };
+    let Some(regression) = regression else { return Ok(()) };
     if let Some(former) = receipt.former_address(&me)
         && is_proven_at(key.digest().map_err(anyhow::Error::from)?, former, key).await
     {
@@ -44,4 +49,15 @@ pub async fn check(visit: &Visit, shown: &Sealed) -> Result<(), Refuse> {
     enter.await?;
     warn!("etcd's revision has gone back: a node has seen a later one, so the API servers stop");
     Ok(())
+}
+
+/// Whether each of these controllers says that it is in no later epoch than this one.
+async fn have_all_gone_back(visit: &Visit, controllers: &[&Member]) -> bool {
+    for controller in controllers {
+        let epoch = ask_node::<u32>(&visit.charter.key, controller, node_api::EPOCH).await;
+        if !epoch.is_ok_and(|epoch| epoch <= visit.roster().epoch) {
+            return false;
+        }
+    }
+    true
 }
