@@ -181,7 +181,7 @@ pub fn a_cloned_controller_stays_out(cluster: &Cluster, controller: &Node) {
     controller.await_working();
     snapshot.boot_on(clone);
     assert_stays_out(clone, &controller.name(), controller);
-    clone.sh("evenkeel reset --yes");
+    clone.sh(&format!("hostname {}; evenkeel reset --yes", clone.name()));
     cluster.await_healthy();
     assert_eq!(cluster.voters(), voters);
     assert_eq!(address_of(controller, &controller.name()), controller.host.address().to_string());
