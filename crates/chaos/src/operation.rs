@@ -33,7 +33,7 @@ impl UnderWay {
             Operation::Rollout { component, is_bad } => {
                 let shown = host.run(["evenkeel", "config", "show"])?.success()?;
                 keep(host, CONFIG, &with_a_new_flag(&shown, component, is_bad)?)?;
-                format!("apply -c {CONFIG}")
+                format!("apply -c {CONFIG} --yes")
             }
         };
         let script = format!("exec evenkeel {command} --timeout {}s", limit.as_secs());

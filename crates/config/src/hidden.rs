@@ -1,19 +1,25 @@
-//! Hides the secrets of a config that is shown, and puts them back when that text is loaded again.
+//! Which values of a config are hidden when it is shown.
+//!
+//! Where any value can be a secret, all are hidden: in a user's chart, in `env`, and in the content of files and
+//! manifests. Only a component's flags and config, whose names upstream has chosen, go by their names.
+
+mod restore;
 
 use serde_json::Value;
 use url::Url;
 
 use crate::{
-    Config, Problem,
+    Addon, BUILT_IN_ADDONS, Config, manifest,
     report::{Report, join},
 };
 
 pub const PLACEHOLDER: &str = "(hidden)";
 
-/// The endings of keys, flags and variables that hold a secret, in lower case.
-const SECRET_NAMES: [&str; 11] = [
+/// The endings of a component's flags and keys that hold a secret, in lower case.
+const SECRET_NAMES: [&str; 15] = [
     "password",
     "passwd",
+    "passphrase",
     "token",
     "secret",
     "_key",
@@ -22,79 +28,155 @@ const SECRET_NAMES: [&str; 11] = [
     "accesskey",
     "secretkey",
     "privatekey",
+    "encryptionkey",
     "authorization",
+    "credentials",
+    "dsn",
 ];
 
-/// Calls `visit` with each string, its path and the key that it (or its list) is under.
-fn each_string(value: &mut Value, path: &str, key: &str, visit: &mut dyn FnMut(&str, &str, &mut String)) {
+/// Calls `visit` with each string, number and boolean, its path and the key that it (or its list) is under.
+fn each_scalar(value: &mut Value, path: &str, key: &str, visit: &mut dyn FnMut(&str, &str, &mut Value)) {
     match value {
-        Value::String(text) => visit(path, key, text),
         Value::Array(items) => {
-            items.iter_mut().enumerate().for_each(|(index, item)| each_string(item, &join(path, index), key, visit));
+            for (index, item) in items.iter_mut().enumerate() {
+                each_scalar(item, &join(path, index), key, visit);
+            }
         }
-        Value::Object(map) => map.iter_mut().for_each(|(key, item)| each_string(item, &join(path, key), key, visit)),
-        _ => {}
+        Value::Object(map) => {
+            for (key, item) in map {
+                each_scalar(item, &join(path, key), key, visit);
+            }
+        }
+        Value::Null => {}
+        scalar => visit(path, key, scalar),
     }
 }
 
-/// The config in its stored form, after `visit` has seen each string under its path in [`crate::Origins`].
-fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut String)) -> Value {
+/// The config in its stored form, after `visit` has seen each scalar under its path in [`crate::Origins`].
+fn visited(config: &Config, visit: &mut dyn FnMut(&str, &str, &mut Value)) -> Value {
     let mut value = serde_json::json!(config);
-    each_string(&mut value["cluster"], "", "", visit);
-    each_string(&mut value["nodes"], "nodes", "", visit);
+    each_scalar(&mut value["cluster"], "", "", visit);
+    each_scalar(&mut value["nodes"], "nodes", "", visit);
     value
+}
+
+fn text_of(scalar: &Value) -> String {
+    scalar.as_str().map_or_else(|| scalar.to_string(), String::from)
+}
+
+fn hide_scalar(path: &str, key: &str, scalar: &mut Value) {
+    let text = text_of(scalar);
+    let shown = hide(path, key, &text);
+    if shown != text {
+        *scalar = shown.into();
+    }
 }
 
 /// The text as it may be shown. `path` is as in [`crate::Origins`], and `key` is what the text or its list is under.
 pub fn hide(path: &str, key: &str, text: &str) -> String {
-    let key = key.to_lowercase();
-    let sections = ["etcd.datastores.", "addons.", "tools."];
-    let in_component = path.contains("components.") || sections.iter().any(|section| path.starts_with(section));
-    let in_addon = path.starts_with("addons.") && path.matches('.').count() == 2;
-    let on_host = path.starts_with("host.") || (path.starts_with("nodes.") && path.split('.').nth(2) == Some("host"));
-    let is_yaml = (in_addon && key == "manifests") || (on_host && key == "manifest") || path.starts_with("recycler.");
-    let secret = if (in_addon && key.starts_with("packed"))
-        || (on_host && key == "content")
-        || path.starts_with("keys.")
-    {
-        true
-    } else if is_yaml {
-        let text = text.to_lowercase();
-        SECRET_NAMES.iter().any(|name| text.contains(name))
-    } else if path.starts_with("registries.") || path.starts_with("certificates.") {
-        key == "password" || key == "key" || text.contains("PRIVATE KEY-----")
-    } else if path.starts_with("etcd.snapshots.") {
-        key == "accesskeyid" || key == "secretaccesskey"
-    } else {
-        // Flags such as --tls-private-key name a file, and some are switches.
-        let harmless = text.starts_with('/') || text == "true" || text == "false";
-        // A variable's name is beside its `value`, and not above it.
-        let is_key = text.contains("PRIVATE KEY-----") || (key == "value" && path.starts_with("addons."));
-        in_component && !harmless && (is_key || key == "auth" || SECRET_NAMES.iter().any(|name| key.ends_with(name)))
+    if is_secret(path, &key.to_lowercase(), text) { PLACEHOLDER.into() } else { without_credentials(text) }
+}
+
+fn is_secret(path: &str, key: &str, text: &str) -> bool {
+    let parts: Vec<_> = path.split('.').collect();
+    let in_document = match &parts[..] {
+        ["nodes", _, rest @ ..] => rest,
+        all => all,
     };
-    if secret {
+    match in_document {
+        ["addons", name, "values", ..] if BUILT_IN_ADDONS.contains(name) => {
+            // These two are Corefile text, and some plugins take credentials.
+            ["extraplugins", "extraservers"].contains(&key) && !text.is_empty()
+        }
+        ["addons", _, "values" | "chartFiles" | "manifests" | "packedChart" | "packedManifests", ..] => true,
+        ["tools", "install", _, "env", ..] | ["keys", ..] | ["recycler", "hostPath" | "nfs"] => true,
+        ["host", ..] => key == "content" || key == "manifest",
+        ["registries" | "certificates", ..] => key == "password" || key == "key" || text.contains("PRIVATE KEY-----"),
+        ["etcd", "snapshots", ..] => key == "accesskeyid" || key == "secretaccesskey",
+        ["components", _, setting @ ..] | ["etcd", "datastores", _, setting @ ..] => {
+            setting.contains(&"env") || is_secret_setting(setting, key, text)
+        }
+        _ => false,
+    }
+}
+
+/// `setting` is the path within a component, which begins with `args` or `config`.
+fn is_secret_setting(setting: &[&str], key: &str, text: &str) -> bool {
+    // Flags such as --kubelet-client-key name a file, and some are switches.
+    let is_flag = setting.first() == Some(&"args") || setting.len() == 2;
+    if (is_flag && text.starts_with('/')) || text == "true" || text == "false" {
+        return false;
+    }
+    let is_dsn = text.to_lowercase().contains("password=") || text.contains("@tcp(");
+    is_dsn || text.contains("PRIVATE KEY-----") || key == "auth" || SECRET_NAMES.iter().any(|name| key.ends_with(name))
+}
+
+/// A URL loses its password, and its query, which is where a signed link has its signature.
+fn without_credentials(text: &str) -> String {
+    let has_credentials = |url: &Url| url.has_host() && (url.password().is_some() || url.query().is_some());
+    let Some(mut url) = Url::parse(text).ok().filter(has_credentials) else { return text.into() };
+    if url.query().is_some() {
+        url.set_query(Some(PLACEHOLDER));
+    }
+    if url.password().is_some() && url.set_password(Some(PLACEHOLDER)).is_err() {
         return PLACEHOLDER.into();
     }
-    match Url::parse(text) {
-        Ok(mut url) if url.password().is_some() => {
-            url.set_password(Some(PLACEHOLDER)).map_or(PLACEHOLDER.into(), |()| url.into())
-        }
-        _ => text.into(),
-    }
+    url.into()
 }
 
 /// The config in its stored form, with a placeholder for each secret.
 pub fn without_secrets(config: &Config) -> Value {
-    visited(config, &mut |path, key, text| *text = hide(path, key, text))
+    visited(config, &mut hide_scalar)
+}
+
+fn paths_of_placeholders(config: &Config) -> Vec<String> {
+    let mut paths = Vec::new();
+    visited(config, &mut |path, _, scalar| {
+        if scalar.as_str().is_some_and(|text| text.contains(PLACEHOLDER)) {
+            paths.push(path.to_owned());
+        }
+    });
+    paths
 }
 
 pub fn warn_of_placeholders(config: &Config, report: &mut Report) {
-    visited(config, &mut |path, _, text| {
-        if text.contains(PLACEHOLDER) {
-            let message = format!("`{PLACEHOLDER}` stands for a secret");
-            report.warn(path, message, "`up` keeps the one in the node's stored config, and fails if there is none");
-        }
-    });
+    let paths = paths_of_placeholders(config);
+    let Some(first) = paths.first() else { return };
+    let others = if paths.len() > 1 { format!(", here and in {} more", paths.len() - 1) } else { String::new() };
+    let message = format!("`{PLACEHOLDER}` stands for a secret{others}");
+    report.warn(first, message, "`up` and `apply` keep what the node has stored, and fail if it has none");
+}
+
+/// The values of `env` and the data of Secrets, which an error or the kubelet's log may quote alone.
+fn secrets_in_objects(objects: Vec<Value>) -> Vec<String> {
+    let mut found = Vec::new();
+    for mut object in objects {
+        let is_secret = object["kind"] == "Secret";
+        each_scalar(&mut object, "", "", &mut |path, key, scalar| {
+            let is_data = is_secret && (path.starts_with("data.") || path.starts_with("stringData."));
+            if is_data || (key == "value" && path.contains(".env.")) {
+                found.push(text_of(scalar));
+            }
+        });
+    }
+    found
+}
+
+impl Addon {
+    /// Each text of it that is hidden, and that Helm or the API server may quote.
+    pub fn secrets(&self, name: &str) -> Vec<String> {
+        let inline = self.manifests.as_deref().map(manifest::objects);
+        let packed = self.packed_manifests.as_ref().map(|packed| packed.objects());
+        let mut found = secrets_in_objects(inline.or(packed).and_then(Result::ok).unwrap_or_default());
+        let mut values = Value::from(self.values.clone());
+        each_scalar(&mut values, &format!("addons.{name}.values"), "", &mut |path, key, scalar| {
+            let text = text_of(scalar);
+            if hide(path, key, &text) != text {
+                found.push(text);
+            }
+        });
+        found
+    }
 }
 
 impl Config {
@@ -103,42 +185,27 @@ impl Config {
         serde_json::from_value(without_secrets(self))
     }
 
-    /// Every text that [`Config::show`] hides, in whole or in part.
+    /// Every text that [`Config::show`] hides, in whole or in part, and that a log may quote.
     pub fn secrets(&self) -> Vec<String> {
         let mut found = Vec::new();
-        visited(self, &mut |path, key, text| found.extend((hide(path, key, text) != *text).then(|| text.clone())));
-        found
-    }
-
-    /// Replaces each placeholder that [`Config::show`] wrote with the secret that `stored` has in the same place.
-    pub fn with_secrets_of(&self, stored: &Config) -> Result<Config, Vec<Problem>> {
-        let mut secrets = std::collections::BTreeMap::new();
-        // The hidden form is part of the key, so that a URL's password never follows it to another host.
-        visited(stored, &mut |path, key, text| {
-            secrets.insert((path.to_owned(), hide(path, key, text)), text.clone());
-        });
-        let mut problems = Vec::new();
-        let value = visited(self, &mut |path, _, text| {
-            if text.contains(PLACEHOLDER) {
-                match secrets.remove(&(path.to_owned(), text.clone())) {
-                    Some(secret) => *text = secret,
-                    None => problems.push(
-                        Problem::new(path, format!("`{PLACEHOLDER}` stands for a secret that this node does not have"))
-                            .hint("write the secret in its place"),
-                    ),
-                }
+        visited(self, &mut |path, key, scalar| {
+            let text = text_of(scalar);
+            if !path.starts_with("addons.") && hide(path, key, &text) != text {
+                found.push(text);
             }
         });
-        if !problems.is_empty() {
-            return Err(problems);
+        for (name, addon) in &self.cluster.addons {
+            found.extend(addon.secrets(name));
         }
-        serde_json::from_value(value).map_err(|error| vec![Problem::new("", error.to_string())])
+        let hosts = self.nodes.iter().map(|node| &node.host).chain([&self.cluster.host]);
+        let pods = hosts.flat_map(|host| host.static_pods.values());
+        let pods = pods.filter_map(|pod| manifest::pod(pod.manifest.as_deref()?).ok());
+        found.extend(secrets_in_objects(pods.collect()));
+        found
     }
 
     /// Whether it came from the output of [`Config::show`], and lacks a secret.
     pub fn has_placeholders(&self) -> bool {
-        let mut found = false;
-        visited(self, &mut |_, _, text| found |= text.contains(PLACEHOLDER));
-        found
+        !paths_of_placeholders(self).is_empty()
     }
 }

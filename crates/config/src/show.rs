@@ -17,6 +17,13 @@ impl Config {
     pub fn in_full(&self) -> Result<String, serde_saphyr::SerializeError> {
         as_yaml(&serde_json::json!(self))
     }
+
+    /// `cluster` and `nodes` as the operator would write them, with the defaults and the secrets.
+    pub fn settings(&self) -> Value {
+        let mut settings = serde_json::json!(self);
+        as_written(&mut settings);
+        settings
+    }
 }
 
 fn as_yaml(stored: &Value) -> Result<String, serde_saphyr::SerializeError> {

@@ -1,15 +1,20 @@
-//! What differs on a node between two configs. Nothing that it gives out holds a secret.
+//! What differs on a node between two configs. Nothing that it gives out holds a secret, unless that is asked for.
+
+mod lines;
+pub mod summary;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
 };
 
-use evenkeel_config::{Addon, Component, Config, Node, Problem};
+use evenkeel_config::{Component, Config, Node, Problem};
 use evenkeel_pki::Secrets;
 use serde::Serialize;
-use similar::{ChangeTag, TextDiff};
 
+pub use self::lines::of_configs;
 use crate::{
     assets::{Asset, AssetSet},
     identity::Identity,
@@ -18,7 +23,11 @@ use crate::{
     roster::Role,
 };
 
-const A_SECRET: &str = "~ a secret changes";
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Secrecy {
+    Hide,
+    Show,
+}
 
 /// A node's config and programs.
 #[derive(Clone, Copy)]
@@ -32,7 +41,12 @@ pub struct Side<'a> {
 pub struct Difference {
     /// The components that restart, start or stop, with their flags and variables that change.
     pub restarts: BTreeMap<Component, Vec<String>>,
+    /// Those of `restarts` that do not run before the change, and those that do not run after it.
+    pub starts: Vec<Component>,
+    pub stops: Vec<Component>,
+    /// The files that are written.
     pub files: BTreeMap<PathBuf, Vec<String>>,
+    pub deletes: Vec<PathBuf>,
     /// The leaves that are issued again.
     pub certificates: Vec<String>,
 }
@@ -52,9 +66,13 @@ impl<'a> Side<'a> {
     }
 }
 
+fn stand_in_keys() -> Result<Secrets, Vec<Problem>> {
+    Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])
+}
+
 /// Both sides have the same keys, so that only the configs tell them apart.
 fn render_both(sides: [Side; 2], identity: &Identity, role: Role) -> Result<[Rendered; 2], Vec<Problem>> {
-    let mut secrets = Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])?;
+    let mut secrets = stand_in_keys()?;
     let [old, new] = sides.map(|side| render::preview_with(side, identity, role, &mut secrets));
     Ok([old?, new?])
 }
@@ -83,51 +101,62 @@ pub fn restarted(old: Side, new: Side, identity: &Identity, role: Role) -> Resul
     Ok(restarts(&render_both([old, new], identity, role)?))
 }
 
-pub fn between(old: Side, new: Side, identity: &Identity, role: Role) -> Result<Difference, Vec<Problem>> {
+pub fn between(
+    old: Side,
+    new: Side,
+    identity: &Identity,
+    role: Role,
+    secrecy: Secrecy,
+) -> Result<Difference, Vec<Problem>> {
     let real = render_both([old, new], identity, role)?;
     // What is shown comes from configs that never had the secrets.
-    let [hidden_old, hidden_new] = [old, new].map(|side| {
-        let mut config = side.config.hidden().unwrap_or_default();
-        config.cluster.certificates.authorities.clear();
-        config.cluster.keys = Default::default();
-        config
-    });
-    let hidden = [Side { config: &hidden_old, ..old }, Side { config: &hidden_new, ..new }];
-    let shown = render_both(hidden, identity, role).unwrap_or_default();
-    let of_process = |component: Component| {
-        let [real, shown] =
-            [&real, &shown].map(|both| both.each_ref().map(|it| settings(it.processes.get(&component))));
-        let mut lines = changed_lines(&shown[0], &shown[1], 0);
-        lines.extend((lines.is_empty() && real[0] != real[1]).then(|| A_SECRET.into()));
-        (component, lines)
+    let hidden = match secrecy {
+        Secrecy::Hide => {
+            let configs = [old, new].map(|side| without_secrets(side.config));
+            let sides = [Side { config: &configs[0], ..old }, Side { config: &configs[1], ..new }];
+            Some(render_both(sides, identity, role).unwrap_or_default())
+        }
+        Secrecy::Show => None,
     };
-    let of_file = |path: &PathBuf| {
-        let [was, is] = shown.each_ref().map(|it| it.files.get(path).map_or("", |file| &file.content));
-        let is_credential = path.parent().is_some_and(|folder| folder.ends_with("pki"));
-        let lines = if was == is { vec![A_SECRET.into()] } else { changed_lines(was, is, 1) };
-        (path.clone(), if is_credential { Vec::new() } else { lines })
-    };
-    let files = changed(&real[0].files, &real[1].files, |was, is| was.content == is.content);
-    Ok(Difference {
-        restarts: restarts(&real).into_iter().map(of_process).collect(),
-        files: files.into_iter().map(of_file).collect(),
-        certificates: changed(&real[0].leaves, &real[1].leaves, PartialEq::eq).into_iter().cloned().collect(),
-    })
+    let shown = hidden.as_ref().unwrap_or(&real);
+    let [before, after] = &real;
+    let mut difference = Difference::default();
+    for component in restarts(&real) {
+        let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|it| it.processes.get(&component)));
+        match real {
+            [None, _] => difference.starts.push(component),
+            [_, None] => difference.stops.push(component),
+            _ => {}
+        }
+        difference.restarts.insert(component, lines::of_process(real, shown, secrecy));
+    }
+    let files = changed(&before.files, &after.files, |was, is| (&was.content, was.mode) == (&is.content, is.mode));
+    let defaults = if files.is_empty() { Rendered::default() } else { render_defaults(new, identity, role)? };
+    for path in files {
+        if after.files.contains_key(path) {
+            let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|it| it.files.get(path)));
+            difference.files.insert(path.clone(), lines::of_file(path, real, shown, defaults.files.get(path)));
+        } else {
+            difference.deletes.push(path.clone());
+        }
+    }
+    let leaves = changed(&before.leaves, &after.leaves, PartialEq::eq).into_iter();
+    difference.certificates = leaves.filter(|name| after.leaves.contains_key(*name)).cloned().collect();
+    Ok(difference)
 }
 
-fn settings(process: Option<&ProcessSpec>) -> String {
-    let variables = process.iter().flat_map(|it| &it.env).map(|(name, value)| format!("{name}={value}\n"));
-    process.iter().flat_map(|it| &it.args).map(|flag| format!("{flag}\n")).chain(variables).collect()
+fn without_secrets(config: &Config) -> Config {
+    let mut config = config.hidden().unwrap_or_default();
+    config.cluster.certificates.authorities.clear();
+    config.cluster.keys = Default::default();
+    config
 }
 
-pub fn of_configs(old: &Config, new: &Config) -> Vec<String> {
-    let [was, is] = [old, new].map(|config| config.show().unwrap_or_default());
-    let mut lines = changed_lines(&was, &is, 2);
-    let content = |addon: &Addon| (addon.packed_chart.clone(), addon.packed_manifests.clone(), addon.manifests.clone());
-    let kept = old.cluster.addons.iter().filter_map(|(name, was)| Some((name, was, new.cluster.addons.get(name)?)));
-    let repacked = kept.filter(|(_, was, is)| content(was) != content(is));
-    lines.extend(repacked.map(|(name, ..)| format!("~ the content of the add-on {name} changes")));
-    if lines.is_empty() && old != new { vec![A_SECRET.into()] } else { lines }
+/// The node with the same programs and directories, and no other setting.
+fn render_defaults(side: Side, identity: &Identity, role: Role) -> Result<Rendered, Vec<Problem>> {
+    let paths = side.node().map(|node| node.paths.clone()).unwrap_or_default();
+    let config = Config { nodes: vec![Node { paths, ..Node::default() }], ..Config::default() };
+    render::preview_with(Side::alone(&config, side.assets), identity, role, &mut stand_in_keys()?)
 }
 
 pub fn of_programs(old: &AssetSet, new: &AssetSet) -> Vec<String> {
@@ -140,57 +169,4 @@ pub fn of_programs(old: &AssetSet, new: &AssetSet) -> Vec<String> {
         }
     };
     changed(&old, &new, |was, is| was.sha256 == is.sha256).into_iter().map(describe).collect()
-}
-
-fn changed_lines(old: &str, new: &str, context: usize) -> Vec<String> {
-    let diff = TextDiff::from_lines(old, new);
-    let groups = diff.grouped_ops(context);
-    let line = |change: similar::Change<&str>| {
-        let sign = match change.tag() {
-            ChangeTag::Delete => '-',
-            ChangeTag::Insert => '+',
-            ChangeTag::Equal => ' ',
-        };
-        format!("{sign} {}", change.value().trim_end())
-    };
-    groups.iter().flatten().flat_map(|operation| diff.iter_changes(operation)).map(line).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn on_a_controller(old: &str, new: &str) -> Difference {
-        let [old, new] = [old, new].map(|text| {
-            evenkeel_config::load("c.yaml", text.as_bytes(), &|_| Err(std::io::ErrorKind::NotFound.into()))
-                .unwrap()
-                .config
-        });
-        let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
-        between(Side::alone(&old, None), Side::alone(&new, None), &identity, Role::Controller).unwrap()
-    }
-
-    #[test]
-    fn a_flag_restarts_its_component_alone_and_a_name_only_issues_a_certificate() {
-        let flag = on_a_controller("kind: Cluster", "components: {kube-scheduler: {args: {--v: 2}}}");
-        assert_eq!(flag.restarts, [(Component::KubeScheduler, vec!["+ --v=2".to_owned()])].into());
-        assert!(flag.files.is_empty() && flag.certificates.is_empty());
-        let name = on_a_controller("kind: Cluster", "api: {extraNames: [k8s.example.test]}");
-        assert_eq!(name, Difference { certificates: vec!["kube-apiserver".into()], ..Difference::default() });
-    }
-
-    #[test]
-    fn a_secret_that_changes_is_named_and_never_shown() {
-        let config = |secret: &str| {
-            format!(
-                "registries: {{r.test: {{username: me, password: {secret}}}}}
-components: {{kubelet: {{env: {{API_TOKEN: {secret}}}}}}}"
-            )
-        };
-        let changed = on_a_controller(&config("hunter2"), &config("hunter3"));
-        assert_eq!(changed.restarts[&Component::Kubelet], [A_SECRET]);
-        assert!(changed.files.values().any(|lines| *lines == [A_SECRET]), "{changed:?}");
-        let shown = format!("{changed:?}{:?}", on_a_controller("kind: Cluster", &config("hunter3")));
-        assert!(!shown.contains("hunter") && !shown.contains("bWU6aHVudGVy"), "{shown}");
-    }
 }

@@ -2,21 +2,28 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use aho_corasick::{AhoCorasick, BuildError, MatchKind};
+use aho_corasick::{AhoCorasick, BuildError};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use evenkeel_config::PLACEHOLDER;
 use evenkeel_pki::Secrets;
+use url::Url;
 
-use crate::{node_state::NodeState, standing::Standing};
+use crate::{node_state::NodeState, render::ProcessSpec, standing::Standing};
 
 /// Anything shorter would blank out ordinary words.
 const SHORTEST: usize = 4;
 const SHORTEST_LINE: usize = 12;
+/// A shorter secret counts only as a whole word, so that the value `node` leaves `nodes` alone.
+const SHORTEST_WITHIN_A_WORD: usize = 8;
 
 /// Finds the secret in what follows a mark. If it finds none, it must not have read far: a text can be all marks.
 type Finder = fn(&str) -> Option<Range<usize>>;
 
-const MARKS: [(&[&str], Finder); 5] = [
+const MARKS: [(&[&str], Finder); 8] = [
+    // etcd logs its variables, and the kubelet those of a container that cannot start. They may be an earlier config's.
+    (&[r#""variable-value":""#], json_string),
+    (&["environment variable ETCD_", r#""environment-variable":"ETCD_"#], |rest| value_after(rest, "=", "\"}")),
+    (&["EnvVar{Name:"], |rest| value_after(rest, ",Value:", ",ValueFrom:")),
     (&["PRIVATE KEY-----"], pem_body),
     (&["://"], url_password),
     // The beginnings of a join token, a JSON Web Token, an age key, and a PEM file in Base64.
@@ -36,6 +43,10 @@ pub struct Redactor {
 
 impl Redactor {
     pub fn of(node: &NodeState, secrets: Option<&Secrets>) -> Result<Self, BuildError> {
+        Self::knowing(&Self::known_to(node, secrets))
+    }
+
+    pub fn known_to(node: &NodeState, secrets: Option<&Secrets>) -> Vec<String> {
         let mut known = vec![node.key.expose_pem().to_owned()];
         for generation in [&node.desired].into_iter().chain(&node.last_good).chain(&node.following.before) {
             known.extend(generation.config.secrets());
@@ -51,7 +62,7 @@ impl Redactor {
         if let Standing::Joining { ticket, .. } = &node.standing {
             known.push(ticket.secret.expose().into());
         }
-        Self::knowing(&known)
+        known
     }
 
     pub fn knowing(secrets: &[String]) -> Result<Self, BuildError> {
@@ -60,7 +71,7 @@ impl Redactor {
         let (marks, finders): (Vec<&str>, _) =
             groups.flat_map(|(marks, finder)| marks.iter().map(move |mark| (*mark, finder))).unzip();
         Ok(Self {
-            known: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(forms)?,
+            known: AhoCorasick::new(forms)?,
             marks: AhoCorasick::builder().ascii_case_insensitive(true).build(marks)?,
             finders,
         })
@@ -68,7 +79,7 @@ impl Redactor {
 
     /// Both kinds are looked for in the text as it is, so that hiding one cannot spoil the mark of another.
     pub fn clean(&self, text: &str) -> String {
-        let mut secrets = Vec::from_iter(self.known.find_iter(text).map(|found| found.range()));
+        let mut secrets = self.find_known(text);
         let mut reached = vec![0; self.finders.len()];
         for mark in self.marks.find_overlapping_iter(text) {
             let (index, start) = (mark.pattern().as_usize(), mark.end());
@@ -77,28 +88,88 @@ impl Redactor {
                 secrets.push(start + secret.start..reached[index]);
             }
         }
-        secrets.retain(|secret| !secret.is_empty());
-        secrets.sort_by_key(|secret| secret.start);
-        let (mut cleaned, mut done) = (String::with_capacity(text.len()), 0);
-        for secret in secrets {
-            if secret.start >= done {
-                cleaned.extend([&text[done..secret.start], PLACEHOLDER]);
-            }
-            done = done.max(secret.end);
-        }
-        cleaned + &text[done..]
+        replace(text, secrets)
     }
+
+    fn find_known(&self, text: &str) -> Vec<Range<usize>> {
+        let counts = |found: &Range<usize>| {
+            let touches_a_word = text[..found.start].ends_with(char::is_alphanumeric)
+                || text[found.end..].starts_with(char::is_alphanumeric);
+            found.len() >= SHORTEST_WITHIN_A_WORD || !touches_a_word
+        };
+        self.known.find_overlapping_iter(text).map(|found| found.range()).filter(counts).collect()
+    }
+}
+
+/// For an error message, whose other words must stay as they are.
+pub fn without(secrets: &[String], message: &str) -> String {
+    match Redactor::knowing(secrets) {
+        Ok(redactor) => replace(message, redactor.find_known(message)),
+        Err(_) => PLACEHOLDER.into(),
+    }
+}
+
+/// A component's log, without the values that the config has under its `env`.
+pub fn without_env(log: &str, spec: &ProcessSpec) -> String {
+    let given = spec.settings.iter().filter(|setting| setting.section.ends_with(".env"));
+    let values: Vec<_> = given.filter_map(|setting| spec.env.get(&setting.key).cloned()).collect();
+    without(&values, log)
+}
+
+fn replace(text: &str, mut secrets: Vec<Range<usize>>) -> String {
+    secrets.retain(|secret| !secret.is_empty());
+    secrets.sort_by_key(|secret| secret.start);
+    let mut cleaned = String::with_capacity(text.len());
+    let mut done = 0;
+    for secret in secrets {
+        if secret.start >= done {
+            cleaned.extend([&text[done..secret.start], PLACEHOLDER]);
+        }
+        done = done.max(secret.end);
+    }
+    cleaned + &text[done..]
 }
 
 /// As it is, in Base64, inside JSON, and line by line. The first and last line of a key stay, as marks.
 fn forms_of(secret: &str) -> Vec<String> {
     let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
     let mut forms = Vec::from_iter(lines.map(String::from));
-    if secret.len() >= SHORTEST {
-        let quoted = serde_json::Value::from(secret).to_string();
-        forms.extend([secret.into(), BASE64_STANDARD.encode(secret), quoted[1..quoted.len() - 1].into()]);
+    if secret.len() < SHORTEST || ["true", "false"].contains(&secret) {
+        return forms;
     }
+    let quoted = serde_json::Value::from(secret).to_string();
+    forms.extend([secret.into(), BASE64_STANDARD.encode(secret), quoted[1..quoted.len() - 1].into()]);
+    forms.extend(as_go_prints_a_float(secret));
+    let password = Url::parse(secret).ok().and_then(|url| url.password().map(String::from));
+    forms.extend(password.filter(|password| password.len() >= SHORTEST));
     forms
+}
+
+/// Helm reads every number as a float, so a template prints 12345678 as 1.2345678e+07.
+fn as_go_prints_a_float(secret: &str) -> Option<String> {
+    let scientific = format!("{:e}", secret.parse::<f64>().ok()?);
+    let (digits, exponent) = scientific.split_once('e')?;
+    Some(format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?))
+}
+
+/// Up to the quote that ends it.
+fn json_string(rest: &str) -> Option<Range<usize>> {
+    let mut is_escaped = false;
+    let end = rest.find(|c| {
+        let is_end = c == '\n' || (c == '"' && !is_escaped);
+        is_escaped = c == '\\' && !is_escaped;
+        is_end
+    });
+    Some(0..end.unwrap_or(rest.len()))
+}
+
+/// What lies between `separator`, which follows a variable's name, and `end`.
+fn value_after(rest: &str, separator: &str, end: &str) -> Option<Range<usize>> {
+    let name = up_to(rest, |c| !c.is_ascii_alphanumeric() && !"_.-".contains(c));
+    let value = rest[name.end..].strip_prefix(separator)?;
+    let start = rest.len() - value.len();
+    let length = value.char_indices().find(|(at, c)| *c == '\n' || value[*at..].starts_with(end));
+    Some(start..start + length.map_or(value.len(), |(at, _)| at))
 }
 
 fn up_to(text: &str, is_end: impl Fn(char) -> bool) -> Range<usize> {
@@ -148,6 +219,33 @@ mod tests {
         assert_eq!(redactor.clean("token=unknown"), "(hidden)=(hidden)");
         let text = r#"hunter"2 hunter\"2 aHVudGVyIjI= <first line of a file> x abc"#;
         assert_eq!(redactor.clean(text), "(hidden) (hidden) (hidden) <(hidden)> x abc");
+    }
+
+    #[test]
+    fn every_value_of_a_chart_and_of_env_is_known_whatever_its_name_and_type() {
+        let config = crate::difference::tests::config(
+            "addons:
+  shop: {chartFiles: {Chart.yaml: a}, values: {pin: 12345678, id: /AKIAx, tier: node, on: true}}
+  plain: {manifests: '{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: {containers: [{env: [{value: inpod}]}]}}'}
+components: {etcd: {env: {DB: 'postgres://me:tiger@db/x'}}}",
+        );
+        let said = "12345678 1.2345678e+07 /AKIAx node nodes true inpod postgres://me:tiger@db/x tiger";
+        let cleaned = without(&config.config.secrets(), said).replace(PLACEHOLDER, "_");
+        assert_eq!(cleaned, "_ _ _ _ nodes true _ _ _");
+    }
+
+    #[test]
+    fn a_variable_that_etcd_or_the_kubelet_logs_is_hidden_though_it_is_not_known() {
+        for (logged, cleaned) in [
+            (
+                r#"{"variable-name":"ETCD_A","variable-value":"/a\"b"}"#,
+                r#"{"variable-name":"ETCD_A","variable-value":"_"}"#,
+            ),
+            ("used environment variable ETCD_A=/a b\nnext", "used environment variable ETCD_A=_\nnext"),
+            ("EnvVar{Name:A,Value:/a, b,ValueFrom:nil,}", "EnvVar{Name:A,Value:_,ValueFrom:nil,}"),
+        ] {
+            assert_eq!(Redactor::knowing(&[]).unwrap().clean(logged).replace(PLACEHOLDER, "_"), cleaned);
+        }
     }
 
     #[test]

@@ -4,6 +4,7 @@ use evenkeel_config::{AuthorityName, Cluster, Problem};
 use evenkeel_pki::{Authority, Details, Secrets, own_signer, service_account_key};
 
 use crate::{
+    admission::components_for,
     assets::{AssetSet, Source},
     diagnose::Diagnosis,
     difference::Side,
@@ -60,10 +61,25 @@ pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize
         Problem::new("keys.encryption", "this key counts only at the founding, so another would have no effect")
             .hint("put it back; `evenkeel secrets rotate-key` replaces the cluster's")
     });
+    let is_newly_set = old.etcd.auxiliaries_until.is_none() && new.etcd.auxiliaries_until.is_some();
+    let late_auxiliaries = (is_newly_set && nodes > 1).then(|| {
+        Problem::new("etcd.auxiliariesUntil", "only a cluster of one node gets auxiliary members").hint("leave it out")
+    });
     fields
         .filter_map(|((path, value, why), hint)| fixed(*path, [old, new].map(value), why, hint))
         .chain(other_key)
+        .chain(late_auxiliaries)
         .collect()
+}
+
+/// A key for Secrets that a running cluster is given for the first time, and does not have.
+pub fn of_new_encryption_key(old: &Cluster, new: &Cluster, secrets: &Secrets) -> Option<Problem> {
+    let given = new.keys.encryption.as_ref().filter(|_| old.keys.encryption.is_none())?;
+    if secrets.at_rest.all().any(|key| key.key.expose() == given.expose().trim()) {
+        return None;
+    }
+    let problem = Problem::new("keys.encryption", "this key counts only at the founding, so it would have no effect");
+    Some(problem.hint("leave it out; `evenkeel secrets rotate-key` replaces the cluster's"))
 }
 
 /// An authority can be certified again, and never replaced: nothing that it has signed would be accepted. The same
@@ -113,14 +129,52 @@ fn of_address(new: Side, was: &Identity, is: impl ToString) -> Option<Problem> {
     fixed(own_path(new, "address"), [was.address.to_string(), is.to_string()], why, "put it back, or leave it out")
 }
 
+/// A `role` that is written anew, and is not the node's.
+fn of_role(old: Side, new: Side, role: Role) -> Option<Problem> {
+    let written = new.node()?.role.filter(|written| Some(*written) != old.node().and_then(|node| node.role))?;
+    let roles = [role, written.into()].map(|role| format!("a {role}"));
+    let hint = "put it back; or run `evenkeel leave` and `evenkeel reset` there, and join with a token for that role";
+    fixed(own_path(new, "role"), roles, "a node keeps the role that it has joined with", hint)
+}
+
+/// New settings in a node's document for components that its role does not run.
+pub fn of_unused_components(old: Side, new: Side, role: Role) -> Vec<Problem> {
+    let Some(node) = new.node() else { return Vec::new() };
+    let used = components_for(role, &node.components);
+    let mut problems = Vec::new();
+    for (component, overrides) in &node.components {
+        let is_new = old.node().and_then(|old| old.components.get(component)) != Some(overrides);
+        if is_new && !used.contains_key(component) && *overrides != Default::default() {
+            let path = own_path(new, &format!("components.{component}"));
+            let problem = Problem::new(path, format!("this node is a {role}, which runs no {component}"));
+            problems.push(problem.hint("move the settings to the Cluster document, or to a controller's"));
+        }
+    }
+    problems
+}
+
 /// What a member cannot take from a generation of the cluster's.
 pub fn on_node(old: Side, new: Side, identity: &Identity, role: Role) -> Vec<Problem> {
     let address = |side: Side| side.node()?.address;
     let moved = address(new).filter(|new| Some(*new) != address(old)).and_then(|is| of_address(new, identity, is));
-    of_folders(old, new).into_iter().chain(moved).chain(of_peer_address(old, new, identity, role)).collect()
+    let mut problems = of_folders(old, new);
+    problems.extend(moved);
+    problems.extend(of_role(old, new, role));
+    problems.extend(of_peer_address(old, new, identity, role));
+    problems
 }
 
 impl NodeState {
+    /// An `interface` that is written anew, and is not the one with the node's address. Only the node knows that.
+    pub fn refuse_interface(&self, old: Side, new: Side) -> Option<Problem> {
+        let written = new.node()?.interface.clone();
+        if written == old.node().and_then(|node| node.interface.clone()) {
+            return None;
+        }
+        let why = "a node moves only when its host loses the address";
+        fixed(own_path(new, "interface"), [self.interface.clone()?, written?], why, "put it back, or leave it out")
+    }
+
     /// What `up` cannot make of this node.
     pub fn refusals(&self, next: &Generation, identity: &Identity, has_its_address: bool) -> Vec<Problem> {
         let (old, new) = (Side::of(&self.desired), Side::of(next));
@@ -130,6 +184,8 @@ impl NodeState {
             let names = [self.identity.name.clone(), identity.name.clone()];
             problems.extend(fixed(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
             problems.extend(of_address(new, &self.identity, identity.address).filter(|_| has_its_address));
+            problems.extend(of_role(old, new, self.role));
+            problems.extend(of_unused_components(old, new, self.role));
             let asked = next.request.kubernetes.filter(|_| next.request != self.desired.request);
             if let Some((asked, data)) = asked.zip(self.founded).filter(|(asked, it)| !it.kubernetes.same_minor(*asked))
             {

@@ -31,7 +31,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::shared::SharedRead;
+use super::{
+    shared::SharedRead,
+    steward::faults::{self, Faults},
+};
 use crate::{clients::SharedClients, etcd::Etcd};
 
 /// After this, a caller is better off with another controller.
@@ -72,6 +75,7 @@ struct Inner {
     changing: Mutex<()>,
     pace: std::sync::Mutex<Pace>,
     revisions: watch::Sender<Option<Revisions>>,
+    faults: Faults,
 }
 
 /// The roster, and the entries that it was read from.
@@ -91,9 +95,20 @@ impl Snapshot {
 
 impl Office {
     pub fn new(clients: SharedClients, layout: Layout) -> Self {
-        let (charter, snapshot, latest, changing, pace, revisions) = Default::default();
+        let (charter, snapshot, latest, changing, pace, revisions, faults) = Default::default();
         let watching = Once::new();
-        Self(Arc::new(Inner { clients, layout, charter, snapshot, latest, watching, changing, pace, revisions }))
+        Self(Arc::new(Inner {
+            clients,
+            layout,
+            charter,
+            snapshot,
+            latest,
+            watching,
+            changing,
+            pace,
+            revisions,
+            faults,
+        }))
     }
 
     /// Without a charter, this node is no controller and the office is closed.
@@ -115,9 +130,13 @@ impl Office {
         &self.0.layout
     }
 
+    pub(super) fn faults(&self) -> &Faults {
+        &self.0.faults
+    }
+
     /// Every route of the node API but a node's own status.
     pub fn router(&self) -> axum::Router {
-        super::routes::router(self.clone())
+        super::routes::router(self.clone()).merge(faults::router(self.clone()))
     }
 
     /// It holds every change that was complete before the call.

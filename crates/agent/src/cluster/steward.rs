@@ -3,6 +3,7 @@
 //! Every serving controller runs this, and the one with the lease does the work.
 
 mod chores;
+pub(super) mod faults;
 mod lease;
 mod lookout;
 mod members;
@@ -55,9 +56,10 @@ impl Task for Steward {
         let (roster, me) = (office.roster().await?, office.charter()?.node_id.clone());
         report(Progress::Done(()));
         if !is_called_for(office, &roster).await? {
+            office.faults().forget_all();
             prune(office, &roster).await?;
             office.newer_than(roster.revision, rest_for(&roster, &me)).await;
-        } else if let Some(lease) = Lease::take(office, &me).await?.map(Arc::new) {
+        } else if let Some(lease) = take_lease(office, &me).await?.map(Arc::new) {
             tokio::select! {
                 () = members::tend(office, &lease) => {}
                 () = chores::tend(office) => {}
@@ -70,6 +72,16 @@ impl Task for Steward {
         }
         Ok(())
     }
+}
+
+async fn take_lease(office: &Office, me: &str) -> Result<Option<Lease>> {
+    let taken = Lease::take(office, me).await;
+    match &taken {
+        // What is left is from an earlier time as the leader.
+        Ok(_) => office.faults().forget_all(),
+        Err(error) => office.faults().set("take the leader's lease", error),
+    }
+    taken
 }
 
 async fn is_called_for(office: &Office, roster: &Roster) -> Result<bool> {

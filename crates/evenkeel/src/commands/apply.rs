@@ -9,16 +9,18 @@ use evenkeel_agent::control::Request;
 use evenkeel_config::{Loaded, Version};
 use evenkeel_plan::{
     assets::Source,
+    difference::Secrecy,
     node_state::request,
     rollout::proposal::{Preview, Sketch},
 };
 
 use super::{
-    change::{self, Change, Desk, Pace},
+    change::{Change, Desk, Pace},
     config::load_file,
     fetch::SourceFlags,
 };
 use crate::{
+    confirm::Consent,
     failure::{Failure, Outcome},
     listing::Listing,
     output, session,
@@ -37,6 +39,9 @@ struct File {
 pub struct Diff {
     #[command(flatten)]
     file: File,
+    /// Show the values of charts and `env`, and all other secrets
+    #[arg(long)]
+    show_secrets: bool,
     #[command(flatten)]
     listing: Listing,
 }
@@ -45,8 +50,13 @@ pub struct Diff {
 pub struct Apply {
     #[command(flatten)]
     file: File,
+    /// Show the plan, as `diff` does, and change nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     pace: Pace,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 #[derive(clap::Args)]
@@ -66,23 +76,33 @@ pub struct Upgrade {
     dry_run: bool,
     #[command(flatten)]
     pace: Pace,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 impl File {
-    fn change(&self) -> Result<(Desk, Change), Failure> {
+    fn change(&self, secrecy: Secrecy) -> Result<(Desk, Change), Failure> {
         session::require_root()?;
         let (source, loaded) = (self.source.source()?, load_file(&self.config)?);
-        work_out(&loaded, source)
+        work_out(&loaded, source, secrecy)
     }
 }
 
-pub fn work_out(file: &Loaded, source: Option<Source>) -> Result<(Desk, Change), Failure> {
-    let desk = Desk::open()?;
+pub fn work_out(file: &Loaded, source: Option<Source>, secrecy: Secrecy) -> Result<(Desk, Change), Failure> {
+    let desk = Desk { secrecy, ..Desk::open()? };
     desk.change_to(desk.sketch(file), source).map(|change| (desk, change))
 }
 
 fn plan(preview: &Preview) -> String {
-    if preview.phases.is_empty() { String::new() } else { change::describe(preview) + "\n" }
+    if preview.phases.is_empty() { String::new() } else { format!("{preview}\n") }
+}
+
+fn dry_run(preview: &Preview) -> Outcome {
+    if preview.phases.is_empty() {
+        say_unchanged(preview.from);
+    }
+    output::data(plan(preview))?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn say_unchanged(generation: u64) {
@@ -90,7 +110,8 @@ fn say_unchanged(generation: u64) {
 }
 
 /// Rolls the change out, or says that there is none.
-pub fn conclude(desk: Desk, change: Change, command: &str, pace: &Pace) -> Outcome {
+pub fn conclude(desk: Desk, change: Change, command: &str, pace: &Pace, consent: &Consent) -> Outcome {
+    change.confirm(consent)?;
     let generation = desk.basis.generation;
     if !desk.carry_out(change, command, pace)? {
         say_unchanged(generation);
@@ -108,7 +129,8 @@ pub fn command_for(verb: &str, file: &Path) -> String {
 
 impl Diff {
     pub fn run(self) -> Outcome {
-        let (_, Change { preview, .. }) = self.file.change()?;
+        let secrecy = if self.show_secrets { Secrecy::Show } else { Secrecy::Hide };
+        let (_, Change { preview, .. }) = self.file.change(secrecy)?;
         if preview.phases.is_empty() {
             say_unchanged(preview.from);
         }
@@ -118,8 +140,11 @@ impl Diff {
 
 impl Apply {
     pub fn run(self) -> Outcome {
-        let (desk, change) = self.file.change()?;
-        conclude(desk, change, &command_for("apply", &self.file.config), &self.pace)
+        let (desk, change) = self.file.change(Secrecy::Hide)?;
+        if self.dry_run {
+            return dry_run(&change.preview);
+        }
+        conclude(desk, change, &command_for("apply", &self.file.config), &self.pace, &self.consent)
     }
 }
 
@@ -128,10 +153,9 @@ impl Upgrade {
         let (source, desk) = (self.source.source()?, Desk::open()?);
         let change = self.change(&desk, source)?;
         if self.dry_run {
-            output::data(plan(&change.preview))?;
-            return Ok(ExitCode::SUCCESS);
+            return dry_run(&change.preview);
         }
-        conclude(desk, change, "upgrade", &self.pace)
+        conclude(desk, change, "upgrade", &self.pace, &self.consent)
     }
 
     fn change(&self, desk: &Desk, source: Option<Source>) -> Result<Change, Failure> {

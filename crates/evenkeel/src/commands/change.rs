@@ -1,6 +1,8 @@
 //! What `diff`, `apply`, `upgrade` and `rollout undo` share: working a change out, and handing it to the cluster.
 
-use std::{fmt::Write, path::Path, process::Command, time::Duration};
+pub mod removals;
+
+use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::Context;
 use evenkeel_agent::stored;
@@ -11,8 +13,10 @@ use evenkeel_plan::{
     assets::{Asset, AssetRequest, AssetSet, Program, Source},
     claims::stake,
     diagnose::Diagnosis,
+    difference::Secrecy,
     node_api::{self, Code},
     node_state::{NodeState, Proposal},
+    record::generations::Spec,
     refusals,
     rollout::{
         Manner,
@@ -24,7 +28,7 @@ use evenkeel_plan::{
 };
 
 use super::{assets::Progress, config::refusal, rollout, setup};
-use crate::{cluster::Cluster, failure::Failure, output, session};
+use crate::{cluster::Cluster, confirm::Consent, failure::Failure, output, session};
 
 #[derive(clap::Args)]
 pub struct Pace {
@@ -52,6 +56,9 @@ impl Pace {
 pub struct Desk {
     pub cluster: Cluster,
     pub basis: Basis,
+    /// The config that the cluster has settled on, if a rollout has halted with another.
+    pub worked: Option<evenkeel_config::Cluster>,
+    pub secrecy: Secrecy,
 }
 
 /// A change that has passed every check that needs no trial.
@@ -60,14 +67,34 @@ pub struct Change {
     pub preview: Preview,
 }
 
+impl Change {
+    /// Shows the plan, and asks if it removes anything.
+    pub fn confirm(&self, consent: &Consent) -> Result<(), Failure> {
+        if !self.preview.phases.is_empty() {
+            output::note(&self.preview);
+        }
+        removals::confirm(&self.preview.summary.removed, consent)
+    }
+}
+
+/// One that the cluster has settled on.
+pub fn generation(cluster: &mut Cluster, number: u64) -> Result<Spec, Failure> {
+    cluster.ask(async |client| client.get(&format!("{}/{number}", node_api::GENERATIONS)).await)
+}
+
 impl Desk {
     pub fn open() -> Result<Self, Failure> {
         let mut cluster = Cluster::as_controller()?;
-        let basis = cluster.ask(async |client| client.get(node_api::BASIS).await).map_err(|failure| {
+        let basis: Basis = cluster.ask(async |client| client.get(node_api::BASIS).await).map_err(|failure| {
             failure
                 .hint("a change needs a working cluster; `evenkeel up -c FILE` changes a node's own document without")
         })?;
-        Ok(Self { cluster, basis })
+        let mut worked = None;
+        if basis.halted.is_some() {
+            let view: View = cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
+            worked = Some(generation(&mut cluster, view.generation)?.config.cluster);
+        }
+        Ok(Self { cluster, basis, worked, secrecy: Secrecy::Hide })
     }
 
     pub fn sketch(&self, file: &Loaded) -> Sketch {
@@ -92,6 +119,11 @@ impl Desk {
         let secrets = stored::secrets(&self.cluster.layout)?.context("this controller lacks the cluster's keys")?;
         let mut problems = self.basis.refusals(sketch);
         problems.extend(refusals::of_authorities(&sketch.config.cluster, &secrets));
+        problems.extend(refusals::of_new_encryption_key(
+            &self.basis.spec.config.cluster,
+            &sketch.config.cluster,
+            &secrets,
+        ));
         if problems.is_empty() { Ok(()) } else { Err(refusal(problems, &sketch.origins)) }
     }
 
@@ -142,13 +174,13 @@ impl Desk {
         if let Some(refusal) = old.and_then(|old| skew::refusals(old, &assets, kubelets).into_iter().next()) {
             return Err(Failure::from(refusal).details(["nothing was changed".into()]).of_bad_input());
         }
-        let (config, origins, given) = (sketch.config.clone(), sketch.origins.clone(), sketch.given.clone());
-        let target = Target { config, origins, request, assets, given };
-        let preview = self.basis.preview(&sketch, &target).map_err(|problems| refusal(problems, &sketch.origins))?;
+        let target = self.basis.target(&sketch, request, assets);
+        let preview = self.basis.preview(&sketch, &target, self.worked.as_ref(), self.secrecy);
+        let preview = preview.map_err(|problems| refusal(problems, &sketch.origins))?;
         Ok(Change { target, preview })
     }
 
-    /// Shows the change, and follows its rollout to the end. False: nothing differs.
+    /// Follows the rollout of a change that has been confirmed to its end. False: nothing differs.
     pub fn carry_out(
         mut self,
         Change { target, preview }: Change,
@@ -161,7 +193,6 @@ impl Desk {
                     .hint("`evenkeel rollout status` shows it; let it end, resume it or abort it"))
             });
         }
-        output::note(describe(&preview));
         let turn = state::lock_commands()?;
         self.prepare_host(&target)?;
         let view = self.begin(Some(target), command, pace)?;
@@ -220,44 +251,6 @@ fn objection_to_agent(said: &str) -> Option<Diagnosis> {
         }
         _ => Some(Diagnosis::new("it is no evenkeel that can be rolled out")),
     }
-}
-
-/// The plan, as text.
-pub fn describe(preview: &Preview) -> String {
-    let mut text = String::new();
-    let mut section = |head: &str, lines: Vec<String>| {
-        if !lines.is_empty() {
-            let _ = writeln!(text, "{head}:\n  {}\n", lines.join("\n  "));
-        }
-    };
-    section("config", preview.config.clone());
-    section("programs", preview.programs.clone());
-    let mut groups: Vec<(Vec<&str>, _)> = Vec::new();
-    for (name, difference) in &preview.nodes {
-        match groups.iter_mut().find(|(_, found)| *found == difference) {
-            Some((names, _)) => names.push(name),
-            None => groups.push((vec![name], difference)),
-        }
-    }
-    for (names, difference) in groups {
-        let item = |head: String, lines: &Vec<String>| {
-            [head].into_iter().chain(lines.clone().into_iter().map(|it| format!("  {it}")))
-        };
-        let restarts = difference.restarts.iter().flat_map(|(name, lines)| item(format!("restart {name}"), lines));
-        let files = difference.files.iter().flat_map(|(path, lines)| item(format!("write {}", path.display()), lines));
-        let certificates = difference.certificates.iter().map(|name| format!("issue {name}.crt"));
-        section(&names.join(", "), restarts.chain(files).chain(certificates).collect());
-    }
-    if preview.phases.len() > 1 || preview.phases.iter().any(|phase| phase.one_way.is_some()) {
-        section("phases", rollout::phase_lines(&preview.phases));
-    }
-    if preview.nodes.values().all(|difference| difference.restarts.is_empty()) {
-        text += "No component restarts.\n";
-    }
-    if !preview.unasked.is_empty() {
-        let _ = writeln!(text, "These nodes do not answer, and may differ in more: {}.", preview.unasked.join(", "));
-    }
-    text.trim_end().into()
 }
 
 #[cfg(test)]

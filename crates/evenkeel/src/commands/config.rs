@@ -37,7 +37,13 @@ enum Action {
     /// Print a commented config file to start from
     Init,
     /// Print a config with its defaults filled in and its secrets hidden
-    Show(Input),
+    Show {
+        #[command(flatten)]
+        input: Input,
+        /// Print the values of charts and `env`, and all other secrets
+        #[arg(long)]
+        show_secrets: bool,
+    },
     /// Report every mistake in a config, and change nothing
     Validate(Input),
     /// Print the JSON Schema of a config file's documents
@@ -58,7 +64,7 @@ impl Args {
         match self.action {
             Action::Init => output::data(evenkeel_config::TEMPLATE)?,
             Action::Schema => output::data(format!("{:#}\n", evenkeel_config::schema()))?,
-            Action::Show(input) => return input.show(),
+            Action::Show { input, show_secrets } => return input.show(show_secrets),
             Action::Validate(input) => return input.listing.judge(input.validate()),
         }
         Ok(ExitCode::SUCCESS)
@@ -66,8 +72,10 @@ impl Args {
 }
 
 impl Input {
-    fn show(&self) -> Outcome {
-        let shown = self.load()?.1.show().map_err(anyhow::Error::from)?;
+    fn show(&self, show_secrets: bool) -> Outcome {
+        let (_, config) = self.load()?;
+        let shown = if show_secrets { config.in_full() } else { config.show() };
+        let shown = shown.map_err(anyhow::Error::from)?;
         self.listing.print(&evenkeel_config::manifest::documents(&shown).map_err(Failure::new)?, |_| shown.clone())
     }
 

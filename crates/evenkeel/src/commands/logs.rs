@@ -2,10 +2,14 @@
 
 use std::{process::ExitCode, thread, time::Duration};
 
-use evenkeel_agent::inspection::read_log;
+use anyhow::Context;
+use evenkeel_agent::{inspection::read_log, stored};
+use evenkeel_config::{Config, Node};
+use evenkeel_host::state;
 use evenkeel_plan::{
     inspection::{Log, LogOrder, LogPage},
-    node_api::LOG,
+    node_api::{DOCUMENT, LOG},
+    redaction::Redactor,
 };
 
 use super::node::node_name;
@@ -34,6 +38,9 @@ pub struct Args {
     /// Read it on that node. Only a controller can [default: this node]
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     node: Option<String>,
+    /// Print the log as it is, with any value of a chart or of `env` in it
+    #[arg(long)]
+    show_secrets: bool,
 }
 
 impl Args {
@@ -41,11 +48,14 @@ impl Args {
         session::require_root()?;
         let another = match &self.node {
             Some(name) if session::this_node()?.1.identity.name != *name => name,
-            _ => return self.print(FOLLOW_EVERY, |order| Ok(read_log(order)?)),
+            _ => return self.print(FOLLOW_EVERY, Vec::new(), |order| Ok(read_log(order)?)),
         };
         let fleet = Fleet::of(Cluster::as_member()?);
         let contact = fleet.named(another)?;
-        self.print(FOLLOW_ANOTHER_EVERY, |order| {
+        // `up` on that node may have given it variables that no other node knows.
+        let ask = fleet.ask(contact, ANSWERS_WITHIN, async |client| client.get::<Node>(DOCUMENT).await);
+        let document = Config { nodes: vec![fleet.cluster.runtime.block_on(ask)?], ..Config::default() };
+        self.print(FOLLOW_ANOTHER_EVERY, document.secrets(), |order| {
             let ask = fleet.ask(contact, ANSWERS_WITHIN, async |client| {
                 client.taking(LARGE_ANSWER).post::<Option<LogPage>>(LOG, order).await
             });
@@ -60,7 +70,12 @@ impl Args {
         })
     }
 
-    fn print(&self, pause: Duration, read: impl Fn(&LogOrder) -> Result<Option<LogPage>, Failure>) -> Outcome {
+    fn print(
+        &self,
+        pause: Duration,
+        secrets: Vec<String>,
+        read: impl Fn(&LogOrder) -> Result<Option<LogPage>, Failure>,
+    ) -> Outcome {
         let mut order = LogOrder { log: self.log, after: None, last_lines: self.lines };
         loop {
             let Some(LogPage { text, end }) = read(&order)? else {
@@ -68,7 +83,12 @@ impl Args {
                 return Err(Failure::new("it has not been started on the node, so it has no log")
                     .hint("`evenkeel status` lists the components, and what each waits for"));
             };
-            output::data(text)?;
+            if self.show_secrets || text.is_empty() {
+                output::data(text)?;
+            } else {
+                let unknown = |error| Failure::from(error).hint("--show-secrets prints the log as it is");
+                output::data(redactor(&secrets).map_err(unknown)?.clean(&text))?;
+            }
             if !self.follow || output::reader_has_left() {
                 return Ok(ExitCode::SUCCESS);
             }
@@ -76,4 +96,14 @@ impl Args {
             thread::sleep(pause);
         }
     }
+}
+
+/// It is made for each page, because the config can change while a log is followed.
+fn redactor(more_secrets: &[String]) -> anyhow::Result<Redactor> {
+    let layout = state::locate()?;
+    let mut known = more_secrets.to_vec();
+    if let Some(node) = stored::node(&layout)? {
+        known.extend(Redactor::known_to(&node, stored::secrets(&layout)?.as_ref()));
+    }
+    Redactor::knowing(&known).context("cannot hide the secrets")
 }

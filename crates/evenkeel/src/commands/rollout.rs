@@ -7,12 +7,12 @@ use std::{fmt::Write, process::ExitCode, time::Duration};
 use evenkeel_plan::{
     diagnose::Diagnosis,
     node_api::{GENERATIONS, ROLLOUT, STEER},
-    record::generations::Spec,
     rollout::{
         State,
         begin::Steering,
-        legs::Leg,
-        view::{GenerationInfo, GenerationState, View},
+        plan_text::phase_lines,
+        undo::{before_last_command, last_command},
+        view::{GenerationInfo, View},
     },
     snapshots::timestamp,
 };
@@ -20,10 +20,11 @@ use evenkeel_plan::{
 pub use self::following::{await_end, follow};
 use super::{
     apply,
-    change::{Desk, Pace},
+    change::{self, Desk, Pace},
 };
 use crate::{
     cluster::Cluster,
+    confirm::Consent,
     failure::{Failure, Outcome},
     listing::{Listing, table},
     output,
@@ -41,13 +42,15 @@ pub enum Action {
     Abort(Waiting),
     /// List the generations
     History(Listing),
-    /// Roll an earlier generation's config and programs out again
+    /// Return to the config and the programs from before the last change
     Undo {
-        /// [default: the one before the present one]
+        /// [default: the one that the last `apply`, `upgrade`, `up` or `undo` began from]
         #[arg(long, value_name = "GENERATION")]
         to: Option<u64>,
         #[command(flatten)]
         pace: Pace,
+        #[command(flatten)]
+        consent: Consent,
     },
 }
 
@@ -96,7 +99,7 @@ impl Action {
             }
             Self::Status(listing) => return listing.print_one(&cluster.ask(async |it| it.get(ROLLOUT).await)?, status),
             Self::History(listing) => return listing.print(&history(&mut cluster)?, history_table),
-            Self::Undo { to, pace } => return undo(&mut cluster, to, &pace),
+            Self::Undo { to, pace, consent } => return undo(&mut cluster, to, &pace, &consent),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -106,26 +109,29 @@ fn history(cluster: &mut Cluster) -> Result<Vec<GenerationInfo>, Failure> {
     cluster.ask(async |client| client.get(GENERATIONS).await)
 }
 
-fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace) -> Outcome {
-    let previous = history(cluster)?.into_iter().rfind(|it| it.state == GenerationState::Earlier);
-    let none = || Failure::bad_input("there is no earlier generation").hint("`evenkeel rollout history` lists them");
-    let number = to.or(previous.map(|previous| previous.number)).ok_or_else(none)?;
-    let earlier: Spec = cluster.ask(async |client| client.get(&format!("{GENERATIONS}/{number}")).await)?;
+fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace, consent: &Consent) -> Outcome {
+    let history = history(cluster)?;
+    let hint = "`evenkeel rollout history` lists the generations, and --to names one";
+    let Some(number) = to.or(before_last_command(&history)) else {
+        return Err(Failure::bad_input("there is no earlier generation from before the last command").hint(hint));
+    };
+    let earlier = change::generation(cluster, number)?;
     let desk = Desk::open()?;
-    let sketch = desk.basis.sketch_of_earlier(&earlier, &cluster.node.identity.name);
+    let sketch = desk.basis.sketch_of_earlier(number, &earlier, &cluster.node.identity.name);
     desk.check(&sketch)?;
     let assets = desk.fetch(&sketch, &earlier.request, earlier.assets)?;
     let change = desk.work_out(sketch, earlier.request, assets)?;
-    apply::conclude(desk, change, &format!("rollout undo --to {number}"), pace)
-}
-
-pub fn phase_lines(phases: &[Leg]) -> Vec<String> {
-    let line = |(phase, number): (&Leg, usize)| match phase.point_of_no_return() {
-        Some(_) if phase.is_crossed => format!("{number}. {}: past its point of no return", phase.part),
-        Some(when) => format!("{number}. {}: point of no return {when}", phase.part),
-        None => format!("{number}. {}", phase.part),
-    };
-    phases.iter().zip(1..).map(line).collect()
+    if to.is_none() && desk.basis.rolling.is_none() {
+        let made = last_command(&history).and_then(|generation| generation.made.as_ref());
+        let command = made.map_or("up", |made| &made.command);
+        if change.preview.phases.is_empty() {
+            let failure = Failure::bad_input(format!("`{command}` has changed nothing that can be undone"));
+            let kept = "evenkeel itself and the key for Secrets stay as they are";
+            return Err(failure.details([kept.into()]).hint(hint));
+        }
+        output::note(format_args!("Returning to generation {number}, from before `{command}`.\n"));
+    }
+    apply::conclude(desk, change, &format!("rollout undo --to {number}"), pace, consent)
 }
 
 fn status(view: &View) -> String {

@@ -7,10 +7,13 @@ use evenkeel_config::{Cluster, Config, Loaded, Origins};
 use evenkeel_host::state;
 use evenkeel_pki::{Authority, Secrets};
 use evenkeel_plan::{
+    admission::config_for,
     assets::Source,
+    difference::Secrecy,
     identity::Identity,
     node_state::{Birth, NodeState, Proposal},
     ranges::Ranges,
+    refusals,
     roster::Role,
     site,
     status::Status,
@@ -20,12 +23,13 @@ use ipnet::Ipv4Net;
 
 use super::{
     apply,
-    change::Pace,
+    change::{Pace, removals},
     config::refusal,
     fetch::SourceFlags,
     setup::{self, Prepared},
 };
 use crate::{
+    confirm::Consent,
     failure::{Failure, Outcome},
     listing::table,
     output,
@@ -49,6 +53,8 @@ pub struct Args {
     /// Print when each part came up, and the critical path
     #[arg(long)]
     timings: bool,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 impl Args {
@@ -66,7 +72,7 @@ impl Args {
         if self.roll_out(loaded.as_ref(), source.clone())? {
             return Ok(ExitCode::SUCCESS);
         }
-        let node = store(loaded, source, None)?;
+        let node = store(loaded, source, None, Some(&self.consent))?;
         let status = session::bring_up_showing(node.desired.serial, self.timeout, true, &mut stages);
         let timeline = stages.into_timeline();
         if self.timings {
@@ -82,7 +88,8 @@ impl Args {
         let Some(file) = file.filter(|file| node.needs_rollout(&file.config, source.clone())) else { return Ok(false) };
         // As on one node among others, an empty Cluster document says nothing.
         let file = Loaded { has_cluster: file.config.cluster != Cluster::default(), ..file.clone() };
-        let (desk, change) = apply::work_out(&file, source)?;
+        let (desk, change) = apply::work_out(&file, source, Secrecy::Hide)?;
+        change.confirm(&self.consent)?;
         let command = apply::command_for("up", self.config.as_deref().unwrap_or("-".as_ref()));
         let pace = Pace::within(self.timeout);
         if !desk.carry_out(change, &command, &pace)? {
@@ -95,8 +102,13 @@ impl Args {
 }
 
 /// Checks the host, stores what the node should be, and starts its agent. With no config, the stored one counts.
-/// `document` is that of a host that is no node yet, if the caller knows it.
-pub fn store(loaded: Option<Loaded>, source: Option<Source>, document: Option<usize>) -> Result<NodeState, Failure> {
+/// `document` is that of a host that is no node yet, if the caller knows it. `consent` is absent for a founding.
+pub fn store(
+    loaded: Option<Loaded>,
+    source: Option<Source>,
+    document: Option<usize>,
+    consent: Option<&Consent>,
+) -> Result<NodeState, Failure> {
     let _turn = state::lock_commands()?;
     let known = stored::node(&state::locate()?)?;
     let (config, origins) = match (loaded, &known) {
@@ -109,14 +121,35 @@ pub fn store(loaded: Option<Loaded>, source: Option<Source>, document: Option<us
         return Err(why.into());
     }
     let role = known.as_ref().map_or(Role::Controller, |node| node.role);
+    if role == Role::Worker && config.cluster != config_for(role, &config.cluster) {
+        output::warn("a worker cannot change the control plane or the add-ons; `evenkeel apply` on a controller does");
+    }
     let document = document.filter(|_| known.is_none());
     let prepared = setup::prepare(Proposal { config, origins, source, document }, known.as_ref(), role)?;
     if known.is_none() {
         site::may_found_as(&prepared.generation.config, prepared.generation.document)
             .map_err(|problem| refusal(vec![problem], &prepared.generation.origins))?;
     }
+    if let Some(node) = known.as_ref().filter(|node| node.is_founded()) {
+        refuse_new_encryption_key(node, &prepared)?;
+    }
     setup::pass_preflight(&prepared, Vec::new())?;
+    if let Some((summary, consent)) = known.and_then(|node| node.summary_of(&prepared.generation)).zip(consent) {
+        output::note(&summary);
+        removals::confirm(&summary.removed, consent)?;
+    }
     Ok(setup::store(&prepared, |found| accept(&prepared, found))?)
+}
+
+fn refuse_new_encryption_key(node: &NodeState, prepared: &Prepared) -> Result<(), Failure> {
+    let (old, new) = (&node.desired.config.cluster, &prepared.generation.config.cluster);
+    if new.keys.encryption.is_some()
+        && let Some(secrets) = stored::secrets(&prepared.needs.layout)?
+        && let Some(problem) = refusals::of_new_encryption_key(old, new, &secrets)
+    {
+        return Err(refusal(vec![problem], &prepared.generation.origins));
+    }
+    Ok(())
 }
 
 fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeState> {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     assets::serve_at,
+    changes::{removals, secrets},
     charts::{config_map, gated_chart, head},
     cluster::Cluster,
     fixtures::BUSYBOX,
@@ -41,6 +42,8 @@ fn add_ons_are_kept_as_the_config_says() {
         vanilla_node(),
         vanilla_has_only_dns_and_a_later_apply_brings_the_rest_in_order,
         only_other_values_make_a_revision,
+        removals::a_removal_is_asked_for,
+        secrets::values_stay_hidden_and_survive_an_edit,
         deleted_and_changed_objects_come_back,
         a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents,
         a_chart_arrives_once_its_repository_is_up,

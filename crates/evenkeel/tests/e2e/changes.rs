@@ -1,5 +1,8 @@
 //! `up -c` with another file on a founded node, and clusters founded far from the defaults.
 
+pub mod removals;
+pub mod secrets;
+
 use std::net::TcpListener;
 
 use evenkeel_config::Component::{self, *};
@@ -8,7 +11,7 @@ use evenkeel_lab::Init;
 use crate::{
     bad_flags::up_fails_for_a_bad_flag,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, expect},
+    harness::{CONFIG, Node, expect},
     power::{comes_back_with_its_data, reboot},
 };
 
@@ -28,6 +31,7 @@ pub fn what_cannot_change_is_refused(node: &Node) {
         ("network: {clusterDomain: other.test}", "clusterDomain"),
         ("kubernetes: {version: 1.32.3}", "kubernetes.version"),
         ("{kind: Node, name: other}", "name"),
+        ("{kind: Node, role: worker}", "role"),
         ("{kind: Node, address: 10.77.0.99}", "address"),
         ("{kind: Node, paths: {state: /srv/state}}", "paths"),
         ("{kind: Node, paths: {etcd: /srv/etcd}}", "paths"),
@@ -61,6 +65,8 @@ pub fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
     node.up(&format!("{config}labels: {{rack: seven}}\n"));
     assert_eq!(node.kubectl("get nodes -l rack=seven -o name"), "node/n1");
     assert_eq!(node.restarted_since(&changed), []);
+    node.host.write(CONFIG, DEFAULTS).unwrap();
+    expect(node.run("evenkeel up -c cluster.yaml"), 2, &["n1: labels.rack (was seven)", "--yes"]);
     node.up(DEFAULTS);
     assert_eq!(node.kubectl("get nodes -l rack -o name"), "");
     assert_eq!(node.restarted_since(&changed), [Kubelet]);

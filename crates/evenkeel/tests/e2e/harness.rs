@@ -128,12 +128,13 @@ impl Node {
     }
 
     /// The `up` command for this config, which it writes to [`CONFIG`]. An empty one means no file.
+    /// It consents to what the config leaves out.
     pub fn up_command(&self, config: &str) -> String {
         if config.is_empty() {
             return format!("evenkeel up --bundle {BUNDLE}");
         }
         self.host.write(CONFIG, config).unwrap();
-        format!("evenkeel up --bundle {BUNDLE} -c cluster.yaml")
+        format!("evenkeel up --bundle {BUNDLE} -c cluster.yaml --yes")
     }
 
     #[track_caller]

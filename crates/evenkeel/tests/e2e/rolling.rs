@@ -66,10 +66,11 @@ impl Cluster {
 }
 
 impl Node {
-    /// Starts `evenkeel COMMAND -c cluster.yaml` with this config.
+    /// Starts `evenkeel COMMAND -c cluster.yaml` with this config, and consents to what that leaves out.
     pub fn start_with(&self, command: &str, config: &str) -> Running {
         self.host.write(CONFIG, config).unwrap();
-        self.start(&format!("evenkeel {command} -c cluster.yaml"))
+        let consent = if command.starts_with("diff") { "" } else { "--yes" };
+        self.start(&format!("evenkeel {command} -c cluster.yaml {consent}"))
     }
 
     #[track_caller]

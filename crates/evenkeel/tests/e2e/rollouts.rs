@@ -70,7 +70,7 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     expect(other.try_with("up", &reordered), 0, &[]);
     assert_eq!((changed.restarts(), admin.rollout().generation), ([].into(), second));
 
-    expect(finish_rollout(other.start("evenkeel rollout undo")), 0, &["- --v=2"]);
+    expect(finish_rollout(other.start("evenkeel rollout undo --yes")), 0, &["- --v=2"]);
     assert_eq!(changed.restarts(), only(KubeScheduler, &controllers));
     assert_eq!(admin.flag(KubeScheduler, "--v"), None);
     let history: Vec<GenerationInfo> = admin.json("evenkeel rollout history -o json");
@@ -84,6 +84,8 @@ pub fn what_a_live_cluster_cannot_take_is_refused(cluster: &Cluster) {
         ("network: {serviceCIDRs: [10.43.0.0/16]}", ["serviceCIDRs", "Services keep their addresses"]),
         ("network: {vxlan: {vni: 9}}", ["vxlan.vni", "one node"]),
         ("kubernetes: {version: 1.36.0}", ["kubernetes.version", "cannot skip"]),
+        ("etcd: {auxiliariesUntil: 5}", ["auxiliariesUntil", "one node"]),
+        ("{kind: Node, name: n1, role: worker}", ["role", "cannot become a worker"]),
         ("{kind: Node, name: n2, paths: {state: /srv/state}}", ["paths.state", "data is there"]),
     ] {
         expect(expect(admin.try_with("apply", config), 2, &words), 2, &["cluster.yaml:1"]);
@@ -117,6 +119,33 @@ pub fn a_single_node_takes_a_bad_rollout_back(node: &Node) {
         assert_eq!((node.flag(component, "--foo"), node.sh("evenkeel config show")), (None, stored));
         node.kubectl(&format!("get configmap before-{component}"));
     }
+}
+
+/// For a cluster with one controller, whose etcd is made to refuse every write.
+pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let etcdctl = admin.etcdctl_of_own_member();
+    // etcdctl cannot raise an alarm. This is the gRPC frame of an AlarmRequest to activate NOSPACE.
+    admin.host.write("/root/alarm.bin", [0, 0, 0, 0, 6, 0x08, 1, 0x10, 1, 0x18, 1]).unwrap();
+    let raise = format!(
+        "curl -sS --max-time 20 {} https://{}:2379/etcdserverpb.Maintenance/Alarm --http2 \
+         -H 'Content-Type: application/grpc' -H 'TE: trailers' --data-binary @alarm.bin -o /dev/null",
+        &etcdctl[etcdctl.find("--cacert").unwrap()..],
+        admin.host.address()
+    );
+    // The rollout waits for the silent worker, and then has to record that it skips it.
+    let worker = *cluster.members().last().unwrap();
+    let agent = worker.status().agent.pid;
+    worker.sh(&format!("kill -STOP {agent}"));
+    let apply = admin.start_with("apply", "{kind: Node, name: n1, labels: {waited: once}}");
+    await_words(&apply, "fetching the generation");
+    // The agent lifts an alarm that has no cause.
+    admin.until(&format!("{raise}; evenkeel rollout status | grep 'waiting: n1 cannot .*database space exceeded'"));
+    admin.until(&format!("{etcdctl} alarm disarm"));
+    worker.sh(&format!("kill -CONT {agent}"));
+    expect(finish_rollout(apply), 0, &[]);
+    cluster.await_one_generation();
+    assert_eq!(admin.rollout().rollout.unwrap().waiting, None);
 }
 
 fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
@@ -175,5 +204,5 @@ pub fn a_rollout_outlasts_its_terminal_and_its_coordinator(cluster: &Cluster) {
     cluster.await_healthy();
     assert_eq!(cluster.await_one_generation(), view.generation);
     cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("1")));
-    expect(finish_rollout(admin.start("evenkeel rollout undo")), 0, &[]);
+    expect(finish_rollout(admin.start("evenkeel rollout undo --yes")), 0, &[]);
 }

@@ -127,7 +127,7 @@ fn an_unusual_site_is_deployed_upgraded_and_pruned() {
 
     second.sh("evenkeel reset --yes");
     describe("new");
-    expect(deploy(&cluster, "--prune"), 0, &["drain and remove the node old", "head: sending the bundle"]);
+    expect(deploy(&cluster, "--prune --yes"), 0, &["drain and remove the node old", "head: sending the bundle"]);
     let nodes = first.kubectl("get nodes -o 'jsonpath={range .items[*]}{.metadata.name} {..kubeletVersion} {end}'");
     assert_eq!(nodes, "head v1.34.3 new v1.34.3");
 }
@@ -189,15 +189,22 @@ fn an_edit_is_rolled_out_and_a_host_goes_only_when_pruned(cluster: &Cluster) {
     let first = cluster.node(1);
     describe(cluster, json!({"components": {"kube-scheduler": {"args": {"v": 2}}}}), &[1, 2, 3], 1);
     let plan = ["1. roll out", "restart kube-scheduler", "the node n4 is not in the site, and stays"];
-    assert!(!expect(deploy(cluster, "--dry-run"), 0, &plan).stdout.contains("remove"));
+    assert!(expect(deploy(cluster, "--dry-run"), 0, &plan).stdout.ends_with("removed:   nothing\n"));
     let before = first.status();
-    expect(deploy(cluster, "--prune"), 0, &["n4 is removed"]);
+    expect(deploy(cluster, "--prune"), 2, &["it removes the node n4", "--yes"]);
+    assert_eq!((first.restarted_since(&before), names(first)), (vec![], "n1 n2 n3 n4".into()));
+    expect(deploy(cluster, "--prune --yes"), 0, &["n4 is removed"]);
     assert_eq!(
         (first.restarted_since(&before), names(first)),
         (vec![evenkeel_config::Component::KubeScheduler], "n1 n2 n3".into())
     );
     assert!(!first.sh("evenkeel config show").contains("10.77.0.4"));
     expect(deploy(cluster, "--prune --dry-run"), 0, &["Nothing differs"]);
+
+    describe(cluster, json!({}), &[1, 2, 3], 1);
+    expect(deploy(cluster, ""), 2, &["it removes components.kube-scheduler.args.--v (was 2)", "nothing was changed"]);
+    expect(deploy(cluster, "--yes"), 0, &["Every node is verified"]);
+    assert_eq!(first.flag(evenkeel_config::Component::KubeScheduler, "--v"), None);
 }
 
 fn a_new_host_joins_and_a_wiped_first_one_returns(cluster: &Cluster) {

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::{
     certificates,
+    changes::removals,
     cluster::Cluster,
     fixtures::{BUSYBOX, web},
     harness::{BUNDLE, Node, TOOLS, await_words, expect, provided, scenarios},
@@ -40,6 +41,8 @@ fn a_controller_and_a_worker_are_upgraded_and_changed() {
         older_cluster(1),
         kubernetes_and_etcd_are_upgraded,
         rollouts::what_a_live_cluster_cannot_take_is_refused,
+        removals::a_flag_travels_with_its_file_and_undo_takes_back_every_phase,
+        rollouts::a_write_that_fails_is_the_reason_for_waiting,
         evenkeel_is_upgraded_and_no_component_restarts,
         key_rotation::the_key_is_rotated,
         certificates::renewing_restarts_only_kubelets,

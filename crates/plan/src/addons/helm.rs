@@ -163,6 +163,12 @@ impl Revision {
         secrets.iter().filter_map(read).max_by_key(|revision| revision.number)
     }
 
+    /// Another revision of the same release, whose status is not known.
+    pub fn sibling(&self, number: u64) -> Self {
+        let release = self.secret.trim_end_matches(|c: char| c.is_ascii_digit());
+        Self { number, status: String::new(), secret: format!("{release}{number}") }
+    }
+
     pub fn is_deployed(&self) -> bool {
         self.status == "deployed"
     }
@@ -182,6 +188,11 @@ fn release_in(secret: &Value) -> Result<Value, String> {
 /// Hooks, and the chart's `crds` folder, are not among them.
 pub fn objects_in(secret: &Value) -> Result<Vec<Value>, String> {
     manifest::objects(release_in(secret)?["manifest"].as_str().unwrap_or_default())
+}
+
+/// The values that the revision was installed with.
+pub fn values_in(secret: &Value) -> Result<serde_json::Map<String, Value>, String> {
+    Ok(release_in(secret)?["config"].as_object().cloned().unwrap_or_default())
 }
 
 /// The merge patch after which `helm uninstall` does not know of the precious objects. It would not look at their

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_config::{Config, Origins};
+use evenkeel_config::{Config, Node, Origins};
 use evenkeel_pki::{Sealed, Secrets};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,9 @@ pub struct Spec {
     /// For each node's name, the generation in which the operator last gave it a document.
     #[serde(default)]
     pub given: BTreeMap<String, u64>,
+    /// The Node documents that its command replaced, as the nodes ran them. `up` may have changed them there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<Node>,
     /// Absent: those that the controllers have.
     pub keys: Option<Keys>,
     pub made: Option<Made>,
@@ -57,6 +60,9 @@ pub struct Made {
     /// The name of the node on which the command ran.
     pub by: String,
     pub command: String,
+    /// The generation that the command began from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<u64>,
 }
 
 impl Head {
@@ -103,7 +109,16 @@ impl Spec {
             own.name.get_or_insert_with(|| publisher.into());
         }
         let Generation { request, assets, keys, .. } = generation.clone();
-        Self { config, request, assets, origins: Origins::default(), given: BTreeMap::new(), keys, made: None }
+        Self {
+            config,
+            request,
+            assets,
+            origins: Origins::default(),
+            given: BTreeMap::new(),
+            replaced: Vec::new(),
+            keys,
+            made: None,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use evenkeel_config::{Component, Config, Origins};
+use evenkeel_config::{Component, Config, Node, Origins};
 use evenkeel_pki::{Keyring, SymmetricKey};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,9 @@ pub struct Target {
     pub assets: AssetSet,
     /// The nodes whose documents it replaces, by name.
     pub given: BTreeSet<String>,
+    /// The documents that those nodes run until then.
+    #[serde(default)]
+    pub replaced: Vec<Node>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,9 +54,9 @@ pub enum Steering {
 impl Target {
     /// Its generation, should that get this number.
     pub fn after(&self, base: &Spec, number: u64) -> Spec {
-        let Self { config, origins, request, assets, given } = self.clone();
+        let Self { config, origins, request, assets, given, replaced } = self.clone();
         let given = base.given.clone().into_iter().chain(given.into_iter().map(|name| (name, number))).collect();
-        Spec { config, origins, request, assets: Some(assets), given, ..base.clone() }
+        Spec { config, origins, request, assets: Some(assets), given, replaced, ..base.clone() }
     }
 }
 
@@ -85,7 +88,7 @@ pub fn begin(
     let first = roster.goal().newest + 1;
     let target = |number| match &order.target {
         Some(target) => target.after(base, number),
-        None => Spec { keys: Some(Keyring::of(new_key.clone())), ..base.clone() },
+        None => Spec { keys: Some(Keyring::of(new_key.clone())), replaced: Vec::new(), ..base.clone() },
     };
     let legs = legs::between(base, &target(first), first, roster.halted_part());
     is_free(roster, order, legs.iter().any(|leg| leg.part.needs_every_controller()))?;

@@ -122,7 +122,8 @@ impl NodeState {
             ..Diagnosis::new("the config does not fit this node")
         };
         let (old, new) = (Side::of(now), Side::of(&generation));
-        let problems = refusals::on_node(old, new, &self.identity, self.role);
+        let mut problems = refusals::on_node(old, new, &self.identity, self.role);
+        problems.extend(self.refuse_interface(old, new).filter(|_| assignment.is_some()));
         if !problems.is_empty() {
             return Err(refuse(problems));
         }

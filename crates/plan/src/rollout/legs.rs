@@ -6,7 +6,7 @@ use evenkeel_config::{Cluster, Component, Config};
 use evenkeel_pki::Keyring;
 use serde::{Deserialize, Serialize};
 
-use super::assignment::Documents;
+use super::settings;
 use crate::{assets::Program, record::generations::Spec};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,7 +70,7 @@ pub fn between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> 
         () => {
             let mut before = base.clone();
             let changes = |part: &Part| {
-                let after = mix(base, target, *part);
+                let after = mix(base, target, *part, first);
                 !runs_alike(&std::mem::replace(&mut before, after), &before)
             };
             Part::OF_AN_UPGRADE.into_iter().filter(changes).collect()
@@ -100,14 +100,16 @@ fn runs_alike(one: &Spec, other: &Spec) -> bool {
         let cluster = spec.config.cluster.clone();
         let cluster = Cluster { kubernetes: Default::default(), assets: Default::default(), ..cluster };
         let programs = spec.assets.clone().map(|set| (set.programs, set.cni_plugins, set.extras));
-        (Config { cluster, nodes: spec.config.nodes.clone() }, programs, spec.given.clone())
+        let mut nodes = spec.config.nodes.clone();
+        nodes.sort_by(|one, other| one.name.cmp(&other.name));
+        (Config { cluster, nodes }, programs, spec.given.clone())
     };
     running(one) == running(other)
 }
 
 /// The generation of a leg that is not the last. A program and its flags change together, as either may need the other.
-pub fn mix(base: &Spec, target: &Spec, part: Part) -> Spec {
-    let mut spec = Spec { made: target.made.clone(), ..base.clone() };
+pub fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
+    let mut spec = Spec { made: target.made.clone(), replaced: target.replaced.clone(), ..base.clone() };
     match (part, base.keys.as_ref().zip(target.keys.as_ref())) {
         (Part::AcceptKey, Some((old, new))) => {
             let accepted = old.accepted.iter().chain([&new.active]).cloned().collect();
@@ -123,12 +125,7 @@ pub fn mix(base: &Spec, target: &Spec, part: Part) -> Spec {
                 set.programs.retain(|program, _| !has_moved(program));
                 set.programs.extend(new.programs.clone().into_iter().filter(|(program, _)| has_moved(program)));
             }
-            let (mut cluster, new) = (base.config.cluster.clone(), target.config.cluster.components.clone());
-            cluster.components.retain(|component, _| Part::of_component(*component) > part);
-            cluster.components.extend(new.into_iter().filter(|(component, _)| Part::of_component(*component) <= part));
-            let mut documents = Documents::new(cluster, &target.origins);
-            documents.extend(&base.config, &base.origins, |_| true);
-            (spec.config, spec.origins) = (documents.config, documents.origins);
+            settings::advance(&mut spec, target, |component| Part::of_component(component) <= part, generation);
         }
     }
     spec

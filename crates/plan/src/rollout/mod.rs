@@ -14,10 +14,13 @@ mod course;
 pub mod following;
 pub mod legs;
 pub mod own_program;
+pub mod plan_text;
 pub mod proposal;
+mod settings;
 pub mod skew;
 #[cfg(test)]
 mod tests;
+pub mod undo;
 pub mod view;
 
 use std::fmt;

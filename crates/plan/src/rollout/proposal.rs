@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Config, Node, Origins, Problem, Version};
+use evenkeel_config::{Cluster, Config, Node, Origins, Problem, Version};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -15,7 +15,10 @@ use crate::{
     admission::{assets_for, components_for, config_for},
     assets::{AssetRequest, AssetSet, Program, Source},
     diagnose::Diagnosis,
-    difference::{self, Difference, Side},
+    difference::{
+        self, Difference, Secrecy, Side,
+        summary::{self, Summary},
+    },
     identity::Identity,
     node_state::changed_request,
     record::generations::Spec,
@@ -59,7 +62,7 @@ pub struct Sketch {
 #[serde(rename_all = "camelCase")]
 pub struct Preview {
     pub from: u64,
-    /// Each starts with `-` or `+`, or with a space around those.
+    /// Each starts with `@` for a document, `-`, `+`, `~` for a hidden value, or a space for the lines around those.
     pub config: Vec<String>,
     pub programs: Vec<String>,
     /// There are none if nothing differs.
@@ -68,6 +71,9 @@ pub struct Preview {
     pub nodes: BTreeMap<String, Difference>,
     /// The nodes that could not be asked for their own documents.
     pub unasked: Vec<String>,
+    /// The names that get a document, and are no node's.
+    pub unjoined: Vec<String>,
+    pub summary: Summary,
 }
 
 fn find<'a>(config: &'a Config, name: &str) -> Option<(usize, &'a Node)> {
@@ -118,18 +124,6 @@ impl Basis {
         Sketch { config: documents.config, origins: documents.origins, given }
     }
 
-    /// As `sketch`, for an earlier generation. A node that was given its first document since then gets an empty one.
-    pub fn sketch_of_earlier(&self, earlier: &Spec, own: &str) -> Sketch {
-        let mut config = earlier.config.clone();
-        let is_later = |node: &&Node| node.name.as_ref().is_some_and(|name| find(&earlier.config, name).is_none());
-        let bare = |node: &Node| {
-            let Node { name, address, interface, paths, .. } = node.clone();
-            Node { name, address, interface, paths, ..Node::default() }
-        };
-        config.nodes.extend(self.spec.config.nodes.iter().filter(is_later).map(bare));
-        self.sketch(&config, &earlier.origins, true, own)
-    }
-
     /// Where the programs of `config` come from, and which they are if they are the cluster's own.
     pub fn request(&self, config: &Config, source: Option<Source>) -> (AssetRequest, Option<AssetSet>) {
         let now = &self.spec;
@@ -168,6 +162,13 @@ impl Basis {
             let (Identity { name, address }, [old, new]) = (&node.identity, self.configs_of(node, sketch));
             let index = find(&sketch.config, name).map_or(0, |(index, _)| index);
             let own = refusals::on_node(Side::alone(&old, None), Side::alone(&new, None), &node.identity, node.role);
+            // A worker's share lacks the settings of the control plane, so they are looked for in the whole document.
+            let [recorded, given] = [&self.spec.config, &sketch.config].map(|config| Side {
+                config,
+                document: find(config, name).map(|(index, _)| index),
+                assets: None,
+            });
+            problems.extend(refusals::of_unused_components(recorded, given, node.role));
             let at_its_place = |problem: Problem| Problem {
                 path: problem.path.replacen("nodes.0", &format!("nodes.{index}"), 1),
                 ..problem
@@ -194,23 +195,64 @@ impl Basis {
             .map(|(config, document)| Config { cluster: config_for(node.role, &config.cluster), nodes: vec![document] })
     }
 
-    pub fn preview(&self, sketch: &Sketch, target: &Target) -> Result<Preview, Vec<Problem>> {
+    /// The settings that the sketch adds, changes and removes. `worked` is the config that the cluster has settled on,
+    /// if a rollout has halted with another.
+    pub fn summary(&self, sketch: &Sketch, worked: Option<&Cluster>) -> Summary {
+        let old = self.as_it_runs(&sketch.given);
+        let new = given_part(&sketch.config, &sketch.given);
+        let mut summary = summary::of_configs(&old, &new, &sketch.origins);
+        if let Some(cluster) = worked {
+            let worked = Config { cluster: cluster.clone(), ..old };
+            summary.limit_removals_to(summary::of_configs(&worked, &new, &sketch.origins).removed);
+        }
+        summary
+    }
+
+    pub fn target(&self, sketch: &Sketch, request: AssetRequest, assets: AssetSet) -> Target {
+        let members = self.nodes.iter().filter(|node| sketch.given.contains(&node.identity.name));
+        Target {
+            config: sketch.config.clone(),
+            origins: sketch.origins.clone(),
+            request,
+            assets,
+            given: sketch.given.clone(),
+            replaced: members.map(|node| self.document_of(node)).collect(),
+        }
+    }
+
+    pub fn preview(
+        &self,
+        sketch: &Sketch,
+        target: &Target,
+        worked: Option<&Cluster>,
+        secrecy: Secrecy,
+    ) -> Result<Preview, Vec<Problem>> {
         let (base, next) = (&self.spec, self.generation + 1);
         let mut nodes = BTreeMap::new();
+        let mut summary = self.summary(sketch, worked);
+        if let Some(old) = &base.assets {
+            summary.add_programs(old, &target.assets);
+        }
         for node in &self.nodes {
             let [old, new] = self.configs_of(node, sketch);
             let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
             let (old, new) = (Side::alone(&old, was.as_ref()), Side::alone(&new, is.as_ref()));
-            let difference = difference::between(old, new, &node.identity, node.role)?;
+            let difference = difference::between(old, new, &node.identity, node.role, secrecy)?;
+            summary.add_restarts(&node.identity.name, difference.restarts.keys().copied());
             nodes.extend((difference != Difference::default()).then(|| (node.identity.name.clone(), difference)));
         }
         let is_the_same = (&target.config.cluster, &target.request) == (&base.config.cluster, &base.request)
             && Some(&target.assets) == base.assets.as_ref()
             && target.given.is_empty();
         let unasked = self.nodes.iter().filter(|node| node.document.is_none());
+        let is_no_node = |name: &&String| self.nodes.iter().all(|node| node.identity.name != **name);
         Ok(Preview {
             from: self.generation,
-            config: difference::of_configs(&self.as_it_runs(&sketch.given), &given_part(&target.config, &sketch.given)),
+            config: difference::of_configs(
+                &self.as_it_runs(&sketch.given),
+                &given_part(&target.config, &sketch.given),
+                secrecy,
+            ),
             programs: base.assets.iter().flat_map(|old| difference::of_programs(old, &target.assets)).collect(),
             phases: match is_the_same {
                 true => Vec::new(),
@@ -218,6 +260,8 @@ impl Basis {
             },
             nodes,
             unasked: unasked.map(|node| node.identity.name.clone()).collect(),
+            unjoined: sketch.given.iter().filter(is_no_node).cloned().collect(),
+            summary,
         })
     }
 

@@ -11,6 +11,7 @@ use super::Host;
 use crate::{
     assets::Source,
     diagnose::Diagnosis,
+    difference::summary::Summary,
     identity::Identity,
     joining::clock_skew,
     node_api::NodeInfo,
@@ -84,8 +85,9 @@ pub struct Comparison {
     pub nodes: Vec<NodeInfo>,
     pub is_healthy: bool,
     pub is_rolling: bool,
-    /// What the site would change, as `diff` says it.
+    /// What the site would change, as `diff` says it before its summary.
     pub changes: Option<String>,
+    pub summary: Summary,
     /// The changes need other programs.
     pub fetches: bool,
     /// The cluster keeps the documents of hosts that are neither nodes nor in the site.
@@ -242,6 +244,21 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
     let verifies = !steps.is_empty() || !unwell.is_empty() || !cluster.is_healthy;
     steps.extend(verifies.then_some(Step::Verify(unwell)));
     Ok(steps)
+}
+
+/// That of the config, with the nodes that come and go. A host that has been wiped has nothing left to remove.
+pub fn summary(steps: &[Step], hosts: &[Host], lead: usize, cluster: Option<&Comparison>) -> Summary {
+    let mut summary = cluster.map(|cluster| cluster.summary.clone()).unwrap_or_default();
+    let node = |index: &usize| format!("the node {}", hosts[*index].label());
+    for step in steps {
+        match step {
+            Step::Found => summary.added.push(node(&lead)),
+            Step::Join(indexes) => summary.added.extend(indexes.iter().map(node)),
+            Step::Remove { name, drain: true } => summary.removed.push(format!("the node {name}")),
+            Step::Remove { drain: false, .. } | Step::Apply | Step::Forget | Step::Verify(_) => {}
+        }
+    }
+    summary
 }
 
 impl Step {

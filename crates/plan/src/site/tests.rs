@@ -161,7 +161,15 @@ fn cluster(nodes: &[(u8, bool)]) -> Comparison {
         reason: None,
     };
     let (is_healthy, nodes) = (nodes.iter().all(|(_, healthy)| *healthy), nodes.iter().map(info).collect());
-    Comparison { nodes, is_healthy, is_rolling: false, changes: None, fetches: false, has_leftovers: false }
+    Comparison {
+        nodes,
+        is_healthy,
+        is_rolling: false,
+        changes: None,
+        summary: Default::default(),
+        fetches: false,
+        has_leftovers: false,
+    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ use evenkeel_plan::{
         helm::Revision,
     },
     record::addons as stored,
+    redaction,
     status::Progress,
 };
 use tokio::{sync::watch, time::sleep_until};
@@ -47,6 +48,17 @@ pub struct Input {
     pub dns_image: String,
     /// For pulling charts.
     pub environment: BTreeMap<String, String>,
+}
+
+impl Input {
+    fn secrets(&self, name: &str) -> Vec<String> {
+        self.addon.as_ref().map(|addon| addon.secrets(name)).unwrap_or_default()
+    }
+
+    /// For what the API server or a pod has said.
+    fn without_values(&self, name: &str, message: &str) -> String {
+        redaction::without(&self.secrets(name), message)
+    }
 }
 
 /// Apart from the input, because a change to that would kill a Helm that is at work.
@@ -135,7 +147,12 @@ impl Task for Tend {
         let (mut api, mut lease) = (Api::new(office.clients().get()?.kube.clone()), None);
         for _ in 0..MOST_STEPS {
             let began = Instant::now();
-            let look = Look::at(&office, &mut api, &name, wanted, &mut self.cleared).await?;
+            let without_values = |error: anyhow::Error| anyhow!(input.without_values(&name, &format!("{error:#}")));
+            let mut look =
+                Look::at(&office, &mut api, &name, wanted, &mut self.cleared).await.map_err(without_values)?;
+            if let Health::Partly(why) | Health::Down(why) | Health::Hopeless(why) = &mut look.health {
+                *why = input.without_values(&name, why);
+            }
             // A large add-on that is not ready must not keep the API server busy.
             self.rests_until = Instant::now() + (began.elapsed() * 4).clamp(SHORTEST_REST, Self::EVERY);
             let step = match self.decide(input, wanted, &look, is_asked) {
@@ -159,7 +176,7 @@ impl Task for Tend {
             is_asked &= !matches!(step, Step::Install | Step::Note(_));
             let steps = Steps { office: &office, api: &mut api, name: &name, input, look };
             tokio::select! {
-                taken = Box::pin(steps.take(step, wanted)) => taken.map_err(|error| error.context(format!("the add-on {name}")))?,
+                taken = Box::pin(steps.take(step, wanted)) => taken.map_err(|error| without_values(error).context(format!("the add-on {name}")))?,
                 () = lease.keep() => return Err(anyhow!("the lease for the add-on {name} is lost").into()),
             }
         }

@@ -10,12 +10,13 @@ use evenkeel_plan::{
         Content, Wanted,
         course::{Entry, Release, Step},
         health::{self, Health},
-        helm::{definitions_in, forget_precious, without_secrets},
+        helm::{definitions_in, forget_precious, values_in, without_secrets},
         objects::{self, HELM_POLICY, ObjectRef},
         setback::Setback,
     },
     assets::{CHART_FILE, ExtraKind},
     record::{Write, addons as stored},
+    redaction,
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -86,6 +87,23 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
+    /// Helm and the API server quote values: those of the config, of the newest revision, and of the last good one.
+    async fn without_values(&mut self, complaint: &str, entry: &Entry) -> String {
+        let mut secrets = self.input.secrets(self.name);
+        let newest = self.look.revision.clone();
+        let good = newest.as_ref().zip(entry.good.and_then(|good| good.revision));
+        let good = good.map(|(newest, number)| newest.sibling(number));
+        for revision in newest.into_iter().chain(good) {
+            // What cannot be read here, Helm could not read either.
+            if let Ok(Some(secret)) = self.api.get(&secret_of(&revision, &entry.namespace)).await
+                && let Ok(values) = values_in(&secret)
+            {
+                secrets.extend(Addon { values, ..Addon::default() }.secrets(self.name));
+            }
+        }
+        redaction::without(&secrets, without_secrets(complaint))
+    }
+
     async fn manifests_write(&self, objects: Option<&[Value]>) -> Result<Write> {
         let (key, packed) = (stored::manifests_key(self.name), objects.map(Packed::of_objects).transpose());
         let found = in_time(self.office.etcd()?.one(&key)).await?;
@@ -129,9 +147,9 @@ impl<'a> Steps<'a> {
             }
             Err(Failed(setback)) => {
                 let is_lasting = setback.earns_long_pause(self.name, entry.good.is_some());
-                let reason = without_secrets(&setback.reason);
+                let reason = &self.without_values(&setback.reason, &entry).await;
                 let before = self.look.entry.as_ref().and_then(|it| it.tries.as_ref()?.failure.as_ref());
-                if before.is_none_or(|before| before.reason != reason) {
+                if before.is_none_or(|before| before.reason != *reason) {
                     warn!("cannot install the add-on {}: {reason}", self.name);
                 }
                 entry.fail(wanted.digest, reason, is_lasting);
@@ -302,7 +320,7 @@ impl<'a> Steps<'a> {
                 warn!("the add-on {} is back at its last good release", self.name);
             }
             Err(Failed(setback)) => {
-                let why = without_secrets(&setback.reason);
+                let why = &self.without_values(&setback.reason, &entry).await;
                 ensure!(setback.is_lasting, "cannot go back: {why}");
                 warn!("the add-on {} cannot go back: {why}", self.name);
                 entry.lose_way_back(why);
@@ -360,7 +378,9 @@ impl<'a> Steps<'a> {
             let secret = secret_of(&revision, &entry.namespace);
             let found = self.api.get(&secret).await?.context("its release has just gone")?;
             self.api.merge(&secret, forget_precious(&found).map_err(anyhow::Error::msg)?).await?;
-            self.release(&entry).uninstall().await?.map_err(|why| anyhow!("cannot uninstall it: {why}"))?;
+            if let Err(why) = self.release(&entry).uninstall().await? {
+                bail!("cannot uninstall it: {}", self.without_values(&why, &entry).await);
+            }
         }
         self.look.uids.clear();
         if entry.has_release || !entry.is_chart {

@@ -24,7 +24,7 @@ use tracing::info;
 
 use super::{Answer, Body, Visit};
 use crate::{
-    cluster::{ASKED_AT_ONCE, ask_node},
+    cluster::{ASKED_AT_ONCE, ask_node, steward::faults},
     unix_time,
 };
 
@@ -33,7 +33,13 @@ const LARGEST_GENERATION: usize = 1400 << 10;
 
 pub async fn view(visit: Visit) -> Answer<View> {
     rights::may_govern(visit.member()?)?;
-    Ok(Json(view::of(visit.roster())))
+    let mut view = view::of(visit.roster());
+    if let Some(rollout) = &mut view.rollout
+        && let Some(fault) = faults::of_leader(&visit.office, visit.roster()).await?
+    {
+        rollout.waiting = Some(fault);
+    }
+    Ok(Json(view))
 }
 
 pub async fn basis(visit: Visit) -> Answer<Basis> {
@@ -88,7 +94,7 @@ async fn try_to_begin(visit: &Visit, order: &Order) -> Result<(), Refuse> {
     // `up` on a cluster of one takes numbers too.
     roster.changes.newest =
         generations::numbers(&found, roster.epoch).into_iter().fold(roster.changes.newest, u64::max);
-    let made = Made { at: unix_time(), by: by.clone(), command: order.command.clone() };
+    let made = Made { at: unix_time(), by: by.clone(), command: order.command.clone(), from: Some(order.from) };
     let spec = rollout::begin::begin(&mut roster, order, &base, SymmetricKey::generate().context("no key")?, made)?;
     let [from, to] = [order.from, roster.changes.newest].map(|number| generations::key(roster.epoch, number));
     let write = spec.write(&found, &to, secrets).context("cannot seal the generation")?;

@@ -32,12 +32,13 @@ use crate::{
 
 const EVICTIONS_AT_ONCE: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const READ_MEMBERS: &str = "read the cluster's members";
 
 /// Runs until it is dropped, which ends the nodes' tasks too.
 pub async fn tend(office: &Office) {
     let mut tasks: BTreeMap<String, JoinSet<()>> = BTreeMap::new();
     loop {
-        let Ok(roster) = office.roster().await else {
+        let Some(roster) = office.faults().note(READ_MEMBERS, office.roster().await) else {
             sleep(RETRY_AFTER).await;
             continue;
         };
@@ -62,23 +63,25 @@ struct Attempt {
 
 async fn tend_node(office: Office, id: String) {
     let mut last: Option<Attempt> = None;
+    let mut recording = String::new();
     loop {
-        let Ok(roster) = office.roster().await else {
+        let Some(roster) = office.faults().note(READ_MEMBERS, office.roster().await) else {
             sleep(RETRY_AFTER).await;
             continue;
         };
         let Some((member, chore)) = roster.members.get(&id).and_then(|member| Some((member, Chore::of(member)?)))
         else {
-            return;
+            return office.faults().forget(&recording);
         };
+        recording = format!("record the progress of {}", member.identity.name);
         last.take_if(|attempt| attempt.chore != chore);
         let attempt =
             last.get_or_insert_with(|| Attempt { chore, began: Instant::now(), lookout: None, pods_at_first: None });
         let waiting = attempt.round(&office, member, &roster).await.unwrap_or_else(|error| Some(format!("{error:#}")));
         // Should a write fail, the next round makes it again.
         if waiting.is_some() {
-            let _ = note_wait(&office, member, waiting).await;
-        } else if let Ok(true) = finish(&office, chore, &id).await {
+            office.faults().note(&recording, note_wait(&office, member, waiting).await);
+        } else if office.faults().note(&recording, finish(&office, chore, &id).await) == Some(true) {
             info!("{}: {}", member.identity.name, chore.result());
             last = None;
             continue;

@@ -25,13 +25,18 @@ impl Lease {
         Self::take_at(office, KEY, me).await
     }
 
+    /// The node ID of the leader, if there is one.
+    pub async fn holder(office: &Office) -> Result<Option<String>> {
+        let entry = in_time(office.etcd()?.one(KEY)).await?.remove(KEY);
+        Ok(entry.and_then(|entry| node_in(&entry.value)))
+    }
+
     /// The same for another duty than the steward's.
     pub async fn take_at(office: &Office, key: &str, me: &str) -> Result<Option<Self>> {
         let etcd = office.etcd()?;
         let holder = in_time(etcd.one(key)).await?.remove(key);
         // One that names this node was left by its last agent, and need not be waited out.
-        let is_mine = |value: &[u8]| serde_json::from_slice::<Value>(value).is_ok_and(|holder| holder["node"] == me);
-        if holder.as_ref().is_some_and(|holder| !is_mine(&holder.value)) {
+        if holder.as_ref().is_some_and(|holder| node_in(&holder.value).as_deref() != Some(me)) {
             return Ok(None);
         }
         let lease = Self { office: office.clone(), id: in_time(etcd.grant_lease(LIFETIME)).await? };
@@ -66,6 +71,10 @@ impl Lease {
     pub async fn refresh_at(&self, member: &Etcd) -> Result<bool> {
         in_time(member.refresh_lease(self.id)).await
     }
+}
+
+fn node_in(entry: &[u8]) -> Option<String> {
+    serde_json::from_slice::<Value>(entry).ok()?["node"].as_str().map(String::from)
 }
 
 impl Drop for Lease {

@@ -29,6 +29,7 @@ use crate::{
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const DUTY_AGAIN_AFTER: Duration = Duration::from_secs(2);
+const RECORD_DUTY: &str = "record the rollout's progress";
 
 #[derive(Default)]
 struct Coordinator {
@@ -41,9 +42,9 @@ struct Coordinator {
 pub async fn tend(office: &Office, me: &str) {
     let mut coordinator = Coordinator::default();
     loop {
-        match coordinator.round(office, me).await {
-            Ok((revision, patience)) => office.newer_than(revision, patience).await,
-            Err(_) => sleep(RETRY_AFTER).await,
+        match office.faults().note("take the rollout's next step", coordinator.round(office, me).await) {
+            Some((revision, patience)) => office.newer_than(revision, patience).await,
+            None => sleep(RETRY_AFTER).await,
         }
     }
 }
@@ -54,6 +55,7 @@ impl Coordinator {
         let before = office.snapshot().await?;
         if !advance::has_work(&before.roster) {
             *self = Self::default();
+            office.faults().forget(RECORD_DUTY);
             return Ok((before.roster.revision, IDLE_FOR));
         }
         let (seen, mut after) = (self.look(office, &before.roster).await?, Roster::clone(&before.roster));
@@ -91,6 +93,9 @@ impl Coordinator {
 
     /// Has a task at work on the duty that is due, and on no other.
     fn keep_at(&mut self, office: &Office, due: Option<(String, Duty)>) {
+        if due.is_none() {
+            office.faults().forget(RECORD_DUTY);
+        }
         self.duty.take_if(|(doing, task)| Some(&*doing) != due.as_ref() || task.try_join_next().is_some());
         if let Some((id, duty)) = due.filter(|_| self.duty.is_none()) {
             self.duty = Some(((id.clone(), duty), JoinSet::from_iter([attend(office.clone(), id, duty)])));
@@ -101,7 +106,8 @@ impl Coordinator {
 async fn attend(office: Office, id: String, duty: Duty) {
     let outcome = perform(&office, duty).await.map_err(|error| format!("{error:#}"));
     // Should the write fail, the duty is done again.
-    let _ = change(&office, |roster| advance::report_duty(roster, &id, duty, outcome.clone())).await;
+    let written = change(&office, |roster| advance::report_duty(roster, &id, duty, outcome.clone())).await;
+    office.faults().note(RECORD_DUTY, written);
     // A round that began before that write must find this task, and start no second one.
     sleep(DUTY_AGAIN_AFTER).await;
 }
@@ -115,7 +121,9 @@ async fn perform(office: &Office, duty: Duty) -> Result<String> {
             let (mut base, charter) = (office.spec(&roster, rollout.from).await?, office.charter()?);
             base.keys = base.keys.or(target.keys.as_ref().map(|_| charter.secrets.at_rest.clone()));
             for leg in rollout.legs.iter().filter(|leg| leg.generation != rollout.target()) {
-                office.store_spec(&roster, leg.generation, &legs::mix(&base, &target, leg.part)).await?;
+                office
+                    .store_spec(&roster, leg.generation, &legs::mix(&base, &target, leg.part, leg.generation))
+                    .await?;
             }
             Ok(String::new())
         }

@@ -63,6 +63,7 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
 pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result<(View, RolloutInfo), Failure> {
     let (began, mut shown) = (Instant::now(), BTreeMap::new());
     let id = view.rollout.as_ref().map(|rollout| rollout.id.clone());
+    let mut last_answer = Instant::now();
     loop {
         let replaced = || Failure::new("another change has followed").hint("`evenkeel rollout history` shows both");
         let rollout = view.rollout.clone().filter(|it| Some(&it.id) == id.as_ref()).ok_or_else(replaced)?;
@@ -82,7 +83,12 @@ pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result
         }
         thread::sleep(ASK_EVERY);
         match cluster.ask_once(ANSWER_TIME, async |client| client.get(ROLLOUT).await) {
-            Ok(now) => view = now,
+            Ok(now) => (view, last_answer) = (now, Instant::now()),
+            Err(error) if error.is_passing() && last_answer.elapsed() >= ANSWER_TIME => {
+                if let Some(rollout) = &mut view.rollout {
+                    rollout.waiting = Some(format!("cannot read the rollout: {error}"));
+                }
+            }
             Err(error) if error.is_passing() => {}
             Err(error) => return Err(error.into()),
         }

@@ -131,7 +131,7 @@ pub fn keep_bundle(input: impl Read, bundle: &Parcel, layout: &Layout) -> anyhow
 /// Founds the cluster, or carries on with that. It does not wait for the add-ons, which may need the other nodes.
 pub fn found(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<Status, Failure> {
     let document = site::first_document(&site.config);
-    let node = up::store(Some(site), source, document)?;
+    let node = up::store(Some(site), source, document, None)?;
     install_command();
     session::ask(&Request::Up(node.desired.serial), timeout, true)
 }

@@ -36,6 +36,11 @@ impl Board {
         self.0.suspend(|| output::note(line));
     }
 
+    /// Clears the hosts' lines while `work` has the terminal.
+    pub fn aside<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.suspend(work)
+    }
+
     pub fn warn(&self, line: impl std::fmt::Display) {
         self.0.suspend(|| output::warn(line));
     }

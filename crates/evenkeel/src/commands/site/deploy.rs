@@ -29,7 +29,8 @@ use super::{
     remote::{Remote, Ssh},
 };
 use crate::{
-    commands::{config::refusal, fetch::SourceFlags},
+    commands::{change::removals, config::refusal, fetch::SourceFlags},
+    confirm::Consent,
     failure::{Failure, Outcome},
     output,
 };
@@ -62,6 +63,8 @@ pub struct Args {
     /// How long to wait for each step. The hosts carry on after it
     #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 /// The hosts, once each has been reached and has passed its checks.
@@ -111,19 +114,25 @@ impl Args {
         }
         let lines: String =
             steps.iter().zip(1..).map(|(step, at)| format!("{at}. {}\n", step.describe(&hosts, lead))).collect();
-        let changes = cluster.as_ref().and_then(|it| it.changes.as_ref()).map(|changes| format!("\n{changes}\n"));
+        let changes = cluster.as_ref().and_then(|it| it.changes.as_deref()).unwrap_or_default();
+        let summary = deploy::summary(&steps, &hosts, lead, cluster.as_ref());
+        let plan = if steps.is_empty() { String::new() } else { format!("{lines}\n{changes}{summary}\n") };
         if self.dry_run {
             drop((crew, board));
-            output::data(lines + &changes.unwrap_or_default())?;
+            output::data(plan)?;
             output::note(if steps.is_empty() { "Nothing differs." } else { "Nothing was changed." });
             return Ok(ExitCode::SUCCESS);
         }
+        if !steps.is_empty() {
+            board.note(plan);
+        }
+        board.aside(|| removals::confirm(&summary.removed, &self.consent))?;
         for (step, line) in steps.iter().zip(lines.lines()) {
             board.note(line);
             let failed = format!("cannot {}", step.describe(&hosts, lead));
             let hint = "remove the cause and run the command again; it carries on from here";
             let fetches = cluster.as_ref().is_none_or(|cluster| cluster.fetches);
-            crew.take(step, lead, fetches)
+            crew.take(step, lead, fetches, &summary.removed)
                 .map_err(|each| Failure::of_hosts(failed, each).after_changes().hint(hint))?;
         }
 
@@ -246,8 +255,8 @@ impl Crew<'_> {
             .map(drop)
     }
 
-    /// `fetches`: the leading host is to get programs.
-    fn take(&mut self, step: &Step, lead: usize, fetches: bool) -> Result<(), Failures> {
+    /// `fetches`: the leading host is to get programs. `confirmed` are the removals of the plan.
+    fn take(&mut self, step: &Step, lead: usize, fetches: bool, confirmed: &[String]) -> Result<(), Failures> {
         let (order, hosts) = (self.order.clone(), self.hosts);
         let (timeout, own) = (order.timeout, hosts[lead].document_in(&order.site).config);
         let on_lead = |failure| vec![(hosts[lead].label().to_owned(), failure)];
@@ -260,7 +269,12 @@ impl Crew<'_> {
                 own: own.clone(),
             }),
             Step::Apply | Step::Forget => {
-                self.each(&[lead], "the config is rolled out", |_| Request::Apply(order.clone()))
+                // The documents of removed nodes go with those nodes.
+                let confirmed = (*step == Step::Apply).then(|| confirmed.to_vec());
+                self.each(&[lead], "the config is rolled out", |_| Request::Apply {
+                    order: order.clone(),
+                    confirmed: confirmed.clone(),
+                })
             }
             Step::Remove { name, drain } => {
                 let done = format!("{name} is removed; if its host is not wiped, run `evenkeel reset` there");

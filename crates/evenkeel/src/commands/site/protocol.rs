@@ -44,7 +44,11 @@ pub enum Request {
         order: Order,
         own: Config,
     },
-    Apply(Order),
+    /// `confirmed` are the removals that the operator has agreed to. Absent: whatever the order comes to.
+    Apply {
+        order: Order,
+        confirmed: Option<Vec<String>>,
+    },
     /// Gives a `Secret`.
     Token {
         role: Role,

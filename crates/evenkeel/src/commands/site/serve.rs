@@ -33,7 +33,7 @@ use super::{
 use crate::{
     cluster::Cluster,
     commands::{
-        change::{self, Desk, Pace},
+        change::{Desk, Pace},
         join,
         kube::Kubeconfig,
         rollout, setup,
@@ -86,7 +86,7 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
             let source = order.programs.map(|programs| arrival::source_of(&programs, &layout));
             arrival::found(order.site, source, order.timeout).map(|_| Value::Null)
         }
-        Request::Apply(order) => json(apply(&order)?),
+        Request::Apply { order, confirmed } => json(apply(&order, confirmed)?),
         Request::Token { role, uses } => {
             let order = TokenOrder { role, ttl_seconds: TOKEN_SECONDS, uses: Some(uses) };
             Cluster::as_controller()?.ask(async |client| client.post(node_api::TOKENS, &order).await)
@@ -141,23 +141,26 @@ fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
     desk.check(&sketch)?;
     // Other programs would have to be fetched to be compared, and nothing may change yet.
     let (_, same_programs) = desk.basis.request(&sketch.config, source.clone());
-    let changes = match same_programs {
-        Some(_) => Some(desk.change_to(sketch, source)?.preview)
-            .filter(|it| !it.phases.is_empty())
-            .map(|it| change::describe(&it)),
-        None => Some("The programs differ, and are compared once they are fetched.".into()),
+    let (changes, summary) = if same_programs.is_some() {
+        let preview = desk.change_to(sketch, source)?.preview;
+        ((!preview.phases.is_empty()).then(|| preview.details()), preview.summary)
+    } else {
+        let mut summary = desk.basis.summary(&sketch, desk.worked.as_ref());
+        summary.changed.push("the programs; each component whose program differs restarts".into());
+        (Some("The programs differ, and are compared once they are fetched.\n".into()), summary)
     };
     Ok(Comparison {
         is_healthy: overview.healthy,
         nodes: overview.nodes,
         is_rolling: desk.basis.rolling.is_some(),
         changes,
+        summary,
         fetches: same_programs.is_none(),
         has_leftovers: !deploy::leftovers(&order.site.config, &desk.basis).is_empty(),
     })
 }
 
-fn apply(order: &Order) -> Result<(), Failure> {
+fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
     let mut desk = Desk::open()?;
     if desk.basis.rolling.is_some() && desk.basis.halted.is_none() {
         output::note("waiting for the rollout that is under way");
@@ -169,7 +172,20 @@ fn apply(order: &Order) -> Result<(), Failure> {
         desk = Desk::open()?;
     }
     let (sketch, source) = sketch(&desk, order);
+    if let Some(confirmed) = confirmed {
+        let mut unconfirmed = desk.basis.summary(&sketch, desk.worked.as_ref()).removed;
+        unconfirmed.retain(|setting| !confirmed.contains(setting));
+        if !unconfirmed.is_empty() {
+            return Err(Failure::new(
+                "the cluster has changed since the plan was made, and the site would remove more",
+            )
+            .details(unconfirmed));
+        }
+    }
     let change = desk.change_to(sketch, source)?;
+    if !change.preview.phases.is_empty() {
+        output::note(change.preview.details());
+    }
     desk.carry_out(change, "site deploy", &Pace { leaves_addons: true, ..Pace::within(order.timeout) }).map(drop)
 }
 

@@ -101,7 +101,8 @@ impl Cluster {
         let (set, secrets) = (programs("3.5.26", "1.33.0"), Secrets::generate(0).unwrap());
         let Generation { config, request, origins, .. } = running().desired;
         let (assets, keys) = (Some(set.clone()), Some(Keyring::of(SymmetricKey::generate().unwrap())));
-        let spec = Spec { config, request, assets, origins, given: BTreeMap::new(), keys, made: None };
+        let spec =
+            Spec { config, request, assets, origins, given: BTreeMap::new(), replaced: Vec::new(), keys, made: None };
         let host = |member: &Member| {
             let Member { id, identity, role, .. } = member.clone();
             let given = assign(member, Ask { generation: 1, since: 0 }, &spec, &spec, &secrets).unwrap();
@@ -137,14 +138,24 @@ impl Cluster {
     pub fn order(&self, change: impl FnOnce(&mut Target)) -> Order {
         let from = self.roster.basis();
         let Spec { config, origins, request, assets, .. } = self.specs[&from].clone();
-        let mut target = Target { config, origins, request, assets: assets.unwrap(), given: Default::default() };
+        let mut target = Target {
+            config,
+            origins,
+            request,
+            assets: assets.unwrap(),
+            given: Default::default(),
+            replaced: Vec::new(),
+        };
         change(&mut target);
         let (id, manner) = (self.roster.revision.to_string(), Manner { batch: Some(BATCH), skips_drains: false });
         Order { id, from, target: Some(target.into()), manner, command: "apply".into() }
     }
 
     pub fn begin(&mut self, order: &Order) -> Result<(), Refusal> {
-        let (key, made) = (SymmetricKey::generate().unwrap(), Made { at: 0, by: "n1".into(), command: "".into() });
+        let (key, made) = (
+            SymmetricKey::generate().unwrap(),
+            Made { at: 0, by: "n1".into(), command: "".into(), from: Some(order.from) },
+        );
         let spec = begin::begin(&mut self.roster, order, &self.specs[&order.from], key, made)?;
         self.specs.insert(self.roster.changes.newest, spec);
         Ok(())
@@ -245,7 +256,7 @@ impl Cluster {
             let Rollout { id, from, legs, .. } = self.rollout().clone();
             let (last, earlier) = legs.split_last().unwrap();
             for leg in earlier.iter().filter(|_| duty == Duty::LayOut) {
-                let spec = legs::mix(&self.specs[&from], &self.specs[&last.generation], leg.part);
+                let spec = legs::mix(&self.specs[&from], &self.specs[&last.generation], leg.part, leg.generation);
                 self.specs.insert(leg.generation, spec);
             }
             advance::report_duty(&mut self.roster, &id, duty, Ok("n1:backup".into()));

@@ -1,0 +1,55 @@
+//! Where `rollout undo` returns to.
+
+use evenkeel_config::{Config, Node};
+
+use super::{
+    proposal::{Basis, Sketch},
+    view::{GenerationInfo, GenerationState},
+};
+use crate::record::generations::Spec;
+
+/// The newest generation of the last command that has had, or is having, an effect.
+pub fn last_command(history: &[GenerationInfo]) -> Option<&GenerationInfo> {
+    history.iter().rfind(|it| matches!(it.state, GenerationState::Current | GenerationState::Planned))
+}
+
+/// The generation that the cluster ran when that command began. A command can make several, one for each phase.
+pub fn before_last_command(history: &[GenerationInfo]) -> Option<u64> {
+    let last = last_command(history)?;
+    let has_run = |it: &&GenerationInfo| matches!(it.state, GenerationState::Current | GenerationState::Earlier);
+    let mut earlier = history.iter().rev().filter(has_run).filter(|it| it.number < last.number);
+    let found = match &last.made {
+        None => earlier.next(),
+        Some(made) => match made.from {
+            Some(from) => earlier.find(|it| it.number == from),
+            // All phases of one command have its time and its node.
+            None => {
+                earlier.find(|it| it.made.as_ref().is_none_or(|other| (other.at, &other.by) != (made.at, &made.by)))
+            }
+        },
+    };
+    found.map(|generation| generation.number)
+}
+
+impl Basis {
+    /// As `sketch`, for the earlier generation of that number. Only the nodes that have been given a document since
+    /// then get one, so what `up` has changed on the others stays.
+    pub fn sketch_of_earlier(&self, number: u64, earlier: &Spec, own: &str) -> Sketch {
+        let now = &self.spec;
+        let is_last_command = now.made.as_ref().is_some_and(|made| made.from == Some(number));
+        let mut config = Config { cluster: earlier.config.cluster.clone(), nodes: Vec::new() };
+        for present in &now.config.nodes {
+            let is_its = |node: &&Node| node.name == present.name;
+            let replaced = now.replaced.iter().find(is_its).filter(|_| is_last_command);
+            let Node { name, address, interface, paths, .. } = present.clone();
+            let bare = Node { name, address, interface, paths, ..Node::default() };
+            let before = replaced.or(earlier.config.nodes.iter().find(is_its)).unwrap_or(&bare);
+            if before != present {
+                config.nodes.push(before.clone());
+            }
+        }
+        let is_gone = |node: &&Node| now.config.nodes.iter().all(|present| present.name != node.name);
+        config.nodes.extend(earlier.config.nodes.iter().filter(is_gone).cloned());
+        self.sketch(&config, &earlier.origins.of_cluster(), true, own)
+    }
+}
