@@ -235,6 +235,18 @@ components: {etcd: {env: {DB: 'postgres://me:tiger@db/x'}}}",
     }
 
     #[test]
+    fn a_component_that_fails_is_not_quoted_with_its_variables() {
+        let config = crate::difference::tests::config("components: {etcd: {env: {ETCD_QUOTA: tiger}}}").config;
+        let node = crate::node_state::tests::running();
+        let rendered = crate::render::preview(&config, None, &node.identity, node.role).unwrap();
+        let etcd = &rendered.processes[&evenkeel_config::Component::Etcd];
+        assert_eq!(
+            without_env("invalid value \"tiger\" for ETCD_QUOTA", etcd),
+            "invalid value \"(hidden)\" for ETCD_QUOTA"
+        );
+    }
+
+    #[test]
     fn a_variable_that_etcd_or_the_kubelet_logs_is_hidden_though_it_is_not_known() {
         for (logged, cleaned) in [
             (

@@ -137,6 +137,13 @@ fn of_role(old: Side, new: Side, role: Role) -> Option<Problem> {
     fixed(own_path(new, "role"), roles, "a node keeps the role that it has joined with", hint)
 }
 
+/// A `role` in the file of `join` that is not the token's.
+pub fn of_joiners_role(generation: &Generation, role: Role) -> Option<Problem> {
+    let written = generation.node()?.role.map(Role::from).filter(|written| *written != role)?;
+    let problem = Problem::new(own_path(Side::of(generation), "role"), format!("the token is for a {role}"));
+    Some(problem.hint(format!("correct it, or use a token of `evenkeel token create --role {written}`")))
+}
+
 /// New settings in a node's document for components that its role does not run.
 pub fn of_unused_components(old: Side, new: Side, role: Role) -> Vec<Problem> {
     let Some(node) = new.node() else { return Vec::new() };

@@ -14,6 +14,7 @@ use crate::{
         undo::before_last_command,
         view::{self, GenerationInfo},
     },
+    roster::Role,
 };
 
 fn basis(cluster: &Cluster) -> Basis {
@@ -216,6 +217,11 @@ fn a_setting_that_would_have_no_effect_is_refused() {
     assert_eq!(crate::refusals::of_new_encryption_key(&Default::default(), &keyed, &secrets), None);
 
     let node = &mut cluster.host(4).node;
+    let mut joiner = node.desired.clone();
+    (joiner.config, joiner.document) = (config("{kind: Node, role: controller}").config, Some(0));
+    let refuses = |role| crate::refusals::of_joiners_role(&joiner, role).is_some();
+    assert_eq!([Role::Controller, Role::Worker].map(refuses), [false, true]);
+
     node.interface = Some("eth0".into());
     let is_refused = |name: &str| {
         let config = config(&format!("{{kind: Node, interface: {name}}}")).config;
