@@ -15,6 +15,7 @@ mod session;
 mod site_files;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 mod static_libc;
+mod volumes;
 
 use std::process::ExitCode;
 

@@ -23,4 +23,5 @@ pub mod service;
 pub mod sockets;
 pub mod state;
 pub mod tree;
+pub mod volumes;
 pub mod walk;

@@ -9,7 +9,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use evenkeel_plan::preflight::{Disk, Mount};
-use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::{
+    fs::{StatVfsMountFlags, statvfs},
+    io::Errno,
+    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+};
 
 /// Every mount, in the kernel's order.
 pub fn list() -> Result<Vec<Mount>> {
@@ -66,6 +70,22 @@ pub fn disk(path: &Path, mounts: &[Mount]) -> Result<Disk> {
         no_exec: usage.f_flag.contains(StatVfsMountFlags::NOEXEC),
         shared: mount.shared,
     })
+}
+
+/// Unmounts it with all that is below it, also while it is in use.
+pub fn detach(point: &Path, has_children: bool) -> Result<()> {
+    let detach = || {
+        // Otherwise the children's unmounting would propagate to the mounts that they are copies of.
+        if has_children {
+            mount_change(point, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        }
+        unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+    };
+    match detach() {
+        // It went with a peer.
+        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+        done => done.with_context(|| format!("cannot unmount {}", point.display())),
+    }
 }
 
 #[cfg(test)]

@@ -56,12 +56,22 @@ impl Output {
 
 /// Runs the program to its end, and kills it if that takes longer than `patience`.
 pub fn attempt(name: &str, args: &[&str], input: &str, patience: Duration) -> Result<Output> {
-    let path = find(name).context("it is not installed")?;
-    // Files in memory, unlike pipes, never fill up and need no threads to drain them.
-    let buffer = || memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
-    let (mut stdin, stdout, stderr) = (buffer()?, buffer()?, buffer()?);
+    let mut stdin = buffer(name)?;
     stdin.write_all(input.as_bytes())?;
     stdin.rewind()?;
+    attempt_with(name, args, stdin, patience)
+}
+
+/// Files in memory, unlike pipes, never fill up and need no threads to drain them.
+fn buffer(name: &str) -> Result<File> {
+    Ok(memfd_create(name, MemfdFlags::CLOEXEC)?.into())
+}
+
+/// As [`attempt`], with this file as the standard input.
+pub fn attempt_with(name: &str, args: &[&str], stdin: File, patience: Duration) -> Result<Output> {
+    let path = find(name).context("it is not installed")?;
+    let stdout = buffer(name)?;
+    let stderr = buffer(name)?;
     let mut child = crate::process::priority::drop_oom_protection(&mut Command::new(&path))
         .args(args)
         .env("LC_ALL", "C")

@@ -44,6 +44,8 @@ const DEVICES: [(&str, u32, u32); 7] = [
     ("tty", 5, 0),
     ("kmsg", 1, 3),
 ];
+/// Loop devices are the machine's, and the kernel hands out the lowest free one, whoever has the others.
+const LOOP_DEVICES: u32 = 256;
 /// Machine-wide settings that the kubelet insists on writing. It gets ordinary files in their place.
 const STAND_INS: [&str; 6] = [
     "vm/overcommit_memory",
@@ -130,6 +132,11 @@ fn mount_dev() -> Result<()> {
     for (name, major, minor) in DEVICES {
         mknodat(CWD, dev.join(name), FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
         fs::set_permissions(dev.join(name), Permissions::from_mode(0o666))?;
+    }
+    let private = Mode::RUSR | Mode::WUSR;
+    mknodat(CWD, dev.join("loop-control"), FileType::CharacterDevice, private, makedev(10, 237))?;
+    for number in 0..LOOP_DEVICES {
+        mknodat(CWD, dev.join(format!("loop{number}")), FileType::BlockDevice, private, makedev(7, number))?;
     }
     mount("devpts", &dev.join("pts"), "newinstance,ptmxmode=666")?;
     mount("tmpfs", &dev.join("shm"), "mode=1777")?;

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Raised whenever a node needs something of another that an earlier evenkeel does not do.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The oldest version that this evenkeel works with.
 pub const OLDEST_VERSION: u32 = 1;
 
@@ -51,6 +51,8 @@ pub const ASSETS: &str = "/v1/assets";
 pub const OVERVIEW: &str = "/v1/overview";
 /// For any member. GET lists each node's `Contact`. Without a quorum it gives the last that the controller knew.
 pub const DIRECTORY: &str = "/v1/directory";
+/// For any member. GET gives the `Inventory` of local volumes. A worker gets only its own part.
+pub const VOLUMES: &str = "/v1/volumes";
 /// POST [`Wish`] gives its [`Outcome`] so far. It can be repeated. A worker can wish only for itself.
 pub const WISH: &str = "/v1/wish";
 
@@ -82,6 +84,10 @@ pub const EXAMINATION: &str = "/v1/examination";
 pub const EVIDENCE: &str = "/v1/evidence";
 /// As [`STATUS`]. POST `LogOrder` gives a `LogPage`, or `null` if there is no such log.
 pub const LOG: &str = "/v1/log";
+/// As [`STATUS`]. POST a `Request` about a local volume gives its `Reply`.
+pub const VOLUME: &str = "/v1/volume";
+/// As [`STATUS`]. POST folders lists the volumes that are `Stored` in those, and in the ones that the node knows.
+pub const STORED_VOLUMES: &str = "/v1/volume/stored";
 
 /// For anyone, and served by workers too. GET gives the node's epoch. POST [`Call`] says whether that is news to the
 /// node, which then asks at that address for a controller of its own cluster.

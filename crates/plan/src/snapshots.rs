@@ -12,16 +12,17 @@ use evenkeel_config::{EtcdCluster, Recipient, Snapshots};
 
 use crate::{holding::Right, layout::Layout, node_state::NodeState, post::Tenure};
 
-/// The first backup waits this long, so that it does not compete with a node's first workloads.
-const FIRST_AFTER: Duration = Duration::from_mins(15);
 const LONGEST_RETRY: Duration = Duration::from_mins(15);
 /// Four of etcd's log files.
 pub const LEAST_ROOM: u64 = 256 << 20;
 /// The end of the year 9999.
 const LAST_TIME: u64 = 253_402_300_799;
 
+/// In the state folder.
+pub const DEFAULT_FOLDER: &str = "snapshots";
+
 pub fn folder(layout: &Layout, settings: &Snapshots) -> PathBuf {
-    settings.folder.clone().unwrap_or_else(|| layout.state.join("snapshots"))
+    settings.folder.clone().unwrap_or_else(|| layout.state.join(DEFAULT_FOLDER))
 }
 
 /// A backup holds all of these or fails, so that a partial one never displaces a whole one.
@@ -102,11 +103,10 @@ pub fn latest<'a>(found: &'a [Name], next: &Name) -> Option<&'a Name> {
     found.iter().filter(|name| name.has_maker_of(next) && name.at <= next.at).max()
 }
 
-/// How long until `next`, which is dated now, is due. `born` is when the node became a controller.
-pub fn wait(every: Duration, born: i64, found: &[Name], next: &Name) -> Duration {
-    let (since, pause) = latest(found, next).map_or((born, every.min(FIRST_AFTER)), |last| (last.at, every));
-    let passed = u64::try_from(next.at.saturating_sub(since));
-    passed.map_or(Duration::ZERO, |passed| pause.saturating_sub(Duration::from_secs(passed)))
+/// How long until `next`, which is dated now, is due. A controller's first backup is due at once.
+pub fn wait(every: Duration, found: &[Name], next: &Name) -> Duration {
+    let Some(last) = latest(found, next) else { return Duration::ZERO };
+    every.saturating_sub(Duration::from_secs(next.at.abs_diff(last.at)))
 }
 
 /// Soon at first, for an etcd that is still starting. Later seldom, because each try may read the whole database.
@@ -170,18 +170,16 @@ mod tests {
     }
 
     #[test]
-    fn the_first_comes_soon_and_the_next_follows_the_last() {
-        assert_eq!(wait(HOUR, 1000, &[], &own(1060)), Duration::from_mins(14));
-        assert_eq!(wait(Duration::from_secs(5), 1000, &[], &own(1060)), Duration::ZERO);
-        assert_eq!(wait(HOUR, 0, &[own(2000), own(1000)], &own(2600)), Duration::from_mins(50));
-        assert_eq!(wait(HOUR, 0, &[own(2000)], &own(9000)), Duration::ZERO);
+    fn the_first_comes_at_once_and_the_next_follows_the_last() {
+        assert_eq!(wait(HOUR, &[], &own(1060)), Duration::ZERO);
+        assert_eq!(wait(HOUR, &[own(2000), own(1000)], &own(2600)), Duration::from_mins(50));
+        assert_eq!(wait(HOUR, &[own(2000)], &own(9000)), Duration::ZERO);
     }
 
     #[test]
     fn neither_a_wrong_clock_nor_anothers_backup_puts_one_off() {
-        assert_eq!(wait(HOUR, 0, &[own(1000), own(999_999)], &own(9000)), Duration::ZERO);
-        assert_eq!(wait(HOUR, 999_999, &[], &own(9000)), Duration::ZERO);
-        assert_eq!(wait(HOUR, 0, &[Name::new(8999, "cp-1.lab", "0123456789ab", "other")], &own(9000)), Duration::ZERO);
+        assert_eq!(wait(HOUR, &[own(1000), own(999_999)], &own(9000)), Duration::ZERO);
+        assert_eq!(wait(HOUR, &[Name::new(8999, "cp-1.lab", "0123456789ab", "other")], &own(9000)), Duration::ZERO);
     }
 
     #[test]

@@ -99,7 +99,7 @@ Architecture: {arch}
 Maintainer: The evenkeel project
 Section: admin
 Priority: optional
-Recommends: nftables, iptables, ca-certificates
+Recommends: nftables, iptables, ca-certificates, e2fsprogs
 Description: turns Linux hosts into an upstream Kubernetes cluster and keeps it healthy
  Installing or removing this package changes no node: its agent runs from a
  copy of its own. Run `evenkeel up` to make a node, and `evenkeel reset` to

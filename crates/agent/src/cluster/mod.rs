@@ -10,6 +10,7 @@ mod routes;
 mod shared;
 pub mod steward;
 
+pub use asking::post_to_node;
 use asking::{ASKED_AT_ONCE, ask_node};
 pub use office::{Charter, Office};
 pub use routes::Body;

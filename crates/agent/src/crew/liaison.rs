@@ -33,6 +33,7 @@ use crate::{
         reach::Reaching,
         record::Record,
         talk::{self, Talk},
+        volume_mounts::{VolumeMounts, Wanted},
     },
     worker::{Rounds, Waker, Worker},
 };
@@ -50,6 +51,7 @@ pub struct Liaison {
     objects: Worker<Objects>,
     steward: Worker<Steward>,
     node: Worker<NodeObject>,
+    volume_mounts: Worker<VolumeMounts>,
     pub addons: Addons,
     pub safeguards: Safeguards,
     /// The generation for which the objects have been applied.
@@ -74,7 +76,9 @@ impl Liaison {
         let epochs = Epochs::new(office.clone());
         let of_controller = (local.node.role == Role::Controller).then(|| office.router());
         let looks = inspection::routes::router(bulletin.subscribe(), local.layout.clone());
-        let routes = epochs.router().merge(looks).merge(of_controller.unwrap_or_default());
+        let volume_mounts = VolumeMounts::new(local.layout.clone());
+        let of_volumes = volume_mounts.router(bulletin.subscribe());
+        let routes = epochs.router().merge(looks).merge(of_volumes).merge(of_controller.unwrap_or_default());
         let keys = Keys { controllers: local.controllers(), layout: local.layout.clone(), deliveries: 0 };
         Self {
             listener: Worker::spawn(Listener::new(bulletin.subscribe(), routes), waker),
@@ -87,6 +91,7 @@ impl Liaison {
             objects: Worker::spawn(Objects(office.clone()), waker),
             steward: Worker::spawn(Steward(office.clone()), waker),
             node: Worker::spawn(NodeObject(local.controllers()), waker),
+            volume_mounts: Worker::spawn(volume_mounts, waker),
             addons: Addons::new(office.clone(), waker),
             safeguards: Safeguards::new(&office, local, waker),
             objects_stand_for: None,
@@ -106,7 +111,9 @@ impl Liaison {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        Vec::from_iter(metrics::warning(&self.metrics.progress()))
+        let mut warnings = self.volume_mounts.progress().done().cloned().unwrap_or_default();
+        warnings.extend(metrics::warning(&self.metrics.progress()));
+        warnings
     }
 
     pub fn heard(&self) -> Option<Heard> {
@@ -148,6 +155,9 @@ impl Liaison {
         let metrics_port = node.desired.config.cluster.agent.metrics_port;
         self.metrics.direct(metrics_port.map(|port| (node.identity.address, port).into()));
         self.epochs.direct(Some(epoch::Input::of(local).filter(|_| self.safeguards.may_talk())));
+        // The kubelet would mount them again for its pods.
+        let has_left = node.is_out() && !supervisor.is_running(Component::Kubelet);
+        self.volume_mounts.direct(Some(if has_left { Wanted::Unmounted } else { Wanted::Mounted }));
         let on_duty = node.serves() && node.share.is_some();
         self.steward.direct((on_duty && has_etcd).then_some(()));
 

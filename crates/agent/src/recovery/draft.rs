@@ -26,6 +26,7 @@ use evenkeel_plan::{
     render,
     roster::Roster,
     standing,
+    volumes::inventory,
 };
 
 use super::{Asker, Handover, Private, Workshop, asking::roster_in, handover, log::Log};
@@ -111,6 +112,11 @@ impl Draft {
             "this node's member of {cluster} is no voter, or its data differs from the others'"
         );
         Err(anyhow!(faults.join("; ")))
+    }
+
+    /// The PersistentVolumes in the new main etcd.
+    pub async fn volumes(&self) -> Result<Entries> {
+        self.main()?.etcd.list(inventory::ETCD_PREFIX).await
     }
 
     /// Decides on the new epoch and roster, from the record in the new main etcd. `present` is the roster of today.

@@ -24,4 +24,5 @@ pub mod stop_pods;
 pub mod talk;
 pub mod upkeep;
 pub mod verify;
+pub mod volume_mounts;
 pub mod volumes;

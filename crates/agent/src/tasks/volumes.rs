@@ -1,13 +1,25 @@
 //! Does the chores of local volumes and of the recycler, whenever a claim, a volume or one of their pods calls for it.
 
 use std::{
+    collections::BTreeSet,
+    path::PathBuf,
     pin::pin,
     time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::volumes::{self, CHORE, Chore, Scene, local, takeover, warnings::Warned};
-use futures::{StreamExt, future::select_all};
+use evenkeel_plan::{
+    node_api::{self, Code},
+    overview::printable,
+    volumes::{
+        self, CHORE, Chore, Scene, Work,
+        local::{self, Order},
+        node::{self, Reply},
+        takeover,
+        warnings::Warned,
+    },
+};
+use futures::{StreamExt, future::select_all, stream};
 use kube::{
     Client,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, WatchEvent, WatchParams},
@@ -18,7 +30,7 @@ use tracing::{info, warn};
 
 use crate::{
     clients::Asking,
-    cluster::Office,
+    cluster::{Office, post_to_node},
     node_list,
     plain::{Page, Plain},
     worker::{Fault, Report, Task},
@@ -32,19 +44,56 @@ const CLASSES: &str = "/apis/storage.k8s.io/v1/storageclasses";
 const WATCH_SECONDS: u32 = 45;
 
 const REFUSED_POD_RESTS: Duration = Duration::from_secs(15);
+/// The node's work goes on after it, and the next request finds it done.
+const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(20);
+const ORDERS_AT_ONCE: usize = 8;
 
 pub struct Volumes {
     office: Office,
     /// Each watched collection, with its selector and the version at which it was last read.
     read: Vec<(&'static str, &'static str, String)>,
     warned: Warned,
-    /// Such a volume has steps that come by the clock.
-    is_recycling: bool,
+    /// Recycling has steps that come by the clock, and no watch tells when a node can do what it has refused.
+    has_work: bool,
+    /// The folders that nodes have been told of, each with the node's ID.
+    told: BTreeSet<(String, PathBuf)>,
 }
 
 impl Volumes {
     pub fn new(office: Office) -> Self {
-        Self { office, read: Vec::new(), warned: Warned::default(), is_recycling: false }
+        Self { office, read: Vec::new(), warned: Warned::default(), has_work: false, told: BTreeSet::new() }
+    }
+
+    async fn ask(&self, node: &str, request: &node::Request) -> Result<Reply> {
+        let roster = self.office.roster().await?;
+        let member = roster.members.values().find(|member| member.identity.name == node);
+        let member = member.context("it is no member of the cluster")?;
+        let key = &self.office.charter()?.key;
+        match post_to_node(key, member, node_api::VOLUME, request, NODE_ANSWERS_WITHIN).await {
+            Err(error) if error.downcast_ref().and_then(evenkeel_wire::Error::code) == Some(Code::NotFound) => {
+                anyhow::bail!("its evenkeel is too old for this; finish or run `evenkeel upgrade --evenkeel FILE`")
+            }
+            answer => answer,
+        }
+    }
+
+    /// Has the node do its part, and gives what is left for the API.
+    async fn on_node(&self, order: Order) -> Vec<Chore> {
+        let answer = self.ask(&order.node, &order.request).await;
+        order.follow_up(answer.map_err(|error| printable(&format!("{error:#}"))), &now())
+    }
+
+    /// A node that does not answer is told in a later round.
+    async fn tell_folders(&mut self, volumes: &[Value]) -> Result<()> {
+        for (node, folder) in local::other_folders(volumes) {
+            let roster = self.office.roster().await?;
+            let Some(member) = roster.members.values().find(|member| member.identity.name == node) else { continue };
+            let entry = (member.id.clone(), folder.clone());
+            if !self.told.contains(&entry) && self.ask(node, &node::Request::Mount { folder }).await.is_ok() {
+                self.told.insert(entry);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -72,13 +121,12 @@ impl Task for Volumes {
             list(&client, CLAIMS, "", "PersistentVolumeClaim"),
             list(&client, VOLUMES, "", "PersistentVolume"),
         )?;
-        self.is_recycling = volumes.iter().any(takeover::awaits_recycling);
-        let (mut warned, mut outcome) = (self.warned.next_round(), Ok(()));
-        if self.is_recycling
-            || !pods.is_empty()
+        self.has_work = volumes.iter().any(takeover::awaits_recycling)
             || claims.iter().any(local::is_wanting)
             || volumes.iter().any(local::is_doomed)
-        {
+            || !local::expansions(&claims, &volumes).is_empty();
+        let (mut warned, mut outcome) = (self.warned.next_round(), Ok(()));
+        if self.has_work || !pods.is_empty() {
             let ((classes, _), nodes) =
                 tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), node_list::all(&client))?;
             let roster = self.office.roster().await?;
@@ -87,14 +135,20 @@ impl Task for Volumes {
             let (claims, volumes, classes, pods, nodes) = (&claims, &volumes, &classes, &pods, &nodes);
             let recycler = &self.office.charter()?.cluster.recycler;
             let scene = Scene { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
-            for chore in volumes::chores(&scene) {
-                let done = if warned.is_due(&chore) { carry_out(&client, &chore).await } else { Ok(()) };
-                warned.note(&chore, done.is_err());
-                outcome = outcome.and(done);
+            let Work { orders, chores } = volumes::work(&scene);
+            let asking: Vec<_> = orders.into_iter().map(|order| self.on_node(order)).collect();
+            let mut answered = stream::iter([chores]).chain(stream::iter(asking).buffer_unordered(ORDERS_AT_ONCE));
+            while let Some(chores) = answered.next().await {
+                for chore in chores {
+                    let done = if warned.is_due(&chore) { carry_out(&client, &chore).await } else { Ok(()) };
+                    warned.note(&chore, done.is_err());
+                    outcome = outcome.and(done);
+                }
             }
         }
         self.warned = warned;
         outcome?;
+        self.tell_folders(&volumes).await?;
         self.read = vec![(PODS, CHORE, of_pods), (CLAIMS, "", of_claims), (VOLUMES, "", of_volumes)];
         Ok(())
     }
@@ -107,7 +161,7 @@ impl Task for Volumes {
             Box::pin(await_news(clients.kube.clone(), path, selector, version.clone()))
         };
         // Anyone who can make a claim can make news, so each look is paid for with a pause.
-        let patience = if self.is_recycling { REFUSED_POD_RESTS / 3 } else { Self::EVERY };
+        let patience = if self.has_work { REFUSED_POD_RESTS / 3 } else { Self::EVERY };
         let news = tokio::time::timeout(patience, select_all(self.read.iter().map(watch))).await;
         let is_news = news.is_ok_and(|(news, ..)| news.is_ok());
         tokio::time::sleep(Duration::from_millis(if is_news { 200 } else { 1000 })).await;
@@ -148,6 +202,7 @@ async fn carry_out(client: &Client, chore: &Chore) -> Result<()> {
     let (Chore::Create(object)
     | Chore::Delete(object)
     | Chore::Patch(object, _)
+    | Chore::PatchStatus(object, _)
     | Chore::Fail(object, _)
     | Chore::Warn(object, _)) = chore;
     let ((collection, name), how) = (place(object), PatchParams::default());
@@ -160,6 +215,9 @@ async fn carry_out(client: &Client, chore: &Chore) -> Result<()> {
             collection.delete(name, &DeleteParams::default().preconditions(this_one))?
         }
         Chore::Patch(_, patch) => collection.patch(name, &how, &as_seen(object, patch.clone()))?,
+        Chore::PatchStatus(_, patch) => {
+            collection.patch_subresource("status", name, &how, &as_seen(object, patch.clone()))?
+        }
         Chore::Fail(_, why) => {
             let failed = json!({"status": {"phase": "Failed", "reason": "UnknownHost", "message": why}});
             collection.patch_subresource("status", name, &how, &as_seen(object, failed))?
@@ -181,10 +239,14 @@ async fn carry_out(client: &Client, chore: &Chore) -> Result<()> {
     Ok(())
 }
 
+fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}
+
 fn event(object: &Value, why: &str) -> Value {
     let metadata = &object["metadata"];
     let about = json!({"apiVersion": "v1", "kind": object["kind"], "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
-    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let now = now();
     json!({
         "apiVersion": "v1",
         "kind": "Event",

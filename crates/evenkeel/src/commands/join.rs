@@ -5,7 +5,11 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 use anyhow::Context;
 use evenkeel_agent::{control::Request, stored};
 use evenkeel_config::{Cluster, Component, Config, Loaded, Origins, Problem};
-use evenkeel_host::{facts, reset::Installation, state};
+use evenkeel_host::{
+    facts,
+    reset::{Installation, Keep},
+    state,
+};
 use evenkeel_pki::Token;
 use evenkeel_plan::{
     assets::Source,
@@ -250,7 +254,8 @@ fn is_undone() -> anyhow::Result<bool> {
 
 /// Takes what a failed join left off the host. The programs stay, for the next try.
 pub fn wipe() -> Result<(), Failure> {
-    let failures = Installation::find(true)?.map(|node| node.remove(&mut |_| ())).unwrap_or_default();
+    let keep = Keep { assets: true, backups: true };
+    let failures = Installation::find(keep)?.map(|node| node.remove(&mut |_| ())).unwrap_or_default();
     if failures.is_empty() {
         return Ok(());
     }

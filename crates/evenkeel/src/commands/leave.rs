@@ -13,7 +13,7 @@ use crate::{
     cluster::Cluster,
     confirm::Consent,
     failure::{Failure, Outcome},
-    output, session,
+    output, session, volumes,
 };
 
 /// However little of `--timeout` is left, the components get this long to stop.
@@ -56,6 +56,7 @@ impl Args {
         }
         let (began, mut role, mut outcome) = (Instant::now(), None, Ok(()));
         if !cluster.node.is_out() {
+            name_stranded_volumes(&mut cluster, name);
             self.get_consent(name, command)?;
             let change = Change::Leave { drain: !self.force };
             outcome = cluster.wish(name, change, self.timeout, |granted| role = Some(granted.role));
@@ -65,7 +66,8 @@ impl Args {
         if role.or(own_role) == Some(Role::Controller) {
             output::warn(format_args!(
                 "a removed controller still holds the CA keys, so whoever has the disk of {name} can act as the \
-                 cluster's administrator; once it is out, run `evenkeel reset` on it, or destroy the disk"
+                 cluster's administrator; once it is out, run `evenkeel reset --delete-backups` on it, or destroy \
+                 the disk"
             ));
         }
         outcome?;
@@ -94,6 +96,26 @@ impl Args {
         let danger = format!("this takes {name} out of the cluster for good");
         self.consent.can_be_had(&danger, &format!("{command}{flag}"))?;
         self.consent.ask(&format!("This takes {name} out of the cluster; to return, it must be wiped. {pods}"))
+    }
+}
+
+/// It is said with `--yes` too.
+fn name_stranded_volumes(cluster: &mut Cluster, name: &str) {
+    let stranded = match volumes::inventory(cluster) {
+        Ok(inventory) => inventory.on(name).volumes,
+        Err(error) => {
+            return output::warn(format_args!(
+                "cannot list the local volumes on {name} ({error}); no pod can reach them once it is out"
+            ));
+        }
+    };
+    if !stranded.is_empty() {
+        output::alert(format_args!(
+            "These local volumes stay on {name}, and the pods that use them cannot run on any other node:"
+        ));
+        for volume in stranded {
+            output::alert(volume.line());
+        }
     }
 }
 

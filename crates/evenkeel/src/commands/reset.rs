@@ -7,13 +7,14 @@ use std::{
 };
 
 use evenkeel_host::{
-    reset::{Event, Installation},
+    reset::{Event, Installation, Keep},
     state,
 };
 use evenkeel_plan::{
     node_api::{Code, Milestone, SYNC, Sync},
     node_state::NodeState,
     roster::{Role, Share},
+    volumes::inventory::LocalVolume,
 };
 
 use crate::{
@@ -33,13 +34,22 @@ pub struct Args {
     /// Keep the fetched programs, so that the next `up` or `join` need not fetch them again
     #[arg(long)]
     keep_assets: bool,
+    /// Also delete the backups in the state folder. They hold the cluster's keys and data
+    #[arg(long)]
+    delete_backups: bool,
 }
 
 impl Args {
     pub fn run(self) -> Outcome {
         session::require_root()?;
-        self.consent.can_be_had("reset destroys this node's data", "reset")?;
-        let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
+        let keep = Keep { assets: self.keep_assets, backups: !self.delete_backups };
+        let installation = Installation::find(keep)?;
+        for line in installation.iter().flat_map(|installation| data_at_stake(installation, keep)) {
+            output::alert(line);
+        }
+        let command = if self.delete_backups { "reset --delete-backups" } else { "reset" };
+        self.consent.can_be_had("reset destroys this node's data", command)?;
+        let Some(installation) = installation else { return Ok(nothing_to_do()) };
         // A node whose state cannot be read must still be reset.
         let as_member = || {
             let node = session::this_node().ok().map(|(_, node)| node);
@@ -56,7 +66,7 @@ impl Args {
             return Err(has_just_joined());
         }
         // Another command may have changed the node while we waited.
-        let Some(installation) = Installation::find(self.keep_assets)? else { return Ok(nothing_to_do()) };
+        let Some(installation) = Installation::find(keep)? else { return Ok(nothing_to_do()) };
         let failures = installation.remove(&mut |event| match event {
             Event::Step(step) => output::note(step),
             Event::Spared(what) => output::note(format_args!("  kept {what}")),
@@ -91,11 +101,41 @@ fn still_a_member(node: &NodeState) -> String {
     format!("{name} is still a member of a cluster of several nodes; {advice}")
 }
 
+/// It is said with `--yes` too.
+fn data_at_stake(installation: &Installation, keep: Keep) -> Vec<String> {
+    let mut lines = Vec::new();
+    let volumes = installation.volumes();
+    if !volumes.is_empty() {
+        lines.push("These local volumes stay on this host, where no pod can reach them any more:".into());
+        let inventory = Cluster::as_member().ok().and_then(|mut cluster| crate::volumes::inventory(&mut cluster).ok());
+        // Without the cluster, nothing says whose they are.
+        let known = inventory.unwrap_or_default().volumes;
+        for stored in &volumes {
+            let volume = known.iter().find(|volume| volume.name == stored.at.name);
+            let title = volume.map_or(stored.at.name.clone(), LocalVolume::title);
+            lines.push(format!("  {title}: {}", stored.path().display()));
+        }
+    }
+    if volumes.iter().any(|stored| stored.is_image) {
+        lines.push("To read an image, run `mount -o loop IMAGE /mnt`, and look in /mnt/data.".into());
+    }
+    let backups = installation.backups();
+    if !backups.is_empty() {
+        lines.push(if keep.backups {
+            "These backups stay, unless you give --delete-backups. They hold the cluster's keys:".into()
+        } else {
+            "These backups are deleted:".into()
+        });
+        lines.extend(backups.iter().map(|backup| format!("  {}", backup.display())));
+    }
+    lines
+}
+
 fn consequences(installation: &Installation, is_member: bool) -> String {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut text = format!("This stops every pod on {host}, and deletes the cluster's keys and data from:\n");
     text.extend(installation.data_folders().into_iter().map(|folder| format!("  {}\n", folder.display())));
-    text += "The backups in the state folder go too. Persistent volumes are kept.";
+    text += "The data of persistent volumes is kept.";
     if is_member {
         text += " This does not make the node leave its cluster, which will count it as down.";
     }

@@ -7,7 +7,7 @@ use std::{fmt::Write, process::ExitCode, sync::mpsc, thread, time::Duration};
 use evenkeel_agent::control::{Connection, Reply, Request};
 use evenkeel_plan::{
     diagnose::Diagnosis,
-    node_api::{OVERVIEW, Overview},
+    node_api::{Code, OVERVIEW, Overview},
     post::Rebuild,
     snapshots::timestamp,
     status::{MemberStatus, Status},
@@ -19,7 +19,7 @@ use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
     listing::{Format, Listing},
-    output, session,
+    output, session, volumes,
 };
 
 /// With the cluster down, this node's own status is what the operator needs, and soon.
@@ -118,11 +118,28 @@ fn keep_asking<T: Send + 'static>(ask: impl Fn() -> T + Send + 'static) -> mpsc:
 }
 
 fn ask_cluster() -> Seen {
-    let overview = Cluster::as_member().and_then(|mut cluster| {
+    // Side by side, because a node that is down makes each of them wait.
+    let of_volumes = thread::spawn(volume_warnings);
+    let overview: Result<Overview, Failure> = Cluster::as_member().and_then(|mut cluster| {
         Ok(cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get(OVERVIEW).await)?)
     });
-    overview
-        .map_or_else(|why| Seen::Unknown(format!("the cluster's state is unknown: {}", why.message())), Seen::Overview)
+    match overview {
+        Ok(mut overview) => {
+            overview.warnings.extend(of_volumes.join().unwrap_or_default());
+            Seen::Overview(overview)
+        }
+        Err(why) => Seen::Unknown(format!("the cluster's state is unknown: {}", why.message())),
+    }
+}
+
+fn volume_warnings() -> Vec<String> {
+    let Ok(mut cluster) = Cluster::as_member() else { return Vec::new() };
+    match volumes::inventory(&mut cluster) {
+        Ok(inventory) => inventory.mismatches.into_iter().map(|mismatch| mismatch.warning).collect(),
+        // That controller is still to be upgraded.
+        Err(error) if error.code() == Some(Code::NotFound) => Vec::new(),
+        Err(error) => vec![format!("the local volumes cannot be checked: {error}")],
+    }
 }
 
 impl Report {

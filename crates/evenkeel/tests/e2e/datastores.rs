@@ -233,7 +233,7 @@ fn a_datastore_is_in_the_backup(cluster: &Cluster) {
 
 fn a_reset_leaves_nothing_of_a_datastore(cluster: &Cluster) {
     let node = cluster.node(3);
-    node.sh(&format!("mkdir -p {STATE}/etcd-copy/member; evenkeel reset --yes"));
+    node.sh(&format!("mkdir -p {STATE}/etcd-copy/member; evenkeel reset --yes --delete-backups"));
     assert_eq!(
         node.sh(&format!("ls {STATE}; ls /var/log/evenkeel 2> /dev/null || true; pgrep -l etcd || true")),
         "etcd-copy\nimages"

@@ -9,7 +9,7 @@ use crate::{
     pod_network::{a_host_port_answers_the_outside, door},
 };
 
-const RESET: &str = "evenkeel reset --yes";
+const RESET: &str = "evenkeel reset --yes --delete-backups";
 
 /// What Docker, Podman and an operator leave on a host, in the very places that we use too.
 fn add_neighbours(node: &Node) {
@@ -61,6 +61,7 @@ fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     let before = Footprint::of(&node);
     node.up("");
     let token = node.sh("evenkeel token create");
+    node.until("ls /var/lib/evenkeel/snapshots/*.backup");
     run_workload(&node);
     let later = "/var/lib/kubelet/pv1 /var/log/containers/app /var/log/evenkeel/etcd-backups /var/lib/evenkeel/backups";
     node.sh(&format!("for folder in {later}; do mkdir $folder; echo kept > $folder/data; done"));
@@ -72,7 +73,8 @@ fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     assert!(node.status().healthy);
     assert_eq!(before.kinds_added_on(&node), "cgroup file legacy link mount process route rule setting unit");
 
-    expect(node.run("echo yes | script -qec 'evenkeel reset' /dev/null"), 0, &["kept the data of the volume", "pv1"]);
+    let reset = node.run("echo yes | script -qec 'evenkeel reset --delete-backups' /dev/null");
+    expect(reset, 0, &["These backups are deleted", "kept the data of the volume", "pv1"]);
     assert_eq!(node.sh(&format!("cat {mounted}/data; umount {mounted}; rmdir {mounted} $(dirname {mounted})")), "kept");
     node.sh(&format!(
         "for folder in {later}; do rm $folder/data; rmdir $folder; done; rmdir /var/log/containers /var/log/evenkeel"
@@ -139,6 +141,13 @@ fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() 
     expect(node.try_up(config), 1, &["a reset of this node did not finish"]);
     node.sh(RESET);
     before.await_on(&node);
+
+    // Backups that a reset has kept are no obstacle to the next cluster.
+    node.up(config);
+    let backup = node.until("ls /data/snapshots/*.backup");
+    node.sh("evenkeel reset --yes");
+    node.up(config);
+    node.sh(&format!("test -s {backup}"));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The volume recycler.
 
+mod local;
+
 use evenkeel_config::Component::KubeControllerManager;
 use serde_json::{Value, json};
 

@@ -18,7 +18,7 @@ use evenkeel_plan::{
 };
 use rustix::{
     io::Errno,
-    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+    mount::{UnmountFlags, unmount},
 };
 
 use super::Reset;
@@ -64,7 +64,7 @@ impl Reset<'_> {
             for (mount, kind) in doomed {
                 let point = &mount.point;
                 let has_children = table.iter().any(|other| other.point != *point && other.point.starts_with(point));
-                match detach(point, has_children) {
+                match mounts::detach(point, has_children) {
                     Err(error) => self.failures.push(error),
                     Ok(()) if kind == Kind::Volume => {
                         self.spare(format!("the data of the volume that was mounted at {}", point.display()));
@@ -155,6 +155,7 @@ impl Reset<'_> {
     pub(super) fn prune(&self) {
         let mut folders: BTreeSet<_> = [DEFAULT_STATE, IMAGES, LOGS, RUN].map(PathBuf::from).into();
         folders.insert(audit_folder());
+        folders.extend(self.node.backup_folders());
         // A moved main folder may have been there before us. The claims say whether it was.
         let is_moved = |folder: &PathBuf| {
             !folder.starts_with(DEFAULT_STATE) && self.node.layouts.iter().any(|layout| layout.etcd == *folder)
@@ -174,19 +175,4 @@ fn audit_folder() -> PathBuf {
 
 fn is_half_written(name: &str) -> bool {
     files::temporary_beside(Path::new("x")).extension() == Path::new(name).extension()
-}
-
-fn detach(point: &Path, has_children: bool) -> Result<()> {
-    let detach = || {
-        // Otherwise the children's unmounting would propagate to the mounts that they are copies of.
-        if has_children {
-            mount_change(point, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-        }
-        unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
-    };
-    match detach() {
-        // It went with a peer.
-        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
-        done => done.with_context(|| format!("cannot unmount {}", point.display())),
-    }
 }

@@ -15,18 +15,28 @@ use evenkeel_plan::{
     claims::{Claims, ETCD_ENTRIES, SPARE_COPY, VERSION},
     layout::{BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
     reset::{is_log, is_state_entry, likely_etcd_members, successor},
+    snapshots,
+    volumes::node::Stored,
 };
 
 use crate::{
     claims,
     facts::{leads_elsewhere, names_in},
-    files, mounts, netlink, service, state,
+    files, mounts, netlink, service, state, volumes,
 };
 
 pub enum Event {
     Step(&'static str),
     /// Something stays, and why.
     Spared(String),
+}
+
+/// What a reset leaves, of that which it can delete.
+#[derive(Clone, Copy)]
+pub struct Keep {
+    pub assets: bool,
+    /// Those in the state folder.
+    pub backups: bool,
 }
 
 /// What there is of a node on this host.
@@ -37,12 +47,12 @@ pub struct Installation {
     located: Layout,
     claims: Option<Claims>,
     claims_damaged: bool,
-    keep_assets: bool,
+    keep: Keep,
 }
 
 impl Installation {
     /// Absent if nothing of ours is on the host. It changes nothing.
-    pub fn find(keep_assets: bool) -> Result<Option<Self>> {
+    pub fn find(keep: Keep) -> Result<Option<Self>> {
         let default = Layout::new(&Paths::default());
         // The spare claims also name the folders, so a damaged pointer to them is no obstacle.
         let located = state::locate().unwrap_or_else(|_| default.clone());
@@ -61,7 +71,7 @@ impl Installation {
             layouts.push(located.clone());
         }
         layouts.dedup();
-        let found = Self { layouts, located, claims, claims_damaged, keep_assets };
+        let found = Self { layouts, located, claims, claims_damaged, keep };
         Ok(found.has_traces().then_some(found))
     }
 
@@ -90,7 +100,26 @@ impl Installation {
     }
 
     fn is_doomed(&self, layout: &Layout, name: &str) -> bool {
-        is_state_entry(layout, name) && !(self.keep_assets && layout.state.join(name) == layout.store())
+        let is_kept = (self.keep.assets && layout.state.join(name) == layout.store())
+            || (self.keep.backups && name == snapshots::DEFAULT_FOLDER);
+        is_state_entry(layout, name) && !is_kept
+    }
+
+    /// The files in the state folder's folder of backups.
+    pub fn backups(&self) -> BTreeSet<PathBuf> {
+        let mut found = BTreeSet::new();
+        for folder in self.backup_folders() {
+            found.extend(names_in(&folder).iter().map(|name| folder.join(name)));
+        }
+        found
+    }
+
+    fn backup_folders(&self) -> BTreeSet<PathBuf> {
+        self.layouts.iter().map(|layout| layout.state.join(snapshots::DEFAULT_FOLDER)).collect()
+    }
+
+    pub fn volumes(&self) -> Vec<Stored> {
+        volumes::list(&self.layouts.iter().chain([&self.located]).flat_map(volumes::folders).collect())
     }
 
     /// The folders whose content will be lost, for the operator to confirm.
@@ -131,6 +160,7 @@ impl Installation {
         }
         (reset.tell)(Event::Step("unmounting the pods' volumes"));
         reset.attempt(Reset::unmount);
+        reset.attempt(|_| volumes::release_all());
         let unmounted = reset.failures.is_empty();
         (reset.tell)(Event::Step("removing links and rules"));
         reset.attempt(Reset::remove_rules);
@@ -232,7 +262,9 @@ impl Reset<'_> {
         left.sort();
         left.dedup();
         for folder in left {
-            let names: Vec<_> = names_in(folder).into_iter().filter(|name| name != "lost+found").collect();
+            let mut names = Vec::from_iter(names_in(folder));
+            // The command has its own words for the backups.
+            names.retain(|name| name != "lost+found" && !node.backup_folders().contains(&folder.join(name)));
             if !names.is_empty() {
                 self.spare(format!("{}, which still holds {}", folder.display(), names.join(", ")));
             }

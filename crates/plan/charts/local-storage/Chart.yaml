@@ -1,4 +1,4 @@
 apiVersion: v2
 name: local-storage
 description: A StorageClass of folders on the nodes
-version: 1.0.0
+version: 1.1.0

@@ -8,6 +8,7 @@ use crate::{
     claims::{ETCD_ENTRIES, KUBEADM_ENTRIES, is_kubelets_entry, state_entries},
     layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, Layout},
     reset::{Running, role},
+    snapshots,
 };
 
 const UNINSTALL: &str = "remove that installation with its own tool, such as `kubeadm reset`";
@@ -117,6 +118,11 @@ pub fn folders(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         // A restore has unpacked its backup by now.
         ours.remove(crate::recovery::FOLDER);
         ours.remove(crate::layout::BUNDLES);
+        // A reset leaves backups behind.
+        let mut in_backups = facts.names_in(layout.state.join(snapshots::DEFAULT_FOLDER)).peekable();
+        if in_backups.peek().is_some() && in_backups.all(|name| snapshots::Name::parse(name).is_some()) {
+            ours.remove(snapshots::DEFAULT_FOLDER);
+        }
         let taken = facts.names_in(&layout.state).filter(|name| {
             let path = layout.state.join(name);
             ours.contains(*name) && path != layout.etcd && !(path == store && store_is_ours)

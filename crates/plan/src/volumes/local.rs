@@ -1,151 +1,242 @@
-//! The provisioner of the built-in StorageClass. A short-lived pod on the node makes or removes each folder.
+//! The provisioner and resizer of the built-in StorageClass. The agent of a volume's node does the work on the disk.
 
-use std::path::Path;
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Value, json};
 
-use super::{CHORE, Chore, HOSTNAME, MOUNT, Scene, helper_spec, hosts_of, name, named};
+use super::{
+    CHORE, Chore, HOSTNAME, Scene, Work, hosts_of, name, named,
+    node::{DEFAULT_FOLDER, Location, Reply, Request},
+    only_host, size,
+};
 use crate::objects::NAMESPACE;
 
-const PROVISIONER: &str = "evenkeel/local";
+pub const PROVISIONER: &str = "evenkeel/local";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const STORAGE_PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
 /// The scheduler sets it once it has chosen a node for the claim's first pod.
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-const DEFAULT_FOLDER: &str = "/var/lib/evenkeel-volumes";
-/// The volume itself is open to any user, as a pod may run as any. The folder around it keeps the host's users out.
-pub const DATA: &str = "data";
+const RESIZE_PENDING: &str = "FileSystemResizePending";
+
+/// A request to a node's agent.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    pub node: String,
+    pub request: Request,
+    /// The claim or the volume.
+    subject: Value,
+    /// Once the node has done it.
+    then: Chore,
+}
+
+impl Order {
+    /// What follows from the node's answer. `now` is in RFC 3339.
+    pub fn follow_up(&self, answer: Result<Reply, String>, now: &str) -> Vec<Chore> {
+        match answer {
+            Ok(Reply::Done) => vec![self.then.clone()],
+            Ok(Reply::InUse) => self.mark_resize_pending(now),
+            Err(why) => vec![Chore::Warn(self.subject.clone(), format!("{}: {why}", self.node))],
+        }
+    }
+
+    fn mark_resize_pending(&self, now: &str) -> Vec<Chore> {
+        let mut all = Vec::from_iter(conditions(&self.subject).cloned());
+        if all.iter().any(|condition| condition["type"] == RESIZE_PENDING) {
+            return Vec::new();
+        }
+        let message = format!(
+            "{} cannot resize a file system that is in use, because its agent lacks CAP_SYS_RESOURCE; stop the pods \
+             that use this claim until it has its new capacity",
+            self.node
+        );
+        all.push(json!({"type": RESIZE_PENDING, "status": "True", "lastTransitionTime": now, "message": message}));
+        let patch = json!({"status": {"conditions": all}});
+        vec![Chore::PatchStatus(self.subject.clone(), patch), Chore::Warn(self.subject.clone(), message)]
+    }
+}
 
 fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
     object["metadata"]["annotations"][key].as_str()
 }
 
+fn conditions(claim: &Value) -> impl Iterator<Item = &Value> {
+    claim["status"]["conditions"].as_array().into_iter().flatten()
+}
+
+fn requested(claim: &Value) -> &Value {
+    &claim["spec"]["resources"]["requests"]["storage"]
+}
+
+pub fn is_ours(volume: &Value) -> bool {
+    annotation(volume, PROVISIONED_BY) == Some(PROVISIONER)
+}
+
+pub fn location(volume: &Value) -> Option<Location> {
+    Location::of_data(Path::new(volume["spec"]["local"]["path"].as_str()?))
+}
+
 /// A claim that waits for a volume of ours.
 pub fn is_wanting(claim: &Value) -> bool {
-    annotation(claim, "volume.kubernetes.io/storage-provisioner") == Some(PROVISIONER)
+    annotation(claim, STORAGE_PROVISIONER) == Some(PROVISIONER)
         && claim["spec"]["volumeName"].as_str().is_none_or(str::is_empty)
         && claim["metadata"]["deletionTimestamp"].is_null()
 }
 
+/// A bound claim, of any provisioner, that asks for more than it has.
+pub fn wants_more(claim: &Value) -> bool {
+    claim["status"]["phase"] == "Bound"
+        && size::bytes(requested(claim)) > size::bytes(&claim["status"]["capacity"]["storage"])
+}
+
 /// A volume of ours whose data is to go.
 pub fn is_doomed(volume: &Value) -> bool {
-    annotation(volume, PROVISIONED_BY) == Some(PROVISIONER)
+    is_ours(volume)
         && volume["status"]["phase"] == "Released"
         && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
 }
 
-struct Job<'a> {
-    /// The claim or the volume.
-    subject: &'a Value,
-    pod: Value,
-    /// Once the pod has succeeded.
-    then: Chore,
-}
-
-pub(super) fn chores(scene: &Scene) -> Vec<Chore> {
-    let making = scene.claims.iter().filter(|claim| is_wanting(claim)).map(|claim| making(claim, scene));
-    let removing = scene.volumes.iter().filter(|volume| is_doomed(volume)).map(|volume| removing(volume, scene));
-    let (mut chores, mut in_use) = (Vec::new(), Vec::new());
-    for job in making.chain(removing) {
-        let Job { subject, pod, then } = match job {
-            Ok(job) => job,
-            Err(chore) => {
-                chores.extend(chore);
-                continue;
-            }
-        };
-        in_use.push(name(&pod).to_owned());
-        // Any tenant can give a pod this name and label, and so can any kubelet on its own node.
-        match scene.pods.iter().find(|it| name(it) == name(&pod) && it["metadata"]["namespace"] == NAMESPACE) {
-            None => chores.push(Chore::Create(pod)),
-            Some(astray) if astray["spec"]["nodeName"] != pod["spec"]["nodeName"] => {
-                chores.push(Chore::Delete(astray.clone()))
-            }
-            Some(done) if done["status"]["phase"] == "Succeeded" => chores.push(then),
-            Some(failed) if failed["status"]["phase"] == "Failed" => {
-                let why = failed["status"]["message"].as_str().unwrap_or("its pod has failed");
-                let is_old = failed["metadata"]["creationTimestamp"].as_str() < Some(scene.a_while_ago);
-                chores.push(Chore::Warn(subject.clone(), why.into()));
-                chores.extend(is_old.then(|| Chore::Delete(failed.clone())));
-            }
-            Some(running) => {
-                let said = running["status"]["containerStatuses"][0]["lastState"]["terminated"]["message"].as_str();
-                chores.extend(said.map(|why| Chore::Warn(subject.clone(), why.trim().into())));
-            }
+/// Each claim whose volume is ours and must be expanded, with that volume.
+pub fn expansions<'a>(claims: &'a [Value], volumes: &'a [Value]) -> Vec<(&'a Value, &'a Value)> {
+    let mut found = Vec::new();
+    for claim in claims.iter().filter(|claim| wants_more(claim)) {
+        let volume = named(volumes, claim["spec"]["volumeName"].as_str().unwrap_or_default());
+        if let Some(volume) = volume.filter(|volume| is_ours(volume))
+            && volume["spec"]["claimRef"]["uid"] == claim["metadata"]["uid"]
+        {
+            found.push((claim, volume));
         }
     }
-    let is_spent = |pod: &&Value| {
-        ["make", "remove"].iter().any(|verb| pod["metadata"]["labels"][CHORE] == *verb)
-            && pod["metadata"]["namespace"] == NAMESPACE
-            && pod["metadata"]["deletionTimestamp"].is_null()
-            && !in_use.iter().any(|used| used == name(pod))
-    };
-    chores.extend(scene.pods.iter().filter(is_spent).cloned().map(Chore::Delete));
-    chores
+    found
+}
+
+/// Each node that has volumes in a folder where it would not look by itself, with that folder.
+pub fn other_folders(volumes: &[Value]) -> BTreeSet<(&str, PathBuf)> {
+    let mut found = BTreeSet::new();
+    for volume in volumes {
+        if let (Some(node), Some(at)) = (only_host(volume), location(volume))
+            && at.folder != Path::new(DEFAULT_FOLDER)
+        {
+            found.insert((node, at.folder));
+        }
+    }
+    found
+}
+
+pub(super) fn work(scene: &Scene) -> Work {
+    let mut work = Work::default();
+    for claim in scene.claims.iter().filter(|claim| is_wanting(claim)) {
+        match create(claim, scene) {
+            Ok(order) => work.orders.push(order),
+            Err(chore) => work.chores.extend(chore),
+        }
+    }
+    for (claim, volume) in expansions(scene.claims, scene.volumes) {
+        match expand(claim, volume, scene) {
+            Ok(order) => work.orders.push(order),
+            Err(why) => work.chores.push(Chore::Warn(claim.clone(), why.into())),
+        }
+    }
+    for volume in scene.volumes.iter().filter(|volume| is_doomed(volume)) {
+        match remove(volume, scene) {
+            Ok(order) => work.orders.push(order),
+            Err(why) => work.chores.push(Chore::Warn(volume.clone(), why.into())),
+        }
+    }
+    // A controller that is upgraded while one of its pods works on a volume leaves that pod behind.
+    for pod in scene.pods {
+        let metadata = &pod["metadata"];
+        if ["make", "remove"].iter().any(|verb| metadata["labels"][CHORE] == *verb)
+            && metadata["namespace"] == NAMESPACE
+            && metadata["deletionTimestamp"].is_null()
+            && metadata["creationTimestamp"].as_str() < Some(scene.a_while_ago)
+        {
+            work.chores.push(Chore::Delete(pod.clone()));
+        }
+    }
+    work
 }
 
 /// The error is all that there is to do.
-fn making<'a>(claim: &'a Value, scene: &Scene) -> Result<Job<'a>, Option<Chore>> {
-    let (spec, metadata) = (&claim["spec"], &claim["metadata"]);
-    let warn = |why: &str| Some(Chore::Warn(claim.clone(), why.into()));
-    let volume = format!("pvc-{}", metadata["uid"].as_str().ok_or(None)?);
-    let class = named(scene.classes, spec["storageClassName"].as_str().unwrap_or_default());
-    let class = class.filter(|class| class["provisioner"] == PROVISIONER && named(scene.volumes, &volume).is_none());
-    let class = class.ok_or(None)?;
+fn create(claim: &Value, scene: &Scene) -> Result<Order, Option<Chore>> {
+    let spec = &claim["spec"];
+    let metadata = &claim["metadata"];
+    let warn = |why: &str| Err(Some(Chore::Warn(claim.clone(), why.into())));
+    let class = named(scene.classes, spec["storageClassName"].as_str().unwrap_or_default()).ok_or(None)?;
+    let folder = annotation(class, "evenkeel/folder").unwrap_or(DEFAULT_FOLDER);
+    let at = Location::of_claim(Path::new(folder), metadata["uid"].as_str().ok_or(None)?);
+    if class["provisioner"] != PROVISIONER || named(scene.volumes, &at.name).is_some() {
+        return Err(None);
+    }
     let mut modes = spec["accessModes"].as_array().into_iter().flatten();
     if spec["volumeMode"] == "Block" || modes.any(|mode| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod") {
-        return Err(warn("a local volume is a folder on one node: ask for a Filesystem that is ReadWriteOnce"));
-    } else if !spec["selector"].is_null() || !spec["dataSource"].is_null() || !spec["dataSourceRef"].is_null() {
-        return Err(warn("a local volume begins empty, and takes no selector or data source"));
+        return warn("a local volume is a folder on one node: ask for a Filesystem that is ReadWriteOnce");
     }
-    let node = annotation(claim, SELECTED_NODE).ok_or_else(|| warn("its class needs WaitForFirstConsumer"))?;
-    // Without the annotation, the scheduler chooses again.
-    let unchosen = || Chore::Patch(claim.clone(), json!({"metadata": {"annotations": {SELECTED_NODE: null}}}));
-    let node = named(scene.nodes, node).ok_or_else(|| Some(unchosen()))?;
-    let folder = annotation(class, "evenkeel/folder").unwrap_or(DEFAULT_FOLDER);
+    if !spec["selector"].is_null() || !spec["dataSource"].is_null() || !spec["dataSourceRef"].is_null() {
+        return warn("a local volume begins empty, and takes no selector or data source");
+    }
+    let Some(bytes) = size::bytes(requested(claim)) else {
+        return warn("its size cannot be read; ask for one such as 1Gi");
+    };
+    let Some(selected) = annotation(claim, SELECTED_NODE) else {
+        return warn("its class needs WaitForFirstConsumer");
+    };
+    let Some(node) = named(scene.nodes, selected) else {
+        // Without the annotation, the scheduler chooses again.
+        let unselected = json!({"metadata": {"annotations": {SELECTED_NODE: null}}});
+        return Err(Some(Chore::Patch(claim.clone(), unselected)));
+    };
     let on_node = json!({"key": HOSTNAME, "operator": "In", "values": [node["metadata"]["labels"][HOSTNAME]]});
     let policy = annotation(class, "evenkeel/reclaim-policy").map_or(class["reclaimPolicy"].clone(), Value::from);
-    let made = json!({
+    let volume = json!({
         "apiVersion": "v1",
         "kind": "PersistentVolume",
-        "metadata": {"name": volume, "annotations": {PROVISIONED_BY: PROVISIONER}},
+        "metadata": {"name": at.name, "annotations": {PROVISIONED_BY: PROVISIONER}},
         "spec": {
             "storageClassName": name(class),
             "persistentVolumeReclaimPolicy": policy,
             "accessModes": spec["accessModes"],
-            "capacity": {"storage": spec["resources"]["requests"]["storage"]},
+            "capacity": {"storage": requested(claim)},
             "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
-            "local": {"path": Path::new(folder).join(&volume).join(DATA)},
+            "local": {"path": at.data()},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_node]}]}},
         },
     });
-    Ok(Job { subject: claim, pod: pod("make", &volume, folder, name(node)), then: Chore::Create(made) })
+    let is_enforced = annotation(class, "evenkeel/enforce-size") != Some("false");
+    let request = Request::Create { at, bytes: is_enforced.then_some(bytes) };
+    Ok(ask(name(node), request, claim, Chore::Create(volume)))
 }
 
-fn removing<'a>(volume: &'a Value, scene: &Scene) -> Result<Job<'a>, Option<Chore>> {
-    let warn = |why: &str| Some(Chore::Warn(volume.clone(), why.into()));
-    let path = volume["spec"]["local"]["path"].as_str().unwrap_or_default();
-    let folder = path.strip_suffix(&format!("/{}/{DATA}", name(volume))).filter(|folder| folder.starts_with('/'));
-    let folder = folder.ok_or_else(|| warn("its path is not one that evenkeel has made, so its data stays"))?;
-    let [node] = hosts_of(volume, scene.nodes).unwrap_or_default()[..] else {
-        return Err(warn("its node is gone, so its data cannot be removed; delete the volume yourself"));
+fn expand(claim: &Value, volume: &Value, scene: &Scene) -> Result<Order, &'static str> {
+    let at = location(volume).ok_or("its volume's path is not one that evenkeel has made, so it cannot be expanded")?;
+    let node = node_of(volume, scene).ok_or("its volume's node is gone, so it cannot be expanded")?;
+    let bytes = size::bytes(requested(claim)).ok_or("its size cannot be read; ask for one such as 1Gi")?;
+    let capacity = json!({"storage": requested(claim)});
+    // The claim's status says that the work is over, so it changes last.
+    let then = if size::bytes(&volume["spec"]["capacity"]["storage"]) < Some(bytes) {
+        Chore::Patch(volume.clone(), json!({"spec": {"capacity": capacity}}))
+    } else {
+        let others = Vec::from_iter(conditions(claim).filter(|condition| condition["type"] != RESIZE_PENDING));
+        Chore::PatchStatus(claim.clone(), json!({"status": {"capacity": capacity, "conditions": others}}))
     };
-    Ok(Job {
-        subject: volume,
-        pod: pod("remove", name(volume), folder, name(node)),
-        then: Chore::Delete(volume.clone()),
-    })
+    Ok(ask(node, Request::Expand { at, bytes }, claim, then))
 }
 
-fn pod(verb: &str, volume: &str, folder: &str, node: &str) -> Value {
-    let source = json!({"hostPath": {"path": folder, "type": "DirectoryOrCreate"}});
-    let mut spec = helper_spec(None, &[&format!("{verb}-volume"), MOUNT, volume], source);
-    // It needs no network, and so no free address. The kubelet's backoff paces its retries.
-    (spec["nodeName"], spec["hostNetwork"], spec["restartPolicy"]) = (node.into(), true.into(), "OnFailure".into());
-    if verb == "remove" {
-        // A kubelet whose disk is full admits no other, and this is what frees the disk.
-        spec["priorityClassName"] = "system-node-critical".into();
-    }
-    let metadata =
-        json!({"name": format!("evenkeel-{verb}-{volume}"), "namespace": NAMESPACE, "labels": {CHORE: verb}});
-    json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+fn remove(volume: &Value, scene: &Scene) -> Result<Order, &'static str> {
+    let at = location(volume).filter(|at| at.name == name(volume));
+    let at = at.ok_or("its path is not one that evenkeel has made, so its data stays")?;
+    let node = node_of(volume, scene);
+    let node = node.ok_or("its node is gone, so its data cannot be removed; delete the volume yourself")?;
+    Ok(ask(node, Request::Remove { at }, volume, Chore::Delete(volume.clone())))
+}
+
+fn node_of<'a>(volume: &Value, scene: &Scene<'a>) -> Option<&'a str> {
+    let [node] = hosts_of(volume, scene.nodes)?[..] else { return None };
+    Some(name(node))
+}
+
+fn ask(node: &str, request: Request, subject: &Value, then: Chore) -> Order {
+    Order { node: node.into(), request, subject: subject.clone(), then }
 }

@@ -2,8 +2,11 @@
 //!
 //! Each chore can be repeated, and names follow from the claim, so all controllers do this work side by side.
 
+pub mod inventory;
 pub mod local;
+pub mod node;
 pub mod recycler;
+pub mod size;
 pub mod takeover;
 pub mod warnings;
 
@@ -36,20 +39,34 @@ pub enum Chore {
     Delete(Value),
     /// The object, and a merge patch for it.
     Patch(Value, Value),
+    /// The same, for its status.
+    PatchStatus(Value, Value),
     /// Ends the pod as failed, with this message.
     Fail(Value, String),
     /// An Event on the object.
     Warn(Value, String),
 }
 
-pub fn chores(scene: &Scene) -> Vec<Chore> {
+#[derive(Debug, Default, PartialEq)]
+pub struct Work {
+    /// For the nodes. Their answers bring more chores.
+    pub orders: Vec<local::Order>,
+    /// For the API server.
+    pub chores: Vec<Chore>,
+}
+
+pub fn work(scene: &Scene) -> Work {
     let templates = takeover::Templates::of(scene.recycler);
-    [local::chores(scene), recycler::chores(scene, &templates), takeover::chores(scene, &templates)].concat()
+    let mut work = local::work(scene);
+    work.chores.extend(recycler::chores(scene, &templates));
+    work.chores.extend(takeover::chores(scene, &templates));
+    work
 }
 
 /// Whether a change to this claim or volume may bring a chore or end one.
 pub fn is_worth_a_look(object: &Value) -> bool {
     local::is_wanting(object)
+        || local::wants_more(object)
         || local::is_doomed(object)
         || !object["spec"]["local"].is_null()
         || object["spec"]["persistentVolumeReclaimPolicy"] == "Recycle"
@@ -90,6 +107,16 @@ fn helper_spec(image: Option<&str>, args: &[&str], mut volume: Value) -> Value {
             },
         }],
     })
+}
+
+/// The node that a volume's affinity names, if it names only one.
+fn only_host(volume: &Value) -> Option<&str> {
+    let terms = volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"].as_array()?;
+    let [term] = &terms[..] else { return None };
+    let rules = term["matchExpressions"].as_array()?;
+    let rule = rules.iter().find(|rule| rule["key"] == HOSTNAME && rule["operator"] == "In")?;
+    let [host] = &rule["values"].as_array()?[..] else { return None };
+    host.as_str()
 }
 
 /// The Nodes that a volume's affinity allows. Absent: it has none.

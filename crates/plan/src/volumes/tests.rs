@@ -1,4 +1,11 @@
-use super::*;
+use super::{
+    node::{DEFAULT_FOLDER, Location, Reply, Request},
+    *,
+};
+
+fn chores(scene: &Scene) -> Vec<Chore> {
+    work(scene).chores
+}
 
 fn node(name: &str) -> Value {
     json!({"metadata": {"name": name, "labels": {HOSTNAME: name}}})
@@ -110,32 +117,97 @@ fn a_volume_that_the_controller_manager_cannot_finish_is_scrubbed_by_one_pod_and
     assert!(matches!(next(&failed, &[&done])[..], [Chore::Create(_)]));
 }
 
-#[test]
-fn a_local_volume_exists_only_once_its_folder_does_and_goes_only_after_it() {
-    let annotations = json!({"volume.kubernetes.io/storage-provisioner": "evenkeel/local", "volume.kubernetes.io/selected-node": "b"});
-    let claims = [json!({"metadata": {"uid": "u", "annotations": annotations}, "spec": {"storageClassName": "local"}})];
-    let classes = [json!({"metadata": {"name": "local"}, "provisioner": "evenkeel/local", "reclaimPolicy": "Delete"})];
-    let nodes = [node("a"), node("b")];
-    let next = |claims: &[Value], volumes: &[Value], pods: &[Value]| {
-        chores(&Scene { claims, classes: &classes, ..scene(volumes, pods, &nodes) })
-    };
-    let created = |chores: Vec<Chore>, phase: &str| {
-        let [Chore::Create(object)] = &chores[..] else { panic!("{chores:?}") };
-        let mut object = object.clone();
-        object["status"]["phase"] = phase.into();
-        [object]
-    };
-    assert_eq!(next(&claims, &[], &created(next(&claims, &[], &[]), "Running")), []);
-    let maker = created(next(&claims, &[], &[]), "Succeeded");
-    let volume = created(next(&claims, &[], &maker), "Bound");
-    assert_eq!(next(&claims, &volume, &maker), [Chore::Delete(maker[0].clone())]);
+fn class(annotations: Value) -> Value {
+    let metadata = json!({"name": "local", "annotations": annotations});
+    json!({"metadata": metadata, "provisioner": "evenkeel/local", "reclaimPolicy": "Delete"})
+}
 
-    let mut released = created(next(&claims, &[], &maker), "Released");
-    let remover = created(next(&[], &released, &[]), "Succeeded");
-    assert_eq!([&maker[0]["spec"]["nodeName"], &remover[0]["spec"]["nodeName"]], ["b", "b"]);
-    assert_eq!(next(&[], &released, &remover), [Chore::Delete(released[0].clone())]);
-    released[0]["spec"]["local"]["path"] = "/home".into();
-    assert!(matches!(next(&[], &released, &[])[..], [Chore::Warn(..)]));
+/// A claim of 10Mi whose pod is scheduled to `b`.
+fn claim() -> Value {
+    let annotations = json!({
+        "volume.kubernetes.io/storage-provisioner": "evenkeel/local",
+        "volume.kubernetes.io/selected-node": "b",
+    });
+    let spec = json!({"storageClassName": "local", "resources": {"requests": {"storage": "10Mi"}}});
+    json!({"metadata": {"uid": "u", "annotations": annotations}, "spec": spec})
+}
+
+fn local_work(class: Value, claims: &[Value], volumes: &[Value]) -> Work {
+    work(&Scene { claims, classes: &[class], ..scene(volumes, &[], &[node("a"), node("b")]) })
+}
+
+#[track_caller]
+fn only_order(work: Work) -> local::Order {
+    let ([order], []) = (&work.orders[..], &work.chores[..]) else { panic!("{work:?}") };
+    assert_eq!(order.node, "b");
+    order.clone()
+}
+
+fn provisioned() -> Value {
+    let order = only_order(local_work(class(json!({})), &[claim()], &[]));
+    let [Chore::Create(volume)] = &order.follow_up(Ok(Reply::Done), "now")[..] else { panic!() };
+    volume.clone()
+}
+
+fn location() -> Location {
+    Location::of_claim(DEFAULT_FOLDER.as_ref(), "u")
+}
+
+#[test]
+fn a_local_volume_exists_only_once_its_data_does_and_goes_only_after_it() {
+    let create = only_order(local_work(class(json!({})), &[claim()], &[]));
+    assert_eq!(create.request, Request::Create { at: location(), bytes: Some(10 << 20) });
+    assert_eq!(create.follow_up(Err("no room".into()), "now"), [Chore::Warn(claim(), "b: no room".into())]);
+    let mut volumes = [provisioned()];
+    assert_eq!(volumes[0]["spec"]["local"]["path"], "/var/lib/evenkeel-volumes/pvc-u/data");
+    assert_eq!(local_work(class(json!({})), &[claim()], &volumes), Work::default());
+
+    volumes[0]["status"]["phase"] = "Released".into();
+    let remove = only_order(local_work(class(json!({})), &[], &volumes));
+    assert_eq!(remove.request, Request::Remove { at: location() });
+    assert_eq!(remove.follow_up(Ok(Reply::Done), "now"), [Chore::Delete(volumes[0].clone())]);
+    for path in ["/home", "/var/lib/evenkeel-volumes/pvc-another/data"] {
+        volumes[0]["spec"]["local"]["path"] = path.into();
+        assert!(matches!(local_work(class(json!({})), &[], &volumes).chores[..], [Chore::Warn(..)]));
+    }
+    volumes[0]["spec"]["persistentVolumeReclaimPolicy"] = "Retain".into();
+    assert_eq!(local_work(class(json!({})), &[], &volumes), Work::default());
+}
+
+#[test]
+fn a_size_goes_unenforced_only_if_the_class_says_so() {
+    let create = only_order(local_work(class(json!({"evenkeel/enforce-size": "false"})), &[claim()], &[]));
+    assert_eq!(create.request, Request::Create { at: location(), bytes: None });
+}
+
+#[test]
+fn an_expansion_reaches_the_disk_then_the_volume_and_then_the_claim() {
+    let mut claims = [claim()];
+    let mut volumes = [provisioned()];
+    claims[0]["spec"]["volumeName"] = "pvc-u".into();
+    claims[0]["status"] = json!({"phase": "Bound", "capacity": {"storage": "10485760"}});
+    assert_eq!(local_work(class(json!({})), &claims, &volumes), Work::default());
+
+    claims[0]["spec"]["resources"]["requests"]["storage"] = "1Gi".into();
+    assert!(is_worth_a_look(&claims[0]));
+    let expand = only_order(local_work(class(json!({})), &claims, &volumes));
+    assert_eq!(expand.request, Request::Expand { at: location(), bytes: 1 << 30 });
+    let [Chore::PatchStatus(_, pending), Chore::Warn(..)] = &expand.follow_up(Ok(Reply::InUse), "now")[..] else {
+        panic!()
+    };
+    claims[0]["status"]["conditions"] = pending["status"]["conditions"].clone();
+    let expand = only_order(local_work(class(json!({})), &claims, &volumes));
+    assert_eq!(expand.follow_up(Ok(Reply::InUse), "later"), []);
+    let larger = json!({"spec": {"capacity": {"storage": "1Gi"}}});
+    assert_eq!(expand.follow_up(Ok(Reply::Done), "now"), [Chore::Patch(volumes[0].clone(), larger)]);
+
+    volumes[0]["spec"]["capacity"]["storage"] = "1Gi".into();
+    let expand = only_order(local_work(class(json!({})), &claims, &volumes));
+    let finished = json!({"status": {"capacity": {"storage": "1Gi"}, "conditions": []}});
+    assert_eq!(expand.follow_up(Ok(Reply::Done), "now"), [Chore::PatchStatus(claims[0].clone(), finished)]);
+
+    volumes[0]["metadata"]["annotations"] = json!({"pv.kubernetes.io/provisioned-by": "csi.example.com"});
+    assert_eq!(local_work(class(json!({})), &claims, &volumes), Work::default());
 }
 
 #[test]

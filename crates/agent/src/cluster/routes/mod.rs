@@ -8,6 +8,7 @@ mod receipts;
 mod rollouts;
 mod site;
 mod tokens;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -25,6 +26,7 @@ use evenkeel_plan::{
     node_api::{self, Code},
     ranges::Ranges,
     roster::{Member, Roster},
+    volumes::inventory::Inventory,
 };
 use evenkeel_wire::{Caller, Refuse};
 use serde::de::DeserializeOwned;
@@ -40,10 +42,11 @@ struct Counter {
     overview: SharedRead<node_api::Overview>,
     node_objects: SharedRead<joining::NodeObjects>,
     probes: members::Turns,
+    volumes: SharedRead<Inventory>,
 }
 
 pub fn router(office: Office) -> Router {
-    let (dns, overview, node_objects, probes) = Default::default();
+    let (dns, overview, node_objects, probes, volumes) = Default::default();
     Router::new()
         .route(node_api::OFFER, post(joining::offer))
         .route(node_api::REHEARSE, post(joining::rehearse))
@@ -55,6 +58,7 @@ pub fn router(office: Office) -> Router {
         .route(node_api::PROBE, post(members::probe))
         .route(&format!("{}/{{sha256}}", node_api::ASSETS), get(members::asset))
         .route(node_api::OVERVIEW, get(overview::overview))
+        .route(node_api::VOLUMES, get(volumes::inventory))
         .route(node_api::WISH, post(members::wish))
         .route(node_api::SECRETS, get(members::secrets))
         .route(node_api::TOKENS, get(tokens::list).post(tokens::create))
@@ -68,7 +72,7 @@ pub fn router(office: Office) -> Router {
         .route(node_api::DIRECTORY, get(overview::directory))
         .route(node_api::ETCD_MEMBERS, get(overview::etcd_members))
         .route(node_api::ETCD_BACKENDS, get(overview::etcd_backends))
-        .with_state(Arc::new(Counter { office, dns, overview, node_objects, probes }))
+        .with_state(Arc::new(Counter { office, dns, overview, node_objects, probes, volumes }))
 }
 
 /// A request from anyone, at a controller that serves, with the roster as it is now.

@@ -104,12 +104,12 @@ impl Round {
     fn look(&self) -> Result<Look> {
         let node = stored::existing_node(&self.layout)?;
         let found = Shelf::Folder(self.folder()).names()?;
-        let (born, next) = (stored::controller_since(&self.layout), Name::by(&node, crate::unix_time()));
-        Ok(Look { node, found, born, next })
+        let next = Name::by(&node, crate::unix_time());
+        Ok(Look { node, found, next })
     }
 
     fn wait(&self, look: &Look) -> Duration {
-        snapshots::wait(self.input.settings.every.0, look.born, &look.found, &look.next)
+        snapshots::wait(self.input.settings.every.0, &look.found, &look.next)
     }
 
     fn make(&self, Look { node, next, .. }: Look) -> Result<Option<String>> {
@@ -182,7 +182,6 @@ struct Look {
     node: NodeState,
     /// Every backup in the folder, whoever made it.
     found: Vec<Name>,
-    born: i64,
     /// What one would be called that was made now.
     next: Name,
 }

@@ -8,16 +8,17 @@ use std::{
 use anyhow::Context;
 use evenkeel_agent::{recovery::Draft, stored};
 use evenkeel_assets::Store;
-use evenkeel_backup::Opened;
+use evenkeel_backup::{Opened, Shelf};
 use evenkeel_config::{Cluster, Component, Config, Origins};
-use evenkeel_host::{facts, files, state, tree};
+use evenkeel_host::{facts, files, state, tree, volumes};
 use evenkeel_plan::{
     assets::Source,
     layout::Layout,
     node_state::{Birth, NodeState, Proposal},
     recovery::{FOLDER, heir, succession},
     roster::Role,
-    snapshots::timestamp,
+    snapshots::{self, Name, timestamp},
+    volumes::inventory::{self, LocalVolume},
 };
 
 use super::takeover::{self, Flags, OLD_CONTROLLERS};
@@ -76,6 +77,7 @@ impl Args {
         let (prepared, node) = become_heir(known.as_ref(), &backup.node, given, source)?;
         let (layout, runtime) = (&prepared.needs.layout, new_runtime()?);
 
+        let present_volumes = present_volumes();
         output::note("checking the backup's data with etcd");
         let mut draft = Draft::new(layout.clone(), node.clone(), backup.secrets.clone())?;
         let handover = runtime.block_on(async {
@@ -103,6 +105,9 @@ impl Args {
                 Vec::from_iter(roster.members.into_iter().map(|(id, member)| (id, member.identity.name)))
             });
             lines.extend(succession::consequences(&decided.before, &decided.after, &node.id, members.as_deref()));
+            let here = volumes::list(&volumes::folders(layout));
+            lines.extend(inventory::restore_consequences(&draft.volumes().await?, present_volumes.as_deref(), &here));
+            lines.extend(backups_at_stake(layout, &node));
             self.flags.confirm(&lines, OLD_CONTROLLERS)?;
             Ok::<_, Failure>(draft.begin_epoch(&decided).await?)
         })?;
@@ -119,6 +124,28 @@ impl Args {
         };
         Ok(evenkeel_backup::open(&file, self.identity.as_deref(), &into.join("backup"))?)
     }
+}
+
+/// Absent if the cluster does not answer.
+fn present_volumes() -> Option<Vec<LocalVolume>> {
+    let mut cluster = crate::cluster::Cluster::as_controller().ok()?;
+    Some(crate::volumes::inventory(&mut cluster).ok()?.volumes)
+}
+
+/// The restored config's retention applies to the backups that this node has made.
+fn backups_at_stake(layout: &Layout, node: &NodeState) -> Vec<String> {
+    let settings = &node.desired.config.cluster.etcd.snapshots;
+    let shelf = Shelf::Folder(snapshots::folder(layout, settings));
+    // Retention deletes nothing in a folder that it cannot read.
+    let found = shelf.names().unwrap_or_default();
+    let surplus = snapshots::surplus(&found, &Name::by(node, evenkeel_agent::unix_time()), settings.keep);
+    if !settings.enabled || surplus.is_empty() {
+        return Vec::new();
+    }
+    let keep = settings.keep;
+    let mut lines = vec![format!("The backup's config keeps {keep} backups, so the next scheduled one deletes these:")];
+    lines.extend(surplus.into_iter().map(|name| format!("  {}", shelf.location(name))));
+    lines
 }
 
 fn load_node_file(path: &Path) -> Result<(Config, Origins), Failure> {

@@ -1,7 +1,6 @@
 //! `evenkeel helper`: what runs inside the helper image.
 
 mod dns;
-mod volume;
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
@@ -29,10 +28,6 @@ pub enum Action {
         #[arg(long, default_value = "0.0.0.0:8080")]
         listen: SocketAddr,
     },
-    /// Make a local volume's folder
-    MakeVolume { folder: PathBuf, name: String },
-    /// Remove a local volume's folder
-    RemoveVolume { folder: PathBuf, name: String },
     /// Empty a folder
     Scrub { folder: PathBuf },
 }
@@ -42,9 +37,7 @@ impl Action {
         exit_on_termination()?;
         match self {
             Self::Resolve { name, timeout } => output::data(format!("{name} {}\n", dns::resolve(&name, timeout)?))?,
-            Self::MakeVolume { folder, name } => volume::make(&folder, &name)?,
-            Self::RemoveVolume { folder, name } => volume::clear(&folder, |found| found == name)?,
-            Self::Scrub { folder } => volume::clear(&folder, |_| true)?,
+            Self::Scrub { folder } => evenkeel_host::volumes::clear(&folder, |_| true)?,
             Self::Serve { listen } => {
                 let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
                 output::note(format_args!("listening on {listen}"));

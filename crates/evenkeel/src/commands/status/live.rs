@@ -74,10 +74,12 @@ fn gather(is_local: bool) -> Result<Picture, Failure> {
         return Ok(picture);
     }
     let etcd = thread::spawn(|| Cluster::of_this_node().map(|mut cluster| cluster.etcd_members()).unwrap_or_default());
+    let of_volumes = thread::spawn(super::volume_warnings);
     match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<Overview>(OVERVIEW).await) {
         Ok(overview) => {
             picture.nodes = overview.nodes.iter().map(Row::from).collect();
             (picture.addons, picture.warnings) = (overview.addons, overview.warnings);
+            picture.warnings.extend(of_volumes.join().unwrap_or_default());
             if cluster.node.role == Role::Controller {
                 let view = cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<View>(ROLLOUT).await);
                 picture.rollout = view.ok();

@@ -1,0 +1,229 @@
+//! The local volumes on this host's disks: plain folders, folders under a project quota, and images.
+
+mod image;
+mod quota;
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use evenkeel_plan::{
+    layout::{KUBELET_ROOT, Layout},
+    preflight::Mount,
+    volumes::node::{DEFAULT_FOLDER, Location, Reply, Stored, is_valid_folder},
+};
+
+use self::image::Image;
+use crate::{
+    facts::names_in,
+    files, mounts,
+    programs::{self, Output},
+    tree,
+};
+
+const WAITS_FOR_LOCK: Duration = Duration::from_secs(15);
+/// A check of a large file system can take hours, and would only begin again.
+const PROGRAM_TIMEOUT: Duration = Duration::from_hours(24);
+
+/// The right to change the volumes in one folder.
+struct FolderLock(File);
+
+impl FolderLock {
+    fn take(folder: &Path) -> Result<Self> {
+        let opened = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        let began = Instant::now();
+        loop {
+            match opened.try_lock() {
+                Ok(()) => return Ok(Self(opened)),
+                Err(TryLockError::WouldBlock) if began.elapsed() < WAITS_FOR_LOCK => {
+                    thread::sleep(Duration::from_millis(20));
+                }
+                Err(TryLockError::WouldBlock) => bail!("other work on the volumes in {} goes on", folder.display()),
+                Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", folder.display()),
+            }
+        }
+    }
+
+    /// The program inherits the lock, so an agent that restarts cannot mount an image that `e2fsck` still writes to.
+    fn run(&self, program: &str, args: &[&str]) -> Result<Output> {
+        programs::attempt_with(program, args, self.0.try_clone()?, PROGRAM_TIMEOUT)
+            .with_context(|| format!("cannot run {program}"))
+    }
+}
+
+fn folders_file(layout: &Layout) -> PathBuf {
+    layout.node_folder().join("volume-folders")
+}
+
+/// The folders that may hold volumes.
+pub fn folders(layout: &Layout) -> BTreeSet<PathBuf> {
+    // The controllers name them again if the list is lost.
+    let listed = fs::read_to_string(folders_file(layout)).unwrap_or_default();
+    listed.lines().chain([DEFAULT_FOLDER]).map(PathBuf::from).collect()
+}
+
+/// Has the images in this folder mounted after each boot, with no word from a controller.
+pub fn remember(layout: &Layout, folder: &Path) -> Result<()> {
+    ensure!(is_valid_folder(folder), "{folder:?} cannot hold volumes; give an absolute path");
+    let _lock = FolderLock::take(&layout.node_folder())?;
+    let mut all = folders(layout);
+    if all.insert(folder.into()) {
+        let text: String = all.iter().map(|folder| format!("{}\n", folder.display())).collect();
+        files::ensure_file(&folders_file(layout), text.as_bytes(), 0o600)?;
+    }
+    Ok(())
+}
+
+/// The volumes that have data in these folders.
+pub fn list(folders: &BTreeSet<PathBuf>) -> Vec<Stored> {
+    let mut locations = BTreeSet::new();
+    for folder in folders {
+        locations.extend(names_in(folder).iter().filter_map(|name| Location::of_entry(&folder.join(name))));
+    }
+    let mut found = Vec::new();
+    for at in locations {
+        let is_image = at.image().is_file();
+        if is_image || at.data().is_dir() {
+            found.push(Stored { at, is_image });
+        }
+    }
+    found
+}
+
+/// Without `bytes`, the volume is a plain folder.
+pub fn create(layout: &Layout, at: &Location, bytes: Option<u64>) -> Result<()> {
+    remember(layout, &at.folder)?;
+    if !at.folder.is_dir() {
+        files::ensure_dir(&at.folder, 0o755)?;
+    }
+    let lock = FolderLock::take(&at.folder)?;
+    let image = Image { at, lock: &lock };
+    if at.image().exists() {
+        image.mount()?;
+        return make_data(at);
+    }
+    let Some(bytes) = bytes else { return make_data(at) };
+    if quota::is_enforced(&lock.0) {
+        make_data(at)?;
+        let project = match quota::project_of(at) {
+            Some(project) => project,
+            None => quota::assign_project(&at.data())?,
+        };
+        return quota::raise_limit(&lock.0, project, bytes);
+    }
+    // An image would hide what is there.
+    ensure!(!at.data().exists(), "{} exists already and has no limit; delete it", at.directory().display());
+    let advice = "fix that, or set the value `enforceSize: false` of the add-on local-storage";
+    if let Some(lack) = image::missing_support() {
+        bail!(
+            "a volume cannot be held to its size here: {} has no project quotas, and {lack}; {advice}",
+            at.folder.display()
+        );
+    }
+    image.create(layout, bytes)?;
+    if let Err(error) = image.mount() {
+        // It has never held data, and must not take up room for a claim that may be given up.
+        files::remove_file(&at.image())?;
+        let _ = fs::remove_dir(at.directory());
+        bail!("a volume cannot be held to its size here: {error:#}; {advice}");
+    }
+    make_data(at)
+}
+
+fn make_data(at: &Location) -> Result<()> {
+    let data = at.data();
+    // Another controller may ask after the volume is in use, and its user may have set another mode.
+    if !data.exists() {
+        files::ensure_dir(&at.directory(), 0o700)?;
+        files::ensure_dir(&data, 0o777)?;
+    }
+    Ok(File::open(&data)?.sync_all()?)
+}
+
+/// A plain folder has no limit to raise.
+pub fn expand(layout: &Layout, at: &Location, bytes: u64) -> Result<Reply> {
+    let lock = FolderLock::take(&at.folder)?;
+    if at.image().exists() {
+        return Image { at, lock: &lock }.expand(layout, bytes);
+    }
+    ensure!(at.data().is_dir(), "there is no {}", at.data().display());
+    if let Some(project) = quota::project_of(at) {
+        quota::raise_limit(&lock.0, project, bytes)?;
+    }
+    Ok(Reply::Done)
+}
+
+pub fn remove(at: &Location) -> Result<()> {
+    if !at.folder.exists() {
+        return Ok(());
+    }
+    let lock = FolderLock::take(&at.folder)?;
+    if at.image().exists() {
+        Image { at, lock: &lock }.unmount()?;
+    } else if let Some(project) = quota::project_of(at).filter(|_| quota::is_enforced(&lock.0)) {
+        quota::remove_limit(&lock.0, project)?;
+    }
+    files::remove_file(&at.image())?;
+    files::remove_file(&at.resize_marker())?;
+    // Deleting many files takes long, and must hold up no other volume.
+    drop(lock);
+    clear(&at.folder, |name| name == at.name)
+}
+
+/// Removes the entries that `doomed` accepts, and fails unless all of them are gone for good. It follows no link and
+/// enters no mount.
+pub fn clear(folder: &Path, doomed: impl Fn(&str) -> bool) -> Result<()> {
+    ensure!(folder.is_dir(), "{} is no folder", folder.display());
+    let mounts = tree::clear(folder, &doomed)?;
+    if let Some(mount) = mounts.first() {
+        bail!("{} is a mount point; unmount it", mount.display());
+    }
+    ensure!(!names_in(folder).iter().any(|name| doomed(name)), "something is still writing to the volume");
+    Ok(rustix::fs::syncfs(File::open(folder)?)?)
+}
+
+/// Keeps the volume's image mounted, allocated and of its full size. It does nothing to one that is.
+pub fn maintain(at: &Location, table: &[Mount]) -> Result<Reply> {
+    let is_resizing = at.resize_marker().exists();
+    if image::mount_of(at, table).is_some() && !image::has_holes(&at.image()) {
+        if !is_resizing {
+            return Ok(Reply::Done);
+        }
+        if image::resize_must_wait(at, table) {
+            return Ok(Reply::InUse);
+        }
+    }
+    let lock = FolderLock::take(&at.folder)?;
+    // It may have been removed meanwhile.
+    if !at.image().exists() {
+        return Ok(Reply::Done);
+    }
+    let image = Image { at, lock: &lock };
+    // A disk that is too full for the holes must not keep a pod from its data.
+    let filled = image.fill_holes();
+    image.mount()?;
+    filled.context("its image is not protected from a full disk")?;
+    image.finish_resize()
+}
+
+/// Unmounts every image, also where the kubelet has mounted it for a pod. The data stays.
+pub fn release_all() -> Result<()> {
+    let table = mounts::list()?;
+    let kubelet = mounts::resolve(Path::new(KUBELET_ROOT));
+    for own in table.iter().filter(|mount| image::is_whole_loop_device(mount)) {
+        let Some(at) = Location::of_entry(&own.point).filter(|at| at.image().is_file()) else { continue };
+        for user in image::users(own, &table).filter(|user| user.point.starts_with(&kubelet)) {
+            mounts::detach(&user.point, false)?;
+        }
+        let lock = FolderLock::take(&at.folder)?;
+        Image { at: &at, lock: &lock }.unmount()?;
+        // This also ends the copies of the mount in other mount namespaces.
+        let _ = fs::remove_dir(at.directory());
+    }
+    Ok(())
+}
