@@ -359,7 +359,8 @@ impl Slot {
             (self.exits, self.last_exit) = (self.exits.saturating_add(1), Some((exit, log.as_str().into())));
         }
         let origins = &wanted.generation.origins;
-        let mut diagnosis = diagnose::component_failure(component, message, &log, &spec.settings, origins);
+        let shown_log = evenkeel_plan::redaction::without_env(&log, spec);
+        let mut diagnosis = diagnose::component_failure(component, message, &shown_log, &spec.settings, origins);
         // A process that has been healthy did not end because of these.
         if !live.was_healthy {
             for field in unknown_fields::in_log(&log) {

@@ -8,9 +8,9 @@ use crate::{
     claims::{CNI_RESULTS, POD_LOGS, SHIM_SOCKETS, SPARE_COPY, state_entries},
     layout::{CNI_BIN, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOGS, Layout, RUN, UNIT_FILE, UNIT_LINK},
     network::overlay::SUBNET_ENV,
+    volumes::node::DEFAULT_FOLDER,
 };
 
-const DEFAULT_VOLUMES: &str = "/var/lib/evenkeel-volumes";
 /// The kernel's, or emptied by a reboot or by the system's cleaning.
 const VOLATILE: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
 /// The kubelet also reads files of the operator's from its folder, such as `config.json` and `seccomp/`.
@@ -70,7 +70,7 @@ fn volumes_folder(config: &Config) -> Option<PathBuf> {
     let given = config.cluster.addons.get(LOCAL_STORAGE).and_then(|addon| addon.values.get("folder"));
     Some(match given.filter(|folder| !folder.is_null()) {
         Some(folder) => without_usual_links(Path::new(folder.as_str().unwrap_or_default())),
-        None => DEFAULT_VOLUMES.into(),
+        None => DEFAULT_FOLDER.into(),
     })
 }
 

@@ -129,6 +129,12 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
     let prepared = setup::prepare(proposal, None, offer.role)?;
     let Prepared { needs, generation, endpoints, .. } = &prepared;
+    // The cluster's own document for this host may be from an earlier join, in another role.
+    if own.is_some_and(|own| !own.config.nodes.is_empty())
+        && let Some(problem) = evenkeel_plan::refusals::of_joiners_role(generation, offer.role)
+    {
+        return Err(super::config::refusal(vec![problem], &generation.origins));
+    }
     let profile = standing::profile(generation, *endpoints, &[]);
     let application = Application {
         ticket: ticket.clone(),

@@ -132,6 +132,12 @@ fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
     start_with_the_volume(admin, "reader", "echo present >> /data/note; cat /data/note");
     assert_eq!(admin.await_success("reader"), "released\npresent");
     admin.kubectl("delete pod reader");
+
+    // The class has gained expansion, and the volume stays the plain folder that it was made as.
+    let larger = json!({"spec": {"resources": {"requests": {"storage": "128Mi"}}}});
+    admin.until(&format!("evenkeel kubectl patch pvc data -p '{larger}'"));
+    admin.until("evenkeel kubectl get pvc data -o jsonpath={.status.capacity.storage} | grep -x 128Mi");
+    cluster.node(4).sh("cd /var/lib/evenkeel-volumes; test -s pvc-*/data/note; ! ls *.img");
 }
 
 fn the_token_and_the_backup_still_work(cluster: &Cluster) {

@@ -180,7 +180,7 @@ impl<'a> Reconfigured<'a> {
         let mut cluster = self.cluster.clone();
         cluster["etcd"]["snapshots"] = snapshots;
         self.node.host.write("/root/snapshots.yaml", format!("{cluster}{}\n", self.rest)).unwrap();
-        self.node.sh("evenkeel up -c snapshots.yaml");
+        self.node.sh("evenkeel up -c snapshots.yaml --yes");
     }
 
     fn put_back(self) {
