@@ -11,7 +11,7 @@ use evenkeel_plan::rollout::{
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, await_words, expect, scenarios},
+    harness::{Node, await_words, expect, finish, scenarios},
     key_rotation,
     rolling::{finish_rollout, only},
     writers::Writers,
@@ -139,8 +139,11 @@ pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
     worker.sh(&format!("kill -STOP {agent}"));
     let apply = admin.start_with("apply", "{kind: Node, name: n1, labels: {waited: once}}");
     await_words(&apply, "fetching the generation");
-    // The agent lifts an alarm that has no cause.
-    admin.until(&format!("{raise}; evenkeel rollout status | grep 'waiting: n1 cannot .*database space exceeded'"));
+    // The agent lifts an alarm that has no cause, so it is raised again at once.
+    let raising = admin.start(&format!("for round in $(seq 9000); do test -e enough && break; {raise}; done"));
+    admin.until("evenkeel rollout status | grep 'waiting: n1 cannot .*database space exceeded'");
+    admin.sh("touch enough");
+    expect(finish(raising), 0, &[]);
     admin.until(&format!("{etcdctl} alarm disarm"));
     worker.sh(&format!("kill -CONT {agent}"));
     expect(finish_rollout(apply), 0, &[]);
