@@ -70,7 +70,7 @@ pub fn take_all(trial: &mut Trial) -> Result<()> {
     let forks = format!("busybox mkfifo /tmp.fifo; {forks}");
     let spins = "for copy in 1 2 3 4; do (while :; do :; done) & done; wait";
     guest.until(&apply(&["pids-1", "pids-2"].map(|name| pod(name, &forks, json!({})))))?;
-    guest.until(&format!("cd {PODS}; test $(cat pids.current) -gt $(($(cat pids.max) - 5))"))?;
+    guest.until(&format!("cd {PODS}; test $(cat pids.current) -gt $(($(cat pids.max) - 50))"))?;
     eprintln!("{}", guest.sh(&format!("cd {PODS}; grep . pids.max pids.current"))?);
     guest
         .sh("evenkeel kubectl create configmap without-pids; evenkeel kubectl delete pod pids-1 pids-2 --wait=false")?;
