@@ -19,7 +19,7 @@ pub const DISK: &str = "disk";
 pub const KERNEL: &str = "vmlinuz";
 pub const INITRD: &str = "initrd.img";
 const PACKAGES: &str = "systemd-sysv,dbus,udev,kmod,procps,nftables,iptables,iproute2,libseccomp2,curl,\
-    docker.io,apparmor,linux-image-cloud-amd64";
+    docker.io,apparmor,e2fsprogs,xfsprogs,linux-image-cloud-amd64";
 const SET_UP: &str = include_str!("set-up.sh");
 
 /// The folder with [`DISK`], [`KERNEL`] and [`INITRD`].

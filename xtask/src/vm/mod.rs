@@ -3,6 +3,7 @@
 mod disk;
 mod greedy_pods;
 mod guest;
+mod volumes;
 
 use std::{fs, path::PathBuf, process::Command, time::Instant};
 
@@ -35,12 +36,13 @@ struct Trial {
 type Step = (&'static str, fn(&mut Trial) -> Result<()>);
 
 const STEPS_UNTIL_UP: usize = 2;
-const STEPS: [Step; 10] = [
+const STEPS: [Step; 11] = [
     ("a stock host with Docker", prepare),
     ("up", up),
     ("a pod with a memory limit", limit_memory),
     ("protection from pods", greedy_pods::protect),
     ("pods that take all they can", greedy_pods::take_all),
+    ("local volumes", volumes::limit_and_expand),
     ("a restart of the agent", restart_the_agent),
     ("a power cut", cut_the_power),
     ("a reboot", reboot),
