@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use evenkeel_plan::preflight::{Cgroups, Mount};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
-use crate::{files, mounts, procfs};
+use crate::{mounts, procfs};
 
 const ROOT: &str = "/sys/fs/cgroup";
 /// The top cgroup of all pods under the systemd driver.
@@ -84,22 +84,28 @@ fn etcd_groups(mounts: &[Mount]) -> Vec<PathBuf> {
     hierarchies(mounts).filter(has_weights).map(|mount| mount.point.join(ETCD_GROUP)).collect()
 }
 
-/// Moves the process into etcd's cgroup, and writes nothing that is already right.
+/// Moves the process into etcd's cgroup, and writes nothing that is already right. A refusal in one hierarchy does
+/// not keep it out of the other.
 pub fn join_etcd_group(pid: u32) -> Result<()> {
+    let mut results = Vec::new();
     for group in etcd_groups(&mounts::list()?) {
-        let context = || format!("cannot use the cgroup {}", group.display());
-        if !group.is_dir() {
-            fs::create_dir(&group).with_context(context)?;
-        }
-        for (name, weight) in ETCD_WEIGHTS {
-            let path = group.join(name);
-            let Some(present) = files::read_if_present(&path)? else { continue };
-            if !String::from_utf8_lossy(&present).split_whitespace().any(|word| word == weight) {
-                fs::write(path, weight).with_context(context)?;
-            }
-        }
-        if !members(&group).contains(&pid) {
-            fs::write(group.join("cgroup.procs"), pid.to_string()).with_context(context)?;
+        results
+            .push(join_with_weights(&group, pid).with_context(|| format!("cannot use the cgroup {}", group.display())));
+    }
+    results.into_iter().collect()
+}
+
+fn join_with_weights(group: &Path, pid: u32) -> Result<()> {
+    if !group.is_dir() {
+        fs::create_dir(group)?;
+    }
+    if !members(group).contains(&pid) {
+        fs::write(group.join("cgroup.procs"), pid.to_string())?;
+    }
+    for (name, weight) in ETCD_WEIGHTS {
+        let path = group.join(name);
+        if path.exists() && !procfs::text(&path).split_whitespace().any(|word| word == weight) {
+            fs::write(path, weight).with_context(|| format!("cannot set {name}"))?;
         }
     }
     Ok(())
