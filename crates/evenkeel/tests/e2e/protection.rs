@@ -1,12 +1,13 @@
 //! What keeps a workload from taking the control plane down. Only the VM can lower an OOM score, so it tests those.
 
-use evenkeel_config::Component::Etcd;
+use evenkeel_config::Component::{Etcd, Kubelet};
+use evenkeel_lab::{Init, Share, Spec};
 use serde_json::{Value, json};
 
 use crate::{
     cluster::Cluster,
-    fixtures::pod,
-    harness::{Node, eventually},
+    fixtures::{BUSYBOX, pod},
+    harness::{CONFIG, Node, eventually, expect, provided, scenarios},
 };
 
 const RESERVE: &str = "/var/lib/evenkeel/etcd/evenkeel-reserve/blocks";
@@ -82,5 +83,75 @@ pub fn etcd_outlasts_a_writer_that_keeps_its_disk_full(cluster: &Cluster) {
     node.sh("systemctl stop writer; rm -r /srv/out /srv/probe large");
     node.until(&format!("test $(stat -c %s {RESERVE}) = {}", 384 << 20));
     node.until("evenkeel kubectl delete configmap $(seq -f large-%g 75) --ignore-not-found --wait=false");
+    node.await_working();
+}
+
+#[test]
+#[ignore = "long variations: an upgrade, and other ways to fill a disk"]
+fn a_node_of_the_released_program_is_protected_after_its_upgrade() {
+    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_RELEASED"), "/lab/released")];
+    let node = Node::boot_with(Spec { init: Init::Systemd, disk_gib: Some(6), shares, ..Spec::default() });
+    scenarios!(
+        node.with_busybox(),
+        the_upgrade_restarts_only_the_kubelet_and_warns_of_an_old_misspelt_field,
+        a_pod_that_fills_the_disk_can_be_deleted,
+        etcd_restarts_without_inodes_and_puts_off_its_snapshot,
+    );
+}
+
+fn the_upgrade_restarts_only_the_kubelet_and_warns_of_an_old_misspelt_field(node: &Node) {
+    let config = "components:
+  kubelet: {config: {systemReserverd: {memory: 1Gi}}}
+  etcd: {args: {--snapshot-count: 200}}";
+    node.sh(&node.up_command(config).replacen("evenkeel", "/lab/released", 1));
+    let before = node.status();
+    node.sh("evenkeel upgrade --evenkeel $(command -v evenkeel)");
+    node.await_working();
+    assert_eq!(node.restarted_since(&before), [Kubelet]);
+    node.until(&format!("grep -x {} {}/cgroup.procs", node.pid(Etcd), cgroup("cpu", "evenkeel-etcd")));
+    pods_are_not_offered_all_memory_and_pids(node);
+
+    node.sh("sync");
+    node.host.power_off().unwrap();
+    node.host.power_on().unwrap();
+    node.await_working();
+    let warning = expect(node.run("evenkeel status"), 0, &["does not know the field `systemReserverd`"]);
+    assert_eq!(warning.to_string().matches("does not know").count(), 1);
+
+    node.host.write(CONFIG, config.replace("1Gi}", "1Gi}, maxPod: 9")).unwrap();
+    let apply = node.run("evenkeel apply -c cluster.yaml");
+    expect(apply, 1, &["`maxPod`, which comes from cluster.yaml:2, components.kubelet.config.maxPod"]);
+    node.until("! grep maxPod /var/lib/evenkeel/config/kubelet.json");
+    node.await_working();
+}
+
+/// The kubelet never evicts a critical pod, so only the operator can end this one.
+fn a_pod_that_fills_the_disk_can_be_deleted(node: &Node) {
+    let mut filler = pod("filler", BUSYBOX, "while :; do cat /dev/zero >>/out/file; done 2>/dev/null");
+    filler["spec"]["priorityClassName"] = json!("system-node-critical");
+    filler["spec"]["volumes"] = json!([{"name": "out", "emptyDir": {}}]);
+    filler["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "out", "mountPath": "/out"}]);
+    node.apply(&filler.to_string());
+    node.until("grep 'is full: released' /var/log/evenkeel/agent.log || ! head -c 1M /dev/zero >probe");
+    node.until("{ evenkeel doctor || true; } | grep 'is full.* are /var/lib/kubelet/pods/.*the pod default/filler'");
+    node.until("evenkeel kubectl delete pod filler --wait=false --ignore-not-found");
+    node.until("test $(df --output=avail -m / | tail -n 1) -gt 2000");
+    node.await_working();
+}
+
+fn etcd_restarts_without_inodes_and_puts_off_its_snapshot(node: &Node) {
+    node.until(&format!("test $(stat -c %s {RESERVE}) = {}", 384 << 20));
+    // It may have been started on a full disk before.
+    node.sh("evenkeel restart etcd");
+    node.sh("mkdir /srv/many; cd /srv/many; ! seq $(df --output=itotal / | tail -n 1) | xargs touch 2>/dev/null");
+    let old = node.pid(Etcd);
+    let write = format!("{} put /test value", node.etcdctl());
+    node.run(&format!("for count in $(seq 250); do {write} || break; done"));
+    node.await_status("etcd to return", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(old));
+    let new = node.pid(Etcd);
+    node.sh(&format!("for count in $(seq 250); do {write}; done"));
+    node.until("evenkeel kubectl create configmap without-inodes");
+    assert_eq!(node.pid(Etcd), new);
+    node.sh("rm -r /srv/many");
     node.await_working();
 }
