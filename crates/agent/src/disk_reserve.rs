@@ -11,10 +11,10 @@ use std::{
 use anyhow::{Context, Result};
 use evenkeel_host::{facts::names_in, files};
 use evenkeel_plan::disk_reserve::{
-    self, DiskSpace, INODES_PER_RELEASE, NEXT_SEGMENTS, OPEN_SEGMENT_BYTES, SEGMENT_BYTES, SPARE_INODES,
+    self, DiskSpace, NEXT_SEGMENTS, OPEN_SEGMENT_BYTES, SEGMENT_BYTES, SPARE_INODES, WRITE_TESTS,
 };
 use rustix::{
-    fs::{FallocateFlags, fallocate, statvfs},
+    fs::{CWD, FallocateFlags, RenameFlags, fallocate, renameat_with, statvfs},
     io::Errno,
 };
 use tokio::task::spawn_blocking;
@@ -63,8 +63,9 @@ pub fn before_start(folder: &Path, all_folders: &[PathBuf]) -> Vec<String> {
         return Vec::new();
     }
     let reserve = reserve_for(folder, all_folders);
+    let write_tests = WRITE_TESTS.map(|name| folder.join(name));
     // etcd may still have all that it needs, so this stops no start.
-    if let Err(error) = release_inodes(folder, &reserve).and_then(|()| preallocate(folder, &reserve)) {
+    if let Err(error) = provide_inodes(folder, &write_tests, &reserve).and_then(|()| preallocate(folder, &reserve)) {
         warn!("cannot give etcd room on its full disk: {error:#}");
     }
     vec![disk_reserve::FLAG_ON_A_FULL_DISK.into()]
@@ -120,8 +121,10 @@ fn preallocate(folder: &Path, reserve: &Path) -> Result<()> {
     allocate(&open(&wal.join(newest), false)?, OPEN_SEGMENT_BYTES, reserve)?;
     let database = open(&folder.join(DATABASE), false)?;
     allocate(&database, disk_reserve::database_bytes(database.metadata()?.len()), reserve)?;
-    for name in NEXT_SEGMENTS {
-        allocate(&open(&wal.join(name), true)?, SEGMENT_BYTES, reserve)?;
+    let next_segments = NEXT_SEGMENTS.map(|name| wal.join(name));
+    provide_inodes(folder, &next_segments, reserve)?;
+    for path in next_segments {
+        allocate(&open(&path, true)?, SEGMENT_BYTES, reserve)?;
     }
     Ok(())
 }
@@ -156,10 +159,18 @@ fn shrink(reserve: &Path, bytes: u64) -> Result<bool> {
     Ok(held > 0)
 }
 
-fn release_inodes(folder: &Path, reserve: &Path) -> Result<()> {
-    if space(folder)?.lacks_inodes() {
-        for name in names_in(reserve).iter().filter(|name| name.starts_with(INODE)).take(INODES_PER_RELEASE) {
-            files::remove_file(&reserve.join(name))?;
+/// If the disk lacks inodes, puts a spare empty file at each of the paths that has no file.
+fn provide_inodes(folder: &Path, paths: &[PathBuf], reserve: &Path) -> Result<()> {
+    if !space(folder)?.lacks_inodes() {
+        return Ok(());
+    }
+    let absent = paths.iter().filter(|path| !path.exists());
+    let spares = names_in(reserve).into_iter().filter(|name| name.starts_with(INODE));
+    for (path, spare) in absent.zip(spares) {
+        // etcd may have created the file since.
+        match renameat_with(CWD, reserve.join(spare), CWD, path, RenameFlags::NOREPLACE) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(error) => return Err(error).with_context(|| format!("cannot create {}", path.display())),
         }
     }
     Ok(())

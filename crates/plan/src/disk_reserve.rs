@@ -17,9 +17,10 @@ pub const SEGMENT_BYTES: u64 = 64_000_000;
 /// The last write to a segment passes its end. And as etcd starts, it frees the segment's unused blocks and allocates
 /// them again, while another writer takes some.
 pub const OPEN_SEGMENT_BYTES: u64 = SEGMENT_BYTES + 16 * MIB;
-/// etcd creates a file as it starts, and another for each of its snapshots.
+/// etcd writes and removes these as it starts, to see that it can.
+pub const WRITE_TESTS: [&str; 4] = [".touch", "member/.touch", "member/snap/.touch", "member/wal/.touch"];
+/// Empty files, to put where etcd is about to create one.
 pub const SPARE_INODES: u32 = 32;
-pub const INODES_PER_RELEASE: usize = 4;
 /// A snapshot needs a new file, and etcd exits if it cannot write one. This puts the next one off.
 pub const FLAG_ON_A_FULL_DISK: &str = "--snapshot-count=100000";
 
@@ -50,7 +51,7 @@ impl DiskSpace {
     }
 
     pub fn lacks_inodes(&self) -> bool {
-        self.free_inodes.is_some_and(|free| free < INODES_PER_RELEASE as u64)
+        self.free_inodes.is_some_and(|free| free < u64::from(SPARE_INODES))
     }
 
     pub fn has_inodes_to_spare(&self) -> bool {

@@ -143,15 +143,20 @@ fn etcd_restarts_without_inodes_and_puts_off_its_snapshot(node: &Node) {
     node.until(&format!("test $(stat -c %s {RESERVE}) = {}", 384 << 20));
     // It may have been started on a full disk before.
     node.sh("evenkeel restart etcd");
-    node.sh("mkdir /srv/many; cd /srv/many; ! seq $(df --output=itotal / | tail -n 1) | xargs touch 2>/dev/null");
     let old = node.pid(Etcd);
     let write = format!("{} put /test value", node.etcdctl());
-    node.run(&format!("for count in $(seq 250); do {write} || break; done"));
-    node.await_status("etcd to return", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(old));
+    node.sh("mkdir /srv/many; systemd-run --unit writer -p WorkingDirectory=/srv/many \
+        bash -c 'for ((name = 0; ; name++)); do : >$${name}; done 2>/dev/null'");
+    node.until("test $(df --output=iavail / | tail -n 1) = 0");
+    eventually("etcd to return after its snapshot has failed", || {
+        node.run(&format!("for count in $(seq 50); do {write} || break; done"));
+        let etcd = node.try_status()?.of(Etcd).clone();
+        if etcd.healthy && etcd.pid != Some(old) { Ok(()) } else { Err(format!("{etcd:?}")) }
+    });
     let new = node.pid(Etcd);
     node.sh(&format!("for count in $(seq 250); do {write}; done"));
     node.until("evenkeel kubectl create configmap without-inodes");
     assert_eq!(node.pid(Etcd), new);
-    node.sh("rm -r /srv/many");
+    node.sh("systemctl stop writer; rm -r /srv/many");
     node.await_working();
 }
