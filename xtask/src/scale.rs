@@ -28,7 +28,7 @@ impl Args {
         machine::install(&[machine::LAB, machine::BENCH])?;
         let program = dist::program(self.program)?;
         let built = Built::by("build", &["--release", "--package", MEASURER])?;
-        let bundle = supplies::bundle(&program)?;
+        let bundle = supplies::default_bundle(&program)?;
         as_root(built.program(MEASURER)?).arg("measure").args([program, bundle]).args(self.parts).show()
     }
 }

@@ -63,10 +63,7 @@ pub fn given(variable: &str) -> Result<Option<PathBuf>> {
 
 /// The default Kubernetes, with containerd 2 and etcd 3.5.
 pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
-    if let Some(bundle) = given(BUNDLE_VARIABLE)? {
-        return Ok(bundle);
-    }
-    if !has_package_managers() {
+    if given(BUNDLE_VARIABLE)?.is_some() || !has_package_managers() {
         return default_bundle(evenkeel);
     }
     let config = config_naming(&newer_programs()?)?;
@@ -75,6 +72,9 @@ pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
 
 /// What the source gives with no config. For `packages`, that is the machine's own distribution's etcd and containerd.
 pub fn default_bundle(evenkeel: &Path) -> Result<PathBuf> {
+    if let Some(bundle) = given(BUNDLE_VARIABLE)? {
+        return Ok(bundle);
+    }
     make_bundle(evenkeel, "default", None)
 }
 

@@ -79,7 +79,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::LAB, machine::BENCH])?;
         let program = dist::program(self.program)?;
-        let (bundle, tools) = (supplies::bundle(&program)?, supplies::tools()?);
+        let (bundle, tools) = (supplies::default_bundle(&program)?, supplies::tools()?);
         // Both sides run the very same programs: kubeadm's come out of the bundle too.
         let kit = supplies::cache()?.join("kubeadm-kit");
         // An interrupted run leaves it.
