@@ -12,6 +12,10 @@ pub struct Consent {
 }
 
 impl Consent {
+    pub fn is_given(&self) -> bool {
+        self.yes
+    }
+
     /// Fails if there is neither a `--yes` nor anyone to ask.
     pub fn can_be_had(&self, danger: &str, command: &str) -> Result<(), Failure> {
         if self.yes || (io::stdin().is_terminal() && io::stderr().is_terminal()) {

@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
 };
 
-use evenkeel_config::{Cluster, Component, Config, Node, Origins, Sha256, SourceName, Version};
+use evenkeel_config::{Cluster, Component, Config, Node, Origins, Secret, Sha256, SourceName, Version};
 use evenkeel_pki::{Authority, NodeKey, Sealed};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -61,6 +61,9 @@ pub struct NodeState {
     /// The certificates that the operator has asked to have issued again, by their digests.
     #[serde(default)]
     pub worn_leaves: BTreeSet<Sha256>,
+    /// The secrets of the latest changes that were rolled back. The logs may still quote them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rejected_secrets: Vec<Secret>,
     /// The `Receipt` that came with its share. A running agent has a newer one, which is not worth a write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub receipt: Option<Sealed>,
@@ -217,6 +220,7 @@ impl NodeState {
             fetch_environment,
             following: Following::default(),
             worn_leaves: BTreeSet::new(),
+            rejected_secrets: Vec::new(),
             receipt: None,
         }
     }
@@ -330,6 +334,7 @@ impl NodeState {
         }
         diagnosis.details.push(format!("the change was rolled back: the node returns to generation {}", good.number));
         self.rejected = Some(Rejection { number: self.desired.number, serial, diagnosis });
+        self.remember_secrets_beyond(&good.config);
         self.desired = good;
         self.tidy();
         true
@@ -421,6 +426,17 @@ pub(crate) mod tests {
             (Source::Packages, Some(Version::new(1, 34, 3)))
         );
         assert_eq!(mirrored.assets, None);
+    }
+
+    #[test]
+    fn a_value_that_was_rolled_back_stays_hidden_in_the_logs() {
+        let mut state = running();
+        let config = crate::difference::tests::config("components: {etcd: {env: {ETCD_MAX_WALS: tiger}}}").config;
+        let next = state.next_generation(proposal(|given| *given = config));
+        state.accept(next, &running().identity, running().pod_subnet, BTreeMap::new());
+        assert!(state.roll_back(2, Diagnosis::new("bad")));
+        let redactor = crate::redaction::Redactor::of(&state, None).unwrap();
+        assert_eq!(redactor.clean(r#"invalid value "tiger""#), r#"invalid value "(hidden)""#);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, ops::Range};
 
 use aho_corasick::{AhoCorasick, BuildError};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use evenkeel_config::PLACEHOLDER;
+use evenkeel_config::{Config, PLACEHOLDER, Secret};
 use evenkeel_pki::Secrets;
 use url::Url;
 
@@ -34,6 +34,22 @@ const MARKS: [(&[&str], Finder); 8] = [
 /// A bare `key` names much that is no secret, such as a taint's.
 const KEYS: [&str; 6] = ["_key", "-key", "apikey", "accesskey", "secretkey", "privatekey"];
 
+impl NodeState {
+    /// Call before the desired generation gives way to one with the config `kept`.
+    pub(crate) fn remember_secrets_beyond(&mut self, kept: &Config) {
+        const MOST: usize = 64;
+        const LONGEST: usize = 4096;
+        let kept = BTreeSet::from_iter(kept.secrets());
+        for secret in self.desired.config.secrets() {
+            let is_known = kept.contains(&secret) || self.rejected_secrets.iter().any(|known| known.expose() == secret);
+            if !is_known && secret.len() <= LONGEST {
+                self.rejected_secrets.push(Secret::new(secret));
+            }
+        }
+        self.rejected_secrets.drain(..self.rejected_secrets.len().saturating_sub(MOST));
+    }
+}
+
 pub struct Redactor {
     known: AhoCorasick,
     marks: AhoCorasick,
@@ -57,6 +73,7 @@ impl Redactor {
             let symmetric = at_rest.all().chain(record.all()).map(|key| &key.key);
             known.extend(signers.chain(service_account.all()).chain(symmetric).map(|key| key.expose().into()));
         }
+        known.extend(node.rejected_secrets.iter().map(|secret| secret.expose().into()));
         let of_s3 = node.fetch_environment.iter().filter(|(name, _)| name.contains("KEY") || name.contains("TOKEN"));
         known.extend(of_s3.map(|(_, value)| value.clone()));
         if let Standing::Joining { ticket, .. } = &node.standing {

@@ -62,7 +62,7 @@ fn restore(value: &mut Value, stored: &Value, path: &str, key: &str, problems: &
             let stored_items = stored.as_array().map(Vec::as_slice).unwrap_or_default();
             let Some(pairs) = pair_items(items, stored_items, path, key) else {
                 let message =
-                    format!("its length has changed, so it is unclear which values `{PLACEHOLDER}` stands for");
+                    format!("an item of it is gone, so it is unclear which values `{PLACEHOLDER}` stands for");
                 let hint = "write its values out; `evenkeel config show --show-secrets` prints them";
                 return problems.push(Problem::new(path, message).hint(hint));
             };
@@ -104,12 +104,13 @@ fn pair_items(items: &[Value], stored: &[Value], path: &str, key: &str) -> Optio
     };
     let matches: Option<Vec<_>> = kept.iter().map(only_match).collect();
     let hidden = with_placeholders(&shown);
+    let has_look_alikes = BTreeSet::from_iter(hidden.iter().map(|at| shown[*at].to_string())).len() < hidden.len();
     let stored_indexes = match matches {
         Some(matches) if BTreeSet::from_iter(&matches).len() == kept.len() => matches,
-        // Items have been edited in place, or there was no such list.
-        _ if items.len() == stored.len() || stored.is_empty() => kept.clone(),
-        // Items have only been added.
+        // Items have only been added or edited.
         _ if kept.len() == hidden.len() => hidden,
+        // Items have been replaced where they stood, or there was no such list.
+        _ if (items.len() == stored.len() && !has_look_alikes) || stored.is_empty() => kept.clone(),
         _ => return None,
     };
     Some(kept.into_iter().zip(stored_indexes).collect())

@@ -80,7 +80,8 @@ fn an_edited_list_keeps_the_right_values_or_is_refused() {
         let restored = config(chart(&edited.replace('_', "(hidden)"))).with_secrets_of(&config(chart(stored)));
         restored.map(|config| json!(config.cluster.addons["shop"].values["l"])).map_err(|it| it[0].to_string())
     };
-    assert_eq!(edit("{l: [a, 2, c]}", "{l: [_, new, _]}"), Ok(json!(["a", "new", "c"])));
+    // The third may have been replaced, or the first deleted.
+    assert!(edit("{l: [a, b, c]}", "{l: [_, _, new]}").unwrap_err().contains("--show-secrets"));
     assert_eq!(edit("{l: [a, 2]}", "{l: [new, _, _, last]}"), Ok(json!(["new", "a", 2, "last"])));
     assert_eq!(edit("{l: [{a: 1}, {b: 2}, {c: 3}]}", "{l: [{c: _}, {a: _}]}"), Ok(json!([{"c": 3}, {"a": 1}])));
     assert_eq!(edit("{l: [{a: 1}, {a: 2}]}", "{l: [{a: _, b: 5}, {a: _}]}"), Ok(json!([{"a": 1, "b": 5}, {"a": 2}])));

@@ -16,7 +16,7 @@ use evenkeel_plan::{
 
 use super::{
     change::{Change, Desk, Pace},
-    config::load_file,
+    config::load_for_cluster,
     fetch::SourceFlags,
 };
 use crate::{
@@ -83,7 +83,7 @@ pub struct Upgrade {
 impl File {
     fn change(&self, secrecy: Secrecy) -> Result<(Desk, Change), Failure> {
         session::require_root()?;
-        let (source, loaded) = (self.source.source()?, load_file(&self.config)?);
+        let (source, loaded) = (self.source.source()?, load_for_cluster(&self.config)?);
         work_out(&loaded, source, secrecy)
     }
 }

@@ -16,6 +16,7 @@ use evenkeel_plan::{
     render::{self, Rendered},
 };
 
+use super::change::Desk;
 use crate::{
     content,
     failure::{Failure, Outcome},
@@ -107,9 +108,21 @@ pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
     with_stored_secrets(read_config(path)?.0)
 }
 
-fn with_stored_secrets(mut loaded: Loaded) -> Result<Loaded, Failure> {
+/// As [`load_file`], for a change to the cluster, which knows better what the other nodes' hidden values are.
+pub fn load_for_cluster(path: &Path) -> Result<Loaded, Failure> {
+    with_secrets_of(read_config(path)?.0, || {
+        let Desk { cluster, basis, .. } = Desk::open()?;
+        Ok(basis.with_present_documents(cluster.node.desired.config, &cluster.node.identity.name))
+    })
+}
+
+fn with_stored_secrets(loaded: Loaded) -> Result<Loaded, Failure> {
+    with_secrets_of(loaded, || Ok(stored_config()?.unwrap_or_default()))
+}
+
+fn with_secrets_of(mut loaded: Loaded, stored: impl FnOnce() -> Result<Config, Failure>) -> Result<Loaded, Failure> {
     if loaded.config.has_placeholders() {
-        let stored = stored_config()?.unwrap_or_default();
+        let stored = stored()?;
         loaded.config =
             loaded.config.with_secrets_of(&stored).map_err(|problems| refusal(problems, &loaded.origins))?;
     }

@@ -29,6 +29,7 @@ use tokio::time::{Instant, sleep};
 use super::setup::{self, Prepared};
 use crate::{
     cluster::new_runtime,
+    confirm::Consent,
     failure::{Failure, Outcome},
     output, session,
 };
@@ -48,6 +49,8 @@ pub struct Args {
     /// How long to wait. The work goes on after it
     #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 impl Args {
@@ -55,7 +58,7 @@ impl Args {
         session::require_root()?;
         let token = self.token()?;
         let own = self.node_file()?;
-        Ok(conclude(&join(&token, own.as_ref(), self.timeout)?))
+        Ok(conclude(&join(&token, own.as_ref(), self.timeout, Some(&self.consent))?))
     }
 
     fn token(&self) -> Result<Token, Failure> {
@@ -77,8 +80,14 @@ impl Args {
     }
 }
 
-/// Makes this host a member, or carries on with that. `own` has its Node document.
-pub fn join(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<Status, Failure> {
+/// Makes this host a member, or carries on with that. `own` has its Node document. `consent` is absent if the
+/// operator has been asked already.
+pub fn join(
+    token: &Token,
+    own: Option<&Loaded>,
+    timeout: Duration,
+    consent: Option<&Consent>,
+) -> Result<Status, Failure> {
     session::require_root()?;
     let mut resumes = stored::node(&state::locate()?)?.is_some();
     loop {
@@ -89,7 +98,7 @@ pub fn join(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<St
                 resumes = false;
                 continue;
             }
-            Some(node) => resume(&node, token, own)?,
+            Some(node) => resume(&node, token, own, consent)?,
             None => begin(token, own, timeout)?,
         };
         drop(turn);
@@ -231,7 +240,12 @@ async fn try_doors(offer: &Offer) -> Vec<Finding> {
 }
 
 /// Carries on with a join that was begun before, or proves again one that is complete.
-fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeState, Failure> {
+fn resume(
+    node: &NodeState,
+    token: &Token,
+    own: Option<&Loaded>,
+    consent: Option<&Consent>,
+) -> Result<NodeState, Failure> {
     if let Some(why) = node.why_out() {
         return Err(why.into());
     }
@@ -242,6 +256,7 @@ fn resume(node: &NodeState, token: &Token, own: Option<&Loaded>) -> Result<NodeS
     let proposal = proposal(own, &node.desired.config, &node.desired.origins, None);
     let prepared = setup::prepare(proposal, Some(node), node.role)?;
     setup::pass_preflight(&prepared, Vec::new())?;
+    setup::confirm_change(node, &prepared, consent)?;
     Ok(setup::store(&prepared, |found| {
         let mut node = found.context("the node's state has gone")?;
         node.accept(prepared.generation.clone(), &prepared.needs.identity, node.pod_subnet, Default::default());

@@ -20,7 +20,8 @@ use evenkeel_plan::{
     roster::{Endpoints, Role},
 };
 
-use crate::{failure::Failure, output, session};
+use super::change::removals;
+use crate::{confirm::Consent, failure::Failure, output, session};
 
 /// What a command has found and decided while it has touched nothing.
 pub struct Prepared {
@@ -158,6 +159,13 @@ pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), F
     }
     let lines = failures.iter().map(|failure| format!("{}\n  fix: {}", failure.message, failure.fix));
     Err(Failure::new("this host cannot run the node as it is; nothing was changed").details(lines))
+}
+
+/// Shows what the node's new generation changes, and asks before it removes anything.
+pub fn confirm_change(node: &NodeState, prepared: &Prepared, consent: Option<&Consent>) -> Result<(), Failure> {
+    let Some((summary, consent)) = node.summary_of(&prepared.generation).zip(consent) else { return Ok(()) };
+    output::note(&summary);
+    removals::confirm(&summary.removed, consent)
 }
 
 /// Each step can be repeated, and the node exists only with the last, so a kill at any point loses nothing.

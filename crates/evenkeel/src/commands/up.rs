@@ -23,7 +23,7 @@ use ipnet::Ipv4Net;
 
 use super::{
     apply,
-    change::{Pace, removals},
+    change::Pace,
     config::refusal,
     fetch::SourceFlags,
     setup::{self, Prepared},
@@ -134,9 +134,8 @@ pub fn store(
         refuse_new_encryption_key(node, &prepared)?;
     }
     setup::pass_preflight(&prepared, Vec::new())?;
-    if let Some((summary, consent)) = known.and_then(|node| node.summary_of(&prepared.generation)).zip(consent) {
-        output::note(&summary);
-        removals::confirm(&summary.removed, consent)?;
+    if let Some(node) = &known {
+        setup::confirm_change(node, &prepared, consent)?;
     }
     Ok(setup::store(&prepared, |found| accept(&prepared, found))?)
 }

@@ -1,6 +1,7 @@
 //! What a change adds, changes, restarts and removes. A command asks before it removes anything.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     fmt,
 };
@@ -127,14 +128,26 @@ impl Comparison<'_> {
                 was.len() - is.len(),
                 was.len()
             ));
-        } else if is.len() == was.len() && !gone.is_empty() {
-            for (index, (was, is)) in was.iter().zip(is).enumerate() {
-                self.compare(&[path, &[index.to_string().as_str()]].concat(), Some(was), Some(is));
-            }
-        } else if is.len() > was.len() && gone.is_empty() {
+        } else if !gone.is_empty() {
+            self.compare_replaced_items(path, was, is);
+        } else if is.len() > was.len() {
             self.summary.added.push(self.name(path));
         } else {
             self.change(path, &was[0]);
+        }
+    }
+
+    /// Each item that is gone is held against the new one that is most like it.
+    fn compare_replaced_items(&mut self, path: &[&str], was: &[Value], is: &[Value]) {
+        let mut new: Vec<_> = is.iter().filter(|item| !was.contains(item)).collect();
+        for (index, old) in was.iter().enumerate().filter(|(_, item)| !is.contains(item)) {
+            let same_name = (0..new.len()).filter(|at| new[*at]["name"] == old["name"]);
+            let best = same_name.min_by_key(|at| Reverse(shared_fields(old, new[*at])));
+            let successor = best.map(|at| new.remove(at));
+            self.compare(&[path, &[index.to_string().as_str()]].concat(), Some(old), successor);
+        }
+        if !new.is_empty() {
+            self.summary.added.push(self.name(path));
         }
     }
 
@@ -178,6 +191,10 @@ impl Comparison<'_> {
 /// Whether the keys there are another program's, and have no defaults of ours.
 fn is_free_form(path: &[&str]) -> bool {
     matches!(path, ["components", ..] | ["addons", _, "values", ..])
+}
+
+fn shared_fields(one: &Value, other: &Value) -> usize {
+    one.as_object().into_iter().flatten().filter(|(key, value)| other[key] == **value).count()
 }
 
 fn text_of(value: &Value) -> String {

@@ -126,6 +126,8 @@ fn each_kind_of_removal_is_found() {
         (&chart("timeout: 9m"), &chart(""), "addons.a.timeout (was 9m)"),
         (&chart("values: {l: [1, 2]}"), &chart("values: {l: [1]}"), "addons.a.values.l (1 of its 2 items)"),
         (&chart("values: {l: [{a: 1, b: 2}]}"), &chart("values: {l: [{a: 1}]}"), "addons.a.values.l.0.b"),
+        (&chart("values: {l: [{a: 1, b: 2}]}"), &chart("values: {l: [{c: 3}, {a: 1}]}"), "addons.a.values.l.0.b"),
+        (&chart("values: {l: [{name: x}]}"), &chart("values: {l: [{name: w}, {name: z}]}"), "addons.a.values.l.0"),
         (
             &chart("namespace: x"),
             &chart("namespace: z"),
@@ -157,6 +159,7 @@ fn adding_and_altering_removes_nothing() {
         ("addons: {local-storage: {enabled: false}}", DEFAULTS),
         ("{kind: Node, name: n1, address: 192.0.2.1}", "{kind: Node, name: n1, labels: {a: b}}"),
         (&chart("{on: true, l: [{a: 1}, {b: 2}]}"), &chart("{on: false, l: [{b: 2}, {a: 1}], more: 1}")),
+        (&chart("{l: [{a: 1, c: 1}, {b: 2}]}"), &chart("{l: [{b: 2}, {a: 1, c: 5}]}")),
         (&manifests(&["x"]), &manifests(&["w", "x"])),
     ] {
         let summary = summarize(old, new);

@@ -94,6 +94,15 @@ impl Basis {
         node.share_of(node.document.as_ref().or(recorded).unwrap_or(&Node::default()))
     }
 
+    /// `stored` is the config of the node `own`, whose copies of the others' documents `up` may have outdated there.
+    pub fn with_present_documents(&self, mut stored: Config, own: &str) -> Config {
+        for node in self.nodes.iter().filter(|node| node.identity.name != own && node.document.is_some()) {
+            stored.nodes.retain(|copy| copy.name.as_ref() != Some(&node.identity.name));
+            stored.nodes.push(self.document_of(node));
+        }
+        stored
+    }
+
     /// Lays a file over the cluster's config. A node that it leaves out keeps its document, and one with no name is
     /// that of the node at its address, or else of `own`.
     pub fn sketch(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> Sketch {
@@ -204,6 +213,12 @@ impl Basis {
         if let Some(cluster) = worked {
             let worked = Config { cluster: cluster.clone(), ..old };
             summary.limit_removals_to(summary::of_configs(&worked, &new, &sketch.origins).removed);
+        }
+        for node in self.nodes.iter().filter(|node| node.document.is_none()) {
+            let name = &node.identity.name;
+            if sketch.given.contains(name) {
+                summary.removed.push(format!("{name}: whatever `up` has put in its document, as it does not answer"));
+            }
         }
         summary
     }

@@ -38,6 +38,11 @@ impl Basis {
         let now = &self.spec;
         let is_last_command = now.made.as_ref().is_some_and(|made| made.from == Some(number));
         let mut config = Config { cluster: earlier.config.cluster.clone(), nodes: Vec::new() };
+        // These count only when a cluster is created, and could not be given again.
+        config.cluster.keys.encryption = now.config.cluster.keys.encryption.clone();
+        if self.nodes.len() > 1 && now.config.cluster.etcd.auxiliaries_until.is_none() {
+            config.cluster.etcd.auxiliaries_until = None;
+        }
         for present in &now.config.nodes {
             let is_its = |node: &&Node| node.name == present.name;
             let replaced = now.replaced.iter().find(is_its).filter(|_| is_last_command);

@@ -132,7 +132,8 @@ impl Args {
             let failed = format!("cannot {}", step.describe(&hosts, lead));
             let hint = "remove the cause and run the command again; it carries on from here";
             let fetches = cluster.as_ref().is_none_or(|cluster| cluster.fetches);
-            crew.take(step, lead, fetches, &summary.removed)
+            let confirmed = (!self.consent.is_given()).then_some(&summary.removed[..]);
+            crew.take(step, lead, fetches, confirmed)
                 .map_err(|each| Failure::of_hosts(failed, each).after_changes().hint(hint))?;
         }
 
@@ -255,8 +256,8 @@ impl Crew<'_> {
             .map(drop)
     }
 
-    /// `fetches`: the leading host is to get programs. `confirmed` are the removals of the plan.
-    fn take(&mut self, step: &Step, lead: usize, fetches: bool, confirmed: &[String]) -> Result<(), Failures> {
+    /// `fetches`: the leading host is to get programs. `confirmed` are the removals of the plan, unless all are agreed to.
+    fn take(&mut self, step: &Step, lead: usize, fetches: bool, confirmed: Option<&[String]>) -> Result<(), Failures> {
         let (order, hosts) = (self.order.clone(), self.hosts);
         let (timeout, own) = (order.timeout, hosts[lead].document_in(&order.site).config);
         let on_lead = |failure| vec![(hosts[lead].label().to_owned(), failure)];
@@ -270,7 +271,7 @@ impl Crew<'_> {
             }),
             Step::Apply | Step::Forget => {
                 // The documents of removed nodes go with those nodes.
-                let confirmed = (*step == Step::Apply).then(|| confirmed.to_vec());
+                let confirmed = confirmed.filter(|_| *step == Step::Apply).map(<[_]>::to_vec);
                 self.each(&[lead], "the config is rolled out", |_| Request::Apply {
                     order: order.clone(),
                     confirmed: confirmed.clone(),

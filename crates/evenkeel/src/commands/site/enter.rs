@@ -116,7 +116,7 @@ impl Args {
         match token {
             Some(token) => {
                 arrival::install_command();
-                Ok(join::conclude(&join::join(&token, None, WORK_TIME)?))
+                Ok(join::conclude(&join::join(&token, None, WORK_TIME, None)?))
             }
             None => self.found(brief, brief.founding.as_ref().context("the file can neither found nor join")?),
         }

@@ -94,7 +94,7 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
         Request::Join { token, own, timeout } => {
             arrival::install_command();
             let token = Token::parse(token.expose()).context("cannot read the token")?;
-            join::join(&token, Some(&own), timeout).map(|_| Value::Null)
+            join::join(&token, Some(&own), timeout, None).map(|_| Value::Null)
         }
         Request::Remove { name, drain, timeout } => {
             json(Cluster::as_controller()?.wish(&name, Change::Leave { drain }, timeout, |_| ())?)
@@ -172,17 +172,17 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
         desk = Desk::open()?;
     }
     let (sketch, source) = sketch(&desk, order);
+    let change = desk.change_to(sketch, source)?;
+    // The cluster may have changed since the plan was made, and the new programs were not known then.
     if let Some(confirmed) = confirmed {
-        let mut unconfirmed = desk.basis.summary(&sketch, desk.worked.as_ref()).removed;
+        let mut unconfirmed = change.preview.summary.removed.clone();
         unconfirmed.retain(|setting| !confirmed.contains(setting));
         if !unconfirmed.is_empty() {
-            return Err(Failure::new(
-                "the cluster has changed since the plan was made, and the site would remove more",
-            )
-            .details(unconfirmed));
+            return Err(Failure::new("the site would remove more than the plan has said")
+                .details(unconfirmed)
+                .hint("if that is meant, run the command again with --yes"));
         }
     }
-    let change = desk.change_to(sketch, source)?;
     if !change.preview.phases.is_empty() {
         output::note(change.preview.details());
     }

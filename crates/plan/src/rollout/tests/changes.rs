@@ -162,6 +162,37 @@ fn undo_brings_back_the_document_that_a_node_ran_and_leaves_the_others() {
 }
 
 #[test]
+fn undo_leaves_out_what_only_a_new_cluster_takes() {
+    let cluster = Cluster::with_workers(0);
+    let mut earlier = basis(&cluster).spec;
+    earlier.config.cluster.etcd.auxiliaries_until = Some(3);
+    earlier.config.cluster.keys.encryption = Some(evenkeel_config::Secret::new("retired"));
+    let undone = basis(&cluster).sketch_of_earlier(1, &earlier, "n1");
+    assert_eq!(undone.config.cluster, basis(&cluster).spec.config.cluster);
+}
+
+#[test]
+fn a_document_for_a_node_that_does_not_answer_may_remove_anything() {
+    let cluster = Cluster::with_workers(0);
+    let (mut basis, sketch) = (basis(&cluster), sketch(&cluster, "{kind: Node, name: n2, labels: {a: b}}"));
+    assert_eq!(basis.summary(&sketch, None).removed, [""; 0]);
+    basis.nodes.iter_mut().for_each(|node| node.document = None);
+    let removed = basis.summary(&sketch, None).removed;
+    assert_eq!(removed, ["n2: whatever `up` has put in its document, as it does not answer"]);
+}
+
+#[test]
+fn a_hidden_value_of_another_node_is_the_one_that_it_runs() {
+    let document =
+        |token| config(&format!("{{kind: Node, name: n2, components: {{kubelet: {{env: {{A: {token}}}}}}}}}"));
+    let mut basis = basis(&Cluster::with_workers(0));
+    let second = basis.nodes.iter_mut().find(|node| node.identity.name == "n2").unwrap();
+    second.document = document("new").config.nodes.pop();
+    let stored = basis.with_present_documents(document("old").config, "n1");
+    assert_eq!(document("(hidden)").config.with_secrets_of(&stored), Ok(document("new").config));
+}
+
+#[test]
 fn a_plan_shows_each_action_once() {
     let cluster = Cluster::with_workers(2);
     let file = "components: {kubelet: {env: {HTTPS_PROXY: 'http://p.test'}}, kube-scheduler: {args: {--v: 2}}}";
