@@ -64,6 +64,7 @@ pub struct Applied {
     pub specs: BTreeMap<Component, ProcessSpec>,
     pub profile: Profile,
     pub posts: BTreeMap<Component, Sockets>,
+    pub unreserved_memory: Option<u64>,
     /// A leaf that the operator has asked to replace is still in use.
     pub has_worn_leaves: bool,
     /// Of authorities that expire, and of tools that are not installed.
@@ -262,6 +263,7 @@ impl Local {
             specs,
             profile,
             posts: rendered.posts,
+            unreserved_memory: rendered.unreserved_memory,
             has_worn_leaves: leaves.values().any(|leaf| renewal::is_worn(leaf, &self.node.worn_leaves)),
             warnings: expiring.chain(guests.iter().flatten().cloned()).collect(),
             holdings: self.node.holdings.clone(),

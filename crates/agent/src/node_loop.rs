@@ -312,6 +312,11 @@ impl NodeLoop {
             work.files = Progress::Failed(diagnose::lost_etcd_data(&self.local.layout.etcd));
         }
         self.note_members();
+        if self.crew.room_for_reservation(&self.local, &self.supervisor) == Progress::Done(None)
+            && self.store(|node| node.reserves_memory = true)
+        {
+            info!("the pods leave room for it, so the node now reserves memory for its own processes");
+        }
         self.note_crossing(work);
         if let Some(subnet) =
             work.registered().and_then(|node| node.pod_subnet).filter(|subnet| *subnet != self.local.node.pod_subnet)
@@ -412,7 +417,10 @@ impl NodeLoop {
         let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
         let applied = self.local.applied.as_ref();
         let (of_etcd, of_liaison) = (&self.crew.keeper.warnings, self.crew.liaison.warnings());
-        let warnings = [work.archives.done(), Some(of_etcd), applied.map(|it| &it.warnings), Some(&of_liaison)];
+        let of_memory = self.crew.room_for_reservation(&self.local, &self.supervisor).done().cloned();
+        let of_memory = Vec::from_iter(of_memory.flatten());
+        let warnings =
+            [Some(&of_memory), work.archives.done(), Some(of_etcd), applied.map(|it| &it.warnings), Some(&of_liaison)];
         Status {
             healthy: done && !work.awaits_cni(),
             awaits_cni: done && work.awaits_cni(),

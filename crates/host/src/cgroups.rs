@@ -75,6 +75,21 @@ pub fn members(group: &Path) -> BTreeSet<u32> {
         .collect()
 }
 
+/// The bytes that all pods hold, and that the kernel cannot take back.
+pub fn memory_of_pods() -> u64 {
+    let (hierarchy, fields) = if is_v2() { ("", ["anon", "shmem"]) } else { ("memory", ["total_rss", "total_shmem"]) };
+    let mut bytes = 0;
+    for group in [POD_SLICE, "kubepods"] {
+        let counts = procfs::text(Path::new(ROOT).join(hierarchy).join(group).join("memory.stat"));
+        for (_, count) in
+            counts.lines().filter_map(|line| line.split_once(' ')).filter(|(name, _)| fields.contains(name))
+        {
+            bytes += count.parse().unwrap_or(0);
+        }
+    }
+    bytes
+}
+
 /// etcd's cgroup in each hierarchy that shares out CPU or I/O.
 fn etcd_groups(mounts: &[Mount]) -> Vec<PathBuf> {
     if is_v2() {

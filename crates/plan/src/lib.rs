@@ -30,6 +30,7 @@ pub mod kubeconfig;
 pub mod layout;
 pub mod leadership;
 pub mod membership;
+pub mod memory_reservation;
 pub mod metrics;
 pub mod moving;
 pub mod network;

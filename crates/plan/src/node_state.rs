@@ -61,6 +61,9 @@ pub struct NodeState {
     /// The certificates that the operator has asked to have issued again, by their digests.
     #[serde(default)]
     pub worn_leaves: BTreeSet<Sha256>,
+    /// False on a node that once offered its pods all memory, until they fit beside the reservation.
+    #[serde(default)]
+    pub reserves_memory: bool,
     /// The secrets of the latest changes that were rolled back. The logs may still quote them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rejected_secrets: Vec<Secret>,
@@ -220,6 +223,7 @@ impl NodeState {
             fetch_environment,
             following: Following::default(),
             worn_leaves: BTreeSet::new(),
+            reserves_memory: true,
             rejected_secrets: Vec::new(),
             receipt: None,
         }

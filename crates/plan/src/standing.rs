@@ -154,6 +154,7 @@ impl NodeState {
             voters: self.other_voters(),
             votes: self.serves(),
             others: others.filter_map(|other| other.endpoints.control_plane).collect(),
+            reserves_memory: self.reserves_memory,
         }
     }
 

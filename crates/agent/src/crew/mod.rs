@@ -32,6 +32,7 @@ use crate::{
         housekeeping::Housekeeping,
         images::{Archives, OwnImages, Runtime},
         leadership::Leadership,
+        memory_reservation::RoomForReservation,
         network::{self, Network},
         overlay::{self, Overlay},
         stop_pods::StopPods,
@@ -54,6 +55,7 @@ pub struct Crew {
     leadership: Worker<Leadership>,
     stop_pods: Worker<StopPods>,
     verify: Worker<Verify>,
+    room: Worker<RoomForReservation>,
     round: u64,
     proven: Option<verify::Input>,
 }
@@ -78,6 +80,7 @@ impl Crew {
             leadership: Worker::spawn(Leadership(local.clients()), waker),
             stop_pods: Worker::spawn(StopPods(local.clients()), waker),
             verify: Worker::spawn(Verify { clients: local.clients(), controllers }, waker),
+            room: Worker::spawn(RoomForReservation(local.clients()), waker),
             known,
             round: 0,
             proven: None,
@@ -171,6 +174,13 @@ impl Crew {
                 recovering => recovering,
             },
         }
+    }
+
+    /// Pending unless the node has yet to reserve memory. Then done, with the reason if it cannot.
+    pub fn room_for_reservation(&self, local: &Local, supervisor: &Supervisor) -> Progress<Option<String>> {
+        let reservation = local.applied.as_ref().and_then(|applied| applied.unreserved_memory);
+        let is_due = !local.node.reserves_memory && supervisor.is_healthy(Component::Kubelet);
+        self.room.direct(reservation.filter(|_| is_due).map(|bytes| (local.node.identity.name.clone(), bytes)))
     }
 
     /// Gives the state of the standing proof, and that of the one that was last asked for.

@@ -11,6 +11,7 @@ pub mod images;
 pub mod keys;
 pub mod leadership;
 pub mod listener;
+pub mod memory_reservation;
 pub mod metrics;
 pub mod network;
 pub mod node;

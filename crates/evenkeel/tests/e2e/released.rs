@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod},
-    harness::{BUNDLE, CONFIG, Node, expect, provided, scenarios},
+    harness::{BUNDLE, CONFIG, Node, eventually, expect, provided, scenarios},
     older_disks,
     rolling::finish_rollout,
     upgrades::OLDER_BUNDLE,
@@ -59,11 +59,24 @@ fn released_cluster(bundle: &str) -> Cluster {
     admin.apply(&claim.to_string());
     start_with_the_volume(admin, "writer", "echo released > /data/note; echo written; exec sleep 3600");
     admin.until("evenkeel kubectl logs writer | grep written");
+    let mut large = pod("large", BUSYBOX, "exec sleep 3600");
+    large["spec"]["nodeName"] = "n4".into();
+    large["spec"]["containers"][0]["resources"] =
+        json!({"requests": {"memory": format!("{}Mi", memory_for_pods(admin) - 300)}});
+    admin.apply(&large.to_string());
+    admin.kubectl("wait pod large --for condition=Ready --timeout 2m");
     admin.kubectl("create secret generic kept --from-literal key=value");
     admin.sh("evenkeel kubeconfig > released.kubeconfig
         evenkeel token create --ttl 2h > released.token
         evenkeel etcd snapshot save released.backup");
     cluster
+}
+
+/// On n4, in MiB.
+#[track_caller]
+fn memory_for_pods(admin: &Node) -> u64 {
+    let allocatable = admin.kubectl("get node n4 -o jsonpath={.status.allocatable.memory}");
+    evenkeel_plan::volumes::size::bytes(&allocatable.into()).unwrap() >> 20
 }
 
 #[track_caller]
@@ -80,6 +93,7 @@ fn a_released_cluster_is_upgraded_and_outlasts_hosts_from_the_past() {
     scenarios!(
         released_cluster(BUNDLE),
         evenkeel_is_upgraded_under_load,
+        memory_is_reserved_only_once_the_pods_fit,
         the_config_the_kubeconfig_and_the_volume_still_work,
         |cluster| older_disks::a_cloned_controller_stays_out(cluster, cluster.node(2)),
         older_disks::no_secret_is_written_with_a_retired_key,
@@ -93,6 +107,7 @@ fn a_released_cluster_with_older_programs_is_upgraded_and_outlasts_hosts_from_th
     scenarios!(
         released_cluster(OLDER_BUNDLE),
         evenkeel_is_upgraded_under_load,
+        memory_is_reserved_only_once_the_pods_fit,
         the_config_the_kubeconfig_and_the_volume_still_work,
         older_disks::no_api_server_of_a_version_that_was_left_behind_serves,
         |cluster| older_disks::a_revision_that_went_back_begins_an_epoch(cluster, 2),
@@ -117,6 +132,19 @@ fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
     }
     cluster.await_healthy();
     assert_eq!(admin.kubectl("get pod writer -o jsonpath='{.status.phase} {..restartCount}'"), "Running 0");
+}
+
+fn memory_is_reserved_only_once_the_pods_fit(cluster: &Cluster) {
+    let (admin, worker) = (cluster.node(1), cluster.node(4));
+    worker.until("evenkeel status --local 2>&1 | grep 'no memory is reserved'");
+    assert_eq!(admin.kubectl("get pod large -o jsonpath='{.status.phase} {..restartCount}'"), "Running 0");
+    let before = memory_for_pods(admin);
+    admin.kubectl("delete pod large");
+    eventually("the reservation", || (memory_for_pods(admin) + 256 <= before).then_some(()).ok_or("there is none"));
+    for node in cluster.members() {
+        node.until("grep -q '\"memory\": \"' /var/lib/evenkeel/config/kubelet.json");
+        node.await_working();
+    }
 }
 
 fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {

@@ -78,6 +78,7 @@ pub struct Place {
     pub votes: bool,
     /// The other controllers that serve.
     pub others: Vec<ControlPlane>,
+    pub reserves_memory: bool,
 }
 
 impl Inputs<'_> {
@@ -107,6 +108,8 @@ impl Inputs<'_> {
 /// It has no `Debug`, because files hold keys.
 #[derive(Default)]
 pub struct Rendered {
+    /// By how many bytes the memory for pods shrinks once the node makes its reservation, if it has yet to.
+    pub unreserved_memory: Option<u64>,
     pub files: BTreeMap<PathBuf, File>,
     /// Those of `files` that are outside our folders, or may be.
     pub guests: BTreeMap<PathBuf, Guest>,

@@ -122,6 +122,7 @@ pub(super) fn with_placeholders<T>(
             voters: Vec::new(),
             votes: true,
             others: Vec::new(),
+            reserves_memory: true,
         },
         pod_subnet: ranges.first_subnet(),
         ranges: &ranges,

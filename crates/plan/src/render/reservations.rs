@@ -7,10 +7,12 @@ use crate::roster::Role;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+/// The kubelet has this one when no memory is reserved.
+const LEAST_THRESHOLD: u64 = 100 * MIB;
 
 /// Adds ours to the kubelet's defaults. A resource that the operator reserves is left to the operator, because the
 /// kubelet adds all reservations up, and does not start if they exceed the host.
-pub(super) fn add(draft: &Draft, defaults: &mut Value) {
+pub(super) fn add(draft: &mut Draft, defaults: &mut Value) {
     // With this cgroup, our figures could become limits on it.
     if draft.given_key("/kubeReservedCgroup").is_some() || draft.given("--kube-reserved-cgroup").is_some() {
         return;
@@ -20,9 +22,14 @@ pub(super) fn add(draft: &Draft, defaults: &mut Value) {
     // The memory manager's figure must equal the sum of the reservations and the eviction threshold.
     let has_memory_manager = draft.given_key("/reservedMemory").is_some() || draft.given("--reserved-memory").is_some();
     if !is_reserved_by_operator(draft, "memory") && !has_memory_manager {
-        let threshold = (platform.memory_bytes / 64).clamp(100 * MIB, 512 * MIB);
-        defaults["kubeReserved"]["memory"] = mebibytes(reserved_memory(role, platform.memory_bytes));
-        defaults["evictionHard"]["memory.available"] = mebibytes(threshold);
+        let threshold = (platform.memory_bytes / 64).clamp(LEAST_THRESHOLD, 512 * MIB);
+        let reserved = reserved_memory(role, platform.memory_bytes);
+        if draft.inputs.place.reserves_memory {
+            defaults["kubeReserved"]["memory"] = mebibytes(reserved);
+            defaults["evictionHard"]["memory.available"] = mebibytes(threshold);
+        } else {
+            draft.out.unreserved_memory = Some(reserved + threshold - LEAST_THRESHOLD);
+        }
     }
     if !is_reserved_by_operator(draft, "pid") {
         let reserved = reserved_pids(role, platform.pid_limit);
