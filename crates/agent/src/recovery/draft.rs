@@ -26,7 +26,7 @@ use evenkeel_plan::{
     render,
     roster::Roster,
     standing,
-    volumes::inventory,
+    volumes::inventory::BackedUp,
 };
 
 use super::{Asker, Handover, Private, Workshop, asking::roster_in, handover, log::Log};
@@ -115,8 +115,8 @@ impl Draft {
     }
 
     /// The PersistentVolumes in the new main etcd.
-    pub async fn volumes(&self) -> Result<Entries> {
-        self.main()?.etcd.list(inventory::ETCD_PREFIX).await
+    pub async fn volumes(&self) -> Result<BackedUp> {
+        super::volumes::read(&self.main()?.etcd).await
     }
 
     /// Decides on the new epoch and roster, from the record in the new main etcd. `present` is the roster of today.

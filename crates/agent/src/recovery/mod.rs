@@ -8,6 +8,7 @@ mod draft;
 mod handover;
 mod log;
 mod revision;
+mod volumes;
 mod workshop;
 
 pub use asking::Asker;

@@ -48,7 +48,7 @@ fn a_damaged_backup_and_a_needless_recovery_are_refused(cluster: &Cluster) {
     expect(node.run(&format!("evenkeel etcd restore {BACKUP}")), 2, &["--yes"]);
     expect(node.run("evenkeel etcd recover --yes"), 1, &["has a quorum"]);
     assert_eq!((node.status().agent.pid, node.restarted_since(&before)), (before.agent.pid, Vec::new()));
-    assert_eq!(node.sh(&format!("ls -A {ETCD}")), "member");
+    assert_eq!(node.sh(&format!("ls -A {ETCD} -I evenkeel-reserve")), "member");
 }
 
 fn the_only_member_is_left_alone_until_it_is_restored(cluster: &Cluster) {
@@ -192,7 +192,7 @@ fn a_restore_that_is_cut_short_can_be_run_again() {
     node.await_working();
     node.sh(&restore);
     has_what_was_backed_up(&node);
-    assert_eq!(node.sh(&format!("ls -A {ETCD}")), "member\nset-aside");
+    assert_eq!(node.sh(&format!("ls -A {ETCD} -I evenkeel-reserve")), "member\nset-aside");
 }
 
 #[test]

@@ -13,10 +13,10 @@ use super::{
     node::{Location, Stored},
     only_host,
 };
-use crate::{overview::printable, record::Entries};
+use crate::overview::printable;
 
-/// Where the API server keeps PersistentVolumes in etcd.
-pub const ETCD_PREFIX: &str = "/registry/persistentvolumes/";
+/// Every PersistentVolume in a backup by its name, with the place of those that are ours.
+pub type BackedUp = BTreeMap<String, Option<Location>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
@@ -130,10 +130,10 @@ fn missing_data(volume: &LocalVolume, at: &Location, disks: &Disks) -> Option<Mi
     Some(Mismatch { node: node.clone(), warning })
 }
 
-/// What a restore does to local volumes. `backup` has the entries under [`ETCD_PREFIX`], `present` is absent if the
-/// cluster does not answer, and `here` is what this host's disks hold.
-pub fn restore_consequences(backup: &Entries, present: Option<&[LocalVolume]>, here: &[Stored]) -> Vec<String> {
-    let is_in_backup = |name: &str| backup.contains_key(&format!("{ETCD_PREFIX}{name}"));
+/// What a restore does to local volumes. `present` is absent if the cluster does not answer, and `here` is what this
+/// host's disks hold.
+pub fn restore_consequences(backup: &BackedUp, present: Option<&[LocalVolume]>, here: &[Stored]) -> Vec<String> {
+    let is_in_backup = |name: &str| backup.contains_key(name) || backup.values().flatten().any(|at| at.name == name);
     let listed = present.unwrap_or_default();
     let is_listed = |name: &str| listed.iter().any(|volume| volume.name == name);
 
@@ -145,12 +145,12 @@ pub fn restore_consequences(backup: &Entries, present: Option<&[LocalVolume]>, h
         stranded.push(format!("  {}: {} on this host", stored.at.name, stored.path().display()));
     }
     let mut missing = Vec::new();
-    for (key, entry) in backup {
-        let name = key.trim_start_matches(ETCD_PREFIX);
-        // Protobuf keeps the provisioner's name as it is.
-        let is_ours = String::from_utf8_lossy(&entry.value).contains(local::PROVISIONER);
-        if is_ours && !is_listed(name) && here.iter().all(|stored| stored.at.name != name) {
-            missing.push(format!("  {name}"));
+    for (name, at) in backup {
+        if let Some(at) = at
+            && !is_listed(name)
+            && here.iter().all(|stored| stored.at.name != at.name)
+        {
+            missing.push(format!("  {name}: {}", at.directory().display()));
         }
     }
 
@@ -162,7 +162,7 @@ pub fn restore_consequences(backup: &Entries, present: Option<&[LocalVolume]>, h
     if !missing.is_empty() {
         lines.push(match present {
             Some(_) => "These local volumes have been deleted since, and come back without their data:".into(),
-            None => "This host has no data of these local volumes, and the backup holds none:".into(),
+            None => "The data of these local volumes is neither in the backup nor on this host:".into(),
         });
         lines.extend(missing);
     }
@@ -177,7 +177,6 @@ mod tests {
     use serde_json::json;
 
     use super::{super::HOSTNAME, *};
-    use crate::record::Entry;
 
     fn volume(uid: &str, node: &str) -> Value {
         let rule = json!({"key": HOSTNAME, "operator": "In", "values": [node]});
@@ -213,9 +212,9 @@ mod tests {
 
     #[test]
     fn a_restore_names_newer_volumes_and_deleted_ones_but_none_of_another_provisioner() {
-        let mut backup = Entries::new();
-        for (uid, provisioner) in [("kept", local::PROVISIONER), ("deleted", local::PROVISIONER), ("csi", "other")] {
-            backup.insert(format!("{ETCD_PREFIX}pvc-{uid}"), Entry { value: provisioner.into(), revision: 1 });
+        let mut backup = BackedUp::from([("pvc-of-csi".into(), None)]);
+        for Stored { at, .. } in ["kept", "deleted"].map(stored) {
+            backup.insert(at.name.clone(), Some(at));
         }
         let present = [volume("kept", "b"), volume("newer", "a")].map(|object| LocalVolume::of(&object).unwrap());
         let items = |present| {
@@ -223,7 +222,13 @@ mod tests {
             lines.retain(|line| line.starts_with(' '));
             lines
         };
-        assert_eq!(items(Some(&present)), ["  pvc-newer (claim shop/newer): /v/pvc-newer/data on a", "  pvc-deleted"]);
-        assert_eq!(items(None), ["  pvc-newer: /v/pvc-newer.img on this host", "  pvc-deleted", "  pvc-kept"]);
+        assert_eq!(
+            items(Some(&present)),
+            ["  pvc-newer (claim shop/newer): /v/pvc-newer/data on a", "  pvc-deleted: /v/pvc-deleted"]
+        );
+        assert_eq!(
+            items(None),
+            ["  pvc-newer: /v/pvc-newer.img on this host", "  pvc-deleted: /v/pvc-deleted", "  pvc-kept: /v/pvc-kept"]
+        );
     }
 }

@@ -105,8 +105,12 @@ impl Args {
                 Vec::from_iter(roster.members.into_iter().map(|(id, member)| (id, member.identity.name)))
             });
             lines.extend(succession::consequences(&decided.before, &decided.after, &node.id, members.as_deref()));
-            let here = volumes::list(&volumes::folders(layout));
-            lines.extend(inventory::restore_consequences(&draft.volumes().await?, present_volumes.as_deref(), &here));
+            let backed_up = draft.volumes().await?;
+            // A host that was reset has forgotten its folders.
+            let mut folders = volumes::folders(layout);
+            folders.extend(backed_up.values().flatten().map(|at| at.folder.clone()));
+            let here = volumes::list(&folders);
+            lines.extend(inventory::restore_consequences(&backed_up, present_volumes.as_deref(), &here));
             lines.extend(backups_at_stake(layout, &node));
             self.flags.confirm(&lines, OLD_CONTROLLERS)?;
             Ok::<_, Failure>(draft.begin_epoch(&decided).await?)

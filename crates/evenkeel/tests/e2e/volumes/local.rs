@@ -241,7 +241,8 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
     assert!(!admin.until("evenkeel status").contains("pvc-"));
 
     let stranded = format!("{newer} (claim default/newer): {FOLDER}/{newer}/data on n2");
-    let words = ["not in the backup", &stranded, "deleted since", &deleted, "not confirmed"];
+    let emptied = format!("{deleted}: {FOLDER}/{deleted}");
+    let words = ["not in the backup", &stranded, "deleted since", &emptied, "not confirmed"];
     expect(admin.run("echo no | script -qec 'evenkeel etcd restore backup' /dev/null"), 2, &words);
     admin.sh(&format!("evenkeel etcd restore backup --yes {TIMEOUT}"));
     let status =
