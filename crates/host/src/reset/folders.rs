@@ -26,6 +26,8 @@ use crate::{cni, facts::names_in, files, mounts, procfs, tree};
 
 /// Detaching one mount can uncover another at the same place.
 const UNMOUNT_ROUNDS: usize = 10;
+const NRI_FOLDER: &str = "/run/nri";
+const NRI_SOCKET: &str = "nri.sock";
 
 impl Reset<'_> {
     pub(super) fn remove_guests(&mut self) -> Result<()> {
@@ -110,6 +112,12 @@ impl Reset<'_> {
         self.clear(CNI_CONFIG_DIR, |name| Path::new(CNI_CONFIG).ends_with(name) || is_half_written(name));
 
         let Some(claims) = self.shared else { return };
+        // Every containerd 2 on the host listens here, so the socket stays while another one does.
+        let nri_socket = format!("{NRI_FOLDER}/{NRI_SOCKET}");
+        let is_in_use = procfs::text("/proc/net/unix").lines().any(|line| line.ends_with(&nri_socket));
+        if claims.new_folders.contains(Path::new(NRI_FOLDER)) && !is_in_use {
+            self.clear(NRI_FOLDER, |name| name == NRI_SOCKET);
+        }
         self.clear(CNI_BIN, |name| {
             let path = Path::new(CNI_BIN).join(name);
             let is_ours =
