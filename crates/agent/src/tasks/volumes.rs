@@ -136,7 +136,9 @@ impl Task for Volumes {
             let recycler = &self.office.charter()?.cluster.recycler;
             let scene = Scene { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
             let Work { orders, chores } = volumes::work(&scene);
-            let asking: Vec<_> = orders.into_iter().map(|order| self.on_node(order)).collect();
+            let phase = roster.rollout().and_then(|rollout| Some(rollout.present()?.part));
+            let orders = orders.into_iter().filter(|order| order.may_be_given(phase));
+            let asking: Vec<_> = orders.map(|order| self.on_node(order)).collect();
             let mut answered = stream::iter([chores]).chain(stream::iter(asking).buffer_unordered(ORDERS_AT_ONCE));
             while let Some(chores) = answered.next().await {
                 for chore in chores {

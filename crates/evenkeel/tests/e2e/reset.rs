@@ -148,6 +148,11 @@ fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() 
     node.sh("evenkeel reset --yes");
     node.up(config);
     node.sh(&format!("test -s {backup}"));
+
+    // Nothing else leads to a moved state folder after a reset.
+    node.sh("evenkeel reset --yes");
+    expect(node.run(RESET), 0, &["These backups are deleted", "/data/snapshots/"]);
+    before.await_on(&node);
 }
 
 #[test]

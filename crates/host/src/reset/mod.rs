@@ -1,6 +1,7 @@
 //! Takes a node off its host. Every step can be repeated, and the claims go last, so a killed reset can be run again.
 
 mod folders;
+mod kept_backups;
 mod network;
 mod processes;
 
@@ -47,6 +48,8 @@ pub struct Installation {
     located: Layout,
     claims: Option<Claims>,
     claims_damaged: bool,
+    /// The state folders in which an earlier reset has left backups.
+    with_backups: BTreeSet<PathBuf>,
     keep: Keep,
 }
 
@@ -71,13 +74,15 @@ impl Installation {
             layouts.push(located.clone());
         }
         layouts.dedup();
-        let found = Self { layouts, located, claims, claims_damaged, keep };
+        let found =
+            Self { layouts, located, claims, claims_damaged, with_backups: kept_backups::state_folders()?, keep };
         Ok(found.has_traces().then_some(found))
     }
 
     fn has_traces(&self) -> bool {
         let holds_state = |layout: &Layout| names_in(&layout.state).iter().any(|name| self.is_doomed(layout, name));
         self.claims.is_some()
+            || (!self.keep.backups && !self.with_backups.is_empty())
             || [RUN, LOCATION_FILE, UNIT_FILE, service::UNIT_LINK, CNI_CONFIG]
                 .iter()
                 .any(|path| Path::new(path).symlink_metadata().is_ok())
@@ -115,7 +120,8 @@ impl Installation {
     }
 
     fn backup_folders(&self) -> BTreeSet<PathBuf> {
-        self.layouts.iter().map(|layout| layout.state.join(snapshots::DEFAULT_FOLDER)).collect()
+        let states = self.layouts.iter().map(|layout| &layout.state).chain(&self.with_backups);
+        states.map(|state| state.join(snapshots::DEFAULT_FOLDER)).collect()
     }
 
     pub fn volumes(&self) -> Vec<Stored> {
@@ -245,9 +251,23 @@ impl Reset<'_> {
         processes::stop_pods(&self.node.layouts, self.shared.is_some()).context("nothing was deleted")
     }
 
+    fn settle_backups(&self) -> Result<()> {
+        if !self.node.keep.backups {
+            return kept_backups::delete();
+        }
+        for Layout { state, .. } in &self.node.layouts {
+            let is_found_anyway = state == Path::new(DEFAULT_STATE) && !leads_elsewhere(state, &mounts::list()?);
+            if !is_found_anyway && !names_in(&state.join(snapshots::DEFAULT_FOLDER)).is_empty() {
+                kept_backups::remember(state)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The last step: after it, nothing says that the host was ever a node.
     fn forget(&mut self) -> Result<()> {
         let node = self.node;
+        self.settle_backups()?;
         files::remove_file(Path::new(SPARE_COPY))?;
         self.release_kubelet_folder()?;
         self.prune();

@@ -143,6 +143,7 @@ impl Image<'_> {
         let image = self.at.image();
         if has_holes(&image) {
             allocate(&image, fs::metadata(&image)?.len())?;
+            ensure!(!has_holes(&image), "the file system of {} reserves no room for a file", self.at.folder.display());
         }
         Ok(())
     }
@@ -218,11 +219,9 @@ impl Image<'_> {
             self.unmount()?;
             let resized = self.resize_offline();
             self.mount()?;
-            if resized? == Reply::InUse {
-                return Ok(Reply::InUse);
-            }
+            resized?;
         }
-        self.fill_holes()?;
+        allocate(&self.at.image(), fs::metadata(self.at.image())?.len())?;
         files::remove_file(&self.at.resize_marker())?;
         Ok(Reply::Done)
     }
@@ -235,7 +234,7 @@ impl Image<'_> {
         Ok(rustix::fs::syncfs(File::open(self.at.directory())?)?)
     }
 
-    fn resize_offline(&self) -> Result<Reply> {
+    fn resize_offline(&self) -> Result<()> {
         // udev can hold the device open for a moment.
         for _ in 0..20 {
             if self.device()?.is_none() {
@@ -244,12 +243,11 @@ impl Image<'_> {
                 self.check("-fp")?;
                 self.run("resize2fs", "", &image)?;
                 // It cuts off an end that is too short for a block group.
-                allocate(&image, length)?;
-                return Ok(Reply::Done);
+                return allocate(&image, length);
             }
             thread::sleep(Duration::from_millis(50));
         }
-        Ok(Reply::InUse)
+        bail!("it cannot be resized while another mount namespace has it mounted")
     }
 
     /// The loop device that the image is attached to, in whichever mount namespace.

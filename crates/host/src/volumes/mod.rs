@@ -27,6 +27,8 @@ use crate::{
 };
 
 const WAITS_FOR_LOCK: Duration = Duration::from_secs(15);
+const MOUNT_FAILURE: &str = "/run/evenkeel/agent/volume-mount-failure";
+const MOUNT_AGAIN_AFTER: Duration = Duration::from_secs(120);
 /// A check of a large file system can take hours, and would only begin again.
 const PROGRAM_TIMEOUT: Duration = Duration::from_hours(24);
 
@@ -116,8 +118,10 @@ pub fn create(layout: &Layout, at: &Location, bytes: Option<u64>) -> Result<()> 
         };
         return quota::raise_limit(&lock.0, project, bytes);
     }
-    // An image would hide what is there.
-    ensure!(!at.data().exists(), "{} exists already and has no limit; delete it", at.directory().display());
+    // The claim had a plain folder before a restore, and an image would hide its data.
+    if files::exists(&at.data())? {
+        return make_data(at);
+    }
     let advice = "fix that, or set the value `enforceSize: false` of the add-on local-storage";
     if let Some(lack) = image::missing_support() {
         bail!(
@@ -125,14 +129,25 @@ pub fn create(layout: &Layout, at: &Location, bytes: Option<u64>) -> Result<()> 
             at.folder.display()
         );
     }
+    if let Some(failure) = recent_mount_failure() {
+        bail!(failure);
+    }
     image.create(layout, bytes)?;
     if let Err(error) = image.mount() {
         // It has never held data, and must not take up room for a claim that may be given up.
         files::remove_file(&at.image())?;
         let _ = fs::remove_dir(at.directory());
-        bail!("a volume cannot be held to its size here: {error:#}; {advice}");
+        let failure = format!("a volume cannot be held to its size here: {error:#}; {advice}");
+        files::ensure_file(Path::new(MOUNT_FAILURE), failure.as_bytes(), 0o600)?;
+        bail!(failure);
     }
     make_data(at)
+}
+
+/// The controllers ask again every few seconds, and each try would allocate and format a whole image.
+fn recent_mount_failure() -> Option<String> {
+    let age = fs::metadata(MOUNT_FAILURE).ok()?.modified().ok()?.elapsed().ok()?;
+    fs::read_to_string(MOUNT_FAILURE).ok().filter(|_| age < MOUNT_AGAIN_AFTER)
 }
 
 fn make_data(at: &Location) -> Result<()> {
@@ -140,7 +155,12 @@ fn make_data(at: &Location) -> Result<()> {
     // Another controller may ask after the volume is in use, and its user may have set another mode.
     if !data.exists() {
         files::ensure_dir(&at.directory(), 0o700)?;
-        files::ensure_dir(&data, 0o777)?;
+        // It appears with its mode, or not at all.
+        let draft = files::temporary_beside(&data);
+        files::ensure_dir(&draft, 0o777)?;
+        File::open(&draft)?.sync_all()?;
+        fs::rename(&draft, &data)?;
+        files::sync_parent(&data)?;
     }
     Ok(File::open(&data)?.sync_all()?)
 }
@@ -207,8 +227,9 @@ pub fn maintain(at: &Location, table: &[Mount]) -> Result<Reply> {
     // A disk that is too full for the holes must not keep a pod from its data.
     let filled = image.fill_holes();
     image.mount()?;
+    let resized = image.finish_resize()?;
     filled.context("its image is not protected from a full disk")?;
-    image.finish_resize()
+    Ok(resized)
 }
 
 /// Unmounts every image, also where the kubelet has mounted it for a pod. The data stays.

@@ -12,7 +12,7 @@ use super::{
     node::{DEFAULT_FOLDER, Location, Reply, Request},
     only_host, size,
 };
-use crate::objects::NAMESPACE;
+use crate::{objects::NAMESPACE, rollout::legs::Part};
 
 pub const PROVISIONER: &str = "evenkeel/local";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
@@ -33,6 +33,12 @@ pub struct Order {
 }
 
 impl Order {
+    /// No image is made while the nodes may still go back to an evenkeel that does not mount it. `phase` is that
+    /// of the rollout that is under way.
+    pub fn may_be_given(&self, phase: Option<Part>) -> bool {
+        phase != Some(Part::Evenkeel) || !matches!(self.request, Request::Create { bytes: Some(_), .. })
+    }
+
     /// What follows from the node's answer. `now` is in RFC 3339.
     pub fn follow_up(&self, answer: Result<Reply, String>, now: &str) -> Vec<Chore> {
         match answer {

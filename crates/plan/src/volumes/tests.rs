@@ -157,6 +157,8 @@ fn location() -> Location {
 fn a_local_volume_exists_only_once_its_data_does_and_goes_only_after_it() {
     let create = only_order(local_work(class(json!({})), &[claim()], &[]));
     assert_eq!(create.request, Request::Create { at: location(), bytes: Some(10 << 20) });
+    let phases = [None, Some(crate::rollout::legs::Part::Nodes), Some(crate::rollout::legs::Part::Evenkeel)];
+    assert_eq!(phases.map(|phase| create.may_be_given(phase)), [true, true, false]);
     assert_eq!(create.follow_up(Err("no room".into()), "now"), [Chore::Warn(claim(), "b: no room".into())]);
     let mut volumes = [provisioned()];
     assert_eq!(volumes[0]["spec"]["local"]["path"], "/var/lib/evenkeel-volumes/pvc-u/data");
