@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod},
-    harness::{CONFIG, Node, eventually, expect, provided, scenarios},
+    harness::{BUNDLE, CONFIG, Node, eventually, expect, provided, scenarios},
 };
 
 const RESERVE: &str = "/var/lib/evenkeel/etcd/evenkeel-reserve/blocks";
@@ -103,7 +103,8 @@ fn the_upgrade_restarts_only_the_kubelet_and_warns_of_an_old_misspelt_field(node
     let config = "components:
   kubelet: {config: {systemReserverd: {memory: 1Gi}}}
   etcd: {args: {--snapshot-count: 200}}";
-    node.sh(&node.up_command(config).replacen("evenkeel", "/lab/released", 1));
+    node.host.write(CONFIG, config).unwrap();
+    node.sh(&format!("/lab/released up --bundle {BUNDLE} -c cluster.yaml"));
     let before = node.status();
     node.sh("evenkeel upgrade --evenkeel $(command -v evenkeel)");
     node.await_working();
