@@ -10,7 +10,7 @@ pub fn confirm(removed: &[String], consent: &Consent) -> Result<(), Failure> {
     consent.can_be_had("this change removes something", "apply").map_err(|failure| {
         let lines = removed.iter().map(|setting| format!("it removes {setting}"));
         failure.details(lines).details(["nothing was changed".into()]).hint(
-            "if that is meant, run the command again with --yes; to keep it, edit what `evenkeel config show` prints",
+            "if that is meant, run the command again with --yes; if not, keep it in the file (see `evenkeel config show`)",
         )
     })?;
     consent.ask(&format!("\nThis change removes:\n  {}", removed.join("\n  ")))
