@@ -64,6 +64,8 @@ pub const TOKENS: &str = "/v1/tokens";
 pub const ROLLOUT: &str = "/v1/rollout";
 /// For controllers. POST `Steering` gives the rollout's `View`.
 pub const STEER: &str = "/v1/rollout/steer";
+/// For controllers. GET gives the read or write of etcd that the controller fails at, or `null`.
+pub const FAULT: &str = "/v1/rollout/fault";
 /// For controllers. GET gives the `Basis` of the next change.
 pub const BASIS: &str = "/v1/rollout/basis";
 /// For controllers. GET lists `GenerationInfo`. GET `GENERATIONS/NUMBER` gives a `Spec` that has worked, without keys.

@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use axum::{Json, Router, extract::State, routing::get};
-use evenkeel_plan::roster::{Role, Roster};
+use evenkeel_plan::{
+    node_api::FAULT,
+    roster::{Role, Roster},
+};
 use evenkeel_wire::{Caller, Refuse};
 use tokio::time::timeout;
 use tracing::warn;
@@ -18,8 +21,6 @@ use tracing::warn;
 use super::Lease;
 use crate::cluster::{Office, ask_node};
 
-/// For controllers. GET gives what the controller fails at, or `null`.
-const FAULT: &str = "/v1/rollout/fault";
 /// A leader that has died keeps its lease for a while, and must not hold up the answer.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(1);
 

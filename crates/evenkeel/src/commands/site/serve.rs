@@ -183,7 +183,8 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
                 .hint("if that is meant, run the command again with --yes"));
         }
     }
-    if !change.preview.phases.is_empty() {
+    // The operator has seen all else in the plan.
+    if !change.preview.programs.is_empty() {
         output::note(change.preview.details());
     }
     desk.carry_out(change, "site deploy", &Pace { leaves_addons: true, ..Pace::within(order.timeout) }).map(drop)
