@@ -78,7 +78,8 @@ pub fn of_new_encryption_key(old: &Cluster, new: &Cluster, secrets: &Secrets) ->
     if secrets.at_rest.all().any(|key| key.key.expose() == given.expose().trim()) {
         return None;
     }
-    let problem = Problem::new("keys.encryption", "this key counts only at the founding, so it would have no effect");
+    let problem =
+        Problem::new("keys.encryption", "this key counts only when a cluster is created, so it would have no effect");
     Some(problem.hint("leave it out; `evenkeel secrets rotate-key` replaces the cluster's"))
 }
 

@@ -102,7 +102,7 @@ impl Args {
 }
 
 /// Checks the host, stores what the node should be, and starts its agent. With no config, the stored one counts.
-/// `document` is that of a host that is no node yet, if the caller knows it. `consent` is absent for a founding.
+/// `document` is that of a host that is no node yet, if the caller knows it. `consent` is absent for a new cluster.
 pub fn store(
     loaded: Option<Loaded>,
     source: Option<Source>,
