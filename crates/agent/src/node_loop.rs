@@ -453,8 +453,9 @@ impl NodeLoop {
 fn wanted(local: &Local) -> Wanted<'_> {
     static NO_SPECS: BTreeMap<Component, evenkeel_plan::render::ProcessSpec> = BTreeMap::new();
     let joining = local.node.is_joining();
+    let catching_up = local.node.is_catching_up();
     match &local.applied {
-        Some(applied) => Wanted { specs: &applied.specs, generation: &applied.generation, joining },
-        None => Wanted { specs: &NO_SPECS, generation: &local.node.desired, joining },
+        Some(applied) => Wanted { specs: &applied.specs, generation: &applied.generation, joining, catching_up },
+        None => Wanted { specs: &NO_SPECS, generation: &local.node.desired, joining, catching_up },
     }
 }

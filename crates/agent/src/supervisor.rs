@@ -18,6 +18,7 @@ use evenkeel_plan::{
     diagnose::{self, Diagnosis},
     layout,
     node_state::{Generation, NodeState},
+    recovery::outdated,
     render::ProcessSpec,
     renewal::Freshness,
     stages::{Reach, Work},
@@ -45,6 +46,7 @@ pub struct Wanted<'a> {
     pub generation: &'a Generation,
     /// A join is given up only for a failure that repeats itself, because much can go wrong once while a cluster changes.
     pub joining: bool,
+    pub catching_up: bool,
 }
 
 /// How a component's processes have fared.
@@ -357,6 +359,9 @@ impl Slot {
         let log = log.unwrap_or_default();
         if live.stopping.is_none() {
             (self.exits, self.last_exit) = (self.exits.saturating_add(1), Some((exit, log.as_str().into())));
+        }
+        if wanted.catching_up && component.is_etcd() && outdated::awaits_rebuild(&log) {
+            return None;
         }
         let origins = &wanted.generation.origins;
         let shown_log = evenkeel_plan::redaction::without_env(&log, spec);

@@ -3,6 +3,7 @@
 use evenkeel_config::Version;
 
 use crate::{
+    anchor::{Ending, Obstacle},
     node_state::{DataVersions, Generation, NodeState},
     record::generations::{Head, Spec},
     rollout::Keys,
@@ -60,6 +61,11 @@ impl NodeState {
         Some(format!("this node has Kubernetes {own}, and the cluster's data is of {cluster}; {way_out}"))
     }
 
+    /// Whether it is trying the generation that the rest of the cluster has settled on.
+    pub fn is_catching_up(&self) -> bool {
+        self.following.trial.is_some() && self.goal().is_some_and(|goal| goal.settled == self.desired.number)
+    }
+
     /// Whether the rollback of its trial would bring back a version that the cluster's data has left behind.
     pub fn has_no_way_back(&self, settled: &Settled) -> bool {
         let good = self.last_good.as_ref().and_then(versions_of);
@@ -68,6 +74,12 @@ impl NodeState {
         let is_trying = self.following.trial.is_some_and(|trial| !trial.is_crossed);
         is_trying && is_behind && settled.epoch == self.desired.epoch
     }
+}
+
+/// Whether an etcd that has ended with this log is one for the rebuild to cure, as a member from an older disk is.
+/// That says nothing against a generation that works on all other nodes.
+pub fn awaits_rebuild(log: &str) -> bool {
+    matches!(Ending::of(log), Ending::Damaged | Ending::Removed | Ending::StaleSeat | Ending::Blocked(Obstacle::NoPeer))
 }
 
 fn versions_of(generation: &Generation) -> Option<DataVersions> {
@@ -124,6 +136,12 @@ mod tests {
         node.take_up_keys(&settled(1, Some(accepting), 34), &using);
         node.take_up_keys(&settled(1, Some(Keyring::of(old)), 34), &using);
         assert_eq!(node, before);
+    }
+
+    #[test]
+    fn a_log_from_an_older_disk_awaits_a_rebuild_and_a_bad_flag_does_not() {
+        assert!(awaits_rebuild("panic: tocommit(4870) is out of range [lastIndex(4638)]. Was the raft log corrupted?"));
+        assert!(!awaits_rebuild("flag provided but not defined: -foo"));
     }
 
     #[test]
