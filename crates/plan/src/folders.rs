@@ -9,6 +9,7 @@ use evenkeel_config::Component;
 
 use crate::{
     claims::ETCD_ENTRIES,
+    disk_reserve,
     layout::{self, Layout},
     reset::{is_log, is_state_entry},
 };
@@ -39,7 +40,13 @@ pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
 /// The folders below which every folder is 0700 and every file 0600, whoever made it.
 pub fn private_trees(layout: &Layout, members: &BTreeSet<Component>) -> Vec<PathBuf> {
     let fixed = [layout.node_folder(), layout.copies(), layout.pki(), layout.rendered(), layout::LOGS.into()];
-    fixed.into_iter().chain(members.iter().map(|member| layout.etcd_folder(*member).join("member"))).collect()
+    fixed.into_iter().chain(of_etcd(layout, members)).collect()
+}
+
+/// Our folders in each member's data folder, which may itself be shared with others.
+pub fn of_etcd(layout: &Layout, members: &BTreeSet<Component>) -> Vec<PathBuf> {
+    let own = |member: &Component| ["member", disk_reserve::FOLDER].map(|name| layout.etcd_folder(*member).join(name));
+    members.iter().flat_map(own).collect()
 }
 
 /// containerd reads whatever is in here, so all that was not rendered is removed.

@@ -70,7 +70,7 @@ fn rotate_logs(etcd_members: &BTreeSet<Component>) -> Result<()> {
 
 fn put_modes_right(layout: &Layout, etcd_members: &BTreeSet<Component>) -> Result<()> {
     // These are neither in a private tree nor among the folders that the agent makes.
-    let others = etcd_members.iter().map(|member| (layout.etcd_folder(*member).join("member"), true));
+    let others = folders::of_etcd(layout, etcd_members).into_iter().map(|folder| (folder, true));
     let others = others.chain([(layout.claims_file(), false)]);
     for entry in folders::private_trees(layout, etcd_members)
         .iter()
