@@ -76,11 +76,11 @@ pub fn take_all(trial: &mut Trial) -> Result<()> {
     let forks = "(while :; do read never </tmp.fifo & done); exec busybox sleep 9999";
     let forks = format!("busybox mkfifo /tmp.fifo; {forks}");
     let spins = "for copy in 1 2 3 4; do (while :; do :; done) & done; wait";
-    guest.until(&apply(&["pids-1", "pids-2"].map(|name| pod(name, &forks, json!({})))))?;
+    // systemd holds each container to 15% of the PIDs, so it takes several.
+    guest.until(&apply(&Vec::from_iter((1..=6).map(|number| pod(&format!("pids-{number}"), &forks, json!({}))))))?;
     guest.until(&format!("cd {PODS}; test $(cat pids.current) -gt $(($(cat pids.max) - 50))"))?;
     eprintln!("{}", guest.sh(&format!("cd {PODS}; grep . pids.max pids.current"))?);
-    guest
-        .sh("evenkeel kubectl create configmap without-pids; evenkeel kubectl delete pod pids-1 pids-2 --wait=false")?;
+    guest.sh("evenkeel kubectl create configmap without-pids; evenkeel kubectl delete pod -l greedy --wait=false")?;
     guest.until(&format!("test $(cat {PODS}/pids.current) -lt 200"))?;
 
     guest.until(&apply(&[pod("cpu", spins, json!({"cpu": "1500m"}))]))?;
