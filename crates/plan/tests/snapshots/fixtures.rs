@@ -1,0 +1,107 @@
+//! The configs, nodes and binaries that the snapshots share.
+
+use std::{collections::BTreeMap, fmt::Write, io::ErrorKind, net::SocketAddr};
+
+use evenkeel_config::{Loaded, Origins, Problem, Version};
+use evenkeel_plan::{
+    assets::{Arch, Asset, AssetSet, Program},
+    diagnose::Diagnosis,
+    identity::Identity,
+    roster::ControlPlane,
+};
+use similar::TextDiff;
+
+pub const DEFAULTS: &str = "kind: Cluster";
+pub const FEATURES: &str = include_str!("features.yaml");
+
+pub fn try_load(yaml: &str) -> Result<Loaded, Vec<Problem>> {
+    evenkeel_config::load("cluster.yaml", yaml.as_bytes(), &|_| Err(ErrorKind::NotFound.into()))
+}
+
+pub fn load(yaml: &str) -> Loaded {
+    try_load(yaml).unwrap()
+}
+
+pub fn identity(node: u8) -> Identity {
+    Identity { name: format!("n{node}"), address: [192, 0, 2, node].into() }
+}
+
+pub fn socket(node: u8, port: u16) -> SocketAddr {
+    SocketAddr::from((identity(node).address, port))
+}
+
+pub fn control_plane(node: u8) -> ControlPlane {
+    ControlPlane { api: socket(node, 6443), etcd: socket(node, 2379), etcd_peer: socket(node, 2380) }
+}
+
+#[derive(Clone, Copy)]
+pub struct Versions {
+    pub kubernetes: Version,
+    pub etcd: Version,
+    pub containerd: Version,
+}
+
+pub const VERSIONS: Versions =
+    Versions { kubernetes: Version::new(1, 34, 3), etcd: Version::new(3, 6, 5), containerd: Version::new(2, 1, 4) };
+
+/// Each binary's digest follows from its name and version.
+pub fn assets(versions: Versions) -> AssetSet {
+    let mut programs = BTreeMap::new();
+    for program in Program::ALL {
+        let version = match program {
+            Program::Etcd | Program::Etcdctl => versions.etcd,
+            Program::Containerd | Program::ContainerdShimRuncV2 | Program::Ctr => versions.containerd,
+            Program::Runc => Version::new(1, 3, 0),
+            Program::Coredns => Version::new(1, 12, 1),
+            Program::Helm => Version::new(3, 19, 0),
+            _ => versions.kubernetes,
+        };
+        let sha256 = evenkeel_pki::sha256(format!("{} {version}", program.name()).as_bytes());
+        programs.insert(program, Asset { sha256, size: 1, version });
+    }
+    AssetSet {
+        arch: Arch::Amd64,
+        kubernetes: versions.kubernetes,
+        programs,
+        cni_plugins: BTreeMap::new(),
+        extras: Vec::new(),
+    }
+}
+
+/// A unified diff. Each hunk is headed by the last `## ` line before it, rather than by line numbers.
+pub fn diff(base: &str, variant: &str) -> String {
+    let lines: Vec<&str> = variant.lines().collect();
+    let changes = TextDiff::from_lines(base, variant);
+    let mut text = String::new();
+    for hunk in changes.unified_diff().context_radius(1).iter_hunks() {
+        let start = hunk.ops()[0].new_range().start;
+        let heading = lines[..=start].iter().rev().find_map(|line| line.strip_prefix("## "));
+        writeln!(text, "@@ {}", heading.unwrap_or_default()).unwrap();
+        for change in hunk.iter_changes() {
+            write!(text, "{}{}", change.tag(), change.value()).unwrap();
+        }
+    }
+    if text.is_empty() {
+        return "no difference\n".into();
+    }
+    text
+}
+
+pub fn show_problems(problems: Vec<Problem>, origins: &Origins) -> String {
+    let mut text = String::new();
+    for problem in problems {
+        writeln!(text, "{}", problem.located(origins)).unwrap();
+    }
+    text
+}
+
+pub fn show_diagnosis(diagnosis: &Diagnosis) -> String {
+    let mut text = format!("{}\n", diagnosis.message);
+    for detail in &diagnosis.details {
+        writeln!(text, "  {detail}").unwrap();
+    }
+    if let Some(hint) = &diagnosis.hint {
+        writeln!(text, "hint: {hint}").unwrap();
+    }
+    text
+}

@@ -1,0 +1,311 @@
+//! Each component's flags, environment and files.
+//!
+//! The fingerprints are pinned too: when one changes, an upgrade of evenkeel restarts that component.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+use evenkeel_config::{Cluster, Component, Secret, Version};
+use evenkeel_pki::{Authority, Secrets, SymmetricKey};
+use evenkeel_plan::{
+    admission::config_for,
+    holding::{Holding, Right},
+    layout::Layout,
+    platform::Platform,
+    ranges::Ranges,
+    render::{Inputs, Place, Rendered, render},
+    roster::{Role, Seat},
+};
+use insta::assert_snapshot;
+
+use crate::fixtures::{DEFAULTS, FEATURES, VERSIONS, Versions, assets, control_plane, diff, identity, load, socket};
+
+/// Every node has the same name and address, so that a diff shows only what follows from its role.
+const NODE: u8 = 1;
+const OTHER_CONTROLLER: u8 = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    FirstController,
+    JoinedController,
+    Worker,
+}
+
+#[derive(Clone)]
+struct Case {
+    kind: Kind,
+    yaml: &'static str,
+    versions: Versions,
+    platform: Platform,
+}
+
+impl Case {
+    fn new(kind: Kind) -> Self {
+        let platform = Platform {
+            systemd: true,
+            can_lower_oom_score: true,
+            owns_conntrack: true,
+            resolv_conf: Some("/etc/resolv.conf".into()),
+            resolvers: vec![[192, 0, 2, 53].into()],
+            mtu: 1500,
+            mtus: BTreeMap::new(),
+            iptables: true,
+            disk_bytes: 40 << 30,
+            memory_bytes: 8 << 30,
+            pid_limit: 1 << 16,
+        };
+        Self { kind, yaml: DEFAULTS, versions: VERSIONS, platform }
+    }
+
+    fn with_config(kind: Kind, yaml: &'static str) -> Self {
+        Self { yaml, ..Self::new(kind) }
+    }
+
+    fn with_versions(kind: Kind, versions: Versions) -> Self {
+        Self { versions, ..Self::new(kind) }
+    }
+
+    fn text(&self) -> String {
+        let mut config = load(self.yaml).config;
+        let secrets = placeholder_secrets(&config.cluster);
+        let place = place(self.kind, &config.cluster, &secrets);
+        config.cluster = config_for(place.role, &config.cluster);
+        let ranges = Ranges::of(&config.cluster.network).unwrap();
+        let paths = config.nodes.first().map(|node| node.paths.clone()).unwrap_or_default();
+        let mut assets = assets(self.versions);
+        if place.role == Role::Worker {
+            assets = assets.for_worker();
+        }
+        let inputs = Inputs {
+            config: &config,
+            document: if config.nodes.is_empty() { None } else { Some(0) },
+            node_id: "node-id",
+            identity: &identity(NODE),
+            platform: &self.platform,
+            layout: &Layout::new(&paths),
+            assets: &assets,
+            secrets: if place.role == Role::Controller { Some(&secrets) } else { None },
+            place: &place,
+            ranges: &ranges,
+            pod_subnet: ranges.first_subnet(),
+            pause_image: "example.com/pause:1",
+        };
+        let rendered = render(&inputs).unwrap();
+
+        let mut text = show_processes(&rendered) + &show_files(&rendered) + &show_rest(&rendered);
+        text = text.replace(secrets.service_account.active.expose(), "<service account key>\n");
+        text = text.replace(&secrets.service_account_verifiers().unwrap(), "<service account public key>\n");
+        for (name, asset) in assets.files() {
+            text = text.replace(&asset.sha256.to_string(), &format!("<{name} {}>", asset.version));
+        }
+        text
+    }
+
+    fn diff_from(&self, base: &Self) -> String {
+        diff(&base.text(), &self.text())
+    }
+}
+
+/// Only the service account key is real, because rendering derives its public key.
+fn placeholder_secrets(cluster: &Cluster) -> Secrets {
+    let mut secrets = Secrets::generate(0).unwrap();
+    secrets.complete(cluster, 0).unwrap();
+    for (authority, keyring) in &mut secrets.authorities {
+        keyring.active.certificate = format!("<{authority} CA certificate>\n");
+        keyring.active.key = Secret::new(format!("<{authority} CA key>\n"));
+    }
+    secrets.at_rest.active = SymmetricKey { name: "key-name".into(), key: Secret::new("<encryption key>") };
+    secrets
+}
+
+fn place(kind: Kind, cluster: &Cluster, secrets: &Secrets) -> Place {
+    let mut place = Place {
+        role: if kind == Kind::Worker { Role::Worker } else { Role::Controller },
+        cluster_id: "cluster-id".into(),
+        trust: BTreeMap::new(),
+        epoch: 1,
+        holdings: BTreeMap::new(),
+        voters: Vec::new(),
+        votes: kind != Kind::Worker,
+        others: Vec::new(),
+        reserves_memory: true,
+    };
+    // Each etcd cluster's member, with its client and peer ports.
+    let mut members = vec![(Component::Etcd, 2379, 2380)];
+    for (name, datastore) in &cluster.etcd.datastores {
+        members.push((Component::Datastore(*name), datastore.client_port, datastore.peer_port));
+    }
+    match kind {
+        Kind::FirstController => {
+            for (member, _, _) in members {
+                place.holdings.insert(member, Holding::founding());
+            }
+            if cluster.etcd.auxiliaries_until.is_some() {
+                for member in Component::AUXILIARIES {
+                    place.holdings.insert(member, added_member(format!("<the members when {member} was added>")));
+                }
+            }
+        }
+        Kind::JoinedController => {
+            place.others.push(control_plane(OTHER_CONTROLLER));
+            for (member, client_port, peer_port) in members {
+                let own_peer = socket(NODE, peer_port);
+                let other_peer = socket(OTHER_CONTROLLER, peer_port);
+                place.holdings.insert(member, added_member(format!("n1=https://{own_peer},n2=https://{other_peer}")));
+                place.voters.push((member, socket(OTHER_CONTROLLER, client_port)));
+            }
+        }
+        Kind::Worker => {
+            place.others.push(control_plane(OTHER_CONTROLLER));
+            place.trust.insert(Authority::Kubernetes, secrets.trusted(Authority::Kubernetes).unwrap());
+        }
+    }
+    place
+}
+
+fn added_member(initial_cluster: String) -> Holding {
+    Holding { right: Right::Voting, seat: Some(Seat { id: "a1".into(), initial_cluster }), ..Holding::default() }
+}
+
+fn show_processes(rendered: &Rendered) -> String {
+    let mut text = String::new();
+    for (component, process) in &rendered.processes {
+        writeln!(text, "## process {component}").unwrap();
+        writeln!(text, "{}", process.program.display()).unwrap();
+        for arg in &process.args {
+            writeln!(text, "  {arg}").unwrap();
+        }
+        for (name, value) in &process.env {
+            writeln!(text, "env {name}={value}").unwrap();
+        }
+        writeln!(text, "umask {:04o}", process.umask).unwrap();
+        writeln!(text, "probe {:?}", process.probe).unwrap();
+        for port in &process.ports {
+            writeln!(text, "listens on {}, set by {}", port.address, port.setting.as_deref().unwrap_or("nothing"))
+                .unwrap();
+        }
+        for certificate in &process.restarts_with {
+            writeln!(text, "restarts when {certificate} is renewed").unwrap();
+        }
+        for content in &process.own_files {
+            writeln!(text, "open file {content}").unwrap();
+        }
+        writeln!(text, "fingerprint {}\n", process.fingerprint).unwrap();
+    }
+    text
+}
+
+fn show_files(rendered: &Rendered) -> String {
+    let mut text = String::new();
+    for (path, file) in &rendered.files {
+        write!(text, "## file {}, mode {:04o}", path.display(), file.mode).unwrap();
+        if let Some(on_conflict) = rendered.guests.get(path) {
+            write!(text, ", on conflict: {on_conflict:?}").unwrap();
+        }
+        writeln!(text, "\n{}", file.content).unwrap();
+    }
+    for path in &rendered.absent {
+        writeln!(text, "## no file {}\n", path.display()).unwrap();
+    }
+    text
+}
+
+fn show_rest(rendered: &Rendered) -> String {
+    let mut text = String::from("## links\n");
+    for (link, target) in &rendered.links {
+        writeln!(text, "{} -> {}", link.display(), target.display()).unwrap();
+    }
+    text += "\n## endpoints\n";
+    for (endpoint, address) in &rendered.doors {
+        writeln!(text, "{endpoint:?} {address}").unwrap();
+    }
+    text += "\n## certificates\n";
+    for (name, leaf) in &rendered.leaves {
+        write!(text, "{name}: CA {}, {} h, CN={}", leaf.authority, leaf.lifetime.as_secs() / 3600, leaf.common_name)
+            .unwrap();
+        for group in leaf.organization.iter().chain(&leaf.node_group) {
+            write!(text, ", O={group}").unwrap();
+        }
+        if leaf.client {
+            text += ", client";
+        }
+        if !leaf.names.is_empty() {
+            write!(text, ", serves {:?}", leaf.names).unwrap();
+        }
+        text += "\n";
+    }
+    text
+}
+
+#[test]
+fn default_config() {
+    let first = Case::new(Kind::FirstController);
+    assert_snapshot!("first_controller", first.text());
+    assert_snapshot!("joined_controller", Case::new(Kind::JoinedController).diff_from(&first));
+    assert_snapshot!("worker", Case::new(Kind::Worker).text());
+}
+
+#[test]
+fn most_features() {
+    let first = Case::with_config(Kind::FirstController, FEATURES);
+    let joined = Case::with_config(Kind::JoinedController, FEATURES);
+    let worker = Case::with_config(Kind::Worker, FEATURES);
+    assert_snapshot!("features_first_controller", first.text());
+    assert_snapshot!("features_joined_controller", joined.diff_from(&first));
+    assert_snapshot!("features_worker", worker.diff_from(&Case::new(Kind::Worker)));
+}
+
+#[test]
+fn no_pod_network() {
+    let case = Case::with_config(Kind::FirstController, "network: {provider: none}");
+    assert_snapshot!(case.diff_from(&Case::new(Kind::FirstController)));
+}
+
+#[test]
+fn small_host_without_systemd() {
+    let base = Case::new(Kind::FirstController);
+    let mut case = base.clone();
+    case.platform = Platform {
+        systemd: false,
+        can_lower_oom_score: false,
+        owns_conntrack: false,
+        resolv_conf: None,
+        resolvers: Vec::new(),
+        iptables: false,
+        disk_bytes: 8 << 30,
+        memory_bytes: 2 << 30,
+        ..case.platform
+    };
+    assert_snapshot!(case.diff_from(&base));
+}
+
+#[test]
+fn older_kubernetes() {
+    for minor in [32, 33] {
+        let versions = Versions { kubernetes: Version::new(1, minor, 0), ..VERSIONS };
+        for (kind, role) in [(Kind::FirstController, "controller"), (Kind::Worker, "worker")] {
+            let case = Case::with_versions(kind, versions);
+            assert_snapshot!(format!("kubernetes_1_{minor}_{role}"), case.diff_from(&Case::new(kind)));
+        }
+    }
+}
+
+/// Each side of the two releases from which the API server can ask etcd for a progress notification.
+#[test]
+fn older_etcd() {
+    for (minor, patch) in [(4, 30), (4, 31), (5, 12), (5, 13)] {
+        let versions = Versions { etcd: Version::new(3, minor, patch), ..VERSIONS };
+        let case = Case::with_versions(Kind::FirstController, versions);
+        assert_snapshot!(format!("etcd_3_{minor}_{patch}"), case.diff_from(&Case::new(Kind::FirstController)));
+    }
+}
+
+/// With a registry login, whose place in the file depends on the version.
+#[test]
+fn older_containerd() {
+    let base = Case::with_config(Kind::Worker, FEATURES);
+    for (major, minor) in [(1, 7), (2, 0)] {
+        let mut case = base.clone();
+        case.versions.containerd = Version::new(major, minor, 0);
+        assert_snapshot!(format!("containerd_{major}_{minor}"), case.diff_from(&base));
+    }
+}
