@@ -44,17 +44,17 @@ impl Built {
     }
 
     pub fn evenkeel(&self) -> Result<PathBuf> {
-        self.program("evenkeel")
+        self.binary("evenkeel")
     }
 
-    pub fn program(&self, name: &str) -> Result<PathBuf> {
+    pub fn binary(&self, name: &str) -> Result<PathBuf> {
         let is_it = |built: &&Value| built["target"]["name"] == name && built["profile"]["test"] == false;
         let path = self.0.iter().filter(is_it).find_map(|built| built["executable"].as_str());
         path.map(PathBuf::from).with_context(|| format!("cargo did not build {name}"))
     }
 
     /// Where the source of each crate is.
-    pub fn package_folders(&self) -> BTreeSet<&Path> {
+    pub fn package_directories(&self) -> BTreeSet<&Path> {
         self.0.iter().filter_map(|built| Path::new(built["manifest_path"].as_str()?).parent()).collect()
     }
 

@@ -1,4 +1,4 @@
-//! Packs programs as an image archive, so that the benchmarks and the virtual machine need no registry.
+//! Packs binaries as an image archive, so that the benchmarks and the virtual machine need no registry.
 
 use std::{
     fs,
@@ -13,15 +13,15 @@ use crate::shell::Run;
 
 const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
-/// Writes `archive`, an image with these programs in `/usr/local/bin` and the libraries that they need.
-pub fn pack(archive: &Path, name: &str, programs: &[PathBuf], entrypoint: &[&str]) -> Result<()> {
+/// Writes `archive`, an image with these binaries in `/usr/local/bin` and the libraries that they need.
+pub fn pack(archive: &Path, name: &str, binaries: &[PathBuf], entrypoint: &[&str]) -> Result<()> {
     let work = archive.with_extension("work");
     let root = work.join("root");
-    // ldd names no loader for a position-independent Go program, which needs one all the same.
+    // ldd names no loader for a position-independent Go binary, which needs one all the same.
     let mut files = libraries("/bin/sh".as_ref());
-    for program in programs {
-        copy(program, &root.join("usr/local/bin").join(program.file_name().context("a program has no name")?))?;
-        files.extend(libraries(program));
+    for binary in binaries {
+        copy(binary, &root.join("usr/local/bin").join(binary.file_name().context("a binary has no name")?))?;
+        files.extend(libraries(binary));
     }
     for library in files {
         copy(&library, &root.join(library.strip_prefix("/")?))?;
@@ -46,9 +46,9 @@ pub fn pack(archive: &Path, name: &str, programs: &[PathBuf], entrypoint: &[&str
     Ok(fs::remove_dir_all(work)?)
 }
 
-fn libraries(program: &Path) -> Vec<PathBuf> {
-    // It fails on a static program, which needs nothing.
-    let listed = Command::new("ldd").arg(program).output().map(|output| output.stdout).unwrap_or_default();
+fn libraries(binary: &Path) -> Vec<PathBuf> {
+    // It fails on a static binary, which needs nothing.
+    let listed = Command::new("ldd").arg(binary).output().map(|output| output.stdout).unwrap_or_default();
     String::from_utf8_lossy(&listed)
         .split_whitespace()
         .filter(|word| word.starts_with('/'))

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 
 use crate::shell::{Run, as_root, find};
 
-/// A program, and its package for apt and for dnf.
+/// A binary, and its package for apt and for dnf.
 pub struct Need(&'static str, &'static str, &'static str);
 
-/// The hosts borrow the machine's programs, so this is also what a node needs.
+/// The hosts borrow the machine's binaries, so this is also what a node needs.
 pub const LAB: &[Need] = &[Need("ip", "iproute2", "iproute"), Need("nft", "nftables", "nftables")];
 pub const TESTS: &[Need] = &[
     Need("systemd", "systemd", "systemd"),
@@ -44,11 +44,11 @@ pub const VM: &[Need] = &[
 
 pub fn install(needs: &[&[Need]]) -> Result<()> {
     let missing: Vec<_> = needs.iter().copied().flatten().filter(|need| find(need.0).is_none()).collect();
-    let programs = missing.iter().map(|need| need.0).collect::<Vec<_>>().join(", ");
+    let binaries = missing.iter().map(|need| need.0).collect::<Vec<_>>().join(", ");
     if missing.is_empty() {
         return Ok(());
     }
-    eprintln!("Installing {programs}");
+    eprintln!("Installing {binaries}");
     if has_apt() {
         update_apt()?;
         let apt = ["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "-qq", "--no-install-recommends"];
@@ -56,7 +56,7 @@ pub fn install(needs: &[&[Need]]) -> Result<()> {
     } else if find("dnf").is_some() {
         as_root("dnf").args(["install", "-y"]).args(missing.iter().map(|need| need.2)).run()
     } else {
-        bail!("this machine has neither apt nor dnf; install {programs}, and run this again")
+        bail!("this machine has neither apt nor dnf; install {binaries}, and run this again")
     }
 }
 

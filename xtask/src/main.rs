@@ -26,7 +26,7 @@ enum Task {
     Test(test::Args),
     /// Prepare what the tests need, and print their environment for a shell to evaluate
     Env,
-    /// Make the static program's tarball and Debian package, in target/dist
+    /// Make the static binary's tarball and Debian package, in target/dist
     Dist(dist::Args),
     /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),

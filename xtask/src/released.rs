@@ -14,9 +14,9 @@ pub const VARIABLE: &str = "EVENKEEL_TEST_RELEASED";
 const COMMIT: &str = "0be4f15";
 
 /// Built once from the repository's history, and then kept in the cache.
-pub fn program() -> Result<PathBuf> {
-    if let Some(program) = given(VARIABLE)? {
-        return Ok(program);
+pub fn binary() -> Result<PathBuf> {
+    if let Some(binary) = given(VARIABLE)? {
+        return Ok(binary);
     }
     cached(&format!("evenkeel-{COMMIT}"), |scratch| {
         let archive = scratch.join("source.tar");
@@ -32,8 +32,8 @@ pub fn program() -> Result<PathBuf> {
         let mut build = cargo::command("build");
         build.args(["--locked", "--package", "evenkeel", "--target-dir"]).arg(&target);
         build.env("CARGO_INCREMENTAL", "0").current_dir(scratch).run()?;
-        let program = scratch.join("evenkeel");
-        fs::copy(target.join("debug/evenkeel"), &program)?;
-        Ok(program)
+        let binary = scratch.join("evenkeel");
+        fs::copy(target.join("debug/evenkeel"), &binary)?;
+        Ok(binary)
     })
 }

@@ -19,16 +19,16 @@ pub struct Args {
     #[arg(value_parser = ["overlay", "controller"])]
     parts: Vec<String>,
     /// Measure this evenkeel, and build none
-    #[arg(long, value_name = "FILE")]
-    program: Option<PathBuf>,
+    #[arg(long = "program", value_name = "FILE")]
+    binary: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::LAB, machine::BENCH])?;
-        let program = dist::program(self.program)?;
+        let binary = dist::binary(self.binary)?;
         let built = Built::by("build", &["--release", "--package", MEASURER])?;
-        let bundle = supplies::default_bundle(&program)?;
-        as_root(built.program(MEASURER)?).arg("measure").args([program, bundle]).args(self.parts).show()
+        let bundle = supplies::default_bundle(&binary)?;
+        as_root(built.binary(MEASURER)?).arg("measure").args([binary, bundle]).args(self.parts).show()
     }
 }

@@ -56,25 +56,26 @@ pub fn root_prefix(variables: &[(&str, PathBuf)]) -> Vec<String> {
     if is_root() {
         return Vec::new();
     }
-    let labs = env::var_os(evenkeel_lab::FOLDER_VARIABLE).map(|value| (evenkeel_lab::FOLDER_VARIABLE, value.into()));
+    let labs =
+        env::var_os(evenkeel_lab::DIRECTORY_VARIABLE).map(|value| (evenkeel_lab::DIRECTORY_VARIABLE, value.into()));
     let assignments = variables.iter().chain(&labs).map(|(name, value)| format!("{name}={}", value.display()));
     ["sudo".into(), "env".into()].into_iter().chain(assignments).collect()
 }
 
-pub fn as_root(program: impl AsRef<OsStr>) -> Command {
+pub fn as_root(binary: impl AsRef<OsStr>) -> Command {
     let prefix = root_prefix(&[]);
-    let Some((sudo, args)) = prefix.split_first() else { return Command::new(program) };
+    let Some((sudo, args)) = prefix.split_first() else { return Command::new(binary) };
     let mut command = Command::new(sudo);
-    command.args(args).arg(program);
+    command.args(args).arg(binary);
     command
 }
 
-/// Looks on the search path, and where root's programs are.
-pub fn find(program: &str) -> Option<PathBuf> {
+/// Looks on the search path, and where root's binaries are.
+pub fn find(binary: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let folders =
+    let directories =
         env::split_paths(&path).chain(["/usr/sbin", "/sbin", "/usr/lib/systemd", "/lib/systemd"].map(PathBuf::from));
-    folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
+    directories.map(|directory| directory.join(binary)).find(|candidate| candidate.is_file())
 }
 
 pub fn quote(word: impl AsRef<OsStr>) -> String {

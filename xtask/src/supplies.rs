@@ -31,13 +31,13 @@ const KEEP_OLD_BUNDLES: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub fn cache() -> Result<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let base = chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("there is no home folder")?;
+    let base = chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("there is no home directory")?;
     let cache = base.join("evenkeel-xtask");
     fs::create_dir_all(&cache).with_context(|| format!("cannot make {}", cache.display()))?;
     Ok(cache)
 }
 
-/// The cache's entry of that name. `make` gets an empty folder, and returns the file or folder in it to keep.
+/// The cache's entry of that name. `make` gets an empty directory, and returns the file or directory in it to keep.
 pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
     let cache = cache()?;
     let (entry, scratch) = (cache.join(name), cache.join("scratch"));
@@ -66,7 +66,7 @@ pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
     if given(BUNDLE_VARIABLE)?.is_some() || !has_package_managers() {
         return default_bundle(evenkeel);
     }
-    let config = config_naming(&newer_programs()?)?;
+    let config = config_naming(&newer_binaries()?)?;
     make_bundle(evenkeel, NEWER_DEBIAN, Some(format!("--config={}", config.display())))
 }
 
@@ -146,7 +146,7 @@ fn is_old_bundle(name: &str, age: Duration, code: &str) -> bool {
     age > KEEP_OLD_BUNDLES && name.strip_suffix(".bundle").is_some_and(|stem| !stem.ends_with(code))
 }
 
-/// A folder with `docker-registry`, `promtool`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and
+/// A directory with `docker-registry`, `promtool`, a static `busybox`, SeaweedFS's `weed`, [`NEWER_ETCD`] and
 /// [`SSH_SERVER`].
 pub fn tools() -> Result<PathBuf> {
     if let Some(tools) = given(TOOLS_VARIABLE)? {
@@ -154,12 +154,12 @@ pub fn tools() -> Result<PathBuf> {
     }
     if !has_package_managers() {
         bail!(
-            "without both apt and micromamba, set {TOOLS_VARIABLE} to a folder that holds `docker-registry`, \
-             `promtool`, a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the programs of etcd 3.5, and \
+            "without both apt and micromamba, set {TOOLS_VARIABLE} to a directory that holds `docker-registry`, \
+             `promtool`, a static `busybox`, SeaweedFS's `weed`, {NEWER_ETCD} with the binaries of etcd 3.5, and \
              {SSH_SERVER} with the files of sshd and sudo"
         );
     }
-    let newer_programs = newer_programs()?;
+    let newer_binaries = newer_binaries()?;
     cached(&format!("tools-{}-{NEWER_DEBIAN}-ssh-promtool", SEAWEEDFS.replace('=', "-")), |scratch| {
         let unpacked = from_apt(&["docker-registry", "busybox-static", "prometheus"], &scratch.join("programs"))?;
         let tools = scratch.join("tools");
@@ -177,12 +177,12 @@ pub fn tools() -> Result<PathBuf> {
             .arg(server)
             .arg("usr")
             .run()?;
-        fs::copy(newer_programs, tools.join(NEWER_ETCD))?;
+        fs::copy(newer_binaries, tools.join(NEWER_ETCD))?;
         Ok(tools)
     })
 }
 
-/// The folder with the packages' files. Installing them would start servers on the machine.
+/// The directory with the packages' files. Installing them would start servers on the machine.
 fn from_apt(packages: &[&str], scratch: &Path) -> Result<PathBuf> {
     fs::create_dir(scratch)?;
     machine::with_apt_lists(|| {
@@ -202,7 +202,7 @@ fn unpack_packages(scratch: &Path) -> Result<PathBuf> {
 }
 
 /// A tar archive of [`NEWER_DEBIAN`]'s etcd and containerd, from the mirror that the machine uses.
-fn newer_programs() -> Result<PathBuf> {
+fn newer_binaries() -> Result<PathBuf> {
     cached(&format!("programs-{NEWER_DEBIAN}.tar"), |scratch| {
         let mirror = machine::debian_mirror().with_context(|| {
             format!("cannot get etcd 3.5 and containerd 2; set {BUNDLE_VARIABLE} and {TOOLS_VARIABLE}")
@@ -230,26 +230,26 @@ fn newer_programs() -> Result<PathBuf> {
 
 /// The kubeadm of that Kubernetes version.
 pub fn kubeadm(version: &str) -> Result<PathBuf> {
-    lone_program("kubeadm", "kubernetes", version)
+    lone_binary("kubeadm", "kubernetes", version)
 }
 
 pub fn actionlint() -> Result<PathBuf> {
-    lone_program("actionlint", "actionlint", "1.7.12")
+    lone_binary("actionlint", "actionlint", "1.7.12")
 }
 
-/// A program that needs nothing else of its package.
-fn lone_program(name: &str, package: &str, version: &str) -> Result<PathBuf> {
+/// A binary that needs nothing else of its package.
+fn lone_binary(name: &str, package: &str, version: &str) -> Result<PathBuf> {
     if !machine::has_micromamba() {
         return find(name).with_context(|| format!("put {name} {version} on the search path, or install micromamba"));
     }
     cached(&format!("{name}-{version}"), |scratch| {
-        let program = scratch.join(name);
-        fs::copy(from_conda_forge(&format!("{package}={version}"), scratch)?.join(name), &program)?;
-        Ok(program)
+        let binary = scratch.join(name);
+        fs::copy(from_conda_forge(&format!("{package}={version}"), scratch)?.join(name), &binary)?;
+        Ok(binary)
     })
 }
 
-/// The folder with the package's programs.
+/// The directory with the package's binaries.
 fn from_conda_forge(package: &str, scratch: &Path) -> Result<PathBuf> {
     let (mut create, prefix) = (Command::new("micromamba"), scratch.join("prefix"));
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);

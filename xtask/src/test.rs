@@ -11,9 +11,9 @@ use crate::{
     supplies::{self, BUNDLE_VARIABLE, OLDER_BUNDLE_VARIABLE, TOOLS_VARIABLE},
 };
 
-/// Names the folder with the packages of the program under test.
+/// Names the directory with the packages of the binary under test.
 const PACKAGES_VARIABLE: &str = "EVENKEEL_TEST_PACKAGES";
-/// These test programs boot lab hosts, so they need root and much of the machine.
+/// These test binaries boot lab hosts, so they need root and much of the machine.
 const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
 /// Its tests sit out the balancer's grace periods, and use next to no CPU.
 const MOSTLY_WAITING: &str = "balancer";
@@ -46,7 +46,7 @@ fn prepare() -> Result<(Built, Environment)> {
         (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),
         (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
-        (released::VARIABLE, released::program()?),
+        (released::VARIABLE, released::binary()?),
     ];
     Ok((built, environment))
 }
@@ -90,7 +90,7 @@ impl Args {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let jobs = self.jobs.map_or(cores.min(2), usize::from);
         let prefix = root_prefix(&environment);
-        // Only the test program runs as root, so nothing in target/ comes to belong to root.
+        // Only the test binary runs as root, so nothing in target/ comes to belong to root.
         let runner = format!("--config=target.'cfg(unix)'.runner={}", serde_json::to_string(&prefix)?);
         for name in IN_THE_LAB.into_iter().filter(|name| tests.contains(name)) {
             let options: Vec<_> =

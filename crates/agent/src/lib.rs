@@ -3,37 +3,24 @@
 //! [`node_loop`] runs on the main thread and never waits for anything slow. Whatever can be slow is a task, which gets
 //! its input from the loop and leaves its progress for the loop to read.
 
-mod address;
-pub mod backup;
+mod addons;
+mod certificates;
 mod clients;
-mod cluster;
-pub mod control;
-mod crew;
-mod disk;
-mod disk_reserve;
+mod components;
+pub mod diagnostics;
 mod etcd;
-pub mod etcd_folder;
-mod fetch;
-pub mod inspection;
-mod kube_api;
-mod local;
-mod logging;
-mod node_list;
-mod node_loop;
-mod node_watch;
-mod own_program;
+pub mod kubernetes;
+mod membership;
+pub mod network;
+pub mod node;
 #[doc(hidden)]
 pub mod parts;
-mod plain;
-mod probe;
 pub mod recovery;
-mod repairs;
-mod server;
-pub mod stored;
-mod supervisor;
-mod tasks;
-mod waiting;
-mod worker;
+mod rollout;
+mod runtime;
+pub mod server;
+mod site;
+mod storage;
 
 use std::{
     path::Path,
@@ -42,23 +29,34 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-pub use clients::cluster_client;
-pub use disk::{ensure_folders, read_leaf};
+use evenkeel_api::layout;
 use evenkeel_config::Config;
 use evenkeel_host::{process, state};
-use evenkeel_plan::{layout, priority::CRITICAL_OOM_SCORE};
-pub use fetch::run as fetch;
+use evenkeel_plan::components::priority::CRITICAL_OOM_SCORE;
+
+pub use crate::{
+    clients::cluster_client,
+    node::{
+        fetch::run as fetch,
+        files::{ensure_directories, read_certificate},
+    },
+};
+use crate::{
+    node::stored,
+    runtime::{logging, node_loop, reconciler},
+    server::control_socket,
+};
 
 /// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
 pub fn run() -> Result<()> {
     let layout = state::locate()?;
     recovery::finish(&layout)?;
     let node = stored::node(&layout)?.context("this host is not a node; `evenkeel up` makes it one")?;
-    ensure_folders(&layout)?;
+    ensure_directories(&layout)?;
     let _only_agent = state::lock_agent()?;
     process::record_self(Path::new(layout::AGENT_RECORD))?;
     logging::start()?;
-    logging::choose(node.desired.config.cluster.agent.log_format);
+    logging::choose(node.generations.desired.config.cluster.agent.log_format);
     if let Err(error) = process::priority::set_oom_score(std::process::id(), CRITICAL_OOM_SCORE) {
         tracing::info!("the agent runs without protection from pods: {error:#}");
     }
@@ -66,16 +64,16 @@ pub fn run() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let _in_runtime = runtime.enter();
     let (sender, events) = mpsc::channel();
-    server::listen(sender.clone())?;
+    control_socket::listen(sender.clone())?;
     tracing::info!("agent {} started as process {}", env!("CARGO_PKG_VERSION"), std::process::id());
-    let node_loop = node_loop::NodeLoop::new(layout, node, worker::Waker(sender))?;
+    let node_loop = node_loop::NodeLoop::new(layout, node, reconciler::Waker(sender))?;
     let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
     node_loop.run(&events)
 }
 
 /// The config that this node runs, if it is a node.
 pub fn stored_config() -> Result<Option<Config>> {
-    Ok(stored::node(&state::locate()?)?.map(|node| node.desired.config))
+    Ok(stored::node(&state::locate()?)?.map(|node| node.generations.desired.config))
 }
 
 pub fn unix_time() -> i64 {

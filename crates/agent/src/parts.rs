@@ -2,6 +2,9 @@
 
 pub use crate::{
     clients::{Access, Clients, Shared},
-    tasks::{listener, node, overlay, talk},
-    worker::{Fault, Task, Waker, Worker},
+    kubernetes::node_object,
+    network::overlay,
+    node::heartbeat,
+    runtime::reconciler::{Fault, Handle, Reconciler, Waker},
+    server::listener,
 };

@@ -1,4 +1,4 @@
-//! Finds the programs in a download or an unpacked package. No path from outside is ever written to.
+//! Finds the binaries in a download or an unpacked package. No path from outside is ever written to.
 
 use std::{
     fs::{self, File},
@@ -19,7 +19,7 @@ use crate::{
 /// What a stream is, by its first bytes. File names and content types lie too often.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
-    Program,
+    Binary,
     Tar,
     Gzip,
     Zstd,
@@ -35,7 +35,7 @@ impl Format {
         let format = match head[..] {
             [] => Self::Other("empty"),
             _ if head.get(257..262) == Some(b"ustar") => Self::Tar,
-            [0x7f, b'E', b'L', b'F', ..] | [b'#', b'!', ..] => Self::Program,
+            [0x7f, b'E', b'L', b'F', ..] | [b'#', b'!', ..] => Self::Binary,
             [0x1f, 0x8b, ..] => Self::Gzip,
             [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Zstd,
             [b'P', b'K', 3, 4, ..] => Self::Other("a zip archive"),
@@ -50,13 +50,13 @@ impl Format {
     }
 }
 
-/// Puts one artifact's programs into the store.
+/// Puts one artifact's binaries into the store.
 pub(crate) struct Collector<'a> {
     job: &'a Job<'a>,
     intake: &'a Intake<'a>,
     /// Absent for a tool of the operator's.
     artifact: Option<Artifact>,
-    /// The name of the main program.
+    /// The name of the main binary.
     main: &'a str,
     version: Version,
     /// Names the download or package in messages.
@@ -73,7 +73,7 @@ impl<'a> Collector<'a> {
         Self { job, intake, artifact: None, main, version: NO_VERSION, origin, found: Files::new() }
     }
 
-    /// Takes the program itself or a tar archive, either of them compressed or not.
+    /// Takes the binary itself or a tar archive, either of them compressed or not.
     pub fn download(mut self, path: &Path) -> Result<Files> {
         let file = BufReader::new(File::open(path).cannot("read", path)?);
         let opened = Format::of(file).and_then(|(format, stream)| match format {
@@ -84,7 +84,7 @@ impl<'a> Collector<'a> {
         let origin = self.origin;
         let unreadable = |error| unreadable(origin, error);
         match opened.map_err(unreadable)? {
-            (Format::Program, stream) => self.consider(self.main.as_ref(), stream)?,
+            (Format::Binary, stream) => self.consider(self.main.as_ref(), stream)?,
             (Format::Tar, stream) => {
                 for entry in tar::Archive::new(stream).entries().map_err(unreadable)? {
                     let entry = entry.map_err(unreadable)?;
@@ -97,21 +97,21 @@ impl<'a> Collector<'a> {
             }
             (format, _) => {
                 let what = if let Format::Other(what) = format { what } else { "compressed twice" };
-                return Err(Error::lasting(format!("{origin} is neither a program nor a tar archive: it is {what}"))
-                    .with_hint("use the program itself, or a .tar, .tar.gz or .tar.zst that holds it"));
+                return Err(Error::lasting(format!("{origin} is neither a binary nor a tar archive: it is {what}"))
+                    .with_hint("use the binary itself, or a .tar, .tar.gz or .tar.zst that holds it"));
             }
         }
         self.finish()
     }
 
-    pub fn folder(mut self, root: &Path) -> Result<Files> {
-        let mut folders = vec![root.to_owned()];
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(&folder).cannot("read", &folder)? {
-                let entry = entry.cannot("read", &folder)?;
-                let (path, kind) = (entry.path(), entry.file_type().cannot("read", &folder)?);
+    pub fn directory(mut self, root: &Path) -> Result<Files> {
+        let mut directories = vec![root.to_owned()];
+        while let Some(directory) = directories.pop() {
+            for entry in fs::read_dir(&directory).cannot("read", &directory)? {
+                let entry = entry.cannot("read", &directory)?;
+                let (path, kind) = (entry.path(), entry.file_type().cannot("read", &directory)?);
                 if kind.is_dir() {
-                    folders.push(path);
+                    directories.push(path);
                 } else if kind.is_file() {
                     self.consider(path.strip_prefix(root).unwrap_or(&path), File::open(&path).cannot("read", &path)?)?;
                 }
@@ -122,24 +122,24 @@ impl<'a> Collector<'a> {
 
     fn consider(&mut self, path: &Path, stream: impl Read) -> Result<()> {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        // Completion scripts, init scripts and settings often share a program's name.
-        let is_namesake = path.iter().any(|folder| folder == "share" || folder == "etc");
+        // Completion scripts, init scripts and settings often share a binary's name.
+        let is_namesake = path.iter().any(|directory| directory == "share" || directory == "etc");
         let is_wanted = match self.artifact {
             Some(Artifact::CniPlugins) => is_plain_name(name),
-            Some(artifact) => releases::possible_programs(artifact).any(|program| program.name() == name),
+            Some(artifact) => releases::possible_binaries(artifact).any(|binary| binary.name() == name),
             None => name == self.main,
         };
         if !is_wanted || is_namesake {
             return Ok(());
         }
         let unreadable = |error| unreadable(self.origin, error);
-        let (Format::Program, stream) = Format::of(stream).map_err(unreadable)? else { return Ok(()) };
+        let (Format::Binary, stream) = Format::of(stream).map_err(unreadable)? else { return Ok(()) };
         let staged = self.intake.stage(self.job, stream, unreadable)?;
         if self.found.get(name).is_some_and(|earlier| earlier.sha256 != staged.content.sha256) {
-            return Err(Error::lasting(format!("{} holds two different programs named {name}", self.origin))
+            return Err(Error::lasting(format!("{} holds two different binaries named {name}", self.origin))
                 .with_hint("use an archive with only one of them"));
         }
-        self.found.insert(name.into(), self.intake.add_program(staged, name, self.version)?);
+        self.found.insert(name.into(), self.intake.add_binary(staged, name, self.version)?);
         Ok(())
     }
 
@@ -152,8 +152,8 @@ impl<'a> Collector<'a> {
         if missing.is_empty() {
             return Ok(self.found);
         }
-        Err(Error::lasting(format!("{} holds no program named {}", self.origin, missing.join(" or ")))
-            .with_hint("it may be in any folder of an archive, but must be a regular file of that name"))
+        Err(Error::lasting(format!("{} holds no binary named {}", self.origin, missing.join(" or ")))
+            .with_hint("it may be in any directory of an archive, but must be a regular file of that name"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A joined node's programs, from whichever controller has them.
+//! A joined node's binaries, from whichever controller has them.
 
 use std::{
     fs::{File, OpenOptions},
@@ -9,14 +9,14 @@ use std::{
     time::Instant,
 };
 
-use evenkeel_config::Sha256;
-use evenkeel_host::files;
-use evenkeel_pki::NodeKey;
-use evenkeel_plan::{
+use evenkeel_api::{
     assets::{Arch, Asset, AssetSet},
     node_api::{ASSETS, Code},
 };
-use evenkeel_wire::Client;
+use evenkeel_config::Sha256;
+use evenkeel_host::files;
+use evenkeel_pki::NodeKey;
+use evenkeel_transport::Client;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
@@ -49,11 +49,11 @@ pub fn obtain_from_cluster(
 ) -> Result<(), Error> {
     if set.arch != Arch::HOST {
         let (theirs, ours) = (set.arch.name(), Arch::HOST.name());
-        return Err(Error::lasting(format!("the cluster's programs are for {theirs}, and this host is {ours}"))
+        return Err(Error::lasting(format!("the cluster's binaries are for {theirs}, and this host is {ours}"))
             .with_hint("all nodes of a cluster have one architecture"));
     }
     if let Some((name, _)) = set.files().find(|(name, _)| !is_plain_name(name)) {
-        return Err(Error::lasting(format!("the cluster names a program {name:?}, which cannot be a file's name")));
+        return Err(Error::lasting(format!("the cluster names a binary {name:?}, which cannot be a file's name")));
     }
     if store.is_intact(set) {
         return Ok(());
@@ -61,12 +61,12 @@ pub fn obtain_from_cluster(
     let job = Job::new(observer, pace);
     let intake = store.intake(&job)?;
     let client = Client::to_controllers(key, pins.clone(), controllers.clone())?;
-    let mut missing: Vec<_> = set.files().filter(|(name, asset)| !store.has_program(name, asset)).collect();
+    let mut missing: Vec<_> = set.files().filter(|(name, asset)| !store.has_binary(name, asset)).collect();
     // The largest first, so that none of them is left to go alone at the end.
     missing.sort_by_key(|(_, asset)| std::cmp::Reverse(asset.size));
-    let folder = store.open_folder(DOWNLOADS)?.0;
+    let directory = store.open_directory(DOWNLOADS)?.0;
     job.each(&missing, |&(name, asset)| {
-        let path = folder.join(format!("{name}-{}", asset.sha256));
+        let path = directory.join(format!("{name}-{}", asset.sha256));
         Transfer { job: &job, client: &client, name, asset, path: &path }.complete(&intake)
     })?;
     download::discard_all(&intake);
@@ -102,7 +102,7 @@ impl Transfer<'_> {
             self.job.back_off(self.name, error, &mut delays)?;
         };
         let file = NamedTempFile::from_parts(file, TempPath::try_from_path(self.path).cannot("find", self.path)?);
-        let asset = intake.add_program(Staged { file, content: self.asset.into() }, self.name, self.asset.version)?;
+        let asset = intake.add_binary(Staged { file, content: self.asset.into() }, self.name, self.asset.version)?;
         // What runs on the controllers may need a library that this host lacks.
         let runs = version::confirm(self.job, intake, self.name, &asset, Arch::HOST);
         if runs.is_err() {
@@ -144,7 +144,7 @@ impl Transfer<'_> {
         Err(Error::passing(format!("{} from {} has the wrong digest", self.name, download.distrust())))
     }
 
-    async fn watch<T>(&self, answer: impl Future<Output = Result<T, evenkeel_wire::Error>>) -> Result<T> {
+    async fn watch<T>(&self, answer: impl Future<Output = Result<T, evenkeel_transport::Error>>) -> Result<T> {
         let mut answer = std::pin::pin!(answer);
         loop {
             self.job.go_on()?;

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
+use evenkeel_api::assets::AssetSet;
 use evenkeel_config::Sha256;
 use evenkeel_host::files;
-use evenkeel_plan::assets::AssetSet;
 
 use crate::{
     error::{Cannot, Error, Result},
@@ -14,15 +14,15 @@ use crate::{
 };
 
 impl Store {
-    /// Removes the programs with these digests, and every built image's archive but `archives`.
+    /// Removes the binaries with these digests, and every built image's archive but `archives`.
     pub fn collect(&self, unused: &BTreeSet<Sha256>, archives: &[PathBuf]) -> Result<(), Error> {
-        // A fetch that has found a program in place must not lose it before it ends.
+        // A fetch that has found a binary in place must not lose it before it ends.
         let _no_fetch = self.intake(&Job::new(&Unobserved, Pace::default()))?;
-        let folder = |digest: &Sha256| self.root().join("sha256").join(digest.to_string());
+        let directory = |digest: &Sha256| self.root().join("sha256").join(digest.to_string());
         let built = Index::read(self)?.images.into_values().map(|content| content.sha256);
-        let outdated = built.filter(|digest| !archives.iter().any(|kept| kept.starts_with(folder(digest))));
+        let outdated = built.filter(|digest| !archives.iter().any(|kept| kept.starts_with(directory(digest))));
         let gone: BTreeSet<_> = outdated.chain(unused.iter().copied()).collect();
-        for path in gone.iter().map(folder) {
+        for path in gone.iter().map(directory) {
             files::absent_as_none(fs::remove_dir_all(&path)).cannot("remove", &path)?;
         }
         let is_whole = |set: &AssetSet| set.files().all(|(_, asset)| !gone.contains(&asset.sha256));

@@ -6,8 +6,8 @@ use std::{
     path::Path,
 };
 
+use evenkeel_api::assets::Asset;
 use evenkeel_config::Sha256;
-use evenkeel_plan::assets::Asset;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 

@@ -24,7 +24,7 @@ use crate::{
 
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 /// A caching mirror can be silent until it has the whole file, so each silence buys more patience, up to this factor.
-const MOST_PATIENCE: u32 = 32;
+const MOST_TIMEOUT: u32 = 32;
 
 /// What a download leaves free, or a twentieth of a smaller disk: etcd may be on it.
 const RESERVE: u64 = 256 << 20;
@@ -35,7 +35,7 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
     if !is_http(&remote.url) && in_s3.is_none() {
         return local(remote);
     }
-    let path = intake.store.open_folder(DOWNLOADS)?.0.join(format!("{}-{}", remote.name, remote.sha256));
+    let path = intake.store.open_directory(DOWNLOADS)?.0.join(format!("{}-{}", remote.name, remote.sha256));
     if sha256_of_file(&path).is_ok_and(|found| found == remote.sha256) {
         return Ok(path);
     }
@@ -47,7 +47,7 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
         None => job.clients.get(&remote.url)?,
     };
     let mut download =
-        Download { job, remote, object, client, path: &path, patience: 1, doubts: (0, 0), transfer: Transfer::Pieces };
+        Download { job, remote, object, client, path: &path, timeout: 1, doubts: (0, 0), transfer: Transfer::Pieces };
     let (mut delays, mut furthest) = (job.pace.backoff(), 0);
     let outcome = loop {
         let Err(error) = runtime.block_on(download.attempt()) else { break Ok(()) };
@@ -63,7 +63,7 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
     outcome.map(|()| path)
 }
 
-/// Removes a download whose programs are in the store. A file of the operator's own is left alone.
+/// Removes a download whose binaries are in the store. A file of the operator's own is left alone.
 pub(crate) fn discard(intake: &Intake, path: &Path) {
     if path.starts_with(intake.store.root().join(DOWNLOADS)) {
         let _ = fs::remove_file(path);
@@ -119,7 +119,7 @@ struct Download<'a> {
     object: Option<(Bucket, String)>,
     client: Client,
     path: &'a Path,
-    patience: u32,
+    timeout: u32,
     /// The size of the last result with a wrong digest, and how many in a row have had that size.
     doubts: (u64, u32),
     /// How the file on the disk came to be.
@@ -186,15 +186,15 @@ impl Download<'_> {
         if fits(bytes, disk.free_bytes, disk.total_bytes) {
             return Ok(());
         }
-        let (size, folder) = (size_of(self.path).saturating_add(bytes).div_ceil(1 << 20), self.path.display());
+        let (size, directory) = (size_of(self.path).saturating_add(bytes).div_ceil(1 << 20), self.path.display());
         self.start_over(
-            self.fault(&format!("takes {size} MiB or more, and would fill the disk at {folder}; make room")),
+            self.fault(&format!("takes {size} MiB or more, and would fill the disk at {directory}; make room")),
         )
     }
 
     /// Awaits the server, but not beyond a stall or a cancellation.
     async fn watch<T>(&mut self, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
-        let (since, limit) = (Instant::now(), self.job.pace.stall * self.patience);
+        let (since, limit) = (Instant::now(), self.job.pace.stall * self.timeout);
         let mut answer = std::pin::pin!(answer);
         while since.elapsed() < limit {
             self.job.go_on()?;
@@ -206,7 +206,7 @@ impl Download<'_> {
             }
         }
         if size_of(self.path) == 0 {
-            self.patience = (self.patience * 2).min(MOST_PATIENCE);
+            self.timeout = (self.timeout * 2).min(MOST_TIMEOUT);
         }
         Err(self.fault(&format!("stalled for {:.0} s", limit.as_secs_f64())))
     }

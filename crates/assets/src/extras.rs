@@ -1,14 +1,11 @@
-//! The tools, image archives and charts that a config adds to the programs.
+//! The tools, image archives and charts that a config adds to the binaries.
 
 use std::{collections::BTreeMap, env, fs::File, path::Path};
 
+use evenkeel_api::assets::{Arch, AssetSet, Binary, CHART_FILE, Extra, ExtraKind, ExtraRequest};
 use evenkeel_config::Cluster;
-use evenkeel_host::{helm::Helm, programs};
-use evenkeel_plan::{
-    addons::helm::Remote as Chart,
-    assets::{Arch, AssetSet, CHART_FILE, Extra, ExtraKind, ExtraRequest, Program},
-    node_state::is_needed_for_fetching,
-};
+use evenkeel_host::{binaries, helm::Helm};
+use evenkeel_plan::{addons::helm::Remote as Chart, rollout::generation::is_needed_for_fetching};
 
 use crate::{
     archive::Collector,
@@ -27,11 +24,11 @@ impl Store {
         let index = Index::read(self).ok()?;
         let sets = index.sets.iter().map(|it| &it.set).chain(index.bundles.values().map(|it| &it.set));
         let mut found = sets.filter_map(|set| set.extra(wanted.kind, &wanted.name, wanted.sha256));
-        found.find(|extra| self.has_program(&extra.name, &extra.asset)).cloned()
+        found.find(|extra| self.has_binary(&extra.name, &extra.asset)).cloned()
     }
 }
 
-/// The same programs and charts, with these tools and image archives.
+/// The same binaries and charts, with these tools and image archives.
 pub fn with_extras(
     store: &Store,
     mut set: AssetSet,
@@ -70,7 +67,7 @@ fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Resul
         ExtraKind::Images | ExtraKind::Chart => {
             let unreadable = |error| Error::lasting(format!("cannot read {}: {error}", path.display()));
             let staged = intake.stage(job, File::open(&path).cannot("read", &path)?, unreadable)?;
-            intake.add_program(staged, &name, NO_VERSION)?
+            intake.add_binary(staged, &name, NO_VERSION)?
         }
     };
     download::discard(intake, &path);
@@ -86,17 +83,17 @@ pub fn with_charts(
 ) -> Result<AssetSet, Error> {
     let job = Job::new(observer, Pace::default());
     let intake = store.intake(&job)?;
-    let own = set.programs.get(&Program::Helm).filter(|_| set.arch == Arch::HOST);
-    let program = own.map(|helm| store.path(helm, Program::Helm.name())).or_else(|| programs::find("helm"));
+    let own = set.binaries.get(&Binary::Helm).filter(|_| set.arch == Arch::HOST);
+    let binary = own.map(|helm| store.path(helm, Binary::Helm.name())).or_else(|| binaries::find("helm"));
     for (name, chart) in cluster.addons.iter().filter_map(|(name, addon)| Some((name, Chart::of(addon)?))) {
-        let program = program.as_deref().ok_or_else(|| {
+        let binary = binary.as_deref().ok_or_else(|| {
             Error::lasting("the bundle's Helm is for another architecture").with_hint("install helm on this machine")
         })?;
         job.working(format!("pulling the chart of {name}"));
         let archive =
-            pull(&intake, program, &chart, cluster).map_err(|error| error.at(Some(format!("addons.{name}"))))?;
+            pull(&intake, binary, &chart, cluster).map_err(|error| error.at(Some(format!("addons.{name}"))))?;
         let staged = intake.stage(&job, &archive[..], |error| Error::lasting(error.to_string()))?;
-        let asset = intake.add_program(staged, CHART_FILE, NO_VERSION)?;
+        let asset = intake.add_binary(staged, CHART_FILE, NO_VERSION)?;
         if set.extra(ExtraKind::Chart, CHART_FILE, chart.digest()).is_none() {
             set.extras.push(Extra { kind: ExtraKind::Chart, name: CHART_FILE.into(), origin: chart.digest(), asset });
         }
@@ -104,11 +101,11 @@ pub fn with_charts(
     Ok(set)
 }
 
-fn pull(intake: &Intake, program: &Path, chart: &Chart, cluster: &Cluster) -> Result<Vec<u8>> {
+fn pull(intake: &Intake, binary: &Path, chart: &Chart, cluster: &Cluster) -> Result<Vec<u8>> {
     let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     let environment: BTreeMap<_, _> = all.filter(|(name, _)| is_needed_for_fetching(name)).collect();
-    let scratch = intake.scratch_folder()?;
-    let pulled = Helm::new(program, scratch.path().join("helm"), environment, &|| false)?
+    let scratch = intake.scratch_directory()?;
+    let pulled = Helm::new(binary, scratch.path().join("helm"), environment, &|| false)?
         .pull(&chart.pull(&cluster.registries))?;
     pulled.map_err(|complaint| Error::lasting(format!("cannot pull {}: {complaint}", chart.chart)))
 }

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, fs::File, path::PathBuf};
 
+use evenkeel_api::assets::{AssetRequest, AssetSet};
 use evenkeel_config::Sha256;
 use evenkeel_host::files;
-use evenkeel_plan::assets::{AssetRequest, AssetSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -22,7 +22,7 @@ pub(crate) struct Index {
     version: u64,
     /// The latest is last.
     pub sets: Vec<Resolved>,
-    /// The programs that one download or package held, all of which have run.
+    /// The binaries that one download or package held, all of which have run.
     pub parts: BTreeMap<String, Files>,
     /// By digest where one was given, or else by path.
     pub bundles: BTreeMap<String, Unpacked>,

@@ -75,7 +75,7 @@ pub struct Pace {
     pub longest_retry: Duration,
     /// A server that is silent for this long has stalled.
     pub stall: Duration,
-    /// How long a program may take to print its version.
+    /// How long a binary may take to print its version.
     pub version: Duration,
 }
 

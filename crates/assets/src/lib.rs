@@ -1,4 +1,4 @@
-//! Gets the programs that a node runs into a content-addressed store, and builds images from them.
+//! Gets the binaries that a node runs into a content-addressed store, and builds images from them.
 //!
 //! Every function blocks. [`obtain`] is the way in: it turns a request into a set of verified files.
 

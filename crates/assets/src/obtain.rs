@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use evenkeel_api::assets::{Arch, AssetRequest, AssetSet, Binary, Extra, ExtraKind, Source};
 use evenkeel_config::{Artifact, Download, Version};
-use evenkeel_plan::assets::{Arch, AssetRequest, AssetSet, Extra, ExtraKind, Program, Source};
 
 use crate::{
     archive::Collector,
@@ -21,7 +21,7 @@ use crate::{
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// Programs for another architecture than the host's are not run.
+    /// Binaries for another architecture than the host's are not run.
     pub arch: Arch,
     pub pace: Pace,
 }
@@ -32,7 +32,7 @@ impl Default for Options {
     }
 }
 
-/// Gets every program of the request into the store, and records the set as the latest.
+/// Gets every binary of the request into the store, and records the set as the latest.
 ///
 /// Passing faults are retried for ever, so an error is a cancellation or something that no retry can fix. With
 /// `expected`, only what is missing or damaged is fetched, and the result is exactly that set.
@@ -60,7 +60,7 @@ pub fn obtain_with(
     // Never recorded, because a host that was reset would take the cluster for its last source.
     if request.source == Source::Cluster {
         return in_place().ok_or_else(|| {
-            Error::lasting("this node gets its programs from its cluster, and from no other source")
+            Error::lasting("this node gets its binaries from its cluster, and from no other source")
                 .with_hint("its agent fetches what is missing; `evenkeel status` shows how far it is")
         });
     }
@@ -83,7 +83,7 @@ pub fn obtain_with(
     })
 }
 
-/// The programs of each artifact.
+/// The binaries of each artifact.
 type Parts = BTreeMap<Artifact, Files>;
 
 struct Fetch<'a> {
@@ -98,7 +98,7 @@ struct Fetch<'a> {
 impl Fetch<'_> {
     fn set(&self) -> Result<AssetSet> {
         let store = self.intake.store;
-        let is_lost = |set, artifact| part_of(set, artifact).iter().any(|(name, file)| !store.has_program(name, file));
+        let is_lost = |set, artifact| part_of(set, artifact).iter().any(|(name, file)| !store.has_binary(name, file));
         let is_needed = |artifact: &Artifact| self.expected.is_none_or(|set| is_lost(set, *artifact));
         let kubernetes = match (self.expected, request::kubernetes_version(self.request)) {
             (Some(expected), _) => expected.kubernetes,
@@ -106,16 +106,16 @@ impl Fetch<'_> {
             (None, None) => self.bundle()?.map_or(UPSTREAM_KUBERNETES, |set| set.kubernetes),
         };
 
-        let own: Vec<_> = self.request.programs.iter().filter(|(artifact, _)| is_needed(artifact)).collect();
+        let own: Vec<_> = self.request.binaries.iter().filter(|(artifact, _)| is_needed(artifact)).collect();
         let mut parts = Parts::from_iter(self.job.each(&own, |&(&artifact, own)| {
             let version = request::version_of(artifact, Some(own), kubernetes);
             let files = self.download(artifact, Some(own), version);
             Ok((artifact, files.map_err(|error| error.at(Some(request::field(artifact))))?))
         })?);
 
-        // A download of its own may bring only the main program, such as etcd without etcdctl.
+        // A download of its own may bring only the main binary, such as etcd without etcdctl.
         let is_whole = |artifact: &Artifact| {
-            let has_all = |files: &Files| releases::programs(*artifact).iter().all(|p| files.contains_key(p.name()));
+            let has_all = |files: &Files| releases::binaries(*artifact).iter().all(|p| files.contains_key(p.name()));
             parts.get(artifact).is_some_and(has_all)
         };
         let rest: Vec<_> =
@@ -133,7 +133,7 @@ impl Fetch<'_> {
 
     /// Those that the request names, and every chart that its bundle has.
     fn extras(&self) -> Result<Vec<Extra>> {
-        let is_there = |extra: &&Extra| self.intake.store.has_program(&extra.name, &extra.asset);
+        let is_there = |extra: &&Extra| self.intake.store.has_binary(&extra.name, &extra.asset);
         let is_whole = self.expected.is_some_and(|set| set.extras.iter().all(|extra| is_there(&extra)));
         if is_whole {
             return Ok(Vec::new());
@@ -146,7 +146,7 @@ impl Fetch<'_> {
     }
 
     fn restored(&self, expected: &AssetSet) -> Result<AssetSet> {
-        let Some((name, asset)) = expected.files().find(|(name, file)| !self.intake.store.has_program(name, file))
+        let Some((name, asset)) = expected.files().find(|(name, file)| !self.intake.store.has_binary(name, file))
         else {
             return Ok(expected.clone());
         };
@@ -171,11 +171,11 @@ impl Fetch<'_> {
         if let Some(set) = self.bundle()? {
             return Ok(artifacts.iter().map(|&artifact| (artifact, part_of(&set, artifact))).collect());
         }
-        // The last program of a part is the one least likely to have been overridden.
+        // The last binary of a part is the one least likely to have been overridden.
         let expected_version = |artifact| {
             let set = self.expected?;
-            let last = releases::programs(artifact).last();
-            last.map_or(set.cni_plugins.values().next(), |last| set.programs.get(last)).map(|asset| asset.version)
+            let last = releases::binaries(artifact).last();
+            last.map_or(set.cni_plugins.values().next(), |last| set.binaries.get(last)).map(|asset| asset.version)
         };
         let version = |artifact| match releases::is_kubernetes(artifact) {
             true => Some(kubernetes),
@@ -233,10 +233,10 @@ impl Fetch<'_> {
 
     fn remembered(&self, key: &str) -> Option<Files> {
         let files = self.index.parts.get(key)?;
-        files.iter().all(|(name, asset)| self.intake.store.has_program(name, asset)).then(|| files.clone())
+        files.iter().all(|(name, asset)| self.intake.store.has_binary(name, asset)).then(|| files.clone())
     }
 
-    /// Runs each program, and remembers the part so that it is not fetched again.
+    /// Runs each binary, and remembers the part so that it is not fetched again.
     fn confirm(&self, key: String, mut files: Files) -> Result<Files> {
         for (name, asset) in &mut files {
             *asset = version::confirm(self.job, self.intake, name, asset, self.arch)?;
@@ -250,24 +250,24 @@ fn part_of(set: &AssetSet, artifact: Artifact) -> Files {
     if artifact == Artifact::CniPlugins {
         return set.cni_plugins.clone();
     }
-    let held = |program: Program| Some((program.name().into(), set.programs.get(&program)?.clone()));
-    releases::possible_programs(artifact).filter_map(held).collect()
+    let held = |binary: Binary| Some((binary.name().into(), set.binaries.get(&binary)?.clone()));
+    releases::possible_binaries(artifact).filter_map(held).collect()
 }
 
 fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts, extras: Vec<Extra>) -> Result<AssetSet> {
     let cni_plugins = parts.remove(&Artifact::CniPlugins).unwrap_or_default();
-    let mut programs = BTreeMap::new();
+    let mut binaries = BTreeMap::new();
     for artifact in ARTIFACTS {
         let mut files = parts.remove(&artifact).unwrap_or_default();
-        for &program in releases::programs(artifact) {
-            let asset = files.remove(program.name()).ok_or_else(|| {
-                Error::lasting(format!("{} did not come with {}", program.name(), releases::name(artifact)))
+        for &binary in releases::binaries(artifact) {
+            let asset = files.remove(binary.name()).ok_or_else(|| {
+                Error::lasting(format!("{} did not come with {}", binary.name(), releases::name(artifact)))
                     .with_hint(format!("set {} to an archive that holds it", request::field(artifact)))
             })?;
-            programs.insert(program, asset);
+            binaries.insert(binary, asset);
         }
-        let optional = releases::possible_programs(artifact);
-        programs.extend(optional.filter_map(|program| Some((program, files.remove(program.name())?))));
+        let optional = releases::possible_binaries(artifact);
+        binaries.extend(optional.filter_map(|binary| Some((binary, files.remove(binary.name())?))));
     }
-    Ok(AssetSet { arch, kubernetes, programs, cni_plugins, extras })
+    Ok(AssetSet { arch, kubernetes, binaries, cni_plugins, extras })
 }

@@ -1,4 +1,4 @@
-//! The `packages` source: conda-forge's and apt's packages, unpacked in a scratch folder and never installed.
+//! The `packages` source: conda-forge's and apt's packages, unpacked in a scratch directory and never installed.
 
 use std::{
     env, fs,
@@ -52,7 +52,7 @@ pub(crate) fn names(artifact: Artifact, version: Option<Version>) -> Vec<String>
     }
 }
 
-/// Puts the programs of artifacts that share a manager into the store. The results are in `wanted`'s order.
+/// Puts the binaries of artifacts that share a manager into the store. The results are in `wanted`'s order.
 pub(crate) fn fetch(
     job: &Job,
     intake: &Intake,
@@ -62,7 +62,7 @@ pub(crate) fn fetch(
     let mut packages: Vec<_> = wanted.iter().flat_map(|(artifact, version)| names(*artifact, *version)).collect();
     packages.sort();
     packages.dedup();
-    let scratch = intake.scratch_folder()?;
+    let scratch = intake.scratch_directory()?;
     let fetcher = Fetcher { job, intake, scratch: scratch.path(), packages: &packages };
     let unpacked = job.retry("packages", || match manager {
         Manager::Conda => fetcher.conda(),
@@ -70,7 +70,7 @@ pub(crate) fn fetch(
     })?;
     job.each(wanted, |&(artifact, _)| {
         let package = names(artifact, None).remove(0).split('=').next().unwrap_or_default().to_owned();
-        let folder = match (manager, artifact) {
+        let directory = match (manager, artifact) {
             (Manager::Conda, Artifact::CniPlugins) => unpacked.join("lib/cni"),
             (Manager::Conda, _) => unpacked.join("bin"),
             (Manager::Apt, _) => unpacked.join("usr"),
@@ -81,13 +81,13 @@ pub(crate) fn fetch(
         };
         let origin = format!("the package {package}");
         let version = version.ok_or_else(|| Error::lasting(format!("{origin} has no version such as 1.2.3")))?;
-        Collector::new(job, intake, artifact, version, &origin).folder(&folder)
+        Collector::new(job, intake, artifact, version, &origin).directory(&directory)
     })
 }
 
 /// From a file such as `coredns-1.8.4-h1_0.json` or `runc_1%3a1.1.5+ds1_amd64.deb`.
-fn version_in_names(folder: &Path, prefix: &str) -> Option<Version> {
-    fs::read_dir(folder).ok()?.flatten().find_map(|entry| {
+fn version_in_names(directory: &Path, prefix: &str) -> Option<Version> {
+    fs::read_dir(directory).ok()?.flatten().find_map(|entry| {
         let name = entry.file_name().into_string().ok()?;
         let without_epoch = name.strip_prefix(prefix)?.rsplit("%3a").next()?;
         without_epoch.split(|c: char| !c.is_ascii_digit() && c != '.').next()?.parse().ok()
@@ -111,7 +111,7 @@ impl Fetcher<'_> {
         // Not --quiet, which silences its errors too.
         command.arg("--root-prefix").arg(self.scratch.join("root"));
         command.arg("--prefix").arg(&prefix).args(self.packages);
-        // micromamba writes below the home folder, so it gets one of its own, and the operator's settings.
+        // micromamba writes below the home directory, so it gets one of its own, and the operator's settings.
         command.env("HOME", self.scratch);
         for (variable, file) in [("CONDARC", ".condarc"), ("MAMBARC", ".mambarc")] {
             let settings = env::home_dir().map(|home| home.join(file)).filter(|path| path.is_file());
@@ -126,12 +126,12 @@ impl Fetcher<'_> {
         let [debs, lists, unpacked] = ["debs", "lists", "unpacked"].map(|name| self.scratch.join(name));
         // All that is in it gets unpacked, and an earlier try may have left half a file or another version.
         let _ = fs::remove_dir_all(&debs);
-        for folder in [&debs, &lists.join("partial")] {
-            fs::create_dir_all(folder).cannot("make", folder)?;
+        for directory in [&debs, &lists.join("partial")] {
+            fs::create_dir_all(directory).cannot("make", directory)?;
         }
         let apt = |own_lists: bool| {
             let mut command = Command::new("apt-get");
-            // Its sandbox user could not enter our private folder.
+            // Its sandbox user could not enter our private directory.
             command.current_dir(&debs).env("LC_ALL", "C").args(["-qq", "-o", "APT::Sandbox::User=root"]);
             if own_lists {
                 command.arg("-o").arg(format!("Dir::State::Lists={}", lists.display()));
@@ -159,19 +159,19 @@ impl Fetcher<'_> {
         Ok(unpacked)
     }
 
-    /// The inner error is the output of a program that failed.
+    /// The inner error is the output of a binary that failed.
     fn run(&self, command: &mut Command) -> Result<Result<(), String>> {
-        let program = command.get_program().display().to_string();
+        let binary = command.get_program().display().to_string();
         match process::run(self.job, self.intake, command, LIMIT)? {
             Ending::Succeeded(_) => Ok(Ok(())),
             Ending::Failed(status, output) => Ok(Err(format!("{output}\n({status})"))),
-            Ending::TimedOut => Err(Error::passing(format!("{program} did not end"))),
+            Ending::TimedOut => Err(Error::passing(format!("{binary} did not end"))),
             Ending::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
-                Err(Error::lasting(format!("the source `packages` needs {program}, which is not on the PATH"))
+                Err(Error::lasting(format!("the source `packages` needs {binary}, which is not on the PATH"))
                     .with_hint("install it in /usr/local/bin, or use the source `upstream` or a bundle")
                     .at(Some("assets.source".into())))
             }
-            Ending::NotStarted(error) => Err(Error::lasting(format!("cannot run {program}: {error}"))),
+            Ending::NotStarted(error) => Err(Error::lasting(format!("cannot run {binary}: {error}"))),
         }
     }
 }
@@ -211,11 +211,11 @@ mod tests {
 
     #[test]
     fn a_package_s_version_is_read_from_its_file_name() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         for name in ["runc_1%3a1.1.5+ds1-1_amd64.deb", "coredns-1.8.4-h1_0.json"] {
-            fs::write(folder.path().join(name), "").unwrap();
+            fs::write(directory.path().join(name), "").unwrap();
         }
-        let found = ["runc_", "coredns-", "etcd-server_"].map(|prefix| version_in_names(folder.path(), prefix));
+        let found = ["runc_", "coredns-", "etcd-server_"].map(|prefix| version_in_names(directory.path(), prefix));
         assert_eq!(found, [Some(Version::new(1, 1, 5)), Some(Version::new(1, 8, 4)), None]);
     }
 }

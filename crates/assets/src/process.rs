@@ -25,7 +25,7 @@ pub(crate) enum Ending {
 }
 
 pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Duration) -> Result<Ending> {
-    // A file, because a pipe stays open for as long as any child of the program lives.
+    // A file, because a pipe stays open for as long as any child of the binary lives.
     let (mut log, path) = intake.scratch_file()?.into_parts();
     let handle = || log.try_clone().cannot("open", &path);
     command.stdin(Stdio::null()).stdout(handle()?).stderr(handle()?).env_remove("NOTIFY_SOCKET");
@@ -33,7 +33,7 @@ pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Dura
     let mut child = loop {
         match command.spawn() {
             Ok(child) => break KilledOnDrop(child),
-            // A process forked while we wrote the program holds it open until its own exec.
+            // A process forked while we wrote the binary holds it open until its own exec.
             Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && started.elapsed() < limit => {
                 job.sleep(POLL)?;
             }
@@ -56,7 +56,7 @@ pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Dura
     Ok(if status.success() { Ending::Succeeded(output) } else { Ending::Failed(status, output) })
 }
 
-/// The end of a program's output on one line, without control characters or the user and password of any URL.
+/// The end of a binary's output on one line, without control characters or the user and password of any URL.
 pub(crate) fn last_words(output: &str) -> String {
     let lines: Vec<_> = output.lines().filter(|line| !line.trim().is_empty()).collect();
     let words = lines[lines.len().saturating_sub(4)..].iter().flat_map(|line| line.split_whitespace());

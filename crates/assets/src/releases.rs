@@ -1,7 +1,7 @@
 //! The upstream projects' releases: where they are, what they hold and their pinned digests.
 
+use evenkeel_api::assets::{Arch, Binary};
 use evenkeel_config::{Artifact, Sha256, Version};
-use evenkeel_plan::assets::{Arch, Program};
 use url::Url;
 
 pub const UPSTREAM_KUBERNETES: Version = Version::new(1, 34, 10);
@@ -24,32 +24,32 @@ pub const ARTIFACTS: [Artifact; 12] = [
     Artifact::Helm,
 ];
 
-/// The programs in a download, the main one first. The CNI plugins are not listed: they are whatever it holds.
-pub fn programs(artifact: Artifact) -> &'static [Program] {
+/// The binaries in a download, the main one first. The CNI plugins are not listed: they are whatever it holds.
+pub fn binaries(artifact: Artifact) -> &'static [Binary] {
     match artifact {
-        Artifact::Etcd => &[Program::Etcd, Program::Etcdctl],
-        Artifact::Containerd => &[Program::Containerd, Program::ContainerdShimRuncV2, Program::Ctr],
-        Artifact::Runc => &[Program::Runc],
+        Artifact::Etcd => &[Binary::Etcd, Binary::Etcdctl],
+        Artifact::Containerd => &[Binary::Containerd, Binary::ContainerdShimRuncV2, Binary::Ctr],
+        Artifact::Runc => &[Binary::Runc],
         Artifact::CniPlugins => &[],
-        Artifact::Coredns => &[Program::Coredns],
-        Artifact::KubeApiserver => &[Program::KubeApiserver],
-        Artifact::KubeControllerManager => &[Program::KubeControllerManager],
-        Artifact::KubeScheduler => &[Program::KubeScheduler],
-        Artifact::Kubelet => &[Program::Kubelet],
-        Artifact::KubeProxy => &[Program::KubeProxy],
-        Artifact::Kubectl => &[Program::Kubectl],
-        Artifact::Helm => &[Program::Helm],
+        Artifact::Coredns => &[Binary::Coredns],
+        Artifact::KubeApiserver => &[Binary::KubeApiserver],
+        Artifact::KubeControllerManager => &[Binary::KubeControllerManager],
+        Artifact::KubeScheduler => &[Binary::KubeScheduler],
+        Artifact::Kubelet => &[Binary::Kubelet],
+        Artifact::KubeProxy => &[Binary::KubeProxy],
+        Artifact::Kubectl => &[Binary::Kubectl],
+        Artifact::Helm => &[Binary::Helm],
     }
 }
 
 /// [`programs`], and then those that are taken only where a download has them.
-pub(crate) fn possible_programs(artifact: Artifact) -> impl Iterator<Item = Program> {
-    programs(artifact).iter().copied().chain((artifact == Artifact::Etcd).then_some(Program::Etcdutl))
+pub(crate) fn possible_binaries(artifact: Artifact) -> impl Iterator<Item = Binary> {
+    binaries(artifact).iter().copied().chain((artifact == Artifact::Etcd).then_some(Binary::Etcdutl))
 }
 
 /// Its key under `assets.programs`.
 pub fn name(artifact: Artifact) -> &'static str {
-    programs(artifact).first().map_or("cni-plugins", |main| main.name())
+    binaries(artifact).first().map_or("cni-plugins", |main| main.name())
 }
 
 /// The default release of a project other than Kubernetes.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use evenkeel_api::assets::{Arch, AssetRequest, Source};
 use evenkeel_config::{Artifact, Download, Problem, S3Url, Sha256, Version};
-use evenkeel_plan::assets::{Arch, AssetRequest, Source};
 use url::Url;
 
 use crate::releases::{self, ARTIFACTS, PACKAGES_KUBERNETES, UPSTREAM_KUBERNETES};
@@ -43,7 +43,7 @@ pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
         .extend(lacks_a_url.map(|it| Problem::new(it.field(), "it has no `url`").hint("give one, or use a bundle")));
     let kubernetes = kubernetes_version(request);
     for artifact in ARTIFACTS {
-        let own = request.programs.get(&artifact);
+        let own = request.binaries.get(&artifact);
         if own.is_none() && request.source != Source::Upstream {
             continue;
         }
@@ -116,7 +116,7 @@ fn unpinned(artifact: Artifact, own: &Download, version: Version, arch: Arch) ->
         None if releases::is_kubernetes(artifact) => (
             "kubernetes.version".into(),
             "Kubernetes",
-            "each of its six programs a sha256 under assets.programs".into(),
+            "each of its six binaries a sha256 under assets.programs".into(),
         ),
         _ => (format!("{}.version", field(artifact)), releases::name(artifact), format!("{}.sha256", field(artifact))),
     };
@@ -152,7 +152,7 @@ pub fn bundle_source(text: &str, sha256: Option<Sha256>) -> Result<Source, Strin
     let in_s3 = s3_url(&url).transpose()?;
     match (url.to_file_path(), in_url.or(sha256)) {
         (Ok(path), sha256) if url.scheme() == "file" => bundle_file(&path, sha256),
-        _ if in_s3.as_ref().is_some_and(S3Url::is_folder) => Err("the bundle's URL names no object".into()),
+        _ if in_s3.as_ref().is_some_and(S3Url::is_directory) => Err("the bundle's URL names no object".into()),
         _ if !is_http(&url) && in_s3.is_none() => {
             Err("a bundle's URL starts with https://, http://, s3:// or file:///".into())
         }

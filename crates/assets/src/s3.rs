@@ -40,7 +40,7 @@ pub struct Bucket {
     bucket: rusty_s3::Bucket,
     /// Without them, only a public bucket can be read.
     credentials: Option<Credentials>,
-    authorities: Vec<Certificate>,
+    cas: Vec<Certificate>,
     route: Route,
 }
 
@@ -70,14 +70,14 @@ impl Bucket {
         let bucket = rusty_s3::Bucket::new(endpoint, style, url.bucket, region)
             .map_err(|error| Error::lasting(format!("the S3 endpoint cannot be used: {error}")))?;
         let keys = settings.access_key_id.as_ref().zip(settings.secret_access_key.as_ref());
-        let authorities = settings.ca.as_ref().map_or(Ok(Vec::new()), |pem| {
+        let cas = settings.ca.as_ref().map_or(Ok(Vec::new()), |pem| {
             let found = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|found| !found.is_empty());
             found.ok_or_else(|| Error::lasting("the CA for S3 is not PEM certificates"))
         })?;
         Ok(Self {
             bucket,
             credentials: keys.map(|(id, secret)| Credentials::new(id.expose(), secret.expose())),
-            authorities,
+            cas,
             route: settings.proxy.clone().map_or(Route::Direct, Route::Through),
         })
     }
@@ -114,8 +114,8 @@ impl Bucket {
         let base = self.bucket.base_url();
         // A signature holds for one host, so a redirect could only leak it.
         let mut builder = client_builder(base).redirect(redirect::Policy::none()).connect_timeout(STALL / 20);
-        if !self.authorities.is_empty() || base.scheme() == "http" {
-            builder = builder.tls_certs_only(self.authorities.clone());
+        if !self.cas.is_empty() || base.scheme() == "http" {
+            builder = builder.tls_certs_only(self.cas.clone());
         }
         Ok(match &self.route {
             Route::AsTheEnvironmentSays => builder,

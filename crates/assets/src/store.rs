@@ -9,12 +9,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use evenkeel_config::Version;
-use evenkeel_host::files;
-use evenkeel_plan::{
+use evenkeel_api::{
     assets::{Asset, AssetRequest, AssetSet, STORE_MARKER},
     layout,
 };
+use evenkeel_config::Version;
+use evenkeel_host::files;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
@@ -29,12 +29,12 @@ const INCOMING: &str = "incoming";
 const BUILDING: &str = "building";
 pub(crate) const DOWNLOADS: &str = "downloads";
 const PRIVATE_MODE: u32 = 0o700;
-const FOLDER_MODE: u32 = 0o755;
-const PROGRAM_MODE: u32 = 0o755;
+const DIRECTORY_MODE: u32 = 0o755;
+const BINARY_MODE: u32 = 0o755;
 
-/// The operator's images and charts are no programs, and may be private.
+/// The operator's images and charts are no binaries, and may be private.
 fn mode_of(name: &str) -> u32 {
-    if name.ends_with(".tar") || name.ends_with(".tgz") { 0o600 } else { PROGRAM_MODE }
+    if name.ends_with(".tar") || name.ends_with(".tgz") { 0o600 } else { BINARY_MODE }
 }
 
 /// The modification time of a verified file. Any write changes it, so a file that still has it needs no hashing.
@@ -42,7 +42,7 @@ fn stamp() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000)
 }
 
-/// Programs by file name.
+/// Binaries by file name.
 pub(crate) type Files = BTreeMap<String, Asset>;
 
 #[derive(Clone, Debug)]
@@ -51,7 +51,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Touches nothing: the folder is made when the first file goes in.
+    /// Touches nothing: the directory is made when the first file goes in.
     pub fn new(path: PathBuf) -> Self {
         Self { root: std::path::absolute(&path).unwrap_or(path) }
     }
@@ -66,17 +66,17 @@ impl Store {
         for file in [Index::path(self), self.root.join(STORE_MARKER)] {
             let _ = files::ensure_mode(&file, index::MODE);
         }
-        for folder in [INCOMING, BUILDING, DOWNLOADS] {
-            let _ = files::ensure_mode(&self.root.join(folder), PRIVATE_MODE);
+        for directory in [INCOMING, BUILDING, DOWNLOADS] {
+            let _ = files::ensure_mode(&self.root.join(directory), PRIVATE_MODE);
         }
-        set.files().all(|(name, asset)| self.has_program(name, asset))
+        set.files().all(|(name, asset)| self.has_binary(name, asset))
     }
 
     /// Whether a built image's archive is still there. Its modes are put right on the way.
     pub fn has_archive(&self, archive: &Path) -> bool {
         archive.is_file()
             && files::ensure_mode(archive, crate::images::ARCHIVE_MODE).is_ok()
-            && self.folders_above(archive).all(|folder| files::ensure_mode(folder, FOLDER_MODE).is_ok())
+            && self.directories_above(archive).all(|directory| files::ensure_mode(directory, DIRECTORY_MODE).is_ok())
     }
 
     /// What the request gave before, if that is intact and its bundle file has not been replaced by another.
@@ -99,7 +99,7 @@ impl Store {
         layout::stored_asset(&self.root, content.sha256, name)
     }
 
-    pub(crate) fn has_program(&self, name: &str, asset: &Asset) -> bool {
+    pub(crate) fn has_binary(&self, name: &str, asset: &Asset) -> bool {
         self.has(name, asset.into(), mode_of(name))
     }
 
@@ -117,21 +117,21 @@ impl Store {
                 File::open(&path)?.set_modified(stamp())?;
             }
             files::ensure_mode(&path, mode)?;
-            for folder in self.folders_above(&path) {
-                files::ensure_mode(folder, FOLDER_MODE)?;
+            for directory in self.directories_above(&path) {
+                files::ensure_mode(directory, DIRECTORY_MODE)?;
             }
             Ok(true)
         };
         check().unwrap_or(false)
     }
 
-    fn folders_above<'p>(&self, path: &'p Path) -> impl Iterator<Item = &'p Path> {
-        path.ancestors().skip(1).take_while(|folder| folder.starts_with(&self.root))
+    fn directories_above<'p>(&self, path: &'p Path) -> impl Iterator<Item = &'p Path> {
+        path.ancestors().skip(1).take_while(|directory| directory.starts_with(&self.root))
     }
 
     /// Takes the right to fetch, waiting for any other process that has it.
     pub(crate) fn intake(&self, job: &Job) -> Result<Intake<'_>> {
-        let (path, lock) = self.open_folder(INCOMING)?;
+        let (path, lock) = self.open_directory(INCOMING)?;
         let mut announced = false;
         loop {
             match lock.try_lock() {
@@ -148,12 +148,12 @@ impl Store {
 
     /// Takes the right to build images. It is a lock of its own, because a fetch can hold the other for ever.
     pub(crate) fn image_intake(&self) -> Result<Intake<'_>> {
-        let (path, lock) = self.open_folder(BUILDING)?;
+        let (path, lock) = self.open_directory(BUILDING)?;
         lock.lock().cannot("lock", &path)?;
         Ok(Intake::new(self, path, lock))
     }
 
-    /// Marks the folder as a store, unless it holds someone else's files: the state folder can be a shared one.
+    /// Marks the directory as a store, unless it holds someone else's files: the state directory can be a shared one.
     fn claim(&self) -> Result<()> {
         let marker = self.root.join(STORE_MARKER);
         let first = fs::read_dir(&self.root).into_iter().flatten().flatten().next();
@@ -163,9 +163,9 @@ impl Store {
         {
             let (root, name) = (self.root.display(), entry.file_name());
             return Err(Error::lasting(format!("{root} holds {}, and is not evenkeel's store", name.display()))
-                .with_hint("move that folder away, or choose another folder for `paths.state`"));
+                .with_hint("move that directory away, or choose another directory for `paths.state`"));
         }
-        files::ensure_dir(&self.root, FOLDER_MODE)?;
+        files::ensure_dir(&self.root, DIRECTORY_MODE)?;
         if !marker.exists() {
             File::create(&marker).and_then(|_| files::sync_parent(&marker)).cannot("write", &marker)?;
         }
@@ -173,44 +173,44 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) fn open_folder(&self, name: &str) -> Result<(PathBuf, File)> {
+    pub(crate) fn open_directory(&self, name: &str) -> Result<(PathBuf, File)> {
         let path = self.root.join(name);
         self.claim()?;
         files::ensure_dir(&path, PRIVATE_MODE)?;
-        let folder = File::open(&path).cannot("open", &path)?;
-        Ok((path, folder))
+        let directory = File::open(&path).cannot("open", &path)?;
+        Ok((path, directory))
     }
 }
 
-/// Whether a name from outside is safe as a file name in the store and in the CNI folder.
+/// Whether a name from outside is safe as a file name in the store and in the CNI directory.
 pub(crate) fn is_plain_name(name: &str) -> bool {
     name.len() <= 100
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
-/// A locked scratch folder on the store's file system, through which files go in.
+/// A locked scratch directory on the store's file system, through which files go in.
 pub(crate) struct Intake<'a> {
     pub store: &'a Store,
-    folder: PathBuf,
+    directory: PathBuf,
     _lock: File,
 }
 
 impl<'a> Intake<'a> {
-    fn new(store: &'a Store, folder: PathBuf, lock: File) -> Self {
+    fn new(store: &'a Store, directory: PathBuf, lock: File) -> Self {
         // What a killed process left is only litter, so a failure to remove it stops nothing.
-        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
             let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
         }
-        Self { store, folder, _lock: lock }
+        Self { store, directory, _lock: lock }
     }
 
     pub fn scratch_file(&self) -> Result<NamedTempFile> {
-        NamedTempFile::new_in(&self.folder).cannot("write in", &self.folder)
+        NamedTempFile::new_in(&self.directory).cannot("write in", &self.directory)
     }
 
-    pub fn scratch_folder(&self) -> Result<TempDir> {
-        TempDir::new_in(&self.folder).cannot("write in", &self.folder)
+    pub fn scratch_directory(&self) -> Result<TempDir> {
+        TempDir::new_in(&self.directory).cannot("write in", &self.directory)
     }
 
     /// Copies a stream to a scratch file. `unreadable` words a fault of the stream, as opposed to one of our disk.
@@ -222,14 +222,14 @@ impl<'a> Intake<'a> {
             job.go_on()?;
             match from.read(&mut buffer) {
                 Ok(0) => return Ok(Staged { content: to.finish(), file }),
-                Ok(count) => to.write_all(&buffer[..count]).cannot("write in", &self.folder)?,
+                Ok(count) => to.write_all(&buffer[..count]).cannot("write in", &self.directory)?,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(unreadable(error)),
             }
         }
     }
 
-    pub fn add_program(&self, staged: Staged, name: &str, version: Version) -> Result<Asset> {
+    pub fn add_binary(&self, staged: Staged, name: &str, version: Version) -> Result<Asset> {
         let Content { sha256, size } = self.add(staged, name, mode_of(name))?;
         Ok(Asset { sha256, size, version })
     }
@@ -239,14 +239,14 @@ impl<'a> Intake<'a> {
             return Ok(content);
         }
         let path = self.store.path_of(content, name);
-        for folder in self.store.folders_above(&path).collect::<Vec<_>>().into_iter().rev() {
-            if fs::symlink_metadata(folder).is_ok() && !folder.is_dir() {
-                files::remove_file(folder)?;
+        for directory in self.store.directories_above(&path).collect::<Vec<_>>().into_iter().rev() {
+            if fs::symlink_metadata(directory).is_ok() && !directory.is_dir() {
+                files::remove_file(directory)?;
             }
-            files::ensure_dir(folder, FOLDER_MODE)?;
+            files::ensure_dir(directory, DIRECTORY_MODE)?;
         }
         let place = || {
-            // Closed before it has its name: a program that is open for writing cannot be run.
+            // Closed before it has its name: a binary that is open for writing cannot be run.
             let (file, temporary) = file.into_parts();
             file.set_permissions(Permissions::from_mode(mode))?;
             file.set_modified(stamp())?;

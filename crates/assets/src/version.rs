@@ -1,4 +1,4 @@
-//! Proves that a program runs on this host, and learns its version.
+//! Proves that a binary runs on this host, and learns its version.
 
 use std::{
     io::{self, ErrorKind},
@@ -6,8 +6,8 @@ use std::{
     process::Command,
 };
 
+use evenkeel_api::assets::{Arch, Asset, Binary};
 use evenkeel_config::Version;
-use evenkeel_plan::assets::{Arch, Asset, Program};
 
 use crate::{
     error::{Error, Result},
@@ -21,7 +21,7 @@ use crate::{
 /// Of a file that tells none.
 pub(crate) const NO_VERSION: Version = Version::new(0, 0, 0);
 
-/// The asset, with the version that its program reports if it reports one.
+/// The asset, with the version that its binary reports if it reports one.
 pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arch: Arch) -> Result<Asset> {
     let path = intake.store.path(asset, name);
     let does_not_run = |why: String| Error::lasting(format!("{name} does not run: {why}"));
@@ -47,11 +47,11 @@ pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arc
 
 /// `None` for what is not run here: the operator's tools and archives, and the optional CNI plugins.
 fn arguments(name: &str) -> Option<&'static [&'static str]> {
-    match Program::ALL.into_iter().chain([Program::Etcdutl, Program::Evenkeel]).find(|program| program.name() == name) {
-        Some(Program::Etcdctl | Program::Etcdutl) => Some(&["version"]),
-        Some(Program::Helm) => Some(&["version", "--short"]),
-        Some(Program::Kubectl) => Some(&["version", "--client"]),
-        Some(Program::ContainerdShimRuncV2) => Some(&["-v"]),
+    match Binary::ALL.into_iter().chain([Binary::Etcdutl, Binary::Evenkeel]).find(|binary| binary.name() == name) {
+        Some(Binary::Etcdctl | Binary::Etcdutl) => Some(&["version"]),
+        Some(Binary::Helm) => Some(&["version", "--short"]),
+        Some(Binary::Kubectl) => Some(&["version", "--client"]),
+        Some(Binary::ContainerdShimRuncV2) => Some(&["-v"]),
         Some(_) => Some(&["--version"]),
         None => REQUIRED_CNI_PLUGINS.contains(&name).then_some(&["--version"]),
     }
@@ -60,7 +60,7 @@ fn arguments(name: &str) -> Option<&'static [&'static str]> {
 fn why_not_started(path: &Path, error: &io::Error) -> String {
     match (error.kind(), Elf::read(path).ok().and_then(|elf| elf.loader)) {
         (ErrorKind::NotFound, Some(loader)) => format!("it needs the loader {}, which is missing", loader.display()),
-        (ErrorKind::NotFound, None) => "its #! line names a missing program, or has a Windows line ending".into(),
+        (ErrorKind::NotFound, None) => "its #! line names a missing binary, or has a Windows line ending".into(),
         (ErrorKind::PermissionDenied, _) => format!("{error}; is {} on a noexec mount?", path.display()),
         _ => error.to_string(),
     }
@@ -84,7 +84,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_program_s_own_version_is_found() {
+    fn each_binary_s_own_version_is_found() {
         for (output, version) in [
             ("etcd Version: 3.4.23\nGit SHA: Not provided\nGo Version: go1.19.8", Some("3.4.23")),
             ("containerd github.com/containerd/containerd 1.6.20~ds1 1.6.20~ds1-1+deb12u3", Some("1.6.20")),

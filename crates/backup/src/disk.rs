@@ -26,7 +26,7 @@ const BATCH: u64 = 8 << 20;
 const NETWORK_FILE_SYSTEMS: [u32; 9] =
     [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x00c3_6400, 0x0102_1997, 0x5346_414f, 0x0bd0_0bd0, 0x6573_5546];
 
-/// Room that a backup must leave, if it goes to the disk of one of these folders.
+/// Room that a backup must leave, if it goes to the disk of one of these directories.
 #[derive(Clone, Debug, Default)]
 pub struct Reserve {
     pub bytes: u64,
@@ -41,22 +41,24 @@ pub fn save(
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<u64> {
     let shown = path.display().to_string();
-    let folder =
-        path.parent().map(|parent| if parent == "" { Path::new(".") } else { parent }).filter(|folder| folder.is_dir());
-    let (Some(folder), Some(name)) = (folder, path.file_name().filter(|_| !shown.ends_with('/'))) else {
-        return Err(Error::bad_input(format!("{shown} cannot be a file"), "name a file in a folder that exists"));
+    let directory = path
+        .parent()
+        .map(|parent| if parent == "" { Path::new(".") } else { parent })
+        .filter(|directory| directory.is_dir());
+    let (Some(directory), Some(name)) = (directory, path.file_name().filter(|_| !shown.ends_with('/'))) else {
+        return Err(Error::bad_input(format!("{shown} cannot be a file"), "name a file in a directory that exists"));
     };
     if fs::symlink_metadata(path).is_ok() && !is_replaceable(path) {
         let hint = "name a new file; an encrypted one is replaced only if its name ends in .backup.age";
         return Err(Error::bad_input(format!("{shown} exists, and is not a backup"), hint));
     }
     // A lasting failure must read the same each time, so it names neither this file nor the unfinished one.
-    let (what, prefix) = (format!("a backup in {}", folder.display()), format!(".{}.", name.to_string_lossy()));
-    let new = tempfile::Builder::new().prefix(&prefix).suffix(UNFINISHED).tempfile_in(folder);
+    let (what, prefix) = (format!("a backup in {}", directory.display()), format!(".{}.", name.to_string_lossy()));
+    let new = tempfile::Builder::new().prefix(&prefix).suffix(UNFINISHED).tempfile_in(directory);
     let new = new.map_err(|error| error.kind().into()).cannot("write", &what)?;
     let mut file = new.as_file();
     let keys =
-        encryption::encrypt(&mut Sparing::new(file, folder, reserve), recipients, fill).cannot("write", &what)?;
+        encryption::encrypt(&mut Sparing::new(file, directory, reserve), recipients, fill).cannot("write", &what)?;
     let size = file.sync_all().and_then(|()| file.stream_position()).cannot("write", &what)?;
     // Otherwise the check would read the kernel's cache, and not the disk.
     let _ = fadvise(file, 0, None, Advice::DontNeed);
@@ -64,18 +66,18 @@ pub fn save(
     verify(file, &shown, &keys).map_err(Error::on_reading_back)?;
     new.persist(path)
         .map_err(io::Error::from)
-        .and_then(|_| files::sync_parent(&folder.join(name)))
+        .and_then(|_| files::sync_parent(&directory.join(name)))
         .cannot("write", &shown)?;
     Ok(size)
 }
 
 /// Takes a backup in at the speed of the disk, for something slower: etcd cannot grow while it sends a snapshot.
-pub fn spool(folder: &Path, reserve: &Reserve, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<File> {
-    let filled = tempfile::tempfile_in(folder).and_then(|mut file| {
-        fill(&mut Sparing::new(&file, folder, reserve))?;
+pub fn spool(directory: &Path, reserve: &Reserve, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<File> {
+    let filled = tempfile::tempfile_in(directory).and_then(|mut file| {
+        fill(&mut Sparing::new(&file, directory, reserve))?;
         file.rewind().map(|()| file)
     });
-    filled.cannot("write a backup in", folder.display())
+    filled.cannot("write a backup in", directory.display())
 }
 
 /// An empty file, or one that begins as a backup does. Only its name can tell that an encrypted file is a backup.
@@ -95,28 +97,28 @@ pub(crate) fn intended_name(unfinished: &str) -> Option<&str> {
     Some(unfinished.strip_prefix('.')?.strip_suffix(UNFINISHED)?.rsplit_once('.')?.0)
 }
 
-pub(crate) fn free_bytes(folder: &Path) -> io::Result<u64> {
-    Ok(statvfs(folder).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?)
+pub(crate) fn free_bytes(directory: &Path) -> io::Result<u64> {
+    Ok(statvfs(directory).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?)
 }
 
 /// Whether what is written there leaves the host.
-pub fn is_on_network(folder: &Path) -> bool {
-    statfs(folder).is_ok_and(|found| NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32)))
+pub fn is_on_network(directory: &Path) -> bool {
+    statfs(directory).is_ok_and(|found| NETWORK_FILE_SYSTEMS.contains(&(found.f_type as u32)))
 }
 
 /// Writes in batches, and stops before it would touch the reserve.
 struct Sparing<'a> {
     file: &'a File,
-    folder: &'a Path,
+    directory: &'a Path,
     reserve: Option<u64>,
     unsynced: u64,
 }
 
 impl<'a> Sparing<'a> {
-    fn new(file: &'a File, folder: &'a Path, reserve: &Reserve) -> Self {
+    fn new(file: &'a File, directory: &'a Path, reserve: &Reserve) -> Self {
         let device = |path: &Path| fs::metadata(path).map(|found| found.dev()).ok();
-        let is_shared = reserve.beside.iter().any(|other| device(other) == device(folder));
-        Self { file, folder, reserve: is_shared.then_some(reserve.bytes), unsynced: BATCH }
+        let is_shared = reserve.beside.iter().any(|other| device(other) == device(directory));
+        Self { file, directory, reserve: is_shared.then_some(reserve.bytes), unsynced: BATCH }
     }
 }
 
@@ -126,10 +128,11 @@ impl Write for Sparing<'_> {
             self.file.sync_data()?;
             self.unsynced = 0;
             if let Some(reserve) = self.reserve
-                && free_bytes(self.folder)? < reserve.saturating_add(BATCH)
+                && free_bytes(self.directory)? < reserve.saturating_add(BATCH)
             {
-                let (folder, reserve) = (self.folder.display(), reserve >> 20);
-                let message = format!("the disk of {folder} is too full: a backup must leave {reserve} MiB for etcd");
+                let (directory, reserve) = (self.directory.display(), reserve >> 20);
+                let message =
+                    format!("the disk of {directory} is too full: a backup must leave {reserve} MiB for etcd");
                 return Err(io::Error::other(Error::failed(message).with_hint("make room, or use another disk")));
             }
         }

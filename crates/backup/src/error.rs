@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io};
 
-use evenkeel_plan::diagnose::Diagnosis;
+use evenkeel_api::diagnosis::Diagnosis;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

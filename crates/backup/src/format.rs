@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, io};
 
+use evenkeel_api::node_state::local_etcd::DataVersions;
 use evenkeel_config::{Component, Sha256};
-use evenkeel_plan::node_state::DataVersions;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 

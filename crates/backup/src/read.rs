@@ -8,9 +8,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use evenkeel_api::node_state::NodeState;
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_pki::Secrets;
-use evenkeel_plan::{node_state::NodeState, snapshots::LEAST_ROOM};
+use evenkeel_plan::etcd::disk_reserve::LEAST_ROOM;
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -37,11 +38,11 @@ pub struct Opened {
     pub databases: BTreeMap<EtcdCluster, PathBuf>,
 }
 
-/// Verifies the backup, and unpacks its databases into a folder that is the caller's to remove.
+/// Verifies the backup, and unpacks its databases into a directory that is the caller's to remove.
 pub fn open(file: &Path, identity_file: Option<&Path>, into: &Path) -> Result<Opened> {
     let keys = identity_file.map(identities).transpose()?.unwrap_or_default();
     let input = open_regular(file)?;
-    private_folder(into)?;
+    private_directory(into)?;
     let mut databases = BTreeMap::new();
     let outcome = read(input, &file.display().to_string(), &keys, &mut |cluster, size| {
         let path = into.join(database_name(cluster.component()));
@@ -69,8 +70,8 @@ pub(crate) fn verify(input: impl Read, name: &str, keys: &Keys) -> Result<()> {
     read(input, name, keys, &mut |_, _| Ok(Box::new(io::sink()))).map(drop)
 }
 
-pub(crate) fn private_folder(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("make the folder", path.display())
+pub(crate) fn private_directory(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("make the directory", path.display())
 }
 
 /// Refuses pipes and devices, which could block or never end.

@@ -12,22 +12,22 @@ use crate::{
     encryption::{self, Keys},
     error::{Cannot, Error, Result},
     format::Digesting,
-    read::{open_regular, peek, private_folder, verify},
+    read::{open_regular, peek, private_directory, verify},
 };
 
 pub fn is_s3(location: &str) -> bool {
     location.starts_with(S3Url::SCHEME)
 }
 
-/// Downloads a backup into a folder that is the caller's to remove, with the environment's credentials.
+/// Downloads a backup into a directory that is the caller's to remove, with the environment's credentials.
 pub fn fetch(url: &str, into: &Path) -> Result<PathBuf> {
     let hint = "write s3://BUCKET/KEY; `evenkeel etcd snapshot list s3://BUCKET/FOLDER` shows what is there";
     let url: S3Url = url.parse().map_err(|why| Error::bad_input(why, hint))?;
-    if url.is_folder() {
+    if url.is_directory() {
         return Err(Error::bad_input(format!("{url} names no object"), hint));
     }
     let mut body = Bucket::from_environment(&url)?.download(&url.key)?;
-    private_folder(into)?;
+    private_directory(into)?;
     let path = into.join(Path::new(&url.key).file_name().unwrap_or_default());
     let mut file = tempfile::NamedTempFile::new_in(into).cannot("write in", into.display())?;
     io::copy(&mut body, &mut file).cannot("download", &url)?;
@@ -61,8 +61,8 @@ pub fn upload_file(bucket: &Bucket, url: &S3Url, recipients: &[Recipient], path:
 
 fn send<T>(bucket: &Bucket, url: &S3Url, fill: impl FnOnce(&mut dyn Write) -> io::Result<T>) -> Result<T> {
     // An object cannot be checked before it has replaced the one of its name.
-    if url.is_folder() || bucket.list(&url.key)?.iter().any(|object| object.name.is_empty()) {
-        return Err(Error::bad_input(format!("{url} exists, or is a folder"), "name a new object"));
+    if url.is_directory() || bucket.list(&url.key)?.iter().any(|object| object.name.is_empty()) {
+        return Err(Error::bad_input(format!("{url} exists, or is a directory"), "name a new object"));
     }
     let mut upload = bucket.upload(&url.key);
     let filled = fill(&mut upload).cannot("write", url)?;

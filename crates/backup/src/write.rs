@@ -2,9 +2,9 @@
 
 use std::io::{self, Read, Write};
 
+use evenkeel_api::node_state::NodeState;
 use evenkeel_config::Component;
 use evenkeel_pki::Secrets;
-use evenkeel_plan::node_state::NodeState;
 
 use crate::format::{DIGESTS, Digesting, MANIFEST, Manifest, NODE, SECRETS, database_name};
 

@@ -3,7 +3,7 @@
 use std::{cell::Cell, error::Error, fmt, net::SocketAddr};
 
 use anyhow::Result;
-use evenkeel_plan::balancing::Health;
+use evenkeel_plan::network::balancing::Health;
 use tonic::{
     Request, Response, Status,
     client::Grpc,

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_plan::balancing::Health;
+use evenkeel_plan::network::balancing::Health;
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -23,7 +23,7 @@ const IDLE: Duration = Duration::from_millis(1500);
 /// Only an answer that is this late leads to a knock, because servers log connections that stay silent.
 const OVERDUE: Duration = Duration::from_millis(400);
 const SLOW: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn keep_checking(pool: Rc<Pool>, server: Rc<Server>) {
     let asker = Asker::new(pool.kind, server.address);
@@ -65,13 +65,13 @@ async fn check(pool: &Pool, server: &Server, asker: &Asker, clients: &Clients, b
         if server.is_ready() {
             pool.observe(server, Health::Slow, began);
         }
-        clock::wait(PATIENCE - SLOW).await;
+        clock::wait(TIMEOUT - SLOW).await;
     };
     tokio::select! {
         biased;
         answer = answer => answer.unwrap_or_else(|error| explain(&error)),
         absence = gone => absence,
-        () = overdue => Health::Unready(format!("it gave no answer within {} s", PATIENCE.as_secs())),
+        () = overdue => Health::Unready(format!("it gave no answer within {} s", TIMEOUT.as_secs())),
     }
 }
 

@@ -14,11 +14,11 @@ pub async fn wait(duration: Duration) {
 }
 
 /// The result of `work`, unless it takes longer than `patience`. A result that is there wins over the deadline.
-pub async fn within<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+pub async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;
         result = work => Some(result),
-        () = wait(patience) => None,
+        () = wait(timeout) => None,
     }
 }
 
@@ -27,7 +27,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_stall_does_not_use_up_the_patience() {
+    async fn a_stall_does_not_use_up_the_timeout() {
         let stalled = async {
             tokio::task::yield_now().await;
             std::thread::sleep(STEP * 6);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_plan::balancing::Health;
+use evenkeel_plan::network::balancing::Health;
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::net::TcpStream;
 
@@ -16,14 +16,14 @@ const STAGGER: Duration = Duration::from_millis(200);
 
 /// Connects to the first of `addresses` that answers. The next is tried when one fails or is overdue, and the overdue
 /// one may still win. After the last has been tried, they have `patience` left.
-pub async fn first(addresses: &[SocketAddr], patience: Duration) -> io::Result<(SocketAddr, TcpStream)> {
+pub async fn first(addresses: &[SocketAddr], timeout: Duration) -> io::Result<(SocketAddr, TcpStream)> {
     let mut untried = addresses.iter().copied();
     let mut attempts = FuturesUnordered::new();
     let mut failure = io::Error::other("no server is listed");
     loop {
         attempts.extend(untried.next().map(async |address| Ok((address, TcpStream::connect(address).await?))));
         let is_last = untried.len() == 0;
-        match clock::within(if is_last { patience } else { STAGGER }, attempts.next()).await {
+        match clock::within(if is_last { timeout } else { STAGGER }, attempts.next()).await {
             Some(Some(Ok(connected))) => return Ok(connected),
             Some(Some(Err(error))) => failure = error,
             Some(None) => return Err(failure),

@@ -3,7 +3,7 @@
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use evenkeel_plan::balancer;
+use evenkeel_api::balancer;
 use reqwest::{Client, redirect};
 use rustls::{
     ClientConfig, RootCertStore,

@@ -10,10 +10,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use evenkeel_plan::{
-    balancer,
-    balancing::{self, Health, Standing},
-};
+use evenkeel_api::balancer;
+use evenkeel_plan::network::balancing::{self, BackendState, Health};
 use tokio::{
     sync::{Notify, watch},
     task::spawn_local,
@@ -44,7 +42,7 @@ pub struct Pool {
 
 pub struct Server {
     pub address: SocketAddr,
-    standing: RefCell<Standing>,
+    standing: RefCell<BackendState>,
     logged: Cell<Discriminant<Health>>,
     /// Connections made before this moment are cut. Each connection holds a receiver.
     cut: watch::Sender<Instant>,
@@ -60,7 +58,7 @@ impl Server {
     fn new(address: SocketAddr, now: Duration) -> Self {
         Self {
             address,
-            standing: RefCell::new(Standing::new(address, now)),
+            standing: RefCell::new(BackendState::new(address, now)),
             logged: Cell::new(discriminant(&Health::Unchecked)),
             cut: watch::Sender::new(Instant::now()),
             got_client: Notify::new(),
@@ -191,7 +189,7 @@ impl Pool {
         Ok(())
     }
 
-    fn standings(&self) -> Vec<Standing> {
+    fn standings(&self) -> Vec<BackendState> {
         self.servers.borrow().values().map(|server| server.standing.borrow().clone()).collect()
     }
 

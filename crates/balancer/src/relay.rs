@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{clock, dial, files::Complaint, pool::Pool};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEPALIVE: Duration = Duration::from_secs(15);
 /// Room for a whole TLS record.
 const BUFFER: usize = 17 << 10;
@@ -32,7 +32,7 @@ pub async fn accept(listener: TcpListener, pool: Rc<Pool>) {
 }
 
 async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
-    let Ok((address, mut upstream)) = dial::first(&pool.candidates(), CONNECT_PATIENCE).await else {
+    let Ok((address, mut upstream)) = dial::first(&pool.candidates(), CONNECT_TIMEOUT).await else {
         return reset(&client);
     };
     let Some(server) = pool.server(address) else { return reset(&client) };

@@ -3,15 +3,15 @@
 use std::{fs::OpenOptions, os::unix::fs::FileExt, path::PathBuf};
 
 use anyhow::Result;
+use evenkeel_api::layout::{CNI_BIN, CNI_CONFIG_DIR, Layout};
 use evenkeel_config::{Component, Paths};
 use evenkeel_lab::Host;
-use evenkeel_plan::layout::{CNI_BIN, CNI_CONFIG_DIR, Layout};
 use fastrand::Rng;
 
 use crate::{
+    checker::{self, Write},
     fault::{Corruption, Process},
     processes,
-    referee::{self, Write},
 };
 
 const FILES_IN_A_CUT: usize = 6;
@@ -41,14 +41,14 @@ pub fn cut_the_power_and_files(host: &Host, seed: u64) -> Result<()> {
 
 /// `earlier` is a write that every member has held for a while.
 pub fn corrupt(host: &Host, corruption: Corruption, earlier: Option<&Write>) -> Result<bool> {
-    let folder = layout().etcd;
+    let directory = layout().etcd;
     match corruption {
         Corruption::GarbledDatabase => with_etcd_dead(host, || garble_the_database(host)),
         Corruption::GarbledLog => with_etcd_dead(host, || garble_the_log(host)),
         Corruption::AlteredValue => earlier.map_or(Ok(false), |write| alter(host, write)),
-        Corruption::DeletedFolder => {
+        Corruption::DeletedDirectory => {
             // The move takes it all at once, whatever etcd is writing.
-            Ok(host.sh(&format!("mv {0} {0}.doomed && rm -rf {0}.doomed", folder.display()))?.status == 0)
+            Ok(host.sh(&format!("mv {0} {0}.doomed && rm -rf {0}.doomed", directory.display()))?.status == 0)
         }
     }
 }
@@ -79,7 +79,7 @@ fn garble_the_log(host: &Host) -> Result<bool> {
 
 /// The running member notices nothing. Pages that are no longer in use can hold the value too.
 fn alter(host: &Host, write: &Write) -> Result<bool> {
-    let (content, mark) = (host.read(database()).unwrap_or_default(), referee::mark(&write.name));
+    let (content, mark) = (host.read(database()).unwrap_or_default(), checker::mark(&write.name));
     overwrite(host, database(), &Vec::from_iter(places(&content, mark.as_bytes())), b"X")
 }
 

@@ -2,9 +2,9 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use evenkeel_api::membership::Role;
 use evenkeel_config::Component;
 use evenkeel_lab::Loss;
-use evenkeel_plan::roster::Role;
 use serde::{Serialize, Serializer};
 
 /// The faults that the operator can choose among, and by which they are counted.
@@ -80,7 +80,7 @@ pub enum Corruption {
     GarbledDatabase,
     GarbledLog,
     AlteredValue,
-    DeletedFolder,
+    DeletedDirectory,
 }
 
 /// A command of the operator's.
@@ -170,7 +170,7 @@ impl fmt::Display for Fault {
             Self::Corruption(Corruption::GarbledDatabase) => write!(formatter, "etcd's database is garbled"),
             Self::Corruption(Corruption::GarbledLog) => write!(formatter, "etcd's log is garbled"),
             Self::Corruption(Corruption::AlteredValue) => write!(formatter, "a value in etcd's database is altered"),
-            Self::Corruption(Corruption::DeletedFolder) => write!(formatter, "etcd's folder is deleted"),
+            Self::Corruption(Corruption::DeletedDirectory) => write!(formatter, "etcd's directory is deleted"),
             Self::Operation(Operation::Join(role)) => write!(formatter, "it joins as a {role}"),
             Self::Operation(Operation::Leave) => write!(formatter, "it leaves"),
             Self::Operation(Operation::Rollout { component, is_bad }) => {

@@ -4,16 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use evenkeel_api::{
+    membership::{Phase, Role},
+    node_api::{EtcdMemberInfo, NodeInfo},
+    rollout::{State, view::View},
+};
 use evenkeel_config::Component;
 use evenkeel_lab::{Host, Lab};
-use evenkeel_plan::{
-    node_api::{EtcdMember, NodeInfo},
-    rollout::{State, view::View},
-    roster::{Phase, Role},
-};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{damage::layout, fault::Process, processes, referee::Kept, schedule::Nodes};
+use crate::{checker::Kept, damage::layout, fault::Process, processes, schedule::Nodes};
 
 /// The cluster's nodes, as the first host that can tell lists them.
 pub fn nodes(lab: &Lab) -> Result<Nodes> {
@@ -41,7 +41,7 @@ pub fn health(lab: &Lab, nodes: &Nodes) -> Result<()> {
     let has_ended = view.rollout.as_ref().is_none_or(|it| matches!(it.state, State::Done | State::RolledBack));
     ensure!(has_ended && listed.iter().all(|node| node.generation == Some(view.generation)), "{view:#?}");
 
-    let members: Vec<EtcdMember> = json(first, "etcd members")?;
+    let members: Vec<EtcdMemberInfo> = json(first, "etcd members")?;
     let voters: BTreeSet<_> = members.iter().filter(|it| it.voter && it.healthy).map(|it| it.name.clone()).collect();
     let has_all = controllers.iter().all(|host| voters.contains(&host.name()));
     ensure!(has_all && voters.len() == members.len(), "etcd's members are {members:#?}");

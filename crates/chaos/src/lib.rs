@@ -3,17 +3,17 @@
 //! A run is a sequence of rounds. In each, several faults overlap and then end. The cluster must then become healthy
 //! with no command typed, and hold every write that it has acknowledged. `schedule` and `referee` are pure.
 
+mod checker;
 mod damage;
 mod fault;
+mod fault_injector;
 mod inspect;
 mod load;
 mod operation;
-mod patience;
 mod processes;
-mod referee;
 mod run;
 mod schedule;
-mod storm;
+mod timeout;
 
 pub use fault::Kind;
 pub use run::{Chaos, Options, Report};

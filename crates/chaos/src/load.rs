@@ -15,7 +15,7 @@ use evenkeel_lab::Host;
 use reqwest::{Certificate, Identity, blocking::Client};
 use serde_json::{Value, json};
 
-use crate::referee::{self, Write};
+use crate::checker::{self, Write};
 
 const BALANCER: &str = "https://127.0.0.1:6444";
 const PAUSE: Duration = Duration::from_millis(300);
@@ -23,7 +23,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(4);
 
 pub struct Load {
     pub namespace: String,
-    authority: Certificate,
+    ca: Certificate,
     identity: Identity,
     began: Instant,
     acknowledged: Mutex<Vec<Write>>,
@@ -45,7 +45,7 @@ impl Load {
         controller.run(["evenkeel", "kubectl", "create", "namespace", &namespace])?.success()?;
         Ok(Self {
             namespace,
-            authority: Certificate::from_pem(&field("/clusters/0/cluster/certificate-authority-data")?)?,
+            ca: Certificate::from_pem(&field("/clusters/0/cluster/certificate-authority-data")?)?,
             identity: Identity::from_pem(&login.concat())?,
             began: Instant::now(),
             acknowledged: Mutex::default(),
@@ -78,13 +78,13 @@ impl Load {
     /// The client's thread stays in the network where it was made.
     fn connect(&self, host: &Host) -> Result<Client> {
         let builder = Client::builder().no_proxy().timeout(GIVE_UP_AFTER);
-        let builder = builder.tls_certs_only([self.authority.clone()]).identity(self.identity.clone());
+        let builder = builder.tls_certs_only([self.ca.clone()]).identity(self.identity.clone());
         Ok(host.on_network(|| builder.build())??)
     }
 
     fn write(&self, client: &Client, host: &Host, number: u64) -> Result<()> {
         let name = format!("{}-{number}", host.name());
-        let object = json!({"metadata": {"name": name}, "data": {"mark": referee::mark(&name)}});
+        let object = json!({"metadata": {"name": name}, "data": {"mark": checker::mark(&name)}});
         let (url, sent) = (format!("{BALANCER}/api/v1/namespaces/{}/configmaps", self.namespace), self.now());
         let created: Value = client.post(url).json(&object).send()?.error_for_status()?.json()?;
         let revision = created["metadata"]["resourceVersion"].as_str().context("no revision")?.parse()?;

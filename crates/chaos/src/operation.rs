@@ -7,7 +7,7 @@ use evenkeel_config::Component;
 use evenkeel_lab::{Host, Running};
 use serde_json::{Value, json};
 
-use crate::{fault::Operation, patience::Deadline};
+use crate::{fault::Operation, timeout::Deadline};
 
 const TOKEN: &str = "/root/chaos.token";
 const CONFIG: &str = "/root/chaos.yaml";

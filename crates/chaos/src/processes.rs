@@ -1,8 +1,8 @@
 //! A node's processes, found without its agent, which may be dead or frozen.
 
 use anyhow::Result;
+use evenkeel_api::layout::{AGENT_RECORD, process_record};
 use evenkeel_lab::Host;
-use evenkeel_plan::layout::{AGENT_RECORD, process_record};
 
 use crate::fault::Process;
 

@@ -3,18 +3,18 @@
 use std::{collections::BTreeMap, thread, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
+use evenkeel_api::layout::LOCATION_FILE;
 use evenkeel_lab::{Init, Lab};
-use evenkeel_plan::layout::LOCATION_FILE;
 use serde::Serialize;
 
 use crate::{
+    checker,
     fault::Kind,
+    fault_injector::{self, FaultInjector},
     inspect,
     load::Load,
-    patience::Deadline,
-    referee,
     schedule::{Nodes, Round, Schedule},
-    storm::{self, Storm},
+    timeout::Deadline,
 };
 
 pub struct Options {
@@ -27,7 +27,7 @@ pub struct Options {
     pub first_round: u32,
     pub kinds: Vec<Kind>,
     /// How long the cluster gets after each round.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -62,7 +62,7 @@ impl<'a> Chaos<'a> {
             bail!("its hosts share the machine's disk, which must not be filled");
         }
         let has_moved = lab.hosts().iter().any(|host| host.read(LOCATION_FILE).is_ok());
-        ensure!(!has_moved, "a node's config has moved its folders");
+        ensure!(!has_moved, "a node's config has moved its directories");
         let chaos = Self { lab, options, nodes: inspect::nodes(lab)? };
         ensure!(chaos.rounds().next().is_some(), "none of the chosen faults fits a cluster of this size");
         Ok(chaos)
@@ -76,7 +76,7 @@ impl<'a> Chaos<'a> {
 
     /// An error means that no fault was tried. What goes wrong later is in the report.
     pub fn run(&self, say: &dyn Fn(&str)) -> Result<Report> {
-        storm::clear_up(self.lab)?;
+        fault_injector::clear_up(self.lab)?;
         let healthy = self.deadline().until(|| inspect::health(self.lab, &self.nodes));
         healthy.context("the cluster is not healthy to begin with")?;
         let load = Load::prepare(&inspect::controllers(self.lab, &self.nodes)?.remove(0))?;
@@ -122,8 +122,9 @@ impl<'a> Chaos<'a> {
         say: &dyn Fn(&str),
     ) -> Result<f64> {
         let (controller, writes) = (inspect::controllers(self.lab, before)?.remove(0), load.acknowledged());
-        let (earlier, command_limit) = (writes.get(writes.len() / 2), self.options.patience);
-        let aftermath = Storm { lab: self.lab, controller: &controller, earlier, command_limit }.run(&round.events)?;
+        let (earlier, command_limit) = (writes.get(writes.len() / 2), self.options.timeout);
+        let aftermath =
+            FaultInjector { lab: self.lab, controller: &controller, earlier, command_limit }.run(&round.events)?;
         for (index, event) in round.events.iter().enumerate() {
             if aftermath.missed.contains(&index) {
                 report.missed += 1;
@@ -151,18 +152,18 @@ impl<'a> Chaos<'a> {
                 ensure!(has_written, "no write from n{host} succeeds");
             }
             for host in inspect::controllers(self.lab, nodes)? {
-                let lost = referee::losses(&writes, &inspect::kept_by(&host, &load.namespace)?);
+                let lost = checker::losses(&writes, &inspect::kept_by(&host, &load.namespace)?);
                 if let Some(first) = lost.first() {
                     bail!("the member on {} has lost {} acknowledged writes: {first}", host.name(), lost.len());
                 }
             }
             Ok(())
         });
-        referee::sign_of_two_clusters(&load.acknowledged())
+        checker::sign_of_two_clusters(&load.acknowledged())
             .map_or(recovered, |sign| bail!("two clusters took writes: {sign}"))
     }
 
     fn deadline(&self) -> Deadline {
-        Deadline::after(self.options.patience)
+        Deadline::after(self.options.timeout)
     }
 }

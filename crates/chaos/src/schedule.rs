@@ -1,10 +1,13 @@
 //! The rounds of faults that follow from a seed. Whatever they do, a sound cluster can recover from unaided.
 
+#[cfg(test)]
+mod tests;
+
 use std::{collections::BTreeMap, fmt, ops::RangeInclusive, time::Duration};
 
+use evenkeel_api::membership::Role;
 use evenkeel_config::Component;
 use evenkeel_lab::Loss;
-use evenkeel_plan::roster::Role;
 use fastrand::Rng;
 
 use crate::fault::{Corruption, Event, Fault, Kind, Operation, Process};
@@ -100,7 +103,7 @@ impl Schedule {
                 Corruption::GarbledDatabase,
                 Corruption::GarbledLog,
                 Corruption::AlteredValue,
-                Corruption::DeletedFolder,
+                Corruption::DeletedDirectory,
             ])?),
             Kind::Membership => Fault::Operation(Operation::Leave),
             Kind::Rollout => Fault::Operation(Operation::Rollout {
@@ -202,6 +205,3 @@ impl Iterator for Schedule {
         Some(round).filter(|round| !round.events.is_empty())
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -77,7 +77,7 @@ pub enum LogFormat {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
-    /// Absent: the source's default when the cluster is founded, and that version from then on.
+    /// Absent: the source's default when the cluster is bootstrapped, and that version from then on.
     pub version: Option<Version>,
 }
 
@@ -172,13 +172,14 @@ pub enum Provider {
 pub struct Certificates {
     /// How long a leaf certificate lasts. It is issued again after two thirds of that.
     pub lifetime: Span,
-    /// Your own authorities, in place of those that evenkeel would make.
-    pub authorities: BTreeMap<AuthorityName, OwnAuthority>,
+    /// Your own CAs, in place of those that evenkeel would make.
+    #[serde(rename = "authorities")]
+    pub cas: BTreeMap<CaName, OwnCa>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum AuthorityName {
+pub enum CaName {
     Kubernetes,
     Etcd,
     FrontProxy,
@@ -189,8 +190,8 @@ pub enum AuthorityName {
 /// A root or an intermediate.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(transform = schema::add_authority_file_keys)]
-pub struct OwnAuthority {
+#[schemars(transform = schema::add_ca_file_keys)]
+pub struct OwnCa {
     /// In PEM. Its parents may follow it, and are not trusted.
     pub certificate: Option<String>,
     /// In PEM, as PKCS #8.
@@ -200,19 +201,20 @@ pub struct OwnAuthority {
 
 impl Default for Certificates {
     fn default() -> Self {
-        Self { lifetime: Span(Duration::from_secs(8760 * 3600)), authorities: BTreeMap::new() }
+        Self { lifetime: Span(Duration::from_secs(8760 * 3600)), cas: BTreeMap::new() }
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Assets {
-    /// Where programs come from. `--source` and `--bundle` overrule it.
+    /// Where binaries come from. `--source` and `--bundle` overrule it.
     pub source: Option<SourceName>,
     /// Stands in for the upstream hosts: `https://HOST/PATH` is fetched from `MIRROR/HOST/PATH`.
     pub mirror: Option<Url>,
     /// Downloads that come from somewhere else than the source.
-    pub programs: BTreeMap<Artifact, Download>,
+    #[serde(rename = "programs")]
+    pub binaries: BTreeMap<Artifact, Download>,
     /// Archives of images, by a name of your choice. Every node imports them.
     pub images: BTreeMap<String, ImageArchive>,
 }
@@ -226,7 +228,7 @@ pub enum SourceName {
     Packages,
 }
 
-/// One upstream download. Some hold several programs: etcd brings etcdctl, and containerd its shim and ctr.
+/// One upstream download. Some hold several binaries: etcd brings etcdctl, and containerd its shim and ctr.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Artifact {
@@ -247,7 +249,7 @@ pub enum Artifact {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Download {
-    /// The program itself, or an archive that holds it. Absent: upstream's URL, or the mirror's.
+    /// The binary itself, or an archive that holds it. Absent: upstream's URL, or the mirror's.
     pub url: Option<Url>,
     /// The digest of the download. Needed with `url`, and for a version that has no pin.
     pub sha256: Option<Sha256>,

@@ -1,4 +1,4 @@
-//! The supervised programs, and what the operator can change about each.
+//! The supervised binaries, and what the operator can change about each.
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -37,7 +37,7 @@ impl Component {
         Self::KubeProxy,
     ];
 
-    /// The name of its program. Only `Display` tells one etcd member from another.
+    /// The name of its binary. Only `Display` tells one etcd member from another.
     pub fn name(self) -> &'static str {
         match self {
             Self::Balancer => "balancer",

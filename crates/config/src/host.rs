@@ -8,7 +8,7 @@ use url::Url;
 
 use crate::{Sha256, schema};
 
-/// The tools that every cluster has among its programs.
+/// The tools that every cluster has among its binaries.
 pub const BUILT_IN_TOOLS: [&str; 4] = ["kubectl", "helm", "etcdctl", "ctr"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -60,21 +60,22 @@ pub struct StaticPod {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tools {
-    pub folder: PathBuf,
+    #[serde(rename = "folder")]
+    pub directory: PathBuf,
     /// kubectl, helm, etcdctl and ctr need no download.
     pub install: BTreeMap<String, Tool>,
 }
 
 impl Default for Tools {
     fn default() -> Self {
-        Self { folder: "/usr/local/bin".into(), install: BTreeMap::new() }
+        Self { directory: "/usr/local/bin".into(), install: BTreeMap::new() }
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tool {
-    /// The program itself, or an archive that holds it.
+    /// The binary itself, or an archive that holds it.
     pub url: Option<Url>,
     pub sha256: Option<Sha256>,
     /// Set for the tool, unless its caller has set them.

@@ -16,7 +16,7 @@ pub struct OwnKeys {
     /// Signs service account tokens. In PEM, as PKCS #8.
     #[schemars(with = "Option<String>")]
     pub service_account: Option<Secret>,
-    /// Encrypts Secrets, from the founding until it is rotated. 32 bytes in Base64.
+    /// Encrypts Secrets, from the bootstrap until it is rotated. 32 bytes in Base64.
     #[schemars(with = "Option<String>")]
     pub encryption: Option<Secret>,
     /// The key in each file of `site build` derives from it. With another one, those files admit no host.

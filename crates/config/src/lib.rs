@@ -33,7 +33,7 @@ pub use etcd::*;
 pub use hidden::{PLACEHOLDER, hide};
 pub use host::*;
 pub use keys::*;
-pub use load::{Loaded, Open, Read, load, load_site, load_with_folders};
+pub use load::{Loaded, Open, Read, load, load_site, load_with_directories};
 pub use node::*;
 pub use origin::*;
 pub use packed::*;

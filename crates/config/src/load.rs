@@ -9,7 +9,7 @@ use crate::{
     API_VERSION, Cluster, Config, Lines, Node, Origins, Problem, flannel, hidden, inline,
     keys::KEYS_FILE_KEYS,
     report::{Report, suggest},
-    schema::{self, AUTHORITY_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
+    schema::{self, CA_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
     shape::Shaper,
     snapshots::S3_FILE_KEYS,
     validate,
@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub type Read<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
-/// As [`Read`], for what may be a folder or a large archive.
+/// As [`Read`], for what may be a directory or a large archive.
 pub type Open<'a> = &'a dyn Fn(&str) -> io::Result<crate::Content>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,17 +31,17 @@ pub struct Loaded {
 
 /// Reads a config file. `file` is its name in messages, and `read` fetches the files that it names.
 pub fn load(file: &str, bytes: &[u8], read: Read) -> Result<Loaded, Vec<Problem>> {
-    load_with_folders(file, bytes, read, &|name| read(name).map(crate::Content::File))
+    load_with_directories(file, bytes, read, &|name| read(name).map(crate::Content::File))
 }
 
 /// `open` fetches the charts and manifests that it names.
-pub fn load_with_folders(file: &str, bytes: &[u8], read: Read, open: Open) -> Result<Loaded, Vec<Problem>> {
+pub fn load_with_directories(file: &str, bytes: &[u8], read: Read, open: Open) -> Result<Loaded, Vec<Problem>> {
     let mut lines = Lines::default();
     let documents = yaml::documents(bytes, lines.add(file, bytes.len()));
     load_documents(documents, &lines, false, read, open)
 }
 
-/// Reads the rendered documents of a site. The names that `read` and `open` get include their file's folder.
+/// Reads the rendered documents of a site. The names that `read` and `open` get include their file's directory.
 pub fn load_site(documents: Vec<Item>, lines: &Lines, read: Read, open: Open) -> Result<Loaded, Vec<Problem>> {
     load_documents(documents.into_iter().map(Ok).collect(), lines, true, read, open)
 }
@@ -150,9 +150,9 @@ impl Loader<'_> {
         for (host, registry) in cluster.get_mut("registries").and_then(Value::as_object_mut).into_iter().flatten() {
             self.inline_keys(registry, &format!("registries.{host}"), &FILE_KEYS);
         }
-        let authorities = cluster.pointer_mut("/certificates/authorities").and_then(Value::as_object_mut);
-        for (name, authority) in authorities.into_iter().flatten() {
-            self.inline_keys(authority, &format!("certificates.authorities.{name}"), &AUTHORITY_FILE_KEYS);
+        let cas = cluster.pointer_mut("/certificates/authorities").and_then(Value::as_object_mut);
+        for (name, ca) in cas.into_iter().flatten() {
+            self.inline_keys(ca, &format!("certificates.authorities.{name}"), &CA_FILE_KEYS);
         }
         if let Some(s3) = cluster.pointer_mut("/etcd/snapshots/s3") {
             self.inline_keys(s3, "etcd.snapshots.s3", &S3_FILE_KEYS);

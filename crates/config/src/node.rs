@@ -54,6 +54,6 @@ pub enum TaintEffect {
 pub struct Paths {
     /// Absent: /var/lib/evenkeel.
     pub state: Option<PathBuf>,
-    /// etcd's data folder. Absent: `etcd` in the state folder.
+    /// etcd's data directory. Absent: `etcd` in the state directory.
     pub etcd: Option<PathBuf>,
 }

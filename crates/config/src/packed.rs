@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::{manifest, yaml};
 
-/// The most that a file, folder or archive may hold, unpacked.
+/// The most that a file, directory or archive may hold, unpacked.
 pub const LARGEST_CONTENT: u64 = 64 << 20;
 /// The most YAML that is parsed for one add-on. More hardly ever fits into etcd, however well it is packed.
 const LARGEST_MANIFESTS: usize = 16 << 20;
@@ -24,7 +24,7 @@ pub type Files = BTreeMap<String, Vec<u8>>;
 /// What a name in the config leads to.
 pub enum Content {
     File(Vec<u8>),
-    Folder(Files),
+    Directory(Files),
 }
 
 /// gzip, in base64. It holds a chart's tar archive, or a JSON list of objects.
@@ -85,20 +85,20 @@ impl From<String> for Packed {
 }
 
 impl Content {
-    /// An archive becomes the folder that it holds.
+    /// An archive becomes the directory that it holds.
     fn opened(self) -> Result<Self, String> {
         let Self::File(bytes) = self else { return Ok(self) };
         let bytes = if bytes.starts_with(&[0x1f, 0x8b]) { gunzip(&bytes)? } else { bytes };
         if bytes.get(257..262) != Some(b"ustar") {
             return Ok(Self::File(bytes));
         }
-        untar(&bytes).map(Self::Folder).map_err(|error| format!("the archive is damaged: {error}"))
+        untar(&bytes).map(Self::Directory).map_err(|error| format!("the archive is damaged: {error}"))
     }
 
     pub(crate) fn into_chart(self) -> Result<Packed, String> {
         match self.opened()? {
-            Self::Folder(files) => Packed::chart(&files),
-            Self::File(_) => Err("it is neither a folder nor a .tgz archive".into()),
+            Self::Directory(files) => Packed::chart(&files),
+            Self::File(_) => Err("it is neither a directory nor a .tgz archive".into()),
         }
     }
 
@@ -110,7 +110,7 @@ impl Content {
                 check_manifests_size(bytes.len())?;
                 read(&bytes)?
             }
-            Self::Folder(files) => {
+            Self::Directory(files) => {
                 let is_manifest =
                     |path: &str| [".yaml", ".yml", ".json"].iter().any(|ending| path.to_lowercase().ends_with(ending));
                 let each = files.iter().filter(|(path, _)| is_manifest(path));
@@ -140,7 +140,7 @@ fn gunzip(bytes: &[u8]) -> Result<Vec<u8>, String> {
     }
 }
 
-/// As in a folder, names that start with a dot are left out.
+/// As in a directory, names that start with a dot are left out.
 fn untar(bytes: &[u8]) -> io::Result<Files> {
     let mut files = Files::new();
     for entry in tar::Archive::new(bytes).entries()? {
@@ -163,22 +163,22 @@ fn untar(bytes: &[u8]) -> io::Result<Files> {
 mod tests {
     use super::*;
 
-    fn folder(files: &[(&str, &str)]) -> Content {
-        Content::Folder(files.iter().map(|(path, text)| (path.to_string(), text.as_bytes().into())).collect())
+    fn directory(files: &[(&str, &str)]) -> Content {
+        Content::Directory(files.iter().map(|(path, text)| (path.to_string(), text.as_bytes().into())).collect())
     }
 
     #[test]
-    fn a_chart_is_the_same_from_its_folder_and_from_its_archive() {
-        let chart = folder(&[("Chart.yaml", "name: a"), ("charts/b/Chart.yaml", "name: b")]).into_chart().unwrap();
+    fn a_chart_is_the_same_from_its_directory_and_from_its_archive() {
+        let chart = directory(&[("Chart.yaml", "name: a"), ("charts/b/Chart.yaml", "name: b")]).into_chart().unwrap();
         assert_eq!(Content::File(chart.compressed().unwrap()).into_chart(), Ok(chart.clone()));
         assert_eq!(Content::File(chart.unpacked().unwrap()).into_chart(), Ok(chart));
-        assert!(folder(&[("charts/b/Chart.yaml", "")]).into_chart().unwrap_err().contains("no Chart.yaml"));
+        assert!(directory(&[("charts/b/Chart.yaml", "")]).into_chart().unwrap_err().contains("no Chart.yaml"));
     }
 
     #[test]
     fn too_much_of_manifests_is_refused_before_any_is_parsed() {
         let half = format!("[{}", " ".repeat(LARGEST_MANIFESTS / 2));
-        for content in [Content::File(half.repeat(2).into()), folder(&[("a.yaml", &half), ("b.yaml", &half)])] {
+        for content in [Content::File(half.repeat(2).into()), directory(&[("a.yaml", &half), ("b.yaml", &half)])] {
             assert!(content.into_manifests().unwrap_err().contains("over 16 MiB of manifests"));
         }
     }
@@ -187,9 +187,9 @@ mod tests {
     fn manifests_are_their_objects_and_a_bad_file_is_named() {
         let object = "{apiVersion: v1, kind: Namespace, metadata: {name: a}}";
         let packed = Content::File(format!("# Ours.\n{object}").into()).into_manifests().unwrap();
-        assert_eq!(folder(&[("a/b.YML", object), ("README.md", "words")]).into_manifests(), Ok(packed));
+        assert_eq!(directory(&[("a/b.YML", object), ("README.md", "words")]).into_manifests(), Ok(packed));
         assert_eq!(
-            folder(&[("a.yaml", "kind: Pod")]).into_manifests(),
+            directory(&[("a.yaml", "kind: Pod")]).into_manifests(),
             Err("a.yaml: object 1 has no apiVersion".into())
         );
     }

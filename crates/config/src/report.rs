@@ -16,7 +16,7 @@ impl Report {
     /// The file `name`, which the config gives at `path`, cannot be used.
     pub fn refuse_file(&mut self, path: &str, name: &str, why: &str) {
         let message = format!("cannot use `{}`: {why}", name.escape_debug());
-        self.refuse(path, message, "a relative name starts from the config file's folder");
+        self.refuse(path, message, "a relative name starts from the config file's directory");
     }
 
     pub fn warn(&mut self, path: &str, message: impl Into<String>, hint: impl Into<String>) {

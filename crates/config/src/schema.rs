@@ -15,14 +15,14 @@ pub const FLAG_VALUES: &str = "flag-values";
 /// The format of a JSON object that is written either as a map or as text.
 pub const JSON_OBJECT: &str = "json-object";
 
-/// The format of a file's name, which starts from the folder of the file that it is written in.
+/// The format of a file's name, which starts from the directory of the file that it is written in.
 pub const FILE_NAME: &str = "file-name";
 
 /// The registry keys that can be read from a file, which is named under `KEYFile`.
 pub const FILE_KEYS: [&str; 4] = ["ca", "password", "certificate", "key"];
 
-/// The same for an authority.
-pub const AUTHORITY_FILE_KEYS: [&str; 2] = ["certificate", "key"];
+/// The same for a CA.
+pub const CA_FILE_KEYS: [&str; 2] = ["certificate", "key"];
 
 /// The same for the recycler.
 pub const RECYCLER_FILE_KEYS: [&str; 2] = ["hostPath", "nfs"];
@@ -84,8 +84,8 @@ pub fn add_file_keys(registry: &mut Schema) {
     add_keys_for_files(registry, &FILE_KEYS);
 }
 
-pub fn add_authority_file_keys(authority: &mut Schema) {
-    add_keys_for_files(authority, &AUTHORITY_FILE_KEYS);
+pub fn add_ca_file_keys(ca: &mut Schema) {
+    add_keys_for_files(ca, &CA_FILE_KEYS);
 }
 
 pub fn add_content_file_key(file: &mut Schema) {
@@ -105,9 +105,9 @@ pub fn add_addon_keys(addon: &mut Schema) {
         let description = "A chart's files: the text of each, under its path.";
         let files = json!({"type": "object", "additionalProperties": {"type": "string"}, "description": description});
         properties.extend([
-            ("chartFrom".into(), file_name("A chart's folder or archive")),
+            ("chartFrom".into(), file_name("A chart's directory or archive")),
             ("chartFiles".into(), files),
-            ("manifestsFrom".into(), file_name("A file, folder or archive of manifests")),
+            ("manifestsFrom".into(), file_name("A file, directory or archive of manifests")),
             ("valuesFile".into(), file_name("A file of values, over which `values` is laid")),
         ]);
     }

@@ -15,7 +15,7 @@ use crate::{
 
 pub struct Shaper<'a> {
     pub lines: &'a Lines,
-    /// The files are in several folders, so each name that one of them gives needs that folder before it.
+    /// The files are in several directories, so each name that one of them gives needs that directory before it.
     pub is_site: bool,
     pub origins: &'a mut Origins,
     pub report: &'a mut Report,

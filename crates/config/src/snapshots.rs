@@ -20,8 +20,9 @@ pub struct Snapshots {
     pub every: Span,
     /// How many of its backups each controller keeps.
     pub keep: u32,
-    /// Where they are kept, in place of `snapshots` in the state folder. It must exist, and `reset` leaves it alone.
-    pub folder: Option<PathBuf>,
+    /// Where they are kept, in place of `snapshots` in the state directory. It must exist, and `reset` leaves it alone.
+    #[serde(rename = "folder")]
+    pub directory: Option<PathBuf>,
     /// age public keys. Any one of their private keys opens a backup that has left the host.
     pub encrypt_to: Vec<String>,
     /// Lets backups, and so the cluster's keys, leave the host unencrypted.
@@ -61,7 +62,7 @@ impl Default for Snapshots {
             enabled: true,
             every: Span(Duration::from_hours(6)),
             keep: 12,
-            folder: None,
+            directory: None,
             encrypt_to: Vec::new(),
             allow_unencrypted: false,
             s3: None,
@@ -111,14 +112,14 @@ pub struct S3Url {
 impl S3Url {
     pub const SCHEME: &str = "s3://";
 
-    /// The object of that name, with this URL taken as a folder.
+    /// The object of that name, with this URL taken as a directory.
     pub fn join(&self, name: &str) -> Self {
-        let folder = self.key.trim_end_matches('/');
-        let key = if folder.is_empty() { name.into() } else { format!("{folder}/{name}") };
+        let directory = self.key.trim_end_matches('/');
+        let key = if directory.is_empty() { name.into() } else { format!("{directory}/{name}") };
         Self { bucket: self.bucket.clone(), key }
     }
 
-    pub fn is_folder(&self) -> bool {
+    pub fn is_directory(&self) -> bool {
         self.key.is_empty() || self.key.ends_with('/')
     }
 }

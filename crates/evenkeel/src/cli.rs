@@ -21,7 +21,7 @@ pub fn grammar() -> clap::Command {
     completed(Cli::command(), "evenkeel")
 }
 
-/// Ends the program on bad usage, and after `--help`.
+/// Ends the binary on bad usage, and after `--help`.
 pub fn parse() -> (commands::Command, Verbosity) {
     let matches = grammar().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
@@ -62,12 +62,12 @@ fn verbosity(matches: &ArgMatches) -> Verbosity {
 }
 
 /// The commands that do something and are not hidden, each with all the words that lead to it.
-pub fn leaves(command: &clap::Command, path: &str) -> Vec<(String, clap::Command)> {
+pub fn certificate_specs(command: &clap::Command, path: &str) -> Vec<(String, clap::Command)> {
     if !command.has_subcommands() {
         return vec![(path.into(), command.clone())];
     }
     let shown = command.get_subcommands().filter(|inner| !inner.is_hide_set() && inner.get_name() != "help");
-    shown.flat_map(|inner| leaves(inner, &format!("{path} {}", inner.get_name()))).collect()
+    shown.flat_map(|inner| certificate_specs(inner, &format!("{path} {}", inner.get_name()))).collect()
 }
 
 #[cfg(test)]
@@ -82,14 +82,14 @@ mod tests {
     #[test]
     fn every_command_has_an_example_and_every_example_is_understood() {
         grammar().debug_assert();
-        for (path, _) in leaves(&grammar(), "evenkeel") {
+        for (path, _) in certificate_specs(&grammar(), "evenkeel") {
             assert!(examples_of(&path).next().is_some(), "{path} has no example");
         }
         EXAMPLES.lines().for_each(|line| drop(Cli::from_arg_matches(&matches(line)).unwrap()));
     }
 
     #[test]
-    fn quiet_and_verbose_stand_anywhere_but_among_another_programs_words() {
+    fn quiet_and_verbose_stand_anywhere_but_among_another_binaries_words() {
         for (line, expected) in [
             ("evenkeel -q up", Verbosity::Quiet),
             ("evenkeel node -q list -v", Verbosity::Verbose),

@@ -6,14 +6,14 @@ use std::{
 };
 
 use anyhow::Context;
-use evenkeel_agent::{cluster_client, stored};
-use evenkeel_plan::{
+use evenkeel_agent::{cluster_client, node::stored};
+use evenkeel_api::{
     layout::Layout,
-    node_api::{self, Change, Code, Wish},
+    membership::Role,
+    node_api::{self, Change, Code, NodeRequest},
     node_state::NodeState,
-    roster::Role,
 };
-use evenkeel_wire::{Client, Error};
+use evenkeel_transport::{Client, Error};
 use tokio::runtime::Runtime;
 
 use crate::{failure::Failure, output, session};
@@ -21,7 +21,7 @@ use crate::{failure::Failure, output, session};
 /// Long enough for an election, or for a killed agent to return.
 const PASSING_FAULTS_FOR: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(45);
-/// Even the shortest `--timeout` lets a wish be heard.
+/// Even the shortest `--timeout` lets a request be heard.
 const LEAST_ANSWER_TIME: Duration = Duration::from_secs(10);
 const ASK_EVERY: Duration = Duration::from_millis(200);
 
@@ -46,7 +46,7 @@ impl Cluster {
     /// Fails on a node that has left.
     pub fn as_member() -> Result<Self, Failure> {
         let cluster = Self::of_this_node()?;
-        cluster.node.why_out().map_or(Ok(cluster), |why| Err(why.into()))
+        cluster.node.cluster.why_out().map_or(Ok(cluster), |why| Err(why.into()))
     }
 
     /// For what only a controller may ask.
@@ -89,8 +89,8 @@ impl Cluster {
         }
     }
 
-    /// Repeats a wish until it has come true. `granted` is told once, as soon as the cluster has agreed to it.
-    pub fn wish(
+    /// Repeats a request until it has come true. `granted` is told once, as soon as the cluster has agreed to it.
+    pub fn node_request(
         &mut self,
         name: &str,
         change: Change,
@@ -98,23 +98,24 @@ impl Cluster {
         granted: impl FnOnce(&node_api::Outcome),
     ) -> Result<(), Failure> {
         let ends_in_refusal = self.is_this_node(name) && matches!(change, Change::Leave { .. });
-        let mut wish = Wish { node: name.into(), id: None, change };
+        let mut node_request = NodeRequest { node: name.into(), id: None, change };
         let (began, mut granted, mut shown) = (Instant::now(), Some(granted), String::new());
         loop {
             let limit = timeout.saturating_sub(began.elapsed()).max(LEAST_ANSWER_TIME);
-            let pending = match self.ask_once(limit, async |client| client.post(node_api::WISH, &wish).await) {
-                Ok(outcome) => {
-                    granted.take().into_iter().for_each(|granted| granted(&outcome));
-                    wish.id = Some(outcome.id);
-                    outcome.pending
-                }
-                Err(error) if ends_in_refusal && error.code() == Some(Code::Removed) => None,
-                Err(error) if error.is_passing() => Some(error.to_string()),
-                Err(error) => return Err(error.into()),
-            };
+            let pending =
+                match self.ask_once(limit, async |client| client.post(node_api::NODE_REQUEST, &node_request).await) {
+                    Ok(outcome) => {
+                        granted.take().into_iter().for_each(|granted| granted(&outcome));
+                        node_request.id = Some(outcome.id);
+                        outcome.pending
+                    }
+                    Err(error) if ends_in_refusal && error.code() == Some(Code::Removed) => None,
+                    Err(error) if error.is_passing() => Some(error.to_string()),
+                    Err(error) => return Err(error.into()),
+                };
             let Some(pending) = pending else { return Ok(()) };
             if began.elapsed() >= timeout {
-                return Err(timed_out(&wish, timeout, pending, granted.is_none()));
+                return Err(timed_out(&node_request, timeout, pending, granted.is_none()));
             }
             if pending != shown {
                 output::note(format_args!("{name}: {pending}"));
@@ -136,8 +137,8 @@ impl Cluster {
     }
 }
 
-fn timed_out(wish: &Wish, timeout: Duration, pending: String, was_granted: bool) -> Failure {
-    let hint = match wish.change {
+fn timed_out(node_request: &NodeRequest, timeout: Duration, pending: String, was_granted: bool) -> Failure {
+    let hint = match node_request.change {
         _ if !was_granted => "no controller has confirmed it; run the command again once the cluster answers",
         Change::Leave { drain: true } => {
             "the cluster carries on; run the command again to wait, with --force to skip the drain, or with --cancel"
@@ -146,7 +147,7 @@ fn timed_out(wish: &Wish, timeout: Duration, pending: String, was_granted: bool)
         _ => "the cluster carries on; run the command again to wait",
     };
     Failure::new(format!("timed out after {}", humantime::format_duration(timeout)))
-        .details([format!("{}: {pending}", wish.node)])
+        .details([format!("{}: {pending}", node_request.node)])
         .hint(hint)
 }
 

@@ -14,7 +14,7 @@ const DEEPEST: usize = 16;
 pub fn open(path: &Path) -> io::Result<Content> {
     let (mut files, mut room) = (Files::new(), LARGEST_CONTENT);
     match path.is_dir() {
-        true => gather(path, "", &mut files, &mut room).map(|()| Content::Folder(files)),
+        true => gather(path, "", &mut files, &mut room).map(|()| Content::Directory(files)),
         false => read(path, &mut room).map(Content::File),
     }
 }
@@ -28,11 +28,11 @@ fn read(path: &Path, room: &mut u64) -> io::Result<Vec<u8>> {
 }
 
 /// Names that start with a dot are left out: they are version control's, or an editor's.
-fn gather(folder: &Path, prefix: &str, files: &mut Files, room: &mut u64) -> io::Result<()> {
+fn gather(directory: &Path, prefix: &str, files: &mut Files, room: &mut u64) -> io::Result<()> {
     if prefix.matches('/').count() > DEEPEST {
         return Err(io::Error::other(format!("{prefix} is too deep; does a link lead in a circle?")));
     }
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let (path, name) = entry.map(|entry| (entry.path(), entry.file_name().to_string_lossy().into_owned()))?;
         let named = |error: io::Error| io::Error::other(format!("{prefix}{name}: {error}"));
         if name.starts_with('.') {

@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use console::style;
+use evenkeel_api::diagnosis::Diagnosis;
 use evenkeel_config::Problem;
-use evenkeel_plan::diagnose::Diagnosis;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use evenkeel_plan::{
+use evenkeel_api::{
+    diagnosis::printable,
     inspection::Contact,
-    node_api::{DIRECTORY, ETCD_MEMBERS, EtcdMember, Refusal},
-    overview::printable,
-    roster::Role,
+    membership::Role,
+    node_api::{DIRECTORY, ETCD_MEMBERS, EtcdMemberInfo, Refusal},
 };
-use evenkeel_wire::{Client, Error};
+use evenkeel_transport::{Client, Error};
 use futures::{StreamExt, stream};
 
 use crate::{cluster::Cluster, failure::Failure};
@@ -32,7 +32,13 @@ impl Fleet {
         match cluster.ask_once(CONTROLLER_ANSWERS_WITHIN, async |client| client.get(DIRECTORY).await) {
             Ok(contacts) => Self { cluster, contacts, gap: None },
             Err(why) => Self {
-                contacts: cluster.node.share.as_ref().map(|share| share.contacts()).unwrap_or_default(),
+                contacts: cluster
+                    .node
+                    .cluster
+                    .membership_view
+                    .as_ref()
+                    .map(|share| share.contacts())
+                    .unwrap_or_default(),
                 gap: Some(format!("only the controllers are known, and not the other workers: {why}")),
                 cluster,
             },
@@ -55,12 +61,12 @@ impl Fleet {
     pub async fn ask<T>(
         &self,
         contact: &Contact,
-        patience: Duration,
+        timeout: Duration,
         call: impl AsyncFn(Client) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let client = Client::to_node(&self.cluster.node.key, contact.key, contact.endpoints.node_api);
         let client = client.map_err(|error| Error::Unreachable(format!("{error:#}")))?;
-        call(client.patient(patience)).await.map_err(|error| match error {
+        call(client.patient(timeout)).await.map_err(|error| match error {
             Error::Refused(Refusal { code, diagnosis }) => Error::Refused(code.because(printable(&diagnosis.message))),
             other => other,
         })
@@ -69,17 +75,17 @@ impl Fleet {
     /// In the order of [`Self::others`].
     pub async fn ask_others<T>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         call: impl AsyncFn(&Contact, Client) -> Result<T, Error>,
     ) -> Vec<(&Contact, Result<T, Error>)> {
-        let ask = async |contact| (contact, self.ask(contact, patience, async |it| call(contact, it).await).await);
+        let ask = async |contact| (contact, self.ask(contact, timeout, async |it| call(contact, it).await).await);
         stream::iter(self.others()).map(ask).buffered(ASKED_AT_ONCE).collect().await
     }
 }
 
 impl Cluster {
     /// Empty if no controller can tell. Without a quorum, none is healthy.
-    pub fn etcd_members(&mut self) -> Vec<EtcdMember> {
+    pub fn etcd_members(&mut self) -> Vec<EtcdMemberInfo> {
         if self.node.role == Role::Worker {
             return Vec::new();
         }

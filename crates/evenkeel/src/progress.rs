@@ -6,11 +6,9 @@ use std::{
 };
 
 use console::style;
+use evenkeel_api::status::{Stage, StageState, Status};
 use evenkeel_config::Component;
-use evenkeel_plan::{
-    status::{Stage, StageState, Status},
-    timings::{Milestone, Timeline},
-};
+use evenkeel_plan::diagnostics::timings::{Milestone, Timeline};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::output;

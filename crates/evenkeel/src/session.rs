@@ -10,20 +10,20 @@ use std::{
 
 use anyhow::Context;
 use evenkeel_agent::{
-    control::{Connection, Reply, Request},
-    stored,
+    node::stored,
+    server::control::{Connection, Reply, Request},
+};
+use evenkeel_api::{
+    layout::{self, Layout},
+    node_state::NodeState,
+    status::{StageState, Status},
 };
 use evenkeel_host::{
     facts, logs,
     process::{self, Launch},
     service, state,
 };
-use evenkeel_plan::{
-    layout::{self, Layout},
-    node_state::NodeState,
-    status::{StageState, Status},
-    timings::Milestone,
-};
+use evenkeel_plan::diagnostics::timings::Milestone;
 
 use crate::{failure::Failure, progress::Stages};
 
@@ -39,7 +39,7 @@ pub fn require_root() -> Result<(), Failure> {
     Err(Failure::bad_input("this command needs root; run it with sudo"))
 }
 
-/// This host's folders and stored state.
+/// This host's directories and stored state.
 pub fn this_node() -> Result<(Layout, NodeState), Failure> {
     require_root()?;
     let layout = state::locate()?;
@@ -63,7 +63,7 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
         return service::restart_unit();
     }
     let launch = Launch {
-        program: &layout.agent_program(),
+        binary: &layout.agent_binary(),
         args: &["agent".into()],
         env: &BTreeMap::from([("PATH".into(), layout::SYSTEM_PATH.into())]),
         umask: 0o022,
@@ -80,7 +80,7 @@ pub fn wake_agent() -> Result<(), Failure> {
     require_root()?;
     let _turn = state::lock_commands()?;
     let (layout, _) = this_node()?;
-    evenkeel_agent::ensure_folders(&layout)?;
+    evenkeel_agent::ensure_directories(&layout)?;
     Ok(ensure_agent(&layout, false)?)
 }
 
@@ -133,7 +133,7 @@ pub fn bring_up_showing(serial: u64, timeout: Duration, retry: bool, stages: &mu
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs().max(1));
     let status = ask_showing(&Request::Up(serial), timeout, stages)?;
     stages.reach(Milestone::Verified);
-    if status.awaits_cni && !this_node()?.1.desired.config.cluster.has_network_addon() {
+    if status.awaits_cni && !this_node()?.1.generations.desired.config.cluster.has_network_addon() {
         return Ok(status);
     }
     let after = ask_showing(&Request::Addons { retry: retry || status.awaits_cni }, left(), stages)?;

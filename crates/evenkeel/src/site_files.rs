@@ -36,7 +36,7 @@ pub fn config_of(files: &[File]) -> Result<Loaded, Failure> {
     let loaded = check(&site)?;
     site.has_config().then_some(loaded).ok_or_else(|| {
         Failure::bad_input("the site has no Cluster or Node document that is concrete; nothing was changed")
-            .hint("give the folder of one site, and not only its base")
+            .hint("give the directory of one site, and not only its base")
     })
 }
 
@@ -53,13 +53,12 @@ pub fn gather(paths: &[PathBuf]) -> Result<Vec<File>, Failure> {
     for path in sorted {
         found.take(&path, false).map_err(|(path, error)| {
             Failure::bad_input(format!("cannot read {}: {error}", path.display()))
-                .hint("give a site's files or folders")
+                .hint("give a site's files or directories")
         })?;
     }
     if found.files.is_empty() {
-        return Err(
-            Failure::bad_input("there is no .yaml, .yml or .json file there").hint("give a site's files or folders")
-        );
+        return Err(Failure::bad_input("there is no .yaml, .yml or .json file there")
+            .hint("give a site's files or directories"));
     }
     found.files.sort_by(|one, other| one.name.cmp(&other.name));
     let open = |file: File| Ok(File { bytes: opened(&file.name, file.bytes)?, ..file });

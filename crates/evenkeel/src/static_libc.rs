@@ -1,4 +1,4 @@
-//! What a program needs that has the GNU C Library linked in, as the packages' has.
+//! What a binary needs that has the GNU C Library linked in, as the packages' has.
 
 use std::ffi::{c_char, c_int};
 

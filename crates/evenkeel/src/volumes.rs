@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use evenkeel_plan::{node_api::VOLUMES, volumes::inventory::Inventory};
-use evenkeel_wire::Error;
+use evenkeel_api::node_api::VOLUMES;
+use evenkeel_plan::storage::inventory::Inventory;
+use evenkeel_transport::Error;
 
 use crate::cluster::Cluster;
 

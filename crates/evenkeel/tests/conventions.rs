@@ -73,8 +73,8 @@ fn the_references_are_those_of_the_code() {
 
 #[test]
 fn every_config_in_the_manual_is_valid() {
-    let (folder, mut count) = (tempfile::tempdir().unwrap(), 0);
-    let file = folder.path().join("example.yaml");
+    let (directory, mut count) = (tempfile::tempdir().unwrap(), 0);
+    let file = directory.path().join("example.yaml");
     for page in pages_of_the_manual() {
         // A site's documents have their own test, and Kubernetes' objects are no configs.
         let is_config =
@@ -108,8 +108,8 @@ metadata:
   storagePolicy: cleartext
   layeringDefinition: {layer: site}
 ";
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("site.yaml");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("site.yaml");
     let data_of_the_last = |site: &str| {
         fs::write(&file, site).unwrap();
         assert_eq!(json_of(&format!("site validate -o json {}", file.display()), 0), json!({"ok": true}), "{site}");
@@ -151,8 +151,8 @@ fn every_relative_link_leads_to_a_file_and_its_heading() {
 #[test]
 fn verdicts_and_configs_come_as_json() {
     assert_eq!(json_of("site validate examples/three-controllers -o json", 0), json!({"ok": true}));
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("cluster.yaml");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("cluster.yaml");
     fs::write(&file, "name: east\nnetwrk: {}\n").unwrap();
     let refusal = json_of(&format!("config validate -o json -c {}", file.display()), 2);
     assert_eq!([&refusal["ok"], &refusal["problems"][0]["origin"]["line"]], [&json!(false), &json!(2)]);
@@ -191,15 +191,15 @@ fn a_closed_pipe_is_no_failure() {
 
 #[test]
 fn without_root_a_command_says_so_in_one_line() {
-    // By its open file, because another user may not reach the program's folder.
-    let program = File::open(EVENKEEL).unwrap();
+    // By its open file, because another user may not reach the binary's directory.
+    let binary = File::open(EVENKEEL).unwrap();
     let lines = "up, status, check, join x, leave, reset, logs agent, kubeconfig, kubectl version, token create, \
         node list, etcd members, etcd recover, etcd restore x, etcd snapshot save x, certs list, rollout status, \
         apply -c x, diff -c x, upgrade --kubernetes 1.34.3, secrets rotate-key, doctor, metrics, \
         support-bundle --output x, stop, start, assets fetch, lab list, agent";
     let mut wrong = Vec::new();
     for line in lines.split(", ") {
-        let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
+        let mut command = Command::new(format!("/proc/self/fd/{}", binary.as_raw_fd()));
         if rustix::process::geteuid().is_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
@@ -219,11 +219,11 @@ fn bash_completes_a_command_and_each_has_a_man_page() {
         COMP_WORDS=(evenkeel etcd rest) COMP_CWORD=2; _evenkeel evenkeel rest etcd; echo \"${{COMPREPLY[@]}}\""
     );
     assert_eq!(run(Command::new("bash").args(["-c", &complete]), 0)[0], "restore\n");
-    let folder = tempfile::tempdir().unwrap();
-    run(evenkeel("manual man").arg(folder.path().join("man1")), 0);
-    let page = fs::read_to_string(folder.path().join("man1/evenkeel-etcd-snapshot-save.1")).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    run(evenkeel("manual man").arg(directory.path().join("man1")), 0);
+    let page = fs::read_to_string(directory.path().join("man1/evenkeel-etcd-snapshot-save.1")).unwrap();
     assert!(page.contains("encrypt") && page.contains("cluster.backup"), "{page}");
-    assert!(!folder.path().join("man1/evenkeel-helper.1").exists());
+    assert!(!directory.path().join("man1/evenkeel-helper.1").exists());
 }
 
 #[test]

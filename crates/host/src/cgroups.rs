@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::preflight::{Cgroups, Mount};
+use evenkeel_plan::host::facts::{Cgroups, Mount};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use crate::{mounts, procfs};

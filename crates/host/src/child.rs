@@ -16,25 +16,25 @@ pub struct Child(std::process::Child);
 
 impl Child {
     /// It runs in `folder` with no environment, makes only private files, and its output replaces `log`.
-    pub fn spawn(program: &Path, args: &[String], folder: &Path, log: &Path) -> Result<Self> {
-        Self::spawn_with(program, args, &BTreeMap::new(), folder, log)
+    pub fn spawn(binary: &Path, args: &[String], directory: &Path, log: &Path) -> Result<Self> {
+        Self::spawn_with(binary, args, &BTreeMap::new(), directory, log)
     }
 
     #[allow(unsafe_code)]
     pub fn spawn_with(
-        program: &Path,
+        binary: &Path,
         args: &[String],
         env: &BTreeMap<String, String>,
-        folder: &Path,
+        directory: &Path,
         log: &Path,
     ) -> Result<Self> {
         let log = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
-        let (mut command, parent) = (Command::new(program), process::getpid());
+        let (mut command, parent) = (Command::new(binary), process::getpid());
         command
             .args(args)
             .env_clear()
             .envs(env)
-            .current_dir(folder)
+            .current_dir(directory)
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log);
@@ -48,7 +48,7 @@ impl Child {
                 if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
             });
         }
-        Ok(Self(command.spawn().with_context(|| format!("cannot run {}", program.display()))?))
+        Ok(Self(command.spawn().with_context(|| format!("cannot run {}", binary.display()))?))
     }
 
     pub fn has_ended(&mut self) -> Result<bool> {

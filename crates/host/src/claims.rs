@@ -6,9 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_api::layout::{KUBELET_ROOT, Layout};
 use evenkeel_plan::{
-    claims::{Claims, SPARE_COPY, VERSION},
-    layout::{KUBELET_ROOT, Layout},
+    host::directories::SPARE_COPY,
+    node::claims::{Claims, VERSION},
 };
 use serde::Deserialize;
 
@@ -51,14 +52,14 @@ pub struct Damaged(PathBuf, #[source] serde_json::Error);
 
 /// Writes whichever copy differs.
 pub fn save(layout: &Layout, claims: &Claims) -> Result<()> {
-    for (folder, mode) in [(layout.state.as_path(), 0o755), (Path::new(KUBELET_ROOT), 0o750)] {
-        if !folder.is_dir() {
-            files::ensure_dir(folder, mode)?;
+    for (directory, mode) in [(layout.state.as_path(), 0o755), (Path::new(KUBELET_ROOT), 0o750)] {
+        if !directory.is_dir() {
+            files::ensure_dir(directory, mode)?;
         }
     }
     // `up` and the agent both save. Only the agent adds plugins, and `up` must not write an older list over them.
-    let folder = File::open(KUBELET_ROOT).and_then(|folder| folder.lock().map(|()| folder));
-    let _lock = folder.with_context(|| format!("cannot lock {KUBELET_ROOT}"))?;
+    let directory = File::open(KUBELET_ROOT).and_then(|directory| directory.lock().map(|()| directory));
+    let _lock = directory.with_context(|| format!("cannot lock {KUBELET_ROOT}"))?;
     let mut claims = claims.clone();
     for (name, digests) in load(layout).ok().flatten().unwrap_or_default().cni_plugins {
         claims.cni_plugins.entry(name).or_default().extend(digests);

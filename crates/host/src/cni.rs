@@ -1,4 +1,4 @@
-//! Puts our CNI plugins in the folder that they share with those of add-ons.
+//! Puts our CNI plugins in the directory that they share with those of add-ons.
 
 use std::{
     collections::BTreeSet,
@@ -8,11 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_config::Sha256;
-use evenkeel_plan::{
+use evenkeel_api::{
     assets::AssetSet,
     layout::{CNI_BIN, Layout},
 };
+use evenkeel_config::Sha256;
 
 use crate::{
     claims,
@@ -67,7 +67,7 @@ fn examine(source: &Path, target: &Path, ours: Option<&BTreeSet<Sha256>>) -> Res
     if (found.len(), found.modified()?) == (wanted.len(), wanted.modified()?) {
         return Ok(Found::Current);
     }
-    // Add-ons such as Calico write their own builds over ours. Those stay; what is no whole program does not.
+    // Add-ons such as Calico write their own builds over ours. Those stay; what is no whole binary does not.
     let content = fs::read(target).with_context(|| unreadable(target))?;
     let damaged = !content.starts_with(b"\x7fELF") || fs::read(source).is_ok_and(|whole| whole.starts_with(&content));
     Ok(if damaged || ours.contains(&digest(&content)) { Found::Needed } else { Found::Foreign })

@@ -10,29 +10,34 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use evenkeel_api::layout::{CNI_BIN, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, LOGS, Layout};
 use evenkeel_plan::{
-    claims::{SYSCTLS, listed_folders, watched_folders},
-    layout::{CNI_BIN, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, LOGS, Layout},
+    host::{
+        facts::{Facts, Holder, KernelFeature, Listener, Mount},
+        platform::Platform,
+    },
     network::ruleset,
-    platform::Platform,
-    preflight::{Facts, HOST_PROGRAMS, Holder, KernelFeature, Listener, Mount, is_foreign},
+    node::{
+        claims::{SYSCTLS, listed_directories, watched_directories},
+        preflight::{HOST_BINARIES, is_foreign},
+    },
 };
 use rustix::{
     fs::{Access, access},
     thread::{CapabilitySet, capabilities},
 };
 
-use crate::{cgroups, mounts, netlink, procfs, programs, sockets};
+use crate::{binaries, cgroups, mounts, netlink, procfs, sockets};
 
-const PROGRAM_PATIENCE: Duration = Duration::from_secs(20);
+const BINARY_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn gather(layout: &Layout) -> Result<Facts> {
     thread::scope(|scope| {
-        let versions = HOST_PROGRAMS.map(|(name, _)| (name, scope.spawn(move || version_of(name))));
-        let tables = scope.spawn(|| programs::attempt("nft", &["list", "tables"], "", PROGRAM_PATIENCE)?.success());
-        let mut facts = gather_without_programs(layout)?;
-        facts.programs.extend(versions.into_iter().filter_map(|(name, run)| Some((name.into(), run.join().ok()?))));
-        match (tables.join(), facts.programs.get_mut("nft")) {
+        let versions = HOST_BINARIES.map(|(name, _)| (name, scope.spawn(move || version_of(name))));
+        let tables = scope.spawn(|| binaries::attempt("nft", &["list", "tables"], "", BINARY_TIMEOUT)?.success());
+        let mut facts = gather_without_binaries(layout)?;
+        facts.binaries.extend(versions.into_iter().filter_map(|(name, run)| Some((name.into(), run.join().ok()?))));
+        match (tables.join(), facts.binaries.get_mut("nft")) {
             (Ok(Ok(listing)), _) => facts.tables = ruleset::tables(&listing).collect(),
             (Ok(Err(error)), Some(nft @ Ok(_))) => {
                 *nft = Err(format!("it cannot use the kernel's nf_tables: {error:#}"))
@@ -43,7 +48,7 @@ pub fn gather(layout: &Layout) -> Result<Facts> {
     })
 }
 
-fn gather_without_programs(layout: &Layout) -> Result<Facts> {
+fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
     let mounts = mounts::list()?;
     let interfaces = netlink::interfaces()?;
     let uname = rustix::system::uname();
@@ -67,8 +72,11 @@ fn gather_without_programs(layout: &Layout) -> Result<Facts> {
         udp_sockets: sockets::udp_sockets()?,
         sysctls: SYSCTLS.iter().filter_map(|(key, _)| Some(((*key).into(), procfs::sysctl(key)?))).collect(),
         disks: written.map(|path| Ok((path.clone(), mounts::disk(&path, &mounts)?))).collect::<Result<_>>()?,
-        absent_folders: watched_folders(layout).into_iter().filter(|path| path.symlink_metadata().is_err()).collect(),
-        entries: listed_folders(layout).into_iter().map(|path| (path.clone(), names_in(&path))).collect(),
+        absent_directories: watched_directories(layout)
+            .into_iter()
+            .filter(|path| path.symlink_metadata().is_err())
+            .collect(),
+        entries: listed_directories(layout).into_iter().map(|path| (path.clone(), names_in(&path))).collect(),
         kubelet_files: names_in(&kubelet_root)
             .into_iter()
             .filter(|name| holds_a_file(&kubelet_root.join(name), &mounts))
@@ -92,7 +100,7 @@ fn named(name: &str) -> impl Iterator<Item = Holder> {
     all.filter(move |process| process.name == name && procfs::is_native(process.pid))
 }
 
-/// The layouts with their state folders as /proc names them.
+/// The layouts with their state directories as /proc names them.
 pub(crate) fn resolved(layouts: &[Layout]) -> Vec<Layout> {
     layouts.iter().map(|layout| Layout { state: mounts::resolve(&layout.state), etcd: layout.etcd.clone() }).collect()
 }
@@ -103,7 +111,7 @@ pub(crate) fn foreign_kubelets(layouts: &[Layout]) -> Vec<Holder> {
     named("kubelet").filter(foreign).collect()
 }
 
-/// Ours are known by their programs, because the agent can replace one before anybody reads its record.
+/// Ours are known by their binaries, because the agent can replace one before anybody reads its record.
 fn foreign_listeners(layouts: &[Layout]) -> Result<Vec<Listener>> {
     let layouts = resolved(layouts);
     let foreign = |holder: &Holder| {
@@ -129,7 +137,7 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         resolv_conf: resolv_conf.exists().then_some(resolv_conf),
         mtu: interface.with_context(|| format!("no interface has the node's address, {address}"))?.mtu,
         mtus: addressed.map(|link| (link.name.clone(), link.mtu)).collect(),
-        iptables: programs::find("iptables").is_some(),
+        iptables: binaries::find("iptables").is_some(),
         // ZFS and Btrfs report a size that moves a little with use, and every change would restart the kubelet.
         disk_bytes: round_down(mounts::disk(&layout.state, &[])?.total_bytes),
         // These two move a little from one boot to the next.
@@ -161,15 +169,15 @@ pub fn systemd_is_init() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-/// The names in a folder, or none if it cannot be read.
-pub fn names_in(folder: &Path) -> BTreeSet<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+/// The names in a directory, or none if it cannot be read.
+pub fn names_in(directory: &Path) -> BTreeSet<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
 }
 
-pub fn leads_elsewhere(folder: &Path, mounts: &[Mount]) -> bool {
-    let resolved = mounts::resolve(folder);
-    folder.is_symlink() || mounts.iter().any(|mount| mount.point == resolved)
+pub fn leads_elsewhere(directory: &Path, mounts: &[Mount]) -> bool {
+    let resolved = mounts::resolve(directory);
+    directory.is_symlink() || mounts.iter().any(|mount| mount.point == resolved)
 }
 
 fn holds_a_file(path: &Path, mounts: &[Mount]) -> bool {
@@ -190,7 +198,7 @@ fn in_user_namespace() -> bool {
 }
 
 fn version_of(name: &str) -> Result<String, String> {
-    let output = programs::attempt(name, &["--version"], "", PROGRAM_PATIENCE);
+    let output = binaries::attempt(name, &["--version"], "", BINARY_TIMEOUT);
     // BusyBox's applets work, but answer `--version` with their usage.
     let version =
         output.and_then(|output| if output.stderr.contains("BusyBox") { Ok(output.stderr) } else { output.success() });
@@ -260,7 +268,7 @@ mod tests {
     }
 
     #[test]
-    fn a_port_is_in_the_way_unless_a_program_of_ours_holds_it() {
+    fn a_port_is_in_the_way_unless_a_binary_of_ours_holds_it() {
         let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = socket.local_addr().unwrap();
         let state = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
@@ -273,9 +281,9 @@ mod tests {
         let sees_kubelet = |layouts: &[Layout]| foreign_kubelets(layouts).iter().any(|found| found.pid == holder.id());
         let ours = [layout];
         // The child gets its name a moment after its start, and one of another test can share the socket as briefly.
-        let deadline = std::time::Instant::now() + PROGRAM_PATIENCE;
+        let deadline = std::time::Instant::now() + BINARY_TIMEOUT;
         while !(sees_kubelet(&[]) && is_in_the_way(&[]) && !is_in_the_way(&ours)) {
-            assert!(std::time::Instant::now() < deadline, "the port's holder is not known by its program");
+            assert!(std::time::Instant::now() < deadline, "the port's holder is not known by its binary");
         }
         assert!(!sees_kubelet(&ours));
         drop(holder.stdin.take());
@@ -292,7 +300,7 @@ mod tests {
     }
 
     #[test]
-    fn empty_folders_and_mounted_volumes_are_nobodys_state() {
+    fn empty_directories_and_mounted_volumes_are_nobodys_state() {
         let dir = tempfile::tempdir().unwrap();
         let volume = dir.path().join("pods/1/volume");
         fs::create_dir_all(&volume).unwrap();

@@ -40,12 +40,12 @@ pub fn ensure_file(path: &Path, content: &[u8], mode: u32) -> Result<Change> {
     if is_file && fs::read(path).is_ok_and(|found| found == content) {
         return ensure_mode(path, mode);
     }
-    // One long write is cached in blocks of up to 2 MiB, and a program that runs from those keeps each in memory whole.
+    // One long write is cached in blocks of up to 2 MiB, and a binary that runs from those keeps each in memory whole.
     replace(path, mode, |file| content.chunks(32 << 10).try_for_each(|part| file.write_all(part)))?;
     Ok(Change::Content)
 }
 
-/// Replaces the file with what `fill` writes: write, sync, rename, sync the folder.
+/// Replaces the file with what `fill` writes: write, sync, rename, sync the directory.
 pub fn replace(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
     let temporary = temporary_beside(path);
     let write = || {
@@ -75,7 +75,7 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Makes the folder with this mode. Missing parents get 0755, and existing ones are left as they are.
+/// Makes the directory with this mode. Missing parents get 0755, and existing ones are left as they are.
 pub fn ensure_dir(path: &Path, mode: u32) -> Result<Change> {
     if path.is_dir() {
         return ensure_mode(path, mode);
@@ -87,7 +87,7 @@ pub fn ensure_dir(path: &Path, mode: u32) -> Result<Change> {
         Err(_) if path.is_dir() => Ok(()),
         created => created.and_then(|()| sync_parent(path)),
     }
-    .with_context(|| format!("cannot make the folder {}", path.display()))?;
+    .with_context(|| format!("cannot make the directory {}", path.display()))?;
     ensure_mode(path, mode)?;
     Ok(Change::Content)
 }
@@ -154,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn missing_parents_are_open_and_the_folder_has_its_own_mode() {
+    fn missing_parents_are_open_and_the_directory_has_its_own_mode() {
         let dir = tempfile::tempdir().unwrap();
         ensure_dir(&dir.path().join("a/b"), 0o700).unwrap();
         let mode = |name| fs::metadata(dir.path().join(name)).unwrap().mode() & 0o777;

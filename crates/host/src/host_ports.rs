@@ -7,8 +7,8 @@ use std::{
 };
 
 use evenkeel_plan::{
-    claims::CNI_RESULTS,
-    network::host_ports::{Attachment, CNI_NETWORK, HostPort, leases_folder},
+    host::directories::CNI_RESULTS,
+    network::host_ports::{Attachment, CNI_NETWORK, HostPort, leases_directory},
 };
 
 use crate::{facts::names_in, procfs};
@@ -35,16 +35,17 @@ impl HostPorts {
         self.current_in(Path::new(CNI_RESULTS))
     }
 
-    fn is_stale_in(&self, folder: &Path) -> bool {
-        notes(folder) != self.seen || self.unreadable.iter().any(|(name, then)| stamp(&folder.join(name)) != *then)
+    fn is_stale_in(&self, directory: &Path) -> bool {
+        notes(directory) != self.seen
+            || self.unreadable.iter().any(|(name, then)| stamp(&directory.join(name)) != *then)
     }
 
-    fn current_in(&mut self, folder: &Path) -> &[HostPort] {
+    fn current_in(&mut self, directory: &Path) -> &[HostPort] {
         // A read can also fail for a passing reason, which leaves the stamp as it is.
-        if !self.unreadable.is_empty() || self.is_stale_in(folder) {
-            *self = Self { seen: notes(folder), ..Self::default() };
+        if !self.unreadable.is_empty() || self.is_stale_in(directory) {
+            *self = Self { seen: notes(directory), ..Self::default() };
             for name in &self.seen {
-                let path = folder.join(name);
+                let path = directory.join(name);
                 // Taken first, so that a write during the read shows.
                 let before = stamp(&path);
                 let Ok(attachment) = serde_json::from_str::<Attachment>(&procfs::text(&path)) else {
@@ -52,7 +53,8 @@ impl HostPorts {
                     continue;
                 };
                 // Notes outlast a reboot, after which the address may be another pod's. Leases do not.
-                let lease = |port: &HostPort| procfs::text(format!("{}/{CNI_NETWORK}/{}", leases_folder(), port.pod));
+                let lease =
+                    |port: &HostPort| procfs::text(format!("{}/{CNI_NETWORK}/{}", leases_directory(), port.pod));
                 let is_live = |port: &HostPort| lease(port).lines().next() == Some(&attachment.container_id);
                 self.ports.extend(attachment.host_ports().into_iter().filter(is_live));
             }
@@ -67,8 +69,8 @@ fn stamp(path: &Path) -> Stamp {
     Some((metadata.len(), metadata.modified().ok()?))
 }
 
-fn notes(folder: &Path) -> BTreeSet<String> {
-    let mut names = names_in(folder);
+fn notes(directory: &Path) -> BTreeSet<String> {
+    let mut names = names_in(directory);
     names.retain(|name| name.starts_with(&format!("{CNI_NETWORK}-")));
     names
 }
@@ -79,13 +81,13 @@ mod tests {
 
     #[test]
     fn an_unreadable_note_is_news_only_when_it_comes_changes_or_goes() {
-        let (folder, mut ports) = (tempfile::tempdir().unwrap(), HostPorts::default());
-        let note = folder.path().join(format!("{CNI_NETWORK}-pod-eth0"));
+        let (directory, mut ports) = (tempfile::tempdir().unwrap(), HostPorts::default());
+        let note = directory.path().join(format!("{CNI_NETWORK}-pod-eth0"));
         for content in [Some(""), Some("{"), None] {
             content.map_or_else(|| std::fs::remove_file(&note), |text| std::fs::write(&note, text)).unwrap();
-            assert!(ports.is_stale_in(folder.path()), "{content:?}");
-            assert!(ports.current_in(folder.path()).is_empty());
-            assert!(!ports.is_stale_in(folder.path()), "{content:?}");
+            assert!(ports.is_stale_in(directory.path()), "{content:?}");
+            assert!(ports.current_in(directory.path()).is_empty());
+            assert!(!ports.is_stale_in(directory.path()), "{content:?}");
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::preflight::{Disk, Mount};
+use evenkeel_plan::host::facts::{Disk, Mount};
 use rustix::{
     fs::{StatVfsMountFlags, statvfs},
     io::Errno,
@@ -60,7 +60,7 @@ pub fn disk(path: &Path, mounts: &[Mount]) -> Result<Disk> {
     let path = resolve(path);
     let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
     let usage = statvfs(existing).with_context(|| format!("cannot examine {}", existing.display()))?;
-    let mount = Mount::holding(&path, mounts).cloned().unwrap_or_default();
+    let mount = Mount::local_member(&path, mounts).cloned().unwrap_or_default();
     Ok(Disk {
         mount_point: mount.point,
         file_system: mount.file_system,

@@ -1,16 +1,14 @@
 //! Keeps the host's side of the pod network in place.
 
 use anyhow::Result;
-use evenkeel_plan::{
-    layout::NFT_TABLE,
-    network::{
-        BRIDGE_FILTERING, FORWARDING, Wanted, open_chain, open_legacy_chain, replace_table,
-        ruleset::{self, Chain},
-    },
+use evenkeel_api::layout::NFT_TABLE;
+use evenkeel_plan::network::{
+    BRIDGE_FILTERING, DesiredNetwork, FORWARDING, open_chain, open_legacy_chain, replace_table,
+    ruleset::{self, Chain},
 };
 use ipnet::Ipv4Net;
 
-use crate::{host_ports::HostPorts, netlink, overlay, procfs, programs};
+use crate::{binaries, host_ports::HostPorts, netlink, overlay, procfs};
 
 #[derive(Debug, Default)]
 pub struct PodNetwork {
@@ -24,7 +22,7 @@ pub struct PodNetwork {
 
 impl PodNetwork {
     /// Repairs whatever differs, and says what that was. While the ruleset is unchanged it does not run `nft`.
-    pub fn ensure(&mut self, wanted: &Wanted) -> Result<Vec<String>> {
+    pub fn ensure(&mut self, wanted: &DesiredNetwork) -> Result<Vec<String>> {
         let mut changes = self.ensure_sysctls()?;
         if let (None, Some(device)) = (wanted.routed_range(), overlay::recorded_device()) {
             changes.push(format!("removed {device}, because the pod network has another provider"));
@@ -34,7 +32,7 @@ impl PodNetwork {
         // Read first, so that a change during the check is seen by the next.
         let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
         if now.is_none() || now != self.checked {
-            let chains = programs::run("nft", &["list", "chains"])?;
+            let chains = binaries::run("nft", &["list", "chains"])?;
             changes.extend(self.ensure_table(table, &chains)?);
             changes.extend(open_forward_chains(&chains, wanted.routed_range())?);
             self.checked = now;
@@ -47,7 +45,7 @@ impl PodNetwork {
         let mut changes = Vec::new();
         if procfs::sysctl(BRIDGE_FILTERING).is_none() && !std::mem::replace(&mut self.tried_module, true) {
             // Nothing loads this module on demand. Preflight reports a kernel that lacks it.
-            let loaded = programs::run("modprobe", &["br_netfilter"]).ok();
+            let loaded = binaries::run("modprobe", &["br_netfilter"]).ok();
             changes.extend(loaded.map(|_| "loaded the br_netfilter module".into()));
         }
         for key in [FORWARDING, BRIDGE_FILTERING] {
@@ -61,7 +59,7 @@ impl PodNetwork {
 
     fn ensure_table(&mut self, wanted: Option<String>, chains: &str) -> Result<Option<String>> {
         let name = format!("ip {NFT_TABLE}");
-        let list = || programs::run("nft", &["list", "table", "ip", NFT_TABLE]);
+        let list = || binaries::run("nft", &["list", "table", "ip", NFT_TABLE]);
         let found = ruleset::tables(chains).any(|table| table == name).then(list).transpose()?;
         if found == wanted || self.written.is_some() && self.written == wanted.clone().zip(found.clone()) {
             return Ok(None);
@@ -79,7 +77,7 @@ impl PodNetwork {
 /// Runs the commands as one transaction.
 pub(crate) fn apply(commands: &[String]) -> Result<()> {
     if !commands.is_empty() {
-        programs::feed("nft", &["-f", "-"], &(commands.join("\n") + "\n"))?;
+        binaries::feed("nft", &["-f", "-"], &(commands.join("\n") + "\n"))?;
     }
     Ok(())
 }
@@ -87,7 +85,7 @@ pub(crate) fn apply(commands: &[String]) -> Result<()> {
 fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String>> {
     let mut changes = Vec::new();
     for outline in ruleset::parse(chains).into_iter().filter(Chain::forwards_ipv4) {
-        let listing = programs::run("nft", &["--handle", &format!("list chain {outline}")])?;
+        let listing = binaries::run("nft", &["--handle", &format!("list chain {outline}")])?;
         for chain in ruleset::parse(&listing) {
             let commands = open_chain(&chain, pods);
             apply(&commands)?;
@@ -97,21 +95,21 @@ fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String
     Ok(changes)
 }
 
-/// The program for legacy iptables, if the kernel has loaded that `table`. Running it any earlier would load it.
+/// The binary for legacy iptables, if the kernel has loaded that `table`. Running it any earlier would load it.
 pub(crate) fn legacy_iptables(table: &str) -> Option<&'static str> {
     let loaded = procfs::text("/proc/net/ip_tables_names").lines().any(|name| name == table);
-    ["iptables-legacy", "iptables"].into_iter().find(|name| loaded && programs::find(name).is_some())
+    ["iptables-legacy", "iptables"].into_iter().find(|name| loaded && binaries::find(name).is_some())
 }
 
 pub(crate) fn open_legacy_forward_chain(pods: Option<Ipv4Net>) -> Result<Option<String>> {
     let Some(iptables) = legacy_iptables("filter") else { return Ok(None) };
     // Where `iptables` is a front for nftables, its rules have been seen to already.
-    if iptables == "iptables" && programs::run(iptables, &["--version"])?.contains("nf_tables") {
+    if iptables == "iptables" && binaries::run(iptables, &["--version"])?.contains("nf_tables") {
         return Ok(None);
     }
-    let commands = open_legacy_chain(&programs::run(iptables, &["-w", "-S", "FORWARD"])?, pods);
+    let commands = open_legacy_chain(&binaries::run(iptables, &["-w", "-S", "FORWARD"])?, pods);
     for command in &commands {
-        programs::run(iptables, &["-w"].into_iter().chain(command.split(' ')).collect::<Vec<_>>())?;
+        binaries::run(iptables, &["-w"].into_iter().chain(command.split(' ')).collect::<Vec<_>>())?;
     }
     Ok(describe(&commands, "-A ", "FORWARD of legacy iptables"))
 }

@@ -4,13 +4,13 @@ use std::{fs::OpenOptions, io::Write, net::Ipv4Addr, os::unix::fs::OpenOptionsEx
 
 use anyhow::{Context, Result, anyhow};
 use evenkeel_plan::{
+    host::facts::Interface,
     network::{
-        overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_FOLDER, device_name},
+        overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_DIRECTORY, device_name},
+        peer_changes::PeerChange,
         peers::Peer,
-        shifts::Shift,
-        tunnels::{Seen, Step, device_is_right, is_our_direct_route, next_steps, shift_steps},
+        tunnels::{ObservedOverlay, OverlayStep, device_is_right, is_our_direct_route, next_steps, peer_change_steps},
     },
-    preflight::Interface,
 };
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ use crate::{
 /// and gives a restarted agent its peers while the API is away.
 const RECORD: &str = "/run/evenkeel/overlay.json";
 /// A line for each peer that has come, moved or gone since the record was written.
-const SHIFTS: &str = "/run/evenkeel/overlay-shifts.json";
+const PEER_CHANGES: &str = "/run/evenkeel/overlay-shifts.json";
 const VERSION: u32 = 1;
 /// The device, its settings, the peers, and a look that finds nothing to do.
 const ROUNDS: usize = 4;
@@ -57,8 +57,11 @@ pub struct Ensured {
 
 fn recorded() -> Option<Record> {
     let mut record: Record = serde_json::from_slice(&std::fs::read(RECORD).ok()?).ok()?;
-    if let (Some(peers), Ok(shifts)) = (&mut record.peers, std::fs::read_to_string(SHIFTS)) {
-        shifts.lines().filter_map(|line| serde_json::from_str::<Shift>(line).ok()).for_each(|shift| shift.apply(peers));
+    if let (Some(peers), Ok(peer_changes)) = (&mut record.peers, std::fs::read_to_string(PEER_CHANGES)) {
+        peer_changes
+            .lines()
+            .filter_map(|line| serde_json::from_str::<PeerChange>(line).ok())
+            .for_each(|peer_change| peer_change.apply(peers));
     }
     (record.version == VERSION).then_some(record)
 }
@@ -73,19 +76,24 @@ pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)
     let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
     // A full /run must not keep the routes from being right.
     let noted = files::ensure_file(Path::new(RECORD), &serde_json::to_vec(&record)?, 0o600);
-    let noted = noted.and_then(|_| files::remove_file(Path::new(SHIFTS)));
+    let noted = noted.and_then(|_| files::remove_file(Path::new(PEER_CHANGES)));
     let (Ensured { end, rest }, subnet_env) = converge(overlay, &record, tell)?;
     let written = write_subnet_env(&subnet_env, tell);
     Ok(Ensured { end, rest: rest.and(written).and(noted.map(drop)) })
 }
 
 /// Changes the way to one peer, and looks at nothing. It holds only while all is as `ensure` left it, but for shifts.
-pub fn shift(overlay: &Overlay, End { links, .. }: &End, shift: &Shift, tell: &dyn Fn(String)) -> Result<()> {
+pub fn peer_change(
+    overlay: &Overlay,
+    End { links, .. }: &End,
+    peer_change: &PeerChange,
+    tell: &dyn Fn(String),
+) -> Result<()> {
     let _turn = TURN.lock();
-    let mut shifts = OpenOptions::new().append(true).create(true).mode(0o600).open(SHIFTS)?;
-    shifts.write_all(format!("{}\n", serde_json::to_string(shift)?).as_bytes())?;
+    let mut peer_changes = OpenOptions::new().append(true).create(true).mode(0o600).open(PEER_CHANGES)?;
+    peer_changes.write_all(format!("{}\n", serde_json::to_string(peer_change)?).as_bytes())?;
     let (device, underlay) = (device_name(&overlay.vxlan), overlay.underlay(links).map_err(|why| anyhow!(why))?);
-    for step in shift_steps(overlay, underlay, links, shift) {
+    for step in peer_change_steps(overlay, underlay, links, peer_change) {
         vxlan::apply(&step, &device, links).map_err(|error| explain(&step, &device, &error))?;
         tell(format!("{device}: {step}"));
     }
@@ -93,8 +101,8 @@ pub fn shift(overlay: &Overlay, End { links, .. }: &End, shift: &Shift, tell: &d
 }
 
 fn write_subnet_env(subnet_env: &str, tell: &dyn Fn(String)) -> Result<()> {
-    if !Path::new(SUBNET_ENV_FOLDER).is_dir() {
-        files::ensure_dir(Path::new(SUBNET_ENV_FOLDER), 0o755)?;
+    if !Path::new(SUBNET_ENV_DIRECTORY).is_dir() {
+        files::ensure_dir(Path::new(SUBNET_ENV_DIRECTORY), 0o755)?;
     }
     if files::ensure_file(Path::new(SUBNET_ENV), subnet_env.as_bytes(), 0o644)? != Change::None {
         tell(format!("wrote {SUBNET_ENV}"));
@@ -114,7 +122,7 @@ fn converge(
         let own = links.iter().find(|link| link.name == *device);
         let (index, entries) = (own.map(|own| own.index), own.map(vxlan::entries).transpose());
         let entries = entries.context("cannot list the neighbours")?.unwrap_or_default();
-        let seen = Seen { routes: netlink::routes(&links)?, links, entries };
+        let seen = ObservedOverlay { routes: netlink::routes(&links)?, links, entries };
         let underlay = overlay.underlay(&seen.links).map_err(|why| anyhow!(why))?;
         let steps = next_steps(overlay, underlay, peers.as_deref(), &seen);
         reached = index.filter(|_| device_is_right(overlay, underlay, &seen)).map(|device| {
@@ -139,11 +147,15 @@ fn converge(
     Ok((Ensured { end, rest: Err(failure) }, subnet_env))
 }
 
-fn explain(step: &Step, device: &str, error: &std::io::Error) -> anyhow::Error {
+fn explain(step: &OverlayStep, device: &str, error: &std::io::Error) -> anyhow::Error {
     let cause = match (step, error.raw_os_error()) {
-        (Step::CreateDevice { .. }, Some(libc::EOPNOTSUPP)) => "the kernel has no VXLAN; try `modprobe vxlan`".into(),
-        (Step::CreateDevice { .. }, Some(libc::EEXIST)) => "another VXLAN link has the same VNI and port".into(),
-        (Step::RaiseDevice { .. }, Some(libc::EADDRINUSE)) => "its UDP port is taken; `ss -ulpn` shows by what".into(),
+        (OverlayStep::CreateDevice { .. }, Some(libc::EOPNOTSUPP)) => {
+            "the kernel has no VXLAN; try `modprobe vxlan`".into()
+        }
+        (OverlayStep::CreateDevice { .. }, Some(libc::EEXIST)) => "another VXLAN link has the same VNI and port".into(),
+        (OverlayStep::RaiseDevice { .. }, Some(libc::EADDRINUSE)) => {
+            "its UDP port is taken; `ss -ulpn` shows by what".into()
+        }
         _ => error.to_string(),
     };
     anyhow!("{device}: cannot {step}: {cause}")
@@ -163,13 +175,13 @@ pub fn remove(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
 fn take_away(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
     let links = netlink::interfaces()?;
     for route in netlink::routes(&links)?.into_iter().filter(|route| is_our_direct_route(route, pod_ranges)) {
-        let step = Step::DeleteRoute(route);
+        let step = OverlayStep::DeleteRoute(route);
         vxlan::apply(&step, "", &links).with_context(|| format!("cannot {step}"))?;
     }
     let ours = links.iter().filter(|link| link.tunnel.is_some() && devices.contains(&link.name));
     ours.into_iter().try_for_each(netlink::delete_link)?;
     let subnet_env = Path::new(SUBNET_ENV);
-    for path in [subnet_env, &files::temporary_beside(subnet_env), Path::new(SHIFTS), Path::new(RECORD)] {
+    for path in [subnet_env, &files::temporary_beside(subnet_env), Path::new(PEER_CHANGES), Path::new(RECORD)] {
         files::remove_file(path)?;
     }
     Ok(())

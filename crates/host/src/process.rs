@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use evenkeel_plan::supervise::Exit;
+use evenkeel_plan::components::supervise::Exit;
 use rustix::{
     fs::{MemfdFlags, Mode, OFlags},
     io::Errno,
@@ -43,7 +43,7 @@ struct Header {
 }
 
 pub struct Launch<'a> {
-    pub program: &'a Path,
+    pub binary: &'a Path,
     pub args: &'a [String],
     /// The whole environment: nothing is inherited.
     pub env: &'a BTreeMap<String, String>,
@@ -78,7 +78,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     let record = launch.record.map(|path| header.begin_record(path)).transpose()?;
     let umask = Mode::from_raw_mode(launch.umask);
     let own_files = launch.own_files.iter().enumerate().map(own_file).collect::<Result<Vec<_>>>()?;
-    let mut command = Command::new(launch.program);
+    let mut command = Command::new(launch.binary);
     command.args(launch.args).env_clear().envs(launch.env).current_dir("/");
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
     priority::drop_oom_protection(&mut command);
@@ -98,7 +98,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
             Ok(())
         });
     }
-    let child = command.spawn().with_context(|| format!("cannot run {}", launch.program.display()))?;
+    let child = command.spawn().with_context(|| format!("cannot run {}", launch.binary.display()))?;
     let pid = Pid::from_child(&child);
     Ok(Process { pid, pidfd: rustix::process::pidfd_open(pid, PidfdFlags::empty())?, header })
 }
@@ -108,7 +108,7 @@ fn own_file((index, content): (usize, &String)) -> Result<(OwnedFd, RawFd)> {
     let mut file = File::from(rustix::fs::memfd_create("evenkeel", MemfdFlags::CLOEXEC)?);
     rustix::fs::fchmod(&file, Mode::from_raw_mode(0o600))?;
     file.write_all(content.as_bytes())?;
-    let number = RawFd::try_from(evenkeel_plan::render::own_file(index))?;
+    let number = RawFd::try_from(evenkeel_plan::components::render::own_file(index))?;
     Ok((rustix::io::fcntl_dupfd_cloexec(file, number + 100)?, number))
 }
 
@@ -169,10 +169,10 @@ impl Process {
         !self.exits_within(Duration::ZERO)
     }
 
-    /// Whether its program is this very file, and not one that the file has replaced.
-    pub fn runs(&self, program: &Path) -> bool {
+    /// Whether its binary is this very file, and not one that the file has replaced.
+    pub fn runs(&self, binary: &Path) -> bool {
         let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        identity(format!("/proc/{}/exe", self.pid()).as_ref()) == identity(program)
+        identity(format!("/proc/{}/exe", self.pid()).as_ref()) == identity(binary)
     }
 
     pub fn activity(&self) -> Option<Activity> {
@@ -266,7 +266,7 @@ mod tests {
 
     fn shell(dir: &Path, script: &str) -> Process {
         spawn(&Launch {
-            program: Path::new("/bin/sh"),
+            binary: Path::new("/bin/sh"),
             args: &["-c".into(), script.into()],
             env: &BTreeMap::from([("PATH".into(), "/usr/bin:/bin".into())]),
             umask: 0o022,

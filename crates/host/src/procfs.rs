@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::{preflight::Holder, reset::Running};
+use evenkeel_plan::{host::facts::Holder, node::reset::Running};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
@@ -50,8 +50,8 @@ pub fn stat(pid: u32) -> Option<Stat> {
 pub fn running(pid: u32) -> Option<Running> {
     let args = text(format!("/proc/{pid}/cmdline")).split_terminator('\0').map(String::from).collect();
     // Read last, so that the arguments were not those of a process that had ended.
-    let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-    Some(Running { program: program.to_string_lossy().trim_end_matches(" (deleted)").into(), args })
+    let binary = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    Some(Running { binary: binary.to_string_lossy().trim_end_matches(" (deleted)").into(), args })
 }
 
 /// The process is the host's own, and not one of a container or a lab host, which may have the same paths.
@@ -62,8 +62,8 @@ pub fn is_native(pid: u32) -> bool {
     })
 }
 
-pub fn exits_within(pidfd: &OwnedFd, patience: Duration) -> bool {
-    let deadline = Instant::now() + patience;
+pub fn exits_within(pidfd: &OwnedFd, timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
     loop {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
         match poll(&mut [PollFd::new(pidfd, PollFlags::IN)], left.as_ref()) {

@@ -3,20 +3,19 @@
 use std::{fs, os::unix::fs::symlink, path::Path};
 
 use anyhow::{Context, Result};
-pub use evenkeel_plan::layout::UNIT_LINK;
-use evenkeel_plan::layout::{KUBELET_ROOT, LOGS, Layout, UNIT_FILE, UNIT_NAME};
+use evenkeel_api::layout::{KUBELET_ROOT, LOGS, Layout, UNIT_FILE, UNIT_LINK, UNIT_NAME};
 
 use crate::{
+    binaries,
     facts::systemd_is_init,
     files::{self, Change},
-    programs,
 };
 
 /// Writes and enables the unit, and says whether anything had to change.
 pub fn install_unit(layout: &Layout) -> Result<bool> {
     let link = Path::new(UNIT_LINK);
-    if let Some(folder) = link.parent().filter(|folder| !folder.is_dir()) {
-        files::ensure_dir(folder, 0o755)?;
+    if let Some(directory) = link.parent().filter(|directory| !directory.is_dir()) {
+        files::ensure_dir(directory, 0o755)?;
     }
     let enabled = fs::read_link(link).is_ok_and(|target| target == Path::new(UNIT_FILE));
     if !enabled {
@@ -25,7 +24,7 @@ pub fn install_unit(layout: &Layout) -> Result<bool> {
     }
     let written = write_unit(layout)?;
     if !written && !enabled {
-        programs::run("systemctl", &["daemon-reload"])?;
+        binaries::run("systemctl", &["daemon-reload"])?;
     }
     Ok(written || !enabled)
 }
@@ -34,7 +33,7 @@ pub fn install_unit(layout: &Layout) -> Result<bool> {
 pub fn write_unit(layout: &Layout) -> Result<bool> {
     let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o644)? == Change::Content;
     if written {
-        programs::run("systemctl", &["daemon-reload"])?;
+        binaries::run("systemctl", &["daemon-reload"])?;
     }
     Ok(written)
 }
@@ -64,27 +63,27 @@ pub fn remove_unit() -> Result<()> {
     files::remove_file(&files::temporary_beside(Path::new(UNIT_FILE)))?;
     if systemd_is_init() {
         // These fail unless something that a component started is left in the unit's cgroup, or the unit has failed.
-        let _ = programs::run("systemctl", &["kill", "--signal=KILL", UNIT_NAME]);
-        let _ = programs::run("systemctl", &["reset-failed", UNIT_NAME]);
-        programs::run("systemctl", &["daemon-reload"])?;
+        let _ = binaries::run("systemctl", &["kill", "--signal=KILL", UNIT_NAME]);
+        let _ = binaries::run("systemctl", &["reset-failed", UNIT_NAME]);
+        binaries::run("systemctl", &["daemon-reload"])?;
     }
     Ok(())
 }
 
 fn property(name: &str) -> Result<String> {
-    Ok(programs::run("systemctl", &["show", "--value", "--property", name, UNIT_NAME])?.trim().into())
+    Ok(binaries::run("systemctl", &["show", "--value", "--property", name, UNIT_NAME])?.trim().into())
 }
 
 fn run_job(verb: &str) -> Result<()> {
     // The dependencies are for boot. Now they hold, and a wait-online service can take minutes to agree.
-    let done = programs::run("systemctl", &[verb, "--job-mode=ignore-dependencies", UNIT_NAME]);
+    let done = binaries::run("systemctl", &[verb, "--job-mode=ignore-dependencies", UNIT_NAME]);
     done.map(drop).with_context(|| format!("systemd cannot {verb} the agent; see `journalctl -u {UNIT_NAME}`"))
 }
 
 /// The components stay in the unit's own cgroup while the agent restarts. That rules out `ExecStartPre`, before which
 /// systemd may kill them, and child cgroups with controllers, after which cgroup v2 lets no new agent in.
 fn unit(layout: &Layout) -> String {
-    let program = quote(&layout.agent_program());
+    let binary = quote(&layout.agent_binary());
     let (state, etcd) = (quote(&layout.state), quote(&layout.etcd));
     format!(
         "# Written by `evenkeel up`. Put changes in a drop-in: systemctl edit {UNIT_NAME}
@@ -97,7 +96,7 @@ StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-ExecStart={program} agent
+ExecStart={binary} agent
 Restart=always
 RestartSec=1
 WatchdogSec=60
@@ -131,7 +130,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_moved_state_folder_is_quoted_and_waited_for() {
+    fn a_moved_state_directory_is_quoted_and_waited_for() {
         let unit = unit(&Layout { state: "/my disk/100%".into(), etcd: "/fast".into() });
         assert!(unit.contains("\nExecStart=\"/my disk/100%%/agent/evenkeel\" agent\n"));
         assert!(unit.contains("\nRequiresMountsFor=\"/my disk/100%%\" /fast "));

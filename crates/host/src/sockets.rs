@@ -10,12 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::preflight::Listener;
+use evenkeel_plan::host::facts::Listener;
 
 use crate::{files::absent_as_none, procfs};
 
 /// Freeing a large process's memory takes a while, and its sockets close only after that.
-const ENDING_PATIENCE: Duration = Duration::from_secs(5);
+const ENDING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Whether a connection to `address` would reach this process, or one in the session that it leads.
 pub fn is_listener(pid: u32, address: SocketAddr) -> Result<bool> {
@@ -32,7 +32,7 @@ pub fn is_listener(pid: u32, address: SocketAddr) -> Result<bool> {
 }
 
 pub fn listeners() -> Result<Vec<Listener>> {
-    let deadline = Instant::now() + ENDING_PATIENCE;
+    let deadline = Instant::now() + ENDING_TIMEOUT;
     loop {
         let (mut found, mut unclaimed) = search(listening()?);
         // A process that is ending hides its sockets before it closes them.

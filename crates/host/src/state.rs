@@ -1,4 +1,4 @@
-//! Finding the state folder, and taking turns in it.
+//! Finding the state directory, and taking turns in it.
 
 use std::{
     fs::{self, File, OpenOptions, TryLockError},
@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_api::layout::{self, Layout};
 use evenkeel_config::Paths;
-use evenkeel_plan::layout::{self, Layout};
 use serde::{Deserialize, Serialize};
 
 use crate::files;
@@ -38,7 +38,7 @@ fn layout_in(bytes: &[u8]) -> Result<Layout> {
     }
     let location: Location = serde_json::from_slice(bytes).with_context(|| {
         format!(
-            "{} is damaged; remove it and run `evenkeel up -c FILE` with the config that names the folders",
+            "{} is damaged; remove it and run `evenkeel up -c FILE` with the config that names the directories",
             layout::LOCATION_FILE
         )
     })?;
@@ -58,7 +58,7 @@ pub fn save_location(paths: &Paths) -> Result<()> {
 
 /// Keeps other commands from changing the node until the result is dropped.
 ///
-/// The file is outside our folders, so that `reset` cannot delete it from under its holder. It is removed on release.
+/// The file is outside our directories, so that `reset` cannot delete it from under its holder. It is removed on release.
 pub fn lock_commands() -> Result<CommandLock> {
     let lock = || loop {
         let file = open_lock(COMMAND_LOCK)?;

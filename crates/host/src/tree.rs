@@ -12,9 +12,9 @@ use rustix::{
     io::Errno,
 };
 
-const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-/// A folder on the way down. Only the deepest is held open, so no depth that a container makes can exhaust us.
+/// A directory on the way down. Only the deepest is held open, so no depth that a container makes can exhaust us.
 struct Level {
     inode: u64,
     left: Vec<OsString>,
@@ -23,13 +23,13 @@ struct Level {
 /// Removes the entries of `folder` that `doomed` accepts. Returns the mounts in the way, which stay with their parents.
 ///
 /// `folder` itself may be a link or a mount point.
-pub fn clear(folder: &Path, doomed: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
-    let mut path = folder.to_owned();
-    let mut current = match open(folder, FOLDER, Mode::empty()) {
+pub fn clear(directory: &Path, doomed: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+    let mut path = directory.to_owned();
+    let mut current = match open(directory, DIRECTORY, Mode::empty()) {
         Err(Errno::NOENT | Errno::NOTDIR) => return Ok(Vec::new()),
-        opened => opened.with_context(|| cannot_remove(folder))?,
+        opened => opened.with_context(|| cannot_remove(directory))?,
     };
-    let mut top = read(&current).with_context(|| cannot_remove(folder))?;
+    let mut top = read(&current).with_context(|| cannot_remove(directory))?;
     top.left.retain(|name| doomed(&name.to_string_lossy()));
     let (mut levels, mut mounts) = (vec![top], Vec::new());
     while let Some(level) = levels.last_mut() {
@@ -63,29 +63,29 @@ fn cannot_remove(path: &Path) -> String {
 }
 
 /// The kernel answers "busy" for a mount point without asking the mounted file system, which may be a dead server's.
-fn remove(folder: &OwnedFd, name: &OsStr) -> rustix::io::Result<()> {
-    match unlinkat(folder, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => unlinkat(folder, name, AtFlags::REMOVEDIR),
+fn remove(directory: &OwnedFd, name: &OsStr) -> rustix::io::Result<()> {
+    match unlinkat(directory, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => unlinkat(directory, name, AtFlags::REMOVEDIR),
         other => other,
     }
 }
 
 /// Comparing device numbers would miss a bind mount of the same file system. `NO_XDEV` does not.
-fn enter(folder: &OwnedFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
-    openat2(folder, name, FOLDER, Mode::empty(), ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS)
+fn enter(directory: &OwnedFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
+    openat2(directory, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS)
 }
 
-fn leave(folder: &OwnedFd, parent: &Level) -> Result<OwnedFd> {
-    let above = enter(folder, "..".as_ref())?;
+fn leave(directory: &OwnedFd, parent: &Level) -> Result<OwnedFd> {
+    let above = enter(directory, "..".as_ref())?;
     ensure!(fstat(&above)?.st_ino == parent.inode, "it was moved meanwhile");
     Ok(above)
 }
 
-fn read(folder: &OwnedFd) -> rustix::io::Result<Level> {
-    let names = Dir::read_from(folder)?.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
+fn read(directory: &OwnedFd) -> rustix::io::Result<Level> {
+    let names = Dir::read_from(directory)?.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
     let mut left = names.collect::<rustix::io::Result<Vec<_>>>()?;
     left.retain(|name| name != "." && name != "..");
-    Ok(Level { inode: fstat(folder)?.st_ino, left })
+    Ok(Level { inode: fstat(directory)?.st_ino, left })
 }
 
 #[cfg(test)]
@@ -114,12 +114,12 @@ mod tests {
     #[test]
     fn a_tree_deeper_than_any_path_can_name_goes() {
         let dir = tempfile::tempdir().unwrap();
-        let mut folder = open(dir.path(), FOLDER, Mode::empty()).unwrap();
+        let mut directory = open(dir.path(), DIRECTORY, Mode::empty()).unwrap();
         for _ in 0..3000 {
-            mkdirat(&folder, "deep", Mode::RWXU).unwrap();
-            folder = enter(&folder, "deep".as_ref()).unwrap();
+            mkdirat(&directory, "deep", Mode::RWXU).unwrap();
+            directory = enter(&directory, "deep".as_ref()).unwrap();
         }
-        drop(folder);
+        drop(directory);
         clear(dir.path(), |_| true).unwrap();
         assert!(!dir.path().join("deep").exists());
     }

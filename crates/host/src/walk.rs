@@ -1,4 +1,4 @@
-//! Walks a folder of ours without leaving it through a link or a mount.
+//! Walks a directory of ours without leaving it through a link or a mount.
 
 use std::{
     fs,
@@ -9,10 +9,10 @@ use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxAttributes, StatxFlags, sta
 
 pub struct Entry {
     pub path: PathBuf,
-    pub is_folder: bool,
+    pub is_directory: bool,
 }
 
-/// The files and folders below `root`, each folder before what is in it.
+/// The files and directories below `root`, each directory before what is in it.
 pub fn entries(root: &Path) -> Vec<Entry> {
     let mut found = Vec::new();
     if let Ok(top) = statx(CWD, root, AtFlags::empty(), StatxFlags::TYPE) {
@@ -21,11 +21,11 @@ pub fn entries(root: &Path) -> Vec<Entry> {
     found
 }
 
-fn collect(folder: &Path, top: &Statx, found: &mut Vec<Entry>) {
-    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+fn collect(directory: &Path, top: &Statx, found: &mut Vec<Entry>) {
+    for path in fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
         let Ok(stat) = statx(CWD, &path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::TYPE) else { continue };
         let kind = FileType::from_raw_mode(stat.stx_mode.into());
-        // On an overlay a file reports the device of its layer, so only folders are told by their device.
+        // On an overlay a file reports the device of its layer, so only directories are told by their device.
         let other_device =
             kind.is_dir() && (stat.stx_dev_major, stat.stx_dev_minor) != (top.stx_dev_major, top.stx_dev_minor);
         if other_device
@@ -34,7 +34,7 @@ fn collect(folder: &Path, top: &Statx, found: &mut Vec<Entry>) {
         {
             continue;
         }
-        found.push(Entry { path: path.clone(), is_folder: kind.is_dir() });
+        found.push(Entry { path: path.clone(), is_directory: kind.is_dir() });
         if kind.is_dir() {
             collect(&path, top, found);
         }

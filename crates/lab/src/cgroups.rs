@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     claim::Process,
-    folder::{make_dir, write},
+    directory::{make_dir, write},
     mounts::{self, Mount, mount},
     wait,
 };
@@ -38,9 +38,9 @@ fn is_v2(hierarchies: &[Hierarchy]) -> bool {
     hierarchies.iter().all(|hierarchy| hierarchy.controllers.is_empty())
 }
 
-/// The folder of each cgroup that a `/proc/PID/cgroup` lists, with its controllers.
-fn locate(memberships: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
-    let folder = |line: &str| {
+/// The directory of each cgroup that a `/proc/PID/cgroup` lists, with its controllers.
+fn locate(member_lists: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
+    let directory = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let serves = |mount: &&Mount| match controllers {
             "" => mount.kind == "cgroup2",
@@ -51,11 +51,11 @@ fn locate(memberships: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
             candidates.find_map(|mount| Some(mount.point.join(Path::new(path).strip_prefix(&mount.root).ok()?)));
         Some((controllers.into(), found?.components().collect()))
     };
-    memberships.lines().filter_map(folder).collect()
+    member_lists.lines().filter_map(directory).collect()
 }
 
-fn of_process(memberships: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let text = fs::read_to_string(memberships).with_context(|| format!("cannot read {}", memberships.display()))?;
+fn of_process(member_lists: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let text = fs::read_to_string(member_lists).with_context(|| format!("cannot read {}", member_lists.display()))?;
     Ok(locate(&text, &mounts::table()?))
 }
 
@@ -64,23 +64,23 @@ pub fn choose(label: &str, has_own_scope: bool) -> Result<Vec<Hierarchy>> {
     let mut own = of_process("/proc/self/cgroup".as_ref())?;
     if machine_is_v2() {
         own.retain(|(controllers, _)| controllers.is_empty());
-        for (_, folder) in &mut own {
+        for (_, directory) in &mut own {
             if has_own_scope {
-                step_aside(folder, "keeper")?;
+                step_aside(directory, "keeper")?;
             }
-            *folder = nearest_with_controllers(folder)?;
+            *directory = nearest_with_controllers(directory)?;
         }
     }
     if own.is_empty() {
         bail!("no cgroups are mounted at {MOUNT_POINT}");
     }
-    Ok(own.into_iter().map(|(controllers, folder)| Hierarchy { controllers, stem: folder.join(label) }).collect())
+    Ok(own.into_iter().map(|(controllers, directory)| Hierarchy { controllers, stem: directory.join(label) }).collect())
 }
 
 /// Under v2 a cgroup holds processes or hands controllers to its children, never both.
-fn step_aside(group: &Path, leaf: &str) -> Result<()> {
-    make_dir(&group.join(leaf))?;
-    write(&group.join(leaf).join("cgroup.procs"), "0")?;
+fn step_aside(group: &Path, certificate_spec: &str) -> Result<()> {
+    make_dir(&group.join(certificate_spec))?;
+    write(&group.join(certificate_spec).join("cgroup.procs"), "0")?;
     for controller in fs::read_to_string(group.join("cgroup.controllers"))?.split_whitespace() {
         write(&group.join("cgroup.subtree_control"), format!("+{controller}"))?;
     }
@@ -146,10 +146,10 @@ pub fn mount_in_host(hierarchies: &[Hierarchy]) -> Result<()> {
 }
 
 /// The `cgroup.procs` files through which another process joins this one.
-pub fn doors(process: &Process) -> Result<Vec<File>> {
+pub fn endpoints(process: &Process) -> Result<Vec<File>> {
     let open = |(_, group): (String, PathBuf)| {
-        let door = OpenOptions::new().write(true).open(group.join("cgroup.procs"));
-        door.with_context(|| format!("cannot join the cgroup {}", group.display()))
+        let endpoint = OpenOptions::new().write(true).open(group.join("cgroup.procs"));
+        endpoint.with_context(|| format!("cannot join the cgroup {}", group.display()))
     };
     of_process(&process.proc("cgroup"))?.into_iter().map(open).collect()
 }
@@ -188,9 +188,9 @@ fn remove_group(group: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    fn located(memberships: &str, mountinfo: &str) -> Vec<String> {
-        let found = locate(memberships, &mounts::parse(mountinfo.as_bytes()));
-        found.iter().map(|(controllers, folder)| format!("{controllers} {}", folder.display())).collect()
+    fn located(member_lists: &str, mountinfo: &str) -> Vec<String> {
+        let found = locate(member_lists, &mounts::parse(mountinfo.as_bytes()));
+        found.iter().map(|(controllers, directory)| format!("{controllers} {}", directory.display())).collect()
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A new host's disk: empty but for the little of `/etc` that the machine's programs need.
+//! A new host's disk: empty but for the little of `/etc` that the machine's binaries need.
 
 use std::{
     fs::{self, Permissions},
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     Spec,
-    folder::{HostFolder, make_dir, write},
+    directory::{HostDirectory, make_dir, write},
     image, mounts, network,
 };
 
@@ -29,15 +29,15 @@ const MASKED: &str = "getty.target timers.target proc-sys-fs-binfmt_misc.automou
     systemd-udevd-control.socket systemd-udevd-kernel.socket";
 
 /// Makes the disk unless the host has one. It appears whole or not at all.
-pub fn ensure(files: &HostFolder, spec: &Spec, number: u8) -> Result<()> {
+pub fn ensure(files: &HostDirectory, spec: &Spec, number: u8) -> Result<()> {
     let disk = files.disk();
     if disk.exists() {
         return Ok(());
     }
     let draft = disk.with_extension("new");
     mounts::remove_tree(&draft)?;
-    for folder in ["etc/systemd/system", "home", "mnt", "opt", "root", "srv", "var/lib", "var/log", "var/tmp"] {
-        make_dir(&draft.join(folder))?;
+    for directory in ["etc/systemd/system", "home", "mnt", "opt", "root", "srv", "var/lib", "var/log", "var/tmp"] {
+        make_dir(&draft.join(directory))?;
     }
     fs::set_permissions(draft.join("root"), Permissions::from_mode(0o700))?;
     fs::set_permissions(draft.join("var/tmp"), Permissions::from_mode(0o1777))?;

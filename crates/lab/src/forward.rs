@@ -10,18 +10,18 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{folder::Folder, lab};
+use crate::{directory::Directory, lab};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
-pub fn forward(listener: &TcpListener, folder: &Folder) -> ! {
+pub fn forward(listener: &TcpListener, directory: &Directory) -> ! {
     loop {
         match listener.accept() {
             Ok((client, _)) => {
-                let folder = folder.clone();
+                let directory = directory.clone();
                 // A client that cannot be served sees its connection close.
-                let _ = thread::Builder::new().spawn(move || relay(&client, &folder));
+                let _ = thread::Builder::new().spawn(move || relay(&client, &directory));
             }
             // Out of files, most likely: give the open connections time to end.
             Err(_) => thread::sleep(Duration::from_millis(100)),
@@ -29,9 +29,9 @@ pub fn forward(listener: &TcpListener, folder: &Folder) -> ! {
     }
 }
 
-fn relay(client: &TcpStream, folder: &Folder) -> Result<()> {
-    let port = fs::read_to_string(folder.api_target())?.parse()?;
-    let (host, server) = lab::hosts(folder, &folder.record()?)
+fn relay(client: &TcpStream, directory: &Directory) -> Result<()> {
+    let port = fs::read_to_string(directory.api_target())?.parse()?;
+    let (host, server) = lab::hosts(directory, &directory.record()?)
         .into_iter()
         .filter(|host| host.is_reachable())
         .find_map(|host| {

@@ -16,11 +16,11 @@ use rustix::{
 };
 
 use crate::{
-    FOLDER_VARIABLE, Finished, Init, Name, Running, cgroups,
+    DIRECTORY_VARIABLE, Finished, Init, Name, Running, cgroups,
     claim::{self, Process},
-    daemon, enter,
-    folder::{Folder, HostFolder, Record, make_dir, write},
-    image,
+    daemon,
+    directory::{Directory, HostDirectory, Record, make_dir, write},
+    enter, image,
     internal::Role,
     network,
     usage::{self, Consumer},
@@ -33,7 +33,7 @@ const FILLER: &str = "lab-filler";
 /// A handle on one host. It is cheap to clone, and stays valid across power cuts.
 #[derive(Clone, Debug)]
 pub struct Host {
-    pub(crate) folder: Folder,
+    pub(crate) directory: Directory,
     pub(crate) record: Record,
     pub(crate) number: u8,
 }
@@ -64,8 +64,8 @@ impl Host {
         // A host that is shutting down or rebooting has a power supply and no process 1.
         wait::until("the host to settle", || Ok(self.is_on()? || !claim::is_held(&files.power_claim())?))?;
         if !self.is_on()? {
-            let role = Role::Power { folder: self.folder.0.clone(), number: self.number };
-            daemon::start(role.command(&self.folder.program())?, &files.console())
+            let role = Role::Power { directory: self.directory.0.clone(), number: self.number };
+            daemon::start(role.command(&self.directory.binary())?, &files.console())
                 .with_context(|| format!("cannot boot {}", self.name()))?;
         }
         button.unlock()?;
@@ -154,23 +154,23 @@ impl Host {
 
     /// A command that runs in the host as root, in `/root`, with a clean environment: set variables with `env`.
     /// Signals sent to it are passed on. If signal N ends it, a power cut included, its status is 128 + N.
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(self.folder.program());
-        let lab = self.folder.name();
-        command.env(FOLDER_VARIABLE, self.folder.0.parent().unwrap_or(&self.folder.0));
-        command.args(["lab", "exec", "--name", lab.as_ref().map_or("", Name::as_str), &self.name(), "--"]).arg(program);
+    pub fn command(&self, binary: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(self.directory.binary());
+        let lab = self.directory.name();
+        command.env(DIRECTORY_VARIABLE, self.directory.0.parent().unwrap_or(&self.directory.0));
+        command.args(["lab", "exec", "--name", lab.as_ref().map_or("", Name::as_str), &self.name(), "--"]).arg(binary);
         command
     }
 
-    /// Starts a program with its arguments, and collects what it prints.
+    /// Starts a binary with its arguments, and collects what it prints.
     pub fn spawn(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
         let argv: Vec<_> = argv.into_iter().map(|word| word.as_ref().to_owned()).collect();
-        let (program, args) = argv.split_first().context("no program to run")?;
+        let (binary, args) = argv.split_first().context("no binary to run")?;
         let description = format!("`{}` on {}", argv.join(" ".as_ref()).display(), self.name());
-        Running::start(self.command(program).args(args), description)
+        Running::start(self.command(binary).args(args), description)
     }
 
-    /// Runs a program to its end. Its failure is no error until [`Finished::success`] is asked.
+    /// Runs a binary to its end. Its failure is no error until [`Finished::success`] is asked.
     pub fn run(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Finished> {
         self.spawn(argv)?.wait()
     }
@@ -182,8 +182,8 @@ impl Host {
 
     /// Runs the command with this process's input and output, and returns its status. This is `lab exec`: the caller
     /// must have one thread, and can start nothing else afterwards.
-    pub fn exec(&self, program: &OsStr, args: &[impl AsRef<OsStr>]) -> Result<u8> {
-        enter::run(&self.init()?, program, args)
+    pub fn exec(&self, binary: &OsStr, args: &[impl AsRef<OsStr>]) -> Result<u8> {
+        enter::run(&self.init()?, binary, args)
     }
 
     /// Does the work in the host's network. Sockets and processes that it makes stay there.
@@ -205,12 +205,12 @@ impl Host {
         claim::holder(&self.files().init_claim())?.with_context(|| format!("{} is off", self.name()))
     }
 
-    pub(crate) fn files(&self) -> HostFolder {
-        self.folder.host(self.number)
+    pub(crate) fn files(&self) -> HostDirectory {
+        self.directory.host(self.number)
     }
 
     /// The switch's network namespace.
     pub(crate) fn switch(&self) -> Result<PathBuf> {
-        Ok(format!("/proc/{}/ns/net", claim::pid(&self.folder.keeper_claim())?.context("the lab is down")?).into())
+        Ok(format!("/proc/{}/ns/net", claim::pid(&self.directory.keeper_claim())?.context("the lab is down")?).into())
     }
 }

@@ -36,7 +36,7 @@ impl Host {
         Ok(String::from_utf8_lossy(&self.read(path)?).into())
     }
 
-    /// Writes a file and makes its folders, whether the host is on or off. A new file gets mode 0644 at most.
+    /// Writes a file and makes its directories, whether the host is on or off. A new file gets mode 0644 at most.
     pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         let path = path.as_ref();
         self.make_parents(path)
@@ -52,9 +52,9 @@ impl Host {
     }
 
     fn make_parents(&self, path: &Path) -> io::Result<()> {
-        let Some(folder) = path.parent() else { return Ok(()) };
-        let (Some(parent), Some(name)) = (folder.parent(), folder.file_name()) else { return Ok(()) };
-        self.make_parents(folder)?;
+        let Some(directory) = path.parent() else { return Ok(()) };
+        let (Some(parent), Some(name)) = (directory.parent(), directory.file_name()) else { return Ok(()) };
+        self.make_parents(directory)?;
         let parent = self.open(&Path::new("/").join(parent), OFlags::DIRECTORY)?;
         match mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),

@@ -16,7 +16,7 @@ use rustix::{
 
 use crate::{daemon, mounts, sys, wait};
 
-/// Makes an image that holds a copy of the folder.
+/// Makes an image that holds a copy of the directory.
 pub fn make(image: &Path, content: &Path, bytes: u64) -> Result<()> {
     File::create(image)?.set_len(bytes)?;
     // A new file reads as zeroes already. With no blocks kept for root, a full disk is full for everyone.
@@ -47,12 +47,12 @@ pub fn lose_power(image: &Path, root: &Path) -> Result<()> {
     sys::shut_down_file_system(&root).context("cannot cut the disk's power")
 }
 
-/// Opens a folder after proving that it is on the image, and so on none of the machine's own file systems.
-pub fn open_proven(image: &Path, folder: &Path) -> Result<File> {
-    let opened = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
+/// Opens a directory after proving that it is on the image, and so on none of the machine's own file systems.
+pub fn open_proven(image: &Path, directory: &Path) -> Result<File> {
+    let opened = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
     let device = opened.metadata()?.dev();
     let is_ours = devices(image)?.contains(&format!("{}:{}", major(device), minor(device)));
-    ensure!(is_ours, "{} is not on the host's own disk", folder.display());
+    ensure!(is_ours, "{} is not on the host's own disk", directory.display());
     Ok(opened)
 }
 
@@ -64,8 +64,8 @@ fn devices(image: &Path) -> Result<Vec<String>> {
 }
 
 fn run(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {program}"))?;
-    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    let binary = command.get_program().display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {binary}"))?;
+    ensure!(output.status.success(), "{binary} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }

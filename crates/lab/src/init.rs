@@ -24,16 +24,16 @@ use rustix::{
 
 use crate::{
     Host, Init, Share, cgroups, daemon,
-    folder::{make_dir, write},
+    directory::{make_dir, write},
     image,
     mounts::{bind, make_private, make_read_only, mount},
     network, spec, sys,
 };
 
-/// Where the machine's root is while the host's mounts are made. The empty folder stays, so that a full disk can boot.
+/// Where the machine's root is while the host's mounts are made. The empty directory stays, so that a full disk can boot.
 const MACHINE_ROOT: &str = "/.machine";
-/// The machine's programs and libraries. Those that are not links into `/usr` are borrowed like it.
-const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib32", "lib64"];
+/// The machine's binaries and libraries. Those that are not links into `/usr` are borrowed like it.
+const BINARY_DIRECTORIES: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib32", "lib64"];
 /// The kubelet wants to read `kmsg`. It gets the null device, because the real one is the machine's.
 const DEVICES: [(&str, u32, u32); 7] = [
     ("null", 1, 3),
@@ -90,14 +90,14 @@ fn enter_disk(host: &Host) -> Result<()> {
         Some(_) => image::mount(&host.files().image(), &disk)?,
         None => bind(&disk, &disk, true)?,
     }
-    for name in PROGRAM_FOLDERS {
+    for name in BINARY_DIRECTORIES {
         let (lower, target) = (Path::new("/").join(name), disk.join(name));
         if let Ok(link) = fs::read_link(&lower) {
             if !target.is_symlink() {
                 symlink(link, target)?;
             }
         } else if lower.is_dir() {
-            let ours = if name == "usr" { format!("{}:", host.folder.usr().display()) } else { String::new() };
+            let ours = if name == "usr" { format!("{}:", host.directory.usr().display()) } else { String::new() };
             let [upper, work] = ["upper", "work"].map(|part| host.files().0.join(part).join(name));
             make_dir(&upper)?;
             make_dir(&work)?;
@@ -105,8 +105,8 @@ fn enter_disk(host: &Host) -> Result<()> {
             mount("overlay", &target, &format!("lowerdir={ours}{lower},upperdir={upper},workdir={work}"))
                 .with_context(|| {
                     format!(
-                        "the lab's folder must be on a file system such as ext4 or XFS; set {}",
-                        crate::FOLDER_VARIABLE
+                        "the lab's directory must be on a file system such as ext4 or XFS; set {}",
+                        crate::DIRECTORY_VARIABLE
                     )
                 })?;
         }
@@ -169,7 +169,7 @@ fn mount_proc() -> Result<()> {
             stand_in(setting, content)?;
         }
     }
-    // Programs tell a reboot by this.
+    // Binaries tell a reboot by this.
     stand_in("kernel/random/boot_id", fs::read("/proc/sys/kernel/random/uuid")?)?;
     unmount(scratch, UnmountFlags::DETACH)?;
     Ok(fs::remove_dir(scratch)?)

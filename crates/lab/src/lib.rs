@@ -1,7 +1,7 @@
 //! Throwaway hosts on one machine, made of namespaces.
 //!
 //! Each [`Host`] has its own processes, network, mounts, cgroups and disk, and borrows the machine's kernel and
-//! programs. The hosts of a [`Lab`] share one switch: `nN` is at `10.77.0.N`, and the switch itself at [`SWITCH`].
+//! binaries. The hosts of a [`Lab`] share one switch: `nN` is at `10.77.0.N`, and the switch itself at [`SWITCH`].
 //! Everything here needs root.
 //!
 //! ```no_run
@@ -31,15 +31,15 @@
 //! # }
 //! ```
 //!
-//! A lab is a folder and a few processes, each an [`internal::Role`] of the `evenkeel` program: one keeper, which
+//! A lab is a directory and a few processes, each an [`internal::Role`] of the `evenkeel` program: one keeper, which
 //! holds the switch, and for each running host a power supply, which is the parent of the host's process 1.
 
 mod cgroups;
 mod claim;
 mod daemon;
+mod directory;
 mod disk;
 mod enter;
-mod folder;
 mod forward;
 mod host;
 mod host_files;
@@ -57,7 +57,7 @@ mod sys;
 mod usage;
 mod wait;
 
-pub use folder::FOLDER_VARIABLE;
+pub use directory::DIRECTORY_VARIABLE;
 pub use host::Host;
 pub use lab::Lab;
 pub use network::{Loss, MACHINE, SWITCH};

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, MountPropagationFlags as Propagation, mount_bind, mount_change, mount_remount};
 
-use crate::{FOLDER_VARIABLE, folder::make_dir};
+use crate::{DIRECTORY_VARIABLE, directory::make_dir};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mount {
@@ -57,7 +57,7 @@ pub fn make_private() -> Result<()> {
     mount_change("/", Propagation::PRIVATE | Propagation::REC).context("cannot make the mounts private")
 }
 
-/// Mounts a new file system, and makes the folder for it.
+/// Mounts a new file system, and makes the directory for it.
 pub fn mount(kind: &str, target: &Path, options: &str) -> Result<()> {
     make_dir(target)?;
     rustix::mount::mount(kind, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())
@@ -77,12 +77,12 @@ pub fn make_read_only(target: &Path) -> Result<()> {
 /// The lab makes no such link, so what it leads to is someone else's.
 pub fn refuse_link(path: &Path) -> Result<()> {
     if path.is_symlink() {
-        bail!("{} is a link; remove it, and set {FOLDER_VARIABLE} to keep labs on another disk", path.display());
+        bail!("{} is a link; remove it, and set {DIRECTORY_VARIABLE} to keep labs on another disk", path.display());
     }
     Ok(())
 }
 
-/// Deletes the folder, unless something is mounted in it. What a host mounts is never visible here.
+/// Deletes the directory, unless something is mounted in it. What a host mounts is never visible here.
 pub fn remove_tree(path: &Path) -> Result<()> {
     refuse_link(path)?;
     let path = match path.canonicalize() {

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-use crate::{Spec, daemon, folder::write, sys};
+use crate::{Spec, daemon, directory::write, sys};
 
 /// The switch's own address, which is the hosts' gateway.
 pub const SWITCH: Ipv4Addr = address(254);
@@ -139,12 +139,12 @@ fn ip(commands: &str) -> Result<()> {
     feed("ip", &["-batch", "-"], commands)
 }
 
-fn feed(program: &str, args: &[&str], input: &str) -> Result<()> {
-    let mut command = daemon::command(program);
+fn feed(binary: &str, args: &[&str], input: &str) -> Result<()> {
+    let mut command = daemon::command(binary);
     command.args(args).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    let mut child = command.spawn().with_context(|| format!("cannot run {binary}"))?;
     writeln!(child.stdin.take().context("no pipe")?, "{input}")?;
     let output = child.wait_with_output()?;
-    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(output.status.success(), "{binary} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::{
 
 pub fn supply(host: &Host) -> Result<()> {
     let _claim = Claim::new(&host.files().power_claim(), process::id())?;
-    let keeper = claim::holder(&host.folder.keeper_claim())?.context("the lab is down")?;
+    let keeper = claim::holder(&host.directory.keeper_claim())?.context("the lab is down")?;
     disk::ensure(&host.files(), &host.record.spec, host.number)?;
     loop {
         clear(host)?;
@@ -33,7 +33,7 @@ pub fn supply(host: &Host) -> Result<()> {
 fn run_once(host: &Host, keeper: &Process) -> Result<Option<i32>> {
     sys::unshare(UnshareFlags::NEWPID).context("cannot make a process namespace")?;
     let mut command =
-        Role::Init { folder: host.folder.0.clone(), number: host.number }.command(&host.folder.program())?;
+        Role::Init { directory: host.directory.0.clone(), number: host.number }.command(&host.directory.binary())?;
     let mut child = daemon::start_and_listen(&mut command)?.context("the boot stopped there")?;
     let init = Process::open(child.id())?.context("process 1 is gone")?;
     let claim = Claim::new(&host.files().init_claim(), init.pid)?;
@@ -45,7 +45,7 @@ fn run_once(host: &Host, keeper: &Process) -> Result<Option<i32>> {
     Ok(child.wait()?.signal())
 }
 
-/// Removes what a host has outside its folder.
+/// Removes what a host has outside its directory.
 fn clear(host: &Host) -> Result<()> {
     if let Ok(switch) = host.switch() {
         network::unplug(&switch, host.number);

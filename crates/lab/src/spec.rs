@@ -72,7 +72,7 @@ pub(crate) fn systemd() -> Result<PathBuf> {
     found.context("systemd is not installed on this machine; install it, or use the plain init")
 }
 
-/// A file or folder of the machine that every host sees.
+/// A file or directory of the machine that every host sees.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     pub source: PathBuf,
@@ -99,7 +99,7 @@ pub struct Spec {
     /// Of the network between the hosts.
     pub mtu: u16,
     pub shares: Vec<Share>,
-    /// The size of each host's disk, in GiB. Absent: the disk is a folder of the machine's.
+    /// The size of each host's disk, in GiB. Absent: the disk is a directory of the machine's.
     #[serde(default)]
     pub disk_gib: Option<u16>,
 }
@@ -141,9 +141,9 @@ impl Spec {
     }
 }
 
-fn require(program: &str, package: &str) -> Result<()> {
-    let found = env::split_paths(crate::daemon::PATH).any(|folder| folder.join(program).is_file());
-    ensure!(found, "the lab needs the program {program}; install the package {package}");
+fn require(binary: &str, package: &str) -> Result<()> {
+    let found = env::split_paths(crate::daemon::PATH).any(|directory| directory.join(binary).is_file());
+    ensure!(found, "the lab needs the binary {binary}; install the package {package}");
     Ok(())
 }
 
@@ -152,7 +152,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_cannot_leave_the_labs_folder() {
+    fn a_name_cannot_leave_the_labs_directory() {
         for bad in ["", ".", "..", "a/b", "/a", "-a", "A", "a b", "é", &"a".repeat(41)] {
             assert!(bad.parse::<Name>().is_err(), "{bad}");
         }

@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::{Result, bail};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn until(what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !done()? {
-        if start.elapsed() > PATIENCE {
-            bail!("gave up waiting for {what} after {} s", PATIENCE.as_secs());
+        if start.elapsed() > TIMEOUT {
+            bail!("gave up waiting for {what} after {} s", TIMEOUT.as_secs());
         }
         thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250)));
     }

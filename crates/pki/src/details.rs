@@ -40,8 +40,8 @@ impl Details {
         self.key == other.key || descends(self, other) || descends(other, self)
     }
 
-    /// Whether what one of the two authorities has signed is valid under the other.
-    pub fn is_same_authority(&self, other: &Self) -> bool {
+    /// Whether what one of the two CAs has signed is valid under the other.
+    pub fn is_same_ca(&self, other: &Self) -> bool {
         (&self.subject, self.key) == (&other.subject, other.key)
     }
 }

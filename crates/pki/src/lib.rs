@@ -1,17 +1,17 @@
-//! Authorities, certificates, kubeconfigs and sealed secrets. No I/O: the time comes in as an argument.
+//! CAs, certificates, kubeconfigs and sealed secrets. No I/O: the time comes in as an argument.
 
+mod certificate_spec;
 mod details;
 mod kubeconfig;
-mod leaf;
 mod node_key;
 mod own;
 mod seal;
 mod secrets;
 mod token;
 
+pub use certificate_spec::*;
 pub use details::*;
 pub use kubeconfig::*;
-pub use leaf::*;
 pub use node_key::*;
 pub use own::*;
 pub use seal::*;
@@ -33,8 +33,8 @@ pub enum Error {
     Time,
     #[error("the data is damaged, or was sealed with another cluster's key")]
     Unsealable,
-    #[error("the {0} authority {1}")]
-    Unfit(Authority, Unfit),
+    #[error("the {0} CA {1}")]
+    Unfit(CertificateAuthority, Unfit),
     #[error("the service account key is no unencrypted RSA or ECDSA key in PKCS #8")]
     ServiceAccountKey,
 }

@@ -9,7 +9,7 @@ use x509_parser::{parse_x509_certificate, pem::Pem};
 use crate::{Credential, Error, new_key, own::armoured};
 
 const NODE: &str = "evenkeel-node";
-/// Part of the protocol: whatever else the authority may come to sign cannot pass for a controller.
+/// Part of the protocol: whatever else the CA may come to sign cannot pass for a controller.
 const CONTROLLER: &str = "evenkeel-controller";
 
 /// A private key in PEM.
@@ -19,9 +19,9 @@ pub struct NodeKey(Secret);
 
 /// What a certificate chain proves of a server that holds the key of its first certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum KeyStatus {
     Controller,
-    /// It shows an authority that is not pinned.
+    /// It shows a CA that is not pinned.
     OtherCluster,
     NoController,
 }
@@ -61,8 +61,8 @@ impl NodeKey {
     /// A chain in DER that ends in the signer's certificate, because a joining node has only a pin of that.
     pub fn controller_chain(&self, signer: &Credential) -> Result<Vec<Vec<u8>>, Error> {
         let issuer = Issuer::from_ca_cert_pem(&signer.certificate, KeyPair::from_pem(signer.key.expose())?)?;
-        let leaf = params(CONTROLLER).signed_by(&self.pair()?, &issuer)?;
-        Ok([vec![leaf.der().to_vec()], certificates(&signer.certificate)?].concat())
+        let certificate_spec = params(CONTROLLER).signed_by(&self.pair()?, &issuer)?;
+        Ok([vec![certificate_spec.der().to_vec()], certificates(&signer.certificate)?].concat())
     }
 
     fn pair(&self) -> Result<KeyPair, Error> {
@@ -79,7 +79,7 @@ fn params(name: &str) -> CertificateParams {
     params
 }
 
-/// The digest of each authority's public key.
+/// The digest of each CA's public key.
 pub fn pins(ca_pem_bundle: &str) -> Result<Vec<Sha256>, Error> {
     let pin = |der: &Vec<u8>| {
         let (_, certificate) = parse_x509_certificate(der).map_err(|_| rcgen::Error::CouldNotParseCertificate)?;
@@ -88,20 +88,20 @@ pub fn pins(ca_pem_bundle: &str) -> Result<Vec<Sha256>, Error> {
     certificates(ca_pem_bundle)?.iter().map(pin).collect()
 }
 
-/// An authority's certificate is public, so its presence proves nothing: it must have signed the leaf.
-pub fn standing(leaf: &[u8], authorities: &[impl AsRef<[u8]>], pins: &[Sha256]) -> Standing {
-    let Ok((_, leaf)) = parse_x509_certificate(leaf) else { return Standing::NoController };
-    if !leaf.subject().iter_common_name().any(|name| name.as_str() == Ok(CONTROLLER)) {
-        return Standing::NoController;
+/// A CA's certificate is public, so its presence proves nothing: it must have signed the certificate.
+pub fn key_status(certificate_spec: &[u8], cas: &[impl AsRef<[u8]>], pins: &[Sha256]) -> KeyStatus {
+    let Ok((_, certificate_spec)) = parse_x509_certificate(certificate_spec) else { return KeyStatus::NoController };
+    if !certificate_spec.subject().iter_common_name().any(|name| name.as_str() == Ok(CONTROLLER)) {
+        return KeyStatus::NoController;
     }
-    let signers: Vec<_> = (authorities.iter().filter_map(|der| parse_x509_certificate(der.as_ref()).ok()))
-        .filter(|(_, authority)| leaf.verify_signature(Some(authority.public_key())).is_ok())
-        .map(|(_, authority)| sha256(authority.public_key().raw))
+    let signers: Vec<_> = (cas.iter().filter_map(|der| parse_x509_certificate(der.as_ref()).ok()))
+        .filter(|(_, ca)| certificate_spec.verify_signature(Some(ca.public_key())).is_ok())
+        .map(|(_, ca)| sha256(ca.public_key().raw))
         .collect();
     match signers.iter().any(|signer| pins.contains(signer)) {
-        true => Standing::Controller,
-        false if signers.is_empty() => Standing::NoController,
-        false => Standing::OtherCluster,
+        true => KeyStatus::Controller,
+        false if signers.is_empty() => KeyStatus::NoController,
+        false => KeyStatus::OtherCluster,
     }
 }
 
@@ -121,29 +121,29 @@ fn certificates(pem: &str) -> Result<Vec<Vec<u8>>, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Authority, Secrets};
+    use crate::{CertificateAuthority, Secrets};
 
     fn signer() -> Credential {
-        Secrets::generate(0).unwrap().authority(Authority::NodeApi).unwrap().active.clone()
+        Secrets::generate(0).unwrap().ca(CertificateAuthority::NodeApi).unwrap().active.clone()
     }
 
     #[test]
-    fn only_a_leaf_that_a_pinned_authority_signed_is_a_controllers() {
+    fn only_a_certificate_that_a_pinned_ca_signed_is_a_controllers() {
         let (key, ours, theirs) = (NodeKey::generate().unwrap(), signer(), signer());
         let pinned = pins(&format!("{}{}", signer().certificate, ours.certificate)).unwrap();
         let (good, foreign) = (key.controller_chain(&ours).unwrap(), key.controller_chain(&theirs).unwrap());
         let own = key.own_chain().unwrap();
-        assert_eq!(standing(&good[0], &good[1..], &pinned), Standing::Controller);
-        assert_eq!(standing(&foreign[0], &foreign[1..], &pinned), Standing::OtherCluster);
-        assert_eq!(standing(&foreign[0], &[&foreign[1], &good[1]], &pinned), Standing::OtherCluster);
-        assert_eq!(standing(&foreign[0], &good[1..], &pinned), Standing::NoController);
-        assert_eq!(standing(&own[0], &own[1..], &pinned), Standing::NoController);
-        assert_eq!(standing(&own[0], &good, &pinned), Standing::NoController);
-        assert_eq!(standing(b"junk", &good, &pinned), Standing::NoController);
+        assert_eq!(key_status(&good[0], &good[1..], &pinned), KeyStatus::Controller);
+        assert_eq!(key_status(&foreign[0], &foreign[1..], &pinned), KeyStatus::OtherCluster);
+        assert_eq!(key_status(&foreign[0], &[&foreign[1], &good[1]], &pinned), KeyStatus::OtherCluster);
+        assert_eq!(key_status(&foreign[0], &good[1..], &pinned), KeyStatus::NoController);
+        assert_eq!(key_status(&own[0], &own[1..], &pinned), KeyStatus::NoController);
+        assert_eq!(key_status(&own[0], &good, &pinned), KeyStatus::NoController);
+        assert_eq!(key_status(b"junk", &good, &pinned), KeyStatus::NoController);
     }
 
     #[test]
-    fn a_missing_or_cut_authority_gives_an_error_and_not_an_empty_list() {
+    fn a_missing_or_cut_ca_gives_an_error_and_not_an_empty_list() {
         assert!(pins("").is_err() && pins(&signer().certificate[..200]).is_err());
     }
 

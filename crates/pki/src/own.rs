@@ -1,9 +1,9 @@
-//! Authorities that the operator supplies.
+//! CAs that the operator supplies.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use evenkeel_config::{AuthorityName, OwnAuthority, Secret};
+use evenkeel_config::{CaName, OwnCa, Secret};
 use rcgen::KeyPair;
 use ring::signature::RsaKeyPair;
 use x509_parser::{
@@ -11,7 +11,7 @@ use x509_parser::{
     prelude::{FromDer, SubjectPublicKeyInfo},
 };
 
-use crate::{Authority, Credential, Leaf};
+use crate::{CertificateAuthority, CertificateSpec, Credential};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unfit {
@@ -22,10 +22,10 @@ pub enum Unfit {
     #[error("has a key that belongs to none of its certificates")]
     OtherKey,
     #[error("has a certificate that may not sign others")]
-    NoAuthority,
+    NoCa,
     #[error("has a subject that cannot be repeated exactly in what it signs")]
     OddSubject,
-    #[error("has the key of another of the cluster's authorities, or one of the two has signed the other")]
+    #[error("has the key of another of the cluster's CAs, or one of the two has signed the other")]
     Shared,
 }
 
@@ -37,27 +37,27 @@ impl Unfit {
                 "give an unencrypted PKCS #8 key under `key` or `keyFile`; `openssl pkcs8 -topk8 -nocrypt` makes one"
             }
             Self::OtherKey => "give the key with which the certificate was requested",
-            Self::NoAuthority => "it needs `basicConstraints = CA:TRUE`, and `keyCertSign` if it has a key usage",
+            Self::NoCa => "it needs `basicConstraints = CA:TRUE`, and `keyCertSign` if it has a key usage",
             Self::OddSubject => "issue it with a subject in which no attribute appears twice",
             Self::Shared => "keep them apart, or a certificate for one purpose would be accepted for the other",
         }
     }
 }
 
-impl From<AuthorityName> for Authority {
-    fn from(name: AuthorityName) -> Self {
+impl From<CaName> for CertificateAuthority {
+    fn from(name: CaName) -> Self {
         match name {
-            AuthorityName::Kubernetes => Self::Kubernetes,
-            AuthorityName::Etcd => Self::Etcd,
-            AuthorityName::FrontProxy => Self::FrontProxy,
-            AuthorityName::KubeletServing => Self::KubeletServing,
-            AuthorityName::NodeApi => Self::NodeApi,
+            CaName::Kubernetes => Self::Kubernetes,
+            CaName::Etcd => Self::Etcd,
+            CaName::FrontProxy => Self::FrontProxy,
+            CaName::KubeletServing => Self::KubeletServing,
+            CaName::NodeApi => Self::NodeApi,
         }
     }
 }
 
 /// The key with its own certificate alone. Trusting a parent would let in all else that the parent has signed.
-pub fn own_signer(own: &OwnAuthority) -> Result<Credential, Unfit> {
+pub fn own_signer(own: &OwnCa) -> Result<Credential, Unfit> {
     let labelled = |text: &str, label: &str| -> Vec<Pem> { blocks(text).filter(|pem| pem.label == label).collect() };
     let certificates = labelled(own.certificate.as_deref().unwrap_or_default(), "CERTIFICATE");
     let parsed: Vec<_> = certificates.iter().filter_map(|pem| Some((pem, pem.parse_x509().ok()?))).collect();
@@ -71,11 +71,11 @@ pub fn own_signer(own: &OwnAuthority) -> Result<Credential, Unfit> {
     let (pem, certificate) = its_own.ok_or(Unfit::OtherKey)?;
     if !certificate.is_ca() || certificate.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign())
     {
-        return Err(Unfit::NoAuthority);
+        return Err(Unfit::NoCa);
     }
     let signer = Credential { certificate: armoured(pem), key: Secret::new(key) };
     // Verifiers compare the names byte by byte.
-    let issuer = issuer_in_leaves(&signer).ok_or(Unfit::OddSubject)?;
+    let issuer = issuer_in_certificates(&signer).ok_or(Unfit::OddSubject)?;
     if issuer == certificate.subject().as_raw() { Ok(signer) } else { Err(Unfit::OddSubject) }
 }
 
@@ -101,9 +101,9 @@ fn blocks(text: &str) -> impl Iterator<Item = Pem> {
     Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok)
 }
 
-fn issuer_in_leaves(signer: &Credential) -> Option<Vec<u8>> {
-    let leaf = Leaf {
-        authority: Authority::Kubernetes,
+fn issuer_in_certificates(signer: &Credential) -> Option<Vec<u8>> {
+    let certificate_spec = CertificateSpec {
+        ca: CertificateAuthority::Kubernetes,
         common_name: "trial".into(),
         organization: None,
         node_group: None,
@@ -111,7 +111,7 @@ fn issuer_in_leaves(signer: &Credential) -> Option<Vec<u8>> {
         names: BTreeSet::new(),
         lifetime: Duration::ZERO,
     };
-    let (_, pem) = parse_x509_pem(leaf.issue(signer, None, 0).ok()?.certificate.as_bytes()).ok()?;
+    let (_, pem) = parse_x509_pem(certificate_spec.issue(signer, None, 0).ok()?.certificate.as_bytes()).ok()?;
     Some(pem.parse_x509().ok()?.issuer().as_raw().to_vec())
 }
 
@@ -128,17 +128,17 @@ mod tests {
     use super::*;
     use crate::{Details, Error, Secrets};
 
-    fn some_authority() -> Credential {
-        Secrets::generate(0).unwrap().authority(Authority::Kubernetes).unwrap().active.clone()
+    fn some_ca() -> Credential {
+        Secrets::generate(0).unwrap().ca(CertificateAuthority::Kubernetes).unwrap().active.clone()
     }
 
-    fn own(certificate: &str, key: &Secret) -> OwnAuthority {
-        OwnAuthority { certificate: Some(certificate.into()), key: Some(key.clone()) }
+    fn own(certificate: &str, key: &Secret) -> OwnCa {
+        OwnCa { certificate: Some(certificate.into()), key: Some(key.clone()) }
     }
 
     #[test]
     fn only_the_keys_own_certificate_is_taken_however_the_file_is_written() {
-        let (signer, parent) = (some_authority(), some_authority());
+        let (signer, parent) = (some_ca(), some_ca());
         let plain = own_signer(&own(&signer.certificate, &signer.key)).unwrap();
         assert_eq!(Details::of(&plain.certificate), Details::of(&signer.certificate));
         for text in [
@@ -152,35 +152,35 @@ mod tests {
 
     #[test]
     fn what_cannot_sign_is_refused() {
-        let (signer, other) = (some_authority(), some_authority());
+        let (signer, other) = (some_ca(), some_ca());
         assert_eq!(own_signer(&own("junk", &signer.key)), Err(Unfit::NoCertificate));
         assert_eq!(own_signer(&own(&signer.certificate, &Secret::new("junk"))), Err(Unfit::NoKey));
         assert_eq!(own_signer(&own(&signer.certificate, &other.key)), Err(Unfit::OtherKey));
         let key = crate::new_key().unwrap();
-        let leaf = rcgen::CertificateParams::default().self_signed(&key).unwrap().pem();
-        assert_eq!(own_signer(&own(&leaf, &Secret::new(key.serialize_pem()))), Err(Unfit::NoAuthority));
+        let certificate_spec = rcgen::CertificateParams::default().self_signed(&key).unwrap().pem();
+        assert_eq!(own_signer(&own(&certificate_spec, &Secret::new(key.serialize_pem()))), Err(Unfit::NoCa));
     }
 
     #[test]
-    fn one_key_cannot_serve_two_authorities() {
-        let (signer, mut cluster) = (some_authority(), Cluster::default());
-        let names = [AuthorityName::Kubernetes, AuthorityName::Etcd];
-        cluster.certificates.authorities = names.map(|name| (name, own(&signer.certificate, &signer.key))).into();
+    fn one_key_cannot_serve_two_cas() {
+        let (signer, mut cluster) = (some_ca(), Cluster::default());
+        let names = [CaName::Kubernetes, CaName::Etcd];
+        cluster.certificates.cas = names.map(|name| (name, own(&signer.certificate, &signer.key))).into();
         let adopted = Secrets::generate(0).unwrap().adopt(&cluster);
         assert!(matches!(adopted, Err(Error::Unfit(_, Unfit::Shared))));
     }
 
     #[test]
-    fn one_authority_cannot_be_the_parent_of_another() {
-        let (parent, key, mut cluster) = (some_authority(), crate::new_key().unwrap(), Cluster::default());
+    fn one_ca_cannot_be_the_parent_of_another() {
+        let (parent, key, mut cluster) = (some_ca(), crate::new_key().unwrap(), Cluster::default());
         let parent_key = rcgen::KeyPair::from_pem(parent.key.expose()).unwrap();
         let mut params = rcgen::CertificateParams::default();
         params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         let issuer = rcgen::Issuer::from_ca_cert_pem(&parent.certificate, parent_key).unwrap();
         let child = own(&params.signed_by(&key, &issuer).unwrap().pem(), &Secret::new(key.serialize_pem()));
-        cluster.certificates.authorities.insert(AuthorityName::Kubernetes, child);
+        cluster.certificates.cas.insert(CaName::Kubernetes, child);
         assert!(Secrets::generate(0).unwrap().adopt(&cluster).is_ok());
-        cluster.certificates.authorities.insert(AuthorityName::Etcd, own(&parent.certificate, &parent.key));
+        cluster.certificates.cas.insert(CaName::Etcd, own(&parent.certificate, &parent.key));
         assert!(matches!(Secrets::generate(0).unwrap().adopt(&cluster), Err(Error::Unfit(_, Unfit::Shared))));
     }
 }

@@ -12,23 +12,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Details, Error, Unfit, moment, new_key, own_signer, random, random_id, sha256};
 
-const AUTHORITY_LIFETIME: i64 = 30 * 365 * 24 * 3600;
-/// The start of 2026. A clock that reads less is wrong, and must not shorten an authority's life.
+const CA_LIFETIME: i64 = 30 * 365 * 24 * 3600;
+/// The start of 2026. A clock that reads less is wrong, and must not shorten a CA's life.
 const EARLIEST_TRUE_TIME: i64 = 1_767_225_600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub enum Authority {
+pub enum CertificateAuthority {
     Kubernetes,
     Etcd,
     FrontProxy,
-    /// Apart from the Kubernetes authority, so that no kubelet can pass for the API server.
+    /// Apart from the Kubernetes CA, so that no kubelet can pass for the API server.
     KubeletServing,
     NodeApi,
     Datastore(DatastoreName),
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// Those that every cluster has.
     pub const ALL: [Self; 5] = [Self::Kubernetes, Self::Etcd, Self::FrontProxy, Self::KubeletServing, Self::NodeApi];
 
@@ -47,7 +47,7 @@ impl Authority {
 }
 
 /// Its name where it is stored.
-impl fmt::Display for Authority {
+impl fmt::Display for CertificateAuthority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Kubernetes => "kubernetes",
@@ -60,20 +60,20 @@ impl fmt::Display for Authority {
     }
 }
 
-impl From<Authority> for String {
-    fn from(authority: Authority) -> Self {
-        authority.to_string()
+impl From<CertificateAuthority> for String {
+    fn from(ca: CertificateAuthority) -> Self {
+        ca.to_string()
     }
 }
 
-impl TryFrom<String> for Authority {
+impl TryFrom<String> for CertificateAuthority {
     type Error = String;
     fn try_from(text: String) -> Result<Self, String> {
         if let Some(name) = text.strip_prefix("datastore-") {
             return name.parse().map(Self::Datastore);
         }
-        let known = Self::ALL.into_iter().find(|authority| authority.to_string() == text);
-        known.ok_or_else(|| format!("`{}` is not an authority", text.escape_debug()))
+        let known = Self::ALL.into_iter().find(|ca| ca.to_string() == text);
+        known.ok_or_else(|| format!("`{}` is not a CA", text.escape_debug()))
     }
 }
 
@@ -119,7 +119,8 @@ impl SymmetricKey {
 #[serde(rename_all = "camelCase")]
 pub struct Secrets {
     pub cluster_id: String,
-    pub authorities: BTreeMap<Authority, Keyring<Credential>>,
+    #[serde(rename = "authorities")]
+    pub cas: BTreeMap<CertificateAuthority, Keyring<Credential>>,
     /// PEM keys that sign service account tokens.
     pub service_account: Keyring<Secret>,
     /// Encrypts Kubernetes Secrets in etcd.
@@ -131,9 +132,9 @@ pub struct Secrets {
 impl Secrets {
     pub fn generate(now: i64) -> Result<Self, Error> {
         let cluster_id = random_id()?;
-        let authority = |name| Ok((name, Keyring::of(self_signed(name, &cluster_id, now)?)));
+        let ca = |name| Ok((name, Keyring::of(self_signed(name, &cluster_id, now)?)));
         Ok(Self {
-            authorities: Authority::ALL.into_iter().map(authority).collect::<Result<_, Error>>()?,
+            cas: CertificateAuthority::ALL.into_iter().map(ca).collect::<Result<_, Error>>()?,
             service_account: Keyring::of(Secret::new(new_key()?.serialize_pem())),
             at_rest: Keyring::of(SymmetricKey::generate()?),
             record: Keyring::of(SymmetricKey::generate()?),
@@ -141,30 +142,29 @@ impl Secrets {
         })
     }
 
-    /// Makes the authorities of new datastores, and says whether there were any. Only a sole controller may, or
+    /// Makes the CAs of new datastores, and says whether there were any. Only a sole controller may, or
     /// controllers would disagree. That of a removed datastore stays, as its data does.
     pub fn complete(&mut self, cluster: &Cluster, now: i64) -> Result<bool, Error> {
-        let before = self.authorities.len();
-        for name in cluster.etcd.datastores.keys().copied().map(Authority::Datastore) {
-            if let Entry::Vacant(new) = self.authorities.entry(name) {
+        let before = self.cas.len();
+        for name in cluster.etcd.datastores.keys().copied().map(CertificateAuthority::Datastore) {
+            if let Entry::Vacant(new) = self.cas.entry(name) {
                 new.insert(Keyring::of(self_signed(name, &self.cluster_id, now)?));
             }
         }
-        Ok(self.authorities.len() > before)
+        Ok(self.cas.len() > before)
     }
 
-    /// Signs with the authorities that the config supplies from now on. One that it no longer names stays.
+    /// Signs with the CAs that the config supplies from now on. One that it no longer names stays.
     pub fn adopt(&mut self, cluster: &Cluster) -> Result<(), Error> {
-        for (name, own) in &cluster.certificates.authorities {
-            let name = Authority::from(*name);
+        for (name, own) in &cluster.certificates.cas {
+            let name = CertificateAuthority::from(*name);
             let signer = own_signer(own).map_err(|why| Error::Unfit(name, why))?;
-            self.authorities.insert(name, Keyring::of(signer));
+            self.cas.insert(name, Keyring::of(signer));
         }
         let details = |ring: &Keyring<Credential>| Details::of(&ring.active.certificate);
-        for name in cluster.certificates.authorities.keys().copied().map(Authority::from) {
-            let own = details(self.authority(name)?);
-            let mut others =
-                self.authorities.iter().filter(|(other, _)| **other != name).filter_map(|it| details(it.1));
+        for name in cluster.certificates.cas.keys().copied().map(CertificateAuthority::from) {
+            let own = details(self.ca(name)?);
+            let mut others = self.cas.iter().filter(|(other, _)| **other != name).filter_map(|it| details(it.1));
             if own.is_some_and(|own| others.any(|other| own.is_akin_to(&other))) {
                 return Err(Error::Unfit(name, Unfit::Shared));
             }
@@ -172,7 +172,7 @@ impl Secrets {
         Ok(())
     }
 
-    /// Takes the config's authorities and keys. The keys are for a cluster that is not founded yet.
+    /// Takes the config's CAs and keys. The keys are for a cluster that is not bootstrapped yet.
     pub fn seed(&mut self, cluster: &Cluster) -> Result<(), Error> {
         if let Some(key) = &cluster.keys.service_account {
             self.service_account = Keyring::of(service_account_key(key)?);
@@ -185,13 +185,13 @@ impl Secrets {
         self.adopt(cluster)
     }
 
-    pub fn authority(&self, name: Authority) -> Result<&Keyring<Credential>, Error> {
-        self.authorities.get(&name).ok_or_else(|| Error::Missing(name.file_stem()))
+    pub fn ca(&self, name: CertificateAuthority) -> Result<&Keyring<Credential>, Error> {
+        self.cas.get(&name).ok_or_else(|| Error::Missing(name.file_stem()))
     }
 
-    /// Every certificate of the authority that is to be trusted, in PEM.
-    pub fn trusted(&self, name: Authority) -> Result<String, Error> {
-        Ok(self.authority(name)?.all().map(|signer| signer.certificate.as_str()).collect())
+    /// Every certificate of the CA that is to be trusted, in PEM.
+    pub fn trusted(&self, name: CertificateAuthority) -> Result<String, Error> {
+        Ok(self.ca(name)?.all().map(|signer| signer.certificate.as_str()).collect())
     }
 
     /// The public keys that verify service account tokens, in PEM.
@@ -206,12 +206,12 @@ pub fn service_account_key(given: &Secret) -> Result<Secret, Error> {
     key.map(|key| Secret::new(key.serialize_pem())).ok_or(Error::ServiceAccountKey)
 }
 
-fn self_signed(name: Authority, cluster_id: &str, now: i64) -> Result<Credential, Error> {
-    new_authority(&format!("evenkeel-{}", name.file_stem()), cluster_id, now)
+fn self_signed(name: CertificateAuthority, cluster_id: &str, now: i64) -> Result<Credential, Error> {
+    new_ca(&format!("evenkeel-{}", name.file_stem()), cluster_id, now)
 }
 
 /// A root that lasts 30 years.
-pub fn new_authority(common_name: &str, organization: &str, now: i64) -> Result<Credential, Error> {
+pub fn new_ca(common_name: &str, organization: &str, now: i64) -> Result<Credential, Error> {
     let key = new_key()?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -219,9 +219,9 @@ pub fn new_authority(common_name: &str, organization: &str, now: i64) -> Result<
     params.distinguished_name.push(DnType::CommonName, common_name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    // Valid from the epoch, because an authority cannot be issued again when a wrong clock is put right.
+    // Valid from the epoch, because a CA cannot be issued again when a wrong clock is put right.
     params.not_before = moment(0)?;
-    params.not_after = moment(now.max(EARLIEST_TRUE_TIME).saturating_add(AUTHORITY_LIFETIME))?;
+    params.not_after = moment(now.max(EARLIEST_TRUE_TIME).saturating_add(CA_LIFETIME))?;
     Ok(Credential { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
 }
 
@@ -232,16 +232,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_authority_has_its_own_key_and_debug_shows_none() {
+    fn each_ca_has_its_own_key_and_debug_shows_none() {
         let secrets = Secrets::generate(0).unwrap();
-        let keys: BTreeSet<_> = secrets.authorities.values().map(|ring| ring.active.key.expose()).collect();
+        let keys: BTreeSet<_> = secrets.cas.values().map(|ring| ring.active.key.expose()).collect();
         assert_eq!(keys.len(), 5);
         let shown = format!("{secrets:?}");
         assert!(!shown.contains("PRIVATE") && !shown.contains(secrets.at_rest.active.key.expose()));
     }
 
     #[test]
-    fn a_datastore_gets_its_authority_once_and_keeps_it() {
+    fn a_datastore_gets_its_ca_once_and_keeps_it() {
         let (mut secrets, mut cluster) = (Secrets::generate(0).unwrap(), Cluster::default());
         cluster.etcd.datastores.insert("calico".parse().unwrap(), Default::default());
         assert!(secrets.complete(&cluster, 0).unwrap());

@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use evenkeel_config::{Secret, Span, is_host_name};
-use evenkeel_pki::{Authority, Credential, Leaf, Reissue};
+use evenkeel_pki::{CertificateAuthority, CertificateSpec, Credential, Reissue};
 
 use crate::{
     Site,
     document::Reader,
     findings::{Fault, Findings},
-    secrets::{AUTHORITY, CERTIFICATE, Kind},
+    secrets::{CA, CERTIFICATE, Kind},
     value::Value,
 };
 
@@ -25,8 +25,8 @@ pub struct Catalogue {
 
 pub struct Request {
     pub line: u64,
-    pub authority: String,
-    pub leaf: Leaf,
+    pub ca: String,
+    pub certificate_spec: CertificateSpec,
 }
 
 /// All of the site's catalogues, as one.
@@ -44,7 +44,7 @@ pub fn read(site: &Site, findings: &mut Findings) -> Catalogue {
             data.field("certificates").and_then(|it| reader.map(it, "`certificates`")).into_iter().flatten()
         {
             let Some(request) = request(name, entry, &mut reader) else { continue };
-            catalogue.wanted.push((Kind::Authority, request.authority.clone(), request.line));
+            catalogue.wanted.push((Kind::CertificateAuthority, request.ca.clone(), request.line));
             if let Some(other) = catalogue.certificates.insert(name.clone(), request) {
                 let other = reader.0.lines.reference(other.line, entry.line);
                 let message = format!("the certificate `{}` is already asked for {other}", name.escape_debug());
@@ -82,9 +82,9 @@ fn request(name: &str, entry: &Value, reader: &mut Reader) -> Option<Request> {
             span.ok_or_else(|| Fault::new(value.line, "this is no lifetime", "give from 1m to 30 years, as in 8760h")),
         )
     });
-    let leaf = Leaf {
-        // Only a node looks a leaf's signer up by this.
-        authority: Authority::Kubernetes,
+    let certificate_spec = CertificateSpec {
+        // Only a node looks a certificate's signer up by this.
+        ca: CertificateAuthority::Kubernetes,
         common_name: entry.field("commonName").and_then(|it| reader.text(it, "commonName")).unwrap_or(name.into()),
         organization: groups.first().cloned(),
         node_group: groups.get(1).cloned(),
@@ -92,19 +92,19 @@ fn request(name: &str, entry: &Value, reader: &mut Reader) -> Option<Request> {
         names: names.into_iter().collect(),
         lifetime: lifetime.unwrap_or(YEAR),
     };
-    let authority = reader.required(entry, "authority").and_then(|name| reader.text(name, "authority"))?;
-    Some(Request { line: entry.line, authority, leaf })
+    let ca = reader.required(entry, "authority").and_then(|name| reader.text(name, "authority"))?;
+    Some(Request { line: entry.line, ca, certificate_spec })
 }
 
 impl Catalogue {
     /// Nothing is issued again unasked, so the operator must hear of a certificate that no longer fits its entry.
     pub fn warn_of_outdated(&self, site: &Site, now: i64, findings: &mut Findings) {
-        for (name, Request { line, authority, leaf }) in &self.certificates {
+        for (name, Request { line, ca, certificate_spec }) in &self.certificates {
             let text = |schema, name| site.find(schema, name).and_then(|document| document.data.text());
             let outdated = || {
                 let [certificate, key] = CERTIFICATE.map(|schema| text(schema, name));
                 let found = Credential { certificate: certificate?.into(), key: Secret::new(key?) };
-                leaf.reissue(text(AUTHORITY[0], authority)?, &found, now).filter(|why| *why != Reissue::OtherKey)
+                certificate_spec.reissue(text(CA[0], ca)?, &found, now).filter(|why| *why != Reissue::OtherKey)
             };
             if let Some(why) = outdated() {
                 let message = format!("the certificate `{}` should be issued again, as {why}", name.escape_debug());

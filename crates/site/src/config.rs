@@ -7,7 +7,7 @@ use crate::{
     catalogue::{self, CATALOGUE},
     document::{Document, Form, Id, ORDINARY},
     findings::{Fault, Findings, in_file_order},
-    path::{Path, Step},
+    path::{Path, Segment},
     secrets,
     value::{Content, Value, insert_once},
 };
@@ -45,8 +45,8 @@ pub fn plain_document(mut data: Value, has_our_version: bool) -> Result<Document
 }
 
 /// Whether these keys lead to a map of flags.
-fn leads_to_flags(keys: &[Step]) -> bool {
-    let is = |at: usize, wanted: &str| matches!(&keys[at], Step::Key(key) if key == wanted);
+fn leads_to_flags(keys: &[Segment]) -> bool {
+    let is = |at: usize, wanted: &str| matches!(&keys[at], Segment::Key(key) if key == wanted);
     match keys.len() {
         3 => is(0, "components") && is(2, "args"),
         4 => is(0, "etcd") && is(1, "datastores") && is(3, "args"),
@@ -66,7 +66,7 @@ pub fn put_dashes_on_flags(document: &mut Document, findings: &mut Findings) {
                 }
             }
         } else if at.0.len() < 4 {
-            map.iter_mut().for_each(|(key, value)| in_data(value, &at.then(Step::Key(key.clone())), findings));
+            map.iter_mut().for_each(|(key, value)| in_data(value, &at.then(Segment::Key(key.clone())), findings));
         }
     }
     in_data(&mut document.data, &Path::default(), findings);
@@ -77,7 +77,7 @@ pub fn put_dashes_on_flags(document: &mut Document, findings: &mut Findings) {
 
 pub fn put_dashes_in_path(Path(steps): &mut Path) {
     let flag = (0..steps.len()).find(|at| leads_to_flags(&steps[..*at]));
-    if let Some(Step::Key(flag)) = flag.and_then(|at| steps.get_mut(at)) {
+    if let Some(Segment::Key(flag)) = flag.and_then(|at| steps.get_mut(at)) {
         *flag = flag_name(flag);
     }
 }
@@ -152,8 +152,8 @@ impl Site {
         let path = format!("{}.", in_document.map_or(problem.path.as_str(), |(_, path)| path));
         self.gaps.iter().any(|Path(steps)| {
             let section = steps.iter().take(steps.len().saturating_sub(1).max(1)).map(|step| match step {
-                Step::Key(key) => format!("{key}."),
-                Step::Index(index) => format!("{index}."),
+                Segment::Key(key) => format!("{key}."),
+                Segment::Index(index) => format!("{index}."),
             });
             path.starts_with(&section.collect::<String>())
         })

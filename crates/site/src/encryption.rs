@@ -1,4 +1,4 @@
-//! A file of secrets under a passphrase, in the age format, so that the `age` program opens it too.
+//! A file of secrets under a passphrase, in the age format, so that the `age` binary opens it too.
 
 use std::{borrow::Cow, io::Read};
 

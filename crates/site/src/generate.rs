@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_config::{OwnAuthority, Problem, Secret};
-use evenkeel_pki::{SymmetricKey, key_for_signing, new_authority, own_signer, random_id};
+use evenkeel_config::{OwnCa, Problem, Secret};
+use evenkeel_pki::{SymmetricKey, key_for_signing, new_ca, own_signer, random_id};
 
 use crate::{
     Site,
@@ -12,7 +12,7 @@ use crate::{
     document::{Id, ORDINARY},
     findings::{Fault, Findings, in_file_order},
     print,
-    secrets::{self, AUTHORITY, CERTIFICATE, KEY_PAIR, Kind, PASSPHRASE, PRIVATE, Pair},
+    secrets::{self, CA, CERTIFICATE, KEY_PAIR, Kind, PASSPHRASE, PRIVATE, Pair},
     value::Value,
 };
 
@@ -59,13 +59,13 @@ impl Site {
             findings.take(outcome.map_err(|(message, hint)| Fault::new(line, message, hint)));
         };
         for (kind, name, line) in standard.into_iter().map(|it| (it.kind, it.name, line)).chain(catalogue.wanted) {
-            let is_elsewhere = own.iter().any(|it| it.name == name) && maker.text(AUTHORITY[0], &name).is_none();
+            let is_elsewhere = own.iter().any(|it| it.name == name) && maker.text(CA[0], &name).is_none();
             let outcome = match kind {
-                Kind::Authority if is_elsewhere => Err((
-                    format!("the Cluster document has its own authority in place of `{name}`"),
+                Kind::CertificateAuthority if is_elsewhere => Err((
+                    format!("the Cluster document has its own CA in place of `{name}`"),
                     "move its certificate and key into documents of that name",
                 )),
-                Kind::Authority => maker.authority(&name),
+                Kind::CertificateAuthority => maker.ca(&name),
                 Kind::KeyPair => maker.key_pair(&name),
                 Kind::Passphrase => maker.passphrase(&name),
             };
@@ -123,16 +123,16 @@ impl Maker<'_> {
         }
     }
 
-    fn authority(&mut self, name: &str) -> Result<(), Unmade> {
-        match AUTHORITY.map(|schema| self.text(schema, name).is_some()) {
+    fn ca(&mut self, name: &str) -> Result<(), Unmade> {
+        match CA.map(|schema| self.text(schema, name).is_some()) {
             [true, _] => Ok(()),
             [false, true] => Err((
-                format!("the authority `{}` has a key and no certificate", name.escape_debug()),
+                format!("the CA `{}` has a key and no certificate", name.escape_debug()),
                 "restore the certificate, as nothing would trust a new one",
             )),
             [false, false] => {
-                let made = random_id().and_then(|id| new_authority(name, &id, self.now)).map_err(failed)?;
-                self.add_missing(AUTHORITY, name, [&made.certificate, made.key.expose()]);
+                let made = random_id().and_then(|id| new_ca(name, &id, self.now)).map_err(failed)?;
+                self.add_missing(CA, name, [&made.certificate, made.key.expose()]);
                 Ok(())
             }
         }
@@ -152,12 +152,12 @@ impl Maker<'_> {
         Ok(())
     }
 
-    fn certificate(&mut self, name: &str, Request { authority, leaf, .. }: &Request) -> Result<(), Unmade> {
+    fn certificate(&mut self, name: &str, Request { ca, certificate_spec, .. }: &Request) -> Result<(), Unmade> {
         let Some(key) = self.key_to_keep(CERTIFICATE, name)? else { return Ok(()) };
-        let [certificate, its_key] = AUTHORITY.map(|schema| self.text(schema, authority));
-        let signer = own_signer(&OwnAuthority { certificate, key: its_key.map(Secret::new) })
-            .map_err(|why| (format!("the authority `{}` {why}", authority.escape_debug()), why.hint()))?;
-        let made = leaf.issue(&signer, Some(&key), self.now).map_err(failed)?;
+        let [certificate, its_key] = CA.map(|schema| self.text(schema, ca));
+        let signer = own_signer(&OwnCa { certificate, key: its_key.map(Secret::new) })
+            .map_err(|why| (format!("the CA `{}` {why}", ca.escape_debug()), why.hint()))?;
+        let made = certificate_spec.issue(&signer, Some(&key), self.now).map_err(failed)?;
         self.add_missing(CERTIFICATE, name, [&made.certificate, made.key.expose()]);
         Ok(())
     }

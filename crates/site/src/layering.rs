@@ -7,7 +7,7 @@ use evenkeel_config::suggest;
 use crate::{
     document::{Action, Document, Form, Method, Reader},
     findings::{Fault, Findings},
-    path::{Path, Step},
+    path::{Path, Segment},
     value::{Content, Value},
 };
 
@@ -98,7 +98,8 @@ fn rank_of(document: &Document, layers: &[String], ranks: &HashMap<&str, usize>)
         }
         None if document.rules.selector.is_empty() => Ok(None),
         None => {
-            let hint = format!("add a control document {POLICY} with a `layerOrder`, or give the folder that has it");
+            let hint =
+                format!("add a control document {POLICY} with a `layerOrder`, or give the directory that has it");
             Err(Fault::new(*line, format!("{} has a parent, but there is no layering policy", document.id), hint))
         }
     }
@@ -194,7 +195,7 @@ fn refuse_repeats(documents: &mut [Document], is_replaced: &[bool], findings: &m
 /// As in Deckhand, `.data.a` can stand for `.a`.
 pub fn aim<'a>(action: &Action, inherited: &Value, own: &'a Value) -> (Path, Option<&'a Value>) {
     let has_that_key = [inherited, own].iter().any(|data| data.map().is_some_and(|map| map.contains_key("data")));
-    let short = action.path.0.strip_prefix(&[Step::Key("data".into())]).filter(|_| !has_that_key);
+    let short = action.path.0.strip_prefix(&[Segment::Key("data".into())]).filter(|_| !has_that_key);
     let path = Path(short.unwrap_or(&action.path.0).into());
     let own = path.get(own).filter(|_| action.method != Method::Delete);
     (path, own)

@@ -9,13 +9,13 @@ pub const DEEPEST: usize = 64;
 const HIGHEST_INDEX: usize = 9999;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum Segment {
     Key(String),
     Index(usize),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Path(pub Vec<Step>);
+pub struct Path(pub Vec<Segment>);
 
 impl Path {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
@@ -38,17 +38,17 @@ impl Path {
     }
 
     pub fn of_keys(keys: &[&str]) -> Self {
-        Self(keys.iter().map(|key| Step::Key((*key).into())).collect())
+        Self(keys.iter().map(|key| Segment::Key((*key).into())).collect())
     }
 
-    pub fn then(&self, step: Step) -> Self {
+    pub fn then(&self, step: Segment) -> Self {
         Self(self.0.iter().cloned().chain([step]).collect())
     }
 
     pub fn get<'a>(&self, root: &'a Value) -> Option<&'a Value> {
         self.0.iter().try_fold(root, |value, step| match (&value.content, step) {
-            (Content::Map(map), Step::Key(key)) => map.get(key),
-            (Content::List(items), Step::Index(index)) => items.get(*index),
+            (Content::Map(map), Segment::Key(key)) => map.get(key),
+            (Content::List(items), Segment::Index(index)) => items.get(*index),
             _ => None,
         })
     }
@@ -63,15 +63,15 @@ impl Path {
             // Padding is empty maps, and one of those may turn out to be a list.
             let is_free = value.is_null() || value.map().is_some_and(BTreeMap::is_empty);
             match step {
-                Step::Key(_) if is_free => value.content = Content::Map(BTreeMap::new()),
-                Step::Index(_) if is_free => value.content = Content::List(Vec::new()),
+                Segment::Key(_) if is_free => value.content = Content::Map(BTreeMap::new()),
+                Segment::Index(_) if is_free => value.content = Content::List(Vec::new()),
                 _ => {}
             }
             match (&mut value.content, step) {
-                (Content::Map(map), Step::Key(key)) => {
+                (Content::Map(map), Segment::Key(key)) => {
                     Some(map.entry(key.clone()).or_insert(Value::new(line, Content::Null)))
                 }
-                (Content::List(items), Step::Index(index)) => {
+                (Content::List(items), Segment::Index(index)) => {
                     items.resize(items.len().max(index + 1), Value::of_entries(line, []));
                     items.get_mut(*index)
                 }
@@ -82,9 +82,9 @@ impl Path {
 
     /// The most bytes that [`Self::make`] can add.
     pub fn weight(&self) -> usize {
-        let of = |step: &Step| match step {
-            Step::Key(key) => size_of::<Value>() + key.len(),
-            Step::Index(index) => size_of::<Value>() * (index + 1),
+        let of = |step: &Segment| match step {
+            Segment::Key(key) => size_of::<Value>() + key.len(),
+            Segment::Index(index) => size_of::<Value>() * (index + 1),
         };
         self.0.iter().map(of).sum()
     }
@@ -95,23 +95,23 @@ impl Path {
             return Some(std::mem::replace(root, Value::of_entries(root.line, [])));
         };
         match (&mut descend(above, root)?.content, last) {
-            (Content::Map(map), Step::Key(key)) => map.remove(key),
-            (Content::List(items), Step::Index(index)) if *index < items.len() => Some(items.remove(*index)),
+            (Content::Map(map), Segment::Key(key)) => map.remove(key),
+            (Content::List(items), Segment::Index(index)) if *index < items.len() => Some(items.remove(*index)),
             _ => None,
         }
     }
 }
 
-fn descend<'a>(steps: &[Step], root: &'a mut Value) -> Option<&'a mut Value> {
+fn descend<'a>(steps: &[Segment], root: &'a mut Value) -> Option<&'a mut Value> {
     steps.iter().try_fold(root, |value, step| match (&mut value.content, step) {
-        (Content::Map(map), Step::Key(key)) => map.get_mut(key),
-        (Content::List(items), Step::Index(index)) => items.get_mut(*index),
+        (Content::Map(map), Segment::Key(key)) => map.get_mut(key),
+        (Content::List(items), Segment::Index(index)) => items.get_mut(*index),
         _ => None,
     })
 }
 
 /// The key at the start of `text`, and what follows it.
-fn key(text: &str) -> Result<(Step, &str), &'static str> {
+fn key(text: &str) -> Result<(Segment, &str), &'static str> {
     let (key, rest) = match text.chars().next() {
         Some(quote @ ('"' | '\'')) => text[1..].split_once(quote).ok_or("a quote is not closed")?,
         _ => match text.split_at(text.find(['.', '[']).unwrap_or(text.len())) {
@@ -120,11 +120,11 @@ fn key(text: &str) -> Result<(Step, &str), &'static str> {
             found => found,
         },
     };
-    Ok((Step::Key(key.into()), rest))
+    Ok((Segment::Key(key.into()), rest))
 }
 
 /// The same for what follows a `[`.
-fn bracketed(text: &str) -> Result<(Step, &str), &'static str> {
+fn bracketed(text: &str) -> Result<(Segment, &str), &'static str> {
     const UNCLOSED: &str = "a bracket is not closed";
     if text.starts_with(['"', '\'']) {
         let (key, rest) = key(text)?;
@@ -132,18 +132,18 @@ fn bracketed(text: &str) -> Result<(Step, &str), &'static str> {
     }
     let (index, rest) = text.split_once(']').ok_or(UNCLOSED)?;
     let index = index.trim().parse().ok().filter(|index| *index <= HIGHEST_INDEX);
-    Ok((Step::Index(index.ok_or("brackets hold an index from 0 to 9999, or a key in quotes")?), rest))
+    Ok((Segment::Index(index.ok_or("brackets hold an index from 0 to 9999, or a key in quotes")?), rest))
 }
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !matches!(self.0.first(), Some(Step::Key(_))) {
+        if !matches!(self.0.first(), Some(Segment::Key(_))) {
             f.write_str(".")?;
         }
         self.0.iter().try_for_each(|step| match step {
-            Step::Key(key) if key.is_empty() || key.contains(['.', '[', ' ']) => write!(f, ".{key:?}"),
-            Step::Key(key) => write!(f, ".{}", key.escape_debug()),
-            Step::Index(index) => write!(f, "[{index}]"),
+            Segment::Key(key) if key.is_empty() || key.contains(['.', '[', ' ']) => write!(f, ".{key:?}"),
+            Segment::Key(key) => write!(f, ".{}", key.escape_debug()),
+            Segment::Index(index) => write!(f, "[{index}]"),
         })
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     Site,
     config::{self, NODE},
     document::{Document, Form},
-    path::{Path, Step},
+    path::{Path, Segment},
     value::{Content, Reading, Value, typed},
 };
 
@@ -103,9 +103,9 @@ fn origins(value: &Value, lines: &Lines) -> Vec<String> {
 fn gather_origins(value: &Value, at: &Path, lines: &Lines, all: &mut Map<String, Json>) {
     let mut inside = |step, value| gather_origins(value, &at.then(step), lines, all);
     match &value.content {
-        Content::Map(map) if !map.is_empty() => map.iter().for_each(|(key, it)| inside(Step::Key(key.clone()), it)),
+        Content::Map(map) if !map.is_empty() => map.iter().for_each(|(key, it)| inside(Segment::Key(key.clone()), it)),
         Content::List(items) if !items.is_empty() => {
-            items.iter().zip(0..).for_each(|(it, at)| inside(Step::Index(at), it))
+            items.iter().zip(0..).for_each(|(it, at)| inside(Segment::Index(at), it))
         }
         _ => drop(all.insert(at.to_string(), origins(value, lines).into())),
     }

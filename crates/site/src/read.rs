@@ -24,7 +24,7 @@ pub struct File {
     /// Its path, as messages show it.
     pub name: String,
     pub bytes: Vec<u8>,
-    /// It was found in a folder, so it may as well be a manifest or a chart's values.
+    /// It was found in a directory, so it may as well be a manifest or a chart's values.
     pub is_found: bool,
 }
 
@@ -82,7 +82,7 @@ pub fn documents(files: &[File], findings: &mut Findings, budget: &mut Budget) -
     all
 }
 
-/// `named` gains the files and folders that its config names.
+/// `named` gains the files and directories that its config names.
 fn of_file(
     file: &File,
     before: u64,

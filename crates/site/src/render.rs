@@ -163,7 +163,7 @@ fn hint_for(source: &Id, documents: &[Document]) -> String {
         documents.iter().filter(|it| it.id.schema == source.schema).map(|it| it.id.name.as_str()).collect();
     Some(suggest(&source.name, &names))
         .filter(|near| near.ends_with('?'))
-        .unwrap_or("add it, or give the folder that has it".into())
+        .unwrap_or("add it, or give the directory that has it".into())
 }
 
 fn of_cycle(cycle: &[usize], documents: &[Document]) -> Fault {

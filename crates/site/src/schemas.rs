@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 use crate::{
     document::{Document, Form},
     findings::{Fault, Findings},
-    path::{Path, Step},
+    path::{Path, Segment},
     secrets,
     value::{Content, Reading, Value},
 };
@@ -88,8 +88,8 @@ fn place<'a>(error: &ValidationError, root: &'a Value) -> (Path, &'a Value) {
     let (mut path, mut at) = (Path::default(), root);
     for part in error.instance_path().as_str().split('/').skip(1) {
         let step = match (&at.content, part.parse()) {
-            (Content::List(_), Ok(index)) => Step::Index(index),
-            _ => Step::Key(part.replace("~1", "/").replace("~0", "~")),
+            (Content::List(_), Ok(index)) => Segment::Index(index),
+            _ => Segment::Key(part.replace("~1", "/").replace("~0", "~")),
         };
         let Some(inner) = Path(vec![step.clone()]).get(at) else { break };
         path.0.push(step);

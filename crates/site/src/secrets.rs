@@ -1,6 +1,6 @@
 //! The documents that hold secrets, and how the cluster's own reach its config.
 
-use evenkeel_pki::{Authority, is_key_of};
+use evenkeel_pki::{CertificateAuthority, is_key_of};
 
 use crate::{
     Site,
@@ -13,15 +13,15 @@ use crate::{
 /// The schemas of a public half and of its key.
 pub type Pair = [&'static str; 2];
 
-pub const AUTHORITY: Pair = ["deckhand/CertificateAuthority/v1", "deckhand/CertificateAuthorityKey/v1"];
+pub const CA: Pair = ["deckhand/CertificateAuthority/v1", "deckhand/CertificateAuthorityKey/v1"];
 pub const CERTIFICATE: Pair = ["deckhand/Certificate/v1", "deckhand/CertificateKey/v1"];
 pub const KEY_PAIR: Pair = ["deckhand/PublicKey/v1", "deckhand/PrivateKey/v1"];
 pub const PASSPHRASE: &str = "deckhand/Passphrase/v1";
 /// These are secret under any `storagePolicy`.
-pub const PRIVATE: [&str; 4] = [AUTHORITY[1], CERTIFICATE[1], KEY_PAIR[1], PASSPHRASE];
+pub const PRIVATE: [&str; 4] = [CA[1], CERTIFICATE[1], KEY_PAIR[1], PASSPHRASE];
 
 pub fn is_secret_kind(schema: &str) -> bool {
-    PRIVATE.contains(&schema) || [AUTHORITY[0], CERTIFICATE[0], KEY_PAIR[0]].contains(&schema)
+    PRIVATE.contains(&schema) || [CA[0], CERTIFICATE[0], KEY_PAIR[0]].contains(&schema)
 }
 
 /// One of the secrets that every cluster has.
@@ -34,7 +34,7 @@ pub struct Standard {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    Authority,
+    CertificateAuthority,
     KeyPair,
     Passphrase,
 }
@@ -45,14 +45,14 @@ pub fn standard() -> Vec<Standard> {
         field: Path::of_keys(field),
         kind,
     };
-    let authorities = Authority::ALL.map(String::from);
-    let authorities = authorities.iter().map(|name| one(name, &["certificates", "authorities", name], Kind::Authority));
+    let cas = CertificateAuthority::ALL.map(String::from);
+    let cas = cas.iter().map(|name| one(name, &["certificates", "authorities", name], Kind::CertificateAuthority));
     let keys = [
         one("service-account", &["keys", "serviceAccount"], Kind::KeyPair),
         one("encryption", &["keys", "encryption"], Kind::Passphrase),
         one("hosts", &["keys", "hosts"], Kind::Passphrase),
     ];
-    authorities.chain(keys).collect()
+    cas.chain(keys).collect()
 }
 
 impl Standard {
@@ -65,9 +65,9 @@ impl Standard {
     pub fn value(&self, site: &Site) -> Option<Value> {
         let data = |schema| site.find(schema, &self.name).map(|document| document.data.clone());
         match self.kind {
-            // Half an authority goes in too, and is then refused. Otherwise the cluster would quietly make its own.
-            Kind::Authority => {
-                let halves = ["certificate", "key"].into_iter().zip(AUTHORITY);
+            // Half a CA goes in too, and is then refused. Otherwise the cluster would quietly make its own.
+            Kind::CertificateAuthority => {
+                let halves = ["certificate", "key"].into_iter().zip(CA);
                 let halves: Vec<_> = halves.filter_map(|(key, schema)| Some((key, data(schema)?))).collect();
                 Some(Value::of_entries(halves.first()?.1.line, halves))
             }
@@ -94,14 +94,13 @@ pub fn put_into_cluster(site: &mut Site) {
 
 pub fn check_pairs(site: &Site, findings: &mut Findings) {
     for Standard { name, kind, .. } in standard().into_iter().filter(|secret| secret.kind != Kind::Passphrase) {
-        let [public, private] = if kind == Kind::Authority { AUTHORITY } else { KEY_PAIR };
+        let [public, private] = if kind == Kind::CertificateAuthority { CA } else { KEY_PAIR };
         if let (Some(alone), None) = (site.find(public, &name), site.find(private, &name)) {
-            let hint =
-                "restore it; only for a cluster that is not founded yet can you delete this half and get a new pair";
+            let hint = "restore it; only for a cluster that is not bootstrapped yet can you delete this half and get a new pair";
             findings.refuse(Fault::new(alone.line, format!("{} has no key", alone.id), hint));
         }
     }
-    for [public, private] in [AUTHORITY, CERTIFICATE, KEY_PAIR] {
+    for [public, private] in [CA, CERTIFICATE, KEY_PAIR] {
         for document in site.documents.iter().filter(|document| document.id.schema == public && !document.is_broken) {
             let Some(key) = site.find(private, &document.id.name) else { continue };
             let its_key = format!("its key {}", findings.lines.reference(key.line, document.line));

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use evenkeel_lab::{Host, Running};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 const CLUSTER_DNS: &str = "10.96.0.10:53";
 const API_SERVICE: [u8; 4] = [10, 96, 0, 1];
@@ -29,7 +29,7 @@ pub fn await_answer(
         if let Some(ended) = maker.take_if(|maker| maker.has_ended().unwrap_or(true)) {
             ended.wait()?.success()?;
         }
-        ensure!(start.elapsed() < PATIENCE, "{what} never answered {}", host.name());
+        ensure!(start.elapsed() < TIMEOUT, "{what} never answered {}", host.name());
         thread::sleep(INTERVAL);
     }
     Ok(())

@@ -17,15 +17,19 @@ pub fn token(controller: &Host, role: &str) -> Result<String> {
     Ok(controller.run(["evenkeel", "token", "create", "--role", role])?.success()?.trim().into())
 }
 
-pub fn form(founder: &Host, controllers: &[Host], worker: Option<&Host>) -> Result<()> {
-    founder.run(UP)?.success()?;
-    grow(founder, controllers, worker)
+pub fn form(first_controller: &Host, controllers: &[Host], worker: Option<&Host>) -> Result<()> {
+    first_controller.run(UP)?.success()?;
+    grow(first_controller, controllers, worker)
 }
 
-pub fn grow<'a>(founder: &Host, controllers: &'a [Host], workers: impl IntoIterator<Item = &'a Host>) -> Result<()> {
+pub fn grow<'a>(
+    first_controller: &Host,
+    controllers: &'a [Host],
+    workers: impl IntoIterator<Item = &'a Host>,
+) -> Result<()> {
     let workers = workers.into_iter().map(|host| (host, "worker"));
     let joiners = controllers.iter().map(|host| (host, "controller")).chain(workers);
-    finish(joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(founder, role)?])))
+    finish(joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(first_controller, role)?])))
 }
 
 /// Starts all the commands, and then waits until each has succeeded.

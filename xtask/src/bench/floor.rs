@@ -1,4 +1,4 @@
-//! The floor for `up`: the upstream programs started by a script, with keys made beforehand and no checks.
+//! The floor for `up`: the upstream binaries started by a script, with keys made beforehand and no checks.
 
 use std::time::Duration;
 

@@ -30,10 +30,10 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     ])
 }
 
-fn time_controller_join(founder: &Host, joiner: &Host) -> Result<Duration> {
+fn time_controller_join(first_controller: &Host, joiner: &Host) -> Result<Duration> {
     cluster::fetch_assets(joiner)?;
-    founder.run(cluster::UP)?.success()?;
-    let token = cluster::token(founder, "controller")?;
+    first_controller.run(cluster::UP)?.success()?;
+    let token = cluster::token(first_controller, "controller")?;
     let start = start_clock();
     joiner.run(["evenkeel", "join", &token])?.success()?;
     Ok(start.elapsed())

@@ -31,7 +31,7 @@ const START_COREDNS: &str = concat!(
     "exec coredns -conf /dev/shm/Corefile"
 );
 
-/// Fills the folder with the bundle's programs, the matching kubeadm, and the images that it asks for.
+/// Fills the directory with the bundle's binaries, the matching kubeadm, and the images that it asks for.
 pub fn stock(kit: &Path, bundle: &Path, busybox: &Path) -> Result<()> {
     let assets = unpack(bundle, kit)?;
     let version = assets["kubernetes"].as_str().context("the bundle names no Kubernetes version")?;
@@ -45,40 +45,40 @@ pub fn stock(kit: &Path, bundle: &Path, busybox: &Path) -> Result<()> {
     for name in Command::new(bin("kubeadm")).args(["config", "images", "list", "--config"]).arg(config).read()?.lines()
     {
         let short = name.rsplit('/').next().and_then(|last| last.split(':').next()).unwrap_or(name);
-        let (programs, entrypoint) = match short {
+        let (binaries, entrypoint) = match short {
             "pause" => (vec![busybox.into()], vec!["busybox", "sleep", "1000000"]),
             "coredns" => (vec![bin(short), busybox.into()], vec!["busybox", "sh", "-c", START_COREDNS]),
             "kube-proxy" => (vec![bin(short), find("nft").context("nft is not installed")?], vec![]),
             _ => (vec![bin(short)], vec![]),
         };
         fs::write(kit.join(format!("{short}-image")), name)?;
-        image::pack(&kit.join(format!("images/{short}.tar")), name, &programs, &entrypoint)?;
+        image::pack(&kit.join(format!("images/{short}.tar")), name, &binaries, &entrypoint)?;
     }
     Ok(())
 }
 
-/// Puts the programs in `bin` and the plugins in `cni`, and returns the bundle's list of them.
+/// Puts the binaries in `bin` and the plugins in `cni`, and returns the bundle's list of them.
 fn unpack(bundle: &Path, kit: &Path) -> Result<Value> {
     Command::new("tar").arg("--extract").arg("--file").arg(bundle).current_dir(kit).run()?;
     let mut manifest: Value = serde_json::from_slice(&fs::read(kit.join("evenkeel-bundle.json"))?)?;
     let assets = manifest.get_mut("assets").context("the bundle lists no assets")?.take();
-    for (list, folder) in [("programs", "bin"), ("cniPlugins", "cni")] {
-        fs::create_dir(kit.join(folder))?;
+    for (list, directory) in [("programs", "bin"), ("cniPlugins", "cni")] {
+        fs::create_dir(kit.join(directory))?;
         for (name, asset) in assets[list].as_object().into_iter().flatten() {
             let packed = format!("sha256/{}.zst", asset["sha256"].as_str().unwrap_or_default());
-            let program = kit.join(folder).join(name);
+            let binary = kit.join(directory).join(name);
             Command::new("zstd")
                 .args(["--decompress", "--quiet", &packed, "-o"])
-                .arg(&program)
+                .arg(&binary)
                 .current_dir(kit)
                 .run()?;
-            fs::set_permissions(program, Permissions::from_mode(0o755))?;
+            fs::set_permissions(binary, Permissions::from_mode(0o755))?;
         }
     }
     Ok(assets)
 }
 
-/// Installs the programs on each host, starts its runtime, and unpacks the images that are named beside it.
+/// Installs the binaries on each host, starts its runtime, and unpacks the images that are named beside it.
 pub fn prepare(hosts: &[(&Host, &[&str])]) -> Result<()> {
     let script = ["sh", "-ec", include_str!("prepare-kubeadm.sh"), "prepare"];
     finish(hosts.iter().map(|(host, images)| host.spawn([&script, *images].concat())))
@@ -101,19 +101,20 @@ pub struct Invitation {
 
 impl Invitation {
     /// Founds the cluster, and returns at the first moment at which a join can work.
-    pub fn found(founder: &Host) -> Result<Self> {
-        let printed = founder.run([&INIT[..], &["--upload-certs"]].concat())?.success()?;
+    pub fn found(first_controller: &Host) -> Result<Self> {
+        let printed = first_controller.run([&INIT[..], &["--upload-certs"]].concat())?.success()?;
         let value = |flag: &str| {
             let mut rest = printed.split_whitespace().skip_while(|word| *word != flag);
             rest.nth(1).with_context(|| format!("kubeadm printed no {flag}"))
         };
         let (token, pin) = (value("--token")?, value("--discovery-token-ca-cert-hash")?);
         let (id, _) = token.split_once('.').context("kubeadm printed no token")?;
-        let server = format!("{}:6443", founder.address());
+        let server = format!("{}:6443", first_controller.address());
         // A join that comes before its token's signature backs off for seconds.
         eventually("the token's signature", || {
             let url = format!("https://{server}/api/v1/namespaces/kube-public/configmaps/cluster-info");
-            let info = founder.run(["curl", "-s", "--cacert", "/etc/kubernetes/pki/ca.crt", &url])?.success()?;
+            let info =
+                first_controller.run(["curl", "-s", "--cacert", "/etc/kubernetes/pki/ca.crt", &url])?.success()?;
             ensure!(info.contains(&format!("jws-kubeconfig-{id}")), "the token is not signed");
             Ok(())
         })?;
@@ -136,10 +137,10 @@ impl Invitation {
 }
 
 /// The time that `kubeadm join --control-plane` takes. It does not wait for a Ready node, and runs no pod.
-pub fn time_controller_join(founder: &Host, joiner: &Host) -> Result<Duration> {
-    prepare(&[(founder, CONTROLLER_IMAGES), (joiner, CONTROLLER_IMAGES)])?;
-    let invitation = Invitation::found(founder)?;
-    await_dns(founder, &mut None)?;
+pub fn time_controller_join(first_controller: &Host, joiner: &Host) -> Result<Duration> {
+    prepare(&[(first_controller, CONTROLLER_IMAGES), (joiner, CONTROLLER_IMAGES)])?;
+    let invitation = Invitation::found(first_controller)?;
+    await_dns(first_controller, &mut None)?;
     let start = start_clock();
     invitation.join_controller(joiner)?.wait()?.success()?;
     Ok(start.elapsed())

@@ -35,7 +35,7 @@ use evenkeel_lab::{Init, Lab, Share, Spec};
 use crate::{dist, machine, shell::as_root, supplies};
 
 const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
@@ -68,8 +68,8 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     runs: Option<u16>,
     /// Measure this evenkeel, and build none
-    #[arg(long, value_name = "FILE")]
-    program: Option<PathBuf>,
+    #[arg(long = "program", value_name = "FILE")]
+    binary: Option<PathBuf>,
     /// Add the runs of up and cluster to those in this file, and judge them all
     #[arg(long, value_name = "FILE")]
     readings: Option<PathBuf>,
@@ -78,9 +78,9 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::LAB, machine::BENCH])?;
-        let program = dist::program(self.program)?;
-        let (bundle, tools) = (supplies::default_bundle(&program)?, supplies::tools()?);
-        // Both sides run the very same programs: kubeadm's come out of the bundle too.
+        let binary = dist::binary(self.binary)?;
+        let (bundle, tools) = (supplies::default_bundle(&binary)?, supplies::tools()?);
+        // Both sides run the very same binaries: kubeadm's come out of the bundle too.
         let kit = supplies::cache()?.join("kubeadm-kit");
         // An interrupted run leaves it.
         let _ = fs::remove_dir_all(&kit);
@@ -89,10 +89,10 @@ impl Args {
             kubeadm::stock(&kit, &bundle, &tools.join("busybox"))?;
             reboot::stock(&kit, &tools.join("busybox"))?;
             if self.benchmarks.is_empty() || self.benchmarks.contains(&Benchmark::Upgrade) {
-                upgrade::stock(&kit, &supplies::older_bundle(&program)?, &tools)?;
+                upgrade::stock(&kit, &supplies::older_bundle(&binary)?, &tools)?;
             }
             let mut measure = as_root(env::current_exe()?);
-            measure.arg("measure").args([&program, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
+            measure.arg("measure").args([&binary, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
             measure.args(self.readings.iter().flat_map(|file| [Path::new("--readings"), file]));
             let chosen = self.benchmarks.iter().filter_map(Benchmark::to_possible_value);
             measure.args(chosen.map(|value| value.get_name().to_owned()));
@@ -107,7 +107,7 @@ impl Args {
 
 #[derive(clap::Args)]
 pub struct Setup {
-    program: PathBuf,
+    binary: PathBuf,
     bundle: PathBuf,
     kit: PathBuf,
     benchmarks: Vec<Benchmark>,
@@ -145,7 +145,7 @@ impl Setup {
 
     fn fresh_lab(&self, hosts: u8) -> Result<Lab> {
         let shares = vec![Share::read_only(&self.bundle, BUNDLE_IN_HOST), Share::read_only(&self.kit, kubeadm::KIT)];
-        Lab::temporary(&self.program, &Spec { hosts, init: Init::Systemd, shares, ..Spec::default() })
+        Lab::temporary(&self.binary, &Spec { hosts, init: Init::Systemd, shares, ..Spec::default() })
     }
 }
 
@@ -154,7 +154,7 @@ fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(100)),
+            Err(_) if start.elapsed() < TIMEOUT => thread::sleep(Duration::from_millis(100)),
             result => return result.with_context(|| format!("gave up waiting for {what}")),
         }
     }

@@ -77,7 +77,7 @@ data: password-NUMBER
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let render = |site: &Path| {
-        let mut command = Command::new(&setup.program);
+        let mut command = Command::new(&setup.binary);
         command.args(["site", "render", "--show-secrets", "-o", "json"]).arg(site);
         command
     };

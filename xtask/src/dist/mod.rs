@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: the static program, as a tarball and as a Debian package.
+//! `cargo xtask dist`: the static binary, as a tarball and as a Debian package.
 
 mod notices;
 pub mod packages;
@@ -23,14 +23,14 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::DIST])?;
-        let (built, folder) = (release()?, cargo::target().join("dist"));
-        packages::pack(&built, &folder)?;
-        for entry in fs::read_dir(&folder)? {
+        let (built, directory) = (release()?, cargo::target().join("dist"));
+        packages::pack(&built, &directory)?;
+        for entry in fs::read_dir(&directory)? {
             println!("{}", entry?.path().display());
         }
         if self.prove {
-            let program = built.evenkeel()?;
-            proof::install_each(&program, &supplies::bundle(&program)?, &folder)?;
+            let binary = built.evenkeel()?;
+            proof::install_each(&binary, &supplies::bundle(&binary)?, &directory)?;
         }
         Ok(())
     }
@@ -42,8 +42,8 @@ fn release() -> Result<Built> {
     Built::by("rustc", &[&evenkeel[..], &["--", "-Ctarget-feature=+crt-static"]].concat())
 }
 
-/// The program to measure or to try: the given one, or else the one that is shipped.
-pub fn program(given: Option<PathBuf>) -> Result<PathBuf> {
+/// The binary to measure or to try: the given one, or else the one that is shipped.
+pub fn binary(given: Option<PathBuf>) -> Result<PathBuf> {
     match given {
         Some(path) => path.canonicalize().with_context(|| format!("cannot use {}", path.display())),
         None => release()?.evenkeel(),

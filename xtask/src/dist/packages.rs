@@ -18,7 +18,7 @@ use crate::{
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PAGES: [&str; 5] = ["README.md", "ARCHITECTURE.md", "LICENSE", "docs", "examples"];
-/// Written last, so a folder that has it is whole.
+/// Written last, so a directory that has it is whole.
 const SUMS: &str = "SHA256SUMS";
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/evenkeel"),
@@ -27,9 +27,9 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 
 /// Replaces `folder` with one that holds the tarball, the `.deb` and `SHA256SUMS`.
-pub fn pack(built: &Built, folder: &Path) -> Result<()> {
-    let _ = fs::remove_dir_all(folder);
-    let (root, arch, time) = (folder.join("root"), architecture()?, source_time());
+pub fn pack(built: &Built, directory: &Path) -> Result<()> {
+    let _ = fs::remove_dir_all(directory);
+    let (root, arch, time) = (directory.join("root"), architecture()?, source_time());
     lay_out(built, &root.join("usr"))?;
     write(&root.join("DEBIAN/control"), control(arch))?;
     // Whatever the builder's umask is.
@@ -37,35 +37,35 @@ pub fn pack(built: &Built, folder: &Path) -> Result<()> {
 
     let name = format!("evenkeel-{VERSION}-linux-{arch}");
     let (tarball, deb) = (format!("{name}.tar.gz"), format!("evenkeel_{VERSION}_{arch}.deb"));
-    // Files alone, because tar would give a folder's mode and owner to one that is already there.
+    // Files alone, because tar would give a directory's mode and owner to one that is already there.
     let files = Command::new("find").args([".", "-type", "f"]).current_dir(root.join("usr")).read()?;
     let mut files: Vec<_> = files.lines().collect();
     files.sort_unstable();
     let mut tar = Command::new("tar");
     tar.args(["--create", "--gzip", "--owner=0", "--group=0", "--numeric-owner", &format!("--mtime=@{time}")]);
-    tar.arg(format!("--transform=s,^\\.,{name},")).arg("--file").arg(folder.join(&tarball));
+    tar.arg(format!("--transform=s,^\\.,{name},")).arg("--file").arg(directory.join(&tarball));
     tar.args(files).current_dir(root.join("usr")).run()?;
 
     let mut dpkg = Command::new("dpkg-deb");
-    dpkg.args(["--root-owner-group", "-Zgzip", "-z6", "--build"]).arg(&root).arg(folder.join(&deb));
+    dpkg.args(["--root-owner-group", "-Zgzip", "-z6", "--build"]).arg(&root).arg(directory.join(&deb));
     dpkg.env("SOURCE_DATE_EPOCH", time).read()?;
 
     fs::remove_dir_all(&root)?;
-    write(&folder.join(SUMS), Command::new("sha256sum").args([deb, tarball]).current_dir(folder).read()?)
+    write(&directory.join(SUMS), Command::new("sha256sum").args([deb, tarball]).current_dir(directory).read()?)
 }
 
-/// Like [`pack`], but keeps packages that the same code made of the same program, crates and pages.
-pub fn pack_if_stale(built: &Built, folder: &Path) -> Result<()> {
+/// Like [`pack`], but keeps packages that the same code made of the same binary, crates and pages.
+pub fn pack_if_stale(built: &Built, directory: &Path) -> Result<()> {
     let mut digests = Command::new("find");
     digests.arg(built.evenkeel()?).args(PAGES).args(["Cargo.lock", "xtask/src/dist"]);
     digests.args(["-type", "f", "-exec", "sha256sum", "{}", "+"]).current_dir(cargo::workspace());
-    make_if_stale(folder, &digests.read()?, || pack(built, folder))
+    make_if_stale(directory, &digests.read()?, || pack(built, directory))
 }
 
-fn make_if_stale(folder: &Path, sources: &str, make: impl FnOnce() -> Result<()>) -> Result<()> {
-    // Beside the folder, which must hold only what is shipped.
-    let record = folder.with_extension("sources");
-    if folder.join(SUMS).exists() && fs::read_to_string(&record).is_ok_and(|recorded| recorded == sources) {
+fn make_if_stale(directory: &Path, sources: &str, make: impl FnOnce() -> Result<()>) -> Result<()> {
+    // Beside the directory, which must hold only what is shipped.
+    let record = directory.with_extension("sources");
+    if directory.join(SUMS).exists() && fs::read_to_string(&record).is_ok_and(|recorded| recorded == sources) {
         return Ok(());
     }
     write(&record, "")?;
@@ -74,19 +74,19 @@ fn make_if_stale(folder: &Path, sources: &str, make: impl FnOnce() -> Result<()>
 }
 
 fn lay_out(built: &Built, prefix: &Path) -> Result<()> {
-    let (program, share) = (prefix.join("bin/evenkeel"), prefix.join("share"));
-    write(&program, fs::read(built.evenkeel()?)?)?;
-    fs::set_permissions(&program, Permissions::from_mode(0o755))?;
-    let output = |args: &[&str]| Command::new(&program).args(args).read();
+    let (binary, share) = (prefix.join("bin/evenkeel"), prefix.join("share"));
+    write(&binary, fs::read(built.evenkeel()?)?)?;
+    fs::set_permissions(&binary, Permissions::from_mode(0o755))?;
+    let output = |args: &[&str]| Command::new(&binary).args(args).read();
     for (shell, path) in COMPLETIONS {
         write(&share.join(path), output(&["completions", shell])?)?;
     }
     write(&share.join("evenkeel/config.schema.json"), output(&["config", "schema"])?)?;
-    Command::new(&program).args(["manual", "man"]).arg(share.join("man/man1")).run()?;
+    Command::new(&binary).args(["manual", "man"]).arg(share.join("man/man1")).run()?;
     Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(share.join("man")).run()?;
 
     let manual = share.join("doc/evenkeel");
-    write(&manual.join("copyright"), notices::of(&built.package_folders())?)?;
+    write(&manual.join("copyright"), notices::of(&built.package_directories())?)?;
     Command::new("cp").arg("--recursive").args(PAGES).arg(manual).current_dir(cargo::workspace()).run()
 }
 
@@ -116,7 +116,7 @@ fn architecture() -> Result<&'static str> {
     }
 }
 
-/// The date of every file: the last commit's, so that one program always gives the same packages.
+/// The date of every file: the last commit's, so that one binary always gives the same packages.
 fn source_time() -> String {
     let of_commit = || Command::new("git").args(["log", "-1", "--format=%ct"]).current_dir(cargo::workspace()).read();
     env::var("SOURCE_DATE_EPOCH").or_else(|_| of_commit()).map_or("0".into(), |seconds| seconds.trim().into())
@@ -134,20 +134,20 @@ mod tests {
     #[test]
     fn packages_are_kept_only_if_they_are_whole_and_of_the_same_sources() {
         let root = env::temp_dir().join(format!("evenkeel-packages-{}", std::process::id()));
-        let folder = root.join("packages");
+        let directory = root.join("packages");
         let is_made = |sources| {
             let mut is_made = false;
             let make = || {
                 is_made = true;
-                write(&folder.join(SUMS), "")
+                write(&directory.join(SUMS), "")
             };
-            make_if_stale(&folder, sources, make).unwrap();
+            make_if_stale(&directory, sources, make).unwrap();
             is_made
         };
         assert_eq!(["old", "old", "new", "new"].map(is_made), [true, false, true, false]);
-        assert!(make_if_stale(&folder, "newer", || bail!("interrupted")).is_err());
+        assert!(make_if_stale(&directory, "newer", || bail!("interrupted")).is_err());
         assert!(is_made("new"));
-        fs::remove_dir_all(&folder).unwrap();
+        fs::remove_dir_all(&directory).unwrap();
         assert!(is_made("new"));
         fs::remove_dir_all(root).unwrap();
     }

@@ -1,4 +1,4 @@
-//! Each way to install evenkeel makes a cluster of a lab host that has neither the program nor the source.
+//! Each way to install evenkeel makes a cluster of a lab host that has neither the binary nor the source.
 
 use std::{fs, path::Path, process};
 
@@ -9,7 +9,7 @@ use crate::{
     shell::{Run, as_root},
 };
 
-/// With a resolver that it cannot load as the only one, a static program must still read `/etc/hosts`.
+/// With a resolver that it cannot load as the only one, a static binary must still read `/etc/hosts`.
 const IS_STATIC: &str = "\
     ldd $(command -v evenkeel) 2>&1 | grep -E 'statically linked|not a dynamic'
     echo 'hosts: absent' > /etc/nsswitch.conf
@@ -24,14 +24,14 @@ const WAYS: [(&str, &str, &str); 3] = [
     ("cargo install", "install /share/bin/evenkeel /usr/local/bin", ""),
 ];
 
-pub fn install_each(program: &Path, bundle: &Path, packages: &Path) -> Result<()> {
+pub fn install_each(binary: &Path, bundle: &Path, packages: &Path) -> Result<()> {
     machine::install(&[machine::LAB])?;
     let share = cargo::target().join("tmp/installs");
     let _ = fs::remove_dir_all(&share);
     fs::create_dir_all(&share)?;
-    // `cargo install` shares the target folder, and is about to replace `program` with its own build.
+    // `cargo install` shares the target directory, and is about to replace `program` with its own build.
     let maker = share.join("lab-maker");
-    fs::copy(program, &maker)?;
+    fs::copy(binary, &maker)?;
     for package in fs::read_dir(packages)? {
         let package = package?;
         fs::copy(package.path(), share.join(package.file_name()))?;

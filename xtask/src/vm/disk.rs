@@ -22,7 +22,7 @@ const PACKAGES: &str = "systemd-sysv,dbus,udev,kmod,procps,nftables,iptables,ipr
     docker.io,apparmor,e2fsprogs,xfsprogs,linux-image-cloud-amd64";
 const SET_UP: &str = include_str!("set-up.sh");
 
-/// The folder with [`DISK`], [`KERNEL`] and [`INITRD`].
+/// The directory with [`DISK`], [`KERNEL`] and [`INITRD`].
 pub fn stock() -> Result<PathBuf> {
     // The bundle's containerd and etcd are this release's too.
     let release = fs::read_to_string("/etc/os-release").unwrap_or_default();

@@ -17,7 +17,7 @@ use super::disk::{DISK, INITRD, KERNEL};
 
 pub const SUPPLIES: &str = "supplies.tar";
 /// Only bounds a run that is failing anyway.
-const PATIENCE: Duration = Duration::from_mins(40);
+const TIMEOUT: Duration = Duration::from_mins(40);
 
 /// Dropping it cuts the power: what the guest's kernel had not written is lost.
 pub struct Guest {
@@ -52,7 +52,7 @@ impl Guest {
                 _ => thread::sleep(Duration::from_millis(50)),
             }
         };
-        port.set_read_timeout(Some(PATIENCE))?;
+        port.set_read_timeout(Some(TIMEOUT))?;
         let mut guest = Self { emulator, port: BufReader::new(port) };
         ensure!(guest.answer()? == "ready", "the machine has not booted");
         Ok(guest)
@@ -83,7 +83,7 @@ impl Guest {
         let began = Instant::now();
         loop {
             match self.sh(script) {
-                Err(_) if began.elapsed() < PATIENCE / 4 && self.emulator.0.try_wait()?.is_none() => {
+                Err(_) if began.elapsed() < TIMEOUT / 4 && self.emulator.0.try_wait()?.is_none() => {
                     thread::sleep(Duration::from_secs(5));
                 }
                 outcome => return outcome,

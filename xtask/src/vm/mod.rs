@@ -20,20 +20,20 @@ const DOCKER_ANSWERS: &str = "curl -sS --max-time 20 http://10.0.2.15:8080/hostn
 #[derive(clap::Args)]
 pub struct Args {
     /// Try this evenkeel, and build none
-    #[arg(long, value_name = "FILE")]
-    program: Option<PathBuf>,
+    #[arg(long = "program", value_name = "FILE")]
+    binary: Option<PathBuf>,
     /// After `up`, run only the steps whose names contain one of these words
     #[arg(long, value_name = "WORDS", value_delimiter = ',')]
     only: Vec<String>,
 }
 
-struct Trial {
+struct UnconfirmedChange {
     work: PathBuf,
     stock: PathBuf,
     guest: Option<Guest>,
 }
 
-type Step = (&'static str, fn(&mut Trial) -> Result<()>);
+type Step = (&'static str, fn(&mut UnconfirmedChange) -> Result<()>);
 
 const STEPS_UNTIL_UP: usize = 2;
 const STEPS: [Step; 11] = [
@@ -54,42 +54,42 @@ impl Args {
     pub fn run(self) -> Result<()> {
         ensure!(
             cfg!(target_arch = "x86_64"),
-            "the virtual machine is amd64, and runs the programs that are built here"
+            "the virtual machine is amd64, and runs the binaries that are built here"
         );
         machine::install(&[machine::VM])?;
-        let program = dist::program(self.program)?;
+        let binary = dist::binary(self.binary)?;
         let (stock, work) = (disk::stock()?, supplies::cache()?.join("vm-run"));
         let _ = fs::remove_dir_all(&work);
         let kit = work.join("kit");
         fs::create_dir_all(&kit)?;
         let busybox = supplies::tools()?.join("busybox");
         image::pack(&kit.join("busybox.tar"), IMAGE, &[busybox], &["/usr/local/bin/busybox"])?;
-        std::os::unix::fs::symlink(supplies::bundle(&program)?, kit.join("bundle"))?;
-        std::os::unix::fs::symlink(&program, kit.join("evenkeel"))?;
+        std::os::unix::fs::symlink(supplies::bundle(&binary)?, kit.join("bundle"))?;
+        std::os::unix::fs::symlink(&binary, kit.join("evenkeel"))?;
         Command::new("tar")
             .args(["-chf", SUPPLIES, "-C", "kit", "bundle", "busybox.tar", "evenkeel"])
             .current_dir(&work)
             .run()?;
         Command::new("cp").arg("--sparse=always").arg(stock.join(disk::DISK)).arg(&work).run()?;
 
-        let mut trial = Trial { work, stock, guest: None };
+        let mut unconfirmed = UnconfirmedChange { work, stock, guest: None };
         for (index, (name, step)) in STEPS.into_iter().enumerate() {
             let is_chosen = self.only.is_empty() || self.only.iter().any(|word| name.contains(word));
             if index >= STEPS_UNTIL_UP && !is_chosen {
                 continue;
             }
             let began = Instant::now();
-            step(&mut trial).inspect_err(|_| trial.print_evidence()).with_context(|| {
-                format!("{name} has failed; the disk and the console's log are in {}", trial.work.display())
+            step(&mut unconfirmed).inspect_err(|_| unconfirmed.print_evidence()).with_context(|| {
+                format!("{name} has failed; the disk and the console's log are in {}", unconfirmed.work.display())
             })?;
             println!("{name:32}{:6.0} s", began.elapsed().as_secs_f64());
         }
-        trial.guest = None;
-        Ok(fs::remove_dir_all(&trial.work)?)
+        unconfirmed.guest = None;
+        Ok(fs::remove_dir_all(&unconfirmed.work)?)
     }
 }
 
-impl Trial {
+impl UnconfirmedChange {
     /// The machine, which is booted if it is off.
     fn on(&mut self) -> Result<&mut Guest> {
         let guest = self.guest.take().map_or_else(|| Guest::boot(&self.work, &self.stock), Ok)?;
@@ -121,8 +121,8 @@ impl Trial {
     }
 }
 
-fn prepare(trial: &mut Trial) -> Result<()> {
-    let guest = trial.on()?;
+fn prepare(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+    let guest = unconfirmed.on()?;
     guest.sh("test $(stat -fc %T /sys/fs/cgroup) = cgroup2fs; grep -q ^/swap /proc/swaps
         tar xf /dev/vdb; install evenkeel /usr/local/bin; install -Dm 600 -t /var/lib/evenkeel/images busybox.tar")?;
     let pid_max = greedy_pods::PID_MAX;
@@ -136,12 +136,12 @@ fn prepare(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-fn up(trial: &mut Trial) -> Result<()> {
-    trial.on()?.sh("evenkeel up --bundle bundle --timeout 30m")?;
-    trial.await_working()
+fn up(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+    unconfirmed.on()?.sh("evenkeel up --bundle bundle --timeout 30m")?;
+    unconfirmed.await_working()
 }
 
-fn limit_memory(trial: &mut Trial) -> Result<()> {
+fn limit_memory(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
     let pod = |name: &str, restarts: &str, script: &str| {
         let resources = json!({"limits": {"memory": LIMIT}});
         let container = json!({"name": name, "image": IMAGE, "args": ["sh", "-c", script], "resources": resources});
@@ -151,40 +151,41 @@ fn limit_memory(trial: &mut Trial) -> Result<()> {
     // It takes more than its limit, and less than the swap has room for.
     let greedy = pod("greedy", "Never", "exec busybox dd if=/dev/zero of=/dev/null bs=128M count=1");
     let pods = format!("{}\n{greedy}", pod("limited", "Always", "exec busybox sleep 99999"));
-    trial.on()?.until(&format!("echo '{pods}' | evenkeel kubectl apply -f -"))?;
-    let limit = trial.await_pod()?;
+    unconfirmed.on()?.until(&format!("echo '{pods}' | evenkeel kubectl apply -f -"))?;
+    let limit = unconfirmed.await_pod()?;
     ensure!(limit == LIMIT.to_string(), "the pod's memory.max is {limit}");
-    let end = trial.on()?.until("evenkeel kubectl get pod greedy -o jsonpath={..terminated.exitCode} | grep .")?;
+    let end =
+        unconfirmed.on()?.until("evenkeel kubectl get pod greedy -o jsonpath={..terminated.exitCode} | grep .")?;
     ensure!(end == "137", "a pod that took twice its limit ended with status {end}");
     Ok(())
 }
 
-fn restart_the_agent(trial: &mut Trial) -> Result<()> {
-    let before = trial.components("pid")?;
-    trial.on()?.sh("systemctl restart evenkeel")?;
-    let after = trial.components("pid")?;
+fn restart_the_agent(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+    let before = unconfirmed.components("pid")?;
+    unconfirmed.on()?.sh("systemctl restart evenkeel")?;
+    let after = unconfirmed.components("pid")?;
     ensure!(before == after, "components have restarted with the agent: {} became {}", json!(before), json!(after));
     Ok(())
 }
 
-fn cut_the_power(trial: &mut Trial) -> Result<()> {
-    trial.on()?.sh("evenkeel kubectl create configmap acknowledged; echo lost > not-synced")?;
-    trial.guest = None;
-    trial.on()?.sh("test ! -s not-synced").context("the power cut has lost nothing, so it was none")?;
-    trial.await_working()?;
-    trial.on()?.sh("evenkeel kubectl get configmap acknowledged")?;
-    trial.await_pod().map(drop)
+fn cut_the_power(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+    unconfirmed.on()?.sh("evenkeel kubectl create configmap acknowledged; echo lost > not-synced")?;
+    unconfirmed.guest = None;
+    unconfirmed.on()?.sh("test ! -s not-synced").context("the power cut has lost nothing, so it was none")?;
+    unconfirmed.await_working()?;
+    unconfirmed.on()?.sh("evenkeel kubectl get configmap acknowledged")?;
+    unconfirmed.await_pod().map(drop)
 }
 
-fn reboot(trial: &mut Trial) -> Result<()> {
-    trial.guest.take().map_or(Ok(()), Guest::shut_down)?;
-    trial.await_working()?;
-    trial.await_pod().map(drop)
+fn reboot(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+    unconfirmed.guest.take().map_or(Ok(()), Guest::shut_down)?;
+    unconfirmed.await_working()?;
+    unconfirmed.await_pod().map(drop)
 }
 
-fn reset(trial: &mut Trial) -> Result<()> {
+fn reset(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
     let started = "docker inspect --format '{{.State.StartedAt}}' $(docker ps --quiet)";
-    let guest = trial.on()?;
+    let guest = unconfirmed.on()?;
     let before = guest.sh(started)?;
     guest.sh("evenkeel reset --yes")?;
     guest.until(
@@ -197,8 +198,8 @@ fn reset(trial: &mut Trial) -> Result<()> {
     guest.sh(DOCKER_ANSWERS).map(drop)
 }
 
-fn lab(trial: &mut Trial) -> Result<()> {
-    let guest = trial.on()?;
+fn lab(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+    let guest = unconfirmed.on()?;
     let cgroups = "find /sys/fs/cgroup -type d | sort";
     guest.sh(&format!("{cgroups} > before; evenkeel lab up --bare --bundle bundle"))?;
     guest.sh("evenkeel lab exec n1 -- evenkeel up --bundle /lab/assets.bundle --timeout 30m; evenkeel lab down")?;

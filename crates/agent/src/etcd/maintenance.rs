@@ -1,72 +1,140 @@
-//! etcd's calls for hashes, alarms and space. All of them work under an alarm, but for compaction under CORRUPT.
+//! Defragments this node's etcd members, and gets them out of a full quota, as `plan::etcd_maintenance` says.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
+use evenkeel_api::layout::Layout;
+use evenkeel_config::Component;
+use evenkeel_plan::etcd::{
+    health::RepairEvent,
+    maintenance::{self, MaintenanceHistory, MaintenanceStep, ObservedUsage, Usage},
+};
+use tokio::sync::watch;
+use tracing::{info, warn};
 
 use super::{
-    Etcd,
-    api::{
-        AlarmRequest, AlarmType, CompactionRequest, HashKvRequest, HashKvResponse, Ignored, StatusResponse,
-        alarm_request::Action, kv_client::KvClient, maintenance_client::MaintenanceClient,
+    events::Notices,
+    health::{
+        Kept, Watched,
+        probes::{self, Reply},
     },
 };
-use crate::clients::Asking;
+use crate::{
+    clients::{
+        Clients, SharedClients,
+        etcd::{Etcd, api::AlarmType},
+    },
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
 
-impl StatusResponse {
-    /// Asking for the alarms themselves would be a write to the log.
-    pub fn has_alarm(&self, kind: AlarmType) -> bool {
-        self.errors.iter().any(|error| error.contains(kind.as_str_name()))
-    }
-
-    pub fn member_id(&self) -> u64 {
-        self.header.as_ref().map_or(0, |header| header.member_id)
-    }
-
-    pub fn revision(&self) -> i64 {
-        self.header.as_ref().map_or(0, |header| header.revision)
-    }
+pub struct EtcdMaintenance {
+    clients: SharedClients,
+    layout: Layout,
+    watched: watch::Receiver<Option<Watched>>,
+    notices: Notices,
+    began: Instant,
+    memories: BTreeMap<Component, MaintenanceHistory>,
 }
 
-impl Etcd {
-    /// The hash, and the revision at which it was taken. That is the newest one if `revision` is compacted, as it
-    /// stays for good in a cluster that nobody writes to.
-    pub async fn hash(&self, revision: i64) -> Result<(i64, HashKvResponse)> {
-        let (mut client, what) = (MaintenanceClient::new(self.patient.clone()), "hash etcd's keys");
-        match client.hash_kv(HashKvRequest { revision }).await {
-            Err(status) if is_compacted(&status) => {
-                let hash = client.hash_kv(HashKvRequest { revision: 0 }).await.asking(what)?.into_inner();
-                Ok((hash.header.as_ref().map_or(0, |header| header.revision), hash))
+impl Reconciler for EtcdMaintenance {
+    type Input = ();
+    type Output = Vec<String>;
+    const DOING: &'static str = "looking after etcd's space";
+    const EVERY: Duration = Duration::from_secs(4);
+
+    async fn run(&mut self, (): &(), _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
+        let watched = self.watched.borrow().clone();
+        let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else { return Ok(Vec::new()) };
+        let mut warnings = Vec::new();
+        for (&member, kept) in &watched.etcd_members {
+            let looked = self.look(&clients, member, kept).await;
+            let memory = self.memories.entry(member).or_default();
+            let Some((etcd, look)) = looked else {
+                memory.rest();
+                continue;
+            };
+            let step = maintenance::next_step(&look, memory);
+            warnings.extend(maintenance::warning(member, &look, memory));
+            if let Err(error) = take(step, member, &etcd, &look, memory, &self.notices).await {
+                warn!("{member}: {error:#}");
             }
-            hashed => Ok((revision, hashed.asking(what)?.into_inner())),
         }
-    }
-
-    /// Ends when this member has dropped the history before `revision`, whoever asked for that first.
-    pub async fn compact(&self, revision: i64) -> Result<()> {
-        match KvClient::new(self.channel.clone()).compact(CompactionRequest { revision, physical: true }).await {
-            Err(status) if is_compacted(&status) => Ok(()),
-            compacted => compacted.asking("compact etcd").map(drop),
-        }
-    }
-
-    /// The member answers nothing until it is done, and carries on if this call times out.
-    pub async fn defragment(&self) -> Result<()> {
-        MaintenanceClient::new(self.patient.clone()).defragment(Ignored {}).await.asking("defragment etcd").map(drop)
-    }
-
-    /// Lifts every alarm of this kind, whichever member it names. False: there was none left.
-    pub async fn lift_alarms(&self, kind: AlarmType) -> Result<bool> {
-        let (mut client, what) = (MaintenanceClient::new(self.channel.clone()), "lift etcd's alarm");
-        let raised = client.alarm(AlarmRequest::default()).await.asking(what)?.into_inner().alarms;
-        let mut has_lifted = false;
-        for alarm in raised.into_iter().filter(|alarm| alarm.alarm() == kind) {
-            let request =
-                AlarmRequest { action: Action::Deactivate.into(), member_id: alarm.member_id, alarm: alarm.alarm };
-            has_lifted |= !client.alarm(request).await.asking(what)?.into_inner().alarms.is_empty();
-        }
-        Ok(has_lifted)
+        Ok(warnings)
     }
 }
 
-fn is_compacted(status: &tonic::Status) -> bool {
-    status.message().contains("has been compacted")
+impl EtcdMaintenance {
+    pub fn new(
+        clients: SharedClients,
+        layout: Layout,
+        watched: watch::Receiver<Option<Watched>>,
+        notices: Notices,
+    ) -> Self {
+        Self { clients, layout, watched, notices, began: Instant::now(), memories: BTreeMap::new() }
+    }
+
+    /// Absent while it has no quorum. The others are asked only if there can be something to do.
+    async fn look(&self, clients: &Clients, member: Component, kept: &Kept) -> Option<(Etcd, ObservedUsage)> {
+        kept.lived.pid.filter(|_| !kept.paused && kept.local_member.serves())?;
+        let own = probes::ask(clients, kept, kept.client).await.filter(|own| own.serves)?;
+        let mut look = ObservedUsage {
+            at: self.began.elapsed(),
+            own: usage(&own),
+            quota: kept.quota,
+            revision: own.status.revision(),
+            has_quota_alarm: own.status.has_alarm(AlarmType::Nospace),
+            has_corruption_alarm: own.status.has_alarm(AlarmType::Corrupt),
+            ..ObservedUsage::default()
+        };
+        if look.has_quota_alarm || look.own.pays_to_defragment(look.quota) {
+            let listed = probes::in_time(own.etcd.members()).await?.members;
+            let replies = probes::ask_others(clients, kept).await;
+            let serving = || replies.iter().flatten().filter(|reply| reply.serves).map(usage);
+            let others = listed.iter().map(|other| other.id).filter(|id| *id != look.own.id);
+            look.others = others.map(|id| (id, serving().find(|usage| usage.id == id))).collect();
+            look.free = probes::disk(self.layout.etcd_directory(member)).await.free;
+        }
+        Some((own.etcd, look))
+    }
+}
+
+fn usage(reply: &Reply) -> Usage {
+    let (status, id) = (&reply.status, reply.status.member_id());
+    let (size, in_use) = (status.db_size.unsigned_abs(), status.db_size_in_use.unsigned_abs());
+    Usage { id, size, in_use, known_addresses: status.leader == id }
+}
+
+async fn take(
+    step: MaintenanceStep,
+    member: Component,
+    etcd: &Etcd,
+    look: &ObservedUsage,
+    memory: &mut MaintenanceHistory,
+    notices: &Notices,
+) -> Result<()> {
+    match step {
+        MaintenanceStep::Nothing => return Ok(()),
+        MaintenanceStep::Defragment => {}
+        MaintenanceStep::Reclaim { .. } => {
+            info!("{member} has reached its quota; dropping its history before revision {}", look.revision);
+            etcd.compact(look.revision).await?;
+        }
+        MaintenanceStep::LiftAlarm => {
+            if etcd.lift_alarms(AlarmType::Nospace).await? {
+                let notice = RepairEvent::of_quota_recovery(member, crate::unix_time());
+                info!("{}", notice.message);
+                notices.add(notice);
+            }
+        }
+    }
+    memory.tried(step, look);
+    if matches!(step, MaintenanceStep::Defragment | MaintenanceStep::Reclaim { defragments: true }) {
+        info!("defragmenting {member}, which takes {} MiB", look.own.size >> 20);
+        etcd.defragment().await?;
+        info!("defragmented {member}");
+    }
+    Ok(())
 }

@@ -8,32 +8,35 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use evenkeel_api::{
+    assets::Binary,
+    etcd::{Sockets, local_member::LocalMember},
+    layout::{Layout, RECOVERY},
+    membership::Membership,
+    node_state::NodeState,
+    record::{Entries, PREFIX, Write, generations, membership},
+};
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
-    assets::Program,
-    handover::give_up_members,
-    holding::Holding,
-    layout::Layout,
-    node_state::NodeState,
-    post::Sockets,
-    ranges::Ranges,
-    record::{self, Entries, PREFIX, Write, generations},
+    components::render,
+    membership::join_state,
+    network::ranges::Ranges,
     recovery::{
-        FOLDER, epoch, heir, quorum,
-        succession::{self, Successor},
+        epoch,
+        handover::give_up_members,
+        quorum,
+        restore_plan::{self, Successor},
+        restore_target,
     },
-    render,
-    roster::Roster,
-    standing,
-    volumes::inventory::BackedUp,
+    storage::inventory::BackedUp,
 };
 
-use super::{Asker, Handover, Private, Workshop, asking::roster_in, handover, log::Log};
+use super::{Asker, Handover, Private, ScratchEtcd, handover, log::Log, survey::membership_in};
 use crate::{clients::set_up_tls, unix_time};
 
-/// The old steward's lease would hold up the first repair.
-const STEWARD: &str = "/evenkeel/steward/";
+/// The old leader's lease would hold up the first repair.
+const LEADER: &str = "/evenkeel/steward/";
 /// etcd takes 128 in one transaction.
 const WRITES_AT_ONCE: usize = 100;
 
@@ -48,22 +51,23 @@ pub struct Draft {
 }
 
 /// The change to the record, decided and not yet written.
-pub struct Succession {
-    pub before: Roster,
-    pub after: Roster,
+pub struct RestorePlan {
+    pub before: Membership,
+    pub after: Membership,
     /// The epoch of each node that answered, with its name.
     pub heard: Vec<(String, u32)>,
     found: Entries,
 }
 
 impl Draft {
-    /// `node` has its programs in the store.
+    /// `node` has its binaries in the store.
     pub fn new(layout: Layout, node: NodeState, secrets: Secrets) -> Result<Self> {
         set_up_tls();
-        let (generation, _) = node.runnable().context("this node has no programs yet")?;
+        let (generation, _) = node.generations.runnable().context("this node has no binaries yet")?;
         let rendered = render::preview(&generation.config, generation.document, &node.identity, node.role);
-        let posts = rendered.map_err(|_| anyhow!("the stored config cannot be rendered"))?.posts.into_iter();
-        let permanent = posts.filter(|(component, _)| !matches!(component, Component::Auxiliary(_)));
+        let etcd_members =
+            rendered.map_err(|_| anyhow!("the stored config cannot be rendered"))?.etcd_members.into_iter();
+        let permanent = etcd_members.filter(|(component, _)| !matches!(component, Component::Auxiliary(_)));
         let sockets = permanent.filter_map(|(component, sockets)| Some((component.etcd_cluster()?, sockets))).collect();
         Ok(Self { layout, node, secrets, sockets, made: BTreeMap::new(), emptied: BTreeSet::new() })
     }
@@ -79,12 +83,12 @@ impl Draft {
 
     pub async fn take_snapshot(&mut self, cluster: EtcdCluster, snapshot: &Path) -> Result<()> {
         let peer_url = self.sockets.get(&cluster).with_context(|| format!("this node has no {cluster}"))?.peer_url();
-        let private = self.workshop(cluster)?.rebuild(snapshot, &self.node.identity.name, &peer_url).await?;
+        let private = self.scratch_etcd(cluster)?.rebuild(snapshot, &self.node.identity.name, &peer_url).await?;
         self.made.insert(cluster, private);
         Ok(())
     }
 
-    /// Has a datastore founded again, as a backup from before its founding calls for.
+    /// Has a datastore bootstrapped again, as a backup from before its bootstrap calls for.
     pub fn take_nothing(&mut self, cluster: EtcdCluster) {
         self.emptied.insert(cluster);
     }
@@ -94,7 +98,7 @@ impl Draft {
     pub async fn take_survivor(&mut self, cluster: EtcdCluster) -> Result<u64> {
         let (mut readable, mut faults) = (Vec::new(), Vec::new());
         for component in quorum::survivors(&self.node, cluster) {
-            let member = self.layout.etcd_folder(component).join("member");
+            let member = self.layout.etcd_directory(component).join("member");
             match Log::read(&member) {
                 Ok(log) => readable.push((Reverse(log.reach()), component, member)),
                 Err(error) => faults.push(format!("{component}: {error:#}")),
@@ -102,7 +106,7 @@ impl Draft {
         }
         readable.sort();
         for (Reverse((_, index)), component, member) in readable {
-            match self.workshop(cluster)?.salvage(&member).await {
+            match self.scratch_etcd(cluster)?.salvage(&member).await {
                 Ok(snapshot) => return self.take_snapshot(cluster, &snapshot).await.map(|()| index),
                 Err(error) => faults.push(format!("{component}: {error:#}")),
             }
@@ -119,34 +123,35 @@ impl Draft {
         super::volumes::read(&self.main()?.etcd).await
     }
 
-    /// Decides on the new epoch and roster, from the record in the new main etcd. `present` is the roster of today.
-    pub async fn succession(&self, predecessor: Option<&str>, present: Option<&Roster>) -> Result<Succession> {
+    /// Decides on the new epoch and membership, from the record in the new main etcd. `present` is the membership of today.
+    pub async fn restore_plan(&self, predecessor: Option<&str>, present: Option<&Membership>) -> Result<RestorePlan> {
         let found = self.main()?.etcd.list(PREFIX).await?;
-        let before = roster_in(&found, &self.node)?;
+        let before = membership_in(&found, &self.node)?;
         let heard = self.asker().epochs(&Vec::from_iter(present.into_iter().chain([&before]))).await;
-        let known = present.iter().map(|roster| roster.epoch).fold(before.epoch.max(epoch::of(&self.node)), u32::max);
-        let cluster = &self.node.desired.config.cluster;
-        let profile = standing::first_profile(&self.node).context("the stored config cannot be rendered")?;
+        let known =
+            present.iter().map(|membership| membership.epoch).fold(before.epoch.max(epoch::of(&self.node)), u32::max);
+        let cluster = &self.node.generations.desired.config.cluster;
+        let profile = join_state::first_profile(&self.node).context("the stored config cannot be rendered")?;
         let successor = Successor {
-            member: standing::founding_member(&self.node, profile)?,
+            member: join_state::bootstrap_member(&self.node, profile)?,
             predecessor,
             ranges: Ranges::of(&cluster.network).map_err(|problem| anyhow!(problem.message))?,
             certificate_lifetime: cluster.certificates.lifetime.0,
         };
         let (mut after, now) = (before.clone(), unix_time());
-        succession::begin(&mut after, epoch::next(known, heard.iter().map(|(_, epoch)| *epoch), now), successor, now)
+        restore_plan::begin(&mut after, epoch::next(known, heard.iter().map(|(_, epoch)| *epoch), now), successor, now)
             .map_err(|why| anyhow!("{}; {}", why.message, why.hint.unwrap_or_default()))?;
-        self.seat(&mut after);
-        Ok(Succession { before, after, heard, found })
+        self.added_member(&mut after);
+        Ok(RestorePlan { before, after, heard, found })
     }
 
     /// Writes the succession to the new main etcd, which nobody is served by yet.
-    pub async fn begin_epoch(&mut self, Succession { before, after, found, .. }: &Succession) -> Result<Handover> {
-        let (etcd, own) = (self.main()?.etcd.clone(), heir::generation_of(&self.node));
+    pub async fn begin_epoch(&mut self, RestorePlan { before, after, found, .. }: &RestorePlan) -> Result<Handover> {
+        let (etcd, own) = (self.main()?.etcd.clone(), restore_target::generation_of(&self.node));
         let mut writes = generations::begin_epoch(found, after.epoch, own, &self.secrets)?;
-        writes.extend(record::roster::change(found, before, after)?);
+        writes.extend(membership::change(found, before, after)?);
         // Its lease may run out at any moment, so the key's removal stands alone and need not succeed.
-        for (key, entry) in found.iter().filter(|(key, _)| key.starts_with(STEWARD)) {
+        for (key, entry) in found.iter().filter(|(key, _)| key.starts_with(LEADER)) {
             etcd.commit(vec![Write { key: key.clone(), seen_revision: entry.revision, value: None }]).await?;
         }
         for some in writes.chunks(WRITES_AT_ONCE) {
@@ -160,11 +165,11 @@ impl Draft {
         let etcd = self.asker().main_etcd().await?;
         loop {
             let found = etcd.list(PREFIX).await?;
-            let before = roster_in(&found, &self.node)?;
+            let before = membership_in(&found, &self.node)?;
             ensure!(before.epoch == epoch::of(&self.node), "the cluster has been restored meanwhile");
             let mut after = before.clone();
-            self.seat(&mut after);
-            let writes = record::roster::change(&found, &before, &after)?;
+            self.added_member(&mut after);
+            let writes = membership::change(&found, &before, &after)?;
             if writes.is_empty() {
                 return self.handover(&found);
             }
@@ -172,26 +177,27 @@ impl Draft {
         }
     }
 
-    fn seat(&self, roster: &mut Roster) {
+    fn added_member(&self, membership: &mut Membership) {
         for (cluster, sockets) in &self.sockets {
             if let Some(private) = self.made.get(cluster) {
-                succession::seat_alone(roster, &self.node.id, *cluster, *sockets, &private.member_id);
+                restore_plan::make_sole_member(membership, &self.node.id, *cluster, *sockets, &private.member_id);
             }
         }
-        self.emptied.iter().for_each(|cluster| succession::forget(roster, *cluster));
+        self.emptied.iter().for_each(|cluster| restore_plan::forget(membership, *cluster));
     }
 
     /// Stops the new members, so that their data can be moved.
     fn handover(&mut self, found: &Entries) -> Result<Handover> {
-        let roster = roster_in(found, &self.node)?;
-        let me = roster.members.get(&self.node.id).context("this node is no member of the cluster any more")?;
+        let membership = membership_in(found, &self.node)?;
+        let me = membership.members.get(&self.node.id).context("this node is no member of the cluster any more")?;
         let mut node = self.node.clone();
         let anew = |cluster| self.made.contains_key(&cluster) || self.emptied.contains(&cluster);
-        give_up_members(&mut node.holdings, anew);
+        give_up_members(&mut node.etcd.local_members, anew);
         let made = std::mem::take(&mut self.made);
-        let restored = made.iter().map(|(cluster, it)| (cluster.component(), Holding::restored(it.member_id.clone())));
-        node.holdings.extend(restored);
-        heir::take_up(&mut node, roster.share_of(me));
+        let restored =
+            made.iter().map(|(cluster, it)| (cluster.component(), LocalMember::restored(it.member_id.clone())));
+        node.etcd.local_members.extend(restored);
+        restore_target::take_up(&mut node, membership.view_of(me));
         let components = |clusters: Vec<&EtcdCluster>| clusters.into_iter().map(|it| it.component()).collect();
         let (replaced, emptied) = (components(made.keys().collect()), components(self.emptied.iter().collect()));
         Ok(Handover { node, secrets: self.secrets.clone(), replaced, emptied })
@@ -201,25 +207,25 @@ impl Draft {
         self.made.get(&EtcdCluster::Main).context("there is no data for the main etcd")
     }
 
-    fn workshop(&self, cluster: EtcdCluster) -> Result<Workshop> {
-        let (_, assets) = self.node.runnable().context("this node has no programs")?;
+    fn scratch_etcd(&self, cluster: EtcdCluster) -> Result<ScratchEtcd> {
+        let (_, assets) = self.node.generations.runnable().context("this node has no binaries")?;
         let find = |wanted: &str| {
             let found = assets.files().find(|(name, _)| *name == wanted);
             found.map(|(name, asset)| self.layout.asset(asset.sha256, name))
         };
-        let folder = self.layout.etcd_folder(cluster.component());
-        if !folder.is_dir() {
-            evenkeel_host::files::ensure_dir(&folder, 0o700)?;
+        let directory = self.layout.etcd_directory(cluster.component());
+        if !directory.is_dir() {
+            evenkeel_host::files::ensure_dir(&directory, 0o700)?;
         }
-        Ok(Workshop {
-            folder: self.work_folder(cluster),
-            etcd: find(Program::Etcd.name()).context("this node has no etcd")?,
-            restorer: find("etcdutl").or(find(Program::Etcdctl.name())).context("this node has no etcdctl")?,
+        Ok(ScratchEtcd {
+            directory: self.work_directory(cluster),
+            etcd: find(Binary::Etcd.name()).context("this node has no etcd")?,
+            restorer: find("etcdutl").or(find(Binary::Etcdctl.name())).context("this node has no etcdctl")?,
         })
     }
 
-    fn work_folder(&self, cluster: EtcdCluster) -> PathBuf {
-        self.layout.etcd_folder(cluster.component()).join(FOLDER)
+    fn work_directory(&self, cluster: EtcdCluster) -> PathBuf {
+        self.layout.etcd_directory(cluster.component()).join(RECOVERY)
     }
 }
 
@@ -231,9 +237,9 @@ impl Drop for Draft {
         }
         for cluster in self.clusters() {
             // The next run clears whatever this leaves.
-            let _ = super::workshop::remove(&self.work_folder(cluster));
+            let _ = super::scratch_etcd::remove(&self.work_directory(cluster));
             if !self.layout.node_file().exists() {
-                let _ = fs::remove_dir(self.layout.etcd_folder(cluster.component()));
+                let _ = fs::remove_dir(self.layout.etcd_directory(cluster.component()));
             }
         }
     }

@@ -7,19 +7,18 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
+use evenkeel_api::{
+    layout::{self, Layout, RECOVERY},
+    node_state::NodeState,
+};
 use evenkeel_config::Component;
 use evenkeel_host::{facts::names_in, files, process, service};
 use evenkeel_pki::Secrets;
-use evenkeel_plan::{
-    handover,
-    layout::{self, Layout},
-    node_state::NodeState,
-    recovery::FOLDER,
-};
+use evenkeel_plan::recovery::handover;
 use serde::{Deserialize, Serialize};
 
-use super::workshop::{RESULT, remove};
-use crate::{etcd_folder, stored};
+use super::scratch_etcd::{RESULT, remove};
+use crate::{etcd::data_directory, node::stored};
 
 const FORMAT: u32 = 1;
 /// None of what is stopped here has anything to save, and without a quorum some would wait long to say goodbye.
@@ -43,12 +42,12 @@ struct Stored<T> {
 }
 
 fn journal(layout: &Layout) -> PathBuf {
-    layout.node_folder().join("handover.json")
+    layout.node_directory().join("handover.json")
 }
 
 /// An empty file. It is there from a handover until its command has seen the node work.
 fn unverified(layout: &Layout) -> PathBuf {
-    layout.node_folder().join("handover.unverified")
+    layout.node_directory().join("handover.unverified")
 }
 
 /// Also true if that cannot be told, as the new data must then stay.
@@ -100,16 +99,16 @@ impl Handover {
         note_verified(layout)?;
         files::ensure_file(&unverified(layout), b"", 0o600)?;
         let mut shelved = Vec::new();
-        let mut shelve = |member| etcd_folder::shelve(layout, member, u32::MAX).map(|place| shelved.extend(place));
+        let mut shelve = |member| data_directory::shelve(layout, member, u32::MAX).map(|place| shelved.extend(place));
         self.emptied.iter().try_for_each(|member| shelve(*member))?;
         for &member in &self.replaced {
-            let folder = layout.etcd_folder(member);
-            let (new, place) = (folder.join(FOLDER).join(RESULT), folder.join("member"));
+            let directory = layout.etcd_directory(member);
+            let (new, place) = (directory.join(RECOVERY).join(RESULT), directory.join("member"));
             if files::exists(&new)? {
                 shelve(member)?;
-                etcd_folder::rename(&new, &place)?;
+                data_directory::rename(&new, &place)?;
             }
-            remove(&folder.join(FOLDER))?;
+            remove(&directory.join(RECOVERY))?;
         }
         stored::save_secrets(layout, &self.secrets)?;
         Ok(shelved)
@@ -141,9 +140,9 @@ mod tests {
 
     #[test]
     fn a_newer_handover_is_refused_as_such_and_kept() {
-        let folder = tempfile::tempdir().unwrap();
-        let layout = Layout { state: folder.path().into(), etcd: folder.path().join("etcd") };
-        fs::create_dir(layout.node_folder()).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let layout = Layout { state: directory.path().into(), etcd: directory.path().join("etcd") };
+        fs::create_dir(layout.node_directory()).unwrap();
         fs::write(journal(&layout), r#"{"format": 2}"#).unwrap();
         let refusal = finish(&layout).unwrap_err().to_string();
         assert!(refusal.ends_with("was written by another evenkeel, in format 2; use that one"), "{refusal}");

@@ -67,14 +67,14 @@ pub struct Log {
 }
 
 impl Log {
-    /// `member` is the folder that holds `wal`.
+    /// `member` is the directory that holds `wal`.
     pub fn read(member: &Path) -> Result<Self> {
-        let folder = member.join("wal");
-        let found = fs::read_dir(&folder).with_context(|| format!("cannot read {}", folder.display()))?;
+        let directory = member.join("wal");
+        let found = fs::read_dir(&directory).with_context(|| format!("cannot read {}", directory.display()))?;
         let mut files = found.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
         files.retain(|path| path.extension().is_some_and(|ending| ending == "wal"));
         files.sort();
-        let last_file = files.last().with_context(|| format!("{} holds no log", folder.display()))?.clone();
+        let last_file = files.last().with_context(|| format!("{} holds no log", directory.display()))?.clone();
         let mut log = Self { last_file, ..Self::default() };
         // The last file may have been begun just now. etcd checks the earlier ones that it needs.
         for path in &files[files.len().saturating_sub(2)..] {

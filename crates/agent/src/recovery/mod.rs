@@ -3,15 +3,23 @@
 //! A [`Draft`] makes the new data beside the old, and changes nothing. The [`Handover`] is then stored in one write,
 //! after which whoever comes next completes it: the command, its next run, or the agent at its start.
 
-mod asking;
+pub mod backup;
 mod draft;
+pub mod epoch;
 mod handover;
 mod log;
+pub mod receipts;
+pub mod record_check;
+pub mod regression;
 mod revision;
+pub mod scheduled_backups;
+mod scratch_etcd;
+mod survey;
 mod volumes;
-mod workshop;
 
-pub use asking::Asker;
-pub use draft::{Draft, Succession};
-pub use handover::{Handover, finish, is_unfinished, is_unverified, note_verified, stop};
-pub use workshop::{Private, Workshop};
+pub use self::{
+    draft::{Draft, RestorePlan},
+    handover::{Handover, finish, is_unfinished, is_unverified, note_verified, stop},
+    scratch_etcd::{Private, ScratchEtcd},
+    survey::Asker,
+};

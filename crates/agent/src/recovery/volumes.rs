@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use evenkeel_plan::volumes::{inventory::BackedUp, node::Location};
+use evenkeel_api::volumes::Location;
+use evenkeel_plan::storage::inventory::BackedUp;
 use prost::Message;
 
-use crate::etcd::Etcd;
+use crate::clients::etcd::Etcd;
 
 const PREFIX: &str = "/registry/persistentvolumes/";
 const MAGIC: &[u8] = b"k8s\0";

@@ -1,15 +1,16 @@
-//! One file with every program, for an air gap.
+//! One file with every binary, for an air gap.
 //!
-//! It is a plain tar archive of `evenkeel-bundle.json` and one `sha256/DIGEST.zst` for each program. Compressing
+//! It is a plain tar archive of `evenkeel-bundle.json` and one `sha256/DIGEST.zst` for each binary. Compressing
 //! them one by one lets a node unpack on all its cores, and skip what it has.
 
 mod read;
-mod write;
+pub mod write;
 
-use evenkeel_plan::assets::AssetSet;
-pub(crate) use read::{is_replaced, unpack};
+use evenkeel_api::assets::AssetSet;
 use serde::{Deserialize, Serialize};
-pub use write::write;
+
+pub(crate) use self::read::{is_replaced, unpack};
+pub use self::write::write;
 
 const MANIFEST: &str = "evenkeel-bundle.json";
 const VERSION: u64 = 1;

@@ -9,8 +9,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use evenkeel_api::assets::{Arch, Asset, AssetSet, Binary, Source};
 use evenkeel_config::{Sha256, Version};
-use evenkeel_plan::assets::{Arch, Asset, AssetSet, Program, Source};
 use url::Url;
 
 use super::{MANIFEST, Manifest, VERSION, member};
@@ -61,15 +61,15 @@ pub(crate) fn unpack(
     let mut files: Vec<_> = bundle.set.files().collect();
     files.sort_by_key(|(_, asset)| Reverse(asset.size));
     let confirmed = job.each(&files, |&(name, asset)| {
-        if !intake.store.has_program(name, asset) {
+        if !intake.store.has_binary(name, asset) {
             bundle.extract(job, intake, name, asset)?;
         }
         Ok((name, version::confirm(job, intake, name, asset, arch)?))
     })?;
     let confirmed = BTreeMap::from_iter(confirmed);
     let mut set = bundle.set.clone();
-    for (program, asset) in &mut set.programs {
-        asset.version = confirmed.get(program.name()).map_or(asset.version, |confirmed| confirmed.version);
+    for (binary, asset) in &mut set.binaries {
+        asset.version = confirmed.get(binary.name()).map_or(asset.version, |confirmed| confirmed.version);
     }
     let unpacked = Unpacked { manifest: bundle.manifest, set: set.clone() };
     Index::update(intake.store, |index| drop(index.bundles.insert(key, unpacked)))?;
@@ -132,7 +132,7 @@ impl Span {
 }
 
 impl Bundle {
-    /// Reads the manifest and the table of members, and none of the programs.
+    /// Reads the manifest and the table of members, and none of the binaries.
     fn open(path: &Path, name: String) -> Result<Self> {
         let not_a_bundle = |why: &str| {
             Error::lasting(format!("{name} is not an evenkeel bundle: {why}"))
@@ -140,7 +140,7 @@ impl Bundle {
         };
         match Format::of(download::open_regular(path)?).cannot("read", path)?.0 {
             Format::Tar => {}
-            Format::Program => return Err(not_a_bundle("it is a program")),
+            Format::Binary => return Err(not_a_bundle("it is a binary")),
             Format::Other(what) => return Err(not_a_bundle(&format!("it is {what}"))),
             Format::Gzip | Format::Zstd => {
                 return Err(not_a_bundle("it is compressed").with_hint("if it is a compressed bundle, decompress it"));
@@ -166,7 +166,7 @@ impl Bundle {
         if staged.content != asset.into() {
             return Err(broken(&"does not match its digest"));
         }
-        intake.add_program(staged, name, asset.version).map(drop)
+        intake.add_binary(staged, name, asset.version).map(drop)
     }
 }
 
@@ -194,9 +194,9 @@ fn parse_manifest(name: &str, bytes: &[u8]) -> Result<AssetSet> {
             .with_hint("use that release here, or make the bundle with this one"));
     }
     let Manifest { assets: set, .. } = serde_json::from_value(json).map_err(unreadable)?;
-    let programs = Program::ALL.into_iter().filter(|program| !set.programs.contains_key(program)).map(Program::name);
+    let binaries = Binary::ALL.into_iter().filter(|binary| !set.binaries.contains_key(binary)).map(Binary::name);
     let plugins = REQUIRED_CNI_PLUGINS.into_iter().filter(|plugin| !set.cni_plugins.contains_key(*plugin));
-    if let Some(missing) = programs.chain(plugins).next() {
+    if let Some(missing) = binaries.chain(plugins).next() {
         return Err(damaged(name, format_args!("it lists no {missing}")));
     }
     let odd = set.files().map(|(file, _)| file.to_owned()).find(|file| !is_plain_name(file));

@@ -7,9 +7,9 @@ use std::{
     path::Path,
 };
 
+use evenkeel_api::assets::AssetSet;
 use evenkeel_config::Sha256;
 use evenkeel_host::files;
-use evenkeel_plan::assets::AssetSet;
 
 use super::{MANIFEST, Manifest, VERSION, member};
 use crate::{
@@ -29,7 +29,7 @@ pub fn write(store: &Store, set: &AssetSet, output: &Path, observer: &dyn Observ
     let job = Job::new(observer, Pace::default());
     let intake = store.intake(&job)?;
     if !store.is_intact(set) {
-        return Err(Error::lasting("the programs to bundle are missing or damaged"));
+        return Err(Error::lasting("the binaries to bundle are missing or damaged"));
     }
     job.working(format!("packing {}", output.display()));
     let members: BTreeMap<_, _> = set.files().map(|(name, asset)| (asset.sha256, store.path(asset, name))).collect();

@@ -1,4 +1,4 @@
-//! What a program needs beside it in an image.
+//! What a binary needs beside it in an image.
 
 use std::{
     fs::File,
@@ -8,7 +8,7 @@ use std::{
     process::Command,
 };
 
-use evenkeel_plan::assets::Arch;
+use evenkeel_api::assets::Arch;
 
 use crate::error::{Cannot, Error, Result};
 
@@ -23,7 +23,7 @@ const RESOLVER_LIBRARIES: [&str; 3] = ["libnss_files.so.2", "libnss_dns.so.2", "
 pub(crate) struct Elf {
     /// `None` for any that Kubernetes nodes of ours do not run on.
     pub arch: Option<Arch>,
-    /// `None` for a static program, even a position-independent one, which has a dynamic segment to relocate itself.
+    /// `None` for a static binary, even a position-independent one, which has a dynamic segment to relocate itself.
     pub loader: Option<PathBuf>,
     needs_libraries: bool,
 }
@@ -40,7 +40,7 @@ impl Elf {
             (b"\x7fELF\x02\x01", 62) => Arch::Amd64,
             (b"\x7fELF\x02\x01", 183) => Arch::Arm64,
             ([0x7f, b'E', b'L', b'F', ..], _) => return Ok(Self::default()),
-            _ => return Err(io::Error::new(ErrorKind::InvalidData, "it is not an ELF program")),
+            _ => return Err(io::Error::new(ErrorKind::InvalidData, "it is not an ELF binary")),
         };
         let mut elf = Self { arch: Some(arch), ..Self::default() };
         for segment in read(number(&header[32..40]), number(&header[56..58]) * 56)?.chunks_exact(56) {
@@ -54,15 +54,15 @@ impl Elf {
         Ok(elf)
     }
 
-    /// Each library's name and its file on this host, as the program's own loader finds them.
-    pub fn libraries(&self, program: &Path) -> Result<Vec<(String, PathBuf)>> {
-        // Go's position-independent programs have a loader but no libraries, and glibc's crashes on listing those.
+    /// Each library's name and its file on this host, as the binary's own loader finds them.
+    pub fn libraries(&self, binary: &Path) -> Result<Vec<(String, PathBuf)>> {
+        // Go's position-independent binaries have a loader but no libraries, and glibc's crashes on listing those.
         let Some(loader) = self.loader.as_ref().filter(|_| self.needs_libraries) else { return Ok(Vec::new()) };
         let mut command = Command::new(loader);
-        let listed = command.arg("--list").arg(program).env_remove("LD_PRELOAD").output().cannot("run", loader)?;
+        let listed = command.arg("--list").arg(binary).env_remove("LD_PRELOAD").output().cannot("run", loader)?;
         if !listed.status.success() {
             let why = String::from_utf8_lossy(&listed.stderr);
-            return Err(Error::lasting(format!("cannot list the libraries of {}: {}", program.display(), why.trim())));
+            return Err(Error::lasting(format!("cannot list the libraries of {}: {}", binary.display(), why.trim())));
         }
         let mut libraries = libraries_in(&String::from_utf8_lossy(&listed.stdout));
         if let Some((_, libc)) = libraries.iter().find(|(name, _)| name == "libc.so.6").cloned() {
@@ -94,8 +94,8 @@ mod tests {
 
     const DT_RELA: u64 = 7;
 
-    /// An amd64 program with these segments, each a type and its content.
-    fn program(segments: &[(u64, Vec<u8>)]) -> NamedTempFile {
+    /// An amd64 binary with these segments, each a type and its content.
+    fn binary(segments: &[(u64, Vec<u8>)]) -> NamedTempFile {
         let mut bytes = vec![0_u8; 64 + 56 * segments.len()];
         bytes[..6].copy_from_slice(b"\x7fELF\x02\x01");
         bytes[18] = 62;
@@ -116,17 +116,17 @@ mod tests {
     }
 
     #[test]
-    fn a_static_position_independent_program_needs_nothing_beside_it() {
-        let file = program(&[dynamic(DT_RELA)]);
+    fn a_static_position_independent_binary_needs_nothing_beside_it() {
+        let file = binary(&[dynamic(DT_RELA)]);
         let elf = Elf::read(file.path()).unwrap();
         assert_eq!((elf.arch, elf.loader.as_deref()), (Some(Arch::Amd64), None));
         assert!(elf.libraries(file.path()).unwrap().is_empty());
     }
 
     #[test]
-    fn a_loader_is_asked_only_about_a_program_that_needs_libraries() {
+    fn a_loader_is_asked_only_about_a_binary_that_needs_libraries() {
         for (tag, is_asked) in [(DT_RELA, false), (DT_NEEDED, true)] {
-            let file = program(&[(PT_INTERP, b"/absent/loader\0".to_vec()), dynamic(tag)]);
+            let file = binary(&[(PT_INTERP, b"/absent/loader\0".to_vec()), dynamic(tag)]);
             let elf = Elf::read(file.path()).unwrap();
             assert_eq!(elf.loader.as_deref(), Some(Path::new("/absent/loader")));
             assert_eq!(elf.libraries(file.path()).is_err(), is_asked);

@@ -1,14 +1,14 @@
 //! The images that every node needs, built from its own programs so that it starts with no registry.
 
-pub(crate) mod elf;
+pub mod elf;
 pub mod oci;
 
 use std::path::{Path, PathBuf};
 
+use evenkeel_api::assets::{AssetSet, Binary};
 use evenkeel_config::Sha256;
-use evenkeel_plan::assets::{AssetSet, Program};
-use oci::Builder;
 
+use self::oci::Builder;
 use crate::{
     digest::{Content, Hashing},
     error::{Cannot, Error, Result},
@@ -16,10 +16,10 @@ use crate::{
     store::{Staged, Store},
 };
 
-/// Its name is in containerd's config, so it changes only when the program's behaviour does.
+/// Its name is in containerd's config, so it changes only when the binary's behaviour does.
 pub const PAUSE: &str = "localhost/evenkeel/pause:1";
-/// A static program for the host's architecture.
-pub const PAUSE_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
+/// A static binary for the host's architecture.
+pub const PAUSE_BINARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
 /// Numeric, so that the kubelet can check `runAsNonRoot`.
 const USER: &str = "65535:65535";
 pub(crate) const ARCHIVE_MODE: u32 = 0o644;
@@ -38,20 +38,20 @@ pub struct BuiltIn {
 }
 
 /// Builds the archives that the store lacks. A repeat hashes `evenkeel_program` and its libraries, and writes nothing.
-pub fn built_in(store: &Store, set: &AssetSet, evenkeel_program: &Path) -> Result<BuiltIn, Error> {
+pub fn built_in(store: &Store, set: &AssetSet, evenkeel_binary: &Path) -> Result<BuiltIn, Error> {
     let base = || Builder::new().user(USER);
-    let pause = base().bytes("/pause", PAUSE_PROGRAM, 0o755).entrypoint(&["/pause"]);
+    let pause = base().bytes("/pause", PAUSE_BINARY, 0o755).entrypoint(&["/pause"]);
 
     // The loader is given the path, and would take /proc/self for itself. The link is kept: it outlasts the file.
-    let evenkeel = match evenkeel_program.strip_prefix("/proc/self") {
-        Ok(rest) => Path::new("/proc/self").canonicalize().cannot("find", evenkeel_program)?.join(rest),
-        Err(_) => evenkeel_program.canonicalize().cannot("find", evenkeel_program)?,
+    let evenkeel = match evenkeel_binary.strip_prefix("/proc/self") {
+        Ok(rest) => Path::new("/proc/self").canonicalize().cannot("find", evenkeel_binary)?.join(rest),
+        Err(_) => evenkeel_binary.canonicalize().cannot("find", evenkeel_binary)?,
     };
-    let helper = base().program("/evenkeel", &evenkeel)?.entrypoint(&["/evenkeel", "helper"]);
-    let helper = helper.bytes("/etc/nsswitch.conf", "hosts: files dns\n", 0o644).folder("/tmp", 0o1777);
+    let helper = base().binary("/evenkeel", &evenkeel)?.entrypoint(&["/evenkeel", "helper"]);
+    let helper = helper.bytes("/etc/nsswitch.conf", "hosts: files dns\n", 0o644).directory("/tmp", 0o1777);
 
-    let dns = set.programs.get(&Program::Coredns).ok_or_else(|| Error::lasting("the assets lack coredns"))?;
-    let coredns = base().known_program("/coredns", &store.path(dns, Program::Coredns.name()), Some(dns.sha256));
+    let dns = set.binaries.get(&Binary::Coredns).ok_or_else(|| Error::lasting("the assets lack coredns"))?;
+    let coredns = base().known_binary("/coredns", &store.path(dns, Binary::Coredns.name()), Some(dns.sha256));
     let coredns = coredns.map_err(|error| error.at(Some("assets.programs.coredns".into())))?.entrypoint(&["/coredns"]);
 
     // One Deployment names it for all nodes, so the host's loader, which is in the image, must not be in the name.

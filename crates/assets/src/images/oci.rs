@@ -7,8 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use evenkeel_api::assets::Arch;
 use evenkeel_config::Sha256;
-use evenkeel_plan::assets::Arch;
 use serde_json::{Value, json};
 
 use super::elf::Elf;
@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
-const LIBRARY_FOLDER: &str = "/lib";
+const LIBRARY_DIRECTORY: &str = "/lib";
 /// Raise it when the same inputs would give another image.
 const RECIPE_VERSION: u32 = 2;
 
@@ -29,7 +29,7 @@ enum Entry {
     /// With its digest, if that is known.
     File(PathBuf, Option<Sha256>),
     Link(String),
-    Folder(u32),
+    Directory(u32),
 }
 
 /// An image for the host's architecture. Paths in it are absolute, and everything is owned by root.
@@ -82,20 +82,20 @@ impl Builder {
         self.with(path, Entry::Link(target.into()))
     }
 
-    pub fn folder(self, path: &str, mode: u32) -> Self {
-        self.with(path, Entry::Folder(mode))
+    pub fn directory(self, path: &str, mode: u32) -> Self {
+        self.with(path, Entry::Directory(mode))
     }
 
-    /// Adds an ELF program of this host, with its loader and libraries if it has any.
-    pub fn program(self, path: &str, from: &Path) -> Result<Self, Error> {
-        self.known_program(path, from, None)
+    /// Adds an ELF binary of this host, with its loader and libraries if it has any.
+    pub fn binary(self, path: &str, from: &Path) -> Result<Self, Error> {
+        self.known_binary(path, from, None)
     }
 
-    pub(super) fn known_program(mut self, path: &str, from: &Path, sha256: Option<Sha256>) -> Result<Self> {
+    pub(super) fn known_binary(mut self, path: &str, from: &Path, sha256: Option<Sha256>) -> Result<Self> {
         let elf = Elf::read(from).cannot("make an image of", from)?;
         for (name, file) in elf.libraries(from)? {
-            self = self.with(&format!("{LIBRARY_FOLDER}/{name}"), Entry::File(file, None));
-            self = self.env("LD_LIBRARY_PATH", LIBRARY_FOLDER);
+            self = self.with(&format!("{LIBRARY_DIRECTORY}/{name}"), Entry::File(file, None));
+            self = self.env("LD_LIBRARY_PATH", LIBRARY_DIRECTORY);
         }
         if let Some(loader) = elf.loader {
             self = self.with(&loader.to_string_lossy(), Entry::File(loader.clone(), None));
@@ -106,7 +106,7 @@ impl Builder {
     fn with(mut self, path: &str, entry: Entry) -> Self {
         let path = path.trim_start_matches('/');
         for (slash, _) in path.match_indices('/') {
-            self.entries.entry(path[..slash].into()).or_insert(Entry::Folder(0o755));
+            self.entries.entry(path[..slash].into()).or_insert(Entry::Directory(0o755));
         }
         self.entries.insert(path.into(), entry);
         self
@@ -121,7 +121,7 @@ impl Builder {
                 Entry::File(_, Some(sha256)) => json!([path, sha256]),
                 Entry::File(from, None) => json!([path, sha256_of_file(from).cannot("read", from)?]),
                 Entry::Link(target) => json!([path, "link", target]),
-                Entry::Folder(mode) => json!([path, mode]),
+                Entry::Directory(mode) => json!([path, mode]),
             });
         }
         Ok(Content::of(&canonical(json!([RECIPE_VERSION, Arch::HOST, self.settings(), entries]))).sha256)
@@ -186,7 +186,7 @@ impl Builder {
                     )
                 }
                 Entry::Link(target) => tar.append_link(&mut special(tar::EntryType::Symlink, 0o777), path, target),
-                Entry::Folder(mode) => {
+                Entry::Directory(mode) => {
                     tar.append_data(&mut special(tar::EntryType::Directory, *mode), path, io::empty())
                 }
             }?;

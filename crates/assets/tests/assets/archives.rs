@@ -1,34 +1,34 @@
-//! What a program's own URL may lead to.
+//! What a binary's own URL may lead to.
 
 use std::{fs, time::Duration};
 
+use evenkeel_api::assets::Binary;
 use evenkeel_config::{Artifact, Download};
-use evenkeel_plan::assets::Program;
 
 use crate::fixture::{Fixture, gzip, script, sha256, tar, walk};
 
 #[test]
-fn a_program_is_found_however_it_is_packed() {
-    let program = script("the one");
+fn a_binary_is_found_however_it_is_packed() {
+    let binary = script("the one");
     let archive = tar(&[
         ("./._kubelet", b"\0\x05\x16\x07".into()),
         ("etc/init.d/kubelet", script("an init script")),
         ("usr/share/completions/kubelet", script("a completion script")),
         ("docs/kubelet", b"text".into()),
-        ("./kubernetes/node/bin/kubelet", program.clone()),
+        ("./kubernetes/node/bin/kubelet", binary.clone()),
     ]);
     let in_two_members = [gzip(&archive[..1000]), gzip(&archive[1000..])].concat();
     let zstd = zstd::encode_all(&archive[..], 1).unwrap();
-    for packed in [program.clone(), gzip(&program), gzip(&archive), zstd, in_two_members, archive] {
+    for packed in [binary.clone(), gzip(&binary), gzip(&archive), zstd, in_two_members, archive] {
         let mut fixture = Fixture::new();
         fixture.override_with(Artifact::Kubelet, &packed);
         let set = fixture.obtain().unwrap();
-        assert_eq!(fs::read(fixture.path(&set, Program::Kubelet)).unwrap(), program);
+        assert_eq!(fs::read(fixture.path(&set, Binary::Kubelet)).unwrap(), binary);
     }
 }
 
 #[test]
-fn what_is_no_working_program_is_refused_with_the_reason() {
+fn what_is_no_working_binary_is_refused_with_the_reason() {
     let mut fixture = Fixture::new();
     let whole = gzip(&tar(&[("kubelet", script("one"))]));
     for (content, words) in [
@@ -39,8 +39,8 @@ fn what_is_no_working_program_is_refused_with_the_reason() {
         (gzip(&whole), "compressed twice"),
         (whole[..whole.len() / 2].into(), "cannot be unpacked"),
         (tar(&[("kubelet", script("one"))])[..1500].into(), "cannot be unpacked"),
-        (tar(&[("kubectl", script("one"))]), "holds no program named kubelet"),
-        (tar(&[("a/kubelet", script("one")), ("b/kubelet", script("two"))]), "two different programs"),
+        (tar(&[("kubectl", script("one"))]), "holds no binary named kubelet"),
+        (tar(&[("a/kubelet", script("one")), ("b/kubelet", script("two"))]), "two different binaries"),
         (
             b"#!/bin/sh\necho no libfoo >&2; exit 127".into(),
             "`kubelet --version` ended with exit status: 127: no libfoo",
@@ -55,7 +55,7 @@ fn what_is_no_working_program_is_refused_with_the_reason() {
 }
 
 #[test]
-fn a_program_that_hangs_is_refused() {
+fn a_binary_that_hangs_is_refused() {
     let mut fixture = Fixture::new();
     fixture.obtain().unwrap();
     fixture.options.pace.version = Duration::from_millis(100);
@@ -66,32 +66,32 @@ fn a_program_that_hangs_is_refused() {
 #[test]
 fn no_path_of_an_archive_is_written_to() {
     let mut fixture = Fixture::new();
-    let absolute = format!("{}/portmap", fixture.folder.path().display());
+    let absolute = format!("{}/portmap", fixture.directory.path().display());
     let paths = ["../bridge", "../../host-local", "../../../loopback", &absolute, "..", "a b", ".hidden"];
     fixture.override_with(Artifact::CniPlugins, &tar(&paths.map(|path| (path, script("plugin")))));
     let set = fixture.obtain().unwrap();
     assert_eq!(Vec::from_iter(set.cni_plugins.keys()), ["bridge", "host-local", "loopback", "portmap"]);
     let stored = |path: &std::path::Path| path.starts_with("store/sha256") && path.iter().count() == 4;
-    let files = walk(fixture.folder.path()).into_iter().filter(|(path, found)| found.is_file() && !stored(path));
+    let files = walk(fixture.directory.path()).into_iter().filter(|(path, found)| found.is_file() && !stored(path));
     assert_eq!(
         Vec::from_iter(files.map(|(path, _)| path)),
         ["store/evenkeel-store", "store/index.json"].map(std::path::PathBuf::from)
     );
 
     fixture.override_with(Artifact::CniPlugins, &tar(&[("bridge", script("")), ("loopback", script(""))]));
-    fixture.refused("holds no program named host-local or portmap");
+    fixture.refused("holds no binary named host-local or portmap");
 }
 
 #[test]
 fn a_lone_etcd_from_a_file_leaves_etcdctl_to_the_source() {
     let mut fixture = Fixture::new();
     let (_, bundled) = fixture.turn_to_bundle();
-    let (path, etcd) = (fixture.folder.path().join("my etcd"), script("etcd Version: 3.6.1"));
+    let (path, etcd) = (fixture.directory.path().join("my etcd"), script("etcd Version: 3.6.1"));
     fs::write(&path, &etcd).unwrap();
     let own = Download { url: url::Url::from_file_path(&path).ok(), sha256: Some(sha256(&etcd)), version: None };
-    fixture.request.programs.insert(Artifact::Etcd, own);
+    fixture.request.binaries.insert(Artifact::Etcd, own);
     let set = fixture.obtain().unwrap();
-    assert_eq!(set.programs[&Program::Etcd].version.to_string(), "3.6.1");
-    assert_eq!(set.programs[&Program::Etcdctl], bundled.programs[&Program::Etcdctl]);
+    assert_eq!(set.binaries[&Binary::Etcd].version.to_string(), "3.6.1");
+    assert_eq!(set.binaries[&Binary::Etcdctl], bundled.binaries[&Binary::Etcdctl]);
     assert_eq!(fs::read(path).unwrap(), etcd, "the operator's file stays");
 }

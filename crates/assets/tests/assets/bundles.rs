@@ -2,9 +2,9 @@
 
 use std::{fs, thread};
 
+use evenkeel_api::assets::{Arch, Binary};
 use evenkeel_assets::{Unobserved, bundle, bundle_source};
 use evenkeel_config::{Artifact, Version};
-use evenkeel_plan::assets::{Arch, Program};
 
 use crate::{
     fixture::{Fixture, gzip, script, sha256, tar, untar},
@@ -34,9 +34,9 @@ fn a_bundle_can_be_taken_away_once_it_is_unpacked() {
     fixture.override_with(Artifact::Kubelet, &script("own"));
     let changed = fixture.obtain().unwrap();
 
-    fs::remove_file(fixture.path(&changed, Program::Kubelet)).unwrap();
+    fs::remove_file(fixture.path(&changed, Binary::Kubelet)).unwrap();
     assert_eq!(fixture.repair(&changed).unwrap(), changed);
-    fs::remove_file(fixture.path(&changed, Program::Etcd)).unwrap();
+    fs::remove_file(fixture.path(&changed, Binary::Etcd)).unwrap();
     assert!(fixture.repair(&changed).unwrap_err().hint().unwrap().contains("put the bundle there"));
 }
 
@@ -50,7 +50,7 @@ fn another_bundle_at_the_same_path_is_noticed_but_never_passes_for_a_repair() {
     fs::copy(newer_path, path).unwrap();
     assert_eq!(fixture.store.resolved(&fixture.request), None);
 
-    fs::remove_file(fixture.path(&old, Program::Kubelet)).unwrap();
+    fs::remove_file(fixture.path(&old, Binary::Kubelet)).unwrap();
     assert!(fixture.repair(&old).unwrap_err().to_string().starts_with("kubelet 1.34.10 is lost"));
     assert_eq!(fixture.obtain().unwrap(), new);
 }

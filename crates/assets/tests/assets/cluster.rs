@@ -1,4 +1,4 @@
-//! Programs from a cluster's controllers.
+//! Binaries from a cluster's controllers.
 
 use std::{
     fs,
@@ -13,20 +13,20 @@ use axum::{
     http::{HeaderMap, header::RANGE},
     routing::get,
 };
-use evenkeel_assets::{ClusterAccess, Error, Store, Unobserved, obtain_from_cluster};
-use evenkeel_config::Sha256;
-use evenkeel_pki::{Authority, Credential, NodeKey, Secrets};
-use evenkeel_plan::{
-    assets::{Arch, AssetSet, Program, Source},
+use evenkeel_api::{
+    assets::{Arch, AssetSet, Binary, Source},
     node_api::ASSETS,
 };
-use evenkeel_wire::{Showing, send_file, serve};
+use evenkeel_assets::{ClusterAccess, Error, Store, Unobserved, obtain_from_cluster};
+use evenkeel_config::Sha256;
+use evenkeel_pki::{CertificateAuthority, Credential, NodeKey, Secrets};
+use evenkeel_transport::{Showing, send_file, serve};
 use tokio::{net::TcpListener, runtime::Runtime, sync::watch};
 
 use crate::fixture::Fixture;
 
 struct Cluster {
-    founder: Fixture,
+    first_controller: Fixture,
     set: AssetSet,
     joiner: Store,
     signer: Credential,
@@ -37,15 +37,16 @@ struct Cluster {
 
 impl Cluster {
     fn new() -> Self {
-        let founder = Fixture::new();
-        let (set, joiner) = (founder.obtain().unwrap(), Store::new(founder.folder.path().join("joiner")));
-        let signer = Secrets::generate(0).unwrap().authority(Authority::NodeApi).unwrap().active.clone();
-        Self { founder, set, joiner, signer, asked: Arc::default(), runtime: Runtime::new().unwrap() }
+        let first_controller = Fixture::new();
+        let (set, joiner) =
+            (first_controller.obtain().unwrap(), Store::new(first_controller.directory.path().join("joiner")));
+        let signer = Secrets::generate(0).unwrap().ca(CertificateAuthority::NodeApi).unwrap().active.clone();
+        Self { first_controller, set, joiner, signer, asked: Arc::default(), runtime: Runtime::new().unwrap() }
     }
 
-    /// It sends what is in the founder's store, or `instead` for every request.
+    /// It sends what is in the first controller's store, or `instead` for every request.
     fn controller(&self, instead: Option<PathBuf>) -> SocketAddr {
-        let (store, set, asked) = (self.founder.store.clone(), self.set.clone(), self.asked.clone());
+        let (store, set, asked) = (self.first_controller.store.clone(), self.set.clone(), self.asked.clone());
         let send = async move |Path(digest): Path<Sha256>, headers: HeaderMap| {
             let (name, asset) = set.files().find(|(_, asset)| asset.sha256 == digest).unwrap();
             let range = headers.get(RANGE).map_or("all", |range| range.to_str().unwrap());
@@ -62,16 +63,16 @@ impl Cluster {
     fn obtain(&self, set: &AssetSet, controllers: &[SocketAddr]) -> Result<Vec<String>, Error> {
         let (key, pins) = (NodeKey::generate().unwrap(), evenkeel_pki::pins(&self.signer.certificate).unwrap());
         let access = ClusterAccess { key, pins, controllers: controllers.into() };
-        obtain_from_cluster(&self.joiner, set, &access, &Unobserved, self.founder.options.pace)?;
+        obtain_from_cluster(&self.joiner, set, &access, &Unobserved, self.first_controller.options.pace)?;
         assert!(self.joiner.is_intact(set));
         Ok(std::mem::take(&mut self.asked.lock().unwrap()))
     }
 
     /// Takes the kubelet out of the joiner's store, and leaves what a killed download would have.
     fn interrupt_kubelet(&self, left: impl Fn(Vec<u8>) -> Vec<u8>) {
-        let kubelet = &self.set.programs[&Program::Kubelet];
+        let kubelet = &self.set.binaries[&Binary::Kubelet];
         let (path, downloads) =
-            (self.joiner.path(kubelet, "kubelet"), self.founder.folder.path().join("joiner/downloads"));
+            (self.joiner.path(kubelet, "kubelet"), self.first_controller.directory.path().join("joiner/downloads"));
         fs::create_dir_all(&downloads).unwrap();
         fs::write(downloads.join(format!("kubelet-{}", kubelet.sha256)), left(fs::read(&path).unwrap())).unwrap();
         fs::remove_file(path).unwrap();
@@ -98,7 +99,7 @@ fn only_what_the_store_lacks_is_fetched() {
     ];
     assert_eq!(rest, names.map(|name| format!("{name} all")));
     // A store that another source has filled needs no controller.
-    cluster.joiner = cluster.founder.store.clone();
+    cluster.joiner = cluster.first_controller.store.clone();
     assert!(cluster.obtain(&cluster.set, &[]).unwrap().is_empty());
 }
 
@@ -121,14 +122,17 @@ fn a_download_is_resumed_unless_its_start_is_spoilt() {
 #[test]
 fn a_controller_with_a_wrong_file_or_none_is_passed_over() {
     let cluster = Cluster::new();
-    let (wrong, absent) = (cluster.founder.folder.path().join("wrong"), cluster.founder.folder.path().join("absent"));
+    let (wrong, absent) = (
+        cluster.first_controller.directory.path().join("wrong"),
+        cluster.first_controller.directory.path().join("absent"),
+    );
     fs::write(&wrong, "#!/bin/sh\n").unwrap();
     let (wrong, lacking) = (cluster.controller(Some(wrong)), cluster.controller(Some(absent)));
     let error = cluster.obtain(&cluster.set, &[lacking, wrong]).unwrap_err();
     assert!(error.is_passing() && error.to_string().contains(&format!("{wrong} has the wrong digest")), "{error}");
     assert!(cluster.set.files().all(|(name, asset)| !cluster.joiner.path(asset, name).exists()));
     let (mut one, good) = (cluster.set.clone(), cluster.controller(None));
-    one.programs.retain(|program, _| *program == Program::Kubelet);
+    one.binaries.retain(|binary, _| *binary == Binary::Kubelet);
     one.cni_plugins.clear();
     // A busy machine can let the wrong one win a race, and the agent then tries again too.
     crate::fixture::until("the good controller is asked", || cluster.obtain(&one, &[wrong, lacking, good]).is_ok());
@@ -148,9 +152,9 @@ fn a_set_that_cannot_work_here_is_refused_before_any_request() {
 
 #[test]
 fn the_cluster_never_becomes_the_source_of_a_later_up() {
-    let Cluster { mut founder, set, .. } = Cluster::new();
-    founder.request.source = Source::Cluster;
-    assert_eq!(founder.repair(&set).unwrap(), set);
-    assert_eq!(founder.store.latest().unwrap().0.source, Source::Upstream);
-    assert!(founder.obtain().unwrap_err().to_string().contains("from its cluster"));
+    let Cluster { mut first_controller, set, .. } = Cluster::new();
+    first_controller.request.source = Source::Cluster;
+    assert_eq!(first_controller.repair(&set).unwrap(), set);
+    assert_eq!(first_controller.store.latest().unwrap().0.source, Source::Upstream);
+    assert!(first_controller.obtain().unwrap_err().to_string().contains("from its cluster"));
 }

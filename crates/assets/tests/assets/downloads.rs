@@ -2,9 +2,9 @@
 
 use std::{fs, thread, time::Duration};
 
+use evenkeel_api::assets::{Arch, Binary};
 use evenkeel_assets::{Event, Options};
 use evenkeel_config::{Artifact, Version};
-use evenkeel_plan::assets::{Arch, Program};
 
 use crate::{
     fixture::{ETCD, Fixture, KUBELET, Recorder, script, sha256, until, walk},
@@ -16,7 +16,7 @@ fn survive(fixture: &Fixture, faults: impl IntoIterator<Item = Fault>) -> Vec<Op
     let kubelet = fixture.mirrored(KUBELET);
     fixture.server.fail(&kubelet, faults);
     let set = fixture.obtain().unwrap();
-    assert_eq!(fs::read(fixture.path(&set, Program::Kubelet)).unwrap(), script("kubelet v1.34.10"));
+    assert_eq!(fs::read(fixture.path(&set, Binary::Kubelet)).unwrap(), script("kubelet v1.34.10"));
     assert_eq!(fixture.server.faults_left(), 0);
     fixture.server.starts(&kubelet)
 }
@@ -25,18 +25,15 @@ fn survive(fixture: &Fixture, faults: impl IntoIterator<Item = Fault>) -> Vec<Op
 fn upstream_comes_from_a_mirror_once() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    assert_eq!(
-        Vec::from_iter(set.programs.keys().filter(|program| !Program::ALL.contains(program))),
-        [&Program::Etcdutl]
-    );
-    assert_eq!(set.programs.len(), Program::ALL.len() + 1);
+    assert_eq!(Vec::from_iter(set.binaries.keys().filter(|binary| !Binary::ALL.contains(binary))), [&Binary::Etcdutl]);
+    assert_eq!(set.binaries.len(), Binary::ALL.len() + 1);
     assert_eq!(Vec::from_iter(set.cni_plugins.keys()), ["bridge", "host-local", "loopback", "portmap", "vlan"]);
     assert_eq!(
-        (set.kubernetes, set.programs[&Program::Etcd].version),
+        (set.kubernetes, set.binaries[&Binary::Etcd].version),
         (Version::new(1, 34, 10), Version::new(3, 5, 33))
     );
-    assert_eq!(fs::read(fixture.path(&set, Program::Ctr)).unwrap(), script("bin/ctr"));
-    let size = set.programs[&Program::Kubelet].size;
+    assert_eq!(fs::read(fixture.path(&set, Binary::Ctr)).unwrap(), script("bin/ctr"));
+    let size = set.binaries[&Binary::Kubelet].size;
     let finished = Event::Progress { name: "kubelet".into(), done: size, total: Some(size) };
     assert!(fixture.seen.events.lock().unwrap().contains(&finished));
 
@@ -53,7 +50,7 @@ fn upstream_comes_from_a_mirror_once() {
 #[test]
 fn pins_refuse_what_is_not_upstream_s() {
     let mut fixture = Fixture::new();
-    fixture.request.programs.remove(&Artifact::Kubelet);
+    fixture.request.binaries.remove(&Artifact::Kubelet);
     let error = fixture.refused("kubelet has the wrong digest");
     assert_eq!(error.config_path().as_deref(), Some("assets.mirror"));
 }
@@ -64,7 +61,7 @@ fn another_architecture_is_fetched_and_not_run() {
     let mut fixture = Fixture::with(Options { arch, ..Options::default() });
     fixture.override_with(Artifact::Kubelet, b"#!/bin/sh\nexit 1\n");
     assert_eq!(fixture.obtain().unwrap().arch, arch);
-    fixture.override_with(Artifact::Kubelet, evenkeel_assets::images::PAUSE_PROGRAM);
+    fixture.override_with(Artifact::Kubelet, evenkeel_assets::images::PAUSE_BINARY);
     fixture.refused(&format!("kubelet does not run: it is not built for {}", arch.name()));
 }
 
@@ -126,7 +123,7 @@ fn any_mixture_of_faults_is_outlasted() {
             fixture.server.fail(&fixture.mirrored(location), (0..8).map(fault));
         }
         let set = fixture.obtain().unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-        assert_eq!(fs::read(fixture.path(&set, Program::Etcd)).unwrap(), script("etcd-v3/etcd"));
+        assert_eq!(fs::read(fixture.path(&set, Binary::Etcd)).unwrap(), script("etcd-v3/etcd"));
     }
 }
 
@@ -154,7 +151,7 @@ fn a_wrong_digest_is_refused_also_from_a_server_that_always_cuts() {
 }
 
 #[test]
-fn a_missing_or_forbidden_program_is_not_waited_for() {
+fn a_missing_or_forbidden_binary_is_not_waited_for() {
     for (status, hint) in [(404, "check the URL"), (401, "credentials")] {
         let mut fixture = Fixture::new();
         fixture.override_with(Artifact::Kubelet, &script("own"));
@@ -191,7 +188,7 @@ fn a_changed_override_fetches_only_itself() {
     fixture.override_with(Artifact::Kubelet, &script("Kubernetes v1.33.4-custom"));
     let mut after = fixture.obtain().unwrap();
     assert_eq!(fixture.server.requests().len(), 13);
-    let kubelet = after.programs.insert(Program::Kubelet, before.programs[&Program::Kubelet].clone()).unwrap();
+    let kubelet = after.binaries.insert(Binary::Kubelet, before.binaries[&Binary::Kubelet].clone()).unwrap();
     assert_eq!((kubelet.version, after), (Version::new(1, 33, 4), before));
 }
 
@@ -200,7 +197,7 @@ fn credentials_reach_their_own_server_and_nothing_else() {
     let (mut fixture, elsewhere) = (Fixture::new(), Server::on_loopback());
     fixture.override_with(Artifact::Kubelet, &script("own"));
     let url = fixture.server.url("own?token=s3cret").replace("//", "//user:s3cret@");
-    fixture.request.programs.get_mut(&Artifact::Kubelet).unwrap().url = url.parse().ok();
+    fixture.request.binaries.get_mut(&Artifact::Kubelet).unwrap().url = url.parse().ok();
     elsewhere.put("moved", script("another"));
     fixture.server.fail("own", [Fault::HangUp, Fault::Status(500), Fault::Redirect(elsewhere.url("moved?key=s3cret"))]);
     let error = fixture.refused("wrong digest");

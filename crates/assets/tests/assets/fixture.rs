@@ -10,9 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use evenkeel_api::assets::{AssetRequest, AssetSet, Binary, Source};
 use evenkeel_assets::{Error, Event, Observer, Options, Pace, Store, Unobserved, bundle, obtain_with};
 use evenkeel_config::{Artifact, Download, Sha256};
-use evenkeel_plan::assets::{AssetRequest, AssetSet, Program, Source};
 use tempfile::TempDir;
 
 use crate::server::Server;
@@ -28,11 +28,11 @@ const HELM: &str = "get.helm.sh/helm-v3.18.4-linux-ARCH.tar.gz";
 pub const KUBELET: &str = "dl.k8s.io/release/v1.34.10/bin/linux/ARCH/kubelet";
 
 /// Only bounds a test that is failing anyway.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Fixture {
     pub server: Server,
-    pub folder: TempDir,
+    pub directory: TempDir,
     pub store: Store,
     /// Upstream, from the mirror, with each digest overridden.
     pub request: AssetRequest,
@@ -47,12 +47,12 @@ impl Fixture {
 
     pub fn with(mut options: Options) -> Self {
         let retry = Duration::from_millis(2);
-        options.pace = Pace { first_retry: retry, longest_retry: retry * 10, stall: PATIENCE, ..options.pace };
-        let (server, folder) = (Server::on_loopback(), TempDir::new().unwrap());
+        options.pace = Pace { first_retry: retry, longest_retry: retry * 10, stall: TIMEOUT, ..options.pace };
+        let (server, directory) = (Server::on_loopback(), TempDir::new().unwrap());
         let mirror = Some(server.url("mirror").parse().unwrap());
         let request = AssetRequest { mirror, ..AssetRequest::new(Source::Upstream) };
-        let store = Store::new(folder.path().join("store"));
-        let mut fixture = Self { server, folder, store, request, options, seen: Recorder::new() };
+        let store = Store::new(directory.path().join("store"));
+        let mut fixture = Self { server, directory, store, request, options, seen: Recorder::new() };
 
         let archive = |paths: &[&str]| gzip(&tar(&Vec::from_iter(paths.iter().map(|path| (*path, script(path))))));
         fixture.publish(Artifact::Etcd, ETCD, archive(&["etcd-v3/etcd", "etcd-v3/etcdctl", "etcd-v3/etcdutl"]));
@@ -88,7 +88,7 @@ impl Fixture {
     }
 
     fn publish(&mut self, artifact: Artifact, location: &str, content: Vec<u8>) {
-        self.request.programs.insert(artifact, Download { sha256: Some(sha256(&content)), ..Download::default() });
+        self.request.binaries.insert(artifact, Download { sha256: Some(sha256(&content)), ..Download::default() });
         self.server.put(&self.mirrored(location), content);
     }
 
@@ -96,7 +96,7 @@ impl Fixture {
     pub fn override_with(&mut self, artifact: Artifact, content: &[u8]) {
         self.server.put("own", content);
         let url = self.server.url("own").parse().ok();
-        self.request.programs.insert(artifact, Download { url, sha256: Some(sha256(content)), version: None });
+        self.request.binaries.insert(artifact, Download { url, sha256: Some(sha256(content)), version: None });
     }
 
     pub fn obtain(&self) -> Result<AssetSet, Error> {
@@ -107,22 +107,22 @@ impl Fixture {
         obtain_with(&self.store, &self.request, Some(set), &self.seen, self.options)
     }
 
-    /// Packs the mirror's programs, and turns to an empty store and a request for that bundle.
+    /// Packs the mirror's binaries, and turns to an empty store and a request for that bundle.
     pub fn turn_to_bundle(&mut self) -> (PathBuf, AssetSet) {
-        let (path, set) = (self.folder.path().join("test.bundle"), self.obtain().unwrap());
+        let (path, set) = (self.directory.path().join("test.bundle"), self.obtain().unwrap());
         bundle::write(&self.store, &set, &path, &Unobserved).unwrap();
         fs::remove_dir_all(self.root()).unwrap();
         self.request.source = evenkeel_assets::bundle_source(path.to_str().unwrap(), None).unwrap();
-        self.request.programs.clear();
+        self.request.binaries.clear();
         (path, set)
     }
 
     pub fn root(&self) -> PathBuf {
-        self.folder.path().join("store")
+        self.directory.path().join("store")
     }
 
-    pub fn path(&self, set: &AssetSet, program: Program) -> PathBuf {
-        self.store.path(&set.programs[&program], program.name())
+    pub fn path(&self, set: &AssetSet, binary: Binary) -> PathBuf {
+        self.store.path(&set.binaries[&binary], binary.name())
     }
 
     /// Asserts that the request is refused in these words and leaves no record.
@@ -143,7 +143,7 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new() -> Self {
-        Self { events: Mutex::default(), deadline: Mutex::new(Instant::now() + PATIENCE) }
+        Self { events: Mutex::default(), deadline: Mutex::new(Instant::now() + TIMEOUT) }
     }
 
     pub fn cancel(&self) {
@@ -178,12 +178,12 @@ impl Observer for Recorder {
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
 }
 
-/// A program that prints `says`, padded so that its download can be cut.
+/// A binary that prints `says`, padded so that its download can be cut.
 pub fn script(says: &str) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(1);
     let padding: String = (0..2000).map(|_| random.alphanumeric()).collect();
@@ -224,7 +224,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// Every file and folder below `root`, by relative path.
+/// Every file and directory below `root`, by relative path.
 pub fn walk(root: &Path) -> BTreeMap<PathBuf, fs::Metadata> {
     let (mut found, mut queue) = (BTreeMap::new(), vec![root.to_owned()]);
     while let Some(path) = queue.pop() {

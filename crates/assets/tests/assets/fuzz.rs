@@ -1,4 +1,4 @@
-//! Whatever a bundle holds, it is refused with a hint, or gives programs that match their digests.
+//! Whatever a bundle holds, it is refused with a hint, or gives binaries that match their digests.
 
 use std::{fs, ops::Range};
 

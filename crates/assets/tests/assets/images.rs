@@ -8,16 +8,16 @@ use std::{
     process::{Command, Stdio},
 };
 
+use evenkeel_api::assets::{AssetSet, Binary};
 use evenkeel_assets::images::{self, BuiltIn, Image, oci::Blobs};
 use evenkeel_config::Artifact;
-use evenkeel_plan::assets::{AssetSet, Program};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, fingerprint, untar, until};
 
-/// Any program with libraries stands in for CoreDNS and for evenkeel.
-fn with_programs() -> (Fixture, AssetSet) {
+/// Any binary with libraries stands in for CoreDNS and for evenkeel.
+fn with_binaries() -> (Fixture, AssetSet) {
     let mut fixture = Fixture::new();
     fixture.override_with(Artifact::Coredns, &fs::read("/bin/bash").unwrap());
     let set = fixture.obtain().unwrap();
@@ -46,12 +46,12 @@ fn open(image: &Image) -> (Value, BTreeMap<String, Vec<u8>>) {
 }
 
 #[test]
-fn each_image_holds_its_program_and_what_that_needs() {
-    let node = with_programs();
+fn each_image_holds_its_binary_and_what_that_needs() {
+    let node = with_binaries();
     let built = build(&node, "/bin/sh");
     let (settings, files) = open(&built.pause);
     assert_eq!((built.pause.name.as_str(), &settings["User"]), (images::PAUSE, &json!("65535:65535")));
-    assert_eq!(Vec::from_iter(files), [("pause".into(), images::PAUSE_PROGRAM.into())]);
+    assert_eq!(Vec::from_iter(files), [("pause".into(), images::PAUSE_BINARY.into())]);
 
     let (settings, files) = open(&built.helper);
     assert_eq!(settings["Entrypoint"], json!(["/evenkeel", "helper"]));
@@ -61,8 +61,8 @@ fn each_image_holds_its_program_and_what_that_needs() {
 }
 
 #[test]
-fn the_same_programs_give_the_same_images_and_others_another_name() {
-    let (one, other) = (with_programs(), with_programs());
+fn the_same_binaries_give_the_same_images_and_others_another_name() {
+    let (one, other) = (with_binaries(), with_binaries());
     let (first, second) = (build(&one, "/bin/sh"), build(&other, "/bin/sh"));
     for (first, second) in
         [(&first.pause, second.pause), (&first.helper, second.helper), (&first.coredns, second.coredns)]
@@ -77,7 +77,7 @@ fn the_same_programs_give_the_same_images_and_others_another_name() {
 
 #[test]
 fn a_repeat_writes_nothing_unless_an_archive_is_damaged() {
-    let node = with_programs();
+    let node = with_binaries();
     let built = build(&node, "/bin/sh");
     let (before, good) = (fingerprint(&node.0.root()), fs::read(&built.helper.archive).unwrap());
     assert_eq!(build(&node, "/bin/sh"), built);
@@ -88,16 +88,16 @@ fn a_repeat_writes_nothing_unless_an_archive_is_damaged() {
 }
 
 #[test]
-fn the_running_program_can_be_the_helper() {
-    let node = with_programs();
+fn the_running_binary_can_be_the_helper() {
+    let node = with_binaries();
     let by_name = build(&node, std::env::current_exe().unwrap().to_str().unwrap());
     assert_eq!(build(&node, "/proc/self/exe"), by_name);
 }
 
 #[test]
-fn a_worker_names_coredns_after_the_program_alone() {
-    let (fixture, set) = with_programs();
-    let coredns = &set.programs[&Program::Coredns];
+fn a_worker_names_coredns_after_the_binary_alone() {
+    let (fixture, set) = with_binaries();
+    let coredns = &set.binaries[&Binary::Coredns];
     let name = format!("localhost/evenkeel/coredns:{}-{}", coredns.version, &coredns.sha256.to_string()[..12]);
     let worker = (fixture, set.for_worker());
     let built = build(&worker, "/bin/sh");
@@ -109,16 +109,16 @@ fn a_worker_names_coredns_after_the_program_alone() {
 fn a_script_cannot_be_coredns() {
     let fixture = Fixture::new();
     let error = images::built_in(&fixture.store, &fixture.obtain().unwrap(), Path::new("/bin/sh")).unwrap_err();
-    assert!(error.to_string().ends_with("coredns: it is not an ELF program"), "{error}");
+    assert!(error.to_string().ends_with("coredns: it is not an ELF binary"), "{error}");
     assert_eq!(error.config_path().as_deref(), Some("assets.programs.coredns"));
 }
 
 #[test]
 fn pause_reaps_children_and_ends_well_on_a_signal() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("pause");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("pause");
     // Copied by another process, so that no fork of this one can hold it open for writing.
-    fs::write(path.with_extension("new"), images::PAUSE_PROGRAM).unwrap();
+    fs::write(path.with_extension("new"), images::PAUSE_BINARY).unwrap();
     assert!(Command::new("cp").args([&path.with_extension("new"), &path]).status().unwrap().success());
     fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
     for signal in [Signal::TERM, Signal::INT] {

@@ -1,4 +1,4 @@
-//! The crate as its callers use it, with small scripts for programs and a server on loopback.
+//! The crate as its callers use it, with small scripts for binaries and a server on loopback.
 
 #![cfg(test)]
 

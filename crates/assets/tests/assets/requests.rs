@@ -1,8 +1,8 @@
 //! What is refused before anything is fetched.
 
+use evenkeel_api::assets::{Arch, AssetRequest, Source};
 use evenkeel_assets::{bundle_source, check_request, check_request_for, describe_source, releases};
 use evenkeel_config::{Artifact, Download, Sha256};
-use evenkeel_plan::assets::{Arch, AssetRequest, Source};
 
 fn upstream(kubernetes: Option<&str>) -> AssetRequest {
     let kubernetes = kubernetes.map(|version| version.parse().unwrap());
@@ -25,14 +25,14 @@ fn every_pinned_kubernetes_is_complete_on_both_architectures() {
 #[test]
 fn a_version_with_no_pin_is_one_problem_that_lists_the_choices() {
     let mut request = upstream(Some("1.34.9"));
-    request.programs.insert(Artifact::Etcd, Download { version: "3.5.1".parse().ok(), ..Download::default() });
+    request.binaries.insert(Artifact::Etcd, Download { version: "3.5.1".parse().ok(), ..Download::default() });
     assert_eq!(
         Vec::from_iter(check_request(&request).iter().map(ToString::to_string)),
         [
             "assets.programs.etcd.version: this evenkeel has no digests for etcd 3.5.1; \
              choose one of 3.5.33, 3.6.14, or give assets.programs.etcd.sha256",
             "kubernetes.version: this evenkeel has no digests for Kubernetes 1.34.9; choose one of 1.33.4, 1.33.13, \
-             1.34.3, 1.34.10, or give each of its six programs a sha256 under assets.programs",
+             1.34.3, 1.34.10, or give each of its six binaries a sha256 under assets.programs",
         ]
     );
     assert_eq!(check_request(&AssetRequest { source: Source::Packages, ..upstream(Some("1.34.9")) }), []);
@@ -46,7 +46,7 @@ fn an_own_url_needs_a_digest_and_a_known_scheme() {
         ("file://relative/runc", Some(Sha256([1; 32])), "assets.programs.runc.url"),
     ] {
         let mut request = upstream(None);
-        request.programs.insert(Artifact::Runc, Download { url: url.parse().ok(), sha256, version: None });
+        request.binaries.insert(Artifact::Runc, Download { url: url.parse().ok(), sha256, version: None });
         assert_eq!(Vec::from_iter(check_request(&request).into_iter().map(|problem| problem.path)), [path]);
     }
 }

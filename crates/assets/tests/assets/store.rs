@@ -9,8 +9,8 @@ use std::{
     time::SystemTime,
 };
 
+use evenkeel_api::assets::Binary;
 use evenkeel_assets::obtain_with;
-use evenkeel_plan::assets::Program;
 use rustix::{fs::Mode, process::umask};
 
 use crate::{
@@ -38,14 +38,14 @@ fn a_store_that_is_right_is_not_written_to() {
 fn damage_is_found_and_only_its_download_is_fetched_again() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    let (path, good) = (fixture.path(&set, Program::Etcdctl), script("etcd-v3/etcdctl"));
-    let (folder, copy) = (path.parent().unwrap(), fixture.folder.path().join("copy"));
+    let (path, good) = (fixture.path(&set, Binary::Etcdctl), script("etcd-v3/etcdctl"));
+    let (directory, copy) = (path.parent().unwrap(), fixture.directory.path().join("copy"));
     fs::write(&copy, &good).unwrap();
     let damages: [&dyn Fn() -> std::io::Result<()>; 6] = [
         &|| fs::write(&path, vec![b'x'; good.len()]),
         &|| fs::write(&path, ""),
-        &|| fs::remove_dir_all(folder),
-        &|| fs::remove_dir_all(folder).and_then(|()| fs::write(folder, "")),
+        &|| fs::remove_dir_all(directory),
+        &|| fs::remove_dir_all(directory).and_then(|()| fs::write(directory, "")),
         &|| fs::remove_file(&path).and_then(|()| fs::create_dir(&path)),
         &|| fs::remove_file(&path).and_then(|()| std::os::unix::fs::symlink(&copy, &path)),
     ];
@@ -63,7 +63,7 @@ fn damage_is_found_and_only_its_download_is_fetched_again() {
 fn drifted_modes_and_times_are_put_right_without_a_download() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    let (before, kubelet) = (modes(&fixture.root()), fixture.path(&set, Program::Kubelet));
+    let (before, kubelet) = (modes(&fixture.root()), fixture.path(&set, Binary::Kubelet));
     let stamp = fs::metadata(&kubelet).unwrap().mtime();
     File::open(&kubelet).unwrap().set_modified(SystemTime::now()).unwrap();
     for path in before.keys() {
@@ -92,7 +92,7 @@ fn the_umask_changes_no_mode() {
 fn what_a_power_cut_leaves_stops_nothing() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    let (root, kubelet) = (fixture.root(), &set.programs[&Program::Kubelet]);
+    let (root, kubelet) = (fixture.root(), &set.binaries[&Binary::Kubelet]);
     for (index, partial) in [("", vec![0; 500]), ("{\"version\": 1, \"se", vec![0; 5000]), ("[]", vec![])] {
         fs::write(root.join("index.json"), index).unwrap();
         fs::write(root.join("incoming/litter"), "").unwrap();
@@ -104,7 +104,7 @@ fn what_a_power_cut_leaves_stops_nothing() {
 }
 
 #[test]
-fn someone_else_s_folder_is_left_alone() {
+fn someone_else_s_directory_is_left_alone() {
     let fixture = Fixture::new();
     fs::create_dir_all(fixture.root().join("incoming/photos")).unwrap();
     fs::write(fixture.root().join("index.json"), "{\"version\": 1}").unwrap();

@@ -1,4 +1,4 @@
-//! Our encryption against the `age` program, in both directions.
+//! Our encryption against the `age` binary, in both directions.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! A small cluster's backup in a temporary folder.
+//! A small cluster's backup in a temporary directory.
 
 use std::{
     collections::BTreeMap,
@@ -8,18 +8,22 @@ use std::{
     process::Command,
 };
 
+use evenkeel_api::{
+    membership::Identity,
+    node_state::{
+        NodeCredentials, NodeState,
+        generations::{Generation, Proposal},
+        local_etcd::DataVersions,
+    },
+};
 use evenkeel_backup::{Contents, Database, Error, FORMAT, Maker, Manifest, Opened, Reserve};
 use evenkeel_config::{Component, Config, Origins, Recipient, Version};
 use evenkeel_pki::{NodeKey, Secrets};
-use evenkeel_plan::{
-    identity::Identity,
-    node_state::{Birth, DataVersions, Generation, NodeState, Proposal},
-};
 use ring::digest::{SHA256, digest};
 use tempfile::TempDir;
 
 pub struct Fixture {
-    pub folder: TempDir,
+    pub directory: TempDir,
     pub manifest: Manifest,
     pub secrets: Secrets,
     pub node: NodeState,
@@ -42,11 +46,13 @@ impl Fixture {
     pub fn new() -> Self {
         let secrets = Secrets::generate(0).unwrap();
         let (cluster_id, key) = (secrets.cluster_id.clone(), NodeKey::generate().unwrap());
-        let birth = Birth { id: "node".into(), key, cluster_id: cluster_id.clone(), trust: BTreeMap::new() };
+        let credentials =
+            NodeCredentials { id: "node".into(), key, cluster_id: cluster_id.clone(), trust: BTreeMap::new() };
         let proposal =
             Proposal { config: Config::default(), document: None, origins: Origins::default(), source: None };
         let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
-        let node = NodeState::new(birth, identity, "10.244.0.0/24".parse().unwrap(), Generation::first(proposal, None));
+        let node =
+            NodeState::new(credentials, identity, "10.244.0.0/24".parse().unwrap(), Generation::first(proposal, None));
         let databases = [(Component::Etcd, snapshot(160 << 10)), ("etcd-events".parse().unwrap(), snapshot(4096))];
         let manifest = Manifest {
             format: FORMAT,
@@ -57,11 +63,11 @@ impl Fixture {
             versions: DataVersions { etcd: Version::new(3, 5, 33), kubernetes: Version::new(1, 34, 3) },
             revisions: databases.iter().map(|(member, _)| (*member, 7)).collect(),
         };
-        Self { folder: tempfile::tempdir().unwrap(), manifest, secrets, node, databases: databases.into() }
+        Self { directory: tempfile::tempdir().unwrap(), manifest, secrets, node, databases: databases.into() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -114,7 +120,7 @@ impl Fixture {
 
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        let output = Command::new("sh").args(["-ec", script]).current_dir(self.folder.path()).output().unwrap();
+        let output = Command::new("sh").args(["-ec", script]).current_dir(self.directory.path()).output().unwrap();
         assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8_lossy(&output.stdout).trim().into()
     }

@@ -2,9 +2,10 @@
 
 use std::{fs, io, os::unix::fs::MetadataExt};
 
-use evenkeel_backup::{Reserve, Shelf, save};
+use evenkeel_api::layout::Layout;
+use evenkeel_backup::{BackupStore, Reserve, save};
 use evenkeel_config::{Cluster, Component};
-use evenkeel_plan::{layout::Layout, snapshots::Name};
+use evenkeel_plan::recovery::backups::Name;
 
 use crate::fixture::{Fixture, with_digest};
 
@@ -62,7 +63,7 @@ fn only_a_backup_is_ever_replaced() {
 }
 
 #[test]
-fn retention_and_advice_keep_to_their_own_in_a_shared_folder() {
+fn retention_and_advice_keep_to_their_own_in_a_shared_directory() {
     let fixture = Fixture::new();
     let own = |at| Name::new(at, "n1", "cluster", "node");
     let others = [Name::new(1, "n2", "cluster", "other"), Name::new(9, "n1", "other", "node")];
@@ -72,14 +73,14 @@ fn retention_and_advice_keep_to_their_own_in_a_shared_folder() {
     let going = [own(1).to_string(), own(2).encrypted(true).to_string(), unfinished(&own(2))];
     fixture.sh(&format!("mkdir shelf node; cd shelf; touch {} {}", staying.join(" "), going.join(" ")));
 
-    let shelf = Shelf::Folder(fixture.path("shelf"));
-    shelf.sweep(&own(4)).and(shelf.prune(&own(4), 2)).unwrap();
+    let backup_store = BackupStore::Directory(fixture.path("shelf"));
+    backup_store.sweep(&own(4)).and(backup_store.prune(&own(4), 2)).unwrap();
     staying.sort();
     assert_eq!(fixture.sh("LC_ALL=C ls -A shelf"), staying.join("\n"));
 
     let (layout, mut cluster) = (Layout { state: fixture.path(""), etcd: fixture.path("etcd") }, Cluster::default());
-    cluster.etcd.snapshots.folder = Some(fixture.path("shelf"));
-    let node = evenkeel_plan::node_state::NodeState { cluster_id: "cluster".into(), ..fixture.node.clone() };
+    cluster.etcd.snapshots.directory = Some(fixture.path("shelf"));
+    let node = evenkeel_api::node_state::NodeState { cluster_id: "cluster".into(), ..fixture.node.clone() };
     fs::write(layout.node_file(), serde_json::to_vec(&node).unwrap()).unwrap();
     assert_eq!(evenkeel_backup::newest(&layout, &cluster), Some(fixture.path("shelf").join(own(4).to_string())));
 }

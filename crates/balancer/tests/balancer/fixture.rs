@@ -10,8 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use evenkeel_api::balancer::{Backends, FORMAT, Pool};
 use evenkeel_balancer::{Balancer, Ports};
-use evenkeel_plan::balancer::{Backends, FORMAT, Pool};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustix::net::{AddressFamily, SocketType};
 use rustls::{RootCertStore, ServerConfig, pki_types::PrivateKeyDer, server::WebPkiClientVerifier};
@@ -19,12 +19,12 @@ use tempfile::TempDir;
 
 use crate::server::Server;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "it never happened that {what}");
+        assert!(began.elapsed() < TIMEOUT, "it never happened that {what}");
         thread::sleep(Duration::from_millis(50));
     }
 }
@@ -50,7 +50,7 @@ impl ClosedPort {
     }
 }
 
-/// An authority, and one leaf that serves both ends.
+/// A CA, and one certificate that serves both ends.
 pub struct Keys {
     pub files: [(&'static str, String); 3],
     tls: Arc<ServerConfig>,
@@ -62,17 +62,21 @@ impl Keys {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let leaf = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
+        let certificate_spec = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(ca.der().clone()).unwrap();
-        #[allow(deprecated, reason = "the program's own choice")]
+        #[allow(deprecated, reason = "the binary's own choice")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap();
         let tls = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
         let der = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
-        let mut tls = tls.with_client_cert_verifier(clients).with_single_cert(vec![leaf.der().clone()], der).unwrap();
+        let mut tls =
+            tls.with_client_cert_verifier(clients).with_single_cert(vec![certificate_spec.der().clone()], der).unwrap();
         tls.alpn_protocols = vec![b"h2".to_vec()];
-        Self { files: [("ca", ca.pem()), ("certificate", leaf.pem()), ("key", key.serialize_pem())], tls: tls.into() }
+        Self {
+            files: [("ca", ca.pem()), ("certificate", certificate_spec.pem()), ("key", key.serialize_pem())],
+            tls: tls.into(),
+        }
     }
 
     pub fn server(&self, name: char) -> Server {
@@ -87,14 +91,14 @@ impl Keys {
 
 pub struct Fixture {
     pub ports: Ports,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Fixture {
     /// A balancer that has no file at all yet.
     pub fn bare() -> Self {
         let balancer = Balancer::listen(Ports { api: 0, etcd: Some(0), events: Some(0), health: 0 }).unwrap();
-        let fixture = Self { ports: balancer.ports().unwrap(), folder: TempDir::new().unwrap() };
+        let fixture = Self { ports: balancer.ports().unwrap(), directory: TempDir::new().unwrap() };
         let file = fixture.path("backends");
         thread::spawn(move || balancer.run(&file));
         fixture
@@ -111,7 +115,7 @@ impl Fixture {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     pub fn install(&self, keys: &Keys) {
@@ -147,7 +151,7 @@ impl Fixture {
 
 pub fn dial(port: u16) -> io::Result<TcpStream> {
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     Ok(stream)
 }
 

@@ -1,5 +1,4 @@
 //! The balancer between real sockets on loopback.
-
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod fixture;
@@ -13,10 +12,13 @@ use std::{
     thread,
 };
 
+use evenkeel_api::balancer::{Backends, FORMAT, Pool};
 use evenkeel_balancer::{Balancer, Ports};
-use evenkeel_plan::balancer::{Backends, FORMAT, Pool};
-use fixture::{Client, ClosedPort, Fixture, Keys, await_checks, dial, eventually};
-use server::Mood;
+
+use crate::{
+    fixture::{Client, ClosedPort, Fixture, Keys, await_checks, dial, eventually},
+    server::Mood,
+};
 
 #[test]
 fn it_is_healthy_with_no_file_and_turns_clients_away() {

@@ -90,7 +90,7 @@ fn remote(addon: &Addon, at: &str, report: &mut Report) {
         None => ("chart", Url::parse(chart).ok()),
     };
     let Some(url) = url.filter(|url| url.has_host() && ["http", "https", "oci"].contains(&url.scheme())) else {
-        let hint = "give a `repository`, or an oci:// or https:// URL; a folder or file goes under `chartFrom`";
+        let hint = "give a `repository`, or an oci:// or https:// URL; a directory or file goes under `chartFrom`";
         return refuse(key, "this does not say where the chart is", hint);
     };
     if !url.username().is_empty() || url.password().is_some() {

@@ -22,8 +22,8 @@ fn path(path: &Path, at: &str, config: &Config, report: &mut Report) {
     let mut reserved = NOT_FOR_FILES.iter().map(Path::new).chain(moved.map(AsRef::as_ref));
     if !path.is_absolute() || path.file_name().is_none() || path.components().any(|it| it == Component::ParentDir) {
         report.refuse(at, "this is no absolute path", "start it with /, and leave `..` out");
-    } else if let Some(folder) = reserved.find(|folder| path.starts_with(folder)) {
-        report.refuse(at, format!("{} is not for files of yours", folder.display()), "choose another folder");
+    } else if let Some(directory) = reserved.find(|directory| path.starts_with(directory)) {
+        report.refuse(at, format!("{} is not for files of yours", directory.display()), "choose another directory");
     }
 }
 
@@ -58,7 +58,7 @@ fn host(host: &Host, at: &str, config: &Config, report: &mut Report) {
 
 fn tools(tools: &Tools, config: &Config, report: &mut Report) {
     if !tools.install.is_empty() {
-        path(&tools.folder, "tools.folder", config, report);
+        path(&tools.directory, "tools.folder", config, report);
     }
     for (name, tool) in &tools.install {
         let at = format!("tools.install.{name}");
@@ -66,7 +66,7 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
             report.refuse(&at, names::is_not(name, "a tool's name"), "use letters, digits, `-` and `_`");
         } else if BUILT_IN_TOOLS.contains(&name.as_str()) {
             if tool.url.is_some() || tool.sha256.is_some() {
-                report.refuse(&at, "it is among the cluster's programs", "choose another build under assets.programs");
+                report.refuse(&at, "it is among the cluster's binaries", "choose another build under assets.programs");
             }
         } else if tool.sha256.is_none() && !report.has_refused(&at) {
             report.refuse(

@@ -47,7 +47,7 @@ pub fn check(network: &Network, report: &mut Report) -> Vec<(Ipv4Net, &'static s
         report.refuse(SERVICES, format!("{services} is too {size}"), hint);
     }
     if let Some(mask) = mask {
-        node_share(pods, mask, report);
+        node_view(pods, mask, report);
     }
     vxlan(&network.vxlan, report);
     if !names::is_host_name(&network.cluster_domain) {
@@ -81,7 +81,7 @@ fn vxlan(vxlan: &Vxlan, report: &mut Report) {
     }
 }
 
-fn node_share(pods: Option<Ipv4Net>, mask: u8, report: &mut Report) {
+fn node_view(pods: Option<Ipv4Net>, mask: u8, report: &mut Report) {
     if mask > SMALLEST {
         return report.refuse(MASKS, format!("a /{mask} has no room for pods"), format!("use at most {SMALLEST}"));
     }

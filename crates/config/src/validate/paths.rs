@@ -1,4 +1,4 @@
-//! The folders that the config can move. `reset` empties them, so each must be evenkeel's alone.
+//! The directories that the config can move. `reset` empties them, so each must be evenkeel's alone.
 
 use std::path::{Component, Path};
 
@@ -12,7 +12,7 @@ const OTHERS: &str = "/bin /boot /dev /etc /lib /lib32 /lib64 /proc /run /sbin /
     /var/run /var/lib/kubelet /var/lib/containerd /var/lib/docker /var/lib/dpkg /var/lib/rpm /var/lib/systemd \
     /var/log/containers /var/log/evenkeel /var/log/pods";
 
-/// A folder of ours can be in these, but cannot be one of them.
+/// A directory of ours can be in these, but cannot be one of them.
 const SHARED: &str = "/home /media /mnt /root /srv /tmp /var/cache /var/local /var/mail /var/opt /var/spool /var/tmp";
 
 pub fn check(paths: &Paths, at: &str, report: &mut Report) {
@@ -20,15 +20,15 @@ pub fn check(paths: &Paths, at: &str, report: &mut Report) {
     let state = paths.state.as_deref().filter(|path| is_sound(path, &state_at, report));
     let etcd = paths.etcd.as_deref().filter(|path| is_sound(path, &etcd_at, report));
     if state.is_some_and(|state| state.starts_with(DEFAULT_STATE) && state != DEFAULT_STATE) {
-        let message = format!("the state folder cannot be inside {DEFAULT_STATE}, which stays in use");
-        report.refuse(&state_at, message, "choose a folder outside it");
+        let message = format!("the state directory cannot be inside {DEFAULT_STATE}, which stays in use");
+        report.refuse(&state_at, message, "choose a directory outside it");
     }
     let Some(etcd) = etcd else { return };
     let clashes =
         |state: &&Path| state.starts_with(etcd) || (etcd.starts_with(state) && !etcd.starts_with(state.join("etcd")));
     if let Some(state) = state.into_iter().chain([Path::new(DEFAULT_STATE)]).find(clashes) {
-        let message = format!("{} and the state folder {} are nested", etcd.display(), state.display());
-        report.refuse(&etcd_at, message, format!("use {}, or a folder apart from it", state.join("etcd").display()));
+        let message = format!("{} and the state directory {} are nested", etcd.display(), state.display());
+        report.refuse(&etcd_at, message, format!("use {}, or a directory apart from it", state.join("etcd").display()));
     }
 }
 
@@ -44,14 +44,14 @@ fn is_sound(path: &Path, at: &str, report: &mut Report) -> bool {
         // The path ends up in a systemd unit and in overlay mount options, which give these a meaning.
         report.refuse(at, format!("the path holds {c:?}"), "use letters, digits and / . _ - + @");
     } else if system {
-        let hint = "`reset` empties this folder, so give evenkeel one of its own, such as /srv/evenkeel";
-        report.refuse(at, format!("{shown} is a system folder, or inside one"), hint);
+        let hint = "`reset` empties this directory, so give evenkeel one of its own, such as /srv/evenkeel";
+        report.refuse(at, format!("{shown} is a system directory, or inside one"), hint);
     } else {
         if path.starts_with("/tmp") || path.starts_with("/var/tmp") {
             report.warn(
                 at,
                 format!("the system may clean {shown} out"),
-                "choose a lasting folder for a lasting cluster",
+                "choose a lasting directory for a lasting cluster",
             );
         }
         return true;

@@ -1,4 +1,4 @@
-//! The schedule of backups, their folder and their bucket.
+//! The schedule of backups, their directory and their bucket.
 
 use std::{
     path::{Component, PathBuf},
@@ -29,7 +29,7 @@ pub fn check(config: &Config, report: &mut Report) {
             report.refuse(&format!("{AT}.encryptTo.{index}"), why, "`age-keygen -y FILE` prints a key's public half");
         }
     }
-    check_folder(config, report);
+    check_directory(config, report);
     let Some(s3) = &snapshots.s3 else { return };
     if snapshots.encrypt_to.is_empty() && !snapshots.allow_unencrypted {
         let hint = format!("put the public key from `age-keygen` in {AT}.encryptTo, or set {AT}.allowUnencrypted");
@@ -38,14 +38,14 @@ pub fn check(config: &Config, report: &mut Report) {
     check_s3(s3, report);
 }
 
-fn check_folder(config: &Config, report: &mut Report) {
-    let Some(folder) = &config.cluster.etcd.snapshots.folder else { return };
-    let (at, shown) = (format!("{AT}.folder"), folder.display());
+fn check_directory(config: &Config, report: &mut Report) {
+    let Some(directory) = &config.cluster.etcd.snapshots.directory else { return };
+    let (at, shown) = (format!("{AT}.folder"), directory.display());
     let moved = config.nodes.iter().flat_map(|node| [&node.paths.state, &node.paths.etcd]).flatten().cloned();
     let mut emptied = ["/var/lib/evenkeel", "/var/lib/kubelet", "/run"].map(PathBuf::from).into_iter().chain(moved);
-    if !folder.is_absolute() || folder.components().any(|part| part == Component::ParentDir) {
+    if !directory.is_absolute() || directory.components().any(|part| part == Component::ParentDir) {
         report.refuse(&at, format!("`{shown}` is not an absolute path"), "start it with `/`, and use no `..`");
-    } else if let Some(outer) = emptied.find(|outer| folder.starts_with(outer)) {
+    } else if let Some(outer) = emptied.find(|outer| directory.starts_with(outer)) {
         let message = format!("{shown} is in {}, which a reset or a reboot empties", outer.display());
         report.refuse(&at, message, "choose another, such as /var/backups/evenkeel");
     }

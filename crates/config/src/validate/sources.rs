@@ -1,4 +1,4 @@
-//! Where programs and images come from.
+//! Where binaries and images come from.
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
@@ -11,7 +11,7 @@ pub fn assets(assets: &Assets, report: &mut Report) {
     if let Some(mirror) = &assets.mirror {
         base_url(mirror, "assets.mirror", report);
     }
-    for (artifact, download) in &assets.programs {
+    for (artifact, download) in &assets.binaries {
         let at = format!("assets.programs.{}", serde_json::json!(artifact).as_str().unwrap_or_default());
         let Some(url) = &download.url else { continue };
         if download.sha256.is_none() && !report.has_refused(&at) {

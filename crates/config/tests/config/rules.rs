@@ -120,12 +120,12 @@ fn nodes() {
 }
 
 #[test]
-fn folders_must_be_ours_alone() {
+fn directories_must_be_ours_alone() {
     let node = |paths: &str| format!("kind: Node\npaths: {{{paths}}}");
-    for folder in
+    for directory in
         ["/", "/var", "/var/lib/", "//usr/./local", "/etc/k", "/run/k", "/home/me", "/mnt", "/var/lib/kubelet/x"]
     {
-        refused(&[(&node(&format!("state: {folder}")), "system"), (&node(&format!("etcd: {folder}")), "system")]);
+        refused(&[(&node(&format!("state: {directory}")), "system"), (&node(&format!("etcd: {directory}")), "system")]);
     }
     refused(&[
         (&node("state: data"), "not an absolute path"),

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use evenkeel_plan::node_api;
+use evenkeel_api::node_api;
 
 use crate::{failure::Outcome, output, session};
 
@@ -11,7 +11,7 @@ pub struct Args {
     /// Fetch assets for the agent that started this process
     #[arg(long, hide = true)]
     fetch: bool,
-    /// Print the oldest and the newest version of the node API that this program speaks
+    /// Print the oldest and the newest version of the node API that this binary speaks
     #[arg(long, hide = true)]
     node_api: bool,
 }

@@ -5,13 +5,12 @@ use std::{
     process::ExitCode,
 };
 
-use evenkeel_agent::control::Request;
+use evenkeel_agent::server::control::Request;
+use evenkeel_api::{assets::Source, node_state::generations::request};
 use evenkeel_config::{Loaded, Version};
-use evenkeel_plan::{
-    assets::Source,
-    difference::Secrecy,
-    node_state::request,
-    rollout::proposal::{Preview, Sketch},
+use evenkeel_plan::rollout::{
+    diff::Secrecy,
+    proposal::{Preview, ProposedGeneration},
 };
 
 use super::{
@@ -28,7 +27,7 @@ use crate::{
 
 #[derive(clap::Args)]
 struct File {
-    /// The config file, a site's folder, or - for standard input
+    /// The config file, a site's directory, or - for standard input
     #[arg(short, long, value_name = "FILE")]
     config: PathBuf,
     #[command(flatten)]
@@ -68,10 +67,10 @@ pub struct Upgrade {
     kubernetes: Option<Version>,
     #[command(flatten)]
     source: SourceFlags,
-    /// Make this program the agent on every node
+    /// Make this binary the agent on every node
     #[arg(long, value_name = "FILE")]
     evenkeel: Option<PathBuf>,
-    /// Fetch the programs and show the plan, as `diff` does
+    /// Fetch the binaries and show the plan, as `diff` does
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -160,7 +159,8 @@ impl Upgrade {
 
     fn change(&self, desk: &Desk, source: Option<Source>) -> Result<Change, Failure> {
         let now = &desk.basis.spec;
-        let mut sketch = Sketch { config: now.config.clone(), origins: now.origins.clone(), given: Default::default() };
+        let mut sketch =
+            ProposedGeneration { config: now.config.clone(), origins: now.origins.clone(), given: Default::default() };
         let (request, mut assets) = match now.assets.clone().filter(|_| self.kubernetes.is_none() && source.is_none()) {
             Some(assets) => (now.request.clone(), assets),
             None => {
@@ -179,8 +179,8 @@ impl Upgrade {
                 (request, assets)
             }
         };
-        if let Some(program) = &self.evenkeel {
-            assets = assets.with_agent(Some(&desk.admit_agent(program)?));
+        if let Some(binary) = &self.evenkeel {
+            assets = assets.with_agent(Some(&desk.admit_agent(binary)?));
         }
         desk.work_out(sketch, request, assets)
     }

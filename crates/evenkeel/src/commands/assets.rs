@@ -1,7 +1,7 @@
-//! `evenkeel assets`: the programs that a node runs.
+//! `evenkeel assets`: the binaries that a node runs.
 
 mod progress;
-mod work_folder;
+mod work_directory;
 
 use std::{
     fs::{self, File},
@@ -10,16 +10,16 @@ use std::{
 };
 
 use clap::{Subcommand, ValueEnum};
+use evenkeel_api::{
+    assets::{Arch, AssetRequest, Source},
+    node_state::generations,
+};
 use evenkeel_assets::{Options, Store, bundle, obtain_with};
 use evenkeel_config::{Config, Origins, SourceName, Version};
 use evenkeel_host::files;
-use evenkeel_plan::{
-    assets::{Arch, AssetRequest, Source},
-    node_state,
-};
 
 pub use self::progress::Progress;
-use self::work_folder::WorkFolder;
+use self::work_directory::WorkDirectory;
 use crate::{
     failure::{Failure, Outcome},
     output,
@@ -33,9 +33,9 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Fetch and verify this host's programs, so that `up` needs no download
+    /// Fetch and verify this host's binaries, so that `up` needs no download
     Fetch(super::fetch::Args),
-    /// Pack every program into one file, for hosts with no way out
+    /// Pack every binary into one file, for hosts with no way out
     Bundle(Bundle),
 }
 
@@ -50,7 +50,7 @@ impl Args {
 
 #[derive(clap::Args)]
 struct Bundle {
-    /// Where the programs come from [default: the config's, or upstream]
+    /// Where the binaries come from [default: the config's, or upstream]
     #[arg(long)]
     source: Option<SourceFlag>,
     /// The Kubernetes release [default: the config's, or the source's]
@@ -59,7 +59,7 @@ struct Bundle {
     /// The architecture of the hosts that will use it [default: this machine's]
     #[arg(long)]
     arch: Option<ArchFlag>,
-    /// Take the version, mirror, programs, charts, tools and image archives from this config
+    /// Take the version, mirror, binaries, charts, tools and image archives from this config
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The bundle to write
@@ -115,7 +115,7 @@ impl Bundle {
         };
         let request = self.request(&config);
         self.check(&request, arch, &origins)?;
-        let work = WorkFolder::open(&self.output)?;
+        let work = WorkDirectory::open(&self.output)?;
         let (store, progress) = (Store::new(work.path.clone()), Progress::new());
         let made = obtain_with(&store, &request, None, &progress, Options { arch, ..Options::default() })
             .and_then(|set| evenkeel_assets::with_charts(&store, set, &config.cluster, &progress))
@@ -130,7 +130,7 @@ impl Bundle {
     }
 
     fn request(&self, config: &Config) -> AssetRequest {
-        let request = node_state::request(config, SourceFlag::choose(self.source, config).into());
+        let request = generations::request(config, SourceFlag::choose(self.source, config).into());
         AssetRequest { kubernetes: self.kubernetes.or(request.kubernetes), ..request }
     }
 
@@ -149,16 +149,18 @@ impl Bundle {
         }
         let unwritable = |why: String| {
             Failure::bad_input(format!("cannot write {}: {why}", self.output.display()))
-                .hint("give --output a file in a folder that you can write to")
+                .hint("give --output a file in a directory that you can write to")
         };
         if fs::metadata(&self.output).is_ok_and(|found| !found.is_file())
             || self.output.to_string_lossy().ends_with('/')
         {
             return Err(unwritable("it is not a regular file".into()));
         }
-        let trial = files::temporary_beside(&self.output);
-        let _ = fs::remove_file(&trial);
-        File::create_new(&trial).and_then(|_| fs::remove_file(&trial)).map_err(|error| unwritable(error.to_string()))
+        let unconfirmed = files::temporary_beside(&self.output);
+        let _ = fs::remove_file(&unconfirmed);
+        File::create_new(&unconfirmed)
+            .and_then(|_| fs::remove_file(&unconfirmed))
+            .map_err(|error| unwritable(error.to_string()))
     }
 }
 

@@ -3,12 +3,9 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Context;
-use evenkeel_agent::{control::Request, inspection, stored};
-use evenkeel_plan::{
-    certificates::{self, CertificateInfo},
-    node_state::NodeState,
-    snapshots::timestamp,
-};
+use evenkeel_agent::{diagnostics, node::stored, server::control::Request};
+use evenkeel_api::{inspection::CertificateInfo, node_state::NodeState};
+use evenkeel_plan::{certificates, recovery::backups::timestamp};
 
 use crate::{
     failure::{Failure, Outcome},
@@ -18,7 +15,7 @@ use crate::{
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// List this node's certificates and the authorities that it knows
+    /// List this node's certificates and the CAs that it knows
     List(Listing),
     /// Issue all of this node's certificates again now, and wait until it works with them
     Renew {
@@ -44,35 +41,35 @@ fn list(listing: &Listing) -> Outcome {
     let (layout, node) = session::this_node()?;
     let warnings = stored::secrets(&layout)?.map(|it| certificates::warnings(&it, evenkeel_agent::unix_time()));
     warnings.into_iter().flatten().for_each(output::warn);
-    let found = inspection::certificates(&layout, &node).map_err(|error| explained(&node, error))?;
+    let found = diagnostics::certificates(&layout, &node).map_err(|error| explained(&node, error))?;
     listing.print(&found, as_table)
 }
 
 fn renew(timeout: Duration) -> Outcome {
     let (layout, node) = session::this_node()?;
-    let leaves = inspection::leaves(&layout, &node).map_err(|error| explained(&node, error))?;
-    if let Some(why) = node.why_out() {
+    let certificate_specs = diagnostics::certificate_specs(&layout, &node).map_err(|error| explained(&node, error))?;
+    if let Some(why) = node.cluster.why_out() {
         return Err(why.into());
     }
     session::wake_agent()?;
-    let worn_leaves = leaves.iter().map(|(.., details)| details.digest).collect();
+    let certificates_to_renew = certificate_specs.iter().map(|(.., details)| details.digest).collect();
     let (node, _) = stored::update_node(&layout, |found| {
-        Ok(NodeState { worn_leaves, ..found?.context("the node's state has gone")? })
+        Ok(NodeState { certificates_to_renew, ..found?.context("the node's state has gone")? })
     })?;
-    session::ask(&Request::Up(node.desired.serial), timeout, false)?;
-    output::note(format_args!("{} works with {} new certificates.", node.identity.name, leaves.len()));
+    session::ask(&Request::Up(node.generations.desired.serial), timeout, false)?;
+    output::note(format_args!("{} works with {} new certificates.", node.identity.name, certificate_specs.len()));
     Ok(ExitCode::SUCCESS)
 }
 
 /// The leaves are named by the rendered config, so its mistakes are the cause if it has any.
 fn explained(node: &NodeState, error: anyhow::Error) -> Failure {
-    super::config::render_stored(node, node.running_generation()).err().unwrap_or_else(|| error.into())
+    super::config::render_stored(node, node.generations.running_generation()).err().unwrap_or_else(|| error.into())
 }
 
 fn as_table(certificates: &[CertificateInfo]) -> String {
     let row = |it: &CertificateInfo| {
-        let (authority, renews) = (it.authority.map(String::from), it.renews_at.map(timestamp));
-        [it.name.clone(), authority.unwrap_or("-".into()), timestamp(it.expires_at), renews.unwrap_or("-".into())]
+        let (ca, renews) = (it.ca.map(String::from), it.renews_at.map(timestamp));
+        [it.name.clone(), ca.unwrap_or("-".into()), timestamp(it.expires_at), renews.unwrap_or("-".into())]
     };
     table(["CERTIFICATE", "AUTHORITY", "EXPIRES", "RENEWS"], certificates.iter().map(row))
 }

@@ -5,30 +5,34 @@ pub mod removals;
 use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::Context;
-use evenkeel_agent::stored;
+use evenkeel_agent::node::stored;
+use evenkeel_api::{
+    assets::{Asset, AssetRequest, AssetSet, Binary, Source},
+    diagnosis::Diagnosis,
+    node_api::{self, Code},
+    node_state::{NodeState, generations::Proposal},
+    record::generations::Spec,
+    rollout::{
+        RolloutOptions,
+        messages::{RolloutRequest, Target},
+        view::View,
+    },
+};
 use evenkeel_assets::Store;
 use evenkeel_config::{Config, Loaded};
 use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
-    assets::{Asset, AssetRequest, AssetSet, Program, Source},
-    claims::stake,
-    diagnose::Diagnosis,
-    difference::Secrecy,
-    node_api::{self, Code},
-    node_state::{NodeState, Proposal},
-    record::generations::Spec,
-    refusals,
+    node::claims::stake,
     rollout::{
-        Manner,
-        begin::{Order, Target},
-        proposal::{Basis, Preview, Sketch},
-        skew,
-        view::View,
+        diff::Secrecy,
+        proposal::{Basis, Preview, ProposedGeneration},
+        refusals, skew,
     },
 };
 
 use super::{assets::Progress, config::refusal, rollout, setup};
 use crate::{cluster::Cluster, confirm::Consent, failure::Failure, output, session};
+use evenkeel_api::node_state::cluster_view::ClusterView;
 
 #[derive(clap::Args)]
 pub struct Pace {
@@ -97,15 +101,15 @@ impl Desk {
         Ok(Self { cluster, basis, worked, secrecy: Secrecy::Hide })
     }
 
-    pub fn sketch(&self, file: &Loaded) -> Sketch {
+    pub fn sketch(&self, file: &Loaded) -> ProposedGeneration {
         self.basis.sketch(&file.config, &file.origins, file.has_cluster, &self.cluster.node.identity.name)
     }
 
-    /// For a config file, whose programs are fetched only if it asks for others.
-    pub fn change_to(&self, sketch: Sketch, source: Option<Source>) -> Result<Change, Failure> {
+    /// For a config file, whose binaries are fetched only if it asks for others.
+    pub fn change_to(&self, sketch: ProposedGeneration, source: Option<Source>) -> Result<Change, Failure> {
         self.check(&sketch)?;
         let (request, assets) = self.basis.request(&sketch.config, source);
-        let assets = match (assets, self.basis.programs_for(&request)) {
+        let assets = match (assets, self.basis.binaries_for(&request)) {
             (Some(assets), _) => assets,
             (None, Some(same)) => evenkeel_assets::with_extras(&self.store(), same, &request.extras, &Progress::new())
                 .map_err(|error| super::assets::failure(&error, &sketch.origins))?,
@@ -115,10 +119,10 @@ impl Desk {
     }
 
     /// Refuses what it can before anything is fetched.
-    pub fn check(&self, sketch: &Sketch) -> Result<(), Failure> {
+    pub fn check(&self, sketch: &ProposedGeneration) -> Result<(), Failure> {
         let secrets = stored::secrets(&self.cluster.layout)?.context("this controller lacks the cluster's keys")?;
         let mut problems = self.basis.refusals(sketch);
-        problems.extend(refusals::of_authorities(&sketch.config.cluster, &secrets));
+        problems.extend(refusals::of_cas(&sketch.config.cluster, &secrets));
         problems.extend(refusals::of_new_encryption_key(
             &self.basis.spec.config.cluster,
             &sketch.config.cluster,
@@ -127,12 +131,17 @@ impl Desk {
         if problems.is_empty() { Ok(()) } else { Err(refusal(problems, &sketch.origins)) }
     }
 
-    /// Brings the programs into this node's store, from which the others get them. evenkeel itself stays as it is.
-    pub fn fetch(&self, sketch: &Sketch, request: &AssetRequest, known: Option<AssetSet>) -> Result<AssetSet, Failure> {
+    /// Brings the binaries into this node's store, from which the others get them. evenkeel itself stays as it is.
+    pub fn fetch(
+        &self,
+        sketch: &ProposedGeneration,
+        request: &AssetRequest,
+        known: Option<AssetSet>,
+    ) -> Result<AssetSet, Failure> {
         let mut problems = if known.is_none() { evenkeel_assets::check_request(request) } else { Vec::new() };
         if known.is_none() && request.source == Source::Cluster {
             let problem =
-                evenkeel_config::Problem::new("assets", "the cluster no longer knows where its programs are from");
+                evenkeel_config::Problem::new("assets", "the cluster no longer knows where its binaries are from");
             problems.push(problem.hint("name a source with `--source` or `--bundle`"));
         }
         if !problems.is_empty() {
@@ -141,22 +150,22 @@ impl Desk {
         let known = known.map(|set| set.with_agent(None));
         let fetched = evenkeel_assets::obtain(&self.store(), request, known.as_ref(), &Progress::new());
         let fetched = fetched.map_err(|error| super::assets::failure(&error, &sketch.origins))?;
-        Ok(fetched.with_agent(self.basis.spec.assets.as_ref().and_then(|set| set.programs.get(&Program::Evenkeel))))
+        Ok(fetched.with_agent(self.basis.spec.assets.as_ref().and_then(|set| set.binaries.get(&Binary::Evenkeel))))
     }
 
     /// Takes an evenkeel into the store, if it can work beside this one.
-    pub fn admit_agent(&self, program: &Path) -> Result<Asset, Failure> {
+    pub fn admit_agent(&self, binary: &Path) -> Result<Asset, Failure> {
         let unfit = |why: Diagnosis| {
-            let message = format!("{} cannot be the agent: {}", program.display(), why.message);
+            let message = format!("{} cannot be the agent: {}", binary.display(), why.message);
             Failure::from(Diagnosis { message, ..why }).of_bad_input()
         };
-        let asset = evenkeel_assets::add_agent(&self.store(), program, &Progress::new());
+        let asset = evenkeel_assets::add_agent(&self.store(), binary, &Progress::new());
         let asset = asset.map_err(|error| unfit(Diagnosis::new(error.to_string())))?;
         if !facts::systemd_is_init() {
             output::warn("with no systemd, nothing restarts an agent that fails: run `evenkeel up` on its node then");
         }
         let said =
-            Command::new(self.store().path(&asset, Program::Evenkeel.name())).args(["agent", "--node-api"]).output();
+            Command::new(self.store().path(&asset, Binary::Evenkeel.name())).args(["agent", "--node-api"]).output();
         let said = String::from_utf8_lossy(&said.context("cannot run the new evenkeel")?.stdout).into_owned();
         match objection_to_agent(&said) {
             Some(why) => Err(unfit(why)),
@@ -168,7 +177,12 @@ impl Desk {
         Store::new(self.cluster.layout.store())
     }
 
-    pub fn work_out(&self, sketch: Sketch, request: AssetRequest, assets: AssetSet) -> Result<Change, Failure> {
+    pub fn work_out(
+        &self,
+        sketch: ProposedGeneration,
+        request: AssetRequest,
+        assets: AssetSet,
+    ) -> Result<Change, Failure> {
         let kubelets = self.basis.nodes.iter().filter_map(|node| Some((node.identity.name.as_str(), node.kubelet?)));
         let old = self.basis.spec.assets.as_ref().filter(|old| **old != assets);
         if let Some(refusal) = old.and_then(|old| skew::refusals(old, &assets, kubelets).into_iter().next()) {
@@ -203,16 +217,23 @@ impl Desk {
         }
     }
 
-    /// Only on a sole controller can a change bring new folders, devices or downloads. `reset` must know of those.
+    /// Only on a sole controller can a change bring new directories, devices or downloads. `reset` must know of those.
     fn prepare_host(&self, target: &Target) -> Result<(), Failure> {
         let (layout, node) = session::this_node()?;
-        let (now, next) = (&node.desired.config.cluster, &target.config.cluster);
+        let (now, next) = (&node.generations.desired.config.cluster, &target.config.cluster);
         if node.is_sole_controller() && (now.network != next.network || now.etcd.datastores != next.etcd.datastores) {
             let mut cluster = now.clone();
             (cluster.network, cluster.etcd) = (next.network.clone(), next.etcd.clone());
-            let config = Config { cluster, nodes: node.desired.config.nodes.clone() };
+            let config = Config { cluster, nodes: node.generations.desired.config.nodes.clone() };
             let proposal = Proposal { config, document: None, origins: target.origins.clone(), source: None };
-            let prepared = setup::prepare(proposal, Some(&NodeState { share: None, ..node.clone() }), node.role)?;
+            let prepared = setup::prepare(
+                proposal,
+                Some(&NodeState {
+                    cluster: ClusterView { membership_view: None, ..node.cluster.clone() },
+                    ..node.clone()
+                }),
+                node.role,
+            )?;
             setup::pass_preflight(&prepared, Vec::new())?;
             claims::save(&layout, &stake(&prepared.facts, &prepared.needs))?;
         }
@@ -225,11 +246,11 @@ impl Desk {
 
     /// With no target, the key that encrypts Secrets is rotated.
     pub fn begin(&mut self, target: Option<Target>, command: &str, pace: &Pace) -> Result<View, Failure> {
-        let order = Order {
+        let order = RolloutRequest {
             id: evenkeel_pki::random_id().context("cannot make a random name")?,
             from: self.basis.generation,
             target: target.map(Box::new),
-            manner: Manner { batch: pace.batch, skips_drains: pace.no_drain },
+            options: RolloutOptions { batch: pace.batch, skips_drains: pace.no_drain },
             command: command.into(),
         };
         let answer = self.cluster.ask(async |client| match client.post(node_api::ROLLOUT, &order).await {

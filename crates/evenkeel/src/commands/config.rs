@@ -8,13 +8,11 @@ use std::{
 };
 
 use clap::Subcommand;
-use evenkeel_agent::{stored, stored_config};
+use evenkeel_agent::{node::stored, stored_config};
+use evenkeel_api::node_state::{NodeState, generations::Generation};
 use evenkeel_config::{Config, Loaded, Origins, Problem};
 use evenkeel_host::state;
-use evenkeel_plan::{
-    node_state::{Generation, NodeState},
-    render::{self, Rendered},
-};
+use evenkeel_plan::components::render::{self, Rendered};
 
 use super::change::Desk;
 use crate::{
@@ -53,7 +51,7 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Input {
-    /// The config file, a site's folder, or - for standard input [default: this node's stored config, or else the defaults]
+    /// The config file, a site's directory, or - for standard input [default: this node's stored config, or else the defaults]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -86,7 +84,7 @@ impl Input {
         if self.config.is_none()
             && let Some(node) = stored::node(&state::locate()?)?
         {
-            render_stored(&node, &node.desired)?;
+            render_stored(&node, &node.generations.desired)?;
         }
         Ok(name + " is valid")
     }
@@ -112,7 +110,7 @@ pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
 pub fn load_for_cluster(path: &Path) -> Result<Loaded, Failure> {
     with_secrets_of(read_config(path)?.0, || {
         let Desk { cluster, basis, .. } = Desk::open()?;
-        Ok(basis.with_present_documents(cluster.node.desired.config, &cluster.node.identity.name))
+        Ok(basis.with_present_documents(cluster.node.generations.desired.config, &cluster.node.identity.name))
     })
 }
 
@@ -159,9 +157,10 @@ fn read_config(path: &Path) -> Result<(Loaded, Form), Failure> {
         let bytes = site_files::opened(&name, bytes)?;
         return site(&[evenkeel_site::File { name, bytes, is_found: false }]);
     }
-    let folder = path.parent().unwrap_or(path);
-    let read = |file: &str| read_named(&folder.join(file));
-    let loaded = evenkeel_config::load_with_folders(&name, &bytes, &read, &|file| content::open(&folder.join(file)));
+    let directory = path.parent().unwrap_or(path);
+    let read = |file: &str| read_named(&directory.join(file));
+    let loaded =
+        evenkeel_config::load_with_directories(&name, &bytes, &read, &|file| content::open(&directory.join(file)));
     Ok((tried(loaded).map_err(|problems| Failure::bad_config(&problems))?, Form::Plain))
 }
 
@@ -169,7 +168,8 @@ fn read_config(path: &Path) -> Result<(Loaded, Form), Failure> {
 pub fn tried(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Vec<Problem>> {
     let loaded = loaded?;
     loaded.warnings.iter().for_each(output::warn);
-    let problems: Vec<_> = render::trial(&loaded.config).into_iter().map(|it| it.located(&loaded.origins)).collect();
+    let problems: Vec<_> =
+        render::try_render(&loaded.config).into_iter().map(|it| it.located(&loaded.origins)).collect();
     if problems.is_empty() { Ok(loaded) } else { Err(problems) }
 }
 

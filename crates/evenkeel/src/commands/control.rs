@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, process::ExitCode, time::Duration};
 
-use evenkeel_agent::control::Request;
+use evenkeel_agent::server::control::Request;
 use evenkeel_config::Component;
 
 use crate::{failure::Outcome, output, session};

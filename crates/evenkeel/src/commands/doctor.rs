@@ -3,18 +3,17 @@
 use std::{path::PathBuf, process::ExitCode, thread, time::Duration};
 
 use evenkeel_agent::{
-    inspection::{clock_ms, examine, name_owners},
-    stored,
+    diagnostics::{clock_ms, examine, name_owners},
+    node::stored,
+};
+use evenkeel_api::{
+    inspection::Examination, membership::Role, node_api::EXAMINATION, node_state::generations::Proposal,
 };
 use evenkeel_config::Loaded;
 use evenkeel_host::state;
 use evenkeel_plan::{
-    doctor::{self, Case, Patient, Severity, Symptom},
-    inspection::Examination,
-    node_api::EXAMINATION,
-    node_state::Proposal,
-    preflight::Finding,
-    roster::Role,
+    diagnostics::doctor::{self, DoctorInput, ExaminedNode, Severity, Symptom},
+    host::checks::Finding,
 };
 use futures::future::{join, join_all};
 use serde::Serialize;
@@ -67,7 +66,7 @@ fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failu
     let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
     let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
     let patients = &[heard(&prepared.needs.identity.name, Ok(examination))];
-    Ok(Report::of(&Case { patients, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
+    Ok(Report::of(&DoctorInput { patients, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
 }
 
 pub fn of_cluster(fleet: &Fleet) -> Report {
@@ -94,15 +93,15 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
     });
-    Report::of(&Case { patients, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
+    Report::of(&DoctorInput { patients, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
 }
 
-fn heard(name: &str, examination: Result<Examination, String>) -> Patient {
-    Patient { name: name.into(), heard_ms: clock_ms(), examination }
+fn heard(name: &str, examination: Result<Examination, String>) -> ExaminedNode {
+    ExaminedNode { name: name.into(), heard_ms: clock_ms(), examination }
 }
 
 impl Report {
-    fn of(case: &Case) -> Self {
+    fn of(case: &DoctorInput) -> Self {
         let findings = doctor::judge(case);
         let examined = case.patients.iter().filter(|it| it.examination.is_ok()).map(|it| it.name.clone()).collect();
         Self { ok: findings.iter().all(|finding| finding.severity == Severity::Warning), examined, findings }

@@ -5,7 +5,7 @@ mod restore;
 mod snapshot;
 mod takeover;
 
-use evenkeel_plan::node_api::{ETCD_MEMBERS, EtcdMember};
+use evenkeel_api::node_api::{ETCD_MEMBERS, EtcdMemberInfo};
 
 use crate::{
     cluster::Cluster,
@@ -38,8 +38,8 @@ impl Action {
 }
 
 fn members(listing: &Listing) -> Outcome {
-    let members: Vec<EtcdMember> = Cluster::as_member()?.ask(async |client| client.get(ETCD_MEMBERS).await)?;
-    let row = |member: &EtcdMember| {
+    let members: Vec<EtcdMemberInfo> = Cluster::as_member()?.ask(async |client| client.get(ETCD_MEMBERS).await)?;
+    let row = |member: &EtcdMemberInfo| {
         let [voter, leader, healthy] = [member.voter, member.leader, member.healthy].map(yes_or_no);
         [member.name.clone(), member.id.clone(), voter, leader, healthy]
     };

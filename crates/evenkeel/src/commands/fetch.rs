@@ -2,27 +2,28 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
+use evenkeel_api::{
+    assets::Source,
+    layout::Layout,
+    node_state::generations::{Generation, Proposal},
+};
 use evenkeel_assets::{Store, images};
 use evenkeel_config::Sha256;
 use evenkeel_host::{files, state};
-use evenkeel_plan::{
-    assets::Source,
-    layout::Layout,
-    node_state::{Generation, Proposal},
-};
 
 use super::assets::{Progress, SourceFlag, failure};
 use crate::{
     failure::{Failure, Outcome},
     output, session,
 };
+use evenkeel_plan::rollout::generation;
 
 #[derive(clap::Args)]
 pub struct SourceFlags {
-    /// Where the programs come from [default: the config's, the one used before, or upstream]
+    /// Where the binaries come from [default: the config's, the one used before, or upstream]
     #[arg(long, conflicts_with = "bundle")]
     source: Option<SourceFlag>,
-    /// Take the programs from a bundle
+    /// Take the binaries from a bundle
     #[arg(long, value_name = "FILE|URL")]
     bundle: Option<String>,
     /// The bundle's digest. A URL needs it, here or as URL#sha256=HEX
@@ -43,7 +44,7 @@ impl SourceFlags {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Take the version, mirror, programs and state folder from this config
+    /// Take the version, mirror, binaries and state directory from this config
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -55,8 +56,10 @@ impl Args {
         let source = self.source.source()?;
         let loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
         session::require_root()?;
-        let known = evenkeel_agent::stored::node(&state::locate()?)?;
-        let stored = known.as_ref().map(|node| (node.desired.config.clone(), node.desired.origins.clone()));
+        let known = evenkeel_agent::node::stored::node(&state::locate()?)?;
+        let stored = known
+            .as_ref()
+            .map(|node| (node.generations.desired.config.clone(), node.generations.desired.origins.clone()));
         let (config, origins) = loaded.map(|loaded| (loaded.config, loaded.origins)).or(stored).unwrap_or_default();
         let layout = match &config.nodes[..] {
             [only] if known.is_none() => Layout::new(&only.paths),
@@ -64,7 +67,7 @@ impl Args {
         };
         let proposal = Proposal { config, document: None, origins, source };
         let Generation { request, assets, origins, .. } = match &known {
-            Some(node) => node.next_generation(proposal),
+            Some(node) => generation::next_generation(node, proposal),
             None => Generation::first(proposal, None),
         };
         let problems = evenkeel_assets::check_request(&request);

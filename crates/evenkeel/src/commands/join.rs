@@ -3,7 +3,14 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
-use evenkeel_agent::{control::Request, stored};
+use evenkeel_agent::{node::stored, server::control::Request};
+use evenkeel_api::{
+    assets::Source,
+    diagnosis::Diagnosis,
+    node_api::{self, Application, JoinDryRun, Offer, OfferRequest, TokenSecret},
+    node_state::{NodeCredentials, NodeState, cluster_view::JoinState, generations::Proposal},
+    status::Status,
+};
 use evenkeel_config::{Cluster, Component, Config, Loaded, Origins, Problem};
 use evenkeel_host::{
     facts,
@@ -12,16 +19,10 @@ use evenkeel_host::{
 };
 use evenkeel_pki::Token;
 use evenkeel_plan::{
-    assets::Source,
-    diagnose::Diagnosis,
-    identity, joining,
-    node_api::{self, Application, Enquiry, Offer, Rehearsal, Ticket},
-    node_state::{Birth, NodeState, Proposal},
-    preflight::Finding,
-    standing::{self, Standing},
-    status::Status,
+    host::{self, checks::Finding},
+    membership::{join, join_state},
 };
-use evenkeel_wire::{Client, reach};
+use evenkeel_transport::{Client, reach};
 use futures::future::join_all;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
@@ -33,6 +34,7 @@ use crate::{
     failure::{Failure, Outcome},
     output, session,
 };
+use evenkeel_plan::rollout::generation;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// A cluster that gives no answer at all for this long is more likely behind a firewall than busy.
@@ -43,7 +45,7 @@ pub struct Args {
     /// From `evenkeel token create`. With -, it is read from standard input, where other users cannot see it
     #[arg(value_name = "TOKEN|-", allow_hyphen_values = true)]
     token: String,
-    /// A file or a site's folder with this host's Node document [default: the cluster's document for it, or else the defaults]
+    /// A file or a site's directory with this host's Node document [default: the cluster's document for it, or else the defaults]
     #[arg(short, long, value_name = "NODE_FILE")]
     config: Option<PathBuf>,
     /// How long to wait. The work goes on after it
@@ -93,7 +95,7 @@ pub fn join(
     loop {
         let turn = state::lock_commands()?;
         let node = match stored::node(&state::locate()?)? {
-            Some(node) if matches!(node.standing, Standing::Undone { .. }) => {
+            Some(node) if matches!(node.cluster.join_state, JoinState::Undone { .. }) => {
                 wipe()?;
                 resumes = false;
                 continue;
@@ -102,7 +104,7 @@ pub fn join(
             None => begin(token, own, timeout)?,
         };
         drop(turn);
-        let failure = match session::ask(&Request::Up(node.desired.serial), timeout, true) {
+        let failure = match session::ask(&Request::Up(node.generations.desired.serial), timeout, true) {
             Ok(status) => return Ok(status),
             Err(failure) => failure,
         };
@@ -129,40 +131,40 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let runtime = new_runtime()?;
     let mut cluster =
         Asker { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
-    let ticket = ticket(token);
-    let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &enquiry(ticket.clone())?))?;
-    let mut findings = joining::judge_offer(&offer, evenkeel_agent::unix_time());
+    let token_secret = token_secret(token);
+    let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &offer_request(token_secret.clone())?))?;
+    let mut findings = join::judge_offer(&offer, evenkeel_agent::unix_time());
     // The controllers that the token names may be about to leave.
-    cluster.client = Client::to_controllers(&key, token.pins.clone(), joining::leads(&offer))?;
+    cluster.client = Client::to_controllers(&key, token.pins.clone(), join::known_addresses(&offer))?;
 
     let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
     let prepared = setup::prepare(proposal, None, offer.role)?;
     let Prepared { needs, generation, endpoints, .. } = &prepared;
     // The cluster's own document for this host may be from an earlier join, in another role.
     if own.is_some_and(|own| !own.config.nodes.is_empty())
-        && let Some(problem) = evenkeel_plan::refusals::of_joiners_role(generation, offer.role)
+        && let Some(problem) = evenkeel_plan::rollout::refusals::of_joiners_role(generation, offer.role)
     {
         return Err(super::config::refusal(vec![problem], &generation.origins));
     }
-    let profile = standing::profile(generation, *endpoints, &[]);
+    let profile = join_state::profile(generation, *endpoints, &[]);
     let application = Application {
-        ticket: ticket.clone(),
+        token_secret: token_secret.clone(),
         id: id.clone(),
         identity: needs.identity.clone(),
         profile,
         generation: Some(offer.generation),
     };
     findings.extend(runtime.block_on(async {
-        let (back, forth) = tokio::join!(cluster.rehearse(application, &prepared), try_doors(&offer));
+        let (back, forth) = tokio::join!(cluster.dry_run(application, &prepared), try_ports(&offer));
         Ok::<_, Failure>([back?, forth].concat())
     })?);
     setup::pass_preflight(&prepared, findings)?;
 
-    let birth = Birth { id, key, cluster_id: offer.cluster_id.clone(), trust: offer.trust.clone() };
+    let credentials = NodeCredentials { id, key, cluster_id: offer.cluster_id.clone(), trust: offer.trust.clone() };
     Ok(setup::store(&prepared, |found| {
         anyhow::ensure!(found.is_none(), "{} holds a node already", needs.layout.state.display());
         stored::forget_secrets(&needs.layout)?;
-        Ok(joining::joiner(birth, needs.identity.clone(), generation.clone(), &offer, ticket))
+        Ok(join::joiner(credentials, needs.identity.clone(), generation.clone(), &offer, token_secret))
     })?)
 }
 
@@ -174,15 +176,15 @@ fn proposal(own: Option<&Loaded>, config: &Config, origins: &Origins, source: Op
     Proposal { config, origins: origins.clone(), document: None, source }
 }
 
-fn ticket(token: &Token) -> Ticket {
-    Ticket { id: token.id.clone(), secret: token.secret.clone() }
+fn token_secret(token: &Token) -> TokenSecret {
+    TokenSecret { id: token.id.clone(), secret: token.secret.clone() }
 }
 
-fn enquiry(ticket: Ticket) -> anyhow::Result<Enquiry> {
+fn offer_request(token_secret: TokenSecret) -> anyhow::Result<OfferRequest> {
     let facts = facts::gather(&state::locate()?)?;
     let addresses = facts.interfaces.iter().flat_map(|interface| &interface.addresses).map(|own| own.addr());
     let addresses = addresses.filter(|address| !address.is_loopback()).map(Into::into).collect();
-    Ok(Enquiry { ticket, name: identity::host_name(&facts), addresses })
+    Ok(OfferRequest { token_secret, name: host::facts::host_name(&facts), addresses })
 }
 
 struct Asker {
@@ -199,9 +201,9 @@ impl Asker {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            let patience = if error.code().is_some() { self.timeout } else { self.timeout.min(UNREACHABLE_AFTER) };
+            let timeout = if error.code().is_some() { self.timeout } else { self.timeout.min(UNREACHABLE_AFTER) };
             let (is_throttled, diagnosis) = (error.code() == Some(node_api::Code::Throttled), error.diagnosis());
-            if !error.is_passing() || is_throttled || began.elapsed() > patience {
+            if !error.is_passing() || is_throttled || began.elapsed() > timeout {
                 return Err(Failure::from(diagnosis).details(["nothing was changed".into()]));
             }
             if std::mem::replace(&mut told, diagnosis.message) != told {
@@ -212,7 +214,7 @@ impl Asker {
     }
 
     /// Has a controller check the application, and call back at each port that the node will open.
-    async fn rehearse(&self, application: Application, prepared: &Prepared) -> Result<Vec<Finding>, Failure> {
+    async fn dry_run(&self, application: Application, prepared: &Prepared) -> Result<Vec<Finding>, Failure> {
         let echo = evenkeel_pki::random_id().context("cannot make a random word")?;
         let udp = prepared.needs.network.vxlan_port().map(|port| (prepared.needs.identity.address, port).into());
         let tcp: Vec<_> = prepared.endpoints.all().into_iter().map(|(_, address)| address).collect();
@@ -222,18 +224,18 @@ impl Asker {
             setup::pass_preflight(prepared, Vec::new())?;
         }
         let _listening = listening?;
-        let obstacles: Vec<Diagnosis> = self.ask(node_api::REHEARSE, &Rehearsal { application, echo }).await?;
-        Ok(obstacles.into_iter().map(joining::obstacle).collect())
+        let obstacles: Vec<Diagnosis> = self.ask(node_api::JOIN_DRY_RUN, &JoinDryRun { application, echo }).await?;
+        Ok(obstacles.into_iter().map(join::obstacle).collect())
     }
 }
 
-async fn try_doors(offer: &Offer) -> Vec<Finding> {
+async fn try_ports(offer: &Offer) -> Vec<Finding> {
     let attempt =
         async |(what, address)| (what, address, reach::connects(address).await.map_err(|error| format!("{error:#}")));
     let each = offer.controllers.iter().map(async |controller| {
-        joining::judge_doors(
+        join::judge_ports(
             &controller.name,
-            &join_all(joining::doors(controller, offer.role).into_iter().map(attempt)).await,
+            &join_all(join::endpoints(controller, offer.role).into_iter().map(attempt)).await,
         )
     });
     join_all(each).await.concat()
@@ -246,34 +248,41 @@ fn resume(
     own: Option<&Loaded>,
     consent: Option<&Consent>,
 ) -> Result<NodeState, Failure> {
-    if let Some(why) = node.why_out() {
+    if let Some(why) = node.cluster.why_out() {
         return Err(why.into());
     }
     if !node.pins().is_ok_and(|pins| pins.iter().any(|pin| token.pins.contains(pin))) {
         return Err(Failure::bad_input("the token is from another cluster than the one that this host is a node of")
             .hint("to move the host, run `evenkeel leave` and `evenkeel reset` first; nothing was changed"));
     }
-    let proposal = proposal(own, &node.desired.config, &node.desired.origins, None);
+    let proposal = proposal(own, &node.generations.desired.config, &node.generations.desired.origins, None);
     let prepared = setup::prepare(proposal, Some(node), node.role)?;
     setup::pass_preflight(&prepared, Vec::new())?;
     setup::confirm_change(node, &prepared, consent)?;
     Ok(setup::store(&prepared, |found| {
         let mut node = found.context("the node's state has gone")?;
-        node.accept(prepared.generation.clone(), &prepared.needs.identity, node.pod_subnet, Default::default());
+        let pod_subnet = node.pod_subnet;
+        generation::accept(
+            &mut node,
+            prepared.generation.clone(),
+            &prepared.needs.identity,
+            pod_subnet,
+            Default::default(),
+        );
         // It may have been off while every controller that it knew was replaced.
-        node.leads = token.controllers.clone();
-        if let Standing::Joining { ticket: held } = &mut node.standing {
-            *held = ticket(token);
+        node.cluster.known_addresses = token.controllers.clone();
+        if let JoinState::Joining { token_secret: held } = &mut node.cluster.join_state {
+            *held = token_secret(token);
         }
         Ok(node)
     })?)
 }
 
 fn is_undone() -> anyhow::Result<bool> {
-    Ok(stored::node(&state::locate()?)?.is_some_and(|node| matches!(node.standing, Standing::Undone { .. })))
+    Ok(stored::node(&state::locate()?)?.is_some_and(|node| matches!(node.cluster.join_state, JoinState::Undone { .. })))
 }
 
-/// Takes what a failed join left off the host. The programs stay, for the next try.
+/// Takes what a failed join left off the host. The binaries stay, for the next try.
 pub fn wipe() -> Result<(), Failure> {
     let keep = Keep { assets: true, backups: true };
     let failures = Installation::find(keep)?.map(|node| node.remove(&mut |_| ())).unwrap_or_default();

@@ -11,17 +11,16 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_agent::stored;
-use evenkeel_config::Component;
-use evenkeel_pki::{Access, Authority, Leaf};
-use evenkeel_plan::{
-    assets::Program,
-    certificates,
+use evenkeel_agent::node::stored;
+use evenkeel_api::{
+    assets::Binary,
     layout::{Layout, RUN},
+    membership::Role,
     node_state::NodeState,
-    render::credentials::ADMIN,
-    roster::Role,
 };
+use evenkeel_config::Component;
+use evenkeel_pki::{Access, CertificateAuthority, CertificateSpec};
+use evenkeel_plan::{certificates, components::render::credentials::ADMIN};
 use serde_json::Value;
 use url::Url;
 
@@ -64,7 +63,7 @@ fn not_yet() -> Failure {
 
 fn this_controller() -> Result<(Layout, NodeState), Failure> {
     let (layout, node) = session::this_node()?;
-    if let Some(why) = node.why_out() {
+    if let Some(why) = node.cluster.why_out() {
         return Err(why.into());
     }
     if node.role == Role::Worker {
@@ -87,15 +86,19 @@ impl Kubeconfig {
         if let Some(url) = self.server.as_ref().filter(|url| url.scheme() != "https") {
             return Err(Failure::bad_input(format!("`{url}` is not an https URL")));
         }
-        let person = self.user.as_ref().map(|user| certificates::user_leaf(user, &self.group, USER_LIFETIME));
+        let person = self.user.as_ref().map(|user| certificates::user_certificate(user, &self.group, USER_LIFETIME));
         let person = person.transpose().map_err(|refusal| Failure::from(refusal).of_bad_input())?;
         let (layout, node) = this_controller()?;
-        let (generation, _) = node.runnable().ok_or_else(not_yet)?;
+        let (generation, _) = node.generations.runnable().ok_or_else(not_yet)?;
         let rendered = super::config::render_stored(&node, generation)?;
-        let (api, leaf) =
-            rendered.address_of(Component::KubeApiserver).zip(rendered.leaves.get(ADMIN)).ok_or_else(not_yet)?;
-        let (cluster, leaf) = (&generation.config.cluster.name, person.as_ref().unwrap_or(leaf));
-        let leaf = Leaf { lifetime: self.ttl.unwrap_or(leaf.lifetime), ..leaf.clone() };
+        let (api, certificate_spec) = rendered
+            .address_of(Component::KubeApiserver)
+            .zip(rendered.certificate_specs.get(ADMIN))
+            .ok_or_else(not_yet)?;
+        let (cluster, certificate_spec) =
+            (&generation.config.cluster.name, person.as_ref().unwrap_or(certificate_spec));
+        let certificate_spec =
+            CertificateSpec { lifetime: self.ttl.unwrap_or(certificate_spec.lifetime), ..certificate_spec.clone() };
         let contexts = match self.server {
             Some(url) => vec![(cluster.clone(), url.as_str().trim_end_matches('/').into())],
             None => (api_servers(&node, api.port()).into_iter())
@@ -106,8 +109,9 @@ impl Kubeconfig {
         let secrets = stored::secrets(&layout)?.filter(|_| !contexts.is_empty()).ok_or_else(not_yet)?;
         let issue = || {
             let credential =
-                leaf.issue(&secrets.authority(leaf.authority)?.active, None, evenkeel_agent::unix_time())?;
-            let access = Access::Embedded { ca: &secrets.trusted(Authority::Kubernetes)?, credential: &credential };
+                certificate_spec.issue(&secrets.ca(certificate_spec.ca)?.active, None, evenkeel_agent::unix_time())?;
+            let access =
+                Access::Embedded { ca: &secrets.trusted(CertificateAuthority::Kubernetes)?, credential: &credential };
             let document = evenkeel_pki::kubeconfig(cluster, "", self.user.as_deref().unwrap_or(ADMIN), &access);
             anyhow::Ok(serde_saphyr::to_string(&with_contexts(document, &contexts))?)
         };
@@ -118,7 +122,7 @@ impl Kubeconfig {
 /// Each serving controller's, this node's first.
 fn api_servers(node: &NodeState, own_port: u16) -> Vec<(&str, SocketAddr)> {
     let own = node.serves().then_some((node.identity.name.as_str(), (node.identity.address, own_port).into()));
-    let others = node.share.iter().flat_map(|share| &share.controllers);
+    let others = node.cluster.membership_view.iter().flat_map(|share| &share.controllers);
     let others = others.filter(|other| other.id != node.id && other.phase.serves());
     let others = others.filter_map(|other| Some((other.name.as_str(), other.endpoints.control_plane?.api)));
     own.into_iter().chain(others).collect()
@@ -150,9 +154,12 @@ pub struct Kubectl {
 impl Kubectl {
     pub fn run(self) -> Outcome {
         let (layout, node) = this_controller()?;
-        let kubectl =
-            node.runnable().and_then(|(_, assets)| assets.programs.get(&Program::Kubectl)).ok_or_else(not_yet)?;
-        let path = layout.asset(kubectl.sha256, Program::Kubectl.name());
+        let kubectl = node
+            .generations
+            .runnable()
+            .and_then(|(_, assets)| assets.binaries.get(&Binary::Kubectl))
+            .ok_or_else(not_yet)?;
+        let path = layout.asset(kubectl.sha256, Binary::Kubectl.name());
         let mut command = Command::new(&path);
         // Always this node's cluster, whatever the shell points at. `--kubeconfig` still overrules it.
         command

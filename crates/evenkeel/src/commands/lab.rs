@@ -65,8 +65,8 @@ impl Args {
             Action::Chaos(args) => return args.run(name),
             Action::Exec { host, command } => {
                 let shell = OsString::from("bash");
-                let (program, args) = command.split_first().unwrap_or((&shell, &[]));
-                return Ok(running_host(name, &host)?.exec(program, args)?.into());
+                let (binary, args) = command.split_first().unwrap_or((&shell, &[]));
+                return Ok(running_host(name, &host)?.exec(binary, args)?.into());
             }
             Action::Stop { host } => act(name, &host, Host::power_off, "is off")?,
             Action::Start { host } => act(name, &host, Host::power_on, "is on")?,

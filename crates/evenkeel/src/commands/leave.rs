@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_agent::control::Reply;
-use evenkeel_plan::{node_api::Change, roster::Role, status::Status};
+use evenkeel_agent::server::control::Reply;
+use evenkeel_api::{membership::Role, node_api::Change, status::Status};
 
 use crate::{
     cluster::Cluster,
@@ -37,7 +37,7 @@ pub struct Args {
 impl Args {
     pub fn leave(self) -> Outcome {
         let cluster = Cluster::of_this_node()?;
-        if let Some(why) = cluster.node.why_out().filter(|_| cluster.node.is_duplicate()) {
+        if let Some(why) = cluster.node.cluster.why_out().filter(|_| cluster.node.cluster.is_duplicate()) {
             return Err(why.into());
         }
         let name = cluster.node.identity.name.clone();
@@ -50,16 +50,16 @@ impl Args {
 
     fn run(self, mut cluster: Cluster, name: &str, command: &str) -> Outcome {
         if self.cancel {
-            cluster.wish(name, Change::Stay, self.timeout, |_| ())?;
+            cluster.node_request(name, Change::Stay, self.timeout, |_| ())?;
             output::note(format_args!("{name} stays in the cluster."));
             return Ok(ExitCode::SUCCESS);
         }
         let (began, mut role, mut outcome) = (Instant::now(), None, Ok(()));
-        if !cluster.node.is_out() {
+        if !cluster.node.cluster.is_out() {
             name_stranded_volumes(&mut cluster, name);
             self.get_consent(name, command)?;
             let change = Change::Leave { drain: !self.force };
-            outcome = cluster.wish(name, change, self.timeout, |granted| role = Some(granted.role));
+            outcome = cluster.node_request(name, change, self.timeout, |granted| role = Some(granted.role));
         }
         let own_role = (outcome.is_ok() && cluster.is_this_node(name)).then_some(cluster.node.role);
         // Also after a timeout, because the removal then ends with nobody watching.
@@ -71,7 +71,7 @@ impl Args {
             ));
         }
         outcome?;
-        if cluster.node.desired.config.cluster.keys.hosts.is_some() {
+        if cluster.node.generations.desired.config.cluster.keys.hosts.is_some() {
             output::warn(format_args!(
                 "a file from `site build` admits {name} for as long as the cluster has its Node document; to end \
                  that, apply one that has only its name"

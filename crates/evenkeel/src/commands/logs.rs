@@ -3,14 +3,14 @@
 use std::{process::ExitCode, thread, time::Duration};
 
 use anyhow::Context;
-use evenkeel_agent::{inspection::read_log, stored};
-use evenkeel_config::{Config, Node};
-use evenkeel_host::state;
-use evenkeel_plan::{
+use evenkeel_agent::{diagnostics::read_log, node::stored};
+use evenkeel_api::{
     inspection::{Log, LogOrder, LogPage},
     node_api::{DOCUMENT, LOG},
-    redaction::Redactor,
 };
+use evenkeel_config::{Config, Node};
+use evenkeel_host::state;
+use evenkeel_plan::diagnostics::redaction::Redactor;
 
 use super::node::node_name;
 use crate::{

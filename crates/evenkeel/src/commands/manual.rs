@@ -31,7 +31,8 @@ pub enum Action {
     /// Write a man page for each command
     Man {
         /// It is made if need be
-        folder: PathBuf,
+        #[arg(value_name = "FOLDER")]
+        directory: PathBuf,
     },
     /// Print the reference of all commands, as Markdown
     Commands,
@@ -42,9 +43,9 @@ pub enum Action {
 impl Action {
     pub fn run(self) -> Outcome {
         match self {
-            Self::Man { folder } => fs::create_dir_all(&folder)
-                .and_then(|()| clap_mangen::generate_to(cli::grammar(), &folder))
-                .with_context(|| format!("cannot write to {}", folder.display()))?,
+            Self::Man { directory } => fs::create_dir_all(&directory)
+                .and_then(|()| clap_mangen::generate_to(cli::grammar(), &directory))
+                .with_context(|| format!("cannot write to {}", directory.display()))?,
             Self::Commands => output::data(commands::reference())?,
             Self::Fields => output::data(fields::reference(&evenkeel_config::schema()))?,
         }

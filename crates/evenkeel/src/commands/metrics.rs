@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use evenkeel_agent::inspection;
-use evenkeel_plan::metrics;
+use evenkeel_agent::diagnostics;
+use evenkeel_plan::diagnostics::metrics;
 
 use crate::{failure::Outcome, output, session};
 
@@ -21,7 +21,7 @@ impl Args {
         } else {
             let (layout, node) = session::this_node()?;
             let status = session::next_status(&mut session::watch()?)?;
-            output::data(metrics::page(&status, &inspection::dates(&layout, &node)?))?;
+            output::data(metrics::page(&status, &diagnostics::dates(&layout, &node)?))?;
         }
         Ok(ExitCode::SUCCESS)
     }

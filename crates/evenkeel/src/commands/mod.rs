@@ -41,7 +41,7 @@ pub enum Command {
     Diff(apply::Diff),
     /// Change the cluster's config, node by node, and roll it back if it does not work
     Apply(apply::Apply),
-    /// Move the cluster to other versions of its programs, or of evenkeel
+    /// Move the cluster to other versions of its binaries, or of evenkeel
     Upgrade(apply::Upgrade),
     /// Follow and steer a change, and return to an earlier generation
     #[command(subcommand)]
@@ -72,7 +72,7 @@ pub enum Command {
     Status(status::Args),
     /// Prove now that the node works, by running a pod
     Check(status::Check),
-    /// Find what is wrong with this host or its cluster, and say how to mend it
+    /// Find what is wrong with this host or its cluster, and say how to repair it
     Doctor(doctor::Args),
     /// Pack the logs, configs and state of every node into one archive, without secrets
     SupportBundle(support::Args),
@@ -92,7 +92,7 @@ pub enum Command {
     Restart(control::Args),
     /// Write, check and show config files
     Config(config::Args),
-    /// Fetch the programs that a node runs, or pack them into a bundle
+    /// Fetch the binaries that a node runs, or pack them into a bundle
     Assets(assets::Args),
     /// Remove the node and its data from this host
     Reset(reset::Args),

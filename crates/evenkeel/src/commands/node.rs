@@ -5,10 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_agent::control::{Connection, Request};
-use evenkeel_plan::{
+use evenkeel_agent::server::control::{Connection, Request};
+use evenkeel_api::{
+    membership::{Maintenance, Phase},
     node_api::{Change, NodeInfo, OVERVIEW, Overview},
-    roster::{Maintenance, Phase},
 };
 
 use super::leave;
@@ -69,7 +69,7 @@ impl Action {
                     end_maintenance(cluster, &name, timeout)?;
                     output::note(format_args!("{name} is healthy, and back in service."));
                 } else {
-                    cluster.wish(&name, Change::Maintenance(true), timeout, |_| ())?;
+                    cluster.node_request(&name, Change::Maintenance(true), timeout, |_| ())?;
                     output::note(format_args!(
                         "{name} is drained, and nothing on it is repaired until maintenance is off."
                     ));
@@ -85,11 +85,11 @@ fn end_maintenance(mut cluster: Cluster, name: &str, timeout: Duration) -> Resul
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs().max(1));
     let is_own = cluster.is_this_node(name);
     if is_own {
-        // What is down here may be what the cluster needs in order to hear the wish, such as etcd.
+        // What is down here may be what the cluster needs in order to hear the request, such as etcd.
         session::wake_agent()?;
         resume(timeout)?;
     }
-    cluster.wish(name, Change::Maintenance(false), left(), |_| ())?;
+    cluster.node_request(name, Change::Maintenance(false), left(), |_| ())?;
     if is_own { session::ask(&Request::Check, left(), false).map(drop) } else { await_health(cluster, name, left()) }
 }
 

@@ -6,16 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+use evenkeel_api::{
+    membership::{MembershipView, Role},
+    node_api::{Code, Heartbeat, Milestone, SYNC},
+    node_state::NodeState,
+};
 use evenkeel_host::{
     reset::{Event, Installation, Keep},
     state,
 };
-use evenkeel_plan::{
-    node_api::{Code, Milestone, SYNC, Sync},
-    node_state::NodeState,
-    roster::{Role, Share},
-    volumes::inventory::LocalVolume,
-};
+use evenkeel_plan::storage::inventory::LocalVolume;
 
 use crate::{
     cluster::Cluster,
@@ -31,10 +31,10 @@ const JOIN_UNDONE_WITHIN: Duration = Duration::from_secs(15);
 pub struct Args {
     #[command(flatten)]
     consent: Consent,
-    /// Keep the fetched programs, so that the next `up` or `join` need not fetch them again
+    /// Keep the fetched binaries, so that the next `up` or `join` need not fetch them again
     #[arg(long)]
     keep_assets: bool,
-    /// Also delete the backups in the state folder. They hold the cluster's keys and data
+    /// Also delete the backups in the state directory. They hold the cluster's keys and data
     #[arg(long)]
     delete_backups: bool,
 }
@@ -53,14 +53,14 @@ impl Args {
         // A node whose state cannot be read must still be reset.
         let as_member = || {
             let node = session::this_node().ok().map(|(_, node)| node);
-            node.filter(|node| !node.is_alone() && !node.is_joining() && !node.is_out())
+            node.filter(|node| !node.cluster.is_alone() && !node.cluster.is_joining() && !node.cluster.is_out())
         };
         let member = as_member();
         member.iter().for_each(|node| output::warn(still_a_member(node)));
         self.consent.ask(&consequences(&installation, member.is_some()))?;
 
         let _turn = state::lock_commands()?;
-        if let Some(cluster) = Cluster::of_this_node().ok().filter(|cluster| cluster.node.is_joining()) {
+        if let Some(cluster) = Cluster::of_this_node().ok().filter(|cluster| cluster.node.cluster.is_joining()) {
             call_off_join(cluster)?;
         } else if member.is_none() && as_member().is_some() {
             return Err(has_just_joined());
@@ -88,7 +88,7 @@ fn nothing_to_do() -> ExitCode {
 
 fn still_a_member(node: &NodeState) -> String {
     let name = &node.identity.name;
-    let controllers = node.share.iter().flat_map(|share| &share.controllers);
+    let controllers = node.cluster.membership_view.iter().flat_map(|share| &share.controllers);
     let voters = controllers.filter(|controller| controller.phase.serves()).count();
     let advice = match (node.role, voters) {
         (Role::Controller, ..=1) => "it is the only controller, so the cluster ends with it".into(),
@@ -134,7 +134,7 @@ fn data_at_stake(installation: &Installation, keep: Keep) -> Vec<String> {
 fn consequences(installation: &Installation, is_member: bool) -> String {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut text = format!("This stops every pod on {host}, and deletes the cluster's keys and data from:\n");
-    text.extend(installation.data_folders().into_iter().map(|folder| format!("  {}\n", folder.display())));
+    text.extend(installation.data_directories().into_iter().map(|directory| format!("  {}\n", directory.display())));
     text += "The data of persistent volumes is kept.";
     if is_member {
         text += " This does not make the node leave its cluster, which will count it as down.";
@@ -145,16 +145,18 @@ fn consequences(installation: &Installation, is_member: bool) -> String {
 /// Frees the name, the subnet and the token's use now. The cluster gives up on a silent joiner too, but only in time.
 fn call_off_join(mut cluster: Cluster) -> Result<(), Failure> {
     let (began, name) = (Instant::now(), cluster.node.identity.name.clone());
-    let gave_up = Sync { reached: Some(Milestone::GaveUp), ..Sync::default() };
+    let gave_up = Heartbeat { reached: Some(Milestone::GaveUp), ..Heartbeat::default() };
     output::note("calling off the join");
     let why = loop {
-        match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.post::<Share>(SYNC, &gave_up).await) {
+        match cluster
+            .ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.post::<MembershipView>(SYNC, &gave_up).await)
+        {
             Err(error) if matches!(error.code(), Some(Code::Removed | Code::Unknown)) => return Ok(()),
             Err(error) => break error.to_string(),
             Ok(share) if share.me.phase.serves() => return Err(has_just_joined()),
             // Its etcd runs on meanwhile, in case it had a vote already.
             Ok(_) if began.elapsed() < JOIN_UNDONE_WITHIN => thread::sleep(Duration::from_millis(200)),
-            Ok(share) if share.me.seat.is_some() => {
+            Ok(share) if share.me.added_member.is_some() => {
                 return Err(Failure::new("the cluster has not taken this node's etcd out yet; nothing was removed")
                     .details(share.me.waiting)
                     .hint("run `evenkeel reset` again in a moment"));

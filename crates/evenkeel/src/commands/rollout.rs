@@ -4,17 +4,21 @@ mod following;
 
 use std::{fmt::Write, process::ExitCode, time::Duration};
 
-use evenkeel_plan::{
-    diagnose::Diagnosis,
+use evenkeel_api::{
+    diagnosis::Diagnosis,
     node_api::{GENERATIONS, ROLLOUT, STEER},
     rollout::{
         State,
-        begin::Steering,
-        plan_text::phase_lines,
-        undo::{before_last_command, last_command},
+        messages::RolloutCommand,
         view::{GenerationInfo, View},
     },
-    snapshots::timestamp,
+};
+use evenkeel_plan::{
+    recovery::backups::timestamp,
+    rollout::{
+        plan_text::phase_lines,
+        undo::{before_last_command, last_command},
+    },
 };
 
 pub use self::following::{await_end, follow};
@@ -42,7 +46,7 @@ pub enum Action {
     Abort(Waiting),
     /// List the generations
     History(Listing),
-    /// Return to the config and the programs from before the last change
+    /// Return to the config and the binaries from before the last change
     Undo {
         /// [default: the one that the last `apply`, `upgrade`, `up` or `undo` began from]
         #[arg(long, value_name = "GENERATION")]
@@ -80,20 +84,21 @@ impl Secrets {
 impl Action {
     pub fn run(self) -> Outcome {
         let mut cluster = Cluster::as_controller()?;
-        let mut steer = |steering: Steering| cluster.ask(async |client| client.post::<View>(STEER, &steering).await);
+        let mut steer =
+            |steering: RolloutCommand| cluster.ask(async |client| client.post::<View>(STEER, &steering).await);
         match self {
             Self::Pause => {
-                steer(Steering::Pause)?;
+                steer(RolloutCommand::Pause)?;
                 output::note("The rollout is paused: no further node begins. `evenkeel rollout resume` goes on.");
             }
-            Self::Resume(Waiting { timeout }) => match steer(Steering::Resume)? {
+            Self::Resume(Waiting { timeout }) => match steer(RolloutCommand::Resume)? {
                 view if view.rollout.as_ref().is_some_and(|it| !it.state.has_ended()) => {
                     follow(&mut cluster, view, timeout)?
                 }
                 _ => output::note("The nodes that are behind try again. `evenkeel rollout status` shows them."),
             },
             Self::Abort(Waiting { timeout }) => {
-                let view = steer(Steering::Abort)?;
+                let view = steer(RolloutCommand::Abort)?;
                 let generation = following::watch(&mut cluster, view, timeout)?.0.generation;
                 output::note(format_args!("The rollout is aborted. The cluster runs generation {generation}."));
             }

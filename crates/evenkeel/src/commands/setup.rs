@@ -3,25 +3,36 @@
 use std::{collections::BTreeMap, env, path::Path};
 
 use anyhow::Context;
-use evenkeel_agent::stored;
+use evenkeel_agent::node::stored;
+use evenkeel_api::{
+    assets::{AssetRequest, Source},
+    etcd::local_member::Permission,
+    layout::{self, Layout},
+    membership::{Endpoints, Role},
+    node_state::{
+        NodeState,
+        generations::{Generation, Proposal},
+    },
+};
 use evenkeel_assets::Store;
 use evenkeel_config::{Component, Paths, Problem};
 use evenkeel_host::{claims, facts, files, process, service, state};
 use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
-    assets::{AssetRequest, Source},
-    claims::{SPARE_COPY, stake},
-    holding::Right,
-    identity,
-    layout::{self, Layout},
-    node_state::{Generation, NodeState, Proposal, is_needed_for_fetching},
-    preflight::{self, Facts, Finding, Needs},
-    refusals, render,
-    roster::{Endpoints, Role},
+    components::render,
+    host::{checks::Finding, directories::SPARE_COPY, facts::Facts},
+    node::{
+        claims::stake,
+        identity,
+        preflight::{self, Needs},
+    },
+    rollout::{generation::is_needed_for_fetching, refusals},
 };
 
 use super::change::removals;
 use crate::{confirm::Consent, failure::Failure, output, session};
+use evenkeel_plan::rollout::diff::summary;
+use evenkeel_plan::rollout::generation;
 
 /// What a command has found and decided while it has touched nothing.
 pub struct Prepared {
@@ -39,7 +50,7 @@ impl Prepared {
 
 /// For a node that keeps the config that it has.
 pub fn prepare_as_stored(node: &NodeState) -> Result<Prepared, Failure> {
-    let (config, origins) = (node.desired.config.clone(), node.desired.origins.clone());
+    let (config, origins) = (node.generations.desired.config.clone(), node.generations.desired.origins.clone());
     prepare(Proposal { config, origins, source: None, document: None }, Some(node), node.role)
 }
 
@@ -58,7 +69,7 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     if layout != located {
         facts = facts::gather(&layout)?;
     }
-    // A moved state folder can hold a node that the pointer no longer leads to.
+    // A moved state directory can hold a node that the pointer no longer leads to.
     let found = if known.is_none() { stored::node(&layout)? } else { None };
     let known = known.or(found.as_ref());
     if known.is_none() {
@@ -66,23 +77,24 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     }
 
     let chosen = identity::choose(
-        &known.map_or(document.clone(), |node| node.keep_identity(document, &facts)),
+        &known.map_or(document.clone(), |node| identity::keep_identity(node, document, &facts)),
         proposal.document.unwrap_or(0),
         &facts,
     );
     let generation = match known {
-        Some(node) => node.next_generation(proposal),
+        Some(node) => generation::next_generation(node, proposal),
         None => Generation::first(proposal, Store::new(layout.store()).latest().map(|(request, _)| request)),
     };
     let identity = chosen.map_err(refuse)?;
-    let refusals =
-        |node: &NodeState| node.refusals(&generation, &identity, facts.has_address(node.identity.address.into()));
+    let refusals = |node: &NodeState| {
+        refusals::of_local_change(node, &generation, &identity, facts.has_address(node.identity.address.into()))
+    };
     let mut problems = known.map(refusals).unwrap_or_default();
     let cluster = &generation.config.cluster;
-    let names_keys = !cluster.certificates.authorities.is_empty() || cluster.keys.service_account.is_some();
-    if names_keys && known.is_some_and(NodeState::is_founded) {
+    let names_keys = !cluster.certificates.cas.is_empty() || cluster.keys.service_account.is_some();
+    if names_keys && known.is_some_and(NodeState::is_bootstrapped) {
         let secrets = stored::secrets(&layout)?;
-        problems.extend(secrets.iter().flat_map(|it| refusals::of_authorities(cluster, it)));
+        problems.extend(secrets.iter().flat_map(|it| refusals::of_cas(cluster, it)));
     }
     if generation.assets.is_none() && generation.request.source != Source::Cluster {
         problems.extend(evenkeel_assets::check_request(&generation.request));
@@ -93,18 +105,22 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     };
     // Only a node that is alone gets auxiliary members, and only once.
     let keeps = |member: &Component| match known {
-        Some(node) => node.holdings.get(member).map_or(node.is_alone(), |holding| holding.right != Right::Retired),
+        Some(node) => node
+            .etcd
+            .local_members
+            .get(member)
+            .map_or(node.cluster.is_alone(), |local_member| local_member.permission != Permission::Retired),
         None => generation.request.source != Source::Cluster,
     };
     rendered.processes.retain(|component, _| !Component::AUXILIARIES.contains(component) || keeps(component));
-    let members = known.into_iter().flat_map(|node| node.holdings.keys().copied());
+    let members = known.into_iter().flat_map(|node| node.etcd.local_members.keys().copied());
     let running = Component::ALL
         .into_iter()
         .chain(members)
         .map(|component| process::recorded(&layout::process_record(component)));
     let needs = Needs {
         ports: rendered.ports(),
-        etcd_members: rendered.posts.keys().copied().collect(),
+        etcd_members: rendered.etcd_members.keys().copied().collect(),
         network: generation.config.cluster.network.clone(),
         claims: claims::load(&layout)?,
         own_pids: running.collect::<anyhow::Result<Vec<_>>>()?.iter().flatten().map(|process| process.pid()).collect(),
@@ -117,21 +133,21 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
             needs.layout.etcd.display()
         ))
         .hint(
-            "restore the state's `node` folder from a backup, move the data away, or give it up with `evenkeel reset`",
+            "restore the state's `node` directory from a backup, move the data away, or give it up with `evenkeel reset`",
         ));
     }
     Ok(Prepared { facts, needs, generation, endpoints: rendered.endpoints().context("the node has no endpoints")? })
 }
 
-/// A state folder whose disk is not mounted looks like a fresh host, and a new cluster would clear out the old pods.
+/// A state directory whose disk is not mounted looks like a fresh host, and a new cluster would clear out the old pods.
 fn refuse_lost_state(layout: &Layout) -> Result<(), Failure> {
-    // The claims are the first thing that `up` writes to the state folder, before it leaves any trace elsewhere.
+    // The claims are the first thing that `up` writes to the state directory, before it leaves any trace elsewhere.
     let was_a_node = [layout::LOCATION_FILE, SPARE_COPY].iter().any(|trace| Path::new(trace).exists());
     if !was_a_node || layout.claims_file().exists() {
         return Ok(());
     }
     Err(Failure::new(format!("this host is a node, but its state is missing from {}", layout.state.display()))
-        .hint("mount its disk or restore the folder; to give the cluster up and begin again, run `evenkeel reset`"))
+        .hint("mount its disk or restore the directory; to give the cluster up and begin again, run `evenkeel reset`"))
 }
 
 pub fn new_id_and_key() -> anyhow::Result<(String, NodeKey)> {
@@ -163,7 +179,7 @@ pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), F
 
 /// Shows what the node's new generation changes, and asks before it removes anything.
 pub fn confirm_change(node: &NodeState, prepared: &Prepared, consent: Option<&Consent>) -> Result<(), Failure> {
-    let Some((summary, consent)) = node.summary_of(&prepared.generation).zip(consent) else { return Ok(()) };
+    let Some((summary, consent)) = summary::summary_of(node, &prepared.generation).zip(consent) else { return Ok(()) };
     output::note(&summary);
     removals::confirm(&summary.removed, consent)
 }
@@ -176,9 +192,9 @@ pub fn store(
     let layout = &needs.layout;
     claims::save(layout, &stake(facts, needs))?;
     state::save_location(&generation.node().map_or_else(Paths::default, |node| node.paths.clone()))?;
-    evenkeel_agent::ensure_folders(layout)?;
+    evenkeel_agent::ensure_directories(layout)?;
     let (node, _) = stored::update_node(layout, |found| change(found?))?;
-    install_agent(layout, node.agent().is_some())?;
+    install_agent(layout, node.generations.agent().is_some())?;
     if !facts::systemd_is_init() {
         output::warn(
             "this host has no systemd, so the agent runs detached: nothing starts it after a reboot or a crash \
@@ -188,15 +204,15 @@ pub fn store(
     Ok(node)
 }
 
-/// Once a cluster has chosen its agent, this program only stands in where there is none.
+/// Once a cluster has chosen its agent, this binary only stands in where there is none.
 fn install_agent(layout: &Layout, is_chosen: bool) -> anyhow::Result<()> {
-    if !is_chosen || !std::fs::metadata(layout.agent_program()).is_ok_and(|found| found.len() > 0) {
-        let program = std::fs::read("/proc/self/exe").context("cannot read this program")?;
-        files::ensure_file(&layout.agent_program(), &program, 0o700)?;
+    if !is_chosen || !std::fs::metadata(layout.agent_binary()).is_ok_and(|found| found.len() > 0) {
+        let binary = std::fs::read("/proc/self/exe").context("cannot read this binary")?;
+        files::ensure_file(&layout.agent_binary(), &binary, 0o700)?;
     }
     let unit_is_new = facts::systemd_is_init() && service::install_unit(layout)?;
     // Asked of the process itself, because an earlier `up` may have been killed after it wrote the file.
     let agent = process::recorded(Path::new(layout::AGENT_RECORD))?;
-    let is_outdated = !is_chosen && agent.is_some_and(|agent| !agent.runs(&layout.agent_program()));
+    let is_outdated = !is_chosen && agent.is_some_and(|agent| !agent.runs(&layout.agent_binary()));
     session::ensure_agent(layout, is_outdated || (unit_is_new && !is_chosen))
 }

@@ -4,14 +4,14 @@ mod live;
 
 use std::{fmt::Write, process::ExitCode, sync::mpsc, thread, time::Duration};
 
-use evenkeel_agent::control::{Connection, Reply, Request};
-use evenkeel_plan::{
-    diagnose::Diagnosis,
+use evenkeel_agent::server::control::{Connection, Reply, Request};
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    etcd::Rebuild,
     node_api::{Code, OVERVIEW, Overview},
-    post::Rebuild,
-    snapshots::timestamp,
     status::{MemberStatus, Status},
 };
+use evenkeel_plan::recovery::backups::timestamp;
 use serde_json::{Value, json};
 
 use super::node::node_table;
@@ -29,7 +29,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// For people, or for programs
+    /// For people, or for binaries
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
     /// Keep a live view on the screen. As JSON, print a line at each change
@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 #[derive(Clone, PartialEq)]
-enum Seen {
+enum ObservedStatus {
     NotAsked,
     Overview(Overview),
     Unknown(String),
@@ -50,7 +50,7 @@ enum Seen {
 #[derive(Clone, PartialEq)]
 struct Report {
     node: Status,
-    cluster: Seen,
+    cluster: ObservedStatus,
 }
 
 impl Args {
@@ -94,7 +94,7 @@ impl Args {
     fn first_report(&self) -> Result<(Report, Connection), Failure> {
         let mut connection = session::watch()?;
         let node = session::next_status(&mut connection)?;
-        Ok((Report { node, cluster: if self.local { Seen::NotAsked } else { ask_cluster() } }, connection))
+        Ok((Report { node, cluster: if self.local { ObservedStatus::NotAsked } else { ask_cluster() } }, connection))
     }
 
     fn print(&self, report: &Report) -> Result<(), Failure> {
@@ -117,7 +117,7 @@ fn keep_asking<T: Send + 'static>(ask: impl Fn() -> T + Send + 'static) -> mpsc:
     answers
 }
 
-fn ask_cluster() -> Seen {
+fn ask_cluster() -> ObservedStatus {
     // Side by side, because a node that is down makes each of them wait.
     let of_volumes = thread::spawn(volume_warnings);
     let overview: Result<Overview, Failure> = Cluster::as_member().and_then(|mut cluster| {
@@ -126,9 +126,9 @@ fn ask_cluster() -> Seen {
     match overview {
         Ok(mut overview) => {
             overview.warnings.extend(of_volumes.join().unwrap_or_default());
-            Seen::Overview(overview)
+            ObservedStatus::Overview(overview)
         }
-        Err(why) => Seen::Unknown(format!("the cluster's state is unknown: {}", why.message())),
+        Err(why) => ObservedStatus::Unknown(format!("the cluster's state is unknown: {}", why.message())),
     }
 }
 
@@ -144,19 +144,20 @@ fn volume_warnings() -> Vec<String> {
 
 impl Report {
     fn is_healthy(&self) -> bool {
-        self.node.healthy && (self.cluster == Seen::NotAsked || self.overview().is_some_and(|cluster| cluster.healthy))
+        self.node.healthy
+            && (self.cluster == ObservedStatus::NotAsked || self.overview().is_some_and(|cluster| cluster.healthy))
     }
 
     fn overview(&self) -> Option<&Overview> {
-        if let Seen::Overview(overview) = &self.cluster { Some(overview) } else { None }
+        if let ObservedStatus::Overview(overview) = &self.cluster { Some(overview) } else { None }
     }
 
     /// The node's and the cluster's.
     fn warnings(&self) -> Vec<&String> {
         let of_cluster = match &self.cluster {
-            Seen::NotAsked => &[],
-            Seen::Overview(overview) => &overview.warnings[..],
-            Seen::Unknown(why) => std::slice::from_ref(why),
+            ObservedStatus::NotAsked => &[],
+            ObservedStatus::Overview(overview) => &overview.warnings[..],
+            ObservedStatus::Unknown(why) => std::slice::from_ref(why),
         };
         let own = &self.node.warnings;
         own.iter().chain(of_cluster.iter().filter(|warning| !own.contains(warning))).collect()

@@ -9,14 +9,12 @@ use std::{
 
 use anyhow::Context;
 use evenkeel_agent::{
-    inspection::{self, Evidence},
+    diagnostics::{self, Evidence},
     unix_time,
 };
+use evenkeel_api::node_api::{EVIDENCE, OVERVIEW, ROLLOUT};
 use evenkeel_host::files;
-use evenkeel_plan::{
-    node_api::{EVIDENCE, OVERVIEW, ROLLOUT},
-    redaction::Redactor,
-};
+use evenkeel_plan::diagnostics::redaction::Redactor;
 use flate2::{Compression, write::GzEncoder};
 use serde_json::Value;
 
@@ -41,12 +39,12 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         let mut cluster = Cluster::of_this_node()?;
-        let (path, folder) = (&self.output, self.output.parent().filter(|folder| *folder != ""));
-        if path.symlink_metadata().is_ok() || folder.is_some_and(|folder| !folder.is_dir()) {
-            return Err(Failure::bad_input(format!("{} exists, or its folder does not", path.display()))
-                .hint("name a new file in a folder that exists"));
+        let (path, directory) = (&self.output, self.output.parent().filter(|directory| *directory != ""));
+        if path.symlink_metadata().is_ok() || directory.is_some_and(|directory| !directory.is_dir()) {
+            return Err(Failure::bad_input(format!("{} exists, or its directory does not", path.display()))
+                .hint("name a new file in a directory that exists"));
         }
-        let redactor = inspection::redactor(&cluster.layout, &cluster.node)?;
+        let redactor = diagnostics::redactor(&cluster.layout, &cluster.node)?;
         let mut general = Evidence::new();
         for (name, route) in [("overview.json", OVERVIEW), ("rollout.json", ROLLOUT)] {
             let answer = cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<Value>(route).await);
@@ -54,7 +52,7 @@ impl Args {
         }
         let fleet = Fleet::of(cluster);
         general.insert("doctor.txt".into(), super::doctor::of_cluster(&fleet).text());
-        let own = inspection::evidence(&fleet.cluster.layout, &fleet.cluster.node, session::status_now().as_ref())?;
+        let own = diagnostics::evidence(&fleet.cluster.layout, &fleet.cluster.node, session::status_now().as_ref())?;
         let mut count = 1;
         files::replace(path, 0o600, |file| {
             let mut archive = Archive { tar: tar::Builder::new(GzEncoder::new(file, Compression::fast())), redactor };
@@ -91,13 +89,13 @@ struct Archive<W: Write> {
 }
 
 impl<W: Write> Archive<W> {
-    fn add(&mut self, folder: &str, mut evidence: Evidence) -> io::Result<()> {
+    fn add(&mut self, directory: &str, mut evidence: Evidence) -> io::Result<()> {
         evidence.values_mut().for_each(|text| *text = self.redactor.clean(text));
-        self.add_redacted(folder, evidence)
+        self.add_redacted(directory, evidence)
     }
 
-    /// For what this node has redacted already. Another node's names must not lead out of its folder.
-    fn add_redacted(&mut self, folder: &str, evidence: Evidence) -> io::Result<()> {
+    /// For what this node has redacted already. Another node's names must not lead out of its directory.
+    fn add_redacted(&mut self, directory: &str, evidence: Evidence) -> io::Result<()> {
         let is_plain = |name: &str| {
             !name.contains(char::is_control)
                 && Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
@@ -107,7 +105,7 @@ impl<W: Write> Archive<W> {
             header.set_size(text.len() as u64);
             header.set_mode(0o600);
             header.set_mtime(unix_time().unsigned_abs());
-            self.tar.append_data(&mut header, format!("{TOP}/{folder}/{name}"), text.as_bytes())?;
+            self.tar.append_data(&mut header, format!("{TOP}/{directory}/{name}"), text.as_bytes())?;
         }
         Ok(())
     }
@@ -118,7 +116,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_name_leads_out_of_its_nodes_folder() {
+    fn no_name_leads_out_of_its_nodes_directory() {
         let mut archive = Archive { tar: tar::Builder::new(Vec::new()), redactor: Redactor::knowing(&[]).unwrap() };
         let names = ["../n1/status.json", "/etc/passwd", "a\0b", "logs/agent.log"];
         archive.add("nodes/n2", names.map(|name| (name.into(), String::new())).into()).unwrap();

@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_pki::{Token, TokenError};
-use evenkeel_plan::{
+use evenkeel_api::{
+    membership::Role,
     node_api::{TOKENS, TokenInfo, TokenOrder},
-    roster::Role,
-    snapshots::timestamp,
 };
+use evenkeel_pki::{Token, TokenError};
+use evenkeel_plan::recovery::backups::timestamp;
 use serde::de::IgnoredAny;
 
 use crate::{
@@ -136,8 +136,8 @@ fn token_table(tokens: &[TokenInfo]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_api::node_api::TokenState;
     use evenkeel_config::Sha256;
-    use evenkeel_plan::node_api::TokenState;
 
     use super::*;
 

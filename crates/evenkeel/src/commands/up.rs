@@ -2,22 +2,22 @@
 
 use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duration};
 
-use evenkeel_agent::stored;
+use evenkeel_agent::node::stored;
+use evenkeel_api::{
+    assets::Source,
+    membership::{Identity, Role},
+    node_state::{NodeCredentials, NodeState, generations::Proposal},
+    status::Status,
+};
 use evenkeel_config::{Cluster, Config, Loaded, Origins};
 use evenkeel_host::state;
-use evenkeel_pki::{Authority, Secrets};
+use evenkeel_pki::{CertificateAuthority, Secrets};
 use evenkeel_plan::{
-    admission::config_for,
-    assets::Source,
-    difference::Secrecy,
-    identity::Identity,
-    node_state::{Birth, NodeState, Proposal},
-    ranges::Ranges,
-    refusals,
-    roster::Role,
+    diagnostics::timings::Timeline,
+    membership::admission::config_for,
+    network::ranges::Ranges,
+    rollout::{diff::Secrecy, refusals},
     site,
-    status::Status,
-    timings::Timeline,
 };
 use ipnet::Ipv4Net;
 
@@ -36,10 +36,12 @@ use crate::{
     progress::Stages,
     session,
 };
+use evenkeel_plan::rollout::following;
+use evenkeel_plan::rollout::generation;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The config file, a site's folder, or - for standard input [default: the stored config, or else the defaults]
+    /// The config file, a site's directory, or - for standard input [default: the stored config, or else the defaults]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -64,8 +66,11 @@ impl Args {
         session::require_root()?;
         if self.vanilla {
             let node = stored::node(&state::locate()?)?;
-            let running = node.as_ref().and_then(|node| node.last_good.as_ref()).map(|good| &good.config.cluster);
-            let as_stored = node.as_ref().map(|node| (node.desired.config.clone(), node.desired.origins.clone()));
+            let running =
+                node.as_ref().and_then(|node| node.generations.last_good.as_ref()).map(|good| &good.config.cluster);
+            let as_stored = node
+                .as_ref()
+                .map(|node| (node.generations.desired.config.clone(), node.generations.desired.origins.clone()));
             let (config, origins) = as_stored.unwrap_or_default();
             loaded.get_or_insert(Loaded { config, origins, ..Loaded::default() }).config.cluster.make_vanilla(running);
         }
@@ -73,7 +78,7 @@ impl Args {
             return Ok(ExitCode::SUCCESS);
         }
         let node = store(loaded, source, None, Some(&self.consent))?;
-        let status = session::bring_up_showing(node.desired.serial, self.timeout, true, &mut stages);
+        let status = session::bring_up_showing(node.generations.desired.serial, self.timeout, true, &mut stages);
         let timeline = stages.into_timeline();
         if self.timings {
             output::data(timings_table(&timeline))?;
@@ -85,7 +90,9 @@ impl Args {
     /// Does as `apply` does, if the change is more than this node can make by itself. Says whether it has.
     fn roll_out(&self, file: Option<&Loaded>, source: Option<Source>) -> Result<bool, Failure> {
         let Some(node) = stored::node(&state::locate()?)? else { return Ok(false) };
-        let Some(file) = file.filter(|file| node.needs_rollout(&file.config, source.clone())) else { return Ok(false) };
+        let Some(file) = file.filter(|file| following::needs_rollout(&node, &file.config, source.clone())) else {
+            return Ok(false);
+        };
         // As on one node among others, an empty Cluster document says nothing.
         let file = Loaded { has_cluster: file.config.cluster != Cluster::default(), ..file.clone() };
         let (desk, change) = apply::work_out(&file, source, Secrecy::Hide)?;
@@ -95,7 +102,7 @@ impl Args {
         if !desk.carry_out(change, &command, &pace)? {
             // The file may name its source otherwise than this node knows it, so it is not stored.
             let node = session::this_node()?.1;
-            conclude(&session::bring_up(node.desired.serial, self.timeout, true, true)?);
+            conclude(&session::bring_up(node.generations.desired.serial, self.timeout, true, true)?);
         }
         Ok(true)
     }
@@ -113,11 +120,13 @@ pub fn store(
     let known = stored::node(&state::locate()?)?;
     let (config, origins) = match (loaded, &known) {
         (Some(loaded), _) => (loaded.config, loaded.origins),
-        (None, Some(node)) => (node.desired.config.clone(), node.desired.origins.clone()),
+        (None, Some(node)) => (node.generations.desired.config.clone(), node.generations.desired.origins.clone()),
         (None, None) => (Config::default(), Origins::default()),
     };
     // On a copy of a node, `up` asks to take the original's place.
-    if let Some(why) = known.as_ref().filter(|node| !node.is_duplicate()).and_then(NodeState::why_out) {
+    if let Some(why) =
+        known.as_ref().filter(|node| !node.cluster.is_duplicate()).and_then(|node| node.cluster.why_out())
+    {
         return Err(why.into());
     }
     let role = known.as_ref().map_or(Role::Controller, |node| node.role);
@@ -127,10 +136,10 @@ pub fn store(
     let document = document.filter(|_| known.is_none());
     let prepared = setup::prepare(Proposal { config, origins, source, document }, known.as_ref(), role)?;
     if known.is_none() {
-        site::may_found_as(&prepared.generation.config, prepared.generation.document)
+        site::may_bootstrap_as(&prepared.generation.config, prepared.generation.document)
             .map_err(|problem| refusal(vec![problem], &prepared.generation.origins))?;
     }
-    if let Some(node) = known.as_ref().filter(|node| node.is_founded()) {
+    if let Some(node) = known.as_ref().filter(|node| node.is_bootstrapped()) {
         refuse_new_encryption_key(node, &prepared)?;
     }
     setup::pass_preflight(&prepared, Vec::new())?;
@@ -141,7 +150,7 @@ pub fn store(
 }
 
 fn refuse_new_encryption_key(node: &NodeState, prepared: &Prepared) -> Result<(), Failure> {
-    let (old, new) = (&node.desired.config.cluster, &prepared.generation.config.cluster);
+    let (old, new) = (&node.generations.desired.config.cluster, &prepared.generation.config.cluster);
     if new.keys.encryption.is_some()
         && let Some(secrets) = stored::secrets(&prepared.needs.layout)?
         && let Some(problem) = refusals::of_new_encryption_key(old, new, &secrets)
@@ -156,31 +165,31 @@ fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeS
         Ranges::of(&prepared.needs.network).map_err(|problem| anyhow::anyhow!("{problem}"))?.first_subnet();
     let environment = setup::fetch_environment(&prepared.generation.request);
     let mut node = match found {
-        Some(node) if node.is_founded() => node,
+        Some(node) if node.is_bootstrapped() => node,
         Some(node) => NodeState { trust: seed_secrets(prepared)?.1, ..node },
         None => found_node(prepared, first_subnet)?,
     };
-    node.accept(prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
+    generation::accept(&mut node, prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
     Ok(node)
 }
 
-/// Until the founding, the config's keys count. Gives the cluster's ID, and what the node trusts at first.
+/// Until the bootstrap, the config's keys count. Gives the cluster's ID, and what the node trusts at first.
 fn seed_secrets(
     Prepared { needs, generation, .. }: &Prepared,
-) -> anyhow::Result<(String, BTreeMap<Authority, String>)> {
+) -> anyhow::Result<(String, BTreeMap<CertificateAuthority, String>)> {
     let mut secrets =
         stored::secrets(&needs.layout)?.map_or_else(|| Secrets::generate(evenkeel_agent::unix_time()), Ok)?;
     secrets.seed(&generation.config.cluster)?;
     stored::save_secrets(&needs.layout, &secrets)?;
-    let trust = [(Authority::NodeApi, secrets.trusted(Authority::NodeApi)?)].into();
+    let trust = [(CertificateAuthority::NodeApi, secrets.trusted(CertificateAuthority::NodeApi)?)].into();
     Ok((secrets.cluster_id, trust))
 }
 
 fn found_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
     let (cluster_id, trust) = seed_secrets(prepared)?;
     let (id, key) = setup::new_id_and_key()?;
-    let birth = Birth { id, key, cluster_id, trust };
-    Ok(NodeState::new(birth, prepared.needs.identity.clone(), pod_subnet, prepared.generation.clone()))
+    let credentials = NodeCredentials { id, key, cluster_id, trust };
+    Ok(NodeState::new(credentials, prepared.needs.identity.clone(), pod_subnet, prepared.generation.clone()))
 }
 
 fn timings_table(timeline: &Timeline) -> String {

@@ -1,10 +1,14 @@
-//! Where programs and images come from, when the way there is bad.
+//! Where binaries and images come from, when the way there is bad.
 
 #[path = "../../../assets/tests/assets/server.rs"]
 mod server;
 
 use std::{fs, io::Write, net::TcpListener};
 
+use evenkeel_api::{
+    assets::{Arch, AssetRequest, Binary},
+    layout::{CONTAINERD_SOCKET, IMAGES},
+};
 use evenkeel_assets::{
     Store, Unobserved, bundle_source,
     images::oci::{Blobs, Builder},
@@ -14,14 +18,13 @@ use evenkeel_assets::{
 };
 use evenkeel_config::{Artifact, Component};
 use evenkeel_lab::{Init, SWITCH, Signal};
-use evenkeel_plan::{
-    assets::{Arch, AssetRequest, Program},
-    layout::{CONTAINERD_SOCKET, IMAGES},
-};
 use server::Fault;
 pub use server::Server;
 
-use crate::harness::{CONFIG, Node, await_words, eventually, expect, finish, provided, scenarios};
+use crate::{
+    harness::{CONFIG, Node, await_words, eventually, expect, finish, provided},
+    scenario::scenarios,
+};
 
 const MIB: usize = 1 << 20;
 const ASSETS: &str = "/var/lib/evenkeel/assets";
@@ -104,7 +107,7 @@ fn images_placed_later_run(node: &Node) {
     node.sh(&format!("rm {IMAGES}/a-broken.tar"));
 }
 
-pub fn damaged_programs_come_back(node: &Node) {
+pub fn damaged_binaries_come_back(node: &Node) {
     let before = node.status();
     node.sh(&format!(
         "sha256sum {STORE}/*/* >sums
@@ -171,9 +174,9 @@ fn bad_usage_changes_nothing(node: &Node) {
     node.sh("test ! -e .cache -a ! -e out.bundle");
 }
 
-/// Writes a config that takes every program from `url`, and returns an archive of scripts to put there.
+/// Writes a config that takes every binary from `url`, and returns an archive of scripts to put there.
 fn configure_scripts(node: &Node, url: &str) -> Vec<u8> {
-    let names = Program::ALL.map(Program::name).into_iter().chain(REQUIRED_CNI_PLUGINS);
+    let names = Binary::ALL.map(Binary::name).into_iter().chain(REQUIRED_CNI_PLUGINS);
     let archive = tar(names.map(|name| (name.into(), b"#!/bin/sh\n".into())));
     let own =
         |artifact| format!("    {}: {{url: '{url}', sha256: '{}'}}\n", releases::name(artifact), digest(&archive));
@@ -183,7 +186,7 @@ fn configure_scripts(node: &Node, url: &str) -> Vec<u8> {
 
 const OWN_KUBELET: &str = "builds/node.tar.gz";
 
-/// The real programs in upstream's layout, but for a kubelet of our own.
+/// The real binaries in upstream's layout, but for a kubelet of our own.
 pub struct Mirror {
     pub config: String,
     paths: Vec<String>,
@@ -192,16 +195,16 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn fill(server: &Server) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let store = Store::new(folder.path().into());
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let store = Store::new(directory.path().into());
         let source = bundle_source(provided("EVENKEEL_TEST_BUNDLE").to_str().unwrap(), None).unwrap();
         let request = AssetRequest::new(source);
         let set = obtain(&store, &request, None, &Unobserved).unwrap();
-        let program = |program: &Program| fs::read(store.path(&set.programs[program], program.name())).unwrap();
+        let binary = |binary: &Binary| fs::read(store.path(&set.binaries[binary], binary.name())).unwrap();
         let plugin = |name: &str| (name.into(), fs::read(store.path(&set.cni_plugins[name], name)).unwrap());
 
         let own =
-            gzip(&tar([("node/bin/kubelet".into(), [program(&Program::Kubelet), "our own build".into()].concat())]));
+            gzip(&tar([("node/bin/kubelet".into(), [binary(&Binary::Kubelet), "our own build".into()].concat())]));
         let (own_digest, mut paths) = (digest(&own), Vec::new());
         server.put(OWN_KUBELET, own);
         let mut config = format!(
@@ -212,10 +215,10 @@ impl Mirror {
         for artifact in ARTIFACTS.into_iter().filter(|artifact| *artifact != Artifact::Kubelet) {
             let version = releases::default_version(artifact, releases::UPSTREAM_KUBERNETES);
             let path = format!("mirror/{}", releases::location(artifact, version, Arch::HOST));
-            let content = match releases::programs(artifact) {
+            let content = match releases::binaries(artifact) {
                 [] => gzip(&tar(REQUIRED_CNI_PLUGINS.map(plugin))),
-                [alone] if !path.ends_with("gz") => program(alone),
-                programs => gzip(&tar(programs.iter().map(|one| (format!("bin/{}", one.name()), program(one))))),
+                [alone] if !path.ends_with("gz") => binary(alone),
+                binaries => gzip(&tar(binaries.iter().map(|one| (format!("bin/{}", one.name()), binary(one))))),
             };
             config += &format!("    {}: {{sha256: '{}'}}\n", releases::name(artifact), digest(&content));
             server.put(&path, content);
@@ -237,7 +240,7 @@ pub fn serve_at(node: &Node, port: u16) -> Server {
 /// An archive of `images.test/NAME:1`, which prints its name.
 pub fn image(name: &str) -> Vec<u8> {
     let busybox = provided("EVENKEEL_TEST_TOOLS").join("busybox");
-    let image = Builder::new().program("/busybox", &busybox).unwrap().entrypoint(&["/busybox", "echo", name]);
+    let image = Builder::new().binary("/busybox", &busybox).unwrap().entrypoint(&["/busybox", "echo", name]);
     let mut archive = Vec::new();
     image.write_archive(&format!("images.test/{name}:1"), &mut archive).unwrap();
     archive

@@ -61,8 +61,8 @@ fn started_in_reverse_they_make_the_sites_cluster(cluster: &Cluster) {
         .for_each(|host| _ = host.sh("test ! -e ran; test -z \"$(ls /var/lib | grep evenkeel-site)\""));
 
     let secrets = cluster.outside().host.read_to_string("/root/site/secrets.yaml").unwrap();
-    let authority = first.sh("sed -n 4p /var/lib/evenkeel/pki/ca.crt");
-    assert!(secrets.contains(&authority));
+    let ca = first.sh("sed -n 4p /var/lib/evenkeel/pki/ca.crt");
+    assert!(secrets.contains(&ca));
     let keys = secrets.split("BEGIN PRIVATE KEY-----\n").skip(1).filter_map(|key| key.lines().nth(1));
     let phrases = secrets.lines().filter_map(|line| line.strip_prefix("data: \"")?.strip_suffix('"'));
     let private: Vec<_> = keys.chain(phrases).map(str::trim).collect();
@@ -92,7 +92,7 @@ fn a_wiped_first_host_waits_while_cut_off_and_then_joins(cluster: &Cluster) {
 }
 
 #[test]
-#[ignore = "a long variation: --found, a downloaded program, and files that are refused"]
+#[ignore = "a long variation: --found, a downloaded binary, and files that are refused"]
 fn a_first_host_founds_on_request_and_only_listed_files_join() {
     let cluster = Cluster::boot(Spec { hosts: 4, init: Init::Systemd, ..Spec::default() });
     let (first, second, late) = (cluster.node(1), cluster.node(2), cluster.node(3));

@@ -1,9 +1,9 @@
-//! Calls to the node API with `curl`, which shares no code with the program under test.
+//! Calls to the node API with `curl`, which shares no code with the binary under test.
 
 use std::net::SocketAddr;
 
+use evenkeel_api::node_api::{Code, Refusal, TokenSecret};
 use evenkeel_pki::Token;
-use evenkeel_plan::node_api::{Code, Refusal, Ticket};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::harness::{Node, eventually};
@@ -28,9 +28,9 @@ impl Node {
     }
 }
 
-pub fn ticket(token: &str) -> Ticket {
+pub fn token_secret(token: &str) -> TokenSecret {
     let Token { id, secret, .. } = Token::parse(token).unwrap();
-    Ticket { id, secret }
+    TokenSecret { id, secret }
 }
 
 impl<'a> Caller<'a> {

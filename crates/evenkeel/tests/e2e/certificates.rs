@@ -23,7 +23,7 @@ pub fn renewing_restarts_only_kubelets(cluster: &Cluster) {
     let (members, before) = (cluster.members(), cluster.picture());
     let (controller, worker) = (members[0], *members.last().unwrap());
     let own = |node: &Node, port: u16| format!("{}:{port}", node.host.address());
-    let doors = [
+    let endpoints = [
         (controller, own(controller, 2379)),
         (controller, own(controller, 2380)),
         (controller, own(controller, 6443)),
@@ -32,17 +32,17 @@ pub fn renewing_restarts_only_kubelets(cluster: &Cluster) {
         (controller, own(controller, 10250)),
         (worker, own(worker, 10250)),
     ];
-    let serials = doors.each_ref().map(|(node, address)| served(node, address));
+    let serials = endpoints.each_ref().map(|(node, address)| served(node, address));
     for node in [controller, worker] {
         let listed: Vec<Value> = node.json("evenkeel certs list -o json");
-        let leaves: Vec<_> = listed.iter().filter(|it| it["renewsAt"].is_number()).collect();
-        assert!(leaves.len() >= 3 && leaves.len() < listed.len(), "{listed:?}");
+        let certificate_specs: Vec<_> = listed.iter().filter(|it| it["renewsAt"].is_number()).collect();
+        assert!(certificate_specs.len() >= 3 && certificate_specs.len() < listed.len(), "{listed:?}");
         node.sh(&format!("cp -rT {PKI} before; evenkeel certs renew"));
-        for name in leaves.iter().map(|leaf| leaf["name"].as_str().unwrap()) {
+        for name in certificate_specs.iter().map(|certificate_spec| certificate_spec["name"].as_str().unwrap()) {
             expect(node.run(&format!("cmp before/{name}.crt {PKI}/{name}.crt")), 1, &["differ"]);
         }
     }
-    for ((node, address), old) in doors.iter().zip(serials) {
+    for ((node, address), old) in endpoints.iter().zip(serials) {
         eventually("a new certificate to be served", || (served(node, address) != old).then_some(()).ok_or(address));
     }
     assert_eq!(before.restarts(), only(Kubelet, &[controller, worker]));

@@ -1,4 +1,4 @@
-//! `up -c` with another file on a founded node, and clusters founded far from the defaults.
+//! `up -c` with another file on a bootstrapped node, and clusters bootstrapped far from the defaults.
 
 pub mod removals;
 pub mod secrets;
@@ -100,7 +100,7 @@ pub fn a_new_api_name_gets_a_new_certificate(node: &Node) {
 
 #[test]
 #[ignore = "a long variation: every default is moved"]
-fn folders_ports_ranges_and_names_can_all_move_and_the_host_can_reboot() {
+fn directories_ports_ranges_and_names_can_all_move_and_the_host_can_reboot() {
     let node = Node::boot(Init::Systemd).with_busybox();
     let usual_ports = [2379, 2380, 6443, 10248, 10249, 10250, 10256, 10257, 10259];
     let _taken =

@@ -50,7 +50,7 @@ pub fn gated_chart() -> Value {
 }
 
 impl Node {
-    /// `base` defines Widgets. `app` has one, and runs [`web`] on a claim. `extras` is a folder of manifests.
+    /// `base` defines Widgets. `app` has one, and runs [`web`] on a claim. `extras` is a directory of manifests.
     pub fn write_charts(&self) {
         let claim = "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data},
             spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}}";

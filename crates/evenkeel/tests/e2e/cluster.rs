@@ -1,10 +1,10 @@
 //! Several lab hosts, and the commands that make them one cluster.
 
-use evenkeel_lab::{Finished, Running, Spec};
-use evenkeel_plan::{
-    node_api::{EtcdMember, NodeInfo, Overview},
-    roster::{Phase, Role},
+use evenkeel_api::{
+    membership::{Phase, Role},
+    node_api::{EtcdMemberInfo, NodeInfo, Overview},
 };
+use evenkeel_lab::{Finished, Running, Spec};
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
 /// Several hosts that share two cores are slow. This stays within the harness's patience, so the command says why.
 pub const TIMEOUT: &str = "--timeout 280s";
 
-/// Every host of a lab, whether it is a node or not. Each has the busybox image in its images folder.
+/// Every host of a lab, whether it is a node or not. Each has the busybox image in its images directory.
 pub struct Cluster {
     hosts: Vec<Node>,
 }
@@ -152,7 +152,7 @@ impl Node {
     }
 
     #[track_caller]
-    pub fn etcd_members(&self) -> Vec<EtcdMember> {
+    pub fn etcd_members(&self) -> Vec<EtcdMemberInfo> {
         self.json("evenkeel etcd members -o json")
     }
 

@@ -2,31 +2,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_plan::{
-    identity::Identity,
+use evenkeel_api::{
+    membership::{Identity, MembershipView, Role},
     node_api::{
-        self, Application, CERTIFICATES, Change, Code, JOIN, SECRETS, SYNC, Sync, TOKENS, TokenOrder, WISH, Wish,
+        self, Application, CERTIFICATES, Change, Code, Heartbeat, JOIN, NODE_REQUEST, NodeRequest, SECRETS, SYNC,
+        TOKENS, TokenOrder,
     },
-    roster::{Role, Share},
 };
 
 use crate::{
     availability::{OUTSIDE_ADDRESS, OUTSIDE_NAME},
-    caller::{Caller, ticket},
+    caller::{Caller, token_secret},
     cluster::Cluster,
     harness::{Node, STATE, expect},
 };
 
 /// How any private key begins in Base64, as in a kubeconfig.
 const EMBEDDED_KEY: &str = "LS0tLS1CRUdJTiBQUklWQVRF";
-pub const PLAIN_SYNC: Sync = Sync {
+pub const PLAIN_SYNC: Heartbeat = Heartbeat {
     epoch: None,
     profile: None,
     reached: None,
-    posts: None,
+    etcd_members: None,
     address: None,
     refused_address: None,
-    course: None,
+    rollout_progress: None,
     version: None,
     newer_than: None,
     receipt: None,
@@ -62,7 +62,7 @@ pub fn a_worker_holds_no_secret_but_its_own(cluster: &Cluster) {
 
 pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
     let (server, caller, token) = (cluster.node(2), Caller::member(cluster.node(4)), cluster.token(""));
-    assert_eq!(caller.post(server, SYNC, &PLAIN_SYNC).parsed::<Share>().me.identity.name, "n4");
+    assert_eq!(caller.post(server, SYNC, &PLAIN_SYNC).parsed::<MembershipView>().me.identity.name, "n4");
 
     let controller = Caller::member(cluster.node(1));
     for path in [SECRETS, TOKENS, node_api::ETCD_MEMBERS, node_api::STATUS] {
@@ -70,16 +70,24 @@ pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
         assert_eq!(caller.ask("GET", server, path).refusal(), Code::Forbidden, "{path}");
     }
     caller.ask("GET", cluster.node(5), node_api::STATUS).refusal();
-    assert_eq!(caller.ask("DELETE", server, &format!("{TOKENS}/{}", ticket(&token).id)).refusal(), Code::Forbidden);
+    assert_eq!(
+        caller.ask("DELETE", server, &format!("{TOKENS}/{}", token_secret(&token).id)).refusal(),
+        Code::Forbidden
+    );
     let order = TokenOrder { role: Role::Controller, ttl_seconds: 60, uses: None };
     assert_eq!(caller.post(server, TOKENS, &order).refusal(), Code::Forbidden);
     for change in [Change::Leave { drain: false }, Change::Maintenance(true), Change::Stay] {
-        assert_eq!(caller.post(server, WISH, &Wish { node: "n5".into(), id: None, change }).refusal(), Code::Forbidden);
+        assert_eq!(
+            caller.post(server, NODE_REQUEST, &NodeRequest { node: "n5".into(), id: None, change }).refusal(),
+            Code::Forbidden
+        );
     }
     assert_eq!(Caller::stranger(cluster.outside()).ask("GET", server, SECRETS).refusal(), Code::Unknown);
 
-    for leaf in ["kubelet", "kube-proxy", "kubelet-server"] {
-        let curl = format!("curl -sS --insecure --cert {STATE}/pki/{leaf}.crt --key {STATE}/pki/{leaf}.key");
+    for certificate_spec in ["kubelet", "kube-proxy", "kubelet-server"] {
+        let curl = format!(
+            "curl -sS --insecure --cert {STATE}/pki/{certificate_spec}.crt --key {STATE}/pki/{certificate_spec}.key"
+        );
         expect(cluster.node(4).run(&format!("{curl} https://n2:2379/version 2>&1 || exit 1")), 1, &[]);
         expect(cluster.node(4).run(&format!("{curl} --fail https://n2:6443/api/v1/secrets")), 22, &[]);
     }
@@ -89,16 +97,17 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
     let (server, worker) = (cluster.node(1), cluster.node(4));
     let caller = Caller::member(worker);
     let public_key = worker.sh("openssl pkey -pubout -in member.key");
-    let request = |leaf: &str| caller.post(server, CERTIFICATES, &BTreeMap::from([(leaf, &public_key)]));
-    for leaf in ["kube-apiserver", "admin", "etcd-server", "ca"] {
-        request(leaf).refusal();
+    let request =
+        |certificate_spec: &str| caller.post(server, CERTIFICATES, &BTreeMap::from([(certificate_spec, &public_key)]));
+    for certificate_spec in ["kube-apiserver", "admin", "etcd-server", "ca"] {
+        request(certificate_spec).refusal();
     }
 
     // All that a node says of itself is its profile, and a certificate's names do not come from there.
-    let profile = caller.post(server, SYNC, &PLAIN_SYNC).parsed::<Share>().me.profile;
+    let profile = caller.post(server, SYNC, &PLAIN_SYNC).parsed::<MembershipView>().me.profile;
     let mut forged = profile.clone();
     forged.endpoints.kubelet.set_ip(server.host.address().into());
-    caller.post(server, SYNC, &Sync { profile: Some(forged), ..PLAIN_SYNC }).refusal();
+    caller.post(server, SYNC, &Heartbeat { profile: Some(forged), ..PLAIN_SYNC }).refusal();
     let issued: BTreeMap<String, String> = request("kubelet-server").parsed();
     worker.host.write("/root/issued.crt", &issued["kubelet-server"]).unwrap();
     let names = worker.sh("openssl x509 -noout -ext subjectAltName -in issued.crt | tail -n 1");
@@ -118,7 +127,7 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
         let answer = stranger.post(
             server,
             JOIN,
-            &Application { ticket: ticket(&token), id, identity, profile, generation: None },
+            &Application { token_secret: token_secret(&token), id, identity, profile, generation: None },
         );
         answer.refusal();
         assert!(answer.body.contains(if name == "n6" { address } else { name }), "{answer:?}");

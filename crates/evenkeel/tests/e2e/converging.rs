@@ -50,8 +50,8 @@ impl<'a> Stillness<'a> {
 
 pub fn a_second_up_changes_nothing(node: &Node) {
     let still = Stillness::of(node);
-    for program in [" coredns", " httpd"] {
-        assert!(still.before.iter().any(|line| line.ends_with(program)), "{:#?}", still.before);
+    for binary in [" coredns", " httpd"] {
+        assert!(still.before.iter().any(|line| line.ends_with(binary)), "{:#?}", still.before);
     }
     node.up("");
     still.assert_after("the same command");

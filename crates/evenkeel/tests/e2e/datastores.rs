@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs};
 
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_lab::{Init, Spec};
-use evenkeel_pki::Authority;
+use evenkeel_pki::CertificateAuthority;
 use serde_json::Value;
 
 use crate::{
@@ -123,10 +123,8 @@ fn a_datastore_starts_with_no_pod_network_and_is_published(cluster: &Cluster) {
 
     let (pki, published) = (format!("{STATE}/pki"), "--cert etcd-cert --key etcd-key");
     let main = format!("--cert {pki}/agent-etcd-client.crt --key {pki}/agent-etcd-client.key");
-    for (authority, port, own, other) in
-        [("datastore-calico", 6666, published, &*main), ("etcd", 2379, &main, published)]
-    {
-        let curl = |login| format!("curl -sS --cacert {pki}/{authority}-ca.crt {login} https://n1:{port}/version");
+    for (ca, port, own, other) in [("datastore-calico", 6666, published, &*main), ("etcd", 2379, &main, published)] {
+        let curl = |login| format!("curl -sS --cacert {pki}/{ca}-ca.crt {login} https://n1:{port}/version");
         node.until(&curl(own));
         assert_ne!(node.run(&curl(other)).status, 0, "port {port} took the other etcd's client");
     }
@@ -227,8 +225,8 @@ fn a_datastore_is_in_the_backup(cluster: &Cluster) {
         database.windows(KEPT.len()).any(|bytes| bytes == KEPT.as_bytes())
     };
     assert_eq!([holds_it(EtcdCluster::Datastore(name)), holds_it(EtcdCluster::Main)], [true, false]);
-    let authority = backup.secrets.trusted(Authority::Datastore(name)).unwrap();
-    assert_eq!(authority, cluster.node(1).host.read_to_string("/root/etcd-ca").unwrap());
+    let ca = backup.secrets.trusted(CertificateAuthority::Datastore(name)).unwrap();
+    assert_eq!(ca, cluster.node(1).host.read_to_string("/root/etcd-ca").unwrap());
 }
 
 fn a_reset_leaves_nothing_of_a_datastore(cluster: &Cluster) {

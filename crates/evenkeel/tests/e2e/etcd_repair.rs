@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use evenkeel_api::{etcd::Cause, status::MemberStatus};
 use evenkeel_config::Component::Etcd;
 use evenkeel_lab::{Init, Spec};
-use evenkeel_plan::{post::Cause, status::MemberStatus};
 
 use self::Whom::{Follower, Leader};
 use crate::{
     cluster::Cluster,
-    etcd_repair_faults::{self as faults, ALTERED, FOLDER},
-    etcd_repair_upkeep::{self as upkeep, QUOTA},
-    harness::{Node, eventually, expect, scenarios},
+    etcd_repair_faults::{self, ALTERED, DIRECTORY},
+    etcd_repair_maintenance::{self, QUOTA},
+    harness::{Node, eventually, expect},
     recovery,
+    scenario::scenarios,
     writers::Writers,
 };
 
@@ -38,7 +39,7 @@ fn etcd_is_repaired_under_load() {
     scenarios!(
         three_controllers(),
         |cluster| an_altered_value(cluster, Leader),
-        upkeep::a_full_quota_is_recovered_from,
+        etcd_repair_maintenance::a_full_quota_is_recovered_from,
         recovery::a_survivor_becomes_the_cluster,
     );
 }
@@ -53,7 +54,7 @@ fn etcd_is_repaired_in_the_other_roles() {
         |cluster| a_garbled_database(cluster, Leader),
         |cluster| an_altered_value(cluster, Follower),
         |cluster| a_garbled_log(cluster, Leader),
-        |cluster| a_deleted_folder(cluster, Follower),
+        |cluster| a_deleted_directory(cluster, Follower),
         |cluster| a_removal_by_hand(cluster, Leader),
         |cluster| a_frozen_process(cluster, Follower),
     );
@@ -64,35 +65,41 @@ fn etcd_is_repaired_in_the_other_roles() {
 fn etcd_gets_out_of_further_faults_and_its_alarms() {
     scenarios!(
         three_controllers(),
-        upkeep::members_are_defragmented_in_turn,
+        etcd_repair_maintenance::members_are_defragmented_in_turn,
         |cluster| a_garbled_log(cluster, Follower),
-        |cluster| a_deleted_folder(cluster, Leader),
+        |cluster| a_deleted_directory(cluster, Leader),
         |cluster| a_removal_by_hand(cluster, Follower),
         a_partitioned_member_is_not_rebuilt,
         a_full_disk_is_not_rebuilt,
         a_corruption_alarm_that_blames_another_member,
-        upkeep::live_data_that_fills_the_quota_is_reported,
+        etcd_repair_maintenance::live_data_that_fills_the_quota_is_reported,
     );
 }
 
 fn a_garbled_database(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Damaged, |trial| faults::garble_the_database(trial.victim));
+    is_rebuilt(cluster, whom, Cause::Damaged, |unconfirmed| {
+        etcd_repair_faults::garble_the_database(unconfirmed.victim)
+    });
 }
 
 fn a_garbled_log(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Damaged, |trial| faults::garble_the_log(trial.victim));
+    is_rebuilt(cluster, whom, Cause::Damaged, |unconfirmed| etcd_repair_faults::garble_the_log(unconfirmed.victim));
 }
 
-fn a_deleted_folder(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Wiped, |trial| faults::delete_the_folder(trial.victim));
+fn a_deleted_directory(cluster: &Cluster, whom: Whom) {
+    is_rebuilt(cluster, whom, Cause::Wiped, |unconfirmed| etcd_repair_faults::delete_the_directory(unconfirmed.victim));
 }
 
 fn a_removal_by_hand(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Removed, |trial| faults::remove_by_hand(trial.victim, trial.id()));
+    is_rebuilt(cluster, whom, Cause::Removed, |unconfirmed| {
+        etcd_repair_faults::remove_by_hand(unconfirmed.victim, unconfirmed.id())
+    });
 }
 
 fn an_altered_value(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Diverged, |trial| faults::alter_a_value(trial.victim, &trial.writers));
+    is_rebuilt(cluster, whom, Cause::Diverged, |unconfirmed| {
+        etcd_repair_faults::alter_a_value(unconfirmed.victim, &unconfirmed.writers)
+    });
     for node in controllers(cluster) {
         let value = node.until(&format!("{} get --print-value-only {}", node.etcdctl_of_own_member(), ALTERED.0));
         assert!(value.ends_with(&ALTERED.1.repeat(8000)), "{} has the altered value", node.name());
@@ -100,8 +107,8 @@ fn an_altered_value(cluster: &Cluster, whom: Whom) {
 }
 
 fn a_corruption_alarm_that_blames_another_member(cluster: &Cluster) {
-    is_rebuilt(cluster, Leader, Cause::Diverged, |trial| {
-        let (name, innocent) = trial.ids.iter().find(|(_, id)| *id != trial.id()).unwrap();
+    is_rebuilt(cluster, Leader, Cause::Diverged, |unconfirmed| {
+        let (name, innocent) = unconfirmed.ids.iter().find(|(_, id)| *id != unconfirmed.id()).unwrap();
         let (node, agents) = (cluster.named(name), controllers(cluster).map(|node| (node, node.status().agent.pid)));
         let etcdctl = node.etcdctl_of_own_member();
         let credentials = &etcdctl[etcdctl.find("--cacert").unwrap()..];
@@ -111,7 +118,7 @@ fn a_corruption_alarm_that_blames_another_member(cluster: &Cluster) {
             node.host.address()
         );
         node.host.write("/root/alarm.bin", corruption_alarm(u64::from_str_radix(innocent, 16).unwrap())).unwrap();
-        faults::alter_a_value(trial.victim, &trial.writers);
+        etcd_repair_faults::alter_a_value(unconfirmed.victim, &unconfirmed.writers);
         // The agents could lift the alarm before it is seen to refuse a write.
         agents.iter().for_each(|(node, pid)| drop(node.sh(&format!("kill -STOP {pid}"))));
         let raised = node.run(&format!("{raise}; {etcdctl} put /refused x"));
@@ -127,34 +134,34 @@ fn corruption_alarm(member: u64) -> Vec<u8> {
 }
 
 fn a_frozen_process(cluster: &Cluster, whom: Whom) {
-    let trial = Trial::begin(cluster, whom);
-    let (victim, pid) = (trial.victim, trial.victim.pid(Etcd));
+    let unconfirmed = UnconfirmedChange::begin(cluster, whom);
+    let (victim, pid) = (unconfirmed.victim, unconfirmed.victim.pid(Etcd));
     victim.sh(&format!("kill -STOP {pid}"));
     victim.await_status("a new etcd", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(pid));
     await_event(victim, "EtcdMemberHung", "restarted");
-    trial.end_with_the_same_members();
+    unconfirmed.end_with_the_same_members();
 }
 
 fn a_partitioned_member_is_not_rebuilt(cluster: &Cluster) {
-    let trial = Trial::begin(cluster, Follower);
-    trial.victim.host.partition().unwrap();
+    let unconfirmed = UnconfirmedChange::begin(cluster, Follower);
+    unconfirmed.victim.host.partition().unwrap();
     // Advice takes as many failed checks as a verdict would.
-    let member = await_member(trial.victim, |member| member.advice.is_some());
-    trial.writers.await_more();
-    trial.victim.host.heal().unwrap();
+    let member = await_member(unconfirmed.victim, |member| member.advice.is_some());
+    unconfirmed.writers.await_more();
+    unconfirmed.victim.host.heal().unwrap();
     assert!(member.condition.starts_with("cut off"), "{member:?}");
-    trial.end_with_the_same_members();
+    unconfirmed.end_with_the_same_members();
 }
 
 fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
-    let trial = Trial::begin(cluster, Follower);
-    let victim = trial.victim;
+    let unconfirmed = UnconfirmedChange::begin(cluster, Follower);
+    let victim = unconfirmed.victim;
     victim.sh(&format!(
         "evenkeel stop etcd
         mkdir /root/small && mount -t tmpfs -o size=256m,mode=700 small /root/small
-        cp -a --sparse=always {FOLDER}/member /root/small/ && rm -f /root/small/member/wal/*.tmp
-        mount --bind /root/small {FOLDER}
-        ! head -c 256M /dev/zero > {FOLDER}/filler"
+        cp -a --sparse=always {DIRECTORY}/member /root/small/ && rm -f /root/small/member/wal/*.tmp
+        mount --bind /root/small {DIRECTORY}
+        ! head -c 256M /dev/zero > {DIRECTORY}/filler"
     ));
     let restarts = victim.status().of(Etcd).restarts;
     victim.run("evenkeel start etcd --timeout 1s");
@@ -162,18 +169,18 @@ fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
     await_member(victim, |member| member.condition == "failing: its disk is full" && member.advice.is_some());
     victim.sh(&format!(
         "evenkeel stop etcd
-        umount --lazy {FOLDER}; rm -r {FOLDER}/member; cp -a /root/small/member {FOLDER}/
+        umount --lazy {DIRECTORY}; rm -r {DIRECTORY}/member; cp -a /root/small/member {DIRECTORY}/
         umount --lazy /root/small"
     ));
     victim.until("evenkeel start etcd");
-    trial.end_with_the_same_members();
+    unconfirmed.end_with_the_same_members();
 }
 
-fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&Trial)) {
-    let trial = Trial::begin(cluster, whom);
-    let (victim, old) = (trial.victim, trial.id().to_owned());
+fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&UnconfirmedChange)) {
+    let unconfirmed = UnconfirmedChange::begin(cluster, whom);
+    let (victim, old) = (unconfirmed.victim, unconfirmed.id().to_owned());
     let before = await_member(victim, |_| true);
-    fault(&trial);
+    fault(&unconfirmed);
     let after = await_member(victim, |member| member.rebuilds != before.rebuilds && member.condition == "healthy");
     let new = &after.rebuilds[before.rebuilds.len()..];
     assert_eq!(Vec::from_iter(new.iter().map(|rebuild| (rebuild.cause, &rebuild.member))), [(cause, &old)]);
@@ -184,11 +191,11 @@ fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&T
     for (reason, words) in [("EtcdMemberRemoved", "member"), ("EtcdMemberRebuilt", "in place of")] {
         assert_eq!(await_event(victim, reason, &format!("{words} {old}")).lines().count(), 1);
     }
-    assert_eq!(trial.end(), [victim.name()]);
+    assert_eq!(unconfirmed.end(), [victim.name()]);
 }
 
 /// One fault on one member, under load.
-struct Trial<'a> {
+struct UnconfirmedChange<'a> {
     cluster: &'a Cluster,
     victim: &'a Node,
     /// By node.
@@ -196,12 +203,12 @@ struct Trial<'a> {
     writers: Writers,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> UnconfirmedChange<'a> {
     fn begin(cluster: &'a Cluster, whom: Whom) -> Self {
         let (ids, all) = (await_three_voters(cluster), controllers(cluster));
         let writers = Writers::start(&all);
         let leader = cluster.etcd_leader();
-        // A post that is rebuilt again and again is made to wait.
+        // An etcd member that is rebuilt again and again is made to wait.
         let followers = all.into_iter().filter(|node| node.name() != leader.name());
         let victim = match whom {
             Leader => leader,

@@ -9,17 +9,17 @@ use crate::{
     writers::Writers,
 };
 
-pub const FOLDER: &str = "/var/lib/evenkeel/etcd";
+pub const DIRECTORY: &str = "/var/lib/evenkeel/etcd";
 /// The key whose value [`alter_a_value`] changes, and the letter of which that value consists.
 pub const ALTERED: (&str, &str) = ("/altered", "a");
 
 pub fn garble_the_database(node: &Node) {
-    garble(node, &format!("{FOLDER}/member/snap/db"), "bs=4096 seek=2 count=$(($(stat -c %s $file) / 4096 - 2))");
+    garble(node, &format!("{DIRECTORY}/member/snap/db"), "bs=4096 seek=2 count=$(($(stat -c %s $file) / 4096 - 2))");
 }
 
 /// Within one entry. Damage to the frames around it can pass for a torn write, which etcd cuts off by itself.
 pub fn garble_the_log(node: &Node) {
-    let file = node.sh(&format!("ls {FOLDER}/member/wal/*.wal | tail -n 1"));
+    let file = node.sh(&format!("ls {DIRECTORY}/member/wal/*.wal | tail -n 1"));
     let place = node.until(&format!("grep -abo -m 1 /registry/ {file} | sed -n '1s/:.*//p'"));
     garble(node, &file, &format!("bs=1 seek={place} count=8"));
 }
@@ -42,7 +42,7 @@ pub fn alter_a_value(node: &Node, writers: &Writers) {
     // A page that is still being filled is written anew from memory.
     writers.await_more();
     node.until(&format!("{} get {key}", node.etcdctl_of_own_member()));
-    let file = node.host.path(format!("{FOLDER}/member/snap/db"));
+    let file = node.host.path(format!("{DIRECTORY}/member/snap/db"));
     let places = eventually("the value to reach the file", || {
         let bytes = fs::read(&file).unwrap();
         let places = bytes.windows(mark.len()).enumerate().filter(|(_, window)| *window == mark.as_bytes());
@@ -52,8 +52,8 @@ pub fn alter_a_value(node: &Node, writers: &Writers) {
     places.into_iter().for_each(|at| file.write_all_at(b"X", at as u64).unwrap());
 }
 
-pub fn delete_the_folder(node: &Node) {
-    node.sh(&format!("mv {FOLDER} /var/lib/evenkeel-doomed && rm -rf /var/lib/evenkeel-doomed"));
+pub fn delete_the_directory(node: &Node) {
+    node.sh(&format!("mv {DIRECTORY} /var/lib/evenkeel-doomed && rm -rf /var/lib/evenkeel-doomed"));
 }
 
 /// etcd refuses this for a moment after a member has connected, and a leader that goes may not say that it worked.

@@ -12,8 +12,8 @@ pub const BUSYBOX: &str = "lab.test/busybox:1";
 pub const CALL_WEB: &str = "until busybox timeout 5 wget -qO- http://web; do sleep 1; done";
 
 pub fn busybox() -> Builder {
-    let program = provided("EVENKEEL_TEST_TOOLS").join("busybox");
-    let image = Builder::new().program("/bin/busybox", &program).unwrap().env("PATH", "/bin").folder("/tmp", 0o1777);
+    let binary = provided("EVENKEEL_TEST_TOOLS").join("busybox");
+    let image = Builder::new().binary("/bin/busybox", &binary).unwrap().env("PATH", "/bin").directory("/tmp", 0o1777);
     ["sh", "cat", "hostname", "httpd", "sleep", "wget"]
         .iter()
         .fold(image, |image, name| image.link(&format!("/bin/{name}"), "busybox"))
@@ -63,7 +63,7 @@ pub fn pod(name: &str, image: &str, script: &str) -> Value {
 }
 
 impl Node {
-    /// Puts [`BUSYBOX`] in the images folder, for the next `up`.
+    /// Puts [`BUSYBOX`] in the images directory, for the next `up`.
     pub fn with_busybox(self) -> Self {
         let mut archive = Vec::new();
         busybox().write_archive(BUSYBOX, &mut archive).unwrap();

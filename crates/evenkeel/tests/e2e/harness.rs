@@ -22,11 +22,11 @@ pub const BUNDLE: &str = "/lab/assets.bundle";
 pub const TOOLS: &str = "/lab/tools";
 /// Commands run in /root, so they name this `cluster.yaml`.
 pub const CONFIG: &str = "/root/cluster.yaml";
-/// A node's state folder, unless its config moves it.
+/// A node's state directory, unless its config moves it.
 pub const STATE: &str = "/var/lib/evenkeel";
 
 /// Only bounds a test that is failing anyway. No test asserts how fast something is.
-fn patience() -> Duration {
+fn timeout() -> Duration {
     Duration::from_secs(env::var("EVENKEEL_TEST_PATIENCE").map_or(300, |seconds| seconds.parse().unwrap()))
 }
 
@@ -286,7 +286,7 @@ pub fn eventually<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Result
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(why) if start.elapsed() > patience() => panic!("gave up waiting for {what}: {why}"),
+            Err(why) if start.elapsed() > timeout() => panic!("gave up waiting for {what}: {why}"),
             Err(_) => {
                 thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)))
             }

@@ -1,7 +1,7 @@
 //! `secrets rotate-key`.
 
+use evenkeel_api::rollout::view::{NodeProgress, View};
 use evenkeel_lab::Running;
-use evenkeel_plan::rollout::view::{NodeProgress, View};
 
 use crate::{
     cluster::Cluster,

@@ -25,12 +25,12 @@ fn keys_are_separate_narrow_and_private_under_any_umask() {
         the_modes_are_those_of_the_strict_umask,
         no_key_is_readable_by_others,
         every_key_is_on_the_documented_curve,
-        each_authority_vouches_only_for_its_own,
+        each_ca_vouches_only_for_its_own,
         each_component_has_only_the_rights_of_its_work,
         a_kubelet_is_restricted_to_its_own_node,
         secrets_are_encrypted_in_etcd_and_audited_without_their_content,
         the_exported_kubeconfig_works_from_outside_the_host,
-        the_api_server_refuses_a_kubelet_that_another_authority_signed,
+        the_api_server_refuses_a_kubelet_that_another_ca_signed,
     );
 }
 
@@ -69,22 +69,22 @@ fn every_key_is_on_the_documented_curve(node: &Node) {
     assert_eq!(node.sh(&format!("{describe} | grep CURVE | sort -u")), "NIST CURVE: P-256");
 }
 
-fn each_authority_vouches_only_for_its_own(node: &Node) {
-    let leaves = [
+fn each_ca_vouches_only_for_its_own(node: &Node) {
+    let certificate_specs = [
         ("ca", "kube-apiserver"),
         ("etcd-ca", "etcd-server"),
         ("front-proxy-ca", "front-proxy-client"),
         ("kubelet-serving-ca", "kubelet-server"),
     ];
-    for (signer, leaf) in leaves {
-        for (authority, _) in leaves {
-            let verdict = node.run(&format!("openssl verify -CAfile {PKI}/{authority}.crt {PKI}/{leaf}.crt"));
-            assert_eq!(verdict.status == 0, authority == signer, "{verdict}");
+    for (signer, certificate_spec) in certificate_specs {
+        for (ca, _) in certificate_specs {
+            let verdict = node.run(&format!("openssl verify -CAfile {PKI}/{ca}.crt {PKI}/{certificate_spec}.crt"));
+            assert_eq!(verdict.status == 0, ca == signer, "{verdict}");
         }
     }
-    let request = |authority: &str, leaf: &str, url: &str| {
+    let request = |ca: &str, certificate_spec: &str, url: &str| {
         node.run(&format!(
-            "curl -sS --cacert {PKI}/{authority}.crt --cert {PKI}/{leaf}.crt --key {PKI}/{leaf}.key {url}"
+            "curl -sS --cacert {PKI}/{ca}.crt --cert {PKI}/{certificate_spec}.crt --key {PKI}/{certificate_spec}.key {url}"
         ))
     };
     expect(request("etcd-ca", "kube-apiserver-etcd-client", "https://n1:2379/version"), 0, &["etcdserver"]);
@@ -118,9 +118,8 @@ fn each_component_has_only_the_rights_of_its_work(node: &Node) {
     let refused = expect(node.run(&format!("evenkeel kubectl {kubelet_client} get secrets")), 1, &[]);
     assert!(refused.stdout.starts_with("no"), "{refused}");
 
-    let anonymous = |authority, url| {
-        node.sh(&format!("curl -sS -o /dev/null -w '%{{http_code}}' --cacert {PKI}/{authority}.crt {url}"))
-    };
+    let anonymous =
+        |ca, url| node.sh(&format!("curl -sS -o /dev/null -w '%{{http_code}}' --cacert {PKI}/{ca}.crt {url}"));
     assert_eq!(anonymous("ca", "https://n1:6443/api/v1/pods"), "403");
     assert_eq!(anonymous("kubelet-serving-ca", "https://n1:10250/pods"), "401");
 }
@@ -157,24 +156,24 @@ fn secrets_are_encrypted_in_etcd_and_audited_without_their_content(node: &Node) 
 
 fn the_exported_kubeconfig_works_from_outside_the_host(node: &Node) {
     assert!(node.sh("evenkeel kubeconfig").contains("https://10.77.0.1:6443"));
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("kubeconfig");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("kubeconfig");
     std::fs::write(&file, node.sh(&format!("evenkeel kubeconfig --server https://{}", node.lab.api_address())))
         .unwrap();
     let kubectl = node.host.path(node.sh("find /var/lib/evenkeel/assets -name kubectl"));
     let output = std::process::Command::new(kubectl)
         .args(["get", "nodes", "-o", "name"])
         .env_clear()
-        .envs([("KUBECONFIG", file.as_path()), ("HOME", folder.path())])
+        .envs([("KUBECONFIG", file.as_path()), ("HOME", directory.path())])
         .output()
         .unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout), "node/n1\n", "{output:?}");
 }
 
-fn the_api_server_refuses_a_kubelet_that_another_authority_signed(node: &Node) {
+fn the_api_server_refuses_a_kubelet_that_another_ca_signed(node: &Node) {
     let request = "evenkeel kubectl get --raw /api/v1/nodes/n1/proxy/healthz";
     assert_eq!(node.sh(request), "ok");
-    // It has the right address, and the cluster's main authority signed it.
+    // It has the right address, and the cluster's main CA signed it.
     node.sh("evenkeel stop kubelet");
     let _impostor = node.start(&format!(
         "openssl s_server -www -accept 10250 -cert {PKI}/kube-apiserver.crt -key {PKI}/kube-apiserver.key"

@@ -2,11 +2,11 @@
 
 use std::{thread, time::Duration};
 
-use evenkeel_config::Component::*;
-use evenkeel_plan::{
+use evenkeel_api::{
+    membership::{Maintenance, Phase},
     node_api::{CERTIFICATES, Code, NodeInfo, SECRETS, SYNC},
-    roster::{Maintenance, Phase},
 };
+use evenkeel_config::Component::*;
 use serde_json::json;
 
 use crate::{

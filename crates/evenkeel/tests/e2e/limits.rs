@@ -2,24 +2,24 @@
 
 use std::net::TcpStream;
 
+use evenkeel_api::node_api::{Code, OFFER, Offer, OfferRequest, TokenSecret};
 use evenkeel_config::Secret;
-use evenkeel_plan::node_api::{Code, Enquiry, OFFER, Offer, Ticket};
 
 use crate::{
-    caller::{Caller, ticket},
+    caller::{Caller, token_secret},
     cluster::Cluster,
     harness::{await_words, eventually},
 };
 
-fn enquiry(ticket: Ticket, name: &str) -> Enquiry {
-    Enquiry { ticket, name: name.into(), addresses: Vec::new() }
+fn offer_request(token_secret: TokenSecret, name: &str) -> OfferRequest {
+    OfferRequest { token_secret, name: name.into(), addresses: Vec::new() }
 }
 
 pub fn large_requests_are_refused(cluster: &Cluster) {
     let (first, caller, token) = (cluster.node(1), Caller::stranger(cluster.node(2)), cluster.token(""));
-    let answer = caller.post(first, OFFER, &enquiry(ticket(&token), &"n".repeat(2 << 20)));
+    let answer = caller.post(first, OFFER, &offer_request(token_secret(&token), &"n".repeat(2 << 20)));
     assert!([400, 413].contains(&answer.status) && answer.body.contains("large"), "{answer:?}");
-    caller.post(first, OFFER, &enquiry(ticket(&token), "n2")).parsed::<Offer>();
+    caller.post(first, OFFER, &offer_request(token_secret(&token), "n2")).parsed::<Offer>();
 }
 
 pub fn guessing_is_throttled_for_the_guesser_alone(cluster: &Cluster) {
@@ -30,14 +30,14 @@ pub fn guessing_is_throttled_for_the_guesser_alone(cluster: &Cluster) {
     let mut guesser = Caller::stranger(host);
     guesser.curl += " --interface 10.77.0.102";
 
-    let guess = enquiry(Ticket { secret: Secret::new("guess"), ..ticket(&token) }, "n2");
+    let guess = offer_request(TokenSecret { secret: Secret::new("guess"), ..token_secret(&token) }, "n2");
     assert_eq!(guesser.post(first, OFFER, &guess).refusal(), Code::Token);
     // One process makes all the tries, so that a slow machine does not space them out.
     let url = format!("'https://{}{OFFER}?try=[1-60]'", first.node_api());
     let options = "-H 'Content-Type: application/json' -d @body.json -w '\\n%{http_code}\\n'";
     let answers = host.sh(&format!("{} {options} {url}", guesser.curl));
     assert!(answers.lines().any(|line| line == "429"), "{answers}");
-    honest.post(first, OFFER, &enquiry(ticket(&token), "n2")).parsed::<Offer>();
+    honest.post(first, OFFER, &offer_request(token_secret(&token), "n2")).parsed::<Offer>();
     host.sh("ip address delete 10.77.0.102/24 dev eth0");
 }
 
@@ -55,7 +55,7 @@ pub fn slow_clients_hold_nobody_up(cluster: &Cluster) {
     ));
     await_words(&halting, "Verify return code");
 
-    Caller::stranger(cluster.node(2)).post(first, OFFER, &enquiry(ticket(&token), "n2")).parsed::<Offer>();
+    Caller::stranger(cluster.node(2)).post(first, OFFER, &offer_request(token_secret(&token), "n2")).parsed::<Offer>();
     first.sh("evenkeel token list");
 
     for connection in silent {

@@ -1,6 +1,6 @@
-//! End-to-end tests: the real programs, on lab hosts. `cargo xtask test` provides what they need and runs them.
+//! End-to-end tests: the real binaries, on lab hosts. `cargo xtask test` provides what they need and runs them.
 //!
-//! Founding a cluster is the slow part, so related scenarios share one. Long variations are `#[ignore]`d.
+//! Bootstrap a cluster is the slow part, so related scenarios share one. Long variations are `#[ignore]`d.
 
 #![cfg(test)]
 
@@ -23,7 +23,7 @@ mod datastores;
 mod doctor;
 mod etcd_repair;
 mod etcd_repair_faults;
-mod etcd_repair_upkeep;
+mod etcd_repair_maintenance;
 mod fixtures;
 mod footprint;
 mod harness;

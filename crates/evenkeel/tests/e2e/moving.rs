@@ -82,7 +82,7 @@ pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
     assert_eq!(members(), before);
 }
 
-/// As after a power cut in a network with DHCP. Neither the roster nor etcd lets two members have one address.
+/// As after a power cut in a network with DHCP. Neither the membership nor etcd lets two members have one address.
 pub fn two_controllers_swap_their_addresses(cluster: &Cluster) {
     let [admin, second, third] = [1, 2, 3].map(|number| cluster.node(number));
     let moves = [(second, third.host.address()), (third, second.host.address())];

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// All of a host that a node writes to.
-const FOLDERS: [&str; 3] = ["etc", "opt", "var"];
+const DIRECTORIES: [&str; 3] = ["etc", "opt", "var"];
 const SECRETS: &str = "/api/v1/namespaces/default/secrets";
 
 /// A copy of a host's disk.
@@ -38,11 +38,11 @@ impl Snapshot {
 }
 
 fn copy_disk(from: &Path, to: &Path) {
-    for folder in FOLDERS {
-        if to.join(folder).exists() {
-            std::fs::remove_dir_all(to.join(folder)).unwrap();
+    for directory in DIRECTORIES {
+        if to.join(directory).exists() {
+            std::fs::remove_dir_all(to.join(directory)).unwrap();
         }
-        assert!(Command::new("cp").arg("-a").arg(from.join(folder)).arg(to).status().unwrap().success());
+        assert!(Command::new("cp").arg("-a").arg(from.join(directory)).arg(to).status().unwrap().success());
     }
 }
 

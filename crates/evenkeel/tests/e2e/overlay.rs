@@ -101,8 +101,8 @@ pub fn pods_reach_each_other_across_hosts(cluster: &Cluster) {
 
         let (_, next) = &mesh.pods[(index + 1) % nodes.len()];
         node.until(&format!("curl -sSf --max-time 5 http://{next}:8080/"));
-        let door = format!("curl -sSf --max-time 5 http://{}:{HOST_PORT}/", node.host.address());
-        assert_eq!(cluster.outside().until(&door), own);
+        let endpoint = format!("curl -sSf --max-time 5 http://{}:{HOST_PORT}/", node.host.address());
+        assert_eq!(cluster.outside().until(&endpoint), own);
     }
     assert_eq!(fragments(&nodes), before, "full-size packets must fit the underlay");
 
@@ -238,10 +238,10 @@ fn pods_are_routed_directly(cluster: &Cluster) {
         expect(node.run("ip -details link show flannel.7"), 0, &["vxlan id 7 ", "dstport 4789", "mtu 1450"]);
     }
 
-    let door = format!("http://{}:{HOST_PORT}/", second.host.address());
+    let endpoint = format!("http://{}:{HOST_PORT}/", second.host.address());
     for node in [first, second] {
-        assert_eq!(node.until(&format!("curl -sSf --max-time 5 {door}")), "mesh-n2");
-        assert_eq!(mesh.within(node, &format!("busybox timeout 5 wget -qO- {door}")), "mesh-n2");
+        assert_eq!(node.until(&format!("curl -sSf --max-time 5 {endpoint}")), "mesh-n2");
+        assert_eq!(mesh.within(node, &format!("busybox timeout 5 wget -qO- {endpoint}")), "mesh-n2");
     }
     let forwarded = format!("nft list table ip evenkeel | grep 'dport {HOST_PORT}'");
     second.sh(&forwarded);

@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeSet, thread, time::Duration};
 
-use evenkeel_config::Component::*;
-use evenkeel_plan::{
+use evenkeel_api::{
+    membership::Role::{Controller, Worker},
     node_api::SYNC,
-    roster::Role::{Controller, Worker},
 };
+use evenkeel_config::Component::*;
 use serde_json::Value;
 
 use crate::{
@@ -59,13 +59,13 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
     );
     await_convergence(cluster);
     let (before, still) = (admin.sh(&versions), Vec::from_iter(cluster.members().into_iter().map(Stillness::of)));
-    // The quiet is the claim itself. It outlasts the long polls, and the steward's idle round.
+    // The quiet is the claim itself. It outlasts the long polls, and the leader's idle round.
     thread::sleep(Duration::from_secs(32));
     still.iter().for_each(|node| node.assert_after("a quiet while"));
     assert_eq!(admin.sh(&versions), before);
 }
 
-/// Health comes before these: CoreDNS is spread, and each node has stored the roster's last change.
+/// Health comes before these: CoreDNS is spread, and each node has stored the membership's last change.
 fn await_convergence(cluster: &Cluster) {
     let admin = cluster.admin();
     admin.until(
@@ -76,7 +76,7 @@ fn await_convergence(cluster: &Cluster) {
     );
     for node in cluster.members() {
         let caller = Caller::member(node);
-        eventually("a node to store its share of the roster", || {
+        eventually("a node to store its share of the membership", || {
             let mut share: Value = caller.post(admin, SYNC, &PLAIN_SYNC).parsed();
             let stored: Value = serde_json::from_slice(&node.host.read(NODE_FILE).unwrap()).unwrap();
             if stored["role"] == "worker" {

@@ -15,13 +15,13 @@ use crate::{
 };
 
 pub const HOST_PORT: u16 = 8088;
-const REPLY_PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The pod `door`, which answers on a port of its host.
-pub fn door() -> Value {
-    let mut door = pod("door", BUSYBOX, "echo welcome > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
-    door["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": HOST_PORT}]);
-    door
+pub fn endpoint() -> Value {
+    let mut endpoint = pod("door", BUSYBOX, "echo welcome > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
+    endpoint["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": HOST_PORT}]);
+    endpoint
 }
 
 #[test]
@@ -30,7 +30,7 @@ fn pods_and_the_outside_reach_each_other() {
     another_flannel_is_refused(&node);
     node.sh("ip link add eth1 mtu 1300 up type veth peer name far; ip address add 198.51.100.1/24 dev eth1");
     node.up("kind: Node\noverlayInterface: eth1");
-    node.apply(&door().to_string());
+    node.apply(&endpoint().to_string());
     scenarios!(
         node,
         the_overlay_uses_the_chosen_interface,
@@ -69,8 +69,8 @@ fn another_provider_gets_the_host_to_itself(node: &Node) {
 pub fn a_host_port_answers_the_outside(node: &Node) {
     let address = (node.host.address(), HOST_PORT).into();
     let fetch = || {
-        let mut stream = TcpStream::connect_timeout(&address, REPLY_PATIENCE)?;
-        stream.set_read_timeout(Some(REPLY_PATIENCE))?;
+        let mut stream = TcpStream::connect_timeout(&address, REPLY_TIMEOUT)?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
         let mut answer = String::new();
         stream.read_to_string(&mut answer).map(|_| answer)

@@ -73,7 +73,7 @@ fn another_installation_is_refused_by_up_and_spared_by_reset() {
     );
     expect(node.run("evenkeel reset --yes"), 0, &["nothing to reset"]);
 
-    // Fetched programs are ours, and still give no claim on the rest.
+    // Fetched binaries are ours, and still give no claim on the rest.
     node.sh(&format!("evenkeel assets fetch --bundle {BUNDLE}; evenkeel reset --yes"));
     before.await_on(&node);
 }

@@ -13,7 +13,7 @@ use crate::{
 const RESERVE: &str = "/var/lib/evenkeel/etcd/evenkeel-reserve/blocks";
 const SEGMENTS: &str = "ls /var/lib/evenkeel/etcd/member/wal | grep '[.]wal$' | tail -n 1";
 
-/// The folder of a top-level cgroup, under either version.
+/// The directory of a top-level cgroup, under either version.
 fn cgroup(controller: &str, name: &str) -> String {
     format!("$(ls -d /sys/fs/cgroup/{controller}/{name} /sys/fs/cgroup/{name} 2>/dev/null | head -n 1 || true)")
 }
@@ -88,7 +88,7 @@ pub fn etcd_outlasts_a_writer_that_keeps_its_disk_full(cluster: &Cluster) {
 
 #[test]
 #[ignore = "long variations: an upgrade, and other ways to fill a disk"]
-fn a_node_of_the_released_program_is_protected_after_its_upgrade() {
+fn a_node_of_the_released_binary_is_protected_after_its_upgrade() {
     let shares = vec![Share::read_only(provided("EVENKEEL_TEST_RELEASED"), "/lab/released")];
     let node = Node::boot_with(Spec { init: Init::Systemd, disk_gib: Some(6), shares, ..Spec::default() });
     scenarios!(

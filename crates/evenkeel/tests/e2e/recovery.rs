@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
-    harness::{BUNDLE, Node, await_file, eventually, expect, finish, scenarios},
+    harness::{BUNDLE, Node, await_file, eventually, expect, finish},
+    scenario::scenarios,
     snapshots,
     writers::Writers,
 };
@@ -19,10 +20,10 @@ const HANDOVER: &str = "/var/lib/evenkeel/node/handover.unverified";
 #[test]
 fn a_cluster_comes_back_from_its_backup() {
     let cluster = Cluster::found(Spec { hosts: 2, ..Spec::default() }, "");
-    let founder = cluster.node(1);
-    founder.deploy_web();
-    founder.kubectl("create secret generic kept --from-literal key=value");
-    founder.sh(&format!("evenkeel token create > token; evenkeel etcd snapshot save {BACKUP}"));
+    let first_controller = cluster.node(1);
+    first_controller.deploy_web();
+    first_controller.kubectl("create secret generic kept --from-literal key=value");
+    first_controller.sh(&format!("evenkeel token create > token; evenkeel etcd snapshot save {BACKUP}"));
     scenarios!(
         cluster,
         |cluster| snapshots::backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(cluster.node(1)),
@@ -131,8 +132,8 @@ fn garble(node: &Node) -> String {
 }
 
 #[track_caller]
-fn database_sum(node: &Node, folder: &str) -> String {
-    node.sh(&format!("sha256sum < $(ls -d {ETCD}/{folder}/snap/db | tail -n 1)"))
+fn database_sum(node: &Node, directory: &str) -> String {
+    node.sh(&format!("sha256sum < $(ls -d {ETCD}/{directory}/snap/db | tail -n 1)"))
 }
 
 #[track_caller]
@@ -172,7 +173,7 @@ fn a_restore_that_is_cut_short_can_be_run_again() {
     node.kubectl("create secret generic kept --from-literal key=value");
     node.sh(&format!("evenkeel etcd snapshot save {BACKUP}"));
     let restore = format!("evenkeel etcd restore {BACKUP} --yes {TIMEOUT}");
-    let new_data = format!("{ETCD}/{}/new/member/wal", evenkeel_plan::recovery::FOLDER);
+    let new_data = format!("{ETCD}/{}/new/member/wal", evenkeel_api::layout::RECOVERY);
 
     let before = node.status();
     let mut running = node.start(&restore);
@@ -199,36 +200,36 @@ fn a_restore_that_is_cut_short_can_be_run_again() {
 #[ignore = "a long variation: five hosts"]
 fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host() {
     let cluster = Cluster::found(Spec { hosts: 5, ..Spec::default() }, "");
-    let [maker, second, late, worker, heir] = [1, 2, 3, 4, 5].map(|number| cluster.node(number));
+    let [maker, second, late, worker, restore_target] = [1, 2, 3, 4, 5].map(|number| cluster.node(number));
     second.join(&cluster.token("--role controller"));
     worker.join(&cluster.token(""));
     maker.sh(&format!("evenkeel etcd snapshot save {BACKUP}"));
     late.join(&cluster.token("--role controller"));
     maker.kubectl("create configmap too-late");
-    heir.host.write(BACKUP, maker.host.read(BACKUP).unwrap()).unwrap();
+    restore_target.host.write(BACKUP, maker.host.read(BACKUP).unwrap()).unwrap();
     let old_id = etcd_cluster_id(second);
     maker.host.power_off().unwrap();
 
     // The two that are left keep their quorum, and nobody knows the new host's address.
     let others = [second, late].map(|node| node.host.address().to_string()).join(", ");
-    heir.block("input", &format!("ip saddr {{ {others} }}"));
+    restore_target.block("input", &format!("ip saddr {{ {others} }}"));
     worker.block("input", &format!("ip saddr {{ {others} }}"));
-    let running = heir.start(&format!("evenkeel etcd restore {BACKUP} --yes --bundle {BUNDLE} {TIMEOUT}"));
-    let new_address = heir.host.address();
+    let running = restore_target.start(&format!("evenkeel etcd restore {BACKUP} --yes --bundle {BUNDLE} {TIMEOUT}"));
+    let new_address = restore_target.host.address();
     worker.until(&format!("grep -F {new_address}: /var/lib/evenkeel/config/balancer.json"));
     second.until("evenkeel kubectl create configmap in-the-old-epoch --dry-run=server");
-    [heir, worker].iter().for_each(|node| node.unblock());
+    [restore_target, worker].iter().for_each(|node| node.unblock());
     expect(finish(running), 0, &["takes the place of: n1"]);
 
-    await_voters(heir, 2);
+    await_voters(restore_target, 2);
     await_shut_out(late);
     second.sh(&format!("test -e {ETCD}/set-aside/*/snap/db"));
     [second, worker].iter().for_each(|node| node.await_working());
     assert_ne!(etcd_cluster_id(second), old_id);
     expect(second.run("evenkeel kubectl get configmap too-late"), 1, &["NotFound"]);
     // Its deletion is sent while the API server of the old epoch is the only one that is ready.
-    heir.until("evenkeel kubectl wait node/n1 --for delete --timeout 10s");
-    assert_eq!(heir.kubectl("get nodes -o name"), "node/n2\nnode/n4\nnode/n5");
+    restore_target.until("evenkeel kubectl wait node/n1 --for delete --timeout 10s");
+    assert_eq!(restore_target.kubectl("get nodes -o name"), "node/n2\nnode/n4\nnode/n5");
 }
 
 #[test]

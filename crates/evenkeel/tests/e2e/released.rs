@@ -6,9 +6,10 @@ use serde_json::json;
 use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod},
-    harness::{BUNDLE, CONFIG, Node, eventually, expect, provided, scenarios},
+    harness::{BUNDLE, CONFIG, Node, eventually, expect, provided},
     older_disks,
     rolling::finish_rollout,
+    scenario::scenarios,
     upgrades::OLDER_BUNDLE,
     writers::Writers,
 };
@@ -76,7 +77,7 @@ fn released_cluster(bundle: &str) -> Cluster {
 #[track_caller]
 fn memory_for_pods(admin: &Node) -> u64 {
     let allocatable = admin.kubectl("get node n4 -o jsonpath={.status.allocatable.memory}");
-    evenkeel_plan::volumes::size::bytes(&allocatable.into()).unwrap() >> 20
+    evenkeel_plan::storage::size::bytes(&allocatable.into()).unwrap() >> 20
 }
 
 #[track_caller]
@@ -102,8 +103,8 @@ fn a_released_cluster_is_upgraded_and_outlasts_hosts_from_the_past() {
 }
 
 #[test]
-#[ignore = "a long variation: it begins on Debian 12's programs, and Kubernetes is upgraded too"]
-fn a_released_cluster_with_older_programs_is_upgraded_and_outlasts_hosts_from_the_past() {
+#[ignore = "a long variation: it begins on Debian 12's binaries, and Kubernetes is upgraded too"]
+fn a_released_cluster_with_older_binaries_is_upgraded_and_outlasts_hosts_from_the_past() {
     scenarios!(
         released_cluster(OLDER_BUNDLE),
         evenkeel_is_upgraded_under_load,
@@ -116,7 +117,7 @@ fn a_released_cluster_with_older_programs_is_upgraded_and_outlasts_hosts_from_th
 
 fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
     let (admin, controllers, members) = (cluster.node(1), cluster.controllers(), cluster.members());
-    let agent_is = |node: &Node, program| format!("cmp {program} /proc/{}/exe", node.status().agent.pid);
+    let agent_is = |node: &Node, binary| format!("cmp {binary} /proc/{}/exe", node.status().agent.pid);
     members.iter().for_each(|node| drop(node.sh(&agent_is(node, RELEASED))));
     let writers = Writers::start(&controllers);
     expect(finish_rollout(admin.start(&format!("evenkeel upgrade --evenkeel {PRESENT}"))), 0, &[]);
@@ -161,7 +162,7 @@ fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
     assert_eq!(admin.await_success("reader"), "released\npresent");
     admin.kubectl("delete pod reader");
 
-    // The class has gained expansion, and the volume stays the plain folder that it was made as.
+    // The class has gained expansion, and the volume stays the plain directory that it was made as.
     let larger = json!({"spec": {"resources": {"requests": {"storage": "128Mi"}}}});
     admin.until(&format!("evenkeel kubectl patch pvc data -p '{larger}'"));
     admin.until("evenkeel kubectl get pvc data -o jsonpath={.status.capacity.storage} | grep -x 128Mi");

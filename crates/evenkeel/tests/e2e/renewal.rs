@@ -1,10 +1,10 @@
-//! Certificates that last a minute or two, from an authority of the operator's own.
+//! Certificates that last a minute or two, from a CA of the operator's own.
 
 use std::collections::BTreeSet;
 
+use evenkeel_api::node_api::{CERTIFICATES, Code};
 use evenkeel_config::Component::*;
 use evenkeel_lab::{Init, Spec};
-use evenkeel_plan::node_api::{CERTIFICATES, Code};
 use serde_json::json;
 
 use crate::{
@@ -13,10 +13,11 @@ use crate::{
     certificates::PKI,
     cluster::{Cluster, TIMEOUT},
     fixtures::CALL_WEB,
-    harness::{Node, eventually, expect, scenarios},
+    harness::{Node, eventually, expect},
+    scenario::scenarios,
 };
 
-const OWN_AUTHORITY: &str = "authorities: {kubernetes: {certificateFile: chain.crt, keyFile: own.key}}";
+const OWN_CA: &str = "authorities: {kubernetes: {certificateFile: chain.crt, keyFile: own.key}}";
 
 /// Has the root certify `own.key`, and writes both certificates to `chain.crt`.
 fn certify(node: &Node, days: u16) {
@@ -27,7 +28,7 @@ fn certify(node: &Node, days: u16) {
     ));
 }
 
-/// Founded with an RSA intermediate.
+/// Bootstrapped with an RSA intermediate.
 fn found(hosts: u8, config: &str) -> Cluster {
     let cluster = Cluster::boot(Spec { hosts, init: Init::Systemd, ..Spec::default() });
     cluster.node(1).sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout root.key -subj /CN=Root \
@@ -40,7 +41,7 @@ fn found(hosts: u8, config: &str) -> Cluster {
 
 #[test]
 fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
-    let config = format!("certificates: {{lifetime: 1m, {OWN_AUTHORITY}}}\nnetwork: {{podCIDRs: [10.244.0.0/23]}}");
+    let config = format!("certificates: {{lifetime: 1m, {OWN_CA}}}\nnetwork: {{podCIDRs: [10.244.0.0/23]}}");
     scenarios!(
         found(3, &config).grown_to(1, 1),
         a_third_node_finds_no_subnet,
@@ -53,10 +54,10 @@ fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
 #[ignore = "a long variation: three renewals on three controllers and a worker"]
 fn three_controllers_and_a_worker_renew_three_times_and_outlast_expiry() {
     scenarios!(
-        found(5, &format!("certificates: {{lifetime: 2m, {OWN_AUTHORITY}}}")).grown_to(3, 1),
+        found(5, &format!("certificates: {{lifetime: 2m, {OWN_CA}}}")).grown_to(3, 1),
         the_cluster_works_through_three_renewals,
         a_removed_node_does_not_come_back_with_the_cluster,
-        the_authority_is_certified_again_and_never_replaced,
+        the_ca_is_certified_again_and_never_replaced,
     );
 }
 
@@ -82,7 +83,7 @@ fn only_the_intermediate_is_trusted(cluster: &Cluster) {
 
 /// Copies the node's leaves, and gives their names.
 #[track_caller]
-fn copy_leaves(node: &Node) -> String {
+fn copy_certificates(node: &Node) -> String {
     // `cp` fails when a renewal renames a file while it looks.
     node.until(&format!("cp -rT {PKI} first; cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer"))
 }
@@ -111,12 +112,12 @@ fn assert_all_works(cluster: &Cluster) {
 fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
     let (members, controllers, before) = (cluster.members(), cluster.controllers(), cluster.picture());
     for _ in 0..3 {
-        let leaves: Vec<_> = members.iter().map(|node| copy_leaves(node)).collect();
-        for (node, leaves) in members.iter().zip(leaves) {
-            assert!(leaves.lines().count() >= 3, "{leaves}");
-            for leaf in leaves.lines() {
-                node.until(&format!("! cmp first/{leaf} {PKI}/{leaf}"));
-                node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{leaf}"));
+        let certificate_specs: Vec<_> = members.iter().map(|node| copy_certificates(node)).collect();
+        for (node, certificate_specs) in members.iter().zip(certificate_specs) {
+            assert!(certificate_specs.lines().count() >= 3, "{certificate_specs}");
+            for certificate_spec in certificate_specs.lines() {
+                node.until(&format!("! cmp first/{certificate_spec} {PKI}/{certificate_spec}"));
+                node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{certificate_spec}"));
             }
         }
         controllers[0].until("evenkeel kubectl create configmap renewed-$RANDOM");
@@ -131,8 +132,11 @@ fn the_cluster_comes_back_from_past_expiry(cluster: &Cluster) {
     let (members, clock) = (cluster.members(), cluster.outside());
     members.iter().for_each(|node| node.host.power_off().unwrap());
     for node in &members {
-        for leaf in ["kubelet", "kubelet-server", "kube-proxy"] {
-            clock.host.write("/root/leaf.crt", node.host.read(format!("{PKI}/{leaf}.crt")).unwrap()).unwrap();
+        for certificate_spec in ["kubelet", "kubelet-server", "kube-proxy"] {
+            clock
+                .host
+                .write("/root/leaf.crt", node.host.read(format!("{PKI}/{certificate_spec}.crt")).unwrap())
+                .unwrap();
             await_expiry(clock, "leaf.crt");
         }
     }
@@ -153,8 +157,8 @@ fn a_removed_node_does_not_come_back_with_the_cluster(cluster: &Cluster) {
     assert_eq!(admin.until("evenkeel kubectl get nodes n5 --ignore-not-found"), "");
 }
 
-fn the_authority_is_certified_again_and_never_replaced(cluster: &Cluster) {
-    let (admin, config) = (cluster.node(1), format!("certificates: {{{OWN_AUTHORITY}}}"));
+fn the_ca_is_certified_again_and_never_replaced(cluster: &Cluster) {
+    let (admin, config) = (cluster.node(1), format!("certificates: {{{OWN_CA}}}"));
     let replaced = config.replace("chain.crt", "root.crt").replace("own.key", "root.key");
     expect(admin.try_with("apply", &replaced), 2, &["certificates.authorities.kubernetes", "another key"]);
     certify(admin, 5000);

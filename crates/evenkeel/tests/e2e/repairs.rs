@@ -42,14 +42,14 @@ pub fn dns_follows_the_hosts_resolvers(node: &Node) {
     node.until("grep -qx 'nameserver 10.77.0.253' /proc/$(pgrep -nx coredns)/root/etc/resolv.conf");
 }
 
-pub fn etcd_is_not_started_on_an_empty_folder(node: &Node) {
+pub fn etcd_is_not_started_on_an_empty_directory(node: &Node) {
     node.sh(&format!("evenkeel stop etcd; mv {STATE}/etcd/member {STATE}/elsewhere"));
     expect(node.run("evenkeel up"), 1, &["etcd's data is gone"]);
     node.sh(&format!("test ! -e {STATE}/etcd/member; mv {STATE}/elsewhere {STATE}/etcd/member; evenkeel up"));
     node.kubectl("get configmap founded-with");
 }
 
-pub fn a_missing_state_folder_is_not_taken_for_a_fresh_host(node: &Node) {
+pub fn a_missing_state_directory_is_not_taken_for_a_fresh_host(node: &Node) {
     node.sh(&format!("systemctl stop evenkeel; mount -t tmpfs tmpfs {STATE}"));
     expect(node.try_up(""), 1, &["state is missing"]);
     assert_eq!(node.sh(&format!("ls -A {STATE}")), "");

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     footprint::Footprint,
     harness::{Node, expect, finish},
-    pod_network::{a_host_port_answers_the_outside, door},
+    pod_network::{a_host_port_answers_the_outside, endpoint},
 };
 
 const RESET: &str = "evenkeel reset --yes --delete-backups";
@@ -45,7 +45,7 @@ fn run_workload(node: &Node) {
     let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": {
         "accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "storageClassName": "",
     }});
-    let mut pod = door();
+    let mut pod = endpoint();
     pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
     pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data", "subPath": "inner"}]);
     node.sh("mkdir -p /srv/volume/inner");
@@ -112,14 +112,14 @@ fn mounted_volumes_are_spared_and_up_works_around_them() {
 
     node.sh(&format!("umount '{bound}' {memory}; rm -r /var/lib/kubelet/plugins/by*; {RESET}"));
     assert_eq!(node.sh("cat /root/volume/data"), "kept");
-    // The kubelet's folder held a volume at the second `up`, so it was not ours to remove.
+    // The kubelet's directory held a volume at the second `up`, so it was not ours to remove.
     node.sh("rmdir /var/lib/kubelet");
     before.await_on(&node);
 }
 
 #[test]
 #[ignore = "a long variation: it needs a cluster of its own"]
-fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() {
+fn a_killed_reset_of_a_damaged_node_in_shared_directories_is_finished_by_the_next() {
     let node = Node::boot(Init::Plain).with_busybox();
     node.sh("mkdir -p /data /fast /srv/volume/inner; mount -t tmpfs -o size=3g tmpfs /fast
         touch /data/photos /fast/snapshot.db");
@@ -149,7 +149,7 @@ fn a_killed_reset_of_a_damaged_node_in_shared_folders_is_finished_by_the_next() 
     node.up(config);
     node.sh(&format!("test -s {backup}"));
 
-    // Nothing else leads to a moved state folder after a reset.
+    // Nothing else leads to a moved state directory after a reset.
     node.sh("evenkeel reset --yes");
     expect(node.run(RESET), 0, &["These backups are deleted", "/data/snapshots/"]);
     before.await_on(&node);

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use evenkeel_api::rollout::view::{NodeProgress, View};
 use evenkeel_config::Component;
 use evenkeel_lab::{Finished, Running};
-use evenkeel_plan::rollout::view::{NodeProgress, View};
 
 use crate::{
     caller::NODE_FILE,
@@ -51,7 +51,7 @@ impl Cluster {
         view.generation
     }
 
-    /// The controller that holds the steward's lease. One does while a rollout moves.
+    /// The controller that holds the leader's lease. One does while a rollout moves.
     #[track_caller]
     pub fn coordinator(&self) -> &Node {
         let admin = self.admin();

@@ -2,18 +2,19 @@
 //!
 //! Each scenario leaves the cluster with the config that it found.
 
-use evenkeel_config::Component::{self, *};
-use evenkeel_lab::{Init, Spec};
-use evenkeel_plan::rollout::{
+use evenkeel_api::rollout::{
     State,
     view::{GenerationInfo, GenerationState, NodeProgress, View},
 };
+use evenkeel_config::Component::{self, *};
+use evenkeel_lab::{Init, Spec};
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, await_words, expect, finish, scenarios},
+    harness::{Node, await_words, expect, finish},
     key_rotation,
     rolling::{finish_rollout, only},
+    scenario::scenarios,
     writers::Writers,
 };
 
@@ -179,13 +180,13 @@ fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
     let good = with_flag(admin, KubeScheduler, "--v", "5");
     let config = format!("{good}---\nkind: Node\nname: n4\ncomponents: {{kube-proxy: {{args: {{--foo: lish}}}}}}\n");
     let trials = || off.sh("grep -c 'is on trial' /var/log/evenkeel/agent.log || true");
-    let (trials_before, scheduler) = (trials(), admin.pid(KubeScheduler));
+    let (changes_before, scheduler) = (trials(), admin.pid(KubeScheduler));
     off.host.power_off().unwrap();
     expect(admin.try_with("apply", &config), 1, &["n3: skipped", "n4: kube-proxy exited", "rolled back"]);
     assert_ne!(admin.pid(KubeScheduler), scheduler);
     off.host.power_on().unwrap();
     cluster.await_healthy();
-    assert_eq!((cluster.await_one_generation(), trials()), (generation, trials_before));
+    assert_eq!((cluster.await_one_generation(), trials()), (generation, changes_before));
     cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v"), None));
 }
 

@@ -8,7 +8,7 @@ use std::{
     process::{Command, Output},
 };
 
-use evenkeel_agent::recovery::Workshop;
+use evenkeel_agent::recovery::ScratchEtcd;
 use evenkeel_host::child::Child;
 use serde_json::Value;
 
@@ -17,21 +17,21 @@ use crate::harness::{eventually, provided};
 const PEERS: &str = "a=unix://a-peer:0,b=unix://b-peer:0";
 const NEVER_STANDS: &str = "--election-timeout=50000 --initial-election-tick-advance=false";
 
-/// Unpacks etcd's programs alone, as all of a bundle takes long.
+/// Unpacks etcd's binaries alone, as all of a bundle takes long.
 fn unpack_etcd(into: &Path) {
     let mut bundle = tar::Archive::new(File::open(provided("EVENKEEL_TEST_BUNDLE")).unwrap());
     let mut entries = bundle.entries_with_seek().unwrap().map(Result::unwrap);
     let manifest: Value = serde_json::from_reader(entries.next().unwrap()).unwrap();
-    let programs = &manifest["assets"]["programs"];
+    let binaries = &manifest["assets"]["programs"];
     for entry in entries {
         let path = entry.path().unwrap().into_owned();
         let is_it =
-            |name: &&str| programs[name]["sha256"].as_str().is_some_and(|sum| path.ends_with(format!("{sum}.zst")));
+            |name: &&str| binaries[name]["sha256"].as_str().is_some_and(|sum| path.ends_with(format!("{sum}.zst")));
         if let Some(name) = ["etcd", "etcdctl", "etcdutl"].into_iter().find(is_it) {
             io::copy(&mut zstd::Decoder::new(entry).unwrap(), &mut File::create(into.join(name)).unwrap()).unwrap();
             fs::set_permissions(into.join(name), fs::Permissions::from_mode(0o700)).unwrap();
-            // A child that another test is starting can hold the new program open for a moment.
-            eventually("a new program to be runnable", || Command::new(into.join(name)).arg("--help").output());
+            // A child that another test is starting can hold the new binary open for a moment.
+            eventually("a new binary to be runnable", || Command::new(into.join(name)).arg("--help").output());
         }
     }
 }
@@ -53,7 +53,7 @@ impl Bench {
         Child::spawn(&self.0.join("etcd"), &flags, &self.0, &self.0.join(format!("{name}.log"))).unwrap()
     }
 
-    /// `socket` is a path below the folder, without its `:0`.
+    /// `socket` is a path below the directory, without its `:0`.
     fn try_ask(&self, socket: &str, words: &str) -> Result<String, String> {
         let socket = self.0.join(socket);
         let mut command = Command::new(self.0.join("etcdctl"));
@@ -77,9 +77,9 @@ impl Bench {
 /// when the leader dies between acknowledging a write and telling of its commit.
 #[test]
 fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() {
-    let folder = tempfile::tempdir().unwrap();
-    unpack_etcd(folder.path());
-    let bench = Bench(folder.path().into());
+    let directory = tempfile::tempdir().unwrap();
+    unpack_etcd(directory.path());
+    let bench = Bench(directory.path().into());
     // Only `a` ever stands for election, and it goes on leading for five seconds at least without `b`.
     let a = bench.start("a", "--election-timeout=5000 --snapshot-count=5");
     let b = bench.start("b", NEVER_STANDS);
@@ -101,10 +101,11 @@ fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() 
     drop(a);
 
     let restorer = ["etcdutl", "etcdctl"].map(|name| bench.0.join(name)).into_iter().find(|path| path.exists());
-    let workshop = Workshop { folder: bench.0.join("work"), etcd: bench.0.join("etcd"), restorer: restorer.unwrap() };
+    let scratch_etcd =
+        ScratchEtcd { directory: bench.0.join("work"), etcd: bench.0.join("etcd"), restorer: restorer.unwrap() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let snapshot = runtime.block_on(workshop.salvage(&bench.0.join("a/member"))).unwrap();
-    let new = runtime.block_on(workshop.rebuild(&snapshot, "a", "https://192.0.2.1:2380")).unwrap();
+    let snapshot = runtime.block_on(scratch_etcd.salvage(&bench.0.join("a/member"))).unwrap();
+    let new = runtime.block_on(scratch_etcd.rebuild(&snapshot, "a", "https://192.0.2.1:2380")).unwrap();
     assert_eq!(bench.ask("work/client", "get --prefix early- --print-value-only").lines().count(), 8);
     assert_eq!(bench.ask("work/client", "get late-in-the-log --print-value-only"), "yes");
     let (members, after) = (bench.ask("work/client", "member list"), bench.status("work/client"));

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use evenkeel_plan::layout::LOGS;
+use evenkeel_api::layout::LOGS;
 
 use crate::harness::Node;
 
@@ -79,12 +79,12 @@ impl Stage for Node {
 
 fn keep_logs(node: &Node) -> io::Result<()> {
     let test = thread::current().name().unwrap_or("main").replace("::", "-");
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("failures").join(test).join(node.name());
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("failures").join(test).join(node.name());
     let logs = fs::read_dir(node.host.path(LOGS))?;
-    fs::create_dir_all(&folder)?;
+    fs::create_dir_all(&directory)?;
     for log in logs.flatten().filter(|log| log.path().is_file()) {
-        fs::copy(log.path(), folder.join(log.file_name()))?;
+        fs::copy(log.path(), directory.join(log.file_name()))?;
     }
-    eprintln!("its logs are in {}", folder.display());
+    eprintln!("its logs are in {}", directory.display());
     Ok(())
 }

@@ -96,7 +96,7 @@ fn blank_hosts_are_deployed_over_ssh() {
 
 #[test]
 #[ignore = "a long variation: three controllers, new and wiped hosts, and a change that fails"]
-fn a_deployed_site_of_three_controllers_grows_and_is_mended() {
+fn a_deployed_site_of_three_controllers_grows_and_is_repaired() {
     let cluster = blank_hosts(4);
     describe(&cluster, json!({}), &[1, 2, 3], 3);
     cluster.outside().sh("evenkeel certs generate site");
@@ -110,7 +110,7 @@ fn a_deployed_site_of_three_controllers_grows_and_is_mended() {
 }
 
 #[test]
-#[ignore = "a long variation: hosts known only by `ssh`, a moved state folder, no CNI, an upgrade, and a renamed host"]
+#[ignore = "a long variation: hosts known only by `ssh`, a moved state directory, no CNI, an upgrade, and a renamed host"]
 fn an_unusual_site_is_deployed_upgraded_and_pruned() {
     let cluster = blank_hosts(2);
     let (first, second, operator) = (cluster.node(1), cluster.node(2), cluster.outside());
@@ -134,7 +134,7 @@ fn an_unusual_site_is_deployed_upgraded_and_pruned() {
 
 fn no_host_changes_unless_all_are_fit(cluster: &Cluster) {
     let hosts = [1, 2, 3, 4].map(|number| cluster.node(number));
-    // sudo makes folders of its own when it first runs.
+    // sudo makes directories of its own when it first runs.
     cluster.outside().sh("ssh ada@10.77.0.2 sudo -n true");
     hosts[1].until("! pgrep -x sudo && test $(pgrep -cx sshd) = 1");
     let before = hosts.map(Footprint::of);

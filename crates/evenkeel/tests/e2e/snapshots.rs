@@ -12,7 +12,7 @@ const ENDPOINT: &str = "https://127.0.0.1:8333";
 const NO_WAY_OUT: &str = "HTTPS_PROXY=http://127.0.0.1:9";
 const KEY_ID: &str = "lab-key-id";
 const SECRET: &str = "lab-s3cret";
-const FOLDER: &str = "/var/lib/evenkeel/snapshots";
+const DIRECTORY: &str = "/var/lib/evenkeel/snapshots";
 const AGENT_LOG: &str = "/var/log/evenkeel/agent.log";
 
 #[test]
@@ -35,8 +35,8 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
     let anothers = "evenkeel-20200101T000000Z-n9-aaaaaaaa-bbbbbbbb.backup";
     node.sh(&format!(
         "evenkeel kubectl create configmap backed-up --from-literal=word=unmistakable
-        mkdir -p {FOLDER}; echo theirs > {FOLDER}/{anothers}; echo {SECRET} > s3-secret
-        {} -T {FOLDER}/{anothers} {ENDPOINT}/scheduled/kept/",
+        mkdir -p {DIRECTORY}; echo theirs > {DIRECTORY}/{anothers}; echo {SECRET} > s3-secret
+        {} -T {DIRECTORY}/{anothers} {ENDPOINT}/scheduled/kept/",
         s3.curl()
     ));
     let settings = |every: &str| {
@@ -53,10 +53,10 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
         let count = |place, encrypted| {
             listed.iter().filter(|one| one.location.starts_with(place) && one.encrypted == encrypted).count()
         };
-        let counts = [count(FOLDER, false), count("s3://scheduled/kept/", true), listed.len()];
+        let counts = [count(DIRECTORY, false), count("s3://scheduled/kept/", true), listed.len()];
         if counts == [2, 3, 5] { Ok(()) } else { Err(format!("{listed:#?}")) }
     });
-    assert_eq!(node.sh(&format!("cat {FOLDER}/{anothers}; stat -c %a {FOLDER}")), "theirs\n700");
+    assert_eq!(node.sh(&format!("cat {DIRECTORY}/{anothers}; stat -c %a {DIRECTORY}")), "theirs\n700");
     let in_bucket = list(node, "s3://scheduled/kept");
     assert!(in_bucket[0].location.ends_with(anothers), "{in_bucket:#?}");
 

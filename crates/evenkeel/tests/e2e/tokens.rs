@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use evenkeel_pki::{Token, token_hash};
-use evenkeel_plan::{
+use evenkeel_api::{
+    membership::Role,
     node_api::{TokenInfo, TokenState},
-    roster::Role,
 };
+use evenkeel_pki::{Token, token_hash};
 
 use crate::{
-    caller::ticket,
+    caller::token_secret,
     cluster::Cluster,
     footprint::Footprint,
     harness::{Node, await_words, eventually, expect},
@@ -20,10 +20,10 @@ const REASONS: [&str; 6] = ["expired", "used up", "revoked", "cut short", "damag
 #[track_caller]
 pub fn listed(cluster: &Cluster, token: &str) -> TokenInfo {
     let all: Vec<TokenInfo> = cluster.admin().json("evenkeel token list -o json");
-    all.into_iter().find(|info| info.id == ticket(token).id).expect("the token is not listed")
+    all.into_iter().find(|info| info.id == token_secret(token).id).expect("the token is not listed")
 }
 
-/// The cluster's record, its Nodes and etcd's members, once the steward has given up its lease.
+/// The cluster's record, its Nodes and etcd's members, once the leader has given up its lease.
 #[track_caller]
 fn record(cluster: &Cluster) -> String {
     let admin = cluster.admin();
@@ -60,17 +60,17 @@ pub fn tokens_are_listed_revoked_and_stored_hashed(cluster: &Cluster) {
     assert_eq!(terms, [valid(Role::Worker, None), valid(Role::Controller, Some(1)), valid(Role::Controller, Some(3))]);
 
     let (stored, table) = (record(cluster), admin.sh("evenkeel token list"));
-    for ticket in tokens.each_ref().map(|token| ticket(token)) {
-        let secret = ticket.secret.expose();
-        assert!(stored.contains(&token_hash(&ticket.secret).to_string()), "{stored}");
-        assert!(table.contains(&ticket.id) && !table.contains(secret), "{table}");
+    for token_secret in tokens.each_ref().map(|token| token_secret(token)) {
+        let secret = token_secret.secret.expose();
+        assert!(stored.contains(&token_hash(&token_secret.secret).to_string()), "{stored}");
+        assert!(table.contains(&token_secret.id) && !table.contains(secret), "{table}");
         expect(admin.run(&format!("grep -rlF {secret} /var/lib/evenkeel/{{etcd,node}} /var/log/evenkeel")), 1, &[]);
     }
 
     let [by_id, whole, piped] = &tokens;
     admin.sh(&format!(
         "evenkeel token revoke {}; evenkeel token revoke {whole}; echo {piped} | iconv -t UTF-16 | evenkeel token revoke -",
-        ticket(by_id).id
+        token_secret(by_id).id
     ));
     assert_eq!(tokens.each_ref().map(|token| listed(cluster, token).state), [TokenState::Revoked; 3]);
     expect(admin.run("evenkeel token revoke 0123abcd"), 1, &["no token with that ID"]);

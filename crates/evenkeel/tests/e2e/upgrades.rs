@@ -1,8 +1,8 @@
 //! A cluster of Kubernetes 1.33 and etcd 3.4 gets the next minor version of each, and another evenkeel.
 
+use evenkeel_api::rollout::view::NodeProgress;
 use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Running, Share, Spec};
-use evenkeel_plan::rollout::view::NodeProgress;
 use serde_json::json;
 
 use crate::{
@@ -10,10 +10,11 @@ use crate::{
     changes::removals,
     cluster::Cluster,
     fixtures::{BUSYBOX, web},
-    harness::{BUNDLE, Node, TOOLS, await_words, expect, provided, scenarios},
+    harness::{BUNDLE, Node, TOOLS, await_words, expect, provided},
     key_rotation,
     rolling::finish_rollout,
     rollouts,
+    scenario::scenarios,
     writers::Writers,
 };
 
@@ -65,13 +66,13 @@ fn three_controllers_and_a_worker_are_upgraded() {
 
 /// An entry for `assets.programs`.
 #[track_caller]
-fn program(admin: &Node, file: &str) -> serde_json::Value {
+fn binary(admin: &Node, file: &str) -> serde_json::Value {
     json!({"url": format!("file://{file}"), "sha256": admin.sh(&format!("sha256sum {file} | cut -c -64"))})
 }
 
 #[track_caller]
 fn newer_etcd(admin: &Node) -> serde_json::Value {
-    json!({"kind": "Cluster", "assets": {"programs": {"etcd": program(admin, &format!("{TOOLS}/etcd-3.5.tar"))}}})
+    json!({"kind": "Cluster", "assets": {"programs": {"etcd": binary(admin, &format!("{TOOLS}/etcd-3.5.tar"))}}})
 }
 
 /// The minor version that the running process reports, such as `1.34`.
@@ -149,7 +150,7 @@ fn a_failure_past_the_point_of_no_return_halts(cluster: &Cluster) {
     let broken = "#!/bin/sh\ntest \"$1\" = --version && exec echo Kubernetes v1.34.3\necho I am broken >&2\nexit 1\n";
     admin.host.write("/root/kubelet", broken).unwrap();
     let mut config = newer_etcd(admin);
-    config["assets"]["programs"]["kubelet"] = program(admin, "/root/kubelet");
+    config["assets"]["programs"]["kubelet"] = binary(admin, "/root/kubelet");
     under_load(cluster, || {
         let halted = admin.try_with(&format!("apply --bundle {BUNDLE}"), &config.to_string());
         expect(halted, 1, &["n1: kube-apiserver exited", "PodDisruptionConditions", "halted", "rollout resume"]);

@@ -1,8 +1,7 @@
-//! What earlier releases have stored must open whole. Each folder here has one version's samples, and never changes.
+//! What earlier releases have stored must open whole. Each directory here has one version's samples, and never changes.
 //!
 //! They are from a lab cluster that no longer exists, so their keys open nothing. `location.json` has a private type,
 //! so a unit test of `host` opens it.
-
 #![cfg(test)]
 
 use std::{
@@ -11,21 +10,22 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use evenkeel_agent::stored;
-use evenkeel_assets::{Options, Store, Unobserved, bundle_source, obtain_with};
-use evenkeel_config::EtcdCluster;
-use evenkeel_host::{claims, guests::Guests};
-use evenkeel_pki::{Secrets, Token, token_hash};
-use evenkeel_plan::{
-    addons::course,
-    assets::{Arch, AssetRequest, Program},
+use evenkeel_agent::node::stored;
+use evenkeel_api::{
+    assets::{Arch, AssetRequest, Binary},
     layout::Layout,
+    membership::Role,
     record::{
         self, Entries, Entry,
         generations::{self, Head, Spec},
+        membership,
     },
-    roster::Role,
 };
+use evenkeel_assets::{Options, Store, Unobserved, bundle_source, obtain_with};
+use evenkeel_config::EtcdCluster;
+use evenkeel_host::{claims, managed_files::ManagedFiles};
+use evenkeel_pki::{Secrets, Token, token_hash};
+use evenkeel_plan::addons::next_step;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -75,7 +75,9 @@ fn the_state_of_a_controller_and_of_a_worker_opens_whole() {
         assert_is_whole(claims::load(&layout).unwrap().unwrap(), json(&layout.claims_file()));
     }
     assert_is_whole(secrets(), json(&layout("controller").secrets_file()));
-    assert!(Guests::load(layout("controller").guests_file()).unwrap().paths().contains(&"/etc/example".into()));
+    assert!(
+        ManagedFiles::load(layout("controller").managed_files_file()).unwrap().paths().contains(&"/etc/example".into())
+    );
 }
 
 #[test]
@@ -88,46 +90,52 @@ fn a_handover_opens_whole() {
 #[test]
 fn the_cluster_record_and_a_token_open_whole() {
     let (found, secrets, stored) = (record(), secrets(), json(&sample("record.json")));
-    let (head, roster) = (Head::read(&found, &secrets.cluster_id).unwrap(), record::roster::read(&found).unwrap());
-    assert_eq!([roster.members.len(), roster.removed.len()], [2, 1]);
-    for (id, member) in &roster.members {
+    let (head, membership) = (Head::read(&found, &secrets.cluster_id).unwrap(), membership::read(&found).unwrap());
+    assert_eq!([membership.members.len(), membership.removed.len()], [2, 1]);
+    for (id, member) in &membership.members {
         let mut entry = stored[format!("/evenkeel/nodes/{id}")].clone();
-        assert_is_whole(roster.marks_of(id), entry.as_object_mut().unwrap().remove("marks").unwrap());
+        assert_is_whole(membership.marks_of(id), entry.as_object_mut().unwrap().remove("marks").unwrap());
         assert_is_whole(member, entry);
     }
-    roster.removed.iter().for_each(|(id, it)| assert_is_whole(it, stored[format!("/evenkeel/removed/{id}")].clone()));
-    assert_is_whole(&roster.changes, stored["/evenkeel/rollout"].clone());
+    membership
+        .removed
+        .iter()
+        .for_each(|(id, it)| assert_is_whole(it, stored[format!("/evenkeel/removed/{id}")].clone()));
+    assert_is_whole(&membership.changes, stored["/evenkeel/rollout"].clone());
     let spec = Spec::read(&found, &generations::key(head.epoch, head.generation), &secrets).unwrap();
-    assert_eq!(spec.config.cluster, stored::node(&layout("controller")).unwrap().unwrap().desired.config.cluster);
+    assert_eq!(
+        spec.config.cluster,
+        stored::node(&layout("controller")).unwrap().unwrap().generations.desired.config.cluster
+    );
     let key = record::addons::entry_key("coredns");
-    assert!(record::addons::read::<course::Entry>(&found, &key, &secrets).unwrap().is_some());
+    assert!(record::addons::read::<next_step::Entry>(&found, &key, &secrets).unwrap().is_some());
 
     let token = Token::parse(&fs::read_to_string(sample("token")).unwrap()).unwrap();
-    assert_eq!(roster.tokens[&token.id].hash, token_hash(&token.secret));
+    assert_eq!(membership.tokens[&token.id].hash, token_hash(&token.secret));
     assert_eq!(token.controllers, [([10, 77, 0, 1], 6442).into()]);
 }
 
 #[test]
 fn a_backup_and_a_bundle_open_whole() {
-    let folder = tempfile::tempdir().unwrap();
-    let opened = evenkeel_backup::open(&sample("cluster.backup"), None, &folder.path().join("backup")).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let opened = evenkeel_backup::open(&sample("cluster.backup"), None, &directory.path().join("backup")).unwrap();
     assert_eq!((opened.secrets, opened.node.identity.name), (secrets(), "n1".into()));
     assert!(opened.databases.contains_key(&EtcdCluster::Main));
 
-    // Its programs are scripts of one line.
+    // Its binaries are scripts of one line.
     let request = AssetRequest::new(bundle_source(sample("assets.bundle").to_str().unwrap(), None).unwrap());
     let (store, options) =
-        (Store::new(folder.path().join("store")), Options { arch: Arch::Amd64, ..Options::default() });
+        (Store::new(directory.path().join("store")), Options { arch: Arch::Amd64, ..Options::default() });
     let set = obtain_with(&store, &request, None, &Unobserved, options).unwrap();
-    let kubelet = fs::read_to_string(store.path(&set.programs[&Program::Kubelet], "kubelet")).unwrap();
+    let kubelet = fs::read_to_string(store.path(&set.binaries[&Binary::Kubelet], "kubelet")).unwrap();
     assert!(store.is_intact(&set) && kubelet.contains("kubelet v1.34.10"));
 }
 
 #[test]
 fn a_newer_format_is_refused_as_such() {
-    let folder = tempfile::tempdir().unwrap();
-    let newer = Layout { state: folder.path().into(), etcd: PathBuf::new() };
-    fs::create_dir(newer.node_folder()).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let newer = Layout { state: directory.path().into(), etcd: PathBuf::new() };
+    fs::create_dir(newer.node_directory()).unwrap();
     fs::write(newer.node_file(), r#"{"format": 2}"#).unwrap();
     let mut found = record();
     found.get_mut(generations::CLUSTER).unwrap().value = br#"{"format": 2}"#.into();

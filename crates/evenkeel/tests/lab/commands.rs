@@ -10,36 +10,36 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_lab::{FOLDER_VARIABLE, Init, Signal, Spec};
-use evenkeel_plan::{
+use evenkeel_api::{
+    membership::{Phase, Role},
     node_api::NodeInfo,
-    roster::{Phase, Role},
 };
+use evenkeel_lab::{DIRECTORY_VARIABLE, Init, Signal, Spec};
 use rustix::process::{Pid, kill_process, kill_process_group};
 use tempfile::TempDir;
 
 use crate::{EVENKEEL, boot, cgroups_named, eventually, processes_with};
 
-/// Runs `evenkeel lab` on a lab of its own, in a folder of its own.
+/// Runs `evenkeel lab` on a lab of its own, in a directory of its own.
 struct Cli {
-    folder: TempDir,
+    directory: TempDir,
     name: String,
 }
 
 impl Cli {
     fn new() -> Self {
-        Self { folder: TempDir::new_in("/var/tmp").unwrap(), name: format!("test-{:x}", fastrand::u64(..)) }
+        Self { directory: TempDir::new_in("/var/tmp").unwrap(), name: format!("test-{:x}", fastrand::u64(..)) }
     }
 
-    /// A program whose environment names this lab.
-    fn program(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
-        command.env(FOLDER_VARIABLE, self.folder.path()).env("EVENKEEL_LAB", &self.name);
+    /// A binary whose environment names this lab.
+    fn binary(&self, binary: &str) -> Command {
+        let mut command = Command::new(binary);
+        command.env(DIRECTORY_VARIABLE, self.directory.path()).env("EVENKEEL_LAB", &self.name);
         command
     }
 
     fn command(&self, args: &str) -> Command {
-        let mut command = self.program(EVENKEEL);
+        let mut command = self.binary(EVENKEEL);
         command.arg("lab").args(args.split(' '));
         command
     }
@@ -63,7 +63,7 @@ impl Cli {
     }
 
     fn file(&self, path: &str) -> PathBuf {
-        self.folder.path().join(format!("{}.evenkeel-lab/{path}", self.name))
+        self.directory.path().join(format!("{}.evenkeel-lab/{path}", self.name))
     }
 
     fn kill(&self, pid_file: &str) {
@@ -84,8 +84,8 @@ impl Cli {
     }
 
     fn leftovers(&self) -> Vec<String> {
-        let files = fs::read_dir(self.folder.path()).unwrap().map(|entry| entry.unwrap().path());
-        let paths = files.chain(processes_with(self.folder.path().to_str().unwrap()));
+        let files = fs::read_dir(self.directory.path()).unwrap().map(|entry| entry.unwrap().path());
+        let paths = files.chain(processes_with(self.directory.path().to_str().unwrap()));
         paths
             .map(|path| path.display().to_string())
             .chain(cgroups_named(&format!("evenkeel-lab-{}", self.name)))
@@ -94,7 +94,7 @@ impl Cli {
 
     #[track_caller]
     fn assert_nothing_is_left(&self) {
-        eventually("the lab's processes end", || processes_with(self.folder.path().to_str().unwrap()).is_empty());
+        eventually("the lab's processes end", || processes_with(self.directory.path().to_str().unwrap()).is_empty());
         assert_eq!(self.leftovers(), [""; 0]);
     }
 }
@@ -110,7 +110,7 @@ fn exec_passes_on_the_terminal() {
     let cli = Cli::new();
     cli.ok("up --bare --init plain");
     let exec = format!("'{EVENKEEL}' lab exec n1 -- sh -c 'test -t 0 && test -t 1 && echo typed >/dev/tty'");
-    let output = cli.program("script").args(["--quiet", "--return", "--command", &exec, "/dev/null"]).output().unwrap();
+    let output = cli.binary("script").args(["--quiet", "--return", "--command", &exec, "/dev/null"]).output().unwrap();
     assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("typed"), "{output:?}");
 }
 
@@ -133,7 +133,7 @@ fn the_commands_drive_a_lab_and_down_leaves_nothing() {
     cli.ok("start n2");
     cli.ok("start n2");
     assert_eq!(cli.ok("exec n2 uname -n"), "n2\n");
-    assert_eq!(cli.ok("exec n2 printenv PATH").trim(), evenkeel_plan::layout::SYSTEM_PATH);
+    assert_eq!(cli.ok("exec n2 printenv PATH").trim(), evenkeel_api::layout::SYSTEM_PATH);
     cli.fails("kubeconfig", 1, "no controller that is on and connected");
     cli.ok("heal n1");
     assert!(!cli.ok("list").contains("partitioned"));
@@ -167,7 +167,7 @@ fn up_forms_a_cluster_that_this_machine_can_use() {
     fs::set_permissions(&kubectl, fs::Permissions::from_mode(0o700)).unwrap();
     let mut get = Command::new(kubectl);
     get.args(["get", "nodes", "-o", "name"]).env_clear().env("KUBECONFIG", kubeconfig).env("HOME", files.path());
-    // A child that another test is starting can hold the new program open for a moment.
+    // A child that another test is starting can hold the new binary open for a moment.
     eventually("kubectl lists the nodes", || get.output().is_ok_and(|got| got.stdout == b"node/n1\nnode/n2\n"));
 }
 
@@ -254,7 +254,7 @@ fn a_temporary_lab_goes_with_its_killed_owner() {
     let mut cli = Cli::new();
     let mut owner = Command::new(std::env::current_exe().unwrap());
     owner.args(["--exact", "--nocapture", "commands::a_temporary_lab_goes_with_its_killed_owner"]).process_group(0);
-    owner.env(AS_OWNER, "1").env(FOLDER_VARIABLE, cli.folder.path());
+    owner.env(AS_OWNER, "1").env(DIRECTORY_VARIABLE, cli.directory.path());
     let mut owner = owner.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     assert_eq!(BufReader::new(owner.stderr.take().unwrap()).lines().next().unwrap().unwrap(), "booted");
     cli.name = format!("temporary-{}-1", owner.id());
@@ -269,10 +269,10 @@ fn a_temporary_lab_goes_with_its_killed_owner() {
 fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
     let (cli, data) = (Cli::new(), TempDir::new().unwrap());
     fs::write(data.path().join("precious"), "kept").unwrap();
-    fs::create_dir(cli.folder.path().join("not-a-lab")).unwrap();
+    fs::create_dir(cli.directory.path().join("not-a-lab")).unwrap();
     cli.ok("up --bare --init plain");
     // In a mount namespace of its own, so that no mount can stay on the machine.
-    let mut down = cli.program("unshare");
+    let mut down = cli.binary("unshare");
     down.args(["--mount", "sh", "-ec", r#"mount --bind "$1" "$2"; exec "$3" lab down"#, "sh"]);
     down.arg(data.path()).arg(cli.file("n1/disk/mnt")).arg(EVENKEEL);
     let refused = down.output().unwrap();
@@ -281,12 +281,12 @@ fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
 
     cli.ok("down");
     assert_eq!(fs::read_to_string(data.path().join("precious")).unwrap(), "kept");
-    fs::remove_dir(cli.folder.path().join("not-a-lab")).unwrap();
+    fs::remove_dir(cli.directory.path().join("not-a-lab")).unwrap();
     cli.assert_nothing_is_left();
 }
 
 #[test]
-fn a_link_in_place_of_a_labs_folder_is_not_followed() {
+fn a_link_in_place_of_a_labs_directory_is_not_followed() {
     let (cli, data) = (Cli::new(), TempDir::new().unwrap());
     fs::write(data.path().join("precious"), "kept").unwrap();
     std::os::unix::fs::symlink(data.path(), cli.file("").components().as_path()).unwrap();

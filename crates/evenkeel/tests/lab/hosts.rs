@@ -215,10 +215,10 @@ fn a_host_sees_no_secret_disk_or_variable_of_the_machine() {
 
 #[test]
 fn shares_are_seen_as_asked_and_outlive_the_lab() {
-    let folder = TempDir::new().unwrap();
-    let file = folder.path().join("file");
+    let directory = TempDir::new().unwrap();
+    let file = directory.path().join("file");
     fs::write(&file, "from the machine").unwrap();
-    let shares = vec![Share::writable(folder.path(), "/share"), Share::read_only(&file, "/deep/file")];
+    let shares = vec![Share::writable(directory.path(), "/share"), Share::read_only(&file, "/deep/file")];
     let (lab, host) = boot(Spec { shares, ..Spec::default() });
     assert_eq!(sh(&host, "cat /deep/file; echo back >/share/reply"), "from the machine");
     assert!(host.write("/deep/file", "changed").is_err());
@@ -228,5 +228,5 @@ fn shares_are_seen_as_asked_and_outlive_the_lab() {
     assert!(host.read("/root/link").is_err());
     drop(lab);
     assert_eq!(fs::read_to_string(file).unwrap(), "from the machine");
-    assert_eq!(fs::read_to_string(folder.path().join("reply")).unwrap(), "back\n");
+    assert_eq!(fs::read_to_string(directory.path().join("reply")).unwrap(), "back\n");
 }

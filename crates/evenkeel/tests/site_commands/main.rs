@@ -30,8 +30,8 @@ impl Examples {
     /// Asserts the status, and gives stdout and stderr.
     #[track_caller]
     fn run(&self, script: &str, status: i32) -> [String; 2] {
-        let folder = Path::new(env!("CARGO_BIN_EXE_evenkeel")).with_file_name("");
-        let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
+        let directory = Path::new(env!("CARGO_BIN_EXE_evenkeel")).with_file_name("");
+        let path = format!("{}:{}", directory.display(), std::env::var("PATH").unwrap());
         let ran =
             Command::new("dash").args(["-ec", script]).env("PATH", path).current_dir(self.0.path()).output().unwrap();
         let printed = [ran.stdout, ran.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -88,7 +88,7 @@ fn render_takes_paths_in_any_order_and_each_file_once() {
 }
 
 #[test]
-fn a_config_can_be_a_site_folder_or_a_file_of_site_documents() {
+fn a_config_can_be_a_site_directory_or_a_file_of_site_documents() {
     let examples = Examples::new();
     examples
         .sh("evenkeel certs generate two-sites/south; evenkeel site render --show-secrets two-sites/south > /dev/null");

@@ -3,7 +3,7 @@
 use std::{io::ErrorKind, time::Duration};
 
 use anyhow::{Context, Result};
-use evenkeel_plan::network::{peers::Peer, shifts::Shift};
+use evenkeel_plan::network::{peer_changes::PeerChange, peers::Peer};
 use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NetlinkMessage, NetlinkPayload},
@@ -21,7 +21,7 @@ use rtnetlink::{
 use super::messages;
 use crate::overlay::End;
 
-/// Lets a burst end, and bounds the cost of a quarrel with a program that undoes our work.
+/// Lets a burst end, and bounds the cost of a quarrel with a binary that undoes our work.
 const SETTLE: Duration = Duration::from_millis(20);
 /// Longer, because a look at the rules runs `nft`.
 const RULES_SETTLE: Duration = Duration::from_millis(200);
@@ -46,8 +46,8 @@ impl Events {
     }
 
     /// Drops the events so far, and says whether this shift accounts for all that `changed` would have told of.
-    pub fn only_echo(&self, shift: &Shift, end: &End, pods: Ipv4Net) -> bool {
-        let is_echo = |message| shift.peers().any(|peer| is_about(&message, peer));
+    pub fn only_echo(&self, peer_change: &PeerChange, end: &End, pods: Ipv4Net) -> bool {
+        let is_echo = |message| peer_change.peers().any(|peer| is_about(&message, peer));
         loop {
             match self.0.socket_ref().recv_from_full() {
                 Ok((datagram, _)) if concerning(&datagram, end, pods).is_none_or(is_echo) => {}

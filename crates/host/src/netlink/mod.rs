@@ -7,8 +7,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use evenkeel_plan::{
-    network::{overlay::Mac, tunnels::DIRECT_ROUTE_PROTOCOL},
-    preflight::{Interface, Route},
+    host::{
+        facts::{Interface, Route},
+        mac::Mac,
+    },
+    network::tunnels::DIRECT_ROUTE_PROTOCOL,
 };
 use ipnet::Ipv4Net;
 use rtnetlink::{

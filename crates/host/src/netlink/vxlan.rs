@@ -3,11 +3,11 @@
 use std::{collections::BTreeSet, io, net::Ipv4Addr};
 
 use evenkeel_plan::{
-    network::{
-        overlay::Mac,
-        tunnels::{DIRECT_ROUTE_PROTOCOL, Entry, Step, Table},
+    host::{
+        facts::{Interface, Route, Tunnel},
+        mac::Mac,
     },
-    preflight::{Interface, Route, Tunnel},
+    network::tunnels::{DIRECT_ROUTE_PROTOCOL, Entry, OverlayStep, Table},
 };
 use ipnet::Ipv4Net;
 use rtnetlink::{
@@ -74,7 +74,7 @@ fn entry(table: Table, message: NeighbourMessage) -> Option<Entry> {
             _ => {}
         }
     }
-    // The `bridge` program adds a second state to a permanent entry.
+    // The `bridge` binary adds a second state to a permanent entry.
     let permanent = u16::from(message.header.state) & u16::from(NeighbourState::Permanent) != 0;
     Some(Entry { table, address: address?, mac: mac?, permanent })
 }
@@ -87,30 +87,30 @@ fn family(table: Table) -> AddressFamily {
 }
 
 /// Takes one step for the device called `device`. What is to be deleted may be gone already.
-pub fn apply(step: &Step, device: &str, links: &[Interface]) -> io::Result<()> {
+pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Result<()> {
     let index_of = |name: &str| {
         let link = links.iter().find(|link| link.name == name);
         link.map(|link| link.index).ok_or(io::Error::from_raw_os_error(libc::ENODEV))
     };
     let route_index = |route: &Route| route.interface.as_deref().map(index_of).transpose();
     let (message, flags) = match step {
-        Step::DeleteDevice => (Message::DelLink(link(index_of(device)?, Vec::new())), 0),
-        Step::CreateDevice { tunnel, mac, mtu } => {
+        OverlayStep::DeleteDevice => (Message::DelLink(link(index_of(device)?, Vec::new())), 0),
+        OverlayStep::CreateDevice { tunnel, mac, mtu } => {
             let name = LinkAttribute::IfName(device.into());
             let attributes = vec![name, LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu), kind(tunnel)];
             (Message::NewLink(link(0, attributes)), NLM_F_CREATE | NLM_F_EXCL)
         }
-        Step::RaiseDevice { mac, mtu } => {
+        OverlayStep::RaiseDevice { mac, mtu } => {
             let mut link =
                 link(index_of(device)?, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu)]);
             (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
             (Message::SetLink(link), 0)
         }
-        Step::AddAddress(own) => (Message::NewAddress(address(index_of(device)?, *own)), SET),
-        Step::DeleteAddress(own) => (Message::DelAddress(address(index_of(device)?, *own)), 0),
-        Step::SetEntry(entry) => (Message::NewNeighbour(neighbour(index_of(device)?, entry)), SET),
-        Step::DeleteEntry(entry) => (Message::DelNeighbour(neighbour(index_of(device)?, entry)), 0),
-        Step::SetRoute(wanted) => {
+        OverlayStep::AddAddress(own) => (Message::NewAddress(address(index_of(device)?, *own)), SET),
+        OverlayStep::DeleteAddress(own) => (Message::DelAddress(address(index_of(device)?, *own)), 0),
+        OverlayStep::SetEntry(entry) => (Message::NewNeighbour(neighbour(index_of(device)?, entry)), SET),
+        OverlayStep::DeleteEntry(entry) => (Message::DelNeighbour(neighbour(index_of(device)?, entry)), 0),
+        OverlayStep::SetRoute(wanted) => {
             let mut message = route(route_index(wanted)?, wanted);
             (message.header.kind, message.header.scope) = (RouteType::Unicast, RouteScope::Universe);
             (message.header.protocol, message.header.flags) = match wanted.direct {
@@ -119,7 +119,7 @@ pub fn apply(step: &Step, device: &str, links: &[Interface]) -> io::Result<()> {
             };
             (Message::NewRoute(message), SET)
         }
-        Step::DeleteRoute(stale) => (Message::DelRoute(route(route_index(stale)?, stale)), 0),
+        OverlayStep::DeleteRoute(stale) => (Message::DelRoute(route(route_index(stale)?, stale)), 0),
     };
     let is_gone = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH));
     match request(message, NLM_F_ACK | flags) {

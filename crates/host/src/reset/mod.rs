@@ -1,6 +1,6 @@
 //! Takes a node off its host. Every step can be repeated, and the claims go last, so a killed reset can be run again.
 
-mod folders;
+mod directories;
 mod kept_backups;
 mod network;
 mod processes;
@@ -11,13 +11,18 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use evenkeel_api::{
+    layout::{self, BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
+    volumes::Stored,
+};
 use evenkeel_config::{Component, Paths};
 use evenkeel_plan::{
-    claims::{Claims, ETCD_ENTRIES, SPARE_COPY, VERSION},
-    layout::{BRIDGE, CNI_CONFIG, DEFAULT_STATE, KUBELET_ROOT, LOCATION_FILE, LOGS, Layout, RUN, UNIT_FILE},
-    reset::{is_log, is_state_entry, likely_etcd_members, successor},
-    snapshots,
-    volumes::node::Stored,
+    host::directories::{ETCD_ENTRIES, SPARE_COPY, is_log, is_state_entry},
+    node::{
+        claims::{Claims, VERSION},
+        reset::{likely_etcd_members, successor},
+    },
+    recovery::backups,
 };
 
 use crate::{
@@ -36,19 +41,19 @@ pub enum Event {
 #[derive(Clone, Copy)]
 pub struct Keep {
     pub assets: bool,
-    /// Those in the state folder.
+    /// Those in the state directory.
     pub backups: bool,
 }
 
 /// What there is of a node on this host.
 pub struct Installation {
-    /// The folders that are known to be ours.
+    /// The directories that are known to be ours.
     layouts: Vec<Layout>,
     /// Where the commands look for the state.
     located: Layout,
     claims: Option<Claims>,
     claims_damaged: bool,
-    /// The state folders in which an earlier reset has left backups.
+    /// The state directories in which an earlier reset has left backups.
     with_backups: BTreeSet<PathBuf>,
     keep: Keep,
 }
@@ -57,25 +62,26 @@ impl Installation {
     /// Absent if nothing of ours is on the host. It changes nothing.
     pub fn find(keep: Keep) -> Result<Option<Self>> {
         let default = Layout::new(&Paths::default());
-        // The spare claims also name the folders, so a damaged pointer to them is no obstacle.
+        // The spare claims also name the directories, so a damaged pointer to them is no obstacle.
         let located = state::locate().unwrap_or_else(|_| default.clone());
         let loaded = claims::load(&located);
         let claims_damaged = loaded.as_ref().is_err_and(|error| error.is::<claims::Damaged>());
         let claims = if claims_damaged { Some(assumed_claims(&located)?) } else { loaded? };
-        // Behind a link or a mount, the default folder may be a disk that others use.
+        // Behind a link or a mount, the default directory may be a disk that others use.
         let default_is_ours = !leads_elsewhere(&default.state, &mounts::list()?) || default.node_file().exists();
         let mut layouts = Vec::from_iter(default_is_ours.then_some(default));
         if let Some(claims) = &claims {
-            for state in &claims.state_folders {
-                layouts
-                    .extend(claims.etcd_folders.iter().map(|etcd| Layout { state: state.clone(), etcd: etcd.clone() }));
+            for state in &claims.state_directories {
+                layouts.extend(
+                    claims.etcd_directories.iter().map(|etcd| Layout { state: state.clone(), etcd: etcd.clone() }),
+                );
             }
         } else if located.node_file().exists() {
             layouts.push(located.clone());
         }
         layouts.dedup();
         let found =
-            Self { layouts, located, claims, claims_damaged, with_backups: kept_backups::state_folders()?, keep };
+            Self { layouts, located, claims, claims_damaged, with_backups: kept_backups::state_directories()?, keep };
         Ok(found.has_traces().then_some(found))
     }
 
@@ -83,7 +89,7 @@ impl Installation {
         let holds_state = |layout: &Layout| names_in(&layout.state).iter().any(|name| self.is_doomed(layout, name));
         self.claims.is_some()
             || (!self.keep.backups && !self.with_backups.is_empty())
-            || [RUN, LOCATION_FILE, UNIT_FILE, service::UNIT_LINK, CNI_CONFIG]
+            || [RUN, LOCATION_FILE, UNIT_FILE, layout::UNIT_LINK, CNI_CONFIG]
                 .iter()
                 .any(|path| Path::new(path).symlink_metadata().is_ok())
             || names_in(Path::new(LOGS)).iter().any(|name| is_log(name, &self.etcd_members()))
@@ -97,68 +103,73 @@ impl Installation {
         claimed.chain([Component::Etcd]).collect()
     }
 
-    /// The data folder of every etcd member.
-    fn etcd_folders(&self) -> BTreeSet<PathBuf> {
-        let of =
-            |layout: &Layout| Vec::from_iter(self.etcd_members().into_iter().map(|member| layout.etcd_folder(member)));
+    /// The data directory of every etcd member.
+    fn etcd_directories(&self) -> BTreeSet<PathBuf> {
+        let of = |layout: &Layout| {
+            Vec::from_iter(self.etcd_members().into_iter().map(|member| layout.etcd_directory(member)))
+        };
         self.layouts.iter().flat_map(of).collect()
     }
 
     fn is_doomed(&self, layout: &Layout, name: &str) -> bool {
         let is_kept = (self.keep.assets && layout.state.join(name) == layout.store())
-            || (self.keep.backups && name == snapshots::DEFAULT_FOLDER);
+            || (self.keep.backups && name == backups::DEFAULT_DIRECTORY);
         is_state_entry(layout, name) && !is_kept
     }
 
-    /// The files in the state folder's folder of backups.
+    /// The files in the state directory's directory of backups.
     pub fn backups(&self) -> BTreeSet<PathBuf> {
         let mut found = BTreeSet::new();
-        for folder in self.backup_folders() {
-            found.extend(names_in(&folder).iter().map(|name| folder.join(name)));
+        for directory in self.backup_directories() {
+            found.extend(names_in(&directory).iter().map(|name| directory.join(name)));
         }
         found
     }
 
-    fn backup_folders(&self) -> BTreeSet<PathBuf> {
+    fn backup_directories(&self) -> BTreeSet<PathBuf> {
         let states = self.layouts.iter().map(|layout| &layout.state).chain(&self.with_backups);
-        states.map(|state| state.join(snapshots::DEFAULT_FOLDER)).collect()
+        states.map(|state| state.join(backups::DEFAULT_DIRECTORY)).collect()
     }
 
     pub fn volumes(&self) -> Vec<Stored> {
-        volumes::list(&self.layouts.iter().chain([&self.located]).flat_map(volumes::folders).collect())
+        volumes::list(&self.layouts.iter().chain([&self.located]).flat_map(volumes::directories).collect())
     }
 
-    /// The folders whose content will be lost, for the operator to confirm.
-    pub fn data_folders(&self) -> Vec<PathBuf> {
-        let mut folders = Vec::new();
+    /// The directories whose content will be lost, for the operator to confirm.
+    pub fn data_directories(&self) -> Vec<PathBuf> {
+        let mut directories = Vec::new();
         let ours = self.layouts.iter().rev().flat_map(|layout| [layout.state.as_path(), &layout.etcd]);
-        for folder in ours.chain(self.claims.iter().map(|_| Path::new(KUBELET_ROOT))).filter(|folder| folder.exists()) {
-            if !folders.iter().any(|listed| folder.starts_with(listed)) {
-                folders.push(folder.to_owned());
+        for directory in
+            ours.chain(self.claims.iter().map(|_| Path::new(KUBELET_ROOT))).filter(|directory| directory.exists())
+        {
+            if !directories.iter().any(|listed| directory.starts_with(listed)) {
+                directories.push(directory.to_owned());
             }
         }
-        folders
+        directories
     }
 
-    /// The moved folders that were in use and now show no sign of it, as when their disk is not mounted.
+    /// The moved directories that were in use and now show no sign of it, as when their disk is not mounted.
     fn out_of_reach(&self) -> BTreeSet<&Path> {
         let claimed = |layout: &&Layout| {
-            self.claims.as_ref().is_some_and(|claims| !claims.resetting && claims.state_folders.contains(&layout.state))
+            self.claims
+                .as_ref()
+                .is_some_and(|claims| !claims.resetting && claims.state_directories.contains(&layout.state))
         };
         let signs = self.layouts.iter().filter(claimed).flat_map(|layout| {
             [(layout.state.as_path(), layout.claims_file()), (layout.etcd.as_path(), layout.etcd.join(ETCD_ENTRIES[0]))]
         });
-        let missing = signs.filter(|(folder, sign)| !folder.starts_with(DEFAULT_STATE) && !sign.exists());
-        missing.map(|(folder, _)| folder).collect()
+        let missing = signs.filter(|(directory, sign)| !directory.starts_with(DEFAULT_STATE) && !sign.exists());
+        missing.map(|(directory, _)| directory).collect()
     }
 
     /// Returns what could not be removed. Nothing is deleted while a process of ours may still write.
     pub fn remove(self, tell: &mut dyn FnMut(Event)) -> Vec<anyhow::Error> {
         let mut reset = Reset { shared: None, node: &self, tell, failures: Vec::new() };
-        for folder in self.out_of_reach() {
-            let folder = folder.display();
+        for directory in self.out_of_reach() {
+            let directory = directory.display();
             reset.spare(format!(
-                "any keys and data in {folder}, which is gone or not mounted; delete them once it is back"
+                "any keys and data in {directory}, which is gone or not mounted; delete them once it is back"
             ));
         }
         if let Err(error) = reset.stop() {
@@ -177,16 +188,17 @@ impl Installation {
         reset.attempt(Reset::remove_pod_cgroups);
         reset.attempt(|_| crate::cgroups::remove_etcd_groups());
         let before = reset.failures.len();
-        reset.attempt(Reset::remove_guests);
-        // The list of them is in the state folder.
-        let guests_are_gone = reset.failures.len() == before;
-        // The pods' folders are what shows the next reset that the remaining mounts are the kubelet's.
-        if unmounted && guests_are_gone {
+        reset.attempt(Reset::remove_managed_files);
+        // The list of them is in the state directory.
+        let managed_files_are_gone = reset.failures.len() == before;
+        // The pods' directories are what shows the next reset that the remaining mounts are the kubelet's.
+        if unmounted && managed_files_are_gone {
             reset.delete_files();
         }
         if self.claims_damaged {
             reset.spare(
-                "the CNI plugins, pod logs, shared folders and kernel settings: the record of them is damaged".into(),
+                "the CNI plugins, pod logs, shared directories and kernel settings: the record of them is damaged"
+                    .into(),
             );
         }
         if reset.failures.is_empty() {
@@ -196,11 +208,11 @@ impl Installation {
     }
 }
 
-/// What can be told without the record: which folders are in use, and whether the bridge is.
+/// What can be told without the record: which directories are in use, and whether the bridge is.
 fn assumed_claims(layout: &Layout) -> Result<Claims> {
     let mut claims = Claims { version: VERSION, ..Claims::default() };
-    claims.state_folders.insert(layout.state.clone());
-    claims.etcd_folders.insert(layout.etcd.clone());
+    claims.state_directories.insert(layout.state.clone());
+    claims.etcd_directories.insert(layout.etcd.clone());
     claims.etcd_members = likely_etcd_members(&names_in(&layout.pki()));
     if Path::new(CNI_CONFIG).exists() {
         claims.links.insert(BRIDGE.into());
@@ -257,7 +269,7 @@ impl Reset<'_> {
         }
         for Layout { state, .. } in &self.node.layouts {
             let is_found_anyway = state == Path::new(DEFAULT_STATE) && !leads_elsewhere(state, &mounts::list()?);
-            if !is_found_anyway && !names_in(&state.join(snapshots::DEFAULT_FOLDER)).is_empty() {
+            if !is_found_anyway && !names_in(&state.join(backups::DEFAULT_DIRECTORY)).is_empty() {
                 kept_backups::remember(state)?;
             }
         }
@@ -269,7 +281,7 @@ impl Reset<'_> {
         let node = self.node;
         self.settle_backups()?;
         files::remove_file(Path::new(SPARE_COPY))?;
-        self.release_kubelet_folder()?;
+        self.release_kubelet_directory()?;
         self.prune();
         for layout in &node.layouts {
             files::remove_file(&layout.claims_file())?;
@@ -281,12 +293,12 @@ impl Reset<'_> {
         left.extend(self.shared.map(|_| Path::new(KUBELET_ROOT)));
         left.sort();
         left.dedup();
-        for folder in left {
-            let mut names = Vec::from_iter(names_in(folder));
+        for directory in left {
+            let mut names = Vec::from_iter(names_in(directory));
             // The command has its own words for the backups.
-            names.retain(|name| name != "lost+found" && !node.backup_folders().contains(&folder.join(name)));
+            names.retain(|name| name != "lost+found" && !node.backup_directories().contains(&directory.join(name)));
             if !names.is_empty() {
-                self.spare(format!("{}, which still holds {}", folder.display(), names.join(", ")));
+                self.spare(format!("{}, which still holds {}", directory.display(), names.join(", ")));
             }
         }
         Ok(())

@@ -3,22 +3,22 @@
 use std::path::Path;
 
 use anyhow::Result;
+use evenkeel_api::layout::CNI_CONFIG;
 use evenkeel_plan::{
-    layout::CNI_CONFIG,
     network::ruleset,
-    reset::{self, Setting, rules},
+    node::reset::{self, Setting, rules},
 };
 
 use super::Reset;
 use crate::{
-    netlink,
+    binaries, netlink,
     network::{apply, legacy_iptables, open_legacy_forward_chain},
-    overlay, procfs, programs,
+    overlay, procfs,
 };
 
 /// The whole ruleset. Without `nft` no node ever started here, or none of its rules can be reached.
 fn ruleset() -> Result<String> {
-    programs::find("nft").map_or(Ok(String::new()), |_| programs::run("nft", &["--handle", "list", "ruleset"]))
+    binaries::find("nft").map_or(Ok(String::new()), |_| binaries::run("nft", &["--handle", "list", "ruleset"]))
 }
 
 impl Reset<'_> {
@@ -27,16 +27,16 @@ impl Reset<'_> {
             let has_portmap =
                 ruleset::parse(&ruleset()?).iter().any(|chain| chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX));
             let modern =
-                ["iptables-nft", "iptables"].into_iter().find(|name| has_portmap && programs::find(name).is_some());
+                ["iptables-nft", "iptables"].into_iter().find(|name| has_portmap && binaries::find(name).is_some());
             for iptables in modern.into_iter().chain(legacy_iptables("nat")) {
                 if let Some(script) =
-                    rules::portmap_script(&programs::run(iptables, &["-w", "-t", "nat", "-S"])?, claims)
+                    rules::portmap_script(&binaries::run(iptables, &["-w", "-t", "nat", "-S"])?, claims)
                 {
-                    programs::feed(&format!("{iptables}-restore"), &["-w", "--noflush"], &script)?;
+                    binaries::feed(&format!("{iptables}-restore"), &["-w", "--noflush"], &script)?;
                 }
             }
         }
-        if programs::find("nft").is_none() && self.node.claims.is_some() {
+        if binaries::find("nft").is_none() && self.node.claims.is_some() {
             self.spare("any nftables rules, until the next boot: `nft` is not installed".into());
         }
         apply(&rules::nft_commands(&ruleset()?, self.shared))?;

@@ -11,25 +11,22 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_api::layout::{AGENT_RECORD, KUBELET_ROOT, Layout, process_record};
 use evenkeel_config::Component;
-use evenkeel_plan::{
-    layout::{AGENT_RECORD, KUBELET_ROOT, Layout, process_record},
-    reset::{Role, Tenancy, descendants, role},
-};
+use evenkeel_plan::node::reset::{Role, Tenancy, descendants, role};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::Reset;
 use crate::{
-    cgroups, facts, mounts, process,
+    binaries, cgroups, facts, mounts, process,
     procfs::{self, Stat},
-    programs,
 };
 
 /// Pods may be writing to volumes that outlast them. The components' own data is about to go, so they get none.
 const POD_GRACE: Duration = Duration::from_secs(5);
 /// Only a process that is stuck in the kernel outlasts it.
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
-/// Every kubelet listens here, wherever its own folder is.
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Every kubelet listens here, wherever its own directory is.
 const KUBELET_SOCKET: &str = " /var/lib/kubelet/device-plugins/kubelet.sock";
 
 pub fn any_running(layouts: &[Layout]) -> bool {
@@ -53,7 +50,7 @@ pub fn tenancy(layouts: &[Layout], ours_was_running: bool) -> Result<Tenancy> {
         kubelet: facts::foreign_kubelets(layouts).into_iter().next(),
         kubelet_listens: procfs::text("/proc/net/unix").lines().any(|socket| socket.ends_with(KUBELET_SOCKET)),
         foreign_pods: groups.iter().any(|group| !cgroups::members(group).is_disjoint(&theirs)),
-        kubelet_folder: facts::names_in(Path::new(KUBELET_ROOT)),
+        kubelet_directory: facts::names_in(Path::new(KUBELET_ROOT)),
     })
 }
 
@@ -69,7 +66,7 @@ pub fn stop_components(layouts: &[Layout], etcd_members: &BTreeSet<Component>) -
         .into_iter()
         .rev()
         .try_for_each(|component| stop(&process_record(component)))?;
-    kill_all(layouts, |seen| seen.in_role(Role::Program))
+    kill_all(layouts, |seen| seen.in_role(Role::Binary))
 }
 
 /// Ends what runs below our shims and, if those are ours too, in the pods' cgroups. Then it ends the shims.
@@ -93,7 +90,7 @@ pub fn stop_pods(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
 
 /// Looks again until none is left, because a process may have forked since the last look.
 fn kill_all(layouts: &[Layout], choose: impl Fn(&Snapshot) -> BTreeSet<u32>) -> Result<()> {
-    let deadline = Instant::now() + KILL_PATIENCE;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         let seen = Snapshot::take(layouts);
         let doomed: Vec<_> = choose(&seen).iter().filter_map(|pid| seen.all.get(pid)).collect();
@@ -155,9 +152,9 @@ impl Reset<'_> {
         }
         let mounts = mounts::list()?;
         if facts::systemd_is_init() && !cgroups::pod_groups(&mounts).is_empty() {
-            programs::run("systemctl", &["stop", cgroups::POD_SLICE])?;
+            binaries::run("systemctl", &["stop", cgroups::POD_SLICE])?;
         }
-        let deadline = Instant::now() + KILL_PATIENCE;
+        let deadline = Instant::now() + KILL_TIMEOUT;
         for group in cgroups::pod_groups(&mounts).iter().rev() {
             loop {
                 match fs::remove_dir(group) {

@@ -12,21 +12,21 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use evenkeel_plan::{
+use evenkeel_api::{
     layout::{KUBELET_ROOT, Layout},
-    preflight::Mount,
-    volumes::{
-        node::{Location, Reply},
-        size::{self, BLOCK_BYTES, Geometry, INODE_BYTES},
-    },
+    volumes::{Location, Reply},
+};
+use evenkeel_plan::{
+    host::facts::Mount,
+    storage::size::{self, BLOCK_BYTES, Geometry, INODE_BYTES},
 };
 use rustix::{
     fs::{FallocateFlags, IFlags, fallocate, ioctl_getflags, ioctl_setflags},
     thread::{CapabilitySet, capabilities},
 };
 
-use super::FolderLock;
-use crate::{facts::names_in, files, mounts, programs};
+use super::DirectoryLock;
+use crate::{binaries, facts::names_in, files, mounts};
 
 /// From this exit status on, `e2fsck` has left errors or has not run.
 const FSCK_FAILED: i32 = 4;
@@ -34,12 +34,12 @@ const LOOP_MAJOR: &str = "7:";
 
 pub struct Image<'a> {
     pub at: &'a Location,
-    pub lock: &'a FolderLock,
+    pub lock: &'a DirectoryLock,
 }
 
 /// The mount of the volume's image, if it has one.
 pub fn mount_of<'a>(at: &Location, table: &'a [Mount]) -> Option<&'a Mount> {
-    let directory = mounts::resolve(&at.folder).join(&at.name);
+    let directory = mounts::resolve(&at.directory).join(&at.name);
     table.iter().rfind(|mount| mount.point == directory && is_whole_loop_device(mount))
 }
 
@@ -74,8 +74,8 @@ pub fn missing_support() -> Option<String> {
     }
     let needs =
         [("mkfs.ext4", "e2fsprogs"), ("e2fsck", "e2fsprogs"), ("resize2fs", "e2fsprogs"), ("losetup", "util-linux")];
-    let (program, package) = needs.into_iter().find(|(program, _)| programs::find(program).is_none())?;
-    Some(format!("there is no {program} (install {package})"))
+    let (binary, package) = needs.into_iter().find(|(binary, _)| binaries::find(binary).is_none())?;
+    Some(format!("there is no {binary} (install {package})"))
 }
 
 impl Image<'_> {
@@ -96,9 +96,9 @@ impl Image<'_> {
 
     /// Under the lock, any draft is one that a killed agent has left, perhaps for a claim that is gone since.
     fn remove_drafts(&self) -> Result<()> {
-        for name in names_in(&self.at.folder) {
-            let path = self.at.folder.join(&name);
-            let intended = self.at.folder.join(name.trim_start_matches('.')).with_extension("");
+        for name in names_in(&self.at.directory) {
+            let path = self.at.directory.join(&name);
+            let intended = self.at.directory.join(name.trim_start_matches('.')).with_extension("");
             if Location::of_entry(&intended).is_some_and(|at| files::temporary_beside(&at.image()) == path) {
                 files::remove_file(&path)?;
             }
@@ -124,15 +124,15 @@ impl Image<'_> {
 
     fn check_room(&self, layout: &Layout, needed: u64) -> Result<()> {
         let table = mounts::list()?;
-        let device = |path: &Path| Mount::holding(&mounts::resolve(path), &table).map(|mount| &mount.device);
+        let device = |path: &Path| Mount::local_member(&mounts::resolve(path), &table).map(|mount| &mount.device);
         let of_node = [Path::new(KUBELET_ROOT), &layout.containerd_root(), &layout.etcd].map(device);
-        let disk = mounts::disk(&self.at.folder, &table)?;
-        let headroom = if of_node.contains(&device(&self.at.folder)) { size::headroom(disk.total_bytes) } else { 0 };
+        let disk = mounts::disk(&self.at.directory, &table)?;
+        let headroom = if of_node.contains(&device(&self.at.directory)) { size::headroom(disk.total_bytes) } else { 0 };
         // The free bytes are left out, because each new wording would be a new Event.
         ensure!(
             disk.free_bytes >= needed.saturating_add(headroom),
             "the disk of {} has no room for {} MiB beside the {} MiB that the node needs; free some, or ask for less",
-            self.at.folder.display(),
+            self.at.directory.display(),
             needed.div_ceil(1 << 20),
             headroom >> 20,
         );
@@ -143,7 +143,11 @@ impl Image<'_> {
         let image = self.at.image();
         if has_holes(&image) {
             allocate(&image, fs::metadata(&image)?.len())?;
-            ensure!(!has_holes(&image), "the file system of {} reserves no room for a file", self.at.folder.display());
+            ensure!(
+                !has_holes(&image),
+                "the file system of {} reserves no room for a file",
+                self.at.directory.display()
+            );
         }
         Ok(())
     }
@@ -256,10 +260,10 @@ impl Image<'_> {
         Ok(listed.split_whitespace().next().map(String::from))
     }
 
-    fn run(&self, program: &str, options: &str, path: &Path) -> Result<String> {
+    fn run(&self, binary: &str, options: &str, path: &Path) -> Result<String> {
         let path = path.to_string_lossy();
         let args = Vec::from_iter(options.split_whitespace().chain([path.as_ref()]));
-        self.lock.run(program, &args)?.success().with_context(|| format!("`{program}` failed"))
+        self.lock.run(binary, &args)?.success().with_context(|| format!("`{binary}` failed"))
     }
 }
 

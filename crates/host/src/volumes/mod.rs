@@ -1,4 +1,4 @@
-//! The local volumes on this host's disks: plain folders, folders under a project quota, and images.
+//! The local volumes on this host's disks: plain directories, directories under a project quota, and images.
 
 mod image;
 mod quota;
@@ -12,32 +12,31 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use evenkeel_plan::{
+use evenkeel_api::{
     layout::{KUBELET_ROOT, Layout},
-    preflight::Mount,
-    volumes::node::{DEFAULT_FOLDER, Location, Reply, Stored, is_valid_folder},
+    volumes::{Location, Reply, Stored, is_valid_directory},
 };
+use evenkeel_plan::{host::facts::Mount, storage::node::DEFAULT_DIRECTORY};
 
 use self::image::Image;
 use crate::{
+    binaries::{self, Output},
     facts::names_in,
-    files, mounts,
-    programs::{self, Output},
-    tree,
+    files, mounts, tree,
 };
 
 const WAITS_FOR_LOCK: Duration = Duration::from_secs(15);
 const MOUNT_FAILURE: &str = "/run/evenkeel/agent/volume-mount-failure";
 const MOUNT_AGAIN_AFTER: Duration = Duration::from_secs(120);
 /// A check of a large file system can take hours, and would only begin again.
-const PROGRAM_TIMEOUT: Duration = Duration::from_hours(24);
+const BINARY_TIMEOUT: Duration = Duration::from_hours(24);
 
-/// The right to change the volumes in one folder.
-struct FolderLock(File);
+/// The right to change the volumes in one directory.
+struct DirectoryLock(File);
 
-impl FolderLock {
-    fn take(folder: &Path) -> Result<Self> {
-        let opened = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
+impl DirectoryLock {
+    fn take(directory: &Path) -> Result<Self> {
+        let opened = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
         let began = Instant::now();
         loop {
             match opened.try_lock() {
@@ -45,47 +44,47 @@ impl FolderLock {
                 Err(TryLockError::WouldBlock) if began.elapsed() < WAITS_FOR_LOCK => {
                     thread::sleep(Duration::from_millis(20));
                 }
-                Err(TryLockError::WouldBlock) => bail!("other work on the volumes in {} goes on", folder.display()),
-                Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", folder.display()),
+                Err(TryLockError::WouldBlock) => bail!("other work on the volumes in {} goes on", directory.display()),
+                Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", directory.display()),
             }
         }
     }
 
-    /// The program inherits the lock, so an agent that restarts cannot mount an image that `e2fsck` still writes to.
-    fn run(&self, program: &str, args: &[&str]) -> Result<Output> {
-        programs::attempt_with(program, args, self.0.try_clone()?, PROGRAM_TIMEOUT)
-            .with_context(|| format!("cannot run {program}"))
+    /// The binary inherits the lock, so an agent that restarts cannot mount an image that `e2fsck` still writes to.
+    fn run(&self, binary: &str, args: &[&str]) -> Result<Output> {
+        binaries::attempt_with(binary, args, self.0.try_clone()?, BINARY_TIMEOUT)
+            .with_context(|| format!("cannot run {binary}"))
     }
 }
 
-fn folders_file(layout: &Layout) -> PathBuf {
-    layout.node_folder().join("volume-folders")
+fn directories_file(layout: &Layout) -> PathBuf {
+    layout.node_directory().join("volume-folders")
 }
 
-/// The folders that may hold volumes.
-pub fn folders(layout: &Layout) -> BTreeSet<PathBuf> {
+/// The directories that may hold volumes.
+pub fn directories(layout: &Layout) -> BTreeSet<PathBuf> {
     // The controllers name them again if the list is lost.
-    let listed = fs::read_to_string(folders_file(layout)).unwrap_or_default();
-    listed.lines().chain([DEFAULT_FOLDER]).map(PathBuf::from).collect()
+    let listed = fs::read_to_string(directories_file(layout)).unwrap_or_default();
+    listed.lines().chain([DEFAULT_DIRECTORY]).map(PathBuf::from).collect()
 }
 
-/// Has the images in this folder mounted after each boot, with no word from a controller.
-pub fn remember(layout: &Layout, folder: &Path) -> Result<()> {
-    ensure!(is_valid_folder(folder), "{folder:?} cannot hold volumes; give an absolute path");
-    let _lock = FolderLock::take(&layout.node_folder())?;
-    let mut all = folders(layout);
-    if all.insert(folder.into()) {
-        let text: String = all.iter().map(|folder| format!("{}\n", folder.display())).collect();
-        files::ensure_file(&folders_file(layout), text.as_bytes(), 0o600)?;
+/// Has the images in this directory mounted after each boot, with no word from a controller.
+pub fn remember(layout: &Layout, directory: &Path) -> Result<()> {
+    ensure!(is_valid_directory(directory), "{directory:?} cannot hold volumes; give an absolute path");
+    let _lock = DirectoryLock::take(&layout.node_directory())?;
+    let mut all = directories(layout);
+    if all.insert(directory.into()) {
+        let text: String = all.iter().map(|directory| format!("{}\n", directory.display())).collect();
+        files::ensure_file(&directories_file(layout), text.as_bytes(), 0o600)?;
     }
     Ok(())
 }
 
-/// The volumes that have data in these folders.
-pub fn list(folders: &BTreeSet<PathBuf>) -> Vec<Stored> {
+/// The volumes that have data in these directories.
+pub fn list(directories: &BTreeSet<PathBuf>) -> Vec<Stored> {
     let mut locations = BTreeSet::new();
-    for folder in folders {
-        locations.extend(names_in(folder).iter().filter_map(|name| Location::of_entry(&folder.join(name))));
+    for directory in directories {
+        locations.extend(names_in(directory).iter().filter_map(|name| Location::of_entry(&directory.join(name))));
     }
     let mut found = Vec::new();
     for at in locations {
@@ -97,13 +96,13 @@ pub fn list(folders: &BTreeSet<PathBuf>) -> Vec<Stored> {
     found
 }
 
-/// Without `bytes`, the volume is a plain folder.
+/// Without `bytes`, the volume is a plain directory.
 pub fn create(layout: &Layout, at: &Location, bytes: Option<u64>) -> Result<()> {
-    remember(layout, &at.folder)?;
-    if !at.folder.is_dir() {
-        files::ensure_dir(&at.folder, 0o755)?;
+    remember(layout, &at.directory)?;
+    if !at.directory.is_dir() {
+        files::ensure_dir(&at.directory, 0o755)?;
     }
-    let lock = FolderLock::take(&at.folder)?;
+    let lock = DirectoryLock::take(&at.directory)?;
     let image = Image { at, lock: &lock };
     if at.image().exists() {
         image.mount()?;
@@ -118,7 +117,7 @@ pub fn create(layout: &Layout, at: &Location, bytes: Option<u64>) -> Result<()> 
         };
         return quota::raise_limit(&lock.0, project, bytes);
     }
-    // The claim had a plain folder before a restore, and an image would hide its data.
+    // The claim had a plain directory before a restore, and an image would hide its data.
     if files::exists(&at.data())? {
         return make_data(at);
     }
@@ -126,7 +125,7 @@ pub fn create(layout: &Layout, at: &Location, bytes: Option<u64>) -> Result<()> 
     if let Some(lack) = image::missing_support() {
         bail!(
             "a volume cannot be held to its size here: {} has no project quotas, and {lack}; {advice}",
-            at.folder.display()
+            at.directory.display()
         );
     }
     if let Some(failure) = recent_mount_failure() {
@@ -165,9 +164,9 @@ fn make_data(at: &Location) -> Result<()> {
     Ok(File::open(&data)?.sync_all()?)
 }
 
-/// A plain folder has no limit to raise.
+/// A plain directory has no limit to raise.
 pub fn expand(layout: &Layout, at: &Location, bytes: u64) -> Result<Reply> {
-    let lock = FolderLock::take(&at.folder)?;
+    let lock = DirectoryLock::take(&at.directory)?;
     if at.image().exists() {
         return Image { at, lock: &lock }.expand(layout, bytes);
     }
@@ -179,10 +178,10 @@ pub fn expand(layout: &Layout, at: &Location, bytes: u64) -> Result<Reply> {
 }
 
 pub fn remove(at: &Location) -> Result<()> {
-    if !at.folder.exists() {
+    if !at.directory.exists() {
         return Ok(());
     }
-    let lock = FolderLock::take(&at.folder)?;
+    let lock = DirectoryLock::take(&at.directory)?;
     if at.image().exists() {
         Image { at, lock: &lock }.unmount()?;
     } else if let Some(project) = quota::project_of(at).filter(|_| quota::is_enforced(&lock.0)) {
@@ -192,19 +191,19 @@ pub fn remove(at: &Location) -> Result<()> {
     files::remove_file(&at.resize_marker())?;
     // Deleting many files takes long, and must hold up no other volume.
     drop(lock);
-    clear(&at.folder, |name| name == at.name)
+    clear(&at.directory, |name| name == at.name)
 }
 
 /// Removes the entries that `doomed` accepts, and fails unless all of them are gone for good. It follows no link and
 /// enters no mount.
-pub fn clear(folder: &Path, doomed: impl Fn(&str) -> bool) -> Result<()> {
-    ensure!(folder.is_dir(), "{} is no folder", folder.display());
-    let mounts = tree::clear(folder, &doomed)?;
+pub fn clear(directory: &Path, doomed: impl Fn(&str) -> bool) -> Result<()> {
+    ensure!(directory.is_dir(), "{} is no directory", directory.display());
+    let mounts = tree::clear(directory, &doomed)?;
     if let Some(mount) = mounts.first() {
         bail!("{} is a mount point; unmount it", mount.display());
     }
-    ensure!(!names_in(folder).iter().any(|name| doomed(name)), "something is still writing to the volume");
-    Ok(rustix::fs::syncfs(File::open(folder)?)?)
+    ensure!(!names_in(directory).iter().any(|name| doomed(name)), "something is still writing to the volume");
+    Ok(rustix::fs::syncfs(File::open(directory)?)?)
 }
 
 /// Keeps the volume's image mounted, allocated and of its full size. It does nothing to one that is.
@@ -218,7 +217,7 @@ pub fn maintain(at: &Location, table: &[Mount]) -> Result<Reply> {
             return Ok(Reply::InUse);
         }
     }
-    let lock = FolderLock::take(&at.folder)?;
+    let lock = DirectoryLock::take(&at.directory)?;
     // It may have been removed meanwhile.
     if !at.image().exists() {
         return Ok(Reply::Done);
@@ -241,7 +240,7 @@ pub fn release_all() -> Result<()> {
         for user in image::users(own, &table).filter(|user| user.point.starts_with(&kubelet)) {
             mounts::detach(&user.point, false)?;
         }
-        let lock = FolderLock::take(&at.folder)?;
+        let lock = DirectoryLock::take(&at.directory)?;
         Image { at: &at, lock: &lock }.unmount()?;
         // This also ends the copies of the mount in other mount namespaces.
         let _ = fs::remove_dir(at.directory());

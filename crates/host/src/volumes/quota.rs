@@ -1,11 +1,11 @@
 //! Project quotas of XFS and ext4. No library wraps these calls.
-
 #![allow(unsafe_code)]
 
 use std::{fs::File, io, os::fd::AsRawFd, path::Path};
 
 use anyhow::{Context, Result, bail};
-use evenkeel_plan::volumes::{node::Location, size};
+use evenkeel_api::volumes::Location;
+use evenkeel_plan::storage::size;
 
 const PRJQUOTA: libc::c_int = 2;
 const Q_XGETQSTATV: libc::c_int = 0x5808;
@@ -40,11 +40,11 @@ struct State {
     rest: [u64; 19],
 }
 
-/// Whether the disk of this folder enforces project quotas, and the kernel (5.14 or later) lets us set them.
-pub fn is_enforced(folder: &File) -> bool {
+/// Whether the disk of this directory enforces project quotas, and the kernel (5.14 or later) lets us set them.
+pub fn is_enforced(directory: &File) -> bool {
     let mut state = State { version: 1, ..State::default() };
     // SAFETY: the command takes an `fs_quota_statv`.
-    let answer = unsafe { quotactl(folder, Q_XGETQSTATV, 0, &mut state) };
+    let answer = unsafe { quotactl(directory, Q_XGETQSTATV, 0, &mut state) };
     answer.is_ok() && state.flags & FS_QUOTA_PDQ_ENFD != 0
 }
 
@@ -55,9 +55,9 @@ pub fn project_of(at: &Location) -> Option<u32> {
     (own != inherited && PROJECTS.contains(&own)).then_some(own)
 }
 
-/// Gives the empty folder a project that nothing else on its disk has.
-pub fn assign_project(folder: &Path) -> Result<u32> {
-    let opened = File::open(folder)?;
+/// Gives the empty directory a project that nothing else on its disk has.
+pub fn assign_project(directory: &Path) -> Result<u32> {
+    let opened = File::open(directory)?;
     for _ in 0..100 {
         let project = fastrand::u32(PROJECTS);
         let found = usage(&opened, project).context("cannot read a project's quota")?;
@@ -68,10 +68,10 @@ pub fn assign_project(folder: &Path) -> Result<u32> {
         let wanted = Attributes { project, flags: before.flags | FS_XFLAG_PROJINHERIT, ..before };
         // SAFETY: the request reads an `fsxattr`.
         checked(unsafe { libc::ioctl(opened.as_raw_fd(), FS_IOC_FSSETXATTR, &wanted) }.into())
-            .with_context(|| format!("cannot give {} a project", folder.display()))?;
+            .with_context(|| format!("cannot give {} a project", directory.display()))?;
         return Ok(project);
     }
-    bail!("the disk of {} has no free project", folder.display())
+    bail!("the disk of {} has no free project", directory.display())
 }
 
 /// Raises the project's limits to those of a claim of this size. It never lowers them.

@@ -1,9 +1,10 @@
 //! Our own charts, and the values that follow from the cluster.
 
+use evenkeel_api::membership::Membership;
 use evenkeel_config::{Addon, COREDNS, Cluster, LOCAL_STORAGE, Packed};
 use serde_json::{Map, Value};
 
-use crate::{objects, roster::Roster};
+use crate::kubernetes::objects;
 
 macro_rules! chart {
     ($name:literal: $($file:literal),+) => {
@@ -20,12 +21,12 @@ const STORAGE: Chart = chart!("local-storage": "Chart.yaml", "values.yaml", "tem
 pub fn complete(
     name: &str,
     addon: &Addon,
-    roster: &Roster,
+    membership: &Membership,
     cluster: &Cluster,
     dns_image: &str,
 ) -> Result<Addon, String> {
     let (files, mut values) = match name {
-        COREDNS => (DNS, objects::dns::values(roster, cluster, dns_image).ok_or("no controller serves")?),
+        COREDNS => (DNS, objects::dns::values(membership, cluster, dns_image).ok_or("no controller serves")?),
         LOCAL_STORAGE => (STORAGE, Map::new()),
         _ => return Ok(addon.clone()),
     };

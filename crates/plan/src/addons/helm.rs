@@ -12,7 +12,7 @@ use url::Url;
 
 use super::objects::ObjectRef;
 
-/// Both in the folder in which Helm runs. A pull leaves the one archive there.
+/// Both in the directory in which Helm runs. A pull leaves the one archive there.
 pub const VALUES: &str = "values.json";
 pub const PULLED: &str = "pulled";
 
@@ -96,7 +96,7 @@ pub fn without_secrets(complaint: &str) -> &str {
     complaint.split_once("Invalid value:").filter(|_| complaint.contains("Secret")).map_or(complaint, |(safe, _)| safe)
 }
 
-/// Those of the `crds` folders, from what `helm template --include-crds` prints. It leaves disabled subcharts out.
+/// Those of the `crds` directories, from what `helm template --include-crds` prints. It leaves disabled subcharts out.
 pub fn definitions_in(rendered: &str) -> Result<Vec<Value>, String> {
     let files = rendered.split("---\n# Source: ").skip(1).filter_map(|file| file.split_once('\n'));
     let definitions = files.filter(|(path, _)| path.contains("/crds/") && !path.contains("/templates/"));
@@ -185,7 +185,7 @@ fn release_in(secret: &Value) -> Result<Value, String> {
     if release.is_object() { Ok(release) } else { Err("its Secret holds no release".into()) }
 }
 
-/// Hooks, and the chart's `crds` folder, are not among them.
+/// Hooks, and the chart's `crds` directory, are not among them.
 pub fn objects_in(secret: &Value) -> Result<Vec<Value>, String> {
     manifest::objects(release_in(secret)?["manifest"].as_str().unwrap_or_default())
 }
@@ -227,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_crds_folders_count_as_definitions() {
+    fn only_the_crds_directories_count_as_definitions() {
         let file =
             |path, name| format!("---\n# Source: {path}\n{{apiVersion: v1, kind: A, metadata: {{name: {name}}}}}\n");
         let all = [file("a/crds/1", "one"), file("a/charts/b/crds/2", "two"), file("a/templates/crds/3", "three")];

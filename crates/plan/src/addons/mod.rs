@@ -1,27 +1,28 @@
 //! Add-ons: what is wanted of each, what to do next, and what a command is told.
 
 pub mod built_in;
-pub mod course;
+pub mod errors;
 pub mod health;
 pub mod helm;
+pub mod next_step;
 pub mod objects;
-pub mod setback;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use evenkeel_api::{
+    addons::{AddonStatus, State, Statuses},
+    diagnosis::Diagnosis,
+    status::{Stage, StageState},
+};
 use evenkeel_config::{Addon, COREDNS, Packed, Sha256, manifest, needs};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use self::helm::Remote;
-use crate::{
-    diagnose::Diagnosis,
-    status::{Progress, Stage, StageState, shown_in_lower_case},
-};
 
 /// An add-on as it is to be installed.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wanted {
+pub struct DesiredAddon {
     pub namespace: String,
     pub content: Content,
     pub values: Map<String, Value>,
@@ -36,7 +37,7 @@ pub enum Content {
     Manifests(Vec<Value>),
 }
 
-impl Wanted {
+impl DesiredAddon {
     pub fn of(addon: &Addon) -> Result<Self, String> {
         let content = match (Remote::of(addon), &addon.packed_chart, &addon.packed_manifests) {
             (Some(remote), ..) => Content::Remote(remote),
@@ -54,59 +55,8 @@ impl Wanted {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AddonStatus {
-    pub state: State,
-    pub reason: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    Ready,
-    /// It is being installed, upgraded, repaired or removed.
-    Working,
-    /// For another add-on.
-    Waiting,
-    /// A fault that may pass is in its way.
-    Retrying,
-    /// It has been ready, and has a workload that does not run now.
-    Down,
-    Failed,
-    /// Nothing of it is left to do or to show.
-    Gone,
-}
-
-shown_in_lower_case!(State);
-
-/// By name.
-pub type Statuses = BTreeMap<String, AddonStatus>;
 /// From each add-on's name to those that it depends on.
 pub type Dependencies = BTreeMap<String, BTreeSet<String>>;
-
-impl State {
-    pub fn because(self, reason: impl Into<String>) -> AddonStatus {
-        AddonStatus { state: self, reason: Some(reason.into()) }
-    }
-}
-
-impl From<State> for AddonStatus {
-    fn from(state: State) -> Self {
-        Self { state, reason: None }
-    }
-}
-
-impl From<Progress<Self>> for AddonStatus {
-    fn from(progress: Progress<Self>) -> Self {
-        match progress {
-            Progress::Done(status) => status,
-            Progress::Pending => State::Working.because("waiting for the API"),
-            Progress::Working(what) => State::Working.because(what),
-            Progress::Retrying(why) => State::Retrying.because(why),
-            Progress::Failed(diagnosis) => State::Failed.because(diagnosis.message),
-        }
-    }
-}
 
 /// Of those that are turned on. CoreDNS needs the pod network, unless that needs CoreDNS.
 pub fn dependencies(all: &BTreeMap<String, Addon>) -> Dependencies {
@@ -192,7 +142,7 @@ mod tests {
     #[test]
     fn only_what_is_installed_counts_as_a_change() {
         let text = "{apiVersion: v1, kind: Namespace, metadata: {name: a}}";
-        let digest = |addon: Addon| Wanted::of(&addon).unwrap().digest;
+        let digest = |addon: Addon| DesiredAddon::of(&addon).unwrap().digest;
         let plain = Addon { manifests: Some(text.into()), ..Addon::default() };
         let commented = Addon { manifests: Some(format!("# Ours.\n{text}")), repair: false, ..Addon::default() };
         assert_eq!(digest(plain.clone()), digest(commented));

@@ -10,11 +10,11 @@ use ipnet::Ipv4Net;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Starts the name of each attachment's note, and names the folder of the address leases.
+/// Starts the name of each attachment's note, and names the directory of the address leases.
 pub const CNI_NETWORK: &str = "evenkeel";
 
-pub fn leases_folder() -> String {
-    format!("{}/ipam", crate::layout::CONTAINERD_STATE)
+pub fn leases_directory() -> String {
+    format!("{}/ipam", evenkeel_api::layout::CONTAINERD_STATE)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

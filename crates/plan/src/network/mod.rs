@@ -1,17 +1,19 @@
 //! The host's side of the pod network: kernel settings, packet rules and the overlay.
 
+pub mod balancing;
 pub mod host_ports;
 pub mod overlay;
+pub mod peer_changes;
 pub mod peers;
+pub mod ranges;
 pub mod ruleset;
-pub mod shifts;
 pub mod tunnels;
 
+use evenkeel_api::layout::NFT_TABLE;
 use evenkeel_config::{Provider, Vxlan};
 use ipnet::{IpNet, Ipv4Net};
 
 use self::{host_ports::HostPort, ruleset::Chain};
-use crate::layout::NFT_TABLE;
 
 pub const FORWARDING: &str = "net.ipv4.ip_forward";
 /// Sends traffic between pods on one bridge through the Service rules.
@@ -20,14 +22,14 @@ pub const BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-iptables";
 const RULE_COMMENT: &str = "evenkeel-pods";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wanted {
+pub struct DesiredNetwork {
     pub provider: Provider,
     pub vxlan: Vxlan,
     pub pod_cidr: Ipv4Net,
     pub node_subnet: Ipv4Net,
 }
 
-impl Wanted {
+impl DesiredNetwork {
     /// The range that we route for. With another provider there is none.
     pub fn routed_range(&self) -> Option<Ipv4Net> {
         (self.provider != Provider::None).then_some(self.pod_cidr.trunc())

@@ -1,80 +1,23 @@
 //! The VXLAN overlay in flannel's format: this node's end of it.
 
-use std::{fmt, net::Ipv4Addr, str::FromStr};
+use std::net::Ipv4Addr;
 
+use evenkeel_api::node_state::generations::Generation;
 use evenkeel_config::{Node, Provider, Vxlan};
 use ipnet::Ipv4Net;
-use ring::digest::{SHA256, digest};
-use serde::{Deserialize, Serialize};
 
-use crate::{node_state::Generation, preflight::Interface, ranges::Ranges};
+use super::ranges::Ranges;
+use crate::host::{facts::Interface, mac::Mac};
 
 pub const SUBNET_ENV: &str = "/run/flannel/subnet.env";
-pub const SUBNET_ENV_FOLDER: &str = "/run/flannel";
+pub const SUBNET_ENV_DIRECTORY: &str = "/run/flannel";
 pub(crate) const OVERHEAD: u32 = 50;
 const ETHERNET_MTU: u32 = 1500;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Mac(pub [u8; 6]);
-
-impl fmt::Display for Mac {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
-    }
-}
-
-impl FromStr for Mac {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut bytes = [0; 6];
-        let is_spaced = text.split(':').all(|pair| pair.len() == 2);
-        let decoded = is_spaced && hex::decode_to_slice(text.replace(':', ""), &mut bytes).is_ok();
-        decoded.then_some(Self(bytes)).ok_or("not a MAC address")
-    }
-}
-
-impl TryFrom<String> for Mac {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
 
 impl From<Mac> for String {
     fn from(mac: Mac) -> Self {
         mac.to_string()
     }
-}
-
-impl Mac {
-    /// Four bytes from the node's ID, then its subnet's number. Only controllers assign subnets, so that number shows
-    /// whose address it is when two Nodes announce it.
-    pub fn of(node_id: &str, subnet: Ipv4Net) -> Self {
-        let mut bytes = [0; 6];
-        bytes[..4].copy_from_slice(&digest(&SHA256, node_id.as_bytes()).as_ref()[..4]);
-        bytes[4..].copy_from_slice(&subnet_number(subnet));
-        // Locally administered, and unicast.
-        bytes[0] = bytes[0] & 0xfc | 0x02;
-        Self(bytes)
-    }
-
-    pub fn belongs_to(self, subnet: Ipv4Net) -> bool {
-        self.0.ends_with(&subnet_number(subnet))
-    }
-
-    /// The kernel floods to the all-zero address, and to group addresses.
-    pub fn is_unicast(self) -> bool {
-        self.0[0] & 1 == 0 && self != Self::default()
-    }
-}
-
-/// It is unique, because a pod range has at most 2^16 subnets.
-fn subnet_number(subnet: Ipv4Net) -> [u8; 2] {
-    let number = subnet.network().to_bits().checked_shr(32 - u32::from(subnet.prefix_len())).unwrap_or(0);
-    (number as u16).to_be_bytes()
 }
 
 /// What the config asks of this node's end.
@@ -156,7 +99,7 @@ pub fn pod_mtu(vxlan: &Vxlan, link_mtu: u32) -> u32 {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::preflight::tests::interface;
+    use crate::node::preflight::tests::interface;
 
     pub fn overlay() -> Overlay {
         let subnet = "10.244.1.0/24".parse().unwrap();

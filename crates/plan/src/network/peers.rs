@@ -11,7 +11,8 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::overlay::{Mac, Overlay, can_be_a_host};
+use super::overlay::{Overlay, can_be_a_host};
+use crate::host::mac::Mac;
 
 const PREFIX: &str = "flannel.alpha.coreos.com/";
 

@@ -9,11 +9,14 @@ use std::{
 use ipnet::Ipv4Net;
 
 use super::{
-    overlay::{Mac, Overlay, Underlay, device_name},
+    overlay::{Overlay, Underlay, device_name},
+    peer_changes::PeerChange,
     peers::Peer,
-    shifts::Shift,
 };
-use crate::preflight::{Interface, Route, Tunnel};
+use crate::host::{
+    facts::{Interface, Route, Tunnel},
+    mac::Mac,
+};
 
 /// Marks our direct routes, which share their link with the host's own. The kernel gives the number no meaning.
 pub const DIRECT_ROUTE_PROTOCOL: u8 = 75;
@@ -34,7 +37,7 @@ pub enum Table {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Seen {
+pub struct ObservedOverlay {
     pub links: Vec<Interface>,
     pub routes: Vec<Route>,
     /// Those of the device.
@@ -42,7 +45,7 @@ pub struct Seen {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum OverlayStep {
     DeleteDevice,
     /// The MAC is given at once, or udev would choose another.
     CreateDevice {
@@ -62,7 +65,7 @@ pub enum Step {
     DeleteRoute(Route),
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for OverlayStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entry = |Entry { table, address, mac, .. }: &Entry| match table {
             Table::Neighbours => format!("the neighbour {address} at {mac}"),
@@ -85,7 +88,12 @@ impl fmt::Display for Step {
 /// What to do next. A change to the device can flush the rest, which is therefore planned only once it is right.
 ///
 /// While the peers are not known, whatever leads to them stays as it is.
-pub fn next_steps(overlay: &Overlay, underlay: Underlay, peers: Option<&[Peer]>, seen: &Seen) -> Vec<Step> {
+pub fn next_steps(
+    overlay: &Overlay,
+    underlay: Underlay,
+    peers: Option<&[Peer]>,
+    seen: &ObservedOverlay,
+) -> Vec<OverlayStep> {
     let steps = device_steps(overlay, underlay, seen);
     match peers {
         Some(peers) if steps.is_empty() => peer_steps(overlay, underlay, peers, seen),
@@ -94,13 +102,23 @@ pub fn next_steps(overlay: &Overlay, underlay: Underlay, peers: Option<&[Peer]>,
 }
 
 /// The steps for one peer, in a kernel that had these links and all that was wanted before.
-pub fn shift_steps(overlay: &Overlay, underlay: Underlay, links: &[Interface], shift: &Shift) -> Vec<Step> {
-    let (entries, routes) = ways(overlay, underlay, shift.before.as_slice(), links);
-    peer_steps(overlay, underlay, shift.after.as_slice(), &Seen { links: links.into(), routes, entries })
+pub fn peer_change_steps(
+    overlay: &Overlay,
+    underlay: Underlay,
+    links: &[Interface],
+    peer_change: &PeerChange,
+) -> Vec<OverlayStep> {
+    let (entries, routes) = ways(overlay, underlay, peer_change.before.as_slice(), links);
+    peer_steps(
+        overlay,
+        underlay,
+        peer_change.after.as_slice(),
+        &ObservedOverlay { links: links.into(), routes, entries },
+    )
 }
 
 /// Peers can send to a device that is right, even while some way to them is not.
-pub fn device_is_right(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> bool {
+pub fn device_is_right(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -> bool {
     device_steps(overlay, underlay, seen).is_empty()
 }
 
@@ -109,7 +127,7 @@ pub fn is_our_direct_route(route: &Route, pod_ranges: &[Ipv4Net]) -> bool {
     route.direct && pod_ranges.iter().any(|pods| pods.contains(&route.destination))
 }
 
-fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> Vec<Step> {
+fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -> Vec<OverlayStep> {
     let (mac, mtu) = (overlay.mac, overlay.mtu(underlay));
     let tunnel = Tunnel {
         vni: overlay.vxlan.vni,
@@ -119,21 +137,21 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &Seen) -> Vec<Step>
         link: (underlay.link.name != "lo" && !underlay.link.dummy).then_some(underlay.link.index),
         learning: false,
     };
-    let create = Step::CreateDevice { tunnel, mac, mtu };
+    let create = OverlayStep::CreateDevice { tunnel, mac, mtu };
     let name = device_name(&overlay.vxlan);
     let device = match seen.links.iter().find(|link| link.name == name) {
         None => return vec![create],
-        Some(device) if device.tunnel != Some(tunnel) => return vec![Step::DeleteDevice, create],
+        Some(device) if device.tunnel != Some(tunnel) => return vec![OverlayStep::DeleteDevice, create],
         Some(device) => device,
     };
     let own = Ipv4Net::from(overlay.subnet.network());
     let strays = device.addresses.iter().filter(|address| **address != own && overlay.pods.contains(&address.addr()));
-    let mut steps: Vec<_> = strays.copied().map(Step::DeleteAddress).collect();
+    let mut steps: Vec<_> = strays.copied().map(OverlayStep::DeleteAddress).collect();
     if !device.addresses.contains(&own) {
-        steps.push(Step::AddAddress(own));
+        steps.push(OverlayStep::AddAddress(own));
     }
     if !device.up || device.mtu != mtu || device.mac != Some(mac) {
-        steps.push(Step::RaiseDevice { mac, mtu });
+        steps.push(OverlayStep::RaiseDevice { mac, mtu });
     }
     steps
 }
@@ -162,7 +180,7 @@ fn ways(overlay: &Overlay, underlay: Underlay, peers: &[Peer], links: &[Interfac
     (entries, routes)
 }
 
-fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen) -> Vec<Step> {
+fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &ObservedOverlay) -> Vec<OverlayStep> {
     let (device, (entries, routes)) = (device_name(&overlay.vxlan), ways(overlay, underlay, peers, &seen.links));
     // Setting replaces what has the same key, with no gap. A route is set after its entries, and deleted before them.
     let key = |entry: &Entry| match entry.table {
@@ -180,11 +198,11 @@ fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &Seen
     let mut ours_to = BTreeMap::<_, Vec<_>>::new();
     ours.iter().for_each(|route| ours_to.entry(route.destination).or_default().push(*route));
     let is_missing = |route: &Route| !ours_to.get(&route.destination).is_some_and(|found| found.contains(&route));
-    let set_entries = entries.difference(&seen.entries).copied().map(Step::SetEntry);
+    let set_entries = entries.difference(&seen.entries).copied().map(OverlayStep::SetEntry);
     set_entries
-        .chain(routes.into_iter().filter(is_missing).map(Step::SetRoute))
-        .chain(stale_routes.map(|route| Step::DeleteRoute((*route).clone())))
-        .chain(stale_entries.copied().map(Step::DeleteEntry))
+        .chain(routes.into_iter().filter(is_missing).map(OverlayStep::SetRoute))
+        .chain(stale_routes.map(|route| OverlayStep::DeleteRoute((*route).clone())))
+        .chain(stale_entries.copied().map(OverlayStep::DeleteEntry))
         .collect()
 }
 
@@ -198,7 +216,7 @@ mod tests {
     use super::*;
     use crate::{
         network::overlay::tests::{links, overlay},
-        preflight::tests::route,
+        node::preflight::tests::route,
     };
 
     fn peer(number: u8, address: &str) -> Peer {
@@ -207,7 +225,7 @@ mod tests {
     }
 
     /// Plays the kernel until nothing is left to do, and gives the steps.
-    fn converge(overlay: &Overlay, peers: Option<&[Peer]>, seen: &mut Seen) -> Vec<String> {
+    fn converge(overlay: &Overlay, peers: Option<&[Peer]>, seen: &mut ObservedOverlay) -> Vec<String> {
         let (links, mut done) = (links(), Vec::new());
         for _ in 0..4 {
             for step in next_steps(overlay, overlay.underlay(&links).unwrap(), peers, seen) {
@@ -219,28 +237,28 @@ mod tests {
         done
     }
 
-    fn apply(step: Step, seen: &mut Seen) {
+    fn apply(step: OverlayStep, seen: &mut ObservedOverlay) {
         let device = seen.links.last_mut().unwrap();
         match step {
-            Step::DeleteDevice => *seen = Seen { links: links(), ..Seen::default() },
-            Step::CreateDevice { tunnel, .. } => {
+            OverlayStep::DeleteDevice => *seen = ObservedOverlay { links: links(), ..ObservedOverlay::default() },
+            OverlayStep::CreateDevice { tunnel, .. } => {
                 seen.links.push(Interface { name: "flannel.1".into(), tunnel: Some(tunnel), ..Interface::default() });
             }
-            Step::RaiseDevice { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
-            Step::AddAddress(address) => device.addresses.push(address),
-            Step::DeleteAddress(address) => device.addresses.retain(|own| *own != address),
-            Step::SetEntry(entry) => drop(seen.entries.insert(entry)),
-            Step::DeleteEntry(entry) => drop(seen.entries.remove(&entry)),
-            Step::SetRoute(route) => {
+            OverlayStep::RaiseDevice { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
+            OverlayStep::AddAddress(address) => device.addresses.push(address),
+            OverlayStep::DeleteAddress(address) => device.addresses.retain(|own| *own != address),
+            OverlayStep::SetEntry(entry) => drop(seen.entries.insert(entry)),
+            OverlayStep::DeleteEntry(entry) => drop(seen.entries.remove(&entry)),
+            OverlayStep::SetRoute(route) => {
                 seen.routes.retain(|old| old.destination != route.destination);
                 seen.routes.push(route);
             }
-            Step::DeleteRoute(route) => seen.routes.retain(|old| *old != route),
+            OverlayStep::DeleteRoute(route) => seen.routes.retain(|old| *old != route),
         }
     }
 
-    fn converged(peers: &[Peer]) -> Seen {
-        let mut seen = Seen { links: links(), ..Seen::default() };
+    fn converged(peers: &[Peer]) -> ObservedOverlay {
+        let mut seen = ObservedOverlay { links: links(), ..ObservedOverlay::default() };
         converge(&overlay(), Some(peers), &mut seen);
         seen
     }
@@ -248,7 +266,11 @@ mod tests {
     #[test]
     fn a_peer_gets_its_neighbour_and_fdb_entry_before_its_route() {
         assert_eq!(
-            converge(&overlay(), Some(&[peer(2, "192.0.2.2")]), &mut Seen { links: links(), ..Seen::default() }),
+            converge(
+                &overlay(),
+                Some(&[peer(2, "192.0.2.2")]),
+                &mut ObservedOverlay { links: links(), ..ObservedOverlay::default() }
+            ),
             [
                 "create the device on UDP port 8472",
                 "add the address 10.244.1.0/32",
@@ -320,8 +342,11 @@ mod tests {
         for (name, dummy, bound) in [("eth0", false, Some(7)), ("lo", false, None), ("node0", true, None)] {
             let link = Interface { index: 7, name: name.into(), mtu: 1500, dummy, ..Interface::default() };
             let underlay = Underlay { link: &link, address: overlay().node_address };
-            let steps = next_steps(&overlay(), underlay, None, &Seen::default());
-            assert!(matches!(steps[..], [Step::CreateDevice { tunnel, .. }] if tunnel.link == bound), "{steps:?}");
+            let steps = next_steps(&overlay(), underlay, None, &ObservedOverlay::default());
+            assert!(
+                matches!(steps[..], [OverlayStep::CreateDevice { tunnel, .. }] if tunnel.link == bound),
+                "{steps:?}"
+            );
         }
     }
 
@@ -343,12 +368,12 @@ mod tests {
             let overlay = Overlay { vxlan: evenkeel_config::Vxlan { direct_routing, ..overlay().vxlan }, ..overlay() };
             for (before, after) in states.iter().flat_map(|before| states.iter().map(move |after| (before, after))) {
                 let all = |one: &Option<Peer>| Vec::from_iter(one.iter().chain([&other]).cloned());
-                let mut seen = Seen { links: links.clone(), ..Seen::default() };
+                let mut seen = ObservedOverlay { links: links.clone(), ..ObservedOverlay::default() };
                 converge(&overlay, Some(&all(before)), &mut seen);
-                let (underlay, shift) =
-                    (overlay.underlay(&links).unwrap(), Shift { before: before.clone(), after: after.clone() });
+                let (underlay, peer_change) =
+                    (overlay.underlay(&links).unwrap(), PeerChange { before: before.clone(), after: after.clone() });
                 assert_eq!(
-                    shift_steps(&overlay, underlay, &seen.links, &shift),
+                    peer_change_steps(&overlay, underlay, &seen.links, &peer_change),
                     next_steps(&overlay, underlay, Some(&all(after)), &seen)
                 );
             }

@@ -2,20 +2,23 @@
 
 use std::net::SocketAddr;
 
-use evenkeel_config::Sha256;
-
-use crate::{
-    node_api::{Code, Refusal, Sync},
+use evenkeel_api::{
+    membership::{Membership, Role},
+    node_api::{Code, Heartbeat, Refusal},
     node_state::NodeState,
-    roster::{Role, Roster},
 };
+use evenkeel_config::Sha256;
 
 /// A clock or a worker that says more than this is not believed, so that neither can use the numbers up.
 const HIGHEST_BELIEVED: u32 = u32::MAX - 1_000_000;
 
 /// The newest that the node has taken up.
 pub fn of(node: &NodeState) -> u32 {
-    node.share.iter().map(|share| share.epoch).fold(node.desired.epoch, u32::max)
+    node.cluster
+        .membership_view
+        .iter()
+        .map(|membership_view| membership_view.epoch)
+        .fold(node.generations.desired.epoch, u32::max)
 }
 
 /// The epoch of a restore. `known` is the highest that this host has stored, and `heard` is what other nodes say.
@@ -43,41 +46,41 @@ pub fn ahead_of<'a>(node: &NodeState, heard: &'a [(String, u32)]) -> Option<&'a 
 }
 
 /// Keeps the epochs apart when a node reports to a controller.
-pub fn screen(roster: &Roster, caller: Sha256, sync: &mut Sync) -> Result<(), Refusal> {
-    let Some(epoch) = sync.epoch.filter(|epoch| *epoch != roster.epoch) else { return Ok(()) };
-    if epoch > roster.epoch {
+pub fn screen(membership: &Membership, caller: Sha256, sync: &mut Heartbeat) -> Result<(), Refusal> {
+    let Some(epoch) = sync.epoch.filter(|epoch| *epoch != membership.epoch) else { return Ok(()) };
+    if epoch > membership.epoch {
         return Err(Code::Unavailable.because("this controller has yet to hear that the cluster was restored"));
     }
-    if !roster.members.values().any(|member| member.key == caller) {
+    if !membership.members.values().any(|member| member.key == caller) {
         let refusal = Code::Removed.because("the cluster was restored to a state in which this node is no member");
         return Err(refusal.hint("`evenkeel reset` wipes this host, and it can then join with a new token"));
     }
     // What it says of its join and its etcd members is about a cluster that is no more.
-    (sync.reached, sync.posts, sync.course, sync.newer_than) = (None, None, None, None);
+    (sync.reached, sync.etcd_members, sync.rollout_progress, sync.newer_than) = (None, None, None, None);
     Ok(())
 }
 
 /// The key and node API of each node that a controller calls on. After a restore those include the controllers that
 /// are out: one that was replaced while it was off would otherwise come back as a cluster of its own.
-pub fn audience(roster: &Roster, node_api_port: u16) -> Vec<(Sha256, SocketAddr)> {
-    let members = roster.members.values().map(|member| (member.key, member.profile.endpoints.node_api));
-    let is_free = |address| roster.members.values().all(|member| member.identity.address != address);
-    let former = roster.removed.values().filter(|it| it.role == Role::Controller && is_free(it.identity.address));
-    let former = former.filter(|_| roster.epoch > 1);
+pub fn audience(membership: &Membership, node_api_port: u16) -> Vec<(Sha256, SocketAddr)> {
+    let members = membership.members.values().map(|member| (member.key, member.profile.endpoints.node_api));
+    let is_free = |address| membership.members.values().all(|member| member.identity.address != address);
+    let former = membership.removed.values().filter(|it| it.role == Role::Controller && is_free(it.identity.address));
+    let former = former.filter(|_| membership.epoch > 1);
     members.chain(former.map(|it| (it.key, SocketAddr::from((it.identity.address, node_api_port))))).collect()
 }
 
 /// What a node knows of the way to its cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Bearings {
+pub struct EpochSearch {
     pub epoch: u32,
     /// The node APIs of its controllers.
     pub controllers: Vec<SocketAddr>,
 }
 
-impl Bearings {
+impl EpochSearch {
     pub fn of(node: &NodeState) -> Self {
-        let listed = node.share.iter().flat_map(|share| &share.controllers);
+        let listed = node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.controllers);
         Self { epoch: of(node), controllers: listed.map(|controller| controller.endpoints.node_api).collect() }
     }
 
@@ -89,8 +92,10 @@ impl Bearings {
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_api::{membership::Phase, node_api::Milestone};
+
     use super::*;
-    use crate::{node_api::Milestone, node_state::tests::running, roster::Phase, standing::tests::share};
+    use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
 
     #[test]
     fn an_epoch_is_above_all_that_were_seen_whatever_the_clock_says() {
@@ -122,22 +127,22 @@ mod tests {
 
     #[test]
     fn a_report_counts_only_in_its_own_epoch() {
-        let me = share(&running(), Phase::Member).me;
+        let me = membership_view(&running(), Phase::Member).me;
         let (key, stranger) = (me.key, Sha256([9; 32]));
-        let roster = Roster { epoch: 5, members: [(me.id.clone(), me)].into(), ..Roster::default() };
-        let said = |epoch| Sync {
+        let membership = Membership { epoch: 5, members: [(me.id.clone(), me)].into(), ..Membership::default() };
+        let said = |epoch| Heartbeat {
             epoch: Some(epoch),
             reached: Some(Milestone::Prepared),
-            posts: Some(Default::default()),
+            etcd_members: Some(Default::default()),
             newer_than: Some(3),
-            ..Sync::default()
+            ..Heartbeat::default()
         };
         let screened = |caller, epoch| {
             let mut sync = said(epoch);
-            screen(&roster, caller, &mut sync).map(|()| sync).map_err(|refusal| refusal.code)
+            screen(&membership, caller, &mut sync).map(|()| sync).map_err(|refusal| refusal.code)
         };
         assert_eq!(screened(key, 5), Ok(said(5)));
-        assert_eq!(screened(key, 4), Ok(Sync { epoch: Some(4), ..Sync::default() }));
+        assert_eq!(screened(key, 4), Ok(Heartbeat { epoch: Some(4), ..Heartbeat::default() }));
         assert_eq!(screened(stranger, 4), Err(Code::Removed));
         // An old controller must not tell a node of the restored cluster that it is out.
         assert_eq!(screened(stranger, 6), Err(Code::Unavailable));
@@ -146,7 +151,7 @@ mod tests {
     #[test]
     fn news_is_a_newer_epoch_or_a_new_address_in_the_same() {
         let [known, new]: [SocketAddr; 2] = [1, 2].map(|host| ([192, 0, 2, host], 6440).into());
-        let bearings = Bearings { epoch: 5, controllers: vec![known] };
+        let bearings = EpochSearch { epoch: 5, controllers: vec![known] };
         assert_eq!([4, 5, 6].map(|epoch| bearings.is_news(epoch, known)), [false, false, true]);
         assert_eq!([4, 5, 6].map(|epoch| bearings.is_news(epoch, new)), [false, true, true]);
     }

@@ -1,13 +1,13 @@
 //! Keeps a controller that boots from an older disk off the keys and the versions that the cluster has left behind.
 
-use evenkeel_config::Version;
-
-use crate::{
-    anchor::{Ending, Obstacle},
-    node_state::{DataVersions, Generation, NodeState},
+use evenkeel_api::{
+    node_state::{NodeState, generations::Generation, local_etcd::DataVersions},
     record::generations::{Head, Spec},
     rollout::Keys,
 };
+use evenkeel_config::Version;
+
+use crate::etcd::health::{ExitCause, Obstacle};
 
 /// What the cluster record says of the newest generation that has passed on the whole cluster.
 ///
@@ -29,57 +29,61 @@ impl Settled {
     }
 }
 
-impl NodeState {
-    /// Gives the cluster's keys to each generation that the node runs or could go back to, if it has older ones.
-    /// `in_use` are those of a generation that names none.
-    pub fn take_up_keys(&mut self, settled: &Settled, in_use: &Keys) {
-        let Some(keys) = settled.keys.as_ref().filter(|_| settled.epoch == self.desired.epoch) else { return };
-        let generations = std::iter::once(&mut self.desired).chain(&mut self.last_good);
-        for generation in generations.chain(&mut self.following.before) {
-            let own = generation.keys.as_ref().unwrap_or(in_use);
-            let reads_all = keys.all().all(|key| own.all().any(|own| own == key));
-            let is_outdated = own.active != keys.active || !reads_all;
-            if generation.number <= settled.generation && is_outdated {
-                generation.keys = Some(keys.clone());
-            }
+/// Gives the cluster's keys to each generation that the node runs or could go back to, if it has older ones.
+/// `in_use` are those of a generation that names none.
+pub fn adopt_keys(node: &mut NodeState, settled: &Settled, in_use: &Keys) {
+    let Some(keys) = settled.keys.as_ref().filter(|_| settled.epoch == node.generations.desired.epoch) else { return };
+    let generations = std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good);
+    for generation in generations.chain(&mut node.generations.following.before) {
+        let own = generation.keys.as_ref().unwrap_or(in_use);
+        let reads_all = keys.all().all(|key| own.all().any(|own| own == key));
+        let is_outdated = own.active != keys.active || !reads_all;
+        if generation.number <= settled.generation && is_outdated {
+            generation.keys = Some(keys.clone());
         }
     }
+}
 
-    /// Why its API server must not run against the cluster's data. It would write what the others cannot read.
-    pub fn version_conflict(&self, settled: &Settled) -> Option<String> {
-        let own = versions_of(self.running_generation())?.kubernetes;
-        let cluster = settled.versions?.kubernetes;
-        // A restore can take the cluster back from under a controller that was upgraded.
-        let is_ahead = self.following.is_unsure && self.following.trial.is_none() && is_older_minor(cluster, own);
-        if !is_older_minor(own, cluster) && !is_ahead {
-            return None;
-        }
-        let way_out = match self.is_in_maintenance() {
-            true => "it catches up after `evenkeel node maintenance off`",
-            false => "`evenkeel rollout status` shows how it catches up",
-        };
-        Some(format!("this node has Kubernetes {own}, and the cluster's data is of {cluster}; {way_out}"))
+/// Why its API server must not run against the cluster's data. It would write what the others cannot read.
+pub fn version_conflict(node: &NodeState, settled: &Settled) -> Option<String> {
+    let own = versions_of(node.generations.running_generation())?.kubernetes;
+    let cluster = settled.versions?.kubernetes;
+    // A restore can take the cluster back from under a controller that was upgraded.
+    let is_ahead = node.generations.following.is_unsure
+        && node.generations.following.unconfirmed.is_none()
+        && is_older_minor(cluster, own);
+    if !is_older_minor(own, cluster) && !is_ahead {
+        return None;
     }
+    let way_out = match node.cluster.is_in_maintenance() {
+        true => "it catches up after `evenkeel node maintenance off`",
+        false => "`evenkeel rollout status` shows how it catches up",
+    };
+    Some(format!("this node has Kubernetes {own}, and the cluster's data is of {cluster}; {way_out}"))
+}
 
-    /// Whether it is trying the generation that the rest of the cluster has settled on.
-    pub fn is_catching_up(&self) -> bool {
-        self.following.trial.is_some() && self.goal().is_some_and(|goal| goal.settled == self.desired.number)
-    }
+/// Whether it is trying the generation that the rest of the cluster has settled on.
+pub fn is_catching_up(node: &NodeState) -> bool {
+    node.generations.following.unconfirmed.is_some()
+        && node.cluster.goal().is_some_and(|goal| goal.settled == node.generations.desired.number)
+}
 
-    /// Whether the rollback of its trial would bring back a version that the cluster's data has left behind.
-    pub fn has_no_way_back(&self, settled: &Settled) -> bool {
-        let good = self.last_good.as_ref().and_then(versions_of);
-        let Some((good, cluster)) = good.zip(settled.versions) else { return false };
-        let is_behind = is_older_minor(good.etcd, cluster.etcd) || is_older_minor(good.kubernetes, cluster.kubernetes);
-        let is_trying = self.following.trial.is_some_and(|trial| !trial.is_crossed);
-        is_trying && is_behind && settled.epoch == self.desired.epoch
-    }
+/// Whether the rollback of its trial would bring back a version that the cluster's data has left behind.
+pub fn has_no_way_back(node: &NodeState, settled: &Settled) -> bool {
+    let good = node.generations.last_good.as_ref().and_then(versions_of);
+    let Some((good, cluster)) = good.zip(settled.versions) else { return false };
+    let is_behind = is_older_minor(good.etcd, cluster.etcd) || is_older_minor(good.kubernetes, cluster.kubernetes);
+    let is_trying = node.generations.following.unconfirmed.is_some_and(|unconfirmed| !unconfirmed.is_irreversible);
+    is_trying && is_behind && settled.epoch == node.generations.desired.epoch
 }
 
 /// Whether an etcd that has ended with this log is one for the rebuild to cure, as a member from an older disk is.
 /// That says nothing against a generation that works on all other nodes.
 pub fn awaits_rebuild(log: &str) -> bool {
-    matches!(Ending::of(log), Ending::Damaged | Ending::Removed | Ending::StaleSeat | Ending::Blocked(Obstacle::NoPeer))
+    matches!(
+        ExitCause::of(log),
+        ExitCause::Damaged | ExitCause::Removed | ExitCause::StaleInitialCluster | ExitCause::Blocked(Obstacle::NoPeer)
+    )
 }
 
 fn versions_of(generation: &Generation) -> Option<DataVersions> {
@@ -92,36 +96,38 @@ fn is_older_minor(one: Version, other: Version) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use crate::rollout::following;
+    use evenkeel_api::{
+        diagnosis::Diagnosis,
+        node_state::generations::UnconfirmedChange,
+        rollout::progress::{Stage, Turn},
+    };
     use evenkeel_pki::{Keyring, SymmetricKey};
 
     use super::*;
-    use crate::{
-        diagnose::Diagnosis,
-        node_state::tests::running,
-        rollout::{Stage, Turn, following::Trial},
-    };
+    use crate::rollout::generation::tests::running;
 
     fn settled(generation: u64, keys: Option<Keys>, minor: u16) -> Settled {
         let versions = DataVersions { etcd: Version::new(3, 5, 1), kubernetes: Version::new(1, minor.into(), 0) };
         Settled { epoch: 1, generation, keys, versions: Some(versions) }
     }
 
-    fn on_trial() -> NodeState {
+    fn unconfirmed() -> NodeState {
         let mut node = running();
         let (stage, one_way) = (Stage::Changing, None);
-        let turn = Turn { id: 1, generation: 5, attempt: 1, stage, is_drained: false, is_trial: true, one_way };
-        (node.desired.number, node.desired.serial) = (5, 2);
-        node.following.trial = Some(Trial { turn, is_crossed: false });
+        let turn = Turn { id: 1, generation: 5, attempt: 1, stage, is_drained: false, is_change: true, one_way };
+        (node.generations.desired.number, node.generations.desired.serial) = (5, 2);
+        node.generations.following.unconfirmed = Some(UnconfirmedChange { turn, is_irreversible: false });
         node
     }
 
     #[test]
     fn no_rollback_brings_a_retired_key_back() {
         let [retired, present] = [(), ()].map(|()| Keyring::of(SymmetricKey::generate().unwrap()));
-        let mut node = on_trial();
-        node.take_up_keys(&settled(5, Some(present.clone()), 34), &retired);
-        assert!(node.roll_back(2, Diagnosis::new("bad")));
-        assert_eq!(node.desired.keys, Some(present));
+        let mut node = unconfirmed();
+        adopt_keys(&mut node, &settled(5, Some(present.clone()), 34), &retired);
+        assert!(following::roll_back(&mut node, 2, Diagnosis::new("bad")));
+        assert_eq!(node.generations.desired.keys, Some(present));
     }
 
     #[test]
@@ -129,12 +135,12 @@ mod tests {
         let [old, new] = [(), ()].map(|()| SymmetricKey::generate().unwrap());
         let accepting = Keyring { active: old.clone(), accepted: vec![new.clone()] };
         let using = Keyring { active: new, accepted: vec![old.clone()] };
-        let mut node = on_trial();
-        node.desired.keys = Some(using.clone());
-        node.last_good.as_mut().unwrap().keys = Some(accepting.clone());
+        let mut node = unconfirmed();
+        node.generations.desired.keys = Some(using.clone());
+        node.generations.last_good.as_mut().unwrap().keys = Some(accepting.clone());
         let before = node.clone();
-        node.take_up_keys(&settled(1, Some(accepting), 34), &using);
-        node.take_up_keys(&settled(1, Some(Keyring::of(old)), 34), &using);
+        adopt_keys(&mut node, &settled(1, Some(accepting), 34), &using);
+        adopt_keys(&mut node, &settled(1, Some(Keyring::of(old)), 34), &using);
         assert_eq!(node, before);
     }
 
@@ -146,14 +152,14 @@ mod tests {
 
     #[test]
     fn an_older_minor_version_neither_serves_nor_comes_back() {
-        let conflicts = |node: &NodeState| [33, 34, 35].map(|minor| node.version_conflict(&settled(5, None, minor)));
+        let conflicts = |node: &NodeState| [33, 34, 35].map(|minor| version_conflict(node, &settled(5, None, minor)));
         let [upgrading, same, behind] = conflicts(&running());
         assert_eq!((upgrading, same), (None, None));
         assert!(behind.unwrap().contains("has Kubernetes 1.34.3, and the cluster's data is of 1.35.0"));
-        assert_eq!([34, 35].map(|minor| on_trial().has_no_way_back(&settled(5, None, minor))), [false, true]);
+        assert_eq!([34, 35].map(|minor| has_no_way_back(&unconfirmed(), &settled(5, None, minor))), [false, true]);
 
         let mut after_a_restore = running();
-        after_a_restore.following.is_unsure = true;
+        after_a_restore.generations.following.is_unsure = true;
         assert_eq!(conflicts(&after_a_restore).map(|conflict| conflict.is_some()), [true, false, true]);
     }
 }

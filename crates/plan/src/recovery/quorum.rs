@@ -2,13 +2,11 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use evenkeel_config::{Component, EtcdCluster};
-
-use crate::{
-    holding::Right,
+use evenkeel_api::{
+    etcd::{Cause, EtcdMemberState, local_member::Permission, member_name},
     node_state::NodeState,
-    post::{Cause, Tenure, member_name},
 };
+use evenkeel_config::{Component, EtcdCluster};
 
 /// A busy host can miss one question.
 const SILENT_FOR: Duration = Duration::from_secs(3);
@@ -36,19 +34,19 @@ pub enum Answer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Alive(Voter),
-    Lost(Remains),
+    Lost(SurvivingData),
 }
 
 /// What is left of an etcd cluster with no quorum.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Remains {
+pub struct SurvivingData {
     pub voters: usize,
     pub own_answers: bool,
     /// The voters on other hosts that answer, and how far each has come.
     pub others: Vec<(String, u64)>,
 }
 
-impl Remains {
+impl SurvivingData {
     /// Why a recovery must not go on, although this node's data has proved sound. `later` is from after its member was
     /// stopped, when no quorum that needs that member can show.
     pub fn objection(&self, later: &Self) -> Option<String> {
@@ -64,17 +62,17 @@ impl Remains {
 /// `own` is where this node's permanent member listens now.
 pub fn voters(node: &NodeState, cluster: EtcdCluster, own: SocketAddr) -> Vec<Voter> {
     let mut voters = vec![Voter { name: node.identity.name.clone(), client: own, is_own: true, is_doubtful: false }];
-    for controller in node.share.iter().flat_map(|share| &share.controllers) {
+    for controller in node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.controllers) {
         let is_own = controller.id == node.id;
-        for (component, post) in &controller.posts {
+        for (component, etcd_member) in &controller.etcd_members {
             // A learner may have been promoted since.
-            let may_vote = !matches!(post.tenure, Tenure::Vacant | Tenure::Retired);
+            let may_vote = !matches!(etcd_member.member_state, EtcdMemberState::Vacant | EtcdMemberState::Retired);
             if may_vote && component.etcd_cluster() == Some(cluster) && !(is_own && *component == cluster.component()) {
                 voters.push(Voter {
                     name: member_name(&controller.name, *component),
-                    client: post.sockets.client,
+                    client: etcd_member.sockets.client,
                     is_own,
-                    is_doubtful: matches!(post.tenure, Tenure::Learning(_)),
+                    is_doubtful: matches!(etcd_member.member_state, EtcdMemberState::Learning(_)),
                 });
             }
         }
@@ -92,32 +90,42 @@ pub fn judge(answers: &[(Voter, Answer)], asked_for: Duration) -> Option<Verdict
         _ => None,
     });
     let voters = answers.iter().filter(|(voter, answer)| !voter.is_doubtful || *answer != Answer::None).count();
-    let patience = if running.clone().count() * 2 > voters { LEADERLESS_FOR } else { SILENT_FOR };
+    let timeout = if running.clone().count() * 2 > voters { LEADERLESS_FOR } else { SILENT_FOR };
     let own_answers = running.clone().any(|(voter, _)| voter.is_own);
     let others = running.filter(|(voter, _)| !voter.is_own).map(|(voter, index)| (voter.name.clone(), index));
-    (asked_for >= patience).then(|| Verdict::Lost(Remains { voters, own_answers, others: others.collect() }))
+    (asked_for >= timeout).then(|| Verdict::Lost(SurvivingData { voters, own_answers, others: others.collect() }))
 }
 
 /// The members on this host whose data is a voter's. What the cluster has given up must never run again.
 pub fn survivors(node: &NodeState, cluster: EtcdCluster) -> Vec<Component> {
-    let own = node.holdings.iter().filter(|(component, _)| component.etcd_cluster() == Some(cluster));
+    let own = node.etcd.local_members.iter().filter(|(component, _)| component.etcd_cluster() == Some(cluster));
     let has_diverged = |component: &Component| {
-        let post = node.share.as_ref().and_then(|share| share.me.posts.get(component));
-        post.is_some_and(|post| matches!(post.tenure, Tenure::Broken { cause: Cause::Diverged, .. }))
+        let etcd_member = node
+            .cluster
+            .membership_view
+            .as_ref()
+            .and_then(|membership_view| membership_view.me.etcd_members.get(component));
+        etcd_member.is_some_and(|etcd_member| {
+            matches!(etcd_member.member_state, EtcdMemberState::Broken { cause: Cause::Diverged, .. })
+        })
     };
-    let voting = own.filter(|(component, _)| !has_diverged(component)).filter(|(_, holding)| match holding.right {
-        Right::Voting | Right::Retiring => true,
-        // A recovery that was cut short has named its new member in the roster already.
-        Right::None => holding.member.is_some(),
-        Right::Founding | Right::Learning | Right::Retired => false,
+    let voting = own.filter(|(component, _)| !has_diverged(component)).filter(|(_, local_member)| {
+        match local_member.permission {
+            Permission::Voting | Permission::Retiring => true,
+            // A recovery that was cut short has named its new member in the membership already.
+            Permission::None => local_member.member.is_some(),
+            Permission::Bootstrapping | Permission::Learning | Permission::Retired => false,
+        }
     });
     voting.map(|(component, _)| *component).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use evenkeel_api::etcd::local_member::LocalMember;
+
     use super::*;
-    use crate::{holding::Holding, node_state::tests::running};
+    use crate::{membership::join_state::tests, rollout::generation::tests::running};
 
     fn judged(answers: &[Answer], seconds: u64) -> Option<Verdict> {
         let voter = |n| Voter {
@@ -149,8 +157,8 @@ mod tests {
         assert_eq!(judged(&answers, 3), Some(Verdict::Lost(remains(3, false, &["n2"]))));
     }
 
-    fn remains(voters: usize, own_answers: bool, others: &[&str]) -> Remains {
-        Remains { voters, own_answers, others: others.iter().map(|name| (name.to_string(), 5)).collect() }
+    fn remains(voters: usize, own_answers: bool, others: &[&str]) -> SurvivingData {
+        SurvivingData { voters, own_answers, others: others.iter().map(|name| (name.to_string(), 5)).collect() }
     }
 
     #[test]
@@ -165,23 +173,24 @@ mod tests {
     #[test]
     fn a_member_that_was_outvoted_for_its_data_is_no_survivor() {
         let mut node = running();
-        node.holdings = [(Component::Etcd, Holding::restored("1".into()))].into();
-        let mut share = crate::standing::tests::share(&node, crate::roster::Phase::Member);
-        let sockets = crate::post::Sockets { client: node.own_node_api(), peer: node.own_node_api() };
-        let broken = Tenure::Broken { id: "1".into(), cause: Cause::Diverged };
-        share.me.posts.insert(Component::Etcd, crate::post::Post::new(sockets, broken));
+        node.etcd.local_members = [(Component::Etcd, LocalMember::restored("1".into()))].into();
+        let mut membership_view = tests::membership_view(&node, evenkeel_api::membership::Phase::Member);
+        let sockets = evenkeel_api::etcd::Sockets { client: node.own_node_api(), peer: node.own_node_api() };
+        let broken = EtcdMemberState::Broken { id: "1".into(), cause: Cause::Diverged };
+        membership_view.me.etcd_members.insert(Component::Etcd, evenkeel_api::etcd::EtcdMember::new(sockets, broken));
         assert_eq!(survivors(&node, EtcdCluster::Main), [Component::Etcd]);
-        node.share = Some(share);
+        node.cluster.membership_view = Some(membership_view);
         assert!(survivors(&node, EtcdCluster::Main).is_empty());
     }
 
     #[test]
     fn data_that_never_voted_or_was_given_up_is_no_survivor() {
         let mut node = running();
-        let learner = Holding { right: Right::Learning, ..Holding::restored("1".into()) };
+        let learner = LocalMember { permission: Permission::Learning, ..LocalMember::restored("1".into()) };
         let [first, second] = Component::AUXILIARIES;
-        node.holdings =
-            [(Component::Etcd, learner), (first, Holding::restored("2".into())), (second, Holding::default())].into();
+        node.etcd.local_members =
+            [(Component::Etcd, learner), (first, LocalMember::restored("2".into())), (second, LocalMember::default())]
+                .into();
         assert_eq!(survivors(&node, EtcdCluster::Main), [first]);
     }
 }

@@ -5,11 +5,13 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use evenkeel_api::{
+    membership::{Member, Membership, Role},
+    rollout::Regression,
+};
 use evenkeel_config::Component;
 use evenkeel_pki::{Sealed, Secrets};
 use serde::{Deserialize, Serialize};
-
-use crate::roster::{Member, Role, Roster};
 
 const SEALED_AS: &str = "revision receipt";
 /// The longest that a controller holds back its answer to a node.
@@ -48,16 +50,6 @@ pub struct Issuer {
     pub node_api: SocketAddr,
 }
 
-/// Stands in the cluster record from the discovery until the next epoch. No API server runs meanwhile.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Regression {
-    /// The name of a controller that joined after this data was written. The real cluster may live on there.
-    pub newer_controller: Option<String>,
-    /// The ID of the controller that begins the next epoch.
-    pub recovered_by: Option<String>,
-}
-
 impl Revisions {
     /// `earlier` is what this run had read before.
     pub fn after_reading(earlier: Option<Self>, run: u64, epoch: u32, revision: i64) -> Self {
@@ -69,8 +61,8 @@ impl Revisions {
 }
 
 impl Receipt {
-    pub fn new(issuer: Issuer, read: Revisions, roster: &Roster) -> Self {
-        let serving = roster.controllers().into_iter().filter(|controller| controller.phase.serves());
+    pub fn new(issuer: Issuer, read: Revisions, membership: &Membership) -> Self {
+        let serving = membership.controllers().into_iter().filter(|controller| controller.phase.serves());
         let controllers = serving.map(|controller| (controller.id.clone(), controller.identity.name.clone())).collect();
         Self { epoch: read.epoch, revision: read.latest, issuer, run: read.run, controllers }
     }
@@ -93,16 +85,16 @@ impl Receipt {
     /// If this is from a later epoch than `roster`'s, the other controllers that could still be in that epoch. When
     /// none of them is, the data has gone back. Absent: it is of no later epoch, or names a controller that cannot be
     /// asked.
-    pub fn controllers_of_later_epoch<'a>(&self, me: &Issuer, roster: &'a Roster) -> Option<Vec<&'a Member>> {
-        if self.epoch <= roster.epoch {
+    pub fn controllers_of_later_epoch<'a>(&self, me: &Issuer, membership: &'a Membership) -> Option<Vec<&'a Member>> {
+        if self.epoch <= membership.epoch {
             return None;
         }
         let others = self.controllers.iter().filter(|(id, _)| *id != me.id);
-        others.map(|(id, _)| roster.members.get(id)).collect()
+        others.map(|(id, _)| membership.members.get(id)).collect()
     }
 
     /// What this proves to the controller `me`, which has read etcd after the receipt arrived.
-    pub fn regression(&self, me: &Issuer, read: Revisions, roster: &Roster) -> Option<Regression> {
+    pub fn regression(&self, me: &Issuer, read: Revisions, membership: &Membership) -> Option<Regression> {
         if self.epoch != read.epoch {
             return None;
         }
@@ -114,26 +106,9 @@ impl Receipt {
         if self.revision <= reached {
             return None;
         }
-        let is_known = |id: &String| roster.members.contains_key(id) || roster.removed.contains_key(id);
+        let is_known = |id: &String| membership.members.contains_key(id) || membership.removed.contains_key(id);
         let newer_controller = self.controllers.iter().find(|(id, _)| !is_known(id)).map(|(_, name)| name.clone());
         Some(Regression { newer_controller, recovered_by: None })
-    }
-}
-
-impl Regression {
-    /// Why no API server may run.
-    pub fn reason(&self, roster: &Roster) -> String {
-        const CAUSE: &str = "etcd's revision has gone back, as after a boot from an older disk";
-        if let Some(name) = &self.newer_controller {
-            return format!(
-                "{CAUSE}, to before the controller {name} joined; this node follows that one when it answers, and \
-                 if it is gone for good, run `evenkeel etcd restore` with a backup"
-            );
-        }
-        match self.recovered_by.as_ref().and_then(|id| roster.members.get(id)) {
-            Some(controller) => format!("{CAUSE}; {} is beginning a new epoch", controller.identity.name),
-            None => format!("{CAUSE}; a controller is about to begin a new epoch"),
-        }
     }
 }
 
@@ -148,13 +123,13 @@ pub struct Candidate<'a> {
 }
 
 /// Whether the candidate should take the recovery on, because it can and no other does.
-pub fn may_claim(roster: &Roster, candidate: Candidate) -> bool {
-    let Some(regression) = &roster.changes.regression else { return false };
-    let is_crossed = roster.leg().is_some_and(|leg| leg.is_crossed);
-    let oldest_usable = if is_crossed { roster.goal().generation } else { roster.generation };
+pub fn may_claim(membership: &Membership, candidate: Candidate) -> bool {
+    let Some(regression) = &membership.changes.regression else { return false };
+    let is_irreversible = membership.phase().is_some_and(|phase| phase.is_irreversible);
+    let oldest_usable = if is_irreversible { membership.goal().generation } else { membership.generation };
     let can_recover = |id: &str| {
-        let Some(controller) = roster.members.get(id) else { return false };
-        let votes = controller.posts.get(&Component::Etcd).is_some_and(|member| member.tenure.is_voting());
+        let Some(controller) = membership.members.get(id) else { return false };
+        let votes = controller.etcd_members.get(&Component::Etcd).is_some_and(|member| member.member_state.is_voting());
         controller.phase.serves() && votes
     };
     let is_taken = regression.recovered_by.as_deref().is_some_and(can_recover) && candidate.silence < TAKEN_OVER_AFTER;
@@ -167,29 +142,31 @@ pub fn may_claim(roster: &Roster, candidate: Candidate) -> bool {
 /// How long a controller may hold back its answer to `member`. `chance` is a random number from 0 to 1.
 ///
 /// Only a worker outlasts the controllers' disks, so the fewer workers there are, the more often each hears.
-pub fn long_poll(roster: &Roster, member: &Member, chance: f64) -> Duration {
+pub fn long_poll(membership: &Membership, member: &Member, chance: f64) -> Duration {
     if member.role == Role::Controller {
         return LONG_POLL;
     }
-    let workers = roster.members.values().filter(|other| other.role == Role::Worker).take(20).count();
+    let workers = membership.members.values().filter(|other| other.role == Role::Worker).take(20).count();
     // The chance keeps workers that were woken together from staying in step.
     RECEIPT_EVERY.mul_f64(workers as f64 * (0.5 + chance / 2.0)).min(LONG_POLL)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::{
-        admission::tests::{member, roster_of},
-        post::{Post, Sockets, Tenure},
-        roster::Phase,
+    use evenkeel_api::{
+        etcd::{EtcdMember, EtcdMemberState, Sockets},
+        membership::Phase,
     };
+
+    use super::*;
+    use crate::membership::admission::tests::{member, membership_of};
 
     fn controller(number: u8) -> Member {
         let mut controller = member(number, Role::Controller, Phase::Member);
         let at = controller.profile.endpoints.node_api;
-        let voting = Post::new(Sockets { client: at, peer: at }, Tenure::Voting { id: number.to_string() });
-        controller.posts.insert(Component::Etcd, voting);
+        let voting =
+            EtcdMember::new(Sockets { client: at, peer: at }, EtcdMemberState::Voting { id: number.to_string() });
+        controller.etcd_members.insert(Component::Etcd, voting);
         controller
     }
 
@@ -198,8 +175,8 @@ mod tests {
         Issuer { id: controller.id, node_api: controller.profile.endpoints.node_api }
     }
 
-    fn roster(controllers: u8) -> Roster {
-        roster_of((1..=controllers).map(controller))
+    fn membership(controllers: u8) -> Membership {
+        membership_of((1..=controllers).map(controller))
     }
 
     fn candidate(id: &str) -> Candidate<'_> {
@@ -212,39 +189,44 @@ mod tests {
 
     #[test]
     fn new_writes_do_not_hide_the_lost_ones() {
-        let receipt = Receipt::new(issuer(1), read(1, 10, 500), &roster(1));
-        let after_boot = |first, latest| receipt.regression(&issuer(1), read(2, first, latest), &roster(1));
+        let receipt = Receipt::new(issuer(1), read(1, 10, 500), &membership(1));
+        let after_boot = |first, latest| receipt.regression(&issuer(1), read(2, first, latest), &membership(1));
         assert_eq!(after_boot(499, 900), Some(Regression::default()));
         assert_eq!(after_boot(500, 500), None);
-        assert!(receipt.regression(&issuer(1), read(1, 10, 499), &roster(1)).is_some());
-        assert_eq!(receipt.regression(&issuer(1), read(1, 10, 500), &roster(1)), None);
+        assert!(receipt.regression(&issuer(1), read(1, 10, 499), &membership(1)).is_some());
+        assert_eq!(receipt.regression(&issuer(1), read(1, 10, 500), &membership(1)), None);
     }
 
     #[test]
     fn what_another_controller_said_since_this_one_started_is_no_regression() {
-        let receipt = Receipt::new(issuer(2), read(7, 10, 500), &roster(3));
-        assert_eq!(receipt.regression(&issuer(1), read(2, 100, 500), &roster(3)), None);
-        assert!(receipt.regression(&issuer(1), read(2, 100, 499), &roster(3)).is_some());
+        let receipt = Receipt::new(issuer(2), read(7, 10, 500), &membership(3));
+        assert_eq!(receipt.regression(&issuer(1), read(2, 100, 500), &membership(3)), None);
+        assert!(receipt.regression(&issuer(1), read(2, 100, 499), &membership(3)).is_some());
     }
 
     #[test]
     fn a_later_epoch_counts_only_if_no_other_controller_can_have_it() {
         let to_ask = |epoch, then, now| {
-            let receipt = Receipt::new(issuer(1), Revisions { epoch, ..read(1, 5, 5) }, &roster(then));
-            receipt.controllers_of_later_epoch(&issuer(1), &Roster { epoch: 1, ..roster(now) }).map(|all| all.len())
+            let receipt = Receipt::new(issuer(1), Revisions { epoch, ..read(1, 5, 5) }, &membership(then));
+            receipt
+                .controllers_of_later_epoch(&issuer(1), &Membership { epoch: 1, ..membership(now) })
+                .map(|all| all.len())
         };
         assert_eq!(
             [to_ask(9, 1, 1), to_ask(9, 3, 3), to_ask(9, 3, 2), to_ask(1, 3, 3)],
             [Some(0), Some(2), None, None]
         );
-        let before_a_restore = Receipt::new(issuer(1), read(1, 5, 500), &roster(1));
-        assert_eq!(before_a_restore.regression(&issuer(1), Revisions { epoch: 9, ..read(2, 1, 1) }, &roster(1)), None);
+        let before_a_restore = Receipt::new(issuer(1), read(1, 5, 500), &membership(1));
+        assert_eq!(
+            before_a_restore.regression(&issuer(1), Revisions { epoch: 9, ..read(2, 1, 1) }, &membership(1)),
+            None
+        );
     }
 
     #[test]
     fn data_from_before_a_controller_joined_never_takes_the_cluster_over() {
-        let receipt = Receipt::new(issuer(2), read(1, 10, 500), &roster(2));
-        let mut old = roster(1);
+        let receipt = Receipt::new(issuer(2), read(1, 10, 500), &membership(2));
+        let mut old = membership(1);
         old.changes.regression = receipt.regression(&issuer(1), read(2, 100, 100), &old);
         assert!(old.changes.regression.as_ref().unwrap().reason(&old).contains("before the controller n2 joined"));
         assert!(!may_claim(&old, candidate(&issuer(1).id)));
@@ -252,21 +234,21 @@ mod tests {
 
     #[test]
     fn one_controller_that_is_up_to_date_recovers_until_it_leaves_or_stays_silent() {
-        let (mut roster, [first, second]) = (roster(2), [1, 2].map(|number| issuer(number).id));
-        assert!(!may_claim(&roster, candidate(&second)));
-        roster.changes.regression = Some(Regression { recovered_by: Some(first.clone()), ..Regression::default() });
-        assert!(!may_claim(&roster, candidate(&second)));
-        assert!(may_claim(&roster, Candidate { silence: TAKEN_OVER_AFTER, ..candidate(&second) }));
-        roster.members.get_mut(&first).unwrap().phase = Phase::Departing;
-        assert!(may_claim(&roster, candidate(&second)));
-        roster.generation = 6;
-        assert!(!may_claim(&roster, candidate(&second)));
+        let (mut membership, [first, second]) = (membership(2), [1, 2].map(|number| issuer(number).id));
+        assert!(!may_claim(&membership, candidate(&second)));
+        membership.changes.regression = Some(Regression { recovered_by: Some(first.clone()), ..Regression::default() });
+        assert!(!may_claim(&membership, candidate(&second)));
+        assert!(may_claim(&membership, Candidate { silence: TAKEN_OVER_AFTER, ..candidate(&second) }));
+        membership.members.get_mut(&first).unwrap().phase = Phase::Departing;
+        assert!(may_claim(&membership, candidate(&second)));
+        membership.generation = 6;
+        assert!(!may_claim(&membership, candidate(&second)));
     }
 
     #[test]
     fn only_the_clusters_own_receipt_opens() {
         let [own, other] = [0, 0].map(|now| Secrets::generate(now).unwrap());
-        let receipt = Receipt::new(issuer(1), read(1, 1, 1), &roster(1));
+        let receipt = Receipt::new(issuer(1), read(1, 1, 1), &membership(1));
         assert_eq!(Receipt::open(&receipt.seal(&other).unwrap(), &own), None);
         assert_eq!(Receipt::open(&receipt.seal(&own).unwrap(), &own), Some(receipt));
     }
@@ -274,8 +256,8 @@ mod tests {
     #[test]
     fn a_large_cluster_is_polled_no_more_often_for_receipts() {
         let poll = |workers: u8| {
-            let roster = roster_of((2..2 + workers).map(|number| member(number, Role::Worker, Phase::Member)));
-            long_poll(&roster, &member(2, Role::Worker, Phase::Member), 0.0)
+            let membership = membership_of((2..2 + workers).map(|number| member(number, Role::Worker, Phase::Member)));
+            long_poll(&membership, &member(2, Role::Worker, Phase::Member), 0.0)
         };
         assert_eq!([poll(1), poll(14), poll(200)], [RECEIPT_EVERY / 2, LONG_POLL, LONG_POLL]);
     }

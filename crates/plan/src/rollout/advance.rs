@@ -1,32 +1,34 @@
-//! The steward's side: whose turn it is, and when a leg is done or has failed.
+//! The leader's side: whose turn it is, and when a phase is done or has failed.
 //!
-//! All follows from the roster and one look at the nodes, so any controller can carry on at any point.
+//! All follows from the membership and one look at the nodes, so any controller can carry on at any point.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use evenkeel_config::Component;
-
-use super::{Backup, Effect, Rollout, Stage, State, Turn, legs::Part};
-use crate::{
-    assets::Program,
-    diagnose::Diagnosis,
-    post::Tenure,
-    roster::{Maintenance, Member, Phase, Role, Roster},
-    status::{Status, TRIAL_LIMIT},
+use evenkeel_api::{
+    assets::Binary,
+    diagnosis::Diagnosis,
+    etcd::EtcdMemberState,
+    membership::{Maintenance, Member, Membership, Phase, Role},
+    rollout::{
+        Backup, Part, Rollout, State,
+        progress::{Effect, Stage, Turn},
+    },
+    status::{CONFIRM_TIMEOUT, Status},
 };
+use evenkeel_config::Component;
 
 /// A node that is silent for this long is passed over, and catches up later.
 const AWAY_AFTER: Duration = Duration::from_secs(15);
 /// The first node to try a change may have been silenced by it. By then it would have gone back by itself.
-const LOST_AFTER: Duration = TRIAL_LIMIT.saturating_add(Duration::from_secs(60));
+const LOST_AFTER: Duration = CONFIRM_TIMEOUT.saturating_add(Duration::from_secs(60));
 /// etcd takes 128 writes in one transaction, and one round can end this many turns and begin as many.
 const MOST_AT_ONCE: usize = 40;
 pub const WAY_OUT: &str = "remove the cause on that node, with `evenkeel up -c` if it is in its Node document, and run \
     `evenkeel rollout resume`; or apply a corrected config; or go back with `evenkeel etcd restore` and the backup that `evenkeel rollout status` names";
 
-/// What a node said just now, after the roster was read.
+/// What a node said just now, after the membership was read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sighting {
+pub struct ObservedNode {
     /// Absent: it answers.
     pub silence: Option<Duration>,
     /// Whether they are healthy, and about to stay so.
@@ -35,7 +37,7 @@ pub struct Sighting {
 }
 
 /// By node ID.
-pub type Sightings = BTreeMap<String, Sighting>;
+pub type ObservedNodes = BTreeMap<String, ObservedNode>;
 
 /// Work that must be done before the rollout can go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +55,7 @@ enum Next {
     Rest,
 }
 
-impl Sighting {
+impl ObservedNode {
     pub fn of(status: &Status) -> Self {
         let are_well = |is_meant: fn(Component) -> bool| {
             status.components.iter().filter(|it| is_meant(it.name)).all(|it| it.healthy && it.reason.is_none())
@@ -73,62 +75,66 @@ impl Duty {
 }
 
 /// Whether a rollout can move, or a node that is behind can catch up.
-pub fn has_work(roster: &Roster) -> bool {
-    let goal = roster.goal();
-    let is_due = |member: &Member| is_pending(member, roster) && member.course.ready(goal).is_some();
-    roster.members.values().any(|member| member.course.turn.is_some())
-        || match roster.rollout() {
+pub fn has_work(membership: &Membership) -> bool {
+    let goal = membership.goal();
+    let is_due = |member: &Member| is_pending(member, membership) && member.rollout_progress.ready(goal).is_some();
+    membership.members.values().any(|member| member.rollout_progress.turn.is_some())
+        || match membership.rollout() {
             Some(rollout) => rollout.state != State::Halted && !rollout.is_paused,
-            None => roster.members.values().any(is_due),
+            None => membership.members.values().any(is_due),
         }
 }
 
 /// The nodes of which `advance` needs a sighting.
-pub fn to_look_at(roster: &Roster) -> Vec<&Member> {
-    let goal = roster.goal();
-    let matters = |it: &&Member| it.role == Role::Controller || it.course.turn.is_some() || is_pending(it, roster);
-    let there = roster.members.values().filter(|it| !it.course.is_away || it.course.turn.is_some());
+pub fn to_look_at(membership: &Membership) -> Vec<&Member> {
+    let goal = membership.goal();
+    let matters =
+        |it: &&Member| it.role == Role::Controller || it.rollout_progress.turn.is_some() || is_pending(it, membership);
+    let there =
+        membership.members.values().filter(|it| !it.rollout_progress.is_away || it.rollout_progress.turn.is_some());
     let mut all: Vec<_> = there.filter(matters).collect();
-    all.sort_by_key(|it| (it.role != Role::Controller, it.course.turn.is_none(), it.course.ready(goal).is_some()));
-    all.truncate(roster.controllers().len() + MOST_AT_ONCE);
+    all.sort_by_key(|it| {
+        (it.role != Role::Controller, it.rollout_progress.turn.is_none(), it.rollout_progress.ready(goal).is_some())
+    });
+    all.truncate(membership.controllers().len() + MOST_AT_ONCE);
     all
 }
 
-/// Takes every step that needs no more than a change to the roster. `coordinator` is the steward's own ID.
-pub fn advance(roster: &mut Roster, seen: &Sightings, coordinator: &str) -> Option<Duty> {
+/// Takes every step that needs no more than a change to the membership. `coordinator` is the leader's own ID.
+pub fn advance(membership: &mut Membership, seen: &ObservedNodes, coordinator: &str) -> Option<Duty> {
     for (id, _) in seen.iter().filter(|(_, sighting)| sighting.silence >= Some(AWAY_AFTER)) {
-        roster.members.entry(id.clone()).and_modify(|member| member.course.is_away = true);
+        membership.members.entry(id.clone()).and_modify(|member| member.rollout_progress.is_away = true);
     }
-    if is_crossed(roster)
-        && let Some(leg) = roster.rollout_mut().and_then(|rollout| rollout.legs.get_mut(rollout.leg))
+    if is_irreversible(membership)
+        && let Some(phase) = membership.rollout_mut().and_then(|rollout| rollout.phases.get_mut(rollout.phase))
     {
-        leg.is_crossed = true;
+        phase.is_irreversible = true;
     }
-    heed_failure(roster, seen);
-    close_turns(roster);
+    heed_failure(membership, seen);
+    close_turns(membership);
     let (mut duty, mut waiting) = (None, None);
-    match next(roster, seen, coordinator) {
+    match next(membership, seen, coordinator) {
         Next::Open(turns) => {
             for (id, turn) in turns {
-                roster.members.entry(id).and_modify(|member| member.course.turn = Some(turn));
+                membership.members.entry(id).and_modify(|member| member.rollout_progress.turn = Some(turn));
             }
         }
         Next::Do(due) => duty = Some(due),
-        Next::Finish => finish_leg(roster),
+        Next::Finish => finish_phase(membership),
         Next::Wait(why) => waiting = Some(why),
         Next::Rest => {}
     }
-    if let Some(rollout) = roster.changes.rollout.as_mut() {
+    if let Some(rollout) = membership.changes.rollout.as_mut() {
         // What a duty's last try said stands until the duty is done.
-        let standing = rollout.waiting.take().filter(|said| duty.is_some_and(|duty| said.starts_with(duty.doing())));
-        rollout.waiting = standing.or(duty.map(|duty| duty.doing().into())).or(waiting);
+        let earlier = rollout.waiting.take().filter(|said| duty.is_some_and(|duty| said.starts_with(duty.doing())));
+        rollout.waiting = earlier.or(duty.map(|duty| duty.doing().into())).or(waiting);
     }
     duty
 }
 
 /// Records how a duty went, if the rollout with this ID is still the one. A backup gives its place.
-pub fn report_duty(roster: &mut Roster, id: &str, duty: Duty, outcome: Result<String, String>) {
-    let Some(rollout) = roster.rollout_mut().filter(|rollout| rollout.id == id) else { return };
+pub fn report_duty(membership: &mut Membership, id: &str, duty: Duty, outcome: Result<String, String>) {
+    let Some(rollout) = membership.rollout_mut().filter(|rollout| rollout.id == id) else { return };
     rollout.waiting = outcome.as_ref().err().map(|why| format!("{}: {why}", duty.doing()));
     match (duty, outcome) {
         (Duty::LayOut, Ok(_)) => rollout.is_laid_out = true,
@@ -138,27 +144,28 @@ pub fn report_duty(roster: &mut Roster, id: &str, duty: Duty, outcome: Result<St
     }
 }
 
-fn serving_controllers(roster: &Roster) -> impl Iterator<Item = &Member> + Clone {
-    roster.controllers().into_iter().filter(|member| member.phase.serves())
+fn serving_controllers(membership: &Membership) -> impl Iterator<Item = &Member> + Clone {
+    membership.controllers().into_iter().filter(|member| member.phase.serves())
 }
 
-/// Whether the present leg is past its point of no return.
-pub(super) fn is_crossed(roster: &Roster) -> bool {
-    let Some(leg) = roster.leg() else { return false };
-    let mut moved = serving_controllers(roster).map(|controller| controller.course.is_at(roster.goal()));
-    leg.is_crossed
-        || match leg.one_way {
-            Some(Program::Etcd) => moved.all(|has_moved| has_moved),
+/// Whether the present phase is past its point of no return.
+pub(super) fn is_irreversible(membership: &Membership) -> bool {
+    let Some(phase) = membership.phase() else { return false };
+    let mut moved =
+        serving_controllers(membership).map(|controller| controller.rollout_progress.is_at(membership.goal()));
+    phase.is_irreversible
+        || match phase.one_way {
+            Some(Binary::Etcd) => moved.all(|has_moved| has_moved),
             Some(_) => moved.any(|has_moved| has_moved),
             None => false,
         }
 }
 
-/// Whether the present leg cannot end without this node.
-fn is_indispensable(member: &Member, roster: &Roster) -> bool {
+/// Whether the present phase cannot end without this node.
+fn is_indispensable(member: &Member, membership: &Membership) -> bool {
     member.role == Role::Controller
         && member.phase.serves()
-        && roster.leg().is_some_and(|leg| leg.part.needs_every_controller())
+        && membership.phase().is_some_and(|phase| phase.part.needs_every_controller())
 }
 
 fn is_in_service(member: &Member) -> bool {
@@ -168,7 +175,7 @@ fn is_in_service(member: &Member) -> bool {
 /// Why it can take no turn now.
 pub(super) fn absence(member: &Member) -> Option<&'static str> {
     match member.phase {
-        _ if member.course.is_away => Some("is offline"),
+        _ if member.rollout_progress.is_away => Some("is offline"),
         _ if member.maintenance != Maintenance::Off => Some("is in maintenance"),
         Phase::Member => None,
         // Its API server and its etcd member are still in use.
@@ -179,159 +186,173 @@ pub(super) fn absence(member: &Member) -> Option<&'static str> {
 }
 
 /// It has yet to reach the goal, and can.
-fn is_pending(member: &Member, roster: &Roster) -> bool {
-    let goal = roster.goal();
-    !member.course.is_at(goal) && member.course.failure(goal).is_none() && absence(member).is_none()
+fn is_pending(member: &Member, membership: &Membership) -> bool {
+    let goal = membership.goal();
+    !member.rollout_progress.is_at(goal) && member.rollout_progress.failure(goal).is_none() && absence(member).is_none()
 }
 
-fn is_proven_on(role: Role, roster: &Roster) -> bool {
-    match roster.rollout().filter(|rollout| rollout.state != State::Returning) {
+fn is_proven_on(role: Role, membership: &Membership) -> bool {
+    match membership.rollout().filter(|rollout| rollout.state != State::Returning) {
         Some(rollout) if role == Role::Controller => rollout.is_proven_on_controller,
         Some(rollout) => rollout.is_proven_on_worker,
         None => true,
     }
 }
 
-fn heed_failure(roster: &mut Roster, seen: &Sightings) {
-    let goal = roster.goal();
-    if roster.leg().is_none() || roster.rollout().is_none_or(|rollout| rollout.state != State::Running) {
+fn heed_failure(membership: &mut Membership, seen: &ObservedNodes) {
+    let goal = membership.goal();
+    if membership.phase().is_none() || membership.rollout().is_none_or(|rollout| rollout.state != State::Running) {
         return;
     }
     let failure = |member: &Member| {
-        let is_first = member.course.turn.is_some_and(|turn| turn.is_trial && turn.stage == Stage::Changing)
-            && !is_proven_on(member.role, roster)
-            && !is_indispensable(member, roster);
+        let is_first = member.rollout_progress.turn.is_some_and(|turn| turn.is_change && turn.stage == Stage::Changing)
+            && !is_proven_on(member.role, membership)
+            && !is_indispensable(member, membership);
         let is_lost = is_first && seen.get(&member.id).is_some_and(|sighting| sighting.silence >= Some(LOST_AFTER));
         let lost = is_lost.then(|| Diagnosis::new("it went silent while it was the first to try the change"));
-        let Diagnosis { message, details, hint } = member.course.failure(goal).cloned().or(lost)?;
+        let Diagnosis { message, details, hint } = member.rollout_progress.failure(goal).cloned().or(lost)?;
         Some(Diagnosis { message: format!("{}: {message}", member.identity.name), details, hint })
     };
-    let Some(failure) = roster.members.values().find_map(failure) else { return };
-    if !is_crossed(roster) {
+    let Some(failure) = membership.members.values().find_map(failure) else { return };
+    if !is_irreversible(membership) {
         // A node crosses before it says so. Whether there is a way back is known once its turn has an outcome.
         let is_crossing = |member: &Member| {
-            member.course.failure(goal).is_none()
-                && member.course.turn.is_some_and(|turn| turn.one_way.is_some() && !turn.is_void(goal))
+            member.rollout_progress.failure(goal).is_none()
+                && member.rollout_progress.turn.is_some_and(|turn| turn.one_way.is_some() && !turn.is_void(goal))
         };
-        if !roster.members.values().any(is_crossing) {
-            turn_back(roster, failure);
+        if !membership.members.values().any(is_crossing) {
+            turn_back(membership, failure);
         }
         return;
     }
-    if let Some(rollout) = roster.rollout_mut() {
+    if let Some(rollout) = membership.rollout_mut() {
         (rollout.state, rollout.failure) = (State::Halted, Some(failure.hint(WAY_OUT)));
     }
 }
 
-pub(super) fn turn_back(roster: &mut Roster, why: Diagnosis) {
-    roster.changes.attempt += 1;
-    if let Some(rollout) = roster.rollout_mut() {
+pub(super) fn turn_back(membership: &mut Membership, why: Diagnosis) {
+    membership.changes.attempt += 1;
+    if let Some(rollout) = membership.rollout_mut() {
         (rollout.state, rollout.failure, rollout.is_paused) = (State::Returning, Some(why), false);
     }
 }
 
-fn close_turns(roster: &mut Roster) {
-    let goal = roster.goal();
-    let holders: Vec<_> = roster.members.values().filter_map(|it| Some((it.clone(), it.course.turn?))).collect();
+fn close_turns(membership: &mut Membership) {
+    let goal = membership.goal();
+    let holders: Vec<_> =
+        membership.members.values().filter_map(|it| Some((it.clone(), it.rollout_progress.turn?))).collect();
     for (member, turn) in holders {
-        let is_through = member.course.report.through == Some(turn.id);
-        let can_be_left = !is_indispensable(&member, roster) && (!turn.is_trial || is_proven_on(member.role, roster));
+        let is_through = member.rollout_progress.report.through == Some(turn.id);
+        let can_be_left =
+            !is_indispensable(&member, membership) && (!turn.is_change || is_proven_on(member.role, membership));
         let ended = (turn.is_drained && is_in_service(&member)).then_some(Turn { stage: Stage::Uncordoning, ..turn });
         let next = match turn.stage {
             // Maintenance and leaving drain the node themselves, and it stays cordoned.
             Stage::Uncordoning => ended,
             Stage::Draining if turn.is_void(goal) || absence(&member).is_some() => ended,
             Stage::Draining if !is_in_service(&member) => Some(Turn { stage: Stage::Changing, ..turn }),
-            Stage::Changing if is_through || (member.course.is_away && can_be_left) => ended,
+            Stage::Changing if is_through || (member.rollout_progress.is_away && can_be_left) => ended,
             Stage::Draining | Stage::Changing => Some(turn),
         };
-        let has_passed = is_through && turn.is_trial && !turn.is_void(goal) && member.course.is_at(goal);
-        if let Some(rollout) = roster.rollout_mut().filter(|_| has_passed && member.course.failure(goal).is_none()) {
+        let has_passed = is_through && turn.is_change && !turn.is_void(goal) && member.rollout_progress.is_at(goal);
+        if let Some(rollout) =
+            membership.rollout_mut().filter(|_| has_passed && member.rollout_progress.failure(goal).is_none())
+        {
             rollout.is_proven_on_controller |= member.role == Role::Controller;
             rollout.is_proven_on_worker |= member.role == Role::Worker;
         }
-        if let Some(member) = roster.members.get_mut(&member.id).filter(|_| next != Some(turn)) {
-            member.course.turn = next;
+        if let Some(member) = membership.members.get_mut(&member.id).filter(|_| next != Some(turn)) {
+            member.rollout_progress.turn = next;
             member.waiting.take_if(|_| turn.stage == Stage::Draining);
         }
     }
 }
 
-fn next(roster: &Roster, seen: &Sightings, coordinator: &str) -> Next {
-    let (goal, rollout) = (roster.goal(), roster.rollout());
-    let pending: Vec<_> = roster.members.values().filter(|member| is_pending(member, roster)).collect();
-    let unready = pending.iter().find(|member| member.course.ready(goal).is_none());
+fn next(membership: &Membership, seen: &ObservedNodes, coordinator: &str) -> Next {
+    let (goal, rollout) = (membership.goal(), membership.rollout());
+    let pending: Vec<_> = membership.members.values().filter(|member| is_pending(member, membership)).collect();
+    let unready = pending.iter().find(|member| member.rollout_progress.ready(goal).is_none());
     let unready = unready.map(|member| Next::Wait(format!("{} is fetching the generation", member.identity.name)));
     match rollout {
         Some(rollout) if rollout.is_paused || rollout.state == State::Halted => return Next::Rest,
         Some(rollout) if rollout.state == State::Running => {
-            if let Some(next) = preparation(rollout, roster, unready) {
+            if let Some(next) = preparation(rollout, membership, unready) {
                 return next;
             }
         }
         _ => {}
     }
     let (controllers, workers): (Vec<_>, Vec<_>) = pending.iter().partition(|it| it.role == Role::Controller);
-    let has_turn = |role| roster.members.values().any(|it| it.role == role && it.course.turn.is_some());
+    let has_turn = |role| membership.members.values().any(|it| it.role == role && it.rollout_progress.turn.is_some());
     let of_controllers = match has_turn(Role::Controller) {
         true => Some(Next::Rest),
-        false => next_controller(controllers, roster, seen, coordinator),
+        false => next_controller(controllers, membership, seen, coordinator),
     };
     match of_controllers {
         Some(Next::Open(turns)) => Next::Open(turns),
         // Outside a rollout, a controller that cannot catch up holds up no worker.
         Some(next) if rollout.is_some() => next,
-        _ if !workers.is_empty() || has_turn(Role::Worker) => Next::Open(next_workers(&workers, roster, seen)),
-        _ if rollout.is_some() => unfinished(roster, seen).map_or(Next::Finish, Next::Wait),
+        _ if !workers.is_empty() || has_turn(Role::Worker) => Next::Open(next_workers(&workers, membership, seen)),
+        _ if rollout.is_some() => unfinished(membership, seen).map_or(Next::Finish, Next::Wait),
         _ => Next::Rest,
     }
 }
 
-/// What comes before the first node of a leg.
-fn preparation(rollout: &Rollout, roster: &Roster, unready: Option<Next>) -> Option<Next> {
+/// What comes before the first node of a phase.
+fn preparation(rollout: &Rollout, membership: &Membership, unready: Option<Next>) -> Option<Next> {
     if !rollout.is_laid_out {
         return Some(Next::Do(Duty::LayOut));
     }
-    let needed = roster.members.values().filter(|it| is_indispensable(it, roster) && !it.course.is_at(roster.goal()));
+    let needed = membership
+        .members
+        .values()
+        .filter(|it| is_indispensable(it, membership) && !it.rollout_progress.is_at(membership.goal()));
     let missing = needed.filter_map(|member| Some((&member.identity.name, absence(member)?))).next();
     let missing = missing.map(|(name, why)| Next::Wait(format!("{name} {why}, and this phase needs every controller")));
-    let rewrites = rollout.present().is_some_and(|leg| leg.part == Part::DropKey) && !rollout.is_rewritten;
+    let rewrites = rollout.present().is_some_and(|phase| phase.part == Part::DropKey) && !rollout.is_rewritten;
     let duty = (rollout.backup == Backup::Due).then_some(Duty::BackUp).or(rewrites.then_some(Duty::Rewrite));
     missing.or(unready).or(duty.map(Next::Do))
 }
 
-/// A controller's sighting, with what the roster knows of its etcd members.
-fn health(member: &Member, seen: &Sightings) -> Sighting {
+/// A controller's sighting, with what the membership knows of its etcd members.
+fn health(member: &Member, seen: &ObservedNodes) -> ObservedNode {
     let sighting = seen.get(&member.id).copied().unwrap_or_default();
-    let votes = member.posts.values().all(|post| matches!(post.tenure, Tenure::Voting { .. } | Tenure::Retired));
-    Sighting { etcd: sighting.etcd && votes && member.phase == Phase::Member, ..sighting }
+    let votes = member.etcd_members.values().all(|etcd_member| {
+        matches!(etcd_member.member_state, EtcdMemberState::Voting { .. } | EtcdMemberState::Retired)
+    });
+    ObservedNode { etcd: sighting.etcd && votes && member.phase == Phase::Member, ..sighting }
 }
 
-fn answers(member: &Member, seen: &Sightings) -> bool {
+fn answers(member: &Member, seen: &ObservedNodes) -> bool {
     seen.get(&member.id).is_some_and(|sighting| sighting.silence.is_none())
 }
 
 /// Absent: no controller is pending.
-fn next_controller(mut pending: Vec<&Member>, roster: &Roster, seen: &Sightings, coordinator: &str) -> Option<Next> {
+fn next_controller(
+    mut pending: Vec<&Member>,
+    membership: &Membership,
+    seen: &ObservedNodes,
+    coordinator: &str,
+) -> Option<Next> {
     // One that is down already costs nothing. The coordinator is last, so that it is there to judge the first.
     pending.sort_by_key(|member| {
-        let Sighting { etcd, api, .. } = health(member, seen);
+        let ObservedNode { etcd, api, .. } = health(member, seen);
         (etcd, api, member.id == coordinator, std::cmp::Reverse(member.admitted_at))
     });
-    let verdicts: Vec<_> = pending.into_iter().map(|member| controller_turn(member, roster, seen)).collect();
+    let verdicts: Vec<_> = pending.into_iter().map(|member| controller_turn(member, membership, seen)).collect();
     match verdicts.iter().flatten().next() {
         Some(turn) => Some(Next::Open(vec![turn.clone()])),
         None => verdicts.into_iter().find_map(Result::err).map(Next::Wait),
     }
 }
 
-fn controller_turn(member: &Member, roster: &Roster, seen: &Sightings) -> Result<(String, Turn), String> {
-    let (goal, name, own) = (roster.goal(), &member.identity.name, health(member, seen));
-    let ready = member.course.ready(goal).filter(|_| answers(member, seen));
+fn controller_turn(member: &Member, membership: &Membership, seen: &ObservedNodes) -> Result<(String, Turn), String> {
+    let (goal, name, own) = (membership.goal(), &member.identity.name, health(member, seen));
+    let ready = member.rollout_progress.ready(goal).filter(|_| answers(member, seen));
     let effect = ready.ok_or_else(|| format!("waiting for {name}"))?.effect;
     let Effect { restarts_etcd, restarts_api, .. } = effect.unwrap_or_default();
     // A joiner may be promoted at any moment, and one that departs may still be a voter.
-    let others: Vec<_> = roster.controllers().into_iter().filter(|other| other.id != member.id).collect();
+    let others: Vec<_> = membership.controllers().into_iter().filter(|other| other.id != member.id).collect();
     let unsound: Vec<_> = others.iter().filter(|other| !health(other, seen).etcd).collect();
     let keeps_quorum = (others.len() - unsound.len()) * 2 > others.len() + 1;
     if let Some(other) = unsound.first().filter(|_| restarts_etcd && seen[&member.id].etcd && !keeps_quorum) {
@@ -341,63 +362,66 @@ fn controller_turn(member: &Member, roster: &Roster, seen: &Sightings) -> Result
     if restarts_api && own.api && !others.is_empty() && !others.iter().any(|other| health(other, seen).api) {
         return Err(format!("the API server on {name} cannot restart while no other is healthy"));
     }
-    let is_last = serving_controllers(roster).all(|other| other.id == member.id || other.course.is_at(goal));
-    let one_way = roster.leg().and_then(|leg| leg.one_way).filter(|program| *program != Program::Etcd || is_last);
-    Ok((member.id.clone(), Turn { one_way, ..turn(member, effect, roster) }))
+    let is_last =
+        serving_controllers(membership).all(|other| other.id == member.id || other.rollout_progress.is_at(goal));
+    let one_way =
+        membership.phase().and_then(|phase| phase.one_way).filter(|binary| *binary != Binary::Etcd || is_last);
+    Ok((member.id.clone(), Turn { one_way, ..turn(member, effect, membership) }))
 }
 
-fn next_workers(pending: &[&Member], roster: &Roster, seen: &Sightings) -> Vec<(String, Turn)> {
-    let workers = || roster.members.values().filter(|member| member.role == Role::Worker);
-    let batch = match roster.rollout().and_then(|rollout| rollout.manner.batch) {
-        _ if !is_proven_on(Role::Worker, roster) => 1,
+fn next_workers(pending: &[&Member], membership: &Membership, seen: &ObservedNodes) -> Vec<(String, Turn)> {
+    let workers = || membership.members.values().filter(|member| member.role == Role::Worker);
+    let batch = match membership.rollout().and_then(|rollout| rollout.options.batch) {
+        _ if !is_proven_on(Role::Worker, membership) => 1,
         Some(batch) => usize::from(batch).max(1),
         None => workers().count().div_ceil(5),
     };
-    let open: Vec<_> = workers().filter_map(|worker| worker.course.turn).collect();
-    let mut trials = open.iter().filter(|turn| turn.is_trial).count();
-    let free = pending.iter().filter(|worker| worker.course.turn.is_none() && answers(worker, seen));
+    let open: Vec<_> = workers().filter_map(|worker| worker.rollout_progress.turn).collect();
+    let mut trials = open.iter().filter(|turn| turn.is_change).count();
+    let free = pending.iter().filter(|worker| worker.rollout_progress.turn.is_none() && answers(worker, seen));
     let turns = free.filter_map(|worker| {
-        let effect = worker.course.ready(roster.goal())?.effect;
+        let effect = worker.rollout_progress.ready(membership.goal())?.effect;
         trials += usize::from(effect.is_some());
-        (effect.is_none() || trials <= batch).then(|| (worker.id.clone(), turn(worker, effect, roster)))
+        (effect.is_none() || trials <= batch).then(|| (worker.id.clone(), turn(worker, effect, membership)))
     });
     turns.take(MOST_AT_ONCE.saturating_sub(open.len())).collect()
 }
 
-fn turn(member: &Member, effect: Option<Effect>, roster: &Roster) -> Turn {
-    let goal = roster.goal();
+fn turn(member: &Member, effect: Option<Effect>, membership: &Membership) -> Turn {
+    let goal = membership.goal();
     // The pods of a node that is alone have nowhere to go.
-    let drains = roster.members.len() > 1 && roster.rollout().is_none_or(|rollout| !rollout.manner.skips_drains);
+    let drains =
+        membership.members.len() > 1 && membership.rollout().is_none_or(|rollout| !rollout.options.skips_drains);
     let is_drained = drains && is_in_service(member) && effect.is_some_and(|effect| effect.needs_drain);
     Turn {
-        id: roster.revision,
+        id: membership.revision,
         generation: goal.generation,
         attempt: goal.attempt,
         stage: if is_drained { Stage::Draining } else { Stage::Changing },
         is_drained,
-        is_trial: effect.is_some(),
+        is_change: effect.is_some(),
         one_way: None,
     }
 }
 
-/// Why a leg in which no node is pending is not done all the same.
-fn unfinished(roster: &Roster, seen: &Sightings) -> Option<String> {
-    roster.leg()?;
+/// Why a phase in which no node is pending is not done all the same.
+fn unfinished(membership: &Membership, seen: &ObservedNodes) -> Option<String> {
+    membership.phase()?;
     let is_unwell = |member: &&Member| !seen.get(&member.id).is_some_and(|sighting| sighting.etcd && sighting.api);
-    let unwell = serving_controllers(roster).filter(|member| is_indispensable(member, roster)).find(is_unwell);
-    let is_tried = serving_controllers(roster).any(|member| member.course.is_at(roster.goal()));
+    let unwell = serving_controllers(membership).filter(|member| is_indispensable(member, membership)).find(is_unwell);
+    let is_tried = serving_controllers(membership).any(|member| member.rollout_progress.is_at(membership.goal()));
     (unwell.map(|member| format!("waiting for etcd and the API server on {}", member.identity.name)))
         .or_else(|| (!is_tried).then(|| "no controller is in service to try the change".into()))
 }
 
-fn finish_leg(roster: &mut Roster) {
-    let settled = roster.goal().generation;
-    let Some(rollout) = roster.rollout_mut() else { return };
+fn finish_phase(membership: &mut Membership) {
+    let settled = membership.goal().generation;
+    let Some(rollout) = membership.rollout_mut() else { return };
     (rollout.is_proven_on_controller, rollout.is_proven_on_worker) = (false, false);
     match rollout.state {
         State::Returning => rollout.state = State::RolledBack,
-        _ if rollout.leg + 1 < rollout.legs.len() => rollout.leg += 1,
+        _ if rollout.phase + 1 < rollout.phases.len() => rollout.phase += 1,
         _ => rollout.state = State::Done,
     }
-    roster.generation = settled;
+    membership.generation = settled;
 }

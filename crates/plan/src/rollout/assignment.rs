@@ -1,43 +1,17 @@
 //! What one node is given of a generation.
 
-use std::collections::BTreeMap;
-
-use evenkeel_config::{Cluster, Config, Node, Origins};
-use evenkeel_pki::{Authority, Secrets};
-use serde::{Deserialize, Serialize};
-
-use super::Keys;
-use crate::{
-    admission::{assets_for, components_for, config_for, trusted_by},
-    assets::{AssetRequest, AssetSet, Source},
+use evenkeel_api::{
+    assets::Source,
+    membership::{Member, Role},
     node_api::{Code, Refusal},
-    node_state,
+    node_state::generations,
     record::generations::Spec,
-    roster::{Member, Role},
+    rollout::messages::{Assignment, AssignmentRequest},
 };
+use evenkeel_config::{Cluster, Config, Node, Origins};
+use evenkeel_pki::Secrets;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ask {
-    pub generation: u64,
-    /// The generation whose Node document the caller has.
-    pub since: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Assignment {
-    pub generation: u64,
-    pub config: Config,
-    /// Which of the config's Node documents is the caller's. Absent: it keeps the one that it has.
-    pub document: Option<usize>,
-    pub origins: Origins,
-    pub request: AssetRequest,
-    pub assets: AssetSet,
-    /// The programs that it will run when the whole rollout is done.
-    pub further: AssetSet,
-    pub keys: Option<Keys>,
-    pub trust: BTreeMap<Authority, String>,
-}
+use crate::membership::admission::{assets_for, components_for, config_for, trusted_by};
 
 /// A config that is put together from several, with where each line was written.
 pub struct Documents {
@@ -68,7 +42,7 @@ impl Documents {
 /// `destination` is the rollout's last generation.
 pub fn assign(
     member: &Member,
-    ask: Ask,
+    ask: AssignmentRequest,
     spec: &Spec,
     destination: &Spec,
     secrets: &Secrets,
@@ -83,9 +57,9 @@ pub fn assign(
         let node = Node { components: components_for(role, &node.components), ..node.clone() };
         documents.push(node, &spec.origins, Some(was))
     });
-    let programs = |spec: &Spec| {
+    let binaries = |spec: &Spec| {
         let set = spec.assets.as_ref().map(|set| assets_for(role, set));
-        set.ok_or_else(|| Code::Unavailable.because("the cluster has no programs yet"))
+        set.ok_or_else(|| Code::Unavailable.because("the cluster has no binaries yet"))
     };
     let trust = || {
         let mut secrets = secrets.clone();
@@ -96,13 +70,13 @@ pub fn assign(
         generation: ask.generation,
         request: match role {
             Role::Controller => spec.request.clone(),
-            Role::Worker => node_state::request(&documents.config, Source::Cluster),
+            Role::Worker => generations::request(&documents.config, Source::Cluster),
         },
         config: documents.config,
         document,
         origins: documents.origins,
-        assets: programs(spec)?,
-        further: programs(destination)?,
+        assets: binaries(spec)?,
+        further: binaries(destination)?,
         keys: spec.keys.clone().filter(|_| role == Role::Controller),
         trust: trust().map_err(|error: evenkeel_pki::Error| Code::Unavailable.because(error.to_string()))?,
     })

@@ -2,12 +2,13 @@
 
 use std::fmt::{self, Write};
 
-use super::{legs::Leg, proposal::Preview};
-use crate::difference::Difference;
+use evenkeel_api::rollout::RolloutPhase;
 
-pub fn phase_lines(phases: &[Leg]) -> Vec<String> {
-    let line = |(phase, number): (&Leg, usize)| match phase.point_of_no_return() {
-        Some(_) if phase.is_crossed => format!("{number}. {}: past its point of no return", phase.part),
+use super::{diff::Difference, proposal::Preview};
+
+pub fn phase_lines(phases: &[RolloutPhase]) -> Vec<String> {
+    let line = |(phase, number): (&RolloutPhase, usize)| match phase.point_of_no_return() {
+        Some(_) if phase.is_irreversible => format!("{number}. {}: past its point of no return", phase.part),
         Some(when) => format!("{number}. {}: point of no return {when}", phase.part),
         None => format!("{number}. {}", phase.part),
     };
@@ -58,7 +59,7 @@ impl Preview {
             }
         };
         section("config", &self.config);
-        section("programs", &self.programs);
+        section("programs", &self.binaries);
         let each =
             self.nodes.iter().flat_map(|(name, it)| actions(it).into_iter().map(move |action| (action, &**name)));
         let by_nodes = group(group(each).into_iter().map(|(action, names)| (names, action)));

@@ -2,28 +2,28 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use evenkeel_api::{
+    assets::{AssetRequest, AssetSet, Binary, Source},
+    diagnosis::Diagnosis,
+    membership::{Identity, Role},
+    record::generations::Spec,
+    rollout::{self, RolloutPhase, messages::Target},
+};
 use evenkeel_config::{Cluster, Config, Node, Origins, Problem, Version};
 use serde::{Deserialize, Serialize};
 
 use super::{
     assignment::Documents,
-    begin::Target,
-    legs::{self, Leg},
-    skew,
-};
-use crate::{
-    admission::{assets_for, components_for, config_for},
-    assets::{AssetRequest, AssetSet, Program, Source},
-    diagnose::Diagnosis,
-    difference::{
-        self, Difference, Secrecy, Side,
+    diff::{
+        self, Difference, Secrecy,
         summary::{self, Summary},
     },
-    identity::Identity,
-    node_state::changed_request,
-    record::generations::Spec,
-    refusals,
-    roster::Role,
+    generation::changed_request,
+    phases, refusals, skew,
+};
+use crate::{
+    components::render::preview::Side,
+    membership::admission::{assets_for, components_for, config_for},
 };
 
 /// What a change starts from.
@@ -34,15 +34,15 @@ pub struct Basis {
     /// Without the keys.
     pub spec: Spec,
     /// Controllers first.
-    pub nodes: Vec<Standpoint>,
+    pub nodes: Vec<NodeBasis>,
     /// The target of a rollout that has not ended.
     pub rolling: Option<u64>,
-    pub halted: Option<legs::Part>,
+    pub halted: Option<rollout::Part>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Standpoint {
+pub struct NodeBasis {
     #[serde(flatten)]
     pub identity: Identity,
     pub role: Role,
@@ -51,8 +51,8 @@ pub struct Standpoint {
     pub document: Option<Node>,
 }
 
-/// A target whose programs are not known yet.
-pub struct Sketch {
+/// A target whose binaries are not known yet.
+pub struct ProposedGeneration {
     pub config: Config,
     pub origins: Origins,
     pub given: BTreeSet<String>,
@@ -64,9 +64,10 @@ pub struct Preview {
     pub from: u64,
     /// Each starts with `@` for a document, `-`, `+`, `~` for a hidden value, or a space for the lines around those.
     pub config: Vec<String>,
-    pub programs: Vec<String>,
+    #[serde(rename = "programs")]
+    pub binaries: Vec<String>,
     /// There are none if nothing differs.
-    pub phases: Vec<Leg>,
+    pub phases: Vec<RolloutPhase>,
     /// By the node's name. Those on which nothing differs are left out.
     pub nodes: BTreeMap<String, Difference>,
     /// The nodes that could not be asked for their own documents.
@@ -80,18 +81,18 @@ fn find<'a>(config: &'a Config, name: &str) -> Option<(usize, &'a Node)> {
     config.nodes.iter().enumerate().find(|(_, node)| node.name.as_deref() == Some(name))
 }
 
-impl Standpoint {
+impl NodeBasis {
     /// What of a document this node is given, with its name.
-    fn share_of(&self, document: &Node) -> Node {
+    fn view_of(&self, document: &Node) -> Node {
         let name = Some(self.identity.name.clone());
         Node { name, components: components_for(self.role, &document.components), ..document.clone() }
     }
 }
 
 impl Basis {
-    fn document_of(&self, node: &Standpoint) -> Node {
+    fn document_of(&self, node: &NodeBasis) -> Node {
         let recorded = find(&self.spec.config, &node.identity.name).map(|(_, document)| document);
-        node.share_of(node.document.as_ref().or(recorded).unwrap_or(&Node::default()))
+        node.view_of(node.document.as_ref().or(recorded).unwrap_or(&Node::default()))
     }
 
     /// `stored` is the config of the node `own`, whose copies of the others' documents `up` may have outdated there.
@@ -105,7 +106,7 @@ impl Basis {
 
     /// Lays a file over the cluster's config. A node that it leaves out keeps its document, and one with no name is
     /// that of the node at its address, or else of `own`.
-    pub fn sketch(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> Sketch {
+    pub fn sketch(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> ProposedGeneration {
         let base = &self.spec;
         let mut documents = match has_cluster {
             true => Documents::new(file.cluster.clone(), origins),
@@ -124,16 +125,16 @@ impl Basis {
         for (index, (name, document)) in file.nodes.iter().map(named).enumerate() {
             let node = self.nodes.iter().find(|node| node.identity.name == name);
             let is_recorded = all.get(&name).is_some_and(|(recorded, ..)| *recorded == document);
-            if !is_recorded || node.is_some_and(|node| self.document_of(node) != node.share_of(&document)) {
+            if !is_recorded || node.is_some_and(|node| self.document_of(node) != node.view_of(&document)) {
                 given.insert(name.clone());
             }
             all.insert(name, (document, origins, index));
         }
         all.into_values().for_each(|(document, origins, was)| _ = documents.push(document, origins, Some(was)));
-        Sketch { config: documents.config, origins: documents.origins, given }
+        ProposedGeneration { config: documents.config, origins: documents.origins, given }
     }
 
-    /// Where the programs of `config` come from, and which they are if they are the cluster's own.
+    /// Where the binaries of `config` come from, and which they are if they are the cluster's own.
     pub fn request(&self, config: &Config, source: Option<Source>) -> (AssetRequest, Option<AssetSet>) {
         let now = &self.spec;
         let running = now.assets.as_ref().map(|assets| assets.kubernetes);
@@ -142,7 +143,7 @@ impl Basis {
     }
 
     /// The cluster's own, if the request differs only in tools and image archives, which must bring no upgrade.
-    pub fn programs_for(&self, request: &AssetRequest) -> Option<AssetSet> {
+    pub fn binaries_for(&self, request: &AssetRequest) -> Option<AssetSet> {
         let now = self.spec.assets.clone()?;
         let core = |request: &AssetRequest| AssetRequest {
             kubernetes: request.kubernetes.or(Some(now.kubernetes)),
@@ -152,13 +153,13 @@ impl Basis {
         (core(request) == core(&self.spec.request)).then_some(now)
     }
 
-    /// Why Kubernetes cannot go to this version. It needs no programs to say so.
+    /// Why Kubernetes cannot go to this version. It needs no binaries to say so.
     pub fn refuse_version(&self, version: Version) -> Option<Diagnosis> {
-        skew::step("Kubernetes", self.spec.assets.as_ref()?.version_of(Program::KubeApiserver)?, version)
+        skew::step("Kubernetes", self.spec.assets.as_ref()?.version_of(Binary::KubeApiserver)?, version)
     }
 
     /// What a live cluster cannot take from the config.
-    pub fn refusals(&self, sketch: &Sketch) -> Vec<Problem> {
+    pub fn refusals(&self, sketch: &ProposedGeneration) -> Vec<Problem> {
         let controllers = self.nodes.iter().filter(|node| node.role == Role::Controller).count();
         let mut problems =
             refusals::in_cluster(&self.spec.config.cluster, &sketch.config.cluster, self.nodes.len(), controllers);
@@ -196,17 +197,17 @@ impl Basis {
     }
 
     /// The node's config now, and after the change.
-    fn configs_of(&self, node: &Standpoint, sketch: &Sketch) -> [Config; 2] {
+    fn configs_of(&self, node: &NodeBasis, sketch: &ProposedGeneration) -> [Config; 2] {
         let (name, now) = (&node.identity.name, self.document_of(node));
         let given = find(&sketch.config, name).filter(|_| sketch.given.contains(name));
-        let next = given.map_or(now.clone(), |(_, document)| node.share_of(document));
+        let next = given.map_or(now.clone(), |(_, document)| node.view_of(document));
         [(&self.spec.config, now), (&sketch.config, next)]
             .map(|(config, document)| Config { cluster: config_for(node.role, &config.cluster), nodes: vec![document] })
     }
 
     /// The settings that the sketch adds, changes and removes. `worked` is the config that the cluster has settled on,
     /// if a rollout has halted with another.
-    pub fn summary(&self, sketch: &Sketch, worked: Option<&Cluster>) -> Summary {
+    pub fn summary(&self, sketch: &ProposedGeneration, worked: Option<&Cluster>) -> Summary {
         let old = self.as_it_runs(&sketch.given);
         let new = given_part(&sketch.config, &sketch.given);
         let mut summary = summary::of_configs(&old, &new, &sketch.origins);
@@ -223,7 +224,7 @@ impl Basis {
         summary
     }
 
-    pub fn target(&self, sketch: &Sketch, request: AssetRequest, assets: AssetSet) -> Target {
+    pub fn target(&self, sketch: &ProposedGeneration, request: AssetRequest, assets: AssetSet) -> Target {
         let members = self.nodes.iter().filter(|node| sketch.given.contains(&node.identity.name));
         Target {
             config: sketch.config.clone(),
@@ -237,7 +238,7 @@ impl Basis {
 
     pub fn preview(
         &self,
-        sketch: &Sketch,
+        sketch: &ProposedGeneration,
         target: &Target,
         worked: Option<&Cluster>,
         secrecy: Secrecy,
@@ -246,13 +247,13 @@ impl Basis {
         let mut nodes = BTreeMap::new();
         let mut summary = self.summary(sketch, worked);
         if let Some(old) = &base.assets {
-            summary.add_programs(old, &target.assets);
+            summary.add_binaries(old, &target.assets);
         }
         for node in &self.nodes {
             let [old, new] = self.configs_of(node, sketch);
             let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
             let (old, new) = (Side::alone(&old, was.as_ref()), Side::alone(&new, is.as_ref()));
-            let difference = difference::between(old, new, &node.identity, node.role, secrecy)?;
+            let difference = diff::between(old, new, &node.identity, node.role, secrecy)?;
             summary.add_restarts(&node.identity.name, difference.restarts.keys().copied());
             nodes.extend((difference != Difference::default()).then(|| (node.identity.name.clone(), difference)));
         }
@@ -263,15 +264,15 @@ impl Basis {
         let is_no_node = |name: &&String| self.nodes.iter().all(|node| node.identity.name != **name);
         Ok(Preview {
             from: self.generation,
-            config: difference::of_configs(
+            config: diff::of_configs(
                 &self.as_it_runs(&sketch.given),
                 &given_part(&target.config, &sketch.given),
                 secrecy,
             ),
-            programs: base.assets.iter().flat_map(|old| difference::of_programs(old, &target.assets)).collect(),
+            binaries: base.assets.iter().flat_map(|old| diff::of_binaries(old, &target.assets)).collect(),
             phases: match is_the_same {
                 true => Vec::new(),
-                false => legs::between(base, &target.after(base, next), next, self.halted),
+                false => phases::between(base, &target.after(base, next), next, self.halted),
             },
             nodes,
             unasked: unasked.map(|node| node.identity.name.clone()).collect(),

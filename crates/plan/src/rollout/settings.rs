@@ -3,11 +3,11 @@
 
 use std::path::{Path, PathBuf};
 
+use evenkeel_api::record::generations::Spec;
 use evenkeel_config::{Cluster, Component, Components, Config, Host, Node, StaticPod, manifest};
 use serde_json::{Value, json};
 
 use super::assignment::Documents;
-use crate::record::generations::Spec;
 
 /// Gives `spec`, which has the config of the base, the settings that `target` has for the components that have moved.
 /// `generation` is the phase's.

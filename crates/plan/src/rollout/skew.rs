@@ -1,20 +1,19 @@
 //! The versions that may follow each other, and run side by side.
 
-use evenkeel_config::Version;
-
-use crate::{
-    assets::{AssetSet, Program},
-    diagnose::Diagnosis,
+use evenkeel_api::{
+    assets::{AssetSet, Binary},
+    diagnosis::Diagnosis,
 };
+use evenkeel_config::Version;
 
 /// etcd's upgrade guide names this as the oldest release from which to go to 3.6.
 const ETCD_BEFORE_3_6: Version = Version::new(3, 5, 26);
 /// By Kubernetes' version skew policy: how many minor versions each may be behind the API server.
-const MAY_LAG: [(Program, u32); 4] = [
-    (Program::KubeControllerManager, 1),
-    (Program::KubeScheduler, 1),
-    (Program::Kubelet, KUBELET_MAY_LAG),
-    (Program::KubeProxy, KUBELET_MAY_LAG),
+const MAY_LAG: [(Binary, u32); 4] = [
+    (Binary::KubeControllerManager, 1),
+    (Binary::KubeScheduler, 1),
+    (Binary::Kubelet, KUBELET_MAY_LAG),
+    (Binary::KubeProxy, KUBELET_MAY_LAG),
 ];
 const KUBELET_MAY_LAG: u32 = 3;
 
@@ -24,19 +23,19 @@ pub fn refusals<'a>(
     new: &AssetSet,
     kubelets: impl Iterator<Item = (&'a str, Version)>,
 ) -> Vec<Diagnosis> {
-    let both = |program| old.version_of(program).zip(new.version_of(program));
-    let mut found = Vec::from_iter(both(Program::Etcd).and_then(|(from, to)| etcd_step(from, to)));
-    let Some((from, api)) = both(Program::KubeApiserver) else { return found };
+    let both = |binary| old.version_of(binary).zip(new.version_of(binary));
+    let mut found = Vec::from_iter(both(Binary::Etcd).and_then(|(from, to)| etcd_step(from, to)));
+    let Some((from, api)) = both(Binary::KubeApiserver) else { return found };
     if let Some(refusal) = step("Kubernetes", from, api) {
         found.push(refusal);
         return found;
     }
-    for (program, most) in MAY_LAG {
-        let Some((was, is)) = both(program) else { continue };
+    for (binary, most) in MAY_LAG {
+        let Some((was, is)) = both(binary) else { continue };
         // The old one goes on running until its own phase.
         let outside = [is, was].into_iter().find(|version| !lags_at_most(*version, api, most));
         found.extend(outside.map(|version| {
-            let name = program.name();
+            let name = binary.name();
             Diagnosis::new(format!("{name} {version} cannot run with the API server {api}"))
                 .hint(format!("it may be up to {most} minor versions older, and never newer"))
         }));

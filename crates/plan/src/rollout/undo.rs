@@ -1,12 +1,12 @@
 //! Where `rollout undo` returns to.
 
+use evenkeel_api::{
+    record::generations::Spec,
+    rollout::view::{GenerationInfo, GenerationState},
+};
 use evenkeel_config::{Config, Node};
 
-use super::{
-    proposal::{Basis, Sketch},
-    view::{GenerationInfo, GenerationState},
-};
-use crate::record::generations::Spec;
+use super::proposal::{Basis, ProposedGeneration};
 
 /// The newest generation of the last command that has had, or is having, an effect.
 pub fn last_command(history: &[GenerationInfo]) -> Option<&GenerationInfo> {
@@ -34,7 +34,7 @@ pub fn before_last_command(history: &[GenerationInfo]) -> Option<u64> {
 impl Basis {
     /// As `sketch`, for the earlier generation of that number. Only the nodes that have been given a document since
     /// then get one, so what `up` has changed on the others stays.
-    pub fn sketch_of_earlier(&self, number: u64, earlier: &Spec, own: &str) -> Sketch {
+    pub fn sketch_of_earlier(&self, number: u64, earlier: &Spec, own: &str) -> ProposedGeneration {
         let now = &self.spec;
         let is_last_command = now.made.as_ref().is_some_and(|made| made.from == Some(number));
         let mut config = Config { cluster: earlier.config.cluster.clone(), nodes: Vec::new() };

@@ -1,138 +1,70 @@
 //! A rollout and the generations, as the operator sees them.
 
-use evenkeel_config::Version;
-use serde::{Deserialize, Serialize};
-
-use super::{Backup, Goal, Stage, State, advance, legs::Leg};
-use crate::{
-    assets::Program,
-    diagnose::Diagnosis,
-    record::generations::{Made, Spec},
-    roster::{Member, Role, Roster},
+use evenkeel_api::{
+    assets::Binary,
+    diagnosis::Diagnosis,
+    membership::{Member, Membership, Role},
+    record::generations::Spec,
+    rollout::{
+        Backup, Goal, State,
+        progress::Stage,
+        view::{GenerationInfo, GenerationState, NodeProgress, NodeRolloutInfo, RolloutInfo, View},
+    },
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct View {
-    /// The newest generation that has passed on the whole cluster.
-    pub generation: u64,
-    /// The latest, which may have ended.
-    pub rollout: Option<RolloutInfo>,
-    pub nodes: Vec<NodeCourse>,
-}
+use super::advance;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RolloutInfo {
-    pub id: String,
-    pub from: u64,
-    pub to: u64,
-    pub state: State,
-    pub paused: bool,
-    pub phases: Vec<Leg>,
-    /// The index of the present one.
-    pub phase: usize,
-    pub backup: Option<String>,
-    pub waiting: Option<String>,
-    pub failure: Option<Diagnosis>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NodeCourse {
-    pub name: String,
-    pub role: Role,
-    pub generation: Option<u64>,
-    pub state: NodeProgress,
-    pub reason: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum NodeProgress {
-    Fetching,
-    Ready,
-    Draining,
-    Changing,
-    Uncordoning,
-    Done,
-    /// It catches up when it is back in service.
-    Skipped,
-    Failed,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct GenerationInfo {
-    pub number: u64,
-    pub state: GenerationState,
-    /// Absent for one that `up` made on a cluster of one node.
-    pub made: Option<Made>,
-    pub api_server: Option<Version>,
-    pub kubelet: Option<Version>,
-    pub etcd: Option<Version>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum GenerationState {
-    Current,
-    /// The cluster has run it, and can return to it.
-    Earlier,
-    Planned,
-    Abandoned,
-}
-
-crate::status::shown_in_lower_case!(NodeProgress, GenerationState);
-
-pub fn of(roster: &Roster) -> View {
-    let mut nodes: Vec<_> = roster.members.values().map(|member| course(member, roster.goal())).collect();
+pub fn of(membership: &Membership) -> View {
+    let mut nodes: Vec<_> =
+        membership.members.values().map(|member| rollout_progress(member, membership.goal())).collect();
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.name.clone()));
-    let rollout = roster.changes.rollout.as_ref().map(|rollout| RolloutInfo {
+    let rollout = membership.changes.rollout.as_ref().map(|rollout| RolloutInfo {
         id: rollout.id.clone(),
         from: rollout.from,
         to: rollout.target(),
         state: rollout.state,
         paused: rollout.is_paused && !rollout.state.has_ended(),
-        phases: rollout.legs.clone(),
-        phase: rollout.leg,
+        phases: rollout.phases.clone(),
+        phase: rollout.phase,
         backup: if let Backup::Made(place) = &rollout.backup { Some(place.clone()) } else { None },
         waiting: rollout.waiting.clone(),
         failure: rollout.failure.clone(),
     });
-    View { generation: roster.generation, rollout, nodes }
+    View { generation: membership.generation, rollout, nodes }
 }
 
-fn course(member: &Member, goal: Goal) -> NodeCourse {
-    let (course, absence) = (&member.course, advance::absence(member).map(|why| format!("it {why}")));
-    let (state, reason) = match (course.failure(goal), course.turn.map(|turn| turn.stage)) {
+fn rollout_progress(member: &Member, goal: Goal) -> NodeRolloutInfo {
+    let (rollout_progress, absence) =
+        (&member.rollout_progress, advance::absence(member).map(|why| format!("it {why}")));
+    let (state, reason) = match (rollout_progress.failure(goal), rollout_progress.turn.map(|turn| turn.stage)) {
         (Some(failure), _) => (NodeProgress::Failed, Some(failure.message.clone())),
         (_, Some(Stage::Draining)) => (NodeProgress::Draining, member.waiting.clone()),
         (_, Some(Stage::Changing)) => (NodeProgress::Changing, absence),
         (_, Some(Stage::Uncordoning)) => (NodeProgress::Uncordoning, member.waiting.clone()),
-        _ if course.is_at(goal) => (NodeProgress::Done, None),
+        _ if rollout_progress.is_at(goal) => (NodeProgress::Done, None),
         _ if absence.is_some() => (NodeProgress::Skipped, absence),
-        _ if course.ready(goal).is_some() => (NodeProgress::Ready, None),
+        _ if rollout_progress.ready(goal).is_some() => (NodeProgress::Ready, None),
         _ => (NodeProgress::Fetching, None),
     };
-    NodeCourse {
+    NodeRolloutInfo {
         name: member.identity.name.clone(),
         role: member.role,
-        generation: course.report.running,
+        generation: rollout_progress.report.running,
         state,
         reason,
     }
 }
 
 /// What `status` says of it.
-pub fn warnings(roster: &Roster) -> Vec<String> {
-    let goal = roster.goal();
-    if let Some(rollout) = roster.rollout() {
+pub fn warnings(membership: &Membership) -> Vec<String> {
+    let goal = membership.goal();
+    if let Some(rollout) = membership.rollout() {
         let (target, state) =
             (rollout.target(), if rollout.is_paused { "paused".into() } else { rollout.state.to_string() });
         return vec![format!("the rollout of generation {target} is {state}; see `evenkeel rollout status`")];
     }
-    let failed = roster.members.values().filter_map(|it| Some((&it.identity.name, it.course.failure(goal)?)));
+    let failed =
+        membership.members.values().filter_map(|it| Some((&it.identity.name, it.rollout_progress.failure(goal)?)));
     let warning = |(name, why): (&String, &Diagnosis)| {
         let generation = goal.generation;
         format!("{name} cannot take generation {generation}: {}; `evenkeel rollout resume` tries again", why.message)
@@ -141,21 +73,23 @@ pub fn warnings(roster: &Roster) -> Vec<String> {
 }
 
 /// `worked` has the generations that the cluster has settled on.
-pub fn generation(roster: &Roster, worked: &[u64], number: u64, spec: &Spec) -> GenerationInfo {
-    let going_on = roster.rollout().filter(|rollout| rollout.state != State::Returning);
+pub fn generation(membership: &Membership, worked: &[u64], number: u64, spec: &Spec) -> GenerationInfo {
+    let going_on = membership.rollout().filter(|rollout| rollout.state != State::Returning);
     let state = match number {
-        _ if number == roster.generation => GenerationState::Current,
+        _ if number == membership.generation => GenerationState::Current,
         _ if worked.contains(&number) => GenerationState::Earlier,
-        _ if going_on.is_some_and(|it| it.legs.iter().any(|leg| leg.generation == number)) => GenerationState::Planned,
+        _ if going_on.is_some_and(|it| it.phases.iter().any(|phase| phase.generation == number)) => {
+            GenerationState::Planned
+        }
         _ => GenerationState::Abandoned,
     };
-    let [api_server, kubelet, etcd] = [Program::KubeApiserver, Program::Kubelet, Program::Etcd]
-        .map(|program| spec.assets.as_ref()?.version_of(program));
+    let [api_server, kubelet, etcd] =
+        [Binary::KubeApiserver, Binary::Kubelet, Binary::Etcd].map(|binary| spec.assets.as_ref()?.version_of(binary));
     GenerationInfo { number, state, made: spec.made.clone(), api_server, kubelet, etcd }
 }
 
 /// What the coordinator's log says of a step.
-pub fn news(before: &Roster, after: &Roster) -> Vec<String> {
+pub fn news(before: &Membership, after: &Membership) -> Vec<String> {
     let (was, is) = (of(before), of(after));
     let mut news = Vec::new();
     if let Some((old, new)) = was.rollout.zip(is.rollout) {

@@ -2,16 +2,15 @@
 
 use std::net::SocketAddr;
 
+use evenkeel_api::{
+    membership::{Identity, Membership, Role},
+    node_api::{Change, Code, NodeRequest, Refusal, TokenOrder},
+};
 use evenkeel_config::{Cluster, Config, Secret, Sha256};
 use evenkeel_pki::NodeKey;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    identity::Identity,
-    node_api::{Change, Code, Refusal, TokenOrder, Wish},
-    roster::{Role, Roster},
-    tokens,
-};
+use crate::membership::tokens;
 
 /// Long enough to wait out a rollout that begins just after the token is made.
 const TOKEN_SECONDS: u64 = 3600;
@@ -56,13 +55,15 @@ impl Claim {
     }
 
     /// The removal of the node that this host was before it was wiped. The caller must have answered at its address.
-    pub fn predecessor(&self, roster: &Roster) -> Result<Option<Wish>, Refusal> {
+    pub fn predecessor(&self, membership: &Membership) -> Result<Option<NodeRequest>, Refusal> {
         let Identity { name, address } = &self.identity;
-        match roster.named(name) {
+        match membership.named(name) {
             Some(other) if other.identity.address != *address => Err(Code::Conflict
                 .because(format!("the cluster's {name} is at {}, and may be alive", other.identity.address))
                 .hint(format!("if it is gone, run `evenkeel node remove {name}` on a controller"))),
-            found => Ok(found.map(|_| Wish { node: name.clone(), id: None, change: Change::Leave { drain: false } })),
+            found => {
+                Ok(found.map(|_| NodeRequest { node: name.clone(), id: None, change: Change::Leave { drain: false } }))
+            }
         }
     }
 
@@ -73,8 +74,8 @@ impl Claim {
 }
 
 /// Puts a new token in the place of the host's last one.
-pub fn issue(roster: &mut Roster, claim: &Claim, hash: Sha256, now: i64) -> Result<(), Refusal> {
+pub fn issue(membership: &mut Membership, claim: &Claim, hash: Sha256, now: i64) -> Result<(), Refusal> {
     let (id, order) = (claim.token_id(), TokenOrder { role: claim.role, ttl_seconds: TOKEN_SECONDS, uses: Some(1) });
-    roster.tokens.remove(&id);
-    tokens::create(roster, &order, &id, hash, now)
+    membership.tokens.remove(&id);
+    tokens::create(membership, &order, &id, hash, now)
 }

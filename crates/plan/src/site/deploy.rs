@@ -4,22 +4,21 @@
 
 use std::collections::BTreeSet;
 
+use evenkeel_api::{
+    assets::Source,
+    diagnosis::Diagnosis,
+    membership::{Identity, Maintenance, Role},
+    node_api::NodeInfo,
+    node_state::{NodeState, cluster_view::JoinState},
+    status::Status,
+};
 use evenkeel_config::{Config, Node};
 use serde::{Deserialize, Serialize};
 
 use super::Host;
 use crate::{
-    assets::Source,
-    diagnose::Diagnosis,
-    difference::summary::Summary,
-    identity::Identity,
-    joining::clock_skew,
-    node_api::NodeInfo,
-    node_state::NodeState,
-    rollout::proposal::Basis,
-    roster::{Maintenance, Role},
-    standing::Standing,
-    status::Status,
+    membership::join::clock_skew,
+    rollout::{diff::summary::Summary, proposal::Basis},
 };
 
 /// What a host is, before anything is changed.
@@ -27,14 +26,14 @@ use crate::{
 pub struct Survey {
     /// What it is, or would be.
     pub identity: Identity,
-    pub node: Option<Found>,
+    pub node: Option<FoundNode>,
     /// Its clock, in Unix seconds.
     pub clock: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Found {
+pub struct FoundNode {
     pub cluster_id: String,
     pub role: Role,
     pub stage: Stage,
@@ -46,21 +45,24 @@ pub struct Found {
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
     /// It has never passed its verification, so nobody can have joined it.
-    Founding,
+    #[serde(rename = "founding")]
+    Bootstrapping,
     Joining,
     Member,
     Removed,
 }
 
-impl Found {
+impl FoundNode {
     /// Absent: its join was undone, and the next one wipes it.
     pub fn of(node: &NodeState, status: Option<&Status>) -> Option<Self> {
-        let stage = match node.standing {
-            Standing::Undone { .. } => return None,
-            Standing::Removed | Standing::Duplicate { .. } => Stage::Removed,
-            Standing::Joining { .. } | Standing::GivingUp { .. } => Stage::Joining,
-            Standing::Member if node.inherited.is_none() && node.last_good.is_none() => Stage::Founding,
-            Standing::Member => Stage::Member,
+        let stage = match node.cluster.join_state {
+            JoinState::Undone { .. } => return None,
+            JoinState::Removed | JoinState::Duplicate { .. } => Stage::Removed,
+            JoinState::Joining { .. } | JoinState::GivingUp { .. } => Stage::Joining,
+            JoinState::Member if node.cluster.inherited.is_none() && node.generations.last_good.is_none() => {
+                Stage::Bootstrapping
+            }
+            JoinState::Member => Stage::Member,
         };
         let is_healthy = status.map(|status| status.healthy);
         Some(Self { cluster_id: node.cluster_id.clone(), role: node.role, stage, is_healthy })
@@ -97,12 +99,12 @@ pub struct Comparison {
 /// The host through which the work is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lead {
-    Founder(usize),
+    FirstController(usize),
     Controller(usize),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum DeployStep {
     Found,
     /// Only a node whose host is known to be wiped is not drained: one that merely does not answer may have pods.
     Remove {
@@ -127,9 +129,9 @@ const WIPE: &str = "run `evenkeel leave` and `evenkeel reset` on it";
 pub fn lead(hosts: &[Host], surveys: &[Survey], clock_offsets: &[i64]) -> Result<Lead, Obstacles> {
     let nodes = || surveys.iter().enumerate().filter_map(|(index, survey)| Some((index, survey.node.as_ref()?)));
     let controllers = nodes().filter(|(_, node)| node.role == Role::Controller);
-    let leads = controllers.filter(|(_, node)| matches!(node.stage, Stage::Founding | Stage::Member));
+    let leads = controllers.filter(|(_, node)| matches!(node.stage, Stage::Bootstrapping | Stage::Member));
     let best = leads.min_by_key(|(_, node)| {
-        (node.stage == Stage::Founding, node.is_healthy != Some(true), node.is_healthy.is_none())
+        (node.stage == Stage::Bootstrapping, node.is_healthy != Some(true), node.is_healthy.is_none())
     });
     let leader = best.map_or(0, |(index, _)| index);
     let mut obstacles = Obstacles::new();
@@ -167,14 +169,14 @@ pub fn lead(hosts: &[Host], surveys: &[Survey], clock_offsets: &[i64]) -> Result
     match best {
         _ if !obstacles.is_empty() => Err(obstacles),
         Some((index, node)) if node.stage == Stage::Member => Ok(Lead::Controller(index)),
-        _ => Ok(Lead::Founder(leader)),
+        _ => Ok(Lead::FirstController(leader)),
     }
 }
 
-pub fn to_found(surveys: &[Survey], founder: usize) -> Vec<Step> {
-    let others: Vec<_> = (0..surveys.len()).filter(|index| *index != founder).collect();
-    let join = (!others.is_empty()).then_some(Step::Join(others));
-    [Step::Found].into_iter().chain(join).chain([Step::Verify(Vec::new())]).collect()
+pub fn to_bootstrap(surveys: &[Survey], first_controller: usize) -> Vec<DeployStep> {
+    let others: Vec<_> = (0..surveys.len()).filter(|index| *index != first_controller).collect();
+    let join = (!others.is_empty()).then_some(DeployStep::Join(others));
+    [DeployStep::Found].into_iter().chain(join).chain([DeployStep::Verify(Vec::new())]).collect()
 }
 
 /// The nodes that the site does not list.
@@ -194,7 +196,7 @@ pub fn goes_first(node: &NodeInfo, members: &[String], site: &Config, prunes: bo
 }
 
 /// There are none if the cluster is as the site says, and healthy.
-pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Result<Vec<Step>, Obstacles> {
+pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Result<Vec<DeployStep>, Obstacles> {
     let (mut obstacles, mut wiped) = (Obstacles::new(), Vec::new());
     let (mut unfinished, mut new, mut unwell) = (Vec::new(), Vec::new(), Vec::new());
     for (index, survey) in surveys.iter().enumerate() {
@@ -227,7 +229,7 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
         return Err(obstacles);
     }
     let pruned = if prunes { unlisted(surveys, cluster) } else { Vec::new() };
-    let remove = |drain| move |node: &&NodeInfo| Step::Remove { name: node.identity.name.clone(), drain };
+    let remove = |drain| move |node: &&NodeInfo| DeployStep::Remove { name: node.identity.name.clone(), drain };
     let forgets = prunes && (cluster.has_leftovers || !pruned.is_empty());
     // A dead node holds up rollouts and joins. A living one may have to hand its work to a new one.
     let (living, dead): (Vec<_>, Vec<_>) = pruned.into_iter().partition(|node| node.answers);
@@ -235,33 +237,38 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
     let has_changes = cluster.changes.is_some() || cluster.is_rolling;
     // A join waits for a rollout's end. With `prunes`, applying also forgets the dead, whose addresses may be in use
     // again.
-    steps.extend((!unfinished.is_empty() && !cluster.is_rolling).then(|| Step::Join(std::mem::take(&mut unfinished))));
-    steps.extend(has_changes.then_some(Step::Apply));
+    steps.extend(
+        (!unfinished.is_empty() && !cluster.is_rolling).then(|| DeployStep::Join(std::mem::take(&mut unfinished))),
+    );
+    steps.extend(has_changes.then_some(DeployStep::Apply));
     new.extend(unfinished);
-    steps.extend((!new.is_empty()).then_some(Step::Join(new)));
+    steps.extend((!new.is_empty()).then_some(DeployStep::Join(new)));
     steps.extend(living.iter().map(remove(true)));
-    steps.extend(forgets.then_some(Step::Forget));
+    steps.extend(forgets.then_some(DeployStep::Forget));
     let verifies = !steps.is_empty() || !unwell.is_empty() || !cluster.is_healthy;
-    steps.extend(verifies.then_some(Step::Verify(unwell)));
+    steps.extend(verifies.then_some(DeployStep::Verify(unwell)));
     Ok(steps)
 }
 
 /// That of the config, with the nodes that come and go. A host that has been wiped has nothing left to remove.
-pub fn summary(steps: &[Step], hosts: &[Host], lead: usize, cluster: Option<&Comparison>) -> Summary {
+pub fn summary(steps: &[DeployStep], hosts: &[Host], lead: usize, cluster: Option<&Comparison>) -> Summary {
     let mut summary = cluster.map(|cluster| cluster.summary.clone()).unwrap_or_default();
     let node = |index: &usize| format!("the node {}", hosts[*index].label());
     for step in steps {
         match step {
-            Step::Found => summary.added.push(node(&lead)),
-            Step::Join(indexes) => summary.added.extend(indexes.iter().map(node)),
-            Step::Remove { name, drain: true } => summary.removed.push(format!("the node {name}")),
-            Step::Remove { drain: false, .. } | Step::Apply | Step::Forget | Step::Verify(_) => {}
+            DeployStep::Found => summary.added.push(node(&lead)),
+            DeployStep::Join(indexes) => summary.added.extend(indexes.iter().map(node)),
+            DeployStep::Remove { name, drain: true } => summary.removed.push(format!("the node {name}")),
+            DeployStep::Remove { drain: false, .. }
+            | DeployStep::Apply
+            | DeployStep::Forget
+            | DeployStep::Verify(_) => {}
         }
     }
     summary
 }
 
-impl Step {
+impl DeployStep {
     pub fn describe(&self, hosts: &[Host], lead: usize) -> String {
         let some = |indexes: &[usize], role| {
             let names = indexes.iter().map(|index| &hosts[*index]).filter(|host| host.role == role).map(Host::label);

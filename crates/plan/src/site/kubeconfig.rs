@@ -1,11 +1,12 @@
 //! What `site deploy` does with the file that its kubeconfig goes to.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use evenkeel_config::manifest;
 use evenkeel_pki::Details;
 use serde_json::Value;
 
 fn read(text: &str) -> Value {
-    evenkeel_config::manifest::values(text).map(Value::from).unwrap_or_default()
+    manifest::values(text).map(Value::from).unwrap_or_default()
 }
 
 /// Whether the file holds nothing but this cluster's administrator, so that nothing is lost with it.
@@ -27,6 +28,7 @@ pub fn is_current(found: &str, fresh: &str, now: i64) -> bool {
     };
     let pem =
         found["users"][0]["user"]["client-certificate-data"].as_str().and_then(|it| BASE64_STANDARD.decode(it).ok());
-    let leaf = pem.and_then(|pem| Details::of(&String::from_utf8_lossy(&pem)));
-    clusters(&found) == clusters(&fresh) && leaf.is_some_and(|leaf| now < leaf.renews_at())
+    let certificate_spec = pem.and_then(|pem| Details::of(&String::from_utf8_lossy(&pem)));
+    clusters(&found) == clusters(&fresh)
+        && certificate_spec.is_some_and(|certificate_spec| now < certificate_spec.renews_at())
 }

@@ -1,8 +1,8 @@
 //! A site's hosts, and how they become a cluster: over SSH, or each from a file of its own.
 
+pub mod bootstrap;
 pub mod claim;
 pub mod deploy;
-pub mod founding;
 pub mod kubeconfig;
 pub mod script;
 #[cfg(test)]
@@ -10,14 +10,11 @@ mod tests;
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use evenkeel_api::{assets::Source, membership::Role};
 use evenkeel_config::{Cluster, Config, Loaded, Node, Origins, Problem, Sha256};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    admission::{components_for, config_for},
-    assets::Source,
-    roster::Role,
-};
+use crate::membership::admission::{components_for, config_for};
 
 /// A Node document of the site.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,19 +30,19 @@ pub struct Host {
 
 /// A file that travels with a command or in a built file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct Payload {
     pub sha256: Sha256,
     pub size: u64,
 }
 
-/// Where the cluster's programs come from, if the operator's command says.
+/// Where the cluster's binaries come from, if the operator's command says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Programs {
+pub enum Binaries {
     /// The host fetches them.
     From(Source),
     /// A bundle that is brought to the host.
-    Brought(Parcel),
+    Brought(Payload),
 }
 
 impl Host {
@@ -55,11 +52,11 @@ impl Host {
     }
 
     /// What this host is told of the site: its own document, and its role's part of the cluster's.
-    pub fn share_of(&self, site: &Loaded) -> Loaded {
-        let mut share = self.document_in(site);
-        share.config.cluster = config_for(self.role, &site.config.cluster);
-        share.origins.0.extend(site.origins.of_cluster().0);
-        share
+    pub fn view_of(&self, site: &Loaded) -> Loaded {
+        let mut membership_view = self.document_in(site);
+        membership_view.config.cluster = config_for(self.role, &site.config.cluster);
+        membership_view.origins.0.extend(site.origins.of_cluster().0);
+        membership_view
     }
 
     /// Its own document alone.
@@ -105,7 +102,7 @@ pub fn first_document(config: &Config) -> Option<usize> {
 }
 
 /// `up` with a site on any host but its first would make a second cluster. A config without roles is no site.
-pub fn may_found_as(config: &Config, document: Option<usize>) -> Result<(), Problem> {
+pub fn may_bootstrap_as(config: &Config, document: Option<usize>) -> Result<(), Problem> {
     let has_roles = config.nodes.iter().any(|node| node.role.is_some());
     let Some(index) = document.filter(|_| has_roles && document != first_document(config)) else { return Ok(()) };
     Err(Problem::new(

@@ -1,36 +1,37 @@
 //! The shell that brings evenkeel to a host: the head of a built file, and the command of `site deploy`.
 //!
-//! All of it is POSIX. No text of the site is in a command: it travels as JSON on the program's input.
+//! All of it is POSIX. No text of the site is in a command: it travels as JSON on the binary's input.
 
-use super::{Parcel, founding::Brief};
-use crate::layout::SYSTEM_PATH;
+use evenkeel_api::layout::SYSTEM_PATH;
 
-/// /tmp and /var/tmp often forbid programs, and the state's own file system cannot.
+use super::{Payload, bootstrap::HostInstructions};
+
+/// /tmp and /var/tmp often forbid binaries, and the state's own file system cannot.
 const SCRATCH: &str = "/var/lib/evenkeel-site.XXXXXX";
-/// The line with which the command of `site deploy` asks for the program. The host's architecture follows it.
-pub const SEND_PROGRAM: &str = "evenkeel: send the program to";
+/// The line with which the command of `site deploy` asks for the binary. The host's architecture follows it.
+pub const SEND_BINARY: &str = "evenkeel: send the program to";
 
 /// Where a built file gets evenkeel.
 #[derive(Clone, Copy)]
-pub enum Program<'a> {
+pub enum Binary<'a> {
     /// From its own end.
-    Attached(Parcel),
-    At(&'a url::Url, Parcel),
+    Attached(Payload),
+    At(&'a url::Url, Payload),
 }
 
 fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// The text of a built file. The bundle, of `bundle_size` bytes, follows it, and then an attached program.
-pub fn head(brief: &Brief, program: Program, bundle_size: u64) -> Result<String, serde_json::Error> {
+/// The text of a built file. The bundle, of `bundle_size` bytes, follows it, and then an attached binary.
+pub fn head(instructions: &HostInstructions, binary: Binary, bundle_size: u64) -> Result<String, serde_json::Error> {
     // JSON is one line, so nothing in it can end the here-document.
-    let brief = serde_json::to_string(brief)?;
+    let instructions = serde_json::to_string(instructions)?;
     let with_length = |length: u64| {
-        let (Program::Attached(Parcel { sha256, .. }) | Program::At(_, Parcel { sha256, .. })) = program;
-        let fetch = match program {
-            Program::Attached(_) => format!(r#"tail -c +{} "$0" >"$work/evenkeel""#, length + bundle_size + 1),
-            Program::At(url, _) => format!(
+        let (Binary::Attached(Payload { sha256, .. }) | Binary::At(_, Payload { sha256, .. })) = binary;
+        let fetch = match binary {
+            Binary::Attached(_) => format!(r#"tail -c +{} "$0" >"$work/evenkeel""#, length + bundle_size + 1),
+            Binary::At(url, _) => format!(
                 r#"url={}
 if command -v curl >/dev/null; then curl -fsSLg --retry 20 --retry-connrefused -o "$work/evenkeel" "$url"; else wget -q -O "$work/evenkeel" "$url"; fi"#,
                 quoted(url.as_str())
@@ -54,7 +55,7 @@ trap 'exit 1' HUP INT TERM
 chmod 700 "$work/evenkeel"
 "$work/evenkeel" --version >/dev/null || refuse 'this evenkeel does not run here: build the file with --program'
 exec "$work/evenkeel" site enter --scratch "$work" --file "$0" --bundle-at {length} "$@" <<'END'
-{brief}
+{instructions}
 END
 "#
         )
@@ -82,14 +83,14 @@ write_files:
 /// Runs this very evenkeel on a host, as root: the host's own if that is the same, or else one from the input.
 ///
 /// The user's login shell reads it, which can be csh or fish. So it is one line, with nothing special in its quotes.
-pub fn over_ssh(Parcel { sha256, size }: Parcel) -> String {
+pub fn over_ssh(Payload { sha256, size }: Payload) -> String {
     let as_root = r#"if [ "$(id -u)" = 0 ]; then exec sh -c "$1"; else exec sudo -n sh -c "$1"; fi"#;
     let steps = [
         format!("set -eu; umask 077; PATH={SYSTEM_PATH}; export PATH"),
         format!(r#"fits() {{ [ "$(sha256sum <"$1")" = "{sha256}  -" ]; }}"#),
         r#"if own=$(command -v evenkeel) && fits "$own"; then exec "$own" site serve; fi"#.into(),
         format!(r#"work=$(mktemp -d {SCRATCH}); trap "rm -rf $work" EXIT; trap "exit 1" HUP INT PIPE TERM"#),
-        format!(r#"echo; echo "{SEND_PROGRAM} $(uname -m)"; head -c {size} >"$work/evenkeel""#),
+        format!(r#"echo; echo "{SEND_BINARY} $(uname -m)"; head -c {size} >"$work/evenkeel""#),
         r#"fits "$work/evenkeel"; chmod 700 "$work/evenkeel"; "$work/evenkeel" --version >/dev/null"#.into(),
         r#"exec "$work/evenkeel" site serve --scratch "$work""#.into(),
     ];

@@ -1,17 +1,19 @@
-use evenkeel_config::{AuthorityName, NodeRole, OwnAuthority, Secret};
-use evenkeel_pki::{Authority, Secrets};
+use evenkeel_api::{
+    membership::{Identity, Maintenance, Phase},
+    node_api::{Code, NodeInfo},
+};
+use evenkeel_config::{CaName, NodeRole, OwnCa, Secret};
+use evenkeel_pki::{CertificateAuthority, Secrets};
 
 use super::{
+    bootstrap::{Peer, Word},
     claim::Claim,
-    deploy::{Comparison, Found, Lead, Stage, Step, Survey},
-    founding::{Peer, Word},
+    deploy::{Comparison, DeployStep, FoundNode, Lead, Stage, Survey},
     *,
 };
 use crate::{
-    admission::tests::{member, roster_of},
-    identity::Identity,
-    node_api::{Code, NodeInfo},
-    roster::{Maintenance, Phase},
+    certificates,
+    membership::admission::tests::{member, membership_of},
 };
 
 fn identity(number: u8) -> Identity {
@@ -29,10 +31,10 @@ fn site() -> Config {
             ..Node::default()
         }
     };
-    let signer = Secrets::generate(0).unwrap().authority(Authority::NodeApi).unwrap().active.clone();
+    let signer = Secrets::generate(0).unwrap().ca(CertificateAuthority::NodeApi).unwrap().active.clone();
     let mut cluster = Cluster::default();
-    let own = OwnAuthority { certificate: Some(signer.certificate), key: Some(signer.key) };
-    cluster.certificates.authorities.insert(AuthorityName::NodeApi, own);
+    let own = OwnCa { certificate: Some(signer.certificate), key: Some(signer.key) };
+    cluster.certificates.cas.insert(CaName::NodeApi, own);
     cluster.keys.hosts = Some(Secret::new("the key of all the hosts of this site"));
     Config { cluster, nodes: (1..=4).rev().map(node).collect() }
 }
@@ -55,26 +57,30 @@ fn the_first_host_is_the_first_controller_by_name() {
 #[test]
 fn up_founds_a_site_with_roles_only_on_its_first_host() {
     let mut config = site();
-    assert_eq!([0, 1, 2, 3].map(|document| may_found_as(&config, Some(document)).is_ok()), [false, false, false, true]);
+    assert_eq!(
+        [0, 1, 2, 3].map(|document| may_bootstrap_as(&config, Some(document)).is_ok()),
+        [false, false, false, true]
+    );
     config.nodes.iter_mut().for_each(|node| node.role = None);
-    assert_eq!(may_found_as(&config, Some(0)), Ok(()));
+    assert_eq!(may_bootstrap_as(&config, Some(0)), Ok(()));
 }
 
 #[test]
 fn only_the_first_host_is_given_the_sites_secrets() {
     let config = site();
-    let briefs = founding::briefs(&config, &hosts(&config).unwrap(), None).unwrap();
-    let texts = Vec::from_iter(briefs.iter().map(|brief| serde_json::to_string(brief).unwrap()));
+    let instructions_for_hosts = bootstrap::instructions_for_hosts(&config, &hosts(&config).unwrap(), None).unwrap();
+    let texts =
+        Vec::from_iter(instructions_for_hosts.iter().map(|instructions| serde_json::to_string(instructions).unwrap()));
     let counts = |words| Vec::from_iter(texts.iter().map(|text| text.matches(words).count()));
     assert_eq!((counts("BEGIN PRIVATE KEY"), counts("all the hosts")), (vec![2, 1, 1, 1], vec![1, 0, 0, 0]));
     let shared = serde_json::to_string(
-        &hosts(&config).unwrap()[3].share_of(&Loaded { config: config.clone(), ..Loaded::default() }),
+        &hosts(&config).unwrap()[3].view_of(&Loaded { config: config.clone(), ..Loaded::default() }),
     );
     assert!(!shared.as_ref().unwrap().contains("PRIVATE") && !shared.unwrap().contains("all the hosts"));
 
     let mut unready = Config { cluster: Cluster::default(), ..config };
     unready.nodes[0].address = None;
-    assert_eq!(founding::briefs(&unready, &hosts(&unready).unwrap(), None).unwrap_err().len(), 2);
+    assert_eq!(bootstrap::instructions_for_hosts(&unready, &hosts(&unready).unwrap(), None).unwrap_err().len(), 2);
 }
 
 #[test]
@@ -100,13 +106,13 @@ fn a_files_key_is_good_for_one_name_address_and_role_while_they_are_listed() {
 
 #[test]
 fn a_host_replaces_only_the_node_at_its_own_address_and_has_one_token() {
-    let mut roster = roster_of([member(1, Role::Controller, Phase::Member)]);
+    let mut membership = membership_of([member(1, Role::Controller, Phase::Member)]);
     let claim = |identity| Claim { identity, role: Role::Controller };
-    assert_eq!(claim(identity(1)).predecessor(&roster).unwrap().unwrap().node, "n1");
-    assert_eq!(claim(identity(2)).predecessor(&roster), Ok(None));
-    assert!(claim(Identity { name: "n1".into(), ..identity(2) }).predecessor(&roster).is_err());
-    (0..3).for_each(|turn| claim::issue(&mut roster, &claim(identity(2)), Sha256([turn; 32]), 0).unwrap());
-    assert_eq!(Vec::from_iter(roster.tokens.values().map(|token| (token.hash.0[0], token.uses))), [(2, Some(1))]);
+    assert_eq!(claim(identity(1)).predecessor(&membership).unwrap().unwrap().node, "n1");
+    assert_eq!(claim(identity(2)).predecessor(&membership), Ok(None));
+    assert!(claim(Identity { name: "n1".into(), ..identity(2) }).predecessor(&membership).is_err());
+    (0..3).for_each(|turn| claim::issue(&mut membership, &claim(identity(2)), Sha256([turn; 32]), 0).unwrap());
+    assert_eq!(Vec::from_iter(membership.tokens.values().map(|token| (token.hash.0[0], token.uses))), [(2, Some(1))]);
 }
 
 #[test]
@@ -114,20 +120,20 @@ fn the_first_host_founds_only_with_a_majority_and_no_sign_of_a_cluster() {
     use Word::*;
     let peer = |role| Peer { name: "peer".into(), role, node_api: ([192, 0, 2, 2], 6442).into(), key: Sha256([0; 32]) };
     let (controller, worker) = (peer(Role::Controller), peer(Role::Worker));
-    let founds = |of_controllers: &[Word], of_worker, has_heard, is_forced| {
+    let bootstraps = |of_controllers: &[Word], of_worker, has_heard, is_forced| {
         let words =
             Vec::from_iter(of_controllers.iter().map(|word| (&controller, *word)).chain([(&worker, of_worker)]));
-        founding::obstacle(&words, has_heard, is_forced).is_none()
+        bootstrap::obstacle(&words, has_heard, is_forced).is_none()
     };
     for enough in [&[NeverJoined][..], &[NeverJoined, Silent], &[NeverJoined, NeverJoined, Silent, Silent]] {
-        assert!(founds(enough, Silent, false, false), "{enough:?}");
-        assert!(!founds(enough, IsNode, false, false) && !founds(enough, HasHeardOfCluster, false, false));
-        assert!(!founds(enough, Silent, true, false) && !founds(enough, Silent, true, true));
+        assert!(bootstraps(enough, Silent, false, false), "{enough:?}");
+        assert!(!bootstraps(enough, IsNode, false, false) && !bootstraps(enough, HasHeardOfCluster, false, false));
+        assert!(!bootstraps(enough, Silent, true, false) && !bootstraps(enough, Silent, true, true));
     }
-    assert_eq!([Silent, NeverJoined].map(|word| founds(&[], word, false, false)), [false, true]);
+    assert_eq!([Silent, NeverJoined].map(|word| bootstraps(&[], word, false, false)), [false, true]);
     for too_few in [&[Silent][..], &[Silent, Silent], &[NeverJoined, Silent, Silent], &[NeverJoined, IsNode]] {
         assert!(
-            !founds(too_few, NeverJoined, false, false) && founds(too_few, NeverJoined, false, true),
+            !bootstraps(too_few, NeverJoined, false, false) && bootstraps(too_few, NeverJoined, false, true),
             "{too_few:?}"
         );
     }
@@ -135,7 +141,7 @@ fn the_first_host_founds_only_with_a_majority_and_no_sign_of_a_cluster() {
 
 fn survey(number: u8, stage: Option<Stage>) -> Survey {
     let role = if number < 4 { Role::Controller } else { Role::Worker };
-    let node = stage.map(|stage| Found { cluster_id: "ours".into(), role, stage, is_healthy: Some(true) });
+    let node = stage.map(|stage| FoundNode { cluster_id: "ours".into(), role, stage, is_healthy: Some(true) });
     Survey { identity: identity(number), node, clock: 0 }
 }
 
@@ -181,8 +187,8 @@ fn deploy_founds_only_where_no_host_is_a_node() {
     assert_eq!(skewed(joiner(), [0, 0, 0, 600]), Err(3));
     assert_eq!(skewed(joiner(), [600; 4]), Ok(Lead::Controller(0)));
     let lead = |surveys| skewed(surveys, [0; 4]);
-    assert_eq!(lead(surveys([None; 4])), Ok(Lead::Founder(0)));
-    assert_eq!(lead(surveys([None, Some(Stage::Founding), None, None])), Ok(Lead::Founder(1)));
+    assert_eq!(lead(surveys([None; 4])), Ok(Lead::FirstController(0)));
+    assert_eq!(lead(surveys([None, Some(Stage::Bootstrapping), None, None])), Ok(Lead::FirstController(1)));
     assert_eq!(lead(surveys([None, MEMBER, MEMBER, MEMBER])), Ok(Lead::Controller(1)));
     assert_eq!(lead(surveys([None, None, None, MEMBER])), Err(3));
     assert_eq!(lead(surveys([None, Some(Stage::Joining), None, None])), Err(1));
@@ -204,13 +210,16 @@ fn deploy_founds_only_where_no_host_is_a_node() {
 fn a_cluster_that_is_as_the_site_says_needs_no_step_and_a_node_goes_only_when_pruned() {
     let (all, mut found) = (surveys([MEMBER; 4]), cluster(&[(1, true), (2, true), (3, true), (4, true), (5, true)]));
     assert_eq!(deploy::to_change(&all, &found, false), Ok(vec![]));
-    let removal = Step::Remove { name: "n5".into(), drain: true };
-    assert_eq!(deploy::to_change(&all, &found, true), Ok(vec![removal, Step::Forget, Step::Verify(vec![])]));
+    let removal = DeployStep::Remove { name: "n5".into(), drain: true };
+    assert_eq!(
+        deploy::to_change(&all, &found, true),
+        Ok(vec![removal, DeployStep::Forget, DeployStep::Verify(vec![])])
+    );
     found.nodes.pop();
     found.has_leftovers = true;
-    assert_eq!(deploy::to_change(&all, &found, true), Ok(vec![Step::Forget, Step::Verify(vec![])]));
+    assert_eq!(deploy::to_change(&all, &found, true), Ok(vec![DeployStep::Forget, DeployStep::Verify(vec![])]));
     found.nodes[1].healthy = false;
-    assert_eq!(deploy::to_change(&all, &found, false), Ok(vec![Step::Verify(vec![1])]));
+    assert_eq!(deploy::to_change(&all, &found, false), Ok(vec![DeployStep::Verify(vec![1])]));
 }
 
 #[test]
@@ -249,8 +258,10 @@ fn a_blank_host_never_replaces_a_node_that_may_be_alive() {
 fn only_our_own_kubeconfig_is_replaced_and_only_when_it_is_outdated() {
     let secrets = Secrets::generate(0).unwrap();
     let file = |cluster, server| {
-        let leaf = crate::certificates::user_leaf("a", &[], std::time::Duration::from_secs(900)).unwrap();
-        let credential = leaf.issue(&secrets.authority(Authority::Kubernetes).unwrap().active, None, 10_000).unwrap();
+        let certificate_spec = certificates::user_certificate("a", &[], std::time::Duration::from_secs(900)).unwrap();
+        let credential = certificate_spec
+            .issue(&secrets.ca(CertificateAuthority::Kubernetes).unwrap().active, None, 10_000)
+            .unwrap();
         let access = evenkeel_pki::Access::Embedded { ca: "ca", credential: &credential };
         evenkeel_pki::kubeconfig(cluster, server, "admin", &access).to_string()
     };

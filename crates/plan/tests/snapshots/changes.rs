@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_config::{Node, Version};
-use evenkeel_plan::{
+use evenkeel_api::{
     assets::{AssetRequest, Source},
-    difference::Secrecy,
+    membership::Role,
     record::generations::Spec,
-    rollout::{
-        proposal::{Basis, Standpoint},
-        skew,
-    },
-    roster::Role,
+};
+use evenkeel_config::{Node, Version};
+use evenkeel_plan::rollout::{
+    diff::Secrecy,
+    proposal::{Basis, NodeBasis},
+    skew,
 };
 use insta::assert_snapshot;
 
@@ -35,7 +35,7 @@ fn running_cluster(yaml: &str, versions: Versions) -> Basis {
     };
     let mut nodes = Vec::new();
     for node in 1..=4 {
-        nodes.push(Standpoint {
+        nodes.push(NodeBasis {
             identity: identity(node),
             role: if node <= 3 { Role::Controller } else { Role::Worker },
             kubelet: Some(versions.kubernetes),

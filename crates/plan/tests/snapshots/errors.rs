@@ -2,14 +2,19 @@
 
 use std::{fmt::Write, time::Duration};
 
+use evenkeel_api::{
+    layout::{DEFAULT_STATE, Layout},
+    membership::Role,
+};
 use evenkeel_config::{Component, Config, Paths};
 use evenkeel_plan::{
-    diagnose::{component_failure, describe_exit},
-    layout::{DEFAULT_STATE, Layout},
-    preflight::{self, Cgroups, Disk, Facts, Holder, Interface, KernelFeature, Listener, Needs, Route},
-    render::{preview, trial},
-    roster::Role,
-    supervise::Exit,
+    components::{
+        failure::{component_failure, describe_exit},
+        render::{preview, try_render},
+        supervise::Exit,
+    },
+    host::facts::{Cgroups, Disk, Facts, Holder, Interface, KernelFeature, Listener, Route},
+    node::preflight::{self, Needs},
 };
 use insta::assert_snapshot;
 
@@ -65,7 +70,7 @@ addons:
     values: {upstream: [192.0.2.53]}
 ";
     let loaded = load(yaml);
-    assert_snapshot!(show_problems(trial(&loaded.config), &loaded.origins));
+    assert_snapshot!(show_problems(try_render(&loaded.config), &loaded.origins));
 }
 
 fn failure(yaml: &str, component: Component, exit: Exit, log: &str) -> String {
@@ -105,7 +110,7 @@ fn good_host() -> Facts {
         kernel_release: "6.1.0-18-amd64".into(),
         cgroups: Cgroups { v2: true, writable: true, controllers, has_pods: false },
         memory_bytes: 4 << 30,
-        programs: [("nft".into(), Ok("nftables v1.0.6".into()))].into(),
+        binaries: [("nft".into(), Ok("nftables v1.0.6".into()))].into(),
         interfaces: vec![interface],
         routes: vec![route("0.0.0.0/0", "eth0")],
         resolvers: vec![[192, 0, 2, 53].into()],
@@ -151,7 +156,7 @@ fn preflight_with_many_faults() {
     facts.missing_features.insert(KernelFeature::Overlay);
     facts.cgroups.controllers.remove("memory");
     facts.memory_bytes = 1 << 30;
-    facts.programs.insert("mount".into(), Err("it is not installed".into()));
+    facts.binaries.insert("mount".into(), Err("it is not installed".into()));
     facts.firewalls.push("ufw".into());
     facts.selinux_enforcing = true;
     facts.resolvers.clear();

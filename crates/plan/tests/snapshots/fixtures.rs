@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeMap, fmt::Write, io::ErrorKind, net::SocketAddr};
 
-use evenkeel_config::{Loaded, Origins, Problem, Version};
-use evenkeel_plan::{
-    assets::{Arch, Asset, AssetSet, Program},
-    diagnose::Diagnosis,
-    identity::Identity,
-    roster::ControlPlane,
+use evenkeel_api::{
+    assets::{Arch, Asset, AssetSet, Binary},
+    diagnosis::Diagnosis,
+    membership::{ControlPlane, Identity},
 };
+use evenkeel_config::{Loaded, Origins, Problem, Version};
 use similar::TextDiff;
 
 pub const DEFAULTS: &str = "kind: Cluster";
@@ -46,23 +45,23 @@ pub const VERSIONS: Versions =
 
 /// Each binary's digest follows from its name and version.
 pub fn assets(versions: Versions) -> AssetSet {
-    let mut programs = BTreeMap::new();
-    for program in Program::ALL {
-        let version = match program {
-            Program::Etcd | Program::Etcdctl => versions.etcd,
-            Program::Containerd | Program::ContainerdShimRuncV2 | Program::Ctr => versions.containerd,
-            Program::Runc => Version::new(1, 3, 0),
-            Program::Coredns => Version::new(1, 12, 1),
-            Program::Helm => Version::new(3, 19, 0),
+    let mut binaries = BTreeMap::new();
+    for binary in Binary::ALL {
+        let version = match binary {
+            Binary::Etcd | Binary::Etcdctl => versions.etcd,
+            Binary::Containerd | Binary::ContainerdShimRuncV2 | Binary::Ctr => versions.containerd,
+            Binary::Runc => Version::new(1, 3, 0),
+            Binary::Coredns => Version::new(1, 12, 1),
+            Binary::Helm => Version::new(3, 19, 0),
             _ => versions.kubernetes,
         };
-        let sha256 = evenkeel_pki::sha256(format!("{} {version}", program.name()).as_bytes());
-        programs.insert(program, Asset { sha256, size: 1, version });
+        let sha256 = evenkeel_pki::sha256(format!("{} {version}", binary.name()).as_bytes());
+        binaries.insert(binary, Asset { sha256, size: 1, version });
     }
     AssetSet {
         arch: Arch::Amd64,
         kubernetes: versions.kubernetes,
-        programs,
+        binaries,
         cni_plugins: BTreeMap::new(),
         extras: Vec::new(),
     }

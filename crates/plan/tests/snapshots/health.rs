@@ -2,23 +2,26 @@
 
 use std::fmt::Write;
 
-use evenkeel_config::Component;
-use evenkeel_plan::{
+use evenkeel_api::{
     addons,
-    board::{self, Picture, Row},
-    certificates::CertificateInfo,
-    diagnose::Diagnosis,
-    doctor::{self, Case, Patient},
-    inspection::{Backups, Dates, DiskTest, DoorTest, Examination, PathTest, ResolverTest, TunnelTest},
-    metrics,
-    node_api::EtcdMember,
-    post::{Cause, Rebuild},
+    diagnosis::Diagnosis,
+    etcd::{Cause, Rebuild},
+    inspection::{
+        Backups, CertificateInfo, Dates, DiskTest, Examination, PathTest, PortTest, ResolverTest, TunnelTest,
+    },
+    membership::Role,
+    node_api::EtcdMemberInfo,
     rollout::{
         self,
-        view::{NodeCourse, NodeProgress, RolloutInfo, View},
+        view::{NodeProgress, NodeRolloutInfo, RolloutInfo, View},
     },
-    roster::Role,
     status::{Agent, ComponentState, ComponentStatus, MemberStatus, Stage, StageState, Status},
+};
+use evenkeel_config::Component;
+use evenkeel_plan::diagnostics::{
+    dashboard::{self, DashboardData, Row},
+    doctor::{self, DoctorInput, ExaminedNode},
+    metrics,
 };
 use insta::assert_snapshot;
 
@@ -82,7 +85,7 @@ fn dates(certificate_expiry: i64, newest_backup: i64) -> Dates {
     let ca = CertificateInfo {
         name: "ca".into(),
         subject: "kubernetes".into(),
-        authority: None,
+        ca: None,
         expires_at: NOW + 3000 * DAY,
         renews_at: None,
         warned_of_after: Some(NOW + 2000 * DAY),
@@ -90,7 +93,7 @@ fn dates(certificate_expiry: i64, newest_backup: i64) -> Dates {
     let kubelet = CertificateInfo {
         name: "kubelet".into(),
         subject: "system:node:n1".into(),
-        authority: Some(evenkeel_pki::Authority::Kubernetes),
+        ca: Some(evenkeel_pki::CertificateAuthority::Kubernetes),
         expires_at: certificate_expiry,
         renews_at: Some(certificate_expiry - 120 * DAY),
         warned_of_after: None,
@@ -99,33 +102,33 @@ fn dates(certificate_expiry: i64, newest_backup: i64) -> Dates {
     Dates { certificates: vec![ca, kubelet], backups: Some(backups) }
 }
 
-fn healthy_etcd() -> Vec<EtcdMember> {
+fn healthy_etcd() -> Vec<EtcdMemberInfo> {
     let mut members = Vec::new();
     for node in 1..=3 {
         let name = identity(node).name;
-        members.push(EtcdMember { name, id: format!("a{node}"), voter: true, leader: node == 1, healthy: true });
+        members.push(EtcdMemberInfo { name, id: format!("a{node}"), voter: true, leader: node == 1, healthy: true });
     }
     members
 }
 
-fn healthy_picture() -> Picture {
+fn healthy_picture() -> DashboardData {
     let mut nodes = Vec::new();
     for node in 1..=4 {
         let role = if node <= 3 { Role::Controller } else { Role::Worker };
         nodes.push(Row { name: identity(node).name, role, note: String::new(), fault: None });
     }
-    Picture {
+    DashboardData {
         nodes,
         etcd: healthy_etcd(),
         rollout: Some(View { generation: 4, rollout: None, nodes: Vec::new() }),
         dates: Some(dates(NOW + 300 * DAY, NOW - HOUR)),
-        ..Picture::default()
+        ..DashboardData::default()
     }
 }
 
 #[test]
 fn watch_page_of_a_healthy_cluster() {
-    assert_snapshot!(board::draw(Some(&healthy_status()), &healthy_picture(), NOW, 80, 40));
+    assert_snapshot!(dashboard::draw(Some(&healthy_status()), &healthy_picture(), NOW, 80, 40));
 }
 
 #[test]
@@ -144,14 +147,20 @@ fn watch_page_during_a_halted_rollout() {
     };
     let mut nodes = Vec::new();
     for (name, state) in [("n1", NodeProgress::Done), ("n2", NodeProgress::Ready), ("n3", NodeProgress::Failed)] {
-        nodes.push(NodeCourse { name: name.into(), role: Role::Controller, generation: None, state, reason: None });
+        nodes.push(NodeRolloutInfo {
+            name: name.into(),
+            role: Role::Controller,
+            generation: None,
+            state,
+            reason: None,
+        });
     }
     let mut picture = healthy_picture();
     picture.rollout = Some(View { generation: 4, rollout: Some(rollout), nodes });
     picture.nodes[2].fault = Some("it does not answer".into());
     picture.etcd[2].healthy = false;
     picture.dates = Some(dates(NOW + DAY, NOW - 13 * HOUR));
-    assert_snapshot!(board::draw(Some(&unhealthy_status()), &picture, NOW, 80, 40));
+    assert_snapshot!(dashboard::draw(Some(&unhealthy_status()), &picture, NOW, 80, 40));
 }
 
 #[test]
@@ -160,17 +169,17 @@ fn metrics_page() {
 }
 
 fn path_to_n2(is_kubelet_open: bool, largest_ping: u32) -> PathTest {
-    let node_api = DoorTest { of: "the node API".into(), port: 6442, is_open: true };
-    let kubelet = DoorTest { of: "the kubelet".into(), port: 10250, is_open: is_kubelet_open };
+    let node_api = PortTest { of: "the node API".into(), port: 6442, is_open: true };
+    let kubelet = PortTest { of: "the kubelet".into(), port: 10250, is_open: is_kubelet_open };
     let tunnel = TunnelTest { port: 8472, mtu: 1450, largest_answered: Some(largest_ping), host_answers: true };
-    PathTest { to: "n2".into(), doors: vec![node_api, kubelet], tunnel: Some(tunnel) }
+    PathTest { to: "n2".into(), endpoints: vec![node_api, kubelet], tunnel: Some(tunnel) }
 }
 
 #[test]
 fn doctor_symptoms() {
     let now_ms = NOW * 1000;
     let disk = DiskTest {
-        folder: "/var/lib/evenkeel".into(),
+        directory: "/var/lib/evenkeel".into(),
         free_bytes: 1 << 30,
         total_bytes: 40 << 30,
         sync_ms: Some(45.0),
@@ -187,15 +196,15 @@ fn doctor_symptoms() {
     };
     let second = Examination { clock_ms: now_ms + 5000, paths: vec![path_to_n2(true, 1450)], ..Examination::default() };
     let nodes = [
-        Patient { name: "n1".into(), heard_ms: now_ms, examination: Ok(first) },
-        Patient { name: "n2".into(), heard_ms: now_ms, examination: Ok(second) },
-        Patient { name: "n3".into(), heard_ms: now_ms, examination: Err("it does not answer".into()) },
+        ExaminedNode { name: "n1".into(), heard_ms: now_ms, examination: Ok(first) },
+        ExaminedNode { name: "n2".into(), heard_ms: now_ms, examination: Ok(second) },
+        ExaminedNode { name: "n3".into(), heard_ms: now_ms, examination: Err("it does not answer".into()) },
     ];
     let mut etcd = healthy_etcd();
     etcd[2].healthy = false;
 
     let mut text = String::new();
-    for symptom in doctor::judge(&Case { patients: &nodes, preflight: &[], is_node: true, etcd: &etcd }) {
+    for symptom in doctor::judge(&DoctorInput { patients: &nodes, preflight: &[], is_node: true, etcd: &etcd }) {
         writeln!(text, "{} ({}) on {}: {}", symptom.severity, symptom.topic, symptom.node, symptom.cause).unwrap();
         writeln!(text, "  fix: {}", symptom.fix).unwrap();
     }

@@ -1,22 +1,21 @@
 //! The nftables rules of the built-in pod network.
 
-use evenkeel_plan::{
-    network::{
-        Wanted,
-        host_ports::{Attachment, HostPort},
-        open_chain, replace_table, ruleset,
-    },
+use evenkeel_plan::network::{
+    DesiredNetwork,
+    host_ports::{Attachment, HostPort},
+    open_chain,
     ranges::Ranges,
+    replace_table, ruleset,
 };
 use insta::assert_snapshot;
 use serde_json::json;
 
 use crate::fixtures::{DEFAULTS, FEATURES, load};
 
-fn wanted(yaml: &str) -> Wanted {
+fn wanted(yaml: &str) -> DesiredNetwork {
     let network = load(yaml).config.cluster.network;
     let ranges = Ranges::of(&network).unwrap();
-    Wanted {
+    DesiredNetwork {
         provider: network.provider,
         vxlan: network.vxlan,
         pod_cidr: ranges.pods,

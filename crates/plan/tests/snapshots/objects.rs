@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
+use evenkeel_api::{
+    etcd::{EtcdMember, EtcdMemberState, Sockets},
+    membership::{Endpoints, Maintenance, Member, Membership, Phase, Profile, Role},
+};
 use evenkeel_config::{COREDNS, Component, LOCAL_STORAGE, Sha256};
 use evenkeel_plan::{
     addons::built_in,
-    objects::{self, datastores, policy},
-    post::{Post, Sockets, Tenure},
-    roster::{Endpoints, Maintenance, Member, Phase, Profile, Role, Roster},
+    kubernetes::objects::{self, datastores, policy},
 };
 use insta::assert_snapshot;
 use serde_json::Value;
@@ -31,18 +33,18 @@ fn controller(node: u8, phase: Phase) -> Member {
         profile: Profile { endpoints, labels: BTreeMap::new(), taints: Vec::new(), resolvers },
         admitted_at: node.into(),
         token: None,
-        seat: None,
-        posts: BTreeMap::new(),
+        added_member: None,
+        etcd_members: BTreeMap::new(),
         maintenance: Maintenance::Off,
         waiting: None,
-        is_adrift: false,
+        has_lost_address: false,
         is_behind: false,
-        course: Default::default(),
+        rollout_progress: Default::default(),
     }
 }
 
-fn membership(members: Vec<Member>) -> Roster {
-    let mut membership = Roster::default();
+fn membership(members: Vec<Member>) -> Membership {
+    let mut membership = Membership::default();
     for member in members {
         membership.members.insert(member.id.clone(), member);
     }
@@ -80,7 +82,9 @@ fn datastore_service() {
     let name = *cluster.etcd.datastores.keys().find(|name| name.to_string() == "calico").unwrap();
     let sockets = Sockets { client: socket(1, 6666), peer: socket(1, 6667) };
     let mut member = controller(1, Phase::Member);
-    member.posts.insert(Component::Datastore(name), Post::new(sockets, Tenure::Voting { id: "a1".into() }));
+    member
+        .etcd_members
+        .insert(Component::Datastore(name), EtcdMember::new(sockets, EtcdMemberState::Voting { id: "a1".into() }));
     let service = datastores::service(&membership(vec![member]), &cluster, name).unwrap();
     assert_snapshot!(show(&service));
 }

@@ -4,16 +4,18 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-use evenkeel_config::{Cluster, Component, Secret, Version};
-use evenkeel_pki::{Authority, Secrets, SymmetricKey};
-use evenkeel_plan::{
-    admission::config_for,
-    holding::{Holding, Right},
+use evenkeel_api::{
+    etcd::local_member::{LocalMember, Permission},
     layout::Layout,
-    platform::Platform,
-    ranges::Ranges,
-    render::{Inputs, Place, Rendered, render},
-    roster::{Role, Seat},
+    membership::{AddedMember, Role},
+};
+use evenkeel_config::{Cluster, Component, Secret, Version};
+use evenkeel_pki::{CertificateAuthority, Secrets, SymmetricKey};
+use evenkeel_plan::{
+    components::render::{ClusterContext, Inputs, Rendered, render},
+    host::platform::Platform,
+    membership::admission::config_for,
+    network::ranges::Ranges,
 };
 use insta::assert_snapshot;
 
@@ -109,21 +111,21 @@ impl Case {
 fn placeholder_secrets(cluster: &Cluster) -> Secrets {
     let mut secrets = Secrets::generate(0).unwrap();
     secrets.complete(cluster, 0).unwrap();
-    for (authority, keyring) in &mut secrets.authorities {
-        keyring.active.certificate = format!("<{authority} CA certificate>\n");
-        keyring.active.key = Secret::new(format!("<{authority} CA key>\n"));
+    for (ca, keyring) in &mut secrets.cas {
+        keyring.active.certificate = format!("<{ca} CA certificate>\n");
+        keyring.active.key = Secret::new(format!("<{ca} CA key>\n"));
     }
     secrets.at_rest.active = SymmetricKey { name: "key-name".into(), key: Secret::new("<encryption key>") };
     secrets
 }
 
-fn place(kind: Kind, cluster: &Cluster, secrets: &Secrets) -> Place {
-    let mut place = Place {
+fn place(kind: Kind, cluster: &Cluster, secrets: &Secrets) -> ClusterContext {
+    let mut place = ClusterContext {
         role: if kind == Kind::Worker { Role::Worker } else { Role::Controller },
         cluster_id: "cluster-id".into(),
         trust: BTreeMap::new(),
         epoch: 1,
-        holdings: BTreeMap::new(),
+        local_members: BTreeMap::new(),
         voters: Vec::new(),
         votes: kind != Kind::Worker,
         others: Vec::new(),
@@ -137,11 +139,11 @@ fn place(kind: Kind, cluster: &Cluster, secrets: &Secrets) -> Place {
     match kind {
         Kind::FirstController => {
             for (member, _, _) in members {
-                place.holdings.insert(member, Holding::founding());
+                place.local_members.insert(member, LocalMember::bootstrap());
             }
             if cluster.etcd.auxiliaries_until.is_some() {
                 for member in Component::AUXILIARIES {
-                    place.holdings.insert(member, added_member(format!("<the members when {member} was added>")));
+                    place.local_members.insert(member, added_member(format!("<the members when {member} was added>")));
                 }
             }
         }
@@ -150,27 +152,35 @@ fn place(kind: Kind, cluster: &Cluster, secrets: &Secrets) -> Place {
             for (member, client_port, peer_port) in members {
                 let own_peer = socket(NODE, peer_port);
                 let other_peer = socket(OTHER_CONTROLLER, peer_port);
-                place.holdings.insert(member, added_member(format!("n1=https://{own_peer},n2=https://{other_peer}")));
+                place
+                    .local_members
+                    .insert(member, added_member(format!("n1=https://{own_peer},n2=https://{other_peer}")));
                 place.voters.push((member, socket(OTHER_CONTROLLER, client_port)));
             }
         }
         Kind::Worker => {
             place.others.push(control_plane(OTHER_CONTROLLER));
-            place.trust.insert(Authority::Kubernetes, secrets.trusted(Authority::Kubernetes).unwrap());
+            place
+                .trust
+                .insert(CertificateAuthority::Kubernetes, secrets.trusted(CertificateAuthority::Kubernetes).unwrap());
         }
     }
     place
 }
 
-fn added_member(initial_cluster: String) -> Holding {
-    Holding { right: Right::Voting, seat: Some(Seat { id: "a1".into(), initial_cluster }), ..Holding::default() }
+fn added_member(initial_cluster: String) -> LocalMember {
+    LocalMember {
+        permission: Permission::Voting,
+        added_member: Some(AddedMember { id: "a1".into(), initial_cluster }),
+        ..LocalMember::default()
+    }
 }
 
 fn show_processes(rendered: &Rendered) -> String {
     let mut text = String::new();
     for (component, process) in &rendered.processes {
         writeln!(text, "## process {component}").unwrap();
-        writeln!(text, "{}", process.program.display()).unwrap();
+        writeln!(text, "{}", process.binary.display()).unwrap();
         for arg in &process.args {
             writeln!(text, "  {arg}").unwrap();
         }
@@ -198,7 +208,7 @@ fn show_files(rendered: &Rendered) -> String {
     let mut text = String::new();
     for (path, file) in &rendered.files {
         write!(text, "## file {}, mode {:04o}", path.display(), file.mode).unwrap();
-        if let Some(on_conflict) = rendered.guests.get(path) {
+        if let Some(on_conflict) = rendered.managed_files.get(path) {
             write!(text, ", on conflict: {on_conflict:?}").unwrap();
         }
         writeln!(text, "\n{}", file.content).unwrap();
@@ -215,21 +225,27 @@ fn show_rest(rendered: &Rendered) -> String {
         writeln!(text, "{} -> {}", link.display(), target.display()).unwrap();
     }
     text += "\n## endpoints\n";
-    for (endpoint, address) in &rendered.doors {
+    for (endpoint, address) in &rendered.endpoints {
         writeln!(text, "{endpoint:?} {address}").unwrap();
     }
     text += "\n## certificates\n";
-    for (name, leaf) in &rendered.leaves {
-        write!(text, "{name}: CA {}, {} h, CN={}", leaf.authority, leaf.lifetime.as_secs() / 3600, leaf.common_name)
-            .unwrap();
-        for group in leaf.organization.iter().chain(&leaf.node_group) {
+    for (name, certificate_spec) in &rendered.certificate_specs {
+        write!(
+            text,
+            "{name}: CA {}, {} h, CN={}",
+            certificate_spec.ca,
+            certificate_spec.lifetime.as_secs() / 3600,
+            certificate_spec.common_name
+        )
+        .unwrap();
+        for group in certificate_spec.organization.iter().chain(&certificate_spec.node_group) {
             write!(text, ", O={group}").unwrap();
         }
-        if leaf.client {
+        if certificate_spec.client {
             text += ", client";
         }
-        if !leaf.names.is_empty() {
-            write!(text, ", serves {:?}", leaf.names).unwrap();
+        if !certificate_spec.names.is_empty() {
+            write!(text, ", serves {:?}", certificate_spec.names).unwrap();
         }
         text += "\n";
     }

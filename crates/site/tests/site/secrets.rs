@@ -37,7 +37,7 @@ fn what_is_generated_reaches_the_cluster_and_nothing_else_is_written() {
     let [one, other] = [(); 2].map(|()| {
         let mut secrets = Secrets::generate(NOW).unwrap();
         secrets.seed(&cluster).unwrap();
-        (secrets.authorities, secrets.service_account, secrets.at_rest)
+        (secrets.cas, secrets.service_account, secrets.at_rest)
     });
     assert!(one == other && cluster.keys.hosts.is_some());
     let shown = site.to_yaml(Detail::default())
@@ -58,8 +58,9 @@ fn a_second_run_keeps_what_exists_and_adds_what_is_missing() {
     assert_eq!(more.names.len(), 7, "{:?}", more.names);
     let all = first + more.yaml.expose();
     assert_eq!(load(&site(&[CLUSTER, &wanted, &all])).unwrap().warnings, []);
-    let leaf = output(&site(&[&all]), WHOLE).into_iter().find(|it| it["schema"] == "deckhand/Certificate/v1").unwrap();
-    assert!(Details::of(leaf["data"].as_str().unwrap()).unwrap().issuer.contains("CN=own"));
+    let certificate_spec =
+        output(&site(&[&all]), WHOLE).into_iter().find(|it| it["schema"] == "deckhand/Certificate/v1").unwrap();
+    assert!(Details::of(certificate_spec["data"].as_str().unwrap()).unwrap().issuer.contains("CN=own"));
 
     let renamed = wanted.replace("a.test", "b.test");
     is_one(&load(&site(&[&renamed, &all])).unwrap().warnings, "`web` should be issued again");

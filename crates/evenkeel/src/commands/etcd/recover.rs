@@ -2,18 +2,16 @@
 
 use anyhow::Context;
 use evenkeel_agent::{
+    node::stored,
     recovery::{self, Draft, Handover},
-    stored,
 };
+use evenkeel_api::node_state::NodeState;
 use evenkeel_config::EtcdCluster;
 use evenkeel_host::state;
-use evenkeel_plan::{
-    node_state::NodeState,
-    recovery::{
-        epoch, heir,
-        quorum::{Remains, Verdict},
-        succession,
-    },
+use evenkeel_plan::recovery::{
+    epoch,
+    quorum::{SurvivingData, Verdict},
+    restore_plan, restore_target,
 };
 
 use super::takeover::{self, Flags, OLD_CONTROLLERS};
@@ -24,7 +22,7 @@ use crate::{
     output, session,
 };
 
-type Lost = Vec<(EtcdCluster, Remains)>;
+type Lost = Vec<(EtcdCluster, SurvivingData)>;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +37,7 @@ impl Args {
         let turn = state::lock_commands()?;
         let was_cut_short = takeover::finish_earlier(&state::locate()?)?;
         let (layout, node) = session::this_node()?;
-        if let Some(why) = heir::refusal(&node, &node.cluster_id) {
+        if let Some(why) = restore_target::refusal(&node, &node.cluster_id) {
             return Err(Failure::from(why).of_bad_input());
         }
         let secrets = stored::secrets(&layout)?.context("this controller lacks the cluster's keys")?;
@@ -88,19 +86,19 @@ impl Args {
         for fault in faults {
             output::warn(format_args!("{fault}\n  it is left as it is; recover it on another controller afterwards"));
         }
-        let mut succession = None;
+        let mut restore_plan = None;
         let mut question = "The other members of these datastores must be off: whatever they still accept is lost.";
         if taken.contains(&EtcdCluster::Main) {
-            let decided = succession.insert(draft.succession(None, None).await?);
+            let decided = restore_plan.insert(draft.restore_plan(None, None).await?);
             if let Some(name) = epoch::ahead_of(node, &decided.heard) {
                 return Err(outdated(name));
             }
-            lines.extend(succession::consequences(&decided.before, &decided.after, &node.id, None));
+            lines.extend(restore_plan::consequences(&decided.before, &decided.after, &node.id, None));
             question = OLD_CONTROLLERS;
         }
         self.flags.confirm(&lines, question)?;
         // They may have come back while the data was copied, or while the question stood.
-        if !node.is_alone() {
+        if !node.cluster.is_alone() {
             let later = lost_among(draft, taken.clone()).await?;
             if later.len() < taken.len() {
                 return Err(has_quorum("the other members have a quorum again; nothing was changed"));
@@ -113,8 +111,8 @@ impl Args {
                 }
             }
         }
-        Ok(match succession {
-            Some(succession) => draft.begin_epoch(&succession).await?,
+        Ok(match restore_plan {
+            Some(restore_plan) => draft.begin_epoch(&restore_plan).await?,
             None => draft.enter_datastores().await?,
         })
     }

@@ -6,19 +6,23 @@ use std::{
 };
 
 use anyhow::Context;
-use evenkeel_agent::{recovery::Draft, stored};
+use evenkeel_agent::{node::stored, recovery::Draft};
+use evenkeel_api::{
+    assets::Source,
+    layout::{Layout, RECOVERY},
+    membership::Role,
+    node_state::{NodeCredentials, NodeState, generations::Proposal},
+};
 use evenkeel_assets::Store;
-use evenkeel_backup::{Opened, Shelf};
+use evenkeel_backup::{BackupStore, Opened};
 use evenkeel_config::{Cluster, Component, Config, Origins};
 use evenkeel_host::{facts, files, state, tree, volumes};
 use evenkeel_plan::{
-    assets::Source,
-    layout::Layout,
-    node_state::{Birth, NodeState, Proposal},
-    recovery::{FOLDER, heir, succession},
-    roster::Role,
-    snapshots::{self, Name, timestamp},
-    volumes::inventory::{self, LocalVolume},
+    recovery::{
+        backups::{self, Name, timestamp},
+        restore_plan, restore_target,
+    },
+    storage::inventory::{self, LocalVolume},
 };
 
 use super::takeover::{self, Flags, OLD_CONTROLLERS};
@@ -32,6 +36,10 @@ use crate::{
     failure::{Failure, Outcome},
     output, session,
 };
+use evenkeel_api::node_state::cluster_view::ClusterView;
+use evenkeel_api::node_state::generations::Generations;
+use evenkeel_api::node_state::local_etcd::LocalEtcd;
+use evenkeel_plan::rollout::refusals;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +58,7 @@ pub struct Args {
     flags: Flags,
 }
 
-/// The folder that a backup is unpacked into. It holds keys, so it goes as soon as it can.
+/// The directory that a backup is unpacked into. It holds keys, so it goes as soon as it can.
 struct Scratch {
     state: PathBuf,
     made_state: bool,
@@ -70,11 +78,11 @@ impl Args {
             Some([only]) if known.is_none() => Layout::new(&only.paths),
             _ => located,
         })?;
-        let backup = self.open(&scratch.state.join(FOLDER))?;
-        if let Some(why) = known.as_ref().and_then(|node| heir::refusal(node, &backup.manifest.cluster_id)) {
+        let backup = self.open(&scratch.state.join(RECOVERY))?;
+        if let Some(why) = known.as_ref().and_then(|node| restore_target::refusal(node, &backup.manifest.cluster_id)) {
             return Err(Failure::from(why).of_bad_input());
         }
-        let (prepared, node) = become_heir(known.as_ref(), &backup.node, given, source)?;
+        let (prepared, node) = become_restore_target(known.as_ref(), &backup.node, given, source)?;
         let (layout, runtime) = (&prepared.needs.layout, new_runtime()?);
 
         let present_volumes = present_volumes();
@@ -94,22 +102,22 @@ impl Args {
                 taken.with_context(|| format!("the backup's {cluster} cannot be restored; nothing was changed"))?;
             }
             let clusters = draft.clusters();
-            let kept = node.holdings.keys().filter_map(|member| member.etcd_cluster());
+            let kept = node.etcd.local_members.keys().filter_map(|member| member.etcd_cluster());
             for newer in kept.filter(|cluster| !clusters.contains(cluster)) {
                 lines.push(format!("{newer} is not in the backup's config, so it ends, and its data is set aside."));
                 draft.take_nothing(newer);
             }
-            let present = if known.is_some() { draft.asker().roster().await } else { None };
-            let decided = draft.succession(heir::predecessor(&node, &maker.id), present.as_ref()).await?;
-            let members = present.map(|roster| {
-                Vec::from_iter(roster.members.into_iter().map(|(id, member)| (id, member.identity.name)))
+            let present = if known.is_some() { draft.asker().membership().await } else { None };
+            let decided = draft.restore_plan(restore_target::predecessor(&node, &maker.id), present.as_ref()).await?;
+            let members = present.map(|membership| {
+                Vec::from_iter(membership.members.into_iter().map(|(id, member)| (id, member.identity.name)))
             });
-            lines.extend(succession::consequences(&decided.before, &decided.after, &node.id, members.as_deref()));
+            lines.extend(restore_plan::consequences(&decided.before, &decided.after, &node.id, members.as_deref()));
             let backed_up = draft.volumes().await?;
-            // A host that was reset has forgotten its folders.
-            let mut folders = volumes::folders(layout);
-            folders.extend(backed_up.values().flatten().map(|at| at.folder.clone()));
-            let here = volumes::list(&folders);
+            // A host that was reset has forgotten its directories.
+            let mut directories = volumes::directories(layout);
+            directories.extend(backed_up.values().flatten().map(|at| at.directory.clone()));
+            let here = volumes::list(&directories);
             lines.extend(inventory::restore_consequences(&backed_up, present_volumes.as_deref(), &here));
             lines.extend(backups_at_stake(layout, &node));
             self.flags.confirm(&lines, OLD_CONTROLLERS)?;
@@ -138,17 +146,17 @@ fn present_volumes() -> Option<Vec<LocalVolume>> {
 
 /// The restored config's retention applies to the backups that this node has made.
 fn backups_at_stake(layout: &Layout, node: &NodeState) -> Vec<String> {
-    let settings = &node.desired.config.cluster.etcd.snapshots;
-    let shelf = Shelf::Folder(snapshots::folder(layout, settings));
-    // Retention deletes nothing in a folder that it cannot read.
-    let found = shelf.names().unwrap_or_default();
-    let surplus = snapshots::surplus(&found, &Name::by(node, evenkeel_agent::unix_time()), settings.keep);
+    let settings = &node.generations.desired.config.cluster.etcd.snapshots;
+    let backup_store = BackupStore::Directory(backups::directory(layout, settings));
+    // Retention deletes nothing in a directory that it cannot read.
+    let found = backup_store.names().unwrap_or_default();
+    let surplus = backups::surplus(&found, &Name::by(node, evenkeel_agent::unix_time()), settings.keep);
     if !settings.enabled || surplus.is_empty() {
         return Vec::new();
     }
     let keep = settings.keep;
     let mut lines = vec![format!("The backup's config keeps {keep} backups, so the next scheduled one deletes these:")];
-    lines.extend(surplus.into_iter().map(|name| format!("  {}", shelf.location(name))));
+    lines.extend(surplus.into_iter().map(|name| format!("  {}", backup_store.location(name))));
     lines
 }
 
@@ -161,21 +169,22 @@ fn load_node_file(path: &Path) -> Result<(Config, Origins), Failure> {
     Ok((loaded.config, loaded.origins))
 }
 
-/// Checks the host as `up` does, and gets its programs. Gives the node that it is to be, but for its place in etcd.
-fn become_heir(
+/// Checks the host as `up` does, and gets its binaries. Gives the node that it is to be, but for its place in etcd.
+fn become_restore_target(
     known: Option<&NodeState>,
     maker: &NodeState,
     given: Option<(Config, Origins)>,
     source: Option<Source>,
 ) -> Result<(Prepared, NodeState), Failure> {
-    let known = known.map(|node| heir::rewound(node, maker));
+    let known = known.map(|node| restore_target::rewound(node, maker));
     let (cluster, (nodes, origins)) = match (&known, given.map(|(config, origins)| (config.nodes, origins))) {
-        (Some(NodeState { desired, .. }), given) => {
+        (Some(node), given) => {
+            let desired = &node.generations.desired;
             (desired.config.cluster.clone(), given.unwrap_or((desired.config.nodes.clone(), desired.origins.clone())))
         }
         (None, given) => {
-            let inherited = heir::inherited_document(maker, &facts::gather(&state::locate()?)?);
-            let cluster = heir::inherited_cluster(maker, source.as_ref());
+            let inherited = restore_target::inherited_document(maker, &facts::gather(&state::locate()?)?);
+            let cluster = restore_target::inherited_cluster(maker, source.as_ref());
             (cluster, given.unwrap_or((Vec::from_iter(inherited), Origins::default())))
         }
     };
@@ -183,20 +192,21 @@ fn become_heir(
         Some(_) => source,
         None => {
             let fetched = Store::new(state::locate()?.store()).latest().map(|(request, _)| request.source);
-            source.or(fetched).or(heir::source_of(maker))
+            source.or(fetched).or(restore_target::source_of(maker))
         }
     };
     let proposal = Proposal { config: Config { cluster, nodes }, document: None, origins, source };
     // The whole cluster starts anew from this node, so it may change what only a node that is alone may.
-    let alone = known.clone().map(|node| NodeState { share: None, ..node });
+    let alone =
+        known.clone().map(|node| NodeState { cluster: ClusterView { membership_view: None, ..node.cluster }, ..node });
     let mut prepared = setup::prepare(proposal, alone.as_ref(), Role::Controller)?;
     // A member that keeps crashing can hold its ports for a moment, and be gone when it is looked for.
-    let is_kept = |member: Component| known.as_ref().is_some_and(|node| node.holdings.contains_key(&member));
+    let is_kept = |member: Component| known.as_ref().is_some_and(|node| node.etcd.local_members.contains_key(&member));
     prepared.needs.ports.retain(|port| !port.user.parse::<Component>().is_ok_and(is_kept));
     setup::pass_preflight(&prepared, Vec::new())?;
     let Prepared { generation, needs, .. } = &mut prepared;
     if known.is_none() {
-        heir::continue_from(generation, &needs.identity, maker);
+        restore_target::continue_from(generation, &needs.identity, maker);
     }
     let store = Store::new(needs.layout.store());
     // The server of a tool or an image archive may have gone with the cluster, and must not keep that from coming back.
@@ -211,7 +221,7 @@ fn become_heir(
         assets.extras.insert(generation.request.extras.len(), extra);
         generation.request.extras.push(wanted);
     }
-    if let Some(why) = maker.refuse_assets(&assets) {
+    if let Some(why) = refusals::refuse_assets(maker, &assets) {
         return Err(Failure::from(why).of_bad_input());
     }
     let is_fetched_anew = generation.assets.replace(assets).is_none();
@@ -219,13 +229,21 @@ fn become_heir(
         // There is no way back to the config that the old data was run with.
         Some(node) => {
             let (desired, identity) = (generation.clone(), needs.identity.clone());
-            NodeState { last_good: Some(desired.clone()), desired, identity, ..node }
+            NodeState {
+                identity,
+                generations: Generations { last_good: Some(desired.clone()), desired, ..node.generations },
+                ..node
+            }
         }
         None => {
             let (id, key) = setup::new_id_and_key()?;
-            let birth = Birth { id, key, cluster_id: maker.cluster_id.clone(), trust: maker.trust.clone() };
-            let node = NodeState::new(birth, needs.identity.clone(), maker.pod_subnet, generation.clone());
-            NodeState { founded: maker.founded, holdings: Default::default(), ..node }
+            let credentials =
+                NodeCredentials { id, key, cluster_id: maker.cluster_id.clone(), trust: maker.trust.clone() };
+            let node = NodeState::new(credentials, needs.identity.clone(), maker.pod_subnet, generation.clone());
+            NodeState {
+                etcd: LocalEtcd { bootstrapped: maker.etcd.bootstrapped, local_members: Default::default() },
+                ..node
+            }
         }
     };
     if is_fetched_anew {
@@ -240,17 +258,17 @@ impl Scratch {
         if scratch.made_state {
             files::ensure_dir(&scratch.state, 0o711)?;
         }
-        tree::clear(&scratch.state, |name| name == FOLDER)?;
-        files::ensure_dir(&scratch.state.join(FOLDER), 0o700)?;
+        tree::clear(&scratch.state, |name| name == RECOVERY)?;
+        files::ensure_dir(&scratch.state.join(RECOVERY), 0o700)?;
         Ok(scratch)
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = tree::clear(&self.state, |name| name == FOLDER);
+        let _ = tree::clear(&self.state, |name| name == RECOVERY);
         if self.made_state {
-            // It stays if the programs have been fetched into it.
+            // It stays if the binaries have been fetched into it.
             let _ = fs::remove_dir(&self.state);
         }
     }

@@ -7,11 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_agent::backup::Source;
+use evenkeel_agent::recovery::backup::Source;
+use evenkeel_api::{layout::Layout, membership::Role, node_state::NodeState};
 use evenkeel_assets::s3::Bucket;
-use evenkeel_backup::{Error, Shelf, is_s3};
+use evenkeel_backup::{BackupStore, Error, is_s3};
 use evenkeel_config::{Recipient, S3Url, SnapshotsInS3};
-use evenkeel_plan::{layout::Layout, node_state::NodeState, roster::Role, snapshots};
+use evenkeel_plan::recovery::backups;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -47,7 +48,7 @@ pub struct Save {
 
 #[derive(clap::Args)]
 pub struct List {
-    /// A folder, or s3://BUCKET/FOLDER; it needs no node [default: where this controller keeps its cluster's]
+    /// A directory, or s3://BUCKET/FOLDER; it needs no node [default: where this controller keeps its cluster's]
     #[arg(value_name = "PLACE")]
     place: Option<String>,
     #[command(flatten)]
@@ -81,10 +82,10 @@ impl Save {
         })?;
         let url = is_s3(&self.target).then(|| self.target.parse::<S3Url>()).transpose().map_err(Failure::bad_input)?;
         let (layout, node) = this_controller()?;
-        let mut settings = node.desired.config.cluster.etcd.snapshots;
+        let mut settings = node.generations.desired.config.cluster.etcd.snapshots;
         settings.allow_unencrypted |= self.allow_unencrypted;
         if url.is_some() && recipients.is_empty() {
-            recipients = snapshots::recipients(&settings, true).map_err(|_| {
+            recipients = backups::recipients(&settings, true).map_err(|_| {
                 Failure::bad_input("a backup holds the cluster's keys, and would go to S3 unencrypted")
                     .hint("give --encrypt-to KEY with a public key from `age-keygen`, or --allow-unencrypted")
             })?;
@@ -117,26 +118,26 @@ impl Save {
 impl List {
     fn run(self) -> Outcome {
         let (shelves, cluster_id) = match &self.place {
-            Some(place) => (vec![shelf_at(place)?], None),
+            Some(place) => (vec![backup_store_at(place)?], None),
             None => {
                 let (layout, node) = this_controller()?;
-                let settings = &node.desired.config.cluster.etcd.snapshots;
-                let in_s3 = settings.s3.as_ref().map(Shelf::configured).transpose()?;
-                let on_disk = Shelf::Folder(snapshots::folder(&layout, settings));
+                let settings = &node.generations.desired.config.cluster.etcd.snapshots;
+                let in_s3 = settings.s3.as_ref().map(BackupStore::configured).transpose()?;
+                let on_disk = BackupStore::Directory(backups::directory(&layout, settings));
                 ([on_disk].into_iter().chain(in_s3).collect(), Some(node.cluster_id))
             }
         };
         let (mut found, mut failure) = (Vec::new(), None);
-        for shelf in &shelves {
+        for backup_store in &shelves {
             // What is on the disk is shown even when S3 is out of reach.
-            let kept = shelf.list().unwrap_or_else(|error| {
+            let kept = backup_store.list().unwrap_or_else(|error| {
                 failure = Some(error);
                 Vec::new()
             });
             let kept = kept.into_iter().filter(|kept| cluster_id.as_ref().is_none_or(|id| kept.name.is_of_cluster(id)));
             found.extend(kept.map(|kept| Listed {
-                created_at: snapshots::timestamp(kept.name.at),
-                location: shelf.location(&kept.name),
+                created_at: backups::timestamp(kept.name.at),
+                location: backup_store.location(&kept.name),
                 bytes: kept.size,
                 encrypted: kept.name.is_encrypted,
                 node: kept.name.node,
@@ -172,16 +173,16 @@ fn await_source() -> Result<Source, Failure> {
     }
 }
 
-fn shelf_at(place: &str) -> Result<Shelf, Failure> {
+fn backup_store_at(place: &str) -> Result<BackupStore, Failure> {
     if is_s3(place) {
         let url: S3Url = place.parse().map_err(Failure::bad_input)?;
         let config = evenkeel_agent::stored_config().ok().flatten();
         let configured = config.and_then(|config| config.cluster.etcd.snapshots.s3);
-        return Ok(Shelf::S3(bucket_of(&url, configured.as_ref())?.into(), url));
+        return Ok(BackupStore::S3(bucket_of(&url, configured.as_ref())?.into(), url));
     }
     match Path::new(place).is_dir() {
-        true => Ok(Shelf::Folder(place.into())),
-        false => Err(Failure::bad_input(format!("{place} is not a folder")).hint("name one, or s3://BUCKET/FOLDER")),
+        true => Ok(BackupStore::Directory(place.into())),
+        false => Err(Failure::bad_input(format!("{place} is not a directory")).hint("name one, or s3://BUCKET/FOLDER")),
     }
 }
 

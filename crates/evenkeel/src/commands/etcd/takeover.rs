@@ -3,10 +3,10 @@
 use std::{process::ExitCode, time::Duration};
 
 use evenkeel_agent::{
-    control::Request,
     recovery::{self, Handover},
+    server::control::Request,
 };
-use evenkeel_plan::{layout::Layout, node_state::NodeState};
+use evenkeel_api::{layout::Layout, node_state::NodeState};
 
 use crate::{
     commands::setup::{self, Prepared},
@@ -60,10 +60,10 @@ impl Flags {
     }
 
     pub fn verify(&self, layout: &Layout, node: &NodeState, done: &str) -> Outcome {
-        session::ask(&Request::Up(node.desired.serial), self.timeout, true)?;
+        session::ask(&Request::Up(node.generations.desired.serial), self.timeout, true)?;
         recovery::note_verified(layout)?;
         output::note(format_args!("{done} Every component of {} is healthy.", node.identity.name));
-        if !node.is_alone() {
+        if !node.cluster.is_alone() {
             output::note(
                 "`evenkeel node list` shows who has followed. Remove any other with `evenkeel node remove NAME`.",
             );

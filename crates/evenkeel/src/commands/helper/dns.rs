@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 const TYPE_A_CLASS_IN: [u8; 4] = [0, 1, 0, 1];
-const FIRST_PATIENCE: Duration = Duration::from_millis(50);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
     if let Ok(address) = name.parse() {
@@ -31,10 +31,10 @@ pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
     }
     let began = Instant::now();
     loop {
-        let (tried, patience) = (Instant::now(), (began.elapsed() / 10).max(FIRST_PATIENCE));
+        let (tried, try_timeout) = (Instant::now(), (began.elapsed() / 10).max(FIRST_TIMEOUT));
         let mut reason = "it is not a DNS name".to_owned();
         for question in &questions {
-            match ask(server, question, patience) {
+            match ask(server, question, try_timeout) {
                 Ok(Some(address)) => return Ok(address),
                 Ok(None) => reason = "it knows no such name".into(),
                 Err(error) => {
@@ -46,15 +46,15 @@ pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
         if began.elapsed() >= timeout || questions.is_empty() {
             bail!("cannot resolve {name} at {server}: {reason}");
         }
-        thread::sleep(patience.saturating_sub(tried.elapsed()));
+        thread::sleep(try_timeout.saturating_sub(tried.elapsed()));
     }
 }
 
 /// Each try has its own port: connection tracking would send a reused one where it went before the Service had a pod.
-fn ask(server: IpAddr, question: &[u8], patience: Duration) -> std::io::Result<Option<Ipv4Addr>> {
+fn ask(server: IpAddr, question: &[u8], timeout: Duration) -> std::io::Result<Option<Ipv4Addr>> {
     let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket.connect((server, 53))?;
-    socket.set_read_timeout(Some(patience))?;
+    socket.set_read_timeout(Some(timeout))?;
     socket.send(question)?;
     let mut reply = [0; 1500];
     let length = socket.recv(&mut reply)?;

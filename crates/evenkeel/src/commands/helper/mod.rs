@@ -28,8 +28,8 @@ pub enum Action {
         #[arg(long, default_value = "0.0.0.0:8080")]
         listen: SocketAddr,
     },
-    /// Empty a folder
-    Scrub { folder: PathBuf },
+    /// Empty a directory
+    Scrub { directory: PathBuf },
 }
 
 impl Action {
@@ -37,7 +37,7 @@ impl Action {
         exit_on_termination()?;
         match self {
             Self::Resolve { name, timeout } => output::data(format!("{name} {}\n", dns::resolve(&name, timeout)?))?,
-            Self::Scrub { folder } => evenkeel_host::volumes::clear(&folder, |_| true)?,
+            Self::Scrub { directory } => evenkeel_host::volumes::clear(&directory, |_| true)?,
             Self::Serve { listen } => {
                 let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
                 output::note(format_args!("listening on {listen}"));

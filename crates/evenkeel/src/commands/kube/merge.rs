@@ -2,9 +2,10 @@
 
 use std::{env, path::PathBuf};
 
+use evenkeel_api::diagnosis::Diagnosis;
 use evenkeel_config::manifest;
 use evenkeel_host::files;
-use evenkeel_plan::{diagnose::Diagnosis, kubeconfig};
+use evenkeel_plan::certificates::kubeconfig;
 use serde_json::Value;
 
 use crate::{failure::Failure, output, private_file};
@@ -20,8 +21,9 @@ pub fn into(issued: &str, file: Option<PathBuf>) -> Result<(), Failure> {
         let message = format!("cannot merge into {}: {}; nothing was changed", path.display(), why.message);
         Failure::from(Diagnosis { message, ..why }).of_bad_input()
     })?;
-    if let Some(folder) = path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.exists()) {
-        files::ensure_dir(folder, 0o700)?;
+    if let Some(directory) = path.parent().filter(|directory| !directory.as_os_str().is_empty() && !directory.exists())
+    {
+        files::ensure_dir(directory, 0o700)?;
     }
     private_file::write(&path, serde_saphyr::to_string(&merged).map_err(anyhow::Error::from)?.as_bytes())?;
     output::note(format_args!("The current context of {} is now {}.", path.display(), merged["current-context"]));

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, value_name = "NUMBER", default_value_t = 1)]
     seed: u64,
     /// Begin no round after this long
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    #[arg(long = "patience", value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
     duration: Duration,
     /// Begin no round after this many
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
@@ -31,8 +31,8 @@ pub struct Args {
     #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
     kinds: Vec<Kind>,
     /// How long the cluster gets to recover from a round
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
-    patience: Duration,
+    #[arg(long = "patience", value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
     /// Print the rounds, and bring no fault
     #[arg(long, requires = "rounds", conflicts_with = "output")]
     dry_run: bool,
@@ -42,9 +42,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, name: &Name) -> Outcome {
-        let Self { seed, duration, rounds, from_round, patience, .. } = self;
+        let Self { seed, duration, rounds, from_round, timeout, .. } = self;
         let kinds = if self.kinds.is_empty() { Kind::ALL.into() } else { self.kinds };
-        let options = Options { seed, duration, rounds, first_round: from_round, kinds, patience };
+        let options = Options { seed, duration, rounds, first_round: from_round, kinds, timeout };
         let lab = open(name)?;
         let chaos = Chaos::plan(&lab, options).map_err(|error| {
             Failure::bad_input(format!("the lab {name} cannot take these faults: {error:#}"))

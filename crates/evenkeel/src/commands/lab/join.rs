@@ -8,14 +8,15 @@ use crate::{failure::Failure, output};
 const TOKEN_IN_HOST: &str = "/run/lab.token";
 
 /// Starts all joins at once, and waits for all of them.
-pub fn all(founder: &Host, controllers: &[Host], workers: &[Host]) -> Result<(), Failure> {
+pub fn all(first_controller: &Host, controllers: &[Host], workers: &[Host]) -> Result<(), Failure> {
     let mut joins = Vec::new();
     for (role, hosts) in [("controller", controllers), ("worker", workers)] {
         if hosts.is_empty() {
             continue;
         }
         let uses = hosts.len().to_string();
-        let token = founder.run(["evenkeel", "token", "create", "--role", role, "--uses", &uses])?.success()?;
+        let token =
+            first_controller.run(["evenkeel", "token", "create", "--role", role, "--uses", &uses])?.success()?;
         for host in hosts {
             output::note(format_args!("{} is joining as a {role}", host.name()));
             joins.push((host.name(), start(host, &token)?));

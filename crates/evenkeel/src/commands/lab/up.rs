@@ -13,10 +13,11 @@ use clap::{
     builder::{PossibleValuesParser, TypedValueParser},
     value_parser,
 };
+use evenkeel_api::assets::ExtraRequest;
 use evenkeel_config::{Cluster, Config};
 use evenkeel_host::files;
 use evenkeel_lab::{Init, Lab, Name, Share, Spec};
-use evenkeel_plan::{addons::helm::Remote, assets::ExtraRequest};
+use evenkeel_plan::addons::helm::Remote;
 
 use super::{invocation, join};
 use crate::{
@@ -53,7 +54,7 @@ pub struct Args {
     /// Give each host a disk of this size, which can fill up and loses unsynced writes in a power cut
     #[arg(long, value_name = "GIB")]
     disk: Option<u16>,
-    /// A folder that every host can read and write at /share
+    /// A directory that every host can read and write at /share
     #[arg(long, value_name = "FOLDER")]
     share: Option<PathBuf>,
     /// Only boot the hosts, and bring up no cluster
@@ -62,10 +63,10 @@ pub struct Args {
     /// The cluster's config or site, which n1 gets as /root/cluster.yaml
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where this machine gets the programs for the hosts [default: the config's, or upstream]
+    /// Where this machine gets the binaries for the hosts [default: the config's, or upstream]
     #[arg(long, conflicts_with = "bundle")]
     source: Option<SourceFlag>,
-    /// A bundle with the programs, which every host sees at /lab/assets.bundle
+    /// A bundle with the binaries, which every host sees at /lab/assets.bundle
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
 }
@@ -76,7 +77,7 @@ fn init_named(name: String) -> Init {
 
 impl Args {
     pub fn run(self, name: &Name) -> Outcome {
-        let program = env::current_exe().context("cannot find this program")?;
+        let binary = env::current_exe().context("cannot find this binary")?;
         if let Some(bundle) = self.bundle.as_ref().filter(|bundle| !bundle.is_file()) {
             return Err(Failure::bad_input(format!("{} is not a file", bundle.display()))
                 .hint("`evenkeel assets bundle --output FILE` makes a bundle"));
@@ -95,17 +96,17 @@ impl Args {
             .as_ref()
             .is_some_and(|path| path == "-" || path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()))
         {
-            return Err(Failure::bad_input("the config is not a file or a folder, and it is read more than once"));
+            return Err(Failure::bad_input("the config is not a file or a directory, and it is read more than once"));
         }
         let given = self.config.as_deref().map(load_file).transpose()?.unwrap_or_default();
-        if !given.config.cluster.assets.programs.is_empty() && !self.uplink {
+        if !given.config.cluster.assets.binaries.is_empty() && !self.uplink {
             output::warn("n1 fetches assets.programs itself, and without --uplink it reaches nothing outside the lab");
         }
         if self.bundle.is_none() && (!self.bare || self.source.is_some()) {
-            spec.shares.push(Share::read_only(self.cached_bundle(&program, &given.config)?, BUNDLE_IN_HOST));
+            spec.shares.push(Share::read_only(self.cached_bundle(&binary, &given.config)?, BUNDLE_IN_HOST));
         }
 
-        let lab = Lab::create(name, &program, &spec)?;
+        let lab = Lab::create(name, &binary, &spec)?;
         for host in lab.hosts() {
             output::note(format_args!("{} is on, at {}", host.name(), host.address()));
         }
@@ -138,7 +139,7 @@ impl Args {
     }
 
     fn spec(&self) -> Spec {
-        let share = self.share.iter().map(|folder| Share::writable(folder, SHARE_IN_HOST));
+        let share = self.share.iter().map(|directory| Share::writable(directory, SHARE_IN_HOST));
         let bundle = self.bundle.iter().map(|file| Share::read_only(file, BUNDLE_IN_HOST));
         Spec {
             hosts: self.hosts.unwrap_or(self.nodes()),
@@ -151,16 +152,16 @@ impl Args {
     }
 
     /// The hosts may have no way out, so the machine fetches for them, once.
-    fn cached_bundle(&self, program: &Path, config: &Config) -> Result<PathBuf, Failure> {
+    fn cached_bundle(&self, binary: &Path, config: &Config) -> Result<PathBuf, Failure> {
         let (source, cluster) = (SourceFlag::choose(self.source, config).name(), &config.cluster);
         let bundle = Path::new(CACHE).join(format!("{source}-{:016x}.bundle", bundle_key(cluster)));
         files::ensure_dir(CACHE.as_ref(), 0o700)?;
         if !bundle.exists() {
-            let mut make = Command::new(program);
+            let mut make = Command::new(binary);
             make.args(["assets", "bundle", "--source", &source, "--output"]).arg(&bundle).stdout(Stdio::null());
             make.args(self.config.iter().flat_map(|config| [Path::new("--config"), config]));
             if !make.status().context("cannot run `evenkeel assets bundle`")?.success() {
-                return Err(Failure::new("the programs could not be fetched, so no lab was made")
+                return Err(Failure::new("the binaries could not be fetched, so no lab was made")
                     .hint("try another --source, or give a --bundle"));
             }
         }
@@ -181,7 +182,7 @@ impl Args {
 /// It changes with all that a bundle holds, and with nothing else.
 fn bundle_key(cluster: &Cluster) -> u64 {
     let charts = Vec::from_iter(cluster.addons.values().filter_map(Remote::of).map(|chart| chart.digest()));
-    let wanted = format!("{:?}", (&cluster.kubernetes, &cluster.assets.programs, ExtraRequest::all(cluster), charts));
+    let wanted = format!("{:?}", (&cluster.kubernetes, &cluster.assets.binaries, ExtraRequest::all(cluster), charts));
     BuildHasherDefault::<DefaultHasher>::new().hash_one((env!("CARGO_PKG_VERSION"), wanted))
 }
 

@@ -14,7 +14,8 @@ This page is the output of `evenkeel manual commands`. Every command takes `--he
 pub fn reference() -> String {
     let mut grammar = cli::grammar();
     grammar.build();
-    let sections = cli::leaves(&grammar, "evenkeel").into_iter().map(|(path, command)| section(&path, &command));
+    let sections =
+        cli::certificate_specs(&grammar, "evenkeel").into_iter().map(|(path, command)| section(&path, &command));
     std::iter::once(HEAD.into()).chain(sections).collect()
 }
 

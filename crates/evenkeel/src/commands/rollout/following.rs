@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use evenkeel_plan::{
-    diagnose::Diagnosis,
+use evenkeel_api::{
+    diagnosis::Diagnosis,
     node_api::ROLLOUT,
     rollout::{
         Goal, State,
@@ -43,12 +43,12 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
     let (mut node, ended) = (session::this_node()?.1, Instant::now());
     let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
-    while node.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
+    while node.cluster.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
         thread::sleep(ASK_EVERY / 10);
         node = session::this_node()?.1;
     }
-    if node.desired.number == view.generation {
-        let brought_up = session::bring_up(node.desired.serial, left().max(ANSWER_TIME), false, false);
+    if node.generations.desired.number == view.generation {
+        let brought_up = session::bring_up(node.generations.desired.serial, left().max(ANSWER_TIME), false, false);
         brought_up.map_err(|failure| failure.details([format!("the cluster runs generation {}", view.generation)]))?;
     }
     for node in view.nodes.iter().filter(|node| node.state != NodeProgress::Done) {

@@ -9,19 +9,19 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use evenkeel_agent::{control::Request, stored};
-use evenkeel_config::{Config, Loaded};
-use evenkeel_host::{files, state};
-use evenkeel_plan::{
+use evenkeel_agent::{node::stored, server::control::Request};
+use evenkeel_api::{
     assets::Source,
     layout::{Layout, SYSTEM_PATH},
-    node_state::Proposal,
-    roster::Role,
-    site::{self, Parcel, Programs},
+    membership::Role,
+    node_state::generations::Proposal,
     status::Status,
 };
+use evenkeel_config::{Config, Loaded};
+use evenkeel_host::{files, state};
+use evenkeel_plan::site::{self, Binaries, Payload};
 
-use super::THIS_PROGRAM;
+use super::THIS_BINARY;
 use crate::{
     commands::{
         setup::{self, Prepared},
@@ -35,16 +35,16 @@ const COMMAND: &str = "/usr/local/bin/evenkeel";
 
 #[derive(clap::Args)]
 pub struct Scratch {
-    /// The folder that was made for this program alone
+    /// The directory that was made for this binary alone
     #[arg(long, value_name = "FOLDER")]
     scratch: Option<PathBuf>,
 }
 
 impl Scratch {
-    /// A running program needs no file, so however it ends, nothing is left.
+    /// A running binary needs no file, so however it ends, nothing is left.
     pub fn discard(&self) {
-        if let Some(folder) = &self.scratch {
-            let _ = fs::remove_file(folder.join("evenkeel")).and_then(|()| fs::remove_dir(folder));
+        if let Some(directory) = &self.scratch {
+            let _ = fs::remove_file(directory.join("evenkeel")).and_then(|()| fs::remove_dir(directory));
         }
     }
 }
@@ -53,9 +53,9 @@ impl Scratch {
 pub fn install_command() {
     let install = || {
         fs::create_dir_all(Path::new(COMMAND).with_file_name(""))?;
-        files::replace(COMMAND.as_ref(), 0o755, |file| io::copy(&mut File::open(THIS_PROGRAM)?, file).map(drop))
+        files::replace(COMMAND.as_ref(), 0o755, |file| io::copy(&mut File::open(THIS_BINARY)?, file).map(drop))
     };
-    if env::split_paths(SYSTEM_PATH).all(|folder| folder.join("evenkeel").symlink_metadata().is_err()) {
+    if env::split_paths(SYSTEM_PATH).all(|directory| directory.join("evenkeel").symlink_metadata().is_err()) {
         install().unwrap_or_else(|error| output::warn(format_args!("{error:#}; the node works without it")));
     }
 }
@@ -64,39 +64,39 @@ pub fn install_command() {
 pub fn look(
     Loaded { config, origins, .. }: Loaded,
     role: Role,
-    founds_from: Option<Option<&Programs>>,
+    bootstraps_from: Option<Option<&Binaries>>,
 ) -> Result<Prepared, Failure> {
     session::require_root()?;
-    let source = match founds_from {
-        Some(programs) => programs.map(|programs| source_of(programs, &Layout::new(&Default::default()))),
+    let source = match bootstraps_from {
+        Some(binaries) => binaries.map(|binaries| source_of(binaries, &Layout::new(&Default::default()))),
         None => Some(Source::Cluster),
     };
-    let document = founds_from.and_then(|_| site::first_document(&config));
+    let document = bootstraps_from.and_then(|_| site::first_document(&config));
     setup::prepare(Proposal { config, origins, source, document }, None, role)
 }
 
-/// This node's folders, or those of the node that `own` makes of it.
+/// This node's directories, or those of the node that `own` makes of it.
 pub fn layout_for(own: &Config) -> anyhow::Result<Layout> {
     let located = state::locate()?;
     let planned = own.nodes.first().map(|node| Layout::new(&node.paths));
     Ok(planned.filter(|_| !located.node_file().exists()).unwrap_or(located))
 }
 
-pub fn bundle_path(bundle: &Parcel, layout: &Layout) -> PathBuf {
+pub fn bundle_path(bundle: &Payload, layout: &Layout) -> PathBuf {
     layout.bundles().join(bundle.sha256.to_string())
 }
 
-pub fn source_of(programs: &Programs, layout: &Layout) -> Source {
-    match programs {
-        Programs::From(source) => source.clone(),
-        Programs::Brought(bundle) => {
+pub fn source_of(binaries: &Binaries, layout: &Layout) -> Source {
+    match binaries {
+        Binaries::From(source) => source.clone(),
+        Binaries::Brought(bundle) => {
             Source::Bundle { location: bundle_path(bundle, layout).display().to_string(), sha256: Some(bundle.sha256) }
         }
     }
 }
 
-/// Reads all of the bundle. It stays, because the node repairs its programs from it; those that the node does not name go.
-pub fn keep_bundle(input: impl Read, bundle: &Parcel, layout: &Layout) -> anyhow::Result<()> {
+/// Reads all of the bundle. It stays, because the node repairs its binaries from it; those that the node does not name go.
+pub fn keep_bundle(input: impl Read, bundle: &Payload, layout: &Layout) -> anyhow::Result<()> {
     let (path, mut input) = (bundle_path(bundle, layout), input.take(bundle.size));
     let mut keep = || {
         if !layout.state.is_dir() {
@@ -104,7 +104,7 @@ pub fn keep_bundle(input: impl Read, bundle: &Parcel, layout: &Layout) -> anyhow
         }
         files::ensure_dir(&layout.bundles(), 0o700)?;
         let node = stored::node(layout)?;
-        let in_use = node.iter().flat_map(|node| node.last_good.iter().chain([&node.desired]));
+        let in_use = node.iter().flat_map(|node| node.generations.last_good.iter().chain([&node.generations.desired]));
         let in_use: Vec<_> = in_use.map(|generation| &generation.request.source).collect();
         for old in fs::read_dir(layout.bundles())?.flatten().map(|entry| entry.path()) {
             if !in_use
@@ -133,5 +133,5 @@ pub fn found(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<
     let document = site::first_document(&site.config);
     let node = up::store(Some(site), source, document, None)?;
     install_command();
-    session::ask(&Request::Up(node.desired.serial), timeout, true)
+    session::ask(&Request::Up(node.generations.desired.serial), timeout, true)
 }

@@ -10,8 +10,8 @@ use std::{
 use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
 use evenkeel_host::files;
 use evenkeel_plan::site::{
-    founding,
-    script::{self, Program},
+    bootstrap,
+    script::{self, Binary},
 };
 use url::Url;
 
@@ -26,7 +26,7 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     site: Paths,
-    /// The folder for the files, NAME.sh for each node
+    /// The directory for the files, NAME.sh for each node
     #[arg(long, value_name = "FOLDER")]
     output: PathBuf,
     /// Also write each as cloud-init's user data, NAME.user-data
@@ -35,11 +35,11 @@ pub struct Args {
     #[command(flatten)]
     source: SourceFlags,
     /// The evenkeel for the hosts, of this same version [default: this one]
-    #[arg(long, value_name = "FILE")]
-    program: Option<PathBuf>,
-    /// Where the hosts download that very program, so that the files are small
-    #[arg(long, value_name = "URL", value_parser = web_address)]
-    program_url: Option<Url>,
+    #[arg(long = "program", value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// Where the hosts download that very binary, so that the files are small
+    #[arg(long = "program-url", value_name = "URL", value_parser = web_address)]
+    binary_url: Option<Url>,
 }
 
 fn web_address(text: &str) -> Result<Url, &'static str> {
@@ -49,26 +49,26 @@ fn web_address(text: &str) -> Result<Url, &'static str> {
 impl Args {
     pub fn run(self) -> Outcome {
         let (site, hosts) = self.site.load()?;
-        let ((programs, bundle), own) = (super::programs(&self.source)?, Cargo::program(self.program.as_deref())?);
-        let briefs = founding::briefs(&site.config, &hosts, programs).map_err(|it| refusal(it, &site.origins))?;
-        let program =
-            self.program_url.as_ref().map_or(Program::Attached(own.parcel), |url| Program::At(url, own.parcel));
+        let ((binaries, bundle), own) = (super::binaries(&self.source)?, Cargo::binary(self.binary.as_deref())?);
+        let instructions_for_hosts = bootstrap::instructions_for_hosts(&site.config, &hosts, binaries)
+            .map_err(|it| refusal(it, &site.origins))?;
+        let binary = self.binary_url.as_ref().map_or(Binary::Attached(own.payload), |url| Binary::At(url, own.payload));
         if !self.output.is_dir() {
             files::ensure_dir(&self.output, 0o700)?;
         }
-        for (host, brief) in hosts.iter().zip(briefs) {
-            let bundle = bundle.as_ref().filter(|_| brief.founding.is_some());
-            let head = script::head(&brief, program, bundle.map_or(0, |bundle| bundle.parcel.size));
+        for (host, instructions) in hosts.iter().zip(instructions_for_hosts) {
+            let bundle = bundle.as_ref().filter(|_| instructions.bootstrap.is_some());
+            let head = script::head(&instructions, binary, bundle.map_or(0, |bundle| bundle.payload.size));
             let head = head.map_err(|error| Failure::new(format!("cannot write the config: {error}")))?;
             let named = |ending| self.output.join(format!("{}.{ending}", host.name.as_deref().unwrap_or("node")));
             files::replace(&named("sh"), 0o700, |file| {
                 file.write_all(head.as_bytes())?;
-                bundle.into_iter().chain(self.program_url.is_none().then_some(&own)).try_for_each(|it| it.copy_to(file))
+                bundle.into_iter().chain(self.binary_url.is_none().then_some(&own)).try_for_each(|it| it.copy_to(file))
             })?;
             if self.cloud_init {
                 files::replace(&named("user-data"), 0o600, |file| write_user_data(&named("sh"), file))?;
             }
-            let first = if brief.founding.is_some() { "first " } else { "" };
+            let first = if instructions.bootstrap.is_some() { "first " } else { "" };
             output::note(format_args!("{}: the {first}{}", named("sh").display(), host.role));
         }
         output::note(

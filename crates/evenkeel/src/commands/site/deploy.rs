@@ -10,21 +10,19 @@ use std::{
 };
 
 use evenkeel_agent::unix_time;
+use evenkeel_api::membership::Role;
 use evenkeel_config::{Problem, Secret};
 use evenkeel_host::files;
-use evenkeel_plan::{
-    roster::Role,
-    site::{
-        Host,
-        deploy::{self, Comparison, Lead, Obstacles, Step, Survey},
-        kubeconfig,
-    },
+use evenkeel_plan::site::{
+    Host,
+    deploy::{self, Comparison, DeployStep, Lead, Obstacles, Survey},
+    kubeconfig,
 };
 use serde::de::DeserializeOwned;
 
 use super::{
     Cargo, Paths,
-    board::Board,
+    dashboard::Dashboard,
     protocol::{Order, Request},
     remote::{Remote, Ssh},
 };
@@ -58,8 +56,8 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", default_value = "8")]
     parallel: NonZeroUsize,
     /// The evenkeel for the hosts, of this same version [default: this one]
-    #[arg(long, value_name = "FILE")]
-    program: Option<PathBuf>,
+    #[arg(long = "program", value_name = "FILE")]
+    binary: Option<PathBuf>,
     /// How long to wait for each step. The hosts carry on after it
     #[arg(long, default_value = "30m", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -68,7 +66,7 @@ pub struct Args {
 }
 
 /// The hosts, once each has been reached and has passed its checks.
-struct Crew<'a> {
+struct Hosts<'a> {
     hosts: &'a [Host],
     remotes: Vec<Remote>,
     surveys: Vec<Survey>,
@@ -87,27 +85,35 @@ impl Args {
         }
         let name = site.config.cluster.name.clone();
         let (path, old_kubeconfig) = self.kubeconfig(&name)?;
-        let (programs, bundle) = super::programs(&self.source)?;
-        let board = Board::default();
-        let mut crew =
-            self.muster(&hosts, Order { site, programs, prunes: self.prune, timeout: self.timeout }, bundle, &board)?;
+        let (binaries, bundle) = super::binaries(&self.source)?;
+        let dashboard = Dashboard::default();
+        let mut registry = self.muster(
+            &hosts,
+            Order { site, binaries, prunes: self.prune, timeout: self.timeout },
+            bundle,
+            &dashboard,
+        )?;
 
-        let lead = deploy::lead(&hosts, &crew.surveys, &crew.clock_offsets).map_err(|it| unfit(&hosts, it))?;
+        let lead = deploy::lead(&hosts, &registry.surveys, &registry.clock_offsets).map_err(|it| unfit(&hosts, it))?;
         let (lead, steps, cluster) = match lead {
-            Lead::Founder(lead) => {
-                // A founder needs more than a joiner: a source of programs, and ports for auxiliary members.
-                let (share, programs) = (hosts[lead].share_of(&crew.order.site), crew.order.programs.clone());
-                crew.check::<Survey>(lead, &Request::Survey { share, role: Role::Controller, founds: true, programs })?;
-                (lead, deploy::to_found(&crew.surveys, lead), None)
+            Lead::FirstController(lead) => {
+                // A first controller needs more than a joiner: a source of binaries, and ports for auxiliary members.
+                let (share, binaries) = (hosts[lead].view_of(&registry.order.site), registry.order.binaries.clone());
+                registry.check::<Survey>(
+                    lead,
+                    &Request::Survey { share, role: Role::Controller, bootstraps: true, binaries },
+                )?;
+                (lead, deploy::to_bootstrap(&registry.surveys, lead), None)
             }
             Lead::Controller(lead) => {
-                let cluster = crew.compare(lead, self.dry_run)?;
-                let steps = deploy::to_change(&crew.surveys, &cluster, self.prune).map_err(|it| unfit(&hosts, it))?;
+                let cluster = registry.compare(lead, self.dry_run)?;
+                let steps =
+                    deploy::to_change(&registry.surveys, &cluster, self.prune).map_err(|it| unfit(&hosts, it))?;
                 (lead, steps, Some(cluster))
             }
         };
-        for node in cluster.iter().flat_map(|it| deploy::unlisted(&crew.surveys, it)).filter(|_| !self.prune) {
-            board.warn(format_args!(
+        for node in cluster.iter().flat_map(|it| deploy::unlisted(&registry.surveys, it)).filter(|_| !self.prune) {
+            dashboard.warn(format_args!(
                 "the node {} is not in the site, and stays; --prune removes it",
                 node.identity.name
             ));
@@ -118,27 +124,28 @@ impl Args {
         let summary = deploy::summary(&steps, &hosts, lead, cluster.as_ref());
         let plan = if steps.is_empty() { String::new() } else { format!("{lines}\n{changes}{summary}\n") };
         if self.dry_run {
-            drop((crew, board));
+            drop((registry, dashboard));
             output::data(plan)?;
             output::note(if steps.is_empty() { "Nothing differs." } else { "Nothing was changed." });
             return Ok(ExitCode::SUCCESS);
         }
         if !steps.is_empty() {
-            board.note(plan);
+            dashboard.note(plan);
         }
-        board.aside(|| removals::confirm(&summary.removed, &self.consent))?;
+        dashboard.aside(|| removals::confirm(&summary.removed, &self.consent))?;
         for (step, line) in steps.iter().zip(lines.lines()) {
-            board.note(line);
+            dashboard.note(line);
             let failed = format!("cannot {}", step.describe(&hosts, lead));
             let hint = "remove the cause and run the command again; it carries on from here";
             let fetches = cluster.as_ref().is_none_or(|cluster| cluster.fetches);
             let confirmed = (!self.consent.is_given()).then_some(&summary.removed[..]);
-            crew.take(step, lead, fetches, confirmed)
+            registry
+                .take(step, lead, fetches, confirmed)
                 .map_err(|each| Failure::of_hosts(failed, each).after_changes().hint(hint))?;
         }
 
-        let fresh: Secret = crew.remotes[lead].ask(&Request::Kubeconfig)?;
-        drop((crew, board));
+        let fresh: Secret = registry.remotes[lead].ask(&Request::Kubeconfig)?;
+        drop((registry, dashboard));
         if !kubeconfig::is_current(&old_kubeconfig, fresh.expose(), unix_time()) {
             crate::private_file::write(&path, fresh.expose().as_bytes())?;
         }
@@ -155,8 +162,8 @@ impl Args {
             Failure::bad_input(format!("{} {why}; nothing was changed", path.display()))
                 .hint("name another file with --kubeconfig")
         };
-        if !std::path::absolute(&path).is_ok_and(|path| path.parent().is_some_and(|folder| folder.is_dir())) {
-            return Err(refuse("is in no folder"));
+        if !std::path::absolute(&path).is_ok_and(|path| path.parent().is_some_and(|directory| directory.is_dir())) {
+            return Err(refuse("is in no directory"));
         }
         let found =
             files::read_if_present(&path).map_err(|error| Failure::from(error).of_bad_input())?.unwrap_or_default();
@@ -173,22 +180,22 @@ impl Args {
         hosts: &'a [Host],
         order: Order,
         bundle: Option<Cargo>,
-        board: &Board,
-    ) -> Result<Crew<'a>, Failure> {
-        let program = Cargo::program(self.program.as_deref())?;
+        dashboard: &Dashboard,
+    ) -> Result<Hosts<'a>, Failure> {
+        let binary = Cargo::binary(self.binary.as_deref())?;
         let width = hosts.iter().map(|host| host.label().len()).max().unwrap_or(0);
-        let rows = hosts.iter().map(|host| (host, board.row(host.label(), width)));
+        let rows = hosts.iter().map(|host| (host, dashboard.row(host.label(), width)));
         let found = in_parallel(rows.collect(), self.parallel.get(), |host, row| {
-            let mut remote = self.ssh.connect(host.destination.as_deref().unwrap_or_default(), &program, row)?;
-            let (share, role) = (host.share_of(&order.site), host.role);
-            let survey: Survey = remote.ask(&Request::Survey { share, role, founds: false, programs: None })?;
+            let mut remote = self.ssh.connect(host.destination.as_deref().unwrap_or_default(), &binary, row)?;
+            let (share, role) = (host.view_of(&order.site), host.role);
+            let survey: Survey = remote.ask(&Request::Survey { share, role, bootstraps: false, binaries: None })?;
             remote.row.show(if survey.node.is_some() { "it is a node" } else { "it has passed preflight" });
             let clock_offset = survey.clock.saturating_sub(unix_time());
             Ok((remote, survey, clock_offset))
         });
         let found = found.map_err(|each| Failure::of_hosts(UNFIT.into(), each))?;
         let (remotes, surveys, clock_offsets) = found.into_iter().collect();
-        Ok(Crew { hosts, remotes, surveys, clock_offsets, order, bundle, at_once: self.parallel.get() })
+        Ok(Hosts { hosts, remotes, surveys, clock_offsets, order, bundle, at_once: self.parallel.get() })
     }
 }
 
@@ -228,7 +235,7 @@ fn in_parallel<J: Send, T: Send>(
     if failures.is_empty() { Ok(results) } else { Err(failures) }
 }
 
-impl Crew<'_> {
+impl Hosts<'_> {
     fn compare(&mut self, lead: usize, is_dry: bool) -> Result<Comparison, Failure> {
         let asleep: Vec<_> =
             (0..self.hosts.len()).filter(|index| !is_dry && self.surveys[*index].is_asleep()).collect();
@@ -256,32 +263,38 @@ impl Crew<'_> {
             .map(drop)
     }
 
-    /// `fetches`: the leading host is to get programs. `confirmed` are the removals of the plan, unless all are agreed to.
-    fn take(&mut self, step: &Step, lead: usize, fetches: bool, confirmed: Option<&[String]>) -> Result<(), Failures> {
+    /// `fetches`: the leading host is to get binaries. `confirmed` are the removals of the plan, unless all are agreed to.
+    fn take(
+        &mut self,
+        step: &DeployStep,
+        lead: usize,
+        fetches: bool,
+        confirmed: Option<&[String]>,
+    ) -> Result<(), Failures> {
         let (order, hosts) = (self.order.clone(), self.hosts);
         let (timeout, own) = (order.timeout, hosts[lead].document_in(&order.site).config);
         let on_lead = |failure| vec![(hosts[lead].label().to_owned(), failure)];
-        if matches!(step, Step::Found | Step::Apply) && fetches {
+        if matches!(step, DeployStep::Found | DeployStep::Apply) && fetches {
             self.send_bundle(lead).map_err(on_lead)?;
         }
         match step {
-            Step::Found => self.each(&[lead], "it has founded the cluster", |_| Request::Found {
+            DeployStep::Found => self.each(&[lead], "it has bootstrapped the cluster", |_| Request::Found {
                 order: order.clone(),
                 own: own.clone(),
             }),
-            Step::Apply | Step::Forget => {
+            DeployStep::Apply | DeployStep::Forget => {
                 // The documents of removed nodes go with those nodes.
-                let confirmed = confirmed.filter(|_| *step == Step::Apply).map(<[_]>::to_vec);
+                let confirmed = confirmed.filter(|_| *step == DeployStep::Apply).map(<[_]>::to_vec);
                 self.each(&[lead], "the config is rolled out", |_| Request::Apply {
                     order: order.clone(),
                     confirmed: confirmed.clone(),
                 })
             }
-            Step::Remove { name, drain } => {
+            DeployStep::Remove { name, drain } => {
                 let done = format!("{name} is removed; if its host is not wiped, run `evenkeel reset` there");
                 self.each(&[lead], &done, |_| Request::Remove { name: name.clone(), drain: *drain, timeout })
             }
-            Step::Join(indexes) => {
+            DeployStep::Join(indexes) => {
                 let mut token_for = |role| match indexes.iter().filter(|index| hosts[**index].role == role).count() {
                     0 => Ok(Secret::new("")),
                     uses => self.remotes[lead].ask(&Request::Token { role, uses: uses as u32 }).map_err(on_lead),
@@ -292,7 +305,7 @@ impl Crew<'_> {
                     Request::Join { token, own: host.document_in(&order.site), timeout }
                 })
             }
-            Step::Verify(unwell) => {
+            DeployStep::Verify(unwell) => {
                 self.each(unwell, "it works", |_| Request::Verify { timeout })?;
                 let names: Vec<_> = self.surveys.iter().map(|survey| survey.identity.name.clone()).collect();
                 self.each(&[lead], "the cluster is verified", |_| Request::VerifyCluster {
@@ -305,7 +318,7 @@ impl Crew<'_> {
 
     fn send_bundle(&mut self, lead: usize) -> Result<(), Failure> {
         let (Some(cargo), remote) = (&self.bundle, &mut self.remotes[lead]) else { return Ok(()) };
-        let (bundle, own) = (cargo.parcel, self.hosts[lead].document_in(&self.order.site).config);
+        let (bundle, own) = (cargo.payload, self.hosts[lead].document_in(&self.order.site).config);
         if !remote.ask(&Request::LacksBundle { bundle, own: own.clone() })? {
             return Ok(());
         }

@@ -9,21 +9,17 @@ use std::{
 };
 
 use anyhow::Context;
-use evenkeel_agent::stored;
+use evenkeel_agent::node::stored;
+use evenkeel_api::{membership::Role, node_api::SITE_TOKEN, node_state::cluster_view};
 use evenkeel_config::Loaded;
 use evenkeel_host::state;
 use evenkeel_pki::Token;
-use evenkeel_plan::{
-    node_api::SITE_TOKEN,
-    roster::Role,
-    site::{
-        Programs,
-        deploy::{Found, Stage},
-        founding::{self, Brief, FORMAT, Founding, Link},
-    },
-    standing,
+use evenkeel_plan::site::{
+    Binaries,
+    bootstrap::{self, Bootstrapping, FORMAT, HostInstructions, Link},
+    deploy::{FoundNode, Stage},
 };
-use evenkeel_wire::{
+use evenkeel_transport::{
     Client,
     roll_call::{self, Waiting},
 };
@@ -41,7 +37,7 @@ const ASK_EVERY: Duration = Duration::from_secs(1);
 /// A controller slows down whoever is refused more often.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(4);
 const ASKED_AT_ONCE: usize = 64;
-/// For the founding or the join itself, which has downloads and a queue in it.
+/// For the bootstrap or the join itself, which has downloads and a queue in it.
 const WORK_TIME: Duration = Duration::from_mins(30);
 
 #[derive(clap::Args)]
@@ -64,12 +60,14 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         self.scratch.discard();
-        let brief = serde_json::from_reader(io::stdin().lock()).ok().filter(|brief: &Brief| brief.format == FORMAT);
-        let brief = brief.ok_or_else(|| {
-            Failure::bad_input("this file is damaged, or from another version of evenkeel than the program in it")
+        let instructions = serde_json::from_reader(io::stdin().lock())
+            .ok()
+            .filter(|instructions: &HostInstructions| instructions.format == FORMAT);
+        let instructions = instructions.ok_or_else(|| {
+            Failure::bad_input("this file is damaged, or from another version of evenkeel than the binary in it")
                 .hint("build it again")
         })?;
-        if self.found && brief.founding.is_none() {
+        if self.found && instructions.bootstrap.is_none() {
             return Err(Failure::bad_input(
                 "only the first controller's file can found the cluster; nothing was changed",
             )
@@ -77,7 +75,7 @@ impl Args {
         }
         session::require_root()?;
         let node = stored::node(&state::locate()?)?;
-        if let (Some(node), Some(link)) = (&node, &brief.link) {
+        if let (Some(node), Some(link)) = (&node, &instructions.link) {
             let is_ours = node.pins().is_ok_and(|pins| pins.iter().any(|pin| link.pins.contains(pin)));
             if !is_ours || node.identity.name != link.claim.identity.name {
                 return Err(Failure::bad_input(format!(
@@ -87,30 +85,31 @@ impl Args {
                 .hint("run `evenkeel leave` and `evenkeel reset` first; nothing was changed"));
             }
         }
-        match (node.as_ref().map(|node| Found::of(node, None).map(|it| it.stage)), &brief.founding) {
+        match (node.as_ref().map(|node| FoundNode::of(node, None).map(|it| it.stage)), &instructions.bootstrap) {
             (Some(Some(Stage::Removed)), _) => {
-                Err(node.as_ref().and_then(|node| node.why_out()).unwrap_or_else(standing::removed).into())
+                Err(node.as_ref().and_then(|node| node.cluster.why_out()).unwrap_or_else(cluster_view::removed).into())
             }
-            (Some(Some(Stage::Founding)), Some(founding)) => self.found(&brief, founding),
+            (Some(Some(Stage::Bootstrapping)), Some(bootstrap)) => self.found(&instructions, bootstrap),
             (Some(Some(_)), _) => resume(),
             (Some(None), _) => state::lock_commands()
                 .map_err(Failure::from)
                 .and_then(|_turn| join::wipe())
-                .and_then(|()| self.begin(&brief)),
-            (None, _) => self.begin(&brief),
+                .and_then(|()| self.begin(&instructions)),
+            (None, _) => self.begin(&instructions),
         }
     }
 
-    fn begin(&self, brief: &Brief) -> Outcome {
-        let role = brief.link.as_ref().map_or(Role::Controller, |link| link.claim.role);
+    fn begin(&self, instructions: &HostInstructions) -> Outcome {
+        let role = instructions.link.as_ref().map_or(Role::Controller, |link| link.claim.role);
         // This also refuses a node whose state is only out of sight, which must never say that it is blank.
-        let prepared = arrival::look(loaded(brief), role, brief.founding.as_ref().map(|it| it.programs.as_ref()))?;
-        if brief.founding.is_some() {
+        let prepared =
+            arrival::look(loaded(instructions), role, instructions.bootstrap.as_ref().map(|it| it.binaries.as_ref()))?;
+        if instructions.bootstrap.is_some() {
             setup::pass_preflight(&prepared, Vec::new())?;
         }
-        let token = match &brief.link {
+        let token = match &instructions.link {
             // With the runtime goes the listener, whose port the node needs.
-            Some(link) => new_runtime()?.block_on(self.await_turn(link, brief.founding.as_ref()))?,
+            Some(link) => new_runtime()?.block_on(self.await_turn(link, instructions.bootstrap.as_ref()))?,
             None => None,
         };
         match token {
@@ -118,12 +117,13 @@ impl Args {
                 arrival::install_command();
                 Ok(join::conclude(&join::join(&token, None, WORK_TIME, None)?))
             }
-            None => self.found(brief, brief.founding.as_ref().context("the file can neither found nor join")?),
+            None => self
+                .found(instructions, instructions.bootstrap.as_ref().context("the file can neither found nor join")?),
         }
     }
 
     /// Gives a token, or nothing once this host may found the cluster.
-    async fn await_turn(&self, link: &Link, founding: Option<&Founding>) -> Result<Option<Token>, Failure> {
+    async fn await_turn(&self, link: &Link, bootstrap: Option<&Bootstrapping>) -> Result<Option<Token>, Failure> {
         let waiting = Waiting::at(link.node_api, &link.key).await?;
         let cluster = Client::to_controllers(&link.key, link.pins.clone(), link.controllers.clone())?;
         let (began, mut told) = (Instant::now(), String::new());
@@ -135,10 +135,10 @@ impl Args {
             let mut why = error.diagnosis();
             if error.code().is_some() {
                 waiting.hear_of_cluster();
-            } else if let Some(Founding { peers, .. }) = founding {
+            } else if let Some(Bootstrapping { peers, .. }) = bootstrap {
                 let calls = stream::iter(peers).map(async |peer| (peer, roll_call::ask(&link.key, peer).await));
                 let words: Vec<_> = calls.buffered(ASKED_AT_ONCE).collect().await;
-                let Some(obstacle) = founding::obstacle(&words, waiting.has_heard(), self.found) else {
+                let Some(obstacle) = bootstrap::obstacle(&words, waiting.has_heard(), self.found) else {
                     return Ok(None);
                 };
                 why.message = obstacle;
@@ -163,32 +163,32 @@ impl Args {
         }
     }
 
-    fn found(&self, brief: &Brief, Founding { programs, .. }: &Founding) -> Outcome {
+    fn found(&self, instructions: &HostInstructions, Bootstrapping { binaries, .. }: &Bootstrapping) -> Outcome {
         let layout = match stored::node(&state::locate()?)? {
             Some(_) => state::locate()?,
             // The wait may have been long, so the host is looked at again before the bundle is written to it.
-            None => arrival::look(loaded(brief), Role::Controller, Some(programs.as_ref()))?.needs.layout,
+            None => arrival::look(loaded(instructions), Role::Controller, Some(binaries.as_ref()))?.needs.layout,
         };
-        if let Some(Programs::Brought(bundle)) = programs
+        if let Some(Binaries::Brought(bundle)) = binaries
             && !arrival::bundle_path(bundle, &layout).exists()
         {
             let mut file = File::open(&self.file).with_context(|| format!("cannot read {}", self.file.display()))?;
             file.seek(SeekFrom::Start(self.bundle_at)).context("cannot find the bundle in the file")?;
             arrival::keep_bundle(file, bundle, &layout)?;
         }
-        arrival::found(loaded(brief), programs.as_ref().map(|it| arrival::source_of(it, &layout)), WORK_TIME)?;
+        arrival::found(loaded(instructions), binaries.as_ref().map(|it| arrival::source_of(it, &layout)), WORK_TIME)?;
         resume()
     }
 }
 
-fn loaded(brief: &Brief) -> Loaded {
-    Loaded { config: brief.config.clone(), has_cluster: true, ..Loaded::default() }
+fn loaded(instructions: &HostInstructions) -> Loaded {
+    Loaded { config: instructions.config.clone(), has_cluster: true, ..Loaded::default() }
 }
 
 /// The file's config may be older than the cluster's, so a node keeps the one that it has.
 fn resume() -> Outcome {
     session::wake_agent()?;
     arrival::install_command();
-    up::conclude(&session::bring_up(session::this_node()?.1.desired.serial, WORK_TIME, true, false)?);
+    up::conclude(&session::bring_up(session::this_node()?.1.generations.desired.serial, WORK_TIME, true, false)?);
     Ok(ExitCode::SUCCESS)
 }

@@ -22,7 +22,7 @@ const HEAD: &str = "# Secrets from `evenkeel certs generate`. Whoever reads them
 
 #[derive(clap::Args)]
 pub struct Generate {
-    /// The site's files and folders
+    /// The site's files and directories
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     /// The file of secrets [default: secrets.yaml or secrets.yaml.age, in or beside the one PATH]

@@ -1,8 +1,8 @@
 //! `evenkeel site`: from a site's documents to a cluster.
 
 mod arrival;
-mod board;
 mod build;
+mod dashboard;
 mod deploy;
 mod enter;
 mod generate;
@@ -15,14 +15,12 @@ use std::{
     process::ExitCode,
 };
 
+use evenkeel_api::assets::Source;
 use evenkeel_config::{Loaded, Sha256};
-use evenkeel_plan::{
-    assets::Source,
-    site::{self, Host, Parcel, Programs},
-};
+use evenkeel_plan::site::{self, Binaries, Host, Payload};
 use evenkeel_site::{Detail, Missing, Site};
-pub use generate::Generate;
 
+pub use self::generate::Generate;
 use super::{config::refusal, fetch::SourceFlags};
 use crate::{
     failure::{Failure, Outcome},
@@ -30,7 +28,7 @@ use crate::{
     output, site_files,
 };
 
-const THIS_PROGRAM: &str = "/proc/self/exe";
+const THIS_BINARY: &str = "/proc/self/exe";
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -75,7 +73,7 @@ pub enum Rendering {
 
 #[derive(clap::Args)]
 pub struct Paths {
-    /// The site's files and folders, in any order
+    /// The site's files and directories, in any order
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
 }
@@ -154,7 +152,7 @@ fn validate(site: &Site) -> Result<String, Failure> {
 /// A file of this machine that goes to hosts.
 struct Cargo {
     path: PathBuf,
-    parcel: Parcel,
+    payload: Payload,
 }
 
 impl Cargo {
@@ -169,27 +167,27 @@ impl Cargo {
         if wanted.is_some_and(|wanted| wanted != sha256) {
             return Err(refuse(format!("its digest is {sha256}, and not the one given")));
         }
-        Ok(Self { path: path.into(), parcel: Parcel { sha256, size } })
+        Ok(Self { path: path.into(), payload: Payload { sha256, size } })
     }
 
-    fn program(given: Option<&Path>) -> Result<Self, Failure> {
-        Self::of(given.unwrap_or(THIS_PROGRAM.as_ref()), None)
+    fn binary(given: Option<&Path>) -> Result<Self, Failure> {
+        Self::of(given.unwrap_or(THIS_BINARY.as_ref()), None)
     }
 
     fn copy_to(&self, out: &mut impl std::io::Write) -> std::io::Result<()> {
-        let copied = std::io::copy(&mut std::io::Read::take(std::fs::File::open(&self.path)?, self.parcel.size), out)?;
+        let copied = std::io::copy(&mut std::io::Read::take(std::fs::File::open(&self.path)?, self.payload.size), out)?;
         let changed = || std::io::Error::other(format!("{} has changed meanwhile", self.path.display()));
-        if copied == self.parcel.size { out.flush() } else { Err(changed()) }
+        if copied == self.payload.size { out.flush() } else { Err(changed()) }
     }
 }
 
 /// With the bundle, if it is a file of this machine.
-fn programs(flags: &SourceFlags) -> Result<(Option<Programs>, Option<Cargo>), Failure> {
+fn binaries(flags: &SourceFlags) -> Result<(Option<Binaries>, Option<Cargo>), Failure> {
     Ok(match flags.source()? {
         Some(Source::Bundle { location, sha256 }) if location.starts_with('/') => {
             let bundle = Cargo::of(location.as_ref(), sha256)?;
-            (Some(Programs::Brought(bundle.parcel)), Some(bundle))
+            (Some(Binaries::Brought(bundle.payload)), Some(bundle))
         }
-        source => (source.map(Programs::From), None),
+        source => (source.map(Binaries::From), None),
     })
 }

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
+use evenkeel_api::membership::Role;
 use evenkeel_config::{Config, Loaded, Secret};
-use evenkeel_plan::{
-    roster::Role,
-    site::{Parcel, Programs},
-};
+use evenkeel_plan::site::{Binaries, Payload};
 use serde::{Deserialize, Serialize};
 
 /// The first line. Whatever the host's login prints comes before it.
@@ -20,8 +18,10 @@ pub enum Request {
     Survey {
         share: Loaded,
         role: Role,
-        founds: bool,
-        programs: Option<Programs>,
+        #[serde(rename = "founds")]
+        bootstraps: bool,
+        #[serde(rename = "programs")]
+        binaries: Option<Binaries>,
     },
     /// Starts a member's agent.
     Wake,
@@ -32,12 +32,12 @@ pub enum Request {
     },
     /// Gives whether the host lacks the bundle. `own` has its Node document.
     LacksBundle {
-        bundle: Parcel,
+        bundle: Payload,
         own: Config,
     },
     /// The bundle's bytes follow the line.
     TakeBundle {
-        bundle: Parcel,
+        bundle: Payload,
         own: Config,
     },
     Found {
@@ -81,7 +81,8 @@ pub enum Request {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Order {
     pub site: Loaded,
-    pub programs: Option<Programs>,
+    #[serde(rename = "programs")]
+    pub binaries: Option<Binaries>,
     pub prunes: bool,
     pub timeout: Duration,
 }

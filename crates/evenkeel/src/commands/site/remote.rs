@@ -11,12 +11,12 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use evenkeel_plan::site::script::{self, SEND_PROGRAM};
+use evenkeel_plan::site::script::{self, SEND_BINARY};
 use serde::de::DeserializeOwned;
 
 use super::{
     Cargo,
-    board::Row,
+    dashboard::Row,
     protocol::{GREETING, Request},
 };
 use crate::{failure::Failure, site_files::PASSPHRASE};
@@ -54,7 +54,7 @@ fn read_line(from: &mut impl BufRead) -> io::Result<String> {
 }
 
 impl Ssh {
-    pub fn connect(&self, destination: &str, program: &Cargo, row: Row) -> Result<Remote, Failure> {
+    pub fn connect(&self, destination: &str, binary: &Cargo, row: Row) -> Result<Remote, Failure> {
         let mut command = Command::new("ssh");
         command.args(self.ssh_config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
         command.args(self.ssh_user.iter().filter(|_| !destination.contains('@')).flat_map(|user| ["-l", user]));
@@ -66,7 +66,7 @@ impl Ssh {
             "-oServerAliveInterval=15",
             "-oRemoteCommand=none",
         ]);
-        command.args(["--", destination, &script::over_ssh(program.parcel)]).env_remove(PASSPHRASE);
+        command.args(["--", destination, &script::over_ssh(binary.payload)]).env_remove(PASSPHRASE);
         let mut ssh =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(|error| {
                 Failure::new(format!("cannot run ssh: {error}")).hint("install OpenSSH's client on this machine")
@@ -90,7 +90,7 @@ impl Ssh {
         let mut remote =
             Remote { row, input: ssh.stdin.take(), ssh, output: BufReader::new(output), relay: Some(relay) };
         let mut machine = None;
-        match remote.await_greeting(program, &mut machine) {
+        match remote.await_greeting(binary, &mut machine) {
             Ok(line) if line == GREETING => has_greeted.store(true, Ordering::Relaxed),
             Ok(_) => return Err(Failure::bad_input("--program is another version of evenkeel than this one")),
             Err(_) => {
@@ -112,15 +112,15 @@ impl Ssh {
 }
 
 impl Remote {
-    /// `machine` gets the host's architecture, if it asks for the program.
-    fn await_greeting(&mut self, program: &Cargo, machine: &mut Option<String>) -> io::Result<String> {
+    /// `machine` gets the host's architecture, if it asks for the binary.
+    fn await_greeting(&mut self, binary: &Cargo, machine: &mut Option<String>) -> io::Result<String> {
         let (any_version, _) = GREETING.rsplit_once(' ').unwrap_or_default();
         loop {
             let line = read_line(&mut self.output)?;
-            if let Some(named) = line.strip_prefix(SEND_PROGRAM).filter(|_| machine.is_none()) {
+            if let Some(named) = line.strip_prefix(SEND_BINARY).filter(|_| machine.is_none()) {
                 *machine = Some(named.trim().escape_debug().to_string());
                 self.row.show("sending evenkeel");
-                program.copy_to(self.input.as_mut().ok_or(io::ErrorKind::BrokenPipe)?)?;
+                binary.copy_to(self.input.as_mut().ok_or(io::ErrorKind::BrokenPipe)?)?;
             } else if line.starts_with(any_version) {
                 return Ok(line);
             }

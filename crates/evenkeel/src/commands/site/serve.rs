@@ -8,18 +8,20 @@ use std::{
 };
 
 use anyhow::Context;
-use evenkeel_agent::{control, stored, unix_time};
+use evenkeel_agent::{node::stored, server::control, unix_time};
+use evenkeel_api::{
+    assets::Source,
+    membership::Role,
+    node_api::{self, Change, Overview, TokenOrder},
+};
 use evenkeel_config::Loaded;
 use evenkeel_host::state;
 use evenkeel_pki::Token;
 use evenkeel_plan::{
-    assets::Source,
-    node_api::{self, Change, Overview, TokenOrder},
-    rollout::proposal::Sketch,
-    roster::Role,
+    rollout::proposal::ProposedGeneration,
     site::{
-        Programs,
-        deploy::{self, Comparison, Found, Survey},
+        Binaries,
+        deploy::{self, Comparison, FoundNode, Survey},
     },
 };
 use rustix::event::{PollFd, PollFlags, poll};
@@ -72,8 +74,8 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
         Ok(serde_json::to_value(answer).context("cannot write the answer")?)
     }
     match request {
-        Request::Survey { share, role, founds, programs } => {
-            json(survey(share, role, founds.then_some(programs.as_ref()))?)
+        Request::Survey { share, role, bootstraps, binaries } => {
+            json(survey(share, role, bootstraps.then_some(binaries.as_ref()))?)
         }
         Request::Wake => json(session::wake_agent()?),
         Request::Compare { order, members } => json(compare(&order, &members)?),
@@ -83,7 +85,7 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
         Request::TakeBundle { bundle, own } => json(arrival::keep_bundle(input, &bundle, &arrival::layout_for(&own)?)?),
         Request::Found { order, own } => {
             let layout = arrival::layout_for(&own)?;
-            let source = order.programs.map(|programs| arrival::source_of(&programs, &layout));
+            let source = order.binaries.map(|binaries| arrival::source_of(&binaries, &layout));
             arrival::found(order.site, source, order.timeout).map(|_| Value::Null)
         }
         Request::Apply { order, confirmed } => json(apply(&order, confirmed)?),
@@ -97,35 +99,38 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
             join::join(&token, Some(&own), timeout, None).map(|_| Value::Null)
         }
         Request::Remove { name, drain, timeout } => {
-            json(Cluster::as_controller()?.wish(&name, Change::Leave { drain }, timeout, |_| ())?)
+            json(Cluster::as_controller()?.node_request(&name, Change::Leave { drain }, timeout, |_| ())?)
         }
         Request::Verify { timeout } => {
             session::wake_agent()?;
-            json(session::ask(&control::Request::Up(session::this_node()?.1.desired.serial), timeout, true).map(drop)?)
+            json(
+                session::ask(&control::Request::Up(session::this_node()?.1.generations.desired.serial), timeout, true)
+                    .map(drop)?,
+            )
         }
         Request::VerifyCluster { names, timeout } => json(verify_cluster(&names, timeout)?),
         Request::Kubeconfig => json(Kubeconfig::default().issue()?),
     }
 }
 
-fn survey(share: Loaded, role: Role, founds_from: Option<Option<&Programs>>) -> Result<Survey, Failure> {
+fn survey(share: Loaded, role: Role, bootstraps_from: Option<Option<&Binaries>>) -> Result<Survey, Failure> {
     if let Some(node) = stored::node(&state::locate()?)? {
         let status = session::status_now();
-        return Ok(Survey { node: Found::of(&node, status.as_ref()), identity: node.identity, clock: unix_time() });
+        return Ok(Survey { node: FoundNode::of(&node, status.as_ref()), identity: node.identity, clock: unix_time() });
     }
-    let prepared = arrival::look(share, role, founds_from)?;
+    let prepared = arrival::look(share, role, bootstraps_from)?;
     setup::pass_preflight(&prepared, Vec::new())?;
     Ok(Survey { identity: prepared.needs.identity, node: None, clock: unix_time() })
 }
 
-/// The site laid over the cluster's config, and the source of its programs.
-fn sketch(desk: &Desk, order: &Order) -> (Sketch, Option<Source>) {
+/// The site laid over the cluster's config, and the source of its binaries.
+fn sketch(desk: &Desk, order: &Order) -> (ProposedGeneration, Option<Source>) {
     let mut site = order.site.clone();
     if order.prunes {
         site.config.nodes.extend(deploy::leftovers(&order.site.config, &desk.basis));
     }
     let sketch = desk.sketch(&site);
-    let source = order.programs.as_ref().map(|programs| arrival::source_of(programs, &desk.cluster.layout));
+    let source = order.binaries.as_ref().map(|binaries| arrival::source_of(binaries, &desk.cluster.layout));
     let source = deploy::source_to_name(source, &sketch.config, &desk.basis);
     (sketch, source)
 }
@@ -139,15 +144,15 @@ fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
     }
     let (sketch, source) = sketch(&desk, order);
     desk.check(&sketch)?;
-    // Other programs would have to be fetched to be compared, and nothing may change yet.
-    let (_, same_programs) = desk.basis.request(&sketch.config, source.clone());
-    let (changes, summary) = if same_programs.is_some() {
+    // Other binaries would have to be fetched to be compared, and nothing may change yet.
+    let (_, same_binaries) = desk.basis.request(&sketch.config, source.clone());
+    let (changes, summary) = if same_binaries.is_some() {
         let preview = desk.change_to(sketch, source)?.preview;
         ((!preview.phases.is_empty()).then(|| preview.details()), preview.summary)
     } else {
         let mut summary = desk.basis.summary(&sketch, desk.worked.as_ref());
-        summary.changed.push("the programs; each component whose program differs restarts".into());
-        (Some("The programs differ, and are compared once they are fetched.\n".into()), summary)
+        summary.changed.push("the binaries; each component whose binary differs restarts".into());
+        (Some("The binaries differ, and are compared once they are fetched.\n".into()), summary)
     };
     Ok(Comparison {
         is_healthy: overview.healthy,
@@ -155,7 +160,7 @@ fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
         is_rolling: desk.basis.rolling.is_some(),
         changes,
         summary,
-        fetches: same_programs.is_none(),
+        fetches: same_binaries.is_none(),
         has_leftovers: !deploy::leftovers(&order.site.config, &desk.basis).is_empty(),
     })
 }
@@ -165,7 +170,7 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
     if desk.basis.rolling.is_some() && desk.basis.halted.is_none() {
         output::note("waiting for the rollout that is under way");
         let view = desk.cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
-        // The site may be what mends it.
+        // The site may be what repairs it.
         if let Err(failure) = rollout::await_end(&mut desk.cluster, view, order.timeout) {
             output::warn(format_args!("the earlier rollout has not succeeded: {}", failure.message()));
         }
@@ -173,7 +178,7 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
     }
     let (sketch, source) = sketch(&desk, order);
     let change = desk.change_to(sketch, source)?;
-    // The cluster may have changed since the plan was made, and the new programs were not known then.
+    // The cluster may have changed since the plan was made, and the new binaries were not known then.
     if let Some(confirmed) = confirmed {
         let mut unconfirmed = change.preview.summary.removed.clone();
         unconfirmed.retain(|setting| !confirmed.contains(setting));
@@ -184,7 +189,7 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
         }
     }
     // The operator has seen all else in the plan.
-    if !change.preview.programs.is_empty() {
+    if !change.preview.binaries.is_empty() {
         output::note(change.preview.details());
     }
     desk.carry_out(change, "site deploy", &Pace { leaves_addons: true, ..Pace::within(order.timeout) }).map(drop)
@@ -193,10 +198,10 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
 fn verify_cluster(names: &[String], timeout: Duration) -> Result<(), Failure> {
     let (began, mut cluster) = (Instant::now(), Cluster::as_controller()?);
     // This node hears of a rollout's end a moment after it, and only then sees to the new add-ons.
-    while session::this_node()?.1.is_rolling() && began.elapsed() < timeout {
+    while session::this_node()?.1.cluster.is_rolling() && began.elapsed() < timeout {
         thread::sleep(ASK_EVERY);
     }
-    let status = session::bring_up(session::this_node()?.1.desired.serial, timeout, false, true)?;
+    let status = session::bring_up(session::this_node()?.1.generations.desired.serial, timeout, false, true)?;
     loop {
         let overview: Overview = cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
         let listed = overview.nodes.into_iter().filter(|node| names.contains(&node.identity.name));

@@ -3,14 +3,16 @@
 use std::{process::ExitCode, thread, time::Duration};
 
 use console::Term;
-use evenkeel_agent::{control::Reply, inspection, unix_time};
-use evenkeel_plan::{
-    board::{self, Picture, Row},
+use evenkeel_agent::{diagnostics, server::control::Reply, unix_time};
+use evenkeel_api::{
+    membership::Role,
     node_api::{OVERVIEW, Overview, ROLLOUT, STATUS},
-    overview,
     rollout::view::View,
-    roster::Role,
     status::Status,
+};
+use evenkeel_plan::diagnostics::{
+    dashboard::{self, DashboardData, Row},
+    overview,
 };
 
 use super::{CLUSTER_ANSWERS_WITHIN, LOOK_EVERY, keep_asking};
@@ -29,9 +31,10 @@ const STILL_ASKING: &str = "Still asking the cluster.\n";
 
 pub fn run(is_local: bool) -> Outcome {
     session::this_node()?;
-    let blank = |failure: Failure| Picture { trouble: Some(failure.message().into()), ..Picture::default() };
+    let blank =
+        |failure: Failure| DashboardData { trouble: Some(failure.message().into()), ..DashboardData::default() };
     let pictures = keep_asking(move || gather(is_local).unwrap_or_else(blank));
-    let (terminal, mut picture, mut shown) = (Term::stdout(), is_local.then(Picture::default), String::new());
+    let (terminal, mut picture, mut shown) = (Term::stdout(), is_local.then(DashboardData::default), String::new());
     let (mut connection, mut status) = (None, None);
     while !output::reader_has_left() {
         connection = connection.or_else(|| session::watch().ok());
@@ -56,20 +59,21 @@ pub fn run(is_local: bool) -> Outcome {
 }
 
 /// Until there is a picture, only a fault of this node is worth showing: "nothing is wrong" would be a guess.
-fn draw(status: Option<&Status>, picture: Option<&Picture>, now: i64, columns: usize, rows: usize) -> String {
+fn draw(status: Option<&Status>, picture: Option<&DashboardData>, now: i64, columns: usize, rows: usize) -> String {
     match picture {
-        Some(picture) => board::draw(status, picture, now, columns, rows),
+        Some(picture) => dashboard::draw(status, picture, now, columns, rows),
         None if status.is_some_and(|status| overview::fault(status).is_none()) => STILL_ASKING.into(),
         None => {
-            let own = board::draw(status, &Picture::default(), now, columns, rows.saturating_sub(1));
+            let own = dashboard::draw(status, &DashboardData::default(), now, columns, rows.saturating_sub(1));
             format!("{STILL_ASKING}{own}")
         }
     }
 }
 
-fn gather(is_local: bool) -> Result<Picture, Failure> {
+fn gather(is_local: bool) -> Result<DashboardData, Failure> {
     let mut cluster = Cluster::of_this_node()?;
-    let mut picture = Picture { dates: inspection::dates(&cluster.layout, &cluster.node).ok(), ..Picture::default() };
+    let mut picture =
+        DashboardData { dates: diagnostics::dates(&cluster.layout, &cluster.node).ok(), ..DashboardData::default() };
     if is_local {
         return Ok(picture);
     }
@@ -87,7 +91,7 @@ fn gather(is_local: bool) -> Result<Picture, Failure> {
         }
         Err(why) => (picture.nodes, picture.trouble) = (ask_each_node(&Fleet::of(cluster)), Some(why.to_string())),
     }
-    Ok(Picture { etcd: etcd.join().unwrap_or_default(), ..picture })
+    Ok(DashboardData { etcd: etcd.join().unwrap_or_default(), ..picture })
 }
 
 fn ask_each_node(fleet: &Fleet) -> Vec<Row> {
@@ -111,7 +115,7 @@ mod tests {
 
     #[test]
     fn all_is_well_only_once_the_cluster_has_answered() {
-        let page = |healthy: bool, picture: Option<&Picture>| {
+        let page = |healthy: bool, picture: Option<&DashboardData>| {
             let status = json!({
                 "healthy": healthy, "awaitsCni": false, "role": "worker", "generation": 1,
                 "node": {"name": "n1", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
@@ -122,6 +126,6 @@ mod tests {
         };
         assert_eq!(page(true, None), STILL_ASKING);
         assert!(page(false, None).starts_with(&format!("{STILL_ASKING}WRONG")));
-        assert!(page(true, Some(&Picture::default())).starts_with("OK"));
+        assert!(page(true, Some(&DashboardData::default())).starts_with("OK"));
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     harness::{Node, expect, scenarios},
 };
 
-const FOLDER: &str = "/var/lib/evenkeel-volumes";
+const DIRECTORY: &str = "/var/lib/evenkeel-volumes";
 const BACKUPS: &str = "/var/lib/evenkeel/snapshots";
 
 /// The pods run on the worker, and the commands on the controller.
@@ -22,7 +22,7 @@ fn local_volumes_keep_to_their_size_and_their_data_is_accounted_for() {
         a_pod_fills_only_its_claim_which_can_be_expanded,
         a_claim_that_cannot_be_held_to_its_size_waits_and_says_why,
         a_full_disk_takes_no_room_from_a_volume,
-        a_plain_folder_stays_one,
+        a_plain_directory_stays_one,
         data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod,
         a_restore_names_what_it_strands_and_so_does_status,
         leave_and_reset_name_what_they_leave_behind,
@@ -98,7 +98,7 @@ fn await_released(host: &Node, volume: &str) {
 fn await_removed(admin: &Node, host: &Node, volume: &str) {
     admin.until(&format!("found=$(evenkeel kubectl get pv {volume} --ignore-not-found); test -z \"$found\""));
     await_released(host, volume);
-    assert_eq!(host.sh(&format!("find {FOLDER} /mnt -name '*{volume}*'")), "");
+    assert_eq!(host.sh(&format!("find {DIRECTORY} /mnt -name '*{volume}*'")), "");
 }
 
 fn the_first_backup_is_made_at_once(cluster: &Cluster) {
@@ -111,7 +111,7 @@ fn a_pod_fills_only_its_claim_which_can_be_expanded(cluster: &Cluster) {
     let volume = keep_a_word(admin, "small");
     assert_eq!(admin.sh(&in_pod("small", "busybox ls -A /data")), "word");
     assert_eq!(
-        cluster.node(2).sh(&format!("cd {FOLDER}/{volume}; stat -c %a . ../*.img; cat data/word")),
+        cluster.node(2).sh(&format!("cd {DIRECTORY}/{volume}; stat -c %a . ../*.img; cat data/word")),
         "700\n600\nkept"
     );
     admin.sh(&write_mib("small", 9));
@@ -137,10 +137,10 @@ fn a_pod_fills_only_its_claim_which_can_be_expanded(cluster: &Cluster) {
 
 fn a_claim_that_cannot_be_held_to_its_size_waits_and_says_why(cluster: &Cluster) {
     let (admin, worker) = (cluster.node(1), cluster.node(2));
-    let before = worker.sh(&format!("ls -A {FOLDER}; mv /dev/loop-control /dev/away"));
+    let before = worker.sh(&format!("ls -A {DIRECTORY}; mv /dev/loop-control /dev/away"));
     claim(admin, "tiny", "local", "1Ki");
     await_event(admin, "pvc/tiny", "cannot be held to its size.*/dev/loop-control");
-    assert_eq!(worker.sh(&format!("ls -A {FOLDER}; mv /dev/away /dev/loop-control")), before);
+    assert_eq!(worker.sh(&format!("ls -A {DIRECTORY}; mv /dev/away /dev/loop-control")), before);
     let volume = keep_a_word(admin, "tiny");
 
     claim(admin, "huge", "local", "6Gi");
@@ -150,7 +150,7 @@ fn a_claim_that_cannot_be_held_to_its_size_waits_and_says_why(cluster: &Cluster)
     assert_eq!(admin.sh(&in_pod("tiny", "cat /data/word")), "kept");
     admin.kubectl("delete pod/huge pvc/huge pod/tiny pvc/tiny");
     await_removed(admin, worker, &volume);
-    assert_eq!(worker.sh(&format!("ls -A {FOLDER}")), before);
+    assert_eq!(worker.sh(&format!("ls -A {DIRECTORY}")), before);
 }
 
 fn a_full_disk_takes_no_room_from_a_volume(cluster: &Cluster) {
@@ -186,7 +186,7 @@ fn a_full_disk_takes_no_room_from_a_volume(cluster: &Cluster) {
 }
 
 /// Such are the volumes of a class that does not enforce sizes, and those that an earlier evenkeel has made.
-fn a_plain_folder_stays_one(cluster: &Cluster) {
+fn a_plain_directory_stays_one(cluster: &Cluster) {
     let (admin, worker) = (cluster.node(1), cluster.node(2));
     let class = json!({
         "apiVersion": "storage.k8s.io/v1",
@@ -203,7 +203,10 @@ fn a_plain_folder_stays_one(cluster: &Cluster) {
     ask_for(admin, "plain", "2Mi");
     await_capacity(admin, "plain", "2Mi");
     admin.sh(&write_mib("plain", 20));
-    assert_eq!(worker.sh(&format!("cd {FOLDER}; ls -d {volume}*; cat {volume}/data/word")), format!("{volume}\nkept"));
+    assert_eq!(
+        worker.sh(&format!("cd {DIRECTORY}; ls -d {volume}*; cat {volume}/data/word")),
+        format!("{volume}\nkept")
+    );
     delete(admin, "plain");
     await_removed(admin, worker, &volume);
 }
@@ -212,7 +215,7 @@ fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster
     let (admin, worker) = (cluster.node(1), cluster.node(2));
     claim(admin, "damaged", "local", "10Mi");
     let volume = keep_a_word(admin, "damaged");
-    let image = format!("{FOLDER}/{volume}.img");
+    let image = format!("{DIRECTORY}/{volume}.img");
     admin.sh(&in_pod("small", "echo latest > /data/word; busybox sync /data/word"));
     worker.host.power_off().unwrap();
     worker.host.power_on().unwrap();
@@ -222,12 +225,12 @@ fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster
 
     worker.until(&format!("evenkeel status --local | grep '{volume}.*cannot be mounted.*e2fsck {image}'"));
     await_event(admin, "pod/damaged", "FailedMount");
-    assert_eq!(worker.sh(&format!("ls -A {FOLDER}/{volume}")), "");
+    assert_eq!(worker.sh(&format!("ls -A {DIRECTORY}/{volume}")), "");
     worker.sh(&format!("mv whole {image}"));
     worker.kill(worker.status().agent.pid);
     worker.sh("evenkeel up");
     assert_eq!(admin.until(&in_pod("damaged", "cat /data/word")), "kept");
-    assert_eq!(worker.sh(&format!("for image in {FOLDER}/*.img; do losetup -j $image | wc -l; done")), "1\n1");
+    assert_eq!(worker.sh(&format!("for image in {DIRECTORY}/*.img; do losetup -j $image | wc -l; done")), "1\n1");
 }
 
 fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
@@ -240,8 +243,8 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
     let newer = keep_a_word(admin, "newer");
     assert!(!admin.until("evenkeel status").contains("pvc-"));
 
-    let stranded = format!("{newer} (claim default/newer): {FOLDER}/{newer}/data on n2");
-    let emptied = format!("{deleted}: {FOLDER}/{deleted}");
+    let stranded = format!("{newer} (claim default/newer): {DIRECTORY}/{newer}/data on n2");
+    let emptied = format!("{deleted}: {DIRECTORY}/{deleted}");
     let words = ["not in the backup", &stranded, "deleted since", &emptied, "not confirmed"];
     expect(admin.run("echo no | script -qec 'evenkeel etcd restore backup' /dev/null"), 2, &words);
     admin.sh(&format!("evenkeel etcd restore backup --yes {TIMEOUT}"));
@@ -250,8 +253,8 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
     let warnings = Vec::from_iter(status.lines().filter(|line| line.contains("pvc-")));
     let [gone, stray] = warnings[..] else { panic!("{status}") };
     assert!(gone.contains(&format!("{deleted} (claim default/damaged) is gone")), "{gone}");
-    assert!(stray.contains(&format!("{FOLDER}/{newer}.img on n2")), "{stray}");
-    assert_eq!(worker.sh(&format!("cat {FOLDER}/{newer}/data/word")), "kept");
+    assert!(stray.contains(&format!("{DIRECTORY}/{newer}.img on n2")), "{stray}");
+    assert_eq!(worker.sh(&format!("cat {DIRECTORY}/{newer}/data/word")), "kept");
 }
 
 fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
@@ -263,8 +266,8 @@ fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
     // The pod is not evicted, so the kubelet leaves its mount behind.
     expect(worker.run(&format!("evenkeel leave --yes --force {TIMEOUT}")), 0, &[&named]);
     await_released(worker, &volume);
-    expect(worker.run("evenkeel reset --yes"), 0, &[&format!("{FOLDER}/{volume}.img")]);
-    let read = format!("mount -o loop {FOLDER}/{volume}.img /mnt; cat /mnt/data/word; umount /mnt");
+    expect(worker.run("evenkeel reset --yes"), 0, &[&format!("{DIRECTORY}/{volume}.img")]);
+    let read = format!("mount -o loop {DIRECTORY}/{volume}.img /mnt; cat /mnt/data/word; umount /mnt");
     assert_eq!(worker.sh(&read), "kept");
     admin.until(&format!("evenkeel status | grep '{volume}.*n2 is not in the cluster'"));
 
@@ -274,7 +277,7 @@ fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
     let backups = admin.sh(&format!("ls {BACKUPS}/*"));
     expect(admin.run("evenkeel reset --yes"), 0, &[&volume, &backups.replace('\n', "\n  "), "--delete-backups"]);
     await_released(admin, &volume);
-    assert_eq!(admin.sh(&format!("ls {FOLDER}; ls {BACKUPS}/*")), format!("{volume}.img\n{backups}"));
+    assert_eq!(admin.sh(&format!("ls {DIRECTORY}; ls {BACKUPS}/*")), format!("{volume}.img\n{backups}"));
     expect(admin.run("evenkeel reset --delete-backups"), 2, &["are deleted", BACKUPS, "--delete-backups --yes"]);
     admin.sh(&format!("evenkeel reset --delete-backups --yes; test ! -e {BACKUPS}"));
 }

@@ -1,39 +1,41 @@
 //! What the phases of a change hold, what its plan says, what it refuses, and how it is undone.
 
+use evenkeel_api::{
+    membership::Role,
+    record::generations::Spec,
+    rollout::{Part, State, messages::Target, view::GenerationInfo},
+};
 use evenkeel_config::Loaded;
 
 use super::model::{Cluster, Fault, upgrade};
 use crate::{
-    difference::{Secrecy, Side, tests::config},
-    record::generations::Spec,
+    components::render::preview::Side,
     rollout::{
-        State,
-        begin::Target,
-        legs::Part,
-        proposal::{Basis, Sketch, Standpoint},
+        diff::{Secrecy, tests::config},
+        proposal::{Basis, NodeBasis, ProposedGeneration},
+        refusals,
         undo::before_last_command,
-        view::{self, GenerationInfo},
+        view,
     },
-    roster::Role,
 };
 
 fn basis(cluster: &Cluster) -> Basis {
-    let nodes = cluster.hosts.values().map(|host| Standpoint {
+    let nodes = cluster.hosts.values().map(|host| NodeBasis {
         identity: host.node.identity.clone(),
         role: host.node.role,
         kubelet: None,
-        document: Some(host.node.desired.node().cloned().unwrap_or_default()),
+        document: Some(host.node.generations.desired.node().cloned().unwrap_or_default()),
     });
-    let generation = cluster.roster.basis();
+    let generation = cluster.membership.basis();
     Basis { generation, spec: cluster.specs[&generation].clone(), nodes: nodes.collect(), rolling: None, halted: None }
 }
 
-fn sketch(cluster: &Cluster, file: &str) -> Sketch {
+fn sketch(cluster: &Cluster, file: &str) -> ProposedGeneration {
     let Loaded { config, origins, has_cluster, .. } = config(file);
     basis(cluster).sketch(&config, &origins, has_cluster, "n1")
 }
 
-fn target(cluster: &Cluster, sketch: &Sketch) -> Target {
+fn target(cluster: &Cluster, sketch: &ProposedGeneration) -> Target {
     let basis = basis(cluster);
     basis.target(sketch, basis.spec.request.clone(), basis.spec.assets.clone().unwrap())
 }
@@ -47,7 +49,7 @@ fn apply(cluster: &mut Cluster, file: &str, kubernetes: &str) {
 }
 
 fn phase(cluster: &Cluster, part: Part) -> &Spec {
-    &cluster.specs[&cluster.rollout().legs.iter().find(|leg| leg.part == part).unwrap().generation]
+    &cluster.specs[&cluster.rollout().phases.iter().find(|phase| phase.part == part).unwrap().generation]
 }
 
 fn files(spec: &Spec) -> Vec<String> {
@@ -57,8 +59,8 @@ fn files(spec: &Spec) -> Vec<String> {
 }
 
 fn history(cluster: &Cluster) -> Vec<GenerationInfo> {
-    let worked = Vec::from_iter(1..=cluster.roster.generation);
-    cluster.specs.iter().map(|(number, spec)| view::generation(&cluster.roster, &worked, *number, spec)).collect()
+    let worked = Vec::from_iter(1..=cluster.membership.generation);
+    cluster.specs.iter().map(|(number, spec)| view::generation(&cluster.membership, &worked, *number, spec)).collect()
 }
 
 #[test]
@@ -94,7 +96,7 @@ host:
     let mut expected = early("new");
     expected.insert(4, "/etc/late=old".into());
     assert_eq!(files(phase(&cluster, Part::ApiServers)), expected);
-    assert_eq!(cluster.hosts[&2].node.desired.node().unwrap().labels["late"], "new");
+    assert_eq!(cluster.hosts[&2].node.generations.desired.node().unwrap().labels["late"], "new");
 
     apply(&mut cluster, "kind: Cluster\n---\n{kind: Node, name: n2}", "1.33.3");
     assert_eq!([Part::ApiServers, Part::Nodes].map(|part| files(phase(&cluster, part)).len()), [6, 0]);
@@ -126,7 +128,7 @@ fn undo_returns_to_before_the_last_command_however_many_phases_it_had() {
     assert_eq!(before_last_command(&history(&cluster)), None);
     apply(&mut cluster, "name: second", "1.33.0");
     apply(&mut cluster, "name: third", "1.33.1");
-    assert_eq!((cluster.roster.generation, before_last_command(&history(&cluster))), (5, Some(2)));
+    assert_eq!((cluster.membership.generation, before_last_command(&history(&cluster))), (5, Some(2)));
 
     // A history that does not say where each command began tells its commands apart by their time.
     let mut stored = history(&cluster);
@@ -140,7 +142,7 @@ fn undo_returns_to_before_the_last_command_however_many_phases_it_had() {
 
     cluster.host(4).fault = Some((8, Fault::Fails));
     apply(&mut cluster, "name: fourth", "1.33.2");
-    assert_eq!((cluster.rollout().state, cluster.roster.generation), (State::RolledBack, 7));
+    assert_eq!((cluster.rollout().state, cluster.membership.generation), (State::RolledBack, 7));
     assert_eq!(before_last_command(&history(&cluster)), Some(5));
 }
 
@@ -150,10 +152,10 @@ fn undo_brings_back_the_document_that_a_node_ran_and_leaves_the_others() {
     apply(&mut cluster, "{kind: Node, name: n3, labels: {by: apply}}", "1.33.0");
     for number in [2, 3] {
         let node = &mut cluster.host(number).node;
-        node.desired.config.nodes =
+        node.generations.desired.config.nodes =
             config(&format!("{{kind: Node, name: n{number}, labels: {{by: up}}}}")).config.nodes;
-        node.desired.document = Some(0);
-        node.last_good = Some(node.desired.clone());
+        node.generations.desired.document = Some(0);
+        node.generations.last_good = Some(node.generations.desired.clone());
     }
     apply(&mut cluster, "{kind: Node, name: n2, labels: {by: mistake}}", "1.33.0");
     let undone = basis(&cluster).sketch_of_earlier(2, &cluster.specs[&2], "n1");
@@ -243,20 +245,20 @@ fn a_setting_that_would_have_no_effect_is_refused() {
 
     let keyed = config(&format!("keys: {{encryption: {}=}}", "A".repeat(43))).config.cluster;
     let mut secrets = cluster.secrets.clone().unwrap();
-    assert!(crate::refusals::of_new_encryption_key(&Default::default(), &keyed, &secrets).is_some());
+    assert!(refusals::of_new_encryption_key(&Default::default(), &keyed, &secrets).is_some());
     secrets.seed(&keyed).unwrap();
-    assert_eq!(crate::refusals::of_new_encryption_key(&Default::default(), &keyed, &secrets), None);
+    assert_eq!(refusals::of_new_encryption_key(&Default::default(), &keyed, &secrets), None);
 
     let node = &mut cluster.host(4).node;
-    let mut joiner = node.desired.clone();
+    let mut joiner = node.generations.desired.clone();
     (joiner.config, joiner.document) = (config("{kind: Node, role: controller}").config, Some(0));
-    let refuses = |role| crate::refusals::of_joiners_role(&joiner, role).is_some();
+    let refuses = |role| refusals::of_joiners_role(&joiner, role).is_some();
     assert_eq!([Role::Controller, Role::Worker].map(refuses), [false, true]);
 
     node.interface = Some("eth0".into());
     let is_refused = |name: &str| {
         let config = config(&format!("{{kind: Node, interface: {name}}}")).config;
-        node.refuse_interface(Side::of(&node.desired), Side::alone(&config, None)).is_some()
+        refusals::refuse_interface(node, Side::of(&node.generations.desired), Side::alone(&config, None)).is_some()
     };
     assert_eq!(["eth0", "eth1"].map(is_refused), [false, true]);
 }

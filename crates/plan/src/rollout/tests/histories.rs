@@ -1,7 +1,11 @@
-//! Random histories, in which the nodes, the steward and the operator act in any order.
+//! Random histories, in which the nodes, the leader and the operator act in any order.
 
 use std::cell::RefCell;
 
+use evenkeel_api::{
+    node_state::NodeState,
+    rollout::{State, messages::RolloutCommand},
+};
 use proptest::{
     prelude::*,
     test_runner::{Config, RngAlgorithm, TestRng, TestRunner},
@@ -9,14 +13,8 @@ use proptest::{
 
 use super::model::{Cluster, Fault, upgrade};
 use crate::{
-    admission::assets_for,
-    node_state::NodeState,
-    rollout::{
-        State,
-        advance::has_work,
-        begin::{Steering, steer},
-        view,
-    },
+    membership::admission::assets_for,
+    rollout::{advance::has_work, begin::steer, view},
 };
 
 const NODES: u8 = 6;
@@ -25,33 +23,35 @@ const TARGETS: [(&str, &str); 4] =
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// The nodes whose bits are set take a step, and then the steward does.
+    /// The nodes whose bits are set take a step, and then the leader does.
     Round(u8),
     Off(u8),
     On(u8),
     /// For the generation that is the goal then.
     Break(u8, Fault),
-    Mend,
-    Steer(Steering),
+    Repair,
+    Steer(RolloutCommand),
     Order(usize),
 }
 
 fn event() -> impl Strategy<Value = Event> {
     let fault = prop::sample::select(&[Fault::Unfit, Fault::Fails, Fault::FailsOnceCrossed, Fault::Hangs][..]);
-    let steering = prop::sample::select(&[Steering::Pause, Steering::Resume, Steering::Resume, Steering::Abort][..]);
+    let steering = prop::sample::select(
+        &[RolloutCommand::Pause, RolloutCommand::Resume, RolloutCommand::Resume, RolloutCommand::Abort][..],
+    );
     prop_oneof![
         80 => any::<(u8, u8)>().prop_map(|(some, more)| Event::Round(some | more)),
         2 => (1..=NODES).prop_map(Event::Off),
         8 => (1..=NODES).prop_map(Event::On),
         3 => (1..=NODES, fault).prop_map(|(number, fault)| Event::Break(number, fault)),
-        1 => Just(Event::Mend),
+        1 => Just(Event::Repair),
         3 => steering.prop_map(Event::Steer),
         3 => (0..TARGETS.len()).prop_map(Event::Order),
     ]
 }
 
 fn play(cluster: &mut Cluster, event: Event) {
-    let (settled, goal) = (cluster.roster.generation, cluster.roster.goal().generation);
+    let (settled, goal) = (cluster.membership.generation, cluster.membership.goal().generation);
     match event {
         Event::Round(bits) => {
             for number in (1..=NODES).filter(|number| bits >> number & 1 == 1) {
@@ -62,32 +62,38 @@ fn play(cluster: &mut Cluster, event: Event) {
         Event::Off(number) => cluster.switch_off(number),
         Event::On(number) => cluster.switch_on(number),
         Event::Break(number, fault) => cluster.host(number).fault = Some((goal, fault)),
-        Event::Mend => cluster.hosts.values_mut().for_each(|host| host.fault = None),
+        Event::Repair => cluster.hosts.values_mut().for_each(|host| host.fault = None),
         // The operator may be refused.
-        Event::Steer(steering) => _ = steer(&mut cluster.roster, steering),
+        Event::Steer(steering) => _ = steer(&mut cluster.membership, steering),
         Event::Order(index) => _ = cluster.begin(&cluster.order(upgrade(TARGETS[index].0, TARGETS[index].1))),
     }
     cluster.check();
-    assert!([settled, goal].contains(&cluster.roster.generation), "it has settled on what was not the goal");
-    assert!(cluster.roster.generation >= settled);
+    assert!([settled, goal].contains(&cluster.membership.generation), "it has settled on what was not the goal");
+    assert!(cluster.membership.generation >= settled);
 }
 
 fn converge(cluster: &mut Cluster) {
-    (1..=NODES).map(Event::On).chain([Event::Mend]).for_each(|event| play(cluster, event));
+    (1..=NODES).map(Event::On).chain([Event::Repair]).for_each(|event| play(cluster, event));
     let is_there = |it: &Cluster| {
         let is_settled = |node: &NodeState| {
-            node.desired.number == it.roster.generation && !node.is_on_trial() && node.following.before.is_none()
+            node.generations.desired.number == it.membership.generation
+                && !node.generations.is_unconfirmed()
+                && node.generations.following.before.is_none()
         };
-        it.roster.rollout().is_none() && !has_work(&it.roster) && it.hosts.values().all(|host| is_settled(&host.node))
+        it.membership.rollout().is_none()
+            && !has_work(&it.membership)
+            && it.hosts.values().all(|host| is_settled(&host.node))
     };
     for _ in 0..200 {
         if is_there(cluster) {
             return;
         }
-        // A failure from before the mending can still come to light.
-        [Event::Steer(Steering::Resume), Event::Round(u8::MAX)].into_iter().for_each(|event| play(cluster, event));
+        // A failure from before the repairing can still come to light.
+        [Event::Steer(RolloutCommand::Resume), Event::Round(u8::MAX)]
+            .into_iter()
+            .for_each(|event| play(cluster, event));
     }
-    panic!("stuck at {:#?}", view::of(&cluster.roster));
+    panic!("stuck at {:#?}", view::of(&cluster.membership));
 }
 
 #[test]
@@ -102,9 +108,9 @@ fn any_history_keeps_the_invariants_and_ends_on_one_generation() {
         [Event::Order(first)].into_iter().chain(events).for_each(|event| play(&mut cluster, event));
         reached.borrow_mut().push(cluster.rollout().state);
         converge(&mut cluster);
-        let settled = cluster.specs[&cluster.roster.generation].assets.as_ref().unwrap();
+        let settled = cluster.specs[&cluster.membership.generation].assets.as_ref().unwrap();
         for host in cluster.hosts.values() {
-            prop_assert_eq!(&host.node.desired.assets, &Some(assets_for(host.node.role, settled)));
+            prop_assert_eq!(&host.node.generations.desired.assets, &Some(assets_for(host.node.role, settled)));
         }
         Ok(())
     });

@@ -1,0 +1,89 @@
+//! Helm, off the runtime's threads. It is killed when nobody waits for it any more.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use evenkeel_api::{assets::CHART_FILE, layout::RUN};
+use evenkeel_config::Version;
+use evenkeel_host::helm::{Helm, Said};
+use evenkeel_plan::addons::helm::{Pull, VALUES};
+use tokio::task::spawn_blocking;
+
+/// Beyond the time that Helm itself is given for its hooks.
+const GRACE: Duration = Duration::from_secs(60);
+const KEPT_REVISIONS: &str = "--history-max=10";
+
+pub struct Release<'a> {
+    pub binary: &'a Path,
+    pub kubeconfig: PathBuf,
+    pub name: &'a str,
+    pub namespace: &'a str,
+    pub timeout: Duration,
+}
+
+impl Release<'_> {
+    async fn with_helm<T: Send + 'static>(
+        &self,
+        environment: BTreeMap<String, String>,
+        work: impl FnOnce(&Helm) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        // One that has been given up may still be clearing its directory away.
+        let directory = PathBuf::from(format!("{RUN}/agent/helm/{}-{}", self.name, fastrand::u32(..)));
+        let (binary, waiter) = (self.binary.to_owned(), Arc::new(()));
+        let waited_for = Arc::downgrade(&waiter);
+        spawn_blocking(move || work(&Helm::new(&binary, directory, environment, &|| waited_for.strong_count() == 0)?))
+            .await?
+    }
+
+    async fn run(&self, args: &[&str], files: Vec<(&'static str, Vec<u8>)>) -> Result<Said<String>> {
+        let shared = [
+            format!("--kubeconfig={}", self.kubeconfig.display()),
+            format!("--namespace={}", self.namespace),
+            format!("--timeout={}s", self.timeout.as_secs()),
+        ];
+        let (args, timeout) =
+            (Vec::from_iter(args.iter().map(|it| it.to_string()).chain(shared)), self.timeout * 2 + GRACE);
+        let work = move |helm: &Helm| {
+            files.iter().try_for_each(|(name, content)| helm.write(name, content))?;
+            helm.run(&args, timeout)
+        };
+        self.with_helm(BTreeMap::new(), work).await
+    }
+
+    /// Only this leaves the cluster, so only this has the operator's proxy.
+    pub async fn pull(&self, pull: Pull, environment: BTreeMap<String, String>) -> Result<Said<Vec<u8>>> {
+        self.with_helm(environment, move |helm| helm.pull(&pull)).await
+    }
+
+    /// With its `crds` directories, and without asking the cluster.
+    pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<Said<String>> {
+        let (chart_path, version) = (format!("./{CHART_FILE}"), format!("--kube-version={kubernetes}"));
+        let args = ["template", self.name, &chart_path, "--values", VALUES, "--include-crds", &version];
+        self.run(&args, vec![(CHART_FILE, chart), (VALUES, values)]).await
+    }
+
+    pub async fn install(&self, chart: Vec<u8>, values: Vec<u8>, is_built_in: bool) -> Result<Said<String>> {
+        // For ours, the API server need not put its whole schema together while the node is starting.
+        let options: &[_] = match is_built_in {
+            true => &["--disable-openapi-validation", "--take-ownership"],
+            false => &["--create-namespace"],
+        };
+        let chart_path = format!("./{CHART_FILE}");
+        let args =
+            ["upgrade", "--install", self.name, &chart_path, "--values", VALUES, "--reset-values", KEPT_REVISIONS];
+        self.run(&[&args, options].concat(), vec![(CHART_FILE, chart), (VALUES, values)]).await
+    }
+
+    pub async fn roll_back(&self, revision: u64) -> Result<Said<String>> {
+        self.run(&["rollback", self.name, &revision.to_string(), "--history-max=0"], Vec::new()).await
+    }
+
+    pub async fn uninstall(&self) -> Result<Said<String>> {
+        self.run(&["uninstall", self.name, "--ignore-not-found"], Vec::new()).await
+    }
+}

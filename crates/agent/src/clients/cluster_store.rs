@@ -1,0 +1,347 @@
+//! A controller's way to the cluster record.
+
+use std::{
+    net::SocketAddr,
+    pin::pin,
+    sync::{Arc, Once, PoisonError},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use evenkeel_api::{
+    assets::AssetSet,
+    layout::Layout,
+    membership::{Member, Membership, MembershipView, Role},
+    node_api::Refusal,
+    record::{
+        Entries, Write,
+        generations::CLUSTER,
+        membership::{self, GUARD_DIRECTORY},
+        news::News,
+    },
+};
+use evenkeel_config::{Cluster, Sha256};
+use evenkeel_pki::{NodeKey, Secrets};
+use evenkeel_plan::{
+    membership::admission::{self, RateLimit},
+    recovery::regression::Revisions,
+};
+use evenkeel_transport::Refuse;
+use futures::StreamExt;
+use tokio::{
+    sync::{Mutex, MutexGuard, watch},
+    time::{sleep, timeout},
+};
+
+use super::{SharedClients, etcd::Etcd, shared_read::SharedRead};
+use crate::runtime::leader::faults::{self, Faults};
+
+/// After this, a caller is better off with another controller.
+const ETCD_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+/// For a change in a queue that moves. It is shorter than a caller's patience.
+const LONGEST_QUEUE: Duration = Duration::from_secs(20);
+/// Bounds how long an edit that went around the guard stays unseen.
+const REREAD_AFTER: Duration = Duration::from_secs(30);
+const WATCH_LASTS: Duration = Duration::from_secs(10);
+const REWATCH_AFTER: Duration = Duration::from_millis(500);
+
+/// What this node brings to its work as a controller.
+#[derive(Clone, PartialEq)]
+pub struct StoreContext {
+    pub node_id: String,
+    pub node_api: SocketAddr,
+    pub epoch: u32,
+    pub key: NodeKey,
+    pub secrets: Secrets,
+    pub cluster: Cluster,
+    pub assets: AssetSet,
+    pub generation: u64,
+}
+
+#[derive(Clone)]
+pub struct ClusterStore(Arc<Inner>);
+
+struct Inner {
+    clients: SharedClients,
+    layout: Layout,
+    store_context: watch::Sender<Option<Arc<StoreContext>>>,
+    snapshot: SharedRead<Arc<Snapshot>>,
+    /// The last that could be read, which may be long ago.
+    latest: watch::Sender<Option<Arc<Snapshot>>>,
+    /// Starts the one task that watches etcd for all who wait.
+    watching: Once,
+    /// Spares this controller's own changes from failing each other's comparisons.
+    changing: Mutex<()>,
+    pace: std::sync::Mutex<RateLimit>,
+    revisions: watch::Sender<Option<Revisions>>,
+    faults: Faults,
+}
+
+/// The membership, and the entries that it was read from.
+pub struct Snapshot {
+    pub membership: Arc<Membership>,
+    entries: Entries,
+    news: News,
+    /// When all entries were last read.
+    read_at: Instant,
+}
+
+impl Snapshot {
+    pub fn has_reached(&self, worker: &Member, heard: i64) -> bool {
+        self.news.has_reached(worker, heard, &self.entries, &self.membership)
+    }
+}
+
+impl ClusterStore {
+    pub fn new(clients: SharedClients, layout: Layout) -> Self {
+        let (store_context, snapshot, latest, changing, pace, revisions, faults) = Default::default();
+        let watching = Once::new();
+        Self(Arc::new(Inner {
+            clients,
+            layout,
+            store_context,
+            snapshot,
+            latest,
+            watching,
+            changing,
+            pace,
+            revisions,
+            faults,
+        }))
+    }
+
+    /// Without a charter, this node is no controller and the office is closed.
+    pub fn set(&self, store_context: Option<StoreContext>) {
+        if self.0.store_context.borrow().as_deref() != store_context.as_ref() {
+            self.0.store_context.send_replace(store_context.map(Arc::new));
+        }
+    }
+
+    pub fn store_context(&self) -> Result<Arc<StoreContext>> {
+        self.0.store_context.borrow().clone().context("this node is not working as a controller")
+    }
+
+    pub fn clients(&self) -> &SharedClients {
+        &self.0.clients
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    pub fn faults(&self) -> &Faults {
+        &self.0.faults
+    }
+
+    /// Every route of the node API but a node's own status.
+    pub fn router(&self) -> axum::Router {
+        crate::server::routes::router(self.clone()).merge(faults::router(self.clone()))
+    }
+
+    /// It holds every change that was complete before the call.
+    pub async fn membership(&self) -> Result<Arc<Membership>> {
+        Ok(self.snapshot().await?.membership.clone())
+    }
+
+    /// While the membership stays the same, this costs etcd one small read for all who ask at the same time.
+    pub async fn snapshot(&self) -> Result<Arc<Snapshot>> {
+        in_time(self.0.snapshot.get(|earlier| self.read(earlier))).await
+    }
+
+    /// Tells a membership that cannot be decoded from an etcd that does not answer.
+    pub async fn is_membership_damaged(&self) -> Result<bool> {
+        Ok(membership::read(&in_time(read_whole(&self.etcd()?)).await?).is_err())
+    }
+
+    /// As of the last snapshot.
+    pub fn revisions(&self) -> Result<Revisions> {
+        (*self.0.revisions.borrow()).context("etcd has not been read yet")
+    }
+
+    async fn read(&self, earlier: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
+        let etcd = self.etcd()?;
+        let (guard, revision) = etcd.list_with_revision(GUARD_DIRECTORY).await?;
+        let snapshot = self.bring_up_to_date(&etcd, earlier, membership::revision(&guard)).await?;
+        self.0.revisions.send_modify(|read| {
+            *read = Some(Revisions::after_reading(*read, fastrand::u64(..), snapshot.membership.epoch, revision));
+        });
+        Ok(snapshot)
+    }
+
+    /// `changed_at` is the revision of the membership's last change.
+    async fn bring_up_to_date(
+        &self,
+        etcd: &Etcd,
+        earlier: Option<Arc<Snapshot>>,
+        changed_at: i64,
+    ) -> Result<Arc<Snapshot>> {
+        let earlier = earlier.filter(|earlier| earlier.read_at.elapsed() < REREAD_AFTER);
+        let mut updated = None;
+        if let Some(earlier) = earlier {
+            if changed_at == earlier.membership.revision {
+                return Ok(earlier);
+            }
+            let (written, count) = etcd.written_after(membership::KEYS, earlier.membership.revision).await?;
+            let head = etcd.one(CLUSTER).await?;
+            updated =
+                membership::brought_up_to_date(&earlier.entries, written, count, &head).zip(Some(earlier.read_at));
+        }
+        let (entries, read_at) = match updated {
+            Some(updated) => updated,
+            None => (read_whole(etcd).await?, Instant::now()),
+        };
+        let latest = self.0.latest.borrow().clone();
+        let membership =
+            membership::read_again(&entries, latest.as_ref().map(|latest| (&latest.entries, &*latest.membership)))?;
+        let snapshot = Arc::new(Snapshot {
+            news: News::of(&entries, &membership),
+            membership: membership.into(),
+            entries,
+            read_at,
+        });
+        self.0.latest.send_replace(Some(snapshot.clone()));
+        Ok(snapshot)
+    }
+
+    /// Who a caller was when the membership could last be read. It is for explaining a lost quorum, never for granting.
+    pub fn last_known_role(&self, key: Sha256) -> Option<Role> {
+        let is_own =
+            self.store_context().is_ok_and(|store_context| store_context.key.digest().is_ok_and(|own| own == key));
+        let membership = self.last_known_membership();
+        let member = membership.as_ref().and_then(|membership| admission::member_with(membership, key).ok());
+        member.map(|member| member.role).or(is_own.then_some(Role::Controller))
+    }
+
+    pub fn last_known_membership(&self) -> Option<Arc<Membership>> {
+        self.0.latest.borrow().as_ref().map(|latest| latest.membership.clone())
+    }
+
+    /// Stores what `decide` makes of the membership. It decides again if another change came between.
+    pub async fn change<T>(&self, mut decide: impl FnMut(&mut Membership) -> Result<T, Refusal>) -> Result<T, Refuse> {
+        let _turn = self.turn().await?;
+        loop {
+            let before = self.snapshot().await?;
+            let mut after = Membership::clone(&before.membership);
+            let decided = decide(&mut after).map_err(Refuse)?;
+            if self.commit(&before, &after).await? {
+                return Ok(decided);
+            }
+        }
+    }
+
+    /// Waits for this controller's earlier changes, for as long as the membership shows that they get somewhere.
+    /// Whoever has the turn must wait for nothing but etcd.
+    pub async fn turn(&self) -> Result<MutexGuard<'_, ()>> {
+        let revision = || self.0.latest.borrow().as_ref().map(|latest| latest.membership.revision);
+        let (mut queued, began) = (pin!(self.0.changing.lock()), Instant::now());
+        loop {
+            let before = revision();
+            match in_time(async { Ok(queued.as_mut().await) }).await {
+                Err(_) if revision() != before => {}
+                turn => return turn,
+            }
+            ensure!(began.elapsed() < LONGEST_QUEUE, "this controller has too many changes to make");
+        }
+    }
+
+    /// As `change`, at a member's request. One that changes nothing is not counted against its pace.
+    pub async fn change_for<T>(
+        &self,
+        asker: &Member,
+        mut decide: impl FnMut(&mut Membership) -> Result<T, Refusal>,
+    ) -> Result<T, Refuse> {
+        let mut is_counted = false;
+        let paced = |membership: &mut Membership| {
+            let before = membership.clone();
+            let decided = decide(membership)?;
+            if !is_counted && *membership != before {
+                self.count_change(asker)?;
+                is_counted = true;
+            }
+            Ok(decided)
+        };
+        self.change(paced).await
+    }
+
+    pub fn count_change(&self, asker: &Member) -> Result<(), Refusal> {
+        self.0.pace.lock().unwrap_or_else(PoisonError::into_inner).allow(asker, Instant::now())
+    }
+
+    /// False: the membership is no longer as in `before`, and nothing was written.
+    pub async fn commit(&self, before: &Snapshot, after: &Membership) -> Result<bool> {
+        self.commit_with(before, after, Vec::new()).await
+    }
+
+    /// As `commit`, with further writes in the same transaction.
+    pub async fn commit_with(&self, before: &Snapshot, after: &Membership, mut writes: Vec<Write>) -> Result<bool> {
+        writes.extend(membership::change(&before.entries, &before.membership, after)?);
+        if writes.is_empty() {
+            return Ok(true);
+        }
+        let written = in_time(self.etcd()?.commit(writes)).await?;
+        if !written && self.snapshot().await?.membership.revision == before.membership.revision {
+            // An entry that was edited by hand fails the comparison, and the guard does not show it.
+            self.0.snapshot.forget().await;
+        }
+        Ok(written)
+    }
+
+    /// Returns once the membership has changed since `revision`, or else after `patience`.
+    pub async fn newer_than(&self, revision: i64, timeout: Duration) {
+        self.until(timeout, |latest| latest.membership.revision > revision).await;
+    }
+
+    /// Returns once a worker has something to hear that it was not `told`, or else after `patience`.
+    pub async fn news_for(&self, told: &MembershipView, timeout: Duration) {
+        self.until(timeout, |it| it.membership.revision > told.revision && it.news.outdates(told, &it.membership))
+            .await;
+    }
+
+    async fn until(&self, limit: Duration, is_there: impl Fn(&Snapshot) -> bool) {
+        self.0.watching.call_once(|| drop(tokio::spawn(self.clone().keep_watch())));
+        let _ = timeout(limit, self.0.latest.subscribe().wait_for(|it| it.as_deref().is_some_and(&is_there))).await;
+    }
+
+    async fn keep_watch(self) {
+        loop {
+            // A watch on a member that has vanished stays silent, so each is replaced after a while. An error is
+            // not reported here: whoever waits reads the membership afterwards, and meets it then.
+            if timeout(WATCH_LASTS, self.watch()).await.is_ok() {
+                sleep(REWATCH_AFTER).await;
+            }
+        }
+    }
+
+    async fn watch(&self) -> Result<()> {
+        // Watching from the membership's own revision would have etcd search all of its history since then.
+        let mut changes = self.etcd()?.watch(GUARD_DIRECTORY).await?;
+        self.snapshot().await?;
+        while changes.next().await.transpose()?.is_some() {
+            // The watch also speaks up after a compaction, so only a read says what the revision is.
+            self.snapshot().await?;
+        }
+        Ok(())
+    }
+
+    pub fn etcd(&self) -> Result<Etcd> {
+        Ok(self.0.clients.get()?.etcd()?.clone())
+    }
+}
+
+async fn read_whole(etcd: &Etcd) -> Result<Entries> {
+    let mut entries = Entries::new();
+    // The head is read second, so that a change between the two reads shows. One made by hand shows for good.
+    for _ in 0..3 {
+        entries = etcd.range(membership::KEYS).await?;
+        entries.extend(etcd.one(CLUSTER).await?);
+        if !membership::is_torn(&entries) {
+            break;
+        }
+    }
+    Ok(entries)
+}
+
+pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| anyhow!("etcd has not answered within {} s", ETCD_ANSWERS_WITHIN.as_secs());
+    timeout(ETCD_ANSWERS_WITHIN, work).await.map_err(late)?
+}

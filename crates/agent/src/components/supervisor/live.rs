@@ -1,0 +1,204 @@
+//! One running process of a component: its health, its protection, and what it has said of its settings.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use evenkeel_api::layout;
+use evenkeel_config::Component;
+use evenkeel_host::{
+    cgroups, logs,
+    process::{
+        Process,
+        priority::{raise_io_priority, set_oom_score},
+    },
+};
+use evenkeel_plan::{
+    certificates::renewal::{self, Freshness},
+    components::{
+        priority,
+        render::{Probe, ProcessSpec},
+        supervise::{Health, Stop},
+        unknown_fields,
+    },
+};
+use tokio::{sync::watch, task::JoinHandle, time::sleep};
+use tracing::{info, warn};
+
+use crate::{
+    clients::SharedClients,
+    components::probe,
+    runtime::reconciler::{Waker, eager_pause},
+};
+
+const PROBE_EVERY: Duration = Duration::from_secs(2);
+/// A cgroup's weights appear only once the kubelet or systemd has enabled their controllers.
+const PROTECT_EVERY: Duration = Duration::from_secs(30);
+const LOG_READ_FOR_UNKNOWN_FIELDS: u64 = 256 * 1024;
+
+pub struct Live {
+    pub process: Arc<Process>,
+    pub since: Instant,
+    pub adopted: bool,
+    pub probing: Option<JoinHandle<()>>,
+    sign: watch::Sender<Sign>,
+    pub health: Health,
+    pub was_healthy: bool,
+    pub unhealthy_since: Instant,
+    pub stopping: Option<(Stop, JoinHandle<()>)>,
+    /// What it has logged that it does not know, by the time that it was first healthy.
+    pub unknown_fields: Vec<String>,
+    protected_at: Option<Instant>,
+    /// Why its protection was last refused.
+    refusal: Option<String>,
+}
+
+/// The last look at a process.
+#[derive(Clone)]
+pub struct Sign {
+    pub health: Health,
+    pub idle_since: Instant,
+    pub stopped: bool,
+}
+
+impl Live {
+    /// A copy, because a borrow is a read lock: a second one while the first is held waits for ever behind a writer.
+    pub fn sign(&self) -> Sign {
+        self.sign.borrow().clone()
+    }
+
+    pub fn watch(process: Process, adopted: bool, waker: &Waker) -> Self {
+        let (process, now) = (Arc::new(process), Instant::now());
+        let health = Health::Silent("it has not answered yet".into());
+        wake_at_exit(process.clone(), waker.clone());
+        Self {
+            probing: None,
+            sign: watch::Sender::new(Sign { health: health.clone(), idle_since: now, stopped: false }),
+            process,
+            since: now,
+            adopted,
+            health,
+            was_healthy: false,
+            unhealthy_since: now,
+            stopping: None,
+            unknown_fields: Vec::new(),
+            protected_at: None,
+            refusal: None,
+        }
+    }
+
+    pub fn probe(&mut self, probe: Probe, clients: &SharedClients, waker: &Waker) {
+        let probing = keep_probing(self.process.clone(), probe, clients.clone(), self.sign.clone(), waker.clone());
+        self.probing = Some(tokio::spawn(probing));
+    }
+
+    pub fn freshness(&self, spec: Option<&ProcessSpec>) -> Freshness {
+        let compare =
+            |spec: &ProcessSpec| renewal::freshness(self.process.fingerprint(), &spec.fingerprint, crate::unix_time());
+        spec.map_or(Freshness::Current, compare)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.health == Health::Healthy && self.stopping.is_none()
+    }
+
+    pub fn take_sign(&mut self, component: Component, needs_are_healthy: bool) {
+        let health = self.sign().health;
+        match (&self.health, &health) {
+            _ if self.stopping.is_some() => {}
+            (Health::Healthy, Health::Sick(why) | Health::Silent(why)) => warn!("{component} is not healthy: {why}"),
+            (Health::Sick(_) | Health::Silent(_), Health::Healthy) => info!("{component} is healthy"),
+            _ => {}
+        }
+        if self.health == Health::Healthy || !needs_are_healthy {
+            self.unhealthy_since = Instant::now();
+        }
+        if health == Health::Healthy && !self.was_healthy {
+            let log = layout::component_log(component);
+            let start = logs::head(&log, self.process.log_offset(), LOG_READ_FOR_UNKNOWN_FIELDS);
+            self.unknown_fields = unknown_fields::in_log(&start.unwrap_or_default());
+            self.was_healthy = true;
+        }
+        self.health = health;
+    }
+
+    /// It works from outside, so an adopted process needs no restart. A refusal is only logged, because a host that is
+    /// itself a container may allow none of this.
+    pub fn protect(&mut self, component: Component) {
+        if self.protected_at.is_some_and(|at| at.elapsed() < PROTECT_EVERY) || self.stopping.is_some() {
+            return;
+        }
+        self.protected_at = Some(Instant::now());
+        let refusal = protect(component, self.process.pid()).err().map(|error| format!("{error:#}"));
+        if let Some(why) = refusal.as_ref().filter(|_| refusal != self.refusal) {
+            info!("{component} runs without full protection from pods: {why}");
+        }
+        self.refusal = refusal;
+    }
+}
+
+/// Does all that the kernel allows, and gives the first refusal.
+fn protect(component: Component, pid: u32) -> Result<()> {
+    let mut results = Vec::new();
+    if priority::has_cpu_and_io_priority(component) {
+        results.push(cgroups::join_etcd_group(pid));
+        results.push(raise_io_priority(pid));
+    }
+    if let Some(score) = priority::oom_score(component) {
+        results.push(set_oom_score(pid, score));
+    }
+    results.into_iter().collect()
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.probing.iter().for_each(JoinHandle::abort);
+    }
+}
+
+fn wake_at_exit(process: Arc<Process>, waker: Waker) {
+    // If there is no thread to be had, the loop's next tick finds the exit.
+    let _ = std::thread::Builder::new().spawn(move || {
+        while !process.exits_within(Duration::from_secs(3600)) {}
+        waker.wake();
+    });
+}
+
+async fn keep_probing(
+    process: Arc<Process>,
+    probe: Probe,
+    clients: SharedClients,
+    sign: watch::Sender<Sign>,
+    waker: Waker,
+) {
+    let (mut unhealthy_since, mut cpu_ticks) = (Instant::now(), None);
+    loop {
+        let before = sign.borrow().clone();
+        let health = match clients.get() {
+            // While it stays healthy, nobody else can have taken its port.
+            Ok(clients) if before.health == Health::Healthy => probe::ask(&clients, probe).await,
+            Ok(clients) => probe::ask_process(&clients, probe, process.pid()).await,
+            Err(_) => before.health.clone(),
+        };
+        let activity = process.activity();
+        let ticks = activity.map(|activity| activity.cpu_ticks);
+        let is_idle = std::mem::replace(&mut cpu_ticks, ticks) == ticks && matches!(health, Health::Silent(_));
+        let idle_since = if is_idle { before.idle_since } else { Instant::now() };
+        sign.send_replace(Sign {
+            health: health.clone(),
+            idle_since,
+            stopped: activity.is_some_and(|activity| activity.stopped),
+        });
+        if health != before.health {
+            waker.wake();
+        }
+        if health == Health::Healthy {
+            sleep(PROBE_EVERY).await;
+            unhealthy_since = Instant::now();
+        } else {
+            sleep(eager_pause(unhealthy_since)).await;
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Measures what `doctor` judges.
+
+use std::{
+    fs,
+    io::Write,
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, Result};
+use evenkeel_api::{
+    inspection::{Contact, DiskTest, Examination, PathTest, PortTest, ResolverTest, TunnelTest},
+    layout::Layout,
+    membership::Role,
+    node_state::NodeState,
+    status::Status,
+};
+use evenkeel_host::{facts, logs, netlink, ping};
+use evenkeel_plan::{diagnostics::doctor, network::overlay::device_name};
+use evenkeel_transport::reach;
+use futures::{StreamExt, future::join_all, stream};
+use tokio::task::spawn_blocking;
+
+use super::{dates::dates, disk_usage};
+
+const SYNCS: u32 = 20;
+const SYNCS_FOR: Duration = Duration::from_secs(2);
+const PEERS_AT_ONCE: usize = 32;
+const SMALL_PING: u16 = 100;
+/// How many sizes are tried below the overlay's MTU.
+const PING_SIZES: u16 = 32;
+const POD_LOGS: &str = "/var/log/pods";
+
+pub fn clock_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis().try_into().unwrap_or(i64::MAX))
+}
+
+/// `node` is absent on a host that is none yet.
+pub async fn examine(
+    layout: Layout,
+    node: Option<NodeState>,
+    peers: Vec<Contact>,
+    status: Option<Status>,
+) -> Examination {
+    let (mut paths, own) = (Vec::new(), node.clone());
+    let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref()));
+    if let Some(node) = &node {
+        let tries: Vec<_> = peers.iter().map(|peer| try_path(node, peer)).collect();
+        paths = stream::iter(tries).buffered(PEERS_AT_ONCE).collect().await;
+    }
+    let of_host = of_host.await.unwrap_or_default();
+    Examination { paths, status, clock_ms: clock_ms(), ..of_host }
+}
+
+fn examine_host(layout: &Layout, node: Option<&NodeState>) -> Examination {
+    fn or_gap<T: Default>(measured: Result<T>, gaps: &mut Vec<String>) -> T {
+        measured.map_err(|error| gaps.push(format!("{error:#}"))).unwrap_or_default()
+    }
+    let mut gaps = Vec::new();
+    Examination {
+        dates: node.map(|node| or_gap(dates(layout, node), &mut gaps)).unwrap_or_default(),
+        disks: or_gap(try_disks(layout, node.is_none_or(|node| node.role == Role::Controller)), &mut gaps),
+        resolvers: or_gap(try_resolvers(node), &mut gaps),
+        dns_loop: dns_loop(),
+        gaps,
+        ..Examination::default()
+    }
+}
+
+fn try_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
+    let mut disks: Vec<(u64, DiskTest)> = Vec::new();
+    for (wanted, is_etcds) in has_etcd.then_some((&layout.etcd, true)).into_iter().chain([(&layout.state, false)]) {
+        let directory = wanted.ancestors().find(|directory| directory.is_dir()).unwrap_or(Path::new("/"));
+        let found =
+            rustix::fs::statvfs(directory).with_context(|| format!("cannot look at {}", directory.display()))?;
+        if disks.iter().all(|(id, _)| *id != found.f_fsid) {
+            let [free_bytes, total_bytes] =
+                [found.f_bavail, found.f_blocks].map(|it| it.saturating_mul(found.f_frsize));
+            // A disk that takes no write is reported for its lack of room, or by preflight.
+            let sync_ms = is_etcds.then(|| time_syncs(directory).ok()).flatten();
+            let mut disk =
+                DiskTest { directory: wanted.clone(), free_bytes, total_bytes, sync_ms, ..DiskTest::default() };
+            if disk.is_nearly_full() {
+                let (users, is_complete) =
+                    disk_usage::largest_users(directory, total_bytes.saturating_sub(free_bytes), layout)?;
+                disk.users = users;
+                disk.has_more_users = !is_complete;
+            }
+            disks.push((found.f_fsid, disk));
+        }
+    }
+    Ok(disks.into_iter().map(|(_, disk)| disk).collect())
+}
+
+/// As etcd appends to its log. The file has no name, so nothing is left of it.
+fn time_syncs(directory: &Path) -> std::io::Result<f64> {
+    let (mut file, start, mut count) = (tempfile::tempfile_in(directory)?, Instant::now(), 0);
+    while count < SYNCS && start.elapsed() < SYNCS_FOR {
+        file.write_all(&[1; 4096])?;
+        file.sync_data()?;
+        count += 1;
+    }
+    Ok(start.elapsed().as_secs_f64() * 1e3 / f64::from(count))
+}
+
+/// Those that CoreDNS forwards to. A worker's config does not say whether others than its host's are set.
+fn try_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
+    if node.is_some_and(|node| node.role == Role::Worker) {
+        return Ok(Vec::new());
+    }
+    let named = node.and_then(|node| doctor::named_resolvers(&node.generations.running_generation().config.cluster));
+    let of_host = || facts::pod_resolvers().into_iter().map(|ip| (ip, 53).into()).collect();
+    let addresses: Vec<SocketAddr> = named.unwrap_or_else(of_host);
+    let ask = |address| Ok(ResolverTest { address, answers: ping::resolver_answers(address)? });
+    addresses.into_iter().map(ask).collect::<std::io::Result<_>>().context("cannot ask a resolver")
+}
+
+/// CoreDNS ends with this line, so it is in the newest log of a container.
+fn dns_loop() -> Option<String> {
+    let inside = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten();
+    let pods =
+        inside(POD_LOGS.into()).filter(|pod| pod.file_name().to_string_lossy().starts_with("kube-system_coredns"));
+    pods.flat_map(|pod| inside(pod.path())).find_map(|container| {
+        let newest = inside(container.path()).max_by_key(|log| log.metadata().and_then(|it| it.modified()).ok())?;
+        doctor::loop_in(&logs::tail(&newest.path(), 0, 4096).ok()?)
+    })
+}
+
+async fn try_path(node: &NodeState, peer: &Contact) -> PathTest {
+    let is_itself = peer.name == node.identity.name;
+    let knock = async |(of, address): (&'static str, SocketAddr)| PortTest {
+        of: of.into(),
+        port: address.port(),
+        is_open: reach::connects(address).await.is_ok(),
+    };
+    let (network, other) = (node.generations.running_generation().config.cluster.network.clone(), peer.clone());
+    let tunnel = spawn_blocking(move || if is_itself { None } else { try_tunnel(&network, &other) });
+    let endpoints = join_all(doctor::endpoints(node.role, peer, is_itself).into_iter().map(knock)).await;
+    PathTest { to: peer.name.clone(), endpoints, tunnel: tunnel.await.ok().flatten() }
+}
+
+fn try_tunnel(network: &evenkeel_config::Network, peer: &Contact) -> Option<TunnelTest> {
+    let (port, end, device) = (network.vxlan_port()?, peer.pod_subnet?.network(), device_name(&network.vxlan));
+    let IpAddr::V4(host) = peer.endpoints.node_api.ip() else { return None };
+    let mtu = netlink::interfaces().ok()?.into_iter().find(|link| link.name == device)?.mtu;
+    let largest = u16::try_from(mtu).unwrap_or(u16::MAX);
+    let sizes: Vec<_> = (SMALL_PING..=largest).rev().step_by(usize::from(largest / PING_SIZES).max(1)).collect();
+    let largest_answered = ping::largest_answered(end, &sizes).ok()?.map(u32::from);
+    let host_answers = largest_answered.is_some() || ping::largest_answered(host, &[SMALL_PING]).ok()?.is_some();
+    Some(TunnelTest { port, mtu, largest_answered, host_answers })
+}

@@ -1,0 +1,68 @@
+//! Serves the node's metrics, if the config names a port for them.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{
+    Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
+use evenkeel_api::{
+    layout::Layout,
+    status::{Progress, Status},
+};
+use evenkeel_plan::diagnostics::metrics;
+use tokio::{
+    net::TcpListener,
+    sync::{Mutex, watch},
+    task::spawn_blocking,
+};
+
+use crate::{
+    diagnostics,
+    node::stored,
+    runtime::reconciler::{Fault, Reconciler, Report},
+    server::listener::Bulletin,
+};
+
+pub struct Metrics {
+    pub bulletin: watch::Receiver<Bulletin>,
+    pub layout: Layout,
+}
+
+impl Reconciler for Metrics {
+    type Input = SocketAddr;
+    type Output = ();
+    const DOING: &'static str = "serving metrics";
+    const EVERY: Duration = Duration::ZERO;
+
+    /// It serves until the input changes.
+    async fn run(&mut self, address: &SocketAddr, report: &Report<'_, ()>) -> Result<(), Fault> {
+        let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        // The run does not end, so nothing else would take an earlier failure back.
+        report(Progress::Done(()));
+        let (bulletin, layout) = (self.bulletin.clone(), self.layout.clone());
+        // The work outlasts a caller that hangs up, so it is the work that holds the turn.
+        let turns = Arc::new(Mutex::new(()));
+        let answer = async move || {
+            let turn = turns.lock_owned().await;
+            let status = bulletin.borrow().as_ref().map(|notice| notice.status.clone());
+            let page = spawn_blocking(move || {
+                let _turn = turn;
+                page(&layout, &status?).ok()
+            })
+            .await
+            .ok()
+            .flatten();
+            page.map(|page| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], page))
+                .ok_or(StatusCode::SERVICE_UNAVAILABLE)
+        };
+        evenkeel_transport::serve_openly(socket, Router::new().route("/metrics", get(answer))).await;
+        Ok(())
+    }
+}
+
+fn page(layout: &Layout, status: &Status) -> Result<String> {
+    Ok(metrics::page(status, &diagnostics::dates(layout, &stored::existing_node(layout)?)?))
+}

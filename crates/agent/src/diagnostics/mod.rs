@@ -1,0 +1,18 @@
+//! Looks at this host, for a command that runs on it or for a controller that asks. None of it needs the agent.
+
+pub mod dates;
+mod disk_usage;
+pub mod evidence;
+mod examination;
+mod logs;
+pub mod metrics;
+pub mod overview;
+pub mod routes;
+
+pub use self::{
+    dates::{certificate_specs, certificates, dates},
+    disk_usage::name_owners,
+    evidence::{Evidence, evidence, redactor},
+    examination::{clock_ms, examine},
+    logs::read_log,
+};

@@ -1,0 +1,178 @@
+//! Checks each etcd member of this node, and has `plan::health_check` judge it.
+
+pub mod probes;
+mod watched;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use evenkeel_api::layout::{self, Layout};
+use evenkeel_config::Component;
+use evenkeel_host::{process, sockets};
+use evenkeel_plan::etcd::health::{self, Check, ExitCause, Finding, Hashes, HealthHistory, Other, Process, Settings};
+use futures::future::join_all;
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{Instant, sleep_until, timeout},
+};
+use tracing::{info, warn};
+
+use self::probes::Reply;
+pub use self::watched::{Kept, Watched};
+use crate::{
+    clients::{Clients, SharedClients, etcd::api::AlarmType},
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
+
+/// A round of hashes that takes longer goes on beside the checks.
+const WAITS_FOR_HASHES: Duration = Duration::from_millis(500);
+
+pub struct HealthCheck {
+    clients: SharedClients,
+    layout: Layout,
+    watched: watch::Receiver<Option<Watched>>,
+    began: Instant,
+    next_check: Option<Instant>,
+    etcd_members: BTreeMap<Component, MemberCheck>,
+}
+
+/// What is kept of one etcd member from check to check.
+#[derive(Default)]
+struct MemberCheck {
+    memory: HealthHistory,
+    finding: Finding,
+    /// The process that has been seen to own the client port.
+    listener: Option<u32>,
+    /// The last exit's log, and what it says.
+    ending: Option<(Arc<str>, ExitCause)>,
+    hashing: Option<JoinHandle<Hashes>>,
+}
+
+/// What the checks of all etcd members have in common.
+struct Round<'a> {
+    at: Duration,
+    clients: &'a Arc<Clients>,
+    layout: &'a Layout,
+    watched: &'a Watched,
+}
+
+impl HealthCheck {
+    pub fn new(clients: SharedClients, layout: Layout, watched: watch::Receiver<Option<Watched>>) -> Self {
+        Self { clients, layout, watched, began: Instant::now(), next_check: None, etcd_members: BTreeMap::new() }
+    }
+}
+
+impl Reconciler for HealthCheck {
+    type Input = ();
+    type Output = BTreeMap<Component, Finding>;
+    const DOING: &'static str = "checking etcd";
+    /// It sets its own pace, which the config gives.
+    const EVERY: Duration = Duration::from_secs(3600);
+
+    async fn run(&mut self, (): &(), _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
+        let (watched, now) = (self.watched.borrow_and_update().clone(), Instant::now());
+        let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else {
+            self.next_check = None;
+            return Ok(BTreeMap::new());
+        };
+        let next = now + watched.config.etcd.repair.check_every.0.min(Self::EVERY);
+        self.next_check = self.next_check.filter(|at| (now..next).contains(at)).or(Some(next));
+        self.etcd_members.retain(|member, _| watched.etcd_members.contains_key(member));
+        for member in watched.etcd_members.keys() {
+            self.etcd_members.entry(*member).or_default();
+        }
+        let round = Round { at: now - self.began, clients: &clients, layout: &self.layout, watched: &watched };
+        let etcd_members = self.etcd_members.values_mut().zip(&watched.etcd_members);
+        join_all(etcd_members.map(|(watchman, (member, kept))| watchman.attend(*member, kept, &round))).await;
+        Ok(self.etcd_members.iter().map(|(member, watchman)| (*member, watchman.finding.clone())).collect())
+    }
+
+    async fn nudged(&mut self) {
+        let next_check = self.next_check.unwrap_or_else(|| Instant::now() + Self::EVERY);
+        tokio::select! {
+            () = sleep_until(next_check) => {}
+            Ok(()) = self.watched.changed() => {}
+        }
+    }
+}
+
+impl MemberCheck {
+    async fn attend(&mut self, member: Component, kept: &Kept, round: &Round<'_>) {
+        let (own, config) = (self.ask_own(kept, round.clients).await, &round.watched.config);
+        let etcd = own.as_ref().map(|own| own.etcd.clone());
+        let mut check = self.check(member, kept, own.as_ref(), round).await;
+        if let Some(own) =
+            own.filter(|_| self.hashing.is_none() && self.memory.wants_hashes(&check, &config.etcd.repair))
+        {
+            let (clients, kept) = (round.clients.clone(), kept.clone());
+            self.hashing = Some(tokio::spawn(async move { probes::hashes(&clients, &kept, own).await }));
+        }
+        if let Some(hashing) = &mut self.hashing
+            && let Ok(hashes) = timeout(WAITS_FOR_HASHES, hashing).await
+        {
+            (check.hashes, self.hashing) = (hashes.ok(), None);
+        }
+
+        let is_troubled = !check.serves() || self.finding.condition.is_faulty();
+        let backup = is_troubled.then(|| evenkeel_backup::newest(round.layout, config)).flatten();
+        let settings = Settings { repair: &config.etcd.repair, node: &round.watched.node, backup: backup.as_deref() };
+        let finding = health::judge(&check, &mut self.memory, &settings);
+        if finding.condition != self.finding.condition && finding.condition.is_faulty() {
+            warn!("{member} is {}", finding.condition);
+        }
+        self.finding = finding;
+
+        if let Some(etcd) = etcd.filter(|_| health::may_lift_alarm(&check))
+            && probes::in_time(etcd.lift_alarms(AlarmType::Corrupt)).await == Some(true)
+        {
+            info!("lifted the CORRUPT alarm of {}, as all of its running voters have the same data", kept.cluster);
+        }
+    }
+
+    async fn ask_own(&mut self, kept: &Kept, clients: &Clients) -> Option<Reply> {
+        let pid = kept.lived.pid?;
+        let reply = probes::ask(clients, kept, kept.client).await?;
+        if self.listener != Some(pid) && sockets::is_listener(pid, kept.client).unwrap_or(false) {
+            self.listener = Some(pid);
+        }
+        (self.listener == Some(pid)).then_some(reply)
+    }
+
+    async fn check(&mut self, member: Component, kept: &Kept, own: Option<&Reply>, round: &Round<'_>) -> Check {
+        let mut check = Check {
+            at: round.at,
+            local_member: kept.local_member.clone(),
+            paused: kept.paused,
+            process: Process {
+                pid: kept.lived.pid,
+                cpu_ticks: own.is_none().then(|| cpu_ticks(member)).flatten().unwrap_or(0),
+                exits: kept.lived.exits,
+                ending: kept.lived.last_exit.as_ref().map(|(_, log)| self.ending_in(log)),
+            },
+            disk: probes::disk(round.layout.etcd_directory(member)).await,
+            answer: own.map(Reply::answer),
+            others: kept.others.iter().map(|(_, other)| other.clone()).collect(),
+            ..Check::default()
+        };
+        if !check.serves() && !kept.paused {
+            let replies = probes::ask_others(round.clients, kept).await;
+            if let Some(voter) = replies.iter().flatten().find(|reply| reply.serves) {
+                check.listed = probes::list(&voter.etcd).await;
+            }
+            let answered =
+                |(other, reply): (Other, &Option<Reply>)| Other { answer: reply.as_ref().map(Reply::answer), ..other };
+            check.others = check.others.into_iter().zip(&replies).map(answered).collect();
+        }
+        check
+    }
+
+    /// A log's end is large, and stays the same for many checks.
+    fn ending_in(&mut self, log: &Arc<str>) -> ExitCause {
+        self.ending.take_if(|(read, _)| !Arc::ptr_eq(read, log));
+        self.ending.get_or_insert_with(|| (log.clone(), ExitCause::of(log))).1
+    }
+}
+
+fn cpu_ticks(member: Component) -> Option<u64> {
+    Some(process::recorded(&layout::process_record(member)).ok()??.activity()?.cpu_ticks)
+}

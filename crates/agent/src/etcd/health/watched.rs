@@ -1,0 +1,75 @@
+//! What the health check, the maintenance and the Events are told of the node.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use evenkeel_api::{
+    etcd::{EtcdMember, Sockets, local_member::LocalMember},
+    membership::Phase,
+};
+use evenkeel_config::{Cluster, Component, EtcdCluster};
+use evenkeel_plan::etcd::{
+    health::{Other, voters},
+    maintenance,
+};
+
+use crate::{
+    components::supervisor::{Lived, Supervisor},
+    node::local::Local,
+};
+
+#[derive(Clone, PartialEq)]
+pub struct Watched {
+    pub node: String,
+    pub node_id: String,
+    pub config: Cluster,
+    pub etcd_members: BTreeMap<Component, Kept>,
+}
+
+/// One of this node's etcd members.
+#[derive(Clone, PartialEq)]
+pub struct Kept {
+    pub cluster: EtcdCluster,
+    pub client: SocketAddr,
+    pub local_member: LocalMember,
+    pub paused: bool,
+    pub lived: Lived,
+    pub quota: u64,
+    pub in_membership: Option<EtcdMember>,
+    /// The other voters of its cluster, with their client addresses and as yet no answer.
+    pub others: Vec<(SocketAddr, Other)>,
+}
+
+impl Watched {
+    /// Absent on a node that keeps no etcd member, or is out of its cluster.
+    pub fn of(local: &Local, supervisor: &Supervisor) -> Option<Self> {
+        let (node, applied) = (&local.node, local.applied.as_ref()?);
+        let membership_view = node.cluster.membership_view.as_ref();
+        let is_leaving = membership_view.is_some_and(|membership_view| membership_view.me.phase >= Phase::Departing);
+        let kept = |(&member, sockets): (&Component, &Sockets)| {
+            let kept = Kept {
+                cluster: member.etcd_cluster()?,
+                client: sockets.client,
+                local_member: node.etcd.local_member(member),
+                paused: is_leaving || node.cluster.is_in_maintenance() || node.held.contains(&member),
+                lived: supervisor.life_of(member),
+                quota: maintenance::quota(applied.specs.get(&member)?),
+                in_membership: membership_view
+                    .and_then(|membership_view| membership_view.me.etcd_members.get(&member).cloned()),
+                others: membership_view
+                    .map(|membership_view| voters::beside(membership_view, member))
+                    .unwrap_or_default(),
+            };
+            Some((member, kept))
+        };
+        // A joiner has no part in the datastores yet.
+        let etcd_members =
+            applied.etcd_members.iter().filter(|(member, _)| **member == Component::Etcd || !node.cluster.is_joining());
+        let etcd_members: BTreeMap<_, _> = etcd_members.filter_map(kept).collect();
+        (!etcd_members.is_empty() && !node.cluster.is_out()).then(|| Self {
+            node: node.identity.name.clone(),
+            node_id: node.id.clone(),
+            config: applied.generation.config.cluster.clone(),
+            etcd_members,
+        })
+    }
+}

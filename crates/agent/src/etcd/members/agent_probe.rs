@@ -1,0 +1,65 @@
+//! Keeps asking a node's agent whether it is there, so that no decision has to wait for a dead one.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use evenkeel_api::{
+    membership::Member,
+    node_api::{ETCD_BACKENDS, STATUS},
+};
+use evenkeel_transport::Client;
+use serde::de::IgnoredAny;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use crate::{clients::cluster_store::ClusterStore, runtime::leader::RETRY_AFTER};
+
+const ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+const ASK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct AgentProbe {
+    client: Client,
+    silent_since: watch::Receiver<Option<Instant>>,
+    /// Ends the asking when dropped.
+    _task: JoinSet<()>,
+}
+
+impl AgentProbe {
+    pub fn post(cluster_store: &ClusterStore, member: &Member) -> Result<Self> {
+        let client =
+            Client::to_node(&cluster_store.store_context()?.key, member.key, member.profile.endpoints.node_api)?;
+        let (silence, silent_since) = watch::channel(Some(Instant::now()));
+        let (kept, mut task) = (client.clone(), JoinSet::new());
+        task.spawn(async move {
+            loop {
+                let asked = Instant::now();
+                // A refusal too comes only from the holder of the node's key.
+                let answer = timeout(ANSWERS_WITHIN, client.get::<IgnoredAny>(STATUS)).await;
+                let answers = answer.is_ok_and(|answer| answer.err().is_none_or(|error| error.code().is_some()));
+                silence.send_modify(|since| *since = (!answers).then(|| since.unwrap_or(asked)));
+                sleep(if answers { ASK_EVERY } else { (RETRY_AFTER + since(&silence) / 10).min(ASK_EVERY) }).await;
+            }
+        });
+        Ok(Self { client: kept, silent_since, _task: task })
+    }
+
+    /// The addresses of etcd that a controller's balancer may use, if it says.
+    pub async fn etcd_backends(&self) -> Option<Vec<SocketAddr>> {
+        timeout(ANSWERS_WITHIN, self.client.get(ETCD_BACKENDS)).await.ok()?.ok()
+    }
+
+    /// Absent: it answers.
+    pub fn silence(&self) -> Option<Duration> {
+        self.silent_since.borrow().map(|since| since.elapsed())
+    }
+}
+
+fn since(silence: &watch::Sender<Option<Instant>>) -> Duration {
+    silence.borrow().map_or(Duration::ZERO, |since| since.elapsed())
+}

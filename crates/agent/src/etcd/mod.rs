@@ -1,0 +1,8 @@
+//! Checks and maintains this node's etcd members. On the leader, changes etcd's membership.
+
+pub mod data_directory;
+pub mod disk_reserve;
+pub mod events;
+pub mod health;
+pub mod maintenance;
+pub mod members;

@@ -1,0 +1,5 @@
+//! Keeps our Kubernetes objects in place.
+
+pub mod node_object;
+pub mod objects;
+pub mod routes;

@@ -1,0 +1,9 @@
+//! Admits, drains and removes nodes.
+
+pub mod actions;
+pub mod duplicate;
+mod expulsion;
+pub mod join_routes;
+pub mod member_routes;
+pub mod requests;
+pub mod token_routes;

@@ -1,0 +1,44 @@
+//! Making, listing and revoking tokens.
+
+use axum::{Json, extract::Path};
+use evenkeel_api::node_api::{TokenInfo, TokenOrder};
+use evenkeel_pki::{CertificateAuthority, Token, token_hash};
+use evenkeel_plan::membership::{
+    admission::{self, authorization},
+    tokens,
+};
+use tracing::info;
+
+use crate::{
+    server::routes::{Answer, Authenticated, Body},
+    unix_time,
+};
+
+pub async fn list(visit: Authenticated) -> Answer<Vec<TokenInfo>> {
+    authorization::may_govern(visit.member()?)?;
+    Ok(Json(tokens::list(visit.membership(), unix_time())))
+}
+
+pub async fn create(visit: Authenticated, body: Body) -> Answer<String> {
+    authorization::may_govern(visit.member()?)?;
+    let (order, token): (TokenOrder, _) = (body.read()?, generate(&visit)?);
+    let created = visit.cluster_store.change(|membership| {
+        authorization::may_govern(admission::member_with(membership, visit.key)?)?;
+        tokens::create(membership, &order, &token.id, token_hash(&token.secret), unix_time())
+    });
+    created.await?;
+    info!("made the {} token {} for {}", order.role, token.id, visit.member()?.identity.name);
+    Ok(Json(token.encode()))
+}
+
+pub fn generate(visit: &Authenticated) -> anyhow::Result<Token> {
+    let pins = evenkeel_pki::pins(&visit.store_context.secrets.trusted(CertificateAuthority::NodeApi)?)?;
+    Ok(Token::generate(tokens::addresses(visit.membership(), &visit.store_context.node_id), pins)?)
+}
+
+pub async fn revoke(visit: Authenticated, Path(id): Path<String>) -> Answer<()> {
+    authorization::may_govern(visit.member()?)?;
+    visit.cluster_store.change(|membership| tokens::revoke(membership, &id, unix_time())).await?;
+    info!("revoked the token {id} for {}", visit.member()?.identity.name);
+    Ok(Json(()))
+}

@@ -1,0 +1,142 @@
+//! Keeps the binaries and the built-in images in the store.
+
+use std::{collections::BTreeMap, path::PathBuf, process::Stdio, time::Duration};
+
+use anyhow::{Context, anyhow};
+use evenkeel_api::{
+    assets::{AssetRequest, AssetSet},
+    diagnosis::Diagnosis,
+    status::Progress,
+};
+use evenkeel_assets::{ClusterAccess, Store};
+use evenkeel_config::Origins;
+use evenkeel_host::process::priority;
+use evenkeel_plan::node::repairs::Repair;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    process::Command,
+    sync::watch,
+    task::spawn_blocking,
+};
+use tracing::{info, warn};
+
+use super::{
+    fetch::{BuiltIn, News, Order},
+    repairs,
+};
+use crate::{
+    runtime::reconciler::{Fault, Reconciler, Report},
+    server::control::send,
+};
+
+pub struct Assets {
+    store: PathBuf,
+    /// Not part of the input: the result is what sets it, and that must not start the task over.
+    known: watch::Receiver<Known>,
+    last: Option<(AssetRequest, Fetched)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Known {
+    pub resolved: Option<AssetSet>,
+    pub origins: Origins,
+    /// Present when the binaries come from the controllers.
+    pub cluster: Option<ClusterAccess>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub request: AssetRequest,
+    pub environment: BTreeMap<String, String>,
+    /// What the cluster has chosen, as one request can stand for several sets in an upgrade. The first is the result.
+    pub chosen: Vec<AssetSet>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Fetched {
+    pub set: AssetSet,
+    /// They come a little later, and the control plane does not wait for them.
+    pub images: Option<BuiltIn>,
+}
+
+impl Assets {
+    pub fn new(store: PathBuf, known: watch::Receiver<Known>) -> Self {
+        Self { store, known, last: None }
+    }
+
+    async fn still_there(&self, Input { request, chosen, .. }: &Input) -> Option<Fetched> {
+        let is_meant = |set: &AssetSet| chosen.first().is_none_or(|first| first == set);
+        let (_, fetched) = self.last.clone().filter(|(asked, fetched)| asked == request && is_meant(&fetched.set))?;
+        let further = chosen.get(1..).unwrap_or_default().to_vec();
+        let store = Store::new(self.store.clone());
+        let check = move || {
+            let has_images = fetched.images.as_ref()?.all().iter().all(|image| store.has_archive(&image.archive));
+            let intact = has_images && store.is_intact(&fetched.set);
+            if !intact {
+                warn!("a file in the asset store is damaged or gone, and is fetched again");
+                repairs::count(Repair::Asset);
+            }
+            (intact && further.iter().all(|set| store.is_intact(set))).then_some(fetched)
+        };
+        spawn_blocking(check).await.ok()?
+    }
+}
+
+impl Reconciler for Assets {
+    type Input = Input;
+    type Output = Fetched;
+    const DOING: &'static str = "fetching the binaries";
+    const EVERY: Duration = Duration::from_secs(10);
+
+    async fn run(&mut self, input: &Input, report: &Report<'_, Fetched>) -> Result<Fetched, Fault> {
+        if let Some(fetched) = self.still_there(input).await {
+            return Ok(fetched);
+        }
+        self.last = None;
+        report(Progress::Working(Self::DOING.into()));
+        let known = self.known.borrow().clone();
+        let mut order = Vec::new();
+        send(
+            &mut order,
+            &Order {
+                store: self.store.clone(),
+                request: input.request.clone(),
+                expected: input.chosen.first().cloned().or(known.resolved),
+                further: input.chosen.get(1..).unwrap_or_default().to_vec(),
+                cluster: known.cluster,
+            },
+        )?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("evenkeel").args(["agent", "--fetch"]).env_clear().envs(&input.environment).process_group(0);
+        priority::drop_oom_protection(command.as_std_mut());
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the fetch")?;
+        let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("the fetch has no pipes")?;
+        stdin.write_all(&order).await?;
+        let (mut lines, mut binaries) = (BufReader::new(stdout).lines(), None);
+        while let Some(line) = lines.next_line().await? {
+            match serde_json::from_str(&line)? {
+                News::Working(what) => report(Progress::Working(what)),
+                News::Retrying(why) => {
+                    info!("{why}");
+                    report(Progress::Retrying(why));
+                }
+                News::Binaries(set) => {
+                    report(Progress::Done(Fetched { set: binaries.insert(set).clone(), images: None }))
+                }
+                News::Images(images) => {
+                    self.last =
+                        binaries.take().map(|set| (input.request.clone(), Fetched { set, images: Some(images) }))
+                }
+                News::Failed { message, passing: true, .. } => return Err(anyhow!(message).into()),
+                News::Failed { message, hint, config_path, .. } => {
+                    let line =
+                        config_path.and_then(|path| Some(format!("see {}, {path}", known.origins.nearest(&path)?)));
+                    return Err(Fault::Lasting(Diagnosis { message, details: Vec::from_iter(line), hint }));
+                }
+            }
+        }
+        let status = child.wait().await?;
+        Ok(self.last.clone().with_context(|| format!("the fetch ended early ({status})"))?.1)
+    }
+}

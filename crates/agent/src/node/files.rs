@@ -1,0 +1,175 @@
+//! Makes the disk match what was rendered, and logs each thing that it had to change.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use evenkeel_api::layout::Layout;
+use evenkeel_config::{Secret, Sha256};
+use evenkeel_host::{
+    claims,
+    facts::{self, names_in},
+    files::{self, Change},
+    managed_files::ManagedFiles,
+    mounts, walk,
+};
+use evenkeel_pki::{CertificateSpec, Credential, Reissue, Secrets};
+use evenkeel_plan::{
+    certificates::renewal,
+    components::render::{File, Rendered, credentials},
+    host::directories,
+    node::repairs::{Placed, Repair},
+};
+use tracing::info;
+
+use super::repairs;
+
+pub type IssuedCertificates = BTreeMap<String, Credential>;
+
+pub fn ensure_directories(layout: &Layout) -> Result<()> {
+    for (path, mode) in directories::all(layout) {
+        if !is_shared(layout, &path) && files::ensure_dir(&path, mode)? == Change::Mode {
+            tell(&path, Change::Mode, true);
+        }
+    }
+    Ok(())
+}
+
+pub fn is_shared(layout: &Layout, path: &Path) -> bool {
+    directories::could_be_shared(layout, path) && {
+        let leads_elsewhere = facts::leads_elsewhere(path, &mounts::list().unwrap_or_default());
+        let members = claims::load(layout).ok().flatten().unwrap_or_default().etcd_members;
+        let found = directories::ObservedDirectory { path: path.into(), leads_elsewhere, names: names_in(path) };
+        directories::is_shared(layout, &members, &found)
+    }
+}
+
+pub fn apply(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<()> {
+    for (path, file) in rendered.files.iter().filter(|(path, _)| !rendered.managed_files.contains_key(*path)) {
+        if let Some(directory) = path.parent().filter(|directory| !directory.is_dir()) {
+            files::ensure_dir(directory, if file.mode == 0o600 { 0o700 } else { 0o755 })?;
+        }
+        write(path, file, placed)?;
+    }
+    let registries = walk::entries(&directories::registries(layout));
+    let stale = registries.iter().filter(|entry| !rendered.files.keys().any(|kept| kept.starts_with(&entry.path)));
+    // Children come before their directories this way round.
+    for entry in stale.rev() {
+        let removed = if entry.is_directory { fs::remove_dir(&entry.path) } else { fs::remove_file(&entry.path) };
+        removed.with_context(|| format!("cannot remove {}", entry.path.display()))?;
+    }
+    for path in &rendered.absent {
+        if files::remove_file(path)? {
+            info!("removed {}", path.display());
+        }
+    }
+    rendered.links.iter().try_for_each(|(link, target)| ensure_link(link, target))
+}
+
+/// Places the host files, static pods and tools, each whatever becomes of the others. Gives warnings.
+pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<Vec<String>> {
+    let (mut managed_files, mut warnings, mut outcome) =
+        (ManagedFiles::load(layout.managed_files_file())?, Vec::new(), Ok(()));
+    for path in managed_files.paths().iter().filter(|path| !rendered.managed_files.contains_key(*path)) {
+        outcome = outcome.and(managed_files.take_away(path).map(|()| info!("took {} away", path.display())));
+    }
+    for (path, file, managed_file) in
+        rendered.managed_files.iter().filter_map(|(path, it)| Some((path, rendered.files.get(path)?, it)))
+    {
+        match managed_files.place(path, *managed_file, &file.content, file.mode) {
+            Ok(Some(change)) => tell(path, change, placed.has(path, file)),
+            Ok(None) => warnings.push(format!("{} is another's program, so our tool is not installed", path.display())),
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    outcome.map(|()| warnings)
+}
+
+/// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
+pub fn certificate_specs(
+    layout: &Layout,
+    rendered: &Rendered,
+    secrets: Option<&Secrets>,
+    to_renew: &BTreeSet<Sha256>,
+) -> Result<Option<IssuedCertificates>> {
+    let certificate_spec = |(name, certificate_spec): (&str, &CertificateSpec)| {
+        let found = secrets.map_or_else(
+            || read_certificate(layout, name),
+            |secrets| ensure_certificate(layout, name, certificate_spec, secrets, to_renew),
+        )?;
+        Ok(renewal::is_usable(&found, crate::unix_time()).then_some((name.into(), found)))
+    };
+    rendered.every_certificate().map(certificate_spec).collect()
+}
+
+pub fn write(path: &Path, file: &File, placed: &Placed) -> Result<()> {
+    files::ensure_file(path, file.content.as_bytes(), file.mode)
+        .map(|change| tell(path, change, placed.has(path, file)))
+}
+
+pub fn tell(path: &Path, change: Change, is_repair: bool) {
+    let repair = match change {
+        Change::None => return,
+        Change::Mode => {
+            info!("put the mode of {} right", path.display());
+            Repair::Mode
+        }
+        Change::Content => {
+            info!("wrote {}", path.display());
+            Repair::File
+        }
+    };
+    if is_repair {
+        repairs::count(repair);
+    }
+}
+
+fn ensure_link(link: &Path, target: &PathBuf) -> Result<()> {
+    if fs::read_link(link).is_ok_and(|found| found == *target) {
+        return Ok(());
+    }
+    let temporary = files::temporary_beside(link);
+    files::remove_file(&temporary)?;
+    (symlink(target, &temporary).and_then(|()| fs::rename(&temporary, link)))
+        .with_context(|| format!("cannot link {}", link.display()))
+}
+
+pub fn read_certificate(layout: &Layout, name: &str) -> Result<Credential> {
+    let read = |path: PathBuf| {
+        anyhow::Ok(String::from_utf8_lossy(&files::read_if_present(&path)?.unwrap_or_default()).into_owned())
+    };
+    Ok(Credential {
+        certificate: read(credentials::certificate(layout, name))?,
+        key: Secret::new(read(credentials::key(layout, name))?),
+    })
+}
+
+fn ensure_certificate(
+    layout: &Layout,
+    name: &str,
+    certificate_spec: &CertificateSpec,
+    secrets: &Secrets,
+    to_renew: &BTreeSet<Sha256>,
+) -> Result<Credential> {
+    let (signer, now) = (&secrets.ca(certificate_spec.ca)?.active, crate::unix_time());
+    let found = read_certificate(layout, name)?;
+    let reason = renewal::reason(certificate_spec, &signer.certificate, &found, to_renew, now);
+    let chain = renewal::has_old_chain(&signer.certificate, &found).then_some(Reissue::OtherIssuer);
+    let Some(reason) = reason.or(chain) else { return Ok(found) };
+    let issued = certificate_spec
+        .issue(signer, Some(found.key.expose()), now)
+        .with_context(|| format!("cannot issue {name}.crt"))?;
+    save_certificate(layout, name, &issued, reason)?;
+    Ok(issued)
+}
+
+pub fn save_certificate(layout: &Layout, name: &str, issued: &Credential, reason: Reissue) -> Result<()> {
+    files::ensure_file(&credentials::key(layout, name), issued.key.expose().as_bytes(), 0o600)?;
+    files::ensure_file(&credentials::certificate(layout, name), issued.certificate.as_bytes(), 0o600)?;
+    info!("issued {name}.crt: {reason}");
+    Ok(())
+}

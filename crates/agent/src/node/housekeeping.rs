@@ -1,0 +1,93 @@
+//! Rotates the logs, keeps the modes in our private directories right, and keeps the agent able to start again.
+
+use std::{collections::BTreeSet, fs, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use evenkeel_api::layout::{self, Layout};
+use evenkeel_config::Component;
+use evenkeel_host::{
+    claims, facts,
+    files::{self, Change},
+    logs, service, walk,
+};
+use evenkeel_plan::{host::directories, node::repairs::Repair};
+use tokio::task::spawn_blocking;
+use tracing::info;
+
+use super::repairs;
+use crate::{
+    node,
+    rollout::agent_upgrade,
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
+
+const LOG_LIMIT: u64 = 10 << 20;
+const OLD_LOGS: u32 = 3;
+
+pub struct Housekeeping;
+
+impl Reconciler for Housekeeping {
+    type Input = Layout;
+    type Output = ();
+    const DOING: &'static str = "tidying logs, modes and the unit";
+    const EVERY: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, layout: &Layout, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let layout = layout.clone();
+        let tidy = move || {
+            // `up` reports damaged claims. They must not stop the rest of this.
+            let mut members = claims::load(&layout).ok().flatten().unwrap_or_default().etcd_members;
+            members.insert(Component::Etcd);
+            repair_modes(&layout, &members).and(rotate_logs(&members)).and(keep_bootable(&layout))
+        };
+        Ok(spawn_blocking(tidy).await??)
+    }
+}
+
+fn keep_bootable(layout: &Layout) -> Result<()> {
+    // Another content is no drift: `up` puts a newer agent there before it ends this one.
+    let binary = layout.agent_binary();
+    if fs::metadata(&binary).is_ok_and(|found| found.len() > 0) {
+        files::ensure_mode(&binary, 0o700)?;
+    } else {
+        agent_upgrade::install(&binary)?;
+        info!("restored {}", binary.display());
+        repairs::count(Repair::File);
+    }
+    if facts::systemd_is_init() && service::write_unit(layout)? {
+        info!("restored {}", layout::UNIT_FILE);
+        repairs::count(Repair::File);
+    }
+    Ok(())
+}
+
+fn rotate_logs(etcd_members: &BTreeSet<Component>) -> Result<()> {
+    let components = etcd_members | &Component::ALL.into();
+    let mut all = components.into_iter().map(layout::component_log).chain([PathBuf::from(layout::AGENT_LOG)]);
+    all.try_for_each(|log| logs::rotate(&log, LOG_LIMIT, OLD_LOGS).map(drop))
+}
+
+fn repair_modes(layout: &Layout, etcd_members: &BTreeSet<Component>) -> Result<()> {
+    // These are neither in a private tree nor among the directories that the agent makes.
+    let others = directories::of_etcd(layout, etcd_members).into_iter().map(|directory| (directory, true));
+    let others = others.chain([(layout.claims_file(), false)]);
+    for entry in directories::private_trees(layout, etcd_members)
+        .iter()
+        .filter(|root| !node::files::is_shared(layout, root))
+        .flat_map(|root| walk::entries(root))
+        .chain(others.map(|(path, is_directory)| walk::Entry { path, is_directory }))
+    {
+        // Whatever is being written has its mode set by its writer.
+        if entry.path.file_name().is_some_and(|name| name.as_encoded_bytes().ends_with(b".evenkeel-new")) {
+            continue;
+        }
+        match files::ensure_mode(&entry.path, if entry.is_directory { 0o700 } else { 0o600 }) {
+            Ok(Change::None) => {}
+            Ok(_) => node::files::tell(&entry.path, Change::Mode, true),
+            // etcd removes its old files at any time.
+            Err(_) if !entry.path.exists() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

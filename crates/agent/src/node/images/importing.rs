@@ -1,0 +1,130 @@
+//! Puts an archive's images into containerd with `ctr`, and asks whether the kubelet can see them.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_api::layout::CONTAINERD_SOCKET;
+use evenkeel_host::process::priority;
+use evenkeel_plan::storage::HELPER_IMAGE;
+use tokio::task::spawn_blocking;
+use tracing::info;
+
+use crate::{
+    clients::{
+        Asking, SharedClients,
+        cri::{ImageSpec, ImageStatusRequest, image_service_client::ImageServiceClient},
+    },
+    runtime::reconciler::eager_pause,
+};
+
+/// The kubelet learns of an import through an event, a moment after it.
+const SHOWS_UP_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(Clone, PartialEq)]
+pub struct Runtime {
+    pub ctr: PathBuf,
+    /// From 2.0 on, ctr hands imports to a service unless it is told not to, and reports them in other words.
+    pub needs_local_flag: bool,
+    pub pid: u32,
+}
+
+pub async fn is_present(clients: &SharedClients, name: &str) -> Result<bool> {
+    let request = ImageStatusRequest { image: Some(ImageSpec { image: name.into() }) };
+    let answer = ImageServiceClient::new(clients.get()?.cri.clone()).image_status(request).await;
+    Ok(answer.asking("ask containerd for an image")?.into_inner().image.is_some())
+}
+
+/// Imports and pins an archive's images, and gives their names once the kubelet can see them.
+pub async fn import(
+    clients: &SharedClients,
+    runtime: &Runtime,
+    archive: &Path,
+    known_name: Option<&str>,
+) -> Result<Vec<String>> {
+    let (runtime, path, known_name) = (runtime.clone(), archive.to_owned(), known_name.map(String::from));
+    let names = spawn_blocking(move || import_with_ctr(&runtime, &path, known_name)).await?;
+    let names = names.with_context(|| format!("cannot import {}", archive.display()))?;
+    let since = Instant::now();
+    for name in &names {
+        while !is_present(clients, name).await? {
+            if since.elapsed() > SHOWS_UP_WITHIN {
+                bail!(
+                    "{} was imported, but {name} cannot be used; is it built for this architecture?",
+                    archive.display()
+                );
+            }
+            tokio::time::sleep(eager_pause(since)).await;
+        }
+    }
+    info!("imported {} from {}", names.join(", "), archive.display());
+    Ok(names)
+}
+
+impl Runtime {
+    fn images(&self) -> Command {
+        let mut command = Command::new(&self.ctr);
+        command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        priority::drop_oom_protection(&mut command);
+        command
+    }
+}
+
+pub fn tag_helper(runtime: &Runtime, helper: &str) -> Result<()> {
+    let local = runtime.needs_local_flag.then_some("--local");
+    let output = runtime.images().args(["tag", "--force"]).args(local).args([helper, HELPER_IMAGE]).output()?;
+    if !output.status.success() {
+        bail!("cannot name the helper image: {}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(())
+}
+
+fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>) -> Result<Vec<String>> {
+    let ctr = || runtime.images();
+    let mut content = decompressed(archive)?;
+    let mut child = ctr()
+        .arg("import")
+        .args(runtime.needs_local_flag.then_some("--local"))
+        .arg("-")
+        .stdin(Stdio::piped())
+        .spawn()?;
+    let mut stdin = child.stdin.take().context("ctr has no input")?;
+    let feeding = std::thread::spawn(move || io::copy(&mut content, &mut stdin));
+    let output = child.wait_with_output()?;
+    if let Ok(Err(error)) = feeding.join()
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        return Err(error.into());
+    }
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("ctr failed"));
+    }
+    let said = String::from_utf8_lossy(&output.stdout);
+    let names: Vec<String> =
+        said.lines().filter_map(|line| Some(line.strip_prefix("unpacking ")?.split(' ').next()?.into())).collect();
+    // ctr's wording is no contract, and the node's start must not hang on it.
+    let names = known_name.map_or(names, |name| vec![name]);
+    if names.is_empty() {
+        bail!("it names no image; save the image by its name, not by its ID");
+    }
+    for name in &names {
+        // The kubelet never collects a pinned image. Where containerd is too old to say so, it is imported again.
+        ctr().args(["label", name, "io.cri-containerd.pinned=pinned"]).output()?;
+    }
+    Ok(names)
+}
+
+fn decompressed(archive: &Path) -> io::Result<Box<dyn Read + Send>> {
+    let mut file = BufReader::new(File::open(archive)?);
+    Ok(match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
+        _ => Box::new(file),
+    })
+}

@@ -1,0 +1,170 @@
+//! Proves that the node works: every component answers, and a pod runs and resolves a Service.
+
+use std::{
+    collections::BTreeMap,
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use evenkeel_api::{
+    node_api::{self, ProbeOrder},
+    status::Progress,
+};
+use evenkeel_config::Component;
+use evenkeel_plan::{
+    components::{render::Probe, supervise::Health},
+    kubernetes::objects::{self, NAMESPACE, PROBE_OF, ProbePod},
+};
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, StreamExt, future::join_all};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api,
+    api::{DeleteParams, DynamicObject, ListParams, LogParams, PostParams},
+};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    clients::{Asking, Clients, Controllers, SharedClients, kube_api::api},
+    components::probe,
+    runtime::reconciler::{Fault, Reconciler, Report, eager_pause},
+};
+
+/// Covers a leader election, and a slow host's first pod.
+const POD_STARTS_WITHIN: Duration = Duration::from_secs(150);
+const POD_SPEAKS_WITHIN: Duration = Duration::from_secs(140);
+/// A worker's kubelet serves the log, and a controller must not depend on its good will.
+const LONGEST_LINE: u64 = 4 << 10;
+
+pub struct Verify {
+    pub clients: SharedClients,
+    /// On a worker, which may not make pods, they run the probe.
+    pub controllers: Option<Controllers>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub subject: Subject,
+    /// Raised by each command that wants its own proof.
+    pub round: u64,
+}
+
+/// What a verification is about. When any of it changes, the node is unproven again.
+#[derive(Clone, PartialEq)]
+pub struct Subject {
+    pub serial: u64,
+    pub processes: BTreeMap<Component, (u32, Probe)>,
+    pub node: String,
+    pub image: String,
+    /// The name to resolve and its address. Absent while there is no pod network.
+    pub service: Option<(String, Ipv4Addr)>,
+}
+
+impl Reconciler for Verify {
+    type Input = Input;
+    type Output = ();
+    const DOING: &'static str = "verifying the node";
+    /// In effect never: a quiet node runs no probes.
+    const EVERY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(10);
+
+    async fn run(&mut self, Input { subject, .. }: &Input, report: &Report<'_, ()>) -> Result<(), Fault> {
+        let clients = self.clients.get()?;
+        ask_components(&clients, subject).await?;
+        let Subject { node, image, service, .. } = subject;
+        match &self.controllers {
+            Some(controllers) => {
+                report(Progress::Working("a controller is running the probe pod".into()));
+                let order = ProbeOrder { image: image.clone(), pod_network: service.is_some() };
+                controllers.get()?.patient(POD_STARTS_WITHIN * 2).post::<()>(node_api::PROBE, &order).await?
+            }
+            None => run_probe(&clients, node, image, service.clone(), &|what| report(Progress::Working(what))).await?,
+        }
+        Ok(ask_components(&clients, subject).await?)
+    }
+}
+
+type Tell<'a> = dyn Fn(String) + Send + Sync + 'a;
+
+/// Runs a pod on `node` that resolves the name of `service` to its address. Without one it only has to start.
+pub async fn run_probe(
+    clients: &Clients,
+    node: &str,
+    image: &str,
+    service: Option<(String, Ipv4Addr)>,
+    report: &Tell<'_>,
+) -> Result<()> {
+    let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
+    let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(node)));
+    let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.asking("remove the probe");
+    clear().await?;
+    let proof = run_pod(clients, &jobs, node, image, service, report).await;
+    proof.and(clear().await.map(drop))
+}
+
+async fn ask_components(clients: &Clients, subject: &Subject) -> Result<()> {
+    let answers = join_all(subject.processes.values().map(|(pid, how)| probe::ask_process(clients, *how, *pid))).await;
+    for (component, health) in subject.processes.keys().zip(answers) {
+        if let Health::Sick(why) | Health::Silent(why) = health {
+            bail!("{component} is not healthy: {why}");
+        }
+    }
+    Ok(())
+}
+
+async fn run_pod(
+    clients: &Clients,
+    jobs: &Api<DynamicObject>,
+    node: &str,
+    image: &str,
+    service: Option<(String, Ipv4Addr)>,
+    report: &Tell<'_>,
+) -> Result<()> {
+    let (name, address) = service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
+    let job = serde_json::from_value(objects::probe(node, image, &name, service.is_none()))?;
+    let job = jobs.create(&PostParams::default(), &job).await.asking("create the probe")?;
+    let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
+    report(format!("the probe pod is asking cluster DNS for {name}"));
+    // Its log comes sooner than its status, and through the API server's way to the kubelet, which proves that too.
+    let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
+    let read = async {
+        let follow = LogParams { follow: true, ..LogParams::default() };
+        first_line(pods.log_stream(&pod, &follow).await.asking("read the probe's log")?).await
+    };
+    let line = timeout(POD_SPEAKS_WITHIN, read).await.context("the probe pod has written no line to its log")??;
+    if line != format!("{name} {address}") {
+        bail!("a pod could not resolve {name} to {address} through cluster DNS; it said: {line}");
+    }
+    Ok(())
+}
+
+async fn first_line(log: impl AsyncBufRead) -> Result<String> {
+    let line = std::pin::pin!(log.take(LONGEST_LINE).lines()).next().await;
+    Ok(line.transpose().asking("read the probe's log")?.unwrap_or_default())
+}
+
+async fn await_pod(clients: &Clients, job: &str, report: &Tell<'_>) -> Result<String> {
+    let (pods, since) = (api(&clients.kube, "v1", "Pod", Some(NAMESPACE)), Instant::now());
+    let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
+    loop {
+        let pod = pods.list(&selector).await.asking("look for the probe pod")?.items.pop();
+        match objects::probe_pod(pod.map(serde_json::to_value).transpose()?.as_ref()) {
+            ProbePod::Started(name) => return Ok(name),
+            ProbePod::Failed(why) => bail!(why),
+            ProbePod::Awaited(why) if since.elapsed() > POD_STARTS_WITHIN => bail!(why),
+            ProbePod::Awaited(why) => report(why),
+        }
+        sleep(eager_pause(since)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_first_line_of_a_log_is_read_and_only_4_kib_of_it() {
+        assert_eq!(first_line(&b"a 192.0.2.1\nmore"[..]).await.unwrap(), "a 192.0.2.1");
+        assert_eq!(first_line(&vec![b'x'; 1 << 20][..]).await.unwrap().len(), 4096);
+    }
+}

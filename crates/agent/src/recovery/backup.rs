@@ -1,0 +1,135 @@
+//! Makes a backup from this controller's own etcd members, for the schedule and for the command line. It blocks.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    net::SocketAddr,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use evenkeel_api::{
+    layout::Layout,
+    node_state::{NodeState, local_etcd::DataVersions},
+};
+use evenkeel_backup::{Contents, FORMAT, Maker, Manifest, Reserve};
+use evenkeel_config::{Component, EtcdCluster};
+use evenkeel_pki::{CertificateAuthority, Secrets};
+use evenkeel_plan::{components::render::credentials, etcd::disk_reserve, recovery::backups};
+use tokio::runtime::Runtime;
+
+use crate::{
+    clients::{
+        Asking, EtcdAccess,
+        etcd::{
+            Etcd,
+            api::{AlarmType, StatusResponse},
+            snapshot::Snapshot,
+        },
+    },
+    node::{files, stored},
+};
+
+/// Members that have just shown that each is a voter in a quorum.
+pub struct Source {
+    manifest: Manifest,
+    secrets: Secrets,
+    node: NodeState,
+    members: BTreeMap<Component, Etcd>,
+    /// The size of all the databases.
+    size: u64,
+    /// With connections of its own, so that no health check waits behind a snapshot.
+    runtime: Runtime,
+    layout: Layout,
+}
+
+impl Source {
+    /// For a command, which has only what the agent has stored.
+    pub fn as_stored(layout: &Layout, node: NodeState) -> Result<Self> {
+        let secrets = stored::secrets(layout)?.context("this controller does not have the cluster's keys yet")?;
+        let login = |cluster| {
+            let login = files::read_certificate(layout, &credentials::agent_certificate(cluster))?;
+            anyhow::Ok((secrets.trusted(CertificateAuthority::of(cluster))?, login))
+        };
+        let etcd_members =
+            node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.me.etcd_members);
+        let addresses: BTreeMap<_, _> =
+            etcd_members.map(|(member, etcd_member)| (*member, etcd_member.sockets.client)).collect();
+        let any_voter = *addresses.get(&Component::Etcd).context("the cluster has not taken note of etcd yet")?;
+        let datastores = backups::clusters(&node).into_iter().filter_map(|cluster| match cluster {
+            EtcdCluster::Main => None,
+            EtcdCluster::Datastore(name) => Some(login(cluster).map(|login| (name, login))),
+        });
+        let (datastores, (trust, login)) = (datastores.collect::<Result<_>>()?, login(EtcdCluster::Main)?);
+        Self::new(layout, node, &EtcdAccess { any_voter, trust, login, datastores }, &addresses, crate::unix_time())
+    }
+
+    pub(crate) fn new(
+        layout: &Layout,
+        node: NodeState,
+        access: &EtcdAccess,
+        addresses: &BTreeMap<Component, SocketAddr>,
+        now: i64,
+    ) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let (mut members, mut revisions, mut size) = (BTreeMap::new(), BTreeMap::new(), 0u64);
+        for cluster in backups::clusters(&node) {
+            let member = cluster.component();
+            let member_state = node
+                .cluster
+                .membership_view
+                .as_ref()
+                .and_then(|membership_view| membership_view.me.etcd_members.get(&member))
+                .map(|etcd_member| &etcd_member.member_state);
+            if let Some(doubt) = backups::doubt(node.etcd.local_member(member).permission, member_state) {
+                bail!("this node's {member} {doubt}");
+            }
+            let address = *addresses.get(&member).with_context(|| format!("{member} has not been started yet"))?;
+            let examined = runtime.block_on(async {
+                let etcd = access.connect(cluster, address)?;
+                examine(&etcd).await.map(|status| (etcd, status))
+            });
+            let (etcd, status) = examined.with_context(|| format!("this node's {member} is no healthy voter"))?;
+            size = size.saturating_add(status.db_size.try_into().unwrap_or(0));
+            revisions.insert(member, status.revision());
+            members.insert(member, etcd);
+        }
+        let secrets = stored::secrets(layout)?.context("the cluster's keys are gone")?;
+        let versions =
+            node.generations.runnable().and_then(|(_, assets)| DataVersions::of(assets)).or(node.etcd.bootstrapped);
+        let manifest = Manifest {
+            format: FORMAT,
+            created_at: now,
+            cluster_id: node.cluster_id.clone(),
+            epoch: node.generations.desired.epoch,
+            node: Maker { id: node.id.clone(), name: node.identity.name.clone() },
+            versions: versions.context("the binaries' versions are not known yet")?,
+            revisions,
+        };
+        Ok(Self { manifest, secrets, node, members, size, runtime, layout: layout.clone() })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// The room that etcd needs on its disks.
+    pub fn reserve(&self) -> Reserve {
+        let beside = self.members.keys().map(|&member| self.layout.etcd_directory(member)).collect();
+        Reserve { bytes: disk_reserve::room_for_etcd(self.size), beside }
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let contents = Contents { manifest: &self.manifest, secrets: &self.secrets, node: &self.node };
+        contents
+            .write(out, |member| Snapshot::of(self.members.get(&member).ok_or(io::ErrorKind::NotFound)?, &self.runtime))
+    }
+}
+
+/// A full quota is no reason to refuse: the data is sound, and about to be worked on.
+async fn examine(etcd: &Etcd) -> Result<StatusResponse> {
+    etcd.prove_quorum().await?;
+    let status = etcd.status().await.asking("ask etcd for its status")?;
+    ensure!(!status.is_learner, "it is a learner");
+    ensure!(!status.has_alarm(AlarmType::Corrupt), "etcd has raised its alarm for corruption");
+    Ok(status)
+}

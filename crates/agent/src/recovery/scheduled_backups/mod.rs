@@ -1,0 +1,88 @@
+//! Makes the scheduled backups. The work goes on beside the task, so that no command waits for it and no change of
+//! input cuts it short.
+
+mod round;
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use evenkeel_api::layout::Layout;
+use evenkeel_config::{Component, Snapshots as Settings};
+use tokio::{
+    task::{JoinHandle, spawn_blocking},
+    time::{Instant, sleep_until},
+};
+
+pub use self::round::make_now;
+use self::round::{Memory, Round};
+use crate::{
+    clients::SharedClients,
+    node::local::Local,
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
+
+pub struct Snapshots {
+    clients: SharedClients,
+    layout: Layout,
+    /// What the last round was begun with.
+    input: Option<Input>,
+    memory: Memory,
+    round: Option<JoinHandle<(Memory, Duration)>>,
+    next_round: Instant,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    settings: Settings,
+    /// Where each of this node's members takes clients.
+    addresses: BTreeMap<Component, SocketAddr>,
+}
+
+impl Input {
+    /// A config on trial may yet be rolled back, so its retention must not be applied.
+    pub fn of(local: &Local) -> Option<Self> {
+        let (node, applied) = (&local.node, local.applied.as_ref()?);
+        let settings = &applied.generation.config.cluster.etcd.snapshots;
+        let is_proven =
+            node.generations.last_good.as_ref().is_some_and(|good| good.serial == applied.generation.serial);
+        let addresses = applied.etcd_members.iter().map(|(member, sockets)| (*member, sockets.client)).collect();
+        (settings.enabled && node.serves() && is_proven).then(|| Self { settings: settings.clone(), addresses })
+    }
+}
+
+impl Snapshots {
+    pub fn new(clients: SharedClients, layout: Layout) -> Self {
+        Self { clients, layout, input: None, memory: Memory::default(), round: None, next_round: Instant::now() }
+    }
+}
+
+impl Reconciler for Snapshots {
+    type Input = Input;
+    /// Warnings for `status`.
+    type Output = Vec<String>;
+    const DOING: &'static str = "making backups";
+    const EVERY: Duration = Duration::from_secs(60);
+
+    async fn run(&mut self, input: &Input, _: &Report<'_, Vec<String>>) -> Result<Vec<String>, Fault> {
+        let is_new = self.input.as_ref() != Some(input);
+        if self.round.is_none() && (is_new || self.next_round <= Instant::now()) {
+            if is_new {
+                (self.input, self.memory) = (Some(input.clone()), Memory::default());
+            }
+            self.next_round = Instant::now() + Self::EVERY;
+            let access = self.clients.get()?.access.etcd.clone();
+            let round =
+                Round { layout: self.layout.clone(), input: input.clone(), access, memory: self.memory.clone() };
+            self.round = Some(spawn_blocking(move || round.run()));
+        }
+        Ok(self.memory.warnings())
+    }
+
+    async fn nudged(&mut self) {
+        let Some(round) = &mut self.round else { return sleep_until(self.next_round).await };
+        if let Ok((memory, pause)) = round.await {
+            // The wall clock can be set meanwhile.
+            (self.memory, self.next_round) = (memory, Instant::now() + pause.min(Self::EVERY));
+        }
+        self.round = None;
+    }
+}

@@ -1,0 +1,68 @@
+//! Hands the agent's process over to another evenkeel. The components run on, and are adopted.
+
+use std::{
+    cell::OnceCell,
+    fs::{self, File},
+    io,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    path::Path,
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use evenkeel_api::{assets::Binary, layout::Layout};
+use evenkeel_config::Sha256;
+use evenkeel_host::files;
+use evenkeel_plan::rollout::agent_upgrade::{self, AgentStep};
+use tracing::{info, warn};
+
+use crate::node::local::Local;
+
+const RUNNING: &str = "/proc/self/exe";
+
+pub struct OwnBinary {
+    /// The agent was started from the store, and not from where it is installed.
+    is_from_store: bool,
+    digest: OnceCell<Option<Sha256>>,
+}
+
+impl OwnBinary {
+    pub fn new(layout: &Layout) -> Self {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        let started_as = std::env::args_os().next().unwrap_or_default();
+        let is_from_store = Path::new(&started_as).starts_with(layout.store())
+            && identity(RUNNING.as_ref()) != identity(&layout.agent_binary());
+        Self { is_from_store, digest: OnceCell::new() }
+    }
+
+    /// Returns only if this binary is to go on. Says whether it has changed the node's state.
+    pub fn follow(&self, local: &mut Local) -> Result<bool> {
+        let own = || *self.digest.get_or_init(|| evenkeel_assets::sha256_of_file(RUNNING.as_ref()).ok());
+        let installed = local.layout.agent_binary();
+        match agent_upgrade::next(&local.node, !self.is_from_store, own) {
+            AgentStep::Stay => Ok(false),
+            // A node that joins has yet to fetch it.
+            AgentStep::Try(_) if !local.has(Binary::Evenkeel) => Ok(false),
+            AgentStep::Try(asset) => {
+                local.update(|node| node.generations.following.agent_starts += 1)?;
+                become_agent(&local.layout.asset(asset.sha256, Binary::Evenkeel.name()))
+            }
+            AgentStep::Install => install(&installed).and_then(|()| become_agent(&installed)),
+            AgentStep::Return => become_agent(&installed),
+            AgentStep::GiveUp(diagnosis) => {
+                warn!("generation {} is rolled back: {}", local.node.generations.desired.number, diagnosis.message);
+                local.update(|node| agent_upgrade::give_up_agent(node, diagnosis))
+            }
+        }
+    }
+}
+
+/// Copies the running binary to `place`.
+pub fn install(place: &Path) -> Result<()> {
+    files::replace(place, 0o700, |file| io::copy(&mut File::open(RUNNING)?, file).map(drop))
+}
+
+fn become_agent(binary: &Path) -> Result<bool> {
+    info!("the agent hands over to {}", binary.display());
+    Err(Command::new(binary).arg("agent").exec()).with_context(|| format!("cannot run {}", binary.display()))
+}

@@ -1,0 +1,9 @@
+//! Carries out rollouts: the leader's part, and each node's.
+
+pub mod agent_upgrade;
+pub mod assignment;
+pub mod coordinator;
+mod generations;
+pub mod record;
+pub mod routes;
+mod secrets_rewrite;

@@ -1,0 +1,113 @@
+//! Keeps the node API listening, and serves the node's status and document.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::Context;
+use axum::{Json, Router, extract::State, routing::get};
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    node_api::{self, Code},
+    status::Status,
+};
+use evenkeel_config::{Node, Sha256};
+use evenkeel_pki::{Credential, NodeKey};
+use evenkeel_transport::{Caller, Refuse, Showing};
+use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
+
+use crate::runtime::reconciler::{Fault, Reconciler, Report};
+
+/// What the controllers may read of this node.
+pub type Bulletin = Option<Notice>;
+
+pub struct Notice {
+    pub status: Status,
+    pub document: Node,
+    /// The controllers' keys.
+    pub readers: Vec<Sha256>,
+}
+
+pub struct Listener {
+    routes: Router,
+    open: Option<Open>,
+}
+
+struct Open {
+    input: Input,
+    showing: watch::Sender<Showing>,
+    server: JoinHandle<()>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub address: SocketAddr,
+    pub key: NodeKey,
+    /// The node API's CA, on a controller.
+    pub signer: Option<Credential>,
+}
+
+impl Listener {
+    pub fn new(bulletin: watch::Receiver<Bulletin>, others: Router) -> Self {
+        let own = Router::new()
+            .route(node_api::STATUS, get(status))
+            .route(node_api::DOCUMENT, get(document))
+            .with_state(bulletin);
+        Self { routes: own.merge(others), open: None }
+    }
+}
+
+async fn status(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Status>, Refuse> {
+    read(&bulletin, caller, |notice| notice.status.clone())
+}
+
+async fn document(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Node>, Refuse> {
+    read(&bulletin, caller, |notice| notice.document.clone())
+}
+
+pub fn read<T>(
+    bulletin: &watch::Receiver<Bulletin>,
+    caller: Caller,
+    part: fn(&Notice) -> T,
+) -> Result<Json<T>, Refuse> {
+    match &*bulletin.borrow() {
+        Some(notice) if notice.readers.contains(&caller.key) => Ok(Json(part(notice))),
+        Some(_) => Err(Refuse::new(Code::Forbidden, Diagnosis::new("only a controller may look at a node"))),
+        None => Err(Refuse::new(Code::Unavailable, Diagnosis::new("the agent is starting"))),
+    }
+}
+
+impl Reconciler for Listener {
+    /// Absent on a copy of a node, which must not be taken for the original.
+    type Input = Option<Input>;
+    type Output = ();
+    const DOING: &'static str = "opening the node API";
+    const EVERY: Duration = Duration::from_secs(60);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(2);
+
+    async fn run(&mut self, input: &Option<Input>, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let Some(input) = input else {
+            self.open.take().iter().for_each(|open| open.server.abort());
+            return Ok(());
+        };
+        if self.open.as_ref().is_some_and(|open| open.input == *input) {
+            return Ok(());
+        }
+        let showing = match &input.signer {
+            Some(signer) => Showing::controller(&input.key, signer)?,
+            None => Showing::own(&input.key)?,
+        };
+        if let Some(open) = self.open.as_mut().filter(|open| open.input.address == input.address) {
+            open.showing.send_replace(showing);
+            open.input = input.clone();
+            return Ok(());
+        }
+        let socket =
+            TcpListener::bind(input.address).await.with_context(|| format!("cannot listen on {}", input.address))?;
+        let (showing, routes) = (watch::Sender::new(showing), self.routes.clone());
+        let shown = showing.subscribe();
+        let server = tokio::spawn(async move {
+            evenkeel_transport::serve(socket, shown, routes).await;
+        });
+        self.open.replace(Open { input: input.clone(), showing, server }).iter().for_each(|old| old.server.abort());
+        Ok(())
+    }
+}

@@ -1,0 +1,247 @@
+//! What a node tells of itself on request, beyond its status. Each part is a message of the node API.
+
+use std::{net::SocketAddr, path::PathBuf, str::FromStr};
+
+use evenkeel_config::{Component, Sha256};
+use evenkeel_pki::{CertificateAuthority, Details};
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    eviction::eviction_threshold,
+    layout,
+    membership::{Controller, Endpoints, Member, Role},
+    status::Status,
+};
+
+/// All that it takes to reach a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contact {
+    pub name: String,
+    pub role: Role,
+    pub key: Sha256,
+    pub endpoints: Endpoints,
+    /// A node's own share of the membership lacks those of the others.
+    pub pod_subnet: Option<Ipv4Net>,
+}
+
+impl From<&Member> for Contact {
+    fn from(member: &Member) -> Self {
+        let Member { identity, role, key, profile, pod_subnet, .. } = member.clone();
+        Self { name: identity.name, role, key, endpoints: profile.endpoints, pod_subnet: Some(pod_subnet) }
+    }
+}
+
+impl From<&Controller> for Contact {
+    fn from(Controller { name, key, endpoints, .. }: &Controller) -> Self {
+        Self { name: name.clone(), role: Role::Controller, key: *key, endpoints: *endpoints, pod_subnet: None }
+    }
+}
+
+/// What runs out with time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Dates {
+    pub certificates: Vec<CertificateInfo>,
+    /// Absent on a node that makes none.
+    pub backups: Option<Backups>,
+}
+
+/// All in Unix seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backups {
+    pub every: i64,
+    /// This node's own, on its disk.
+    pub newest: Option<i64>,
+    /// When the node became a controller.
+    pub since: i64,
+}
+
+impl Dates {
+    pub fn next_expiry(&self) -> Option<&CertificateInfo> {
+        self.certificates.iter().min_by_key(|certificate| certificate.expires_at)
+    }
+}
+
+impl Backups {
+    /// One may be under way, and one may have failed once.
+    pub fn are_stale(&self, now: i64) -> bool {
+        const LEAST_AGE: i64 = 60;
+        now.saturating_sub(self.newest.unwrap_or(self.since)) > self.every.saturating_mul(2).max(LEAST_AGE)
+    }
+}
+
+/// What a host has measured, with no judgement.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Examination {
+    /// Unix time, read last.
+    pub clock_ms: i64,
+    /// Absent while no agent answers.
+    pub status: Option<Status>,
+    pub dates: Dates,
+    pub disks: Vec<DiskTest>,
+    pub resolvers: Vec<ResolverTest>,
+    /// The line in which a CoreDNS on this node has reported a loop.
+    pub dns_loop: Option<String>,
+    /// One leads to the node itself, and shows which of its ports are open at all.
+    pub paths: Vec<PathTest>,
+    /// Why a part of the above is missing.
+    pub gaps: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DiskTest {
+    #[serde(rename = "folder")]
+    pub directory: PathBuf,
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+    /// The mean time of a small write and its sync. Only etcd's disk is tried.
+    pub sync_ms: Option<f64>,
+    /// Largest first. They are looked for only on a disk that is nearly full.
+    pub users: Vec<DiskUser>,
+    /// The time for that ran out, so there may be larger ones.
+    pub has_more_users: bool,
+}
+
+impl DiskTest {
+    pub fn is_nearly_full(&self) -> bool {
+        self.free_bytes < eviction_threshold(self.total_bytes).saturating_mul(2)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ResolverTest {
+    pub address: SocketAddr,
+    pub answers: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PathTest {
+    pub to: String,
+    #[serde(rename = "doors")]
+    pub endpoints: Vec<PortTest>,
+    /// Absent with another network provider.
+    pub tunnel: Option<TunnelTest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortTest {
+    /// Such as "the kubelet".
+    pub of: String,
+    pub port: u16,
+    pub is_open: bool,
+}
+
+/// Pings to the other node's end of the overlay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TunnelTest {
+    pub port: u16,
+    /// The overlay's, which is the size of the largest ping.
+    pub mtu: u32,
+    pub largest_answered: Option<u32>,
+    /// If the node's own address answers no ping either, that proves nothing about the tunnel.
+    pub host_answers: bool,
+}
+
+/// One of a node's logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Log {
+    Agent,
+    Component(Component),
+}
+
+impl Log {
+    pub fn file(self) -> PathBuf {
+        match self {
+            Self::Agent => layout::AGENT_LOG.into(),
+            Self::Component(component) => layout::component_log(component),
+        }
+    }
+}
+
+impl FromStr for Log {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "agent" => Ok(Self::Agent),
+            name => name.parse().map(Self::Component).map_err(|error| format!("{error}, agent")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LogOrder {
+    pub log: Log,
+    /// The `end` of an earlier page. Absent: from the start.
+    pub after: Option<u64>,
+    pub last_lines: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogPage {
+    pub text: String,
+    pub end: u64,
+}
+
+impl LogPage {
+    /// Another node must not steer the administrator's terminal.
+    pub fn tamed(self) -> Self {
+        Self { text: self.text.replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), " "), ..self }
+    }
+}
+
+pub const DAY: i64 = 24 * 3600;
+/// Getting a new certificate from another department can take months.
+const WARNED_OF_FOR: i64 = 365 * DAY;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CertificateInfo {
+    /// That of its file, without the ending.
+    pub name: String,
+    pub subject: String,
+    /// The CA that has signed it. Absent for a CA.
+    #[serde(rename = "authority")]
+    pub ca: Option<CertificateAuthority>,
+    /// Both in Unix seconds. A CA is never renewed.
+    pub expires_at: i64,
+    pub renews_at: Option<i64>,
+    /// Of a CA. It is not sent: all nodes have the same CAs, so each host judges by its own copy.
+    #[serde(skip)]
+    pub warned_of_after: Option<i64>,
+}
+
+impl CertificateInfo {
+    pub fn of(name: String, ca: Option<CertificateAuthority>, details: &Details) -> Self {
+        Self {
+            name,
+            subject: details.subject.clone(),
+            ca,
+            expires_at: details.not_after,
+            renews_at: ca.map(|_| details.renews_at()),
+            warned_of_after: ca.is_none().then(|| warned_of_after(details)),
+        }
+    }
+}
+
+/// A year before a CA expires, or when the last third of a shorter life begins.
+pub fn warned_of_after(details: &Details) -> i64 {
+    details.not_after - WARNED_OF_FOR.min((details.not_after - details.not_before) / 3)
+}
+
+/// A file, or a directory without those users that are inside it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DiskUser {
+    pub path: String,
+    pub bytes: u64,
+    /// Such as "the claim default/data".
+    pub owners: Vec<String>,
+}

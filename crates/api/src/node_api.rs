@@ -1,0 +1,370 @@
+//! The node API's routes and messages. Bodies are JSON, and a refusal is a [`Refusal`].
+//!
+//! A caller is known by the key that it proved in the TLS handshake, looked up in the membership.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use evenkeel_config::{Component, Config, Secret};
+use evenkeel_pki::{CertificateAuthority, Sealed};
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    assets::AssetSet,
+    diagnosis::Diagnosis,
+    etcd::MemberReport,
+    membership::{Identity, Maintenance, Phase, Profile, Role},
+};
+
+/// Raised whenever a node needs something of another that an earlier evenkeel does not do.
+pub const VERSION: u32 = 2;
+/// The oldest version that this evenkeel works with.
+pub const OLDEST_VERSION: u32 = 1;
+
+/// With a token. POST [`OfferRequest`] gives an [`Offer`], and changes nothing.
+pub const OFFER: &str = "/v1/join/offer";
+/// With a token. POST [`JoinDryRun`] gives a list of what stands in the way, each a [`Diagnosis`], and changes nothing.
+pub const JOIN_DRY_RUN: &str = "/v1/join/rehearse";
+/// With a token. POST [`Application`] admits the caller's key and gives its `MembershipView`. It can be repeated.
+pub const JOIN: &str = "/v1/join";
+/// With the key of a file from `site build`. POST `Claim` gives a token, once no earlier node has that host's place.
+pub const SITE_TOKEN: &str = "/v1/join/site";
+/// Served by such a file while it waits, and never by an agent. GET says whether it has heard from the cluster.
+pub const ROLL_CALL: &str = "/v1/roll-call";
+
+/// For any member. POST [`Sync`] gives its `MembershipView`.
+pub const SYNC: &str = "/v1/sync";
+/// For any member. POST `null` puts its Node object right, and gives `Option<Registered>`.
+pub const NODE: &str = "/v1/node";
+/// For a worker. POST its public keys in PEM, by the certificate's name, gives the certificates in PEM by the same names.
+/// While it has no Node the answer is a conflict, which [`NODE`] ends.
+pub const CERTIFICATES: &str = "/v1/certificates";
+/// For any member. POST [`ProbeOrder`] runs a pod on the caller's node, and gives `null` once that has done its work.
+pub const PROBE: &str = "/v1/probe";
+/// For any member. GET `ASSETS/SHA256` gives a binary of the cluster's, and takes a `Range`.
+pub const ASSETS: &str = "/v1/assets";
+/// For any member. GET gives an [`Overview`].
+pub const OVERVIEW: &str = "/v1/overview";
+/// For any member. GET lists each node's `Contact`. Without a quorum it gives the last that the controller knew.
+pub const DIRECTORY: &str = "/v1/directory";
+/// For any member. GET gives the `Inventory` of local volumes. A worker gets only its own part.
+pub const VOLUMES: &str = "/v1/volumes";
+/// POST [`NodeRequest`] gives its [`Outcome`] so far. It can be repeated. A worker can request only for itself.
+pub const NODE_REQUEST: &str = "/v1/wish";
+
+/// For controllers. GET gives the cluster's `Secrets`.
+pub const SECRETS: &str = "/v1/secrets";
+/// For controllers. GET lists [`TokenInfo`]. POST [`TokenOrder`] gives a token. DELETE `TOKENS/ID` revokes one.
+pub const TOKENS: &str = "/v1/tokens";
+/// For controllers. GET gives the rollout's `View`. POST an `Order` begins one, and gives the same.
+pub const ROLLOUT: &str = "/v1/rollout";
+/// For controllers. POST `Steering` gives the rollout's `View`.
+pub const STEER: &str = "/v1/rollout/steer";
+/// For controllers. GET gives the read or write of etcd that the controller fails at, or `null`.
+pub const FAULT: &str = "/v1/rollout/fault";
+/// For controllers. GET gives the `Basis` of the next change.
+pub const BASIS: &str = "/v1/rollout/basis";
+/// For controllers. GET lists `GenerationInfo`. GET `GENERATIONS/NUMBER` gives a `Spec` that has worked, without keys.
+pub const GENERATIONS: &str = "/v1/generations";
+/// For any member. POST `Ask` gives its `Assignment`, and only that of the cluster's present goal.
+pub const ASSIGNMENT: &str = "/v1/assignment";
+/// For controllers, and served by workers too. GET gives the node's own Node document.
+pub const DOCUMENT: &str = "/v1/document";
+/// For controllers. GET lists [`EtcdMember`].
+pub const ETCD_MEMBERS: &str = "/v1/etcd/members";
+/// GET, by a controller, of another in any phase: the addresses of etcd that its balancer may use.
+pub const ETCD_BACKENDS: &str = "/v1/etcd/backends";
+/// For controllers, and served by workers too. GET gives the node's own `Status`.
+pub const STATUS: &str = "/v1/status";
+/// As [`STATUS`]. POST the `Contact`s to try gives an `Examination`.
+pub const EXAMINATION: &str = "/v1/examination";
+/// As [`STATUS`]. GET gives the node's part of a support bundle, as texts by their file names.
+pub const EVIDENCE: &str = "/v1/evidence";
+/// As [`STATUS`]. POST `LogOrder` gives a `LogPage`, or `null` if there is no such log.
+pub const LOG: &str = "/v1/log";
+/// As [`STATUS`]. POST a `Request` about a local volume gives its `Reply`.
+pub const VOLUME: &str = "/v1/volume";
+/// As [`STATUS`]. POST directories lists the volumes that are `Stored` in those, and in the ones that the node knows.
+pub const STORED_VOLUMES: &str = "/v1/volume/stored";
+
+/// For anyone, and served by workers too. GET gives the node's epoch. POST [`Call`] says whether that is news to the
+/// node, which then asks at that address for a controller of its own cluster.
+pub const EPOCH: &str = "/v1/epoch";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub code: Code,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Code {
+    /// 400: the request cannot be understood.
+    Invalid,
+    /// 401: the token is unknown, expired, used or revoked.
+    Token,
+    /// 401: the caller's key is not in the membership.
+    Unknown,
+    /// 403: the caller's role does not allow it.
+    Forbidden,
+    /// 404.
+    NotFound,
+    /// 409: the cluster's state does not allow it.
+    Conflict,
+    /// 409: another host already runs the caller's node.
+    Duplicate,
+    /// 410: the caller has been removed from the cluster.
+    Removed,
+    /// 422: the work was done, and did not succeed.
+    Failed,
+    /// 429: the caller has failed too often, or asks too much.
+    Throttled,
+    /// 503: this controller cannot say now. Another may, or this one later.
+    #[serde(other)]
+    Unavailable,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, diagnosis: Diagnosis::new(message) }
+    }
+}
+
+impl Refusal {
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { diagnosis: self.diagnosis.hint(hint), ..self }
+    }
+}
+
+/// The secret part of a token.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TokenSecret {
+    pub id: String,
+    pub secret: Secret,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OfferRequest {
+    #[serde(rename = "ticket")]
+    pub token_secret: TokenSecret,
+    /// The cluster's Node document with this name or one of these addresses is the caller's.
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Offer {
+    pub cluster_id: String,
+    pub role: Role,
+    /// The controller's clock, in Unix seconds.
+    pub time: i64,
+    pub epoch: u32,
+    pub generation: u64,
+    /// What this role needs of the cluster's config, with at most the caller's own Node document.
+    pub config: Config,
+    /// What this role needs of the cluster's binaries.
+    pub assets: AssetSet,
+    /// The certificates of the CAs that this role trusts, in PEM.
+    pub trust: BTreeMap<CertificateAuthority, String>,
+    /// Where each serving controller is, so that the caller can try those ports.
+    pub controllers: Vec<crate::membership::Controller>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Application {
+    #[serde(rename = "ticket")]
+    pub token_secret: TokenSecret,
+    pub id: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub profile: Profile,
+    /// That of the [`Offer`] which the caller has taken its config from, if it has.
+    pub generation: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JoinDryRun {
+    pub application: Application,
+    /// The caller listens at each of its endpoints, and answers with this.
+    pub echo: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Heartbeat {
+    /// The newest that the node has taken up. Absent: the controller's.
+    pub epoch: Option<u32>,
+    /// Absent: it stays as it is.
+    pub profile: Option<Profile>,
+    /// How far a join has come.
+    pub reached: Option<Milestone>,
+    /// Every etcd member that a controller keeps. Absent: they stay as they are.
+    #[serde(rename = "posts")]
+    pub etcd_members: Option<BTreeMap<Component, MemberReport>>,
+    /// The address that the node has now. Absent: it stays as it is.
+    pub address: Option<std::net::Ipv4Addr>,
+    /// In place of `address`, once the controller has refused a word with it.
+    pub refused_address: Option<std::net::Ipv4Addr>,
+    /// Its part in rollouts. Absent: it stays as it is.
+    #[serde(rename = "course")]
+    pub rollout_progress: Option<crate::rollout::progress::RolloutReport>,
+    /// The node API's [`VERSION`] on that node.
+    pub version: Option<u32>,
+    /// The answer waits a while for a membership that is newer than this revision.
+    pub newer_than: Option<i64>,
+    /// The last that a controller gave it.
+    pub receipt: Option<Sealed>,
+}
+
+impl Heartbeat {
+    /// Refuses a node that is too old, as unavailable: another controller may be of the node's own age.
+    pub fn refuse_version(&self) -> Option<Refusal> {
+        let version = self.version.filter(|version| *version < OLDEST_VERSION)?;
+        let message = format!("this node speaks version {version} of the node API, and {OLDEST_VERSION} is the oldest");
+        Some(Code::Unavailable.because(message).hint("remove the node, and join it again with the cluster's evenkeel"))
+    }
+}
+
+/// A controller's word of where it is. Nothing proves it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EpochAnnouncement {
+    pub epoch: u32,
+    pub node_api: SocketAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Milestone {
+    Prepared,
+    /// A controller names the seat in which its etcd runs, and the claim counts only for that seat.
+    Verified {
+        #[serde(rename = "seat")]
+        added_member: Option<String>,
+    },
+    GaveUp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbeOrder {
+    /// The node's own helper image.
+    pub image: String,
+    /// False while the node awaits a CNI: the pod then runs on the host's network, and resolves nothing.
+    #[serde(rename = "podNetwork")]
+    pub pod_network: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeRequest {
+    /// The node's name.
+    pub node: String,
+    /// Once known, the node's ID, so that a repeated request cannot hit a new node of the same name.
+    pub id: Option<String>,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Change {
+    /// Without `drain`, pods are not evicted first and no budget protects them.
+    Leave {
+        drain: bool,
+    },
+    /// Calls off a leaving that is still draining.
+    Stay,
+    Maintenance(bool),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub id: String,
+    pub role: Role,
+    /// What is still to happen. Absent: the request has come true.
+    pub pending: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overview {
+    /// Every member that is not joining, leaving or in maintenance is healthy, and so is every voter and add-on.
+    pub healthy: bool,
+    pub nodes: Vec<NodeInfo>,
+    #[serde(default)]
+    pub addons: crate::addons::Statuses,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInfo {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    pub phase: Phase,
+    pub maintenance: Maintenance,
+    pub pod_subnet: Ipv4Net,
+    pub healthy: bool,
+    /// Its agent has answered.
+    #[serde(default)]
+    pub answers: bool,
+    /// It is not healthy, but all works that can before a CNI is installed.
+    #[serde(default)]
+    pub awaits_cni: bool,
+    pub generation: Option<u64>,
+    /// Absent when its agent does not answer.
+    pub kubernetes: Option<String>,
+    /// What is wrong with it, or what it waits for.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EtcdMemberInfo {
+    pub name: String,
+    /// In hexadecimal, as etcdctl shows it.
+    pub id: String,
+    pub voter: bool,
+    pub leader: bool,
+    pub healthy: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TokenOrder {
+    pub role: Role,
+    pub ttl_seconds: u64,
+    /// Absent: one for a controller, and any number for a worker.
+    pub uses: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TokenInfo {
+    pub id: String,
+    pub role: Role,
+    pub state: TokenState,
+    /// In Unix seconds.
+    pub expires_at: i64,
+    /// Absent: any number.
+    pub uses: Option<u32>,
+    /// Joins that are complete or under way.
+    pub used: u32,
+    /// Joins that were admitted and then undone.
+    pub abandoned: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenState {
+    Valid,
+    Expired,
+    Used,
+    Revoked,
+    /// Too many of its joins were abandoned.
+    Blocked,
+}

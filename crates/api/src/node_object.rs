@@ -1,0 +1,32 @@
+//! What nodes tell each other of a Node object.
+
+use std::collections::BTreeSet;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+/// What is ours to change and to remove. The membership keeps it, because a kubelet can edit its Node's annotations.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks {
+    pub labels: BTreeSet<String>,
+    /// Each as `KEY:EFFECT`.
+    pub taints: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Readiness {
+    Ready,
+    /// All that is missing is a CNI config.
+    AwaitsNetwork,
+    NotReady(String),
+}
+
+/// How the cluster sees this node, and its DNS.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Registered {
+    pub readiness: Readiness,
+    pub pod_subnet: Option<Ipv4Net>,
+    pub dns_is_available: bool,
+}

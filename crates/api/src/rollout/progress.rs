@@ -1,0 +1,104 @@
+//! One node's part in a rollout: what it reports, and the turn that it is given.
+
+use evenkeel_config::Version;
+use serde::{Deserialize, Serialize};
+
+use super::Goal;
+use crate::{assets::Binary, diagnosis::Diagnosis};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RolloutProgress {
+    pub report: RolloutReport,
+    pub turn: Option<Turn>,
+    /// Its agent has stopped answering. Its next word ends that.
+    pub is_away: bool,
+}
+
+/// A node's own word.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RolloutReport {
+    /// The last generation that worked on it. Absent after a restore, until it has compared that with the record's.
+    pub running: Option<u64>,
+    pub kubelet: Option<Version>,
+    pub ready: Option<Ready>,
+    pub failure: Option<Failure>,
+    /// The ID of the last turn after which it has come to rest.
+    pub through: Option<i64>,
+    /// It has components that must restart for a renewed certificate, or is restarting them.
+    pub renews: bool,
+}
+
+/// It has the generation and its binaries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ready {
+    pub generation: u64,
+    /// Absent: nothing on it differs.
+    pub effect: Option<Effect>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Effect {
+    pub restarts_etcd: bool,
+    pub restarts_api: bool,
+    /// The kubelet's minor version changes.
+    pub needs_drain: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub generation: u64,
+    pub attempt: u64,
+    pub diagnosis: Diagnosis,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Turn {
+    pub id: i64,
+    pub generation: u64,
+    pub attempt: u64,
+    pub stage: Stage,
+    pub is_drained: bool,
+    /// The node tries something that differs from what it ran.
+    #[serde(rename = "isTrial")]
+    pub is_change: bool,
+    /// Once the new version of this binary has answered, the node must not go back.
+    pub one_way: Option<Binary>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Draining,
+    Changing,
+    Uncordoning,
+}
+
+impl Turn {
+    pub fn is_void(&self, goal: Goal) -> bool {
+        (self.generation, self.attempt) != (goal.generation, goal.attempt)
+    }
+}
+
+impl Failure {
+    pub fn counts(&self, goal: Goal) -> bool {
+        (self.generation, self.attempt) == (goal.generation, goal.attempt)
+    }
+}
+
+impl RolloutProgress {
+    pub fn is_at(&self, goal: Goal) -> bool {
+        self.report.running == Some(goal.generation)
+    }
+
+    pub fn ready(&self, goal: Goal) -> Option<Ready> {
+        self.report.ready.filter(|ready| ready.generation == goal.generation)
+    }
+
+    pub fn failure(&self, goal: Goal) -> Option<&Diagnosis> {
+        self.report.failure.as_ref().filter(|failure| failure.counts(goal)).map(|failure| &failure.diagnosis)
+    }
+}

@@ -1,0 +1,197 @@
+//! What a node says of itself.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    time::Duration,
+};
+
+use evenkeel_config::Component;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    addons::Statuses,
+    diagnosis::Diagnosis,
+    etcd::Rebuild,
+    membership::{Identity, Role},
+    node_state::generations::Rejection,
+};
+
+/// A change that has not passed verification in this time is rolled back. It is less than `up` waits by default.
+pub const CONFIRM_TIMEOUT: Duration = Duration::from_secs(240);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub healthy: bool,
+    pub node: Identity,
+    pub role: Role,
+    pub agent: Agent,
+    pub generation: u64,
+    /// Tells apart what this node has tried within one generation.
+    #[serde(default)]
+    pub serial: u64,
+    /// A certificate is being issued again, or a component waits for its turn to restart with one.
+    #[serde(default)]
+    pub renewing: bool,
+    /// The newest generation, if it was rolled back.
+    pub rejected: Option<Rejection>,
+    pub kubernetes: Option<String>,
+    /// The API server's URL.
+    pub api: Option<String>,
+    pub images: Option<Images>,
+    /// All works that can work before the operator installs a CNI.
+    pub awaits_cni: bool,
+    /// What a verification that is under way is waiting for.
+    pub verifying: Option<String>,
+    pub stages: Vec<Stage>,
+    pub components: Vec<ComponentStatus>,
+    /// The etcd members that the node keeps.
+    pub etcd: Vec<MemberStatus>,
+    /// As this controller sees them. They are the cluster's, so they have no part in `healthy`.
+    #[serde(default)]
+    pub addons: Statuses,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberStatus {
+    pub name: Component,
+    pub condition: String,
+    /// What the operator must do, where no repair is possible.
+    pub advice: Option<Diagnosis>,
+    /// Both oldest first.
+    pub rebuilds: Vec<Rebuild>,
+    pub set_aside: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Agent {
+    pub pid: u32,
+    pub version: String,
+    /// The version of the node API that it speaks.
+    #[serde(default)]
+    pub node_api: u32,
+    /// How many it has made, by their kind.
+    #[serde(default)]
+    pub repairs: BTreeMap<String, u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    pub pause: String,
+    pub helper: String,
+    pub coredns: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub name: String,
+    pub state: StageState,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StageState {
+    Pending,
+    Working,
+    Done,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ComponentStatus {
+    pub name: Component,
+    pub state: ComponentState,
+    pub healthy: bool,
+    pub pid: Option<u32>,
+    /// How often this agent has started it again.
+    pub restarts: u32,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ComponentState {
+    Waiting,
+    Starting,
+    Running,
+    Unhealthy,
+    Stopping,
+    Backoff,
+    Stopped,
+}
+
+/// Shows a state as it is serialized.
+#[macro_export]
+macro_rules! shown_in_lower_case {
+    ($($type:ty),+) => {$(
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&format!("{self:?}").to_lowercase())
+            }
+        }
+    )+};
+}
+
+shown_in_lower_case!(StageState, ComponentState);
+
+/// How far one piece of work has come.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress<T = ()> {
+    /// Something that it needs is not there yet.
+    Pending,
+    Working(String),
+    /// A try failed, and another will follow.
+    Retrying(String),
+    /// No retry can fix it.
+    Failed(Diagnosis),
+    Done(T),
+}
+
+impl<T> Progress<T> {
+    pub fn done(&self) -> Option<&T> {
+        if let Self::Done(value) = self { Some(value) } else { None }
+    }
+
+    pub fn and_then<U>(&self, next: impl FnOnce(&T) -> Progress<U>) -> Progress<U> {
+        match self {
+            Self::Pending => Progress::Pending,
+            Self::Working(what) => Progress::Working(what.clone()),
+            Self::Retrying(why) => Progress::Retrying(why.clone()),
+            Self::Failed(diagnosis) => Progress::Failed(diagnosis.clone()),
+            Self::Done(value) => next(value),
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Working(reason) | Self::Retrying(reason) | Self::Failed(Diagnosis { message: reason, .. }) => {
+                Some(reason)
+            }
+            Self::Pending | Self::Done(_) => None,
+        }
+    }
+
+    pub fn bare(&self) -> Progress {
+        self.and_then(|_| Progress::Done(()))
+    }
+}
+
+/// What a command waits for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Goal {
+    /// The generation with this serial is verified, however many tries that takes.
+    Up(u64),
+    /// The node is verified at the first try.
+    Check,
+    /// Every add-on is ready, or has come as far as it can.
+    Addons,
+    Stopped(BTreeSet<Component>),
+    /// These run. Unless others are stopped, the node is verified too.
+    Running(BTreeSet<Component>),
+}

@@ -1,0 +1,108 @@
+//! A place where scheduled backups are kept. It may hold anything else too.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use evenkeel_api::layout::Layout;
+use evenkeel_assets::s3::Bucket;
+use evenkeel_config::{Cluster, S3Url, SnapshotsInS3};
+use evenkeel_host::files::absent_as_none;
+use evenkeel_plan::recovery::backups::{self, Name};
+
+use crate::{
+    disk::intended_name,
+    error::{Cannot, Error, Result},
+};
+
+pub enum BackupStore {
+    Directory(PathBuf),
+    S3(Box<Bucket>, S3Url),
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Kept {
+    pub name: Name,
+    pub size: u64,
+}
+
+impl BackupStore {
+    pub fn configured(settings: &SnapshotsInS3) -> Result<Self> {
+        Ok(Self::S3(Bucket::configured(settings)?.into(), settings.url.parse().map_err(Error::failed)?))
+    }
+
+    /// The oldest first.
+    pub fn list(&self) -> Result<Vec<Kept>> {
+        let found = match self {
+            Self::Directory(directory) => files_in(directory)?,
+            Self::S3(bucket, url) => {
+                bucket.list(&url.join("").key)?.into_iter().map(|object| (object.name, object.size)).collect()
+            }
+        };
+        let kept = found.into_iter().filter_map(|(name, size)| Some(Kept { name: Name::parse(&name)?, size }));
+        let mut kept: Vec<_> = kept.collect();
+        kept.sort();
+        Ok(kept)
+    }
+
+    pub fn names(&self) -> Result<Vec<Name>> {
+        Ok(self.list()?.into_iter().map(|kept| kept.name).collect())
+    }
+
+    /// What `etcd restore` takes.
+    pub fn location(&self, name: &Name) -> String {
+        match self {
+            Self::Directory(directory) => directory.join(name.to_string()).display().to_string(),
+            Self::S3(_, url) => url.join(&name.to_string()).to_string(),
+        }
+    }
+
+    /// Applies the retention. Call only once `verified` is here and has been read back.
+    pub fn prune(&self, verified: &Name, keep: u32) -> Result<()> {
+        backups::surplus(&self.names()?, verified, keep).into_iter().try_for_each(|name| self.remove(name))
+    }
+
+    pub fn remove(&self, name: &Name) -> Result<()> {
+        match self {
+            Self::Directory(directory) => remove(&directory.join(name.to_string())),
+            Self::S3(bucket, url) => Ok(bucket.delete(&url.join(&name.to_string()).key)?),
+        }
+    }
+
+    /// Removes what the maker of `next` left unfinished when it was killed.
+    pub fn sweep(&self, next: &Name) -> Result<()> {
+        let Self::Directory(directory) = self else { return Ok(()) };
+        let is_own = |file: &str| intended_name(file).and_then(Name::parse).is_some_and(|name| name.has_maker_of(next));
+        files_in(directory)?
+            .iter()
+            .filter(|(file, _)| is_own(file))
+            .try_for_each(|(file, _)| remove(&directory.join(file)))
+    }
+}
+
+fn files_in(directory: &Path) -> Result<Vec<(String, u64)>> {
+    let entries = absent_as_none(fs::read_dir(directory)).cannot("read", directory.display())?;
+    let describe = |entry: fs::DirEntry| {
+        let found = entry.metadata().ok().filter(fs::Metadata::is_file)?;
+        Some((entry.file_name().into_string().ok()?, found.len()))
+    };
+    Ok(entries.into_iter().flatten().flatten().filter_map(describe).collect())
+}
+
+fn remove(path: &Path) -> Result<()> {
+    absent_as_none(fs::remove_file(path)).map(drop).cannot("remove", path.display())
+}
+
+/// This cluster's newest scheduled backup on this host.
+pub fn newest(layout: &Layout, cluster: &Cluster) -> Option<PathBuf> {
+    // A directory of the operator's may hold other clusters' backups, which advice must never name.
+    let node: serde_json::Value = serde_json::from_slice(&fs::read(layout.node_file()).ok()?).ok()?;
+    let (cluster_id, directory) = (node["clusterId"].as_str()?, backups::directory(layout, &cluster.etcd.snapshots));
+    let name = BackupStore::Directory(directory.clone())
+        .names()
+        .ok()?
+        .into_iter()
+        .rfind(|name| name.is_of_cluster(cluster_id))?;
+    Some(directory.join(name.to_string()))
+}

@@ -1,0 +1,132 @@
+//! Carries out the faults of one round, each at its time, and ends those that last.
+
+use std::{
+    collections::HashMap,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use evenkeel_lab::{Host, Lab, Loss};
+
+use crate::{
+    checker::Write,
+    damage,
+    fault::{Event, Fault},
+    operation::UnderWay,
+    processes,
+};
+
+pub struct FaultInjector<'a> {
+    pub lab: &'a Lab,
+    /// One that was a controller when the round began.
+    pub controller: &'a Host,
+    /// A write from before the round.
+    pub earlier: Option<&'a Write>,
+    pub command_limit: Duration,
+}
+
+#[derive(Default)]
+pub struct Aftermath {
+    /// The events that found nothing to hit, such as a process that was down already, by their index.
+    pub missed: Vec<usize>,
+    pub operation: Option<UnderWay>,
+    losses: HashMap<usize, Loss>,
+    frozen: HashMap<usize, u32>,
+}
+
+impl FaultInjector<'_> {
+    pub fn run(&self, events: &[Event]) -> Result<Aftermath> {
+        let (began, mut aftermath) = (Instant::now(), Aftermath::default());
+        for (time, is_end, index) in moments(events) {
+            thread::sleep(time.saturating_sub(began.elapsed()));
+            let (event, step) = (&events[index], if is_end { Self::end } else { Self::start });
+            let done = step(self, &self.lab.host(event.host)?, event.fault, index, &mut aftermath);
+            done.with_context(|| format!("cannot carry out `{}`", event.to_string().trim()))?;
+        }
+        Ok(aftermath)
+    }
+
+    fn start(&self, host: &Host, fault: Fault, index: usize, aftermath: &mut Aftermath) -> Result<()> {
+        let signal = |process, signal| -> Result<Option<u32>> {
+            let Some(id) = processes::find(host, process) else { return Ok(None) };
+            Ok(processes::signal(host, id, signal)?.then_some(id))
+        };
+        let mut has_hit = true;
+        match fault {
+            Fault::Kill(process) => has_hit = signal(process, "KILL")?.is_some(),
+            Fault::Freeze { process, .. } => {
+                aftermath.frozen.extend(signal(process, "STOP")?.map(|id| (index, id)));
+                has_hit = aftermath.frozen.contains_key(&index);
+            }
+            Fault::PowerCut { damage: None } => host.power_off()?,
+            Fault::PowerCut { damage: Some(seed) } => damage::cut_the_power_and_files(host, seed)?,
+            Fault::Partition => host.partition()?,
+            Fault::Loss(loss) => {
+                aftermath.losses.insert(index, loss);
+                self.lose(aftermath)?;
+            }
+            Fault::FullDisk => host.fill_disk()?,
+            Fault::Corruption(corruption) => has_hit = damage::corrupt(host, corruption, self.earlier)?,
+            Fault::Operation(operation) => {
+                aftermath.operation = Some(UnderWay::begin(operation, host, self.controller, self.command_limit)?);
+            }
+        }
+        aftermath.missed.extend((!has_hit).then_some(index));
+        Ok(())
+    }
+
+    fn end(&self, host: &Host, fault: Fault, index: usize, aftermath: &mut Aftermath) -> Result<()> {
+        match fault {
+            Fault::Freeze { .. } => {
+                aftermath.frozen.remove(&index).map(|id| processes::signal(host, id, "CONT")).transpose().map(drop)
+            }
+            Fault::PowerCut { .. } => host.power_on(),
+            Fault::Partition => host.heal(),
+            Fault::Loss(_) => {
+                aftermath.losses.remove(&index);
+                self.lose(aftermath)
+            }
+            Fault::FullDisk => host.free_disk(),
+            Fault::Kill(_) | Fault::Corruption(_) | Fault::Operation(_) => Ok(()),
+        }
+    }
+
+    fn lose(&self, aftermath: &Aftermath) -> Result<()> {
+        self.lab.lose_packets(&Vec::from_iter(aftermath.losses.values().copied()))
+    }
+}
+
+/// What to do in turn: each a time, whether the event ends there, and its index.
+fn moments(events: &[Event]) -> Vec<(Duration, bool, usize)> {
+    let starts = events.iter().enumerate().map(|(index, event)| (event.start, false, index));
+    let ends = events.iter().enumerate().filter(|(_, it)| it.fault.lasts()).map(|(index, it)| (it.end, true, index));
+    let mut moments: Vec<_> = starts.chain(ends).collect();
+    // A command is prepared while the cluster is still healthy.
+    moments.sort_by_key(|moment| (!matches!(events[moment.2].fault, Fault::Operation(_)), *moment));
+    moments
+}
+
+/// Ends whatever an interrupted run has left. A frozen process is the cluster's to find.
+pub fn clear_up(lab: &Lab) -> Result<()> {
+    lab.lose_packets(&[])?;
+    lab.hosts().iter().try_for_each(|host| host.power_on().and_then(|()| host.heal()).and_then(|()| host.free_disk()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fault::{Operation, Process};
+
+    #[test]
+    fn a_command_comes_first_and_only_lasting_faults_are_ended() {
+        let at = Duration::from_secs;
+        let event = |fault, start, end| Event { host: 1, fault, start: at(start), end: at(end) };
+        let events = [
+            event(Fault::Partition, 0, 5),
+            event(Fault::Operation(Operation::Leave), 0, 0),
+            event(Fault::Kill(Process::Agent), 2, 2),
+        ];
+        assert_eq!(moments(&events), [(at(0), false, 1), (at(0), false, 0), (at(2), false, 2), (at(5), true, 0)]);
+    }
+}

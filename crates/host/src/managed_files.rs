@@ -1,0 +1,155 @@
+//! Files of ours among files that are not: host files, static pods and tools.
+//!
+//! Each is listed before it is placed and until it has been taken away, so that a crash loses track of none.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{Read, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use evenkeel_plan::components::render::{ManagedFile, TOOL_HEAD};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::files::{self, Change};
+
+const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+struct List {
+    version: u32,
+    files: BTreeMap<PathBuf, Placed>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Placed {
+    is_tool: bool,
+    /// What was there before is kept beside it.
+    has_original: bool,
+}
+
+pub struct ManagedFiles {
+    path: PathBuf,
+    list: List,
+}
+
+/// The dot hides it from the kubelet, and from most binaries that read a whole directory.
+fn original_of(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.before-evenkeel", path.file_name().unwrap_or_default().display()))
+}
+
+/// A link is someone else's, whatever it leads to.
+fn is_our_tool(path: &Path) -> bool {
+    let mut head = vec![0; TOOL_HEAD.len()];
+    fs::symlink_metadata(path).is_ok_and(|found| found.is_file())
+        && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok()
+        && head == TOOL_HEAD.as_bytes()
+}
+
+impl ManagedFiles {
+    pub fn load(path: PathBuf) -> Result<Self> {
+        let bytes = files::read_if_present(&path)?;
+        // A newer list can have any shape, and must not pass for a damaged one.
+        let found: Option<Value> = bytes.as_deref().and_then(|bytes| serde_json::from_slice(bytes).ok());
+        let is_newer = found.is_some_and(|found| found["version"].as_u64() > Some(VERSION.into()));
+        ensure!(!is_newer, "{} was written by a newer evenkeel; use that one", path.display());
+        let stored = bytes.map(|bytes| serde_json::from_slice::<List>(&bytes)).transpose();
+        let list = stored.with_context(|| format!("{} is damaged; delete it", path.display()))?.unwrap_or_default();
+        Ok(Self { path, list: List { version: VERSION, ..list } })
+    }
+
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.list.files.keys().cloned().collect()
+    }
+
+    fn save(&self) -> Result<()> {
+        files::ensure_file(&self.path, &serde_json::to_vec_pretty(&self.list)?, 0o600).map(drop)
+    }
+
+    /// Absent: it has yielded to another's program.
+    pub fn place(
+        &mut self,
+        path: &Path,
+        managed_file: ManagedFile,
+        content: &str,
+        mode: u32,
+    ) -> Result<Option<Change>> {
+        let (found, is_tool) = (fs::symlink_metadata(path).ok(), managed_file == ManagedFile::Yields);
+        if is_tool && found.is_some() && !is_our_tool(path) {
+            return Ok(None);
+        }
+        ensure!(!path.is_dir(), "cannot write {}: it is a directory", path.display());
+        if !self.list.files.contains_key(path) {
+            let has_original = found.is_some() && !is_tool;
+            if has_original && fs::symlink_metadata(original_of(path)).is_err() {
+                (fs::hard_link(path, original_of(path)).and_then(|()| files::sync_parent(path)))
+                    .with_context(|| format!("cannot keep what is in {}", path.display()))?;
+            }
+            self.list.files.insert(path.into(), Placed { is_tool, has_original });
+            self.save()?;
+        }
+        // The original's mode and owner must not change through its other name.
+        if found.zip(fs::symlink_metadata(original_of(path)).ok()).is_some_and(|(one, other)| one.ino() == other.ino())
+        {
+            files::replace(path, mode, |file| file.write_all(content.as_bytes()))?;
+            return Ok(Some(Change::Content));
+        }
+        if let Some(directory) = path.parent().filter(|directory| !directory.is_dir()) {
+            files::ensure_dir(directory, 0o755)?;
+        }
+        files::ensure_file(path, content.as_bytes(), mode).map(Some)
+    }
+
+    pub fn take_away(&mut self, path: &Path) -> Result<()> {
+        match self.list.files.get(path) {
+            Some(Placed { has_original: true, .. }) => {
+                // If the original is not there, it is back already.
+                let back = fs::rename(original_of(path), path).and_then(|()| files::sync_parent(path));
+                files::absent_as_none(back).with_context(|| format!("cannot put back {}", path.display()))?;
+                // Between two names of one file, that has done nothing.
+                files::remove_file(&original_of(path))?;
+            }
+            Some(Placed { is_tool, .. }) if !is_tool || is_our_tool(path) => drop(files::remove_file(path)?),
+            _ => {}
+        }
+        self.list.files.remove(path);
+        self.save()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_file_has_replaced_comes_back_and_another_s_binary_is_never_touched() {
+        let directory = tempfile::tempdir().unwrap();
+        let [list, old, new, binary] = ["list", "old", "sub/new", "program"].map(|name| directory.path().join(name));
+        [&old, &binary].iter().for_each(|path| fs::write(path, "theirs").unwrap());
+        let mut managed_files = ManagedFiles::load(list.clone()).unwrap();
+        assert!(managed_files.place(&binary, ManagedFile::Yields, TOOL_HEAD, 0o700).unwrap().is_none());
+        for path in [&old, &new, &old] {
+            managed_files.place(path, ManagedFile::Replaces, "ours", 0o600).unwrap();
+            assert_eq!(fs::read_to_string(path).unwrap(), "ours");
+        }
+
+        let mut managed_files = ManagedFiles::load(list).unwrap();
+        managed_files.paths().iter().for_each(|path| managed_files.take_away(path).unwrap());
+        assert_eq!([&old, &binary].map(|path| fs::read_to_string(path).unwrap()), ["theirs"; 2]);
+        assert!(!new.exists() && !original_of(&old).exists());
+    }
+
+    #[test]
+    fn a_newer_list_is_refused_as_such() {
+        let directory = tempfile::tempdir().unwrap();
+        let list = directory.path().join("guests.json");
+        fs::write(&list, r#"{"version": 2, "files": []}"#).unwrap();
+        let refusal = ManagedFiles::load(list.clone()).err().unwrap().to_string();
+        assert_eq!(refusal, format!("{} was written by a newer evenkeel; use that one", list.display()));
+    }
+}

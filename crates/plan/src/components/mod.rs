@@ -1,0 +1,9 @@
+//! The node's processes: their flags and files, and when each is started or stopped.
+
+pub mod failure;
+pub mod leader_election;
+pub mod priority;
+pub mod probing;
+pub mod render;
+pub mod supervise;
+pub mod unknown_fields;

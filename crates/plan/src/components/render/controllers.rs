@@ -1,0 +1,78 @@
+//! kube-controller-manager and kube-scheduler.
+
+use std::{net::Ipv4Addr, path::PathBuf};
+
+use evenkeel_pki::CertificateAuthority;
+use serde_json::json;
+
+use super::{Probe, credentials, draft::Draft, kubelet};
+use crate::storage::recycler;
+
+pub(super) fn manager(draft: &mut Draft) -> Probe {
+    let (inputs, layout) = (draft.inputs, draft.inputs.layout);
+    draft.reserve_flag("--cluster-cidr", "set network.podCIDRs");
+    draft.reserve_flag("--node-cidr-mask-size", "set network.nodeCIDRMaskSizes");
+    draft.reserve_flag("--service-cluster-ip-range", "set network.serviceCIDRs");
+    let address = draft.serves_securely("kube-controller-manager-server", Ipv4Addr::LOCALHOST, 10257);
+    let kubeconfig = delegate_to_api(draft);
+    draft.path_flag("--kubeconfig", kubeconfig);
+    draft.flag("--profiling", false);
+    draft.flag("--allocate-node-cidrs", true);
+    draft.flag("--cluster-cidr", inputs.ranges.pods);
+    draft.flag("--node-cidr-mask-size", inputs.ranges.node_prefix);
+    draft.flag("--service-cluster-ip-range", inputs.ranges.services);
+    draft.flag("--use-service-account-credentials", true);
+    // It makes an account and a token for each of some forty controllers, and the default of 20 a second shows.
+    draft.flag("--kube-api-qps", 100);
+    draft.flag("--kube-api-burst", 200);
+    draft.trust("--root-ca-file", CertificateAuthority::Kubernetes);
+    draft.path_flag("--service-account-private-key-file", credentials::key(layout, "service-account"));
+    draft.flag("--flex-volume-plugin-dir", kubelet::VOLUME_PLUGINS);
+    for (flag, template) in recycler::templates(&inputs.config.cluster.recycler) {
+        draft.reserve_flag(flag, "give the template under recycler, so that it is checked and runs on the right host");
+        match template {
+            Ok(template) => {
+                let path = draft.own_file(template.to_string());
+                draft.flag(flag, path);
+            }
+            Err(problem) => draft.problem(problem),
+        }
+    }
+    if draft.given("--cluster-signing-cert-file").is_none() {
+        for (signer, ca) in [
+            ("kube-apiserver-client", CertificateAuthority::Kubernetes),
+            ("kubelet-client", CertificateAuthority::Kubernetes),
+            ("legacy-unknown", CertificateAuthority::Kubernetes),
+            ("kubelet-serving", CertificateAuthority::KubeletServing),
+        ] {
+            draft.path_flag(
+                &format!("--cluster-signing-{signer}-cert-file"),
+                credentials::signer_certificate(layout, ca),
+            );
+            draft.path_flag(&format!("--cluster-signing-{signer}-key-file"), credentials::key(layout, ca.file_stem()));
+        }
+    }
+    Probe::Https(address, "/healthz")
+}
+
+pub(super) fn scheduler(draft: &mut Draft) -> Probe {
+    draft.reserve_flag("--config", "put the file's keys under config");
+    let address = draft.serves_securely("kube-scheduler-server", Ipv4Addr::LOCALHOST, 10259);
+    let defaults = json!({
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {"kubeconfig": delegate_to_api(draft).to_string_lossy()},
+        "enableProfiling": false,
+    });
+    let config = draft.json_file("kube-scheduler.json", &draft.merged(defaults, None));
+    draft.path_flag("--config", config);
+    Probe::Https(address, "/healthz")
+}
+
+/// Lets the API server decide who may read the component's metrics.
+fn delegate_to_api(draft: &mut Draft) -> PathBuf {
+    let kubeconfig = draft.kubeconfig();
+    draft.path_flag("--authentication-kubeconfig", &kubeconfig);
+    draft.path_flag("--authorization-kubeconfig", &kubeconfig);
+    kubeconfig
+}

@@ -1,0 +1,91 @@
+//! The operator's host files, static pods and tools. They live among files that are not ours.
+
+use std::path::{Path, PathBuf};
+
+use evenkeel_api::{
+    assets::{Binary, ExtraKind},
+    layout::CONTAINERD_SOCKET,
+};
+use evenkeel_config::{Component, Host, Problem, Tool, manifest};
+use evenkeel_pki::CertificateAuthority;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{File, Inputs, ManagedFile, Rendered, credentials};
+
+/// How each tool begins. By this it is told from a binary of the same name.
+pub const TOOL_HEAD: &str = "#!/bin/sh\n# Written by evenkeel, which removes it again. See `tools` in its config.\n";
+
+/// The cluster's, and then the node's own.
+fn layers<'a>(inputs: &'a Inputs) -> impl Iterator<Item = &'a Host> {
+    [&inputs.config.cluster.host].into_iter().chain(inputs.node().map(|node| &node.host))
+}
+
+fn add(out: &mut Rendered, path: PathBuf, file: File, managed_file: ManagedFile) {
+    out.managed_files.insert(path.clone(), managed_file);
+    out.files.insert(path, file);
+}
+
+pub(super) fn files(inputs: &Inputs, out: &mut Rendered) {
+    for (path, file) in layers(inputs).flat_map(|host| &host.files).filter(|(_, it)| inputs.place.role.is(it.role)) {
+        let (content, mode) = (file.content.clone().unwrap_or_default(), file.permissions().unwrap_or(0o600));
+        add(out, path.clone(), File { content, mode }, ManagedFile::Replaces);
+    }
+}
+
+/// The kubelet would pass over a Pod with a value of the wrong type, and tell only its log.
+pub(super) fn static_pods(inputs: &Inputs, directory: &Path, out: &mut Rendered) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for (name, pod) in layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, it)| inputs.place.role.is(it.role))
+    {
+        // As JSON, so that another comment or layout is no change.
+        let Some(Ok(pod)) = pod.manifest.as_deref().map(manifest::pod) else { continue };
+        if let Err(why) = serde_json::from_value::<Pod>(pod.clone()) {
+            let is_own = inputs.node().is_some_and(|node| node.host.static_pods.contains_key(name));
+            let document =
+                inputs.document.filter(|_| is_own).map(|index| format!("nodes.{index}.")).unwrap_or_default();
+            problems.push(Problem::new(format!("{document}host.staticPods.{name}.manifest"), why.to_string()));
+        }
+        let file = File { content: format!("{pod:#}\n"), mode: 0o600 };
+        add(out, directory.join(format!("{name}.json")), file, ManagedFile::Replaces);
+    }
+    problems
+}
+
+pub(super) fn tools(inputs: &Inputs, out: &mut Rendered) {
+    let tools = &inputs.config.cluster.tools;
+    for (name, tool) in tools.install.iter().filter(|(_, tool)| inputs.place.role.is(tool.role)) {
+        if let Some(content) = script(name, tool, inputs, out) {
+            // Only root can read the credentials that it names, and `env` may hold more.
+            add(out, tools.directory.join(name), File { content, mode: 0o700 }, ManagedFile::Yields);
+        }
+    }
+}
+
+/// Absent: this node does not have the binary.
+fn script(name: &str, tool: &Tool, inputs: &Inputs, out: &Rendered) -> Option<String> {
+    let (layout, is_controller) = (inputs.layout, inputs.secrets.is_some());
+    let text = |path: PathBuf| path.display().to_string();
+    let built_in = Binary::ALL.into_iter().filter(|it| is_controller || !it.is_for_controllers_only());
+    let built_in = built_in.filter(|_| tool.sha256.is_none()).find(|binary| binary.name() == name);
+    let binary = match built_in {
+        Some(binary) => layout.links().join(binary.name()),
+        None => layout.asset(inputs.assets.extra(ExtraKind::Tool, name, tool.sha256?)?.asset.sha256, name),
+    };
+    let mut env = match built_in {
+        Some(Binary::Ctr) => {
+            vec![("CONTAINERD_ADDRESS", CONTAINERD_SOCKET.into()), ("CONTAINERD_NAMESPACE", "k8s.io".into())]
+        }
+        Some(Binary::Etcdctl) => vec![
+            ("ETCDCTL_ENDPOINTS", format!("https://{}", out.etcd_members.get(&Component::Etcd)?.client)),
+            ("ETCDCTL_CACERT", text(credentials::certificate(layout, CertificateAuthority::Etcd.file_stem()))),
+            ("ETCDCTL_CERT", text(credentials::certificate(layout, credentials::AGENT_ETCD_CLIENT))),
+            ("ETCDCTL_KEY", text(credentials::key(layout, credentials::AGENT_ETCD_CLIENT))),
+        ],
+        _ => Vec::from_iter(is_controller.then(|| ("KUBECONFIG", text(layout.admin_kubeconfig())))),
+    };
+    env.retain(|(name, _)| !tool.env.contains_key(*name));
+    env.extend(tool.env.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let line = |(name, value): &(&str, String)| format!("[ -n \"${{{name}-}}\" ] || export {name}={}\n", quoted(value));
+    Some(format!("{TOOL_HEAD}{}exec {} \"$@\"\n", env.iter().map(line).collect::<String>(), quoted(&text(binary))))
+}

@@ -1,0 +1,352 @@
+//! From a config and a node's facts to its files and processes.
+
+mod apiserver;
+mod balancer;
+mod containerd;
+mod controllers;
+pub mod credentials;
+mod draft;
+mod etcd;
+mod host;
+mod kubelet;
+mod overrides;
+mod pod_network;
+pub mod preview;
+mod proxy;
+mod reservations;
+mod reserved_paths;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    path::PathBuf,
+};
+
+use evenkeel_api::{
+    assets::{Asset, AssetSet, Binary},
+    etcd::{
+        Sockets,
+        local_member::{LocalMember, Permission},
+    },
+    layout::Layout,
+    membership::{ControlPlane, Endpoints, Identity, Role},
+    node_state::NodeState,
+};
+use evenkeel_config::{Cluster, Component, Config, EtcdCluster, Node, Problem, Version};
+use evenkeel_pki::{CertificateAuthority, CertificateSpec, Secrets};
+use ipnet::Ipv4Net;
+
+pub(crate) use self::overrides::layers_of;
+pub use self::{
+    host::TOOL_HEAD,
+    preview::{preview, preview_with, try_render},
+};
+use super::supervise;
+use crate::{
+    host::{checks::Port, platform::Platform},
+    network::ranges::Ranges,
+};
+
+pub struct Inputs<'a> {
+    pub config: &'a Config,
+    /// Which of the config's Node documents is this node's.
+    pub document: Option<usize>,
+    pub node_id: &'a str,
+    pub identity: &'a Identity,
+    pub platform: &'a Platform,
+    pub layout: &'a Layout,
+    pub assets: &'a AssetSet,
+    /// Absent on a worker.
+    pub secrets: Option<&'a Secrets>,
+    pub place: &'a ClusterContext,
+    pub ranges: &'a Ranges,
+    pub pod_subnet: Ipv4Net,
+    pub pause_image: &'a str,
+}
+
+/// Where a node stands among the others.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClusterContext {
+    pub role: Role,
+    pub cluster_id: String,
+    /// The certificates that a worker trusts, in PEM. A controller has them in its secrets.
+    pub trust: BTreeMap<CertificateAuthority, String>,
+    pub epoch: u32,
+    /// The etcd members that it keeps, or has kept.
+    pub local_members: BTreeMap<Component, LocalMember>,
+    /// The client address of each voter that another controller keeps.
+    pub voters: Vec<(Component, SocketAddr)>,
+    /// It is a controller that others may turn to.
+    pub votes: bool,
+    /// The other controllers that serve.
+    pub others: Vec<ControlPlane>,
+    pub reserves_memory: bool,
+}
+
+impl Inputs<'_> {
+    /// Every certificate of the CA that is to be trusted, in PEM.
+    pub fn trusted(&self, ca: CertificateAuthority) -> Result<String, evenkeel_pki::Error> {
+        let missing = || evenkeel_pki::Error::Missing(ca.file_stem());
+        match self.secrets {
+            Some(secrets) => secrets.trusted(ca),
+            None => self.place.trust.get(&ca).cloned().ok_or_else(missing),
+        }
+    }
+
+    fn node(&self) -> Option<&Node> {
+        self.config.nodes.get(self.document?)
+    }
+
+    fn asset(&self, binary: Binary) -> Result<&Asset, Problem> {
+        let missing = || Problem::new("assets", format!("the assets hold no {}", binary.name()));
+        self.assets.binaries.get(&binary).ok_or_else(missing)
+    }
+
+    fn binary(&self, binary: Binary) -> Result<PathBuf, Problem> {
+        Ok(self.layout.asset(self.asset(binary)?.sha256, binary.name()))
+    }
+}
+
+/// It has no `Debug`, because files hold keys.
+#[derive(Default)]
+pub struct Rendered {
+    /// By how many bytes the memory for pods shrinks once the node makes its reservation, if it has yet to.
+    pub unreserved_memory: Option<u64>,
+    pub files: BTreeMap<PathBuf, File>,
+    /// Those of `files` that are outside our directories, or may be.
+    pub managed_files: BTreeMap<PathBuf, ManagedFile>,
+    /// Files that must not exist.
+    pub absent: Vec<PathBuf>,
+    /// From each link to its target.
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    /// By the name of their files in the `pki` directory.
+    pub certificate_specs: BTreeMap<String, CertificateSpec>,
+    pub processes: BTreeMap<Component, ProcessSpec>,
+    pub endpoints: BTreeMap<ClientEndpoint, SocketAddr>,
+    /// Where each etcd member of this node listens.
+    pub etcd_members: BTreeMap<Component, Sockets>,
+}
+
+/// An address that is not a component's own business alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ClientEndpoint {
+    NodeApi,
+    Metrics,
+    Kubelet,
+    Api,
+    Etcd,
+    EtcdPeer,
+    /// The balancer's, on loopback.
+    AnyApi,
+    AnyEtcd,
+    AnyEvents,
+}
+
+/// What a file does about one that is in its place and is not ours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ManagedFile {
+    /// The other is kept beside it, and comes back when this one goes.
+    Replaces,
+    Yields,
+}
+
+pub struct File {
+    pub content: String,
+    pub mode: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProcessSpec {
+    pub binary: PathBuf,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub umask: u32,
+    /// The content of private files that last exactly as long as the process. It opens them as [`own_file`] says.
+    pub own_files: Vec<String>,
+    /// A digest of all that the process reads only when it starts.
+    pub fingerprint: String,
+    /// Leaves that it would not pick up before the old ones expire.
+    pub restarts_with: Vec<&'static str>,
+    pub probe: Probe,
+    pub ports: Vec<Port>,
+    /// What the operator set, for finding the cause of a failure.
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    Etcd(EtcdCluster, SocketAddr),
+    Cri,
+    Http(SocketAddr, &'static str),
+    Https(SocketAddr, &'static str),
+}
+
+impl Probe {
+    pub fn address(self) -> Option<SocketAddr> {
+        match self {
+            Self::Etcd(_, address) | Self::Http(address, _) | Self::Https(address, _) => Some(address),
+            Self::Cri => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Setting {
+    /// Such as `components.kubelet.args`.
+    pub section: String,
+    /// Such as `--max-pods`.
+    pub key: String,
+    pub values: Vec<String>,
+}
+
+impl Rendered {
+    fn private_file(&mut self, path: PathBuf, content: String) {
+        self.files.insert(path, File { content, mode: 0o600 });
+    }
+
+    pub fn every_certificate(&self) -> impl Iterator<Item = (&str, &CertificateSpec)> {
+        self.certificate_specs.iter().map(|(name, certificate_spec)| (name.as_str(), certificate_spec))
+    }
+
+    /// Where a component answers on this node.
+    pub fn address_of(&self, component: Component) -> Option<SocketAddr> {
+        self.processes.get(&component)?.probe.address()
+    }
+
+    pub fn endpoint(&self, endpoint: ClientEndpoint) -> Option<SocketAddr> {
+        self.endpoints.get(&endpoint).copied()
+    }
+
+    /// Where other nodes reach this one.
+    pub fn endpoints(&self) -> Option<Endpoints> {
+        let control_plane = || {
+            let (api, etcd, etcd_peer) = (
+                self.endpoint(ClientEndpoint::Api)?,
+                self.endpoint(ClientEndpoint::Etcd)?,
+                self.endpoint(ClientEndpoint::EtcdPeer)?,
+            );
+            Some(ControlPlane { api, etcd, etcd_peer })
+        };
+        let (node_api, kubelet) = (self.endpoint(ClientEndpoint::NodeApi)?, self.endpoint(ClientEndpoint::Kubelet)?);
+        Some(Endpoints { node_api, kubelet, control_plane: control_plane() })
+    }
+
+    /// Every TCP address that the node listens on.
+    pub fn ports(&self) -> Vec<Port> {
+        let agent = |(endpoint, setting): (ClientEndpoint, &str)| {
+            Some(Port { user: "the agent".into(), address: self.endpoint(endpoint)?, setting: Some(setting.into()) })
+        };
+        let own = [(ClientEndpoint::NodeApi, "api.nodeAPIPort"), (ClientEndpoint::Metrics, "agent.metricsPort")];
+        let components = self.processes.values().flat_map(|process| process.ports.clone());
+        components.chain(own.into_iter().filter_map(agent)).collect()
+    }
+}
+
+/// The descriptor on which a process has the one of its own files with this index.
+pub fn own_file(index: usize) -> usize {
+    100 + index
+}
+
+/// The etcd members that a node renders, the main one first. Whether each may run is for its holding to say.
+pub fn etcd_members(cluster: &Cluster, place: &ClusterContext) -> Vec<Component> {
+    if place.role == Role::Worker {
+        return Vec::new();
+    }
+    let is_kept =
+        |member: &Component| place.local_members.get(member).is_some_and(|held| held.permission != Permission::Retired);
+    let datastores = cluster.etcd.datastores.keys().copied().map(Component::Datastore);
+    [Component::Etcd].into_iter().chain(Component::AUXILIARIES.into_iter().filter(is_kept)).chain(datastores).collect()
+}
+
+pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
+    let mut out = Rendered::default();
+    let mut problems = Vec::new();
+    out.endpoints
+        .insert(ClientEndpoint::NodeApi, (inputs.identity.address, inputs.config.cluster.api.node_api_port).into());
+    let agent = &inputs.config.cluster.agent;
+    out.endpoints
+        .extend(agent.metrics_port.map(|port| (ClientEndpoint::Metrics, (inputs.identity.address, port).into())));
+    if *agent != Default::default() {
+        // The agent reads none of it. It is here so that a change shows in `diff`, and is rolled out.
+        out.private_file(inputs.layout.rendered().join("agent.json"), format!("{:#}\n", serde_json::json!(agent)));
+    }
+    host::files(inputs, &mut out);
+    let mut components = BTreeSet::from_iter(etcd_members(&inputs.config.cluster, inputs.place));
+    components.extend(supervise::components(inputs.place.role));
+    for component in components {
+        let mut draft = draft::Draft::new(component, inputs, &mut out, &mut problems);
+        let probe = match component {
+            Component::Balancer => balancer::render(&mut draft),
+            Component::Etcd | Component::Auxiliary(_) | Component::Datastore(_) => etcd::render(&mut draft),
+            Component::Containerd => containerd::render(&mut draft),
+            Component::KubeApiserver => apiserver::render(&mut draft),
+            Component::KubeControllerManager => controllers::manager(&mut draft),
+            Component::KubeScheduler => controllers::scheduler(&mut draft),
+            Component::Kubelet => kubelet::render(&mut draft),
+            Component::KubeProxy => proxy::render(&mut draft),
+        };
+        draft.finish(probe);
+    }
+    balancer::backends(inputs, &mut out);
+    pod_network::render(inputs, &mut out);
+    host::tools(inputs, &mut out);
+    problems.extend(credentials::render(inputs, &mut out).err().map(|error| Problem::new("", error.to_string())));
+    let tools =
+        [Binary::Etcdctl, Binary::Kubectl, Binary::Helm].into_iter().filter(|_| inputs.place.role == Role::Controller);
+    for binary in [Binary::ContainerdShimRuncV2, Binary::Runc, Binary::Ctr].into_iter().chain(tools) {
+        match inputs.binary(binary) {
+            Ok(target) => drop(out.links.insert(inputs.layout.links().join(binary.name()), target)),
+            Err(problem) => problems.push(problem),
+        }
+    }
+    // The placeholder's major version is 1.
+    let helm = inputs.assets.version_of(Binary::Helm).filter(|it| it.major > 1 && *it < Version::new(3, 17, 0));
+    problems.extend(
+        helm.map(|it| Problem::new("assets.programs.helm", format!("Helm {it} is too old")).hint("use 3.17 or later")),
+    );
+    problems.extend(shared_ports(&out));
+    if problems.is_empty() { Ok(out) } else { Err(distinct(problems)) }
+}
+
+/// One mistake shows for each member, address and node that it bears on.
+fn distinct(problems: impl IntoIterator<Item = Problem>) -> Vec<Problem> {
+    let mut distinct = Vec::new();
+    for problem in problems {
+        if !distinct.contains(&problem) {
+            distinct.push(problem);
+        }
+    }
+    distinct
+}
+
+fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
+    let ports = rendered.ports();
+    let pairs = ports.iter().enumerate().flat_map(|(index, a)| ports[index + 1..].iter().map(move |b| (a, b)));
+    let overlap = |a: SocketAddr, b: SocketAddr| a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
+    pairs
+        .filter(|(a, b)| a.address.port() == b.address.port() && overlap(a.address, b.address))
+        .map(|(a, b)| {
+            let message = format!("{} and {} would both listen on port {}", a.user, b.user, a.address.port());
+            let mut settings = [b, a].into_iter().filter_map(|port| port.setting.as_deref());
+            let path = settings.find(|path| path.starts_with("etcd.datastores.")).unwrap_or("components");
+            Problem::new(path, message).hint("give one of them another port")
+        })
+        .collect()
+}
+
+pub fn place(node: &NodeState) -> ClusterContext {
+    let others = node.other_controllers().filter(|other| other.phase.serves() && !other.is_behind);
+    ClusterContext {
+        role: node.role,
+        cluster_id: node.cluster_id.clone(),
+        trust: node.trust.clone(),
+        epoch: node.generations.desired.epoch,
+        local_members: node.etcd.local_members.clone(),
+        voters: node.other_voters(),
+        votes: node.serves(),
+        others: others.filter_map(|other| other.endpoints.control_plane).collect(),
+        reserves_memory: node.reserves_memory,
+    }
+}

@@ -1,0 +1,37 @@
+//! The CNI config of the built-in pod network.
+
+use evenkeel_api::layout;
+use evenkeel_config::Provider;
+use serde_json::json;
+
+use super::{File, Inputs, Rendered};
+use crate::network::{
+    host_ports::{CNI_NETWORK, leases_directory},
+    overlay::pod_mtu,
+};
+
+pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
+    let (network, platform) = (&inputs.config.cluster.network, inputs.platform);
+    if network.provider == Provider::None {
+        return out.absent.push(layout::CNI_CONFIG.into());
+    }
+    let chosen_mtu = inputs.node().and_then(|node| platform.mtus.get(node.overlay_interface.as_ref()?));
+    let bridge = json!({
+        "type": "bridge",
+        "bridge": layout::BRIDGE,
+        "isDefaultGateway": true,
+        "forceAddress": true,
+        "hairpinMode": true,
+        "mtu": pod_mtu(&network.vxlan, *chosen_mtu.unwrap_or(&platform.mtu)),
+        "ipam": {
+            "type": "host-local",
+            // Volatile like the pods, so that a power cut leaks no address.
+            "dataDir": leases_directory(),
+            "ranges": [[{"subnet": inputs.pod_subnet}]],
+        },
+    });
+    let portmap = platform.iptables.then(|| json!({"type": "portmap", "capabilities": {"portMappings": true}}));
+    let plugins: Vec<_> = [bridge].into_iter().chain(portmap).collect();
+    let list = json!({"cniVersion": "1.0.0", "name": CNI_NETWORK, "plugins": plugins});
+    out.files.insert(layout::CNI_CONFIG.into(), File { content: format!("{list:#}\n"), mode: 0o644 });
+}

@@ -1,0 +1,152 @@
+//! Renders a node away from its host, with placeholders for what only the host or the cluster knows.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+};
+
+use evenkeel_api::{
+    assets::{Arch, Asset, AssetSet, Binary},
+    etcd::local_member::LocalMember,
+    layout::Layout,
+    membership::{Identity, Role},
+    node_state::generations::Generation,
+};
+use evenkeel_config::{Component, Config, Node, NodeRole, PLACEHOLDER, Problem, Secret, Sha256, Version};
+use evenkeel_pki::{CertificateAuthority, Error, Secrets};
+
+use super::{ClusterContext, Inputs, Rendered, distinct, render, reserved_paths};
+use crate::{addons::built_in, host::platform::Platform, network::ranges::Ranges};
+
+/// Renders a node before it has binaries or keys, to find mistakes and the ports while nothing is touched.
+pub fn preview(
+    config: &Config,
+    document: Option<usize>,
+    identity: &Identity,
+    role: Role,
+) -> Result<Rendered, Vec<Problem>> {
+    preview_with(Side { config, document, assets: None }, identity, role, &mut Secrets::generate(0).map_err(problems)?)
+}
+
+/// `secrets` gain the CAs that the config calls for.
+pub fn preview_with(
+    side: Side,
+    identity: &Identity,
+    role: Role,
+    secrets: &mut Secrets,
+) -> Result<Rendered, Vec<Problem>> {
+    with_placeholders(side, identity, role, secrets, render)?
+}
+
+/// The mistakes that only rendering finds, for every node of the config.
+pub fn try_render(config: &Config) -> Vec<Problem> {
+    // What `config show` has hidden is checked once it is put back.
+    let (mut config, is_hidden) = (config.clone(), |key: &Secret| key.expose() == PLACEHOLDER);
+    config.cluster.certificates.cas.retain(|_, own| !own.key.as_ref().is_some_and(is_hidden));
+    config.cluster.keys.service_account.take_if(|key| is_hidden(key));
+    let (config, blank) = (&config, Node::default());
+    let on_node = |document: Option<usize>| {
+        let node = document.map_or(&blank, |index| &config.nodes[index]);
+        let address = if let Some(IpAddr::V4(address)) = node.address { address } else { Ipv4Addr::new(192, 0, 2, 1) };
+        let identity = Identity { name: node.name.clone().unwrap_or("node".into()), address };
+        preview(config, document, &identity, node.role.map_or(Role::Controller, Role::from)).err()
+    };
+    // The cluster's own settings need a controller, which none of the documents may be.
+    let has_controller = config.nodes.iter().any(|node| node.role != Some(NodeRole::Worker));
+    let on_nodes = (0..config.nodes.len()).map(Some).chain((!has_controller).then_some(None)).filter_map(on_node);
+    let of_add_ons = built_in::problems(&config.cluster);
+    distinct(on_nodes.flatten().chain(of_add_ons).chain(reserved_paths::problems(config)))
+}
+
+fn problems(error: Error) -> Vec<Problem> {
+    vec![match error {
+        Error::Unfit(name, why) => {
+            Problem::new(format!("certificates.authorities.{name}"), format!("it {why}")).hint(why.hint())
+        }
+        Error::ServiceAccountKey => Problem::new("keys.serviceAccount", error.to_string())
+            .hint("`openssl pkcs8 -topk8 -nocrypt` converts one, and `evenkeel certs generate` makes one"),
+        other => Problem::new("", other.to_string()),
+    }]
+}
+
+pub(super) fn with_placeholders<T>(
+    side: Side,
+    identity: &Identity,
+    role: Role,
+    secrets: &mut Secrets,
+    work: impl FnOnce(&Inputs) -> T,
+) -> Result<T, Vec<Problem>> {
+    let cluster = &side.config.cluster;
+    let ranges = Ranges::of(&cluster.network).map_err(|problem| vec![problem])?;
+    let asset = Asset { sha256: Sha256([0; 32]), size: 0, version: Version::new(1, 34, 0) };
+    let binaries = Binary::ALL.map(|binary| (binary, asset.clone())).into();
+    let assets = AssetSet {
+        arch: Arch::HOST,
+        kubernetes: asset.version,
+        binaries,
+        cni_plugins: BTreeMap::new(),
+        extras: Vec::new(),
+    };
+    secrets.complete(cluster, 0).and_then(|_| secrets.seed(cluster)).map_err(problems)?;
+    let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| cluster.etcd.auxiliaries_until.is_some());
+    let auxiliaries = auxiliaries.map(|member| (member, LocalMember::default()));
+    Ok(work(&Inputs {
+        config: side.config,
+        document: side.document,
+        node_id: "node",
+        identity,
+        platform: &Platform {
+            systemd: true,
+            can_lower_oom_score: true,
+            owns_conntrack: true,
+            resolv_conf: None,
+            resolvers: Vec::new(),
+            mtu: 1500,
+            mtus: BTreeMap::new(),
+            iptables: true,
+            disk_bytes: 40 << 30,
+            memory_bytes: 8 << 30,
+            pid_limit: 1 << 16,
+        },
+        layout: &Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()),
+        assets: side.assets.unwrap_or(&assets),
+        secrets: (role == Role::Controller).then_some(secrets),
+        place: &ClusterContext {
+            role,
+            cluster_id: "cluster".into(),
+            trust: CertificateAuthority::ALL.map(|ca| (ca, String::new())).into(),
+            epoch: 1,
+            local_members: auxiliaries.chain([(Component::Etcd, LocalMember::bootstrap())]).collect(),
+            voters: Vec::new(),
+            votes: true,
+            others: Vec::new(),
+            reserves_memory: true,
+        },
+        pod_subnet: ranges.first_subnet(),
+        ranges: &ranges,
+        pause_image: "pause",
+    }))
+}
+
+/// A node's config and binaries.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub config: &'a Config,
+    pub document: Option<usize>,
+    pub assets: Option<&'a AssetSet>,
+}
+
+impl<'a> Side<'a> {
+    pub fn of(generation: &'a Generation) -> Self {
+        Self { config: &generation.config, document: generation.document, assets: generation.assets.as_ref() }
+    }
+
+    /// For a config whose first document is the node's.
+    pub fn alone(config: &'a Config, assets: Option<&'a AssetSet>) -> Self {
+        Self { config, document: Some(0), assets }
+    }
+
+    pub fn node(self) -> Option<&'a Node> {
+        self.config.nodes.get(self.document?)
+    }
+}

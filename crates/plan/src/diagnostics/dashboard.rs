@@ -1,0 +1,346 @@
+//! The page of `status --watch`: what is wrong first, with its reason, and then all that is there.
+
+use evenkeel_api::{
+    addons::Statuses,
+    diagnosis::printable,
+    inspection::Dates,
+    membership::{Maintenance, Phase, Role},
+    node_api::{EtcdMemberInfo, NodeInfo},
+    rollout::view::View,
+    status::Status,
+};
+
+use super::overview::fault;
+use crate::addons;
+
+const LABEL: usize = 12;
+
+/// What is known beside this node's own status.
+#[derive(Default)]
+pub struct DashboardData {
+    /// Why the controllers give no overview. The nodes have then been asked one by one.
+    pub trouble: Option<String>,
+    pub nodes: Vec<Row>,
+    pub etcd: Vec<EtcdMemberInfo>,
+    pub rollout: Option<View>,
+    pub addons: Statuses,
+    pub warnings: Vec<String>,
+    pub dates: Option<Dates>,
+}
+
+pub struct Row {
+    pub name: String,
+    pub role: Role,
+    pub note: String,
+    pub fault: Option<String>,
+}
+
+impl From<&NodeInfo> for Row {
+    fn from(node: &NodeInfo) -> Self {
+        let note = match (node.phase, node.maintenance) {
+            (Phase::Member, Maintenance::Off) => "",
+            (Phase::Member, _) => ", in maintenance",
+            (phase, _) if phase.is_joining() => ", joining",
+            _ => ", leaving",
+        };
+        let fault = (!node.healthy).then(|| node.reason.clone().unwrap_or("it is not healthy".into()));
+        Self { name: node.identity.name.clone(), role: node.role, note: note.into(), fault }
+    }
+}
+
+/// `status` is absent while this node's agent does not answer.
+pub fn draw(status: Option<&Status>, picture: &DashboardData, now: i64, columns: usize, rows: usize) -> String {
+    let addons = status.filter(|_| picture.addons.is_empty()).map_or(&picture.addons, |status| &status.addons);
+    let wrong = wrong(status, picture, addons, now);
+    let mut warnings = Vec::from_iter(picture.warnings.iter().chain(status.iter().flat_map(|it| &it.warnings)));
+    warnings.sort();
+    warnings.dedup();
+    let mut entries = Vec::from_iter(wrong.is_empty().then(|| ("OK", "nothing is known to be wrong".to_owned())));
+    entries.extend(wrong.into_iter().map(|what| ("WRONG", what)));
+    entries.extend(warnings.into_iter().map(|warning| ("warning", warning.clone())));
+    entries.push(("", String::new()));
+    entries.extend(present(status, picture, addons, now));
+    let mut lines: Vec<_> = entries.iter().flat_map(|(label, text)| wrapped(label, text, columns)).collect();
+    if lines.len() > rows {
+        let cut = lines.split_off(rows.saturating_sub(1)).len();
+        lines.push(format!("({cut} more lines)\n"));
+    }
+    lines.concat()
+}
+
+fn wrong(status: Option<&Status>, picture: &DashboardData, addons: &Statuses, now: i64) -> Vec<String> {
+    let mut wrong = Vec::from_iter(status.is_none().then(|| "this node's agent does not answer".to_owned()));
+    for advice in status.iter().flat_map(|status| &status.etcd).filter_map(|member| member.advice.as_ref()) {
+        wrong.push(format!("etcd: {}; {}", advice.message, advice.hint.as_deref().unwrap_or_default()));
+    }
+    wrong.extend(picture.trouble.iter().map(|why| format!("the cluster does not answer: {why}")));
+    if let Some(status) = status {
+        let name = &status.node.name;
+        let sick = status.components.iter().filter(|component| !component.healthy).map(|it| {
+            format!("{name}: {} is {}: {}", it.name, it.state, it.reason.as_deref().unwrap_or("no reason is known"))
+        });
+        let sick = Vec::from_iter(sick);
+        wrong.extend(fault(status).filter(|_| sick.is_empty()).map(|fault| format!("{name}: {fault}")));
+        wrong.extend(sick);
+    }
+    let others = picture.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name));
+    wrong.extend(others.filter_map(|row| Some(format!("{}: {}", row.name, row.fault.as_ref()?))));
+    let rollout = picture.rollout.as_ref().and_then(|view| view.rollout.as_ref()).filter(|it| !it.state.has_ended());
+    wrong.extend(rollout.and_then(|it| Some(format!("the rollout is {}: {}", it.state, it.failure.as_ref()?.message))));
+    wrong.extend(addons::troubles(addons));
+    let backups = picture.dates.as_ref().and_then(|dates| dates.backups);
+    if let Some(stale) = backups.filter(|it| it.are_stale(now)) {
+        let why = stale.newest.map(|at| format!("the newest was made {}", relative(at, now)));
+        wrong.push(format!("this node's backups are stale: {}", why.as_deref().unwrap_or("none has been made")));
+    }
+    wrong
+}
+
+fn present(
+    status: Option<&Status>,
+    picture: &DashboardData,
+    addons: &Statuses,
+    now: i64,
+) -> Vec<(&'static str, String)> {
+    let mark = |is_well| if is_well { "" } else { " DOWN" };
+    let mut entries = Vec::new();
+    if let Some(status) = status {
+        let version = status.kubernetes.as_deref().unwrap_or("unknown");
+        let (name, generation) = (&status.node.name, status.generation);
+        entries.push(("this node", format!("{name}, Kubernetes {version}, generation {generation}")));
+        entries
+            .push(("components", list(status.components.iter().map(|it| format!("{}{}", it.name, mark(it.healthy))))));
+    }
+    for (label, role) in [("controllers", Role::Controller), ("workers", Role::Worker)] {
+        let rows = picture.nodes.iter().filter(|row| row.role == role);
+        entries.push((label, list(rows.map(|row| format!("{}{}{}", row.name, mark(row.fault.is_none()), row.note)))));
+    }
+    let member = |it: &EtcdMemberInfo| {
+        let part = [(it.leader, " (leader)"), (!it.voter, " (learner)")].into_iter().find(|(holds, _)| *holds);
+        format!("{}{}{}", it.name, part.map_or("", |(_, part)| part), mark(it.healthy))
+    };
+    entries.push(("etcd", list(picture.etcd.iter().map(member))));
+    entries.extend(picture.rollout.as_ref().map(|view| ("rollout", rollout(view))));
+    entries.push(("add-ons", list(addons.iter().map(|(name, addon)| format!("{name} {}", addon.state)))));
+    if let Some(dates) = &picture.dates {
+        let next = dates.next_expiry().map(|it| format!("{}, {}", it.name, relative(it.expires_at, now)));
+        entries.extend(next.map(|next| ("next expiry", next)));
+        let last = dates.backups.map(|it| it.newest.map_or("none yet".into(), |newest| relative(newest, now)));
+        entries.extend(last.map(|last| ("last backup", last)));
+    }
+    entries.retain(|(_, text)| !text.is_empty());
+    entries
+}
+
+fn rollout(view: &View) -> String {
+    let Some(rollout) = view.rollout.as_ref().filter(|rollout| !rollout.state.has_ended()) else {
+        return format!("none is under way, and the cluster is at generation {}", view.generation);
+    };
+    let state = if rollout.paused { "paused".into() } else { rollout.state.to_string() };
+    let done = view.nodes.iter().filter(|node| node.state == evenkeel_api::rollout::view::NodeProgress::Done).count();
+    let waiting = rollout.waiting.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
+    format!("to generation {}, {state}: {done} of {} nodes are done{waiting}", rollout.to, view.nodes.len())
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(items).join("; ")
+}
+
+/// No finer than a minute, so that a quiet cluster's page seldom changes.
+fn relative(at: i64, now: i64) -> String {
+    let span = match at.abs_diff(now) / 60 {
+        minutes @ ..120 => format!("{minutes} min"),
+        minutes @ ..2880 => format!("{} h", minutes / 60),
+        minutes => format!("{} days", minutes / 1440),
+    };
+    if at > now { format!("in {span}") } else { format!("{span} ago") }
+}
+
+fn wrapped(label: &str, text: &str, columns: usize) -> Vec<String> {
+    let (room, mut lines) = (columns.saturating_sub(LABEL).max(1), vec![String::new()]);
+    for word in text.split(' ').map(printable) {
+        for piece in Vec::from_iter(word.chars()).chunks(room).map(String::from_iter) {
+            match lines.last_mut() {
+                Some(line) if line.is_empty() => *line = piece,
+                Some(line) if line.chars().count() + piece.chars().count() < room => *line += &format!(" {piece}"),
+                _ => lines.push(piece),
+            }
+        }
+    }
+    let labels = [label].into_iter().chain(std::iter::repeat(""));
+    labels.zip(lines).map(|(label, line)| format!("{}\n", format!("{label:LABEL$}{line}").trim_end())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_api::{
+        addons,
+        diagnosis::Diagnosis,
+        inspection::Backups,
+        rollout::{
+            State,
+            view::{NodeProgress, NodeRolloutInfo, RolloutInfo},
+        },
+        status::ComponentState,
+    };
+    use evenkeel_config::Component;
+
+    use super::*;
+    use crate::node::status;
+
+    const HOUR: i64 = 3600;
+    const NOW: i64 = 1000 * HOUR;
+    const ALL_IS_WELL: &str = "OK          nothing is known to be wrong";
+
+    fn healthy() -> Status {
+        let mut status = status::tests::healthy();
+        status.components.retain(|it| [Component::Etcd, Component::Kubelet].contains(&it.name));
+        let addons = [("coredns".into(), addons::State::Ready.into())].into();
+        Status { generation: 4, kubernetes: Some("1.34.3".into()), addons, ..status }
+    }
+
+    fn rollout_that_is(state: State) -> RolloutInfo {
+        RolloutInfo {
+            id: "a".into(),
+            from: 4,
+            to: 5,
+            state,
+            paused: false,
+            phases: Vec::new(),
+            phase: 0,
+            backup: None,
+            waiting: None,
+            failure: None,
+        }
+    }
+
+    /// One of its three nodes is done.
+    fn during(rollout: RolloutInfo) -> DashboardData {
+        let nodes = [("n1", NodeProgress::Done), ("n2", NodeProgress::Draining), ("n3", NodeProgress::Skipped)];
+        let rollout_progress = |name: &str, state| NodeRolloutInfo {
+            name: name.into(),
+            role: Role::Worker,
+            generation: None,
+            state,
+            reason: None,
+        };
+        let nodes = nodes.map(|(name, state)| rollout_progress(name, state)).into();
+        DashboardData {
+            rollout: Some(View { generation: 4, rollout: Some(rollout), nodes }),
+            ..DashboardData::default()
+        }
+    }
+
+    fn backed_up(newest: Option<i64>) -> Option<Dates> {
+        Some(Dates { certificates: Vec::new(), backups: Some(Backups { every: 6 * HOUR, newest, since: 0 }) })
+    }
+
+    fn page(status: &Status, picture: &DashboardData) -> Vec<String> {
+        draw(Some(status), picture, NOW, 120, 40).lines().map(String::from).collect()
+    }
+
+    #[test]
+    fn a_quiet_cluster_shows_its_components_rollout_and_addons() {
+        let picture = DashboardData { dates: backed_up(Some(NOW - 3 * HOUR)), ..during(rollout_that_is(State::Done)) };
+        let lines = [
+            ALL_IS_WELL,
+            "",
+            "this node   n1, Kubernetes 1.34.3, generation 4",
+            "components  etcd; kubelet",
+            "rollout     none is under way, and the cluster is at generation 4",
+            "add-ons     coredns ready",
+            "last backup 3 h ago",
+        ];
+        assert_eq!(page(&healthy(), &picture), lines);
+    }
+
+    #[test]
+    fn a_sick_component_is_told_once_and_marked() {
+        let mut status = Status { healthy: false, ..healthy() };
+        let kubelet = &mut status.components[1];
+        (kubelet.state, kubelet.healthy, kubelet.reason) = (ComponentState::Unhealthy, false, Some("it hangs".into()));
+        let lines = page(&status, &DashboardData::default());
+        assert_eq!(lines[..2], ["WRONG       n1: kubelet is unhealthy: it hangs", ""]);
+        assert_eq!(lines[3], "components  etcd; kubelet DOWN");
+    }
+
+    #[test]
+    fn a_rollout_under_way_shows_how_far_it_is_and_is_no_fault() {
+        let running = || rollout_that_is(State::Running);
+        let waiting = RolloutInfo { waiting: Some("n2 is draining".into()), ..running() };
+        for (rollout, expected) in [
+            (running(), "under way: 1 of 3 nodes are done"),
+            (waiting, "under way: 1 of 3 nodes are done; n2 is draining"),
+            (RolloutInfo { paused: true, ..running() }, "paused: 1 of 3 nodes are done"),
+        ] {
+            let lines = page(&healthy(), &during(rollout));
+            assert_eq!(lines[0], ALL_IS_WELL);
+            assert_eq!(lines[4], format!("rollout     to generation 5, {expected}"));
+        }
+    }
+
+    #[test]
+    fn a_failed_rollout_a_sick_addon_and_stale_backups_come_first_with_their_reasons() {
+        let failure = Some(Diagnosis::new("etcd does not start on n2"));
+        let picture = DashboardData {
+            addons: [
+                ("coredns".into(), addons::State::Down.because("no pod runs")),
+                ("shop".into(), addons::State::Failed.because("its chart is missing")),
+            ]
+            .into(),
+            warnings: vec!["the disk is slow".into()],
+            dates: backed_up(Some(NOW - 13 * HOUR)),
+            ..during(RolloutInfo { failure, ..rollout_that_is(State::Halted) })
+        };
+        let lines = [
+            "WRONG       the rollout is halted: etcd does not start on n2",
+            "WRONG       the add-on coredns is not ready (down): no pod runs",
+            "WRONG       the add-on shop has failed: its chart is missing",
+            "WRONG       this node's backups are stale: the newest was made 13 h ago",
+            "warning     the disk is slow",
+            "",
+            "this node   n1, Kubernetes 1.34.3, generation 4",
+            "components  etcd; kubelet",
+            "rollout     to generation 5, halted: 1 of 3 nodes are done",
+            "add-ons     coredns down; shop failed",
+            "last backup 13 h ago",
+        ];
+        assert_eq!(page(&healthy(), &picture), lines);
+        let never = page(&healthy(), &DashboardData { dates: backed_up(None), ..DashboardData::default() });
+        assert_eq!(never[0], "WRONG       this node's backups are stale: none has been made");
+    }
+
+    #[test]
+    fn a_rollout_s_failure_counts_until_it_is_rolled_back() {
+        let first_line = |state| {
+            let rollout = RolloutInfo { failure: Some(Diagnosis::new("n2 has failed")), ..rollout_that_is(state) };
+            page(&healthy(), &during(rollout)).remove(0)
+        };
+        assert_eq!(first_line(State::Returning), "WRONG       the rollout is being rolled back: n2 has failed");
+        assert_eq!(first_line(State::RolledBack), ALL_IS_WELL);
+    }
+
+    #[test]
+    fn what_is_wrong_comes_first_and_all_fits_the_screen() {
+        let row = |name: &str, fault| Row { name: name.into(), role: Role::Worker, note: String::new(), fault };
+        let fault = format!("\x1b[31m{} and so on", "é".repeat(40));
+        let picture =
+            DashboardData { nodes: vec![row("n1", None), row("n2", Some(fault))], ..DashboardData::default() };
+        let lines = [
+            "WRONG       this node's agent does not",
+            "            answer",
+            "WRONG       n2:",
+            &format!("             [31m{}", "é".repeat(23)),
+            &format!("            {} and so on", "é".repeat(17)),
+            "",
+            "workers     n1; n2 DOWN\n",
+        ];
+        assert_eq!(draw(None, &picture, 0, 40, 7), lines.join("\n"));
+        assert_eq!(draw(None, &picture, 0, 40, 3), format!("{}\n(5 more lines)\n", lines[..2].join("\n")));
+    }
+
+    #[test]
+    fn a_time_is_given_in_its_largest_useful_unit() {
+        assert_eq!([59, -7200, 3 * 86_400].map(|at| relative(at, 0)), ["in 0 min", "2 h ago", "in 3 days"]);
+    }
+}

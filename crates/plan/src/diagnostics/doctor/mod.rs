@@ -1,0 +1,135 @@
+//! From what the nodes have measured to causes and fixes.
+
+mod dns;
+mod machine;
+mod paths;
+mod services;
+#[cfg(test)]
+mod tests;
+
+use evenkeel_api::{diagnosis::printable, inspection::Examination, node_api::EtcdMemberInfo};
+use serde::Serialize;
+
+pub use self::{
+    dns::{loop_in, named_resolvers},
+    paths::{endpoints, peers_of},
+};
+use crate::host::checks::Finding;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Symptom {
+    pub severity: Severity,
+    pub topic: Topic,
+    pub node: String,
+    pub cause: String,
+    pub fix: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Failure,
+    Warning,
+}
+
+/// What can cause another comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Topic {
+    Host,
+    Disk,
+    Clock,
+    Port,
+    Mtu,
+    Agent,
+    Quorum,
+    Certificate,
+    Dns,
+    Component,
+    Addon,
+    Backup,
+}
+
+evenkeel_api::shown_in_lower_case!(Severity, Topic);
+
+/// One node, as the host that runs `doctor` has heard of it.
+#[derive(Clone, Debug)]
+pub struct ExaminedNode {
+    pub name: String,
+    /// Unix time on that host, when the answer came.
+    pub heard_ms: i64,
+    pub examination: Result<Examination, String>,
+}
+
+/// A symptom that does not know its node yet.
+struct Sign(Severity, Topic, String, String);
+
+fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> Sign {
+    Sign(Severity::Failure, topic, cause.into(), fix.into())
+}
+
+fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> Sign {
+    Sign(Severity::Warning, topic, cause.into(), fix.into())
+}
+
+pub struct DoctorInput<'a> {
+    /// The first is the host that runs `doctor`, and the preflight is its own.
+    pub patients: &'a [ExaminedNode],
+    pub preflight: &'a [Finding],
+    pub is_node: bool,
+    /// Empty if no controller could tell.
+    pub etcd: &'a [EtcdMemberInfo],
+}
+
+/// Failures first.
+pub fn judge(case: &DoctorInput) -> Vec<Symptom> {
+    let Some(own) = case.patients.first() else { return Vec::new() };
+    let of_host = case.preflight.iter().map(|Finding { fatal, message, fix }| {
+        Sign(if *fatal { Severity::Failure } else { Severity::Warning }, Topic::Host, message.clone(), fix.clone())
+    });
+    let mut signs: Vec<_> = of_host.chain(services::quorum(case)).map(|sign| (own, sign)).collect();
+    for patient in case.patients {
+        signs.extend(signs_of(patient, case, &own.name).into_iter().map(|sign| (patient, sign)));
+    }
+    let name = |(patient, Sign(severity, topic, cause, fix)): (&ExaminedNode, Sign)| Symptom {
+        severity,
+        topic,
+        node: patient.name.clone(),
+        cause: printable(&cause),
+        fix: printable(&fix),
+    };
+    let mut symptoms: Vec<_> = signs.into_iter().map(name).collect();
+    symptoms.sort();
+    symptoms.dedup();
+    symptoms
+}
+
+fn signs_of(patient: &ExaminedNode, case: &DoctorInput, own_name: &str) -> Vec<Sign> {
+    let name = &patient.name;
+    let found = match &patient.examination {
+        Ok(found) => found,
+        Err(why) => {
+            let fix = format!("run `evenkeel doctor` on {name}; if it is gone, `evenkeel node remove {name}`");
+            return vec![failure(Topic::Agent, why, fix)];
+        }
+    };
+    let now = found.clock_ms / 1000;
+    let mut signs = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
+    signs.extend(machine::clock(found.clock_ms.saturating_sub(patient.heard_ms), own_name));
+    signs.extend(found.paths.iter().filter(|path| path.to != *name).flat_map(|path| paths::judge(name, path, case)));
+    signs.extend(dns::judge(found));
+    signs.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));
+    signs.extend(services::backups(name, found, now));
+    signs
+        .extend(found.gaps.iter().map(|gap| warning(Topic::Host, gap, "repair that, and run `evenkeel doctor` again")));
+    match &found.status {
+        Some(status) => signs.extend(services::node(name, status)),
+        None if case.is_node => signs.push(failure(
+            Topic::Agent,
+            "the agent does not run, so nothing is repaired",
+            "`evenkeel logs agent` may say why, and `evenkeel up` starts it",
+        )),
+        None => {}
+    }
+    signs
+}

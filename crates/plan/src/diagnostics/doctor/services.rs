@@ -1,0 +1,89 @@
+//! What runs on a node, and what runs out.
+
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    inspection::{CertificateInfo, Examination},
+    status::{ComponentState, StageState, Status},
+};
+
+use super::{DoctorInput, Sign, Topic, failure, warning};
+use crate::{addons, recovery::backups::timestamp};
+
+pub(super) fn node(name: &str, status: &Status) -> Vec<Sign> {
+    let log = |of: &dyn std::fmt::Display| format!("`evenkeel logs {of} --node {name}`");
+    let mut signs = Vec::new();
+    for component in status.components.iter().filter(|component| !component.healthy) {
+        let (it, why) = (component.name, component.reason.as_deref().unwrap_or("no reason is known"));
+        let see_log = format!("remove the cause, and it is started again by itself; {} has more", log(&it));
+        signs.push(match component.state {
+            ComponentState::Stopped => {
+                failure(Topic::Component, format!("{it} is stopped: {why}"), format!("run `evenkeel start` on {name}"))
+            }
+            ComponentState::Backoff => failure(Topic::Component, format!("{it} keeps crashing: {why}"), see_log),
+            ComponentState::Unhealthy => failure(Topic::Component, format!("{it} is not healthy: {why}"), see_log),
+            state => failure(Topic::Component, format!("{it} is {state}: {why}"), "repair what it waits for, or wait"),
+        });
+    }
+    for member in &status.etcd {
+        let Some(Diagnosis { message, hint, .. }) = &member.advice else { continue };
+        signs.push(failure(Topic::Quorum, format!("{}: {message}", member.name), hint.clone().unwrap_or_default()));
+    }
+    let unfinished = status.stages.iter().find(|stage| stage.state != StageState::Done);
+    if let Some(stage) = unfinished.filter(|_| signs.is_empty() && !status.healthy) {
+        let why = stage.reason.as_deref().unwrap_or("it has not begun");
+        let fix = format!("{} has more", log(&"agent"));
+        signs.push(failure(Topic::Component, format!("the {} stage is {}: {why}", stage.name, stage.state), fix));
+    }
+    if status.awaits_cni {
+        signs.push(failure(Topic::Addon, "it awaits a CNI", "install one, or set network.provider to vxlan"));
+    }
+    let correct = "correct it in the config, and run `evenkeel apply`";
+    signs.extend(addons::troubles(&status.addons).into_iter().map(|trouble| failure(Topic::Addon, trouble, correct)));
+    signs
+}
+
+/// A member's own advice names the survivor to recover from, so it goes first where there is any.
+pub(super) fn quorum(case: &DoctorInput) -> Option<Sign> {
+    let voters: Vec<_> = case.etcd.iter().filter(|member| member.voter).collect();
+    let sick: Vec<_> = voters.iter().filter(|voter| !voter.healthy).map(|voter| voter.name.as_str()).collect();
+    if sick.is_empty() {
+        return None;
+    }
+    Some(if 2 * sick.len() < voters.len() {
+        let cause = format!("etcd has a quorum, but without {}", sick.join(", "));
+        warning(Topic::Quorum, cause, "bring it back, or remove its node, before another voter fails")
+    } else {
+        failure(
+            Topic::Quorum,
+            format!("etcd has lost its quorum, which takes {} of its {} voters", voters.len() / 2 + 1, voters.len()),
+            "bring the controllers back; if they are gone for good, run `evenkeel etcd recover` on a survivor",
+        )
+    })
+}
+
+pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<Sign> {
+    let CertificateInfo { name, expires_at, renews_at, warned_of_after, .. } = certificate;
+    // A certificate is left alone until half of the time for its renewal has passed.
+    let (from, fix) = match renews_at {
+        Some(renews_at) => (renews_at.midpoint(*expires_at), "check the clock, and run `evenkeel certs renew` there"),
+        None => (
+            warned_of_after.unwrap_or(*expires_at),
+            "have its key certified again, and apply that under certificates.authorities",
+        ),
+    };
+    match timestamp(*expires_at) {
+        at if now > *expires_at => Some(failure(Topic::Certificate, format!("{name} has expired, at {at}"), fix)),
+        at if now > from => Some(warning(Topic::Certificate, format!("{name} expires soon, at {at}"), fix)),
+        _ => None,
+    }
+}
+
+pub(super) fn backups(name: &str, found: &Examination, now: i64) -> Option<Sign> {
+    let backups = found.dates.backups.filter(|backups| backups.are_stale(now))?;
+    let cause = match backups.newest {
+        Some(newest) => format!("its backups are stale: the newest is from {}", timestamp(newest)),
+        None => "its backups are stale: it has made none".into(),
+    };
+    let fix = format!("`evenkeel status` on {name} says why; `evenkeel etcd snapshot save FILE` makes one now");
+    Some(warning(Topic::Backup, cause, fix))
+}

@@ -1,0 +1,165 @@
+use evenkeel_api::membership::tokens::TokenEntry;
+
+use super::*;
+use crate::etcd::members::{Entry, TIMEOUT, queue::HOLDS_UP_FOR};
+
+#[test]
+fn a_controller_is_promoted_last_and_only_then_spends_its_token() {
+    let mut world = World::with_voters(1);
+    let (id, hash, role) = ("t".to_owned(), Sha256([0; 32]), Role::Controller);
+    let token = TokenEntry {
+        id,
+        hash,
+        role,
+        created_at: 0,
+        expires_at: 9,
+        uses: Some(1),
+        used: 0,
+        abandoned: 0,
+        revoked: false,
+    };
+    world.membership.tokens.insert("t".into(), token);
+    assert_eq!(
+        world.added_member(2),
+        [
+            "n2: added an etcd learner at https://10.0.0.2:2380",
+            "n2: gave it the etcd seat a1 among n1=https://10.0.0.1:2380,n2=https://10.0.0.2:2380"
+        ]
+    );
+    world.start("n2");
+    assert_eq!(world.reason("n2"), Reason::ItsOwnTurn);
+    world.set("n2", Phase::Verified);
+    world.kill("n2");
+    assert_eq!(world.reason("n2"), Reason::LearnerSilent);
+    world.start("n2");
+    assert_eq!(world.membership.tokens["t"].used, 0);
+    assert_eq!(world.settle(), ["n2: promoted the etcd learner a1", "n2: its join is complete"]);
+    assert_eq!((world.membership.tokens["t"].used, &world.membership.members["n2"].token), (1, &None));
+    assert_eq!(world.decision(), Decision::Rest);
+}
+
+#[test]
+fn without_a_proven_list_no_controller_moves_but_a_worker_does() {
+    let mut world = World::with_voters(3);
+    world.added_member(4);
+    world.add(5, Role::Controller, Phase::Prepared);
+    world.agent("n4").silence = Some(TIMEOUT);
+    world.set("n3", Phase::Departing);
+    let blind = ObservedMembers { etcd: BTreeMap::new(), ..world.seen() };
+    assert_eq!(next_step(&blind, &world.membership, &world.policy), Decision::Wait(Reason::NoQuorum));
+    world.add(6, Role::Worker, Phase::Verified);
+    let complete = MemberStep { node: "n6".into(), action: Entry::Complete.into() };
+    assert_eq!(next_step(&blind, &world.membership, &world.policy), Decision::Take(complete));
+}
+
+#[test]
+fn the_member_id_goes_to_the_longest_waiting_joiner_that_answers() {
+    let mut world = World::with_voters(1);
+    for (number, waited) in [(2, 1), (3, 5), (4, 9)] {
+        world.add(number, Role::Controller, Phase::Prepared);
+        world.queue(&format!("n{number}"), Duration::from_secs(waited));
+    }
+    world.agent("n4").silence = LONG;
+    assert!(world.settle().iter().all(|step| step.starts_with("n3: ")));
+    assert_eq!([world.reason("n2"), world.reason("n4")], [Reason::Behind("n3".into()), Reason::AgentSilent]);
+}
+
+#[test]
+fn a_learner_that_has_run_under_another_node_is_removed_and_not_adopted() {
+    let mut world = World::with_voters(1);
+    world.etcd.peers.push(Peer { name: "n2".into(), ..unstarted(7, "https://10.0.0.2:2380".into()) });
+    assert_eq!(world.added_member(2), [""; 0]);
+    world.kill("n2");
+    assert_eq!(world.settle()[0], "n2: removed the etcd learner 7");
+    assert_eq!(world.member("n2").added_member.as_ref().unwrap().id, "a1");
+}
+
+#[test]
+fn a_voter_at_a_joiners_address_is_left_alone_and_holds_up_no_other() {
+    let mut world = World::with_voters(2);
+    world.membership.members.remove("n2");
+    assert_eq!(world.added_member(2), [""; 0]);
+    assert_eq!(world.reason("n2"), Reason::AddressTaken("n2".into()));
+    assert_eq!(world.added_member(3).len(), 2);
+    world.set("n2", Phase::Departing);
+    assert_eq!(world.settle(), ["n2: began to shut it out"]);
+}
+
+#[test]
+fn a_dead_learner_is_removed_only_for_another_joiner() {
+    let mut world = World::with_voters(1);
+    world.added_member(2);
+    world.agent("n2").silence = LONG;
+    assert_eq!(world.settle(), [""; 0]);
+    assert_eq!(
+        world.added_member(3)[..3],
+        [
+            "n3: removed the etcd learner a1",
+            "n2: cleared its seat, as that etcd member is gone",
+            "n3: added an etcd learner at https://10.0.0.3:2380"
+        ]
+    );
+    let evicted = world.member("n2");
+    assert_eq!((evicted.phase, &evicted.added_member), (Phase::Admitted, &None));
+}
+
+#[test]
+fn a_live_learner_may_hold_up_another_for_three_minutes() {
+    let mut world = World::with_voters(1);
+    world.added_member(2);
+    world.peer("n2").known_for = HOLDS_UP_FOR * 2;
+    world.queue("n3", HOLDS_UP_FOR - Duration::from_secs(1));
+    assert_eq!(world.added_member(3), [""; 0]);
+    world.queue("n3", HOLDS_UP_FOR);
+    assert_eq!(world.step().unwrap(), "n3: removed the etcd learner a1");
+    world.step();
+    world.set("n2", Phase::Prepared);
+    assert!(world.settle().iter().all(|step| step.starts_with("n3: ")));
+}
+
+#[test]
+fn a_verified_claim_does_not_outlive_its_member_id() {
+    let mut world = World::with_voters(1);
+    world.added_member(2);
+    world.set("n2", Phase::Verified);
+    world.etcd.peers.pop();
+    world.settle();
+    assert_eq!(world.member("n2").phase, Phase::Admitted);
+}
+
+#[test]
+fn a_long_silent_joiner_is_given_up_unless_it_is_a_voter_already() {
+    let mut world = World::with_voters(1);
+    world.added_member(2);
+    world.add(3, Role::Worker, Phase::Admitted);
+    for id in ["n2", "n3"] {
+        world.agent(id).silence = Some(TIMEOUT);
+    }
+    let mut promoted = world.clone();
+    world.settle();
+    assert_eq!([world.member("n2").phase, world.member("n3").phase], [Phase::Expelled; 2]);
+    assert_eq!(world.etcd.peers.len(), 1);
+
+    promoted.start("n2");
+    promoted.peer("n2").voter = true;
+    promoted.set("n2", Phase::Verified);
+    promoted.settle();
+    assert_eq!(promoted.member("n2").phase, Phase::Member);
+}
+
+#[test]
+fn a_step_is_dropped_when_its_node_has_moved_on() {
+    let mut world = World::with_voters(1);
+    let planned = world.add(2, Role::Worker, Phase::Verified).clone();
+    world.set("n2", Phase::Departing);
+    assert!(!Entry::Complete.apply(&planned, &mut world.membership));
+    assert_eq!(world.member("n2").phase, Phase::Departing);
+}
+
+#[test]
+fn etcds_not_yet_is_told_from_a_fault() {
+    let said = "etcdserver: can only promote a learner member which is in sync with leader";
+    assert_eq!(Reason::of_refusal(said), Some(Reason::CatchingUp));
+    assert_eq!(Reason::of_refusal("etcdserver: unhealthy cluster"), Some(Reason::Settling));
+    assert_eq!(Reason::of_refusal("etcdserver: request timed out"), None);
+}

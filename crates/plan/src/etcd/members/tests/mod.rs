@@ -1,0 +1,172 @@
+mod departures;
+mod joins;
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use evenkeel_api::{
+    etcd::{EtcdMember, Sockets},
+    membership::{ControlPlane, Endpoints, Identity, Maintenance, Profile, Role},
+};
+use evenkeel_config::Sha256;
+
+use super::*;
+
+pub(crate) const LONG: Option<Duration> = Some(DEAD_AFTER);
+
+/// A membership and its etcd clusters. Node `nN` has that for its ID too, and a bootstrap voter's etcd ID is N.
+#[derive(Clone)]
+pub(crate) struct World {
+    pub membership: Membership,
+    pub policy: Policy,
+    pub etcd: MemberList,
+    pub datastores: Vec<MemberList>,
+    pub agents: BTreeMap<String, Agent>,
+    pub queued: BTreeMap<(String, Component), Duration>,
+    pub now: i64,
+    last_id: u64,
+}
+
+impl World {
+    /// n1 leads.
+    pub fn with_voters(count: u8) -> Self {
+        let (membership, policy, datastores, agents, queued) = Default::default();
+        let etcd = MemberList::new(EtcdCluster::Main, true, Vec::new());
+        let mut world = Self { membership, policy, etcd, datastores, agents, queued, now: 0, last_id: 0xa0 };
+        for number in 1..=count {
+            let member = world.add(number, Role::Controller, Phase::Member);
+            let at = member.profile.endpoints.control_plane.unwrap();
+            let sockets = Sockets { client: at.etcd, peer: at.etcd_peer };
+            member
+                .etcd_members
+                .insert(Component::Etcd, EtcdMember::new(sockets, EtcdMemberState::Voting { id: number.to_string() }));
+            let (name, url) = (member.id.clone(), sockets.peer_url());
+            let voter = Peer { name, voter: true, leader: number == 1, silence: None, ..unstarted(number.into(), url) };
+            world.etcd.peers.push(voter);
+        }
+        world
+    }
+
+    pub fn add(&mut self, number: u8, role: Role, phase: Phase) -> &mut Member {
+        let (id, address) = (format!("n{number}"), Ipv4Addr::new(10, 0, 0, number));
+        let at = |port| SocketAddr::from((address, port));
+        let control_plane = ControlPlane { api: at(6443), etcd: at(2379), etcd_peer: at(2380) };
+        let control_plane = (role == Role::Controller).then_some(control_plane);
+        let endpoints = Endpoints { node_api: at(6442), kubelet: at(10250), control_plane };
+        let member = Member {
+            id: id.clone(),
+            identity: Identity { name: id.clone(), address },
+            role,
+            key: Sha256([number; 32]),
+            phase,
+            pod_subnet: format!("10.244.{number}.0/24").parse().unwrap(),
+            profile: Profile { endpoints, labels: [].into(), taints: Vec::new(), resolvers: Vec::new() },
+            admitted_at: number.into(),
+            token: phase.is_joining().then(|| "t".into()),
+            added_member: None,
+            etcd_members: Default::default(),
+            maintenance: Maintenance::Off,
+            waiting: None,
+            has_lost_address: false,
+            is_behind: false,
+            rollout_progress: Default::default(),
+        };
+        self.agents.insert(id.clone(), Agent::default());
+        self.membership.members.entry(id).or_insert(member)
+    }
+
+    pub fn member(&mut self, id: &str) -> &mut Member {
+        self.membership.members.get_mut(id).unwrap()
+    }
+
+    pub fn set(&mut self, id: &str, phase: Phase) {
+        self.member(id).phase = phase;
+    }
+
+    pub fn peer(&mut self, id: &str) -> &mut Peer {
+        let url = peer_url(self.member(id)).unwrap();
+        self.etcd.peers.iter_mut().find(|peer| peer.peer_urls.contains(&url)).unwrap()
+    }
+
+    pub fn agent(&mut self, id: &str) -> &mut Agent {
+        self.agents.get_mut(id).unwrap()
+    }
+
+    pub fn queue(&mut self, id: &str, waited: Duration) {
+        self.queued.insert((id.into(), Component::Etcd), waited);
+    }
+
+    pub fn kill(&mut self, id: &str) {
+        self.peer(id).silence = LONG;
+    }
+
+    pub fn start(&mut self, id: &str) {
+        let peer = self.peer(id);
+        (peer.name, peer.silence) = (id.into(), None);
+    }
+
+    pub fn seen(&self) -> ObservedMembers {
+        let etcd = self.datastores.iter().chain([&self.etcd]).map(|etcd| (etcd.cluster, etcd.clone())).collect();
+        ObservedMembers { etcd, agents: self.agents.clone(), queued: self.queued.clone(), now: self.now }
+    }
+
+    pub fn decision(&self) -> Decision {
+        next_step(&self.seen(), &self.membership, &self.policy)
+    }
+
+    pub fn reason(&self, id: &str) -> Reason {
+        match needs(&self.seen(), &self.membership, &self.policy).into_iter().find(|need| need.node == id) {
+            Some(Need { next: Err(reason), .. }) => reason,
+            other => panic!("{id} does not wait: {other:?}"),
+        }
+    }
+
+    /// Takes one step, and checks that it leaves a healthy quorum.
+    pub fn step(&mut self) -> Option<String> {
+        let Decision::Take(MemberStep { node, action }) = self.decision() else { return None };
+        match &action {
+            Action::Membership(entry) => {
+                assert!(entry.apply(&self.membership.members[&node].clone(), &mut self.membership))
+            }
+            Action::Etcd { cluster, at, change } => {
+                let etcd = self.datastores.iter_mut().find(|etcd| etcd.cluster == *cluster).unwrap_or(&mut self.etcd);
+                let peers = &mut etcd.peers;
+                assert!(peers.iter().any(|peer| peer.id == *at && peer.leader));
+                match change {
+                    Reconfigure::AddLearner(url) => {
+                        assert!(peers.iter().all(|peer| peer.voter && peer.is_healthy()));
+                        self.last_id += 1;
+                        peers.push(unstarted(self.last_id, url.clone()));
+                    }
+                    Reconfigure::Promote(id) => peers.iter_mut().for_each(|peer| peer.voter |= peer.id == *id),
+                    Reconfigure::MoveLeader(id) => peers.iter_mut().for_each(|peer| peer.leader = peer.id == *id),
+                    Reconfigure::Update { id, peer_url } => {
+                        peers.iter_mut().find(|peer| peer.id == *id).unwrap().peer_urls = vec![peer_url.clone()];
+                    }
+                    Reconfigure::RemoveLearner(id) | Reconfigure::RemoveVoter { id, .. } => {
+                        assert_ne!(id, at);
+                        peers.retain(|peer| peer.id != *id);
+                    }
+                }
+                assert_eq!(etcd.can_lose(&[], &Membership::default()), Ok(()));
+            }
+        }
+        Some(format!("{node}: {action}"))
+    }
+
+    pub fn settle(&mut self) -> Vec<String> {
+        let steps: Vec<_> = std::iter::from_fn(|| self.step()).take(50).collect();
+        assert!(steps.len() < 50, "{steps:#?}");
+        steps
+    }
+
+    /// Adds a prepared controller, and lets it get as far as it can.
+    pub fn added_member(&mut self, number: u8) -> Vec<String> {
+        self.add(number, Role::Controller, Phase::Prepared);
+        self.settle()
+    }
+}
+
+pub(crate) fn unstarted(id: u64, url: String) -> Peer {
+    let (name, silence, known_for) = (String::new(), Some(Duration::ZERO), Duration::ZERO);
+    Peer { id, name, peer_urls: vec![url], voter: false, leader: false, silence, known_for }
+}

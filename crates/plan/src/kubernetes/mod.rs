@@ -1,0 +1,6 @@
+//! The Kubernetes objects that we keep, and drains.
+
+pub mod drain;
+pub mod identities;
+pub mod node_object;
+pub mod objects;

@@ -1,0 +1,103 @@
+//! What a member's own word changes in the membership.
+
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    membership::{Member, Membership, Phase, Role, tokens},
+    node_api::{Heartbeat, Milestone, Refusal},
+};
+use evenkeel_config::{Config, Sha256};
+
+use super::{member_with, refuse, validation};
+use crate::network::ranges::Ranges;
+
+/// Gives the phase that the member has moved to, if it has.
+///
+/// A word that comes late or twice changes nothing, and is no error: the member learns its phase from the answer.
+pub fn sync(
+    membership: &mut Membership,
+    caller: Sha256,
+    sync: &Heartbeat,
+    config: &Config,
+) -> Result<Option<Phase>, Refusal> {
+    let mut member = member_with(membership, caller)?.clone();
+    let moved = sync.reached.as_ref().and_then(|milestone| phase_after(&member, milestone));
+    if let Some(phase) = moved {
+        (member.phase, member.waiting) = (phase, None);
+    }
+    if let Some(address) = sync.address.filter(|new| *new != member.identity.address && member.phase < Phase::Departing)
+    {
+        member.identity.address = address;
+        member.profile = sync.profile.clone().unwrap_or(member.profile);
+        refuse(obstacles_to_move(&member, membership, config))?;
+    }
+    member.has_lost_address = has_lost_address(&member, sync);
+    member.is_behind &= !catches_up(&member, sync, membership);
+    // A bad profile must not keep a node from giving up, or from hearing that it is to go.
+    if let Some(profile) =
+        sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
+    {
+        // No other node has to reach a controller that is alone, and endpoints that stay have passed before.
+        let are_settled = membership.members.len() == 1 || profile.endpoints == member.profile.endpoints;
+        let check = if are_settled { validation::marks } else { validation::profile };
+        refuse(check(member.role, &member.identity, profile, config))?;
+        member.profile = profile.clone();
+    }
+    let id = member.id.clone();
+    membership.members.insert(id.clone(), member);
+    if moved == Some(Phase::Member) {
+        tokens::spend(membership, &id);
+    }
+    Ok(moved)
+}
+
+pub fn catches_up(member: &Member, sync: &Heartbeat, membership: &Membership) -> bool {
+    member.is_behind && sync.epoch == Some(membership.epoch)
+}
+
+/// A word that names no address changes nothing.
+pub fn has_lost_address(member: &Member, sync: &Heartbeat) -> bool {
+    match (sync.address, sync.refused_address) {
+        (None, None) => member.has_lost_address,
+        (_, refused) => refused.is_some_and(|refused| refused != member.identity.address),
+    }
+}
+
+/// `member` has its new address and profile. The address goes into its certificates, so it is checked as at a join.
+fn obstacles_to_move(member: &Member, membership: &Membership, config: &Config) -> Vec<Diagnosis> {
+    let Member { role, identity, profile, .. } = member;
+    if membership.members.len() == 1 {
+        return validation::marks(*role, identity, profile, config);
+    }
+    let address = identity.address;
+    // Two hosts that have swapped addresses would otherwise wait for each other.
+    let mut others = membership.members.values().filter(|other| other.id != member.id && !other.has_lost_address);
+    let holder = others.find(|other| other.identity.address == address);
+    let taken = holder.map(|other| {
+        let other = &other.identity.name;
+        Diagnosis::new(format!("the node {other} already has the address {address}")).hint(format!(
+            "if that node is gone, run `evenkeel node remove {other}`; otherwise change this host's address"
+        ))
+    });
+    let unusable = match Ranges::of(&config.cluster.network) {
+        Ok(ranges) => validation::address(address, config, ranges),
+        Err(problem) => Some(Diagnosis::new(problem.message)),
+    };
+    taken.into_iter().chain(unusable).chain(validation::profile(*role, identity, profile, config)).collect()
+}
+
+fn phase_after(member: &Member, milestone: &Milestone) -> Option<Phase> {
+    let own_added_member = member.added_member.as_ref().map(|added_member| &added_member.id);
+    match (milestone, member.role, member.phase) {
+        (_, _, phase) if !phase.is_joining() => None,
+        (Milestone::GaveUp, ..) => Some(Phase::Departing),
+        (Milestone::Prepared, Role::Controller, Phase::Admitted) => Some(Phase::Prepared),
+        (Milestone::Verified { added_member: Some(added_member) }, Role::Controller, Phase::Prepared)
+            if own_added_member == Some(added_member) =>
+        {
+            Some(Phase::Verified)
+        }
+        // A worker has nothing to be promoted in.
+        (Milestone::Verified { .. }, Role::Worker, _) => Some(Phase::Member),
+        _ => None,
+    }
+}

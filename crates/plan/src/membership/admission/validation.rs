@@ -1,0 +1,148 @@
+//! What a node may claim to be. Its name and address go into its certificates, so neither may be anyone else's.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+};
+
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    membership::{ControlPlane, Identity, JOINING_TAINT, Member, Profile, Role},
+};
+use evenkeel_config::{Config, is_host_name, is_label_key, is_label_value};
+
+use super::{AdmissionContext, offer::document_of};
+use crate::{
+    kubernetes::node_object::{CONTROL_PLANE_LABEL, is_in_domain, is_valid_taint},
+    network::{overlay::can_be_a_host, ranges::Ranges},
+};
+
+/// In bytes of JSON. Every controller reads every profile.
+const LARGEST_PROFILE: usize = 16 << 10;
+
+/// Text from outside, fit for a message.
+fn shown(text: &str) -> String {
+    format!("`{}`", text.chars().take(80).collect::<String>().escape_debug())
+}
+
+pub fn identity(id: &str, identity: &Identity, around: &AdmissionContext) -> Vec<Diagnosis> {
+    let mut found = Vec::new();
+    if id.len() != 32 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+        found.push(Diagnosis::new(format!("{} is not a node's ID", shown(id))).hint("run `evenkeel reset` here"));
+    }
+    if let Some(fault) = name_fault(&identity.name, &around.config) {
+        let message = format!("the name {} {fault}", shown(&identity.name));
+        found.push(Diagnosis::new(message).hint("set another `name` in a Node document"));
+    }
+    found.extend(address(identity.address, &around.config, around.ranges));
+    found
+}
+
+pub fn address(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<Diagnosis> {
+    let fault = address_fault(address, config, ranges)?;
+    Some(Diagnosis::new(format!("the address {address} {fault}")).hint("set another `address` in a Node document"))
+}
+
+fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
+    let covers = |pattern: &String| match pattern.to_ascii_lowercase().strip_prefix("*.") {
+        Some(domain) => name.split_once('.').is_some_and(|(_, rest)| rest == domain),
+        None => pattern.eq_ignore_ascii_case(name),
+    };
+    let in_cluster_dns = is_in_domain(name, &format!("svc.{}", config.cluster.network.cluster_domain));
+    if name.len() > 63 || !is_host_name(name) {
+        Some("is not a host name of up to 63 lower-case letters, digits, dots and inner dashes")
+    } else if is_in_domain(name, "localhost")
+        || name == "kubernetes"
+        || name.starts_with("kubernetes.")
+        || in_cluster_dns
+    {
+        Some("is reserved")
+    } else {
+        config.cluster.api.extra_names.iter().any(covers).then_some("is the API server's, by api.extraNames")
+    }
+}
+
+fn address_fault(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<String> {
+    let is_this = |name: &String| name.parse::<IpAddr>().is_ok_and(|extra| extra.to_canonical() == address);
+    let ranges = [(ranges.pods, "pods"), (ranges.services, "Services")];
+    if !can_be_a_host(address) {
+        Some("cannot be reached by other nodes".into())
+    } else if let Some((range, of)) = ranges.iter().find(|(range, _)| range.contains(&address)) {
+        Some(format!("is inside {range}, the cluster's range for {of}"))
+    } else {
+        config.cluster.api.extra_names.iter().any(is_this).then(|| "is the API server's, by api.extraNames".into())
+    }
+}
+
+/// The rules for a profile that other nodes are to rely on.
+pub fn profile(role: Role, identity: &Identity, profile: &Profile, config: &Config) -> Vec<Diagnosis> {
+    let mut found = endpoints(role, identity, profile);
+    found.extend(marks(role, identity, profile, config));
+    found
+}
+
+fn endpoints(role: Role, identity: &Identity, profile: &Profile) -> Vec<Diagnosis> {
+    let mut found = Vec::new();
+    if profile.endpoints.control_plane.is_some() != (role == Role::Controller) {
+        let has = if role == Role::Controller { "must have" } else { "cannot have" };
+        found.push(Diagnosis::new(format!("a {role} {has} a control plane")).hint("use a token for the other role"));
+    }
+    let elsewhere = profile.endpoints.all().into_iter().filter(|(_, at)| at.ip() != identity.address || at.port() == 0);
+    found.extend(elsewhere.map(|(what, at)| {
+        Diagnosis::new(format!("{what} would be at {at}, and other nodes look for it at {}", identity.address))
+            .hint("remove the setting that moves it to another address")
+    }));
+    found
+}
+
+pub fn marks(role: Role, identity: &Identity, profile: &Profile, config: &Config) -> Vec<Diagnosis> {
+    if serde_json::to_vec(profile).is_ok_and(|json| json.len() > LARGEST_PROFILE) {
+        let message = format!("the node's labels, taints and resolvers take more than {} KiB", LARGEST_PROFILE >> 10);
+        return vec![Diagnosis::new(message).hint("set some of them with kubectl")];
+    }
+    let document = document_of(config, &identity.name, &[identity.address.into()]).ok().flatten();
+    let mut found = Vec::new();
+    for (key, value) in &profile.labels {
+        let is_granted = role == Role::Controller || document.is_some_and(|node| node.labels.get(key) == Some(value));
+        if !is_label_key(key) || !is_label_value(value) {
+            found.push(Diagnosis::new(format!("{} is not a label", shown(&format!("{key}={value}")))));
+        } else if is_privileged(key) && !is_granted {
+            let hint = "remove it from this node's document, and set it with `kubectl label node`";
+            found.push(Diagnosis::new(format!("a worker cannot give itself the label {key}")).hint(hint));
+        }
+    }
+    let mut seen = BTreeSet::new();
+    for taint in &profile.taints {
+        if !is_valid_taint(taint) || taint.key == JOINING_TAINT || !seen.insert((&taint.key, taint.effect as u8)) {
+            let message = format!("the taint {} is malformed, repeated or reserved", shown(&taint.key));
+            found.push(Diagnosis::new(message).hint("remove it from this node's document"));
+        }
+    }
+    found
+}
+
+/// Labels by which trusted workloads are steered to a node.
+fn is_privileged(key: &str) -> bool {
+    [CONTROL_PLANE_LABEL, "node-role.kubernetes.io/master"].contains(&key)
+        || key.split_once('/').is_some_and(|(domain, _)| is_in_domain(domain, "node-restriction.kubernetes.io"))
+}
+
+/// What a joiner needs of a controller and could not reach. A cluster of one can run so.
+pub fn hidden_controller(controller: &Member, joiner: Role) -> Vec<Diagnosis> {
+    let Some(ControlPlane { api, etcd, etcd_peer }) = controller.profile.endpoints.control_plane else {
+        return Vec::new();
+    };
+    let mut needed = vec![("API server", api)];
+    if joiner == Role::Controller {
+        needed.extend([("etcd", etcd), ("etcd peer port", etcd_peer)]);
+    }
+    let name = &controller.identity.name;
+    let hidden = |(what, at): (&str, SocketAddr)| {
+        Diagnosis::new(format!("the {what} of {name} is at {at}, a loopback address that no other node can reach"))
+            .hint(match at == etcd_peer {
+                true => "a peer address cannot change, so this cluster can take workers only".into(),
+                false => format!("remove that setting from the config, and run `evenkeel up -c FILE` on {name}"),
+            })
+    };
+    needed.into_iter().filter(|(_, at)| at.ip().is_loopback()).map(hidden).collect()
+}

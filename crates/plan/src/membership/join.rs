@@ -1,0 +1,153 @@
+//! What a host checks before it joins, beyond its own preflight, and the node that it then becomes.
+
+use std::net::SocketAddr;
+
+use evenkeel_api::{
+    assets::Arch,
+    diagnosis::Diagnosis,
+    membership::{Controller, Endpoints, Identity, Role},
+    node_api::{Offer, TokenSecret},
+    node_state::{
+        NodeCredentials, NodeState, cluster_view::JoinState, generations::Generation, local_etcd::DataVersions,
+    },
+};
+use ipnet::Ipv4Net;
+
+use crate::host::checks::Finding;
+use evenkeel_api::node_state::local_etcd::LocalEtcd;
+
+/// In seconds. Beyond it, service account tokens from one API server are not yet valid at another.
+pub(crate) const LARGEST_SKEW: i64 = 60;
+
+/// What in the offer itself rules this host out. `now` is the host's clock when the offer came.
+pub fn judge_offer(offer: &Offer, now: i64) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(clock_skew(offer.time, now));
+    if offer.assets.arch != Arch::HOST {
+        findings.push(Finding::failure(
+            format!(
+                "this host is {}, and the cluster's binaries are for {}",
+                Arch::HOST.name(),
+                offer.assets.arch.name()
+            ),
+            "use a host of the cluster's architecture",
+        ));
+    }
+    findings
+}
+
+pub(crate) fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
+    let skew = ours.saturating_sub(theirs);
+    let side = if skew > 0 { "ahead of" } else { "behind" };
+    (skew.saturating_abs() > LARGEST_SKEW).then(|| {
+        Finding::failure(
+            format!("this host's clock is {} s {side} the controller's", skew.saturating_abs()),
+            "set the clocks right, and keep them so with NTP",
+        )
+    })
+}
+
+/// The ports among `endpoints` that a node of this role uses, the node API first.
+pub(crate) fn used_by(role: Role, endpoints: &Endpoints) -> Vec<(&'static str, SocketAddr)> {
+    let (mut used, api) = (endpoints.all(), endpoints.control_plane.map(|plane| plane.api));
+    used.retain(|(_, at)| role == Role::Controller || *at == endpoints.node_api || Some(*at) == api);
+    used
+}
+
+/// The ports of a controller without which a node of this role cannot join. Its kubelet's is none of them.
+pub fn endpoints(controller: &Controller, role: Role) -> Vec<(&'static str, SocketAddr)> {
+    let mut endpoints = used_by(role, &controller.endpoints);
+    endpoints.retain(|(_, at)| *at != controller.endpoints.kubelet);
+    endpoints
+}
+
+/// Judges the tries of [`doors`]. A controller with none open is down, which a highly available cluster can bear.
+pub fn judge_ports(name: &str, tries: &[(&str, SocketAddr, Result<(), String>)]) -> Vec<Finding> {
+    let closed = tries.iter().filter_map(|(what, address, result)| Some((what, address, result.as_ref().err()?)));
+    if closed.clone().count() == tries.len() {
+        let fix = "bring it back, open the way to it, or remove it with `evenkeel node remove`";
+        return vec![Finding::warning(format!("this host cannot reach the controller {name} at all"), fix)];
+    }
+    let finding = |(what, address, why): (&&str, &SocketAddr, &String)| {
+        Finding::failure(
+            format!("this host cannot reach {what} of {name} at {address}: {why}"),
+            format!("allow TCP port {} to {name}, and see that `evenkeel status` there is healthy", address.port()),
+        )
+    };
+    closed.map(finding).collect()
+}
+
+/// A controller sends it to an address of the caller's choice, so it must not be able to pass for anything else there.
+pub fn is_harmless_echo(echo: &str) -> bool {
+    (1..=64).contains(&echo.len()) && echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
+/// An obstacle that a controller has found.
+pub fn obstacle(Diagnosis { message, details, hint }: Diagnosis) -> Finding {
+    let message = std::iter::once(message).chain(details).collect::<Vec<_>>().join("; ");
+    Finding::failure(message, hint.unwrap_or("remove the cause".into()))
+}
+
+pub fn known_addresses(offer: &Offer) -> Vec<SocketAddr> {
+    offer.controllers.iter().map(|controller| controller.endpoints.node_api).collect()
+}
+
+/// The state of a host that is about to apply. It has no subnet until it is admitted.
+pub fn joiner(
+    credentials: NodeCredentials,
+    identity: Identity,
+    generation: Generation,
+    offer: &Offer,
+    token_secret: TokenSecret,
+) -> NodeState {
+    let assets = Some(offer.assets.clone());
+    let desired = Generation { epoch: offer.epoch, number: offer.generation, assets, is_followed: true, ..generation };
+    let mut node = NodeState::new(credentials, identity, Ipv4Net::default(), desired);
+    node.role = offer.role;
+    node.cluster.join_state = JoinState::Joining { token_secret };
+    node.cluster.known_addresses = known_addresses(offer);
+    node.cluster.inherited = Some(offer.generation);
+    node.etcd = LocalEtcd { local_members: Default::default(), bootstrapped: DataVersions::of(&offer.assets) };
+    node
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_api::membership::Phase;
+
+    use super::*;
+    use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
+
+    #[test]
+    fn only_a_controller_needs_etcd_to_join_and_none_a_kubelet() {
+        let controller = membership_view(&running(), Phase::Member).controllers.remove(0);
+        let ports = |role| Vec::from_iter(endpoints(&controller, role).into_iter().map(|(_, at)| at.port()));
+        assert_eq!(ports(Role::Worker), [6442, 6443]);
+        assert_eq!(ports(Role::Controller), [6442, 6443, 2379, 2380]);
+    }
+
+    #[test]
+    fn an_echo_is_one_short_word() {
+        assert!(is_harmless_echo("a-1"));
+        assert!(!["", "a b", "a\r\n", "a".repeat(65).as_str()].into_iter().any(is_harmless_echo));
+    }
+
+    #[test]
+    fn a_clock_that_is_off_by_more_than_a_minute_is_named() {
+        let message = |ours| clock_skew(1000, ours).map(|finding| finding.message);
+        assert_eq!([message(940), message(1060)], [None, None]);
+        assert_eq!(message(1600).unwrap(), "this host's clock is 600 s ahead of the controller's");
+        assert_eq!(message(0).unwrap(), "this host's clock is 1000 s behind the controller's");
+        assert!(clock_skew(i64::MAX, i64::MIN).is_some());
+    }
+
+    #[test]
+    fn a_closed_port_stops_a_join_and_a_dead_controller_does_not() {
+        let endpoint = |port, open: bool| {
+            ("door", SocketAddr::from(([192, 0, 2, 1], port)), if open { Ok(()) } else { Err("refused".into()) })
+        };
+        let fatal = |tries: &[_]| judge_ports("n1", tries).iter().map(|finding| finding.fatal).collect::<Vec<_>>();
+        assert!(fatal(&[endpoint(1, true), endpoint(2, true)]).is_empty());
+        assert_eq!(fatal(&[endpoint(1, true), endpoint(2, false)]), [true]);
+        assert_eq!(fatal(&[endpoint(1, false), endpoint(2, false)]), [false]);
+    }
+}

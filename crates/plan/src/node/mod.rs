@@ -1,0 +1,12 @@
+//! One node as a whole: its identity, preflight, status and reset.
+
+pub mod address_change;
+pub mod claims;
+pub mod heartbeat;
+pub mod identity;
+pub mod memory_reservation;
+pub mod preflight;
+pub mod repairs;
+pub mod reset;
+pub mod stages;
+pub mod status;

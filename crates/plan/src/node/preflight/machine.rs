@@ -1,0 +1,207 @@
+//! Checks of the kernel, the host's binaries and its disks.
+
+use std::path::Path;
+
+use evenkeel_api::layout::{CNI_BIN, KUBELET_ROOT};
+
+use super::{Needs, list};
+use crate::host::{
+    checks::Finding,
+    facts::{Facts, KernelFeature},
+};
+
+/// Each binary that the components run from the host, and the package that has it.
+pub const HOST_BINARIES: [(&str, &str); 4] =
+    [("nft", "nftables"), ("iptables", "iptables"), ("mount", "util-linux"), ("umount", "util-linux")];
+
+/// What kube-proxy's nftables mode needs.
+const OLDEST_KERNEL: [u32; 2] = [5, 13];
+const OLDEST_NFT: [u32; 3] = [1, 0, 1];
+
+const GIB: u64 = 1 << 30;
+/// The binaries take about half of it, and etcd's log and the first images the rest.
+const LEAST_DISK: u64 = 2 * GIB;
+const COMFORTABLE_DISK: u64 = 5 * GIB;
+const LEAST_ETCD_DISK: u64 = GIB / 2;
+const COMFORTABLE_MEMORY: u64 = 3 * GIB / 2;
+
+pub fn kernel(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    let old = is_older(&facts.kernel_release, &OLDEST_KERNEL).then(|| {
+        let message = format!("the kernel is {}, and kube-proxy's nftables mode needs 5.13", facts.kernel_release);
+        Finding::failure(message, "upgrade the kernel")
+    });
+    let missing = facts.missing_features.iter().filter_map(|feature| {
+        let module = |name: &str, purpose: &str| {
+            Finding::failure(
+                format!("the kernel has no {name} module, which {purpose}"),
+                format!("install the running kernel's modules, or reboot if it was upgraded; try `modprobe {name}`"),
+            )
+        };
+        let rebuild = "use a kernel that is built for containers, such as the distribution's own";
+        Some(match feature {
+            KernelFeature::Namespaces => Finding::failure("the kernel lacks the namespaces that pods need", rebuild),
+            KernelFeature::Seccomp => Finding::warning("the kernel lacks seccomp, which some pods ask for", rebuild),
+            KernelFeature::KernelLog => Finding::failure(
+                "/dev/kmsg is missing, and the kubelet reads it",
+                "in a container, pass the device in or run `ln -s /dev/console /dev/kmsg`",
+            ),
+            KernelFeature::Overlay => module("overlay", "holds the containers' files"),
+            KernelFeature::Conntrack => module("nf_conntrack", "Services need"),
+            _ if !needs.runs_pod_network() => return None,
+            KernelFeature::Bridge => module("bridge", "connects the pods"),
+            KernelFeature::Veth => module("veth", "connects the pods"),
+            KernelFeature::Vxlan => module("vxlan", "connects the nodes"),
+            KernelFeature::BridgeNetfilter => module("br_netfilter", "pods need to reach Services on their own node"),
+        })
+    });
+    old.into_iter().chain(missing).collect()
+}
+
+/// Compares the first dotted number in `text`. One that cannot be read gets the benefit of the doubt.
+fn is_older(text: &str, oldest: &[u32]) -> bool {
+    let from_first_digit = text.trim_start_matches(|c: char| !c.is_ascii_digit());
+    let numbers = from_first_digit.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
+    let found: Vec<u32> = numbers.take(oldest.len()).collect();
+    found.len() == oldest.len() && found.as_slice() < oldest
+}
+
+pub fn cgroups(facts: &Facts, _: &Needs) -> Vec<Finding> {
+    let cgroups = &facts.cgroups;
+    if cgroups.controllers.is_empty() && !cgroups.v2 {
+        let fix = "run `mount -t cgroup2 none /sys/fs/cgroup`, or start the host's cgroups service";
+        return vec![Finding::failure("no cgroups are mounted at /sys/fs/cgroup", fix)];
+    }
+    let only_v1: &[&str] = if cgroups.v2 { &[] } else { &["cpuacct", "devices", "freezer"] };
+    let needed = ["cpu", "cpuset", "memory", "pids"].iter().chain(only_v1).copied();
+    let missing: Vec<_> = needed.filter(|name| !cgroups.controllers.contains(*name)).collect();
+    let mut findings = Vec::new();
+    if !missing.is_empty() {
+        let flags: Vec<_> = missing.iter().map(|name| format!("cgroup_enable={name}")).collect();
+        findings.push(Finding::failure(
+            format!("the kubelet needs cgroup controllers that are not available: {}", list(missing)),
+            format!("add `{}` to the kernel's command line and reboot; in a container, delegate them", flags.join(" ")),
+        ));
+    }
+    if !cgroups.writable {
+        findings.push(Finding::failure("/sys/fs/cgroup is read-only", "mount the cgroups read-write"));
+    }
+    findings
+}
+
+pub fn binaries(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    let check = |(name, package): (&str, &str)| match facts.binaries.get(name)? {
+        Err(reason) if name == "iptables" => needs.runs_pod_network().then(|| {
+            let message = format!("`iptables` does not work, so host ports will not answer on 127.0.0.1: {reason}");
+            Finding::warning(message, format!("if you need that, install the {package} package"))
+        }),
+        Err(reason) => Some(Finding::failure(
+            format!("`{name}` does not work: {reason}"),
+            format!("install the {package} package"),
+        )),
+        Ok(version) if name == "nft" && is_older(version, &OLDEST_NFT) => Some(Finding::failure(
+            format!("`nft` is {version}, and kube-proxy needs 1.0.1"),
+            format!("upgrade the {package} package"),
+        )),
+        Ok(_) => None,
+    };
+    HOST_BINARIES.into_iter().filter_map(check).collect()
+}
+
+pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    let layout = &needs.layout;
+    let fresh = needs.claims.is_none();
+    let own_etcd_disk = match (facts.disks.get(&layout.etcd), facts.disks.get(&layout.state)) {
+        (Some(etcd), Some(state)) => etcd.mount_point != state.mount_point,
+        _ => false,
+    };
+    let mut findings = Vec::new();
+    for (path, disk) in &facts.disks {
+        let (is_state, is_etcd) = (*path == layout.state, *path == layout.etcd);
+        if is_etcd && !own_etcd_disk {
+            continue;
+        }
+        let (directory, mount) = (path.display(), disk.mount_point.display());
+        let or_move = match (is_etcd, path.starts_with(&layout.state)) {
+            (true, _) => ", or set paths.etcd in the Node document",
+            (false, true) => ", or set paths.state in the Node document",
+            (false, false) => "",
+        };
+        if disk.read_only && (is_state || is_etcd || !path.starts_with(&layout.state)) {
+            findings.push(Finding::failure(
+                format!("{directory} is on a read-only file system, {mount}"),
+                format!("mount something writable there{or_move}"),
+            ));
+            continue;
+        }
+        if disk.no_exec && (is_state || path == Path::new(CNI_BIN)) {
+            findings.push(Finding::failure(
+                format!("binaries cannot run from {directory}, because {mount} is mounted noexec"),
+                format!("run `mount -o remount,exec {mount}` and change /etc/fstab{or_move}"),
+            ));
+        }
+        if *path == layout.containerd_root() && ["overlay", "nfs", "nfs4"].contains(&disk.file_system.as_str()) {
+            findings.push(Finding::failure(
+                format!("{directory} is on {}, where containerd cannot unpack images", disk.file_system),
+                format!("mount a local disk or a volume there{or_move}"),
+            ));
+        }
+        if path == Path::new(KUBELET_ROOT) && !disk.shared {
+            findings.push(Finding::warning(
+                format!("{mount} is not a shared mount, so pods that use mount propagation will not start"),
+                format!("run `mount --make-rshared {mount}`, and again at each boot"),
+            ));
+        }
+        if !is_state && !is_etcd {
+            continue;
+        }
+        if disk.file_system == "tmpfs" {
+            let message = format!("{directory} is in memory, so the cluster will not survive a reboot");
+            findings.push(Finding::warning(message, format!("mount a disk there{or_move}")));
+        }
+        let (least, comfortable) = if is_state { (LEAST_DISK, COMFORTABLE_DISK) } else { (LEAST_ETCD_DISK, 2 * GIB) };
+        if disk.free_bytes < comfortable {
+            // A running node must stay reachable by `up`, which may be bringing the cure.
+            let fatal = fresh && disk.free_bytes < least;
+            let wanted = gibibytes(if fatal { least } else { comfortable });
+            let message = format!("{directory} has {} free, and needs {wanted}", gibibytes(disk.free_bytes));
+            findings.push(Finding::failure(message, format!("free some space on {mount}{or_move}")).fatal_if(fatal));
+        }
+    }
+    findings
+}
+
+pub fn memory(facts: &Facts, _: &Needs) -> Vec<Finding> {
+    let small = (facts.memory_bytes < COMFORTABLE_MEMORY).then(|| {
+        let message = format!("the host has {} of memory, which leaves little for pods", gibibytes(facts.memory_bytes));
+        Finding::warning(message, "give it 2 GiB or more")
+    });
+    small.into_iter().collect()
+}
+
+pub fn security(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    let api = needs.ports.iter().find(|port| port.user == evenkeel_config::Component::KubeApiserver.name());
+    let api = api.map_or(6443, |port| port.address.port());
+    let pods = needs.network.pod_cidrs.first().map(ToString::to_string).unwrap_or_default();
+    let firewalls = facts.firewalls.iter().map(|name| {
+        let commands = match name.as_str() {
+            "ufw" => format!("ufw allow {api}/tcp && ufw allow from {pods}"),
+            _ => format!(
+                "firewall-cmd --permanent --add-port={api}/tcp && \
+                 firewall-cmd --permanent --zone=trusted --add-source={pods} && firewall-cmd --reload"
+            ),
+        };
+        Finding::warning(format!("{name} is active, and may block pods and the API"), format!("run `{commands}`"))
+    });
+    let selinux = facts.selinux_enforcing.then(|| {
+        Finding::warning(
+            "SELinux is enforcing, and evenkeel brings no policy for its binaries",
+            "if a component is denied (`ausearch -m avc`), run `setenforce 0` and change /etc/selinux/config",
+        )
+    });
+    firewalls.chain(selinux).collect()
+}
+
+fn gibibytes(bytes: u64) -> String {
+    let tenths = bytes.saturating_mul(10) / GIB;
+    format!("{}.{} GiB", tenths / 10, tenths % 10)
+}

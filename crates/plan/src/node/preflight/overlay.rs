@@ -1,0 +1,127 @@
+//! Checks that the overlay's device, port and file are free.
+
+use super::Needs;
+use crate::{
+    host::{
+        checks::Finding,
+        facts::{Facts, Interface},
+    },
+    network::overlay::{SUBNET_ENV, SUBNET_ENV_DIRECTORY, device_name},
+};
+
+pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
+    if !needs.runs_pod_network() {
+        return Vec::new();
+    }
+    let (vxlan, mut findings) = (&needs.network.vxlan, Vec::new());
+    let (device, port) = (device_name(vxlan), vxlan.port);
+    let claimed = needs.claims.as_ref().map(|claims| claims.overlay_devices.clone()).unwrap_or_default();
+    let or_keep = "or set network.provider to none to keep that pod network";
+
+    let in_the_way = |link: &&Interface| {
+        let same_tunnel = link.tunnel.is_some_and(|tunnel| (tunnel.vni, tunnel.port) == (vxlan.vni, port));
+        (link.name == device || same_tunnel) && !claimed.contains(&link.name)
+    };
+    for Interface { name, .. } in facts.interfaces.iter().filter(in_the_way) {
+        findings.push(Finding::failure(
+            format!("the link {name}, with the overlay's name or its VNI and port, belongs to another network"),
+            format!("if nothing uses it, run `ip link delete {name}`; or set network.vxlan.vni, {or_keep}"),
+        ));
+    }
+    if claimed.is_empty() && facts.names_in(SUBNET_ENV_DIRECTORY).any(|name| SUBNET_ENV.ends_with(&format!("/{name}")))
+    {
+        findings.push(Finding::failure(
+            format!("{SUBNET_ENV} belongs to another flannel"),
+            format!("if that no longer runs, delete the file; {or_keep}"),
+        ));
+    }
+
+    // VXLAN links share the kernel's socket, but for one with no VNI of its own, such as Cilium's.
+    let on_port = || facts.interfaces.iter().filter(|link| link.up && link.tunnel.is_some_and(|t| t.port == port));
+    let exclusive = on_port().find(|link| link.tunnel.is_some_and(|tunnel| tunnel.vni == 0));
+    let socket = facts.udp_sockets.iter().find(|socket| socket.address.port() == port);
+    let holder = match (socket.map(|socket| &socket.holder), exclusive) {
+        (_, Some(link)) => Some(format!("the link {}", link.name)),
+        (Some(_), _) if on_port().next().is_some() => None,
+        (Some(Some(holder)), _) => Some(holder.to_string()),
+        (Some(None), _) => Some("the kernel, or a process in another container".into()),
+        (None, _) => None,
+    };
+    findings.extend(holder.map(|holder| {
+        Finding::failure(
+            format!("UDP port {port}, which the overlay needs, is held by {holder}"),
+            "free the port, or set network.vxlan.port when the cluster is bootstrapped",
+        )
+    }));
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_config::Provider;
+
+    use super::*;
+    use crate::{
+        host::facts::{Holder, Listener, Tunnel},
+        node::{
+            claims::stake,
+            preflight::{
+                judge_with_second_look,
+                tests::{good_host, names},
+            },
+        },
+    };
+
+    fn add_link(facts: &mut Facts, name: &str, vni: u32) {
+        let tunnel = Some(Tunnel { vni, port: 8472, ..Tunnel::default() });
+        facts.interfaces.push(Interface { name: name.into(), up: true, tunnel, ..Interface::default() });
+        facts.udp_sockets.push(Listener { address: "0.0.0.0:8472".parse().unwrap(), holder: None });
+    }
+
+    fn messages(facts: &Facts, needs: &Needs) -> Vec<String> {
+        check(facts, needs).into_iter().map(|finding| finding.message).collect()
+    }
+
+    #[test]
+    fn another_flannel_is_refused_unless_it_is_the_provider_and_our_own_is_not() {
+        let (mut facts, mut needs) = good_host();
+        let claims = stake(&facts, &needs);
+        add_link(&mut facts, "flannel.1", 1);
+        facts.entries.insert(SUBNET_ENV_DIRECTORY.into(), names(&["subnet.env"]));
+        assert!(matches!(&messages(&facts, &needs)[..], [a, b] if a.contains("flannel.1") && b.contains(SUBNET_ENV)));
+        assert!(messages(&facts, &Needs { claims: Some(claims), ..needs.clone() }).is_empty());
+        needs.network.provider = Provider::None;
+        assert!(messages(&facts, &needs).is_empty());
+        assert!(stake(&facts, &needs).overlay_devices.is_empty());
+    }
+
+    #[test]
+    fn a_device_that_our_agent_makes_between_two_facts_is_no_obstacle() {
+        let (mut torn, mut needs) = good_host();
+        needs.claims = Some(stake(&torn, &needs));
+        let mut whole = torn.clone();
+        add_link(&mut whole, "flannel.1", 1);
+        torn.udp_sockets.clone_from(&whole.udp_sockets);
+        let fails = |again: &Facts| {
+            let findings = judge_with_second_look(&torn, &needs, || Ok::<_, ()>(again.clone())).unwrap();
+            findings.iter().any(|finding| finding.fatal)
+        };
+        assert_eq!([&whole, &torn].map(fails), [false, true]);
+    }
+
+    #[test]
+    fn the_port_can_be_shared_only_with_a_link_of_another_vni() {
+        let with_link = |vni| {
+            let (mut facts, needs) = good_host();
+            add_link(&mut facts, "vx", vni);
+            messages(&facts, &needs).concat()
+        };
+        assert_eq!(with_link(7), "");
+        assert!(with_link(1).starts_with("the link vx"));
+        assert_eq!(with_link(0), "UDP port 8472, which the overlay needs, is held by the link vx");
+        let (mut facts, needs) = good_host();
+        let holder = Some(Holder { pid: 7, session: 7, name: "otv".into() });
+        facts.udp_sockets.push(Listener { address: "[::]:8472".parse().unwrap(), holder });
+        assert_eq!(messages(&facts, &needs), ["UDP port 8472, which the overlay needs, is held by otv (pid 7)"]);
+    }
+}

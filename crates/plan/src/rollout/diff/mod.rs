@@ -1,0 +1,148 @@
+//! What differs on a node between two configs. Nothing that it gives out holds a secret, unless that is asked for.
+
+mod lines;
+pub mod summary;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use evenkeel_api::{
+    assets::{Asset, AssetSet},
+    membership::{Identity, Role},
+};
+use evenkeel_config::{Component, Config, Node, Problem};
+use evenkeel_pki::Secrets;
+use serde::Serialize;
+
+pub use self::lines::of_configs;
+use crate::components::render::{self, ProcessSpec, Rendered, preview::Side};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Secrecy {
+    Hide,
+    Show,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Difference {
+    /// The components that restart, start or stop, with their flags and variables that change.
+    pub restarts: BTreeMap<Component, Vec<String>>,
+    /// Those of `restarts` that do not run before the change, and those that do not run after it.
+    pub starts: Vec<Component>,
+    pub stops: Vec<Component>,
+    /// The files that are written.
+    pub files: BTreeMap<PathBuf, Vec<String>>,
+    pub deletes: Vec<PathBuf>,
+    /// The leaves that are issued again.
+    pub certificates: Vec<String>,
+}
+
+fn stand_in_keys() -> Result<Secrets, Vec<Problem>> {
+    Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])
+}
+
+/// Both sides have the same keys, so that only the configs tell them apart.
+fn render_both(sides: [Side; 2], identity: &Identity, role: Role) -> Result<[Rendered; 2], Vec<Problem>> {
+    let mut secrets = stand_in_keys()?;
+    let [old, new] = sides.map(|side| render::preview_with(side, identity, role, &mut secrets));
+    Ok([old?, new?])
+}
+
+fn changed<'a, K: Ord, V>(
+    old: &'a BTreeMap<K, V>,
+    new: &'a BTreeMap<K, V>,
+    is_same: impl Fn(&V, &V) -> bool,
+) -> Vec<&'a K> {
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    keys.into_iter().filter(|key| !old.get(key).zip(new.get(key)).is_some_and(|(was, is)| is_same(was, is))).collect()
+}
+
+fn restarts([old, new]: &[Rendered; 2]) -> Vec<Component> {
+    let certificate_specs = changed(&old.certificate_specs, &new.certificate_specs, PartialEq::eq);
+    let is_same = |was: &ProcessSpec, is: &ProcessSpec| {
+        (&was.fingerprint, &was.restarts_with) == (&is.fingerprint, &is.restarts_with)
+            && !certificate_specs.iter().any(|certificate_spec| is.restarts_with.contains(&certificate_spec.as_str()))
+    };
+    let all = changed(&old.processes, &new.processes, is_same).into_iter().copied();
+    // A preview has auxiliary members on every controller. Where there really are some, they go with the main one.
+    all.filter(|component| !Component::AUXILIARIES.contains(component)).collect()
+}
+
+pub fn restarted(old: Side, new: Side, identity: &Identity, role: Role) -> Result<Vec<Component>, Vec<Problem>> {
+    Ok(restarts(&render_both([old, new], identity, role)?))
+}
+
+pub fn between(
+    old: Side,
+    new: Side,
+    identity: &Identity,
+    role: Role,
+    secrecy: Secrecy,
+) -> Result<Difference, Vec<Problem>> {
+    let real = render_both([old, new], identity, role)?;
+    // What is shown comes from configs that never had the secrets.
+    let hidden = match secrecy {
+        Secrecy::Hide => {
+            let configs = [old, new].map(|side| without_secrets(side.config));
+            let sides = [Side { config: &configs[0], ..old }, Side { config: &configs[1], ..new }];
+            Some(render_both(sides, identity, role).unwrap_or_default())
+        }
+        Secrecy::Show => None,
+    };
+    let shown = hidden.as_ref().unwrap_or(&real);
+    let [before, after] = &real;
+    let mut difference = Difference::default();
+    for component in restarts(&real) {
+        let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|it| it.processes.get(&component)));
+        match real {
+            [None, _] => difference.starts.push(component),
+            [_, None] => difference.stops.push(component),
+            _ => {}
+        }
+        difference.restarts.insert(component, lines::of_process(real, shown, secrecy));
+    }
+    let files = changed(&before.files, &after.files, |was, is| (&was.content, was.mode) == (&is.content, is.mode));
+    let defaults = if files.is_empty() { Rendered::default() } else { render_defaults(new, identity, role)? };
+    for path in files {
+        if after.files.contains_key(path) {
+            let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|it| it.files.get(path)));
+            difference.files.insert(path.clone(), lines::of_file(path, real, shown, defaults.files.get(path)));
+        } else {
+            difference.deletes.push(path.clone());
+        }
+    }
+    let certificate_specs = changed(&before.certificate_specs, &after.certificate_specs, PartialEq::eq).into_iter();
+    difference.certificates =
+        certificate_specs.filter(|name| after.certificate_specs.contains_key(*name)).cloned().collect();
+    Ok(difference)
+}
+
+fn without_secrets(config: &Config) -> Config {
+    let mut config = config.hidden().unwrap_or_default();
+    config.cluster.certificates.cas.clear();
+    config.cluster.keys = Default::default();
+    config
+}
+
+/// The node with the same binaries and directories, and no other setting.
+fn render_defaults(side: Side, identity: &Identity, role: Role) -> Result<Rendered, Vec<Problem>> {
+    let paths = side.node().map(|node| node.paths.clone()).unwrap_or_default();
+    let config = Config { nodes: vec![Node { paths, ..Node::default() }], ..Config::default() };
+    render::preview_with(Side::alone(&config, side.assets), identity, role, &mut stand_in_keys()?)
+}
+
+pub fn of_binaries(old: &AssetSet, new: &AssetSet) -> Vec<String> {
+    let [old, new] = [old, new].map(|set| BTreeMap::from_iter(set.files()));
+    let describe = |name: &&str| match (old.get(name), new.get(name)) {
+        (Some(was), Some(is)) if was.version == is.version => format!("{name}: another build of {}", is.version),
+        (was, is) => {
+            let [was, is] = [was, is].map(|it| it.map_or("-".into(), |asset: &&Asset| asset.version.to_string()));
+            format!("{name}: {was} -> {is}")
+        }
+    };
+    changed(&old, &new, |was, is| was.sha256 == is.sha256).into_iter().map(describe).collect()
+}

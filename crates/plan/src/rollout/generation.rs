@@ -1,0 +1,271 @@
+//! How a config that is given to `up` becomes a generation.
+
+use std::collections::BTreeMap;
+
+use evenkeel_api::{
+    assets::{AssetRequest, Source},
+    membership::Identity,
+    node_state::{
+        NodeState,
+        cluster_view::JoinState,
+        generations::{Generation, Proposal, request, source_in},
+    },
+};
+use evenkeel_config::{Cluster, Config, Version};
+use ipnet::Ipv4Net;
+
+use crate::membership::admission;
+
+/// What a config asks for where `now` asked for `standing`. Absent: the same binaries.
+///
+/// With no version asked for, the cluster keeps the `running` one. Only a bundle says for itself what it holds.
+pub fn changed_request(
+    (now, standing): (&Config, &AssetRequest),
+    config: &Config,
+    source: Option<Source>,
+    running: Option<Version>,
+) -> Option<AssetRequest> {
+    let newly_named = source_in(config).filter(|source| source_in(now).as_ref() != Some(source));
+    let asked = request(config, source.or(newly_named).unwrap_or_else(|| standing.source.clone()));
+    let pinned =
+        |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
+    match &asked.source {
+        _ if pinned(&asked) == pinned(standing) => None,
+        Source::Bundle { .. } => Some(asked),
+        _ => Some(pinned(&asked)),
+    }
+}
+
+/// Whether downloads or package managers read this environment variable.
+pub fn is_needed_for_fetching(name: &str) -> bool {
+    let name = name.to_uppercase();
+    ["PATH", "HOME", "APT_CONFIG", "CONDARC", "MAMBARC", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"]
+        .contains(&name.as_str())
+        || name.ends_with("_PROXY")
+        || ["SSL_CERT_", "CONDA_", "MAMBA_"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// The generation that the proposal comes to. It keeps the present number if nothing that matters differs.
+pub fn next_generation(node: &NodeState, mut proposal: Proposal) -> Generation {
+    let now = &node.generations.desired;
+    if !node.cluster.is_alone() {
+        // A file with a Node document alone says nothing about the cluster.
+        let given = &proposal.config.cluster;
+        let given = if *given == Cluster::default() { &now.config.cluster } else { given };
+        proposal.config.cluster = admission::config_for(node.role, given);
+    }
+    let running = node
+        .generations
+        .runnable()
+        .map(|(_, assets)| assets.kubernetes)
+        .or(node.etcd.bootstrapped.map(|data| data.kubernetes));
+    let Proposal { config, document, origins, source } = proposal;
+    let changed = |running| changed_request((&now.config, &now.request), &config, source.clone(), running);
+    // Until the bootstrap, no version is the cluster's own.
+    let changed = changed(running).map(|asked| changed(None).filter(|_| !node.is_bootstrapped()).unwrap_or(asked));
+    let assets = now.assets.clone().filter(|_| changed.is_none());
+    let request = changed.unwrap_or_else(|| now.request.clone());
+    let next = Generation { config, document, origins, request, assets, ..now.clone() };
+    if (&next.config, next.document, &next.request) == (&now.config, now.document, &now.request) {
+        return next;
+    }
+    if !node.cluster.is_alone() {
+        return Generation { serial: node.generations.next_serial(), ..next };
+    }
+    let taken = node
+        .generations
+        .rejected
+        .iter()
+        .map(|rejected| rejected.number)
+        .chain(node.cluster.goal().map(|goal| goal.newest));
+    Generation {
+        number: taken.fold(now.number, u64::max) + 1,
+        serial: node.generations.next_serial(),
+        is_followed: false,
+        ..next
+    }
+}
+
+/// Takes up what an `up` asks for. The ranges and the name count only until etcd is bootstrapped.
+pub fn accept(
+    node: &mut NodeState,
+    next: Generation,
+    identity: &Identity,
+    first_subnet: Ipv4Net,
+    environment: BTreeMap<String, String>,
+) {
+    if !node.is_bootstrapped() {
+        (node.identity, node.pod_subnet) = (identity.clone(), first_subnet);
+    }
+    node.identity.address = identity.address;
+    // The agent looks for the original again.
+    if node.cluster.is_duplicate() {
+        node.cluster.join_state = JoinState::Member;
+    }
+    if next.assets.is_none() {
+        node.fetch_environment = environment;
+    }
+    if next.serial != node.generations.desired.serial {
+        (node.generations.rejected, node.generations.following.unconfirmed) = (None, None);
+    }
+    node.generations.desired = next;
+    node.held.clear();
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use crate::rollout::following;
+    use crate::rollout::refusals;
+    use evenkeel_api::{
+        assets::{Arch, Asset, AssetSet, Binary},
+        diagnosis::Diagnosis,
+        node_state::{NodeCredentials, local_etcd::DataVersions},
+    };
+    use evenkeel_config::{Component, Node, Origin, Origins, Sha256};
+    use evenkeel_pki::NodeKey;
+
+    use super::*;
+    use crate::membership::join_state::tests;
+    use evenkeel_api::node_state::generations::Generations;
+
+    fn proposal(change: impl FnOnce(&mut Config)) -> Proposal {
+        let mut config = Config::default();
+        change(&mut config);
+        Proposal { config, document: None, origins: Origins::default(), source: None }
+    }
+
+    fn assets(etcd: Version) -> AssetSet {
+        let binaries = [(Binary::Etcd, Asset { sha256: Sha256([0; 32]), size: 1, version: etcd })].into();
+        AssetSet {
+            arch: Arch::Amd64,
+            kubernetes: Version::new(1, 34, 3),
+            binaries,
+            cni_plugins: BTreeMap::new(),
+            extras: Vec::new(),
+        }
+    }
+
+    pub fn running() -> NodeState {
+        let mut first = Generation::first(Proposal { source: Some(Source::Packages), ..proposal(|_| ()) }, None);
+        first.assets = Some(assets(Version::new(3, 5, 1)));
+        let key = NodeKey::generate().unwrap();
+        let credentials =
+            NodeCredentials { id: "node".into(), key, cluster_id: "cluster".into(), trust: BTreeMap::new() };
+        let identity = Identity { name: "n1".into(), address: [192, 0, 2, 1].into() };
+        let mut node = NodeState::new(credentials, identity, "10.244.0.0/24".parse().unwrap(), first);
+        node.etcd.bootstrapped = DataVersions::of(&assets(Version::new(3, 5, 1)));
+        node.generations.last_good = Some(node.generations.desired.clone());
+        node
+    }
+
+    #[test]
+    fn the_same_config_on_other_lines_is_no_new_generation() {
+        let state = running();
+        assert_eq!(next_generation(&state, proposal(|_| ())), state.generations.desired);
+        let origins = Origins([("name".into(), Origin { file: "a".into(), line: 3 })].into());
+        assert_eq!(next_generation(&state, Proposal { origins, ..proposal(|_| ()) }).number, 1);
+    }
+
+    #[test]
+    fn etcds_peer_address_is_fixed_because_the_membership_holds_it() {
+        let (state, urls) = (running(), evenkeel_config::Arg(vec!["https://192.0.2.1:2480".into()]));
+        let next = next_generation(
+            &state,
+            proposal(|config| {
+                config
+                    .cluster
+                    .components
+                    .entry(Component::Etcd)
+                    .or_default()
+                    .args
+                    .insert("--listen-peer-urls".into(), urls);
+            }),
+        );
+        assert!(refusals::of_local_change(&state, &next, &state.identity, true)[0].message.contains("192.0.2.1:2480"));
+    }
+
+    #[test]
+    fn a_node_among_others_changes_only_its_own_document() {
+        let mut state = running();
+        state.generations.desired.config.cluster.name = "shared".into();
+        state.cluster.membership_view = Some(tests::membership_view(&state, evenkeel_api::membership::Phase::Member));
+        let own = next_generation(&state, proposal(|config| config.nodes.push(Node::default())));
+        assert_eq!(
+            (own.config.cluster.name.as_str(), refusals::of_local_change(&state, &own, &state.identity, true)),
+            ("shared", vec![])
+        );
+        let renamed = next_generation(&state, proposal(|config| config.cluster.name = "other".into()));
+        assert_eq!(refusals::of_local_change(&state, &renamed, &state.identity, true).len(), 1);
+        let moved = next_generation(&state, Proposal { source: Some(Source::Upstream), ..proposal(|_| ()) });
+        assert_eq!(refusals::of_local_change(&state, &moved, &state.identity, true).len(), 1);
+    }
+
+    #[test]
+    fn a_change_keeps_the_source_and_the_version() {
+        let state = running();
+        let renamed = next_generation(&state, proposal(|config| config.cluster.name = "other".into()));
+        assert_eq!((renamed.number, &renamed.assets), (2, &state.generations.desired.assets));
+        let mirrored =
+            next_generation(&state, proposal(|config| config.cluster.assets.mirror = "http://m.test".parse().ok()));
+        assert_eq!(
+            (mirrored.request.source, mirrored.request.kubernetes),
+            (Source::Packages, Some(Version::new(1, 34, 3)))
+        );
+        assert_eq!(mirrored.assets, None);
+    }
+
+    #[test]
+    fn a_value_that_was_rolled_back_stays_hidden_in_the_logs() {
+        let mut state = running();
+        let config = crate::rollout::diff::tests::config("components: {etcd: {env: {ETCD_MAX_WALS: tiger}}}").config;
+        let next = next_generation(&state, proposal(|given| *given = config));
+        accept(&mut state, next, &running().identity, running().pod_subnet, BTreeMap::new());
+        assert!(following::roll_back(&mut state, 2, Diagnosis::new("bad")));
+        let redactor = crate::diagnostics::redaction::Redactor::of(&state, None).unwrap();
+        assert_eq!(redactor.clean(r#"invalid value "tiger""#), r#"invalid value "(hidden)""#);
+    }
+
+    #[test]
+    fn a_rolled_back_number_is_not_used_again() {
+        let mut state = running();
+        let change = || proposal(|config| config.cluster.name = "other".into());
+        assert!(!following::roll_back(&mut state, 1, Diagnosis::new("bad")));
+        let next = next_generation(&state, change());
+        accept(&mut state, next, &running().identity, running().pod_subnet, BTreeMap::new());
+        assert!(!following::roll_back(&mut state, 1, Diagnosis::new("stale")));
+        assert!(following::roll_back(&mut state, 2, Diagnosis::new("bad")));
+        assert_eq!(state.generations.desired, running().generations.desired);
+        assert_eq!(next_generation(&state, change()).number, 3);
+    }
+
+    #[test]
+    fn the_versions_hold_through_a_fetch_that_never_ended_on_a_node_that_never_worked() {
+        let mut state =
+            NodeState { generations: Generations { last_good: None, ..running().generations }, ..running() };
+        let mirror = |url: &str| proposal(|config| config.cluster.assets.mirror = url.parse().ok());
+        state.generations.desired = next_generation(&state, mirror("http://dead.test"));
+        assert_eq!(next_generation(&state, mirror("http://m.test")).request.kubernetes, Some(Version::new(1, 34, 3)));
+        assert!(refusals::refuse_assets(&state, &assets(Version::new(3, 4, 23))).is_some());
+    }
+
+    #[test]
+    fn ranges_and_minor_versions_are_fixed_by_bootstrap() {
+        let mut state = running();
+        let next = next_generation(
+            &state,
+            proposal(|config| {
+                config.cluster.network.pod_cidrs = vec!["10.1.0.0/16".parse().unwrap()];
+                config.cluster.kubernetes.version = Some(Version::new(1, 35, 0));
+            }),
+        );
+        let paths: Vec<_> = refusals::of_local_change(&state, &next, &state.identity, true)
+            .into_iter()
+            .map(|problem| problem.path)
+            .collect();
+        assert_eq!(paths, ["network.podCIDRs", "kubernetes.version"]);
+        assert!(refusals::refuse_assets(&state, &assets(Version::new(3, 6, 0))).is_some());
+        assert!(refusals::refuse_assets(&state, &assets(Version::new(3, 5, 9))).is_none());
+        state.etcd.bootstrapped = None;
+        assert!(refusals::of_local_change(&state, &next, &state.identity, true).is_empty());
+    }
+}
