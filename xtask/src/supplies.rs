@@ -40,7 +40,8 @@ pub fn cache() -> Result<PathBuf> {
 /// The cache's entry of that name. `make` gets an empty directory, and returns the file or directory in it to keep.
 pub fn cached(name: &str, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<PathBuf> {
     let cache = cache()?;
-    let (entry, scratch) = (cache.join(name), cache.join("scratch"));
+    let entry = cache.join(name);
+    let scratch = cache.join("scratch");
     if entry.exists() {
         return Ok(entry);
     }
@@ -251,7 +252,8 @@ fn lone_binary(name: &str, package: &str, version: &str) -> Result<PathBuf> {
 
 /// The directory with the package's binaries.
 fn from_conda_forge(package: &str, scratch: &Path) -> Result<PathBuf> {
-    let (mut create, prefix) = (Command::new("micromamba"), scratch.join("prefix"));
+    let mut create = Command::new("micromamba");
+    let prefix = scratch.join("prefix");
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
     create.arg(&prefix).arg(package).run()?;
     Ok(prefix.join("bin"))

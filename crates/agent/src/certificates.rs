@@ -58,9 +58,11 @@ impl Keys {
         &self,
         DesiredKeys { certificate_specs, trust, registration, to_renew, takes_any_lifetime }: &DesiredKeys,
     ) -> Result<bool> {
-        let (mut due, mut public_keys) = (Vec::new(), BTreeMap::new());
+        let mut due = Vec::new();
+        let mut public_keys = BTreeMap::new();
         for (name, certificate_spec) in certificate_specs {
-            let (found, ca) = (files::read_certificate(&self.layout, name)?, trust.get(&certificate_spec.ca));
+            let found = files::read_certificate(&self.layout, name)?;
+            let ca = trust.get(&certificate_spec.ca);
             let ca = ca.with_context(|| format!("the node's state lacks the CA of {name}"))?;
             let present = Details::of(&found.certificate).filter(|_| *takes_any_lifetime);
             let certificate_spec = CertificateSpec {

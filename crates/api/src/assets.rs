@@ -104,7 +104,8 @@ impl ExtraRequest {
             Some(Self { kind: ExtraKind::Tool, name: name.clone(), url: tool.url.clone(), sha256: tool.sha256? })
         });
         let images = cluster.assets.images.iter().map(|(name, archive)| {
-            let (name, url) = (format!("{name}.tar"), archive.url.clone());
+            let name = format!("{name}.tar");
+            let url = archive.url.clone();
             Self { kind: ExtraKind::Images, name, url, sha256: archive.sha256 }
         });
         tools.chain(images).collect()

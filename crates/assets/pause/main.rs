@@ -38,7 +38,8 @@ global_asm!(".globl _start", "_start:", "call {}", sym run);
 global_asm!(".globl _start", "_start:", "bl {}", sym run);
 
 extern "C" fn run() -> ! {
-    let (awaited, size) = (&raw const AWAITED as usize, size_of::<u64>());
+    let awaited = &raw const AWAITED as usize;
+let size = size_of::<u64>();
     // SAFETY: the only pointer passed is to a static that the kernel reads; the others are null.
     unsafe {
         syscall(call::SIGPROCMASK, [SIG_BLOCK, awaited, 0, size]);

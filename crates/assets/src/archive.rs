@@ -109,7 +109,8 @@ impl<'a> Collector<'a> {
         while let Some(directory) = directories.pop() {
             for entry in fs::read_dir(&directory).cannot("read", &directory)? {
                 let entry = entry.cannot("read", &directory)?;
-                let (path, kind) = (entry.path(), entry.file_type().cannot("read", &directory)?);
+                let path = entry.path();
+                let kind = entry.file_type().cannot("read", &directory)?;
                 if kind.is_dir() {
                     directories.push(path);
                 } else if kind.is_file() {

@@ -48,7 +48,8 @@ pub fn obtain_from_cluster(
     pace: Pace,
 ) -> Result<(), Error> {
     if set.arch != Arch::HOST {
-        let (theirs, ours) = (set.arch.name(), Arch::HOST.name());
+        let theirs = set.arch.name();
+        let ours = Arch::HOST.name();
         return Err(Error::lasting(format!("the cluster's binaries are for {theirs}, and this host is {ours}"))
             .with_hint("all nodes of a cluster have one architecture"));
     }
@@ -86,14 +87,18 @@ impl Transfer<'_> {
     fn complete(&self, intake: &Intake) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.cannot("start on", self.path)?;
-        let (mut delays, mut furthest, mut tries) = (self.job.pace.backoff(), 0, 0);
+        let mut delays = self.job.pace.backoff();
+        let mut furthest = 0;
+        let mut tries = 0;
         let file = loop {
             let error = match runtime.block_on(self.attempt()) {
                 Ok(file) => break file,
                 Err(error) => error,
             };
             if size_of(self.path) > furthest {
-                (delays, furthest, tries) = (self.job.pace.backoff(), size_of(self.path), 0);
+                delays = self.job.pace.backoff();
+                furthest = size_of(self.path);
+                tries = 0;
             }
             tries += 1;
             if tries == TRIES {
@@ -112,7 +117,8 @@ impl Transfer<'_> {
     }
 
     async fn attempt(&self) -> Result<File> {
-        let (path, wanted) = (self.path, Content::from(self.asset));
+        let path = self.path;
+        let wanted = Content::from(self.asset);
         let opened = OpenOptions::new().create(true).read(true).append(true).mode(0o600).open(path);
         let mut file = opened.cannot("write", path)?;
         let mut hashing = Hashing::new(io::sink());
@@ -123,7 +129,8 @@ impl Transfer<'_> {
         let mut download = self.watch(self.client.download(&format!("{ASSETS}/{}", wanted.sha256), done)).await?;
         if download.start != done {
             file.set_len(0).cannot("write", path)?;
-            (hashing, done) = (Hashing::new(io::sink()), 0);
+            hashing = Hashing::new(io::sink());
+            done = 0;
         }
         let mut reported = Instant::now();
         while done <= wanted.size

@@ -48,11 +48,13 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
     };
     let mut download =
         Download { job, remote, object, client, path: &path, timeout: 1, doubts: (0, 0), transfer: Transfer::Pieces };
-    let (mut delays, mut furthest) = (job.pace.backoff(), 0);
+    let mut delays = job.pace.backoff();
+    let mut furthest = 0;
     let outcome = loop {
         let Err(error) = runtime.block_on(download.attempt()) else { break Ok(()) };
         if size_of(&path) > furthest {
-            (delays, furthest) = (job.pace.backoff(), size_of(&path));
+            delays = job.pace.backoff();
+            furthest = size_of(&path);
         }
         if let Err(error) = job.back_off(remote.name, error, &mut delays) {
             break Err(error);
@@ -160,9 +162,11 @@ impl Download<'_> {
     async fn receive(&mut self, mut response: Response, start: u64, total: Option<u64>) -> Result<()> {
         let opened = OpenOptions::new().create(true).append(true).mode(0o600).open(self.path);
         let mut file = opened.and_then(|file| file.set_len(start).map(|()| file)).cannot("write", self.path)?;
-        let (job, name) = (self.job, self.remote.name);
+        let job = self.job;
+        let name = self.remote.name;
         let report = |done, total| job.event(Event::Progress { name: name.into(), done, total });
-        let (mut done, mut reported) = (start, Instant::now());
+        let mut done = start;
+        let mut reported = Instant::now();
         report(done, total);
         while let Some(chunk) = self.watch(response.chunk()).await? {
             // The digest tells a wrong file only at its end, and a server need not ever end one.
@@ -186,7 +190,8 @@ impl Download<'_> {
         if fits(bytes, disk.free_bytes, disk.total_bytes) {
             return Ok(());
         }
-        let (size, directory) = (size_of(self.path).saturating_add(bytes).div_ceil(1 << 20), self.path.display());
+        let size = size_of(self.path).saturating_add(bytes).div_ceil(1 << 20);
+        let directory = self.path.display();
         self.start_over(
             self.fault(&format!("takes {size} MiB or more, and would fill the disk at {directory}; make room")),
         )
@@ -194,7 +199,8 @@ impl Download<'_> {
 
     /// Awaits the server, but not beyond a stall or a cancellation.
     async fn watch<T>(&mut self, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
-        let (since, limit) = (Instant::now(), self.job.pace.stall * self.timeout);
+        let since = Instant::now();
+        let limit = self.job.pace.stall * self.timeout;
         let mut answer = std::pin::pin!(answer);
         while since.elapsed() < limit {
             self.job.go_on()?;

@@ -51,8 +51,8 @@ pub(crate) fn get(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch)
 }
 
 fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
-    let (ExtraRequest { kind, name, sha256, .. }, field) =
-        (wanted.clone(), |key| Some(format!("{}.{key}", wanted.field())));
+    let ExtraRequest { kind, name, sha256, .. } = wanted.clone();
+    let field = |key| Some(format!("{}.{key}", wanted.field()));
     let missing = || Error::lasting(format!("{name} has no URL, and no bundle has brought it")).at(field("url"));
     let url = wanted.url.clone().ok_or_else(missing)?;
     let remote =

@@ -216,7 +216,8 @@ impl Fetch<'_> {
         let key = |&(artifact, version): &(Artifact, Option<Version>)| {
             format!("{} {}", releases::name(artifact), packages::names(artifact, version).join(" "))
         };
-        let (mut parts, mut missing) = (Parts::new(), Vec::new());
+        let mut parts = Parts::new();
+        let mut missing = Vec::new();
         for wanted in wanted {
             match self.remembered(&key(&wanted)) {
                 Some(files) => drop(parts.insert(wanted.0, files)),

@@ -13,7 +13,8 @@ use crate::{
 
 /// Copies the binary into the store, and proves that it runs.
 pub fn add_agent(store: &Store, binary: &Path, observer: &dyn Observer) -> Result<Asset, Error> {
-    let (job, name) = (Job::new(observer, Pace::default()), Binary::Evenkeel.name());
+    let job = Job::new(observer, Pace::default());
+    let name = Binary::Evenkeel.name();
     let unreadable = |error| Error::lasting(format!("cannot read {}: {error}", binary.display()));
     let intake = store.intake(&job)?;
     let staged = intake.stage(&job, File::open(binary).map_err(unreadable)?, unreadable)?;

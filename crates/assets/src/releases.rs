@@ -75,7 +75,8 @@ pub fn default_version(artifact: Artifact, kubernetes: Version) -> Version {
 
 /// `HOST/PATH` of the official download.
 pub fn location(artifact: Artifact, version: Version, arch: Arch) -> String {
-    let (v, arch) = (version, arch.name());
+    let v = version;
+    let arch = arch.name();
     let (project, file) = match artifact {
         Artifact::Etcd => ("etcd-io/etcd", format!("etcd-v{v}-linux-{arch}.tar.gz")),
         Artifact::Containerd => ("containerd/containerd", format!("containerd-static-{v}-linux-{arch}.tar.gz")),

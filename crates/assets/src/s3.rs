@@ -90,7 +90,8 @@ impl Bucket {
             url.ok_or_else(|| Error::lasting("AWS_ENDPOINT_URL is not valid").with_hint("write https://HOST[:PORT]"))
         });
         let ca = variable("AWS_CA_BUNDLE").map(|path| fs::read_to_string(&path).cannot("read", path.as_ref()));
-        let (id, secret) = (variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"));
+        let id = variable("AWS_ACCESS_KEY_ID");
+        let secret = variable("AWS_SECRET_ACCESS_KEY");
         if id.is_some() != secret.is_some() {
             return Err(Error::lasting("only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set")
                 .with_hint("set both, or neither for a public bucket"));
@@ -139,7 +140,8 @@ impl Bucket {
 
     /// The objects whose keys begin with `prefix` and have no further slash.
     pub fn list(&self, prefix: &str) -> Result<Vec<Object>> {
-        let (mut objects, mut token) = (Vec::new(), None::<String>);
+        let mut objects = Vec::new();
+        let mut token = None::<String>;
         loop {
             let mut action = self.bucket.list_objects_v2(self.credentials.as_ref());
             action.with_prefix(prefix);
@@ -250,7 +252,9 @@ pub struct Upload<'a> {
 
 impl Upload<'_> {
     pub fn finish(mut self) -> Result<()> {
-        let (bucket, key, credentials) = (self.bucket, self.key, self.bucket.credentials.as_ref());
+        let bucket = self.bucket;
+        let key = self.key;
+        let credentials = self.bucket.credentials.as_ref();
         let Some(id) = self.id.clone() else {
             let url = bucket.bucket.put_object(credentials, key).sign(SIGNED_FOR);
             return bucket.send(Method::PUT, key, &url, &self.pending).map(drop);
@@ -268,7 +272,9 @@ impl Upload<'_> {
     }
 
     fn send_part(&mut self) -> Result<()> {
-        let (bucket, key, credentials) = (self.bucket, self.key, self.bucket.credentials.as_ref());
+        let bucket = self.bucket;
+        let key = self.key;
+        let credentials = self.bucket.credentials.as_ref();
         let id = match &mut self.id {
             Some(id) => id,
             absent => {

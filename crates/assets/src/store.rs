@@ -161,7 +161,8 @@ impl Store {
             && !marker.exists()
             && Index::read(self)?.sets.is_empty()
         {
-            let (root, name) = (self.root.display(), entry.file_name());
+            let root = self.root.display();
+            let name = entry.file_name();
             return Err(Error::lasting(format!("{root} holds {}, and is not evenkeel's store", name.display()))
                 .with_hint("move that directory away, or choose another directory for `paths.state`"));
         }

@@ -98,7 +98,8 @@ fn remove(path: &Path) -> Result<()> {
 pub fn newest(layout: &Layout, cluster: &Cluster) -> Option<PathBuf> {
     // A directory of the operator's may hold other clusters' backups, which advice must never name.
     let node: serde_json::Value = serde_json::from_slice(&fs::read(layout.node_file()).ok()?).ok()?;
-    let (cluster_id, directory) = (node["clusterId"].as_str()?, backups::directory(layout, &cluster.etcd.snapshots));
+    let cluster_id = node["clusterId"].as_str()?;
+    let directory = backups::directory(layout, &cluster.etcd.snapshots);
     let name = BackupStore::Directory(directory.clone())
         .names()
         .ok()?

@@ -53,7 +53,8 @@ pub fn save(
         return Err(Error::bad_input(format!("{shown} exists, and is not a backup"), hint));
     }
     // A lasting failure must read the same each time, so it names neither this file nor the unfinished one.
-    let (what, prefix) = (format!("a backup in {}", directory.display()), format!(".{}.", name.to_string_lossy()));
+    let what = format!("a backup in {}", directory.display());
+    let prefix = format!(".{}.", name.to_string_lossy());
     let new = tempfile::Builder::new().prefix(&prefix).suffix(UNFINISHED).tempfile_in(directory);
     let new = new.map_err(|error| error.kind().into()).cannot("write", &what)?;
     let mut file = new.as_file();
@@ -130,7 +131,8 @@ impl Write for Sparing<'_> {
             if let Some(reserve) = self.reserve
                 && free_bytes(self.directory)? < reserve.saturating_add(BATCH)
             {
-                let (directory, reserve) = (self.directory.display(), reserve >> 20);
+                let directory = self.directory.display();
+                let reserve = reserve >> 20;
                 let message =
                     format!("the disk of {directory} is too full: a backup must leave {reserve} MiB for etcd");
                 return Err(io::Error::other(Error::failed(message).with_hint("make room, or use another disk")));

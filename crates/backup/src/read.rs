@@ -230,7 +230,9 @@ impl<'a, R: Read> Parts<'a, R> {
         let (size, mut part) = self.next(&name)?;
         let mut sink = sinks(cluster, size).map_err(Flaw::Elsewhere)?;
         let mut keep = |bytes: &[u8]| sink.write_all(bytes).cannot("unpack", &name).map_err(Flaw::Elsewhere);
-        let (mut buffer, mut by_etcd, mut is_database) = (vec![0; 1 << 16], [0; 32], None);
+        let mut buffer = vec![0; 1 << 16];
+        let mut by_etcd = [0; 32];
+        let mut is_database = None;
         let end = size.saturating_sub(by_etcd.len() as u64);
         while part.size < end {
             let piece = &mut buffer[..(end - part.size).min(1 << 16) as usize];

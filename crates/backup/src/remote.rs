@@ -44,7 +44,8 @@ pub fn upload(bucket: &Bucket, url: &S3Url, recipients: &[Recipient], mut plain:
 
 /// Sends a saved backup. One that is encrypted already goes as it is, because no key here opens it.
 pub fn upload_file(bucket: &Bucket, url: &S3Url, recipients: &[Recipient], path: &Path) -> Result<u64> {
-    let (mut file, shown) = (open_regular(path)?, path.display().to_string());
+    let mut file = open_regular(path)?;
+    let shown = path.display().to_string();
     let (start, whole) = peek(&file, encryption::MAGIC.len()).cannot("read", &shown)?;
     if start != encryption::MAGIC {
         verify(whole, &shown, &Keys::default())?;

@@ -34,7 +34,8 @@ impl Contents<'_> {
         compressed.include_checksum(true)?;
         let mut archive = tar::Builder::new(compressed);
         let mut append = |name: &str, size: u64, bytes: &mut dyn Read| {
-            let (mut header, mut bytes) = (tar::Header::new_ustar(), Digesting::new(bytes));
+            let mut header = tar::Header::new_ustar();
+            let mut bytes = Digesting::new(bytes);
             header.set_size(size);
             header.set_mode(0o600);
             header.set_mtime(self.manifest.created_at.try_into().unwrap_or(0));

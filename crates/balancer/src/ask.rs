@@ -73,7 +73,8 @@ impl Asker {
         let mut grpc = Grpc::new(channel.clone());
         grpc.ready().await?;
         // Bare bytes are encoded as field 1, which in a RangeRequest is the key.
-        let (key, path) = (b"health".to_vec(), PathAndQuery::from_static("/etcdserverpb.KV/Range"));
+        let key = b"health".to_vec();
+        let path = PathAndQuery::from_static("/etcdserverpb.KV/Range");
         let answer: Result<Response<()>, Status> = grpc.unary(Request::new(key), path, ProstCodec::default()).await;
         let health = match answer {
             Ok(_) => Health::Ready,

@@ -81,7 +81,8 @@ impl Server {
             self.got_client.notify_one();
             self.logged_call.set(false);
         }
-        let (made, mut cut) = (Instant::now(), self.cut.subscribe());
+        let made = Instant::now();
+        let mut cut = self.cut.subscribe();
         async move { drop(cut.wait_for(|before| made < *before).await) }
     }
 
@@ -182,8 +183,8 @@ impl Pool {
         }
         for (address, server) in servers.iter() {
             let mut standing = server.standing.borrow_mut();
-            (standing.is_listed, standing.is_local) =
-                (listed.servers.contains(address), listed.local == Some(*address));
+            standing.is_listed = listed.servers.contains(address);
+            standing.is_local = listed.local == Some(*address);
         }
         self.listed.replace(Some(listed.clone()));
         Ok(())

@@ -40,7 +40,8 @@ async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
     let last_used = Cell::new(pool.now());
     let carried = async {
         tune(&client, &upstream)?;
-        let ((from_client, to_client), (from_server, to_server)) = (client.split(), upstream.split());
+        let (from_client, to_client) = client.split();
+        let (from_server, to_server) = upstream.split();
         let note_use = || last_used.set(pool.now());
         tokio::try_join!(carry(from_client, to_server, note_use), carry(from_server, to_client, note_use))
     };

@@ -23,7 +23,8 @@ pub fn layout() -> Layout {
 
 /// Cuts the power, and then does to some files what a disk that ignores flushes would.
 pub fn cut_the_power_and_files(host: &Host, seed: u64) -> Result<()> {
-    let (layout, mut random) = (layout(), Rng::with_seed(seed));
+    let layout = layout();
+    let mut random = Rng::with_seed(seed);
     let places = [layout.pki(), layout.rendered(), layout.node_file(), CNI_CONFIG_DIR.into(), CNI_BIN.into()];
     let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
     // `node.json` cannot be derived, and comes back only from its copy, which is written first.
@@ -79,7 +80,8 @@ fn garble_the_log(host: &Host) -> Result<bool> {
 
 /// The running member notices nothing. Pages that are no longer in use can hold the value too.
 fn alter(host: &Host, write: &Write) -> Result<bool> {
-    let (content, mark) = (host.read(database()).unwrap_or_default(), checker::mark(&write.name));
+    let content = host.read(database()).unwrap_or_default();
+    let mark = checker::mark(&write.name);
     overwrite(host, database(), &Vec::from_iter(places(&content, mark.as_bytes())), b"X")
 }
 

@@ -37,10 +37,12 @@ pub struct Aftermath {
 
 impl FaultInjector<'_> {
     pub fn run(&self, events: &[Event]) -> Result<Aftermath> {
-        let (began, mut aftermath) = (Instant::now(), Aftermath::default());
+        let began = Instant::now();
+        let mut aftermath = Aftermath::default();
         for (time, is_end, index) in moments(events) {
             thread::sleep(time.saturating_sub(began.elapsed()));
-            let (event, step) = (&events[index], if is_end { Self::end } else { Self::start });
+            let event = &events[index];
+            let step = if is_end { Self::end } else { Self::start };
             let done = step(self, &self.lab.host(event.host)?, event.fault, index, &mut aftermath);
             done.with_context(|| format!("cannot carry out `{}`", event.to_string().trim()))?;
         }

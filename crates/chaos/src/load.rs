@@ -85,7 +85,8 @@ impl Load {
     fn write(&self, client: &Client, host: &Host, number: u64) -> Result<()> {
         let name = format!("{}-{number}", host.name());
         let object = json!({"metadata": {"name": name}, "data": {"mark": checker::mark(&name)}});
-        let (url, sent) = (format!("{BALANCER}/api/v1/namespaces/{}/configmaps", self.namespace), self.now());
+        let url = format!("{BALANCER}/api/v1/namespaces/{}/configmaps", self.namespace);
+        let sent = self.now();
         let created: Value = client.post(url).json(&object).send()?.error_for_status()?.json()?;
         let revision = created["metadata"]["resourceVersion"].as_str().context("no revision")?.parse()?;
         let write = Write { name, host: host.number(), revision, sent, acknowledged: self.now() };

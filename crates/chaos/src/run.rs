@@ -121,8 +121,10 @@ impl<'a> Chaos<'a> {
         report: &mut Report,
         say: &dyn Fn(&str),
     ) -> Result<f64> {
-        let (controller, writes) = (inspect::controllers(self.lab, before)?.remove(0), load.acknowledged());
-        let (earlier, command_limit) = (writes.get(writes.len() / 2), self.options.timeout);
+        let controller = inspect::controllers(self.lab, before)?.remove(0);
+        let writes = load.acknowledged();
+        let earlier = writes.get(writes.len() / 2);
+        let command_limit = self.options.timeout;
         let aftermath =
             FaultInjector { lab: self.lab, controller: &controller, earlier, command_limit }.run(&round.events)?;
         for (index, event) in round.events.iter().enumerate() {

@@ -62,7 +62,8 @@ impl Schedule {
 
     /// So many rounds from `first` on. It neither begins nor ends while a node is still to join again.
     pub fn stretch(self, first: u32, most: Option<u32>) -> impl Iterator<Item = Round> {
-        let (mut was_whole, mut count) = (true, 0);
+        let mut was_whole = true;
+        let mut count = 0;
         let with_start = self.map(move |round| (std::mem::replace(&mut was_whole, round.is_whole), round));
         let chosen = with_start.skip_while(move |(starts_whole, round)| round.number < first || !starts_whole);
         let is_wanted = move |(starts_whole, _): &(bool, Round)| {

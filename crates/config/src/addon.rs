@@ -86,7 +86,8 @@ impl Addon {
 
 /// The add-on itself, and all that it depends on, directly or not.
 pub fn needs<'a>(all: &'a BTreeMap<String, Addon>, name: &'a str) -> BTreeSet<&'a str> {
-    let (mut reached, mut next) = (BTreeSet::new(), vec![name]);
+    let mut reached = BTreeSet::new();
+    let mut next = vec![name];
     while let Some(name) = next.pop() {
         if reached.insert(name) {
             next.extend(all.get(name).into_iter().flat_map(|addon| &addon.depends_on).map(String::as_str));

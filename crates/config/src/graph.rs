@@ -17,9 +17,11 @@ pub fn order(needs: &[Vec<usize>]) -> (Vec<usize>, Vec<Vec<usize>>) {
         next += 1;
     }
 
-    let (mut is_seen, mut cycles) = (vec![false; needs.len()], Vec::new());
+    let mut is_seen = vec![false; needs.len()];
+    let mut cycles = Vec::new();
     for start in (0..needs.len()).filter(|one| awaited[*one] > 0) {
-        let (mut trail, mut at) = (Vec::new(), Some(start));
+        let mut trail = Vec::new();
+        let mut at = Some(start);
         while let Some(one) = at.filter(|one| !std::mem::replace(&mut is_seen[*one], true)) {
             trail.push(one);
             at = needs[one].iter().copied().find(|need| awaited[*need] > 0);

@@ -53,8 +53,10 @@ fn load_documents(
     read: Read,
     open: Open,
 ) -> Result<Loaded, Vec<Problem>> {
-    let (mut origins, mut report) = (Origins::default(), Report::default());
-    let (cluster, node) = (schema::document::<Cluster>(), schema::document::<Node>());
+    let mut origins = Origins::default();
+    let mut report = Report::default();
+    let cluster = schema::document::<Cluster>();
+    let node = schema::document::<Node>();
     let shaper = Shaper { lines, is_site, origins: &mut origins, report: &mut report, kinds: &[&cluster, &node] };
     let mut loader = Loader { shaper, read, open, config: Config::default(), cluster_line: None };
 
@@ -73,7 +75,8 @@ fn load_documents(
         };
     }
 
-    let (config, has_cluster) = (loader.config, loader.cluster_line.is_some());
+    let config = loader.config;
+    let has_cluster = loader.cluster_line.is_some();
     validate::config(&config, &mut report);
     hidden::warn_of_placeholders(&config, &mut report);
     let in_file_order = |problems: Vec<Problem>| {

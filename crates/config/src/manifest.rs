@@ -6,12 +6,16 @@ use serde_saphyr::{DuplicateKeyPolicy, Options};
 /// Those tools follow YAML 1.1, where `0644` is octal and `yes` is true.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     let mut options = Options::default();
-    (options.legacy_octal_numbers, options.duplicate_keys) = (true, DuplicateKeyPolicy::LastWins);
+    options.legacy_octal_numbers = true;
+    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     // A snippet could show a Secret.
     options.with_snippet = false;
     if let Some(budget) = &mut options.budget {
-        (budget.max_events, budget.max_nodes, budget.max_documents) = (20_000_000, 10_000_000, 100_000);
-        (budget.max_depth, budget.enforce_alias_anchor_ratio) = (120, false);
+        budget.max_events = 20_000_000;
+        budget.max_nodes = 10_000_000;
+        budget.max_documents = 100_000;
+        budget.max_depth = 120;
+        budget.enforce_alias_anchor_ratio = false;
     }
     let all: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())?;
     Ok(all.into_iter().filter(|document| !document.is_null()).collect())

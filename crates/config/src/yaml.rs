@@ -264,7 +264,8 @@ impl<'a> Reader<'a> {
     }
 
     fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, SyntaxError> {
-        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
         while let Some(key) = self.item(depth)? {
             let line = key.line;
             let Some(value) = self.item(depth)? else { break };

@@ -99,7 +99,9 @@ impl Cluster {
     ) -> Result<(), Failure> {
         let ends_in_refusal = self.is_this_node(name) && matches!(change, Change::Leave { .. });
         let mut node_request = NodeRequest { node: name.into(), id: None, change };
-        let (began, mut granted, mut shown) = (Instant::now(), Some(granted), String::new());
+        let began = Instant::now();
+        let mut granted = Some(granted);
+        let mut shown = String::new();
         loop {
             let limit = timeout.saturating_sub(began.elapsed()).max(LEAST_ANSWER_TIME);
             let pending =
@@ -132,7 +134,8 @@ impl Cluster {
             && node.contacts() != self.node.contacts()
             && let Ok(client) = cluster_client(&node)
         {
-            (self.node, self.client) = (node, client);
+            self.node = node;
+            self.client = client;
         }
     }
 }

@@ -12,7 +12,8 @@ use evenkeel_config::{Content, Files, LARGEST_CONTENT};
 const DEEPEST: usize = 16;
 
 pub fn open(path: &Path) -> io::Result<Content> {
-    let (mut files, mut room) = (Files::new(), LARGEST_CONTENT);
+    let mut files = Files::new();
+    let mut room = LARGEST_CONTENT;
     match path.is_dir() {
         true => gather(path, "", &mut files, &mut room).map(|()| Content::Directory(files)),
         false => read(path, &mut room).map(Content::File),

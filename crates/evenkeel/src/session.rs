@@ -142,8 +142,10 @@ pub fn bring_up_showing(serial: u64, timeout: Duration, retry: bool, stages: &mu
 }
 
 fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Result<Status, Failure> {
-    let (began, mut heard) = (Instant::now(), Instant::now());
-    let (mut status, mut connection) = (None::<Status>, None);
+    let began = Instant::now();
+    let mut heard = Instant::now();
+    let mut status = None::<Status>;
+    let mut connection = None;
     let mut request = request.clone();
     loop {
         let Some(left) = timeout.checked_sub(began.elapsed()) else { return Err(timed_out(timeout, status.as_ref())) };

@@ -41,14 +41,16 @@ pub fn config_of(files: &[File]) -> Result<Loaded, Failure> {
 }
 
 pub fn check(site: &Site) -> Result<Loaded, Failure> {
-    let (read, open) = (|name: &str| read_named(name.as_ref()), |name: &str| content::open(name.as_ref()));
+    let read = |name: &str| read_named(name.as_ref());
+    let open = |name: &str| content::open(name.as_ref());
     tried(site.load(&read, &open, evenkeel_agent::unix_time()))
         .map_err(|it| Failure::bad_config(&site.without_secrets(it)))
 }
 
 /// Each file once, however many paths lead to it, and in an order that theirs has no part in.
 pub fn gather(paths: &[PathBuf]) -> Result<Vec<File>, Failure> {
-    let (mut found, mut sorted) = (Found::default(), paths.to_vec());
+    let mut found = Found::default();
+    let mut sorted = paths.to_vec();
     sorted.sort_by_key(|path| (path.is_dir(), path.clone()));
     for path in sorted {
         found.take(&path, false).map_err(|(path, error)| {

@@ -73,7 +73,8 @@ fn the_references_are_those_of_the_code() {
 
 #[test]
 fn every_config_in_the_manual_is_valid() {
-    let (directory, mut count) = (tempfile::tempdir().unwrap(), 0);
+    let directory = tempfile::tempdir().unwrap();
+    let mut count = 0;
     let file = directory.path().join("example.yaml");
     for page in pages_of_the_manual() {
         // A site's documents have their own test, and Kubernetes' objects are no configs.
@@ -132,7 +133,8 @@ metadata:
 
 #[test]
 fn every_relative_link_leads_to_a_file_and_its_heading() {
-    let (mut broken, mut count) = (Vec::new(), 0);
+    let mut broken = Vec::new();
+    let mut count = 0;
     for page in pages_of_the_manual().chain(["README.md", "ARCHITECTURE.md"].map(repository)) {
         let text = prose(&page);
         let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));

@@ -29,7 +29,8 @@ impl Child {
         log: &Path,
     ) -> Result<Self> {
         let log = File::create(log).with_context(|| format!("cannot write {}", log.display()))?;
-        let (mut command, parent) = (Command::new(binary), process::getpid());
+        let mut command = Command::new(binary);
+        let parent = process::getpid();
         command
             .args(args)
             .env_clear()

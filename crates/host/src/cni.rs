@@ -24,9 +24,11 @@ const MODE: u32 = 0o755;
 /// Installs the plugins that are missing, damaged or an older copy of ours, and says what it changed.
 pub fn ensure_plugins(layout: &Layout, assets: &AssetSet) -> Result<Vec<String>> {
     let mut claims = claims::load(layout)?.context("this node's claims are missing; run `evenkeel up`")?;
-    let (mut changes, mut needed) = (Vec::new(), Vec::new());
+    let mut changes = Vec::new();
+    let mut needed = Vec::new();
     for (name, asset) in &assets.cni_plugins {
-        let (source, target) = (layout.asset(asset.sha256, name), Path::new(CNI_BIN).join(name));
+        let source = layout.asset(asset.sha256, name);
+        let target = Path::new(CNI_BIN).join(name);
         match examine(&source, &target, claims.cni_plugins.get(name))? {
             Found::Foreign => {}
             Found::Current if files::ensure_mode(&target, MODE)? == Change::None => {}
@@ -95,7 +97,8 @@ mod tests {
     #[test]
     fn our_own_copies_are_replaced_and_those_of_others_are_not() {
         let dir = tempfile::tempdir().unwrap();
-        let (source, target) = (dir.path().join("source"), dir.path().join("bridge"));
+        let source = dir.path().join("source");
+        let target = dir.path().join("bridge");
         fs::write(&source, b"\x7fELF version two").unwrap();
         let ours = BTreeSet::from([digest(b"\x7fELF one")]);
         assert_eq!(examine(&source, &target, None).unwrap(), Found::Needed);

@@ -146,7 +146,8 @@ mod tests {
     #[test]
     fn a_link_in_the_way_is_replaced_and_not_followed() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, target) = (dir.path().join("file"), dir.path().join("target"));
+        let path = dir.path().join("file");
+        let target = dir.path().join("target");
         fs::write(&target, "same").unwrap();
         std::os::unix::fs::symlink(&target, &path).unwrap();
         assert_eq!(ensure_file(&path, b"same", 0o600).unwrap(), Change::Content);

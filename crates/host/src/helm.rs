@@ -49,7 +49,8 @@ impl<'a> Helm<'a> {
 
     /// Gives what it has printed.
     pub fn run(&self, args: &[String], timeout: Duration) -> Result<Said<String>> {
-        let (log, began) = (self.directory.join("output"), Instant::now());
+        let log = self.directory.join("output");
+        let began = Instant::now();
         let mut child = Child::spawn_with(self.binary, args, &self.environment, &self.directory, &log)?;
         while !child.has_ended()? {
             if began.elapsed() > timeout || (self.is_cancelled)() {
@@ -57,7 +58,8 @@ impl<'a> Helm<'a> {
             }
             thread::sleep(LOOK_EVERY);
         }
-        let (status, output) = (child.wait()?, String::from_utf8_lossy(&fs::read(&log)?).into_owned());
+        let status = child.wait()?;
+        let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
         Ok(match helm::complaint(&output) {
             _ if status.success() => Ok(output),
             nothing if nothing.is_empty() || status.code().is_none() => {

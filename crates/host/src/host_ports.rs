@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn an_unreadable_note_is_news_only_when_it_comes_changes_or_goes() {
-        let (directory, mut ports) = (tempfile::tempdir().unwrap(), HostPorts::default());
+        let directory = tempfile::tempdir().unwrap();
+        let mut ports = HostPorts::default();
         let note = directory.path().join(format!("{CNI_NETWORK}-pod-eth0"));
         for content in [Some(""), Some("{"), None] {
             content.map_or_else(|| std::fs::remove_file(&note), |text| std::fs::write(&note, text)).unwrap();

@@ -79,7 +79,8 @@ impl ManagedFiles {
         content: &str,
         mode: u32,
     ) -> Result<Option<Change>> {
-        let (found, is_tool) = (fs::symlink_metadata(path).ok(), managed_file == ManagedFile::Yields);
+        let found = fs::symlink_metadata(path).ok();
+        let is_tool = managed_file == ManagedFile::Yields;
         if is_tool && found.is_some() && !is_our_tool(path) {
             return Ok(None);
         }

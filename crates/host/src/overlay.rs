@@ -69,7 +69,8 @@ fn recorded() -> Option<Record> {
 /// Repairs whatever differs, and tells what that was. Without `peers` it keeps to the last ones that it was given.
 pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)) -> Result<Ensured> {
     let _turn = TURN.lock();
-    let (device, earlier) = (device_name(&overlay.vxlan), recorded());
+    let device = device_name(&overlay.vxlan);
+    let earlier = recorded();
     if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.device != device) {
         take_away(std::slice::from_ref(&earlier.device), &[overlay.pods])?;
     }
@@ -92,7 +93,8 @@ pub fn peer_change(
     let _turn = TURN.lock();
     let mut peer_changes = OpenOptions::new().append(true).create(true).mode(0o600).open(PEER_CHANGES)?;
     peer_changes.write_all(format!("{}\n", serde_json::to_string(peer_change)?).as_bytes())?;
-    let (device, underlay) = (device_name(&overlay.vxlan), overlay.underlay(links).map_err(|why| anyhow!(why))?);
+    let device = device_name(&overlay.vxlan);
+    let underlay = overlay.underlay(links).map_err(|why| anyhow!(why))?;
     for step in peer_change_steps(overlay, underlay, links, peer_change) {
         vxlan::apply(&step, &device, links).map_err(|error| explain(&step, &device, &error))?;
         tell(format!("{device}: {step}"));
@@ -115,12 +117,14 @@ fn converge(
     Record { device, peers, .. }: &Record,
     tell: &dyn Fn(String),
 ) -> Result<(Ensured, String)> {
-    let (mut failure, mut reached) = (None, None);
+    let mut failure = None;
+    let mut reached = None;
     // Twice as many, for a change that someone makes in the meantime.
     for _ in 0..2 * ROUNDS {
         let links = netlink::interfaces()?;
         let own = links.iter().find(|link| link.name == *device);
-        let (index, entries) = (own.map(|own| own.index), own.map(vxlan::entries).transpose());
+        let index = own.map(|own| own.index);
+        let entries = own.map(vxlan::entries).transpose();
         let entries = entries.context("cannot list the neighbours")?.unwrap_or_default();
         let seen = ObservedOverlay { routes: netlink::routes(&links)?, links, entries };
         let underlay = overlay.underlay(&seen.links).map_err(|why| anyhow!(why))?;

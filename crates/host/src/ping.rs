@@ -19,8 +19,10 @@ const ECHO_REPLY: u8 = 0;
 /// The largest of these IP packet sizes with which the address answers a ping. Needs root.
 pub fn largest_answered(address: Ipv4Addr, sizes: &[u16]) -> io::Result<Option<u16>> {
     let raw = socket_with(AddressFamily::INET, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::ICMP))?;
-    let (socket, id) = (UdpSocket::from(raw), fastrand::u16(..).to_be_bytes());
-    let (wanted, mut largest) = (sizes.iter().max().copied(), None);
+    let socket = UdpSocket::from(raw);
+    let id = fastrand::u16(..).to_be_bytes();
+    let wanted = sizes.iter().max().copied();
+    let mut largest = None;
     if socket.connect((address, 0)).is_err() {
         return Ok(None);
     }
@@ -57,7 +59,8 @@ fn echo_request(id: [u8; 2], size: u16) -> Vec<u8> {
 /// Asks for the root's name servers. Any answer counts: a resolver for inside names alone refuses this.
 pub fn resolver_answers(resolver: SocketAddr) -> io::Result<bool> {
     let any: IpAddr = if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (socket, id) = (UdpSocket::bind((any, 0))?, fastrand::u16(..).to_be_bytes());
+    let socket = UdpSocket::bind((any, 0))?;
+    let id = fastrand::u16(..).to_be_bytes();
     let query = [&id[..], b"\x01\0\0\x01\0\0\0\0\0\0\0\0\x02\0\x01"].concat();
     for _ in 0..ROUNDS {
         let is_sent = socket.connect(resolver).and_then(|()| socket.send(&query)).is_ok();
@@ -70,7 +73,8 @@ pub fn resolver_answers(resolver: SocketAddr) -> io::Result<bool> {
 
 /// For one round, or until `is_enough` says so of the beginning of a packet.
 fn listen(socket: &UdpSocket, mut is_enough: impl FnMut(&[u8]) -> bool) -> io::Result<bool> {
-    let (start, mut packet) = (Instant::now(), [0; 64]);
+    let start = Instant::now();
+    let mut packet = [0; 64];
     while let Some(left) = ROUND.checked_sub(start.elapsed()).filter(|left| !left.is_zero()) {
         socket.set_read_timeout(Some(left))?;
         if socket.recv(&mut packet).is_ok_and(|length| is_enough(&packet[..length])) {

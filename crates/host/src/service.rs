@@ -84,7 +84,8 @@ fn run_job(verb: &str) -> Result<()> {
 /// systemd may kill them, and child cgroups with controllers, after which cgroup v2 lets no new agent in.
 fn unit(layout: &Layout) -> String {
     let binary = quote(&layout.agent_binary());
-    let (state, etcd) = (quote(&layout.state), quote(&layout.etcd));
+    let state = quote(&layout.state);
+    let etcd = quote(&layout.etcd);
     format!(
         "# Written by `evenkeel up`. Put changes in a drop-in: systemctl edit {UNIT_NAME}
 [Unit]

@@ -31,7 +31,8 @@ pub fn clear(directory: &Path, doomed: impl Fn(&str) -> bool) -> Result<Vec<Path
     };
     let mut top = read(&current).with_context(|| cannot_remove(directory))?;
     top.left.retain(|name| doomed(&name.to_string_lossy()));
-    let (mut levels, mut mounts) = (vec![top], Vec::new());
+    let mut levels = vec![top];
+    let mut mounts = Vec::new();
     while let Some(level) = levels.last_mut() {
         if let Some(name) = level.left.pop() {
             match remove(&current, &name) {

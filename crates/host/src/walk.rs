@@ -47,7 +47,8 @@ mod tests {
 
     #[test]
     fn links_are_neither_listed_nor_followed() {
-        let (ours, theirs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let ours = tempfile::tempdir().unwrap();
+        let theirs = tempfile::tempdir().unwrap();
         fs::write(theirs.path().join("data"), "").unwrap();
         fs::create_dir(ours.path().join("a")).unwrap();
         fs::write(ours.path().join("a/b"), "").unwrap();

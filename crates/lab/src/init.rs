@@ -91,7 +91,8 @@ fn enter_disk(host: &Host) -> Result<()> {
         None => bind(&disk, &disk, true)?,
     }
     for name in BINARY_DIRECTORIES {
-        let (lower, target) = (Path::new("/").join(name), disk.join(name));
+        let lower = Path::new("/").join(name);
+        let target = disk.join(name);
         if let Ok(link) = fs::read_link(&lower) {
             if !target.is_symlink() {
                 symlink(link, target)?;
@@ -101,7 +102,9 @@ fn enter_disk(host: &Host) -> Result<()> {
             let [upper, work] = ["upper", "work"].map(|part| host.files().0.join(part).join(name));
             make_dir(&upper)?;
             make_dir(&work)?;
-            let (lower, upper, work) = (lower.display(), upper.display(), work.display());
+            let lower = lower.display();
+            let upper = upper.display();
+            let work = work.display();
             mount("overlay", &target, &format!("lowerdir={ours}{lower},upperdir={upper},workdir={work}"))
                 .with_context(|| {
                     format!(

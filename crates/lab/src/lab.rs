@@ -46,7 +46,8 @@ impl Lab {
     }
 
     fn boot(name: Name, binary: &Path, spec: &Spec, owner: Option<u32>) -> Result<Self> {
-        let (labs, spec) = (Labs::locate()?, spec.checked()?);
+        let labs = Labs::locate()?;
+        let spec = spec.checked()?;
         // A dead lab that cannot be removed is in the way only if it has this name.
         let _ = Self::sweep();
         let lock = labs.lock()?;

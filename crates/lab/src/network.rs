@@ -119,7 +119,8 @@ pub struct Loss {
 pub fn lose(switch: &Path, losses: &[Loss]) -> Result<()> {
     let rule = |loss: &Loss| {
         let port = |side: &str, host: Option<u8>| host.map(|host| format!("{side} n{host} ")).unwrap_or_default();
-        let (from, to) = (port("iifname", loss.from), port("oifname", loss.to));
+        let from = port("iifname", loss.from);
+        let to = port("oifname", loss.to);
         let share = if loss.percent < 100 { format!("numgen random mod 100 < {} ", loss.percent) } else { "".into() };
         format!("add rule bridge losses forward {from}{to}{share}drop\n")
     };

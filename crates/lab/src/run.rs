@@ -32,7 +32,8 @@ impl Running {
             fcntl_setfl(&file, OFlags::APPEND)?;
             Ok(file.into())
         };
-        let (stdout, stderr) = (buffer()?, buffer()?);
+        let stdout = buffer()?;
+        let stderr = buffer()?;
         command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let child = command.spawn().with_context(|| format!("cannot run {description}"))?;
         Ok(Self { description, child, stdout, stderr })

@@ -90,8 +90,8 @@ impl CertificateSpec {
         else {
             return Some(Reissue::Unreadable);
         };
-        let (from, until) =
-            (certificate_spec.validity().not_before.timestamp(), certificate_spec.validity().not_after.timestamp());
+        let from = certificate_spec.validity().not_before.timestamp();
+        let until = certificate_spec.validity().not_after.timestamp();
         if certificate_spec.public_key().subject_public_key.data != key.public_key_raw() {
             Some(Reissue::OtherKey)
         } else if certificate_spec.verify_signature(Some(issuer.public_key())).is_err() {
@@ -237,7 +237,8 @@ mod tests {
 
     #[test]
     fn a_certificate_that_was_signed_elsewhere_fits_its_key() {
-        let (signer, (key, public)) = (signer(), key_for_signing("").unwrap());
+        let signer = signer();
+        let (key, public) = key_for_signing("").unwrap();
         let signed =
             Credential { certificate: certificate_spec().sign(&signer, &public, NOW).unwrap(), key: key.clone() };
         assert_eq!(certificate_spec().reissue(&signer.certificate, &signed, NOW), None);

@@ -129,9 +129,12 @@ mod tests {
 
     #[test]
     fn only_a_certificate_that_a_pinned_ca_signed_is_a_controllers() {
-        let (key, ours, theirs) = (NodeKey::generate().unwrap(), signer(), signer());
+        let key = NodeKey::generate().unwrap();
+        let ours = signer();
+        let theirs = signer();
         let pinned = pins(&format!("{}{}", signer().certificate, ours.certificate)).unwrap();
-        let (good, foreign) = (key.controller_chain(&ours).unwrap(), key.controller_chain(&theirs).unwrap());
+        let good = key.controller_chain(&ours).unwrap();
+        let foreign = key.controller_chain(&theirs).unwrap();
         let own = key.own_chain().unwrap();
         assert_eq!(key_status(&good[0], &good[1..], &pinned), KeyStatus::Controller);
         assert_eq!(key_status(&foreign[0], &foreign[1..], &pinned), KeyStatus::OtherCluster);

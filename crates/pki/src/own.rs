@@ -138,7 +138,8 @@ mod tests {
 
     #[test]
     fn only_the_keys_own_certificate_is_taken_however_the_file_is_written() {
-        let (signer, parent) = (some_ca(), some_ca());
+        let signer = some_ca();
+        let parent = some_ca();
         let plain = own_signer(&own(&signer.certificate, &signer.key)).unwrap();
         assert_eq!(Details::of(&plain.certificate), Details::of(&signer.certificate));
         for text in [
@@ -152,7 +153,8 @@ mod tests {
 
     #[test]
     fn what_cannot_sign_is_refused() {
-        let (signer, other) = (some_ca(), some_ca());
+        let signer = some_ca();
+        let other = some_ca();
         assert_eq!(own_signer(&own("junk", &signer.key)), Err(Unfit::NoCertificate));
         assert_eq!(own_signer(&own(&signer.certificate, &Secret::new("junk"))), Err(Unfit::NoKey));
         assert_eq!(own_signer(&own(&signer.certificate, &other.key)), Err(Unfit::OtherKey));
@@ -163,7 +165,8 @@ mod tests {
 
     #[test]
     fn one_key_cannot_serve_two_cas() {
-        let (signer, mut cluster) = (some_ca(), Cluster::default());
+        let signer = some_ca();
+        let mut cluster = Cluster::default();
         let names = [CaName::Kubernetes, CaName::Etcd];
         cluster.certificates.cas = names.map(|name| (name, own(&signer.certificate, &signer.key))).into();
         let adopted = Secrets::generate(0).unwrap().adopt(&cluster);
@@ -172,7 +175,9 @@ mod tests {
 
     #[test]
     fn one_ca_cannot_be_the_parent_of_another() {
-        let (parent, key, mut cluster) = (some_ca(), crate::new_key().unwrap(), Cluster::default());
+        let parent = some_ca();
+        let key = crate::new_key().unwrap();
+        let mut cluster = Cluster::default();
         let parent_key = rcgen::KeyPair::from_pem(parent.key.expose()).unwrap();
         let mut params = rcgen::CertificateParams::default();
         params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);

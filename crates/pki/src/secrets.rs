@@ -242,7 +242,8 @@ mod tests {
 
     #[test]
     fn a_datastore_gets_its_ca_once_and_keeps_it() {
-        let (mut secrets, mut cluster) = (Secrets::generate(0).unwrap(), Cluster::default());
+        let mut secrets = Secrets::generate(0).unwrap();
+        let mut cluster = Cluster::default();
         cluster.etcd.datastores.insert("calico".parse().unwrap(), Default::default());
         assert!(secrets.complete(&cluster, 0).unwrap());
         let stored = serde_json::to_value(&secrets).unwrap();

@@ -123,7 +123,8 @@ fn read_route(route: &str) -> Option<(Vec<SocketAddr>, Vec<Sha256>)> {
     }
     let bytes = BASE32.decode(route.as_bytes()).ok()?;
     let rest = &mut bytes.get(2..)?;
-    let (mut controllers, mut pins) = (Vec::new(), Vec::new());
+    let mut controllers = Vec::new();
+    let mut pins = Vec::new();
     while let Some([tag]) = take(rest) {
         match tag {
             IPV4 => controllers.push((take::<4>(rest)?, u16::from_be_bytes(take(rest)?)).into()),

@@ -33,7 +33,8 @@ pub struct Request {
 pub fn read(site: &Site, findings: &mut Findings) -> Catalogue {
     let mut catalogue = Catalogue::default();
     for document in site.documents.iter().filter(|document| document.id.schema == CATALOGUE && !document.is_broken) {
-        let (data, mut reader) = (&document.data, Reader(findings));
+        let data = &document.data;
+        let mut reader = Reader(findings);
         reader.keys(data, "a catalogue", &["certificates", "keyPairs", "passphrases"]);
         for (key, kind) in [("keyPairs", Kind::KeyPair), ("passphrases", Kind::Passphrase)] {
             catalogue

@@ -94,7 +94,8 @@ pub fn names_of_files(value: &Value) -> Vec<&str> {
 }
 
 fn as_plain(document: &Document) -> yaml::Item {
-    let (line, mut data) = (document.line, document.data.clone());
+    let line = document.line;
+    let mut data = document.data.clone();
     if data.is_null() {
         data = Value::of_entries(line, []);
     }

@@ -105,7 +105,8 @@ impl Document {
 
     /// Absent: not even its schema and name can be read.
     pub fn read(whole: Value, findings: &mut Findings) -> Option<Self> {
-        let (before, line) = (findings.problems.len(), whole.line);
+        let before = findings.problems.len();
+        let line = whole.line;
         let mut reader = Reader(findings);
         reader.keys(&whole, "a document", &["schema", "metadata", "data"])?;
         let schema = reader.required(&whole, "schema").and_then(|schema| reader.schema(schema));

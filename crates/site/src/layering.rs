@@ -55,7 +55,8 @@ pub fn family(documents: &mut [Document], layers: &[String], findings: &mut Find
         rank.flatten()
     }));
     let chosen = choose_parents(documents, &ranks);
-    let (mut parents, mut replacements) = (vec![None; documents.len()], vec![None::<usize>; documents.len()]);
+    let mut parents = vec![None; documents.len()];
+    let mut replacements = vec![None::<usize>; documents.len()];
     for (index, candidates) in chosen.into_iter().enumerate() {
         let child = &documents[index];
         let mut settle = || {

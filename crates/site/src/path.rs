@@ -19,7 +19,8 @@ pub struct Path(pub Vec<Segment>);
 
 impl Path {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let (mut rest, mut steps) = (text.trim(), Vec::new());
+        let mut rest = text.trim();
+        let mut steps = Vec::new();
         if rest.is_empty() {
             return Err("it is empty");
         }

@@ -32,10 +32,12 @@ impl Site {
     pub fn to_json(&self, detail: Detail) -> Json {
         let one = |document: &Document| {
             let reading = if config::is_config(&document.id) { Reading::Exact } else { Reading::Octal };
-            let (mut metadata, data) = (self.metadata_of(document).to_json(Reading::Exact), data_of(document, detail));
+            let mut metadata = self.metadata_of(document).to_json(Reading::Exact);
+            let data = data_of(document, detail);
             metadata["name"] = document.id.name.as_str().into();
             let mut whole = json!({"schema": document.id.schema});
-            (whole["metadata"], whole["data"]) = (metadata, data.to_json(reading));
+            whole["metadata"] = metadata;
+            whole["data"] = data.to_json(reading);
             if detail.origins {
                 let mut origins = Map::new();
                 gather_origins(&data, &Path::default(), &self.findings.lines, &mut origins);
@@ -47,7 +49,8 @@ impl Site {
     }
 
     fn metadata_of(&self, document: &Document) -> Value {
-        let (mut metadata, line) = (document.metadata.clone(), document.line);
+        let mut metadata = document.metadata.clone();
+        let line = document.line;
         let mut set = |keys: &[&str], text: &str| {
             Path::of_keys(keys).make(&mut metadata, line).into_iter().for_each(|it| *it = Value::of_text(line, text));
         };
@@ -122,7 +125,8 @@ pub fn yaml(schema: &str, metadata: &Value, data: &Value, lines: Option<&Lines>)
 
 /// Goes on after a `key:` or a `-`.
 fn write_value(out: &mut String, value: &Value, indent: usize, lines: Option<&Lines>) {
-    let (mut block, is_item) = ("", out.ends_with('-'));
+    let mut block = "";
+    let is_item = out.ends_with('-');
     let start = |out: &mut String, index: usize| match (index, is_item) {
         (0, true) => out.push(' '),
         (0, false) => drop(write!(out, "\n{:indent$}", "")),

@@ -58,7 +58,8 @@ pub fn has_site_documents(bytes: &[u8]) -> bool {
 
 /// In the order of their schemas and names.
 pub fn documents(files: &[File], findings: &mut Findings, budget: &mut Budget) -> Vec<Document> {
-    let (mut read, mut named) = (Vec::new(), BTreeSet::new());
+    let mut read = Vec::new();
+    let mut named = BTreeSet::new();
     for file in files {
         let before = findings.lines.add(&file.name, file.bytes.len());
         let mut own = Findings { lines: std::mem::take(&mut findings.lines), ..Findings::default() };

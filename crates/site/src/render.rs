@@ -37,7 +37,8 @@ pub struct Site {
 
 impl Site {
     pub fn render(files: &[File], missing: Missing) -> Self {
-        let (mut findings, mut budget) = (Findings::default(), Budget::default());
+        let mut findings = Findings::default();
+        let mut budget = Budget::default();
         let mut documents = read::documents(files, &mut findings, &mut budget);
         if documents.is_empty() && findings.problems.is_empty() {
             findings.refuse(Fault::new(
@@ -64,7 +65,8 @@ impl Site {
         let needs: Vec<_> = needs.collect();
         let (order, cycles) = evenkeel_config::graph::order(&needs);
         cycles.iter().for_each(|cycle| findings.refuse(of_cycle(cycle, &documents)));
-        let (mut is_rendered, mut patterns) = (vec![false; documents.len()], Patterns::default());
+        let mut is_rendered = vec![false; documents.len()];
+        let mut patterns = Patterns::default();
         for index in order {
             if budget.is_spent() || documents[index].is_broken || needs[index].iter().any(|need| !is_rendered[*need]) {
                 continue;
@@ -72,8 +74,8 @@ impl Site {
             budget.begin_document();
             let own = std::mem::replace(&mut documents[index].data, Value::new(0, Content::Null));
             let needed = || needs[index].iter().map(|need| &documents[*need]);
-            let (is_encrypted, is_incomplete) =
-                (needed().any(|it| it.rules.is_encrypted), needed().any(|it| it.is_incomplete));
+            let is_encrypted = needed().any(|it| it.rules.is_encrypted);
+            let is_incomplete = needed().any(|it| it.is_incomplete);
             documents[index].is_incomplete |= is_incomplete;
             let mut with = Substituter { patterns: &mut patterns, findings: &mut findings, budget: &mut budget };
             let data = render_one(own, index, parents[index], &sources[index], &documents, &mut with);

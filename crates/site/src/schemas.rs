@@ -40,7 +40,8 @@ fn compile(schema: &Document, findings: &mut Findings) -> Result<Validator, Faul
     let mut written = schema.data.to_json(Reading::Deckhand);
     // Many name `http://json-schema.org/schema#`, which now stands for a later draft.
     written.as_object_mut().and_then(|keys| keys.remove("$schema"));
-    let (whole, mut dangling) = (written.clone(), BTreeSet::new());
+    let whole = written.clone();
+    let mut dangling = BTreeSet::new();
     take_dangling_references(&mut written, &whole, &mut dangling);
     for target in dangling {
         let message =
@@ -85,7 +86,8 @@ fn faults(validator: &Validator, document: &Document) -> Vec<Fault> {
 
 /// The value that an error is about.
 fn place<'a>(error: &ValidationError, root: &'a Value) -> (Path, &'a Value) {
-    let (mut path, mut at) = (Path::default(), root);
+    let mut path = Path::default();
+    let mut at = root;
     for part in error.instance_path().as_str().split('/').skip(1) {
         let step = match (&at.content, part.parse()) {
             (Content::List(_), Ok(index)) => Segment::Index(index),

@@ -69,10 +69,12 @@ impl Substituter<'_> {
 
     /// Absent: the pattern does not match.
     fn pick(&mut self, rule: &Substitution, pattern: &str, whole: &Value) -> Result<Option<Value>, Fault> {
-        let (line, place) = (rule.line, format!("{} of {}", rule.path, rule.source));
+        let line = rule.line;
+        let place = format!("{} of {}", rule.path, rule.source);
         let no_text =
             || Fault::new(line, format!("`pattern` needs text, and {place} is none"), "name a place inside it");
-        let (text, regex) = (whole.text().ok_or_else(no_text)?, self.regex(pattern, line)?);
+        let text = whole.text().ok_or_else(no_text)?;
+        let regex = self.regex(pattern, line)?;
         let Some(groups) = regex.captures(text).map_err(|error| bad_pattern(line, error))? else {
             let message = format!("the pattern does not match {place}, so the whole value is used");
             self.findings.warn(Fault::new(line, message, "correct the pattern, or remove it"));
@@ -134,7 +136,9 @@ struct Filling<'a> {
 /// Each method says whether there was a match.
 impl Filling<'_> {
     fn fill(&self, target: &mut Value, budget: &mut Budget) -> Result<bool, Fault> {
-        let (old, mut new, mut rest) = (target.text().unwrap_or_default(), String::new(), None);
+        let old = target.text().unwrap_or_default();
+        let mut new = String::new();
+        let mut rest = None;
         for found in self.regex.find_iter(old) {
             let found = found.map_err(|error| bad_pattern(self.line, error))?;
             budget.spend(self.text.len(), self.line)?;

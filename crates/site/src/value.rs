@@ -170,7 +170,8 @@ impl Value {
 
 pub fn insert_once(map: &mut BTreeMap<String, Value>, key: String, value: Value, findings: &mut Findings) {
     let Some(other) = map.get(&key) else { return drop(map.insert(key, value)) };
-    let (first, second) = (other.line.min(value.line), other.line.max(value.line));
+    let first = other.line.min(value.line);
+    let second = other.line.max(value.line);
     let message = format!("the key `{}` is already {}", key.escape_debug(), findings.lines.reference(first, second));
     findings.refuse(Fault::new(second, message, "keep one of the two, or join them"));
 }

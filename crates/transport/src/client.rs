@@ -131,7 +131,8 @@ impl Client {
     }
 
     async fn ask(&self, call: &Call<'_>) -> Result<(SocketAddr, Answer), Error> {
-        let (mut left, mut faults) = (lock(&self.addresses).clone(), Vec::new());
+        let mut left = lock(&self.addresses).clone();
+        let mut faults = Vec::new();
         while let Some((address, stream)) = dial::first_of(&self.tls, &mut left, &mut faults).await {
             match self
                 .in_time(address, exchange(address, stream, call, self.largest_answer))
@@ -250,7 +251,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_node_may_answer_with_256_kib_and_no_more() {
-        let (key, listener) = (NodeKey::generate().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let key = NodeKey::generate().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let client = Client::to_node(&key, key.digest().unwrap(), listener.local_addr().unwrap()).unwrap();
         let router = Router::new().route("/{size}", get(async |Path(size): Path<usize>| Json("x".repeat(size - 2))));
         tokio::spawn(crate::serve(listener, watch::channel(Showing::own(&key).unwrap()).1, router));

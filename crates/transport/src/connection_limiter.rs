@@ -49,7 +49,8 @@ impl ConnectionLimiter {
         }
         managed_files.arrivals += 1;
         managed_files.count += 1;
-        let (number, (stay, turned_out)) = (managed_files.arrivals, oneshot::channel());
+        let number = managed_files.arrivals;
+        let (stay, turned_out) = oneshot::channel();
         managed_files.present.entry(address).or_default().insert(number, Connection { asker: None, _stay: stay });
         Some((Permit { connection_limiter: self.clone(), address, number }, turned_out))
     }

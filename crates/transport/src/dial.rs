@@ -29,7 +29,8 @@ pub(crate) async fn first_of(
     left: &mut Vec<SocketAddr>,
     faults: &mut Vec<Error>,
 ) -> Option<(SocketAddr, TlsStream<TcpStream>)> {
-    let (mut waiting, mut racing) = (left.clone().into_iter(), FuturesUnordered::new());
+    let mut waiting = left.clone().into_iter();
+    let mut racing = FuturesUnordered::new();
     loop {
         racing.extend(waiting.next().map(|address| async move { (address, dial(tls, address).await) }));
         let (address, outcome) = tokio::select! {

@@ -37,8 +37,10 @@ impl Drop for Listening {
 
 /// Answers on a thread of its own, so that neither answering nor closing depends on the caller's runtime.
 pub async fn listen(tcp: &[SocketAddr], udp: Option<SocketAddr>, echo: &str) -> Result<Listening> {
-    let (tcp, echo) = (tcp.to_vec(), echo.to_owned());
-    let ((stop, stopped), (bound, is_bound)) = (oneshot::channel(), oneshot::channel());
+    let tcp = tcp.to_vec();
+    let echo = echo.to_owned();
+    let (stop, stopped) = oneshot::channel();
+    let (bound, is_bound) = oneshot::channel();
     let thread = std::thread::Builder::new().spawn(move || {
         match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Err(error) => drop(bound.send(Err(error.into()))),

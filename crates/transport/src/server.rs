@@ -101,7 +101,8 @@ pub async fn serve(listener: TcpListener, showing: watch::Receiver<Showing>, rou
 
 pub async fn serve_within(limits: Limits, listener: TcpListener, showing: watch::Receiver<Showing>, router: Router) {
     let server = Arc::new(Server { router, limits, throttle: Mutex::default() });
-    let (connection_limiter, mut connections) = (ConnectionLimiter::default(), JoinSet::new());
+    let connection_limiter = ConnectionLimiter::default();
+    let mut connections = JoinSet::new();
     loop {
         let Ok((stream, address)) = listener.accept().await else {
             // Such as a lack of descriptors, which would otherwise make this spin.
@@ -111,7 +112,8 @@ pub async fn serve_within(limits: Limits, listener: TcpListener, showing: watch:
         while connections.try_join_next().is_some() {}
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         let Some((place, turned_out)) = connection_limiter.enter(address.ip(), &limits) else { continue };
-        let (server, shown) = (server.clone(), showing.borrow().clone());
+        let server = server.clone();
+        let shown = showing.borrow().clone();
         connections.spawn(async move {
             tokio::select! {
                 _ = turned_out => {}
@@ -169,7 +171,8 @@ impl Server {
     }
 
     async fn read(mut body: Incoming, limit: usize) -> Result<Vec<u8>, (StatusCode, String)> {
-        let (mut kept, mut size) = (Vec::new(), 0);
+        let mut kept = Vec::new();
+        let mut size = 0;
         while size <= limit + OVERRUN
             && let Some(frame) = body.frame().await
         {

@@ -71,7 +71,9 @@ mod tests {
 
     #[test]
     fn twenty_failures_are_free_and_then_one_every_three_seconds() {
-        let (mut throttle, limits, now) = (Throttle::default(), Limits::default(), Instant::now());
+        let mut throttle = Throttle::default();
+        let limits = Limits::default();
+        let now = Instant::now();
         for _ in 0..20 {
             assert!(throttle.allows(address(1), &limits, now));
             throttle.charge(address(1), &limits, now);
@@ -83,7 +85,9 @@ mod tests {
 
     #[test]
     fn many_suspects_neither_fill_the_memory_nor_free_the_worst() {
-        let (mut throttle, limits, now) = (Throttle::default(), Limits::default(), Instant::now());
+        let mut throttle = Throttle::default();
+        let limits = Limits::default();
+        let now = Instant::now();
         for number in [0; 20].into_iter().chain(1..4200) {
             throttle.charge(address(number), &limits, now);
         }

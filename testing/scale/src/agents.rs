@@ -83,7 +83,9 @@ impl Agents {
     }
 
     async fn join_one(&self, place: Place, counts: Arc<Counts>) -> Result<()> {
-        let (key, id, address) = (NodeKey::generate()?, random_id()?, place.address());
+        let key = NodeKey::generate()?;
+        let id = random_id()?;
+        let address = place.address();
         let identity = Identity { name: place.name(), address };
         let at = |port| SocketAddr::from((address, port));
         let endpoints = Endpoints { node_api: at(NODE_API), kubelet: at(10250), control_plane: None };
@@ -91,8 +93,8 @@ impl Agents {
         let token_secret = TokenSecret { id: self.token.id.clone(), secret: self.token.secret.clone() };
         let client = Client::to_controllers(&key, self.token.pins.clone(), vec![at(DETOUR)])?;
         let controllers = Shared(watch::channel(Some(client.clone())).1);
-        let (mut heartbeat, mut node) =
-            (heartbeat::Heartbeats::new(controllers.clone(), None), NodeObject(controllers));
+        let mut heartbeat = heartbeat::Heartbeats::new(controllers.clone(), None);
+        let mut node = NodeObject(controllers);
 
         let offer_request =
             OfferRequest { token_secret: token_secret.clone(), name: place.name(), addresses: vec![address.into()] };
@@ -114,7 +116,8 @@ impl Agents {
         client.post::<BTreeMap<String, String>>(node_api::CERTIFICATES, &public_keys).await?;
         self.api.register(place, place.overlay(membership_view.me.pod_subnet)).await?;
 
-        let (epoch, version) = (Some(offer.epoch), Some(node_api::VERSION));
+        let epoch = Some(offer.epoch);
+        let version = Some(node_api::VERSION);
         let word = Heartbeat { profile: Some(profile), epoch, version, ..Heartbeat::default() };
         let verified = Heartbeat { reached: Some(Milestone::Verified { added_member: None }), ..word.clone() };
         let membership_view =
@@ -125,7 +128,8 @@ impl Agents {
         insist(&mut heartbeat, &word, &counts).await?;
         insist(&mut node, &look, &counts).await?;
 
-        let (polled, looked) = (counts.clone(), counts);
+        let polled = counts.clone();
+        let looked = counts;
         tokio::spawn(async move {
             loop {
                 let start = Instant::now();

@@ -67,7 +67,8 @@ impl Api {
         let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let request = self.0.http.request(method, format!("https://{}/api/v1/nodes{path}", self.0.access.api));
         let answer = request.header(CONTENT_TYPE, kind).body(body.to_string()).send().await?;
-        let (status, text) = (answer.status(), answer.text().await?);
+        let status = answer.status();
+        let text = answer.text().await?;
         ensure!(status.is_success(), "the API server refused a Node: {text}");
         Ok(())
     }

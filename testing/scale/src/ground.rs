@@ -34,7 +34,8 @@ impl Ground {
     pub fn found(binary: &Path, bundle: &Path) -> Result<Self> {
         let shares = vec![Share::read_only(bundle, BUNDLE), Share::read_only(env::current_exe()?, BINARY)];
         let lab = Lab::temporary(binary, &Spec { hosts: 2, init: Init::Systemd, shares, ..Spec::default() })?;
-        let (controller, crowd) = (lab.host(1)?, lab.host(2)?);
+        let controller = lab.host(1)?;
+        let crowd = lab.host(2)?;
         // No kubelet renews a lease here, so that controller would spend the run on marking every Node as lost.
         let config = format!(
             "network: {{podCIDRs: [{PODS}]}}\ntools: {{install: {{etcdctl: {{}}}}}}\n\

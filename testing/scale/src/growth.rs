@@ -25,15 +25,19 @@ const JOINING_AT_ONCE: u16 = 100;
 const IDLE: Duration = Duration::from_secs(65);
 
 pub fn measure(ground: &Ground) -> Result<()> {
-    let (agents, counts, host) = (Agents::prepare(ground)?, Arc::<Counts>::default(), [Place::host(1)]);
+    let agents = Agents::prepare(ground)?;
+    let counts = Arc::<Counts>::default();
+    let host = [Place::host(1)];
     overlay_host::build(ground, &host)?;
-    let (mut objects, mut joined) = (0, 0);
+    let mut objects = 0;
+    let mut joined = 0;
     for (nodes, with_agents) in SIZES {
         println!("One controller, {nodes} Nodes and {with_agents} agents");
         ground.in_crowd(ground.api.create_all((objects..nodes - with_agents).map(Place::object), true))?;
         objects = nodes - with_agents;
         while joined < with_agents {
-            let (woken, repeated) = (counts.woken.load(Relaxed), counts.repeated.load(Relaxed));
+            let woken = counts.woken.load(Relaxed);
+            let repeated = counts.repeated.load(Relaxed);
             let start = Instant::now();
             ground.in_crowd(agents.join((joined + 1..=joined + JOINING_AT_ONCE).map(Place::agent), &counts))?;
             joined += JOINING_AT_ONCE;
@@ -48,7 +52,8 @@ pub fn measure(ground: &Ground) -> Result<()> {
         }
         list_nodes(ground, with_agents)?;
 
-        let (start, peers) = (Instant::now(), usize::from(nodes) + 1);
+        let start = Instant::now();
+        let peers = usize::from(nodes) + 1;
         let hosts = overlay_host::start(ground, &host)?;
         overlay_host::await_peers(ground, &hosts, peers)?;
         print("a node's overlay: from its start until it has every route", start.elapsed().as_secs_f64(), "s");

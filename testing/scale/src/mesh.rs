@@ -17,7 +17,8 @@ const PORT: u16 = 9;
 pub fn measure(ground: &Ground) -> Result<()> {
     println!("The overlay on {HOSTS} hosts");
     // Each has the others as its peers, and the controller.
-    let (places, peers) = (Vec::from_iter((1..=HOSTS).map(Place::host)), usize::from(HOSTS));
+    let places = Vec::from_iter((1..=HOSTS).map(Place::host));
+    let peers = usize::from(HOSTS);
     overlay_host::build(ground, &places)?;
     let start = Instant::now();
     let hosts = overlay_host::start(ground, &places)?;
@@ -25,7 +26,8 @@ pub fn measure(ground: &Ground) -> Result<()> {
     print("from the start of all at once until each has every route", start.elapsed().as_secs_f64(), "s");
     print("pairs of which one has heard the other through the tunnel", reach_all(ground, &hosts)? as f64, "");
 
-    let (newcomer, start) = (Place::object(0), Instant::now());
+    let newcomer = Place::object(0);
+    let start = Instant::now();
     ground.in_crowd(ground.api.create(newcomer, true))?;
     overlay_host::await_peers(ground, &hosts, peers + 1)?;
     print("until all have the route to one more Node", start.elapsed().as_secs_f64(), "s");

@@ -43,7 +43,9 @@ pub struct OverlayHost {
 pub fn build(ground: &Ground, places: &[Place]) -> Result<()> {
     // All namespaces share the kernel's bounded table of learnt neighbours, so these are fixed.
     let cable = |place: &Place| {
-        let (name, address, [inner, outer]) = (place.name(), place.address(), MACS);
+        let name = place.name();
+        let address = place.address();
+        let [inner, outer] = MACS;
         format!(
             "printf '%s\\n' 'netns add {name}' \
                'link add {name} address {outer} up type veth peer name eth0 address {inner} netns {name}' \
@@ -61,7 +63,8 @@ pub fn build(ground: &Ground, places: &[Place]) -> Result<()> {
 /// Each has a `/run` of its own, as on a host of its own.
 pub fn start(ground: &Ground, places: &[Place]) -> Result<Vec<OverlayHost>> {
     let launch = |place: &Place| {
-        let (name, number) = (place.name(), place.number);
+        let name = place.name();
+        let number = place.number;
         let inside = format!("mount -t tmpfs run /run; mkdir /run/evenkeel; exec {BINARY} overlay-host {number}");
         format!("ip netns exec {name} sh -ec '{inside}' >/dev/null 2>>hosts.log & echo $!\n")
     };

@@ -56,7 +56,8 @@ impl Place {
     }
 
     pub fn overlay(self, subnet: Ipv4Net) -> Overlay {
-        let (mac, node_address) = (Mac::of(&self.name(), subnet), self.address());
+        let mac = Mac::of(&self.name(), subnet);
+        let node_address = self.address();
         Overlay { vxlan: Vxlan::default(), pods: PODS, subnet, mac, node_address, interface: None }
     }
 }

@@ -128,7 +128,8 @@ impl World {
         {
             let was_broken = self.etcds[cluster].servers[server].flaw().is_some();
             let (count, last) = &mut self.checker.removals[cluster][server];
-            (*count, *last) = (if was_broken { *count + 1 } else { 0 }, self.hosts.now);
+            *count = if was_broken { *count + 1 } else { 0 };
+            *last = self.hosts.now;
         }
         self.reconfigure(cluster, change);
         let etcd = &self.etcds[cluster];
@@ -147,7 +148,8 @@ impl World {
     pub fn stop(&mut self, spot: Spot) -> Result<(), Harm> {
         note!(self, "{} is stopped", self.label(spot));
         let works = |world: &Self| world.etcds[spot.cluster].majority(&world.etcds[spot.cluster].list, Server::runs);
-        let (worked, is_sound) = (works(self), self.server(spot).is_sound());
+        let worked = works(self);
+        let is_sound = self.server(spot).is_sound();
         self.server_mut(spot).stop();
         self.checker.upsets += u32::from(!is_sound);
         forbid(is_sound && worked && !works(self), Harm::QuorumLost)
@@ -212,7 +214,8 @@ impl World {
             };
             for component in node.keepers.iter().map(|keeper| keeper.component) {
                 let spot = self.spot(node.host, component);
-                let (etcd, server) = (&self.etcds[spot.cluster], self.server(spot));
+                let etcd = &self.etcds[spot.cluster];
+                let server = self.server(spot);
                 let (Some(etcd_member), Some(local_member)) =
                     (member.etcd_members.get(&component), node.state.etcd.local_members.get(&component))
                 else {

@@ -141,7 +141,8 @@ impl World {
         let keepers = self.nodes[host].iter().flat_map(|node| &node.keepers);
         let spots: Vec<_> = keepers.map(|keeper| self.spot(host, keeper.component)).collect();
         let spot = self.rng.choice(spots).unwrap_or(Spot { cluster: MAIN, server: host });
-        let (now, longest) = (self.hosts.now, if self.rng.u8(..4) == 0 { 80 } else { 24 });
+        let now = self.hosts.now;
+        let longest = if self.rng.u8(..4) == 0 { 80 } else { 24 };
         let end = now + if event == Event::BadDisk { 400 } else { self.rng.u32(2..longest) };
         note!(self, "! {event:?}: {}", self.label(spot));
         match event {

@@ -39,13 +39,15 @@ impl World {
             return Ok(());
         }
         if self.weather.strikes(&mut self.rng) {
-            let (due, content) = (self.hosts.now + self.rng.u32(1..8), Content::Word(Box::new(word.clone())));
+            let due = self.hosts.now + self.rng.u32(1..8);
+            let content = Content::Word(Box::new(word.clone()));
             self.mail.push(Letter { due, host: node.host, key: node.key, content });
         }
         let heard = self.take_word(node.key, &word)?;
         node.told = Some(word);
         if self.weather.strikes(&mut self.rng) {
-            let (due, content) = (self.hosts.now + self.rng.u32(1..40), Content::Answer(heard.clone()));
+            let due = self.hosts.now + self.rng.u32(1..40);
+            let content = Content::Answer(heard.clone());
             self.mail.push(Letter { due, host: node.host, key: node.key, content });
         }
         if !self.is_killed_here(node) {
@@ -101,7 +103,8 @@ impl World {
 
     fn take_word(&mut self, key: Sha256, word: &Heartbeat) -> Result<ClusterAnswer, Harm> {
         let Ok(member) = admission::member_with(&self.membership, key) else { return Ok(ClusterAnswer::Out) };
-        let (id, host) = (member.id.clone(), hosts::of(member));
+        let id = member.id.clone();
+        let host = hosts::of(member);
         let is_news = |(component, report): (&Component, &MemberReport)| {
             member
                 .etcd_members

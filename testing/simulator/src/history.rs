@@ -128,7 +128,9 @@ impl Theme {
 }
 
 pub fn run(seed: u64, left_out: Option<Safeguard>, is_traced: bool) -> History {
-    let (mut rng, theme, mut config) = (Rng::with_seed(seed), Theme::of(seed), Config::default());
+    let mut rng = Rng::with_seed(seed);
+    let theme = Theme::of(seed);
+    let mut config = Config::default();
     let etcd = &mut config.cluster.etcd;
     etcd.auxiliaries_until = (theme == Theme::Auxiliaries || rng.u8(..8) == 0).then(|| [2, 3, 3, 3][rng.usize(..4)]);
     if theme == Theme::Datastore || rng.u8(..6) == 0 {
@@ -146,7 +148,8 @@ pub fn run(seed: u64, left_out: Option<Safeguard>, is_traced: bool) -> History {
         note!(world, "{} lists {:x?}", world.etcds[cluster].cluster, world.etcds[cluster].list);
     }
     note!(world, "the leader's last plan was {:x?}", world.checker.waits);
-    let (rebuilds, retirements) = (world.checker.rebuilds, world.checker.retirements);
+    let rebuilds = world.checker.rebuilds;
+    let retirements = world.checker.retirements;
     History { end, rebuilds, retirements, trace: world.trace.unwrap_or_default() }
 }
 
@@ -161,10 +164,14 @@ fn live(world: &mut World, theme: Theme) -> Result<End, Harm> {
         repair(world)?;
     }
     let rng = &mut world.rng;
-    let (left, rate) = (if theme == Theme::BadDisk { 1 } else { rng.u32(1..=8) }, [15, 30, 60][rng.usize(..3)]);
+    let left = if theme == Theme::BadDisk { 1 } else { rng.u32(1..=8) };
+    let rate = [15, 30, 60][rng.usize(..3)];
     let mishaps = if theme == Theme::BadDisk { 0 } else { [0, 3, 12][rng.usize(..3)] };
     let weather = &mut world.weather;
-    (weather.events, weather.left, weather.rate, weather.mishaps) = (theme.events(), left, rate, mishaps);
+    weather.events = theme.events();
+    weather.left = left;
+    weather.rate = rate;
+    weather.mishaps = mishaps;
     if theme == Theme::Auxiliaries {
         world.strike(Join, 2)?;
     }
@@ -184,11 +191,14 @@ fn live(world: &mut World, theme: Theme) -> Result<End, Harm> {
 }
 
 fn repair(world: &mut World) -> Result<End, Harm> {
-    let (deadline, mut quiet_ticks, mut lost_at) = (world.hosts.now + REPAIRS_WITHIN, 0, None);
+    let deadline = world.hosts.now + REPAIRS_WITHIN;
+    let mut quiet_ticks = 0;
+    let mut lost_at = None;
     let mut is_ours_to_keep = false;
     while !world.has_converged() {
         if world.quorums_survive() {
-            (lost_at, is_ours_to_keep) = (None, is_ours_to_keep || world.hides_nothing());
+            lost_at = None;
+            is_ours_to_keep = is_ours_to_keep || world.hides_nothing();
         } else if is_ours_to_keep {
             return Err(Harm::QuorumLost);
         } else if world.hosts.now >= *lost_at.get_or_insert(world.hosts.now) + VIGIL {

@@ -35,7 +35,8 @@ impl Hosts {
     }
 
     pub fn cut(&mut self, one: usize, other: usize) {
-        (self.is_cut[one][other], self.is_cut[other][one]) = (one != other, one != other);
+        self.is_cut[one][other] = one != other;
+        self.is_cut[other][one] = one != other;
     }
 
     pub fn repair_links(&mut self) {

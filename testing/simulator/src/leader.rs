@@ -56,7 +56,8 @@ impl Term {
 
 impl World {
     pub fn expire_lease(&mut self) {
-        let (now, has_quorum) = (self.hosts.now, self.etcds[MAIN].working_leader(&self.hosts).is_some());
+        let now = self.hosts.now;
+        let has_quorum = self.etcds[MAIN].working_leader(&self.hosts).is_some();
         let Some(lease) = self.lease else { return };
         let is_refreshed = self.terms[lease.host].as_ref().is_some_and(|term| term.stalled_until <= now)
             && self.nodes[lease.host].as_ref().is_some_and(|node| self.reaches_membership(node));
@@ -188,9 +189,11 @@ impl World {
 
     /// Absent: there is no step to take.
     fn plan(&mut self, host: usize, term: &mut Term, membership: Rc<Membership>) -> Option<Plan> {
-        let (now, clock) = (self.hosts.now, Duration::from_secs(self.hosts.now.into()));
+        let now = self.hosts.now;
+        let clock = Duration::from_secs(self.hosts.now.into());
         let agents = members::agents_to_ask(&membership, &self.policy).into_iter().map(|member| {
-            let (at, is_in_reach) = (hosts::of(member), self.hosts.linked(host, hosts::of(member)));
+            let at = hosts::of(member);
+            let is_in_reach = self.hosts.linked(host, hosts::of(member));
             let node = self.nodes[at].as_ref().filter(|it| is_in_reach && it.key == member.key && self.agent_runs(it));
             let since = &mut term.silent_since[at];
             *since = node.is_none().then_some(since.unwrap_or(now));

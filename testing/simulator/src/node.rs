@@ -66,8 +66,8 @@ impl Keeper {
 
 impl Node {
     fn new(host: usize, number: u8, config: &Config) -> Self {
-        let (id, identity) =
-            (format!("n{number}"), Identity { name: hosts::name(host).into(), address: hosts::address(host) });
+        let id = format!("n{number}");
+        let identity = Identity { name: hosts::name(host).into(), address: hosts::address(host) };
         let credentials = NodeCredentials { id, key: KEY.clone(), cluster_id: String::new(), trust: [].into() };
         let proposal = Proposal { config: config.clone(), document: None, origins: Default::default(), source: None };
         let mut state = NodeState::new(credentials, identity, Default::default(), Generation::first(proposal, None));
@@ -80,7 +80,8 @@ impl Node {
     }
 
     fn entry(&self, phase: Phase, admitted_at: i64) -> Member {
-        let (etcd, at) = (hosts::sockets(self.host, Component::Etcd), |port| (hosts::address(self.host), port).into());
+        let etcd = hosts::sockets(self.host, Component::Etcd);
+        let at = |port| (hosts::address(self.host), port).into();
         let control_plane = Some(ControlPlane { api: at(6443), etcd: etcd.client, etcd_peer: etcd.peer });
         let endpoints = Endpoints { node_api: at(6442), kubelet: at(10250), control_plane };
         Member {
@@ -108,7 +109,8 @@ impl Node {
     }
 
     pub fn kill_agent(&mut self, back_at: Seconds) {
-        (self.agent_back_at, self.told) = (back_at, None);
+        self.agent_back_at = back_at;
+        self.told = None;
         self.findings.clear();
         self.keepers.iter_mut().for_each(|it| *it = Keeper::new(it.component, it.started_with.take()));
     }

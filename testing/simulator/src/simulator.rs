@@ -65,7 +65,8 @@ fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
 }
 
 fn assert_harmless(seeds: Range<u64>, threads: usize) {
-    let (count, tally) = (seeds.clone().count(), run_all(seeds.clone(), threads));
+    let count = seeds.clone().count();
+    let tally = run_all(seeds.clone(), threads);
     for (end, seeds) in &tally.ends {
         println!("{:>7} {end:?}, as in {:?}", seeds.len(), &seeds[..seeds.len().min(12)]);
     }

@@ -20,14 +20,16 @@ const FROZEN_AFTER: Seconds = 12;
 impl World {
     pub fn supervise(&mut self, node: &mut Node, at: usize) -> Result<(), Harm> {
         // In the end the operator starts what has fallen during a maintenance.
-        let (now, is_paused) = (self.hosts.now, node.state.cluster.is_in_maintenance() && !self.weather.is_calm());
+        let now = self.hosts.now;
+        let is_paused = node.state.cluster.is_in_maintenance() && !self.weather.is_calm();
         let keeper = &mut node.keepers[at];
         let spot = self.spot(node.host, keeper.component);
         let Some(local_member) = node.state.etcd.local_members.get(&keeper.component) else { return Ok(()) };
         if let Some(death) = self.server_mut(spot).death.take() {
             note!(self, "{} has ended: {death:?}", self.label(spot));
             keeper.starts_at = now + (1 << keeper.exits.min(6)) / 2;
-            (keeper.exits, keeper.ending) = (keeper.exits + 1, Some(self.ending_of(death)));
+            keeper.exits = keeper.exits + 1;
+            keeper.ending = Some(self.ending_of(death));
         }
         let added_member = local_member.added_member.as_ref().map(|added_member| &added_member.id);
         let has_new_member_id = added_member != keeper.started_with.as_ref();
@@ -47,7 +49,9 @@ impl World {
             }
             None if local_member.permission == Permission::Retired => self.drop_data(spot),
             None if has_new_member_id && !is_barred => {
-                (keeper.started_with, keeper.exits, keeper.ending) = (added_member.cloned(), 0, None);
+                keeper.started_with = added_member.cloned();
+                keeper.exits = 0;
+                keeper.ending = None;
                 self.start(node, spot)
             }
             None if !is_barred && (!is_paused || keeper.exits == 0) && keeper.starts_at <= now => {

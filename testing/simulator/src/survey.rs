@@ -18,7 +18,8 @@ impl World {
     /// Where no list can be proven, the planner is offered one that may be stale, and has to refuse it.
     pub fn survey(&mut self, host: usize, cluster: EtcdCluster, membership: &Membership) -> Option<MemberList> {
         let at = place_of(cluster);
-        let (etcd, old_lists) = (&self.etcds[at], &self.old_lists[at]);
+        let etcd = &self.etcds[at];
+        let old_lists = &self.old_lists[at];
         let witnesses = members::witnesses(membership, cluster).into_iter().filter_map(|(address, id)| {
             let server = &etcd.servers[etcd.server_at(address)?];
             let is_named = id.is_none_or(|id| u64::from_str_radix(&id, 16).ok() == server.id());

@@ -27,7 +27,8 @@ impl World {
             return;
         }
         let mut check = self.check(node, at, spot);
-        let (keeper, repair) = (&mut node.keepers[at], &self.config.cluster.etcd.repair);
+        let keeper = &mut node.keepers[at];
+        let repair = &self.config.cluster.etcd.repair;
         if keeper.memory.wants_hashes(&check, repair) {
             check.hashes = Some(self.hashes(node.host, &self.etcds[spot.cluster]));
         }
@@ -49,7 +50,9 @@ impl World {
 
     /// Such checks would be most of the work and show the least, so most of them are left out.
     fn is_uneventful(&self, node: &Node, at: usize, spot: Spot) -> bool {
-        let (etcd, server, keeper) = (&self.etcds[spot.cluster], self.server(spot), &node.keepers[at]);
+        let etcd = &self.etcds[spot.cluster];
+        let server = self.server(spot);
+        let keeper = &node.keepers[at];
         let local_member = node.state.etcd.local_members.get(&keeper.component);
         match node.findings.get(&keeper.component).map(|finding| finding.condition) {
             Some(Condition::Healthy) => {
@@ -66,10 +69,13 @@ impl World {
     }
 
     fn check(&self, node: &Node, at: usize, spot: Spot) -> Check {
-        let (etcd, server, keeper) = (&self.etcds[spot.cluster], self.server(spot), &node.keepers[at]);
+        let etcd = &self.etcds[spot.cluster];
+        let server = self.server(spot);
+        let keeper = &node.keepers[at];
         let answer = self.answer(node.host, etcd, server);
         let serves = answer.as_ref().is_some_and(|answer| answer.serves);
-        let (mut others, mut is_proven) = (Vec::new(), false);
+        let mut others = Vec::new();
+        let mut is_proven = false;
         for (client, other) in node
             .state
             .cluster
@@ -84,7 +90,8 @@ impl World {
         }
         let list =
             || etcd.list.iter().map(|it| health::Listed { id: format!("{:x}", it.id), voter: it.votes }).collect();
-        let (pid, has_log) = (server.process.map(|process| process.pid), server.found().log);
+        let pid = server.process.map(|process| process.pid);
+        let has_log = server.found().log;
         let cpu_ticks = server.process.and_then(|process| process.frozen_since).unwrap_or(self.hosts.now).into();
         let is_full = self.hosts.disk_is_full[node.host] && self.keeps(Safeguard::FullDiskIsNotDamage);
         Check {

@@ -74,7 +74,8 @@ impl World {
         let rules = if let Some(Safeguard::Cluster(rule)) = left_out { Rules::ALL.without(rule) } else { Rules::ALL };
         let policy = Policy { rules, ..Policy::of(&config.cluster) };
         let (hosts, lease, nodes, terms, mail, old_lists, weather, checker, events, trace) = Default::default();
-        let (membership, config) = (Rc::new(Membership { epoch: 1, ..Membership::default() }), Rc::new(config));
+        let membership = Rc::new(Membership { epoch: 1, ..Membership::default() });
+        let config = Rc::new(config);
         Self {
             rng,
             hosts,

@@ -18,9 +18,11 @@ const REQUESTS: u32 = 100;
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.fresh_lab(4)?;
-    let (controllers, worker) = ([lab.host(1)?, lab.host(2)?, lab.host(3)?], lab.host(4)?);
+    let controllers = [lab.host(1)?, lab.host(2)?, lab.host(3)?];
+    let worker = lab.host(4)?;
     cluster::form(&controllers[0], &controllers[1..], Some(&worker))?;
-    let (mut leaders, mut followers) = (Vec::new(), Vec::new());
+    let mut leaders = Vec::new();
+    let mut followers = Vec::new();
     for run in 1..=setup.runs_or(2) {
         for (is_leader, worst) in [(true, &mut leaders), (false, &mut followers)] {
             for host in &controllers {

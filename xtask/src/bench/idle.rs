@@ -21,9 +21,11 @@ pub struct Idling {
 /// By process name, the CPU that is used in the window and the memory at its end.
 pub fn watch(host: &Host) -> Result<BTreeMap<String, Idling>> {
     thread::sleep(SETTLING);
-    let (before, start) = (host.processes()?, Instant::now());
+    let before = host.processes()?;
+    let start = Instant::now();
     thread::sleep(WINDOW);
-    let (mut after, window) = (host.processes()?, start.elapsed());
+    let mut after = host.processes()?;
+    let window = start.elapsed();
     for (pid, process) in &mut after {
         let earlier = before.get(pid).map(|earlier| earlier.usage.cpu).unwrap_or_default();
         process.usage.cpu = process.usage.cpu.saturating_sub(earlier);

@@ -12,7 +12,8 @@ use super::{
 };
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     for run in 1..=setup.runs_or(3) {
         let timed = |name: &str, time: fn(&Host, &Host) -> Result<Duration>| -> Result<f64> {
             let lab = setup.fresh_lab(2)?;

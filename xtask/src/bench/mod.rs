@@ -79,7 +79,8 @@ impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::LAB, machine::BENCH])?;
         let binary = dist::binary(self.binary)?;
-        let (bundle, tools) = (supplies::default_bundle(&binary)?, supplies::tools()?);
+        let bundle = supplies::default_bundle(&binary)?;
+        let tools = supplies::tools()?;
         // Both sides run the very same binaries: kubeadm's come out of the bundle too.
         let kit = supplies::cache()?.join("kubeadm-kit");
         // An interrupted run leaves it.

@@ -48,7 +48,8 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let controllers = lab.hosts();
     cluster::form(&controllers[0], &controllers[1..], None)?;
     let mut rebuilds = Rebuilds { controllers: &controllers, counts: vec![0; controllers.len()] };
-    let (mut garbled, mut altered) = (Vec::new(), Vec::new());
+    let mut garbled = Vec::new();
+    let mut altered = Vec::new();
     for round in 0..setup.runs_or(2) {
         garbled.push(rebuilds.time(&GARBLE, round % 2 == 0)?);
         altered.push(rebuilds.time(&ALTER, round % 2 == 1)?);

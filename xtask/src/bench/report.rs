@@ -40,7 +40,9 @@ impl Row {
     }
 
     fn with_spread(mut self, kind: &str, values: &[f64]) -> Self {
-        let (count, lowest, highest) = (values.len(), percentile(values, 0), highest(values));
+        let count = values.len();
+        let lowest = percentile(values, 0);
+        let highest = highest(values);
         self.remarks.push(format!("{kind} of {count}, from {lowest:.2} to {highest:.2}"));
         self
     }

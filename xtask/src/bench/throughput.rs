@@ -13,7 +13,8 @@ const SECONDS: u32 = 2;
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.fresh_lab(4)?;
-    let (controller, worker) = (lab.host(1)?, lab.host(2)?);
+    let controller = lab.host(1)?;
+    let worker = lab.host(2)?;
     cluster::form(&controller, &[], Some(&worker))?;
     let pods = [End::pod(&controller, &worker)?, End::pod(&controller, &controller)?];
     let mtu = pods[0].mtu()?;
@@ -60,7 +61,8 @@ impl End {
     fn pod(controller: &Host, node: &Host) -> Result<Self> {
         let status = cluster::json(node, "evenkeel status --local -o json")?;
         let image = status["images"]["helper"].as_str().context("`status` names no helper image")?;
-        let (name, placed) = (node.name(), json!({"spec": {"nodeName": node.name()}}));
+        let name = node.name();
+        let placed = json!({"spec": {"nodeName": node.name()}});
         let pod = cluster::json(
             controller,
             &format!(

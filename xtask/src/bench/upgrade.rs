@@ -24,10 +24,12 @@ pub fn stock(kit: &Path, older_bundle: &Path, tools: &Path) -> Result<()> {
 }
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
-    let (mut gaps, mut durations) = (Vec::new(), Vec::new());
+    let mut gaps = Vec::new();
+    let mut durations = Vec::new();
     for run in 1..=setup.runs_or(1) {
         let lab = setup.fresh_lab(4)?;
-        let (controllers, worker) = ([lab.host(1)?, lab.host(2)?, lab.host(3)?], lab.host(4)?);
+        let controllers = [lab.host(1)?, lab.host(2)?, lab.host(3)?];
+        let worker = lab.host(4)?;
         controllers[0].run(["evenkeel", "up", "--bundle", &format!("{KIT}/{OLDER_BUNDLE}")])?.success()?;
         cluster::grow(&controllers[0], &controllers[1..], Some(&worker))?;
         let clients = Client::one_for_each(&controllers, &worker)?;

@@ -23,7 +23,8 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::DIST])?;
-        let (built, directory) = (release()?, cargo::target().join("dist"));
+        let built = release()?;
+        let directory = cargo::target().join("dist");
         packages::pack(&built, &directory)?;
         for entry in fs::read_dir(&directory)? {
             println!("{}", entry?.path().display());

@@ -29,14 +29,17 @@ const COMPLETIONS: [(&str, &str); 3] = [
 /// Replaces `folder` with one that holds the tarball, the `.deb` and `SHA256SUMS`.
 pub fn pack(built: &Built, directory: &Path) -> Result<()> {
     let _ = fs::remove_dir_all(directory);
-    let (root, arch, time) = (directory.join("root"), architecture()?, source_time());
+    let root = directory.join("root");
+    let arch = architecture()?;
+    let time = source_time();
     lay_out(built, &root.join("usr"))?;
     write(&root.join("DEBIAN/control"), control(arch))?;
     // Whatever the builder's umask is.
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
 
     let name = format!("evenkeel-{VERSION}-linux-{arch}");
-    let (tarball, deb) = (format!("{name}.tar.gz"), format!("evenkeel_{VERSION}_{arch}.deb"));
+    let tarball = format!("{name}.tar.gz");
+    let deb = format!("evenkeel_{VERSION}_{arch}.deb");
     // Files alone, because tar would give a directory's mode and owner to one that is already there.
     let files = Command::new("find").args([".", "-type", "f"]).current_dir(root.join("usr")).read()?;
     let mut files: Vec<_> = files.lines().collect();
@@ -74,7 +77,8 @@ fn make_if_stale(directory: &Path, sources: &str, make: impl FnOnce() -> Result<
 }
 
 fn lay_out(built: &Built, prefix: &Path) -> Result<()> {
-    let (binary, share) = (prefix.join("bin/evenkeel"), prefix.join("share"));
+    let binary = prefix.join("bin/evenkeel");
+    let share = prefix.join("share");
     write(&binary, fs::read(built.evenkeel()?)?)?;
     fs::set_permissions(&binary, Permissions::from_mode(0o755))?;
     let output = |args: &[&str]| Command::new(&binary).args(args).read();

@@ -31,7 +31,9 @@ pub fn stock() -> Result<PathBuf> {
         release.context("the virtual machine is made from the Debian that this machine runs, and it runs none")?;
     let recipe = BuildHasherDefault::<DefaultHasher>::new().hash_one((PACKAGES, SET_UP));
     supplies::cached(&format!("vm-{release}-{recipe:016x}"), |scratch| {
-        let (root, made, script) = (scratch.join("root"), scratch.join("made"), scratch.join("set-up.sh"));
+        let root = scratch.join("root");
+        let made = scratch.join("made");
+        let script = scratch.join("set-up.sh");
         fs::create_dir(&made)?;
         fs::write(&script, SET_UP)?;
         // Root fills these, and they stay the user's.

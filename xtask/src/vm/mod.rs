@@ -58,7 +58,8 @@ impl Args {
         );
         machine::install(&[machine::VM])?;
         let binary = dist::binary(self.binary)?;
-        let (stock, work) = (disk::stock()?, supplies::cache()?.join("vm-run"));
+        let stock = disk::stock()?;
+        let work = supplies::cache()?.join("vm-run");
         let _ = fs::remove_dir_all(&work);
         let kit = work.join("kit");
         fs::create_dir_all(&kit)?;

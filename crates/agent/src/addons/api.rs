@@ -67,8 +67,8 @@ impl Api {
             self.served.insert(api_version.clone(), resources.unwrap_or_default());
         }
         Ok(self.served.get(api_version).into_iter().flatten().find(is_meant).map(|resource| {
-            let (plural, is_namespaced) =
-                (resource["name"].as_str().unwrap_or_default(), resource["namespaced"] == true);
+            let plural = resource["name"].as_str().unwrap_or_default();
+            let is_namespaced = resource["namespaced"] == true;
             let scope = if is_namespaced { format!("/namespaces/{namespace}") } else { String::new() };
             (Request::new(format!("{directory}/{version}{scope}/{plural}")), is_namespaced)
         }))
@@ -82,7 +82,8 @@ impl Api {
 
     /// `path` is that of a collection. With `only_metadata`, large objects cost little.
     pub async fn list(&self, path: &str, selector: &str, only_metadata: bool) -> Result<Vec<Value>> {
-        let (collection, which) = (Request::new(path), ListParams::default().labels(selector));
+        let collection = Request::new(path);
+        let which = ListParams::default().labels(selector);
         let request = if only_metadata { collection.list_metadata(&which)? } else { collection.list(&which)? };
         let page = self.client.request::<Page>(request).await.map_err(plainly);
         Ok(page.with_context(|| format!("cannot list {path}"))?.take_items())

@@ -34,7 +34,8 @@ impl Release<'_> {
     ) -> Result<T> {
         // One that has been given up may still be clearing its directory away.
         let directory = PathBuf::from(format!("{RUN}/agent/helm/{}-{}", self.name, fastrand::u32(..)));
-        let (binary, waiter) = (self.binary.to_owned(), Arc::new(()));
+        let binary = self.binary.to_owned();
+        let waiter = Arc::new(());
         let waited_for = Arc::downgrade(&waiter);
         spawn_blocking(move || work(&Helm::new(&binary, directory, environment, &|| waited_for.strong_count() == 0)?))
             .await?
@@ -46,8 +47,8 @@ impl Release<'_> {
             format!("--namespace={}", self.namespace),
             format!("--timeout={}s", self.timeout.as_secs()),
         ];
-        let (args, timeout) =
-            (Vec::from_iter(args.iter().map(|it| it.to_string()).chain(shared)), self.timeout * 2 + GRACE);
+        let args = Vec::from_iter(args.iter().map(|it| it.to_string()).chain(shared));
+        let timeout = self.timeout * 2 + GRACE;
         let work = move |helm: &Helm| {
             files.iter().try_for_each(|(name, content)| helm.write(name, content))?;
             helm.run(&args, timeout)
@@ -62,7 +63,8 @@ impl Release<'_> {
 
     /// With its `crds` directories, and without asking the cluster.
     pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<Said<String>> {
-        let (chart_path, version) = (format!("./{CHART_FILE}"), format!("--kube-version={kubernetes}"));
+        let chart_path = format!("./{CHART_FILE}");
+        let version = format!("--kube-version={kubernetes}");
         let args = ["template", self.name, &chart_path, "--values", VALUES, "--include-crds", &version];
         self.run(&args, vec![(CHART_FILE, chart), (VALUES, values)]).await
     }

@@ -99,7 +99,8 @@ impl AddonReconciler {
         asks: watch::Receiver<()>,
         terms: watch::Receiver<Terms>,
     ) -> Self {
-        let (cleared, rests_until) = (Cleared::new(), Instant::now());
+        let cleared = Cleared::new();
+        let rests_until = Instant::now();
         Self {
             cluster_store,
             name,
@@ -115,7 +116,8 @@ impl AddonReconciler {
 
     /// The outer none: this controller's config is not the cluster's, as when it has just come back.
     async fn wanted(&mut self, input: &Input) -> Result<Option<Option<DesiredAddon>>> {
-        let (store_context, membership) = (self.cluster_store.store_context()?, self.cluster_store.membership().await?);
+        let store_context = self.cluster_store.store_context()?;
+        let membership = self.cluster_store.membership().await?;
         self.membership_revision = membership.revision;
         let is_current = membership.members.contains_key(&store_context.node_id)
             && (membership.members.len() == 1 || membership.generation == store_context.generation);
@@ -168,8 +170,11 @@ impl Reconciler for AddonReconciler {
         let Some(wanted) = self.wanted(input).await? else {
             return Ok(State::Working.because("this controller has yet to catch up with the cluster"));
         };
-        let (cluster_store, name, wanted) = (self.cluster_store.clone(), self.name.clone(), wanted.as_ref());
-        let (mut api, mut lease) = (Api::new(cluster_store.clients().get()?.kube.clone()), None);
+        let cluster_store = self.cluster_store.clone();
+        let name = self.name.clone();
+        let wanted = wanted.as_ref();
+        let mut api = Api::new(cluster_store.clients().get()?.kube.clone());
+        let mut lease = None;
         for _ in 0..MOST_STEPS {
             let began = Instant::now();
             let without_values = |error: anyhow::Error| anyhow!(input.without_values(&name, &format!("{error:#}")));
@@ -237,7 +242,8 @@ impl Reconciler for Unwanted {
     const EVERY: Duration = Duration::from_secs(60);
 
     async fn run(&mut self, wanted: &Self::Input, _: &Report<'_, Dependencies>) -> Result<Dependencies, Fault> {
-        let (found, store_context) = (in_time(self.0.etcd()?.list(addons::ENTRIES)).await?, self.0.store_context()?);
+        let found = in_time(self.0.etcd()?.list(addons::ENTRIES)).await?;
+        let store_context = self.0.store_context()?;
         let mut unwanted = Dependencies::new();
         for name in found.keys().filter_map(|key| key.strip_prefix(addons::ENTRIES)).filter(|it| !wanted.contains(*it))
         {

@@ -43,7 +43,8 @@ pub fn manager(is_chart: bool) -> &'static str {
 }
 
 pub fn secret_of(revision: &Revision, namespace: &str) -> ObjectRef {
-    let (namespace, name) = (namespace.into(), revision.secret.clone());
+    let namespace = namespace.into();
+    let name = revision.secret.clone();
     ObjectRef { api_version: "v1".into(), kind: "Secret".into(), namespace, name }
 }
 
@@ -154,7 +155,8 @@ async fn would_change(api: &mut Api, object: &ObjectRef, wanted: &Value, found: 
 async fn health_of(api: &Api, object: &ObjectRef, found: Value) -> Result<Health> {
     let mut health = health::of(&found, 0);
     if health != Health::Ready && object.kind == "DaemonSet" {
-        let (mut pages, mut silent) = (Pages::of(&api.client), 0);
+        let mut pages = Pages::of(&api.client);
+        let mut silent = 0;
         while let Some(page) = pages.next().await? {
             silent += page.iter().filter(|node| health::is_silent(node)).count();
         }

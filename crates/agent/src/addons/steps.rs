@@ -64,7 +64,8 @@ fn heard<T>(said: Said<T>) -> Result<T, Failed> {
 
 impl<'a> Steps<'a> {
     pub async fn take(mut self, step: AddonStep, wanted: Option<&DesiredAddon>) -> Result<()> {
-        let (name, entry) = (self.name, self.look.entry.clone().unwrap_or_default());
+        let name = self.name;
+        let entry = self.look.entry.clone().unwrap_or_default();
         match (step, self.input.addon.as_ref().zip(wanted)) {
             (AddonStep::Note(noted), _) => {
                 let failure = noted.tries.iter().filter(|_| noted.tries != entry.tries).flat_map(|it| &it.failure);
@@ -82,7 +83,8 @@ impl<'a> Steps<'a> {
     }
 
     async fn store(&mut self, entry: Option<&Entry>, also: Option<Write>) -> Result<()> {
-        let (etcd, key) = (self.cluster_store.etcd()?, addons::entry_key(self.name));
+        let etcd = self.cluster_store.etcd()?;
+        let key = addons::entry_key(self.name);
         let write = addons::write(&self.look.stored, &key, entry, &self.cluster_store.store_context()?.secrets)?;
         let written = in_time(etcd.commit([write].into_iter().chain(also).collect())).await?;
         ensure!(written, "another controller has come between");
@@ -108,7 +110,8 @@ impl<'a> Steps<'a> {
     }
 
     async fn manifests_write(&self, objects: Option<&[Value]>) -> Result<Write> {
-        let (key, packed) = (addons::manifests_key(self.name), objects.map(Packed::of_objects).transpose());
+        let key = addons::manifests_key(self.name);
+        let packed = objects.map(Packed::of_objects).transpose();
         let found = in_time(self.cluster_store.etcd()?.one(&key)).await?;
         Ok(addons::write(
             &found,
@@ -211,14 +214,17 @@ impl<'a> Steps<'a> {
             let path = self.cluster_store.layout().asset(bundled.asset.sha256, CHART_FILE);
             return Ok(std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
         }
-        let (pull, environment) = (remote.pull(&store_context.cluster.registries), self.input.environment.clone());
+        let pull = remote.pull(&store_context.cluster.registries);
+        let environment = self.input.environment.clone();
         let pulled = self.release(entry).pull(pull, environment).await?;
         pulled.map_err(|complaint| Failed(AddonError::of_pull(&complaint)))
     }
 
     async fn install_chart(&mut self, entry: &mut Entry, wanted: &DesiredAddon) -> Result<Option<u64>, Failed> {
-        let (chart, is_built_in) = (self.chart(entry, &wanted.content).await?, BUILT_IN_ADDONS.contains(&self.name));
-        let (values, mut definitions) = (Vec::from(Value::from(wanted.values.clone()).to_string()), Vec::new());
+        let chart = self.chart(entry, &wanted.content).await?;
+        let is_built_in = BUILT_IN_ADDONS.contains(&self.name);
+        let values = Vec::from(Value::from(wanted.values.clone()).to_string());
+        let mut definitions = Vec::new();
         let kubernetes = self.cluster_store.store_context()?.assets.kubernetes;
         // A chart that cannot be rendered away from the cluster may install all the same, and if not, that says why.
         if !is_built_in && let Ok(text) = self.release(entry).render(chart.clone(), values.clone(), kubernetes).await? {
@@ -242,7 +248,8 @@ impl<'a> Steps<'a> {
         let revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
         if said.is_err() && revision == before.0 {
             // It has failed before it changed anything, as on a mistake in a template.
-            (entry.applied, entry.has_release) = (before.1, before.2);
+            entry.applied = before.1;
+            entry.has_release = before.2;
         }
         heard(said)?;
         entry.objects.extend(definitions.into_iter().map(|(object, _)| object));
@@ -273,7 +280,9 @@ impl<'a> Steps<'a> {
             if let Content::Manifests(objects) = &wanted.content {
                 manifests = Some(self.manifests_write(Some(objects)).await?);
             }
-            (entry.good, entry.tries, entry.namespace) = (entry.applied, None, wanted.namespace.clone());
+            entry.good = entry.applied;
+            entry.tries = None;
+            entry.namespace = wanted.namespace.clone();
             self.store(Some(&entry), manifests).await?;
             info!("the add-on {} is ready", self.name);
             return Ok(());
@@ -287,7 +296,8 @@ impl<'a> Steps<'a> {
     /// Waits until each is gone, as the controller that sees to its finalizers may be next.
     async fn prune(&mut self, objects: &[ObjectRef]) -> Result<()> {
         for group in objects.chunk_by(|one, other| one.pruning_rank() == other.pruning_rank()) {
-            let (mut going, since) = (Vec::new(), Instant::now());
+            let mut going = Vec::new();
+            let since = Instant::now();
             for object in group {
                 let Some(found) = self.api.get(object).await? else { continue };
                 let uid = found["metadata"]["uid"].as_str().unwrap_or_default();

@@ -233,7 +233,8 @@ impl ClusterStore {
     /// Whoever has the turn must wait for nothing but etcd.
     pub async fn turn(&self) -> Result<MutexGuard<'_, ()>> {
         let revision = || self.0.latest.borrow().as_ref().map(|latest| latest.membership.revision);
-        let (mut queued, began) = (pin!(self.0.changing.lock()), Instant::now());
+        let mut queued = pin!(self.0.changing.lock());
+        let began = Instant::now();
         loop {
             let before = revision();
             match in_time(async { Ok(queued.as_mut().await) }).await {

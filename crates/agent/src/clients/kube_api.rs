@@ -53,8 +53,8 @@ pub async fn dns_pods(client: &Client) -> Result<Vec<Value>> {
 pub async fn merge(client: &Client, kind: &str, object: &Value, patch: Option<Value>) -> Result<()> {
     let (Some(mut patch), metadata) = (patch, &object["metadata"]) else { return Ok(()) };
     patch["metadata"]["uid"] = metadata["uid"].clone();
-    let (api, name) =
-        (api(client, "v1", kind, metadata["namespace"].as_str()), metadata["name"].as_str().unwrap_or_default());
+    let api = api(client, "v1", kind, metadata["namespace"].as_str());
+    let name = metadata["name"].as_str().unwrap_or_default();
     let request = Request::new(api.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
     client.request_text(request).await.asking(&format!("change the {kind} {name}")).map(drop)
 }

@@ -93,7 +93,8 @@ impl Clients {
         let cas = CertificateDer::pem_slice_iter(access.api_trust.as_bytes()).collect::<Result<Vec<_>, _>>()?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(cas.iter().cloned());
-        let (certificate, key) = (&access.api_login.certificate, access.api_login.key.expose());
+        let certificate = &access.api_login.certificate;
+        let key = access.api_login.key.expose();
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes())?];
         let tls =
             ClientConfig::builder_with_provider(CryptoProvider::get_default().context("TLS is not set up")?.clone());
@@ -106,7 +107,8 @@ impl Clients {
             config.root_cert = Some(cas.iter().map(|der| der.to_vec()).collect());
             config.auth_info.client_certificate_data = Some(base64(&login.certificate));
             config.auth_info.client_key_data = Some(base64(login.key.expose()).into());
-            (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT), Some(TIMEOUT * 4));
+            config.connect_timeout = Some(TIMEOUT);
+            config.read_timeout = Some(TIMEOUT * 4);
             // It would silently repeat an eviction that a budget refuses, for minutes.
             config.default_retry = false;
             anyhow::Ok(kube::Client::try_from(config)?)

@@ -67,7 +67,8 @@ impl Pages {
 }
 
 pub async fn all(client: &Client) -> Result<Vec<Value>> {
-    let (mut nodes, mut pages) = (Vec::new(), Pages::of(client));
+    let mut nodes = Vec::new();
+    let mut pages = Pages::of(client);
     while let Some(page) = pages.next().await? {
         nodes.extend(page);
     }

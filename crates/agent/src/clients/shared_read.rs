@@ -22,7 +22,8 @@ impl<T: Clone> SharedRead<T> {
         let result = match &*latest {
             Some((began, result)) if *began > asked => result.clone(),
             earlier => {
-                let (began, earlier) = (Instant::now(), earlier.clone().and_then(|(_, result)| result.ok()));
+                let began = Instant::now();
+                let earlier = earlier.clone().and_then(|(_, result)| result.ok());
                 let result = read(earlier).await.map_err(|error| format!("{error:#}"));
                 *latest = Some((began, result.clone()));
                 result

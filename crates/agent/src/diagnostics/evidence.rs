@@ -70,7 +70,8 @@ pub fn evidence(layout: &Layout, node: &NodeState, status: Option<&Status>) -> R
 }
 
 fn files_in(directory: &Path) -> impl Iterator<Item = String> + use<> {
-    let (names, directory) = (facts::names_in(directory), directory.to_owned());
+    let names = facts::names_in(directory);
+    let directory = directory.to_owned();
     names.into_iter().filter(move |name| !name.starts_with('.') && directory.join(name).is_file())
 }
 

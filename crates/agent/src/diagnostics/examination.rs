@@ -43,7 +43,8 @@ pub async fn examine(
     peers: Vec<Contact>,
     status: Option<Status>,
 ) -> Examination {
-    let (mut paths, own) = (Vec::new(), node.clone());
+    let mut paths = Vec::new();
+    let own = node.clone();
     let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref()));
     if let Some(node) = &node {
         let tries: Vec<_> = peers.iter().map(|peer| try_path(node, peer)).collect();
@@ -95,7 +96,9 @@ fn try_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
 
 /// As etcd appends to its log. The file has no name, so nothing is left of it.
 fn time_syncs(directory: &Path) -> std::io::Result<f64> {
-    let (mut file, start, mut count) = (tempfile::tempfile_in(directory)?, Instant::now(), 0);
+    let mut file = tempfile::tempfile_in(directory)?;
+    let start = Instant::now();
+    let mut count = 0;
     while count < SYNCS && start.elapsed() < SYNCS_FOR {
         file.write_all(&[1; 4096])?;
         file.sync_data()?;
@@ -134,14 +137,17 @@ async fn try_path(node: &NodeState, peer: &Contact) -> PathTest {
         port: address.port(),
         is_open: reach::connects(address).await.is_ok(),
     };
-    let (network, other) = (node.generations.running_generation().config.cluster.network.clone(), peer.clone());
+    let network = node.generations.running_generation().config.cluster.network.clone();
+    let other = peer.clone();
     let tunnel = spawn_blocking(move || if is_itself { None } else { try_tunnel(&network, &other) });
     let endpoints = join_all(doctor::endpoints(node.role, peer, is_itself).into_iter().map(knock)).await;
     PathTest { to: peer.name.clone(), endpoints, tunnel: tunnel.await.ok().flatten() }
 }
 
 fn try_tunnel(network: &evenkeel_config::Network, peer: &Contact) -> Option<TunnelTest> {
-    let (port, end, device) = (network.vxlan_port()?, peer.pod_subnet?.network(), device_name(&network.vxlan));
+    let port = network.vxlan_port()?;
+    let end = peer.pod_subnet?.network();
+    let device = device_name(&network.vxlan);
     let IpAddr::V4(host) = peer.endpoints.node_api.ip() else { return None };
     let mtu = netlink::interfaces().ok()?.into_iter().find(|link| link.name == device)?.mtu;
     let largest = u16::try_from(mtu).unwrap_or(u16::MAX);

@@ -42,7 +42,8 @@ impl Reconciler for Metrics {
         let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
         // The run does not end, so nothing else would take an earlier failure back.
         report(Progress::Done(()));
-        let (bulletin, layout) = (self.bulletin.clone(), self.layout.clone());
+        let bulletin = self.bulletin.clone();
+        let layout = self.layout.clone();
         // The work outlasts a caller that hangs up, so it is the work that holds the turn.
         let turns = Arc::new(Mutex::new(()));
         let answer = async move || {

@@ -52,7 +52,8 @@ impl Subject {
 
 async fn examination(State(subject): State<Subject>, caller: Caller, body: Body) -> Result<Json<Examination>, Refuse> {
     let status = subject.status_for(caller)?;
-    let (peers, node): (Vec<Contact>, _) = (body.read()?, subject.node()?);
+    let peers: Vec<Contact> = body.read()?;
+    let node = subject.node()?;
     Ok(Json(super::examine(subject.layout, Some(node), peers, Some(status)).await))
 }
 

@@ -49,7 +49,8 @@ impl Reconciler for DiskReserve {
         for (directory, _) in members.iter().filter(|(_, is_healthy)| *is_healthy) {
             let reserve = reserve_for(directory, &directories);
             let since_release = self.released_at.get(&reserve).map(Instant::elapsed);
-            let (directory, own_reserve) = (directory.clone(), reserve.clone());
+            let directory = directory.clone();
+            let own_reserve = reserve.clone();
             if spawn_blocking(move || maintain(&directory, &own_reserve, since_release)).await?? {
                 self.released_at.insert(reserve, Instant::now());
             }

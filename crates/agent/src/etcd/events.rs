@@ -77,7 +77,8 @@ impl Reconciler for Events {
         let watched = self.watched.borrow().clone();
         let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else { return Ok(Vec::new()) };
         self.gather(&watched);
-        let (events, options) = (Api::<Event>::namespaced(clients.kube.clone(), "default"), PostParams::default());
+        let events = Api::<Event>::namespaced(clients.kube.clone(), "default");
+        let options = PostParams::default();
         let pending: Vec<_> = self.pending.lock().values().cloned().collect();
         let mut warnings = Vec::new();
         for notice in pending {
@@ -99,7 +100,8 @@ impl Reconciler for Events {
 }
 
 fn event(notice: &RepairEvent, watched: &Watched) -> Event {
-    let (node, at) = (Some(watched.node.clone()), Timestamp::from_second(notice.at).ok().map(Time));
+    let node = Some(watched.node.clone());
+    let at = Timestamp::from_second(notice.at).ok().map(Time);
     Event {
         metadata: ObjectMeta { name: Some(format!("{}.{}", notice.key, watched.node_id)), ..ObjectMeta::default() },
         // `kubectl describe node` looks for the name in place of the UID, as the kubelet gives it.

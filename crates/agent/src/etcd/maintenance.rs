@@ -102,8 +102,10 @@ impl EtcdMaintenance {
 }
 
 fn usage(reply: &Reply) -> Usage {
-    let (status, id) = (&reply.status, reply.status.member_id());
-    let (size, in_use) = (status.db_size.unsigned_abs(), status.db_size_in_use.unsigned_abs());
+    let status = &reply.status;
+    let id = reply.status.member_id();
+    let size = status.db_size.unsigned_abs();
+    let in_use = status.db_size_in_use.unsigned_abs();
     Usage { id, size, in_use, known_addresses: status.leader == id }
 }
 

@@ -100,7 +100,8 @@ async fn create(
     member: &Member,
     registration: &Registration,
 ) -> Result<()> {
-    let (name, node) = (&member.identity.name, serde_json::from_value(node_object::new_node(member, registration))?);
+    let name = &member.identity.name;
+    let node = serde_json::from_value(node_object::new_node(member, registration))?;
     let made = match nodes.create(&PostParams::default(), &node).await {
         Err(kube::Error::Api(status)) if status.code == 409 => return Ok(()),
         made => made.asking(&format!("make the Node {name}"))?,

@@ -43,7 +43,8 @@ pub async fn round(
         }
         warn!("{name}: the API server does not enforce the policy {}, so its certificates still work", policy::NAME);
     }
-    let (node, pods) = (get(&nodes(client), name).await?, pods_on(client, name).await?);
+    let node = get(&nodes(client), name).await?;
+    let pods = pods_on(client, name).await?;
     // The name is its own for as long as it has an entry. So what was read before this check is no successor's.
     // Nor is it a predecessor's: admission refuses a name that a Node has.
     if !cluster_store.membership().await?.members.contains_key(&member.id) {
@@ -81,8 +82,8 @@ async fn is_refused(client: &Client, member: &Member) -> Result<bool> {
 async fn delete(client: &Client, kind: &str, object: &Value) -> Result<()> {
     let field = |field: &str| object["metadata"][field].as_str();
     let this_one = Preconditions { uid: field("uid").map(String::from), resource_version: None };
-    let (name, at_once) =
-        (field("name").unwrap_or_default(), DeleteParams::default().grace_period(0).preconditions(this_one));
+    let name = field("name").unwrap_or_default();
+    let at_once = DeleteParams::default().grace_period(0).preconditions(this_one);
     let url = kube::core::Request::new(api(client, "v1", kind, field("namespace")).resource_url());
     match client.request_text(url.delete(name, &at_once)?).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),

@@ -40,13 +40,14 @@ pub async fn offer(visit: Authenticated, body: Body) -> Answer<Offer> {
         // Its own join may hold the token's last use.
         Some(member) => {
             authorization::is_staying(member)?;
-            (offer_request.name, offer_request.addresses) =
-                (member.identity.name.clone(), vec![member.identity.address.into()]);
+            offer_request.name = member.identity.name.clone();
+            offer_request.addresses = vec![member.identity.address.into()];
             member.role
         }
         None => role_of(&visit, &offer_request.token_secret)?,
     };
-    let ((head, spec), secrets) = (settled(&visit).await?, &visit.store_context.secrets);
+    let (head, spec) = settled(&visit).await?;
+    let secrets = &visit.store_context.secrets;
     Ok(Json(admission::offer(
         visit.membership(),
         (role, visit.key),
@@ -89,8 +90,9 @@ pub async fn join_cluster(
         return Ok(Json(visit.membership().view_of(member)));
     }
     role_of(&visit, &application.token_secret)?;
-    let (node_objects, cluster_store, key) =
-        (node_objects(&counter, &visit).await?, visit.cluster_store.clone(), visit.key);
+    let node_objects = node_objects(&counter, &visit).await?;
+    let cluster_store = visit.cluster_store.clone();
+    let key = visit.key;
     drop(visit);
     // Without a queue, each of many joins would start again for every one that came before it.
     let _turn = cluster_store.turn().await?;
@@ -102,11 +104,12 @@ pub async fn join_cluster(
         let role = role_of(&visit, &application.token_secret)?;
         // A new generation moves the membership's guard, so the commit fails if what is read here is outdated by then.
         let around = surroundings(&visit, node_objects.clone()).await?;
-        let (mut membership, applicant) =
-            (visit.membership().clone(), Applicant { application: &application, role, key });
+        let mut membership = visit.membership().clone();
+        let applicant = Applicant { application: &application, role, key };
         admission::admit(&mut membership, applicant, &around, unix_time())?;
         if cluster_store.commit(&visit.snapshot, &membership).await? {
-            let (identity, token) = (&application.identity, &application.token_secret.id);
+            let identity = &application.identity;
+            let token = &application.token_secret.id;
             info!("admitted {} at {} as a {role}, with the token {token}", identity.name, identity.address);
         }
     }
@@ -128,7 +131,8 @@ async fn node_objects(counter: &RouteState, visit: &Authenticated) -> Result<Nod
     // A joiner that has to wait anyway is told why, also while the API server is away.
     settled(visit).await?;
     let list = async |_| {
-        let (mut nodes, mut pages) = (BTreeMap::new(), Pages::of(&visit.cluster_store.clients().get()?.kube));
+        let mut nodes = BTreeMap::new();
+        let mut pages = Pages::of(&visit.cluster_store.clients().get()?.kube);
         while let Some(page) = pages.next().await? {
             for node in &page {
                 nodes.insert(metadata(node, "name")?, node_object::pod_subnet(node));

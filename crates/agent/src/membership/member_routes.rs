@@ -89,7 +89,8 @@ pub async fn sync(mut visit: Authenticated, body: Body) -> Answer<MembershipView
     if let Some(heard) = sync.newer_than {
         visit = long_poll(visit, &sync, heard).await?;
     }
-    let (membership, member) = (visit.membership(), visit.member()?);
+    let membership = visit.membership();
+    let member = visit.member()?;
     let mut membership_view = MembershipView { receipt: receipts::issue(&visit)?, ..membership.view_of(member) };
     if sync.epoch.is_some_and(|epoch| epoch < membership.epoch) && authorization::is_controller(member).is_ok() {
         membership_view.keys = visit.cluster_store.spec(membership, membership.generation).await?.keys;
@@ -107,7 +108,9 @@ async fn long_poll(visit: Authenticated, sync: &Heartbeat, heard: i64) -> Result
         return Ok(visit);
     }
     let longest = recovery::regression::long_poll(visit.membership(), member, fastrand::f64());
-    let (cluster_store, key, told) = (visit.cluster_store.clone(), visit.key, visit.membership().view_of(member));
+    let cluster_store = visit.cluster_store.clone();
+    let key = visit.key;
+    let told = visit.membership().view_of(member);
     drop(visit);
     match follows_all {
         true => cluster_store.newer_than(heard, longest).await,
@@ -124,7 +127,8 @@ pub async fn secrets(visit: Authenticated) -> Answer<Secrets> {
 }
 
 pub async fn certificates(visit: Authenticated, body: Body) -> Answer<BTreeMap<String, String>> {
-    let (member, store_context) = (visit.member()?, &visit.store_context);
+    let member = visit.member()?;
+    let store_context = &visit.store_context;
     let lifetime = store_context.cluster.certificates.lifetime.0;
     let signed = authorization::certificates(member, &body.read()?, &store_context.secrets, lifetime, unix_time())?;
     let look = async { get(&nodes(&visit.cluster_store.clients().get()?.kube), &member.identity.name).await };
@@ -136,8 +140,8 @@ pub async fn certificates(visit: Authenticated, body: Body) -> Answer<BTreeMap<S
 pub async fn asset(visit: Authenticated, Path(digest): Path<String>, headers: HeaderMap) -> Result<Response, Refuse> {
     let role = visit.member()?.role;
     let sha256 = digest.parse().map_err(|why: String| Code::Invalid.because(why))?;
-    let (membership, mut name) =
-        (visit.membership(), admission::binary_named(role, &visit.store_context.assets, sha256));
+    let membership = visit.membership();
+    let mut name = admission::binary_named(role, &visit.store_context.assets, sha256);
     for number in [membership.destination(), membership.goal().generation] {
         if name.is_none() {
             let assets = visit.cluster_store.spec(membership, number).await?.assets;
@@ -149,7 +153,8 @@ pub async fn asset(visit: Authenticated, Path(digest): Path<String>, headers: He
 }
 
 pub async fn probe(State(counter): State<Arc<RouteState>>, visit: Authenticated, body: Body) -> Answer<()> {
-    let (member, order): (_, ProbeOrder) = (visit.member()?, body.read()?);
+    let member = visit.member()?;
+    let order: ProbeOrder = body.read()?;
     authorization::may_probe(member, &order)?;
     let service = order.pod_network.then_some(visit.ranges()?.probed_service(&visit.store_context.cluster));
     let _turn = counter.probes.take(&member.id).await;
@@ -165,7 +170,8 @@ pub async fn node_request(State(counter): State<Arc<RouteState>>, caller: Caller
         Err(refuse) if cluster_store.last_known_role(caller.key).is_none() => return Err(refuse),
         Err(refuse) => return Err(requests::without_quorum(cluster_store).await.map_or(refuse, Refuse)),
     };
-    let (member, node_request) = (visit.member()?, body.read()?);
+    let member = visit.member()?;
+    let node_request = body.read()?;
     authorization::may_node_request(member, &node_request)?;
     requests::node_request(cluster_store, member, node_request).await.map(Json)
 }

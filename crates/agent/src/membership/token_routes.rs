@@ -21,7 +21,8 @@ pub async fn list(visit: Authenticated) -> Answer<Vec<TokenInfo>> {
 
 pub async fn create(visit: Authenticated, body: Body) -> Answer<String> {
     authorization::may_govern(visit.member()?)?;
-    let (order, token): (TokenOrder, _) = (body.read()?, generate(&visit)?);
+    let order: TokenOrder = body.read()?;
+    let token = generate(&visit)?;
     let created = visit.cluster_store.change(|membership| {
         authorization::may_govern(admission::member_with(membership, visit.key)?)?;
         tokens::create(membership, &order, &token.id, token_hash(&token.secret), unix_time())

@@ -61,8 +61,9 @@ impl Reconciler for Network {
     const EVERY: Duration = Duration::from_secs(5);
 
     async fn run(&mut self, input: &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let (mut network, layout, Input { wanted, assets, .. }) =
-            (self.network.clone().lock_owned().await, self.layout.clone(), input.clone());
+        let mut network = self.network.clone().lock_owned().await;
+        let layout = self.layout.clone();
+        let Input { wanted, assets, .. } = input.clone();
         // Without events the rules are still looked at now and then.
         let events = self.events.take().or_else(|| RuleEvents::subscribe().ok());
         let ensure = move || {
@@ -71,7 +72,8 @@ impl Reconciler for Network {
             anyhow::Ok(())
         };
         spawn_blocking(ensure).await??;
-        (self.events, self.follows_pods) = (wanted.routed_range().and(events), input.forwards_host_ports);
+        self.events = wanted.routed_range().and(events);
+        self.follows_pods = input.forwards_host_ports;
         Ok(())
     }
 

@@ -107,7 +107,8 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>, f
         }
     });
     while !known.is_closed() {
-        let (client, began) = (clients.get()?.as_proxy.clone(), Instant::now());
+        let client = clients.get()?.as_proxy.clone();
+        let began = Instant::now();
         let request = Request::new(NODES).watch(&WatchParams::default().timeout(WATCH_SECONDS), &version)?;
         let mut events = pin!(client.request_events::<Outline>(request).await.asking("watch the Nodes")?);
         let mut proof = pin!(sleep(REFUSED_WITHIN));
@@ -130,7 +131,8 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>, f
                 WatchEvent::Error(status) => bail!("cannot watch the Nodes: {}", status.message),
             };
             version = metadata(&node, "resourceVersion")?;
-            let (name, now) = (metadata(&node, "name")?, exists.then(|| Announcement::of(&node)));
+            let name = metadata(&node, "name")?;
+            let now = exists.then(|| Announcement::of(&node));
             known.send_if_modified(|known| known.as_mut().is_ok_and(|nodes| nodes.set(name, now)));
         }
         if began.elapsed() < STEADY {
@@ -142,7 +144,8 @@ async fn list_and_watch(clients: &SharedClients, known: &watch::Sender<Known>, f
 
 /// A consistent read, so that an API server that lags cannot bring back a departed peer or drop a new one.
 async fn list(client: &kube::Client) -> Result<(Announcements, String)> {
-    let (mut nodes, mut pages) = (Announcements::new(), Pages::of(client));
+    let mut nodes = Announcements::new();
+    let mut pages = Pages::of(client);
     while let Some(page) = pages.next().await? {
         for node in &page {
             nodes.insert(metadata(node, "name")?, Announcement::of(node));
@@ -162,7 +165,8 @@ mod tests {
     #[test]
     fn a_failure_is_told_once_it_has_lasted_and_until_a_watch_works() {
         let (told, failure) = watch::channel(None);
-        let (mut failures, start) = (Failures { since: None, told }, Instant::now());
+        let mut failures = Failures { since: None, told };
+        let start = Instant::now();
         failures.note("refused".into(), start);
         assert_eq!(*failure.borrow(), None);
         failures.note("forbidden".into(), start + STEADY);

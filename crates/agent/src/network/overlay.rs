@@ -152,7 +152,8 @@ impl Reconciler for Overlay {
 
         let wanted = input.overlay.clone();
         // After a failure the pause is kept, or our own attempts would wake us.
-        (self.watched, self.followed) = (None, None);
+        self.watched = None;
+        self.followed = None;
         let ensured = spawn_blocking(move || overlay::ensure(&wanted, sound, &|change| info!("{change}")));
         let Ensured { end, rest } = ensured.await??;
         self.watched = rest.is_ok().then(|| Arc::new((end.clone(), input.clone())));

@@ -113,7 +113,8 @@ impl Reconciler for Assets {
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the fetch")?;
         let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("the fetch has no pipes")?;
         stdin.write_all(&order).await?;
-        let (mut lines, mut binaries) = (BufReader::new(stdout).lines(), None);
+        let mut lines = BufReader::new(stdout).lines();
+        let mut binaries = None;
         while let Some(line) = lines.next_line().await? {
             match serde_json::from_str(&line)? {
                 News::Working(what) => report(Progress::Working(what)),

@@ -26,8 +26,9 @@ impl Reconciler for Collect {
         (unused, images): &Self::Input,
         _: &Report<'_, Self::Output>,
     ) -> Result<Self::Output, Fault> {
-        let (store, digests, kept) =
-            (Store::new(self.0.clone()), unused.clone(), images.all().map(|it| it.archive.clone()));
+        let store = Store::new(self.0.clone());
+        let digests = unused.clone();
+        let kept = images.all().map(|it| it.archive.clone());
         spawn_blocking(move || store.collect(&digests, &kept)).await??;
         info!("removed {} unused binaries", unused.len());
         Ok(unused.clone())

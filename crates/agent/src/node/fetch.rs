@@ -87,7 +87,9 @@ pub fn run() -> Result<()> {
         let _ = rustix::process::kill_process_group(rustix::process::getpid(), rustix::process::Signal::KILL);
     });
     if let Err(error) = fulfil(order) {
-        let (hint, config_path, passing) = (error.hint(), error.config_path(), error.is_passing());
+        let hint = error.hint();
+        let config_path = error.config_path();
+        let passing = error.is_passing();
         Parent.tell(&News::Failed { message: error.to_string(), hint, config_path, passing });
     }
     Ok(())

@@ -72,8 +72,9 @@ pub fn apply(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<()
 
 /// Places the host files, static pods and tools, each whatever becomes of the others. Gives warnings.
 pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<Vec<String>> {
-    let (mut managed_files, mut warnings, mut outcome) =
-        (ManagedFiles::load(layout.managed_files_file())?, Vec::new(), Ok(()));
+    let mut managed_files = ManagedFiles::load(layout.managed_files_file())?;
+    let mut warnings = Vec::new();
+    let mut outcome = Ok(());
     for path in managed_files.paths().iter().filter(|path| !rendered.managed_files.contains_key(*path)) {
         outcome = outcome.and(managed_files.take_away(path).map(|()| info!("took {} away", path.display())));
     }
@@ -155,7 +156,8 @@ fn ensure_certificate(
     secrets: &Secrets,
     to_renew: &BTreeSet<Sha256>,
 ) -> Result<Credential> {
-    let (signer, now) = (&secrets.ca(certificate_spec.ca)?.active, crate::unix_time());
+    let signer = &secrets.ca(certificate_spec.ca)?.active;
+    let now = crate::unix_time();
     let found = read_certificate(layout, name)?;
     let reason = renewal::reason(certificate_spec, &signer.certificate, &found, to_renew, now);
     let chain = renewal::has_old_chain(&signer.certificate, &found).then_some(Reissue::OtherIssuer);

@@ -79,7 +79,8 @@ pub struct Applied {
 
 impl Local {
     pub fn new(layout: Layout, node: NodeState) -> Self {
-        let (clients, controllers) = (watch::Sender::new(None), watch::Sender::new(None));
+        let clients = watch::Sender::new(None);
+        let controllers = watch::Sender::new(None);
         Self {
             layout,
             node,
@@ -321,7 +322,8 @@ impl Local {
     fn connect(&self, inputs: &Inputs, rendered: &Rendered, certificate_specs: &IssuedCertificates) -> Result<()> {
         let login = |name: &str| certificate_specs.get(name).cloned().context("the agent has no certificate");
         let etcd = |any_voter| {
-            let (trust, login) = (inputs.trusted(CertificateAuthority::Etcd)?, login(credentials::AGENT_ETCD_CLIENT)?);
+            let trust = inputs.trusted(CertificateAuthority::Etcd)?;
+            let login = login(credentials::AGENT_ETCD_CLIENT)?;
             anyhow::Ok(EtcdAccess {
                 any_voter,
                 trust,

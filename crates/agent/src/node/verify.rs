@@ -144,7 +144,8 @@ async fn first_line(log: impl AsyncBufRead) -> Result<String> {
 }
 
 async fn await_pod(clients: &Clients, job: &str, report: &Tell<'_>) -> Result<String> {
-    let (pods, since) = (api(&clients.kube, "v1", "Pod", Some(NAMESPACE)), Instant::now());
+    let pods = api(&clients.kube, "v1", "Pod", Some(NAMESPACE));
+    let since = Instant::now();
     let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
     loop {
         let pod = pods.list(&selector).await.asking("look for the probe pod")?.items.pop();

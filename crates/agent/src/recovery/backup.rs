@@ -59,7 +59,8 @@ impl Source {
             EtcdCluster::Main => None,
             EtcdCluster::Datastore(name) => Some(login(cluster).map(|login| (name, login))),
         });
-        let (datastores, (trust, login)) = (datastores.collect::<Result<_>>()?, login(EtcdCluster::Main)?);
+        let datastores = datastores.collect::<Result<_>>()?;
+        let (trust, login) = login(EtcdCluster::Main)?;
         Self::new(layout, node, &EtcdAccess { any_voter, trust, login, datastores }, &addresses, crate::unix_time())
     }
 
@@ -71,7 +72,9 @@ impl Source {
         now: i64,
     ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let (mut members, mut revisions, mut size) = (BTreeMap::new(), BTreeMap::new(), 0u64);
+        let mut members = BTreeMap::new();
+        let mut revisions = BTreeMap::new();
+        let mut size = 0u64;
         for cluster in backups::clusters(&node) {
             let member = cluster.component();
             let member_state = node

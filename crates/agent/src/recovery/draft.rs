@@ -96,7 +96,8 @@ impl Draft {
     /// Takes the data of this host's stopped member, or of the best one if it has auxiliaries too. Gives the index at
     /// which that one's log ends.
     pub async fn take_survivor(&mut self, cluster: EtcdCluster) -> Result<u64> {
-        let (mut readable, mut faults) = (Vec::new(), Vec::new());
+        let mut readable = Vec::new();
+        let mut faults = Vec::new();
         for component in quorum::survivors(&self.node, cluster) {
             let member = self.layout.etcd_directory(component).join("member");
             match Log::read(&member) {
@@ -138,7 +139,8 @@ impl Draft {
             ranges: Ranges::of(&cluster.network).map_err(|problem| anyhow!(problem.message))?,
             certificate_lifetime: cluster.certificates.lifetime.0,
         };
-        let (mut after, now) = (before.clone(), unix_time());
+        let mut after = before.clone();
+        let now = unix_time();
         restore_plan::begin(&mut after, epoch::next(known, heard.iter().map(|(_, epoch)| *epoch), now), successor, now)
             .map_err(|why| anyhow!("{}; {}", why.message, why.hint.unwrap_or_default()))?;
         self.added_member(&mut after);
@@ -147,7 +149,8 @@ impl Draft {
 
     /// Writes the succession to the new main etcd, which nobody is served by yet.
     pub async fn begin_epoch(&mut self, RestorePlan { before, after, found, .. }: &RestorePlan) -> Result<Handover> {
-        let (etcd, own) = (self.main()?.etcd.clone(), restore_target::generation_of(&self.node));
+        let etcd = self.main()?.etcd.clone();
+        let own = restore_target::generation_of(&self.node);
         let mut writes = generations::begin_epoch(found, after.epoch, own, &self.secrets)?;
         writes.extend(membership::change(found, before, after)?);
         // Its lease may run out at any moment, so the key's removal stands alone and need not succeed.
@@ -199,7 +202,8 @@ impl Draft {
         node.etcd.local_members.extend(restored);
         restore_target::take_up(&mut node, membership.view_of(me));
         let components = |clusters: Vec<&EtcdCluster>| clusters.into_iter().map(|it| it.component()).collect();
-        let (replaced, emptied) = (components(made.keys().collect()), components(self.emptied.iter().collect()));
+        let replaced = components(made.keys().collect());
+        let emptied = components(self.emptied.iter().collect());
         Ok(Handover { node, secrets: self.secrets.clone(), replaced, emptied })
     }
 

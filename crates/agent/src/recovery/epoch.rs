@@ -130,7 +130,9 @@ impl Reconciler for Epochs {
 
     async fn run(&mut self, input: &Option<Input>, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let Some(input) = input else {
-            (self.calling, self.lead, *lock(&self.endpoint)) = (None, None, EpochEndpoint::default());
+            self.calling = None;
+            self.lead = None;
+            *lock(&self.endpoint) = EpochEndpoint::default();
             return Ok(None);
         };
         self.keep_calling(input);
@@ -184,7 +186,8 @@ async fn take_call(
 
 /// Ends when each node has said that the call is no news to it. One that is down is called until it is back.
 async fn call_on_members(cluster_store: ClusterStore, key: NodeKey, call: EpochAnnouncement) {
-    let (mut informed, began) = (BTreeSet::from_iter(key.digest().ok()), Instant::now());
+    let mut informed = BTreeSet::from_iter(key.digest().ok());
+    let began = Instant::now();
     loop {
         if let Ok(membership) = cluster_store.membership().await {
             let mut due = audience(&membership, call.node_api.port());

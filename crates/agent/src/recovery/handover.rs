@@ -103,7 +103,8 @@ impl Handover {
         self.emptied.iter().try_for_each(|member| shelve(*member))?;
         for &member in &self.replaced {
             let directory = layout.etcd_directory(member);
-            let (new, place) = (directory.join(RECOVERY).join(RESULT), directory.join("member"));
+            let new = directory.join(RECOVERY).join(RESULT);
+            let place = directory.join("member");
             if files::exists(&new)? {
                 shelve(member)?;
                 data_directory::rename(&new, &place)?;

@@ -103,7 +103,8 @@ impl Log {
         self.end = 0;
         while let Some((frame, rest)) = bytes[self.end..].split_first_chunk().filter(|(frame, _)| **frame != [0; 8]) {
             let frame = u64::from_le_bytes(*frame);
-            let (length, padding) = ((frame << 8 >> 8) as usize, (frame >> 56 & 7) as usize);
+            let length = (frame << 8 >> 8) as usize;
+            let padding = (frame >> 56 & 7) as usize;
             let Some(padded) = rest.get(..length + padding) else {
                 // etcd makes a file far longer than its records, so only a length that is no length leads this far.
                 if is_last && length < 64 << 20 && !rest.ends_with(&[0; SECTOR]) {

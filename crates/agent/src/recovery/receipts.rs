@@ -25,7 +25,8 @@ pub fn issue(visit: &Authenticated) -> anyhow::Result<Option<Sealed>> {
 ///
 /// The caller need not be a member: one that joined after the disk was copied is not.
 pub async fn check(visit: &Authenticated, shown: &Sealed) -> Result<(), Refuse> {
-    let (me, key) = (issuer(visit), &visit.store_context.key);
+    let me = issuer(visit);
+    let key = &visit.store_context.key;
     let Some(receipt) = Receipt::open(shown, &visit.store_context.secrets) else { return Ok(()) };
     if visit.membership().changes.regression.is_some() {
         return Ok(());

@@ -49,7 +49,8 @@ impl Reconciler for Election {
     const RETRIES_WITHIN: Duration = Duration::from_secs(1);
 
     async fn run(&mut self, _: &u32, _: &Report<'_, bool>) -> Result<bool, Fault> {
-        let (store_context, membership) = (self.cluster_store.store_context()?, self.cluster_store.membership().await?);
+        let store_context = self.cluster_store.store_context()?;
+        let membership = self.cluster_store.membership().await?;
         let own = &store_context.node_id;
         let mut statuses = BTreeMap::new();
         for controller in membership.controllers() {
@@ -101,7 +102,8 @@ impl Reconciler for NewEpoch {
     const EVERY: Duration = Duration::from_secs(60);
 
     async fn run(&mut self, &ending: &u32, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let (layout, runtime) = (self.0.clone(), Handle::current());
+        let layout = self.0.clone();
+        let runtime = Handle::current();
         // It copies the database, and its temporary etcd ends with the thread that started it.
         Ok(spawn_blocking(move || runtime.block_on(begin(&layout, ending))).await??)
     }

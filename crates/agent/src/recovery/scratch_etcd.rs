@@ -60,7 +60,8 @@ impl ScratchEtcd {
     /// Makes a snapshot with every write that a stopped member has, in its database or only in its log.
     pub async fn salvage(&self, member: &Path) -> Result<PathBuf> {
         self.clear()?;
-        let (copy, snapshot) = (self.directory.join("old"), self.directory.join("snapshot.db"));
+        let copy = self.directory.join("old");
+        let snapshot = self.directory.join("snapshot.db");
         files::ensure_dir(&self.directory, 0o700)?;
         // Without a database etcd may begin an empty one, and apply to it what little the log still holds.
         let database = member.join("snap/db");
@@ -127,14 +128,17 @@ impl ScratchEtcd {
     /// The old member may still be running on the same disk.
     fn ensure_room(&self, bytes: u64) -> Result<()> {
         let disk = rustix::fs::statvfs(&self.directory)?;
-        let (free, needed) = (disk.f_bavail.saturating_mul(disk.f_frsize), bytes.saturating_add(LEAST_ROOM));
-        let (directory, lacking) = (self.directory.display(), needed.saturating_sub(free).div_ceil(1 << 20));
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        let needed = bytes.saturating_add(LEAST_ROOM);
+        let directory = self.directory.display();
+        let lacking = needed.saturating_sub(free).div_ceil(1 << 20);
         ensure!(lacking == 0, "the disk of {directory} has too little room for the new data; free {lacking} MiB more");
         Ok(())
     }
 
     fn snapshot_command(&self, verb: &str, args: &[String]) -> Result<String> {
-        let (log, args) = (self.directory.join("restore.log"), [&["snapshot".into(), verb.into()], args].concat());
+        let log = self.directory.join("restore.log");
+        let args = [&["snapshot".into(), verb.into()], args].concat();
         let status = Child::spawn(&self.restorer, &args, &self.directory, &log)?.wait()?;
         ensure!(status.success(), "{} cannot restore the data: {}", self.restorer.display(), last_words(&log));
         Ok(logs::tail(&log, 0, 64 << 10)?)
@@ -160,7 +164,8 @@ impl ScratchEtcd {
         // A socket's path is short, and the directory's need not be.
         let directory = File::open(&self.directory)?;
         let endpoint = Endpoint::from_shared(format!("unix:///proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()))?;
-        let (etcd, began) = (Etcd::at(endpoint), Instant::now());
+        let etcd = Etcd::at(endpoint);
+        let began = Instant::now();
         loop {
             let why = match timeout(Duration::from_secs(2), serves(&etcd)).await {
                 Ok(Ok(id)) => {

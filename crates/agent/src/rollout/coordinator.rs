@@ -59,8 +59,8 @@ impl Coordinator {
             cluster_store.faults().forget(RECORD_DUTY);
             return Ok((before.membership.revision, IDLE_FOR));
         }
-        let (seen, mut after) =
-            (self.look(cluster_store, &before.membership).await?, Membership::clone(&before.membership));
+        let seen = self.look(cluster_store, &before.membership).await?;
+        let mut after = Membership::clone(&before.membership);
         let due = advance::advance(&mut after, &seen, me);
         if cluster_store.commit(&before, &after).await? {
             view::news(&before.membership, &after).iter().for_each(|news| info!("{news}"));
@@ -73,7 +73,8 @@ impl Coordinator {
     }
 
     async fn look(&mut self, cluster_store: &ClusterStore, membership: &Membership) -> Result<ObservedNodes> {
-        let (store_context, asked) = (cluster_store.store_context()?, Instant::now());
+        let store_context = cluster_store.store_context()?;
+        let asked = Instant::now();
         let ask = async |member: &Member| (member.id.clone(), ask_node(&store_context.key, member, STATUS).await);
         let answers = join_all(advance::to_look_at(membership).into_iter().map(ask).collect::<Vec<_>>()).await;
         let mut seen = ObservedNodes::new();
@@ -121,8 +122,8 @@ async fn perform(cluster_store: &ClusterStore, duty: Duty) -> Result<String> {
     let target = cluster_store.spec(&membership, rollout.target()).await?;
     match duty {
         Duty::LayOut => {
-            let (mut base, store_context) =
-                (cluster_store.spec(&membership, rollout.from).await?, cluster_store.store_context()?);
+            let mut base = cluster_store.spec(&membership, rollout.from).await?;
+            let store_context = cluster_store.store_context()?;
             base.keys = base.keys.or(target.keys.as_ref().map(|_| store_context.secrets.at_rest.clone()));
             for phase in rollout.phases.iter().filter(|phase| phase.generation != rollout.target()) {
                 cluster_store

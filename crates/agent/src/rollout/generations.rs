@@ -41,7 +41,8 @@ impl ClusterStore {
 
     /// For a generation whose content follows from others, so that it does not matter who writes it last.
     pub async fn store_spec(&self, membership: &Membership, number: u64, spec: &Spec) -> Result<()> {
-        let (etcd, key) = (self.etcd()?, generations::key(membership.epoch, number));
+        let etcd = self.etcd()?;
+        let key = generations::key(membership.epoch, number);
         let write = spec.write(&in_time(etcd.one(&key)).await?, &key, &self.store_context()?.secrets)?;
         ensure!(in_time(etcd.commit(vec![write])).await?, "another controller has written generation {number}");
         Ok(())

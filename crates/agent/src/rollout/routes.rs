@@ -48,11 +48,13 @@ pub async fn view(visit: Authenticated) -> Answer<View> {
 
 pub async fn basis(visit: Authenticated) -> Answer<Basis> {
     authorization::may_govern(visit.member()?)?;
-    let (membership, spec) = (visit.membership(), base(&visit).await?);
+    let membership = visit.membership();
+    let spec = base(&visit).await?;
     let asking: Vec<_> = membership.members.values().map(|member| node_basis(&visit, member)).collect();
     let mut nodes: Vec<_> = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE).collect().await;
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.identity.name.clone()));
-    let (rolling, halted) = (membership.rollout().map(|rollout| rollout.target()), membership.halted_part());
+    let rolling = membership.rollout().map(|rollout| rollout.target());
+    let halted = membership.halted_part();
     Ok(Json(Basis { generation: membership.basis(), spec: Spec { keys: None, ..spec }, nodes, rolling, halted }))
 }
 
@@ -99,10 +101,12 @@ pub async fn begin(mut visit: Authenticated, body: Body) -> Answer<View> {
 
 /// It takes effect only if the membership is still as the visit has it.
 async fn try_to_begin(visit: &Authenticated, order: &RolloutRequest) -> Result<(), Refuse> {
-    let (cluster_store, secrets, by) =
-        (&visit.cluster_store, &visit.store_context.secrets, visit.member()?.identity.name.clone());
-    let (mut base, found, mut membership) =
-        (base(visit).await?, cluster_store.generations().await?, visit.membership().clone());
+    let cluster_store = &visit.cluster_store;
+    let secrets = &visit.store_context.secrets;
+    let by = visit.member()?.identity.name.clone();
+    let mut base = base(visit).await?;
+    let found = cluster_store.generations().await?;
+    let mut membership = visit.membership().clone();
     if order.target.is_none() {
         base.keys.get_or_insert_with(|| secrets.at_rest.clone());
     }
@@ -134,8 +138,9 @@ pub async fn steer(visit: Authenticated, body: Body) -> Answer<View> {
 
 pub async fn generations(visit: Authenticated) -> Answer<Vec<GenerationInfo>> {
     authorization::may_govern(visit.member()?)?;
-    let (membership, head, found) =
-        (visit.membership(), visit.cluster_store.head().await?, visit.cluster_store.generations().await?);
+    let membership = visit.membership();
+    let head = visit.cluster_store.head().await?;
+    let found = visit.cluster_store.generations().await?;
     let describe = |number| {
         let spec = Spec::read(&found, &generations::key(membership.epoch, number), &visit.store_context.secrets)?;
         anyhow::Ok(view::generation(membership, &head.worked, number, &spec))
@@ -155,7 +160,9 @@ pub async fn generation(visit: Authenticated, Path(number): Path<u64>) -> Answer
 }
 
 pub async fn assignment(visit: Authenticated, body: Body) -> Answer<Assignment> {
-    let (member, membership, ask): (_, _, AssignmentRequest) = (visit.member()?, visit.membership(), body.read()?);
+    let member = visit.member()?;
+    let membership = visit.membership();
+    let ask: AssignmentRequest = body.read()?;
     authorization::is_staying(member)?;
     if ask.generation != membership.goal().generation {
         return Err(anyhow!("generation {} is not the one that the cluster is to run", ask.generation).into());

@@ -17,7 +17,8 @@ const AT_ONCE: usize = 4;
 
 /// A Secret that is made meanwhile has the new key anyway. One that has it is left alone, so a second run is short.
 pub async fn rewrite_secrets(clients: &Clients, key: &str) -> Result<()> {
-    let (secrets, mut which) = (api(&clients.kube, "v1", "Secret", None), ListParams::default().limit(PAGE));
+    let secrets = api(&clients.kube, "v1", "Secret", None);
+    let mut which = ListParams::default().limit(PAGE);
     loop {
         let request = Request::new(secrets.resource_url()).list(&which)?;
         let mut page = clients.kube.request::<Page>(request).await.asking("list the Secrets")?;
@@ -33,7 +34,8 @@ pub async fn rewrite_secrets(clients: &Clients, key: &str) -> Result<()> {
 
 async fn rewrite(clients: &Clients, secret: &Value, key: &str) -> Result<()> {
     let field = |field: &str| secret["metadata"][field].as_str().context("a Secret has no name");
-    let (namespace, name) = (field("namespace")?, field("name")?);
+    let namespace = field("namespace")?;
+    let name = field("name")?;
     // Absent under another `--etcd-prefix`, or once it is deleted.
     let has_key = async || {
         let stored = clients.etcd()?.one(&format!("/registry/secrets/{namespace}/{name}")).await?;

@@ -144,7 +144,9 @@ async fn drive<T: Reconciler>(
         let input = inputs.borrow_and_update().clone();
         let repeat = async {
             let Some(input) = input else { return std::future::pending().await };
-            let (mut failures, mut unsettled_since, mut complaint) = (0, Instant::now(), String::new());
+            let mut failures = 0;
+            let mut unsettled_since = Instant::now();
+            let mut complaint = String::new();
             loop {
                 let round = *rounds.borrow_and_update();
                 let report = |progress| {

@@ -102,7 +102,8 @@ impl Reconciler for Listener {
         }
         let socket =
             TcpListener::bind(input.address).await.with_context(|| format!("cannot listen on {}", input.address))?;
-        let (showing, routes) = (watch::Sender::new(showing), self.routes.clone());
+        let showing = watch::Sender::new(showing);
+        let routes = self.routes.clone();
         let shown = showing.subscribe();
         let server = tokio::spawn(async move {
             evenkeel_transport::serve(socket, shown, routes).await;

@@ -83,7 +83,8 @@ pub struct Authenticated {
 
 impl Authenticated {
     pub async fn begin(cluster_store: &ClusterStore, key: Sha256) -> Result<Self, Refuse> {
-        let (store_context, snapshot) = (cluster_store.store_context()?, cluster_store.snapshot().await?);
+        let store_context = cluster_store.store_context()?;
+        let snapshot = cluster_store.snapshot().await?;
         if !snapshot.membership.members.get(&store_context.node_id).is_some_and(|me| me.phase.serves()) {
             return Err(anyhow!("this controller is joining or leaving, and does not serve").into());
         }

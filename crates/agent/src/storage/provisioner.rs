@@ -130,14 +130,19 @@ impl Reconciler for Volumes {
             || claims.iter().any(local::is_wanting)
             || volumes.iter().any(local::is_doomed)
             || !local::expansions(&claims, &volumes).is_empty();
-        let (mut warned, mut outcome) = (self.warned.next_round(), Ok(()));
+        let mut warned = self.warned.next_round();
+        let mut outcome = Ok(());
         if self.has_work || !pods.is_empty() {
             let ((classes, _), nodes) =
                 tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), node_list::all(&client))?;
             let membership = self.cluster_store.membership().await?;
             let has_one_host = membership.members.len() == 1 && membership.removed.is_empty();
             let a_while_ago = &humantime::format_rfc3339_seconds(SystemTime::now() - REFUSED_POD_RESTS).to_string();
-            let (claims, volumes, classes, pods, nodes) = (&claims, &volumes, &classes, &pods, &nodes);
+            let claims = &claims;
+            let volumes = &volumes;
+            let classes = &classes;
+            let pods = &pods;
+            let nodes = &nodes;
             let recycler = &self.cluster_store.store_context()?.cluster.recycler;
             let scene = ObservedVolumes { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
             let Work { orders, actions } = storage::work(&scene);
@@ -212,7 +217,8 @@ async fn carry_out(client: &Client, action: &VolumeAction) -> Result<()> {
     | VolumeAction::PatchStatus(object, _)
     | VolumeAction::Fail(object, _)
     | VolumeAction::Warn(object, _)) = action;
-    let ((collection, name), how) = (place(object), PatchParams::default());
+    let (collection, name) = place(object);
+    let how = PatchParams::default();
     let what = format!("the {} {name}", object["kind"].as_str().unwrap_or_default());
     let request = match action {
         VolumeAction::Create(_) => collection.create(&PostParams::default(), serde_json::to_vec(object)?)?,

@@ -92,7 +92,8 @@ impl LocalMember {
         };
         self.tentative &= !matches!(self.permission, Permission::Voting | Permission::Retiring);
         if *member_state == EtcdMemberState::Vacant {
-            (self.added_member, self.member) = (None, None);
+            self.added_member = None;
+            self.member = None;
         }
     }
 
@@ -119,7 +120,8 @@ impl LocalMember {
     /// The cluster's first member has answered, and may be written to from now on.
     pub fn bootstrapped(&mut self) {
         if self.permission == Permission::Bootstrapping {
-            (self.permission, self.tentative) = (Permission::Voting, false);
+            self.permission = Permission::Voting;
+            self.tentative = false;
         }
     }
 

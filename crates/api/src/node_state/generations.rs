@@ -82,7 +82,9 @@ impl Generation {
         let named = proposal.source.clone().or(source_in(&proposal.config));
         let source = named.or(fetched.map(|request| request.source)).unwrap_or(Source::Upstream);
         let Proposal { config, document, origins, .. } = proposal;
-        let (request, assets, keys) = (request(&config, source), None, None);
+        let request = request(&config, source);
+        let assets = None;
+        let keys = None;
         Self { epoch: 1, number: 1, serial: 1, is_followed: false, keys, request, config, document, origins, assets }
     }
 }
@@ -95,8 +97,10 @@ pub fn source_in(config: &Config) -> Option<Source> {
 }
 
 pub fn request(config: &Config, source: Source) -> AssetRequest {
-    let (assets, kubernetes) = (&config.cluster.assets, config.cluster.kubernetes.version);
-    let (mirror, binaries) = (assets.mirror.clone(), assets.binaries.clone());
+    let assets = &config.cluster.assets;
+    let kubernetes = config.cluster.kubernetes.version;
+    let mirror = assets.mirror.clone();
+    let binaries = assets.binaries.clone();
     AssetRequest { source, kubernetes, mirror, binaries, extras: ExtraRequest::all(&config.cluster) }
 }
 

@@ -153,7 +153,8 @@ pub fn publish(found: &Entries, publication: &Publication, secrets: &Secrets) ->
     }
     let mut in_use = Vec::new();
     for generation in std::iter::once(generation).chain(last_good) {
-        let (key, spec) = (key(epoch, generation.number), Spec::of(generation, &me.identity.name));
+        let key = key(epoch, generation.number);
+        let spec = Spec::of(generation, &me.identity.name);
         if in_use.contains(&key) {
             continue;
         }
@@ -174,7 +175,8 @@ pub fn publish(found: &Entries, publication: &Publication, secrets: &Secrets) ->
 pub fn begin_epoch(found: &Entries, epoch: u32, own: &Generation, secrets: &Secrets) -> Result<Vec<Write>, Error> {
     let head = Head::read(found, &secrets.cluster_id)?;
     let mut spec = Spec::read(found, &key(head.epoch, head.last_good.unwrap_or(head.generation)), secrets)?;
-    (spec.config.cluster, spec.keys) = (own.config.cluster.clone(), Some(secrets.at_rest.clone()));
+    spec.config.cluster = own.config.cluster.clone();
+    spec.keys = Some(secrets.at_rest.clone());
     spec.assets = own.assets.clone().or(spec.assets);
     if own.request.source != Source::Cluster {
         spec.request = own.request.clone();

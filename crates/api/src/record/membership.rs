@@ -75,7 +75,8 @@ pub fn read_entries(found: &Entries, earlier: Option<(&Entries, &Membership)>) -
         if let Some(id) = key.strip_prefix(NODES) {
             let known = known.and_then(|known| Some(node_entry(known, known.members.get(id)?)));
             let NodeEntry { member, marks } = known.map_or_else(|| decode(found, key), Ok)?;
-            let (member, marks) = (member.into_owned(), marks.into_owned());
+            let member = member.into_owned();
+            let marks = marks.into_owned();
             membership.marks.extend((marks != Marks::default()).then(|| (member.id.clone(), marks)));
             membership.members.insert(own_id(NODES, &member.id)?, member);
         } else if let Some(id) = key.strip_prefix(REMOVED) {
@@ -91,7 +92,8 @@ pub fn read_entries(found: &Entries, earlier: Option<(&Entries, &Membership)>) -
             membership.changes = decode(found, key)?;
         } else if key == CLUSTER {
             let head: Head = decode(found, key)?;
-            (membership.epoch, membership.generation) = (head.epoch, head.last_good.unwrap_or(0));
+            membership.epoch = head.epoch;
+            membership.generation = head.last_good.unwrap_or(0);
         }
     }
     Ok(membership)

@@ -46,7 +46,8 @@ pub(crate) fn unpack(
     kubernetes: Option<Version>,
 ) -> Result<AssetSet> {
     let source = Source::Bundle { location: location.into(), sha256 };
-    let (name, key) = (describe_source(&source), sha256.map_or(location.into(), String::from));
+    let name = describe_source(&source);
+    let key = sha256.map_or(location.into(), String::from);
     let index = Index::read(intake.store)?;
     if let Some(known) = index.bundles.get(&key)
         && !is_replaced(&index, &source)

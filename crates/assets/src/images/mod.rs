@@ -70,7 +70,8 @@ fn short(digest: Sha256) -> String {
 
 fn cached(store: &Store, kind: &str, builder: &Builder, name_for: impl Fn(&str) -> String) -> Result<Image> {
     let fingerprint = builder.fingerprint()?;
-    let (name, file_name) = (name_for(&short(fingerprint)), format!("{kind}.tar"));
+    let name = name_for(&short(fingerprint));
+    let file_name = format!("{kind}.tar");
     let image = |content: Content| Image { name: name.clone(), archive: store.path_of(content, &file_name) };
     let known = Index::read(store)?.images.remove(&fingerprint);
     if let Some(content) = known.filter(|content| store.has(&file_name, *content, ARCHIVE_MODE)) {

@@ -86,7 +86,8 @@ fn no_path_of_an_archive_is_written_to() {
 fn a_lone_etcd_from_a_file_leaves_etcdctl_to_the_source() {
     let mut fixture = Fixture::new();
     let (_, bundled) = fixture.turn_to_bundle();
-    let (path, etcd) = (fixture.directory.path().join("my etcd"), script("etcd Version: 3.6.1"));
+    let path = fixture.directory.path().join("my etcd");
+    let etcd = script("etcd Version: 3.6.1");
     fs::write(&path, &etcd).unwrap();
     let own = Download { url: url::Url::from_file_path(&path).ok(), sha256: Some(sha256(&etcd)), version: None };
     fixture.request.binaries.insert(Artifact::Etcd, own);

@@ -42,7 +42,8 @@ fn a_bundle_can_be_taken_away_once_it_is_unpacked() {
 
 #[test]
 fn another_bundle_at_the_same_path_is_noticed_but_never_passes_for_a_repair() {
-    let (mut fixture, mut other) = (Fixture::new(), Fixture::new());
+    let mut fixture = Fixture::new();
+    let mut other = Fixture::new();
     let (path, old) = fixture.turn_to_bundle();
     fixture.obtain().unwrap();
     other.override_with(Artifact::Kubelet, &script("newer"));

@@ -38,15 +38,17 @@ struct Cluster {
 impl Cluster {
     fn new() -> Self {
         let first_controller = Fixture::new();
-        let (set, joiner) =
-            (first_controller.obtain().unwrap(), Store::new(first_controller.directory.path().join("joiner")));
+        let set = first_controller.obtain().unwrap();
+        let joiner = Store::new(first_controller.directory.path().join("joiner"));
         let signer = Secrets::generate(0).unwrap().ca(CertificateAuthority::NodeApi).unwrap().active.clone();
         Self { first_controller, set, joiner, signer, asked: Arc::default(), runtime: Runtime::new().unwrap() }
     }
 
     /// It sends what is in the first controller's store, or `instead` for every request.
     fn controller(&self, instead: Option<PathBuf>) -> SocketAddr {
-        let (store, set, asked) = (self.first_controller.store.clone(), self.set.clone(), self.asked.clone());
+        let store = self.first_controller.store.clone();
+        let set = self.set.clone();
+        let asked = self.asked.clone();
         let send = async move |Path(digest): Path<Sha256>, headers: HeaderMap| {
             let (name, asset) = set.files().find(|(_, asset)| asset.sha256 == digest).unwrap();
             let range = headers.get(RANGE).map_or("all", |range| range.to_str().unwrap());
@@ -54,14 +56,16 @@ impl Cluster {
             send_file(&instead.unwrap_or(store.path(asset, name)), &headers)
         };
         let listener = self.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (address, router) = (listener.local_addr().unwrap(), Router::new());
+        let address = listener.local_addr().unwrap();
+        let router = Router::new();
         let showing = watch::channel(Showing::controller(&NodeKey::generate().unwrap(), &self.signer).unwrap()).1;
         self.runtime.spawn(serve(listener, showing, router.route(&format!("{ASSETS}/{{digest}}"), get(send))));
         address
     }
 
     fn obtain(&self, set: &AssetSet, controllers: &[SocketAddr]) -> Result<Vec<String>, Error> {
-        let (key, pins) = (NodeKey::generate().unwrap(), evenkeel_pki::pins(&self.signer.certificate).unwrap());
+        let key = NodeKey::generate().unwrap();
+        let pins = evenkeel_pki::pins(&self.signer.certificate).unwrap();
         let access = ClusterAccess { key, pins, controllers: controllers.into() };
         obtain_from_cluster(&self.joiner, set, &access, &Unobserved, self.first_controller.options.pace)?;
         assert!(self.joiner.is_intact(set));
@@ -71,8 +75,8 @@ impl Cluster {
     /// Takes the kubelet out of the joiner's store, and leaves what a killed download would have.
     fn interrupt_kubelet(&self, left: impl Fn(Vec<u8>) -> Vec<u8>) {
         let kubelet = &self.set.binaries[&Binary::Kubelet];
-        let (path, downloads) =
-            (self.joiner.path(kubelet, "kubelet"), self.first_controller.directory.path().join("joiner/downloads"));
+        let path = self.joiner.path(kubelet, "kubelet");
+        let downloads = self.first_controller.directory.path().join("joiner/downloads");
         fs::create_dir_all(&downloads).unwrap();
         fs::write(downloads.join(format!("kubelet-{}", kubelet.sha256)), left(fs::read(&path).unwrap())).unwrap();
         fs::remove_file(path).unwrap();
@@ -122,16 +126,16 @@ fn a_download_is_resumed_unless_its_start_is_spoilt() {
 #[test]
 fn a_controller_with_a_wrong_file_or_none_is_passed_over() {
     let cluster = Cluster::new();
-    let (wrong, absent) = (
-        cluster.first_controller.directory.path().join("wrong"),
-        cluster.first_controller.directory.path().join("absent"),
-    );
+    let wrong = cluster.first_controller.directory.path().join("wrong");
+    let absent = cluster.first_controller.directory.path().join("absent");
     fs::write(&wrong, "#!/bin/sh\n").unwrap();
-    let (wrong, lacking) = (cluster.controller(Some(wrong)), cluster.controller(Some(absent)));
+    let wrong = cluster.controller(Some(wrong));
+    let lacking = cluster.controller(Some(absent));
     let error = cluster.obtain(&cluster.set, &[lacking, wrong]).unwrap_err();
     assert!(error.is_passing() && error.to_string().contains(&format!("{wrong} has the wrong digest")), "{error}");
     assert!(cluster.set.files().all(|(name, asset)| !cluster.joiner.path(asset, name).exists()));
-    let (mut one, good) = (cluster.set.clone(), cluster.controller(None));
+    let mut one = cluster.set.clone();
+    let good = cluster.controller(None);
     one.binaries.retain(|binary, _| *binary == Binary::Kubelet);
     one.cni_plugins.clear();
     // A busy machine can let the wrong one win a race, and the agent then tries again too.

@@ -111,7 +111,8 @@ fn retries_back_off_to_a_limit_with_jitter() {
 #[test]
 fn any_mixture_of_faults_is_outlasted() {
     for seed in 0..10 {
-        let (fixture, mut random) = (Fixture::new(), fastrand::Rng::with_seed(seed));
+        let fixture = Fixture::new();
+        let mut random = fastrand::Rng::with_seed(seed);
         for location in [KUBELET, ETCD] {
             let fault = |_| match random.u8(..5) {
                 0 => Fault::Status(500),
@@ -129,7 +130,8 @@ fn any_mixture_of_faults_is_outlasted() {
 
 #[test]
 fn a_wrong_digest_is_refused_at_once_and_nothing_of_it_is_kept() {
-    let (fixture, other) = (Fixture::new(), script("another"));
+    let fixture = Fixture::new();
+    let other = script("another");
     let kubelet = fixture.mirrored(KUBELET);
     fixture.server.put(&kubelet, other.clone());
     // Its endless retries must not hold up the refusal.
@@ -194,7 +196,8 @@ fn a_changed_override_fetches_only_itself() {
 
 #[test]
 fn credentials_reach_their_own_server_and_nothing_else() {
-    let (mut fixture, elsewhere) = (Fixture::new(), Server::on_loopback());
+    let mut fixture = Fixture::new();
+    let elsewhere = Server::on_loopback();
     fixture.override_with(Artifact::Kubelet, &script("own"));
     let url = fixture.server.url("own?token=s3cret").replace("//", "//user:s3cret@");
     fixture.request.binaries.get_mut(&Artifact::Kubelet).unwrap().url = url.parse().ok();

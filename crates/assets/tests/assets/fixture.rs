@@ -48,7 +48,8 @@ impl Fixture {
     pub fn with(mut options: Options) -> Self {
         let retry = Duration::from_millis(2);
         options.pace = Pace { first_retry: retry, longest_retry: retry * 10, stall: TIMEOUT, ..options.pace };
-        let (server, directory) = (Server::on_loopback(), TempDir::new().unwrap());
+        let server = Server::on_loopback();
+        let directory = TempDir::new().unwrap();
         let mirror = Some(server.url("mirror").parse().unwrap());
         let request = AssetRequest { mirror, ..AssetRequest::new(Source::Upstream) };
         let store = Store::new(directory.path().join("store"));
@@ -109,7 +110,8 @@ impl Fixture {
 
     /// Packs the mirror's binaries, and turns to an empty store and a request for that bundle.
     pub fn turn_to_bundle(&mut self) -> (PathBuf, AssetSet) {
-        let (path, set) = (self.directory.path().join("test.bundle"), self.obtain().unwrap());
+        let path = self.directory.path().join("test.bundle");
+        let set = self.obtain().unwrap();
         bundle::write(&self.store, &set, &path, &Unobserved).unwrap();
         fs::remove_dir_all(self.root()).unwrap();
         self.request.source = evenkeel_assets::bundle_source(path.to_str().unwrap(), None).unwrap();
@@ -226,7 +228,8 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 /// Every file and directory below `root`, by relative path.
 pub fn walk(root: &Path) -> BTreeMap<PathBuf, fs::Metadata> {
-    let (mut found, mut queue) = (BTreeMap::new(), vec![root.to_owned()]);
+    let mut found = BTreeMap::new();
+    let mut queue = vec![root.to_owned()];
     while let Some(path) = queue.pop() {
         queue.extend(fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path()));
         found.insert(path.strip_prefix(root).unwrap().into(), fs::symlink_metadata(&path).unwrap());

@@ -12,9 +12,11 @@ const MANIFEST: &str = "evenkeel-bundle.json";
 fn fuzz(seeds: Range<u64>) {
     let mut fixture = Fixture::new();
     let (path, _) = fixture.turn_to_bundle();
-    let (good, mut refusals) = (fs::read(&path).unwrap(), 0);
+    let good = fs::read(&path).unwrap();
+    let mut refusals = 0;
     for seed in seeds.clone() {
-        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), good.clone());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = good.clone();
         match random.u8(..6) {
             0 => bytes[random.usize(..good.len())] ^= 1 << random.u8(..8),
             1 => bytes.truncate(random.usize(..good.len())),

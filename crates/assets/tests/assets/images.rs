@@ -62,8 +62,10 @@ fn each_image_holds_its_binary_and_what_that_needs() {
 
 #[test]
 fn the_same_binaries_give_the_same_images_and_others_another_name() {
-    let (one, other) = (with_binaries(), with_binaries());
-    let (first, second) = (build(&one, "/bin/sh"), build(&other, "/bin/sh"));
+    let one = with_binaries();
+    let other = with_binaries();
+    let first = build(&one, "/bin/sh");
+    let second = build(&other, "/bin/sh");
     for (first, second) in
         [(&first.pause, second.pause), (&first.helper, second.helper), (&first.coredns, second.coredns)]
     {
@@ -79,7 +81,8 @@ fn the_same_binaries_give_the_same_images_and_others_another_name() {
 fn a_repeat_writes_nothing_unless_an_archive_is_damaged() {
     let node = with_binaries();
     let built = build(&node, "/bin/sh");
-    let (before, good) = (fingerprint(&node.0.root()), fs::read(&built.helper.archive).unwrap());
+    let before = fingerprint(&node.0.root());
+    let good = fs::read(&built.helper.archive).unwrap();
     assert_eq!(build(&node, "/bin/sh"), built);
     assert_eq!(fingerprint(&node.0.root()), before);
     fs::write(&built.helper.archive, vec![0; good.len()]).unwrap();

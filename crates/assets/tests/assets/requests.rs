@@ -53,7 +53,8 @@ fn an_own_url_needs_a_digest_and_a_known_scheme() {
 
 #[test]
 fn a_bundle_is_a_path_or_a_url_with_a_digest() {
-    let (one, other) = (Sha256([1; 32]), Sha256([2; 32]));
+    let one = Sha256([1; 32]);
+    let other = Sha256([2; 32]);
     let bundle = |location: &str, sha256| Ok(Source::Bundle { location: location.into(), sha256 });
     let here = std::env::current_dir().unwrap().join("a#b");
     assert_eq!(bundle_source("a#b", None), bundle(here.to_str().unwrap(), None));

@@ -141,7 +141,8 @@ fn answer(mut stream: &TcpStream, state: &Weak<Mutex<State>>) -> io::Result<()> 
         Some(Fault::WrongRange) => Some(from.unwrap_or(0) + 1),
         _ => from,
     };
-    let (size, body) = (file.len(), file.get(from.unwrap_or(0)..).unwrap_or_default());
+    let size = file.len();
+    let body = file.get(from.unwrap_or(0)..).unwrap_or_default();
     let mut head = match from {
         Some(from) if from >= size => return empty(stream, 416, ""),
         Some(from) => format!("HTTP/1.1 206 X\r\nContent-Range: bytes {from}-{}/{size}\r\n", size - 1),

@@ -38,8 +38,10 @@ fn a_store_that_is_right_is_not_written_to() {
 fn damage_is_found_and_only_its_download_is_fetched_again() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    let (path, good) = (fixture.path(&set, Binary::Etcdctl), script("etcd-v3/etcdctl"));
-    let (directory, copy) = (path.parent().unwrap(), fixture.directory.path().join("copy"));
+    let path = fixture.path(&set, Binary::Etcdctl);
+    let good = script("etcd-v3/etcdctl");
+    let directory = path.parent().unwrap();
+    let copy = fixture.directory.path().join("copy");
     fs::write(&copy, &good).unwrap();
     let damages: [&dyn Fn() -> std::io::Result<()>; 6] = [
         &|| fs::write(&path, vec![b'x'; good.len()]),
@@ -63,7 +65,8 @@ fn damage_is_found_and_only_its_download_is_fetched_again() {
 fn drifted_modes_and_times_are_put_right_without_a_download() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    let (before, kubelet) = (modes(&fixture.root()), fixture.path(&set, Binary::Kubelet));
+    let before = modes(&fixture.root());
+    let kubelet = fixture.path(&set, Binary::Kubelet);
     let stamp = fs::metadata(&kubelet).unwrap().mtime();
     File::open(&kubelet).unwrap().set_modified(SystemTime::now()).unwrap();
     for path in before.keys() {
@@ -92,7 +95,8 @@ fn the_umask_changes_no_mode() {
 fn what_a_power_cut_leaves_stops_nothing() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
-    let (root, kubelet) = (fixture.root(), &set.binaries[&Binary::Kubelet]);
+    let root = fixture.root();
+    let kubelet = &set.binaries[&Binary::Kubelet];
     for (index, partial) in [("", vec![0; 500]), ("{\"version\": 1, \"se", vec![0; 5000]), ("[]", vec![])] {
         fs::write(root.join("index.json"), index).unwrap();
         fs::write(root.join("incoming/litter"), "").unwrap();
@@ -124,7 +128,8 @@ fn the_index_of_a_newer_release_is_left_alone() {
 
 #[test]
 fn a_second_fetch_waits_for_the_first_and_takes_over() {
-    let (fixture, second) = (Fixture::new(), Recorder::new());
+    let fixture = Fixture::new();
+    let second = Recorder::new();
     let kubelet = fixture.mirrored(KUBELET);
     fixture.server.fail(&kubelet, [Fault::Cut(100), Fault::Silence]);
     thread::scope(|scope| {

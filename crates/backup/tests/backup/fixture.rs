@@ -45,7 +45,8 @@ pub fn with_digest(bytes: Vec<u8>) -> Vec<u8> {
 impl Fixture {
     pub fn new() -> Self {
         let secrets = Secrets::generate(0).unwrap();
-        let (cluster_id, key) = (secrets.cluster_id.clone(), NodeKey::generate().unwrap());
+        let cluster_id = secrets.cluster_id.clone();
+        let key = NodeKey::generate().unwrap();
         let credentials =
             NodeCredentials { id: "node".into(), key, cluster_id: cluster_id.clone(), trust: BTreeMap::new() };
         let proposal =
@@ -132,7 +133,8 @@ pub type Parts = Vec<(String, Vec<u8>)>;
 pub fn repacked(backup: &[u8], change: impl FnOnce(&mut Parts)) -> Vec<u8> {
     let mut parts = Parts::new();
     for entry in tar::Archive::new(zstd::Decoder::new(backup).unwrap()).entries().unwrap() {
-        let (mut entry, mut bytes) = (entry.unwrap(), Vec::new());
+        let mut entry = entry.unwrap();
+        let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes).unwrap();
         parts.push((entry.path().unwrap().display().to_string(), bytes));
     }

@@ -22,7 +22,8 @@ fn with_right_digests(parts: &mut Parts) {
 fn fuzz(seeds: Range<u64>) {
     let mut fixture = Fixture::new();
     fixture.databases.insert(Component::Etcd, snapshot(4096));
-    let (good, mut opened) = (fixture.bytes(), 0);
+    let good = fixture.bytes();
+    let mut opened = 0;
     let archive = zstd::decode_all(&good[..]).unwrap();
     for seed in seeds.clone() {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -78,7 +78,8 @@ fn retention_and_advice_keep_to_their_own_in_a_shared_directory() {
     staying.sort();
     assert_eq!(fixture.sh("LC_ALL=C ls -A shelf"), staying.join("\n"));
 
-    let (layout, mut cluster) = (Layout { state: fixture.path(""), etcd: fixture.path("etcd") }, Cluster::default());
+    let layout = Layout { state: fixture.path(""), etcd: fixture.path("etcd") };
+    let mut cluster = Cluster::default();
     cluster.etcd.snapshots.directory = Some(fixture.path("shelf"));
     let node = evenkeel_api::node_state::NodeState { cluster_id: "cluster".into(), ..fixture.node.clone() };
     fs::write(layout.node_file(), serde_json::to_vec(&node).unwrap()).unwrap();

@@ -106,8 +106,10 @@ impl Fixture {
 
     /// A balancer for two ready API servers, of which 'a' is local and 'b' is not.
     pub fn with_two() -> (Self, Server, Server) {
-        let (fixture, keys) = (Self::bare(), Keys::new());
-        let (a, b) = (keys.server('a'), keys.server('b'));
+        let fixture = Self::bare();
+        let keys = Keys::new();
+        let a = keys.server('a');
+        let b = keys.server('b');
         fixture.install(&keys);
         fixture.list(&[a.address, b.address], Some(a.address));
         eventually("both were checked", || [&a, &b].iter().all(|server| !server.state().checks.is_empty()));
@@ -163,7 +165,8 @@ pub struct Client {
 
 impl Client {
     fn connect(port: u16) -> io::Result<Self> {
-        let (mut stream, mut greeting) = (dial(port)?, [0; 2]);
+        let mut stream = dial(port)?;
+        let mut greeting = [0; 2];
         stream.write_all(b"?")?;
         stream.read_exact(&mut greeting)?;
         Ok(Self { stream, server: greeting[0].into() })

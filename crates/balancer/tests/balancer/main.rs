@@ -23,7 +23,8 @@ use crate::{
 #[test]
 fn it_is_healthy_with_no_file_and_turns_clients_away() {
     let fixture = Fixture::bare();
-    let (mut stream, mut answer) = (dial(fixture.ports.health).unwrap(), String::new());
+    let mut stream = dial(fixture.ports.health).unwrap();
+    let mut answer = String::new();
     stream.write_all(b"GET /healthz HTTP/1.1\r\nhost: balancer\r\nconnection: close\r\n\r\n").unwrap();
     stream.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
@@ -52,8 +53,11 @@ fn each_port_has_its_own_servers_and_its_own_check_on_a_kept_connection() {
 #[test]
 fn clients_are_moved_from_an_etcd_member_in_any_trouble() {
     for mood in [Mood::Unready, Mood::Frozen, Mood::Silent] {
-        let (fixture, keys) = (Fixture::bare(), Keys::new());
-        let (a, b, port) = (keys.server('a'), keys.server('b'), fixture.ports.etcd.unwrap());
+        let fixture = Fixture::bare();
+        let keys = Keys::new();
+        let a = keys.server('a');
+        let b = keys.server('b');
+        let port = fixture.ports.etcd.unwrap();
         fixture.install(&keys);
         fixture.write(fixture.pool(&[], None), Some(fixture.pool(&[a.address, b.address], Some(a.address))));
         await_checks(&a, 1);
@@ -66,12 +70,17 @@ fn clients_are_moved_from_an_etcd_member_in_any_trouble() {
 
 #[test]
 fn quiet_etcd_clients_come_home_while_busy_ones_and_those_of_the_api_stay() {
-    let (fixture, keys) = (Fixture::bare(), Keys::new());
-    let (home, away, port) = (keys.server('a'), keys.server('b'), fixture.ports.etcd.unwrap());
+    let fixture = Fixture::bare();
+    let keys = Keys::new();
+    let home = keys.server('a');
+    let away = keys.server('b');
+    let port = fixture.ports.etcd.unwrap();
     let list = |pool: Pool| fixture.write(pool.clone(), Some(pool));
     fixture.install(&keys);
     list(fixture.pool(&[away.address], None));
-    let (mut api, mut quiet, mut busy) = (fixture.reach('b'), Client::reach(port, 'b'), Client::reach(port, 'b'));
+    let mut api = fixture.reach('b');
+    let mut quiet = Client::reach(port, 'b');
+    let mut busy = Client::reach(port, 'b');
     list(fixture.pool(&[home.address, away.address], Some(home.address)));
     thread::scope(|scope| {
         let cut = scope.spawn(|| quiet.assert_gets_cut());
@@ -92,9 +101,11 @@ fn the_events_have_a_pool_of_their_own_and_a_member_that_leaves_a_list_loses_its
         let [etcd, events] = [etcd, events].map(|server| Some(fixture.pool(&[server], None)));
         fixture.write_all(&Backends { format: FORMAT, api: fixture.pool(&[], None), etcd, events });
     };
-    let (etcd, events) = (fixture.ports.etcd.unwrap(), fixture.ports.events.unwrap());
+    let etcd = fixture.ports.etcd.unwrap();
+    let events = fixture.ports.events.unwrap();
     list(a.address, b.address);
-    let (mut moved, mut kept) = (Client::reach(etcd, 'a'), Client::reach(events, 'b'));
+    let mut moved = Client::reach(etcd, 'a');
+    let mut kept = Client::reach(events, 'b');
     list(b.address, b.address);
     moved.assert_gets_cut();
     Client::reach(etcd, 'b');
@@ -116,7 +127,8 @@ fn a_large_stream_and_the_answer_after_a_half_close_arrive_whole() {
 
 #[test]
 fn new_clients_are_spread_while_the_local_server_is_not_ready_and_then_return() {
-    let (fixture, keys) = (Fixture::bare(), Keys::new());
+    let fixture = Fixture::bare();
+    let keys = Keys::new();
     let servers = ['a', 'b', 'c'].map(|name| keys.server(name));
     servers[0].turn(Mood::Unready);
     fixture.install(&keys);
@@ -129,7 +141,10 @@ fn new_clients_are_spread_while_the_local_server_is_not_ready_and_then_return() 
 
 #[test]
 fn a_server_that_has_just_come_up_is_reached_at_the_first_try() {
-    let (fixture, keys, late, never) = (Fixture::bare(), Keys::new(), ClosedPort::new(), ClosedPort::new());
+    let fixture = Fixture::bare();
+    let keys = Keys::new();
+    let late = ClosedPort::new();
+    let never = ClosedPort::new();
     let witness = keys.server('w');
     fixture.install(&keys);
     let api = fixture.pool(&[never.address(), late.address()], Some(never.address()));
@@ -169,7 +184,8 @@ fn a_server_that_leaves_the_list_keeps_its_clients_until_it_dies() {
 #[test]
 fn the_last_good_list_outlasts_a_bad_file() {
     let (fixture, a, b) = Fixture::with_two();
-    let (mut old, file) = (fixture.reach('a'), fixture.path("backends"));
+    let mut old = fixture.reach('a');
+    let file = fixture.path("backends");
     let spoilers: [&dyn Fn(); 6] = [
         &|| fixture.list(&[], None),
         &|| fixture.list(&[([127, 0, 0, 1], fixture.ports.api).into()], None),
@@ -199,7 +215,8 @@ fn clients_of_a_silent_host_are_cut_and_new_ones_never_wait_for_it() {
 
 #[test]
 fn a_silent_host_is_given_up_in_the_end_even_without_keys_or_another_server() {
-    let (fixture, a) = (Fixture::bare(), Keys::new().server('a'));
+    let fixture = Fixture::bare();
+    let a = Keys::new().server('a');
     fixture.list(&[a.address], None);
     let mut watch = fixture.reach('a');
     a.turn(Mood::Silent);
@@ -229,8 +246,11 @@ fn the_only_server_keeps_its_clients_while_it_is_frozen() {
 
 #[test]
 fn keys_that_come_late_or_are_replaced_are_taken_up() {
-    let (fixture, old_keys, new_keys) = (Fixture::bare(), Keys::new(), Keys::new());
-    let (old, new) = (old_keys.server('a'), new_keys.server('b'));
+    let fixture = Fixture::bare();
+    let old_keys = Keys::new();
+    let new_keys = Keys::new();
+    let old = old_keys.server('a');
+    let new = new_keys.server('b');
     fixture.list(&[old.address, new.address], Some(old.address));
     let _client = fixture.reach('a');
     fixture.install(&old_keys);

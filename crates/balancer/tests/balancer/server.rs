@@ -61,7 +61,8 @@ impl Server {
                     accepting.state().has_stopped_accepting = true;
                     return;
                 }
-                let (server, tls) = (accepting.clone(), tls.clone());
+                let server = accepting.clone();
+                let tls = tls.clone();
                 thread::spawn(move || server.serve(stream, tls));
             }
         });

@@ -9,7 +9,8 @@ use crate::{Node, NodeRole, report::Report};
 
 pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
     for (index, node) in nodes.iter().enumerate() {
-        let (at, earlier) = (format!("nodes.{index}"), &nodes[..index]);
+        let at = format!("nodes.{index}");
+        let earlier = &nodes[..index];
         let path = format!("{at}.name");
         match &node.name {
             // The kubelet puts the name in a label, which is shorter than a DNS name.

@@ -16,7 +16,8 @@ const OTHERS: &str = "/bin /boot /dev /etc /lib /lib32 /lib64 /proc /run /sbin /
 const SHARED: &str = "/home /media /mnt /root /srv /tmp /var/cache /var/local /var/mail /var/opt /var/spool /var/tmp";
 
 pub fn check(paths: &Paths, at: &str, report: &mut Report) {
-    let (state_at, etcd_at) = (format!("{at}.state"), format!("{at}.etcd"));
+    let state_at = format!("{at}.state");
+    let etcd_at = format!("{at}.etcd");
     let state = paths.state.as_deref().filter(|path| is_sound(path, &state_at, report));
     let etcd = paths.etcd.as_deref().filter(|path| is_sound(path, &etcd_at, report));
     if state.is_some_and(|state| state.starts_with(DEFAULT_STATE) && state != DEFAULT_STATE) {

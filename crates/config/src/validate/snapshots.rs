@@ -11,7 +11,8 @@ const AT: &str = "etcd.snapshots";
 
 pub fn check(config: &Config, report: &mut Report) {
     let snapshots = &config.cluster.etcd.snapshots;
-    let (every, every_at) = (snapshots.every.0, format!("{AT}.every"));
+    let every = snapshots.every.0;
+    let every_at = format!("{AT}.every");
     if !(Duration::from_secs(1)..=Duration::from_hours(8760)).contains(&every) || every.subsec_nanos() != 0 {
         let message = format!("backups cannot be made every {}", humantime::format_duration(every));
         report.refuse(&every_at, message, "give whole seconds, from 1s to 365d; `enabled: false` turns them off");
@@ -40,7 +41,8 @@ pub fn check(config: &Config, report: &mut Report) {
 
 fn check_directory(config: &Config, report: &mut Report) {
     let Some(directory) = &config.cluster.etcd.snapshots.directory else { return };
-    let (at, shown) = (format!("{AT}.folder"), directory.display());
+    let at = format!("{AT}.folder");
+    let shown = directory.display();
     let moved = config.nodes.iter().flat_map(|node| [&node.paths.state, &node.paths.etcd]).flatten().cloned();
     let mut emptied = ["/var/lib/evenkeel", "/var/lib/kubelet", "/run"].map(PathBuf::from).into_iter().chain(moved);
     if !directory.is_absolute() || directory.components().any(|part| part == Component::ParentDir) {

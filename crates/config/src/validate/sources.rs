@@ -85,7 +85,8 @@ fn together(keys: [(&str, bool); 2], at: &str, report: &mut Report) {
 }
 
 fn credentials(registry: &Registry, at: &str, report: &mut Report) {
-    let (username, password) = (registry.username.as_deref(), registry.password.as_ref().map(Secret::expose));
+    let username = registry.username.as_deref();
+    let password = registry.password.as_ref().map(Secret::expose);
     together([("username", username.is_some()), ("password", password.is_some())], at, report);
     if username.is_some_and(|name| name.is_empty() || name.contains(|c: char| c == ':' || c.is_control())) {
         let hint = "basic authentication needs a name with no `:` or line break";

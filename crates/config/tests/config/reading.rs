@@ -9,7 +9,8 @@ use crate::{FULL, PEM, config, load, mistakes, refused};
 #[test]
 fn every_field_is_read() {
     let loaded = load(FULL).unwrap();
-    let (cluster, node) = (&loaded.config.cluster, &loaded.config.nodes[0]);
+    let cluster = &loaded.config.cluster;
+    let node = &loaded.config.nodes[0];
     assert_eq!(loaded.warnings, []);
     assert_eq!(cluster.kubernetes.version, Some(Version::new(1, 34, 3)));
     assert_eq!(cluster.network.pod_cidrs, ["10.32.0.0/14".parse().unwrap()]);

@@ -82,7 +82,8 @@ pub struct Upgrade {
 impl File {
     fn change(&self, secrecy: Secrecy) -> Result<(Desk, Change), Failure> {
         session::require_root()?;
-        let (source, loaded) = (self.source.source()?, load_for_cluster(&self.config)?);
+        let source = self.source.source()?;
+        let loaded = load_for_cluster(&self.config)?;
         work_out(&loaded, source, secrecy)
     }
 }
@@ -149,7 +150,8 @@ impl Apply {
 
 impl Upgrade {
     pub fn run(self) -> Outcome {
-        let (source, desk) = (self.source.source()?, Desk::open()?);
+        let source = self.source.source()?;
+        let desk = Desk::open()?;
         let change = self.change(&desk, source)?;
         if self.dry_run {
             return dry_run(&change.preview);

@@ -116,7 +116,8 @@ impl Bundle {
         let request = self.request(&config);
         self.check(&request, arch, &origins)?;
         let work = WorkDirectory::open(&self.output)?;
-        let (store, progress) = (Store::new(work.path.clone()), Progress::new());
+        let store = Store::new(work.path.clone());
+        let progress = Progress::new();
         let made = obtain_with(&store, &request, None, &progress, Options { arch, ..Options::default() })
             .and_then(|set| evenkeel_assets::with_charts(&store, set, &config.cluster, &progress))
             .and_then(|set| Ok((bundle::write(&store, &set, &self.output, &progress)?, set)));

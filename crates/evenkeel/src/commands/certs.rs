@@ -68,7 +68,8 @@ fn explained(node: &NodeState, error: anyhow::Error) -> Failure {
 
 fn as_table(certificates: &[CertificateInfo]) -> String {
     let row = |it: &CertificateInfo| {
-        let (ca, renews) = (it.ca.map(String::from), it.renews_at.map(timestamp));
+        let ca = it.ca.map(String::from);
+        let renews = it.renews_at.map(timestamp);
         [it.name.clone(), ca.unwrap_or("-".into()), timestamp(it.expires_at), renews.unwrap_or("-".into())]
     };
     table(["CERTIFICATE", "AUTHORITY", "EXPIRES", "RENEWS"], certificates.iter().map(row))

@@ -220,10 +220,12 @@ impl Desk {
     /// Only on a sole controller can a change bring new directories, devices or downloads. `reset` must know of those.
     fn prepare_host(&self, target: &Target) -> Result<(), Failure> {
         let (layout, node) = session::this_node()?;
-        let (now, next) = (&node.generations.desired.config.cluster, &target.config.cluster);
+        let now = &node.generations.desired.config.cluster;
+        let next = &target.config.cluster;
         if node.is_sole_controller() && (now.network != next.network || now.etcd.datastores != next.etcd.datastores) {
             let mut cluster = now.clone();
-            (cluster.network, cluster.etcd) = (next.network.clone(), next.etcd.clone());
+            cluster.network = next.network.clone();
+            cluster.etcd = next.etcd.clone();
             let config = Config { cluster, nodes: node.generations.desired.config.nodes.clone() };
             let proposal = Proposal { config, document: None, origins: target.origins.clone(), source: None };
             let prepared = setup::prepare(
@@ -280,7 +282,8 @@ mod tests {
 
     #[test]
     fn an_agent_must_share_a_version_of_the_node_api() {
-        let (ours, next) = (node_api::VERSION, node_api::VERSION + 1);
+        let ours = node_api::VERSION;
+        let next = node_api::VERSION + 1;
         assert_eq!(objection_to_agent(&format!("{ours} {next}\n")), None);
         for apart in [format!("{next} {next}"), "0 0".into()] {
             assert!(objection_to_agent(&apart).unwrap().message.starts_with("it speaks"), "{apart}");

@@ -131,7 +131,8 @@ fn with_secrets_of(mut loaded: Loaded, stored: impl FnOnce() -> Result<Config, F
 pub fn load_nodes(path: &Path) -> Result<Loaded, Failure> {
     let (mut loaded, form) = read_config(path)?;
     if form == Form::Site {
-        (loaded.config.cluster, loaded.has_cluster) = (Default::default(), false);
+        loaded.config.cluster = Default::default();
+        loaded.has_cluster = false;
     }
     with_stored_secrets(loaded)
 }

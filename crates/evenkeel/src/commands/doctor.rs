@@ -75,7 +75,8 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     fleet.gap.iter().for_each(output::warn);
     let peers = |name: &str| doctor::peers_of(name, &fleet.contacts, fleet.cluster.is_this_node(name));
     let own = async {
-        let (name, status) = (&node.identity.name, session::status_now());
+        let name = &node.identity.name;
+        let status = session::status_now();
         heard(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await))
     };
     let others = fleet.ask_others(ANSWERS_WITHIN, async |contact, client| {

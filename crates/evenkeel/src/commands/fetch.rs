@@ -76,7 +76,8 @@ impl Args {
         }
 
         files::ensure_dir(&layout.state, 0o711)?;
-        let (store, progress) = (Store::new(layout.store()), Progress::new());
+        let store = Store::new(layout.store());
+        let progress = Progress::new();
         let set = evenkeel_assets::obtain(&store, &request, assets.as_ref(), &progress)
             .and_then(|set| images::built_in(&store, &set, "/proc/self/exe".as_ref()).map(|_| set))
             .map_err(|error| failure(&error, &origins))?;

@@ -195,14 +195,16 @@ struct Asker {
 impl Asker {
     /// Rides out a cluster that is busy, as it is for a moment when a controller comes or goes.
     async fn ask<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T, Failure> {
-        let (began, mut told) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut told = String::new();
         loop {
             let error = match self.client.post(route, body).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
             let timeout = if error.code().is_some() { self.timeout } else { self.timeout.min(UNREACHABLE_AFTER) };
-            let (is_throttled, diagnosis) = (error.code() == Some(node_api::Code::Throttled), error.diagnosis());
+            let is_throttled = error.code() == Some(node_api::Code::Throttled);
+            let diagnosis = error.diagnosis();
             if !error.is_passing() || is_throttled || began.elapsed() > timeout {
                 return Err(Failure::from(diagnosis).details(["nothing was changed".into()]));
             }
@@ -296,7 +298,9 @@ pub fn wipe() -> Result<(), Failure> {
 
 pub fn conclude(status: &Status) -> ExitCode {
     status.warnings.iter().for_each(output::warn);
-    let (name, address, role) = (&status.node.name, status.node.address, status.role);
+    let name = &status.node.name;
+    let address = status.node.address;
+    let role = status.role;
     output::note(format_args!("{name} ({address}) is a {role} of the cluster."));
     output::note(match status.awaits_cni {
         true => "Every component is healthy. The node awaits a CNI: it is Ready once that runs on it.",

@@ -95,8 +95,8 @@ impl Kubeconfig {
             .address_of(Component::KubeApiserver)
             .zip(rendered.certificate_specs.get(ADMIN))
             .ok_or_else(not_yet)?;
-        let (cluster, certificate_spec) =
-            (&generation.config.cluster.name, person.as_ref().unwrap_or(certificate_spec));
+        let cluster = &generation.config.cluster.name;
+        let certificate_spec = person.as_ref().unwrap_or(certificate_spec);
         let certificate_spec =
             CertificateSpec { lifetime: self.ttl.unwrap_or(certificate_spec.lifetime), ..certificate_spec.clone() };
         let contexts = match self.server {
@@ -131,7 +131,8 @@ fn api_servers(node: &NodeState, own_port: u16) -> Vec<(&str, SocketAddr)> {
 /// Repeats the document's one context for each name and server. The first becomes the current one.
 fn with_contexts(mut document: Value, wanted: &[(String, String)]) -> Value {
     let copies = wanted.iter().map(|(name, server)| {
-        let (mut cluster, mut context) = (document["clusters"][0].clone(), document["contexts"][0].clone());
+        let mut cluster = document["clusters"][0].clone();
+        let mut context = document["contexts"][0].clone();
         cluster["name"] = name.as_str().into();
         cluster["cluster"]["server"] = server.as_str().into();
         context["name"] = name.as_str().into();
@@ -139,7 +140,8 @@ fn with_contexts(mut document: Value, wanted: &[(String, String)]) -> Value {
         (cluster, context)
     });
     let (clusters, contexts): (Vec<_>, Vec<_>) = copies.unzip();
-    (document["clusters"], document["contexts"]) = (clusters.into(), contexts.into());
+    document["clusters"] = clusters.into();
+    document["contexts"] = contexts.into();
     document["current-context"] = document["contexts"][0]["name"].clone();
     document
 }

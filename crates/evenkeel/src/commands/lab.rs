@@ -155,8 +155,11 @@ fn list(listing: &Listing) -> Outcome {
     let mut hosts = Vec::new();
     for lab in Lab::list()? {
         for host in lab.hosts() {
-            let (init, on, partitioned) = (lab.spec().init.name(), host.is_on()?, host.is_partitioned());
-            let (lab, address) = (lab.name().to_string(), host.address());
+            let init = lab.spec().init.name();
+            let on = host.is_on()?;
+            let partitioned = host.is_partitioned();
+            let lab = lab.name().to_string();
+            let address = host.address();
             hosts.push(Listed { lab, host: host.name(), address, init, on, partitioned });
         }
     }

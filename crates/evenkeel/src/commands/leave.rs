@@ -54,7 +54,9 @@ impl Args {
             output::note(format_args!("{name} stays in the cluster."));
             return Ok(ExitCode::SUCCESS);
         }
-        let (began, mut role, mut outcome) = (Instant::now(), None, Ok(()));
+        let began = Instant::now();
+        let mut role = None;
+        let mut outcome = Ok(());
         if !cluster.node.cluster.is_out() {
             name_stranded_volumes(&mut cluster, name);
             self.get_consent(name, command)?;
@@ -122,7 +124,9 @@ fn name_stranded_volumes(cluster: &mut Cluster, name: &str) {
 /// The agent hears of the removal by itself, and stops all components.
 fn await_stop(limit: Duration) -> Result<(), Failure> {
     session::wake_agent()?;
-    let (began, mut connection, mut running) = (Instant::now(), None, None);
+    let began = Instant::now();
+    let mut connection = None;
+    let mut running = None;
     while began.elapsed() < limit {
         connection = connection.or_else(|| session::watch().ok());
         match connection.as_mut().map(|open| open.next(Duration::from_secs(1))) {

@@ -92,7 +92,8 @@ impl Args {
             if !self.follow || output::reader_has_left() {
                 return Ok(ExitCode::SUCCESS);
             }
-            (order.after, order.last_lines) = (Some(end), None);
+            order.after = Some(end);
+            order.last_lines = None;
             thread::sleep(pause);
         }
     }

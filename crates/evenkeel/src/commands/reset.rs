@@ -144,7 +144,8 @@ fn consequences(installation: &Installation, is_member: bool) -> String {
 
 /// Frees the name, the subnet and the token's use now. The cluster gives up on a silent joiner too, but only in time.
 fn call_off_join(mut cluster: Cluster) -> Result<(), Failure> {
-    let (began, name) = (Instant::now(), cluster.node.identity.name.clone());
+    let began = Instant::now();
+    let name = cluster.node.identity.name.clone();
     let gave_up = Heartbeat { reached: Some(Milestone::GaveUp), ..Heartbeat::default() };
     output::note("calling off the join");
     let why = loop {

@@ -73,7 +73,8 @@ pub enum Secrets {
 
 impl Secrets {
     pub fn run(self) -> Outcome {
-        let (Self::RotateKey(Waiting { timeout }), mut desk) = (self, Desk::open()?);
+        let Self::RotateKey(Waiting { timeout }) = self;
+        let mut desk = Desk::open()?;
         let view = desk.begin(None, "secrets rotate-key", &Pace::within(timeout))?;
         follow(&mut desk.cluster, view, timeout)?;
         output::note("Every Secret is encrypted with the new key. Earlier backups still hold the old one.");
@@ -158,7 +159,8 @@ fn status(view: &View) -> String {
         notes.for_each(|note| _ = writeln!(text, "{note}"));
     }
     let rows = view.nodes.iter().map(|node| {
-        let (generation, reason) = (or_dash(node.generation), node.reason.clone().unwrap_or_default());
+        let generation = or_dash(node.generation);
+        let reason = node.reason.clone().unwrap_or_default();
         [node.name.clone(), node.role.to_string(), generation, node.state.to_string(), reason]
     });
     text + "\n" + &table(["NODE", "ROLE", "GENERATION", "STATE", ""], rows)

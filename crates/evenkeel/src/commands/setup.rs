@@ -50,7 +50,8 @@ impl Prepared {
 
 /// For a node that keeps the config that it has.
 pub fn prepare_as_stored(node: &NodeState) -> Result<Prepared, Failure> {
-    let (config, origins) = (node.generations.desired.config.clone(), node.generations.desired.origins.clone());
+    let config = node.generations.desired.config.clone();
+    let origins = node.generations.desired.origins.clone();
     prepare(Proposal { config, origins, source: None, document: None }, Some(node), node.role)
 }
 

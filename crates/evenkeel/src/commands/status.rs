@@ -209,7 +209,8 @@ fn table(status: &Status) -> String {
     }
     line(format!("\n{:25}{:11}{:9}RESTARTS", "COMPONENT", "STATE", "PID"));
     for component in &status.components {
-        let (pid, reason) = (component.pid.map_or("-".into(), |pid| pid.to_string()), component.reason.as_deref());
+        let pid = component.pid.map_or("-".into(), |pid| pid.to_string());
+        let reason = component.reason.as_deref();
         line(format!(
             "{:25}{:11}{pid:9}{:<10}{}",
             component.name,

@@ -39,7 +39,8 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         let mut cluster = Cluster::of_this_node()?;
-        let (path, directory) = (&self.output, self.output.parent().filter(|directory| *directory != ""));
+        let path = &self.output;
+        let directory = self.output.parent().filter(|directory| *directory != "");
         if path.symlink_metadata().is_ok() || directory.is_some_and(|directory| !directory.is_dir()) {
             return Err(Failure::bad_input(format!("{} exists, or its directory does not", path.display()))
                 .hint("name a new file in a directory that exists"));

@@ -96,7 +96,8 @@ pub fn text_of(argument: String) -> Result<String, Failure> {
     if argument != "-" {
         return Ok(argument);
     }
-    let (mut stdin, mut bytes) = (io::stdin().lock().take(LONGEST_INPUT), Vec::new());
+    let mut stdin = io::stdin().lock().take(LONGEST_INPUT);
+    let mut bytes = Vec::new();
     let read = if io::stdin().is_terminal() {
         output::note("Paste the token, and press Enter:");
         stdin.read_until(b'\n', &mut bytes)
@@ -154,7 +155,8 @@ mod tests {
 
     #[test]
     fn any_expiry_can_be_shown() {
-        let (role, state) = (Role::Worker, TokenState::Valid);
+        let role = Role::Worker;
+        let state = TokenState::Valid;
         let token = |expires_at, uses| TokenInfo {
             id: "00c0ffee".into(),
             role,

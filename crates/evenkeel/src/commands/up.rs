@@ -61,7 +61,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        let (mut stages, source) = (Stages::new(true), self.source.source()?);
+        let mut stages = Stages::new(true);
+        let source = self.source.source()?;
         let mut loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
         session::require_root()?;
         if self.vanilla {
@@ -150,7 +151,8 @@ pub fn store(
 }
 
 fn refuse_new_encryption_key(node: &NodeState, prepared: &Prepared) -> Result<(), Failure> {
-    let (old, new) = (&node.generations.desired.config.cluster, &prepared.generation.config.cluster);
+    let old = &node.generations.desired.config.cluster;
+    let new = &prepared.generation.config.cluster;
     if new.keys.encryption.is_some()
         && let Some(secrets) = stored::secrets(&prepared.needs.layout)?
         && let Some(problem) = refusals::of_new_encryption_key(old, new, &secrets)
@@ -201,7 +203,8 @@ fn timings_table(timeline: &Timeline) -> String {
 
 pub fn conclude(status: &Status) {
     status.warnings.iter().for_each(output::warn);
-    let (version, Identity { name, address }) = (status.kubernetes.as_deref().unwrap_or_default(), &status.node);
+    let version = status.kubernetes.as_deref().unwrap_or_default();
+    let Identity { name, address } = &status.node;
     output::note(format_args!("Kubernetes {version} runs on {name} ({address})."));
     output::note(match status.awaits_cni {
         true => "Every component is healthy. The node awaits a CNI: it is Ready, and DNS works, once you install one.",

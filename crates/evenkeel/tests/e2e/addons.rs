@@ -138,10 +138,12 @@ fn a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents(n
     let pod = node.kubectl("get pods -l app=web -o name");
     let broken = config(|config| {
         let addons = &mut config["addons"];
-        (addons["app"]["values"], addons["app"]["timeout"]) = (json!({"command": "exit 7"}), "20s".into());
+        addons["app"]["values"] = json!({"command": "exit 7"});
+        addons["app"]["timeout"] = "20s".into();
         addons["typo"] =
             json!({"chartFiles": {"Chart.yaml": head("typo"), "templates/a.yaml": "{{ .Values.no.such }}"}});
-        (addons["free"], addons["held"]) = (config_map("free"), config_map("held"));
+        addons["free"] = config_map("free");
+        addons["held"] = config_map("held");
         addons["held"]["dependsOn"] = json!(["typo"]);
     });
     let words = ["the add-on app has failed", "exited with status 7", "typo/templates/a.yaml", "held", "for typo"];
@@ -168,7 +170,8 @@ pub fn repository_files(node: &Node, name: &str) -> [(String, Vec<u8>); 2] {
 
 fn a_chart_arrives_once_its_repository_is_up(node: &Node) {
     let remote = |version| json!({"chart": "far", "repository": format!("http://{SWITCH}:8879"), "version": version});
-    let (files, wanted) = (repository_files(node, "far"), config(|config| config["addons"]["far"] = remote("1.0.0")));
+    let files = repository_files(node, "far");
+    let wanted = config(|config| config["addons"]["far"] = remote("1.0.0"));
     let apply = node.start_with("apply", &wanted);
     node.until("(evenkeel status || true) | grep 'far .*retrying .*connection refused'");
     // A server that has yet to get its files would refuse the chart for good.
@@ -237,7 +240,8 @@ fn a_removed_add_on_is_pruned_and_its_claim_is_kept(node: &Node) {
 }
 
 fn another_controller_finishes_an_install(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     let config = json!({"tools": {"install": {"helm": {}}}, "addons": {"gated": gated_chart()}});
     let apply = admin.start_with("apply", &config.to_string());
     await_words(&apply, "generation");

@@ -13,9 +13,11 @@ use crate::{
 #[test]
 fn a_bundle_carries_charts_tools_and_images_to_every_node() {
     let cluster = Cluster::boot(Spec { hosts: 2, ..Spec::default() });
-    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    let controller = cluster.node(1);
+    let worker = cluster.node(2);
     let server = serve(controller);
-    let (tool, archive) = (b"#!/bin/sh\necho tool\n".to_vec(), image("carried"));
+    let tool = b"#!/bin/sh\necho tool\n".to_vec();
+    let archive = image("carried");
     let mut config = json!({
         "addons": {"far": {"chart": "far", "repository": server.url(""), "version": "1.0.0"}},
         "tools": {"install": {"own": {"url": server.url("tool"), "sha256": digest(&tool)}}},

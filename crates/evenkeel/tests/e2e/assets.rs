@@ -62,7 +62,8 @@ fn up_outlasts_a_mirror_that_fails_stalls_and_cuts_off() {
 #[test]
 fn a_late_bundle_is_waited_for_and_the_node_keeps_its_assets() {
     let node = Node::boot(Init::Systemd);
-    let (server, bundle) = (serve(&node), provided("EVENKEEL_TEST_BUNDLE"));
+    let server = serve(&node);
+    let bundle = provided("EVENKEEL_TEST_BUNDLE");
     node.host.write(format!("{IMAGES}/early.tar"), image("early")).unwrap();
     let up = format!("evenkeel up --bundle '{}#sha256={}'", server.url("late"), sha256_of_file(&bundle).unwrap());
 
@@ -144,7 +145,8 @@ fn a_killed_run_carries_on(node: &Node) {
 }
 
 fn a_proxy_is_used(node: &Node) {
-    let (proxy, url) = (serve(node), "http://mirror.test/scripts.tar");
+    let proxy = serve(node);
+    let url = "http://mirror.test/scripts.tar";
     proxy.put(url, configure_scripts(node, url));
     node.sh(&format!("HTTP_PROXY={} {BUNDLE_COMMAND}", proxy.url("")));
     assert_eq!(proxy.starts(url).len(), ARTIFACTS.len());
@@ -205,7 +207,8 @@ impl Mirror {
 
         let own =
             gzip(&tar([("node/bin/kubelet".into(), [binary(&Binary::Kubelet), "our own build".into()].concat())]));
-        let (own_digest, mut paths) = (digest(&own), Vec::new());
+        let own_digest = digest(&own);
+        let mut paths = Vec::new();
         server.put(OWN_KUBELET, own);
         let mut config = format!(
             "assets:\n  mirror: {}\n  programs:\n    kubelet:\n      url: {}\n      sha256: '{own_digest}'\n",

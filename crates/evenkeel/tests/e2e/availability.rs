@@ -16,7 +16,8 @@ pub const OUTSIDE_ADDRESS: &str = "192.0.2.10";
 
 pub fn each_controller_has_a_context_and_the_extra_names(cluster: &Cluster) {
     let node = cluster.node(2);
-    let (curl, kubectl) = (node.curl_as_admin(), "evenkeel kubectl --kubeconfig admin.yaml");
+    let curl = node.curl_as_admin();
+    let kubectl = "evenkeel kubectl --kubeconfig admin.yaml";
     let mut servers = Vec::new();
     for context in node.sh(&format!("{kubectl} config get-contexts -o name")).lines() {
         assert_eq!(node.sh(&format!("{kubectl} --context {context} get --raw /version | grep -c gitVersion")), "1");
@@ -32,7 +33,8 @@ pub fn each_controller_has_a_context_and_the_extra_names(cluster: &Cluster) {
 
 pub fn a_sick_etcd_restarts_no_api_server_and_stops_a_removal(cluster: &Cluster) {
     let sick = cluster.node(2);
-    let (before, curl) = (sick.status(), sick.curl_as_admin());
+    let before = sick.status();
+    let curl = sick.curl_as_admin();
     sick.sh("evenkeel stop etcd");
     // Asked directly, because the balancer would turn to another API server.
     let write = r#"-H 'Content-Type: application/json' -d '{"metadata": {"generateName": "sick-"}}'"#;

@@ -43,7 +43,8 @@ fn built_files_found_one_cluster_in_any_order() {
 }
 
 fn started_in_reverse_they_make_the_sites_cluster(cluster: &Cluster) {
-    let (first, worker) = (cluster.node(1), cluster.node(4));
+    let first = cluster.node(1);
+    let worker = cluster.node(4);
     expect(finish(start(first, "--timeout 1s")), 1, &["nothing was changed", "silent: n2, n3"]);
     worker.sh("rm \"$(command -v evenkeel)\"");
     let runs = [4, 3, 2, 1].map(|number| {
@@ -95,7 +96,9 @@ fn a_wiped_first_host_waits_while_cut_off_and_then_joins(cluster: &Cluster) {
 #[ignore = "a long variation: --found, a downloaded binary, and files that are refused"]
 fn a_first_host_founds_on_request_and_only_listed_files_join() {
     let cluster = Cluster::boot(Spec { hosts: 4, init: Init::Systemd, ..Spec::default() });
-    let (first, second, late) = (cluster.node(1), cluster.node(2), cluster.node(3));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
+    let late = cluster.node(3);
     let server = serve(first);
     server.put("evenkeel", "another program".as_bytes().to_vec());
     let options = format!("--program-url {}", server.url("evenkeel"));

@@ -20,8 +20,10 @@ fn served(node: &Node, address: &str) -> String {
 }
 
 pub fn renewing_restarts_only_kubelets(cluster: &Cluster) {
-    let (members, before) = (cluster.members(), cluster.picture());
-    let (controller, worker) = (members[0], *members.last().unwrap());
+    let members = cluster.members();
+    let before = cluster.picture();
+    let controller = members[0];
+    let worker = *members.last().unwrap();
     let own = |node: &Node, port: u16| format!("{}:{port}", node.host.address());
     let endpoints = [
         (controller, own(controller, 2379)),

@@ -23,7 +23,8 @@ pub fn a_bad_change_to_each_component_is_rolled_back(node: &Node) {
 }
 
 pub fn what_cannot_change_is_refused(node: &Node) {
-    let (before, stored) = (node.status(), node.sh("evenkeel config show"));
+    let before = node.status();
+    let stored = node.sh("evenkeel config show");
     for (config, field) in [
         ("network: {podCIDRs: [10.32.0.0/16]}", "podCIDRs"),
         ("network: {serviceCIDRs: [10.43.0.0/16]}", "serviceCIDRs"),
@@ -44,7 +45,8 @@ pub fn what_cannot_change_is_refused(node: &Node) {
 
 pub fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
     let record = || node.sh(&format!("{} get --prefix /evenkeel/", node.etcdctl()));
-    let (before, first_record) = (node.status(), record());
+    let before = node.status();
+    let first_record = record();
     assert_ne!(first_record, "");
 
     let config = "components: {kubelet: {config: {maxPods: 50, podPidsLimit: 4000}}}\n\
@@ -53,7 +55,8 @@ pub fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
     assert_eq!(node.restarted_since(&before), [Kubelet]);
     let running = node.kubectl("get --raw /api/v1/nodes/n1/proxy/configz");
     assert!(running.contains("\"maxPods\":77") && running.contains("\"podPidsLimit\":4000"), "{running}");
-    let (changed, second_record) = (node.status(), record());
+    let changed = node.status();
+    let second_record = record();
     assert_ne!(changed.generation, before.generation);
     assert_ne!(second_record, first_record);
     assert!(node.sh("evenkeel config show").contains("maxPods: 77"));

@@ -30,8 +30,8 @@ fn the_rounds_are_those_of_the_seed_and_nothing_is_lost(cluster: &Cluster) {
     let planned = String::from_utf8(chaos(cluster, &format!("{options} --dry-run")).stdout).unwrap();
     let run = chaos(cluster, &format!("{options} --patience 5m -o json"));
     assert!(run.status.success());
-    let (said, report) =
-        (String::from_utf8(run.stderr).unwrap(), serde_json::from_slice::<Value>(&run.stdout).unwrap());
+    let said = String::from_utf8(run.stderr).unwrap();
+    let report = serde_json::from_slice::<Value>(&run.stdout).unwrap();
     assert!(planned.lines().count() > 12 && planned.lines().all(|line| said.contains(line)), "{planned}");
     assert!(report["faults"].as_object().unwrap().len() >= 6, "{report}");
     assert!(report["acknowledgedWrites"].as_u64().unwrap() > 0, "{report}");

@@ -41,7 +41,8 @@ fn secrets_of(node: &Node) -> BTreeSet<String> {
 }
 
 pub fn a_worker_holds_no_secret_but_its_own(cluster: &Cluster) {
-    let (controller, worker) = (cluster.node(1), cluster.node(4));
+    let controller = cluster.node(1);
+    let worker = cluster.node(4);
     let others: Vec<_> = [1, 2, 3, 5].into_iter().flat_map(|number| secrets_of(cluster.node(number))).collect();
     let search = |node: &Node| {
         node.host.write("/root/secrets", others.join("\n")).unwrap();
@@ -61,7 +62,9 @@ pub fn a_worker_holds_no_secret_but_its_own(cluster: &Cluster) {
 }
 
 pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
-    let (server, caller, token) = (cluster.node(2), Caller::member(cluster.node(4)), cluster.token(""));
+    let server = cluster.node(2);
+    let caller = Caller::member(cluster.node(4));
+    let token = cluster.token("");
     assert_eq!(caller.post(server, SYNC, &PLAIN_SYNC).parsed::<MembershipView>().me.identity.name, "n4");
 
     let controller = Caller::member(cluster.node(1));
@@ -94,7 +97,8 @@ pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
 }
 
 pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster) {
-    let (server, worker) = (cluster.node(1), cluster.node(4));
+    let server = cluster.node(1);
+    let worker = cluster.node(4);
     let caller = Caller::member(worker);
     let public_key = worker.sh("openssl pkey -pubout -in member.key");
     let request =
@@ -115,7 +119,8 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
     expect(worker.run(&format!("openssl verify -CAfile {STATE}/pki/ca.crt issued.crt")), 2, &[]);
 
     // Nor does its token admit a new node under such a name or address.
-    let (stranger, token) = (Caller::stranger(cluster.outside()), cluster.token("--role worker"));
+    let stranger = Caller::stranger(cluster.outside());
+    let token = cluster.token("--role worker");
     let names = ["kubernetes", "kubernetes.default.svc", "localhost", OUTSIDE_NAME, "n1", "n5"];
     let addresses = ["10.96.0.1", "127.0.0.1", OUTSIDE_ADDRESS, "10.77.0.1", "10.77.0.5"];
     for (name, address) in names.map(|name| (name, "10.77.0.6")).into_iter().chain(addresses.map(|ip| ("n6", ip))) {

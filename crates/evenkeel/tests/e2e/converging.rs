@@ -43,7 +43,8 @@ impl<'a> Stillness<'a> {
     #[track_caller]
     pub fn assert_after(&self, what: &str) {
         let now = snapshot(self.node);
-        let (gone, new) = (Vec::from_iter(self.before.difference(&now)), Vec::from_iter(now.difference(&self.before)));
+        let gone = Vec::from_iter(self.before.difference(&now));
+        let new = Vec::from_iter(now.difference(&self.before));
         assert!(gone.is_empty() && new.is_empty(), "{} after {what}\ngone: {gone:#?}\nnew: {new:#?}", self.node.name());
     }
 }

@@ -55,7 +55,8 @@ fn datastores_change_and_retirement_outlasts_a_crash() {
 #[ignore = "a long variation: it needs a cluster whose auxiliaries have not retired"]
 fn the_first_host_leaves_with_its_auxiliaries_and_a_host_that_moves_with_them_is_recovered() {
     let cluster = found(2, &[CALICO]);
-    let (first, second) = (cluster.node(1), cluster.node(2));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
     first.until(&format!("{} put key {KEPT}", calico_client(first, SERVICE)));
     join(&cluster, 2);
     await_endpoints(first, 2);
@@ -121,7 +122,8 @@ fn a_datastore_starts_with_no_pod_network_and_is_published(cluster: &Cluster) {
     assert_eq!(node.until(&format!("{client} get --prefix '' --keys-only")), "key");
     expect(node.run("evenkeel logs etcd-calico"), 0, &[":6666"]);
 
-    let (pki, published) = (format!("{STATE}/pki"), "--cert etcd-cert --key etcd-key");
+    let pki = format!("{STATE}/pki");
+    let published = "--cert etcd-cert --key etcd-key";
     let main = format!("--cert {pki}/agent-etcd-client.crt --key {pki}/agent-etcd-client.key");
     for (ca, port, own, other) in [("datastore-calico", 6666, published, &*main), ("etcd", 2379, &main, published)] {
         let curl = |login| format!("curl -sS --cacert {pki}/{ca}-ca.crt {login} https://n1:{port}/version");
@@ -131,7 +133,8 @@ fn a_datastore_starts_with_no_pod_network_and_is_published(cluster: &Cluster) {
 }
 
 fn writes_go_on_when_the_second_controller_dies(cluster: &Cluster) {
-    let (first, second) = (cluster.node(1), cluster.node(2));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
     await_voters(first, &["n1", AUXILIARIES[0], AUXILIARIES[1]]);
     first.until("{ evenkeel status || true; } 2>&1 | grep 'not highly available'");
     let before = first.status();
@@ -151,18 +154,21 @@ fn writes_go_on_when_the_second_controller_dies(cluster: &Cluster) {
 }
 
 fn the_auxiliaries_retire_when_the_third_has_joined(cluster: &Cluster) {
-    let (first, all) = (cluster.node(1), [1, 2, 3].map(|number| cluster.node(number)));
+    let first = cluster.node(1);
+    let all = [1, 2, 3].map(|number| cluster.node(number));
     let term = || {
         let status: Value = first.json(&format!("{} endpoint status -w json", first.etcdctl()));
         status[0]["Status"]["raftTerm"].as_u64().unwrap()
     };
-    let (writers, first_term) = (Writers::start(&all[..2]), term());
+    let writers = Writers::start(&all[..2]);
+    let first_term = term();
     join(cluster, 3);
     await_retirement(cluster);
     writers.await_more();
     writers.stop().assert_on(&all);
 
-    let (failed, elections) = (most_failed_in_a_row(first), term() - first_term);
+    let failed = most_failed_in_a_row(first);
+    let elections = term() - first_term;
     eprintln!("at most {failed} writes failed in a row, in {elections} elections");
     // An attempt outlasts an election, so each costs one at most. So does the move away from each auxiliary.
     assert!(
@@ -194,7 +200,8 @@ fn most_failed_in_a_row(node: &Node) -> u64 {
 }
 
 fn a_broken_member_of_a_datastore_is_rebuilt(cluster: &Cluster) {
-    let (node, member) = (cluster.node(3), "etcd-calico".parse().unwrap());
+    let node = cluster.node(3);
+    let member = "etcd-calico".parse().unwrap();
     await_endpoints(node, 3);
     let own = calico_client(node, "n3");
     let read = || {
@@ -202,7 +209,9 @@ fn a_broken_member_of_a_datastore_is_rebuilt(cluster: &Cluster) {
         assert_eq!(answer["count"], 1, "{answer}");
         answer["header"]["member_id"].as_u64().unwrap()
     };
-    let (old, before, pid) = (read(), node.status(), node.pid(member));
+    let old = read();
+    let before = node.status();
+    let pid = node.pid(member);
     node.sh(&format!(
         "kill -STOP {pid}
         yes garbled | head -c 32768 > garbage || true
@@ -216,7 +225,8 @@ fn a_broken_member_of_a_datastore_is_rebuilt(cluster: &Cluster) {
 }
 
 fn a_datastore_is_in_the_backup(cluster: &Cluster) {
-    let (node, name) = (cluster.node(2), "calico".parse().unwrap());
+    let node = cluster.node(2);
+    let name = "calico".parse().unwrap();
     node.until("evenkeel etcd snapshot save backup");
     let scratch = tempfile::tempdir().unwrap();
     let backup = evenkeel_backup::open(&node.host.path("/root/backup"), None, scratch.path()).unwrap();
@@ -255,7 +265,8 @@ fn the_service_follows_the_config(cluster: &Cluster) {
 }
 
 fn events_have_a_datastore_of_their_own(cluster: &Cluster) {
-    let (first, second) = (cluster.node(1), cluster.node(2));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
     let before = first.status();
     join(cluster, 2);
     let count = |etcdctl: String| {
@@ -268,8 +279,10 @@ fn events_have_a_datastore_of_their_own(cluster: &Cluster) {
 }
 
 fn retirement_resumes_after_the_agents_are_killed(cluster: &Cluster) {
-    let (first, all) = (cluster.node(1), [1, 2, 3].map(|number| cluster.node(number)));
-    let (etcdctl, joining) = (first.etcdctl(), all[2].start_join(&cluster.token("--role controller")));
+    let first = cluster.node(1);
+    let all = [1, 2, 3].map(|number| cluster.node(number));
+    let etcdctl = first.etcdctl();
+    let joining = all[2].start_join(&cluster.token("--role controller"));
     let left = || first.until(&format!("{etcdctl} member list")).matches("auxiliary").count();
     eventually("one auxiliary to go", || Some(left()).filter(|left| *left == 2).map_or(Ok(()), Err));
     let agent = "$(systemctl show --value -p MainPID evenkeel)";

@@ -82,7 +82,8 @@ fn a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster: &
     expect(host.run("evenkeel doctor"), 0, &[&dead, "open the way to it", "Failures: 0"]);
     let resolver = host.lab.on_switch(|| UdpSocket::bind((SWITCH, 53))).unwrap().unwrap();
     resolver.set_nonblocking(true).unwrap();
-    let (mut doctor, mut query) = (host.start("evenkeel doctor"), [0; 512]);
+    let mut doctor = host.start("evenkeel doctor");
+    let mut query = [0; 512];
     eventually("doctor to end", || {
         while let Ok((length, from)) = resolver.recv_from(&mut query) {
             resolver.send_to(&query[..length], from).unwrap();
@@ -138,7 +139,8 @@ fn metrics_and_their_rules_pass_promtool(cluster: &Cluster) {
 }
 
 fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
-    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    let controller = cluster.node(1);
+    let worker = cluster.node(2);
     let line: Value = controller.json("evenkeel logs agent --node n2 -n 1");
     assert!(["time", "level", "message"].iter().all(|key| line[key].is_string()), "{line}");
     let follower = controller.start("evenkeel logs kube-proxy --node n2 -f");
@@ -153,7 +155,8 @@ fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
 }
 
 fn a_blocked_port_and_a_black_hole_are_named(cluster: &Cluster) {
-    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    let controller = cluster.node(1);
+    let worker = cluster.node(2);
     let drop_only = |packets: &str| {
         worker.sh(&format!(
             "nft 'add table ip wall; flush table ip wall; add chain ip wall in {{ type filter hook input priority 0; }}
@@ -175,7 +178,8 @@ fn a_wrong_clock_and_late_certificates_are_named(cluster: &Cluster) {
 }
 
 fn a_crashing_component_is_named(cluster: &Cluster) {
-    let (controller, worker) = (cluster.node(1), cluster.node(2));
+    let controller = cluster.node(1);
+    let worker = cluster.node(2);
     worker.sh("evenkeel stop kubelet");
     await_doctor(controller, "failure component n2", &["kubelet is stopped", "`evenkeel start` on n2"]);
     let taken = worker.host.on_network(|| TcpListener::bind("0.0.0.0:10250")).unwrap().unwrap();
@@ -189,7 +193,8 @@ fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
     let node = cluster.node(1);
     let stored: Value = node.json("cat /var/lib/evenkeel/node/secrets.json");
     let key = |pointer: &str| stored.pointer(pointer).unwrap().as_str().unwrap();
-    let (signer, token) = (key("/authorities/kubernetes/active/key"), cluster.token(""));
+    let signer = key("/authorities/kubernetes/active/key");
+    let token = cluster.token("");
     let of_account = node.kubectl("create token default");
     let mut secrets = vec![key("/atRest/active/key"), signer.lines().nth(1).unwrap(), &token, &of_account];
     secrets.extend(PLANTED);
@@ -250,7 +255,8 @@ fn a_dns_loop_is_named(cluster: &Cluster) {
 
 /// For three controllers.
 pub fn a_lost_quorum_is_named_and_can_be_watched(cluster: &Cluster) {
-    let (survivor, others) = (cluster.node(1), [cluster.node(2), cluster.node(3)]);
+    let survivor = cluster.node(1);
+    let others = [cluster.node(2), cluster.node(3)];
     others.iter().for_each(|node| _ = node.sh("evenkeel stop etcd"));
     let watch = survivor.start("evenkeel status --watch");
     await_doctor(survivor, "failure quorum n1", &["lost its quorum", "etcd recover"]);

@@ -135,7 +135,8 @@ fn corruption_alarm(member: u64) -> Vec<u8> {
 
 fn a_frozen_process(cluster: &Cluster, whom: Whom) {
     let unconfirmed = UnconfirmedChange::begin(cluster, whom);
-    let (victim, pid) = (unconfirmed.victim, unconfirmed.victim.pid(Etcd));
+    let victim = unconfirmed.victim;
+    let pid = unconfirmed.victim.pid(Etcd);
     victim.sh(&format!("kill -STOP {pid}"));
     victim.await_status("a new etcd", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(pid));
     await_event(victim, "EtcdMemberHung", "restarted");
@@ -178,7 +179,8 @@ fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
 
 fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&UnconfirmedChange)) {
     let unconfirmed = UnconfirmedChange::begin(cluster, whom);
-    let (victim, old) = (unconfirmed.victim, unconfirmed.id().to_owned());
+    let victim = unconfirmed.victim;
+    let old = unconfirmed.id().to_owned();
     let before = await_member(victim, |_| true);
     fault(&unconfirmed);
     let after = await_member(victim, |member| member.rebuilds != before.rebuilds && member.condition == "healthy");
@@ -205,7 +207,8 @@ struct UnconfirmedChange<'a> {
 
 impl<'a> UnconfirmedChange<'a> {
     fn begin(cluster: &'a Cluster, whom: Whom) -> Self {
-        let (ids, all) = (await_three_voters(cluster), controllers(cluster));
+        let ids = await_three_voters(cluster);
+        let all = controllers(cluster);
         let writers = Writers::start(&all);
         let leader = cluster.etcd_leader();
         // An etcd member that is rebuilt again and again is made to wait.

@@ -36,7 +36,8 @@ fn garble(node: &Node, file: &str, place: &str) {
 
 /// Changes one byte in the file of the running member, which notices nothing.
 pub fn alter_a_value(node: &Node, writers: &Writers) {
-    let ((key, letter), mark) = (ALTERED, format!("{:016x}", fastrand::u64(..)));
+    let (key, letter) = ALTERED;
+    let mark = format!("{:016x}", fastrand::u64(..));
     let value = format!("{mark}{}", letter.repeat(8000));
     node.until(&format!("{} put {key} {value}", node.etcdctl()));
     // A page that is still being filled is written anew from memory.

@@ -14,7 +14,8 @@ use crate::{
 pub const QUOTA: u64 = 48 << 20;
 
 pub fn a_full_quota_is_recovered_from(cluster: &Cluster) {
-    let (node, all) = (cluster.node(1), controllers(cluster));
+    let node = cluster.node(1);
+    let all = controllers(cluster);
     let writers = Writers::start(&all);
     fill_until_refused(node, "/history");
     node.until(
@@ -47,7 +48,8 @@ pub fn live_data_that_fills_the_quota_is_reported(cluster: &Cluster) {
 }
 
 pub fn members_are_defragmented_in_turn(cluster: &Cluster) {
-    let (node, all) = (cluster.node(1), controllers(cluster));
+    let node = cluster.node(1);
+    let all = controllers(cluster);
     let etcdctl = node.etcdctl();
     node.sh("head -c 500000 /dev/urandom > value");
     eventually("databases near their quota", || {
@@ -56,7 +58,8 @@ pub fn members_are_defragmented_in_turn(cluster: &Cluster) {
             .filter(|sizes| sizes.iter().any(|size| *size < QUOTA / 100 * 82))
             .map_or(Ok(()), |sizes| Err(format!("{sizes:?}")))
     });
-    let (before, leader) = (status(node), cluster.etcd_leader().name());
+    let before = status(node);
+    let leader = cluster.etcd_leader().name();
     node.sh(&format!("{etcdctl} compact --physical {}", before["header"]["revision"]));
     all.into_iter().for_each(await_shrunk);
 

@@ -264,7 +264,8 @@ pub fn await_words(running: &Running, words: &str) {
 #[track_caller]
 pub fn await_file(node: &Node, command: &mut Running, file: &str) {
     eventually(file, || {
-        let (ended, reached) = (command.has_ended().unwrap(), node.host.path(file).exists());
+        let ended = command.has_ended().unwrap();
+        let reached = node.host.path(file).exists();
         assert!(reached || !ended, "the command ended before {file} appeared: {}", command.stderr());
         reached.then_some(()).ok_or_else(|| command.stderr())
     });

@@ -12,7 +12,8 @@ use crate::{
 };
 
 pub fn preflight_names_what_is_in_the_way(cluster: &Cluster) {
-    let (first, token) = (cluster.node(1), cluster.token("--role controller"));
+    let first = cluster.node(1);
+    let token = cluster.token("--role controller");
     assert_harmless(cluster, |host| {
         host.host.write("/root/twin.yaml", "{kind: Node, name: n1}").unwrap();
         expect(host.try_join(&format!("{token} -c twin.yaml")), 1, &["n1", "name"]);
@@ -50,7 +51,8 @@ pub fn a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join(cluster: &
 }
 
 fn a_bad_kubelet_flag_is_named_and_the_join_undone(cluster: &Cluster, token: &str) {
-    let (first, joiner) = (cluster.node(1), cluster.node(2));
+    let first = cluster.node(1);
+    let joiner = cluster.node(2);
     let before = first.status();
     joiner
         .host

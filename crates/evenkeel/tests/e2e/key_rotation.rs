@@ -23,7 +23,8 @@ fn keys_in_use(admin: &Node) -> String {
 ///
 /// An API server that is away is no fault. One that cannot decrypt says so.
 fn start_reader(node: &Node) -> Running {
-    let (curl, name) = (node.curl_as_admin(), node.name());
+    let curl = node.curl_as_admin();
+    let name = node.name();
     node.start(&format!(
         r#"url=https://{name}:6443{SECRETS}
         for round in $(seq 2000); do
@@ -39,7 +40,8 @@ fn start_reader(node: &Node) -> Running {
 
 /// Runs `rotate`, with a reader on each controller, and checks what it has left.
 fn assert_rotates(cluster: &Cluster, rotate: impl FnOnce()) {
-    let (admin, controllers) = (cluster.node(1), cluster.controllers());
+    let admin = cluster.node(1);
+    let controllers = cluster.controllers();
     cluster.await_one_generation();
     admin.kubectl("create secret generic kept --from-literal key=value");
     let old = keys_in_use(admin);
@@ -71,7 +73,8 @@ pub fn the_key_is_rotated(cluster: &Cluster) {
 
 /// In each phase the command and every controller's agent are killed, while a controller is changing.
 pub fn every_secret_stays_readable_through_interruptions(cluster: &Cluster) {
-    let (admin, controllers) = (cluster.node(1), cluster.controllers());
+    let admin = cluster.node(1);
+    let controllers = cluster.controllers();
     assert_rotates(cluster, || {
         for phase in 0..3 {
             let command = admin.start(ROTATE);

@@ -52,7 +52,8 @@ fn home_of(admin: &Node, tenant: &str) -> String {
 }
 
 pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(4));
+    let admin = cluster.node(1);
+    let worker = cluster.node(4);
     settle_tenant(admin, "moved", "n4");
     worker.sh(&format!("evenkeel node maintenance on {TIMEOUT}"));
     assert_eq!(admin.kubectl("get pods -A --field-selector spec.nodeName=n4,status.phase=Running -o name"), "");
@@ -78,7 +79,8 @@ pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
 }
 
 pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(5));
+    let admin = cluster.node(1);
+    let worker = cluster.node(5);
     settle_tenant(admin, "guarded", "n5");
     admin.kubectl("create poddisruptionbudget guard --selector app=guarded --min-available 1");
     admin.until("evenkeel kubectl get pdb guard -o jsonpath={.status.currentHealthy} | grep -x 1");
@@ -99,7 +101,8 @@ pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
 }
 
 pub fn a_worker_that_has_left_is_refused(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(5));
+    let admin = cluster.node(1);
+    let worker = cluster.node(5);
     settle_tenant(admin, "evicted", "n5");
     let caller = Caller::member(worker);
     worker.sh(&format!("cp -r {STATE}/pki old-pki; evenkeel leave --yes {TIMEOUT}"));
@@ -124,7 +127,8 @@ fn assert_cannot_register(host: &Node, name: &str, server: &Node) {
 }
 
 pub fn a_dead_controller_is_removed_and_stays_out(cluster: &Cluster) {
-    let (admin, dead) = (cluster.node(1), cluster.node(3));
+    let admin = cluster.node(1);
+    let dead = cluster.node(3);
     settle_tenant(admin, "stranded", "n3");
     dead.sh(&format!("cp -r {STATE}/pki old-pki"));
     expect(admin.run("evenkeel node remove n9 --yes"), 1, &["n9"]);
@@ -153,7 +157,9 @@ pub fn the_last_controller_cannot_leave(cluster: &Cluster) {
 }
 
 pub fn the_first_host_leaves_during_a_join_and_joins_again(cluster: &Cluster) {
-    let (first, second, joiner) = (cluster.node(1), cluster.node(2), cluster.node(3));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
+    let joiner = cluster.node(3);
     first.kubectl("create configmap from-the-first-host");
     first.sh(&format!("cp -r {STATE}/pki old-pki"));
     let mut join = joiner.start_join(&first.sh("evenkeel token create --role controller"));

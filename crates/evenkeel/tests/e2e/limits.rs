@@ -16,14 +16,18 @@ fn offer_request(token_secret: TokenSecret, name: &str) -> OfferRequest {
 }
 
 pub fn large_requests_are_refused(cluster: &Cluster) {
-    let (first, caller, token) = (cluster.node(1), Caller::stranger(cluster.node(2)), cluster.token(""));
+    let first = cluster.node(1);
+    let caller = Caller::stranger(cluster.node(2));
+    let token = cluster.token("");
     let answer = caller.post(first, OFFER, &offer_request(token_secret(&token), &"n".repeat(2 << 20)));
     assert!([400, 413].contains(&answer.status) && answer.body.contains("large"), "{answer:?}");
     caller.post(first, OFFER, &offer_request(token_secret(&token), "n2")).parsed::<Offer>();
 }
 
 pub fn guessing_is_throttled_for_the_guesser_alone(cluster: &Cluster) {
-    let (first, host, token) = (cluster.node(1), cluster.node(2), cluster.token(""));
+    let first = cluster.node(1);
+    let host = cluster.node(2);
+    let token = cluster.token("");
     // An address of its own, so that the host can still join afterwards.
     host.sh("ip address add 10.77.0.102/24 dev eth0");
     let honest = Caller::stranger(host);
@@ -42,7 +46,8 @@ pub fn guessing_is_throttled_for_the_guesser_alone(cluster: &Cluster) {
 }
 
 pub fn slow_clients_hold_nobody_up(cluster: &Cluster) {
-    let (first, token) = (cluster.node(1), cluster.token(""));
+    let first = cluster.node(1);
+    let token = cluster.token("");
     let address = first.node_api();
     let connect = || (0..20).map(|_| TcpStream::connect(address).unwrap()).collect::<Vec<_>>();
     let silent = first.lab.on_switch(connect).unwrap();

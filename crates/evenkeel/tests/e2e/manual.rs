@@ -16,7 +16,8 @@ const PACKAGES: &str = "/lab/packages";
 fn getting_started_works_as_it_is_written() {
     let shares = vec![Share::read_only(provided("EVENKEEL_TEST_PACKAGES"), PACKAGES)];
     let cluster = Cluster::boot(Spec { hosts: 2, shares, ..Spec::default() });
-    let (by_deb, by_tarball) = (cluster.node(1), cluster.node(2));
+    let by_deb = cluster.node(1);
+    let by_tarball = cluster.node(2);
     for node in [by_deb, by_tarball] {
         node.sh(&format!("rm /usr/local/bin/evenkeel; ln -s {PACKAGES}/* ."));
     }
@@ -65,7 +66,8 @@ fn read(page: &str) -> String {
 /// Runs each line of each shell block on the host that the block names, and returns the lines with what they printed.
 fn follow(page: &str, cluster: &Cluster) -> Vec<(String, String)> {
     let text = read(page);
-    let (mut printed, mut token) = (Vec::new(), String::new());
+    let mut printed = Vec::new();
+    let mut token = String::new();
     for block in text.split("```sh\n").skip(1) {
         let mut lines = block.split_once("```").unwrap().0.lines();
         let host = lines.next().unwrap().strip_prefix("# on ").expect("each block begins with its host");

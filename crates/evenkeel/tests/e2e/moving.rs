@@ -28,7 +28,8 @@ fn cycle_the_power(node: &Node) {
 #[track_caller]
 fn await_at(node: &Node, address: Ipv4Addr, admin: &Node) {
     node.until(&format!("evenkeel status --local | grep -F '({address}) is healthy'"));
-    let (name, internal) = (node.name(), r#"{.status.addresses[?(@.type=="InternalIP")].address}"#);
+    let name = node.name();
+    let internal = r#"{.status.addresses[?(@.type=="InternalIP")].address}"#;
     let public = r"{.metadata.annotations.flannel\.alpha\.coreos\.com/public-ip}";
     admin.until(&format!(
         "test \"$(evenkeel kubectl get node {name} -o jsonpath='{internal} {public}')\" = '{address} {address}'"
@@ -64,7 +65,8 @@ pub fn a_single_node_boots_with_another_address(node: &Node) {
 
 /// n2 is a controller, and n4 a worker.
 pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
-    let (admin, movers) = (cluster.node(1), [cluster.node(2), cluster.node(4)]);
+    let admin = cluster.node(1);
+    let movers = [cluster.node(2), cluster.node(4)];
     let members = || admin.etcd_members().into_iter().map(|member| member.id).collect::<Vec<_>>();
     let before = members();
     let addresses = movers.map(renumber);

@@ -72,7 +72,8 @@ fn the_first_controller_boots_from_when_it_was_alone() {
     let cluster = Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "");
     let snapshot = Snapshot::of(cluster.node(1));
     let cluster = cluster.grown_to(3, 0);
-    let (first, second) = (cluster.node(1), cluster.node(2));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
     second.kubectl("create configmap after-the-snapshot");
     let before = epoch(second);
 
@@ -83,7 +84,8 @@ fn the_first_controller_boots_from_when_it_was_alone() {
 }
 
 fn a_watch_of_nodes_that_begins_to_fail_is_reported(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     admin.kubectl("delete clusterrolebinding system:node-proxier");
     // A watch that is open is not asked for its rights again.
     worker.kill(worker.pid(Balancer));
@@ -129,7 +131,8 @@ fn assert_stays_out(clone: &Node, name: &str, original: &Node) {
 
 /// It looks for the original at its own address, and must not find itself when that comes back.
 fn a_node_whose_address_comes_and_goes_is_no_clone(cluster: &Cluster) {
-    let (worker, before) = (cluster.node(2), cluster.node(2).status());
+    let worker = cluster.node(2);
+    let before = cluster.node(2).status();
     let address = worker.host.address();
     for _ in 0..4 {
         worker.sh(&format!("ip address del {address}/24 dev eth0"));
@@ -141,7 +144,9 @@ fn a_node_whose_address_comes_and_goes_is_no_clone(cluster: &Cluster) {
 }
 
 fn a_cloned_worker_stays_out(cluster: &Cluster) {
-    let (admin, worker, clone) = (cluster.node(1), cluster.node(2), cluster.outside());
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
+    let clone = cluster.outside();
     start_pod_on(admin, "once", "n2");
     worker.until(&runs("once"));
     let snapshot = Snapshot::of(worker);
@@ -163,7 +168,9 @@ fn a_cloned_worker_stays_out(cluster: &Cluster) {
 }
 
 fn a_clone_takes_over_on_request_and_the_original_then_stays_out(cluster: &Cluster) {
-    let (admin, worker, clone) = (cluster.node(1), cluster.node(2), cluster.outside());
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
+    let clone = cluster.outside();
     for (leaving, coming) in [(worker, clone), (clone, worker)] {
         leaving.host.power_off().unwrap();
         coming.sh("evenkeel up");
@@ -176,7 +183,8 @@ fn a_clone_takes_over_on_request_and_the_original_then_stays_out(cluster: &Clust
 }
 
 pub fn a_cloned_controller_stays_out(cluster: &Cluster, controller: &Node) {
-    let (clone, voters) = (cluster.outside(), cluster.voters());
+    let clone = cluster.outside();
+    let voters = cluster.voters();
     let snapshot = Snapshot::of(controller);
     controller.await_working();
     snapshot.boot_on(clone);
@@ -195,7 +203,8 @@ fn epoch(admin: &Node) -> u64 {
 
 /// Every controller boots from the same older disks, `times` in a row, while the worker runs on.
 pub fn a_revision_that_went_back_begins_an_epoch(cluster: &Cluster, times: usize) {
-    let (admin, controllers) = (cluster.node(1), cluster.controllers());
+    let admin = cluster.node(1);
+    let controllers = cluster.controllers();
     let worker = *cluster.members().last().unwrap();
     admin.kubectl("create configmap before-the-snapshot");
     let mut before = epoch(admin);
@@ -205,7 +214,8 @@ pub fn a_revision_that_went_back_begins_an_epoch(cluster: &Cluster, times: usize
     assert_eq!(epoch(admin), before, "a plain reboot is no regression");
 
     for round in 0..times {
-        let (lost, new) = (format!("lost-{round}"), format!("new-{round}"));
+        let lost = format!("lost-{round}");
+        let new = format!("new-{round}");
         start_pod_on(admin, &lost, &worker.name());
         worker.until(&runs(&lost));
         controllers.iter().for_each(|node| node.host.power_off().unwrap());
@@ -225,7 +235,8 @@ pub fn a_revision_that_went_back_begins_an_epoch(cluster: &Cluster, times: usize
 
 /// Leaves the third controller in maintenance, booted from a disk that was copied before `change`.
 fn boot_the_third_from_before(cluster: &Cluster, change: &str) {
-    let (admin, third) = (cluster.node(1), cluster.node(3));
+    let admin = cluster.node(1);
+    let third = cluster.node(3);
     let snapshot = Snapshot::of(third);
     cluster.await_one_generation();
     cluster.await_healthy();

@@ -131,9 +131,13 @@ fn gateway(node: &Node) -> String {
 }
 
 pub fn the_overlay_is_in_flannels_format(cluster: &Cluster) {
-    let (admin, nodes) = (cluster.admin(), cluster.members());
+    let admin = cluster.admin();
+    let nodes = cluster.members();
     for node in &nodes {
-        let (object, mac, gateway, address) = (node_object(admin, node), mac(node), gateway(node), node.host.address());
+        let object = node_object(admin, node);
+        let mac = mac(node);
+        let gateway = gateway(node);
+        let address = node.host.address();
         assert_eq!(object["spec"]["podCIDR"], format!("{gateway}/24"));
         for (key, value) in [
             ("backend-type", "vxlan".into()),
@@ -162,8 +166,11 @@ pub fn the_overlay_is_in_flannels_format(cluster: &Cluster) {
 
 pub fn the_overlay_is_repaired(cluster: &Cluster) {
     let nodes = cluster.members();
-    let (admin, peer, node) = (cluster.admin(), nodes[0], nodes[nodes.len() - 1]);
-    let (gateway, mac) = (gateway(peer), mac(peer));
+    let admin = cluster.admin();
+    let peer = nodes[0];
+    let node = nodes[nodes.len() - 1];
+    let gateway = gateway(peer);
+    let mac = mac(peer);
     // The pods of an earlier scenario may still be going, and their rules with them.
     node.until(&format!("! nft list table ip evenkeel | grep 'dport {HOST_PORT}'"));
     let whole = node.sh(SURVEY);
@@ -229,7 +236,8 @@ fn hosts_on_one_segment_need_no_tunnel() {
 }
 
 fn pods_are_routed_directly(cluster: &Cluster) {
-    let (first, second) = (cluster.node(1), cluster.node(2));
+    let first = cluster.node(1);
+    let second = cluster.node(2);
     let mesh = Mesh::start(first, &[first, second]);
     for (node, peer) in [(first, second), (second, first)] {
         mesh.reaches_all_from(node, 1450);
@@ -250,8 +258,10 @@ fn pods_are_routed_directly(cluster: &Cluster) {
 }
 
 fn routes_are_repaired_while_the_api_is_away(cluster: &Cluster) {
-    let (first, second) = (cluster.node(1), cluster.node(2));
-    let (subnet, agent) = (format!("{}/24", gateway(first)), second.status().agent.pid);
+    let first = cluster.node(1);
+    let second = cluster.node(2);
+    let subnet = format!("{}/24", gateway(first));
+    let agent = second.status().agent.pid;
     first.host.power_off().unwrap();
     // Frozen first, so that only its successor can see the damage, and all of it.
     second.sh(&format!("kill -STOP {agent}; ip route delete {subnet}; ip link delete flannel.7; kill -9 {agent}"));

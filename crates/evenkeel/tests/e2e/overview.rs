@@ -18,7 +18,8 @@ use crate::{
 };
 
 pub fn every_node_reports_the_whole_cluster(cluster: &Cluster) {
-    let (controller, worker) = (cluster.node(2), cluster.node(5));
+    let controller = cluster.node(2);
+    let worker = cluster.node(5);
     for node in [controller, worker] {
         let listed = node.node_list();
         let roles = Vec::from_iter(listed.iter().map(|info| (&*info.identity.name, info.role)));
@@ -58,7 +59,8 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
         admin.etcdctl()
     );
     await_convergence(cluster);
-    let (before, still) = (admin.sh(&versions), Vec::from_iter(cluster.members().into_iter().map(Stillness::of)));
+    let before = admin.sh(&versions);
+    let still = Vec::from_iter(cluster.members().into_iter().map(Stillness::of));
     // The quiet is the claim itself. It outlasts the long polls, and the leader's idle round.
     thread::sleep(Duration::from_secs(32));
     still.iter().for_each(|node| node.assert_after("a quiet while"));

@@ -61,7 +61,8 @@ pub fn etcd_outlasts_a_writer_that_keeps_its_disk_full(cluster: &Cluster) {
     node.until("! head -c 1M /dev/zero >/srv/probe");
 
     // More than a WAL segment holds, and more than the database had blocks for.
-    let (etcd, segment) = (node.pid(Etcd), node.sh(SEGMENTS));
+    let etcd = node.pid(Etcd);
+    let segment = node.sh(SEGMENTS);
     node.sh("for count in $(seq 75); do evenkeel kubectl create configmap large-$count --from-file large; done");
     assert_ne!(node.sh(SEGMENTS), segment);
     assert_eq!(node.pid(Etcd), etcd);

@@ -36,8 +36,10 @@ fn a_cluster_comes_back_from_its_backup() {
 }
 
 fn a_damaged_backup_and_a_needless_recovery_are_refused(cluster: &Cluster) {
-    let (node, blank) = (cluster.node(1), cluster.node(2));
-    let (before, mut bytes) = (node.status(), node.host.read(BACKUP).unwrap());
+    let node = cluster.node(1);
+    let blank = cluster.node(2);
+    let before = node.status();
+    let mut bytes = node.host.read(BACKUP).unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] ^= 1;
     for (host, damaged) in [(node, &bytes[..]), (blank, &bytes[..middle])] {
@@ -56,7 +58,8 @@ fn the_only_member_is_left_alone_until_it_is_restored(cluster: &Cluster) {
     let node = cluster.node(1);
     let (_s3, restore) = snapshots::save_to_s3(node);
     node.kubectl("create configmap too-late");
-    let (old_id, before) = (etcd_cluster_id(node), node.status());
+    let old_id = etcd_cluster_id(node);
+    let before = node.status();
     node.sh("evenkeel stop etcd");
     let garbled = garble(node);
     await_advice(node, "evenkeel etcd restore");
@@ -77,7 +80,8 @@ fn the_only_member_is_left_alone_until_it_is_restored(cluster: &Cluster) {
 }
 
 fn a_blank_host_takes_over(cluster: &Cluster) {
-    let (old, new) = (cluster.node(1), cluster.node(2));
+    let old = cluster.node(1);
+    let new = cluster.node(2);
     new.host.write(BACKUP, old.host.read(BACKUP).unwrap()).unwrap();
     old.host.power_off().unwrap();
     let restore = format!("evenkeel etcd restore {BACKUP} --yes --bundle {BUNDLE} {TIMEOUT}");
@@ -96,7 +100,8 @@ fn a_blank_host_takes_over(cluster: &Cluster) {
 /// For three healthy controllers, which it leaves so.
 pub fn a_survivor_becomes_the_cluster(cluster: &Cluster) {
     let all @ [survivor, second, third] = [1, 2, 3].map(|number| cluster.node(number));
-    let (old_id, writers) = (etcd_cluster_id(survivor), Writers::start(&[survivor, second]));
+    let old_id = etcd_cluster_id(survivor);
+    let writers = Writers::start(&[survivor, second]);
     // From here on no write is acknowledged without the survivor, which must then have all the earlier ones too.
     third.sh("evenkeel stop etcd");
     writers.await_more();
@@ -252,7 +257,8 @@ fn a_datastore_that_alone_has_lost_its_quorum_is_recovered_and_restored() {
     ask(survivor, "put key late");
     other.sh("evenkeel stop etcd-extra; rm -r /var/lib/evenkeel/etcd-extra/member");
     other.run("evenkeel start etcd-extra --timeout 2s");
-    let (before, main_id) = (survivor.status(), etcd_cluster_id(survivor));
+    let before = survivor.status();
+    let main_id = etcd_cluster_id(survivor);
     expect(survivor.run(&format!("evenkeel etcd recover --yes {TIMEOUT}")), 0, &["etcd-extra keeps every write"]);
     assert_eq!(survivor.restarted_since(&before), ["etcd-extra".parse().unwrap()]);
     assert_eq!((ask(other, "get key --print-value-only").as_str(), etcd_cluster_id(other)), ("late", main_id));

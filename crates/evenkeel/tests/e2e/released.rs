@@ -116,7 +116,9 @@ fn a_released_cluster_with_older_binaries_is_upgraded_and_outlasts_hosts_from_th
 }
 
 fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
-    let (admin, controllers, members) = (cluster.node(1), cluster.controllers(), cluster.members());
+    let admin = cluster.node(1);
+    let controllers = cluster.controllers();
+    let members = cluster.members();
     let agent_is = |node: &Node, binary| format!("cmp {binary} /proc/{}/exe", node.status().agent.pid);
     members.iter().for_each(|node| drop(node.sh(&agent_is(node, RELEASED))));
     let writers = Writers::start(&controllers);
@@ -136,7 +138,8 @@ fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
 }
 
 fn memory_is_reserved_only_once_the_pods_fit(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(4));
+    let admin = cluster.node(1);
+    let worker = cluster.node(4);
     worker.until("evenkeel status --local 2>&1 | grep 'no memory is reserved'");
     assert_eq!(admin.kubectl("get pod large -o jsonpath='{.status.phase} {..restartCount}'"), "Running 0");
     let before = memory_for_pods(admin);
@@ -149,7 +152,8 @@ fn memory_is_reserved_only_once_the_pods_fit(cluster: &Cluster) {
 }
 
 fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
-    let (admin, before) = (cluster.node(1), cluster.picture());
+    let admin = cluster.node(1);
+    let before = cluster.picture();
     let generation = cluster.await_one_generation();
     admin.sh("evenkeel config validate -c cluster.yaml; evenkeel apply -c cluster.yaml; evenkeel up -c cluster.yaml");
     assert_eq!((cluster.await_one_generation(), before.restarts()), (generation, [].into()));
@@ -170,7 +174,8 @@ fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
 }
 
 fn the_token_and_the_backup_still_work(cluster: &Cluster) {
-    let (admin, newcomer) = (cluster.node(1), cluster.outside());
+    let admin = cluster.node(1);
+    let newcomer = cluster.outside();
     newcomer.join(&admin.sh("cat released.token"));
     newcomer.host.power_off().unwrap();
     admin.kubectl("delete secret kept");

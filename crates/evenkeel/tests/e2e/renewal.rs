@@ -99,7 +99,8 @@ fn await_expiry(node: &Node, file: &str) {
 /// A new Service needs each node's kube-proxy, and the proxy needs the worker's serving certificate.
 #[track_caller]
 fn assert_all_works(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     let worker = members.last().unwrap();
     admin.deploy_web();
     run_a_pod_on_each(admin, &[admin, worker], CALL_WEB);
@@ -110,7 +111,9 @@ fn assert_all_works(cluster: &Cluster) {
 }
 
 fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
-    let (members, controllers, before) = (cluster.members(), cluster.controllers(), cluster.picture());
+    let members = cluster.members();
+    let controllers = cluster.controllers();
+    let before = cluster.picture();
     for _ in 0..3 {
         let certificate_specs: Vec<_> = members.iter().map(|node| copy_certificates(node)).collect();
         for (node, certificate_specs) in members.iter().zip(certificate_specs) {
@@ -129,7 +132,8 @@ fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
 }
 
 fn the_cluster_comes_back_from_past_expiry(cluster: &Cluster) {
-    let (members, clock) = (cluster.members(), cluster.outside());
+    let members = cluster.members();
+    let clock = cluster.outside();
     members.iter().for_each(|node| node.host.power_off().unwrap());
     for node in &members {
         for certificate_spec in ["kubelet", "kubelet-server", "kube-proxy"] {
@@ -145,7 +149,8 @@ fn the_cluster_comes_back_from_past_expiry(cluster: &Cluster) {
 }
 
 fn a_removed_node_does_not_come_back_with_the_cluster(cluster: &Cluster) {
-    let (admin, removed) = (cluster.node(1), cluster.outside());
+    let admin = cluster.node(1);
+    let removed = cluster.outside();
     removed.join(&admin.until("evenkeel token create"));
     removed.host.power_off().unwrap();
     admin.sh(&format!("evenkeel node remove n5 --yes {TIMEOUT}"));
@@ -158,7 +163,8 @@ fn a_removed_node_does_not_come_back_with_the_cluster(cluster: &Cluster) {
 }
 
 fn the_ca_is_certified_again_and_never_replaced(cluster: &Cluster) {
-    let (admin, config) = (cluster.node(1), format!("certificates: {{{OWN_CA}}}"));
+    let admin = cluster.node(1);
+    let config = format!("certificates: {{{OWN_CA}}}");
     let replaced = config.replace("chain.crt", "root.crt").replace("own.key", "root.key");
     expect(admin.try_with("apply", &replaced), 2, &["certificates.authorities.kubernetes", "another key"]);
     certify(admin, 5000);

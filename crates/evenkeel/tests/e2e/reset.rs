@@ -56,7 +56,8 @@ fn run_workload(node: &Node) {
 #[test]
 fn under_systemd_the_host_is_as_before_and_its_neighbours_are_untouched() {
     let mut hosts = Node::boot_all(Spec { hosts: 2, init: Init::Systemd, ..Spec::default() });
-    let (joiner, node) = (hosts.remove(1), hosts.remove(0).with_busybox());
+    let joiner = hosts.remove(1);
+    let node = hosts.remove(0).with_busybox();
     add_neighbours(&node);
     let before = Footprint::of(&node);
     node.up("");
@@ -95,7 +96,8 @@ fn mounted_volumes_are_spared_and_up_works_around_them() {
     let before = Footprint::of(&node);
     node.up("");
     // The bind mount is of the file system that it is on, and the one in memory would not survive unmounting.
-    let (bound, memory) = ("/var/lib/kubelet/plugins/by hand/volume", "/var/lib/evenkeel/containerd/memory");
+    let bound = "/var/lib/kubelet/plugins/by hand/volume";
+    let memory = "/var/lib/evenkeel/containerd/memory";
     node.sh(&format!(
         "mkdir -p /root/volume '{bound}' {memory}
         mount --bind /root/volume '{bound}'; mount -t tmpfs tmpfs {memory}

@@ -49,8 +49,11 @@ fn count(view: &View, state: NodeProgress) -> usize {
 }
 
 pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
-    let (admin, controllers, before) = (cluster.node(1), cluster.controllers(), cluster.picture());
-    let (first, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "2"));
+    let admin = cluster.node(1);
+    let controllers = cluster.controllers();
+    let before = cluster.picture();
+    let first = admin.rollout().generation;
+    let config = with_flag(admin, KubeScheduler, "--v", "2");
     let diff = expect(admin.try_with("diff", &config), 0, &["restart kube-scheduler", "+ --v=2"]);
     assert_eq!(diff.stdout.matches("restart ").count(), 1, "{diff}");
     let preview: serde_json::Value = serde_json::from_str(&admin.try_with("diff -o json", &config).stdout).unwrap();
@@ -64,7 +67,8 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     controllers.iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("2")));
 
     // JSON has its keys in another order, and on other lines.
-    let (changed, second) = (cluster.picture(), admin.rollout().generation);
+    let changed = cluster.picture();
+    let second = admin.rollout().generation;
     let reordered = format!("# The same.\n{:#}", serde_saphyr::from_str::<serde_json::Value>(&config).unwrap());
     let other = controllers.last().unwrap();
     expect(other.try_with("apply", &reordered), 0, &["Nothing differs"]);
@@ -80,7 +84,8 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
 }
 
 pub fn what_a_live_cluster_cannot_take_is_refused(cluster: &Cluster) {
-    let (admin, before) = (cluster.node(1), cluster.picture());
+    let admin = cluster.node(1);
+    let before = cluster.picture();
     for (config, words) in [
         ("network: {serviceCIDRs: [10.43.0.0/16]}", ["serviceCIDRs", "Services keep their addresses"]),
         ("network: {vxlan: {vni: 9}}", ["vxlan.vni", "one node"]),
@@ -97,8 +102,11 @@ pub fn what_a_live_cluster_cannot_take_is_refused(cluster: &Cluster) {
 }
 
 pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
-    let (admin, controllers, before) = (cluster.node(1), cluster.controllers(), cluster.picture());
-    let (generation, config) = (admin.rollout().generation, with_flag(admin, component, "--foo", "lish"));
+    let admin = cluster.node(1);
+    let controllers = cluster.controllers();
+    let before = cluster.picture();
+    let generation = admin.rollout().generation;
+    let config = with_flag(admin, component, "--foo", "lish");
     let writers = Writers::start(&controllers);
     // `up` hands a change to the whole cluster over, as `apply` does.
     let failed = admin.try_with(if component == Kubelet { "up" } else { "apply" }, &config);
@@ -113,7 +121,8 @@ pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
 /// With its only etcd or API server down, the node has nobody to ask.
 pub fn a_single_node_takes_a_bad_rollout_back(node: &Node) {
     for component in [Etcd, KubeApiserver] {
-        let (stored, config) = (node.sh("evenkeel config show"), with_flag(node, component, "--foo", "lish"));
+        let stored = node.sh("evenkeel config show");
+        let config = with_flag(node, component, "--foo", "lish");
         node.until(&format!("evenkeel kubectl create configmap before-{component}"));
         expect(node.try_with("apply", &config), 1, &[&format!("{component} exited"), "-foo", "rolled back"]);
         node.await_working();
@@ -153,9 +162,13 @@ pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
 }
 
 fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
-    let (admin, other, before) = (cluster.node(1), cluster.node(2), cluster.picture());
-    let (generation, config) = (admin.rollout().generation, with_flag(admin, KubeScheduler, "--v", "3"));
-    let (rival, present) = (with_flag(admin, KubeScheduler, "--v", "4"), admin.sh("evenkeel config show"));
+    let admin = cluster.node(1);
+    let other = cluster.node(2);
+    let before = cluster.picture();
+    let generation = admin.rollout().generation;
+    let config = with_flag(admin, KubeScheduler, "--v", "3");
+    let rival = with_flag(admin, KubeScheduler, "--v", "4");
+    let present = admin.sh("evenkeel config show");
     // The first node cannot pass its verification, so the pause is sure to come in time.
     cluster.members().iter().for_each(|node| node.block_dns());
     let apply = admin.start_with("apply", &config);
@@ -176,11 +189,14 @@ fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
 
 /// The controllers take the change, and the worker, which is last, fails with it.
 fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
-    let (admin, off, generation) = (cluster.node(1), cluster.node(3), cluster.await_one_generation());
+    let admin = cluster.node(1);
+    let off = cluster.node(3);
+    let generation = cluster.await_one_generation();
     let good = with_flag(admin, KubeScheduler, "--v", "5");
     let config = format!("{good}---\nkind: Node\nname: n4\ncomponents: {{kube-proxy: {{args: {{--foo: lish}}}}}}\n");
     let trials = || off.sh("grep -c 'is on trial' /var/log/evenkeel/agent.log || true");
-    let (changes_before, scheduler) = (trials(), admin.pid(KubeScheduler));
+    let changes_before = trials();
+    let scheduler = admin.pid(KubeScheduler);
     off.host.power_off().unwrap();
     expect(admin.try_with("apply", &config), 1, &["n3: skipped", "n4: kube-proxy exited", "rolled back"]);
     assert_ne!(admin.pid(KubeScheduler), scheduler);
@@ -191,7 +207,8 @@ fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
 }
 
 pub fn a_rollout_outlasts_its_terminal_and_its_coordinator(cluster: &Cluster) {
-    let (admin, generation) = (cluster.node(1), cluster.await_one_generation());
+    let admin = cluster.node(1);
+    let generation = cluster.await_one_generation();
     let members = cluster.members();
     // The first node cannot pass its verification, so the coordinator is sure to go in mid-rollout.
     members.iter().for_each(|node| node.block_dns());

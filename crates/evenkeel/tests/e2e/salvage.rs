@@ -108,7 +108,8 @@ fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() 
     let new = runtime.block_on(scratch_etcd.rebuild(&snapshot, "a", "https://192.0.2.1:2380")).unwrap();
     assert_eq!(bench.ask("work/client", "get --prefix early- --print-value-only").lines().count(), 8);
     assert_eq!(bench.ask("work/client", "get late-in-the-log --print-value-only"), "yes");
-    let (members, after) = (bench.ask("work/client", "member list"), bench.status("work/client"));
+    let members = bench.ask("work/client", "member list");
+    let after = bench.status("work/client");
     assert!(members.starts_with(&new.member_id) && members.lines().count() == 1, "{members}");
     assert_ne!(after["header"]["cluster_id"], before["header"]["cluster_id"]);
     assert!(after["header"]["revision"].as_u64() > Some(1_000_000_000), "{after}");

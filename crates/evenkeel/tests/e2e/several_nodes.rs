@@ -22,7 +22,8 @@ fn five_nodes() -> Cluster {
         first.start("evenkeel kubectl get --raw '/api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0'");
     await_words(&watch, "kube-root-ca.crt");
 
-    let (controller, worker) = (cluster.token("--role controller --uses 2"), cluster.token("--role worker"));
+    let controller = cluster.token("--role controller --uses 2");
+    let worker = cluster.token("--role worker");
     let joins = [(2, &controller), (3, &controller), (4, &worker), (5, &worker)]
         .map(|(number, token)| cluster.node(number).start_join(token));
     for joined in joins.map(finish) {

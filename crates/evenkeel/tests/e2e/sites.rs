@@ -113,7 +113,9 @@ fn a_deployed_site_of_three_controllers_grows_and_is_repaired() {
 #[ignore = "a long variation: hosts known only by `ssh`, a moved state directory, no CNI, an upgrade, and a renamed host"]
 fn an_unusual_site_is_deployed_upgraded_and_pruned() {
     let cluster = blank_hosts(2);
-    let (first, second, operator) = (cluster.node(1), cluster.node(2), cluster.outside());
+    let first = cluster.node(1);
+    let second = cluster.node(2);
+    let operator = cluster.outside();
     let describe = |worker: &str| {
         let head = json!({"kind": "Node", "name": "head", "ssh": "10.77.0.1", "role": "controller",
             "paths": {"state": "/srv/state"}});
@@ -161,7 +163,8 @@ fn a_run_that_is_cut_off_is_finished_by_the_next(cluster: &Cluster) {
         host.until("! pgrep -f 'site [s]erve'");
     }
     expect(deploy(cluster, ""), 0, &["Every node is verified", "evenkeel.kubeconfig"]);
-    let (operator, first) = (cluster.outside(), cluster.node(1));
+    let operator = cluster.outside();
+    let first = cluster.node(1);
     first.sh("evenkeel status");
     assert_eq!(operator.sh("stat -c %a evenkeel.kubeconfig"), "600");
     first.host.write("/root/written", operator.host.read("/root/evenkeel.kubeconfig").unwrap()).unwrap();
@@ -172,9 +175,11 @@ fn a_run_that_is_cut_off_is_finished_by_the_next(cluster: &Cluster) {
 }
 
 fn a_second_run_changes_nothing(cluster: &Cluster) {
-    let (generation, members) = (cluster.await_one_generation(), cluster.members());
+    let generation = cluster.await_one_generation();
+    let members = cluster.members();
     let kubeconfig = || cluster.outside().sh("stat -c '%i %z' evenkeel.kubeconfig");
-    let (before, still) = (kubeconfig(), Vec::from_iter(members.iter().map(|node| Stillness::of(node))));
+    let before = kubeconfig();
+    let still = Vec::from_iter(members.iter().map(|node| Stillness::of(node)));
     let again = expect(deploy(cluster, "--prune"), 0, &["Nothing differs"]);
     assert!(!again.stderr.contains("sending"), "{again}");
     let on_a_terminal = cluster

@@ -30,7 +30,8 @@ fn backups_on_a_cluster_of_their_own() {
 }
 
 pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
-    let (s3, config) = (S3::start(node, "scheduled"), Reconfigured::new(node));
+    let s3 = S3::start(node, "scheduled");
+    let config = Reconfigured::new(node);
     let public = node.sh("rm -f age.key; age-keygen -o age.key; age-keygen -y age.key");
     let anothers = "evenkeel-20200101T000000Z-n9-aaaaaaaa-bbbbbbbb.backup";
     node.sh(&format!(
@@ -62,7 +63,8 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
 
     // A new agent finds the schedule where the old one left it.
     config.set(settings("1h"));
-    let (slowed, agent) = (node.sh("date -u +%FT%TZ"), node.status().agent.pid);
+    let slowed = node.sh("date -u +%FT%TZ");
+    let agent = node.status().agent.pid;
     node.kill(agent);
     node.sh("evenkeel up");
     let newest = eventually("the newest backup to be in both places", || match &list(node, "")[..] {
@@ -121,7 +123,8 @@ pub fn a_bundle_comes_from_s3(node: &Node) {
     let s3 = S3::start(node, "bundles");
     let digest =
         node.sh(&format!("{} -T {BUNDLE} {ENDPOINT}/bundles/k8s; sha256sum < {BUNDLE} | cut -c -64", s3.curl()));
-    let (url, variables) = (format!("s3://bundles/k8s#sha256={digest}"), s3.variables());
+    let url = format!("s3://bundles/k8s#sha256={digest}");
+    let variables = s3.variables();
     let refused = node.run(&format!("{variables} AWS_SECRET_ACCESS_KEY=wrong evenkeel assets fetch --bundle '{url}'"));
     assert!(!expect(refused, 1, &["SignatureDoesNotMatch", "credentials"]).stderr.contains(KEY_ID));
     node.sh(&format!("{variables} evenkeel up --bundle '{url}'"));

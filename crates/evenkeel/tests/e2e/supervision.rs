@@ -33,7 +33,8 @@ fn the_agent_is_killed_and_restarted_unnoticed(node: &Node) {
         "until test -e enough; do {curl} -o /dev/null https://n1:6443/api/v1/namespaces; echo answered; done"
     ));
     for command in ["kill -9 $(systemctl show --value -p MainPID evenkeel)", "systemctl restart evenkeel"] {
-        let (agent, answered) = (node.status().agent.pid, requests.stdout().lines().count());
+        let agent = node.status().agent.pid;
+        let answered = requests.stdout().lines().count();
         node.sh(command);
         node.await_status("a new agent", |now| now.agent.pid != agent && now.healthy);
         node.sh("evenkeel check");
@@ -111,7 +112,8 @@ fn a_component_that_keeps_failing_backs_off(node: &Node) {
     expect(node.run("evenkeel start kube-scheduler"), 1, &["kube-scheduler", "address already in use"]);
 
     // Each pause is at least 250 ms and twice the least of the one before. A slow machine only adds to that.
-    let (start, first) = (Instant::now(), failures().parse::<u32>().unwrap());
+    let start = Instant::now();
+    let first = failures().parse::<u32>().unwrap();
     eventually("four more tries", || (failures().parse::<u32>().unwrap() >= first + 4).then_some(()).ok_or("too few"));
     assert!(start.elapsed() >= Duration::from_millis(500 + 1000 + 2000), "{:?}", start.elapsed());
     node.await_status("the pause to show", |now| now.of(KubeScheduler).state == "backoff");

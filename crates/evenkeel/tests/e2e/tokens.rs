@@ -38,7 +38,8 @@ fn record(cluster: &Cluster) -> String {
 #[track_caller]
 pub fn assert_harmless(cluster: &Cluster, attempts: impl FnOnce(&Node)) {
     let host = cluster.outside();
-    let (footprint, before) = (Footprint::of(host), record(cluster));
+    let footprint = Footprint::of(host);
+    let before = record(cluster);
     attempts(host);
     footprint.await_on(host);
     assert_eq!(record(cluster), before);
@@ -59,7 +60,8 @@ pub fn tokens_are_listed_revoked_and_stored_hashed(cluster: &Cluster) {
     let valid = |role, uses| (role, uses, TokenState::Valid);
     assert_eq!(terms, [valid(Role::Worker, None), valid(Role::Controller, Some(1)), valid(Role::Controller, Some(3))]);
 
-    let (stored, table) = (record(cluster), admin.sh("evenkeel token list"));
+    let stored = record(cluster);
+    let table = admin.sh("evenkeel token list");
     for token_secret in tokens.each_ref().map(|token| token_secret(token)) {
         let secret = token_secret.secret.expose();
         assert!(stored.contains(&token_hash(&token_secret.secret).to_string()), "{stored}");

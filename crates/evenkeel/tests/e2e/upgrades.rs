@@ -91,7 +91,8 @@ fn assert_minors(nodes: &[&Node], components: &[Component], wanted: &str) {
 /// Calls `web` from the worker's host. A pod that has just ended may still be chosen, so each call gets a few tries.
 fn start_visitor(cluster: &Cluster) -> Running {
     let address = cluster.node(1).kubectl("get service web -o jsonpath={.spec.clusterIP}");
-    let (worker, call) = (*cluster.members().last().unwrap(), format!("curl -sf --max-time 2 http://{address}"));
+    let worker = *cluster.members().last().unwrap();
+    let call = format!("curl -sf --max-time 2 http://{address}");
     worker.until(&call);
     worker.start(&format!(
         "for round in $(seq 4000); do {} || echo no answer at $(date +%T); sleep 0.5; done",
@@ -102,7 +103,8 @@ fn start_visitor(cluster: &Cluster) -> Running {
 /// Runs `change` under a load of writes and visits.
 fn under_load(cluster: &Cluster, change: impl FnOnce()) {
     let controllers = cluster.controllers();
-    let (writers, visitor) = (Writers::start(&controllers), start_visitor(cluster));
+    let writers = Writers::start(&controllers);
+    let visitor = start_visitor(cluster);
     await_words(&visitor, "web-");
     change();
     writers.await_more();
@@ -119,7 +121,8 @@ fn assert_control_plane_is_new(cluster: &Cluster) {
 
 #[track_caller]
 fn assert_all_is_new(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     assert_control_plane_is_new(cluster);
     assert_minors(&members, &[Kubelet, KubeProxy], "1.34");
     assert_eq!(admin.kubectl("get nodes -o jsonpath={..spec.unschedulable}"), "");
@@ -130,7 +133,8 @@ fn assert_all_is_new(cluster: &Cluster) {
 }
 
 fn kubernetes_and_etcd_are_upgraded(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     assert_minors(&members, &[Kubelet], "1.33");
     assert_minors(&[admin], &[Etcd], "3.4");
     let config = newer_etcd(admin).to_string();
@@ -164,7 +168,8 @@ fn a_failure_past_the_point_of_no_return_halts(cluster: &Cluster) {
 
 /// The halted rollout goes on to its kubelets.
 fn a_broken_kubelet_is_rolled_back_and_the_control_plane_stays(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     let kubelets = || Vec::from_iter(members.iter().map(|node| node.pid(Kubelet)));
     let before = kubelets();
     under_load(cluster, || {
@@ -201,7 +206,9 @@ fn agents(cluster: &Cluster) -> Vec<String> {
 }
 
 fn a_broken_evenkeel_is_rolled_back(cluster: &Cluster) {
-    let (admin, before, old) = (cluster.node(1), cluster.picture(), agents(cluster));
+    let admin = cluster.node(1);
+    let before = cluster.picture();
+    let old = agents(cluster);
     let broken = "#!/bin/sh\ntest \"$*\" = agent && exit 1\nexec evenkeel \"$@\"\n";
     admin.host.write("/root/broken", broken).unwrap();
     expect(admin.run("evenkeel upgrade --evenkeel /bin/true"), 2, &["cannot be the agent"]);
@@ -211,7 +218,8 @@ fn a_broken_evenkeel_is_rolled_back(cluster: &Cluster) {
 }
 
 fn evenkeel_is_upgraded_and_no_component_restarts(cluster: &Cluster) {
-    let (admin, before) = (cluster.node(1), cluster.picture());
+    let admin = cluster.node(1);
+    let before = cluster.picture();
     let new = admin.sh("cp $(command -v evenkeel) newer; echo another build >> newer; sha256sum < newer");
     expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["No component restarts"]);
     for node in cluster.members() {

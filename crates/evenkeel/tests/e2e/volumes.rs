@@ -29,9 +29,11 @@ fn use_and_release(admin: &Node, name: &str, spec: Value) {
 /// Makes a volume to be recycled, and a claim of the same name.
 #[track_caller]
 fn bind(admin: &Node, name: &str, mut spec: Value) {
-    let (size, modes) = (json!({"storage": "1Mi"}), json!(["ReadWriteOnce"]));
-    (spec["capacity"], spec["accessModes"], spec["persistentVolumeReclaimPolicy"]) =
-        (size.clone(), modes.clone(), "Recycle".into());
+    let size = json!({"storage": "1Mi"});
+    let modes = json!(["ReadWriteOnce"]);
+    spec["capacity"] = size.clone();
+    spec["accessModes"] = modes.clone();
+    spec["persistentVolumeReclaimPolicy"] = "Recycle".into();
     let claim =
         json!({"accessModes": modes, "resources": {"requests": size}, "storageClassName": "", "volumeName": name});
     let object = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
@@ -88,7 +90,8 @@ pub fn an_nfs_volume_gets_our_template_which_goes_with_the_controller_manager(no
 }
 
 pub fn only_the_volumes_host_is_scrubbed_also_after_a_failover(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     let leader = || {
         let holder = "-n kube-system get lease kube-controller-manager -o jsonpath={.spec.holderIdentity}";
         cluster.named(admin.kubectl(holder).split('_').next().unwrap())
@@ -113,7 +116,8 @@ pub fn only_the_volumes_host_is_scrubbed_also_after_a_failover(cluster: &Cluster
 }
 
 pub fn a_volume_whose_host_is_unknown_fails_with_an_event(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     members.iter().for_each(|node| fill(node, "lost"));
     use_and_release(admin, "lost", host_path("lost", None));
     await_phase(admin, "lost", "Failed");
@@ -128,7 +132,8 @@ pub fn a_volume_whose_host_is_unknown_fails_with_an_event(cluster: &Cluster) {
 
 /// The controller manager fills in one shared template for them all.
 pub fn volumes_that_are_released_together_are_each_scrubbed_on_their_own_host(cluster: &Cluster) {
-    let (admin, members) = (cluster.node(1), cluster.members());
+    let admin = cluster.node(1);
+    let members = cluster.members();
     let volumes: Vec<_> = (0..6).map(|number| (format!("many-{number}"), members[number % members.len()])).collect();
     for (name, host) in &volumes {
         members.iter().for_each(|node| fill(node, name));

@@ -27,7 +27,8 @@ impl Writers {
     pub fn start(controllers: &[&Node]) -> Self {
         let prefix = format!("/written/{:x}/", fastrand::u64(..));
         let start = |node: &&Node| {
-            let (etcdctl, name) = (node.etcdctl(), node.name());
+            let etcdctl = node.etcdctl();
+            let name = node.name();
             node.start(&format!(
                 "for number in $(seq 5000); do
                     key={prefix}{name}/$number
@@ -80,7 +81,8 @@ impl Node {
     /// As [`Node::etcdctl`], but past the balancer.
     #[track_caller]
     pub fn etcdctl_of_own_member(&self) -> String {
-        let (etcdctl, own) = (self.etcdctl(), format!("https://{}:2379", self.host.address()));
+        let etcdctl = self.etcdctl();
+        let own = format!("https://{}:2379", self.host.address());
         let words = etcdctl.split(' ').map(|word| if word.starts_with("https://") { own.as_str() } else { word });
         Vec::from_iter(words).join(" ")
     }

@@ -89,8 +89,11 @@ fn a_handover_opens_whole() {
 
 #[test]
 fn the_cluster_record_and_a_token_open_whole() {
-    let (found, secrets, stored) = (record(), secrets(), json(&sample("record.json")));
-    let (head, membership) = (Head::read(&found, &secrets.cluster_id).unwrap(), membership::read(&found).unwrap());
+    let found = record();
+    let secrets = secrets();
+    let stored = json(&sample("record.json"));
+    let head = Head::read(&found, &secrets.cluster_id).unwrap();
+    let membership = membership::read(&found).unwrap();
     assert_eq!([membership.members.len(), membership.removed.len()], [2, 1]);
     for (id, member) in &membership.members {
         let mut entry = stored[format!("/evenkeel/nodes/{id}")].clone();
@@ -124,8 +127,8 @@ fn a_backup_and_a_bundle_open_whole() {
 
     // Its binaries are scripts of one line.
     let request = AssetRequest::new(bundle_source(sample("assets.bundle").to_str().unwrap(), None).unwrap());
-    let (store, options) =
-        (Store::new(directory.path().join("store")), Options { arch: Arch::Amd64, ..Options::default() });
+    let store = Store::new(directory.path().join("store"));
+    let options = Options { arch: Arch::Amd64, ..Options::default() };
     let set = obtain_with(&store, &request, None, &Unobserved, options).unwrap();
     let kubelet = fs::read_to_string(store.path(&set.binaries[&Binary::Kubelet], "kubelet")).unwrap();
     assert!(store.is_intact(&set) && kubelet.contains("kubelet v1.34.10"));

@@ -158,7 +158,8 @@ fn up_forms_a_cluster_that_this_machine_can_use() {
     assert_eq!(nodes, [("n1", Role::Controller, Phase::Member), ("n2", Role::Worker, Phase::Member)]);
 
     let files = TempDir::new_in("/var/tmp").unwrap();
-    let (kubeconfig, kubectl) = (files.path().join("kubeconfig"), files.path().join("kubectl"));
+    let kubeconfig = files.path().join("kubeconfig");
+    let kubectl = files.path().join("kubectl");
     fs::write(&kubeconfig, cli.ok("kubeconfig")).unwrap();
     let stored = cli.ok("exec n1 -- find /var/lib/evenkeel/assets -type f -name kubectl");
     let mut copy = cli.command(&format!("exec n1 -- cat {}", stored.trim()));
@@ -173,7 +174,8 @@ fn up_forms_a_cluster_that_this_machine_can_use() {
 
 #[test]
 fn bad_input_makes_no_lab() {
-    let (cli, other) = (Cli::new(), TempDir::new().unwrap());
+    let cli = Cli::new();
+    let other = TempDir::new().unwrap();
     let config = other.path().join("cluster.yaml");
     fs::write(&config, "netwrk: {}\n").unwrap();
     cli.fails("up --bare --hosts 0", 2, "1 to 250 hosts");
@@ -191,7 +193,8 @@ fn bad_input_makes_no_lab() {
 
 #[test]
 fn a_config_arrives_with_the_files_that_it_names() {
-    let (cli, other) = (Cli::new(), TempDir::new().unwrap());
+    let cli = Cli::new();
+    let other = TempDir::new().unwrap();
     fs::create_dir(other.path().join("private")).unwrap();
     fs::write(other.path().join("private/password"), "swordfish").unwrap();
     let config = other.path().join("mine.yaml");
@@ -267,7 +270,8 @@ fn a_temporary_lab_goes_with_its_killed_owner() {
 
 #[test]
 fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
-    let (cli, data) = (Cli::new(), TempDir::new().unwrap());
+    let cli = Cli::new();
+    let data = TempDir::new().unwrap();
     fs::write(data.path().join("precious"), "kept").unwrap();
     fs::create_dir(cli.directory.path().join("not-a-lab")).unwrap();
     cli.ok("up --bare --init plain");
@@ -287,7 +291,8 @@ fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
 
 #[test]
 fn a_link_in_place_of_a_labs_directory_is_not_followed() {
-    let (cli, data) = (Cli::new(), TempDir::new().unwrap());
+    let cli = Cli::new();
+    let data = TempDir::new().unwrap();
     fs::write(data.path().join("precious"), "kept").unwrap();
     std::os::unix::fs::symlink(data.path(), cli.file("").components().as_path()).unwrap();
     cli.fails("up --bare --init plain", 1, "is a link");

@@ -42,7 +42,8 @@ fn packets_are_lost_in_one_direction_wholly_or_in_part() {
     const SENT: usize = 100;
     let (lab, first) = boot(Spec { hosts: 2, ..Spec::default() });
     let bind = |host: &Host| host.on_network(|| UdpSocket::bind((host.address(), 9000))).unwrap().unwrap();
-    let (one, two) = (bind(&first), bind(&lab.host(2).unwrap()));
+    let one = bind(&first);
+    let two = bind(&lab.host(2).unwrap());
     let arrivals = |from: &UdpSocket, to: &UdpSocket| {
         (0..SENT).for_each(|_| _ = from.send_to(b"x", to.local_addr().unwrap()).unwrap());
         to.set_read_timeout(Some(Duration::from_millis(300))).unwrap();

@@ -137,7 +137,8 @@ fn request(message: Message, flags: u16) -> std::io::Result<Vec<Message>> {
 fn exchange(request: &[u8]) -> std::io::Result<(Vec<Message>, bool)> {
     let socket = Socket::new(NETLINK_ROUTE)?;
     socket.send(request, 0)?;
-    let (mut answers, mut interrupted) = (Vec::new(), false);
+    let mut answers = Vec::new();
+    let mut interrupted = false;
     loop {
         let (datagram, _) = socket.recv_from_full()?;
         for message in messages(&datagram) {

@@ -63,7 +63,8 @@ pub fn entries(device: &Interface) -> io::Result<BTreeSet<Entry>> {
 }
 
 fn entry(table: Table, message: NeighbourMessage) -> Option<Entry> {
-    let (mut address, mut mac) = (None, None);
+    let mut address = None;
+    let mut mac = None;
     for attribute in message.attributes {
         match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(found)) => address = Some(found),
@@ -103,7 +104,8 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
         OverlayStep::RaiseDevice { mac, mtu } => {
             let mut link =
                 link(index_of(device)?, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu)]);
-            (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+            link.header.flags = LinkFlags::Up;
+            link.header.change_mask = LinkFlags::Up;
             (Message::SetLink(link), 0)
         }
         OverlayStep::AddAddress(own) => (Message::NewAddress(address(index_of(device)?, *own)), SET),
@@ -112,7 +114,8 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
         OverlayStep::DeleteEntry(entry) => (Message::DelNeighbour(neighbour(index_of(device)?, entry)), 0),
         OverlayStep::SetRoute(wanted) => {
             let mut message = route(route_index(wanted)?, wanted);
-            (message.header.kind, message.header.scope) = (RouteType::Unicast, RouteScope::Universe);
+            message.header.kind = RouteType::Unicast;
+            message.header.scope = RouteScope::Universe;
             (message.header.protocol, message.header.flags) = match wanted.direct {
                 true => (DIRECT_ROUTE_PROTOCOL.into(), RouteFlags::empty()),
                 false => (RouteProtocol::Boot, RouteFlags::Onlink),
@@ -130,7 +133,8 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
 
 fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
     let mut message = LinkMessage::default();
-    (message.header.index, message.attributes) = (index, attributes);
+    message.header.index = index;
+    message.attributes = attributes;
     message
 }
 
@@ -145,7 +149,8 @@ fn kind(tunnel: &Tunnel) -> LinkAttribute {
 
 fn address(index: u32, own: Ipv4Net) -> AddressMessage {
     let mut message = AddressMessage::default();
-    (message.header.family, message.header.index) = (AddressFamily::Inet, index);
+    message.header.family = AddressFamily::Inet;
+    message.header.index = index;
     message.header.prefix_len = own.prefix_len();
     message.attributes = vec![AddressAttribute::Local(own.addr().into()), AddressAttribute::Address(own.addr().into())];
     message
@@ -153,7 +158,8 @@ fn address(index: u32, own: Ipv4Net) -> AddressMessage {
 
 fn neighbour(index: u32, entry: &Entry) -> NeighbourMessage {
     let mut message = NeighbourMessage::default();
-    (message.header.family, message.header.ifindex) = (family(entry.table), index);
+    message.header.family = family(entry.table);
+    message.header.ifindex = index;
     message.header.state = NeighbourState::Permanent;
     if entry.table == Table::Forwarding {
         message.header.flags = NeighbourFlags::Own;

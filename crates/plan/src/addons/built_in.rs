@@ -35,7 +35,8 @@ pub fn complete(
     }
     values.extend(addon.values.clone());
     let files = files.iter().map(|(path, text)| (path.to_string(), text.as_bytes().into())).collect();
-    let (packed_chart, namespace) = (Some(Packed::chart(&files)?), Some(objects::NAMESPACE.into()));
+    let packed_chart = Some(Packed::chart(&files)?);
+    let namespace = Some(objects::NAMESPACE.into());
     Ok(Addon { packed_chart, namespace, values, ..addon.clone() })
 }
 

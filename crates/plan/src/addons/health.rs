@@ -30,7 +30,8 @@ pub fn is_silent(node: &Value) -> bool {
 }
 
 pub fn of(object: &Value, silent_nodes: u64) -> Health {
-    let (kind, status) = (object["kind"].as_str().unwrap_or_default(), &object["status"]);
+    let kind = object["kind"].as_str().unwrap_or_default();
+    let status = &object["status"];
     let name = format!("the {kind} {}", object["metadata"]["name"].as_str().unwrap_or_default());
     let said =
         |what: &str, cause: &Value| format!("{name} {what}{}", words(cause).map_or("".into(), |it| format!(": {it}")));
@@ -41,7 +42,8 @@ pub fn of(object: &Value, silent_nodes: u64) -> Health {
     let count = |field: &str| status[field].as_u64().unwrap_or(0);
     let is_seen = Some(count("observedGeneration")) >= object["metadata"]["generation"].as_u64();
     let pods = |wanted: u64, updated: u64, available: u64, has_old: bool| {
-        let (serving, cause) = (available.min(updated), condition(object, "ReplicaFailure"));
+        let serving = available.min(updated);
+        let cause = condition(object, "ReplicaFailure");
         match said(&format!("has {serving} of {wanted} pods ready"), cause) {
             _ if is_seen && serving >= wanted && !has_old => Health::Ready,
             _ if is_seen && serving >= wanted => Health::Partly(said("still has pods of an earlier version", cause)),
@@ -57,7 +59,8 @@ pub fn of(object: &Value, silent_nodes: u64) -> Health {
     match (object["apiVersion"].as_str().unwrap_or_default(), kind) {
         _ if !object["metadata"]["deletionTimestamp"].is_null() => Health::Down(format!("{name} is being deleted")),
         ("apps/v1", "Deployment") => {
-            let (updated, available) = (count("updatedReplicas"), count("availableReplicas"));
+            let updated = count("updatedReplicas");
+            let available = count("availableReplicas");
             pods(replicas, updated, available, count("replicas") > updated)
         }
         ("apps/v1", "StatefulSet") => pods(replicas, updated("updatedReplicas"), count("availableReplicas"), false),

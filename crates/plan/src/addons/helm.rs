@@ -58,7 +58,8 @@ impl Remote {
             entry[format!("{name}File")] = name.into();
         }
         if let Some((user, password)) = registry.username.as_ref().zip(registry.password.as_ref()) {
-            (entry["username"], entry["password"]) = (user.as_str().into(), password.expose().into());
+            entry["username"] = user.as_str().into();
+            entry["password"] = password.expose().into();
             let auth = BASE64_STANDARD.encode(format!("{user}:{}", password.expose()));
             let host = if host == "docker.io" { "https://index.docker.io/v1/" } else { host };
             pull.files.insert("registries.json", json!({"auths": {host: {"auth": auth}}}).to_string());
@@ -157,7 +158,8 @@ impl Revision {
     pub fn newest(secrets: &[Value]) -> Option<Self> {
         let read = |secret: &Value| {
             let text = |pointer| secret.pointer(pointer)?.as_str();
-            let (number, status) = (text("/metadata/labels/version")?.parse().ok()?, text("/metadata/labels/status")?);
+            let number = text("/metadata/labels/version")?.parse().ok()?;
+            let status = text("/metadata/labels/status")?;
             Some(Self { number, status: status.into(), secret: text("/metadata/name")?.into() })
         };
         secrets.iter().filter_map(read).max_by_key(|revision| revision.number)

@@ -45,7 +45,8 @@ impl DesiredAddon {
             (_, _, Some(packed)) => Content::Manifests(packed.objects()?),
             _ => Content::Manifests(manifest::objects(addon.manifests.as_deref().ok_or("it has no source")?)?),
         };
-        let (namespace, values) = (addon.namespace.clone().unwrap_or("default".into()), addon.values.clone());
+        let namespace = addon.namespace.clone().unwrap_or("default".into());
+        let values = addon.values.clone();
         let digest = evenkeel_pki::sha256(json!([namespace, content, values]).to_string().as_bytes());
         Ok(Self { namespace, content, values, digest })
     }
@@ -133,7 +134,8 @@ mod tests {
     #[test]
     fn a_dependency_comes_first_and_goes_last() {
         let both: Dependencies = [("app".into(), ["base".into()].into()), ("base".into(), [].into())].into();
-        let (none, down) = (Dependencies::new(), statuses(&[("base", State::Down)]));
+        let none = Dependencies::new();
+        let down = statuses(&[("base", State::Down)]);
         assert_eq!(["app", "base"].map(|name| blocker(name, &both, &none, &down)), [Some("base".into()), None]);
         assert_eq!(["app", "base"].map(|name| blocker(name, &none, &both, &down)), [None, Some("app".into())]);
         assert_eq!(blocker("app", &both, &none, &statuses(&[("base", State::Ready)])), None);

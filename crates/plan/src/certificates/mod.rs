@@ -60,7 +60,8 @@ pub fn user_certificate(user: &str, groups: &[String], lifetime: Duration) -> Re
 /// A CA that is on trial is not stored, as the last good generation may name none to put back. A key is,
 /// because a backup must have it.
 pub fn secrets_from(node: &NodeState, stored: &Secrets, now: i64) -> Result<(Secrets, Secrets), evenkeel_pki::Error> {
-    let (mut lasting, running) = (stored.clone(), node.generations.running_generation());
+    let mut lasting = stored.clone();
+    let running = node.generations.running_generation();
     if node.is_sole_controller() {
         lasting.complete(&node.generations.desired.config.cluster, now)?;
     }
@@ -81,7 +82,9 @@ mod tests {
     #[test]
     fn an_ca_is_warned_of_for_a_year_or_a_third_of_its_life() {
         let warned = |life: i64, age: i64| {
-            let (subject, digest, not_after) = (String::new(), Sha256([0; 32]), life * DAY);
+            let subject = String::new();
+            let digest = Sha256([0; 32]);
+            let not_after = life * DAY;
             let details = Details {
                 issuer: String::new(),
                 subject,

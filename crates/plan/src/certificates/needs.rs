@@ -45,7 +45,8 @@ pub fn of(node: &NodeState, has_secrets: bool, is_rendered: bool) -> Option<Need
         Role::Worker => {
             let certificate_specs = credentials::worker_certificates(&node.id, &node.identity, lifetime);
             let registration = Registration::of(&generation.config.cluster, generation.node());
-            let (trust, to_renew) = (node.trust.clone(), node.certificates_to_renew.clone());
+            let trust = node.trust.clone();
+            let to_renew = node.certificates_to_renew.clone();
             let takes_any_lifetime = node.cluster.is_rolling() || !node.is_on_settled();
             Some(Need::IssuedCertificates(
                 DesiredKeys { certificate_specs, trust, registration, to_renew, takes_any_lifetime }.into(),

@@ -135,7 +135,8 @@ mod tests {
     #[test]
     fn one_node_renews_at_a_time_and_a_dead_one_holds_nobody_up_for_long() {
         let members = [1, 2, 3].map(|number| member(number, Role::Worker, Phase::Member));
-        let (ids, mut membership) = (members.clone().map(|member| member.id), membership_of(members));
+        let ids = members.clone().map(|member| member.id);
+        let mut membership = membership_of(members);
         let mut say = |index: usize, renews, now| {
             rollout::hear(&mut membership, &ids[index], &RolloutReport { renews, ..RolloutReport::default() }, now);
             membership.changes.renewal.as_ref().and_then(|turn| ids.iter().position(|id| *id == turn.node))

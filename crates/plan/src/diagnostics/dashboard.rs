@@ -106,7 +106,8 @@ fn present(
     let mut entries = Vec::new();
     if let Some(status) = status {
         let version = status.kubernetes.as_deref().unwrap_or("unknown");
-        let (name, generation) = (&status.node.name, status.generation);
+        let name = &status.node.name;
+        let generation = status.generation;
         entries.push(("this node", format!("{name}, Kubernetes {version}, generation {generation}")));
         entries
             .push(("components", list(status.components.iter().map(|it| format!("{}{}", it.name, mark(it.healthy))))));
@@ -157,7 +158,8 @@ fn relative(at: i64, now: i64) -> String {
 }
 
 fn wrapped(label: &str, text: &str, columns: usize) -> Vec<String> {
-    let (room, mut lines) = (columns.saturating_sub(LABEL).max(1), vec![String::new()]);
+    let room = columns.saturating_sub(LABEL).max(1);
+    let mut lines = vec![String::new()];
     for word in text.split(' ').map(printable) {
         for piece in Vec::from_iter(word.chars()).chunks(room).map(String::from_iter) {
             match lines.last_mut() {
@@ -258,7 +260,9 @@ mod tests {
     fn a_sick_component_is_told_once_and_marked() {
         let mut status = Status { healthy: false, ..healthy() };
         let kubelet = &mut status.components[1];
-        (kubelet.state, kubelet.healthy, kubelet.reason) = (ComponentState::Unhealthy, false, Some("it hangs".into()));
+        kubelet.state = ComponentState::Unhealthy;
+        kubelet.healthy = false;
+        kubelet.reason = Some("it hangs".into());
         let lines = page(&status, &DashboardData::default());
         assert_eq!(lines[..2], ["WRONG       n1: kubelet is unhealthy: it hangs", ""]);
         assert_eq!(lines[3], "components  etcd; kubelet DOWN");

@@ -109,7 +109,8 @@ mod tests {
         status.agent.repairs.insert("file".into(), 3);
         status.stages.push(Stage { name: "network".into(), state: StageState::Working, reason: None });
         let rebuilds = vec![Rebuild { at: 40, cause: Cause::Damaged, member: String::new() }];
-        let (name, condition) = (Component::Etcd, String::new());
+        let name = Component::Etcd;
+        let condition = String::new();
         status.etcd.push(MemberStatus { name, condition, advice: None, rebuilds, set_aside: Vec::new() });
         let certificate = |name: &str, renews_at, warned_of_after| CertificateInfo {
             name: name.into(),

@@ -145,7 +145,8 @@ mod tests {
 
     #[test]
     fn a_sick_node_says_why_and_counts_only_while_it_is_in_service() {
-        let (worker, etcd) = (member(2, Role::Worker, Phase::Member), voters(&[true]));
+        let worker = member(2, Role::Worker, Phase::Member);
+        let etcd = voters(&[true]);
         for (answer, reason) in [
             (status(false, false), "the core stage is working: no [2J kubelet"),
             (status(false, true), "it awaits a CNI"),

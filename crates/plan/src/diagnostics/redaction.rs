@@ -88,7 +88,8 @@ impl Redactor {
         let mut secrets = self.find_known(text);
         let mut reached = vec![0; self.finders.len()];
         for mark in self.marks.find_overlapping_iter(text) {
-            let (index, start) = (mark.pattern().as_usize(), mark.end());
+            let index = mark.pattern().as_usize();
+            let start = mark.end();
             if let Some(secret) = (start >= reached[index]).then(|| self.finders[index](&text[start..])).flatten() {
                 reached[index] = start + secret.end;
                 secrets.push(start + secret.start..reached[index]);
@@ -278,7 +279,8 @@ components: {etcd: {env: {DB: 'postgres://me:tiger@db/x'}}}",
 
     #[test]
     fn what_looks_like_a_secret_goes_and_the_rest_stays() {
-        let (body, long) = ("MIGHAgEAMBMGByqGSM49AgEGCCqGSM49\nAwEHBG0wawIBAQQg\n", "0123456789abcdefgh");
+        let body = "MIGHAgEAMBMGByqGSM49AgEGCCqGSM49\nAwEHBG0wawIBAQQg\n";
+        let long = "0123456789abcdefgh";
         let key = |body: &str| format!("-----BEGIN PRIVATE KEY-----{body}-----END PRIVATE KEY-----\nnext");
         let clean = |text: &str| Redactor::knowing(&[]).unwrap().clean(text);
         assert_eq!(clean(&key(&format!("\n{body}"))), key("(hidden)"));

@@ -95,8 +95,9 @@ fn enter_epoch(node: &mut NodeState, membership_view: &MembershipView) {
     for made in std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good) {
         (made.epoch, made.keys) = (membership_view.epoch, membership_view.keys.clone().or(made.keys.take()));
     }
-    (node.generations.following.is_unsure, node.generations.following.before, node.generations.following.failure) =
-        (true, None, None);
+    node.generations.following.is_unsure = true;
+    node.generations.following.before = None;
+    node.generations.following.failure = None;
     for (member, local_member) in &mut node.etcd.local_members {
         let named = membership_view.me.etcd_members.get(member).and_then(|etcd_member| etcd_member.member_state.id());
         if named.is_none() || named != local_member.id().map(String::as_str) {
@@ -222,8 +223,8 @@ mod tests {
     #[test]
     fn auxiliaries_wait_until_the_change_that_asks_for_them_has_passed() {
         let mut node = voter();
-        (node.generations.desired.serial, node.generations.desired.config.cluster.etcd.auxiliaries_until) =
-            (2, Some(3));
+        node.generations.desired.serial = 2;
+        node.generations.desired.config.cluster.etcd.auxiliaries_until = Some(3);
         assert!(!lacks_auxiliaries(&node));
         node.generations.last_good = Some(node.generations.desired.clone());
         assert!(lacks_auxiliaries(&node));

@@ -10,7 +10,8 @@ use evenkeel_config::Component;
 
 /// Each directory with its mode, parents first. Some can be passed through, because pods' users must reach their roots.
 pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
-    let (run, logs) = (PathBuf::from(layout::RUN), PathBuf::from(layout::LOGS));
+    let run = PathBuf::from(layout::RUN);
+    let logs = PathBuf::from(layout::LOGS);
     vec![
         (layout::DEFAULT_STATE.into(), 0o711),
         (layout.state.clone(), 0o711),

@@ -15,6 +15,7 @@ pub(crate) fn client_certificate(
     group: Option<&str>,
     lifetime: Duration,
 ) -> CertificateSpec {
-    let (common_name, organization) = (common_name.into(), group.map(String::from));
+    let common_name = common_name.into();
+    let organization = group.map(String::from);
     CertificateSpec { ca, common_name, organization, node_group: None, client: true, names: BTreeSet::new(), lifetime }
 }

@@ -48,7 +48,8 @@ pub(crate) fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
 
 /// The ports among `endpoints` that a node of this role uses, the node API first.
 pub(crate) fn used_by(role: Role, endpoints: &Endpoints) -> Vec<(&'static str, SocketAddr)> {
-    let (mut used, api) = (endpoints.all(), endpoints.control_plane.map(|plane| plane.api));
+    let mut used = endpoints.all();
+    let api = endpoints.control_plane.map(|plane| plane.api);
     used.retain(|(_, at)| role == Role::Controller || *at == endpoints.node_api || Some(*at) == api);
     used
 }

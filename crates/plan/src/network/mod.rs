@@ -37,7 +37,8 @@ impl DesiredNetwork {
 
     /// Our table, as `nft` lists it.
     pub fn table(&self, ports: &[HostPort]) -> Option<String> {
-        let (pods, local) = (self.routed_range()?, self.node_subnet.trunc());
+        let pods = self.routed_range()?;
+        let local = self.node_subnet.trunc();
         let host_ports = host_ports::chains(ports);
         let untracked = untracked_tunnel(&self.vxlan);
         // kube-proxy masquerades what it has marked, and twice over breaks VXLAN's checksums.

@@ -63,7 +63,9 @@ impl Overlay {
 
     pub fn subnet_env(&self, underlay: Underlay) -> String {
         let gateway = Ipv4Addr::from_bits(self.subnet.network().to_bits().saturating_add(1));
-        let (pods, length, mtu) = (self.pods, self.subnet.prefix_len(), self.mtu(underlay));
+        let pods = self.pods;
+        let length = self.subnet.prefix_len();
+        let mtu = self.mtu(underlay);
         format!("FLANNEL_NETWORK={pods}\nFLANNEL_SUBNET={gateway}/{length}\nFLANNEL_MTU={mtu}\nFLANNEL_IPMASQ=true\n")
     }
 }
@@ -141,7 +143,8 @@ pub(super) mod tests {
 
     #[test]
     fn the_chosen_interface_gives_the_address_and_the_mtu() {
-        let (mut overlay, links) = (overlay(), links());
+        let mut overlay = overlay();
+        let links = links();
         assert_eq!(
             overlay.subnet_env(overlay.underlay(&links).unwrap()),
             "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.1.1/24\nFLANNEL_MTU=1350\nFLANNEL_IPMASQ=true\n"

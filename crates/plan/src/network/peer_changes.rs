@@ -132,14 +132,17 @@ mod tests {
         let sound = [(2, 2, 2), (2, 2, 9), (3, 3, 3), (2, 4, 4), (4, 3, 4), (1, 5, 5)];
         let sound = sound.map(|(subnet, mac, address)| Some(announcement(subnet, mac, address)));
         let states = [&[None, Some(Announcement::of(&Value::Null)), Some(unusable)], &sound[..]].concat();
-        let (overlay, count, mut shifted) = (overlay(), states.len(), 0);
+        let overlay = overlay();
+        let count = states.len();
+        let mut shifted = 0;
         for case in 0..count.pow(4) {
             let state = |place| states[case / count.pow(place) % count].clone();
             let mut nodes = Nodes::default();
             for (name, place) in [("a", 0), ("b", 1), ("c", 2)] {
                 nodes.set(name.into(), state(place));
             }
-            let (mut followed, seen) = (peers(nodes.all(), "me", &overlay), nodes.changes());
+            let mut followed = peers(nodes.all(), "me", &overlay);
+            let seen = nodes.changes();
             if nodes.set("b".into(), state(3))
                 && let Some(peer_change) =
                     nodes.change_after(seen).unwrap().peer_change(&mut followed.claims, "me", &overlay)
@@ -155,7 +158,8 @@ mod tests {
 
     #[test]
     fn a_peer_that_comes_moves_and_goes_is_shifted_and_this_node_never_is() {
-        let (mut nodes, overlay) = (Nodes::default(), overlay());
+        let mut nodes = Nodes::default();
+        let overlay = overlay();
         let mut claims = peers(nodes.all(), "me", &overlay).claims;
         let mut peer_changes = |name: &str, node| {
             assert!(nodes.set(name.into(), node));

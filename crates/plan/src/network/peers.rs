@@ -55,8 +55,10 @@ pub struct Claims {
 impl Claims {
     /// Says whether no other Node wants either.
     pub(super) fn add(&mut self, subnet: Ipv4Net, mac: Mac) -> bool {
-        let (subnets, macs) = (self.subnets.entry(subnet).or_default(), self.macs.entry(mac).or_default());
-        (*subnets, *macs) = (*subnets + 1, *macs + 1);
+        let subnets = self.subnets.entry(subnet).or_default();
+        let macs = self.macs.entry(mac).or_default();
+        *subnets = *subnets + 1;
+        *macs = *macs + 1;
         (*subnets, *macs) == (1, 1)
     }
 

@@ -43,7 +43,9 @@ pub fn tables(listing: &str) -> impl Iterator<Item = String> {
 }
 
 pub fn parse(listing: &str) -> Vec<Chain> {
-    let (mut chains, mut table, mut open) = (Vec::new(), String::new(), None::<Chain>);
+    let mut chains = Vec::new();
+    let mut table = String::new();
+    let mut open = None::<Chain>;
     for line in listing.lines() {
         if let Some(rest) = line.strip_prefix("table ") {
             table = before_brace(rest);

@@ -128,7 +128,8 @@ pub fn is_our_direct_route(route: &Route, pod_ranges: &[Ipv4Net]) -> bool {
 }
 
 fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -> Vec<OverlayStep> {
-    let (mac, mtu) = (overlay.mac, overlay.mtu(underlay));
+    let mac = overlay.mac;
+    let mtu = overlay.mtu(underlay);
     let tunnel = Tunnel {
         vni: overlay.vxlan.vni,
         port: overlay.vxlan.port,
@@ -158,7 +159,8 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -
 
 fn ways(overlay: &Overlay, underlay: Underlay, peers: &[Peer], links: &[Interface]) -> (BTreeSet<Entry>, Vec<Route>) {
     let device = device_name(&overlay.vxlan);
-    let (mut entries, mut routes) = (BTreeSet::new(), Vec::new());
+    let mut entries = BTreeSet::new();
+    let mut routes = Vec::new();
     // A tunnel to one of our own addresses would loop.
     let is_own = |address| links.iter().flat_map(|link| &link.addresses).any(|own| own.addr() == address);
     for peer in peers.iter().filter(|peer| !is_own(peer.address)) {
@@ -181,7 +183,8 @@ fn ways(overlay: &Overlay, underlay: Underlay, peers: &[Peer], links: &[Interfac
 }
 
 fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &ObservedOverlay) -> Vec<OverlayStep> {
-    let (device, (entries, routes)) = (device_name(&overlay.vxlan), ways(overlay, underlay, peers, &seen.links));
+    let device = device_name(&overlay.vxlan);
+    let (entries, routes) = ways(overlay, underlay, peers, &seen.links);
     // Setting replaces what has the same key, with no gap. A route is set after its entries, and deleted before them.
     let key = |entry: &Entry| match entry.table {
         Table::Neighbours => (Some(entry.address), None),
@@ -226,7 +229,8 @@ mod tests {
 
     /// Plays the kernel until nothing is left to do, and gives the steps.
     fn converge(overlay: &Overlay, peers: Option<&[Peer]>, seen: &mut ObservedOverlay) -> Vec<String> {
-        let (links, mut done) = (links(), Vec::new());
+        let links = links();
+        let mut done = Vec::new();
         for _ in 0..4 {
             for step in next_steps(overlay, overlay.underlay(&links).unwrap(), peers, seen) {
                 done.push(step.to_string());
@@ -306,7 +310,8 @@ mod tests {
     #[test]
     fn only_peers_on_the_segment_are_routed_directly() {
         let peers = [peer(2, "192.0.2.2"), peer(3, "203.0.113.3"), peer(4, "192.0.2.255"), peer(5, "198.51.100.1")];
-        let (mut overlay, mut seen) = (overlay(), converged(&peers));
+        let mut overlay = overlay();
+        let mut seen = converged(&peers);
         overlay.vxlan.direct_routing = true;
         converge(&overlay, Some(&peers), &mut seen);
         assert_eq!(
@@ -330,7 +335,9 @@ mod tests {
 
     #[test]
     fn the_device_is_right_although_a_route_is_missing() {
-        let (overlay, links, mut seen) = (overlay(), links(), converged(&[peer(2, "192.0.2.2")]));
+        let overlay = overlay();
+        let links = links();
+        let mut seen = converged(&[peer(2, "192.0.2.2")]);
         seen.routes.clear();
         assert!(device_is_right(&overlay, overlay.underlay(&links).unwrap(), &seen));
         seen.links.last_mut().unwrap().up = false;
@@ -352,7 +359,8 @@ mod tests {
 
     #[test]
     fn the_device_is_made_again_only_for_what_cannot_be_changed() {
-        let (mut overlay, mut seen) = (overlay(), converged(&[]));
+        let mut overlay = overlay();
+        let mut seen = converged(&[]);
         overlay.vxlan.mtu = Some(1300);
         assert_eq!(converge(&overlay, None, &mut seen), ["bring the device up with MTU 1250"]);
         overlay.vxlan.port = 4789;
@@ -361,7 +369,8 @@ mod tests {
 
     #[test]
     fn a_shift_takes_the_steps_that_a_look_at_everything_would() {
-        let (other, links) = (peer(7, "192.0.2.7"), links());
+        let other = peer(7, "192.0.2.7");
+        let links = links();
         let states = [(2, "192.0.2.2"), (2, "203.0.113.2"), (3, "192.0.2.2"), (2, "198.51.100.1")];
         let states: Vec<_> = states.iter().map(|(number, at)| Some(peer(*number, at))).chain([None]).collect();
         for direct_routing in [false, true] {
@@ -370,8 +379,8 @@ mod tests {
                 let all = |one: &Option<Peer>| Vec::from_iter(one.iter().chain([&other]).cloned());
                 let mut seen = ObservedOverlay { links: links.clone(), ..ObservedOverlay::default() };
                 converge(&overlay, Some(&all(before)), &mut seen);
-                let (underlay, peer_change) =
-                    (overlay.underlay(&links).unwrap(), PeerChange { before: before.clone(), after: after.clone() });
+                let underlay = overlay.underlay(&links).unwrap();
+                let peer_change = PeerChange { before: before.clone(), after: after.clone() };
                 assert_eq!(
                     peer_change_steps(&overlay, underlay, &seen.links, &peer_change),
                     next_steps(&overlay, underlay, Some(&all(after)), &seen)

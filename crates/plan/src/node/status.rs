@@ -193,7 +193,8 @@ pub(crate) mod tests {
     fn with_stopped(component: Component) -> Status {
         let mut status = Status { healthy: false, ..healthy() };
         let found = status.components.iter_mut().find(|found| found.name == component).unwrap();
-        (found.state, found.healthy) = (ComponentState::Stopped, false);
+        found.state = ComponentState::Stopped;
+        found.healthy = false;
         status
     }
 

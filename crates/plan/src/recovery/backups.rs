@@ -85,7 +85,8 @@ impl Name {
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { at, node, cluster_id, node_id, is_encrypted } = self;
-        let (time, ending) = (timestamp(*at).replace(['-', ':'], ""), if *is_encrypted { ".age" } else { "" });
+        let time = timestamp(*at).replace(['-', ':'], "");
+        let ending = if *is_encrypted { ".age" } else { "" };
         write!(f, "evenkeel-{time}-{node}-{cluster_id}-{node_id}.backup{ending}")
     }
 }
@@ -203,10 +204,8 @@ mod tests {
 
     #[test]
     fn only_a_voter_with_nothing_against_it_is_backed_up() {
-        let (voting, broken) = (
-            EtcdMemberState::Voting { id: "a".into() },
-            EtcdMemberState::Broken { id: "a".into(), cause: Cause::Diverged },
-        );
+        let voting = EtcdMemberState::Voting { id: "a".into() };
+        let broken = EtcdMemberState::Broken { id: "a".into(), cause: Cause::Diverged };
         assert_eq!(doubt(Permission::Voting, Some(&voting)), None);
         assert_eq!(doubt(Permission::Voting, Some(&broken)), Some("is broken"));
         assert_eq!(doubt(Permission::Learning, None), Some("is not a voter"));

@@ -56,7 +56,10 @@ pub fn screen(membership: &Membership, caller: Sha256, sync: &mut Heartbeat) -> 
         return Err(refusal.hint("`evenkeel reset` wipes this host, and it can then join with a new token"));
     }
     // What it says of its join and its etcd members is about a cluster that is no more.
-    (sync.reached, sync.etcd_members, sync.rollout_progress, sync.newer_than) = (None, None, None, None);
+    sync.reached = None;
+    sync.etcd_members = None;
+    sync.rollout_progress = None;
+    sync.newer_than = None;
     Ok(())
 }
 
@@ -128,7 +131,8 @@ mod tests {
     #[test]
     fn a_report_counts_only_in_its_own_epoch() {
         let me = membership_view(&running(), Phase::Member).me;
-        let (key, stranger) = (me.key, Sha256([9; 32]));
+        let key = me.key;
+        let stranger = Sha256([9; 32]);
         let membership = Membership { epoch: 5, members: [(me.id.clone(), me)].into(), ..Membership::default() };
         let said = |epoch| Heartbeat {
             epoch: Some(epoch),

@@ -114,9 +114,11 @@ mod tests {
 
     fn unconfirmed() -> NodeState {
         let mut node = running();
-        let (stage, one_way) = (Stage::Changing, None);
+        let stage = Stage::Changing;
+        let one_way = None;
         let turn = Turn { id: 1, generation: 5, attempt: 1, stage, is_drained: false, is_change: true, one_way };
-        (node.generations.desired.number, node.generations.desired.serial) = (5, 2);
+        node.generations.desired.number = 5;
+        node.generations.desired.serial = 2;
         node.generations.following.unconfirmed = Some(UnconfirmedChange { turn, is_irreversible: false });
         node
     }

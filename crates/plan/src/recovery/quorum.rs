@@ -144,8 +144,8 @@ mod tests {
 
     #[test]
     fn members_that_could_elect_a_leader_get_the_time_to() {
-        let (two, one) =
-            ([Answer::NoQuorum(4), Answer::NoQuorum(5), Answer::None], [Answer::NoQuorum(4), Answer::None]);
+        let two = [Answer::NoQuorum(4), Answer::NoQuorum(5), Answer::None];
+        let one = [Answer::NoQuorum(4), Answer::None];
         assert_eq!([judged(&two, 29), judged(&one, 0)], [None, None]);
         assert_eq!(judged(&two, 30), Some(Verdict::Lost(remains(3, true, &["n2"]))));
         assert_eq!(judged(&one, 3), Some(Verdict::Lost(remains(2, true, &[]))));

@@ -234,7 +234,8 @@ mod tests {
 
     #[test]
     fn one_controller_that_is_up_to_date_recovers_until_it_leaves_or_stays_silent() {
-        let (mut membership, [first, second]) = (membership(2), [1, 2].map(|number| issuer(number).id));
+        let mut membership = membership(2);
+        let [first, second] = [1, 2].map(|number| issuer(number).id);
         assert!(!may_claim(&membership, candidate(&second)));
         membership.changes.regression = Some(Regression { recovered_by: Some(first.clone()), ..Regression::default() });
         assert!(!may_claim(&membership, candidate(&second)));

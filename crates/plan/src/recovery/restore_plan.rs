@@ -53,7 +53,8 @@ pub fn begin(membership: &mut Membership, epoch: u32, successor: Successor, now:
 
     for other in membership.members.values_mut() {
         if Some(&other.id) == displaced.as_ref() || namesake.iter().any(|namesake| namesake.id == other.id) {
-            (other.phase, other.etcd_members) = (Phase::Expelled, Default::default());
+            other.phase = Phase::Expelled;
+            other.etcd_members = Default::default();
         } else if other.phase.is_joining() {
             other.phase = Phase::Departing;
         }
@@ -231,7 +232,8 @@ mod tests {
         membership
             .members
             .insert("c".into(), Member { phase: Phase::Prepared, token: Some("t".into()), ..member("c", "n3", 3) });
-        let (hash, role) = (membership.members["a"].key, membership.members["a"].role);
+        let hash = membership.members["a"].key;
+        let role = membership.members["a"].role;
         let token = TokenEntry {
             id: "t".into(),
             hash,

@@ -41,14 +41,16 @@ pub fn generation_of(maker: &NodeState) -> &Generation {
 /// A node of the cluster, as it is with the backup's Cluster document and keys. It keeps its own Node document, and its
 /// own binaries unless the data is from other minor versions.
 pub fn rewound(node: &NodeState, maker: &NodeState) -> NodeState {
-    let (own, made) = (generation_of(node), generation_of(maker));
+    let own = generation_of(node);
+    let made = generation_of(maker);
     let is_upgraded =
         node.etcd.bootstrapped.zip(maker.etcd.bootstrapped).is_some_and(|(now, then)| !now.same_minors(then));
     let (binaries, bootstrapped) =
         if is_upgraded { (made, maker.etcd.bootstrapped) } else { (own, node.etcd.bootstrapped) };
     let Cluster { kubernetes, assets, .. } = binaries.config.cluster.clone();
     let cluster = Cluster { kubernetes, assets, ..made.config.cluster.clone() };
-    let (config, request) = (Config { cluster, nodes: own.config.nodes.clone() }, binaries.request.clone());
+    let config = Config { cluster, nodes: own.config.nodes.clone() };
+    let request = binaries.request.clone();
     // The evenkeel that the backup names may be long gone, and the present one reads all that it stored.
     let assets = binaries.assets.clone().map(|set| set.with_agent(node.generations.agent()));
     let desired = Generation { config, request, assets, keys: None, ..own.clone() };
@@ -116,7 +118,8 @@ pub fn take_up(node: &mut NodeState, membership_view: MembershipView) {
     for generation in std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good) {
         generation.epoch = membership_view.epoch;
     }
-    (node.cluster.join_state, node.pod_subnet) = (JoinState::Member, membership_view.me.pod_subnet);
+    node.cluster.join_state = JoinState::Member;
+    node.pod_subnet = membership_view.me.pod_subnet;
     node.cluster.membership_view = Some(membership_view);
     node.cluster.known_addresses.clear();
     following::drop_obsolete(node);
@@ -147,7 +150,8 @@ mod tests {
 
     #[test]
     fn a_node_goes_back_to_the_backups_config_and_keeps_its_binaries() {
-        let (mut node, maker) = (running(), running());
+        let mut node = running();
+        let maker = running();
         node.generations.desired.config.cluster.name = "later".into();
         node.generations.desired.config.cluster.assets.mirror = "http://m.test".parse().ok();
         node.generations.last_good = Some(node.generations.desired.clone());
@@ -163,8 +167,8 @@ mod tests {
         let named = |name: &str| Node { name: Some(name.into()), ..Node::default() };
         let mut maker =
             NodeState { generations: Generations { last_good: None, ..running().generations }, ..running() };
-        (maker.generations.desired.config.nodes, maker.generations.desired.document) =
-            (["n1", "n2", "new"].map(named).into(), Some(0));
+        maker.generations.desired.config.nodes = ["n1", "n2", "new"].map(named).into();
+        maker.generations.desired.document = Some(0);
         let mut generation = running().generations.desired;
         continue_from(&mut generation, &Identity { name: "new".into(), address: [192, 0, 2, 9].into() }, &maker);
         assert_eq!(generation.config.nodes, ["new", "n2"].map(named));

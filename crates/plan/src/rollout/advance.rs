@@ -112,7 +112,8 @@ pub fn advance(membership: &mut Membership, seen: &ObservedNodes, coordinator: &
     }
     heed_failure(membership, seen);
     close_turns(membership);
-    let (mut duty, mut waiting) = (None, None);
+    let mut duty = None;
+    let mut waiting = None;
     match next(membership, seen, coordinator) {
         Next::Open(turns) => {
             for (id, turn) in turns {
@@ -226,14 +227,17 @@ fn heed_failure(membership: &mut Membership, seen: &ObservedNodes) {
         return;
     }
     if let Some(rollout) = membership.rollout_mut() {
-        (rollout.state, rollout.failure) = (State::Halted, Some(failure.hint(WAY_OUT)));
+        rollout.state = State::Halted;
+        rollout.failure = Some(failure.hint(WAY_OUT));
     }
 }
 
 pub(super) fn turn_back(membership: &mut Membership, why: Diagnosis) {
     membership.changes.attempt += 1;
     if let Some(rollout) = membership.rollout_mut() {
-        (rollout.state, rollout.failure, rollout.is_paused) = (State::Returning, Some(why), false);
+        rollout.state = State::Returning;
+        rollout.failure = Some(why);
+        rollout.is_paused = false;
     }
 }
 
@@ -269,7 +273,8 @@ fn close_turns(membership: &mut Membership) {
 }
 
 fn next(membership: &Membership, seen: &ObservedNodes, coordinator: &str) -> Next {
-    let (goal, rollout) = (membership.goal(), membership.rollout());
+    let goal = membership.goal();
+    let rollout = membership.rollout();
     let pending: Vec<_> = membership.members.values().filter(|member| is_pending(member, membership)).collect();
     let unready = pending.iter().find(|member| member.rollout_progress.ready(goal).is_none());
     let unready = unready.map(|member| Next::Wait(format!("{} is fetching the generation", member.identity.name)));
@@ -347,7 +352,9 @@ fn next_controller(
 }
 
 fn controller_turn(member: &Member, membership: &Membership, seen: &ObservedNodes) -> Result<(String, Turn), String> {
-    let (goal, name, own) = (membership.goal(), &member.identity.name, health(member, seen));
+    let goal = membership.goal();
+    let name = &member.identity.name;
+    let own = health(member, seen);
     let ready = member.rollout_progress.ready(goal).filter(|_| answers(member, seen));
     let effect = ready.ok_or_else(|| format!("waiting for {name}"))?.effect;
     let Effect { restarts_etcd, restarts_api, .. } = effect.unwrap_or_default();
@@ -417,7 +424,8 @@ fn unfinished(membership: &Membership, seen: &ObservedNodes) -> Option<String> {
 fn finish_phase(membership: &mut Membership) {
     let settled = membership.goal().generation;
     let Some(rollout) = membership.rollout_mut() else { return };
-    (rollout.is_proven_on_controller, rollout.is_proven_on_worker) = (false, false);
+    rollout.is_proven_on_controller = false;
+    rollout.is_proven_on_worker = false;
     match rollout.state {
         State::Returning => rollout.state = State::RolledBack,
         _ if rollout.phase + 1 < rollout.phases.len() => rollout.phase += 1,

@@ -47,7 +47,8 @@ pub fn assign(
     destination: &Spec,
     secrets: &Secrets,
 ) -> Result<Assignment, Refusal> {
-    let (role, name) = (member.role, &member.identity.name);
+    let role = member.role;
+    let name = &member.identity.name;
     let is_own = |node: &Node| node.name.as_ref() == Some(name);
     let mut documents = Documents::new(config_for(role, &spec.config.cluster), &spec.origins);
     documents.extend(&spec.config, &spec.origins, |node| role == Role::Controller && !is_own(node));

@@ -129,7 +129,9 @@ pub fn steer(membership: &mut Membership, steering: RolloutCommand) -> Result<()
     match (steering, membership.rollout_mut()) {
         (RolloutCommand::Pause, Some(rollout)) => rollout.is_paused = true,
         (RolloutCommand::Resume, Some(rollout)) if rollout.state == State::Halted => {
-            (rollout.state, rollout.failure, rollout.is_paused) = (State::Running, None, false);
+            rollout.state = State::Running;
+            rollout.failure = None;
+            rollout.is_paused = false;
             membership.changes.attempt += 1;
         }
         (RolloutCommand::Resume, Some(rollout)) => rollout.is_paused = false,

@@ -37,8 +37,8 @@ pub struct Candidate {
 
 /// Whether `up` with this file asks more of a controller than a change to itself that it can take back by itself.
 pub fn needs_rollout(node: &NodeState, file: &Config, source: Option<Source>) -> bool {
-    let (now, is_anothers) =
-        (&node.generations.desired, |document: &&Node| document.name.iter().any(|it| *it != node.identity.name));
+    let now = &node.generations.desired;
+    let is_anothers = |document: &&Node| document.name.iter().any(|it| *it != node.identity.name);
     let asked = file.cluster.kubernetes.version.filter(|it| Some(*it) != now.config.cluster.kubernetes.version);
     let own_binaries = |config: &Config| {
         Vec::from_iter(config.cluster.assets.binaries.iter().map(|(name, download)| (*name, download.sha256)))
@@ -55,8 +55,8 @@ pub fn needs_rollout(node: &NodeState, file: &Config, source: Option<Source>) ->
 
 /// The generation that it lacks, if it lacks one.
 pub fn missing_generation(node: &NodeState) -> Option<AssignmentRequest> {
-    let (goal, base) =
-        (node.cluster.goal()?, node.generations.following.before.as_ref().or(node.generations.last_good.as_ref())?);
+    let goal = node.cluster.goal()?;
+    let base = node.generations.following.before.as_ref().or(node.generations.last_good.as_ref())?;
     let follows = goal.is_rolling || node.generations.desired.is_followed || !node.cluster.is_alone();
     let has_failed = node.generations.following.failure.as_ref().is_some_and(|failure| failure.counts(goal));
     let lacks = goal.generation > 0 && node.generations.running() != Some(goal.generation);
@@ -84,7 +84,8 @@ pub fn candidate(node: &NodeState, assignment: Option<&Assignment>) -> Result<Ca
         details: problems.into_iter().map(|problem| problem.located(&generation.origins).to_string()).collect(),
         ..Diagnosis::new("the config does not fit this node")
     };
-    let (old, new) = (Side::of(now), Side::of(&generation));
+    let old = Side::of(now);
+    let new = Side::of(&generation);
     let mut problems = refusals::on_node(old, new, &node.identity, node.role);
     problems.extend(refusals::refuse_interface(node, old, new).filter(|_| assignment.is_some()));
     if !problems.is_empty() {
@@ -124,7 +125,8 @@ fn generation_of(node: &NodeState, assignment: &Assignment) -> Generation {
         let is_needed = base.node().is_some() || !documents.config.nodes.is_empty();
         is_needed.then(|| documents.push(own, &base.origins, base.document))
     });
-    let (Documents { config, origins }, assets) = (documents, Some(assets));
+    let Documents { config, origins } = documents;
+    let assets = Some(assets);
     Generation {
         number,
         config,
@@ -140,7 +142,8 @@ fn generation_of(node: &NodeState, assignment: &Assignment) -> Generation {
 
 /// The turn in which it is to try the goal now.
 pub fn turn_to_take(node: &NodeState) -> Option<Turn> {
-    let (membership_view, ask) = (node.cluster.membership_view.as_ref()?, missing_generation(node)?);
+    let membership_view = node.cluster.membership_view.as_ref()?;
+    let ask = missing_generation(node)?;
     let turn = membership_view
         .me
         .rollout_progress
@@ -160,11 +163,12 @@ pub fn follow(node: &mut NodeState, candidate: &Candidate, turn: Turn) {
     node.generations.following.before = node.generations.following.before.take().or(node.generations.last_good.clone());
     node.generations.desired =
         Generation { epoch: node.generations.desired.epoch, serial, ..candidate.generation.clone() };
-    (node.trust, node.generations.rejected) = (candidate.trust.clone(), None);
-    (node.generations.following.last_serial, node.generations.following.failure) =
-        (serial.max(node.generations.following.last_serial), None);
-    (node.generations.following.unconfirmed, node.generations.following.agent_starts) =
-        (Some(UnconfirmedChange { turn, is_irreversible: false }), 0);
+    node.trust = candidate.trust.clone();
+    node.generations.rejected = None;
+    node.generations.following.last_serial = serial.max(node.generations.following.last_serial);
+    node.generations.following.failure = None;
+    node.generations.following.unconfirmed = Some(UnconfirmedChange { turn, is_irreversible: false });
+    node.generations.following.agent_starts = 0;
     if is_the_same {
         confirm(node, node.generations.desired.clone());
     }
@@ -174,7 +178,8 @@ pub fn follow(node: &mut NodeState, candidate: &Candidate, turn: Turn) {
 pub fn confirm(node: &mut NodeState, generation: Generation) {
     if generation.serial == node.generations.desired.serial && node.generations.following.unconfirmed.take().is_some() {
         node.etcd.bootstrapped = generation.assets.as_ref().and_then(DataVersions::of).or(node.etcd.bootstrapped);
-        (node.generations.following.is_unsure, node.generations.following.agent_starts) = (false, 0);
+        node.generations.following.is_unsure = false;
+        node.generations.following.agent_starts = 0;
     }
     node.generations.last_good = Some(generation);
     drop_obsolete(node);
@@ -212,8 +217,10 @@ pub fn report(
     is_at_rest: bool,
     renews: bool,
 ) -> Option<RolloutReport> {
-    let (membership_view, good) = (node.cluster.membership_view.as_ref()?, node.generations.last_good.as_ref()?);
-    let (goal, lacking) = (membership_view.goal, missing_generation(node));
+    let membership_view = node.cluster.membership_view.as_ref()?;
+    let good = node.generations.last_good.as_ref()?;
+    let goal = membership_view.goal;
+    let lacking = missing_generation(node);
     let failure = match readiness {
         Progress::Failed(diagnosis) if lacking.is_some() => {
             Some(Failure { generation: goal.generation, attempt: goal.attempt, diagnosis: diagnosis.clone() })
@@ -270,7 +277,8 @@ pub fn roll_back(node: &mut NodeState, serial: u64, mut diagnosis: Diagnosis) ->
         return false;
     };
     if let Some(unconfirmed) = node.generations.following.unconfirmed.take() {
-        let (generation, attempt) = (unconfirmed.turn.generation, unconfirmed.turn.attempt);
+        let generation = unconfirmed.turn.generation;
+        let attempt = unconfirmed.turn.attempt;
         node.generations.following.failure = Some(Failure { generation, attempt, diagnosis: diagnosis.clone() });
         if unconfirmed.is_irreversible {
             node.generations.last_good = Some(node.generations.desired.clone());

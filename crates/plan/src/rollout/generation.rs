@@ -95,7 +95,8 @@ pub fn accept(
     environment: BTreeMap<String, String>,
 ) {
     if !node.is_bootstrapped() {
-        (node.identity, node.pod_subnet) = (identity.clone(), first_subnet);
+        node.identity = identity.clone();
+        node.pod_subnet = first_subnet;
     }
     node.identity.address = identity.address;
     // The agent looks for the original again.
@@ -106,7 +107,8 @@ pub fn accept(
         node.fetch_environment = environment;
     }
     if next.serial != node.generations.desired.serial {
-        (node.generations.rejected, node.generations.following.unconfirmed) = (None, None);
+        node.generations.rejected = None;
+        node.generations.following.unconfirmed = None;
     }
     node.generations.desired = next;
     node.held.clear();
@@ -168,7 +170,8 @@ pub(crate) mod tests {
 
     #[test]
     fn etcds_peer_address_is_fixed_because_the_membership_holds_it() {
-        let (state, urls) = (running(), evenkeel_config::Arg(vec!["https://192.0.2.1:2480".into()]));
+        let state = running();
+        let urls = evenkeel_config::Arg(vec!["https://192.0.2.1:2480".into()]);
         let next = next_generation(
             &state,
             proposal(|config| {

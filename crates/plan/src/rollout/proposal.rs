@@ -118,7 +118,8 @@ impl Basis {
             (name.clone(), Node { name: Some(name), ..document.clone() })
         };
         // By name, so that their order in the file is no change.
-        let (mut all, mut given) = (BTreeMap::new(), BTreeSet::new());
+        let mut all = BTreeMap::new();
+        let mut given = BTreeSet::new();
         for (index, (name, document)) in base.config.nodes.iter().map(named).enumerate() {
             all.insert(name, (document, &base.origins, index));
         }
@@ -169,7 +170,8 @@ impl Basis {
             problems.push(Problem { hint, ..Problem::new("kubernetes.version", message) });
         }
         for node in &self.nodes {
-            let (Identity { name, address }, [old, new]) = (&node.identity, self.configs_of(node, sketch));
+            let Identity { name, address } = &node.identity;
+            let [old, new] = self.configs_of(node, sketch);
             let index = find(&sketch.config, name).map_or(0, |(index, _)| index);
             let own = refusals::on_node(Side::alone(&old, None), Side::alone(&new, None), &node.identity, node.role);
             // A worker's share lacks the settings of the control plane, so they are looked for in the whole document.
@@ -198,7 +200,8 @@ impl Basis {
 
     /// The node's config now, and after the change.
     fn configs_of(&self, node: &NodeBasis, sketch: &ProposedGeneration) -> [Config; 2] {
-        let (name, now) = (&node.identity.name, self.document_of(node));
+        let name = &node.identity.name;
+        let now = self.document_of(node);
         let given = find(&sketch.config, name).filter(|_| sketch.given.contains(name));
         let next = given.map_or(now.clone(), |(_, document)| node.view_of(document));
         [(&self.spec.config, now), (&sketch.config, next)]
@@ -243,7 +246,8 @@ impl Basis {
         worked: Option<&Cluster>,
         secrecy: Secrecy,
     ) -> Result<Preview, Vec<Problem>> {
-        let (base, next) = (&self.spec, self.generation + 1);
+        let base = &self.spec;
+        let next = self.generation + 1;
         let mut nodes = BTreeMap::new();
         let mut summary = self.summary(sketch, worked);
         if let Some(old) = &base.assets {
@@ -252,7 +256,8 @@ impl Basis {
         for node in &self.nodes {
             let [old, new] = self.configs_of(node, sketch);
             let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
-            let (old, new) = (Side::alone(&old, was.as_ref()), Side::alone(&new, is.as_ref()));
+            let old = Side::alone(&old, was.as_ref());
+            let new = Side::alone(&new, is.as_ref());
             let difference = diff::between(old, new, &node.identity, node.role, secrecy)?;
             summary.add_restarts(&node.identity.name, difference.restarts.keys().copied());
             nodes.extend((difference != Difference::default()).then(|| (node.identity.name.clone(), difference)));

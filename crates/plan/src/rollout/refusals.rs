@@ -194,7 +194,8 @@ pub fn of_local_change(
     identity: &Identity,
     has_its_address: bool,
 ) -> Vec<Problem> {
-    let (old, new) = (Side::of(&node.generations.desired), Side::of(next));
+    let old = Side::of(&node.generations.desired);
+    let new = Side::of(next);
     let mut problems = of_directories(old, new);
     if node.is_bootstrapped() {
         problems.extend(in_cluster(&old.config.cluster, &new.config.cluster, 1, 1));
@@ -207,7 +208,8 @@ pub fn of_local_change(
         if let Some((asked, data)) =
             asked.zip(node.etcd.bootstrapped).filter(|(asked, it)| !it.kubernetes.same_minor(*asked))
         {
-            let (versions, why) = ([data.kubernetes, asked].map(|it| it.to_string()), "that takes an upgrade");
+            let versions = [data.kubernetes, asked].map(|it| it.to_string());
+            let why = "that takes an upgrade";
             problems.extend(fixed("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
         }
         problems.extend(of_peer_address(old, new, identity, node.role).filter(|_| *identity == node.identity));
@@ -239,7 +241,8 @@ fn refuse_shared_change(node: &NodeState, next: &Generation) -> Option<Problem> 
 
 /// Refuses binaries that would change the stored data in a way that a rollback cannot undo.
 pub fn refuse_assets(node: &NodeState, next: &AssetSet) -> Option<Diagnosis> {
-    let (now, next) = (node.etcd.bootstrapped?, DataVersions::of(next)?);
+    let now = node.etcd.bootstrapped?;
+    let next = DataVersions::of(next)?;
     let steps = [("etcd", now.etcd, next.etcd), ("Kubernetes", now.kubernetes, next.kubernetes)];
     let (name, from, to) = steps.into_iter().find(|(_, from, to)| !from.same_minor(*to))?;
     let message = format!("{name} would go from {from} to {to}, and only an upgrade changes a minor version");

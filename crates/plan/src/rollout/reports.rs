@@ -17,7 +17,8 @@ pub fn is_news(membership: &Membership, member: &Member, report: &RolloutReport,
 
 pub fn hear(membership: &mut Membership, node_id: &str, report: &RolloutReport, now: i64) {
     if let Some(member) = membership.members.get_mut(node_id) {
-        (member.rollout_progress.report, member.rollout_progress.is_away) = (bounded(report), false);
+        member.rollout_progress.report = bounded(report);
+        member.rollout_progress.is_away = false;
     }
     renewal::pass_on(membership, now);
 }

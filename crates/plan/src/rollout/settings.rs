@@ -38,7 +38,8 @@ pub(super) fn advance(spec: &mut Spec, target: &Spec, has_moved: impl Fn(Compone
     for (node, index) in moved_nodes {
         documents.push(node, &target.origins, Some(index));
     }
-    (spec.config, spec.origins) = (documents.config, documents.origins);
+    spec.config = documents.config;
+    spec.origins = documents.origins;
 }
 
 fn move_components(components: &mut Components, wanted: &Components, has_moved: &impl Fn(Component) -> bool) {

@@ -34,8 +34,8 @@ pub fn of(membership: &Membership) -> View {
 }
 
 fn rollout_progress(member: &Member, goal: Goal) -> NodeRolloutInfo {
-    let (rollout_progress, absence) =
-        (&member.rollout_progress, advance::absence(member).map(|why| format!("it {why}")));
+    let rollout_progress = &member.rollout_progress;
+    let absence = advance::absence(member).map(|why| format!("it {why}"));
     let (state, reason) = match (rollout_progress.failure(goal), rollout_progress.turn.map(|turn| turn.stage)) {
         (Some(failure), _) => (NodeProgress::Failed, Some(failure.message.clone())),
         (_, Some(Stage::Draining)) => (NodeProgress::Draining, member.waiting.clone()),
@@ -59,8 +59,8 @@ fn rollout_progress(member: &Member, goal: Goal) -> NodeRolloutInfo {
 pub fn warnings(membership: &Membership) -> Vec<String> {
     let goal = membership.goal();
     if let Some(rollout) = membership.rollout() {
-        let (target, state) =
-            (rollout.target(), if rollout.is_paused { "paused".into() } else { rollout.state.to_string() });
+        let target = rollout.target();
+        let state = if rollout.is_paused { "paused".into() } else { rollout.state.to_string() };
         return vec![format!("the rollout of generation {target} is {state}; see `evenkeel rollout status`")];
     }
     let failed =
@@ -90,7 +90,8 @@ pub fn generation(membership: &Membership, worked: &[u64], number: u64, spec: &S
 
 /// What the coordinator's log says of a step.
 pub fn news(before: &Membership, after: &Membership) -> Vec<String> {
-    let (was, is) = (of(before), of(after));
+    let was = of(before);
+    let is = of(after);
     let mut news = Vec::new();
     if let Some((old, new)) = was.rollout.zip(is.rollout) {
         let why = new.failure.filter(|_| old.failure.is_none()).map(|it| format!(": {}", it.message));

@@ -67,7 +67,8 @@ pub fn instructions_for_hosts(
         Ok(Peer { name: claim.identity.name.clone(), role: claim.role, node_api: *node_api, key })
     };
     let peers = links.iter().skip(1).map(peer).collect::<Result<_, Vec<_>>>()?;
-    let (mut bootstrap, mut links) = (Some(Bootstrapping { binaries, peers }), links.into_iter());
+    let mut bootstrap = Some(Bootstrapping { binaries, peers });
+    let mut links = links.into_iter();
     let mut in_order = config.clone();
     in_order.nodes.sort_by(|one, other| one.name.cmp(&other.name));
     let instructions = |host: &Host| {

@@ -75,7 +75,8 @@ impl Claim {
 
 /// Puts a new token in the place of the host's last one.
 pub fn issue(membership: &mut Membership, claim: &Claim, hash: Sha256, now: i64) -> Result<(), Refusal> {
-    let (id, order) = (claim.token_id(), TokenOrder { role: claim.role, ttl_seconds: TOKEN_SECONDS, uses: Some(1) });
+    let id = claim.token_id();
+    let order = TokenOrder { role: claim.role, ttl_seconds: TOKEN_SECONDS, uses: Some(1) };
     membership.tokens.remove(&id);
     tokens::create(membership, &order, &id, hash, now)
 }

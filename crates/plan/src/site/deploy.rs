@@ -197,7 +197,8 @@ pub fn goes_first(node: &NodeInfo, members: &[String], site: &Config, prunes: bo
 
 /// There are none if the cluster is as the site says, and healthy.
 pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Result<Vec<DeployStep>, Obstacles> {
-    let (mut obstacles, mut wiped) = (Obstacles::new(), Vec::new());
+    let mut obstacles = Obstacles::new();
+    let mut wiped = Vec::new();
     let (mut unfinished, mut new, mut unwell) = (Vec::new(), Vec::new(), Vec::new());
     for (index, survey) in surveys.iter().enumerate() {
         let mut refuse = |message: String, hint: String| obstacles.push((index, Diagnosis::new(message).hint(hint)));

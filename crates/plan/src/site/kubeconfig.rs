@@ -11,7 +11,8 @@ fn read(text: &str) -> Value {
 
 /// Whether the file holds nothing but this cluster's administrator, so that nothing is lost with it.
 pub fn may_replace(found: &str, cluster: &str) -> bool {
-    let (file, user) = (read(found), format!("{cluster}-admin"));
+    let file = read(found);
+    let user = format!("{cluster}-admin");
     let all = |key: &str, field: &str| {
         file[key].as_array().is_some_and(|all| all.iter().all(|it| it.pointer(field).is_some_and(|name| *name == user)))
     };

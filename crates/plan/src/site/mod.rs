@@ -61,7 +61,8 @@ impl Host {
 
     /// Its own document alone.
     pub fn document_in(&self, site: &Loaded) -> Loaded {
-        let (node, mut origins) = (&site.config.nodes[self.document], Origins::default());
+        let node = &site.config.nodes[self.document];
+        let mut origins = Origins::default();
         origins.take_node(&site.origins, self.document, 0);
         let node = Node { components: components_for(self.role, &node.components), ..node.clone() };
         Loaded { config: Config { cluster: Cluster::default(), nodes: vec![node] }, origins, ..Loaded::default() }

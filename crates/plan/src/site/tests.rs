@@ -85,7 +85,8 @@ fn only_the_first_host_is_given_the_sites_secrets() {
 
 #[test]
 fn a_files_key_is_good_for_one_name_address_and_role_while_they_are_listed() {
-    let (mut config, claim) = (site(), Claim { identity: identity(4), role: Role::Worker });
+    let mut config = site();
+    let claim = Claim { identity: identity(4), role: Role::Worker };
     let key = claim.key(config.cluster.keys.hosts.as_ref().unwrap()).digest().unwrap();
     assert_eq!(key.to_string(), "09cb81f24dc4feed580d7c921efe04586e1c3ad8e69c233bc32912a5da18a32f");
     assert_eq!(
@@ -119,7 +120,8 @@ fn a_host_replaces_only_the_node_at_its_own_address_and_has_one_token() {
 fn the_first_host_founds_only_with_a_majority_and_no_sign_of_a_cluster() {
     use Word::*;
     let peer = |role| Peer { name: "peer".into(), role, node_api: ([192, 0, 2, 2], 6442).into(), key: Sha256([0; 32]) };
-    let (controller, worker) = (peer(Role::Controller), peer(Role::Worker));
+    let controller = peer(Role::Controller);
+    let worker = peer(Role::Worker);
     let bootstraps = |of_controllers: &[Word], of_worker, has_heard, is_forced| {
         let words =
             Vec::from_iter(of_controllers.iter().map(|word| (&controller, *word)).chain([(&worker, of_worker)]));
@@ -166,7 +168,8 @@ fn cluster(nodes: &[(u8, bool)]) -> Comparison {
         kubernetes: None,
         reason: None,
     };
-    let (is_healthy, nodes) = (nodes.iter().all(|(_, healthy)| *healthy), nodes.iter().map(info).collect());
+    let is_healthy = nodes.iter().all(|(_, healthy)| *healthy);
+    let nodes = nodes.iter().map(info).collect();
     Comparison {
         nodes,
         is_healthy,
@@ -208,7 +211,8 @@ fn deploy_founds_only_where_no_host_is_a_node() {
 
 #[test]
 fn a_cluster_that_is_as_the_site_says_needs_no_step_and_a_node_goes_only_when_pruned() {
-    let (all, mut found) = (surveys([MEMBER; 4]), cluster(&[(1, true), (2, true), (3, true), (4, true), (5, true)]));
+    let all = surveys([MEMBER; 4]);
+    let mut found = cluster(&[(1, true), (2, true), (3, true), (4, true), (5, true)]);
     assert_eq!(deploy::to_change(&all, &found, false), Ok(vec![]));
     let removal = DeployStep::Remove { name: "n5".into(), drain: true };
     assert_eq!(
@@ -244,8 +248,8 @@ fn what_is_dead_goes_first_and_what_lives_goes_last() {
 
 #[test]
 fn a_blank_host_never_replaces_a_node_that_may_be_alive() {
-    let (mut all, found) =
-        (surveys([MEMBER, MEMBER, MEMBER, None]), |healthy| cluster(&[(1, true), (2, true), (3, true), (4, healthy)]));
+    let mut all = surveys([MEMBER, MEMBER, MEMBER, None]);
+    let found = |healthy| cluster(&[(1, true), (2, true), (3, true), (4, healthy)]);
     assert!(deploy::to_change(&all, &found(true), true).is_err());
     let mut sick = found(false);
     sick.nodes[3].answers = true;

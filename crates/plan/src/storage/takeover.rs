@@ -77,13 +77,15 @@ fn next(volume: &Value, scene: &ObservedVolumes, templates: &Templates) -> Optio
     let pod_named = |name: String, mut source: Value| {
         let mut pod = template.clone();
         source["name"] = pod["spec"]["volumes"][0]["name"].take();
-        (pod["metadata"]["name"], pod["spec"]["volumes"][0]) = (name.into(), source);
+        pod["metadata"]["name"] = name.into();
+        pod["spec"]["volumes"][0] = source;
         pod
     };
     let is_old = |time: &Value| time.as_str().is_some_and(|time| time < scene.a_while_ago);
     let is_aged = |pod: &Value| is_old(&pod["metadata"]["creationTimestamp"]);
     let its_name = format!("{POD_PREFIX}{}", name(volume));
-    let (its, own) = (find(&its_name, template, scene), find(&own_name(volume), template, scene));
+    let its = find(&its_name, template, scene);
+    let own = find(&own_name(volume), template, scene);
     let rival = its.filter(|pod| pod["status"]["phase"] != "Failed");
 
     if volume["status"]["phase"] == "Released" {

@@ -26,7 +26,8 @@ fn scene<'a>(volumes: &'a [Value], pods: &'a [Value], nodes: &'a [Value]) -> Obs
 
 /// The volume `v`, whose claim has gone.
 fn released(mut spec: Value, phase: &str) -> [Value; 1] {
-    (spec["persistentVolumeReclaimPolicy"], spec["claimRef"]["uid"]) = ("Recycle".into(), "u".into());
+    spec["persistentVolumeReclaimPolicy"] = "Recycle".into();
+    spec["claimRef"]["uid"] = "u".into();
     [json!({"metadata": {"name": "v"}, "spec": spec, "status": {"phase": phase}})]
 }
 
@@ -34,7 +35,8 @@ fn released(mut spec: Value, phase: &str) -> [Value; 1] {
 fn recycler_pod(source: &str) -> Value {
     let [(_, template), _] = recycler::templates(&Default::default());
     let mut pod = template.unwrap();
-    (pod["metadata"]["name"], pod["status"]["phase"]) = ("recycler-for-v".into(), "Pending".into());
+    pod["metadata"]["name"] = "recycler-for-v".into();
+    pod["status"]["phase"] = "Pending".into();
     pod["spec"]["volumes"][0][source] = json!({"path": "/srv"});
     pod
 }
@@ -44,7 +46,8 @@ fn placed(source: &str, affinity: Option<&[&str]>, nodes: &[&str]) -> Result<Val
     let rule = affinity.map(|names| json!({"key": HOSTNAME, "operator": "In", "values": names}));
     let affinity = rule.map(|rule| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}));
     let volumes = released(json!({source: {"path": "/srv"}, "nodeAffinity": affinity}), "Released");
-    let (pods, nodes) = ([recycler_pod(source)], Vec::from_iter(nodes.iter().map(|name| node(name))));
+    let pods = [recycler_pod(source)];
+    let nodes = Vec::from_iter(nodes.iter().map(|name| node(name)));
     match &actions(&scene(&volumes, &pods, &nodes))[..] {
         [VolumeAction::Patch(_, patch)] if patch["spec"]["schedulingGates"] == json!([]) => {
             Ok(patch["spec"]["nodeSelector"][HOSTNAME].clone())
@@ -66,7 +69,8 @@ fn a_host_path_is_scrubbed_only_on_the_one_node_that_can_hold_it() {
 
 #[test]
 fn a_pod_that_the_controller_manager_has_mixed_up_or_forgotten_does_no_harm() {
-    let (mut pods, nodes) = ([recycler_pod("hostPath")], [node("a")]);
+    let mut pods = [recycler_pod("hostPath")];
+    let nodes = [node("a")];
     let [mixed_up, bound] = [("/other", "Released"), ("/srv", "Bound")]
         .map(|(path, phase)| released(json!({"hostPath": {"path": path}}), phase));
     for volumes in [&mixed_up, &bound] {
@@ -78,22 +82,27 @@ fn a_pod_that_the_controller_manager_has_mixed_up_or_forgotten_does_no_harm() {
 
 #[test]
 fn a_volume_that_the_controller_manager_cannot_finish_is_scrubbed_by_one_pod_and_then_unbound() {
-    let (nodes, volume) = ([node("a")], |phase| released(json!({"hostPath": {"path": "/srv"}}), phase));
+    let nodes = [node("a")];
+    let volume = |phase| released(json!({"hostPath": {"path": "/srv"}}), phase);
     let next = |volumes: &[Value], pods: &[&Value]| {
         actions(&scene(volumes, &Vec::from_iter(pods.iter().copied().cloned()), &nodes))
     };
     let created = |actions: Vec<VolumeAction>| {
         let [VolumeAction::Create(pod)] = &actions[..] else { panic!("{actions:?}") };
         let mut pod = pod.clone();
-        (pod["metadata"]["creationTimestamp"], pod["status"]["phase"]) = ("3".into(), "Pending".into());
+        pod["metadata"]["creationTimestamp"] = "3".into();
+        pod["status"]["phase"] = "Pending".into();
         pod
     };
     let past_its_gate = |pod: &Value, phase: &str| {
         let mut pod = pod.clone();
-        (pod["spec"]["schedulingGates"], pod["status"]["phase"]) = (json!([]), phase.into());
+        pod["spec"]["schedulingGates"] = json!([]);
+        pod["status"]["phase"] = phase.into();
         pod
     };
-    let (mut stuck, failed, its) = (volume("Released"), volume("Failed"), recycler_pod("hostPath"));
+    let mut stuck = volume("Released");
+    let failed = volume("Failed");
+    let its = recycler_pod("hostPath");
     assert_eq!(next(&stuck, &[]), []);
     stuck[0]["status"]["lastPhaseTransitionTime"] = "1".into();
     assert!(matches!(next(&stuck, &[&created(next(&stuck, &[]))])[..], [VolumeAction::Fail(..)]));

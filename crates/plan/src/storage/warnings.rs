@@ -56,14 +56,16 @@ mod tests {
 
     #[test]
     fn a_warning_is_made_again_until_its_event_is_posted() {
-        let (mut warned, actions) = (Warned::default(), [warning("a", "full")]);
+        let mut warned = Warned::default();
+        let actions = [warning("a", "full")];
         let tried = [true, true, false, false, false].map(|tries_fail| round(&mut warned, &actions, tries_fail));
         assert_eq!(tried, [1, 1, 1, 0, 0]);
     }
 
     #[test]
     fn only_a_warning_that_stands_is_held_back() {
-        let (mut warned, delete) = (Warned::default(), VolumeAction::Delete(json!({"metadata": {"uid": "a"}})));
+        let mut warned = Warned::default();
+        let delete = VolumeAction::Delete(json!({"metadata": {"uid": "a"}}));
         let actions = [warning("a", "full"), warning("a", "full"), warning("a", "gone"), warning("b", "full"), delete];
         let tried = [&actions[..], &actions[..], &[], &actions[..]].map(|actions| round(&mut warned, actions, false));
         assert_eq!(tried, [4, 1, 0, 4]);

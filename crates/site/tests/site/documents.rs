@@ -32,7 +32,8 @@ fn a_site_with_no_document_is_a_mistake() {
 fn a_control_document_is_never_layered() {
     let layering = "site, parentSelector: {a: 1}, actions: [{method: merge, path: .}]";
     let control = |text: String| text.replace("Document", "Control");
-    let (parent, child) = (document("p", "global", "labels: {a: 1}", "{p: 1}"), document("c", layering, "", "{c: 1}"));
+    let parent = document("p", "global", "labels: {a: 1}", "{p: 1}");
+    let child = document("c", layering, "", "{c: 1}");
     assert_eq!(data(&[&parent, &control(child.clone())], "c"), json!({"c": 1}));
     assert_eq!(data(&[&control(parent), &child], "c"), json!({"c": 1}));
 }
@@ -110,7 +111,8 @@ fn every_way_to_write_a_site_gives_the_same() {
     let clean =
         POLICY.to_owned() + &document("a", "site", "", "\n  x: {k: 1}\n  y: {k: 1, l: 2}\n  text: |\n    one\n    two");
     let rendered = |bytes: Vec<u8>| output(&Site::render(&[file("s.yml", bytes)], Missing::Refuse), WHOLE);
-    let (wanted, windows) = (rendered(clean.clone().into()), format!("\u{feff}{}", clean.replace('\n', "\r\n")));
+    let wanted = rendered(clean.clone().into());
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     let as_json: Vec<_> = wanted.iter().map(|document| format!("{document:#}").replace("  ", "\t")).collect();
     for other in [
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),

@@ -40,7 +40,8 @@ fn child_data_outside_the_paths_is_dropped_and_missing_places_are_made() {
 
 #[test]
 fn replace_takes_the_childs_value_and_delete_takes_the_path() {
-    let (parent, own) = ("{a: {x: 1}, b: [1, 2, 3]}", "{a: {y: 2}, b: [7, 8]}");
+    let parent = "{a: {x: 1}, b: [1, 2, 3]}";
+    let own = "{a: {y: 2}, b: [7, 8]}";
     assert_eq!(
         layered(parent, &[("replace", ".a"), ("replace", ".b[1]")], own),
         json!({"a": {"y": 2}, "b": [1, 8, 3]})
@@ -52,7 +53,8 @@ fn replace_takes_the_childs_value_and_delete_takes_the_path() {
 
 #[test]
 fn actions_go_in_order() {
-    let (parent, own) = ("{a: {x: 1}}", "{a: {y: 2}}");
+    let parent = "{a: {x: 1}}";
+    let own = "{a: {y: 2}}";
     assert_eq!(layered(parent, &[("delete", ".a"), ("merge", ".")], own), json!({"a": {"y": 2}}));
     assert_eq!(layered(parent, &[("merge", "."), ("delete", ".a")], own), json!({}));
 }
@@ -116,7 +118,8 @@ fn with_no_candidate_the_child_keeps_its_data_and_is_warned_of() {
 
 #[test]
 fn two_candidates_are_an_error_only_in_the_nearest_layer() {
-    let (twin, own) = (document("twin", "global", "labels: {a: 1}", "{}"), child(&[("merge", ".")], "{}"));
+    let twin = document("twin", "global", "labels: {a: 1}", "{}");
+    let own = child(&[("merge", ".")], "{}");
     refused(&[&base("{}"), &twin, &own], "two parents in one layer: `base` on line 5 and `twin` on line 9");
     let nearer = document("nearer", "region", "labels: {a: 1}", "{n: 1}");
     assert_eq!(data(&[&base("{}"), &twin, &nearer, &own], "child"), json!({"n": 1}));
@@ -139,7 +142,8 @@ fn a_replacement_takes_its_parents_place_in_the_output_for_children_and_for_subs
 
 #[test]
 fn a_replacement_needs_one_parent_of_its_own_name_that_is_none_itself() {
-    let (parent, first) = (base("{}"), replacement("base", "region", "a: 1"));
+    let parent = base("{}");
+    let first = replacement("base", "region", "a: 1");
     refused(&[&replacement("base", "site", "a: 1")], "has no parent");
     refused(&[&document("base", "site", "replacement: true", "{}")], "has no parent");
     refused(&[&parent, &replacement("other", "site", "a: 1")], "has a parent of another name");

@@ -165,7 +165,8 @@ fn each_value_knows_its_file_and_line() {
     let child =
         document("child", layering, &rule("v", "path: .", "[{path: .new}, {path: .url, pattern: P}]"), "{lost: 2}");
     let files = [file("a", POLICY), file("b", parent), file("c", child), file("d", document("v", "site", "", "v"))];
-    let (site, explained) = (Site::render(&files, Missing::Refuse), Detail { origins: true, secrets: false });
+    let site = Site::render(&files, Missing::Refuse);
+    let explained = Detail { origins: true, secrets: false };
     let wanted = json!({".kept": ["b:5"], ".url": ["b:6", "d:4"], ".lost": ["c:4"], ".new": ["d:4"]});
     assert_eq!(named(&site, "child", explained)["origins"], wanted);
     assert!(site.to_yaml(explained).contains("\n  lost: 2  # c:4\n  new: v  # d:4\n  url: v  # b:6, d:4\n"));

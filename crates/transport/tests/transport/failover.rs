@@ -14,8 +14,10 @@ use crate::fixture::{Cluster, closed_port, listen, refusal, refuses, says};
 #[tokio::test]
 async fn the_dead_the_frozen_and_the_unavailable_are_passed_over() {
     let cluster = Cluster::new();
-    let ((_held, dead), (_never_accepts, frozen)) = (closed_port(), listen().await);
-    let (busy, good) = (cluster.controller(refuses(Code::Unavailable)).await, cluster.controller(says("good")).await);
+    let (_held, dead) = closed_port();
+    let (_never_accepts, frozen) = listen().await;
+    let busy = cluster.controller(refuses(Code::Unavailable)).await;
+    let good = cluster.controller(says("good")).await;
     assert_eq!(cluster.client(&[dead, frozen, busy, good]).get::<String>("/").await.unwrap(), "good");
 
     let error = cluster.client(&[dead, busy]).get::<String>("/").await.unwrap_err();
@@ -25,7 +27,8 @@ async fn the_dead_the_frozen_and_the_unavailable_are_passed_over() {
 
 #[tokio::test]
 async fn a_refusal_is_final() {
-    let (cluster, asked) = (Cluster::new(), Arc::new(AtomicUsize::new(0)));
+    let cluster = Cluster::new();
+    let asked = Arc::new(AtomicUsize::new(0));
     let count = asked.clone();
     let router = Router::new().fallback(async move || {
         count.fetch_add(1, SeqCst);
@@ -57,7 +60,8 @@ async fn what_is_not_understood_is_an_error_that_quotes_nothing() {
 
 #[tokio::test]
 async fn a_file_comes_from_whoever_has_it_and_from_any_byte() {
-    let (cluster, directory) = (Cluster::new(), tempfile::tempdir().unwrap());
+    let cluster = Cluster::new();
+    let directory = tempfile::tempdir().unwrap();
     let content: Vec<_> = (0..600_000u32).map(|at| (at % 251) as u8).collect();
     std::fs::write(directory.path().join("present"), &content).unwrap();
     let sends = |name| {
@@ -66,7 +70,8 @@ async fn a_file_comes_from_whoever_has_it_and_from_any_byte() {
     };
     let addresses = [sends("absent").await, sends("present").await];
     for (offset, start) in [(0, 0), (300_001, 300_001), (599_999, 599_999), (600_000, 0), (u64::MAX, 0)] {
-        let (mut download, mut got) = (cluster.client(&addresses).download("/", offset).await.unwrap(), Vec::new());
+        let mut download = cluster.client(&addresses).download("/", offset).await.unwrap();
+        let mut got = Vec::new();
         while let Some(chunk) = download.chunk().await.unwrap() {
             got.extend_from_slice(&chunk);
         }

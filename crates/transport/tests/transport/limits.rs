@@ -60,7 +60,8 @@ async fn a_client_that_stalls_at_any_step_is_dropped() {
     let limits = Limits { step_time: Duration::from_millis(500), ..lenient() };
     let address = serve(cluster.showing(&key()), limits, says("fine")).await;
     // The handshake takes about a kilobyte, and the head here twelve more.
-    let (path, body) = (format!("/?{}", "x".repeat(12_000)), "x".repeat(50_000));
+    let path = format!("/?{}", "x".repeat(12_000));
+    let body = "x".repeat(50_000);
     for bytes in [0, 100, 5_000, 40_000] {
         let client = cluster.client(&[relay(1, address, bytes).await]);
         let error = client.post::<String>(&path, &body).await.unwrap_err();
@@ -71,8 +72,11 @@ async fn a_client_that_stalls_at_any_step_is_dropped() {
 
 #[tokio::test]
 async fn silent_connections_hold_nobody_up_and_end_no_long_poll() {
-    let (cluster, asked, released) = (Cluster::new(), Arc::new(Notify::new()), Arc::new(Notify::new()));
-    let (has_asked, release) = (asked.clone(), released.clone());
+    let cluster = Cluster::new();
+    let asked = Arc::new(Notify::new());
+    let released = Arc::new(Notify::new());
+    let has_asked = asked.clone();
+    let release = released.clone();
     let poll = async move || {
         has_asked.notify_one();
         release.notified().await;

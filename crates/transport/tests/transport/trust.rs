@@ -14,18 +14,21 @@ use crate::fixture::{Cluster, closed_port, key, lenient, listen, says, serve};
 
 #[tokio::test]
 async fn a_route_learns_the_key_that_the_caller_proved() {
-    let (cluster, key) = (Cluster::new(), key());
+    let cluster = Cluster::new();
+    let key = key();
     let address = cluster.controller(Router::new().route("/", get(async |caller: Caller| Json(caller.key)))).await;
     assert_eq!(cluster.client_with(&key, &[address]).get::<Sha256>("/").await, Ok(key.digest().unwrap()));
 }
 
 #[tokio::test]
 async fn nothing_is_sent_to_a_worker_or_to_another_cluster() {
-    let (ours, heard) = (Cluster::new(), Arc::new(AtomicUsize::new(0)));
+    let ours = Cluster::new();
+    let heard = Arc::new(AtomicUsize::new(0));
     let count = heard.clone();
     let spy = Router::new().fallback(async move || Json(count.fetch_add(1, SeqCst)));
     let worker = serve(Showing::own(&key()).unwrap(), lenient(), spy.clone()).await;
-    let (foreign, (_held, dead)) = (Cluster::new().controller(spy).await, closed_port());
+    let foreign = Cluster::new().controller(spy).await;
+    let (_held, dead) = closed_port();
     let ask = async |addresses: &[_]| ours.client(addresses).post::<String>("/", &"secret").await;
 
     let unreachable = Error::Unreachable(format!("no controller answers: {worker}: it is not a controller"));
@@ -37,7 +40,9 @@ async fn nothing_is_sent_to_a_worker_or_to_another_cluster() {
 
 #[tokio::test]
 async fn a_node_is_known_by_its_key_whichever_certificate_it_shows() {
-    let (cluster, theirs, (listener, address)) = (Cluster::new(), key(), listen().await);
+    let cluster = Cluster::new();
+    let theirs = key();
+    let (listener, address) = listen().await;
     let (show, showing) = watch::channel(Showing::own(&theirs).unwrap());
     tokio::spawn(serve_within(lenient(), listener, showing, says("status")));
     let ask = async |wanted| Client::to_node(&key(), wanted, address).unwrap().get::<String>("/").await;

@@ -43,7 +43,8 @@ impl Etcd {
             };
             data.view.iter().any(|listed| listed.id == data.id && listed.votes) && self.majority(&data.view, grants)
         };
-        let (count, first) = (self.servers.len(), rng.usize(..self.servers.len()));
+        let count = self.servers.len();
+        let first = rng.usize(..self.servers.len());
         self.leader = (0..count).map(|turn| (first + turn) % count).find(wins);
         let leader = self.leader?;
         self.lead(leader);
@@ -94,7 +95,8 @@ impl Etcd {
     pub(super) fn write(&mut self, hosts: &Hosts) {
         let Some(leader) = self.leader.map(|leader| &self.servers[leader]) else { return };
         // A snapshot is a copy of the leader's database, with whatever was altered in it.
-        let (from, inherited) = (leader.host, leader.flaw().filter(|flaw| matches!(flaw, Flaw::Altered(_))));
+        let from = leader.host;
+        let inherited = leader.flaw().filter(|flaw| matches!(flaw, Flaw::Altered(_)));
         let before = leader.data.as_ref().map_or_else(|| self.list.clone(), |data| data.view.clone());
         self.commit += 1;
         for server in self.servers.iter_mut().filter(|server| server.runs() && hosts.linked(server.host, from)) {
@@ -106,7 +108,9 @@ impl Etcd {
             if data.index == 0 {
                 data.flaw = inherited;
             }
-            (data.index, data.view, process.is_ready) = (self.commit, self.list.clone(), true);
+            data.index = self.commit;
+            data.view = self.list.clone();
+            process.is_ready = true;
             server.acknowledged = (data.id, data.index);
         }
     }

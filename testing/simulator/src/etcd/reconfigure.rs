@@ -51,7 +51,8 @@ impl Etcd {
     }
 
     fn connected_for(&self, at: usize, listed: &Listed, hosts: &Hosts) -> Option<Seconds> {
-        let (own, peer) = (&self.servers[at], self.server_of(listed)?);
+        let own = &self.servers[at];
+        let peer = self.server_of(listed)?;
         let process = peer.process.filter(|_| hosts.linked(own.host, peer.host))?;
         let since = process.since.max(own.process?.since).max(hosts.linked_since(own.host, peer.host));
         process.frozen_since.is_none_or(|since| hosts.now < since + HEALTH_INTERVAL).then_some(hosts.now - since)

@@ -48,7 +48,8 @@ impl Etcd {
     /// The first controller's ID follows from its address, so a bootstrap that starts over gives the same one.
     fn found(&mut self, at: usize) {
         let id = self.list.first().map_or(self.last_id, |first_controller| first_controller.id);
-        (self.list, self.commit) = (Rc::new(vec![Listed { id, server: at, votes: true, has_started: true }]), 100);
+        self.list = Rc::new(vec![Listed { id, server: at, votes: true, has_started: true }]);
+        self.commit = 100;
         self.servers[at].data = Some(Data { id, index: self.commit, view: self.list.clone(), flaw: None });
     }
 

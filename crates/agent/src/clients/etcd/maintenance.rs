@@ -30,7 +30,8 @@ impl Etcd {
     /// The hash, and the revision at which it was taken. That is the newest one if `revision` is compacted, as it
     /// stays for good in a cluster that nobody writes to.
     pub async fn hash(&self, revision: i64) -> Result<(i64, HashKvResponse)> {
-        let (mut client, what) = (MaintenanceClient::new(self.patient.clone()), "hash etcd's keys");
+        let mut client = MaintenanceClient::new(self.patient.clone());
+        let what = "hash etcd's keys";
         match client.hash_kv(HashKvRequest { revision }).await {
             Err(status) if is_compacted(&status) => {
                 let hash = client.hash_kv(HashKvRequest { revision: 0 }).await.asking(what)?.into_inner();
@@ -55,7 +56,8 @@ impl Etcd {
 
     /// Lifts every alarm of this kind, whichever member it names. False: there was none left.
     pub async fn lift_alarms(&self, kind: AlarmType) -> Result<bool> {
-        let (mut client, what) = (MaintenanceClient::new(self.channel.clone()), "lift etcd's alarm");
+        let mut client = MaintenanceClient::new(self.channel.clone());
+        let what = "lift etcd's alarm";
         let raised = client.alarm(AlarmRequest::default()).await.asking(what)?.into_inner().alarms;
         let mut has_lifted = false;
         for alarm in raised.into_iter().filter(|alarm| alarm.alarm() == kind) {

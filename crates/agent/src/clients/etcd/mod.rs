@@ -212,7 +212,8 @@ impl Etcd {
 
     /// Starts the lease's lifetime again. False: it has run out.
     pub async fn refresh_lease(&self, id: i64) -> Result<bool> {
-        let (request, what) = (needing_leader(stream::iter([LeaseRequest { id }])), "refresh an etcd lease");
+        let request = needing_leader(stream::iter([LeaseRequest { id }]));
+        let what = "refresh an etcd lease";
         let mut answers =
             LeaseClient::new(self.channel.clone()).lease_keep_alive(request).await.asking(what)?.into_inner();
         Ok(answers.message().await.asking(what)?.is_some_and(|answer| answer.ttl > 0))

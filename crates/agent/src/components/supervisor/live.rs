@@ -70,7 +70,8 @@ impl Live {
     }
 
     pub fn watch(process: Process, adopted: bool, waker: &Waker) -> Self {
-        let (process, now) = (Arc::new(process), Instant::now());
+        let process = Arc::new(process);
+        let now = Instant::now();
         let health = Health::Silent("it has not answered yet".into());
         wake_at_exit(process.clone(), waker.clone());
         Self {
@@ -173,7 +174,8 @@ async fn keep_probing(
     sign: watch::Sender<Sign>,
     waker: Waker,
 ) {
-    let (mut unhealthy_since, mut cpu_ticks) = (Instant::now(), None);
+    let mut unhealthy_since = Instant::now();
+    let mut cpu_ticks = None;
     loop {
         let before = sign.borrow().clone();
         let health = match clients.get() {

@@ -144,7 +144,9 @@ impl Supervisor {
             let Some(slot) = self.slots.get_mut(&component) else { continue };
             let present = wanted.specs.get(&component).map(|spec| &spec.fingerprint);
             if present.is_some_and(|present| slot.exited_with.as_ref() != Some(present)) {
-                (slot.exits, slot.last_exit, slot.exited_with) = (0, None, present.cloned());
+                slot.exits = 0;
+                slot.last_exit = None;
+                slot.exited_with = present.cloned();
             }
             if !needs_are_healthy {
                 slot.shaken = Some(Instant::now());
@@ -283,7 +285,8 @@ impl Supervisor {
                 fingerprint: &spec.fingerprint,
             })
         };
-        (slot.restart_asked, slot.fell) = (false, false);
+        slot.restart_asked = false;
+        slot.fell = false;
         // Failures under other settings say nothing of these, and would slow the verdict on a rebuilt etcd member.
         if slot.retry.as_ref().is_some_and(|(_, failed)| *failed != spec.fingerprint) {
             slot.failures = 0;
@@ -308,7 +311,8 @@ impl Supervisor {
     pub fn stop(&mut self, component: Component, reason: Stop) {
         let Some(live) = self.slots.get_mut(&component).and_then(|slot| slot.live.as_mut()) else { return };
         info!("stopping {component}: {reason}");
-        let (process, waker) = (live.process.clone(), self.waker.clone());
+        let process = live.process.clone();
+        let waker = self.waker.clone();
         let stopping = tokio::task::spawn_blocking(move || {
             process.stop(reason.grace()).unwrap_or_else(|error| warn!("cannot stop {component}: {error:#}"));
             waker.wake();
@@ -373,7 +377,8 @@ impl Slot {
         let log = logs::tail(&layout::component_log(component), live.process.log_offset(), LOG_READ_FOR_DIAGNOSIS);
         let log = log.unwrap_or_default();
         if live.stopping.is_none() {
-            (self.exits, self.last_exit) = (self.exits.saturating_add(1), Some((exit, log.as_str().into())));
+            self.exits = self.exits.saturating_add(1);
+            self.last_exit = Some((exit, log.as_str().into()));
         }
         if wanted.catching_up && component.is_etcd() && outdated::awaits_rebuild(&log) {
             return None;
@@ -399,6 +404,7 @@ impl Slot {
         self.failures = self.failures.saturating_add(1);
         let pause = supervise::backoff(self.failures, fastrand::f64());
         warn!("{failure}; the next start is in {:.1} s at the earliest", pause.as_secs_f64());
-        (self.retry, self.last_failure) = (Some((Instant::now() + pause, fingerprint.into())), Some(failure.into()));
+        self.retry = Some((Instant::now() + pause, fingerprint.into()));
+        self.last_failure = Some(failure.into());
     }
 }

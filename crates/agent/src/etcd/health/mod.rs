@@ -70,7 +70,8 @@ impl Reconciler for HealthCheck {
     const EVERY: Duration = Duration::from_secs(3600);
 
     async fn run(&mut self, (): &(), _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
-        let (watched, now) = (self.watched.borrow_and_update().clone(), Instant::now());
+        let watched = self.watched.borrow_and_update().clone();
+        let now = Instant::now();
         let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else {
             self.next_check = None;
             return Ok(BTreeMap::new());
@@ -98,19 +99,22 @@ impl Reconciler for HealthCheck {
 
 impl MemberCheck {
     async fn attend(&mut self, member: Component, kept: &Kept, round: &Round<'_>) {
-        let (own, config) = (self.ask_own(kept, round.clients).await, &round.watched.config);
+        let own = self.ask_own(kept, round.clients).await;
+        let config = &round.watched.config;
         let etcd = own.as_ref().map(|own| own.etcd.clone());
         let mut check = self.check(member, kept, own.as_ref(), round).await;
         if let Some(own) =
             own.filter(|_| self.hashing.is_none() && self.memory.wants_hashes(&check, &config.etcd.repair))
         {
-            let (clients, kept) = (round.clients.clone(), kept.clone());
+            let clients = round.clients.clone();
+            let kept = kept.clone();
             self.hashing = Some(tokio::spawn(async move { probes::hashes(&clients, &kept, own).await }));
         }
         if let Some(hashing) = &mut self.hashing
             && let Ok(hashes) = timeout(WAITS_FOR_HASHES, hashing).await
         {
-            (check.hashes, self.hashing) = (hashes.ok(), None);
+            check.hashes = hashes.ok();
+            self.hashing = None;
         }
 
         let is_troubled = !check.serves() || self.finding.condition.is_faulty();

@@ -77,7 +77,8 @@ pub async fn list(etcd: &Etcd) -> Option<Vec<Listed>> {
 /// `own` is the first to be asked for its revision, so all that serve a read afterwards have reached it.
 pub async fn hashes(clients: &Clients, kept: &Kept, own: Reply) -> Hashes {
     let voters = list(&own.etcd).await.into_iter().flatten().filter(|member| member.voter);
-    let (voters, revision) = (voters.map(|voter| voter.id).collect(), own.status.revision());
+    let voters = voters.map(|voter| voter.id).collect();
+    let revision = own.status.revision();
     let replies = ask_others(clients, kept).await.into_iter().flatten().chain([own]).collect();
     compare(voters, replies, revision).await
 }

@@ -42,7 +42,8 @@ pub struct Kept {
 impl Watched {
     /// Absent on a node that keeps no etcd member, or is out of its cluster.
     pub fn of(local: &Local, supervisor: &Supervisor) -> Option<Self> {
-        let (node, applied) = (&local.node, local.applied.as_ref()?);
+        let node = &local.node;
+        let applied = local.applied.as_ref()?;
         let membership_view = node.cluster.membership_view.as_ref();
         let is_leaving = membership_view.is_some_and(|membership_view| membership_view.me.phase >= Phase::Departing);
         let kept = |(&member, sockets): (&Component, &Sockets)| {

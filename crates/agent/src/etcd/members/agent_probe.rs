@@ -35,7 +35,8 @@ impl AgentProbe {
         let client =
             Client::to_node(&cluster_store.store_context()?.key, member.key, member.profile.endpoints.node_api)?;
         let (silence, silent_since) = watch::channel(Some(Instant::now()));
-        let (kept, mut task) = (client.clone(), JoinSet::new());
+        let kept = client.clone();
+        let mut task = JoinSet::new();
         task.spawn(async move {
             loop {
                 let asked = Instant::now();

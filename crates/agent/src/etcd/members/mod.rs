@@ -58,7 +58,9 @@ struct Observation {
 
 /// Runs until it is dropped.
 pub async fn tend(cluster_store: &ClusterStore, lease: &Arc<Lease>) {
-    let (began, (memory, vouching, agent_probes), mut complaint) = (Instant::now(), Default::default(), String::new());
+    let began = Instant::now();
+    let (memory, vouching, agent_probes) = Default::default();
+    let mut complaint = String::new();
     let mut term = Term { cluster_store, lease, began, memory, vouching, agent_probes, quiet: (0, began) };
     loop {
         let problem = term.pass().await.err().map(|error| format!("{error:#}"));
@@ -75,7 +77,8 @@ pub async fn tend(cluster_store: &ClusterStore, lease: &Arc<Lease>) {
 impl Term<'_> {
     async fn pass(&mut self) -> Result<()> {
         let look = self.look().await?;
-        let (mut waits, mut refusing) = (Vec::new(), BTreeSet::new());
+        let mut waits = Vec::new();
+        let mut refusing = BTreeSet::new();
         for Need { node, etcd_member, next } in members::needs(&look.seen, &look.membership, &look.policy) {
             let member = look.membership.members.get(&node).context("the step is for no node")?;
             let action = match next {
@@ -124,8 +127,10 @@ impl Term<'_> {
     }
 
     async fn look(&mut self) -> Result<Observation> {
-        let (cluster_store, store_context) = (self.cluster_store, self.cluster_store.store_context()?);
-        let (membership, policy) = (cluster_store.membership().await?, Policy::of(&store_context.cluster));
+        let cluster_store = self.cluster_store;
+        let store_context = self.cluster_store.store_context()?;
+        let membership = cluster_store.membership().await?;
+        let policy = Policy::of(&store_context.cluster);
         anyhow::ensure!(membership.epoch == store_context.epoch, "the membership is of another epoch than this node");
         let agents = self.agents(&membership, &policy).await?;
         let mut seen = self.memory.look(&membership, &policy, agents, self.began.elapsed(), unix_time());

@@ -43,7 +43,8 @@ impl Reconciler for Objects {
 
     async fn run(&mut self, _: &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {
         let cluster_store = &self.0;
-        let (store_context, membership) = (cluster_store.store_context()?, cluster_store.membership().await?);
+        let store_context = cluster_store.store_context()?;
+        let membership = cluster_store.membership().await?;
         if !membership.members.get(&store_context.node_id).is_some_and(|me| me.phase.serves()) {
             return Ok(());
         }
@@ -97,7 +98,8 @@ pub async fn ensure_policy(cluster_store: &ClusterStore, client: &Client) -> Res
 }
 
 async fn spread_dns(client: &Client, membership: &Membership) -> Result<()> {
-    let (deployments, since) = (api(client, "apps/v1", "Deployment", Some(NAMESPACE)), Instant::now());
+    let deployments = api(client, "apps/v1", "Deployment", Some(NAMESPACE));
+    let since = Instant::now();
     while let Some(found) = get(&deployments, DNS_DEPLOYMENT).await?.filter(|found| dns::may_spread(found, membership))
     {
         match judge_spread(client, &found, membership).await? {
@@ -118,7 +120,9 @@ async fn spread_dns(client: &Client, membership: &Membership) -> Result<()> {
 
 /// Reads no more Nodes than it takes, and keeps only those that bear on the answer.
 async fn judge_spread(client: &Client, deployment: &Value, membership: &Membership) -> Result<Spread> {
-    let (mut pages, mut nodes, mut spread) = (Pages::of(client), Vec::new(), dns::spread(deployment, membership, &[]));
+    let mut pages = Pages::of(client);
+    let mut nodes = Vec::new();
+    let mut spread = dns::spread(deployment, membership, &[]);
     while !matches!(spread, Spread::Now(_))
         && let Some(page) = pages.next().await?
     {

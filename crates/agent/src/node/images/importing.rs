@@ -47,7 +47,9 @@ pub async fn import(
     archive: &Path,
     known_name: Option<&str>,
 ) -> Result<Vec<String>> {
-    let (runtime, path, known_name) = (runtime.clone(), archive.to_owned(), known_name.map(String::from));
+    let runtime = runtime.clone();
+    let path = archive.to_owned();
+    let known_name = known_name.map(String::from);
     let names = spawn_blocking(move || import_with_ctr(&runtime, &path, known_name)).await?;
     let names = names.with_context(|| format!("cannot import {}", archive.display()))?;
     let since = Instant::now();

@@ -60,7 +60,8 @@ impl Reconciler for OwnImages {
         }
         if self.tagged.as_ref() != Some(&images.helper.name) || !is_present(&self.clients, HELPER_IMAGE).await? {
             report(Progress::Done(Imports::All));
-            let (runtime, helper) = (runtime.clone(), images.helper.name.clone());
+            let runtime = runtime.clone();
+            let helper = images.helper.name.clone();
             spawn_blocking(move || tag_helper(&runtime, &helper)).await??;
             self.tagged = Some(images.helper.name.clone());
         }
@@ -85,8 +86,8 @@ impl OwnImages {
 
     async fn import_durably(&self, runtime: &Runtime, images: &[Image]) -> Result<()> {
         if !images.is_empty() {
-            let (note, names) =
-                (self.note(), images.iter().map(|image| format!("{}\n", image.name)).collect::<String>());
+            let note = self.note();
+            let names = images.iter().map(|image| format!("{}\n", image.name)).collect::<String>();
             spawn_blocking(move || files::ensure_file(&note, names.as_bytes(), 0o600)).await??;
             for Image { archive, name } in images {
                 if let Err(error) = import(&self.clients, runtime, archive, Some(name)).await {

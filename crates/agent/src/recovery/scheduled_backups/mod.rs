@@ -40,7 +40,8 @@ pub struct Input {
 impl Input {
     /// A config on trial may yet be rolled back, so its retention must not be applied.
     pub fn of(local: &Local) -> Option<Self> {
-        let (node, applied) = (&local.node, local.applied.as_ref()?);
+        let node = &local.node;
+        let applied = local.applied.as_ref()?;
         let settings = &applied.generation.config.cluster.etcd.snapshots;
         let is_proven =
             node.generations.last_good.as_ref().is_some_and(|good| good.serial == applied.generation.serial);
@@ -66,7 +67,8 @@ impl Reconciler for Snapshots {
         let is_new = self.input.as_ref() != Some(input);
         if self.round.is_none() && (is_new || self.next_round <= Instant::now()) {
             if is_new {
-                (self.input, self.memory) = (Some(input.clone()), Memory::default());
+                self.input = Some(input.clone());
+                self.memory = Memory::default();
             }
             self.next_round = Instant::now() + Self::EVERY;
             let access = self.clients.get()?.access.etcd.clone();
@@ -81,7 +83,8 @@ impl Reconciler for Snapshots {
         let Some(round) = &mut self.round else { return sleep_until(self.next_round).await };
         if let Ok((memory, pause)) = round.await {
             // The wall clock can be set meanwhile.
-            (self.memory, self.next_round) = (memory, Instant::now() + pause.min(Self::EVERY));
+            self.memory = memory;
+            self.next_round = Instant::now() + pause.min(Self::EVERY);
         }
         self.round = None;
     }

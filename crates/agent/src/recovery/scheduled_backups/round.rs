@@ -110,7 +110,8 @@ impl Round {
     }
 
     fn make(&self, ObservedBackups { node, next, .. }: ObservedBackups) -> Result<Option<String>> {
-        let (settings, backup_store) = (&self.input.settings, BackupStore::Directory(self.directory()));
+        let settings = &self.input.settings;
+        let backup_store = BackupStore::Directory(self.directory());
         // The backup from before an upgrade is the only way back from where that may halt.
         let keeps_all = node.cluster.is_rolling();
         let name = save(&self.layout, settings, next, |name| {
@@ -149,7 +150,8 @@ impl Round {
 /// Makes a backup beside the scheduled ones, also where the schedule is off, and says where it is.
 pub fn make_now(layout: &Layout) -> Result<String> {
     let node = stored::existing_node(layout)?;
-    let (settings, host) = (node.generations.desired.config.cluster.etcd.snapshots.clone(), node.identity.name.clone());
+    let settings = node.generations.desired.config.cluster.etcd.snapshots.clone();
+    let host = node.identity.name.clone();
     let next = Name::by(&node, crate::unix_time());
     let name = save(layout, &settings, next, |_| Source::as_stored(layout, node))?;
     Ok(format!("{} on {host}", backups::directory(layout, &settings).join(name.to_string()).display()))
@@ -175,7 +177,8 @@ fn save(
     let recipients = backups::recipients(settings, evenkeel_backup::is_on_network(&directory));
     let recipients = recipients.map_err(|why| anyhow!("{} is on the network: {why}", directory.display()))?;
     let name = name.encrypted(!recipients.is_empty());
-    let (path, source) = (directory.join(name.to_string()), source(&name)?);
+    let path = directory.join(name.to_string());
+    let source = source(&name)?;
     let size = evenkeel_backup::save(&path, &recipients, &source.reserve(), |out| source.write(out))?;
     info!("saved the backup {} ({size} bytes)", path.display());
     Ok(name)

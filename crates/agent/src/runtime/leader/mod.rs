@@ -47,7 +47,8 @@ impl Reconciler for Leader {
 
     async fn run(&mut self, (): &(), report: &Report<'_, ()>) -> Result<(), Fault> {
         let cluster_store = &self.0;
-        let (membership, me) = (cluster_store.membership().await?, cluster_store.store_context()?.node_id.clone());
+        let membership = cluster_store.membership().await?;
+        let me = cluster_store.store_context()?.node_id.clone();
         report(Progress::Done(()));
         if !is_called_for(cluster_store, &membership).await? {
             cluster_store.faults().forget_all();

@@ -41,7 +41,8 @@ impl NodeLoop {
     /// Keeps count of the binaries in the store, so that each is removed once nothing needs it.
     pub(super) fn note_binaries(&mut self, fetched: &Progress<Fetched>, readiness: &Progress<Candidate>) {
         let removed = self.registry.follower.collect(&self.local, fetched.done().and_then(|it| it.images.as_ref()));
-        let (node, staged) = (&self.local.node, readiness.done().into_iter().flat_map(|it| &it.binaries));
+        let node = &self.local.node;
+        let staged = readiness.done().into_iter().flat_map(|it| &it.binaries);
         let mut binaries = &node.generations.following.binaries - &removed;
         binaries.extend(node.generations.desired.assets.iter().chain(staged).flat_map(|set| set.digests()));
         if binaries != node.generations.following.binaries {
@@ -78,7 +79,8 @@ impl NodeLoop {
     /// Keeps a generation that works, and rolls back one that does not.
     pub(super) fn conclude(&mut self, status: &mut Status, failure: Option<&Diagnosis>) {
         let desired = self.local.node.generations.desired.clone();
-        let (number, serial) = (desired.number, desired.serial);
+        let number = desired.number;
+        let serial = desired.serial;
         if let Some(failure) =
             failure.filter(|_| matches!(self.local.node.cluster.join_state, JoinState::Joining { .. }))
         {
@@ -90,7 +92,8 @@ impl NodeLoop {
                 let outcome =
                     if node.generations.desired.serial == serial { "has failed for good" } else { "is rolled back" };
                 warn!("generation {number} {outcome}: {}", failure.message);
-                (status.generation, status.serial) = (node.generations.desired.number, node.generations.desired.serial);
+                status.generation = node.generations.desired.number;
+                status.serial = node.generations.desired.serial;
                 status.rejected = node.generations.rejected.clone();
             }
         } else if (status.healthy || status.awaits_cni)

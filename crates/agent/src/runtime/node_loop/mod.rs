@@ -86,8 +86,8 @@ pub struct NodeLoop {
 impl NodeLoop {
     pub fn new(layout: Layout, node: NodeState, waker: Waker) -> Result<Self> {
         let mut local = Local::new(layout, node);
-        let (mut supervisor, registry) =
-            (Supervisor::new(local.clients(), waker.clone()), Registry::new(&local, &waker));
+        let mut supervisor = Supervisor::new(local.clients(), waker.clone());
+        let registry = Registry::new(&local, &waker);
         supervisor.take_on(local.components().into_iter().chain(local.node.etcd.local_members.keys().copied()))?;
         let has_booted = !supervisor.components().into_iter().any(|component| supervisor.is_running(component));
         if has_booted && local.node.generations.following.unconfirmed.is_some() {
@@ -257,14 +257,17 @@ impl NodeLoop {
     /// Takes up what has come from the controllers.
     fn listen(&mut self) {
         if let Some(deliveries) = self.registry.cluster.deliveries().filter(|count| *count != self.deliveries) {
-            (self.deliveries, self.refreshed) = (deliveries, None);
+            self.deliveries = deliveries;
+            self.refreshed = None;
         }
         let herald = self.registry.cluster.herald();
         if herald != self.local.herald {
-            (self.local.herald, self.refreshed) = (herald, None);
+            self.local.herald = herald;
+            self.refreshed = None;
         }
         let Some(heard) = self.registry.cluster.heard() else { return };
-        let (before, mut after) = (self.local.node.clone(), self.local.node.clone());
+        let before = self.local.node.clone();
+        let mut after = self.local.node.clone();
         heartbeat::apply_answer(&mut after, &heard);
         if after != before && self.store(|node| heartbeat::apply_answer(node, &heard)) {
             heartbeat::news_since(&after, &before).iter().for_each(|news| info!("{news}"));
@@ -360,7 +363,8 @@ impl NodeLoop {
     }
 
     fn note_members(&mut self) {
-        let (findings, mut after) = (self.registry.keeper.findings.clone(), self.local.node.clone());
+        let findings = self.registry.keeper.findings.clone();
+        let mut after = self.local.node.clone();
         local_members::record_findings(&mut after, &findings);
         if after != self.local.node {
             self.store(|node| local_members::record_findings(node, &findings));
@@ -373,7 +377,8 @@ impl NodeLoop {
     }
 
     fn seen(&self, work: &Work) -> BTreeMap<Component, ObservedComponent> {
-        let (node, specs) = (&self.local.node, wanted(&self.local).specs);
+        let node = &self.local.node;
+        let specs = wanted(&self.local).specs;
         let see = |&component: &Component| {
             let ground = Prerequisites {
                 has_files: self.local.applied.as_ref().map(|applied| &applied.generation)
@@ -435,9 +440,10 @@ impl NodeLoop {
         verification: Progress,
         fresh: &Progress,
     ) -> Status {
-        let (node, components) = (&self.local.node, self.supervisor.status(seen));
-        let (mut stages, addons) =
-            (work.stages(&components, verification), self.registry.cluster.addons.statuses.clone());
+        let node = &self.local.node;
+        let components = self.supervisor.status(seen);
+        let mut stages = work.stages(&components, verification);
+        let addons = self.registry.cluster.addons.statuses.clone();
         let done = stages.iter().all(|stage| stage.state == StageState::Done);
         // With no pod network to come, they wait for the operator.
         if !work.awaits_cni() || node.generations.desired.config.cluster.has_network_addon() {
@@ -445,7 +451,8 @@ impl NodeLoop {
         }
         let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
         let applied = self.local.applied.as_ref();
-        let (of_etcd, of_cluster) = (&self.registry.keeper.warnings, self.registry.cluster.warnings());
+        let of_etcd = &self.registry.keeper.warnings;
+        let of_cluster = self.registry.cluster.warnings();
         let of_memory = self.registry.room_for_reservation(&self.local, &self.supervisor).done().cloned();
         let of_memory = Vec::from_iter(of_memory.flatten());
         let warnings =

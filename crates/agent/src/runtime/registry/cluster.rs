@@ -81,8 +81,8 @@ pub struct Ties {
 
 impl ClusterReconcilers {
     pub fn new(local: &Local, waker: &Waker) -> Self {
-        let (cluster_store, bulletin) =
-            (ClusterStore::new(local.clients(), local.layout.clone()), watch::Sender::new(None));
+        let cluster_store = ClusterStore::new(local.clients(), local.layout.clone());
+        let bulletin = watch::Sender::new(None);
         let epochs = Epochs::new(cluster_store.clone());
         let of_controller = (local.node.role == Role::Controller).then(|| cluster_store.router());
         let looks = routes::router(bulletin.subscribe(), local.layout.clone());
@@ -141,12 +141,14 @@ impl ClusterReconcilers {
     }
 
     pub fn direct(&mut self, local: &Local, supervisor: &Supervisor, dns_image: Option<&str>) -> Ties {
-        let (node, applied) = (&local.node, local.applied.as_ref().filter(|_| !local.node.cluster.is_out()));
+        let node = &local.node;
+        let applied = local.applied.as_ref().filter(|_| !local.node.cluster.is_out());
         let balancer = applied.and(supervisor.healthy_pid(Component::Balancer));
         self.reach.direct(balancer.filter(|_| local_members::has_other_voters(node)));
         let has =
             |component| balancer.is_some() && (supervisor.is_healthy(component) || self.reach().covers(component));
-        let (has_etcd, has_api) = (has(Component::Etcd) && node.is_bootstrapped(), has(Component::KubeApiserver));
+        let has_etcd = has(Component::Etcd) && node.is_bootstrapped();
+        let has_api = has(Component::KubeApiserver);
 
         let store_context = applied.zip(local.secrets.as_ref()).map(|(applied, secrets)| StoreContext {
             node_id: node.id.clone(),
@@ -253,7 +255,9 @@ impl ClusterReconcilers {
         self.heartbeat.direct(match (&node.cluster.join_state, &node.cluster.membership_view) {
             _ if node.cluster.is_out() || !self.safeguards.may_heartbeat() => None,
             (JoinState::Joining { token_secret, .. }, None) => join_state::first_profile(node).map(|profile| {
-                let (token_secret, id, identity) = (token_secret.clone(), node.id.clone(), node.identity.clone());
+                let token_secret = token_secret.clone();
+                let id = node.id.clone();
+                let identity = node.identity.clone();
                 heartbeat::Input::Apply(
                     Application { token_secret, id, identity, profile, generation: node.cluster.inherited }.into(),
                 )

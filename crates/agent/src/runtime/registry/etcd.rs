@@ -34,7 +34,9 @@ pub struct EtcdReconcilers {
 
 impl EtcdReconcilers {
     pub fn new(local: &Local, waker: &Waker) -> Self {
-        let (watched, notices, layout) = (watch::Sender::new(None), Notices::default(), &local.layout);
+        let watched = watch::Sender::new(None);
+        let notices = Notices::default();
+        let layout = &local.layout;
         let etcd_maintenance =
             EtcdMaintenance::new(local.clients(), layout.clone(), watched.subscribe(), notices.clone());
         Self {

@@ -105,7 +105,8 @@ impl Registry {
     }
 
     pub fn fetch(&self, local: &Local) -> Progress<Fetched> {
-        let (node, desired) = (&local.node, &local.node.generations.desired);
+        let node = &local.node;
+        let desired = &local.node.generations.desired;
         // A source that was named on another controller may be a file that only that host has.
         let is_from_others =
             desired.request.source == Source::Cluster || (desired.is_followed && !node.is_sole_controller());
@@ -119,7 +120,8 @@ impl Registry {
 
     /// Directs every task but the verification, which needs their results.
     pub fn direct(&mut self, local: &Local, supervisor: &Supervisor, fetched: &Progress<Fetched>) -> Work {
-        let (node, applied) = (&local.node, local.applied.as_ref().filter(|_| !local.node.cluster.is_out()));
+        let node = &local.node;
+        let applied = local.applied.as_ref().filter(|_| !local.node.cluster.is_out());
         let built_in = fetched.done().and_then(|fetched| fetched.images.as_ref());
         let runtime = applied.zip(supervisor.healthy_pid(Component::Containerd)).and_then(|(applied, pid)| {
             let ctr = applied.assets.binaries.get(&Binary::Ctr)?;

@@ -54,7 +54,8 @@ impl RolloutReconcilers {
 
     /// Done once the node could take the generation that it lacks with no other node's help.
     pub fn prepare(&mut self, local: &Local) -> Progress<Candidate> {
-        let (node, candidate) = (&local.node, self.candidate(local));
+        let node = &local.node;
+        let candidate = self.candidate(local);
         self.known
             .send_replace(Known { cluster: candidate.done().and_then(|_| cluster_access(node)), ..Known::default() });
         let input = candidate.done().map(|candidate| assets::Input {

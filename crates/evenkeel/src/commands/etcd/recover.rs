@@ -41,7 +41,8 @@ impl Args {
             return Err(Failure::from(why).of_bad_input());
         }
         let secrets = stored::secrets(&layout)?.context("this controller lacks the cluster's keys")?;
-        let (runtime, prepared) = (new_runtime()?, setup::prepare_as_stored(&node)?);
+        let runtime = new_runtime()?;
+        let prepared = setup::prepare_as_stored(&node)?;
         let draft = Draft::new(layout.clone(), node.clone(), secrets.clone())?;
         let lost = if was_cut_short { Vec::new() } else { runtime.block_on(lost_among(&draft, draft.clusters()))? };
         drop(draft);
@@ -68,7 +69,9 @@ impl Args {
     }
 
     async fn decide(&self, draft: &mut Draft, node: &NodeState, lost: &Lost) -> Result<Handover, Failure> {
-        let (mut taken, mut lines, mut faults) = (Vec::new(), Vec::new(), Vec::new());
+        let mut taken = Vec::new();
+        let mut lines = Vec::new();
+        let mut faults = Vec::new();
         for &(cluster, ref remains) in lost {
             output::note(format_args!("{cluster} has no quorum; checking a copy of this node's data"));
             match draft.take_survivor(cluster).await {

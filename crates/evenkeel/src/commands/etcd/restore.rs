@@ -83,13 +83,15 @@ impl Args {
             return Err(Failure::from(why).of_bad_input());
         }
         let (prepared, node) = become_restore_target(known.as_ref(), &backup.node, given, source)?;
-        let (layout, runtime) = (&prepared.needs.layout, new_runtime()?);
+        let layout = &prepared.needs.layout;
+        let runtime = new_runtime()?;
 
         let present_volumes = present_volumes();
         output::note("checking the backup's data with etcd");
         let mut draft = Draft::new(layout.clone(), node.clone(), backup.secrets.clone())?;
         let handover = runtime.block_on(async {
-            let (maker, made_at) = (&backup.manifest.node, timestamp(backup.manifest.created_at));
+            let maker = &backup.manifest.node;
+            let made_at = timestamp(backup.manifest.created_at);
             let mut lines =
                 vec![format!("{} made this backup at {made_at}. Every change since then is lost.", maker.name)];
             for cluster in draft.clusters() {
@@ -228,7 +230,8 @@ fn become_restore_target(
     let mut node = match known {
         // There is no way back to the config that the old data was run with.
         Some(node) => {
-            let (desired, identity) = (generation.clone(), needs.identity.clone());
+            let desired = generation.clone();
+            let identity = needs.identity.clone();
             NodeState {
                 identity,
                 generations: Generations { last_good: Some(desired.clone()), desired, ..node.generations },

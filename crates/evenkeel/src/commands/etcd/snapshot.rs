@@ -91,7 +91,8 @@ impl Save {
             })?;
         }
         let source = await_source()?;
-        let (reserve, fill) = (source.reserve(), |out: &mut dyn std::io::Write| source.write(out));
+        let reserve = source.reserve();
+        let fill = |out: &mut dyn std::io::Write| source.write(out);
         let size = match &url {
             None => evenkeel_backup::save(self.target.as_ref(), &recipients, &reserve, fill)?,
             Some(url) => {
@@ -127,7 +128,8 @@ impl List {
                 ([on_disk].into_iter().chain(in_s3).collect(), Some(node.cluster_id))
             }
         };
-        let (mut found, mut failure) = (Vec::new(), None);
+        let mut found = Vec::new();
+        let mut failure = None;
         for backup_store in &shelves {
             // What is on the disk is shown even when S3 is out of reach.
             let kept = backup_store.list().unwrap_or_else(|error| {

@@ -31,7 +31,8 @@ pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
     }
     let began = Instant::now();
     loop {
-        let (tried, try_timeout) = (Instant::now(), (began.elapsed() / 10).max(FIRST_TIMEOUT));
+        let tried = Instant::now();
+        let try_timeout = (began.elapsed() / 10).max(FIRST_TIMEOUT);
         let mut reason = "it is not a DNS name".to_owned();
         for question in &questions {
             match ask(server, question, try_timeout) {

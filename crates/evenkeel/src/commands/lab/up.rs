@@ -115,7 +115,8 @@ impl Args {
             lab.host(1)?.set_mode(CONFIG_IN_HOST, 0o600)?;
         }
         if !self.bare {
-            let (shell, down) = (invocation(name, "exec HOST"), invocation(name, "down"));
+            let shell = invocation(name, "exec HOST");
+            let down = invocation(name, "down");
             let hint = format!("the lab is still there: look around with `{shell}`, or remove it with `{down}`");
             self.form_cluster(&lab).map_err(|failure| failure.hint(hint))?;
         }
@@ -128,7 +129,8 @@ impl Args {
     }
 
     fn form_cluster(&self, lab: &Lab) -> Result<(), Failure> {
-        let (first, hosts) = (lab.host(1)?, lab.hosts());
+        let first = lab.host(1)?;
+        let hosts = lab.hosts();
         let mut up = first.command("evenkeel");
         up.args(["up", "--bundle", BUNDLE_IN_HOST]).args(self.config.iter().flat_map(|_| ["-c", CONFIG_IN_HOST]));
         if !up.status().context("cannot run `evenkeel up` in n1")?.success() {
@@ -153,7 +155,8 @@ impl Args {
 
     /// The hosts may have no way out, so the machine fetches for them, once.
     fn cached_bundle(&self, binary: &Path, config: &Config) -> Result<PathBuf, Failure> {
-        let (source, cluster) = (SourceFlag::choose(self.source, config).name(), &config.cluster);
+        let source = SourceFlag::choose(self.source, config).name();
+        let cluster = &config.cluster;
         let bundle = Path::new(CACHE).join(format!("{source}-{:016x}.bundle", bundle_key(cluster)));
         files::ensure_dir(CACHE.as_ref(), 0o700)?;
         if !bundle.exists() {

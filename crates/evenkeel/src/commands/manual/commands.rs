@@ -31,7 +31,8 @@ fn section(path: &str, command: &clap::Command) -> String {
 
 fn row(arg: &Arg) -> String {
     let short = arg.get_short().map(|letter| format!("-{letter}, ")).unwrap_or_default();
-    let (mut defaults, mut meaning) = (Vec::new(), Vec::from_iter(arg.get_help().map(ToString::to_string)));
+    let mut defaults = Vec::new();
+    let mut meaning = Vec::from_iter(arg.get_help().map(ToString::to_string));
     if arg.get_action().takes_values() {
         defaults.extend(arg.get_default_values().iter().map(|value| format!("`{}`", value.display())));
         let choices: Vec<_> = arg.get_possible_values().iter().map(|it| format!("`{}`", it.get_name())).collect();

@@ -41,7 +41,8 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
     let view = await_end(cluster, view, timeout)?;
     // The add-ons change only now.
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs());
-    let (mut node, ended) = (session::this_node()?.1, Instant::now());
+    let mut node = session::this_node()?.1;
+    let ended = Instant::now();
     let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
     while node.cluster.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
         thread::sleep(ASK_EVERY / 10);
@@ -61,7 +62,8 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
 
 /// Until it has ended or halted. The controllers restart under it, so no fault of theirs ends the watch.
 pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result<(View, RolloutInfo), Failure> {
-    let (began, mut shown) = (Instant::now(), BTreeMap::new());
+    let began = Instant::now();
+    let mut shown = BTreeMap::new();
     let id = view.rollout.as_ref().map(|rollout| rollout.id.clone());
     let mut last_answer = Instant::now();
     loop {

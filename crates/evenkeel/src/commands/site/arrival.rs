@@ -97,7 +97,8 @@ pub fn source_of(binaries: &Binaries, layout: &Layout) -> Source {
 
 /// Reads all of the bundle. It stays, because the node repairs its binaries from it; those that the node does not name go.
 pub fn keep_bundle(input: impl Read, bundle: &Payload, layout: &Layout) -> anyhow::Result<()> {
-    let (path, mut input) = (bundle_path(bundle, layout), input.take(bundle.size));
+    let path = bundle_path(bundle, layout);
+    let mut input = input.take(bundle.size);
     let mut keep = || {
         if !layout.state.is_dir() {
             files::ensure_dir(&layout.state, 0o711)?;

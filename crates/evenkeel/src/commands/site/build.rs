@@ -49,7 +49,8 @@ fn web_address(text: &str) -> Result<Url, &'static str> {
 impl Args {
     pub fn run(self) -> Outcome {
         let (site, hosts) = self.site.load()?;
-        let ((binaries, bundle), own) = (super::binaries(&self.source)?, Cargo::binary(self.binary.as_deref())?);
+        let (binaries, bundle) = super::binaries(&self.source)?;
+        let own = Cargo::binary(self.binary.as_deref())?;
         let instructions_for_hosts = bootstrap::instructions_for_hosts(&site.config, &hosts, binaries)
             .map_err(|it| refusal(it, &site.origins))?;
         let binary = self.binary_url.as_ref().map_or(Binary::Attached(own.payload), |url| Binary::At(url, own.payload));

@@ -98,7 +98,8 @@ impl Args {
         let (lead, steps, cluster) = match lead {
             Lead::FirstController(lead) => {
                 // A first controller needs more than a joiner: a source of binaries, and ports for auxiliary members.
-                let (share, binaries) = (hosts[lead].view_of(&registry.order.site), registry.order.binaries.clone());
+                let share = hosts[lead].view_of(&registry.order.site);
+                let binaries = registry.order.binaries.clone();
                 registry.check::<Survey>(
                     lead,
                     &Request::Survey { share, role: Role::Controller, bootstraps: true, binaries },
@@ -187,7 +188,8 @@ impl Args {
         let rows = hosts.iter().map(|host| (host, dashboard.row(host.label(), width)));
         let found = in_parallel(rows.collect(), self.parallel.get(), |host, row| {
             let mut remote = self.ssh.connect(host.destination.as_deref().unwrap_or_default(), &binary, row)?;
-            let (share, role) = (host.view_of(&order.site), host.role);
+            let share = host.view_of(&order.site);
+            let role = host.role;
             let survey: Survey = remote.ask(&Request::Survey { share, role, bootstraps: false, binaries: None })?;
             remote.row.show(if survey.node.is_some() { "it is a node" } else { "it has passed preflight" });
             let clock_offset = survey.clock.saturating_sub(unix_time());
@@ -215,8 +217,9 @@ fn in_parallel<J: Send, T: Send>(
     at_once: usize,
     work: impl Fn(&Host, J) -> Result<T, Failure> + Sync,
 ) -> Result<Vec<T>, Failures> {
-    let (workers, queue, done) =
-        (at_once.min(jobs.len()), Mutex::new(jobs.into_iter().enumerate()), Mutex::new(Vec::new()));
+    let workers = at_once.min(jobs.len());
+    let queue = Mutex::new(jobs.into_iter().enumerate());
+    let done = Mutex::new(Vec::new());
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
     thread::scope(|scope| {
         for _ in 0..workers {
@@ -228,7 +231,8 @@ fn in_parallel<J: Send, T: Send>(
             });
         }
     });
-    let (mut done, mut failures) = (done.into_inner().unwrap_or_else(PoisonError::into_inner), Vec::new());
+    let mut done = done.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut failures = Vec::new();
     done.sort_by_key(|(place, _)| *place);
     let results =
         done.into_iter().filter_map(|(_, outcome)| outcome.map_err(|failure| failures.push(failure)).ok()).collect();
@@ -271,8 +275,10 @@ impl Hosts<'_> {
         fetches: bool,
         confirmed: Option<&[String]>,
     ) -> Result<(), Failures> {
-        let (order, hosts) = (self.order.clone(), self.hosts);
-        let (timeout, own) = (order.timeout, hosts[lead].document_in(&order.site).config);
+        let order = self.order.clone();
+        let hosts = self.hosts;
+        let timeout = order.timeout;
+        let own = hosts[lead].document_in(&order.site).config;
         let on_lead = |failure| vec![(hosts[lead].label().to_owned(), failure)];
         if matches!(step, DeployStep::Found | DeployStep::Apply) && fetches {
             self.send_bundle(lead).map_err(on_lead)?;
@@ -299,7 +305,8 @@ impl Hosts<'_> {
                     0 => Ok(Secret::new("")),
                     uses => self.remotes[lead].ask(&Request::Token { role, uses: uses as u32 }).map_err(on_lead),
                 };
-                let (controllers, workers) = (token_for(Role::Controller)?, token_for(Role::Worker)?);
+                let controllers = token_for(Role::Controller)?;
+                let workers = token_for(Role::Worker)?;
                 self.each(indexes, "it has joined", |host| {
                     let token = if host.role == Role::Worker { workers.clone() } else { controllers.clone() };
                     Request::Join { token, own: host.document_in(&order.site), timeout }
@@ -318,7 +325,8 @@ impl Hosts<'_> {
 
     fn send_bundle(&mut self, lead: usize) -> Result<(), Failure> {
         let (Some(cargo), remote) = (&self.bundle, &mut self.remotes[lead]) else { return Ok(()) };
-        let (bundle, own) = (cargo.payload, self.hosts[lead].document_in(&self.order.site).config);
+        let bundle = cargo.payload;
+        let own = self.hosts[lead].document_in(&self.order.site).config;
         if !remote.ask(&Request::LacksBundle { bundle, own: own.clone() })? {
             return Ok(());
         }

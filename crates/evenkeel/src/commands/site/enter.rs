@@ -126,7 +126,8 @@ impl Args {
     async fn await_turn(&self, link: &Link, bootstrap: Option<&Bootstrapping>) -> Result<Option<Token>, Failure> {
         let waiting = Waiting::at(link.node_api, &link.key).await?;
         let cluster = Client::to_controllers(&link.key, link.pins.clone(), link.controllers.clone())?;
-        let (began, mut told) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut told = String::new();
         loop {
             let error = match cluster.post::<String>(SITE_TOKEN, &link.claim).await {
                 Ok(token) => return Ok(Some(Token::parse(&token).context("a controller has sent no token")?)),

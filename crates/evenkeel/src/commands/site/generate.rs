@@ -44,7 +44,8 @@ impl Generate {
         let made = Site::render(&files, Missing::Warn).generate(evenkeel_agent::unix_time());
         let made = made.map_err(|problems| Failure::bad_config(&problems))?;
         made.warnings.iter().for_each(output::warn);
-        let (name, encrypts) = (new.display().to_string(), self.encrypt || was_encrypted);
+        let name = new.display().to_string();
+        let encrypts = self.encrypt || was_encrypted;
         if made.names.is_empty() && (old.is_none() || encrypts == was_encrypted) {
             old.filter(|_| !encrypts).iter().try_for_each(|old| make_private(old))?;
             output::note("The site has all its secrets.");

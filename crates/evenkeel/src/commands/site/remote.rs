@@ -75,9 +75,11 @@ impl Ssh {
             return Err(Failure::new("cannot talk to ssh"));
         };
         let has_greeted = Arc::new(AtomicBool::new(false));
-        let (shown, shows) = (row.clone(), has_greeted.clone());
+        let shown = row.clone();
+        let shows = has_greeted.clone();
         let relay = thread::spawn(move || {
-            let (mut errors, mut last) = (BufReader::new(errors), Vec::new());
+            let mut errors = BufReader::new(errors);
+            let mut last = Vec::new();
             while let Ok(line) = read_line(&mut errors) {
                 if shows.load(Ordering::Relaxed) {
                     shown.show(&line);

@@ -53,7 +53,8 @@ pub fn run(scratch: &Scratch) -> Outcome {
     session::require_root()?;
     thread::spawn(end_with_the_caller);
     output::data(format!("\n{GREETING}\n"))?;
-    let (mut input, mut line) = (io::stdin().lock(), String::new());
+    let mut input = io::stdin().lock();
+    let mut line = String::new();
     while input.read_line(&mut line).context("cannot read the request")? > 0 {
         // The parser's message is left out, because it can quote a secret.
         let request = serde_json::from_str(&std::mem::take(&mut line)).ok().context("cannot understand the request")?;
@@ -196,7 +197,8 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
 }
 
 fn verify_cluster(names: &[String], timeout: Duration) -> Result<(), Failure> {
-    let (began, mut cluster) = (Instant::now(), Cluster::as_controller()?);
+    let began = Instant::now();
+    let mut cluster = Cluster::as_controller()?;
     // This node hears of a rollout's end a moment after it, and only then sees to the new add-ons.
     while session::this_node()?.1.cluster.is_rolling() && began.elapsed() < timeout {
         thread::sleep(ASK_EVERY);

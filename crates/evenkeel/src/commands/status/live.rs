@@ -34,15 +34,19 @@ pub fn run(is_local: bool) -> Outcome {
     let blank =
         |failure: Failure| DashboardData { trouble: Some(failure.message().into()), ..DashboardData::default() };
     let pictures = keep_asking(move || gather(is_local).unwrap_or_else(blank));
-    let (terminal, mut picture, mut shown) = (Term::stdout(), is_local.then(DashboardData::default), String::new());
-    let (mut connection, mut status) = (None, None);
+    let terminal = Term::stdout();
+    let mut picture = is_local.then(DashboardData::default);
+    let mut shown = String::new();
+    let mut connection = None;
+    let mut status = None;
     while !output::reader_has_left() {
         connection = connection.or_else(|| session::watch().ok());
         match connection.as_mut().map(|connection| connection.next(LOOK_EVERY)) {
             Some(Ok(Some(Reply::Status(new)))) => status = Some(*new),
             Some(Ok(_)) => {}
             None | Some(Err(_)) => {
-                (connection, status) = (None, None);
+                connection = None;
+                status = None;
                 thread::sleep(LOOK_EVERY);
             }
         }
@@ -82,7 +86,8 @@ fn gather(is_local: bool) -> Result<DashboardData, Failure> {
     match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<Overview>(OVERVIEW).await) {
         Ok(overview) => {
             picture.nodes = overview.nodes.iter().map(Row::from).collect();
-            (picture.addons, picture.warnings) = (overview.addons, overview.warnings);
+            picture.addons = overview.addons;
+            picture.warnings = overview.warnings;
             picture.warnings.extend(of_volumes.join().unwrap_or_default());
             if cluster.node.role == Role::Controller {
                 let view = cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<View>(ROLLOUT).await);
@@ -101,7 +106,8 @@ fn ask_each_node(fleet: &Fleet) -> Vec<Row> {
         let fault = answer.map_or_else(|error| Some(error.to_string()), |status| overview::fault(&status));
         Row { name: contact.name.clone(), role: contact.role, note: String::new(), fault }
     });
-    let (node, own) = (&fleet.cluster.node, session::status_now());
+    let node = &fleet.cluster.node;
+    let own = session::status_now();
     let fault = own.map_or(Some("its agent does not answer".into()), |status| overview::fault(&status));
     let own = Row { name: node.identity.name.clone(), role: node.role, note: String::new(), fault };
     [own].into_iter().chain(rows).collect()

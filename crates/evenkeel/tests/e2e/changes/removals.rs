@@ -27,7 +27,8 @@ pub fn a_removal_is_asked_for(node: &Node) {
     node.host.write(CONFIG, full(40)).unwrap();
     expect(run("evenkeel up -c cluster.yaml"), 0, &["changed:   etcd.snapshots.keep", "removed:   nothing"]);
 
-    let (before, stored) = (node.status(), node.sh("evenkeel config show --show-secrets"));
+    let before = node.status();
+    let stored = node.sh("evenkeel config show --show-secrets");
     node.host.write("/root/short.yaml", ONE_LINE).unwrap();
     let removed =
         ["addons.app", "reclaimPolicy (was Retain)", "etcd.snapshots.keep (was 40)", "host.files./etc/motd.test"];

@@ -136,7 +136,8 @@ fn a_pod_fills_only_its_claim_which_can_be_expanded(cluster: &Cluster) {
 }
 
 fn a_claim_that_cannot_be_held_to_its_size_waits_and_says_why(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     let before = worker.sh(&format!("ls -A {DIRECTORY}; mv /dev/loop-control /dev/away"));
     claim(admin, "tiny", "local", "1Ki");
     await_event(admin, "pvc/tiny", "cannot be held to its size.*/dev/loop-control");
@@ -154,7 +155,8 @@ fn a_claim_that_cannot_be_held_to_its_size_waits_and_says_why(cluster: &Cluster)
 }
 
 fn a_full_disk_takes_no_room_from_a_volume(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     worker.sh("truncate -s 64M /root/disk; mkfs.ext4 -q -m 0 /root/disk; mkdir /mnt/disk; mount /root/disk /mnt/disk");
     let class = json!({
         "apiVersion": "storage.k8s.io/v1",
@@ -187,7 +189,8 @@ fn a_full_disk_takes_no_room_from_a_volume(cluster: &Cluster) {
 
 /// Such are the volumes of a class that does not enforce sizes, and those that an earlier evenkeel has made.
 fn a_plain_directory_stays_one(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     let class = json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
@@ -212,7 +215,8 @@ fn a_plain_directory_stays_one(cluster: &Cluster) {
 }
 
 fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     claim(admin, "damaged", "local", "10Mi");
     let volume = keep_a_word(admin, "damaged");
     let image = format!("{DIRECTORY}/{volume}.img");
@@ -234,7 +238,8 @@ fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster
 }
 
 fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     let deleted = keep_a_word(admin, "damaged");
     admin.sh("evenkeel etcd snapshot save backup");
     claim(admin, "newer", "local", "10Mi");
@@ -258,7 +263,8 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
 }
 
 fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
-    let (admin, worker) = (cluster.node(1), cluster.node(2));
+    let admin = cluster.node(1);
+    let worker = cluster.node(2);
     let volume = keep_a_word(admin, "small");
     let named = format!("{volume} (claim default/small)");
     expect(admin.run("evenkeel node remove n2"), 2, &[&named, "--yes"]);

@@ -201,7 +201,8 @@ pub fn decide(scene: &ObservedAddon) -> Decision {
     if entry.tries.as_ref().is_some_and(|tries| tries.digest != wanted.digest) {
         return Decision::Do(AddonStep::Note(Entry { tries: None, ..entry.clone() }.into()));
     }
-    let (present, failure) = (entry.present(scene.revision).map(|it| it.digest), entry.failure(wanted.digest));
+    let present = entry.present(scene.revision).map(|it| it.digest);
+    let failure = entry.failure(wanted.digest);
     let way_back = entry.good.map(|good| good.digest).filter(|good| *good != wanted.digest);
     if way_back.is_some() && present != way_back && failure.is_some_and(|failure| failure.is_lasting) {
         return Decision::Do(AddonStep::GoBack);
@@ -224,7 +225,8 @@ pub fn decide(scene: &ObservedAddon) -> Decision {
 
 /// What is wanted is in the cluster.
 fn judge(scene: &ObservedAddon, addon: &Addon, entry: &Entry, digest: Sha256) -> Decision {
-    let (is_proven, has_failed) = (entry.good == entry.applied, entry.failure(digest).is_some());
+    let is_proven = entry.good == entry.applied;
+    let has_failed = entry.failure(digest).is_some();
     let noted = |change: &dyn Fn(&mut Entry)| {
         let mut entry = entry.clone();
         change(&mut entry);

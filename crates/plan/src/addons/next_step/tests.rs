@@ -18,7 +18,8 @@ fn failed(mut entry: Entry, is_lasting: bool) -> Entry {
 fn next(entry: &Entry, (number, status): (u64, &str), change: impl FnOnce(&mut ObservedAddon)) -> Decision {
     let content = Content::Chart(String::new().into());
     let wanted = DesiredAddon { namespace: "default".into(), content, values: Default::default(), digest: NEW.digest };
-    let (addon, revision) = (Addon::default(), Revision { number, status: status.into(), secret: String::new() });
+    let addon = Addon::default();
+    let revision = Revision { number, status: status.into(), secret: String::new() };
     let mut scene = ObservedAddon {
         addon: Some(&addon),
         wanted: Some(&wanted),
@@ -52,7 +53,8 @@ fn what_is_in_place_and_ready_is_left_alone_until_it_drifts() {
 
 #[test]
 fn an_upgrade_that_is_not_ready_in_time_goes_back_and_is_tried_again_rarely() {
-    let (unconfirmed, down) = (entry(Some(NEW), Some(OLD)), || Health::Down("why".into()));
+    let unconfirmed = entry(Some(NEW), Some(OLD));
+    let down = || Health::Down("why".into());
     assert_eq!(state(next(&unconfirmed, (2, "deployed"), |it| it.health = down())), State::Working);
     let given_up = failed(unconfirmed.clone(), true);
     let overdue = next(&unconfirmed, (2, "deployed"), |it| (it.health, it.waited) = (down(), LONG));

@@ -18,7 +18,8 @@ pub(super) const FILE_SECTIONS: [(&str, &str); 4] = [
 ];
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
-    let (inputs, layout) = (draft.inputs, draft.inputs.layout);
+    let inputs = draft.inputs;
+    let layout = draft.inputs.layout;
     draft.reserve_flag("--service-cluster-ip-range", "set network.serviceCIDRs");
     let address = draft.serves_securely("kube-apiserver", Ipv4Addr::UNSPECIFIED, 6443);
     draft.flag("--advertise-address", inputs.identity.address);

@@ -39,7 +39,8 @@ fn port(draft: &mut Draft, flag: &str, default: u16) -> SocketAddr {
 
 /// The balancer follows this file while it runs, so a join or a leave restarts nothing.
 pub(super) fn backends(inputs: &Inputs, out: &mut Rendered) {
-    let (layout, place) = (inputs.layout, inputs.place);
+    let layout = inputs.layout;
+    let place = inputs.place;
     let local = out.address_of(Component::KubeApiserver);
     let servers = local.into_iter().chain(place.others.iter().map(|other| other.api)).collect();
     let etcd = |cluster| (place.role == Role::Controller).then(|| voters(inputs, out, cluster));

@@ -9,7 +9,8 @@ use super::{Probe, credentials, draft::Draft, kubelet};
 use crate::storage::recycler;
 
 pub(super) fn manager(draft: &mut Draft) -> Probe {
-    let (inputs, layout) = (draft.inputs, draft.inputs.layout);
+    let inputs = draft.inputs;
+    let layout = draft.inputs.layout;
     draft.reserve_flag("--cluster-cidr", "set network.podCIDRs");
     draft.reserve_flag("--node-cidr-mask-size", "set network.nodeCIDRMaskSizes");
     draft.reserve_flag("--service-cluster-ip-range", "set network.serviceCIDRs");

@@ -72,7 +72,8 @@ pub(super) fn local_kubeconfig(inputs: &Inputs, rendered: &Rendered, certificate
 }
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
-    let (layout, lifetime) = (inputs.layout, inputs.config.cluster.certificates.lifetime.0);
+    let layout = inputs.layout;
+    let lifetime = inputs.config.cluster.certificates.lifetime.0;
     let owned = |(name, certificate_spec): (&str, CertificateSpec)| (name.to_owned(), certificate_spec);
     out.certificate_specs.extend(worker_certificates(inputs.node_id, inputs.identity, lifetime).into_iter().map(owned));
     let Some(secrets) = inputs.secrets else {
@@ -179,7 +180,8 @@ fn controller_certificates(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'stati
 }
 
 fn datastore_certificates(inputs: &Inputs, name: DatastoreName) -> [(String, CertificateSpec); 3] {
-    let (cluster, datastore) = (&inputs.config.cluster, EtcdCluster::Datastore(name));
+    let cluster = &inputs.config.cluster;
+    let datastore = EtcdCluster::Datastore(name);
     let client = |common_name| {
         client_certificate(CertificateAuthority::of(datastore), common_name, None, cluster.certificates.lifetime.0)
     };

@@ -372,7 +372,9 @@ fn keep_cluster_traffic_direct(env: &mut BTreeMap<String, String>, component: Co
         return;
     }
     let given = ["NO_PROXY", "no_proxy"].into_iter().filter_map(|name| env.remove(name));
-    let (identity, ranges, domain) = (inputs.identity, inputs.ranges, &inputs.config.cluster.network.cluster_domain);
+    let identity = inputs.identity;
+    let ranges = inputs.ranges;
+    let domain = &inputs.config.cluster.network.cluster_domain;
     let ours = format!("{},{},{},{},.svc,.{domain}", identity.address, identity.name, ranges.pods, ranges.services);
     // These two dial other nodes. A list of those would restart them at each join.
     let nodes = match component {

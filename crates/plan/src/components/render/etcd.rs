@@ -27,7 +27,8 @@ const PEER: Side =
 const MAIN_PORTS: [u16; 2] = [2379, 2380];
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
-    let (inputs, member) = (draft.inputs, draft.component);
+    let inputs = draft.inputs;
+    let member = draft.component;
     let cluster = member.etcd_cluster().unwrap_or(EtcdCluster::Main);
     let (directory_key, token) = match cluster {
         EtcdCluster::Main => ("paths.etcd", inputs.place.cluster_id.clone()),
@@ -92,14 +93,16 @@ pub(super) fn trust_main_and_events(draft: &mut Draft, flag: &str) {
     let events = inputs.config.cluster.etcd.events_datastore().map(CertificateAuthority::Datastore);
     // One that is missing is reported with its own file.
     let both = [CertificateAuthority::Etcd].into_iter().chain(events).filter_map(|ca| inputs.trusted(ca).ok());
-    let (path, both) = (credentials::certificate(inputs.layout, "etcd-and-events-ca"), both.collect::<String>());
+    let path = credentials::certificate(inputs.layout, "etcd-and-events-ca");
+    let both = both.collect::<String>();
     draft.depends_on(&both);
     draft.out.private_file(path.clone(), both);
     draft.path_flag(flag, path);
 }
 
 fn sockets(draft: &mut Draft) -> Sockets {
-    let (inputs, [client_port, peer_port]) = (draft.inputs, MAIN_PORTS);
+    let inputs = draft.inputs;
+    let [client_port, peer_port] = MAIN_PORTS;
     let own = |port| SocketAddr::from((inputs.identity.address, port));
     match draft.component {
         Component::Auxiliary(number) => {
@@ -120,7 +123,8 @@ fn sockets(draft: &mut Draft) -> Sockets {
             }
         }
         _ => {
-            let (client, peer) = (endpoint(draft, CLIENT, client_port), endpoint(draft, PEER, peer_port));
+            let client = endpoint(draft, CLIENT, client_port);
+            let peer = endpoint(draft, PEER, peer_port);
             draft.opens(ClientEndpoint::Etcd, client);
             draft.opens(ClientEndpoint::EtcdPeer, peer);
             Sockets { client, peer }
@@ -142,7 +146,8 @@ fn fixed_endpoint(draft: &mut Draft, side: Side, advertised: SocketAddr, setting
 /// Renders a pair of flags, and gives the advertised address. When only one is overridden, the other follows its port.
 fn endpoint(draft: &mut Draft, side: Side, port: u16) -> SocketAddr {
     let own = draft.inputs.identity.address;
-    let (listen, advertise) = (given_addresses(draft, side.listen), given_addresses(draft, side.advertise));
+    let listen = given_addresses(draft, side.listen);
+    let advertise = given_addresses(draft, side.advertise);
     let reachable = |address: &SocketAddr| {
         if address.ip().is_unspecified() { SocketAddr::from((own, address.port())) } else { *address }
     };

@@ -27,7 +27,8 @@ fn add(out: &mut Rendered, path: PathBuf, file: File, managed_file: ManagedFile)
 
 pub(super) fn files(inputs: &Inputs, out: &mut Rendered) {
     for (path, file) in layers(inputs).flat_map(|host| &host.files).filter(|(_, it)| inputs.place.role.is(it.role)) {
-        let (content, mode) = (file.content.clone().unwrap_or_default(), file.permissions().unwrap_or(0o600));
+        let content = file.content.clone().unwrap_or_default();
+        let mode = file.permissions().unwrap_or(0o600);
         add(out, path.clone(), File { content, mode }, ManagedFile::Replaces);
     }
 }
@@ -63,7 +64,8 @@ pub(super) fn tools(inputs: &Inputs, out: &mut Rendered) {
 
 /// Absent: this node does not have the binary.
 fn script(name: &str, tool: &Tool, inputs: &Inputs, out: &Rendered) -> Option<String> {
-    let (layout, is_controller) = (inputs.layout, inputs.secrets.is_some());
+    let layout = inputs.layout;
+    let is_controller = inputs.secrets.is_some();
     let text = |path: PathBuf| path.display().to_string();
     let built_in = Binary::ALL.into_iter().filter(|it| is_controller || !it.is_for_controllers_only());
     let built_in = built_in.filter(|_| tool.sha256.is_none()).find(|binary| binary.name() == name);

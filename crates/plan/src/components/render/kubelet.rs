@@ -59,7 +59,8 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
 }
 
 fn defaults(inputs: &Inputs) -> Value {
-    let (layout, platform) = (inputs.layout, inputs.platform);
+    let layout = inputs.layout;
+    let platform = inputs.platform;
     let evict_below = format!("{}Mi", eviction_threshold(platform.disk_bytes) >> 20);
     let collect_above = 100 - (10 * GIB * 100).div_ceil(platform.disk_bytes.max(1)).clamp(1, 15);
     // The kubelet starts no pod if the file that it is given does not exist.

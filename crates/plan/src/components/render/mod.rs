@@ -222,14 +222,13 @@ impl Rendered {
     /// Where other nodes reach this one.
     pub fn endpoints(&self) -> Option<Endpoints> {
         let control_plane = || {
-            let (api, etcd, etcd_peer) = (
-                self.endpoint(ClientEndpoint::Api)?,
-                self.endpoint(ClientEndpoint::Etcd)?,
-                self.endpoint(ClientEndpoint::EtcdPeer)?,
-            );
+            let api = self.endpoint(ClientEndpoint::Api)?;
+            let etcd = self.endpoint(ClientEndpoint::Etcd)?;
+            let etcd_peer = self.endpoint(ClientEndpoint::EtcdPeer)?;
             Some(ControlPlane { api, etcd, etcd_peer })
         };
-        let (node_api, kubelet) = (self.endpoint(ClientEndpoint::NodeApi)?, self.endpoint(ClientEndpoint::Kubelet)?);
+        let node_api = self.endpoint(ClientEndpoint::NodeApi)?;
+        let kubelet = self.endpoint(ClientEndpoint::Kubelet)?;
         Some(Endpoints { node_api, kubelet, control_plane: control_plane() })
     }
 

@@ -11,7 +11,8 @@ use crate::network::{
 };
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
-    let (network, platform) = (&inputs.config.cluster.network, inputs.platform);
+    let network = &inputs.config.cluster.network;
+    let platform = inputs.platform;
     if network.provider == Provider::None {
         return out.absent.push(layout::CNI_CONFIG.into());
     }

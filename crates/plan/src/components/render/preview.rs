@@ -41,10 +41,12 @@ pub fn preview_with(
 /// The mistakes that only rendering finds, for every node of the config.
 pub fn try_render(config: &Config) -> Vec<Problem> {
     // What `config show` has hidden is checked once it is put back.
-    let (mut config, is_hidden) = (config.clone(), |key: &Secret| key.expose() == PLACEHOLDER);
+    let mut config = config.clone();
+    let is_hidden = |key: &Secret| key.expose() == PLACEHOLDER;
     config.cluster.certificates.cas.retain(|_, own| !own.key.as_ref().is_some_and(is_hidden));
     config.cluster.keys.service_account.take_if(|key| is_hidden(key));
-    let (config, blank) = (&config, Node::default());
+    let config = &config;
+    let blank = Node::default();
     let on_node = |document: Option<usize>| {
         let node = document.map_or(&blank, |index| &config.nodes[index]);
         let address = if let Some(IpAddr::V4(address)) = node.address { address } else { Ipv4Addr::new(192, 0, 2, 1) };

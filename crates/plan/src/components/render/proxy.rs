@@ -14,7 +14,8 @@ const BESIDE_A_FILE: [&str; 4] = ["--v", "--vmodule", "--logging-format", "--log
 const MIN_SYNC_PERIOD: &str = "200ms";
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
-    let (inputs, platform) = (draft.inputs, draft.inputs.platform);
+    let inputs = draft.inputs;
+    let platform = draft.inputs.platform;
     draft.reserve_flag("--config", "put the file's keys under config");
     draft.reserve_flag("--hostname-override", "set name in the Node document");
     draft.flag("--hostname-override", &inputs.identity.name);

@@ -64,7 +64,8 @@ components: {kubelet: {config: {maxpods: 2}}}",
 
 #[test]
 fn a_new_or_changed_field_fails_and_one_that_the_cluster_has_run_with_warns() {
-    let (fails, warns) = ((true, 0), (false, 1));
+    let fails = (true, 0);
+    let warns = (false, 1);
     let node =
         NodeState { generations: Generations { desired: generation(MISSPELT), ..running().generations }, ..running() };
     assert_eq!(verdict(&node), fails);

@@ -11,7 +11,8 @@ const SLOWEST_SYNC_MS: f64 = 20.0;
 const NOTICEABLE_SKEW_MS: i64 = 2000;
 
 pub(super) fn disk(disk: &DiskTest) -> Vec<Sign> {
-    let (directory, free) = (disk.directory.display(), disk.free_bytes >> 20);
+    let directory = disk.directory.display();
+    let free = disk.free_bytes >> 20;
     let evicts_below = eviction_threshold(disk.total_bytes);
     let room = "free some space there, or enlarge the disk";
     let mut state = format!("{free} MiB are free");
@@ -36,7 +37,8 @@ pub(super) fn disk(disk: &DiskTest) -> Vec<Sign> {
 }
 
 pub(super) fn clock(ahead_ms: i64, of: &str) -> Option<Sign> {
-    let (skew, side) = (ahead_ms.saturating_abs(), if ahead_ms > 0 { "ahead of" } else { "behind" });
+    let skew = ahead_ms.saturating_abs();
+    let side = if ahead_ms > 0 { "ahead of" } else { "behind" };
     let cause = format!("its clock is {} s {side} that of {of}", skew.saturating_add(500) / 1000);
     let fix = "set the clocks right, and keep them so with NTP";
     match skew {

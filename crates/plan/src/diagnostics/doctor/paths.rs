@@ -16,7 +16,8 @@ const NEXT_WORKERS: usize = 8;
 /// The node itself, every controller, and the workers that follow it in a ring. The host that asks tries all.
 pub fn peers_of(name: &str, all: &[Contact], is_asking: bool) -> Vec<Contact> {
     let (before, rest) = all.split_at(all.iter().position(|contact| contact.name == name).unwrap_or(0));
-    let (ring, mut workers) = (rest.iter().chain(before), 0);
+    let ring = rest.iter().chain(before);
+    let mut workers = 0;
     let is_tried = |contact: &&Contact| {
         workers += usize::from(contact.role == Role::Worker && contact.name != name);
         is_asking || contact.role == Role::Controller || workers <= NEXT_WORKERS

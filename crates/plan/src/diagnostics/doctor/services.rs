@@ -13,7 +13,8 @@ pub(super) fn node(name: &str, status: &Status) -> Vec<Sign> {
     let log = |of: &dyn std::fmt::Display| format!("`evenkeel logs {of} --node {name}`");
     let mut signs = Vec::new();
     for component in status.components.iter().filter(|component| !component.healthy) {
-        let (it, why) = (component.name, component.reason.as_deref().unwrap_or("no reason is known"));
+        let it = component.name;
+        let why = component.reason.as_deref().unwrap_or("no reason is known");
         let see_log = format!("remove the cause, and it is started again by itself; {} has more", log(&it));
         signs.push(match component.state {
             ComponentState::Stopped => {

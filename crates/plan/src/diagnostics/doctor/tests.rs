@@ -68,8 +68,10 @@ fn disks_and_clocks_go_from_a_warning_to_a_failure() {
 
 #[test]
 fn a_certificate_is_late_halfway_from_its_renewal_to_its_end_and_backups_after_two_turns() {
-    let (name, subject) = (String::new(), String::new());
-    let (expires_at, renews_at) = (3000, Some(2000));
+    let name = String::new();
+    let subject = String::new();
+    let expires_at = 3000;
+    let renews_at = Some(2000);
     let certificate_spec = CertificateInfo { name, subject, ca: None, expires_at, renews_at, warned_of_after: None };
     let dates = Dates {
         certificates: vec![certificate_spec],
@@ -85,7 +87,8 @@ fn a_certificate_is_late_halfway_from_its_renewal_to_its_end_and_backups_after_t
 #[test]
 fn a_quorum_takes_more_than_half() {
     let of = |health: &[bool]| {
-        let (name, id) = (String::new(), String::new());
+        let name = String::new();
+        let id = String::new();
         let member = EtcdMemberInfo { name, id, voter: true, leader: false, healthy: true };
         let etcd: Vec<_> = health.iter().map(|&healthy| EtcdMemberInfo { healthy, ..member.clone() }).collect();
         let patients = &[patient("n1", Examination::default())];
@@ -112,7 +115,9 @@ fn a_node_tries_a_bounded_number_of_workers_and_every_controller() {
 
 #[test]
 fn an_ca_is_warned_of_by_the_host_that_asks_and_fails_on_any() {
-    let (name, subject, warned_of_after) = (String::new(), String::new(), Some(2000));
+    let name = String::new();
+    let subject = String::new();
+    let warned_of_after = Some(2000);
     let own = CertificateInfo { name, subject, ca: None, expires_at: 3000, renews_at: None, warned_of_after };
     let sent: CertificateInfo = serde_json::from_value(json!(own)).unwrap();
     let at = |certificate: &CertificateInfo, now| services::expiry(certificate, now).map(|sign| sign.0);

@@ -109,7 +109,8 @@ impl Hashes {
 impl Comparisons {
     /// A new process has read its files afresh.
     pub(super) fn restart(&mut self) {
-        (self.last, self.unsettled) = (None, 0);
+        self.last = None;
+        self.unsettled = 0;
     }
 
     pub(super) fn is_due(&self, check: &Check, repair: &EtcdRepair, size: u64) -> bool {
@@ -123,7 +124,8 @@ impl Comparisons {
         if *others != sound_others(check) || (has_alarm && !self.had_alarm) {
             return true;
         }
-        let (every, work) = (repair.check_every.0, size.saturating_mul(check.others.len() as u64 + 1));
+        let every = repair.check_every.0;
+        let work = size.saturating_mul(check.others.len() as u64 + 1);
         let pause = Duration::from_secs(work / BYTES_PER_SECOND);
         // A compaction spoils a round now and then. What a few quick ones have not settled is left to the slow ones.
         let is_pressing = (1..=repair.failed_checks.saturating_mul(CHECKS_BETWEEN_ROUNDS)).contains(&self.unsettled);

@@ -107,10 +107,12 @@ impl HealthHistory {
 
 /// Takes in one check. It may be called at any rate: at most one check in each `checkEvery` counts.
 pub fn judge(check: &Check, memory: &mut HealthHistory, settings: &Settings) -> Finding {
-    let (id, repair) = (check.local_member.id(), settings.repair);
+    let id = check.local_member.id();
+    let repair = settings.repair;
     // What happens while the operator has the member in hand is not held against it.
     if memory.member.as_ref() != id || check.paused {
-        (memory.member, memory.case) = (id.cloned(), HealthInput::default());
+        memory.member = id.cloned();
+        memory.case = HealthInput::default();
     }
     let counts = memory.counted_at.is_none_or(|at| check.at.saturating_sub(at) >= repair.check_every.0);
     if counts {
@@ -148,23 +150,30 @@ pub fn may_lift_alarm(check: &Check) -> bool {
 
 impl HealthInput {
     fn take_in(&mut self, check: &Check, before: &Process, counts: bool) {
-        let (process, id) = (&check.process, check.local_member.id());
+        let process = &check.process;
+        let id = check.local_member.id();
         // The supervisor counts anew under new settings.
         let new_exits = process.exits.checked_sub(before.exits).unwrap_or(process.exits);
         if new_exits > 0 {
             if self.ending != process.ending {
-                (self.ending, self.endings, self.crashed) = (process.ending, 0, 0);
+                self.ending = process.ending;
+                self.endings = 0;
+                self.crashed = 0;
             }
             self.endings = self.endings.saturating_add(1);
         }
         if process.pid != before.pid {
-            (self.has_answered, self.serving_since, self.idle) = (false, None, 0);
+            self.has_answered = false;
+            self.serving_since = None;
+            self.idle = 0;
             self.comparisons.restart();
         }
         self.has_answered |= check.answer.is_some();
         // A bad page can let it run for a while each time, so a good answer alone clears nothing.
         if check.is_working() && check.at.saturating_sub(*self.serving_since.get_or_insert(check.at)) >= STEADY_AFTER {
-            (self.ending, self.endings, self.crashed) = (None, 0, 0);
+            self.ending = None;
+            self.endings = 0;
+            self.crashed = 0;
         }
         // A check that finds it starting has not failed, however long the start takes.
         self.has_ended |= new_exits > 0;

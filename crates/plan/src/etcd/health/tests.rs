@@ -103,7 +103,8 @@ fn crashes_on_its_data_are_a_verdict_after_the_set_number_of_checks() {
     let finding = watch.crashes(1, ExitCause::Damaged);
     assert_eq!((finding.verdict, finding.stop, finding.advice), (verdict(Cause::Damaged), false, None));
 
-    (watch.check.process.pid, watch.check.answer) = (Some(11), answer("a"));
+    watch.check.process.pid = Some(11);
+    watch.check.answer = answer("a");
     assert_eq!(watch.checks(1).verdict, None, "it has recovered");
 }
 
@@ -123,7 +124,8 @@ fn a_member_that_runs_for_a_moment_between_crashes_is_caught() {
     let mut watch = Watch::healthy();
     for pid in 11..13 {
         assert_eq!(watch.crashes(1, ExitCause::Damaged).verdict, None);
-        (watch.check.process.pid, watch.check.answer) = (Some(pid), answer("a"));
+        watch.check.process.pid = Some(pid);
+        watch.check.answer = answer("a");
         watch.checks(3);
     }
     assert_eq!(watch.crashes(1, ExitCause::Damaged).verdict, verdict(Cause::Damaged));
@@ -204,7 +206,8 @@ fn an_outvoted_member_is_stopped_until_it_is_replaced() {
     watch.values[0].1 = Some(2);
     assert_eq!(watch.checks(4).condition, Condition::Suspect(Cause::Diverged));
     assert_eq!(watch.checks(1).verdict, verdict(Cause::Diverged));
-    (watch.check.process.pid, watch.check.answer) = (None, None);
+    watch.check.process.pid = None;
+    watch.check.answer = None;
     assert!(watch.checks(50).stop);
     watch.check.local_member = LocalMember::default();
     assert_eq!(watch.checks(1), Finding { condition: Condition::Vacant, is_fit: true, ..Finding::default() });
@@ -294,7 +297,9 @@ fn with_two_of_three_broken_each_node_names_the_survivor() {
 fn a_survivor_that_was_restarted_names_itself_once_the_silence_has_lasted() {
     let mut watch = Watch::healthy();
     watch.lose_quorum();
-    (watch.check.process.pid, watch.check.answer, watch.check.others[1].answer) = (Some(11), None, None);
+    watch.check.process.pid = Some(11);
+    watch.check.answer = None;
+    watch.check.others[1].answer = None;
     assert_eq!(watch.checks(15).advice, None);
     assert!(hint(watch.checks(1)).ends_with("run `evenkeel etcd recover` on n1"));
 }
@@ -317,7 +322,8 @@ fn maintenance_and_a_setting_hold_back_every_verdict() {
     assert_eq!((finding.condition, finding.is_fit), (Condition::Stopped, false));
 
     let mut watch = Watch::healthy();
-    (watch.repair.rebuild, watch.values[0].1) = (false, Some(2));
+    watch.repair.rebuild = false;
+    watch.values[0].1 = Some(2);
     let finding = watch.checks(50);
     assert_eq!((finding.condition, finding.verdict, finding.stop), (Condition::Broken(Cause::Diverged), None, false));
 }

@@ -22,7 +22,8 @@ impl Cluster {
                 MaintenanceHistory::default(),
             )
         };
-        let (members, has_alarm) = ([1, 2, 3].map(member).into(), size >= 1000);
+        let members = [1, 2, 3].map(member).into();
+        let has_alarm = size >= 1000;
         Self { members, live: live * MB, free: [9000 * MB; 3], revision: 1, has_alarm, seconds: 0 }
     }
 
@@ -45,7 +46,8 @@ impl Cluster {
         let mut taken = Vec::new();
         for _ in 0..seconds / 5 {
             self.seconds += 5;
-            let (looks, before) = ([0, 1, 2].map(|index| self.look(index)), taken.len());
+            let looks = [0, 1, 2].map(|index| self.look(index));
+            let before = taken.len();
             for ((usage, memory), look) in self.members.iter_mut().zip(looks) {
                 let (Some(usage), Some(look)) = (usage, look) else { continue };
                 let step = next_step(&look, memory);
@@ -118,7 +120,8 @@ fn live_data_that_fills_the_quota_is_said_and_a_deletion_ends_it() {
     let mut cluster = Cluster::new(1000, 1000, 990);
     assert_eq!(cluster.run(500), [2, 3, 1].map(|id| (id, RECLAIM)));
     assert!(cluster.warning(0).contains("raise --quota-backend-bytes"));
-    (cluster.live, cluster.revision) = (500 * MB, 2);
+    cluster.live = 500 * MB;
+    cluster.revision = 2;
     assert_eq!(cluster.run(60).last(), Some(&(1, MaintenanceStep::LiftAlarm)));
 }
 

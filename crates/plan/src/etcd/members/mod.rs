@@ -66,7 +66,8 @@ pub fn next_step(seen: &ObservedMembers, membership: &Membership, policy: &Polic
 
 /// All that is unfinished, the most urgent first. Once one step is taken, the others are void.
 pub fn needs(seen: &ObservedMembers, membership: &Membership, policy: &Policy) -> Vec<Need> {
-    let (scene, mut needs) = (PlanContext { seen, membership, policy }, Vec::new());
+    let scene = PlanContext { seen, membership, policy };
+    let mut needs = Vec::new();
     for member in membership.members.values() {
         let mut add = |etcd_member, next| needs.push(Need { node: member.id.clone(), etcd_member, next });
         if member.phase.is_joining() {

@@ -82,7 +82,8 @@ fn url_of(member: &Member, component: Component) -> Option<String> {
 
 /// Whether a learner must make way for one who has been queued for this long.
 fn has_had_its_turn(learner: &Peer, queued_for: Duration, etcd: &MemberList, scene: PlanContext) -> bool {
-    let (held_up_for, own_silence) = (learner.known_for.min(queued_for), learner.silence.unwrap_or_default());
+    let held_up_for = learner.known_for.min(queued_for);
+    let own_silence = learner.silence.unwrap_or_default();
     let Some((owner, component)) = etcd.owner_of(learner, scene.membership) else {
         return own_silence >= DEAD_AFTER || held_up_for >= HOLDS_UP_FOR;
     };

@@ -142,7 +142,8 @@ impl EtcdMemberChange {
         let id = etcd_member.member_state.id().unwrap_or_default().to_owned();
         match self {
             Self::Vacate(rebuild) => {
-                (etcd_member.member_state, etcd_member.moved) = (EtcdMemberState::Vacant, false);
+                etcd_member.member_state = EtcdMemberState::Vacant;
+                etcd_member.moved = false;
                 etcd_member.rebuilds.extend(rebuild.clone());
                 etcd_member.rebuilds.drain(..etcd_member.rebuilds.len().saturating_sub(repair::REBUILDS_KEPT));
             }

@@ -159,7 +159,8 @@ impl RepairInput<'_> {
 
     /// No clock runs against a learner here: a large database takes as long as it takes.
     fn settle(self, peer: &Peer) -> Result<Action, Reason> {
-        let (claim, own) = (&self.etcd_member.claim, peer.hex_id());
+        let claim = &self.etcd_member.claim;
+        let own = peer.hex_id();
         let is_broken = matches!(claim, ReportedState::Broken { id, .. } if *id == own);
         if peer.voter && (peer.has_started() || is_broken) {
             return self.change(EtcdMemberChange::Vote);

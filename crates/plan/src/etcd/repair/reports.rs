@@ -20,7 +20,8 @@ pub fn hear(
 ) {
     let is_heard = |member: &&Member| member.role == Role::Controller && !member.phase.is_joining();
     let Some(member) = membership.members.get(node_id).filter(is_heard) else { return };
-    let (is_kept, mut etcd_members) = (policy.keeps_etcd_members_of(member), member.etcd_members.clone());
+    let is_kept = policy.keeps_etcd_members_of(member);
+    let mut etcd_members = member.etcd_members.clone();
     for (component, report) in reports.iter().filter(|(component, _)| component.is_etcd()) {
         let first = || first_member_state(*component, &report.claim).filter(|_| is_kept);
         let known = etcd_members.remove(component).or_else(|| Some(EtcdMember::new(report.sockets, first()?)));
@@ -28,7 +29,8 @@ pub fn hear(
         if etcd_member.member_state != EtcdMemberState::Retired {
             etcd_member.moved |=
                 etcd_member.sockets.peer != report.sockets.peer && etcd_member.member_state != EtcdMemberState::Vacant;
-            (etcd_member.sockets, etcd_member.claim) = (report.sockets, report.claim.clone());
+            etcd_member.sockets = report.sockets;
+            etcd_member.claim = report.claim.clone();
         }
         if let Component::Datastore(name) = component {
             let is_bootstrapped = match policy.rules.has(Rule::BootstrapOnce) {
@@ -41,7 +43,8 @@ pub fn hear(
                 && is_kept
                 && (&etcd_member.member_state, &etcd_member.claim) == (&EtcdMemberState::Vacant, &ReportedState::Ready)
             {
-                (etcd_member.member_state, etcd_member.waiting) = (EtcdMemberState::Bootstrapping, None);
+                etcd_member.member_state = EtcdMemberState::Bootstrapping;
+                etcd_member.waiting = None;
             }
             if etcd_member.member_state != EtcdMemberState::Vacant {
                 membership
@@ -106,5 +109,6 @@ pub(crate) fn heed_claim(etcd_member: &mut EtcdMember) {
         ) if own == id => EtcdMemberState::Broken { id: id.clone(), cause: *cause },
         _ => return,
     };
-    (etcd_member.member_state, etcd_member.waiting) = (member_state, None);
+    etcd_member.member_state = member_state;
+    etcd_member.waiting = None;
 }

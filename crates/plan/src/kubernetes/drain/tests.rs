@@ -50,7 +50,8 @@ fn pods_that_belong_to_the_node_or_have_finished_stay() {
 #[test]
 fn an_evicted_pod_is_awaited_only_on_a_live_node() {
     let pods = [with(pod("web", "a"), &["metadata", "deletionTimestamp"], json!("now"))];
-    let (live, down) = ([node("a")], [with(node("a"), &["status"], json!({}))]);
+    let live = [node("a")];
+    let down = [with(node("a"), &["status"], json!({}))];
     assert_eq!(next_round(&scene(&pods, &live, &[])).waiting.unwrap(), "waiting for the pod ns/web to end");
     assert_eq!(next_round(&ObservedDrain { agent_is_silent: true, ..scene(&pods, &live, &[]) }), DrainRound::default());
     assert_eq!(next_round(&scene(&pods, &down, &[])), DrainRound::default());
@@ -58,7 +59,9 @@ fn an_evicted_pod_is_awaited_only_on_a_live_node() {
 
 #[test]
 fn a_pod_that_comes_back_despite_the_cordon_is_not_chased() {
-    let (first, again, nodes) = ([pod("old", "a")], [pod("new", "a")], [node("a")]);
+    let first = [pod("old", "a")];
+    let again = [pod("new", "a")];
+    let nodes = [node("a")];
     assert_eq!(
         next_round(&ObservedDrain { pods_at_first: &first, ..scene(&again, &nodes, &[]) }),
         DrainRound::default()
@@ -68,7 +71,8 @@ fn a_pod_that_comes_back_despite_the_cordon_is_not_chased() {
 
 #[test]
 fn the_last_dns_pod_serves_until_its_replacement_does() {
-    let (here, nodes) = ([pod("dns", "a")], [node("a"), node("b")]);
+    let here = [pod("dns", "a")];
+    let nodes = [node("a"), node("b")];
     let round = next_round(&scene(&here, &nodes, &here));
     assert_eq!((round.evict.len(), round.release), (0, Some(&here[0])));
 

@@ -20,7 +20,8 @@ pub(super) struct DesiredMarks {
 
 impl DesiredMarks {
     pub fn of(member: &Member) -> Self {
-        let (mut labels, mut taints) = (member.profile.labels.clone(), member.profile.taints.clone());
+        let mut labels = member.profile.labels.clone();
+        let mut taints = member.profile.taints.clone();
         if member.role == Role::Controller {
             labels.entry(CONTROL_PLANE_LABEL.into()).or_default();
         }
@@ -45,7 +46,8 @@ fn taints_on(node: &Value) -> &[Value] {
 /// A worker gains only what is not there yet. Otherwise it could shed an administrator's taint, by wanting it and
 /// then wanting it no more. A mark is dropped only when its label or taint is gone, so an interruption strands none.
 pub fn claim(node: &Value, member: &Member, marks: &Marks) -> Marks {
-    let (profile, is_trusted) = (&member.profile, member.role == Role::Controller);
+    let profile = &member.profile;
+    let is_trusted = member.role == Role::Controller;
     let has_label = |key: &str| !node["metadata"]["labels"][key].is_null();
     let has_taint = |id: &str| taints_on(node).iter().any(|taint| taint_id(taint) == id);
     let new_labels = profile.labels.keys().filter(|key| is_trusted || kubelet_may_set(key) || !has_label(key));
@@ -58,7 +60,8 @@ pub fn claim(node: &Value, member: &Member, marks: &Marks) -> Marks {
 
 /// The merge patch that puts the Node right, unless it is.
 pub fn patch(node: &Value, member: &Member, marks: &Marks) -> Option<Value> {
-    let (wanted, found_labels) = (DesiredMarks::of(member), &node["metadata"]["labels"]);
+    let wanted = DesiredMarks::of(member);
+    let found_labels = &node["metadata"]["labels"];
     let role_label = (member.role == Role::Controller).then_some(CONTROL_PLANE_LABEL);
     let our_labels = marks.labels.iter().map(String::as_str).chain(role_label);
     let labels = our_labels.map(|key| (key.to_owned(), json!(wanted.labels.get(key))));
@@ -115,10 +118,11 @@ mod tests {
 
     #[test]
     fn only_our_own_labels_and_taints_come_and_go() {
-        let (mut worker, mut node, mut marks) =
-            (member(2, Role::Worker, Phase::Admitted), Value::Null, Marks::default());
-        (worker.profile.labels, worker.profile.taints) =
-            ([("zone".into(), "a".into())].into(), vec![no_schedule("edge")]);
+        let mut worker = member(2, Role::Worker, Phase::Admitted);
+        let mut node = Value::Null;
+        let mut marks = Marks::default();
+        worker.profile.labels = [("zone".into(), "a".into())].into();
+        worker.profile.taints = vec![no_schedule("edge")];
         converge(&mut node, &worker, &mut marks);
         assert_eq!(node["metadata"]["labels"], json!({"zone": "a"}));
         assert_eq!(node["spec"]["taints"], json!([taint(&no_schedule("edge")), taint(&joining_taint())]));
@@ -136,7 +140,8 @@ mod tests {
         let label = "node-role.kubernetes.io/quarantine";
         for role in [Role::Worker, Role::Controller] {
             let plain = member(2, role, Phase::Member);
-            let (mut wanting, mut marks) = (plain.clone(), Marks::default());
+            let mut wanting = plain.clone();
+            let mut marks = Marks::default();
             wanting.profile.labels.insert(label.into(), "no".into());
             wanting.profile.taints.push(no_schedule("quarantine"));
             let taints = json!([{"key": "quarantine", "value": "yes", "effect": "NoSchedule"}]);

@@ -39,14 +39,17 @@ pub fn address(cluster: &Cluster, name: DatastoreName) -> Option<String> {
 /// The address and the DNS names of a datastore's Service, if it has one.
 pub fn service_names(cluster: &Cluster, name: DatastoreName) -> Vec<String> {
     let Some(address) = address(cluster, name) else { return Vec::new() };
-    let (short, domain) = (service_name(name), &cluster.network.cluster_domain);
+    let short = service_name(name);
+    let domain = &cluster.network.cluster_domain;
     let longer = ["", ".svc", &format!(".svc.{domain}")].map(|ending| format!("{short}.{NAMESPACE}{ending}"));
     [address, short].into_iter().chain(longer).collect()
 }
 
 fn object((api_version, kind): Kind, name: &str, datastore: DatastoreName, mut rest: Value) -> Value {
-    (rest["apiVersion"], rest["kind"]) = (api_version.into(), kind.into());
-    (rest["metadata"]["name"], rest["metadata"]["namespace"]) = (name.into(), NAMESPACE.into());
+    rest["apiVersion"] = api_version.into();
+    rest["kind"] = kind.into();
+    rest["metadata"]["name"] = name.into();
+    rest["metadata"]["namespace"] = NAMESPACE.into();
     rest["metadata"]["labels"][LABEL] = datastore.to_string().into();
     stamp(&mut rest);
     rest
@@ -55,7 +58,8 @@ fn object((api_version, kind): Kind, name: &str, datastore: DatastoreName, mut r
 /// The Service and its EndpointSlice. Absent without a voter, as before the datastore is bootstrapped: what was published
 /// earlier then stays.
 pub fn service(membership: &Membership, cluster: &Cluster, name: DatastoreName) -> Option<[Value; 2]> {
-    let (address, port) = (address(cluster, name)?, cluster.etcd.datastores.get(&name)?.client_port);
+    let address = address(cluster, name)?;
+    let port = cluster.etcd.datastores.get(&name)?.client_port;
     let serving = membership.controllers().into_iter().filter(|member| member.phase.serves());
     let endpoints = serving.filter_map(|member| {
         let etcd_member = member.etcd_members.get(&Component::Datastore(name))?;
@@ -65,7 +69,8 @@ pub fn service(membership: &Membership, cluster: &Cluster, name: DatastoreName) 
         })
     });
     let endpoints = Some(Vec::from_iter(endpoints)).filter(|endpoints| !endpoints.is_empty())?;
-    let (own_name, ports) = (service_name(name), json!([{"name": "client", "protocol": "TCP", "port": port}]));
+    let own_name = service_name(name);
+    let ports = json!([{"name": "client", "protocol": "TCP", "port": port}]);
     let labels = json!({"kubernetes.io/service-name": own_name, "endpointslice.kubernetes.io/managed-by": "evenkeel"});
     let slice = json!({"metadata": {"labels": labels}, "addressType": "IPv4", "endpoints": endpoints, "ports": ports});
     let service = json!({"spec": {"clusterIP": address, "ports": ports}});
@@ -85,7 +90,8 @@ pub fn secret(
     let certificate_spec = client_certificate(ca, &format!("{name}-client"), None, cluster.certificates.lifetime.0);
     let decoded = |key| String::from_utf8(BASE64_STANDARD.decode(found?["data"][key].as_str()?).ok()?).ok();
     let [certificate, key] = [CERTIFICATE, KEY].map(|key| decoded(key).unwrap_or_default());
-    let (mut login, signer) = (Credential { certificate, key: Secret::new(key) }, &secrets.ca(ca)?.active);
+    let mut login = Credential { certificate, key: Secret::new(key) };
+    let signer = &secrets.ca(ca)?.active;
     if certificate_spec.reissue(&signer.certificate, &login, now).is_some() {
         // A new key each time, so that a leaked one runs out.
         login = certificate_spec.issue(signer, None, now)?;
@@ -167,10 +173,12 @@ mod tests {
 
     #[test]
     fn the_credentials_are_kept_until_they_are_due_or_damaged() {
-        let (cluster, mut secrets) = (cluster_at("10.96.0.11"), Secrets::generate(NOW).unwrap());
+        let cluster = cluster_at("10.96.0.11");
+        let mut secrets = Secrets::generate(NOW).unwrap();
         secrets.complete(&cluster, NOW).unwrap();
         let at = |found, now| secret(&cluster, calico(), &secrets, found, now).unwrap();
-        let (first, year) = (at(None, NOW), 8760 * 3600);
+        let first = at(None, NOW);
+        let year = 8760 * 3600;
         assert_eq!(at(Some(&first), NOW + year / 2), first);
         let renewed = at(Some(&first), NOW + year * 3 / 4);
         assert!(renewed["data"][KEY] != first["data"][KEY] && renewed["data"][CA] == first["data"][CA]);

@@ -143,7 +143,8 @@ fn refuse(obstacles: Vec<Diagnosis>) -> Result<(), Refusal> {
 }
 
 fn duplicates(membership: &Membership, application: &Application, around: &AdmissionContext) -> Vec<Diagnosis> {
-    let (name, address) = (&application.identity.name, application.identity.address);
+    let name = &application.identity.name;
+    let address = application.identity.address;
     let mut found = Vec::new();
     for member in membership.members.values() {
         let other = &member.identity.name;
@@ -180,7 +181,8 @@ fn free_subnet(membership: &Membership, around: &AdmissionContext) -> Result<Ipv
     let taken = of_members.chain(around.node_objects.values().flatten().copied());
     let taken: BTreeSet<_> = taken.map(|subnet| (subnet.network(), subnet.broadcast())).collect();
     // Both are in order, so one pass does: `reach` is the last address of all that begin before the candidate ends.
-    let (mut taken, mut reach) = (taken.into_iter().peekable(), None);
+    let mut taken = taken.into_iter().peekable();
+    let mut reach = None;
     let is_free = |subnet: &Ipv4Net| {
         while let Some((_, last)) = taken.next_if(|(first, _)| *first <= subnet.broadcast()) {
             reach = reach.max(Some(last));

@@ -22,7 +22,8 @@ pub fn sync(
     let mut member = member_with(membership, caller)?.clone();
     let moved = sync.reached.as_ref().and_then(|milestone| phase_after(&member, milestone));
     if let Some(phase) = moved {
-        (member.phase, member.waiting) = (phase, None);
+        member.phase = phase;
+        member.waiting = None;
     }
     if let Some(address) = sync.address.filter(|new| *new != member.identity.address && member.phase < Phase::Departing)
     {

@@ -43,9 +43,11 @@ mod tests {
 
     #[test]
     fn each_worker_has_ten_changes_and_then_one_every_three_seconds() {
-        let (mut pace, start) = (RateLimit::default(), Instant::now());
+        let mut pace = RateLimit::default();
+        let start = Instant::now();
         let mut allowed = |number, role, seconds| {
-            let (member, now) = (member(number, role, Phase::Member), start + Duration::from_secs(seconds));
+            let member = member(number, role, Phase::Member);
+            let now = start + Duration::from_secs(seconds);
             (0..50).filter(|_| pace.allow(&member, now).is_ok()).count()
         };
         assert_eq!([0, 2, 3, 600].map(|seconds| allowed(2, Role::Worker, seconds)), [10, 0, 1, 10]);

@@ -70,7 +70,8 @@ impl World {
     }
 
     fn admit(&mut self, joiner: &Member) -> Result<Member, Refusal> {
-        let (application, ranges) = (application(joiner), Ranges::of(&self.config.cluster.network).unwrap());
+        let application = application(joiner);
+        let ranges = Ranges::of(&self.config.cluster.network).unwrap();
         let around = AdmissionContext {
             generation: self.generation,
             config: self.config.clone(),
@@ -131,7 +132,8 @@ fn a_joiner_gets_a_subnet_that_no_member_and_no_node_object_has() {
 
 #[test]
 fn a_join_can_be_repeated_but_a_key_serves_one_node_and_never_returns() {
-    let (mut world, joiner) = (World::new(), member(2, Role::Worker, Phase::Admitted));
+    let mut world = World::new();
+    let joiner = member(2, Role::Worker, Phase::Admitted);
     let admitted = world.admit(&joiner).unwrap();
     assert_eq!((admitted.phase, admitted.token.as_deref()), (Phase::Admitted, Some("t")));
     assert_eq!(admitted_before(&world.membership, &application(&joiner), joiner.key), Ok(Some(&admitted)));
@@ -206,7 +208,8 @@ fn a_profile_must_fit_the_role_and_the_address() {
 
 #[test]
 fn a_new_address_is_checked_as_at_a_join() {
-    let (mut world, worker) = (World::new(), member(2, Role::Worker, Phase::Member));
+    let mut world = World::new();
+    let worker = member(2, Role::Worker, Phase::Member);
     world.membership.members.insert(worker.id.clone(), worker.clone());
     let taken = member(1, Role::Controller, Phase::Member).identity.address;
     let mut move_to = |address: std::net::Ipv4Addr, with_profile: bool| {
@@ -225,7 +228,8 @@ fn a_new_address_is_checked_as_at_a_join() {
 
 #[test]
 fn two_nodes_can_swap_their_addresses() {
-    let (mut world, [one, other]) = (World::new(), [2, 3].map(|number| member(number, Role::Worker, Phase::Member)));
+    let mut world = World::new();
+    let [one, other] = [2, 3].map(|number| member(number, Role::Worker, Phase::Member));
     world.membership.members.extend([&one, &other].map(|member| (member.id.clone(), member.clone())));
     let moves = |member: &Member, address| {
         let profile = Some(profile_at(&Identity { address, ..member.identity.clone() }, member.role));
@@ -240,7 +244,8 @@ fn two_nodes_can_swap_their_addresses() {
 
 #[test]
 fn a_worker_has_a_privileged_label_only_by_the_clusters_document() {
-    let (mut world, worker) = (World::new(), member(3, Role::Worker, Phase::Admitted));
+    let mut world = World::new();
+    let worker = member(3, Role::Worker, Phase::Admitted);
     world.admit(&worker).unwrap();
     let labelled = |key: &str| Profile { labels: [(key.into(), "a".into())].into(), ..worker.profile.clone() };
     let restricted = "pci.node-restriction.kubernetes.io/zone";
@@ -256,7 +261,8 @@ fn a_worker_has_a_privileged_label_only_by_the_clusters_document() {
 
 #[test]
 fn a_controller_is_verified_only_in_its_own_member_id_and_never_promotes_itself() {
-    let (mut world, joiner) = (World::new(), member(2, Role::Controller, Phase::Admitted));
+    let mut world = World::new();
+    let joiner = member(2, Role::Controller, Phase::Admitted);
     world.admit(&joiner).unwrap();
     let verified =
         |added_member: Option<&str>| Some(Milestone::Verified { added_member: added_member.map(Into::into) });
@@ -277,7 +283,8 @@ fn a_controller_is_verified_only_in_its_own_member_id_and_never_promotes_itself(
 
 #[test]
 fn a_verified_worker_is_a_member_and_can_no_longer_give_up() {
-    let (mut world, joiner) = (World::new(), member(2, Role::Worker, Phase::Admitted));
+    let mut world = World::new();
+    let joiner = member(2, Role::Worker, Phase::Admitted);
     world.admit(&joiner).unwrap();
     let words = [Milestone::Prepared, Milestone::Verified { added_member: None }, Milestone::GaveUp];
     let phases = words.map(|word| world.say(&joiner, None, Some(word)).unwrap());
@@ -287,7 +294,8 @@ fn a_verified_worker_is_a_member_and_can_no_longer_give_up() {
 
 #[test]
 fn a_nodes_own_subnet_is_adopted_only_if_it_is_free() {
-    let (worker, ranges) = (member(2, Role::Worker, Phase::Member), Ranges::of(&Default::default()).unwrap());
+    let worker = member(2, Role::Worker, Phase::Member);
+    let ranges = Ranges::of(&Default::default()).unwrap();
     let mut membership = membership_of([member(1, Role::Controller, Phase::Member), worker.clone()]);
     let subnets = ["10.244.0.0/24", "10.244.8.0/23", "10.1.0.0/24", "10.244.9.0/24"];
     let adopted =
@@ -298,8 +306,9 @@ fn a_nodes_own_subnet_is_adopted_only_if_it_is_free() {
 
 #[test]
 fn a_worker_is_offered_only_its_own_share() {
-    let (membership, secrets, generation) =
-        (World::new().membership, Secrets::generate(0).unwrap(), running().generations.desired);
+    let membership = World::new().membership;
+    let secrets = Secrets::generate(0).unwrap();
+    let generation = running().generations.desired;
     let env = |value: &str| json!({"env": {"A": value}});
     let config = json!({
         "cluster": {"components": {"etcd": env("hidden"), "kubelet": env("shown")}, "assets": {"mirror": "https://hidden.test"}},
@@ -369,7 +378,8 @@ fn a_worker_gets_only_its_three_leaves_and_none_once_it_departs() {
     let secrets = Secrets::generate(0).unwrap();
     let public_key = secrets.service_account_verifiers().unwrap();
     let ask = |phase, certificate_spec: &str, key: &str| {
-        let (worker, keys) = (member(2, Role::Worker, phase), [(certificate_spec.into(), key.into())].into());
+        let worker = member(2, Role::Worker, phase);
+        let keys = [(certificate_spec.into(), key.into())].into();
         let signed = authorization::certificates(&worker, &keys, &secrets, Duration::from_hours(1), 9999);
         signed
             .map(|signed| signed[certificate_spec].starts_with("-----BEGIN CERTIFICATE"))

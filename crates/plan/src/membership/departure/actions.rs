@@ -54,7 +54,9 @@ impl NodeAction {
                 member.rollout_progress.turn.take_if(|turn| turn.stage == Stage::Uncordoning);
             }
             Self::ShutOut => {
-                let (identity, role, key) = (member.identity.clone(), member.role, member.key);
+                let identity = member.identity.clone();
+                let role = member.role;
+                let key = member.key;
                 let keep_until = (now + CLOCKS_DIFFER_BY).saturating_add_unsigned(certificate_lifetime.as_secs());
                 tokens::abandon(membership, node);
                 membership.members.remove(node);

@@ -51,7 +51,9 @@ pub fn grant(node_request: &NodeRequest, etcd: &[MemberList], membership: &mut M
             let message = format!("another command has called this off for {}", node_request.node);
             return Err(conflict(message, "`evenkeel node list` shows where the node stands"));
         }
-        (member.phase, member.maintenance, member.waiting) = (phase, maintenance, None);
+        member.phase = phase;
+        member.maintenance = maintenance;
+        member.waiting = None;
     }
     let outcome = Outcome { id: member.id.clone(), role: member.role, pending: pending(&member, node_request.change) };
     membership.members.insert(member.id.clone(), member);

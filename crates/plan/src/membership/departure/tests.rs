@@ -10,7 +10,8 @@ const FORCE: Change = Change::Leave { drain: false };
 const DAY: Duration = Duration::from_secs(86_400);
 
 fn ask(world: &mut World, node: &str, change: Change) -> Result<Option<String>, String> {
-    let (node_request, before) = (NodeRequest { node: node.into(), id: None, change }, world.membership.clone());
+    let node_request = NodeRequest { node: node.into(), id: None, change };
+    let before = world.membership.clone();
     grant(&node_request, std::slice::from_ref(&world.etcd), &mut world.membership)
         .map(|outcome| outcome.pending)
         .map_err(|refusal| {

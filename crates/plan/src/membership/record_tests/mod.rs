@@ -58,7 +58,8 @@ impl Store {
     }
 
     fn writes_to(&self, change: impl FnOnce(&mut Membership)) -> Vec<Write> {
-        let (before, mut after) = (self.membership().unwrap(), self.membership().unwrap());
+        let before = self.membership().unwrap();
+        let mut after = self.membership().unwrap();
         change(&mut after);
         membership::change(&self.entries, &before, &after).unwrap()
     }
@@ -70,7 +71,8 @@ impl Store {
 }
 
 fn first_controller() -> Publication {
-    let (me, generation) = (member(1, Role::Controller, Phase::Member), running().generations.desired);
+    let me = member(1, Role::Controller, Phase::Member);
+    let generation = running().generations.desired;
     let last_good = Some(generation.clone());
     Publication { cluster_id: "c".into(), me, generation, last_good, publishes: true }
 }
@@ -93,7 +95,8 @@ fn the_record_is_written_once_and_shows_no_config() {
 
 #[test]
 fn old_generations_go_but_never_the_last_good_one() {
-    let (mut store, mut publication) = (Store::bootstrapped(), first_controller());
+    let mut store = Store::bootstrapped();
+    let mut publication = first_controller();
     for number in (1..=30).chain([30]) {
         publication.generation.number = number;
         store.publish(&publication).unwrap();
@@ -105,7 +108,8 @@ fn old_generations_go_but_never_the_last_good_one() {
 #[test]
 fn of_two_changes_to_the_same_membership_only_the_first_takes_effect() {
     let mut store = Store::bootstrapped();
-    let (first, second) = (store.writes_to_add(2), store.writes_to_add(3));
+    let first = store.writes_to_add(2);
+    let second = store.writes_to_add(3);
     let generation = update(&store.entries, &changed(), &store.secrets).unwrap();
     assert_eq!([first, second, generation].map(|writes| store.commit(writes)), [true, false, false]);
     assert_eq!(store.membership().unwrap().revision, store.revision);
@@ -132,8 +136,10 @@ fn only_the_one_member_publishes_and_a_removed_first_controller_does_not_return(
 
 #[test]
 fn the_founders_document_is_published_under_its_name() {
-    let (mut store, mut publication) = (Store::bootstrapped(), changed());
-    (publication.generation.config.nodes, publication.generation.document) = (vec![Node::default()], Some(0));
+    let mut store = Store::bootstrapped();
+    let mut publication = changed();
+    publication.generation.config.nodes = vec![Node::default()];
+    publication.generation.document = Some(0);
     publication.last_good = Some(publication.generation.clone());
     assert_eq!([store.publish(&publication).unwrap(), store.publish(&publication).unwrap()], [3, 0]);
     let key = Head::read(&store.entries, "c").unwrap().last_good_key().unwrap();
@@ -142,7 +148,8 @@ fn the_founders_document_is_published_under_its_name() {
 
 #[test]
 fn marks_are_stored_with_their_member_and_go_with_it() {
-    let (mut store, id) = (Store::bootstrapped(), first_controller().me.id);
+    let mut store = Store::bootstrapped();
+    let id = first_controller().me.id;
     let marks = evenkeel_api::node_object::Marks { labels: ["zone".into()].into(), ..Default::default() };
     assert!(store.commit(store.writes_to(|membership| drop(membership.marks.insert(id.clone(), marks.clone())))));
     assert_eq!(store.membership().unwrap().marks_of(&id), marks);

@@ -116,11 +116,13 @@ pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     };
     let mut findings = Vec::new();
     for (path, disk) in &facts.disks {
-        let (is_state, is_etcd) = (*path == layout.state, *path == layout.etcd);
+        let is_state = *path == layout.state;
+        let is_etcd = *path == layout.etcd;
         if is_etcd && !own_etcd_disk {
             continue;
         }
-        let (directory, mount) = (path.display(), disk.mount_point.display());
+        let directory = path.display();
+        let mount = disk.mount_point.display();
         let or_move = match (is_etcd, path.starts_with(&layout.state)) {
             (true, _) => ", or set paths.etcd in the Node document",
             (false, true) => ", or set paths.state in the Node document",

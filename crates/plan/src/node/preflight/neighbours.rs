@@ -106,7 +106,8 @@ pub fn cni(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 
 /// A moved directory may be shared with others, as long as none of our names is taken in it.
 pub fn directories(facts: &Facts, needs: &Needs) -> Vec<Finding> {
-    let (layout, claims) = (&needs.layout, needs.claims.as_ref());
+    let layout = &needs.layout;
+    let claims = needs.claims.as_ref();
     let mut findings = Vec::new();
     let default_is_ours = !facts.default_state_is_elsewhere
         || facts.names_in(DEFAULT_STATE).any(|name| layout.claims_file().ends_with(name));

@@ -44,7 +44,8 @@ pub fn ports(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let or_move = |port: &Port| port.setting.as_ref().map(|path| format!(", or set {path}")).unwrap_or_default();
     let mut findings = Vec::new();
     for (index, port) in needs.ports.iter().enumerate() {
-        let (component, number) = (port.user.as_str(), port.address.port());
+        let component = port.user.as_str();
+        let number = port.address.port();
         let earlier = needs.ports[..index].iter().filter(|other| other.address.port() == number);
         if let Some(other) =
             earlier.clone().find(|other| other.user != component && collide(other.address, port.address))
@@ -74,7 +75,8 @@ pub fn ports(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 }
 
 fn collide(one: SocketAddr, other: SocketAddr) -> bool {
-    let (a, b) = (one.ip().to_canonical(), other.ip().to_canonical());
+    let a = one.ip().to_canonical();
+    let b = other.ip().to_canonical();
     one.port() == other.port() && (a == b || a.is_unspecified() || b.is_unspecified())
 }
 

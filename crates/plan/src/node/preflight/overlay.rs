@@ -13,8 +13,10 @@ pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     if !needs.runs_pod_network() {
         return Vec::new();
     }
-    let (vxlan, mut findings) = (&needs.network.vxlan, Vec::new());
-    let (device, port) = (device_name(vxlan), vxlan.port);
+    let vxlan = &needs.network.vxlan;
+    let mut findings = Vec::new();
+    let device = device_name(vxlan);
+    let port = vxlan.port;
     let claimed = needs.claims.as_ref().map(|claims| claims.overlay_devices.clone()).unwrap_or_default();
     let or_keep = "or set network.provider to none to keep that pod network";
 

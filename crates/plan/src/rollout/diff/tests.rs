@@ -48,7 +48,8 @@ addons: {{shop: {{chartFiles: {{Chart.yaml: a}}, values: {{db: [{{url: {secret}}
     assert_eq!(of_configs(&old, &new, Secrecy::Hide)[1..], keys.map(|key| format!("~ {key} changes (hidden)")));
     assert!(of_configs(&old, &new, Secrecy::Show).concat().contains("ANY: hunter3"));
 
-    let (added, removed) = (on_a_controller(DEFAULTS, &text("hunter3")), summarize(&text("hunter3"), DEFAULTS));
+    let added = on_a_controller(DEFAULTS, &text("hunter3"));
+    let removed = summarize(&text("hunter3"), DEFAULTS);
     let shown = format!("{changed:?}{added:?}{removed:?}{:?}", of_configs(&Config::default(), &new, Secrecy::Hide));
     assert!(!shown.contains("hunter") && !shown.contains("bWU6aHVudGVy"), "{shown}");
 }
@@ -179,7 +180,8 @@ fn up_removes_only_from_a_config_that_has_worked() {
         )
     };
     let mut node = running();
-    (node.generations.desired.assets, node.generations.last_good) = (None, None);
+    node.generations.desired.assets = None;
+    node.generations.last_good = None;
     node.generations.desired = next(&node, "{kind: Node, labels: {rack: a}}");
     assert_eq!(summary::summary_of(&node, &next(&node, DEFAULTS)), None);
 

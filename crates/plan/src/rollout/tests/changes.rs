@@ -176,7 +176,8 @@ fn undo_leaves_out_what_only_a_new_cluster_takes() {
 #[test]
 fn a_document_for_a_node_that_does_not_answer_may_remove_anything() {
     let cluster = Cluster::with_workers(0);
-    let (mut basis, sketch) = (basis(&cluster), sketch(&cluster, "{kind: Node, name: n2, labels: {a: b}}"));
+    let mut basis = basis(&cluster);
+    let sketch = sketch(&cluster, "{kind: Node, name: n2, labels: {a: b}}");
     assert_eq!(basis.summary(&sketch, None).removed, [""; 0]);
     basis.nodes.iter_mut().for_each(|node| node.document = None);
     let removed = basis.summary(&sketch, None).removed;
@@ -251,7 +252,8 @@ fn a_setting_that_would_have_no_effect_is_refused() {
 
     let node = &mut cluster.host(4).node;
     let mut joiner = node.generations.desired.clone();
-    (joiner.config, joiner.document) = (config("{kind: Node, role: controller}").config, Some(0));
+    joiner.config = config("{kind: Node, role: controller}").config;
+    joiner.document = Some(0);
     let refuses = |role| refusals::of_joiners_role(&joiner, role).is_some();
     assert_eq!([Role::Controller, Role::Worker].map(refuses), [false, true]);
 

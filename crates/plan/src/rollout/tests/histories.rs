@@ -51,7 +51,8 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 fn play(cluster: &mut Cluster, event: Event) {
-    let (settled, goal) = (cluster.membership.generation, cluster.membership.goal().generation);
+    let settled = cluster.membership.generation;
+    let goal = cluster.membership.goal().generation;
     match event {
         Event::Round(bits) => {
             for number in (1..=NODES).filter(|number| bits >> number & 1 == 1) {

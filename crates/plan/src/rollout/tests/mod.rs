@@ -224,7 +224,8 @@ fn the_kubelet_of_a_node_that_has_yet_to_catch_up_counts_for_the_skew() {
 
 #[test]
 fn a_kubelet_that_reports_the_highest_version_is_not_behind() {
-    let (old, new) = (binaries("3.5.26", "1.33.0"), binaries("3.5.26", "1.34.0"));
+    let old = binaries("3.5.26", "1.33.0");
+    let new = binaries("3.5.26", "1.34.0");
     assert!(skew::refusals(&old, &new, std::iter::once(("n4", Version::new(1, u32::MAX, 0)))).is_empty());
 }
 
@@ -259,7 +260,8 @@ fn a_node_document_that_is_corrected_after_a_failed_catch_up_is_kept() {
 #[test]
 fn an_agent_that_keeps_ending_after_it_passed_its_trial_is_given_up_everywhere() {
     let mut cluster = Cluster::with_workers(1);
-    let (installed, new) = (asset("0.1.0"), asset("0.2.0"));
+    let installed = asset("0.1.0");
+    let new = asset("0.2.0");
     cluster.apply(|target| target.assets = target.assets.clone().with_agent(Some(&new)));
     cluster.run_until(|it| it.hosts[&2].node.generations.is_unconfirmed());
 

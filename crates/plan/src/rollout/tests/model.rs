@@ -81,7 +81,8 @@ pub fn asset(version: &str) -> Asset {
 }
 
 pub fn binaries(etcd: &str, kubernetes: &str) -> AssetSet {
-    let (etcd, kubernetes) = (asset(etcd), asset(kubernetes));
+    let etcd = asset(etcd);
+    let kubernetes = asset(kubernetes);
     let of = |it: Binary| (it, if it.name().starts_with("etcd") { etcd.clone() } else { kubernetes.clone() });
     let binaries = Binary::ALL.map(of).into();
     AssetSet {
@@ -107,9 +108,11 @@ impl Cluster {
     pub fn with_workers(workers: u8) -> Self {
         let role = |number| if number <= 3 { Role::Controller } else { Role::Worker };
         let members: Vec<_> = (1..=3 + workers).map(|number| member(number, role(number), Phase::Member)).collect();
-        let (set, secrets) = (binaries("3.5.26", "1.33.0"), Secrets::generate(0).unwrap());
+        let set = binaries("3.5.26", "1.33.0");
+        let secrets = Secrets::generate(0).unwrap();
         let Generation { config, request, origins, .. } = running().generations.desired;
-        let (assets, keys) = (Some(set.clone()), Some(Keyring::of(SymmetricKey::generate().unwrap())));
+        let assets = Some(set.clone());
+        let keys = Some(Keyring::of(SymmetricKey::generate().unwrap()));
         let spec =
             Spec { config, request, assets, origins, given: BTreeMap::new(), replaced: Vec::new(), keys, made: None };
         let host = |member: &Member| {
@@ -117,15 +120,15 @@ impl Cluster {
             let given = assign(member, AssignmentRequest { generation: 1, since: 0 }, &spec, &spec, &secrets).unwrap();
             let mut node = NodeState { id, identity, role, trust: given.trust, ..running() };
             node.generations.desired.config.cluster = config_for(role, &spec.config.cluster);
-            (node.generations.desired.assets, node.generations.desired.keys) =
-                (Some(assets_for(role, &set)), given.keys);
+            node.generations.desired.assets = Some(assets_for(role, &set));
+            node.generations.desired.keys = given.keys;
             let first = node.generations.desired.clone();
             following::confirm(&mut node, first);
             Host { node, silence: None, has_etcd: true, fault: None, fetched: None }
         };
         let hosts = (1..).zip(members.iter().map(host)).collect();
-        let (membership, specs) =
-            (Membership { epoch: 1, generation: 1, ..membership_of(members) }, [(1, spec)].into());
+        let membership = Membership { epoch: 1, generation: 1, ..membership_of(members) };
+        let specs = [(1, spec)].into();
         let mut cluster = Self { membership, hosts, specs, waves: Vec::new(), crossed: 0, secrets: Some(secrets) };
         cluster.settle();
         cluster
@@ -159,16 +162,14 @@ impl Cluster {
             replaced: Vec::new(),
         };
         change(&mut target);
-        let (id, options) =
-            (self.membership.revision.to_string(), RolloutOptions { batch: Some(BATCH), skips_drains: false });
+        let id = self.membership.revision.to_string();
+        let options = RolloutOptions { batch: Some(BATCH), skips_drains: false };
         RolloutRequest { id, from, target: Some(target.into()), options, command: "apply".into() }
     }
 
     pub fn begin(&mut self, order: &RolloutRequest) -> Result<(), Refusal> {
-        let (key, made) = (
-            SymmetricKey::generate().unwrap(),
-            Made { at: 0, by: "n1".into(), command: "".into(), from: Some(order.from) },
-        );
+        let key = SymmetricKey::generate().unwrap();
+        let made = Made { at: 0, by: "n1".into(), command: "".into(), from: Some(order.from) };
         let spec = begin::begin(&mut self.membership, order, &self.specs[&order.from], key, made)?;
         self.specs.insert(self.membership.changes.newest, spec);
         Ok(())
@@ -195,12 +196,14 @@ impl Cluster {
         if !is_way_back && ask.generation != self.membership.goal().generation {
             return None;
         }
-        let (spec, last) = (&self.specs[&ask.generation], &self.specs[&self.membership.destination()]);
+        let spec = &self.specs[&ask.generation];
+        let last = &self.specs[&self.membership.destination()];
         if let Some(secrets) = &self.secrets {
             let assignment = assign(&self.membership.members[&node.id], ask, spec, last, secrets).unwrap();
             return Some(following::candidate(node, (!is_way_back).then_some(&assignment)).unwrap());
         }
-        let (now, is) = (node.generations.last_good.clone()?, assets_for(node.role, spec.assets.as_ref()?));
+        let now = node.generations.last_good.clone()?;
+        let is = assets_for(node.role, spec.assets.as_ref()?);
         let differs = |binary| now.assets.as_ref().unwrap().version_of(binary) != is.version_of(binary);
         let [restarts_etcd, restarts_api, needs_drain] =
             [Binary::Etcd, Binary::KubeApiserver, Binary::Kubelet].map(differs);
@@ -213,8 +216,8 @@ impl Cluster {
     pub fn step(&mut self, number: u8) {
         let Host { node, silence: None, fault, fetched, .. } = &self.hosts[&number] else { return };
         let fault_of = |generation| fault.filter(|fault| fault.0 == generation).map(|fault| fault.1);
-        let (serial, fault) =
-            (node.generations.last_good.as_ref().unwrap().serial, fault_of(node.generations.desired.number));
+        let serial = node.generations.last_good.as_ref().unwrap().serial;
+        let fault = fault_of(node.generations.desired.number);
         let readiness = match following::missing_generation(node) {
             None => Progress::Pending,
             Some(ask) if fault_of(ask.generation) == Some(Fault::Unfit) => Progress::Failed(Diagnosis::new("unfit")),

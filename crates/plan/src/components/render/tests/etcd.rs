@@ -35,7 +35,8 @@ fn an_auxiliary_takes_the_main_members_overrides_but_for_addresses_and_a_datasto
         "{CONFIG}\ncomponents: {{etcd: {{config: {{heartbeat-interval: 200}}, env: {{ETCD_LISTEN_METRICS_URLS: x}}, \
          args: {{--listen-peer-urls: 'https://198.51.100.1:2390'}}}}}}"
     ));
-    let (second, calico) = (Component::Auxiliary(2), member("etcd-calico"));
+    let second = Component::Auxiliary(2);
+    let calico = member("etcd-calico");
     for (member, flag, expected) in [
         (second, "--heartbeat-interval", "200"),
         (second, "--name", "n1-auxiliary-2"),

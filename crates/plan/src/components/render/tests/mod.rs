@@ -43,8 +43,8 @@ fn restarted_by(yaml: &str) -> Vec<Component> {
     let changed = config(yaml);
     let document = (!changed.nodes.is_empty()).then_some(0);
     let compare = |inputs: &Inputs| {
-        let (before, after) =
-            (render(inputs).unwrap(), render(&Inputs { config: &changed, document, ..*inputs }).unwrap());
+        let before = render(inputs).unwrap();
+        let after = render(&Inputs { config: &changed, document, ..*inputs }).unwrap();
         Component::ALL
             .into_iter()
             .filter(|c| before.processes[c].fingerprint != after.processes[c].fingerprint)
@@ -294,7 +294,8 @@ fn a_host_file_restarts_only_what_names_it_and_add_ons_restart_nothing() {
             config(&format!("{host}\ncomponents: {{kube-apiserver: {{args: {{--oidc-ca-file: /etc/oidc.crt}}}}}}"));
         placed_under(&config, Role::Controller, |_| ()).0.processes
     };
-    let (one, other) = (fingerprints("one"), fingerprints("other"));
+    let one = fingerprints("one");
+    let other = fingerprints("other");
     assert_eq!(Vec::from_iter(one.keys().filter(|it| one[it] != other[it])), [&Component::KubeApiserver]);
     assert_eq!(restarted_by("addons: {coredns: {enabled: false}}\ntools: {install: {kubectl: {}}}"), []);
     assert_eq!(restarted_by("recycler: {image: r.test/helper:1}"), [Component::KubeControllerManager]);
@@ -319,7 +320,8 @@ fn memory_and_pids_are_reserved_by_role_and_host_size_unless_the_operator_reserv
         };
         let rendered = with_placeholders(&config(yaml), role, on_this_host).unwrap();
         let kubelet: Value = serde_json::from_str(file(&rendered, "kubelet.json")).unwrap();
-        let (reserved, threshold) = (&kubelet["kubeReserved"], &kubelet["evictionHard"]["memory.available"]);
+        let reserved = &kubelet["kubeReserved"];
+        let threshold = &kubelet["evictionHard"]["memory.available"];
         json!([reserved["memory"], threshold, reserved["pid"], kubelet["podPidsLimit"]])
     };
     assert_eq!(reserved("", Role::Controller, 1), json!(["512Mi", "100Mi", "2048", 3072]));

@@ -49,7 +49,8 @@ fn a_removal_gives_a_new_learner_a_moment_to_start_and_then_corrects_its_member_
     world.added_member(3);
     world.set("n2", Phase::Departing);
     assert_eq!(world.reason("n2"), Reason::Starting("n3".into()));
-    let (mut late, mut dead) = (world.clone(), world);
+    let mut late = world.clone();
+    let mut dead = world;
     late.peer("n3").known_for = STARTS_WITHIN;
     dead.agent("n3").silence = LONG;
     for mut world in [late, dead] {

@@ -6,7 +6,9 @@ use crate::etcd::members::{Entry, TIMEOUT, queue::HOLDS_UP_FOR};
 #[test]
 fn a_controller_is_promoted_last_and_only_then_spends_its_token() {
     let mut world = World::with_voters(1);
-    let (id, hash, role) = ("t".to_owned(), Sha256([0; 32]), Role::Controller);
+    let id = "t".to_owned();
+    let hash = Sha256([0; 32]);
+    let role = Role::Controller;
     let token = TokenEntry {
         id,
         hash,

@@ -39,7 +39,8 @@ impl World {
             member
                 .etcd_members
                 .insert(Component::Etcd, EtcdMember::new(sockets, EtcdMemberState::Voting { id: number.to_string() }));
-            let (name, url) = (member.id.clone(), sockets.peer_url());
+            let name = member.id.clone();
+            let url = sockets.peer_url();
             let voter = Peer { name, voter: true, leader: number == 1, silence: None, ..unstarted(number.into(), url) };
             world.etcd.peers.push(voter);
         }
@@ -47,7 +48,8 @@ impl World {
     }
 
     pub fn add(&mut self, number: u8, role: Role, phase: Phase) -> &mut Member {
-        let (id, address) = (format!("n{number}"), Ipv4Addr::new(10, 0, 0, number));
+        let id = format!("n{number}");
+        let address = Ipv4Addr::new(10, 0, 0, number);
         let at = |port| SocketAddr::from((address, port));
         let control_plane = ControlPlane { api: at(6443), etcd: at(2379), etcd_peer: at(2380) };
         let control_plane = (role == Role::Controller).then_some(control_plane);
@@ -101,7 +103,8 @@ impl World {
 
     pub fn start(&mut self, id: &str) {
         let peer = self.peer(id);
-        (peer.name, peer.silence) = (id.into(), None);
+        peer.name = id.into();
+        peer.silence = None;
     }
 
     pub fn seen(&self) -> ObservedMembers {
@@ -167,6 +170,8 @@ impl World {
 }
 
 pub(crate) fn unstarted(id: u64, url: String) -> Peer {
-    let (name, silence, known_for) = (String::new(), Some(Duration::ZERO), Duration::ZERO);
+    let name = String::new();
+    let silence = Some(Duration::ZERO);
+    let known_for = Duration::ZERO;
     Peer { id, name, peer_urls: vec![url], voter: false, leader: false, silence, known_for }
 }

@@ -105,7 +105,8 @@ fn a_broken_one_is_rebuilt_only_while_it_is_needed() {
 
 #[test]
 fn dropping_the_setting_retires_them_as_far_as_the_quorum_allows() {
-    let (mut alone, mut limping) = (with_controllers(1), with_controllers(2));
+    let mut alone = with_controllers(1);
+    let mut limping = with_controllers(2);
     limping.kill("n2");
     for (world, voters) in [(&mut alone, 1), (&mut limping, 3)] {
         world.policy.auxiliaries_until = None;

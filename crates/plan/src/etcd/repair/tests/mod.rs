@@ -58,8 +58,10 @@ impl World {
 
     /// The node starts the member for which it has a seat.
     fn adopt_member(&mut self, node: &str, component: Component) {
-        let (id, peer) = (self.id_of(node, component), self.peer_at(node, component));
-        (peer.name, peer.silence) = (member_name(node, component), None);
+        let id = self.id_of(node, component);
+        let peer = self.peer_at(node, component);
+        peer.name = member_name(node, component);
+        peer.silence = None;
         self.say(node, component, ReportedState::Holds { id });
     }
 
@@ -184,13 +186,15 @@ fn a_change_is_sent_only_under_the_lease_and_from_a_membership_that_still_holds(
 
 #[test]
 fn memory_times_queues_silences_and_calm() {
-    let (mut world, mut memory) = (World::with_voters(3), members::MemberTimers::default());
+    let mut world = World::with_voters(3);
+    let mut memory = members::MemberTimers::default();
     world.add(4, Role::Controller, Phase::Prepared);
     let look = |memory: &mut members::MemberTimers, world: &World, second| {
         let clock = Duration::from_secs(second);
         let mut seen = memory.look(&world.membership, &world.policy, world.agents.clone(), clock, 0);
         memory.add(&mut seen, world.etcd.clone(), &world.membership, clock);
-        let (etcd, queued) = (&seen.etcd[&EtcdCluster::Main], seen.queued[&("n4".into(), ETCD)]);
+        let etcd = &seen.etcd[&EtcdCluster::Main];
+        let queued = seen.queued[&("n4".into(), ETCD)];
         (queued.as_secs(), etcd.steady_for.as_secs(), etcd.peers[2].silence.map(|silence| silence.as_secs()))
     };
     assert_eq!([10, 14].map(|second| look(&mut memory, &world, second)), [(0, 0, None), (4, 4, None)]);

@@ -131,7 +131,8 @@ fn a_removed_node_is_never_brought_back() {
 
 #[test]
 fn rebuilds_that_repeat_are_put_off_longer_each_time_and_old_ones_are_forgiven() {
-    let (mut world, mut pauses) = (World::with_voters(3), Vec::new());
+    let mut world = World::with_voters(3);
+    let mut pauses = Vec::new();
     for round in 0..15 {
         world.now += if round == 14 { 7 * 3600 } else { 1 };
         world.fail("n3", ETCD, Cause::Damaged);
@@ -189,11 +190,13 @@ fn a_learner_that_breaks_is_rebuilt_in_its_turn() {
 fn slow_catching_up_is_no_failure_and_yet_holds_no_join_up_for_ever() {
     let mut world = reseated();
     let learner = world.peer("n3");
-    (learner.known_for, learner.silence) = (CATCHES_UP_WITHIN * 9, Some(CATCHES_UP_WITHIN * 9));
+    learner.known_for = CATCHES_UP_WITHIN * 9;
+    learner.silence = Some(CATCHES_UP_WITHIN * 9);
     assert_eq!(world.settle(), NOTHING);
     world.queue("n4", HOLDS_UP_FOR * 2);
     assert_eq!(world.added_member(4), NOTHING);
-    let (mut unfit, mut dead) = (world.clone(), world.clone());
+    let mut unfit = world.clone();
+    let mut dead = world.clone();
     unfit.say("n3", ETCD, ReportedState::Unfit);
     dead.agent("n3").silence = Some(HOLDS_UP_FOR);
     world.queue("n4", CATCHES_UP_WITHIN);

@@ -46,7 +46,8 @@ fn its_replicas_follow_the_cluster_when_they_can_land_apart_unless_the_operator_
     assert_eq!(decide(&spread, None), Spread::No);
     assert!(may_spread(&spread, &World::with_voters(1).membership));
     for (annotation, operators) in [(Value::Null, 5), ("2".into(), 1), ("fixed".into(), 1)] {
-        (found["metadata"]["annotations"][SPREAD], found["spec"]["replicas"]) = (annotation, operators.into());
+        found["metadata"]["annotations"][SPREAD] = annotation;
+        found["spec"]["replicas"] = operators.into();
         assert_eq!(decide(&found, None), Spread::No);
     }
 }
