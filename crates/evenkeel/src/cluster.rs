@@ -32,7 +32,6 @@ pub struct Cluster {
     pub runtime: Runtime,
 }
 
-/// It stays on the calling thread, with which the temporary etcd of a restore or recovery ends.
 pub fn new_runtime() -> anyhow::Result<Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")
 }

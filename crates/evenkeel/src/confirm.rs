@@ -26,14 +26,19 @@ impl Consent {
     }
 
     pub fn ask(&self, consequences: &str) -> Result<(), Failure> {
+        if self.agrees(consequences) { Ok(()) } else { Err(not_confirmed()) }
+    }
+
+    pub fn agrees(&self, consequences: &str) -> bool {
         if self.yes {
-            return Ok(());
+            return true;
         }
         output::alert(format_args!("{consequences}\nType `yes` to go on:"));
         let mut answer = String::new();
-        if io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-            return Ok(());
-        }
-        Err(Failure::bad_input("not confirmed; nothing was changed"))
+        io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
     }
+}
+
+pub fn not_confirmed() -> Failure {
+    Failure::bad_input("not confirmed; nothing was changed")
 }

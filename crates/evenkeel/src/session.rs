@@ -43,10 +43,12 @@ pub fn require_root() -> Result<(), Failure> {
 pub fn this_node() -> Result<(Layout, NodeState), Failure> {
     require_root()?;
     let layout = state::locate()?;
-    match stored::node(&layout)? {
-        Some(node) => Ok((layout, node)),
-        None => Err(Failure::new("this host is not a node").hint("`evenkeel up` makes it one")),
-    }
+    let node = stored::node(&layout)?.ok_or_else(not_a_node)?;
+    Ok((layout, node))
+}
+
+pub fn not_a_node() -> Failure {
+    Failure::new("this host is not a node").hint("`evenkeel up` makes it one")
 }
 
 /// Makes sure that an agent runs. With `replace`, one that runs already makes way for it.

@@ -1,10 +1,6 @@
-//! Puts the new data in the old one's place. Once the handover is stored, each step can be repeated.
+//! Replaces etcd's data with a draft's. Once the handover is stored, each step can be repeated.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use evenkeel_api::{
@@ -12,17 +8,17 @@ use evenkeel_api::{
     node_state::NodeState,
 };
 use evenkeel_config::Component;
-use evenkeel_host::{facts::names_in, files, process, service};
+use evenkeel_host::{facts::names_in, files, process};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::recovery::handover;
 use serde::{Deserialize, Serialize};
 
-use super::scratch_etcd::{RESULT, remove};
+use super::draft::{NEW_MEMBER_DIRECTORY, remove_directory};
 use crate::{etcd::data_directory, node::stored};
 
 const FORMAT: u32 = 1;
-/// None of what is stopped here has anything to save, and without a quorum some would wait long to say goodbye.
-const GRACE: Duration = Duration::from_secs(2);
+/// Nothing that is stopped for a handover has state to save, and without a quorum some would take long to shut down.
+pub const STOP_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
@@ -45,12 +41,12 @@ fn journal(layout: &Layout) -> PathBuf {
     layout.node_directory().join("handover.json")
 }
 
-/// An empty file. It is there from a handover until its command has seen the node work.
+/// An empty file, which exists from a handover until its command has seen the node work.
 fn unverified(layout: &Layout) -> PathBuf {
     layout.node_directory().join("handover.unverified")
 }
 
-/// Also true if that cannot be told, as the new data must then stay.
+/// Also true if the file cannot be checked, because the new data must then be kept.
 pub fn is_unfinished(layout: &Layout) -> bool {
     files::exists(&journal(layout)).unwrap_or(true)
 }
@@ -61,30 +57,26 @@ pub fn is_unverified(layout: &Layout) -> bool {
     made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age < Duration::from_hours(1)))
 }
 
-pub fn note_verified(layout: &Layout) -> Result<()> {
+pub fn mark_verified(layout: &Layout) -> Result<()> {
     files::remove_file(&unverified(layout)).map(drop)
 }
 
-/// Stops the agent, and then these of the components that run. Pods run on.
-pub fn stop(is_meant: impl Fn(Component) -> bool) -> Result<()> {
-    service::stop_unit()?;
-    process::recorded(Path::new(layout::AGENT_RECORD))?.map(|agent| agent.stop(GRACE)).transpose()?;
-    stop_components(is_meant)
-}
-
-fn stop_components(is_meant: impl Fn(Component) -> bool) -> Result<()> {
+/// Stops those of the running components that are selected, in the reverse of their start order.
+pub fn stop_components(is_selected: impl Fn(Component) -> bool) -> Result<()> {
     let records = layout::process_record(Component::Etcd).parent().map(names_in).unwrap_or_default();
     let mut components: Vec<Component> = records.iter().filter_map(|name| name.parse().ok()).collect();
     components.sort();
-    for component in components.into_iter().rev().filter(|component| is_meant(*component)) {
-        process::recorded(&layout::process_record(component))?.map(|found| found.stop(GRACE)).transpose()?;
+    for component in components.into_iter().rev().filter(|component| is_selected(*component)) {
+        if let Some(process) = process::recorded(&layout::process_record(component))? {
+            process.stop(STOP_GRACE)?;
+        }
     }
     Ok(())
 }
 
 impl Handover {
-    /// The point of no return. Call it with the agent stopped, and store the node afterwards. Gives the places of the
-    /// old data.
+    /// The point of no return. Call it with the agent stopped, and store the node afterwards. Returns where the
+    /// old data was set aside.
     pub fn carry_out(&self, layout: &Layout) -> Result<Vec<PathBuf>> {
         files::ensure_file(&journal(layout), &serde_json::to_vec(&Stored { format: FORMAT, content: self })?, 0o600)?;
         self.swap(layout)
@@ -96,23 +88,23 @@ impl Handover {
     }
 
     fn swap(&self, layout: &Layout) -> Result<Vec<PathBuf>> {
-        note_verified(layout)?;
+        mark_verified(layout)?;
         files::ensure_file(&unverified(layout), b"", 0o600)?;
-        let mut shelved = Vec::new();
-        let mut shelve = |member| data_directory::shelve(layout, member, u32::MAX).map(|place| shelved.extend(place));
-        self.emptied.iter().try_for_each(|member| shelve(*member))?;
+        let mut set_aside = Vec::new();
+        for &member in &self.emptied {
+            set_aside.extend(data_directory::shelve(layout, member, u32::MAX)?);
+        }
         for &member in &self.replaced {
             let directory = layout.etcd_directory(member);
-            let new = directory.join(RECOVERY).join(RESULT);
-            let place = directory.join("member");
-            if files::exists(&new)? {
-                shelve(member)?;
-                data_directory::rename(&new, &place)?;
+            let new_data = directory.join(RECOVERY).join(NEW_MEMBER_DIRECTORY);
+            if files::exists(&new_data)? {
+                set_aside.extend(data_directory::shelve(layout, member, u32::MAX)?);
+                data_directory::rename(&new_data, &directory.join("member"))?;
             }
-            remove(&directory.join(RECOVERY))?;
+            remove_directory(&directory.join(RECOVERY))?;
         }
         stored::save_secrets(layout, &self.secrets)?;
-        Ok(shelved)
+        Ok(set_aside)
     }
 }
 
@@ -130,7 +122,7 @@ pub fn finish(layout: &Layout) -> Result<()> {
     stop_components(|component| handover.disturbs(component))?;
     handover.swap(layout)?;
     stored::update_node(layout, |_| Ok(handover.node))?;
-    // Were it to come back after a power cut, it would undo what the node has learned since.
+    // The removal is synced: if a power cut brought the file back, it would undo what the node has stored since.
     files::remove_file(&path)?;
     Ok(files::sync_parent(&path)?)
 }

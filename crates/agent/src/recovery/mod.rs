@@ -1,25 +1,20 @@
-//! The work of `etcd restore` and `etcd recover`, which run in the command and not in the agent.
+//! Backups, and the agent's part in bringing a cluster back.
 //!
-//! A [`Draft`] makes the new data beside the old, and changes nothing. The [`Handover`] is then stored in one write,
-//! after which whoever comes next completes it: the command, its next run, or the agent at its start.
+//! A [`draft::Draft`] builds new etcd data beside the old, and changes nothing. Its [`handover::Handover`] is then
+//! stored in one write, and whoever runs next finishes it: the command, its next run, or the agent at its start.
+//! The agent uses both when etcd's revision has gone back. The `recovery` crate uses them for `etcd restore` and
+//! `etcd recover`.
 
 pub mod backup;
-mod draft;
+pub mod draft;
 pub mod epoch;
-mod handover;
-mod log;
+pub mod handover;
 pub mod receipts;
 pub mod record_check;
 pub mod regression;
-mod revision;
 pub mod scheduled_backups;
-mod scratch_etcd;
-mod survey;
-mod volumes;
 
 pub use self::{
-    draft::{Draft, RestorePlan},
-    handover::{Handover, finish, is_unfinished, is_unverified, note_verified, stop},
-    scratch_etcd::{Private, ScratchEtcd},
-    survey::Asker,
+    draft::ScratchEtcd,
+    handover::{Handover, finish},
 };

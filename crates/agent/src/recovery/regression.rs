@@ -5,13 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use evenkeel_api::{
-    layout::Layout,
-    membership::{Member, Role},
-    node_api,
-    status::Status,
-};
+use anyhow::{Context, Result, bail, ensure};
+use evenkeel_api::{layout::Layout, membership::Member, node_api, status::Status};
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_host::state;
 use evenkeel_plan::recovery::{
@@ -19,20 +14,19 @@ use evenkeel_plan::recovery::{
     regression::{self, Candidate},
 };
 use tokio::{runtime::Handle, task::spawn_blocking};
-use tracing::info;
+use tracing::{debug, info};
 
-use super::Draft;
+use super::{draft::Draft, handover};
 use crate::{
     clients::{cluster_store::ClusterStore, node_api::ask_node},
     node::stored,
-    recovery,
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
 /// Agrees with the other controllers on which of them recovers.
 pub struct Election {
     cluster_store: ClusterStore,
-    /// Since when the controller that has taken the recovery on does not answer.
+    /// When the controller that has claimed the recovery stopped answering.
     silent_since: Option<Instant>,
 }
 
@@ -57,12 +51,16 @@ impl Reconciler for Election {
             let status = ask_node::<Status>(&store_context.key, controller, node_api::STATUS).await;
             statuses.extend(status.map(|status| (&controller.id, status)));
         }
-        // An API server that has stopped accepts no more, so the member has every write once it has caught up.
+        // An API server that has stopped accepts no more writes, so the member has them all once it has caught up.
         self.catch_up(membership.members.get(own).context("this node is no member")?).await?;
 
         let claimant = membership.changes.regression.as_ref().and_then(|regression| regression.recovered_by.as_ref());
         let is_silent = claimant.is_some_and(|id| !statuses.contains_key(id));
-        self.silent_since = is_silent.then(|| self.silent_since.unwrap_or_else(Instant::now));
+        if is_silent {
+            self.silent_since.get_or_insert_with(Instant::now);
+        } else {
+            self.silent_since = None;
+        }
         let silence = self.silent_since.map_or(Duration::ZERO, |since| since.elapsed());
         let candidate = Candidate { id: own, generation: store_context.generation, silence };
         let claim = self.cluster_store.change(|now| {
@@ -74,8 +72,10 @@ impl Reconciler for Election {
             }
             Ok(regression.recovered_by.as_ref() == Some(own))
         });
-        let is_own = claim.await.map_err(|refuse| anyhow!(refuse.0.diagnosis.message))?;
-        Ok(is_own && !statuses.values().any(runs_api_server))
+        let is_own = claim.await.map_err(|refuse| anyhow::Error::new(evenkeel_transport::Error::Refused(refuse.0)))?;
+        let api_server_runs = statuses.values().any(runs_api_server);
+        debug!(claimed = is_own, api_server_runs, "a new epoch begins once it is claimed and no API server runs");
+        Ok(is_own && !api_server_runs)
     }
 }
 
@@ -104,31 +104,28 @@ impl Reconciler for NewEpoch {
     async fn run(&mut self, &ending: &u32, _: &Report<'_, ()>) -> Result<(), Fault> {
         let layout = self.0.clone();
         let runtime = Handle::current();
-        // It copies the database, and its temporary etcd ends with the thread that started it.
+        // It copies the database, and its scratch etcd ends with the thread that started it.
         Ok(spawn_blocking(move || runtime.block_on(begin(&layout, ending))).await??)
     }
 }
 
 async fn begin(layout: &Layout, ending: u32) -> Result<()> {
-    let _only_one = state::lock_commands()?;
+    let _lock = state::lock_commands()?;
     // An earlier try may have failed after its point of no return.
-    recovery::finish(layout)?;
+    handover::finish(layout)?;
     let node = stored::existing_node(layout)?;
     if epoch::of(&node) == ending {
         let secrets = stored::secrets(layout)?.context("this controller lacks the cluster's keys")?;
         let mut draft = Draft::new(layout.clone(), node.clone(), secrets)?;
-        draft.take_survivor(EtcdCluster::Main).await?;
+        draft.load_local_data(EtcdCluster::Main).await?;
         let restore_plan = draft.restore_plan(None, None).await?;
         ensure!(restore_plan.before.changes.regression.is_some(), "this node's etcd member is not up to date");
-        // The workers may well be in a later epoch: that is how a disk from before a restore is noticed.
-        let is_controller = |name: &str| restore_plan.before.named(name).is_some_and(|it| it.role == Role::Controller);
-        let of_controllers = Vec::from_iter(restore_plan.heard.iter().filter(|(name, _)| is_controller(name)).cloned());
-        if let Some(name) = epoch::ahead_of(&node, &of_controllers) {
+        if let Some(name) = regression::controller_ahead_of(&node, &restore_plan.before, &restore_plan.node_epochs) {
             bail!("{name} has followed a restore or recovery that is newer than this node's data");
         }
         draft.begin_epoch(&restore_plan).await?.carry_out(layout)?;
-        recovery::finish(layout)?;
+        handover::finish(layout)?;
         info!("began epoch {}, so that every client of the API lists afresh", restore_plan.after.epoch);
     }
-    recovery::note_verified(layout)
+    handover::mark_verified(layout)
 }

@@ -1,9 +1,9 @@
 //! `evenkeel etcd`.
 
+mod frontend;
 mod recover;
 mod restore;
 mod snapshot;
-mod takeover;
 
 use evenkeel_api::node_api::{ETCD_MEMBERS, EtcdMemberInfo};
 

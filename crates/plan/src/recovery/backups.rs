@@ -125,6 +125,23 @@ pub fn surplus<'a>(found: &'a [Name], verified: &Name, keep: u32) -> Vec<&'a Nam
     older
 }
 
+/// What a restore tells the operator of the backups that the restored retention will delete. `next` is dated now.
+pub fn restore_consequences(
+    settings: &Snapshots,
+    found: &[Name],
+    next: &Name,
+    location: impl Fn(&Name) -> String,
+) -> Vec<String> {
+    let keep = settings.keep;
+    let surplus = surplus(found, next, keep);
+    if !settings.enabled || surplus.is_empty() {
+        return Vec::new();
+    }
+    let mut lines = vec![format!("The backup's config keeps {keep} backups, so the next scheduled one deletes these:")];
+    lines.extend(surplus.into_iter().map(|name| format!("  {}", location(name))));
+    lines
+}
+
 /// Whom a scheduled backup is encrypted to. One that stays lies beside the very keys that it holds, so it is not.
 pub fn recipients(settings: &Snapshots, leaves_host: bool) -> Result<Vec<Recipient>, &'static str> {
     match &settings.encrypt_to[..] {

@@ -3,6 +3,7 @@
 pub mod backups;
 pub mod epoch;
 pub mod handover;
+pub mod lost_quorum;
 pub mod outdated;
 pub mod quorum;
 pub mod regression;

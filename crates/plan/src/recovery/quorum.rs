@@ -46,19 +46,6 @@ pub struct SurvivingData {
     pub others: Vec<(String, u64)>,
 }
 
-impl SurvivingData {
-    /// Why a recovery must not go on, although this node's data has proved sound. `later` is from after its member was
-    /// stopped, when no quorum that needs that member can show.
-    pub fn objection(&self, later: &Self) -> Option<String> {
-        let is_new = |name: &&String| self.others.iter().all(|(earlier, _)| earlier != *name);
-        if let Some(name) = later.others.iter().map(|(name, _)| name).find(is_new) {
-            return Some(format!("the member {name} has come back"));
-        }
-        let would_do = !later.others.is_empty() && (later.others.len() + 1) * 2 > later.voters;
-        (would_do && !self.own_answers).then(|| "this node's member is not running, and would complete a quorum".into())
-    }
-}
-
 /// `own` is where this node's permanent member listens now.
 pub fn voters(node: &NodeState, cluster: EtcdCluster, own: SocketAddr) -> Vec<Voter> {
     let mut voters = vec![Voter { name: node.identity.name.clone(), client: own, is_own: true, is_doubtful: false }];
@@ -159,15 +146,6 @@ mod tests {
 
     fn remains(voters: usize, own_answers: bool, others: &[&str]) -> SurvivingData {
         SurvivingData { voters, own_answers, others: others.iter().map(|name| (name.to_string(), 5)).collect() }
-    }
-
-    #[test]
-    fn a_quorum_that_only_lacks_this_nodes_stopped_member_is_not_lost() {
-        let later = remains(3, false, &["n2"]);
-        assert!(remains(3, false, &["n2"]).objection(&later).unwrap().contains("not running"));
-        assert!(remains(3, true, &[]).objection(&later).unwrap().contains("n2 has come back"));
-        assert_eq!(remains(3, true, &["n2"]).objection(&later), None);
-        assert_eq!(remains(1, false, &[]).objection(&remains(1, false, &[])), None);
     }
 
     #[test]

@@ -7,11 +7,14 @@ use std::{net::SocketAddr, time::Duration};
 
 use evenkeel_api::{
     membership::{Member, Membership, Role},
+    node_state::NodeState,
     rollout::Regression,
 };
 use evenkeel_config::Component;
 use evenkeel_pki::{Sealed, Secrets};
 use serde::{Deserialize, Serialize};
+
+use super::epoch;
 
 const SEALED_AS: &str = "revision receipt";
 /// The longest that a controller holds back its answer to a node.
@@ -137,6 +140,15 @@ pub fn may_claim(membership: &Membership, candidate: Candidate) -> bool {
         && !is_taken
         && can_recover(candidate.id)
         && candidate.generation >= oldest_usable
+}
+
+/// A controller that has followed a restore of which this node knows nothing, among the nodes that told their epoch.
+///
+/// Workers do not count: a worker in a later epoch is how a disk from before a restore is noticed.
+pub fn controller_ahead_of(node: &NodeState, membership: &Membership, node_epochs: &[(String, u32)]) -> Option<String> {
+    let is_controller = |name: &str| membership.named(name).is_some_and(|member| member.role == Role::Controller);
+    let of_controllers: Vec<_> = node_epochs.iter().filter(|(name, _)| is_controller(name)).cloned().collect();
+    epoch::ahead_of(node, &of_controllers).map(String::from)
 }
 
 /// How long a controller may hold back its answer to `member`. `chance` is a random number from 0 to 1.

@@ -13,6 +13,10 @@ use ipnet::Ipv4Net;
 
 use crate::{membership::departure::NodeAction, network::ranges::Ranges};
 
+/// The question before a new epoch begins.
+pub const OLD_CONTROLLERS_MUST_BE_OFF: &str =
+    "The other controllers must be off, or at least out of their clients' reach: whatever they still accept is lost.";
+
 /// The controller that carries the cluster on.
 pub struct Successor<'a> {
     /// Its entry, should the membership have none.
@@ -124,21 +128,19 @@ pub fn forget(membership: &mut Membership, cluster: EtcdCluster) {
     }
 }
 
-/// What the operator is told of the nodes. `after` has begun its epoch, and `present` has the members of today as
-/// IDs and names, if they can be known.
-pub fn consequences(
-    before: &Membership,
-    after: &Membership,
-    own: &str,
-    present: Option<&[(String, String)]>,
-) -> Vec<String> {
+/// What the operator is told of the nodes. `after` has begun its epoch, and `present` is the running cluster's
+/// membership, if that can be read.
+pub fn consequences(before: &Membership, after: &Membership, own: &str, present: Option<&Membership>) -> Vec<String> {
     let stays = |id: &str| after.members.get(id).is_some_and(|member| member.phase < Phase::Departing);
     let names = |chosen: &dyn Fn(&Member) -> bool| {
         let members = before.members.values().filter(|member| member.id != own && chosen(member));
         members.map(|member| member.identity.name.as_str()).collect::<Vec<_>>()
     };
-    let is_gone = |member: &Member| present.is_some_and(|present| present.iter().all(|(id, _)| *id != member.id));
-    let newer = present.into_iter().flatten().filter(|(id, _)| id != own && !before.members.contains_key(id));
+    let is_gone = |member: &Member| present.is_some_and(|present| !present.members.contains_key(&member.id));
+    let newer = present
+        .into_iter()
+        .flat_map(|present| present.members.values())
+        .filter(|member| member.id != own && !before.members.contains_key(&member.id));
     let kept = match present {
         Some(_) => "These nodes stay members, and follow when they can be reached",
         None => "These nodes are members, even those that have been removed since, and follow when they can be reached",
@@ -148,18 +150,17 @@ pub fn consequences(
         (kept, names(&|member| stays(&member.id) && !is_gone(member))),
         ("These nodes have been removed since, and come back as members", names(&|it| stays(&it.id) && is_gone(it))),
         ("The joins of these nodes are undone", names(&|member| member.phase.is_joining())),
-        ("These nodes have joined since, and are out", newer.map(|(_, name)| name.as_str()).collect()),
+        ("These nodes have joined since, and are out", newer.map(|member| member.identity.name.as_str()).collect()),
     ];
     let lists = lists.into_iter().filter(|(_, names)| !names.is_empty());
     let mut lines: Vec<_> = lists.map(|(what, names)| format!("{what}: {}.", names.join(", "))).collect();
     if present.is_none() {
-        lines.push(if lines.is_empty() { "No removed node comes back. " } else { "" }.to_owned() + NEWER_ARE_OUT);
+        let opening = if lines.is_empty() { "No removed node comes back. " } else { "" };
+        lines.push(format!("{opening}Any node that has joined since is out, and must be reset and joined again."));
     }
     lines.push("Every join token becomes void.".into());
     lines
 }
-
-const NEWER_ARE_OUT: &str = "Any node that has joined since is out, and must be reset and joined again.";
 
 #[cfg(test)]
 mod tests {
@@ -194,7 +195,10 @@ mod tests {
     }
 
     fn three() -> Membership {
-        let members = [member("a", "n1", 1), member("b", "n2", 2), member("c", "n3", 3)];
+        membership_of([member("a", "n1", 1), member("b", "n2", 2), member("c", "n3", 3)])
+    }
+
+    fn membership_of(members: [Member; 3]) -> Membership {
         Membership { members: members.map(|member| (member.id.clone(), member)).into(), ..Membership::default() }
     }
 
@@ -286,7 +290,7 @@ mod tests {
     #[test]
     fn the_operator_hears_who_comes_back_and_who_is_out() {
         let after = begun(three(), member("x", "new", 9)).unwrap();
-        let present = [("b", "n2"), ("d", "n4"), ("x", "new")].map(|(id, name)| (id.to_owned(), name.to_owned()));
+        let present = membership_of([member("b", "n2", 2), member("d", "n4", 4), member("x", "new", 9)]);
         assert_eq!(
             consequences(&three(), &after, "x", Some(&present)),
             [

@@ -1,24 +1,32 @@
-//! The node that a host becomes by a restore or a recovery.
+//! Which node a host becomes by a restore or a recovery. The "maker" is the node that made the backup.
 
 use evenkeel_api::{
     assets::Source,
     diagnosis::Diagnosis,
     membership::{Identity, MembershipView, Phase, Role},
     node_state::{
-        NodeState,
+        NodeCredentials, NodeState,
         cluster_view::JoinState,
-        generations::{Following, Generation},
+        generations::{Generation, Proposal},
     },
 };
-use evenkeel_config::{Cluster, Config, Node};
+use evenkeel_config::{Cluster, Config, EtcdCluster, Node, Origins};
+use evenkeel_pki::NodeKey;
 
-use crate::host::facts::{Facts, host_name};
-use crate::rollout::following;
-use evenkeel_api::node_state::generations::Generations;
-use evenkeel_api::node_state::local_etcd::LocalEtcd;
+use crate::{
+    host::facts::{Facts, host_name},
+    rollout::following,
+};
 
 pub(super) const ELSEWHERE: &str = "use a controller of that cluster, or restore on a blank host; `evenkeel reset` makes \
     one, but first copy the backups out of the state directory, as it removes them";
+
+/// The Node documents that the operator gives to `etcd restore`.
+#[derive(Clone, Debug, Default)]
+pub struct NodeFile {
+    pub nodes: Vec<Node>,
+    pub origins: Origins,
+}
 
 /// Why a host that is a node cannot carry the cluster with this ID on.
 pub fn refusal(node: &NodeState, cluster_id: &str) -> Option<Diagnosis> {
@@ -43,29 +51,72 @@ pub fn generation_of(maker: &NodeState) -> &Generation {
 pub fn rewound(node: &NodeState, maker: &NodeState) -> NodeState {
     let own = generation_of(node);
     let made = generation_of(maker);
-    let is_upgraded =
-        node.etcd.bootstrapped.zip(maker.etcd.bootstrapped).is_some_and(|(now, then)| !now.same_minors(then));
-    let (binaries, bootstrapped) =
-        if is_upgraded { (made, maker.etcd.bootstrapped) } else { (own, node.etcd.bootstrapped) };
+    let is_upgraded = match (node.etcd.bootstrapped, maker.etcd.bootstrapped) {
+        (Some(now), Some(then)) => !now.same_minors(then),
+        _ => false,
+    };
+    let binaries = if is_upgraded { made } else { own };
     let Cluster { kubernetes, assets, .. } = binaries.config.cluster.clone();
     let cluster = Cluster { kubernetes, assets, ..made.config.cluster.clone() };
-    let config = Config { cluster, nodes: own.config.nodes.clone() };
-    let request = binaries.request.clone();
-    // The evenkeel that the backup names may be long gone, and the present one reads all that it stored.
-    let assets = binaries.assets.clone().map(|set| set.with_agent(node.generations.agent()));
-    let desired = Generation { config, request, assets, keys: None, ..own.clone() };
-    let following = Following { before: None, unconfirmed: None, failure: None, ..node.generations.following.clone() };
-    NodeState {
-        generations: Generations { desired, rejected: None, following, ..node.generations.clone() },
-        etcd: LocalEtcd { bootstrapped, ..node.etcd.clone() },
-        ..node.clone()
+
+    let mut rewound = node.clone();
+    rewound.generations.desired = Generation {
+        config: Config { cluster, nodes: own.config.nodes.clone() },
+        request: binaries.request.clone(),
+        // The evenkeel that the backup names may be long gone, and the present one reads all that it stored.
+        assets: binaries.assets.clone().map(|set| set.with_agent(node.generations.agent())),
+        keys: None,
+        ..own.clone()
+    };
+    rewound.generations.rejected = None;
+    rewound.generations.following.before = None;
+    rewound.generations.following.unconfirmed = None;
+    rewound.generations.following.failure = None;
+    if is_upgraded {
+        rewound.etcd.bootstrapped = maker.etcd.bootstrapped;
     }
+    rewound
 }
 
-/// The Node document of a blank host that is given none: the maker's if it has the maker's name, less what ties that
-/// to the old host's network.
-pub fn inherited_document(maker: &NodeState, facts: &Facts) -> Option<Node> {
-    let document = generation_of(maker).node().filter(|_| host_name(facts) == maker.identity.name)?.clone();
+/// The config of a host that is a node already. `node` has been [`rewound`].
+pub fn proposal_for_node(node: &NodeState, node_file: Option<NodeFile>, source: Option<Source>) -> Proposal {
+    let desired = &node.generations.desired;
+    let stored = || NodeFile { nodes: desired.config.nodes.clone(), origins: desired.origins.clone() };
+    let NodeFile { nodes, origins } = node_file.unwrap_or_else(stored);
+    Proposal { config: Config { cluster: desired.config.cluster.clone(), nodes }, document: None, origins, source }
+}
+
+/// The config of a blank host. Its binaries come from `source`, which the operator names, or else from the source that
+/// the host last fetched from, or else from the maker's.
+pub fn proposal_for_blank_host(
+    maker: &NodeState,
+    facts: &Facts,
+    node_file: Option<NodeFile>,
+    source: Option<Source>,
+    last_source: Option<Source>,
+) -> Proposal {
+    let made = generation_of(maker);
+    let mut cluster = made.config.cluster.clone();
+    // A bundle replaces the config's own downloads too, as their server may have been lost with the cluster.
+    if matches!(source, Some(Source::Bundle { .. })) {
+        cluster.assets.binaries.clear();
+    }
+    let inherited = || NodeFile { nodes: Vec::from_iter(inherited_document(maker, facts)), ..NodeFile::default() };
+    let NodeFile { nodes, origins } = node_file.unwrap_or_else(inherited);
+    let makers_source = match &made.request.source {
+        Source::Cluster => None,
+        outside => Some(outside.clone()),
+    };
+    let source = source.or(last_source).or(makers_source);
+    Proposal { config: Config { cluster, nodes }, document: None, origins, source }
+}
+
+/// The maker's Node document, if the host has the maker's name. What ties it to the old host's network is left out.
+fn inherited_document(maker: &NodeState, facts: &Facts) -> Option<Node> {
+    if host_name(facts) != maker.identity.name {
+        return None;
+    }
+    let document = generation_of(maker).node()?.clone();
     let is_here = |name: &String| facts.interface(name).is_some();
     Some(Node {
         address: document.address.filter(|address| facts.has_address(*address)),
@@ -73,21 +124,6 @@ pub fn inherited_document(maker: &NodeState, facts: &Facts) -> Option<Node> {
         overlay_interface: document.overlay_interface.clone().filter(is_here),
         ..document
     })
-}
-
-/// The Cluster document of a blank host. A bundle takes the place of the config's own downloads too, as their server
-/// may have gone with the cluster.
-pub fn inherited_cluster(maker: &NodeState, source: Option<&Source>) -> Cluster {
-    let mut cluster = generation_of(maker).config.cluster.clone();
-    if matches!(source, Some(Source::Bundle { .. })) {
-        cluster.assets.binaries.clear();
-    }
-    cluster
-}
-
-/// Where the maker had its binaries from, unless that was the cluster itself.
-pub fn source_of(maker: &NodeState) -> Option<Source> {
-    Some(generation_of(maker).request.source.clone()).filter(|source| *source != Source::Cluster)
 }
 
 /// Makes a blank host's first generation continue the maker's, with the Node documents of hosts that may still join.
@@ -98,23 +134,47 @@ pub fn continue_from(generation: &mut Generation, identity: &Identity, maker: &N
         generation.request.kubernetes = made.assets.as_ref().map(|assets| assets.kubernetes);
     }
     let own = Node { name: Some(identity.name.clone()), ..generation.node().cloned().unwrap_or_default() };
-    let is_anothers = |(index, node): &(usize, &Node)| {
+    let is_for_another_host = |(index, node): &(usize, &Node)| {
         Some(*index) != made.document && node.name != own.name && node.address != Some(identity.address.into())
     };
-    let others = made.config.nodes.iter().enumerate().filter(is_anothers).map(|(_, node)| node.clone());
+    let others = made.config.nodes.iter().enumerate().filter(is_for_another_host).map(|(_, node)| node.clone());
     let nodes = std::iter::once(own.clone()).chain(others).collect();
     generation.config = Config { nodes, cluster: generation.config.cluster.clone() };
     generation.document = Some(0);
 }
 
-/// The member whose place a host takes if the backup does not know that host: the maker, unless that is still with us.
-pub fn predecessor<'a>(node: &NodeState, maker_id: &'a str) -> Option<&'a str> {
-    let mut controllers = node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.controllers);
-    (!controllers.any(|other| other.id == maker_id && other.phase < Phase::Departing)).then_some(maker_id)
+/// A [`rewound`] node on its restored generation. It cannot roll back to the config that its old data ran with.
+pub fn existing_node(mut node: NodeState, identity: Identity, generation: Generation) -> NodeState {
+    node.identity = identity;
+    node.generations.last_good = Some(generation.clone());
+    node.generations.desired = generation;
+    node
 }
 
-/// Makes the node a member that has heard `share`, and runs everything.
-pub fn take_up(node: &mut NodeState, membership_view: MembershipView) {
+/// A blank host as a node of the maker's cluster, with no etcd member yet.
+pub fn new_node(maker: &NodeState, id: String, key: NodeKey, identity: Identity, generation: Generation) -> NodeState {
+    let credentials = NodeCredentials { id, key, cluster_id: maker.cluster_id.clone(), trust: maker.trust.clone() };
+    let mut node = NodeState::new(credentials, identity, maker.pod_subnet, generation);
+    node.etcd.bootstrapped = maker.etcd.bootstrapped;
+    node.etcd.local_members.clear();
+    node
+}
+
+/// The datastores that the node has members of, and that are not among the `restored` clusters.
+pub fn datastores_outside(node: &NodeState, restored: &[EtcdCluster]) -> Vec<EtcdCluster> {
+    let own = node.etcd.local_members.keys().filter_map(|member| member.etcd_cluster());
+    own.filter(|cluster| !restored.contains(cluster)).collect()
+}
+
+/// The member that a host replaces if the backup does not know that host: the maker, unless it is still a controller.
+pub fn predecessor<'a>(node: &NodeState, maker_id: &'a str) -> Option<&'a str> {
+    let mut controllers = node.cluster.membership_view.iter().flat_map(|view| &view.controllers);
+    let maker_remains = controllers.any(|other| other.id == maker_id && other.phase < Phase::Departing);
+    if maker_remains { None } else { Some(maker_id) }
+}
+
+/// Makes the node a member with this view of the membership, and with no component stopped.
+pub fn become_member(node: &mut NodeState, membership_view: MembershipView) {
     for generation in std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good) {
         generation.epoch = membership_view.epoch;
     }
@@ -130,8 +190,6 @@ pub fn take_up(node: &mut NodeState, membership_view: MembershipView) {
 mod tests {
     use super::*;
     use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
-    use evenkeel_api::node_state::cluster_view::ClusterView;
-    use evenkeel_api::node_state::generations::Generations;
 
     #[test]
     fn only_a_controller_of_that_cluster_carries_it_on() {
@@ -139,13 +197,9 @@ mod tests {
         assert_eq!(message(running(), "cluster"), None);
         assert!(message(running(), "other").unwrap().contains("another cluster"));
         assert!(message(NodeState { role: Role::Worker, ..running() }, "cluster").unwrap().contains("worker"));
-        assert!(
-            message(
-                NodeState { cluster: ClusterView { join_state: JoinState::Removed, ..running().cluster }, ..running() },
-                "cluster"
-            )
-            .is_some()
-        );
+        let mut removed = running();
+        removed.cluster.join_state = JoinState::Removed;
+        assert!(message(removed, "cluster").unwrap().contains("removed"));
     }
 
     #[test]
@@ -165,14 +219,23 @@ mod tests {
     #[test]
     fn a_blank_host_keeps_the_documents_of_others_and_the_version() {
         let named = |name: &str| Node { name: Some(name.into()), ..Node::default() };
-        let mut maker =
-            NodeState { generations: Generations { last_good: None, ..running().generations }, ..running() };
+        let mut maker = running();
+        maker.generations.last_good = None;
         maker.generations.desired.config.nodes = ["n1", "n2", "new"].map(named).into();
         maker.generations.desired.document = Some(0);
         let mut generation = running().generations.desired;
         continue_from(&mut generation, &Identity { name: "new".into(), address: [192, 0, 2, 9].into() }, &maker);
         assert_eq!(generation.config.nodes, ["new", "n2"].map(named));
         assert_eq!(generation.request.kubernetes, maker.etcd.bootstrapped.map(|versions| versions.kubernetes));
+    }
+
+    #[test]
+    fn a_blank_host_joins_the_makers_cluster_with_its_versions_and_no_etcd_member() {
+        let maker = running();
+        let generation = maker.generations.desired.clone();
+        let node = new_node(&maker, "new".into(), NodeKey::generate().unwrap(), maker.identity.clone(), generation);
+        assert_eq!((&node.cluster_id, node.etcd.bootstrapped), (&maker.cluster_id, maker.etcd.bootstrapped));
+        assert!(node.etcd.local_members.is_empty());
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The end of etcd's write-ahead log.
+//! Reads the end of etcd's write-ahead log, and marks it as committed.
 //!
 //! A member stores an entry before the cluster commits it, and notes the commit only with some later write. So its log
 //! can end in writes that clients were told had succeeded, and `--force-new-cluster` would drop those.
@@ -33,7 +33,7 @@ struct Record {
 
 #[derive(Clone, PartialEq, Message)]
 struct Entry {
-    /// Anything but 0 changes the membership.
+    /// Anything but 0 changes etcd's member list.
     #[prost(int32, tag = 1)]
     kind: i32,
     #[prost(uint64, tag = 2)]
@@ -55,7 +55,7 @@ struct State {
 }
 
 #[derive(Default)]
-pub struct Log {
+pub struct Wal {
     last_file: PathBuf,
     /// Where the last whole record ends in it.
     end: usize,
@@ -66,26 +66,27 @@ pub struct Log {
     tail: Vec<Entry>,
 }
 
-impl Log {
+impl Wal {
     /// `member` is the directory that holds `wal`.
     pub fn read(member: &Path) -> Result<Self> {
         let directory = member.join("wal");
         let found = fs::read_dir(&directory).with_context(|| format!("cannot read {}", directory.display()))?;
         let mut files = found.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-        files.retain(|path| path.extension().is_some_and(|ending| ending == "wal"));
+        files.retain(|path| path.extension().is_some_and(|extension| extension == "wal"));
         files.sort();
         let last_file = files.last().with_context(|| format!("{} holds no log", directory.display()))?.clone();
         let mut log = Self { last_file, ..Self::default() };
         // The last file may have been begun just now. etcd checks the earlier ones that it needs.
         for path in &files[files.len().saturating_sub(2)..] {
             let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            log.take_in(&bytes, *path == log.last_file).with_context(|| format!("{} is damaged", path.display()))?;
+            log.read_records(&bytes, *path == log.last_file)
+                .with_context(|| format!("{} is damaged", path.display()))?;
         }
         Ok(log)
     }
 
     /// The term and index of its last entry. Of two logs, the one that is greater by these has all that was committed.
-    pub fn reach(&self) -> (u64, u64) {
+    pub fn last_entry(&self) -> (u64, u64) {
         (self.last_term, self.tail.last().map_or(self.state.commit, |entry| entry.index))
     }
 
@@ -94,25 +95,25 @@ impl Log {
         let file = OpenOptions::new().write(true).open(&self.last_file);
         let written = file.and_then(|file| {
             file.set_len(self.end as u64)?;
-            file.write_all_at(&self.ending(), self.end as u64)
+            file.write_all_at(&self.commit_records(), self.end as u64)
         });
         written.with_context(|| format!("cannot write {}", self.last_file.display()))
     }
 
-    fn take_in(&mut self, bytes: &[u8], is_last: bool) -> Result<()> {
+    fn read_records(&mut self, bytes: &[u8], is_last: bool) -> Result<()> {
         self.end = 0;
         while let Some((frame, rest)) = bytes[self.end..].split_first_chunk().filter(|(frame, _)| **frame != [0; 8]) {
             let frame = u64::from_le_bytes(*frame);
             let length = (frame << 8 >> 8) as usize;
             let padding = (frame >> 56 & 7) as usize;
             let Some(padded) = rest.get(..length + padding) else {
-                // etcd makes a file far longer than its records, so only a length that is no length leads this far.
+                // etcd makes a file far longer than its records, so only a corrupt length gets this far.
                 if is_last && length < 64 << 20 && !rest.ends_with(&[0; SECTOR]) {
                     break;
                 }
                 bail!("the record at byte {} runs past the end", self.end);
             };
-            match Record::decode(&padded[..length]).ok().filter(|record| self.fits(record)) {
+            match Record::decode(&padded[..length]).ok().filter(|record| self.checksum_matches(record)) {
                 Some(record) => self.apply(record)?,
                 None if is_last && is_torn(padded, self.end + 8) => break,
                 None => bail!("the record at byte {} fails its checksum", self.end),
@@ -125,7 +126,7 @@ impl Log {
         Ok(())
     }
 
-    fn fits(&self, record: &Record) -> bool {
+    fn checksum_matches(&self, record: &Record) -> bool {
         record.kind == CHECKSUM || record.checksum == crc32c::crc32c_append(self.checksum, &record.data)
     }
 
@@ -137,7 +138,9 @@ impl Log {
                 // A new leader overwrites what it does not have.
                 self.tail.truncate(self.tail.partition_point(|earlier| earlier.index < entry.index));
                 self.last_term = entry.term;
-                self.tail.extend(Some(entry).filter(|entry| entry.index > self.state.commit));
+                if entry.index > self.state.commit {
+                    self.tail.push(entry);
+                }
             }
             STATE => {
                 self.state = State::decode(&record.data[..])?;
@@ -149,14 +152,14 @@ impl Log {
         Ok(())
     }
 
-    /// The records that commit the tail. Its changes of membership are emptied, as one may remove this very member.
-    fn ending(&self) -> Vec<u8> {
+    /// The records that commit the tail. Changes to the member list become empty entries, as one may remove this very member.
+    fn commit_records(&self) -> Vec<u8> {
         let emptied = |entry: &Entry| match entry.kind {
             0 => entry.clone(),
             _ => Entry { kind: 0, data: Vec::new(), ..*entry },
         };
         let entries = self.tail.iter().skip_while(|entry| entry.kind == 0).map(emptied);
-        let state = State { term: self.state.term.max(self.last_term), commit: self.reach().1, ..self.state };
+        let state = State { term: self.state.term.max(self.last_term), commit: self.last_entry().1, ..self.state };
         let records = entries.map(|entry| (ENTRY, entry.encode_to_vec())).chain([(STATE, state.encode_to_vec())]);
         frames(self.checksum, records)
     }
@@ -194,23 +197,26 @@ mod tests {
         (STATE, State { term: 1, vote: 0, commit }.encode_to_vec())
     }
 
-    fn read(bytes: &[u8]) -> Result<Log> {
-        let mut log = Log::default();
-        log.take_in(bytes, true).map(|()| log)
+    fn read(bytes: &[u8]) -> Result<Wal> {
+        let mut log = Wal::default();
+        log.read_records(bytes, true).map(|()| log)
     }
 
     #[test]
-    fn the_tail_is_committed_as_the_last_leader_left_it_and_changes_no_membership() {
+    fn the_tail_is_committed_as_the_last_leader_left_it_and_changes_no_member() {
         let records = [entry(0, 1, 1), commit(1), entry(0, 1, 2), entry(0, 1, 3), entry(1, 2, 3), entry(0, 2, 4)];
         let mut bytes = frames(0, records);
         let log = read(&bytes).unwrap();
-        assert_eq!(log.reach(), (2, 4));
-        bytes.extend(log.ending());
+        assert_eq!(log.last_entry(), (2, 4));
+        bytes.extend(log.commit_records());
         let committed = read(&bytes).unwrap();
         assert_eq!((committed.state.term, committed.state.commit, committed.tail.len()), (2, 4, 0));
         let state = frames(0, [commit(4)]).len();
         let tail = read(&bytes[..bytes.len() - state]).unwrap().tail;
-        assert_eq!(Vec::from_iter(tail.iter().map(|it| (it.kind, it.data.len()))), [(0, 700), (0, 0), (0, 700)]);
+        assert_eq!(
+            Vec::from_iter(tail.iter().map(|entry| (entry.kind, entry.data.len()))),
+            [(0, 700), (0, 0), (0, 700)]
+        );
     }
 
     #[test]
@@ -218,12 +224,12 @@ mod tests {
         let whole = frames(0, [entry(0, 1, 1), entry(0, 1, 2)]);
         let mut torn = whole.clone();
         torn[1024..].fill(0);
-        assert_eq!([&torn[..], &whole[..1000]].map(|bytes| read(bytes).unwrap().reach()), [(1, 1); 2]);
+        assert_eq!([&torn[..], &whole[..1000]].map(|bytes| read(bytes).unwrap().last_entry()), [(1, 1); 2]);
         for at in 0..whole.len() {
             let mut garbled = [&whole[..], &[0; 4096]].concat();
             garbled[at] ^= 0x55;
             // Padding carries nothing, and a wrong length can look like a write that was cut short, to etcd too.
-            assert!(read(&garbled).is_err() || read(&garbled).unwrap().reach() == (1, 2) || at % 728 < 8, "{at}");
+            assert!(read(&garbled).is_err() || read(&garbled).unwrap().last_entry() == (1, 2) || at % 728 < 8, "{at}");
         }
         assert!(read(&[]).is_err());
     }

@@ -1,7 +1,7 @@
 //! Raises the revision of a database whose etcd has no tool for that.
 //!
-//! A client that watches from a revision of the old cluster would otherwise miss, in silence, every change up to it.
-//! etcd starts at the revision of its last compaction if no key has a later one, so that one number is all to change.
+//! A client that watches from a revision of the old cluster would otherwise silently miss every change up to it.
+//! etcd starts at the revision of its last compaction if no key has a later one, so only that number has to change.
 
 use std::{fs::OpenOptions, os::unix::fs::FileExt, path::Path};
 
@@ -12,7 +12,7 @@ const KEY: &[u8] = b"finishedCompactRev";
 const CHUNK: usize = 1 << 20;
 
 /// The database is a stopped member's, compacted at `from`. Pages that are no longer in use may be changed too.
-pub fn leap(database: &Path, from: i64, to: i64) -> Result<()> {
+pub fn bump(database: &Path, from: i64, to: i64) -> Result<()> {
     let [old, new] = [from, to].map(|revision| [KEY, &revision.to_be_bytes(), b"_", &[0; 8]].concat());
     let replace = || {
         let file = OpenOptions::new().read(true).write(true).open(database)?;
@@ -20,8 +20,10 @@ pub fn leap(database: &Path, from: i64, to: i64) -> Result<()> {
         for start in (0..length).step_by(CHUNK) {
             let mut chunk = vec![0; (length - start).min((CHUNK + old.len()) as u64) as usize];
             file.read_exact_at(&mut chunk, start)?;
-            for (at, _) in (start..).zip(chunk.windows(old.len())).filter(|(_, it)| it[0] == old[0] && *it == old) {
-                file.write_all_at(&new, at)?;
+            for (offset, window) in (start..).zip(chunk.windows(old.len())) {
+                if window[0] == old[0] && window == old {
+                    file.write_all_at(&new, offset)?;
+                }
             }
         }
         file.sync_all()

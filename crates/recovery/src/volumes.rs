@@ -3,16 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
+use evenkeel_agent::recovery::draft::Etcd;
 use evenkeel_api::volumes::Location;
 use evenkeel_plan::storage::inventory::BackedUp;
 use prost::Message;
 
-use crate::clients::etcd::Etcd;
-
 const PREFIX: &str = "/registry/persistentvolumes/";
 const MAGIC: &[u8] = b"k8s\0";
 
-// The way to `spec.local.path`, with the field numbers of Kubernetes' `generated.proto`.
+// The path to `spec.local.path`, with the field numbers of Kubernetes' `generated.proto`.
 
 #[derive(Message)]
 struct Envelope {

@@ -1,4 +1,4 @@
-//! Makes the data of a new etcd cluster with one member, in a private directory beside the data that it is to replace.
+//! Makes the data of a new etcd cluster with one member, in a directory beside the data that it is to replace.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use evenkeel_plan::{etcd::disk_reserve::LEAST_ROOM, recovery::epoch::first_revis
 use tokio::time::{sleep, timeout};
 use tonic::transport::Endpoint;
 
-use super::{log::Log, revision};
+use super::{revision, wal::Wal};
 use crate::{
     clients::{
         Asking,
@@ -28,8 +28,8 @@ use crate::{
     unix_time,
 };
 
-/// Below the workshop's directory, the new `member` directory.
-pub(super) const RESULT: &str = "new/member";
+/// Where the new data is, below a [`ScratchEtcd`]'s directory.
+pub const NEW_MEMBER_DIRECTORY: &str = "new/member";
 /// etcd takes a Unix socket's name only in the form of a host and a port.
 const SOCKET: &str = "client:0";
 /// It may have a large database to read, and a long log to apply.
@@ -43,7 +43,7 @@ pub struct ScratchEtcd {
 }
 
 /// A running etcd that has no network port and no certificate, so that it and its old peers cannot reach each other.
-pub struct Private {
+pub struct ScratchMember {
     pub(super) etcd: Etcd,
     /// In hexadecimal.
     pub member_id: String,
@@ -52,41 +52,36 @@ pub struct Private {
 }
 
 impl ScratchEtcd {
-    /// Removes all that was made here.
-    pub fn clear(&self) -> Result<()> {
-        remove(&self.directory)
-    }
-
     /// Makes a snapshot with every write that a stopped member has, in its database or only in its log.
     pub async fn salvage(&self, member: &Path) -> Result<PathBuf> {
-        self.clear()?;
+        remove_directory(&self.directory)?;
         let copy = self.directory.join("old");
         let snapshot = self.directory.join("snapshot.db");
         files::ensure_dir(&self.directory, 0o700)?;
         // Without a database etcd may begin an empty one, and apply to it what little the log still holds.
         let database = member.join("snap/db");
-        ensure!(fs::metadata(&database).is_ok_and(|it| it.len() > 0), "{} is gone", database.display());
-        let size = |path: &Path| fs::metadata(path).map_or(0, |it| it.len());
+        ensure!(fs::metadata(&database).is_ok_and(|file| file.len() > 0), "{} is gone", database.display());
+        let size = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
         self.ensure_room(walk::entries(member).iter().map(|entry| size(&entry.path)).sum::<u64>() + size(&database))?;
         copy_tree(member, &copy.join("member"))?;
-        Log::read(&copy.join("member"))?.commit_all()?;
-        let private = self.start("old", &["--force-new-cluster"]).await?;
-        let mut maintenance = MaintenanceClient::new(private.etcd.channel.clone());
+        Wal::read(&copy.join("member"))?.commit_all()?;
+        let running = self.start("old", &["--force-new-cluster"]).await?;
+        let mut maintenance = MaintenanceClient::new(running.etcd.channel.clone());
         let mut parts = maintenance.snapshot(Ignored {}).await.asking("read etcd's data")?.into_inner();
         let cannot_write = || format!("cannot write {}", snapshot.display());
         let mut file = File::create(&snapshot).with_context(cannot_write)?;
         while let Some(part) = parts.message().await.asking("read etcd's data")? {
             file.write_all(&part.blob).with_context(cannot_write)?;
         }
-        drop(private);
-        remove(&copy)?;
+        drop(running);
+        remove_directory(&copy)?;
         Ok(snapshot)
     }
 
     /// Makes a cluster with a new ID from a snapshot, and starts it. What it has acknowledged is on the disk.
-    pub async fn rebuild(&self, snapshot: &Path, name: &str, peer_url: &str) -> Result<Private> {
+    pub async fn rebuild(&self, snapshot: &Path, name: &str, peer_url: &str) -> Result<ScratchMember> {
         files::ensure_dir(&self.directory, 0o700)?;
-        remove(&self.directory.join("new"))?;
+        remove_directory(&self.directory.join("new"))?;
         self.ensure_room(fs::metadata(snapshot).with_context(|| format!("cannot read {}", snapshot.display()))?.len())?;
         let mut args = vec![
             std::path::absolute(snapshot)?.display().to_string(),
@@ -96,27 +91,28 @@ impl ScratchEtcd {
             format!("--initial-advertise-peer-urls={peer_url}"),
             format!("--initial-cluster-token={}", evenkeel_pki::random_id()?),
         ];
-        let can_leap = self.snapshot_command("restore", &["--help".into()])?.contains("--bump-revision");
-        if can_leap {
+        let can_bump = self.snapshot_command("restore", &["--help".into()])?.contains("--bump-revision");
+        if can_bump {
             let from = self.revision_in(&args[0])?;
             let bump = first_revision(from, unix_time()) - from;
             args.extend([format!("--bump-revision={bump}"), "--mark-compacted".into()]);
         }
         self.snapshot_command("restore", &args)?;
-        let private = self.start("new", &[]).await?;
-        if can_leap { Ok(private) } else { self.leap(private).await }
+        let running = self.start("new", &[]).await?;
+        if can_bump { Ok(running) } else { self.bump_revision(running).await }
     }
 
-    async fn leap(&self, private: Private) -> Result<Private> {
+    /// For an etcd whose restore has no `--bump-revision`.
+    async fn bump_revision(&self, running: ScratchMember) -> Result<ScratchMember> {
         // A write in between, as when a lease runs out, does no harm: its revision is far below the new one too.
-        let from = header(&private.etcd).await?.revision;
-        private.etcd.compact(from).await?;
-        drop(private);
+        let from = header(&running.etcd).await?.revision;
+        running.etcd.compact(from).await?;
+        drop(running);
         let to = first_revision(from, unix_time());
-        revision::leap(&self.directory.join(RESULT).join("snap/db"), from, to)?;
-        let private = self.start("new", &[]).await?;
-        ensure!(header(&private.etcd).await?.revision >= to, "etcd has not taken up the raised revision");
-        Ok(private)
+        revision::bump(&self.directory.join(NEW_MEMBER_DIRECTORY).join("snap/db"), from, to)?;
+        let running = self.start("new", &[]).await?;
+        ensure!(header(&running.etcd).await?.revision >= to, "etcd has not taken up the raised revision");
+        Ok(running)
     }
 
     fn revision_in(&self, snapshot: &str) -> Result<i64> {
@@ -140,11 +136,11 @@ impl ScratchEtcd {
         let log = self.directory.join("restore.log");
         let args = [&["snapshot".into(), verb.into()], args].concat();
         let status = Child::spawn(&self.restorer, &args, &self.directory, &log)?.wait()?;
-        ensure!(status.success(), "{} cannot restore the data: {}", self.restorer.display(), last_words(&log));
+        ensure!(status.success(), "{} cannot restore the data: {}", self.restorer.display(), exit_reason(&log));
         Ok(logs::tail(&log, 0, 64 << 10)?)
     }
 
-    async fn start(&self, data: &str, more: &[&str]) -> Result<Private> {
+    async fn start(&self, data: &str, more: &[&str]) -> Result<ScratchMember> {
         let fixed = [
             "--listen-peer-urls=unix://peer:0",
             "--enable-grpc-gateway=false",
@@ -161,15 +157,15 @@ impl ScratchEtcd {
         tree::clear(&self.directory, |name| name.ends_with(":0"))?;
         let log = self.directory.join("etcd.log");
         let mut process = Child::spawn(&self.etcd, &args, &self.directory, &log)?;
-        // A socket's path is short, and the directory's need not be.
+        // A socket's path has a length limit, so the directory is reached through its descriptor.
         let directory = File::open(&self.directory)?;
         let endpoint = Endpoint::from_shared(format!("unix:///proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()))?;
         let etcd = Etcd::at(endpoint);
         let began = Instant::now();
         loop {
-            let why = match timeout(Duration::from_secs(2), serves(&etcd)).await {
+            let why = match timeout(Duration::from_secs(2), check_serving(&etcd)).await {
                 Ok(Ok(id)) => {
-                    return Ok(Private {
+                    return Ok(ScratchMember {
                         etcd,
                         member_id: format!("{id:x}"),
                         _process: process,
@@ -180,7 +176,7 @@ impl ScratchEtcd {
                 Err(_) => anyhow!("it does not answer"),
             };
             if process.has_ended()? {
-                bail!("etcd does not start on the data: {}", last_words(&log));
+                bail!("etcd does not start on the data: {}", exit_reason(&log));
             } else if began.elapsed() > STARTS_WITHIN {
                 return Err(why.context("etcd does not come to serve the data"));
             }
@@ -189,8 +185,8 @@ impl ScratchEtcd {
     }
 }
 
-/// Gives the member's ID once it has applied its whole log. The old cluster's alarms would refuse every write.
-async fn serves(etcd: &Etcd) -> Result<u64> {
+/// Returns the member's ID once it has applied its whole log. It clears the old cluster's alarms, which refuse writes.
+async fn check_serving(etcd: &Etcd) -> Result<u64> {
     let mut maintenance = MaintenanceClient::new(etcd.channel.clone());
     let raised = maintenance.alarm(AlarmRequest::default()).await.asking("list etcd's alarms")?.into_inner().alarms;
     for alarm in raised {
@@ -205,14 +201,14 @@ async fn header(etcd: &Etcd) -> Result<ResponseHeader> {
     etcd.status().await.asking("ask etcd")?.header.context("etcd does not say who it is")
 }
 
-/// The line that says why it ended. A panic is followed by stack traces.
-fn last_words(log: &Path) -> String {
+/// The line of the log that says why the process ended. A panic is followed by stack traces.
+fn exit_reason(log: &Path) -> String {
     let text = logs::tail(log, 0, 1 << 20).unwrap_or_default();
     let is_cause = |line: &&str| ["panic:", "fatal error:", "Error:"].iter().any(|sign| line.starts_with(sign));
     let line = text.lines().find(is_cause).or(text.lines().last()).unwrap_or("it said nothing");
-    let logged = serde_json::from_str::<serde_json::Value>(line).ok();
-    let parts = logged.iter().flat_map(|logged| ["msg", "error"].map(|key| logged[key].as_str())).flatten();
-    Some(parts.collect::<Vec<_>>().join(": ")).filter(|said| !said.is_empty()).unwrap_or(line.into())
+    let json = serde_json::from_str::<serde_json::Value>(line).unwrap_or_default();
+    let message = Vec::from_iter(["msg", "error"].into_iter().filter_map(|key| json[key].as_str())).join(": ");
+    if message.is_empty() { line.into() } else { message }
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
@@ -226,7 +222,9 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn remove(directory: &Path) -> Result<()> {
-    let (parent, name) = directory.parent().zip(directory.file_name()).context("the root is no work directory")?;
+pub fn remove_directory(directory: &Path) -> Result<()> {
+    let (Some(parent), Some(name)) = (directory.parent(), directory.file_name()) else {
+        bail!("the root is no work directory");
+    };
     tree::clear(parent, |found| name == found).map(drop)
 }
