@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use evenkeel_agent::{
     node::stored,
-    server::control::{Connection, Reply, Request},
+    server::control::{Connection, LogLevel, Reply, Request, SetLogLevel},
 };
 use evenkeel_api::{
     layout::{self, Layout},
@@ -24,6 +24,7 @@ use evenkeel_host::{
     service, state,
 };
 use evenkeel_plan::diagnostics::timings::Milestone;
+use serde::Serialize;
 
 use crate::{failure::Failure, progress::Stages};
 
@@ -88,8 +89,29 @@ pub fn wake_agent() -> Result<(), Failure> {
 
 /// A connection on which the agent has been asked for its status.
 pub fn watch() -> Result<Connection, Failure> {
+    connect(&Request::Watch)
+}
+
+fn connect(request: &impl Serialize) -> Result<Connection, Failure> {
     require_root()?;
-    Connection::open(&Request::Watch).or_else(|_| this_node().and(Err(no_agent())))
+    if let Ok(connection) = Connection::open(request) {
+        return Ok(connection);
+    }
+    // A host that is no node has a better explanation.
+    this_node()?;
+    Err(no_agent())
+}
+
+pub fn set_log_level(log_level: LogLevel) -> Result<(), Failure> {
+    match connect(&SetLogLevel { log_level })?.next(ANSWERS_WITHIN) {
+        Ok(Some(Reply::Verdict(verdict))) => Ok(verdict?),
+        Ok(_) => Err(no_answer()),
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            Err(Failure::new("the agent has hung up; it is probably too old to change its log level")
+                .hint("`evenkeel upgrade --evenkeel FILE` replaces it"))
+        }
+        Err(error) => Err(lost(&error)),
+    }
 }
 
 /// Absent while no agent answers.
@@ -100,9 +122,13 @@ pub fn status_now() -> Option<Status> {
 pub fn next_status(connection: &mut Connection) -> Result<Status, Failure> {
     match connection.next(ANSWERS_WITHIN) {
         Ok(Some(Reply::Status(status))) => Ok(*status),
-        Ok(_) => Err(Failure::new("the agent does not answer").hint("`evenkeel logs agent` may say why")),
+        Ok(_) => Err(no_answer()),
         Err(error) => Err(lost(&error)),
     }
+}
+
+fn no_answer() -> Failure {
+    Failure::new("the agent does not answer").hint("`evenkeel logs agent` may say why")
 }
 
 fn no_agent() -> Failure {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    fmt,
     io::{self, BufRead, BufReader, ErrorKind, Write},
     os::unix::net::UnixStream,
     time::Duration,
@@ -11,13 +12,15 @@ use evenkeel_api::{diagnosis::Diagnosis, layout::AGENT_SOCKET, status::Status};
 use evenkeel_config::Component;
 use serde::{Deserialize, Serialize};
 
+/// A request for the node loop.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Request {
     /// The status now, and again at each change.
     Watch,
-    /// Take up the stored generation with this serial, and try everything again at once.
+    /// Load the stored generation with this serial, and try everything again at once.
     Up(u64),
+    /// Verify the node again now.
     Check,
     /// Wait for the add-ons. With `retry`, those that have failed get another chance.
     Addons {
@@ -31,7 +34,7 @@ pub enum Request {
 }
 
 impl Request {
-    /// A command cannot know which further etcd members a node runs, so naming all else means those too.
+    /// A command cannot know which additional etcd members a node runs, so a request for every component includes them.
     pub(crate) fn widened(mut self, all: Vec<Component>) -> Self {
         if let Self::Stop(named) | Self::Start(named) | Self::Restart(named) = &mut self
             && Component::ALL.iter().all(|component| named.contains(component))
@@ -39,6 +42,30 @@ impl Request {
             named.extend(all);
         }
         self
+    }
+}
+
+/// A request that is served without the node loop, so that it works while the loop is stuck. An agent that is too old
+/// for it closes the connection with no reply.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SetLogLevel {
+    pub log_level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Info,
+    Debug,
+}
+
+impl fmt::Display for LogLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Info => "info",
+            Self::Debug => "debug",
+        })
     }
 }
 
@@ -52,12 +79,12 @@ pub enum Reply {
 
 pub struct Connection {
     reader: BufReader<UnixStream>,
-    /// What has come of a line whose reading timed out.
+    /// The start of a line whose read timed out.
     partial: Vec<u8>,
 }
 
 impl Connection {
-    pub fn open(request: &Request) -> io::Result<Self> {
+    pub fn open(request: &impl Serialize) -> io::Result<Self> {
         let stream = UnixStream::connect(AGENT_SOCKET)?;
         send(&stream, request)?;
         Ok(Self { reader: BufReader::new(stream), partial: Vec::new() })

@@ -3,7 +3,7 @@
 use std::{process::ExitCode, thread, time::Duration};
 
 use anyhow::Context;
-use evenkeel_agent::{diagnostics::read_log, node::stored};
+use evenkeel_agent::{diagnostics::read_log, node::stored, server::control::LogLevel};
 use evenkeel_api::{
     inspection::{Log, LogOrder, LogPage},
     node_api::{DOCUMENT, LOG},
@@ -41,10 +41,22 @@ pub struct Args {
     /// Print the log as it is, with any value of a chart or of `env` in it
     #[arg(long)]
     show_secrets: bool,
+    /// Set the level of the running agent's log, until it restarts, and print no log. Only for `agent`
+    #[arg(long, conflicts_with_all = ["follow", "lines", "node", "show_secrets"])]
+    level: Option<LevelFlag>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LevelFlag {
+    Info,
+    Debug,
 }
 
 impl Args {
     pub fn run(self) -> Outcome {
+        if let Some(level) = self.level {
+            return self.set_level(level);
+        }
         session::require_root()?;
         let another = match &self.node {
             Some(name) if session::this_node()?.1.identity.name != *name => name,
@@ -68,6 +80,20 @@ impl Args {
                 page => Ok(page?.map(LogPage::tamed)),
             }
         })
+    }
+
+    fn set_level(&self, flag: LevelFlag) -> Outcome {
+        if !matches!(self.log, Log::Agent) {
+            return Err(Failure::bad_input("only the agent's log level can be set")
+                .hint("for a component, set its own flag under `components` in the config, such as --v for kubelet"));
+        }
+        let level = match flag {
+            LevelFlag::Info => LogLevel::Info,
+            LevelFlag::Debug => LogLevel::Debug,
+        };
+        session::set_log_level(level)?;
+        output::note(format_args!("The agent logs at the level {level} until it restarts."));
+        Ok(ExitCode::SUCCESS)
     }
 
     fn print(
