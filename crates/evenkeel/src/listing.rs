@@ -17,7 +17,7 @@ pub enum Format {
 
 #[derive(clap::Args)]
 pub struct Listing {
-    /// For people, or for binaries
+    /// For people, or for programs
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }

@@ -46,13 +46,13 @@ pub enum Command {
     /// Follow and steer a change, and return to an earlier generation
     #[command(subcommand)]
     Rollout(rollout::Action),
-    /// Render, check, build and deploy a site: the documents that describe a cluster and its hosts
+    /// Render, check, build and deploy a site: the documents of a cluster and its hosts
     #[command(subcommand)]
     Site(site::Action),
     /// List and renew this node's certificates, and make a site's secrets
     #[command(subcommand)]
     Certs(certs::Action),
-    /// Look after the key that encrypts Kubernetes Secrets
+    /// Rotate the key that encrypts Kubernetes Secrets
     #[command(subcommand)]
     Secrets(rollout::Secrets),
     /// Make this host a node of an existing cluster
@@ -65,7 +65,7 @@ pub enum Command {
     /// List, remove and maintain the cluster's nodes
     #[command(subcommand)]
     Node(node::Action),
-    /// Look at the cluster's etcd
+    /// List etcd's members, save backups, and restore or recover the cluster
     #[command(subcommand)]
     Etcd(etcd::Action),
     /// Show this node's stages and components, and the cluster's nodes

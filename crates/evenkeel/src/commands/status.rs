@@ -29,7 +29,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// For people, or for binaries
+    /// For people, or for programs
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
     /// Keep a live view on the screen. As JSON, print a line at each change

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, value_name = "NUMBER", default_value_t = 1)]
     seed: u64,
     /// Begin no round after this long
-    #[arg(long = "patience", value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
     duration: Duration,
     /// Begin no round after this many
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]

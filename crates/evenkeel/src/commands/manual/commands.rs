@@ -14,8 +14,7 @@ This page is the output of `evenkeel manual commands`. Every command takes `--he
 pub fn reference() -> String {
     let mut grammar = cli::grammar();
     grammar.build();
-    let sections =
-        cli::certificate_specs(&grammar, "evenkeel").into_iter().map(|(path, command)| section(&path, &command));
+    let sections = cli::leaf_commands(&grammar, "evenkeel").into_iter().map(|(path, command)| section(&path, &command));
     std::iter::once(HEAD.into()).chain(sections).collect()
 }
 
@@ -35,8 +34,10 @@ fn row(arg: &Arg) -> String {
     let mut meaning = Vec::from_iter(arg.get_help().map(ToString::to_string));
     if arg.get_action().takes_values() {
         defaults.extend(arg.get_default_values().iter().map(|value| format!("`{}`", value.display())));
-        let choices: Vec<_> = arg.get_possible_values().iter().map(|it| format!("`{}`", it.get_name())).collect();
-        meaning.extend((!choices.is_empty()).then(|| format!("One of {}", choices.join(", "))));
+        let choices: Vec<_> = arg.get_possible_values().iter().map(|value| format!("`{}`", value.get_name())).collect();
+        if !choices.is_empty() {
+            meaning.push(format!("One of {}", choices.join(", ")));
+        }
     }
     format!("| `{}` | {} | {} |\n", cell(&format!("{short}{arg}")), defaults.join(", "), cell(&meaning.join(". ")))
 }
