@@ -19,11 +19,11 @@ use tokio::runtime::Runtime;
 use crate::{failure::Failure, output, session};
 
 /// Long enough for an election, or for a killed agent to return.
-const PASSING_FAULTS_FOR: Duration = Duration::from_secs(10);
-const ANSWER_TIME: Duration = Duration::from_secs(45);
-/// Even the shortest `--timeout` lets a request be heard.
-const LEAST_ANSWER_TIME: Duration = Duration::from_secs(10);
-const ASK_EVERY: Duration = Duration::from_millis(200);
+const RETRY_FOR: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
+/// Even the shortest `--timeout` leaves time for one request.
+const SHORTEST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_EVERY: Duration = Duration::from_millis(200);
 
 pub struct Cluster {
     pub layout: Layout,
@@ -45,7 +45,10 @@ impl Cluster {
     /// Fails on a node that has left.
     pub fn as_member() -> Result<Self, Failure> {
         let cluster = Self::of_this_node()?;
-        cluster.node.cluster.why_out().map_or(Ok(cluster), |why| Err(why.into()))
+        match cluster.node.cluster.why_out() {
+            Some(why) => Err(why.into()),
+            None => Ok(cluster),
+        }
     }
 
     /// For what only a controller may ask.
@@ -62,33 +65,33 @@ impl Cluster {
         self.node.identity.name == name
     }
 
-    /// One round of the controllers, which takes `limit` at most.
+    /// Tries each controller once, within `limit`.
     pub fn ask_once<T>(
         &mut self,
         limit: Duration,
         call: impl AsyncFn(&Client) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.follow_agent();
+        self.reload_controllers();
         let answer = self.runtime.block_on(async { tokio::time::timeout(limit, call(&self.client)).await });
         let late = || Error::Unreachable(format!("no controller has answered within {} s", limit.as_secs()));
         answer.unwrap_or_else(|_| Err(late()))
     }
 
-    /// Rides out a short fault.
+    /// Retries a transient error for a short time.
     pub fn ask<T>(&mut self, call: impl AsyncFn(&Client) -> Result<T, Error>) -> Result<T, Failure> {
         let began = Instant::now();
         loop {
-            match self.ask_once(ANSWER_TIME, &call) {
-                Err(error) if error.is_passing() && began.elapsed() < PASSING_FAULTS_FOR => {
+            match self.ask_once(REQUEST_TIMEOUT, &call) {
+                Err(error) if error.is_passing() && began.elapsed() < RETRY_FOR => {
                     output::detail(format_args!("trying again: {error}"));
-                    thread::sleep(ASK_EVERY);
+                    thread::sleep(POLL_EVERY);
                 }
                 answer => return Ok(answer?),
             }
         }
     }
 
-    /// Repeats a request until it has come true. `granted` is told once, as soon as the cluster has agreed to it.
+    /// Repeats a request until the cluster has carried it out. `granted` is called once, when the cluster accepts it.
     pub fn node_request(
         &mut self,
         name: &str,
@@ -102,11 +105,13 @@ impl Cluster {
         let mut granted = Some(granted);
         let mut shown = String::new();
         loop {
-            let limit = timeout.saturating_sub(began.elapsed()).max(LEAST_ANSWER_TIME);
+            let limit = timeout.saturating_sub(began.elapsed()).max(SHORTEST_REQUEST_TIMEOUT);
             let pending =
                 match self.ask_once(limit, async |client| client.post(node_api::NODE_REQUEST, &node_request).await) {
                     Ok(outcome) => {
-                        granted.take().into_iter().for_each(|granted| granted(&outcome));
+                        if let Some(granted) = granted.take() {
+                            granted(&outcome);
+                        }
                         node_request.id = Some(outcome.id);
                         outcome.pending
                     }
@@ -122,12 +127,12 @@ impl Cluster {
                 output::note(format_args!("{name}: {pending}"));
                 shown = pending;
             }
-            thread::sleep(ASK_EVERY);
+            thread::sleep(POLL_EVERY);
         }
     }
 
     /// The controllers can change while a command waits, and the agent stores them as they do.
-    fn follow_agent(&mut self) {
+    fn reload_controllers(&mut self) {
         let Ok(Some(node)) = stored::node(&self.layout) else { return };
         if node.id == self.node.id
             && node.contacts() != self.node.contacts()

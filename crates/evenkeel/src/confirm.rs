@@ -17,7 +17,7 @@ impl Consent {
     }
 
     /// Fails if there is neither a `--yes` nor anyone to ask.
-    pub fn can_be_had(&self, danger: &str, command: &str) -> Result<(), Failure> {
+    pub fn ensure_possible(&self, danger: &str, command: &str) -> Result<(), Failure> {
         if self.yes || (io::stdin().is_terminal() && io::stderr().is_terminal()) {
             return Ok(());
         }

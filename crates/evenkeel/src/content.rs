@@ -14,9 +14,10 @@ const DEEPEST: usize = 16;
 pub fn open(path: &Path) -> io::Result<Content> {
     let mut files = Files::new();
     let mut room = LARGEST_CONTENT;
-    match path.is_dir() {
-        true => gather(path, "", &mut files, &mut room).map(|()| Content::Directory(files)),
-        false => read(path, &mut room).map(Content::File),
+    if path.is_dir() {
+        gather(path, "", &mut files, &mut room).map(|()| Content::Directory(files))
+    } else {
+        read(path, &mut room).map(Content::File)
     }
 }
 

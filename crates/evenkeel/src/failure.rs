@@ -17,7 +17,6 @@ pub struct Failure {
     details: Vec<String>,
     hint: Option<String>,
     /// The mistakes in a config, which `details` has as text.
-    #[serde(default)]
     problems: Vec<Problem>,
 }
 
@@ -33,7 +32,7 @@ impl Failure {
     }
 
     /// The same failure, with status 2.
-    pub fn of_bad_input(self) -> Self {
+    pub fn into_bad_input(self) -> Self {
         Self { status: 2, ..self }
     }
 
@@ -55,12 +54,14 @@ impl Failure {
         Self { hint: Some(hint.into()), ..self }
     }
 
-    /// One failure for those of several hosts. It is of bad input only if they all are.
+    /// One failure for those of several hosts. Its status is 2 only if all of theirs are.
     pub fn of_hosts(message: String, each: Vec<(String, Self)>) -> Self {
         let status = each.iter().map(|(_, failure)| failure.status).min().unwrap_or(1);
         let lines = each.into_iter().flat_map(|(host, Self { message, details, hint, .. })| {
             let rest = details.into_iter().chain(hint.map(|hint| format!("fix: {hint}")));
-            [format!("{host}: {message}")].into_iter().chain(rest.map(|it| format!("  {}", it.replace('\n', "\n  "))))
+            [format!("{host}: {message}")]
+                .into_iter()
+                .chain(rest.map(|line| format!("  {}", line.replace('\n', "\n  "))))
         });
         Self { status, ..Self::new(message).details(lines) }
     }
@@ -91,7 +92,7 @@ impl Failure {
     }
 }
 
-/// A failure can quote a log or come from another host, and must not steer the terminal.
+/// A failure can quote a log or come from another host, and must not send escape sequences to the terminal.
 fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), "")
 }
@@ -119,8 +120,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn another_hosts_failure_is_no_success_and_steers_no_terminal() {
-        let sent: Failure = serde_json::from_value(json!({"status": 0, "message": "", "details": []})).unwrap();
+    fn another_hosts_failure_is_no_success_and_loses_its_control_characters() {
+        let sent: Failure =
+            serde_json::from_value(json!({"status": 0, "message": "", "details": [], "problems": []})).unwrap();
         assert_eq!(sent.report(), ExitCode::from(1));
         assert_eq!(printable("a\x1b[2J\r\n\tb"), "a[2J\n\tb");
     }

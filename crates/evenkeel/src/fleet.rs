@@ -21,9 +21,9 @@ pub const LARGE_ANSWER: usize = 64 << 20;
 
 pub struct Fleet {
     pub cluster: Cluster,
-    /// With this node.
+    /// This node is among them.
     pub contacts: Vec<Contact>,
-    /// Why the other workers are missing.
+    /// Why `contacts` lacks the other workers, if it does.
     pub gap: Option<String>,
 }
 
@@ -31,24 +31,20 @@ impl Fleet {
     pub fn of(mut cluster: Cluster) -> Self {
         match cluster.ask_once(CONTROLLER_ANSWERS_WITHIN, async |client| client.get(DIRECTORY).await) {
             Ok(contacts) => Self { cluster, contacts, gap: None },
-            Err(why) => Self {
-                contacts: cluster
-                    .node
-                    .cluster
-                    .membership_view
-                    .as_ref()
-                    .map(|share| share.contacts())
-                    .unwrap_or_default(),
-                gap: Some(format!("only the controllers are known, and not the other workers: {why}")),
-                cluster,
-            },
+            Err(why) => {
+                let contacts = cluster.node.cluster.membership_view.iter().flat_map(|view| view.contacts()).collect();
+                let gap = format!("only the controllers are known, and not the other workers: {why}");
+                Self { cluster, contacts, gap: Some(gap) }
+            }
         }
     }
 
-    /// Those that answer this node: a worker may look at no other.
+    /// The nodes that this one may query. A worker may query no other.
     pub fn others(&self) -> Vec<&Contact> {
-        let is_other = |contact: &&Contact| !self.cluster.is_this_node(&contact.name);
-        self.contacts.iter().filter(is_other).filter(|_| self.cluster.node.role == Role::Controller).collect()
+        if self.cluster.node.role != Role::Controller {
+            return Vec::new();
+        }
+        self.contacts.iter().filter(|contact| !self.cluster.is_this_node(&contact.name)).collect()
     }
 
     pub fn named(&self, name: &str) -> Result<&Contact, Failure> {
@@ -78,7 +74,8 @@ impl Fleet {
         timeout: Duration,
         call: impl AsyncFn(&Contact, Client) -> Result<T, Error>,
     ) -> Vec<(&Contact, Result<T, Error>)> {
-        let ask = async |contact| (contact, self.ask(contact, timeout, async |it| call(contact, it).await).await);
+        let ask =
+            async |contact| (contact, self.ask(contact, timeout, async |client| call(contact, client).await).await);
         stream::iter(self.others()).map(ask).buffered(ASKED_AT_ONCE).collect().await
     }
 }

@@ -35,7 +35,7 @@ impl Listing {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// For a command that only judges. `verdict` holds the words for a success.
+    /// For a command that only checks something. On success, `verdict` is the message to print.
     pub fn judge(&self, verdict: Result<String, Failure>) -> Outcome {
         if self.output == Format::Json {
             let json = verdict.as_ref().map_or_else(Failure::as_json, |_| serde_json::json!({"ok": true}));

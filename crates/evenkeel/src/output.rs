@@ -1,9 +1,12 @@
-//! The one printer. Data goes to stdout and all else to stderr, and a closed pipe is no panic.
+//! All output goes through here. Data goes to stdout and all else to stderr, and a closed pipe is no panic.
 
 use std::{
     fmt::Display,
     io::{self, ErrorKind, Write},
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use console::style;
@@ -19,7 +22,10 @@ pub enum Verbosity {
     Verbose,
 }
 
+pub const WARNING_TAG: char = '\x01';
+
 static VERBOSITY: OnceLock<Verbosity> = OnceLock::new();
+static TAGS_WARNINGS: AtomicBool = AtomicBool::new(false);
 
 pub fn set_verbosity(chosen: Verbosity) {
     VERBOSITY.get_or_init(|| chosen);
@@ -41,7 +47,7 @@ pub fn data(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
 }
 
 /// Whether stdout is a pipe that nobody reads any more.
-pub fn reader_has_left() -> bool {
+pub fn stdout_is_closed() -> bool {
     let stdout = io::stdout();
     let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
     poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
@@ -54,7 +60,7 @@ pub fn note(line: impl Display) {
     }
 }
 
-/// As [`note`], with `--verbose` alone.
+/// As [`note`], but only with `--verbose`.
 pub fn detail(line: impl Display) {
     if verbosity() == Verbosity::Verbose {
         alert(line);
@@ -75,6 +81,16 @@ pub fn alert(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-pub fn warn(line: impl Display) {
-    alert(format_args!("{} {line}", style("warning:").for_stderr().yellow().bold()));
+pub fn warn(text: impl Display) {
+    let text = format!("{} {text}", style("warning:").for_stderr().yellow().bold());
+    if TAGS_WARNINGS.load(Ordering::Relaxed) {
+        alert(format_args!("{WARNING_TAG}{}", text.replace('\n', &format!("\n{WARNING_TAG}"))));
+    } else {
+        alert(text);
+    }
+}
+
+/// From now on, each line of a warning begins with [`WARNING_TAG`]. For when another evenkeel reads this one's stderr.
+pub fn tag_warnings() {
+    TAGS_WARNINGS.store(true, Ordering::Relaxed);
 }

@@ -25,7 +25,7 @@ pub struct Stages {
     terminal: MultiProgress,
     lines: BTreeMap<String, Line>,
     timeline: Timeline,
-    /// The last line on each, for `--verbose`.
+    /// The last line printed for each component, for `--verbose`.
     components: BTreeMap<Component, String>,
 }
 
@@ -37,15 +37,21 @@ struct Line {
 
 impl Stages {
     pub fn new(enabled: bool) -> Self {
-        let (lines, timeline, components) = Default::default();
-        Self { enabled, began: Instant::now(), terminal: output::live_lines(), lines, timeline, components }
+        Self {
+            enabled,
+            began: Instant::now(),
+            terminal: output::live_lines(),
+            lines: BTreeMap::new(),
+            timeline: Timeline::default(),
+            components: BTreeMap::new(),
+        }
     }
 
     pub fn reach(&mut self, milestone: Milestone) {
         self.timeline.note(milestone, self.began.elapsed());
     }
 
-    /// Ends the showing.
+    /// Ends the display.
     pub fn into_timeline(mut self) -> Timeline {
         std::mem::take(&mut self.timeline)
     }
@@ -63,14 +69,17 @@ impl Stages {
     pub fn show(&mut self, status: &Status) {
         self.timeline.take_in(status, self.began.elapsed());
         self.show_components(status);
+        if !self.enabled {
+            return;
+        }
         let is_plain = self.terminal.is_hidden();
-        for stage in status.stages.iter().filter(|_| self.enabled) {
+        for stage in &status.stages {
             let line = self.lines.entry(stage.name.clone()).or_insert_with(|| Line {
                 bar: self.terminal.add(ProgressBar::new_spinner()),
                 shown: None,
                 done_at: None,
             });
-            let is_news = line.shown.as_ref().is_none_or(|(old, at)| {
+            let has_changed = line.shown.as_ref().is_none_or(|(old, at)| {
                 old.state != stage.state
                     || (old.reason != stage.reason && (!is_plain || at.elapsed() >= PLAIN_LINE_EVERY))
             });
@@ -79,7 +88,7 @@ impl Stages {
             }
             let is_flicker =
                 stage.state == StageState::Working && line.done_at.is_some_and(|at| at.elapsed() < FLICKER);
-            if !is_news || is_flicker {
+            if !has_changed || is_flicker {
                 continue;
             }
             line.shown = Some((stage.clone(), Instant::now()));
@@ -112,7 +121,9 @@ fn draw(bar: &ProgressBar, state: StageState, text: String) {
 
 impl Drop for Stages {
     fn drop(&mut self) {
-        self.lines.values().for_each(|line| line.bar.abandon());
+        for line in self.lines.values() {
+            line.bar.abandon();
+        }
         if !self.lines.is_empty() && !self.terminal.is_hidden() {
             output::note("");
         }

@@ -52,7 +52,7 @@ pub fn not_a_node() -> Failure {
     Failure::new("this host is not a node").hint("`evenkeel up` makes it one")
 }
 
-/// Makes sure that an agent runs. With `replace`, one that runs already makes way for it.
+/// Makes sure that an agent runs. With `replace`, a running one is restarted.
 pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
     let running = process::recorded(Path::new(layout::AGENT_RECORD))?;
     let frozen = running.as_ref().and_then(|agent| agent.activity()).is_some_and(|activity| activity.stopped);
@@ -62,7 +62,7 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
         None => {}
     }
     if facts::systemd_is_init() {
-        // Unlike a start, a restart does not sit out the pause that follows an exit.
+        // Unlike a start, a restart skips the delay that systemd keeps after an exit.
         return service::restart_unit();
     }
     let launch = Launch {
@@ -79,9 +79,9 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
 }
 
 /// Starts this node's agent if it is not running.
-pub fn wake_agent() -> Result<(), Failure> {
+pub fn start_agent() -> Result<(), Failure> {
     require_root()?;
-    let _turn = state::lock_commands()?;
+    let _lock = state::lock_commands()?;
     let (layout, _) = this_node()?;
     evenkeel_agent::ensure_directories(&layout)?;
     Ok(ensure_agent(&layout, false)?)
@@ -145,7 +145,7 @@ fn lost(error: &std::io::Error) -> Failure {
     Failure::new("the agent is another version of evenkeel").hint("`evenkeel up` replaces it with this one")
 }
 
-/// Asks the agent, and shows the stages until it gives its verdict. The work goes on if this command ends first.
+/// Asks the agent, and shows the stages until it reports success or failure. The work goes on if this command ends first.
 pub fn ask(request: &Request, timeout: Duration, shows_stages: bool) -> Result<Status, Failure> {
     ask_showing(request, timeout, &mut Stages::new(shows_stages))
 }
@@ -156,6 +156,7 @@ pub fn bring_up(serial: u64, timeout: Duration, shows_stages: bool, retry: bool)
     bring_up_showing(serial, timeout, retry, &mut Stages::new(shows_stages))
 }
 
+/// As [`bring_up`], with the caller's display.
 pub fn bring_up_showing(serial: u64, timeout: Duration, retry: bool, stages: &mut Stages) -> Result<Status, Failure> {
     let began = Instant::now();
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs().max(1));
@@ -171,7 +172,7 @@ pub fn bring_up_showing(serial: u64, timeout: Duration, retry: bool, stages: &mu
 
 fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Result<Status, Failure> {
     let began = Instant::now();
-    let mut heard = Instant::now();
+    let mut last_contact = Instant::now();
     let mut status = None::<Status>;
     let mut connection = None;
     let mut request = request.clone();
@@ -180,7 +181,7 @@ fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Res
         let Some(open) = &mut connection else {
             connection = Connection::open(&request).ok();
             if connection.is_none() {
-                let can_return = facts::systemd_is_init() && heard.elapsed() < AGENT_RETURNS_WITHIN;
+                let can_return = facts::systemd_is_init() && last_contact.elapsed() < AGENT_RETURNS_WITHIN;
                 if !can_return && process::recorded(Path::new(layout::AGENT_RECORD))?.is_none() {
                     return Err(no_agent());
                 }
@@ -203,8 +204,10 @@ fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Res
                 thread::sleep(RECONNECT_EVERY);
             }
         }
-        heard = Instant::now();
-        status.iter().for_each(|status| stages.show(status));
+        last_contact = Instant::now();
+        if let Some(status) = &status {
+            stages.show(status);
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use evenkeel_config::{Loaded, Secret};
 use evenkeel_site::{File, LARGEST_FILE, Missing, Site, encryption};
 
 use crate::{
-    commands::config::{read_named, tried},
+    commands::config::{read_named, try_rendering},
     content,
     failure::Failure,
 };
@@ -34,20 +34,23 @@ pub fn is_layered(bytes: &[u8]) -> bool {
 pub fn config_of(files: &[File]) -> Result<Loaded, Failure> {
     let site = Site::render(files, Missing::Refuse);
     let loaded = check(&site)?;
-    site.has_config().then_some(loaded).ok_or_else(|| {
-        Failure::bad_input("the site has no Cluster or Node document that is concrete; nothing was changed")
-            .hint("give the directory of one site, and not only its base")
-    })
+    if !site.has_config() {
+        return Err(Failure::bad_input(
+            "the site has no Cluster or Node document that is concrete; nothing was changed",
+        )
+        .hint("give the directory of one site, and not only its base"));
+    }
+    Ok(loaded)
 }
 
 pub fn check(site: &Site) -> Result<Loaded, Failure> {
     let read = |name: &str| read_named(name.as_ref());
     let open = |name: &str| content::open(name.as_ref());
-    tried(site.load(&read, &open, evenkeel_agent::unix_time()))
-        .map_err(|it| Failure::bad_config(&site.without_secrets(it)))
+    try_rendering(site.load(&read, &open, evenkeel_agent::unix_time()))
+        .map_err(|problems| Failure::bad_config(&site.without_secrets(problems)))
 }
 
-/// Each file once, however many paths lead to it, and in an order that theirs has no part in.
+/// Each file once, however many paths lead to it, sorted by name so that the order of the paths does not matter.
 pub fn gather(paths: &[PathBuf]) -> Result<Vec<File>, Failure> {
     let mut found = Found::default();
     let mut sorted = paths.to_vec();
@@ -70,7 +73,9 @@ pub fn gather(paths: &[PathBuf]) -> Result<Vec<File>, Failure> {
 /// Whether [`gather`] finds that file.
 pub fn leads_to(paths: &[PathBuf], file: &Path) -> bool {
     let mut found = Found::default();
-    paths.iter().for_each(|path| drop(found.take(path, false)));
+    for path in paths {
+        let _ = found.take(path, false);
+    }
     file.canonicalize().is_ok_and(|file| found.seen.contains(&file))
 }
 
@@ -83,13 +88,15 @@ struct Found {
 }
 
 impl Found {
+    /// `is_found`: the path was found in a directory, and not named by the operator.
     fn take(&mut self, path: &Path, is_found: bool) -> Result<(), (PathBuf, io::Error)> {
         let at = |error| (path.to_owned(), error);
         let name = path.to_string_lossy();
         let lower = name.to_lowercase();
-        let is_document = [".yaml", ".yml", ".json"].iter().any(|it| lower.trim_end_matches(".age").ends_with(it));
-        // A link that leads nowhere may be the one to the base.
+        let is_document =
+            [".yaml", ".yml", ".json"].iter().any(|ending| lower.trim_end_matches(".age").ends_with(ending));
         let is_stdin = path == "-" && !is_found;
+        // A dangling link is an error, as it may be the link to the site's base.
         let kind = if is_stdin { None } else { Some(fs::metadata(path).map_err(at)?.file_type()) };
         let is_wanted = !is_found || kind.is_some_and(|kind| kind.is_dir() || (kind.is_file() && is_document));
         if !is_wanted || !self.seen.insert(path.canonicalize().unwrap_or(path.into())) {
@@ -106,14 +113,14 @@ impl Found {
         if is_found && path.join("Chart.yaml").exists() {
             return Ok(());
         }
-        let names =
-            fs::read_dir(path).and_then(|all| all.map(|it| Ok(it?.file_name())).collect::<io::Result<BTreeSet<_>>>());
+        let names = fs::read_dir(path)
+            .and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect::<io::Result<BTreeSet<_>>>());
         let mut names = names.map_err(at)?.into_iter().filter(|name| !name.as_encoded_bytes().starts_with(b"."));
         names.try_for_each(|name| self.take(&path.join(name), true))
     }
 }
 
-/// Of a file that is too large, only enough to tell that.
+/// Stops one byte past the size limit, so that the caller can tell that the file is too large.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     read_from(fs::File::open(path)?)
 }

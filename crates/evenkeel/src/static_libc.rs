@@ -1,9 +1,9 @@
-//! What a binary needs that has the GNU C Library linked in, as the packages' has.
+//! For a build with glibc linked statically, as in the .deb and .rpm packages.
 
 use std::ffi::{c_char, c_int};
 
-/// Keeps the library to the sources of names that are built into it. It would load any other that `nsswitch.conf` names
-/// from the host, where that is made for another version of the library, and crash.
+/// Limits glibc to its built-in name services. It would otherwise load the host's NSS modules that `nsswitch.conf`
+/// names, which are built for another version of glibc, and crash.
 #[allow(unsafe_code)]
 pub fn use_built_in_name_services() {
     unsafe extern "C" {

@@ -29,7 +29,7 @@ use crate::{
     node::{files, stored},
 };
 
-/// Members that have just shown that each is a voter in a quorum.
+/// This node's etcd members, each of which has just shown that it is a voter in a quorum.
 pub struct Source {
     manifest: Manifest,
     secrets: Secrets,
@@ -50,10 +50,9 @@ impl Source {
             let login = files::read_certificate(layout, &credentials::agent_certificate(cluster))?;
             anyhow::Ok((secrets.trusted(CertificateAuthority::of(cluster))?, login))
         };
-        let etcd_members =
-            node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.me.etcd_members);
+        let members = node.cluster.membership_view.iter().flat_map(|view| &view.me.etcd_members);
         let addresses: BTreeMap<_, _> =
-            etcd_members.map(|(member, etcd_member)| (*member, etcd_member.sockets.client)).collect();
+            members.map(|(component, member)| (*component, member.sockets.client)).collect();
         let any_voter = *addresses.get(&Component::Etcd).context("the cluster has not taken note of etcd yet")?;
         let datastores = backups::clusters(&node).into_iter().filter_map(|cluster| match cluster {
             EtcdCluster::Main => None,
@@ -77,12 +76,8 @@ impl Source {
         let mut size = 0u64;
         for cluster in backups::clusters(&node) {
             let member = cluster.component();
-            let member_state = node
-                .cluster
-                .membership_view
-                .as_ref()
-                .and_then(|membership_view| membership_view.me.etcd_members.get(&member))
-                .map(|etcd_member| &etcd_member.member_state);
+            let recorded = node.cluster.membership_view.as_ref().and_then(|view| view.me.etcd_members.get(&member));
+            let member_state = recorded.map(|recorded| &recorded.member_state);
             if let Some(doubt) = backups::doubt(node.etcd.local_member(member).permission, member_state) {
                 bail!("this node's {member} {doubt}");
             }
@@ -115,7 +110,7 @@ impl Source {
         &self.manifest
     }
 
-    /// The room that etcd needs on its disks.
+    /// The free space that etcd needs on its disks.
     pub fn reserve(&self) -> Reserve {
         let beside = self.members.keys().map(|&member| self.layout.etcd_directory(member)).collect();
         Reserve { bytes: disk_reserve::room_for_etcd(self.size), beside }
@@ -128,7 +123,7 @@ impl Source {
     }
 }
 
-/// A full quota is no reason to refuse: the data is sound, and about to be worked on.
+/// A full quota is no reason to refuse: the data is sound, and is about to be compacted or repaired.
 async fn examine(etcd: &Etcd) -> Result<StatusResponse> {
     etcd.prove_quorum().await?;
     let status = etcd.status().await.asking("ask etcd for its status")?;

@@ -69,7 +69,7 @@ where
     (tracing_subscriber::registry().with(filter).with(lines), handle)
 }
 
-/// Libraries stay quiet at every level: they report each refused connection, and could print the secrets that they send.
+/// Libraries stay quiet at every level: they report each refused connection, and could print secrets.
 fn filter(level: LogLevel) -> Targets {
     let level = match level {
         LogLevel::Info => Level::INFO,

@@ -14,7 +14,7 @@ use evenkeel_plan::rollout::{
 };
 
 use super::{
-    change::{Change, Desk, Pace},
+    change::{Change, ChangePlanner, RolloutFlags},
     config::load_for_cluster,
     fetch::SourceFlags,
 };
@@ -53,7 +53,7 @@ pub struct Apply {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    pace: Pace,
+    flags: RolloutFlags,
     #[command(flatten)]
     consent: Consent,
 }
@@ -74,23 +74,28 @@ pub struct Upgrade {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    pace: Pace,
+    flags: RolloutFlags,
     #[command(flatten)]
     consent: Consent,
 }
 
 impl File {
-    fn change(&self, secrecy: Secrecy) -> Result<(Desk, Change), Failure> {
+    fn change(&self, secrecy: Secrecy) -> Result<(ChangePlanner, Change), Failure> {
         session::require_root()?;
         let source = self.source.source()?;
         let loaded = load_for_cluster(&self.config)?;
-        work_out(&loaded, source, secrecy)
+        plan_change(&loaded, source, secrecy)
     }
 }
 
-pub fn work_out(file: &Loaded, source: Option<Source>, secrecy: Secrecy) -> Result<(Desk, Change), Failure> {
-    let desk = Desk { secrecy, ..Desk::open()? };
-    desk.change_to(desk.sketch(file), source).map(|change| (desk, change))
+pub fn plan_change(
+    file: &Loaded,
+    source: Option<Source>,
+    secrecy: Secrecy,
+) -> Result<(ChangePlanner, Change), Failure> {
+    let planner = ChangePlanner { secrecy, ..ChangePlanner::open()? };
+    let change = planner.change_to(planner.propose(file), source)?;
+    Ok((planner, change))
 }
 
 fn plan(preview: &Preview) -> String {
@@ -110,13 +115,19 @@ fn say_unchanged(generation: u64) {
 }
 
 /// Rolls the change out, or says that there is none.
-pub fn conclude(desk: Desk, change: Change, command: &str, pace: &Pace, consent: &Consent) -> Outcome {
+pub fn conclude(
+    planner: ChangePlanner,
+    change: Change,
+    command: &str,
+    flags: &RolloutFlags,
+    consent: &Consent,
+) -> Outcome {
     change.confirm(consent)?;
-    let generation = desk.basis.generation;
-    if !desk.carry_out(change, command, pace)? {
+    let generation = planner.basis.generation;
+    if !planner.roll_out(change, command, flags)? {
         say_unchanged(generation);
         if !session::next_status(&mut session::watch()?)?.awaits_cni {
-            session::ask(&Request::Addons { retry: true }, pace.timeout, false)?;
+            session::ask(&Request::Addons { retry: true }, flags.timeout, false)?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -140,50 +151,53 @@ impl Diff {
 
 impl Apply {
     pub fn run(self) -> Outcome {
-        let (desk, change) = self.file.change(Secrecy::Hide)?;
+        let (planner, change) = self.file.change(Secrecy::Hide)?;
         if self.dry_run {
             return dry_run(&change.preview);
         }
-        conclude(desk, change, &command_for("apply", &self.file.config), &self.pace, &self.consent)
+        conclude(planner, change, &command_for("apply", &self.file.config), &self.flags, &self.consent)
     }
 }
 
 impl Upgrade {
     pub fn run(self) -> Outcome {
         let source = self.source.source()?;
-        let desk = Desk::open()?;
-        let change = self.change(&desk, source)?;
+        let planner = ChangePlanner::open()?;
+        let change = self.change(&planner, source)?;
         if self.dry_run {
             return dry_run(&change.preview);
         }
-        conclude(desk, change, "upgrade", &self.pace, &self.consent)
+        conclude(planner, change, "upgrade", &self.flags, &self.consent)
     }
 
-    fn change(&self, desk: &Desk, source: Option<Source>) -> Result<Change, Failure> {
-        let now = &desk.basis.spec;
-        let mut sketch =
+    fn change(&self, planner: &ChangePlanner, source: Option<Source>) -> Result<Change, Failure> {
+        let now = &planner.basis.spec;
+        let mut proposed =
             ProposedGeneration { config: now.config.clone(), origins: now.origins.clone(), given: Default::default() };
-        let (request, mut assets) = match now.assets.clone().filter(|_| self.kubernetes.is_none() && source.is_none()) {
-            Some(assets) => (now.request.clone(), assets),
-            None => {
+        let keeps_binaries = self.kubernetes.is_none() && source.is_none();
+        let (request, mut assets) = match &now.assets {
+            Some(assets) if keeps_binaries => (now.request.clone(), assets.clone()),
+            _ => {
                 let mut request = request(&now.config, source.unwrap_or_else(|| now.request.source.clone()));
                 let is_bundle = matches!(request.source, Source::Bundle { .. });
-                let present = now.assets.as_ref().map(|assets| assets.kubernetes);
-                request.kubernetes = self.kubernetes.or(present.filter(|_| !is_bundle));
-                if let Some(refusal) = self.kubernetes.and_then(|version| desk.basis.refuse_version(version)) {
-                    return Err(Failure::from(refusal).details(["nothing was changed".into()]).of_bad_input());
+                let present = if is_bundle { None } else { now.assets.as_ref().map(|assets| assets.kubernetes) };
+                request.kubernetes = self.kubernetes.or(present);
+                if let Some(refusal) = self.kubernetes.and_then(|version| planner.basis.refuse_version(version)) {
+                    return Err(Failure::from(refusal).details(["nothing was changed".into()]).into_bad_input());
                 }
-                let assets = desk.fetch(&sketch, &request, None)?;
-                // A config that names its version must go on naming the true one.
-                let named = &mut sketch.config.cluster.kubernetes.version;
-                *named = named.and(Some(assets.kubernetes));
+                let assets = planner.fetch(&proposed, &request, None)?;
+                // A config that names its version must keep naming the one that runs.
+                let named = &mut proposed.config.cluster.kubernetes.version;
+                if named.is_some() {
+                    *named = Some(assets.kubernetes);
+                }
                 request.kubernetes = request.kubernetes.or(*named);
                 (request, assets)
             }
         };
         if let Some(binary) = &self.evenkeel {
-            assets = assets.with_agent(Some(&desk.admit_agent(binary)?));
+            assets = assets.with_agent(Some(&planner.admit_agent(binary)?));
         }
-        desk.work_out(sketch, request, assets)
+        planner.plan_change(proposed, request, assets)
     }
 }

@@ -35,7 +35,7 @@ pub struct Args {
 enum Action {
     /// Fetch and verify this host's binaries, so that `up` needs no download
     Fetch(super::fetch::Args),
-    /// Pack every binary into one file, for hosts with no way out
+    /// Pack every binary into one file, for hosts with no access to the internet
     Bundle(Bundle),
 }
 
@@ -157,15 +157,13 @@ impl Bundle {
         {
             return Err(unwritable("it is not a regular file".into()));
         }
-        let unconfirmed = files::temporary_beside(&self.output);
-        let _ = fs::remove_file(&unconfirmed);
-        File::create_new(&unconfirmed)
-            .and_then(|_| fs::remove_file(&unconfirmed))
-            .map_err(|error| unwritable(error.to_string()))
+        let probe = files::temporary_beside(&self.output);
+        let _ = fs::remove_file(&probe);
+        File::create_new(&probe).and_then(|_| fs::remove_file(&probe)).map_err(|error| unwritable(error.to_string()))
     }
 }
 
-/// Words an error of the assets, with the config line that led to it.
+/// Turns an error of a fetch into a failure, with the config line that led to it.
 pub fn failure(error: &evenkeel_assets::Error, origins: &Origins) -> Failure {
     let line = error.config_path().and_then(|path| Some(format!("see {}, {path}", origins.nearest(&path)?)));
     let failure = Failure::new(error.to_string()).details(line);

@@ -39,19 +39,21 @@ impl Action {
 
 fn list(listing: &Listing) -> Outcome {
     let (layout, node) = session::this_node()?;
-    let warnings = stored::secrets(&layout)?.map(|it| certificates::warnings(&it, evenkeel_agent::unix_time()));
+    let warnings =
+        stored::secrets(&layout)?.map(|secrets| certificates::warnings(&secrets, evenkeel_agent::unix_time()));
     warnings.into_iter().flatten().for_each(output::warn);
-    let found = diagnostics::certificates(&layout, &node).map_err(|error| explained(&node, error))?;
+    let found = diagnostics::certificates(&layout, &node).map_err(|error| with_config_cause(&node, error))?;
     listing.print(&found, as_table)
 }
 
 fn renew(timeout: Duration) -> Outcome {
     let (layout, node) = session::this_node()?;
-    let certificate_specs = diagnostics::certificate_specs(&layout, &node).map_err(|error| explained(&node, error))?;
+    let certificate_specs =
+        diagnostics::certificate_specs(&layout, &node).map_err(|error| with_config_cause(&node, error))?;
     if let Some(why) = node.cluster.why_out() {
         return Err(why.into());
     }
-    session::wake_agent()?;
+    session::start_agent()?;
     let certificates_to_renew = certificate_specs.iter().map(|(.., details)| details.digest).collect();
     let (node, _) = stored::update_node(&layout, |found| {
         Ok(NodeState { certificates_to_renew, ..found?.context("the node's state has gone")? })
@@ -61,16 +63,16 @@ fn renew(timeout: Duration) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The leaves are named by the rendered config, so its mistakes are the cause if it has any.
-fn explained(node: &NodeState, error: anyhow::Error) -> Failure {
+/// The list of certificates comes from the rendered config, so a mistake in the config is the cause if there is one.
+fn with_config_cause(node: &NodeState, error: anyhow::Error) -> Failure {
     super::config::render_stored(node, node.generations.running_generation()).err().unwrap_or_else(|| error.into())
 }
 
 fn as_table(certificates: &[CertificateInfo]) -> String {
-    let row = |it: &CertificateInfo| {
-        let ca = it.ca.map(String::from);
-        let renews = it.renews_at.map(timestamp);
-        [it.name.clone(), ca.unwrap_or("-".into()), timestamp(it.expires_at), renews.unwrap_or("-".into())]
+    let row = |certificate: &CertificateInfo| {
+        let ca = certificate.ca.map_or("-".into(), String::from);
+        let renews = certificate.renews_at.map_or("-".into(), timestamp);
+        [certificate.name.clone(), ca, timestamp(certificate.expires_at), renews]
     };
     table(["CERTIFICATE", "AUTHORITY", "EXPIRES", "RENEWS"], certificates.iter().map(row))
 }

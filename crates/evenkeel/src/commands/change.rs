@@ -1,4 +1,4 @@
-//! What `diff`, `apply`, `upgrade` and `rollout undo` share: working a change out, and handing it to the cluster.
+//! What `diff`, `apply`, `upgrade` and `rollout undo` share: planning a change, and handing it to the cluster.
 
 pub mod removals;
 
@@ -19,7 +19,7 @@ use evenkeel_api::{
     },
 };
 use evenkeel_assets::Store;
-use evenkeel_config::{Config, Loaded};
+use evenkeel_config::{Config, Loaded, Problem};
 use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
     node::claims::stake,
@@ -32,10 +32,9 @@ use evenkeel_plan::{
 
 use super::{assets::Progress, config::refusal, rollout, setup};
 use crate::{cluster::Cluster, confirm::Consent, failure::Failure, output, session};
-use evenkeel_api::node_state::cluster_view::ClusterView;
 
 #[derive(clap::Args)]
-pub struct Pace {
+pub struct RolloutFlags {
     /// How many workers change at once, after the first [default: a fifth of them]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     pub batch: Option<u16>,
@@ -47,25 +46,25 @@ pub struct Pace {
     pub timeout: Duration,
     /// The caller waits for the add-ons later, as they may need nodes that have yet to join.
     #[arg(skip)]
-    pub leaves_addons: bool,
+    pub skips_addons: bool,
 }
 
-impl Pace {
-    pub fn within(timeout: Duration) -> Self {
-        Self { batch: None, no_drain: false, timeout, leaves_addons: false }
+impl RolloutFlags {
+    pub fn with_timeout(timeout: Duration) -> Self {
+        Self { batch: None, no_drain: false, timeout, skips_addons: false }
     }
 }
 
-/// A controller's command, with what the cluster is like now.
-pub struct Desk {
+/// Plans changes on a controller, against the cluster's present state.
+pub struct ChangePlanner {
     pub cluster: Cluster,
     pub basis: Basis,
     /// The config that the cluster has settled on, if a rollout has halted with another.
-    pub worked: Option<evenkeel_config::Cluster>,
+    pub settled_config: Option<evenkeel_config::Cluster>,
     pub secrecy: Secrecy,
 }
 
-/// A change that has passed every check that needs no trial.
+/// A change that has passed every check that can be made before it is rolled out.
 pub struct Change {
     pub target: Target,
     pub preview: Preview,
@@ -81,75 +80,75 @@ impl Change {
     }
 }
 
-/// One that the cluster has settled on.
+/// Fetches a generation that the cluster has settled on.
 pub fn generation(cluster: &mut Cluster, number: u64) -> Result<Spec, Failure> {
     cluster.ask(async |client| client.get(&format!("{}/{number}", node_api::GENERATIONS)).await)
 }
 
-impl Desk {
+impl ChangePlanner {
     pub fn open() -> Result<Self, Failure> {
         let mut cluster = Cluster::as_controller()?;
         let basis: Basis = cluster.ask(async |client| client.get(node_api::BASIS).await).map_err(|failure| {
             failure
                 .hint("a change needs a working cluster; `evenkeel up -c FILE` changes a node's own document without")
         })?;
-        let mut worked = None;
+        let mut settled_config = None;
         if basis.halted.is_some() {
             let view: View = cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
-            worked = Some(generation(&mut cluster, view.generation)?.config.cluster);
+            settled_config = Some(generation(&mut cluster, view.generation)?.config.cluster);
         }
-        Ok(Self { cluster, basis, worked, secrecy: Secrecy::Hide })
+        Ok(Self { cluster, basis, settled_config, secrecy: Secrecy::Hide })
     }
 
-    pub fn sketch(&self, file: &Loaded) -> ProposedGeneration {
+    /// Lays the file over the cluster's config.
+    pub fn propose(&self, file: &Loaded) -> ProposedGeneration {
         self.basis.sketch(&file.config, &file.origins, file.has_cluster, &self.cluster.node.identity.name)
     }
 
     /// For a config file, whose binaries are fetched only if it asks for others.
-    pub fn change_to(&self, sketch: ProposedGeneration, source: Option<Source>) -> Result<Change, Failure> {
-        self.check(&sketch)?;
-        let (request, assets) = self.basis.request(&sketch.config, source);
+    pub fn change_to(&self, proposed: ProposedGeneration, source: Option<Source>) -> Result<Change, Failure> {
+        self.check(&proposed)?;
+        let (request, assets) = self.basis.request(&proposed.config, source);
         let assets = match (assets, self.basis.binaries_for(&request)) {
             (Some(assets), _) => assets,
             (None, Some(same)) => evenkeel_assets::with_extras(&self.store(), same, &request.extras, &Progress::new())
-                .map_err(|error| super::assets::failure(&error, &sketch.origins))?,
-            (None, None) => self.fetch(&sketch, &request, None)?,
+                .map_err(|error| super::assets::failure(&error, &proposed.origins))?,
+            (None, None) => self.fetch(&proposed, &request, None)?,
         };
-        self.work_out(sketch, request, assets)
+        self.plan_change(proposed, request, assets)
     }
 
     /// Refuses what it can before anything is fetched.
-    pub fn check(&self, sketch: &ProposedGeneration) -> Result<(), Failure> {
+    pub fn check(&self, proposed: &ProposedGeneration) -> Result<(), Failure> {
         let secrets = stored::secrets(&self.cluster.layout)?.context("this controller lacks the cluster's keys")?;
-        let mut problems = self.basis.refusals(sketch);
-        problems.extend(refusals::of_cas(&sketch.config.cluster, &secrets));
+        let mut problems = self.basis.refusals(proposed);
+        problems.extend(refusals::of_cas(&proposed.config.cluster, &secrets));
         problems.extend(refusals::of_new_encryption_key(
             &self.basis.spec.config.cluster,
-            &sketch.config.cluster,
+            &proposed.config.cluster,
             &secrets,
         ));
-        if problems.is_empty() { Ok(()) } else { Err(refusal(problems, &sketch.origins)) }
+        if problems.is_empty() { Ok(()) } else { Err(refusal(problems, &proposed.origins)) }
     }
 
     /// Brings the binaries into this node's store, from which the others get them. evenkeel itself stays as it is.
     pub fn fetch(
         &self,
-        sketch: &ProposedGeneration,
+        proposed: &ProposedGeneration,
         request: &AssetRequest,
         known: Option<AssetSet>,
     ) -> Result<AssetSet, Failure> {
         let mut problems = if known.is_none() { evenkeel_assets::check_request(request) } else { Vec::new() };
         if known.is_none() && request.source == Source::Cluster {
-            let problem =
-                evenkeel_config::Problem::new("assets", "the cluster no longer knows where its binaries are from");
+            let problem = Problem::new("assets", "the cluster no longer knows where its binaries are from");
             problems.push(problem.hint("name a source with `--source` or `--bundle`"));
         }
         if !problems.is_empty() {
-            return Err(refusal(problems, &sketch.origins));
+            return Err(refusal(problems, &proposed.origins));
         }
         let known = known.map(|set| set.with_agent(None));
         let fetched = evenkeel_assets::obtain(&self.store(), request, known.as_ref(), &Progress::new());
-        let fetched = fetched.map_err(|error| super::assets::failure(&error, &sketch.origins))?;
+        let fetched = fetched.map_err(|error| super::assets::failure(&error, &proposed.origins))?;
         Ok(fetched.with_agent(self.basis.spec.assets.as_ref().and_then(|set| set.binaries.get(&Binary::Evenkeel))))
     }
 
@@ -157,17 +156,17 @@ impl Desk {
     pub fn admit_agent(&self, binary: &Path) -> Result<Asset, Failure> {
         let unfit = |why: Diagnosis| {
             let message = format!("{} cannot be the agent: {}", binary.display(), why.message);
-            Failure::from(Diagnosis { message, ..why }).of_bad_input()
+            Failure::from(Diagnosis { message, ..why }).into_bad_input()
         };
         let asset = evenkeel_assets::add_agent(&self.store(), binary, &Progress::new());
         let asset = asset.map_err(|error| unfit(Diagnosis::new(error.to_string())))?;
         if !facts::systemd_is_init() {
             output::warn("with no systemd, nothing restarts an agent that fails: run `evenkeel up` on its node then");
         }
-        let said =
+        let output =
             Command::new(self.store().path(&asset, Binary::Evenkeel.name())).args(["agent", "--node-api"]).output();
-        let said = String::from_utf8_lossy(&said.context("cannot run the new evenkeel")?.stdout).into_owned();
-        match objection_to_agent(&said) {
+        let versions = String::from_utf8_lossy(&output.context("cannot run the new evenkeel")?.stdout).into_owned();
+        match objection_to_agent(&versions) {
             Some(why) => Err(unfit(why)),
             None => Ok(asset),
         }
@@ -177,44 +176,45 @@ impl Desk {
         Store::new(self.cluster.layout.store())
     }
 
-    pub fn work_out(
+    pub fn plan_change(
         &self,
-        sketch: ProposedGeneration,
+        proposed: ProposedGeneration,
         request: AssetRequest,
         assets: AssetSet,
     ) -> Result<Change, Failure> {
         let kubelets = self.basis.nodes.iter().filter_map(|node| Some((node.identity.name.as_str(), node.kubelet?)));
         let old = self.basis.spec.assets.as_ref().filter(|old| **old != assets);
         if let Some(refusal) = old.and_then(|old| skew::refusals(old, &assets, kubelets).into_iter().next()) {
-            return Err(Failure::from(refusal).details(["nothing was changed".into()]).of_bad_input());
+            return Err(Failure::from(refusal).details(["nothing was changed".into()]).into_bad_input());
         }
-        let target = self.basis.target(&sketch, request, assets);
-        let preview = self.basis.preview(&sketch, &target, self.worked.as_ref(), self.secrecy);
-        let preview = preview.map_err(|problems| refusal(problems, &sketch.origins))?;
+        let target = self.basis.target(&proposed, request, assets);
+        let preview = self.basis.preview(&proposed, &target, self.settled_config.as_ref(), self.secrecy);
+        let preview = preview.map_err(|problems| refusal(problems, &proposed.origins))?;
         Ok(Change { target, preview })
     }
 
-    /// Follows the rollout of a change that has been confirmed to its end. False: nothing differs.
-    pub fn carry_out(
+    /// Rolls a confirmed change out, and waits for the end. Returns false if nothing differs.
+    pub fn roll_out(
         mut self,
         Change { target, preview }: Change,
         command: &str,
-        pace: &Pace,
+        flags: &RolloutFlags,
     ) -> Result<bool, Failure> {
         if preview.phases.is_empty() {
-            return self.basis.rolling.map_or(Ok(false), |target| {
-                Err(Failure::new(format!("the rollout of generation {target} has not ended"))
-                    .hint("`evenkeel rollout status` shows it; let it end, resume it or abort it"))
-            });
+            let Some(target) = self.basis.rolling else { return Ok(false) };
+            return Err(Failure::new(format!("the rollout of generation {target} has not ended"))
+                .hint("`evenkeel rollout status` shows it; let it end, resume it or abort it"));
         }
-        let turn = state::lock_commands()?;
+        let lock = state::lock_commands()?;
         self.prepare_host(&target)?;
-        let view = self.begin(Some(target), command, pace)?;
-        drop(turn);
-        match pace.leaves_addons {
-            true => rollout::await_end(&mut self.cluster, view, pace.timeout).map(|_| true),
-            false => rollout::follow(&mut self.cluster, view, pace.timeout).map(|()| true),
+        let view = self.begin(Some(target), command, flags)?;
+        drop(lock);
+        if flags.skips_addons {
+            rollout::await_end(&mut self.cluster, view, flags.timeout)?;
+        } else {
+            rollout::follow(&mut self.cluster, view, flags.timeout)?;
         }
+        Ok(true)
     }
 
     /// Only on a sole controller can a change bring new directories, devices or downloads. `reset` must know of those.
@@ -228,14 +228,9 @@ impl Desk {
             cluster.etcd = next.etcd.clone();
             let config = Config { cluster, nodes: node.generations.desired.config.nodes.clone() };
             let proposal = Proposal { config, document: None, origins: target.origins.clone(), source: None };
-            let prepared = setup::prepare(
-                proposal,
-                Some(&NodeState {
-                    cluster: ClusterView { membership_view: None, ..node.cluster.clone() },
-                    ..node.clone()
-                }),
-                node.role,
-            )?;
+            let mut single_node = node.clone();
+            single_node.cluster.membership_view = None;
+            let prepared = setup::prepare(proposal, Some(&single_node), node.role)?;
             setup::pass_preflight(&prepared, Vec::new())?;
             claims::save(&layout, &stake(&prepared.facts, &prepared.needs))?;
         }
@@ -247,15 +242,15 @@ impl Desk {
     }
 
     /// With no target, the key that encrypts Secrets is rotated.
-    pub fn begin(&mut self, target: Option<Target>, command: &str, pace: &Pace) -> Result<View, Failure> {
-        let order = RolloutRequest {
+    pub fn begin(&mut self, target: Option<Target>, command: &str, flags: &RolloutFlags) -> Result<View, Failure> {
+        let request = RolloutRequest {
             id: evenkeel_pki::random_id().context("cannot make a random name")?,
             from: self.basis.generation,
             target: target.map(Box::new),
-            options: RolloutOptions { batch: pace.batch, skips_drains: pace.no_drain },
+            options: RolloutOptions { batch: flags.batch, skips_drains: flags.no_drain },
             command: command.into(),
         };
-        let answer = self.cluster.ask(async |client| match client.post(node_api::ROLLOUT, &order).await {
+        let answer = self.cluster.ask(async |client| match client.post(node_api::ROLLOUT, &request).await {
             Err(error) if error.code() == Some(Code::Conflict) => Ok(Err(error)),
             answer => answer.map(Ok),
         })?;
@@ -263,9 +258,9 @@ impl Desk {
     }
 }
 
-/// `said` is what its `agent --node-api` has printed.
-fn objection_to_agent(said: &str) -> Option<Diagnosis> {
-    match said.split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
+/// `versions` is the output of its `agent --node-api`.
+fn objection_to_agent(versions: &str) -> Option<Diagnosis> {
+    match versions.split_whitespace().map(str::parse).collect::<Result<Vec<u32>, _>>().as_deref() {
         Ok([oldest, newest]) if *oldest <= node_api::VERSION && *newest >= node_api::OLDEST_VERSION => None,
         Ok([oldest, newest]) => {
             let ours = node_api::VERSION;

@@ -14,7 +14,7 @@ use evenkeel_config::{Config, Loaded, Origins, Problem};
 use evenkeel_host::state;
 use evenkeel_plan::components::render::{self, Rendered};
 
-use super::change::Desk;
+use super::change::ChangePlanner;
 use crate::{
     content,
     failure::{Failure, Outcome},
@@ -109,7 +109,7 @@ pub fn load_file(path: &Path) -> Result<Loaded, Failure> {
 /// As [`load_file`], for a change to the cluster, which knows better what the other nodes' hidden values are.
 pub fn load_for_cluster(path: &Path) -> Result<Loaded, Failure> {
     with_secrets_of(read_config(path)?.0, || {
-        let Desk { cluster, basis, .. } = Desk::open()?;
+        let ChangePlanner { cluster, basis, .. } = ChangePlanner::open()?;
         Ok(basis.with_present_documents(cluster.node.generations.desired.config, &cluster.node.identity.name))
     })
 }
@@ -127,7 +127,7 @@ fn with_secrets_of(mut loaded: Loaded, stored: impl FnOnce() -> Result<Config, F
     Ok(loaded)
 }
 
-/// As [`load_file`], for a host that takes the Cluster document from elsewhere. That of a site is left out.
+/// As [`load_file`], for a host that takes the Cluster document from elsewhere. A site's own is left out.
 pub fn load_nodes(path: &Path) -> Result<Loaded, Failure> {
     let (mut loaded, form) = read_config(path)?;
     if form == Form::Site {
@@ -162,15 +162,15 @@ fn read_config(path: &Path) -> Result<(Loaded, Form), Failure> {
     let read = |file: &str| read_named(&directory.join(file));
     let loaded =
         evenkeel_config::load_with_directories(&name, &bytes, &read, &|file| content::open(&directory.join(file)));
-    Ok((tried(loaded).map_err(|problems| Failure::bad_config(&problems))?, Form::Plain))
+    Ok((try_rendering(loaded).map_err(|problems| Failure::bad_config(&problems))?, Form::Plain))
 }
 
 /// Prints the config's warnings, and renders every node of it in memory.
-pub fn tried(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Vec<Problem>> {
+pub fn try_rendering(loaded: Result<Loaded, Vec<Problem>>) -> Result<Loaded, Vec<Problem>> {
     let loaded = loaded?;
     loaded.warnings.iter().for_each(output::warn);
     let problems: Vec<_> =
-        render::try_render(&loaded.config).into_iter().map(|it| it.located(&loaded.origins)).collect();
+        render::try_render(&loaded.config).into_iter().map(|problem| problem.located(&loaded.origins)).collect();
     if problems.is_empty() { Ok(loaded) } else { Err(problems) }
 }
 

@@ -30,7 +30,7 @@ impl Args {
     }
 
     fn ask(self, request: fn(BTreeSet<Component>) -> Request, result: &str) -> Outcome {
-        session::wake_agent()?;
+        session::start_agent()?;
         let components = self.component.map_or(Component::ALL.into(), |component| [component].into());
         session::ask(&request(components), self.timeout, false)?;
         output::note(format_args!(

@@ -65,8 +65,8 @@ impl Args {
 fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failure> {
     let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
     let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
-    let patients = &[heard(&prepared.needs.identity.name, Ok(examination))];
-    Ok(Report::of(&DoctorInput { patients, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
+    let nodes = &[examined_node(&prepared.needs.identity.name, Ok(examination))];
+    Ok(Report::of(&DoctorInput { patients: nodes, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
 }
 
 pub fn of_cluster(fleet: &Fleet) -> Report {
@@ -77,39 +77,42 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let own = async {
         let name = &node.identity.name;
         let status = session::status_now();
-        heard(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await))
+        examined_node(name, Ok(examine(layout.clone(), Some(node.clone()), peers(name), status).await))
     };
     let others = fleet.ask_others(ANSWERS_WITHIN, async |contact, client| {
-        Ok(heard(&contact.name, Ok(client.post(EXAMINATION, &peers(&contact.name)).await?)))
+        Ok(examined_node(&contact.name, Ok(client.post(EXAMINATION, &peers(&contact.name)).await?)))
     });
     let (own, others) = runtime.block_on(join(own, others));
     let others = others
         .into_iter()
-        .map(|(contact, answer)| answer.unwrap_or_else(|error| heard(&contact.name, Err(error.to_string()))));
-    let mut patients = Vec::from_iter([own].into_iter().chain(others));
-    let examined = patients.iter_mut().filter_map(|patient| Some((&patient.name, patient.examination.as_mut().ok()?)));
+        .map(|(contact, answer)| answer.unwrap_or_else(|error| examined_node(&contact.name, Err(error.to_string()))));
+    let mut nodes = Vec::from_iter([own].into_iter().chain(others));
+    let examined = nodes.iter_mut().filter_map(|node| Some((&node.name, node.examination.as_mut().ok()?)));
     runtime.block_on(join_all(examined.map(|(name, found)| name_owners(layout, node.role, name, &mut found.disks))));
-    let patients = &patients;
+    let nodes = &nodes;
     let preflight = setup::prepare_as_stored(node).and_then(|prepared| Ok(prepared.preflight()?));
     let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
     });
-    Report::of(&DoctorInput { patients, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
+    Report::of(&DoctorInput { patients: nodes, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
 }
 
-fn heard(name: &str, examination: Result<Examination, String>) -> ExaminedNode {
+fn examined_node(name: &str, examination: Result<Examination, String>) -> ExaminedNode {
     ExaminedNode { name: name.into(), heard_ms: clock_ms(), examination }
 }
 
 impl Report {
-    fn of(case: &DoctorInput) -> Self {
-        let findings = doctor::judge(case);
-        let examined = case.patients.iter().filter(|it| it.examination.is_ok()).map(|it| it.name.clone()).collect();
+    fn of(input: &DoctorInput) -> Self {
+        let findings = doctor::judge(input);
+        let examined =
+            input.patients.iter().filter(|node| node.examination.is_ok()).map(|node| node.name.clone()).collect();
         Self { ok: findings.iter().all(|finding| finding.severity == Severity::Warning), examined, findings }
     }
 
     pub fn text(&self) -> String {
-        let describe = |it: &Symptom| format!("{} on {}: {}\n  fix: {}\n", it.severity, it.node, it.cause, it.fix);
+        let describe = |Symptom { severity, node, cause, fix, .. }: &Symptom| {
+            format!("{severity} on {node}: {cause}\n  fix: {fix}\n")
+        };
         let failures = self.findings.iter().filter(|finding| finding.severity == Severity::Failure).count();
         format!(
             "{}Hosts examined: {}. Failures: {failures}. Warnings: {}.\n",

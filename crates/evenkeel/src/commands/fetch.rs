@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
+use evenkeel_agent::node::stored;
 use evenkeel_api::{
     assets::Source,
     layout::Layout,
@@ -10,13 +11,13 @@ use evenkeel_api::{
 use evenkeel_assets::{Store, images};
 use evenkeel_config::Sha256;
 use evenkeel_host::{files, state};
+use evenkeel_plan::rollout::generation;
 
 use super::assets::{Progress, SourceFlag, failure};
 use crate::{
     failure::{Failure, Outcome},
     output, session,
 };
-use evenkeel_plan::rollout::generation;
 
 #[derive(clap::Args)]
 pub struct SourceFlags {
@@ -56,11 +57,11 @@ impl Args {
         let source = self.source.source()?;
         let loaded = self.config.as_deref().map(super::config::load_file).transpose()?;
         session::require_root()?;
-        let known = evenkeel_agent::node::stored::node(&state::locate()?)?;
-        let stored = known
+        let known = stored::node(&state::locate()?)?;
+        let as_stored = known
             .as_ref()
             .map(|node| (node.generations.desired.config.clone(), node.generations.desired.origins.clone()));
-        let (config, origins) = loaded.map(|loaded| (loaded.config, loaded.origins)).or(stored).unwrap_or_default();
+        let (config, origins) = loaded.map(|loaded| (loaded.config, loaded.origins)).or(as_stored).unwrap_or_default();
         let layout = match &config.nodes[..] {
             [only] if known.is_none() => Layout::new(&only.paths),
             _ => state::locate()?,

@@ -21,6 +21,7 @@ use evenkeel_pki::Token;
 use evenkeel_plan::{
     host::{self, checks::Finding},
     membership::{join, join_state},
+    rollout::{generation, refusals},
 };
 use evenkeel_transport::{Client, reach};
 use futures::future::join_all;
@@ -34,7 +35,6 @@ use crate::{
     failure::{Failure, Outcome},
     output, session,
 };
-use evenkeel_plan::rollout::generation;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// A cluster that gives no answer at all for this long is more likely behind a firewall than busy.
@@ -82,7 +82,7 @@ impl Args {
     }
 }
 
-/// Makes this host a member, or carries on with that. `own` has its Node document. `consent` is absent if the
+/// Makes this host a member, or resumes its join. `own` has its Node document. `consent` is absent if the
 /// operator has been asked already.
 pub fn join(
     token: &Token,
@@ -93,7 +93,7 @@ pub fn join(
     session::require_root()?;
     let mut resumes = stored::node(&state::locate()?)?.is_some();
     loop {
-        let turn = state::lock_commands()?;
+        let lock = state::lock_commands()?;
         let node = match stored::node(&state::locate()?)? {
             Some(node) if matches!(node.cluster.join_state, JoinState::Undone { .. }) => {
                 wipe()?;
@@ -103,7 +103,7 @@ pub fn join(
             Some(node) => resume(&node, token, own, consent)?,
             None => begin(token, own, timeout)?,
         };
-        drop(turn);
+        drop(lock);
         let failure = match session::ask(&Request::Up(node.generations.desired.serial), timeout, true) {
             Ok(status) => return Ok(status),
             Err(failure) => failure,
@@ -111,9 +111,9 @@ pub fn join(
         if !is_undone()? {
             return Err(failure);
         }
-        // An API server that ends in good order takes its address out of the `kubernetes` Service.
+        // An API server that is stopped gracefully removes its address from the `kubernetes` Service.
         let _ = session::ask(&Request::Stop(Component::ALL.into()), Duration::from_secs(30), false);
-        let _turn = state::lock_commands()?;
+        let _lock = state::lock_commands()?;
         if is_undone()? {
             wipe()?;
         }
@@ -130,7 +130,7 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let (id, key) = setup::new_id_and_key()?;
     let runtime = new_runtime()?;
     let mut cluster =
-        Asker { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
+        JoinClient { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
     let token_secret = token_secret(token);
     let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &offer_request(token_secret.clone())?))?;
     let mut findings = join::judge_offer(&offer, evenkeel_agent::unix_time());
@@ -142,7 +142,7 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let Prepared { needs, generation, endpoints, .. } = &prepared;
     // The cluster's own document for this host may be from an earlier join, in another role.
     if own.is_some_and(|own| !own.config.nodes.is_empty())
-        && let Some(problem) = evenkeel_plan::rollout::refusals::of_joiners_role(generation, offer.role)
+        && let Some(problem) = refusals::of_joiners_role(generation, offer.role)
     {
         return Err(super::config::refusal(vec![problem], &generation.origins));
     }
@@ -155,8 +155,8 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
         generation: Some(offer.generation),
     };
     findings.extend(runtime.block_on(async {
-        let (back, forth) = tokio::join!(cluster.dry_run(application, &prepared), try_ports(&offer));
-        Ok::<_, Failure>([back?, forth].concat())
+        let (inbound, outbound) = tokio::join!(cluster.dry_run(application, &prepared), try_ports(&offer));
+        Ok::<_, Failure>([inbound?, outbound].concat())
     })?);
     setup::pass_preflight(&prepared, findings)?;
 
@@ -187,16 +187,16 @@ fn offer_request(token_secret: TokenSecret) -> anyhow::Result<OfferRequest> {
     Ok(OfferRequest { token_secret, name: host::facts::host_name(&facts), addresses })
 }
 
-struct Asker {
+struct JoinClient {
     client: Client,
     timeout: Duration,
 }
 
-impl Asker {
-    /// Rides out a cluster that is busy, as it is for a moment when a controller comes or goes.
+impl JoinClient {
+    /// Retries while the cluster is busy, as it is for a moment when a controller comes or goes.
     async fn ask<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T, Failure> {
         let began = Instant::now();
-        let mut told = String::new();
+        let mut last_shown = String::new();
         loop {
             let error = match self.client.post(route, body).await {
                 Ok(answer) => return Ok(answer),
@@ -208,8 +208,9 @@ impl Asker {
             if !error.is_passing() || is_throttled || began.elapsed() > timeout {
                 return Err(Failure::from(diagnosis).details(["nothing was changed".into()]));
             }
-            if std::mem::replace(&mut told, diagnosis.message) != told {
-                output::note(format_args!("waiting: {told}"));
+            if diagnosis.message != last_shown {
+                last_shown = diagnosis.message;
+                output::note(format_args!("waiting: {last_shown}"));
             }
             sleep(ASK_AGAIN_AFTER).await;
         }
@@ -217,7 +218,7 @@ impl Asker {
 
     /// Has a controller check the application, and call back at each port that the node will open.
     async fn dry_run(&self, application: Application, prepared: &Prepared) -> Result<Vec<Finding>, Failure> {
-        let echo = evenkeel_pki::random_id().context("cannot make a random word")?;
+        let echo = evenkeel_pki::random_id().context("cannot make a random value")?;
         let udp = prepared.needs.network.vxlan_port().map(|port| (prepared.needs.identity.address, port).into());
         let tcp: Vec<_> = prepared.endpoints.all().into_iter().map(|(_, address)| address).collect();
         let listening = reach::listen(&tcp, udp, &echo).await;
@@ -243,7 +244,7 @@ async fn try_ports(offer: &Offer) -> Vec<Finding> {
     join_all(each).await.concat()
 }
 
-/// Carries on with a join that was begun before, or proves again one that is complete.
+/// Resumes an unfinished join, or verifies a finished one again.
 fn resume(
     node: &NodeState,
     token: &Token,
@@ -273,8 +274,8 @@ fn resume(
         );
         // It may have been off while every controller that it knew was replaced.
         node.cluster.known_addresses = token.controllers.clone();
-        if let JoinState::Joining { token_secret: held } = &mut node.cluster.join_state {
-            *held = token_secret(token);
+        if let JoinState::Joining { token_secret: stored_secret } = &mut node.cluster.join_state {
+            *stored_secret = token_secret(token);
         }
         Ok(node)
     })?)
@@ -284,7 +285,7 @@ fn is_undone() -> anyhow::Result<bool> {
     Ok(stored::node(&state::locate()?)?.is_some_and(|node| matches!(node.cluster.join_state, JoinState::Undone { .. })))
 }
 
-/// Takes what a failed join left off the host. The binaries stay, for the next try.
+/// Removes what a failed join has left on the host. The binaries stay, for the next try.
 pub fn wipe() -> Result<(), Failure> {
     let keep = Keep { assets: true, backups: true };
     let failures = Installation::find(keep)?.map(|node| node.remove(&mut |_| ())).unwrap_or_default();
@@ -302,9 +303,10 @@ pub fn conclude(status: &Status) -> ExitCode {
     let address = status.node.address;
     let role = status.role;
     output::note(format_args!("{name} ({address}) is a {role} of the cluster."));
-    output::note(match status.awaits_cni {
-        true => "Every component is healthy. The node awaits a CNI: it is Ready once that runs on it.",
-        false => "Every component is healthy, and a pod here has had an answer from cluster DNS.",
+    output::note(if status.awaits_cni {
+        "Every component is healthy. The node awaits a CNI: it is Ready once that runs on it."
+    } else {
+        "Every component is healthy, and a pod here has had an answer from cluster DNS."
     });
     ExitCode::SUCCESS
 }

@@ -19,7 +19,7 @@ use evenkeel_api::{
     node_state::NodeState,
 };
 use evenkeel_config::Component;
-use evenkeel_pki::{Access, CertificateAuthority, CertificateSpec};
+use evenkeel_pki::{Access, CertificateAuthority};
 use evenkeel_plan::{certificates, components::render::credentials::ADMIN};
 use serde_json::Value;
 use url::Url;
@@ -41,7 +41,7 @@ pub struct Kubeconfig {
     /// A group of the user's. It can be given twice
     #[arg(long, value_name = "GROUP", requires = "user")]
     group: Vec<String>,
-    /// How long the credentials last. They cannot be taken back [default: 1h for a user, else certificates.lifetime]
+    /// How long the credentials last. They cannot be revoked [default: 1h for a user, else certificates.lifetime]
     #[arg(long, value_name = "TIME", value_parser = lifetime)]
     ttl: Option<Duration>,
     /// Add it to this kubeconfig, as its current context [default: the first of $KUBECONFIG, or ~/.kube/config]
@@ -87,29 +87,28 @@ impl Kubeconfig {
             return Err(Failure::bad_input(format!("`{url}` is not an https URL")));
         }
         let person = self.user.as_ref().map(|user| certificates::user_certificate(user, &self.group, USER_LIFETIME));
-        let person = person.transpose().map_err(|refusal| Failure::from(refusal).of_bad_input())?;
+        let person = person.transpose().map_err(|refusal| Failure::from(refusal).into_bad_input())?;
         let (layout, node) = this_controller()?;
         let (generation, _) = node.generations.runnable().ok_or_else(not_yet)?;
         let rendered = super::config::render_stored(&node, generation)?;
-        let (api, certificate_spec) = rendered
-            .address_of(Component::KubeApiserver)
-            .zip(rendered.certificate_specs.get(ADMIN))
-            .ok_or_else(not_yet)?;
+        let api = rendered.address_of(Component::KubeApiserver).ok_or_else(not_yet)?;
+        let admin = rendered.certificate_specs.get(ADMIN).ok_or_else(not_yet)?;
         let cluster = &generation.config.cluster.name;
-        let certificate_spec = person.as_ref().unwrap_or(certificate_spec);
-        let certificate_spec =
-            CertificateSpec { lifetime: self.ttl.unwrap_or(certificate_spec.lifetime), ..certificate_spec.clone() };
+        let mut spec = person.unwrap_or_else(|| admin.clone());
+        spec.lifetime = self.ttl.unwrap_or(spec.lifetime);
         let contexts = match self.server {
             Some(url) => vec![(cluster.clone(), url.as_str().trim_end_matches('/').into())],
             None => (api_servers(&node, api.port()).into_iter())
                 .map(|(name, address)| (format!("{cluster}-{name}"), format!("https://{address}")))
                 .collect(),
         };
-        // Its own key and a whole lifetime: a copy of the node's would expire as early as a third of that.
-        let secrets = stored::secrets(&layout)?.filter(|_| !contexts.is_empty()).ok_or_else(not_yet)?;
+        if contexts.is_empty() {
+            return Err(not_yet());
+        }
+        // A new certificate is issued, because the node's own may have only a third of its lifetime left.
+        let secrets = stored::secrets(&layout)?.ok_or_else(not_yet)?;
         let issue = || {
-            let credential =
-                certificate_spec.issue(&secrets.ca(certificate_spec.ca)?.active, None, evenkeel_agent::unix_time())?;
+            let credential = spec.issue(&secrets.ca(spec.ca)?.active, None, evenkeel_agent::unix_time())?;
             let access =
                 Access::Embedded { ca: &secrets.trusted(CertificateAuthority::Kubernetes)?, credential: &credential };
             let document = evenkeel_pki::kubeconfig(cluster, "", self.user.as_deref().unwrap_or(ADMIN), &access);
@@ -121,11 +120,14 @@ impl Kubeconfig {
 
 /// Each serving controller's, this node's first.
 fn api_servers(node: &NodeState, own_port: u16) -> Vec<(&str, SocketAddr)> {
-    let own = node.serves().then_some((node.identity.name.as_str(), (node.identity.address, own_port).into()));
-    let others = node.cluster.membership_view.iter().flat_map(|share| &share.controllers);
+    let mut servers = Vec::new();
+    if node.serves() {
+        servers.push((node.identity.name.as_str(), (node.identity.address, own_port).into()));
+    }
+    let others = node.cluster.membership_view.iter().flat_map(|view| &view.controllers);
     let others = others.filter(|other| other.id != node.id && other.phase.serves());
-    let others = others.filter_map(|other| Some((other.name.as_str(), other.endpoints.control_plane?.api)));
-    own.into_iter().chain(others).collect()
+    servers.extend(others.filter_map(|other| Some((other.name.as_str(), other.endpoints.control_plane?.api))));
+    servers
 }
 
 /// Repeats the document's one context for each name and server. The first becomes the current one.

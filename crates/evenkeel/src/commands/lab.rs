@@ -44,7 +44,7 @@ enum Action {
     Partition { host: String },
     /// End a host's partition
     Heal { host: String },
-    /// Bring faults on the lab's cluster under load, and check that it loses nothing and recovers by itself
+    /// Inject faults into the lab's cluster under load, and check that it loses nothing and recovers by itself
     Chaos(chaos::Args),
     /// Print an administrator's kubeconfig that works from this machine
     Kubeconfig,
@@ -65,8 +65,8 @@ impl Args {
             Action::Chaos(args) => return args.run(name),
             Action::Exec { host, command } => {
                 let shell = OsString::from("bash");
-                let (binary, args) = command.split_first().unwrap_or((&shell, &[]));
-                return Ok(running_host(name, &host)?.exec(binary, args)?.into());
+                let (program, args) = command.split_first().unwrap_or((&shell, &[]));
+                return Ok(running_host(name, &host)?.exec(program, args)?.into());
             }
             Action::Stop { host } => act(name, &host, Host::power_off, "is off")?,
             Action::Start { host } => act(name, &host, Host::power_on, "is on")?,
@@ -97,7 +97,7 @@ fn open(name: &Name) -> Result<Lab, Failure> {
 }
 
 fn find_host(name: &Name, host: &str) -> Result<Host, Failure> {
-    open(name)?.host_named(host).map_err(|error| Failure::bad_input(error.to_string()))
+    open(name)?.host_named(host).map_err(|error| Failure::bad_input(format!("{error:#}")))
 }
 
 fn running_host(name: &Name, host: &str) -> Result<Host, Failure> {
@@ -167,10 +167,10 @@ fn list(listing: &Listing) -> Outcome {
 }
 
 fn as_table(hosts: &[Listed]) -> String {
-    let row = |it: &Listed| {
-        let power = if it.on { "on" } else { "off" };
-        let state = if it.partitioned { format!("{power}, partitioned") } else { power.into() };
-        [it.lab.clone(), it.host.clone(), it.address.to_string(), it.init.into(), state]
+    let row = |host: &Listed| {
+        let power = if host.on { "on" } else { "off" };
+        let state = if host.partitioned { format!("{power}, partitioned") } else { power.into() };
+        [host.lab.clone(), host.host.clone(), host.address.to_string(), host.init.into(), state]
     };
     table(["LAB", "HOST", "ADDRESS", "INIT", "STATE"], hosts.iter().map(row))
 }

@@ -26,7 +26,7 @@ pub struct Args {
     /// Do not evict its pods first, whatever their disruption budgets say. The quorum is still protected
     #[arg(long)]
     force: bool,
-    /// Call off a removal that is still evicting pods
+    /// Cancel a removal that is still evicting pods
     #[arg(long, conflicts_with = "force")]
     cancel: bool,
     /// How long to wait. The work goes on after it
@@ -37,7 +37,9 @@ pub struct Args {
 impl Args {
     pub fn leave(self) -> Outcome {
         let cluster = Cluster::of_this_node()?;
-        if let Some(why) = cluster.node.cluster.why_out().filter(|_| cluster.node.cluster.is_duplicate()) {
+        if let Some(why) = cluster.node.cluster.why_out()
+            && cluster.node.cluster.is_duplicate()
+        {
             return Err(why.into());
         }
         let name = cluster.node.identity.name.clone();
@@ -58,14 +60,16 @@ impl Args {
         let mut role = None;
         let mut outcome = Ok(());
         if !cluster.node.cluster.is_out() {
-            name_stranded_volumes(&mut cluster, name);
+            warn_of_stranded_volumes(&mut cluster, name);
             self.get_consent(name, command)?;
             let change = Change::Leave { drain: !self.force };
             outcome = cluster.node_request(name, change, self.timeout, |granted| role = Some(granted.role));
         }
-        let own_role = (outcome.is_ok() && cluster.is_this_node(name)).then_some(cluster.node.role);
+        if role.is_none() && outcome.is_ok() && cluster.is_this_node(name) {
+            role = Some(cluster.node.role);
+        }
         // Also after a timeout, because the removal then ends with nobody watching.
-        if role.or(own_role) == Some(Role::Controller) {
+        if role == Some(Role::Controller) {
             output::warn(format_args!(
                 "a removed controller still holds the CA keys, so whoever has the disk of {name} can act as the \
                  cluster's administrator; once it is out, run `evenkeel reset --delete-backups` on it, or destroy \
@@ -91,18 +95,19 @@ impl Args {
     }
 
     fn get_consent(&self, name: &str, command: &str) -> Result<(), Failure> {
-        let (flag, pods) = match self.force {
-            true => (" --force", "Its pods are not evicted first, and no disruption budget protects them."),
-            false => ("", "Its pods are evicted first."),
+        let (flag, pods) = if self.force {
+            (" --force", "Its pods are not evicted first, and no disruption budget protects them.")
+        } else {
+            ("", "Its pods are evicted first.")
         };
         let danger = format!("this takes {name} out of the cluster for good");
-        self.consent.can_be_had(&danger, &format!("{command}{flag}"))?;
+        self.consent.ensure_possible(&danger, &format!("{command}{flag}"))?;
         self.consent.ask(&format!("This takes {name} out of the cluster; to return, it must be wiped. {pods}"))
     }
 }
 
-/// It is said with `--yes` too.
-fn name_stranded_volumes(cluster: &mut Cluster, name: &str) {
+/// This is printed with `--yes` too.
+fn warn_of_stranded_volumes(cluster: &mut Cluster, name: &str) {
     let stranded = match volumes::inventory(cluster) {
         Ok(inventory) => inventory.on(name).volumes,
         Err(error) => {
@@ -121,9 +126,9 @@ fn name_stranded_volumes(cluster: &mut Cluster, name: &str) {
     }
 }
 
-/// The agent hears of the removal by itself, and stops all components.
+/// The agent learns of the removal by itself, and stops all components.
 fn await_stop(limit: Duration) -> Result<(), Failure> {
-    session::wake_agent()?;
+    session::start_agent()?;
     let began = Instant::now();
     let mut connection = None;
     let mut running = None;

@@ -115,7 +115,7 @@ impl Args {
                 let unknown = |error| Failure::from(error).hint("--show-secrets prints the log as it is");
                 output::data(redactor(&secrets).map_err(unknown)?.clean(&text))?;
             }
-            if !self.follow || output::reader_has_left() {
+            if !self.follow || output::stdout_is_closed() {
                 return Ok(ExitCode::SUCCESS);
             }
             order.after = Some(end);

@@ -43,7 +43,7 @@ pub enum Command {
     Apply(apply::Apply),
     /// Move the cluster to other versions of its binaries, or of evenkeel
     Upgrade(apply::Upgrade),
-    /// Follow and steer a change, and return to an earlier generation
+    /// Follow and control a change, and return to an earlier generation
     #[command(subcommand)]
     Rollout(rollout::Action),
     /// Render, check, build and deploy a site: the documents of a cluster and its hosts

@@ -48,7 +48,7 @@ pub enum Switch {
     Off,
 }
 
-/// A host's name has become the node's in lower case.
+/// A node's name is its host's name in lower case.
 pub fn node_name(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_lowercase()).filter(|name| !name.is_empty()).ok_or("a node's name cannot be empty")
 }
@@ -85,8 +85,8 @@ fn end_maintenance(mut cluster: Cluster, name: &str, timeout: Duration) -> Resul
     let left = || Duration::from_secs(timeout.saturating_sub(began.elapsed()).as_secs().max(1));
     let is_own = cluster.is_this_node(name);
     if is_own {
-        // What is down here may be what the cluster needs in order to hear the request, such as etcd.
-        session::wake_agent()?;
+        // What is down here may be what the cluster needs in order to accept the request, such as etcd.
+        session::start_agent()?;
         resume(timeout)?;
     }
     cluster.node_request(name, Change::Maintenance(false), left(), |_| ())?;

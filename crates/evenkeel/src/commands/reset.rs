@@ -48,7 +48,7 @@ impl Args {
             output::alert(line);
         }
         let command = if self.delete_backups { "reset --delete-backups" } else { "reset" };
-        self.consent.can_be_had("reset destroys this node's data", command)?;
+        self.consent.ensure_possible("reset destroys this node's data", command)?;
         let Some(installation) = installation else { return Ok(nothing_to_do()) };
         // A node whose state cannot be read must still be reset.
         let as_member = || {
@@ -56,12 +56,14 @@ impl Args {
             node.filter(|node| !node.cluster.is_alone() && !node.cluster.is_joining() && !node.cluster.is_out())
         };
         let member = as_member();
-        member.iter().for_each(|node| output::warn(still_a_member(node)));
+        if let Some(node) = &member {
+            output::warn(membership_warning(node));
+        }
         self.consent.ask(&consequences(&installation, member.is_some()))?;
 
-        let _turn = state::lock_commands()?;
+        let _lock = state::lock_commands()?;
         if let Some(cluster) = Cluster::of_this_node().ok().filter(|cluster| cluster.node.cluster.is_joining()) {
-            call_off_join(cluster)?;
+            cancel_join(cluster)?;
         } else if member.is_none() && as_member().is_some() {
             return Err(has_just_joined());
         }
@@ -86,9 +88,9 @@ fn nothing_to_do() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn still_a_member(node: &NodeState) -> String {
+fn membership_warning(node: &NodeState) -> String {
     let name = &node.identity.name;
-    let controllers = node.cluster.membership_view.iter().flat_map(|share| &share.controllers);
+    let controllers = node.cluster.membership_view.iter().flat_map(|view| &view.controllers);
     let voters = controllers.filter(|controller| controller.phase.serves()).count();
     let advice = match (node.role, voters) {
         (Role::Controller, ..=1) => "it is the only controller, so the cluster ends with it".into(),
@@ -101,7 +103,7 @@ fn still_a_member(node: &NodeState) -> String {
     format!("{name} is still a member of a cluster of several nodes; {advice}")
 }
 
-/// It is said with `--yes` too.
+/// This is printed with `--yes` too.
 fn data_at_stake(installation: &Installation, keep: Keep) -> Vec<String> {
     let mut lines = Vec::new();
     let volumes = installation.volumes();
@@ -142,8 +144,8 @@ fn consequences(installation: &Installation, is_member: bool) -> String {
     text
 }
 
-/// Frees the name, the subnet and the token's use now. The cluster gives up on a silent joiner too, but only in time.
-fn call_off_join(mut cluster: Cluster) -> Result<(), Failure> {
+/// Frees the name, the subnet and the token's use now. The cluster would free them only after a timeout.
+fn cancel_join(mut cluster: Cluster) -> Result<(), Failure> {
     let began = Instant::now();
     let name = cluster.node.identity.name.clone();
     let gave_up = Heartbeat { reached: Some(Milestone::GaveUp), ..Heartbeat::default() };
@@ -154,12 +156,12 @@ fn call_off_join(mut cluster: Cluster) -> Result<(), Failure> {
         {
             Err(error) if matches!(error.code(), Some(Code::Removed | Code::Unknown)) => return Ok(()),
             Err(error) => break error.to_string(),
-            Ok(share) if share.me.phase.serves() => return Err(has_just_joined()),
+            Ok(view) if view.me.phase.serves() => return Err(has_just_joined()),
             // Its etcd runs on meanwhile, in case it had a vote already.
             Ok(_) if began.elapsed() < JOIN_UNDONE_WITHIN => thread::sleep(Duration::from_millis(200)),
-            Ok(share) if share.me.added_member.is_some() => {
+            Ok(view) if view.me.added_member.is_some() => {
                 return Err(Failure::new("the cluster has not taken this node's etcd out yet; nothing was removed")
-                    .details(share.me.waiting)
+                    .details(view.me.waiting)
                     .hint("run `evenkeel reset` again in a moment"));
             }
             Ok(_) => break "the cluster is still at it".into(),

@@ -24,7 +24,7 @@ use evenkeel_plan::{
 pub use self::following::{await_end, follow};
 use super::{
     apply,
-    change::{self, Desk, Pace},
+    change::{self, ChangePlanner, RolloutFlags},
 };
 use crate::{
     cluster::Cluster,
@@ -42,7 +42,7 @@ pub enum Action {
     Pause,
     /// Go on after a pause or a halt, and wait for the end. Nodes that could not catch up try again
     Resume(Waiting),
-    /// Take the present phase back on every node, and wait for that
+    /// Roll the present phase back on every node, and wait for that
     Abort(Waiting),
     /// List the generations
     History(Listing),
@@ -52,7 +52,7 @@ pub enum Action {
         #[arg(long, value_name = "GENERATION")]
         to: Option<u64>,
         #[command(flatten)]
-        pace: Pace,
+        flags: RolloutFlags,
         #[command(flatten)]
         consent: Consent,
     },
@@ -74,9 +74,9 @@ pub enum Secrets {
 impl Secrets {
     pub fn run(self) -> Outcome {
         let Self::RotateKey(Waiting { timeout }) = self;
-        let mut desk = Desk::open()?;
-        let view = desk.begin(None, "secrets rotate-key", &Pace::within(timeout))?;
-        follow(&mut desk.cluster, view, timeout)?;
+        let mut planner = ChangePlanner::open()?;
+        let view = planner.begin(None, "secrets rotate-key", &RolloutFlags::with_timeout(timeout))?;
+        follow(&mut planner.cluster, view, timeout)?;
         output::note("Every Secret is encrypted with the new key. Earlier backups still hold the old one.");
         Ok(ExitCode::SUCCESS)
     }
@@ -85,27 +85,28 @@ impl Secrets {
 impl Action {
     pub fn run(self) -> Outcome {
         let mut cluster = Cluster::as_controller()?;
-        let mut steer =
-            |steering: RolloutCommand| cluster.ask(async |client| client.post::<View>(STEER, &steering).await);
+        let mut send = |command: RolloutCommand| cluster.ask(async |client| client.post::<View>(STEER, &command).await);
         match self {
             Self::Pause => {
-                steer(RolloutCommand::Pause)?;
+                send(RolloutCommand::Pause)?;
                 output::note("The rollout is paused: no further node begins. `evenkeel rollout resume` goes on.");
             }
-            Self::Resume(Waiting { timeout }) => match steer(RolloutCommand::Resume)? {
-                view if view.rollout.as_ref().is_some_and(|it| !it.state.has_ended()) => {
+            Self::Resume(Waiting { timeout }) => match send(RolloutCommand::Resume)? {
+                view if view.rollout.as_ref().is_some_and(|rollout| !rollout.state.has_ended()) => {
                     follow(&mut cluster, view, timeout)?
                 }
                 _ => output::note("The nodes that are behind try again. `evenkeel rollout status` shows them."),
             },
             Self::Abort(Waiting { timeout }) => {
-                let view = steer(RolloutCommand::Abort)?;
+                let view = send(RolloutCommand::Abort)?;
                 let generation = following::watch(&mut cluster, view, timeout)?.0.generation;
                 output::note(format_args!("The rollout is aborted. The cluster runs generation {generation}."));
             }
-            Self::Status(listing) => return listing.print_one(&cluster.ask(async |it| it.get(ROLLOUT).await)?, status),
+            Self::Status(listing) => {
+                return listing.print_one(&cluster.ask(async |client| client.get(ROLLOUT).await)?, status);
+            }
             Self::History(listing) => return listing.print(&history(&mut cluster)?, history_table),
-            Self::Undo { to, pace, consent } => return undo(&mut cluster, to, &pace, &consent),
+            Self::Undo { to, flags, consent } => return undo(&mut cluster, to, &flags, &consent),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -115,19 +116,19 @@ fn history(cluster: &mut Cluster) -> Result<Vec<GenerationInfo>, Failure> {
     cluster.ask(async |client| client.get(GENERATIONS).await)
 }
 
-fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace, consent: &Consent) -> Outcome {
+fn undo(cluster: &mut Cluster, to: Option<u64>, flags: &RolloutFlags, consent: &Consent) -> Outcome {
     let history = history(cluster)?;
     let hint = "`evenkeel rollout history` lists the generations, and --to names one";
     let Some(number) = to.or(before_last_command(&history)) else {
         return Err(Failure::bad_input("there is no earlier generation from before the last command").hint(hint));
     };
     let earlier = change::generation(cluster, number)?;
-    let desk = Desk::open()?;
-    let sketch = desk.basis.sketch_of_earlier(number, &earlier, &cluster.node.identity.name);
-    desk.check(&sketch)?;
-    let assets = desk.fetch(&sketch, &earlier.request, earlier.assets)?;
-    let change = desk.work_out(sketch, earlier.request, assets)?;
-    if to.is_none() && desk.basis.rolling.is_none() {
+    let planner = ChangePlanner::open()?;
+    let proposed = planner.basis.sketch_of_earlier(number, &earlier, &cluster.node.identity.name);
+    planner.check(&proposed)?;
+    let assets = planner.fetch(&proposed, &earlier.request, earlier.assets)?;
+    let change = planner.plan_change(proposed, earlier.request, assets)?;
+    if to.is_none() && planner.basis.rolling.is_none() {
         let made = last_command(&history).and_then(|generation| generation.made.as_ref());
         let command = made.map_or("up", |made| &made.command);
         if change.preview.phases.is_empty() {
@@ -137,7 +138,7 @@ fn undo(cluster: &mut Cluster, to: Option<u64>, pace: &Pace, consent: &Consent) 
         }
         output::note(format_args!("Returning to generation {number}, from before `{command}`.\n"));
     }
-    apply::conclude(desk, change, &format!("rollout undo --to {number}"), pace, consent)
+    apply::conclude(planner, change, &format!("rollout undo --to {number}"), flags, consent)
 }
 
 fn status(view: &View) -> String {
@@ -149,14 +150,17 @@ fn status(view: &View) -> String {
             let is_present = index == rollout.phase && rollout.state != State::Done;
             let _ = writeln!(text, "{} {line}", if is_present { ">" } else { " " });
         }
-        let failure = rollout.failure.iter().flat_map(|Diagnosis { message, details, hint }| {
-            let rest =
-                details.iter().map(|detail| format!("  {detail}")).chain(hint.iter().map(|it| format!("fix: {it}")));
-            [format!("cause: {message}")].into_iter().chain(rest)
-        });
-        let backup = rollout.backup.iter().map(|place| format!("backup: {place}"));
-        let notes = backup.chain(rollout.waiting.iter().map(|why| format!("waiting: {why}"))).chain(failure);
-        notes.for_each(|note| _ = writeln!(text, "{note}"));
+        if let Some(place) = &rollout.backup {
+            let _ = writeln!(text, "backup: {place}");
+        }
+        if let Some(why) = &rollout.waiting {
+            let _ = writeln!(text, "waiting: {why}");
+        }
+        if let Some(Diagnosis { message, details, hint }) = &rollout.failure {
+            let _ = writeln!(text, "cause: {message}");
+            text.extend(details.iter().map(|detail| format!("  {detail}\n")));
+            text.extend(hint.iter().map(|hint| format!("fix: {hint}\n")));
+        }
     }
     let rows = view.nodes.iter().map(|node| {
         let generation = or_dash(node.generation);
@@ -167,18 +171,16 @@ fn status(view: &View) -> String {
 }
 
 fn history_table(generations: &[GenerationInfo]) -> String {
-    let row = |it: &GenerationInfo| {
-        let (at, command) =
-            it.made.as_ref().map(|it| (timestamp(it.at), format!("{} on {}", it.command, it.by))).unzip();
-        let [api_server, kubelet, etcd] = [it.api_server, it.kubelet, it.etcd].map(or_dash);
+    let row = |generation: &GenerationInfo| {
+        let made = generation.made.as_ref();
         [
-            it.number.to_string(),
-            it.state.to_string(),
-            api_server,
-            kubelet,
-            etcd,
-            or_dash(at),
-            command.unwrap_or("up".into()),
+            generation.number.to_string(),
+            generation.state.to_string(),
+            or_dash(generation.api_server),
+            or_dash(generation.kubelet),
+            or_dash(generation.etcd),
+            or_dash(made.map(|made| timestamp(made.at))),
+            made.map_or("up".into(), |made| format!("{} on {}", made.command, made.by)),
         ]
     };
     table(["GENERATION", "STATE", "API SERVER", "KUBELET", "ETCD", "MADE", "BY"], generations.iter().map(row))

@@ -1,4 +1,4 @@
-//! What `up`, `join` and a restore share: looking at the host, and then storing the node and starting its agent.
+//! What `up`, `join` and a restore share: checking the host, and then storing the node and starting its agent.
 
 use std::{collections::BTreeMap, env, path::Path};
 
@@ -26,15 +26,17 @@ use evenkeel_plan::{
         identity,
         preflight::{self, Needs},
     },
-    rollout::{generation::is_needed_for_fetching, refusals},
+    rollout::{
+        diff::summary,
+        generation::{self, is_needed_for_fetching},
+        refusals,
+    },
 };
 
 use super::change::removals;
 use crate::{confirm::Consent, failure::Failure, output, session};
-use evenkeel_plan::rollout::diff::summary;
-use evenkeel_plan::rollout::generation;
 
-/// What a command has found and decided while it has touched nothing.
+/// What a command has found and decided before it changes anything.
 pub struct Prepared {
     pub facts: Facts,
     pub needs: Needs,
@@ -55,7 +57,8 @@ pub fn prepare_as_stored(node: &NodeState) -> Result<Prepared, Failure> {
     prepare(Proposal { config, origins, source: None, document: None }, Some(node), node.role)
 }
 
-/// A proposal that names no document gets this host's.
+/// Renders the proposal for this host, and refuses its mistakes. `known` is the stored node. A proposal that selects no
+/// Node document gets the one that matches this host.
 pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) -> Result<Prepared, Failure> {
     let origins = proposal.origins.clone();
     let refuse = |problems: Vec<Problem>| super::config::refusal(problems, &origins);
@@ -70,7 +73,7 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     if layout != located {
         facts = facts::gather(&layout)?;
     }
-    // A moved state directory can hold a node that the pointer no longer leads to.
+    // A moved state directory can hold a node that the location file no longer points to.
     let found = if known.is_none() { stored::node(&layout)? } else { None };
     let known = known.or(found.as_ref());
     if known.is_none() {
@@ -95,7 +98,7 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     let names_keys = !cluster.certificates.cas.is_empty() || cluster.keys.service_account.is_some();
     if names_keys && known.is_some_and(NodeState::is_bootstrapped) {
         let secrets = stored::secrets(&layout)?;
-        problems.extend(secrets.iter().flat_map(|it| refusals::of_cas(cluster, it)));
+        problems.extend(secrets.iter().flat_map(|secrets| refusals::of_cas(cluster, secrets)));
     }
     if generation.assets.is_none() && generation.request.source != Source::Cluster {
         problems.extend(evenkeel_assets::check_request(&generation.request));
@@ -106,25 +109,24 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     };
     // Only a node that is alone gets auxiliary members, and only once.
     let keeps = |member: &Component| match known {
-        Some(node) => node
-            .etcd
-            .local_members
-            .get(member)
-            .map_or(node.cluster.is_alone(), |local_member| local_member.permission != Permission::Retired),
+        Some(node) => match node.etcd.local_members.get(member) {
+            Some(local_member) => local_member.permission != Permission::Retired,
+            None => node.cluster.is_alone(),
+        },
         None => generation.request.source != Source::Cluster,
     };
     rendered.processes.retain(|component, _| !Component::AUXILIARIES.contains(component) || keeps(component));
     let members = known.into_iter().flat_map(|node| node.etcd.local_members.keys().copied());
-    let running = Component::ALL
-        .into_iter()
-        .chain(members)
-        .map(|component| process::recorded(&layout::process_record(component)));
+    let mut running = Vec::new();
+    for component in Component::ALL.into_iter().chain(members) {
+        running.extend(process::recorded(&layout::process_record(component))?);
+    }
     let needs = Needs {
         ports: rendered.ports(),
         etcd_members: rendered.etcd_members.keys().copied().collect(),
         network: generation.config.cluster.network.clone(),
         claims: claims::load(&layout)?,
-        own_pids: running.collect::<anyhow::Result<Vec<_>>>()?.iter().flatten().map(|process| process.pid()).collect(),
+        own_pids: running.iter().map(|process| process.pid()).collect(),
         identity,
         layout,
     };
@@ -160,7 +162,7 @@ pub fn new_id_and_key() -> anyhow::Result<(String, NodeKey)> {
 pub fn fetch_environment(request: &AssetRequest) -> BTreeMap<String, String> {
     let is_needed =
         |name: &str| is_needed_for_fetching(name) || (name.starts_with("AWS_") && request.source.is_in_s3());
-    let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let all = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     all.filter(|(name, _)| is_needed(name)).collect()
 }
 
@@ -180,12 +182,14 @@ pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), F
 
 /// Shows what the node's new generation changes, and asks before it removes anything.
 pub fn confirm_change(node: &NodeState, prepared: &Prepared, consent: Option<&Consent>) -> Result<(), Failure> {
-    let Some((summary, consent)) = summary::summary_of(node, &prepared.generation).zip(consent) else { return Ok(()) };
+    let Some(consent) = consent else { return Ok(()) };
+    let Some(summary) = summary::summary_of(node, &prepared.generation) else { return Ok(()) };
     output::note(&summary);
     removals::confirm(&summary.removed, consent)
 }
 
-/// Each step can be repeated, and the node exists only with the last, so a kill at any point loses nothing.
+/// Stores the node that `change` returns, and starts its agent. Each step can be repeated, and the node exists only
+/// once its file is written, so a kill at any point loses nothing.
 pub fn store(
     Prepared { facts, needs, generation, .. }: &Prepared,
     change: impl FnOnce(Option<NodeState>) -> anyhow::Result<NodeState>,
@@ -205,14 +209,14 @@ pub fn store(
     Ok(node)
 }
 
-/// Once a cluster has chosen its agent, this binary only stands in where there is none.
+/// Once a cluster has chosen its agent's binary (`is_chosen`), this one is installed only if the host has none.
 fn install_agent(layout: &Layout, is_chosen: bool) -> anyhow::Result<()> {
     if !is_chosen || !std::fs::metadata(layout.agent_binary()).is_ok_and(|found| found.len() > 0) {
         let binary = std::fs::read("/proc/self/exe").context("cannot read this binary")?;
         files::ensure_file(&layout.agent_binary(), &binary, 0o700)?;
     }
     let unit_is_new = facts::systemd_is_init() && service::install_unit(layout)?;
-    // Asked of the process itself, because an earlier `up` may have been killed after it wrote the file.
+    // The running process is compared, and not the file, because an earlier `up` may have been killed after it wrote the file.
     let agent = process::recorded(Path::new(layout::AGENT_RECORD))?;
     let is_outdated = !is_chosen && agent.is_some_and(|agent| !agent.runs(&layout.agent_binary()));
     session::ensure_agent(layout, is_outdated || (unit_is_new && !is_chosen))

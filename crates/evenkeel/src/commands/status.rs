@@ -25,7 +25,7 @@ use crate::{
 /// With the cluster down, this node's own status is what the operator needs, and soon.
 const CLUSTER_ANSWERS_WITHIN: Duration = Duration::from_secs(6);
 const ASK_CLUSTER_EVERY: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const REFRESH_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,13 +35,13 @@ pub struct Args {
     /// Keep a live view on the screen. As JSON, print a line at each change
     #[arg(short, long)]
     watch: bool,
-    /// Show and judge this node alone, and ask no other
+    /// Report on this node alone, and ask no other
     #[arg(long)]
     local: bool,
 }
 
 #[derive(Clone, PartialEq)]
-enum ObservedStatus {
+enum ClusterStatus {
     NotAsked,
     Overview(Overview),
     Unknown(String),
@@ -50,7 +50,7 @@ enum ObservedStatus {
 #[derive(Clone, PartialEq)]
 struct Report {
     node: Status,
-    cluster: ObservedStatus,
+    cluster: ClusterStatus,
 }
 
 impl Args {
@@ -72,11 +72,11 @@ impl Args {
         Ok(if report.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    /// Until nobody reads them. Gives the last report.
+    /// Prints until stdout is closed. Returns the last report.
     fn print_changes(&self, mut report: Report, mut connection: Connection) -> Result<Report, Failure> {
-        let overviews = (!self.local).then(|| keep_asking(ask_cluster));
-        while !output::reader_has_left() {
-            let node = match connection.next(LOOK_EVERY) {
+        let overviews = if self.local { None } else { Some(keep_asking(ask_cluster)) };
+        while !output::stdout_is_closed() {
+            let node = match connection.next(REFRESH_EVERY) {
                 Ok(Some(Reply::Status(status))) => *status,
                 Ok(_) => report.node.clone(),
                 Err(_) => return Err(Failure::new("the agent has ended").hint("run the command again once it is back")),
@@ -94,7 +94,7 @@ impl Args {
     fn first_report(&self) -> Result<(Report, Connection), Failure> {
         let mut connection = session::watch()?;
         let node = session::next_status(&mut connection)?;
-        Ok((Report { node, cluster: if self.local { ObservedStatus::NotAsked } else { ask_cluster() } }, connection))
+        Ok((Report { node, cluster: if self.local { ClusterStatus::NotAsked } else { ask_cluster() } }, connection))
     }
 
     fn print(&self, report: &Report) -> Result<(), Failure> {
@@ -106,19 +106,19 @@ impl Args {
     }
 }
 
-/// On a thread of its own, so that a silent cluster does not hold up this node's news.
+/// On a thread of its own, so that a silent cluster does not hold up this node's status.
 fn keep_asking<T: Send + 'static>(ask: impl Fn() -> T + Send + 'static) -> mpsc::Receiver<T> {
-    let (news, answers) = mpsc::channel();
+    let (sender, answers) = mpsc::channel();
     thread::spawn(move || {
-        while news.send(ask()).is_ok() {
+        while sender.send(ask()).is_ok() {
             thread::sleep(ASK_CLUSTER_EVERY);
         }
     });
     answers
 }
 
-fn ask_cluster() -> ObservedStatus {
-    // Side by side, because a node that is down makes each of them wait.
+fn ask_cluster() -> ClusterStatus {
+    // In parallel, because a node that is down makes each of them wait.
     let of_volumes = thread::spawn(volume_warnings);
     let overview: Result<Overview, Failure> = Cluster::as_member().and_then(|mut cluster| {
         Ok(cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get(OVERVIEW).await)?)
@@ -126,9 +126,9 @@ fn ask_cluster() -> ObservedStatus {
     match overview {
         Ok(mut overview) => {
             overview.warnings.extend(of_volumes.join().unwrap_or_default());
-            ObservedStatus::Overview(overview)
+            ClusterStatus::Overview(overview)
         }
-        Err(why) => ObservedStatus::Unknown(format!("the cluster's state is unknown: {}", why.message())),
+        Err(why) => ClusterStatus::Unknown(format!("the cluster's state is unknown: {}", why.message())),
     }
 }
 
@@ -145,19 +145,19 @@ fn volume_warnings() -> Vec<String> {
 impl Report {
     fn is_healthy(&self) -> bool {
         self.node.healthy
-            && (self.cluster == ObservedStatus::NotAsked || self.overview().is_some_and(|cluster| cluster.healthy))
+            && (self.cluster == ClusterStatus::NotAsked || self.overview().is_some_and(|cluster| cluster.healthy))
     }
 
     fn overview(&self) -> Option<&Overview> {
-        if let ObservedStatus::Overview(overview) = &self.cluster { Some(overview) } else { None }
+        if let ClusterStatus::Overview(overview) = &self.cluster { Some(overview) } else { None }
     }
 
     /// The node's and the cluster's.
     fn warnings(&self) -> Vec<&String> {
         let of_cluster = match &self.cluster {
-            ObservedStatus::NotAsked => &[],
-            ObservedStatus::Overview(overview) => &overview.warnings[..],
-            ObservedStatus::Unknown(why) => std::slice::from_ref(why),
+            ClusterStatus::NotAsked => &[],
+            ClusterStatus::Overview(overview) => &overview.warnings[..],
+            ClusterStatus::Unknown(why) => std::slice::from_ref(why),
         };
         let own = &self.node.warnings;
         own.iter().chain(of_cluster.iter().filter(|warning| !own.contains(warning))).collect()
@@ -186,7 +186,9 @@ impl Report {
             let line = format!("{name:24} {:11}{}", addon.state, addon.reason.as_deref().unwrap_or_default());
             let _ = writeln!(text, "{}", line.trim_end());
         }
-        self.warnings().iter().for_each(|warning| _ = writeln!(text, "\nwarning: {warning}"));
+        for warning in self.warnings() {
+            let _ = writeln!(text, "\nwarning: {warning}");
+        }
         text
     }
 }
@@ -246,7 +248,7 @@ fn member_lines(member: &MemberStatus) -> Vec<String> {
 
 #[derive(clap::Args)]
 pub struct Check {
-    /// How long the proof may take
+    /// How long the check may take
     #[arg(long, default_value = "2m", value_parser = humantime::parse_duration)]
     timeout: Duration,
     #[command(flatten)]

@@ -91,7 +91,9 @@ struct Archive<W: Write> {
 
 impl<W: Write> Archive<W> {
     fn add(&mut self, directory: &str, mut evidence: Evidence) -> io::Result<()> {
-        evidence.values_mut().for_each(|text| *text = self.redactor.clean(text));
+        for text in evidence.values_mut() {
+            *text = self.redactor.clean(text);
+        }
         self.add_redacted(directory, evidence)
     }
 
@@ -99,7 +101,7 @@ impl<W: Write> Archive<W> {
     fn add_redacted(&mut self, directory: &str, evidence: Evidence) -> io::Result<()> {
         let is_plain = |name: &str| {
             !name.contains(char::is_control)
-                && Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
+                && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
         };
         for (name, text) in evidence.iter().filter(|(name, _)| is_plain(name)) {
             let mut header = tar::Header::new_gnu();
@@ -123,7 +125,8 @@ mod tests {
         archive.add("nodes/n2", names.map(|name| (name.into(), String::new())).into()).unwrap();
         let bytes = archive.tar.into_inner().unwrap();
         let mut written = tar::Archive::new(&bytes[..]);
-        let paths: Vec<_> = written.entries().unwrap().map(|it| it.unwrap().path().unwrap().into_owned()).collect();
+        let paths: Vec<_> =
+            written.entries().unwrap().map(|entry| entry.unwrap().path().unwrap().into_owned()).collect();
         assert_eq!(paths, [Path::new("evenkeel-support/nodes/n2/logs/agent.log")]);
     }
 

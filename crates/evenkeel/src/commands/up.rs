@@ -1,4 +1,4 @@
-//! `evenkeel up`: checks everything, stores what the node should be, and waits until the agent has proved it.
+//! `evenkeel up`: checks everything, stores what the node should be, and waits until the agent has verified it.
 
 use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duration};
 
@@ -16,14 +16,14 @@ use evenkeel_plan::{
     diagnostics::timings::Timeline,
     membership::admission::config_for,
     network::ranges::Ranges,
-    rollout::{diff::Secrecy, refusals},
+    rollout::{diff::Secrecy, following, generation, refusals},
     site,
 };
 use ipnet::Ipv4Net;
 
 use super::{
     apply,
-    change::Pace,
+    change::RolloutFlags,
     config::refusal,
     fetch::SourceFlags,
     setup::{self, Prepared},
@@ -36,8 +36,6 @@ use crate::{
     progress::Stages,
     session,
 };
-use evenkeel_plan::rollout::following;
-use evenkeel_plan::rollout::generation;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,20 +86,20 @@ impl Args {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Does as `apply` does, if the change is more than this node can make by itself. Says whether it has.
+    /// Acts as `apply` if the change needs a rollout. Returns whether it did.
     fn roll_out(&self, file: Option<&Loaded>, source: Option<Source>) -> Result<bool, Failure> {
         let Some(node) = stored::node(&state::locate()?)? else { return Ok(false) };
         let Some(file) = file.filter(|file| following::needs_rollout(&node, &file.config, source.clone())) else {
             return Ok(false);
         };
-        // As on one node among others, an empty Cluster document says nothing.
+        // An empty Cluster document leaves the cluster's settings as they are, as it does in `up` without a rollout.
         let file = Loaded { has_cluster: file.config.cluster != Cluster::default(), ..file.clone() };
-        let (desk, change) = apply::work_out(&file, source, Secrecy::Hide)?;
+        let (planner, change) = apply::plan_change(&file, source, Secrecy::Hide)?;
         change.confirm(&self.consent)?;
         let command = apply::command_for("up", self.config.as_deref().unwrap_or("-".as_ref()));
-        let pace = Pace::within(self.timeout);
-        if !desk.carry_out(change, &command, &pace)? {
-            // The file may name its source otherwise than this node knows it, so it is not stored.
+        let flags = RolloutFlags::with_timeout(self.timeout);
+        if !planner.roll_out(change, &command, &flags)? {
+            // The file may name another source than the one that this node has stored, so it is not stored.
             let node = session::this_node()?.1;
             conclude(&session::bring_up(node.generations.desired.serial, self.timeout, true, true)?);
         }
@@ -117,7 +115,7 @@ pub fn store(
     document: Option<usize>,
     consent: Option<&Consent>,
 ) -> Result<NodeState, Failure> {
-    let _turn = state::lock_commands()?;
+    let _lock = state::lock_commands()?;
     let known = stored::node(&state::locate()?)?;
     let (config, origins) = match (loaded, &known) {
         (Some(loaded), _) => (loaded.config, loaded.origins),
@@ -125,8 +123,9 @@ pub fn store(
         (None, None) => (Config::default(), Origins::default()),
     };
     // On a copy of a node, `up` asks to take the original's place.
-    if let Some(why) =
-        known.as_ref().filter(|node| !node.cluster.is_duplicate()).and_then(|node| node.cluster.why_out())
+    if let Some(node) = &known
+        && !node.cluster.is_duplicate()
+        && let Some(why) = node.cluster.why_out()
     {
         return Err(why.into());
     }
@@ -134,7 +133,7 @@ pub fn store(
     if role == Role::Worker && config.cluster != config_for(role, &config.cluster) {
         output::warn("a worker cannot change the control plane or the add-ons; `evenkeel apply` on a controller does");
     }
-    let document = document.filter(|_| known.is_none());
+    let document = if known.is_none() { document } else { None };
     let prepared = setup::prepare(Proposal { config, origins, source, document }, known.as_ref(), role)?;
     if known.is_none() {
         site::may_bootstrap_as(&prepared.generation.config, prepared.generation.document)
@@ -163,19 +162,19 @@ fn refuse_new_encryption_key(node: &NodeState, prepared: &Prepared) -> Result<()
 }
 
 fn accept(prepared: &Prepared, found: Option<NodeState>) -> anyhow::Result<NodeState> {
-    let first_subnet =
-        Ranges::of(&prepared.needs.network).map_err(|problem| anyhow::anyhow!("{problem}"))?.first_subnet();
+    let first_subnet = Ranges::of(&prepared.needs.network).map_err(anyhow::Error::msg)?.first_subnet();
     let environment = setup::fetch_environment(&prepared.generation.request);
     let mut node = match found {
         Some(node) if node.is_bootstrapped() => node,
         Some(node) => NodeState { trust: seed_secrets(prepared)?.1, ..node },
-        None => found_node(prepared, first_subnet)?,
+        None => new_node(prepared, first_subnet)?,
     };
     generation::accept(&mut node, prepared.generation.clone(), &prepared.needs.identity, first_subnet, environment);
     Ok(node)
 }
 
-/// Until the bootstrap, the config's keys count. Gives the cluster's ID, and what the node trusts at first.
+/// Until the bootstrap, keys in the config replace the stored ones. Returns the cluster's ID and the CAs that the node
+/// trusts at first.
 fn seed_secrets(
     Prepared { needs, generation, .. }: &Prepared,
 ) -> anyhow::Result<(String, BTreeMap<CertificateAuthority, String>)> {
@@ -187,7 +186,7 @@ fn seed_secrets(
     Ok((secrets.cluster_id, trust))
 }
 
-fn found_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
+fn new_node(prepared: &Prepared, pod_subnet: Ipv4Net) -> anyhow::Result<NodeState> {
     let (cluster_id, trust) = seed_secrets(prepared)?;
     let (id, key) = setup::new_id_and_key()?;
     let credentials = NodeCredentials { id, key, cluster_id, trust };
@@ -206,9 +205,10 @@ pub fn conclude(status: &Status) {
     let version = status.kubernetes.as_deref().unwrap_or_default();
     let Identity { name, address } = &status.node;
     output::note(format_args!("Kubernetes {version} runs on {name} ({address})."));
-    output::note(match status.awaits_cni {
-        true => "Every component is healthy. The node awaits a CNI: it is Ready, and DNS works, once you install one.",
-        false => "Every component is healthy, and a pod has resolved a Service through cluster DNS.",
+    output::note(if status.awaits_cni {
+        "Every component is healthy. The node awaits a CNI: it is Ready, and DNS works, once you install one."
+    } else {
+        "Every component is healthy, and a pod has resolved a Service through cluster DNS."
     });
     if status.role == Role::Worker {
         return;

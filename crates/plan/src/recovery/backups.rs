@@ -1,4 +1,4 @@
-//! Scheduled backups: what they are called, when one is due, and which may go.
+//! Scheduled backups: what they are called, when one is due, and which may be deleted.
 //!
 //! The names of the files are the whole record, so the schedule survives a restart with no state of its own.
 
@@ -40,7 +40,7 @@ pub struct Name {
     /// In Unix seconds.
     pub at: i64,
     pub node: String,
-    /// The beginnings of the two IDs.
+    /// The first characters of the two IDs.
     cluster_id: String,
     node_id: String,
     pub is_encrypted: bool,
@@ -52,7 +52,7 @@ impl Name {
         Self { at, node, cluster_id: short(cluster_id), node_id: short(node_id), is_encrypted: false }
     }
 
-    /// That of a backup which `node` makes at this time.
+    /// The name of a backup that `node` makes at this time.
     pub fn by(node: &NodeState, at: i64) -> Self {
         Self::new(at, &node.identity.name, &node.cluster_id, &node.id)
     }
@@ -66,7 +66,8 @@ impl Name {
         let time = humantime::parse_rfc3339(&format!("{}-{}-{}:{}:{}", year?, month?, hour?, minute?, second?)).ok()?;
         let at = time.duration_since(UNIX_EPOCH).ok()?.as_secs().try_into().ok()?;
         let name = Self::new(at, node, cluster_id, node_id).encrypted(plain != text);
-        (name.to_string() == text && !text.contains(char::is_control)).then_some(name)
+        let is_ours = name.to_string() == text && !text.contains(char::is_control);
+        if is_ours { Some(name) } else { None }
     }
 
     pub fn encrypted(self, is_encrypted: bool) -> Self {
@@ -117,7 +118,7 @@ pub fn retry_after(failures: u32, every: Duration) -> Duration {
     Duration::from_secs(2 << failures.min(10)).min(every).min(LONGEST_RETRY)
 }
 
-/// What can go now that `verified` is safe: only its own maker's, and only older ones.
+/// The backups that can be deleted now that `verified` is safe: only older ones, and only by the same node.
 pub fn surplus<'a>(found: &'a [Name], verified: &Name, keep: u32) -> Vec<&'a Name> {
     let mut older: Vec<_> = found.iter().filter(|name| name.has_maker_of(verified) && name.at < verified.at).collect();
     older.sort();
@@ -142,7 +143,8 @@ pub fn restore_consequences(
     lines
 }
 
-/// Whom a scheduled backup is encrypted to. One that stays lies beside the very keys that it holds, so it is not.
+/// Whom a scheduled backup is encrypted to. One that stays on the host is not encrypted, as the keys
+/// that it holds are on the same host.
 pub fn recipients(settings: &Snapshots, leaves_host: bool) -> Result<Vec<Recipient>, &'static str> {
     match &settings.encrypt_to[..] {
         _ if !leaves_host => Ok(Vec::new()),
@@ -153,7 +155,7 @@ pub fn recipients(settings: &Snapshots, leaves_host: bool) -> Result<Vec<Recipie
     }
 }
 
-/// Why a member's data cannot be trusted for a backup, as far as the node has heard.
+/// Why a member's data cannot be trusted for a backup, as far as the node knows.
 pub fn doubt(permission: Permission, member_state: Option<&EtcdMemberState>) -> Option<&'static str> {
     match (permission, member_state) {
         (_, Some(EtcdMemberState::Broken { .. })) => Some("is broken"),

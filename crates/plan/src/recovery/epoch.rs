@@ -9,26 +9,23 @@ use evenkeel_api::{
 };
 use evenkeel_config::Sha256;
 
-/// A clock or a worker that says more than this is not believed, so that neither can use the numbers up.
-const HIGHEST_BELIEVED: u32 = u32::MAX - 1_000_000;
+/// A higher value from a clock or a worker is ignored, so that neither can use up the epochs.
+const HIGHEST_TRUSTED: u32 = u32::MAX - 1_000_000;
 
-/// The newest that the node has taken up.
+/// The newest epoch that the node has adopted.
 pub fn of(node: &NodeState) -> u32 {
-    node.cluster
-        .membership_view
-        .iter()
-        .map(|membership_view| membership_view.epoch)
-        .fold(node.generations.desired.epoch, u32::max)
+    let of_membership = node.cluster.membership_view.as_ref().map_or(0, |view| view.epoch);
+    of_membership.max(node.generations.desired.epoch)
 }
 
-/// The epoch of a restore. `known` is the highest that this host has stored, and `heard` is what other nodes say.
+/// The epoch of a restore. `known` is the highest that this host has stored, and `reported` are the other nodes'.
 ///
 /// It is the time where that is higher, so that two restores which know nothing of each other still differ, and the
 /// later one wins.
-pub fn next(known: u32, heard: impl IntoIterator<Item = u32>, now: i64) -> u32 {
-    let is_believed = |epoch: &u32| *epoch <= HIGHEST_BELIEVED;
-    let highest = heard.into_iter().filter(is_believed).fold(known, u32::max);
-    u32::try_from(now).ok().filter(is_believed).unwrap_or(0).max(highest.saturating_add(1))
+pub fn next(known: u32, reported: impl IntoIterator<Item = u32>, now: i64) -> u32 {
+    let is_trusted = |epoch: &u32| *epoch <= HIGHEST_TRUSTED;
+    let highest = reported.into_iter().filter(is_trusted).fold(known, u32::max);
+    u32::try_from(now).ok().filter(is_trusted).unwrap_or(0).max(highest.saturating_add(1))
 }
 
 /// The revision at which a cluster begins whose data ends at `from`. It must be above all that any client has seen.
@@ -40,14 +37,14 @@ pub fn first_revision(from: i64, now: i64) -> i64 {
     from.saturating_add(LEAP).max(now.clamp(0, u32::MAX.into()) * EACH_SECOND)
 }
 
-/// Of the nodes that have said their epoch, one that has followed a restore of which this node knows nothing.
-pub fn ahead_of<'a>(node: &NodeState, heard: &'a [(String, u32)]) -> Option<&'a str> {
-    heard.iter().find(|(_, epoch)| *epoch > of(node) && *epoch <= HIGHEST_BELIEVED).map(|(name, _)| name.as_str())
+/// Of the nodes that have reported their epoch, one that has followed a restore of which this node knows nothing.
+pub fn ahead_of<'a>(node: &NodeState, reported: &'a [(String, u32)]) -> Option<&'a str> {
+    reported.iter().find(|(_, epoch)| *epoch > of(node) && *epoch <= HIGHEST_TRUSTED).map(|(name, _)| name.as_str())
 }
 
 /// Keeps the epochs apart when a node reports to a controller.
-pub fn screen(membership: &Membership, caller: Sha256, sync: &mut Heartbeat) -> Result<(), Refusal> {
-    let Some(epoch) = sync.epoch.filter(|epoch| *epoch != membership.epoch) else { return Ok(()) };
+pub fn screen(membership: &Membership, caller: Sha256, heartbeat: &mut Heartbeat) -> Result<(), Refusal> {
+    let Some(epoch) = heartbeat.epoch.filter(|epoch| *epoch != membership.epoch) else { return Ok(()) };
     if epoch > membership.epoch {
         return Err(Code::Unavailable.because("this controller has yet to hear that the cluster was restored"));
     }
@@ -55,25 +52,30 @@ pub fn screen(membership: &Membership, caller: Sha256, sync: &mut Heartbeat) -> 
         let refusal = Code::Removed.because("the cluster was restored to a state in which this node is no member");
         return Err(refusal.hint("`evenkeel reset` wipes this host, and it can then join with a new token"));
     }
-    // What it says of its join and its etcd members is about a cluster that is no more.
-    sync.reached = None;
-    sync.etcd_members = None;
-    sync.rollout_progress = None;
-    sync.newer_than = None;
+    // What it says of its join and its etcd members is about the cluster from before the restore.
+    heartbeat.reached = None;
+    heartbeat.etcd_members = None;
+    heartbeat.rollout_progress = None;
+    heartbeat.newer_than = None;
     Ok(())
 }
 
-/// The key and node API of each node that a controller calls on. After a restore those include the controllers that
-/// are out: one that was replaced while it was off would otherwise come back as a cluster of its own.
+/// The key and node API of each node that a controller announces its epoch to. After a restore those include removed
+/// controllers: one that was replaced while it was off would otherwise come back as a cluster of its own.
 pub fn audience(membership: &Membership, node_api_port: u16) -> Vec<(Sha256, SocketAddr)> {
     let members = membership.members.values().map(|member| (member.key, member.profile.endpoints.node_api));
     let is_free = |address| membership.members.values().all(|member| member.identity.address != address);
-    let former = membership.removed.values().filter(|it| it.role == Role::Controller && is_free(it.identity.address));
-    let former = former.filter(|_| membership.epoch > 1);
-    members.chain(former.map(|it| (it.key, SocketAddr::from((it.identity.address, node_api_port))))).collect()
+    let mut audience: Vec<_> = members.collect();
+    let was_restored = membership.epoch > 1;
+    for removed in membership.removed.values() {
+        if was_restored && removed.role == Role::Controller && is_free(removed.identity.address) {
+            audience.push((removed.key, SocketAddr::from((removed.identity.address, node_api_port))));
+        }
+    }
+    audience
 }
 
-/// What a node knows of the way to its cluster.
+/// The epoch and the controllers that a node knows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EpochSearch {
     pub epoch: u32,
@@ -83,7 +85,7 @@ pub struct EpochSearch {
 
 impl EpochSearch {
     pub fn of(node: &NodeState) -> Self {
-        let listed = node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.controllers);
+        let listed = node.cluster.membership_view.iter().flat_map(|view| &view.controllers);
         Self { epoch: of(node), controllers: listed.map(|controller| controller.endpoints.node_api).collect() }
     }
 
@@ -104,7 +106,7 @@ mod tests {
     fn an_epoch_is_above_all_that_were_seen_whatever_the_clock_says() {
         assert_eq!([0, -5, i64::MAX, u32::MAX.into()].map(|now| next(7, [3, 9], now)), [10; 4]);
         assert_eq!(next(7, [u32::MAX], 0), 8);
-        assert_eq!(next(HIGHEST_BELIEVED + 1, [], 0), HIGHEST_BELIEVED + 2);
+        assert_eq!(next(HIGHEST_TRUSTED + 1, [], 0), HIGHEST_TRUSTED + 2);
     }
 
     #[test]
@@ -123,9 +125,9 @@ mod tests {
 
     #[test]
     fn a_node_in_a_later_epoch_is_noticed() {
-        let heard = |epoch| [("n2".to_owned(), 1), ("n4".to_owned(), epoch)];
-        assert_eq!(ahead_of(&running(), &heard(1_800_000_000)), Some("n4"));
-        assert_eq!(ahead_of(&running(), &heard(1)), None);
+        let reported = |epoch| [("n2".to_owned(), 1), ("n4".to_owned(), epoch)];
+        assert_eq!(ahead_of(&running(), &reported(1_800_000_000)), Some("n4"));
+        assert_eq!(ahead_of(&running(), &reported(1)), None);
     }
 
     #[test]
@@ -134,7 +136,7 @@ mod tests {
         let key = me.key;
         let stranger = Sha256([9; 32]);
         let membership = Membership { epoch: 5, members: [(me.id.clone(), me)].into(), ..Membership::default() };
-        let said = |epoch| Heartbeat {
+        let heartbeat_in = |epoch| Heartbeat {
             epoch: Some(epoch),
             reached: Some(Milestone::Prepared),
             etcd_members: Some(Default::default()),
@@ -142,10 +144,10 @@ mod tests {
             ..Heartbeat::default()
         };
         let screened = |caller, epoch| {
-            let mut sync = said(epoch);
-            screen(&membership, caller, &mut sync).map(|()| sync).map_err(|refusal| refusal.code)
+            let mut heartbeat = heartbeat_in(epoch);
+            screen(&membership, caller, &mut heartbeat).map(|()| heartbeat).map_err(|refusal| refusal.code)
         };
-        assert_eq!(screened(key, 5), Ok(said(5)));
+        assert_eq!(screened(key, 5), Ok(heartbeat_in(5)));
         assert_eq!(screened(key, 4), Ok(Heartbeat { epoch: Some(4), ..Heartbeat::default() }));
         assert_eq!(screened(stranger, 4), Err(Code::Removed));
         // An old controller must not tell a node of the restored cluster that it is out.
@@ -155,8 +157,8 @@ mod tests {
     #[test]
     fn news_is_a_newer_epoch_or_a_new_address_in_the_same() {
         let [known, new]: [SocketAddr; 2] = [1, 2].map(|host| ([192, 0, 2, host], 6440).into());
-        let bearings = EpochSearch { epoch: 5, controllers: vec![known] };
-        assert_eq!([4, 5, 6].map(|epoch| bearings.is_news(epoch, known)), [false, false, true]);
-        assert_eq!([4, 5, 6].map(|epoch| bearings.is_news(epoch, new)), [false, true, true]);
+        let search = EpochSearch { epoch: 5, controllers: vec![known] };
+        assert_eq!([4, 5, 6].map(|epoch| search.is_news(epoch, known)), [false, false, true]);
+        assert_eq!([4, 5, 6].map(|epoch| search.is_news(epoch, new)), [false, true, true]);
     }
 }

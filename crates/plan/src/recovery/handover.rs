@@ -10,9 +10,10 @@ pub fn give_up_members(
     local_members: &mut BTreeMap<Component, LocalMember>,
     begins_anew: impl Fn(EtcdCluster) -> bool,
 ) {
-    for (component, local_member) in
-        local_members.iter_mut().filter(|(it, _)| it.etcd_cluster().is_some_and(&begins_anew))
-    {
+    for (component, local_member) in local_members {
+        if !component.etcd_cluster().is_some_and(&begins_anew) {
+            continue;
+        }
         let permission =
             if matches!(component, Component::Auxiliary(_)) { Permission::Retired } else { Permission::None };
         *local_member = LocalMember { permission, ..LocalMember::default() };
@@ -47,7 +48,7 @@ mod tests {
 
     #[test]
     fn a_new_main_etcd_leaves_only_containerd_and_the_balancer_running() {
-        let spared = Component::ALL.into_iter().filter(|it| !disturbs(&[Component::Etcd], &[], *it));
+        let spared = Component::ALL.into_iter().filter(|component| !disturbs(&[Component::Etcd], &[], *component));
         assert_eq!(Vec::from_iter(spared), [Component::Balancer, Component::Containerd]);
         assert!(disturbs(&[Component::Etcd], &[], Component::Auxiliary(1)));
         assert!(!disturbs(&[], &[], Component::KubeApiserver));

@@ -11,7 +11,7 @@ use crate::etcd::health::{ExitCause, Obstacle};
 
 /// What the cluster record says of the newest generation that has passed on the whole cluster.
 ///
-/// It may have been read a moment ago, so it is only ever held against a node that is behind it.
+/// It may have been read a moment ago, so it may be stale, and only ever restricts a node that is behind it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settled {
     pub epoch: u32,
@@ -32,7 +32,10 @@ impl Settled {
 /// Gives the cluster's keys to each generation that the node runs or could go back to, if it has older ones.
 /// `in_use` are those of a generation that names none.
 pub fn adopt_keys(node: &mut NodeState, settled: &Settled, in_use: &Keys) {
-    let Some(keys) = settled.keys.as_ref().filter(|_| settled.epoch == node.generations.desired.epoch) else { return };
+    let Some(keys) = &settled.keys else { return };
+    if settled.epoch != node.generations.desired.epoch {
+        return;
+    }
     let generations = std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good);
     for generation in generations.chain(&mut node.generations.following.before) {
         let own = generation.keys.as_ref().unwrap_or(in_use);
@@ -48,16 +51,17 @@ pub fn adopt_keys(node: &mut NodeState, settled: &Settled, in_use: &Keys) {
 pub fn version_conflict(node: &NodeState, settled: &Settled) -> Option<String> {
     let own = versions_of(node.generations.running_generation())?.kubernetes;
     let cluster = settled.versions?.kubernetes;
-    // A restore can take the cluster back from under a controller that was upgraded.
+    // A restore can return the cluster to an older version than that of a controller that was upgraded.
     let is_ahead = node.generations.following.is_unsure
         && node.generations.following.unconfirmed.is_none()
         && is_older_minor(cluster, own);
     if !is_older_minor(own, cluster) && !is_ahead {
         return None;
     }
-    let way_out = match node.cluster.is_in_maintenance() {
-        true => "it catches up after `evenkeel node maintenance off`",
-        false => "`evenkeel rollout status` shows how it catches up",
+    let way_out = if node.cluster.is_in_maintenance() {
+        "it catches up after `evenkeel node maintenance off`"
+    } else {
+        "`evenkeel rollout status` shows how it catches up"
     };
     Some(format!("this node has Kubernetes {own}, and the cluster's data is of {cluster}; {way_out}"))
 }
@@ -68,17 +72,17 @@ pub fn is_catching_up(node: &NodeState) -> bool {
         && node.cluster.goal().is_some_and(|goal| goal.settled == node.generations.desired.number)
 }
 
-/// Whether the rollback of its trial would bring back a version that the cluster's data has left behind.
+/// Whether rolling back its unconfirmed generation would restore a version that the cluster's data has left behind.
 pub fn has_no_way_back(node: &NodeState, settled: &Settled) -> bool {
     let good = node.generations.last_good.as_ref().and_then(versions_of);
-    let Some((good, cluster)) = good.zip(settled.versions) else { return false };
+    let (Some(good), Some(cluster)) = (good, settled.versions) else { return false };
     let is_behind = is_older_minor(good.etcd, cluster.etcd) || is_older_minor(good.kubernetes, cluster.kubernetes);
     let is_trying = node.generations.following.unconfirmed.is_some_and(|unconfirmed| !unconfirmed.is_irreversible);
     is_trying && is_behind && settled.epoch == node.generations.desired.epoch
 }
 
-/// Whether an etcd that has ended with this log is one for the rebuild to cure, as a member from an older disk is.
-/// That says nothing against a generation that works on all other nodes.
+/// Whether an etcd that has ended with this log needs a rebuild, as a member from an older disk does. Such an
+/// exit is no reason to roll back a generation that works on all other nodes.
 pub fn awaits_rebuild(log: &str) -> bool {
     matches!(
         ExitCause::of(log),
@@ -96,7 +100,6 @@ fn is_older_minor(one: Version, other: Version) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use crate::rollout::following;
     use evenkeel_api::{
         diagnosis::Diagnosis,
         node_state::generations::UnconfirmedChange,
@@ -105,7 +108,7 @@ mod tests {
     use evenkeel_pki::{Keyring, SymmetricKey};
 
     use super::*;
-    use crate::rollout::generation::tests::running;
+    use crate::rollout::{following, generation::tests::running};
 
     fn settled(generation: u64, keys: Option<Keys>, minor: u16) -> Settled {
         let versions = DataVersions { etcd: Version::new(3, 5, 1), kubernetes: Version::new(1, minor.into(), 0) };

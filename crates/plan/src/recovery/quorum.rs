@@ -1,4 +1,4 @@
-//! Whether an etcd cluster is lost, and which data on this host can stand for it.
+//! Whether an etcd cluster is lost, and which data on this host it can be recovered from.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -13,7 +13,7 @@ const SILENT_FOR: Duration = Duration::from_secs(3);
 /// Members that are enough for a quorum get the time for several elections.
 const LEADERLESS_FOR: Duration = Duration::from_secs(30);
 
-/// A voter, as this node last heard of it.
+/// A voter, as this node last knew it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Voter {
     pub name: String,
@@ -42,14 +42,14 @@ pub enum Verdict {
 pub struct SurvivingData {
     pub voters: usize,
     pub own_answers: bool,
-    /// The voters on other hosts that answer, and how far each has come.
+    /// The voters on other hosts that answer, each with its commit index.
     pub others: Vec<(String, u64)>,
 }
 
 /// `own` is where this node's permanent member listens now.
 pub fn voters(node: &NodeState, cluster: EtcdCluster, own: SocketAddr) -> Vec<Voter> {
     let mut voters = vec![Voter { name: node.identity.name.clone(), client: own, is_own: true, is_doubtful: false }];
-    for controller in node.cluster.membership_view.iter().flat_map(|membership_view| &membership_view.controllers) {
+    for controller in node.cluster.membership_view.iter().flat_map(|view| &view.controllers) {
         let is_own = controller.id == node.id;
         for (component, etcd_member) in &controller.etcd_members {
             // A learner may have been promoted since.
@@ -80,36 +80,39 @@ pub fn judge(answers: &[(Voter, Answer)], asked_for: Duration) -> Option<Verdict
     let timeout = if running.clone().count() * 2 > voters { LEADERLESS_FOR } else { SILENT_FOR };
     let own_answers = running.clone().any(|(voter, _)| voter.is_own);
     let others = running.filter(|(voter, _)| !voter.is_own).map(|(voter, index)| (voter.name.clone(), index));
-    (asked_for >= timeout).then(|| Verdict::Lost(SurvivingData { voters, own_answers, others: others.collect() }))
+    if asked_for < timeout {
+        return None;
+    }
+    Some(Verdict::Lost(SurvivingData { voters, own_answers, others: others.collect() }))
 }
 
 /// The members on this host whose data is a voter's. What the cluster has given up must never run again.
 pub fn survivors(node: &NodeState, cluster: EtcdCluster) -> Vec<Component> {
-    let own = node.etcd.local_members.iter().filter(|(component, _)| component.etcd_cluster() == Some(cluster));
-    let has_diverged = |component: &Component| {
-        let etcd_member = node
-            .cluster
-            .membership_view
-            .as_ref()
-            .and_then(|membership_view| membership_view.me.etcd_members.get(component));
-        etcd_member.is_some_and(|etcd_member| {
-            matches!(etcd_member.member_state, EtcdMemberState::Broken { cause: Cause::Diverged, .. })
-        })
-    };
-    let voting = own.filter(|(component, _)| !has_diverged(component)).filter(|(_, local_member)| {
-        match local_member.permission {
+    let mut survivors = Vec::new();
+    for (component, local_member) in &node.etcd.local_members {
+        let recorded = node.cluster.membership_view.as_ref().and_then(|view| view.me.etcd_members.get(component));
+        let has_diverged = recorded.is_some_and(|member| {
+            matches!(member.member_state, EtcdMemberState::Broken { cause: Cause::Diverged, .. })
+        });
+        let has_voters_data = match local_member.permission {
             Permission::Voting | Permission::Retiring => true,
             // A recovery that was cut short has named its new member in the membership already.
             Permission::None => local_member.member.is_some(),
             Permission::Bootstrapping | Permission::Learning | Permission::Retired => false,
+        };
+        if component.etcd_cluster() == Some(cluster) && has_voters_data && !has_diverged {
+            survivors.push(*component);
         }
-    });
-    voting.map(|(component, _)| *component).collect()
+    }
+    survivors
 }
 
 #[cfg(test)]
 mod tests {
-    use evenkeel_api::etcd::local_member::LocalMember;
+    use evenkeel_api::{
+        etcd::{EtcdMember, Sockets, local_member::LocalMember},
+        membership::Phase,
+    };
 
     use super::*;
     use crate::{membership::join_state::tests, rollout::generation::tests::running};
@@ -134,17 +137,17 @@ mod tests {
         let two = [Answer::NoQuorum(4), Answer::NoQuorum(5), Answer::None];
         let one = [Answer::NoQuorum(4), Answer::None];
         assert_eq!([judged(&two, 29), judged(&one, 0)], [None, None]);
-        assert_eq!(judged(&two, 30), Some(Verdict::Lost(remains(3, true, &["n2"]))));
-        assert_eq!(judged(&one, 3), Some(Verdict::Lost(remains(2, true, &[]))));
+        assert_eq!(judged(&two, 30), Some(Verdict::Lost(surviving(3, true, &["n2"]))));
+        assert_eq!(judged(&one, 3), Some(Verdict::Lost(surviving(2, true, &[]))));
     }
 
     #[test]
     fn a_silent_learner_does_not_raise_the_quorum() {
         let answers = [Answer::None, Answer::NoQuorum(5), Answer::None, Answer::None];
-        assert_eq!(judged(&answers, 3), Some(Verdict::Lost(remains(3, false, &["n2"]))));
+        assert_eq!(judged(&answers, 3), Some(Verdict::Lost(surviving(3, false, &["n2"]))));
     }
 
-    fn remains(voters: usize, own_answers: bool, others: &[&str]) -> SurvivingData {
+    fn surviving(voters: usize, own_answers: bool, others: &[&str]) -> SurvivingData {
         SurvivingData { voters, own_answers, others: others.iter().map(|name| (name.to_string(), 5)).collect() }
     }
 
@@ -152,10 +155,10 @@ mod tests {
     fn a_member_that_was_outvoted_for_its_data_is_no_survivor() {
         let mut node = running();
         node.etcd.local_members = [(Component::Etcd, LocalMember::restored("1".into()))].into();
-        let mut membership_view = tests::membership_view(&node, evenkeel_api::membership::Phase::Member);
-        let sockets = evenkeel_api::etcd::Sockets { client: node.own_node_api(), peer: node.own_node_api() };
+        let mut membership_view = tests::membership_view(&node, Phase::Member);
+        let sockets = Sockets { client: node.own_node_api(), peer: node.own_node_api() };
         let broken = EtcdMemberState::Broken { id: "1".into(), cause: Cause::Diverged };
-        membership_view.me.etcd_members.insert(Component::Etcd, evenkeel_api::etcd::EtcdMember::new(sockets, broken));
+        membership_view.me.etcd_members.insert(Component::Etcd, EtcdMember::new(sockets, broken));
         assert_eq!(survivors(&node, EtcdCluster::Main), [Component::Etcd]);
         node.cluster.membership_view = Some(membership_view);
         assert!(survivors(&node, EtcdCluster::Main).is_empty());

@@ -19,7 +19,8 @@ use super::epoch;
 const SEALED_AS: &str = "revision receipt";
 /// The longest that a controller holds back its answer to a node.
 const LONG_POLL: Duration = Duration::from_secs(20);
-/// About this often, some worker gets a new receipt. A disk that is younger than the last one passes unnoticed.
+/// About this often, some worker gets a new receipt. A rollback to a disk that is newer than the last receipt
+/// goes unnoticed.
 const RECEIPT_EVERY: Duration = Duration::from_secs(3);
 /// Longer than a reboot takes.
 const TAKEN_OVER_AFTER: Duration = Duration::from_secs(120);
@@ -82,10 +83,10 @@ impl Receipt {
     /// Where the controller `me` was when it issued this, if that was elsewhere. A copy of it may still run there.
     pub fn former_address(&self, me: &Issuer) -> Option<SocketAddr> {
         let has_moved = self.issuer.id == me.id && self.issuer.node_api != me.node_api;
-        has_moved.then_some(self.issuer.node_api)
+        if has_moved { Some(self.issuer.node_api) } else { None }
     }
 
-    /// If this is from a later epoch than `roster`'s, the other controllers that could still be in that epoch. When
+    /// If this is from a later epoch than `membership`'s, the other controllers that could still be in that epoch. When
     /// none of them is, the data has gone back. Absent: it is of no later epoch, or names a controller that cannot be
     /// asked.
     pub fn controllers_of_later_epoch<'a>(&self, me: &Issuer, membership: &'a Membership) -> Option<Vec<&'a Member>> {
@@ -115,17 +116,17 @@ impl Receipt {
     }
 }
 
-/// A controller that could take the recovery on.
+/// A controller that could claim the recovery.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate<'a> {
     pub id: &'a str,
     /// The generation that it runs, which the cluster would then follow.
     pub generation: u64,
-    /// For how long the controller that has taken it on has not answered.
+    /// For how long the controller that has claimed it has not answered.
     pub silence: Duration,
 }
 
-/// Whether the candidate should take the recovery on, because it can and no other does.
+/// Whether the candidate should claim the recovery, because it can and no other does.
 pub fn may_claim(membership: &Membership, candidate: Candidate) -> bool {
     let Some(regression) = &membership.changes.regression else { return false };
     let is_irreversible = membership.phase().is_some_and(|phase| phase.is_irreversible);
@@ -153,7 +154,8 @@ pub fn controller_ahead_of(node: &NodeState, membership: &Membership, node_epoch
 
 /// How long a controller may hold back its answer to `member`. `chance` is a random number from 0 to 1.
 ///
-/// Only a worker outlasts the controllers' disks, so the fewer workers there are, the more often each hears.
+/// Only a worker's receipt survives a rollback of the controllers' disks, so the fewer workers there are, the more
+/// often each gets a new one.
 pub fn long_poll(membership: &Membership, member: &Member, chance: f64) -> Duration {
     if member.role == Role::Controller {
         return LONG_POLL;

@@ -11,6 +11,7 @@ use evenkeel_api::{
 use evenkeel_config::{Component, EtcdCluster};
 use ipnet::Ipv4Net;
 
+use super::restore_target::ELSEWHERE;
 use crate::{membership::departure::NodeAction, network::ranges::Ranges};
 
 /// The question before a new epoch begins.
@@ -19,7 +20,7 @@ pub const OLD_CONTROLLERS_MUST_BE_OFF: &str =
 
 /// The controller that carries the cluster on.
 pub struct Successor<'a> {
-    /// Its entry, should the membership have none.
+    /// Its entry, which is used if the membership has none.
     pub member: Member,
     /// The ID of the member whose place it takes, if it is new and no member has its name or its address.
     pub predecessor: Option<&'a str>,
@@ -33,12 +34,12 @@ pub fn begin(membership: &mut Membership, epoch: u32, successor: Successor, now:
     let known = membership.members.get(&new.id).cloned();
     if membership.removed.contains_key(&new.id) || known.as_ref().is_some_and(|known| known.phase == Phase::Expelled) {
         return Err(Diagnosis::new(format!("{} has been removed from the cluster in this data", new.identity.name))
-            .hint(super::restore_target::ELSEWHERE));
+            .hint(ELSEWHERE));
     }
     let others = || membership.members.values().filter(|other| other.id != new.id);
     let namesake = others().find(|other| other.identity.name == new.identity.name).cloned();
     let at_its_address = others().find(|other| other.identity.address == new.identity.address);
-    let predecessor = predecessor.filter(|_| known.is_none() && namesake.is_none());
+    let predecessor = if known.is_none() && namesake.is_none() { predecessor } else { None };
     let displaced = at_its_address.map(|other| other.id.as_str()).or(predecessor).map(String::from);
 
     let mut member = match known {
@@ -71,7 +72,10 @@ pub fn begin(membership: &mut Membership, epoch: u32, successor: Successor, now:
     let own = member.id.clone();
     membership.members.insert(own.clone(), member);
     for member in membership.members.values_mut() {
-        (member.token, member.added_member, member.waiting, member.is_behind) = (None, None, None, member.id != own);
+        member.token = None;
+        member.added_member = None;
+        member.waiting = None;
+        member.is_behind = member.id != own;
         // A rollout ends with its epoch, and must leave no node cordoned.
         let cordoned = std::mem::take(&mut member.rollout_progress).turn.is_some_and(|turn| turn.is_drained);
         if cordoned && member.maintenance == Maintenance::Off {
@@ -94,7 +98,7 @@ fn free_subnet(membership: &Membership, preferred: Ipv4Net, ranges: &Ranges) -> 
     })
 }
 
-/// Notes that an etcd cluster has none of its members any more. Each controller is then seated again, as in a repair.
+/// Records that an etcd cluster has lost all its members. Each controller then gets a new member, as in a repair.
 fn vacate(membership: &mut Membership, cluster: EtcdCluster) {
     let etcd_members = membership.members.values_mut().flat_map(|member| &mut member.etcd_members);
     for (component, etcd_member) in etcd_members.filter(|(component, _)| component.etcd_cluster() == Some(cluster)) {
@@ -107,7 +111,7 @@ fn vacate(membership: &mut Membership, cluster: EtcdCluster) {
     }
 }
 
-/// Notes that an etcd cluster has been made anew, with one member under the ID `id` on the given node.
+/// Records that an etcd cluster has been made anew, with one member under the ID `id` on the given node.
 pub fn make_sole_member(membership: &mut Membership, node: &str, cluster: EtcdCluster, sockets: Sockets, id: &str) {
     vacate(membership, cluster);
     let etcd_member = EtcdMember::new(sockets, EtcdMemberState::Voting { id: id.into() });
@@ -120,7 +124,7 @@ pub fn make_sole_member(membership: &mut Membership, node: &str, cluster: EtcdCl
     }
 }
 
-/// Notes that a datastore has no data, so that it is bootstrapped again.
+/// Records that a datastore has no data, so that it is bootstrapped again.
 pub fn forget(membership: &mut Membership, cluster: EtcdCluster) {
     vacate(membership, cluster);
     if let EtcdCluster::Datastore(name) = cluster {
@@ -148,7 +152,10 @@ pub fn consequences(before: &Membership, after: &Membership, own: &str, present:
     let lists = [
         ("This host takes the place of", names(&|member| member.phase.serves() && !stays(&member.id))),
         (kept, names(&|member| stays(&member.id) && !is_gone(member))),
-        ("These nodes have been removed since, and come back as members", names(&|it| stays(&it.id) && is_gone(it))),
+        (
+            "These nodes have been removed since, and come back as members",
+            names(&|member| stays(&member.id) && is_gone(member)),
+        ),
         ("The joins of these nodes are undone", names(&|member| member.phase.is_joining())),
         ("These nodes have joined since, and are out", newer.map(|member| member.identity.name.as_str()).collect()),
     ];
@@ -164,11 +171,15 @@ pub fn consequences(before: &Membership, after: &Membership, own: &str, present:
 
 #[cfg(test)]
 mod tests {
-    use crate::components::render;
-    use evenkeel_api::membership::{Identity, tokens::TokenEntry};
+    use evenkeel_api::{
+        membership::{Identity, tokens::TokenEntry},
+        node_api::Heartbeat,
+        node_state::NodeState,
+    };
 
     use super::*;
     use crate::{
+        components::render,
         membership::{admission, join_state::tests::membership_view},
         rollout::generation::tests::running,
     };
@@ -203,9 +214,9 @@ mod tests {
     }
 
     #[test]
-    fn a_controller_gets_no_requests_until_it_has_taken_up_the_epoch() {
+    fn a_controller_gets_no_requests_until_it_has_adopted_the_epoch() {
         let mut membership = begun(three(), member("a", "n1", 1)).unwrap();
-        let mut node = evenkeel_api::node_state::NodeState { id: "a".into(), ..running() };
+        let mut node = NodeState { id: "a".into(), ..running() };
         let mut api_servers = |membership: &Membership| {
             node.cluster.membership_view = Some(membership.view_of(&membership.members["a"]));
             render::place(&node).others.len()
@@ -213,8 +224,8 @@ mod tests {
         let key = evenkeel_config::Sha256([7; 32]);
         membership.members.get_mut("b").unwrap().key = key;
         for (epoch, expected) in [(membership.epoch - 1, 0), (membership.epoch, 1)] {
-            let word = evenkeel_api::node_api::Heartbeat { epoch: Some(epoch), ..Default::default() };
-            admission::sync(&mut membership, key, &word, &Default::default()).unwrap();
+            let heartbeat = Heartbeat { epoch: Some(epoch), ..Default::default() };
+            admission::sync(&mut membership, key, &heartbeat, &Default::default()).unwrap();
             assert_eq!(api_servers(&membership), expected);
         }
     }
@@ -288,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn the_operator_hears_who_comes_back_and_who_is_out() {
+    fn the_operator_is_told_who_comes_back_and_who_is_out() {
         let after = begun(three(), member("x", "new", 9)).unwrap();
         let present = membership_of([member("b", "n2", 2), member("d", "n4", 4), member("x", "new", 9)]);
         assert_eq!(

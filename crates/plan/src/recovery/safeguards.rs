@@ -1,12 +1,14 @@
-//! What a host may run while it could be a copy of a node, or a node from the past.
+//! What a host may run while it could be a copy of a node, or could have booted from an older disk.
 
 use std::time::Duration;
 
 use evenkeel_api::{membership::Role, node_state::NodeState};
 use evenkeel_config::Component;
 
-use super::{handover, outdated::Settled};
-use crate::recovery::outdated;
+use super::{
+    handover,
+    outdated::{self, Settled},
+};
 
 /// How long a node that starts waits for a controller to say whether it runs elsewhere. They may all be off.
 pub const CONTROLLERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
@@ -80,7 +82,8 @@ fn of_api_server(node: &NodeState, evidence: &Evidence) -> Option<Restriction> {
         return None;
     }
     // Without etcd it waits anyway, and for a better reason.
-    let unread = evidence.reaches_etcd.then(|| Restriction::Wait("reading the cluster record".into()));
+    let unread =
+        if evidence.reaches_etcd { Some(Restriction::Wait("reading the cluster record".into())) } else { None };
     let Some(recorded) = &evidence.recorded else { return unread };
     if recorded.settled.as_ref().is_some_and(|settled| settled.epoch < node.generations.desired.epoch) {
         return unread;
@@ -101,16 +104,10 @@ mod tests {
 
     use super::*;
     use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
-    use evenkeel_api::node_state::cluster_view::ClusterView;
 
     fn restricted(evidence: &Evidence) -> Vec<(Component, bool)> {
-        let node = NodeState {
-            cluster: ClusterView {
-                membership_view: Some(membership_view(&running(), Phase::Member)),
-                ..running().cluster
-            },
-            ..running()
-        };
+        let mut node = running();
+        node.cluster.membership_view = Some(membership_view(&node, Phase::Member));
         let stops =
             |component| Some((component, matches!(restriction(&node, component, evidence)?, Restriction::Stop(_))));
         Component::ALL.into_iter().filter_map(stops).collect()

@@ -152,7 +152,7 @@ impl Wal {
         Ok(())
     }
 
-    /// The records that commit the tail. Changes to the member list become empty entries, as one may remove this very member.
+    /// The records that commit the tail. Member changes become empty entries, as one may remove this very member.
     fn commit_records(&self) -> Vec<u8> {
         let emptied = |entry: &Entry| match entry.kind {
             0 => entry.clone(),

@@ -1,4 +1,4 @@
-//! Makes the scheduled backups. The work goes on beside the task, so that no command waits for it and no change of
+//! Makes the scheduled backups. A round runs beside the reconciler, so that no command waits for it and no change of
 //! input cuts it short.
 
 mod round;
@@ -13,7 +13,7 @@ use tokio::{
 };
 
 pub use self::round::make_now;
-use self::round::{Memory, Round};
+use self::round::{Round, ScheduleState};
 use crate::{
     clients::SharedClients,
     node::local::Local,
@@ -25,8 +25,8 @@ pub struct Snapshots {
     layout: Layout,
     /// What the last round was begun with.
     input: Option<Input>,
-    memory: Memory,
-    round: Option<JoinHandle<(Memory, Duration)>>,
+    state: ScheduleState,
+    round: Option<JoinHandle<(ScheduleState, Duration)>>,
     next_round: Instant,
 }
 
@@ -38,21 +38,24 @@ pub struct Input {
 }
 
 impl Input {
-    /// A config on trial may yet be rolled back, so its retention must not be applied.
+    /// An unconfirmed config may yet be rolled back, so its retention must not be applied.
     pub fn of(local: &Local) -> Option<Self> {
         let node = &local.node;
         let applied = local.applied.as_ref()?;
         let settings = &applied.generation.config.cluster.etcd.snapshots;
-        let is_proven =
+        let is_confirmed =
             node.generations.last_good.as_ref().is_some_and(|good| good.serial == applied.generation.serial);
         let addresses = applied.etcd_members.iter().map(|(member, sockets)| (*member, sockets.client)).collect();
-        (settings.enabled && node.serves() && is_proven).then(|| Self { settings: settings.clone(), addresses })
+        if !settings.enabled || !node.serves() || !is_confirmed {
+            return None;
+        }
+        Some(Self { settings: settings.clone(), addresses })
     }
 }
 
 impl Snapshots {
     pub fn new(clients: SharedClients, layout: Layout) -> Self {
-        Self { clients, layout, input: None, memory: Memory::default(), round: None, next_round: Instant::now() }
+        Self { clients, layout, input: None, state: ScheduleState::default(), round: None, next_round: Instant::now() }
     }
 }
 
@@ -68,22 +71,21 @@ impl Reconciler for Snapshots {
         if self.round.is_none() && (is_new || self.next_round <= Instant::now()) {
             if is_new {
                 self.input = Some(input.clone());
-                self.memory = Memory::default();
+                self.state = ScheduleState::default();
             }
             self.next_round = Instant::now() + Self::EVERY;
             let access = self.clients.get()?.access.etcd.clone();
-            let round =
-                Round { layout: self.layout.clone(), input: input.clone(), access, memory: self.memory.clone() };
+            let round = Round { layout: self.layout.clone(), input: input.clone(), access, state: self.state.clone() };
             self.round = Some(spawn_blocking(move || round.run()));
         }
-        Ok(self.memory.warnings())
+        Ok(self.state.warnings())
     }
 
     async fn nudged(&mut self) {
         let Some(round) = &mut self.round else { return sleep_until(self.next_round).await };
-        if let Ok((memory, pause)) = round.await {
-            // The wall clock can be set meanwhile.
-            self.memory = memory;
+        if let Ok((state, pause)) = round.await {
+            self.state = state;
+            // The pause is capped, because the wall clock can be set meanwhile.
             self.next_round = Instant::now() + pause.min(Self::EVERY);
         }
         self.round = None;

@@ -1,18 +1,18 @@
-//! One look at the schedule: makes a backup if one is due, and sends the newest to S3 if it is not there. It blocks.
+//! One round of the schedule: makes a backup if one is due, and sends the newest to S3 if it is not there. It blocks.
 
 use std::{
     path::PathBuf,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use evenkeel_api::{layout::Layout, node_state::NodeState};
 use evenkeel_assets::s3::Bucket;
 use evenkeel_backup::BackupStore;
 use evenkeel_config::{S3Url, Snapshots as Settings, SnapshotsInS3};
 use evenkeel_host::files;
 use evenkeel_plan::recovery::backups::{self, Name};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::Input;
 use crate::{clients::EtcdAccess, node::stored, recovery::backup::Source};
@@ -21,46 +21,53 @@ pub struct Round {
     pub layout: Layout,
     pub input: Input,
     pub access: Option<EtcdAccess>,
-    pub memory: Memory,
+    pub state: ScheduleState,
 }
 
 #[derive(Clone, Default)]
-pub struct Memory {
-    making: BackupAction,
-    sending: BackupAction,
+pub struct ScheduleState {
+    making: Attempts,
+    sending: Attempts,
     /// The newest backup that S3 is known to have.
     sent: Option<Name>,
 }
 
-/// Each fails apart from the other, so that a bucket out of reach stops no backup.
+/// Making and uploading fail separately, so that an unreachable bucket stops no backup.
 #[derive(Clone, Default)]
-struct BackupAction {
+struct Attempts {
     warning: Option<String>,
     failures: u32,
     retry_at: Option<Instant>,
 }
 
-impl Memory {
+impl ScheduleState {
     pub fn warnings(&self) -> Vec<String> {
         [&self.making, &self.sending].into_iter().filter_map(|action| action.warning.clone()).collect()
     }
 }
 
-impl BackupAction {
-    /// How long it must rest after a failure.
-    fn rest(&self) -> Option<Duration> {
+impl Attempts {
+    /// The time left until it may be retried after a failure.
+    fn backoff(&self) -> Option<Duration> {
         self.retry_at?.checked_duration_since(Instant::now())
     }
 
     /// Work that succeeds can still leave a warning.
-    fn note(&mut self, outcome: Result<Option<String>>, every: Duration) {
-        self.failures = if outcome.is_ok() { 0 } else { self.failures.saturating_add(1) };
-        self.retry_at = outcome.is_err().then(|| Instant::now() + backups::retry_after(self.failures, every));
+    fn record(&mut self, outcome: Result<Option<String>>, every: Duration) {
+        if outcome.is_ok() {
+            self.failures = 0;
+            self.retry_at = None;
+        } else {
+            self.failures = self.failures.saturating_add(1);
+            self.retry_at = Some(Instant::now() + backups::retry_after(self.failures, every));
+        }
         let warning = outcome.unwrap_or_else(|error| {
             let hint = error.downcast_ref().and_then(evenkeel_backup::Error::hint);
             Some(format!("{error:#}{}", hint.map(|hint| format!("; {hint}")).unwrap_or_default()))
         });
-        if let Some(new) = warning.as_ref().filter(|_| warning != self.warning) {
+        if let Some(new) = &warning
+            && warning != self.warning
+        {
             warn!("{new}");
         }
         self.warning = warning;
@@ -68,51 +75,53 @@ impl BackupAction {
 }
 
 impl Round {
-    /// Also says how soon the next round is wanted.
-    pub fn run(mut self) -> (Memory, Duration) {
+    /// Also returns how soon the next round is due.
+    pub fn run(mut self) -> (ScheduleState, Duration) {
         let every = self.input.settings.every.0;
         let mut due_at = None;
-        if self.memory.making.rest().is_none() {
+        if self.state.making.backoff().is_none() {
             // A warning that came with the last backup stands until the next.
-            let earlier = self.memory.making.warning.clone().filter(|_| self.memory.making.failures == 0);
-            let outcome =
-                self.look().and_then(|look| if self.wait(&look).is_zero() { self.make(look) } else { Ok(earlier) });
-            self.memory.making.note(outcome.context("the scheduled backup failed"), every);
+            let earlier = if self.state.making.failures == 0 { self.state.making.warning.clone() } else { None };
+            let outcome = self
+                .observe()
+                .and_then(|observed| if self.wait(&observed).is_zero() { self.make(observed) } else { Ok(earlier) });
+            self.state.making.record(outcome.context("the scheduled backup failed"), every);
         }
-        if let Ok(look) = self.look() {
-            due_at = Some(Instant::now() + self.wait(&look));
+        if let Ok(observed) = self.observe() {
+            due_at = Some(Instant::now() + self.wait(&observed));
             let unsent =
-                backups::latest(&look.found, &look.next).filter(|name| self.memory.sent.as_ref() != Some(name));
-            if let (Some(s3), Some(name), None) = (&self.input.settings.s3, unsent, self.memory.sending.rest()) {
+                backups::latest(&observed.found, &observed.next).filter(|name| self.state.sent.as_ref() != Some(name));
+            if let (Some(s3), Some(name), None) = (&self.input.settings.s3, unsent, self.state.sending.backoff()) {
                 let outcome = self.send(s3, name).context("the newest backup is not in S3");
-                self.memory.sent = outcome.is_ok().then(|| name.clone());
-                self.memory.sending.note(outcome, every);
+                self.state.sent = if outcome.is_ok() { Some(name.clone()) } else { None };
+                self.state.sending.record(outcome, every);
             }
         }
-        let next = due_at.max(self.memory.making.retry_at).map(|at| at.saturating_duration_since(Instant::now()));
-        let pause = next.into_iter().chain(self.memory.sending.rest()).min().unwrap_or(every);
-        (self.memory, pause)
+        let next = due_at.max(self.state.making.retry_at).map(|at| at.saturating_duration_since(Instant::now()));
+        let pause = next.into_iter().chain(self.state.sending.backoff()).min().unwrap_or(every);
+        debug!(next_round_in = ?pause, "the backup schedule has been checked");
+        (self.state, pause)
     }
 
     fn directory(&self) -> PathBuf {
         backups::directory(&self.layout, &self.input.settings)
     }
 
-    fn look(&self) -> Result<ObservedBackups> {
+    fn observe(&self) -> Result<ObservedBackups> {
         let node = stored::existing_node(&self.layout)?;
         let found = BackupStore::Directory(self.directory()).names()?;
         let next = Name::by(&node, crate::unix_time());
         Ok(ObservedBackups { node, found, next })
     }
 
-    fn wait(&self, look: &ObservedBackups) -> Duration {
-        backups::wait(self.input.settings.every.0, &look.found, &look.next)
+    fn wait(&self, observed: &ObservedBackups) -> Duration {
+        backups::wait(self.input.settings.every.0, &observed.found, &observed.next)
     }
 
     fn make(&self, ObservedBackups { node, next, .. }: ObservedBackups) -> Result<Option<String>> {
         let settings = &self.input.settings;
         let backup_store = BackupStore::Directory(self.directory());
-        // The backup from before an upgrade is the only way back from where that may halt.
+        // Nothing is pruned during a rollout: if an upgrade halts, the backup from before it is the only way back.
         let keeps_all = node.cluster.is_rolling();
         let name = save(&self.layout, settings, next, |name| {
             backup_store.sweep(name)?;
@@ -126,7 +135,8 @@ impl Round {
         let recipients = backups::recipients(&self.input.settings, true).map_err(anyhow::Error::msg)?;
         let name = saved.clone().encrypted(saved.is_encrypted || !recipients.is_empty());
         let backup_store = BackupStore::configured(s3)?;
-        // It names an object from before its upload until it has been read back, as no key here can check it later.
+        // This file names an object from the start of its upload until it has been read back. An encrypted object
+        // cannot be checked later, as this host has no key for it.
         let unchecked = self.layout.node_directory().join("upload.unchecked");
         let suspect = files::read_if_present(&unchecked)?.and_then(|text| Name::parse(str::from_utf8(&text).ok()?));
         let found = backup_store.names()?;
@@ -157,7 +167,7 @@ pub fn make_now(layout: &Layout) -> Result<String> {
     Ok(format!("{} on {host}", backups::directory(layout, &settings).join(name.to_string()).display()))
 }
 
-/// Gives the name that it has got, which says whether it is encrypted.
+/// Returns the final name, which says whether it is encrypted.
 fn save(
     layout: &Layout,
     settings: &Settings,
@@ -175,7 +185,8 @@ fn save(
         directory.display()
     );
     let recipients = backups::recipients(settings, evenkeel_backup::is_on_network(&directory));
-    let recipients = recipients.map_err(|why| anyhow!("{} is on the network: {why}", directory.display()))?;
+    let recipients =
+        recipients.map_err(anyhow::Error::msg).with_context(|| format!("{} is on the network", directory.display()))?;
     let name = name.encrypted(!recipients.is_empty());
     let path = directory.join(name.to_string());
     let source = source(&name)?;

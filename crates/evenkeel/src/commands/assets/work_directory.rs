@@ -1,4 +1,4 @@
-//! The store behind one bundle. Only an interrupted run leaves it, and the next run carries on in it.
+//! The asset store in which one bundle is put together. An interrupted run leaves it for the next run to resume.
 
 use std::{
     env,
@@ -24,7 +24,7 @@ impl WorkDirectory {
     /// A killed run keeps its lock until it is gone, and so does a child that it was just starting.
     const RELEASED_WITHIN: Duration = Duration::from_secs(5);
 
-    /// It is not beside the output, which is often on a stick that cannot run binaries.
+    /// It is not beside the output, which is often on a USB stick that cannot run binaries.
     pub fn open(output: &Path) -> anyhow::Result<Self> {
         let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
         let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).context("set HOME or XDG_CACHE_HOME")?;

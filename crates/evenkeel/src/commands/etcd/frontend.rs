@@ -76,7 +76,7 @@ impl Frontend for Flags {
 pub fn failure(error: Error, origins: &Origins) -> Failure {
     match error {
         Error::NotANode => session::not_a_node(),
-        Error::BadInput(why) => Failure::from(why).of_bad_input(),
+        Error::BadInput(why) => Failure::from(why).into_bad_input(),
         Error::Refused(refusal) => Diagnosis::from(refusal).into(),
         Error::NotConfirmed => confirm::not_confirmed(),
         Error::Backup(error) => (*error).into(),

@@ -14,7 +14,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         session::require_root()?;
-        self.flags.consent.can_be_had("a recovery gives up all other members of etcd", "etcd recover")?;
+        self.flags.consent.ensure_possible("a recovery gives up all other members of etcd", "etcd recover")?;
         let recovery = Recovery::begin(&self.flags)?;
         let prepared = setup::prepare_as_stored(&recovery.node)?;
         let layout = recovery.layout.clone();

@@ -36,7 +36,7 @@ impl Args {
         session::require_root()?;
         let source = self.source.source()?;
         let node_file = self.config.as_deref().map(load_node_file).transpose()?;
-        self.flags.consent.can_be_had("a restore discards every change since the backup", "etcd restore FILE")?;
+        self.flags.consent.ensure_possible("a restore discards every change since the backup", "etcd restore FILE")?;
         let restore = Restore::begin(&self.flags, &self.backup, self.identity.as_deref(), node_file)?;
 
         // The host is checked as `up` checks it.

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Long enough for an election.
-const PASSING_FAULTS_FOR: Duration = Duration::from_secs(10);
+const RETRY_FOR: Duration = Duration::from_secs(10);
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -80,7 +80,8 @@ impl Save {
         let mut recipients = recipients.map_err(|why| {
             Failure::bad_input(format!("--encrypt-to: {why}")).hint("`age-keygen -y FILE` prints a key's public half")
         })?;
-        let url = is_s3(&self.target).then(|| self.target.parse::<S3Url>()).transpose().map_err(Failure::bad_input)?;
+        let url =
+            if is_s3(&self.target) { Some(self.target.parse::<S3Url>().map_err(Failure::bad_input)?) } else { None };
         let (layout, node) = this_controller()?;
         let mut settings = node.generations.desired.config.cluster.etcd.snapshots;
         settings.allow_unencrypted |= self.allow_unencrypted;
@@ -105,10 +106,10 @@ impl Save {
                 )?
             }
         };
-        let held =
+        let revisions =
             source.manifest().revisions.iter().map(|(member, revision)| format!("{member} at revision {revision}"));
-        let held = held.collect::<Vec<_>>().join(", ");
-        output::note(format_args!("Saved and verified {} ({}): {held}.", self.target, HumanBytes(size)));
+        let revisions = revisions.collect::<Vec<_>>().join(", ");
+        output::note(format_args!("Saved and verified {} ({}): {revisions}.", self.target, HumanBytes(size)));
         if recipients.is_empty() {
             output::note("It holds the cluster's keys unencrypted, so keep it private.");
         }
@@ -118,7 +119,7 @@ impl Save {
 
 impl List {
     fn run(self) -> Outcome {
-        let (shelves, cluster_id) = match &self.place {
+        let (stores, cluster_id) = match &self.place {
             Some(place) => (vec![backup_store_at(place)?], None),
             None => {
                 let (layout, node) = this_controller()?;
@@ -130,7 +131,7 @@ impl List {
         };
         let mut found = Vec::new();
         let mut failure = None;
-        for backup_store in &shelves {
+        for backup_store in &stores {
             // What is on the disk is shown even when S3 is out of reach.
             let kept = backup_store.list().unwrap_or_else(|error| {
                 failure = Some(error);
@@ -169,7 +170,7 @@ fn await_source() -> Result<Source, Failure> {
         let (layout, node) = this_controller()?;
         match Source::as_stored(&layout, node) {
             Ok(source) => return Ok(source),
-            Err(_) if began.elapsed() < PASSING_FAULTS_FOR => thread::sleep(Duration::from_millis(250)),
+            Err(_) if began.elapsed() < RETRY_FOR => thread::sleep(Duration::from_millis(250)),
             Err(error) => return Err(Failure::from(error).hint("see `evenkeel status`, or use another controller")),
         }
     }
@@ -182,15 +183,18 @@ fn backup_store_at(place: &str) -> Result<BackupStore, Failure> {
         let configured = config.and_then(|config| config.cluster.etcd.snapshots.s3);
         return Ok(BackupStore::S3(bucket_of(&url, configured.as_ref())?.into(), url));
     }
-    match Path::new(place).is_dir() {
-        true => Ok(BackupStore::Directory(place.into())),
-        false => Err(Failure::bad_input(format!("{place} is not a directory")).hint("name one, or s3://BUCKET/FOLDER")),
+    if Path::new(place).is_dir() {
+        Ok(BackupStore::Directory(place.into()))
+    } else {
+        Err(Failure::bad_input(format!("{place} is not a directory")).hint("name one, or s3://BUCKET/FOLDER"))
     }
 }
 
 /// The config's own bucket needs no credentials in the environment.
 fn bucket_of(url: &S3Url, configured: Option<&SnapshotsInS3>) -> Result<Bucket, Error> {
     let is_same = |s3: &&SnapshotsInS3| s3.url.parse().is_ok_and(|own: S3Url| own.bucket == url.bucket);
-    let configured = configured.filter(is_same).filter(|_| std::env::var_os("AWS_ACCESS_KEY_ID").is_none());
-    Ok(configured.map_or_else(|| Bucket::from_environment(url), Bucket::configured)?)
+    match configured.filter(is_same) {
+        Some(s3) if std::env::var_os("AWS_ACCESS_KEY_ID").is_none() => Ok(Bucket::configured(s3)?),
+        _ => Ok(Bucket::from_environment(url)?),
+    }
 }

@@ -41,10 +41,9 @@ impl Action {
             Self::Serve { listen } => {
                 let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
                 output::note(format_args!("listening on {listen}"));
-                listener
-                    .incoming()
-                    .flatten()
-                    .for_each(|stream| drop(thread::Builder::new().spawn(move || answer(&stream))));
+                for stream in listener.incoming().flatten() {
+                    let _ = thread::Builder::new().spawn(move || answer(&stream));
+                }
             }
         }
         Ok(ExitCode::SUCCESS)

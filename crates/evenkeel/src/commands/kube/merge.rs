@@ -19,7 +19,7 @@ pub fn into(issued: &str, file: Option<PathBuf>) -> Result<(), Failure> {
     });
     let merged = merged.map_err(|why| {
         let message = format!("cannot merge into {}: {}; nothing was changed", path.display(), why.message);
-        Failure::from(Diagnosis { message, ..why }).of_bad_input()
+        Failure::from(Diagnosis { message, ..why }).into_bad_input()
     })?;
     if let Some(directory) = path.parent().filter(|directory| !directory.as_os_str().is_empty() && !directory.exists())
     {

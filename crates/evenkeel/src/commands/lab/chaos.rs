@@ -33,7 +33,7 @@ pub struct Args {
     /// How long the cluster gets to recover from a round
     #[arg(long = "patience", value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
     timeout: Duration,
-    /// Print the rounds, and bring no fault
+    /// Print the rounds, and inject no fault
     #[arg(long, requires = "rounds", conflicts_with = "output")]
     dry_run: bool,
     #[command(flatten)]

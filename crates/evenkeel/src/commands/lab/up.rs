@@ -1,4 +1,4 @@
-//! `evenkeel lab up`: boot the hosts, found a cluster on the first, and join others to it.
+//! `evenkeel lab up`: boot the hosts, create a cluster on the first, and join others to it.
 
 use std::{
     env, fs,
@@ -94,7 +94,7 @@ impl Args {
         if self
             .config
             .as_ref()
-            .is_some_and(|path| path == "-" || path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()))
+            .is_some_and(|path| path == "-" || path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()))
         {
             return Err(Failure::bad_input("the config is not a file or a directory, and it is read more than once"));
         }
@@ -111,7 +111,7 @@ impl Args {
             output::note(format_args!("{} is on, at {}", host.name(), host.address()));
         }
         if let Some(path) = &self.config {
-            lab.host(1)?.write(CONFIG_IN_HOST, standing_alone(path, &given.config)?)?;
+            lab.host(1)?.write(CONFIG_IN_HOST, self_contained(path, &given.config)?)?;
             lab.host(1)?.set_mode(CONFIG_IN_HOST, 0o600)?;
         }
         if !self.bare {
@@ -132,7 +132,10 @@ impl Args {
         let first = lab.host(1)?;
         let hosts = lab.hosts();
         let mut up = first.command("evenkeel");
-        up.args(["up", "--bundle", BUNDLE_IN_HOST]).args(self.config.iter().flat_map(|_| ["-c", CONFIG_IN_HOST]));
+        up.args(["up", "--bundle", BUNDLE_IN_HOST]);
+        if self.config.is_some() {
+            up.args(["-c", CONFIG_IN_HOST]);
+        }
         if !up.status().context("cannot run `evenkeel up` in n1")?.success() {
             return Err(Failure::new("the cluster did not come up"));
         }
@@ -153,7 +156,7 @@ impl Args {
         }
     }
 
-    /// The hosts may have no way out, so the machine fetches for them, once.
+    /// The hosts may have no access to the internet, so the machine fetches for them, once.
     fn cached_bundle(&self, binary: &Path, config: &Config) -> Result<PathBuf, Failure> {
         let source = SourceFlag::choose(self.source, config).name();
         let cluster = &config.cluster;
@@ -176,7 +179,8 @@ impl Args {
             [("exec n1 -- evenkeel kubectl get nodes", "use the cluster"), ("kubeconfig", "use it from here")];
         let always = [("exec n1", "open a shell in a host"), ("down", "remove the lab")];
         output::note(format_args!("\nThe lab {name} is up. As root:"));
-        for (action, purpose) in cluster.iter().filter(|_| !self.bare).chain(&always) {
+        let cluster = if self.bare { &[] } else { &cluster[..] };
+        for (action, purpose) in cluster.iter().chain(&always) {
             output::note(format_args!("  {purpose:24}{}", invocation(name, action)));
         }
     }
@@ -190,7 +194,7 @@ fn bundle_key(cluster: &Cluster) -> u64 {
 }
 
 /// The file as it is if it names no others, so that errors give its lines. Otherwise one that has them all inside.
-fn standing_alone(path: &Path, config: &Config) -> anyhow::Result<Vec<u8>> {
+fn self_contained(path: &Path, config: &Config) -> anyhow::Result<Vec<u8>> {
     let names_none = |bytes: &Vec<u8>| evenkeel_config::load("", bytes, &|_| Err(ErrorKind::NotFound.into())).is_ok();
     fs::read(path).ok().filter(names_none).map_or_else(|| Ok(config.in_full()?.into()), Ok)
 }

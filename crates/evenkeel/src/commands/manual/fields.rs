@@ -55,7 +55,7 @@ fn types(field: &Value) -> Vec<String> {
     };
     let texts = |key: &str| each(key).into_iter().filter_map(Value::as_str);
     let mut choices: Vec<_> = texts("const").chain(texts("enum")).map(|value| format!("`{value}`")).collect();
-    choices.extend(each("oneOf").into_iter().chain(each("anyOf")).filter(|it| it.is_object()).flat_map(types));
+    choices.extend(each("oneOf").into_iter().chain(each("anyOf")).filter(|choice| choice.is_object()).flat_map(types));
     let in_yaml = |name: &str| name.replace("object", "map").replace("array", "list").replace("string", "text");
     if choices.is_empty() { texts("type").filter(|name| *name != "null").map(in_yaml).collect() } else { choices }
 }

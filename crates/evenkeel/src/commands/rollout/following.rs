@@ -17,16 +17,18 @@ use evenkeel_api::{
 
 use crate::{cluster::Cluster, failure::Failure, output, session};
 
-const ASK_EVERY: Duration = Duration::from_millis(400);
-const ANSWER_TIME: Duration = Duration::from_secs(15);
+const POLL_EVERY: Duration = Duration::from_millis(400);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Fails unless the rollout is done.
 pub fn await_end(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<View, Failure> {
     let (view, rollout) = watch(cluster, view, timeout)?;
     if rollout.state != State::Done {
         let cause = rollout.failure.clone().unwrap_or_else(|| Diagnosis::new("the rollout has failed"));
-        let phase = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1);
-        let what = phase.map_or("the change".into(), |phase| format!("the phase `{}`", phase.part));
+        let what = match rollout.phases.get(rollout.phase) {
+            Some(phase) if rollout.phases.len() > 1 => format!("the phase `{}`", phase.part),
+            _ => "the change".into(),
+        };
         return Err(Failure::from(cause).details([match rollout.state {
             State::Halted => format!("{what} is past its point of no return, so the rollout has halted where it is"),
             _ => format!("{what} was rolled back: the cluster runs generation {}", view.generation),
@@ -44,12 +46,12 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
     let mut node = session::this_node()?.1;
     let ended = Instant::now();
     let is_behind = |goal: Goal| goal.is_rolling && goal.settled < view.generation;
-    while node.cluster.goal().is_some_and(is_behind) && ended.elapsed() < ANSWER_TIME {
-        thread::sleep(ASK_EVERY / 10);
+    while node.cluster.goal().is_some_and(is_behind) && ended.elapsed() < REQUEST_TIMEOUT {
+        thread::sleep(POLL_EVERY / 10);
         node = session::this_node()?.1;
     }
     if node.generations.desired.number == view.generation {
-        let brought_up = session::bring_up(node.generations.desired.serial, left().max(ANSWER_TIME), false, false);
+        let brought_up = session::bring_up(node.generations.desired.serial, left().max(REQUEST_TIMEOUT), false, false);
         brought_up.map_err(|failure| failure.details([format!("the cluster runs generation {}", view.generation)]))?;
     }
     for node in view.nodes.iter().filter(|node| node.state != NodeProgress::Done) {
@@ -60,7 +62,7 @@ pub fn follow(cluster: &mut Cluster, view: View, timeout: Duration) -> Result<()
     Ok(())
 }
 
-/// Until it has ended or halted. The controllers restart under it, so no fault of theirs ends the watch.
+/// Shows the rollout until it has ended or halted. It restarts the controllers, so transient errors are ignored.
 pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result<(View, RolloutInfo), Failure> {
     let began = Instant::now();
     let mut shown = BTreeMap::new();
@@ -68,7 +70,7 @@ pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result
     let mut last_answer = Instant::now();
     loop {
         let replaced = || Failure::new("another change has followed").hint("`evenkeel rollout history` shows both");
-        let rollout = view.rollout.clone().filter(|it| Some(&it.id) == id.as_ref()).ok_or_else(replaced)?;
+        let rollout = view.rollout.clone().filter(|rollout| Some(&rollout.id) == id.as_ref()).ok_or_else(replaced)?;
         let lines = progress(&view, &rollout);
         for (topic, line) in lines.iter().filter(|(topic, line)| shown.get(topic) != Some(line)) {
             output::note(format_args!("{topic}: {line}"));
@@ -83,10 +85,13 @@ pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result
                 .details(lines.into_iter().map(|(topic, line)| format!("{topic}: {line}")))
                 .hint("the rollout carries on; `evenkeel rollout resume` waits for it again"));
         }
-        thread::sleep(ASK_EVERY);
-        match cluster.ask_once(ANSWER_TIME, async |client| client.get(ROLLOUT).await) {
-            Ok(now) => (view, last_answer) = (now, Instant::now()),
-            Err(error) if error.is_passing() && last_answer.elapsed() >= ANSWER_TIME => {
+        thread::sleep(POLL_EVERY);
+        match cluster.ask_once(REQUEST_TIMEOUT, async |client| client.get(ROLLOUT).await) {
+            Ok(now) => {
+                view = now;
+                last_answer = Instant::now();
+            }
+            Err(error) if error.is_passing() && last_answer.elapsed() >= REQUEST_TIMEOUT => {
                 if let Some(rollout) = &mut view.rollout {
                     rollout.waiting = Some(format!("cannot read the rollout: {error}"));
                 }
@@ -97,24 +102,31 @@ pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result
     }
 }
 
-/// Each topic with what there is to say of it.
+/// The lines of progress, each as a topic and its text.
 fn progress(view: &View, rollout: &RolloutInfo) -> Vec<(String, String)> {
     let mut lines = Vec::new();
-    if let Some(phase) = rollout.phases.get(rollout.phase).filter(|_| rollout.phases.len() > 1) {
+    if let Some(phase) = rollout.phases.get(rollout.phase)
+        && rollout.phases.len() > 1
+    {
         lines.push((format!("phase {} of {}", rollout.phase + 1, rollout.phases.len()), phase.part.to_string()));
     }
     lines.extend(rollout.backup.clone().map(|place| ("backup".into(), place)));
-    lines.extend(rollout.paused.then(|| ("rollout".into(), "paused".into())));
-    let turning_back = rollout.failure.as_ref().filter(|_| rollout.state == State::Returning);
-    lines.extend(turning_back.map(|failure| ("rolling back".into(), failure.message.clone())));
+    if rollout.paused {
+        lines.push(("rollout".into(), "paused".into()));
+    }
+    if let Some(failure) = &rollout.failure
+        && rollout.state == State::Returning
+    {
+        lines.push(("rolling back".into(), failure.message.clone()));
+    }
     lines.extend(rollout.waiting.clone().map(|why| ("waiting".into(), why)));
     for node in view.nodes.iter().filter(|node| !matches!(node.state, NodeProgress::Fetching | NodeProgress::Ready)) {
-        let said = match (node.state, node.generation, &node.reason) {
+        let text = match (node.state, node.generation, &node.reason) {
             (NodeProgress::Done, Some(generation), _) => format!("runs generation {generation}"),
             (state, _, Some(why)) => format!("{state}: {why}"),
             (state, ..) => state.to_string(),
         };
-        lines.push((node.name.clone(), said));
+        lines.push((node.name.clone(), text));
     }
     lines
 }

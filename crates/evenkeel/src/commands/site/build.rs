@@ -7,6 +7,7 @@ use std::{
     process::ExitCode,
 };
 
+use anyhow::Context;
 use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
 use evenkeel_host::files;
 use evenkeel_plan::site::{
@@ -15,10 +16,10 @@ use evenkeel_plan::site::{
 };
 use url::Url;
 
-use super::{Cargo, Paths};
+use super::{Paths, Upload};
 use crate::{
     commands::{config::refusal, fetch::SourceFlags},
-    failure::{Failure, Outcome},
+    failure::Outcome,
     output,
 };
 
@@ -50,21 +51,27 @@ impl Args {
     pub fn run(self) -> Outcome {
         let (site, hosts) = self.site.load()?;
         let (binaries, bundle) = super::binaries(&self.source)?;
-        let own = Cargo::binary(self.binary.as_deref())?;
+        let own = Upload::binary(self.binary.as_deref())?;
         let instructions_for_hosts = bootstrap::instructions_for_hosts(&site.config, &hosts, binaries)
-            .map_err(|it| refusal(it, &site.origins))?;
+            .map_err(|problems| refusal(problems, &site.origins))?;
         let binary = self.binary_url.as_ref().map_or(Binary::Attached(own.payload), |url| Binary::At(url, own.payload));
         if !self.output.is_dir() {
             files::ensure_dir(&self.output, 0o700)?;
         }
         for (host, instructions) in hosts.iter().zip(instructions_for_hosts) {
-            let bundle = bundle.as_ref().filter(|_| instructions.bootstrap.is_some());
+            let bundle = if instructions.bootstrap.is_some() { bundle.as_ref() } else { None };
             let head = script::head(&instructions, binary, bundle.map_or(0, |bundle| bundle.payload.size));
-            let head = head.map_err(|error| Failure::new(format!("cannot write the config: {error}")))?;
+            let head = head.context("cannot write the config")?;
             let named = |ending| self.output.join(format!("{}.{ending}", host.name.as_deref().unwrap_or("node")));
             files::replace(&named("sh"), 0o700, |file| {
                 file.write_all(head.as_bytes())?;
-                bundle.into_iter().chain(self.binary_url.is_none().then_some(&own)).try_for_each(|it| it.copy_to(file))
+                if let Some(bundle) = bundle {
+                    bundle.copy_to(file)?;
+                }
+                if self.binary_url.is_none() {
+                    own.copy_to(file)?;
+                }
+                Ok(())
             })?;
             if self.cloud_init {
                 files::replace(&named("user-data"), 0o600, |file| write_user_data(&named("sh"), file))?;

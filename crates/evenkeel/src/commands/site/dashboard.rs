@@ -25,19 +25,19 @@ impl Dashboard {
     /// `width` is that of the longest name.
     pub fn row(&self, host: &str, width: usize) -> Row {
         let bar = self.0.add(ProgressBar::new_spinner().with_prefix(format!("{host:width$}")));
-        ProgressStyle::with_template("{spinner} {prefix}  {wide_msg}")
-            .into_iter()
-            .for_each(|style| bar.set_style(style));
+        if let Ok(style) = ProgressStyle::with_template("{spinner} {prefix}  {wide_msg}") {
+            bar.set_style(style);
+        }
         Row { host: host.into(), bar, dashboard: self.0.clone() }
     }
 
-    /// A line that stays, above the hosts'.
+    /// Prints a permanent line above the hosts' rows.
     pub fn note(&self, line: impl std::fmt::Display) {
         self.0.suspend(|| output::note(line));
     }
 
     /// Clears the hosts' lines while `work` has the terminal.
-    pub fn aside<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn suspend<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.suspend(work)
     }
 
@@ -53,22 +53,28 @@ impl Drop for Dashboard {
 }
 
 impl Row {
-    /// A host's words must not steer the operator's terminal.
+    /// Progress replaces the row's text, and a warning stays on the screen. Control characters are removed, so that a
+    /// host cannot control the operator's terminal.
     pub fn show(&self, line: &str) {
-        let line = line.trim_end().replace(char::is_control, " ");
-        let must_stay = line.starts_with("warning:") || line.starts_with("  fix:");
-        if !line.is_empty() && (must_stay || self.dashboard.is_hidden()) {
-            let print = if must_stay { output::alert } else { output::note };
-            self.dashboard.suspend(|| print(format!("{}: {line}", self.host)));
-        } else if !line.is_empty() {
-            self.bar.set_message(line);
+        let warning = line.strip_prefix(output::WARNING_TAG);
+        let text = warning.unwrap_or(line).trim_end().replace(char::is_control, " ");
+        if text.is_empty() {
+            return;
+        }
+        if warning.is_some() {
+            self.dashboard.suspend(|| output::alert(format_args!("{}: {text}", self.host)));
+        } else if self.dashboard.is_hidden() {
+            self.dashboard.suspend(|| output::note(format_args!("{}: {text}", self.host)));
+        } else {
+            self.bar.set_message(text);
         }
     }
 
-    pub fn busy(&self, is_busy: bool) {
-        match is_busy && !self.dashboard.is_hidden() {
-            true => self.bar.enable_steady_tick(Duration::from_millis(100)),
-            false => self.bar.disable_steady_tick(),
+    pub fn set_busy(&self, is_busy: bool) {
+        if is_busy && !self.dashboard.is_hidden() {
+            self.bar.enable_steady_tick(Duration::from_millis(100));
+        } else {
+            self.bar.disable_steady_tick();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `evenkeel site deploy`: looks at every host, plans, and then takes the steps.
+//! `evenkeel site deploy`: inspects every host, plans, and then takes the steps.
 
 use std::{
     num::NonZeroUsize,
@@ -21,7 +21,7 @@ use evenkeel_plan::site::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    Cargo, Paths,
+    Paths, Upload,
     dashboard::Dashboard,
     protocol::{Order, Request},
     remote::{Remote, Ssh},
@@ -66,13 +66,13 @@ pub struct Args {
 }
 
 /// The hosts, once each has been reached and has passed its checks.
-struct Hosts<'a> {
+struct Deployment<'a> {
     hosts: &'a [Host],
     remotes: Vec<Remote>,
     surveys: Vec<Survey>,
     clock_offsets: Vec<i64>,
     order: Order,
-    bundle: Option<Cargo>,
+    bundle: Option<Upload>,
     at_once: usize,
 }
 
@@ -87,45 +87,48 @@ impl Args {
         let (path, old_kubeconfig) = self.kubeconfig(&name)?;
         let (binaries, bundle) = super::binaries(&self.source)?;
         let dashboard = Dashboard::default();
-        let mut registry = self.muster(
+        let mut deployment = self.connect(
             &hosts,
             Order { site, binaries, prunes: self.prune, timeout: self.timeout },
             bundle,
             &dashboard,
         )?;
 
-        let lead = deploy::lead(&hosts, &registry.surveys, &registry.clock_offsets).map_err(|it| unfit(&hosts, it))?;
+        let lead = deploy::lead(&hosts, &deployment.surveys, &deployment.clock_offsets)
+            .map_err(|obstacles| unfit(&hosts, obstacles))?;
         let (lead, steps, cluster) = match lead {
             Lead::FirstController(lead) => {
                 // A first controller needs more than a joiner: a source of binaries, and ports for auxiliary members.
-                let share = hosts[lead].view_of(&registry.order.site);
-                let binaries = registry.order.binaries.clone();
-                registry.check::<Survey>(
+                let site = hosts[lead].view_of(&deployment.order.site);
+                let binaries = deployment.order.binaries.clone();
+                deployment.check::<Survey>(
                     lead,
-                    &Request::Survey { share, role: Role::Controller, bootstraps: true, binaries },
+                    &Request::Survey { site, role: Role::Controller, bootstraps: true, binaries },
                 )?;
-                (lead, deploy::to_bootstrap(&registry.surveys, lead), None)
+                (lead, deploy::to_bootstrap(&deployment.surveys, lead), None)
             }
             Lead::Controller(lead) => {
-                let cluster = registry.compare(lead, self.dry_run)?;
-                let steps =
-                    deploy::to_change(&registry.surveys, &cluster, self.prune).map_err(|it| unfit(&hosts, it))?;
+                let cluster = deployment.compare(lead, self.dry_run)?;
+                let steps = deploy::to_change(&deployment.surveys, &cluster, self.prune)
+                    .map_err(|obstacles| unfit(&hosts, obstacles))?;
                 (lead, steps, Some(cluster))
             }
         };
-        for node in cluster.iter().flat_map(|it| deploy::unlisted(&registry.surveys, it)).filter(|_| !self.prune) {
-            dashboard.warn(format_args!(
-                "the node {} is not in the site, and stays; --prune removes it",
-                node.identity.name
-            ));
+        if let Some(cluster) = &cluster
+            && !self.prune
+        {
+            for node in deploy::unlisted(&deployment.surveys, cluster) {
+                let name = &node.identity.name;
+                dashboard.warn(format_args!("the node {name} is not in the site, and stays; --prune removes it"));
+            }
         }
         let lines: String =
             steps.iter().zip(1..).map(|(step, at)| format!("{at}. {}\n", step.describe(&hosts, lead))).collect();
-        let changes = cluster.as_ref().and_then(|it| it.changes.as_deref()).unwrap_or_default();
+        let changes = cluster.as_ref().and_then(|cluster| cluster.changes.as_deref()).unwrap_or_default();
         let summary = deploy::summary(&steps, &hosts, lead, cluster.as_ref());
         let plan = if steps.is_empty() { String::new() } else { format!("{lines}\n{changes}{summary}\n") };
         if self.dry_run {
-            drop((registry, dashboard));
+            drop((deployment, dashboard));
             output::data(plan)?;
             output::note(if steps.is_empty() { "Nothing differs." } else { "Nothing was changed." });
             return Ok(ExitCode::SUCCESS);
@@ -133,20 +136,20 @@ impl Args {
         if !steps.is_empty() {
             dashboard.note(plan);
         }
-        dashboard.aside(|| removals::confirm(&summary.removed, &self.consent))?;
+        dashboard.suspend(|| removals::confirm(&summary.removed, &self.consent))?;
         for (step, line) in steps.iter().zip(lines.lines()) {
             dashboard.note(line);
             let failed = format!("cannot {}", step.describe(&hosts, lead));
             let hint = "remove the cause and run the command again; it carries on from here";
             let fetches = cluster.as_ref().is_none_or(|cluster| cluster.fetches);
-            let confirmed = (!self.consent.is_given()).then_some(&summary.removed[..]);
-            registry
-                .take(step, lead, fetches, confirmed)
+            let confirmed = if self.consent.is_given() { None } else { Some(&summary.removed[..]) };
+            deployment
+                .run_step(step, lead, fetches, confirmed)
                 .map_err(|each| Failure::of_hosts(failed, each).after_changes().hint(hint))?;
         }
 
-        let fresh: Secret = registry.remotes[lead].ask(&Request::Kubeconfig)?;
-        drop((registry, dashboard));
+        let fresh: Secret = deployment.remotes[lead].ask(&Request::Kubeconfig)?;
+        drop((deployment, dashboard));
         if !kubeconfig::is_current(&old_kubeconfig, fresh.expose(), unix_time()) {
             crate::private_file::write(&path, fresh.expose().as_bytes())?;
         }
@@ -167,7 +170,7 @@ impl Args {
             return Err(refuse("is in no directory"));
         }
         let found =
-            files::read_if_present(&path).map_err(|error| Failure::from(error).of_bad_input())?.unwrap_or_default();
+            files::read_if_present(&path).map_err(|error| Failure::from(error).into_bad_input())?.unwrap_or_default();
         let found = String::from_utf8_lossy(&found).into_owned();
         if kubeconfig::may_replace(&found, cluster) {
             Ok((path, found))
@@ -176,28 +179,29 @@ impl Args {
         }
     }
 
-    fn muster<'a>(
+    /// Connects to every host, and checks it.
+    fn connect<'a>(
         &self,
         hosts: &'a [Host],
         order: Order,
-        bundle: Option<Cargo>,
+        bundle: Option<Upload>,
         dashboard: &Dashboard,
-    ) -> Result<Hosts<'a>, Failure> {
-        let binary = Cargo::binary(self.binary.as_deref())?;
+    ) -> Result<Deployment<'a>, Failure> {
+        let binary = Upload::binary(self.binary.as_deref())?;
         let width = hosts.iter().map(|host| host.label().len()).max().unwrap_or(0);
         let rows = hosts.iter().map(|host| (host, dashboard.row(host.label(), width)));
         let found = in_parallel(rows.collect(), self.parallel.get(), |host, row| {
             let mut remote = self.ssh.connect(host.destination.as_deref().unwrap_or_default(), &binary, row)?;
-            let share = host.view_of(&order.site);
+            let site = host.view_of(&order.site);
             let role = host.role;
-            let survey: Survey = remote.ask(&Request::Survey { share, role, bootstraps: false, binaries: None })?;
+            let survey: Survey = remote.ask(&Request::Survey { site, role, bootstraps: false, binaries: None })?;
             remote.row.show(if survey.node.is_some() { "it is a node" } else { "it has passed preflight" });
             let clock_offset = survey.clock.saturating_sub(unix_time());
             Ok((remote, survey, clock_offset))
         });
         let found = found.map_err(|each| Failure::of_hosts(UNFIT.into(), each))?;
         let (remotes, surveys, clock_offsets) = found.into_iter().collect();
-        Ok(Hosts { hosts, remotes, surveys, clock_offsets, order, bundle, at_once: self.parallel.get() })
+        Ok(Deployment { hosts, remotes, surveys, clock_offsets, order, bundle, at_once: self.parallel.get() })
     }
 }
 
@@ -211,7 +215,7 @@ fn unfit(hosts: &[Host], obstacles: Obstacles) -> Failure {
     )
 }
 
-/// Does all the work, whichever fails.
+/// Runs every job, even if some fail.
 fn in_parallel<J: Send, T: Send>(
     jobs: Vec<(&Host, J)>,
     at_once: usize,
@@ -224,28 +228,38 @@ fn in_parallel<J: Send, T: Send>(
     thread::scope(|scope| {
         for _ in 0..workers {
             scope.spawn(|| {
-                while let Some((place, (host, job))) = next() {
+                while let Some((index, (host, job))) = next() {
                     let outcome = work(host, job).map_err(|failure| (host.label().to_owned(), failure));
-                    done.lock().unwrap_or_else(PoisonError::into_inner).push((place, outcome));
+                    done.lock().unwrap_or_else(PoisonError::into_inner).push((index, outcome));
                 }
             });
         }
     });
     let mut done = done.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut failures = Vec::new();
-    done.sort_by_key(|(place, _)| *place);
-    let results =
-        done.into_iter().filter_map(|(_, outcome)| outcome.map_err(|failure| failures.push(failure)).ok()).collect();
+    done.sort_by_key(|(index, _)| *index);
+    let mut results = Vec::new();
+    for (_, outcome) in done {
+        match outcome {
+            Ok(result) => results.push(result),
+            Err(failure) => failures.push(failure),
+        }
+    }
     if failures.is_empty() { Ok(results) } else { Err(failures) }
 }
 
-impl Hosts<'_> {
-    fn compare(&mut self, lead: usize, is_dry: bool) -> Result<Comparison, Failure> {
+impl Deployment<'_> {
+    fn compare(&mut self, lead: usize, is_dry_run: bool) -> Result<Comparison, Failure> {
         let asleep: Vec<_> =
-            (0..self.hosts.len()).filter(|index| !is_dry && self.surveys[*index].is_asleep()).collect();
+            (0..self.hosts.len()).filter(|index| !is_dry_run && self.surveys[*index].is_asleep()).collect();
         let woken = self.each(&asleep, "its agent runs again", |_| Request::Wake);
         woken.map_err(|each| Failure::of_hosts("cannot start an agent".into(), each))?;
-        let members = self.surveys.iter().filter(|it| it.node.is_some()).map(|it| it.identity.name.clone()).collect();
+        let members = self
+            .surveys
+            .iter()
+            .filter(|survey| survey.node.is_some())
+            .map(|survey| survey.identity.name.clone())
+            .collect();
         self.check(lead, &Request::Compare { order: self.order.clone(), members })
     }
 
@@ -268,7 +282,7 @@ impl Hosts<'_> {
     }
 
     /// `fetches`: the leading host is to get binaries. `confirmed` are the removals of the plan, unless all are agreed to.
-    fn take(
+    fn run_step(
         &mut self,
         step: &DeployStep,
         lead: usize,
@@ -284,13 +298,13 @@ impl Hosts<'_> {
             self.send_bundle(lead).map_err(on_lead)?;
         }
         match step {
-            DeployStep::Found => self.each(&[lead], "it has bootstrapped the cluster", |_| Request::Found {
+            DeployStep::Found => self.each(&[lead], "it has bootstrapped the cluster", |_| Request::Bootstrap {
                 order: order.clone(),
                 own: own.clone(),
             }),
             DeployStep::Apply | DeployStep::Forget => {
                 // The documents of removed nodes go with those nodes.
-                let confirmed = confirmed.filter(|_| *step == DeployStep::Apply).map(<[_]>::to_vec);
+                let confirmed = if *step == DeployStep::Apply { confirmed.map(<[_]>::to_vec) } else { None };
                 self.each(&[lead], "the config is rolled out", |_| Request::Apply {
                     order: order.clone(),
                     confirmed: confirmed.clone(),
@@ -312,8 +326,8 @@ impl Hosts<'_> {
                     Request::Join { token, own: host.document_in(&order.site), timeout }
                 })
             }
-            DeployStep::Verify(unwell) => {
-                self.each(unwell, "it works", |_| Request::Verify { timeout })?;
+            DeployStep::Verify(unhealthy) => {
+                self.each(unhealthy, "it works", |_| Request::Verify { timeout })?;
                 let names: Vec<_> = self.surveys.iter().map(|survey| survey.identity.name.clone()).collect();
                 self.each(&[lead], "the cluster is verified", |_| Request::VerifyCluster {
                     names: names.clone(),
@@ -324,13 +338,13 @@ impl Hosts<'_> {
     }
 
     fn send_bundle(&mut self, lead: usize) -> Result<(), Failure> {
-        let (Some(cargo), remote) = (&self.bundle, &mut self.remotes[lead]) else { return Ok(()) };
-        let bundle = cargo.payload;
+        let (Some(upload), remote) = (&self.bundle, &mut self.remotes[lead]) else { return Ok(()) };
+        let bundle = upload.payload;
         let own = self.hosts[lead].document_in(&self.order.site).config;
         if !remote.ask(&Request::LacksBundle { bundle, own: own.clone() })? {
             return Ok(());
         }
         remote.row.show("sending the bundle");
-        remote.ask_with(&Request::TakeBundle { bundle, own }, Some(cargo))
+        remote.ask_with(&Request::TakeBundle { bundle, own }, Some(upload))
     }
 }

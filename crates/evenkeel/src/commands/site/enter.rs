@@ -1,4 +1,4 @@
-//! What a built file runs: waits until this host can join its site's cluster or may found it, and does that.
+//! What a built file runs: waits until this host can join its site's cluster or may bootstrap it, and does that.
 
 use std::{
     fs::File,
@@ -25,7 +25,7 @@ use evenkeel_transport::{
 };
 use futures::{StreamExt, stream};
 
-use super::arrival::{self, Scratch};
+use super::on_host::{self, Entry, Scratch};
 use crate::{
     cluster::new_runtime,
     commands::{join, setup, up},
@@ -33,19 +33,19 @@ use crate::{
     output, session,
 };
 
-const ASK_EVERY: Duration = Duration::from_secs(1);
-/// A controller slows down whoever is refused more often.
+const POLL_EVERY: Duration = Duration::from_secs(1);
+/// A controller throttles a host that is refused more often than this.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(4);
 const ASKED_AT_ONCE: usize = 64;
 /// For the bootstrap or the join itself, which has downloads and a queue in it.
-const WORK_TIME: Duration = Duration::from_mins(30);
+const SETUP_TIMEOUT: Duration = Duration::from_mins(30);
 
 #[derive(clap::Args)]
 #[command(override_usage = "sh FILE [--found] [--timeout TIME]")]
 pub struct Args {
-    /// Found the cluster although too few controllers have said that they never joined one
-    #[arg(long)]
-    found: bool,
+    /// Create the cluster although too few controllers have said that they never joined one
+    #[arg(long = "found")]
+    force_bootstrap: bool,
     /// How long to wait for the other hosts [default: without end]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
@@ -67,9 +67,9 @@ impl Args {
             Failure::bad_input("this file is damaged, or from another version of evenkeel than the binary in it")
                 .hint("build it again")
         })?;
-        if self.found && instructions.bootstrap.is_none() {
+        if self.force_bootstrap && instructions.bootstrap.is_none() {
             return Err(Failure::bad_input(
-                "only the first controller's file can found the cluster; nothing was changed",
+                "only the first controller's file can create the cluster; nothing was changed",
             )
             .hint("`evenkeel site build` says which that is"));
         }
@@ -85,49 +85,57 @@ impl Args {
                 .hint("run `evenkeel leave` and `evenkeel reset` first; nothing was changed"));
             }
         }
-        match (node.as_ref().map(|node| FoundNode::of(node, None).map(|it| it.stage)), &instructions.bootstrap) {
+        match (node.as_ref().map(|node| FoundNode::of(node, None).map(|found| found.stage)), &instructions.bootstrap) {
             (Some(Some(Stage::Removed)), _) => {
                 Err(node.as_ref().and_then(|node| node.cluster.why_out()).unwrap_or_else(cluster_view::removed).into())
             }
-            (Some(Some(Stage::Bootstrapping)), Some(bootstrap)) => self.found(&instructions, bootstrap),
+            (Some(Some(Stage::Bootstrapping)), Some(bootstrap)) => self.bootstrap(&instructions, bootstrap),
             (Some(Some(_)), _) => resume(),
-            (Some(None), _) => state::lock_commands()
-                .map_err(Failure::from)
-                .and_then(|_turn| join::wipe())
-                .and_then(|()| self.begin(&instructions)),
+            (Some(None), _) => {
+                let lock = state::lock_commands()?;
+                join::wipe()?;
+                drop(lock);
+                self.begin(&instructions)
+            }
             (None, _) => self.begin(&instructions),
         }
     }
 
     fn begin(&self, instructions: &HostInstructions) -> Outcome {
         let role = instructions.link.as_ref().map_or(Role::Controller, |link| link.claim.role);
-        // This also refuses a node whose state is only out of sight, which must never say that it is blank.
-        let prepared =
-            arrival::look(loaded(instructions), role, instructions.bootstrap.as_ref().map(|it| it.binaries.as_ref()))?;
+        let entry = match &instructions.bootstrap {
+            Some(bootstrap) => Entry::Bootstrap(bootstrap.binaries.as_ref()),
+            None => Entry::Join,
+        };
+        // This also refuses a node whose state disk is not mounted, which must never claim to be blank.
+        let prepared = on_host::inspect(loaded(instructions), role, entry)?;
         if instructions.bootstrap.is_some() {
             setup::pass_preflight(&prepared, Vec::new())?;
         }
         let token = match &instructions.link {
-            // With the runtime goes the listener, whose port the node needs.
+            // Dropping the runtime closes the listener, whose port the node needs.
             Some(link) => new_runtime()?.block_on(self.await_turn(link, instructions.bootstrap.as_ref()))?,
             None => None,
         };
         match token {
             Some(token) => {
-                arrival::install_command();
-                Ok(join::conclude(&join::join(&token, None, WORK_TIME, None)?))
+                on_host::install_command();
+                Ok(join::conclude(&join::join(&token, None, SETUP_TIMEOUT, None)?))
             }
-            None => self
-                .found(instructions, instructions.bootstrap.as_ref().context("the file can neither found nor join")?),
+            None => {
+                let bootstrap =
+                    instructions.bootstrap.as_ref().context("the file can neither create nor join a cluster")?;
+                self.bootstrap(instructions, bootstrap)
+            }
         }
     }
 
-    /// Gives a token, or nothing once this host may found the cluster.
+    /// Returns a token, or nothing once this host may bootstrap the cluster.
     async fn await_turn(&self, link: &Link, bootstrap: Option<&Bootstrapping>) -> Result<Option<Token>, Failure> {
         let waiting = Waiting::at(link.node_api, &link.key).await?;
         let cluster = Client::to_controllers(&link.key, link.pins.clone(), link.controllers.clone())?;
         let began = Instant::now();
-        let mut told = String::new();
+        let mut last_shown = String::new();
         loop {
             let error = match cluster.post::<String>(SITE_TOKEN, &link.claim).await {
                 Ok(token) => return Ok(Some(Token::parse(&token).context("a controller has sent no token")?)),
@@ -138,8 +146,8 @@ impl Args {
                 waiting.hear_of_cluster();
             } else if let Some(Bootstrapping { peers, .. }) = bootstrap {
                 let calls = stream::iter(peers).map(async |peer| (peer, roll_call::ask(&link.key, peer).await));
-                let words: Vec<_> = calls.buffered(ASKED_AT_ONCE).collect().await;
-                let Some(obstacle) = bootstrap::obstacle(&words, waiting.has_heard(), self.found) else {
+                let answers: Vec<_> = calls.buffered(ASKED_AT_ONCE).collect().await;
+                let Some(obstacle) = bootstrap::obstacle(&answers, waiting.has_heard(), self.force_bootstrap) else {
                     return Ok(None);
                 };
                 why.message = obstacle;
@@ -153,31 +161,41 @@ impl Args {
                     .details([why.message])
                     .hint(why.hint.unwrap_or("run the file again".into())));
             }
-            if std::mem::replace(&mut told, why.message) != told {
-                output::note(format_args!("waiting: {told}"));
-                why.hint
-                    .filter(|_| !error.is_passing())
-                    .into_iter()
-                    .for_each(|hint| output::note(format_args!("  fix: {hint}")));
+            if why.message != last_shown {
+                last_shown = why.message;
+                output::note(format_args!("waiting: {last_shown}"));
+                if let Some(hint) = why.hint
+                    && !error.is_passing()
+                {
+                    output::note(format_args!("  fix: {hint}"));
+                }
             }
-            tokio::time::sleep(if error.is_passing() { ASK_EVERY } else { AFTER_A_REFUSAL }).await;
+            tokio::time::sleep(if error.is_passing() { POLL_EVERY } else { AFTER_A_REFUSAL }).await;
         }
     }
 
-    fn found(&self, instructions: &HostInstructions, Bootstrapping { binaries, .. }: &Bootstrapping) -> Outcome {
+    fn bootstrap(&self, instructions: &HostInstructions, Bootstrapping { binaries, .. }: &Bootstrapping) -> Outcome {
         let layout = match stored::node(&state::locate()?)? {
             Some(_) => state::locate()?,
-            // The wait may have been long, so the host is looked at again before the bundle is written to it.
-            None => arrival::look(loaded(instructions), Role::Controller, Some(binaries.as_ref()))?.needs.layout,
+            // The wait may have been long, so the host is inspected again before the bundle is written to it.
+            None => {
+                on_host::inspect(loaded(instructions), Role::Controller, Entry::Bootstrap(binaries.as_ref()))?
+                    .needs
+                    .layout
+            }
         };
         if let Some(Binaries::Brought(bundle)) = binaries
-            && !arrival::bundle_path(bundle, &layout).exists()
+            && !on_host::bundle_path(bundle, &layout).exists()
         {
             let mut file = File::open(&self.file).with_context(|| format!("cannot read {}", self.file.display()))?;
             file.seek(SeekFrom::Start(self.bundle_at)).context("cannot find the bundle in the file")?;
-            arrival::keep_bundle(file, bundle, &layout)?;
+            on_host::keep_bundle(file, bundle, &layout)?;
         }
-        arrival::found(loaded(instructions), binaries.as_ref().map(|it| arrival::source_of(it, &layout)), WORK_TIME)?;
+        on_host::bootstrap(
+            loaded(instructions),
+            binaries.as_ref().map(|binaries| on_host::source_of(binaries, &layout)),
+            SETUP_TIMEOUT,
+        )?;
         resume()
     }
 }
@@ -188,8 +206,8 @@ fn loaded(instructions: &HostInstructions) -> Loaded {
 
 /// The file's config may be older than the cluster's, so a node keeps the one that it has.
 fn resume() -> Outcome {
-    session::wake_agent()?;
-    arrival::install_command();
-    up::conclude(&session::bring_up(session::this_node()?.1.generations.desired.serial, WORK_TIME, true, false)?);
+    session::start_agent()?;
+    on_host::install_command();
+    up::conclude(&session::bring_up(session::this_node()?.1.generations.desired.serial, SETUP_TIMEOUT, true, false)?);
     Ok(ExitCode::SUCCESS)
 }

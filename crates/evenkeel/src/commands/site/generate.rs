@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -35,7 +36,7 @@ pub struct Generate {
 
 impl Generate {
     pub fn run(self) -> Outcome {
-        let (old, new) = self.places()?;
+        let (old, new) = self.old_and_new_file()?;
         let found =
             old.as_ref().map(|old| site_files::read(old).with_context(|| format!("cannot read {}", old.display())));
         let found = found.transpose()?.unwrap_or_default();
@@ -47,7 +48,11 @@ impl Generate {
         let name = new.display().to_string();
         let encrypts = self.encrypt || was_encrypted;
         if made.names.is_empty() && (old.is_none() || encrypts == was_encrypted) {
-            old.filter(|_| !encrypts).iter().try_for_each(|old| make_private(old))?;
+            if let Some(old) = &old
+                && !encrypts
+            {
+                make_private(old)?;
+            }
             output::note("The site has all its secrets.");
             return Ok(ExitCode::SUCCESS);
         }
@@ -66,11 +71,18 @@ impl Generate {
             text = encryption::encrypt(text.as_bytes(), site_files::passphrase(&name, true)?).map_err(Failure::new)?;
         }
         crate::private_file::write(&new, text.as_bytes())?;
-        old.filter(|old| *old != new).iter().try_for_each(|plain| files::remove_file(plain).map(drop))?;
-        made.names.iter().for_each(|made| output::note(format_args!("made {made}")));
-        output::note(match encrypts {
-            true => format!("The secrets are in {name}, encrypted."),
-            false => format!("The secrets are in {name}. Keep it out of version control, or run this with --encrypt."),
+        if let Some(plain) = &old
+            && *plain != new
+        {
+            files::remove_file(plain)?;
+        }
+        for secret in &made.names {
+            output::note(format_args!("made {secret}"));
+        }
+        output::note(if encrypts {
+            format!("The secrets are in {name}, encrypted.")
+        } else {
+            format!("The secrets are in {name}. Keep it out of version control, or run this with --encrypt.")
         });
         if !site_files::leads_to(&self.paths, &new) {
             output::warn(format_args!(
@@ -80,12 +92,12 @@ impl Generate {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// The file of secrets that there is, and the one to write.
-    fn places(&self) -> Result<(Option<PathBuf>, PathBuf), Failure> {
+    /// The existing file of secrets, if any, and the one to write.
+    fn old_and_new_file(&self) -> Result<(Option<PathBuf>, PathBuf), Failure> {
         if let Some(output) = &self.output {
-            return Ok((output.exists().then(|| output.clone()), output.clone()));
+            return Ok((Some(output.clone()).filter(|path| path.exists()), output.clone()));
         }
-        // In a base, they would be every site's.
+        // Written into a shared base directory, the secrets would belong to every site.
         let [only] = &self.paths[..] else {
             return Err(Failure::bad_input(
                 "with several paths, nothing says which is this site's own; nothing was changed",
@@ -93,19 +105,21 @@ impl Generate {
             .hint("name the file with --output, as in --output SITE/secrets.yaml"));
         };
         let [plain, encrypted] =
-            [PLAIN, ENCRYPTED].map(|it| if only.is_dir() { only.join(it) } else { only.with_file_name(it) });
+            [PLAIN, ENCRYPTED].map(|name| if only.is_dir() { only.join(name) } else { only.with_file_name(name) });
         match (plain.exists(), encrypted.exists()) {
             (true, true) => Err(Failure::bad_input(format!("both {} and {ENCRYPTED} are there", plain.display()))
                 .hint("keep one of the two, or name one with --output")),
             (_, true) => Ok((Some(encrypted.clone()), encrypted)),
-            (is_there, false) => Ok((is_there.then(|| plain.clone()), if self.encrypt { encrypted } else { plain })),
+            (plain_exists, false) => {
+                let new = if self.encrypt { encrypted } else { plain.clone() };
+                Ok((if plain_exists { Some(plain) } else { None }, new))
+            }
         }
     }
 }
 
 /// Version control does not keep a file's mode.
 fn make_private(path: &Path) -> anyhow::Result<()> {
-    use std::os::unix::fs::PermissionsExt;
     let is_open = fs::metadata(path)?.permissions().mode() & 0o077 != 0;
     let outcome = if is_open { fs::set_permissions(path, fs::Permissions::from_mode(0o600)) } else { Ok(()) };
     outcome.with_context(|| format!("cannot make {} private", path.display()))

@@ -1,11 +1,11 @@
 //! `evenkeel site`: from a site's documents to a cluster.
 
-mod arrival;
 mod build;
 mod dashboard;
 mod deploy;
 mod enter;
 mod generate;
+mod on_host;
 mod protocol;
 mod remote;
 mod serve;
@@ -52,7 +52,7 @@ pub enum Action {
         #[command(flatten)]
         listing: Listing,
     },
-    /// Write one file for each node, which makes its host found or join the cluster
+    /// Write one file for each node, which makes its host create or join the cluster
     Build(build::Args),
     /// Make the site's hosts the cluster that it describes, over SSH
     Deploy(deploy::Args),
@@ -61,7 +61,7 @@ pub enum Action {
     Enter(enter::Args),
     /// What `site deploy` runs on each host
     #[command(hide = true)]
-    Serve(arrival::Scratch),
+    Serve(on_host::Scratch),
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -110,7 +110,7 @@ impl Unfinished {
 }
 
 impl Paths {
-    /// The config, and its hosts with the first one first.
+    /// The config, and its hosts. The first of them bootstraps the cluster.
     fn load(&self) -> Result<(Loaded, Vec<Host>), Failure> {
         let loaded = site_files::config_of(&site_files::gather(&self.paths)?)?;
         if loaded.config.nodes.is_empty() {
@@ -127,7 +127,9 @@ impl Paths {
 
 fn hosts_of(Loaded { config, origins, .. }: &Loaded) -> Result<Vec<Host>, Failure> {
     let hosts = site::hosts(config).map_err(|problem| refusal(vec![problem], origins))?;
-    site::implied_controller(config, &hosts).into_iter().for_each(|warning| output::warn(warning.located(origins)));
+    if let Some(warning) = site::implied_controller(config, &hosts) {
+        output::warn(warning.located(origins));
+    }
     Ok(hosts)
 }
 
@@ -149,13 +151,13 @@ fn validate(site: &Site) -> Result<String, Failure> {
     Ok(format!("The site is valid. Documents: {}. Nodes: {}.", site.count(), hosts.len()))
 }
 
-/// A file of this machine that goes to hosts.
-struct Cargo {
+/// A local file that is sent to hosts.
+struct Upload {
     path: PathBuf,
     payload: Payload,
 }
 
-impl Cargo {
+impl Upload {
     fn of(path: &Path, wanted: Option<Sha256>) -> Result<Self, Failure> {
         let refuse =
             |why: String| Failure::bad_input(format!("cannot use {}: {why}; nothing was changed", path.display()));
@@ -181,11 +183,11 @@ impl Cargo {
     }
 }
 
-/// With the bundle, if it is a file of this machine.
-fn binaries(flags: &SourceFlags) -> Result<(Option<Binaries>, Option<Cargo>), Failure> {
+/// Also returns the bundle, if it is a local file.
+fn binaries(flags: &SourceFlags) -> Result<(Option<Binaries>, Option<Upload>), Failure> {
     Ok(match flags.source()? {
         Some(Source::Bundle { location, sha256 }) if location.starts_with('/') => {
-            let bundle = Cargo::of(location.as_ref(), sha256)?;
+            let bundle = Upload::of(location.as_ref(), sha256)?;
             (Some(Binaries::Brought(bundle.payload)), Some(bundle))
         }
         source => (source.map(Binaries::From), None),

@@ -14,9 +14,11 @@ pub const GREETING: &str = concat!("evenkeel: serving as version ", env!("CARGO_
 #[derive(Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Request {
-    /// Gives a `Survey`, after preflight on a blank host. `programs` is for one that `founds`.
+    /// Returns a `Survey`, after preflight on a blank host. `binaries` is for a host that `bootstraps`.
     Survey {
-        share: Loaded,
+        /// The part of the site that this host may see.
+        #[serde(rename = "share")]
+        site: Loaded,
         role: Role,
         #[serde(rename = "founds")]
         bootstraps: bool,
@@ -25,12 +27,12 @@ pub enum Request {
     },
     /// Starts a member's agent.
     Wake,
-    /// Gives a `Comparison`. `members` are the names of the site's hosts that are nodes.
+    /// Returns a `Comparison`. `members` are the names of the site's hosts that are nodes.
     Compare {
         order: Order,
         members: Vec<String>,
     },
-    /// Gives whether the host lacks the bundle. `own` has its Node document.
+    /// Returns whether the host lacks the bundle. `own` has its Node document.
     LacksBundle {
         bundle: Payload,
         own: Config,
@@ -40,16 +42,17 @@ pub enum Request {
         bundle: Payload,
         own: Config,
     },
-    Found {
+    #[serde(rename = "Found")]
+    Bootstrap {
         order: Order,
         own: Config,
     },
-    /// `confirmed` are the removals that the operator has agreed to. Absent: whatever the order comes to.
+    /// `confirmed` are the removals that the operator has agreed to. Absent: any removal is agreed to.
     Apply {
         order: Order,
         confirmed: Option<Vec<String>>,
     },
-    /// Gives a `Secret`.
+    /// Returns a `Secret`.
     Token {
         role: Role,
         uses: u32,
@@ -73,11 +76,11 @@ pub enum Request {
         names: Vec<String>,
         timeout: Duration,
     },
-    /// Gives a `Secret`.
+    /// Returns a `Secret`.
     Kubeconfig,
 }
 
-/// The site, as the leading host is to make it true.
+/// The site that the leading host is to deploy, and how.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Order {
     pub site: Loaded,

@@ -15,15 +15,15 @@ use evenkeel_plan::site::script::{self, SEND_BINARY};
 use serde::de::DeserializeOwned;
 
 use super::{
-    Cargo,
+    Upload,
     dashboard::Row,
     protocol::{GREETING, Request},
 };
-use crate::{failure::Failure, site_files::PASSPHRASE};
+use crate::{failure::Failure, output::WARNING_TAG, site_files::PASSPHRASE};
 
-/// No host is trusted with the operator's memory.
+/// So that a host cannot fill the memory of the operator's machine.
 const LONGEST_LINE: u64 = 16 << 20;
-const LAST_WORDS: usize = 8;
+const STDERR_LINES_KEPT: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Ssh {
@@ -35,7 +35,7 @@ pub struct Ssh {
     ssh_user: Option<String>,
 }
 
-/// One connection serves the whole run, so nothing is asked twice of the operator's agent or jump host.
+/// One connection serves the whole run, so nothing is asked twice of the operator's SSH agent or jump host.
 pub struct Remote {
     pub row: Row,
     ssh: Child,
@@ -54,10 +54,16 @@ fn read_line(from: &mut impl BufRead) -> io::Result<String> {
 }
 
 impl Ssh {
-    pub fn connect(&self, destination: &str, binary: &Cargo, row: Row) -> Result<Remote, Failure> {
+    pub fn connect(&self, destination: &str, binary: &Upload, row: Row) -> Result<Remote, Failure> {
         let mut command = Command::new("ssh");
-        command.args(self.ssh_config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
-        command.args(self.ssh_user.iter().filter(|_| !destination.contains('@')).flat_map(|user| ["-l", user]));
+        if let Some(file) = &self.ssh_config {
+            command.arg("-F").arg(file);
+        }
+        if let Some(user) = &self.ssh_user
+            && !destination.contains('@')
+        {
+            command.args(["-l", user]);
+        }
         // Several hosts cannot share the terminal for questions, and one that has lost its power says nothing.
         command.args([
             "-T",
@@ -75,17 +81,17 @@ impl Ssh {
             return Err(Failure::new("cannot talk to ssh"));
         };
         let has_greeted = Arc::new(AtomicBool::new(false));
-        let shown = row.clone();
-        let shows = has_greeted.clone();
+        let relay_row = row.clone();
+        let is_relaying = has_greeted.clone();
         let relay = thread::spawn(move || {
             let mut errors = BufReader::new(errors);
             let mut last = Vec::new();
             while let Ok(line) = read_line(&mut errors) {
-                if shows.load(Ordering::Relaxed) {
-                    shown.show(&line);
+                if is_relaying.load(Ordering::Relaxed) {
+                    relay_row.show(&line);
                 }
-                last.push(line.replace(char::is_control, " "));
-                last.drain(..last.len().saturating_sub(LAST_WORDS));
+                last.push(line.trim_start_matches(WARNING_TAG).replace(char::is_control, " "));
+                last.drain(..last.len().saturating_sub(STDERR_LINES_KEPT));
             }
             last
         });
@@ -96,9 +102,9 @@ impl Ssh {
             Ok(line) if line == GREETING => has_greeted.store(true, Ordering::Relaxed),
             Ok(_) => return Err(Failure::bad_input("--program is another version of evenkeel than this one")),
             Err(_) => {
-                let (is_ssh, words) = remote.last_words();
+                let (ssh_failed, stderr) = remote.disconnect();
                 return Err(match machine {
-                    _ if is_ssh => Failure::new(format!("ssh cannot reach {destination}"))
+                    _ if ssh_failed => Failure::new(format!("ssh cannot reach {destination}"))
                         .hint(format!("`ssh {destination} true` must work and ask nothing")),
                     None => Failure::new("cannot run a command as root")
                         .hint("log in as root, or allow sudo with no password"),
@@ -106,7 +112,7 @@ impl Ssh {
                         "check the space in /var/lib, or give --program one that is built for that {machine} host"
                     )),
                 }
-                .details(words));
+                .details(stderr));
             }
         }
         Ok(remote)
@@ -115,11 +121,13 @@ impl Ssh {
 
 impl Remote {
     /// `machine` gets the host's architecture, if it asks for the binary.
-    fn await_greeting(&mut self, binary: &Cargo, machine: &mut Option<String>) -> io::Result<String> {
+    fn await_greeting(&mut self, binary: &Upload, machine: &mut Option<String>) -> io::Result<String> {
         let (any_version, _) = GREETING.rsplit_once(' ').unwrap_or_default();
         loop {
             let line = read_line(&mut self.output)?;
-            if let Some(named) = line.strip_prefix(SEND_BINARY).filter(|_| machine.is_none()) {
+            if let Some(named) = line.strip_prefix(SEND_BINARY)
+                && machine.is_none()
+            {
                 *machine = Some(named.trim().escape_debug().to_string());
                 self.row.show("sending evenkeel");
                 binary.copy_to(self.input.as_mut().ok_or(io::ErrorKind::BrokenPipe)?)?;
@@ -129,8 +137,8 @@ impl Remote {
         }
     }
 
-    /// Ends the connection. Gives whether ssh itself has failed, and what was said last.
-    fn last_words(&mut self) -> (bool, Vec<String>) {
+    /// Ends the connection. Returns whether ssh itself has failed, and the last lines of stderr.
+    fn disconnect(&mut self) -> (bool, Vec<String>) {
         const SSH_HAS_FAILED: i32 = 255;
         drop(self.input.take());
         let status = self.ssh.wait().ok().and_then(|status| status.code());
@@ -141,20 +149,22 @@ impl Remote {
         self.ask_with(request, None)
     }
 
-    pub fn ask_with<T: DeserializeOwned>(&mut self, request: &Request, cargo: Option<&Cargo>) -> Result<T, Failure> {
+    pub fn ask_with<T: DeserializeOwned>(&mut self, request: &Request, upload: Option<&Upload>) -> Result<T, Failure> {
         let mut exchange = || {
             let input = self.input.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
             input.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
-            cargo.iter().try_for_each(|cargo| cargo.copy_to(input))?;
+            if let Some(upload) = upload {
+                upload.copy_to(input)?;
+            }
             read_line(&mut self.output)
         };
         let row = self.row.clone();
-        row.busy(true);
+        row.set_busy(true);
         let answer = exchange();
-        row.busy(false);
+        row.set_busy(false);
         let answer = answer.map_err(|error| {
-            let words = self.last_words().1;
-            Failure::new(format!("the connection has ended: {error}")).details(words).hint("run the command again")
+            let stderr = self.disconnect().1;
+            Failure::new(format!("the connection has ended: {error}")).details(stderr).hint("run the command again")
         })?;
         serde_json::from_str(&answer).unwrap_or_else(|_| Err(Failure::new("its answer cannot be understood")))
     }

@@ -19,23 +19,20 @@ use evenkeel_host::state;
 use evenkeel_pki::Token;
 use evenkeel_plan::{
     rollout::proposal::ProposedGeneration,
-    site::{
-        Binaries,
-        deploy::{self, Comparison, FoundNode, Survey},
-    },
+    site::deploy::{self, Comparison, FoundNode, Survey},
 };
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    arrival::{self, Scratch},
+    on_host::{self, Entry, Scratch},
     protocol::{GREETING, Order, Request},
 };
 use crate::{
     cluster::Cluster,
     commands::{
-        change::{Desk, Pace},
+        change::{ChangePlanner, RolloutFlags},
         join,
         kube::Kubeconfig,
         rollout, setup,
@@ -44,13 +41,14 @@ use crate::{
     output, session,
 };
 
-/// Hosts join a few at a time, so the last may use it much later. Only this command ever knows it.
+/// A join token's lifetime. Hosts join a few at a time, so the last may use it much later. Only `site deploy` sees it.
 const TOKEN_SECONDS: u64 = 6 * 3600;
-const ASK_EVERY: Duration = Duration::from_millis(300);
+const POLL_EVERY: Duration = Duration::from_millis(300);
 
 pub fn run(scratch: &Scratch) -> Outcome {
     scratch.discard();
     session::require_root()?;
+    output::tag_warnings();
     thread::spawn(end_with_the_caller);
     output::data(format!("\n{GREETING}\n"))?;
     let mut input = io::stdin().lock();
@@ -63,7 +61,7 @@ pub fn run(scratch: &Scratch) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Any command can be killed at any point, but one that lived on could get in the way of the next run.
+/// Exits when the connection ends. Being killed is safe at any point, and living on could disturb the next run.
 fn end_with_the_caller() {
     let stdin = io::stdin();
     while poll(&mut [PollFd::new(&stdin, PollFlags::RDHUP)], None) == Err(rustix::io::Errno::INTR) {}
@@ -75,19 +73,20 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
         Ok(serde_json::to_value(answer).context("cannot write the answer")?)
     }
     match request {
-        Request::Survey { share, role, bootstraps, binaries } => {
-            json(survey(share, role, bootstraps.then_some(binaries.as_ref()))?)
+        Request::Survey { site, role, bootstraps, binaries } => {
+            let entry = if bootstraps { Entry::Bootstrap(binaries.as_ref()) } else { Entry::Join };
+            json(survey(site, role, entry)?)
         }
-        Request::Wake => json(session::wake_agent()?),
+        Request::Wake => json(session::start_agent()?),
         Request::Compare { order, members } => json(compare(&order, &members)?),
         Request::LacksBundle { bundle, own } => {
-            json(!arrival::bundle_path(&bundle, &arrival::layout_for(&own)?).exists())
+            json(!on_host::bundle_path(&bundle, &on_host::layout_for(&own)?).exists())
         }
-        Request::TakeBundle { bundle, own } => json(arrival::keep_bundle(input, &bundle, &arrival::layout_for(&own)?)?),
-        Request::Found { order, own } => {
-            let layout = arrival::layout_for(&own)?;
-            let source = order.binaries.map(|binaries| arrival::source_of(&binaries, &layout));
-            arrival::found(order.site, source, order.timeout).map(|_| Value::Null)
+        Request::TakeBundle { bundle, own } => json(on_host::keep_bundle(input, &bundle, &on_host::layout_for(&own)?)?),
+        Request::Bootstrap { order, own } => {
+            let layout = on_host::layout_for(&own)?;
+            let source = order.binaries.map(|binaries| on_host::source_of(&binaries, &layout));
+            on_host::bootstrap(order.site, source, order.timeout).map(|_| Value::Null)
         }
         Request::Apply { order, confirmed } => json(apply(&order, confirmed)?),
         Request::Token { role, uses } => {
@@ -95,7 +94,7 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
             Cluster::as_controller()?.ask(async |client| client.post(node_api::TOKENS, &order).await)
         }
         Request::Join { token, own, timeout } => {
-            arrival::install_command();
+            on_host::install_command();
             let token = Token::parse(token.expose()).context("cannot read the token")?;
             join::join(&token, Some(&own), timeout, None).map(|_| Value::Null)
         }
@@ -103,82 +102,82 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
             json(Cluster::as_controller()?.node_request(&name, Change::Leave { drain }, timeout, |_| ())?)
         }
         Request::Verify { timeout } => {
-            session::wake_agent()?;
-            json(
-                session::ask(&control::Request::Up(session::this_node()?.1.generations.desired.serial), timeout, true)
-                    .map(drop)?,
-            )
+            session::start_agent()?;
+            let (_, node) = session::this_node()?;
+            session::ask(&control::Request::Up(node.generations.desired.serial), timeout, true)?;
+            Ok(Value::Null)
         }
         Request::VerifyCluster { names, timeout } => json(verify_cluster(&names, timeout)?),
         Request::Kubeconfig => json(Kubeconfig::default().issue()?),
     }
 }
 
-fn survey(share: Loaded, role: Role, bootstraps_from: Option<Option<&Binaries>>) -> Result<Survey, Failure> {
+fn survey(site: Loaded, role: Role, entry: Entry) -> Result<Survey, Failure> {
     if let Some(node) = stored::node(&state::locate()?)? {
         let status = session::status_now();
         return Ok(Survey { node: FoundNode::of(&node, status.as_ref()), identity: node.identity, clock: unix_time() });
     }
-    let prepared = arrival::look(share, role, bootstraps_from)?;
+    let prepared = on_host::inspect(site, role, entry)?;
     setup::pass_preflight(&prepared, Vec::new())?;
     Ok(Survey { identity: prepared.needs.identity, node: None, clock: unix_time() })
 }
 
 /// The site laid over the cluster's config, and the source of its binaries.
-fn sketch(desk: &Desk, order: &Order) -> (ProposedGeneration, Option<Source>) {
+fn propose(planner: &ChangePlanner, order: &Order) -> (ProposedGeneration, Option<Source>) {
     let mut site = order.site.clone();
     if order.prunes {
-        site.config.nodes.extend(deploy::leftovers(&order.site.config, &desk.basis));
+        site.config.nodes.extend(deploy::leftovers(&order.site.config, &planner.basis));
     }
-    let sketch = desk.sketch(&site);
-    let source = order.binaries.as_ref().map(|binaries| arrival::source_of(binaries, &desk.cluster.layout));
-    let source = deploy::source_to_name(source, &sketch.config, &desk.basis);
-    (sketch, source)
+    let proposed = planner.propose(&site);
+    let source = order.binaries.as_ref().map(|binaries| on_host::source_of(binaries, &planner.cluster.layout));
+    let source = deploy::source_to_name(source, &proposed.config, &planner.basis);
+    (proposed, source)
 }
 
 fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
-    let mut desk = Desk::open()?;
-    let overview: Overview = desk.cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
+    let mut planner = ChangePlanner::open()?;
+    let overview: Overview = planner.cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
     for gone in overview.nodes.iter().filter(|node| deploy::goes_first(node, members, &order.site.config, order.prunes))
     {
-        desk.basis.nodes.retain(|node| node.identity.name != gone.identity.name);
+        planner.basis.nodes.retain(|node| node.identity.name != gone.identity.name);
     }
-    let (sketch, source) = sketch(&desk, order);
-    desk.check(&sketch)?;
+    let (proposed, source) = propose(&planner, order);
+    planner.check(&proposed)?;
     // Other binaries would have to be fetched to be compared, and nothing may change yet.
-    let (_, same_binaries) = desk.basis.request(&sketch.config, source.clone());
+    let (_, same_binaries) = planner.basis.request(&proposed.config, source.clone());
     let (changes, summary) = if same_binaries.is_some() {
-        let preview = desk.change_to(sketch, source)?.preview;
-        ((!preview.phases.is_empty()).then(|| preview.details()), preview.summary)
+        let preview = planner.change_to(proposed, source)?.preview;
+        let changes = if preview.phases.is_empty() { None } else { Some(preview.details()) };
+        (changes, preview.summary)
     } else {
-        let mut summary = desk.basis.summary(&sketch, desk.worked.as_ref());
+        let mut summary = planner.basis.summary(&proposed, planner.settled_config.as_ref());
         summary.changed.push("the binaries; each component whose binary differs restarts".into());
         (Some("The binaries differ, and are compared once they are fetched.\n".into()), summary)
     };
     Ok(Comparison {
         is_healthy: overview.healthy,
         nodes: overview.nodes,
-        is_rolling: desk.basis.rolling.is_some(),
+        is_rolling: planner.basis.rolling.is_some(),
         changes,
         summary,
         fetches: same_binaries.is_none(),
-        has_leftovers: !deploy::leftovers(&order.site.config, &desk.basis).is_empty(),
+        has_leftovers: !deploy::leftovers(&order.site.config, &planner.basis).is_empty(),
     })
 }
 
 fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
-    let mut desk = Desk::open()?;
-    if desk.basis.rolling.is_some() && desk.basis.halted.is_none() {
+    let mut planner = ChangePlanner::open()?;
+    if planner.basis.rolling.is_some() && planner.basis.halted.is_none() {
         output::note("waiting for the rollout that is under way");
-        let view = desk.cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
+        let view = planner.cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
         // The site may be what repairs it.
-        if let Err(failure) = rollout::await_end(&mut desk.cluster, view, order.timeout) {
+        if let Err(failure) = rollout::await_end(&mut planner.cluster, view, order.timeout) {
             output::warn(format_args!("the earlier rollout has not succeeded: {}", failure.message()));
         }
-        desk = Desk::open()?;
+        planner = ChangePlanner::open()?;
     }
-    let (sketch, source) = sketch(&desk, order);
-    let change = desk.change_to(sketch, source)?;
+    let (proposed, source) = propose(&planner, order);
+    let change = planner.change_to(proposed, source)?;
     // The cluster may have changed since the plan was made, and the new binaries were not known then.
     if let Some(confirmed) = confirmed {
         let mut unconfirmed = change.preview.summary.removed.clone();
@@ -193,32 +192,40 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
     if !change.preview.binaries.is_empty() {
         output::note(change.preview.details());
     }
-    desk.carry_out(change, "site deploy", &Pace { leaves_addons: true, ..Pace::within(order.timeout) }).map(drop)
+    planner
+        .roll_out(
+            change,
+            "site deploy",
+            &RolloutFlags { skips_addons: true, ..RolloutFlags::with_timeout(order.timeout) },
+        )
+        .map(drop)
 }
 
 fn verify_cluster(names: &[String], timeout: Duration) -> Result<(), Failure> {
     let began = Instant::now();
     let mut cluster = Cluster::as_controller()?;
-    // This node hears of a rollout's end a moment after it, and only then sees to the new add-ons.
+    // This node learns of a rollout's end a moment later, and only then installs the new add-ons.
     while session::this_node()?.1.cluster.is_rolling() && began.elapsed() < timeout {
-        thread::sleep(ASK_EVERY);
+        thread::sleep(POLL_EVERY);
     }
     let status = session::bring_up(session::this_node()?.1.generations.desired.serial, timeout, false, true)?;
     loop {
         let overview: Overview = cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
         let listed = overview.nodes.into_iter().filter(|node| names.contains(&node.identity.name));
-        let unwell = listed.filter(|node| deploy::is_unwell(node, status.awaits_cni));
-        let unwell: Vec<_> =
-            unwell.map(|it| format!("{}: {}", it.identity.name, it.reason.unwrap_or_default())).collect();
-        if unwell.is_empty() {
-            let awaits = status.awaits_cni.then(|| "the nodes await a CNI, and are Ready once you install one".into());
-            status.warnings.iter().chain(&overview.warnings).chain(&awaits).for_each(output::warn);
+        let unhealthy = listed.filter(|node| deploy::is_unwell(node, status.awaits_cni));
+        let unhealthy: Vec<_> =
+            unhealthy.map(|node| format!("{}: {}", node.identity.name, node.reason.unwrap_or_default())).collect();
+        if unhealthy.is_empty() {
+            status.warnings.iter().chain(&overview.warnings).for_each(output::warn);
+            if status.awaits_cni {
+                output::warn("the nodes await a CNI, and are Ready once you install one");
+            }
             return Ok(());
         } else if began.elapsed() >= timeout {
             return Err(Failure::new("not every node is healthy")
-                .details(unwell)
+                .details(unhealthy)
                 .hint("`evenkeel status` on it says more"));
         }
-        thread::sleep(ASK_EVERY);
+        thread::sleep(POLL_EVERY);
     }
 }

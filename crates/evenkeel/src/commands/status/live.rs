@@ -1,4 +1,4 @@
-//! `evenkeel status --watch`, as text: gathers the picture, and keeps it on the screen.
+//! `evenkeel status --watch`, as text: gathers the dashboard's data, and keeps it on the screen.
 
 use std::{process::ExitCode, thread, time::Duration};
 
@@ -15,7 +15,7 @@ use evenkeel_plan::diagnostics::{
     overview,
 };
 
-use super::{CLUSTER_ANSWERS_WITHIN, LOOK_EVERY, keep_asking};
+use super::{CLUSTER_ANSWERS_WITHIN, REFRESH_EVERY, keep_asking};
 use crate::{
     cluster::Cluster,
     failure::{Failure, Outcome},
@@ -33,27 +33,27 @@ pub fn run(is_local: bool) -> Outcome {
     session::this_node()?;
     let blank =
         |failure: Failure| DashboardData { trouble: Some(failure.message().into()), ..DashboardData::default() };
-    let pictures = keep_asking(move || gather(is_local).unwrap_or_else(blank));
+    let updates = keep_asking(move || gather(is_local).unwrap_or_else(blank));
     let terminal = Term::stdout();
-    let mut picture = is_local.then(DashboardData::default);
+    let mut data = if is_local { Some(DashboardData::default()) } else { None };
     let mut shown = String::new();
     let mut connection = None;
     let mut status = None;
-    while !output::reader_has_left() {
+    while !output::stdout_is_closed() {
         connection = connection.or_else(|| session::watch().ok());
-        match connection.as_mut().map(|connection| connection.next(LOOK_EVERY)) {
+        match connection.as_mut().map(|connection| connection.next(REFRESH_EVERY)) {
             Some(Ok(Some(Reply::Status(new)))) => status = Some(*new),
             Some(Ok(_)) => {}
             None | Some(Err(_)) => {
                 connection = None;
                 status = None;
-                thread::sleep(LOOK_EVERY);
+                thread::sleep(REFRESH_EVERY);
             }
         }
-        picture = pictures.try_iter().last().or(picture);
+        data = updates.try_iter().last().or(data);
         let size = terminal.size_checked().map(|(rows, columns)| (usize::from(rows), usize::from(columns)));
         let (rows, columns) = size.unwrap_or((usize::MAX, PLAIN_WIDTH));
-        let page = draw(status.as_ref(), picture.as_ref(), unix_time(), columns, rows.saturating_sub(1));
+        let page = draw(status.as_ref(), data.as_ref(), unix_time(), columns, rows.saturating_sub(1));
         if page != shown {
             output::data(if size.is_some() { format!("{NEW_PAGE}{page}") } else { format!("{page}\n") })?;
             shown = page;
@@ -62,10 +62,10 @@ pub fn run(is_local: bool) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Until there is a picture, only a fault of this node is worth showing: "nothing is wrong" would be a guess.
-fn draw(status: Option<&Status>, picture: Option<&DashboardData>, now: i64, columns: usize, rows: usize) -> String {
-    match picture {
-        Some(picture) => dashboard::draw(status, picture, now, columns, rows),
+/// Until the cluster has answered, only a fault of this node is worth showing: "nothing is wrong" would be a guess.
+fn draw(status: Option<&Status>, data: Option<&DashboardData>, now: i64, columns: usize, rows: usize) -> String {
+    match data {
+        Some(data) => dashboard::draw(status, data, now, columns, rows),
         None if status.is_some_and(|status| overview::fault(status).is_none()) => STILL_ASKING.into(),
         None => {
             let own = dashboard::draw(status, &DashboardData::default(), now, columns, rows.saturating_sub(1));
@@ -76,27 +76,30 @@ fn draw(status: Option<&Status>, picture: Option<&DashboardData>, now: i64, colu
 
 fn gather(is_local: bool) -> Result<DashboardData, Failure> {
     let mut cluster = Cluster::of_this_node()?;
-    let mut picture =
+    let mut data =
         DashboardData { dates: diagnostics::dates(&cluster.layout, &cluster.node).ok(), ..DashboardData::default() };
     if is_local {
-        return Ok(picture);
+        return Ok(data);
     }
     let etcd = thread::spawn(|| Cluster::of_this_node().map(|mut cluster| cluster.etcd_members()).unwrap_or_default());
     let of_volumes = thread::spawn(super::volume_warnings);
     match cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<Overview>(OVERVIEW).await) {
         Ok(overview) => {
-            picture.nodes = overview.nodes.iter().map(Row::from).collect();
-            picture.addons = overview.addons;
-            picture.warnings = overview.warnings;
-            picture.warnings.extend(of_volumes.join().unwrap_or_default());
+            data.nodes = overview.nodes.iter().map(Row::from).collect();
+            data.addons = overview.addons;
+            data.warnings = overview.warnings;
+            data.warnings.extend(of_volumes.join().unwrap_or_default());
             if cluster.node.role == Role::Controller {
                 let view = cluster.ask_once(CLUSTER_ANSWERS_WITHIN, async |client| client.get::<View>(ROLLOUT).await);
-                picture.rollout = view.ok();
+                data.rollout = view.ok();
             }
         }
-        Err(why) => (picture.nodes, picture.trouble) = (ask_each_node(&Fleet::of(cluster)), Some(why.to_string())),
+        Err(why) => {
+            data.nodes = ask_each_node(&Fleet::of(cluster));
+            data.trouble = Some(why.to_string());
+        }
     }
-    Ok(DashboardData { etcd: etcd.join().unwrap_or_default(), ..picture })
+    Ok(DashboardData { etcd: etcd.join().unwrap_or_default(), ..data })
 }
 
 fn ask_each_node(fleet: &Fleet) -> Vec<Row> {
@@ -121,14 +124,14 @@ mod tests {
 
     #[test]
     fn all_is_well_only_once_the_cluster_has_answered() {
-        let page = |healthy: bool, picture: Option<&DashboardData>| {
+        let page = |healthy: bool, data: Option<&DashboardData>| {
             let status = json!({
                 "healthy": healthy, "awaitsCni": false, "role": "worker", "generation": 1,
                 "node": {"name": "n1", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
                 "stages": [], "components": [], "etcd": [], "warnings": [],
             });
             let status: Status = serde_json::from_value(status).unwrap();
-            draw(Some(&status), picture, 0, 80, 24)
+            draw(Some(&status), data, 0, 80, 24)
         };
         assert_eq!(page(true, None), STILL_ASKING);
         assert!(page(false, None).starts_with(&format!("{STILL_ASKING}WRONG")));

@@ -41,7 +41,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// A running binary needs no file, so however it ends, nothing is left.
+    /// Removes this binary at once: it runs on without its file, and leaves nothing behind however it ends.
     pub fn discard(&self) {
         if let Some(directory) = &self.scratch {
             let _ = fs::remove_file(directory.join("evenkeel")).and_then(|()| fs::remove_dir(directory));
@@ -49,7 +49,7 @@ impl Scratch {
     }
 }
 
-/// Gives the operator an `evenkeel` to type, unless there is one.
+/// Installs `evenkeel` for the operator, unless it is on the PATH already.
 pub fn install_command() {
     let install = || {
         fs::create_dir_all(Path::new(COMMAND).with_file_name(""))?;
@@ -60,26 +60,34 @@ pub fn install_command() {
     }
 }
 
-/// Looks at a host that is no node yet, and changes nothing. `founds_from` is present for the first host.
-pub fn look(
-    Loaded { config, origins, .. }: Loaded,
-    role: Role,
-    bootstraps_from: Option<Option<&Binaries>>,
-) -> Result<Prepared, Failure> {
+/// How a host enters its site's cluster.
+#[derive(Clone, Copy)]
+pub enum Entry<'a> {
+    /// As the first controller, with the binaries that the operator has named.
+    Bootstrap(Option<&'a Binaries>),
+    Join,
+}
+
+/// Inspects a host that is no node yet, and changes nothing.
+pub fn inspect(Loaded { config, origins, .. }: Loaded, role: Role, entry: Entry) -> Result<Prepared, Failure> {
     session::require_root()?;
-    let source = match bootstraps_from {
-        Some(binaries) => binaries.map(|binaries| source_of(binaries, &Layout::new(&Default::default()))),
-        None => Some(Source::Cluster),
+    let (source, document) = match entry {
+        Entry::Bootstrap(binaries) => {
+            let source = binaries.map(|binaries| source_of(binaries, &Layout::new(&Default::default())));
+            (source, site::first_document(&config))
+        }
+        Entry::Join => (Some(Source::Cluster), None),
     };
-    let document = bootstraps_from.and_then(|_| site::first_document(&config));
     setup::prepare(Proposal { config, origins, source, document }, None, role)
 }
 
 /// This node's directories, or those of the node that `own` makes of it.
 pub fn layout_for(own: &Config) -> anyhow::Result<Layout> {
     let located = state::locate()?;
-    let planned = own.nodes.first().map(|node| Layout::new(&node.paths));
-    Ok(planned.filter(|_| !located.node_file().exists()).unwrap_or(located))
+    match own.nodes.first() {
+        Some(document) if !located.node_file().exists() => Ok(Layout::new(&document.paths)),
+        _ => Ok(located),
+    }
 }
 
 pub fn bundle_path(bundle: &Payload, layout: &Layout) -> PathBuf {
@@ -95,7 +103,8 @@ pub fn source_of(binaries: &Binaries, layout: &Layout) -> Source {
     }
 }
 
-/// Reads all of the bundle. It stays, because the node repairs its binaries from it; those that the node does not name go.
+/// Stores the bundle, from which the node also repairs its binaries, and removes those that the node no longer uses.
+/// It consumes all of the bundle's bytes, even on a failure.
 pub fn keep_bundle(input: impl Read, bundle: &Payload, layout: &Layout) -> anyhow::Result<()> {
     let path = bundle_path(bundle, layout);
     let mut input = input.take(bundle.size);
@@ -115,13 +124,13 @@ pub fn keep_bundle(input: impl Read, bundle: &Payload, layout: &Layout) -> anyho
                 files::remove_file(&old)?;
             }
         }
-        let mut is_whole = true;
+        let mut is_intact = true;
         let written = files::replace(&path, 0o600, |file| {
             io::copy(&mut input, file)?;
-            is_whole = evenkeel_assets::sha256_of_file(&files::temporary_beside(&path))? == bundle.sha256;
-            if is_whole { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+            is_intact = evenkeel_assets::sha256_of_file(&files::temporary_beside(&path))? == bundle.sha256;
+            if is_intact { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
         });
-        ensure!(is_whole, "the bundle has arrived damaged or cut short");
+        ensure!(is_intact, "the bundle has arrived damaged or cut short");
         written
     };
     let kept = keep();
@@ -129,8 +138,8 @@ pub fn keep_bundle(input: impl Read, bundle: &Payload, layout: &Layout) -> anyho
     kept
 }
 
-/// Founds the cluster, or carries on with that. It does not wait for the add-ons, which may need the other nodes.
-pub fn found(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<Status, Failure> {
+/// Bootstraps the cluster, or resumes that. It does not wait for the add-ons, which may need the other nodes.
+pub fn bootstrap(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<Status, Failure> {
     let document = site::first_document(&site.config);
     let node = up::store(Some(site), source, document, None)?;
     install_command();
