@@ -8,8 +8,8 @@ const PREFIX: &str = "pvc-";
 const IMAGE_ENDING: &str = ".img";
 const DATA: &str = "data";
 
-/// The place of one volume. An image is mounted at [`Self::directory`], so [`Self::data`] exists only while it is
-/// mounted, and the kubelet starts no pod without that path.
+/// Where one volume is on its node. An image is mounted at [`Self::directory`], so [`Self::data`] exists only while it
+/// is mounted, and the kubelet starts no pod without that path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Location {
     #[serde(rename = "folder")]
@@ -44,12 +44,12 @@ impl Location {
             && uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     }
 
-    /// It keeps the host's users out of the data.
+    /// The volume's own directory, whose mode keeps the host's users out of the data.
     pub fn directory(&self) -> PathBuf {
         self.directory.join(&self.name)
     }
 
-    /// It is open to any user, as a pod may run as any.
+    /// What the pod mounts. It is open to every user, because a pod may run as any.
     pub fn data(&self) -> PathBuf {
         self.directory().join(DATA)
     }
@@ -58,18 +58,18 @@ impl Location {
         self.directory.join(format!("{}{IMAGE_ENDING}", self.name))
     }
 
-    /// It exists from before the image is made longer until the file system in it has followed.
+    /// A file that exists from before the image is enlarged until its file system has been resized.
     pub fn resize_marker(&self) -> PathBuf {
         self.directory.join(format!("{}.resizing", self.name))
     }
 }
 
-/// A node lists its directories one on a line.
+/// Control characters are refused, because a node stores its list of directories one per line.
 pub fn is_valid_directory(directory: &Path) -> bool {
     directory.is_absolute() && directory.to_str().is_some_and(|text| !text.contains(char::is_control))
 }
 
-/// Each can be repeated.
+/// Each request is idempotent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Request {

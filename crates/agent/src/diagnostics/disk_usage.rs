@@ -16,7 +16,10 @@ use evenkeel_api::{
     membership::Role,
 };
 use evenkeel_host::{mounts, procfs};
-use evenkeel_plan::diagnostics::disk_usage::{self, MOST_USERS};
+use evenkeel_plan::{
+    diagnostics::disk_usage::{self, MOST_USERS},
+    kubernetes::json_view::read_all,
+};
 use kube::{
     Client, Config,
     api::ListParams,
@@ -31,7 +34,7 @@ const API_TIMEOUT: Duration = Duration::from_secs(5);
 /// Bounds the stack.
 const DEEPEST: usize = 200;
 
-/// The largest users of the disk that holds `folder`, and whether the time sufficed to look at all of it.
+/// The largest users of the disk that holds `directory`, and whether there was time to scan all of it.
 pub fn largest_users(directory: &Path, used: u64, layout: &Layout) -> Result<(Vec<DiskUser>, bool)> {
     let mounts = mounts::list()?;
     let top = mounts::disk(directory, &mounts)?.mount_point;
@@ -67,7 +70,7 @@ impl Search<'_> {
             let has_users_inside = may_be_user && !disk_usage::is_one_user(path, self.layout);
             let entries = fs::read_dir(path).into_iter().flatten().flatten();
             let mut children: Vec<_> = entries.map(|entry| entry.path()).collect();
-            // Pods keep their data there, so it is looked at before the time can run out.
+            // Pods keep their data there, so it is scanned before the time can run out.
             children.sort_by_key(|child| !child.starts_with("/var"));
             for child in children {
                 if !self.mount_points.contains(&child) && Instant::now() < self.deadline {
@@ -82,7 +85,7 @@ impl Search<'_> {
         0
     }
 
-    /// Names the processes that have a large file open. A deleted one is in no directory, and still takes its room.
+    /// Names the processes that have a large file open. A deleted one is in no directory, and still takes up space.
     fn add_open_files(&mut self, device: u64) {
         for pid in procfs::pids() {
             for descriptor in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
@@ -115,7 +118,7 @@ fn size_on(device: u64, descriptor: &Path) -> Option<(u64, bool)> {
     is_on_device.then_some((found.stx_blocks * 512, found.stx_nlink == 0))
 }
 
-/// Adds the claims and the pods of the node `name`, as far as the API tells them to a node of this role.
+/// Adds the claims and the pods of the node `name`, as far as a node of this role may read them.
 pub async fn name_owners(layout: &Layout, role: Role, name: &str, disks: &mut [DiskTest]) {
     let mut users: Vec<_> = disks.iter_mut().flat_map(|disk| &mut disk.users).collect();
     if users.is_empty() {
@@ -135,9 +138,10 @@ pub async fn name_owners(layout: &Layout, role: Role, name: &str, disks: &mut [D
         let pods = kube_api::pods_on(&client, name).await?;
         // A worker may not list them.
         let volumes = kube_api::api(&client, "v1", "PersistentVolume", None);
-        anyhow::Ok((pods, kube_api::list(&volumes, &ListParams::default()).await.unwrap_or_default()))
+        let volumes = kube_api::list(&volumes, &ListParams::default()).await.unwrap_or_default();
+        anyhow::Ok((read_all(&pods), read_all(&volumes)))
     };
-    // The paths are of use by themselves, and an API that is down is a finding of its own.
+    // The paths are useful by themselves, and an API that is down is a finding of its own.
     let Ok(Ok((pods, volumes))) = timeout(API_TIMEOUT, ask).await else { return };
     for user in &mut users {
         user.owners.splice(..0, disk_usage::owners(Path::new(&user.path), &pods, &volumes));

@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-/// A try may check a whole file system.
+/// Long, because an attempt may check a whole file system.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// Short enough to fall between the end of a pod and the start of its successor.
 const WHILE_RESIZE_WAITS: Duration = Duration::from_millis(100);
@@ -45,13 +45,13 @@ pub enum Wanted {
 
 pub struct VolumeMounts {
     layout: Layout,
-    asked: Arc<Notify>,
-    memory: Memory,
+    requested: Arc<Notify>,
+    state: MountState,
 }
 
 #[derive(Clone, Default)]
-struct Memory {
-    /// Each with its warning, and the time of the try.
+struct MountState {
+    /// Each with its warning, and the time of the attempt.
     failures: BTreeMap<Location, (String, Instant)>,
     resize_waits: bool,
 }
@@ -60,19 +60,19 @@ struct Memory {
 struct Routes {
     bulletin: watch::Receiver<Bulletin>,
     layout: Layout,
-    asked: Arc<Notify>,
+    requested: Arc<Notify>,
 }
 
 impl VolumeMounts {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, asked: Arc::default(), memory: Memory::default() }
+        Self { layout, requested: Arc::default(), state: MountState::default() }
     }
 
     pub fn router(&self, bulletin: watch::Receiver<Bulletin>) -> Router {
         Router::new()
             .route(node_api::VOLUME, post(change))
             .route(node_api::STORED_VOLUMES, post(list))
-            .with_state(Routes { bulletin, layout: self.layout.clone(), asked: self.asked.clone() })
+            .with_state(Routes { bulletin, layout: self.layout.clone(), requested: self.requested.clone() })
     }
 }
 
@@ -85,51 +85,51 @@ impl Reconciler for VolumeMounts {
 
     async fn run(&mut self, wanted: &Wanted, _: &Report<'_, Vec<String>>) -> Result<Vec<String>, Fault> {
         if *wanted == Wanted::Unmounted {
-            self.memory = Memory::default();
+            self.state = MountState::default();
             spawn_blocking(volumes::release_all).await??;
             return Ok(Vec::new());
         }
         let layout = self.layout.clone();
-        let before = self.memory.clone();
-        self.memory = spawn_blocking(move || maintain(&layout, &before)).await??;
-        Ok(self.memory.failures.values().map(|(warning, _)| warning.clone()).collect())
+        let before = self.state.clone();
+        self.state = spawn_blocking(move || maintain(&layout, &before)).await??;
+        Ok(self.state.failures.values().map(|(warning, _)| warning.clone()).collect())
     }
 
     async fn nudged(&mut self) {
-        if self.memory.resize_waits {
+        if self.state.resize_waits {
             sleep(WHILE_RESIZE_WAITS).await;
         } else {
-            self.asked.notified().await;
+            self.requested.notified().await;
         }
     }
 }
 
-fn maintain(layout: &Layout, before: &Memory) -> Result<Memory> {
-    let mut memory = Memory::default();
+fn maintain(layout: &Layout, before: &MountState) -> Result<MountState> {
+    let mut state = MountState::default();
     let mut images = volumes::list(&volumes::directories(layout));
     images.retain(|stored| stored.is_image);
     if images.is_empty() {
-        return Ok(memory);
+        return Ok(state);
     }
     let table = mounts::list()?;
     for Stored { at, .. } in images {
         let earlier = before.failures.get(&at);
         if let Some(recent) = earlier.filter(|(_, tried)| tried.elapsed() < RETRY_AFTER) {
-            memory.failures.insert(at, recent.clone());
+            state.failures.insert(at, recent.clone());
             continue;
         }
         match volumes::maintain(&at, &table) {
-            Ok(reply) => memory.resize_waits |= reply == Reply::InUse,
+            Ok(reply) => state.resize_waits |= reply == Reply::InUse,
             Err(error) => {
                 let warning = format!("the local volume {}: {error:#}", at.name);
                 if earlier.is_none_or(|(known, _)| *known != warning) {
                     warn!("{warning}");
                 }
-                memory.failures.insert(at, (warning, Instant::now()));
+                state.failures.insert(at, (warning, Instant::now()));
             }
         }
     }
-    Ok(memory)
+    Ok(state)
 }
 
 async fn change(State(routes): State<Routes>, caller: Caller, body: Body) -> Result<Json<Reply>, Refuse> {
@@ -148,7 +148,7 @@ async fn change(State(routes): State<Routes>, caller: Caller, body: Body) -> Res
         Request::Mount { directory } => volumes::remember(&layout, &directory).map(|()| Reply::Done),
     };
     let done = spawn_blocking(work).await.map_err(anyhow::Error::from)?;
-    routes.asked.notify_one();
+    routes.requested.notify_one();
     Ok(Json(done.map_err(|error| Code::Failed.because(format!("{error:#}")))?))
 }
 

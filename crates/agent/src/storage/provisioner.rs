@@ -1,278 +1,200 @@
-//! Does the actions of local volumes and of the recycler, whenever a claim, a volume or one of their pods calls for it.
+//! The reconciler that provisions, expands, deletes and recycles volumes. It runs on every controller.
 
 use std::{
     collections::BTreeSet,
+    mem,
     path::PathBuf,
-    pin::pin,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use evenkeel_api::{
     diagnosis::printable,
     node_api::{self, Code},
-    volumes::{self, Reply},
+    volumes::{Reply, Request},
 };
-use evenkeel_plan::storage::{
-    self, ACTION, ObservedVolumes, VolumeAction, Work,
-    local::{self, Order},
-    takeover,
-    warnings::Warned,
-};
-use futures::{StreamExt, future::select_all, stream};
-use kube::{
-    Client,
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, WatchEvent, WatchParams},
-    core::Request,
-};
-use serde_json::{Value, json};
-use tracing::{info, warn};
-
-use crate::{
-    clients::{
-        Asking,
-        cluster_store::ClusterStore,
-        node_api::post_to_node,
-        node_list,
-        plain::{Page, Plain},
+use evenkeel_plan::{
+    kubernetes::json_view::read_all,
+    storage::{
+        self, HELPER_POD_LABEL, ObservedVolumes, VolumeAction, Work,
+        local::{self, DiskOperation},
+        objects::{Claim, Pod, StorageClass, Volume},
+        warnings::Warned,
     },
+};
+use futures::{StreamExt, stream};
+use kube::{Client, runtime::watcher};
+use tokio::time::sleep;
+use tracing::debug;
+
+use super::{actions, list, watches::Watches};
+use crate::{
+    clients::{Asking, Clients, cluster_store::ClusterStore, node_api::post_to_node, node_list},
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-const CLAIMS: &str = "/api/v1/persistentvolumeclaims";
-const VOLUMES: &str = "/api/v1/persistentvolumes";
-const PODS: &str = "/api/v1/pods";
-const CLASSES: &str = "/apis/storage.k8s.io/v1/storageclasses";
-/// Shorter than the client's patience with a silent connection.
-const WATCH_SECONDS: u32 = 45;
-
-const REFUSED_POD_RESTS: Duration = Duration::from_secs(15);
-/// The node's work goes on after it, and the next request finds it done.
-const NODE_ANSWERS_WITHIN: Duration = Duration::from_secs(20);
-const ORDERS_AT_ONCE: usize = 8;
+/// The age at which a recycler pod or a released volume counts as left alone by the controller manager.
+const A_WHILE: Duration = Duration::from_secs(15);
+const RESYNC_WHILE_IDLE: Duration = Duration::from_secs(45);
+/// Some steps of recycling are due by the clock, and no watch tells when a node can do what it has refused.
+const RESYNC_WHILE_BUSY: Duration = Duration::from_secs(5);
+const RECONNECT_AFTER: Duration = Duration::from_secs(1);
+/// The node carries on after this timeout, and the next request finds the work done.
+const NODE_TIMEOUT: Duration = Duration::from_secs(20);
+const OPERATIONS_AT_ONCE: usize = 8;
 
 pub struct Volumes {
     cluster_store: ClusterStore,
-    /// Each watched collection, with its selector and the version at which it was last read.
-    read: Vec<(&'static str, &'static str, String)>,
+    /// With the clients that they use. `run` and `nudged` take them out and put them back only on success, so a failure
+    /// or a pause closes them, and the next ones start from a new list.
+    watches: Option<(Arc<Clients>, Watches)>,
+    /// Why the watches have ended since the last run.
+    watch_error: Option<watcher::Error>,
+    previous_watch_failed: bool,
+    has_pending_work: bool,
     warned: Warned,
-    /// Recycling has steps that come by the clock, and no watch tells when a node can do what it has refused.
-    has_work: bool,
-    /// The directories that nodes have been told of, each with the node's ID.
-    told: BTreeSet<(String, PathBuf)>,
+    /// The volume directories that nodes have been told to mount, each with the node's ID.
+    announced: BTreeSet<(String, PathBuf)>,
 }
 
 impl Volumes {
     pub fn new(cluster_store: ClusterStore) -> Self {
-        Self { cluster_store, read: Vec::new(), warned: Warned::default(), has_work: false, told: BTreeSet::new() }
-    }
-
-    async fn ask(&self, node: &str, request: &volumes::Request) -> Result<Reply> {
-        let membership = self.cluster_store.membership().await?;
-        let member = membership.members.values().find(|member| member.identity.name == node);
-        let member = member.context("it is no member of the cluster")?;
-        let key = &self.cluster_store.store_context()?.key;
-        match post_to_node(key, member, node_api::VOLUME, request, NODE_ANSWERS_WITHIN).await {
-            Err(error) if error.downcast_ref().and_then(evenkeel_transport::Error::code) == Some(Code::NotFound) => {
-                anyhow::bail!("its evenkeel is too old for this; finish or run `evenkeel upgrade --evenkeel FILE`")
-            }
-            answer => answer,
+        Self {
+            cluster_store,
+            watches: None,
+            watch_error: None,
+            previous_watch_failed: false,
+            has_pending_work: false,
+            warned: Warned::default(),
+            announced: BTreeSet::new(),
         }
     }
 
-    /// Has the node do its part, and gives what is left for the API.
-    async fn on_node(&self, order: Order) -> Vec<VolumeAction> {
-        let answer = self.ask(&order.node, &order.request).await;
-        order.follow_up(answer.map_err(|error| printable(&format!("{error:#}"))), &now())
+    async fn reconcile(&mut self, client: &Client) -> Result<()> {
+        // The order matters: see `ObservedVolumes::pods`.
+        let pods = list::<Pod>(client, "v1", HELPER_POD_LABEL).await?;
+        let (claims, volumes) = tokio::try_join!(list::<Claim>(client, "v1", ""), list::<Volume>(client, "v1", ""))?;
+        self.has_pending_work = storage::has_pending_work(&claims, &volumes);
+        if self.has_pending_work || !pods.is_empty() {
+            let (classes, nodes) =
+                tokio::try_join!(list::<StorageClass>(client, "storage.k8s.io/v1", ""), node_list::all(client))?;
+            let membership = self.cluster_store.membership().await?;
+            let mut work = storage::work(&ObservedVolumes {
+                claims: &claims,
+                volumes: &volumes,
+                classes: &classes,
+                pods: &pods,
+                nodes: &read_all(&nodes),
+                recycler: &self.cluster_store.store_context()?.cluster.recycler,
+                has_one_host: membership.members.len() == 1 && membership.removed.is_empty(),
+                a_while_ago: &humantime::format_rfc3339_seconds(SystemTime::now() - A_WHILE).to_string(),
+            });
+            let phase = membership.rollout().and_then(|rollout| Some(rollout.present()?.part));
+            work.operations.retain(|operation| operation.is_allowed(phase));
+            self.execute(client, work).await?;
+        } else {
+            self.warned = Warned::default();
+        }
+        self.announce_directories(&volumes).await
     }
 
-    /// A node that does not answer is told in a later round.
-    async fn tell_directories(&mut self, volumes: &[Value]) -> Result<()> {
+    /// Tries all of the work, and returns the first error.
+    async fn execute(&mut self, client: &Client, work: Work) -> Result<()> {
+        let mut warned = self.warned.next_round();
+        let mut outcome = Ok(());
+        let cluster_store = &self.cluster_store;
+        let requests: Vec<_> = work.operations.iter().map(|operation| run_on_node(cluster_store, operation)).collect();
+        let follow_ups = stream::iter(requests).buffer_unordered(OPERATIONS_AT_ONCE);
+        let mut batches = stream::iter([work.actions]).chain(follow_ups);
+        while let Some(batch) = batches.next().await {
+            for action in batch {
+                let applied = if warned.is_due(&action) { actions::apply(client, &action).await } else { Ok(()) };
+                if applied.is_ok() {
+                    warned.record(&action);
+                }
+                outcome = outcome.and(applied);
+            }
+        }
+        self.warned = warned;
+        outcome
+    }
+
+    /// A node that does not answer is told in a later run.
+    async fn announce_directories(&mut self, volumes: &[Volume]) -> Result<()> {
         for (node, directory) in local::other_directories(volumes) {
             let membership = self.cluster_store.membership().await?;
             let Some(member) = membership.members.values().find(|member| member.identity.name == node) else {
                 continue;
             };
             let entry = (member.id.clone(), directory.clone());
-            if !self.told.contains(&entry) && self.ask(node, &volumes::Request::Mount { directory }).await.is_ok() {
-                self.told.insert(entry);
+            if !self.announced.contains(&entry)
+                && send(&self.cluster_store, node, &Request::Mount { directory }).await.is_ok()
+            {
+                self.announced.insert(entry);
             }
         }
         Ok(())
     }
-}
-
-/// The items of a list do not say what they are.
-async fn list(client: &Client, path: &str, selector: &str, kind: &str) -> Result<(Vec<Value>, String)> {
-    let request = Request::new(path).list(&ListParams::default().labels(selector))?;
-    let mut page: Page = client.request(request).await.asking(&format!("list {path}"))?;
-    let mut items = page.take_items();
-    items.iter_mut().for_each(|item| item["kind"] = kind.into());
-    Ok((items, page.metadata.resource_version.unwrap_or_default()))
 }
 
 impl Reconciler for Volumes {
     type Input = ();
     type Output = ();
-    const DOING: &'static str = "seeing to volumes";
-    const EVERY: Duration = Duration::from_secs(WATCH_SECONDS as u64);
+    const DOING: &'static str = "reconciling volumes";
+    /// Longer than [`RESYNC_WHILE_IDLE`], so that `nudged` ends by itself and keeps its watches.
+    const EVERY: Duration = Duration::from_secs(60);
     const RETRIES_WITHIN: Duration = Duration::from_secs(5);
 
     async fn run(&mut self, (): &(), _: &Report<'_, ()>) -> Result<(), Fault> {
-        let client = self.cluster_store.clients().get()?.kube.clone();
-        self.read.clear();
-        let (pods, of_pods) = list(&client, PODS, ACTION, "Pod").await?;
-        let ((claims, of_claims), (volumes, of_volumes)) = tokio::try_join!(
-            list(&client, CLAIMS, "", "PersistentVolumeClaim"),
-            list(&client, VOLUMES, "", "PersistentVolume"),
-        )?;
-        self.has_work = volumes.iter().any(takeover::awaits_recycling)
-            || claims.iter().any(local::is_wanting)
-            || volumes.iter().any(local::is_doomed)
-            || !local::expansions(&claims, &volumes).is_empty();
-        let mut warned = self.warned.next_round();
-        let mut outcome = Ok(());
-        if self.has_work || !pods.is_empty() {
-            let ((classes, _), nodes) =
-                tokio::try_join!(list(&client, CLASSES, "", "StorageClass"), node_list::all(&client))?;
-            let membership = self.cluster_store.membership().await?;
-            let has_one_host = membership.members.len() == 1 && membership.removed.is_empty();
-            let a_while_ago = &humantime::format_rfc3339_seconds(SystemTime::now() - REFUSED_POD_RESTS).to_string();
-            let claims = &claims;
-            let volumes = &volumes;
-            let classes = &classes;
-            let pods = &pods;
-            let nodes = &nodes;
-            let recycler = &self.cluster_store.store_context()?.cluster.recycler;
-            let scene = ObservedVolumes { claims, volumes, classes, pods, nodes, recycler, has_one_host, a_while_ago };
-            let Work { orders, actions } = storage::work(&scene);
-            let phase = membership.rollout().and_then(|rollout| Some(rollout.present()?.part));
-            let orders = orders.into_iter().filter(|order| order.may_be_given(phase));
-            let asking: Vec<_> = orders.map(|order| self.on_node(order)).collect();
-            let mut answered = stream::iter([actions]).chain(stream::iter(asking).buffer_unordered(ORDERS_AT_ONCE));
-            while let Some(actions) = answered.next().await {
-                for action in actions {
-                    let done = if warned.is_due(&action) { carry_out(&client, &action).await } else { Ok(()) };
-                    warned.note(&action, done.is_err());
-                    outcome = outcome.and(done);
-                }
-            }
+        let earlier_watches = self.watches.take();
+        let watch_error = self.watch_error.take();
+        let has_failed_before = mem::replace(&mut self.previous_watch_failed, watch_error.is_some());
+        let clients = self.cluster_store.clients().get()?;
+        self.reconcile(&clients.kube).await?;
+
+        let watches = match earlier_watches {
+            // The clients are replaced when their credentials are.
+            Some((used, watches)) if Arc::ptr_eq(&used, &clients) => watches,
+            _ => Watches::new(&clients.kube),
+        };
+        self.watches = Some((clients, watches));
+        match watch_error {
+            // One broken watch is routine, as when an API server restarts.
+            Some(error) if has_failed_before => Ok(Err(error).asking("watch claims and volumes")?),
+            _ => Ok(()),
         }
-        self.warned = warned;
-        outcome?;
-        self.tell_directories(&volumes).await?;
-        self.read = vec![(PODS, ACTION, of_pods), (CLAIMS, "", of_claims), (VOLUMES, "", of_volumes)];
-        Ok(())
     }
 
     async fn nudged(&mut self) {
-        let Some(clients) = self.cluster_store.clients().get().ok().filter(|_| !self.read.is_empty()) else {
-            return std::future::pending().await;
-        };
-        let watch = |(path, selector, version): &(&'static str, &'static str, String)| {
-            Box::pin(await_news(clients.kube.clone(), path, selector, version.clone()))
-        };
-        // Anyone who can make a claim can make news, so each look is paid for with a pause.
-        let timeout = if self.has_work { REFUSED_POD_RESTS / 3 } else { Self::EVERY };
-        let news = tokio::time::timeout(timeout, select_all(self.read.iter().map(watch))).await;
-        let is_news = news.is_ok_and(|(news, ..)| news.is_ok());
-        tokio::time::sleep(Duration::from_millis(if is_news { 200 } else { 1000 })).await;
-    }
-}
-
-async fn await_news(client: Client, path: &'static str, selector: &'static str, version: String) -> Result<()> {
-    let request =
-        Request::new(path).watch(&WatchParams::default().labels(selector).timeout(WATCH_SECONDS), &version)?;
-    let mut events = pin!(client.request_events::<Plain>(request).await?);
-    loop {
-        match events.next().await.context("the watch has ended")?? {
-            WatchEvent::Bookmark(_) => {}
-            WatchEvent::Error(status) => anyhow::bail!(status.message),
-            WatchEvent::Added(it) | WatchEvent::Modified(it) | WatchEvent::Deleted(it) => {
-                if path == PODS || storage::is_worth_a_look(&Value::from(it)) {
-                    return Ok(());
-                }
+        let Some((clients, mut watches)) = self.watches.take() else { return std::future::pending().await };
+        let resync = if self.has_pending_work { RESYNC_WHILE_BUSY } else { RESYNC_WHILE_IDLE };
+        match watches.changed(resync).await {
+            Ok(()) => self.watches = Some((clients, watches)),
+            Err(error) => {
+                debug!(%error, "a watch of claims or volumes has failed");
+                self.watch_error = Some(error);
+                sleep(RECONNECT_AFTER).await;
             }
         }
     }
 }
 
-/// The collection that a core object is in, and its name.
-fn place(object: &Value) -> (Request, &str) {
-    let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
-    let scope = text("/metadata/namespace").map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
-    let plural = text("/kind").unwrap_or_default().to_lowercase() + "s";
-    (Request::new(format!("/api/v1{scope}/{plural}")), text("/metadata/name").unwrap_or_default())
+/// Has the node do its part, and returns what is left to do in the API.
+async fn run_on_node(cluster_store: &ClusterStore, operation: &DiskOperation) -> Vec<VolumeAction> {
+    let reply = send(cluster_store, &operation.node, &operation.request).await;
+    operation.follow_up(reply.map_err(|error| printable(&format!("{error:#}"))), &actions::now())
 }
 
-async fn carry_out(client: &Client, action: &VolumeAction) -> Result<()> {
-    // A patch is only for the object as it was seen.
-    let as_seen = |object: &Value, mut patch: Value| {
-        patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
-        Patch::Merge(patch)
-    };
-    let (VolumeAction::Create(object)
-    | VolumeAction::Delete(object)
-    | VolumeAction::Patch(object, _)
-    | VolumeAction::PatchStatus(object, _)
-    | VolumeAction::Fail(object, _)
-    | VolumeAction::Warn(object, _)) = action;
-    let (collection, name) = place(object);
-    let how = PatchParams::default();
-    let what = format!("the {} {name}", object["kind"].as_str().unwrap_or_default());
-    let request = match action {
-        VolumeAction::Create(_) => collection.create(&PostParams::default(), serde_json::to_vec(object)?)?,
-        VolumeAction::Delete(_) => {
-            let this_one =
-                Preconditions { uid: object["metadata"]["uid"].as_str().map(Into::into), resource_version: None };
-            collection.delete(name, &DeleteParams::default().preconditions(this_one))?
+async fn send(cluster_store: &ClusterStore, node: &str, request: &Request) -> Result<Reply> {
+    let membership = cluster_store.membership().await?;
+    let member = membership.members.values().find(|member| member.identity.name == node);
+    let member = member.context("it is no member of the cluster")?;
+    let key = &cluster_store.store_context()?.key;
+    match post_to_node(key, member, node_api::VOLUME, request, NODE_TIMEOUT).await {
+        Err(error) if error.downcast_ref().and_then(evenkeel_transport::Error::code) == Some(Code::NotFound) => {
+            bail!("its evenkeel is too old for this; finish or run `evenkeel upgrade --evenkeel FILE`")
         }
-        VolumeAction::Patch(_, patch) => collection.patch(name, &how, &as_seen(object, patch.clone()))?,
-        VolumeAction::PatchStatus(_, patch) => {
-            collection.patch_subresource("status", name, &how, &as_seen(object, patch.clone()))?
-        }
-        VolumeAction::Fail(_, why) => {
-            let failed = json!({"status": {"phase": "Failed", "reason": "UnknownHost", "message": why}});
-            collection.patch_subresource("status", name, &how, &as_seen(object, failed))?
-        }
-        VolumeAction::Warn(_, why) => {
-            warn!("{what}: {why}");
-            let event = event(object, why);
-            place(&event).0.create(&PostParams::default(), serde_json::to_vec(&event)?)?
-        }
-    };
-    match client.request_text(request).await {
-        // Another controller has come first.
-        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
-        Ok(_)
-            if object["kind"] == "PersistentVolume"
-                && matches!(action, VolumeAction::Create(_) | VolumeAction::Delete(_)) =>
-        {
-            info!("{} {what}", if matches!(action, VolumeAction::Create(_)) { "made" } else { "deleted" });
-        }
-        answer => drop(answer.asking(&format!("see to {what}"))?),
+        reply => reply,
     }
-    Ok(())
-}
-
-fn now() -> String {
-    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
-}
-
-fn event(object: &Value, why: &str) -> Value {
-    let metadata = &object["metadata"];
-    let about = json!({"apiVersion": "v1", "kind": object["kind"], "namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]});
-    let now = now();
-    json!({
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {"generateName": "evenkeel-volume-", "namespace": metadata["namespace"].as_str().unwrap_or("default")},
-        "involvedObject": about,
-        "type": "Warning",
-        "reason": "LocalVolumeFailed",
-        "message": why,
-        "source": {"component": "evenkeel"},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-    })
 }

@@ -1,23 +1,42 @@
-//! When the lease of a controller manager or a scheduler may be given up for a process that died with it.
+//! When the leader election Lease of a dead controller manager or scheduler may be released.
 //!
-//! A new process cannot tell its dead forerunner from a living leader, and would wait 15 s for the lease to run out.
+//! A new process cannot tell its dead predecessor from a live leader, and would wait 15 s for the Lease to expire.
 
 use std::time::SystemTime;
 
 use evenkeel_config::Component;
+use serde::Deserialize;
 use serde_json::{Value, json};
+
+use crate::kubernetes::json_view::{Metadata, read};
 
 /// Each names its lease after itself.
 pub const ELECTED: [Component; 2] = [Component::KubeControllerManager, Component::KubeScheduler];
 
+#[derive(Default, Deserialize)]
+struct Lease {
+    metadata: Metadata,
+    spec: LeaseSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LeaseSpec {
+    /// `HOST_UUID`.
+    holder_identity: String,
+    renew_time: String,
+}
+
 /// The patch that frees the lease, if an earlier process of this host holds it. `started` is when the present one was
 /// started. Only for a cluster's sole controller: hosts can share a name, and their clocks differ.
 pub fn release(lease: &Value, host_name: &str, started: SystemTime) -> Option<Value> {
-    let (holders_host, _) = lease["spec"]["holderIdentity"].as_str()?.rsplit_once('_')?;
-    let renewed = humantime::parse_rfc3339(lease["spec"]["renewTime"].as_str()?).ok()?;
-    let as_read = lease["metadata"]["resourceVersion"].as_str()?;
-    (holders_host == host_name && renewed < started)
-        .then(|| json!({"metadata": {"resourceVersion": as_read}, "spec": {"holderIdentity": ""}}))
+    let Lease { metadata, spec } = read(lease);
+    let (holders_host, _) = spec.holder_identity.rsplit_once('_')?;
+    let renewed = humantime::parse_rfc3339(&spec.renew_time).ok()?;
+    if holders_host != host_name || renewed >= started {
+        return None;
+    }
+    Some(json!({"metadata": {"resourceVersion": metadata.resource_version}, "spec": {"holderIdentity": ""}}))
 }
 
 #[cfg(test)]

@@ -6,15 +6,14 @@ use evenkeel_api::{
     inspection::DiskUser,
     layout::{KUBELET_ROOT, Layout},
 };
-use serde_json::Value;
 
-use crate::kubernetes::drain::full_name;
+use crate::storage::objects::{Pod, PodVolume, Volume};
 
 /// How many users of a disk are named.
 pub const MOST_USERS: usize = 5;
 const POD_LOGS: &str = "/var/log/pods";
 
-/// What is smaller is counted with its directory.
+/// A smaller file or directory is not named, and counts towards its parent.
 pub fn least_bytes(used: u64) -> u64 {
     (used / 20).max(1 << 20)
 }
@@ -31,46 +30,36 @@ fn pods_directory() -> PathBuf {
 }
 
 /// The claims and the pods that keep data at `path`. `pods` are those of the node that has the path.
-pub fn owners(path: &Path, pods: &[Value], volumes: &[Value]) -> Vec<String> {
-    let mut owners = Vec::new();
-    let mut claims = Vec::new();
-    for volume in volumes.iter().filter(|volume| is_of_volume(path, volume)) {
-        let claim = &volume["spec"]["claimRef"];
-        if let (Some(namespace), Some(name)) = (claim["namespace"].as_str(), claim["name"].as_str()) {
-            owners.push(format!("the claim {namespace}/{name}"));
-            claims.push((namespace, name));
-        }
-    }
-    for pod in pods {
-        let metadata = &pod["metadata"];
-        let uid = metadata["uid"].as_str().unwrap_or("no uid");
-        let is_its_own = path.starts_with(pods_directory().join(uid))
-            || (path.starts_with(POD_LOGS) && path.to_string_lossy().contains(uid));
-        let uses_it = |volume: &Value| {
-            let claim = metadata["namespace"].as_str().zip(volume["persistentVolumeClaim"]["claimName"].as_str());
-            is_within(path, &volume["hostPath"]["path"]) || claim.is_some_and(|claim| claims.contains(&claim))
-        };
-        if is_its_own || pod["spec"]["volumes"].as_array().into_iter().flatten().any(uses_it) {
-            owners.push(format!("the pod {}", full_name(pod)));
+pub fn owners(path: &Path, pods: &[Pod], volumes: &[Volume]) -> Vec<String> {
+    let claims: Vec<_> = volumes.iter().filter(|volume| is_of_volume(path, volume)).filter_map(Volume::claim).collect();
+    let mut owners: Vec<_> = claims.iter().map(|(namespace, name)| format!("the claim {namespace}/{name}")).collect();
+    for Pod { metadata, spec, .. } in pods {
+        let namespace = metadata.namespace.as_deref().unwrap_or_default();
+        let is_its_own = path.starts_with(pods_directory().join(&metadata.uid))
+            || (path.starts_with(POD_LOGS) && path.to_string_lossy().contains(&metadata.uid));
+        let mounts_it = spec.volumes.iter().any(|PodVolume { host_path, persistent_volume_claim, .. }| {
+            host_path.as_ref().is_some_and(|source| is_within(path, &source.path))
+                || persistent_volume_claim
+                    .as_ref()
+                    .is_some_and(|source| claims.contains(&(namespace, &source.claim_name)))
+        });
+        if is_its_own || mounts_it {
+            owners.push(format!("the pod {namespace}/{}", metadata.name));
         }
     }
     owners
 }
 
-fn is_of_volume(path: &Path, volume: &Value) -> bool {
-    let is_named_after_it = volume["metadata"]["name"].as_str().is_some_and(|name| {
-        name.starts_with("pvc-") && path.file_name().is_some_and(|own| own.to_string_lossy().starts_with(name))
-    });
-    is_named_after_it
-        || is_within(path, &volume["spec"]["local"]["path"])
-        || is_within(path, &volume["spec"]["hostPath"]["path"])
+fn is_of_volume(path: &Path, volume: &Volume) -> bool {
+    let name = &volume.metadata.name;
+    let is_named_after_it =
+        name.starts_with("pvc-") && path.file_name().is_some_and(|own| own.to_string_lossy().starts_with(name));
+    is_named_after_it || volume.path().is_some_and(|directory| is_within(path, directory))
 }
 
-/// A pod that mounts the whole host, as an exporter of metrics does, would be named for every file.
-fn is_within(path: &Path, directory: &Value) -> bool {
-    directory
-        .as_str()
-        .is_some_and(|directory| directory.starts_with('/') && directory != "/" && path.starts_with(directory))
+/// `/` does not count: a pod that mounts the whole host, as a metrics exporter does, would be named for every file.
+fn is_within(path: &Path, directory: &str) -> bool {
+    directory.starts_with('/') && directory != "/" && path.starts_with(directory)
 }
 
 /// One sentence that names each user.
@@ -86,9 +75,10 @@ pub fn describe(users: &[DiskUser]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::kubernetes::json_view::read_all;
 
     #[test]
     fn a_path_is_traced_to_its_claim_and_its_pods() {
@@ -104,7 +94,7 @@ mod tests {
         ];
         let spec = json!({"claimRef": {"namespace": "shop", "name": "data"}, "local": {"path": "/v/pvc-1/data"}});
         let volumes = [json!({"metadata": {"name": "pvc-1"}, "spec": spec})];
-        let of = |path: &str| owners(Path::new(path), &pods, &volumes).join(", ");
+        let of = |path: &str| owners(Path::new(path), &read_all(&pods), &read_all(&volumes)).join(", ");
         assert_eq!(of("/v/pvc-1"), "the claim shop/data, the pod shop/db");
         assert_eq!(of("/var/lib/kubelet/pods/uid-cache"), "the pod shop/cache");
         assert_eq!(of("/var/log/pods/shop_cache_uid-cache"), "the pod shop/cache");

@@ -1,4 +1,4 @@
-//! Which volumes are tied to a node, and where the cluster's record and the nodes' disks disagree.
+//! Which volumes are tied to a node, and where the PersistentVolumes and the nodes' disks disagree.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,11 +10,13 @@ use evenkeel_api::{
     volumes::{Location, Stored},
 };
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::{local, name, only_host};
+use super::{
+    local,
+    objects::{Claim, Volume},
+};
 
-/// Every PersistentVolume in a backup by its name, with the place of those that are ours.
+/// Every PersistentVolume in a backup by its name, with the location of those that are ours.
 pub type BackedUp = BTreeMap<String, Option<Location>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +25,7 @@ pub struct Inventory {
     pub mismatches: Vec<Mismatch>,
 }
 
-/// A `local` or `hostPath` PersistentVolume that only one node can have, whoever has made it.
+/// A `local` or `hostPath` PersistentVolume that only one node can have, whoever has created it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LocalVolume {
     pub name: String,
@@ -39,23 +41,20 @@ pub struct Mismatch {
     pub warning: String,
 }
 
-/// What each member has on its disks, by its name. Absent: it did not answer.
+/// What each member has on its disks, by its name. `None` if it did not answer.
 pub type Disks = BTreeMap<String, Option<Vec<Stored>>>;
 
 impl LocalVolume {
-    fn of(volume: &Value) -> Option<Self> {
-        let spec = &volume["spec"];
-        let path = spec["local"]["path"].as_str().or(spec["hostPath"]["path"].as_str())?;
-        let claim = spec["claimRef"]["namespace"].as_str().zip(spec["claimRef"]["name"].as_str());
+    fn of(volume: &Volume) -> Option<Self> {
         Some(Self {
-            name: name(volume).into(),
-            node: only_host(volume)?.into(),
-            path: path.into(),
-            claim: claim.map(|(namespace, name)| format!("{namespace}/{name}")),
+            name: volume.metadata.name.clone(),
+            node: volume.only_host()?.into(),
+            path: volume.path()?.into(),
+            claim: volume.claim().map(|(namespace, name)| format!("{namespace}/{name}")),
         })
     }
 
-    /// Its name, and whose it is.
+    /// Its name, with its claim.
     pub fn title(&self) -> String {
         match &self.claim {
             Some(claim) => format!("{} (claim {claim})", self.name),
@@ -71,19 +70,18 @@ impl LocalVolume {
 
 impl Inventory {
     /// `claims` are read before `volumes`, and both before `disks`.
-    pub fn of(claims: &[Value], volumes: &[Value], disks: &Disks) -> Self {
+    pub fn of(claims: &[Claim], volumes: &[Volume], disks: &Disks) -> Self {
         let mut inventory = Self::default();
-        // A volume that is being made has its data first.
-        let mut in_the_making = BTreeSet::new();
-        for claim in claims.iter().filter(|claim| local::is_wanting(claim)) {
-            let uid = claim["metadata"]["uid"].as_str().unwrap_or_default();
-            in_the_making.insert(Location::of_claim(Path::new("/"), uid).name);
+        // The data of a new volume exists before its PersistentVolume does.
+        let mut being_provisioned = BTreeSet::new();
+        for claim in claims.iter().filter(|claim| local::awaits_provisioning(claim)) {
+            being_provisioned.insert(Location::of_claim(Path::new("/"), &claim.metadata.uid).name);
         }
         let mut accounted_for = BTreeSet::new();
         for object in volumes {
             let Some(volume) = LocalVolume::of(object) else { continue };
             if let Some(at) = Location::of_data(&volume.path) {
-                if !local::is_doomed(object) {
+                if !local::awaits_deletion(object) {
                     inventory.mismatches.extend(missing_data(&volume, &at, disks));
                 }
                 accounted_for.insert((volume.node.clone(), at.name));
@@ -93,7 +91,7 @@ impl Inventory {
         for (node, found) in disks {
             for stored in found.iter().flatten() {
                 let name = &stored.at.name;
-                if !in_the_making.contains(name) && !accounted_for.contains(&(node.clone(), name.clone())) {
+                if !being_provisioned.contains(name) && !accounted_for.contains(&(node.clone(), name.clone())) {
                     let path = printable(&stored.path().to_string_lossy());
                     let warning = format!(
                         "{path} on {node} holds data that no PersistentVolume refers to; make one for it, or delete it"
@@ -176,18 +174,18 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::storage::HOSTNAME;
+    use crate::{kubernetes::json_view::read, storage::HOSTNAME};
 
-    fn volume(uid: &str, node: &str) -> Value {
+    fn volume(uid: &str, node: &str) -> Volume {
         let rule = json!({"key": HOSTNAME, "operator": "In", "values": [node]});
-        json!({
+        read(&json!({
             "metadata": {"name": format!("pvc-{uid}")},
             "spec": {
                 "claimRef": {"namespace": "shop", "name": uid},
                 "local": {"path": format!("/v/pvc-{uid}/data")},
                 "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}},
             },
-        })
+        }))
     }
 
     fn stored(uid: &str) -> Stored {
@@ -195,9 +193,9 @@ mod tests {
     }
 
     #[test]
-    fn missing_data_and_data_without_a_volume_are_named_but_a_silent_node_is_not_accused() {
+    fn missing_data_and_data_without_a_volume_are_named_but_not_on_a_node_that_does_not_answer() {
         let annotations = json!({"volume.kubernetes.io/storage-provisioner": local::PROVISIONER});
-        let claims = [json!({"metadata": {"uid": "new", "annotations": annotations}})];
+        let claims = [read(&json!({"metadata": {"uid": "new", "annotations": annotations}}))];
         let volumes = [volume("whole", "a"), volume("lost", "a"), volume("unknown", "silent"), volume("left", "gone")];
         let on_a = ["whole", "new", "stray"].map(stored).into();
         let inventory = Inventory::of(&claims, &volumes, &[("a".into(), Some(on_a)), ("silent".into(), None)].into());

@@ -12,48 +12,57 @@ use evenkeel_api::{
 use serde_json::{Value, json};
 
 use super::{
-    ACTION, HOSTNAME, ObservedVolumes, VolumeAction, Work, hosts_of, name, named, node::DEFAULT_DIRECTORY, only_host,
+    Change, HELPER_POD_LABEL, HOSTNAME, ObservedVolumes, VolumeAction, Work,
+    node::DEFAULT_DIRECTORY,
+    objects::{Claim, Object, Phase, ReclaimPolicy, Volume, named},
     size,
 };
-use crate::kubernetes::objects::NAMESPACE;
+use crate::kubernetes::{json_view::read, objects::NAMESPACE};
 
-pub const PROVISIONER: &str = "evenkeel/local";
+pub(super) const PROVISIONER: &str = "evenkeel/local";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const STORAGE_PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
 /// The scheduler sets it once it has chosen a node for the claim's first pod.
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const RESIZE_PENDING: &str = "FileSystemResizePending";
+const UNREADABLE_SIZE: &str = "its size cannot be read; ask for one such as 1Gi";
 
-/// A request to a node's agent.
+/// A request to a node's agent, and what follows from its reply.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct DiskOperation {
     pub node: String,
     pub request: Request,
-    /// The claim or the volume.
-    subject: Value,
-    /// Once the node has done it.
-    then: VolumeAction,
+    /// The claim that is provisioned or expanded. A deletion has none.
+    claim: Option<Claim>,
+    on_success: VolumeAction,
 }
 
-impl Order {
-    /// No image is made while the nodes may still go back to an evenkeel that does not mount it. `phase` is that
+impl DiskOperation {
+    /// No image is created while the nodes may still roll back to an evenkeel that does not mount it. `phase` is that
     /// of the rollout that is under way.
-    pub fn may_be_given(&self, phase: Option<Part>) -> bool {
+    pub fn is_allowed(&self, phase: Option<Part>) -> bool {
         phase != Some(Part::Evenkeel) || !matches!(self.request, Request::Create { bytes: Some(_), .. })
     }
 
-    /// What follows from the node's answer. `now` is in RFC 3339.
-    pub fn follow_up(&self, answer: Result<Reply, String>, now: &str) -> Vec<VolumeAction> {
-        match answer {
-            Ok(Reply::Done) => vec![self.then.clone()],
-            Ok(Reply::InUse) => self.mark_resize_pending(now),
-            Err(why) => vec![VolumeAction::Warn(self.subject.clone(), format!("{}: {why}", self.node))],
+    /// What follows from the node's reply. `now` is in RFC 3339.
+    pub fn follow_up(&self, reply: Result<Reply, String>, now: &str) -> Vec<VolumeAction> {
+        match (reply, &self.claim) {
+            (Ok(Reply::Done), _) => vec![self.on_success.clone()],
+            (Ok(Reply::InUse), Some(claim)) => self.mark_resize_pending(claim, now),
+            (Ok(Reply::InUse), None) => Vec::new(),
+            (Err(why), claim) => {
+                let change = Change::Warn(format!("{}: {why}", self.node));
+                match claim {
+                    Some(claim) => vec![claim.action(change)],
+                    None => vec![VolumeAction { change, ..self.on_success.clone() }],
+                }
+            }
         }
     }
 
-    fn mark_resize_pending(&self, now: &str) -> Vec<VolumeAction> {
-        let mut all = Vec::from_iter(conditions(&self.subject).cloned());
-        if all.iter().any(|condition| condition["type"] == RESIZE_PENDING) {
+    fn mark_resize_pending(&self, claim: &Claim, now: &str) -> Vec<VolumeAction> {
+        let mut conditions = claim.status.conditions.clone();
+        if conditions.iter().any(is_resize_pending) {
             return Vec::new();
         }
         let message = format!(
@@ -61,59 +70,50 @@ impl Order {
              that use this claim until it has its new capacity",
             self.node
         );
-        all.push(json!({"type": RESIZE_PENDING, "status": "True", "lastTransitionTime": now, "message": message}));
-        let patch = json!({"status": {"conditions": all}});
-        vec![VolumeAction::PatchStatus(self.subject.clone(), patch), VolumeAction::Warn(self.subject.clone(), message)]
+        conditions
+            .push(json!({"type": RESIZE_PENDING, "status": "True", "lastTransitionTime": now, "message": message}));
+        let patch = json!({"status": {"conditions": conditions}});
+        vec![claim.action(Change::PatchStatus(patch)), claim.action(Change::Warn(message))]
     }
 }
 
-fn annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
-    object["metadata"]["annotations"][key].as_str()
+fn is_resize_pending(condition: &Value) -> bool {
+    condition["type"] == RESIZE_PENDING
 }
 
-fn conditions(claim: &Value) -> impl Iterator<Item = &Value> {
-    claim["status"]["conditions"].as_array().into_iter().flatten()
+fn is_ours(volume: &Volume) -> bool {
+    volume.metadata.annotation(PROVISIONED_BY) == Some(PROVISIONER)
 }
 
-fn requested(claim: &Value) -> &Value {
-    &claim["spec"]["resources"]["requests"]["storage"]
+fn location(volume: &Volume) -> Option<Location> {
+    Location::of_data(Path::new(&volume.spec.local.as_ref()?.path))
 }
 
-pub fn is_ours(volume: &Value) -> bool {
-    annotation(volume, PROVISIONED_BY) == Some(PROVISIONER)
+/// Whether the claim waits for a volume of ours.
+pub(super) fn awaits_provisioning(claim: &Claim) -> bool {
+    claim.metadata.annotation(STORAGE_PROVISIONER) == Some(PROVISIONER)
+        && claim.spec.volume_name.is_empty()
+        && !claim.metadata.is_being_deleted()
 }
 
-pub fn location(volume: &Value) -> Option<Location> {
-    Location::of_data(Path::new(volume["spec"]["local"]["path"].as_str()?))
+/// Whether a bound claim, of any provisioner, asks for more than it has.
+pub(super) fn awaits_expansion(claim: &Claim) -> bool {
+    claim.status.phase == Phase::Bound
+        && size::parse(&claim.spec.resources.requests.storage) > size::parse(&claim.status.capacity.storage)
 }
 
-/// A claim that waits for a volume of ours.
-pub fn is_wanting(claim: &Value) -> bool {
-    annotation(claim, STORAGE_PROVISIONER) == Some(PROVISIONER)
-        && claim["spec"]["volumeName"].as_str().is_none_or(str::is_empty)
-        && claim["metadata"]["deletionTimestamp"].is_null()
-}
-
-/// A bound claim, of any provisioner, that asks for more than it has.
-pub fn wants_more(claim: &Value) -> bool {
-    claim["status"]["phase"] == "Bound"
-        && size::bytes(requested(claim)) > size::bytes(&claim["status"]["capacity"]["storage"])
-}
-
-/// A volume of ours whose data is to go.
-pub fn is_doomed(volume: &Value) -> bool {
-    is_ours(volume)
-        && volume["status"]["phase"] == "Released"
-        && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
+/// Whether this is a volume of ours whose data is to be deleted.
+pub(super) fn awaits_deletion(volume: &Volume) -> bool {
+    is_ours(volume) && volume.status.phase == Phase::Released && volume.spec.reclaim_policy == ReclaimPolicy::Delete
 }
 
 /// Each claim whose volume is ours and must be expanded, with that volume.
-pub fn expansions<'a>(claims: &'a [Value], volumes: &'a [Value]) -> Vec<(&'a Value, &'a Value)> {
+pub(super) fn expansions<'a>(claims: &'a [Claim], volumes: &'a [Volume]) -> Vec<(&'a Claim, &'a Volume)> {
     let mut found = Vec::new();
-    for claim in claims.iter().filter(|claim| wants_more(claim)) {
-        let volume = named(volumes, claim["spec"]["volumeName"].as_str().unwrap_or_default());
-        if let Some(volume) = volume.filter(|volume| is_ours(volume))
-            && volume["spec"]["claimRef"]["uid"] == claim["metadata"]["uid"]
+    for claim in claims.iter().filter(|claim| awaits_expansion(claim)) {
+        if let Some(volume) = named(volumes, &claim.spec.volume_name)
+            && is_ours(volume)
+            && volume.claim_uid() == Some(&claim.metadata.uid)
         {
             found.push((claim, volume));
         }
@@ -121,11 +121,11 @@ pub fn expansions<'a>(claims: &'a [Value], volumes: &'a [Value]) -> Vec<(&'a Val
     found
 }
 
-/// Each node that has volumes in a directory where it would not look by itself, with that directory.
-pub fn other_directories(volumes: &[Value]) -> BTreeSet<(&str, PathBuf)> {
+/// Each node that has volumes outside the default directory, with their directory.
+pub fn other_directories(volumes: &[Volume]) -> BTreeSet<(&str, PathBuf)> {
     let mut found = BTreeSet::new();
     for volume in volumes {
-        if let (Some(node), Some(at)) = (only_host(volume), location(volume))
+        if let (Some(node), Some(at)) = (volume.only_host(), location(volume))
             && at.directory != Path::new(DEFAULT_DIRECTORY)
         {
             found.insert((node, at.directory));
@@ -134,118 +134,114 @@ pub fn other_directories(volumes: &[Value]) -> BTreeSet<(&str, PathBuf)> {
     found
 }
 
-pub(super) fn work(scene: &ObservedVolumes) -> Work {
+pub(super) fn work(observed: &ObservedVolumes) -> Work {
     let mut work = Work::default();
-    for claim in scene.claims.iter().filter(|claim| is_wanting(claim)) {
-        match create(claim, scene) {
-            Ok(order) => work.orders.push(order),
-            Err(action) => work.actions.extend(action),
+    for claim in observed.claims.iter().filter(|claim| awaits_provisioning(claim)) {
+        match provision(claim, observed) {
+            Ok(operation) => work.operations.extend(operation),
+            Err(change) => work.actions.push(claim.action(change)),
         }
     }
-    for (claim, volume) in expansions(scene.claims, scene.volumes) {
-        match expand(claim, volume, scene) {
-            Ok(order) => work.orders.push(order),
-            Err(why) => work.actions.push(VolumeAction::Warn(claim.clone(), why.into())),
+    for (claim, volume) in expansions(observed.claims, observed.volumes) {
+        match expand(claim, volume, observed) {
+            Ok(operation) => work.operations.push(operation),
+            Err(why) => work.actions.push(claim.action(Change::Warn(why.into()))),
         }
     }
-    for volume in scene.volumes.iter().filter(|volume| is_doomed(volume)) {
-        match remove(volume, scene) {
-            Ok(order) => work.orders.push(order),
-            Err(why) => work.actions.push(VolumeAction::Warn(volume.clone(), why.into())),
+    for volume in observed.volumes.iter().filter(|volume| awaits_deletion(volume)) {
+        match delete(volume, observed) {
+            Ok(operation) => work.operations.push(operation),
+            Err(why) => work.actions.push(volume.action(Change::Warn(why.into()))),
         }
     }
-    // A controller that is upgraded while one of its pods works on a volume leaves that pod behind.
-    for pod in scene.pods {
-        let metadata = &pod["metadata"];
-        if ["make", "remove"].iter().any(|verb| metadata["labels"][ACTION] == *verb)
-            && metadata["namespace"] == NAMESPACE
-            && metadata["deletionTimestamp"].is_null()
-            && metadata["creationTimestamp"].as_str() < Some(scene.a_while_ago)
+    // An older evenkeel did this work with pods, and leaves one behind if it is upgraded while that runs.
+    for pod in observed.pods {
+        if matches!(pod.metadata.label(HELPER_POD_LABEL), Some("make" | "remove"))
+            && pod.metadata.namespace.as_deref() == Some(NAMESPACE)
+            && !pod.metadata.is_being_deleted()
+            && observed.is_old_pod(pod)
         {
-            work.actions.push(VolumeAction::Delete(pod.clone()));
+            work.actions.push(pod.action(Change::Delete));
         }
     }
     work
 }
 
-/// The error is all that there is to do.
-fn create(claim: &Value, scene: &ObservedVolumes) -> Result<Order, Option<VolumeAction>> {
-    let spec = &claim["spec"];
-    let metadata = &claim["metadata"];
-    let warn = |why: &str| Err(Some(VolumeAction::Warn(claim.clone(), why.into())));
-    let class = named(scene.classes, spec["storageClassName"].as_str().unwrap_or_default()).ok_or(None)?;
-    let directory = annotation(class, "evenkeel/folder").unwrap_or(DEFAULT_DIRECTORY);
-    let at = Location::of_claim(Path::new(directory), metadata["uid"].as_str().ok_or(None)?);
-    if class["provisioner"] != PROVISIONER || named(scene.volumes, &at.name).is_some() {
-        return Err(None);
+/// `None` if there is nothing to do. The error is the change to make to the claim instead.
+fn provision(claim: &Claim, observed: &ObservedVolumes) -> Result<Option<DiskOperation>, Change> {
+    let Claim { metadata, spec, .. } = claim;
+    let warn = |why: &str| Change::Warn(why.into());
+    let Some(class) = named(observed.classes, &spec.storage_class_name) else { return Ok(None) };
+    let directory = class.metadata.annotation("evenkeel/folder").unwrap_or(DEFAULT_DIRECTORY);
+    let at = Location::of_claim(Path::new(directory), &metadata.uid);
+    if class.provisioner != PROVISIONER || named(observed.volumes, &at.name).is_some() {
+        return Ok(None);
     }
-    let mut modes = spec["accessModes"].as_array().into_iter().flatten();
-    if spec["volumeMode"] == "Block" || modes.any(|mode| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod") {
-        return warn("a local volume is a directory on one node: ask for a Filesystem that is ReadWriteOnce");
+    let is_shared = spec.access_modes.iter().any(|mode| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod");
+    if spec.volume_mode == "Block" || is_shared {
+        return Err(warn("a local volume is a directory on one node: ask for a Filesystem that is ReadWriteOnce"));
     }
-    if !spec["selector"].is_null() || !spec["dataSource"].is_null() || !spec["dataSourceRef"].is_null() {
-        return warn("a local volume begins empty, and takes no selector or data source");
+    if spec.selector.is_some() || spec.data_source.is_some() || spec.data_source_ref.is_some() {
+        return Err(warn("a local volume begins empty, and takes no selector or data source"));
     }
-    let Some(bytes) = size::bytes(requested(claim)) else {
-        return warn("its size cannot be read; ask for one such as 1Gi");
-    };
-    let Some(selected) = annotation(claim, SELECTED_NODE) else {
-        return warn("its class needs WaitForFirstConsumer");
-    };
-    let Some(node) = named(scene.nodes, selected) else {
+    let requested = &spec.resources.requests.storage;
+    let bytes = size::parse(requested).ok_or_else(|| warn(UNREADABLE_SIZE))?;
+    let selected = metadata.annotation(SELECTED_NODE).ok_or_else(|| warn("its class needs WaitForFirstConsumer"))?;
+    let Some(node) = named(observed.nodes, selected) else {
         // Without the annotation, the scheduler chooses again.
-        let unselected = json!({"metadata": {"annotations": {SELECTED_NODE: null}}});
-        return Err(Some(VolumeAction::Patch(claim.clone(), unselected)));
+        return Err(Change::Patch(json!({"metadata": {"annotations": {SELECTED_NODE: null}}})));
     };
-    let on_node = json!({"key": HOSTNAME, "operator": "In", "values": [node["metadata"]["labels"][HOSTNAME]]});
-    let policy = annotation(class, "evenkeel/reclaim-policy").map_or(class["reclaimPolicy"].clone(), Value::from);
+    let on_node = json!({"key": HOSTNAME, "operator": "In", "values": [node.hostname()]});
+    let policy = class.metadata.annotation("evenkeel/reclaim-policy").or(class.reclaim_policy.as_deref());
     let volume = json!({
         "apiVersion": "v1",
-        "kind": "PersistentVolume",
+        "kind": Volume::KIND,
         "metadata": {"name": at.name, "annotations": {PROVISIONED_BY: PROVISIONER}},
         "spec": {
-            "storageClassName": name(class),
+            "storageClassName": class.name(),
             "persistentVolumeReclaimPolicy": policy,
-            "accessModes": spec["accessModes"],
-            "capacity": {"storage": requested(claim)},
-            "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
+            "accessModes": spec.access_modes,
+            "capacity": {"storage": requested},
+            "claimRef": {"namespace": metadata.namespace, "name": metadata.name, "uid": metadata.uid},
             "local": {"path": at.data()},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_node]}]}},
         },
     });
-    let is_enforced = annotation(class, "evenkeel/enforce-size") != Some("false");
-    let request = Request::Create { at, bytes: is_enforced.then_some(bytes) };
-    Ok(ask(name(node), request, claim, VolumeAction::Create(volume)))
+    let is_enforced = class.metadata.annotation("evenkeel/enforce-size") != Some("false");
+    Ok(Some(DiskOperation {
+        node: node.name().into(),
+        request: Request::Create { at, bytes: is_enforced.then_some(bytes) },
+        claim: Some(claim.clone()),
+        on_success: read::<Volume>(&volume).action(Change::Create(volume)),
+    }))
 }
 
-fn expand(claim: &Value, volume: &Value, scene: &ObservedVolumes) -> Result<Order, &'static str> {
+fn expand(claim: &Claim, volume: &Volume, observed: &ObservedVolumes) -> Result<DiskOperation, &'static str> {
     let at = location(volume).ok_or("its volume's path is not one that evenkeel has made, so it cannot be expanded")?;
-    let node = node_of(volume, scene).ok_or("its volume's node is gone, so it cannot be expanded")?;
-    let bytes = size::bytes(requested(claim)).ok_or("its size cannot be read; ask for one such as 1Gi")?;
-    let capacity = json!({"storage": requested(claim)});
-    // The claim's status says that the work is over, so it changes last.
-    let then = if size::bytes(&volume["spec"]["capacity"]["storage"]) < Some(bytes) {
-        VolumeAction::Patch(volume.clone(), json!({"spec": {"capacity": capacity}}))
+    let node = node_of(volume, observed).ok_or("its volume's node is gone, so it cannot be expanded")?;
+    let requested = &claim.spec.resources.requests.storage;
+    let bytes = size::parse(requested).ok_or(UNREADABLE_SIZE)?;
+    let capacity = json!({"storage": requested});
+    // The claim's status says that the expansion is complete, so it changes last.
+    let on_success = if size::parse(&volume.spec.capacity.storage) < Some(bytes) {
+        volume.action(Change::Patch(json!({"spec": {"capacity": capacity}})))
     } else {
-        let others = Vec::from_iter(conditions(claim).filter(|condition| condition["type"] != RESIZE_PENDING));
-        VolumeAction::PatchStatus(claim.clone(), json!({"status": {"capacity": capacity, "conditions": others}}))
+        let others: Vec<_> = claim.status.conditions.iter().filter(|condition| !is_resize_pending(condition)).collect();
+        claim.action(Change::PatchStatus(json!({"status": {"capacity": capacity, "conditions": others}})))
     };
-    Ok(ask(node, Request::Expand { at, bytes }, claim, then))
+    Ok(DiskOperation { node, request: Request::Expand { at, bytes }, claim: Some(claim.clone()), on_success })
 }
 
-fn remove(volume: &Value, scene: &ObservedVolumes) -> Result<Order, &'static str> {
-    let at = location(volume).filter(|at| at.name == name(volume));
-    let at = at.ok_or("its path is not one that evenkeel has made, so its data stays")?;
-    let node = node_of(volume, scene);
-    let node = node.ok_or("its node is gone, so its data cannot be removed; delete the volume yourself")?;
-    Ok(ask(node, Request::Remove { at }, volume, VolumeAction::Delete(volume.clone())))
+fn delete(volume: &Volume, observed: &ObservedVolumes) -> Result<DiskOperation, &'static str> {
+    let at = location(volume)
+        .filter(|at| at.name == volume.name())
+        .ok_or("its path is not one that evenkeel has made, so its data stays")?;
+    let node = node_of(volume, observed)
+        .ok_or("its node is gone, so its data cannot be removed; delete the volume yourself")?;
+    Ok(DiskOperation { node, request: Request::Remove { at }, claim: None, on_success: volume.action(Change::Delete) })
 }
 
-fn node_of<'a>(volume: &Value, scene: &ObservedVolumes<'a>) -> Option<&'a str> {
-    let [node] = hosts_of(volume, scene.nodes)?[..] else { return None };
-    Some(name(node))
-}
-
-fn ask(node: &str, request: Request, subject: &Value, then: VolumeAction) -> Order {
-    Order { node: node.into(), request, subject: subject.clone(), then }
+fn node_of(volume: &Volume, observed: &ObservedVolumes) -> Option<String> {
+    let [node] = volume.allowed_nodes(observed.nodes)?[..] else { return None };
+    Some(node.name().into())
 }

@@ -1,4 +1,4 @@
-//! Where a node keeps a local volume, and what the controllers ask of it.
+//! Where a node keeps its local volumes by default.
 
 pub const DEFAULT_DIRECTORY: &str = "/var/lib/evenkeel-volumes";
 
@@ -9,7 +9,7 @@ mod tests {
     use evenkeel_api::volumes::Location;
 
     #[test]
-    fn only_a_path_that_we_would_make_is_a_volume() {
+    fn only_a_path_that_we_would_create_is_a_volume() {
         let ours = Location::of_claim(Path::new("/srv/"), "1-a");
         assert_eq!(Location::of_data(Path::new("/srv/pvc-1-a/data")), Some(ours.clone()));
         assert_eq!(Location::of_entry(&ours.image()), Some(ours.clone()));

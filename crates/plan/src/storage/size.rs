@@ -4,16 +4,20 @@ use evenkeel_api::eviction::eviction_threshold;
 use serde_json::Value;
 
 const MIB: u64 = 1 << 20;
-/// The smallest journal needs this much beside it.
+/// ext4 needs this much room for data beside its smallest journal.
 const SMALLEST: u64 = 5 * MIB;
 pub const BLOCK_BYTES: u64 = 4096;
 pub const INODE_BYTES: u64 = 256;
-/// ext4 gives each 128 MiB that it gains as many inodes as its first 128 MiB have.
+/// When ext4 grows, each new 128 MiB gets as many inodes as the first 128 MiB have.
 const LEAST_INODES: u64 = 8192;
 
-/// The bytes of a Kubernetes quantity, such as `10Mi`, `1500m` or `2e9`.
+/// [`parse`] for a quantity in JSON.
 pub fn bytes(quantity: &Value) -> Option<u64> {
-    let text = quantity.as_str()?;
+    parse(quantity.as_str()?)
+}
+
+/// The bytes of a Kubernetes quantity, such as `10Mi`, `1500m` or `2e9`.
+pub fn parse(text: &str) -> Option<u64> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = match &text[digits.len()..] {
         "" => 1.0,
@@ -75,15 +79,14 @@ mod tests {
 
     #[test]
     fn every_form_of_a_quantity_is_read() {
-        let read = |text: &str| bytes(&text.into());
-        assert_eq!(read("10Mi"), Some(10 << 20));
-        assert_eq!(read("1.5Gi"), Some(3 << 29));
-        assert_eq!(read("2G"), read("2e9"));
-        assert_eq!(read("1E"), Some(10_u64.pow(18)));
-        assert_eq!(read("1500m"), Some(2));
-        assert_eq!(read("99999Ei"), Some(u64::MAX));
+        assert_eq!(parse("10Mi"), Some(10 << 20));
+        assert_eq!(parse("1.5Gi"), Some(3 << 29));
+        assert_eq!(parse("2G"), parse("2e9"));
+        assert_eq!(parse("1E"), Some(10_u64.pow(18)));
+        assert_eq!(parse("1500m"), Some(2));
+        assert_eq!(parse("99999Ei"), Some(u64::MAX));
         for bad in ["", "Mi", "-1", "0", "1Xi", "NaN", "1é"] {
-            assert_eq!(read(bad), None, "{bad}");
+            assert_eq!(parse(bad), None, "{bad}");
         }
     }
 

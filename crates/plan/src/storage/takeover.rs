@@ -1,11 +1,11 @@
 //! Finishes the recycling that the controller manager cannot.
 //!
 //! It fills in one shared template for all volumes. So when several are released together, it waits for pods that it
-//! has made under another name, and its retries collide for ever. A volume that it has failed is scrubbed by a pod of
-//! ours from the same template, and unbound here.
+//! has created under another name, and its retries collide for ever. A volume that it has marked as failed is scrubbed
+//! by a pod of ours from the same template, and unbound here.
 //!
 //! No scrub may run once a volume can be bound again. Our pod and the controller manager's therefore exclude each
-//! other, which holds because a scene's pods are read before its volumes.
+//! other. That holds only because the pods are listed before the volumes.
 
 use std::collections::BTreeSet;
 
@@ -13,108 +13,125 @@ use evenkeel_config::Recycler;
 use serde_json::{Value, json};
 
 use super::{
-    ObservedVolumes, VolumeAction, name,
+    Change, ObservedVolumes, VolumeAction,
+    objects::{Object, Phase, Pod, ReclaimPolicy, Volume},
     recycler::{self, POD_PREFIX, is_gated},
 };
+use crate::kubernetes::json_view::{Metadata, read};
 
-/// With the claim's UID, so that one release's success cannot count for the next.
+/// The claim's UID follows it, so that the scrub after one release cannot count for the next.
 const OWN_PREFIX: &str = "evenkeel-recycler-";
 const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 
-/// Its claim is gone, and its data is to go.
-pub fn awaits_recycling(volume: &Value) -> bool {
-    volume["spec"]["persistentVolumeReclaimPolicy"] == "Recycle"
-        && ["Released", "Failed"].iter().any(|phase| volume["status"]["phase"] == *phase)
-        && volume["spec"]["claimRef"]["uid"].is_string()
+/// Whether the volume's claim is gone, and its data is to be scrubbed.
+pub(super) fn awaits_recycling(volume: &Volume) -> bool {
+    volume.spec.reclaim_policy == ReclaimPolicy::Recycle
+        && matches!(volume.status.phase, Phase::Released | Phase::Failed)
+        && volume.claim_uid().is_some()
 }
 
-fn own_name(volume: &Value) -> String {
-    format!("{OWN_PREFIX}{}", volume["spec"]["claimRef"]["uid"].as_str().unwrap_or_default())
+fn own_pod_name(volume: &Volume) -> String {
+    format!("{OWN_PREFIX}{}", volume.claim_uid().unwrap_or_default())
 }
 
-/// Each kind of source, with its template if that is sound.
-pub(super) struct Templates(Vec<(&'static str, Value)>);
+/// The recycler's pod templates. An invalid one is absent.
+pub(super) struct Templates {
+    host_path: Option<Value>,
+    nfs: Option<Value>,
+}
 
 impl Templates {
     pub(super) fn of(config: &Recycler) -> Self {
-        let all = ["hostPath", "nfs"].into_iter().zip(recycler::templates(config));
-        Self(all.filter_map(|(kind, (_, pod))| Some((kind, pod.ok()?))).collect())
+        let [(_, host_path), (_, nfs)] = recycler::templates(config);
+        Self { host_path: host_path.ok(), nfs: nfs.ok() }
     }
 
-    /// The kind of the volume's source, and the template for that.
-    fn for_volume(&self, volume: &Value) -> Option<(&'static str, &Value)> {
-        let (kind, template) = self.0.iter().find(|(kind, _)| !volume["spec"][*kind].is_null())?;
-        Some((*kind, template))
-    }
-}
-
-/// Any tenant can give a pod such a name in its own namespace, and any kubelet can in a mirror pod.
-fn find<'a>(wanted: &str, template: &Value, scene: &ObservedVolumes<'a>) -> Option<&'a Value> {
-    let metadata = |pod: &'a Value| &pod["metadata"];
-    let is_mirror = |pod: &'a Value| !metadata(pod)["annotations"]["kubernetes.io/config.mirror"].is_null();
-    let mut named = scene.pods.iter().filter(|pod| name(pod) == wanted && !is_mirror(pod));
-    named.find(|pod| metadata(pod)["namespace"] == template["metadata"]["namespace"])
-}
-
-pub(super) fn has_begun(volume: &Value, scene: &ObservedVolumes, templates: &Templates) -> bool {
-    templates.for_volume(volume).is_some_and(|(_, template)| find(&own_name(volume), template, scene).is_some())
-}
-
-pub(super) fn actions(scene: &ObservedVolumes, templates: &Templates) -> Vec<VolumeAction> {
-    let waiting: Vec<_> = scene.volumes.iter().filter(|volume| awaits_recycling(volume)).collect();
-    let in_use: BTreeSet<String> = waiting.iter().map(|volume| own_name(volume)).collect();
-    let is_spent = |pod: &&Value| {
-        name(pod).starts_with(OWN_PREFIX)
-            && pod["metadata"]["deletionTimestamp"].is_null()
-            && !in_use.contains(name(pod))
-    };
-    let spent = scene.pods.iter().filter(is_spent).cloned().map(VolumeAction::Delete);
-    waiting.iter().filter_map(|volume| next(volume, scene, templates)).chain(spent).collect()
-}
-
-fn next(volume: &Value, scene: &ObservedVolumes, templates: &Templates) -> Option<VolumeAction> {
-    let (kind, template) = templates.for_volume(volume)?;
-    let pod_named = |name: String, mut source: Value| {
-        let mut pod = template.clone();
-        source["name"] = pod["spec"]["volumes"][0]["name"].take();
-        pod["metadata"]["name"] = name.into();
-        pod["spec"]["volumes"][0] = source;
-        pod
-    };
-    let is_old = |time: &Value| time.as_str().is_some_and(|time| time < scene.a_while_ago);
-    let is_aged = |pod: &Value| is_old(&pod["metadata"]["creationTimestamp"]);
-    let its_name = format!("{POD_PREFIX}{}", name(volume));
-    let its = find(&its_name, template, scene);
-    let own = find(&own_name(volume), template, scene);
-    let rival = its.filter(|pod| pod["status"]["phase"] != "Failed");
-
-    if volume["status"]["phase"] == "Released" {
-        // Only the controller manager knows whether a pod still uses the volume. If it is waiting for its own pod, this
-        // one, which is failed at its gate, makes it fail the volume.
-        let is_stuck = its.is_none() && is_old(&volume["status"]["lastPhaseTransitionTime"]);
-        return is_stuck.then(|| VolumeAction::Create(pod_named(its_name, json!({"emptyDir": {}}))));
-    }
-    let wanted = pod_named(own_name(volume), json!({kind: volume["spec"][kind]}));
-    let host = recycler::host(&wanted, volume, scene).ok()?;
-    match (own, rival) {
-        (_, Some(left)) if left["status"]["phase"] == "Succeeded" => {
-            is_aged(left).then(|| VolumeAction::Delete(left.clone()))
+    /// The template for the volume, and the volume's source as a pod names it.
+    fn for_volume(&self, volume: &Volume) -> Option<(&Value, Value)> {
+        match &volume.spec.host_path {
+            Some(source) => Some((self.host_path.as_ref()?, json!({"hostPath": source}))),
+            None => Some((self.nfs.as_ref()?, json!({"nfs": volume.spec.nfs.as_ref()?}))),
         }
-        (Some(own), Some(rival)) if is_gated(own) && !is_gated(rival) => Some(VolumeAction::Delete(own.clone())),
+    }
+}
+
+fn pod_from(template: &Value, name: String, mut source: Value) -> Value {
+    let mut pod = template.clone();
+    source["name"] = pod["spec"]["volumes"][0]["name"].take();
+    pod["metadata"]["name"] = name.into();
+    pod["spec"]["volumes"][0] = source;
+    pod
+}
+
+/// The name alone proves nothing: any tenant can use it in its own namespace, and any kubelet for a mirror pod.
+fn find_pod<'a>(name: &str, template: &Value, observed: &ObservedVolumes<'a>) -> Option<&'a Pod> {
+    let namespace = Metadata::of(template).namespace;
+    observed.pods.iter().find(|pod| {
+        pod.name() == name && pod.metadata.namespace == namespace && pod.metadata.annotation(MIRROR_POD).is_none()
+    })
+}
+
+pub(super) fn has_begun(volume: &Volume, observed: &ObservedVolumes, templates: &Templates) -> bool {
+    let Some((template, _)) = templates.for_volume(volume) else { return false };
+    find_pod(&own_pod_name(volume), template, observed).is_some()
+}
+
+pub(super) fn actions(observed: &ObservedVolumes, templates: &Templates) -> Vec<VolumeAction> {
+    let mut actions = Vec::new();
+    let mut needed = BTreeSet::new();
+    for volume in observed.volumes.iter().filter(|volume| awaits_recycling(volume)) {
+        needed.insert(own_pod_name(volume));
+        actions.extend(next_action(volume, observed, templates));
+    }
+    for pod in observed.pods {
+        if pod.name().starts_with(OWN_PREFIX) && !pod.metadata.is_being_deleted() && !needed.contains(pod.name()) {
+            actions.push(pod.action(Change::Delete));
+        }
+    }
+    actions
+}
+
+fn next_action(volume: &Volume, observed: &ObservedVolumes, templates: &Templates) -> Option<VolumeAction> {
+    let (template, source) = templates.for_volume(volume)?;
+    let create = |pod: Value| read::<Pod>(&pod).action(Change::Create(pod));
+    // "Theirs" is the controller manager's pod.
+    let their_name = format!("{POD_PREFIX}{}", volume.name());
+    let theirs = find_pod(&their_name, template, observed);
+    let ours = find_pod(&own_pod_name(volume), template, observed);
+
+    if volume.status.phase == Phase::Released {
+        // Only the controller manager knows whether a pod still uses the volume. If it is waiting for a pod of its own,
+        // this placeholder is failed at its gate, which makes it mark the volume as failed.
+        if theirs.is_none() && observed.is_old(volume.status.last_phase_transition_time.as_deref()) {
+            return Some(create(pod_from(template, their_name, json!({"emptyDir": {}}))));
+        }
+        return None;
+    }
+    let desired = pod_from(template, own_pod_name(volume), source);
+    let host = recycler::host(&read(&desired), volume, observed).ok()?;
+    match (ours, theirs.filter(|pod| pod.status.phase != Phase::Failed)) {
+        (_, Some(theirs)) if theirs.status.phase == Phase::Succeeded => {
+            observed.is_old_pod(theirs).then(|| theirs.action(Change::Delete))
+        }
+        (Some(ours), Some(theirs)) if is_gated(ours) && !is_gated(theirs) => Some(ours.action(Change::Delete)),
         (_, Some(_)) => None,
-        (None, None) => Some(VolumeAction::Create(wanted)),
+        (None, None) => Some(create(desired)),
         // The controller manager deletes its pod a moment before it unbinds the volume.
-        (Some(own), None) if is_gated(own) => is_aged(own).then(|| recycler::release(own, host)),
-        (Some(own), None) if own["status"]["phase"] == "Failed" => Some(VolumeAction::Delete(own.clone())),
-        (Some(own), None) => (own["status"]["phase"] == "Succeeded").then(|| unbinding(volume)),
+        (Some(ours), None) if is_gated(ours) => observed.is_old_pod(ours).then(|| recycler::ungate(ours, host)),
+        (Some(ours), None) => match ours.status.phase {
+            Phase::Failed => Some(ours.action(Change::Delete)),
+            Phase::Succeeded => Some(unbind(volume)),
+            _ => None,
+        },
     }
 }
 
 /// A volume that the operator has reserved for a claim stays reserved for one of that name.
-fn unbinding(volume: &Value) -> VolumeAction {
-    let patch = match volume["metadata"]["annotations"][BOUND_BY_CONTROLLER].is_null() {
-        true => json!({"spec": {"claimRef": {"uid": null}}}),
-        false => json!({"metadata": {"annotations": {BOUND_BY_CONTROLLER: null}}, "spec": {"claimRef": null}}),
+fn unbind(volume: &Volume) -> VolumeAction {
+    let patch = match volume.metadata.annotation(BOUND_BY_CONTROLLER) {
+        None => json!({"spec": {"claimRef": {"uid": null}}}),
+        Some(_) => json!({"metadata": {"annotations": {BOUND_BY_CONTROLLER: null}}, "spec": {"claimRef": null}}),
     };
-    VolumeAction::Patch(volume.clone(), patch)
+    volume.action(Change::Patch(patch))
 }

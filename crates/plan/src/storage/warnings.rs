@@ -1,8 +1,8 @@
-//! Gives each warning one Event for as long as it stands.
+//! Posts one Event for a warning, however many rounds it lasts.
 
 use std::collections::BTreeSet;
 
-use super::VolumeAction;
+use super::{Change, VolumeAction};
 
 /// The warnings that have had their Event.
 #[derive(Default)]
@@ -12,12 +12,12 @@ pub struct Warned {
 }
 
 fn key(action: &VolumeAction) -> Option<String> {
-    let VolumeAction::Warn(object, why) = action else { return None };
-    Some(format!("{} {why}", object["metadata"]["uid"]))
+    let Change::Warn(why) = &action.change else { return None };
+    Some(format!("{} {why}", action.object.uid))
 }
 
 impl Warned {
-    /// A warning that is not noted in it no longer stands, and is forgotten.
+    /// A warning that is not recorded during the new round has ended, and is forgotten.
     pub fn next_round(&self) -> Self {
         Self { last_round: self.this_round.clone(), this_round: BTreeSet::new() }
     }
@@ -26,20 +26,23 @@ impl Warned {
         key(action).is_none_or(|key| !self.last_round.contains(&key) && !self.this_round.contains(&key))
     }
 
-    /// For every action of a round. One that was not due has not failed.
-    pub fn note(&mut self, action: &VolumeAction, has_failed: bool) {
-        self.this_round.extend(key(action).filter(|_| !has_failed));
+    /// Call it for every action that has succeeded or was not due.
+    pub fn record(&mut self, action: &VolumeAction) {
+        self.this_round.extend(key(action));
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
+    use crate::kubernetes::json_view::Metadata;
+
+    fn action(uid: &str, change: Change) -> VolumeAction {
+        VolumeAction { kind: "Pod", object: Metadata { uid: uid.into(), ..Metadata::default() }, change }
+    }
 
     fn warning(uid: &str, why: &str) -> VolumeAction {
-        VolumeAction::Warn(json!({"metadata": {"uid": uid}}), why.into())
+        action(uid, Change::Warn(why.into()))
     }
 
     /// How many of the actions are tried.
@@ -48,7 +51,9 @@ mod tests {
         let mut tried = 0;
         for action in actions {
             let is_due = warned.is_due(action);
-            warned.note(action, is_due && tries_fail);
+            if !(is_due && tries_fail) {
+                warned.record(action);
+            }
             tried += usize::from(is_due);
         }
         tried
@@ -63,9 +68,9 @@ mod tests {
     }
 
     #[test]
-    fn only_a_warning_that_stands_is_held_back() {
+    fn only_a_warning_that_lasts_is_suppressed() {
         let mut warned = Warned::default();
-        let delete = VolumeAction::Delete(json!({"metadata": {"uid": "a"}}));
+        let delete = action("a", Change::Delete);
         let actions = [warning("a", "full"), warning("a", "full"), warning("a", "gone"), warning("b", "full"), delete];
         let tried = [&actions[..], &actions[..], &[], &actions[..]].map(|actions| round(&mut warned, actions, false));
         assert_eq!(tried, [4, 1, 0, 4]);
