@@ -18,14 +18,14 @@ pub enum State {
     Ready,
     /// It is being installed, upgraded, repaired or removed.
     Working,
-    /// For another add-on.
+    /// It waits for another add-on.
     Waiting,
-    /// A fault that may pass is in its way.
+    /// It has met a transient error.
     Retrying,
     /// It has been ready, and has a workload that does not run now.
     Down,
     Failed,
-    /// Nothing of it is left to do or to show.
+    /// It has been removed, and is not shown.
     Gone,
 }
 

@@ -1,4 +1,4 @@
-//! Helm, off the runtime's threads. It is killed when nobody waits for it any more.
+//! Runs Helm on a blocking thread. Dropping the future kills it.
 
 use std::{
     collections::BTreeMap,
@@ -32,7 +32,7 @@ impl Release<'_> {
         environment: BTreeMap<String, String>,
         work: impl FnOnce(&Helm) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        // One that has been given up may still be clearing its directory away.
+        // The name is random, because a cancelled run may still be removing its directory.
         let directory = PathBuf::from(format!("{RUN}/agent/helm/{}-{}", self.name, fastrand::u32(..)));
         let binary = self.binary.to_owned();
         let waiter = Arc::new(());
@@ -47,21 +47,23 @@ impl Release<'_> {
             format!("--namespace={}", self.namespace),
             format!("--timeout={}s", self.timeout.as_secs()),
         ];
-        let args = Vec::from_iter(args.iter().map(|it| it.to_string()).chain(shared));
+        let args = Vec::from_iter(args.iter().map(ToString::to_string).chain(shared));
         let timeout = self.timeout * 2 + GRACE;
         let work = move |helm: &Helm| {
-            files.iter().try_for_each(|(name, content)| helm.write(name, content))?;
+            for (name, content) in &files {
+                helm.write(name, content)?;
+            }
             helm.run(&args, timeout)
         };
         self.with_helm(BTreeMap::new(), work).await
     }
 
-    /// Only this leaves the cluster, so only this has the operator's proxy.
+    /// Only a pull reaches outside the cluster, so only it gets the operator's proxy settings.
     pub async fn pull(&self, pull: Pull, environment: BTreeMap<String, String>) -> Result<Said<Vec<u8>>> {
         self.with_helm(environment, move |helm| helm.pull(&pull)).await
     }
 
-    /// With its `crds` directories, and without asking the cluster.
+    /// Renders the chart offline, with its `crds` directories.
     pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<Said<String>> {
         let chart_path = format!("./{CHART_FILE}");
         let version = format!("--kube-version={kubernetes}");
@@ -70,11 +72,9 @@ impl Release<'_> {
     }
 
     pub async fn install(&self, chart: Vec<u8>, values: Vec<u8>, is_built_in: bool) -> Result<Said<String>> {
-        // For ours, the API server need not put its whole schema together while the node is starting.
-        let options: &[_] = match is_built_in {
-            true => &["--disable-openapi-validation", "--take-ownership"],
-            false => &["--create-namespace"],
-        };
+        // Our own charts need no validation, which spares a starting API server from building its OpenAPI schema.
+        let options: &[_] =
+            if is_built_in { &["--disable-openapi-validation", "--take-ownership"] } else { &["--create-namespace"] };
         let chart_path = format!("./{CHART_FILE}");
         let args =
             ["upgrade", "--install", self.name, &chart_path, "--values", VALUES, "--reset-values", KEPT_REVISIONS];

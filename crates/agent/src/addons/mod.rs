@@ -1,10 +1,12 @@
-//! Keeps one add-on as the config wants it. Each has a task of its own, so that none holds another up.
+//! Reconciles one add-on with the config. Each has a reconciler of its own, so that none holds up another.
 //!
-//! Every controller looks. One that finds a step to take does so under that add-on's lease.
+//! Every controller observes it. One that finds a step to take does so under that add-on's lease. The step is decided
+//! in [`evenkeel_plan::addons::next_step`], and what is pruned in [`evenkeel_plan::addons::prune`].
 
 mod api;
 mod helm;
 mod observe;
+mod prune;
 mod steps;
 
 use std::{
@@ -13,9 +15,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use evenkeel_api::{
     addons::{AddonStatus, State},
+    membership::Membership,
     record::addons,
     status::Progress,
 };
@@ -30,10 +33,11 @@ use evenkeel_plan::{
     diagnostics::redaction,
 };
 use tokio::{sync::watch, time::sleep_until};
+use tracing::debug;
 
 use self::{
     api::Api,
-    observe::{Cleared, Observation},
+    observe::{NotDrifted, Observation},
     steps::Steps,
 };
 use crate::{
@@ -46,11 +50,11 @@ use crate::{
 
 /// Something that undoes each of our steps must not keep us busy.
 const MOST_STEPS: usize = 12;
-const SHORTEST_REST: Duration = Duration::from_millis(150);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
-    /// Absent: the config no longer names it.
+    /// Absent if the config no longer names it.
     pub addon: Option<Addon>,
     pub helm: PathBuf,
     pub dns_image: String,
@@ -63,32 +67,38 @@ impl Input {
         self.addon.as_ref().map(|addon| addon.secrets(name)).unwrap_or_default()
     }
 
-    /// For what the API server or a pod has said.
+    /// Redacts the add-on's values from a message of the API server or a pod.
     fn without_values(&self, name: &str, message: &str) -> String {
         redaction::without(&self.secrets(name), message)
     }
 }
 
-/// Apart from the input, because a change to that would kill a Helm that is at work.
+/// Not part of the input, because a new input cancels the run and so kills Helm.
 #[derive(Clone, Default, PartialEq)]
 pub struct Terms {
     pub blocker: Option<String>,
     pub may_prune: bool,
 }
 
-/// All that restarts the wait when it changes: the entry's revision, the release, what is wanted, and the blocker.
-type Situation = (Option<i64>, Option<Revision>, Option<Sha256>, Option<String>);
+/// A change to any of this restarts the add-on's timeout and backoff.
+#[derive(PartialEq)]
+struct Situation {
+    entry_revision: Option<i64>,
+    helm_revision: Option<Revision>,
+    desired: Option<Sha256>,
+    blocker: Option<String>,
+}
 
 pub struct AddonReconciler {
     cluster_store: ClusterStore,
     name: String,
-    /// Changes when a command wants failures tried again.
-    asks: watch::Receiver<()>,
+    /// Changes when a command asks to retry what has failed.
+    retry_requests: watch::Receiver<()>,
     terms: watch::Receiver<Terms>,
     since: Option<(Situation, Instant)>,
     down_since: Option<Instant>,
-    cleared: Cleared,
-    rests_until: Instant,
+    not_drifted: NotDrifted,
+    next_run_after: Instant,
     membership_revision: i64,
 }
 
@@ -96,59 +106,71 @@ impl AddonReconciler {
     pub fn new(
         cluster_store: ClusterStore,
         name: String,
-        asks: watch::Receiver<()>,
+        retry_requests: watch::Receiver<()>,
         terms: watch::Receiver<Terms>,
     ) -> Self {
-        let cleared = Cleared::new();
-        let rests_until = Instant::now();
         Self {
             cluster_store,
             name,
-            asks,
+            retry_requests,
             terms,
             since: None,
             down_since: None,
-            cleared,
-            rests_until,
+            not_drifted: NotDrifted::new(),
+            next_run_after: Instant::now(),
             membership_revision: 0,
         }
     }
 
-    /// The outer none: this controller's config is not the cluster's, as when it has just come back.
-    async fn wanted(&mut self, input: &Input) -> Result<Option<Option<DesiredAddon>>> {
-        let store_context = self.cluster_store.store_context()?;
-        let membership = self.cluster_store.membership().await?;
-        self.membership_revision = membership.revision;
-        let is_current = membership.members.contains_key(&store_context.node_id)
-            && (membership.members.len() == 1 || membership.generation == store_context.generation);
-        let complete =
-            |addon| built_in::complete(&self.name, addon, &membership, &store_context.cluster, &input.dns_image);
-        let wanted =
-            input.addon.as_ref().filter(|addon| addon.enabled).map(|addon| DesiredAddon::of(&complete(addon)?));
-        Ok(Some(wanted.transpose().map_err(anyhow::Error::msg)?)
-            .filter(|_| is_current && membership.epoch == store_context.epoch))
+    /// False while this controller's config is not the cluster's, as when it has just come back.
+    fn is_up_to_date(&self, membership: &Membership) -> Result<bool> {
+        let own = self.cluster_store.store_context()?;
+        Ok(membership.members.contains_key(&own.node_id)
+            && (membership.members.len() == 1 || membership.generation == own.generation)
+            && membership.epoch == own.epoch)
     }
 
-    fn decide(&mut self, input: &Input, wanted: Option<&DesiredAddon>, look: &Observation, is_asked: bool) -> Decision {
+    /// `None` if the add-on is to be removed.
+    fn desired(&self, input: &Input, membership: &Membership) -> Result<Option<DesiredAddon>> {
+        let Some(addon) = input.addon.as_ref().filter(|addon| addon.enabled) else { return Ok(None) };
+        let cluster = &self.cluster_store.store_context()?.cluster;
+        let complete = built_in::complete(&self.name, addon, membership, cluster, &input.dns_image);
+        complete.and_then(|addon| DesiredAddon::of(&addon)).map(Some).map_err(anyhow::Error::msg)
+    }
+
+    fn decide(
+        &mut self,
+        input: &Input,
+        desired: Option<&DesiredAddon>,
+        observed: &Observation,
+        is_retry_requested: bool,
+    ) -> Decision {
         let terms = self.terms.borrow().clone();
-        let entry_revision = look.stored.values().next().map(|entry| entry.revision);
-        let situation = (entry_revision, look.revision.clone(), wanted.map(|it| it.digest), terms.blocker.clone());
+        let situation = Situation {
+            entry_revision: observed.stored.values().next().map(|entry| entry.revision),
+            helm_revision: observed.revision.clone(),
+            desired: desired.map(|addon| addon.digest),
+            blocker: terms.blocker.clone(),
+        };
         self.since.take_if(|(earlier, _)| *earlier != situation);
-        let is_down = matches!(look.health, Health::Down(_));
-        self.down_since = is_down.then(|| self.down_since.unwrap_or_else(Instant::now));
+        if matches!(observed.health, Health::Down(_)) {
+            self.down_since.get_or_insert_with(Instant::now);
+        } else {
+            self.down_since = None;
+        }
         next_step::decide(&ObservedAddon {
             addon: input.addon.as_ref(),
-            wanted,
-            entry: look.entry.as_ref(),
-            revision: look.revision.as_ref(),
-            health: look.health.clone(),
-            has_drifted: !look.drifted.is_empty(),
-            has_leftovers: !look.leftovers().is_empty(),
+            desired,
+            entry: observed.entry.as_ref(),
+            revision: observed.revision.as_ref(),
+            health: observed.health.clone(),
+            has_drifted: !observed.drifted.is_empty(),
+            has_leftovers: !observed.leftovers().is_empty(),
             blocker: terms.blocker.as_deref(),
             may_prune: terms.may_prune,
             waited: self.since.get_or_insert((situation, Instant::now())).1.elapsed(),
             down_for: self.down_since.map_or(Duration::ZERO, |since| since.elapsed()),
-            is_asked,
+            is_retry_requested,
         })
     }
 }
@@ -156,60 +178,67 @@ impl AddonReconciler {
 impl Reconciler for AddonReconciler {
     type Input = Input;
     type Output = AddonStatus;
-    const DOING: &'static str = "looking at an add-on";
+    const DOING: &'static str = "reconciling an add-on";
     const EVERY: Duration = Duration::from_secs(20);
     const RETRIES_WITHIN: Duration = Duration::from_secs(5);
 
     async fn run(&mut self, input: &Input, report: &Report<'_, AddonStatus>) -> Result<AddonStatus, Fault> {
-        let mut is_asked = self.asks.borrow_and_update().has_changed();
-        if is_asked {
+        let mut is_retry_requested = self.retry_requests.borrow_and_update().has_changed();
+        if is_retry_requested {
             self.down_since = None;
         } else {
-            sleep_until(self.rests_until.into()).await;
+            sleep_until(self.next_run_after.into()).await;
         }
-        let Some(wanted) = self.wanted(input).await? else {
+        let membership = self.cluster_store.membership().await?;
+        self.membership_revision = membership.revision;
+        let desired = self.desired(input, &membership)?;
+        if !self.is_up_to_date(&membership)? {
             return Ok(State::Working.because("this controller has yet to catch up with the cluster"));
-        };
+        }
         let cluster_store = self.cluster_store.clone();
         let name = self.name.clone();
-        let wanted = wanted.as_ref();
+        let desired = desired.as_ref();
         let mut api = Api::new(cluster_store.clients().get()?.kube.clone());
         let mut lease = None;
         for _ in 0..MOST_STEPS {
             let began = Instant::now();
+            // Any of the causes may quote a value, so only their redacted text is kept.
             let without_values = |error: anyhow::Error| anyhow!(input.without_values(&name, &format!("{error:#}")));
-            let mut look = Observation::at(&cluster_store, &mut api, &name, wanted, &mut self.cleared)
+            let mut observed = Observation::of(&cluster_store, &mut api, &name, desired, &mut self.not_drifted)
                 .await
                 .map_err(without_values)?;
-            if let Health::Partly(why) | Health::Down(why) | Health::Hopeless(why) = &mut look.health {
+            if let Health::Degraded(why) | Health::Down(why) | Health::Failed(why) = &mut observed.health {
                 *why = input.without_values(&name, why);
             }
             // A large add-on that is not ready must not keep the API server busy.
-            self.rests_until = Instant::now() + (began.elapsed() * 4).clamp(SHORTEST_REST, Self::EVERY);
-            let step = match self.decide(input, wanted, &look, is_asked) {
+            self.next_run_after = Instant::now() + (began.elapsed() * 4).clamp(SHORTEST_PAUSE, Self::EVERY);
+            let step = match self.decide(input, desired, &observed, is_retry_requested) {
                 Decision::Rest(status) => return Ok(status),
                 Decision::Do(step) => step,
             };
-            // What was seen before the lease was taken may have been another controller's step, half done.
+            // What was observed before the lease was taken may have been another controller's step, half done.
             let Some(lease) = &lease else {
-                lease =
-                    Lease::take_at(&cluster_store, &addons::lease_key(&name), &cluster_store.store_context()?.node_id)
-                        .await?;
+                let node_id = &cluster_store.store_context()?.node_id;
+                lease = Lease::take_at(&cluster_store, &addons::lease_key(&name), node_id).await?;
                 if lease.is_none() {
-                    return Ok(State::Working.because("another controller is at work on it"));
+                    return Ok(State::Working.because("another controller is working on it"));
                 }
                 continue;
             };
-            // A try that follows a passing fault leaves that in view.
-            let is_retry =
-                look.entry.iter().flat_map(|it| &it.tries).flat_map(|it| &it.failure).any(|it| !it.is_lasting);
-            if !is_retry && !matches!(step, AddonStep::Note(_) | AddonStep::Confirm) {
+            // During the retry after a transient failure, `status` keeps showing that failure.
+            let is_retry = observed.entry.as_ref().and_then(Entry::last_failure).is_some_and(|last| !last.is_lasting);
+            if !is_retry && !matches!(step, AddonStep::Store(_) | AddonStep::Confirm | AddonStep::Prune) {
                 report(Progress::Done(State::Working.because(step.doing())));
             }
-            is_asked &= !matches!(step, AddonStep::Install | AddonStep::Note(_));
-            let steps = Steps { cluster_store: &cluster_store, api: &mut api, name: &name, input, look };
+            if matches!(step, AddonStep::Install | AddonStep::Store(_)) {
+                is_retry_requested = false;
+            }
+            debug!(addon = %name, step = step.doing(), "taking a step");
+            let steps = Steps { cluster_store: &cluster_store, api: &mut api, name: &name, input, observed };
             tokio::select! {
-                taken = Box::pin(steps.take(step, wanted)) => taken.map_err(|error| without_values(error).context(format!("the add-on {name}")))?,
+                taken = Box::pin(steps.take(step, desired)) => {
+                    taken.map_err(without_values).with_context(|| format!("the add-on {name}"))?;
+                }
                 () = lease.keep() => return Err(anyhow!("the lease for the add-on {name} is lost").into()),
             }
         }
@@ -222,33 +251,34 @@ impl Reconciler for AddonReconciler {
 
     /// CoreDNS's values follow the membership.
     async fn nudged(&mut self) {
-        let has_changed = async || self.cluster_store.newer_than(self.membership_revision, Self::EVERY * 2).await;
         if self.name == COREDNS && self.membership_revision > 0 {
-            has_changed().await
+            self.cluster_store.newer_than(self.membership_revision, Self::EVERY * 2).await
         } else {
             std::future::pending().await
         }
     }
 }
 
-/// Finds the add-ons that are in the record and that the config no longer wants.
+/// Finds the add-ons that have an entry in etcd and are no longer enabled in the config.
 pub struct Unwanted(pub ClusterStore);
 
 impl Reconciler for Unwanted {
-    /// Those that it wants.
+    /// The names of those that are enabled.
     type Input = BTreeSet<String>;
     type Output = Dependencies;
     const DOING: &'static str = "listing the add-ons";
     const EVERY: Duration = Duration::from_secs(60);
 
-    async fn run(&mut self, wanted: &Self::Input, _: &Report<'_, Dependencies>) -> Result<Dependencies, Fault> {
+    async fn run(&mut self, enabled: &Self::Input, _: &Report<'_, Dependencies>) -> Result<Dependencies, Fault> {
         let found = in_time(self.0.etcd()?.list(addons::ENTRIES)).await?;
         let store_context = self.0.store_context()?;
         let mut unwanted = Dependencies::new();
-        for name in found.keys().filter_map(|key| key.strip_prefix(addons::ENTRIES)).filter(|it| !wanted.contains(*it))
-        {
-            let entry: Option<Entry> = addons::read(&found, &addons::entry_key(name), &store_context.secrets)?;
-            unwanted.extend(entry.map(|entry| (name.into(), entry.depends_on)));
+        for name in found.keys().filter_map(|key| key.strip_prefix(addons::ENTRIES)) {
+            if !enabled.contains(name)
+                && let Some(entry) = addons::read::<Entry>(&found, &addons::entry_key(name), &store_context.secrets)?
+            {
+                unwanted.insert(name.into(), entry.depends_on);
+            }
         }
         Ok(unwanted)
     }

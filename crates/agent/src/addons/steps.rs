@@ -1,6 +1,11 @@
-//! Takes one step for an add-on, under its lease. The entry says what may be half done before anything is.
+//! Takes one step for an add-on, under its lease. Before it changes anything, it stores in the entry what
+//! may be left half done.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    fs, mem,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use evenkeel_api::{
@@ -14,22 +19,24 @@ use evenkeel_plan::{
         Content, DesiredAddon,
         errors::AddonError,
         health::{self, Health},
-        helm::{definitions_in, forget_precious, values_in, without_secrets},
+        helm::{crds_in, forget_precious, values_in, without_secrets},
         next_step::{AddonStep, Entry, Release},
         objects::{self, HELM_POLICY, ObjectRef},
+        prune,
     },
     diagnostics::redaction,
     node::repairs::Repair,
 };
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::{task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
 use super::{
     Input,
     api::{Api, code_of},
     helm,
-    observe::{self, Observation, as_sent, manager, secret_of},
+    observe::{self, Drift, EVENKEEL, HELM, Observation, as_sent, field_manager, secret_of},
+    prune::delete_leftovers,
 };
 use crate::{
     clients::cluster_store::{ClusterStore, in_time},
@@ -38,18 +45,16 @@ use crate::{
 };
 
 const ESTABLISHED_WITHIN: Duration = Duration::from_secs(30);
-/// An object that takes longer is named, and waited for again.
-const GONE_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct Steps<'a> {
     pub cluster_store: &'a ClusterStore,
     pub api: &'a mut Api,
     pub name: &'a str,
     pub input: &'a Input,
-    pub look: Observation,
+    pub observed: Observation,
 }
 
-/// Lets `?` make a setback of any error.
+/// Lets `?` turn any error into an [`AddonError`].
 struct Failed(AddonError);
 
 impl From<anyhow::Error> for Failed {
@@ -58,47 +63,53 @@ impl From<anyhow::Error> for Failed {
     }
 }
 
-fn heard<T>(said: Said<T>) -> Result<T, Failed> {
-    said.map_err(AddonError::of_helm).map_err(Failed)
+fn helm_result<T>(outcome: Said<T>) -> Result<T, Failed> {
+    outcome.map_err(AddonError::of_helm).map_err(Failed)
 }
 
 impl<'a> Steps<'a> {
-    pub async fn take(mut self, step: AddonStep, wanted: Option<&DesiredAddon>) -> Result<()> {
+    pub async fn take(mut self, step: AddonStep, desired: Option<&DesiredAddon>) -> Result<()> {
         let name = self.name;
-        let entry = self.look.entry.clone().unwrap_or_default();
-        match (step, self.input.addon.as_ref().zip(wanted)) {
-            (AddonStep::Note(noted), _) => {
-                let failure = noted.tries.iter().filter(|_| noted.tries != entry.tries).flat_map(|it| &it.failure);
-                failure.for_each(|failure| warn!("the add-on {name} has failed: {}", failure.reason));
-                self.store(Some(&noted), None).await
+        let entry = self.observed.entry.clone().unwrap_or_default();
+        match (step, &self.input.addon, desired) {
+            (AddonStep::Store(updated), ..) => {
+                if updated.attempts != entry.attempts
+                    && let Some(failure) = updated.last_failure()
+                {
+                    warn!("the add-on {name} has failed: {}", failure.reason);
+                }
+                self.store(Some(&updated), None).await
             }
-            (AddonStep::Install, Some((addon, wanted))) => self.install(entry, addon, wanted).await,
-            (AddonStep::Confirm, Some((_, wanted))) => self.confirm(entry, wanted).await,
-            (AddonStep::Install | AddonStep::Confirm, None) => bail!("it is no longer wanted"),
-            (AddonStep::GoBack, _) => self.go_back(entry).await,
-            (AddonStep::Repair, _) => self.repair(&entry).await,
-            (AddonStep::Unstick, _) => self.unstick(entry).await,
-            (AddonStep::Remove, _) => self.remove(entry).await,
+            (AddonStep::Install, Some(addon), Some(desired)) => self.install(entry, addon, desired).await,
+            (AddonStep::Confirm, _, Some(desired)) => self.confirm(entry, desired).await,
+            (AddonStep::Install | AddonStep::Confirm, ..) => bail!("it is no longer in the config"),
+            (AddonStep::Prune, ..) => self.prune(entry).await,
+            (AddonStep::RollBack, ..) => self.roll_back(entry).await,
+            (AddonStep::Repair, ..) => self.repair(&entry).await,
+            (AddonStep::DropPendingRevision, ..) => self.drop_pending_revision(entry).await,
+            (AddonStep::Remove, ..) => self.remove(entry).await,
         }
     }
 
     async fn store(&mut self, entry: Option<&Entry>, also: Option<Write>) -> Result<()> {
         let etcd = self.cluster_store.etcd()?;
         let key = addons::entry_key(self.name);
-        let write = addons::write(&self.look.stored, &key, entry, &self.cluster_store.store_context()?.secrets)?;
+        let write = addons::write(&self.observed.stored, &key, entry, &self.cluster_store.store_context()?.secrets)?;
         let written = in_time(etcd.commit([write].into_iter().chain(also).collect())).await?;
-        ensure!(written, "another controller has come between");
-        self.look.stored = in_time(etcd.one(&key)).await?;
+        ensure!(written, "another controller has changed its entry");
+        self.observed.stored = in_time(etcd.one(&key)).await?;
         Ok(())
     }
 
     /// Helm and the API server quote values: those of the config, of the newest revision, and of the last good one.
-    async fn without_values(&mut self, complaint: &str, entry: &Entry) -> String {
+    async fn without_values(&mut self, message: &str, entry: &Entry) -> String {
         let mut secrets = self.input.secrets(self.name);
-        let newest = self.look.revision.clone();
-        let good = newest.as_ref().zip(entry.good.and_then(|good| good.revision));
-        let good = good.map(|(newest, number)| newest.sibling(number));
-        for revision in newest.into_iter().chain(good) {
+        let mut revisions = Vec::new();
+        if let Some(newest) = &self.observed.revision {
+            revisions.push(newest.clone());
+            revisions.extend(entry.good.and_then(|good| good.revision).map(|number| newest.sibling(number)));
+        }
+        for revision in revisions {
             // What cannot be read here, Helm could not read either.
             if let Ok(Some(secret)) = self.api.get(&secret_of(&revision, &entry.namespace)).await
                 && let Ok(values) = values_in(&secret)
@@ -106,7 +117,7 @@ impl<'a> Steps<'a> {
                 secrets.extend(Addon { values, ..Addon::default() }.secrets(self.name));
             }
         }
-        redaction::without(&secrets, without_secrets(complaint))
+        redaction::without(&secrets, without_secrets(message))
     }
 
     async fn manifests_write(&self, objects: Option<&[Value]>) -> Result<Write> {
@@ -134,36 +145,33 @@ impl<'a> Steps<'a> {
         }
     }
 
-    async fn install(&mut self, entry: Entry, addon: &Addon, wanted: &DesiredAddon) -> Result<()> {
-        let mut entry = if self.look.entry.is_none() { entry.following(addon) } else { entry };
-        entry.is_chart = wanted.is_chart();
-        // That of manifests stays the last good one's, for the way back.
+    async fn install(&mut self, entry: Entry, addon: &Addon, desired: &DesiredAddon) -> Result<()> {
+        let mut entry = if self.observed.entry.is_none() { entry.with_settings_of(addon) } else { entry };
+        entry.is_chart = desired.is_chart();
+        // A rollback of manifests needs the namespace of the last good release.
         if entry.good.is_none() {
-            entry.namespace = wanted.namespace.clone();
+            entry.namespace = desired.namespace.clone();
         }
-        let outcome = match &wanted.content {
+        let outcome = match &desired.content {
             Content::Manifests(objects) => {
-                self.install_manifests(&mut entry, wanted, objects).await.map_err(Failed::from)
+                self.install_manifests(&mut entry, desired, objects).await.map_err(Failed::from)
             }
-            _ => self.install_chart(&mut entry, wanted).await,
+            _ => self.install_chart(&mut entry, desired).await,
         };
         match outcome {
             Ok(revision) => {
-                entry.applied = Some(Release { digest: wanted.digest, revision });
-                info!(
-                    "installed the add-on {}{}",
-                    self.name,
-                    revision.map_or("".into(), |it| format!(", revision {it}"))
-                );
+                entry.applied = Some(Release { digest: desired.digest, revision });
+                let revision = revision.map(|number| format!(", revision {number}")).unwrap_or_default();
+                info!("installed the add-on {}{revision}", self.name);
             }
-            Err(Failed(setback)) => {
-                let is_lasting = setback.earns_long_pause(self.name, entry.good.is_some());
-                let reason = &self.without_values(&setback.reason, &entry).await;
-                let before = self.look.entry.as_ref().and_then(|it| it.tries.as_ref()?.failure.as_ref());
+            Err(Failed(error)) => {
+                let is_lasting = error.needs_long_backoff(self.name, entry.good.is_some());
+                let reason = &self.without_values(&error.reason, &entry).await;
+                let before = self.observed.entry.as_ref().and_then(Entry::last_failure);
                 if before.is_none_or(|before| before.reason != *reason) {
                     warn!("cannot install the add-on {}: {reason}", self.name);
                 }
-                entry.fail(wanted.digest, reason, is_lasting);
+                entry.fail(desired.digest, reason, is_lasting);
             }
         }
         self.store(Some(&entry), None).await
@@ -172,27 +180,28 @@ impl<'a> Steps<'a> {
     async fn install_manifests(
         &mut self,
         entry: &mut Entry,
-        wanted: &DesiredAddon,
+        desired: &DesiredAddon,
         objects: &[Value],
     ) -> Result<Option<u64>> {
-        let objects = as_sent(objects, self.name, &Entry { namespace: wanted.namespace.clone(), ..entry.clone() });
+        let objects = as_sent(objects, self.name, &Entry { namespace: desired.namespace.clone(), ..entry.clone() });
         entry.objects.extend(objects.iter().map(|(object, _)| object.clone()));
         entry.applied = None;
-        entry.try_again(wanted.digest);
+        entry.begin_attempt(desired.digest);
         self.store(Some(entry), None).await?;
-        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": wanted.namespace}});
-        self.api.create(&ObjectRef::of(&namespace, ""), &namespace, manager(false)).await?;
-        self.apply_all(&objects).await.map(|()| None)
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": desired.namespace}});
+        self.api.create(&ObjectRef::of(&namespace, ""), &namespace, EVENKEEL).await?;
+        self.apply_all(&objects).await?;
+        Ok(None)
     }
 
     async fn apply_all(&mut self, objects: &[(ObjectRef, Value)]) -> Result<()> {
-        for group in objects.chunk_by(|(one, _), (other, _)| one.rank() == other.rank()) {
+        for group in objects.chunk_by(|(one, _), (other, _)| one.apply_order() == other.apply_order()) {
             for (object, content) in group {
-                self.api.apply(object, content, manager(false), false).await?;
+                self.api.apply(object, content, EVENKEEL, false).await?;
             }
             let since = Instant::now();
-            for (object, _) in group.iter().filter(|(object, _)| object.kind == "CustomResourceDefinition") {
-                while self.api.get(object).await?.is_none_or(|found| health::of(&found, 0) != Health::Ready) {
+            for (object, _) in group.iter().filter(|(object, _)| object.is_crd()) {
+                while self.api.get(object).await?.is_none_or(|live| health::of(&live, 0) != Health::Ready) {
                     ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established");
                     sleep(eager_pause(since)).await;
                 }
@@ -212,57 +221,62 @@ impl<'a> Steps<'a> {
         let store_context = self.cluster_store.store_context()?;
         if let Some(bundled) = store_context.assets.extra(ExtraKind::Chart, CHART_FILE, remote.digest()) {
             let path = self.cluster_store.layout().asset(bundled.asset.sha256, CHART_FILE);
-            return Ok(std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
+            let read = move || fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
+            return Ok(spawn_blocking(read).await.map_err(anyhow::Error::from)??);
         }
         let pull = remote.pull(&store_context.cluster.registries);
         let environment = self.input.environment.clone();
         let pulled = self.release(entry).pull(pull, environment).await?;
-        pulled.map_err(|complaint| Failed(AddonError::of_pull(&complaint)))
+        pulled.map_err(|message| Failed(AddonError::of_pull(&message)))
     }
 
-    async fn install_chart(&mut self, entry: &mut Entry, wanted: &DesiredAddon) -> Result<Option<u64>, Failed> {
-        let chart = self.chart(entry, &wanted.content).await?;
+    async fn install_chart(&mut self, entry: &mut Entry, desired: &DesiredAddon) -> Result<Option<u64>, Failed> {
+        let chart = self.chart(entry, &desired.content).await?;
         let is_built_in = BUILT_IN_ADDONS.contains(&self.name);
-        let values = Vec::from(Value::from(wanted.values.clone()).to_string());
-        let mut definitions = Vec::new();
+        let values = Vec::from(Value::from(desired.values.clone()).to_string());
+        let mut crds = Vec::new();
         let kubernetes = self.cluster_store.store_context()?.assets.kubernetes;
-        // A chart that cannot be rendered away from the cluster may install all the same, and if not, that says why.
+        // A chart that cannot be rendered offline may still install. If it does not, the install gives the reason.
         if !is_built_in && let Ok(text) = self.release(entry).render(chart.clone(), values.clone(), kubernetes).await? {
-            definitions = as_sent(&heard(definitions_in(&text))?, self.name, &Entry::default());
+            crds = as_sent(&helm_result(crds_in(&text))?, self.name, &Entry::default());
         }
-        // Before the first install, it may be one that the operator has made.
-        self.look.revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
-        let before =
-            (self.look.revision.clone(), entry.applied.take(), std::mem::replace(&mut entry.has_release, true));
-        entry.try_again(wanted.digest);
+        // Before the first install, the operator may have made a release of that name.
+        self.observed.revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
+        let revision_before = self.observed.revision.clone();
+        let applied_before = entry.applied.take();
+        let had_release = mem::replace(&mut entry.has_release, true);
+        entry.begin_attempt(desired.digest);
         self.store(Some(entry), None).await?;
-        self.shield_precious(entry).await?;
-        // Helm installs them once, and would leave the new objects with the old definitions.
-        for (object, content) in definitions.iter().filter(|_| before.0.is_some()) {
-            if self.api.get(object).await?.is_some_and(|found| objects::owner(&found).is_none_or(|it| it == self.name))
-            {
-                self.api.apply(object, content, manager(true), false).await?;
+        self.protect_precious(entry).await?;
+        // Helm installs CRDs only once, and would leave the new objects with the old schemas.
+        if revision_before.is_some() {
+            for (object, content) in &crds {
+                if let Some(live) = self.api.metadata(object).await?
+                    && objects::owner(&live).is_none_or(|owner| owner == self.name)
+                {
+                    self.api.apply(object, content, HELM, false).await?;
+                }
             }
         }
-        let said = self.release(entry).install(chart, values, is_built_in).await?;
+        let outcome = self.release(entry).install(chart, values, is_built_in).await?;
         let revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
-        if said.is_err() && revision == before.0 {
+        if outcome.is_err() && revision == revision_before {
             // It has failed before it changed anything, as on a mistake in a template.
-            entry.applied = before.1;
-            entry.has_release = before.2;
+            entry.applied = applied_before;
+            entry.has_release = had_release;
         }
-        heard(said)?;
-        entry.objects.extend(definitions.into_iter().map(|(object, _)| object));
+        helm_result(outcome)?;
+        entry.objects.extend(crds.into_iter().map(|(object, _)| object));
         Ok(Some(revision.context("Helm has left no release")?.number))
     }
 
     /// Keeps Helm from deleting what holds data. It is ours to prune from then on.
-    async fn shield_precious(&mut self, entry: &mut Entry) -> Result<()> {
+    async fn protect_precious(&mut self, entry: &mut Entry) -> Result<()> {
         let mut precious = Vec::new();
-        if let Some(revision) = self.look.revision.clone() {
+        if let Some(revision) = self.observed.revision.clone() {
             let all = observe::objects_of(self.api, &revision, &entry.namespace).await?;
-            precious
-                .extend(all.iter().map(|it| ObjectRef::of(it, &entry.namespace)).filter(|it| it.precious().is_some()));
+            precious.extend(all.iter().map(|object| ObjectRef::of(object, &entry.namespace)));
+            precious.retain(|object| object.precious().is_some());
         }
         if !precious.iter().all(|object| entry.objects.contains(object)) {
             entry.objects.extend(precious);
@@ -274,62 +288,33 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    async fn confirm(&mut self, mut entry: Entry, wanted: &DesiredAddon) -> Result<()> {
-        if entry.good != entry.applied {
-            let mut manifests = None;
-            if let Content::Manifests(objects) = &wanted.content {
-                manifests = Some(self.manifests_write(Some(objects)).await?);
-            }
-            entry.good = entry.applied;
-            entry.tries = None;
-            entry.namespace = wanted.namespace.clone();
-            self.store(Some(&entry), manifests).await?;
-            info!("the add-on {} is ready", self.name);
-            return Ok(());
+    async fn confirm(&mut self, mut entry: Entry, desired: &DesiredAddon) -> Result<()> {
+        let mut manifests = None;
+        if let Content::Manifests(objects) = &desired.content {
+            manifests = Some(self.manifests_write(Some(objects)).await?);
         }
-        let leftovers = self.look.leftovers();
-        self.prune(&leftovers).await?;
+        entry.good = entry.applied;
+        entry.attempts = None;
+        entry.namespace = desired.namespace.clone();
+        self.store(Some(&entry), manifests).await?;
+        info!("the add-on {} is ready", self.name);
+        Ok(())
+    }
+
+    async fn prune(&mut self, mut entry: Entry) -> Result<()> {
+        let leftovers = self.observed.leftovers();
+        delete_leftovers(self.api, self.name, &leftovers, &self.observed.uids).await?;
         entry.objects.retain(|object| !leftovers.contains(object));
         self.store(Some(&entry), None).await
     }
 
-    /// Waits until each is gone, as the controller that sees to its finalizers may be next.
-    async fn prune(&mut self, objects: &[ObjectRef]) -> Result<()> {
-        for group in objects.chunk_by(|one, other| one.pruning_rank() == other.pruning_rank()) {
-            let mut going = Vec::new();
-            let since = Instant::now();
-            for object in group {
-                let Some(found) = self.api.get(object).await? else { continue };
-                let uid = found["metadata"]["uid"].as_str().unwrap_or_default();
-                // A chart's definitions bear no mark until its first upgrade.
-                let is_definition = object.kind == "CustomResourceDefinition";
-                if objects::owner(&found).map_or(is_definition, |owner| owner == self.name)
-                    && !self.look.uids.contains(uid)
-                {
-                    going.push(object);
-                    if found["metadata"]["deletionTimestamp"].is_null() {
-                        self.api.delete(object, Some(uid)).await?;
-                        info!("pruned {object} of the add-on {}", self.name);
-                    }
-                }
-            }
-            for object in going {
-                while self.api.get(object).await?.is_some() {
-                    ensure!(since.elapsed() < GONE_WITHIN, "waiting for {object} to go");
-                    sleep(eager_pause(since)).await;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn go_back(&mut self, mut entry: Entry) -> Result<()> {
+    async fn roll_back(&mut self, mut entry: Entry) -> Result<()> {
         let good = entry.good.context("it has no good release")?;
         entry.applied = None;
         self.store(Some(&entry), None).await?;
         let outcome = match good.revision {
-            Some(revision) => self.roll_chart_back(&mut entry, revision).await,
-            None => self.put_manifests_back(&entry).await.map(|()| None).map_err(Failed::from),
+            Some(revision) => self.roll_back_chart(&mut entry, revision).await,
+            None => self.roll_back_manifests(&entry).await.map(|()| None).map_err(Failed::from),
         };
         match outcome {
             Ok(revision) => {
@@ -337,50 +322,50 @@ impl<'a> Steps<'a> {
                 entry.applied = entry.good;
                 warn!("the add-on {} is back at its last good release", self.name);
             }
-            Err(Failed(setback)) => {
-                let why = &self.without_values(&setback.reason, &entry).await;
-                ensure!(setback.is_lasting, "cannot go back: {why}");
+            Err(Failed(error)) => {
+                let why = &self.without_values(&error.reason, &entry).await;
+                ensure!(error.is_lasting, "cannot go back: {why}");
                 warn!("the add-on {} cannot go back: {why}", self.name);
-                entry.lose_way_back(why);
+                entry.give_up_rollback(why);
             }
         }
         self.store(Some(&entry), None).await
     }
 
-    async fn roll_chart_back(&mut self, entry: &mut Entry, revision: u64) -> Result<Option<u64>, Failed> {
-        self.shield_precious(entry).await?;
-        heard(self.release(entry).roll_back(revision).await?)?;
-        Ok(observe::newest_revision(self.api, self.name, &entry.namespace).await?.map(|it| it.number))
+    async fn roll_back_chart(&mut self, entry: &mut Entry, revision: u64) -> Result<Option<u64>, Failed> {
+        self.protect_precious(entry).await?;
+        helm_result(self.release(entry).roll_back(revision).await?)?;
+        Ok(observe::newest_revision(self.api, self.name, &entry.namespace).await?.map(|newest| newest.number))
     }
 
-    async fn put_manifests_back(&mut self, entry: &Entry) -> Result<()> {
+    async fn roll_back_manifests(&mut self, entry: &Entry) -> Result<()> {
         let objects = as_sent(&observe::good_manifests(self.cluster_store, self.name).await?, self.name, entry);
         self.apply_all(&objects).await?;
-        self.look.uids.clear();
-        for (object, _) in &objects {
-            let found = self.api.get(object).await?;
-            self.look.uids.extend(found.and_then(|it| it["metadata"]["uid"].as_str().map(String::from)));
+        let mut restored = Vec::new();
+        let mut uids = BTreeSet::new();
+        for (object, _) in objects {
+            uids.extend(self.api.metadata(&object).await?.map(|live| live.uid));
+            restored.push(object);
         }
-        let current: Vec<_> = objects.into_iter().map(|(object, _)| object).collect();
-        self.prune(&objects::leftovers(&entry.objects, &current, &[].into())).await
+        delete_leftovers(self.api, self.name, &prune::after_rollback(entry, &restored), &uids).await
     }
 
     async fn repair(&mut self, entry: &Entry) -> Result<()> {
-        for (index, is_missing) in &self.look.drifted {
-            let Some((object, content)) = self.look.objects.get(*index) else { continue };
-            match *is_missing && entry.is_chart {
-                true => self.api.create(object, content, manager(true)).await?,
-                false => drop(self.api.apply(object, content, manager(entry.is_chart), false).await?),
+        for Drift { object, content, is_missing } in &self.observed.drifted {
+            if *is_missing && entry.is_chart {
+                self.api.create(object, content, HELM).await?;
+            } else {
+                self.api.apply(object, content, field_manager(entry), false).await?;
             }
-            info!("put {object} of the add-on {} right", self.name);
+            info!("repaired {object} of the add-on {}", self.name);
             repairs::count(Repair::Addon);
         }
         Ok(())
     }
 
     /// The next install takes over what that revision has made. An uninstall would delete it, data and all.
-    async fn unstick(&mut self, mut entry: Entry) -> Result<()> {
-        let revision = self.look.revision.clone().context("it has no release")?;
+    async fn drop_pending_revision(&mut self, mut entry: Entry) -> Result<()> {
+        let revision = self.observed.revision.clone().context("it has no release")?;
         entry.applied = None;
         self.store(Some(&entry), None).await?;
         self.api.delete(&secret_of(&revision, &entry.namespace), None).await?;
@@ -391,8 +376,10 @@ impl<'a> Steps<'a> {
     async fn remove(&mut self, mut entry: Entry) -> Result<()> {
         entry.applied = None;
         self.store(Some(&entry), None).await?;
-        if let Some(revision) = self.look.revision.clone().filter(|_| entry.has_release) {
-            self.shield_precious(&mut entry).await?;
+        if entry.has_release
+            && let Some(revision) = self.observed.revision.clone()
+        {
+            self.protect_precious(&mut entry).await?;
             let secret = secret_of(&revision, &entry.namespace);
             let found = self.api.get(&secret).await?.context("its release has just gone")?;
             self.api.merge(&secret, forget_precious(&found).map_err(anyhow::Error::msg)?).await?;
@@ -400,10 +387,7 @@ impl<'a> Steps<'a> {
                 bail!("cannot uninstall it: {}", self.without_values(&why, &entry).await);
             }
         }
-        self.look.uids.clear();
-        if entry.has_release || !entry.is_chart {
-            self.prune(&objects::leftovers(&entry.objects, &[], &entry.prune)).await?;
-        }
+        delete_leftovers(self.api, self.name, &prune::after_removal(&entry), &BTreeSet::new()).await?;
         let manifests = self.manifests_write(None).await?;
         info!("removed the add-on {}", self.name);
         self.store(None, Some(manifests)).await

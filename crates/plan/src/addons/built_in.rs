@@ -1,7 +1,7 @@
 //! Our own charts, and the values that follow from the cluster.
 
 use evenkeel_api::membership::Membership;
-use evenkeel_config::{Addon, COREDNS, Cluster, LOCAL_STORAGE, Packed};
+use evenkeel_config::{Addon, COREDNS, Cluster, LOCAL_STORAGE, Packed, Problem, suggest};
 use serde_json::{Map, Value};
 
 use crate::kubernetes::objects;
@@ -17,7 +17,7 @@ type Chart = &'static [(&'static str, &'static str)];
 const DNS: Chart = chart!("coredns": "Chart.yaml", "values.yaml", "templates/_corefile.tpl", "templates/objects.yaml");
 const STORAGE: Chart = chart!("local-storage": "Chart.yaml", "values.yaml", "templates/class.yaml");
 
-/// Gives a built-in add-on its chart and our values, under the operator's. Any other stays as it is.
+/// Gives a built-in add-on its chart and our values, which the operator's override. Any other add-on is unchanged.
 pub fn complete(
     name: &str,
     addon: &Addon,
@@ -40,39 +40,36 @@ pub fn complete(
     Ok(Addon { packed_chart, namespace, values, ..addon.clone() })
 }
 
-/// Helm ignores a value that its chart does not know, so a slip in one would pass unnoticed.
-pub fn problems(cluster: &Cluster) -> Vec<evenkeel_config::Problem> {
+/// Mistakes in the values of our charts. Helm ignores a value that a chart does not know, so a typo would go unnoticed.
+pub fn problems(cluster: &Cluster) -> Vec<Problem> {
     let mut problems = Vec::new();
     for (name, chart) in [(COREDNS, DNS), (LOCAL_STORAGE, STORAGE)] {
         let defaults = chart.iter().filter(|(path, _)| *path == "values.yaml").flat_map(|(_, text)| text.lines());
         let keys = defaults.filter(|line| !line.starts_with([' ', '#'])).filter_map(|line| line.split_once(':'));
         let known: Vec<_> = keys.map(|(key, _)| key).collect();
         let given = cluster.addons.get(name).into_iter().flat_map(|addon| addon.values.keys());
-        problems.extend(given.filter(|key| !known.contains(&key.as_str())).map(|key| {
-            evenkeel_config::Problem::new(format!("addons.{name}.values.{key}"), "unknown key")
-                .hint(evenkeel_config::suggest(key, &known))
-        }));
+        for key in given.filter(|key| !known.contains(&key.as_str())) {
+            problems
+                .push(Problem::new(format!("addons.{name}.values.{key}"), "unknown key").hint(suggest(key, &known)));
+        }
     }
-    let words = ["upstreams", "hosts", "stubZones", "clusterDomain"].into_iter();
-    let unfit =
-        words.filter(|key| cluster.addons.get(COREDNS).and_then(|it| it.values.get(*key)).is_some_and(is_syntax));
-    problems.extend(unfit.map(|key| {
-        evenkeel_config::Problem::new(
-            format!("addons.{COREDNS}.values.{key}"),
-            "a Corefile would take part of this for its own syntax",
-        )
-        .hint("give names and addresses alone; Corefile text belongs in `extraPlugins` or `extraServers`")
-    }));
+    for key in ["upstreams", "hosts", "stubZones", "clusterDomain"] {
+        if cluster.addons.get(COREDNS).and_then(|addon| addon.values.get(key)).is_some_and(has_corefile_syntax) {
+            let message = "a Corefile would take part of this for its own syntax";
+            let hint = "give names and addresses alone; Corefile text belongs in `extraPlugins` or `extraServers`";
+            problems.push(Problem::new(format!("addons.{COREDNS}.values.{key}"), message).hint(hint));
+        }
+    }
     problems
 }
 
-fn is_syntax(value: &Value) -> bool {
-    let is_no_word =
-        |text: &String| text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/[]%".contains(c));
+fn has_corefile_syntax(value: &Value) -> bool {
+    let is_plain =
+        |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/[]%".contains(c));
     match value {
-        Value::String(text) => is_no_word(text),
-        Value::Array(items) => items.iter().any(is_syntax),
-        Value::Object(map) => map.iter().any(|(key, value)| is_no_word(key) || is_syntax(value)),
+        Value::String(text) => !is_plain(text),
+        Value::Array(items) => items.iter().any(has_corefile_syntax),
+        Value::Object(map) => map.iter().any(|(key, value)| !is_plain(key) || has_corefile_syntax(value)),
         _ => false,
     }
 }

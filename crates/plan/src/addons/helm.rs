@@ -1,4 +1,4 @@
-//! What Helm is asked, and what it stores.
+//! Helm's arguments and output, and the releases that it stores.
 //!
 //! Helm keeps each revision of a release in a Secret, as JSON in gzip in base64, with its number and status as labels.
 
@@ -6,17 +6,19 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use evenkeel_config::{Addon, Packed, Registry, Sha256, manifest};
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::objects::ObjectRef;
+use crate::kubernetes::json_view::{Metadata, read};
 
-/// Both in the directory in which Helm runs. A pull leaves the one archive there.
+/// The values file, in the directory in which Helm runs.
 pub const VALUES: &str = "values.json";
+/// The directory beside it into which a pull puts its one archive.
 pub const PULLED: &str = "pulled";
 
-/// A chart that is somewhere else.
+/// A chart in a repository or a registry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Remote {
     pub repository: Option<Url>,
@@ -35,7 +37,7 @@ impl Remote {
         Some(Self { repository: addon.repository.clone(), chart: addon.chart.clone()?, version: addon.version.clone() })
     }
 
-    /// By this a bundle knows it.
+    /// Identifies the chart in a bundle.
     pub fn digest(&self) -> Sha256 {
         evenkeel_pki::sha256(json!([self.repository, self.chart, self.version]).to_string().as_bytes())
     }
@@ -48,7 +50,9 @@ impl Remote {
         let mut pull = Pull { files: BTreeMap::new(), commands: Vec::new() };
         let mut flags = vec![format!("--destination={PULLED}")];
         flags.extend(self.version.iter().map(|version| format!("--version={version}")));
-        flags.extend((is_oci && registry.plain_http).then(|| "--plain-http".into()));
+        if is_oci && registry.plain_http {
+            flags.push("--plain-http".into());
+        }
         let mut entry = json!({"name": "source", "url": self.repository});
         let key = registry.key.as_ref().map(|key| key.expose().to_owned());
         for (name, pem) in [("ca", registry.ca.clone()), ("cert", registry.certificate.clone()), ("key", key)] {
@@ -57,7 +61,7 @@ impl Remote {
             flags.push(format!("--{name}-file={name}"));
             entry[format!("{name}File")] = name.into();
         }
-        if let Some((user, password)) = registry.username.as_ref().zip(registry.password.as_ref()) {
+        if let (Some(user), Some(password)) = (&registry.username, &registry.password) {
             entry["username"] = user.as_str().into();
             entry["password"] = password.expose().into();
             let auth = BASE64_STANDARD.encode(format!("{user}:{}", password.expose()));
@@ -82,63 +86,36 @@ impl Remote {
     }
 }
 
-/// What Helm said, without its warnings and its wrapping.
+/// The error in Helm's output, without its warnings and its prefixes.
 pub fn complaint(output: &str) -> String {
     let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    // `repo update` gives the cause in the line after this, and only the URL in its error.
-    let first = lines.iter().position(|line| line.starts_with("...Unable to get")).map(|at| at + 1..at + 2);
-    let error = lines.iter().position(|line| line.starts_with("Error: ")).map(|at| at..lines.len());
-    let said = lines.get(first.or(error).unwrap_or(0..lines.len())).unwrap_or_default().join(" ");
-    ["Error: ", "INSTALLATION FAILED: ", "UPGRADE FAILED: "].iter().fold(said, |said, noise| said.replace(noise, ""))
+    let find = |start| lines.iter().position(|line| line.starts_with(start));
+    let range = match find("...Unable to get") {
+        // `repo update` gives the cause in the line after this, and only the URL in its error.
+        Some(at) => at + 1..at + 2,
+        None => find("Error: ").unwrap_or(0)..lines.len(),
+    };
+    let mut message = lines.get(range).unwrap_or_default().join(" ");
+    for prefix in ["Error: ", "INSTALLATION FAILED: ", "UPGRADE FAILED: "] {
+        message = message.replace(prefix, "");
+    }
+    message
 }
 
-/// A refused Secret is quoted whole.
-pub fn without_secrets(complaint: &str) -> &str {
-    complaint.split_once("Invalid value:").filter(|_| complaint.contains("Secret")).map_or(complaint, |(safe, _)| safe)
+/// The API server quotes the whole of a Secret that it refuses.
+pub fn without_secrets(message: &str) -> &str {
+    match message.split_once("Invalid value:") {
+        Some((safe, _)) if message.contains("Secret") => safe,
+        _ => message,
+    }
 }
 
-/// Those of the `crds` directories, from what `helm template --include-crds` prints. It leaves disabled subcharts out.
-pub fn definitions_in(rendered: &str) -> Result<Vec<Value>, String> {
+/// The objects of the `crds` directories, from what `helm template --include-crds` prints. It leaves disabled subcharts
+/// out.
+pub fn crds_in(rendered: &str) -> Result<Vec<Value>, String> {
     let files = rendered.split("---\n# Source: ").skip(1).filter_map(|file| file.split_once('\n'));
     let definitions = files.filter(|(path, _)| path.contains("/crds/") && !path.contains("/templates/"));
     Ok(definitions.map(|(_, text)| manifest::objects(text)).collect::<Result<Vec<_>, _>>()?.concat())
-}
-
-/// Whether a server has said that it will not give the chart, as opposed to not answering.
-pub(super) fn is_refusal(complaint: &str) -> bool {
-    let complaint = complaint.to_lowercase();
-    ["not found", "unauthorized", "forbidden", "denied", "credential", "no chart", "x509"]
-        .iter()
-        .any(|it| complaint.contains(it))
-}
-
-/// Whether what Helm or the API server has said may pass by itself. Another add-on may yet bring a kind or a namespace.
-pub(super) fn may_pass(complaint: &str) -> bool {
-    const SIGNS: [&str; 20] = [
-        "deadline exceeded",
-        "did not complete",
-        // A rollback that meets an object which the failed upgrade has kept says this once.
-        "with the name",
-        "cluster unreachable",
-        "connection refused",
-        "connection reset",
-        "connection lost",
-        "unexpected eof",
-        ": eof",
-        "i/o timeout",
-        "handshake timeout",
-        "etcdserver",
-        "failed calling webhook",
-        "unable to handle the request",
-        "too many requests",
-        "being terminated",
-        "another operation",
-        "has been modified",
-        "no matches for kind",
-        "namespaces \"",
-    ];
-    let complaint = complaint.to_lowercase();
-    SIGNS.iter().any(|sign| complaint.contains(sign))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -156,13 +133,12 @@ impl Revision {
 
     /// From the Secrets that the selector finds.
     pub fn newest(secrets: &[Value]) -> Option<Self> {
-        let read = |secret: &Value| {
-            let text = |pointer| secret.pointer(pointer)?.as_str();
-            let number = text("/metadata/labels/version")?.parse().ok()?;
-            let status = text("/metadata/labels/status")?;
-            Some(Self { number, status: status.into(), secret: text("/metadata/name")?.into() })
+        let of = |secret| {
+            let metadata = Metadata::of(secret);
+            let number = metadata.label("version")?.parse().ok()?;
+            Some(Self { number, status: metadata.label("status")?.into(), secret: metadata.name })
         };
-        secrets.iter().filter_map(read).max_by_key(|revision| revision.number)
+        secrets.iter().filter_map(of).max_by_key(|revision| revision.number)
     }
 
     /// Another revision of the same release, whose status is not known.
@@ -180,25 +156,39 @@ impl Revision {
     }
 }
 
-fn release_in(secret: &Value) -> Result<Value, String> {
-    let stored = secret["data"]["release"].as_str().and_then(|data| BASE64_STANDARD.decode(data).ok());
-    let packed = Packed::from(stored.and_then(|it| String::from_utf8(it).ok()).ok_or("its Secret holds no release")?);
-    let release: Value = serde_json::from_slice(&packed.unpacked()?).map_err(|error| error.to_string())?;
-    if release.is_object() { Ok(release) } else { Err("its Secret holds no release".into()) }
+#[derive(Default, Deserialize)]
+struct Secret {
+    data: BTreeMap<String, String>,
 }
 
-/// Hooks, and the chart's `crds` directory, are not among them.
+#[derive(Default, Deserialize)]
+struct Release {
+    manifest: String,
+    config: Map<String, Value>,
+}
+
+/// The whole of it, so that it can be written back.
+fn release_in(secret: &Value) -> Result<Value, String> {
+    const NO_RELEASE: &str = "its Secret holds no release";
+    let Secret { data } = read(secret);
+    let decoded = data.get("release").and_then(|text| BASE64_STANDARD.decode(text).ok());
+    let packed = Packed::from(decoded.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or(NO_RELEASE)?);
+    let release: Value = serde_json::from_slice(&packed.unpacked()?).map_err(|error| error.to_string())?;
+    if release.is_object() { Ok(release) } else { Err(NO_RELEASE.into()) }
+}
+
+/// The objects of a revision, without its hooks and the chart's `crds` directory.
 pub fn objects_in(secret: &Value) -> Result<Vec<Value>, String> {
-    manifest::objects(release_in(secret)?["manifest"].as_str().unwrap_or_default())
+    manifest::objects(&read::<Release>(&release_in(secret)?).manifest)
 }
 
 /// The values that the revision was installed with.
-pub fn values_in(secret: &Value) -> Result<serde_json::Map<String, Value>, String> {
-    Ok(release_in(secret)?["config"].as_object().cloned().unwrap_or_default())
+pub fn values_in(secret: &Value) -> Result<Map<String, Value>, String> {
+    Ok(read::<Release>(&release_in(secret)?).config)
 }
 
-/// The merge patch after which `helm uninstall` does not know of the precious objects. It would not look at their
-/// annotations in the cluster, as an upgrade does.
+/// A merge patch that takes the precious objects out of the stored release, so that `helm uninstall` keeps them. Unlike
+/// an upgrade, an uninstall ignores the `keep` annotation on the live objects.
 pub fn forget_precious(secret: &Value) -> Result<Value, String> {
     let mut release = release_in(secret)?;
     let others = objects_in(secret)?.into_iter().filter(|object| ObjectRef::of(object, "").precious().is_none());
@@ -229,16 +219,16 @@ mod tests {
     }
 
     #[test]
-    fn only_the_crds_directories_count_as_definitions() {
+    fn only_the_crds_directories_count_as_crds() {
         let file =
             |path, name| format!("---\n# Source: {path}\n{{apiVersion: v1, kind: A, metadata: {{name: {name}}}}}\n");
         let all = [file("a/crds/1", "one"), file("a/charts/b/crds/2", "two"), file("a/templates/crds/3", "three")];
-        let found = definitions_in(&format!("a warning\n{}", all.concat())).unwrap();
-        assert_eq!(Vec::from_iter(found.iter().map(|it| &it["metadata"]["name"])), ["one", "two"]);
+        let found = crds_in(&format!("a warning\n{}", all.concat())).unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|crd| &crd["metadata"]["name"])), ["one", "two"]);
     }
 
     #[test]
-    fn an_uninstall_is_not_told_of_claims() {
+    fn claims_are_hidden_from_an_uninstall() {
         let kinds = ["ConfigMap", "PersistentVolumeClaim"];
         let text =
             kinds.map(|kind| format!("---\n# Source\napiVersion: v1\nkind: {kind}\nmetadata: {{name: a}}\n")).concat();

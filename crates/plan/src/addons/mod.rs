@@ -1,4 +1,8 @@
-//! Add-ons: what is wanted of each, what to do next, and what a command is told.
+//! Add-ons: the desired state of each, their dependencies, and what a command reports of them.
+//!
+//! - [`next_step`] decides when to install, repair, roll back, prune or remove one.
+//! - [`prune`] decides which of its objects are deleted.
+//! - [`health`] decides whether it is ready, and [`objects`] whether it has drifted.
 
 pub mod built_in;
 pub mod errors;
@@ -6,6 +10,7 @@ pub mod health;
 pub mod helm;
 pub mod next_step;
 pub mod objects;
+pub mod prune;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,7 +31,7 @@ pub struct DesiredAddon {
     pub namespace: String,
     pub content: Content,
     pub values: Map<String, Value>,
-    /// Of all the above.
+    /// The digest of the other fields.
     pub digest: Sha256,
 }
 
@@ -59,20 +64,26 @@ impl DesiredAddon {
 /// From each add-on's name to those that it depends on.
 pub type Dependencies = BTreeMap<String, BTreeSet<String>>;
 
-/// Of those that are turned on. CoreDNS needs the pod network, unless that needs CoreDNS.
+/// The dependencies of the enabled add-ons. CoreDNS needs the pod network, unless that needs CoreDNS.
 pub fn dependencies(all: &BTreeMap<String, Addon>) -> Dependencies {
-    let enabled = || all.iter().filter(|(_, addon)| addon.enabled);
-    let mut dependencies: Dependencies = enabled().map(|(name, it)| (name.clone(), it.depends_on.clone())).collect();
-    let networks = enabled().filter(|(name, it)| it.provides_network && !needs(all, name).contains(COREDNS));
-    let networks: Vec<_> = networks.map(|(name, _)| name.clone()).collect();
+    let mut dependencies = Dependencies::new();
+    let mut networks = Vec::new();
+    for (name, addon) in all.iter().filter(|(_, addon)| addon.enabled) {
+        dependencies.insert(name.clone(), addon.depends_on.clone());
+        if addon.provides_network && !needs(all, name).contains(COREDNS) {
+            networks.push(name.clone());
+        }
+    }
     dependencies.entry(COREDNS.into()).and_modify(|needed| needed.extend(networks));
     dependencies
 }
 
-/// The add-on that `name` must wait for: one that it needs, or if it is to go, one that needs it and is to go too.
+/// The add-on that `name` must wait for: a dependency that is not ready, or, if `name` is being removed, a dependent
+/// that is being removed too.
 pub fn blocker(name: &str, wanted: &Dependencies, unwanted: &Dependencies, statuses: &Statuses) -> Option<String> {
+    let is_ready = |other: &String| statuses.get(other).is_some_and(|status| status.state == State::Ready);
     match wanted.get(name) {
-        Some(needed) => needed.iter().find(|it| statuses.get(*it).is_none_or(|it| it.state != State::Ready)).cloned(),
+        Some(needed) => needed.iter().find(|other| !is_ready(other)).cloned(),
         None => unwanted.iter().find(|(_, needed)| needed.contains(name)).map(|(other, _)| other.clone()),
     }
 }
@@ -90,24 +101,28 @@ fn describe(name: &str, AddonStatus { state, reason }: &AddonStatus) -> String {
 
 /// A command's result, once no add-on can get any further by itself.
 pub fn verdict(statuses: &Statuses) -> Option<Result<(), Diagnosis>> {
-    let with = |state| statuses.iter().filter(move |(_, status)| status.state == state);
-    if [State::Working, State::Retrying, State::Down].into_iter().any(|state| with(state).next().is_some()) {
-        return None;
+    let mut failed = Vec::new();
+    let mut waiting = Vec::new();
+    for (name, status) in statuses {
+        match status.state {
+            State::Working | State::Retrying | State::Down => return None,
+            State::Failed => failed.push(describe(name, status)),
+            State::Waiting => waiting.push(describe(name, status)),
+            State::Ready | State::Gone => {}
+        }
     }
-    let mut lines = with(State::Failed).chain(with(State::Waiting)).map(|(name, status)| describe(name, status));
-    match with(State::Failed).next() {
-        Some(_) => Some(Err(Diagnosis { message: lines.next()?, details: lines.collect(), hint: None }.hint(
-            "the cluster and its other add-ons run on; correct the config or the cause, and run the command again",
-        ))),
-        None => lines.next().is_none().then_some(Ok(())),
-    }
+    let Some((first, others)) = failed.split_first() else { return waiting.is_empty().then_some(Ok(())) };
+    let hint = "the cluster and its other add-ons run on; correct the config or the cause, and run the command again";
+    Some(Err(Diagnosis { message: first.clone(), details: [others, &waiting].concat(), hint: Some(hint.into()) }))
 }
 
 /// The last stage is done only when the add-ons are.
 pub fn amend(stage: &mut Stage, statuses: &Statuses) {
     let unready = statuses.iter().filter(|(_, status)| status.state != State::Ready);
     let worst = unready.min_by_key(|(_, status)| (status.state != State::Failed, status.state == State::Waiting));
-    if let Some((name, status)) = worst.filter(|_| stage.state == StageState::Done) {
+    if let Some((name, status)) = worst
+        && stage.state == StageState::Done
+    {
         stage.state = if status.state == State::Failed { StageState::Failed } else { StageState::Working };
         stage.reason = Some(format!("{name}: {}", status.reason.clone().unwrap_or(status.state.to_string())));
     }
@@ -122,11 +137,11 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_is_told_once_the_others_have_come_as_far_as_they_can() {
+    fn a_failure_is_reported_once_the_others_have_come_as_far_as_they_can() {
         let of = |other| verdict(&statuses(&[("bad", State::Failed), ("other", other)]));
         assert_eq!(of(State::Working), None);
-        let told = of(State::Waiting).unwrap().unwrap_err();
-        assert_eq!((&*told.message, told.details.len()), ("the add-on bad has failed: why", 1));
+        let diagnosis = of(State::Waiting).unwrap().unwrap_err();
+        assert_eq!((&*diagnosis.message, diagnosis.details.len()), ("the add-on bad has failed: why", 1));
         assert_eq!(verdict(&statuses(&[("a", State::Ready), ("b", State::Waiting)])), None);
         assert_eq!(verdict(&statuses(&[("a", State::Ready)])), Some(Ok(())));
     }

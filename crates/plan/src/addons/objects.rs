@@ -1,12 +1,14 @@
-//! An add-on's objects: their order, their owner, their drift, and which may be pruned.
+//! An add-on's objects: the order of applying them, their owner, and their drift.
 
-use std::{collections::BTreeSet, fmt};
+use std::fmt;
 
 use evenkeel_config::Precious;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// On each object of an add-on's manifests.
+use crate::kubernetes::json_view::{Metadata, read};
+
+/// The annotation on each object of an add-on's manifests.
 const OWNER: &str = "evenkeel/addon";
 const HELM_OWNER: &str = "meta.helm.sh/release-name";
 /// With the value `keep`, Helm does not delete the object.
@@ -17,29 +19,34 @@ pub const HELM_POLICY: &str = "helm.sh/resource-policy";
 pub struct ObjectRef {
     pub api_version: String,
     pub kind: String,
-    /// It counts only if the kind has namespaces.
+    /// Ignored unless the kind is namespaced.
     pub namespace: String,
     pub name: String,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Header {
+    api_version: String,
+    kind: String,
+    metadata: Metadata,
+}
+
 impl ObjectRef {
     pub fn of(object: &Value, default_namespace: &str) -> Self {
-        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).filter(|text| !text.is_empty());
-        Self {
-            api_version: text("/apiVersion").unwrap_or_default().into(),
-            kind: text("/kind").unwrap_or_default().into(),
-            namespace: text("/metadata/namespace").unwrap_or(default_namespace).into(),
-            name: text("/metadata/name").unwrap_or_default().into(),
-        }
+        let Header { api_version, kind, metadata } = read(object);
+        let namespace = metadata.namespace.filter(|namespace| !namespace.is_empty());
+        Self { api_version, kind, namespace: namespace.unwrap_or(default_namespace.into()), name: metadata.name }
     }
 
+    /// Its kind, if objects of that kind hold data.
     pub fn precious(&self) -> Option<Precious> {
-        let is_upstreams = self.api_version == "v1" || self.api_version.starts_with("apiextensions.k8s.io/");
-        serde_json::from_value(self.kind.as_str().into()).ok().filter(|_| is_upstreams)
+        let is_built_in = self.api_version == "v1" || self.api_version.starts_with("apiextensions.k8s.io/");
+        if is_built_in { serde_json::from_value(self.kind.as_str().into()).ok() } else { None }
     }
 
-    /// What others need comes first. What would refuse them, while its pods do not run yet, comes last.
-    pub fn rank(&self) -> u8 {
+    /// What others need comes first. Webhooks and APIServices come last, as they fail requests until their pods run.
+    pub fn apply_order(&self) -> u8 {
         match self.kind.as_str() {
             "Namespace" | "CustomResourceDefinition" => 0,
             "Deployment" | "DaemonSet" | "StatefulSet" | "Job" | "CronJob" | "Pod" => 2,
@@ -48,10 +55,8 @@ impl ObjectRef {
         }
     }
 
-    /// The highest goes first. A custom resource may need its controller to let it go.
-    pub fn pruning_rank(&self) -> u8 {
-        let group = self.api_version.split_once('/').map_or("", |(group, _)| group);
-        if group.contains('.') && !group.ends_with(".k8s.io") { 4 } else { self.rank() }
+    pub fn is_crd(&self) -> bool {
+        self.kind == "CustomResourceDefinition"
     }
 }
 
@@ -61,27 +66,16 @@ impl fmt::Display for ObjectRef {
     }
 }
 
-/// The objects of `inventory` that are not among `current` and may go, in the order in which they do.
-pub fn leftovers(inventory: &BTreeSet<ObjectRef>, current: &[ObjectRef], prune: &BTreeSet<Precious>) -> Vec<ObjectRef> {
-    let may_go = |object: &&ObjectRef| object.precious().is_none_or(|kind| prune.contains(&kind));
-    let mut all: Vec<_> = inventory.iter().filter(|it| !current.contains(it)).filter(may_go).cloned().collect();
-    all.sort_by_key(|object| std::cmp::Reverse(object.pruning_rank()));
-    all
-}
-
 /// The add-on or Helm release that has last written the object.
-pub fn owner(found: &Value) -> Option<&str> {
-    [OWNER, HELM_OWNER].into_iter().find_map(|key| found["metadata"]["annotations"][key].as_str())
+pub fn owner(live: &Metadata) -> Option<&str> {
+    [OWNER, HELM_OWNER].into_iter().find_map(|key| live.annotation(key))
 }
 
-/// The object as it is sent. That of a `release` gets the marks without which Helm would not take it for its own.
+/// The object as it is sent, with its owner. A chart's gets the annotations and the label that Helm needs to adopt it.
 pub fn marked(object: &Value, addon: &str, release_namespace: Option<&str>) -> Value {
-    let mut object = object.clone();
-    if let Some(fields) = object.as_object_mut() {
-        fields.remove("status");
-    }
+    let mut object = without_status(object);
     let Some(Value::Object(metadata)) = object.get_mut("metadata") else { return object };
-    // They come with what was exported from a cluster.
+    // A manifest that was exported from a cluster has these.
     metadata.retain(|key, _| !["uid", "resourceVersion", "creationTimestamp", "managedFields"].contains(&key.as_str()));
     let mut mark = |section: &str, key: &str, value: &str| {
         if let section @ (Value::Null | Value::Object(_)) = metadata.entry(section).or_insert(Value::Null) {
@@ -99,37 +93,47 @@ pub fn marked(object: &Value, addon: &str, release_namespace: Option<&str>) -> V
     object
 }
 
-/// Whether `found` plainly has all that is wanted. If not, only the API server can say whether that is drift, as it
-/// rewrites some values.
-pub fn holds(found: &Value, wanted: &Value) -> bool {
-    match (found, wanted) {
+/// Whether the live object has every desired value. If not, only a dry run can tell whether that is drift, because the
+/// API server rewrites some values.
+pub fn satisfies(live: &Value, desired: &Value) -> bool {
+    match (live, desired) {
         (_, Value::Null) => true,
         // What a manifest leaves empty is often for a controller to fill in.
         (_, Value::String(text)) if text.is_empty() => true,
-        (Value::Null, Value::Bool(_) | Value::Number(_)) => *wanted == false || *wanted == 0,
-        (_, Value::Object(wanted)) => wanted.iter().all(|(key, value)| key == "caBundle" || holds(&found[key], value)),
-        (_, Value::Array(wanted)) if wanted.iter().all(Value::is_object) => {
-            wanted.iter().all(|wanted| found.as_array().into_iter().flatten().any(|found| holds(found, wanted)))
+        (Value::Null, Value::Bool(_) | Value::Number(_)) => *desired == false || *desired == 0,
+        (_, Value::Object(desired)) => {
+            desired.iter().all(|(key, value)| key == "caBundle" || satisfies(&live[key], value))
         }
-        _ => found == wanted,
+        (_, Value::Array(desired)) if desired.iter().all(Value::is_object) => {
+            desired.iter().all(|desired| live.as_array().into_iter().flatten().any(|live| satisfies(live, desired)))
+        }
+        _ => live == desired,
     }
 }
 
-/// `applied` is the answer to a dry run.
-pub fn would_change(found: &Value, applied: &Value) -> bool {
-    let [found, applied] = [found, applied].map(|object| {
-        let mut object = object.clone();
-        object.as_object_mut().map(|fields| fields.remove("status"));
-        object.get_mut("metadata").and_then(Value::as_object_mut).into_iter().for_each(|metadata| {
-            metadata.retain(|key, _| ["labels", "annotations"].contains(&key.as_str()));
-        });
-        object
-    });
-    found != applied
+/// Whether an apply would change the object. `applied` is the result of a dry run.
+pub fn would_change(live: &Value, applied: &Value) -> bool {
+    without_server_fields(live) != without_server_fields(applied)
 }
 
-/// It deletes itself when it is done, and must not be run again for that.
-pub fn is_fleeting(object: &Value) -> bool {
+fn without_server_fields(object: &Value) -> Value {
+    let mut object = without_status(object);
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.retain(|key, _| key == "labels" || key == "annotations");
+    }
+    object
+}
+
+fn without_status(object: &Value) -> Value {
+    let mut object = object.clone();
+    if let Some(fields) = object.as_object_mut() {
+        fields.remove("status");
+    }
+    object
+}
+
+/// Such a Job disappears when it is done, which is no drift.
+pub fn deletes_itself(object: &Value) -> bool {
     object["kind"] == "Job" && !object["spec"]["ttlSecondsAfterFinished"].is_null()
 }
 
@@ -139,33 +143,20 @@ mod tests {
 
     use super::*;
 
-    fn object(api_version: &str, kind: &str) -> ObjectRef {
-        ObjectRef::of(&json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "a"}}), "default")
-    }
-
-    #[test]
-    fn what_holds_data_is_pruned_only_on_request_and_last() {
-        let [map, claim, namespace] =
-            ["ConfigMap", "PersistentVolumeClaim", "Namespace"].map(|kind| object("v1", kind));
-        let definition = object("apiextensions.k8s.io/v1", "CustomResourceDefinition");
-        let all = [map.clone(), claim, namespace.clone(), definition].into();
-        assert_eq!(leftovers(&all, &[], &[Precious::Namespace].into()), [map.clone(), namespace]);
-        assert_eq!(leftovers(&all, &[map], &[].into()), []);
-    }
-
     #[test]
     fn defaults_and_additions_are_no_drift_but_another_value_is() {
-        let wanted = json!({"args": ["a"], "env": [{"name": "A", "value": ""}], "hostPID": false, "nodeSelector": {}});
-        assert!(holds(&json!({"args": ["a"], "env": [{"name": "B"}, {"name": "A"}], "more": 1}), &wanted));
-        assert!(!holds(&json!({"args": ["a", "b"], "env": [{"name": "A"}]}), &wanted));
-        assert!(!holds(&json!({"args": ["a"], "env": [{"name": "A"}], "hostPID": true}), &wanted));
-        assert!(!holds(&json!({"args": ["a"]}), &wanted));
+        let desired = json!({"args": ["a"], "env": [{"name": "A", "value": ""}], "hostPID": false, "nodeSelector": {}});
+        assert!(satisfies(&json!({"args": ["a"], "env": [{"name": "B"}, {"name": "A"}], "more": 1}), &desired));
+        assert!(!satisfies(&json!({"args": ["a", "b"], "env": [{"name": "A"}]}), &desired));
+        assert!(!satisfies(&json!({"args": ["a"], "env": [{"name": "A"}], "hostPID": true}), &desired));
+        assert!(!satisfies(&json!({"args": ["a"]}), &desired));
     }
 
     #[test]
     fn metadata_of_the_wrong_shape_is_left_for_the_api_server_to_refuse() {
         let odd = json!({"metadata": {"name": "a", "annotations": "words"}});
         assert_eq!(marked(&odd, "addon", None), odd);
-        assert_eq!(owner(&marked(&json!({"metadata": {"uid": "u"}}), "addon", Some("default"))), Some("addon"));
+        let sent = marked(&json!({"metadata": {"uid": "u"}}), "addon", Some("default"));
+        assert_eq!(owner(&Metadata::of(&sent)), Some("addon"));
     }
 }
