@@ -1,4 +1,4 @@
-//! What a node tells of itself on request, beyond its status. Each part is a message of the node API.
+//! What a node reports about itself on request, beyond its status. Each part is a message of the node API.
 
 use std::{net::SocketAddr, path::PathBuf, str::FromStr};
 
@@ -22,7 +22,7 @@ pub struct Contact {
     pub role: Role,
     pub key: Sha256,
     pub endpoints: Endpoints,
-    /// A node's own share of the membership lacks those of the others.
+    /// Absent if the contact comes from a node's membership view, which lacks other nodes' subnets.
     pub pod_subnet: Option<Ipv4Net>,
 }
 
@@ -39,19 +39,19 @@ impl From<&Controller> for Contact {
     }
 }
 
-/// What runs out with time.
+/// The times that must be watched: when certificates expire, and how old the backups are.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dates {
     pub certificates: Vec<CertificateInfo>,
-    /// Absent on a node that makes none.
+    /// Absent on a node that makes no backups.
     pub backups: Option<Backups>,
 }
 
-/// All in Unix seconds.
+/// `every` is in seconds, and the others are in Unix time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backups {
     pub every: i64,
-    /// This node's own, on its disk.
+    /// The newest of this node's own backups on its disk.
     pub newest: Option<i64>,
     /// When the node became a controller.
     pub since: i64,
@@ -64,7 +64,7 @@ impl Dates {
 }
 
 impl Backups {
-    /// One may be under way, and one may have failed once.
+    /// Two intervals are allowed, because a backup may be under way, or may have failed once.
     pub fn are_stale(&self, now: i64) -> bool {
         const LEAST_AGE: i64 = 60;
         now.saturating_sub(self.newest.unwrap_or(self.since)) > self.every.saturating_mul(2).max(LEAST_AGE)
@@ -97,11 +97,11 @@ pub struct DiskTest {
     pub directory: PathBuf,
     pub free_bytes: u64,
     pub total_bytes: u64,
-    /// The mean time of a small write and its sync. Only etcd's disk is tried.
+    /// The mean time of a small write and its sync. Only etcd's disk is measured.
     pub sync_ms: Option<f64>,
-    /// Largest first. They are looked for only on a disk that is nearly full.
+    /// Largest first. They are searched for only on a disk that is nearly full.
     pub users: Vec<DiskUser>,
-    /// The time for that ran out, so there may be larger ones.
+    /// The search timed out, so there may be larger ones.
     pub has_more_users: bool,
 }
 
@@ -179,7 +179,7 @@ impl FromStr for Log {
 #[serde(rename_all = "camelCase")]
 pub struct LogOrder {
     pub log: Log,
-    /// The `end` of an earlier page. Absent: from the start.
+    /// The `end` of an earlier page. Without it, the log is read from the start.
     pub after: Option<u64>,
     pub last_lines: Option<usize>,
 }
@@ -191,7 +191,7 @@ pub struct LogPage {
 }
 
 impl LogPage {
-    /// Another node must not steer the administrator's terminal.
+    /// Removes control characters, so that another node cannot send escape sequences to the administrator's terminal.
     pub fn tamed(self) -> Self {
         Self { text: self.text.replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), " "), ..self }
     }
@@ -199,21 +199,21 @@ impl LogPage {
 
 pub const DAY: i64 = 24 * 3600;
 /// Getting a new certificate from another department can take months.
-const WARNED_OF_FOR: i64 = 365 * DAY;
+const CA_EXPIRY_WARNING: i64 = 365 * DAY;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CertificateInfo {
-    /// That of its file, without the ending.
+    /// The name of its file, without the extension.
     pub name: String,
     pub subject: String,
     /// The CA that has signed it. Absent for a CA.
     #[serde(rename = "authority")]
     pub ca: Option<CertificateAuthority>,
-    /// Both in Unix seconds. A CA is never renewed.
+    /// This and `renews_at` are in Unix seconds. A CA is never renewed.
     pub expires_at: i64,
     pub renews_at: Option<i64>,
-    /// Of a CA. It is not sent: all nodes have the same CAs, so each host judges by its own copy.
+    /// Only for a CA. It is not sent: all nodes have the same CAs, so each host judges by its own copy.
     #[serde(skip)]
     pub warned_of_after: Option<i64>,
 }
@@ -225,7 +225,7 @@ impl CertificateInfo {
             subject: details.subject.clone(),
             ca,
             expires_at: details.not_after,
-            renews_at: ca.map(|_| details.renews_at()),
+            renews_at: ca.is_some().then(|| details.renews_at()),
             warned_of_after: ca.is_none().then(|| warned_of_after(details)),
         }
     }
@@ -233,10 +233,10 @@ impl CertificateInfo {
 
 /// A year before a CA expires, or when the last third of a shorter life begins.
 pub fn warned_of_after(details: &Details) -> i64 {
-    details.not_after - WARNED_OF_FOR.min((details.not_after - details.not_before) / 3)
+    details.not_after - CA_EXPIRY_WARNING.min((details.not_after - details.not_before) / 3)
 }
 
-/// A file, or a directory without those users that are inside it.
+/// A large file or directory. A directory does not count the bytes of other entries in the list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct DiskUser {

@@ -16,8 +16,8 @@ use crate::node::stored;
 /// Each text by the name of its file.
 pub type Evidence = BTreeMap<String, String>;
 
-const OF_EACH_LOG: u64 = 1 << 20;
-const COMMAND_TAKES: Duration = Duration::from_secs(5);
+const BYTES_PER_LOG: u64 = 1 << 20;
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 const COMMANDS: [(&str, &str); 8] = [
     ("network/addresses", "ip -details -statistics address"),
     ("network/routes", "ip route show table all"),
@@ -36,7 +36,7 @@ const FILES: [(&str, &str); 6] = [
     ("host/load", "/proc/loadavg"),
     ("host/mounts", "/proc/self/mounts"),
 ];
-/// It is nothing but keys.
+/// This rendered file holds only keys.
 const LEFT_OUT: &str = "encryption.json";
 
 pub fn redactor(layout: &Layout, node: &NodeState) -> Result<Redactor> {
@@ -53,7 +53,7 @@ pub fn evidence(layout: &Layout, node: &NodeState, status: Option<&Status>) -> R
     add("config.yaml", node.generations.desired.config.show().map_err(Into::into));
     for (name, command) in COMMANDS {
         let words: Vec<_> = command.split(' ').collect();
-        add(name, binaries::attempt(words[0], &words[1..], "", COMMAND_TAKES).and_then(|output| output.success()));
+        add(name, binaries::attempt(words[0], &words[1..], "", COMMAND_TIMEOUT).and_then(|output| output.success()));
     }
     for (name, path) in FILES {
         add(name, fs::read_to_string(path).map_err(Into::into));
@@ -75,11 +75,11 @@ fn files_in(directory: &Path) -> impl Iterator<Item = String> + use<> {
     names.into_iter().filter(move |name| !name.starts_with('.') && directory.join(name).is_file())
 }
 
-/// A line that is cut could hold the rest of a secret, which nothing would recognise.
+/// A cut first line is dropped: it could hold the rest of a secret, which redaction would not recognise.
 fn end_of(log: &Path) -> Result<String> {
-    let newest = logs::tail(log, 0, OF_EACH_LOG)?;
-    let room = OF_EACH_LOG.saturating_sub(newest.len() as u64);
+    let newest = logs::tail(log, 0, BYTES_PER_LOG)?;
+    let room = BYTES_PER_LOG.saturating_sub(newest.len() as u64);
     let text = logs::tail(&logs::rotated(log, 1), 0, room).unwrap_or_default() + &newest;
-    let is_cut = text.len() as u64 >= OF_EACH_LOG;
+    let is_cut = text.len() as u64 >= BYTES_PER_LOG;
     Ok(if is_cut { text.split_once('\n').unwrap_or_default().1.into() } else { text })
 }

@@ -16,6 +16,7 @@ use evenkeel_api::{
     node_state::NodeState,
     status::Status,
 };
+use evenkeel_config::Network;
 use evenkeel_host::{facts, logs, netlink, ping};
 use evenkeel_plan::{diagnostics::doctor, network::overlay::device_name};
 use evenkeel_transport::reach;
@@ -36,7 +37,7 @@ pub fn clock_ms() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis().try_into().unwrap_or(i64::MAX))
 }
 
-/// `node` is absent on a host that is none yet.
+/// `node` is absent on a host that is not a node yet.
 pub async fn examine(
     layout: Layout,
     node: Option<NodeState>,
@@ -47,8 +48,8 @@ pub async fn examine(
     let own = node.clone();
     let of_host = spawn_blocking(move || examine_host(&layout, own.as_ref()));
     if let Some(node) = &node {
-        let tries: Vec<_> = peers.iter().map(|peer| try_path(node, peer)).collect();
-        paths = stream::iter(tries).buffered(PEERS_AT_ONCE).collect().await;
+        let tests: Vec<_> = peers.iter().map(|peer| test_path(node, peer)).collect();
+        paths = stream::iter(tests).buffered(PEERS_AT_ONCE).collect().await;
     }
     let of_host = of_host.await.unwrap_or_default();
     Examination { paths, status, clock_ms: clock_ms(), ..of_host }
@@ -61,25 +62,28 @@ fn examine_host(layout: &Layout, node: Option<&NodeState>) -> Examination {
     let mut gaps = Vec::new();
     Examination {
         dates: node.map(|node| or_gap(dates(layout, node), &mut gaps)).unwrap_or_default(),
-        disks: or_gap(try_disks(layout, node.is_none_or(|node| node.role == Role::Controller)), &mut gaps),
-        resolvers: or_gap(try_resolvers(node), &mut gaps),
+        disks: or_gap(test_disks(layout, node.is_none_or(|node| node.role == Role::Controller)), &mut gaps),
+        resolvers: or_gap(test_resolvers(node), &mut gaps),
         dns_loop: dns_loop(),
         gaps,
         ..Examination::default()
     }
 }
 
-fn try_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
+fn test_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
     let mut disks: Vec<(u64, DiskTest)> = Vec::new();
-    for (wanted, is_etcds) in has_etcd.then_some((&layout.etcd, true)).into_iter().chain([(&layout.state, false)]) {
+    for (wanted, is_etcds) in [(&layout.etcd, true), (&layout.state, false)] {
+        if is_etcds && !has_etcd {
+            continue;
+        }
         let directory = wanted.ancestors().find(|directory| directory.is_dir()).unwrap_or(Path::new("/"));
         let found =
             rustix::fs::statvfs(directory).with_context(|| format!("cannot look at {}", directory.display()))?;
         if disks.iter().all(|(id, _)| *id != found.f_fsid) {
-            let [free_bytes, total_bytes] =
-                [found.f_bavail, found.f_blocks].map(|it| it.saturating_mul(found.f_frsize));
-            // A disk that takes no write is reported for its lack of room, or by preflight.
-            let sync_ms = is_etcds.then(|| time_syncs(directory).ok()).flatten();
+            let free_bytes = found.f_bavail.saturating_mul(found.f_frsize);
+            let total_bytes = found.f_blocks.saturating_mul(found.f_frsize);
+            // A disk that cannot be written is reported as full, or by preflight.
+            let sync_ms = if is_etcds { time_syncs(directory).ok() } else { None };
             let mut disk =
                 DiskTest { directory: wanted.clone(), free_bytes, total_bytes, sync_ms, ..DiskTest::default() };
             if disk.is_nearly_full() {
@@ -94,7 +98,7 @@ fn try_disks(layout: &Layout, has_etcd: bool) -> Result<Vec<DiskTest>> {
     Ok(disks.into_iter().map(|(_, disk)| disk).collect())
 }
 
-/// As etcd appends to its log. The file has no name, so nothing is left of it.
+/// The mean time in ms to append and sync, as etcd does to its WAL. The file has no name, so nothing is left behind.
 fn time_syncs(directory: &Path) -> std::io::Result<f64> {
     let mut file = tempfile::tempfile_in(directory)?;
     let start = Instant::now();
@@ -107,8 +111,8 @@ fn time_syncs(directory: &Path) -> std::io::Result<f64> {
     Ok(start.elapsed().as_secs_f64() * 1e3 / f64::from(count))
 }
 
-/// Those that CoreDNS forwards to. A worker's config does not say whether others than its host's are set.
-fn try_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
+/// Tests the resolvers that CoreDNS forwards to. A worker cannot: its config lacks the add-ons' values.
+fn test_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
     if node.is_some_and(|node| node.role == Role::Worker) {
         return Ok(Vec::new());
     }
@@ -119,32 +123,33 @@ fn try_resolvers(node: Option<&NodeState>) -> Result<Vec<ResolverTest>> {
     addresses.into_iter().map(ask).collect::<std::io::Result<_>>().context("cannot ask a resolver")
 }
 
-/// CoreDNS ends with this line, so it is in the newest log of a container.
+/// CoreDNS exits after it reports a loop, so the report is in the newest log of a container.
 fn dns_loop() -> Option<String> {
     let inside = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten();
     let pods =
         inside(POD_LOGS.into()).filter(|pod| pod.file_name().to_string_lossy().starts_with("kube-system_coredns"));
     pods.flat_map(|pod| inside(pod.path())).find_map(|container| {
-        let newest = inside(container.path()).max_by_key(|log| log.metadata().and_then(|it| it.modified()).ok())?;
+        let newest =
+            inside(container.path()).max_by_key(|log| log.metadata().and_then(|metadata| metadata.modified()).ok())?;
         doctor::loop_in(&logs::tail(&newest.path(), 0, 4096).ok()?)
     })
 }
 
-async fn try_path(node: &NodeState, peer: &Contact) -> PathTest {
+async fn test_path(node: &NodeState, peer: &Contact) -> PathTest {
     let is_itself = peer.name == node.identity.name;
-    let knock = async |(of, address): (&'static str, SocketAddr)| PortTest {
+    let test_port = async |(of, address): (&'static str, SocketAddr)| PortTest {
         of: of.into(),
         port: address.port(),
         is_open: reach::connects(address).await.is_ok(),
     };
     let network = node.generations.running_generation().config.cluster.network.clone();
     let other = peer.clone();
-    let tunnel = spawn_blocking(move || if is_itself { None } else { try_tunnel(&network, &other) });
-    let endpoints = join_all(doctor::endpoints(node.role, peer, is_itself).into_iter().map(knock)).await;
+    let tunnel = spawn_blocking(move || if is_itself { None } else { test_tunnel(&network, &other) });
+    let endpoints = join_all(doctor::endpoints(node.role, peer, is_itself).into_iter().map(test_port)).await;
     PathTest { to: peer.name.clone(), endpoints, tunnel: tunnel.await.ok().flatten() }
 }
 
-fn try_tunnel(network: &evenkeel_config::Network, peer: &Contact) -> Option<TunnelTest> {
+fn test_tunnel(network: &Network, peer: &Contact) -> Option<TunnelTest> {
     let port = network.vxlan_port()?;
     let end = peer.pod_subnet?.network();
     let device = device_name(&network.vxlan);

@@ -38,7 +38,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_last_line_counts_with_or_without_its_end() {
+    fn a_last_line_counts_with_or_without_its_newline() {
         assert_eq!([last_lines(b"a\nb\nc\n", 2), last_lines(b"a\nb\nc", 2)], [&b"b\nc\n"[..], b"b\nc"]);
         assert_eq!([last_lines(b"a\n", 0), last_lines(b"a\n", 9)], [&b""[..], b"a\n"]);
     }

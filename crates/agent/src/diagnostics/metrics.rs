@@ -40,17 +40,17 @@ impl Reconciler for Metrics {
     /// It serves until the input changes.
     async fn run(&mut self, address: &SocketAddr, report: &Report<'_, ()>) -> Result<(), Fault> {
         let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-        // The run does not end, so nothing else would take an earlier failure back.
+        // The run does not end, so nothing else would clear an earlier failure.
         report(Progress::Done(()));
         let bulletin = self.bulletin.clone();
         let layout = self.layout.clone();
-        // The work outlasts a caller that hangs up, so it is the work that holds the turn.
-        let turns = Arc::new(Mutex::new(()));
+        // One page is built at a time. The blocking task holds the lock, because it outlives a caller that hangs up.
+        let lock = Arc::new(Mutex::new(()));
         let answer = async move || {
-            let turn = turns.lock_owned().await;
+            let guard = lock.lock_owned().await;
             let status = bulletin.borrow().as_ref().map(|notice| notice.status.clone());
             let page = spawn_blocking(move || {
-                let _turn = turn;
+                let _guard = guard;
                 page(&layout, &status?).ok()
             })
             .await

@@ -1,4 +1,4 @@
-//! Looks at this host, for a command that runs on it or for a controller that asks. None of it needs the agent.
+//! Inspects this host, for a local command or for a controller that asks. The inspection needs no running agent.
 
 pub mod dates;
 mod disk_usage;

@@ -1,6 +1,6 @@
-//! Asks every node and etcd how they are.
+//! The routes that describe the whole cluster: its overview, its etcd members, and its nodes.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{fs, net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use axum::{Json, extract::State};
@@ -17,6 +17,7 @@ use evenkeel_plan::{
 };
 use evenkeel_transport::Caller;
 use futures::{StreamExt, future::join, stream};
+use tokio::task::spawn_blocking;
 
 use crate::{
     clients::{
@@ -27,26 +28,26 @@ use crate::{
     server::routes::{Answer, Authenticated, RouteState},
 };
 
-pub async fn overview(State(counter): State<Arc<RouteState>>, visit: Authenticated) -> Answer<Overview> {
-    visit.member()?;
-    Ok(Json(counter.overview.get(|_| survey(&visit.cluster_store, &visit.store_context.key)).await?))
+pub async fn overview(State(state): State<Arc<RouteState>>, request: Authenticated) -> Answer<Overview> {
+    request.member()?;
+    Ok(Json(state.overview.get(|_| collect(&request.cluster_store, &request.store_context.key)).await?))
 }
 
-pub async fn etcd_members(State(counter): State<Arc<RouteState>>, caller: Caller) -> Answer<Vec<EtcdMemberInfo>> {
-    match Authenticated::begin(&counter.cluster_store, caller.key).await {
-        Ok(visit) => authorization::is_controller(visit.member()?)?,
+pub async fn etcd_members(State(state): State<Arc<RouteState>>, caller: Caller) -> Answer<Vec<EtcdMemberInfo>> {
+    match Authenticated::begin(&state.cluster_store, caller.key).await {
+        Ok(request) => authorization::is_controller(request.member()?)?,
         // The list is needed most when there is no quorum to check the caller with, and it holds no secret.
-        Err(_) if counter.cluster_store.last_known_role(caller.key) == Some(Role::Controller) => {}
+        Err(_) if state.cluster_store.last_known_role(caller.key) == Some(Role::Controller) => {}
         Err(refuse) => return Err(refuse),
     }
-    Ok(Json(requests::etcd_members(&counter.cluster_store).await?))
+    Ok(Json(requests::etcd_members(&state.cluster_store).await?))
 }
 
-/// It is needed most when there is no quorum, and it holds no secret.
-pub async fn directory(State(counter): State<Arc<RouteState>>, caller: Caller) -> Answer<Vec<Contact>> {
-    let membership = match Authenticated::begin(&counter.cluster_store, caller.key).await {
-        Ok(visit) => visit.snapshot.membership.clone(),
-        Err(refuse) => counter.cluster_store.last_known_membership().ok_or(refuse)?,
+/// Without a quorum it answers from the last known membership: it is needed most then, and holds no secret.
+pub async fn directory(State(state): State<Arc<RouteState>>, caller: Caller) -> Answer<Vec<Contact>> {
+    let membership = match Authenticated::begin(&state.cluster_store, caller.key).await {
+        Ok(request) => request.snapshot.membership.clone(),
+        Err(refuse) => state.cluster_store.last_known_membership().ok_or(refuse)?,
     };
     admission::member_with(&membership, caller.key)?;
     let mut contacts: Vec<_> = membership.members.values().map(Contact::from).collect();
@@ -54,18 +55,19 @@ pub async fn directory(State(counter): State<Arc<RouteState>>, caller: Caller) -
     Ok(Json(contacts))
 }
 
-pub async fn etcd_backends(State(counter): State<Arc<RouteState>>, caller: Caller) -> Answer<Vec<SocketAddr>> {
-    authorization::is_controller(admission::member_with(&*counter.cluster_store.membership().await?, caller.key)?)?;
-    let path = counter.cluster_store.layout().balancer_backends();
-    let read = || Ok::<_, anyhow::Error>(serde_json::from_slice::<Backends>(&std::fs::read(&path)?)?);
-    let backends = read().with_context(|| format!("cannot read {}", path.display()))?;
+pub async fn etcd_backends(State(state): State<Arc<RouteState>>, caller: Caller) -> Answer<Vec<SocketAddr>> {
+    authorization::is_controller(admission::member_with(&*state.cluster_store.membership().await?, caller.key)?)?;
+    let path = state.cluster_store.layout().balancer_backends();
+    let context = format!("cannot read {}", path.display());
+    let read = move || anyhow::Ok(serde_json::from_slice::<Backends>(&fs::read(path)?)?);
+    let backends = spawn_blocking(read).await.map_err(anyhow::Error::from)?.context(context)?;
     Ok(Json(backends.etcd.map(|pool| pool.servers).unwrap_or_default()))
 }
 
-async fn survey(cluster_store: &ClusterStore, key: &NodeKey) -> Result<Overview> {
+async fn collect(cluster_store: &ClusterStore, key: &NodeKey) -> Result<Overview> {
     let membership = cluster_store.membership().await?;
-    let asking: Vec<_> = membership.members.values().map(|member| ask(key, member)).collect();
-    let answers = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE).collect();
+    let queries: Vec<_> = membership.members.values().map(|member| ask(key, member)).collect();
+    let answers = stream::iter(queries).buffer_unordered(ASKED_AT_ONCE).collect();
     let (answers, etcd) = join(answers, requests::etcd_members(cluster_store)).await;
     Ok(overview::of(&membership, &answers, &etcd.map_err(|error| format!("{error:#}"))))
 }

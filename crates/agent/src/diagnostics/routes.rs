@@ -1,4 +1,4 @@
-//! The routes by which a controller looks at this node.
+//! The routes by which a controller inspects this node.
 
 use anyhow::Result;
 use axum::{
@@ -10,7 +10,6 @@ use evenkeel_api::{
     inspection::{Contact, Examination, LogOrder, LogPage},
     layout::Layout,
     node_api,
-    node_state::NodeState,
     status::Status,
 };
 use evenkeel_transport::{Caller, Refuse};
@@ -26,7 +25,7 @@ use crate::{
 };
 
 #[derive(Clone)]
-struct Subject {
+struct RouterState {
     bulletin: watch::Receiver<Bulletin>,
     layout: Layout,
 }
@@ -36,38 +35,39 @@ pub fn router(bulletin: watch::Receiver<Bulletin>, layout: Layout) -> Router {
         .route(node_api::EXAMINATION, post(examination))
         .route(node_api::EVIDENCE, get(evidence))
         .route(node_api::LOG, post(log))
-        .with_state(Subject { bulletin, layout })
+        .with_state(RouterState { bulletin, layout })
 }
 
-impl Subject {
+impl RouterState {
     /// Refuses whoever may not read the status.
     fn status_for(&self, caller: Caller) -> Result<Status, Refuse> {
         listener::read(&self.bulletin, caller, |notice| notice.status.clone()).map(|Json(status)| status)
     }
-
-    fn node(&self) -> Result<NodeState> {
-        stored::existing_node(&self.layout)
-    }
 }
 
-async fn examination(State(subject): State<Subject>, caller: Caller, body: Body) -> Result<Json<Examination>, Refuse> {
-    let status = subject.status_for(caller)?;
+async fn examination(
+    State(state): State<RouterState>,
+    caller: Caller,
+    body: Body,
+) -> Result<Json<Examination>, Refuse> {
+    let status = state.status_for(caller)?;
     let peers: Vec<Contact> = body.read()?;
-    let node = subject.node()?;
-    Ok(Json(super::examine(subject.layout, Some(node), peers, Some(status)).await))
+    let layout = state.layout.clone();
+    let Json(node) = blocking(move || stored::existing_node(&layout)).await?;
+    Ok(Json(super::examine(state.layout, Some(node), peers, Some(status)).await))
 }
 
-async fn evidence(State(subject): State<Subject>, caller: Caller) -> Result<Json<Evidence>, Refuse> {
-    let status = subject.status_for(caller)?;
-    aside(move || super::evidence(&subject.layout, &subject.node()?, Some(&status))).await
+async fn evidence(State(state): State<RouterState>, caller: Caller) -> Result<Json<Evidence>, Refuse> {
+    let status = state.status_for(caller)?;
+    blocking(move || super::evidence(&state.layout, &stored::existing_node(&state.layout)?, Some(&status))).await
 }
 
-async fn log(State(subject): State<Subject>, caller: Caller, body: Body) -> Result<Json<Option<LogPage>>, Refuse> {
-    subject.status_for(caller)?;
+async fn log(State(state): State<RouterState>, caller: Caller, body: Body) -> Result<Json<Option<LogPage>>, Refuse> {
+    state.status_for(caller)?;
     let order: LogOrder = body.read()?;
-    aside(move || super::read_log(&order)).await
+    blocking(move || super::read_log(&order)).await
 }
 
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Json<T>, Refuse> {
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Json<T>, Refuse> {
     Ok(Json(spawn_blocking(work).await.map_err(anyhow::Error::from)??))
 }

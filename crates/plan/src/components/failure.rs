@@ -1,4 +1,4 @@
-//! Explains a component's failure: what happened, what it said, and which line of the config is to blame.
+//! Explains a component's failure: what happened, what it logged, and which line of the config is to blame.
 
 use std::{path::Path, time::Duration};
 
@@ -29,7 +29,7 @@ pub fn component_failure(
     settings: &[Setting],
     origins: &Origins,
 ) -> Diagnosis {
-    let lines = telling_lines(log);
+    let lines = relevant_lines(log);
     let mut details = match &lines[..] {
         [] => vec!["it logged nothing".into()],
         [line] => vec![format!("its log ends: {line}")],
@@ -69,7 +69,7 @@ pub fn overdue_change(status: &Status) -> Diagnosis {
 }
 
 /// The last errors and the last lines. A usage text or a stack trace often buries the cause, so both are left out.
-fn telling_lines(log: &str) -> Vec<String> {
+fn relevant_lines(log: &str) -> Vec<String> {
     let mut in_trace = false;
     let mut lines = Vec::new();
     for line in log.lines() {
@@ -143,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn with_no_clue_every_setting_is_listed_and_none_is_blamed() {
+    fn without_a_clue_every_setting_is_listed_and_none_is_blamed() {
         let details = explain("");
         assert_eq!(
             details[..2],

@@ -1,12 +1,12 @@
-//! Which of our processes the kernel kills last when memory runs out, and which it serves first.
+//! Which of our processes the kernel kills last when memory runs out, and which get CPU and I/O first.
 
 use evenkeel_config::Component;
 
-/// As the kubelet's own. The best that a pod's container gets is -997, and -1000 could leave nothing to kill.
+/// The same as the kubelet's. The lowest that a pod's container gets is -997, and -1000 could leave nothing to kill.
 pub const CRITICAL_OOM_SCORE: i32 = -999;
 const IMPORTANT_OOM_SCORE: i32 = -998;
 
-/// Absent: the component sets its own, from a setting that the operator may have changed.
+/// `None` if the component sets its own, from a setting that the operator may have changed.
 pub fn oom_score(component: Component) -> Option<i32> {
     use Component::*;
     match component {

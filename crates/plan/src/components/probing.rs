@@ -11,7 +11,7 @@ pub fn of_etcd(has_leader: bool, errors: &[String]) -> Health {
     if errors.iter().all(|error| error.contains("NOSPACE")) { Health::Healthy } else { Health::Sick(errors.join("; ")) }
 }
 
-/// For an HTTP answer that is no success. Kubernetes' binaries mark each failed check in the body.
+/// For an HTTP answer that is no success. Kubernetes' components mark each failed check in the body.
 pub fn of_failed_check(status: &str, body: &str) -> Health {
     let failed: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
     Health::Sick(match failed[..] {

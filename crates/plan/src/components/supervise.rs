@@ -10,11 +10,11 @@ const FROZEN_AFTER: Duration = Duration::from_secs(12);
 /// Before its first answer a process may be asleep for a good reason, such as a wrapper script's.
 const ASLEEP_AT_START: Duration = Duration::from_secs(60);
 /// A busy process gets longer: killing it on an overloaded host makes things worse.
-const SICK_AFTER: Duration = Duration::from_secs(120);
+const UNHEALTHY_AFTER: Duration = Duration::from_secs(120);
 const NEVER_HEALTHY_AFTER: Duration = Duration::from_secs(600);
-/// A run this long wipes out the count of failures.
+/// A run this long resets the count of failures.
 pub const STEADY_AFTER: Duration = Duration::from_secs(60);
-/// A component may exit for this long after something that it needs was down. Leader election gives up within it.
+/// For this long after a dependency was down, a component may exit because of that, as when it loses leader election.
 pub const AFTERSHOCK: Duration = Duration::from_secs(30);
 
 /// How a process ended. Only its parent can know.
@@ -43,11 +43,11 @@ pub enum ProcessState {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Running {
-    /// It was started with other programs, flags or files than it should have now.
+    /// It was started with other binaries, flags or files than it should have now.
     pub outdated: bool,
     pub health: Health,
     pub was_healthy: bool,
-    /// How long it has been unhealthy while all that it needs was healthy.
+    /// How long it has been unhealthy while all its dependencies were healthy.
     pub unhealthy_for: Duration,
     /// How long it has been silent without using any CPU.
     pub idle_for: Duration,
@@ -66,7 +66,7 @@ pub struct ObservedComponent {
     pub barred: bool,
     /// Something other than a component that a start must wait for.
     pub lacks: Option<String>,
-    /// Another node does its work for this one through the balancer, so nothing here has to wait for it.
+    /// The balancer can reach the same component on another node, so local dependents need not wait for this one.
     pub covered: bool,
     pub repair: Repair,
 }
@@ -74,9 +74,9 @@ pub struct ObservedComponent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Repair {
     Allowed,
-    /// The node is in maintenance. What a boot or the operator asks for is still started.
+    /// The node is in maintenance. Components still start after a boot, or when the operator asks.
     Paused {
-        /// Its last process ended unasked.
+        /// Its last process exited without being stopped.
         fell: bool,
     },
 }
@@ -134,7 +134,7 @@ impl ObservedComponent {
         matches!(&self.life, ProcessState::Running(running) if running.health == Health::Healthy)
     }
 
-    /// Healthy, and about to stay so.
+    /// Healthy, and not about to be stopped or restarted.
     pub fn is_settled(&self) -> bool {
         self.is_healthy()
             && !self.held
@@ -146,17 +146,17 @@ impl ObservedComponent {
 
 /// The one thing to do about a component now.
 pub fn next_step(component: Component, all: &BTreeMap<Component, ObservedComponent>) -> ComponentStep {
-    let Some(seen) = all.get(&component) else { return ComponentStep::Keep };
+    let Some(observed) = all.get(&component) else { return ComponentStep::Keep };
     let unsettled =
         needs(component).iter().find(|need| all.get(need).is_some_and(|need| !need.covered && !need.is_settled()));
-    let obstacle = seen.lacks.clone().map(Wait::Lacks).or(unsettled.copied().map(Wait::Needs));
-    match &seen.life {
+    let obstacle = observed.lacks.clone().map(Wait::Lacks).or(unsettled.copied().map(Wait::Needs));
+    match &observed.life {
         ProcessState::Stopping => ComponentStep::Keep,
-        ProcessState::Absent { .. } if seen.held => ComponentStep::Wait(Wait::Held),
-        ProcessState::Absent { .. } if seen.repair == (Repair::Paused { fell: true }) => {
+        ProcessState::Absent { .. } if observed.held => ComponentStep::Wait(Wait::Held),
+        ProcessState::Absent { .. } if observed.repair == (Repair::Paused { fell: true }) => {
             ComponentStep::Wait(Wait::Maintenance)
         }
-        ProcessState::Absent { .. } if seen.barred => {
+        ProcessState::Absent { .. } if observed.barred => {
             ComponentStep::Wait(obstacle.unwrap_or(Wait::Lacks(Stop::Barred.to_string())))
         }
         ProcessState::Absent { backoff_left } => match obstacle {
@@ -164,9 +164,9 @@ pub fn next_step(component: Component, all: &BTreeMap<Component, ObservedCompone
             None if backoff_left.is_zero() => ComponentStep::Start,
             None => ComponentStep::Wait(Wait::Backoff(*backoff_left)),
         },
-        ProcessState::Running(_) if seen.held => stop_in_reverse_order(component, all),
-        ProcessState::Running(_) if seen.barred => ComponentStep::Stop(Stop::Barred),
-        ProcessState::Running(running) => match (reason_to_restart(component, seen, running), obstacle) {
+        ProcessState::Running(_) if observed.held => stop_in_reverse_order(component, all),
+        ProcessState::Running(_) if observed.barred => ComponentStep::Stop(Stop::Barred),
+        ProcessState::Running(running) => match (reason_to_restart(component, observed, running), obstacle) {
             (None, _) => ComponentStep::Keep,
             // Never stop what could not be started again.
             (Some(_), Some(obstacle)) => ComponentStep::Wait(obstacle),
@@ -176,30 +176,31 @@ pub fn next_step(component: Component, all: &BTreeMap<Component, ObservedCompone
 }
 
 fn stop_in_reverse_order(component: Component, all: &BTreeMap<Component, ObservedComponent>) -> ComponentStep {
-    let goes_first = all.iter().find(|(other, seen)| {
-        seen.held && needs(**other).contains(&component) && !matches!(seen.life, ProcessState::Absent { .. })
+    let goes_first = all.iter().find(|(other, observed)| {
+        observed.held && needs(**other).contains(&component) && !matches!(observed.life, ProcessState::Absent { .. })
     });
     goes_first.map_or(ComponentStep::Stop(Stop::Held), |(other, _)| ComponentStep::Wait(Wait::StopsAfter(*other)))
 }
 
-fn reason_to_restart(component: Component, seen: &ObservedComponent, running: &Running) -> Option<Stop> {
-    if seen.restart_asked {
+fn reason_to_restart(component: Component, observed: &ObservedComponent, running: &Running) -> Option<Stop> {
+    if observed.restart_asked {
         return Some(Stop::Asked);
     }
     if running.outdated {
         return Some(Stop::Outdated);
     }
     let frozen_after = if running.was_healthy || running.stopped_by_signal { FROZEN_AFTER } else { ASLEEP_AT_START };
-    let sick_after = if running.was_healthy { SICK_AFTER + running.longest_stall } else { NEVER_HEALTHY_AFTER };
+    let unhealthy_after =
+        if running.was_healthy { UNHEALTHY_AFTER + running.longest_stall } else { NEVER_HEALTHY_AFTER };
     match running.health {
         Health::Healthy => None,
-        _ if seen.repair != Repair::Allowed => None,
+        _ if observed.repair != Repair::Allowed => None,
         Health::Silent(_) if running.idle_for >= frozen_after => Some(Stop::Frozen),
-        // An etcd that answers lacks a leader or has an alarm, and a restart cures neither.
+        // An unhealthy etcd that answers lacks a leader or has an alarm, and a restart fixes neither.
         Health::Sick(_) if component.is_etcd() => None,
-        // It answers nothing while it replays its log or receives a database, and would begin that anew.
+        // etcd does not answer while it replays its WAL or receives a snapshot, and a restart would begin that anew.
         Health::Silent(_) if component.is_etcd() && !running.was_healthy => None,
-        Health::Silent(_) | Health::Sick(_) => (running.unhealthy_for >= sick_after).then_some(Stop::Sick),
+        Health::Silent(_) | Health::Sick(_) => (running.unhealthy_for >= unhealthy_after).then_some(Stop::Sick),
     }
 }
 
@@ -274,22 +275,16 @@ mod tests {
     }
 
     fn node(life: ProcessState) -> BTreeMap<Component, ObservedComponent> {
-        Component::ALL
-            .map(|c| {
-                (
-                    c,
-                    ObservedComponent {
-                        life: life.clone(),
-                        held: false,
-                        restart_asked: false,
-                        barred: false,
-                        lacks: None,
-                        covered: false,
-                        repair: Repair::Allowed,
-                    },
-                )
-            })
-            .into()
+        let observed = ObservedComponent {
+            life,
+            held: false,
+            restart_asked: false,
+            barred: false,
+            lacks: None,
+            covered: false,
+            repair: Repair::Allowed,
+        };
+        Component::ALL.map(|component| (component, observed.clone())).into()
     }
 
     fn with(component: Component, life: ProcessState) -> BTreeMap<Component, ObservedComponent> {
@@ -331,8 +326,10 @@ mod tests {
     #[test]
     fn nothing_waits_for_what_another_node_does() {
         let mut all = node(ProcessState::Absent { backoff_left: ZERO });
-        all.get_mut(&Etcd).unwrap().lacks = Some("no seat".into());
-        [Etcd, KubeApiserver].iter().for_each(|covered| all.get_mut(covered).unwrap().covered = true);
+        all.get_mut(&Etcd).unwrap().lacks = Some("no member ID".into());
+        for component in [Etcd, KubeApiserver] {
+            all.get_mut(&component).unwrap().covered = true;
+        }
         let rest = vec![KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
         assert_eq!(rounds(all.clone()), [vec![Balancer, Containerd], rest]);
         all.retain(|component, _| components(Role::Worker).contains(component));
@@ -360,7 +357,9 @@ mod tests {
     #[test]
     fn stopping_everything_ends_with_etcd() {
         let mut all = node(ProcessState::Running(running()));
-        all.values_mut().for_each(|seen| seen.held = true);
+        for observed in all.values_mut() {
+            observed.held = true;
+        }
         let first = vec![KubeControllerManager, KubeScheduler, Kubelet, KubeProxy];
         assert_eq!(rounds(all), [first, vec![Containerd, KubeApiserver], vec![Balancer, Etcd]]);
     }
@@ -384,9 +383,9 @@ mod tests {
         let step = |running| next_step(Etcd, &with(Etcd, ProcessState::Running(running)));
         assert_eq!(step(silent.clone()), ComponentStep::Keep);
         assert_eq!(step(Running { idle_for: FROZEN_AFTER, ..silent.clone() }), ComponentStep::Stop(Stop::Frozen));
-        assert_eq!(step(Running { unhealthy_for: SICK_AFTER, ..silent.clone() }), ComponentStep::Stop(Stop::Sick));
+        assert_eq!(step(Running { unhealthy_for: UNHEALTHY_AFTER, ..silent.clone() }), ComponentStep::Stop(Stop::Sick));
         assert_eq!(
-            step(Running { unhealthy_for: SICK_AFTER, longest_stall: SICK_AFTER, ..silent.clone() }),
+            step(Running { unhealthy_for: UNHEALTHY_AFTER, longest_stall: UNHEALTHY_AFTER, ..silent.clone() }),
             ComponentStep::Keep
         );
         assert_eq!(step(Running { unhealthy_for: Duration::MAX, was_healthy: false, ..silent }), ComponentStep::Keep);

@@ -1,4 +1,4 @@
-//! The page of `status --watch`: what is wrong first, with its reason, and then all that is there.
+//! The page of `status --watch`: what is wrong first, with its reason, and then a summary of the cluster.
 
 use evenkeel_api::{
     addons::Statuses,
@@ -6,14 +6,14 @@ use evenkeel_api::{
     inspection::Dates,
     membership::{Maintenance, Phase, Role},
     node_api::{EtcdMemberInfo, NodeInfo},
-    rollout::view::View,
+    rollout::view::{NodeProgress, View},
     status::Status,
 };
 
 use super::overview::fault;
 use crate::addons;
 
-const LABEL: usize = 12;
+const LABEL_WIDTH: usize = 12;
 
 /// What is known beside this node's own status.
 #[derive(Default)]
@@ -49,17 +49,23 @@ impl From<&NodeInfo> for Row {
 }
 
 /// `status` is absent while this node's agent does not answer.
-pub fn draw(status: Option<&Status>, picture: &DashboardData, now: i64, columns: usize, rows: usize) -> String {
-    let addons = status.filter(|_| picture.addons.is_empty()).map_or(&picture.addons, |status| &status.addons);
-    let wrong = wrong(status, picture, addons, now);
-    let mut warnings = Vec::from_iter(picture.warnings.iter().chain(status.iter().flat_map(|it| &it.warnings)));
+pub fn draw(status: Option<&Status>, data: &DashboardData, now: i64, columns: usize, rows: usize) -> String {
+    let addons = match status {
+        Some(status) if data.addons.is_empty() => &status.addons,
+        _ => &data.addons,
+    };
+    let wrong = wrong(status, data, addons, now);
+    let mut warnings = Vec::from_iter(data.warnings.iter().chain(status.iter().flat_map(|status| &status.warnings)));
     warnings.sort();
     warnings.dedup();
-    let mut entries = Vec::from_iter(wrong.is_empty().then(|| ("OK", "nothing is known to be wrong".to_owned())));
+    let mut entries = Vec::new();
+    if wrong.is_empty() {
+        entries.push(("OK", "nothing is known to be wrong".to_owned()));
+    }
     entries.extend(wrong.into_iter().map(|what| ("WRONG", what)));
     entries.extend(warnings.into_iter().map(|warning| ("warning", warning.clone())));
     entries.push(("", String::new()));
-    entries.extend(present(status, picture, addons, now));
+    entries.extend(summary(status, data, addons, now));
     let mut lines: Vec<_> = entries.iter().flat_map(|(label, text)| wrapped(label, text, columns)).collect();
     if lines.len() > rows {
         let cut = lines.split_off(rows.saturating_sub(1)).len();
@@ -68,66 +74,76 @@ pub fn draw(status: Option<&Status>, picture: &DashboardData, now: i64, columns:
     lines.concat()
 }
 
-fn wrong(status: Option<&Status>, picture: &DashboardData, addons: &Statuses, now: i64) -> Vec<String> {
-    let mut wrong = Vec::from_iter(status.is_none().then(|| "this node's agent does not answer".to_owned()));
+fn wrong(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now: i64) -> Vec<String> {
+    let mut wrong = Vec::new();
+    if status.is_none() {
+        wrong.push("this node's agent does not answer".to_owned());
+    }
     for advice in status.iter().flat_map(|status| &status.etcd).filter_map(|member| member.advice.as_ref()) {
         wrong.push(format!("etcd: {}; {}", advice.message, advice.hint.as_deref().unwrap_or_default()));
     }
-    wrong.extend(picture.trouble.iter().map(|why| format!("the cluster does not answer: {why}")));
+    wrong.extend(data.trouble.iter().map(|why| format!("the cluster does not answer: {why}")));
     if let Some(status) = status {
         let name = &status.node.name;
-        let sick = status.components.iter().filter(|component| !component.healthy).map(|it| {
-            format!("{name}: {} is {}: {}", it.name, it.state, it.reason.as_deref().unwrap_or("no reason is known"))
-        });
-        let sick = Vec::from_iter(sick);
-        wrong.extend(fault(status).filter(|_| sick.is_empty()).map(|fault| format!("{name}: {fault}")));
-        wrong.extend(sick);
+        for component in status.components.iter().filter(|component| !component.healthy) {
+            let reason = component.reason.as_deref().unwrap_or("no reason is known");
+            wrong.push(format!("{name}: {} is {}: {reason}", component.name, component.state));
+        }
+        if status.components.iter().all(|component| component.healthy) {
+            wrong.extend(fault(status).map(|fault| format!("{name}: {fault}")));
+        }
     }
-    let others = picture.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name));
+    let others = data.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name));
     wrong.extend(others.filter_map(|row| Some(format!("{}: {}", row.name, row.fault.as_ref()?))));
-    let rollout = picture.rollout.as_ref().and_then(|view| view.rollout.as_ref()).filter(|it| !it.state.has_ended());
-    wrong.extend(rollout.and_then(|it| Some(format!("the rollout is {}: {}", it.state, it.failure.as_ref()?.message))));
+    if let Some(View { rollout: Some(rollout), .. }) = &data.rollout
+        && let Some(failure) = &rollout.failure
+        && !rollout.state.has_ended()
+    {
+        wrong.push(format!("the rollout is {}: {}", rollout.state, failure.message));
+    }
     wrong.extend(addons::troubles(addons));
-    let backups = picture.dates.as_ref().and_then(|dates| dates.backups);
-    if let Some(stale) = backups.filter(|it| it.are_stale(now)) {
+    let backups = data.dates.as_ref().and_then(|dates| dates.backups);
+    if let Some(stale) = backups.filter(|backups| backups.are_stale(now)) {
         let why = stale.newest.map(|at| format!("the newest was made {}", relative(at, now)));
         wrong.push(format!("this node's backups are stale: {}", why.as_deref().unwrap_or("none has been made")));
     }
     wrong
 }
 
-fn present(
-    status: Option<&Status>,
-    picture: &DashboardData,
-    addons: &Statuses,
-    now: i64,
-) -> Vec<(&'static str, String)> {
-    let mark = |is_well| if is_well { "" } else { " DOWN" };
+fn summary(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now: i64) -> Vec<(&'static str, String)> {
+    let mark = |is_healthy| if is_healthy { "" } else { " DOWN" };
     let mut entries = Vec::new();
     if let Some(status) = status {
         let version = status.kubernetes.as_deref().unwrap_or("unknown");
         let name = &status.node.name;
         let generation = status.generation;
         entries.push(("this node", format!("{name}, Kubernetes {version}, generation {generation}")));
-        entries
-            .push(("components", list(status.components.iter().map(|it| format!("{}{}", it.name, mark(it.healthy))))));
+        let components =
+            status.components.iter().map(|component| format!("{}{}", component.name, mark(component.healthy)));
+        entries.push(("components", list(components)));
     }
     for (label, role) in [("controllers", Role::Controller), ("workers", Role::Worker)] {
-        let rows = picture.nodes.iter().filter(|row| row.role == role);
+        let rows = data.nodes.iter().filter(|row| row.role == role);
         entries.push((label, list(rows.map(|row| format!("{}{}{}", row.name, mark(row.fault.is_none()), row.note)))));
     }
-    let member = |it: &EtcdMemberInfo| {
-        let part = [(it.leader, " (leader)"), (!it.voter, " (learner)")].into_iter().find(|(holds, _)| *holds);
-        format!("{}{}{}", it.name, part.map_or("", |(_, part)| part), mark(it.healthy))
+    let member = |member: &EtcdMemberInfo| {
+        let role = match member {
+            EtcdMemberInfo { leader: true, .. } => " (leader)",
+            EtcdMemberInfo { voter: false, .. } => " (learner)",
+            _ => "",
+        };
+        format!("{}{role}{}", member.name, mark(member.healthy))
     };
-    entries.push(("etcd", list(picture.etcd.iter().map(member))));
-    entries.extend(picture.rollout.as_ref().map(|view| ("rollout", rollout(view))));
+    entries.push(("etcd", list(data.etcd.iter().map(member))));
+    entries.extend(data.rollout.as_ref().map(|view| ("rollout", rollout(view))));
     entries.push(("add-ons", list(addons.iter().map(|(name, addon)| format!("{name} {}", addon.state)))));
-    if let Some(dates) = &picture.dates {
-        let next = dates.next_expiry().map(|it| format!("{}, {}", it.name, relative(it.expires_at, now)));
-        entries.extend(next.map(|next| ("next expiry", next)));
-        let last = dates.backups.map(|it| it.newest.map_or("none yet".into(), |newest| relative(newest, now)));
-        entries.extend(last.map(|last| ("last backup", last)));
+    if let Some(dates) = &data.dates {
+        if let Some(certificate) = dates.next_expiry() {
+            entries.push(("next expiry", format!("{}, {}", certificate.name, relative(certificate.expires_at, now))));
+        }
+        if let Some(backups) = dates.backups {
+            entries.push(("last backup", backups.newest.map_or("none yet".into(), |newest| relative(newest, now))));
+        }
     }
     entries.retain(|(_, text)| !text.is_empty());
     entries
@@ -138,7 +154,7 @@ fn rollout(view: &View) -> String {
         return format!("none is under way, and the cluster is at generation {}", view.generation);
     };
     let state = if rollout.paused { "paused".into() } else { rollout.state.to_string() };
-    let done = view.nodes.iter().filter(|node| node.state == evenkeel_api::rollout::view::NodeProgress::Done).count();
+    let done = view.nodes.iter().filter(|node| node.state == NodeProgress::Done).count();
     let waiting = rollout.waiting.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
     format!("to generation {}, {state}: {done} of {} nodes are done{waiting}", rollout.to, view.nodes.len())
 }
@@ -158,7 +174,7 @@ fn relative(at: i64, now: i64) -> String {
 }
 
 fn wrapped(label: &str, text: &str, columns: usize) -> Vec<String> {
-    let room = columns.saturating_sub(LABEL).max(1);
+    let room = columns.saturating_sub(LABEL_WIDTH).max(1);
     let mut lines = vec![String::new()];
     for word in text.split(' ').map(printable) {
         for piece in Vec::from_iter(word.chars()).chunks(room).map(String::from_iter) {
@@ -170,7 +186,7 @@ fn wrapped(label: &str, text: &str, columns: usize) -> Vec<String> {
         }
     }
     let labels = [label].into_iter().chain(std::iter::repeat(""));
-    labels.zip(lines).map(|(label, line)| format!("{}\n", format!("{label:LABEL$}{line}").trim_end())).collect()
+    labels.zip(lines).map(|(label, line)| format!("{}\n", format!("{label:LABEL_WIDTH$}{line}").trim_end())).collect()
 }
 
 #[cfg(test)]
@@ -181,7 +197,7 @@ mod tests {
         inspection::Backups,
         rollout::{
             State,
-            view::{NodeProgress, NodeRolloutInfo, RolloutInfo},
+            view::{NodeRolloutInfo, RolloutInfo},
         },
         status::ComponentState,
     };
@@ -196,7 +212,7 @@ mod tests {
 
     fn healthy() -> Status {
         let mut status = status::tests::healthy();
-        status.components.retain(|it| [Component::Etcd, Component::Kubelet].contains(&it.name));
+        status.components.retain(|component| [Component::Etcd, Component::Kubelet].contains(&component.name));
         let addons = [("coredns".into(), addons::State::Ready.into())].into();
         Status { generation: 4, kubernetes: Some("1.34.3".into()), addons, ..status }
     }
@@ -219,14 +235,14 @@ mod tests {
     /// One of its three nodes is done.
     fn during(rollout: RolloutInfo) -> DashboardData {
         let nodes = [("n1", NodeProgress::Done), ("n2", NodeProgress::Draining), ("n3", NodeProgress::Skipped)];
-        let rollout_progress = |name: &str, state| NodeRolloutInfo {
+        let node = |name: &str, state| NodeRolloutInfo {
             name: name.into(),
             role: Role::Worker,
             generation: None,
             state,
             reason: None,
         };
-        let nodes = nodes.map(|(name, state)| rollout_progress(name, state)).into();
+        let nodes = nodes.map(|(name, state)| node(name, state)).into();
         DashboardData {
             rollout: Some(View { generation: 4, rollout: Some(rollout), nodes }),
             ..DashboardData::default()
@@ -237,13 +253,13 @@ mod tests {
         Some(Dates { certificates: Vec::new(), backups: Some(Backups { every: 6 * HOUR, newest, since: 0 }) })
     }
 
-    fn page(status: &Status, picture: &DashboardData) -> Vec<String> {
-        draw(Some(status), picture, NOW, 120, 40).lines().map(String::from).collect()
+    fn page(status: &Status, data: &DashboardData) -> Vec<String> {
+        draw(Some(status), data, NOW, 120, 40).lines().map(String::from).collect()
     }
 
     #[test]
     fn a_quiet_cluster_shows_its_components_rollout_and_addons() {
-        let picture = DashboardData { dates: backed_up(Some(NOW - 3 * HOUR)), ..during(rollout_that_is(State::Done)) };
+        let data = DashboardData { dates: backed_up(Some(NOW - 3 * HOUR)), ..during(rollout_that_is(State::Done)) };
         let lines = [
             ALL_IS_WELL,
             "",
@@ -253,11 +269,11 @@ mod tests {
             "add-ons     coredns ready",
             "last backup 3 h ago",
         ];
-        assert_eq!(page(&healthy(), &picture), lines);
+        assert_eq!(page(&healthy(), &data), lines);
     }
 
     #[test]
-    fn a_sick_component_is_told_once_and_marked() {
+    fn an_unhealthy_component_is_reported_once_and_marked() {
         let mut status = Status { healthy: false, ..healthy() };
         let kubelet = &mut status.components[1];
         kubelet.state = ComponentState::Unhealthy;
@@ -284,9 +300,9 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_rollout_a_sick_addon_and_stale_backups_come_first_with_their_reasons() {
+    fn a_failed_rollout_a_failed_addon_and_stale_backups_come_first_with_their_reasons() {
         let failure = Some(Diagnosis::new("etcd does not start on n2"));
-        let picture = DashboardData {
+        let data = DashboardData {
             addons: [
                 ("coredns".into(), addons::State::Down.because("no pod runs")),
                 ("shop".into(), addons::State::Failed.because("its chart is missing")),
@@ -309,7 +325,7 @@ mod tests {
             "add-ons     coredns down; shop failed",
             "last backup 13 h ago",
         ];
-        assert_eq!(page(&healthy(), &picture), lines);
+        assert_eq!(page(&healthy(), &data), lines);
         let never = page(&healthy(), &DashboardData { dates: backed_up(None), ..DashboardData::default() });
         assert_eq!(never[0], "WRONG       this node's backups are stale: none has been made");
     }
@@ -328,8 +344,7 @@ mod tests {
     fn what_is_wrong_comes_first_and_all_fits_the_screen() {
         let row = |name: &str, fault| Row { name: name.into(), role: Role::Worker, note: String::new(), fault };
         let fault = format!("\x1b[31m{} and so on", "é".repeat(40));
-        let picture =
-            DashboardData { nodes: vec![row("n1", None), row("n2", Some(fault))], ..DashboardData::default() };
+        let data = DashboardData { nodes: vec![row("n1", None), row("n2", Some(fault))], ..DashboardData::default() };
         let lines = [
             "WRONG       this node's agent does not",
             "            answer",
@@ -339,8 +354,8 @@ mod tests {
             "",
             "workers     n1; n2 DOWN\n",
         ];
-        assert_eq!(draw(None, &picture, 0, 40, 7), lines.join("\n"));
-        assert_eq!(draw(None, &picture, 0, 40, 3), format!("{}\n(5 more lines)\n", lines[..2].join("\n")));
+        assert_eq!(draw(None, &data, 0, 40, 7), lines.join("\n"));
+        assert_eq!(draw(None, &data, 0, 40, 3), format!("{}\n(5 more lines)\n", lines[..2].join("\n")));
     }
 
     #[test]

@@ -28,27 +28,30 @@ pub fn of(
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.identity.name.clone()));
 
     let voters: Vec<_> = etcd.iter().flatten().filter(|member| member.voter).collect();
-    let sick: Vec<_> = voters.iter().filter(|voter| !voter.healthy).collect();
-    let mut warnings: Vec<_> = two_voters(voters.len()).into_iter().collect();
+    let unhealthy: Vec<_> = voters.iter().filter(|voter| !voter.healthy).collect();
+    let mut warnings = Vec::new();
+    if voters.len() == 2 {
+        warnings.push("etcd has two voters: if either dies the quorum is lost; join a third controller".into());
+    }
     warnings.extend(etcd.as_ref().err().map(|why| format!("etcd's members are unknown: {why}")));
-    warnings.extend(sick.iter().map(|voter| format!("the etcd voter {} is not healthy", voter.name)));
+    warnings.extend(unhealthy.iter().map(|voter| format!("the etcd voter {} is not healthy", voter.name)));
     warnings.extend(auxiliaries(membership));
     warnings.extend(rollout::view::warnings(membership));
-    let unfilled = unfilled(membership);
-    warnings.extend(unfilled.iter().map(|(_, why)| why.clone()));
+    let missing = missing_voters(membership);
+    warnings.extend(missing.iter().map(|(_, why)| why.clone()));
     let in_maintenance = nodes.iter().filter(|node| node.maintenance != Maintenance::Off);
     warnings.extend(in_maintenance.map(|node| format!("{} is in maintenance", node.identity.name)));
 
-    let counts = |node: &&NodeInfo| node.phase == Phase::Member && node.maintenance == Maintenance::Off;
-    let lacks_a_member = unfilled.iter().any(|(member, _)| member.maintenance == Maintenance::Off);
+    let is_in_service = |node: &&NodeInfo| node.phase == Phase::Member && node.maintenance == Maintenance::Off;
+    let lacks_a_member = missing.iter().any(|(member, _)| member.maintenance == Maintenance::Off);
     let has_halted = membership.rollout().is_some_and(|rollout| rollout.state == State::Halted);
-    let is_whole = etcd.is_ok() && sick.is_empty() && !lacks_a_member && !has_halted;
+    let is_whole = etcd.is_ok() && unhealthy.is_empty() && !lacks_a_member && !has_halted;
     let views = answers.values().flatten().filter(|status| !status.addons.is_empty());
-    // A controller whose own API is away sees worse than there is.
+    // A controller whose own API server is down sees the add-ons as worse than they are.
     let best = views.min_by_key(|status| (!status.healthy, addons::troubles(&status.addons).len()));
     let addons = best.map(|status| status.addons.clone()).unwrap_or_default();
     let are_ready = addons::troubles(&addons).is_empty();
-    let healthy = is_whole && are_ready && nodes.iter().filter(counts).all(|node| node.healthy);
+    let healthy = is_whole && are_ready && nodes.iter().filter(is_in_service).all(|node| node.healthy);
     Overview { healthy, nodes, addons, warnings }
 }
 
@@ -59,24 +62,22 @@ fn auxiliaries(membership: &Membership) -> Option<String> {
     ))
 }
 
-/// Each etcd member that lacks a sound voter, with its node.
-fn unfilled(membership: &Membership) -> Vec<(&Member, String)> {
-    let etcd_members = membership.etcd_members().filter(|(member, ..)| member.phase == Phase::Member);
-    let describe = etcd_members.filter_map(|(member, component, etcd_member)| {
+/// Each etcd member that should vote and does not, with its node.
+fn missing_voters(membership: &Membership) -> Vec<(&Member, String)> {
+    let mut missing = Vec::new();
+    for (member, component, etcd_member) in
+        membership.etcd_members().filter(|(member, ..)| member.phase == Phase::Member)
+    {
         let state = match &etcd_member.member_state {
             EtcdMemberState::Broken { cause, .. } => format!("is broken, as {cause}"),
             EtcdMemberState::Vacant => "waits to be added".into(),
             EtcdMemberState::Learning(_) => "is catching up".into(),
-            _ => return None,
+            _ => continue,
         };
         let why = etcd_member.waiting.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
-        Some((member, format!("{component} on {} {state}{why}", member.identity.name)))
-    });
-    describe.collect()
-}
-
-fn two_voters(voters: usize) -> Option<String> {
-    (voters == 2).then(|| "etcd has two voters: if either dies the quorum is lost; join a third controller".into())
+        missing.push((member, format!("{component} on {} {state}{why}", member.identity.name)));
+    }
+    missing
 }
 
 fn node(member: &Member, answer: &Answer) -> NodeInfo {
@@ -99,18 +100,23 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
     }
 }
 
+/// Why the node is not healthy, if it is not.
 pub fn fault(status: &Status) -> Option<String> {
     if status.awaits_cni {
         return Some("it awaits a CNI".into());
     }
+    if status.healthy {
+        return None;
+    }
     let because =
         |what: String, reason: &Option<String>| reason.as_ref().map_or(what.clone(), |why| format!("{what}: {why}"));
-    let mut components = status.components.iter().filter(|component| !component.healthy);
-    let mut stages = status.stages.iter().filter(|stage| stage.state != StageState::Done);
-    let stage =
-        stages.next().map(|stage| because(format!("the {} stage is {}", stage.name, stage.state), &stage.reason));
-    let component = components.next().map(|sick| because(format!("{} is {}", sick.name, sick.state), &sick.reason));
-    (!status.healthy).then(|| stage.or(component).or(status.verifying.clone()).unwrap_or("it is not verified".into()))
+    if let Some(stage) = status.stages.iter().find(|stage| stage.state != StageState::Done) {
+        return Some(because(format!("the {} stage is {}", stage.name, stage.state), &stage.reason));
+    }
+    if let Some(component) = status.components.iter().find(|component| !component.healthy) {
+        return Some(because(format!("{} is {}", component.name, component.state), &component.reason));
+    }
+    Some(status.verifying.clone().unwrap_or("it is not verified".into()))
 }
 
 #[cfg(test)]
@@ -144,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn a_sick_node_says_why_and_counts_only_while_it_is_in_service() {
+    fn an_unhealthy_node_says_why_and_counts_only_while_it_is_in_service() {
         let worker = member(2, Role::Worker, Phase::Member);
         let etcd = voters(&[true]);
         for (answer, reason) in [
@@ -163,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn auxiliaries_are_a_warning_and_an_unfilled_etcd_member_is_a_fault() {
+    fn auxiliaries_are_a_warning_and_a_missing_voter_is_a_fault() {
         let with = |component, member_state| {
             let mut member = member(1, Role::Controller, Phase::Member);
             let at = member.profile.endpoints.node_api;
@@ -181,12 +187,13 @@ mod tests {
     }
 
     #[test]
-    fn two_voters_are_a_warning_and_a_sick_one_is_a_fault() {
+    fn two_voters_are_a_warning_and_an_unhealthy_one_is_a_fault() {
         let with = |etcd| of_one(member(1, Role::Controller, Phase::Member), status(true, false), &etcd);
-        let [one, two, three, sick] = [&[true][..], &[true; 2], &[true; 3], &[true, true, false]].map(voters).map(with);
+        let [one, two, three, unhealthy] =
+            [&[true][..], &[true; 2], &[true; 3], &[true, true, false]].map(voters).map(with);
         assert!(one.healthy && one.warnings.is_empty() && three.warnings.is_empty());
         assert!(two.healthy && two.warnings[0].contains("two voters"));
-        assert_eq!((sick.healthy, sick.warnings), (false, vec!["the etcd voter e is not healthy".into()]));
+        assert_eq!((unhealthy.healthy, unhealthy.warnings), (false, vec!["the etcd voter e is not healthy".into()]));
         assert!(!with(Err("no leader".into())).healthy);
     }
 }

@@ -49,10 +49,9 @@ impl Redactor {
 
     pub fn known_to(node: &NodeState, secrets: Option<&Secrets>) -> Vec<String> {
         let mut known = vec![node.key.expose_pem().to_owned()];
-        for generation in [&node.generations.desired]
-            .into_iter()
-            .chain(&node.generations.last_good)
-            .chain(&node.generations.following.before)
+        let generations = &node.generations;
+        for generation in
+            [&generations.desired].into_iter().chain(&generations.last_good).chain(&generations.following.before)
         {
             known.extend(generation.config.secrets());
             known.extend(generation.keys.iter().flat_map(|keys| keys.all()).map(|key| key.key.expose().into()));
@@ -62,7 +61,7 @@ impl Redactor {
             let symmetric = at_rest.all().chain(record.all()).map(|key| &key.key);
             known.extend(signers.chain(service_account.all()).chain(symmetric).map(|key| key.expose().into()));
         }
-        known.extend(node.generations.rejected_secrets.iter().map(|secret| secret.expose().into()));
+        known.extend(generations.rejected_secrets.iter().map(|secret| secret.expose().into()));
         let of_s3 = node.fetch_environment.iter().filter(|(name, _)| name.contains("KEY") || name.contains("TOKEN"));
         known.extend(of_s3.map(|(_, value)| value.clone()));
         if let JoinState::Joining { token_secret, .. } = &node.cluster.join_state {
@@ -83,14 +82,17 @@ impl Redactor {
         })
     }
 
-    /// Both kinds are looked for in the text as it is, so that hiding one cannot spoil the mark of another.
+    /// Known and marked secrets are both searched for in the original text, so that hiding one cannot spoil the mark of
+    /// another.
     pub fn clean(&self, text: &str) -> String {
         let mut secrets = self.find_known(text);
         let mut reached = vec![0; self.finders.len()];
         for mark in self.marks.find_overlapping_iter(text) {
             let index = mark.pattern().as_usize();
             let start = mark.end();
-            if let Some(secret) = (start >= reached[index]).then(|| self.finders[index](&text[start..])).flatten() {
+            if start >= reached[index]
+                && let Some(secret) = self.finders[index](&text[start..])
+            {
                 reached[index] = start + secret.end;
                 secrets.push(start + secret.start..reached[index]);
             }
@@ -108,7 +110,7 @@ impl Redactor {
     }
 }
 
-/// For an error message, whose other words must stay as they are.
+/// Hides only these secrets. It is for an error message, whose other words must stay as they are.
 pub fn without(secrets: &[String], message: &str) -> String {
     match Redactor::knowing(secrets) {
         Ok(redactor) => replace(message, redactor.find_known(message)),
@@ -137,7 +139,8 @@ fn replace(text: &str, mut secrets: Vec<Range<usize>>) -> String {
     cleaned + &text[done..]
 }
 
-/// As it is, in Base64, inside JSON, and line by line. The first and last line of a key stay, as marks.
+/// The forms in which a secret may appear: as it is, in Base64, inside JSON, and line by line.
+/// A key's first and last lines are left out, because they serve as marks.
 fn forms_of(secret: &str) -> Vec<String> {
     let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
     let mut forms = Vec::from_iter(lines.map(String::from));
@@ -192,13 +195,13 @@ fn word(text: &str) -> Range<usize> {
 }
 
 fn pem_body(rest: &str) -> Option<Range<usize>> {
-    let is_of_it = |c: char| c.is_ascii_alphanumeric() || c.is_whitespace() || "+/=\\".contains(c);
-    Some(up_to(rest, |c| !is_of_it(c))).filter(|body| body.len() > 32)
+    let is_in_body = |c: char| c.is_ascii_alphanumeric() || c.is_whitespace() || "+/=\\".contains(c);
+    Some(up_to(rest, |c| !is_in_body(c))).filter(|body| body.len() > 32)
 }
 
 fn url_password(rest: &str) -> Option<Range<usize>> {
-    let ca = &rest[up_to(rest, |c| c == '/' || ends_a_word(c))];
-    Some(ca.find(':')? + 1..ca.rfind('@')?)
+    let authority = &rest[up_to(rest, |c| c == '/' || ends_a_word(c))];
+    Some(authority.find(':')? + 1..authority.rfind('@')?)
 }
 
 /// Paths, switches and nested values are no secrets.
@@ -218,7 +221,10 @@ fn assigned_value(rest: &str) -> Option<Range<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{components::render, rollout::diff::tests};
+    use crate::{
+        components::render,
+        rollout::{diff::tests, generation::tests::running},
+    };
 
     #[test]
     fn a_known_secret_is_found_encoded_quoted_and_by_the_line() {
@@ -237,15 +243,15 @@ mod tests {
   plain: {manifests: '{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: {containers: [{env: [{value: inpod}]}]}}'}
 components: {etcd: {env: {DB: 'postgres://me:tiger@db/x'}}}",
         );
-        let said = "12345678 1.2345678e+07 /AKIAx node nodes true inpod postgres://me:tiger@db/x tiger";
-        let cleaned = without(&config.config.secrets(), said).replace(PLACEHOLDER, "_");
+        let message = "12345678 1.2345678e+07 /AKIAx node nodes true inpod postgres://me:tiger@db/x tiger";
+        let cleaned = without(&config.config.secrets(), message).replace(PLACEHOLDER, "_");
         assert_eq!(cleaned, "_ _ _ _ nodes true _ _ _");
     }
 
     #[test]
     fn a_component_that_fails_is_not_quoted_with_its_variables() {
         let config = tests::config("components: {etcd: {env: {ETCD_QUOTA: tiger}}}").config;
-        let node = crate::rollout::generation::tests::running();
+        let node = running();
         let rendered = render::preview(&config, None, &node.identity, node.role).unwrap();
         let etcd = &rendered.processes[&evenkeel_config::Component::Etcd];
         assert_eq!(
@@ -270,7 +276,7 @@ components: {etcd: {env: {DB: 'postgres://me:tiger@db/x'}}}",
 
     #[test]
     fn a_secret_that_a_rollout_is_replacing_is_still_known() {
-        let mut node = crate::rollout::generation::tests::running();
+        let mut node = running();
         let mut before = node.generations.desired.clone();
         before.config.cluster.keys.hosts = Some(evenkeel_config::Secret::new("swordfish"));
         node.generations.following.before = Some(before);

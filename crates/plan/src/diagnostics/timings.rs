@@ -26,7 +26,7 @@ pub struct Timeline(BTreeMap<Milestone, Duration>);
 pub struct Row {
     pub milestone: Milestone,
     pub at: Duration,
-    /// For one on the critical path, the time since the one before it there.
+    /// For a milestone on the critical path, the time since the previous one on that path.
     pub cost: Option<Duration>,
 }
 
@@ -51,18 +51,23 @@ impl Timeline {
 
     pub fn take_in(&mut self, status: &Status, at: Duration) {
         let is_done = |name| status.stages.iter().any(|stage| stage.name == name && stage.state == StageState::Done);
-        let own = [
-            (Milestone::AgentAnswers, true),
-            (Milestone::Assets, is_done("assets")),
-            (Milestone::Core, is_done("core")),
-        ];
-        let components = status.components.iter().flat_map(|it| {
-            [(Milestone::Started(it.name), it.pid.is_some()), (Milestone::Healthy(it.name), it.healthy)]
-        });
-        own.into_iter().chain(components).filter(|(_, is_reached)| *is_reached).for_each(|(it, _)| self.note(it, at));
+        self.note(Milestone::AgentAnswers, at);
+        for (stage, milestone) in [("assets", Milestone::Assets), ("core", Milestone::Core)] {
+            if is_done(stage) {
+                self.note(milestone, at);
+            }
+        }
+        for component in &status.components {
+            if component.pid.is_some() {
+                self.note(Milestone::Started(component.name), at);
+            }
+            if component.healthy {
+                self.note(Milestone::Healthy(component.name), at);
+            }
+        }
     }
 
-    /// In the order of their times. The critical path leads back from the last, each time to the need that came latest.
+    /// Sorted by time. The critical path leads back from the last milestone, always to its latest prerequisite.
     pub fn rows(&self) -> Vec<Row> {
         let mut rows: Vec<_> =
             self.0.iter().map(|(milestone, at)| Row { milestone: *milestone, at: *at, cost: None }).collect();
@@ -98,7 +103,7 @@ mod tests {
     use super::{Milestone::*, *};
 
     #[test]
-    fn the_critical_path_takes_the_latest_need_and_adds_up_to_the_whole() {
+    fn the_critical_path_takes_the_latest_prerequisite_and_adds_up_to_the_whole() {
         let mut timeline = Timeline::default();
         let seen = [
             (AgentAnswers, 1),
@@ -113,7 +118,9 @@ mod tests {
             (Verified, 10),
             (Healthy(Etcd), 11),
         ];
-        seen.into_iter().for_each(|(milestone, at)| timeline.note(milestone, Duration::from_secs(at)));
+        for (milestone, at) in seen {
+            timeline.note(milestone, Duration::from_secs(at));
+        }
         let path: Vec<_> =
             timeline.rows().into_iter().filter_map(|row| Some((row.milestone, row.cost?.as_secs()))).collect();
         let wanted = [

@@ -2,5 +2,6 @@
 
 pub mod drain;
 pub mod identities;
+pub mod json_view;
 pub mod node_object;
 pub mod objects;

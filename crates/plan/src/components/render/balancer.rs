@@ -70,13 +70,13 @@ fn pool(
     servers: Vec<SocketAddr>,
     local: Option<SocketAddr>,
     ca: CertificateAuthority,
-    certificate_spec: &str,
+    name: &str,
 ) -> Pool {
     Pool {
         servers,
         local,
         ca: credentials::certificate(inputs.layout, ca.file_stem()),
-        certificate: credentials::certificate(inputs.layout, certificate_spec),
-        key: credentials::key(inputs.layout, certificate_spec),
+        certificate: credentials::certificate(inputs.layout, name),
+        key: credentials::key(inputs.layout, name),
     }
 }

@@ -95,12 +95,14 @@ fn registry_files(draft: &mut Draft, host: &str, registry: &Registry) {
     for (name, content) in
         [("ca.crt", registry.ca.clone()), ("client.crt", registry.certificate.clone()), ("client.key", key)]
     {
-        content.into_iter().for_each(|content| draft.out.private_file(directory.join(name), content));
+        if let Some(content) = content {
+            draft.out.private_file(directory.join(name), content);
+        }
     }
     let scheme = if registry.plain_http { "http" } else { "https" };
     let mut text = format!("server = {}\n", quoted(format!("{scheme}://{}", served_by(host))));
     text += &tls_keys(inputs, host);
-    // Written by hand because the order of the tables is the order of trying.
+    // Written by hand because containerd tries the mirrors in the order of the tables.
     for mirror in &registry.mirrors {
         let _ = write!(
             text,
@@ -123,10 +125,14 @@ fn registry_files(draft: &mut Draft, host: &str, registry: &Registry) {
 fn tls_keys(inputs: &Inputs, host: &str) -> String {
     let Some(registry) = inputs.config.cluster.registries.get(host) else { return String::new() };
     let file = |name| quoted(directories::registries(inputs.layout).join(host).join(name).to_string_lossy());
-    let ca = registry.ca.as_ref().map(|_| format!("ca = {}\n", file("ca.crt")));
-    let client =
-        registry.certificate.as_ref().map(|_| format!("client = [[{}, {}]]\n", file("client.crt"), file("client.key")));
-    ca.into_iter().chain(client).collect()
+    let mut keys = String::new();
+    if registry.ca.is_some() {
+        keys += &format!("ca = {}\n", file("ca.crt"));
+    }
+    if registry.certificate.is_some() {
+        keys += &format!("client = [[{}, {}]]\n", file("client.crt"), file("client.key"));
+    }
+    keys
 }
 
 fn host_of(url: &Url) -> String {

@@ -23,7 +23,7 @@ pub(super) fn manager(draft: &mut Draft) -> Probe {
     draft.flag("--node-cidr-mask-size", inputs.ranges.node_prefix);
     draft.flag("--service-cluster-ip-range", inputs.ranges.services);
     draft.flag("--use-service-account-credentials", true);
-    // It makes an account and a token for each of some forty controllers, and the default of 20 a second shows.
+    // It creates an account and a token for each of some forty controllers, so the default of 20 slows its start.
     draft.flag("--kube-api-qps", 100);
     draft.flag("--kube-api-burst", 200);
     draft.trust("--root-ca-file", CertificateAuthority::Kubernetes);

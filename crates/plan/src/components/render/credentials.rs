@@ -1,4 +1,4 @@
-//! Who is who: each identity on a node, with no more rights than its work needs.
+//! A node's certificates and keys. Each identity has no more rights than its work needs.
 
 use std::{collections::BTreeSet, fmt::Display, path::PathBuf, time::Duration};
 
@@ -17,7 +17,6 @@ use crate::kubernetes::{
 };
 
 pub const ADMIN: &str = "admin";
-
 pub const AGENT: &str = "agent";
 pub const AGENT_ETCD_CLIENT: &str = "agent-etcd-client";
 pub const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
@@ -32,12 +31,12 @@ pub fn key(layout: &Layout, name: impl Display) -> PathBuf {
     layout.pki().join(format!("{name}.key"))
 }
 
-/// The names of the leaves with which this node's members of an etcd cluster serve their clients and their peers.
+/// The names of the certificates with which this node's members of an etcd cluster serve their clients and their peers.
 pub(super) fn member_certificates(cluster: EtcdCluster) -> [String; 2] {
     ["server", "peer"].map(|side| format!("{}-{side}", CertificateAuthority::of(cluster)))
 }
 
-/// The name of the certificate that the agent and the balancer show to an etcd cluster.
+/// The name of the certificate that the agent and the balancer present to an etcd cluster.
 pub fn agent_certificate(cluster: EtcdCluster) -> String {
     match cluster {
         EtcdCluster::Main => AGENT_ETCD_CLIENT.into(),
@@ -59,22 +58,22 @@ pub(super) fn service_account_verifiers(layout: &Layout) -> PathBuf {
     layout.pki().join("service-account.pub")
 }
 
-pub(super) fn local_kubeconfig(inputs: &Inputs, rendered: &Rendered, certificate_spec: &str) -> Value {
+pub(super) fn local_kubeconfig(inputs: &Inputs, rendered: &Rendered, name: &str) -> Value {
     let layout = inputs.layout;
     let server = rendered.endpoint(ClientEndpoint::AnyApi).map(|address| format!("https://{address}"));
     let access = Access::Files {
         ca: &certificate(layout, CertificateAuthority::Kubernetes.file_stem()),
-        certificate: &certificate(layout, certificate_spec),
-        key: &key(layout, certificate_spec),
+        certificate: &certificate(layout, name),
+        key: &key(layout, name),
     };
     // A fixed name, so that renaming the cluster restarts nothing.
-    evenkeel_pki::kubeconfig("evenkeel", &server.unwrap_or_default(), certificate_spec, &access)
+    evenkeel_pki::kubeconfig("evenkeel", &server.unwrap_or_default(), name, &access)
 }
 
 pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
     let layout = inputs.layout;
     let lifetime = inputs.config.cluster.certificates.lifetime.0;
-    let owned = |(name, certificate_spec): (&str, CertificateSpec)| (name.to_owned(), certificate_spec);
+    let owned = |(name, spec): (&str, CertificateSpec)| (name.to_owned(), spec);
     out.certificate_specs.extend(worker_certificates(inputs.node_id, inputs.identity, lifetime).into_iter().map(owned));
     let Some(secrets) = inputs.secrets else {
         out.private_file(
@@ -98,8 +97,8 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) -> Result<(), Error> {
     out.private_file(key(layout, "service-account"), secrets.service_account.active.expose().into());
     out.private_file(service_account_verifiers(layout), secrets.service_account_verifiers()?);
     out.private_file(layout.admin_kubeconfig(), format!("{:#}\n", local_kubeconfig(inputs, out, ADMIN)));
-    let certificate_specs = controller_certificates(inputs, out);
-    out.certificate_specs.extend(certificate_specs.into_iter().map(owned));
+    let specs = controller_certificates(inputs, out);
+    out.certificate_specs.extend(specs.into_iter().map(owned));
     out.certificate_specs.extend(datastores.keys().flat_map(|name| datastore_certificates(inputs, *name)));
     Ok(())
 }
@@ -112,13 +111,13 @@ fn server_names(identity: &Identity) -> BTreeSet<String> {
     own_names(identity).into_iter().chain(["localhost".into(), "127.0.0.1".into()]).collect()
 }
 
-/// What every node holds, and all that a worker does.
+/// The certificates that every node has. A worker has no others.
 pub fn worker_certificates(
     node_id: &str,
     identity: &Identity,
     lifetime: Duration,
 ) -> Vec<(&'static str, CertificateSpec)> {
-    let of_this_node = |certificate_spec| CertificateSpec { node_group: Some(group_of(node_id)), ..certificate_spec };
+    let of_this_node = |spec| CertificateSpec { node_group: Some(group_of(node_id)), ..spec };
     let kubelet = client_certificate(
         CertificateAuthority::Kubernetes,
         &format!("system:node:{}", identity.name),
@@ -146,8 +145,7 @@ fn controller_certificates(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'stati
     let cluster = &inputs.config.cluster;
     let client =
         |ca, common_name: &str, group| client_certificate(ca, common_name, group, cluster.certificates.lifetime.0);
-    let of_this_node =
-        |certificate_spec| CertificateSpec { node_group: Some(group_of(inputs.node_id)), ..certificate_spec };
+    let of_this_node = |spec| CertificateSpec { node_group: Some(group_of(inputs.node_id)), ..spec };
     let server = |ca, component: Component| {
         let mut names = server_names(inputs.identity);
         names.extend(rendered.address_of(component).map(|address| address.ip().to_string()));
@@ -158,7 +156,7 @@ fn controller_certificates(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'stati
     api.names.insert(format!("kubernetes.default.svc.{}", cluster.network.cluster_domain));
     api.names.insert(inputs.ranges.api_service().to_string());
     api.names.extend(cluster.api.extra_names.iter().cloned());
-    // etcd shows its serving certificate when it dials itself, and a peer's serves in both directions.
+    // etcd presents its server certificate when it dials itself, and a peer certificate is used in both directions.
     let mut etcd = CertificateSpec { client: true, ..server(Etcd, Component::Etcd) };
     etcd.names.extend(rendered.endpoint(ClientEndpoint::EtcdPeer).map(|peer| peer.ip().to_string()));
     vec![
@@ -173,7 +171,7 @@ fn controller_certificates(inputs: &Inputs, rendered: &Rendered) -> Vec<(&'stati
         ("kube-scheduler", of_this_node(client(Kubernetes, "system:kube-scheduler", None))),
         ("kube-scheduler-server", server(Kubernetes, Component::KubeScheduler)),
         (ADMIN, client(Kubernetes, "evenkeel:admin", Some(ADMIN_GROUP))),
-        // The agent makes the RBAC rules and repairs them, so it cannot depend on them.
+        // The agent creates the RBAC rules and repairs them, so it cannot depend on them.
         (AGENT, of_this_node(client(Kubernetes, &agent_user(inputs.identity), Some("system:masters")))),
         (AGENT_ETCD_CLIENT, client(Etcd, "evenkeel-agent", None)),
     ]

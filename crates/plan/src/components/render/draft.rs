@@ -23,11 +23,11 @@ use super::{
 };
 use crate::host::checks::Port;
 
-/// client-go moves its connections to a renewed certificate only every five minutes, and a third of a certificate's life is
-/// left at renewal.
+/// With a shorter lifetime, a renewal needs a restart: client-go moves its connections to a renewed certificate only
+/// every five minutes, and a third of a certificate's life is left at renewal.
 const SHORTEST_RELOADED_LIFETIME: Duration = Duration::from_secs(30 * 60);
 /// Their heaps are collected twice as often as Go's default has it. The API server would pay for that in latency.
-const THRIFTY: [Binary; 5] =
+const LOW_GOGC: [Binary; 5] =
     [Binary::Containerd, Binary::KubeControllerManager, Binary::KubeScheduler, Binary::Kubelet, Binary::KubeProxy];
 
 pub(super) struct Draft<'a> {
@@ -42,8 +42,8 @@ pub(super) struct Draft<'a> {
     /// Flags that count only at the very first start, so that a change of them is no reason to restart.
     first_start: BTreeMap<String, String>,
     read_at_start: Context,
-    certificate_specs: Vec<&'static str>,
-    /// The leaves that it never reads again.
+    client_certificates: Vec<&'static str>,
+    /// The certificates that it never reloads.
     pub certificates_read_at_start: Vec<&'static str>,
     ports: Vec<Port>,
     own_files: Vec<String>,
@@ -66,7 +66,7 @@ impl<'a> Draft<'a> {
             defaults: BTreeMap::new(),
             first_start: BTreeMap::new(),
             read_at_start: Context::new(&SHA256),
-            certificate_specs: Vec::new(),
+            client_certificates: Vec::new(),
             certificates_read_at_start: Vec::new(),
             ports: Vec::new(),
             own_files: Vec::new(),
@@ -98,15 +98,12 @@ impl<'a> Draft<'a> {
             };
             match values {
                 Some(values) => {
-                    drop(self.overridden.insert(format!("--{}", key.trim_start_matches('-')), (path, values)))
+                    self.overridden.insert(format!("--{}", key.trim_start_matches('-')), (path, values));
                 }
-                None => self.problem(
-                    Problem::new(
-                        path,
-                        format!("{} has no config file, so this key becomes a flag", self.component.name()),
-                    )
-                    .hint("give it a single value or a list of them"),
-                ),
+                None => {
+                    let message = format!("{} has no config file, so this key becomes a flag", self.component.name());
+                    self.problem(Problem::new(path, message).hint("give it a single value or a list of them"));
+                }
             }
         }
     }
@@ -128,7 +125,7 @@ impl<'a> Draft<'a> {
         self.flag(flag, path.as_ref().display());
     }
 
-    /// The value that the operator gave to a flag. As for the binaries, the last one counts.
+    /// The value that the operator gave to a flag. As in the components themselves, the last one counts.
     pub fn given(&self, flag: &str) -> Option<&str> {
         self.overridden.get(flag)?.1.last().map(String::as_str)
     }
@@ -188,7 +185,9 @@ impl<'a> Draft<'a> {
             match section {
                 None => merge(&mut defaults, &Value::Object(overrides.config.clone())),
                 Some(section) => {
-                    overrides.config.get(section).into_iter().for_each(|patch| merge(&mut defaults, patch))
+                    if let Some(patch) = overrides.config.get(section) {
+                        merge(&mut defaults, patch);
+                    }
                 }
             }
         }
@@ -219,18 +218,18 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Notes where other nodes reach a server that listens at `bound`.
+    /// Records where other nodes reach a server that listens at `bound`.
     pub fn opens(&mut self, endpoint: ClientEndpoint, bound: SocketAddr) {
         let own = (self.inputs.identity.address, bound.port()).into();
         self.out.endpoints.insert(endpoint, if bound.ip().is_unspecified() { own } else { bound });
     }
 
     /// Gives a Kubernetes server its certificate and its address.
-    pub fn serves_securely(&mut self, certificate_spec: &'static str, bind: Ipv4Addr, port: u16) -> SocketAddr {
+    pub fn serves_securely(&mut self, name: &'static str, bind: Ipv4Addr, port: u16) -> SocketAddr {
         self.flag("--bind-address", bind);
         self.flag("--secure-port", port);
-        self.path_flag("--tls-cert-file", credentials::certificate(self.inputs.layout, certificate_spec));
-        self.path_flag("--tls-private-key-file", credentials::key(self.inputs.layout, certificate_spec));
+        self.path_flag("--tls-cert-file", credentials::certificate(self.inputs.layout, name));
+        self.path_flag("--tls-private-key-file", credentials::key(self.inputs.layout, name));
         self.flag("--tls-min-version", "VersionTLS12");
         self.trust("--client-ca-file", CertificateAuthority::Kubernetes);
         self.trust("--requestheader-client-ca-file", CertificateAuthority::FrontProxy);
@@ -257,17 +256,17 @@ impl<'a> Draft<'a> {
         self.depends_on(&certificates);
     }
 
-    /// Hands the component a certificate that it shows to servers.
-    pub fn client_certificate(&mut self, certificate_flag: &str, key_flag: &str, certificate_spec: &'static str) {
-        self.path_flag(certificate_flag, credentials::certificate(self.inputs.layout, certificate_spec));
-        self.path_flag(key_flag, credentials::key(self.inputs.layout, certificate_spec));
-        self.certificate_specs.push(certificate_spec);
+    /// Gives the component a client certificate.
+    pub fn client_certificate(&mut self, certificate_flag: &str, key_flag: &str, name: &'static str) {
+        self.path_flag(certificate_flag, credentials::certificate(self.inputs.layout, name));
+        self.path_flag(key_flag, credentials::key(self.inputs.layout, name));
+        self.client_certificates.push(name);
     }
 
     /// Renders the kubeconfig of the certificate that has the component's name.
     pub fn kubeconfig(&mut self) -> PathBuf {
         let name = self.component.name();
-        self.certificate_specs.push(name);
+        self.client_certificates.push(name);
         self.depends_on_ca(CertificateAuthority::Kubernetes);
         let content = credentials::local_kubeconfig(self.inputs, self.out, name);
         self.json_file(&format!("{name}.kubeconfig"), &content)
@@ -286,13 +285,14 @@ impl<'a> Draft<'a> {
         path
     }
 
-    /// A file that is in no directory, and so goes with the process however that ends.
+    /// A file that is in no directory, and so disappears with the process, however that ends.
     pub fn own_file(&mut self, content: String) -> String {
         self.depends_on(&content);
         self.own_files.push(content);
         format!("/proc/self/fd/{}", super::own_file(self.own_files.len() - 1))
     }
 
+    /// Adds `text` to the fingerprint, so that a change of it restarts the component.
     pub fn depends_on(&mut self, text: &str) {
         self.read_at_start.update(text.as_bytes());
         self.read_at_start.update(&[0]);
@@ -312,15 +312,20 @@ impl<'a> Draft<'a> {
         });
         let mut flags: BTreeMap<_, _> = self.defaults.iter().map(|(flag, value)| (flag, vec![value.clone()])).collect();
         flags.extend(self.overridden.iter().map(|(flag, (_, values))| (flag, values.clone())));
-        let mut args = Vec::from_iter(upstream.is_none().then(|| self.component.name().to_owned()));
+        // The balancer is a subcommand of evenkeel itself.
+        let mut args = if upstream.is_none() { vec![self.component.name().to_owned()] } else { Vec::new() };
         args.extend(flags.iter().flat_map(|(flag, all)| all.iter().map(move |value| format!("{flag}={value}"))));
         // A host file that a flag names is most likely read only at the start.
         let is_named = |path: &&PathBuf| flags.values().flatten().any(|value| Path::new(value) == *path);
         let named = self.out.managed_files.keys().filter(is_named).filter_map(|path| self.out.files.get(path));
-        named.map(|file| file.content.clone()).collect::<Vec<_>>().iter().for_each(|content| self.depends_on(content));
+        for content in named.map(|file| file.content.clone()).collect::<Vec<_>>() {
+            self.depends_on(&content);
+        }
         let mut env =
             BTreeMap::from([("PATH".into(), format!("{}:{SYSTEM_PATH}", self.inputs.layout.links().display()))]);
-        env.extend(upstream.filter(|binary| THRIFTY.contains(binary)).map(|_| ("GOGC".into(), "50".into())));
+        if upstream.is_some_and(|binary| LOW_GOGC.contains(&binary)) {
+            env.insert("GOGC".into(), "50".into());
+        }
         env.extend(self.layers.iter().flat_map(|(_, overrides)| overrides.env.clone()));
         keep_cluster_traffic_direct(&mut env, self.component, self.inputs);
         if self.component.name().starts_with("kube") {
@@ -330,15 +335,12 @@ impl<'a> Draft<'a> {
         self.depends_on(&serde_json::json!([binary.to_string_lossy(), args, env]).to_string());
         args.extend(self.first_start.iter().map(|(flag, value)| format!("{flag}={value}")));
         let reloads = self.inputs.config.cluster.certificates.lifetime.0 >= SHORTEST_RELOADED_LIFETIME;
+        let mut restarts_with = if reloads { Vec::new() } else { self.client_certificates.clone() };
+        restarts_with.extend(&self.certificates_read_at_start);
         let spec = ProcessSpec {
             settings: self.settings(),
             fingerprint: hex::encode(self.read_at_start.finish()),
-            restarts_with: self
-                .certificate_specs
-                .into_iter()
-                .filter(|_| !reloads)
-                .chain(self.certificates_read_at_start)
-                .collect(),
+            restarts_with,
             ports: self.ports,
             own_files: self.own_files,
             // etcd leaves the mode of its snapshots to the umask. The others make files that pods must read.

@@ -12,7 +12,7 @@ use url::{Host, Url};
 
 use super::{ClientEndpoint, Probe, credentials, draft::Draft};
 
-/// The flags for one side of a member.
+/// The flags for a member's client side or its peer side.
 #[derive(Clone, Copy)]
 struct Side {
     listen: &'static str,
@@ -47,19 +47,21 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     let sockets = sockets(draft);
     draft.out.etcd_members.insert(member, sockets);
     draft.flag("--initial-cluster-token", token);
-    // Only a first controller may ever make a new cluster, whatever else a node has lost.
+    // Only a first controller may ever bootstrap a new cluster, whatever else a node has lost.
     let local_member = inputs.place.local_members.get(&member).cloned().unwrap_or_default();
     draft.first_start_flag("--initial-cluster-state", if local_member.bootstraps() { "new" } else { "existing" });
-    let alone = format!("{name}={}", sockets.peer_url());
-    draft.first_start_flag(
-        "--initial-cluster",
-        local_member.added_member.as_ref().map_or(&alone, |added_member| &added_member.initial_cluster),
-    );
-    local_member.added_member.iter().for_each(|added_member| draft.depends_on(&added_member.id));
+    match &local_member.added_member {
+        Some(added) => {
+            draft.first_start_flag("--initial-cluster", &added.initial_cluster);
+            draft.depends_on(&added.id);
+        }
+        None => draft.first_start_flag("--initial-cluster", format!("{name}={}", sockets.peer_url())),
+    }
 
-    for (prefix, certificate_spec) in ["--", "--peer-"].into_iter().zip(credentials::member_certificates(cluster)) {
-        draft.path_flag(&format!("{prefix}cert-file"), credentials::certificate(inputs.layout, &certificate_spec));
-        draft.path_flag(&format!("{prefix}key-file"), credentials::key(inputs.layout, &certificate_spec));
+    let [server, peer] = credentials::member_certificates(cluster);
+    for (prefix, name) in [("--", server), ("--peer-", peer)] {
+        draft.path_flag(&format!("{prefix}cert-file"), credentials::certificate(inputs.layout, &name));
+        draft.path_flag(&format!("{prefix}key-file"), credentials::key(inputs.layout, &name));
         draft.trust(&format!("{prefix}trusted-ca-file"), CertificateAuthority::of(cluster));
         draft.flag(&format!("{prefix}client-cert-auth"), true);
     }
@@ -77,9 +79,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     Probe::Etcd(cluster, sockets.client)
 }
 
-/// The API server's cache of a quiet resource learns from these notices that it is fresh. A watch that names no version
-/// waits 3 s for that and then fails, which hangs the volume recycler. The API server asks a newer etcd for a notice;
-/// an older one must send it unasked, and skips one after each event.
+/// The API server's cache of a quiet resource learns from these notifications that it is fresh. A watch that names no
+/// version waits 3 s for that and then fails, which hangs the volume recycler. The API server asks a newer etcd for
+/// one; an older one must send it unasked, and skips one after each event.
 fn progress_interval(etcd: Version) -> &'static str {
     let can_be_asked =
         (Version::new(3, 4, 31)..Version::new(3, 5, 0)).contains(&etcd) || etcd >= Version::new(3, 5, 13);
@@ -135,7 +137,9 @@ fn sockets(draft: &mut Draft) -> Sockets {
 /// Renders a side whose flags cannot be overridden. `setting` is the config path that moves it instead.
 fn fixed_endpoint(draft: &mut Draft, side: Side, advertised: SocketAddr, setting: Option<String>) -> SocketAddr {
     if let Some(setting) = &setting {
-        [side.listen, side.advertise].into_iter().for_each(|flag| draft.reserve_flag(flag, &format!("set {setting}")));
+        for flag in [side.listen, side.advertise] {
+            draft.reserve_flag(flag, &format!("set {setting}"));
+        }
     }
     for address in default_flags(draft, side, advertised) {
         draft.takes_port(address, setting.clone());
@@ -151,8 +155,8 @@ fn endpoint(draft: &mut Draft, side: Side, port: u16) -> SocketAddr {
     let reachable = |address: &SocketAddr| {
         if address.ip().is_unspecified() { SocketAddr::from((own, address.port())) } else { *address }
     };
-    let heard = listen.iter().min_by_key(|address| address.ip().is_loopback()).map(reachable);
-    let advertised = advertise.first().copied().or(heard).unwrap_or((own, port).into());
+    let listening = listen.iter().min_by_key(|address| address.ip().is_loopback()).map(reachable);
+    let advertised = advertise.first().copied().or(listening).unwrap_or((own, port).into());
     let ours = default_flags(draft, side, advertised);
     for address in if listen.is_empty() { ours } else { listen } {
         draft.listens(address, side.listen);
@@ -162,8 +166,10 @@ fn endpoint(draft: &mut Draft, side: Side, port: u16) -> SocketAddr {
 
 /// Gives the addresses at which the member listens by default.
 fn default_flags(draft: &mut Draft, side: Side, advertised: SocketAddr) -> Vec<SocketAddr> {
-    let loopback = (side.is_on_loopback_too && !advertised.ip().is_loopback()).then_some(Ipv4Addr::LOCALHOST);
-    let ours = Vec::from_iter([advertised].into_iter().chain(loopback.map(|ip| (ip, advertised.port()).into())));
+    let mut ours = vec![advertised];
+    if side.is_on_loopback_too && !advertised.ip().is_loopback() {
+        ours.push((Ipv4Addr::LOCALHOST, advertised.port()).into());
+    }
     draft.flag(side.advertise, format!("https://{advertised}"));
     draft.flag(side.listen, ours.iter().map(|address| format!("https://{address}")).collect::<Vec<_>>().join(","));
     ours

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{File, Inputs, ManagedFile, Rendered, credentials};
 
-/// How each tool begins. By this it is told from a binary of the same name.
+/// The first lines of each tool's script, which distinguish it from someone else's file of that name.
 pub const TOOL_HEAD: &str = "#!/bin/sh\n# Written by evenkeel, which removes it again. See `tools` in its config.\n";
 
 /// The cluster's, and then the node's own.
@@ -26,24 +26,28 @@ fn add(out: &mut Rendered, path: PathBuf, file: File, managed_file: ManagedFile)
 }
 
 pub(super) fn files(inputs: &Inputs, out: &mut Rendered) {
-    for (path, file) in layers(inputs).flat_map(|host| &host.files).filter(|(_, it)| inputs.place.role.is(it.role)) {
+    for (path, file) in layers(inputs).flat_map(|host| &host.files).filter(|(_, file)| inputs.place.role.is(file.role))
+    {
         let content = file.content.clone().unwrap_or_default();
         let mode = file.permissions().unwrap_or(0o600);
         add(out, path.clone(), File { content, mode }, ManagedFile::Replaces);
     }
 }
 
-/// The kubelet would pass over a Pod with a value of the wrong type, and tell only its log.
+/// The kubelet would skip a Pod with a value of the wrong type, and only log that.
 pub(super) fn static_pods(inputs: &Inputs, directory: &Path, out: &mut Rendered) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for (name, pod) in layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, it)| inputs.place.role.is(it.role))
+    for (name, pod) in
+        layers(inputs).flat_map(|host| &host.static_pods).filter(|(_, pod)| inputs.place.role.is(pod.role))
     {
         // As JSON, so that another comment or layout is no change.
         let Some(Ok(pod)) = pod.manifest.as_deref().map(manifest::pod) else { continue };
         if let Err(why) = serde_json::from_value::<Pod>(pod.clone()) {
             let is_own = inputs.node().is_some_and(|node| node.host.static_pods.contains_key(name));
-            let document =
-                inputs.document.filter(|_| is_own).map(|index| format!("nodes.{index}.")).unwrap_or_default();
+            let document = match inputs.document {
+                Some(index) if is_own => format!("nodes.{index}."),
+                _ => String::new(),
+            };
             problems.push(Problem::new(format!("{document}host.staticPods.{name}.manifest"), why.to_string()));
         }
         let file = File { content: format!("{pod:#}\n"), mode: 0o600 };
@@ -62,13 +66,13 @@ pub(super) fn tools(inputs: &Inputs, out: &mut Rendered) {
     }
 }
 
-/// Absent: this node does not have the binary.
+/// `None` if this node does not have the binary.
 fn script(name: &str, tool: &Tool, inputs: &Inputs, out: &Rendered) -> Option<String> {
     let layout = inputs.layout;
     let is_controller = inputs.secrets.is_some();
     let text = |path: PathBuf| path.display().to_string();
-    let built_in = Binary::ALL.into_iter().filter(|it| is_controller || !it.is_for_controllers_only());
-    let built_in = built_in.filter(|_| tool.sha256.is_none()).find(|binary| binary.name() == name);
+    let mut available = Binary::ALL.into_iter().filter(|binary| is_controller || !binary.is_for_controllers_only());
+    let built_in = if tool.sha256.is_none() { available.find(|binary| binary.name() == name) } else { None };
     let binary = match built_in {
         Some(binary) => layout.links().join(binary.name()),
         None => layout.asset(inputs.assets.extra(ExtraKind::Tool, name, tool.sha256?)?.asset.sha256, name),
@@ -83,7 +87,8 @@ fn script(name: &str, tool: &Tool, inputs: &Inputs, out: &Rendered) -> Option<St
             ("ETCDCTL_CERT", text(credentials::certificate(layout, credentials::AGENT_ETCD_CLIENT))),
             ("ETCDCTL_KEY", text(credentials::key(layout, credentials::AGENT_ETCD_CLIENT))),
         ],
-        _ => Vec::from_iter(is_controller.then(|| ("KUBECONFIG", text(layout.admin_kubeconfig())))),
+        _ if is_controller => vec![("KUBECONFIG", text(layout.admin_kubeconfig()))],
+        _ => Vec::new(),
     };
     env.retain(|(name, _)| !tool.env.contains_key(*name));
     env.extend(tool.env.iter().map(|(name, value)| (name.as_str(), value.clone())));

@@ -14,7 +14,8 @@ pub(super) const VOLUME_PLUGINS: &str = "/var/lib/kubelet/volumeplugins";
 const GIB: u64 = 1 << 30;
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
-    // It shows a renewed one only to clients that send a host name, and the API server sends none (Kubernetes #133001).
+    // The kubelet serves a renewed certificate only to clients that send SNI, and the API server sends none
+    // (Kubernetes #133001).
     draft.certificates_read_at_start.push("kubelet-server");
     let inputs = draft.inputs;
     draft.reserve_flag("--config", "put the file's keys under config");
@@ -33,7 +34,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     reservations::add(draft, &mut defaults);
     let mut config = draft.merged(defaults, None);
     draft.depends_on(&config.to_string());
-    // They count only at registration, and the agent keeps them right afterwards, so a change needs no restart.
+    // Taints count only at registration, and the agent reconciles them afterwards, so a change needs no restart.
     if let Some(config) = config.as_object_mut()
         && let Some(node) = inputs.node().filter(|node| !node.taints.is_empty())
     {
@@ -44,7 +45,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.out.private_file(path, format!("{config:#}\n"));
 
     let directory = draft.setting("--pod-manifest-path", Some("/staticPodPath"), inputs.layout.static_pods(), "a path");
-    host::static_pods(inputs, &directory, draft.out).into_iter().for_each(|problem| draft.problem(problem));
+    for problem in host::static_pods(inputs, &directory, draft.out) {
+        draft.problem(problem);
+    }
 
     let bind = draft.setting("--address", Some("/address"), IpAddr::V4(Ipv4Addr::UNSPECIFIED), "an IP address");
     let port = draft.setting("--port", Some("/port"), 10250, "a port");
@@ -95,7 +98,7 @@ fn defaults(inputs: &Inputs) -> Value {
             "imagefs.available": evict_below,
             "imagefs.inodesFree": "5%",
         },
-        // With upstream's five minutes, a disk that was full for a moment fails a rollout's trial and every probe.
+        // With upstream's five minutes, a disk that was full for a moment fails a rollout and every probe.
         "evictionPressureTransitionPeriod": "20s",
         "imageGCHighThresholdPercent": collect_above,
         "imageGCLowThresholdPercent": collect_above - 5,

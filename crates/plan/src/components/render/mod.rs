@@ -1,4 +1,4 @@
-//! From a config and a node's facts to its files and processes.
+//! Renders a node's files and process specs from the config and the node's facts.
 
 mod apiserver;
 mod balancer;
@@ -66,7 +66,7 @@ pub struct Inputs<'a> {
     pub pause_image: &'a str,
 }
 
-/// Where a node stands among the others.
+/// What rendering needs to know about the node's place in the cluster.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterContext {
     pub role: Role,
@@ -74,11 +74,11 @@ pub struct ClusterContext {
     /// The certificates that a worker trusts, in PEM. A controller has them in its secrets.
     pub trust: BTreeMap<CertificateAuthority, String>,
     pub epoch: u32,
-    /// The etcd members that it keeps, or has kept.
+    /// The etcd members that this node runs, or has run.
     pub local_members: BTreeMap<Component, LocalMember>,
-    /// The client address of each voter that another controller keeps.
+    /// The client address of each voter on another controller.
     pub voters: Vec<(Component, SocketAddr)>,
-    /// It is a controller that others may turn to.
+    /// This node is a controller that serves, so its own voters may get requests.
     pub votes: bool,
     /// The other controllers that serve.
     pub others: Vec<ControlPlane>,
@@ -112,7 +112,7 @@ impl Inputs<'_> {
 /// It has no `Debug`, because files hold keys.
 #[derive(Default)]
 pub struct Rendered {
-    /// By how many bytes the memory for pods shrinks once the node makes its reservation, if it has yet to.
+    /// If the node does not reserve memory yet, the bytes that pods will lose once it does.
     pub unreserved_memory: Option<u64>,
     pub files: BTreeMap<PathBuf, File>,
     /// Those of `files` that are outside our directories, or may be.
@@ -129,7 +129,7 @@ pub struct Rendered {
     pub etcd_members: BTreeMap<Component, Sockets>,
 }
 
-/// An address that is not a component's own business alone.
+/// An address that other components or other nodes connect to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ClientEndpoint {
     NodeApi,
@@ -144,11 +144,12 @@ pub enum ClientEndpoint {
     AnyEvents,
 }
 
-/// What a file does about one that is in its place and is not ours.
+/// What happens if a file that is not ours is already at the path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ManagedFile {
-    /// The other is kept beside it, and comes back when this one goes.
+    /// The other file is kept beside ours, and restored when ours is removed.
     Replaces,
+    /// The other file stays, and ours is not written.
     Yields,
 }
 
@@ -167,7 +168,7 @@ pub struct ProcessSpec {
     pub own_files: Vec<String>,
     /// A digest of all that the process reads only when it starts.
     pub fingerprint: String,
-    /// Leaves that it would not pick up before the old ones expire.
+    /// Certificates that it would not reload before the old ones expire.
     pub restarts_with: Vec<&'static str>,
     pub probe: Probe,
     pub ports: Vec<Port>,
@@ -207,7 +208,7 @@ impl Rendered {
     }
 
     pub fn every_certificate(&self) -> impl Iterator<Item = (&str, &CertificateSpec)> {
-        self.certificate_specs.iter().map(|(name, certificate_spec)| (name.as_str(), certificate_spec))
+        self.certificate_specs.iter().map(|(name, spec)| (name.as_str(), spec))
     }
 
     /// Where a component answers on this node.
@@ -243,30 +244,36 @@ impl Rendered {
     }
 }
 
-/// The descriptor on which a process has the one of its own files with this index.
+/// The file descriptor on which a process finds [`ProcessSpec::own_files`] at this index.
 pub fn own_file(index: usize) -> usize {
     100 + index
 }
 
-/// The etcd members that a node renders, the main one first. Whether each may run is for its holding to say.
+/// The etcd members that a node renders, the main one first. Its [`LocalMember`] says whether each may run.
 pub fn etcd_members(cluster: &Cluster, place: &ClusterContext) -> Vec<Component> {
     if place.role == Role::Worker {
         return Vec::new();
     }
-    let is_kept =
-        |member: &Component| place.local_members.get(member).is_some_and(|held| held.permission != Permission::Retired);
+    let is_in_use = |member: &Component| {
+        place.local_members.get(member).is_some_and(|local| local.permission != Permission::Retired)
+    };
     let datastores = cluster.etcd.datastores.keys().copied().map(Component::Datastore);
-    [Component::Etcd].into_iter().chain(Component::AUXILIARIES.into_iter().filter(is_kept)).chain(datastores).collect()
+    [Component::Etcd]
+        .into_iter()
+        .chain(Component::AUXILIARIES.into_iter().filter(is_in_use))
+        .chain(datastores)
+        .collect()
 }
 
 pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     let mut out = Rendered::default();
     let mut problems = Vec::new();
-    out.endpoints
-        .insert(ClientEndpoint::NodeApi, (inputs.identity.address, inputs.config.cluster.api.node_api_port).into());
+    let address = inputs.identity.address;
+    out.endpoints.insert(ClientEndpoint::NodeApi, (address, inputs.config.cluster.api.node_api_port).into());
     let agent = &inputs.config.cluster.agent;
-    out.endpoints
-        .extend(agent.metrics_port.map(|port| (ClientEndpoint::Metrics, (inputs.identity.address, port).into())));
+    if let Some(port) = agent.metrics_port {
+        out.endpoints.insert(ClientEndpoint::Metrics, (address, port).into());
+    }
     if *agent != Default::default() {
         // The agent reads none of it. It is here so that a change shows in `diff`, and is rolled out.
         out.private_file(inputs.layout.rendered().join("agent.json"), format!("{:#}\n", serde_json::json!(agent)));
@@ -291,25 +298,32 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     balancer::backends(inputs, &mut out);
     pod_network::render(inputs, &mut out);
     host::tools(inputs, &mut out);
-    problems.extend(credentials::render(inputs, &mut out).err().map(|error| Problem::new("", error.to_string())));
-    let tools =
-        [Binary::Etcdctl, Binary::Kubectl, Binary::Helm].into_iter().filter(|_| inputs.place.role == Role::Controller);
-    for binary in [Binary::ContainerdShimRuncV2, Binary::Runc, Binary::Ctr].into_iter().chain(tools) {
+    if let Err(error) = credentials::render(inputs, &mut out) {
+        problems.push(Problem::new("", error.to_string()));
+    }
+    let mut linked = vec![Binary::ContainerdShimRuncV2, Binary::Runc, Binary::Ctr];
+    if inputs.place.role == Role::Controller {
+        linked.extend([Binary::Etcdctl, Binary::Kubectl, Binary::Helm]);
+    }
+    for binary in linked {
         match inputs.binary(binary) {
             Ok(target) => drop(out.links.insert(inputs.layout.links().join(binary.name()), target)),
             Err(problem) => problems.push(problem),
         }
     }
     // The placeholder's major version is 1.
-    let helm = inputs.assets.version_of(Binary::Helm).filter(|it| it.major > 1 && *it < Version::new(3, 17, 0));
-    problems.extend(
-        helm.map(|it| Problem::new("assets.programs.helm", format!("Helm {it} is too old")).hint("use 3.17 or later")),
-    );
+    if let Some(helm) = inputs.assets.version_of(Binary::Helm)
+        && helm.major > 1
+        && helm < Version::new(3, 17, 0)
+    {
+        problems
+            .push(Problem::new("assets.programs.helm", format!("Helm {helm} is too old")).hint("use 3.17 or later"));
+    }
     problems.extend(shared_ports(&out));
     if problems.is_empty() { Ok(out) } else { Err(distinct(problems)) }
 }
 
-/// One mistake shows for each member, address and node that it bears on.
+/// Removes duplicates. One mistake is found again for each member, address and node that it affects.
 fn distinct(problems: impl IntoIterator<Item = Problem>) -> Vec<Problem> {
     let mut distinct = Vec::new();
     for problem in problems {
@@ -322,17 +336,19 @@ fn distinct(problems: impl IntoIterator<Item = Problem>) -> Vec<Problem> {
 
 fn shared_ports(rendered: &Rendered) -> Vec<Problem> {
     let ports = rendered.ports();
-    let pairs = ports.iter().enumerate().flat_map(|(index, a)| ports[index + 1..].iter().map(move |b| (a, b)));
     let overlap = |a: SocketAddr, b: SocketAddr| a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
-    pairs
-        .filter(|(a, b)| a.address.port() == b.address.port() && overlap(a.address, b.address))
-        .map(|(a, b)| {
-            let message = format!("{} and {} would both listen on port {}", a.user, b.user, a.address.port());
-            let mut settings = [b, a].into_iter().filter_map(|port| port.setting.as_deref());
-            let path = settings.find(|path| path.starts_with("etcd.datastores.")).unwrap_or("components");
-            Problem::new(path, message).hint("give one of them another port")
-        })
-        .collect()
+    let mut problems = Vec::new();
+    for (index, a) in ports.iter().enumerate() {
+        for b in &ports[index + 1..] {
+            if a.address.port() == b.address.port() && overlap(a.address, b.address) {
+                let message = format!("{} and {} would both listen on port {}", a.user, b.user, a.address.port());
+                let mut settings = [b, a].into_iter().filter_map(|port| port.setting.as_deref());
+                let path = settings.find(|path| path.starts_with("etcd.datastores.")).unwrap_or("components");
+                problems.push(Problem::new(path, message).hint("give one of them another port"));
+            }
+        }
+    }
+    problems
 }
 
 pub fn place(node: &NodeState) -> ClusterContext {

@@ -1,4 +1,4 @@
-//! Which of the operator's overrides bear on a component, and how they combine.
+//! Which of the operator's overrides apply to a component, and how they combine.
 
 use evenkeel_config::{Component, Config, Overrides};
 use serde_json::{Map, Value};

@@ -14,7 +14,8 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
     let network = &inputs.config.cluster.network;
     let platform = inputs.platform;
     if network.provider == Provider::None {
-        return out.absent.push(layout::CNI_CONFIG.into());
+        out.absent.push(layout::CNI_CONFIG.into());
+        return;
     }
     let chosen_mtu = inputs.node().and_then(|node| platform.mtus.get(node.overlay_interface.as_ref()?));
     let bridge = json!({
@@ -31,8 +32,10 @@ pub(super) fn render(inputs: &Inputs, out: &mut Rendered) {
             "ranges": [[{"subnet": inputs.pod_subnet}]],
         },
     });
-    let portmap = platform.iptables.then(|| json!({"type": "portmap", "capabilities": {"portMappings": true}}));
-    let plugins: Vec<_> = [bridge].into_iter().chain(portmap).collect();
+    let mut plugins = vec![bridge];
+    if platform.iptables {
+        plugins.push(json!({"type": "portmap", "capabilities": {"portMappings": true}}));
+    }
     let list = json!({"cniVersion": "1.0.0", "name": CNI_NETWORK, "plugins": plugins});
     out.files.insert(layout::CNI_CONFIG.into(), File { content: format!("{list:#}\n"), mode: 0o644 });
 }

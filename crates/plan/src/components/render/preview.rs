@@ -1,4 +1,4 @@
-//! Renders a node away from its host, with placeholders for what only the host or the cluster knows.
+//! Renders a node without its host, with placeholders for what only the host or the cluster knows.
 
 use std::{
     collections::BTreeMap,
@@ -40,7 +40,7 @@ pub fn preview_with(
 
 /// The mistakes that only rendering finds, for every node of the config.
 pub fn try_render(config: &Config) -> Vec<Problem> {
-    // What `config show` has hidden is checked once it is put back.
+    // What `config show` has hidden is checked once the real value is restored.
     let mut config = config.clone();
     let is_hidden = |key: &Secret| key.expose() == PLACEHOLDER;
     config.cluster.certificates.cas.retain(|_, own| !own.key.as_ref().is_some_and(is_hidden));
@@ -55,7 +55,11 @@ pub fn try_render(config: &Config) -> Vec<Problem> {
     };
     // The cluster's own settings need a controller, which none of the documents may be.
     let has_controller = config.nodes.iter().any(|node| node.role != Some(NodeRole::Worker));
-    let on_nodes = (0..config.nodes.len()).map(Some).chain((!has_controller).then_some(None)).filter_map(on_node);
+    let mut documents: Vec<_> = (0..config.nodes.len()).map(Some).collect();
+    if !has_controller {
+        documents.push(None);
+    }
+    let on_nodes = documents.into_iter().filter_map(on_node);
     let of_add_ons = built_in::problems(&config.cluster);
     distinct(on_nodes.flatten().chain(of_add_ons).chain(reserved_paths::problems(config)))
 }
@@ -90,8 +94,10 @@ pub(super) fn with_placeholders<T>(
         extras: Vec::new(),
     };
     secrets.complete(cluster, 0).and_then(|_| secrets.seed(cluster)).map_err(problems)?;
-    let auxiliaries = Component::AUXILIARIES.into_iter().filter(|_| cluster.etcd.auxiliaries_until.is_some());
-    let auxiliaries = auxiliaries.map(|member| (member, LocalMember::default()));
+    let mut local_members = BTreeMap::from([(Component::Etcd, LocalMember::bootstrap())]);
+    if cluster.etcd.auxiliaries_until.is_some() {
+        local_members.extend(Component::AUXILIARIES.map(|member| (member, LocalMember::default())));
+    }
     Ok(work(&Inputs {
         config: side.config,
         document: side.document,
@@ -118,7 +124,7 @@ pub(super) fn with_placeholders<T>(
             cluster_id: "cluster".into(),
             trust: CertificateAuthority::ALL.map(|ca| (ca, String::new())).into(),
             epoch: 1,
-            local_members: auxiliaries.chain([(Component::Etcd, LocalMember::bootstrap())]).collect(),
+            local_members,
             voters: Vec::new(),
             votes: true,
             others: Vec::new(),

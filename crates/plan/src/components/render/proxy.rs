@@ -50,7 +50,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     }
     listens(draft, "--metrics-bind-address", "/metricsBindAddress", (Ipv4Addr::LOCALHOST, 10249).into());
     let health = listens(draft, "--healthz-bind-address", "/healthzBindAddress", (Ipv4Addr::UNSPECIFIED, 10256).into());
-    // /healthz also fails while the node is being deleted, which a restart does not cure.
+    // /healthz also fails while the node is being deleted, which a restart does not fix.
     Probe::Http(health, "/livez")
 }
 

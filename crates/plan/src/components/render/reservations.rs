@@ -7,11 +7,11 @@ use super::draft::Draft;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
-/// The kubelet has this one when no memory is reserved.
+/// The kubelet's eviction threshold while no memory is reserved.
 const LEAST_THRESHOLD: u64 = 100 * MIB;
 
-/// Adds ours to the kubelet's defaults. A resource that the operator reserves is left to the operator, because the
-/// kubelet adds all reservations up, and does not start if they exceed the host.
+/// Adds our reservations to the kubelet's defaults. A resource that the operator reserves is left to the operator,
+/// because the kubelet adds all reservations up, and does not start if they exceed the host.
 pub(super) fn add(draft: &mut Draft, defaults: &mut Value) {
     // With this cgroup, our figures could become limits on it.
     if draft.given_key("/kubeReservedCgroup").is_some() || draft.given("--kube-reserved-cgroup").is_some() {

@@ -11,7 +11,7 @@ use crate::{
     storage::node::DEFAULT_DIRECTORY,
 };
 
-/// The kernel's, or emptied by a reboot or by the system's cleaning.
+/// These belong to the kernel, or are emptied by a reboot or by the system's cleanup.
 const VOLATILE: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/tmp", "/var/tmp"];
 /// The kubelet also reads files of the operator's from its directory, such as `config.json` and `seccomp/`.
 const KUBELETS_OWN: [&str; 6] = ["device-plugins", "pki", "plugins", "plugins_registry", "pod-resources", "pods"];
@@ -42,9 +42,10 @@ pub fn problems(config: &Config) -> Vec<Problem> {
         // A file may be among the CNI plugins, but cannot take their directory's place.
         let above_plugins = Path::new(CNI_BIN).starts_with(&path).then_some(Path::new(CNI_BIN));
         if let Some(other) = overlapping(&path, &own).or(above_plugins) {
-            let hint = match other == UNIT_FILE {
-                true => format!("put changes to the unit in a drop-in, such as {UNIT_FILE}.d/local.conf"),
-                false => "choose another path".into(),
+            let hint = if other == UNIT_FILE {
+                format!("put changes to the unit in a drop-in, such as {UNIT_FILE}.d/local.conf")
+            } else {
+                "choose another path".into()
             };
             problems.push(Problem::new(at, format!("the node uses {} itself", other.display())).hint(hint));
         }
@@ -63,7 +64,7 @@ fn own_paths(layout: &Layout) -> Vec<PathBuf> {
     paths
 }
 
-/// Absent: the add-on is off.
+/// `None` if the add-on is disabled.
 fn volumes_directory(config: &Config) -> Option<PathBuf> {
     if !config.cluster.has_addon(LOCAL_STORAGE) {
         return None;

@@ -61,7 +61,7 @@ struct Source {
     value: Value,
 }
 
-/// Absent: the config does not have that field.
+/// `None` if the config does not have that field.
 fn source(generation: &Generation, component: Component, field: &str) -> Option<Source> {
     let layers = render::layers_of(component, &generation.config, generation.document);
     // The node's settings come last, and win.
@@ -101,9 +101,12 @@ fn find(value: &Value, path: String, ending: &str, matches: &mut Vec<Source>) {
 /// A host file that has the field, and that a flag names by its path or its directory.
 fn host_file_with(generation: &Generation, named: &str, field: &str) -> Option<Source> {
     let key = field.rsplit('.').next()?;
-    let of_node = generation.document.zip(generation.node());
-    let of_node = of_node.map(|(index, node)| (format!("nodes.{index}.host"), &node.host));
-    for (section, host) in of_node.into_iter().chain([("host".into(), &generation.config.cluster.host)]) {
+    let mut sections = Vec::new();
+    if let (Some(index), Some(node)) = (generation.document, generation.node()) {
+        sections.push((format!("nodes.{index}.host"), &node.host));
+    }
+    sections.push(("host".into(), &generation.config.cluster.host));
+    for (section, host) in sections {
         for (path, file) in &host.files {
             let is_named = named.starts_with('/') && path.starts_with(named);
             if is_named && file.content.as_ref().is_some_and(|content| content.contains(key)) {
@@ -127,7 +130,7 @@ pub fn describe(generation: &Generation, component: Component, field: &str) -> S
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Verdict {
-    /// For the fields that the desired generation has brought.
+    /// For the fields that the desired generation has introduced.
     pub failure: Option<Diagnosis>,
     /// For those that the cluster has run with before. To fail on them would take a working cluster down.
     pub warnings: Vec<String>,
@@ -160,7 +163,7 @@ fn is_new(node: &NodeState, component: Component, field: &str) -> bool {
         let is_new_cluster = node.cluster.inherited.is_none() && node.generations.desired.epoch == 1;
         return is_new_cluster || written.path.starts_with("nodes.");
     };
-    // A rollout that turns back returns to `before`.
+    // A rollback returns to `before`.
     let mut have_worked = std::iter::once(last_good).chain(&node.generations.following.before);
-    !have_worked.any(|earlier| source(earlier, component, field).is_some_and(|then| then.value == written.value))
+    !have_worked.any(|earlier| source(earlier, component, field).is_some_and(|old| old.value == written.value))
 }

@@ -2,8 +2,6 @@ use evenkeel_config::Component::*;
 
 use super::*;
 use crate::rollout::generation::tests::running;
-use evenkeel_api::node_state::cluster_view::ClusterView;
-use evenkeel_api::node_state::generations::Generations;
 
 const MISSPELT: &str = "components:\n  kubelet:\n    config:\n      systemReserverd: {memory: 1Gi}";
 
@@ -66,39 +64,26 @@ components: {kubelet: {config: {maxpods: 2}}}",
 fn a_new_or_changed_field_fails_and_one_that_the_cluster_has_run_with_warns() {
     let fails = (true, 0);
     let warns = (false, 1);
-    let node =
-        NodeState { generations: Generations { desired: generation(MISSPELT), ..running().generations }, ..running() };
+    let mut node = running();
+    node.generations.desired = generation(MISSPELT);
     assert_eq!(verdict(&node), fails);
+
     // Another change, a newer evenkeel or a reboot.
-    let settled = NodeState {
-        generations: Generations {
-            last_good: Some(generation(&format!("name: other\n{MISSPELT}"))),
-            ..node.generations.clone()
-        },
-        ..node.clone()
-    };
+    let mut settled = node.clone();
+    settled.generations.last_good = Some(generation(&format!("name: other\n{MISSPELT}")));
     assert_eq!(verdict(&settled), warns);
-    assert_eq!(
-        verdict(&NodeState {
-            generations: Generations { desired: generation(&MISSPELT.replace("1Gi", "2Gi")), ..settled.generations },
-            ..settled
-        }),
-        fails
-    );
+    settled.generations.desired = generation(&MISSPELT.replace("1Gi", "2Gi"));
+    assert_eq!(verdict(&settled), fails);
 
-    let mut turning_back = node.clone();
-    turning_back.generations.following.before = Some(generation(MISSPELT));
-    assert_eq!(verdict(&turning_back), warns);
+    let mut rolling_back = node.clone();
+    rolling_back.generations.following.before = Some(generation(MISSPELT));
+    assert_eq!(verdict(&rolling_back), warns);
 
-    let first = NodeState { generations: Generations { last_good: None, ..node.generations }, ..node };
-    assert_eq!(verdict(&first), fails);
-    let joining = NodeState { cluster: ClusterView { inherited: Some(1), ..first.cluster }, ..first };
-    assert_eq!(verdict(&joining), warns);
-    assert_eq!(
-        verdict(&NodeState {
-            generations: Generations { desired: generation(&format!("kind: Node\n{MISSPELT}")), ..joining.generations },
-            ..joining
-        }),
-        fails
-    );
+    // A new cluster, and then a node that joins one.
+    node.generations.last_good = None;
+    assert_eq!(verdict(&node), fails);
+    node.cluster.inherited = Some(1);
+    assert_eq!(verdict(&node), warns);
+    node.generations.desired = generation(&format!("kind: Node\n{MISSPELT}"));
+    assert_eq!(verdict(&node), fails);
 }

@@ -1,4 +1,4 @@
-//! Cluster DNS: which resolvers to try, and what their silence and CoreDNS's log mean.
+//! Cluster DNS: which resolvers to test, and what their silence and CoreDNS's log mean.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,17 +7,17 @@ use evenkeel_config::{COREDNS, Cluster};
 
 use super::{Sign, Topic, failure, warning};
 
-/// The config's upstreams that take plain DNS. Absent: it names none at all, so CoreDNS asks the host's.
+/// The config's upstreams that take plain DNS. `None` if it names no upstream, so CoreDNS asks the host's.
 pub fn named_resolvers(cluster: &Cluster) -> Option<Vec<SocketAddr>> {
     let named = cluster.addons.get(COREDNS)?.values.get("upstreams")?.as_array().filter(|named| !named.is_empty())?;
     let plain = |text: &str| text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53))).ok();
     Some(named.iter().filter_map(|upstream| plain(upstream.as_str()?)).collect())
 }
 
-/// What CoreDNS has said of a forwarding loop in this end of its log.
+/// CoreDNS's report of a forwarding loop, if this part of its log has one.
 pub fn loop_in(log: &str) -> Option<String> {
-    let (_, said) = log.split_once("plugin/loop: ")?;
-    said.lines().next()?.split(", see ").next().map(String::from)
+    let (_, report) = log.split_once("plugin/loop: ")?;
+    report.lines().next()?.split(", see ").next().map(String::from)
 }
 
 pub(super) fn judge(found: &Examination) -> Vec<Sign> {

@@ -7,7 +7,7 @@ use crate::{diagnostics::disk_usage, membership::join::LARGEST_SKEW};
 
 /// etcd asks for 10 ms at the 99th percentile, so a mean of twice that is beyond doubt.
 const SLOWEST_SYNC_MS: f64 = 20.0;
-/// etcd complains from one second on. The rest allows for the answer's way.
+/// etcd complains from one second on. The rest allows for the latency of the answer.
 const NOTICEABLE_SKEW_MS: i64 = 2000;
 
 pub(super) fn disk(disk: &DiskTest) -> Vec<Sign> {

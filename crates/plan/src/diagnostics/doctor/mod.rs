@@ -1,4 +1,4 @@
-//! From what the nodes have measured to causes and fixes.
+//! `doctor`: turns the nodes' measurements into causes and fixes.
 
 mod dns;
 mod machine;
@@ -32,7 +32,7 @@ pub enum Severity {
     Warning,
 }
 
-/// What can cause another comes first.
+/// Sorted so that a topic comes before those whose symptoms it can cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Topic {
@@ -52,7 +52,7 @@ pub enum Topic {
 
 evenkeel_api::shown_in_lower_case!(Severity, Topic);
 
-/// One node, as the host that runs `doctor` has heard of it.
+/// One node's answer to the host that runs `doctor`.
 #[derive(Clone, Debug)]
 pub struct ExaminedNode {
     pub name: String,
@@ -61,7 +61,7 @@ pub struct ExaminedNode {
     pub examination: Result<Examination, String>,
 }
 
-/// A symptom that does not know its node yet.
+/// A [`Symptom`] without its node.
 struct Sign(Severity, Topic, String, String);
 
 fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> Sign {
@@ -77,36 +77,42 @@ pub struct DoctorInput<'a> {
     pub patients: &'a [ExaminedNode],
     pub preflight: &'a [Finding],
     pub is_node: bool,
-    /// Empty if no controller could tell.
+    /// Empty if no controller answered.
     pub etcd: &'a [EtcdMemberInfo],
 }
 
 /// Failures first.
-pub fn judge(case: &DoctorInput) -> Vec<Symptom> {
-    let Some(own) = case.patients.first() else { return Vec::new() };
-    let of_host = case.preflight.iter().map(|Finding { fatal, message, fix }| {
-        Sign(if *fatal { Severity::Failure } else { Severity::Warning }, Topic::Host, message.clone(), fix.clone())
-    });
-    let mut signs: Vec<_> = of_host.chain(services::quorum(case)).map(|sign| (own, sign)).collect();
-    for patient in case.patients {
-        signs.extend(signs_of(patient, case, &own.name).into_iter().map(|sign| (patient, sign)));
-    }
-    let name = |(patient, Sign(severity, topic, cause, fix)): (&ExaminedNode, Sign)| Symptom {
-        severity,
-        topic,
-        node: patient.name.clone(),
-        cause: printable(&cause),
-        fix: printable(&fix),
+pub fn judge(input: &DoctorInput) -> Vec<Symptom> {
+    let Some(own) = input.patients.first() else { return Vec::new() };
+    let mut symptoms = Vec::new();
+    let mut add = |node: &ExaminedNode, Sign(severity, topic, cause, fix): Sign| {
+        symptoms.push(Symptom {
+            severity,
+            topic,
+            node: node.name.clone(),
+            cause: printable(&cause),
+            fix: printable(&fix),
+        });
     };
-    let mut symptoms: Vec<_> = signs.into_iter().map(name).collect();
+    for Finding { fatal, message, fix } in input.preflight {
+        add(own, if *fatal { failure(Topic::Host, message, fix) } else { warning(Topic::Host, message, fix) });
+    }
+    if let Some(sign) = services::quorum(input) {
+        add(own, sign);
+    }
+    for node in input.patients {
+        for sign in signs_of(node, input, &own.name) {
+            add(node, sign);
+        }
+    }
     symptoms.sort();
     symptoms.dedup();
     symptoms
 }
 
-fn signs_of(patient: &ExaminedNode, case: &DoctorInput, own_name: &str) -> Vec<Sign> {
-    let name = &patient.name;
-    let found = match &patient.examination {
+fn signs_of(node: &ExaminedNode, input: &DoctorInput, own_name: &str) -> Vec<Sign> {
+    let name = &node.name;
+    let found = match &node.examination {
         Ok(found) => found,
         Err(why) => {
             let fix = format!("run `evenkeel doctor` on {name}; if it is gone, `evenkeel node remove {name}`");
@@ -115,8 +121,8 @@ fn signs_of(patient: &ExaminedNode, case: &DoctorInput, own_name: &str) -> Vec<S
     };
     let now = found.clock_ms / 1000;
     let mut signs = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
-    signs.extend(machine::clock(found.clock_ms.saturating_sub(patient.heard_ms), own_name));
-    signs.extend(found.paths.iter().filter(|path| path.to != *name).flat_map(|path| paths::judge(name, path, case)));
+    signs.extend(machine::clock(found.clock_ms.saturating_sub(node.heard_ms), own_name));
+    signs.extend(found.paths.iter().filter(|path| path.to != *name).flat_map(|path| paths::judge(name, path, input)));
     signs.extend(dns::judge(found));
     signs.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));
     signs.extend(services::backups(name, found, now));
@@ -124,7 +130,7 @@ fn signs_of(patient: &ExaminedNode, case: &DoctorInput, own_name: &str) -> Vec<S
         .extend(found.gaps.iter().map(|gap| warning(Topic::Host, gap, "repair that, and run `evenkeel doctor` again")));
     match &found.status {
         Some(status) => signs.extend(services::node(name, status)),
-        None if case.is_node => signs.push(failure(
+        None if input.is_node => signs.push(failure(
             Topic::Agent,
             "the agent does not run, so nothing is repaired",
             "`evenkeel logs agent` may say why, and `evenkeel up` starts it",

@@ -1,4 +1,4 @@
-//! The ways between nodes: which to try, and what a closed one means.
+//! Connections between nodes: which to test, and what a blocked one means.
 
 use std::net::SocketAddr;
 
@@ -10,19 +10,19 @@ use evenkeel_api::{
 use super::{DoctorInput, Sign, Topic, failure, warning};
 use crate::{membership::join, network::overlay::OVERHEAD};
 
-/// So the work of each node is bounded, and yet every node is tried from several.
+/// This bounds the work of each node, while every node is still tested from several others.
 const NEXT_WORKERS: usize = 8;
 
-/// The node itself, every controller, and the workers that follow it in a ring. The host that asks tries all.
+/// The node itself, every controller, and the workers that follow it in a ring. The host that runs `doctor` tests all.
 pub fn peers_of(name: &str, all: &[Contact], is_asking: bool) -> Vec<Contact> {
     let (before, rest) = all.split_at(all.iter().position(|contact| contact.name == name).unwrap_or(0));
     let ring = rest.iter().chain(before);
     let mut workers = 0;
-    let is_tried = |contact: &&Contact| {
+    let is_tested = |contact: &&Contact| {
         workers += usize::from(contact.role == Role::Worker && contact.name != name);
         is_asking || contact.role == Role::Controller || workers <= NEXT_WORKERS
     };
-    ring.filter(is_tried).cloned().collect()
+    ring.filter(is_tested).cloned().collect()
 }
 
 /// The TCP ports of `peer` that a node of this role needs.
@@ -34,19 +34,24 @@ pub fn endpoints(role: Role, peer: &Contact, is_itself: bool) -> Vec<(&'static s
     }
 }
 
-pub(super) fn judge(from: &str, path: &PathTest, case: &DoctorInput) -> Vec<Sign> {
+pub(super) fn judge(from: &str, path: &PathTest, input: &DoctorInput) -> Vec<Sign> {
     let to = &path.to;
-    let peer = case.patients.iter().find(|patient| patient.name == *to).map(|patient| &patient.examination);
+    let peer = input.patients.iter().find(|node| node.name == *to).map(|node| &node.examination);
     let own_view = peer.iter().copied().flatten().flat_map(|found| &found.paths).find(|own| own.to == *to);
     let has_reached =
-        path.endpoints.iter().any(|endpoint| endpoint.is_open) || path.tunnel.iter().any(|it| it.host_answers);
+        path.endpoints.iter().any(|endpoint| endpoint.is_open) || path.tunnel.iter().any(|tunnel| tunnel.host_answers);
     if !has_reached && own_view.is_none() {
         let fix = format!("see that {to} is on, and that nothing between the two blocks it");
         let is_known = peer.is_some() || (path.endpoints.is_empty() && path.tunnel.is_none());
-        return Vec::from_iter((!is_known).then(|| failure(Topic::Port, format!("nothing on {to} answers it"), fix)));
+        return if is_known {
+            Vec::new()
+        } else {
+            vec![failure(Topic::Port, format!("nothing on {to} answers it"), fix)]
+        };
     }
-    // A port that is closed to its own host is that of a component which is down.
-    let is_served = |port| own_view.is_none_or(|own| own.endpoints.iter().any(|it| it.port == port && it.is_open));
+    // If its own host cannot reach a port either, the component is down and no firewall is to blame.
+    let is_served =
+        |port| own_view.is_none_or(|own| own.endpoints.iter().any(|test| test.port == port && test.is_open));
     let blocked =
         path.endpoints.iter().filter(|endpoint| !endpoint.is_open && is_served(endpoint.port)).map(|endpoint| {
             let unless = if own_view.is_none() { format!(", if {} runs there", endpoint.of) } else { String::new() };

@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn patient(name: &str, examination: Examination) -> ExaminedNode {
+fn node(name: &str, examination: Examination) -> ExaminedNode {
     ExaminedNode { name: name.into(), heard_ms: examination.clock_ms, examination: Ok(examination) }
 }
 
 fn judged(patients: &[ExaminedNode]) -> Vec<String> {
     let symptoms = judge(&DoctorInput { patients, preflight: &[], is_node: false, etcd: &[] });
-    symptoms.iter().map(|it| format!("{} {} {}", it.severity, it.topic, it.node)).collect()
+    symptoms.iter().map(|Symptom { severity, topic, node, .. }| format!("{severity} {topic} {node}")).collect()
 }
 
 fn path(to: &str, [node_api, kubelet]: [bool; 2], tunnel: Option<(Option<u32>, bool)>) -> PathTest {
@@ -33,15 +33,15 @@ fn with(path: PathTest) -> Examination {
 
 #[test]
 fn a_closed_port_is_blocked_only_if_its_own_host_reaches_it() {
-    let n1 = patient("n1", with(path("n2", [true, false], None)));
-    let n2 = |kubelet| patient("n2", with(path("n2", [true, kubelet], None)));
+    let n1 = node("n1", with(path("n2", [true, false], None)));
+    let n2 = |kubelet| node("n2", with(path("n2", [true, kubelet], None)));
     assert_eq!(judged(&[n1.clone(), n2(true)]), ["failure port n1"]);
     assert_eq!(judged(&[n1, n2(false)]), [""; 0]);
 }
 
 #[test]
 fn a_host_that_is_off_is_named_once() {
-    let n1 = patient("n1", with(path("n2", [false; 2], Some((None, false)))));
+    let n1 = node("n1", with(path("n2", [false; 2], Some((None, false)))));
     let off = ExaminedNode { name: "n2".into(), heard_ms: 0, examination: Err("no answer".into()) };
     assert_eq!(judged(&[n1.clone(), off]), ["failure agent n2"]);
     assert_eq!(judged(&[n1]), ["failure port n1"]);
@@ -49,7 +49,7 @@ fn a_host_that_is_off_is_named_once() {
 
 #[test]
 fn a_tunnel_is_judged_by_its_largest_ping_if_pings_pass_at_all() {
-    let of = |largest, host| judged(&[patient("n1", with(path("n2", [true; 2], Some((largest, host)))))]).concat();
+    let of = |largest, host| judged(&[node("n1", with(path("n2", [true; 2], Some((largest, host)))))]).concat();
     assert_eq!([of(Some(1450), false), of(Some(1200), true)], ["", "failure mtu n1"]);
     assert_eq!([of(None, true), of(None, false)], ["failure port n1", "warning port n1"]);
 }
@@ -58,27 +58,25 @@ fn a_tunnel_is_judged_by_its_largest_ping_if_pings_pass_at_all() {
 fn disks_and_clocks_go_from_a_warning_to_a_failure() {
     let disk = |free_mib: u64, sync_ms| {
         let disk = DiskTest { free_bytes: free_mib << 20, total_bytes: 1 << 40, sync_ms, ..DiskTest::default() };
-        judged(&[patient("n1", Examination { disks: vec![disk], ..Examination::default() })]).concat()
+        judged(&[node("n1", Examination { disks: vec![disk], ..Examination::default() })]).concat()
     };
     assert_eq!([disk(5000, Some(19.0)), disk(5000, Some(21.0))], ["", "warning disk n1"]);
     assert_eq!([disk(4000, None), disk(2000, None)], ["warning disk n1", "failure disk n1"]);
-    let clock = |heard_ms| judged(&[ExaminedNode { heard_ms, ..patient("n1", Examination::default()) }]).concat();
+    let clock = |heard_ms| judged(&[ExaminedNode { heard_ms, ..node("n1", Examination::default()) }]).concat();
     assert_eq!([1999, -2001, i64::MIN].map(clock), ["", "warning clock n1", "failure clock n1"]);
 }
 
 #[test]
-fn a_certificate_is_late_halfway_from_its_renewal_to_its_end_and_backups_after_two_turns() {
+fn a_certificate_is_late_halfway_from_its_renewal_to_its_end_and_backups_after_two_intervals() {
     let name = String::new();
     let subject = String::new();
     let expires_at = 3000;
     let renews_at = Some(2000);
-    let certificate_spec = CertificateInfo { name, subject, ca: None, expires_at, renews_at, warned_of_after: None };
-    let dates = Dates {
-        certificates: vec![certificate_spec],
-        backups: Some(Backups { every: 1000, newest: Some(900), since: 0 }),
-    };
+    let certificate = CertificateInfo { name, subject, ca: None, expires_at, renews_at, warned_of_after: None };
+    let dates =
+        Dates { certificates: vec![certificate], backups: Some(Backups { every: 1000, newest: Some(900), since: 0 }) };
     let at = |now: i64| {
-        judged(&[patient("n", Examination { clock_ms: now * 1000, dates: dates.clone(), ..Examination::default() })])
+        judged(&[node("n", Examination { clock_ms: now * 1000, dates: dates.clone(), ..Examination::default() })])
     };
     assert_eq!([at(2500).concat(), at(2501).concat()], ["", "warning certificate n"]);
     assert_eq!(at(3001), ["failure certificate n", "warning backup n"]);
@@ -91,8 +89,10 @@ fn a_quorum_takes_more_than_half() {
         let id = String::new();
         let member = EtcdMemberInfo { name, id, voter: true, leader: false, healthy: true };
         let etcd: Vec<_> = health.iter().map(|&healthy| EtcdMemberInfo { healthy, ..member.clone() }).collect();
-        let patients = &[patient("n1", Examination::default())];
-        judge(&DoctorInput { patients, preflight: &[], is_node: false, etcd: &etcd }).first().map(|it| it.severity)
+        let patients = &[node("n1", Examination::default())];
+        judge(&DoctorInput { patients, preflight: &[], is_node: false, etcd: &etcd })
+            .first()
+            .map(|symptom| symptom.severity)
     };
     assert_eq!([of(&[]), of(&[true])], [None, None]);
     assert_eq!([of(&[true, true, false]), of(&[true, false])], [Some(Severity::Warning), Some(Severity::Failure)]);
@@ -114,7 +114,7 @@ fn a_node_tries_a_bounded_number_of_workers_and_every_controller() {
 }
 
 #[test]
-fn an_ca_is_warned_of_by_the_host_that_asks_and_fails_on_any() {
+fn a_ca_is_warned_of_by_the_host_that_asks_and_fails_on_any() {
     let name = String::new();
     let subject = String::new();
     let warned_of_after = Some(2000);

@@ -60,12 +60,12 @@ fn an_auxiliary_takes_the_main_members_overrides_but_for_addresses_and_a_datasto
 #[test]
 fn members_come_and_go_with_no_restart_and_only_voters_get_requests() {
     let (before, after) = moved(Role::Controller, |place| {
-        let held = |permission| LocalMember { permission, ..LocalMember::default() };
+        let local_member = |permission| LocalMember { permission, ..LocalMember::default() };
         place.local_members.extend([
             (Component::Etcd, LocalMember::restored("a".into())),
-            (Component::Auxiliary(1), held(Permission::Voting)),
-            (Component::Auxiliary(2), held(Permission::Retiring)),
-            (member("etcd-events"), held(Permission::Learning)),
+            (Component::Auxiliary(1), local_member(Permission::Voting)),
+            (Component::Auxiliary(2), local_member(Permission::Retiring)),
+            (member("etcd-events"), local_member(Permission::Learning)),
         ]);
         let at = |port| SocketAddr::from(([192, 0, 2, 11], port));
         place.voters =

@@ -84,7 +84,7 @@ fn only_the_kubelets_serving_certificate_takes_a_restart_to_renew() {
 }
 
 #[test]
-fn disk_pressure_that_has_passed_ends_well_within_a_trial() {
+fn disk_pressure_that_has_passed_ends_well_within_the_confirm_timeout() {
     let kubelet: Value = serde_json::from_str(file(&rendered("name: any"), "kubelet.json")).unwrap();
     let period = humantime::parse_duration(kubelet["evictionPressureTransitionPeriod"].as_str().unwrap()).unwrap();
     assert!(period < evenkeel_api::status::CONFIRM_TIMEOUT / 4);
@@ -192,7 +192,7 @@ override_path = true
 }
 
 #[test]
-fn files_and_flags_follow_each_binaries_version() {
+fn files_and_flags_follow_the_version_of_each_binary() {
     let newer = |inputs: &Inputs| {
         let mut assets = inputs.assets.clone();
         assets.binaries.get_mut(&Binary::Containerd).unwrap().version = Version::new(2, 1, 9);
@@ -257,7 +257,7 @@ fn a_join_changes_the_backends_and_no_process() {
 }
 
 #[test]
-fn a_joiner_never_founds_etcd_and_its_learner_gets_no_requests() {
+fn a_joiner_never_bootstraps_etcd_and_its_learner_gets_no_requests() {
     let added_member = |id: &str, peers: &str| {
         Some(evenkeel_api::membership::AddedMember { id: id.into(), initial_cluster: peers.into() })
     };
@@ -296,7 +296,10 @@ fn a_host_file_restarts_only_what_names_it_and_add_ons_restart_nothing() {
     };
     let one = fingerprints("one");
     let other = fingerprints("other");
-    assert_eq!(Vec::from_iter(one.keys().filter(|it| one[it] != other[it])), [&Component::KubeApiserver]);
+    assert_eq!(
+        Vec::from_iter(one.keys().filter(|component| one[component] != other[component])),
+        [&Component::KubeApiserver]
+    );
     assert_eq!(restarted_by("addons: {coredns: {enabled: false}}\ntools: {install: {kubectl: {}}}"), []);
     assert_eq!(restarted_by("recycler: {image: r.test/helper:1}"), [Component::KubeControllerManager]);
 }
