@@ -1,11 +1,12 @@
-//! What nodes tell each other of a Node object.
+//! What nodes report and store about a Node object.
 
 use std::collections::BTreeSet;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-/// What is ours to change and to remove. The membership keeps it, because a kubelet can edit its Node's annotations.
+/// The labels and taints on a Node that we manage. They are recorded in the membership, because a kubelet can edit its
+/// Node's annotations.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marks {
     pub labels: BTreeSet<String>,

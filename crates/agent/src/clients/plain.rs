@@ -1,4 +1,4 @@
-//! Reads Kubernetes objects without their `managedFields`.
+//! Reads Kubernetes objects as JSON, without their `managedFields`.
 //!
 //! A kubelet can nest those of its Node or its mirror pods deeper than serde_json reads, which would fail every list
 //! that holds one. Skipping a value has no such limit.
@@ -54,7 +54,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_with_deep_managed_fields_spoils_no_list_and_no_watch() {
+    fn a_node_with_deep_managed_fields_breaks_no_list_and_no_watch() {
         let deep = format!("{}{{}}{}", r#"{"f:a":"#.repeat(500), "}".repeat(500));
         let node =
             format!(r#"{{"metadata":{{"name":"n2","managedFields":[{{"fieldsV1":{deep}}}]}},"spec":{{"a":1}}}}"#);
@@ -64,7 +64,7 @@ mod tests {
         let list = format!(r#"{{"metadata":{{}},"items":[{node},{wanted}]}}"#);
         assert_eq!(from_str::<Page>(&list).unwrap().take_items(), [wanted.clone(), wanted.clone()]);
         let event = from_str::<WatchEvent<Plain>>(&format!(r#"{{"type":"MODIFIED","object":{node}}}"#));
-        let Ok(WatchEvent::Modified(seen)) = event else { panic!("the event cannot be read") };
-        assert_eq!(Value::from(seen), wanted);
+        let Ok(WatchEvent::Modified(modified)) = event else { panic!("the event cannot be read") };
+        assert_eq!(Value::from(modified), wanted);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use tokio::sync::Mutex;
 
-/// One read runs at a time. Its result goes to all who asked before it began, so it is as fresh as their own.
+/// One read runs at a time. Its result goes to every caller that asked before it began, so none gets a stale one.
 pub struct SharedRead<T>(Mutex<Option<(Instant, Result<T, String>)>>);
 
 impl<T> Default for SharedRead<T> {
@@ -45,7 +45,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn those_who_ask_during_a_read_share_the_next_one() {
+    async fn callers_that_ask_during_a_read_share_the_next_one() {
         let shared = SharedRead::default();
         let count = async |earlier: Option<u32>| {
             tokio::time::sleep(std::time::Duration::from_millis(1)).await;

@@ -1,4 +1,4 @@
-//! Has a controller keep the Node right, and hears how the cluster sees this node and its DNS.
+//! Asks a controller to create or repair this node's Node, and learns whether it is Ready and cluster DNS is up.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ pub struct Input {
     pub registration: Registration,
     /// Its profile in the membership, and whether it is joining. When they change, an earlier answer no longer counts.
     pub entry: (Profile, bool),
-    /// A new kubelet is a reason to look often again.
+    /// A new kubelet is a reason to poll quickly again.
     pub kubelet: Option<u32>,
 }
 

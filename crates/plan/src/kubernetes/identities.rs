@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use evenkeel_pki::{CertificateAuthority, CertificateSpec};
 
-/// Bound to `cluster-admin` by RBAC. Unlike with `system:masters`, that can be taken back.
+/// Bound to `cluster-admin` by RBAC. Unlike with `system:masters`, that can be revoked.
 pub const ADMIN_GROUP: &str = "evenkeel:admins";
 
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";

@@ -14,7 +14,7 @@ const SILENCE_GRACE: Duration = Duration::from_secs(15);
 const HEAD_START: Duration = Duration::from_millis(1500);
 /// How long the node's own etcd member must have been ready before connections are brought to it.
 const SETTLED: Duration = Duration::from_secs(1);
-/// The same for one whose clients have been cut before, so that they do not go to and fro on an overloaded host.
+/// The same for one whose clients have been cut before, so that they do not move back and forth on an overloaded host.
 const SETTLED_AGAIN: Duration = Duration::from_secs(60);
 /// A connection that has carried nothing for so long, to a member that is ready, has no request under way.
 const QUIET: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub enum Health {
     Unready(String),
     /// Its host cannot be reached, or does not answer at all.
     Gone(String),
-    /// Its host says that nothing listens.
+    /// Its host refuses the connection.
     Refused,
 }
 
@@ -78,7 +78,10 @@ impl BackendState {
         if self.is_ready() != (health == Health::Ready) || self.health == Health::Unchecked {
             self.since = now;
         }
-        self.gone_since = matches!(health, Health::Gone(_)).then(|| self.gone_since.unwrap_or(now));
+        self.gone_since = match health {
+            Health::Gone(_) => self.gone_since.or(Some(now)),
+            _ => None,
+        };
         self.health = health;
     }
 
@@ -114,30 +117,31 @@ pub fn should_abandon(server: &BackendState, servers: &[BackendState], grace: Du
         && servers.iter().any(|other| other.is_listed && other.is_ready() && lasted(other) >= HEAD_START)
 }
 
-/// Whether an etcd member that has left the list can give up its clients. They never go by themselves, and it may be
-/// about to be removed, or hold wrong data.
+/// Whether an etcd member that has left the list should have its connections cut. Its clients never leave by
+/// themselves, and it may be about to be removed, or hold wrong data.
 pub fn is_relieved(server: &BackendState, servers: &[BackendState]) -> bool {
     !server.is_listed && servers.iter().any(|other| other.is_listed && other.is_ready())
 }
 
 /// Whether the check that has just ended is a reason to cut the server's connections.
 pub fn is_lost(server: &BackendState, servers: &[BackendState], now: Duration) -> bool {
-    let has_refuge = servers.iter().any(|other| other.is_listed && !other.health.is_absent());
+    let has_alternative = servers.iter().any(|other| other.is_listed && !other.health.is_absent());
     server.health == Health::Refused
-        || server.gone_since.is_some_and(|since| has_refuge || now.saturating_sub(since) >= SILENCE_GRACE)
+        || server.gone_since.is_some_and(|since| has_alternative || now.saturating_sub(since) >= SILENCE_GRACE)
 }
 
 /// Whether the quiet connections to another node's etcd member should be cut, so that they return to the node's own.
 ///
 /// An API server has one for each kind of resource, over 60. If they are left with another host and that host dies,
-/// all shake hands again at once, and no request is served until they have.
+/// all repeat their TLS handshakes at once, and no request is served until they have.
 pub fn should_bring_home(server: &BackendState, servers: &[BackendState], now: Duration) -> bool {
-    let has_settled = |home: &BackendState| {
-        now.saturating_sub(home.since) >= if home.has_failed_clients { SETTLED_AGAIN } else { SETTLED }
+    let has_settled = |local: &BackendState| {
+        let needed = if local.has_failed_clients { SETTLED_AGAIN } else { SETTLED };
+        now.saturating_sub(local.since) >= needed
     };
     !server.is_local
         && server.is_ready()
-        && servers.iter().any(|home| home.is_local && home.is_listed && home.is_ready() && has_settled(home))
+        && servers.iter().any(|local| local.is_local && local.is_listed && local.is_ready() && has_settled(local))
 }
 
 /// Whether cutting a connection would break only watches, which their clients resume.
@@ -207,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn a_server_that_left_the_list_is_neither_tried_nor_a_refuge() {
+    fn a_server_that_left_the_list_is_neither_tried_nor_an_alternative() {
         let mut servers = servers([unready(), Ready]);
         servers[1].is_listed = false;
         assert_eq!(order(&servers, 0), [0]);
@@ -276,10 +280,10 @@ mod tests {
     }
 
     #[test]
-    fn connections_come_home_only_from_a_ready_server_to_one_that_has_settled() {
+    fn connections_move_only_from_a_ready_server_to_a_local_one_that_has_settled() {
         let mut servers = servers([Unchecked, Ready, Slow]);
         let leaving =
-            |servers: &[BackendState], now| [0, 1, 2].map(|it| should_bring_home(&servers[it], servers, at(now)));
+            |servers: &[BackendState], now| [0, 1, 2].map(|index| should_bring_home(&servers[index], servers, at(now)));
         assert_eq!(leaving(&servers, 9), [false; 3]);
         servers[0].observe(Ready, at(10));
         assert_eq!(leaving(&servers, 10), [false; 3]);

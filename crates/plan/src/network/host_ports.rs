@@ -1,7 +1,7 @@
 //! Host ports on a host without `iptables`, which the portmap plugin needed before its version 1.6.
 //!
-//! There the CNI config leaves portmap out. The runtime still notes each pod's ports with the result of attaching it,
-//! and the rules in our own table follow from those notes.
+//! There the CNI config leaves portmap out. The runtime still records each pod's ports in the CNI result cache,
+//! and the rules in our own table are derived from that.
 
 use std::{fmt, net::Ipv4Addr};
 
@@ -10,7 +10,7 @@ use ipnet::Ipv4Net;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Starts the name of each attachment's note, and names the directory of the address leases.
+/// Starts the name of each attachment's cache file, and names the directory of the address leases.
 pub const CNI_NETWORK: &str = "evenkeel";
 
 pub fn leases_directory() -> String {
@@ -31,7 +31,9 @@ pub struct HostPort {
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, protocol, port, pod, pod_port } = self;
-        host.iter().try_for_each(|host| write!(f, "ip daddr {host} "))?;
+        if let Some(host) = host {
+            write!(f, "ip daddr {host} ")?;
+        }
         write!(f, "{protocol} dport {port} dnat to {pod}:{pod_port}")
     }
 }
@@ -41,7 +43,7 @@ impl fmt::Display for HostPort {
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
     pub container_id: String,
-    /// The CNI config of the time, in Base64.
+    /// The CNI config that the pod was attached with, in Base64.
     config: String,
     #[serde(default)]
     capability_args: Value,
@@ -49,12 +51,14 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// The ports that portmap has not seen to.
+    /// The ports that portmap has not forwarded.
     pub fn host_ports(&self) -> Vec<HostPort> {
         let config = BASE64_STANDARD.decode(&self.config).unwrap_or_default();
-        let has_portmap = String::from_utf8_lossy(&config).contains("\"portmap\"");
+        if String::from_utf8_lossy(&config).contains("\"portmap\"") {
+            return Vec::new();
+        }
         let address = self.result["ips"][0]["address"].as_str().and_then(|text| text.parse::<Ipv4Net>().ok());
-        let (false, Some(address)) = (has_portmap, address) else { return Vec::new() };
+        let Some(address) = address else { return Vec::new() };
         let mappings = self.capability_args["portMappings"].as_array().into_iter().flatten();
         mappings.filter_map(|mapping| host_port(mapping, address.addr())).collect()
     }
@@ -116,13 +120,13 @@ mod tests {
     use super::*;
 
     fn rules(plugin: &str, mappings: Value) -> Vec<String> {
-        let note = json!({
+        let cached = json!({
             "containerId": "a",
             "config": BASE64_STANDARD.encode(json!({"plugins": [{"type": plugin}]}).to_string()),
             "capabilityArgs": {"portMappings": mappings},
             "result": {"ips": [{"address": "10.244.0.5/24"}]},
         });
-        serde_json::from_value::<Attachment>(note).unwrap().host_ports().iter().map(ToString::to_string).collect()
+        serde_json::from_value::<Attachment>(cached).unwrap().host_ports().iter().map(ToString::to_string).collect()
     }
 
     #[test]

@@ -41,8 +41,8 @@ impl DesiredNetwork {
         let local = self.node_subnet.trunc();
         let host_ports = host_ports::chains(ports);
         let untracked = untracked_tunnel(&self.vxlan);
-        // kube-proxy masquerades what it has marked, and twice over breaks VXLAN's checksums.
-        // The last rule brings the answers to an outsider back through this node.
+        // kube-proxy masquerades what it has marked, and masquerading twice breaks VXLAN's checksums.
+        // The last rule brings replies to a client outside the pod network back through this node.
         Some(format!(
             "table ip {NFT_TABLE} {{
 	chain postrouting {{
@@ -95,16 +95,18 @@ pub fn replace_table(table: Option<&str>) -> String {
 /// A packet must pass every table's forward chain, so an accept in our own table cannot overrule a drop policy such as
 /// Docker's. Our rules go last, where they replace only the policy, and are plain enough for iptables-nft to list.
 pub fn open_chain(chain: &Chain, pods: Option<Ipv4Net>) -> Vec<String> {
-    let wanted = pods.filter(|_| chain.drops).into_iter().flat_map(|pods| {
-        ["saddr", "daddr"].map(|side| (format!("ip {side} {pods} "), format!("accept comment \"{RULE_COMMENT}\"")))
-    });
-    let wanted: Vec<_> = wanted.collect();
+    let mut wanted = Vec::new();
+    if let Some(pods) = pods
+        && chain.drops
+    {
+        wanted.extend([format!("ip saddr {pods} "), format!("ip daddr {pods} ")]);
+    }
     let found: Vec<_> = chain.rules.iter().filter(|rule| rule.text.contains(RULE_COMMENT)).collect();
     // A saved and restored rule comes back with a counter, so only its match is compared.
-    if found.len() == wanted.len() && found.iter().zip(&wanted).all(|(rule, (test, _))| rule.text.starts_with(test)) {
+    if found.len() == wanted.len() && found.iter().zip(&wanted).all(|(rule, matcher)| rule.text.starts_with(matcher)) {
         return Vec::new();
     }
-    let additions = wanted.iter().map(|(test, verdict)| format!("add rule {chain} {test}{verdict}"));
+    let additions = wanted.iter().map(|matcher| format!("add rule {chain} {matcher}accept comment \"{RULE_COMMENT}\""));
     found.iter().map(|rule| chain.delete(rule)).chain(additions).collect()
 }
 
@@ -112,8 +114,12 @@ pub fn open_chain(chain: &Chain, pods: Option<Ipv4Net>) -> Vec<String> {
 pub fn open_legacy_chain(listing: &str, pods: Option<Ipv4Net>) -> Vec<String> {
     let drops = listing.lines().any(|line| line == "-P FORWARD DROP");
     let rule = |side, pods| format!("FORWARD {side} {pods} -m comment --comment {RULE_COMMENT} -j ACCEPT");
-    let wanted: Vec<_> =
-        pods.filter(|_| drops).into_iter().flat_map(|pods| [rule("-s", pods), rule("-d", pods)]).collect();
+    let mut wanted = Vec::new();
+    if let Some(pods) = pods
+        && drops
+    {
+        wanted.extend([rule("-s", pods), rule("-d", pods)]);
+    }
     let ours = listing.lines().filter(|line| line.contains(RULE_COMMENT));
     let found: Vec<_> = ours.filter_map(|line| Some(line.strip_prefix("-A ")?.replace('"', ""))).collect();
     if found == wanted {

@@ -43,7 +43,10 @@ impl Overlay {
     /// Absent with another provider.
     pub fn of(generation: &Generation, ranges: &Ranges, id: &str, address: Ipv4Addr, subnet: Ipv4Net) -> Option<Self> {
         let network = &generation.config.cluster.network;
-        (network.provider == Provider::Vxlan).then(|| Self {
+        if network.provider != Provider::Vxlan {
+            return None;
+        }
+        Some(Self {
             vxlan: network.vxlan,
             pods: ranges.pods,
             subnet: subnet.trunc(),

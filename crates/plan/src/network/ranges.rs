@@ -38,10 +38,15 @@ impl Ranges {
     }
 
     /// The name of that Service that a probe pod must resolve, and the answer that it must get. Without our DNS the
-    /// name is the address, which stands for itself.
+    /// name is the address, which resolves to itself.
     pub fn probed_service(&self, cluster: &Cluster) -> (String, Ipv4Addr) {
-        let name = format!("kubernetes.default.svc.{}", cluster.network.cluster_domain);
-        (if cluster.has_addon(COREDNS) { name } else { self.api_service().to_string() }, self.api_service())
+        let address = self.api_service();
+        let name = if cluster.has_addon(COREDNS) {
+            format!("kubernetes.default.svc.{}", cluster.network.cluster_domain)
+        } else {
+            address.to_string()
+        };
+        (name, address)
     }
 
     pub fn dns_service(&self) -> Ipv4Addr {

@@ -40,7 +40,7 @@ pub enum Table {
 pub struct ObservedOverlay {
     pub links: Vec<Interface>,
     pub routes: Vec<Route>,
-    /// Those of the device.
+    /// The device's neighbour and FDB entries.
     pub entries: BTreeSet<Entry>,
 }
 
@@ -92,23 +92,23 @@ pub fn next_steps(
     overlay: &Overlay,
     underlay: Underlay,
     peers: Option<&[Peer]>,
-    seen: &ObservedOverlay,
+    observed: &ObservedOverlay,
 ) -> Vec<OverlayStep> {
-    let steps = device_steps(overlay, underlay, seen);
+    let steps = device_steps(overlay, underlay, observed);
     match peers {
-        Some(peers) if steps.is_empty() => peer_steps(overlay, underlay, peers, seen),
+        Some(peers) if steps.is_empty() => peer_steps(overlay, underlay, peers, observed),
         _ => steps,
     }
 }
 
-/// The steps for one peer, in a kernel that had these links and all that was wanted before.
+/// The steps for one changed peer. They assume that the kernel has these links, and was up to date before the change.
 pub fn peer_change_steps(
     overlay: &Overlay,
     underlay: Underlay,
     links: &[Interface],
     peer_change: &PeerChange,
 ) -> Vec<OverlayStep> {
-    let (entries, routes) = ways(overlay, underlay, peer_change.before.as_slice(), links);
+    let (entries, routes) = entries_and_routes(overlay, underlay, peer_change.before.as_slice(), links);
     peer_steps(
         overlay,
         underlay,
@@ -117,9 +117,9 @@ pub fn peer_change_steps(
     )
 }
 
-/// Peers can send to a device that is right, even while some way to them is not.
-pub fn device_is_right(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -> bool {
-    device_steps(overlay, underlay, seen).is_empty()
+/// Peers can send to a device that is right, even while a route to them is not.
+pub fn device_is_right(overlay: &Overlay, underlay: Underlay, observed: &ObservedOverlay) -> bool {
+    device_steps(overlay, underlay, observed).is_empty()
 }
 
 /// Another program may mark its routes with the same number, but not within our pod ranges.
@@ -127,7 +127,7 @@ pub fn is_our_direct_route(route: &Route, pod_ranges: &[Ipv4Net]) -> bool {
     route.direct && pod_ranges.iter().any(|pods| pods.contains(&route.destination))
 }
 
-fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -> Vec<OverlayStep> {
+fn device_steps(overlay: &Overlay, underlay: Underlay, observed: &ObservedOverlay) -> Vec<OverlayStep> {
     let mac = overlay.mac;
     let mtu = overlay.mtu(underlay);
     let tunnel = Tunnel {
@@ -140,7 +140,7 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -
     };
     let create = OverlayStep::CreateDevice { tunnel, mac, mtu };
     let name = device_name(&overlay.vxlan);
-    let device = match seen.links.iter().find(|link| link.name == name) {
+    let device = match observed.links.iter().find(|link| link.name == name) {
         None => return vec![create],
         Some(device) if device.tunnel != Some(tunnel) => return vec![OverlayStep::DeleteDevice, create],
         Some(device) => device,
@@ -157,7 +157,12 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, seen: &ObservedOverlay) -
     steps
 }
 
-fn ways(overlay: &Overlay, underlay: Underlay, peers: &[Peer], links: &[Interface]) -> (BTreeSet<Entry>, Vec<Route>) {
+fn entries_and_routes(
+    overlay: &Overlay,
+    underlay: Underlay,
+    peers: &[Peer],
+    links: &[Interface],
+) -> (BTreeSet<Entry>, Vec<Route>) {
     let device = device_name(&overlay.vxlan);
     let mut entries = BTreeSet::new();
     let mut routes = Vec::new();
@@ -182,26 +187,28 @@ fn ways(overlay: &Overlay, underlay: Underlay, peers: &[Peer], links: &[Interfac
     (entries, routes)
 }
 
-fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], seen: &ObservedOverlay) -> Vec<OverlayStep> {
+fn peer_steps(overlay: &Overlay, underlay: Underlay, peers: &[Peer], observed: &ObservedOverlay) -> Vec<OverlayStep> {
     let device = device_name(&overlay.vxlan);
-    let (entries, routes) = ways(overlay, underlay, peers, &seen.links);
+    let (entries, routes) = entries_and_routes(overlay, underlay, peers, &observed.links);
     // Setting replaces what has the same key, with no gap. A route is set after its entries, and deleted before them.
     let key = |entry: &Entry| match entry.table {
         Table::Neighbours => (Some(entry.address), None),
         Table::Forwarding => (None, Some(entry.mac)),
     };
     let keys: BTreeSet<_> = entries.iter().map(key).collect();
-    let stale_entries = seen.entries.iter().filter(|entry| entry.permanent && !keys.contains(&key(entry)));
+    let stale_entries = observed.entries.iter().filter(|entry| entry.permanent && !keys.contains(&key(entry)));
     let is_ours = |route: &&Route| {
         overlay.pods.contains(&route.destination) && (route.direct || route.interface.as_ref() == Some(&device))
     };
-    let ours: Vec<_> = seen.routes.iter().filter(is_ours).collect();
+    let ours: Vec<_> = observed.routes.iter().filter(is_ours).collect();
     let subnets: BTreeSet<_> = routes.iter().map(|route| route.destination).collect();
     let stale_routes = ours.iter().filter(|route| route.metric != 0 || !subnets.contains(&route.destination));
     let mut ours_to = BTreeMap::<_, Vec<_>>::new();
-    ours.iter().for_each(|route| ours_to.entry(route.destination).or_default().push(*route));
+    for route in &ours {
+        ours_to.entry(route.destination).or_default().push(*route);
+    }
     let is_missing = |route: &Route| !ours_to.get(&route.destination).is_some_and(|found| found.contains(&route));
-    let set_entries = entries.difference(&seen.entries).copied().map(OverlayStep::SetEntry);
+    let set_entries = entries.difference(&observed.entries).copied().map(OverlayStep::SetEntry);
     set_entries
         .chain(routes.into_iter().filter(is_missing).map(OverlayStep::SetRoute))
         .chain(stale_routes.map(|route| OverlayStep::DeleteRoute((*route).clone())))
@@ -227,44 +234,48 @@ mod tests {
         Peer { name: number.to_string(), subnet, mac: Mac([2, 0, 0, 0, 0, number]), address: address.parse().unwrap() }
     }
 
-    /// Plays the kernel until nothing is left to do, and gives the steps.
-    fn converge(overlay: &Overlay, peers: Option<&[Peer]>, seen: &mut ObservedOverlay) -> Vec<String> {
+    /// Simulates the kernel until nothing is left to do, and gives the steps.
+    fn converge(overlay: &Overlay, peers: Option<&[Peer]>, observed: &mut ObservedOverlay) -> Vec<String> {
         let links = links();
         let mut done = Vec::new();
         for _ in 0..4 {
-            for step in next_steps(overlay, overlay.underlay(&links).unwrap(), peers, seen) {
+            for step in next_steps(overlay, overlay.underlay(&links).unwrap(), peers, observed) {
                 done.push(step.to_string());
-                apply(step, seen);
+                apply(step, observed);
             }
         }
-        assert_eq!(next_steps(overlay, overlay.underlay(&links).unwrap(), peers, seen), []);
+        assert_eq!(next_steps(overlay, overlay.underlay(&links).unwrap(), peers, observed), []);
         done
     }
 
-    fn apply(step: OverlayStep, seen: &mut ObservedOverlay) {
-        let device = seen.links.last_mut().unwrap();
+    fn apply(step: OverlayStep, observed: &mut ObservedOverlay) {
+        let device = observed.links.last_mut().unwrap();
         match step {
-            OverlayStep::DeleteDevice => *seen = ObservedOverlay { links: links(), ..ObservedOverlay::default() },
+            OverlayStep::DeleteDevice => *observed = ObservedOverlay { links: links(), ..ObservedOverlay::default() },
             OverlayStep::CreateDevice { tunnel, .. } => {
-                seen.links.push(Interface { name: "flannel.1".into(), tunnel: Some(tunnel), ..Interface::default() });
+                observed.links.push(Interface {
+                    name: "flannel.1".into(),
+                    tunnel: Some(tunnel),
+                    ..Interface::default()
+                });
             }
             OverlayStep::RaiseDevice { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
             OverlayStep::AddAddress(address) => device.addresses.push(address),
             OverlayStep::DeleteAddress(address) => device.addresses.retain(|own| *own != address),
-            OverlayStep::SetEntry(entry) => drop(seen.entries.insert(entry)),
-            OverlayStep::DeleteEntry(entry) => drop(seen.entries.remove(&entry)),
+            OverlayStep::SetEntry(entry) => drop(observed.entries.insert(entry)),
+            OverlayStep::DeleteEntry(entry) => drop(observed.entries.remove(&entry)),
             OverlayStep::SetRoute(route) => {
-                seen.routes.retain(|old| old.destination != route.destination);
-                seen.routes.push(route);
+                observed.routes.retain(|old| old.destination != route.destination);
+                observed.routes.push(route);
             }
-            OverlayStep::DeleteRoute(route) => seen.routes.retain(|old| *old != route),
+            OverlayStep::DeleteRoute(route) => observed.routes.retain(|old| *old != route),
         }
     }
 
     fn converged(peers: &[Peer]) -> ObservedOverlay {
-        let mut seen = ObservedOverlay { links: links(), ..ObservedOverlay::default() };
-        converge(&overlay(), Some(peers), &mut seen);
-        seen
+        let mut observed = ObservedOverlay { links: links(), ..ObservedOverlay::default() };
+        converge(&overlay(), Some(peers), &mut observed);
+        observed
     }
 
     #[test]
@@ -288,11 +299,11 @@ mod tests {
 
     #[test]
     fn only_a_known_departure_removes_anything_and_only_ours() {
-        let mut seen = converged(&[peer(2, "192.0.2.2")]);
-        seen.routes.extend([route("10.244.9.0/24", "eth0"), route("172.16.0.0/24", "flannel.1")]);
-        assert!(converge(&overlay(), None, &mut seen).is_empty());
+        let mut observed = converged(&[peer(2, "192.0.2.2")]);
+        observed.routes.extend([route("10.244.9.0/24", "eth0"), route("172.16.0.0/24", "flannel.1")]);
+        assert!(converge(&overlay(), None, &mut observed).is_empty());
         assert_eq!(
-            converge(&overlay(), Some(&[]), &mut seen),
+            converge(&overlay(), Some(&[]), &mut observed),
             [
                 "delete the route 10.244.2.0/24 via 10.244.2.0 dev flannel.1",
                 "delete the neighbour 10.244.2.0 at 02:00:00:00:00:02",
@@ -311,19 +322,19 @@ mod tests {
     fn only_peers_on_the_segment_are_routed_directly() {
         let peers = [peer(2, "192.0.2.2"), peer(3, "203.0.113.3"), peer(4, "192.0.2.255"), peer(5, "198.51.100.1")];
         let mut overlay = overlay();
-        let mut seen = converged(&peers);
+        let mut observed = converged(&peers);
         overlay.vxlan.direct_routing = true;
-        converge(&overlay, Some(&peers), &mut seen);
+        converge(&overlay, Some(&peers), &mut observed);
         assert_eq!(
-            seen.routes.iter().map(Route::to_string).collect::<Vec<_>>(),
+            observed.routes.iter().map(Route::to_string).collect::<Vec<_>>(),
             [
                 "10.244.3.0/24 via 10.244.3.0 dev flannel.1",
                 "10.244.4.0/24 via 10.244.4.0 dev flannel.1",
                 "10.244.2.0/24 via 192.0.2.2 dev eth0",
             ]
         );
-        converge(&overlay, Some(&[]), &mut seen);
-        assert_eq!(seen.routes, []);
+        converge(&overlay, Some(&[]), &mut observed);
+        assert_eq!(observed.routes, []);
     }
 
     #[test]
@@ -337,11 +348,11 @@ mod tests {
     fn the_device_is_right_although_a_route_is_missing() {
         let overlay = overlay();
         let links = links();
-        let mut seen = converged(&[peer(2, "192.0.2.2")]);
-        seen.routes.clear();
-        assert!(device_is_right(&overlay, overlay.underlay(&links).unwrap(), &seen));
-        seen.links.last_mut().unwrap().up = false;
-        assert!(!device_is_right(&overlay, overlay.underlay(&links).unwrap(), &seen));
+        let mut observed = converged(&[peer(2, "192.0.2.2")]);
+        observed.routes.clear();
+        assert!(device_is_right(&overlay, overlay.underlay(&links).unwrap(), &observed));
+        observed.links.last_mut().unwrap().up = false;
+        assert!(!device_is_right(&overlay, overlay.underlay(&links).unwrap(), &observed));
     }
 
     #[test]
@@ -360,15 +371,15 @@ mod tests {
     #[test]
     fn the_device_is_made_again_only_for_what_cannot_be_changed() {
         let mut overlay = overlay();
-        let mut seen = converged(&[]);
+        let mut observed = converged(&[]);
         overlay.vxlan.mtu = Some(1300);
-        assert_eq!(converge(&overlay, None, &mut seen), ["bring the device up with MTU 1250"]);
+        assert_eq!(converge(&overlay, None, &mut observed), ["bring the device up with MTU 1250"]);
         overlay.vxlan.port = 4789;
-        assert_eq!(converge(&overlay, None, &mut seen)[1], "create the device on UDP port 4789");
+        assert_eq!(converge(&overlay, None, &mut observed)[1], "create the device on UDP port 4789");
     }
 
     #[test]
-    fn a_shift_takes_the_steps_that_a_look_at_everything_would() {
+    fn a_peer_change_takes_the_steps_that_a_resync_would() {
         let other = peer(7, "192.0.2.7");
         let links = links();
         let states = [(2, "192.0.2.2"), (2, "203.0.113.2"), (3, "192.0.2.2"), (2, "198.51.100.1")];
@@ -377,13 +388,13 @@ mod tests {
             let overlay = Overlay { vxlan: evenkeel_config::Vxlan { direct_routing, ..overlay().vxlan }, ..overlay() };
             for (before, after) in states.iter().flat_map(|before| states.iter().map(move |after| (before, after))) {
                 let all = |one: &Option<Peer>| Vec::from_iter(one.iter().chain([&other]).cloned());
-                let mut seen = ObservedOverlay { links: links.clone(), ..ObservedOverlay::default() };
-                converge(&overlay, Some(&all(before)), &mut seen);
+                let mut observed = ObservedOverlay { links: links.clone(), ..ObservedOverlay::default() };
+                converge(&overlay, Some(&all(before)), &mut observed);
                 let underlay = overlay.underlay(&links).unwrap();
                 let peer_change = PeerChange { before: before.clone(), after: after.clone() };
                 assert_eq!(
-                    peer_change_steps(&overlay, underlay, &seen.links, &peer_change),
-                    next_steps(&overlay, underlay, Some(&all(after)), &seen)
+                    peer_change_steps(&overlay, underlay, &observed.links, &peer_change),
+                    next_steps(&overlay, underlay, Some(&all(after)), &observed)
                 );
             }
         }

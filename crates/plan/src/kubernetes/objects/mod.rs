@@ -28,10 +28,13 @@ pub fn all() -> Vec<Value> {
             "automountServiceAccountToken": false,
         }),
     ];
-    objects.iter_mut().for_each(stamp);
+    for object in &mut objects {
+        stamp(object);
+    }
     objects
 }
 
+/// Labels the object as ours, and annotates it with its digest.
 fn stamp(object: &mut Value) {
     object["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "evenkeel".into();
     let sum = digest(&SHA256, object.to_string().as_bytes());

@@ -40,7 +40,7 @@ pub fn wanted(membership: &Membership) -> Option<[Value; 2]> {
         }),
     );
     stamp(&mut policy);
-    // The binding changes with the policy, so that one who has read an older pair can delete neither.
+    // The binding changes with the policy, so that a controller that has read an older pair can delete neither.
     let mut binding = object(KINDS[1], json!({"policyName": NAME, "validationActions": ["Deny"]}));
     binding["metadata"] = policy["metadata"].clone();
     Some([policy, binding])
@@ -75,7 +75,8 @@ mod tests {
         world.membership.removed = (0..3001).map(|number| (format!("{number:064}"), tombstone.clone())).collect();
         let [policy, _] = wanted(&world.membership).unwrap();
         let validations = policy["spec"]["validations"].as_array().unwrap();
-        let expressions: Vec<_> = validations.iter().map(|one| one["expression"].as_str().unwrap()).collect();
+        let expressions: Vec<_> =
+            validations.iter().map(|validation| validation["expression"].as_str().unwrap()).collect();
         assert!(expressions.iter().all(|expression| expression.len() < 100_000));
         assert_eq!(expressions.concat().matches("evenkeel:node:").count(), 3001);
     }
