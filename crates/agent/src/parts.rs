@@ -1,7 +1,7 @@
 //! What `cargo xtask scale` builds its simulated nodes from.
 
 pub use crate::{
-    clients::{Access, Clients, Shared},
+    clients::{Access, Clients, Shared, SharedClients},
     kubernetes::node_object,
     network::overlay,
     node::heartbeat,

@@ -5,7 +5,7 @@ use std::{fs, future::pending, sync::mpsc, thread, time::Duration};
 use anyhow::{Context, Result};
 use evenkeel_agent::{
     network::overlay,
-    parts::{Handle, Shared, Waker},
+    parts::{Handle, SharedClients, Waker},
 };
 use evenkeel_lab::Usage;
 use tokio::{runtime::Builder, sync::watch};
@@ -28,7 +28,7 @@ pub fn run(place: Place) -> Result<()> {
     Builder::new_current_thread().enable_all().build()?.block_on(async {
         let Api(clients) = Api::connect(|file| Ok(fs::read_to_string(file)?))?;
         let (_clients, shared) = watch::channel(Some(clients));
-        let worker = Handle::spawn(overlay::Overlay::new(Shared(shared)), &Waker(mpsc::channel().0));
+        let worker = Handle::spawn(overlay::Overlay::new(SharedClients::new(shared)), &Waker(mpsc::channel().0));
         worker.direct(Some(overlay::Input { name: place.name(), overlay: place.overlay(place.subnet()) }));
         pending().await
     })

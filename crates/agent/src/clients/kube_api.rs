@@ -1,18 +1,23 @@
-//! Reads and patches Kubernetes objects as plain JSON, which spares the agent the code of a type for each kind.
+//! Reads and patches Kubernetes objects as plain JSON, or as the typed views of `plan` (the functions that end in
+//! `_as`). That spares the agent the code of `k8s-openapi`'s type for each kind.
 
 use anyhow::Result;
-use evenkeel_plan::kubernetes::objects::{NAMESPACE, dns};
+use evenkeel_plan::kubernetes::{
+    objects::{NAMESPACE, dns},
+    views::{Metadata, Pod},
+};
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, GetParams, GroupVersionKind, ListParams, Patch, PatchParams},
-    core::Request,
+    core::{ListMeta, Request},
+};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
 };
 use serde_json::Value;
 
-use super::{
-    Asking,
-    plain::{Page, Plain},
-};
+use super::{Asking, plain::Plain};
 
 pub fn api(client: &Client, api_version: &str, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -23,38 +28,80 @@ pub fn api(client: &Client, api_version: &str, kind: &str, namespace: Option<&st
     }
 }
 
-pub async fn get(api: &Api<DynamicObject>, name: &str) -> Result<Option<Value>> {
-    let request = Request::new(api.resource_url()).get(name, &GetParams::default())?;
-    match api.clone().into_client().request::<Plain>(request).await {
-        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
-        found => Ok(Some(found.asking(&format!("get {name} from the API"))?.into())),
-    }
-}
-
-pub async fn list(api: &Api<DynamicObject>, which: &ListParams) -> Result<Vec<Value>> {
-    let found = api.clone().into_client().request::<Page>(Request::new(api.resource_url()).list(which)?).await;
-    Ok(found.asking(&format!("list {} from the API", api.resource_url()))?.take_items())
-}
-
 pub fn nodes(client: &Client) -> Api<DynamicObject> {
     api(client, "v1", "Node", None)
 }
 
+pub async fn get(api: &Api<DynamicObject>, name: &str) -> Result<Option<Value>> {
+    Ok(get_as::<Plain>(api, name).await?.map(Value::from))
+}
+
+pub async fn get_as<T: DeserializeOwned>(api: &Api<DynamicObject>, name: &str) -> Result<Option<T>> {
+    let request = Request::new(api.resource_url()).get(name, &GetParams::default())?;
+    match api.clone().into_client().request(request).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
+        found => found.map(Some).asking(&format!("get {name} from the API")),
+    }
+}
+
+pub async fn list(api: &Api<DynamicObject>, params: &ListParams) -> Result<Vec<Value>> {
+    Ok(list_as::<Plain>(api, params).await?.into_iter().map(Value::from).collect())
+}
+
+pub async fn list_as<T: DeserializeOwned>(api: &Api<DynamicObject>, params: &ListParams) -> Result<Vec<T>> {
+    let page = list_page(api, params).await.asking(&format!("list {} from the API", api.resource_url()))?;
+    Ok(page.items)
+}
+
+pub struct ListPage<T> {
+    pub items: Vec<T>,
+    /// The parameters for the next page, unless this is the last.
+    pub next: Option<ListParams>,
+}
+
+pub async fn list_page<T: DeserializeOwned>(
+    api: &Api<DynamicObject>,
+    params: &ListParams,
+) -> kube::Result<ListPage<T>> {
+    #[derive(Deserialize)]
+    struct List<T> {
+        metadata: ListMeta,
+        items: Option<Vec<T>>,
+    }
+    let request = Request::new(api.resource_url()).list(params).map_err(kube::Error::BuildRequest)?;
+    let list: List<T> = api.clone().into_client().request(request).await?;
+    let token = list.metadata.continue_.filter(|token| !token.is_empty());
+    let next = token.map(|token| params.clone().continue_token(&token));
+    Ok(ListPage { items: list.items.unwrap_or_default(), next })
+}
+
 pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Value>> {
-    list(&api(client, "v1", "Pod", None), &ListParams::default().fields(&format!("spec.nodeName={node}"))).await
+    Ok(pods_on_as::<Plain>(client, node).await?.into_iter().map(Value::from).collect())
 }
 
-pub async fn dns_pods(client: &Client) -> Result<Vec<Value>> {
+pub async fn pods_on_as<T: DeserializeOwned>(client: &Client, node: &str) -> Result<Vec<T>> {
+    list_as(&api(client, "v1", "Pod", None), &ListParams::default().fields(&format!("spec.nodeName={node}"))).await
+}
+
+pub async fn dns_pods(client: &Client) -> Result<Vec<Pod>> {
     let (label, value) = dns::LABEL;
-    list(&api(client, "v1", "Pod", Some(NAMESPACE)), &ListParams::default().labels(&format!("{label}={value}"))).await
+    let selector = ListParams::default().labels(&format!("{label}={value}"));
+    list_as(&api(client, "v1", "Pod", Some(NAMESPACE)), &selector).await
 }
 
-/// Applies a merge patch, if there is one, to this very object of the core API and to no successor of that name.
-pub async fn merge(client: &Client, kind: &str, object: &Value, patch: Option<Value>) -> Result<()> {
-    let (Some(mut patch), metadata) = (patch, &object["metadata"]) else { return Ok(()) };
-    patch["metadata"]["uid"] = metadata["uid"].clone();
-    let api = api(client, "v1", kind, metadata["namespace"].as_str());
-    let name = metadata["name"].as_str().unwrap_or_default();
-    let request = Request::new(api.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
-    client.request_text(request).await.asking(&format!("change the {kind} {name}")).map(drop)
+/// Applies a merge patch, and returns the patched object.
+pub async fn patch_as<T: DeserializeOwned>(api: &Api<DynamicObject>, name: &str, patch: Value) -> kube::Result<T> {
+    let request = Request::new(api.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(patch));
+    api.clone().into_client().request(request.map_err(kube::Error::BuildRequest)?).await
+}
+
+/// Applies a merge patch, if there is one, to an object of the core API. Its UID keeps the patch from reaching a later
+/// object of that name.
+pub async fn merge(client: &Client, kind: &str, object: &Metadata, patch: Option<Value>) -> Result<()> {
+    let Some(mut patch) = patch else { return Ok(()) };
+    patch["metadata"]["uid"] = object.uid.clone().into();
+    let api = api(client, "v1", kind, object.namespace.as_deref());
+    let name = &object.name;
+    patch_as::<IgnoredAny>(&api, name, patch).await.asking(&format!("change the {kind} {name}"))?;
+    Ok(())
 }

@@ -5,6 +5,7 @@ pub mod etcd;
 pub mod kube_api;
 pub mod node_api;
 pub mod node_list;
+pub mod node_watch;
 pub mod plain;
 pub mod shared_read;
 
@@ -16,6 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use evenkeel_api::{layout::CONTAINERD_SOCKET, node_state::NodeState};
 use evenkeel_config::{DatastoreName, EtcdCluster};
 use evenkeel_pki::{CertificateAuthority, Credential};
@@ -28,17 +30,16 @@ use rustls::{
 use tokio::sync::watch;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use self::etcd::Etcd;
+use self::{etcd::Etcd, node_watch::NodeWatch};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
-const NO_ETCD: &str = "a worker has no way into etcd";
+const NO_ETCD: &str = "a worker has no access to etcd";
 
 pub mod cri {
-
     tonic::include_proto!("runtime.v1");
 }
 
-/// All that the clients are made from. They are made again when it changes.
+/// The addresses and credentials of the clients, which are rebuilt when these change.
 #[derive(Clone, PartialEq)]
 pub struct Access {
     /// The balancer's port for the API.
@@ -58,7 +59,7 @@ pub struct EtcdAccess {
     pub any_voter: SocketAddr,
     pub trust: String,
     pub login: Credential,
-    /// The CAs and the login for each datastore.
+    /// The CAs and the client certificate for each datastore.
     pub datastores: BTreeMap<DatastoreName, (String, Credential)>,
 }
 
@@ -66,9 +67,9 @@ pub struct Clients {
     pub access: Access,
     pub http: reqwest::Client,
     pub kube: kube::Client,
-    /// It may change this node's Node, and read no other.
+    /// Authenticates as the kubelet, which may change this node's Node, and read no other.
     pub as_node: kube::Client,
-    /// It may watch every Node.
+    /// Authenticates as kube-proxy, which may watch every Node.
     pub as_proxy: kube::Client,
     pub cri: Channel,
     any_voter: Option<Etcd>,
@@ -79,12 +80,30 @@ pub struct Clients {
 #[derive(Clone)]
 pub struct Shared<T>(pub watch::Receiver<Option<T>>);
 
-pub type SharedClients = Shared<Arc<Clients>>;
 pub type Controllers = Shared<evenkeel_transport::Client>;
 
 impl<T: Clone> Shared<T> {
     pub fn get(&self) -> Result<T> {
         self.0.borrow().clone().context("the agent's certificates are not there yet")
+    }
+}
+
+/// The newest clients, and the watch of Nodes, which outlives them.
+#[derive(Clone)]
+pub struct SharedClients {
+    newest: Shared<Arc<Clients>>,
+    pub node_watch: NodeWatch,
+}
+
+impl SharedClients {
+    pub fn new(newest: watch::Receiver<Option<Arc<Clients>>>) -> Self {
+        let newest = Shared(newest);
+        let for_watch = newest.clone();
+        Self { newest, node_watch: NodeWatch::new(move || Ok(for_watch.get()?.as_proxy.clone())) }
+    }
+
+    pub fn get(&self) -> Result<Arc<Clients>> {
+        self.newest.get()
     }
 }
 
@@ -109,7 +128,7 @@ impl Clients {
             config.auth_info.client_key_data = Some(base64(login.key.expose()).into());
             config.connect_timeout = Some(TIMEOUT);
             config.read_timeout = Some(TIMEOUT * 4);
-            // It would silently repeat an eviction that a budget refuses, for minutes.
+            // It would silently repeat an eviction that a PodDisruptionBudget refuses, for minutes.
             config.default_retry = false;
             anyhow::Ok(kube::Client::try_from(config)?)
         };
@@ -118,7 +137,7 @@ impl Clients {
             kube: kube(&access.api_login)?,
             as_node: kube(&access.node_login)?,
             as_proxy: kube(&access.proxy_login)?,
-            cri: limited(Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}"))?).connect_lazy(),
+            cri: with_timeouts(Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}"))?).connect_lazy(),
             any_voter: access.etcd.as_ref().map(|etcd| etcd.connect(EtcdCluster::Main, etcd.any_voter)).transpose()?,
             members: Mutex::default(),
             access,
@@ -149,10 +168,10 @@ impl Clients {
 impl EtcdAccess {
     pub fn to_datastores(
         inputs: &Inputs,
-        certificate_specs: &BTreeMap<String, Credential>,
+        certificates: &BTreeMap<String, Credential>,
     ) -> BTreeMap<DatastoreName, (String, Credential)> {
         let access = |name: &DatastoreName| {
-            let login = certificate_specs.get(&credentials::agent_certificate(EtcdCluster::Datastore(*name)))?;
+            let login = certificates.get(&credentials::agent_certificate(EtcdCluster::Datastore(*name)))?;
             Some((*name, (inputs.trusted(CertificateAuthority::Datastore(*name)).ok()?, login.clone())))
         };
         inputs.config.cluster.etcd.datastores.keys().filter_map(access).collect()
@@ -166,12 +185,12 @@ impl EtcdAccess {
         };
         let login = Identity::from_pem(&login.certificate, login.key.expose());
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(trust)).identity(login);
-        // No other limit covers the handshake. A member that is catching up takes connections without answering, and
+        // No other timeout covers the handshake. A member that is catching up takes connections without answering, and
         // if it then loses power, the channel would wait for ever and never connect again.
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.timeout(TIMEOUT))?;
-        // A host that loses power closes no connection. etcd takes a ping at most every five seconds.
+        // A host that loses power closes no connection. etcd accepts a ping at most every five seconds.
         let endpoint = endpoint.http2_keep_alive_interval(Duration::from_secs(6)).keep_alive_timeout(TIMEOUT / 2);
-        Ok(Etcd::at(limited(endpoint)))
+        Ok(Etcd::at(with_timeouts(endpoint)))
     }
 }
 
@@ -180,7 +199,7 @@ pub fn set_up_tls() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-fn limited(endpoint: Endpoint) -> Endpoint {
+fn with_timeouts(endpoint: Endpoint) -> Endpoint {
     endpoint.connect_timeout(TIMEOUT).timeout(TIMEOUT)
 }
 
@@ -190,7 +209,7 @@ pub fn cluster_client(node: &NodeState) -> Result<evenkeel_transport::Client> {
 }
 
 fn base64(pem: &str) -> String {
-    base64::Engine::encode(&base64::prelude::BASE64_STANDARD, pem)
+    BASE64_STANDARD.encode(pem)
 }
 
 /// The innermost cause. The layers around it only repeat that a request failed.
@@ -199,13 +218,21 @@ pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     innermost.downcast_ref::<tonic::Status>().map_or_else(|| innermost.to_string(), |status| status.message().into())
 }
 
-/// Words a client's error in one short line.
+/// A client's error, shown in one short line. It has no `source`, or the layers would be printed after all.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {what}: {}", root_cause(.cause.as_ref()))]
+pub struct RequestFailed {
+    what: String,
+    pub cause: Box<dyn std::error::Error + Send + Sync>,
+}
+
+/// Says what a failed request was for.
 pub trait Asking<T> {
     fn asking(self, what: &str) -> Result<T>;
 }
 
-impl<T, E: std::error::Error + 'static> Asking<T> for Result<T, E> {
+impl<T, E: std::error::Error + Send + Sync + 'static> Asking<T> for Result<T, E> {
     fn asking(self, what: &str) -> Result<T> {
-        self.map_err(|error| anyhow::anyhow!("cannot {what}: {}", root_cause(&error)))
+        self.map_err(|error| RequestFailed { what: what.into(), cause: error.into() }.into())
     }
 }

@@ -1,22 +1,29 @@
-//! Reads the Nodes a page at a time, and of each only what decisions depend on. Most of a Node is its list of images.
+//! A consistent list of the Nodes, for decisions that the cache of `node_watch` is not fresh enough for.
+//!
+//! It is read a page at a time, and without each Node's list of images, which is most of a Node.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
+use evenkeel_plan::kubernetes::views::Node;
 use kube::{
-    Client,
-    api::ListParams,
-    core::{ListMeta, Request},
+    Api, Client,
+    api::{DynamicObject, ListParams},
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use super::{Asking, plain::Metadata};
-use crate::network::node_watch::NODES;
+use super::{
+    Asking,
+    kube_api::{self, list_page},
+    plain::Metadata,
+};
 
-const PAGE: u32 = 100;
+pub(super) const PAGE_SIZE: u32 = 100;
 
 /// A Node whose status has only its conditions.
-#[derive(Clone, Deserialize)]
-pub struct Outline {
+#[derive(Deserialize)]
+struct Outline {
     metadata: Metadata,
     #[serde(default)]
     spec: Value,
@@ -30,12 +37,6 @@ struct Status {
     conditions: Value,
 }
 
-#[derive(Deserialize)]
-struct Page {
-    metadata: ListMeta,
-    items: Option<Vec<Outline>>,
-}
-
 impl From<Outline> for Value {
     fn from(Outline { metadata, spec, status }: Outline) -> Self {
         let status = Map::from_iter([("conditions".into(), status.conditions)]);
@@ -44,26 +45,40 @@ impl From<Outline> for Value {
     }
 }
 
-/// One consistent list.
 pub struct Pages {
-    client: Client,
+    nodes: Api<DynamicObject>,
     /// Absent after the last page.
     next: Option<ListParams>,
-    pub version: Option<String>,
 }
 
 impl Pages {
     pub fn of(client: &Client) -> Self {
-        Self { client: client.clone(), next: Some(ListParams::default().limit(PAGE)), version: None }
+        Self { nodes: kube_api::nodes(client), next: Some(ListParams::default().limit(PAGE_SIZE)) }
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<Value>>> {
-        let Some(params) = self.next.take() else { return Ok(None) };
-        let page: Page = self.client.request(Request::new(NODES).list(&params)?).await.asking("list the Nodes")?;
-        self.next = page.metadata.continue_.filter(|token| !token.is_empty()).map(|it| params.continue_token(&it));
-        self.version = page.metadata.resource_version;
-        Ok(Some(page.items.into_iter().flatten().map(Value::from).collect()))
+        let page = self.next_as::<Outline>().await?;
+        Ok(page.map(|nodes| nodes.into_iter().map(Value::from).collect()))
     }
+
+    pub async fn next_as<T: DeserializeOwned>(&mut self) -> Result<Option<Vec<T>>> {
+        let Some(params) = self.next.take() else { return Ok(None) };
+        let page = list_page(&self.nodes, &params).await.asking("list the Nodes")?;
+        self.next = page.next;
+        Ok(Some(page.items))
+    }
+}
+
+/// One part of every Node, by the Node's name.
+pub async fn by_name<T>(client: &Client, part: fn(&Node) -> T) -> Result<BTreeMap<String, T>> {
+    let mut parts = BTreeMap::new();
+    let mut pages = Pages::of(client);
+    while let Some(page) = pages.next_as::<Node>().await? {
+        for node in page {
+            parts.insert(node.metadata.name.clone(), part(&node));
+        }
+    }
+    Ok(parts)
 }
 
 pub async fn all(client: &Client) -> Result<Vec<Value>> {
@@ -82,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_outline_has_no_images_and_is_not_spoilt_by_deep_managed_fields() {
+    fn an_outline_has_no_images_and_survives_deep_managed_fields() {
         let deep = format!("{}{{}}{}", r#"{"f:a":"#.repeat(500), "}".repeat(500));
         let status = json!({"conditions": [{"type": "Ready"}], "images": [{"names": ["a"]}]});
         let node =

@@ -10,8 +10,9 @@ use evenkeel_api::membership::{Member, Membership, Role};
 use evenkeel_plan::{
     etcd::members::DEAD_AFTER,
     kubernetes::{
-        drain::{self, ObservedDrain, full_name},
+        drain::{self, DrainRound, ObservedDrain},
         objects::dns,
+        views::{Metadata, Node, Pod},
     },
     membership::departure::{self, NodeAction},
 };
@@ -19,8 +20,8 @@ use futures::{StreamExt, stream};
 use kube::{
     Client,
     api::{DeleteParams, EvictParams, Preconditions},
+    core::Request,
 };
-use serde_json::Value;
 use tokio::{task::JoinSet, time::sleep};
 use tracing::info;
 
@@ -29,8 +30,9 @@ use crate::{
     clients::{
         Asking,
         cluster_store::ClusterStore,
-        kube_api::{api, dns_pods, get, merge, nodes, pods_on},
+        kube_api::{api, dns_pods, get_as, merge, nodes, pods_on_as},
         node_list,
+        node_watch::NodeSubscription,
     },
     etcd::members::{agent_probe::AgentProbe, survey::Survey},
     runtime::leader::{IDLE_FOR, RETRY_AFTER, change, note_wait},
@@ -49,14 +51,15 @@ pub async fn tend(cluster_store: &ClusterStore) {
             sleep(RETRY_AFTER).await;
             continue;
         };
-        // A task is not ended midway: a cordon still on its way could then land after the uncordoning.
+        // A task is not cancelled midway: a cordon still in flight could then land after the uncordoning.
         tasks.retain(|_, task| task.try_join_next().is_none());
         for member in membership.members.values().filter(|member| NodeAction::of(member).is_some()) {
             tasks
                 .entry(member.id.clone())
-                .or_insert_with(|| JoinSet::from_iter([tend_node(cluster_store.clone(), member.id.clone())]));
+                .or_insert_with(|| JoinSet::from_iter([run_actions_of(cluster_store.clone(), member.id.clone())]));
         }
-        cluster_store.newer_than(membership.revision, if tasks.is_empty() { IDLE_FOR } else { RETRY_AFTER }).await;
+        let longest_wait = if tasks.is_empty() { IDLE_FOR } else { RETRY_AFTER };
+        cluster_store.newer_than(membership.revision, longest_wait).await;
     }
 }
 
@@ -65,10 +68,12 @@ struct Attempt {
     action: NodeAction,
     began: Instant,
     agent_probe: Option<AgentProbe>,
-    pods_at_first: Option<Vec<Value>>,
+    initial_pods: Option<Vec<Pod>>,
+    /// Absent until a drain depends on other Nodes.
+    nodes: Option<NodeSubscription>,
 }
 
-async fn tend_node(cluster_store: ClusterStore, id: String) {
+async fn run_actions_of(cluster_store: ClusterStore, id: String) {
     let mut last: Option<Attempt> = None;
     let mut recording = String::new();
     loop {
@@ -76,22 +81,18 @@ async fn tend_node(cluster_store: ClusterStore, id: String) {
             sleep(RETRY_AFTER).await;
             continue;
         };
-        let Some((member, action)) =
-            membership.members.get(&id).and_then(|member| Some((member, NodeAction::of(member)?)))
-        else {
+        let member = membership.members.get(&id);
+        let (Some(member), Some(action)) = (member, member.and_then(NodeAction::of)) else {
             return cluster_store.faults().forget(&recording);
         };
         recording = format!("record the progress of {}", member.identity.name);
         last.take_if(|attempt| attempt.action != action);
-        let attempt = last.get_or_insert_with(|| Attempt {
-            action,
-            began: Instant::now(),
-            agent_probe: None,
-            pods_at_first: None,
-        });
-        let waiting =
-            attempt.round(&cluster_store, member, &membership).await.unwrap_or_else(|error| Some(format!("{error:#}")));
-        // Should a write fail, the next round makes it again.
+        let attempt = last.get_or_insert_with(|| Attempt::new(action));
+        let waiting = match attempt.round(&cluster_store, member, &membership).await {
+            Ok(waiting) => waiting,
+            Err(error) => Some(format!("{error:#}")),
+        };
+        // If a write fails, the next round repeats it.
         if waiting.is_some() {
             cluster_store.faults().note(&recording, note_wait(&cluster_store, member, waiting).await);
         } else if cluster_store.faults().note(&recording, finish(&cluster_store, action, &id).await) == Some(true) {
@@ -109,7 +110,11 @@ async fn finish(cluster_store: &ClusterStore, action: NodeAction, id: &str) -> R
 }
 
 impl Attempt {
-    /// Gives what it waits for, or nothing once the action is done.
+    fn new(action: NodeAction) -> Self {
+        Self { action, began: Instant::now(), agent_probe: None, initial_pods: None, nodes: None }
+    }
+
+    /// Returns what it waits for, or nothing once the action is done.
     async fn round(
         &mut self,
         cluster_store: &ClusterStore,
@@ -141,58 +146,74 @@ impl Attempt {
         if self.agent_probe.is_none() {
             self.agent_probe = Some(AgentProbe::post(cluster_store, member)?);
         }
-        let nodes = node_list::all(client).await?;
-        for node in nodes.iter().filter(|node| node["metadata"]["name"] == *name) {
-            merge(client, "Node", node, drain::cordon(node)).await?;
+        // Read afresh: a stale Node could make us skip the cordon, or take the operator's cordon for ours.
+        let node = get_as::<Node>(&nodes(client), name).await?;
+        if let Some(node) = &node {
+            merge(client, "Node", &node.metadata, drain::cordon(node)).await?;
         }
-        let (pods, dns_pods) = tokio::try_join!(pods_on(client, name), dns_pods(client))?;
-        let round = drain::next_round(&ObservedDrain {
+        let (pods, dns_pods) = tokio::try_join!(pods_on_as(client, name), dns_pods(client))?;
+        let observed = ObservedDrain {
             node: name,
-            pods: &pods,
-            pods_at_first: self.pods_at_first.get_or_insert_with(|| pods.clone()),
-            since: self.began.elapsed(),
+            node_is_ready: node.is_some_and(|node| node.is_ready()),
             agent_is_silent: self.agent_probe.as_ref().and_then(AgentProbe::silence) >= Some(DEAD_AFTER),
-            nodes: &nodes,
+            pods: &pods,
+            initial_pods: self.initial_pods.get_or_insert_with(|| pods.clone()),
             dns_pods: &dns_pods,
-        });
+            elapsed: self.began.elapsed(),
+        };
+        let round = if observed.depends_on_other_nodes() {
+            let nodes = self.nodes.get_or_insert_with(|| cluster_store.clients().node_watch.subscribe());
+            match round_from_cache(&observed, nodes) {
+                Some(round) => round,
+                None => drain::next_round(&observed, &node_list::by_name(client, Node::schedulability).await?),
+            }
+        } else {
+            drain::next_round(&observed, &BTreeMap::new())
+        };
         if let Some(pod) = round.release {
-            merge(client, "Pod", pod, dns::release(pod)).await?;
+            merge(client, "Pod", &pod.metadata, dns::release(pod)).await?;
         }
-        let evictions: Vec<_> = round.evict.iter().map(|pod| evict(client, pod)).collect();
+        let evictions: Vec<_> = round.evict.iter().map(|pod| evict(client, &pod.metadata)).collect();
         let refusals: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
         Ok(refusals.into_iter().flatten().next().or(round.waiting))
     }
 }
 
-/// Gives the reason if the pod has to stay for now.
-async fn evict(client: &Client, pod: &Value) -> Option<String> {
-    let field = |field: &str| pod["metadata"][field].as_str();
-    let pods = api(client, "v1", "Pod", field("namespace"));
+/// Absent if the round needs a consistent list of the Nodes, or the watch does not work.
+fn round_from_cache<'a>(observed: &ObservedDrain<'a>, nodes: &NodeSubscription) -> Option<DrainRound<'a>> {
+    if nodes.failure.borrow().is_some() {
+        return None;
+    }
+    let cache = nodes.cache.borrow();
+    drain::next_round_from_cache(observed, &cache.as_ref().ok()?.schedulability)
+}
+
+/// Returns the reason if the pod has to stay for now.
+async fn evict(client: &Client, pod: &Metadata) -> Option<String> {
+    let pods = api(client, "v1", "Pod", pod.namespace.as_deref());
     // A StatefulSet's next pod has the same name, and may be on another node.
-    let this_one = Preconditions { uid: field("uid").map(String::from), resource_version: None };
-    let order =
-        EvictParams { delete_options: Some(DeleteParams::default().preconditions(this_one)), ..EvictParams::default() };
-    let request = kube::core::Request::new(pods.resource_url()).evict(field("name")?, &order).ok()?;
+    let same_uid = Preconditions { uid: pod.uid.clone(), resource_version: None };
+    let params =
+        EvictParams { delete_options: Some(DeleteParams::default().preconditions(same_uid)), ..EvictParams::default() };
+    let request = Request::new(pods.resource_url()).evict(&pod.name, &params).ok()?;
+    let name = pod.full_name();
     match client.request_text(request).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => None,
         Err(kube::Error::Api(status)) if status.code == 429 => {
-            let cause = status.details.iter().flat_map(|details| &details.causes).next();
-            Some(format!(
-                "the pod {} cannot be evicted yet: {}",
-                full_name(pod),
-                cause.map_or(&status.message, |cause| &cause.message)
-            ))
+            let cause = status.details.as_ref().and_then(|details| details.causes.first());
+            let why = cause.map_or(&status.message, |cause| &cause.message);
+            Some(format!("the pod {name} cannot be evicted yet: {why}"))
         }
-        answer => answer.asking(&format!("evict the pod {}", full_name(pod))).err().map(|error| error.to_string()),
+        answer => answer.asking(&format!("evict the pod {name}")).err().map(|error| error.to_string()),
     }
 }
 
 async fn uncordon(client: &Client, name: &str) -> Result<()> {
-    if let Some(node) = get(&nodes(client), name).await? {
-        merge(client, "Node", &node, drain::uncordon(&node)).await?;
+    if let Some(node) = get_as::<Node>(&nodes(client), name).await? {
+        merge(client, "Node", &node.metadata, drain::uncordon(&node)).await?;
     }
-    for pod in dns_pods(client).await?.iter().filter(|pod| pod["spec"]["nodeName"] == name) {
-        merge(client, "Pod", pod, dns::give_back(pod)).await?;
+    for pod in dns_pods(client).await?.iter().filter(|pod| pod.spec.node_name == name) {
+        merge(client, "Pod", &pod.metadata, dns::give_back(pod)).await?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The routes that take a token. None does more than read the membership until the token has passed.
+//! The routes that take a token. None does more than read the membership until the token is accepted.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
@@ -25,8 +25,7 @@ use ipnet::Ipv4Net;
 use tracing::info;
 
 use crate::{
-    clients::node_list::Pages,
-    network::node_watch::metadata,
+    clients::node_list,
     server::routes::{Answer, Authenticated, Body, RouteState},
     unix_time,
 };
@@ -34,9 +33,9 @@ use crate::{
 /// Every Node by its name, with its pod subnet.
 pub type NodeObjects = Arc<BTreeMap<String, Option<Ipv4Net>>>;
 
-pub async fn offer(visit: Authenticated, body: Body) -> Answer<Offer> {
+pub async fn offer(request: Authenticated, body: Body) -> Answer<Offer> {
     let mut offer_request: OfferRequest = body.read()?;
-    let role = match admission::holder_of(visit.membership(), visit.key)? {
+    let role = match admission::holder_of(request.membership(), request.key)? {
         // Its own join may hold the token's last use.
         Some(member) => {
             authorization::is_staying(member)?;
@@ -44,13 +43,13 @@ pub async fn offer(visit: Authenticated, body: Body) -> Answer<Offer> {
             offer_request.addresses = vec![member.identity.address.into()];
             member.role
         }
-        None => role_of(&visit, &offer_request.token_secret)?,
+        None => role_of(&request, &offer_request.token_secret)?,
     };
-    let (head, spec) = settled(&visit).await?;
-    let secrets = &visit.store_context.secrets;
+    let (head, spec) = settled(&request).await?;
+    let secrets = &request.store_context.secrets;
     Ok(Json(admission::offer(
-        visit.membership(),
-        (role, visit.key),
+        request.membership(),
+        (role, request.key),
         &offer_request,
         (&head, &spec),
         secrets,
@@ -59,55 +58,55 @@ pub async fn offer(visit: Authenticated, body: Body) -> Answer<Offer> {
 }
 
 pub async fn dry_run(
-    State(counter): State<Arc<RouteState>>,
-    visit: Authenticated,
+    State(state): State<Arc<RouteState>>,
+    request: Authenticated,
     body: Body,
 ) -> Answer<Vec<Diagnosis>> {
     let JoinDryRun { application, echo } = body.read()?;
-    if admission::admitted_before(visit.membership(), &application, visit.key)?.is_some() {
+    if admission::admitted_before(request.membership(), &application, request.key)?.is_some() {
         return Ok(Json(Vec::new()));
     }
     let applicant =
-        Applicant { application: &application, role: role_of(&visit, &application.token_secret)?, key: visit.key };
+        Applicant { application: &application, role: role_of(&request, &application.token_secret)?, key: request.key };
     if !is_harmless_echo(&echo) {
         return Err(Code::Invalid.because("an echo is up to 64 letters, digits and dashes").into());
     }
-    let around = surroundings(&visit, node_objects(&counter, &visit).await?).await?;
-    let obstacles = admission::obstacles(visit.membership(), applicant, &around)?;
+    let context = admission_context(&request, node_objects(&state, &request).await?).await?;
+    let obstacles = admission::obstacles(request.membership(), applicant, &context)?;
     if !obstacles.is_empty() {
         return Ok(Json(obstacles));
     }
-    Ok(Json(dial_back(&application, around.config.cluster.network.vxlan_port(), &echo).await))
+    Ok(Json(dial_back(&application, context.config.cluster.network.vxlan_port(), &echo).await))
 }
 
 pub async fn join_cluster(
-    State(counter): State<Arc<RouteState>>,
-    visit: Authenticated,
+    State(state): State<Arc<RouteState>>,
+    request: Authenticated,
     body: Body,
 ) -> Answer<MembershipView> {
     let application: Application = body.read()?;
-    if let Some(member) = admission::admitted_before(visit.membership(), &application, visit.key)? {
-        return Ok(Json(visit.membership().view_of(member)));
+    if let Some(member) = admission::admitted_before(request.membership(), &application, request.key)? {
+        return Ok(Json(request.membership().view_of(member)));
     }
-    role_of(&visit, &application.token_secret)?;
-    let node_objects = node_objects(&counter, &visit).await?;
-    let cluster_store = visit.cluster_store.clone();
-    let key = visit.key;
-    drop(visit);
+    role_of(&request, &application.token_secret)?;
+    let node_objects = node_objects(&state, &request).await?;
+    let cluster_store = request.cluster_store.clone();
+    let key = request.key;
+    drop(request);
     // Without a queue, each of many joins would start again for every one that came before it.
     let _turn = cluster_store.turn().await?;
     loop {
-        let visit = Authenticated::begin(&cluster_store, key).await?;
-        if let Some(member) = admission::admitted_before(visit.membership(), &application, key)? {
-            return Ok(Json(visit.membership().view_of(member)));
+        let request = Authenticated::begin(&cluster_store, key).await?;
+        if let Some(member) = admission::admitted_before(request.membership(), &application, key)? {
+            return Ok(Json(request.membership().view_of(member)));
         }
-        let role = role_of(&visit, &application.token_secret)?;
-        // A new generation moves the membership's guard, so the commit fails if what is read here is outdated by then.
-        let around = surroundings(&visit, node_objects.clone()).await?;
-        let mut membership = visit.membership().clone();
+        let role = role_of(&request, &application.token_secret)?;
+        // A new generation changes the membership's guard key, so the commit fails if this is outdated by then.
+        let context = admission_context(&request, node_objects.clone()).await?;
+        let mut membership = request.membership().clone();
         let applicant = Applicant { application: &application, role, key };
-        admission::admit(&mut membership, applicant, &around, unix_time())?;
-        if cluster_store.commit(&visit.snapshot, &membership).await? {
+        admission::admit(&mut membership, applicant, &context, unix_time())?;
+        if cluster_store.commit(&request.snapshot, &membership).await? {
             let identity = &application.identity;
             let token = &application.token_secret.id;
             info!("admitted {} at {} as a {role}, with the token {token}", identity.name, identity.address);
@@ -115,39 +114,35 @@ pub async fn join_cluster(
     }
 }
 
-fn role_of(visit: &Authenticated, token_secret: &TokenSecret) -> Result<Role, Refuse> {
-    Ok(tokens::judge(visit.membership(), &token_secret.id, token_hash(&token_secret.secret), unix_time())?)
+fn role_of(request: &Authenticated, token_secret: &TokenSecret) -> Result<Role, Refuse> {
+    Ok(tokens::judge(request.membership(), &token_secret.id, token_hash(&token_secret.secret), unix_time())?)
 }
 
 /// The generation that a joiner is to run.
-pub async fn settled(visit: &Authenticated) -> Result<(Head, Spec)> {
-    let (head, last_good) = visit.cluster_store.published().await?;
-    let spec = admission::spec_for_joiners(&head, last_good, visit.membership().rollout().is_some());
+pub async fn settled(request: &Authenticated) -> Result<(Head, Spec)> {
+    let (head, last_good) = request.cluster_store.published().await?;
+    let spec = admission::spec_for_joiners(&head, last_good, request.membership().rollout().is_some());
     Ok((head, spec.map_err(|why| anyhow!(why))?))
 }
 
-/// All who ask at the same time share one list.
-async fn node_objects(counter: &RouteState, visit: &Authenticated) -> Result<NodeObjects> {
-    // A joiner that has to wait anyway is told why, also while the API server is away.
-    settled(visit).await?;
+/// A consistent list, since a cache could miss a Node that has the joiner's name or subnet.
+/// Concurrent requests share it.
+async fn node_objects(state: &RouteState, request: &Authenticated) -> Result<NodeObjects> {
+    // A joiner that has to wait anyway is told why, also while the API server is down.
+    settled(request).await?;
     let list = async |_| {
-        let mut nodes = BTreeMap::new();
-        let mut pages = Pages::of(&visit.cluster_store.clients().get()?.kube);
-        while let Some(page) = pages.next().await? {
-            for node in &page {
-                nodes.insert(metadata(node, "name")?, node_object::pod_subnet(node));
-            }
-        }
-        Ok(Arc::new(nodes))
+        let client = request.cluster_store.clients().get()?.kube.clone();
+        Ok(Arc::new(node_list::by_name(&client, node_object::pod_subnet).await?))
     };
-    counter.node_objects.get(list).await
+    state.node_objects.get(list).await
 }
 
-async fn surroundings(visit: &Authenticated, node_objects: NodeObjects) -> Result<AdmissionContext, Refuse> {
-    let (head, spec) = settled(visit).await?;
-    Ok(AdmissionContext { generation: head.generation, config: spec.config, ranges: visit.ranges()?, node_objects })
+async fn admission_context(request: &Authenticated, node_objects: NodeObjects) -> Result<AdmissionContext, Refuse> {
+    let (head, spec) = settled(request).await?;
+    Ok(AdmissionContext { generation: head.generation, config: spec.config, ranges: request.ranges()?, node_objects })
 }
 
+/// Checks that this controller can reach the joiner on each of its ports.
 async fn dial_back(application: &Application, vxlan_port: Option<u16>, echo: &str) -> Vec<Diagnosis> {
     let obstacle = |what: &str, protocol: &str, at: SocketAddr, outcome: Result<()>| {
         let message = format!("a controller cannot reach this host where {what} will be: {:#}", outcome.err()?);

@@ -1,6 +1,5 @@
 //! Keeps the CNI plugins and the host's side of the pod network in place.
 
-pub mod node_watch;
 pub mod overlay;
 
 use std::{future::pending, sync::Arc, time::Duration};
@@ -16,7 +15,7 @@ use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-const HOST_PORT_PAUSE: Duration = Duration::from_millis(200);
+const HOST_PORT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
@@ -43,14 +42,14 @@ pub struct Network {
     layout: Layout,
     /// A run that is dropped goes on in its thread, and the next must wait for it.
     network: Arc<Mutex<PodNetwork>>,
-    /// Absent after a failure, whose pause must be kept, and with another provider.
+    /// Absent with another provider, and after a failure, so that events cannot cut the backoff short.
     events: Option<RuleEvents>,
-    follows_pods: bool,
+    forwards_host_ports: bool,
 }
 
 impl Network {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, network: Arc::default(), events: None, follows_pods: false }
+        Self { layout, network: Arc::default(), events: None, forwards_host_ports: false }
     }
 }
 
@@ -64,30 +63,36 @@ impl Reconciler for Network {
         let mut network = self.network.clone().lock_owned().await;
         let layout = self.layout.clone();
         let Input { wanted, assets, .. } = input.clone();
-        // Without events the rules are still looked at now and then.
+        // Without events the rules are still checked periodically.
         let events = self.events.take().or_else(|| RuleEvents::subscribe().ok());
         let ensure = move || {
-            cni::ensure_plugins(&layout, &assets)?.iter().for_each(|change| info!("{change}"));
-            network.ensure(&wanted)?.iter().for_each(|change| info!("{change}"));
+            for change in cni::ensure_plugins(&layout, &assets)? {
+                info!("{change}");
+            }
+            for change in network.ensure(&wanted)? {
+                info!("{change}");
+            }
             anyhow::Ok(())
         };
         spawn_blocking(ensure).await??;
-        self.events = wanted.routed_range().and(events);
-        self.follows_pods = input.forwards_host_ports;
+        if wanted.routed_range().is_some() {
+            self.events = events;
+        }
+        self.forwards_host_ports = input.forwards_host_ports;
         Ok(())
     }
 
     async fn nudged(&mut self) {
         let Some(events) = &self.events else { return pending().await };
-        let pods = async {
-            sleep(HOST_PORT_PAUSE).await;
+        let host_ports_changed = async {
+            sleep(HOST_PORT_POLL_INTERVAL).await;
             while !self.network.lock().await.host_ports.is_stale() {
-                sleep(HOST_PORT_PAUSE).await;
+                sleep(HOST_PORT_POLL_INTERVAL).await;
             }
         };
         tokio::select! {
             () = events.changed() => {}
-            () = pods, if self.follows_pods => {}
+            () = host_ports_changed, if self.forwards_host_ports => {}
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps the overlay's device and the ways to its peers in place, and announces this node to them.
+//! Keeps the overlay's device and the routes to its peers in place, and announces this node to them.
 //!
 //! It runs whether or not the API answers, because that is when repairs are most needed.
 
@@ -10,25 +10,26 @@ use evenkeel_host::{
     netlink::events::Events,
     overlay::{self, End, Ensured},
 };
-use evenkeel_plan::network::{
-    self,
-    peer_changes::look_every,
-    peers::{Claims, peers},
+use evenkeel_plan::{
+    kubernetes::views::Object,
+    network::{
+        self,
+        peer_changes::resync_interval,
+        peers::{Announcement, Claims, Peers, peers},
+    },
 };
-use kube::{
-    api::{Patch, PatchParams},
-    core::Request,
-};
-use serde_json::Value;
 use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
-use super::node_watch::{self, NODES, NodeWatch, metadata};
 use crate::{
-    clients::{Asking, SharedClients},
+    clients::{
+        Asking, SharedClients,
+        kube_api::{self, patch_as},
+        node_watch::{NodeCache, NodeSubscription},
+    },
     node::local::Applied,
     runtime::reconciler::{Awaiting, Fault, Reconciler, Report},
 };
@@ -54,77 +55,106 @@ impl Input {
 
 pub struct Overlay {
     clients: SharedClients,
-    /// Absent until the first run, so that a node with another provider follows nothing.
-    sources: Option<(NodeWatch, Events)>,
-    watched: Option<Arc<(End, Input)>>,
-    /// Present while the kernel has the ways to all peers, as they were after that many changes to the Nodes.
-    followed: Option<(Claims, u64)>,
+    /// Absent until the first run, so that a node with another provider watches nothing.
+    sources: Option<Sources>,
+    /// Absent after a failure, or the kernel's events for our own attempts would cut the backoff short.
+    applied: Option<Arc<AppliedOverlay>>,
+    /// Present while the kernel has the routes to all peers.
+    synced: Option<Synced>,
     refused: BTreeSet<String>,
     /// The Node's version after our last patch, which may be sent again before the watch has shown it.
-    announced: String,
+    announced_version: Option<String>,
+}
+
+struct Sources {
+    nodes: NodeSubscription,
+    kernel: Events,
+}
+
+struct AppliedOverlay {
+    end: End,
+    input: Input,
+}
+
+struct Synced {
+    claims: Claims,
+    /// How many changes to the Nodes the routes reflect.
+    changes: u64,
+}
+
+/// What one run takes from the cache of Nodes.
+struct ObservedNodes {
+    peers: Peers,
+    own: Option<Announcement>,
+    changes: u64,
 }
 
 impl Overlay {
     pub fn new(clients: SharedClients) -> Self {
-        Self {
-            clients,
-            sources: None,
-            watched: None,
-            followed: None,
-            refused: BTreeSet::new(),
-            announced: String::new(),
-        }
+        Self { clients, sources: None, applied: None, synced: None, refused: BTreeSet::new(), announced_version: None }
     }
 
-    /// Takes in each change to the Nodes that affects one peer alone, and returns when all must be looked at again.
-    async fn follow(&mut self) {
-        let Some((NodeWatch { known: nodes, failure }, events)) = &mut self.sources else { return pending().await };
+    /// Applies each change to the Nodes that affects only one peer. Returns when a full resync is needed.
+    async fn apply_peer_changes(&mut self) {
+        let Some(Sources { nodes, kernel }) = &mut self.sources else { return pending().await };
         loop {
-            let kernel = async {
-                match self.watched.as_deref() {
-                    Some((end, input)) => events.changed(end, input.overlay.pods).await,
+            let kernel_changed = async {
+                match &self.applied {
+                    Some(applied) => kernel.changed(&applied.end, applied.input.overlay.pods).await,
                     None => pending().await,
                 }
             };
             tokio::select! {
-                Ok(()) = nodes.changed() => {}
-                Ok(()) = failure.changed() => return,
-                () = kernel => return Events::settle().await,
+                Ok(()) = nodes.cache.changed() => {}
+                Ok(()) = nodes.failure.changed() => return,
+                () = kernel_changed => return Events::settle().await,
             }
-            let (Some(watched), Some((claims, seen))) = (&self.watched, &mut self.followed) else { return };
-            while nodes.borrow().as_ref().is_ok_and(|nodes| nodes.changes() > *seen) {
-                let change = nodes.borrow().as_ref().ok().and_then(|nodes| nodes.change_after(*seen).cloned());
-                let (end, Input { name, overlay }) = &**watched;
-                let Some(peer_change) = change.and_then(|change| change.peer_change(claims, name, overlay)) else {
+            let (Some(applied), Some(synced)) = (&self.applied, &mut self.synced) else { return };
+            let Input { name, overlay } = &applied.input;
+            loop {
+                let change = match &*nodes.cache.borrow() {
+                    Ok(NodeCache { announcements, .. }) if announcements.changes() > synced.changes => {
+                        announcements.change_after(synced.changes).cloned()
+                    }
+                    _ => break,
+                };
+                let Some(change) = change.and_then(|change| change.peer_change(&mut synced.claims, name, overlay))
+                else {
                     return;
                 };
-                *seen += 1;
-                if peer_change.before == peer_change.after {
+                synced.changes += 1;
+                if change.before == change.after {
                     continue;
                 }
-                let watched = watched.clone();
-                let shifted = spawn_blocking(move || {
-                    overlay::peer_change(&watched.1.overlay, &watched.0, &peer_change, &|change| info!("{change}"))
-                        .map(|()| peer_change)
+                let target = applied.clone();
+                let written = spawn_blocking(move || {
+                    overlay::peer_change(&target.input.overlay, &target.end, &change, &log_change).map(|()| change)
                 });
-                // The look meets a failure again, and reports it.
-                if !matches!(shifted.await, Ok(Ok(peer_change)) if events.only_echo(&peer_change, end, overlay.pods)) {
+                // The resync meets a failure again, and reports it.
+                let Ok(Ok(change)) = written.await else { return };
+                if !kernel.only_echo(&change, &applied.end, overlay.pods) {
                     return;
                 }
             }
         }
     }
 
-    async fn announce(&mut self, name: &str, patch: Value) -> Result<()> {
-        let client = self.clients.get()?.as_node.clone();
-        let request = Request::new(NODES).patch(name, &PatchParams::default(), &Patch::Merge(patch))?;
-        let answer = timeout(PATCH_TIMEOUT, client.request::<Value>(request)).await;
+    /// Annotates this node's Node with its end of the overlay, unless it has that.
+    async fn announce(&mut self, input: &Input, own: &Announcement, end: &End) -> Result<()> {
+        let Some(patch) = own.patch(&input.overlay, end.address) else { return Ok(()) };
+        let nodes = kube_api::nodes(&self.clients.get()?.as_node);
+        let answer = timeout(PATCH_TIMEOUT, patch_as::<Object>(&nodes, &input.name, patch)).await;
         let node = answer.context("cannot annotate the Node")?.asking("annotate the Node")?;
-        if std::mem::replace(&mut self.announced, metadata(&node, "resourceVersion")?) != self.announced {
+        if self.announced_version != node.metadata.resource_version {
+            self.announced_version = node.metadata.resource_version;
             info!("announced the overlay's address on the Node");
         }
         Ok(())
     }
+}
+
+fn log_change(change: String) {
+    info!("{change}");
 }
 
 impl Reconciler for Overlay {
@@ -136,52 +166,63 @@ impl Reconciler for Overlay {
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
     async fn run(&mut self, input: &Input, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let (NodeWatch { known: nodes, failure }, events) = match &mut self.sources {
+        let Sources { nodes, kernel } = match &mut self.sources {
             Some(sources) => sources,
             none => {
-                let events = Events::subscribe()?;
-                none.insert((node_watch::follow(self.clients.clone()), events))
+                let kernel = Events::subscribe()?;
+                none.insert(Sources { nodes: self.clients.node_watch.subscribe(), kernel })
             }
         };
-        events.forget();
-        let failure = failure.borrow_and_update().clone();
-        let known = (nodes.borrow_and_update().as_ref().map_err(String::clone)).map(|nodes| {
-            (peers(nodes.all(), &input.name, &input.overlay), nodes.all().get(&input.name).cloned(), nodes.changes())
-        });
-        let sound = known.as_ref().ok().map(|(peers, ..)| peers.sound.clone());
+        kernel.forget();
+        let watch_failure = nodes.failure.borrow_and_update().clone();
+        let observed = match &*nodes.cache.borrow_and_update() {
+            Ok(NodeCache { announcements, .. }) => Ok(ObservedNodes {
+                peers: peers(announcements.all(), &input.name, &input.overlay),
+                own: announcements.all().get(&input.name).cloned(),
+                changes: announcements.changes(),
+            }),
+            Err(why) => Err(Awaiting(why.clone())),
+        };
+        let routable = observed.as_ref().ok().map(|observed| observed.peers.routable.clone());
 
+        self.applied = None;
+        self.synced = None;
         let wanted = input.overlay.clone();
-        // After a failure the pause is kept, or our own attempts would wake us.
-        self.watched = None;
-        self.followed = None;
-        let ensured = spawn_blocking(move || overlay::ensure(&wanted, sound, &|change| info!("{change}")));
-        let Ensured { end, rest } = ensured.await??;
-        self.watched = rest.is_ok().then(|| Arc::new((end.clone(), input.clone())));
+        let Ensured { end, rest } = spawn_blocking(move || overlay::ensure(&wanted, routable, &log_change)).await??;
+        if rest.is_ok() {
+            self.applied = Some(Arc::new(AppliedOverlay { end: end.clone(), input: input.clone() }));
+        }
 
-        // One refused route or a full /run must not hide this node from all its peers.
+        // This comes before `rest` is checked: one refused route or a full /run must not hide this node from its peers.
         let announced = async {
-            let (peers, own, changes) = known.map_err(Awaiting)?;
-            peers.refused.difference(&self.refused).for_each(|reason| warn!("{reason}"));
+            let ObservedNodes { peers, own, changes } = observed?;
+            for reason in peers.refused.difference(&self.refused) {
+                warn!("{reason}");
+            }
             self.refused = peers.refused;
             let own = own.ok_or(Awaiting("waiting for the Node object".into()))?;
-            if let Some(patch) = own.patch(&input.overlay, end.address) {
-                self.announce(&input.name, patch).await?;
-            }
-            self.followed = Some((peers.claims, changes));
+            self.announce(input, &own, &end).await?;
+            self.synced = Some(Synced { claims: peers.claims, changes });
             Ok::<(), Fault>(())
         }
         .await;
         rest?;
         announced?;
-        failure.map_or(Ok(()), |why| Err(anyhow!("the routes to other nodes may be out of date: {why}").into()))
+        match watch_failure {
+            Some(why) => Err(anyhow!("the routes to other nodes may be out of date: {why}").into()),
+            None => Ok(()),
+        }
     }
 
-    /// However this ends, a run follows, which looks at everything.
+    /// However this ends, a run follows, which is a full resync.
     async fn nudged(&mut self) {
-        let known = self.sources.as_ref().and_then(|(nodes, _)| Some(nodes.known.borrow().as_ref().ok()?.all().len()));
+        let node_count = match &self.sources {
+            Some(sources) => sources.nodes.cache.borrow().as_ref().map_or(0, |cache| cache.announcements.all().len()),
+            None => 0,
+        };
         tokio::select! {
-            () = self.follow() => {}
-            () = sleep(look_every(known.unwrap_or(0))) => {}
+            () = self.apply_peer_changes() => {}
+            () = sleep(resync_interval(node_count)) => {}
         }
     }
 }

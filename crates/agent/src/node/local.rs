@@ -52,6 +52,7 @@ pub struct Local {
     /// Absent on a worker, and on a controller that has yet to get them.
     pub secrets: Option<Secrets>,
     clients: watch::Sender<Option<Arc<Clients>>>,
+    shared_clients: SharedClients,
     controllers: watch::Sender<Option<evenkeel_transport::Client>>,
     /// What the client for the controllers was made for.
     contacts: Option<Vec<SocketAddr>>,
@@ -87,6 +88,7 @@ impl Local {
             applied: None,
             progress: Progress::Pending,
             secrets: None,
+            shared_clients: SharedClients::new(clients.subscribe()),
             clients,
             controllers,
             contacts: None,
@@ -97,7 +99,7 @@ impl Local {
     }
 
     pub fn clients(&self) -> SharedClients {
-        Shared(self.clients.subscribe())
+        self.shared_clients.clone()
     }
 
     pub fn controllers(&self) -> Controllers {

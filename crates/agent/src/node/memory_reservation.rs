@@ -9,7 +9,7 @@ use evenkeel_plan::node::memory_reservation;
 use crate::{
     clients::{
         SharedClients,
-        kube_api::{get, nodes, pods_on},
+        kube_api::{get_as, nodes, pods_on_as},
     },
     runtime::reconciler::{Fault, Reconciler, Report},
 };
@@ -30,8 +30,8 @@ impl Reconciler for RoomForReservation {
         _: &Report<'_, Self::Output>,
     ) -> Result<Self::Output, Fault> {
         let client = self.0.get()?.as_node.clone();
-        let node = get(&nodes(&client), name).await?.context("the Node is not registered")?;
-        let pods = pods_on(&client, name).await?;
+        let node = get_as(&nodes(&client), name).await?.context("the Node is not registered")?;
+        let pods = pods_on_as(&client, name).await?;
         Ok(memory_reservation::obstacle(&node, &pods, cgroups::memory_of_pods(), *reservation))
     }
 }

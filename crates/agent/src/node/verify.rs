@@ -1,4 +1,4 @@
-//! Proves that the node works: every component answers, and a pod runs and resolves a Service.
+//! Verifies that the node works: every component answers, and a pod runs and resolves a Service.
 
 use std::{
     collections::BTreeMap,
@@ -25,31 +25,34 @@ use kube::{
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    clients::{Asking, Clients, Controllers, SharedClients, kube_api::api},
+    clients::{
+        Asking, Clients, Controllers, SharedClients,
+        kube_api::{api, list_page},
+    },
     components::probe,
     runtime::reconciler::{Fault, Reconciler, Report, eager_pause},
 };
 
 /// Covers a leader election, and a slow host's first pod.
 const POD_STARTS_WITHIN: Duration = Duration::from_secs(150);
-const POD_SPEAKS_WITHIN: Duration = Duration::from_secs(140);
-/// A worker's kubelet serves the log, and a controller must not depend on its good will.
+const POD_LOGS_WITHIN: Duration = Duration::from_secs(140);
+/// A worker's kubelet serves the log, and a controller must not trust it to end a line.
 const LONGEST_LINE: u64 = 4 << 10;
 
 pub struct Verify {
     pub clients: SharedClients,
-    /// On a worker, which may not make pods, they run the probe.
+    /// Present on a worker, which may not create pods, so that a controller runs the probe.
     pub controllers: Option<Controllers>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
     pub subject: Subject,
-    /// Raised by each command that wants its own proof.
+    /// Raised by each command that wants a new verification.
     pub round: u64,
 }
 
-/// What a verification is about. When any of it changes, the node is unproven again.
+/// What a verification is about. When any of it changes, the node must be verified again.
 #[derive(Clone, PartialEq)]
 pub struct Subject {
     pub serial: u64,
@@ -70,7 +73,7 @@ impl Reconciler for Verify {
 
     async fn run(&mut self, Input { subject, .. }: &Input, report: &Report<'_, ()>) -> Result<(), Fault> {
         let clients = self.clients.get()?;
-        ask_components(&clients, subject).await?;
+        check_components(&clients, subject).await?;
         let Subject { node, image, service, .. } = subject;
         match &self.controllers {
             Some(controllers) => {
@@ -80,11 +83,11 @@ impl Reconciler for Verify {
             }
             None => run_probe(&clients, node, image, service.clone(), &|what| report(Progress::Working(what))).await?,
         }
-        Ok(ask_components(&clients, subject).await?)
+        Ok(check_components(&clients, subject).await?)
     }
 }
 
-type Tell<'a> = dyn Fn(String) + Send + Sync + 'a;
+type ReportProgress<'a> = dyn Fn(String) + Send + Sync + 'a;
 
 /// Runs a pod on `node` that resolves the name of `service` to its address. Without one it only has to start.
 pub async fn run_probe(
@@ -92,18 +95,19 @@ pub async fn run_probe(
     node: &str,
     image: &str,
     service: Option<(String, Ipv4Addr)>,
-    report: &Tell<'_>,
+    report: &ReportProgress<'_>,
 ) -> Result<()> {
     let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
     let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(node)));
     let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.asking("remove the probe");
     clear().await?;
-    let proof = run_pod(clients, &jobs, node, image, service, report).await;
-    proof.and(clear().await.map(drop))
+    let result = run_pod(clients, &jobs, node, image, service, report).await;
+    result.and(clear().await.map(drop))
 }
 
-async fn ask_components(clients: &Clients, subject: &Subject) -> Result<()> {
-    let answers = join_all(subject.processes.values().map(|(pid, how)| probe::ask_process(clients, *how, *pid))).await;
+async fn check_components(clients: &Clients, subject: &Subject) -> Result<()> {
+    let answers =
+        join_all(subject.processes.values().map(|(pid, probe)| probe::ask_process(clients, *probe, *pid))).await;
     for (component, health) in subject.processes.keys().zip(answers) {
         if let Health::Sick(why) | Health::Silent(why) = health {
             bail!("{component} is not healthy: {why}");
@@ -118,20 +122,20 @@ async fn run_pod(
     node: &str,
     image: &str,
     service: Option<(String, Ipv4Addr)>,
-    report: &Tell<'_>,
+    report: &ReportProgress<'_>,
 ) -> Result<()> {
     let (name, address) = service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
     let job = serde_json::from_value(objects::probe(node, image, &name, service.is_none()))?;
     let job = jobs.create(&PostParams::default(), &job).await.asking("create the probe")?;
     let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
     report(format!("the probe pod is asking cluster DNS for {name}"));
-    // Its log comes sooner than its status, and through the API server's way to the kubelet, which proves that too.
+    // Its log comes sooner than its status, and over the API server's connection to the kubelet, which tests that too.
     let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
     let read = async {
         let follow = LogParams { follow: true, ..LogParams::default() };
         first_line(pods.log_stream(&pod, &follow).await.asking("read the probe's log")?).await
     };
-    let line = timeout(POD_SPEAKS_WITHIN, read).await.context("the probe pod has written no line to its log")??;
+    let line = timeout(POD_LOGS_WITHIN, read).await.context("the probe pod has written no line to its log")??;
     if line != format!("{name} {address}") {
         bail!("a pod could not resolve {name} to {address} through cluster DNS; it said: {line}");
     }
@@ -143,13 +147,13 @@ async fn first_line(log: impl AsyncBufRead) -> Result<String> {
     Ok(line.transpose().asking("read the probe's log")?.unwrap_or_default())
 }
 
-async fn await_pod(clients: &Clients, job: &str, report: &Tell<'_>) -> Result<String> {
+async fn await_pod(clients: &Clients, job: &str, report: &ReportProgress<'_>) -> Result<String> {
     let pods = api(&clients.kube, "v1", "Pod", Some(NAMESPACE));
     let since = Instant::now();
     let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
     loop {
-        let pod = pods.list(&selector).await.asking("look for the probe pod")?.items.pop();
-        match objects::probe_pod(pod.map(serde_json::to_value).transpose()?.as_ref()) {
+        let pod = list_page(&pods, &selector).await.asking("look for the probe pod")?.items.pop();
+        match objects::probe_pod(pod.as_ref()) {
             ProbePod::Started(name) => return Ok(name),
             ProbePod::Failed(why) => bail!(why),
             ProbePod::Awaited(why) if since.elapsed() > POD_STARTS_WITHIN => bail!(why),

@@ -1,41 +1,40 @@
 //! Has the API server store every Secret again, with the key that it encrypts with now.
 
 use anyhow::{Context, Result, ensure};
-use evenkeel_plan::rollout::phases::is_encrypted_with;
-use futures::{StreamExt, TryStreamExt, stream};
-use kube::{
-    api::{ListParams, Patch, PatchParams},
-    core::Request,
+use evenkeel_plan::{
+    kubernetes::views::{Metadata, Object},
+    rollout::phases::is_encrypted_with,
 };
-use serde_json::{Value, json};
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::api::ListParams;
+use serde::de::IgnoredAny;
+use serde_json::json;
 
-use crate::clients::{Asking, Clients, kube_api::api, plain::Page};
+use crate::clients::{
+    Asking, Clients,
+    kube_api::{api, list_page, patch_as},
+};
 
-/// A Secret can have a megabyte.
-const PAGE: u32 = 32;
-const AT_ONCE: usize = 4;
+/// Small, because a Secret can hold a megabyte.
+const PAGE_SIZE: u32 = 32;
+const REWRITES_AT_ONCE: usize = 4;
 
-/// A Secret that is made meanwhile has the new key anyway. One that has it is left alone, so a second run is short.
+/// A Secret that is created meanwhile has the new key anyway. One that has it is left alone, so a second run is short.
 pub async fn rewrite_secrets(clients: &Clients, key: &str) -> Result<()> {
     let secrets = api(&clients.kube, "v1", "Secret", None);
-    let mut which = ListParams::default().limit(PAGE);
-    loop {
-        let request = Request::new(secrets.resource_url()).list(&which)?;
-        let mut page = clients.kube.request::<Page>(request).await.asking("list the Secrets")?;
-        let listed = page.take_items();
-        let each: Vec<_> = listed.iter().map(|secret| rewrite(clients, secret, key)).collect();
-        stream::iter(each).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        which.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if which.continue_token.is_none() {
-            return Ok(());
-        }
+    let mut next = Some(ListParams::default().limit(PAGE_SIZE));
+    while let Some(params) = next {
+        let page = list_page::<Object>(&secrets, &params).await.asking("list the Secrets")?;
+        let rewrites: Vec<_> = page.items.iter().map(|secret| rewrite(clients, &secret.metadata, key)).collect();
+        stream::iter(rewrites).buffer_unordered(REWRITES_AT_ONCE).try_collect::<()>().await?;
+        next = page.next;
     }
+    Ok(())
 }
 
-async fn rewrite(clients: &Clients, secret: &Value, key: &str) -> Result<()> {
-    let field = |field: &str| secret["metadata"][field].as_str().context("a Secret has no name");
-    let namespace = field("namespace")?;
-    let name = field("name")?;
+async fn rewrite(clients: &Clients, secret: &Metadata, key: &str) -> Result<()> {
+    let namespace = secret.namespace.as_deref().context("a Secret has no namespace")?;
+    let name = &secret.name;
     // Absent under another `--etcd-prefix`, or once it is deleted.
     let has_key = async || {
         let stored = clients.etcd()?.one(&format!("/registry/secrets/{namespace}/{name}")).await?;
@@ -46,9 +45,7 @@ async fn rewrite(clients: &Clients, secret: &Value, key: &str) -> Result<()> {
     }
     // The API server stores even an unchanged object, if it has read that with a key that is no longer the first.
     let secrets = api(&clients.kube, "v1", "Secret", Some(namespace));
-    let request =
-        Request::new(secrets.resource_url()).patch(name, &PatchParams::default(), &Patch::Merge(json!({})))?;
-    match clients.kube.request_text(request).await {
+    match patch_as::<IgnoredAny>(&secrets, name, json!({})).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => return Ok(()),
         answer => answer.asking(&format!("rewrite the Secret {namespace}/{name}"))?,
     };

@@ -36,7 +36,7 @@ pub type Answer<T> = Result<Json<T>, Refuse>;
 /// What the routes keep between requests.
 pub struct RouteState {
     pub cluster_store: ClusterStore,
-    pub dns: SharedRead<Option<Arc<serde_json::Value>>>,
+    pub dns: SharedRead<bool>,
     pub overview: SharedRead<node_api::Overview>,
     pub node_objects: SharedRead<join_routes::NodeObjects>,
     pub probes: member_routes::Turns,

@@ -1,7 +1,8 @@
-//! The Kubernetes objects that we keep, and drains.
+//! The Kubernetes objects that we manage, and drains.
 
 pub mod drain;
 pub mod identities;
 pub mod json_view;
 pub mod node_object;
 pub mod objects;
+pub mod views;

@@ -9,8 +9,8 @@ use super::{
     peers::{Announcement, Announcements, Claims, Peer},
 };
 
-/// Whoever falls further behind looks at all the Nodes again.
-const REMEMBERED: usize = 256;
+/// A reader that falls further behind must resync from all the Nodes.
+const KEPT_CHANGES: usize = 256;
 
 /// Every Node, and the latest changes to them.
 #[derive(Debug, Default)]
@@ -39,18 +39,18 @@ impl Nodes {
         &self.all
     }
 
-    /// How many there have been.
+    /// How many changes there have been.
     pub fn changes(&self) -> u64 {
         self.changes
     }
 
-    /// The change that came after that many, if it is remembered.
+    /// The change that came after that many, if it is still kept.
     pub fn change_after(&self, changes: u64) -> Option<&Change> {
         let back = usize::try_from(self.changes.checked_sub(changes)?).ok()?;
         self.latest.get(self.latest.len().checked_sub(back)?)
     }
 
-    /// Takes in one Node, or its absence. Says whether that is a change.
+    /// Stores one Node, or removes it. Returns true if that is a change.
     pub fn set(&mut self, name: String, after: Option<Announcement>) -> bool {
         if self.all.get(&name) == after.as_ref() {
             return false;
@@ -59,7 +59,7 @@ impl Nodes {
             Some(after) => self.all.insert(name.clone(), after),
             None => self.all.remove(&name),
         };
-        if self.latest.len() == REMEMBERED {
+        if self.latest.len() == KEPT_CHANGES {
             self.latest.pop_front();
         }
         self.latest.push_back(Change { name, before, after });
@@ -67,7 +67,7 @@ impl Nodes {
         true
     }
 
-    /// Takes in a whole list. Says whether that is a change.
+    /// Stores a whole list. Returns true if that is a change.
     pub fn replace(&mut self, all: Announcements) -> bool {
         let differs = all != self.all;
         if differs {
@@ -78,17 +78,18 @@ impl Nodes {
 }
 
 impl Change {
-    /// Absent: it concerns this node, or a Node that is refused or contested. All must then be judged again, which
-    /// also replaces `claims`.
+    /// Absent if the change concerns this node, or a Node that is refused or contested. The caller must then resync
+    /// from all the Nodes, which also replaces `claims`.
     pub fn peer_change(&self, claims: &mut Claims, own_name: &str, overlay: &Overlay) -> Option<PeerChange> {
-        let peer = |node: &Option<Announcement>| {
-            node.as_ref().filter(|node| !node.is_starting()).map(|node| node.peer(&self.name, overlay)).transpose().ok()
+        let peer = |node: &Option<Announcement>| match node {
+            Some(node) if !node.is_starting() => node.peer(&self.name, overlay).map(Some),
+            _ => Ok(None),
         };
-        let peer_change = PeerChange { before: peer(&self.before)?, after: peer(&self.after)? };
-        let is_alone = self.name != own_name
+        let peer_change = PeerChange { before: peer(&self.before).ok()?, after: peer(&self.after).ok()? };
+        let affects_no_other = self.name != own_name
             && peer_change.before.iter().all(|peer| claims.release(peer))
             && peer_change.after.iter().all(|peer| claims.add(peer.subnet, peer.mac));
-        is_alone.then_some(peer_change)
+        affects_no_other.then_some(peer_change)
     }
 }
 
@@ -98,43 +99,46 @@ impl PeerChange {
     }
 
     pub fn apply(self, peers: &mut Vec<Peer>) {
-        peers.retain(|peer| self.peers().all(|shifted| shifted.name != peer.name));
+        peers.retain(|peer| self.peers().all(|changed| changed.name != peer.name));
         peers.extend(self.after);
     }
 }
 
-/// The time between looks at everything, which find what no event tells of. Each costs more with more Nodes.
-pub fn look_every(nodes: usize) -> Duration {
+/// The time between full resyncs, which find what no event reports. Each costs more with more Nodes.
+pub fn resync_interval(nodes: usize) -> Duration {
     Duration::from_millis((nodes as u64).clamp(250, 3000) * 20)
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::{
         host::mac::Mac,
-        network::{overlay::tests::overlay, peers::peers},
+        network::{
+            overlay::tests::overlay,
+            peers::{peers, tests::announcement_of},
+        },
     };
 
     fn announcement(subnet: u8, mac: u8, address: u8) -> Announcement {
         let theirs = Overlay { mac: Mac([2, 0, 0, 0, 0, mac]), ..overlay() };
         let mut node = Announcement::default().patch(&theirs, [192, 0, 2, address].into()).unwrap();
         node["spec"] = json!({"podCIDR": format!("10.244.{subnet}.0/24")});
-        Announcement::of(&node)
+        announcement_of(&node)
     }
 
-    /// Each of three Nodes is absent, starting, unusable, sound in two ways, or after what this node or another has.
+    /// Each of three Nodes is absent, starting, unusable, usable in two ways, or claims what this node or another has.
     #[test]
-    fn a_shift_gives_what_judging_all_nodes_would() {
-        let unusable = Announcement::of(&json!({"metadata": {"annotations": {"flannel.alpha.coreos.com/a": ""}}}));
-        let sound = [(2, 2, 2), (2, 2, 9), (3, 3, 3), (2, 4, 4), (4, 3, 4), (1, 5, 5)];
-        let sound = sound.map(|(subnet, mac, address)| Some(announcement(subnet, mac, address)));
-        let states = [&[None, Some(Announcement::of(&Value::Null)), Some(unusable)], &sound[..]].concat();
+    fn an_incremental_change_gives_what_a_resync_would() {
+        let unusable = announcement_of(&json!({"metadata": {"annotations": {"flannel.alpha.coreos.com/a": ""}}}));
+        let usable = [(2, 2, 2), (2, 2, 9), (3, 3, 3), (2, 4, 4), (4, 3, 4), (1, 5, 5)];
+        let usable = usable.map(|(subnet, mac, address)| Some(announcement(subnet, mac, address)));
+        let states = [&[None, Some(Announcement::default()), Some(unusable)], &usable[..]].concat();
         let overlay = overlay();
         let count = states.len();
-        let mut shifted = 0;
+        let mut incremental = 0;
         for case in 0..count.pow(4) {
             let state = |place| states[case / count.pow(place) % count].clone();
             let mut nodes = Nodes::default();
@@ -147,17 +151,17 @@ mod tests {
                 && let Some(peer_change) =
                     nodes.change_after(seen).unwrap().peer_change(&mut followed.claims, "me", &overlay)
             {
-                peer_change.apply(&mut followed.sound);
-                followed.sound.sort_by_key(|peer| peer.subnet);
+                peer_change.apply(&mut followed.routable);
+                followed.routable.sort_by_key(|peer| peer.subnet);
                 assert_eq!(followed, peers(nodes.all(), "me", &overlay));
-                shifted += 1;
+                incremental += 1;
             }
         }
-        assert!(shifted > 1000, "{shifted}");
+        assert!(incremental > 1000, "{incremental}");
     }
 
     #[test]
-    fn a_peer_that_comes_moves_and_goes_is_shifted_and_this_node_never_is() {
+    fn a_peer_that_comes_moves_and_goes_is_an_incremental_change_and_this_node_never_is() {
         let mut nodes = Nodes::default();
         let overlay = overlay();
         let mut claims = peers(nodes.all(), "me", &overlay).claims;
@@ -172,7 +176,7 @@ mod tests {
     #[test]
     fn a_change_that_is_forgotten_or_came_with_a_list_is_not_given() {
         let mut nodes = Nodes::default();
-        for number in 0..=REMEMBERED {
+        for number in 0..=KEPT_CHANGES {
             assert!(nodes.set(number.to_string(), Some(Announcement::default())));
         }
         assert!(!nodes.set("0".into(), Some(Announcement::default())) && !nodes.replace(nodes.all().clone()));
@@ -183,7 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn looks_are_five_seconds_apart_in_a_small_cluster_and_at_most_a_minute() {
-        assert_eq!([0, 250, 500, 5000].map(|nodes| look_every(nodes).as_secs()), [5, 5, 10, 60]);
+    fn resyncs_are_five_seconds_apart_in_a_small_cluster_and_at_most_a_minute() {
+        assert_eq!([0, 250, 500, 5000].map(|nodes| resync_interval(nodes).as_secs()), [5, 5, 10, 60]);
     }
 }

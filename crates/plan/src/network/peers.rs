@@ -1,6 +1,6 @@
 //! The other ends of the overlay, as their Nodes announce them.
 //!
-//! Each node writes its own annotations, so nothing in them may harm the way to another.
+//! Each node writes its own annotations, so nothing in them may break the route to another.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -39,13 +39,13 @@ pub struct Peer {
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Peers {
-    pub sound: Vec<Peer>,
+    pub routable: Vec<Peer>,
     /// For each Node that gets no route, a sentence with the reason.
     pub refused: BTreeSet<String>,
     pub claims: Claims,
 }
 
-/// How many Nodes with usable annotations, this one included, want each subnet and each MAC.
+/// How many Nodes with usable annotations, this one included, claim each subnet and each MAC.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Claims {
     subnets: BTreeMap<Ipv4Net, usize>,
@@ -53,16 +53,16 @@ pub struct Claims {
 }
 
 impl Claims {
-    /// Says whether no other Node wants either.
+    /// Returns true if no other Node claims either.
     pub(super) fn add(&mut self, subnet: Ipv4Net, mac: Mac) -> bool {
         let subnets = self.subnets.entry(subnet).or_default();
         let macs = self.macs.entry(mac).or_default();
-        *subnets = *subnets + 1;
-        *macs = *macs + 1;
+        *subnets += 1;
+        *macs += 1;
         (*subnets, *macs) == (1, 1)
     }
 
-    /// Says whether no other Node wanted either. If one did, the counts are no longer right.
+    /// Returns true if no other Node claimed either. If one did, the counts are no longer right.
     pub(super) fn release(&mut self, peer: &Peer) -> bool {
         (self.subnets.remove(&peer.subnet), self.macs.remove(&peer.mac)) == (Some(1), Some(1))
     }
@@ -78,15 +78,11 @@ struct BackendData {
 }
 
 impl Announcement {
-    pub fn of(node: &Value) -> Self {
-        let flannels =
-            |(key, value): (&String, &Value)| Some((key.strip_prefix(PREFIX)?.into(), value.as_str()?.into()));
-        let metadata = &node["metadata"];
-        Self {
-            created: metadata["creationTimestamp"].as_str().unwrap_or_default().into(),
-            subnet: node["spec"]["podCIDR"].as_str().map(String::from),
-            annotations: metadata["annotations"].as_object().into_iter().flatten().filter_map(flannels).collect(),
-        }
+    /// Keeps only flannel's annotations.
+    pub fn new(created: String, pod_cidr: Option<String>, annotations: &BTreeMap<String, String>) -> Self {
+        let of_flannel =
+            annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?.into(), value.clone())));
+        Self { created, subnet: pod_cidr, annotations: of_flannel.collect() }
     }
 
     /// The merge patch that makes this Node announce our end, unless it does.
@@ -98,9 +94,16 @@ impl Announcement {
             ("public-ip", address.to_string()),
             ("kube-subnet-manager", "true".into()),
         ];
-        let wrong = wanted.into_iter().filter(|(key, value)| self.annotations.get(*key) != Some(value));
-        let wrong: BTreeMap<_, _> = wrong.map(|(key, value)| (format!("{PREFIX}{key}"), value)).collect();
-        (!wrong.is_empty()).then(|| json!({"metadata": {"annotations": wrong}}))
+        let mut changed = BTreeMap::new();
+        for (key, value) in wanted {
+            if self.annotations.get(key) != Some(&value) {
+                changed.insert(format!("{PREFIX}{key}"), value);
+            }
+        }
+        if changed.is_empty() {
+            return None;
+        }
+        Some(json!({"metadata": {"annotations": changed}}))
     }
 
     /// A Node that announces nothing yet is only starting.
@@ -111,9 +114,9 @@ impl Announcement {
     pub(super) fn peer(&self, name: &str, overlay: &Overlay) -> Result<Peer, String> {
         let get = |key: &str| self.annotations.get(key).map_or("", String::as_str);
         let subnet = self.subnet.as_deref().and_then(|text| text.parse::<Ipv4Net>().ok());
-        let is_a_share =
+        let is_node_subnet =
             |subnet: &Ipv4Net| overlay.pods.contains(subnet) && subnet.prefix_len() == overlay.subnet.prefix_len();
-        let subnet = subnet.filter(is_a_share).map(|subnet| subnet.trunc());
+        let subnet = subnet.filter(is_node_subnet).map(|subnet| subnet.trunc());
         let subnet =
             subnet.ok_or(format!("its podCIDR is not a /{} of {}", overlay.subnet.prefix_len(), overlay.pods))?;
         if get("backend-type") != "vxlan" {
@@ -133,40 +136,60 @@ impl Announcement {
 
 pub fn peers(nodes: &Announcements, own_name: &str, overlay: &Overlay) -> Peers {
     let mut peers = Peers::default();
-    let mut refuse = |name: &str, why: &str| peers.refused.insert(format!("no route to the Node {name}: {why}"));
+    let mut refuse = |name: &str, why: &str| {
+        peers.refused.insert(format!("no route to the Node {name}: {why}"));
+    };
     let mut candidates = Vec::new();
     for (name, node) in nodes.iter().filter(|(name, node)| *name != own_name && !node.is_starting()) {
         match node.peer(name, overlay) {
             Ok(peer) => candidates.push((&node.created, peer)),
-            Err(why) => drop(refuse(name, &why)),
+            Err(why) => refuse(name, &why),
         }
     }
     peers.claims.add(overlay.subnet, overlay.mac);
     for (_, peer) in &candidates {
         peers.claims.add(peer.subnet, peer.mac);
     }
-    // A subnet goes to the older Node. Then a MAC goes to the Node whose subnet it names, or else to the older.
+
+    // A contested subnet goes to the older Node.
     candidates.sort_by_key(|(created, _)| *created);
-    let mut subnets = BTreeMap::from([(overlay.subnet, own_name.to_owned())]);
-    candidates.retain(|(_, peer)| {
-        let owner = subnets.entry(peer.subnet).or_insert_with(|| peer.name.clone());
-        *owner == peer.name || !refuse(&peer.name, &format!("its podCIDR is that of {owner}"))
-    });
-    candidates.sort_by_key(|(_, peer)| !peer.mac.belongs_to(peer.subnet));
-    let mut macs = BTreeMap::from([(overlay.mac, own_name.to_owned())]);
-    candidates.retain(|(_, peer)| {
-        let owner = macs.entry(peer.mac).or_insert_with(|| peer.name.clone());
-        *owner == peer.name || !refuse(&peer.name, &format!("its VtepMAC is that of {owner}"))
-    });
-    peers.sound = candidates.into_iter().map(|(_, peer)| peer).collect();
-    peers.sound.sort_by_key(|peer| peer.subnet);
+    let mut subnet_owners = BTreeMap::from([(overlay.subnet, own_name.to_owned())]);
+    let mut with_subnet = Vec::new();
+    for (_, peer) in candidates {
+        let owner = subnet_owners.entry(peer.subnet).or_insert_with(|| peer.name.clone());
+        if *owner == peer.name {
+            with_subnet.push(peer);
+        } else {
+            refuse(&peer.name, &format!("its podCIDR is that of {owner}"));
+        }
+    }
+
+    // A contested MAC goes to the Node whose subnet it encodes, or else to the older.
+    with_subnet.sort_by_key(|peer| !peer.mac.belongs_to(peer.subnet));
+    let mut mac_owners = BTreeMap::from([(overlay.mac, own_name.to_owned())]);
+    for peer in with_subnet {
+        let owner = mac_owners.entry(peer.mac).or_insert_with(|| peer.name.clone());
+        if *owner == peer.name {
+            peers.routable.push(peer);
+        } else {
+            refuse(&peer.name, &format!("its VtepMAC is that of {owner}"));
+        }
+    }
+    peers.routable.sort_by_key(|peer| peer.subnet);
     peers
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
-    use crate::network::overlay::tests::overlay;
+    use crate::{
+        kubernetes::views::{Node, tests::view},
+        network::overlay::tests::overlay,
+    };
+
+    pub fn announcement_of(node: &Value) -> Announcement {
+        view::<Node>(node).announcement()
+    }
 
     fn node(number: u8) -> Value {
         let subnet = format!("10.244.{number}.0/24").parse().unwrap();
@@ -185,10 +208,10 @@ mod tests {
         node
     }
 
-    fn judged(nodes: &[(&str, Value)]) -> (Vec<String>, Vec<String>) {
-        let nodes = nodes.iter().map(|(name, node)| ((*name).into(), Announcement::of(node))).collect();
+    fn routable_and_refused(nodes: &[(&str, Value)]) -> (Vec<String>, Vec<String>) {
+        let nodes = nodes.iter().map(|(name, node)| ((*name).into(), announcement_of(node))).collect();
         let peers = peers(&nodes, "me", &overlay());
-        (peers.sound.into_iter().map(|peer| peer.name).collect(), peers.refused.into_iter().collect())
+        (peers.routable.into_iter().map(|peer| peer.name).collect(), peers.refused.into_iter().collect())
     }
 
     #[test]
@@ -202,13 +225,16 @@ mod tests {
             "flannel.alpha.coreos.com/kube-subnet-manager": "true",
         });
         assert_eq!(patch["metadata"]["annotations"], expected);
-        assert_eq!(Announcement::of(&patch).patch(&overlay, overlay.node_address), None);
+        assert_eq!(announcement_of(&patch).patch(&overlay, overlay.node_address), None);
     }
 
     #[test]
-    fn this_node_and_one_that_is_starting_are_passed_over_in_silence() {
+    fn this_node_and_one_that_is_starting_are_skipped_silently() {
         let starting = json!({"spec": {"podCIDR": "10.244.3.0/24"}});
-        assert_eq!(judged(&[("me", node(1)), ("b", node(2)), ("c", starting)]), (vec!["b".into()], vec![]));
+        assert_eq!(
+            routable_and_refused(&[("me", node(1)), ("b", node(2)), ("c", starting)]),
+            (vec!["b".into()], vec![])
+        );
     }
 
     #[test]
@@ -232,8 +258,8 @@ mod tests {
             ("public-ip", "224.0.0.1", "public-ip"),
             ("public-ip", "10.244.3.4", "public-ip"),
         ] {
-            let (sound, refused) = judged(&[("bad", with(node(2), key, value)), ("younger", node(3))]);
-            assert_eq!(sound, ["younger"], "{key} {value}");
+            let (routable, refused) = routable_and_refused(&[("bad", with(node(2), key, value)), ("younger", node(3))]);
+            assert_eq!(routable, ["younger"], "{key} {value}");
             assert!(matches!(&refused[..], [only] if only.contains(reason)), "{key} {value}: {refused:?}");
         }
     }
@@ -243,6 +269,6 @@ mod tests {
         let mac = Mac::of("4", "10.244.3.0/24".parse().unwrap());
         let claimant = with(node(4), "podCIDR", "10.244.3.0/24");
         let claimant = with(claimant, "backend-data", &format!(r#"{{"VtepMAC":"{mac}"}}"#));
-        assert_eq!(judged(&[("a", claimant), ("older", node(3))]).0, ["older"]);
+        assert_eq!(routable_and_refused(&[("a", claimant), ("older", node(3))]).0, ["older"]);
     }
 }

@@ -4,12 +4,15 @@ mod datastores;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use evenkeel_api::membership::Membership;
-use evenkeel_plan::kubernetes::objects::{
-    self, DNS_DEPLOYMENT, NAMESPACE,
-    dns::{self, Spread},
-    policy, satisfies,
+use evenkeel_plan::kubernetes::{
+    objects::{
+        self, DNS_DEPLOYMENT, NAMESPACE,
+        dns::{self, Spread},
+        policy, satisfies,
+    },
+    views::{Deployment, Node, Object, SchedulabilityByNode},
 };
 use kube::{
     Client,
@@ -23,19 +26,19 @@ use crate::{
     clients::{
         Asking,
         cluster_store::ClusterStore,
-        kube_api::{api, get},
+        kube_api::{api, get, get_as},
         node_list::Pages,
     },
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-/// A new member takes its joining taint off as soon as it hears that it is one.
+/// A new member has its joining taint removed as soon as it learns that it is a member.
 const TAINT_GOES_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Objects(pub ClusterStore);
 
 impl Reconciler for Objects {
-    /// The generation and the membership's revision, which only start a run.
+    /// The generation and the membership's revision, which serve only to trigger a run.
     type Input = (u64, i64);
     type Output = ();
     const DOING: &'static str = "applying RBAC rules and Services";
@@ -61,22 +64,25 @@ impl Reconciler for Objects {
 /// Makes the admission policy name the nodes that are shut out now.
 pub async fn ensure_policy(cluster_store: &ClusterStore, client: &Client) -> Result<()> {
     let apis = policy::KINDS.map(|kind| api(client, policy::API_VERSION, kind, None));
-    // The objects are read before the membership, and changed only if they are still as read. So they are never replaced
-    // from an older membership than the one that they were made from.
+    // The objects are read before the membership, and written only if they are still as read. So an older membership
+    // never overwrites a newer one's policy.
     let found = [get(&apis[0], policy::NAME).await?, get(&apis[1], policy::NAME).await?];
-    let wanted = policy::wanted(&*cluster_store.membership().await?).map_or([None, None], |objects| objects.map(Some));
-    for (((api, kind), found), wanted) in apis.iter().zip(policy::KINDS).zip(found).zip(wanted) {
-        let version = found.as_ref().and_then(|found| found["metadata"]["resourceVersion"].as_str()).map(String::from);
+    let wanted = policy::wanted(&*cluster_store.membership().await?);
+    for (index, kind) in policy::KINDS.into_iter().enumerate() {
+        let api = &apis[index];
+        let found = found[index].as_ref();
+        let wanted = wanted.as_ref().map(|objects| &objects[index]);
+        let version = found.and_then(resource_version);
         let (verb, written) = match (found, wanted) {
             (None, None) => continue,
-            (Some(found), Some(wanted)) if satisfies(&found, &wanted) => continue,
+            (Some(found), Some(wanted)) if satisfies(found, wanted) => continue,
             (Some(_), None) => {
                 let as_read =
                     DeleteParams::default().preconditions(Preconditions { resource_version: version, uid: None });
                 ("deleted", api.delete(policy::NAME, &as_read).await.map(drop))
             }
             (found, Some(wanted)) => {
-                let mut object: DynamicObject = serde_json::from_value(wanted)?;
+                let mut object: DynamicObject = serde_json::from_value(wanted.clone())?;
                 object.metadata.resource_version = version;
                 let written = match found {
                     Some(_) => api.replace(policy::NAME, &PostParams::default(), &object).await,
@@ -87,7 +93,7 @@ pub async fn ensure_policy(cluster_store: &ClusterStore, client: &Client) -> Res
         };
         match written {
             Ok(()) => info!("{verb} the {kind} {}", policy::NAME),
-            // Another controller came first. It may have read an older membership, so this one looks again.
+            // Another controller came first. It may have read an older membership, so this one starts again.
             Err(kube::Error::Api(status)) if status.code == 409 => {
                 return Box::pin(ensure_policy(cluster_store, client)).await;
             }
@@ -100,14 +106,17 @@ pub async fn ensure_policy(cluster_store: &ClusterStore, client: &Client) -> Res
 async fn spread_dns(client: &Client, membership: &Membership) -> Result<()> {
     let deployments = api(client, "apps/v1", "Deployment", Some(NAMESPACE));
     let since = Instant::now();
-    while let Some(found) = get(&deployments, DNS_DEPLOYMENT).await?.filter(|found| dns::may_spread(found, membership))
+    while let Some(found) = get_as(&deployments, DNS_DEPLOYMENT).await?
+        && dns::may_spread(&found, membership)
     {
-        match judge_spread(client, &found, membership).await? {
+        match decide_spread(client, &found, membership).await? {
             Spread::Now(patch) => {
                 match deployments.patch(DNS_DEPLOYMENT, &PatchParams::default(), &Patch::Merge(patch)).await {
                     Err(kube::Error::Api(status)) if status.is_conflict() => {}
                     patched => {
-                        return patched.asking("scale CoreDNS").map(|_| info!("scaled CoreDNS to the cluster's size"));
+                        patched.asking("scale CoreDNS")?;
+                        info!("scaled CoreDNS to the cluster's size");
+                        return Ok(());
                     }
                 }
             }
@@ -118,34 +127,43 @@ async fn spread_dns(client: &Client, membership: &Membership) -> Result<()> {
     Ok(())
 }
 
-/// Reads no more Nodes than it takes, and keeps only those that bear on the answer.
-async fn judge_spread(client: &Client, deployment: &Value, membership: &Membership) -> Result<Spread> {
+/// Reads no more Nodes than it takes, and keeps only those that affect the answer. The list is a consistent one,
+/// because replicas that start on a stale view may land on one node, and stay there.
+async fn decide_spread(client: &Client, deployment: &Deployment, membership: &Membership) -> Result<Spread> {
     let mut pages = Pages::of(client);
-    let mut nodes = Vec::new();
-    let mut spread = dns::spread(deployment, membership, &[]);
+    let mut nodes = SchedulabilityByNode::new();
+    let mut spread = dns::spread(deployment, membership, &nodes);
     while !matches!(spread, Spread::Now(_))
-        && let Some(page) = pages.next().await?
+        && let Some(page) = pages.next_as::<Node>().await?
     {
-        nodes.extend(page.into_iter().filter(|node| dns::bears_on_spread(node, deployment, membership)));
+        for node in page {
+            let schedulability = node.schedulability();
+            if dns::affects_spread(&node.metadata.name, &schedulability, deployment, membership) {
+                nodes.insert(node.metadata.name, schedulability);
+            }
+        }
         spread = dns::spread(deployment, membership, &nodes);
     }
     Ok(spread)
 }
 
 async fn ensure(client: &Client, wanted: &Value) -> Result<()> {
-    let text = |pointer| wanted.pointer(pointer).and_then(Value::as_str);
-    let ((api_version, kind), name) =
-        text("/apiVersion").zip(text("/kind")).zip(text("/metadata/name")).context("an object has no name")?;
-    let api = api(client, api_version, kind, text("/metadata/namespace"));
+    let Object { api_version, kind, metadata } = Object::of(wanted);
+    let name = &metadata.name;
+    let api = api(client, &api_version, &kind, metadata.namespace.as_deref());
     let before = get(&api, name).await?;
     if before.as_ref().is_some_and(|found| satisfies(found, wanted)) {
         return Ok(());
     }
     let applied = api.patch(name, &PatchParams::apply("evenkeel").force(), &Patch::Apply(wanted)).await;
     let version = applied.asking(&format!("apply the {kind} {name}"))?.metadata.resource_version;
-    // An admission webhook can keep an object from ever matching, and that is no news.
-    if before.is_none_or(|before| before["metadata"]["resourceVersion"].as_str() != version.as_deref()) {
+    // An admission webhook can keep an object from ever matching, which must not be logged on every run.
+    if before.is_none_or(|before| resource_version(&before) != version) {
         info!("applied the {kind} {name}");
     }
     Ok(())
+}
+
+fn resource_version(object: &Value) -> Option<String> {
+    Object::of(object).metadata.resource_version
 }

@@ -3,11 +3,14 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::objects::{PROBE_OF, dns};
+use super::{
+    objects::{PROBE_OF, dns},
+    views::{Node, Object, Pod, SchedulabilityByNode},
+};
 
 /// Marks a Node that we cordoned. One that the operator had cordoned stays so afterwards.
 const CORDONED: &str = "evenkeel/cordoned";
@@ -16,109 +19,128 @@ const DNS_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct ObservedDrain<'a> {
     pub node: &'a str,
-    /// The pods on it now, and when the drain began.
-    pub pods: &'a [Value],
-    pub pods_at_first: &'a [Value],
-    pub since: Duration,
+    pub node_is_ready: bool,
     pub agent_is_silent: bool,
+    /// The pods on the node now.
+    pub pods: &'a [Pod],
+    /// The pods that were on it when the drain began.
+    pub initial_pods: &'a [Pod],
     /// The whole cluster's.
-    pub nodes: &'a [Value],
-    pub dns_pods: &'a [Value],
+    pub dns_pods: &'a [Pod],
+    pub elapsed: Duration,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct DrainRound<'a> {
-    pub evict: Vec<&'a Value>,
-    /// A DNS pod to take from its ReplicaSet, which then starts another while this one still serves.
-    pub release: Option<&'a Value>,
-    /// What it waits for. Absent: the node is drained.
+    pub evict: Vec<&'a Pod>,
+    /// A DNS pod to detach from its ReplicaSet, which then starts another while this one still serves.
+    pub release: Option<&'a Pod>,
+    /// What the drain waits for. Absent once the node is drained.
     pub waiting: Option<String>,
 }
 
-pub fn next_round<'a>(scene: &ObservedDrain<'a>) -> DrainRound<'a> {
-    let own = scene.nodes.iter().find(|node| node["metadata"]["name"] == scene.node);
-    let is_dead = scene.agent_is_silent || !own.is_some_and(is_ready);
-    let moving = scene.pods.iter().filter(|pod| !stays(pod) && !came_back(pod, scene.pods_at_first));
-    let (ending, mut evict): (Vec<_>, Vec<_>) = moving.partition(|pod| is_ending(pod));
-    let mut round = DrainRound::default();
-    if let Some(last) = last_dns_pod(scene).filter(|_| !is_dead) {
-        evict.retain(|pod| pod["metadata"]["uid"] != last["metadata"]["uid"]);
+impl<'a> ObservedDrain<'a> {
+    /// Other Nodes matter only to whether this node's DNS pod can go.
+    pub fn depends_on_other_nodes(&self) -> bool {
+        !self.node_is_dead() && self.own_dns_pod().is_some()
+    }
+
+    fn node_is_dead(&self) -> bool {
+        self.agent_is_silent || !self.node_is_ready
+    }
+
+    fn serving_dns_pods(&self) -> impl Iterator<Item = &'a Pod> + use<'a> {
+        self.dns_pods.iter().filter(|pod| pod.is_ready() && !pod.is_terminating())
+    }
+
+    fn own_dns_pod(&self) -> Option<&'a Pod> {
+        self.serving_dns_pods().find(|pod| pod.spec.node_name == self.node)
+    }
+
+    /// The DNS pod on this node that must go on serving, because no other node has one that will.
+    fn last_dns_pod(&self, nodes: &SchedulabilityByNode) -> Option<&'a Pod> {
+        let will_go_on_serving = |pod: &Pod| {
+            let host = &pod.spec.node_name;
+            host != self.node && nodes.get(host).is_some_and(|host| host.is_schedulable)
+        };
+        if self.node_is_dead() || self.serving_dns_pods().any(will_go_on_serving) {
+            return None;
+        }
+        self.own_dns_pod()
+    }
+}
+
+pub fn next_round<'a>(observed: &ObservedDrain<'a>, nodes: &SchedulabilityByNode) -> DrainRound<'a> {
+    let moving = observed.pods.iter().filter(|pod| !stays(pod) && !came_back(pod, observed.initial_pods));
+    let (terminating, evict): (Vec<_>, Vec<_>) = moving.partition(|pod| pod.is_terminating());
+    let mut round = DrainRound { evict, ..DrainRound::default() };
+    if let Some(last) = observed.last_dns_pod(nodes) {
+        round.evict.retain(|pod| pod.metadata.uid != last.metadata.uid);
         // With nowhere to go it stays: it does more good here than pending.
-        let has_a_place = |node: &Value| node["metadata"]["name"] != scene.node && dns::can_run_on(node, &last["spec"]);
-        if scene.nodes.iter().any(has_a_place) && scene.since < DNS_TIMEOUT {
-            let is_alone = scene.dns_pods.iter().filter(|pod| !is_ending(pod) && !has_finished(pod)).count() == 1;
-            round.release = Some(last).filter(|last| is_alone && dns::release(last).is_some());
+        let can_move = nodes.iter().any(|(name, node)| name != observed.node && dns::can_run_on(node, &last.spec));
+        if can_move && observed.elapsed < DNS_TIMEOUT {
+            let replicas = observed.dns_pods.iter().filter(|pod| !pod.is_terminating() && !pod.has_finished());
+            if replicas.count() == 1 && dns::release(last).is_some() {
+                round.release = Some(last);
+            }
             round.waiting = Some("waiting for CoreDNS to start on another node".into());
         }
     }
-    if let Some(pod) = ending.first().filter(|_| !is_dead) {
-        round.waiting = Some(format!("waiting for the pod {} to end", full_name(pod)));
-    }
-    if !evict.is_empty() {
+    if !round.evict.is_empty() {
         round.waiting = Some("evicting its pods".into());
+    } else if let Some(pod) = terminating.first()
+        && !observed.node_is_dead()
+    {
+        round.waiting = Some(format!("waiting for the pod {} to end", pod.metadata.full_name()));
     }
-    DrainRound { evict, ..round }
+    round
 }
 
-/// The ready DNS pod on this node that must go on serving, as no other node has one that will.
-fn last_dns_pod<'a>(scene: &ObservedDrain<'a>) -> Option<&'a Value> {
-    let serving = || scene.dns_pods.iter().filter(|pod| is_ready(pod) && !is_ending(pod));
-    let is_settled = |pod: &Value| {
-        let host = scene.nodes.iter().find(|node| node["metadata"]["name"] == pod["spec"]["nodeName"]);
-        pod["spec"]["nodeName"] != scene.node && host.is_some_and(|host| is_ready(host) && !is_cordoned(host))
-    };
-    serving().find(|pod| pod["spec"]["nodeName"] == scene.node).filter(|_| !serving().any(is_settled))
+/// [`next_round`] from cached Nodes, which are good enough for going on waiting.
+///
+/// Absent if the round would move a DNS pod or end the drain. That takes a consistent list: the cache may not show yet
+/// that another drain has cordoned the only other node with a DNS pod, or has uncordoned one.
+pub fn next_round_from_cache<'a>(observed: &ObservedDrain<'a>, nodes: &SchedulabilityByNode) -> Option<DrainRound<'a>> {
+    let round = next_round(observed, nodes);
+    let is_dns_pod = |pod: &&Pod| observed.dns_pods.iter().any(|dns_pod| dns_pod.metadata.uid == pod.metadata.uid);
+    if round.waiting.is_none() || round.release.is_some() || round.evict.iter().any(is_dns_pod) {
+        return None;
+    }
+    Some(round)
 }
 
-fn stays(pod: &Value) -> bool {
-    owner(pod).is_some_and(|owner| owner["kind"] == "DaemonSet")
-        || pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string()
-        || pod["metadata"]["labels"][PROBE_OF].is_string()
-        || has_finished(pod)
+fn stays(pod: &Pod) -> bool {
+    pod.metadata.controller().is_some_and(|owner| owner.kind == "DaemonSet")
+        || pod.metadata.annotations.contains_key("kubernetes.io/config.mirror")
+        || pod.metadata.labels.contains_key(PROBE_OF)
+        || pod.has_finished()
 }
 
-/// A workload that tolerates the cordon, or names the node, would keep a drain going for ever.
-fn came_back(pod: &Value, at_first: &[Value]) -> bool {
-    let owner_id = |pod| owner(pod).and_then(|owner| owner["uid"].as_str());
-    let owners: BTreeSet<_> = at_first.iter().filter_map(owner_id).collect();
-    owner_id(pod).is_some_and(|id| owners.contains(id))
-        && !at_first.iter().any(|first| first["metadata"]["uid"] == pod["metadata"]["uid"])
-}
-
-fn owner(pod: &Value) -> Option<&Value> {
-    pod["metadata"]["ownerReferences"].as_array()?.iter().find(|owner| owner["controller"] == true)
-}
-
-fn has_finished(pod: &Value) -> bool {
-    matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
-}
-
-fn is_ending(pod: &Value) -> bool {
-    pod["metadata"]["deletionTimestamp"].is_string()
-}
-
-/// For a pod or a Node.
-pub(crate) fn is_ready(object: &Value) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
-}
-
-pub(crate) fn is_cordoned(node: &Value) -> bool {
-    node["spec"]["unschedulable"] == true
+/// Whether the pod replaces one that was evicted. A workload that tolerates the cordon, or names the node, would keep a
+/// drain going for ever.
+fn came_back(pod: &Pod, initial_pods: &[Pod]) -> bool {
+    let Some(owner) = pod.metadata.controller() else { return false };
+    let mut initial_owners = initial_pods.iter().filter_map(|initial| initial.metadata.controller());
+    initial_owners.any(|initial| initial.uid == owner.uid)
+        && !initial_pods.iter().any(|initial| initial.metadata.uid == pod.metadata.uid)
 }
 
 pub fn full_name(pod: &Value) -> String {
-    ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default()).join("/")
+    Object::of(pod).metadata.full_name()
 }
 
 /// The merge patch that cordons a Node, if it needs one.
-pub fn cordon(node: &Value) -> Option<Value> {
-    (!is_cordoned(node))
-        .then(|| json!({"metadata": {"annotations": {CORDONED: "true"}}, "spec": {"unschedulable": true}}))
+pub fn cordon(node: &Node) -> Option<Value> {
+    if node.spec.unschedulable {
+        return None;
+    }
+    Some(json!({"metadata": {"annotations": {CORDONED: "true"}}, "spec": {"unschedulable": true}}))
 }
 
-/// The merge patch that takes our own cordon back, if there is one.
-pub fn uncordon(node: &Value) -> Option<Value> {
-    let is_ours = node["metadata"]["annotations"][CORDONED].is_string();
-    is_ours.then(|| json!({"metadata": {"annotations": {CORDONED: null}}, "spec": {"unschedulable": null}}))
+/// The merge patch that lifts our own cordon, if there is one.
+pub fn uncordon(node: &Node) -> Option<Value> {
+    if !node.metadata.annotations.contains_key(CORDONED) {
+        return None;
+    }
+    Some(json!({"metadata": {"annotations": {CORDONED: null}}, "spec": {"unschedulable": null}}))
 }

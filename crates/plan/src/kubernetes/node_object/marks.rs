@@ -1,4 +1,4 @@
-//! The labels and taints that we keep on a Node, and how they are told from those of others.
+//! The labels and taints that we manage on a Node, and how they are told from those of others.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,8 @@ use evenkeel_api::{
 use evenkeel_config::{Taint, TaintEffect};
 use serde_json::{Map, Value, json};
 
-use super::{kubelet_may_set, taint, taint_id};
+use super::kubelet_may_set;
+use crate::kubernetes::views::{self, Node};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
@@ -25,7 +26,7 @@ impl DesiredMarks {
         if member.role == Role::Controller {
             labels.entry(CONTROL_PLANE_LABEL.into()).or_default();
         }
-        // A join that was given up never spent its token, and must not attract pods on its way out.
+        // An abandoned join never used up its token, and must not attract pods on its way out.
         if member.phase.is_joining() || member.token.is_some() {
             taints.push(joining_taint());
         }
@@ -37,54 +38,58 @@ fn joining_taint() -> Taint {
     Taint { key: JOINING_TAINT.into(), value: None, effect: TaintEffect::NoSchedule }
 }
 
-fn taints_on(node: &Value) -> &[Value] {
-    node["spec"]["taints"].as_array().map_or(&[], Vec::as_slice)
-}
-
-/// The marks to store before `node` is made or patched. `node` is null if there is none.
+/// The marks to store before the Node is created or patched.
 ///
-/// A worker gains only what is not there yet. Otherwise it could shed an administrator's taint, by wanting it and
-/// then wanting it no more. A mark is dropped only when its label or taint is gone, so an interruption strands none.
-pub fn claim(node: &Value, member: &Member, marks: &Marks) -> Marks {
+/// A worker gains only what is not there yet. Otherwise it could shed an administrator's taint, by adding it to its
+/// config and then removing it. A mark is dropped only when its label or taint is gone, so that an interruption leaves
+/// none of ours on the Node unrecorded.
+pub fn claim(node: Option<&Node>, member: &Member, marks: &Marks) -> Marks {
     let profile = &member.profile;
     let is_trusted = member.role == Role::Controller;
-    let has_label = |key: &str| !node["metadata"]["labels"][key].is_null();
-    let has_taint = |id: &str| taints_on(node).iter().any(|taint| taint_id(taint) == id);
+    let has_label = |key: &str| node.is_some_and(|node| node.metadata.labels.contains_key(key));
+    let has_taint = |id: &str| node.is_some_and(|node| node.spec.taints.iter().any(|taint| taint.id() == id));
     let new_labels = profile.labels.keys().filter(|key| is_trusted || kubelet_may_set(key) || !has_label(key));
-    let new_taints = profile.taints.iter().map(|own| taint_id(&taint(own))).filter(|id| is_trusted || !has_taint(id));
+    let configured_taints = profile.taints.iter().map(|taint| views::Taint::from(taint).id());
+    let new_taints = configured_taints.filter(|id| is_trusted || !has_taint(id));
     Marks {
         labels: marks.labels.iter().filter(|key| has_label(key)).chain(new_labels).cloned().collect(),
         taints: marks.taints.iter().filter(|id| has_taint(id)).cloned().chain(new_taints).collect(),
     }
 }
 
-/// The merge patch that puts the Node right, unless it is.
-pub fn patch(node: &Value, member: &Member, marks: &Marks) -> Option<Value> {
-    let wanted = DesiredMarks::of(member);
-    let found_labels = &node["metadata"]["labels"];
-    let role_label = (member.role == Role::Controller).then_some(CONTROL_PLANE_LABEL);
-    let our_labels = marks.labels.iter().map(String::as_str).chain(role_label);
-    let labels = our_labels.map(|key| (key.to_owned(), json!(wanted.labels.get(key))));
-    let labels: Map<_, _> = labels.filter(|(key, value)| found_labels[key] != *value).collect();
-
-    let is_ours = |taint: &Value| taint["key"] == JOINING_TAINT || marks.taints.contains(&taint_id(taint));
-    let ours: Vec<_> = wanted.taints.iter().map(taint).filter(is_ours).collect();
-    let (found, others): (Vec<_>, Vec<_>) = taints_on(node).iter().partition(|taint| is_ours(taint));
-    let values = |taints: &[&Value]| -> BTreeMap<_, _> {
-        taints.iter().map(|taint| (taint_id(taint), taint["value"].clone())).collect()
-    };
-    let ours: Vec<_> = ours.iter().collect();
-    let mut spec = Map::new();
-    if values(&found) != values(&ours) {
-        spec.insert("taints".into(), json!([others, ours].concat()));
+/// The merge patch that gives the Node our labels, taints and pod subnet, unless it has them.
+pub fn patch(node: &Node, member: &Member, marks: &Marks) -> Option<Value> {
+    let desired = DesiredMarks::of(member);
+    let mut our_labels: Vec<&str> = marks.labels.iter().map(String::as_str).collect();
+    if member.role == Role::Controller {
+        our_labels.push(CONTROL_PLANE_LABEL);
     }
-    // A kubelet that made its own Node leaves this open until the controller manager fills it in.
-    if node["spec"]["podCIDR"].is_null() {
+    let mut labels = Map::new();
+    for key in our_labels {
+        if node.metadata.labels.get(key) != desired.labels.get(key) {
+            labels.insert(key.into(), json!(desired.labels.get(key)));
+        }
+    }
+
+    let is_ours = |taint: &views::Taint| taint.key == JOINING_TAINT || marks.taints.contains(&taint.id());
+    let desired_taints: Vec<_> = desired.taints.iter().map(views::Taint::from).filter(is_ours).collect();
+    let (found_taints, other_taints): (Vec<_>, Vec<_>) = node.spec.taints.iter().cloned().partition(is_ours);
+    let values_by_id = |taints: &[views::Taint]| -> BTreeMap<_, _> {
+        taints.iter().map(|taint| (taint.id(), taint.value.clone())).collect()
+    };
+    let mut spec = Map::new();
+    if values_by_id(&found_taints) != values_by_id(&desired_taints) {
+        spec.insert("taints".into(), json!([other_taints, desired_taints].concat()));
+    }
+    // A kubelet that created its own Node leaves this open until the controller manager fills it in.
+    if node.spec.pod_cidr.is_none() {
         spec.insert("podCIDR".into(), json!(member.pod_subnet));
     }
+    if labels.is_empty() && spec.is_empty() {
+        return None;
+    }
     // The list of taints is replaced whole, so the version keeps us from undoing a change that we have not seen.
-    let metadata = json!({"resourceVersion": node["metadata"]["resourceVersion"], "labels": labels});
-    (!labels.is_empty() || !spec.is_empty()).then(|| json!({"metadata": metadata, "spec": spec}))
+    Some(json!({"metadata": {"resourceVersion": node.metadata.resource_version, "labels": labels}, "spec": spec}))
 }
 
 #[cfg(test)]
@@ -93,7 +98,10 @@ mod tests {
 
     use super::*;
     use crate::{
-        kubernetes::node_object::{Registration, new_node},
+        kubernetes::{
+            node_object::{Registration, new_node, taint},
+            views::tests::view,
+        },
         membership::admission::tests::member,
     };
 
@@ -103,17 +111,17 @@ mod tests {
 
     /// Does what a controller and the API server do, and checks that one patch is enough.
     fn converge(node: &mut Value, member: &Member, marks: &mut Marks) {
-        *marks = claim(node, member, marks);
+        *marks = claim(view::<Option<Node>>(node).as_ref(), member, marks);
         if node.is_null() {
             *node = new_node(member, &Registration::default());
-        } else if let Some(patch) = patch(node, member, marks) {
+        } else if let Some(patch) = patch(&view(node), member, marks) {
             let labels = node["metadata"]["labels"].as_object_mut().unwrap();
             labels.extend(patch["metadata"]["labels"].as_object().unwrap().clone());
             labels.retain(|_, value| !value.is_null());
             node["spec"].as_object_mut().unwrap().extend(patch["spec"].as_object().unwrap().clone());
         }
-        *marks = claim(node, member, marks);
-        assert_eq!(patch(node, member, marks), None);
+        *marks = claim(view::<Option<Node>>(node).as_ref(), member, marks);
+        assert_eq!(patch(&view(node), member, marks), None);
     }
 
     #[test]
@@ -127,7 +135,7 @@ mod tests {
         assert_eq!(node["metadata"]["labels"], json!({"zone": "a"}));
         assert_eq!(node["spec"]["taints"], json!([taint(&no_schedule("edge")), taint(&joining_taint())]));
 
-        let foreign = json!({"key": "other", "effect": "NoExecute"});
+        let foreign = json!({"key": "other", "effect": "NoExecute", "timeAdded": "2026-01-01T00:00:00Z"});
         node["spec"]["taints"].as_array_mut().unwrap().push(foreign.clone());
         node["metadata"]["labels"]["x"] = "y".into();
         converge(&mut node, &member(2, Role::Worker, Phase::Member), &mut marks);

@@ -17,27 +17,31 @@ pub use self::{
     marks::CONTROL_PLANE_LABEL,
     registration::{Registration, is_valid_taint, new_node},
 };
+use super::views::{self, Node};
 
 /// A healthy kubelet whose Node is missing for longer has had it deleted.
 pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
 /// Only the kubelet's registration sets it.
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 
-pub fn registered(node: &Value, dns_is_available: bool) -> Registered {
+pub fn registered(node: &Node, dns_is_available: bool) -> Registered {
     Registered { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available }
 }
 
-pub fn is_registered(node: &Value) -> bool {
-    node["metadata"]["labels"][HOSTNAME_LABEL].is_string()
+pub fn is_registered(node: &Node) -> bool {
+    node.metadata.labels.contains_key(HOSTNAME_LABEL)
 }
 
-/// Whether we still put this Node right. `node` is null if there is none, and a leaving member's stays so.
-pub fn is_kept(node: &Value, member: &Member) -> bool {
-    if node.is_null() { !member.phase.is_leaving() } else { member.phase <= Phase::Draining }
+/// Whether we still create or repair this member's Node. That of a leaving member is not created again.
+pub fn is_managed(node: Option<&Node>, member: &Member) -> bool {
+    match node {
+        Some(_) => member.phase <= Phase::Draining,
+        None => !member.phase.is_leaving(),
+    }
 }
 
-pub fn pod_subnet(node: &Value) -> Option<Ipv4Net> {
-    node["spec"]["podCIDR"].as_str()?.parse().ok()
+pub fn pod_subnet(node: &Node) -> Option<Ipv4Net> {
+    node.spec.pod_cidr.as_ref()?.parse().ok()
 }
 
 pub(crate) fn is_in_domain(name: &str, domain: &str) -> bool {
@@ -66,25 +70,19 @@ fn kubelet_may_set(key: &str) -> bool {
         || WELL_KNOWN.contains(&key)
 }
 
+/// A configured taint, as Kubernetes writes it.
 pub fn taint(taint: &Taint) -> Value {
-    let mut object = json!({"key": taint.key, "effect": taint.effect});
-    if let Some(value) = taint.value.as_ref().filter(|value| !value.is_empty()) {
-        object["value"] = value.as_str().into();
-    }
-    object
+    json!(views::Taint::from(taint))
 }
 
-fn taint_id(taint: &Value) -> String {
-    format!("{}:{}", taint["key"].as_str().unwrap_or_default(), taint["effect"].as_str().unwrap_or_default())
-}
-
-fn readiness(node: &Value) -> Readiness {
-    let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-    let Some(ready) = conditions.find(|condition| condition["type"] == "Ready") else {
+fn readiness(node: &Node) -> Readiness {
+    let Some(ready) = node.status.conditions.iter().find(|condition| condition.kind == "Ready") else {
         return Readiness::NotReady("the kubelet has not reported yet".into());
     };
-    match ready["message"].as_str().unwrap_or_default() {
-        _ if ready["status"] == "True" => Readiness::Ready,
+    if ready.status == "True" {
+        return Readiness::Ready;
+    }
+    match ready.message.as_deref().unwrap_or_default() {
         // Several reasons come as a list in brackets.
         message if message.starts_with("container runtime network not ready") => Readiness::AwaitsNetwork,
         message => Readiness::NotReady(message.into()),
@@ -94,14 +92,16 @@ fn readiness(node: &Value) -> Readiness {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kubernetes::views::tests::view;
 
     #[test]
     fn a_missing_network_is_told_from_other_reasons() {
         let of = |message| {
-            readiness(&json!({"status": {"conditions": [{"type": "Ready", "status": "False", "message": message}]}}))
+            let ready = json!({"type": "Ready", "status": "False", "message": message});
+            readiness(&view(&json!({"status": {"conditions": [ready]}})))
         };
         assert_eq!(of("container runtime network not ready: NetworkReady=false"), Readiness::AwaitsNetwork);
         assert!(matches!(of("[PLEG is not healthy, container runtime network not ready]"), Readiness::NotReady(_)));
-        assert!(matches!(readiness(&json!({})), Readiness::NotReady(_)));
+        assert!(matches!(readiness(&Node::default()), Readiness::NotReady(_)));
     }
 }

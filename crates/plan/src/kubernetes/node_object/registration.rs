@@ -1,13 +1,14 @@
-//! Making a Node ahead of its kubelet, which would leave the choice of its subnet to the controller manager.
+//! Creates a Node ahead of its kubelet. If the kubelet created it, the controller manager would choose its subnet.
 
 use std::collections::BTreeMap;
 
 use evenkeel_api::membership::Member;
-use evenkeel_config::{Cluster, Component, Node, Overrides, Taint, TaintEffect};
+use evenkeel_config::{Cluster, Component, Node, Overrides, Taint, TaintEffect, is_label_key, is_label_value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{HOSTNAME_LABEL, marks::DesiredMarks, taint_id};
+use super::{HOSTNAME_LABEL, kubelet_may_set, marks::DesiredMarks};
+use crate::kubernetes::views;
 
 /// What the operator has told a kubelet to register with. A kubelet that finds its Node there sets none of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,21 +27,21 @@ impl Registration {
         let layers: Vec<&Overrides> = layers.filter_map(|components| components.get(&Component::Kubelet)).collect();
         let flag = |name: &str| layers.iter().find_map(|layer| layer.args.get(name)).map_or(&[][..], |arg| &arg.0);
         let items = |name| flag(name).iter().flat_map(|list| list.split(',')).map(str::trim);
-        let key = |name: &str| layers.iter().find_map(|layer| layer.config.get(name)).cloned().unwrap_or_default();
+        let config = |name: &str| layers.iter().find_map(|layer| layer.config.get(name)).cloned().unwrap_or_default();
 
         let labels = items("--node-labels").filter(|label| !label.is_empty()).map(|label| {
             let (key, value) = label.split_once('=').unwrap_or((label, ""));
             (key.trim().to_owned(), value.trim().to_owned())
         });
         let mut taints: Vec<Taint> = match flag("--register-with-taints") {
-            [] => serde_json::from_value(key("registerWithTaints")).unwrap_or_default(),
+            [] => serde_json::from_value(config("registerWithTaints")).unwrap_or_default(),
             _ => items("--register-with-taints").filter_map(parse_taint).collect(),
         };
         if flag("--cloud-provider").last().is_some_and(|provider| provider == "external") {
             let key = "node.cloudprovider.kubernetes.io/uninitialized".into();
             taints.push(Taint { key, value: Some("true".into()), effect: TaintEffect::NoSchedule });
         }
-        let provider_id = flag("--provider-id").last().cloned().or(key("providerID").as_str().map(String::from));
+        let provider_id = flag("--provider-id").last().cloned().or(config("providerID").as_str().map(String::from));
         Self { labels: labels.collect(), taints, provider_id }
     }
 }
@@ -55,14 +56,12 @@ fn parse_taint(text: &str) -> Option<Taint> {
 pub fn new_node(member: &Member, registration: &Registration) -> Value {
     let wanted = DesiredMarks::of(member);
     let mut labels = registration.labels.clone();
-    labels.retain(|key, value| {
-        super::kubelet_may_set(key) && evenkeel_config::is_label_key(key) && evenkeel_config::is_label_value(value)
-    });
+    labels.retain(|key, value| kubelet_may_set(key) && is_label_key(key) && is_label_value(value));
     labels.extend(wanted.labels);
     labels.remove(HOSTNAME_LABEL);
     let taints =
-        registration.taints.iter().filter(|taint| is_valid_taint(taint)).chain(&wanted.taints).map(super::taint);
-    let taints: BTreeMap<_, _> = taints.map(|taint| (taint_id(&taint), taint)).collect();
+        registration.taints.iter().filter(|taint| is_valid_taint(taint)).chain(&wanted.taints).map(views::Taint::from);
+    let taints: BTreeMap<_, _> = taints.map(|taint| (taint.id(), taint)).collect();
     json!({
         "apiVersion": "v1",
         "kind": "Node",
@@ -76,7 +75,7 @@ pub fn new_node(member: &Member, registration: &Registration) -> Value {
 }
 
 pub fn is_valid_taint(taint: &Taint) -> bool {
-    evenkeel_config::is_label_key(&taint.key) && taint.value.as_deref().is_none_or(evenkeel_config::is_label_value)
+    is_label_key(&taint.key) && taint.value.as_deref().is_none_or(is_label_value)
 }
 
 #[cfg(test)]
@@ -84,7 +83,10 @@ mod tests {
     use evenkeel_api::membership::{Phase, Role};
 
     use super::*;
-    use crate::{kubernetes::node_object::is_registered, membership::admission::tests::member};
+    use crate::{
+        kubernetes::{node_object::is_registered, views::tests::view},
+        membership::admission::tests::member,
+    };
 
     fn registered(of_cluster: Value, of_node: Value) -> Value {
         let components = |kubelet| serde_json::from_value(json!({"kubelet": kubelet})).unwrap();
@@ -111,6 +113,6 @@ mod tests {
         let args = json!({"--node-labels": [labels], "--register-with-taints": ["a,b:Never,?:NoSchedule"]});
         let node = registered(json!({}), json!({"args": args}));
         assert_eq!((&node["metadata"]["labels"], &node["spec"]["taints"]), (&json!({}), &json!([])));
-        assert!(!is_registered(&node));
+        assert!(!is_registered(&view(&node)));
     }
 }

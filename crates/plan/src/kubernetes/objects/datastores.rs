@@ -7,7 +7,7 @@ use evenkeel_pki::{CertificateAuthority, Credential, Error, Secrets};
 use serde_json::{Value, json};
 
 use super::{NAMESPACE, stamp};
-use crate::kubernetes::identities::client_certificate;
+use crate::kubernetes::{identities::client_certificate, views};
 
 /// Marks each of the objects as ours. Its value is the datastore's name.
 pub const LABEL: &str = "evenkeel/datastore";
@@ -55,20 +55,25 @@ fn object((api_version, kind): Kind, name: &str, datastore: DatastoreName, mut r
     rest
 }
 
-/// The Service and its EndpointSlice. Absent without a voter, as before the datastore is bootstrapped: what was published
-/// earlier then stays.
+/// The Service and its EndpointSlice. Absent without a voter, as before the datastore is bootstrapped. What was
+/// published earlier then stays.
 pub fn service(membership: &Membership, cluster: &Cluster, name: DatastoreName) -> Option<[Value; 2]> {
     let address = address(cluster, name)?;
     let port = cluster.etcd.datastores.get(&name)?.client_port;
-    let serving = membership.controllers().into_iter().filter(|member| member.phase.serves());
-    let endpoints = serving.filter_map(|member| {
-        let etcd_member = member.etcd_members.get(&Component::Datastore(name))?;
-        etcd_member.member_state.is_voting().then(|| {
+    let mut endpoints = Vec::new();
+    for member in membership.controllers() {
+        if member.phase.serves()
+            && let Some(etcd_member) = member.etcd_members.get(&Component::Datastore(name))
+            && etcd_member.member_state.is_voting()
+        {
             let addresses = [etcd_member.sockets.client.ip()];
-            json!({"addresses": addresses, "nodeName": member.identity.name, "conditions": {"ready": true}})
-        })
-    });
-    let endpoints = Some(Vec::from_iter(endpoints)).filter(|endpoints| !endpoints.is_empty())?;
+            endpoints
+                .push(json!({"addresses": addresses, "nodeName": member.identity.name, "conditions": {"ready": true}}));
+        }
+    }
+    if endpoints.is_empty() {
+        return None;
+    }
     let own_name = service_name(name);
     let ports = json!([{"name": "client", "protocol": "TCP", "port": port}]);
     let labels = json!({"kubernetes.io/service-name": own_name, "endpointslice.kubernetes.io/managed-by": "evenkeel"});
@@ -77,39 +82,39 @@ pub fn service(membership: &Membership, cluster: &Cluster, name: DatastoreName) 
     Some([object(SERVICE, &own_name, name, service), object(SLICE, &own_name, name, slice)])
 }
 
-/// The clients' credentials live only in the Secret. Those in `found` are kept while they will do, so that all
+/// The clients' credentials live only in the Secret. Those in `found` are kept while they are valid, so that all
 /// controllers agree on them.
 pub fn secret(
     cluster: &Cluster,
     name: DatastoreName,
     secrets: &Secrets,
-    found: Option<&Value>,
+    found: Option<&views::Secret>,
     now: i64,
 ) -> Result<Value, Error> {
     let ca = CertificateAuthority::Datastore(name);
     let certificate_spec = client_certificate(ca, &format!("{name}-client"), None, cluster.certificates.lifetime.0);
-    let decoded = |key| String::from_utf8(BASE64_STANDARD.decode(found?["data"][key].as_str()?).ok()?).ok();
+    let decoded = |key: &str| String::from_utf8(BASE64_STANDARD.decode(found?.data.get(key)?.as_ref()?).ok()?).ok();
     let [certificate, key] = [CERTIFICATE, KEY].map(|key| decoded(key).unwrap_or_default());
-    let mut login = Credential { certificate, key: Secret::new(key) };
+    let mut credential = Credential { certificate, key: Secret::new(key) };
     let signer = &secrets.ca(ca)?.active;
-    if certificate_spec.reissue(&signer.certificate, &login, now).is_some() {
-        // A new key each time, so that a leaked one runs out.
-        login = certificate_spec.issue(signer, None, now)?;
+    if certificate_spec.reissue(&signer.certificate, &credential, now).is_some() {
+        // A new key each time, so that a leaked one expires.
+        credential = certificate_spec.issue(signer, None, now)?;
     }
-    let [ca_pem, certificate, key] =
-        [secrets.trusted(ca)?.as_str(), &login.certificate, login.key.expose()].map(|pem| BASE64_STANDARD.encode(pem));
+    let [ca_pem, certificate, key] = [secrets.trusted(ca)?.as_str(), &credential.certificate, credential.key.expose()]
+        .map(|pem| BASE64_STANDARD.encode(pem));
     let data = json!({CA: ca_pem, CERTIFICATE: certificate, KEY: key});
     Ok(object(SECRET, &secret_name(name), name, json!({"type": "Opaque", "data": data})))
 }
 
-/// What to delete on account of a Service that has our label. The Service comes last, as by it the others are found.
-pub fn withdrawn(cluster: &Cluster, service: &Value) -> Vec<(Kind, String)> {
-    let name = service["metadata"]["labels"][LABEL].as_str().and_then(|name| name.parse().ok());
-    let Some(name) = name.filter(|name| service["metadata"]["name"] == service_name(*name)) else { return Vec::new() };
+/// What to delete because of a Service that has our label. It comes last, since the others are found through it.
+pub fn withdrawn(cluster: &Cluster, service: &views::Service) -> Vec<(Kind, String)> {
+    let name = service.metadata.labels.get(LABEL).and_then(|name| name.parse().ok());
+    let Some(name) = name.filter(|name| service.metadata.name == service_name(*name)) else { return Vec::new() };
     match address(cluster, name) {
         None => vec![(SECRET, secret_name(name)), (SLICE, service_name(name)), (SERVICE, service_name(name))],
         // A Service's address cannot be changed.
-        Some(address) if service["spec"]["clusterIP"] != address => vec![(SERVICE, service_name(name))],
+        Some(address) if service.spec.cluster_ip != address => vec![(SERVICE, service_name(name))],
         Some(_) => Vec::new(),
     }
 }
@@ -123,7 +128,10 @@ mod tests {
     use evenkeel_config::{Datastore, DatastoreService};
 
     use super::*;
-    use crate::membership::admission::tests::{member, membership_of};
+    use crate::{
+        kubernetes::views::tests::view,
+        membership::admission::tests::{member, membership_of},
+    };
 
     const NOW: i64 = 1_800_000_000;
 
@@ -156,7 +164,7 @@ mod tests {
     }
 
     #[test]
-    fn the_service_appears_with_the_first_voter_and_leads_to_sound_voters_alone() {
+    fn the_service_appears_with_the_first_voter_and_leads_only_to_healthy_voters() {
         assert_eq!(published(&[(Phase::Member, EtcdMemberState::Bootstrapping)]), None);
         let [service, slice] = published(&[
             (Phase::Member, EtcdMemberState::Broken { id: "b".into(), cause: Cause::Diverged }),
@@ -176,7 +184,8 @@ mod tests {
         let cluster = cluster_at("10.96.0.11");
         let mut secrets = Secrets::generate(NOW).unwrap();
         secrets.complete(&cluster, NOW).unwrap();
-        let at = |found, now| secret(&cluster, calico(), &secrets, found, now).unwrap();
+        let at =
+            |found: Option<&Value>, now| secret(&cluster, calico(), &secrets, found.map(view).as_ref(), now).unwrap();
         let first = at(None, NOW);
         let year = 8760 * 3600;
         assert_eq!(at(Some(&first), NOW + year / 2), first);
@@ -190,8 +199,9 @@ mod tests {
     #[test]
     fn a_moved_service_goes_alone_and_a_removed_datastore_takes_its_secret_along() {
         let [mut service, _] = published(&[(Phase::Member, voting())]).unwrap();
-        let kinds =
-            |cluster, service: &Value| Vec::from_iter(withdrawn(&cluster, service).into_iter().map(|(kind, _)| kind));
+        let kinds = |cluster, service: &Value| {
+            Vec::from_iter(withdrawn(&cluster, &view(service)).into_iter().map(|(kind, _)| kind))
+        };
         assert!(kinds(cluster_at("10.96.0.11"), &service).is_empty());
         assert_eq!(kinds(cluster_at("10.96.0.12"), &service), [SERVICE]);
         assert_eq!(kinds(Cluster::default(), &service), [SECRET, SLICE, SERVICE]);

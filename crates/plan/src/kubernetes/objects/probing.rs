@@ -4,6 +4,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use super::NAMESPACE;
+use crate::kubernetes::views::Pod;
 
 /// Its value is the [`probe_label`] of the probed node.
 pub const PROBE_OF: &str = "evenkeel/probe-of";
@@ -54,7 +55,7 @@ pub fn probe(node: &str, image: &str, resolve: &str, on_host_network: bool) -> V
         "metadata": {"generateName": "evenkeel-probe-", "namespace": NAMESPACE, "labels": labels},
         "spec": {
             "backoffLimit": 0,
-            // These two clear away a probe whose agent was killed.
+            // These two clean up a probe whose agent was killed.
             "activeDeadlineSeconds": 600,
             "ttlSecondsAfterFinished": 60,
             "template": {"metadata": {"labels": labels}, "spec": pod},
@@ -71,38 +72,44 @@ pub enum ProbePod {
 }
 
 /// How far the probe's pod has come, and who is holding it up.
-pub fn probe_pod(pod: Option<&Value>) -> ProbePod {
+pub fn probe_pod(pod: Option<&Pod>) -> ProbePod {
     let Some(pod) = pod else {
         return ProbePod::Awaited("waiting for kube-controller-manager to make the probe pod".into());
     };
-    let (status, state) = (&pod["status"], &pod["status"]["containerStatuses"][0]["state"]);
-    let because = |what: &str, cause: &Value| {
-        cause["message"].as_str().map_or(what.into(), |message| format!("{what}: {message}"))
+    let because = |what: &str, message: Option<&str>| match message {
+        Some(message) => format!("{what}: {message}"),
+        None => what.into(),
     };
-    if state["terminated"]["reason"] == "StartError" {
-        ProbePod::Failed(because("the probe pod cannot start", &state["terminated"]))
-    } else if state["running"].is_object() || state["terminated"].is_object() {
-        ProbePod::Started(pod["metadata"]["name"].as_str().unwrap_or_default().into())
-    } else if status["phase"] == "Failed" {
-        ProbePod::Failed(because("the kubelet refused the probe pod", status))
-    } else if pod["spec"]["nodeName"].is_null() {
-        ProbePod::Awaited(because("waiting for kube-scheduler to place the probe pod", &status["conditions"][0]))
+    let state = pod.status.container_statuses.first().cloned().unwrap_or_default().state;
+    if let Some(terminated) = &state.terminated
+        && terminated.reason == "StartError"
+    {
+        ProbePod::Failed(because("the probe pod cannot start", terminated.message.as_deref()))
+    } else if state.running.is_some() || state.terminated.is_some() {
+        ProbePod::Started(pod.metadata.name.clone())
+    } else if pod.status.phase == "Failed" {
+        ProbePod::Failed(because("the kubelet refused the probe pod", pod.status.message.as_deref()))
+    } else if pod.spec.node_name.is_empty() {
+        let message = pod.status.conditions.first().and_then(|condition| condition.message.as_deref());
+        ProbePod::Awaited(because("waiting for kube-scheduler to place the probe pod", message))
     } else {
-        ProbePod::Awaited(because("waiting for the kubelet to start the probe pod", &state["waiting"]))
+        let message = state.waiting.and_then(|waiting| waiting.message);
+        ProbePod::Awaited(because("waiting for the kubelet to start the probe pod", message.as_deref()))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kubernetes::views::tests::view;
 
     #[test]
     fn a_probe_that_waits_names_who_holds_it_up() {
         let unplaced = json!({"status": {"conditions": [{"message": "too many pods"}]}});
         let expected = "waiting for kube-scheduler to place the probe pod: too many pods";
-        assert_eq!(probe_pod(Some(&unplaced)), ProbePod::Awaited(expected.into()));
+        assert_eq!(probe_pod(Some(&view(&unplaced))), ProbePod::Awaited(expected.into()));
         let ran = json!({"metadata": {"name": "p"}, "status": {"containerStatuses": [{"state": {"terminated": {}}}]}});
-        assert_eq!(probe_pod(Some(&ran)), ProbePod::Started("p".into()));
-        assert!(matches!(probe_pod(Some(&json!({"status": {"phase": "Failed"}}))), ProbePod::Failed(_)));
+        assert_eq!(probe_pod(Some(&view(&ran))), ProbePod::Started("p".into()));
+        assert!(matches!(probe_pod(Some(&view(&json!({"status": {"phase": "Failed"}})))), ProbePod::Failed(_)));
     }
 }

@@ -1,4 +1,4 @@
-//! What is left to do for a node once its request is granted or its turn has come, down to forgetting its tombstone.
+//! What the leader does for a node that leaves, enters or ends maintenance, or has its turn in a rollout.
 
 use std::time::Duration;
 
@@ -8,10 +8,12 @@ use evenkeel_api::{
 };
 use serde_json::{Value, json};
 
-/// A certificate was dated by the clock of whichever controller signed it.
+use crate::kubernetes::views::Node;
+
+/// The allowance for clock skew, in seconds: a certificate was dated by whichever controller signed it.
 pub(super) const CLOCKS_DIFFER_BY: i64 = 3600;
 
-/// The work in Kubernetes that a node needs. Each node's goes on by itself.
+/// The work in Kubernetes that a node needs. Nodes do not wait for each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeAction {
     DrainToLeave,
@@ -47,7 +49,9 @@ impl NodeAction {
             Self::DrainToLeave => member.phase = Phase::Departing,
             Self::DrainToMaintain => member.maintenance = Maintenance::On,
             Self::DrainToChange => {
-                member.rollout_progress.turn.iter_mut().for_each(|turn| turn.stage = Stage::Changing)
+                if let Some(turn) = &mut member.rollout_progress.turn {
+                    turn.stage = Stage::Changing;
+                }
             }
             Self::Uncordon => {
                 member.maintenance = Maintenance::Off;
@@ -81,8 +85,11 @@ impl NodeAction {
 }
 
 /// The patch that lets a Node be deleted, if it needs one. A kubelet can put finalizers on its own.
-pub fn without_finalizers(node: &Value) -> Option<Value> {
-    node["metadata"]["finalizers"].get(0).map(|_| json!({"metadata": {"finalizers": null}}))
+pub fn without_finalizers(node: &Node) -> Option<Value> {
+    if node.metadata.finalizers.is_empty() {
+        return None;
+    }
+    Some(json!({"metadata": {"finalizers": null}}))
 }
 
 /// Whether any node is on its way in or out, or into or out of maintenance.

@@ -154,7 +154,7 @@ fn tombstones_are_pruned_a_hundred_at_a_time() {
 
 #[test]
 fn only_a_node_with_finalizers_is_patched_before_its_deletion() {
-    let patch = |metadata| without_finalizers(&json!({"metadata": metadata}));
+    let patch = |metadata| without_finalizers(&serde_json::from_value(json!({"metadata": metadata})).unwrap());
     assert_eq!(patch(json!({"finalizers": ["example.test/stay"]})), Some(json!({"metadata": {"finalizers": null}})));
     assert_eq!(patch(json!({})), None);
 }

@@ -8,21 +8,22 @@ use evenkeel_config::{Cluster, Component, Taint};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    kubernetes::drain::{is_cordoned, is_ready},
+    kubernetes::views::{self, Deployment, Pod, PodSpec, Schedulability, SchedulabilityByNode, Toleration},
     network::ranges::Ranges,
 };
 
 /// On each of its pods.
 pub const LABEL: (&str, &str) = ("k8s-app", "kube-dns");
-/// On the Deployment: the count of replicas that we last gave it. The chart puts a word there to stop us.
+/// On the Deployment: the count of replicas that we last gave it. If the chart puts anything but a number
+/// there, we leave the replicas alone.
 const SPREAD: &str = "evenkeel/spread";
-/// By this label a ReplicaSet knows its pods.
+/// A ReplicaSet selects its pods by this label.
 const TEMPLATE_HASH: &str = "pod-template-hash";
-/// Holds that label's value on a pod that a drain has taken from its ReplicaSet.
+/// Holds that label's value on a pod that a drain has detached from its ReplicaSet.
 const RELEASED: &str = "evenkeel/released-from";
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 /// Kubernetes' limit for a pod.
-const MOST_RESOLVERS: usize = 3;
+const MAX_RESOLVERS: usize = 3;
 
 /// The chart's values. They follow the longest-serving controller, so that other nodes come and go without an upgrade.
 pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option<Map<String, Value>> {
@@ -36,7 +37,7 @@ pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option
         "image": image,
         "clusterIP": Ranges::of(&cluster.network).ok()?.dns_service(),
         "clusterDomain": cluster.network.cluster_domain,
-        "resolvers": profile.resolvers.iter().take(MOST_RESOLVERS).collect::<Vec<_>>(),
+        "resolvers": profile.resolvers.iter().take(MAX_RESOLVERS).collect::<Vec<_>>(),
         "usesNodesResolvers": uses_nodes_resolvers,
         // A cluster whose only node is tainted still needs DNS.
         "clusterTolerations": tolerations(&profile.taints),
@@ -45,33 +46,36 @@ pub fn values(membership: &Membership, cluster: &Cluster, image: &str) -> Option
 }
 
 fn tolerations(taints: &[Taint]) -> Vec<Value> {
-    let for_a_while =
+    let for_seconds =
         |key, seconds| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds});
     let mut tolerations = vec![
         // So that it is already placed when the first node becomes ready.
         json!({"key": NOT_READY, "operator": "Exists", "effect": "NoSchedule"}),
         json!({"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}),
         json!({"key": "CriticalAddonsOnly", "operator": "Exists"}),
-        for_a_while(NOT_READY, 30),
+        for_seconds(NOT_READY, 30),
         // The node has by then been silent for the controller manager's whole grace period.
-        for_a_while("node.kubernetes.io/unreachable", 5),
+        for_seconds("node.kubernetes.io/unreachable", 5),
     ];
-    let own = taints.iter().filter(|taint| ![JOINING_TAINT, "node.kubernetes.io/unschedulable"].contains(&&*taint.key));
-    tolerations.extend(own.map(|taint| json!({"key": taint.key, "operator": "Exists", "effect": taint.effect})));
+    let configured =
+        taints.iter().filter(|taint| ![JOINING_TAINT, "node.kubernetes.io/unschedulable"].contains(&&*taint.key));
+    tolerations.extend(configured.map(|taint| json!({"key": taint.key, "operator": "Exists", "effect": taint.effect})));
     tolerations
 }
 
 /// Whether a new DNS pod with this spec could start on the Node.
-pub fn can_run_on(node: &Value, pod_spec: &Value) -> bool {
-    let is_tolerated = |taint: &Value| {
-        let covers = |toleration: &Value| {
-            ["key", "effect"].iter().all(|field| toleration[field].is_null() || toleration[field] == taint[field])
+pub fn can_run_on(node: &Schedulability, pod: &PodSpec) -> bool {
+    let is_tolerated = |taint: &views::Taint| {
+        let matches = |toleration: &Toleration| {
+            toleration.key.as_ref().is_none_or(|key| *key == taint.key)
+                && toleration.effect.as_ref().is_none_or(|effect| *effect == taint.effect)
         };
-        taint["effect"] == "PreferNoSchedule" || pod_spec["tolerations"].as_array().into_iter().flatten().any(covers)
+        taint.effect == "PreferNoSchedule" || pod.tolerations.iter().any(matches)
     };
-    is_ready(node) && !is_cordoned(node) && node["spec"]["taints"].as_array().into_iter().flatten().all(is_tolerated)
+    node.is_schedulable && node.taints.iter().all(is_tolerated)
 }
 
+/// Whether to scale CoreDNS to the cluster's size.
 #[derive(Debug, PartialEq)]
 pub enum Spread {
     /// A merge patch for the Deployment.
@@ -88,55 +92,57 @@ fn replicas_for(membership: &Membership) -> u64 {
 }
 
 /// Whether its replicas are due to follow the cluster's size. Once the operator has set another count, they never are.
-pub fn may_spread(deployment: &Value, membership: &Membership) -> bool {
-    let ours = deployment["metadata"]["annotations"][SPREAD].as_str().map_or(Some(1), |count| count.parse().ok());
-    ours == deployment["spec"]["replicas"].as_u64() && ours.is_some_and(|ours| ours != replicas_for(membership))
+pub fn may_spread(deployment: &Deployment, membership: &Membership) -> bool {
+    let last_set = match deployment.metadata.annotations.get(SPREAD) {
+        Some(count) => count.parse().ok(),
+        None => Some(1),
+    };
+    last_set == deployment.spec.replicas && last_set.is_some_and(|count| count != replicas_for(membership))
 }
 
-fn is_of_member(node: &Value, membership: &Membership) -> bool {
-    let member = node["metadata"]["name"].as_str().and_then(|name| membership.named(name));
-    member.is_some_and(|member| member.phase == Phase::Member)
+fn is_member(name: &str, membership: &Membership) -> bool {
+    membership.named(name).is_some_and(|member| member.phase == Phase::Member)
 }
 
-fn is_joining(node: &Value) -> bool {
-    node["spec"]["taints"].as_array().into_iter().flatten().any(|taint| taint["key"] == JOINING_TAINT)
+fn has_joining_taint(node: &Schedulability) -> bool {
+    node.taints.iter().any(|taint| taint.key == JOINING_TAINT)
 }
 
-/// `spread` decides the same without any other Node.
-pub fn bears_on_spread(node: &Value, deployment: &Value, membership: &Membership) -> bool {
-    (is_joining(node) || can_run_on(node, &deployment["spec"]["template"]["spec"])) && is_of_member(node, membership)
+/// If not, [`spread`] decides the same without this Node.
+pub fn affects_spread(name: &str, node: &Schedulability, deployment: &Deployment, membership: &Membership) -> bool {
+    (has_joining_taint(node) || can_run_on(node, &deployment.spec.template.spec)) && is_member(name, membership)
 }
 
-pub fn spread(deployment: &Value, membership: &Membership, nodes: &[Value]) -> Spread {
-    let is_member = |node: &&Value| is_of_member(node, membership);
-    let places =
-        nodes.iter().filter(is_member).filter(|node| can_run_on(node, &deployment["spec"]["template"]["spec"]));
+pub fn spread(deployment: &Deployment, membership: &Membership, nodes: &SchedulabilityByNode) -> Spread {
+    let members = || nodes.iter().filter(|(name, _)| is_member(name, membership)).map(|(_, node)| node);
+    let eligible = members().filter(|node| can_run_on(node, &deployment.spec.template.spec));
     let replicas = replicas_for(membership);
     if !may_spread(deployment, membership) {
         Spread::No
-    } else if places.count() > 1 || replicas == 1 {
+    } else if eligible.count() > 1 || replicas == 1 {
         let annotations = json!({SPREAD: replicas.to_string()});
         Spread::Now(json!({
-            "metadata": {"resourceVersion": deployment["metadata"]["resourceVersion"], "annotations": annotations},
+            "metadata": {"resourceVersion": deployment.metadata.resource_version, "annotations": annotations},
             "spec": {"replicas": replicas},
         }))
-    } else if nodes.iter().filter(is_member).any(is_joining) {
+    } else if members().any(has_joining_taint) {
         Spread::Soon
     } else {
         Spread::No
     }
 }
 
-/// The merge patch that takes a pod from its ReplicaSet, and leaves it in the Service.
-pub fn release(pod: &Value) -> Option<Value> {
+/// The merge patch that detaches a pod from its ReplicaSet, and leaves it in the Service.
+pub fn release(pod: &Pod) -> Option<Value> {
     move_label(pod, TEMPLATE_HASH, RELEASED)
 }
 
-/// The merge patch that gives a released pod back. The ReplicaSet then ends the one that it has too many.
-pub fn give_back(pod: &Value) -> Option<Value> {
+/// The merge patch that returns a released pod to its ReplicaSet, which then deletes its surplus pod.
+pub fn give_back(pod: &Pod) -> Option<Value> {
     move_label(pod, RELEASED, TEMPLATE_HASH)
 }
 
-fn move_label(pod: &Value, from: &str, to: &str) -> Option<Value> {
-    pod["metadata"]["labels"][from].as_str().map(|value| json!({"metadata": {"labels": {from: null, to: value}}}))
+fn move_label(pod: &Pod, from: &str, to: &str) -> Option<Value> {
+    let value = pod.metadata.labels.get(from)?;
+    Some(json!({"metadata": {"labels": {from: null, to: value}}}))
 }

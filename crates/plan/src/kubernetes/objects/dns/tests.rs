@@ -2,17 +2,16 @@ use evenkeel_api::membership::Role;
 use evenkeel_config::TaintEffect;
 
 use super::*;
-use crate::etcd::members::tests::World;
+use crate::{etcd::members::tests::World, kubernetes::views::tests::view};
 
 fn deployment(world: &World) -> Value {
     let values = values(&world.membership, &Cluster::default(), "image").unwrap();
     json!({"values": values, "spec": {"template": {"spec": {"tolerations": values["clusterTolerations"]}}}})
 }
 
-fn node(name: &str, taint: Option<&str>) -> Value {
-    let taints: Vec<_> = taint.iter().map(|key| json!({"key": key, "effect": "NoSchedule"})).collect();
-    let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-    json!({"metadata": {"name": name}, "spec": {"taints": taints}, "status": status})
+fn node(taint: Option<&str>) -> Schedulability {
+    let taints = taint.iter().map(|key| view(&json!({"key": key, "effect": "NoSchedule"}))).collect();
+    Schedulability { is_schedulable: true, taints }
 }
 
 #[test]
@@ -29,7 +28,7 @@ fn it_runs_on_a_tainted_first_controller_but_not_on_a_joiner() {
     let mut world = World::with_voters(1);
     let taint = |key: &str| Taint { key: key.into(), value: None, effect: TaintEffect::NoSchedule };
     world.member("n1").profile.taints = vec![taint("edge"), taint(JOINING_TAINT)];
-    let runs = |key| can_run_on(&node("n", Some(key)), &deployment(&world)["spec"]["template"]["spec"]);
+    let runs = |key| can_run_on(&node(Some(key)), &view::<Deployment>(&deployment(&world)).spec.template.spec);
     assert_eq!(["edge", NOT_READY, "node-role.kubernetes.io/control-plane"].map(runs), [true; 3]);
     assert_eq!([JOINING_TAINT, "node.kubernetes.io/unschedulable", "gpu"].map(runs), [false; 3]);
 }
@@ -39,25 +38,28 @@ fn its_replicas_follow_the_cluster_when_they_can_land_apart_unless_the_operator_
     let world = World::with_voters(2);
     let mut found = deployment(&world);
     found["spec"]["replicas"] = 1.into();
-    let decide = |found: &Value, taint| spread(found, &world.membership, &[node("n1", None), node("n2", taint)]);
+    let decide = |found: &Value, taint| {
+        let nodes = [("n1".into(), node(None)), ("n2".into(), node(taint))].into();
+        spread(&view(found), &world.membership, &nodes)
+    };
     assert_eq!([decide(&found, Some(JOINING_TAINT)), decide(&found, Some("gpu"))], [Spread::Soon, Spread::No]);
     let Spread::Now(spread) = decide(&found, None) else { panic!("it stays at one") };
     assert_eq!(spread["spec"]["replicas"], 2);
     assert_eq!(decide(&spread, None), Spread::No);
-    assert!(may_spread(&spread, &World::with_voters(1).membership));
-    for (annotation, operators) in [(Value::Null, 5), ("2".into(), 1), ("fixed".into(), 1)] {
-        found["metadata"]["annotations"][SPREAD] = annotation;
-        found["spec"]["replicas"] = operators.into();
+    assert!(may_spread(&view(&spread), &World::with_voters(1).membership));
+    for (annotations, replicas) in [(json!({}), 5), (json!({SPREAD: "2"}), 1), (json!({SPREAD: "fixed"}), 1)] {
+        found["metadata"]["annotations"] = annotations;
+        found["spec"]["replicas"] = replicas.into();
         assert_eq!(decide(&found, None), Spread::No);
     }
 }
 
 #[test]
-fn only_a_member_that_could_run_it_now_or_soon_bears_on_its_replicas() {
+fn only_a_member_that_could_run_it_now_or_soon_affects_its_replicas() {
     let world = World::with_voters(2);
-    let nodes = [node("n2", None), node("n2", Some(JOINING_TAINT)), node("n2", Some("gpu")), node("other", None)];
+    let nodes = [("n2", None), ("n2", Some(JOINING_TAINT)), ("n2", Some("gpu")), ("other", None)];
     assert_eq!(
-        nodes.map(|node| bears_on_spread(&node, &deployment(&world), &world.membership)),
+        nodes.map(|(name, taint)| affects_spread(name, &node(taint), &view(&deployment(&world)), &world.membership)),
         [true, true, false, false]
     );
 }
