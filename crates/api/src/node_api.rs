@@ -295,7 +295,6 @@ pub struct Overview {
     /// Every member that is not joining, leaving or in maintenance is healthy, and so is every voter and add-on.
     pub healthy: bool,
     pub nodes: Vec<NodeInfo>,
-    #[serde(default)]
     pub addons: crate::addons::Statuses,
     pub warnings: Vec<String>,
 }
@@ -311,10 +310,8 @@ pub struct NodeInfo {
     pub pod_subnet: Ipv4Net,
     pub healthy: bool,
     /// Its agent has answered.
-    #[serde(default)]
     pub answers: bool,
     /// It is not healthy, but all works that can before a CNI is installed.
-    #[serde(default)]
     pub awaits_cni: bool,
     pub generation: Option<u64>,
     /// Absent when its agent does not answer.

@@ -145,7 +145,7 @@ pub struct Member {
     pub has_lost_address: bool,
     /// It has yet to take up the present epoch, so its API server may still serve the cluster as it was.
     pub is_behind: bool,
-    #[serde(rename = "course", default)]
+    #[serde(rename = "course")]
     pub rollout_progress: RolloutProgress,
 }
 
@@ -204,10 +204,8 @@ pub struct MembershipView {
     pub controllers: Vec<Controller>,
     /// How many nodes there are in any phase.
     pub nodes: usize,
-    #[serde(default)]
     pub goal: Goal,
     /// It is this node's turn to restart components for renewed certificates.
-    #[serde(default)]
     pub may_renew: bool,
     /// For a controller from an earlier epoch: the restored data may be encrypted with other keys than its own.
     pub keys: Option<Keys>,

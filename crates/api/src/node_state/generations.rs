@@ -23,7 +23,6 @@ pub struct Generations {
     pub last_good: Option<Generation>,
     /// The newest generation, if it was rolled back.
     pub rejected: Option<Rejection>,
-    #[serde(default)]
     pub following: Following,
     /// The secrets of the latest changes that were rolled back. The logs may still quote them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -38,10 +37,8 @@ pub struct Generation {
     /// The cluster's. A change to this node's own document alone leaves it as it is, unless the node is alone.
     pub number: u64,
     /// This node's own count of what it has tried.
-    #[serde(default)]
     pub serial: u64,
     /// It came from the cluster, and was not made on this node.
-    #[serde(default)]
     pub is_followed: bool,
     /// Absent: those that the node has.
     pub keys: Option<Keys>,
@@ -57,7 +54,6 @@ pub struct Generation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rejection {
     pub number: u64,
-    #[serde(default)]
     pub serial: u64,
     pub diagnosis: Diagnosis,
 }
@@ -177,7 +173,7 @@ impl Generations {
 
 /// What a node stores of its part in rollouts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Following {
     /// What it ran before, until the whole cluster has settled on what it runs now.
     pub before: Option<Generation>,

@@ -159,7 +159,7 @@ pub struct NodeState {
     /// What downloads need from the shell that `up` ran in, such as its proxy.
     pub fetch_environment: BTreeMap<String, String>,
     /// The certificates that the operator has asked to have issued again, by their digests.
-    #[serde(rename = "wornLeaves", default)]
+    #[serde(rename = "wornLeaves")]
     pub certificates_to_renew: BTreeSet<Sha256>,
     /// False on a node that once offered its pods all memory, until they fit beside the reservation.
     #[serde(default)]

@@ -25,7 +25,6 @@ pub struct Head {
     pub generation: u64,
     pub last_good: Option<u64>,
     /// The latest of those that have been the last good one.
-    #[serde(default)]
     pub worked: Vec<u64>,
 }
 
@@ -40,10 +39,8 @@ pub struct Spec {
     pub config: Config,
     pub request: AssetRequest,
     pub assets: Option<AssetSet>,
-    #[serde(default)]
     pub origins: Origins,
     /// For each node's name, the generation in which the operator last gave it a document.
-    #[serde(default)]
     pub given: BTreeMap<String, u64>,
     /// The Node documents that its command replaced, as the nodes ran them. `up` may have changed them there.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -137,7 +137,7 @@ pub type Keys = Keyring<SymmetricKey>;
 
 /// What the membership knows of changes to the running cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Changes {
     /// The highest number that a rollout has taken. None is used twice.
     pub newest: u64,
@@ -200,7 +200,7 @@ pub enum Backup {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct RolloutOptions {
     /// How many workers change at once. Absent: a fifth of them.
     pub batch: Option<u16>,
@@ -209,7 +209,7 @@ pub struct RolloutOptions {
 
 /// What every node is told of the changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Goal {
     /// What every node is to run, each in its turn.
     pub generation: u64,

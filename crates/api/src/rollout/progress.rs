@@ -7,7 +7,7 @@ use super::Goal;
 use crate::{assets::Binary, diagnosis::Diagnosis};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct RolloutProgress {
     pub report: RolloutReport,
     pub turn: Option<Turn>,
@@ -17,7 +17,7 @@ pub struct RolloutProgress {
 
 /// A node's own word.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct RolloutReport {
     /// The last generation that worked on it. Absent after a restore, until it has compared that with the record's.
     pub running: Option<u64>,
@@ -39,7 +39,7 @@ pub struct Ready {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Effect {
     pub restarts_etcd: bool,
     pub restarts_api: bool,
