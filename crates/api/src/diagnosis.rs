@@ -19,7 +19,7 @@ impl Diagnosis {
     }
 }
 
-/// A node's own words end up on an administrator's terminal.
+/// Makes text from another node safe to print on an administrator's terminal.
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(400).collect()
 }

@@ -4,7 +4,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
 use evenkeel_config::{Component, Config, Secret};
@@ -13,10 +13,12 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    addons::Statuses,
     assets::AssetSet,
     diagnosis::Diagnosis,
     etcd::MemberReport,
-    membership::{Identity, Maintenance, Phase, Profile, Role},
+    membership::{Controller, Identity, Maintenance, Phase, Profile, Role},
+    rollout::progress::RolloutReport,
 };
 
 /// Raised whenever a node needs something of another that an earlier evenkeel does not do.
@@ -26,25 +28,25 @@ pub const OLDEST_VERSION: u32 = 1;
 
 /// With a token. POST [`OfferRequest`] gives an [`Offer`], and changes nothing.
 pub const OFFER: &str = "/v1/join/offer";
-/// With a token. POST [`JoinDryRun`] gives a list of what stands in the way, each a [`Diagnosis`], and changes nothing.
+/// With a token. POST [`JoinDryRun`] gives a [`Diagnosis`] for each obstacle to the join, and changes nothing.
 pub const JOIN_DRY_RUN: &str = "/v1/join/rehearse";
 /// With a token. POST [`Application`] admits the caller's key and gives its `MembershipView`. It can be repeated.
 pub const JOIN: &str = "/v1/join";
-/// With the key of a file from `site build`. POST `Claim` gives a token, once no earlier node has that host's place.
+/// With the key of a file from `site build`. POST `Claim` gives a token, once any earlier node of that host is removed.
 pub const SITE_TOKEN: &str = "/v1/join/site";
-/// Served by such a file while it waits, and never by an agent. GET says whether it has heard from the cluster.
+/// Served by such a file while it waits, and never by an agent. GET says whether the cluster has answered it.
 pub const ROLL_CALL: &str = "/v1/roll-call";
 
-/// For any member. POST [`Sync`] gives its `MembershipView`.
+/// For any member. POST [`Heartbeat`] gives its `MembershipView`.
 pub const SYNC: &str = "/v1/sync";
-/// For any member. POST `null` puts its Node object right, and gives `Option<Registered>`.
+/// For any member. POST `null` repairs its Node object, and gives `Option<Registered>`.
 pub const NODE: &str = "/v1/node";
 /// For a worker. POST its public keys in PEM, by the certificate's name, gives the certificates in PEM by the same names.
 /// While it has no Node the answer is a conflict, which [`NODE`] ends.
 pub const CERTIFICATES: &str = "/v1/certificates";
 /// For any member. POST [`ProbeOrder`] runs a pod on the caller's node, and gives `null` once that has done its work.
 pub const PROBE: &str = "/v1/probe";
-/// For any member. GET `ASSETS/SHA256` gives a binary of the cluster's, and takes a `Range`.
+/// For any member. GET `ASSETS/SHA256` gives one of the cluster's binaries, and takes a `Range`.
 pub const ASSETS: &str = "/v1/assets";
 /// For any member. GET gives an [`Overview`].
 pub const OVERVIEW: &str = "/v1/overview";
@@ -59,9 +61,9 @@ pub const NODE_REQUEST: &str = "/v1/wish";
 pub const SECRETS: &str = "/v1/secrets";
 /// For controllers. GET lists [`TokenInfo`]. POST [`TokenOrder`] gives a token. DELETE `TOKENS/ID` revokes one.
 pub const TOKENS: &str = "/v1/tokens";
-/// For controllers. GET gives the rollout's `View`. POST an `Order` begins one, and gives the same.
+/// For controllers. GET gives the rollout's `View`. POST a `RolloutRequest` begins one, and gives the same.
 pub const ROLLOUT: &str = "/v1/rollout";
-/// For controllers. POST `Steering` gives the rollout's `View`.
+/// For controllers. POST `RolloutCommand` gives the rollout's `View`.
 pub const STEER: &str = "/v1/rollout/steer";
 /// For controllers. GET gives the read or write of etcd that the controller fails at, or `null`.
 pub const FAULT: &str = "/v1/rollout/fault";
@@ -69,11 +71,11 @@ pub const FAULT: &str = "/v1/rollout/fault";
 pub const BASIS: &str = "/v1/rollout/basis";
 /// For controllers. GET lists `GenerationInfo`. GET `GENERATIONS/NUMBER` gives a `Spec` that has worked, without keys.
 pub const GENERATIONS: &str = "/v1/generations";
-/// For any member. POST `Ask` gives its `Assignment`, and only that of the cluster's present goal.
+/// For any member. POST `AssignmentRequest` gives its `Assignment`, and only that of the cluster's present goal.
 pub const ASSIGNMENT: &str = "/v1/assignment";
 /// For controllers, and served by workers too. GET gives the node's own Node document.
 pub const DOCUMENT: &str = "/v1/document";
-/// For controllers. GET lists [`EtcdMember`].
+/// For controllers. GET lists [`EtcdMemberInfo`].
 pub const ETCD_MEMBERS: &str = "/v1/etcd/members";
 /// GET, by a controller, of another in any phase: the addresses of etcd that its balancer may use.
 pub const ETCD_BACKENDS: &str = "/v1/etcd/backends";
@@ -90,8 +92,8 @@ pub const VOLUME: &str = "/v1/volume";
 /// As [`STATUS`]. POST directories lists the volumes that are `Stored` in those, and in the ones that the node knows.
 pub const STORED_VOLUMES: &str = "/v1/volume/stored";
 
-/// For anyone, and served by workers too. GET gives the node's epoch. POST [`Call`] says whether that is news to the
-/// node, which then asks at that address for a controller of its own cluster.
+/// For anyone, and served by workers too. GET gives the node's epoch. POST [`EpochAnnouncement`] says whether that
+/// epoch is new to the node, which then looks for a controller of its own cluster at the announced address.
 pub const EPOCH: &str = "/v1/epoch";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +101,12 @@ pub struct Refusal {
     pub code: Code,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
+}
+
+impl Refusal {
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { diagnosis: self.diagnosis.hint(hint), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,7 +132,7 @@ pub enum Code {
     Failed,
     /// 429: the caller has failed too often, or asks too much.
     Throttled,
-    /// 503: this controller cannot say now. Another may, or this one later.
+    /// 503: this controller cannot answer now. Try another, or try again later.
     #[serde(other)]
     Unavailable,
 }
@@ -132,12 +140,6 @@ pub enum Code {
 impl Code {
     pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { code: self, diagnosis: Diagnosis::new(message) }
-    }
-}
-
-impl Refusal {
-    pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self { diagnosis: self.diagnosis.hint(hint), ..self }
     }
 }
 
@@ -173,7 +175,7 @@ pub struct Offer {
     /// The certificates of the CAs that this role trusts, in PEM.
     pub trust: BTreeMap<CertificateAuthority, String>,
     /// Where each serving controller is, so that the caller can try those ports.
-    pub controllers: Vec<crate::membership::Controller>,
+    pub controllers: Vec<Controller>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -185,7 +187,7 @@ pub struct Application {
     #[serde(flatten)]
     pub identity: Identity,
     pub profile: Profile,
-    /// That of the [`Offer`] which the caller has taken its config from, if it has.
+    /// The generation of the [`Offer`] that the caller took its config from, if it did.
     pub generation: Option<u64>,
 }
 
@@ -196,35 +198,35 @@ pub struct JoinDryRun {
     pub echo: String,
 }
 
+/// What a node reports with each long poll. A field that is absent leaves the stored value as it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Heartbeat {
-    /// The newest that the node has taken up. Absent: the controller's.
+    /// The newest epoch that the node has adopted. Absent: the controller's.
     pub epoch: Option<u32>,
-    /// Absent: it stays as it is.
     pub profile: Option<Profile>,
     /// How far a join has come.
     pub reached: Option<Milestone>,
-    /// Every etcd member that a controller keeps. Absent: they stay as they are.
+    /// Every etcd member that runs on a controller.
     #[serde(rename = "posts")]
     pub etcd_members: Option<BTreeMap<Component, MemberReport>>,
-    /// The address that the node has now. Absent: it stays as it is.
-    pub address: Option<std::net::Ipv4Addr>,
-    /// In place of `address`, once the controller has refused a word with it.
-    pub refused_address: Option<std::net::Ipv4Addr>,
-    /// Its part in rollouts. Absent: it stays as it is.
+    /// The address that the node has now.
+    pub address: Option<Ipv4Addr>,
+    /// Sent in place of `address`, once the controller has refused a heartbeat with that address.
+    pub refused_address: Option<Ipv4Addr>,
+    /// Its part in rollouts.
     #[serde(rename = "course")]
-    pub rollout_progress: Option<crate::rollout::progress::RolloutReport>,
+    pub rollout_progress: Option<RolloutReport>,
     /// The node API's [`VERSION`] on that node.
     pub version: Option<u32>,
     /// The answer waits a while for a membership that is newer than this revision.
     pub newer_than: Option<i64>,
-    /// The last that a controller gave it.
+    /// The last receipt that a controller gave it.
     pub receipt: Option<Sealed>,
 }
 
 impl Heartbeat {
-    /// Refuses a node that is too old, as unavailable: another controller may be of the node's own age.
+    /// Refuses a node that is too old, as unavailable: another controller may run an evenkeel as old as the node's.
     pub fn refuse_version(&self) -> Option<Refusal> {
         let version = self.version.filter(|version| *version < OLDEST_VERSION)?;
         let message = format!("this node speaks version {version} of the node API, and {OLDEST_VERSION} is the oldest");
@@ -232,7 +234,7 @@ impl Heartbeat {
     }
 }
 
-/// A controller's word of where it is. Nothing proves it.
+/// A controller's claim of its epoch and address. It is not authenticated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EpochAnnouncement {
@@ -244,7 +246,7 @@ pub struct EpochAnnouncement {
 #[serde(rename_all = "camelCase")]
 pub enum Milestone {
     Prepared,
-    /// A controller names the seat in which its etcd runs, and the claim counts only for that seat.
+    /// A controller names the member ID with which its etcd runs, and the claim counts only for that ID.
     Verified {
         #[serde(rename = "seat")]
         added_member: Option<String>,
@@ -277,7 +279,7 @@ pub enum Change {
     Leave {
         drain: bool,
     },
-    /// Calls off a leaving that is still draining.
+    /// Cancels a removal while the node is still draining.
     Stay,
     Maintenance(bool),
 }
@@ -286,7 +288,7 @@ pub enum Change {
 pub struct Outcome {
     pub id: String,
     pub role: Role,
-    /// What is still to happen. Absent: the request has come true.
+    /// What is still to happen. Absent: the request is complete.
     pub pending: Option<String>,
 }
 
@@ -295,7 +297,7 @@ pub struct Overview {
     /// Every member that is not joining, leaving or in maintenance is healthy, and so is every voter and add-on.
     pub healthy: bool,
     pub nodes: Vec<NodeInfo>,
-    pub addons: crate::addons::Statuses,
+    pub addons: Statuses,
     pub warnings: Vec<String>,
 }
 
@@ -311,7 +313,7 @@ pub struct NodeInfo {
     pub healthy: bool,
     /// Its agent has answered.
     pub answers: bool,
-    /// It is not healthy, but all works that can before a CNI is installed.
+    /// It is not healthy, but only because no CNI is installed yet.
     pub awaits_cni: bool,
     pub generation: Option<u64>,
     /// Absent when its agent does not answer.

@@ -23,146 +23,10 @@ use crate::{
 
 /// Keeps workloads off a node until its join is verified.
 pub const JOINING_TAINT: &str = "evenkeel/joining";
-/// How many entries one change forgets. etcd takes 128 writes in one transaction.
+/// The hint for a join that has failed and was undone.
+pub const JOIN_AGAIN: &str = "remove the cause and run `evenkeel join` again; no reset is needed";
+/// How many entries one change prunes at most. etcd takes 128 writes in one transaction.
 pub const MOST_PRUNED: usize = 100;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    Controller,
-    Worker,
-}
-
-impl Role {
-    /// Whether what the config limits to `only`, if to any role, is for this one.
-    pub fn is(self, only: Option<NodeRole>) -> bool {
-        only.is_none_or(|only| Self::from(only) == self)
-    }
-}
-
-impl From<NodeRole> for Role {
-    fn from(role: NodeRole) -> Self {
-        if role == NodeRole::Worker { Self::Worker } else { Self::Controller }
-    }
-}
-
-/// In the order in which a node passes through them. A join that is given up goes straight to `Departing`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Phase {
-    /// Its name, address and subnet are reserved, and so is one use of its token.
-    Admitted,
-    /// A controller that can start etcd the moment that it has a seat.
-    Prepared,
-    /// All on it works. A controller's etcd is still a learner.
-    Verified,
-    Member,
-    /// It is to leave, and its pods are being evicted. Up to here it can still stay.
-    Draining,
-    /// It serves nobody any more, and its etcd member is being removed.
-    Departing,
-    /// It is out of etcd. Its certificates are being shut out and its Node deleted.
-    Expelled,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Maintenance {
-    #[default]
-    Off,
-    Draining,
-    On,
-    /// The node is being uncordoned.
-    Ending,
-}
-
-/// Where other nodes reach a node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Endpoints {
-    pub node_api: SocketAddr,
-    pub kubelet: SocketAddr,
-    /// Absent on a worker.
-    pub control_plane: Option<ControlPlane>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ControlPlane {
-    pub api: SocketAddr,
-    pub etcd: SocketAddr,
-    pub etcd_peer: SocketAddr,
-}
-
-/// What a node says of itself. It follows from the node's own document and host, so it can change.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Profile {
-    pub endpoints: Endpoints,
-    pub labels: BTreeMap<String, String>,
-    pub taints: Vec<Taint>,
-    /// The resolvers that its pods can reach.
-    pub resolvers: Vec<IpAddr>,
-}
-
-/// A place in etcd that was made for a joining controller.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AddedMember {
-    /// etcd's member ID, in hexadecimal. Data that was written under another must never be used with it.
-    pub id: String,
-    /// etcd's `--initial-cluster`, which must match the membership when the member first starts.
-    pub initial_cluster: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Member {
-    pub id: String,
-    #[serde(flatten)]
-    pub identity: Identity,
-    pub role: Role,
-    /// The digest of its public key, by which the node API knows it.
-    pub key: Sha256,
-    pub phase: Phase,
-    pub pod_subnet: Ipv4Net,
-    pub profile: Profile,
-    /// In Unix seconds.
-    pub admitted_at: i64,
-    /// The ID of the token of which it holds one use. Absent once the join is complete and that use is spent.
-    pub token: Option<String>,
-    /// Only while it joins.
-    #[serde(rename = "seat")]
-    pub added_member: Option<AddedMember>,
-    /// The etcd members that it keeps. The main one is here from the end of its join.
-    #[serde(rename = "posts")]
-    pub etcd_members: BTreeMap<Component, EtcdMember>,
-    pub maintenance: Maintenance,
-    /// Why its join, its leaving or its drain is not moving on.
-    pub waiting: Option<String>,
-    /// Its host has lost its address, and the new one has been refused so far.
-    #[serde(rename = "isAdrift")]
-    pub has_lost_address: bool,
-    /// It has yet to take up the present epoch, so its API server may still serve the cluster as it was.
-    pub is_behind: bool,
-    #[serde(rename = "course")]
-    pub rollout_progress: RolloutProgress,
-}
-
-/// A node that is no longer accepted, although its certificates are still valid.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Removed {
-    pub id: String,
-    #[serde(flatten)]
-    pub identity: Identity,
-    pub role: Role,
-    pub key: Sha256,
-    /// Both in Unix seconds.
-    pub at: i64,
-    /// When its last certificate has expired. It is fixed at removal, as the lifetime may be shortened later.
-    pub keep_until: i64,
-}
 
 /// The part of the cluster record that says who belongs. It changes as a whole, by compare-and-swap.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -177,117 +41,11 @@ pub struct Membership {
     pub tokens: BTreeMap<String, TokenEntry>,
     /// The labels and taints that we put on each member's Node. They are stored with the member, and go with it.
     pub marks: BTreeMap<String, Marks>,
-    /// The datastores that a node has been allowed to found, by name.
+    /// The datastores that a node has been allowed to bootstrap, by name.
     pub bootstrapped: BTreeMap<String, Bootstrapped>,
     /// The newest generation that has passed on the whole cluster, or 0.
     pub generation: u64,
     pub changes: Changes,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bootstrapped {
-    /// The node's ID.
-    pub by: String,
-    /// In Unix seconds.
-    pub at: i64,
-}
-
-/// What one node is told of the membership.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct MembershipView {
-    /// It orders shares before their revision does.
-    pub epoch: u32,
-    pub revision: i64,
-    pub me: Member,
-    /// Every controller in any phase, the longest-serving first.
-    pub controllers: Vec<Controller>,
-    /// How many nodes there are in any phase.
-    pub nodes: usize,
-    pub goal: Goal,
-    /// It is this node's turn to restart components for renewed certificates.
-    pub may_renew: bool,
-    /// For a controller from an earlier epoch: the restored data may be encrypted with other keys than its own.
-    pub keys: Option<Keys>,
-    /// A sealed `Receipt`, which the node shows with its next word.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub receipt: Option<Sealed>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Controller {
-    pub id: String,
-    pub name: String,
-    pub key: Sha256,
-    pub phase: Phase,
-    pub endpoints: Endpoints,
-    #[serde(rename = "posts")]
-    pub etcd_members: BTreeMap<Component, EtcdMember>,
-    pub is_behind: bool,
-}
-
-impl From<&Member> for Controller {
-    fn from(member: &Member) -> Self {
-        Self {
-            id: member.id.clone(),
-            name: member.identity.name.clone(),
-            key: member.key,
-            phase: member.phase,
-            endpoints: member.profile.endpoints,
-            is_behind: member.is_behind,
-            etcd_members: member.etcd_members.clone(),
-        }
-    }
-}
-
-impl MembershipView {
-    /// The keys that may read this node's status.
-    pub fn status_readers(&self) -> impl Iterator<Item = Sha256> {
-        self.controllers
-            .iter()
-            .filter(|controller| controller.phase < Phase::Departing)
-            .map(|controller| controller.key)
-    }
-
-    /// The node itself, and the controllers.
-    pub fn contacts(&self) -> Vec<Contact> {
-        let others = self.controllers.iter().filter(|controller| controller.id != self.me.id);
-        [Contact::from(&self.me)].into_iter().chain(others.map(Contact::from)).collect()
-    }
-}
-
-impl Endpoints {
-    /// Each with its name in a sentence.
-    pub fn all(&self) -> Vec<(&'static str, SocketAddr)> {
-        let mut all = vec![("the node API", self.node_api), ("the kubelet", self.kubelet)];
-        if let Some(ControlPlane { api, etcd, etcd_peer }) = self.control_plane {
-            all.extend([("the API server", api), ("etcd", etcd), ("etcd's peer port", etcd_peer)]);
-        }
-        all
-    }
-}
-
-impl Maintenance {
-    /// Repairs are paused from the start of the drain, and resume as soon as the end is asked for.
-    pub fn pauses_repairs(self) -> bool {
-        matches!(self, Self::Draining | Self::On)
-    }
-}
-
-impl Phase {
-    pub fn is_joining(self) -> bool {
-        self < Self::Member
-    }
-
-    pub fn is_leaving(self) -> bool {
-        self > Self::Member
-    }
-
-    /// Whether others may send their requests to a controller in this phase.
-    pub fn serves(self) -> bool {
-        matches!(self, Self::Member | Self::Draining)
-    }
 }
 
 impl Membership {
@@ -359,30 +117,56 @@ impl Membership {
 
     /// The generation whose binaries every node must have before the first one changes.
     pub fn destination(&self) -> u64 {
-        self.phase().and(self.rollout()).map_or(self.generation, Rollout::target)
+        match self.rollout() {
+            Some(rollout) if self.phase().is_some() => rollout.target(),
+            _ => self.generation,
+        }
     }
 
     pub fn halted_part(&self) -> Option<rollout::Part> {
-        Some(self.rollout().filter(|rollout| rollout.state == State::Halted)?.present()?.part)
+        let halted = self.rollout().filter(|rollout| rollout.state == State::Halted)?;
+        Some(halted.present()?.part)
     }
 
-    /// What a new rollout starts from. There is no way back from where one has halted.
+    /// The generation that a new rollout starts from. A halted phase cannot be rolled back, so it is the start then.
     pub fn basis(&self) -> u64 {
         let is_halted = self.rollout().is_some_and(|rollout| rollout.state == State::Halted);
         if is_halted { self.goal().generation } else { self.generation }
     }
 }
 
-/// The group in each certificate that a node shows to the API server. By it, admission shuts a removed node out, even
-/// after another has taken its name.
-pub fn group_of(node_id: &str) -> String {
-    format!("evenkeel:node:{node_id}")
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Controller { "controller" } else { "worker" })
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Member {
+    pub id: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    /// The digest of its public key, by which the node API knows it.
+    pub key: Sha256,
+    pub phase: Phase,
+    pub pod_subnet: Ipv4Net,
+    pub profile: Profile,
+    /// In Unix seconds.
+    pub admitted_at: i64,
+    /// The ID of the token of which it holds one use. Absent once the join is complete and that use is spent.
+    pub token: Option<String>,
+    /// Only while it joins.
+    #[serde(rename = "seat")]
+    pub added_member: Option<AddedMember>,
+    /// The etcd members that run on it. The main one is here from the end of its join.
+    #[serde(rename = "posts")]
+    pub etcd_members: BTreeMap<Component, EtcdMember>,
+    pub maintenance: Maintenance,
+    /// Why its join, removal or drain makes no progress.
+    pub waiting: Option<String>,
+    /// Its host has lost its address, and the new one has been refused so far.
+    #[serde(rename = "isAdrift")]
+    pub has_lost_address: bool,
+    /// It has yet to adopt the present epoch, so its API server may still serve the cluster as it was.
+    pub is_behind: bool,
+    #[serde(rename = "course")]
+    pub rollout_progress: RolloutProgress,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -391,4 +175,224 @@ pub struct Identity {
     pub address: Ipv4Addr,
 }
 
-pub const JOIN_AGAIN: &str = "remove the cause and run `evenkeel join` again; no reset is needed";
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Controller,
+    Worker,
+}
+
+impl Role {
+    /// Whether a setting that the config may limit to one role applies to this role.
+    pub fn is(self, only: Option<NodeRole>) -> bool {
+        only.is_none_or(|only| Self::from(only) == self)
+    }
+}
+
+impl From<NodeRole> for Role {
+    fn from(role: NodeRole) -> Self {
+        if role == NodeRole::Worker { Self::Worker } else { Self::Controller }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Controller { "controller" } else { "worker" })
+    }
+}
+
+/// In the order in which a node passes through them. A join that is given up goes straight to `Departing`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// Its name, address and subnet are reserved, and so is one use of its token.
+    Admitted,
+    /// A controller that can start etcd as soon as its member is added.
+    Prepared,
+    /// Everything on it works. A controller's etcd is still a learner.
+    Verified,
+    Member,
+    /// It is to leave, and its pods are being evicted. Up to here the removal can be cancelled.
+    Draining,
+    /// It serves nobody any more, and its etcd member is being removed.
+    Departing,
+    /// It is out of etcd. Its certificates are being denied and its Node deleted.
+    Expelled,
+}
+
+impl Phase {
+    pub fn is_joining(self) -> bool {
+        self < Self::Member
+    }
+
+    pub fn is_leaving(self) -> bool {
+        self > Self::Member
+    }
+
+    /// Whether others may send their requests to a controller in this phase.
+    pub fn serves(self) -> bool {
+        matches!(self, Self::Member | Self::Draining)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Maintenance {
+    #[default]
+    Off,
+    Draining,
+    On,
+    /// The node is being uncordoned.
+    Ending,
+}
+
+impl Maintenance {
+    /// Repairs are paused from the start of the drain, and resume as soon as the end is asked for.
+    pub fn pauses_repairs(self) -> bool {
+        matches!(self, Self::Draining | Self::On)
+    }
+}
+
+/// What a node reports about itself. It follows from the node's own document and host, so it can change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Profile {
+    pub endpoints: Endpoints,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    /// The resolvers that its pods can reach.
+    pub resolvers: Vec<IpAddr>,
+}
+
+/// Where other nodes reach a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoints {
+    pub node_api: SocketAddr,
+    pub kubelet: SocketAddr,
+    /// Absent on a worker.
+    pub control_plane: Option<ControlPlane>,
+}
+
+impl Endpoints {
+    /// Each with the name by which messages call it.
+    pub fn all(&self) -> Vec<(&'static str, SocketAddr)> {
+        let mut all = vec![("the node API", self.node_api), ("the kubelet", self.kubelet)];
+        if let Some(ControlPlane { api, etcd, etcd_peer }) = self.control_plane {
+            all.extend([("the API server", api), ("etcd", etcd), ("etcd's peer port", etcd_peer)]);
+        }
+        all
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ControlPlane {
+    pub api: SocketAddr,
+    pub etcd: SocketAddr,
+    pub etcd_peer: SocketAddr,
+}
+
+/// An etcd member that was added for a controller, which may not have started it yet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AddedMember {
+    /// etcd's member ID, in hexadecimal. Data that was written under another must never be used with it.
+    pub id: String,
+    /// etcd's `--initial-cluster`, which must match etcd's member list when the member first starts.
+    pub initial_cluster: String,
+}
+
+/// A node that is no longer accepted, although its certificates are still valid.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Removed {
+    pub id: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: Role,
+    pub key: Sha256,
+    /// Both in Unix seconds.
+    pub at: i64,
+    /// When its last certificate has expired. It is fixed at removal, as the lifetime may be shortened later.
+    pub keep_until: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bootstrapped {
+    /// The node's ID.
+    pub by: String,
+    /// In Unix seconds.
+    pub at: i64,
+}
+
+/// What one node is told of the membership.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MembershipView {
+    /// Views are ordered by epoch first, and then by revision.
+    pub epoch: u32,
+    pub revision: i64,
+    pub me: Member,
+    /// Every controller in any phase, the longest-serving first.
+    pub controllers: Vec<Controller>,
+    /// How many nodes there are in any phase.
+    pub nodes: usize,
+    pub goal: Goal,
+    /// It is this node's turn to restart components for renewed certificates.
+    pub may_renew: bool,
+    /// For a controller from an earlier epoch: the restored data may be encrypted with other keys than its own.
+    pub keys: Option<Keys>,
+    /// A sealed `Receipt`, which the node sends back with its next heartbeat.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<Sealed>,
+}
+
+impl MembershipView {
+    /// The keys that may read this node's status.
+    pub fn status_readers(&self) -> impl Iterator<Item = Sha256> {
+        self.controllers
+            .iter()
+            .filter(|controller| controller.phase < Phase::Departing)
+            .map(|controller| controller.key)
+    }
+
+    /// The node itself, and the controllers.
+    pub fn contacts(&self) -> Vec<Contact> {
+        let others = self.controllers.iter().filter(|controller| controller.id != self.me.id);
+        [Contact::from(&self.me)].into_iter().chain(others.map(Contact::from)).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Controller {
+    pub id: String,
+    pub name: String,
+    pub key: Sha256,
+    pub phase: Phase,
+    pub endpoints: Endpoints,
+    #[serde(rename = "posts")]
+    pub etcd_members: BTreeMap<Component, EtcdMember>,
+    pub is_behind: bool,
+}
+
+impl From<&Member> for Controller {
+    fn from(member: &Member) -> Self {
+        Self {
+            id: member.id.clone(),
+            name: member.identity.name.clone(),
+            key: member.key,
+            phase: member.phase,
+            endpoints: member.profile.endpoints,
+            is_behind: member.is_behind,
+            etcd_members: member.etcd_members.clone(),
+        }
+    }
+}
+
+/// The group in each certificate that a node shows to the API server. Admission control denies a removed node by
+/// this group, even after another has taken its name.
+pub fn group_of(node_id: &str) -> String {
+    format!("evenkeel:node:{node_id}")
+}

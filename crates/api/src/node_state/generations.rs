@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// The generations that a node runs, can go back to, and has rejected.
+/// The generations that a node runs, can roll back to, and has rejected.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Generations {
@@ -29,43 +29,175 @@ pub struct Generations {
     pub rejected_secrets: Vec<Secret>,
 }
 
+impl Generations {
+    pub(super) fn new(desired: Generation) -> Self {
+        Self { desired, last_good: None, rejected: None, following: Following::default(), rejected_secrets: Vec::new() }
+    }
+
+    /// The generation to run now. While a new one's binaries are fetched, the last good one carries on.
+    pub fn runnable(&self) -> Option<(&Generation, &AssetSet)> {
+        std::iter::once(&self.desired)
+            .chain(&self.last_good)
+            .find_map(|generation| Some((generation, generation.assets.as_ref()?)))
+    }
+
+    /// The runnable generation, or the desired one while none has its binaries.
+    pub fn running_generation(&self) -> &Generation {
+        self.runnable().map_or(&self.desired, |(generation, _)| generation)
+    }
+
+    /// The number of the last good generation. Absent after a restore, when that number may mean another generation.
+    pub fn running(&self) -> Option<u64> {
+        if self.following.is_unsure { None } else { self.last_good.as_ref().map(|good| good.number) }
+    }
+
+    /// What the node ran before the present rollout, or else its last good generation.
+    pub fn baseline(&self) -> Option<&Generation> {
+        self.following.before.as_ref().or(self.last_good.as_ref())
+    }
+
+    /// Whether a change has yet to pass verification, and there is a good generation to roll back to.
+    pub fn is_unconfirmed(&self) -> bool {
+        self.last_good.as_ref().is_some_and(|good| good.serial != self.desired.serial)
+    }
+
+    pub fn next_serial(&self) -> u64 {
+        let rejected = self.rejected.as_ref().map_or(0, |rejected| rejected.serial);
+        self.desired.serial.max(self.following.last_serial).max(rejected) + 1
+    }
+
+    /// The evenkeel binary that is to be the agent. Absent: whichever is installed.
+    pub fn agent(&self) -> Option<&Asset> {
+        let (_, assets) = self.runnable()?;
+        assets.binaries.get(&Binary::Evenkeel)
+    }
+
+    /// What the node ran before the present rollout, if no binary but evenkeel has changed since.
+    pub fn before_its_agent(&self) -> Option<&Generation> {
+        let others = |generation: &Generation| generation.assets.clone().map(|set| set.with_agent(None));
+        self.following.before.as_ref().filter(|before| others(before) == others(&self.desired))
+    }
+
+    /// Starts a change that `up` has made on this node.
+    pub fn begin_local_change(&mut self, next: Generation) {
+        if next.serial != self.desired.serial {
+            self.rejected = None;
+            self.following.unconfirmed = None;
+        }
+        self.desired = next;
+    }
+
+    /// Starts to run a generation of the cluster's, in the node's turn of a rollout.
+    pub fn begin_turn(&mut self, next: Generation, turn: Turn) {
+        let following = &mut self.following;
+        if following.before.is_none() {
+            following.before = self.last_good.clone();
+        }
+        following.last_serial = following.last_serial.max(next.serial);
+        following.failure = None;
+        following.unconfirmed = Some(UnconfirmedChange { turn, is_irreversible: false });
+        following.agent_starts = 0;
+        self.rejected = None;
+        self.desired = next;
+    }
+
+    /// Makes a verified generation the last good one. Returns whether that completes the change of a turn.
+    pub fn confirm(&mut self, generation: Generation) -> bool {
+        let ends_turn = generation.serial == self.desired.serial && self.following.unconfirmed.is_some();
+        if ends_turn {
+            self.following.unconfirmed = None;
+            self.following.is_unsure = false;
+            self.following.agent_starts = 0;
+        }
+        self.last_good = Some(generation);
+        ends_turn
+    }
+
+    pub fn mark_irreversible(&mut self) {
+        if let Some(change) = &mut self.following.unconfirmed {
+            change.is_irreversible = true;
+        }
+    }
+
+    /// Ends the change of a turn as failed, for the node to report. Returns that change, if there was one.
+    pub fn fail_turn(&mut self, diagnosis: &Diagnosis) -> Option<UnconfirmedChange> {
+        let change = self.following.unconfirmed.take()?;
+        let Turn { generation, attempt, .. } = change.turn;
+        self.following.failure = Some(Failure { generation, attempt, diagnosis: diagnosis.clone() });
+        Some(change)
+    }
+
+    /// Returns to the last good generation, and records why the desired one was rejected.
+    pub fn reject(&mut self, mut diagnosis: Diagnosis) {
+        let Some(good) = self.last_good.clone() else { return };
+        diagnosis.details.push(format!("the change was rolled back: the node returns to generation {}", good.number));
+        self.rejected = Some(Rejection { number: self.desired.number, serial: self.desired.serial, diagnosis });
+        self.remember_secrets_beyond(&good.config);
+        self.desired = good;
+    }
+
+    /// Returns to the last good generation from the change of a turn, without counting that as a failure.
+    pub fn withdraw(&mut self) {
+        if self.following.unconfirmed.take().is_some()
+            && let Some(good) = &self.last_good
+        {
+            self.desired = good.clone();
+        }
+    }
+
+    /// The cluster may have rolled the generation back while the host was off, so the node must ask for it again.
+    pub fn after_boot(&mut self) {
+        if let Some(change) = self.following.unconfirmed
+            && change.turn.one_way.is_none()
+            && !change.is_irreversible
+        {
+            self.withdraw();
+        }
+    }
+
+    /// Forgets what the node ran before the rollout, once it is back there or runs what the cluster has settled on.
+    pub fn forget_baseline_if_unneeded(&mut self, settled: u64) {
+        let is_back = self.following.before.as_ref().map(|before| before.number) == self.running();
+        if self.following.unconfirmed.is_none() && (is_back || self.running() == Some(settled)) {
+            self.following.before = None;
+        }
+    }
+
+    /// Keeps the desired generation's secrets for redaction. Call it before the config `kept` replaces that one.
+    pub fn remember_secrets_beyond(&mut self, kept: &Config) {
+        const MOST: usize = 64;
+        const LONGEST: usize = 4096;
+        let kept = BTreeSet::from_iter(kept.secrets());
+        for secret in self.desired.config.secrets() {
+            let is_known = kept.contains(&secret) || self.rejected_secrets.iter().any(|known| known.expose() == secret);
+            if !is_known && secret.len() <= LONGEST {
+                self.rejected_secrets.push(Secret::new(secret));
+            }
+        }
+        self.rejected_secrets.drain(..self.rejected_secrets.len().saturating_sub(MOST));
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Generation {
     /// Raised by each restore. Generations are ordered by it first.
     pub epoch: u32,
-    /// The cluster's. A change to this node's own document alone leaves it as it is, unless the node is alone.
+    /// The cluster's count. A change to this node's own document alone leaves it as it is, unless the node is alone.
     pub number: u64,
-    /// This node's own count of what it has tried.
+    /// Counts the generations that this node has tried, including changes to its own document.
     pub serial: u64,
     /// It came from the cluster, and was not made on this node.
     pub is_followed: bool,
-    /// Absent: those that the node has.
+    /// The keys that encrypt Secrets. Absent: those that the node has.
     pub keys: Option<Keys>,
     pub config: Config,
     /// Which of the config's Node documents is this node's.
     pub document: Option<usize>,
     pub origins: Origins,
     pub request: AssetRequest,
-    /// What the request came to. It is kept, so that a newer evenkeel with newer defaults changes nothing.
+    /// What the request resolved to. It is stored, so that a newer evenkeel with newer defaults changes nothing.
     pub assets: Option<AssetSet>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rejection {
-    pub number: u64,
-    pub serial: u64,
-    pub diagnosis: Diagnosis,
-}
-
-/// What one `up` asks for.
-#[derive(Clone, Debug)]
-pub struct Proposal {
-    pub config: Config,
-    pub document: Option<usize>,
-    pub origins: Origins,
-    /// From the command line.
-    pub source: Option<Source>,
 }
 
 impl Generation {
@@ -85,6 +217,52 @@ impl Generation {
     }
 }
 
+/// What a node stores of its part in rollouts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Following {
+    /// What it ran before, until the whole cluster has settled on what it runs now.
+    pub before: Option<Generation>,
+    #[serde(rename = "trial")]
+    pub unconfirmed: Option<UnconfirmedChange>,
+    pub failure: Option<Failure>,
+    /// The cluster has been restored, so the same number may stand for another generation.
+    pub is_unsure: bool,
+    pub last_serial: u64,
+    /// How often an evenkeel that is not installed yet has been started, since the turn began or was confirmed.
+    pub agent_starts: u32,
+    /// Every binary that a generation has brought into the store.
+    #[serde(rename = "programs")]
+    pub binaries: BTreeSet<Sha256>,
+}
+
+/// A change that the node has made in its turn of a rollout, and that has yet to pass verification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UnconfirmedChange {
+    pub turn: Turn,
+    /// The new version of the turn's one-way binary has answered, so the node must not roll back.
+    #[serde(rename = "isCrossed")]
+    pub is_irreversible: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rejection {
+    pub number: u64,
+    pub serial: u64,
+    pub diagnosis: Diagnosis,
+}
+
+/// What one `up` asks for.
+#[derive(Clone, Debug)]
+pub struct Proposal {
+    pub config: Config,
+    pub document: Option<usize>,
+    pub origins: Origins,
+    /// From the command line.
+    pub source: Option<Source>,
+}
+
 pub fn source_in(config: &Config) -> Option<Source> {
     config.cluster.assets.source.map(|name| match name {
         SourceName::Upstream => Source::Upstream,
@@ -98,103 +276,4 @@ pub fn request(config: &Config, source: Source) -> AssetRequest {
     let mirror = assets.mirror.clone();
     let binaries = assets.binaries.clone();
     AssetRequest { source, kubernetes, mirror, binaries, extras: ExtraRequest::all(&config.cluster) }
-}
-
-impl Generations {
-    pub fn next_serial(&self) -> u64 {
-        let taken = self.rejected.iter().map(|rejected| rejected.serial).chain([self.following.last_serial]);
-        taken.fold(self.desired.serial, u64::max) + 1
-    }
-
-    /// The generation to run now. While a new one's binaries are fetched, the last good one carries on.
-    pub fn runnable(&self) -> Option<(&Generation, &AssetSet)> {
-        std::iter::once(&self.desired)
-            .chain(&self.last_good)
-            .find_map(|generation| Some((generation, generation.assets.as_ref()?)))
-    }
-
-    /// The runnable generation, or the desired one while none has its binaries.
-    pub fn running_generation(&self) -> &Generation {
-        self.runnable().map_or(&self.desired, |(generation, _)| generation)
-    }
-
-    /// A change that has not passed verification, with a good generation to go back to.
-    pub fn is_unconfirmed(&self) -> bool {
-        self.last_good.as_ref().is_some_and(|good| good.serial != self.desired.serial)
-    }
-
-    /// Call before the desired generation gives way to one with the config `kept`.
-    pub fn remember_secrets_beyond(&mut self, kept: &Config) {
-        const MOST: usize = 64;
-        const LONGEST: usize = 4096;
-        let kept = BTreeSet::from_iter(kept.secrets());
-        for secret in self.desired.config.secrets() {
-            let is_known = kept.contains(&secret) || self.rejected_secrets.iter().any(|known| known.expose() == secret);
-            if !is_known && secret.len() <= LONGEST {
-                self.rejected_secrets.push(Secret::new(secret));
-            }
-        }
-        self.rejected_secrets.drain(..self.rejected_secrets.len().saturating_sub(MOST));
-    }
-
-    pub fn running(&self) -> Option<u64> {
-        self.last_good.as_ref().filter(|_| !self.following.is_unsure).map(|good| good.number)
-    }
-
-    /// Ends a trial that has not failed.
-    pub fn withdraw(&mut self) {
-        if let Some((_, good)) = self.following.unconfirmed.take().zip(self.last_good.clone()) {
-            self.desired = good;
-        }
-    }
-
-    /// The cluster may have rolled the generation back while the host was off, so it must be asked for again.
-    pub fn after_boot(&mut self) {
-        if self
-            .following
-            .unconfirmed
-            .is_some_and(|unconfirmed| unconfirmed.turn.one_way.is_none() && !unconfirmed.is_irreversible)
-        {
-            self.withdraw();
-        }
-    }
-
-    /// Absent: whichever is installed.
-    pub fn agent(&self) -> Option<&Asset> {
-        self.runnable()?.1.binaries.get(&Binary::Evenkeel)
-    }
-
-    /// What it ran before, if no other program has changed since.
-    pub fn before_its_agent(&self) -> Option<&Generation> {
-        let others = |generation: &Generation| generation.assets.clone().map(|set| set.with_agent(None));
-        self.following.before.as_ref().filter(|before| others(before) == others(&self.desired))
-    }
-}
-
-/// What a node stores of its part in rollouts.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Following {
-    /// What it ran before, until the whole cluster has settled on what it runs now.
-    pub before: Option<Generation>,
-    #[serde(rename = "trial")]
-    pub unconfirmed: Option<UnconfirmedChange>,
-    pub failure: Option<Failure>,
-    /// The cluster has been restored, so the same number may stand for another generation.
-    pub is_unsure: bool,
-    pub last_serial: u64,
-    /// How often an evenkeel that is not installed yet has been started, since its trial began or ended.
-    pub agent_starts: u32,
-    /// Every binary that a generation has brought into the store.
-    #[serde(rename = "programs")]
-    pub binaries: BTreeSet<Sha256>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct UnconfirmedChange {
-    pub turn: Turn,
-    /// The turn's one-way binary has answered.
-    #[serde(rename = "isCrossed")]
-    pub is_irreversible: bool,
 }

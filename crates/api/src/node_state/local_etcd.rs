@@ -5,27 +5,38 @@ use std::collections::BTreeMap;
 use evenkeel_config::{Component, Version};
 use serde::{Deserialize, Serialize};
 
+use super::generations::Generation;
 use crate::{
     assets::{AssetSet, Binary},
     etcd::local_member::LocalMember,
 };
 
-impl LocalEtcd {
-    pub fn local_member(&self, member: Component) -> LocalMember {
-        self.local_members.get(&member).cloned().unwrap_or_default()
-    }
-}
-
 /// The etcd members that run on a controller.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LocalEtcd {
-    /// The etcd members that it keeps.
     #[serde(rename = "holdings")]
     pub local_members: BTreeMap<Component, LocalMember>,
     /// Present once etcd has answered, and on a controller that joined. The cluster is then never bootstrapped again.
     #[serde(rename = "founded")]
     pub bootstrapped: Option<DataVersions>,
+}
+
+impl LocalEtcd {
+    pub(super) fn of_first_controller() -> Self {
+        Self { local_members: [(Component::Etcd, LocalMember::bootstrap())].into(), bootstrapped: None }
+    }
+
+    /// Records that the binaries of this generation have written to the data.
+    pub fn record_versions(&mut self, generation: &Generation) {
+        if let Some(versions) = generation.assets.as_ref().and_then(DataVersions::of) {
+            self.bootstrapped = Some(versions);
+        }
+    }
+
+    pub fn local_member(&self, member: Component) -> LocalMember {
+        self.local_members.get(&member).cloned().unwrap_or_default()
+    }
 }
 
 /// The versions that wrote the cluster's data. Another minor version may change it in ways that cannot be undone.

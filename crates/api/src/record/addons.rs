@@ -11,7 +11,7 @@ pub fn entry_key(name: &str) -> String {
     format!("{ENTRIES}{name}")
 }
 
-/// It is apart from the entry, which is read often.
+/// The manifests are stored apart from the entry, which is read often.
 pub fn manifests_key(name: &str) -> String {
     format!("/evenkeel/addons/manifests/{name}")
 }
@@ -27,8 +27,11 @@ struct Stored {
 }
 
 pub fn read<T: DeserializeOwned>(found: &Entries, key: &str, secrets: &Secrets) -> Result<Option<T>, Error> {
-    let open = || parse(key, &secrets.record.open(key, &decode::<Stored>(found, key)?.sealed)?);
-    found.contains_key(key).then(open).transpose()
+    if !found.contains_key(key) {
+        return Ok(None);
+    }
+    let stored: Stored = decode(found, key)?;
+    parse(key, &secrets.record.open(key, &stored.sealed)?).map(Some)
 }
 
 /// With no value, the key is deleted.

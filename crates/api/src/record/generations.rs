@@ -17,6 +17,7 @@ pub const CLUSTER: &str = "/evenkeel/cluster";
 pub const GENERATIONS: &str = "/evenkeel/generations/";
 pub const KEPT_GENERATIONS: usize = 20;
 
+/// The entry at [`CLUSTER`], which says which generation the cluster runs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Head {
@@ -24,42 +25,8 @@ pub struct Head {
     pub epoch: u32,
     pub generation: u64,
     pub last_good: Option<u64>,
-    /// The latest of those that have been the last good one.
+    /// The latest generations that have passed verification.
     pub worked: Vec<u64>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct GenerationEntry {
-    /// A sealed [`Spec`]: a config can hold passwords, and a URL a token.
-    spec: Sealed,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Spec {
-    pub config: Config,
-    pub request: AssetRequest,
-    pub assets: Option<AssetSet>,
-    pub origins: Origins,
-    /// For each node's name, the generation in which the operator last gave it a document.
-    pub given: BTreeMap<String, u64>,
-    /// The Node documents that its command replaced, as the nodes ran them. `up` may have changed them there.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub replaced: Vec<Node>,
-    /// Absent: those that the controllers have.
-    pub keys: Option<Keys>,
-    pub made: Option<Made>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Made {
-    /// In Unix seconds.
-    pub at: i64,
-    /// The name of the node on which the command ran.
-    pub by: String,
-    pub command: String,
-    /// The generation that the command began from.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub from: Option<u64>,
 }
 
 impl Head {
@@ -87,11 +54,28 @@ impl Head {
     }
 }
 
+/// One generation of the whole cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub config: Config,
+    pub request: AssetRequest,
+    pub assets: Option<AssetSet>,
+    pub origins: Origins,
+    /// For each node's name, the generation in which the operator last gave it a document.
+    pub given: BTreeMap<String, u64>,
+    /// The Node documents that its command replaced, as the nodes ran them. `up` may have changed them there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<Node>,
+    /// The keys that encrypt Secrets. Absent: those that the controllers have.
+    pub keys: Option<Keys>,
+    pub made: Option<Made>,
+}
+
 impl Spec {
     pub fn read(found: &Entries, key: &str, secrets: &Secrets) -> Result<Self, Error> {
         let entry: GenerationEntry = decode(found, key)?;
         let plain = secrets.record.open(key, &entry.spec);
-        parse(key, &plain.map_err(|error| Error::Unreadable { key: key.into(), why: error.to_string() })?)
+        parse(key, &plain.map_err(|error| Error::Unreadable { key: key.into(), why: error.into() })?)
     }
 
     pub fn write(&self, found: &Entries, key: &str, secrets: &Secrets) -> Result<Write, Error> {
@@ -119,6 +103,24 @@ impl Spec {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+struct GenerationEntry {
+    /// A sealed [`Spec`]: a config can hold passwords, and a URL a token.
+    spec: Sealed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Made {
+    /// In Unix seconds.
+    pub at: i64,
+    /// The name of the node on which the command ran.
+    pub by: String,
+    pub command: String,
+    /// The generation that the command began from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<u64>,
+}
+
 /// Padded, so that the keys' order is the generations'.
 pub fn key(epoch: u32, number: u64) -> String {
     format!("{GENERATIONS}{epoch:010}-{number:010}")
@@ -130,7 +132,7 @@ pub fn numbers(found: &Entries, epoch: u32) -> Vec<u64> {
     found.keys().filter_map(|key| key.strip_prefix(&prefix)?.parse().ok()).collect()
 }
 
-/// Removes all but the newest, and those with these keys.
+/// Deletes old generations, except those whose keys are `in_use`.
 pub fn prune(found: &Entries, in_use: &[String]) -> Vec<Write> {
     let old = found.keys().filter(|key| key.starts_with(GENERATIONS)).rev().skip(KEPT_GENERATIONS);
     old.filter(|key| !in_use.contains(key)).map(|key| write(found, key.clone(), None)).collect()
@@ -139,7 +141,7 @@ pub fn prune(found: &Entries, in_use: &[String]) -> Vec<Write> {
 pub fn publish(found: &Entries, publication: &Publication, secrets: &Secrets) -> Result<Vec<Write>, Error> {
     let Publication { cluster_id, me, generation, last_good, .. } = publication;
     let stored = decode::<Head>(found, CLUSTER).ok();
-    // A node that has yet to hear of a restore must not take it back.
+    // A node that does not know of a restore yet must not lower the epoch again.
     let epoch = stored.iter().map(|head| head.epoch).fold(generation.epoch, u32::max);
     let worked = stored.iter().flat_map(|head| head.worked.clone()).collect();
     let head = Head { id: cluster_id.clone(), epoch, generation: 0, last_good: None, worked };
@@ -156,7 +158,7 @@ pub fn publish(found: &Entries, publication: &Publication, secrets: &Secrets) ->
             continue;
         }
         match Spec::read(found, &key, secrets) {
-            // What came from the cluster is there in full, and the node has only its own share.
+            // What came from the cluster is there in full, and the node has only its own part of it.
             Ok(stored) if stored == spec || generation.is_followed => {}
             Err(newer @ Error::Newer { .. }) => return Err(newer),
             // This node holds the original, so a damaged copy can be replaced.

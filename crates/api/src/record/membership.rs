@@ -42,10 +42,10 @@ pub fn read_again(found: &Entries, earlier: Option<(&Entries, &Membership)>) -> 
     read_entries(found, earlier)
 }
 
-/// The present entries, from `earlier` ones, those of `KEYS` that were written after the guard among them, and the
-/// `count` of `KEYS` as of that same read. `head` is read afterwards.
+/// Updates `earlier` entries without reading all of them again. `written` holds those of `KEYS` that are newer than
+/// the earlier guard, `count` is how many `KEYS` that same read found, and `head` was read afterwards.
 ///
-/// Absent: only a whole read can tell, as an entry was deleted, or the head has changed, which a restore does too.
+/// Absent: a full read is needed, because an entry was deleted or the head has changed, as it does in a restore.
 pub fn brought_up_to_date(earlier: &Entries, written: Entries, count: usize, head: &Entries) -> Option<Entries> {
     if head.get(CLUSTER) != earlier.get(CLUSTER) || revision(&written) <= revision(earlier) {
         return None;
@@ -55,7 +55,8 @@ pub fn brought_up_to_date(earlier: &Entries, written: Entries, count: usize, hea
     (found.len() == count + head.len()).then_some(found)
 }
 
-/// The head is not among `KEYS`, as the generations lie between. Says whether it is from a later change than they are.
+/// Whether the head is from a later change than the other entries. It needs a read of its own, because the
+/// generations lie between it and `KEYS`.
 pub fn is_torn(found: &Entries) -> bool {
     found.get(CLUSTER).is_some_and(|head| head.revision > revision(found))
 }
@@ -70,14 +71,19 @@ pub fn read_entries(found: &Entries, earlier: Option<(&Entries, &Membership)>) -
         let known = earlier.filter(|(entries, _)| entries.get(key) == Some(entry)).map(|(_, membership)| membership);
         let own_id = |directory: &str, id: &str| match key.strip_prefix(directory) {
             Some(name) if name == id => Ok(id.to_owned()),
-            _ => Err(Error::Unreadable { key: key.clone(), why: format!("it holds the ID `{}`", id.escape_debug()) }),
+            _ => Err(Error::Unreadable {
+                key: key.clone(),
+                why: format!("it holds the ID `{}`", id.escape_debug()).into(),
+            }),
         };
         if let Some(id) = key.strip_prefix(NODES) {
             let known = known.and_then(|known| Some(node_entry(known, known.members.get(id)?)));
             let NodeEntry { member, marks } = known.map_or_else(|| decode(found, key), Ok)?;
             let member = member.into_owned();
             let marks = marks.into_owned();
-            membership.marks.extend((marks != Marks::default()).then(|| (member.id.clone(), marks)));
+            if marks != Marks::default() {
+                membership.marks.insert(member.id.clone(), marks);
+            }
             membership.members.insert(own_id(NODES, &member.id)?, member);
         } else if let Some(id) = key.strip_prefix(REMOVED) {
             let known = known.and_then(|known| known.removed.get(id).cloned());

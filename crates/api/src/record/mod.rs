@@ -40,7 +40,7 @@ pub enum Error {
     #[error("{key} in etcd was written by a newer evenkeel, in format {format}")]
     Newer { key: String, format: u32 },
     #[error("{key} in etcd cannot be read: {why}")]
-    Unreadable { key: String, why: String },
+    Unreadable { key: String, why: Box<dyn std::error::Error + Send + Sync> },
     #[error("the cluster record lacks {0}")]
     Missing(String),
     #[error(transparent)]
@@ -49,7 +49,7 @@ pub enum Error {
     Encode(#[from] serde_json::Error),
 }
 
-/// What one controller has to say to the record.
+/// What one controller writes to the record.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Publication {
     pub cluster_id: String,
@@ -63,7 +63,7 @@ pub struct Publication {
 /// The writes that bring the record up to date with this node. There are none when it is.
 pub fn update(found: &Entries, publication: &Publication, secrets: &Secrets) -> Result<Vec<Write>, Error> {
     let Publication { cluster_id, me, publishes, .. } = publication;
-    let head = found.contains_key(CLUSTER).then(|| Head::read(found, cluster_id)).transpose()?;
+    let head = if found.contains_key(CLUSTER) { Some(Head::read(found, cluster_id)?) } else { None };
     let before = membership::read_entries(found, None)?;
     let mut after = before.clone();
     if head.is_none() && before.members.is_empty() && before.removed.is_empty() {
@@ -75,7 +75,7 @@ pub fn update(found: &Entries, publication: &Publication, secrets: &Secrets) -> 
     } else if head.is_none() {
         return Err(Error::Missing(CLUSTER.into()));
     }
-    // Through the guard, a join and a new generation never pass each other unseen.
+    // Writing the guard makes a concurrent join fail its comparison, so it cannot miss a new generation.
     if !writes.is_empty() || !found.contains_key(membership::GUARD) {
         writes.push(membership::guard(found)?);
     }
@@ -106,7 +106,7 @@ fn decode<T: DeserializeOwned>(found: &Entries, key: &str) -> Result<T, Error> {
 }
 
 fn parse<T: DeserializeOwned>(key: &str, json: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(json).map_err(|error| Error::Unreadable { key: key.into(), why: error.to_string() })
+    serde_json::from_slice(json).map_err(|error| Error::Unreadable { key: key.into(), why: error.into() })
 }
 
 fn write(found: &Entries, key: String, value: Option<Vec<u8>>) -> Write {

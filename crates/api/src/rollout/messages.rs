@@ -38,7 +38,7 @@ pub struct Assignment {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutRequest {
-    /// Random. An order that is repeated with the same one starts nothing.
+    /// Random. A request that is repeated with the same ID starts nothing.
     pub id: String,
     /// The generation that the change was worked out against.
     pub from: u64,
@@ -64,19 +64,20 @@ pub struct Target {
     pub replaced: Vec<Node>,
 }
 
+impl Target {
+    /// The generation that it makes of `base`, if that gets this number.
+    pub fn after(&self, base: &Spec, number: u64) -> Spec {
+        let Self { config, origins, request, assets, given, replaced } = self.clone();
+        let given = base.given.clone().into_iter().chain(given.into_iter().map(|name| (name, number))).collect();
+        let keys = base.keys.clone();
+        Spec { config, origins, request, assets: Some(assets), given, replaced, keys, made: base.made.clone() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RolloutCommand {
     Pause,
     Resume,
     Abort,
-}
-
-impl Target {
-    /// Its generation, should that get this number.
-    pub fn after(&self, base: &Spec, number: u64) -> Spec {
-        let Self { config, origins, request, assets, given, replaced } = self.clone();
-        let given = base.given.clone().into_iter().chain(given.into_iter().map(|name| (name, number))).collect();
-        Spec { config, origins, request, assets: Some(assets), given, replaced, ..base.clone() }
-    }
 }

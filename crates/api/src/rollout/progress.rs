@@ -11,11 +11,25 @@ use crate::{assets::Binary, diagnosis::Diagnosis};
 pub struct RolloutProgress {
     pub report: RolloutReport,
     pub turn: Option<Turn>,
-    /// Its agent has stopped answering. Its next word ends that.
+    /// Its agent has stopped answering. Its next heartbeat clears this.
     pub is_away: bool,
 }
 
-/// A node's own word.
+impl RolloutProgress {
+    pub fn is_at(&self, goal: Goal) -> bool {
+        self.report.running == Some(goal.generation)
+    }
+
+    pub fn ready(&self, goal: Goal) -> Option<Ready> {
+        self.report.ready.filter(|ready| ready.generation == goal.generation)
+    }
+
+    pub fn failure(&self, goal: Goal) -> Option<&Diagnosis> {
+        self.report.failure.as_ref().filter(|failure| failure.counts(goal)).map(|failure| &failure.diagnosis)
+    }
+}
+
+/// What a node reports with its heartbeat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutReport {
@@ -24,13 +38,13 @@ pub struct RolloutReport {
     pub kubelet: Option<Version>,
     pub ready: Option<Ready>,
     pub failure: Option<Failure>,
-    /// The ID of the last turn after which it has come to rest.
+    /// The ID of the last turn that it has finished, with no restart left to do.
     pub through: Option<i64>,
     /// It has components that must restart for a renewed certificate, or is restarting them.
     pub renews: bool,
 }
 
-/// It has the generation and its binaries.
+/// The node has fetched the generation and its binaries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ready {
     pub generation: u64,
@@ -54,6 +68,13 @@ pub struct Failure {
     pub diagnosis: Diagnosis,
 }
 
+impl Failure {
+    /// Whether it is a failure of the present generation and attempt.
+    pub fn counts(&self, goal: Goal) -> bool {
+        (self.generation, self.attempt) == (goal.generation, goal.attempt)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Turn {
@@ -62,11 +83,18 @@ pub struct Turn {
     pub attempt: u64,
     pub stage: Stage,
     pub is_drained: bool,
-    /// The node tries something that differs from what it ran.
+    /// The generation differs on this node from what it ran.
     #[serde(rename = "isTrial")]
     pub is_change: bool,
-    /// Once the new version of this binary has answered, the node must not go back.
+    /// Once the new version of this binary has answered, the node must not roll back.
     pub one_way: Option<Binary>,
+}
+
+impl Turn {
+    /// Whether the turn was given for another generation or attempt than the present one.
+    pub fn is_void(&self, goal: Goal) -> bool {
+        (self.generation, self.attempt) != (goal.generation, goal.attempt)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,30 +103,4 @@ pub enum Stage {
     Draining,
     Changing,
     Uncordoning,
-}
-
-impl Turn {
-    pub fn is_void(&self, goal: Goal) -> bool {
-        (self.generation, self.attempt) != (goal.generation, goal.attempt)
-    }
-}
-
-impl Failure {
-    pub fn counts(&self, goal: Goal) -> bool {
-        (self.generation, self.attempt) == (goal.generation, goal.attempt)
-    }
-}
-
-impl RolloutProgress {
-    pub fn is_at(&self, goal: Goal) -> bool {
-        self.report.running == Some(goal.generation)
-    }
-
-    pub fn ready(&self, goal: Goal) -> Option<Ready> {
-        self.report.ready.filter(|ready| ready.generation == goal.generation)
-    }
-
-    pub fn failure(&self, goal: Goal) -> Option<&Diagnosis> {
-        self.report.failure.as_ref().filter(|failure| failure.counts(goal)).map(|failure| &failure.diagnosis)
-    }
 }

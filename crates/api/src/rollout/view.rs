@@ -11,7 +11,7 @@ use crate::{diagnosis::Diagnosis, membership::Role, record::generations::Made};
 pub struct View {
     /// The newest generation that has passed on the whole cluster.
     pub generation: u64,
-    /// The latest, which may have ended.
+    /// The latest rollout, which may have ended.
     pub rollout: Option<RolloutInfo>,
     pub nodes: Vec<NodeRolloutInfo>,
 }
@@ -25,7 +25,7 @@ pub struct RolloutInfo {
     pub state: State,
     pub paused: bool,
     pub phases: Vec<RolloutPhase>,
-    /// The index of the present one.
+    /// The index of the present phase.
     pub phase: usize,
     pub backup: Option<String>,
     pub waiting: Option<String>,

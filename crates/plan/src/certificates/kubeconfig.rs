@@ -6,7 +6,7 @@ use serde_json::Value;
 const LISTS: [&str; 3] = ["clusters", "users", "contexts"];
 const CA: &str = "/cluster/certificate-authority-data";
 
-/// Ours replace the entries of the same name, and our context becomes the current one. All else stays.
+/// Our entries replace those of the same name, and our context becomes the current one. All else stays.
 pub fn merge(found: &Value, ours: &Value) -> Result<Value, Diagnosis> {
     if found.is_null() {
         return Ok(ours.clone());
@@ -27,15 +27,16 @@ pub fn merge(found: &Value, ours: &Value) -> Result<Value, Diagnosis> {
     Ok(merged)
 }
 
-/// Clusters share the default name, and so the names of their users. Replacing one would cost the way into the other.
+/// Clusters share the default name, and so the names of their users. Replacing one would lose access to its cluster.
 fn taken_name<'a>(found: &'a Value, ours: &Value) -> Option<&'a Value> {
     let has = |list, name: &Value| entries(ours, list).any(|entry| entry["name"] == *name);
     let ca = entries(ours, "clusters").next().and_then(|cluster| cluster.pointer(CA));
-    let is_foreign = |name: &Value| entries(found, "clusters").any(|it| it["name"] == *name && it.pointer(CA) != ca);
+    let is_foreign =
+        |name: &Value| entries(found, "clusters").any(|entry| entry["name"] == *name && entry.pointer(CA) != ca);
     let by_context = entries(found, "contexts")
-        .filter(|it| has("contexts", &it["name"]) || has("users", &it["context"]["user"]))
-        .map(|it| &it["context"]["cluster"]);
-    let by_name = entries(found, "clusters").map(|it| &it["name"]).filter(|name| has("clusters", name));
+        .filter(|entry| has("contexts", &entry["name"]) || has("users", &entry["context"]["user"]))
+        .map(|entry| &entry["context"]["cluster"]);
+    let by_name = entries(found, "clusters").map(|entry| &entry["name"]).filter(|name| has("clusters", name));
     by_name.chain(by_context).find(|name| is_foreign(name))
 }
 

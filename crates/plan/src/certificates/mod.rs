@@ -25,15 +25,16 @@ pub fn warnings(secrets: &Secrets, now: i64) -> Vec<String> {
 fn warning(ca: CertificateAuthority, details: &Details, now: i64) -> Option<String> {
     let left = details.not_after.saturating_sub(now);
     let when = if left < 0 { "has expired".into() } else { format!("expires in {} days", left / DAY) };
-    (now > warned_of_after(details)).then(|| {
-        format!(
-            "the {ca} CA {when}; have its key certified again under the same subject, \
+    if now <= warned_of_after(details) {
+        return None;
+    }
+    Some(format!(
+        "the {ca} CA {when}; have its key certified again under the same subject, \
              and apply that under certificates.authorities"
-        )
-    })
+    ))
 }
 
-/// A person's credentials. They cannot be taken back, so they must not pass for a component's or escape RBAC.
+/// A person's credentials. They cannot be revoked, so they must not pass for a component's or escape RBAC.
 pub fn user_certificate(user: &str, groups: &[String], lifetime: Duration) -> Result<CertificateSpec, Diagnosis> {
     let groups_but_ours = groups.iter().map(String::as_str).filter(|group| *group != ADMIN_GROUP);
     for name in [user].into_iter().chain(groups_but_ours) {
@@ -50,26 +51,27 @@ pub fn user_certificate(user: &str, groups: &[String], lifetime: Duration) -> Re
     if groups.len() > 2 {
         return Err(Diagnosis::new("a certificate can have two groups at most").hint("bind the roles to one group"));
     }
-    let certificate_spec =
-        client_certificate(CertificateAuthority::Kubernetes, user, groups.first().map(String::as_str), lifetime);
-    Ok(CertificateSpec { node_group: groups.get(1).cloned(), ..certificate_spec })
+    let spec = client_certificate(CertificateAuthority::Kubernetes, user, groups.first().map(String::as_str), lifetime);
+    Ok(CertificateSpec { node_group: groups.get(1).cloned(), ..spec })
 }
 
 /// What a controller's generations make of its stored secrets: those to store, and those to run with.
 ///
-/// A CA that is on trial is not stored, as the last good generation may name none to put back. A key is,
-/// because a backup must have it.
+/// The CA of an unconfirmed generation is not stored, as the last good one may name none to restore. A key is
+/// stored, because a backup must have it.
 pub fn secrets_from(node: &NodeState, stored: &Secrets, now: i64) -> Result<(Secrets, Secrets), evenkeel_pki::Error> {
-    let mut lasting = stored.clone();
+    let mut to_store = stored.clone();
     let running = node.generations.running_generation();
     if node.is_sole_controller() {
-        lasting.complete(&node.generations.desired.config.cluster, now)?;
+        to_store.complete(&node.generations.desired.config.cluster, now)?;
     }
-    lasting.at_rest = running.keys.clone().unwrap_or(lasting.at_rest);
-    lasting.adopt(&node.generations.last_good.as_ref().unwrap_or(running).config.cluster)?;
-    let mut in_use = lasting.clone();
+    if let Some(keys) = &running.keys {
+        to_store.at_rest = keys.clone();
+    }
+    to_store.adopt(&node.generations.last_good.as_ref().unwrap_or(running).config.cluster)?;
+    let mut in_use = to_store.clone();
     in_use.adopt(&running.config.cluster)?;
-    Ok((lasting, in_use))
+    Ok((to_store, in_use))
 }
 
 #[cfg(test)]
@@ -80,7 +82,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_ca_is_warned_of_for_a_year_or_a_third_of_its_life() {
+    fn a_ca_is_warned_of_for_a_year_or_a_third_of_its_life() {
         let warned = |life: i64, age: i64| {
             let subject = String::new();
             let digest = Sha256([0; 32]);
@@ -106,10 +108,10 @@ mod tests {
 
     #[test]
     fn a_person_cannot_pass_for_a_component() {
-        let certificate_spec = |user, groups: &[&str]| {
-            user_certificate(user, &Vec::from_iter(groups.iter().map(|&it| it.into())), Duration::MAX)
+        let spec = |user, groups: &[&str]| {
+            user_certificate(user, &Vec::from_iter(groups.iter().map(|&group| group.into())), Duration::MAX)
         };
-        assert!(certificate_spec("ada", &["dev", ADMIN_GROUP]).is_ok());
+        assert!(spec("ada", &["dev", ADMIN_GROUP]).is_ok());
         for (user, groups) in [
             ("system:node:n1", &[][..]),
             ("ada", &["system:masters"]),
@@ -117,7 +119,7 @@ mod tests {
             ("a\n", &[]),
             ("ada", &["a", "b", "c"]),
         ] {
-            assert!(certificate_spec(user, groups).is_err(), "{user} {groups:?}");
+            assert!(spec(user, groups).is_err(), "{user} {groups:?}");
         }
     }
 }

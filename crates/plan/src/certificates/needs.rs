@@ -20,41 +20,35 @@ pub struct DesiredKeys {
     pub trust: BTreeMap<CertificateAuthority, String>,
     pub registration: Registration,
     pub to_renew: BTreeSet<Sha256>,
-    /// The controllers sign for the lifetime that they run with, which is another one while a change is on its way.
+    /// The controllers sign for the lifetime that they run with, which may differ from this node's during a rollout.
     pub takes_any_lifetime: bool,
 }
 
 /// `is_rendered`: its files are those of its present address.
 pub fn of(node: &NodeState, has_secrets: bool, is_rendered: bool) -> Option<Need> {
-    let (generation, _) =
-        node.generations.runnable().filter(|_| node.cluster.is_admitted() && !node.cluster.is_out())?;
-    let lifetime = generation.config.cluster.certificates.lifetime.0;
+    if !node.cluster.is_admitted() || node.cluster.is_out() {
+        return None;
+    }
+    let (generation, _) = node.generations.runnable()?;
+    let cluster = &generation.config.cluster;
+    let is_moving = node.cluster.membership_view.as_ref().is_some_and(|view| view.me.identity != node.identity);
     match node.role {
-        // The controllers sign for the address that the membership has. One whose leaves have expired needs any at all
-        // before it can render the move and report it.
-        Role::Worker
-            if is_rendered
-                && node
-                    .cluster
-                    .membership_view
-                    .as_ref()
-                    .is_some_and(|membership_view| membership_view.me.identity != node.identity) =>
-        {
-            None
-        }
-        Role::Worker => {
-            let certificate_specs = credentials::worker_certificates(&node.id, &node.identity, lifetime);
-            let registration = Registration::of(&generation.config.cluster, generation.node());
-            let trust = node.trust.clone();
-            let to_renew = node.certificates_to_renew.clone();
-            let takes_any_lifetime = node.cluster.is_rolling() || !node.is_on_settled();
-            Some(Need::IssuedCertificates(
-                DesiredKeys { certificate_specs, trust, registration, to_renew, takes_any_lifetime }.into(),
-            ))
-        }
-        Role::Controller => {
-            (!has_secrets && !node.cluster.is_alone()).then(|| Need::Secrets { cluster_id: node.cluster_id.clone() })
-        }
+        Role::Controller if has_secrets || node.cluster.is_alone() => None,
+        Role::Controller => Some(Need::Secrets { cluster_id: node.cluster_id.clone() }),
+        // The controllers sign for the address in the membership, so a worker waits until that is its new one. But if
+        // its certificates have expired, it needs some for the old address before it can render the move and report it.
+        Role::Worker if is_moving && is_rendered => None,
+        Role::Worker => Some(Need::IssuedCertificates(Box::new(DesiredKeys {
+            certificate_specs: credentials::worker_certificates(
+                &node.id,
+                &node.identity,
+                cluster.certificates.lifetime.0,
+            ),
+            trust: node.trust.clone(),
+            registration: Registration::of(cluster, generation.node()),
+            to_renew: node.certificates_to_renew.clone(),
+            takes_any_lifetime: node.cluster.is_rolling() || !node.is_on_settled(),
+        }))),
     }
 }
 
@@ -68,18 +62,12 @@ mod tests {
 
     use super::*;
     use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
-    use evenkeel_api::node_state::cluster_view::ClusterView;
 
     fn member(role: Role, is_rolling: bool) -> NodeState {
-        let node = NodeState { role, ..running() };
+        let mut node = NodeState { role, ..running() };
         let goal = Goal { settled: node.generations.desired.number, is_rolling, ..Goal::default() };
-        NodeState {
-            cluster: ClusterView {
-                membership_view: Some(MembershipView { goal, ..membership_view(&node, Phase::Member) }),
-                ..node.cluster
-            },
-            ..node
-        }
+        node.cluster.membership_view = Some(MembershipView { goal, ..membership_view(&node, Phase::Member) });
+        node
     }
 
     #[test]
@@ -94,28 +82,13 @@ mod tests {
     fn a_node_that_is_not_in_the_cluster_asks_for_nothing() {
         let node = member(Role::Worker, false);
         assert!(of(&node, false, true).is_some());
-        assert!(
-            of(
-                &NodeState {
-                    cluster: ClusterView { join_state: JoinState::Removed, ..node.cluster.clone() },
-                    ..node.clone()
-                },
-                false,
-                true
-            )
-            .is_none()
-        );
-        assert!(
-            of(
-                &NodeState {
-                    cluster: ClusterView { membership_view: None, inherited: Some(1), ..node.cluster },
-                    ..node
-                },
-                false,
-                true
-            )
-            .is_none()
-        );
+        let mut removed = node.clone();
+        removed.cluster.join_state = JoinState::Removed;
+        assert!(of(&removed, false, true).is_none());
+        let mut not_admitted = node;
+        not_admitted.cluster.membership_view = None;
+        not_admitted.cluster.inherited = Some(1);
+        assert!(of(&not_admitted, false, true).is_none());
     }
 
     #[test]

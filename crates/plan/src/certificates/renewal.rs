@@ -1,4 +1,4 @@
-//! When leaves are issued again, and whose turn it is to restart the components that cannot reload one.
+//! When certificates are issued again, and whose turn it is to restart the components that cannot reload one.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,8 +13,8 @@ use crate::components::render::ProcessSpec;
 
 /// In seconds. A node that is not done by then is taken to be gone.
 const LONGEST_TURN: u64 = 120;
-/// With this share of a certificate's life left, its process restarts without a turn, as the cluster may be down.
-const LAST_SHARE: u64 = 12;
+/// In the last twelfth of a certificate's life, its process restarts without a turn, as the cluster may be down.
+const URGENT_FRACTION: u64 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
@@ -24,12 +24,11 @@ pub enum Freshness {
     Outdated,
 }
 
-pub fn is_marked_for_renewal(certificate_spec: &Credential, to_renew: &BTreeSet<Sha256>) -> bool {
-    !to_renew.is_empty()
-        && Details::of(&certificate_spec.certificate).is_some_and(|details| to_renew.contains(&details.digest))
+pub fn is_marked_for_renewal(found: &Credential, to_renew: &BTreeSet<Sha256>) -> bool {
+    !to_renew.is_empty() && Details::of(&found.certificate).is_some_and(|details| to_renew.contains(&details.digest))
 }
 
-/// Why a certificate is to be issued again. `worn` has those that the operator has asked to replace.
+/// Why a certificate is to be issued again. `to_renew` has those that the operator has asked to replace.
 pub fn reason(
     certificate_spec: &CertificateSpec,
     ca: &str,
@@ -37,32 +36,33 @@ pub fn reason(
     to_renew: &BTreeSet<Sha256>,
     now: i64,
 ) -> Option<Reissue> {
-    certificate_spec.reissue(ca, found, now).or(is_marked_for_renewal(found, to_renew).then_some(Reissue::Asked))
+    match certificate_spec.reissue(ca, found, now) {
+        None if is_marked_for_renewal(found, to_renew) => Some(Reissue::Asked),
+        reason => reason,
+    }
 }
 
-/// Whether the certificate is served with another certificate of the intermediate than the one that signs now.
+/// Whether the chain has an older certificate of the intermediate CA than the one that signs now.
 pub fn has_old_chain(signer: &str, found: &Credential) -> bool {
     Details::of(signer).is_some_and(|signer| !signer.is_self_signed) && !found.certificate.ends_with(signer)
 }
 
-/// A component that starts with an expired certificate keeps the connection on which that is refused for minutes.
-pub fn is_usable(certificate_spec: &Credential, now: i64) -> bool {
-    !certificate_spec.key.expose().is_empty()
-        && Details::of(&certificate_spec.certificate).is_some_and(|details| now < details.not_after)
+/// A component must not start with an expired certificate: it would keep the refused connection for minutes.
+pub fn is_usable(found: &Credential, now: i64) -> bool {
+    !found.key.expose().is_empty() && Details::of(&found.certificate).is_some_and(|details| now < details.not_after)
 }
 
-/// Adds to each fingerprint the leaves that its process would not pick up, and until when it can do with them.
+/// Adds to each fingerprint the certificates that its process cannot reload, each as `+DIGEST@TIME`. Until that time, a
+/// restart for a newer certificate can wait for the node's turn.
 pub fn with_certificates(
     mut processes: BTreeMap<Component, ProcessSpec>,
-    certificate_specs: &BTreeMap<String, Credential>,
+    certificates: &BTreeMap<String, Credential>,
 ) -> BTreeMap<Component, ProcessSpec> {
     for process in processes.values_mut() {
-        let held =
-            process.restarts_with.iter().filter_map(|name| Details::of(&certificate_specs.get(*name)?.certificate));
-        for certificate_spec in held {
-            let until =
-                certificate_spec.not_after.saturating_sub_unsigned(certificate_spec.lifetime().as_secs() / LAST_SHARE);
-            let _ = write!(process.fingerprint, "+{}@{until}", certificate_spec.digest);
+        let loaded = process.restarts_with.iter().filter_map(|name| Details::of(&certificates.get(*name)?.certificate));
+        for details in loaded {
+            let until = details.not_after.saturating_sub_unsigned(details.lifetime().as_secs() / URGENT_FRACTION);
+            let _ = write!(process.fingerprint, "+{}@{until}", details.digest);
         }
     }
     processes
@@ -70,11 +70,10 @@ pub fn with_certificates(
 
 /// Compares the fingerprint of a running process with the wanted one.
 pub fn freshness(running: &str, wanted: &str, now: i64) -> Freshness {
-    let lasts =
-        |certificate_spec: &str| certificate_spec.split_once('@').and_then(|(_, until)| until.parse().ok()) > Some(now);
+    let lasts = |certificate: &str| certificate.split_once('@').and_then(|(_, until)| until.parse().ok()) > Some(now);
     match (running.split_once('+'), wanted.split_once('+')) {
         _ if running == wanted => Freshness::Current,
-        (Some((was, certificate_specs)), Some((is, _))) if was == is && certificate_specs.split('+').all(lasts) => {
+        (Some((was, certificates)), Some((is, _))) if was == is && certificates.split('+').all(lasts) => {
             Freshness::Renewable
         }
         _ => Freshness::Outdated,
@@ -137,14 +136,19 @@ mod tests {
         let members = [1, 2, 3].map(|number| member(number, Role::Worker, Phase::Member));
         let ids = members.clone().map(|member| member.id);
         let mut membership = membership_of(members);
-        let mut say = |index: usize, renews, now| {
-            rollout::hear(&mut membership, &ids[index], &RolloutReport { renews, ..RolloutReport::default() }, now);
+        let mut report = |index: usize, renews, now| {
+            rollout::record_report(
+                &mut membership,
+                &ids[index],
+                &RolloutReport { renews, ..RolloutReport::default() },
+                now,
+            );
             membership.changes.renewal.as_ref().and_then(|turn| ids.iter().position(|id| *id == turn.node))
         };
-        assert_eq!([say(1, true, 0), say(0, true, 1), say(2, true, 2)], [Some(1); 3]);
-        assert_eq!(say(1, false, 10), Some(2));
-        assert_eq!(say(0, true, 100), Some(2));
-        assert_eq!(say(0, true, 200), Some(0));
-        assert_eq!(say(0, false, 201), None);
+        assert_eq!([report(1, true, 0), report(0, true, 1), report(2, true, 2)], [Some(1); 3]);
+        assert_eq!(report(1, false, 10), Some(2));
+        assert_eq!(report(0, true, 100), Some(2));
+        assert_eq!(report(0, true, 200), Some(0));
+        assert_eq!(report(0, false, 201), None);
     }
 }

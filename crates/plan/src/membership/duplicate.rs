@@ -8,12 +8,12 @@ use evenkeel_api::{
     diagnosis::Diagnosis,
     membership::{Member, Phase},
     node_api::Heartbeat,
-    node_state::{NodeState, cluster_view::JoinState},
+    node_state::NodeState,
 };
 
-/// Where the original would answer, if this host were a copy. `has_address` is about the node's own.
+/// Where the original would answer, if this host were a copy. `has_address`: the host has the node's address.
 pub fn address_to_probe(node: &NodeState, has_address: bool) -> Option<SocketAddr> {
-    if node.cluster.join_state != JoinState::Member {
+    if !node.cluster.is_member() {
         return None;
     }
     if !has_address {
@@ -21,13 +21,13 @@ pub fn address_to_probe(node: &NodeState, has_address: bool) -> Option<SocketAdd
     }
     // `up` moves a node at once, and the cluster then still has the old address.
     let registered = node.cluster.membership_view.as_ref()?.me.profile.endpoints.node_api;
-    (registered.ip() != node.identity.address).then_some(registered)
+    if registered.ip() == node.identity.address { None } else { Some(registered) }
 }
 
-/// Where a controller looks for the original before it lets `member` move, if this word asks for that.
-pub fn place_of_original(member: &Member, sync: &Heartbeat) -> Option<SocketAddr> {
-    let moves = sync.address.is_some_and(|address| address != member.identity.address);
-    (moves && member.phase < Phase::Departing).then_some(member.profile.endpoints.node_api)
+/// Where a controller looks for the original before it lets `member` move, if this heartbeat asks for that.
+pub fn place_of_original(member: &Member, heartbeat: &Heartbeat) -> Option<SocketAddr> {
+    let moves = heartbeat.address.is_some_and(|address| address != member.identity.address);
+    if moves && member.phase < Phase::Departing { Some(member.profile.endpoints.node_api) } else { None }
 }
 
 pub fn diagnosis(name: &str, original: SocketAddr) -> Diagnosis {
@@ -43,11 +43,10 @@ pub fn diagnosis(name: &str, original: SocketAddr) -> Diagnosis {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::heartbeat;
-    use crate::rollout::generation;
     use crate::{
-        membership::join_state::tests::membership_view, node::heartbeat::ClusterAnswer,
-        rollout::generation::tests::running,
+        membership::join_state::tests::membership_view,
+        node::heartbeat::{self, ClusterAnswer},
+        rollout::generation::{self, tests::running},
     };
 
     #[test]
@@ -64,10 +63,10 @@ mod tests {
     #[test]
     fn a_duplicate_stays_out_until_the_operator_runs_up() {
         let mut node = running();
-        let heard = ClusterAnswer::MembershipView(membership_view(&node, Phase::Member).into());
+        let view = ClusterAnswer::MembershipView(membership_view(&node, Phase::Member).into());
         let answer = ClusterAnswer::Duplicate(diagnosis("n1", node.own_node_api()));
         heartbeat::apply_answer(&mut node, &answer);
-        heartbeat::apply_answer(&mut node, &heard);
+        heartbeat::apply_answer(&mut node, &view);
         assert!(node.cluster.why_out().unwrap().message.contains("a copy of the node n1, which runs at 192.0.2.1"));
         let before = node.clone();
         generation::accept(

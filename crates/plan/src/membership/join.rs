@@ -8,13 +8,15 @@ use evenkeel_api::{
     membership::{Controller, Endpoints, Identity, Role},
     node_api::{Offer, TokenSecret},
     node_state::{
-        NodeCredentials, NodeState, cluster_view::JoinState, generations::Generation, local_etcd::DataVersions,
+        NodeCredentials, NodeState,
+        cluster_view::JoinState,
+        generations::Generation,
+        local_etcd::{DataVersions, LocalEtcd},
     },
 };
 use ipnet::Ipv4Net;
 
 use crate::host::checks::Finding;
-use evenkeel_api::node_state::local_etcd::LocalEtcd;
 
 /// In seconds. Beyond it, service account tokens from one API server are not yet valid at another.
 pub(crate) const LARGEST_SKEW: i64 = 60;
@@ -38,12 +40,13 @@ pub fn judge_offer(offer: &Offer, now: i64) -> Vec<Finding> {
 pub(crate) fn clock_skew(theirs: i64, ours: i64) -> Option<Finding> {
     let skew = ours.saturating_sub(theirs);
     let side = if skew > 0 { "ahead of" } else { "behind" };
-    (skew.saturating_abs() > LARGEST_SKEW).then(|| {
-        Finding::failure(
-            format!("this host's clock is {} s {side} the controller's", skew.saturating_abs()),
-            "set the clocks right, and keep them so with NTP",
-        )
-    })
+    if skew.saturating_abs() <= LARGEST_SKEW {
+        return None;
+    }
+    Some(Finding::failure(
+        format!("this host's clock is {} s {side} the controller's", skew.saturating_abs()),
+        "set the clocks right, and keep them so with NTP",
+    ))
 }
 
 /// The ports among `endpoints` that a node of this role uses, the node API first.
@@ -61,10 +64,10 @@ pub fn endpoints(controller: &Controller, role: Role) -> Vec<(&'static str, Sock
     endpoints
 }
 
-/// Judges the tries of [`doors`]. A controller with none open is down, which a highly available cluster can bear.
-pub fn judge_ports(name: &str, tries: &[(&str, SocketAddr, Result<(), String>)]) -> Vec<Finding> {
-    let closed = tries.iter().filter_map(|(what, address, result)| Some((what, address, result.as_ref().err()?)));
-    if closed.clone().count() == tries.len() {
+/// Judges the attempts to connect to [`endpoints`]. A controller with no open port is down, which is no obstacle.
+pub fn judge_ports(name: &str, attempts: &[(&str, SocketAddr, Result<(), String>)]) -> Vec<Finding> {
+    let closed = attempts.iter().filter_map(|(what, address, result)| Some((what, address, result.as_ref().err()?)));
+    if closed.clone().count() == attempts.len() {
         let fix = "bring it back, open the way to it, or remove it with `evenkeel node remove`";
         return vec![Finding::warning(format!("this host cannot reach the controller {name} at all"), fix)];
     }
@@ -77,7 +80,7 @@ pub fn judge_ports(name: &str, tries: &[(&str, SocketAddr, Result<(), String>)])
     closed.map(finding).collect()
 }
 
-/// A controller sends it to an address of the caller's choice, so it must not be able to pass for anything else there.
+/// A controller sends the echo to an address that the caller chooses, so it must not be a request in any protocol.
 pub fn is_harmless_echo(echo: &str) -> bool {
     (1..=64).contains(&echo.len()) && echo.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
@@ -144,9 +147,10 @@ mod tests {
     #[test]
     fn a_closed_port_stops_a_join_and_a_dead_controller_does_not() {
         let endpoint = |port, open: bool| {
-            ("door", SocketAddr::from(([192, 0, 2, 1], port)), if open { Ok(()) } else { Err("refused".into()) })
+            ("the port", SocketAddr::from(([192, 0, 2, 1], port)), if open { Ok(()) } else { Err("refused".into()) })
         };
-        let fatal = |tries: &[_]| judge_ports("n1", tries).iter().map(|finding| finding.fatal).collect::<Vec<_>>();
+        let fatal =
+            |attempts: &[_]| judge_ports("n1", attempts).iter().map(|finding| finding.fatal).collect::<Vec<_>>();
         assert!(fatal(&[endpoint(1, true), endpoint(2, true)]).is_empty());
         assert_eq!(fatal(&[endpoint(1, true), endpoint(2, false)]), [true]);
         assert_eq!(fatal(&[endpoint(1, false), endpoint(2, false)]), [false]);

@@ -11,7 +11,7 @@ use evenkeel_config::Sha256;
 
 const DAY: u64 = 24 * 3600;
 const LIFETIMES: RangeInclusive<u64> = 1..=3650 * DAY;
-/// For this many seconds after its expiry, a token is still told why it is refused.
+/// For this many seconds after its expiry, the holder of a token is still told why it is refused.
 const REMEMBERED: i64 = 7 * DAY.cast_signed();
 /// Every token is read with the membership.
 const MOST_TOKENS: usize = 2000;
@@ -45,13 +45,14 @@ pub fn create(
     if membership.tokens.contains_key(id) {
         return Err(Code::Unavailable.because("the new token's random ID is taken").hint("try again"));
     }
+    let default_uses = if order.role == Role::Controller { Some(1) } else { None };
     let token = TokenEntry {
         id: id.into(),
         hash,
         role: order.role,
         created_at: now,
         expires_at: now.saturating_add_unsigned(order.ttl_seconds),
-        uses: order.uses.or((order.role == Role::Controller).then_some(1)),
+        uses: order.uses.or(default_uses),
         used: 0,
         abandoned: 0,
         revoked: false,
@@ -60,11 +61,12 @@ pub fn create(
     Ok(())
 }
 
-/// Joins that it has already admitted go on.
+/// Joins that the token has already admitted continue.
 pub fn revoke(membership: &mut Membership, id: &str, now: i64) -> Result<(), Refusal> {
     let unknown = || Code::NotFound.because("there is no token with that ID").hint("`evenkeel token list` shows them");
     let token = membership.tokens.get_mut(id).ok_or_else(unknown)?;
-    (token.revoked, token.expires_at) = (true, token.expires_at.min(now));
+    token.revoked = true;
+    token.expires_at = token.expires_at.min(now);
     Ok(())
 }
 
@@ -112,7 +114,7 @@ pub fn addresses(membership: &Membership, maker_id: &str) -> Vec<SocketAddr> {
     serving.into_iter().map(|member| member.profile.endpoints.node_api).collect()
 }
 
-/// A join that is being undone still counts, because its certificates are not shut out yet.
+/// A join that is being undone still counts, because its certificates are not denied yet.
 fn holders(membership: &Membership, token: &TokenEntry) -> u32 {
     let holders = membership.members.values().filter(|member| member.token.as_ref() == Some(&token.id));
     holders.count().try_into().unwrap_or(u32::MAX)
@@ -139,7 +141,7 @@ fn is_same(one: Sha256, other: Sha256) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use evenkeel_api::membership::{Phase, tokens::spend};
+    use evenkeel_api::membership::{Member, Phase, tokens::spend};
 
     use super::*;
     use crate::membership::{
@@ -156,10 +158,7 @@ mod tests {
     }
 
     fn hold(membership: &mut Membership, number: u8) -> String {
-        let joiner = evenkeel_api::membership::Member {
-            token: Some("t".into()),
-            ..member(number, Role::Worker, Phase::Admitted)
-        };
+        let joiner = Member { token: Some("t".into()), ..member(number, Role::Worker, Phase::Admitted) };
         membership.members.insert(joiner.id.clone(), joiner.clone());
         joiner.id
     }
@@ -169,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn each_refusal_has_its_own_words_but_only_for_who_knows_the_secret() {
+    fn each_refusal_has_its_own_message_but_only_for_a_caller_that_knows_the_secret() {
         let [expired, mut used, mut revoked] = [(); 3].map(|()| with_token(Role::Controller, None));
         assert_eq!(judge(&expired, "t", HASH, 59), Ok(Role::Controller));
         hold(&mut used, 2);

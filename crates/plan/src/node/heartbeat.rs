@@ -1,8 +1,8 @@
-//! A node's word to the controllers: whether it is worth a write, and what a refusal of it means.
+//! A node's heartbeat: whether it is worth a write to etcd, and what the node makes of the answer.
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
-    membership::{Member, Membership, MembershipView, Role},
+    membership::{Member, Membership, MembershipView},
     node_api::{Code, Heartbeat},
     node_state::{NodeState, cluster_view::JoinState},
 };
@@ -13,25 +13,28 @@ use crate::{
         repair::{self, Policy},
     },
     membership::admission,
-    rollout::{self, following},
+    rollout::{self, node_rollback},
 };
 
-/// Most words repeat the last one, and those must not queue for a change to the membership. `now` is in Unix seconds.
-pub fn is_news(membership: &Membership, member: &Member, sync: &Heartbeat, policy: &Policy, now: i64) -> bool {
-    let has_new_profile = sync.profile.as_ref().is_some_and(|profile| *profile != member.profile);
-    let has_moved = sync.address.is_some_and(|address| address != member.identity.address)
-        || admission::has_lost_address(member, sync) != member.has_lost_address;
-    let has_come_further =
-        (sync.reached.is_some() && member.phase.is_joining()) || admission::catches_up(member, sync, membership);
-    let has_news_of_rollout_progress =
-        sync.rollout_progress.iter().any(|report| rollout::is_news(membership, member, report, now));
-    let has_news_of_etcd_members =
-        sync.etcd_members.as_ref().filter(|reports| !reports.is_empty()).is_some_and(|reports| {
-            let mut heard = membership.clone();
-            repair::hear(&mut heard, &member.id, reports, policy, now);
-            heard != *membership
-        });
-    has_new_profile || has_moved || has_come_further || has_news_of_rollout_progress || has_news_of_etcd_members
+/// Whether the heartbeat would change the membership. Most repeat the last one, and must not queue for a write.
+/// `now` is in Unix seconds.
+pub fn is_news(membership: &Membership, member: &Member, heartbeat: &Heartbeat, policy: &Policy, now: i64) -> bool {
+    let has_new_profile = heartbeat.profile.as_ref().is_some_and(|profile| *profile != member.profile);
+    let has_moved = heartbeat.address.is_some_and(|address| address != member.identity.address)
+        || admission::has_lost_address(member, heartbeat) != member.has_lost_address;
+    let has_come_further = (heartbeat.reached.is_some() && member.phase.is_joining())
+        || admission::catches_up(member, heartbeat, membership);
+    let has_rollout_news =
+        heartbeat.rollout_progress.as_ref().is_some_and(|report| rollout::is_news(membership, member, report, now));
+    let has_etcd_news = match &heartbeat.etcd_members {
+        Some(reports) if !reports.is_empty() => {
+            let mut updated = membership.clone();
+            repair::hear(&mut updated, &member.id, reports, policy, now);
+            updated != *membership
+        }
+        _ => false,
+    };
+    has_new_profile || has_moved || has_come_further || has_rollout_news || has_etcd_news
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,98 +70,73 @@ pub enum ClusterAnswer {
     Duplicate(Diagnosis),
 }
 
-/// Takes in what the cluster has said.
-pub fn apply_answer(node: &mut NodeState, heard: &ClusterAnswer) {
-    let membership_view = match heard {
-        _ if node.cluster.is_out() => return,
-        ClusterAnswer::Out => return node.cluster.join_state = node.cluster.join_state.once_out(),
-        ClusterAnswer::Duplicate(failure) => return node.cluster.stay_out_as_duplicate(failure.clone()),
-        ClusterAnswer::MembershipView(membership_view) => membership_view,
-    };
-    // One controller can lag behind another, and a list with nobody to turn to would strand the node.
-    let known = node.cluster.membership_view.as_ref().map_or((0, 0), |known| (known.epoch, known.revision));
-    let is_stale = (membership_view.epoch, membership_view.revision) < known
-        || membership_view.epoch < node.generations.desired.epoch;
-    if is_stale
-        || membership_view.me.id != node.id
-        || !membership_view.controllers.iter().any(|other| other.phase.serves())
-    {
+/// Updates the node's state with the answer to a heartbeat.
+pub fn apply_answer(node: &mut NodeState, answer: &ClusterAnswer) {
+    if node.cluster.is_out() {
+        return;
+    }
+    match answer {
+        ClusterAnswer::Out => node.cluster.mark_removed(),
+        ClusterAnswer::Duplicate(failure) => node.cluster.stay_out_as_duplicate(failure.clone()),
+        ClusterAnswer::MembershipView(view) => apply_view(node, view),
+    }
+}
+
+fn apply_view(node: &mut NodeState, view: &MembershipView) {
+    let is_stale = node.cluster.is_ahead_of(view) || view.epoch < node.generations.desired.epoch;
+    // A view with no serving controller would leave the node with nobody to ask.
+    let has_serving_controller = view.controllers.iter().any(|controller| controller.phase.serves());
+    if is_stale || view.me.id != node.id || !has_serving_controller {
         return;
     }
     if node.cluster.is_joining() {
-        node.pod_subnet = membership_view.me.pod_subnet;
-        if membership_view.me.phase.serves() {
+        node.pod_subnet = view.me.pod_subnet;
+        if view.me.phase.serves() {
             node.cluster.join_state = JoinState::Member;
         }
     }
-    local_members::apply_membership(node, membership_view);
-    // Otherwise each change to one node would have every worker write its state.
-    let heard = MembershipView { keys: None, receipt: None, ..MembershipView::clone(membership_view) };
-    let says_the_same = |known: &MembershipView| {
-        MembershipView { revision: heard.revision, nodes: heard.nodes, ..known.clone() } == heard
-    };
-    let is_news = match node.role {
-        Role::Controller => node.cluster.membership_view.as_ref() != Some(&heard),
-        Role::Worker => !node.cluster.membership_view.as_ref().is_some_and(says_the_same),
-    };
-    if is_news {
-        node.cluster.membership_view = Some(heard);
-        node.cluster.receipt = membership_view.receipt.clone();
-    }
-    node.cluster.known_addresses.clear();
-    following::drop_obsolete(node);
+    local_members::apply_membership(node, view);
+    node.cluster.store_view(view, node.role);
+    node_rollback::drop_obsolete(node);
 }
 
-/// What the log should say of the change from `before`.
+/// The log lines for what an answer has changed since `before`.
 pub fn news_since(node: &NodeState, before: &NodeState) -> Vec<String> {
-    let names = |state: &NodeState| {
-        let all = state
-            .cluster
-            .membership_view
-            .iter()
-            .flat_map(|membership_view| &membership_view.controllers)
-            .filter(|other| other.phase.serves());
-        all.map(|controller| controller.name.as_str()).collect::<Vec<_>>().join(", ")
-    };
-    let news = [
-        (
-            !before.cluster.is_admitted() && node.cluster.is_admitted(),
-            format!("admitted, with the pod subnet {}", node.pod_subnet),
-        ),
-        (
-            before.cluster.is_joining() && node.cluster.join_state == JoinState::Member,
-            format!("joined as a {}", node.role),
-        ),
-        (
-            !before.cluster.is_out() && node.cluster.is_out(),
-            "this node is out of the cluster, so its components stop".into(),
-        ),
-        (
-            !before.cluster.is_duplicate() && node.cluster.is_duplicate(),
-            node.cluster.why_out().map(|why| why.message).unwrap_or_default(),
-        ),
-        (
-            before.generations.desired.epoch != node.generations.desired.epoch,
-            format!(
-                "the cluster was restored or recovered, and this node follows it into epoch {}",
-                node.generations.desired.epoch
-            ),
-        ),
-        (
-            before.generations.desired.serial != node.generations.desired.serial,
-            format!(
-                "the cluster has given up generation {}, so this node goes back",
-                before.generations.desired.number
-            ),
-        ),
-        (names(before) != names(node), format!("the controllers are {}", names(node))),
-        (
-            !before.cluster.is_in_maintenance() && node.cluster.is_in_maintenance(),
-            "maintenance begins: repairs are paused".into(),
-        ),
-        (before.cluster.is_in_maintenance() && !node.cluster.is_in_maintenance(), "maintenance has ended".into()),
-    ];
-    news.into_iter().filter_map(|(happened, text)| happened.then_some(text)).collect()
+    let mut news = Vec::new();
+    if !before.cluster.is_admitted() && node.cluster.is_admitted() {
+        news.push(format!("admitted, with the pod subnet {}", node.pod_subnet));
+    }
+    if before.cluster.is_joining() && node.cluster.is_member() {
+        news.push(format!("joined as a {}", node.role));
+    }
+    if !before.cluster.is_out() && node.cluster.is_out() {
+        news.push("this node is out of the cluster, so its components stop".into());
+    }
+    if !before.cluster.is_duplicate() && node.cluster.is_duplicate() {
+        news.extend(node.cluster.why_out().map(|why| why.message));
+    }
+    let was = &before.generations.desired;
+    let is = &node.generations.desired;
+    if was.epoch != is.epoch {
+        news.push(format!("the cluster was restored or recovered, and this node follows it into epoch {}", is.epoch));
+    }
+    if was.serial != is.serial {
+        news.push(format!("the cluster has given up generation {}, so this node goes back", was.number));
+    }
+    if serving_controllers(before) != serving_controllers(node) {
+        news.push(format!("the controllers are {}", serving_controllers(node).join(", ")));
+    }
+    match (before.cluster.is_in_maintenance(), node.cluster.is_in_maintenance()) {
+        (false, true) => news.push("maintenance begins: repairs are paused".into()),
+        (true, false) => news.push("maintenance has ended".into()),
+        _ => {}
+    }
+    news
+}
+
+fn serving_controllers(node: &NodeState) -> Vec<&str> {
+    let all = node.cluster.membership_view.iter().flat_map(|view| &view.controllers);
+    all.filter(|controller| controller.phase.serves()).map(|controller| controller.name.as_str()).collect()
 }
 
 #[cfg(test)]
@@ -169,11 +147,17 @@ mod tests {
     use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
 
     #[test]
-    fn a_word_is_news_only_if_the_membership_does_not_have_it() {
+    fn a_heartbeat_is_news_only_if_the_membership_does_not_have_it() {
         let node = running();
-        let news = |phase, sync: &Heartbeat| {
+        let news = |phase, heartbeat: &Heartbeat| {
             let member = membership_view(&node, phase).me;
-            is_news(&Membership::default(), &member, sync, &Policy::of(&node.generations.desired.config.cluster), 0)
+            is_news(
+                &Membership::default(),
+                &member,
+                heartbeat,
+                &Policy::of(&node.generations.desired.config.cluster),
+                0,
+            )
         };
         let profile = Some(membership_view(&node, Phase::Member).me.profile);
         let same = Heartbeat { profile, address: Some(node.identity.address), ..Heartbeat::default() };

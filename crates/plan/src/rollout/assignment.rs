@@ -11,7 +11,7 @@ use evenkeel_api::{
 use evenkeel_config::{Cluster, Config, Node, Origins};
 use evenkeel_pki::Secrets;
 
-use crate::membership::admission::{assets_for, components_for, config_for, trusted_by};
+use crate::membership::admission::{assets_for, config_for, document_for, trust_for};
 
 /// A config that is put together from several, with where each line was written.
 pub struct Documents {
@@ -24,10 +24,12 @@ impl Documents {
         Self { config: Config { cluster, nodes: Vec::new() }, origins: origins.of_cluster() }
     }
 
-    /// `node` was at `was` in the config of `origins`. Gives its new index.
+    /// Adds a document that had the index `was` in the config of `origins`, and returns its new index.
     pub fn push(&mut self, node: Node, origins: &Origins, was: Option<usize>) -> usize {
         let index = self.config.nodes.len();
-        was.into_iter().for_each(|was| self.origins.take_node(origins, was, index));
+        if let Some(was) = was {
+            self.origins.take_node(origins, was, index);
+        }
         self.config.nodes.push(node);
         index
     }
@@ -42,7 +44,7 @@ impl Documents {
 /// `destination` is the rollout's last generation.
 pub fn assign(
     member: &Member,
-    ask: AssignmentRequest,
+    request: AssignmentRequest,
     spec: &Spec,
     destination: &Spec,
     secrets: &Secrets,
@@ -52,23 +54,17 @@ pub fn assign(
     let is_own = |node: &Node| node.name.as_ref() == Some(name);
     let mut documents = Documents::new(config_for(role, &spec.config.cluster), &spec.origins);
     documents.extend(&spec.config, &spec.origins, |node| role == Role::Controller && !is_own(node));
-    let is_newer = spec.given.get(name).is_some_and(|given| *given > ask.since);
+    let is_newer = spec.given.get(name).is_some_and(|given| *given > request.since);
     let own = spec.config.nodes.iter().enumerate().find(|(_, node)| is_newer && is_own(node));
-    let document = own.map(|(was, node)| {
-        let node = Node { components: components_for(role, &node.components), ..node.clone() };
-        documents.push(node, &spec.origins, Some(was))
-    });
+    let document = own.map(|(was, node)| documents.push(document_for(role, node), &spec.origins, Some(was)));
     let binaries = |spec: &Spec| {
         let set = spec.assets.as_ref().map(|set| assets_for(role, set));
         set.ok_or_else(|| Code::Unavailable.because("the cluster has no binaries yet"))
     };
-    let trust = || {
-        let mut secrets = secrets.clone();
-        secrets.adopt(&spec.config.cluster)?;
-        trusted_by(role).iter().map(|name| Ok((*name, secrets.trusted(*name)?))).collect::<Result<_, _>>()
-    };
+    let mut secrets = secrets.clone();
+    let trust = secrets.adopt(&spec.config.cluster).and_then(|_| trust_for(role, &secrets));
     Ok(Assignment {
-        generation: ask.generation,
+        generation: request.generation,
         request: match role {
             Role::Controller => spec.request.clone(),
             Role::Worker => generations::request(&documents.config, Source::Cluster),
@@ -78,7 +74,7 @@ pub fn assign(
         origins: documents.origins,
         assets: binaries(spec)?,
         further: binaries(destination)?,
-        keys: spec.keys.clone().filter(|_| role == Role::Controller),
-        trust: trust().map_err(|error: evenkeel_pki::Error| Code::Unavailable.because(error.to_string()))?,
+        keys: if role == Role::Controller { spec.keys.clone() } else { None },
+        trust: trust.map_err(|error| Code::Unavailable.because(error.to_string()))?,
     })
 }

@@ -1,8 +1,7 @@
-//! Starts a rollout, and takes the operator's orders for one that is under way.
+//! Starts a rollout, and takes the operator's commands for one that is under way.
 
 use evenkeel_api::{
     assets::AssetSet,
-    diagnosis::Diagnosis,
     membership::{Membership, Role},
     node_api::{Code, Refusal},
     record::generations::{Made, Spec},
@@ -14,51 +13,52 @@ use evenkeel_api::{
 use evenkeel_config::{Component, Config};
 use evenkeel_pki::{Keyring, SymmetricKey};
 
-use super::{advance, phases, skew};
+use super::{cluster_rollback, phases, skew};
 
 fn conflict(message: impl Into<String>, hint: impl Into<String>) -> Refusal {
     Code::Conflict.because(message).hint(hint)
 }
 
-/// Whether the order asks for what the latest rollout, which leads to `destination`, is already doing.
-pub fn is_under_way(membership: &Membership, order: &RolloutRequest, destination: &Spec) -> bool {
+/// Whether the request asks for what the latest rollout, which leads to `destination`, is already doing.
+pub fn is_under_way(membership: &Membership, request: &RolloutRequest, destination: &Spec) -> bool {
     let Some(latest) = &membership.changes.rollout else { return false };
-    let is_alike = match &order.target {
+    let is_alike = match &request.target {
         Some(target) => (&target.config, Some(&target.assets)) == (&destination.config, destination.assets.as_ref()),
         None => true,
     };
     let is_rotation = latest.phases.iter().any(|phase| phase.part == rollout::Part::UseKey);
-    latest.id == order.id || (latest.state == State::Running && is_alike && is_rotation == order.target.is_none())
+    latest.id == request.id || (latest.state == State::Running && is_alike && is_rotation == request.target.is_none())
 }
 
-/// Enters the rollout in the membership, and gives its last generation, which must be stored with that.
+/// Enters the rollout in the membership, and returns its last generation, to be stored in the same transaction.
 ///
-/// `base` has the keys that are in use. `new_key` is taken if the order is for a rotation.
+/// `base` has the keys that are in use. `new_key` is taken if the request is for a rotation.
 pub fn begin(
     membership: &mut Membership,
-    order: &RolloutRequest,
+    request: &RolloutRequest,
     base: &Spec,
     new_key: SymmetricKey,
     made: Made,
 ) -> Result<Spec, Refusal> {
     let first = membership.goal().newest + 1;
-    let target = |number| match &order.target {
+    let target = |number| match &request.target {
         Some(target) => target.after(base, number),
         None => Spec { keys: Some(Keyring::of(new_key.clone())), replaced: Vec::new(), ..base.clone() },
     };
     let phases = phases::between(base, &target(first), first, membership.halted_part());
-    is_free(membership, order, phases.iter().any(|phase| phase.part.needs_every_controller()))?;
-    match &order.target {
-        Some(target) => within_skew(membership, base, &target.assets)?,
-        None => has_our_keys(&base.config)?,
+    check_can_begin(membership, request, phases.iter().any(|phase| phase.part.needs_every_controller()))?;
+    match &request.target {
+        Some(target) => check_skew(membership, base, &target.assets)?,
+        None => check_keys_are_ours(&base.config)?,
     }
     let newest = phases.last().map_or(first, |phase| phase.generation);
     let spec = Spec { made: Some(made), ..target(newest) };
     membership.generation = membership.basis();
-    (membership.changes.newest, membership.changes.attempt) = (newest, membership.changes.attempt + 1);
+    membership.changes.newest = newest;
+    membership.changes.attempt += 1;
     membership.changes.rollout = Some(Rollout {
-        id: order.id.clone(),
-        from: order.from,
+        id: request.id.clone(),
+        from: request.from,
         is_laid_out: phases.len() == 1,
         phases,
         phase: 0,
@@ -68,19 +68,23 @@ pub fn begin(
         is_rewritten: false,
         is_proven_on_controller: false,
         is_proven_on_worker: false,
-        options: order.options,
+        options: request.options,
         failure: None,
         waiting: None,
     });
     Ok(spec)
 }
 
-fn is_free(membership: &Membership, order: &RolloutRequest, needs_every_controller: bool) -> Result<(), Refusal> {
+fn check_can_begin(
+    membership: &Membership,
+    request: &RolloutRequest,
+    needs_every_controller: bool,
+) -> Result<(), Refusal> {
     if let Some(rollout) = membership.rollout().filter(|rollout| rollout.state != State::Halted) {
         let message = format!("the rollout of generation {} is under way", rollout.target());
         return Err(conflict(message, "`evenkeel rollout status` shows it; let it end, or abort it"));
     }
-    if order.from != membership.basis() {
+    if request.from != membership.basis() {
         let message = format!("the cluster has moved to generation {} meanwhile", membership.basis());
         return Err(conflict(message, "run the command again"));
     }
@@ -88,28 +92,35 @@ fn is_free(membership: &Membership, order: &RolloutRequest, needs_every_controll
         let name = &joiner.identity.name;
         return Err(conflict(format!("{name} is joining"), format!("wait, or run `evenkeel node remove {name}`")));
     }
-    // One that is still ahead, after a rollback, would make the point of no return come early.
-    let controllers = membership.members.values().filter(|it| it.role == Role::Controller && it.phase.serves());
-    let mut astray = controllers.filter(|controller| !controller.rollout_progress.is_at(membership.goal()));
-    let can_be_replaced = membership.rollout().is_some() && order.target.is_some();
-    match astray.next().filter(|_| needs_every_controller && !can_be_replaced) {
-        Some(controller) => Err(conflict(
+    // A controller that is still ahead, after a rollback, would make the point of no return come early.
+    let mut controllers =
+        membership.members.values().filter(|member| member.role == Role::Controller && member.phase.serves());
+    let replaces_halted = membership.rollout().is_some() && request.target.is_some();
+    if needs_every_controller
+        && !replaces_halted
+        && let Some(controller) = controllers.find(|controller| !controller.rollout_progress.is_at(membership.goal()))
+    {
+        return Err(conflict(
             format!("the controller {} does not run generation {} yet", controller.identity.name, membership.basis()),
             "this change needs every controller; `evenkeel rollout status` says what that one waits for",
-        )),
-        None => Ok(()),
+        ));
     }
+    Ok(())
 }
 
-fn within_skew(membership: &Membership, base: &Spec, new: &AssetSet) -> Result<(), Refusal> {
-    let kubelets =
-        membership.members.values().filter_map(|it| Some((&*it.identity.name, it.rollout_progress.report.kubelet?)));
-    let old = base.assets.as_ref().filter(|old| *old != new);
-    let refusal = old.and_then(|old| skew::refusals(old, new, kubelets).into_iter().next());
-    refusal.map_or(Ok(()), |diagnosis| Err(Refusal { code: Code::Conflict, diagnosis }))
+fn check_skew(membership: &Membership, base: &Spec, new: &AssetSet) -> Result<(), Refusal> {
+    let members = membership.members.values();
+    let kubelets = members.filter_map(|member| Some((&*member.identity.name, member.rollout_progress.report.kubelet?)));
+    if let Some(old) = &base.assets
+        && old != new
+        && let Some(diagnosis) = skew::refusals(old, new, kubelets).into_iter().next()
+    {
+        return Err(Refusal { code: Code::Conflict, diagnosis });
+    }
+    Ok(())
 }
 
-fn has_our_keys(config: &Config) -> Result<(), Refusal> {
+fn check_keys_are_ours(config: &Config) -> Result<(), Refusal> {
     const FLAG: &str = "encryption-provider-config";
     let layers = config.nodes.iter().map(|node| &node.components).chain([&config.cluster.components]);
     let mut keys = layers.filter_map(|components| components.get(&Component::KubeApiserver));
@@ -119,14 +130,11 @@ fn has_our_keys(config: &Config) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// An order that is repeated changes nothing more.
-pub fn steer(membership: &mut Membership, steering: RolloutCommand) -> Result<(), Refusal> {
+/// Carries out `rollout pause`, `resume` or `abort`. A command that is repeated changes nothing more.
+pub fn steer(membership: &mut Membership, command: RolloutCommand) -> Result<(), Refusal> {
     let goal = membership.goal();
-    let is_crossing =
-        membership.members.values().any(|member| member.rollout_progress.turn.is_some_and(|it| it.one_way.is_some()));
-    let is_irreversible = advance::is_irreversible(membership);
     let has_failures = membership.members.values().any(|member| member.rollout_progress.failure(goal).is_some());
-    match (steering, membership.rollout_mut()) {
+    match (command, membership.rollout_mut()) {
         (RolloutCommand::Pause, Some(rollout)) => rollout.is_paused = true,
         (RolloutCommand::Resume, Some(rollout)) if rollout.state == State::Halted => {
             rollout.state = State::Running;
@@ -138,11 +146,7 @@ pub fn steer(membership: &mut Membership, steering: RolloutCommand) -> Result<()
         // A node that could not catch up tries again.
         (RolloutCommand::Resume, None) if has_failures => membership.changes.attempt += 1,
         (RolloutCommand::Abort, Some(rollout)) if rollout.state == State::Returning => rollout.is_paused = false,
-        (RolloutCommand::Abort, Some(_)) if is_irreversible || is_crossing => {
-            let tense = if is_irreversible { "has passed" } else { "is passing" };
-            return Err(conflict(format!("this phase {tense} its point of no return"), advance::WAY_OUT));
-        }
-        (RolloutCommand::Abort, Some(_)) => advance::turn_back(membership, Diagnosis::new("the operator aborted it")),
+        (RolloutCommand::Abort, Some(_)) => cluster_rollback::abort(membership)?,
         (_, None) => return Err(conflict("no rollout is under way", "`evenkeel rollout status` shows the last one")),
     }
     Ok(())

@@ -7,7 +7,6 @@ use evenkeel_api::{
     membership::Identity,
     node_state::{
         NodeState,
-        cluster_view::JoinState,
         generations::{Generation, Proposal, request, source_in},
     },
 };
@@ -16,24 +15,24 @@ use ipnet::Ipv4Net;
 
 use crate::membership::admission;
 
-/// What a config asks for where `now` asked for `standing`. Absent: the same binaries.
+/// The request for binaries that `config` makes, if it differs from `old_request`, which `old_config` made.
 ///
 /// With no version asked for, the cluster keeps the `running` one. Only a bundle says for itself what it holds.
-pub fn changed_request(
-    (now, standing): (&Config, &AssetRequest),
+pub(super) fn changed_request(
+    old_config: &Config,
+    old_request: &AssetRequest,
     config: &Config,
     source: Option<Source>,
     running: Option<Version>,
 ) -> Option<AssetRequest> {
-    let newly_named = source_in(config).filter(|source| source_in(now).as_ref() != Some(source));
-    let asked = request(config, source.or(newly_named).unwrap_or_else(|| standing.source.clone()));
+    let newly_named = source_in(config).filter(|source| source_in(old_config).as_ref() != Some(source));
+    let asked = request(config, source.or(newly_named).unwrap_or_else(|| old_request.source.clone()));
     let pinned =
         |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
-    match &asked.source {
-        _ if pinned(&asked) == pinned(standing) => None,
-        Source::Bundle { .. } => Some(asked),
-        _ => Some(pinned(&asked)),
+    if pinned(&asked) == pinned(old_request) {
+        return None;
     }
+    if matches!(asked.source, Source::Bundle { .. }) { Some(asked) } else { Some(pinned(&asked)) }
 }
 
 /// Whether downloads or package managers read this environment variable.
@@ -45,7 +44,7 @@ pub fn is_needed_for_fetching(name: &str) -> bool {
         || ["SSL_CERT_", "CONDA_", "MAMBA_"].iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// The generation that the proposal comes to. It keeps the present number if nothing that matters differs.
+/// The generation that the proposal results in. It keeps the present number if nothing that matters differs.
 pub fn next_generation(node: &NodeState, mut proposal: Proposal) -> Generation {
     let now = &node.generations.desired;
     if !node.cluster.is_alone() {
@@ -60,11 +59,13 @@ pub fn next_generation(node: &NodeState, mut proposal: Proposal) -> Generation {
         .map(|(_, assets)| assets.kubernetes)
         .or(node.etcd.bootstrapped.map(|data| data.kubernetes));
     let Proposal { config, document, origins, source } = proposal;
-    let changed = |running| changed_request((&now.config, &now.request), &config, source.clone(), running);
-    // Until the bootstrap, no version is the cluster's own.
-    let changed = changed(running).map(|asked| changed(None).filter(|_| !node.is_bootstrapped()).unwrap_or(asked));
-    let assets = now.assets.clone().filter(|_| changed.is_none());
-    let request = changed.unwrap_or_else(|| now.request.clone());
+    let changed = |running| changed_request(&now.config, &now.request, &config, source.clone(), running);
+    let (request, assets) = match changed(running) {
+        None => (now.request.clone(), now.assets.clone()),
+        Some(pinned) if node.is_bootstrapped() => (pinned, None),
+        // Until the bootstrap, the cluster has no version to keep.
+        Some(pinned) => (changed(None).unwrap_or(pinned), None),
+    };
     let next = Generation { config, document, origins, request, assets, ..now.clone() };
     if (&next.config, next.document, &next.request) == (&now.config, now.document, &now.request) {
         return next;
@@ -72,21 +73,17 @@ pub fn next_generation(node: &NodeState, mut proposal: Proposal) -> Generation {
     if !node.cluster.is_alone() {
         return Generation { serial: node.generations.next_serial(), ..next };
     }
-    let taken = node
-        .generations
-        .rejected
-        .iter()
-        .map(|rejected| rejected.number)
-        .chain(node.cluster.goal().map(|goal| goal.newest));
+    let rejected = node.generations.rejected.as_ref().map_or(0, |rejected| rejected.number);
+    let newest = node.cluster.goal().map_or(0, |goal| goal.newest);
     Generation {
-        number: taken.fold(now.number, u64::max) + 1,
+        number: now.number.max(rejected).max(newest) + 1,
         serial: node.generations.next_serial(),
         is_followed: false,
         ..next
     }
 }
 
-/// Takes up what an `up` asks for. The ranges and the name count only until etcd is bootstrapped.
+/// Stores what `up` asks for. The name and the pod subnet can change only until etcd is bootstrapped.
 pub fn accept(
     node: &mut NodeState,
     next: Generation,
@@ -99,25 +96,16 @@ pub fn accept(
         node.pod_subnet = first_subnet;
     }
     node.identity.address = identity.address;
-    // The agent looks for the original again.
-    if node.cluster.is_duplicate() {
-        node.cluster.join_state = JoinState::Member;
-    }
+    node.cluster.clear_duplicate();
     if next.assets.is_none() {
         node.fetch_environment = environment;
     }
-    if next.serial != node.generations.desired.serial {
-        node.generations.rejected = None;
-        node.generations.following.unconfirmed = None;
-    }
-    node.generations.desired = next;
+    node.generations.begin_local_change(next);
     node.held.clear();
 }
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use crate::rollout::following;
-    use crate::rollout::refusals;
     use evenkeel_api::{
         assets::{Arch, Asset, AssetSet, Binary},
         diagnosis::Diagnosis,
@@ -127,8 +115,10 @@ pub(crate) mod tests {
     use evenkeel_pki::NodeKey;
 
     use super::*;
-    use crate::membership::join_state::tests;
-    use evenkeel_api::node_state::generations::Generations;
+    use crate::{
+        membership::join_state::tests,
+        rollout::{node_rollback, refusals},
+    };
 
     fn proposal(change: impl FnOnce(&mut Config)) -> Proposal {
         let mut config = Config::default();
@@ -169,7 +159,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn etcds_peer_address_is_fixed_because_the_membership_holds_it() {
+    fn etcds_peer_address_is_fixed_because_the_member_list_holds_it() {
         let state = running();
         let urls = evenkeel_config::Arg(vec!["https://192.0.2.1:2480".into()]);
         let next = next_generation(
@@ -223,7 +213,7 @@ pub(crate) mod tests {
         let config = crate::rollout::diff::tests::config("components: {etcd: {env: {ETCD_MAX_WALS: tiger}}}").config;
         let next = next_generation(&state, proposal(|given| *given = config));
         accept(&mut state, next, &running().identity, running().pod_subnet, BTreeMap::new());
-        assert!(following::roll_back(&mut state, 2, Diagnosis::new("bad")));
+        assert!(node_rollback::roll_back(&mut state, 2, Diagnosis::new("bad")));
         let redactor = crate::diagnostics::redaction::Redactor::of(&state, None).unwrap();
         assert_eq!(redactor.clean(r#"invalid value "tiger""#), r#"invalid value "(hidden)""#);
     }
@@ -232,19 +222,19 @@ pub(crate) mod tests {
     fn a_rolled_back_number_is_not_used_again() {
         let mut state = running();
         let change = || proposal(|config| config.cluster.name = "other".into());
-        assert!(!following::roll_back(&mut state, 1, Diagnosis::new("bad")));
+        assert!(!node_rollback::roll_back(&mut state, 1, Diagnosis::new("bad")));
         let next = next_generation(&state, change());
         accept(&mut state, next, &running().identity, running().pod_subnet, BTreeMap::new());
-        assert!(!following::roll_back(&mut state, 1, Diagnosis::new("stale")));
-        assert!(following::roll_back(&mut state, 2, Diagnosis::new("bad")));
+        assert!(!node_rollback::roll_back(&mut state, 1, Diagnosis::new("stale")));
+        assert!(node_rollback::roll_back(&mut state, 2, Diagnosis::new("bad")));
         assert_eq!(state.generations.desired, running().generations.desired);
         assert_eq!(next_generation(&state, change()).number, 3);
     }
 
     #[test]
     fn the_versions_hold_through_a_fetch_that_never_ended_on_a_node_that_never_worked() {
-        let mut state =
-            NodeState { generations: Generations { last_good: None, ..running().generations }, ..running() };
+        let mut state = running();
+        state.generations.last_good = None;
         let mirror = |url: &str| proposal(|config| config.cluster.assets.mirror = url.parse().ok());
         state.generations.desired = next_generation(&state, mirror("http://dead.test"));
         assert_eq!(next_generation(&state, mirror("http://m.test")).request.kubernetes, Some(Version::new(1, 34, 3)));

@@ -1,19 +1,32 @@
 //! Moves a running cluster from one generation to another.
 //!
-//! A rollout is a list of phases, which the manual calls phases. Each phase is a whole generation, and the cluster settles
-//! on it before the next begins. So a phase that fails always has one generation to go back to.
+//! A rollout is a list of phases. Each phase is a whole generation, and the cluster settles on it before the next
+//! begins. So a phase that fails always has one generation to roll back to.
 //!
 //! ```text
-//! a node hears the goal -> fetches it -> reports ready -> gets a turn -> tries it -> reports how that went
+//! a node learns the goal -> fetches it -> reports ready -> gets a turn -> runs it -> reports the outcome
 //! ```
+//!
+//! | who | decides | in |
+//! |---|---|---|
+//! | the command | the next generation, and what differs | [`proposal`], [`diff`], [`undo`], [`generation`] |
+//! | the command and each node | which changes are refused | [`refusals`], [`skew`] |
+//! | a controller | the phases, and what each node is given | [`begin`], [`phases`], [`assignment`] |
+//! | the leader | whose turn it is, and when a phase is done | [`advance`], `turns` |
+//! | the leader | **whether the cluster rolls back** or halts | [`cluster_rollback`] |
+//! | a node | what it fetches, runs and reports | [`following`], [`agent_upgrade`] |
+//! | a node | **whether it rolls back** | [`node_rollback`] |
 
 pub mod advance;
 pub mod agent_upgrade;
 pub mod assignment;
 pub mod begin;
+pub mod cluster_rollback;
 pub mod diff;
+mod equivalence;
 pub mod following;
 pub mod generation;
+pub mod node_rollback;
 pub mod phases;
 pub mod plan_text;
 pub mod proposal;
@@ -23,7 +36,8 @@ mod settings;
 pub mod skew;
 #[cfg(test)]
 mod tests;
+mod turns;
 pub mod undo;
 pub mod view;
 
-pub use self::reports::{hear, is_news};
+pub use self::reports::{is_news, record_report};

@@ -1,87 +1,89 @@
 //! Splits a change into the steps that upstream supports, and makes a whole generation of each.
 
 use evenkeel_api::{
-    assets::Binary,
+    assets::{AssetSet, Binary},
     record::generations::Spec,
     rollout::{Part, RolloutPhase},
 };
-use evenkeel_config::{Cluster, Config};
 use evenkeel_pki::Keyring;
 
-use super::settings;
+use super::{equivalence, settings};
 
 /// The phases from `base` to `target`, numbered from `first`. `halted` is the part in which `base` has halted.
 pub fn between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> Vec<RolloutPhase> {
-    let mut parts = match () {
-        () if base.keys != target.keys => Part::OF_A_ROTATION.to_vec(),
-        () if base.assets == target.assets => Vec::new(),
-        () => {
-            let mut before = base.clone();
-            let changes = |part: &Part| {
-                let after = mix(base, target, *part, first);
-                !runs_alike(&std::mem::replace(&mut before, after), &before)
-            };
-            Part::OF_AN_UPGRADE.into_iter().filter(changes).collect()
+    let mut parts = Vec::new();
+    if base.keys != target.keys {
+        parts.extend(Part::OF_A_ROTATION);
+    } else if base.assets != target.assets {
+        let mut before = base.clone();
+        for part in Part::OF_AN_UPGRADE {
+            let after = mix(base, target, part, first);
+            if !equivalence::same_in_cluster(&before, &after) {
+                parts.push(part);
+            }
+            before = after;
         }
-    };
+    }
     if parts.is_empty() {
         parts.push(Part::Config);
     }
-    // Some nodes still lack that part, and what follows it must not overtake them.
-    if let Some(halted) = halted.filter(|halted| *halted < parts[0] && parts[0] <= Part::Nodes) {
+    // Some nodes still lack the halted part, and must get it before any later one.
+    if let Some(halted) = halted
+        && halted < parts[0]
+        && parts[0] <= Part::Nodes
+    {
         parts.insert(0, halted);
     }
-    let version = |spec: &Spec, binary| spec.assets.as_ref()?.version_of(binary);
-    let is_new_minor = |binary: &Binary| {
-        version(base, *binary).zip(version(target, *binary)).is_some_and(|(from, to)| !from.same_minor(to))
-    };
-    let phase = |(part, generation)| {
-        let mut one_way = [Binary::Etcd, Binary::KubeApiserver].into_iter().filter(is_new_minor);
-        RolloutPhase {
-            generation,
-            part,
-            one_way: one_way.find(|it| Part::of_binary(*it) == part),
-            is_irreversible: false,
-        }
+    let phase = |(part, generation)| RolloutPhase {
+        generation,
+        part,
+        one_way: one_way_binary(base, target, part),
+        is_irreversible: false,
     };
     parts.into_iter().zip(first..).map(phase).collect()
 }
 
-/// Where binaries come from is no reason for a phase of its own.
-fn runs_alike(one: &Spec, other: &Spec) -> bool {
-    let running = |spec: &Spec| {
-        let cluster = spec.config.cluster.clone();
-        let cluster = Cluster { kubernetes: Default::default(), assets: Default::default(), ..cluster };
-        let binaries = spec.assets.clone().map(|set| (set.binaries, set.cni_plugins, set.extras));
-        let mut nodes = spec.config.nodes.clone();
-        nodes.sort_by(|one, other| one.name.cmp(&other.name));
-        (Config { cluster, nodes }, binaries, spec.given.clone())
-    };
-    running(one) == running(other)
+/// The binary of this part that cannot be downgraded once its new minor version has run.
+fn one_way_binary(base: &Spec, target: &Spec, part: Part) -> Option<Binary> {
+    let binary = [Binary::Etcd, Binary::KubeApiserver].into_iter().find(|binary| Part::of_binary(*binary) == part)?;
+    let from = base.assets.as_ref()?.version_of(binary)?;
+    let to = target.assets.as_ref()?.version_of(binary)?;
+    if from.same_minor(to) { None } else { Some(binary) }
 }
 
 /// The generation of a phase that is not the last. A binary and its flags change together, as either may need the other.
 pub fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
-    let mut spec = Spec { made: target.made.clone(), replaced: target.replaced.clone(), ..base.clone() };
-    match (part, base.keys.as_ref().zip(target.keys.as_ref())) {
-        (Part::AcceptKey, Some((old, new))) => {
+    // Without `..`, so that a new field must say whether a phase takes it from the base or from the target.
+    let Spec { config, origins, given, request, assets, keys, made: _, replaced: _ } = base.clone();
+    let made = target.made.clone();
+    let replaced = target.replaced.clone();
+    let mut spec = Spec { config, origins, given, request, assets, keys, made, replaced };
+    match (part, &base.keys, &target.keys) {
+        (Part::AcceptKey, Some(old), Some(new)) => {
             let accepted = old.accepted.iter().chain([&new.active]).cloned().collect();
             spec.keys = Some(Keyring { active: old.active.clone(), accepted });
         }
-        (Part::UseKey, Some((old, new))) => {
+        (Part::UseKey, Some(old), Some(new)) => {
             spec.keys = Some(Keyring { active: new.active.clone(), accepted: old.all().cloned().collect() });
         }
-        _ if part >= Part::Nodes => spec = target.clone(),
-        _ => {
-            if let Some((set, new)) = spec.assets.as_mut().zip(target.assets.as_ref()) {
-                let has_moved = |binary: &Binary| Part::of_binary(*binary) <= part;
-                set.binaries.retain(|binary, _| !has_moved(binary));
-                set.binaries.extend(new.binaries.clone().into_iter().filter(|(binary, _)| has_moved(binary)));
+        (Part::Evenkeel | Part::Etcd | Part::ApiServers | Part::ControlPlane, ..) => {
+            if let (Some(assets), Some(wanted)) = (&mut spec.assets, &target.assets) {
+                move_binaries(assets, wanted, part);
             }
             settings::advance(&mut spec, target, |component| Part::of_component(component) <= part, generation);
         }
+        (Part::Nodes | Part::Config | Part::AcceptKey | Part::UseKey | Part::DropKey, ..) => return target.clone(),
     }
     spec
+}
+
+/// Takes the binaries of `part` and of all earlier parts from `wanted`.
+fn move_binaries(assets: &mut AssetSet, wanted: &AssetSet, part: Part) {
+    // The other fields change in the last phase.
+    let AssetSet { binaries, cni_plugins: _, extras: _, kubernetes: _, arch: _ } = wanted;
+    let has_moved = |binary: &Binary| Part::of_binary(*binary) <= part;
+    assets.binaries.retain(|binary, _| !has_moved(binary));
+    assets.binaries.extend(binaries.clone().into_iter().filter(|(binary, _)| has_moved(binary)));
 }
 
 /// Whether the API server has stored this value with the key of that name.

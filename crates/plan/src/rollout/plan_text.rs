@@ -60,8 +60,10 @@ impl Preview {
         };
         section("config", &self.config);
         section("programs", &self.binaries);
-        let each =
-            self.nodes.iter().flat_map(|(name, it)| actions(it).into_iter().map(move |action| (action, &**name)));
+        let each = self
+            .nodes
+            .iter()
+            .flat_map(|(name, difference)| actions(difference).into_iter().map(move |action| (action, &**name)));
         let by_nodes = group(group(each).into_iter().map(|(action, names)| (names, action)));
         for (names, actions) in by_nodes {
             section(&names.join(", "), &actions.concat());

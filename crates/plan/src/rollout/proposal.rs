@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     components::render::preview::Side,
-    membership::admission::{assets_for, components_for, config_for},
+    membership::admission::{assets_for, config_for, document_for},
 };
 
 /// What a change starts from.
@@ -47,7 +47,7 @@ pub struct NodeBasis {
     pub identity: Identity,
     pub role: Role,
     pub kubelet: Option<Version>,
-    /// The one that it runs, which `up` may have changed there. Absent: its agent does not answer.
+    /// The Node document that it runs, which `up` may have changed there. Absent: its agent does not answer.
     pub document: Option<Node>,
 }
 
@@ -72,7 +72,7 @@ pub struct Preview {
     pub nodes: BTreeMap<String, Difference>,
     /// The nodes that could not be asked for their own documents.
     pub unasked: Vec<String>,
-    /// The names that get a document, and are no node's.
+    /// The names of documents for nodes that have not joined.
     pub unjoined: Vec<String>,
     pub summary: Summary,
 }
@@ -82,10 +82,9 @@ fn find<'a>(config: &'a Config, name: &str) -> Option<(usize, &'a Node)> {
 }
 
 impl NodeBasis {
-    /// What of a document this node is given, with its name.
+    /// The part of a document that this node is given, with its name filled in.
     fn view_of(&self, document: &Node) -> Node {
-        let name = Some(self.identity.name.clone());
-        Node { name, components: components_for(self.role, &document.components), ..document.clone() }
+        Node { name: Some(self.identity.name.clone()), ..document_for(self.role, document) }
     }
 }
 
@@ -95,7 +94,8 @@ impl Basis {
         node.view_of(node.document.as_ref().or(recorded).unwrap_or(&Node::default()))
     }
 
-    /// `stored` is the config of the node `own`, whose copies of the others' documents `up` may have outdated there.
+    /// Refreshes the copies of other nodes' documents in `stored`, the config of the node `own`. `up` on those nodes
+    /// may have changed them.
     pub fn with_present_documents(&self, mut stored: Config, own: &str) -> Config {
         for node in self.nodes.iter().filter(|node| node.identity.name != own && node.document.is_some()) {
             stored.nodes.retain(|copy| copy.name.as_ref() != Some(&node.identity.name));
@@ -108,13 +108,14 @@ impl Basis {
     /// that of the node at its address, or else of `own`.
     pub fn sketch(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> ProposedGeneration {
         let base = &self.spec;
-        let mut documents = match has_cluster {
-            true => Documents::new(file.cluster.clone(), origins),
-            false => Documents::new(base.config.cluster.clone(), &base.origins),
+        let mut documents = if has_cluster {
+            Documents::new(file.cluster.clone(), origins)
+        } else {
+            Documents::new(base.config.cluster.clone(), &base.origins)
         };
         let named = |document: &Node| {
             let holder = self.nodes.iter().find(|node| Some(node.identity.address.into()) == document.address);
-            let name = document.name.clone().unwrap_or_else(|| holder.map_or(own, |it| &it.identity.name).into());
+            let name = document.name.clone().unwrap_or_else(|| holder.map_or(own, |node| &node.identity.name).into());
             (name.clone(), Node { name: Some(name), ..document.clone() })
         };
         // By name, so that their order in the file is no change.
@@ -131,7 +132,9 @@ impl Basis {
             }
             all.insert(name, (document, origins, index));
         }
-        all.into_values().for_each(|(document, origins, was)| _ = documents.push(document, origins, Some(was)));
+        for (document, origins, was) in all.into_values() {
+            documents.push(document, origins, Some(was));
+        }
         ProposedGeneration { config: documents.config, origins: documents.origins, given }
     }
 
@@ -139,11 +142,11 @@ impl Basis {
     pub fn request(&self, config: &Config, source: Option<Source>) -> (AssetRequest, Option<AssetSet>) {
         let now = &self.spec;
         let running = now.assets.as_ref().map(|assets| assets.kubernetes);
-        let changed = changed_request((&now.config, &now.request), config, source, running);
+        let changed = changed_request(&now.config, &now.request, config, source, running);
         changed.map_or_else(|| (now.request.clone(), now.assets.clone()), |request| (request, None))
     }
 
-    /// The cluster's own, if the request differs only in tools and image archives, which must bring no upgrade.
+    /// The cluster's present binaries, if the request differs only in tools and images, which must cause no upgrade.
     pub fn binaries_for(&self, request: &AssetRequest) -> Option<AssetSet> {
         let now = self.spec.assets.clone()?;
         let core = |request: &AssetRequest| AssetRequest {
@@ -151,7 +154,7 @@ impl Basis {
             extras: Vec::new(),
             ..request.clone()
         };
-        (core(request) == core(&self.spec.request)).then_some(now)
+        if core(request) == core(&self.spec.request) { Some(now) } else { None }
     }
 
     /// Why Kubernetes cannot go to this version. It needs no binaries to say so.
@@ -160,88 +163,91 @@ impl Basis {
     }
 
     /// What a live cluster cannot take from the config.
-    pub fn refusals(&self, sketch: &ProposedGeneration) -> Vec<Problem> {
+    pub fn refusals(&self, proposed: &ProposedGeneration) -> Vec<Problem> {
         let controllers = self.nodes.iter().filter(|node| node.role == Role::Controller).count();
         let mut problems =
-            refusals::in_cluster(&self.spec.config.cluster, &sketch.config.cluster, self.nodes.len(), controllers);
-        let named = sketch.config.cluster.kubernetes.version;
-        let refused = named.filter(|_| named != self.spec.config.cluster.kubernetes.version);
-        if let Some(Diagnosis { message, hint, .. }) = refused.and_then(|version| self.refuse_version(version)) {
+            refusals::in_cluster(&self.spec.config.cluster, &proposed.config.cluster, self.nodes.len(), controllers);
+        if let Some(version) = proposed.config.cluster.kubernetes.version
+            && Some(version) != self.spec.config.cluster.kubernetes.version
+            && let Some(Diagnosis { message, hint, .. }) = self.refuse_version(version)
+        {
             problems.push(Problem { hint, ..Problem::new("kubernetes.version", message) });
         }
         for node in &self.nodes {
             let Identity { name, address } = &node.identity;
-            let [old, new] = self.configs_of(node, sketch);
-            let index = find(&sketch.config, name).map_or(0, |(index, _)| index);
+            let [old, new] = self.configs_of(node, proposed);
+            let index = find(&proposed.config, name).map_or(0, |(index, _)| index);
             let own = refusals::on_node(Side::alone(&old, None), Side::alone(&new, None), &node.identity, node.role);
-            // A worker's share lacks the settings of the control plane, so they are looked for in the whole document.
-            let [recorded, given] = [&self.spec.config, &sketch.config].map(|config| Side {
+            // A worker is not given the settings of the control plane, so they are looked for in the whole document.
+            let [recorded, given] = [&self.spec.config, &proposed.config].map(|config| Side {
                 config,
                 document: find(config, name).map(|(index, _)| index),
                 assets: None,
             });
             problems.extend(refusals::of_unused_components(recorded, given, node.role));
-            let at_its_place = |problem: Problem| Problem {
-                path: problem.path.replacen("nodes.0", &format!("nodes.{index}"), 1),
-                ..problem
-            };
-            problems.extend(own.into_iter().map(at_its_place));
-            let is_taking = |it: &Node| it.address == Some((*address).into()) && it.name.as_ref() != Some(name);
-            let taker = sketch.config.nodes.iter().position(is_taking);
-            let taker =
-                taker.filter(|index| sketch.config.nodes[*index].name.iter().any(|it| sketch.given.contains(it)));
-            problems.extend(taker.map(|index| {
-                Problem::new(format!("nodes.{index}.name"), format!("the node at {address} is named {name}"))
-                    .hint("a node's name cannot change; remove the node, reset it and join it again")
-            }));
+            for mut problem in own {
+                problem.path = problem.path.replacen("nodes.0", &format!("nodes.{index}"), 1);
+                problems.push(problem);
+            }
+            let renames_it =
+                |document: &Node| document.address == Some((*address).into()) && document.name.as_ref() != Some(name);
+            if let Some(index) = proposed.config.nodes.iter().position(renames_it)
+                && proposed.config.nodes[index].name.as_ref().is_some_and(|other| proposed.given.contains(other))
+            {
+                let problem =
+                    Problem::new(format!("nodes.{index}.name"), format!("the node at {address} is named {name}"));
+                problems.push(problem.hint("a node's name cannot change; remove the node, reset it and join it again"));
+            }
         }
         problems
     }
 
     /// The node's config now, and after the change.
-    fn configs_of(&self, node: &NodeBasis, sketch: &ProposedGeneration) -> [Config; 2] {
+    fn configs_of(&self, node: &NodeBasis, proposed: &ProposedGeneration) -> [Config; 2] {
         let name = &node.identity.name;
         let now = self.document_of(node);
-        let given = find(&sketch.config, name).filter(|_| sketch.given.contains(name));
-        let next = given.map_or(now.clone(), |(_, document)| node.view_of(document));
-        [(&self.spec.config, now), (&sketch.config, next)]
+        let next = match find(&proposed.config, name) {
+            Some((_, document)) if proposed.given.contains(name) => node.view_of(document),
+            _ => now.clone(),
+        };
+        [(&self.spec.config, now), (&proposed.config, next)]
             .map(|(config, document)| Config { cluster: config_for(node.role, &config.cluster), nodes: vec![document] })
     }
 
-    /// The settings that the sketch adds, changes and removes. `worked` is the config that the cluster has settled on,
-    /// if a rollout has halted with another.
-    pub fn summary(&self, sketch: &ProposedGeneration, worked: Option<&Cluster>) -> Summary {
-        let old = self.as_it_runs(&sketch.given);
-        let new = given_part(&sketch.config, &sketch.given);
-        let mut summary = summary::of_configs(&old, &new, &sketch.origins);
+    /// The settings that the proposal adds, changes and removes. `worked` is the config that the cluster has settled
+    /// on, if a rollout has halted with another.
+    pub fn summary(&self, proposed: &ProposedGeneration, worked: Option<&Cluster>) -> Summary {
+        let old = self.as_it_runs(&proposed.given);
+        let new = given_part(&proposed.config, &proposed.given);
+        let mut summary = summary::of_configs(&old, &new, &proposed.origins);
         if let Some(cluster) = worked {
             let worked = Config { cluster: cluster.clone(), ..old };
-            summary.limit_removals_to(summary::of_configs(&worked, &new, &sketch.origins).removed);
+            summary.limit_removals_to(summary::of_configs(&worked, &new, &proposed.origins).removed);
         }
         for node in self.nodes.iter().filter(|node| node.document.is_none()) {
             let name = &node.identity.name;
-            if sketch.given.contains(name) {
+            if proposed.given.contains(name) {
                 summary.removed.push(format!("{name}: whatever `up` has put in its document, as it does not answer"));
             }
         }
         summary
     }
 
-    pub fn target(&self, sketch: &ProposedGeneration, request: AssetRequest, assets: AssetSet) -> Target {
-        let members = self.nodes.iter().filter(|node| sketch.given.contains(&node.identity.name));
+    pub fn target(&self, proposed: &ProposedGeneration, request: AssetRequest, assets: AssetSet) -> Target {
+        let members = self.nodes.iter().filter(|node| proposed.given.contains(&node.identity.name));
         Target {
-            config: sketch.config.clone(),
-            origins: sketch.origins.clone(),
+            config: proposed.config.clone(),
+            origins: proposed.origins.clone(),
             request,
             assets,
-            given: sketch.given.clone(),
+            given: proposed.given.clone(),
             replaced: members.map(|node| self.document_of(node)).collect(),
         }
     }
 
     pub fn preview(
         &self,
-        sketch: &ProposedGeneration,
+        proposed: &ProposedGeneration,
         target: &Target,
         worked: Option<&Cluster>,
         secrecy: Secrecy,
@@ -249,18 +255,20 @@ impl Basis {
         let base = &self.spec;
         let next = self.generation + 1;
         let mut nodes = BTreeMap::new();
-        let mut summary = self.summary(sketch, worked);
+        let mut summary = self.summary(proposed, worked);
         if let Some(old) = &base.assets {
             summary.add_binaries(old, &target.assets);
         }
         for node in &self.nodes {
-            let [old, new] = self.configs_of(node, sketch);
+            let [old, new] = self.configs_of(node, proposed);
             let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
             let old = Side::alone(&old, was.as_ref());
             let new = Side::alone(&new, is.as_ref());
             let difference = diff::between(old, new, &node.identity, node.role, secrecy)?;
             summary.add_restarts(&node.identity.name, difference.restarts.keys().copied());
-            nodes.extend((difference != Difference::default()).then(|| (node.identity.name.clone(), difference)));
+            if difference != Difference::default() {
+                nodes.insert(node.identity.name.clone(), difference);
+            }
         }
         let is_the_same = (&target.config.cluster, &target.request) == (&base.config.cluster, &base.request)
             && Some(&target.assets) == base.assets.as_ref()
@@ -270,18 +278,19 @@ impl Basis {
         Ok(Preview {
             from: self.generation,
             config: diff::of_configs(
-                &self.as_it_runs(&sketch.given),
-                &given_part(&target.config, &sketch.given),
+                &self.as_it_runs(&proposed.given),
+                &given_part(&target.config, &proposed.given),
                 secrecy,
             ),
             binaries: base.assets.iter().flat_map(|old| diff::of_binaries(old, &target.assets)).collect(),
-            phases: match is_the_same {
-                true => Vec::new(),
-                false => phases::between(base, &target.after(base, next), next, self.halted),
+            phases: if is_the_same {
+                Vec::new()
+            } else {
+                phases::between(base, &target.after(base, next), next, self.halted)
             },
             nodes,
             unasked: unasked.map(|node| node.identity.name.clone()).collect(),
-            unjoined: sketch.given.iter().filter(is_no_node).cloned().collect(),
+            unjoined: proposed.given.iter().filter(is_no_node).cloned().collect(),
             summary,
         })
     }

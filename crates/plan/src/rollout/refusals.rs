@@ -7,7 +7,7 @@ use evenkeel_api::{
     membership::{Identity, Role},
     node_state::{NodeState, generations::Generation, local_etcd::DataVersions},
 };
-use evenkeel_config::{CaName, Cluster, Problem};
+use evenkeel_config::{Cluster, Problem};
 use evenkeel_pki::{CertificateAuthority, Details, Secrets, own_signer, service_account_key};
 
 use crate::{
@@ -17,9 +17,12 @@ use crate::{
 
 const AFRESH: &str = "put it back, or start afresh with `evenkeel reset`";
 
-/// A problem, if the two values differ.
-fn fixed(path: impl Into<String>, [was, is]: [String; 2], why: &str, hint: &str) -> Option<Problem> {
-    (was != is).then(|| Problem::new(path, format!("it is {was}, and cannot become {is}, because {why}")).hint(hint))
+/// Refuses the change of a value, if the two differ.
+fn immutable(path: impl Into<String>, [was, is]: [String; 2], why: &str, hint: &str) -> Option<Problem> {
+    if was == is {
+        return None;
+    }
+    Some(Problem::new(path, format!("it is {was}, and cannot become {is}, because {why}")).hint(hint))
 }
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
@@ -30,21 +33,33 @@ fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize) -> Vec<Problem> {
     type Field = (&'static str, fn(&Cluster) -> String, &'static str);
     let always: [Field; 4] = [
-        ("network.podCIDRs", |it| list(&it.network.pod_cidrs), "each Node keeps its share of it for life"),
-        ("network.serviceCIDRs", |it| list(&it.network.service_cidrs), "Services keep their addresses"),
-        ("network.nodeCIDRMaskSizes", |it| list(&it.network.node_cidr_mask_sizes), "each Node keeps its subnet"),
-        ("network.clusterDomain", |it| it.network.cluster_domain.clone(), "running pods and their tokens have it"),
+        ("network.podCIDRs", |cluster| list(&cluster.network.pod_cidrs), "each Node keeps its share of it for life"),
+        ("network.serviceCIDRs", |cluster| list(&cluster.network.service_cidrs), "Services keep their addresses"),
+        (
+            "network.nodeCIDRMaskSizes",
+            |cluster| list(&cluster.network.node_cidr_mask_sizes),
+            "each Node keeps its subnet",
+        ),
+        (
+            "network.clusterDomain",
+            |cluster| cluster.network.cluster_domain.clone(),
+            "running pods and their tokens have it",
+        ),
     ];
     let apart = "nodes that have changed could not reach those that have not";
     let among_nodes: [Field; 4] = [
-        ("network.provider", |it| format!("{:?}", it.network.provider).to_lowercase(), apart),
-        ("network.vxlan.vni", |it| it.network.vxlan.vni.to_string(), apart),
-        ("network.vxlan.port", |it| it.network.vxlan.port.to_string(), apart),
-        ("api.nodeAPIPort", |it| it.api.node_api_port.to_string(), "a node that is off could not find the others"),
+        ("network.provider", |cluster| format!("{:?}", cluster.network.provider).to_lowercase(), apart),
+        ("network.vxlan.vni", |cluster| cluster.network.vxlan.vni.to_string(), apart),
+        ("network.vxlan.port", |cluster| cluster.network.vxlan.port.to_string(), apart),
+        (
+            "api.nodeAPIPort",
+            |cluster| cluster.api.node_api_port.to_string(),
+            "a node that is off could not find the others",
+        ),
     ];
-    let datastores = |it: &Cluster| {
-        let events = |name| if it.etcd.events_datastore() == Some(name) { " for events" } else { "" };
-        let all = it.etcd.datastores.iter();
+    let datastores = |cluster: &Cluster| {
+        let events = |name| if cluster.etcd.events_datastore() == Some(name) { " for events" } else { "" };
+        let all = cluster.etcd.datastores.iter();
         list(all.map(|(name, store)| format!("{name} at {}/{}{}", store.client_port, store.peer_port, events(*name))))
     };
     let among_controllers: [Field; 1] =
@@ -54,28 +69,30 @@ pub fn in_cluster(old: &Cluster, new: &Cluster, nodes: usize, controllers: usize
         (&among_nodes, nodes > 1, "put it back; it can change while the cluster has one node"),
         (&among_controllers, controllers > 1, "put it back; it can change while the cluster has one controller"),
     ];
-    let groups = groups.into_iter().filter(|(_, applies, _)| *applies);
-    let fields = groups.flat_map(|(fields, _, hint)| fields.iter().map(move |field| (field, hint)));
-    let keys = old.keys.encryption.as_ref().zip(new.keys.encryption.as_ref());
-    let other_key = keys.filter(|(old, new)| old.expose().trim() != new.expose().trim()).map(|_| {
-        Problem::new("keys.encryption", "this key counts only at the bootstrap, so another would have no effect")
-            .hint("put it back; `evenkeel secrets rotate-key` replaces the cluster's")
-    });
-    let is_newly_set = old.etcd.auxiliaries_until.is_none() && new.etcd.auxiliaries_until.is_some();
-    let late_auxiliaries = (is_newly_set && nodes > 1).then(|| {
-        Problem::new("etcd.auxiliariesUntil", "only a cluster of one node gets auxiliary members").hint("leave it out")
-    });
-    fields
-        .filter_map(|((path, value, why), hint)| fixed(*path, [old, new].map(value), why, hint))
-        .chain(other_key)
-        .chain(late_auxiliaries)
-        .collect()
+    let mut problems = Vec::new();
+    for (fields, _, hint) in groups.into_iter().filter(|(_, applies, _)| *applies) {
+        for (path, value, why) in fields {
+            problems.extend(immutable(*path, [old, new].map(value), why, hint));
+        }
+    }
+    if let (Some(was), Some(is)) = (&old.keys.encryption, &new.keys.encryption)
+        && was.expose().trim() != is.expose().trim()
+    {
+        let problem =
+            Problem::new("keys.encryption", "this key counts only at the bootstrap, so another would have no effect");
+        problems.push(problem.hint("put it back; `evenkeel secrets rotate-key` replaces the cluster's"));
+    }
+    if old.etcd.auxiliaries_until.is_none() && new.etcd.auxiliaries_until.is_some() && nodes > 1 {
+        let problem = Problem::new("etcd.auxiliariesUntil", "only a cluster of one node gets auxiliary members");
+        problems.push(problem.hint("leave it out"));
+    }
+    problems
 }
 
 /// A key for Secrets that a running cluster is given for the first time, and does not have.
 pub fn of_new_encryption_key(old: &Cluster, new: &Cluster, secrets: &Secrets) -> Option<Problem> {
-    let given = new.keys.encryption.as_ref().filter(|_| old.keys.encryption.is_none())?;
-    if secrets.at_rest.all().any(|key| key.key.expose() == given.expose().trim()) {
+    let given = new.keys.encryption.as_ref()?;
+    if old.keys.encryption.is_some() || secrets.at_rest.all().any(|key| key.key.expose() == given.expose().trim()) {
         return None;
     }
     let problem =
@@ -83,25 +100,29 @@ pub fn of_new_encryption_key(old: &Cluster, new: &Cluster, secrets: &Secrets) ->
     Some(problem.hint("leave it out; `evenkeel secrets rotate-key` replaces the cluster's"))
 }
 
-/// A CA can be certified again, and never replaced: nothing that it has signed would be accepted. The same
+/// A CA can get a new certificate, but never a new key: nothing that it has signed would be accepted. The same
 /// holds for the key of service accounts.
 pub fn of_cas(cluster: &Cluster, secrets: &Secrets) -> Vec<Problem> {
-    let refusal = |(name, own): (&CaName, _)| {
+    let mut problems = Vec::new();
+    for (name, own) in &cluster.certificates.cas {
         let name = CertificateAuthority::from(*name);
-        let was = Details::of(&secrets.ca(name).ok()?.active.certificate)?;
-        let is = Details::of(&own_signer(own).ok()?.certificate)?;
-        (!was.is_same_ca(&is)).then(|| {
+        let was = secrets.ca(name).ok().and_then(|ca| Details::of(&ca.active.certificate));
+        let is = own_signer(own).ok().and_then(|signer| Details::of(&signer.certificate));
+        if let (Some(was), Some(is)) = (was, is)
+            && !was.is_same_ca(&is)
+        {
             let message = "it has another key or subject than the cluster's, whose certificates it would not accept";
-            Problem::new(format!("certificates.authorities.{name}"), message)
-                .hint("a running cluster takes only a new certificate for the same key and subject")
-        })
-    };
+            let problem = Problem::new(format!("certificates.authorities.{name}"), message);
+            problems.push(problem.hint("a running cluster takes only a new certificate for the same key and subject"));
+        }
+    }
     let given = cluster.keys.service_account.as_ref().and_then(|key| service_account_key(key).ok());
-    let other_key = given.filter(|key| *key != secrets.service_account.active).map(|_| {
-        Problem::new("keys.serviceAccount", "it is another key than the cluster's, which has signed the pods' tokens")
-            .hint("this key can be given only at the bootstrap; leave it out")
-    });
-    cluster.certificates.cas.iter().filter_map(refusal).chain(other_key).collect()
+    if given.is_some_and(|key| key != secrets.service_account.active) {
+        let message = "it is another key than the cluster's, which has signed the pods' tokens";
+        let problem = Problem::new("keys.serviceAccount", message);
+        problems.push(problem.hint("this key can be given only at the bootstrap; leave it out"));
+    }
+    problems
 }
 
 fn own_path(side: Side, key: &str) -> String {
@@ -109,38 +130,35 @@ fn own_path(side: Side, key: &str) -> String {
 }
 
 fn of_directories(old: Side, new: Side) -> Vec<Problem> {
-    let layouts = [old, new].map(|side| Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()));
-    let directories = [("paths.state", layouts.clone().map(|it| it.state)), ("paths.etcd", layouts.map(|it| it.etcd))];
-    let refuse = |(key, both): (&str, [std::path::PathBuf; 2])| {
-        fixed(own_path(new, key), both.map(|path| path.display().to_string()), "the node's data is there", AFRESH)
-    };
-    directories.into_iter().filter_map(refuse).collect()
+    let [was, is] = [old, new].map(|side| Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()));
+    let mut problems = Vec::new();
+    for (key, directories) in [("paths.state", [was.state, is.state]), ("paths.etcd", [was.etcd, is.etcd])] {
+        let directories = directories.map(|path| path.display().to_string());
+        problems.extend(immutable(own_path(new, key), directories, "the node's data is there", AFRESH));
+    }
+    problems
 }
 
 fn of_peer_address(old: Side, new: Side, identity: &Identity, role: Role) -> Option<Problem> {
     let [was, is] = [old, new].map(|side| {
-        Some(
-            render::preview(side.config, side.document, identity, role)
-                .ok()?
-                .endpoint(ClientEndpoint::EtcdPeer)?
-                .to_string(),
-        )
+        let rendered = render::preview(side.config, side.document, identity, role).ok()?;
+        Some(rendered.endpoint(ClientEndpoint::EtcdPeer)?.to_string())
     });
-    fixed("components.etcd.args.--initial-advertise-peer-urls", [was?, is?], "etcd's membership holds it", AFRESH)
+    immutable("components.etcd.args.--initial-advertise-peer-urls", [was?, is?], "etcd's membership holds it", AFRESH)
 }
 
 /// A move cannot be rolled back, so it is only for a node that has no choice.
 fn of_address(new: Side, was: &Identity, is: impl ToString) -> Option<Problem> {
     let why = "a node moves only when its host loses the address";
-    fixed(own_path(new, "address"), [was.address.to_string(), is.to_string()], why, "put it back, or leave it out")
+    immutable(own_path(new, "address"), [was.address.to_string(), is.to_string()], why, "put it back, or leave it out")
 }
 
-/// A `role` that is written anew, and is not the node's.
+/// A `role` that is newly set, and is not the node's.
 fn of_role(old: Side, new: Side, role: Role) -> Option<Problem> {
     let written = new.node()?.role.filter(|written| Some(*written) != old.node().and_then(|node| node.role))?;
     let roles = [role, written.into()].map(|role| format!("a {role}"));
     let hint = "put it back; or run `evenkeel leave` and `evenkeel reset` there, and join with a token for that role";
-    fixed(own_path(new, "role"), roles, "a node keeps the role that it has joined with", hint)
+    immutable(own_path(new, "role"), roles, "a node keeps the role that it has joined with", hint)
 }
 
 /// A `role` in the file of `join` that is not the token's.
@@ -177,17 +195,17 @@ pub fn on_node(old: Side, new: Side, identity: &Identity, role: Role) -> Vec<Pro
     problems
 }
 
-/// An `interface` that is written anew, and is not the one with the node's address. Only the node knows that.
+/// An `interface` that is newly set, and is not the one with the node's address. Only the node knows that.
 pub fn refuse_interface(node: &NodeState, old: Side, new: Side) -> Option<Problem> {
     let written = new.node()?.interface.clone();
     if written == old.node().and_then(|document| document.interface.clone()) {
         return None;
     }
     let why = "a node moves only when its host loses the address";
-    fixed(own_path(new, "interface"), [node.interface.clone()?, written?], why, "put it back, or leave it out")
+    immutable(own_path(new, "interface"), [node.interface.clone()?, written?], why, "put it back, or leave it out")
 }
 
-/// What `up` cannot make of this node.
+/// The changes that `up` cannot make to this node.
 pub fn of_local_change(
     node: &NodeState,
     next: &Generation,
@@ -200,19 +218,23 @@ pub fn of_local_change(
     if node.is_bootstrapped() {
         problems.extend(in_cluster(&old.config.cluster, &new.config.cluster, 1, 1));
         let names = [node.identity.name.clone(), identity.name.clone()];
-        problems.extend(fixed(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
-        problems.extend(of_address(new, &node.identity, identity.address).filter(|_| has_its_address));
+        problems.extend(immutable(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
+        if has_its_address {
+            problems.extend(of_address(new, &node.identity, identity.address));
+        }
         problems.extend(of_role(old, new, node.role));
         problems.extend(of_unused_components(old, new, node.role));
-        let asked = next.request.kubernetes.filter(|_| next.request != node.generations.desired.request);
-        if let Some((asked, data)) =
-            asked.zip(node.etcd.bootstrapped).filter(|(asked, it)| !it.kubernetes.same_minor(*asked))
+        if next.request != node.generations.desired.request
+            && let (Some(asked), Some(data)) = (next.request.kubernetes, node.etcd.bootstrapped)
+            && !data.kubernetes.same_minor(asked)
         {
-            let versions = [data.kubernetes, asked].map(|it| it.to_string());
+            let versions = [data.kubernetes, asked].map(|version| version.to_string());
             let why = "that takes an upgrade";
-            problems.extend(fixed("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
+            problems.extend(immutable("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
         }
-        problems.extend(of_peer_address(old, new, identity, node.role).filter(|_| *identity == node.identity));
+        if *identity == node.identity {
+            problems.extend(of_peer_address(old, new, identity, node.role));
+        }
     }
     if problems.is_empty() {
         problems.extend(refuse_shared_change(node, next));
@@ -230,13 +252,17 @@ fn refuse_shared_change(node: &NodeState, next: &Generation) -> Option<Problem> 
         return Some(problem.hint("`evenkeel rollout status` on a controller shows it; let it end, or abort it"));
     }
     if node.cluster.is_alone() {
-        let problem = Problem::new("assets", "this node took its binaries from other nodes, which have left");
-        return (next.assets.is_none() && next.request.source == Source::Cluster)
-            .then(|| problem.hint("name a source with `--source` or `--bundle`"));
+        if next.assets.is_none() && next.request.source == Source::Cluster {
+            let problem = Problem::new("assets", "this node took its binaries from other nodes, which have left");
+            return Some(problem.hint("name a source with `--source` or `--bundle`"));
+        }
+    } else if next.config.cluster != now.config.cluster || next.request != now.request {
+        let problem = Problem::new("", "this changes the whole cluster, and here only this node can change");
+        return Some(
+            problem.hint("run `evenkeel apply` on a controller, or put the settings in this node's own document"),
+        );
     }
-    let problem = Problem::new("", "this changes the whole cluster, and here only this node can change");
-    (next.config.cluster != now.config.cluster || next.request != now.request)
-        .then(|| problem.hint("run `evenkeel apply` on a controller, or put the settings in this node's own document"))
+    None
 }
 
 /// Refuses binaries that would change the stored data in a way that a rollback cannot undo.

@@ -8,14 +8,14 @@ use evenkeel_api::{
 
 use crate::certificates::renewal;
 
-/// Whether `hear` would change the membership. `now` is in Unix seconds.
+/// Whether `record_report` would change the membership. `now` is in Unix seconds.
 pub fn is_news(membership: &Membership, member: &Member, report: &RolloutReport, now: i64) -> bool {
     member.rollout_progress.is_away
         || member.rollout_progress.report != bounded(report)
         || renewal::is_overdue(membership, now)
 }
 
-pub fn hear(membership: &mut Membership, node_id: &str, report: &RolloutReport, now: i64) {
+pub fn record_report(membership: &mut Membership, node_id: &str, report: &RolloutReport, now: i64) {
     if let Some(member) = membership.members.get_mut(node_id) {
         member.rollout_progress.report = bounded(report);
         member.rollout_progress.is_away = false;
@@ -23,7 +23,7 @@ pub fn hear(membership: &mut Membership, node_id: &str, report: &RolloutReport, 
     renewal::pass_on(membership, now);
 }
 
-/// A worker's words go into every controller's memory, and onto an administrator's terminal.
+/// Limits a node's text, which goes into every controller's memory and onto an administrator's terminal.
 fn bounded(report: &RolloutReport) -> RolloutReport {
     let mut report = report.clone();
     if let Some(Failure { diagnosis: Diagnosis { message, details, hint }, .. }) = &mut report.failure {

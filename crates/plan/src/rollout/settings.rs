@@ -1,10 +1,16 @@
 //! Which settings change in an early phase of an upgrade: those of its components, with the host files and static
 //! pods that they name. Nothing is removed from a host before the last phase, as an old setting may still name it.
+//!
+//! The config is taken apart without `..`, so a new field does not compile until it is given a phase. A field that is
+//! matched with `_` changes in the last one.
 
 use std::path::{Path, PathBuf};
 
 use evenkeel_api::record::generations::Spec;
-use evenkeel_config::{Cluster, Component, Components, Config, Host, Node, StaticPod, manifest};
+use evenkeel_config::{
+    Agent, Api, Assets, Certificates, Cluster, Component, Components, Config, Datastore, Etcd, Host, Kubernetes,
+    Network, Node, OwnKeys, Recycler, StaticPod, Tools, manifest,
+};
 use serde_json::{Value, json};
 
 use super::assignment::Documents;
@@ -13,21 +19,19 @@ use super::assignment::Documents;
 /// `generation` is the phase's.
 pub(super) fn advance(spec: &mut Spec, target: &Spec, has_moved: impl Fn(Component) -> bool, generation: u64) {
     let mut cluster = spec.config.cluster.clone();
-    move_components(&mut cluster.components, &target.config.cluster.components, &has_moved);
-    move_datastores(&mut cluster, &target.config.cluster, &has_moved);
     let named = named_by_settings(&target.config, &has_moved);
-    move_host(&mut cluster.host, &target.config.cluster.host, &named);
+    move_cluster(&mut cluster, &target.config.cluster, &has_moved, &named);
 
     let mut moved_nodes = Vec::new();
     for (index, wanted) in target.config.nodes.iter().enumerate() {
-        let Some(name) = wanted.name.as_ref().filter(|name| target.given.get(*name) != spec.given.get(*name)) else {
+        let Some(name) = &wanted.name else { continue };
+        if target.given.get(name) == spec.given.get(name) {
             continue;
-        };
+        }
         let running = target.replaced.iter().chain(&spec.config.nodes).find(|node| node.name == wanted.name);
         let running = running.cloned().unwrap_or(Node { name: Some(name.clone()), ..Node::default() });
         let mut node = running.clone();
-        move_components(&mut node.components, &wanted.components, &has_moved);
-        move_host(&mut node.host, &wanted.host, &named);
+        move_document(&mut node, wanted, &has_moved, &named);
         if node != running {
             spec.given.insert(name.clone(), generation);
             moved_nodes.push((node, index));
@@ -42,38 +46,84 @@ pub(super) fn advance(spec: &mut Spec, target: &Spec, has_moved: impl Fn(Compone
     spec.origins = documents.origins;
 }
 
+fn move_cluster(cluster: &mut Cluster, wanted: &Cluster, has_moved: &impl Fn(Component) -> bool, named: &NamedPaths) {
+    let Cluster {
+        components,
+        etcd,
+        host,
+        name: _,
+        kubernetes: Kubernetes { version: _ },
+        api: Api { extra_names: _, node_api_port: _ },
+        network:
+            Network { provider: _, vxlan: _, pod_cidrs: _, node_cidr_mask_sizes: _, service_cidrs: _, cluster_domain: _ },
+        certificates: Certificates { lifetime: _, cas: _ },
+        keys: OwnKeys { service_account: _, encryption: _, hosts: _ },
+        assets: Assets { source: _, mirror: _, binaries: _, images: _ },
+        registries: _,
+        addons: _,
+        tools: Tools { directory: _, install: _ },
+        recycler: Recycler { image: _, host_path: _, nfs: _ },
+        agent: Agent { metrics_port: _, log_format: _ },
+    } = wanted;
+    move_components(&mut cluster.components, components, has_moved);
+    move_datastores(&mut cluster.etcd, etcd, has_moved);
+    move_host(&mut cluster.host, host, named);
+}
+
+fn move_document(node: &mut Node, wanted: &Node, has_moved: &impl Fn(Component) -> bool, named: &NamedPaths) {
+    let Node {
+        components,
+        host,
+        name: _,
+        role: _,
+        ssh: _,
+        address: _,
+        interface: _,
+        overlay_interface: _,
+        labels: _,
+        taints: _,
+        paths: _,
+    } = wanted;
+    move_components(&mut node.components, components, has_moved);
+    move_host(&mut node.host, host, named);
+}
+
 fn move_components(components: &mut Components, wanted: &Components, has_moved: &impl Fn(Component) -> bool) {
     components.retain(|component, _| !has_moved(*component));
     components.extend(wanted.clone().into_iter().filter(|(component, _)| has_moved(*component)));
 }
 
-fn move_datastores(cluster: &mut Cluster, wanted: &Cluster, has_moved: &impl Fn(Component) -> bool) {
-    for (name, datastore) in &mut cluster.etcd.datastores {
-        if let Some(wanted) = wanted.etcd.datastores.get(name).filter(|_| has_moved(Component::Datastore(*name))) {
-            datastore.args.clone_from(&wanted.args);
-            datastore.env.clone_from(&wanted.env);
+fn move_datastores(etcd: &mut Etcd, wanted: &Etcd, has_moved: &impl Fn(Component) -> bool) {
+    let Etcd { datastores, auxiliaries_until: _, repair: _, snapshots: _ } = wanted;
+    for (name, Datastore { args, env, client_port: _, peer_port: _, kubernetes_events: _, service: _ }) in datastores {
+        if let Some(datastore) = etcd.datastores.get_mut(name)
+            && has_moved(Component::Datastore(*name))
+        {
+            datastore.args.clone_from(args);
+            datastore.env.clone_from(env);
         }
     }
 }
 
-fn move_host(host: &mut Host, wanted: &Host, named: &Named) {
-    host.files.extend(wanted.files.clone().into_iter().filter(|(path, _)| named.has_file(path)));
-    host.static_pods.extend(wanted.static_pods.clone().into_iter().filter(|(_, pod)| named.has_pod(pod)));
+fn move_host(host: &mut Host, Host { files, static_pods }: &Host, named: &NamedPaths) {
+    host.files.extend(files.clone().into_iter().filter(|(path, _)| named.has_file(path)));
+    host.static_pods.extend(static_pods.clone().into_iter().filter(|(_, pod)| named.has_pod(pod)));
 }
 
 /// The paths that some settings name, directly or through the files and pods that they name.
 #[derive(Default)]
-struct Named(Vec<PathBuf>);
+struct NamedPaths(Vec<PathBuf>);
 
-fn named_by_settings(config: &Config, has_moved: &impl Fn(Component) -> bool) -> Named {
-    let mut named = Named::default();
+fn named_by_settings(config: &Config, has_moved: &impl Fn(Component) -> bool) -> NamedPaths {
+    let mut named = NamedPaths::default();
     let layers = config.nodes.iter().map(|node| &node.components).chain([&config.cluster.components]);
     for (_, overrides) in layers.flatten().filter(|(component, _)| has_moved(**component)) {
         named.add_paths_in(&json!(overrides));
     }
-    for (_, datastore) in config.cluster.etcd.datastores.iter().filter(|(it, _)| has_moved(Component::Datastore(**it)))
-    {
-        named.add_paths_in(&json!(datastore));
+    for (name, datastore) in &config.cluster.etcd.datastores {
+        if has_moved(Component::Datastore(*name)) {
+            named.add_paths_in(&json!(datastore));
+        }
     }
     let hosts: Vec<_> = config.nodes.iter().map(|node| &node.host).chain([&config.cluster.host]).collect();
     let mut files: Vec<_> = hosts.iter().flat_map(|host| &host.files).collect();
@@ -93,7 +143,7 @@ fn named_by_settings(config: &Config, has_moved: &impl Fn(Component) -> bool) ->
     }
 }
 
-impl Named {
+impl NamedPaths {
     fn add_paths_in(&mut self, value: &Value) {
         match value {
             Value::String(text) => {

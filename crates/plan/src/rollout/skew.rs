@@ -70,11 +70,10 @@ pub(super) fn step(name: &str, from: Version, to: Version) -> Option<Diagnosis> 
 }
 
 fn etcd_step(from: Version, to: Version) -> Option<Diagnosis> {
-    let is_too_early = from < ETCD_BEFORE_3_6 && to >= Version::new(3, 6, 0);
-    step("etcd", from, to).or_else(|| {
-        is_too_early.then(|| {
-            Diagnosis::new(format!("etcd {from} is too old to go to {to}"))
-                .hint(format!("upgrade etcd to {ETCD_BEFORE_3_6} or a later 3.5 first"))
-        })
-    })
+    let refusal = step("etcd", from, to);
+    if refusal.is_none() && from < ETCD_BEFORE_3_6 && to >= Version::new(3, 6, 0) {
+        let hint = format!("upgrade etcd to {ETCD_BEFORE_3_6} or a later 3.5 first");
+        return Some(Diagnosis::new(format!("etcd {from} is too old to go to {to}")).hint(hint));
+    }
+    refusal
 }

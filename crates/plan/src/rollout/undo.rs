@@ -10,21 +10,21 @@ use super::proposal::{Basis, ProposedGeneration};
 
 /// The newest generation of the last command that has had, or is having, an effect.
 pub fn last_command(history: &[GenerationInfo]) -> Option<&GenerationInfo> {
-    history.iter().rfind(|it| matches!(it.state, GenerationState::Current | GenerationState::Planned))
+    history.iter().rfind(|info| matches!(info.state, GenerationState::Current | GenerationState::Planned))
 }
 
 /// The generation that the cluster ran when that command began. A command can make several, one for each phase.
 pub fn before_last_command(history: &[GenerationInfo]) -> Option<u64> {
     let last = last_command(history)?;
-    let has_run = |it: &&GenerationInfo| matches!(it.state, GenerationState::Current | GenerationState::Earlier);
-    let mut earlier = history.iter().rev().filter(has_run).filter(|it| it.number < last.number);
+    let has_run = |info: &&GenerationInfo| matches!(info.state, GenerationState::Current | GenerationState::Earlier);
+    let mut earlier = history.iter().rev().filter(has_run).filter(|info| info.number < last.number);
     let found = match &last.made {
         None => earlier.next(),
         Some(made) => match made.from {
-            Some(from) => earlier.find(|it| it.number == from),
-            // All phases of one command have its time and its node.
+            Some(from) => earlier.find(|info| info.number == from),
+            // An earlier release did not store `from`. All phases of one command share its time and its node.
             None => {
-                earlier.find(|it| it.made.as_ref().is_none_or(|other| (other.at, &other.by) != (made.at, &made.by)))
+                earlier.find(|info| info.made.as_ref().is_none_or(|other| (other.at, &other.by) != (made.at, &made.by)))
             }
         },
     };
@@ -44,11 +44,11 @@ impl Basis {
             config.cluster.etcd.auxiliaries_until = None;
         }
         for present in &now.config.nodes {
-            let is_its = |node: &&Node| node.name == present.name;
-            let replaced = now.replaced.iter().find(is_its).filter(|_| is_last_command);
+            let has_same_name = |node: &&Node| node.name == present.name;
+            let replaced = if is_last_command { now.replaced.iter().find(has_same_name) } else { None };
             let Node { name, address, interface, paths, .. } = present.clone();
             let bare = Node { name, address, interface, paths, ..Node::default() };
-            let before = replaced.or(earlier.config.nodes.iter().find(is_its)).unwrap_or(&bare);
+            let before = replaced.or(earlier.config.nodes.iter().find(has_same_name)).unwrap_or(&bare);
             if before != present {
                 config.nodes.push(before.clone());
             }

@@ -2,7 +2,6 @@
 
 use evenkeel_api::{
     assets::Binary,
-    diagnosis::Diagnosis,
     membership::{Member, Membership, Role},
     record::generations::Spec,
     rollout::{
@@ -15,8 +14,7 @@ use evenkeel_api::{
 use super::advance;
 
 pub fn of(membership: &Membership) -> View {
-    let mut nodes: Vec<_> =
-        membership.members.values().map(|member| rollout_progress(member, membership.goal())).collect();
+    let mut nodes: Vec<_> = membership.members.values().map(|member| node_info(member, membership.goal())).collect();
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.name.clone()));
     let rollout = membership.changes.rollout.as_ref().map(|rollout| RolloutInfo {
         id: rollout.id.clone(),
@@ -33,29 +31,29 @@ pub fn of(membership: &Membership) -> View {
     View { generation: membership.generation, rollout, nodes }
 }
 
-fn rollout_progress(member: &Member, goal: Goal) -> NodeRolloutInfo {
-    let rollout_progress = &member.rollout_progress;
+fn node_info(member: &Member, goal: Goal) -> NodeRolloutInfo {
+    let progress = &member.rollout_progress;
     let absence = advance::absence(member).map(|why| format!("it {why}"));
-    let (state, reason) = match (rollout_progress.failure(goal), rollout_progress.turn.map(|turn| turn.stage)) {
+    let (state, reason) = match (progress.failure(goal), progress.turn.map(|turn| turn.stage)) {
         (Some(failure), _) => (NodeProgress::Failed, Some(failure.message.clone())),
         (_, Some(Stage::Draining)) => (NodeProgress::Draining, member.waiting.clone()),
         (_, Some(Stage::Changing)) => (NodeProgress::Changing, absence),
         (_, Some(Stage::Uncordoning)) => (NodeProgress::Uncordoning, member.waiting.clone()),
-        _ if rollout_progress.is_at(goal) => (NodeProgress::Done, None),
+        _ if progress.is_at(goal) => (NodeProgress::Done, None),
         _ if absence.is_some() => (NodeProgress::Skipped, absence),
-        _ if rollout_progress.ready(goal).is_some() => (NodeProgress::Ready, None),
+        _ if progress.ready(goal).is_some() => (NodeProgress::Ready, None),
         _ => (NodeProgress::Fetching, None),
     };
     NodeRolloutInfo {
         name: member.identity.name.clone(),
         role: member.role,
-        generation: rollout_progress.report.running,
+        generation: progress.report.running,
         state,
         reason,
     }
 }
 
-/// What `status` says of it.
+/// The warnings that `status` shows about rollouts.
 pub fn warnings(membership: &Membership) -> Vec<String> {
     let goal = membership.goal();
     if let Some(rollout) = membership.rollout() {
@@ -63,13 +61,18 @@ pub fn warnings(membership: &Membership) -> Vec<String> {
         let state = if rollout.is_paused { "paused".into() } else { rollout.state.to_string() };
         return vec![format!("the rollout of generation {target} is {state}; see `evenkeel rollout status`")];
     }
-    let failed =
-        membership.members.values().filter_map(|it| Some((&it.identity.name, it.rollout_progress.failure(goal)?)));
-    let warning = |(name, why): (&String, &Diagnosis)| {
-        let generation = goal.generation;
-        format!("{name} cannot take generation {generation}: {}; `evenkeel rollout resume` tries again", why.message)
-    };
-    failed.map(warning).collect()
+    let mut warnings = Vec::new();
+    for member in membership.members.values() {
+        if let Some(failure) = member.rollout_progress.failure(goal) {
+            let name = &member.identity.name;
+            let generation = goal.generation;
+            let why = &failure.message;
+            warnings.push(format!(
+                "{name} cannot take generation {generation}: {why}; `evenkeel rollout resume` tries again"
+            ));
+        }
+    }
+    warnings
 }
 
 /// `worked` has the generations that the cluster has settled on.
@@ -78,7 +81,7 @@ pub fn generation(membership: &Membership, worked: &[u64], number: u64, spec: &S
     let state = match number {
         _ if number == membership.generation => GenerationState::Current,
         _ if worked.contains(&number) => GenerationState::Earlier,
-        _ if going_on.is_some_and(|it| it.phases.iter().any(|phase| phase.generation == number)) => {
+        _ if going_on.is_some_and(|rollout| rollout.phases.iter().any(|phase| phase.generation == number)) => {
             GenerationState::Planned
         }
         _ => GenerationState::Abandoned,
@@ -88,22 +91,28 @@ pub fn generation(membership: &Membership, worked: &[u64], number: u64, spec: &S
     GenerationInfo { number, state, made: spec.made.clone(), api_server, kubelet, etcd }
 }
 
-/// What the coordinator's log says of a step.
+/// The leader's log lines for a step.
 pub fn news(before: &Membership, after: &Membership) -> Vec<String> {
     let was = of(before);
     let is = of(after);
     let mut news = Vec::new();
-    if let Some((old, new)) = was.rollout.zip(is.rollout) {
-        let why = new.failure.filter(|_| old.failure.is_none()).map(|it| format!(": {}", it.message));
-        let state = format!("the rollout of generation {} is {}{}", new.to, new.state, why.unwrap_or_default());
-        news.extend((old.state != new.state).then_some(state));
+    if let (Some(old), Some(new)) = (was.rollout, is.rollout) {
+        if old.state != new.state {
+            let why = match (old.failure, new.failure) {
+                (None, Some(failure)) => format!(": {}", failure.message),
+                _ => String::new(),
+            };
+            news.push(format!("the rollout of generation {} is {}{why}", new.to, new.state));
+        }
         news.extend(new.waiting.filter(|why| old.waiting.as_ref() != Some(why)).map(|why| format!("rollout: {why}")));
     }
-    news.extend(
-        (was.generation != is.generation).then(|| format!("the cluster has settled on generation {}", is.generation)),
-    );
-    let moved = is.nodes.iter().zip(&was.nodes).filter(|(new, old)| new.state != old.state);
-    let told = moved.map(|(new, _)| new).filter(|node| node.state != NodeProgress::Fetching);
-    news.extend(told.map(|node| format!("rollout: {} is {}", node.name, node.state)));
+    if was.generation != is.generation {
+        news.push(format!("the cluster has settled on generation {}", is.generation));
+    }
+    for (old, new) in was.nodes.iter().zip(&is.nodes) {
+        if new.state != old.state && new.state != NodeProgress::Fetching {
+            news.push(format!("rollout: {} is {}", new.name, new.state));
+        }
+    }
     news
 }

@@ -29,6 +29,7 @@ pub fn is_controller(member: &Member) -> Result<(), Refusal> {
     is_staying(member)
 }
 
+/// Only a serving controller may change the cluster, or read its config and tokens.
 pub fn may_govern(member: &Member) -> Result<(), Refusal> {
     is_controller(member)?;
     if !member.phase.serves() {
@@ -55,7 +56,8 @@ pub fn may_probe(member: &Member, order: &ProbeOrder) -> Result<(), Refusal> {
     }
 }
 
-/// A kubelet that finds no Node can make one with any pod subnet, so certificates wait for ours. `exists` is absent
+/// A kubelet that finds no Node can make one with any pod subnet, so certificates wait until we have made it.
+/// `exists` is absent
 /// when the API server does not say, which holds up no member's renewal.
 pub fn has_node(member: &Member, exists: Option<bool>) -> Result<(), Refusal> {
     let name = &member.identity.name;
@@ -68,7 +70,7 @@ pub fn has_node(member: &Member, exists: Option<bool>) -> Result<(), Refusal> {
     }
 }
 
-/// Signs a worker's leaves. All that it has a say in is their keys.
+/// Signs a worker's certificates. It chooses their keys, and nothing else.
 pub fn certificates(
     member: &Member,
     public_keys: &BTreeMap<String, String>,
@@ -80,16 +82,18 @@ pub fn certificates(
     if member.role != Role::Worker {
         return Err(forbidden(member, "is a controller, and signs its own certificates"));
     }
-    let certificate_specs: BTreeMap<_, _> =
-        worker_certificates(&member.id, &member.identity, lifetime).into_iter().collect();
-    let sign = |(name, public_key): (&String, &String)| {
-        let names = || Vec::from_iter(certificate_specs.keys().copied()).join(", ");
-        let certificate_spec = certificate_specs.get(name.as_str());
-        let certificate_spec = certificate_spec
-            .ok_or_else(|| forbidden(member, &format!("can have certificates only for {}", names())))?;
-        let signer = secrets.ca(certificate_spec.ca).map_err(|error| Code::Unavailable.because(error.to_string()))?;
-        let signed = certificate_spec.sign(&signer.active, public_key, now);
-        Ok((name.clone(), signed.map_err(|error| Code::Invalid.because(format!("cannot sign {name}: {error}")))?))
-    };
-    public_keys.iter().map(sign).collect()
+    let specs = BTreeMap::from_iter(worker_certificates(&member.id, &member.identity, lifetime));
+    let mut signed = BTreeMap::new();
+    for (name, public_key) in public_keys {
+        let Some(spec) = specs.get(name.as_str()) else {
+            let names = Vec::from_iter(specs.keys().copied()).join(", ");
+            return Err(forbidden(member, &format!("can have certificates only for {names}")));
+        };
+        let signer = secrets.ca(spec.ca).map_err(|error| Code::Unavailable.because(error.to_string()))?;
+        let certificate = spec
+            .sign(&signer.active, public_key, now)
+            .map_err(|error| Code::Invalid.because(format!("cannot sign {name}: {error}")))?;
+        signed.insert(name.clone(), certificate);
+    }
+    Ok(signed)
 }

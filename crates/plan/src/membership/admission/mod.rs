@@ -1,9 +1,19 @@
-//! Who may join, and what a node may say of itself.
+//! Admitting a node. [`admit`] decides it, and [`obstacles`] lists every reason for which it refuses.
+//!
+//! Before that, the controller has checked the join token with [`super::tokens::judge`], which gives the role.
+//!
+//! | module | decides |
+//! |---|---|
+//! | `validation` | which names, addresses, labels and taints a node may claim |
+//! | [`offer`](mod@offer), `role_config` | which config, binaries and CAs it is given |
+//! | `progress` | how its heartbeats move it from admitted to member |
+//! | [`authorization`], `rate_limit` | what it may ask of the cluster afterwards, and how often |
 
 pub mod authorization;
 pub mod offer;
 mod progress;
 mod rate_limit;
+mod role_config;
 #[cfg(test)]
 pub mod tests;
 mod validation;
@@ -22,13 +32,14 @@ use evenkeel_config::{Config, Sha256};
 use ipnet::Ipv4Net;
 
 pub use self::{
-    offer::{assets_for, binary_named, components_for, config_for, offer, spec_for_joiners, trusted_by},
+    offer::{assets_for, binary_named, offer, spec_for_joiners, trust_for, trusted_by},
     progress::{catches_up, has_lost_address, sync},
     rate_limit::RateLimit,
+    role_config::{components_for, config_for, document_for},
 };
 use crate::network::ranges::Ranges;
 
-/// What the cluster is like, apart from its membership.
+/// What admission must know of the cluster, apart from its membership.
 pub struct AdmissionContext {
     pub generation: u64,
     pub config: Config,
@@ -37,12 +48,68 @@ pub struct AdmissionContext {
     pub node_objects: Arc<BTreeMap<String, Option<Ipv4Net>>>,
 }
 
-/// A node that wants in. Its token gave the role, and it proved the key.
+/// A node that asks to join. Its token gave the role, and it proved the key.
 #[derive(Clone, Copy)]
 pub struct Applicant<'a> {
     pub application: &'a Application,
     pub role: Role,
     pub key: Sha256,
+}
+
+/// Enters the applicant in the membership, where it holds its name, its address, a subnet and one use of its token.
+pub fn admit(
+    membership: &mut Membership,
+    applicant: Applicant,
+    context: &AdmissionContext,
+    now: i64,
+) -> Result<(), Refusal> {
+    refuse(obstacles(membership, applicant, context)?)?;
+    let Applicant { application, role, key } = applicant;
+    let member = Member {
+        id: application.id.clone(),
+        identity: application.identity.clone(),
+        role,
+        key,
+        phase: Phase::Admitted,
+        pod_subnet: free_subnet(membership, context)
+            .map_err(|diagnosis| Refusal { code: Code::Conflict, diagnosis })?,
+        profile: application.profile.clone(),
+        admitted_at: now,
+        token: Some(application.token_secret.id.clone()),
+        added_member: None,
+        etcd_members: Default::default(),
+        maintenance: Maintenance::Off,
+        waiting: None,
+        has_lost_address: false,
+        is_behind: false,
+        rollout_progress: Default::default(),
+    };
+    membership.members.insert(member.id.clone(), member);
+    Ok(())
+}
+
+/// Every reason for which the applicant cannot be admitted now.
+pub fn obstacles(
+    membership: &Membership,
+    applicant: Applicant,
+    context: &AdmissionContext,
+) -> Result<Vec<Diagnosis>, Refusal> {
+    let Applicant { application: Application { id, identity, profile, generation, .. }, role, .. } = applicant;
+    if let Some(removed) = membership.removed.get(id) {
+        return Err(was_removed(&removed.identity.name));
+    }
+    if generation.is_some_and(|taken| taken != context.generation) {
+        let outdated = Diagnosis::new("the cluster's config has changed since this host fetched it");
+        return Ok(vec![outdated.hint("run `evenkeel join` again; the token is still usable")]);
+    }
+    let mut found = validation::identity(id, identity, context);
+    found.extend(validation::profile(role, identity, profile, &context.config));
+    found.extend(duplicates(membership, applicant.application, context));
+    for controller in membership.controllers() {
+        found.extend(validation::unreachable_endpoints(controller, role));
+    }
+    found.extend(free_subnet(membership, context).err());
+    Ok(found)
 }
 
 /// The member that has this key, if any. A key that was removed is refused while its tombstone lasts.
@@ -79,61 +146,6 @@ pub fn admitted_before<'a>(
     }
 }
 
-/// All that stands in the applicant's way.
-pub fn obstacles(
-    membership: &Membership,
-    applicant: Applicant,
-    around: &AdmissionContext,
-) -> Result<Vec<Diagnosis>, Refusal> {
-    let Applicant { application: Application { id, identity, profile, generation, .. }, role, .. } = applicant;
-    if let Some(removed) = membership.removed.get(id) {
-        return Err(was_removed(&removed.identity.name));
-    }
-    if generation.is_some_and(|taken| taken != around.generation) {
-        let outdated = Diagnosis::new("the cluster's config has changed since this host fetched it");
-        return Ok(vec![outdated.hint("run `evenkeel join` again; the token is still usable")]);
-    }
-    let mut found = validation::identity(id, identity, around);
-    found.extend(validation::profile(role, identity, profile, &around.config));
-    found.extend(duplicates(membership, applicant.application, around));
-    found.extend(
-        membership.controllers().into_iter().flat_map(|controller| validation::hidden_controller(controller, role)),
-    );
-    found.extend(free_subnet(membership, around).err());
-    Ok(found)
-}
-
-/// Enters the applicant in the membership, where it holds its name, its address, a subnet and one use of its token.
-pub fn admit(
-    membership: &mut Membership,
-    applicant: Applicant,
-    around: &AdmissionContext,
-    now: i64,
-) -> Result<(), Refusal> {
-    refuse(obstacles(membership, applicant, around)?)?;
-    let Applicant { application, role, key } = applicant;
-    let member = Member {
-        id: application.id.clone(),
-        identity: application.identity.clone(),
-        role,
-        key,
-        phase: Phase::Admitted,
-        pod_subnet: free_subnet(membership, around).map_err(|diagnosis| Refusal { code: Code::Conflict, diagnosis })?,
-        profile: application.profile.clone(),
-        admitted_at: now,
-        token: Some(application.token_secret.id.clone()),
-        added_member: None,
-        etcd_members: Default::default(),
-        maintenance: Maintenance::Off,
-        waiting: None,
-        has_lost_address: false,
-        is_behind: false,
-        rollout_progress: Default::default(),
-    };
-    membership.members.insert(member.id.clone(), member);
-    Ok(())
-}
-
 /// The first obstacle, with the others as its details.
 fn refuse(obstacles: Vec<Diagnosis>) -> Result<(), Refusal> {
     let mut obstacles = obstacles.into_iter();
@@ -142,19 +154,19 @@ fn refuse(obstacles: Vec<Diagnosis>) -> Result<(), Refusal> {
     Err(Refusal { code: Code::Conflict, diagnosis })
 }
 
-fn duplicates(membership: &Membership, application: &Application, around: &AdmissionContext) -> Vec<Diagnosis> {
+fn duplicates(membership: &Membership, application: &Application, context: &AdmissionContext) -> Vec<Diagnosis> {
     let name = &application.identity.name;
     let address = application.identity.address;
     let mut found = Vec::new();
     for member in membership.members.values() {
         let other = &member.identity.name;
         let mut taken = |message: String, otherwise: &str| {
-            found.push(Diagnosis::new(message).hint(match member.phase.is_leaving() {
-                true => format!("{other} is leaving; try again once `evenkeel node list` no longer shows it"),
-                false => {
-                    format!("if that node is gone, run `evenkeel node remove {other}` on a controller; {otherwise}")
-                }
-            }));
+            let hint = if member.phase.is_leaving() {
+                format!("{other} is leaving; try again once `evenkeel node list` no longer shows it")
+            } else {
+                format!("if that node is gone, run `evenkeel node remove {other}` on a controller; {otherwise}")
+            };
+            found.push(Diagnosis::new(message).hint(hint));
         };
         if other == name {
             taken(format!("the cluster already has a node named {name}"), "otherwise set `name` in a Node document");
@@ -167,7 +179,7 @@ fn duplicates(membership: &Membership, application: &Application, around: &Admis
             taken(format!("the node {other} already has this node's ID"), "otherwise run `evenkeel reset` here");
         }
     }
-    if around.node_objects.contains_key(name) && membership.named(name).is_none() {
+    if context.node_objects.contains_key(name) && membership.named(name).is_none() {
         let hint = format!("if it is a leftover, run `kubectl delete node {name}`; otherwise choose another name");
         found
             .push(Diagnosis::new(format!("Kubernetes already has a Node named {name}, which is no member")).hint(hint));
@@ -175,10 +187,10 @@ fn duplicates(membership: &Membership, application: &Application, around: &Admis
     found
 }
 
-fn free_subnet(membership: &Membership, around: &AdmissionContext) -> Result<Ipv4Net, Diagnosis> {
-    let Ranges { pods, node_prefix, .. } = around.ranges;
+fn free_subnet(membership: &Membership, context: &AdmissionContext) -> Result<Ipv4Net, Diagnosis> {
+    let Ranges { pods, node_prefix, .. } = context.ranges;
     let of_members = membership.members.values().map(|member| member.pod_subnet);
-    let taken = of_members.chain(around.node_objects.values().flatten().copied());
+    let taken = of_members.chain(context.node_objects.values().flatten().copied());
     let taken: BTreeSet<_> = taken.map(|subnet| (subnet.network(), subnet.broadcast())).collect();
     // Both are in order, so one pass does: `reach` is the last address of all that begin before the candidate ends.
     let mut taken = taken.into_iter().peekable();
@@ -199,7 +211,7 @@ fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
     one.contains(&other) || other.contains(&one)
 }
 
-/// Takes the subnet that a Node was given when its kubelet made it before we could. It can never be changed there.
+/// Adopts the pod subnet of a Node that its kubelet created before we could, because a Node's subnet is immutable.
 pub fn adopt_subnet(
     membership: &mut Membership,
     member_id: &str,

@@ -1,6 +1,6 @@
-//! What each role is given of the cluster.
+//! What a host is offered before it joins: its config, its binaries and the CAs to trust.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use evenkeel_api::{
     assets::AssetSet,
@@ -8,58 +8,19 @@ use evenkeel_api::{
     node_api::{Code, Offer, OfferRequest, Refusal},
     record::generations::{Head, Spec},
 };
-use evenkeel_config::{Assets, Certificates, Cluster, Component, Components, Config, Host, Node, Sha256, Tools};
+use evenkeel_config::{Config, Node, Sha256};
 use evenkeel_pki::{CertificateAuthority, Secrets};
+
+use super::{config_for, document_for};
 
 /// The generation that a joiner is to run, or why joins wait. `last_good` is that of `head`.
 pub fn spec_for_joiners(head: &Head, last_good: Option<Spec>, is_rolling: bool) -> Result<Spec, &'static str> {
     match last_good {
         _ if is_rolling => Err("a rollout is under way; joins wait for its end"),
         Some(spec) if head.is_settled() => Ok(spec),
-        Some(_) => Err("a change to the cluster's config is on trial; joins wait for its outcome"),
+        Some(_) => Err("a change to the cluster's config is being verified; joins wait for the outcome"),
         None => Err("the cluster's first node has not passed its verification yet"),
     }
-}
-
-/// A worker gets no CAs or keys, no settings of the control plane, no add-ons and no download URLs: each can
-/// hold a secret.
-pub fn config_for(role: Role, cluster: &Cluster) -> Cluster {
-    match role {
-        Role::Controller => cluster.clone(),
-        Role::Worker => Cluster {
-            components: components_for(role, &cluster.components),
-            assets: Assets::default(),
-            etcd: Default::default(),
-            certificates: Certificates { cas: Default::default(), ..cluster.certificates.clone() },
-            keys: Default::default(),
-            addons: Default::default(),
-            recycler: Default::default(),
-            host: host_for_workers(cluster.host.clone()),
-            tools: tools_for_workers(cluster.tools.clone()),
-            ..cluster.clone()
-        },
-    }
-}
-
-fn host_for_workers(mut host: Host) -> Host {
-    host.files.retain(|_, file| Role::Worker.is(file.role));
-    host.static_pods.retain(|_, pod| Role::Worker.is(pod.role));
-    host
-}
-
-fn tools_for_workers(mut tools: Tools) -> Tools {
-    tools.install.retain(|name, tool| Role::Worker.is(tool.role) && (tool.sha256.is_some() || name == "ctr"));
-    tools.install.values_mut().for_each(|tool| tool.url = None);
-    tools
-}
-
-pub fn components_for(role: Role, components: &Components) -> Components {
-    use Component::*;
-    let mut components = components.clone();
-    if role == Role::Worker {
-        components.retain(|name, _| !matches!(name, Etcd | KubeApiserver | KubeControllerManager | KubeScheduler));
-    }
-    components
 }
 
 pub fn assets_for(role: Role, assets: &AssetSet) -> AssetSet {
@@ -69,6 +30,11 @@ pub fn assets_for(role: Role, assets: &AssetSet) -> AssetSet {
 /// The file name of the binary with this digest, if the role runs it.
 pub fn binary_named(role: Role, assets: &AssetSet, sha256: Sha256) -> Option<String> {
     assets_for(role, assets).files().find(|(_, asset)| asset.sha256 == sha256).map(|(name, _)| name.into())
+}
+
+/// The certificates of the CAs that a node of this role trusts, in PEM.
+pub fn trust_for(role: Role, secrets: &Secrets) -> Result<BTreeMap<CertificateAuthority, String>, evenkeel_pki::Error> {
+    trusted_by(role).iter().map(|ca| Ok((*ca, secrets.trusted(*ca)?))).collect()
 }
 
 pub fn trusted_by(role: Role) -> &'static [CertificateAuthority] {
@@ -98,7 +64,7 @@ pub(super) fn document_of<'a>(
     }
 }
 
-/// `caller` is the key that the enquirer proved.
+/// `caller` is the digest of the key that the host proved in the TLS handshake.
 pub fn offer(
     membership: &Membership,
     (role, caller): (Role, Sha256),
@@ -116,11 +82,9 @@ pub fn offer(
     let free = spec.config.nodes.iter().filter(|node| !is_another_members(node)).cloned().collect();
     let free = Config { nodes: free, ..Config::default() };
     let document = document_of(&free, &offer_request.name, &offer_request.addresses)?;
-    let document = document.map(|node| Node { components: components_for(role, &node.components), ..node.clone() });
+    let document = document.map(|node| document_for(role, node));
 
     let assets = spec.assets.as_ref().ok_or_else(|| Code::Unavailable.because("the cluster has no binaries yet"))?;
-    let trust = trusted_by(role).iter().map(|name| Ok((*name, secrets.trusted(*name)?)));
-    let trust = trust.collect::<Result<_, evenkeel_pki::Error>>();
     let serving = membership.controllers().into_iter().filter(|member| member.phase.serves());
     Ok(Offer {
         cluster_id: head.id.clone(),
@@ -130,7 +94,7 @@ pub fn offer(
         generation: head.generation,
         config: Config { cluster: config_for(role, &spec.config.cluster), nodes: document.into_iter().collect() },
         assets: assets_for(role, assets),
-        trust: trust.map_err(|error| Code::Unavailable.because(error.to_string()))?,
+        trust: trust_for(role, secrets).map_err(|error| Code::Unavailable.because(error.to_string()))?,
         controllers: serving.map(Into::into).collect(),
     })
 }

@@ -1,4 +1,4 @@
-//! What a member's own word changes in the membership.
+//! What a member's heartbeat changes in the membership.
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
@@ -10,36 +10,41 @@ use evenkeel_config::{Config, Sha256};
 use super::{member_with, refuse, validation};
 use crate::network::ranges::Ranges;
 
-/// Gives the phase that the member has moved to, if it has.
+/// Applies a heartbeat, and returns the phase that the member has moved to, if it has.
 ///
-/// A word that comes late or twice changes nothing, and is no error: the member learns its phase from the answer.
+/// A heartbeat that comes late or twice changes nothing, and is no error: the member learns its phase from the answer.
 pub fn sync(
     membership: &mut Membership,
     caller: Sha256,
-    sync: &Heartbeat,
+    heartbeat: &Heartbeat,
     config: &Config,
 ) -> Result<Option<Phase>, Refusal> {
     let mut member = member_with(membership, caller)?.clone();
-    let moved = sync.reached.as_ref().and_then(|milestone| phase_after(&member, milestone));
+    let moved = heartbeat.reached.as_ref().and_then(|milestone| phase_after(&member, milestone));
     if let Some(phase) = moved {
         member.phase = phase;
         member.waiting = None;
     }
-    if let Some(address) = sync.address.filter(|new| *new != member.identity.address && member.phase < Phase::Departing)
+    if let Some(address) = heartbeat.address
+        && address != member.identity.address
+        && member.phase < Phase::Departing
     {
         member.identity.address = address;
-        member.profile = sync.profile.clone().unwrap_or(member.profile);
+        member.profile = heartbeat.profile.clone().unwrap_or(member.profile);
         refuse(obstacles_to_move(&member, membership, config))?;
     }
-    member.has_lost_address = has_lost_address(&member, sync);
-    member.is_behind &= !catches_up(&member, sync, membership);
-    // A bad profile must not keep a node from giving up, or from hearing that it is to go.
-    if let Some(profile) =
-        sync.profile.as_ref().filter(|new| **new != member.profile && member.phase < Phase::Departing)
+    member.has_lost_address = has_lost_address(&member, heartbeat);
+    if catches_up(&member, heartbeat, membership) {
+        member.is_behind = false;
+    }
+    // A bad profile must not keep a node from giving up, or from learning that it is being removed.
+    if let Some(profile) = &heartbeat.profile
+        && *profile != member.profile
+        && member.phase < Phase::Departing
     {
-        // No other node has to reach a controller that is alone, and endpoints that stay have passed before.
+        // No other node has to reach a controller that is alone, and unchanged endpoints were checked before.
         let are_settled = membership.members.len() == 1 || profile.endpoints == member.profile.endpoints;
-        let check = if are_settled { validation::marks } else { validation::profile };
+        let check = if are_settled { validation::labels_and_taints } else { validation::profile };
         refuse(check(member.role, &member.identity, profile, config))?;
         member.profile = profile.clone();
     }
@@ -51,13 +56,14 @@ pub fn sync(
     Ok(moved)
 }
 
-pub fn catches_up(member: &Member, sync: &Heartbeat, membership: &Membership) -> bool {
-    member.is_behind && sync.epoch == Some(membership.epoch)
+/// Whether a member that was behind now reports the present epoch.
+pub fn catches_up(member: &Member, heartbeat: &Heartbeat, membership: &Membership) -> bool {
+    member.is_behind && heartbeat.epoch == Some(membership.epoch)
 }
 
-/// A word that names no address changes nothing.
-pub fn has_lost_address(member: &Member, sync: &Heartbeat) -> bool {
-    match (sync.address, sync.refused_address) {
+/// A heartbeat that names no address changes nothing.
+pub fn has_lost_address(member: &Member, heartbeat: &Heartbeat) -> bool {
+    match (heartbeat.address, heartbeat.refused_address) {
         (None, None) => member.has_lost_address,
         (_, refused) => refused.is_some_and(|refused| refused != member.identity.address),
     }
@@ -67,7 +73,7 @@ pub fn has_lost_address(member: &Member, sync: &Heartbeat) -> bool {
 fn obstacles_to_move(member: &Member, membership: &Membership, config: &Config) -> Vec<Diagnosis> {
     let Member { role, identity, profile, .. } = member;
     if membership.members.len() == 1 {
-        return validation::marks(*role, identity, profile, config);
+        return validation::labels_and_taints(*role, identity, profile, config);
     }
     let address = identity.address;
     // Two hosts that have swapped addresses would otherwise wait for each other.
@@ -97,7 +103,7 @@ fn phase_after(member: &Member, milestone: &Milestone) -> Option<Phase> {
         {
             Some(Phase::Verified)
         }
-        // A worker has nothing to be promoted in.
+        // A worker has no etcd learner to be promoted first.
         (Milestone::Verified { .. }, Role::Worker, _) => Some(Phase::Member),
         _ => None,
     }

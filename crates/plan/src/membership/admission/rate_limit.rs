@@ -23,13 +23,13 @@ impl RateLimit {
         if member.role != Role::Worker {
             return Ok(());
         }
-        self.0.retain(|_, rested| *rested > now);
-        let rested = self.0.entry(member.id.clone()).or_insert(now);
-        if *rested + THEN_EVERY > now + THEN_EVERY * BURST {
+        self.0.retain(|_, refilled_at| *refilled_at > now);
+        let refilled_at = self.0.entry(member.id.clone()).or_insert(now);
+        if *refilled_at + THEN_EVERY > now + THEN_EVERY * BURST {
             let message = format!("{} has asked for too many changes in a short time", member.identity.name);
             return Err(Code::Throttled.because(message).hint("try again in a few seconds"));
         }
-        *rested += THEN_EVERY;
+        *refilled_at += THEN_EVERY;
         Ok(())
     }
 }
@@ -43,12 +43,12 @@ mod tests {
 
     #[test]
     fn each_worker_has_ten_changes_and_then_one_every_three_seconds() {
-        let mut pace = RateLimit::default();
+        let mut limit = RateLimit::default();
         let start = Instant::now();
         let mut allowed = |number, role, seconds| {
             let member = member(number, role, Phase::Member);
             let now = start + Duration::from_secs(seconds);
-            (0..50).filter(|_| pace.allow(&member, now).is_ok()).count()
+            (0..50).filter(|_| limit.allow(&member, now).is_ok()).count()
         };
         assert_eq!([0, 2, 3, 600].map(|seconds| allowed(2, Role::Worker, seconds)), [10, 0, 1, 10]);
         assert_eq!([allowed(3, Role::Worker, 600), allowed(1, Role::Controller, 600)], [10, 50]);

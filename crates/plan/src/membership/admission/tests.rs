@@ -72,7 +72,7 @@ impl World {
     fn admit(&mut self, joiner: &Member) -> Result<Member, Refusal> {
         let application = application(joiner);
         let ranges = Ranges::of(&self.config.cluster.network).unwrap();
-        let around = AdmissionContext {
+        let context = AdmissionContext {
             generation: self.generation,
             config: self.config.clone(),
             ranges,
@@ -80,7 +80,7 @@ impl World {
         };
         let before = self.membership.clone();
         let applicant = Applicant { application: &application, role: joiner.role, key: joiner.key };
-        let admitted = admit(&mut self.membership, applicant, &around, 0);
+        let admitted = admit(&mut self.membership, applicant, &context, 0);
         assert_eq!(admitted.is_err(), self.membership == before);
         admitted.map(|()| self.membership.members[&joiner.id].clone())
     }
@@ -214,8 +214,8 @@ fn a_new_address_is_checked_as_at_a_join() {
     let taken = member(1, Role::Controller, Phase::Member).identity.address;
     let mut move_to = |address: std::net::Ipv4Addr, with_profile: bool| {
         let profile = with_profile.then(|| profile_at(&Identity { address, ..worker.identity.clone() }, worker.role));
-        let word = Heartbeat { address: Some(address), profile, ..Heartbeat::default() };
-        let refusal = sync(&mut world.membership, worker.key, &word, &world.config).err();
+        let heartbeat = Heartbeat { address: Some(address), profile, ..Heartbeat::default() };
+        let refusal = sync(&mut world.membership, worker.key, &heartbeat, &world.config).err();
         assert_eq!(world.membership.members[&worker.id] == worker, refusal.is_some());
         refusal.map(|refusal| refusal.diagnosis.message).unwrap_or_default()
     };
@@ -235,7 +235,8 @@ fn two_nodes_can_swap_their_addresses() {
         let profile = Some(profile_at(&Identity { address, ..member.identity.clone() }, member.role));
         Heartbeat { address: Some(address), profile, ..Heartbeat::default() }
     };
-    let mut say = |member: &Member, word| sync(&mut world.membership, member.key, &word, &world.config).is_ok();
+    let mut say =
+        |member: &Member, heartbeat| sync(&mut world.membership, member.key, &heartbeat, &world.config).is_ok();
     assert!(!say(&one, moves(&one, other.identity.address)));
     assert!(say(&one, Heartbeat { refused_address: Some(other.identity.address), ..Heartbeat::default() }));
     assert!(say(&other, moves(&other, one.identity.address)) && say(&one, moves(&one, other.identity.address)));
@@ -267,16 +268,16 @@ fn a_controller_is_verified_only_in_its_own_member_id_and_never_promotes_itself(
     let verified =
         |added_member: Option<&str>| Some(Milestone::Verified { added_member: added_member.map(Into::into) });
     let prepared = Some(Milestone::Prepared);
-    let words = [verified(None), prepared.clone(), verified(None)];
+    let milestones = [verified(None), prepared.clone(), verified(None)];
     assert_eq!(
-        words.map(|word| world.say(&joiner, None, word).unwrap()),
+        milestones.map(|milestone| world.say(&joiner, None, milestone).unwrap()),
         [Phase::Admitted, Phase::Prepared, Phase::Prepared]
     );
     world.membership.members.get_mut(&joiner.id).unwrap().added_member =
         Some(AddedMember { id: "b".into(), initial_cluster: "".into() });
-    let words = [verified(Some("a")), verified(Some("b")), verified(Some("b")), prepared, Some(Milestone::GaveUp)];
+    let milestones = [verified(Some("a")), verified(Some("b")), verified(Some("b")), prepared, Some(Milestone::GaveUp)];
     assert_eq!(
-        words.map(|word| world.say(&joiner, None, word).unwrap()),
+        milestones.map(|milestone| world.say(&joiner, None, milestone).unwrap()),
         [Phase::Prepared, Phase::Verified, Phase::Verified, Phase::Verified, Phase::Departing]
     );
 }
@@ -286,8 +287,8 @@ fn a_verified_worker_is_a_member_and_can_no_longer_give_up() {
     let mut world = World::new();
     let joiner = member(2, Role::Worker, Phase::Admitted);
     world.admit(&joiner).unwrap();
-    let words = [Milestone::Prepared, Milestone::Verified { added_member: None }, Milestone::GaveUp];
-    let phases = words.map(|word| world.say(&joiner, None, Some(word)).unwrap());
+    let milestones = [Milestone::Prepared, Milestone::Verified { added_member: None }, Milestone::GaveUp];
+    let phases = milestones.map(|milestone| world.say(&joiner, None, Some(milestone)).unwrap());
     assert_eq!(phases, [Phase::Admitted, Phase::Member, Phase::Member]);
     assert_eq!(world.membership.members[&joiner.id].token, None);
 }
@@ -305,7 +306,7 @@ fn a_nodes_own_subnet_is_adopted_only_if_it_is_free() {
 }
 
 #[test]
-fn a_worker_is_offered_only_its_own_share() {
+fn a_worker_is_offered_only_its_own_settings() {
     let membership = World::new().membership;
     let secrets = Secrets::generate(0).unwrap();
     let generation = running().generations.desired;
@@ -348,6 +349,37 @@ fn a_worker_is_offered_only_its_own_share() {
 }
 
 #[test]
+fn a_worker_gets_the_settings_that_it_needs_and_no_others() {
+    let digest = "0".repeat(64);
+    let needed = json!({
+        "name": "east",
+        "api": {"extraNames": ["k8s.test"]},
+        "network": {"vxlan": {"mtu": 1400}},
+        "components": {"kubelet": {"args": {"--v": ["2"]}}},
+        "certificates": {"lifetime": "30d"},
+        "registries": {"registry.test": {"username": "ada", "password": "needed"}},
+        "host": {"files": {"/etc/all": {"content": "a"}}},
+        "tools": {"install": {"jq": {"sha256": digest}}},
+        "agent": {"metricsPort": 9000},
+    });
+    let mut whole = needed.clone();
+    whole["components"]["kube-apiserver"] = json!({"env": {"A": "secret"}});
+    whole["certificates"]["authorities"] = json!({"etcd": {"key": "secret"}});
+    whole["host"]["files"]["/etc/controllers"] = json!({"content": "secret", "role": "controller"});
+    whole["host"]["staticPods"] = json!({"kms": {"manifest": "secret", "role": "controller"}});
+    whole["tools"]["install"]["jq"]["url"] = json!("https://secret.test/jq");
+    whole["tools"]["install"]["etcdctl"] = json!({});
+    whole["etcd"] = json!({"auxiliariesUntil": 3});
+    whole["keys"] = json!({"encryption": "secret"});
+    whole["assets"] = json!({"mirror": "https://secret.test"});
+    whole["addons"] = json!({"shop": {"values": {"password": "secret"}}});
+    whole["recycler"] = json!({"image": "secret"});
+    let [needed, whole] = [needed, whole].map(|json| serde_json::from_value::<evenkeel_config::Cluster>(json).unwrap());
+    assert_eq!(config_for(Role::Worker, &whole), needed);
+    assert_eq!(config_for(Role::Controller, &whole), whole);
+}
+
+#[test]
 fn rights_follow_the_role_and_the_phase() {
     let node_request =
         |node: &str, id: Option<&str>| NodeRequest { node: node.into(), id: id.map(Into::into), change: Change::Stay };
@@ -374,7 +406,7 @@ fn rights_follow_the_role_and_the_phase() {
 }
 
 #[test]
-fn a_worker_gets_only_its_three_leaves_and_none_once_it_departs() {
+fn a_worker_gets_only_its_three_certificates_and_none_once_it_departs() {
     let secrets = Secrets::generate(0).unwrap();
     let public_key = secrets.service_account_verifiers().unwrap();
     let ask = |phase, certificate_spec: &str, key: &str| {
@@ -425,6 +457,6 @@ fn joins_wait_until_the_cluster_has_settled_on_a_generation() {
     assert_eq!(ask(Some(2), false), Ok(spec.clone()));
     assert!(ask(Some(2), true).unwrap_err().contains("a rollout"));
     assert!(ask(Some(1), true).unwrap_err().contains("a rollout"));
-    assert!(ask(Some(1), false).unwrap_err().contains("on trial"));
+    assert!(ask(Some(1), false).unwrap_err().contains("being verified"));
     assert!(ask(None, false).unwrap_err().contains("first node"));
 }

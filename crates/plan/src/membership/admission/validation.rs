@@ -20,21 +20,21 @@ use crate::{
 /// In bytes of JSON. Every controller reads every profile.
 const LARGEST_PROFILE: usize = 16 << 10;
 
-/// Text from outside, fit for a message.
+/// Shortens and escapes untrusted text for a message.
 fn shown(text: &str) -> String {
     format!("`{}`", text.chars().take(80).collect::<String>().escape_debug())
 }
 
-pub fn identity(id: &str, identity: &Identity, around: &AdmissionContext) -> Vec<Diagnosis> {
+pub fn identity(id: &str, identity: &Identity, context: &AdmissionContext) -> Vec<Diagnosis> {
     let mut found = Vec::new();
     if id.len() != 32 || !id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         found.push(Diagnosis::new(format!("{} is not a node's ID", shown(id))).hint("run `evenkeel reset` here"));
     }
-    if let Some(fault) = name_fault(&identity.name, &around.config) {
+    if let Some(fault) = name_fault(&identity.name, &context.config) {
         let message = format!("the name {} {fault}", shown(&identity.name));
         found.push(Diagnosis::new(message).hint("set another `name` in a Node document"));
     }
-    found.extend(address(identity.address, &around.config, around.ranges));
+    found.extend(address(identity.address, &context.config, context.ranges));
     found
 }
 
@@ -57,8 +57,10 @@ fn name_fault(name: &str, config: &Config) -> Option<&'static str> {
         || in_cluster_dns
     {
         Some("is reserved")
+    } else if config.cluster.api.extra_names.iter().any(covers) {
+        Some("is the API server's, by api.extraNames")
     } else {
-        config.cluster.api.extra_names.iter().any(covers).then_some("is the API server's, by api.extraNames")
+        None
     }
 }
 
@@ -69,15 +71,17 @@ fn address_fault(address: Ipv4Addr, config: &Config, ranges: Ranges) -> Option<S
         Some("cannot be reached by other nodes".into())
     } else if let Some((range, of)) = ranges.iter().find(|(range, _)| range.contains(&address)) {
         Some(format!("is inside {range}, the cluster's range for {of}"))
+    } else if config.cluster.api.extra_names.iter().any(is_this) {
+        Some("is the API server's, by api.extraNames".into())
     } else {
-        config.cluster.api.extra_names.iter().any(is_this).then(|| "is the API server's, by api.extraNames".into())
+        None
     }
 }
 
 /// The rules for a profile that other nodes are to rely on.
 pub fn profile(role: Role, identity: &Identity, profile: &Profile, config: &Config) -> Vec<Diagnosis> {
     let mut found = endpoints(role, identity, profile);
-    found.extend(marks(role, identity, profile, config));
+    found.extend(labels_and_taints(role, identity, profile, config));
     found
 }
 
@@ -95,7 +99,7 @@ fn endpoints(role: Role, identity: &Identity, profile: &Profile) -> Vec<Diagnosi
     found
 }
 
-pub fn marks(role: Role, identity: &Identity, profile: &Profile, config: &Config) -> Vec<Diagnosis> {
+pub fn labels_and_taints(role: Role, identity: &Identity, profile: &Profile, config: &Config) -> Vec<Diagnosis> {
     if serde_json::to_vec(profile).is_ok_and(|json| json.len() > LARGEST_PROFILE) {
         let message = format!("the node's labels, taints and resolvers take more than {} KiB", LARGEST_PROFILE >> 10);
         return vec![Diagnosis::new(message).hint("set some of them with kubectl")];
@@ -127,8 +131,8 @@ fn is_privileged(key: &str) -> bool {
         || key.split_once('/').is_some_and(|(domain, _)| is_in_domain(domain, "node-restriction.kubernetes.io"))
 }
 
-/// What a joiner needs of a controller and could not reach. A cluster of one can run so.
-pub fn hidden_controller(controller: &Member, joiner: Role) -> Vec<Diagnosis> {
+/// The endpoints of a controller that a joiner needs, and that are on loopback, as a cluster of one allows.
+pub fn unreachable_endpoints(controller: &Member, joiner: Role) -> Vec<Diagnosis> {
     let Some(ControlPlane { api, etcd, etcd_peer }) = controller.profile.endpoints.control_plane else {
         return Vec::new();
     };
@@ -137,12 +141,14 @@ pub fn hidden_controller(controller: &Member, joiner: Role) -> Vec<Diagnosis> {
         needed.extend([("etcd", etcd), ("etcd peer port", etcd_peer)]);
     }
     let name = &controller.identity.name;
-    let hidden = |(what, at): (&str, SocketAddr)| {
+    let unreachable = |(what, at): (&str, SocketAddr)| {
+        let hint = if at == etcd_peer {
+            "a peer address cannot change, so this cluster can take workers only".into()
+        } else {
+            format!("remove that setting from the config, and run `evenkeel up -c FILE` on {name}")
+        };
         Diagnosis::new(format!("the {what} of {name} is at {at}, a loopback address that no other node can reach"))
-            .hint(match at == etcd_peer {
-                true => "a peer address cannot change, so this cluster can take workers only".into(),
-                false => format!("remove that setting from the config, and run `evenkeel up -c FILE` on {name}"),
-            })
+            .hint(hint)
     };
-    needed.into_iter().filter(|(_, at)| at.ip().is_loopback()).map(hidden).collect()
+    needed.into_iter().filter(|(_, at)| at.ip().is_loopback()).map(unreachable).collect()
 }

@@ -16,27 +16,27 @@ pub use self::actions::{NodeAction, has_work, prune, without_finalizers};
 use crate::etcd::members::{MemberList, Reason, Shortfall};
 
 /// Whether `grant` needs etcd's members to judge this request.
-pub fn needs_etcd(node_request: &NodeRequest, membership: &Membership) -> bool {
-    let starts_something = |member: &Member| match node_request.change {
+pub fn needs_etcd(request: &NodeRequest, membership: &Membership) -> bool {
+    let starts_something = |member: &Member| match request.change {
         Change::Leave { drain } => member.phase == Phase::Member || (member.phase == Phase::Draining && !drain),
         Change::Stay | Change::Maintenance(_) => false,
     };
-    node_request.id.is_none()
-        && subject(node_request, membership)
+    request.id.is_none()
+        && requested_member(request, membership)
             .is_ok_and(|member| member.role == Role::Controller && starts_something(member))
 }
 
 /// Writes a request into the membership. A repeated one, which names the node's ID, only tells how far it has come.
-/// `etcd` has each cluster's members that could be proven.
-pub fn grant(node_request: &NodeRequest, etcd: &[MemberList], membership: &mut Membership) -> Result<Outcome, Refusal> {
-    let tombstone = node_request.id.as_ref().and_then(|id| membership.removed.get(id));
-    if let (Some(removed), Change::Leave { .. }) = (tombstone, node_request.change) {
+/// `etcd` has the member list of each etcd cluster that could be read with a quorum.
+pub fn grant(request: &NodeRequest, etcd: &[MemberList], membership: &mut Membership) -> Result<Outcome, Refusal> {
+    let tombstone = request.id.as_ref().and_then(|id| membership.removed.get(id));
+    if let (Some(removed), Change::Leave { .. }) = (tombstone, request.change) {
         return Ok(Outcome { id: removed.id.clone(), role: removed.role, pending: None });
     }
-    let before = subject(node_request, membership)?;
-    let (phase, maintenance) = match node_request.change {
+    let before = requested_member(request, membership)?;
+    let (phase, maintenance) = match request.change {
         Change::Leave { drain } => {
-            if needs_etcd(node_request, membership) {
+            if needs_etcd(request, membership) {
                 may_leave(before, etcd, membership)?;
             }
             let next = if drain && before.phase.serves() { Phase::Draining } else { Phase::Departing };
@@ -47,33 +47,34 @@ pub fn grant(node_request: &NodeRequest, etcd: &[MemberList], membership: &mut M
     };
     let mut member = before.clone();
     if (phase, maintenance) != (member.phase, member.maintenance) {
-        if node_request.id.is_some() {
-            let message = format!("another command has called this off for {}", node_request.node);
+        if request.id.is_some() {
+            let message = format!("another command has called this off for {}", request.node);
             return Err(conflict(message, "`evenkeel node list` shows where the node stands"));
         }
         member.phase = phase;
         member.maintenance = maintenance;
         member.waiting = None;
     }
-    let outcome = Outcome { id: member.id.clone(), role: member.role, pending: pending(&member, node_request.change) };
+    let outcome = Outcome { id: member.id.clone(), role: member.role, pending: pending(&member, request.change) };
     membership.members.insert(member.id.clone(), member);
     Ok(outcome)
 }
 
-fn subject<'a>(node_request: &NodeRequest, membership: &'a Membership) -> Result<&'a Member, Refusal> {
-    let found =
-        node_request.id.as_ref().map_or_else(|| membership.named(&node_request.node), |id| membership.members.get(id));
+fn requested_member<'a>(request: &NodeRequest, membership: &'a Membership) -> Result<&'a Member, Refusal> {
+    let found = match &request.id {
+        Some(id) => membership.members.get(id),
+        None => membership.named(&request.node),
+    };
     found.ok_or_else(|| {
         let names: Vec<_> = membership.members.values().map(|member| member.identity.name.as_str()).collect();
-        let diagnosis = if node_request.id.is_some()
-            || membership.removed.values().any(|old| old.identity.name == node_request.node)
-        {
-            Diagnosis::new(format!("{} has already been removed from the cluster", node_request.node))
-                .hint("`evenkeel node list` shows the nodes")
-        } else {
-            Diagnosis::new(format!("the cluster has no node named {}", node_request.node))
-                .hint(suggest(&node_request.node, &names))
-        };
+        let diagnosis =
+            if request.id.is_some() || membership.removed.values().any(|old| old.identity.name == request.node) {
+                Diagnosis::new(format!("{} has already been removed from the cluster", request.node))
+                    .hint("`evenkeel node list` shows the nodes")
+            } else {
+                Diagnosis::new(format!("the cluster has no node named {}", request.node))
+                    .hint(suggest(&request.node, &names))
+            };
         Refusal { code: Code::NotFound, diagnosis }
     })
 }
@@ -115,11 +116,12 @@ fn may_leave(member: &Member, etcd: &[MemberList], membership: &Membership) -> R
 pub fn clusters_of(member: &Member) -> impl Iterator<Item = EtcdCluster> {
     let filled =
         member.etcd_members.iter().filter(|(_, etcd_member)| etcd_member.member_state != EtcdMemberState::Vacant);
-    let datastores = filled.filter_map(|(component, _)| component.etcd_cluster()).filter(|it| *it != EtcdCluster::Main);
+    let datastores =
+        filled.filter_map(|(component, _)| component.etcd_cluster()).filter(|cluster| *cluster != EtcdCluster::Main);
     std::iter::once(EtcdCluster::Main).chain(datastores)
 }
 
-/// Whether every etcd cluster can do without `member` and all who have reached the phase `gone`.
+/// Whether every etcd cluster can do without `member` and all controllers that have reached the phase `gone`.
 fn can_spare(
     member: &Member,
     etcd: &[MemberList],
@@ -136,8 +138,8 @@ fn can_spare(
             None if is_dead => continue,
             None => return Err((cluster, Reason::no_quorum(cluster))),
         };
-        let certificate_specs = |(owner, _): (&Member, _)| owner.id == member.id || owner.phase >= gone;
-        let leavers = etcd.peers.iter().filter(|peer| etcd.owner_of(peer, membership).is_some_and(certificate_specs));
+        let is_going = |(owner, _): (&Member, _)| owner.id == member.id || owner.phase >= gone;
+        let leavers = etcd.peers.iter().filter(|peer| etcd.owner_of(peer, membership).is_some_and(is_going));
         let ids: Vec<_> = leavers.map(|peer| peer.id).collect();
         etcd.can_lose(&ids, membership).map_err(|shortfall| (cluster, Reason::Needed(shortfall)))?;
     }

@@ -101,7 +101,7 @@ fn an_entry_that_is_damaged_in_place_is_not_taken_from_an_earlier_reading() {
 }
 
 #[test]
-fn a_worker_is_woken_for_its_own_share_and_not_for_another_worker() {
+fn a_worker_is_woken_for_its_own_view_and_not_for_another_worker() {
     // With whether it ends a wait, and whether it is told of at once if it came between two waits.
     let edits: [(Edit, [bool; 2]); 11] = [
         (|membership| add(membership, 5, Role::Worker), [false, false]),
@@ -130,7 +130,7 @@ fn a_worker_is_woken_for_its_own_share_and_not_for_another_worker() {
 }
 
 #[test]
-fn a_controller_and_a_refused_worker_hear_of_every_change() {
+fn a_controller_and_a_refused_worker_learn_of_every_change() {
     let [controller, worker] = [Role::Controller, Role::Worker].map(|role| member(2, role, Phase::Member));
     let whole = Heartbeat { profile: Some(worker.profile.clone()), ..Heartbeat::default() };
     assert!(news::follows_all(&controller, &whole) && news::follows_all(&worker, &Heartbeat::default()));

@@ -135,7 +135,7 @@ fn only_the_one_member_publishes_and_a_removed_first_controller_does_not_return(
 }
 
 #[test]
-fn the_founders_document_is_published_under_its_name() {
+fn the_first_controllers_document_is_published_under_its_name() {
     let mut store = Store::bootstrapped();
     let mut publication = changed();
     publication.generation.config.nodes = vec![Node::default()];

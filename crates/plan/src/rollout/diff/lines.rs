@@ -48,7 +48,7 @@ pub(super) fn of_process(
     secrecy: Secrecy,
 ) -> Vec<String> {
     let [Some(before), Some(after)] = real else { return Vec::new() };
-    let [was, is] = shown.map(|process| process.map(|it| it.args.join("\n") + "\n").unwrap_or_default());
+    let [was, is] = shown.map(|process| process.map(|process| process.args.join("\n") + "\n").unwrap_or_default());
     let mut lines = changed_lines(&was, &is, 0);
     let [flags_before, flags_after] = [before, after].map(flags);
     let [shown_before, shown_after] = shown.map(|process| process.map(flags).unwrap_or_default());
@@ -107,7 +107,7 @@ pub(super) fn of_file(
     lines
 }
 
-/// Defaults are left out. Many follow the host, as `resolvConf` does, and a plan is rendered for a stand-in.
+/// Defaults are left out. Many follow the host, as `resolvConf` does, and a plan is rendered for a placeholder host.
 fn changed_keys(path: &Path, was: &str, is: &str, default: &str) -> Vec<String> {
     let [was, is, default] = [was, is, default].map(|text| {
         let is_toml = path.extension().is_some_and(|extension| extension == "toml");
@@ -121,7 +121,9 @@ fn changed_keys(path: &Path, was: &str, is: &str, default: &str) -> Vec<String> 
     let mut lines = Vec::new();
     for key in changed(&was, &is, PartialEq::eq) {
         for (sign, value) in [('-', was.get(key)), ('+', is.get(key))] {
-            if let Some(value) = value.filter(|_| value != default.get(key)) {
+            if let Some(value) = value
+                && Some(value) != default.get(key)
+            {
                 lines.push(format!("{sign} {}: {value}", key.trim_start_matches('.')));
             }
         }

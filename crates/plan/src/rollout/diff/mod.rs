@@ -37,17 +37,17 @@ pub struct Difference {
     /// The files that are written.
     pub files: BTreeMap<PathBuf, Vec<String>>,
     pub deletes: Vec<PathBuf>,
-    /// The leaves that are issued again.
+    /// The certificates that are issued again.
     pub certificates: Vec<String>,
 }
 
-fn stand_in_keys() -> Result<Secrets, Vec<Problem>> {
+fn placeholder_keys() -> Result<Secrets, Vec<Problem>> {
     Secrets::generate(0).map_err(|error| vec![Problem::new("", error.to_string())])
 }
 
 /// Both sides have the same keys, so that only the configs tell them apart.
 fn render_both(sides: [Side; 2], identity: &Identity, role: Role) -> Result<[Rendered; 2], Vec<Problem>> {
-    let mut secrets = stand_in_keys()?;
+    let mut secrets = placeholder_keys()?;
     let [old, new] = sides.map(|side| render::preview_with(side, identity, role, &mut secrets));
     Ok([old?, new?])
 }
@@ -58,14 +58,15 @@ fn changed<'a, K: Ord, V>(
     is_same: impl Fn(&V, &V) -> bool,
 ) -> Vec<&'a K> {
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    keys.into_iter().filter(|key| !old.get(key).zip(new.get(key)).is_some_and(|(was, is)| is_same(was, is))).collect()
+    let is_unchanged = |key: &K| matches!((old.get(key), new.get(key)), (Some(was), Some(is)) if is_same(was, is));
+    keys.into_iter().filter(|key| !is_unchanged(key)).collect()
 }
 
 fn restarts([old, new]: &[Rendered; 2]) -> Vec<Component> {
-    let certificate_specs = changed(&old.certificate_specs, &new.certificate_specs, PartialEq::eq);
+    let reissued = changed(&old.certificate_specs, &new.certificate_specs, PartialEq::eq);
     let is_same = |was: &ProcessSpec, is: &ProcessSpec| {
         (&was.fingerprint, &was.restarts_with) == (&is.fingerprint, &is.restarts_with)
-            && !certificate_specs.iter().any(|certificate_spec| is.restarts_with.contains(&certificate_spec.as_str()))
+            && !reissued.iter().any(|name| is.restarts_with.contains(&name.as_str()))
     };
     let all = changed(&old.processes, &new.processes, is_same).into_iter().copied();
     // A preview has auxiliary members on every controller. Where there really are some, they go with the main one.
@@ -97,7 +98,8 @@ pub fn between(
     let [before, after] = &real;
     let mut difference = Difference::default();
     for component in restarts(&real) {
-        let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|it| it.processes.get(&component)));
+        let [real, shown] =
+            [&real, shown].map(|both| both.each_ref().map(|rendered| rendered.processes.get(&component)));
         match real {
             [None, _] => difference.starts.push(component),
             [_, None] => difference.stops.push(component),
@@ -109,15 +111,14 @@ pub fn between(
     let defaults = if files.is_empty() { Rendered::default() } else { render_defaults(new, identity, role)? };
     for path in files {
         if after.files.contains_key(path) {
-            let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|it| it.files.get(path)));
+            let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|rendered| rendered.files.get(path)));
             difference.files.insert(path.clone(), lines::of_file(path, real, shown, defaults.files.get(path)));
         } else {
             difference.deletes.push(path.clone());
         }
     }
-    let certificate_specs = changed(&before.certificate_specs, &after.certificate_specs, PartialEq::eq).into_iter();
-    difference.certificates =
-        certificate_specs.filter(|name| after.certificate_specs.contains_key(*name)).cloned().collect();
+    let reissued = changed(&before.certificate_specs, &after.certificate_specs, PartialEq::eq).into_iter();
+    difference.certificates = reissued.filter(|name| after.certificate_specs.contains_key(*name)).cloned().collect();
     Ok(difference)
 }
 
@@ -132,7 +133,7 @@ fn without_secrets(config: &Config) -> Config {
 fn render_defaults(side: Side, identity: &Identity, role: Role) -> Result<Rendered, Vec<Problem>> {
     let paths = side.node().map(|node| node.paths.clone()).unwrap_or_default();
     let config = Config { nodes: vec![Node { paths, ..Node::default() }], ..Config::default() };
-    render::preview_with(Side::alone(&config, side.assets), identity, role, &mut stand_in_keys()?)
+    render::preview_with(Side::alone(&config, side.assets), identity, role, &mut placeholder_keys()?)
 }
 
 pub fn of_binaries(old: &AssetSet, new: &AssetSet) -> Vec<String> {
@@ -140,7 +141,7 @@ pub fn of_binaries(old: &AssetSet, new: &AssetSet) -> Vec<String> {
     let describe = |name: &&str| match (old.get(name), new.get(name)) {
         (Some(was), Some(is)) if was.version == is.version => format!("{name}: another build of {}", is.version),
         (was, is) => {
-            let [was, is] = [was, is].map(|it| it.map_or("-".into(), |asset: &&Asset| asset.version.to_string()));
+            let [was, is] = [was, is].map(|asset| asset.map_or("-".into(), |asset: &&Asset| asset.version.to_string()));
             format!("{name}: {was} -> {is}")
         }
     };

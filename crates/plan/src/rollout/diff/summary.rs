@@ -19,7 +19,7 @@ use crate::{
     components::render::preview::Side,
 };
 
-/// Of each kind but the removals, which are all named.
+/// How many items of each kind a summary names. Removals are always named in full.
 const MOST_NAMED: usize = 8;
 const LONGEST_VALUE: usize = 60;
 /// Without these, what runs stays as it is.
@@ -73,8 +73,10 @@ fn node_settings(node: Option<&Node>) -> Value {
     for component in Component::ALL {
         node.components.entry(component).or_default();
     }
-    let taints =
-        node.taints.iter().map(|it| (format!("{}:{:?}", it.key, it.effect), json!(it.value.as_deref().unwrap_or(""))));
+    let taints = node
+        .taints
+        .iter()
+        .map(|taint| (format!("{}:{:?}", taint.key, taint.effect), json!(taint.value.as_deref().unwrap_or(""))));
     let taints = Map::from_iter(taints);
     let mut settings = Config { nodes: vec![node], ..Config::default() }.settings()["nodes"][0].take();
     settings["taints"] = taints.into();
@@ -139,7 +141,7 @@ impl Comparison<'_> {
         }
     }
 
-    /// Each item that is gone is held against the new one that is most like it.
+    /// Each item that is gone is compared with the new one that is most like it.
     fn compare_replaced_items(&mut self, path: &[&str], was: &[Value], is: &[Value]) {
         let mut new: Vec<_> = is.iter().filter(|item| !was.contains(item)).collect();
         for (index, old) in was.iter().enumerate().filter(|(_, item)| !is.contains(item)) {
@@ -209,7 +211,7 @@ fn is_hidden(path: &[&str], value: &Value) -> bool {
     hide(&path.join("."), key, &text) != text
 }
 
-/// What goes though no setting is left out.
+/// What a changed value removes, although no setting is left out.
 fn removed_by_values(old: &Cluster, new: &Cluster) -> Vec<String> {
     let mut removed = Vec::new();
     if (old.network.provider, new.network.provider) == (Provider::Vxlan, Provider::None) {
@@ -252,7 +254,7 @@ impl Summary {
         }
     }
 
-    /// Taking back what has never worked is a correction. `removed` is what goes from the config that has worked.
+    /// Removing what has never worked is a correction. `removed` is what goes from the config that has worked.
     pub fn limit_removals_to(&mut self, removed: Vec<String>) {
         let corrections = self.removed.drain(..).filter(|setting| !removed.contains(setting));
         self.changed.extend(corrections);
@@ -262,7 +264,10 @@ impl Summary {
 
 /// What `up` does with `next` to the config that has worked here. Absent: none has, or `next` is not new.
 pub fn summary_of(node: &NodeState, next: &Generation) -> Option<Summary> {
-    let good = node.generations.last_good.as_ref().filter(|_| next.serial != node.generations.desired.serial)?;
+    if next.serial == node.generations.desired.serial {
+        return None;
+    }
+    let good = node.generations.last_good.as_ref()?;
     let [old, new] = [good, next].map(|generation| {
         let own = Node { name: Some(node.identity.name.clone()), ..generation.node().cloned().unwrap_or_default() };
         // Among several nodes, the documents of the others are only copies.

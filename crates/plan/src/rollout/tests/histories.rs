@@ -31,12 +31,12 @@ enum Event {
     Break(u8, Fault),
     Repair,
     Steer(RolloutCommand),
-    Order(usize),
+    Upgrade(usize),
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    let fault = prop::sample::select(&[Fault::Unfit, Fault::Fails, Fault::FailsOnceCrossed, Fault::Hangs][..]);
-    let steering = prop::sample::select(
+    let fault = prop::sample::select(&[Fault::Unfit, Fault::Fails, Fault::FailsPastNoReturn, Fault::Hangs][..]);
+    let command = prop::sample::select(
         &[RolloutCommand::Pause, RolloutCommand::Resume, RolloutCommand::Resume, RolloutCommand::Abort][..],
     );
     prop_oneof![
@@ -45,8 +45,8 @@ fn event() -> impl Strategy<Value = Event> {
         8 => (1..=NODES).prop_map(Event::On),
         3 => (1..=NODES, fault).prop_map(|(number, fault)| Event::Break(number, fault)),
         1 => Just(Event::Repair),
-        3 => steering.prop_map(Event::Steer),
-        3 => (0..TARGETS.len()).prop_map(Event::Order),
+        3 => command.prop_map(Event::Steer),
+        3 => (0..TARGETS.len()).prop_map(Event::Upgrade),
     ]
 }
 
@@ -58,15 +58,15 @@ fn play(cluster: &mut Cluster, event: Event) {
             for number in (1..=NODES).filter(|number| bits >> number & 1 == 1) {
                 cluster.step(number);
             }
-            cluster.tend();
+            cluster.lead();
         }
         Event::Off(number) => cluster.switch_off(number),
         Event::On(number) => cluster.switch_on(number),
         Event::Break(number, fault) => cluster.host(number).fault = Some((goal, fault)),
         Event::Repair => cluster.hosts.values_mut().for_each(|host| host.fault = None),
         // The operator may be refused.
-        Event::Steer(steering) => _ = steer(&mut cluster.membership, steering),
-        Event::Order(index) => _ = cluster.begin(&cluster.order(upgrade(TARGETS[index].0, TARGETS[index].1))),
+        Event::Steer(command) => _ = steer(&mut cluster.membership, command),
+        Event::Upgrade(index) => _ = cluster.begin(&cluster.order(upgrade(TARGETS[index].0, TARGETS[index].1))),
     }
     cluster.check();
     assert!([settled, goal].contains(&cluster.membership.generation), "it has settled on what was not the goal");
@@ -89,7 +89,7 @@ fn converge(cluster: &mut Cluster) {
         if is_there(cluster) {
             return;
         }
-        // A failure from before the repairing can still come to light.
+        // A failure from before the repairs can still come to light.
         [Event::Steer(RolloutCommand::Resume), Event::Round(u8::MAX)]
             .into_iter()
             .for_each(|event| play(cluster, event));
@@ -106,7 +106,7 @@ fn any_history_keeps_the_invariants_and_ends_on_one_generation() {
     let reached = RefCell::new(Vec::new());
     let outcome = runner.run(&(0..TARGETS.len(), prop::collection::vec(event(), 0..80)), |(first, events)| {
         let mut cluster = start.clone();
-        [Event::Order(first)].into_iter().chain(events).for_each(|event| play(&mut cluster, event));
+        [Event::Upgrade(first)].into_iter().chain(events).for_each(|event| play(&mut cluster, event));
         reached.borrow_mut().push(cluster.rollout().state);
         converge(&mut cluster);
         let settled = cluster.specs[&cluster.membership.generation].assets.as_ref().unwrap();
@@ -122,7 +122,7 @@ fn any_history_keeps_the_invariants_and_ends_on_one_generation() {
 }
 
 #[test]
-fn an_order_after_a_halt_finishes_the_api_servers_first() {
+fn an_upgrade_after_a_halt_finishes_the_api_servers_first() {
     let mut cluster = Cluster::with_workers(0);
     cluster.host(2).fault = Some((2, Fault::Fails));
     cluster.apply(upgrade("3.5.26", "1.34.0"));

@@ -14,13 +14,14 @@ use evenkeel_config::{Component, Config, Node, Version};
 
 use self::model::{Cluster, Fault, asset, binaries, flag, upgrade};
 use super::{
+    advance::{self, Duty, ObservedNodes},
+    agent_upgrade,
     begin::{is_under_way, steer},
-    *,
+    generation, node_rollback, skew, view,
 };
-use crate::rollout::generation;
 
 #[test]
-fn controllers_go_one_by_one_with_the_coordinator_last_then_one_worker_then_batches() {
+fn controllers_go_one_by_one_with_the_leader_last_then_one_worker_then_batches() {
     let mut cluster = Cluster::with_workers(5);
     cluster.apply(flag(Component::Kubelet, 2));
     cluster.settle();
@@ -32,7 +33,7 @@ fn controllers_go_one_by_one_with_the_coordinator_last_then_one_worker_then_batc
 }
 
 #[test]
-fn a_failure_turns_back_all_that_changed_and_touches_no_other() {
+fn a_failure_rolls_back_all_that_changed_and_touches_no_other() {
     let mut cluster = Cluster::with_workers(2);
     cluster.host(4).fault = Some((2, Fault::Fails));
     cluster.apply(flag(Component::Kubelet, 2));
@@ -59,7 +60,8 @@ fn a_failure_past_a_point_of_no_return_halts_until_it_is_resumed() {
 
 #[test]
 fn etcd_can_go_back_until_its_last_member_has_answered() {
-    for (fault, state, running) in [(Fault::Fails, State::RolledBack, 1), (Fault::FailsOnceCrossed, State::Halted, 2)] {
+    for (fault, state, running) in [(Fault::Fails, State::RolledBack, 1), (Fault::FailsPastNoReturn, State::Halted, 2)]
+    {
         let mut cluster = Cluster::with_workers(0);
         cluster.host(1).fault = Some((2, fault));
         cluster.apply(upgrade("3.6.0", "1.33.0"));
@@ -69,11 +71,11 @@ fn etcd_can_go_back_until_its_last_member_has_answered() {
 }
 
 #[test]
-fn nothing_turns_back_while_a_one_way_turn_has_no_outcome() {
+fn nothing_rolls_back_while_a_one_way_turn_has_no_outcome() {
     for (fault, state) in [(None, State::Halted), (Some((2, Fault::Fails)), State::RolledBack)] {
         let mut cluster = Cluster::with_workers(1);
         cluster.apply(upgrade("3.5.26", "1.34.0"));
-        cluster.run_until(|it| it.hosts[&3].node.generations.is_unconfirmed());
+        cluster.run_until(|cluster| cluster.hosts[&3].node.generations.is_unconfirmed());
         cluster.switch_off(3);
         cluster.host(4).fault = Some((2, Fault::Unfit));
         cluster.settle();
@@ -103,11 +105,11 @@ fn an_offline_node_is_skipped_and_catches_up_but_never_takes_a_rolled_back_gener
 }
 
 #[test]
-fn a_node_that_reboots_in_its_trial_does_not_go_on_with_what_was_aborted_meanwhile() {
+fn a_node_that_reboots_in_its_turn_does_not_go_on_with_what_was_aborted_meanwhile() {
     let mut cluster = Cluster::with_workers(1);
     cluster.host(4).fault = Some((2, Fault::Hangs));
     cluster.apply(flag(Component::Kubelet, 2));
-    cluster.run_until(|it| it.hosts[&4].node.generations.is_unconfirmed());
+    cluster.run_until(|cluster| cluster.hosts[&4].node.generations.is_unconfirmed());
     cluster.switch_off(4);
     steer(&mut cluster.membership, RolloutCommand::Abort).unwrap();
     cluster.settle();
@@ -132,7 +134,7 @@ fn etcd_is_not_restarted_when_that_would_cost_the_quorum() {
 }
 
 #[test]
-fn two_orders_cannot_interleave() {
+fn two_requests_cannot_interleave() {
     let mut cluster = Cluster::with_workers(0);
     let [first, alike, other] = [("first", 2), ("alike", 2), ("other", 3)]
         .map(|(id, level)| RolloutRequest { id: id.into(), ..cluster.order(flag(Component::Kubelet, level)) });
@@ -152,7 +154,7 @@ fn the_phases_of_an_upgrade_are_in_the_supported_order_after_a_backup() {
     use Binary::{Etcd, Evenkeel, KubeApiserver, KubeScheduler, Kubelet};
     let mut cluster = Cluster::with_workers(1);
     cluster.apply(|target| target.assets = binaries("3.6.0", "1.34.0").with_agent(Some(&asset("0.2.0"))));
-    cluster.run_until(|it| !it.waves.is_empty());
+    cluster.run_until(|cluster| !cluster.waves.is_empty());
     assert!(matches!(cluster.rollout().backup, Backup::Made(_)));
     cluster.settle();
     let described = cluster.rollout().phases.iter().map(|phase| {
@@ -176,7 +178,7 @@ fn the_phases_of_an_upgrade_are_in_the_supported_order_after_a_backup() {
 fn each_phase_of_a_key_rotation_can_read_what_its_neighbours_write() {
     let mut cluster = Cluster::with_workers(1);
     cluster.begin(&RolloutRequest { target: None, ..cluster.order(|_| ()) }).unwrap();
-    cluster.run_until(|it| it.rollout().is_rewritten);
+    cluster.run_until(|cluster| cluster.rollout().is_rewritten);
     assert_eq!(cluster.running(), [3; 4], "Secrets are rewritten when all use the new key, and still have the old");
     cluster.settle();
     let rings: Vec<_> = cluster.specs.values().map(|spec| spec.keys.as_ref().unwrap()).collect();
@@ -242,7 +244,7 @@ fn a_node_document_that_is_corrected_after_a_failed_catch_up_is_kept() {
 
     let node = &mut cluster.host(4).node;
     assert_eq!(node.generations.following.before, None);
-    let document = Node { labels: [("mended".into(), "yes".into())].into(), ..Node::default() };
+    let document = Node { labels: [("repaired".into(), "yes".into())].into(), ..Node::default() };
     let config = Config { nodes: vec![document.clone()], ..Config::default() };
     let next = generation::next_generation(
         node,
@@ -258,12 +260,12 @@ fn a_node_document_that_is_corrected_after_a_failed_catch_up_is_kept() {
 }
 
 #[test]
-fn an_agent_that_keeps_ending_after_it_passed_its_trial_is_given_up_everywhere() {
+fn an_agent_that_keeps_exiting_after_it_was_confirmed_is_rolled_back_everywhere() {
     let mut cluster = Cluster::with_workers(1);
     let installed = asset("0.1.0");
     let new = asset("0.2.0");
     cluster.apply(|target| target.assets = target.assets.clone().with_agent(Some(&new)));
-    cluster.run_until(|it| it.hosts[&2].node.generations.is_unconfirmed());
+    cluster.run_until(|cluster| cluster.hosts[&2].node.generations.is_unconfirmed());
 
     let node = &mut cluster.host(3).node;
     assert_eq!((node.generations.desired.number, node.generations.is_unconfirmed()), (2, false));
@@ -274,9 +276,24 @@ fn an_agent_that_keeps_ending_after_it_passed_its_trial_is_given_up_everywhere()
     let agent_upgrade::AgentStep::GiveUp(why) = agent_upgrade::next(node, true, || Some(installed.sha256)) else {
         panic!("it is tried again")
     };
-    agent_upgrade::give_up_agent(node, why);
+    node_rollback::roll_back_agent(node, why);
     assert_eq!(node.generations.agent(), None);
     cluster.settle();
     assert_eq!((cluster.rollout().state, cluster.running()), (State::RolledBack, vec![1; 4]));
     assert!(cluster.rollout().failure.as_ref().unwrap().message.starts_with("n3: evenkeel 0.2.0 ended 2 times"));
+}
+
+#[test]
+fn the_error_of_a_duty_is_shown_for_as_long_as_that_duty_is_retried() {
+    let mut cluster = Cluster::with_workers(0);
+    cluster.apply(upgrade("3.6.0", "1.34.0"));
+    let id = cluster.rollout().id.clone();
+    let round = |cluster: &mut Cluster, running| {
+        assert_eq!(advance::advance(&mut cluster.membership, &ObservedNodes::new(), "", running), Some(Duty::LayOut));
+        cluster.rollout().waiting.clone().unwrap()
+    };
+    assert_eq!(round(&mut cluster, None), "storing the phases");
+    advance::report_duty(&mut cluster.membership, &id, Duty::LayOut, Err("etcd is full".into()));
+    assert_eq!(round(&mut cluster, Some(Duty::LayOut)), "storing the phases: etcd is full");
+    assert_eq!(round(&mut cluster, Some(Duty::BackUp)), "storing the phases");
 }

@@ -19,21 +19,19 @@ use evenkeel_api::{
 use evenkeel_config::{Arg, Component, Sha256, Version};
 use evenkeel_pki::{Keyring, Secrets, SymmetricKey};
 
-use crate::node::heartbeat;
-use crate::rollout::following;
 use crate::{
     membership::admission::{
         assets_for, config_for,
         tests::{member, membership_of},
     },
-    node::heartbeat::ClusterAnswer,
+    node::heartbeat::{self, ClusterAnswer},
     rollout::{
         advance::{self, Duty, ObservedNode},
         assignment::assign,
         begin,
-        following::Candidate,
+        following::{self, Candidate},
         generation::tests::running,
-        hear, phases, view,
+        node_rollback, phases, record_report, view,
     },
 };
 
@@ -44,8 +42,8 @@ pub enum Fault {
     /// It refuses the generation before any turn.
     Unfit,
     Fails,
-    FailsOnceCrossed,
-    /// Its trial has no outcome.
+    FailsPastNoReturn,
+    /// Its change is never verified, and never fails.
     Hangs,
 }
 
@@ -67,10 +65,10 @@ pub struct Cluster {
     /// By the number in their names, controllers first.
     pub hosts: BTreeMap<u8, Host>,
     pub specs: BTreeMap<u64, Spec>,
-    /// The generation and the nodes of each set of trials that the leader began together.
+    /// The generation and the nodes of each set of changes that the leader began together.
     pub waves: Vec<(u64, Vec<u8>)>,
     /// The newest generation with which a node has passed a point of no return.
-    crossed: u64,
+    irreversible: u64,
     /// Absent: `candidate`, which makes keys and renders twice, is replaced by a comparison of the binaries.
     pub secrets: Option<Secrets>,
 }
@@ -129,7 +127,7 @@ impl Cluster {
         let hosts = (1..).zip(members.iter().map(host)).collect();
         let membership = Membership { epoch: 1, generation: 1, ..membership_of(members) };
         let specs = [(1, spec)].into();
-        let mut cluster = Self { membership, hosts, specs, waves: Vec::new(), crossed: 0, secrets: Some(secrets) };
+        let mut cluster = Self { membership, hosts, specs, waves: Vec::new(), irreversible: 0, secrets: Some(secrets) };
         cluster.settle();
         cluster
     }
@@ -192,7 +190,7 @@ impl Cluster {
     }
 
     fn candidate(&self, node: &NodeState, ask: AssignmentRequest) -> Option<Candidate> {
-        let is_way_back = following::rollback_target(node).is_some();
+        let is_way_back = node_rollback::rollback_target(node).is_some();
         if !is_way_back && ask.generation != self.membership.goal().generation {
             return None;
         }
@@ -212,7 +210,7 @@ impl Cluster {
         Some(Candidate { generation, binaries: Vec::new(), trust: BTreeMap::new(), effect })
     }
 
-    /// One pass of a node's loop. It acts on what it heard in the last one, which may be out of date.
+    /// One pass of a node's loop. It acts on the answer that it got in the last one, which may be out of date.
     pub fn step(&mut self, number: u8) {
         let Host { node, silence: None, fault, fetched, .. } = &self.hosts[&number] else { return };
         let fault_of = |generation| fault.filter(|fault| fault.0 == generation).map(|fault| fault.1);
@@ -231,25 +229,25 @@ impl Cluster {
         if let Some((turn, candidate)) = following::turn_to_take(node).zip(readiness.done()) {
             following::follow(node, candidate, turn);
         } else if node.generations.is_unconfirmed() {
-            let can_cross = node
+            let is_one_way = node
                 .generations
                 .following
                 .unconfirmed
                 .is_some_and(|it| it.turn.one_way.is_some() && !it.is_irreversible);
             match fault {
-                None | Some(Fault::FailsOnceCrossed | Fault::Hangs) if can_cross => {
+                None | Some(Fault::FailsPastNoReturn | Fault::Hangs) if is_one_way => {
                     following::pass_point_of_no_return(node);
-                    self.crossed = self.crossed.max(node.generations.desired.number);
+                    self.irreversible = self.irreversible.max(node.generations.desired.number);
                 }
                 None => following::confirm(node, node.generations.desired.clone()),
                 Some(Fault::Hangs) => {}
                 Some(_) => {
-                    assert!(following::roll_back(node, node.generations.desired.serial, Diagnosis::new("it broke")))
+                    assert!(node_rollback::roll_back(node, node.generations.desired.serial, Diagnosis::new("it broke")))
                 }
             }
         }
         if let Some(report) = following::report(node, &readiness, true, false) {
-            hear(&mut self.membership, &node.id, &report, 0);
+            record_report(&mut self.membership, &node.id, &report, 0);
         }
         *fetched = if let Progress::Done(candidate) = readiness { Some((serial, candidate)) } else { None };
         self.membership.revision += 1;
@@ -263,22 +261,22 @@ impl Cluster {
         (1..).zip(self.membership.members.values()).filter_map(|(number, it)| Some((number, it.rollout_progress.turn?)))
     }
 
-    /// One round of the leader, five seconds after the last. The first controller that is up coordinates.
-    pub fn tend(&mut self) {
+    /// One round of the leader, five seconds after the last. The first controller that is up is the leader.
+    pub fn lead(&mut self) {
         self.hosts.values_mut().flat_map(|host| &mut host.silence).for_each(|it| *it += Duration::from_secs(5));
-        let coordinator = self.hosts.values().take(3).find(|host| host.silence.is_none());
-        let Some(coordinator) = coordinator.filter(|_| advance::has_work(&self.membership)) else { return };
+        let leader = self.hosts.values().take(3).find(|host| host.silence.is_none());
+        let Some(leader) = leader.filter(|_| advance::has_work(&self.membership)) else { return };
         for rollout_progress in self.membership.members.values_mut().map(|member| &mut member.rollout_progress) {
             rollout_progress.turn.take_if(|turn| turn.stage == Stage::Uncordoning);
             rollout_progress.turn.iter_mut().for_each(|turn| turn.stage = Stage::Changing);
         }
-        let sight = |member: &Member| {
+        let observe = |member: &Member| {
             let Host { silence, has_etcd, .. } = self.hosts[&member.identity.address.octets()[3]];
             (member.id.clone(), ObservedNode { silence, etcd: silence.is_none() && has_etcd, api: silence.is_none() })
         };
-        let seen = advance::to_look_at(&self.membership).into_iter().map(sight).collect();
+        let seen = advance::nodes_to_observe(&self.membership).into_iter().map(observe).collect();
         self.membership.revision += 1;
-        if let Some(duty) = advance::advance(&mut self.membership, &seen, &coordinator.node.id) {
+        if let Some(duty) = advance::advance(&mut self.membership, &seen, &leader.node.id, None) {
             let Rollout { id, from, phases, .. } = self.rollout().clone();
             let (last, earlier) = phases.split_last().unwrap();
             for phase in earlier.iter().filter(|_| duty == Duty::LayOut) {
@@ -295,9 +293,9 @@ impl Cluster {
     /// What must hold after every step.
     pub fn check(&self) {
         assert!(self.turns().filter(|(number, _)| *number <= 3).count() <= 1, "two controllers change at once");
-        let trials = self.turns().filter(|(number, turn)| *number > 3 && turn.is_change);
-        assert!(trials.count() <= BATCH.into(), "more workers than a batch change at once");
-        assert!(self.membership.goal().generation >= self.crossed, "it has turned back past a point of no return");
+        let changing = self.turns().filter(|(number, turn)| *number > 3 && turn.is_change);
+        assert!(changing.count() <= BATCH.into(), "more workers than a batch change at once");
+        assert!(self.membership.goal().generation >= self.irreversible, "it has rolled back past a point of no return");
         let minors = |binary| {
             let sets = self.hosts.values().filter_map(|host| host.node.generations.desired.assets.as_ref());
             sets.filter_map(move |set| Some(set.version_of(binary)?.minor))
@@ -312,7 +310,7 @@ impl Cluster {
             self.step(number);
             self.check();
         }
-        self.tend();
+        self.lead();
         self.check();
     }
 
