@@ -57,7 +57,6 @@ pub struct AssetRequest {
     pub mirror: Option<Url>,
     #[serde(rename = "programs")]
     pub binaries: BTreeMap<Artifact, Download>,
-    #[serde(default)]
     pub extras: Vec<ExtraRequest>,
 }
 
@@ -212,7 +211,6 @@ pub struct AssetSet {
     pub binaries: BTreeMap<Binary, Asset>,
     /// By file name. At least bridge, host-local, loopback and portmap.
     pub cni_plugins: BTreeMap<String, Asset>,
-    #[serde(default)]
     pub extras: Vec<Extra>,
 }
 

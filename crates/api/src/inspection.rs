@@ -73,7 +73,7 @@ impl Backups {
 
 /// What a host has measured, with no judgement.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct Examination {
     /// Unix time, read last.
     pub clock_ms: i64,

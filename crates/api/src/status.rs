@@ -29,10 +29,8 @@ pub struct Status {
     pub agent: Agent,
     pub generation: u64,
     /// Tells apart what this node has tried within one generation.
-    #[serde(default)]
     pub serial: u64,
     /// A certificate is being issued again, or a component waits for its turn to restart with one.
-    #[serde(default)]
     pub renewing: bool,
     /// The newest generation, if it was rolled back.
     pub rejected: Option<Rejection>,
@@ -49,7 +47,6 @@ pub struct Status {
     /// The etcd members that the node keeps.
     pub etcd: Vec<MemberStatus>,
     /// As this controller sees them. They are the cluster's, so they have no part in `healthy`.
-    #[serde(default)]
     pub addons: Statuses,
     pub warnings: Vec<String>,
 }
@@ -72,10 +69,8 @@ pub struct Agent {
     pub pid: u32,
     pub version: String,
     /// The version of the node API that it speaks.
-    #[serde(default)]
     pub node_api: u32,
     /// How many it has made, by their kind.
-    #[serde(default)]
     pub repairs: BTreeMap<String, u32>,
 }
 

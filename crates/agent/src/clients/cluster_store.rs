@@ -1,13 +1,14 @@
-//! A controller's way to the cluster record.
+//! A controller's access to the cluster record in etcd: cached reads, compare-and-swap writes, and a shared watch.
 
 use std::{
+    convert::Infallible,
     net::SocketAddr,
     pin::pin,
     sync::{Arc, Once, PoisonError},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use evenkeel_api::{
     assets::AssetSet,
     layout::Layout,
@@ -34,18 +35,21 @@ use tokio::{
 };
 
 use super::{SharedClients, etcd::Etcd, shared_read::SharedRead};
-use crate::runtime::leader::faults::{self, Faults};
+use crate::{
+    runtime::leader::faults::{self, Faults},
+    server::routes,
+};
 
 /// After this, a caller is better off with another controller.
 const ETCD_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
-/// For a change in a queue that moves. It is shorter than a caller's patience.
+/// How long a change waits in a queue that makes progress. It is shorter than a caller's timeout.
 const LONGEST_QUEUE: Duration = Duration::from_secs(20);
-/// Bounds how long an edit that went around the guard stays unseen.
+/// Bounds how long an edit that did not write the guard key, such as one by hand, stays unseen.
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 const WATCH_LASTS: Duration = Duration::from_secs(10);
 const REWATCH_AFTER: Duration = Duration::from_millis(500);
 
-/// What this node brings to its work as a controller.
+/// What this node needs of its own state to work as a controller.
 #[derive(Clone, PartialEq)]
 pub struct StoreContext {
     pub node_id: String,
@@ -66,13 +70,13 @@ struct Inner {
     layout: Layout,
     store_context: watch::Sender<Option<Arc<StoreContext>>>,
     snapshot: SharedRead<Arc<Snapshot>>,
-    /// The last that could be read, which may be long ago.
+    /// The last snapshot that could be read, however old.
     latest: watch::Sender<Option<Arc<Snapshot>>>,
     /// Starts the one task that watches etcd for all who wait.
     watching: Once,
-    /// Spares this controller's own changes from failing each other's comparisons.
+    /// Serializes this controller's own changes, so that they do not fail each other's comparisons.
     changing: Mutex<()>,
-    pace: std::sync::Mutex<RateLimit>,
+    rate_limit: std::sync::Mutex<RateLimit>,
     revisions: watch::Sender<Option<Revisions>>,
     faults: Faults,
 }
@@ -87,14 +91,14 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn has_reached(&self, worker: &Member, heard: i64) -> bool {
-        self.news.has_reached(worker, heard, &self.entries, &self.membership)
+    pub fn has_reached(&self, worker: &Member, known_revision: i64) -> bool {
+        self.news.has_reached(worker, known_revision, &self.entries, &self.membership)
     }
 }
 
 impl ClusterStore {
     pub fn new(clients: SharedClients, layout: Layout) -> Self {
-        let (store_context, snapshot, latest, changing, pace, revisions, faults) = Default::default();
+        let (store_context, snapshot, latest, changing, rate_limit, revisions, faults) = Default::default();
         let watching = Once::new();
         Self(Arc::new(Inner {
             clients,
@@ -104,13 +108,13 @@ impl ClusterStore {
             latest,
             watching,
             changing,
-            pace,
+            rate_limit,
             revisions,
             faults,
         }))
     }
 
-    /// Without a charter, this node is no controller and the office is closed.
+    /// Without a context, this node does not work as a controller, and its routes refuse.
     pub fn set(&self, store_context: Option<StoreContext>) {
         if self.0.store_context.borrow().as_deref() != store_context.as_ref() {
             self.0.store_context.send_replace(store_context.map(Arc::new));
@@ -135,7 +139,7 @@ impl ClusterStore {
 
     /// Every route of the node API but a node's own status.
     pub fn router(&self) -> axum::Router {
-        crate::server::routes::router(self.clone()).merge(faults::router(self.clone()))
+        routes::router(self.clone()).merge(faults::router(self.clone()))
     }
 
     /// It holds every change that was complete before the call.
@@ -183,8 +187,8 @@ impl ClusterStore {
             }
             let (written, count) = etcd.written_after(membership::KEYS, earlier.membership.revision).await?;
             let head = etcd.one(CLUSTER).await?;
-            updated =
-                membership::brought_up_to_date(&earlier.entries, written, count, &head).zip(Some(earlier.read_at));
+            let entries = membership::brought_up_to_date(&earlier.entries, written, count, &head);
+            updated = entries.map(|entries| (entries, earlier.read_at));
         }
         let (entries, read_at) = match updated {
             Some(updated) => updated,
@@ -205,31 +209,49 @@ impl ClusterStore {
 
     /// Who a caller was when the membership could last be read. It is for explaining a lost quorum, never for granting.
     pub fn last_known_role(&self, key: Sha256) -> Option<Role> {
-        let is_own =
-            self.store_context().is_ok_and(|store_context| store_context.key.digest().is_ok_and(|own| own == key));
-        let membership = self.last_known_membership();
-        let member = membership.as_ref().and_then(|membership| admission::member_with(membership, key).ok());
-        member.map(|member| member.role).or(is_own.then_some(Role::Controller))
+        if let Some(membership) = self.last_known_membership()
+            && let Ok(member) = admission::member_with(&membership, key)
+        {
+            return Some(member.role);
+        }
+        let own = self.store_context().ok()?.key.digest().ok()?;
+        if own == key { Some(Role::Controller) } else { None }
     }
 
     pub fn last_known_membership(&self) -> Option<Arc<Membership>> {
         self.0.latest.borrow().as_ref().map(|latest| latest.membership.clone())
     }
 
-    /// Stores what `decide` makes of the membership. It decides again if another change came between.
-    pub async fn change<T>(&self, mut decide: impl FnMut(&mut Membership) -> Result<T, Refusal>) -> Result<T, Refuse> {
+    /// Stores what `decide` makes of the membership, unless it refuses. It decides again after a concurrent change.
+    ///
+    /// The outer error is etcd's, and the inner one is the refusal.
+    pub async fn try_update<T, E>(
+        &self,
+        mut decide: impl FnMut(&mut Membership) -> Result<T, E>,
+    ) -> Result<Result<T, E>> {
         let _turn = self.turn().await?;
         loop {
             let before = self.snapshot().await?;
             let mut after = Membership::clone(&before.membership);
-            let decided = decide(&mut after).map_err(Refuse)?;
-            if self.commit(&before, &after).await? {
+            let decided = decide(&mut after);
+            if decided.is_err() || self.commit(&before, &after).await? {
                 return Ok(decided);
             }
         }
     }
 
-    /// Waits for this controller's earlier changes, for as long as the membership shows that they get somewhere.
+    /// As `try_update`, for an edit that is never refused.
+    pub async fn update<T>(&self, mut edit: impl FnMut(&mut Membership) -> T) -> Result<T> {
+        let Ok(outcome) = self.try_update(|membership| Ok::<_, Infallible>(edit(membership))).await?;
+        Ok(outcome)
+    }
+
+    /// As `try_update`, for a route: either error becomes the answer to the caller, with its causes as text.
+    pub async fn change<T>(&self, decide: impl FnMut(&mut Membership) -> Result<T, Refusal>) -> Result<T, Refuse> {
+        Ok(self.try_update(decide).await??)
+    }
+
+    /// Waits for this controller's earlier changes, for as long as the membership shows that they make progress.
     /// Whoever has the turn must wait for nothing but etcd.
     pub async fn turn(&self) -> Result<MutexGuard<'_, ()>> {
         let revision = || self.0.latest.borrow().as_ref().map(|latest| latest.membership.revision);
@@ -245,27 +267,27 @@ impl ClusterStore {
         }
     }
 
-    /// As `change`, at a member's request. One that changes nothing is not counted against its pace.
+    /// As `change`, at a member's request. One that changes nothing is not counted against its rate limit.
     pub async fn change_for<T>(
         &self,
-        asker: &Member,
+        requester: &Member,
         mut decide: impl FnMut(&mut Membership) -> Result<T, Refusal>,
     ) -> Result<T, Refuse> {
         let mut is_counted = false;
-        let paced = |membership: &mut Membership| {
+        let rate_limited = |membership: &mut Membership| {
             let before = membership.clone();
             let decided = decide(membership)?;
             if !is_counted && *membership != before {
-                self.count_change(asker)?;
+                self.count_change(requester)?;
                 is_counted = true;
             }
             Ok(decided)
         };
-        self.change(paced).await
+        self.change(rate_limited).await
     }
 
-    pub fn count_change(&self, asker: &Member) -> Result<(), Refusal> {
-        self.0.pace.lock().unwrap_or_else(PoisonError::into_inner).allow(asker, Instant::now())
+    pub fn count_change(&self, requester: &Member) -> Result<(), Refusal> {
+        self.0.rate_limit.lock().unwrap_or_else(PoisonError::into_inner).allow(requester, Instant::now())
     }
 
     /// False: the membership is no longer as in `before`, and nothing was written.
@@ -287,26 +309,29 @@ impl ClusterStore {
         Ok(written)
     }
 
-    /// Returns once the membership has changed since `revision`, or else after `patience`.
+    /// Returns once the membership has changed since `revision`, or else after `timeout`.
     pub async fn newer_than(&self, revision: i64, timeout: Duration) {
         self.until(timeout, |latest| latest.membership.revision > revision).await;
     }
 
-    /// Returns once a worker has something to hear that it was not `told`, or else after `patience`.
-    pub async fn news_for(&self, told: &MembershipView, timeout: Duration) {
-        self.until(timeout, |it| it.membership.revision > told.revision && it.news.outdates(told, &it.membership))
-            .await;
+    /// Returns once a worker's view differs from the one that was `sent`, or else after `timeout`.
+    pub async fn news_for(&self, sent: &MembershipView, timeout: Duration) {
+        self.until(timeout, |latest| {
+            latest.membership.revision > sent.revision && latest.news.outdates(sent, &latest.membership)
+        })
+        .await;
     }
 
     async fn until(&self, limit: Duration, is_there: impl Fn(&Snapshot) -> bool) {
-        self.0.watching.call_once(|| drop(tokio::spawn(self.clone().keep_watch())));
-        let _ = timeout(limit, self.0.latest.subscribe().wait_for(|it| it.as_deref().is_some_and(&is_there))).await;
+        self.0.watching.call_once(|| drop(tokio::spawn(self.clone().watch_forever())));
+        let _ =
+            timeout(limit, self.0.latest.subscribe().wait_for(|latest| latest.as_deref().is_some_and(&is_there))).await;
     }
 
-    async fn keep_watch(self) {
+    async fn watch_forever(self) {
         loop {
             // A watch on a member that has vanished stays silent, so each is replaced after a while. An error is
-            // not reported here: whoever waits reads the membership afterwards, and meets it then.
+            // not reported here: whoever waits reads the membership afterwards, and gets the error then.
             if timeout(WATCH_LASTS, self.watch()).await.is_ok() {
                 sleep(REWATCH_AFTER).await;
             }
@@ -318,7 +343,7 @@ impl ClusterStore {
         let mut changes = self.etcd()?.watch(GUARD_DIRECTORY).await?;
         self.snapshot().await?;
         while changes.next().await.transpose()?.is_some() {
-            // The watch also speaks up after a compaction, so only a read says what the revision is.
+            // The watch also fires after a compaction, so only a read says what the revision is.
             self.snapshot().await?;
         }
         Ok(())
@@ -342,7 +367,10 @@ async fn read_whole(etcd: &Etcd) -> Result<Entries> {
     Ok(entries)
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("etcd has not answered within {} s", ETCD_ANSWERS_WITHIN.as_secs())]
+pub struct EtcdTimeout;
+
 pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| anyhow!("etcd has not answered within {} s", ETCD_ANSWERS_WITHIN.as_secs());
-    timeout(ETCD_ANSWERS_WITHIN, work).await.map_err(late)?
+    timeout(ETCD_ANSWERS_WITHIN, work).await.map_err(|_| EtcdTimeout)?
 }

@@ -16,7 +16,7 @@ pub struct FindOriginal;
 pub struct Input {
     pub key: NodeKey,
     pub place: SocketAddr,
-    /// The address that the host asks from. A look from before it had one proves nothing.
+    /// The address that the host asks from. A probe from before it had one proves nothing.
     pub from: Ipv4Addr,
 }
 

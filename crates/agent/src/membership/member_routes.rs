@@ -81,7 +81,7 @@ pub async fn sync(mut request: Authenticated, body: Body) -> Answer<MembershipVi
                 repair::hear(membership, &member.id, reports, &policy, unix_time());
             }
             if let Some(report) = &sync.rollout_progress {
-                rollout::hear(membership, &member.id, report, unix_time());
+                rollout::record_report(membership, &member.id, report, unix_time());
             }
             Ok(new_phase)
         });

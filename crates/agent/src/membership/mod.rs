@@ -1,4 +1,4 @@
-//! Admits, drains and removes nodes.
+//! Admits, drains and removes nodes. The decisions are in `plan::membership`.
 
 pub mod actions;
 pub mod duplicate;

@@ -1,4 +1,5 @@
-//! The leader's part in the node API. Any serving controller can do this, with or without the lease.
+//! Answers requests to remove a node or to change its maintenance, and lists etcd's members. Any serving controller
+//! can do this, with or without the leader's lease.
 
 use anyhow::Result;
 use evenkeel_api::{
@@ -14,33 +15,33 @@ use crate::{clients::cluster_store::ClusterStore, etcd::members::survey::Survey}
 
 pub async fn node_request(
     cluster_store: &ClusterStore,
-    asker: &Member,
-    node_request: NodeRequest,
+    requester: &Member,
+    request: NodeRequest,
 ) -> Result<Outcome, Refuse> {
     let membership = cluster_store.membership().await?;
     let mut etcd = Vec::new();
-    if let Some(leaver) =
-        membership.named(&node_request.node).filter(|_| departure::needs_etcd(&node_request, &membership))
+    if departure::needs_etcd(&request, &membership)
+        && let Some(leaver) = membership.named(&request.node)
     {
         etcd = Survey::clusters_of(cluster_store, &membership, leaver).await?;
-        // A voter that was slow once is no ground for a refusal.
+        // A voter that was slow once is no reason to refuse, so ask again first.
         let is_whole = etcd.len() == departure::clusters_of(leaver).count()
             && etcd.iter().all(|etcd| etcd.voters().all(Peer::is_healthy));
-        if !is_whole && departure::grant(&node_request, &etcd, &mut Membership::clone(&membership)).is_err() {
+        if !is_whole && departure::grant(&request, &etcd, &mut Membership::clone(&membership)).is_err() {
             etcd = Survey::clusters_of(cluster_store, &membership, leaver).await?;
         }
     }
     let mut is_new = false;
     let outcome = cluster_store
-        .change_for(asker, |membership| {
+        .change_for(requester, |membership| {
             let before = membership.members.clone();
-            let outcome = departure::grant(&node_request, &etcd, membership);
+            let outcome = departure::grant(&request, &etcd, membership);
             is_new = membership.members != before;
             outcome
         })
         .await?;
     if is_new {
-        info!("{}: asked {}", node_request.node, departure::describe(node_request.change));
+        info!("{}: asked {}", request.node, departure::describe(request.change));
     }
     Ok(outcome)
 }

@@ -14,32 +14,32 @@ use crate::{
     unix_time,
 };
 
-pub async fn list(visit: Authenticated) -> Answer<Vec<TokenInfo>> {
-    authorization::may_govern(visit.member()?)?;
-    Ok(Json(tokens::list(visit.membership(), unix_time())))
+pub async fn list(call: Authenticated) -> Answer<Vec<TokenInfo>> {
+    authorization::may_govern(call.member()?)?;
+    Ok(Json(tokens::list(call.membership(), unix_time())))
 }
 
-pub async fn create(visit: Authenticated, body: Body) -> Answer<String> {
-    authorization::may_govern(visit.member()?)?;
+pub async fn create(call: Authenticated, body: Body) -> Answer<String> {
+    authorization::may_govern(call.member()?)?;
     let order: TokenOrder = body.read()?;
-    let token = generate(&visit)?;
-    let created = visit.cluster_store.change(|membership| {
-        authorization::may_govern(admission::member_with(membership, visit.key)?)?;
+    let token = generate(&call)?;
+    let created = call.cluster_store.change(|membership| {
+        authorization::may_govern(admission::member_with(membership, call.key)?)?;
         tokens::create(membership, &order, &token.id, token_hash(&token.secret), unix_time())
     });
     created.await?;
-    info!("made the {} token {} for {}", order.role, token.id, visit.member()?.identity.name);
+    info!("made the {} token {} for {}", order.role, token.id, call.member()?.identity.name);
     Ok(Json(token.encode()))
 }
 
-pub fn generate(visit: &Authenticated) -> anyhow::Result<Token> {
-    let pins = evenkeel_pki::pins(&visit.store_context.secrets.trusted(CertificateAuthority::NodeApi)?)?;
-    Ok(Token::generate(tokens::addresses(visit.membership(), &visit.store_context.node_id), pins)?)
+pub fn generate(call: &Authenticated) -> anyhow::Result<Token> {
+    let pins = evenkeel_pki::pins(&call.store_context.secrets.trusted(CertificateAuthority::NodeApi)?)?;
+    Ok(Token::generate(tokens::addresses(call.membership(), &call.store_context.node_id), pins)?)
 }
 
-pub async fn revoke(visit: Authenticated, Path(id): Path<String>) -> Answer<()> {
-    authorization::may_govern(visit.member()?)?;
-    visit.cluster_store.change(|membership| tokens::revoke(membership, &id, unix_time())).await?;
-    info!("revoked the token {id} for {}", visit.member()?.identity.name);
+pub async fn revoke(call: Authenticated, Path(id): Path<String>) -> Answer<()> {
+    authorization::may_govern(call.member()?)?;
+    call.cluster_store.change(|membership| tokens::revoke(membership, &id, unix_time())).await?;
+    info!("revoked the token {id} for {}", call.member()?.identity.name);
     Ok(Json(()))
 }

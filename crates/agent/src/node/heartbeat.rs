@@ -1,4 +1,4 @@
-//! Tells the controllers how this node is, and hears of each change to its share of the membership.
+//! Sends this node's heartbeat to a controller, as a long poll that returns when its view of the membership changes.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -21,71 +21,76 @@ const LONG_POLL: Duration = Duration::from_secs(40);
 
 pub struct Heartbeats {
     controllers: Controllers,
-    /// What was last said, and the revision of the answer.
-    said: Option<(Input, i64)>,
+    /// The last input that was answered, and the revision of that answer.
+    last_sent: Option<(Input, i64)>,
     receipt: Option<Sealed>,
-    /// The last share that was passed on.
-    heard: Option<MembershipView>,
+    /// The last view that was passed to the node loop.
+    last_view: Option<MembershipView>,
 }
 
 #[derive(Clone, PartialEq)]
 pub enum Input {
     Apply(Box<Application>),
-    /// With the controller that has news, if one has, so that the wait at any other is given up.
+    /// With the controller that has announced a new epoch, if any, so that a poll at another one is cancelled.
     Sync(Box<Heartbeat>, Option<SocketAddr>),
 }
 
 impl Heartbeats {
     /// `receipt` is the one that the node has stored.
     pub fn new(controllers: Controllers, receipt: Option<Sealed>) -> Self {
-        Self { controllers, said: None, receipt, heard: None }
+        Self { controllers, last_sent: None, receipt, last_view: None }
     }
 
-    /// Each answer has a new receipt, and that alone must not wake the loop.
-    fn take_in(&mut self, membership_view: MembershipView) -> MembershipView {
-        self.receipt = membership_view.receipt.clone();
-        let earlier = self
-            .heard
-            .take()
-            .filter(|heard| MembershipView { receipt: heard.receipt.clone(), ..membership_view.clone() } == *heard);
-        self.heard.insert(earlier.unwrap_or(membership_view)).clone()
+    /// Returns the previous view again if only the receipt differs: each answer has a new one, and that alone must not
+    /// wake the node loop.
+    fn deduplicate(&mut self, view: MembershipView) -> MembershipView {
+        self.receipt = view.receipt.clone();
+        if let Some(last) = &self.last_view
+            && *last == (MembershipView { receipt: last.receipt.clone(), ..view.clone() })
+        {
+            return last.clone();
+        }
+        self.last_view = Some(view.clone());
+        view
     }
 }
 
 impl Reconciler for Heartbeats {
     type Input = Input;
-    /// With what the controller has against the node's profile.
+    /// With the reason for which the controller refuses the node's profile, if it does.
     type Output = (ClusterAnswer, Option<Diagnosis>);
     const DOING: &'static str = "talking to the controllers";
-    /// The answer is what takes the time.
+    /// Short, because the long poll does the waiting.
     const EVERY: Duration = Duration::from_millis(20);
     const RETRIES_WITHIN: Duration = Duration::from_secs(1);
 
     async fn run(&mut self, input: &Input, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let controllers = self.controllers.get()?;
-        let newer_than = self.said.take().filter(|(said, _)| said == input).map(|(_, revision)| revision);
+        let newer_than =
+            self.last_sent.take().filter(|(last_sent, _)| last_sent == input).map(|(_, revision)| revision);
         let mut objection = None;
         let answer: Result<MembershipView, Error> = match input.clone() {
             Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
-            Input::Sync(sync, _) => {
+            Input::Sync(heartbeat, _) => {
                 let controllers = controllers.patient(LONG_POLL);
-                let sync = Heartbeat { newer_than, receipt: self.receipt.clone(), ..*sync };
-                match controllers.post(node_api::SYNC, &sync).await {
-                    // A node whose profile is refused must still hear of the membership.
+                let heartbeat = Heartbeat { newer_than, receipt: self.receipt.clone(), ..*heartbeat };
+                match controllers.post(node_api::SYNC, &heartbeat).await {
+                    // A node whose profile is refused must still get its view of the membership.
                     Err(error) if error.code() == Some(Code::Conflict) => {
                         objection = Some(error.diagnosis());
-                        let rest = Heartbeat { profile: None, address: None, refused_address: sync.address, ..sync };
+                        let rest =
+                            Heartbeat { profile: None, address: None, refused_address: heartbeat.address, ..heartbeat };
                         controllers.post(node_api::SYNC, &rest).await
                     }
                     answer => answer,
                 }
             }
         };
-        let is_joining = matches!(input, Input::Sync(sync, _) if sync.reached.is_some());
+        let is_joining = matches!(input, Input::Sync(heartbeat, _) if heartbeat.reached.is_some());
         match answer {
-            Ok(membership_view) => {
-                self.said = Some((input.clone(), membership_view.revision));
-                Ok((ClusterAnswer::MembershipView(self.take_in(membership_view).into()), objection))
+            Ok(view) => {
+                self.last_sent = Some((input.clone(), view.revision));
+                Ok((ClusterAnswer::MembershipView(self.deduplicate(view).into()), objection))
             }
             Err(error) => match refused(error.code(), is_joining) {
                 Refused::Out => Ok((ClusterAnswer::Out, None)),

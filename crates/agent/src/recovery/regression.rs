@@ -63,16 +63,16 @@ impl Reconciler for Election {
         }
         let silence = self.silent_since.map_or(Duration::ZERO, |since| since.elapsed());
         let candidate = Candidate { id: own, generation: store_context.generation, silence };
-        let claim = self.cluster_store.change(|now| {
+        let claim = self.cluster_store.update(|now| {
             let may_claim =
                 now.changes.regression == membership.changes.regression && regression::may_claim(now, candidate);
-            let Some(regression) = now.changes.regression.as_mut() else { return Ok(false) };
+            let Some(regression) = now.changes.regression.as_mut() else { return false };
             if may_claim {
                 regression.recovered_by = Some(own.clone());
             }
-            Ok(regression.recovered_by.as_ref() == Some(own))
+            regression.recovered_by.as_ref() == Some(own)
         });
-        let is_own = claim.await.map_err(|refuse| anyhow::Error::new(evenkeel_transport::Error::Refused(refuse.0)))?;
+        let is_own = claim.await?;
         let api_server_runs = statuses.values().any(runs_api_server);
         debug!(claimed = is_own, api_server_runs, "a new epoch begins once it is claimed and no API server runs");
         Ok(is_own && !api_server_runs)

@@ -13,7 +13,10 @@ use anyhow::{Context, Result};
 use evenkeel_api::{assets::Binary, layout::Layout};
 use evenkeel_config::Sha256;
 use evenkeel_host::files;
-use evenkeel_plan::rollout::agent_upgrade::{self, AgentStep};
+use evenkeel_plan::rollout::{
+    agent_upgrade::{self, AgentStep},
+    node_rollback,
+};
 use tracing::{info, warn};
 
 use crate::node::local::Local;
@@ -51,7 +54,7 @@ impl OwnBinary {
             AgentStep::Return => become_agent(&installed),
             AgentStep::GiveUp(diagnosis) => {
                 warn!("generation {} is rolled back: {}", local.node.generations.desired.number, diagnosis.message);
-                local.update(|node| agent_upgrade::give_up_agent(node, diagnosis))
+                local.update(|node| node_rollback::roll_back_agent(node, diagnosis))
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::{
 pub struct Assigned(pub Controllers);
 
 impl Reconciler for Assigned {
-    /// With the epoch and the attempt, which only start a run.
+    /// The epoch and the attempt are included so that a change of either fetches again.
     type Input = (AssignmentRequest, u32, u64);
     type Output = Assignment;
     const DOING: &'static str = "fetching the cluster's next generation";
@@ -23,7 +23,7 @@ impl Reconciler for Assigned {
     const EVERY: Duration = Duration::from_hours(24 * 365);
     const RETRIES_WITHIN: Duration = Duration::from_secs(2);
 
-    async fn run(&mut self, (ask, ..): &Self::Input, _: &Report<'_, Assignment>) -> Result<Assignment, Fault> {
-        Ok(self.0.get()?.post(ASSIGNMENT, ask).await?)
+    async fn run(&mut self, (request, ..): &Self::Input, _: &Report<'_, Assignment>) -> Result<Assignment, Fault> {
+        Ok(self.0.get()?.post(ASSIGNMENT, request).await?)
     }
 }

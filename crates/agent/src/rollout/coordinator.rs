@@ -1,4 +1,4 @@
-//! Looks at the nodes, takes the rollout's next steps, and does its duties.
+//! The leader's rollout loop: it reads the nodes' status, stores the next step, and runs the duty that is due.
 
 use std::{
     collections::BTreeMap,
@@ -6,10 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_api::{
-    membership::{Member, Membership},
-    node_api::STATUS,
-};
+use evenkeel_api::{membership::Membership, node_api::STATUS, rollout::Rollout};
 use evenkeel_plan::rollout::{
     advance::{self, Duty, ObservedNode, ObservedNodes},
     phases, view,
@@ -19,24 +16,31 @@ use tokio::{
     task::{JoinSet, spawn_blocking},
     time::sleep,
 };
-use tracing::info;
+use tracing::{debug, info};
 
 use super::secrets_rewrite;
 use crate::{
     clients::{cluster_store::ClusterStore, node_api::ask_node},
     recovery::scheduled_backups,
-    runtime::leader::{IDLE_FOR, RETRY_AFTER, change},
+    runtime::leader::{IDLE_FOR, RETRY_AFTER},
 };
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const OBSERVE_EVERY: Duration = Duration::from_secs(1);
 const DUTY_AGAIN_AFTER: Duration = Duration::from_secs(2);
 const RECORD_DUTY: &str = "record the rollout's progress";
 
 #[derive(Default)]
 struct Coordinator {
+    /// By node ID.
     silent_since: BTreeMap<String, Instant>,
-    /// A duty goes on beside the rounds, so that an abort need not wait for it.
-    duty: Option<((String, Duty), JoinSet<()>)>,
+    running: Option<RunningDuty>,
+}
+
+/// A duty runs in a task of its own, so that an abort need not wait for it. Dropping this cancels the task.
+struct RunningDuty {
+    rollout_id: String,
+    duty: Duty,
+    task: JoinSet<()>,
 }
 
 /// Runs until it is dropped.
@@ -51,7 +55,7 @@ pub async fn tend(cluster_store: &ClusterStore, me: &str) {
 }
 
 impl Coordinator {
-    /// Gives the revision that it has gone by, and how long that may stand without another look.
+    /// Returns the revision that it has acted on, and how long to wait for a newer one before the next round.
     async fn round(&mut self, cluster_store: &ClusterStore, me: &str) -> Result<(i64, Duration)> {
         let before = cluster_store.snapshot().await?;
         if !advance::has_work(&before.membership) {
@@ -59,63 +63,73 @@ impl Coordinator {
             cluster_store.faults().forget(RECORD_DUTY);
             return Ok((before.membership.revision, IDLE_FOR));
         }
-        let seen = self.look(cluster_store, &before.membership).await?;
+        let nodes = self.observe(cluster_store, &before.membership).await?;
         let mut after = Membership::clone(&before.membership);
-        let due = advance::advance(&mut after, &seen, me);
+        let due = advance::advance(&mut after, &nodes, me, self.running.as_ref().map(|running| running.duty));
         if cluster_store.commit(&before, &after).await? {
-            view::news(&before.membership, &after).iter().for_each(|news| info!("{news}"));
-            // A node that has spoken up since it was passed over gets its whole time again.
-            let watched = advance::to_look_at(&after);
-            self.silent_since.retain(|id, _| watched.iter().any(|member| member.id == *id));
-            self.keep_at(cluster_store, after.rollout().map(|rollout| rollout.id.clone()).zip(due));
+            for line in view::news(&before.membership, &after) {
+                info!("{line}");
+            }
+            // A node that returns after it was skipped gets its full timeout again.
+            let observed = advance::nodes_to_observe(&after);
+            self.silent_since.retain(|id, _| observed.iter().any(|member| member.id == *id));
+            self.run_only(cluster_store, after.rollout(), due);
         }
-        Ok((before.membership.revision, LOOK_EVERY))
+        Ok((before.membership.revision, OBSERVE_EVERY))
     }
 
-    async fn look(&mut self, cluster_store: &ClusterStore, membership: &Membership) -> Result<ObservedNodes> {
-        let store_context = cluster_store.store_context()?;
-        let asked = Instant::now();
-        let ask = async |member: &Member| (member.id.clone(), ask_node(&store_context.key, member, STATUS).await);
-        let answers = join_all(advance::to_look_at(membership).into_iter().map(ask).collect::<Vec<_>>()).await;
-        let mut seen = ObservedNodes::new();
-        for (id, status) in answers {
-            let sighting = match status {
+    async fn observe(&mut self, cluster_store: &ClusterStore, membership: &Membership) -> Result<ObservedNodes> {
+        let context = cluster_store.store_context()?;
+        let asked_at = Instant::now();
+        let members = advance::nodes_to_observe(membership);
+        let requests: Vec<_> = members.iter().map(|member| ask_node(&context.key, member, STATUS)).collect();
+        let answers = join_all(requests).await;
+        let mut nodes = ObservedNodes::new();
+        for (member, answer) in members.into_iter().zip(answers) {
+            let observed = match answer {
                 Ok(status) => {
-                    self.silent_since.remove(&id);
+                    self.silent_since.remove(&member.id);
                     ObservedNode::of(&status)
                 }
-                Err(_) => {
-                    let since = self.silent_since.entry(id.clone()).or_insert(asked);
+                Err(error) => {
+                    debug!(node = %member.identity.name, "the rollout cannot read the node's status: {error:#}");
+                    let since = self.silent_since.entry(member.id.clone()).or_insert(asked_at);
                     ObservedNode { silence: Some(since.elapsed()), ..ObservedNode::default() }
                 }
             };
-            seen.insert(id, sighting);
+            nodes.insert(member.id.clone(), observed);
         }
-        Ok(seen)
+        Ok(nodes)
     }
 
-    /// Has a task at work on the duty that is due, and on no other.
-    fn keep_at(&mut self, cluster_store: &ClusterStore, due: Option<(String, Duty)>) {
-        if due.is_none() {
+    /// Keeps a task running for the duty that is due, and cancels any other.
+    fn run_only(&mut self, cluster_store: &ClusterStore, rollout: Option<&Rollout>, due: Option<Duty>) {
+        let (Some(rollout), Some(duty)) = (rollout, due) else {
+            self.running = None;
             cluster_store.faults().forget(RECORD_DUTY);
-        }
-        self.duty.take_if(|(doing, task)| Some(&*doing) != due.as_ref() || task.try_join_next().is_some());
-        if let Some((id, duty)) = due.filter(|_| self.duty.is_none()) {
-            self.duty = Some(((id.clone(), duty), JoinSet::from_iter([attend(cluster_store.clone(), id, duty)])));
+            return;
+        };
+        let is_running = self.running.as_mut().is_some_and(|running| {
+            running.rollout_id == rollout.id && running.duty == duty && running.task.try_join_next().is_none()
+        });
+        if !is_running {
+            let task = JoinSet::from_iter([perform_and_record(cluster_store.clone(), rollout.id.clone(), duty)]);
+            self.running = Some(RunningDuty { rollout_id: rollout.id.clone(), duty, task });
         }
     }
 }
 
-async fn attend(cluster_store: ClusterStore, id: String, duty: Duty) {
+async fn perform_and_record(cluster_store: ClusterStore, rollout_id: String, duty: Duty) {
     let outcome = perform(&cluster_store, duty).await.map_err(|error| format!("{error:#}"));
     // Should the write fail, the duty is done again.
     let written =
-        change(&cluster_store, |membership| advance::report_duty(membership, &id, duty, outcome.clone())).await;
+        cluster_store.update(|membership| advance::report_duty(membership, &rollout_id, duty, outcome.clone())).await;
     cluster_store.faults().note(RECORD_DUTY, written);
     // A round that began before that write must find this task, and start no second one.
     sleep(DUTY_AGAIN_AFTER).await;
 }
 
+/// Returns the location of a backup, and an empty text for any other duty.
 async fn perform(cluster_store: &ClusterStore, duty: Duty) -> Result<String> {
     let membership = cluster_store.membership().await?;
     let rollout = membership.rollout().context("the rollout has ended")?;
@@ -123,16 +137,12 @@ async fn perform(cluster_store: &ClusterStore, duty: Duty) -> Result<String> {
     match duty {
         Duty::LayOut => {
             let mut base = cluster_store.spec(&membership, rollout.from).await?;
-            let store_context = cluster_store.store_context()?;
-            base.keys = base.keys.or(target.keys.as_ref().map(|_| store_context.secrets.at_rest.clone()));
+            if base.keys.is_none() && target.keys.is_some() {
+                base.keys = Some(cluster_store.store_context()?.secrets.at_rest.clone());
+            }
             for phase in rollout.phases.iter().filter(|phase| phase.generation != rollout.target()) {
-                cluster_store
-                    .store_spec(
-                        &membership,
-                        phase.generation,
-                        &phases::mix(&base, &target, phase.part, phase.generation),
-                    )
-                    .await?;
+                let spec = phases::mix(&base, &target, phase.part, phase.generation);
+                cluster_store.store_spec(&membership, phase.generation, &spec).await?;
             }
             Ok(String::new())
         }

@@ -28,13 +28,13 @@ pub struct Notice {
 
 pub struct Listener {
     routes: Router,
-    open: Option<Open>,
+    server: Option<Server>,
 }
 
-struct Open {
+struct Server {
     input: Input,
     showing: watch::Sender<Showing>,
-    server: JoinHandle<()>,
+    task: JoinHandle<()>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -51,7 +51,13 @@ impl Listener {
             .route(node_api::STATUS, get(status))
             .route(node_api::DOCUMENT, get(document))
             .with_state(bulletin);
-        Self { routes: own.merge(others), open: None }
+        Self { routes: own.merge(others), server: None }
+    }
+
+    fn close(&mut self) {
+        if let Some(server) = self.server.take() {
+            server.task.abort();
+        }
     }
 }
 
@@ -85,19 +91,19 @@ impl Reconciler for Listener {
 
     async fn run(&mut self, input: &Option<Input>, _: &Report<'_, ()>) -> Result<(), Fault> {
         let Some(input) = input else {
-            self.open.take().iter().for_each(|open| open.server.abort());
+            self.close();
             return Ok(());
         };
-        if self.open.as_ref().is_some_and(|open| open.input == *input) {
+        if self.server.as_ref().is_some_and(|server| server.input == *input) {
             return Ok(());
         }
         let showing = match &input.signer {
             Some(signer) => Showing::controller(&input.key, signer)?,
             None => Showing::own(&input.key)?,
         };
-        if let Some(open) = self.open.as_mut().filter(|open| open.input.address == input.address) {
-            open.showing.send_replace(showing);
-            open.input = input.clone();
+        if let Some(server) = self.server.as_mut().filter(|server| server.input.address == input.address) {
+            server.showing.send_replace(showing);
+            server.input = input.clone();
             return Ok(());
         }
         let socket =
@@ -105,10 +111,11 @@ impl Reconciler for Listener {
         let showing = watch::Sender::new(showing);
         let routes = self.routes.clone();
         let shown = showing.subscribe();
-        let server = tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             evenkeel_transport::serve(socket, shown, routes).await;
         });
-        self.open.replace(Open { input: input.clone(), showing, server }).iter().for_each(|old| old.server.abort());
+        self.close();
+        self.server = Some(Server { input: input.clone(), showing, task });
         Ok(())
     }
 }

@@ -73,7 +73,8 @@ pub fn router(cluster_store: ClusterStore) -> Router {
         .with_state(Arc::new(RouteState { cluster_store, dns, overview, node_objects, probes, volumes }))
 }
 
-/// A request from anyone, at a controller that serves, with the membership as it is now.
+/// A request to a serving controller, with the key that the caller proved and the membership as it is now. The
+/// caller may be anyone: each route checks its rights.
 pub struct Authenticated {
     pub cluster_store: ClusterStore,
     pub store_context: Arc<StoreContext>,
@@ -91,6 +92,7 @@ impl Authenticated {
         Ok(Self { cluster_store: cluster_store.clone(), store_context, snapshot, key })
     }
 
+    /// The same request, with the membership read again.
     pub async fn again(&self) -> Result<Self, Refuse> {
         Self::begin(&self.cluster_store, self.key).await
     }
@@ -104,19 +106,19 @@ impl Authenticated {
     }
 
     pub fn ranges(&self) -> anyhow::Result<Ranges> {
-        Ranges::of(&self.store_context.cluster.network).map_err(|problem| anyhow!(problem.message))
+        Ranges::of(&self.store_context.cluster.network).map_err(|problem| anyhow!(problem))
     }
 }
 
 impl FromRequestParts<Arc<RouteState>> for Authenticated {
     type Rejection = Refuse;
 
-    async fn from_request_parts(parts: &mut Parts, counter: &Arc<RouteState>) -> Result<Self, Refuse> {
-        Self::begin(&counter.cluster_store, Caller::from_request_parts(parts, counter).await?.key).await
+    async fn from_request_parts(parts: &mut Parts, state: &Arc<RouteState>) -> Result<Self, Refuse> {
+        Self::begin(&state.cluster_store, Caller::from_request_parts(parts, state).await?.key).await
     }
 }
 
-/// A request's JSON. It is read on demand, so that a caller's rights are judged before its words.
+/// A request's JSON. It is read on demand, so that authorization comes before parsing.
 pub struct Body(Bytes);
 
 impl Body {

@@ -100,6 +100,7 @@ fn is_older_minor(one: Version, other: Version) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use crate::rollout::node_rollback;
     use evenkeel_api::{
         diagnosis::Diagnosis,
         node_state::generations::UnconfirmedChange,
@@ -131,7 +132,7 @@ mod tests {
         let [retired, present] = [(), ()].map(|()| Keyring::of(SymmetricKey::generate().unwrap()));
         let mut node = unconfirmed();
         adopt_keys(&mut node, &settled(5, Some(present.clone()), 34), &retired);
-        assert!(following::roll_back(&mut node, 2, Diagnosis::new("bad")));
+        assert!(node_rollback::roll_back(&mut node, 2, Diagnosis::new("bad")));
         assert_eq!(node.generations.desired.keys, Some(present));
     }
 

@@ -15,7 +15,7 @@ use evenkeel_pki::NodeKey;
 
 use crate::{
     host::facts::{Facts, host_name},
-    rollout::following,
+    rollout::node_rollback,
 };
 
 pub(super) const ELSEWHERE: &str = "use a controller of that cluster, or restore on a blank host; `evenkeel reset` makes \
@@ -182,7 +182,7 @@ pub fn become_member(node: &mut NodeState, membership_view: MembershipView) {
     node.pod_subnet = membership_view.me.pod_subnet;
     node.cluster.membership_view = Some(membership_view);
     node.cluster.known_addresses.clear();
-    following::drop_obsolete(node);
+    node_rollback::drop_obsolete(node);
     node.held.clear();
 }
 

@@ -135,11 +135,8 @@ async fn prune(cluster_store: &ClusterStore, membership: &Membership) -> Result<
     Ok(())
 }
 
-pub async fn change<T>(cluster_store: &ClusterStore, mut edit: impl FnMut(&mut Membership) -> T) -> Result<T> {
-    cluster_store
-        .change(|membership| Ok(edit(membership)))
-        .await
-        .map_err(|refuse| anyhow::anyhow!(refuse.0.diagnosis.message))
+pub async fn change<T>(cluster_store: &ClusterStore, edit: impl FnMut(&mut Membership) -> T) -> Result<T> {
+    cluster_store.update(edit).await
 }
 
 /// Records why a node waits, if that is news and the node is still where `member` shows it.

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 
 use super::NodeLoop;
 use crate::node::assets::Fetched;
-use evenkeel_plan::rollout::following;
+use evenkeel_plan::rollout::{following, node_rollback};
 
 impl NodeLoop {
     /// Takes the cluster's goal up in this node's turn. Gives how ready the node is for it.
@@ -87,7 +87,7 @@ impl NodeLoop {
             self.store(|node| node.cluster.give_up(failure.clone()))
                 .then(|| warn!("the join is given up: {}", failure.message));
         } else if let Some(failure) = failure.filter(|_| self.local.node.generations.is_unconfirmed()) {
-            if self.store(|node| _ = following::roll_back(node, serial, failure.clone())) {
+            if self.store(|node| _ = node_rollback::roll_back(node, serial, failure.clone())) {
                 let node = &self.local.node;
                 let outcome =
                     if node.generations.desired.serial == serial { "has failed for good" } else { "is rolled back" };

@@ -24,7 +24,7 @@ use crate::{
     rollout::assignment::Assigned,
     runtime::reconciler::{Handle, Waker},
 };
-use evenkeel_plan::rollout::following;
+use evenkeel_plan::rollout::{following, node_rollback};
 
 pub struct RolloutReconcilers {
     assignment: Handle<Assigned>,
@@ -70,7 +70,7 @@ impl RolloutReconcilers {
     fn candidate(&mut self, local: &Local) -> Progress<Candidate> {
         let node = &local.node;
         let lacking = following::missing_generation(node).zip(node.cluster.goal());
-        let asked = lacking.filter(|_| following::rollback_target(node).is_none());
+        let asked = lacking.filter(|_| node_rollback::rollback_target(node).is_none());
         let assignment =
             self.assignment.direct(asked.map(|(ask, goal)| (ask, node.generations.desired.epoch, goal.attempt)));
         let from = match (lacking, assignment) {
