@@ -21,31 +21,35 @@ pub const BUILT_IN_ADDONS: [&str; 2] = [COREDNS, LOCAL_STORAGE];
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(transform = schema::add_addon_keys)]
 pub struct Addon {
-    /// One that is turned off is pruned, like one that has left the config.
+    /// Set it to `false` to uninstall the add-on, just as if it were removed from the config.
     pub enabled: bool,
     /// A chart's name in `repository`, an oci:// reference, or the URL of its archive.
     pub chart: Option<String>,
+    /// The URL of the Helm repository that has `chart`.
     pub repository: Option<Url>,
+    /// The chart's exact version, such as 1.2.3.
     #[schemars(with = "Option<schema::Text>")]
     pub version: Option<String>,
-    /// What evenkeel has made of `chartFrom` or `chartFiles`.
+    /// The packed content of `chartFrom` or `chartFiles`. evenkeel fills this in.
     pub packed_chart: Option<Packed>,
     /// Kubernetes objects, as YAML.
     pub manifests: Option<String>,
-    /// What evenkeel has made of `manifestsFrom`.
+    /// The packed content of `manifestsFrom`. evenkeel fills this in.
     pub packed_manifests: Option<Packed>,
-    /// For the release, and for objects that name none. It is made if need be. Absent: `default`.
+    /// The namespace of the release, and of objects that name none. It is created if it is missing. Default: `default`.
     pub namespace: Option<String>,
+    /// The chart's Helm values.
     pub values: Map<String, Value>,
     /// The add-ons that must be ready before this one is installed or upgraded.
     pub depends_on: BTreeSet<String>,
-    /// How long it may take to become ready.
+    /// How long the add-on may take to become ready.
     pub timeout: Span,
-    /// Objects of these kinds hold data or other objects, and are pruned only if they are listed here.
+    /// Kinds that may be pruned although they hold data or other objects. Such kinds are kept unless they are listed
+    /// here.
     pub prune: BTreeSet<Precious>,
-    /// Put back objects that others have changed or deleted.
+    /// Restore the add-on's objects when someone changes or deletes them.
     pub repair: bool,
-    /// It is the CNI, so `up` waits for the pod network, and `--vanilla` keeps it.
+    /// Marks the add-on as the CNI: `up` then waits for the pod network, and `--vanilla` keeps the add-on.
     pub provides_network: bool,
 }
 
@@ -97,7 +101,7 @@ pub fn needs<'a>(all: &'a BTreeMap<String, Addon>, name: &'a str) -> BTreeSet<&'
 }
 
 impl Cluster {
-    /// With the built-in ones, and with those that are turned off.
+    /// Includes the built-in add-ons, and those that are disabled.
     pub fn all_addons(&self) -> BTreeMap<String, Addon> {
         BUILT_IN_ADDONS.map(|name| (name.into(), Addon::default())).into_iter().chain(self.addons.clone()).collect()
     }
@@ -114,7 +118,7 @@ impl Cluster {
     pub fn make_vanilla(&mut self, running: Option<&Self>) {
         let all = self.all_addons();
         let stays = |(name, addon): &(&String, &Addon)| {
-            *name == COREDNS || addon.provides_network || running.is_some_and(|it| it.has_addon(name))
+            *name == COREDNS || addon.provides_network || running.is_some_and(|running| running.has_addon(name))
         };
         let kept: BTreeSet<_> = all.iter().filter(stays).flat_map(|(name, _)| needs(&all, name)).collect();
         for (name, addon) in all.iter().filter(|(name, _)| !kept.contains(name.as_str())) {

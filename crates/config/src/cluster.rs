@@ -16,21 +16,32 @@ use crate::{
 pub struct Cluster {
     /// Names the cluster in the exported kubeconfig.
     pub name: String,
+    /// Which Kubernetes to run.
     pub kubernetes: Kubernetes,
+    /// The API server's names, and the node API's port.
     pub api: Api,
+    /// The pod and Service networks.
     pub network: Network,
+    /// Flags, config and environment variables for each component.
     pub components: Components,
+    /// Members, repair, backups and extra datastores.
     pub etcd: Etcd,
+    /// Certificate lifetime, and your own CAs.
     pub certificates: Certificates,
+    /// Your own keys, instead of those that evenkeel would generate.
     pub keys: OwnKeys,
+    /// Where binaries and image archives come from.
     pub assets: Assets,
     /// Settings for each image registry or chart repository, by its host (with the port, if it has one).
     pub registries: BTreeMap<String, Registry>,
     /// Charts and manifests, by name. `coredns` and `local-storage` are built in.
     pub addons: BTreeMap<String, Addon>,
+    /// Files and static pods to put on the hosts.
     pub host: Host,
+    /// Command-line tools to install on the hosts.
     pub tools: Tools,
     pub recycler: Recycler,
+    /// The metrics and the log of evenkeel's agent.
     pub agent: Agent,
 }
 
@@ -59,9 +70,9 @@ impl Default for Cluster {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Agent {
-    /// Each node serves `/metrics` at this port of its address, over plain HTTP and to anyone. Absent: it does not.
+    /// The port on which each node serves `/metrics`, over plain HTTP and without authentication. Default: no metrics.
     pub metrics_port: Option<u16>,
-    /// Of the agent's own log.
+    /// The format of the agent's log.
     pub log_format: LogFormat,
 }
 
@@ -77,16 +88,16 @@ pub enum LogFormat {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
-    /// Absent: the source's default when the cluster is bootstrapped, and that version from then on.
+    /// The Kubernetes version. Default: the source's default when the cluster is created, which the cluster then keeps.
     pub version: Option<Version>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Api {
-    /// Further DNS names and addresses for the API server's certificate.
+    /// Extra DNS names and addresses for the API server's certificate.
     pub extra_names: Vec<String>,
-    /// The port at which the nodes' agents talk to each other, and at which hosts join.
+    /// The port of the node API, which agents use to talk to each other and hosts use to join.
     #[serde(rename = "nodeAPIPort")]
     pub node_api_port: u16,
 }
@@ -101,13 +112,14 @@ impl Default for Api {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(transform = schema::add_flannel_keys)]
 pub struct Network {
+    /// `vxlan` is the built-in pod network. Use `none` to bring your own CNI.
     pub provider: Provider,
     pub vxlan: Vxlan,
-    /// The pods' address range. A list, of one IPv4 range for now.
+    /// The pods' address range, as a list. Only one IPv4 range is supported.
     #[serde(rename = "podCIDRs")]
     #[schemars(with = "Vec<schema::Cidr>")]
     pub pod_cidrs: Vec<IpNet>,
-    /// The prefix length of each node's share of the pod range.
+    /// The prefix length of each node's pod subnet.
     #[serde(rename = "nodeCIDRMaskSizes")]
     pub node_cidr_mask_sizes: Vec<u8>,
     /// The Services' address range. Cluster DNS is its tenth address.
@@ -138,7 +150,7 @@ impl Network {
     }
 }
 
-/// The built-in pod network's tunnels.
+/// The VXLAN settings of the built-in pod network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Vxlan {
@@ -170,9 +182,9 @@ pub enum Provider {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Certificates {
-    /// How long a leaf certificate lasts. It is issued again after two thirds of that.
+    /// How long a certificate is valid. It is renewed after two thirds of that time.
     pub lifetime: Span,
-    /// Your own CAs, in place of those that evenkeel would make.
+    /// Your own CAs, instead of those that evenkeel would generate.
     #[serde(rename = "authorities")]
     pub cas: BTreeMap<CaName, OwnCa>,
 }
@@ -187,14 +199,14 @@ pub enum CaName {
     NodeApi,
 }
 
-/// A root or an intermediate.
+/// A root CA or an intermediate CA.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(transform = schema::add_ca_file_keys)]
 pub struct OwnCa {
-    /// In PEM. Its parents may follow it, and are not trusted.
+    /// The CA's certificate, in PEM. The rest of its chain may follow, but is not trusted.
     pub certificate: Option<String>,
-    /// In PEM, as PKCS #8.
+    /// The CA's private key, as PKCS #8 in PEM.
     #[schemars(with = "Option<String>")]
     pub key: Option<Secret>,
 }
@@ -208,14 +220,14 @@ impl Default for Certificates {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Assets {
-    /// Where binaries come from. `--source` and `--bundle` overrule it.
+    /// Where binaries come from. `--source` and `--bundle` override it.
     pub source: Option<SourceName>,
-    /// Stands in for the upstream hosts: `https://HOST/PATH` is fetched from `MIRROR/HOST/PATH`.
+    /// A mirror of the upstream hosts: `https://HOST/PATH` is fetched from `MIRROR/HOST/PATH`.
     pub mirror: Option<Url>,
-    /// Downloads that come from somewhere else than the source.
+    /// Overrides the download of single binaries.
     #[serde(rename = "programs")]
     pub binaries: BTreeMap<Artifact, Download>,
-    /// Archives of images, by a name of your choice. Every node imports them.
+    /// Container image archives, under names of your choice. Every node imports them.
     pub images: BTreeMap<String, ImageArchive>,
 }
 
@@ -249,9 +261,9 @@ pub enum Artifact {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Download {
-    /// The binary itself, or an archive that holds it. Absent: upstream's URL, or the mirror's.
+    /// The URL of the binary, or of an archive that holds it. Default: upstream's URL, or the mirror's.
     pub url: Option<Url>,
-    /// The digest of the download. Needed with `url`, and for a version that has no pin.
+    /// The download's digest. Required with `url`, and for a version that evenkeel has no pinned digest for.
     pub sha256: Option<Sha256>,
     pub version: Option<Version>,
 }
@@ -260,12 +272,14 @@ pub struct Download {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(transform = schema::add_file_keys)]
 pub struct Registry {
-    /// Tried in order before the registry itself. A mirror's own CA and credentials go under its own host.
+    /// Mirrors to try, in order, before the registry itself. Put a mirror's CA and credentials under its own host.
     pub mirrors: Vec<Url>,
     /// The PEM certificates of a private CA.
     pub ca: Option<String>,
+    /// The user name for basic authentication.
     #[schemars(with = "Option<schema::Text>")]
     pub username: Option<String>,
+    /// The password for basic authentication.
     #[schemars(with = "Option<schema::Text>")]
     pub password: Option<Secret>,
     /// A PEM client certificate.

@@ -1,4 +1,4 @@
-//! The supervised binaries, and what the operator can change about each.
+//! The components that the agent supervises, and what the operator can override in each.
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -25,7 +25,7 @@ pub enum Component {
 
 impl Component {
     pub const AUXILIARIES: [Self; 2] = [Self::Auxiliary(1), Self::Auxiliary(2)];
-    /// All that a controller runs under any config.
+    /// The components that every controller runs.
     pub const ALL: [Self; 8] = [
         Self::Balancer,
         Self::Etcd,
@@ -104,7 +104,7 @@ pub type Components = BTreeMap<Component, Overrides>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Overrides {
-    /// Flags, with or without their dashes. `null` removes one of the defaults, and a list repeats the flag.
+    /// Command-line flags, with or without their dashes. `null` removes a default flag, and a list repeats the flag.
     pub args: BTreeMap<String, Arg>,
     /// Merged into the component's own config file. `null` removes a key.
     pub config: serde_json::Map<String, serde_json::Value>,
@@ -117,7 +117,7 @@ pub struct Overrides {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Arg(pub Vec<String>);
 
-/// The flag with its two dashes, however many it was written with. What is no flag stays as it is.
+/// The flag with two dashes, however many it was written with. Text that is not a flag is returned unchanged.
 pub fn flag_name(written: &str) -> String {
     let bare = written.strip_prefix("--").or(written.strip_prefix('-')).unwrap_or(written);
     if bare.starts_with(|c: char| c.is_ascii_alphanumeric()) { format!("--{bare}") } else { written.into() }

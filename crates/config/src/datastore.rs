@@ -1,4 +1,4 @@
-//! Further etcd clusters.
+//! Datastores: extra etcd clusters on the controllers.
 
 use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
 
@@ -6,11 +6,11 @@ use arrayvec::ArrayString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Arg, Etcd, Overrides, schema};
+use crate::{Arg, Component, Etcd, Overrides, schema};
 
 const LONGEST_NAME: usize = 24;
 
-/// It is part of the names of files, a component and Kubernetes objects.
+/// Appears in the names of files, of a component and of Kubernetes objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct DatastoreName(ArrayString<LONGEST_NAME>);
@@ -26,20 +26,21 @@ pub enum EtcdCluster {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Datastore {
-    /// The port for its clients, on every controller.
+    /// The datastore's client port, on every controller.
     pub client_port: u16,
-    /// The port at which its members reach each other.
+    /// The datastore's peer port, on every controller.
     pub peer_port: u16,
-    /// The API servers keep Kubernetes' events here, and not in the main etcd.
+    /// Store Kubernetes events in this datastore instead of the main etcd.
     #[serde(default)]
     pub kubernetes_events: bool,
-    /// Offers it to the cluster: the Service `NAME-etcd` and the Secret `NAME-etcd-secrets`, both in kube-system.
+    /// Exposes the datastore to pods, through the Service `NAME-etcd` and the Secret `NAME-etcd-secrets` in
+    /// kube-system.
     #[serde(default)]
     pub service: Option<DatastoreService>,
-    /// Flags of its members, as under `components`. It takes none from there.
+    /// Flags for the datastore's members, written as under `components`. Nothing is inherited from `components.etcd`.
     #[serde(default)]
     pub args: BTreeMap<String, Arg>,
-    /// Environment variables of its members.
+    /// Environment variables for the datastore's members.
     #[serde(default)]
     #[schemars(with = "BTreeMap<String, schema::Text>")]
     pub env: BTreeMap<String, String>,
@@ -66,7 +67,7 @@ impl Etcd {
 }
 
 impl DatastoreName {
-    /// Its place in the config.
+    /// The datastore's path in the config.
     pub fn path(self) -> String {
         format!("etcd.datastores.{self}")
     }
@@ -78,14 +79,14 @@ impl FromStr for DatastoreName {
         let is_label = text.starts_with(|first: char| first.is_ascii_lowercase())
             && !text.ends_with('-')
             && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-        let name = ArrayString::from(text).ok().filter(|_| is_label && !text.starts_with("auxiliary"));
-        name.map(Self).ok_or_else(|| {
-            format!(
+        match ArrayString::from(text) {
+            Ok(name) if is_label && !text.starts_with("auxiliary") => Ok(Self(name)),
+            _ => Err(format!(
                 "`{}` cannot name a datastore; use up to {LONGEST_NAME} lower-case letters, digits and inner dashes, \
                  beginning with a letter and not with `auxiliary`",
                 text.escape_debug()
-            )
-        })
+            )),
+        }
     }
 }
 
@@ -110,10 +111,10 @@ impl fmt::Display for DatastoreName {
 
 impl EtcdCluster {
     /// The component by which a controller is a permanent member.
-    pub fn component(self) -> crate::Component {
+    pub fn component(self) -> Component {
         match self {
-            Self::Main => crate::Component::Etcd,
-            Self::Datastore(name) => crate::Component::Datastore(name),
+            Self::Main => Component::Etcd,
+            Self::Datastore(name) => Component::Datastore(name),
         }
     }
 }

@@ -10,11 +10,13 @@ use crate::{Datastore, DatastoreName, Snapshots, Span};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Etcd {
-    /// The first host runs two more voters until this many controllers vote.
+    /// The first host runs two extra voting members until this many controllers have a voting member.
     pub auxiliaries_until: Option<u8>,
+    /// How broken members are detected and rebuilt.
     pub repair: EtcdRepair,
+    /// Scheduled backups.
     pub snapshots: Snapshots,
-    /// Further etcd clusters on the controllers, by name.
+    /// Extra etcd clusters on the controllers, by name.
     #[schemars(extend("propertyNames" = {"format": "datastore-name"}))]
     pub datastores: BTreeMap<DatastoreName, Datastore>,
 }
@@ -22,13 +24,13 @@ pub struct Etcd {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct EtcdRepair {
-    /// Whether a broken member is rebuilt. If not, `status` only says that it is broken.
+    /// Whether a broken member is rebuilt automatically. If not, `status` only reports it.
     pub rebuild: bool,
     /// How often each member is checked.
     pub check_every: Span,
     /// After this many failed checks in a row, a member counts as broken.
     pub failed_checks: u32,
-    /// How many copies of set-aside data each member keeps. The newest is always kept.
+    /// How many copies of a rebuilt member's old data are kept. The newest is always kept.
     pub keep_set_aside: u32,
 }
 

@@ -125,7 +125,7 @@ impl Reader<'_, '_> {
             self.shaper.report.refuse(&backend.path, "`Type` is missing", "add \"Type\": \"vxlan\"");
         }
         for field in &fields {
-            let mut copy = |ours, most| self.number(field, most).map(|n| self.set(field, &["vxlan", ours], n.into()));
+            let mut copy = |ours, max| self.number(field, max).map(|n| self.set(field, &["vxlan", ours], n.into()));
             match field.name {
                 "VNI" if field.value == 0 => self.mismatch(field, "a number from 1"),
                 "VNI" => drop(copy("vni", u32::MAX.into())),
@@ -142,7 +142,7 @@ impl Reader<'_, '_> {
         }
     }
 
-    /// Like flannel, it takes a key in any case, null for no value, and no offence at an unknown key.
+    /// Like flannel, it accepts a key in any case, treats null as absent, and does not fail on an unknown key.
     fn fields<'v>(&mut self, object: &'v Value, path: &str, known: &[&'static str]) -> Option<Vec<Field<'v>>> {
         let Some(object) = object.as_object() else {
             self.shaper.report.refuse(path, "expected a JSON object", "write it in braces");
@@ -162,7 +162,7 @@ impl Reader<'_, '_> {
         Some(fields)
     }
 
-    /// Notes where a key is in flannel's file, and gives its path.
+    /// Records where a key is in flannel's file, and returns its path.
     fn locate(&mut self, parent: &str, key: &str) -> String {
         let path = format!("{parent}.{}", key.escape_debug());
         if let Some((file, text)) = &self.file
@@ -174,10 +174,10 @@ impl Reader<'_, '_> {
     }
 
     /// Zero asks flannel for its default.
-    fn number(&mut self, field: &Field, most: u64) -> Option<u64> {
-        let number = field.value.as_u64().filter(|number| *number <= most);
+    fn number(&mut self, field: &Field, max: u64) -> Option<u64> {
+        let number = field.value.as_u64().filter(|number| *number <= max);
         if number.is_none() {
-            self.mismatch(field, &format!("a whole number up to {most}"));
+            self.mismatch(field, &format!("a whole number up to {max}"));
         }
         number.filter(|number| *number > 0)
     }
@@ -198,7 +198,7 @@ impl Reader<'_, '_> {
         self.shaper.report.refuse(&field.path, format!("{} does not fit here", field.value), format!("give {wanted}"));
     }
 
-    /// Sets one of our fields, so that a later complaint about it points at flannel's key.
+    /// Sets one of our fields, so that a later error about it points at flannel's key.
     fn set(&mut self, field: &Field, keys: &[&str], value: Value) {
         let Some((key, sections)) = keys.split_last() else { return };
         let path = format!("network.{}", keys.join("."));

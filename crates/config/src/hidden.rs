@@ -1,7 +1,7 @@
 //! Which values of a config are hidden when it is shown.
 //!
-//! Where any value can be a secret, all are hidden: in a user's chart, in `env`, and in the content of files and
-//! manifests. Only a component's flags and config, whose names upstream has chosen, go by their names.
+//! Where any value could be a secret, all are hidden: in a user's chart, in `env`, and in the content of files and
+//! manifests. A component's flags and config have names that upstream chose, so only those are judged by name.
 
 mod restore;
 
@@ -163,7 +163,7 @@ fn secrets_in_objects(objects: Vec<Value>) -> Vec<String> {
 }
 
 impl Addon {
-    /// Each text of it that is hidden, and that Helm or the API server may quote.
+    /// The add-on's hidden values, which Helm or the API server may quote in an error.
     pub fn secrets(&self, name: &str) -> Vec<String> {
         let inline = self.manifests.as_deref().map(manifest::objects);
         let packed = self.packed_manifests.as_ref().map(|packed| packed.objects());

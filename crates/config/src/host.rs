@@ -1,4 +1,4 @@
-//! What is put on the hosts beside Kubernetes, and the volume recycler.
+//! Host files, static pods, tools, image archives and the volume recycler.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -21,8 +21,9 @@ pub enum NodeRole {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Host {
-    /// By their absolute paths.
+    /// Files to write on the host, by absolute path.
     pub files: BTreeMap<PathBuf, HostFile>,
+    /// Static pods to run on the host, by name.
     pub static_pods: BTreeMap<String, StaticPod>,
 }
 
@@ -30,9 +31,10 @@ pub struct Host {
 #[serde(default, deny_unknown_fields)]
 #[schemars(transform = schema::add_content_file_key)]
 pub struct HostFile {
+    /// The file's content.
     #[schemars(with = "Option<schema::Text>")]
     pub content: Option<String>,
-    /// In octal. Absent: 0600.
+    /// The file's mode, in octal. Default: 0600.
     #[schemars(with = "Option<schema::Text>")]
     pub mode: Option<String>,
     /// Only on nodes of this role.
@@ -40,7 +42,7 @@ pub struct HostFile {
 }
 
 impl HostFile {
-    /// Absent if what is written is no mode.
+    /// `None` if `mode` is not valid.
     pub fn permissions(&self) -> Option<u32> {
         let text = self.mode.as_deref().unwrap_or("600");
         u32::from_str_radix(text.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o777)
@@ -60,9 +62,10 @@ pub struct StaticPod {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tools {
+    /// The directory that tools are installed in.
     #[serde(rename = "folder")]
     pub directory: PathBuf,
-    /// kubectl, helm, etcdctl and ctr need no download.
+    /// The tools to install, by name. kubectl, helm, etcdctl and ctr come with the cluster, and need no `url`.
     pub install: BTreeMap<String, Tool>,
 }
 
@@ -75,10 +78,11 @@ impl Default for Tools {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tool {
-    /// The binary itself, or an archive that holds it.
+    /// The URL of the tool's binary, or of an archive that holds it.
     pub url: Option<Url>,
+    /// The download's digest.
     pub sha256: Option<Sha256>,
-    /// Set for the tool, unless its caller has set them.
+    /// Environment variables for the tool. The caller's own values take precedence.
     #[schemars(with = "BTreeMap<String, schema::Text>")]
     pub env: BTreeMap<String, String>,
     /// Only on nodes of this role.
@@ -89,9 +93,10 @@ pub struct Tool {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImageArchive {
-    /// It can be left out where a bundle has the archive.
+    /// The archive's URL. Not needed if a bundle has the archive.
     #[serde(default)]
     pub url: Option<Url>,
+    /// The archive's digest.
     pub sha256: Sha256,
 }
 
@@ -100,10 +105,10 @@ pub struct ImageArchive {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(transform = schema::add_recycler_file_keys)]
 pub struct Recycler {
-    /// A copy of evenkeel's helper image, for our templates. Absent: the one that each node builds.
+    /// A copy of evenkeel's helper image, for the built-in templates. Default: the image that each node builds.
     pub image: Option<String>,
     /// Your own template for hostPath volumes: one Pod, as YAML.
     pub host_path: Option<String>,
-    /// The same for NFS volumes.
+    /// Your own template for NFS volumes: one Pod, as YAML.
     pub nfs: Option<String>,
 }

@@ -11,7 +11,7 @@ use crate::{
 
 type Pack<'a> = &'a dyn Fn(&Value) -> Result<Packed, String>;
 
-pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open), report: &mut Report) {
+pub fn addon(addon: &mut Map<String, Value>, at: &str, read: Read, open: Open, report: &mut Report) {
     let opened = |name: &Value| open(name.as_str().unwrap_or_default()).map_err(|error| error.to_string());
     let written = |files: &Value| {
         let files = files.as_object().into_iter().flatten();
@@ -23,7 +23,8 @@ pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open
         ("manifestsFrom", "packedManifests", &|name| opened(name).and_then(Content::into_manifests)),
     ];
     for (key, stored_as, pack) in sources {
-        let (Some(given), path) = (addon.remove(key), format!("{at}.{key}")) else { continue };
+        let Some(given) = addon.remove(key) else { continue };
+        let path = format!("{at}.{key}");
         match (pack(&given), given.as_str()) {
             _ if addon.contains_key(stored_as) => report.refuse(&path, "the content is given twice", "keep one"),
             (Ok(packed), _) => drop(addon.insert(stored_as.into(), packed.as_str().into())),
@@ -35,18 +36,22 @@ pub fn addon(addon: &mut Map<String, Value>, at: &str, (read, open): (Read, Open
     match read_text(read, &name).and_then(|text| manifest::values(&text)) {
         Ok(values) => {
             let mut values = Value::from(values);
-            addon.remove("values").into_iter().for_each(|own| overlay(&mut values, own));
+            if let Some(inline) = addon.remove("values") {
+                overlay(&mut values, inline);
+            }
             addon.insert("values".into(), values);
         }
         Err(why) => report.refuse_file(&format!("{at}.valuesFile"), &name, &why),
     }
 }
 
-/// As Helm lays one file of values over another. A null stays, because it removes the chart's default.
+/// Merges as Helm merges values files. A null is kept, because it removes the chart's default.
 fn overlay(base: &mut Value, top: Value) {
     match (base, top) {
         (Value::Object(base), Value::Object(top)) => {
-            top.into_iter().for_each(|(key, value)| overlay(base.entry(key).or_insert(Value::Null), value));
+            for (key, value) in top {
+                overlay(base.entry(key).or_insert(Value::Null), value);
+            }
         }
         (base, top) => *base = top,
     }

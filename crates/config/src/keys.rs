@@ -13,13 +13,14 @@ const SHORTEST_HOSTS_KEY: usize = 32;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(transform = with_keys_for_files)]
 pub struct OwnKeys {
-    /// Signs service account tokens. In PEM, as PKCS #8.
+    /// The key that signs service account tokens, as PKCS #8 in PEM.
     #[schemars(with = "Option<String>")]
     pub service_account: Option<Secret>,
-    /// Encrypts Secrets, from the bootstrap until it is rotated. 32 bytes in Base64.
+    /// The key that encrypts Secrets at rest until the first rotation: 32 bytes in Base64.
     #[schemars(with = "Option<String>")]
     pub encryption: Option<Secret>,
-    /// The key in each file of `site build` derives from it. With another one, those files admit no host.
+    /// The secret from which `site build` derives each host's key. If it changes, files built earlier can no longer
+    /// join.
     #[schemars(with = "Option<String>")]
     pub hosts: Option<Secret>,
 }
@@ -30,14 +31,14 @@ fn with_keys_for_files(keys: &mut schemars::Schema) {
 
 impl OwnKeys {
     pub(crate) fn check(&self, report: &mut Report) {
-        let is_unfit = |key: &Option<Secret>, fits: fn(&str) -> bool| {
+        let is_invalid = |key: &Option<Secret>, fits: fn(&str) -> bool| {
             key.as_ref().map(Secret::expose).is_some_and(|key| key != PLACEHOLDER && !fits(key.trim()))
         };
         let hint = "`head -c 32 /dev/urandom | base64` makes one, and so does `evenkeel certs generate`";
-        if is_unfit(&self.encryption, |key| BASE64_STANDARD.decode(key).is_ok_and(|bytes| bytes.len() == 32)) {
+        if is_invalid(&self.encryption, |key| BASE64_STANDARD.decode(key).is_ok_and(|bytes| bytes.len() == 32)) {
             report.refuse("keys.encryption", "this is not 32 bytes in Base64", hint);
         }
-        if is_unfit(&self.hosts, |key| key.len() >= SHORTEST_HOSTS_KEY) {
+        if is_invalid(&self.hosts, |key| key.len() >= SHORTEST_HOSTS_KEY) {
             report.refuse("keys.hosts", format!("it has fewer than {SHORTEST_HOSTS_KEY} characters"), hint);
         }
     }

@@ -22,6 +22,7 @@ mod schema;
 mod shape;
 mod show;
 mod snapshots;
+pub mod text;
 mod validate;
 pub mod yaml;
 
@@ -37,7 +38,7 @@ pub use load::{Loaded, Open, Read, load, load_site, load_with_directories};
 pub use node::*;
 pub use origin::*;
 pub use packed::*;
-pub use report::suggest;
+pub use report::{did_you_mean, suggest};
 pub use scalars::*;
 pub use schema::schema;
 pub use show::TEMPLATE;

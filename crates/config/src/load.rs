@@ -12,7 +12,7 @@ use crate::{
     schema::{self, CA_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
     shape::Shaper,
     snapshots::S3_FILE_KEYS,
-    validate,
+    text, validate,
     yaml::{self, Content, Item, SyntaxError},
 };
 
@@ -107,7 +107,7 @@ impl Loader<'_> {
             return self.shaper.refuse(item.line, problem.hint("`evenkeel config init` prints an example"));
         };
         let header = |key| entries.iter().find(|entry| entry.key == key).and_then(|e| Some((e.line, e.value.text()?)));
-        // Another program's document would only bury this one mistake under its unknown keys.
+        // A document meant for another program would bury this one mistake under its unknown keys.
         if let Some((line, version)) = header("apiVersion").filter(|(_, version)| *version != API_VERSION) {
             let problem = Problem::new("apiVersion", format!("`{}` is not known", version.escape_debug()));
             return self.shaper.refuse(line, problem.hint(format!("this version of evenkeel reads {API_VERSION}")));
@@ -169,7 +169,7 @@ impl Loader<'_> {
         self.inline_host(cluster, "host");
         for (name, addon) in cluster.get_mut("addons").and_then(Value::as_object_mut).into_iter().flatten() {
             let Value::Object(addon) = addon else { continue };
-            inline::addon(addon, &format!("addons.{name}"), (self.read, self.open), self.shaper.report);
+            inline::addon(addon, &format!("addons.{name}"), self.read, self.open, self.shaper.report);
         }
     }
 
@@ -210,13 +210,13 @@ impl Loader<'_> {
     }
 }
 
-/// A host file arrives byte for byte.
+/// A host file is copied byte for byte, so it is not decoded.
 fn read_exactly(read: Read, name: &str) -> Result<String, String> {
     String::from_utf8(read(name).map_err(|error| error.to_string())?).map_err(|_| "it is not UTF-8 text".into())
 }
 
 pub fn read_text(read: Read, name: &str) -> Result<String, String> {
     let bytes = read(name).map_err(|error| error.to_string())?;
-    let text = yaml::decode(&bytes).map_err(|_| "it is not text")?;
+    let text = text::decode(&bytes).map_err(|_| "it is not text")?;
     if text.trim().is_empty() { Err("it is empty".into()) } else { Ok(text.replace("\r\n", "\n")) }
 }

@@ -23,15 +23,15 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
 
 /// A `List` stands for its items.
 pub fn objects(text: &str) -> Result<Vec<Value>, String> {
-    let unlisted = |mut document: Value| {
+    let expand_list = |mut document: Value| {
         let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-        match document.get_mut("items").filter(|_| is_list) {
-            Some(Value::Array(items)) => std::mem::take(items),
-            Some(Value::Null) => Vec::new(),
+        match document.get_mut("items") {
+            Some(Value::Array(items)) if is_list => std::mem::take(items),
+            Some(Value::Null) if is_list => Vec::new(),
             _ => vec![document],
         }
     };
-    let all: Vec<_> = documents(text)?.into_iter().flat_map(unlisted).collect();
+    let all: Vec<_> = documents(text)?.into_iter().flat_map(expand_list).collect();
     for (index, object) in all.iter().enumerate() {
         let lacks = |pointer: &&str| object.pointer(pointer).and_then(Value::as_str).is_none_or(str::is_empty);
         if let Some(pointer) = ["/apiVersion", "/kind", "/metadata/name"].into_iter().find(lacks) {
@@ -51,10 +51,10 @@ pub fn objects(text: &str) -> Result<Vec<Value>, String> {
 
 pub fn pod(text: &str) -> Result<Value, String> {
     let Ok([pod]) = <[Value; 1]>::try_from(objects(text)?) else { return Err("it must hold one object".into()) };
-    let is_sound = |container: &Value| container["name"].is_string() && container["image"].is_string();
+    let is_valid = |container: &Value| container["name"].is_string() && container["image"].is_string();
     if (&pod["apiVersion"], &pod["kind"]) != (&"v1".into(), &"Pod".into()) {
         Err("it is no v1 Pod".into())
-    } else if pod["spec"]["containers"].as_array().is_none_or(|all| all.is_empty() || !all.iter().all(is_sound)) {
+    } else if pod["spec"]["containers"].as_array().is_none_or(|all| all.is_empty() || !all.iter().all(is_valid)) {
         Err("spec.containers must list containers, each with a name and an image".into())
     } else {
         Ok(pod)

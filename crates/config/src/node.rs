@@ -10,25 +10,30 @@ use crate::{Components, Host, NodeRole, schema};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Node {
-    /// Absent: the host name, in lower case.
+    /// The node's name. Default: the host name, in lower case.
     pub name: Option<String>,
-    /// What a site makes of the host. Absent: a worker, or the controller of a site that names none.
+    /// The host's role in a site. Default: worker; if the site names no controller, the first such host by name becomes
+    /// one.
     pub role: Option<NodeRole>,
-    /// Where `site deploy` reaches the host, as `ssh` takes it. Absent: its address, or else its name.
+    /// The destination that `site deploy` passes to `ssh`. Default: the node's address, or else its name.
     pub ssh: Option<String>,
-    /// Absent: the first address of `interface`, or else of the default route's interface.
+    /// The node's address. Default: the first address of `interface`, or else of the default route's interface.
     pub address: Option<IpAddr>,
+    /// The network interface to take the node's address from.
     pub interface: Option<String>,
-    /// The interface that carries the pods' traffic to other nodes. Absent: the one with the node's address.
+    /// The interface that carries pod traffic to other nodes. Default: the one with the node's address.
     #[serde(rename = "overlayInterface")]
     pub overlay_interface: Option<String>,
+    /// Labels for the Kubernetes Node.
     #[schemars(with = "BTreeMap<String, schema::Text>")]
     pub labels: BTreeMap<String, String>,
+    /// Taints for the Kubernetes Node.
     pub taints: Vec<Taint>,
-    /// Applied over the cluster's, for this node alone.
+    /// Overrides the Cluster document's `components` on this node.
     pub components: Components,
-    /// Added to the cluster's, for this node alone.
+    /// Adds to the Cluster document's `host` on this node.
     pub host: Host,
+    /// Where the node keeps its data.
     pub paths: Paths,
 }
 
@@ -52,8 +57,8 @@ pub enum TaintEffect {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Paths {
-    /// Absent: /var/lib/evenkeel.
+    /// The state directory. Default: /var/lib/evenkeel.
     pub state: Option<PathBuf>,
-    /// etcd's data directory. Absent: `etcd` in the state directory.
+    /// etcd's data directory. Default: `etcd` in the state directory.
     pub etcd: Option<PathBuf>,
 }

@@ -16,16 +16,16 @@ impl fmt::Display for Origin {
     }
 }
 
-/// Numbers the lines of several files in one run, so that one number says where a value was written.
+/// Numbers the lines of several files consecutively, so that one number identifies both the file and the line.
 #[derive(Clone, Debug, Default)]
 pub struct Lines {
-    /// Each file, after how many lines it begins.
+    /// Each file, with the offset of its line numbers.
     files: Vec<(u64, String)>,
     taken: u64,
 }
 
 impl Lines {
-    /// Gives what is added to the numbers of that file's lines.
+    /// Returns the offset to add to that file's line numbers.
     pub fn add(&mut self, file: &str, bytes: usize) -> u64 {
         let before = self.taken;
         self.files.push((before, file.into()));
@@ -66,17 +66,17 @@ impl Origins {
         }
     }
 
-    /// Those of the Cluster document.
+    /// The origins of the Cluster document's keys.
     pub fn of_cluster(&self) -> Self {
         Self(self.0.clone().into_iter().filter(|(path, _)| !path.starts_with("nodes.")).collect())
     }
 
-    /// Takes on those of the Node document that was at `was` in `other`, and is now at `is`.
-    pub fn take_node(&mut self, other: &Self, was: usize, is: usize) {
-        let prefix = format!("nodes.{was}");
+    /// Copies the origins of the Node document with index `from` in `other`, which here has the index `to`.
+    pub fn take_node(&mut self, other: &Self, from: usize, to: usize) {
+        let prefix = format!("nodes.{from}");
         for (path, origin) in &other.0 {
             if let Some(rest) = path.strip_prefix(&prefix).filter(|rest| rest.is_empty() || rest.starts_with('.')) {
-                self.0.insert(format!("nodes.{is}{rest}"), origin.clone());
+                self.0.insert(format!("nodes.{to}{rest}"), origin.clone());
             }
         }
     }

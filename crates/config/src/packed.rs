@@ -11,17 +11,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{manifest, yaml};
+use crate::{manifest, text};
 
 /// The most that a file, directory or archive may hold, unpacked.
 pub const LARGEST_CONTENT: u64 = 64 << 20;
-/// The most YAML that is parsed for one add-on. More hardly ever fits into etcd, however well it is packed.
+/// The most YAML that is parsed for one add-on. More than this hardly ever fits into etcd, even compressed.
 const LARGEST_MANIFESTS: usize = 16 << 20;
 
-/// By their paths, with `/` between the parts.
+/// File contents by path, with `/` as the separator.
 pub type Files = BTreeMap<String, Vec<u8>>;
 
-/// What a name in the config leads to.
+/// The content of a file or directory that the config names.
 pub enum Content {
     File(Vec<u8>),
     Directory(Files),
@@ -58,7 +58,8 @@ impl Packed {
         let root = root.filter(|root| root.matches('/').count() < 2).ok_or("it has no Chart.yaml at its top")?;
         let pack = || {
             let mut tar = tar::Builder::new(Vec::new());
-            for (path, content) in files.iter().filter_map(|(path, it)| Some((path.strip_prefix(root)?, it))) {
+            for (path, content) in files.iter().filter_map(|(path, content)| Some((path.strip_prefix(root)?, content)))
+            {
                 let mut header = tar::Header::new_gnu();
                 header.set_size(content.len() as u64);
                 header.set_mode(0o644);
@@ -102,9 +103,9 @@ impl Content {
         }
     }
 
-    /// The objects alone are kept, so that another comment or layout is no change.
+    /// Only the parsed objects are kept, so that editing comments or layout is not a change.
     pub(crate) fn into_manifests(self) -> Result<Packed, String> {
-        let read = |bytes: &[u8]| manifest::objects(&yaml::decode(bytes).map_err(|_| "it is not text")?);
+        let read = |bytes: &[u8]| manifest::objects(&text::decode(bytes).map_err(|_| "it is not text")?);
         let objects = match self.opened()? {
             Self::File(bytes) => {
                 check_manifests_size(bytes.len())?;

@@ -37,17 +37,23 @@ pub fn join(path: &str, key: impl std::fmt::Display) -> String {
     if path.is_empty() { key.to_string() } else { format!("{path}.{key}") }
 }
 
-/// Names the choice nearest to what was written, or all of them when none is near.
+/// A hint that names the choice nearest to what was written, or lists all choices if none is near.
 pub fn suggest(written: &str, choices: &[&str]) -> String {
+    did_you_mean(written, choices).unwrap_or_else(|| format!("choose from {}", choices.join(", ")))
+}
+
+/// A hint that names the choice nearest to what was written, if one is near.
+pub fn did_you_mean(written: &str, choices: &[&str]) -> Option<String> {
     let written = written.to_lowercase();
-    let likeness = |choice: &str| {
+    let similarity = |choice: &str| {
         let choice = choice.to_lowercase();
         let edits = strsim::normalized_damerau_levenshtein(&written, &choice);
         let part = written.len() > 2 && (choice.contains(&written) || written.contains(&choice));
         if part { edits.max(0.6) } else { edits }
     };
-    match choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(nearest) >= 0.5 => format!("did you mean `{nearest}`?"),
-        _ => format!("choose from {}", choices.join(", ")),
+    let nearest = choices.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b)))?;
+    if similarity(nearest) < 0.5 {
+        return None;
     }
+    Some(format!("did you mean `{nearest}`?"))
 }

@@ -27,10 +27,10 @@ pub const CA_FILE_KEYS: [&str; 2] = ["certificate", "key"];
 /// The same for the recycler.
 pub const RECYCLER_FILE_KEYS: [&str; 2] = ["hostPath", "nfs"];
 
-/// Stands for an [`IpNet`].
+/// The schema of an [`IpNet`].
 pub struct Cidr;
 
-/// Stands for a string that may look like a number or a boolean, and needs no quotes for that.
+/// The schema of a string that needs no quotes even if it looks like a number or a boolean.
 pub struct Text;
 
 macro_rules! written_as {
@@ -108,7 +108,7 @@ pub fn add_addon_keys(addon: &mut Schema) {
             ("chartFrom".into(), file_name("A chart's directory or archive")),
             ("chartFiles".into(), files),
             ("manifestsFrom".into(), file_name("A file, directory or archive of manifests")),
-            ("valuesFile".into(), file_name("A file of values, over which `values` is laid")),
+            ("valuesFile".into(), file_name("A file of values, which `values` overrides")),
         ]);
     }
 }

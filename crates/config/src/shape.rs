@@ -8,14 +8,15 @@ use serde_json::{Map, Number, Value};
 
 use crate::{
     Lines, Origin, Origins, Problem, flag_name,
-    report::{Report, join, suggest},
+    report::{Report, did_you_mean, join, suggest},
     schema::{self, FILE_NAME, FLAG_VALUES, JSON_OBJECT},
     yaml::{Content, Entry, Item},
 };
 
 pub struct Shaper<'a> {
     pub lines: &'a Lines,
-    /// The files are in several directories, so each name that one of them gives needs that directory before it.
+    /// A site's files are in several directories, so a file name is resolved against the directory of the file that
+    /// gives it.
     pub is_site: bool,
     pub origins: &'a mut Origins,
     pub report: &'a mut Report,
@@ -82,9 +83,11 @@ impl Shaper<'_> {
             _ if path.ends_with(".args") => return self.mismatch(item, path, "a map", "write `--flag: value` lines"),
             _ => return self.mismatch(item, path, "a map", "write `key: value` lines, with a space after the colon"),
         };
-        let with_dashes = |entry: &Entry| Entry { key: flag_name(&entry.key), ..entry.clone() };
-        let flags: Option<Vec<_>> = (schema["additionalProperties"]["format"] == FLAG_VALUES)
-            .then(|| entries.iter().map(with_dashes).collect());
+        let mut flags = None;
+        if schema["additionalProperties"]["format"] == FLAG_VALUES {
+            let with_dashes = |entry: &Entry| Entry { key: flag_name(&entry.key), ..entry.clone() };
+            flags = Some(Vec::from_iter(entries.iter().map(with_dashes)));
+        }
         let object = self.entries(flags.as_deref().unwrap_or(entries), path, |this, entry, path| {
             let key_format = schema["propertyNames"]["format"].as_str();
             if let Some(message) = key_format.and_then(|format| schema::format_error(format, &entry.key)) {
@@ -141,16 +144,16 @@ impl Shaper<'_> {
     fn unknown_key(&mut self, entry: &Entry, schema: &Value, path: &str) -> Option<Value> {
         let key = &entry.key;
         let known: Vec<&str> = properties(schema).map(|(key, _)| key.as_str()).collect();
-        let nearest = suggest(key, &known);
+
         let section = properties(schema).find(|(_, field)| field["properties"].get(key).is_some());
         let kind = self.kinds.iter().find(|kind| kind["properties"].get(key).is_some());
         let hint = match (section, kind.and_then(|kind| kind["title"].as_str())) {
             _ if key.contains('\u{a0}') => "it holds a no-break space, as pasted text can; type ordinary ones".into(),
             _ if key.contains(':') => "put a space after the colon".into(),
-            _ if nearest.ends_with('?') => nearest,
+            _ if did_you_mean(key, &known).is_some() => suggest(key, &known),
             (Some((section, _)), _) => format!("it belongs under a key such as `{section}`; check the indentation"),
             (None, Some(kind)) => format!("it belongs at the top level of a document with `kind: {kind}`"),
-            (None, None) => nearest,
+            (None, None) => suggest(key, &known),
         };
         self.refuse(entry.line, Problem::new(path, "unknown key").hint(hint))
     }
@@ -205,11 +208,11 @@ impl Shaper<'_> {
 
     fn integer(&mut self, item: &Item, schema: &Value, path: &str) -> Option<Value> {
         let text = self.text(item, path)?;
-        let most = schema["maximum"].as_u64().unwrap_or(u64::MAX);
+        let max = schema["maximum"].as_u64().unwrap_or(u64::MAX);
         match text.parse::<u64>() {
-            Ok(number) if number <= most => Some(number.into()),
+            Ok(number) if number <= max => Some(number.into()),
             _ => {
-                let message = format!("`{}` is not a whole number from 0 to {most}", text.escape_debug());
+                let message = format!("`{}` is not a whole number from 0 to {max}", text.escape_debug());
                 self.refuse(item.line, Problem::new(path, message))
             }
         }
@@ -276,7 +279,7 @@ fn number(text: &str) -> Option<Number> {
     let unsigned = text.parse().ok().or_else(|| in_base("0x", 16)).or_else(|| in_base("0o", 8));
     unsigned.map(Number::from).or_else(|| text.parse::<i64>().ok().map(Number::from)).or_else(|| {
         // A whole number too large for 64 bits stays text, and keeps its digits.
-        Number::from_f64(text.parse().ok().filter(|_| text.contains(['.', 'e', 'E']))?)
+        if text.contains(['.', 'e', 'E']) { Number::from_f64(text.parse().ok()?) } else { None }
     })
 }
 

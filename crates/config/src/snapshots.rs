@@ -17,17 +17,20 @@ pub(crate) const S3_FILE_KEYS: [&str; 3] = ["ca", "accessKeyID", "secretAccessKe
 pub struct Snapshots {
     /// Whether each controller makes backups on a schedule.
     pub enabled: bool,
+    /// The time between two backups.
     pub every: Span,
     /// How many of its backups each controller keeps.
     pub keep: u32,
-    /// Where they are kept, in place of `snapshots` in the state directory. It must exist, and `reset` leaves it alone.
+    /// The directory for backups. It must exist, and `reset` does not touch it. Default: `snapshots` in the state
+    /// directory.
     #[serde(rename = "folder")]
     pub directory: Option<PathBuf>,
-    /// age public keys. Any one of their private keys opens a backup that has left the host.
+    /// The age public keys for which backups that leave the host are encrypted. Any one of the private keys decrypts
+    /// them.
     pub encrypt_to: Vec<String>,
-    /// Lets backups, and so the cluster's keys, leave the host unencrypted.
+    /// Allows backups to leave the host unencrypted. They contain the cluster's keys.
     pub allow_unencrypted: bool,
-    /// A bucket that gets a copy of each.
+    /// An S3 bucket that gets a copy of each backup.
     pub s3: Option<SnapshotsInS3>,
 }
 
@@ -35,24 +38,26 @@ pub struct Snapshots {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(transform = add_file_keys)]
 pub struct SnapshotsInS3 {
-    /// As in `s3://BUCKET/FOLDER`.
+    /// The bucket and prefix, as in `s3://BUCKET/FOLDER`.
     pub url: String,
-    /// The service's address, if it is not Amazon's.
+    /// The URL of the S3 service. Default: Amazon's.
     pub endpoint: Option<Url>,
-    /// `us-east-1`, unless it is given.
+    /// The bucket's region. Default: `us-east-1`.
     pub region: Option<String>,
-    /// Whether the bucket is named in the path and not in the host name. With an `endpoint` that is the default.
+    /// Put the bucket's name in the URL's path instead of the host name. This is the default with an `endpoint`.
     pub path_style: Option<bool>,
+    /// The ID of the access key.
     #[serde(rename = "accessKeyID")]
     #[schemars(with = "Option<schema::Text>")]
     pub access_key_id: Option<Secret>,
+    /// The secret of the access key.
     #[schemars(with = "Option<schema::Text>")]
     pub secret_access_key: Option<Secret>,
     /// The PEM certificates of a private CA.
     pub ca: Option<String>,
     /// An HTTP proxy to reach the service through.
     pub proxy: Option<Url>,
-    /// How many of its backups each controller keeps here, if not as many as on its disk.
+    /// How many of its backups each controller keeps in the bucket. Default: as many as on its disk.
     pub keep: Option<u32>,
 }
 

@@ -2,18 +2,17 @@
 //!
 //! serde would stop at the first mistake and turn `1.10` into `1.1`, so the tree is built from the parser's events.
 
-use std::{
-    borrow::Cow,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, Tag};
+
+pub use crate::text::decode;
 
 /// Aliases multiply values, so a small file could otherwise fill the memory or the stack.
 const MAX_WEIGHT: usize = 16 << 20;
 const MAX_DEPTH: usize = 48;
-/// A file with more is no YAML at all.
-const MOST_ERRORS: usize = 100;
+/// A file with more errors than this is not YAML at all.
+const MAX_ERRORS: usize = 100;
 
 #[derive(Clone, Debug)]
 pub struct Item {
@@ -106,36 +105,6 @@ fn is_only_text(plain: &str) -> bool {
     !is_boolean && !is_number
 }
 
-/// Reads UTF-8, or UTF-16, as Windows tools write it.
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, SyntaxError> {
-    let not_text =
-        |line| SyntaxError { line, message: "this is not UTF-8 text".into(), hint: "save the file as UTF-8" };
-    let line_at = |offset: usize| bytes.iter().take(offset).filter(|byte| **byte == b'\n').count() as u64 + 1;
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
-        _ => None,
-    };
-    let text: Cow<str> = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes).ok_or(not_text(1))?.into(),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes).ok_or(not_text(1))?.into(),
-        [1..=127, 0, _, 0, ..] => wide(bytes, u16::from_le_bytes).ok_or(not_text(1))?.into(),
-        [0, 1..=127, 0, _, ..] => wide(bytes, u16::from_be_bytes).ok_or(not_text(1))?.into(),
-        _ => {
-            let text = str::from_utf8(bytes).map_err(|error| not_text(line_at(error.valid_up_to())))?;
-            text.trim_start_matches('\u{feff}').into()
-        }
-    };
-    // A parser may take a NUL for the end of the input, and drop the rest in silence.
-    match text.split('\n').position(|line| line.contains('\0')) {
-        Some(index) => Err(SyntaxError {
-            line: index as u64 + 1,
-            message: "the file holds a NUL byte".into(),
-            hint: "it may be damaged; save it as UTF-8",
-        }),
-        None => Ok(text),
-    }
-}
-
 /// Every document that is not empty, or its syntax error. `before` is added to the number of each line.
 pub fn documents(bytes: &[u8], before: u64) -> Vec<Result<Item, SyntaxError>> {
     let text = &match decode(bytes) {
@@ -151,9 +120,9 @@ pub fn documents(bytes: &[u8], before: u64) -> Vec<Result<Item, SyntaxError>> {
             Ok(Some(item)) => documents.push(Ok(item)),
             Err(error) => {
                 documents.push(Err(error));
-                let is_hopeless =
-                    reader.weight > MAX_WEIGHT || documents.iter().filter(|it| it.is_err()).count() >= MOST_ERRORS;
-                if is_hopeless || !matches!(reader.parser.proceed_next_document(), Ok(true)) {
+                let gives_up = reader.weight > MAX_WEIGHT
+                    || documents.iter().filter(|document| document.is_err()).count() >= MAX_ERRORS;
+                if gives_up || !matches!(reader.parser.proceed_next_document(), Ok(true)) {
                     return documents;
                 }
             }
@@ -178,7 +147,7 @@ impl<'a> Reader<'a> {
                 None => return Ok((Event::StreamEnd, Span::default())),
                 Some(Err(error)) => {
                     if error.info().contains("recursion limit") {
-                        self.spend(self.before + error.marker().line() as u64, (0, usize::MAX))?;
+                        self.charge(self.before + error.marker().line() as u64, 0, usize::MAX)?;
                     }
                     let written = self.text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or_default();
                     let has_tab = written.trim_start_matches(' ').starts_with('\t');
@@ -216,7 +185,7 @@ impl<'a> Reader<'a> {
     fn item(&mut self, depth: usize) -> Result<Option<Item>, SyntaxError> {
         let (event, span) = self.next()?;
         let line = self.before + span.start.line() as u64;
-        self.spend(line, (0, depth))?;
+        self.charge(line, 0, depth)?;
         let anchor = event.anchor_id();
         let forced_text = is_text_tag(event.tag(), line)?;
         let content = match event {
@@ -235,7 +204,8 @@ impl<'a> Reader<'a> {
         };
         let item = Item { line, content };
         if let Some(id) = anchor {
-            self.spend(line, item.extent())?;
+            let (weight, height) = item.extent();
+            self.charge(line, weight, height)?;
             self.anchors.insert(id, item.clone());
         }
         Ok(Some(item))
@@ -247,18 +217,20 @@ impl<'a> Reader<'a> {
             return Err(SyntaxError { line, message, hint: "write the value out" });
         };
         let (weight, height) = item.extent();
-        self.spend(line, (weight, depth + height))?;
+        self.charge(line, weight, depth + height)?;
         Ok(item.content)
     }
 
-    fn spend(&mut self, line: u64, (weight, depth): (usize, usize)) -> Result<(), SyntaxError> {
+    /// Counts a value against [`MAX_WEIGHT`] and [`MAX_DEPTH`].
+    fn charge(&mut self, line: u64, weight: usize, depth: usize) -> Result<(), SyntaxError> {
         self.weight += weight;
         if self.weight <= MAX_WEIGHT && depth <= MAX_DEPTH {
             return Ok(());
         }
-        let message = match depth > MAX_DEPTH {
-            true => format!("the document nests too deeply: over {MAX_DEPTH} levels"),
-            false => format!("the file's aliases make it too large: over {} MiB", MAX_WEIGHT >> 20),
+        let message = if depth > MAX_DEPTH {
+            format!("the document nests too deeply: over {MAX_DEPTH} levels")
+        } else {
+            format!("the file's aliases make it too large: over {} MiB", MAX_WEIGHT >> 20)
         };
         Err(SyntaxError { line, message, hint: "check that this is the right file" })
     }

@@ -1,4 +1,4 @@
-//! Leaf certificates: issuing one, and knowing when to issue it again.
+//! Issues certificates, and decides when one must be reissued.
 
 use std::{collections::BTreeSet, fmt, net::IpAddr, time::Duration};
 
@@ -11,7 +11,7 @@ use x509_parser::{
     certificate::X509Certificate, extensions::GeneralName, pem::parse_x509_pem, x509::AttributeTypeAndValue,
 };
 
-use crate::{CertificateAuthority, Credential, Details, Error, moment, new_key, random};
+use crate::{CertificateAuthority, Credential, Details, Error, new_key, random, timestamp};
 
 /// A peer whose clock is behind by up to this many seconds still accepts a new certificate.
 const BACKDATE: i64 = 3600;
@@ -23,7 +23,7 @@ pub struct CertificateSpec {
     pub common_name: String,
     /// Kubernetes reads it as the holder's group.
     pub organization: Option<String>,
-    /// A further group, which tells this holder from an earlier one of the same name.
+    /// A second group, which distinguishes this node from an earlier one of the same name.
     pub node_group: Option<String>,
     pub client: bool,
     /// The DNS names and addresses that it serves under. With none, it cannot serve.
@@ -31,6 +31,7 @@ pub struct CertificateSpec {
     pub lifetime: Duration,
 }
 
+/// Why a certificate is reissued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reissue {
     Unreadable,
@@ -67,41 +68,47 @@ impl CertificateSpec {
         params.distinguished_name.push(DnType::CommonName, &self.common_name);
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages.extend(self.client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
-        params.extended_key_usages.extend((!self.names.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        if self.client {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        }
+        if !self.names.is_empty() {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        }
         params.use_authority_key_identifier_extension = true;
         params.serial_number = Some(SerialNumber::from_slice(&random::<16>()?));
-        params.not_before = moment(now.saturating_sub(BACKDATE))?;
-        params.not_after = moment(now.saturating_add(self.lifetime_seconds()))?;
+        params.not_before = timestamp(now.saturating_sub(BACKDATE))?;
+        params.not_after = timestamp(now.saturating_add(self.lifetime_seconds()))?;
         let issuer = Issuer::from_ca_cert_pem(&signer.certificate, KeyPair::from_pem(signer.key.expose())?)?;
         // With its intermediate, a client that trusts only the operator's root can verify it.
         let is_intermediate = Details::of(&signer.certificate).is_some_and(|signer| !signer.is_self_signed);
         Ok(params.signed_by(key, &issuer)?.pem() + if is_intermediate { &signer.certificate } else { "" })
     }
 
-    /// Why `found` will not do, if it will not. `authority` is PEM, with the active certificate first.
+    /// Why `found` must be reissued, or `None` if it is still good. `ca` is PEM, with the active certificate first.
     pub fn reissue(&self, ca: &str, found: &Credential, now: i64) -> Option<Reissue> {
         let pem = |text: &str| parse_x509_pem(text.as_bytes()).ok().map(|(_, pem)| pem);
-        let (Some(certificate_spec), Some(issuer)) = (pem(&found.certificate), pem(ca)) else {
+        let (Some(certificate), Some(issuer)) = (pem(&found.certificate), pem(ca)) else {
             return Some(Reissue::Unreadable);
         };
-        let (Ok(certificate_spec), Ok(issuer), Ok(key)) =
-            (certificate_spec.parse_x509(), issuer.parse_x509(), KeyPair::from_pem(found.key.expose()))
+        let (Ok(certificate), Ok(issuer), Ok(key)) =
+            (certificate.parse_x509(), issuer.parse_x509(), KeyPair::from_pem(found.key.expose()))
         else {
             return Some(Reissue::Unreadable);
         };
-        let from = certificate_spec.validity().not_before.timestamp();
-        let until = certificate_spec.validity().not_after.timestamp();
-        if certificate_spec.public_key().subject_public_key.data != key.public_key_raw() {
+        let from = certificate.validity().not_before.timestamp();
+        let until = certificate.validity().not_after.timestamp();
+        if certificate.public_key().subject_public_key.data != key.public_key_raw() {
             Some(Reissue::OtherKey)
-        } else if certificate_spec.verify_signature(Some(issuer.public_key())).is_err() {
+        } else if certificate.verify_signature(Some(issuer.public_key())).is_err() {
             Some(Reissue::OtherIssuer)
-        } else if !self.describes(&certificate_spec) || until - from - BACKDATE != self.lifetime_seconds() {
+        } else if !self.describes(&certificate) || until - from - BACKDATE != self.lifetime_seconds() {
             Some(Reissue::InputsChanged)
         } else if now < from {
             Some(Reissue::NotYetValid)
+        } else if now >= until - self.lifetime_seconds() / 3 {
+            Some(Reissue::Due)
         } else {
-            (now >= until - self.lifetime_seconds() / 3).then_some(Reissue::Due)
+            None
         }
     }
 
@@ -176,7 +183,7 @@ mod tests {
 
     const NOW: i64 = 1_800_000_000;
 
-    fn certificate_spec() -> CertificateSpec {
+    fn spec() -> CertificateSpec {
         CertificateSpec {
             node_group: Some("evenkeel:node:1".into()),
             ca: CertificateAuthority::Kubernetes,
@@ -195,8 +202,8 @@ mod tests {
     #[test]
     fn a_certificate_is_kept_for_two_thirds_of_its_life() {
         let signer = signer();
-        let issued = certificate_spec().issue(&signer, None, NOW).unwrap();
-        let at = |now| certificate_spec().reissue(&signer.certificate, &issued, now);
+        let issued = spec().issue(&signer, None, NOW).unwrap();
+        let at = |now| spec().reissue(&signer.certificate, &issued, now);
         assert_eq!([at(NOW), at(NOW + 599), at(NOW - BACKDATE)], [None; 3]);
         assert_eq!([at(NOW + 600), at(NOW - BACKDATE - 1)], [Some(Reissue::Due), Some(Reissue::NotYetValid)]);
     }
@@ -204,45 +211,41 @@ mod tests {
     #[test]
     fn every_input_counts() {
         let signer = signer();
-        let issued = certificate_spec().issue(&signer, None, NOW).unwrap();
+        let issued = spec().issue(&signer, None, NOW).unwrap();
         for changed in [
-            CertificateSpec { common_name: "other".into(), ..certificate_spec() },
-            CertificateSpec { organization: None, ..certificate_spec() },
-            CertificateSpec { node_group: Some("evenkeel:node:2".into()), ..certificate_spec() },
-            CertificateSpec { client: false, ..certificate_spec() },
-            CertificateSpec { names: ["n1".into()].into(), ..certificate_spec() },
-            CertificateSpec { lifetime: Duration::from_secs(901), ..certificate_spec() },
+            CertificateSpec { common_name: "other".into(), ..spec() },
+            CertificateSpec { organization: None, ..spec() },
+            CertificateSpec { node_group: Some("evenkeel:node:2".into()), ..spec() },
+            CertificateSpec { client: false, ..spec() },
+            CertificateSpec { names: ["n1".into()].into(), ..spec() },
+            CertificateSpec { lifetime: Duration::from_secs(901), ..spec() },
         ] {
             assert_eq!(changed.reissue(&signer.certificate, &issued, NOW), Some(Reissue::InputsChanged), "{changed:?}");
         }
-        assert_eq!(certificate_spec().reissue(&self::signer().certificate, &issued, NOW), Some(Reissue::OtherIssuer));
+        assert_eq!(spec().reissue(&self::signer().certificate, &issued, NOW), Some(Reissue::OtherIssuer));
         let other_key = Credential { key: signer.key.clone(), ..issued };
-        assert_eq!(certificate_spec().reissue(&signer.certificate, &other_key, NOW), Some(Reissue::OtherKey));
+        assert_eq!(spec().reissue(&signer.certificate, &other_key, NOW), Some(Reissue::OtherKey));
     }
 
     #[test]
     fn a_cut_off_file_is_replaced_and_a_good_key_is_kept() {
         let signer = signer();
-        let issued = certificate_spec().issue(&signer, None, NOW).unwrap();
+        let issued = spec().issue(&signer, None, NOW).unwrap();
         for length in [0, 1, 40, 200] {
             let cut = Credential { certificate: issued.certificate[..length].into(), key: issued.key.clone() };
-            assert_eq!(certificate_spec().reissue(&signer.certificate, &cut, NOW), Some(Reissue::Unreadable));
-            assert_ne!(
-                certificate_spec().issue(&signer, Some(&issued.key.expose()[..length]), NOW).unwrap().key,
-                issued.key
-            );
+            assert_eq!(spec().reissue(&signer.certificate, &cut, NOW), Some(Reissue::Unreadable));
+            assert_ne!(spec().issue(&signer, Some(&issued.key.expose()[..length]), NOW).unwrap().key, issued.key);
         }
-        assert_eq!(certificate_spec().issue(&signer, Some(issued.key.expose()), NOW).unwrap().key, issued.key);
+        assert_eq!(spec().issue(&signer, Some(issued.key.expose()), NOW).unwrap().key, issued.key);
     }
 
     #[test]
     fn a_certificate_that_was_signed_elsewhere_fits_its_key() {
         let signer = signer();
         let (key, public) = key_for_signing("").unwrap();
-        let signed =
-            Credential { certificate: certificate_spec().sign(&signer, &public, NOW).unwrap(), key: key.clone() };
-        assert_eq!(certificate_spec().reissue(&signer.certificate, &signed, NOW), None);
+        let signed = Credential { certificate: spec().sign(&signer, &public, NOW).unwrap(), key: key.clone() };
+        assert_eq!(spec().reissue(&signer.certificate, &signed, NOW), None);
         assert_eq!(key_for_signing(key.expose()).unwrap(), (key, public));
-        assert!(certificate_spec().sign(&signer, "no key", NOW).is_err());
+        assert!(spec().sign(&signer, "no key", NOW).is_err());
     }
 }

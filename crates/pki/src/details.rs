@@ -1,4 +1,4 @@
-//! What a certificate says of itself.
+//! The fields of a parsed certificate.
 
 use evenkeel_config::Sha256;
 use x509_parser::pem::parse_x509_pem;
@@ -13,13 +13,13 @@ pub struct Details {
     /// Both in Unix seconds.
     pub not_before: i64,
     pub not_after: i64,
-    /// Of the certificate, and of its public key.
+    /// The digests of the certificate and of its public key.
     pub digest: Sha256,
     pub key: Sha256,
 }
 
 impl Details {
-    /// Of the first certificate in `pem`, if that can be read.
+    /// Parses the first certificate in `pem`.
     pub fn of(pem: &str) -> Option<Self> {
         let (_, pem) = parse_x509_pem(pem.as_bytes()).ok()?;
         let certificate = pem.parse_x509().ok()?;

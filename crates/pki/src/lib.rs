@@ -45,16 +45,16 @@ pub fn random<const BYTES: usize>() -> Result<[u8; BYTES], Error> {
     Ok(bytes)
 }
 
-/// The curve is named, because rcgen's default is P-384, which makes every handshake and token many times dearer.
+/// P-256 is explicit because rcgen's default is P-384, which makes every handshake and token many times slower.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }
 
-/// A new name for a cluster or a node.
+/// A new ID for a cluster or a node.
 pub fn random_id() -> Result<String, Error> {
     random::<16>().map(hex::encode)
 }
 
-fn moment(unix_seconds: i64) -> Result<time::OffsetDateTime, Error> {
+fn timestamp(unix_seconds: i64) -> Result<time::OffsetDateTime, Error> {
     time::OffsetDateTime::from_unix_timestamp(unix_seconds).map_err(|_| Error::Time)
 }

@@ -1,4 +1,4 @@
-//! The key by which a node is known on the node API, and the certificates that carry it there.
+//! The key that identifies a node on the node API, and the certificates that wrap it for TLS.
 
 use evenkeel_config::{Secret, Sha256};
 use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, PublicKeyData};
@@ -9,7 +9,7 @@ use x509_parser::{parse_x509_certificate, pem::Pem};
 use crate::{Credential, Error, new_key, own::armoured};
 
 const NODE: &str = "evenkeel-node";
-/// Part of the protocol: whatever else the CA may come to sign cannot pass for a controller.
+/// Part of the protocol: only a certificate with this common name counts as a controller's, whatever else the CA signs.
 const CONTROLLER: &str = "evenkeel-controller";
 
 /// A private key in PEM.
@@ -31,7 +31,7 @@ impl NodeKey {
         Ok(Self(Secret::new(new_key()?.serialize_pem())))
     }
 
-    /// The same secret and purpose always give the same key, and no such key tells anything of another.
+    /// The same secret and purpose always give the same key. One derived key reveals nothing about another.
     pub fn derive(secret: &Secret, purpose: &str) -> Self {
         /// PKCS #8 for Ed25519, up to the seed. Unlike a P-256 key, this one needs no public half beside it.
         const HEAD: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
@@ -40,7 +40,7 @@ impl NodeKey {
         Self(Secret::new(armoured(&Pem { label: "PRIVATE KEY".into(), contents: [&HEAD, seed.as_ref()].concat() })))
     }
 
-    /// Of the public key.
+    /// The digest of the public key.
     pub fn digest(&self) -> Result<Sha256, Error> {
         Ok(sha256(&self.pair()?.subject_public_key_info()))
     }
@@ -61,8 +61,8 @@ impl NodeKey {
     /// A chain in DER that ends in the signer's certificate, because a joining node has only a pin of that.
     pub fn controller_chain(&self, signer: &Credential) -> Result<Vec<Vec<u8>>, Error> {
         let issuer = Issuer::from_ca_cert_pem(&signer.certificate, KeyPair::from_pem(signer.key.expose())?)?;
-        let certificate_spec = params(CONTROLLER).signed_by(&self.pair()?, &issuer)?;
-        Ok([vec![certificate_spec.der().to_vec()], certificates(&signer.certificate)?].concat())
+        let certificate = params(CONTROLLER).signed_by(&self.pair()?, &issuer)?;
+        Ok([vec![certificate.der().to_vec()], certificates(&signer.certificate)?].concat())
     }
 
     fn pair(&self) -> Result<KeyPair, Error> {
@@ -70,7 +70,8 @@ impl NodeKey {
     }
 }
 
-/// The validity stays at rcgen's thousands of years. Nobody reads it, so that no wrong clock can lock a node out.
+/// The validity stays at rcgen's default of thousands of years. It is never checked, so a wrong clock cannot lock a
+/// node out.
 fn params(name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -88,20 +89,22 @@ pub fn pins(ca_pem_bundle: &str) -> Result<Vec<Sha256>, Error> {
     certificates(ca_pem_bundle)?.iter().map(pin).collect()
 }
 
-/// A CA's certificate is public, so its presence proves nothing: it must have signed the certificate.
-pub fn key_status(certificate_spec: &[u8], cas: &[impl AsRef<[u8]>], pins: &[Sha256]) -> KeyStatus {
-    let Ok((_, certificate_spec)) = parse_x509_certificate(certificate_spec) else { return KeyStatus::NoController };
-    if !certificate_spec.subject().iter_common_name().any(|name| name.as_str() == Ok(CONTROLLER)) {
+/// A CA's certificate is public, so presenting it proves nothing: the CA must have signed `certificate`.
+pub fn key_status(certificate: &[u8], cas: &[impl AsRef<[u8]>], pins: &[Sha256]) -> KeyStatus {
+    let Ok((_, certificate)) = parse_x509_certificate(certificate) else { return KeyStatus::NoController };
+    if !certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(CONTROLLER)) {
         return KeyStatus::NoController;
     }
     let signers: Vec<_> = (cas.iter().filter_map(|der| parse_x509_certificate(der.as_ref()).ok()))
-        .filter(|(_, ca)| certificate_spec.verify_signature(Some(ca.public_key())).is_ok())
+        .filter(|(_, ca)| certificate.verify_signature(Some(ca.public_key())).is_ok())
         .map(|(_, ca)| sha256(ca.public_key().raw))
         .collect();
-    match signers.iter().any(|signer| pins.contains(signer)) {
-        true => KeyStatus::Controller,
-        false if signers.is_empty() => KeyStatus::NoController,
-        false => KeyStatus::OtherCluster,
+    if signers.iter().any(|signer| pins.contains(signer)) {
+        KeyStatus::Controller
+    } else if signers.is_empty() {
+        KeyStatus::NoController
+    } else {
+        KeyStatus::OtherCluster
     }
 }
 

@@ -13,6 +13,7 @@ use x509_parser::{
 
 use crate::{CertificateAuthority, CertificateSpec, Credential};
 
+/// Why a CA that the operator supplies cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unfit {
     #[error("has no certificate that can be read")]
@@ -56,7 +57,7 @@ impl From<CaName> for CertificateAuthority {
     }
 }
 
-/// The key with its own certificate alone. Trusting a parent would let in all else that the parent has signed.
+/// The key, with only its own certificate. Trusting a parent CA would admit everything else that the parent has signed.
 pub fn own_signer(own: &OwnCa) -> Result<Credential, Unfit> {
     let labelled = |text: &str, label: &str| -> Vec<Pem> { blocks(text).filter(|pem| pem.label == label).collect() };
     let certificates = labelled(own.certificate.as_deref().unwrap_or_default(), "CERTIFICATE");
@@ -67,8 +68,8 @@ pub fn own_signer(own: &OwnCa) -> Result<Credential, Unfit> {
     let key = labelled(own.key.as_ref().map_or("", Secret::expose), "PRIVATE KEY").pop().ok_or(Unfit::NoKey)?;
     let key = armoured(&key);
     let pair = KeyPair::from_pem(&key).map_err(|_| Unfit::NoKey)?;
-    let its_own = parsed.iter().find(|(_, found)| found.public_key().subject_public_key.data == pair.public_key_raw());
-    let (pem, certificate) = its_own.ok_or(Unfit::OtherKey)?;
+    let matching = parsed.iter().find(|(_, found)| found.public_key().subject_public_key.data == pair.public_key_raw());
+    let (pem, certificate) = matching.ok_or(Unfit::OtherKey)?;
     if !certificate.is_ca() || certificate.key_usage().ok().flatten().is_some_and(|usage| !usage.value.key_cert_sign())
     {
         return Err(Unfit::NoCa);
@@ -79,7 +80,8 @@ pub fn own_signer(own: &OwnCa) -> Result<Credential, Unfit> {
     if issuer == certificate.subject().as_raw() { Ok(signer) } else { Err(Unfit::OddSubject) }
 }
 
-/// Whether the private key is that of the certificate or public key. All are in PEM. Absent: it cannot be told.
+/// Whether the private key belongs to the certificate or public key. All are in PEM. `None` if that cannot be
+/// determined.
 pub fn is_key_of(public: &str, private: &str) -> Option<bool> {
     let public = blocks(public).next()?;
     let public = match public.label.as_str() {
@@ -96,26 +98,26 @@ pub fn is_key_of(public: &str, private: &str) -> Option<bool> {
     })
 }
 
-/// Up to the first that cannot be read.
+/// The PEM blocks, up to the first that cannot be parsed.
 fn blocks(text: &str) -> impl Iterator<Item = Pem> {
     Pem::iter_from_buffer(text.as_bytes()).map_while(Result::ok)
 }
 
 fn issuer_in_certificates(signer: &Credential) -> Option<Vec<u8>> {
-    let certificate_spec = CertificateSpec {
+    let spec = CertificateSpec {
         ca: CertificateAuthority::Kubernetes,
-        common_name: "trial".into(),
+        common_name: "test".into(),
         organization: None,
         node_group: None,
         client: true,
         names: BTreeSet::new(),
         lifetime: Duration::ZERO,
     };
-    let (_, pem) = parse_x509_pem(certificate_spec.issue(signer, None, 0).ok()?.certificate.as_bytes()).ok()?;
+    let (_, pem) = parse_x509_pem(spec.issue(signer, None, 0).ok()?.certificate.as_bytes()).ok()?;
     Some(pem.parse_x509().ok()?.issuer().as_raw().to_vec())
 }
 
-/// Always the same text for the same content, so that other line endings or comments are no change.
+/// Canonical PEM, so that different line endings or comments are not a change.
 pub(crate) fn armoured(Pem { label, contents }: &Pem) -> String {
     let lines: String = contents.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
     format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
@@ -159,8 +161,8 @@ mod tests {
         assert_eq!(own_signer(&own(&signer.certificate, &Secret::new("junk"))), Err(Unfit::NoKey));
         assert_eq!(own_signer(&own(&signer.certificate, &other.key)), Err(Unfit::OtherKey));
         let key = crate::new_key().unwrap();
-        let certificate_spec = rcgen::CertificateParams::default().self_signed(&key).unwrap().pem();
-        assert_eq!(own_signer(&own(&certificate_spec, &Secret::new(key.serialize_pem()))), Err(Unfit::NoCa));
+        let certificate = rcgen::CertificateParams::default().self_signed(&key).unwrap().pem();
+        assert_eq!(own_signer(&own(&certificate, &Secret::new(key.serialize_pem()))), Err(Unfit::NoCa));
     }
 
     #[test]

@@ -15,7 +15,7 @@ pub struct Sealed {
 }
 
 impl Keyring<SymmetricKey> {
-    /// `place` is bound into the seal, so that the result opens nowhere else.
+    /// `place` is authenticated as associated data, so the result cannot be moved to another etcd key.
     pub fn seal(&self, place: &str, mut plain: Vec<u8>) -> Result<Sealed, Error> {
         let nonce = random::<NONCE_LEN>()?;
         (cipher(&self.active)?.seal_in_place_append_tag(

@@ -1,4 +1,4 @@
-//! What is made once for a cluster, and from which every other credential derives.
+//! A cluster's CAs and keys, from which every other credential derives.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -10,7 +10,7 @@ use evenkeel_config::{Cluster, DatastoreName, EtcdCluster, Secret};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
-use crate::{Details, Error, Unfit, moment, new_key, own_signer, random, random_id, sha256};
+use crate::{Details, Error, Unfit, new_key, own_signer, random, random_id, sha256, timestamp};
 
 const CA_LIFETIME: i64 = 30 * 365 * 24 * 3600;
 /// The start of 2026. A clock that reads less is wrong, and must not shorten a CA's life.
@@ -29,7 +29,7 @@ pub enum CertificateAuthority {
 }
 
 impl CertificateAuthority {
-    /// Those that every cluster has.
+    /// The CAs that every cluster has.
     pub const ALL: [Self; 5] = [Self::Kubernetes, Self::Etcd, Self::FrontProxy, Self::KubeletServing, Self::NodeApi];
 
     /// The one that signs for the members and clients of an etcd cluster.
@@ -142,8 +142,8 @@ impl Secrets {
         })
     }
 
-    /// Makes the CAs of new datastores, and says whether there were any. Only a sole controller may, or
-    /// controllers would disagree. That of a removed datastore stays, as its data does.
+    /// Generates CAs for new datastores, and returns whether there were any. Only a sole controller may do this, or
+    /// controllers would disagree. A removed datastore's CA stays, as its data does.
     pub fn complete(&mut self, cluster: &Cluster, now: i64) -> Result<bool, Error> {
         let before = self.cas.len();
         for name in cluster.etcd.datastores.keys().copied().map(CertificateAuthority::Datastore) {
@@ -154,7 +154,7 @@ impl Secrets {
         Ok(self.cas.len() > before)
     }
 
-    /// Signs with the CAs that the config supplies from now on. One that it no longer names stays.
+    /// Switches to the CAs that the config supplies. A CA that the config no longer names stays in use.
     pub fn adopt(&mut self, cluster: &Cluster) -> Result<(), Error> {
         for (name, own) in &cluster.certificates.cas {
             let name = CertificateAuthority::from(*name);
@@ -164,7 +164,7 @@ impl Secrets {
         let details = |ring: &Keyring<Credential>| Details::of(&ring.active.certificate);
         for name in cluster.certificates.cas.keys().copied().map(CertificateAuthority::from) {
             let own = details(self.ca(name)?);
-            let mut others = self.cas.iter().filter(|(other, _)| **other != name).filter_map(|it| details(it.1));
+            let mut others = self.cas.iter().filter(|(other, _)| **other != name).filter_map(|(_, ring)| details(ring));
             if own.is_some_and(|own| others.any(|other| own.is_akin_to(&other))) {
                 return Err(Error::Unfit(name, Unfit::Shared));
             }
@@ -219,9 +219,9 @@ pub fn new_ca(common_name: &str, organization: &str, now: i64) -> Result<Credent
     params.distinguished_name.push(DnType::CommonName, common_name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    // Valid from the epoch, because a CA cannot be issued again when a wrong clock is put right.
-    params.not_before = moment(0)?;
-    params.not_after = moment(now.max(EARLIEST_TRUE_TIME).saturating_add(CA_LIFETIME))?;
+    // Valid from the epoch, because a CA cannot be reissued when a wrong clock is corrected.
+    params.not_before = timestamp(0)?;
+    params.not_after = timestamp(now.max(EARLIEST_TRUE_TIME).saturating_add(CA_LIFETIME))?;
     Ok(Credential { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use data_encoding::BASE32_DNSSEC as BASE32;
-use evenkeel_config::{Secret, Sha256};
+use evenkeel_config::{Secret, Sha256, text};
 
 use crate::{Error, random, sha256};
 
@@ -23,7 +23,7 @@ const PIN: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Token {
-    /// Their node APIs.
+    /// The addresses of the controllers' node APIs.
     pub controllers: Vec<SocketAddr>,
     pub pins: Vec<Sha256>,
     pub id: String,
@@ -69,9 +69,11 @@ impl Token {
 
     /// Ignores quotes around the token, and white space anywhere, as a terminal adds when it wraps a line.
     pub fn parse(text: &str) -> Result<Self, TokenError> {
+        // `$(cat FILE)` passes the file's byte order mark on.
+        let text = text::decode(text.as_bytes()).map_err(|_| TokenError::NotAToken)?;
         let text: String = text.chars().filter(|found| !found.is_whitespace()).collect();
-        let text = text.trim_matches(['"', '\'', '`', '“', '”', '‘', '’', '\u{feff}']).to_ascii_lowercase();
-        let parts: Vec<_> = text.strip_prefix(PREFIX).ok_or_else(|| foreign(&text))?.split('_').collect();
+        let text = text.trim_matches(['"', '\'', '`', '“', '”', '‘', '’']).to_ascii_lowercase();
+        let parts: Vec<_> = text.strip_prefix(PREFIX).ok_or_else(|| wrong_prefix_error(&text))?.split('_').collect();
         match parts[..] {
             [id, route, secret, sum] if text.strip_suffix(sum).is_some_and(|body| checksum(body) == sum) => {
                 let (controllers, pins) = read_route(route).ok_or(TokenError::Damaged)?;
@@ -93,7 +95,7 @@ fn checksum(body: &str) -> String {
 }
 
 /// Why `text` does not begin as a token of this version does.
-fn foreign(text: &str) -> TokenError {
+fn wrong_prefix_error(text: &str) -> TokenError {
     let version = text.strip_prefix("ek").and_then(|rest| rest.split_once('_')?.0.parse::<u32>().ok());
     match version {
         Some(2..) => TokenError::NewerVersion,

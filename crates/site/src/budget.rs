@@ -25,7 +25,7 @@ impl Budget {
         self.site > LARGEST_SITE
     }
 
-    pub fn is_overdrawn(&self) -> bool {
+    pub fn is_exceeded(&self) -> bool {
         self.is_spent() || self.document > LARGEST_DOCUMENT
     }
 

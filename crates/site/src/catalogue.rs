@@ -1,4 +1,4 @@
-//! The catalogue documents: the further certificates, keys and passphrases that a site asks for.
+//! Catalogue documents, in which a site asks for extra certificates, keys and passphrases.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -26,7 +26,7 @@ pub struct Catalogue {
 pub struct Request {
     pub line: u64,
     pub ca: String,
-    pub certificate_spec: CertificateSpec,
+    pub spec: CertificateSpec,
 }
 
 /// All of the site's catalogues, as one.
@@ -42,7 +42,7 @@ pub fn read(site: &Site, findings: &mut Findings) -> Catalogue {
                 .extend(reader.list(data, key, |reader, name| Some((kind, reader.text(name, key)?, name.line))));
         }
         for (name, entry) in
-            data.field("certificates").and_then(|it| reader.map(it, "`certificates`")).into_iter().flatten()
+            data.field("certificates").and_then(|field| reader.map(field, "`certificates`")).into_iter().flatten()
         {
             let Some(request) = request(name, entry, &mut reader) else { continue };
             catalogue.wanted.push((Kind::CertificateAuthority, request.ca.clone(), request.line));
@@ -60,13 +60,13 @@ fn request(name: &str, entry: &Value, reader: &mut Reader) -> Option<Request> {
     reader.keys(entry, "a certificate", &["authority", "commonName", "names", "groups", "client", "lifetime"])?;
     let names = reader.list(entry, "names", |reader, value| {
         let name = reader.text(value, "names")?.to_lowercase();
-        let is_sound = name.parse::<IpAddr>().is_ok() || is_host_name(name.strip_prefix("*.").unwrap_or(&name));
+        let is_valid = name.parse::<IpAddr>().is_ok() || is_host_name(name.strip_prefix("*.").unwrap_or(&name));
         let fault = Fault::new(
             value.line,
             format!("`{}` is no DNS name or address", name.escape_debug()),
             "write it with no scheme or port",
         );
-        reader.0.take(if is_sound { Ok(name) } else { Err(fault) })
+        reader.0.take(if is_valid { Ok(name) } else { Err(fault) })
     });
     let groups = reader.list(entry, "groups", |reader, group| reader.text(group, "groups"));
     if groups.len() > 2 {
@@ -83,10 +83,13 @@ fn request(name: &str, entry: &Value, reader: &mut Reader) -> Option<Request> {
             span.ok_or_else(|| Fault::new(value.line, "this is no lifetime", "give from 1m to 30 years, as in 8760h")),
         )
     });
-    let certificate_spec = CertificateSpec {
-        // Only a node looks a certificate's signer up by this.
+    let spec = CertificateSpec {
+        // Unused here: only a node looks up the signer by this field.
         ca: CertificateAuthority::Kubernetes,
-        common_name: entry.field("commonName").and_then(|it| reader.text(it, "commonName")).unwrap_or(name.into()),
+        common_name: entry
+            .field("commonName")
+            .and_then(|field| reader.text(field, "commonName"))
+            .unwrap_or(name.into()),
         organization: groups.first().cloned(),
         node_group: groups.get(1).cloned(),
         client: reader.switch(entry, "client") || names.is_empty(),
@@ -94,18 +97,18 @@ fn request(name: &str, entry: &Value, reader: &mut Reader) -> Option<Request> {
         lifetime: lifetime.unwrap_or(YEAR),
     };
     let ca = reader.required(entry, "authority").and_then(|name| reader.text(name, "authority"))?;
-    Some(Request { line: entry.line, ca, certificate_spec })
+    Some(Request { line: entry.line, ca, spec })
 }
 
 impl Catalogue {
-    /// Nothing is issued again unasked, so the operator must hear of a certificate that no longer fits its entry.
+    /// Nothing is reissued automatically, so warn of each certificate that no longer matches its entry.
     pub fn warn_of_outdated(&self, site: &Site, now: i64, findings: &mut Findings) {
-        for (name, Request { line, ca, certificate_spec }) in &self.certificates {
+        for (name, Request { line, ca, spec }) in &self.certificates {
             let text = |schema, name| site.find(schema, name).and_then(|document| document.data.text());
             let outdated = || {
                 let [certificate, key] = CERTIFICATE.map(|schema| text(schema, name));
                 let found = Credential { certificate: certificate?.into(), key: Secret::new(key?) };
-                certificate_spec.reissue(text(CA[0], ca)?, &found, now).filter(|why| *why != Reissue::OtherKey)
+                spec.reissue(text(CA[0], ca)?, &found, now).filter(|why| *why != Reissue::OtherKey)
             };
             if let Some(why) = outdated() {
                 let message = format!("the certificate `{}` should be issued again, as {why}", name.escape_debug());

@@ -26,7 +26,9 @@ pub fn plain_document(mut data: Value, has_our_version: bool) -> Result<Document
         let hint = "give it `schema`, `metadata` and `data`, or `kind: Cluster` or `kind: Node`";
         return Err(Fault::new(line, "a document must be a map of `key: value` lines", hint));
     };
-    if let Some(version) = map.remove("apiVersion").filter(|_| !has_our_version) {
+    if let Some(version) = map.remove("apiVersion")
+        && !has_our_version
+    {
         let message = format!("the apiVersion `{}` is not known", version.text().unwrap_or_default().escape_debug());
         return Err(Fault::new(version.line, message, format!("this version of evenkeel reads {API_VERSION}")));
     }
@@ -66,12 +68,14 @@ pub fn put_dashes_on_flags(document: &mut Document, findings: &mut Findings) {
                 }
             }
         } else if at.0.len() < 4 {
-            map.iter_mut().for_each(|(key, value)| in_data(value, &at.then(Segment::Key(key.clone())), findings));
+            for (key, value) in map {
+                in_data(value, &at.then(Segment::Key(key.clone())), findings);
+            }
         }
     }
     in_data(&mut document.data, &Path::default(), findings);
     let rules = &mut document.rules;
-    let destinations = rules.substitutions.iter_mut().flat_map(|it| &mut it.destinations).map(|it| &mut it.path);
+    let destinations = rules.substitutions.iter_mut().flat_map(|rule| &mut rule.destinations).map(|to| &mut to.path);
     rules.actions.iter_mut().map(|action| &mut action.path).chain(destinations).for_each(put_dashes_in_path);
 }
 
@@ -82,14 +86,14 @@ pub fn put_dashes_in_path(Path(steps): &mut Path) {
     }
 }
 
-/// What stands under `valuesFile`, `manifestsFrom` and the like.
+/// The file names given under `valuesFile`, `manifestsFrom` and the like.
 pub fn names_of_files(value: &Value) -> Vec<&str> {
     let entries = value.map().into_iter().flatten().filter(|(key, _)| !["values", "config"].contains(&key.as_str()));
     let names = entries.flat_map(|(key, value)| match value.text() {
         Some(name) if key.ends_with("File") || key.ends_with("From") => vec![name],
         _ => names_of_files(value),
     });
-    // Such a name would take in the file that gives it.
+    // A name such as `.` would include the very file that gives it.
     names.filter(|name| name.split('/').any(|part| !["", ".", ".."].contains(&part))).collect()
 }
 
@@ -116,8 +120,8 @@ impl Site {
 
     /// The config, or every fault of the site: those of its rendering, its keys and its config.
     pub fn load(&self, read: Read, open: Open, now: i64) -> Result<Loaded, Vec<Problem>> {
-        let Findings { lines, problems, warnings } = &self.findings;
-        let mut findings = Findings { lines: lines.clone(), problems: problems.clone(), warnings: warnings.clone() };
+        let lines = &self.findings.lines;
+        let mut findings = self.findings.clone();
         let known = [CLUSTER, NODE, CATALOGUE];
         for Document { id, line, .. } in &self.documents {
             if id.schema.to_lowercase().starts_with("evenkeel/") && !known.contains(&id.schema.as_str()) {
@@ -128,14 +132,14 @@ impl Site {
         secrets::check_pairs(self, &mut findings);
         catalogue::read(self, &mut findings).warn_of_outdated(self, now, &mut findings);
 
-        let sound = self.documents.iter().filter(|document| is_config(&document.id) && !document.is_broken);
-        let items: Vec<_> = sound.map(as_plain).collect();
+        let usable = self.documents.iter().filter(|document| is_config(&document.id) && !document.is_broken);
+        let items: Vec<_> = usable.map(as_plain).collect();
         let loaded =
             if items.is_empty() { Ok(Loaded::default()) } else { evenkeel_config::load_site(items, lines, read, open) };
         let is_incomplete = self.documents.iter().any(|document| is_config(&document.id) && document.is_incomplete);
         let loaded = loaded.or_else(|problems| {
             let (follow_on, own): (Vec<_>, Vec<_>) =
-                problems.into_iter().partition(|it| is_incomplete && self.is_beside_a_gap(it));
+                problems.into_iter().partition(|problem| is_incomplete && self.is_beside_a_gap(problem));
             if own.is_empty() { Ok(Loaded { warnings: follow_on, ..Loaded::default() }) } else { Err(own) }
         });
         match loaded {
@@ -162,14 +166,18 @@ impl Site {
 
     /// A message about a value can quote it, and a substitution may have put a secret there.
     pub fn without_secrets(&self, mut problems: Vec<Problem>) -> Vec<Problem> {
-        /// Hiding a shorter one would garble the messages, and tell more than it hides.
+        /// Hiding a shorter secret would garble the messages, and reveal more than it hides.
         const SHORTEST: usize = 4;
-        let texts = self.documents.iter().filter(|_| !problems.is_empty()).flat_map(|it| it.data.secret_texts());
-        let mut secrets: Vec<_> = texts.flat_map(str::lines).map(str::trim).filter(|it| it.len() >= SHORTEST).collect();
+        if problems.is_empty() {
+            return problems;
+        }
+        let texts = self.documents.iter().flat_map(|document| document.data.secret_texts());
+        let mut secrets: Vec<_> =
+            texts.flat_map(str::lines).map(str::trim).filter(|line| line.len() >= SHORTEST).collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         for secret in secrets {
             let escaped = secret.escape_debug().to_string();
-            for text in problems.iter_mut().flat_map(|it| it.hint.iter_mut().chain([&mut it.message])) {
+            for text in problems.iter_mut().flat_map(|problem| problem.hint.iter_mut().chain([&mut problem.message])) {
                 if text.contains(secret) || text.contains(&escaped) {
                     *text = text.replace(secret, PLACEHOLDER).replace(&escaped, PLACEHOLDER);
                 }

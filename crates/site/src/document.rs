@@ -103,7 +103,7 @@ impl Document {
         Self { id, line, form, metadata, data, rules: Rules::default(), is_broken: false, is_incomplete: false }
     }
 
-    /// Absent: not even its schema and name can be read.
+    /// `None` if not even the schema and name can be read.
     pub fn read(whole: Value, findings: &mut Findings) -> Option<Self> {
         let before = findings.problems.len();
         let line = whole.line;
@@ -113,7 +113,7 @@ impl Document {
         let metadata = reader.required(&whole, "metadata")?;
         let kinds = [(ORDINARY, Form::Ordinary), (CONTROL, Form::Control)];
         let form = reader.required(metadata, "schema").and_then(|kind| reader.choice(kind, &kinds));
-        let rules = (form == Some(Form::Ordinary)).then(|| reader.rules(metadata)).flatten();
+        let rules = if form == Some(Form::Ordinary) { reader.rules(metadata) } else { None };
         let name = reader.required(metadata, "name").and_then(|name| reader.text(name, "name"));
         let id = Id { schema: schema?, name: name? };
 
@@ -128,7 +128,7 @@ impl Document {
     }
 }
 
-/// Each method reports what it cannot read, and then gives nothing.
+/// Each method reports what it cannot read, and then returns nothing.
 pub struct Reader<'a>(pub &'a mut Findings);
 
 impl Reader<'_> {
@@ -147,23 +147,24 @@ impl Reader<'_> {
                 format!("{what} has the unknown key `{}`", key.escape_debug()),
                 suggest(key, known),
             );
+            if let Some(meant) = known.iter().find(|known| known.eq_ignore_ascii_case(key)) {
+                self.0.miscased_keys.insert((*meant).into());
+            }
         }
         Some(())
     }
 
     pub fn required<'v>(&mut self, map: &'v Value, key: &str) -> Option<&'v Value> {
-        // One in the wrong case is reported as an unknown key.
-        let is_miscased =
-            || map.map().into_iter().flatten().any(|(other, _)| other != key && other.eq_ignore_ascii_case(key));
-        let is_reported = || is_miscased() && self.0.problems.iter().any(|it| it.hint == Some(suggest(key, &[key])));
-        match map.field(key) {
-            None if !is_reported() => self.refuse(
-                map,
-                format!("`{key}` is missing"),
-                if is_miscased() { "mind the case of its letters" } else { "add it" },
-            ),
-            found => found,
+        if let Some(found) = map.field(key) {
+            return Some(found);
         }
+        let is_miscased =
+            map.map().into_iter().flatten().any(|(other, _)| other != key && other.eq_ignore_ascii_case(key));
+        if is_miscased && self.0.miscased_keys.contains(key) {
+            return None;
+        }
+        let hint = if is_miscased { "mind the case of its letters" } else { "add it" };
+        self.refuse(map, format!("`{key}` is missing"), hint)
     }
 
     pub fn text(&mut self, value: &Value, key: &str) -> Option<String> {
@@ -174,7 +175,7 @@ impl Reader<'_> {
     fn schema(&mut self, value: &Value) -> Option<String> {
         let text = self.text(value, "schema")?;
         let is_version =
-            |part: &str| part.strip_prefix('v').is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()));
+            |part: &str| part.strip_prefix('v').is_some_and(|number| number.starts_with(|c: char| c.is_ascii_digit()));
         match text.split('/').collect::<Vec<_>>()[..] {
             [group, kind, version] if !group.is_empty() && !kind.is_empty() && is_version(version) => Some(text),
             _ => self.refuse(value, format!("`{}` is not a schema", text.escape_debug()), "write group/Kind/v1"),

@@ -1,30 +1,24 @@
-//! A file of secrets under a passphrase, in the age format, so that the `age` binary opens it too.
+//! A file of secrets, encrypted with a passphrase. It is in the age format, so the `age` tool opens it too.
 
-use std::{borrow::Cow, io::Read};
+use std::io::Read;
 
 use age::{DecryptError, Decryptor, armor::ArmoredReader, scrypt};
-use evenkeel_config::{Secret, yaml};
+use evenkeel_config::{Secret, text};
 
-/// scrypt's cost, as a power of two. This takes 256 MiB, and the most takes 4 GiB.
+/// scrypt's cost, as a power of two. `WORK` takes 256 MiB of memory, and `MAX_WORK` 4 GiB.
 const WORK: u8 = 18;
-const MOST_WORK: u8 = 22;
+const MAX_WORK: u8 = 22;
 
-/// An editor may have saved the text form with a byte order mark, or as UTF-16. The binary form is no text.
-fn as_written(bytes: &[u8]) -> Cow<'_, [u8]> {
-    match yaml::decode(bytes) {
-        Ok(Cow::Borrowed(text)) => text.as_bytes().into(),
-        Ok(Cow::Owned(text)) => text.into_bytes().into(),
-        Err(_) => bytes.into(),
-    }
-}
+const BINARY_HEADER: &[u8] = b"age-encryption.org/v1\n";
+/// The armored form is text, which an editor may have saved in another encoding.
+const ARMOR_HEADER: &str = "-----BEGIN AGE ENCRYPTED FILE-----";
 
 pub fn is_encrypted(bytes: &[u8]) -> bool {
-    let bytes = as_written(bytes);
-    let starts: [&[u8]; 2] = [b"age-encryption.org/v1\n", b"-----BEGIN AGE ENCRYPTED FILE-----"];
-    starts.iter().any(|start| bytes.trim_ascii_start().starts_with(start))
+    bytes.starts_with(BINARY_HEADER)
+        || text::decode(bytes).is_ok_and(|text| text.trim_start().starts_with(ARMOR_HEADER))
 }
 
-/// As text, which survives version control.
+/// Returns the armored form, which survives version control.
 pub fn encrypt(plain: &[u8], passphrase: &Secret) -> Result<String, String> {
     let mut recipient = scrypt::Recipient::new(passphrase.expose().into());
     recipient.set_work_factor(WORK);
@@ -33,10 +27,16 @@ pub fn encrypt(plain: &[u8], passphrase: &Secret) -> Result<String, String> {
 
 pub fn decrypt(bytes: &[u8], passphrase: &Secret) -> Result<Vec<u8>, &'static str> {
     const DAMAGED: &str = "it is altered or cut short";
-    let bytes = as_written(bytes);
+    let armored;
+    let bytes = if bytes.starts_with(BINARY_HEADER) {
+        bytes
+    } else {
+        armored = text::decode(bytes).map_err(|_| DAMAGED)?;
+        armored.trim_start().as_bytes()
+    };
     let mut identity = scrypt::Identity::new(passphrase.expose().into());
-    identity.set_max_work_factor(MOST_WORK);
-    let file = Decryptor::new_buffered(ArmoredReader::new(bytes.trim_ascii_start())).map_err(|_| DAMAGED)?;
+    identity.set_max_work_factor(MAX_WORK);
+    let file = Decryptor::new_buffered(ArmoredReader::new(bytes)).map_err(|_| DAMAGED)?;
     let mut reader = file.decrypt([&identity as _].into_iter()).map_err(|error| match error {
         DecryptError::DecryptionFailed | DecryptError::KeyDecryptionFailed => "the passphrase is wrong",
         DecryptError::NoMatchingKeys => "it is encrypted for a key, and not with a passphrase",

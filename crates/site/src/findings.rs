@@ -1,12 +1,16 @@
 //! Collects what is wrong with a site, so that all of it is reported together.
 
+use std::collections::BTreeSet;
+
 use evenkeel_config::{Lines, Problem};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Findings {
     pub lines: Lines,
     pub problems: Vec<Problem>,
     pub warnings: Vec<Problem>,
+    /// The keys that were written in the wrong case and reported as unknown. They are not reported as missing too.
+    pub miscased_keys: BTreeSet<String>,
 }
 
 /// A mistake, on a line as [`Lines`] counts them.
@@ -36,7 +40,7 @@ impl Findings {
         self.warnings.push(fault.located(&self.lines));
     }
 
-    /// What may only follow from a source that was allowed to be missing is a warning.
+    /// A fault is only a warning if it may be caused by a source that was allowed to be missing.
     pub fn refuse_unless(&mut self, is_excused: bool, fault: Fault) {
         if is_excused { self.warn(fault) } else { self.refuse(fault) }
     }

@@ -24,21 +24,21 @@ pub struct Generated {
     pub warnings: Vec<Problem>,
 }
 
-struct Maker<'a> {
+struct Generator<'a> {
     site: &'a Site,
     now: i64,
     made: BTreeMap<Id, String>,
 }
 
 /// Why a secret cannot be made, and what to do.
-type Unmade = (String, &'static str);
+type GenerateError = (String, &'static str);
 
-fn failed(error: evenkeel_pki::Error) -> Unmade {
+fn failed(error: evenkeel_pki::Error) -> GenerateError {
     (error.to_string(), "check this machine's clock and the catalogue")
 }
 
 impl Site {
-    /// What exists is kept, wherever in the site it is.
+    /// Existing secrets are kept, wherever in the site they are.
     pub fn generate(&self, now: i64) -> Result<Generated, Vec<Problem>> {
         let mut findings = Findings { lines: self.findings.lines.clone(), ..Findings::default() };
         findings.problems.extend_from_slice(self.problems());
@@ -52,32 +52,37 @@ impl Site {
         let cluster = self.documents.iter().find(|document| document.id.schema == CLUSTER);
         let (own, standard): (Vec<_>, Vec<_>) = secrets::standard()
             .into_iter()
-            .partition(|secret| secret.value(self).is_none() && cluster.is_some_and(|it| secret.is_in(&it.data)));
+            .partition(|secret| secret.value(self).is_none() && cluster.is_some_and(|item| secret.is_in(&item.data)));
         let line = cluster.map_or(1, |cluster| cluster.line);
-        let mut maker = Maker { site: self, now, made: BTreeMap::new() };
-        let mut note = |line, outcome: Result<(), Unmade>| {
+        let mut generator = Generator { site: self, now, made: BTreeMap::new() };
+        let mut record = |line, outcome: Result<(), GenerateError>| {
             findings.take(outcome.map_err(|(message, hint)| Fault::new(line, message, hint)));
         };
-        for (kind, name, line) in standard.into_iter().map(|it| (it.kind, it.name, line)).chain(catalogue.wanted) {
-            let is_elsewhere = own.iter().any(|it| it.name == name) && maker.text(CA[0], &name).is_none();
+        for (kind, name, line) in standard.into_iter().map(|item| (item.kind, item.name, line)).chain(catalogue.wanted)
+        {
+            let is_elsewhere = own.iter().any(|item| item.name == name) && generator.text(CA[0], &name).is_none();
             let outcome = match kind {
                 Kind::CertificateAuthority if is_elsewhere => Err((
                     format!("the Cluster document has its own CA in place of `{name}`"),
                     "move its certificate and key into documents of that name",
                 )),
-                Kind::CertificateAuthority => maker.ca(&name),
-                Kind::KeyPair => maker.key_pair(&name),
-                Kind::Passphrase => maker.passphrase(&name),
+                Kind::CertificateAuthority => generator.ca(&name),
+                Kind::KeyPair => generator.key_pair(&name),
+                Kind::Passphrase => generator.passphrase(&name),
             };
-            note(line, outcome);
+            record(line, outcome);
         }
-        catalogue.certificates.iter().for_each(|(name, request)| note(request.line, maker.certificate(name, request)));
+        for (name, request) in &catalogue.certificates {
+            record(request.line, generator.certificate(name, request));
+        }
         if !findings.problems.is_empty() {
             return Err(in_file_order(findings.problems));
         }
         Ok(Generated {
-            yaml: Secret::new(maker.made.iter().map(|(id, text)| self.secret_document(id, text)).collect::<String>()),
-            names: maker.made.keys().map(Id::to_string).collect(),
+            yaml: Secret::new(
+                generator.made.iter().map(|(id, text)| self.secret_document(id, text)).collect::<String>(),
+            ),
+            names: generator.made.keys().map(Id::to_string).collect(),
             warnings: in_file_order(findings.warnings),
         })
     }
@@ -94,7 +99,7 @@ impl Site {
     }
 }
 
-impl Maker<'_> {
+impl Generator<'_> {
     fn text(&self, schema: &str, name: &str) -> Option<String> {
         let found = self.site.find(schema, name).map(|document| document.data.text().unwrap_or_default().into());
         found.or_else(|| self.made.get(&Id::new(schema, name)).cloned())
@@ -108,8 +113,8 @@ impl Maker<'_> {
         }
     }
 
-    /// The key to keep, which is empty for a new one. Absent: the pair is whole.
-    fn key_to_keep(&self, schemas: Pair, name: &str) -> Result<Option<String>, Unmade> {
+    /// The existing key, or an empty string if a new one is needed. `None` if both halves exist.
+    fn key_to_keep(&self, schemas: Pair, name: &str) -> Result<Option<String>, GenerateError> {
         let [public, private] = schemas.map(|schema| Id::new(schema, name));
         match schemas.map(|schema| self.text(schema, name)) {
             [Some(_), Some(_)] => Ok(None),
@@ -123,7 +128,7 @@ impl Maker<'_> {
         }
     }
 
-    fn ca(&mut self, name: &str) -> Result<(), Unmade> {
+    fn ca(&mut self, name: &str) -> Result<(), GenerateError> {
         match CA.map(|schema| self.text(schema, name).is_some()) {
             [true, _] => Ok(()),
             [false, true] => Err((
@@ -138,26 +143,26 @@ impl Maker<'_> {
         }
     }
 
-    fn key_pair(&mut self, name: &str) -> Result<(), Unmade> {
+    fn key_pair(&mut self, name: &str) -> Result<(), GenerateError> {
         let Some(key) = self.key_to_keep(KEY_PAIR, name)? else { return Ok(()) };
         let (key, public) = key_for_signing(&key).map_err(failed)?;
         self.add_missing(KEY_PAIR, name, [&public, key.expose()]);
         Ok(())
     }
 
-    fn passphrase(&mut self, name: &str) -> Result<(), Unmade> {
+    fn passphrase(&mut self, name: &str) -> Result<(), GenerateError> {
         if self.text(PASSPHRASE, name).is_none() {
             self.made.insert(Id::new(PASSPHRASE, name), SymmetricKey::generate().map_err(failed)?.key.expose().into());
         }
         Ok(())
     }
 
-    fn certificate(&mut self, name: &str, Request { ca, certificate_spec, .. }: &Request) -> Result<(), Unmade> {
+    fn certificate(&mut self, name: &str, Request { ca, spec, .. }: &Request) -> Result<(), GenerateError> {
         let Some(key) = self.key_to_keep(CERTIFICATE, name)? else { return Ok(()) };
         let [certificate, its_key] = CA.map(|schema| self.text(schema, ca));
         let signer = own_signer(&OwnCa { certificate, key: its_key.map(Secret::new) })
             .map_err(|why| (format!("the CA `{}` {why}", ca.escape_debug()), why.hint()))?;
-        let made = certificate_spec.issue(&signer, Some(&key), self.now).map_err(failed)?;
+        let made = spec.issue(&signer, Some(&key), self.now).map_err(failed)?;
         self.add_missing(CERTIFICATE, name, [&made.certificate, made.key.expose()]);
         Ok(())
     }

@@ -21,7 +21,9 @@ pub fn layers(documents: &[Document], findings: &mut Findings) -> Vec<String> {
         let Some(written) = reader.required(&policy.data, "layerOrder") else { continue };
         let order = reader.list(&policy.data, "layerOrder", |reader, layer| reader.text(layer, "layerOrder"));
         let mut counts = HashMap::new();
-        order.iter().for_each(|layer| *counts.entry(layer).or_insert(0) += 1);
+        for layer in &order {
+            *counts.entry(layer).or_insert(0) += 1;
+        }
         if let Some(layer) = order.iter().find(|layer| counts[layer] > 1) {
             let message = format!("the layer `{}` is listed twice", layer.escape_debug());
             findings.refuse(Fault::new(written.line, message, "list each layer once"));
@@ -39,7 +41,7 @@ pub fn layers(documents: &[Document], findings: &mut Findings) -> Vec<String> {
     first.map(|(order, _)| order).unwrap_or_default()
 }
 
-/// By the documents' places in their list.
+/// Both lists are indexed like the list of documents.
 pub struct Family {
     /// Whose rendered data each one starts from.
     pub parents: Vec<Option<usize>>,
@@ -63,9 +65,9 @@ pub fn family(documents: &mut [Document], layers: &[String], findings: &mut Find
             let parent = only_parent(child, &candidates, documents, findings)?;
             if child.rules.is_replacement {
                 let parent = may_replace(child, parent, documents)?;
-                if let Some(rival) = replacements[parent].replace(index) {
-                    let rival = findings.lines.reference(documents[rival].line, child.line);
-                    let message = format!("{} is already replaced by the document {rival}", child.id);
+                if let Some(other_replacement) = replacements[parent].replace(index) {
+                    let other_replacement = findings.lines.reference(documents[other_replacement].line, child.line);
+                    let message = format!("{} is already replaced by the document {other_replacement}", child.id);
                     return Err(Fault::new(child.line, message, "keep one of the two"));
                 }
             }
@@ -85,9 +87,9 @@ pub fn family(documents: &mut [Document], layers: &[String], findings: &mut Find
     Family { parents, is_replaced }
 }
 
-/// Absent: it takes no part in layering.
+/// The index of the document's layer. `None` if it takes no part in layering.
 fn rank_of(document: &Document, layers: &[String], ranks: &HashMap<&str, usize>) -> Result<Option<usize>, Fault> {
-    let Some((layer, line)) = document.rules.layer.as_ref().filter(|_| document.form == Form::Ordinary) else {
+    let (Form::Ordinary, Some((layer, line))) = (document.form, &document.rules.layer) else {
         return Ok(None);
     };
     match ranks.get(layer.as_str()) {
@@ -106,7 +108,7 @@ fn rank_of(document: &Document, layers: &[String], ranks: &HashMap<&str, usize>)
     }
 }
 
-/// For each document, up to two that its selector fits in the nearest layer that has any.
+/// For each document, up to two candidate parents: those that match its selector, in the nearest layer that has any.
 fn choose_parents(documents: &[Document], ranks: &[Option<usize>]) -> Vec<Vec<usize>> {
     let mut by_label: HashMap<_, BTreeMap<usize, Vec<usize>>> = HashMap::new();
     for (index, (document, rank)) in documents.iter().zip(ranks).enumerate() {
@@ -118,10 +120,12 @@ fn choose_parents(documents: &[Document], ranks: &[Option<usize>]) -> Vec<Vec<us
         let selector = &child.rules.selector;
         let holders: Vec<_> =
             selector.iter().map(|label| by_label.get(&(&child.id.schema, label))).collect::<Option<_>>()?;
-        let fits = |other: &usize| selector.iter().all(|(key, it)| documents[*other].rules.labels.get(key) == Some(it));
+        let fits =
+            |other: &usize| selector.iter().all(|(key, value)| documents[*other].rules.labels.get(key) == Some(value));
         holders.first()?.range(..rank?).rev().find_map(|(layer, _)| {
             // The rarest label keeps this from growing with the square of the site.
-            let fewest = holders.iter().map(|by_layer| by_layer.get(layer)).min_by_key(|it| it.map(Vec::len))??;
+            let fewest =
+                holders.iter().map(|by_layer| by_layer.get(layer)).min_by_key(|found| found.map(Vec::len))??;
             Some(fewest.iter().copied().filter(fits).take(2).collect::<Vec<_>>()).filter(|found| !found.is_empty())
         })
     };
@@ -173,7 +177,7 @@ fn refuse_repeats(documents: &mut [Document], is_replaced: &[bool], findings: &m
         let document = &documents[index];
         match holder.map(|holder| &documents[holder]).filter(|holder| holder.id == document.id) {
             // A replacement that has failed is reported as that.
-            Some(first) if [first, document].iter().any(|it| it.is_broken && it.rules.is_replacement) => {}
+            Some(first) if [first, document].iter().any(|copy| copy.is_broken && copy.rules.is_replacement) => {}
             Some(first) => {
                 let message =
                     format!("{} is already {}", document.id, findings.lines.reference(first.line, document.line));
@@ -194,16 +198,18 @@ fn refuse_repeats(documents: &mut [Document], is_replaced: &[bool], findings: &m
 
 /// The place that an action means, and what it takes from the child there.
 /// As in Deckhand, `.data.a` can stand for `.a`.
-pub fn aim<'a>(action: &Action, inherited: &Value, own: &'a Value) -> (Path, Option<&'a Value>) {
+pub fn resolve_path<'a>(action: &Action, inherited: &Value, own: &'a Value) -> (Path, Option<&'a Value>) {
     let has_that_key = [inherited, own].iter().any(|data| data.map().is_some_and(|map| map.contains_key("data")));
-    let short = action.path.0.strip_prefix(&[Segment::Key("data".into())]).filter(|_| !has_that_key);
-    let path = Path(short.unwrap_or(&action.path.0).into());
-    let own = path.get(own).filter(|_| action.method != Method::Delete);
+    let path = match action.path.0.strip_prefix(&[Segment::Key("data".into())]) {
+        Some(short) if !has_that_key => Path(short.into()),
+        _ => action.path.clone(),
+    };
+    let own = if action.method == Method::Delete { None } else { path.get(own) };
     (path, own)
 }
 
 /// Applies one of the child's actions to `data`, which began as its parent's.
-pub fn act(
+pub fn apply(
     data: &mut Value,
     Action { line, method, .. }: &Action,
     path: &Path,

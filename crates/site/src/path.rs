@@ -58,7 +58,8 @@ impl Path {
         descend(&self.0, root)
     }
 
-    /// The place, with missing keys made and lists padded, all as of `line`. Absent: another value is in the way.
+    /// Returns the value at the path, creating missing keys and padding lists with `line` as their origin. `None` if
+    /// another value is in the way.
     pub fn make<'a>(&self, root: &'a mut Value, line: u64) -> Option<&'a mut Value> {
         self.0.iter().try_fold(root, |value, step| {
             // Padding is empty maps, and one of those may turn out to be a list.
@@ -90,7 +91,7 @@ impl Path {
         self.0.iter().map(of).sum()
     }
 
-    /// The root leaves an empty map. Absent: there is nothing at the path.
+    /// Removing the root leaves an empty map. `None` if there is nothing at the path.
     pub fn remove(&self, root: &mut Value) -> Option<Value> {
         let Some((last, above)) = self.0.split_last() else {
             return Some(std::mem::replace(root, Value::of_entries(root.line, [])));

@@ -25,7 +25,9 @@ pub struct Detail {
 impl Site {
     pub fn to_yaml(&self, detail: Detail) -> String {
         let lines = detail.origins.then_some(&self.findings.lines);
-        let one = |it: &Document| yaml(&it.id.schema, &self.metadata_of(it), &data_of(it, detail), lines);
+        let one = |document: &Document| {
+            yaml(&document.id.schema, &self.metadata_of(document), &data_of(document, detail), lines)
+        };
         self.documents.iter().map(one).collect()
     }
 
@@ -52,7 +54,9 @@ impl Site {
         let mut metadata = document.metadata.clone();
         let line = document.line;
         let mut set = |keys: &[&str], text: &str| {
-            Path::of_keys(keys).make(&mut metadata, line).into_iter().for_each(|it| *it = Value::of_text(line, text));
+            if let Some(place) = Path::of_keys(keys).make(&mut metadata, line) {
+                *place = Value::of_text(line, text);
+            }
         };
         if document.rules.is_encrypted {
             set(&["storagePolicy"], "encrypted");
@@ -76,18 +80,25 @@ fn data_of(document: &Document, detail: Detail) -> Value {
 }
 
 fn hide_secrets(value: &mut Value) {
-    match value.is_secret {
-        true => value.content = Content::Text(PLACEHOLDER.into()),
-        false => value.children_mut().for_each(hide_secrets),
+    if value.is_secret {
+        value.content = Content::Text(PLACEHOLDER.into());
+    } else {
+        value.children_mut().for_each(hide_secrets);
     }
 }
 
 /// `at` is the value's path, with a dot after each part.
 fn hide_as_in_a_config(value: &mut Value, at: &str, key: &str) {
     match &mut value.content {
-        Content::Map(map) => map.iter_mut().for_each(|(key, it)| hide_as_in_a_config(it, &format!("{at}{key}."), key)),
+        Content::Map(map) => {
+            for (key, child) in map {
+                hide_as_in_a_config(child, &format!("{at}{key}."), key);
+            }
+        }
         Content::List(items) => {
-            items.iter_mut().zip(0..).for_each(|(it, index)| hide_as_in_a_config(it, &format!("{at}{index}."), key));
+            for (index, child) in items.iter_mut().enumerate() {
+                hide_as_in_a_config(child, &format!("{at}{index}."), key);
+            }
         }
         Content::Plain(text) | Content::Text(text) => {
             let shown = hide(at.trim_end_matches('.'), key, text);
@@ -106,9 +117,15 @@ fn origins(value: &Value, lines: &Lines) -> Vec<String> {
 fn gather_origins(value: &Value, at: &Path, lines: &Lines, all: &mut Map<String, Json>) {
     let mut inside = |step, value| gather_origins(value, &at.then(step), lines, all);
     match &value.content {
-        Content::Map(map) if !map.is_empty() => map.iter().for_each(|(key, it)| inside(Segment::Key(key.clone()), it)),
+        Content::Map(map) if !map.is_empty() => {
+            for (key, child) in map {
+                inside(Segment::Key(key.clone()), child);
+            }
+        }
         Content::List(items) if !items.is_empty() => {
-            items.iter().zip(0..).for_each(|(it, at)| inside(Segment::Index(at), it))
+            for (index, child) in items.iter().enumerate() {
+                inside(Segment::Index(index), child);
+            }
         }
         _ => drop(all.insert(at.to_string(), origins(value, lines).into())),
     }
@@ -123,7 +140,7 @@ pub fn yaml(schema: &str, metadata: &Value, data: &Value, lines: Option<&Lines>)
     out
 }
 
-/// Goes on after a `key:` or a `-`.
+/// Continues the line after a `key:` or a `-`.
 fn write_value(out: &mut String, value: &Value, indent: usize, lines: Option<&Lines>) {
     let mut block = "";
     let is_item = out.ends_with('-');
@@ -134,18 +151,20 @@ fn write_value(out: &mut String, value: &Value, indent: usize, lines: Option<&Li
     };
     let head = match &value.content {
         Content::Map(map) if !map.is_empty() => {
-            return map.iter().enumerate().for_each(|(index, (key, value))| {
+            for (index, (key, value)) in map.iter().enumerate() {
                 start(out, index);
                 *out += &(string(key) + ":");
                 write_value(out, value, indent + 2, lines);
-            });
+            }
+            return;
         }
         Content::List(items) if !items.is_empty() => {
-            return items.iter().enumerate().for_each(|(index, item)| {
+            for (index, item) in items.iter().enumerate() {
                 start(out, index);
                 out.push('-');
                 write_value(out, item, indent + 2, lines);
-            });
+            }
+            return;
         }
         Content::Map(_) => "{}".into(),
         Content::List(_) => "[]".into(),
@@ -157,16 +176,16 @@ fn write_value(out: &mut String, value: &Value, indent: usize, lines: Option<&Li
         }
         Content::Plain(text) | Content::Text(text) => string(text),
     };
-    let remark = lines.map(|lines| format!("  # {}", origins(value, lines).join(", ").replace(char::is_control, "?")));
-    let _ = writeln!(out, " {head}{}", remark.unwrap_or_default());
+    let comment = lines.map(|lines| format!("  # {}", origins(value, lines).join(", ").replace(char::is_control, "?")));
+    let _ = writeln!(out, " {head}{}", comment.unwrap_or_default());
     for line in block.lines() {
         let _ = writeln!(out, "{:width$}{line}", "", width = if line.is_empty() { 0 } else { indent });
     }
 }
 
 fn is_word(text: &str) -> bool {
-    let is_tame = text.chars().all(|c| c.is_ascii_alphanumeric() || "_./+-:@".contains(c));
-    is_tame
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_./+-:@".contains(c));
+    is_plain
         && text.contains(|c: char| c.is_ascii_alphanumeric())
         && !text.ends_with(':')
         && !text.starts_with([':', '@'])

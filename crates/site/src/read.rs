@@ -24,7 +24,7 @@ pub struct File {
     /// Its path, as messages show it.
     pub name: String,
     pub bytes: Vec<u8>,
-    /// It was found in a directory, so it may as well be a manifest or a chart's values.
+    /// The file was found in a directory and not named, so it may be a manifest or a chart's values instead.
     pub is_found: bool,
 }
 
@@ -44,11 +44,11 @@ fn api_version(item: &Item) -> Option<&str> {
 
 /// A list stands for its items, because JSON has no other way to hold several documents.
 fn items(bytes: &[u8], before: u64) -> Vec<Result<Item, SyntaxError>> {
-    let unlisted = |document| match document {
+    let expand_list = |document| match document {
         Ok(Item { content: Content::List(items), .. }) => items.into_iter().map(Ok).collect(),
         other => vec![other],
     };
-    yaml::documents(bytes, before).into_iter().flat_map(unlisted).collect()
+    yaml::documents(bytes, before).into_iter().flat_map(expand_list).collect()
 }
 
 /// Whether the file is more than a plain config.
@@ -72,7 +72,7 @@ pub fn documents(files: &[File], findings: &mut Findings, budget: &mut Budget) -
     }
     let mut all = Vec::new();
     for (file, documents, own) in read {
-        let is_content = tidy(Path::new(&file.name)).ancestors().any(|place| named.contains(place));
+        let is_content = normalize(Path::new(&file.name)).ancestors().any(|place| named.contains(place));
         if !(file.is_found && is_content) || budget.is_spent() {
             all.extend(documents);
             findings.problems.extend(own.problems);
@@ -101,7 +101,8 @@ fn of_file(
     }
     let items = items(&file.bytes, before);
     let is_foreign = |item: &Result<Item, _>| {
-        item.as_ref().is_ok_and(|item| api_version(item).is_some_and(|it| !it.to_lowercase().starts_with("evenkeel")))
+        item.as_ref()
+            .is_ok_and(|item| api_version(item).is_some_and(|version| !version.to_lowercase().starts_with("evenkeel")))
     };
     if file.is_found && !items.is_empty() && items.iter().all(is_foreign) {
         let hint = "name it in an add-on's `manifestsFrom` if it belongs to the cluster";
@@ -118,14 +119,15 @@ fn of_file(
         if findings.take(budget.spend_on_site(whole.extent().0, whole.line)).is_none() {
             break;
         }
-        let document = match is_layered {
-            true => Document::read(whole, findings),
-            false => findings.take(config::plain_document(whole, is_ours)),
+        let document = if is_layered {
+            Document::read(whole, findings)
+        } else {
+            findings.take(config::plain_document(whole, is_ours))
         };
         let Some(mut document) = document else { continue };
         if config::is_config(&document.id) {
             config::put_dashes_on_flags(&mut document, findings);
-            let beside = |name: &str| tidy(&Path::new(&file.name).with_file_name(name));
+            let beside = |name: &str| normalize(&Path::new(&file.name).with_file_name(name));
             named.extend(config::names_of_files(&document.data).into_iter().map(beside));
         }
         documents.push(document);
@@ -134,7 +136,7 @@ fn of_file(
 }
 
 /// Without `.` and `..`, where that is possible.
-fn tidy(path: &Path) -> PathBuf {
+fn normalize(path: &Path) -> PathBuf {
     let mut tidied = PathBuf::new();
     for part in path.components().filter(|part| *part != Component::CurDir) {
         if part != Component::ParentDir || tidied.file_name().is_none() || !tidied.pop() {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use evenkeel_config::{Problem, suggest};
+use evenkeel_config::{Problem, did_you_mean};
 
 use crate::{
     File,
@@ -26,12 +26,12 @@ pub enum Missing {
 
 /// A rendered site, with all that is wrong with it.
 pub struct Site {
-    /// Those that are concrete and not replaced, in the order of their schemas and names.
+    /// The documents that are concrete and not replaced, ordered by schema and name.
     pub(crate) documents: Vec<Document>,
     pub(crate) findings: Findings,
     /// Where in the config a missing source would have put its value.
     pub(crate) gaps: Vec<Path>,
-    /// The most specific one.
+    /// The most specific layer.
     pub(crate) layer: String,
 }
 
@@ -48,7 +48,7 @@ impl Site {
             ));
         }
         let layers = layering::layers(&documents, &mut findings);
-        // Whether two policies agree has just been judged, whatever their names.
+        // `layers` has just checked that the policies agree, whatever their names.
         documents.dedup_by(|one, other| one.id == other.id && one.id.schema == layering::POLICY);
         let Family { parents, is_replaced } = layering::family(&mut documents, &layers, &mut findings);
         let sources = find_sources(&mut documents, &is_replaced, missing, &mut findings);
@@ -64,7 +64,9 @@ impl Site {
             .map(|(parent, sources)| parent.iter().chain(sources.iter().flatten()).copied().collect::<Vec<_>>());
         let needs: Vec<_> = needs.collect();
         let (order, cycles) = evenkeel_config::graph::order(&needs);
-        cycles.iter().for_each(|cycle| findings.refuse(of_cycle(cycle, &documents)));
+        for cycle in &cycles {
+            findings.refuse(cycle_fault(cycle, &documents));
+        }
         let mut is_rendered = vec![false; documents.len()];
         let mut patterns = Patterns::default();
         for index in order {
@@ -74,19 +76,26 @@ impl Site {
             budget.begin_document();
             let own = std::mem::replace(&mut documents[index].data, Value::new(0, Content::Null));
             let needed = || needs[index].iter().map(|need| &documents[*need]);
-            let is_encrypted = needed().any(|it| it.rules.is_encrypted);
-            let is_incomplete = needed().any(|it| it.is_incomplete);
+            let is_encrypted = needed().any(|document| document.rules.is_encrypted);
+            let is_incomplete = needed().any(|document| document.is_incomplete);
             documents[index].is_incomplete |= is_incomplete;
-            let mut with = Substituter { patterns: &mut patterns, findings: &mut findings, budget: &mut budget };
-            let data = render_one(own, index, parents[index], &sources[index], &documents, &mut with);
+            let mut substituter = Substituter { patterns: &mut patterns, findings: &mut findings, budget: &mut budget };
+            let data = render_one(own, index, parents[index], &sources[index], &documents, &mut substituter);
             let document = &mut documents[index];
             document.rules.is_encrypted |= is_encrypted;
-            is_rendered[index] = data.map(|data| document.data = data).is_some();
+            if let Some(data) = data {
+                document.data = data;
+                is_rendered[index] = true;
+            }
         }
 
-        documents.iter_mut().zip(is_rendered).for_each(|(document, is_rendered)| document.is_broken = !is_rendered);
-        let output =
-            documents.into_iter().zip(is_replaced).filter(|(it, is_replaced)| !is_replaced && !it.rules.is_abstract);
+        for (document, is_rendered) in documents.iter_mut().zip(is_rendered) {
+            document.is_broken = !is_rendered;
+        }
+        let output = documents
+            .into_iter()
+            .zip(is_replaced)
+            .filter(|(document, is_replaced)| !is_replaced && !document.rules.is_abstract);
         let layer = layers.last().map_or("site", String::as_str).into();
         let mut site = Self { documents: output.map(|(document, _)| document).collect(), findings, gaps, layer };
         secrets::put_into_cluster(&mut site);
@@ -110,7 +119,8 @@ impl Site {
     }
 
     pub(crate) fn find(&self, schema: &str, name: &str) -> Option<&Document> {
-        let found = self.documents.binary_search_by_key(&(schema, name), |it| (&it.id.schema, &it.id.name));
+        let found =
+            self.documents.binary_search_by_key(&(schema, name), |document| (&document.id.schema, &document.id.name));
         found.ok().map(|index| &self.documents[index]).filter(|document| !document.is_broken)
     }
 }
@@ -123,9 +133,9 @@ fn find_sources(
     findings: &mut Findings,
 ) -> Vec<Vec<Option<usize>>> {
     /// Looking for a near name takes as long as the site is large.
-    const MOST_SUGGESTIONS: usize = 20;
-    let standing = documents.iter().enumerate().filter(|(index, _)| !is_replaced[*index]);
-    let by_id: HashMap<_, _> = standing.map(|(index, document)| (&document.id, index)).collect();
+    const MAX_SUGGESTIONS: usize = 20;
+    let current = documents.iter().enumerate().filter(|(index, _)| !is_replaced[*index]);
+    let by_id: HashMap<_, _> = current.map(|(index, document)| (&document.id, index)).collect();
     let mut reported = 0;
     let mut find = |rule: &Substitution| {
         let fault = match by_id.get(&rule.source) {
@@ -137,7 +147,7 @@ fn find_sources(
             ),
             None => {
                 reported += 1;
-                let others = if reported <= MOST_SUGGESTIONS { &documents[..] } else { &[] };
+                let others = if reported <= MAX_SUGGESTIONS { &documents[..] } else { &[] };
                 Fault::new(rule.line, format!("the source {} is missing", rule.source), hint_for(&rule.source, others))
             }
         };
@@ -149,7 +159,7 @@ fn find_sources(
         None
     };
     let sources: Vec<Vec<_>> =
-        documents.iter().map(|it| it.rules.substitutions.iter().map(&mut find).collect()).collect();
+        documents.iter().map(|document| document.rules.substitutions.iter().map(&mut find).collect()).collect();
     for (document, _) in documents.iter_mut().zip(&sources).filter(|(_, sources)| sources.contains(&None)) {
         document.is_incomplete = true;
         document.is_broken |= missing == Missing::Refuse;
@@ -161,17 +171,20 @@ fn hint_for(source: &Id, documents: &[Document]) -> String {
     if source.schema.starts_with("deckhand/") {
         return "`evenkeel certs generate` makes the cluster's secrets and those of a catalogue".into();
     }
-    let names: Vec<_> =
-        documents.iter().filter(|it| it.id.schema == source.schema).map(|it| it.id.name.as_str()).collect();
-    Some(suggest(&source.name, &names))
-        .filter(|near| near.ends_with('?'))
-        .unwrap_or("add it, or give the directory that has it".into())
+    let names: Vec<_> = documents
+        .iter()
+        .filter(|document| document.id.schema == source.schema)
+        .map(|document| document.id.name.as_str())
+        .collect();
+    did_you_mean(&source.name, &names).unwrap_or("add it, or give the directory that has it".into())
 }
 
-fn of_cycle(cycle: &[usize], documents: &[Document]) -> Fault {
-    const MOST_SHOWN: usize = 8;
-    let mut names: Vec<_> = cycle.iter().take(MOST_SHOWN).map(|index| documents[*index].id.to_string()).collect();
-    names.extend((cycle.len() > MOST_SHOWN).then(|| "...".into()));
+fn cycle_fault(cycle: &[usize], documents: &[Document]) -> Fault {
+    const MAX_SHOWN: usize = 8;
+    let mut names: Vec<_> = cycle.iter().take(MAX_SHOWN).map(|index| documents[*index].id.to_string()).collect();
+    if cycle.len() > MAX_SHOWN {
+        names.push("...".into());
+    }
     names.extend(names.first().cloned());
     let line = cycle.first().map_or(0, |first| documents[*first].line);
     Fault::new(
@@ -181,21 +194,21 @@ fn of_cycle(cycle: &[usize], documents: &[Document]) -> Fault {
     )
 }
 
-/// Absent: its faults have been reported.
+/// `None` if the document has faults, which have then been reported.
 fn render_one(
     own: Value,
     index: usize,
     parent: Option<usize>,
     sources: &[Option<usize>],
     documents: &[Document],
-    with: &mut Substituter,
+    substituter: &mut Substituter,
 ) -> Option<Value> {
     let Document { id, rules, line, is_incomplete, .. } = &documents[index];
-    let before = with.findings.problems.len();
-    let note = |with: &mut Substituter, outcome: Result<(), Fault>| match outcome {
-        Err(fault) if with.budget.is_overdrawn() => with.findings.take(Err(fault)),
+    let before = substituter.findings.problems.len();
+    let record = |substituter: &mut Substituter, outcome: Result<(), Fault>| match outcome {
+        Err(fault) if substituter.budget.is_exceeded() => substituter.findings.take(Err(fault)),
         Err(fault) => {
-            with.findings.refuse_unless(*is_incomplete, fault);
+            substituter.findings.refuse_unless(*is_incomplete, fault);
             Some(())
         }
         Ok(()) => Some(()),
@@ -203,24 +216,25 @@ fn render_one(
     let mut data = match parent.map(|parent| &documents[parent].data) {
         None => own,
         Some(parent) => {
-            with.findings.take(with.budget.spend_on_copy(parent, &Path::default(), *line))?;
+            substituter.findings.take(substituter.budget.spend_on_copy(parent, &Path::default(), *line))?;
             let mut data = parent.clone();
             for action in &rules.actions {
-                let (path, own) = layering::aim(action, &data, &own);
-                with.findings
-                    .take(own.iter().try_for_each(|own| with.budget.spend_on_copy(own, &path, action.line)))?;
-                note(with, layering::act(&mut data, action, &path, own))?;
+                let (path, own) = layering::resolve_path(action, &data, &own);
+                substituter
+                    .findings
+                    .take(own.iter().try_for_each(|own| substituter.budget.spend_on_copy(own, &path, action.line)))?;
+                record(substituter, layering::apply(&mut data, action, &path, own))?;
             }
             data
         }
     };
     for (rule, source) in rules.substitutions.iter().zip(sources).filter_map(|(rule, source)| Some((rule, (*source)?)))
     {
-        let outcome = with.apply(rule, &documents[source].data, &mut data);
-        note(with, outcome)?;
+        let outcome = substituter.apply(rule, &documents[source].data, &mut data);
+        record(substituter, outcome)?;
     }
     if rules.is_encrypted || secrets::PRIVATE.contains(&id.schema.as_str()) {
         data.mark_secret();
     }
-    (with.findings.problems.len() == before).then_some(data)
+    (substituter.findings.problems.len() == before).then_some(data)
 }

@@ -16,14 +16,15 @@ use crate::{
 const DATA_SCHEMA: &str = "deckhand/DataSchema/v1";
 
 pub fn check(documents: &[Document], findings: &mut Findings) {
-    let sound = || documents.iter().filter(|document| !document.is_broken);
+    let usable = || documents.iter().filter(|document| !document.is_broken);
     let mut validators = HashMap::new();
-    for schema in sound().filter(|document| document.id.schema == DATA_SCHEMA) {
+    for schema in usable().filter(|document| document.id.schema == DATA_SCHEMA) {
         let compiled = compile(schema, findings);
         validators.extend(findings.take(compiled).map(|validator| (&schema.id.name, validator)));
     }
-    for document in sound().filter(|document| document.form != Form::Control) {
-        let mut faults = validators.get(&document.id.schema).map(|it| faults(it, document)).unwrap_or_default();
+    for document in usable().filter(|document| document.form != Form::Control) {
+        let mut faults =
+            validators.get(&document.id.schema).map(|validator| faults(validator, document)).unwrap_or_default();
         if secrets::is_secret_kind(&document.id.schema) && document.data.text().is_none() {
             let message = format!("the data of {} must be a string", document.id);
             faults.push(Fault::new(document.data.line, message, "write `data: |` and then the text, indented"));
@@ -34,7 +35,7 @@ pub fn check(documents: &[Document], findings: &mut Findings) {
     }
 }
 
-/// Nothing is fetched for a `$ref`. As in Deckhand, a `format` is only a remark.
+/// Nothing is fetched for a `$ref`. As in Deckhand, `format` is not validated.
 fn compile(schema: &Document, findings: &mut Findings) -> Result<Validator, Fault> {
     let options = jsonschema::options().with_draft(Draft::Draft4).offline().should_validate_formats(false);
     let mut written = schema.data.to_json(Reading::Deckhand);
@@ -42,7 +43,7 @@ fn compile(schema: &Document, findings: &mut Findings) -> Result<Validator, Faul
     written.as_object_mut().and_then(|keys| keys.remove("$schema"));
     let whole = written.clone();
     let mut dangling = BTreeSet::new();
-    take_dangling_references(&mut written, &whole, &mut dangling);
+    remove_dangling_references(&mut written, &whole, &mut dangling);
     for target in dangling {
         let message =
             format!("{} refers to `{}`, which it lacks, so anything fits there", schema.id, target.escape_debug());
@@ -55,7 +56,7 @@ fn compile(schema: &Document, findings: &mut Findings) -> Result<Validator, Faul
 }
 
 /// Deckhand follows a reference only when data reaches it, so sites in use have some that lead nowhere.
-fn take_dangling_references(part: &mut Json, whole: &Json, taken: &mut BTreeSet<String>) {
+fn remove_dangling_references(part: &mut Json, whole: &Json, taken: &mut BTreeSet<String>) {
     let is_dangling =
         |target: &&str| target.starts_with("#/") && !target.contains('%') && whole.pointer(&target[1..]).is_none();
     if let Some(target) = part["$ref"].as_str().filter(is_dangling) {
@@ -63,14 +64,14 @@ fn take_dangling_references(part: &mut Json, whole: &Json, taken: &mut BTreeSet<
         *part = Json::Object(Default::default());
     }
     match part {
-        Json::Object(map) => map.values_mut().for_each(|inner| take_dangling_references(inner, whole, taken)),
-        Json::Array(items) => items.iter_mut().for_each(|inner| take_dangling_references(inner, whole, taken)),
+        Json::Object(map) => map.values_mut().for_each(|inner| remove_dangling_references(inner, whole, taken)),
+        Json::Array(items) => items.iter_mut().for_each(|inner| remove_dangling_references(inner, whole, taken)),
         _ => {}
     }
 }
 
 fn faults(validator: &Validator, document: &Document) -> Vec<Fault> {
-    const MOST: usize = 50;
+    const MAX_FAULTS: usize = 50;
     let [ours, deckhands] = [Reading::Octal, Reading::Deckhand].map(|reading| document.data.to_json(reading));
     if validator.is_valid(&ours) {
         return Vec::new();
@@ -81,7 +82,7 @@ fn faults(validator: &Validator, document: &Document) -> Vec<Fault> {
         let message = format!("{} does not fit its schema at {path}: {}", document.id, error.masked_with("the value"));
         Fault::new(at.line, message, format!("correct the value, or the {DATA_SCHEMA}"))
     };
-    validator.iter_errors(&deckhands).take(MOST).map(fault).collect()
+    validator.iter_errors(&deckhands).take(MAX_FAULTS).map(fault).collect()
 }
 
 /// The value that an error is about.

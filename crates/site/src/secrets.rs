@@ -77,7 +77,8 @@ impl Standard {
     }
 }
 
-/// The substitutions that every Cluster document has without writing them. A plain one could not.
+/// Substitutes the standard secrets into each Cluster document. This is implicit, because a plain document cannot
+/// declare substitutions.
 pub fn put_into_cluster(site: &mut Site) {
     let found: Vec<_> = standard().into_iter().filter_map(|secret| Some((secret.value(site)?, secret))).collect();
     for cluster in site.documents.iter_mut().filter(|document| document.id.schema == CLUSTER) {

@@ -12,7 +12,7 @@ use crate::{
     value::{Content, Value},
 };
 
-/// Sites repeat a few patterns many times.
+/// A cache of compiled patterns: sites repeat a few of them many times.
 #[derive(Default)]
 pub struct Patterns(HashMap<String, Rc<Regex>>);
 
@@ -38,12 +38,12 @@ fn as_python_reads(pattern: &str) -> String {
 
 impl Substituter<'_> {
     fn regex(&mut self, pattern: &str, line: u64) -> Result<Rc<Regex>, Fault> {
-        const MOST_KEPT: usize = 1000;
+        const MAX_CACHED: usize = 1000;
         if let Some(known) = self.patterns.0.get(pattern) {
             return Ok(known.clone());
         }
         let regex = Rc::new(Regex::new(&as_python_reads(pattern)).map_err(|error| bad_pattern(line, error))?);
-        if self.patterns.0.len() < MOST_KEPT {
+        if self.patterns.0.len() < MAX_CACHED {
             self.patterns.0.insert(pattern.into(), regex.clone());
         }
         Ok(regex)
@@ -67,7 +67,7 @@ impl Substituter<'_> {
         rule.destinations.iter().try_for_each(|to| self.put(part.as_ref().unwrap_or(whole), to, data))
     }
 
-    /// Absent: the pattern does not match.
+    /// `None` if the pattern does not match.
     fn pick(&mut self, rule: &Substitution, pattern: &str, whole: &Value) -> Result<Option<Value>, Fault> {
         let line = rule.line;
         let place = format!("{} of {}", rule.path, rule.source);
@@ -92,15 +92,15 @@ impl Substituter<'_> {
         let Some(pattern) = pattern else {
             self.budget.spend_on_copy(value, path, *line)?;
             let blocked = || refuse(format!("another value is in the way of {path}"), "correct the path, or the data");
-            match (path.make(data, *line).ok_or_else(blocked)?, value.map().filter(|_| path.0.is_empty())) {
-                (Value { content: Content::Map(top), .. }, Some(keys)) => top.extend(keys.clone()),
+            match (path.make(data, *line).ok_or_else(blocked)?, value.map()) {
+                (Value { content: Content::Map(top), .. }, Some(keys)) if path.0.is_empty() => top.extend(keys.clone()),
                 (place, _) => *place = value.clone(),
             }
             return Ok(());
         };
         let no_text =
             || refuse("a map or list cannot be put into text".into(), "remove `pattern`, or take a single value");
-        let filling = Filling {
+        let replacement = Replacement {
             regex: &*self.regex(pattern, *line)?,
             text: value.text().ok_or_else(no_text)?,
             value,
@@ -110,8 +110,8 @@ impl Substituter<'_> {
             || refuse(format!("there is no {path} to look for the pattern in"), "add it, or remove `pattern`");
         let target = path.get_mut(data).filter(|target| !target.is_null()).ok_or_else(missing)?;
         let is_filled = match (target.text(), depth) {
-            (Some(_), _) => filling.fill(target, self.budget)?,
-            (None, Some(depth)) => filling.fill_below(target, *depth, self.budget)?,
+            (Some(_), _) => replacement.fill(target, self.budget)?,
+            (None, Some(depth)) => replacement.fill_below(target, *depth, self.budget)?,
             (None, None) => {
                 return Err(refuse(format!("{path} is no text"), "add `recurse: {depth: -1}` to look inside it"));
             }
@@ -126,7 +126,7 @@ impl Substituter<'_> {
     }
 }
 
-struct Filling<'a> {
+struct Replacement<'a> {
     regex: &'a Regex,
     text: &'a str,
     value: &'a Value,
@@ -134,7 +134,7 @@ struct Filling<'a> {
 }
 
 /// Each method says whether there was a match.
-impl Filling<'_> {
+impl Replacement<'_> {
     fn fill(&self, target: &mut Value, budget: &mut Budget) -> Result<bool, Fault> {
         let old = target.text().unwrap_or_default();
         let mut new = String::new();
@@ -153,8 +153,11 @@ impl Filling<'_> {
     }
 
     fn fill_below(&self, target: &mut Value, depth: usize, budget: &mut Budget) -> Result<bool, Fault> {
+        if depth == 0 {
+            return Ok(false);
+        }
         let mut is_filled = false;
-        for child in target.children_mut().filter(|_| depth > 0) {
+        for child in target.children_mut() {
             is_filled |= match child.string() {
                 Some(_) => self.fill(child, budget)?,
                 None => self.fill_below(child, depth - 1, budget)?,

@@ -9,11 +9,11 @@ use crate::findings::{Fault, Findings};
 
 #[derive(Clone, Debug)]
 pub struct Value {
-    /// That of its key, if it has one.
+    /// The line of the value's key, if it has one.
     pub line: u64,
     /// The lines of the values that a pattern has put into this text.
     pub filled_from: Vec<u64>,
-    /// It is set on all that is inside a secret too.
+    /// Also set on every value inside a secret.
     pub is_secret: bool,
     pub content: Content,
 }
@@ -122,7 +122,7 @@ impl Value {
         }
     }
 
-    /// Absent also where the key has no value.
+    /// `None` also if the key has no value.
     pub fn field(&self, key: &str) -> Option<&Self> {
         self.map()?.get(key).filter(|value| !value.is_null())
     }
@@ -149,7 +149,8 @@ impl Value {
         match &self.content {
             Content::List(items) => items.iter().flat_map(Self::secret_texts).collect(),
             Content::Map(map) => map.values().flat_map(Self::secret_texts).collect(),
-            _ => self.text().filter(|_| self.is_secret).into_iter().collect(),
+            _ if self.is_secret => Vec::from_iter(self.text()),
+            _ => Vec::new(),
         }
     }
 
@@ -176,27 +177,37 @@ pub fn insert_once(map: &mut BTreeMap<String, Value>, key: String, value: Value,
     findings.refuse(Fault::new(second, message, "keep one of the two, or join them"));
 }
 
-/// Absent: it is a string.
+/// The number or boolean that unquoted `text` stands for. `None` if it is a string.
 pub fn typed(text: &str, reading: Reading) -> Option<Json> {
     let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
     let in_base = |digits: &str, base| {
-        let number = i64::from_str_radix(digits, base).ok().filter(|_| !digits.starts_with(['-', '+']))?;
+        if digits.starts_with(['-', '+']) {
+            return None;
+        }
+        let number = i64::from_str_radix(digits, base).ok()?;
         Some(Json::from(if text.starts_with('-') { -number } else { number }))
     };
-    let is_old = reading == Reading::Deckhand;
+    let is_yaml_1_1 = reading == Reading::Deckhand;
     match text {
         "true" | "True" | "TRUE" => Some(true.into()),
         "false" | "False" | "FALSE" => Some(false.into()),
-        "yes" | "Yes" | "YES" | "on" | "On" | "ON" if is_old => Some(true.into()),
-        "no" | "No" | "NO" | "off" | "Off" | "OFF" if is_old => Some(false.into()),
+        "yes" | "Yes" | "YES" | "on" | "On" | "ON" if is_yaml_1_1 => Some(true.into()),
+        "no" | "No" | "NO" | "off" | "Off" | "OFF" if is_yaml_1_1 => Some(false.into()),
         _ if !digits.starts_with(|c: char| c.is_ascii_digit() || c == '.') => None,
         _ if digits.starts_with("0x") => in_base(&digits[2..], 16),
         _ if digits.starts_with("0o") => in_base(&digits[2..], 8),
         _ if digits.contains('.') => {
             let number = Number::from_f64(text.parse().ok()?)?;
-            (is_old || text.contains(['e', 'E']) || !text.ends_with('0') || text.ends_with(".0")).then(|| number.into())
+            (is_yaml_1_1 || text.contains(['e', 'E']) || !text.ends_with('0') || text.ends_with(".0"))
+                .then(|| number.into())
         }
-        _ if digits.len() > 1 && digits.starts_with('0') => in_base(digits, 8).filter(|_| reading != Reading::Exact),
+        _ if digits.len() > 1 && digits.starts_with('0') => {
+            if reading == Reading::Exact {
+                None
+            } else {
+                in_base(digits, 8)
+            }
+        }
         _ => in_base(digits, 10).or_else(|| text.parse::<u64>().ok().map(Json::from)),
     }
 }

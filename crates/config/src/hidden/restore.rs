@@ -28,7 +28,7 @@ impl Config {
     }
 }
 
-/// Never by its position, which would give one node the secrets of another.
+/// Matches by name or address. Matching by position could give one node the secrets of another.
 fn stored_document_of<'a>(node: &Node, file: &Config, stored: &'a Config) -> Option<&'a Node> {
     if let Some(named) = stored.nodes.iter().find(|other| other.name == node.name) {
         return Some(named);
@@ -84,8 +84,8 @@ fn restore(value: &mut Value, stored: &Value, path: &str, key: &str, problems: &
     }
 }
 
-/// For each item with a placeholder, its index and that of the stored item that it was shown for. Absent: that cannot
-/// be told, as when one of several items that look alike has been deleted.
+/// Pairs the index of each item that has a placeholder with the index of its stored item. `None` if that is ambiguous,
+/// as when one of several items that look alike has been deleted.
 fn pair_items(items: &[Value], stored: &[Value], path: &str, key: &str) -> Option<Vec<(usize, usize)>> {
     let with_placeholders =
         |items: &[Value]| Vec::from_iter((0..items.len()).filter(|at| has_placeholder(&items[*at])));

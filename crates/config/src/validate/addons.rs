@@ -14,7 +14,7 @@ use crate::{
 
 /// Helm's limit for the name of a release.
 const LONGEST_NAME: usize = 53;
-const MOST_SUGGESTIONS: usize = 10;
+const MAX_SUGGESTIONS: usize = 10;
 
 pub fn check(cluster: &Cluster, report: &mut Report) {
     for (name, addon) in &cluster.addons {
@@ -67,7 +67,7 @@ fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
         _ => {}
     }
     for (key, packed) in [("packedChart", &addon.packed_chart), ("packedManifests", &addon.packed_manifests)] {
-        if let Some(Err(why)) = packed.as_ref().filter(|it| it.as_str() != PLACEHOLDER).map(Packed::unpacked) {
+        if let Some(Err(why)) = packed.as_ref().filter(|packed| packed.as_str() != PLACEHOLDER).map(Packed::unpacked) {
             report.refuse(&format!("{at}.{key}"), why, "use chartFrom or manifestsFrom");
         }
     }
@@ -96,13 +96,13 @@ fn remote(addon: &Addon, at: &str, report: &mut Report) {
     if !url.username().is_empty() || url.password().is_some() {
         refuse(key, "the URL cannot hold credentials", "give `username` and `password` under its host in `registries`");
     }
-    let is_one = addon.repository.is_none() && (url.scheme() != "oci" || url.path().contains([':', '@']));
+    let is_pinned_by_url = addon.repository.is_none() && (url.scheme() != "oci" || url.path().contains([':', '@']));
     let is_exact = |version: &String| {
         version.matches('.').count() >= 2
             && version.starts_with(|c: char| c.is_ascii_digit() || c == 'v')
             && version.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
     };
-    if !addon.version.as_ref().map_or(is_one, is_exact) {
+    if !addon.version.as_ref().map_or(is_pinned_by_url, is_exact) {
         refuse(
             "version",
             "a chart needs an exact version, so that every controller gets the same",
@@ -120,8 +120,8 @@ fn dependencies(cluster: &Cluster, report: &mut Report) {
         for other in &addon.depends_on {
             if !cluster.addons.contains_key(other) && !BUILT_IN_ADDONS.contains(&other.as_str()) {
                 // Each suggestion compares the name with all others.
-                let has_time = report.problems.len() < MOST_SUGGESTIONS;
-                let hint = if has_time { suggest(other, &known) } else { "add it, or correct its name".into() };
+                let may_suggest = report.problems.len() < MAX_SUGGESTIONS;
+                let hint = if may_suggest { suggest(other, &known) } else { "add it, or correct its name".into() };
                 report.refuse(&at, format!("there is no add-on `{}`", other.escape_debug()), hint);
             } else if addon.enabled && !cluster.has_addon(other) {
                 report.refuse(&at, format!("`{other}` is turned off"), "turn it on, or this one off too");

@@ -1,5 +1,7 @@
 //! Flags, config and environment of the components. Whether a component knows a flag is for it to say when it starts.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::names;
@@ -56,7 +58,9 @@ pub fn args(overrides: &Overrides, at: &str, report: &mut Report) {
             let name = bare.split(['=', ' ', ':']).next().filter(|name| is_flag_name(name)).unwrap_or("flag");
             report.refuse(&path, "this is not a flag's name", format!("write `--{name}: VALUE`"));
         }
-        values.0.iter().for_each(|value| one_line(value, &path, report));
+        for value in &values.0 {
+            one_line(value, &path, report);
+        }
     }
 }
 
@@ -94,19 +98,21 @@ fn config_as_flags(component: Component, overrides: &Overrides, at: &str, report
                 "write pairs as text, as in A=true,B=false",
             );
         } else {
-            values.iter().filter_map(Value::as_str).for_each(|value| one_line(value, &path, report));
+            for value in values.iter().filter_map(Value::as_str) {
+                one_line(value, &path, report);
+            }
         }
     }
 }
 
-/// Given a config file, kube-proxy drops most of its flags without a word.
+/// With a config file, kube-proxy silently ignores most of its flags.
 fn kube_proxy(layers: &[&Layer], report: &mut Report) {
     let layers: Vec<_> =
         layers.iter().filter_map(|(at, components)| Some((at, components.get(&Component::KubeProxy)?))).collect();
     if layers.iter().all(|(_, overrides)| overrides.config.is_empty()) {
         return;
     }
-    let args: std::collections::BTreeMap<_, _> = layers
+    let args: BTreeMap<_, _> = layers
         .iter()
         .flat_map(|(at, overrides)| overrides.args.iter().map(move |(flag, arg)| (flag, (at, arg))))
         .collect();

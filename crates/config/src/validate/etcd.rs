@@ -11,7 +11,7 @@ use crate::{Datastore, DatastoreName, Etcd, EtcdRepair, Span, report::Report};
 const PERMANENT_MEMBERS: RangeInclusive<u8> = 2..=7;
 const CHECK_INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(1);
 
-/// `services` is the Service range, unless that is itself at fault.
+/// `services` is the Service range, if that is valid.
 pub fn check(etcd: &Etcd, services: Option<Ipv4Net>, report: &mut Report) {
     if let Some(until) = etcd.auxiliaries_until {
         auxiliaries(until, report);
@@ -39,8 +39,8 @@ pub fn check(etcd: &Etcd, services: Option<Ipv4Net>, report: &mut Report) {
 fn auxiliaries(until: u8, report: &mut Report) {
     let path = "etcd.auxiliariesUntil";
     if !PERMANENT_MEMBERS.contains(&until) {
-        let (least, most) = PERMANENT_MEMBERS.into_inner();
-        let hint = format!("give the number of controllers to come, from {least} to {most}, or remove the key");
+        let (min, max) = PERMANENT_MEMBERS.into_inner();
+        let hint = format!("give the number of controllers to come, from {min} to {max}, or remove the key");
         report.refuse(path, format!("auxiliary members cannot retire at {until}"), hint);
     } else if until == 2 {
         report.warn(path, "two controllers alone survive the loss of neither", "3 is the least that does");
@@ -49,11 +49,11 @@ fn auxiliaries(until: u8, report: &mut Report) {
 
 fn repair(repair: &EtcdRepair, report: &mut Report) {
     if !CHECK_INTERVALS.contains(&repair.check_every.0) {
-        let (least, most) = CHECK_INTERVALS.into_inner();
+        let (min, max) = CHECK_INTERVALS.into_inner();
         report.refuse(
             "etcd.repair.checkEvery",
             format!("a member cannot be checked every {}", humantime::format_duration(repair.check_every.0)),
-            format!("give {} to {}", humantime::format_duration(least), Span(most)),
+            format!("give {} to {}", humantime::format_duration(min), Span(max)),
         );
     }
     if repair.failed_checks == 0 {
@@ -66,7 +66,10 @@ fn repair(repair: &EtcdRepair, report: &mut Report) {
 }
 
 fn events(etcd: &Etcd, name: DatastoreName, datastore: &Datastore, report: &mut Report) {
-    let Some(first) = etcd.events_datastore().filter(|_| datastore.kubernetes_events) else { return };
+    let Some(first) = etcd.events_datastore() else { return };
+    if !datastore.kubernetes_events {
+        return;
+    }
     let at = name.path();
     if first != name {
         let message = format!("the datastore `{first}` holds the events too");
@@ -78,11 +81,14 @@ fn events(etcd: &Etcd, name: DatastoreName, datastore: &Datastore, report: &mut 
 }
 
 fn service_address(etcd: &Etcd, name: DatastoreName, address: IpAddr, services: Option<Ipv4Net>, report: &mut Report) {
-    let Some(range) = services.filter(|_| !report.has_refused("network.serviceCIDRs")) else { return };
+    let Some(range) = services else { return };
+    if report.has_refused("network.serviceCIDRs") {
+        return;
+    }
     let nth = |number: u32| IpAddr::V4(range.network().saturating_add(number));
     let mut earlier = etcd.datastores.range(..name);
-    let twin = earlier.find(|(_, other)| other.service.is_some_and(|service| service.address == address));
-    let why = match twin {
+    let duplicate = earlier.find(|(_, other)| other.service.is_some_and(|service| service.address == address));
+    let why = match duplicate {
         _ if address <= nth(0) || address >= IpAddr::V4(range.broadcast()) => {
             format!("is not an address for a Service in {range}")
         }

@@ -20,7 +20,7 @@ pub fn check(config: &Config, report: &mut Report) {
 fn path(path: &Path, at: &str, config: &Config, report: &mut Report) {
     let moved = config.nodes.iter().flat_map(|node| node.paths.state.iter().chain(&node.paths.etcd));
     let mut reserved = NOT_FOR_FILES.iter().map(Path::new).chain(moved.map(AsRef::as_ref));
-    if !path.is_absolute() || path.file_name().is_none() || path.components().any(|it| it == Component::ParentDir) {
+    if !path.is_absolute() || path.file_name().is_none() || path.components().any(|part| part == Component::ParentDir) {
         report.refuse(at, "this is no absolute path", "start it with /, and leave `..` out");
     } else if let Some(directory) = reserved.find(|directory| path.starts_with(directory)) {
         report.refuse(at, format!("{} is not for files of yours", directory.display()), "choose another directory");
@@ -48,10 +48,11 @@ fn host(host: &Host, at: &str, config: &Config, report: &mut Report) {
                 report.refuse(&at, "it has no Pod", "give `manifest` or `manifestFile`")
             }
             None | Some(PLACEHOLDER) => {}
-            Some(text) => manifest::pod(text)
-                .err()
-                .into_iter()
-                .for_each(|why| report.refuse(&format!("{at}.manifest"), why, ONE_POD)),
+            Some(text) => {
+                if let Err(why) = manifest::pod(text) {
+                    report.refuse(&format!("{at}.manifest"), why, ONE_POD);
+                }
+            }
         }
     }
 }
@@ -75,7 +76,9 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
                 "only kubectl, helm, etcdctl and ctr come with the cluster",
             );
         }
-        tool.url.iter().for_each(|url| sources::download_url(url, &at, report));
+        if let Some(url) = &tool.url {
+            sources::download_url(url, &at, report);
+        }
         for variable in tool.env.keys().filter(|variable| !names::is_variable_name(variable)) {
             let message = names::is_not(variable, "a variable's name");
             report.refuse(&format!("{at}.env.{variable}"), message, names::VARIABLE_RULE);
@@ -83,7 +86,7 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
     }
 }
 
-/// The controller manager reads a template only when it becomes the leader, and exits then if it is unfit.
+/// kube-controller-manager reads a template only when it wins its leader election, and then exits if it is invalid.
 fn recycler(recycler: &Recycler, report: &mut Report) {
     for (at, template) in [("recycler.hostPath", &recycler.host_path), ("recycler.nfs", &recycler.nfs)] {
         let Some(text) = template.as_deref().filter(|text| *text != PLACEHOLDER) else { continue };
@@ -94,7 +97,8 @@ fn recycler(recycler: &Recycler, report: &mut Report) {
                 continue;
             }
         };
-        let (spec, volume) = (&pod["spec"], &pod["spec"]["volumes"][0]["name"]);
+        let spec = &pod["spec"];
+        let volume = &spec["volumes"][0]["name"];
         let containers = ["containers", "initContainers"].into_iter().filter_map(|key| spec[key].as_array()).flatten();
         let mut mounts = containers.filter_map(|container| container["volumeMounts"].as_array()).flatten();
         if !pod["metadata"]["namespace"].is_string() {

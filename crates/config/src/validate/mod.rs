@@ -48,15 +48,15 @@ pub fn config(config: &Config, report: &mut Report) {
 }
 
 fn fits_in_etcd(config: &Config, report: &mut Report) -> bool {
-    /// A generation is one value in etcd, which takes 1.5 MiB. Sealing it adds a third.
-    const MOST: usize = 900 << 10;
+    /// A generation is one value in etcd, whose limit is 1.5 MiB. Sealing adds a third to its size.
+    const MAX_BYTES: usize = 900 << 10;
     let size = serde_json::to_vec(config).map_or(0, |stored| stored.len());
-    if size > MOST {
+    if size > MAX_BYTES {
         let message =
-            format!("with the files that it names, the config takes {} KiB, and {} fit", size >> 10, MOST >> 10);
+            format!("with the files that it names, the config takes {} KiB, and {} fit", size >> 10, MAX_BYTES >> 10);
         report.refuse("", message, "take the largest chart from a repository; a bundle can carry it from there");
     }
-    size <= MOST
+    size <= MAX_BYTES
 }
 
 fn kubernetes(cluster: &Cluster, report: &mut Report) {

@@ -14,12 +14,12 @@ const MASKS: &str = "network.nodeCIDRMaskSizes";
 const SMALLEST: u8 = 28;
 /// The API server allocates from at most 2^20 addresses.
 const LARGEST_SERVICE_RANGE: u8 = 12;
-/// The controller manager cuts the pod range into at most 2^16 shares.
-const MOST_NODE_BITS: u8 = 16;
+/// kube-controller-manager splits the pod range into at most 2^16 subnets.
+const MAX_NODE_BITS: u8 = 16;
 /// A link's name has 15 characters, of which `flannel.` takes eight.
 const LARGEST_VNI: u32 = 9_999_999;
 /// What every IPv4 link must carry.
-const LEAST_MTU: u16 = 576;
+const MIN_MTU: u16 = 576;
 
 pub const RESERVED: [(Ipv4Net, &str); 4] = [
     (Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 8), "unspecified"),
@@ -28,7 +28,7 @@ pub const RESERVED: [(Ipv4Net, &str); 4] = [
     (Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4), "multicast"),
 ];
 
-/// Returns the ranges that are sound, each with its path.
+/// Returns the valid ranges, each with its config path.
 pub fn check(network: &Network, report: &mut Report) -> Vec<(Ipv4Net, &'static str)> {
     let pods = range(&network.pod_cidrs, PODS, report);
     let services = range(&network.service_cidrs, SERVICES, report);
@@ -47,7 +47,7 @@ pub fn check(network: &Network, report: &mut Report) -> Vec<(Ipv4Net, &'static s
         report.refuse(SERVICES, format!("{services} is too {size}"), hint);
     }
     if let Some(mask) = mask {
-        node_view(pods, mask, report);
+        node_mask(pods, mask, report);
     }
     vxlan(&network.vxlan, report);
     if !names::is_host_name(&network.cluster_domain) {
@@ -56,7 +56,7 @@ pub fn check(network: &Network, report: &mut Report) -> Vec<(Ipv4Net, &'static s
     [(pods, PODS), (services, SERVICES)].into_iter().filter_map(|(range, path)| Some((range?, path))).collect()
 }
 
-/// The Service range, if it is among the sound ones.
+/// The Service range, if it is among the valid ones.
 pub fn services(ranges: &[(Ipv4Net, &str)]) -> Option<Ipv4Net> {
     ranges.iter().find(|(_, path)| *path == SERVICES).map(|(range, _)| *range)
 }
@@ -72,16 +72,12 @@ fn vxlan(vxlan: &Vxlan, report: &mut Report) {
     if vxlan.port == 0 {
         report.refuse("network.vxlan.port", "0 is not a port", "remove the key for the default");
     }
-    if let Some(mtu) = vxlan.mtu.filter(|mtu| *mtu < LEAST_MTU) {
-        report.refuse(
-            "network.vxlan.mtu",
-            format!("an MTU of {mtu} is too small"),
-            format!("use at least {LEAST_MTU}"),
-        );
+    if let Some(mtu) = vxlan.mtu.filter(|mtu| *mtu < MIN_MTU) {
+        report.refuse("network.vxlan.mtu", format!("an MTU of {mtu} is too small"), format!("use at least {MIN_MTU}"));
     }
 }
 
-fn node_view(pods: Option<Ipv4Net>, mask: u8, report: &mut Report) {
+fn node_mask(pods: Option<Ipv4Net>, mask: u8, report: &mut Report) {
     if mask > SMALLEST {
         return report.refuse(MASKS, format!("a /{mask} has no room for pods"), format!("use at most {SMALLEST}"));
     }
@@ -92,10 +88,10 @@ fn node_view(pods: Option<Ipv4Net>, mask: u8, report: &mut Report) {
             format!("a node's /{mask} does not fit in the pod range {pods}"),
             "widen podCIDRs, or raise nodeCIDRMaskSizes",
         ),
-        Some(bits) if bits > MOST_NODE_BITS => report.refuse(
+        Some(bits) if bits > MAX_NODE_BITS => report.refuse(
             MASKS,
-            format!("Kubernetes cannot cut {pods} into so many /{mask} shares"),
-            format!("use at most {}", pods.prefix_len() + MOST_NODE_BITS),
+            format!("Kubernetes cannot cut {pods} into so many /{mask} subnets"),
+            format!("use at most {}", pods.prefix_len() + MAX_NODE_BITS),
         ),
         Some(0) => report.warn(PODS, format!("{pods} has room for one node only"), "it cannot be widened later"),
         Some(_) => {}

@@ -28,9 +28,9 @@ pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
         }
         if let Some(address) = node.address {
             let taken = earlier.iter().any(|other| other.address == node.address);
-            if let Some(fault) = address_fault(address, ranges).or(taken.then(|| "is another Node's too".into())) {
+            if let Some(problem) = address_problem(address, ranges).or(taken.then(|| "is another Node's too".into())) {
                 let hint = "give the IPv4 address at which other hosts reach this one";
-                report.refuse(&format!("{at}.address"), format!("{address} {fault}"), hint);
+                report.refuse(&format!("{at}.address"), format!("{address} {problem}"), hint);
             }
         }
         for (key, name) in [("interface", &node.interface), ("overlayInterface", &node.overlay_interface)] {
@@ -47,7 +47,9 @@ pub fn check(nodes: &[Node], ranges: &[(Ipv4Net, &str)], report: &mut Report) {
         paths::check(&node.paths, &format!("{at}.paths"), report);
     }
     let controllers: Vec<_> = (0..nodes.len()).filter(|at| nodes[*at].role == Some(NodeRole::Controller)).collect();
-    if let Some(last) = controllers.last().filter(|_| controllers.len().is_multiple_of(2)) {
+    if let Some(last) = controllers.last()
+        && controllers.len().is_multiple_of(2)
+    {
         let count = controllers.len();
         let message = format!("{count} controllers, an even number, survive no more failures than {}", count - 1);
         report.warn(&format!("nodes.{last}.role"), message, "add one, or make one a worker");
@@ -60,7 +62,7 @@ fn is_ssh_destination(text: &str) -> bool {
     is_plain && text.trim_start_matches("ssh://").split('@').all(|part| !part.is_empty() && !part.starts_with('-'))
 }
 
-fn address_fault(address: IpAddr, ranges: &[(Ipv4Net, &str)]) -> Option<String> {
+fn address_problem(address: IpAddr, ranges: &[(Ipv4Net, &str)]) -> Option<String> {
     let IpAddr::V4(address) = address else { return Some("is IPv6, which this version does not support".into()) };
     if let Some((_, name)) = RESERVED.iter().find(|(range, _)| range.contains(&address)) {
         return Some(format!("is one of the {name} addresses"));

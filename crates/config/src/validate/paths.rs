@@ -7,7 +7,7 @@ use crate::{Paths, report::Report};
 const DEFAULT_STATE: &str = "/var/lib/evenkeel";
 
 /// Nothing of ours can be in or above these.
-const OTHERS: &str = "/bin /boot /dev /etc /lib /lib32 /lib64 /proc /run /sbin /sys /usr/bin /usr/include /usr/lib \
+const SYSTEM_DIRECTORIES: &str = "/bin /boot /dev /etc /lib /lib32 /lib64 /proc /run /sbin /sys /usr/bin /usr/include /usr/lib \
     /usr/lib64 /usr/libexec /usr/local/bin /usr/local/lib /usr/local/sbin /usr/sbin /usr/share /opt/cni /var/lock \
     /var/run /var/lib/kubelet /var/lib/containerd /var/lib/docker /var/lib/dpkg /var/lib/rpm /var/lib/systemd \
     /var/log/containers /var/log/evenkeel /var/log/pods";
@@ -18,8 +18,8 @@ const SHARED: &str = "/home /media /mnt /root /srv /tmp /var/cache /var/local /v
 pub fn check(paths: &Paths, at: &str, report: &mut Report) {
     let state_at = format!("{at}.state");
     let etcd_at = format!("{at}.etcd");
-    let state = paths.state.as_deref().filter(|path| is_sound(path, &state_at, report));
-    let etcd = paths.etcd.as_deref().filter(|path| is_sound(path, &etcd_at, report));
+    let state = paths.state.as_deref().filter(|path| is_valid(path, &state_at, report));
+    let etcd = paths.etcd.as_deref().filter(|path| is_valid(path, &etcd_at, report));
     if state.is_some_and(|state| state.starts_with(DEFAULT_STATE) && state != DEFAULT_STATE) {
         let message = format!("the state directory cannot be inside {DEFAULT_STATE}, which stays in use");
         report.refuse(&state_at, message, "choose a directory outside it");
@@ -33,10 +33,12 @@ pub fn check(paths: &Paths, at: &str, report: &mut Report) {
     }
 }
 
-fn is_sound(path: &Path, at: &str, report: &mut Report) -> bool {
+fn is_valid(path: &Path, at: &str, report: &mut Report) -> bool {
     let text = path.to_string_lossy();
     let shown = text.escape_debug();
-    let system = OTHERS.split_whitespace().any(|other| path.starts_with(other) || Path::new(other).starts_with(path))
+    let system = SYSTEM_DIRECTORIES
+        .split_whitespace()
+        .any(|other| path.starts_with(other) || Path::new(other).starts_with(path))
         || SHARED.split_whitespace().any(|shared| path == shared)
         || path.parent().is_some_and(|parent| parent == "/home");
     if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {

@@ -24,7 +24,9 @@ pub fn assets(assets: &Assets, report: &mut Report) {
         if !names::is_dns_label(name) {
             report.refuse(&at, names::is_not(name, "a name for an archive"), "use lower-case letters, digits and `-`");
         }
-        archive.url.iter().for_each(|url| download_url(url, &at, report));
+        if let Some(url) = &archive.url {
+            download_url(url, &at, report);
+        }
     }
 }
 

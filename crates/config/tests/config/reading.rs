@@ -126,7 +126,7 @@ fn files_saved_on_windows_read_the_same() {
     let windows = format!("\u{feff}{}", FULL.replace('\n', "\r\n"));
     let little: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let big: Vec<_> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    for bytes in [windows.into_bytes(), little[2..].to_vec(), big[2..].to_vec(), little, big] {
+    for bytes in [windows.into_bytes(), little, big] {
         assert_eq!(load(bytes), load(FULL));
     }
 }
@@ -134,6 +134,9 @@ fn files_saved_on_windows_read_the_same() {
 #[test]
 fn what_cannot_be_read_is_named() {
     assert_eq!(mistakes(b"name: a\n# caf\xe9\n"), ["c.yaml:2: this is not UTF-8 text; save the file as UTF-8"]);
+    // UTF-16 with half a character at its end, and UTF-16 without a byte order mark.
+    assert_eq!(mistakes(b"\xff\xfea\0\n\0b"), ["c.yaml:2: this is not UTF-8 text; save the file as UTF-8"]);
+    assert!(mistakes(b"a\0:\0 \0b\0").concat().ends_with("save it as UTF-8"));
     let joined = mistakes("\u{feff}name: a\r\n---\r\n\u{feff}kind: Node\r\n").concat();
     assert!(joined.starts_with("c.yaml:3: ") && joined.contains("byte order mark"), "{joined}");
     refused(&[

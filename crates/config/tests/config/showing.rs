@@ -78,7 +78,9 @@ host: {{staticPods: {{a: {{manifest: '{pod}'}}}}}}
 fn an_edited_list_keeps_the_right_values_or_is_refused() {
     let edit = |stored: &str, edited: &str| {
         let restored = config(chart(&edited.replace('_', "(hidden)"))).with_secrets_of(&config(chart(stored)));
-        restored.map(|config| json!(config.cluster.addons["shop"].values["l"])).map_err(|it| it[0].to_string())
+        restored
+            .map(|config| json!(config.cluster.addons["shop"].values["l"]))
+            .map_err(|problems| problems[0].to_string())
     };
     // The third may have been replaced, or the first deleted.
     assert!(edit("{l: [a, b, c]}", "{l: [_, _, new]}").unwrap_err().contains("--show-secrets"));

@@ -136,6 +136,6 @@ fn all_faults_are_reported_together_and_none_for_what_only_depends_on_one() {
         file("c", "- 1"),
     ];
     let site = Site::render(&files, Missing::Refuse);
-    let places: Vec<_> = site.problems().iter().map(|it| it.origin.as_ref().unwrap().file.as_str()).collect();
+    let places: Vec<_> = site.problems().iter().map(|problem| problem.origin.as_ref().unwrap().file.as_str()).collect();
     assert_eq!(places, ["a", "b", "c"]);
 }

@@ -29,9 +29,8 @@ fn some_document() -> impl Strategy<Value = String> {
 
 fn some_data() -> impl Strategy<Value = Value> {
     let text = || prop_oneof![".*", "[-:#'\" \n\ta1.|]{0,6}", "(yes|null|~|1\\.30|0x1|1e3|<<|---)"];
-    let certificate_spec =
-        prop_oneof![text().prop_map(Value::from), any::<i64>().prop_map(Value::from), Just(Value::Null)];
-    certificate_spec.prop_recursive(4, 20, 4, move |inner| {
+    let scalar = prop_oneof![text().prop_map(Value::from), any::<i64>().prop_map(Value::from), Just(Value::Null)];
+    scalar.prop_recursive(4, 20, 4, move |inner| {
         let map = prop::collection::btree_map(text(), inner.clone(), 0..4).prop_map(|map| json!(map));
         prop_oneof![prop::collection::vec(inner, 0..4).prop_map(Value::from), map]
     })

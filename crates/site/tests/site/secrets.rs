@@ -19,12 +19,12 @@ fn generate(documents: &[&str]) -> String {
 }
 
 fn without(secrets: &str, schema: &str, name: &str) -> String {
-    let is_it =
+    let is_dropped =
         |text: &&str| text.contains(&format!("deckhand/{schema}/v1")) && text.contains(&format!("name: {name}\n"));
     secrets
         .split("---\nschema")
-        .filter(|it| !it.is_empty() && !is_it(it))
-        .map(|it| format!("---\nschema{it}"))
+        .filter(|document| !document.is_empty() && !is_dropped(document))
+        .map(|document| format!("---\nschema{document}"))
         .collect()
 }
 
@@ -58,9 +58,11 @@ fn a_second_run_keeps_what_exists_and_adds_what_is_missing() {
     assert_eq!(more.names.len(), 7, "{:?}", more.names);
     let all = first + more.yaml.expose();
     assert_eq!(load(&site(&[CLUSTER, &wanted, &all])).unwrap().warnings, []);
-    let certificate_spec =
-        output(&site(&[&all]), WHOLE).into_iter().find(|it| it["schema"] == "deckhand/Certificate/v1").unwrap();
-    assert!(Details::of(certificate_spec["data"].as_str().unwrap()).unwrap().issuer.contains("CN=own"));
+    let certificate = output(&site(&[&all]), WHOLE)
+        .into_iter()
+        .find(|document| document["schema"] == "deckhand/Certificate/v1")
+        .unwrap();
+    assert!(Details::of(certificate["data"].as_str().unwrap()).unwrap().issuer.contains("CN=own"));
 
     let renamed = wanted.replace("a.test", "b.test");
     is_one(&load(&site(&[&renamed, &all])).unwrap().warnings, "`web` should be issued again");
