@@ -52,7 +52,7 @@ impl Source {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AssetRequest {
     pub source: Source,
-    /// Absent: the source's default, or whatever the bundle holds.
+    /// `None` means the source's default, or whatever the bundle holds.
     pub kubernetes: Option<Version>,
     pub mirror: Option<Url>,
     #[serde(rename = "programs")]
@@ -66,14 +66,15 @@ pub struct AssetRequest {
 pub enum ExtraKind {
     Tool,
     Images,
-    /// Only a bundle brings one. Otherwise it is pulled when it is installed, so that its repository holds nothing up.
+    /// Only a bundle contains charts. Otherwise a chart is pulled when it is installed, so that its repository cannot
+    /// hold up a node.
     Chart,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExtraRequest {
     pub kind: ExtraKind,
-    /// Its file's.
+    /// The file name.
     pub name: String,
     pub url: Option<Url>,
     pub sha256: Sha256,
@@ -83,7 +84,7 @@ pub struct ExtraRequest {
 pub struct Extra {
     pub kind: ExtraKind,
     pub name: String,
-    /// The digest of its download, or of a chart's whereabouts.
+    /// The digest of the download or, for a chart, of its location and version.
     pub origin: Sha256,
     pub asset: Asset,
 }
@@ -110,7 +111,7 @@ impl ExtraRequest {
         tools.chain(images).collect()
     }
 
-    /// Where the config asks for it.
+    /// The config path that asks for it.
     pub fn field(&self) -> String {
         match self.kind {
             ExtraKind::Tool => format!("tools.install.{}", self.name),
@@ -143,7 +144,7 @@ pub enum Binary {
 }
 
 impl Binary {
-    /// All that every set must hold.
+    /// The binaries that every set must hold.
     pub const ALL: [Self; 14] = [
         Self::Etcd,
         Self::Etcdctl,
@@ -197,7 +198,7 @@ impl Binary {
 pub struct Asset {
     pub sha256: Sha256,
     pub size: u64,
-    /// What the binary says of itself, or else what its source says.
+    /// The version that the binary reports, or else the one that its source gives.
     pub version: Version,
 }
 

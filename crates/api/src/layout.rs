@@ -9,7 +9,8 @@ pub const DEFAULT_STATE: &str = "/var/lib/evenkeel";
 pub const LOCATION_FILE: &str = "/var/lib/evenkeel/location.json";
 /// Stays in place when the state moves: operators and image pipelines fill it before there is a config.
 pub const IMAGES: &str = "/var/lib/evenkeel/images";
-/// In the state directory. It is filled before that is claimed, so it has a name that nobody else would use.
+/// In the state directory. It is filled before that directory is claimed, so its name is one that nobody else would
+/// use.
 pub const BUNDLES: &str = "evenkeel-bundles";
 pub const RUN: &str = "/run/evenkeel";
 pub const LOGS: &str = "/var/log/evenkeel";
@@ -51,7 +52,7 @@ impl Layout {
         if member == Component::Etcd { self.etcd.clone() } else { self.state.join(member.to_string()) }
     }
 
-    /// Holds the files that nothing can be derived from. Both hold secrets.
+    /// Holds `node.json` and `secrets.json`, which cannot be derived from anything else. Both contain secrets.
     pub fn node_directory(&self) -> PathBuf {
         self.state.join("node")
     }
@@ -61,7 +62,7 @@ impl Layout {
         self.node_directory().join("node.json")
     }
 
-    /// What is ours outside our own directories.
+    /// Records what evenkeel owns outside its own directories.
     pub fn claims_file(&self) -> PathBuf {
         self.state.join("claims.json")
     }
@@ -150,8 +151,9 @@ pub const DISK_RESERVE: &str = "evenkeel-reserve";
 /// Where the remains of an interrupted bootstrap or join are kept, in the data directory.
 pub const UNFINISHED: &str = "unfinished";
 
-/// Where new data is made, in the state directory and in each member's data directory. Those may be shared with others.
+/// Scratch space for a restore or recovery, in the state directory and in each member's data directory. Those may be
+/// shared with other software.
 pub const RECOVERY: &str = "evenkeel-recovery";
 
-/// The directory that holds them, in the member's data directory.
+/// Holds an etcd member's set-aside data, in its data directory.
 pub const SET_ASIDE: &str = "set-aside";

@@ -1,4 +1,4 @@
-//! Runs the host's own binaries, such as `nft` and `systemctl`.
+//! Runs the host's own programs, such as `nft` and `systemctl`.
 
 use std::{
     env,
@@ -16,7 +16,7 @@ use rustix::{
     process::{Pid, PidfdFlags, pidfd_open},
 };
 
-use crate::procfs;
+use crate::{process::priority, procfs};
 
 /// Longer than systemd waits for a unit, so that its own verdict comes first.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -31,7 +31,7 @@ pub fn find(name: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
-/// The binary's output. An error holds the command and what it said.
+/// Returns the program's stdout. An error holds the command and its stderr.
 pub fn run(name: &str, args: &[&str]) -> Result<String> {
     feed(name, args, "")
 }
@@ -52,12 +52,12 @@ impl Output {
         match self.stderr.trim() {
             _ if self.status.success() => Ok(self.stdout),
             "" => bail!("it ended with {}", self.status),
-            said => bail!("{said}"),
+            stderr => bail!("{stderr}"),
         }
     }
 }
 
-/// Runs the binary to its end, and kills it if that takes longer than `patience`.
+/// Runs the program, and kills it if it takes longer than `timeout`.
 pub fn attempt(name: &str, args: &[&str], input: &str, timeout: Duration) -> Result<Output> {
     let mut stdin = buffer(name)?;
     stdin.write_all(input.as_bytes())?;
@@ -75,7 +75,7 @@ pub fn attempt_with(name: &str, args: &[&str], stdin: File, timeout: Duration) -
     let path = find(name).context("it is not installed")?;
     let stdout = buffer(name)?;
     let stderr = buffer(name)?;
-    let mut child = crate::process::priority::drop_oom_protection(&mut Command::new(&path))
+    let mut child = priority::drop_oom_protection(&mut Command::new(&path))
         .args(args)
         .env("LC_ALL", "C")
         .env_remove("NOTIFY_SOCKET")
@@ -84,7 +84,7 @@ pub fn attempt_with(name: &str, args: &[&str], stdin: File, timeout: Duration) -
         .stderr(stderr.try_clone()?)
         .spawn()
         .with_context(|| format!("cannot run {}", path.display()))?;
-    // A kernel without pidfds gets no time limit, and hears from preflight that it is too old.
+    // A kernel without pidfds gets no timeout. Preflight reports that it is too old.
     if let Ok(pidfd) = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
         && !procfs::exits_within(&pidfd, timeout)
     {

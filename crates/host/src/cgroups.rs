@@ -15,7 +15,7 @@ use crate::{mounts, procfs};
 const ROOT: &str = "/sys/fs/cgroup";
 /// The top cgroup of all pods under the systemd driver.
 pub const POD_SLICE: &str = "kubepods.slice";
-/// At the top, beside that of the pods: a weight counts only among siblings, and a nice value only within one cgroup.
+/// A top-level cgroup, next to the pods': a weight counts only among siblings, and a nice value only within one cgroup.
 const ETCD_GROUP: &str = "evenkeel-etcd";
 /// The highest that each file takes. The version of cgroups and the kernel decide which of the files exist.
 const ETCD_WEIGHTS: [(&str, &str); 6] = [
@@ -75,7 +75,7 @@ pub fn members(group: &Path) -> BTreeSet<u32> {
         .collect()
 }
 
-/// The bytes that all pods hold, and that the kernel cannot take back.
+/// The bytes that all pods hold, and that the kernel cannot reclaim.
 pub fn memory_of_pods() -> u64 {
     let (hierarchy, fields) = if is_v2() { ("", ["anon", "shmem"]) } else { ("memory", ["total_rss", "total_shmem"]) };
     let mut bytes = 0;

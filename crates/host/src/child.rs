@@ -15,7 +15,7 @@ use rustix::process::{self, Signal};
 pub struct Child(std::process::Child);
 
 impl Child {
-    /// It runs in `folder` with no environment, makes only private files, and its output replaces `log`.
+    /// It runs in `directory` with no environment, makes only private files, and its output replaces `log`.
     pub fn spawn(binary: &Path, args: &[String], directory: &Path, log: &Path) -> Result<Self> {
         Self::spawn_with(binary, args, &BTreeMap::new(), directory, log)
     }

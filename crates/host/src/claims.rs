@@ -1,42 +1,33 @@
-//! Stores the record of what is ours, in two places.
+//! Stores the record of what evenkeel owns on the host, in two places.
 
 use std::{
     fs::File,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use evenkeel_api::layout::{KUBELET_ROOT, Layout};
 use evenkeel_plan::{
     host::directories::SPARE_COPY,
     node::claims::{Claims, VERSION},
 };
-use serde::Deserialize;
 
-use crate::files;
+use crate::{files, stored_format};
 
 pub fn copies(layout: &Layout) -> [PathBuf; 2] {
     [layout.claims_file(), SPARE_COPY.into()]
 }
 
-/// Absent on a host that we never touched. One sound copy is enough.
+/// `None` on a host that evenkeel never touched. One readable copy is enough.
 pub fn load(layout: &Layout) -> Result<Option<Claims>> {
-    first_sound(&copies(layout))
+    first_readable(&copies(layout))
 }
 
-fn first_sound(copies: &[PathBuf]) -> Result<Option<Claims>> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
+fn first_readable(copies: &[PathBuf]) -> Result<Option<Claims>> {
     let mut damage = None;
     for path in copies {
         let Some(bytes) = files::read_if_present(path)? else { continue };
-        if let Ok(Versioned { version }) = serde_json::from_slice(&bytes)
-            && version > VERSION
-        {
-            bail!("{} was written by a newer evenkeel, in format {version}; use that one", path.display());
-        }
+        stored_format::refuse_newer(path, &bytes, "version", VERSION)?;
         match serde_json::from_slice(&bytes) {
             Ok(claims) => return Ok(Some(claims)),
             Err(error) => damage = damage.or(Some(Damaged(path.clone(), error))),
@@ -75,16 +66,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_sound_copy_is_enough_and_a_newer_format_is_refused() {
+    fn one_readable_copy_is_enough_and_a_newer_format_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let copies = ["first", "second"].map(|name| dir.path().join(name));
-        assert_eq!(first_sound(&copies).unwrap(), None);
+        assert_eq!(first_readable(&copies).unwrap(), None);
         fs::write(&copies[0], "").unwrap();
-        assert!(first_sound(&copies).unwrap_err().is::<Damaged>());
+        assert!(first_readable(&copies).unwrap_err().is::<Damaged>());
         let claims = Claims { version: VERSION, ..Claims::default() };
         fs::write(&copies[1], serde_json::to_vec(&claims).unwrap()).unwrap();
-        assert_eq!(first_sound(&copies).unwrap(), Some(claims));
+        assert_eq!(first_readable(&copies).unwrap(), Some(claims));
         fs::write(&copies[0], r#"{"version": 2}"#).unwrap();
-        assert!(first_sound(&copies).unwrap_err().to_string().contains("newer evenkeel"));
+        assert!(first_readable(&copies).unwrap_err().to_string().contains("newer evenkeel"));
     }
 }

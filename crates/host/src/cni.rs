@@ -46,7 +46,9 @@ pub fn ensure_plugins(layout: &Layout, assets: &AssetSet) -> Result<Vec<String>>
     if !Path::new(CNI_BIN).is_dir() {
         files::ensure_dir(Path::new(CNI_BIN), MODE)?;
     }
-    needed.iter().try_for_each(|(_, source, target)| install(source, target))?;
+    for (_, source, target) in &needed {
+        install(source, target)?;
+    }
     let names: Vec<_> = needed.iter().map(|(name, ..)| *name).collect();
     changes.push(format!("installed {} in {CNI_BIN}", names.join(", ")));
     Ok(changes)
@@ -64,12 +66,16 @@ fn examine(source: &Path, target: &Path, ours: Option<&BTreeSet<Sha256>>) -> Res
     let Some(found) = files::absent_as_none(target.symlink_metadata()).with_context(|| unreadable(target))? else {
         return Ok(Found::Needed);
     };
-    let Some(ours) = ours.filter(|_| found.is_file()) else { return Ok(Found::Foreign) };
+    let ours = match ours {
+        Some(ours) if found.is_file() => ours,
+        _ => return Ok(Found::Foreign),
+    };
     let wanted = source.metadata().with_context(|| unreadable(source))?;
     if (found.len(), found.modified()?) == (wanted.len(), wanted.modified()?) {
         return Ok(Found::Current);
     }
-    // Add-ons such as Calico write their own builds over ours. Those stay; what is no whole binary does not.
+    // Add-ons such as Calico write their own builds over ours. Those are kept, but a truncated or non-ELF file is
+    // replaced.
     let content = fs::read(target).with_context(|| unreadable(target))?;
     let damaged = !content.starts_with(b"\x7fELF") || fs::read(source).is_ok_and(|whole| whole.starts_with(&content));
     Ok(if damaged || ours.contains(&digest(&content)) { Found::Needed } else { Found::Foreign })

@@ -1,4 +1,4 @@
-//! Looks at the host, and changes nothing.
+//! Gathers facts about the host, and changes nothing.
 
 use std::{
     collections::BTreeSet,
@@ -111,7 +111,7 @@ pub(crate) fn foreign_kubelets(layouts: &[Layout]) -> Vec<Holder> {
     named("kubelet").filter(foreign).collect()
 }
 
-/// Ours are known by their binaries, because the agent can replace one before anybody reads its record.
+/// Our own processes are recognized by their executables, because the agent can replace one before its record is read.
 fn foreign_listeners(layouts: &[Layout]) -> Result<Vec<Listener>> {
     let layouts = resolved(layouts);
     let foreign = |holder: &Holder| {
@@ -129,7 +129,8 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
     Ok(Platform {
         systemd: systemd_is_init(),
         can_lower_oom_score: is_capable(CapabilitySet::SYS_RESOURCE) && !in_user_namespace(),
-        // The conntrack files come and go with their module. This one is always there, in the first namespace alone.
+        // The conntrack files exist only while their module is loaded. This file always exists, but only in the initial
+        // network namespace.
         owns_conntrack: ["/proc/sys/net/core/netdev_max_backlog", "/sys/module"]
             .iter()
             .all(|path| access(*path, Access::WRITE_OK).is_ok()),

@@ -40,7 +40,7 @@ pub fn ensure_file(path: &Path, content: &[u8], mode: u32) -> Result<Change> {
     if is_file && fs::read(path).is_ok_and(|found| found == content) {
         return ensure_mode(path, mode);
     }
-    // One long write is cached in blocks of up to 2 MiB, and a binary that runs from those keeps each in memory whole.
+    // One long write is cached in folios of up to 2 MiB, and a binary that runs from those keeps each one resident.
     replace(path, mode, |file| content.chunks(32 << 10).try_for_each(|part| file.write_all(part)))?;
     Ok(Change::Content)
 }

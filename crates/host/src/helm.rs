@@ -1,4 +1,4 @@
-//! Runs Helm in a private directory, which holds all that it is given and all that it leaves.
+//! Runs Helm in a private directory, which holds all of its input and output.
 
 use std::{
     collections::BTreeMap,
@@ -13,20 +13,30 @@ use evenkeel_plan::addons::helm::{self, PULLED, Pull};
 
 use crate::{child::Child, files};
 
-const LOOK_EVERY: Duration = Duration::from_millis(10);
-const PULLS_WITHIN: Duration = Duration::from_secs(180);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const PULL_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// The directory goes with it.
+/// Dropping it removes the directory.
 pub struct Helm<'a> {
     binary: &'a Path,
     directory: PathBuf,
     environment: BTreeMap<String, String>,
-    /// Helm is killed once this says so.
+    /// Helm is killed once this returns true.
     is_cancelled: &'a dyn Fn() -> bool,
 }
 
-/// The error is what Helm has said.
-pub type Said<T> = Result<T, String>;
+#[derive(Debug, thiserror::Error)]
+pub enum HelmError {
+    /// Helm's own error message.
+    #[error("{0}")]
+    Reported(String),
+    /// Helm timed out, was cancelled or died without a message, which says nothing about the chart.
+    #[error("{0}")]
+    Interrupted(String),
+}
+
+/// The outcome of a Helm command that could be started.
+pub type Said<T> = Result<T, HelmError>;
 
 impl<'a> Helm<'a> {
     pub fn new(
@@ -47,35 +57,39 @@ impl<'a> Helm<'a> {
             .with_context(|| format!("cannot write in {}", self.directory.display()))
     }
 
-    /// Gives what it has printed.
+    /// Returns Helm's output.
     pub fn run(&self, args: &[String], timeout: Duration) -> Result<Said<String>> {
         let log = self.directory.join("output");
         let began = Instant::now();
         let mut child = Child::spawn_with(self.binary, args, &self.environment, &self.directory, &log)?;
         while !child.has_ended()? {
             if began.elapsed() > timeout || (self.is_cancelled)() {
-                return Ok(Err(format!("i/o timeout: Helm has not ended within {} s", began.elapsed().as_secs())));
+                let message = format!("i/o timeout: Helm has not ended within {} s", began.elapsed().as_secs());
+                return Ok(Err(HelmError::Interrupted(message)));
             }
-            thread::sleep(LOOK_EVERY);
+            thread::sleep(POLL_INTERVAL);
         }
         let status = child.wait()?;
         let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
-        Ok(match helm::complaint(&output) {
-            _ if status.success() => Ok(output),
-            nothing if nothing.is_empty() || status.code().is_none() => {
-                Err(format!("connection lost: Helm ended with {status}"))
-            }
-            complaint => Err(complaint),
-        })
+        if status.success() {
+            return Ok(Ok(output));
+        }
+        let message = helm::complaint(&output);
+        if message.is_empty() || status.code().is_none() {
+            return Ok(Err(HelmError::Interrupted(format!("connection lost: Helm ended with {status}"))));
+        }
+        Ok(Err(HelmError::Reported(message)))
     }
 
-    /// Gives the chart's archive.
+    /// Returns the chart's archive.
     pub fn pull(&self, pull: &Pull) -> Result<Said<Vec<u8>>> {
-        pull.files.iter().try_for_each(|(name, content)| self.write(name, content.as_bytes()))?;
+        for (name, content) in &pull.files {
+            self.write(name, content.as_bytes())?;
+        }
         files::ensure_dir(&self.directory.join(PULLED), 0o700)?;
         for command in &pull.commands {
-            if let Err(complaint) = self.run(command, PULLS_WITHIN)? {
-                return Ok(Err(complaint));
+            if let Err(error) = self.run(command, PULL_TIMEOUT)? {
+                return Ok(Err(error));
             }
         }
         let archive = fs::read_dir(self.directory.join(PULLED))?.next().context("Helm has pulled nothing")??;

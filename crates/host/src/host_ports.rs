@@ -1,4 +1,4 @@
-//! Finds the host ports that are ours to forward, in the runtime's notes on its pods.
+//! Finds the host ports that we must forward, in the CNI results that containerd caches for its pods.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,7 +18,7 @@ type Stamp = Option<(u64, SystemTime)>;
 
 #[derive(Debug, Default)]
 pub struct HostPorts {
-    /// The notes that were there when `ports` were found. A whole note never changes.
+    /// The result files that existed when `ports` were read. A complete file never changes.
     seen: BTreeSet<String>,
     /// Those that were being written, or that a power cut has emptied for good.
     unreadable: BTreeMap<String, Stamp>,
@@ -26,7 +26,7 @@ pub struct HostPorts {
 }
 
 impl HostPorts {
-    /// A pod has come or gone since [`Self::current`], or a note that was not whole then has changed.
+    /// Whether a pod has come or gone since [`Self::current`], or a file that was incomplete then has changed.
     pub fn is_stale(&self) -> bool {
         self.is_stale_in(Path::new(CNI_RESULTS))
     }
@@ -36,14 +36,14 @@ impl HostPorts {
     }
 
     fn is_stale_in(&self, directory: &Path) -> bool {
-        notes(directory) != self.seen
+        cached_results(directory) != self.seen
             || self.unreadable.iter().any(|(name, then)| stamp(&directory.join(name)) != *then)
     }
 
     fn current_in(&mut self, directory: &Path) -> &[HostPort] {
-        // A read can also fail for a passing reason, which leaves the stamp as it is.
+        // A read can also fail for a transient reason, which leaves the stamp unchanged.
         if !self.unreadable.is_empty() || self.is_stale_in(directory) {
-            *self = Self { seen: notes(directory), ..Self::default() };
+            *self = Self { seen: cached_results(directory), ..Self::default() };
             for name in &self.seen {
                 let path = directory.join(name);
                 // Taken first, so that a write during the read shows.
@@ -52,7 +52,7 @@ impl HostPorts {
                     self.unreadable.insert(name.clone(), before);
                     continue;
                 };
-                // Notes outlast a reboot, after which the address may be another pod's. Leases do not.
+                // Results survive a reboot, after which the address may be another pod's. IPAM leases do not.
                 let lease =
                     |port: &HostPort| procfs::text(format!("{}/{CNI_NETWORK}/{}", leases_directory(), port.pod));
                 let is_live = |port: &HostPort| lease(port).lines().next() == Some(&attachment.container_id);
@@ -69,7 +69,7 @@ fn stamp(path: &Path) -> Stamp {
     Some((metadata.len(), metadata.modified().ok()?))
 }
 
-fn notes(directory: &Path) -> BTreeSet<String> {
+fn cached_results(directory: &Path) -> BTreeSet<String> {
     let mut names = names_in(directory);
     names.retain(|name| name.starts_with(&format!("{CNI_NETWORK}-")));
     names
@@ -80,12 +80,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_unreadable_note_is_news_only_when_it_comes_changes_or_goes() {
+    fn an_unreadable_result_is_stale_only_when_it_comes_changes_or_goes() {
         let directory = tempfile::tempdir().unwrap();
         let mut ports = HostPorts::default();
-        let note = directory.path().join(format!("{CNI_NETWORK}-pod-eth0"));
+        let result = directory.path().join(format!("{CNI_NETWORK}-pod-eth0"));
         for content in [Some(""), Some("{"), None] {
-            content.map_or_else(|| std::fs::remove_file(&note), |text| std::fs::write(&note, text)).unwrap();
+            content.map_or_else(|| std::fs::remove_file(&result), |text| std::fs::write(&result, text)).unwrap();
             assert!(ports.is_stale_in(directory.path()), "{content:?}");
             assert!(ports.current_in(directory.path()).is_empty());
             assert!(!ports.is_stale_in(directory.path()), "{content:?}");

@@ -22,6 +22,7 @@ pub mod reset;
 pub mod service;
 pub mod sockets;
 pub mod state;
+pub mod stored_format;
 pub mod tree;
 pub mod volumes;
 pub mod walk;

@@ -1,6 +1,6 @@
-//! Files of ours among files that are not: host files, static pods and tools.
+//! Files that we place in directories that are not ours: host files, static pods and tools.
 //!
-//! Each is listed before it is placed and until it has been taken away, so that a crash loses track of none.
+//! Each is listed from before it is placed until after it is removed, so that a crash loses track of none.
 
 use std::{
     collections::BTreeMap,
@@ -13,13 +13,15 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use evenkeel_plan::components::render::{ManagedFile, TOOL_HEAD};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use crate::files::{self, Change};
+use crate::{
+    files::{self, Change},
+    stored_format,
+};
 
 const VERSION: u32 = 1;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct List {
     version: u32,
     files: BTreeMap<PathBuf, Placed>,
@@ -38,7 +40,7 @@ pub struct ManagedFiles {
     list: List,
 }
 
-/// The dot hides it from the kubelet, and from most binaries that read a whole directory.
+/// The dot hides it from the kubelet, and from most programs that read a whole directory.
 fn original_of(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.before-evenkeel", path.file_name().unwrap_or_default().display()))
 }
@@ -53,14 +55,13 @@ fn is_our_tool(path: &Path) -> bool {
 
 impl ManagedFiles {
     pub fn load(path: PathBuf) -> Result<Self> {
-        let bytes = files::read_if_present(&path)?;
-        // A newer list can have any shape, and must not pass for a damaged one.
-        let found: Option<Value> = bytes.as_deref().and_then(|bytes| serde_json::from_slice(bytes).ok());
-        let is_newer = found.is_some_and(|found| found["version"].as_u64() > Some(VERSION.into()));
-        ensure!(!is_newer, "{} was written by a newer evenkeel; use that one", path.display());
-        let stored = bytes.map(|bytes| serde_json::from_slice::<List>(&bytes)).transpose();
-        let list = stored.with_context(|| format!("{} is damaged; delete it", path.display()))?.unwrap_or_default();
-        Ok(Self { path, list: List { version: VERSION, ..list } })
+        let Some(bytes) = files::read_if_present(&path)? else {
+            return Ok(Self { path, list: List { version: VERSION, files: BTreeMap::new() } });
+        };
+        stored_format::refuse_newer(&path, &bytes, "version", VERSION)?;
+        let list =
+            serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged; delete it", path.display()))?;
+        Ok(Self { path, list })
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {
@@ -71,7 +72,7 @@ impl ManagedFiles {
         files::ensure_file(&self.path, &serde_json::to_vec_pretty(&self.list)?, 0o600).map(drop)
     }
 
-    /// Absent: it has yielded to another's program.
+    /// `None` if the file is a tool, and someone else's program already has its name.
     pub fn place(
         &mut self,
         path: &Path,
@@ -95,7 +96,9 @@ impl ManagedFiles {
             self.save()?;
         }
         // The original's mode and owner must not change through its other name.
-        if found.zip(fs::symlink_metadata(original_of(path)).ok()).is_some_and(|(one, other)| one.ino() == other.ino())
+        if let Some(found) = found
+            && let Ok(original) = fs::symlink_metadata(original_of(path))
+            && found.ino() == original.ino()
         {
             files::replace(path, mode, |file| file.write_all(content.as_bytes()))?;
             return Ok(Some(Change::Content));
@@ -106,13 +109,14 @@ impl ManagedFiles {
         files::ensure_file(path, content.as_bytes(), mode).map(Some)
     }
 
+    /// Removes the file, or restores the one that it replaced.
     pub fn take_away(&mut self, path: &Path) -> Result<()> {
         match self.list.files.get(path) {
             Some(Placed { has_original: true, .. }) => {
                 // If the original is not there, it is back already.
                 let back = fs::rename(original_of(path), path).and_then(|()| files::sync_parent(path));
                 files::absent_as_none(back).with_context(|| format!("cannot put back {}", path.display()))?;
-                // Between two names of one file, that has done nothing.
+                // A rename between two hard links to one file does nothing.
                 files::remove_file(&original_of(path))?;
             }
             Some(Placed { is_tool, .. }) if !is_tool || is_our_tool(path) => drop(files::remove_file(path)?),
@@ -131,7 +135,9 @@ mod tests {
     fn what_a_file_has_replaced_comes_back_and_another_s_binary_is_never_touched() {
         let directory = tempfile::tempdir().unwrap();
         let [list, old, new, binary] = ["list", "old", "sub/new", "program"].map(|name| directory.path().join(name));
-        [&old, &binary].iter().for_each(|path| fs::write(path, "theirs").unwrap());
+        for path in [&old, &binary] {
+            fs::write(path, "theirs").unwrap();
+        }
         let mut managed_files = ManagedFiles::load(list.clone()).unwrap();
         assert!(managed_files.place(&binary, ManagedFile::Yields, TOOL_HEAD, 0o700).unwrap().is_none());
         for path in [&old, &new, &old] {
@@ -140,7 +146,9 @@ mod tests {
         }
 
         let mut managed_files = ManagedFiles::load(list).unwrap();
-        managed_files.paths().iter().for_each(|path| managed_files.take_away(path).unwrap());
+        for path in managed_files.paths() {
+            managed_files.take_away(&path).unwrap();
+        }
         assert_eq!([&old, &binary].map(|path| fs::read_to_string(path).unwrap()), ["theirs"; 2]);
         assert!(!new.exists() && !original_of(&old).exists());
     }
@@ -151,6 +159,6 @@ mod tests {
         let list = directory.path().join("guests.json");
         fs::write(&list, r#"{"version": 2, "files": []}"#).unwrap();
         let refusal = ManagedFiles::load(list.clone()).err().unwrap().to_string();
-        assert_eq!(refusal, format!("{} was written by a newer evenkeel; use that one", list.display()));
+        assert_eq!(refusal, format!("{} was written by a newer evenkeel, in format 2; use that one", list.display()));
     }
 }

@@ -8,20 +8,26 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_plan::host::facts::{Disk, Mount};
+use evenkeel_plan::host::facts::Disk;
+pub use evenkeel_plan::host::facts::Mount;
 use rustix::{
     fs::{StatVfsMountFlags, statvfs},
     io::Errno,
     mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
 };
 
-/// Every mount, in the kernel's order.
+/// Every mount of the calling thread's namespace, in the kernel's order.
 pub fn list() -> Result<Vec<Mount>> {
-    let table = fs::read("/proc/self/mountinfo").context("cannot read /proc/self/mountinfo")?;
-    Ok(table.split(|byte| *byte == b'\n').filter_map(parse).collect())
+    let path = "/proc/thread-self/mountinfo";
+    Ok(parse(&fs::read(path).with_context(|| format!("cannot read {path}"))?))
 }
 
-fn parse(line: &[u8]) -> Option<Mount> {
+/// See proc_pid_mountinfo(5). Paths need not be UTF-8.
+pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
+    mountinfo.split(|byte| *byte == b'\n').filter_map(parse_line).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
     let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
     let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
     let dash = fields.iter().skip(6).position(|field| *field == b"-")? + 6;
@@ -39,10 +45,16 @@ fn parse(line: &[u8]) -> Option<Mount> {
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::new();
     while let Some((&first, rest)) = field.split_first() {
-        let digits = rest.get(..3).filter(|_| first == b'\\');
-        let escaped = digits.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        bytes.push(escaped.unwrap_or(first));
-        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
+        if first == b'\\'
+            && let Some((digits, after)) = rest.split_at_checked(3)
+            && let Ok(byte) = u8::from_str_radix(&String::from_utf8_lossy(digits), 8)
+        {
+            bytes.push(byte);
+            field = after;
+        } else {
+            bytes.push(first);
+            field = rest;
+        }
     }
     OsString::from_vec(bytes).into()
 }
@@ -60,7 +72,7 @@ pub fn disk(path: &Path, mounts: &[Mount]) -> Result<Disk> {
     let path = resolve(path);
     let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
     let usage = statvfs(existing).with_context(|| format!("cannot examine {}", existing.display()))?;
-    let mount = Mount::local_member(&path, mounts).cloned().unwrap_or_default();
+    let mount = Mount::containing(&path, mounts).cloned().unwrap_or_default();
     Ok(Disk {
         mount_point: mount.point,
         file_system: mount.file_system,
@@ -94,9 +106,10 @@ mod tests {
 
     #[test]
     fn a_mount_is_read_with_its_escapes_and_tags() {
-        let mount = parse(br"36 25 8:1 /data /mnt/my\040disk rw shared:7 master:1 - ext4 /dev/sda1 rw").unwrap();
-        assert_eq!((mount.point, mount.root), ("/mnt/my disk".into(), "/data".into()));
+        let mount =
+            parse_line(br"36 25 8:1 /data /mnt/my\040disk\134x rw shared:7 master:1 - ext4 /dev/sda1 rw").unwrap();
+        assert_eq!((mount.point, mount.root), ("/mnt/my disk\\x".into(), "/data".into()));
         assert_eq!((mount.shared, mount.file_system.as_str()), (true, "ext4"));
-        assert_eq!(parse(b""), None);
+        assert_eq!(parse(b"\n"), []);
     }
 }

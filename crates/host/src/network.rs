@@ -43,10 +43,12 @@ impl PodNetwork {
 
     fn ensure_sysctls(&mut self) -> Result<Vec<String>> {
         let mut changes = Vec::new();
-        if procfs::sysctl(BRIDGE_FILTERING).is_none() && !std::mem::replace(&mut self.tried_module, true) {
+        if procfs::sysctl(BRIDGE_FILTERING).is_none() && !self.tried_module {
+            self.tried_module = true;
             // Nothing loads this module on demand. Preflight reports a kernel that lacks it.
-            let loaded = binaries::run("modprobe", &["br_netfilter"]).ok();
-            changes.extend(loaded.map(|_| "loaded the br_netfilter module".into()));
+            if binaries::run("modprobe", &["br_netfilter"]).is_ok() {
+                changes.push("loaded the br_netfilter module".into());
+            }
         }
         for key in [FORWARDING, BRIDGE_FILTERING] {
             if procfs::sysctl(key).is_some_and(|value| value == "0") {
@@ -61,7 +63,11 @@ impl PodNetwork {
         let name = format!("ip {NFT_TABLE}");
         let list = || binaries::run("nft", &["list", "table", "ip", NFT_TABLE]);
         let found = ruleset::tables(chains).any(|table| table == name).then(list).transpose()?;
-        if found == wanted || self.written.is_some() && self.written == wanted.clone().zip(found.clone()) {
+        let is_as_written = self
+            .written
+            .as_ref()
+            .is_some_and(|(written, listed)| wanted.as_ref() == Some(written) && found.as_ref() == Some(listed));
+        if found == wanted || is_as_written {
             return Ok(None);
         }
         apply(&[replace_table(wanted.as_deref())])?;
@@ -103,7 +109,7 @@ pub(crate) fn legacy_iptables(table: &str) -> Option<&'static str> {
 
 pub(crate) fn open_legacy_forward_chain(pods: Option<Ipv4Net>) -> Result<Option<String>> {
     let Some(iptables) = legacy_iptables("filter") else { return Ok(None) };
-    // Where `iptables` is a front for nftables, its rules have been seen to already.
+    // If `iptables` is the nftables front end, its rules have been handled already.
     if iptables == "iptables" && binaries::run(iptables, &["--version"])?.contains("nf_tables") {
         return Ok(None);
     }

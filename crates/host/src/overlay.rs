@@ -1,4 +1,4 @@
-//! Keeps this node's end of the overlay in place, and takes it away.
+//! Keeps this node's VXLAN device and routes in place, and removes them.
 
 use std::{fs::OpenOptions, io::Write, net::Ipv4Addr, os::unix::fs::OpenOptionsExt, path::Path, sync::Mutex};
 
@@ -26,11 +26,11 @@ const RECORD: &str = "/run/evenkeel/overlay.json";
 /// A line for each peer that has come, moved or gone since the record was written.
 const PEER_CHANGES: &str = "/run/evenkeel/overlay-shifts.json";
 const VERSION: u32 = 1;
-/// The device, its settings, the peers, and a look that finds nothing to do.
+/// One round each for the device, its settings and the peers, and one that finds nothing to do.
 const ROUNDS: usize = 4;
 
-/// A task that is dropped goes on in its thread, and whatever comes next must wait for it.
-static TURN: Mutex<()> = Mutex::new(());
+/// A cancelled task keeps running on its thread, and the next one must wait for it.
+static LOCK: Mutex<()> = Mutex::new(());
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -58,56 +58,58 @@ pub struct Ensured {
 fn recorded() -> Option<Record> {
     let mut record: Record = serde_json::from_slice(&std::fs::read(RECORD).ok()?).ok()?;
     if let (Some(peers), Ok(peer_changes)) = (&mut record.peers, std::fs::read_to_string(PEER_CHANGES)) {
-        peer_changes
-            .lines()
-            .filter_map(|line| serde_json::from_str::<PeerChange>(line).ok())
-            .for_each(|peer_change| peer_change.apply(peers));
+        for line in peer_changes.lines() {
+            if let Ok(peer_change) = serde_json::from_str::<PeerChange>(line) {
+                peer_change.apply(peers);
+            }
+        }
     }
     (record.version == VERSION).then_some(record)
 }
 
-/// Repairs whatever differs, and tells what that was. Without `peers` it keeps to the last ones that it was given.
-pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, tell: &dyn Fn(String)) -> Result<Ensured> {
-    let _turn = TURN.lock();
+/// Repairs whatever differs, and reports each change. Without `peers` it uses the last ones that it was given.
+pub fn ensure(overlay: &Overlay, peers: Option<Vec<Peer>>, report: &dyn Fn(String)) -> Result<Ensured> {
+    let _lock = LOCK.lock();
     let device = device_name(&overlay.vxlan);
     let earlier = recorded();
     if let Some(earlier) = earlier.as_ref().filter(|earlier| earlier.device != device) {
-        take_away(std::slice::from_ref(&earlier.device), &[overlay.pods])?;
+        remove_locked(std::slice::from_ref(&earlier.device), &[overlay.pods])?;
     }
     let record = Record { version: VERSION, device, peers: peers.or(earlier.and_then(|earlier| earlier.peers)) };
     // A full /run must not keep the routes from being right.
-    let noted = files::ensure_file(Path::new(RECORD), &serde_json::to_vec(&record)?, 0o600);
-    let noted = noted.and_then(|_| files::remove_file(Path::new(PEER_CHANGES)));
-    let (Ensured { end, rest }, subnet_env) = converge(overlay, &record, tell)?;
-    let written = write_subnet_env(&subnet_env, tell);
-    Ok(Ensured { end, rest: rest.and(written).and(noted.map(drop)) })
+    let saved = files::ensure_file(Path::new(RECORD), &serde_json::to_vec(&record)?, 0o600);
+    let saved = saved.and_then(|_| files::remove_file(Path::new(PEER_CHANGES)));
+    let (Ensured { end, rest }, subnet_env) = converge(overlay, &record, report)?;
+    let written = write_subnet_env(&subnet_env, report);
+    Ok(Ensured { end, rest: rest.and(written).and(saved.map(drop)) })
 }
 
-/// Changes the way to one peer, and looks at nothing. It holds only while all is as `ensure` left it, but for shifts.
+/// Applies one peer's change without reading the kernel's state. That is correct only if nothing but such changes has
+/// happened since [`ensure`].
 pub fn peer_change(
     overlay: &Overlay,
     End { links, .. }: &End,
     peer_change: &PeerChange,
-    tell: &dyn Fn(String),
+    report: &dyn Fn(String),
 ) -> Result<()> {
-    let _turn = TURN.lock();
+    let _lock = LOCK.lock();
     let mut peer_changes = OpenOptions::new().append(true).create(true).mode(0o600).open(PEER_CHANGES)?;
     peer_changes.write_all(format!("{}\n", serde_json::to_string(peer_change)?).as_bytes())?;
     let device = device_name(&overlay.vxlan);
     let underlay = overlay.underlay(links).map_err(|why| anyhow!(why))?;
     for step in peer_change_steps(overlay, underlay, links, peer_change) {
-        vxlan::apply(&step, &device, links).map_err(|error| explain(&step, &device, &error))?;
-        tell(format!("{device}: {step}"));
+        vxlan::apply(&step, &device, links).map_err(|error| explain(&step, &device, error))?;
+        report(format!("{device}: {step}"));
     }
     Ok(())
 }
 
-fn write_subnet_env(subnet_env: &str, tell: &dyn Fn(String)) -> Result<()> {
+fn write_subnet_env(subnet_env: &str, report: &dyn Fn(String)) -> Result<()> {
     if !Path::new(SUBNET_ENV_DIRECTORY).is_dir() {
         files::ensure_dir(Path::new(SUBNET_ENV_DIRECTORY), 0o755)?;
     }
     if files::ensure_file(Path::new(SUBNET_ENV), subnet_env.as_bytes(), 0o644)? != Change::None {
-        tell(format!("wrote {SUBNET_ENV}"));
+        report(format!("wrote {SUBNET_ENV}"));
     }
     Ok(())
 }
@@ -115,7 +117,7 @@ fn write_subnet_env(subnet_env: &str, tell: &dyn Fn(String)) -> Result<()> {
 fn converge(
     overlay: &Overlay,
     Record { device, peers, .. }: &Record,
-    tell: &dyn Fn(String),
+    report: &dyn Fn(String),
 ) -> Result<(Ensured, String)> {
     let mut failure = None;
     let mut reached = None;
@@ -129,20 +131,24 @@ fn converge(
         let seen = ObservedOverlay { routes: netlink::routes(&links)?, links, entries };
         let underlay = overlay.underlay(&seen.links).map_err(|why| anyhow!(why))?;
         let steps = next_steps(overlay, underlay, peers.as_deref(), &seen);
-        reached = index.filter(|_| device_is_right(overlay, underlay, &seen)).map(|device| {
+        reached = None;
+        if let Some(device) = index
+            && device_is_right(overlay, underlay, &seen)
+        {
             let end =
                 End { address: underlay.address, device, underlay: underlay.link.index, links: seen.links.clone() };
-            (end, overlay.subnet_env(underlay))
-        });
-        if let Some((end, subnet_env)) = reached.take_if(|_| steps.is_empty()) {
-            return Ok((Ensured { end, rest: Ok(()) }, subnet_env));
+            let subnet_env = overlay.subnet_env(underlay);
+            if steps.is_empty() {
+                return Ok((Ensured { end, rest: Ok(()) }, subnet_env));
+            }
+            reached = Some((end, subnet_env));
         }
         failure = None;
         // One peer's failure does not hold up the others.
         for step in steps {
             match vxlan::apply(&step, device, &seen.links) {
-                Ok(()) => tell(format!("{device}: {step}")),
-                Err(error) => failure = failure.or(Some(explain(&step, device, &error))),
+                Ok(()) => report(format!("{device}: {step}")),
+                Err(error) => failure = failure.or(Some(explain(&step, device, error))),
             }
         }
     }
@@ -151,39 +157,44 @@ fn converge(
     Ok((Ensured { end, rest: Err(failure) }, subnet_env))
 }
 
-fn explain(step: &OverlayStep, device: &str, error: &std::io::Error) -> anyhow::Error {
+fn explain(step: &OverlayStep, device: &str, error: std::io::Error) -> anyhow::Error {
     let cause = match (step, error.raw_os_error()) {
         (OverlayStep::CreateDevice { .. }, Some(libc::EOPNOTSUPP)) => {
-            "the kernel has no VXLAN; try `modprobe vxlan`".into()
+            anyhow!("the kernel has no VXLAN; try `modprobe vxlan`")
         }
-        (OverlayStep::CreateDevice { .. }, Some(libc::EEXIST)) => "another VXLAN link has the same VNI and port".into(),
+        (OverlayStep::CreateDevice { .. }, Some(libc::EEXIST)) => {
+            anyhow!("another VXLAN link has the same VNI and port")
+        }
         (OverlayStep::RaiseDevice { .. }, Some(libc::EADDRINUSE)) => {
-            "its UDP port is taken; `ss -ulpn` shows by what".into()
+            anyhow!("its UDP port is taken; `ss -ulpn` shows by what")
         }
-        _ => error.to_string(),
+        _ => error.into(),
     };
-    anyhow!("{device}: cannot {step}: {cause}")
+    cause.context(format!("{device}: cannot {step}"))
 }
 
-/// The device that the agent has made since the host booted, and not taken away again.
+/// The device that the agent has created since the host booted, unless it has been removed again.
 pub fn recorded_device() -> Option<String> {
     recorded().map(|record| record.device)
 }
 
 /// Removes these devices, the direct routes into these ranges and `subnet.env`.
 pub fn remove(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
-    let _turn = TURN.lock();
-    take_away(devices, pod_ranges)
+    let _lock = LOCK.lock();
+    remove_locked(devices, pod_ranges)
 }
 
-fn take_away(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
+fn remove_locked(devices: &[String], pod_ranges: &[Ipv4Net]) -> Result<()> {
     let links = netlink::interfaces()?;
     for route in netlink::routes(&links)?.into_iter().filter(|route| is_our_direct_route(route, pod_ranges)) {
         let step = OverlayStep::DeleteRoute(route);
         vxlan::apply(&step, "", &links).with_context(|| format!("cannot {step}"))?;
     }
-    let ours = links.iter().filter(|link| link.tunnel.is_some() && devices.contains(&link.name));
-    ours.into_iter().try_for_each(netlink::delete_link)?;
+    for link in &links {
+        if link.tunnel.is_some() && devices.contains(&link.name) {
+            netlink::delete_link(link)?;
+        }
+    }
     let subnet_env = Path::new(SUBNET_ENV);
     for path in [subnet_env, &files::temporary_beside(subnet_env), Path::new(PEER_CHANGES), Path::new(RECORD)] {
         files::remove_file(path)?;

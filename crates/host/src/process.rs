@@ -1,4 +1,4 @@
-//! Processes that outlive whoever started them, and are signalled only after proof of who they are.
+//! Processes that outlive whoever started them. Their identity is verified before they are signalled.
 
 pub mod priority;
 
@@ -52,7 +52,7 @@ pub struct Launch<'a> {
     pub own_files: &'a [String],
     pub log: &'a Path,
     pub record: Option<&'a Path>,
-    /// Says what the process was started with, to whoever adopts it.
+    /// Tells whoever adopts the process what it was started with.
     pub fingerprint: &'a str,
 }
 
@@ -63,7 +63,7 @@ pub struct Process {
     header: Header,
 }
 
-/// The sign of life that a silent process still gives.
+/// Shows whether a process that does not answer is still making progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activity {
     pub cpu_ticks: u64,
@@ -77,7 +77,10 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     let header = Header::new(launch.fingerprint, log.metadata()?.len())?;
     let record = launch.record.map(|path| header.begin_record(path)).transpose()?;
     let umask = Mode::from_raw_mode(launch.umask);
-    let own_files = launch.own_files.iter().enumerate().map(own_file).collect::<Result<Vec<_>>>()?;
+    let mut own_files = Vec::new();
+    for (index, content) in launch.own_files.iter().enumerate() {
+        own_files.push(own_file(index, content)?);
+    }
     let mut command = Command::new(launch.binary);
     command.args(launch.args).env_clear().envs(launch.env).current_dir("/");
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
@@ -103,8 +106,9 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     Ok(Process { pid, pidfd: rustix::process::pidfd_open(pid, PidfdFlags::empty())?, header })
 }
 
-/// With the descriptor that it is to have. Until then it is above all of those, so that none takes another's place.
-fn own_file((index, content): (usize, &String)) -> Result<(OwnedFd, RawFd)> {
+/// Returns a file in memory, and the descriptor that it gets in the child. Until then its descriptor is above all of
+/// those, so that none overwrites another.
+fn own_file(index: usize, content: &str) -> Result<(OwnedFd, RawFd)> {
     let mut file = File::from(rustix::fs::memfd_create("evenkeel", MemfdFlags::CLOEXEC)?);
     rustix::fs::fchmod(&file, Mode::from_raw_mode(0o600))?;
     file.write_all(content.as_bytes())?;
@@ -141,7 +145,8 @@ pub fn recorded(path: &Path) -> Result<Option<Process>> {
     if header.boot_id != boot_id()? {
         return Ok(None);
     }
-    // The handle comes first and the proof second, so that the proof is about the process behind the handle.
+    // The pidfd is opened before the start time is compared, so that the comparison is about the process behind the
+    // pidfd.
     let pidfd = match rustix::process::pidfd_open(then.pid, PidfdFlags::empty()) {
         Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
         opened => opened.context("cannot open a handle on a process; Linux 5.4 or later is needed")?,
@@ -196,7 +201,8 @@ impl Process {
         Ok(())
     }
 
-    /// A group's number cannot be reused while its leader lives, and the group holds a wrapper script's children.
+    /// A process group's ID cannot be reused while its group leader lives, and the group holds a wrapper script's
+    /// children.
     fn signal(&self, signal: Signal) {
         if self.is_running() && rustix::process::kill_process_group(self.pid, signal).is_err() {
             let _ = rustix::process::pidfd_send_signal(&self.pidfd, signal);

@@ -29,7 +29,7 @@ pub fn install_unit(layout: &Layout) -> Result<bool> {
     Ok(written || !enabled)
 }
 
-/// Puts the unit's file right, and says whether it had to. Whether it is enabled is left to the operator.
+/// Writes the unit file if it differs, and returns whether it did. Whether the unit is enabled is left to the operator.
 pub fn write_unit(layout: &Layout) -> Result<bool> {
     let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o644)? == Change::Content;
     if written {

@@ -104,7 +104,10 @@ fn read_tables(protocol: &str, wanted: fn(&str) -> bool) -> Result<BTreeMap<u64,
 
 fn parse_socket(line: &str, wanted: fn(&str) -> bool) -> Option<(u64, SocketAddr)> {
     let fields: Vec<_> = line.split_whitespace().collect();
-    let (ip, port) = fields.get(1).filter(|_| fields.get(3).is_some_and(|state| wanted(state)))?.split_once(':')?;
+    if !wanted(fields.get(3)?) {
+        return None;
+    }
+    let (ip, port) = fields.get(1)?.split_once(':')?;
     // The address is printed as 32-bit words in the machine's byte order.
     let word = |at: usize| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
     let ip = match ip.len() {

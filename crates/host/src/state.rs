@@ -1,4 +1,4 @@
-//! Finding the state directory, and taking turns in it.
+//! Locates the state directory, and holds the locks for commands and for the agent.
 
 use std::{
     fs::{self, File, OpenOptions, TryLockError},
@@ -12,7 +12,7 @@ use evenkeel_api::layout::{self, Layout};
 use evenkeel_config::Paths;
 use serde::{Deserialize, Serialize};
 
-use crate::files;
+use crate::{files, stored_format};
 
 const FORMAT: u32 = 1;
 const COMMAND_LOCK: &str = "/run/evenkeel.lock";
@@ -32,10 +32,7 @@ pub fn locate() -> Result<Layout> {
 }
 
 fn layout_in(bytes: &[u8]) -> Result<Layout> {
-    let format = serde_json::from_slice::<serde_json::Value>(bytes).ok().and_then(|it| it["format"].as_u64());
-    if let Some(format) = format.filter(|format| *format > FORMAT.into()) {
-        bail!("{} was written by a newer evenkeel, in format {format}; use that one", layout::LOCATION_FILE);
-    }
+    stored_format::refuse_newer(Path::new(layout::LOCATION_FILE), bytes, "format", FORMAT)?;
     let location: Location = serde_json::from_slice(bytes).with_context(|| {
         format!(
             "{} is damaged; remove it and run `evenkeel up -c FILE` with the config that names the directories",

@@ -20,17 +20,17 @@ struct Level {
     left: Vec<OsString>,
 }
 
-/// Removes the entries of `folder` that `doomed` accepts. Returns the mounts in the way, which stay with their parents.
+/// Removes the entries of `directory` that `should_remove` accepts. Returns the mounts in the way, which stay with their parents.
 ///
-/// `folder` itself may be a link or a mount point.
-pub fn clear(directory: &Path, doomed: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+/// `directory` itself may be a link or a mount point.
+pub fn clear(directory: &Path, should_remove: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
     let mut path = directory.to_owned();
     let mut current = match open(directory, DIRECTORY, Mode::empty()) {
         Err(Errno::NOENT | Errno::NOTDIR) => return Ok(Vec::new()),
         opened => opened.with_context(|| cannot_remove(directory))?,
     };
     let mut top = read(&current).with_context(|| cannot_remove(directory))?;
-    top.left.retain(|name| doomed(&name.to_string_lossy()));
+    top.left.retain(|name| should_remove(&name.to_string_lossy()));
     let mut levels = vec![top];
     let mut mounts = Vec::new();
     while let Some(level) = levels.last_mut() {

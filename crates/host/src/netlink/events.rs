@@ -1,4 +1,4 @@
-//! Hears of changes to the network as they happen. An event is only a reason to look again.
+//! Subscribes to network changes. An event is only a reason to reconcile again.
 
 use std::{io::ErrorKind, time::Duration};
 
@@ -21,9 +21,9 @@ use rtnetlink::{
 use super::messages;
 use crate::overlay::End;
 
-/// Lets a burst end, and bounds the cost of a quarrel with a binary that undoes our work.
+/// Lets a burst of events end, and limits the cost of fighting another program that undoes our changes.
 const SETTLE: Duration = Duration::from_millis(20);
-/// Longer, because a look at the rules runs `nft`.
+/// Longer, because checking the rules runs `nft`.
 const RULES_SETTLE: Duration = Duration::from_millis(200);
 
 /// Changes to links, addresses, routes and neighbours.
@@ -38,33 +38,33 @@ impl Events {
     /// Waits for a change to the overlay's device, to the underlay's link, or to a route into the pod range.
     pub async fn changed(&self, end: &End, pods: Ipv4Net) {
         // An error means that events were lost.
-        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| concerning(&datagram, end, pods).is_none()) {}
+        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| overlay_event(&datagram, end, pods).is_none()) {}
     }
 
     pub async fn settle() {
         tokio::time::sleep(SETTLE).await;
     }
 
-    /// Drops the events so far, and says whether this shift accounts for all that `changed` would have told of.
+    /// Drains the pending events, and returns whether `peer_change` itself caused all that concern the overlay.
     pub fn only_echo(&self, peer_change: &PeerChange, end: &End, pods: Ipv4Net) -> bool {
         let is_echo = |message| peer_change.peers().any(|peer| is_about(&message, peer));
         loop {
             match self.0.socket_ref().recv_from_full() {
-                Ok((datagram, _)) if concerning(&datagram, end, pods).is_none_or(is_echo) => {}
+                Ok((datagram, _)) if overlay_event(&datagram, end, pods).is_none_or(is_echo) => {}
                 Ok(_) => return false,
                 Err(error) => return error.kind() == ErrorKind::WouldBlock,
             }
         }
     }
 
-    /// Drops the events so far, ahead of a look at everything.
+    /// Drains the pending events, before a full reconciliation.
     pub fn forget(&self) {
         while self.0.socket_ref().recv_from_full().is_ok() {}
     }
 }
 
 /// The event, if it concerns the overlay.
-fn concerning(datagram: &[u8], end: &End, pods: Ipv4Net) -> Option<Message> {
+fn overlay_event(datagram: &[u8], end: &End, pods: Ipv4Net) -> Option<Message> {
     let NetlinkPayload::InnerMessage(message) = NetlinkMessage::<Message>::deserialize(datagram).ok()?.payload else {
         return None;
     };

@@ -113,7 +113,10 @@ pub fn ruleset_generation() -> Option<u32> {
     let socket = Socket::new(NETLINK_NETFILTER).ok()?;
     socket.send(&header.concat(), 0).ok()?;
     let (answer, _) = socket.recv_from_full().ok()?;
-    let number = answer.get(24..28).filter(|_| answer[4..6] == NEW_GENERATION.to_ne_bytes())?;
+    let number = answer.get(24..28)?;
+    if answer[4..6] != NEW_GENERATION.to_ne_bytes() {
+        return None;
+    }
     Some(u32::from_be_bytes(number.try_into().ok()?))
 }
 

@@ -75,7 +75,7 @@ fn entry(table: Table, message: NeighbourMessage) -> Option<Entry> {
             _ => {}
         }
     }
-    // The `bridge` binary adds a second state to a permanent entry.
+    // The `bridge` command adds a second state to a permanent entry.
     let permanent = u16::from(message.header.state) & u16::from(NeighbourState::Permanent) != 0;
     Some(Entry { table, address: address?, mac: mac?, permanent })
 }
@@ -116,10 +116,12 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
             let mut message = route(route_index(wanted)?, wanted);
             message.header.kind = RouteType::Unicast;
             message.header.scope = RouteScope::Universe;
-            (message.header.protocol, message.header.flags) = match wanted.direct {
-                true => (DIRECT_ROUTE_PROTOCOL.into(), RouteFlags::empty()),
-                false => (RouteProtocol::Boot, RouteFlags::Onlink),
-            };
+            if wanted.direct {
+                message.header.protocol = DIRECT_ROUTE_PROTOCOL.into();
+            } else {
+                message.header.protocol = RouteProtocol::Boot;
+                message.header.flags = RouteFlags::Onlink;
+            }
             (Message::NewRoute(message), SET)
         }
         OverlayStep::DeleteRoute(stale) => (Message::DelRoute(route(route_index(stale)?, stale)), 0),

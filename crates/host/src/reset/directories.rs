@@ -27,7 +27,7 @@ use rustix::{
 };
 
 use super::Reset;
-use crate::{cni, facts::names_in, files, mounts, procfs, tree};
+use crate::{cni, facts::names_in, files, managed_files::ManagedFiles, mounts, procfs, tree};
 
 /// Detaching one mount can uncover another at the same place.
 const UNMOUNT_ROUNDS: usize = 10;
@@ -37,18 +37,20 @@ const NRI_SOCKET: &str = "nri.sock";
 impl Reset<'_> {
     pub(super) fn remove_managed_files(&mut self) -> Result<()> {
         for layout in &self.node.layouts {
-            match crate::managed_files::ManagedFiles::load(layout.managed_files_file()) {
+            match ManagedFiles::load(layout.managed_files_file()) {
                 Ok(mut managed_files) => {
-                    managed_files.paths().iter().try_for_each(|path| managed_files.take_away(path))?
+                    for path in managed_files.paths() {
+                        managed_files.take_away(&path)?;
+                    }
                 }
-                Err(_) => self.spare("any host files and tools: the list of them cannot be read".into()),
+                Err(_) => self.report_kept("any host files and tools: the list of them cannot be read".into()),
             }
         }
         Ok(())
     }
 
     pub(super) fn unmount(&mut self) -> Result<()> {
-        let kubelet = self.shared.map(|_| mounts::resolve(Path::new(KUBELET_ROOT)));
+        let kubelet = self.shared_claims.map(|_| mounts::resolve(Path::new(KUBELET_ROOT)));
         let pods = Path::new(KUBELET_ROOT).join("pods");
         let roots = Roots {
             kubelet,
@@ -64,19 +66,19 @@ impl Reset<'_> {
         };
         for _ in 0..UNMOUNT_ROUNDS {
             let table = mounts::list()?;
-            let mut doomed = to_detach(&table, &roots);
-            doomed.sort_by_key(|(mount, _)| &mount.point);
-            doomed.dedup_by_key(|(mount, _)| &mount.point);
-            if doomed.is_empty() {
+            let mut to_remove = to_detach(&table, &roots);
+            to_remove.sort_by_key(|(mount, _)| &mount.point);
+            to_remove.dedup_by_key(|(mount, _)| &mount.point);
+            if to_remove.is_empty() {
                 return Ok(());
             }
-            for (mount, kind) in doomed {
+            for (mount, kind) in to_remove {
                 let point = &mount.point;
                 let has_children = table.iter().any(|other| other.point != *point && other.point.starts_with(point));
                 match mounts::detach(point, has_children) {
                     Err(error) => self.failures.push(error),
                     Ok(()) if kind == Kind::Volume => {
-                        self.spare(format!("the data of the volume that was mounted at {}", point.display()));
+                        self.report_kept(format!("the data of the volume that was mounted at {}", point.display()));
                     }
                     Ok(()) => {}
                 }
@@ -102,7 +104,7 @@ impl Reset<'_> {
             let keep = |path: PathBuf| {
                 path == layout.claims_file() || node.layouts.iter().any(|any| any.etcd.starts_with(&path))
             };
-            self.clear(&layout.state, |name| node.is_doomed(layout, name) && !keep(layout.state.join(name)));
+            self.clear(&layout.state, |name| node.should_remove(layout, name) && !keep(layout.state.join(name)));
         }
         self.clear(audit_directory(), is_audit_log);
         self.clear(LOGS, |name| is_log(name, &node.etcd_members()));
@@ -118,7 +120,7 @@ impl Reset<'_> {
         self.clear(SHIM_SOCKETS, |name| sockets.contains(name));
         self.clear(CNI_CONFIG_DIR, |name| Path::new(CNI_CONFIG).ends_with(name) || is_half_written(name));
 
-        let Some(claims) = self.shared else { return };
+        let Some(claims) = self.shared_claims else { return };
         // Every containerd 2 on the host listens here, so the socket stays while another one does.
         let nri_socket = format!("{NRI_DIRECTORY}/{NRI_SOCKET}");
         let is_in_use = procfs::text("/proc/net/unix").lines().any(|line| line.ends_with(&nri_socket));
@@ -146,17 +148,21 @@ impl Reset<'_> {
         self.clear(KUBELET_ROOT, |name| is_kubelets_entry(name) || is_half_written(name));
     }
 
-    fn clear(&mut self, directory: impl AsRef<Path>, doomed: impl Fn(&str) -> bool) {
-        match tree::clear(directory.as_ref(), doomed) {
-            Ok(mounts) => mounts.iter().for_each(|mount| self.spare(format!("the mount at {}", mount.display()))),
+    fn clear(&mut self, directory: impl AsRef<Path>, to_remove: impl Fn(&str) -> bool) {
+        match tree::clear(directory.as_ref(), to_remove) {
+            Ok(mounts) => {
+                for mount in mounts {
+                    self.report_kept(format!("the mount at {}", mount.display()));
+                }
+            }
             Err(error) => self.failures.push(error),
         }
     }
 
-    /// Undoes the kubelet's mounting of its directory on itself, unless something that we spared is mounted in it.
+    /// Undoes the kubelet's bind mount of its directory on itself, unless a mount that we kept is still inside.
     pub(super) fn release_kubelet_directory(&self) -> Result<()> {
         let directory = Path::new(KUBELET_ROOT);
-        let made_by_us = self.shared.is_some_and(|claims| claims.new_directories.contains(directory));
+        let made_by_us = self.shared_claims.is_some_and(|claims| claims.new_directories.contains(directory));
         if made_by_us && is_bound_to_itself(&mounts::resolve(directory), &mounts::list()?) {
             match unmount(directory, UnmountFlags::NOFOLLOW) {
                 Err(Errno::BUSY) => {}
@@ -167,7 +173,7 @@ impl Reset<'_> {
     }
 
     /// Removes the directories that we made, if they are empty.
-    pub(super) fn prune(&self) {
+    pub(super) fn remove_empty_directories(&self) {
         let mut directories: BTreeSet<_> = [DEFAULT_STATE, IMAGES, LOGS, RUN].map(PathBuf::from).into();
         directories.insert(audit_directory());
         directories.extend(self.node.backup_directories());

@@ -1,4 +1,5 @@
-//! Takes a node off its host. Every step can be repeated, and the claims go last, so a killed reset can be run again.
+//! Removes a node from its host. Every step is idempotent and the claims are removed last, so an interrupted reset can
+//! be run again.
 
 mod directories;
 mod kept_backups;
@@ -37,7 +38,7 @@ pub enum Event {
     Spared(String),
 }
 
-/// What a reset leaves, of that which it can delete.
+/// What the operator has asked the reset to keep.
 #[derive(Clone, Copy)]
 pub struct Keep {
     pub assets: bool,
@@ -45,7 +46,7 @@ pub struct Keep {
     pub backups: bool,
 }
 
-/// What there is of a node on this host.
+/// Everything of a node that is on this host.
 pub struct Installation {
     /// The directories that are known to be ours.
     layouts: Vec<Layout>,
@@ -62,7 +63,7 @@ impl Installation {
     /// Absent if nothing of ours is on the host. It changes nothing.
     pub fn find(keep: Keep) -> Result<Option<Self>> {
         let default = Layout::new(&Paths::default());
-        // The spare claims also name the directories, so a damaged pointer to them is no obstacle.
+        // The second copy of the claims also names the directories, so a damaged location file is no obstacle.
         let located = state::locate().unwrap_or_else(|_| default.clone());
         let loaded = claims::load(&located);
         let claims_damaged = loaded.as_ref().is_err_and(|error| error.is::<claims::Damaged>());
@@ -86,7 +87,7 @@ impl Installation {
     }
 
     fn has_traces(&self) -> bool {
-        let holds_state = |layout: &Layout| names_in(&layout.state).iter().any(|name| self.is_doomed(layout, name));
+        let holds_state = |layout: &Layout| names_in(&layout.state).iter().any(|name| self.should_remove(layout, name));
         self.claims.is_some()
             || (!self.keep.backups && !self.with_backups.is_empty())
             || [RUN, LOCATION_FILE, UNIT_FILE, layout::UNIT_LINK, CNI_CONFIG]
@@ -111,7 +112,7 @@ impl Installation {
         self.layouts.iter().flat_map(of).collect()
     }
 
-    fn is_doomed(&self, layout: &Layout, name: &str) -> bool {
+    fn should_remove(&self, layout: &Layout, name: &str) -> bool {
         let is_kept = (self.keep.assets && layout.state.join(name) == layout.store())
             || (self.keep.backups && name == backups::DEFAULT_DIRECTORY);
         is_state_entry(layout, name) && !is_kept
@@ -150,7 +151,7 @@ impl Installation {
     }
 
     /// The moved directories that were in use and now show no sign of it, as when their disk is not mounted.
-    fn out_of_reach(&self) -> BTreeSet<&Path> {
+    fn unreachable_directories(&self) -> BTreeSet<&Path> {
         let claimed = |layout: &&Layout| {
             self.claims
                 .as_ref()
@@ -164,51 +165,52 @@ impl Installation {
     }
 
     /// Returns what could not be removed. Nothing is deleted while a process of ours may still write.
-    pub fn remove(self, tell: &mut dyn FnMut(Event)) -> Vec<anyhow::Error> {
-        let mut reset = Reset { shared: None, node: &self, tell, failures: Vec::new() };
-        for directory in self.out_of_reach() {
+    pub fn remove(self, report: &mut dyn FnMut(Event)) -> Vec<anyhow::Error> {
+        let mut reset = Reset { shared_claims: None, node: &self, report, failures: Vec::new() };
+        for directory in self.unreachable_directories() {
             let directory = directory.display();
-            reset.spare(format!(
+            reset.report_kept(format!(
                 "any keys and data in {directory}, which is gone or not mounted; delete them once it is back"
             ));
         }
         if let Err(error) = reset.stop() {
             return vec![error];
         }
-        (reset.tell)(Event::Step("unmounting the pods' volumes"));
+        (reset.report)(Event::Step("unmounting the pods' volumes"));
         reset.attempt(Reset::unmount);
         reset.attempt(|_| volumes::release_all());
         let unmounted = reset.failures.is_empty();
-        (reset.tell)(Event::Step("removing links and rules"));
+        (reset.report)(Event::Step("removing links and rules"));
         reset.attempt(Reset::remove_rules);
         reset.attempt(Reset::remove_links);
         reset.attempt(Reset::restore_settings);
-        (reset.tell)(Event::Step("deleting files"));
+        (reset.report)(Event::Step("deleting files"));
         reset.attempt(|_| service::remove_unit());
         reset.attempt(Reset::remove_pod_cgroups);
         reset.attempt(|_| crate::cgroups::remove_etcd_groups());
         let before = reset.failures.len();
         reset.attempt(Reset::remove_managed_files);
-        // The list of them is in the state directory.
+        // The list of managed files is in the state directory, so that must stay until they are gone.
         let managed_files_are_gone = reset.failures.len() == before;
         // The pods' directories are what shows the next reset that the remaining mounts are the kubelet's.
         if unmounted && managed_files_are_gone {
             reset.delete_files();
         }
         if self.claims_damaged {
-            reset.spare(
+            reset.report_kept(
                 "the CNI plugins, pod logs, shared directories and kernel settings: the record of them is damaged"
                     .into(),
             );
         }
         if reset.failures.is_empty() {
-            reset.attempt(Reset::forget);
+            reset.attempt(Reset::remove_claims);
         }
         reset.failures
     }
 }
 
-/// What can be told without the record: which directories are in use, and whether the bridge is.
+/// The claims that can be inferred when their record is damaged: which directories are in use, and whether the bridge
+/// is.
 fn assumed_claims(layout: &Layout) -> Result<Claims> {
     let mut claims = Claims { version: VERSION, ..Claims::default() };
     claims.state_directories.insert(layout.state.clone());
@@ -224,9 +226,10 @@ fn assumed_claims(layout: &Layout) -> Result<Claims> {
 
 struct Reset<'a> {
     node: &'a Installation,
-    /// The claims on what every Kubernetes node has in the same place, unless another installation has moved in.
-    shared: Option<&'a Claims>,
-    tell: &'a mut dyn FnMut(Event),
+    /// The claims on paths and links that every Kubernetes node uses. `None` if another installation has taken those
+    /// over.
+    shared_claims: Option<&'a Claims>,
+    report: &'a mut dyn FnMut(Event),
     failures: Vec<anyhow::Error>,
 }
 
@@ -237,12 +240,12 @@ impl Reset<'_> {
         }
     }
 
-    fn spare(&mut self, what: String) {
-        (self.tell)(Event::Spared(what));
+    fn report_kept(&mut self, what: String) {
+        (self.report)(Event::Spared(what));
     }
 
     fn stop(&mut self) -> Result<()> {
-        (self.tell)(Event::Step("stopping the agent and the components"));
+        (self.report)(Event::Step("stopping the agent and the components"));
         let ours_was_running = processes::our_kubelet_runs();
         service::disable_unit()?;
         processes::stop_components(&self.node.layouts, &self.node.etcd_members())?;
@@ -250,20 +253,20 @@ impl Reset<'_> {
         let successor = successor(&processes::tenancy(&self.node.layouts, ours_was_running)?);
         match (&self.node.claims, successor) {
             (Some(_), Some(why)) => {
-                self.spare(format!("{KUBELET_ROOT}, the pod network and kube-proxy's rules: {why}"))
+                self.report_kept(format!("{KUBELET_ROOT}, the pod network and kube-proxy's rules: {why}"))
             }
-            (claims, _) => self.shared = claims.as_ref(),
+            (claims, _) => self.shared_claims = claims.as_ref(),
         }
-        if let Some(claims) = self.shared.filter(|claims| !claims.resetting) {
+        if let Some(claims) = self.shared_claims.filter(|claims| !claims.resetting) {
             // A full disk is a reason to reset, and must not prevent one.
             let _ = claims::save(&self.node.located, &Claims { resetting: true, ..claims.clone() });
         }
 
-        (self.tell)(Event::Step("stopping the pods"));
-        processes::stop_pods(&self.node.layouts, self.shared.is_some()).context("nothing was deleted")
+        (self.report)(Event::Step("stopping the pods"));
+        processes::stop_pods(&self.node.layouts, self.shared_claims.is_some()).context("nothing was deleted")
     }
 
-    fn settle_backups(&self) -> Result<()> {
+    fn keep_or_delete_backups(&self) -> Result<()> {
         if !self.node.keep.backups {
             return kept_backups::delete();
         }
@@ -277,28 +280,28 @@ impl Reset<'_> {
     }
 
     /// The last step: after it, nothing says that the host was ever a node.
-    fn forget(&mut self) -> Result<()> {
+    fn remove_claims(&mut self) -> Result<()> {
         let node = self.node;
-        self.settle_backups()?;
+        self.keep_or_delete_backups()?;
         files::remove_file(Path::new(SPARE_COPY))?;
         self.release_kubelet_directory()?;
-        self.prune();
+        self.remove_empty_directories();
         for layout in &node.layouts {
             files::remove_file(&layout.claims_file())?;
         }
         files::remove_file(Path::new(LOCATION_FILE))?;
-        self.prune();
+        self.remove_empty_directories();
         let ours = node.layouts.iter().flat_map(|layout| [layout.state.as_path(), &layout.etcd]);
         let mut left: Vec<_> = ours.chain([DEFAULT_STATE, LOGS].map(Path::new)).collect();
-        left.extend(self.shared.map(|_| Path::new(KUBELET_ROOT)));
+        left.extend(self.shared_claims.map(|_| Path::new(KUBELET_ROOT)));
         left.sort();
         left.dedup();
         for directory in left {
             let mut names = Vec::from_iter(names_in(directory));
-            // The command has its own words for the backups.
+            // The command reports the backups separately.
             names.retain(|name| name != "lost+found" && !node.backup_directories().contains(&directory.join(name)));
             if !names.is_empty() {
-                self.spare(format!("{}, which still holds {}", directory.display(), names.join(", ")));
+                self.report_kept(format!("{}, which still holds {}", directory.display(), names.join(", ")));
             }
         }
         Ok(())

@@ -23,11 +23,14 @@ fn ruleset() -> Result<String> {
 
 impl Reset<'_> {
     pub(super) fn remove_rules(&mut self) -> Result<()> {
-        if let Some(claims) = self.shared {
+        if let Some(claims) = self.shared_claims {
             let has_portmap =
                 ruleset::parse(&ruleset()?).iter().any(|chain| chain.name.starts_with(rules::PORTMAP_CHAIN_PREFIX));
-            let modern =
-                ["iptables-nft", "iptables"].into_iter().find(|name| has_portmap && binaries::find(name).is_some());
+            let modern = if has_portmap {
+                ["iptables-nft", "iptables"].into_iter().find(|name| binaries::find(name).is_some())
+            } else {
+                None
+            };
             for iptables in modern.into_iter().chain(legacy_iptables("nat")) {
                 if let Some(script) =
                     rules::portmap_script(&binaries::run(iptables, &["-w", "-t", "nat", "-S"])?, claims)
@@ -37,14 +40,14 @@ impl Reset<'_> {
             }
         }
         if binaries::find("nft").is_none() && self.node.claims.is_some() {
-            self.spare("any nftables rules, until the next boot: `nft` is not installed".into());
+            self.report_kept("any nftables rules, until the next boot: `nft` is not installed".into());
         }
-        apply(&rules::nft_commands(&ruleset()?, self.shared))?;
+        apply(&rules::nft_commands(&ruleset()?, self.shared_claims))?;
         open_legacy_forward_chain(None).map(drop)
     }
 
     pub(super) fn remove_links(&mut self) -> Result<()> {
-        let Some(claims) = self.shared else { return Ok(()) };
+        let Some(claims) = self.shared_claims else { return Ok(()) };
         // After a change to `provider: none`, the same names may be a real flannel's.
         let mut devices = Vec::from_iter(overlay::recorded_device());
         if Path::new(CNI_CONFIG).exists() {
@@ -57,7 +60,7 @@ impl Reset<'_> {
     }
 
     pub(super) fn restore_settings(&mut self) -> Result<()> {
-        let Some(claims) = self.shared else { return Ok(()) };
+        let Some(claims) = self.shared_claims else { return Ok(()) };
         let router = netlink::interfaces()?.into_iter().find(|link| link.routes_for_others).map(|link| link.name);
         let translates =
             |chain: &ruleset::Chain| chain.rules.iter().any(|rule| rule.text.to_lowercase().contains("masquerade"));
@@ -69,11 +72,11 @@ impl Reset<'_> {
                 // Where the setting cannot be written, as in a container, it was not we who changed it.
                 Setting::Restore { key, value } => {
                     if let Err(error) = procfs::set_sysctl(key, value) {
-                        self.spare(format!("{key}: {error:#}"));
+                        self.report_kept(format!("{key}: {error:#}"));
                     }
                 }
                 Setting::StillNeeded { key } => {
-                    self.spare(format!("{key} at 1, which {} may rely on", user.as_deref().unwrap_or_default()));
+                    self.report_kept(format!("{key} at 1, which {} may rely on", user.as_deref().unwrap_or_default()));
                 }
             }
         }

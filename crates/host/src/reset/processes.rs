@@ -22,7 +22,8 @@ use crate::{
     procfs::{self, Stat},
 };
 
-/// Pods may be writing to volumes that outlast them. The components' own data is about to go, so they get none.
+/// Pods may be writing to volumes that outlast them. Components get no grace period, as their data is about to be
+/// deleted.
 const POD_GRACE: Duration = Duration::from_secs(5);
 /// Only a process that is stuck in the kernel outlasts it.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -62,10 +63,10 @@ pub fn stop_components(layouts: &[Layout], etcd_members: &BTreeSet<Component>) -
     };
     stop(Path::new(AGENT_RECORD))?;
     kill_all(layouts, |seen| seen.in_role(Role::Agent))?;
-    (etcd_members | &Component::ALL.into())
-        .into_iter()
-        .rev()
-        .try_for_each(|component| stop(&process_record(component)))?;
+    let components = etcd_members | &Component::ALL.into();
+    for component in components.into_iter().rev() {
+        stop(&process_record(component))?;
+    }
     kill_all(layouts, |seen| seen.in_role(Role::Binary))
 }
 
@@ -88,36 +89,36 @@ pub fn stop_pods(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
     kill_all(layouts, |seen| seen.roles.keys().copied().collect())
 }
 
-/// Looks again until none is left, because a process may have forked since the last look.
+/// Repeats until none is left, because a process may have forked since the last snapshot.
 fn kill_all(layouts: &[Layout], choose: impl Fn(&Snapshot) -> BTreeSet<u32>) -> Result<()> {
     let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         let seen = Snapshot::take(layouts);
-        let doomed: Vec<_> = choose(&seen).iter().filter_map(|pid| seen.all.get(pid)).collect();
-        match doomed.first() {
+        let targets: Vec<_> = choose(&seen).iter().filter_map(|pid| seen.all.get(pid)).collect();
+        match targets.first() {
             None => return Ok(()),
             Some(stuck) if Instant::now() > deadline => {
                 bail!("{} does not end although it was killed; `dmesg` may show a stuck disk", stuck.holder)
             }
-            Some(_) => signal_and_wait(doomed.iter().copied(), Signal::KILL, deadline),
+            Some(_) => signal_and_wait(targets.iter().copied(), Signal::KILL, deadline),
         }
     }
 }
 
 fn signal_and_wait<'a>(processes: impl Iterator<Item = &'a Stat> + Clone, signal: Signal, deadline: Instant) {
     // One handle at a time, because there may be more processes than we can have open files.
-    for handle in processes.clone().filter_map(handle_of) {
-        let _ = pidfd_send_signal(&handle, signal);
+    for pidfd in processes.clone().filter_map(pidfd_of) {
+        let _ = pidfd_send_signal(&pidfd, signal);
     }
-    for handle in processes.filter_map(handle_of) {
-        procfs::exits_within(&handle, deadline.saturating_duration_since(Instant::now()));
+    for pidfd in processes.filter_map(pidfd_of) {
+        procfs::exits_within(&pidfd, deadline.saturating_duration_since(Instant::now()));
     }
 }
 
 /// A handle on the very process that was seen, and not on a later one with its number.
-fn handle_of(seen: &Stat) -> Option<OwnedFd> {
-    let handle = pidfd_open(Pid::from_raw(seen.holder.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-    (procfs::stat(seen.holder.pid)?.started == seen.started).then_some(handle)
+fn pidfd_of(seen: &Stat) -> Option<OwnedFd> {
+    let pidfd = pidfd_open(Pid::from_raw(seen.holder.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+    (procfs::stat(seen.holder.pid)?.started == seen.started).then_some(pidfd)
 }
 
 /// Every process but this one and process 1.
@@ -131,9 +132,16 @@ impl Snapshot {
         let layouts = facts::resolved(layouts);
         let others = procfs::pids().filter(|pid| *pid != 1 && *pid != std::process::id());
         let all: BTreeMap<_, _> = others.filter_map(|pid| Some((pid, procfs::stat(pid)?))).collect();
-        let judge =
-            |pid: &u32| Some((*pid, role(&procfs::running(*pid).filter(|_| procfs::is_native(*pid))?, &layouts)?));
-        Self { roles: all.keys().filter_map(judge).collect(), all }
+        let mut roles = BTreeMap::new();
+        for &pid in all.keys() {
+            if let Some(running) = procfs::running(pid)
+                && procfs::is_native(pid)
+                && let Some(role) = role(&running, &layouts)
+            {
+                roles.insert(pid, role);
+            }
+        }
+        Self { all, roles }
     }
 
     fn parents(&self) -> BTreeMap<u32, u32> {
@@ -147,7 +155,7 @@ impl Snapshot {
 
 impl Reset<'_> {
     pub(super) fn remove_pod_cgroups(&mut self) -> Result<()> {
-        if self.shared.is_none() {
+        if self.shared_claims.is_none() {
             return Ok(());
         }
         let mounts = mounts::list()?;

@@ -33,13 +33,13 @@ const FSCK_FAILED: i32 = 4;
 const LOOP_MAJOR: &str = "7:";
 
 pub struct Image<'a> {
-    pub at: &'a Location,
+    pub location: &'a Location,
     pub lock: &'a DirectoryLock,
 }
 
 /// The mount of the volume's image, if it has one.
-pub fn mount_of<'a>(at: &Location, table: &'a [Mount]) -> Option<&'a Mount> {
-    let directory = mounts::resolve(&at.directory).join(&at.name);
+pub fn mount_of<'a>(location: &Location, table: &'a [Mount]) -> Option<&'a Mount> {
+    let directory = mounts::resolve(&location.directory).join(&location.name);
     table.iter().rfind(|mount| mount.point == directory && is_whole_loop_device(mount))
 }
 
@@ -58,8 +58,8 @@ pub fn has_holes(image: &Path) -> bool {
 }
 
 /// Whether the file system must wait for its pods to end before it can be resized.
-pub fn resize_must_wait(at: &Location, table: &[Mount]) -> bool {
-    !can_resize_online() && mount_of(at, table).is_some_and(|own| users(own, table).next().is_some())
+pub fn resize_must_wait(location: &Location, table: &[Mount]) -> bool {
+    !can_resize_online() && mount_of(location, table).is_some_and(|own| users(own, table).next().is_some())
 }
 
 /// ext4 asks for this capability, which a host that is a container may lack.
@@ -81,58 +81,60 @@ pub fn missing_support() -> Option<String> {
 impl Image<'_> {
     /// The image appears whole or not at all.
     pub fn create(&self, layout: &Layout, bytes: u64) -> Result<()> {
-        let image = self.at.image();
-        let draft = files::temporary_beside(&image);
+        let image = self.location.image();
+        let temporary = files::temporary_beside(&image);
         let geometry = Geometry::of(bytes);
-        self.remove_drafts()?;
-        self.check_room(layout, geometry.image_bytes)?;
-        if let Err(error) = self.format(&draft, geometry) {
-            files::remove_file(&draft)?;
+        self.remove_temporary_images()?;
+        self.check_free_space(layout, geometry.image_bytes)?;
+        if let Err(error) = self.format(&temporary, geometry) {
+            files::remove_file(&temporary)?;
             return Err(error);
         }
-        fs::rename(&draft, &image)?;
+        fs::rename(&temporary, &image)?;
         Ok(files::sync_parent(&image)?)
     }
 
-    /// Under the lock, any draft is one that a killed agent has left, perhaps for a claim that is gone since.
-    fn remove_drafts(&self) -> Result<()> {
-        for name in names_in(&self.at.directory) {
-            let path = self.at.directory.join(&name);
-            let intended = self.at.directory.join(name.trim_start_matches('.')).with_extension("");
-            if Location::of_entry(&intended).is_some_and(|at| files::temporary_beside(&at.image()) == path) {
+    /// Under the lock, any temporary image was left by a killed agent, perhaps for a claim that no longer exists.
+    fn remove_temporary_images(&self) -> Result<()> {
+        for name in names_in(&self.location.directory) {
+            let path = self.location.directory.join(&name);
+            let intended = self.location.directory.join(name.trim_start_matches('.')).with_extension("");
+            if Location::of_entry(&intended).is_some_and(|location| files::temporary_beside(&location.image()) == path)
+            {
                 files::remove_file(&path)?;
             }
         }
         Ok(())
     }
 
-    fn format(&self, draft: &Path, geometry: Geometry) -> Result<()> {
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(draft);
-        let file = file.with_context(|| format!("cannot write {}", draft.display()))?;
+    fn format(&self, temporary: &Path, geometry: Geometry) -> Result<()> {
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(temporary);
+        let file = file.with_context(|| format!("cannot write {}", temporary.display()))?;
         // On Btrfs, each write would otherwise need new room. Other file systems refuse the flag, and need none.
         let _ = ioctl_getflags(&file).and_then(|flags| ioctl_setflags(&file, flags | IFlags::NOCOW));
-        allocate(draft, geometry.image_bytes)?;
+        allocate(temporary, geometry.image_bytes)?;
         let Geometry { journal_mib, inodes, .. } = geometry;
         // A new file reads as zeroes already, and a discard would give its room back.
         let options = format!(
             "-q -F -T default -b {BLOCK_BYTES} -I {INODE_BYTES} -N {inodes} -J size={journal_mib} -m 0 -e remount-ro \
              -E nodiscard,lazy_itable_init=1,lazy_journal_init=1"
         );
-        self.run("mkfs.ext4", &options, draft)?;
-        allocate(draft, geometry.image_bytes)
+        self.run("mkfs.ext4", &options, temporary)?;
+        allocate(temporary, geometry.image_bytes)
     }
 
-    fn check_room(&self, layout: &Layout, needed: u64) -> Result<()> {
+    fn check_free_space(&self, layout: &Layout, needed: u64) -> Result<()> {
         let table = mounts::list()?;
-        let device = |path: &Path| Mount::local_member(&mounts::resolve(path), &table).map(|mount| &mount.device);
+        let device = |path: &Path| Mount::containing(&mounts::resolve(path), &table).map(|mount| &mount.device);
         let of_node = [Path::new(KUBELET_ROOT), &layout.containerd_root(), &layout.etcd].map(device);
-        let disk = mounts::disk(&self.at.directory, &table)?;
-        let headroom = if of_node.contains(&device(&self.at.directory)) { size::headroom(disk.total_bytes) } else { 0 };
+        let disk = mounts::disk(&self.location.directory, &table)?;
+        let headroom =
+            if of_node.contains(&device(&self.location.directory)) { size::headroom(disk.total_bytes) } else { 0 };
         // The free bytes are left out, because each new wording would be a new Event.
         ensure!(
             disk.free_bytes >= needed.saturating_add(headroom),
             "the disk of {} has no room for {} MiB beside the {} MiB that the node needs; free some, or ask for less",
-            self.at.directory.display(),
+            self.location.directory.display(),
             needed.div_ceil(1 << 20),
             headroom >> 20,
         );
@@ -140,13 +142,13 @@ impl Image<'_> {
     }
 
     pub fn fill_holes(&self) -> Result<()> {
-        let image = self.at.image();
+        let image = self.location.image();
         if has_holes(&image) {
             allocate(&image, fs::metadata(&image)?.len())?;
             ensure!(
                 !has_holes(&image),
                 "the file system of {} reserves no room for a file",
-                self.at.directory.display()
+                self.location.directory.display()
             );
         }
         Ok(())
@@ -154,16 +156,16 @@ impl Image<'_> {
 
     /// Does nothing if it is mounted.
     pub fn mount(&self) -> Result<()> {
-        if mount_of(self.at, &mounts::list()?).is_some() {
+        if mount_of(self.location, &mounts::list()?).is_some() {
             return Ok(());
         }
         // With a loop device, the file system is live: a pod still has it, or the operator has mounted it.
         if self.device()?.is_none() {
             self.check("-p")?;
         }
-        let directory = self.at.directory();
+        let directory = self.location.directory();
         files::ensure_dir(&directory, 0o700)?;
-        let image = self.at.image();
+        let image = self.location.image();
         // The kernel would zero inode tables by punching holes in the image.
         let args = ["-t", "ext4", "-o", "loop,noinit_itable", &image.to_string_lossy(), &directory.to_string_lossy()];
         self.lock.run("mount", &args)?.success().context("`mount` failed").map(drop)
@@ -171,7 +173,7 @@ impl Image<'_> {
 
     /// Does nothing if it is not mounted. The loop device stays for as long as anything else uses the file system.
     pub fn unmount(&self) -> Result<()> {
-        if let Some(mount) = mount_of(self.at, &mounts::list()?) {
+        if let Some(mount) = mount_of(self.location, &mounts::list()?) {
             mounts::detach(&mount.point, false)?;
         }
         Ok(())
@@ -179,13 +181,13 @@ impl Image<'_> {
 
     /// Replays the journal, and repairs what is safe to repair unattended.
     fn check(&self, options: &str) -> Result<()> {
-        let image = self.at.image();
+        let image = self.location.image();
         let output = self.lock.run("e2fsck", &[options, &image.to_string_lossy()])?;
         if output.status.code().is_some_and(|status| status < FSCK_FAILED) {
             return Ok(());
         }
-        let said = format!("{} {}", output.stderr, output.stdout).replace(&*image.to_string_lossy(), "");
-        let words = Vec::from_iter(said.split_whitespace().filter(|word| *word != ":").take(20));
+        let message = format!("{} {}", output.stderr, output.stdout).replace(&*image.to_string_lossy(), "");
+        let words = Vec::from_iter(message.split_whitespace().filter(|word| *word != ":").take(20));
         bail!(
             "it cannot be mounted safely ({} ...); copy the image, and run `e2fsck {}`",
             words.join(" "),
@@ -194,12 +196,12 @@ impl Image<'_> {
     }
 
     pub fn expand(&self, layout: &Layout, bytes: u64) -> Result<Reply> {
-        let image = self.at.image();
+        let image = self.location.image();
         let length = fs::metadata(&image)?.len();
         let wanted = Geometry::of(bytes).image_bytes;
         if wanted > length {
-            self.check_room(layout, wanted - length)?;
-            files::ensure_file(&self.at.resize_marker(), b"", 0o600)?;
+            self.check_free_space(layout, wanted - length)?;
+            files::ensure_file(&self.location.resize_marker(), b"", 0o600)?;
             if let Err(error) = allocate(&image, wanted) {
                 // The file system has not grown into that part yet.
                 OpenOptions::new().write(true).open(&image)?.set_len(length)?;
@@ -211,10 +213,10 @@ impl Image<'_> {
 
     /// Lets the file system fill its image, if that has been made longer.
     pub fn finish_resize(&self) -> Result<Reply> {
-        if !self.at.resize_marker().exists() {
+        if !self.location.resize_marker().exists() {
             return Ok(Reply::Done);
         }
-        if resize_must_wait(self.at, &mounts::list()?) {
+        if resize_must_wait(self.location, &mounts::list()?) {
             return Ok(Reply::InUse);
         }
         if can_resize_online() {
@@ -225,8 +227,8 @@ impl Image<'_> {
             self.mount()?;
             resized?;
         }
-        allocate(&self.at.image(), fs::metadata(self.at.image())?.len())?;
-        files::remove_file(&self.at.resize_marker())?;
+        allocate(&self.location.image(), fs::metadata(self.location.image())?.len())?;
+        files::remove_file(&self.location.resize_marker())?;
         Ok(Reply::Done)
     }
 
@@ -235,14 +237,14 @@ impl Image<'_> {
         let device = self.device()?.context("the image has no loop device")?;
         self.run("losetup", "--set-capacity", Path::new(&device))?;
         self.run("resize2fs", "", Path::new(&device))?;
-        Ok(rustix::fs::syncfs(File::open(self.at.directory())?)?)
+        Ok(rustix::fs::syncfs(File::open(self.location.directory())?)?)
     }
 
     fn resize_offline(&self) -> Result<()> {
         // udev can hold the device open for a moment.
         for _ in 0..20 {
             if self.device()?.is_none() {
-                let image = self.at.image();
+                let image = self.location.image();
                 let length = fs::metadata(&image)?.len();
                 self.check("-fp")?;
                 self.run("resize2fs", "", &image)?;
@@ -256,7 +258,7 @@ impl Image<'_> {
 
     /// The loop device that the image is attached to, in whichever mount namespace.
     fn device(&self) -> Result<Option<String>> {
-        let listed = self.run("losetup", "--noheadings --output=NAME --associated", &self.at.image())?;
+        let listed = self.run("losetup", "--noheadings --output=NAME --associated", &self.location.image())?;
         Ok(listed.split_whitespace().next().map(String::from))
     }
 

@@ -49,9 +49,9 @@ pub fn is_enforced(directory: &File) -> bool {
 }
 
 /// The project that we have given the volume. One that it shares with its directory is the operator's.
-pub fn project_of(at: &Location) -> Option<u32> {
-    let own = attributes(&File::open(at.data()).ok()?).ok()?.project;
-    let inherited = attributes(&File::open(at.directory()).ok()?).ok()?.project;
+pub fn project_of(location: &Location) -> Option<u32> {
+    let own = attributes(&File::open(location.data()).ok()?).ok()?.project;
+    let inherited = attributes(&File::open(location.directory()).ok()?).ok()?.project;
     (own != inherited && PROJECTS.contains(&own)).then_some(own)
 }
 

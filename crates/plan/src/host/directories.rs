@@ -8,7 +8,8 @@ use std::{
 use evenkeel_api::layout::{self, DISK_RESERVE, Layout};
 use evenkeel_config::Component;
 
-/// Each directory with its mode, parents first. Some can be passed through, because pods' users must reach their roots.
+/// Each directory with its mode, parents first. Some are world-searchable, because a pod's user must reach its root
+/// file system.
 pub fn all(layout: &Layout) -> Vec<(PathBuf, u32)> {
     let run = PathBuf::from(layout::RUN);
     let logs = PathBuf::from(layout::LOGS);
@@ -82,7 +83,8 @@ pub fn is_shared(layout: &Layout, members: &BTreeSet<Component>, directory: &Obs
         && !directory.names.iter().all(is_ours)
 }
 
-/// A second copy, which still proves whose the kubelet's directory is when the state directory is damaged or gone.
+/// A second copy of the claims, which proves that the kubelet's directory is ours even if the state directory is
+/// damaged or gone.
 pub const SPARE_COPY: &str = "/var/lib/kubelet/evenkeel-claims.json";
 
 pub const POD_LOGS: [&str; 2] = ["/var/log/pods", "/var/log/containers"];
@@ -91,20 +93,14 @@ pub const CNI_RESULTS: &str = "/var/lib/cni/results";
 /// Where every containerd on the host keeps its shims' sockets.
 pub const SHIM_SOCKETS: &str = "/run/containerd/s";
 
-pub const ETCD_ENTRIES: [&str; 5] = [
-    "member",
-    evenkeel_api::layout::UNFINISHED,
-    evenkeel_api::layout::SET_ASIDE,
-    evenkeel_api::layout::RECOVERY,
-    evenkeel_api::layout::DISK_RESERVE,
-];
+pub const ETCD_ENTRIES: [&str; 5] = ["member", layout::UNFINISHED, layout::SET_ASIDE, layout::RECOVERY, DISK_RESERVE];
 
 /// The names that are ours in a state directory that was moved, and that others may therefore share.
 pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
     let paths = [
         layout.node_directory(),
         layout.claims_file(),
-        layout.state.join(evenkeel_api::layout::RECOVERY),
+        layout.state.join(layout::RECOVERY),
         layout.copies(),
         layout.links(),
         layout.pki(),
@@ -123,11 +119,9 @@ fn finished_name(name: &str) -> &str {
     name.strip_prefix('.').and_then(|name| name.strip_suffix(".evenkeel-new")).unwrap_or(name)
 }
 
-/// One of our entries in a state directory, a half-written one, or a file that was set aside.
+/// One of our entries in a state directory, or a half-written one.
 pub fn is_state_entry(layout: &Layout, name: &str) -> bool {
-    let name = finished_name(name);
-    let set_aside = |ours: &str| ours.ends_with(".json") && name.starts_with(&format!("{ours}.damaged"));
-    state_entries(layout).iter().any(|ours| ours == name || set_aside(ours))
+    state_entries(layout).contains(finished_name(name))
 }
 
 /// The log directory may be a link to a place where others log too.

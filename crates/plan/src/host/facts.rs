@@ -32,19 +32,19 @@ pub struct Facts {
     pub udp_sockets: Vec<Listener>,
     /// The nftables tables, each as `FAMILY NAME`.
     pub tables: BTreeSet<String>,
-    /// The values of [`crate::claims::SYSCTLS`].
+    /// The values of [`crate::node::claims::SYSCTLS`].
     pub sysctls: BTreeMap<String, String>,
     /// The file system under each directory that we write to.
     pub disks: BTreeMap<PathBuf, Disk>,
-    /// Which of [`crate::claims::watched_directories`] do not exist.
+    /// Which of [`crate::node::claims::watched_directories`] do not exist.
     pub absent_directories: BTreeSet<PathBuf>,
-    /// The names in each of [`crate::claims::listed_directories`].
+    /// The names in each of [`crate::node::claims::listed_directories`].
     pub entries: BTreeMap<PathBuf, BTreeSet<String>>,
     /// The names in the kubelet's directory that are or hold a file. Empty directories and mounted volumes do not count.
     pub kubelet_files: BTreeSet<String>,
     /// The default state directory is a link or a mount, so its name does not prove that all in it is ours.
     pub default_state_is_elsewhere: bool,
-    /// Every running kubelet that [`super::is_foreign`].
+    /// Every running kubelet that [`crate::node::preflight::is_foreign`].
     pub kubelets: Vec<Holder>,
     /// The active firewall managers, by name.
     pub firewalls: Vec<String>,
@@ -129,7 +129,7 @@ pub struct Route {
     pub gateway: Option<Ipv4Addr>,
     pub source: Option<Ipv4Addr>,
     pub metric: u32,
-    /// It bears the mark of the overlay's direct routes.
+    /// It has the routing protocol number of the overlay's direct routes.
     pub direct: bool,
 }
 
@@ -151,6 +151,7 @@ pub struct Listener {
     pub holder: Option<Holder>,
 }
 
+/// A process, such as one that holds a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder {
     pub pid: u32,
@@ -197,8 +198,8 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// The deepest mount above `path`, and of those the latest.
-    pub fn local_member<'a>(path: &Path, mounts: &'a [Self]) -> Option<&'a Self> {
+    /// The mount that holds `path`: the deepest one above it, and of those the latest.
+    pub fn containing<'a>(path: &Path, mounts: &'a [Self]) -> Option<&'a Self> {
         mounts.iter().filter(|mount| path.starts_with(&mount.point)).max_by_key(|mount| mount.point.as_os_str().len())
     }
 }

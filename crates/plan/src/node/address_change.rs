@@ -9,15 +9,15 @@ use evenkeel_api::node_state::NodeState;
 use evenkeel_config::Cluster;
 
 use super::identity::{default_address, usable};
-use crate::host::facts::Facts;
+use crate::host::facts::{Facts, Interface};
 
 /// How long the agent watches a new address before it moves. During a boot, addresses come and go.
 pub const SETTLES_WITHIN: Duration = Duration::from_secs(5);
 
 /// The interface that has the node's address.
 pub fn interface_in<'a>(node: &NodeState, facts: &'a Facts) -> Option<&'a String> {
-    let has_it = |on: &&crate::host::facts::Interface| usable(on).any(|own| own == node.identity.address);
-    facts.interfaces.iter().find(has_it).map(|on| &on.name)
+    let has_address = |interface: &&Interface| usable(interface).any(|own| own == node.identity.address);
+    facts.interfaces.iter().find(has_address).map(|interface| &interface.name)
 }
 
 /// The address to move to, if the node's own is gone and one has clearly taken its place. Only the facts'
@@ -31,21 +31,25 @@ pub fn successor_address(node: &NodeState, facts: &Facts) -> Option<Ipv4Addr> {
     }
     let named = document.and_then(|document| document.interface.as_ref());
     let Some(interface) = named.or(node.interface.as_ref()).and_then(|name| facts.interface(name)) else {
-        return default_address(facts).filter(|_| named.is_none());
+        return if named.is_none() { default_address(facts) } else { None };
     };
-    let routed = facts.default_route().is_some_and(|route| route.interface.as_ref() == Some(&interface.name));
+    let has_default_route =
+        facts.default_route().is_some_and(|route| route.interface.as_ref() == Some(&interface.name));
     // A lone /32 with no route is more likely an address that floats between hosts.
     let is_own = |address: &Ipv4Addr| {
-        interface.addresses.iter().any(|own| own.addr() == *address && (own.prefix_len() < 32 || routed))
+        interface.addresses.iter().any(|own| own.addr() == *address && (own.prefix_len() < 32 || has_default_route))
     };
     let in_a_subnet = interface.addresses.iter().filter(|own| own.prefix_len() < 32).map(|own| own.addr());
-    let preferred = default_address(facts).filter(|_| routed).into_iter().chain(in_a_subnet);
+    let default = if has_default_route { default_address(facts) } else { None };
+    let preferred = default.into_iter().chain(in_a_subnet);
     let Cluster { network, api, .. } = &node.generations.desired.config.cluster;
-    let is_ours = |address: &Ipv4Addr| {
+    let is_cluster_address = |address: &Ipv4Addr| {
         let mut ranges = network.pod_cidrs.iter().chain(&network.service_cidrs);
         ranges.any(|range| range.contains(&IpAddr::V4(*address))) || api.extra_names.contains(&address.to_string())
     };
-    preferred.filter(is_own).find(|address| usable(interface).any(|own| own == *address) && !is_ours(address))
+    preferred
+        .filter(is_own)
+        .find(|address| usable(interface).any(|own| own == *address) && !is_cluster_address(address))
 }
 
 #[cfg(test)]
@@ -53,7 +57,7 @@ mod tests {
     use evenkeel_config::Node;
 
     use super::*;
-    use crate::{host::facts::Interface, rollout::generation::tests::running};
+    use crate::rollout::generation::tests::running;
 
     fn successor(node: &NodeState, interfaces: &[(&str, &[&str])]) -> Option<String> {
         let interface = |(name, addresses): &(&str, &[&str])| Interface {

@@ -1,4 +1,5 @@
-//! What is ours on a host that others use too. It is recorded before the host is touched, so that a reset can tell.
+//! What evenkeel owns on a host that other software uses too. It is recorded before the host is touched, so that a
+//! reset knows what to remove.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -52,7 +53,7 @@ pub const SYSCTLS: [(&str, &str); 10] = [
     ("kernel.keys.root_maxbytes", "25000000"),
 ];
 
-/// That there is a record at all claims the kubelet's directory, the pods' cgroups and kube-proxy's rules.
+/// The mere existence of this record claims the kubelet's directory, the pods' cgroups and kube-proxy's rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Claims {
@@ -64,7 +65,6 @@ pub struct Claims {
     #[serde(rename = "etcdFolders")]
     pub etcd_directories: BTreeSet<PathBuf>,
     /// The etcd members that have, or have had, a directory and a log here.
-    #[serde(default)]
     pub etcd_members: BTreeSet<Component>,
     /// Directories that did not exist. A reset removes those that end up empty.
     #[serde(rename = "newFolders")]
@@ -75,7 +75,6 @@ pub struct Claims {
     pub earlier_sysctls: BTreeMap<String, String>,
     pub links: BTreeSet<String>,
     /// Any of them also claims `subnet.env`.
-    #[serde(default)]
     pub overlay_devices: BTreeSet<String>,
     pub pod_ranges: BTreeSet<Ipv4Net>,
     pub service_ranges: BTreeSet<Ipv4Net>,
@@ -103,7 +102,9 @@ pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
         }
     });
     let layout = &needs.layout;
-    if claims.state_directories.insert(layout.state.clone()) | claims.etcd_directories.insert(layout.etcd.clone()) {
+    let is_new_state = claims.state_directories.insert(layout.state.clone());
+    let is_new_etcd = claims.etcd_directories.insert(layout.etcd.clone());
+    if is_new_state || is_new_etcd {
         let parents = layout.state.ancestors().chain(layout.etcd.ancestors());
         claims
             .new_directories
@@ -115,7 +116,9 @@ pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
     if needs.runs_pod_network() && facts.interface(BRIDGE).is_none() {
         claims.links.insert(BRIDGE.into());
     }
-    claims.overlay_devices.extend(needs.runs_pod_network().then(|| device_name(&needs.network.vxlan)));
+    if needs.runs_pod_network() {
+        claims.overlay_devices.insert(device_name(&needs.network.vxlan));
+    }
     claims
 }
 
@@ -130,8 +133,8 @@ pub fn listed_directories(layout: &Layout) -> Vec<PathBuf> {
 /// Every directory that running a node may create outside our own.
 pub fn watched_directories(layout: &Layout) -> BTreeSet<PathBuf> {
     let fixed = FIXED_DIRECTORIES.into_iter().chain([KUBELET_ROOT]).map(PathBuf::from);
-    let certificate_specs: Vec<_> = listed_directories(layout).into_iter().chain(fixed).collect();
-    certificate_specs.iter().flat_map(|certificate_spec| certificate_spec.ancestors()).map(Path::to_owned).collect()
+    let directories: Vec<_> = listed_directories(layout).into_iter().chain(fixed).collect();
+    directories.iter().flat_map(|directory| directory.ancestors()).map(Path::to_owned).collect()
 }
 
 /// What a kubelet makes in its directory. Operators keep credentials, profiles and even volumes beside these.

@@ -81,7 +81,9 @@ fn choose_address(node: &Node, facts: &Facts, path: impl Fn(&str) -> String) -> 
                 IpAddr::V4(address) if !is_usable(address) => refuse("cannot be reached by pods or other nodes"),
                 IpAddr::V4(_) if !facts.has_address(address) => refuse("is not an address of this host"),
                 IpAddr::V4(address) => match interface {
-                    Some(on) if !usable(on).any(|own| own == address) => refuse(&format!("is not on {}", on.name)),
+                    Some(interface) if !usable(interface).any(|own| own == address) => {
+                        refuse(&format!("is not on {}", interface.name))
+                    }
                     _ => Ok(address),
                 },
                 IpAddr::V6(_) => refuse("is not an IPv4 address"),
@@ -121,7 +123,10 @@ pub(crate) fn usable(interface: &Interface) -> impl Iterator<Item = Ipv4Addr> {
 }
 
 fn addresses(facts: &Facts) -> String {
-    let all = facts.interfaces.iter().flat_map(|on| usable(on).map(|address| format!("{address} on {}", on.name)));
+    let all = facts
+        .interfaces
+        .iter()
+        .flat_map(|interface| usable(interface).map(|address| format!("{address} on {}", interface.name)));
     let all: Vec<_> = all.collect();
     if all.is_empty() { "no usable IPv4 address".into() } else { all.join(", ") }
 }

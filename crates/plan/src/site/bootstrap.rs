@@ -1,4 +1,4 @@
-//! What a built file tells its host, and when the first host may found the cluster.
+//! The instructions in a built file, and when the first host may bootstrap the cluster.
 
 use std::net::SocketAddr;
 
@@ -92,19 +92,22 @@ fn links(config: &Config, hosts: &[Host]) -> Result<Vec<Link>, Vec<Problem>> {
         let identity = Identity { name: host.name.clone()?, address: host.address? };
         Some(Claim { identity, role: host.role })
     };
-    let unplaced = hosts.iter().filter(|host| claim(host).is_none()).map(|host| {
-        Problem::new(format!("nodes.{}", host.document), "this Node has no `address`")
-            .hint("built files find each other by it")
-    });
+    let mut problems = Vec::new();
+    for host in hosts.iter().filter(|host| claim(host).is_none()) {
+        let problem = Problem::new(format!("nodes.{}", host.document), "this Node has no `address`");
+        problems.push(problem.hint("built files find each other by it"));
+    }
     let ca = cluster.certificates.cas.get(&CaName::NodeApi);
     let pins = ca.and_then(|own| pins(&own_signer(own).ok()?.certificate).ok());
-    let secrets = cluster.keys.hosts.as_ref().zip(pins);
-    let unmade = secrets.is_none().then(|| {
-        Problem::new("", "the site lacks keys.hosts or the node-api CA, by which its hosts know each other")
-            .hint("run `evenkeel certs generate`, and give the file that it writes with the rest of the site")
-    });
-    let problems: Vec<_> = unplaced.chain(unmade).collect();
-    let Some((hosts_key, pins)) = secrets.filter(|_| problems.is_empty()) else { return Err(problems) };
+    let (Some(hosts_key), Some(pins)) = (&cluster.keys.hosts, pins) else {
+        let message = "the site lacks keys.hosts or the node-api CA, by which its hosts know each other";
+        let hint = "run `evenkeel certs generate`, and give the file that it writes with the rest of the site";
+        problems.push(Problem::new("", message).hint(hint));
+        return Err(problems);
+    };
+    if !problems.is_empty() {
+        return Err(problems);
+    }
 
     let node_api = |claim: &Claim| SocketAddr::from((claim.identity.address, cluster.api.node_api_port));
     let controllers: Vec<_> = hosts.iter().filter(|host| host.role == Role::Controller).filter_map(claim).collect();
@@ -118,7 +121,7 @@ fn links(config: &Config, hosts: &[Host]) -> Result<Vec<Link>, Vec<Problem>> {
     Ok(hosts.iter().filter_map(claim).map(link).collect())
 }
 
-/// What is learned at a peer's address.
+/// What a peer answers when it is asked whether the cluster exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Word {
     /// It runs its file, is no node, and has had no answer from the cluster.
@@ -129,36 +132,37 @@ pub enum Word {
     Silent,
 }
 
-/// Why the first host must not found the cluster now, if it must not. It counts as one that never joined.
+/// Why the first host must not bootstrap the cluster now, or `None` if it may. That host counts as one that never
+/// joined.
 ///
 /// `has_heard`: a controller of the site's cluster has answered it, now or earlier.
 /// `is_forced`: the operator has given `--found`.
-pub fn obstacle(words: &[(&Peer, Word)], has_heard: bool, is_forced: bool) -> Option<String> {
+pub fn obstacle(answers: &[(&Peer, Word)], has_heard: bool, is_forced: bool) -> Option<String> {
     if has_heard {
         return Some("the cluster exists, and its controllers do not answer now".into());
     } else if is_forced {
         return None;
     }
-    let sign = words.iter().find_map(|(peer, word)| match word {
+    let evidence = answers.iter().find_map(|(peer, answer)| match answer {
         Word::IsNode => Some(format!("{} is a node already, or runs a file from other secrets", peer.name)),
         Word::HasHeardOfCluster => Some(format!("{} has heard from the cluster", peer.name)),
         Word::NeverJoined | Word::Silent => None,
     });
-    if let Some(sign) = sign {
-        return Some(format!("{sign}, so this host founds no cluster; no controller answers it"));
+    if let Some(evidence) = evidence {
+        return Some(format!("{evidence}, so this host does not create a cluster; no controller answers it"));
     }
-    let controllers = words.iter().filter(|(peer, _)| peer.role == Role::Controller);
+    let controllers = answers.iter().filter(|(peer, _)| peer.role == Role::Controller);
     let silent: Vec<_> =
-        controllers.clone().filter(|(_, word)| *word == Word::Silent).map(|(it, _)| &*it.name).collect();
+        controllers.clone().filter(|(_, answer)| *answer == Word::Silent).map(|(peer, _)| &*peer.name).collect();
     let listed = controllers.count() + 1;
     // A sole controller is its own majority, and would be one too when it is wiped and cut off.
-    if listed == 1 && words.iter().all(|(_, word)| *word == Word::Silent) {
+    if listed == 1 && answers.iter().all(|(_, answer)| *answer == Word::Silent) {
         return Some("one of the workers must say that it never joined a cluster; all are silent".into());
     }
-    (2 * (listed - silent.len()) <= listed).then(|| {
-        format!(
-            "most of the {listed} controllers must say that they never joined a cluster; silent: {}",
-            silent.join(", ")
-        )
-    })
+    let answered = listed - silent.len();
+    if 2 * answered > listed {
+        return None;
+    }
+    let silent = silent.join(", ");
+    Some(format!("most of the {listed} controllers must say that they never joined a cluster; silent: {silent}"))
 }

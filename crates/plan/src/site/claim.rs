@@ -1,4 +1,4 @@
-//! What a controller makes of a host that shows the key of its built file.
+//! How a controller admits a host that presents the key of its built file.
 
 use std::net::SocketAddr;
 
@@ -23,7 +23,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// The key is good for this name, address and role alone. Built files hold it, so its making can never change.
+    /// The key is valid only for this name, address and role. Built files hold it, so its derivation must never change.
     pub fn key(&self, hosts_key: &Secret) -> NodeKey {
         NodeKey::derive(
             hosts_key,

@@ -24,7 +24,7 @@ use crate::{
 /// What a host is, before anything is changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
-    /// What it is, or would be.
+    /// The node's identity, or the one that the host would get.
     pub identity: Identity,
     pub node: Option<FoundNode>,
     /// Its clock, in Unix seconds.
@@ -37,7 +37,7 @@ pub struct FoundNode {
     pub cluster_id: String,
     pub role: Role,
     pub stage: Stage,
-    /// Absent: its agent does not answer.
+    /// `None` if its agent does not answer.
     pub is_healthy: Option<bool>,
 }
 
@@ -53,7 +53,7 @@ pub enum Stage {
 }
 
 impl FoundNode {
-    /// Absent: its join was undone, and the next one wipes it.
+    /// `None` if the node's join was rolled back: the next join wipes it.
     pub fn of(node: &NodeState, status: Option<&Status>) -> Option<Self> {
         let stage = match node.cluster.join_state {
             JoinState::Undone { .. } => return None,
@@ -90,13 +90,13 @@ pub struct Comparison {
     /// What the site would change, as `diff` says it before its summary.
     pub changes: Option<String>,
     pub summary: Summary,
-    /// The changes need other programs.
+    /// The changes need other binaries.
     pub fetches: bool,
     /// The cluster keeps the documents of hosts that are neither nodes nor in the site.
     pub has_leftovers: bool,
 }
 
-/// The host through which the work is done.
+/// The host that runs the deployment's steps: one that is to bootstrap the cluster, or an existing controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lead {
     FirstController(usize),
@@ -133,18 +133,21 @@ pub fn lead(hosts: &[Host], surveys: &[Survey], clock_offsets: &[i64]) -> Result
     let best = leads.min_by_key(|(_, node)| {
         (node.stage == Stage::Bootstrapping, node.is_healthy != Some(true), node.is_healthy.is_none())
     });
-    let leader = best.map_or(0, |(index, _)| index);
+    let reference = best.map_or(0, |(index, _)| index);
     let mut obstacles = Obstacles::new();
     for (index, (host, survey)) in hosts.iter().zip(surveys).enumerate() {
         let mut refuse = |message: String, hint: &str| obstacles.push((index, Diagnosis::new(message).hint(hint)));
-        if let Some(twin) = surveys[..index].iter().position(|other| other.identity.address == survey.identity.address)
+        if let Some(duplicate) =
+            surveys[..index].iter().position(|other| other.identity.address == survey.identity.address)
         {
-            let message = format!("it has the address {}, as {} has", survey.identity.address, hosts[twin].label());
+            let message =
+                format!("it has the address {}, as {} has", survey.identity.address, hosts[duplicate].label());
             refuse(message, "correct `ssh` or `address` in one of the two documents");
         }
         let Some(node) = &survey.node else {
-            let skew = clock_skew(clock_offsets[leader], clock_offsets[index]);
-            skew.into_iter().for_each(|finding| refuse(finding.message, &finding.fix));
+            if let Some(finding) = clock_skew(clock_offsets[reference], clock_offsets[index]) {
+                refuse(finding.message, &finding.fix);
+            }
             continue;
         };
         if host.name.as_ref().is_some_and(|name| *name != survey.identity.name) {
@@ -163,20 +166,24 @@ pub fn lead(hosts: &[Host], surveys: &[Survey], clock_offsets: &[i64]) -> Result
             let hint = "add one of that cluster's controllers to the site, or use `evenkeel etcd restore`; to begin afresh, reset this host";
             refuse("it is a node, but none of the site's hosts is a controller of its cluster".into(), hint);
         } else if best.is_some_and(|(_, lead)| lead.cluster_id != node.cluster_id) {
-            refuse(format!("it is a node of another cluster than {}", hosts[leader].label()), WIPE);
+            refuse(format!("it is a node of another cluster than {}", hosts[reference].label()), WIPE);
         }
     }
     match best {
         _ if !obstacles.is_empty() => Err(obstacles),
         Some((index, node)) if node.stage == Stage::Member => Ok(Lead::Controller(index)),
-        _ => Ok(Lead::FirstController(leader)),
+        _ => Ok(Lead::FirstController(reference)),
     }
 }
 
 pub fn to_bootstrap(surveys: &[Survey], first_controller: usize) -> Vec<DeployStep> {
     let others: Vec<_> = (0..surveys.len()).filter(|index| *index != first_controller).collect();
-    let join = (!others.is_empty()).then_some(DeployStep::Join(others));
-    [DeployStep::Found].into_iter().chain(join).chain([DeployStep::Verify(Vec::new())]).collect()
+    let mut steps = vec![DeployStep::Found];
+    if !others.is_empty() {
+        steps.push(DeployStep::Join(others));
+    }
+    steps.push(DeployStep::Verify(Vec::new()));
+    steps
 }
 
 /// The nodes that the site does not list.
@@ -195,11 +202,13 @@ pub fn goes_first(node: &NodeInfo, members: &[String], site: &Config, prunes: bo
     !node.answers && !members.contains(&node.identity.name) && (is_listed || prunes)
 }
 
-/// There are none if the cluster is as the site says, and healthy.
+/// The steps for an existing cluster. There are none if it matches the site and is healthy.
 pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Result<Vec<DeployStep>, Obstacles> {
     let mut obstacles = Obstacles::new();
     let mut wiped = Vec::new();
-    let (mut unfinished, mut new, mut unwell) = (Vec::new(), Vec::new(), Vec::new());
+    let mut unfinished = Vec::new();
+    let mut new = Vec::new();
+    let mut unhealthy = Vec::new();
     for (index, survey) in surveys.iter().enumerate() {
         let mut refuse = |message: String, hint: String| obstacles.push((index, Diagnosis::new(message).hint(hint)));
         let Identity { name, address } = &survey.identity;
@@ -218,7 +227,9 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
             ),
             (Some(Stage::Joining), _) => unfinished.push(index),
             (Some(_), Some(known)) if !known.phase.is_leaving() => {
-                unwell.extend(is_unwell(known, true).then_some(index));
+                if is_unwell(known, true) {
+                    unhealthy.push(index);
+                }
             }
             (Some(_), _) => refuse(
                 "it is leaving the cluster, or has been removed".into(),
@@ -232,26 +243,34 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
     let pruned = if prunes { unlisted(surveys, cluster) } else { Vec::new() };
     let remove = |drain| move |node: &&NodeInfo| DeployStep::Remove { name: node.identity.name.clone(), drain };
     let forgets = prunes && (cluster.has_leftovers || !pruned.is_empty());
-    // A dead node holds up rollouts and joins. A living one may have to hand its work to a new one.
-    let (living, dead): (Vec<_>, Vec<_>) = pruned.into_iter().partition(|node| node.answers);
+    // Dead nodes go first, as they block rollouts and joins. Live ones go last, as they may have to hand their work to
+    // a new node.
+    let (alive, dead): (Vec<_>, Vec<_>) = pruned.into_iter().partition(|node| node.answers);
     let mut steps: Vec<_> = wiped.iter().map(remove(false)).chain(dead.iter().map(remove(true))).collect();
     let has_changes = cluster.changes.is_some() || cluster.is_rolling;
     // A join waits for a rollout's end. With `prunes`, applying also forgets the dead, whose addresses may be in use
     // again.
-    steps.extend(
-        (!unfinished.is_empty() && !cluster.is_rolling).then(|| DeployStep::Join(std::mem::take(&mut unfinished))),
-    );
-    steps.extend(has_changes.then_some(DeployStep::Apply));
+    if !unfinished.is_empty() && !cluster.is_rolling {
+        steps.push(DeployStep::Join(std::mem::take(&mut unfinished)));
+    }
+    if has_changes {
+        steps.push(DeployStep::Apply);
+    }
     new.extend(unfinished);
-    steps.extend((!new.is_empty()).then_some(DeployStep::Join(new)));
-    steps.extend(living.iter().map(remove(true)));
-    steps.extend(forgets.then_some(DeployStep::Forget));
-    let verifies = !steps.is_empty() || !unwell.is_empty() || !cluster.is_healthy;
-    steps.extend(verifies.then_some(DeployStep::Verify(unwell)));
+    if !new.is_empty() {
+        steps.push(DeployStep::Join(new));
+    }
+    steps.extend(alive.iter().map(remove(true)));
+    if forgets {
+        steps.push(DeployStep::Forget);
+    }
+    if !steps.is_empty() || !unhealthy.is_empty() || !cluster.is_healthy {
+        steps.push(DeployStep::Verify(unhealthy));
+    }
     Ok(steps)
 }
 
-/// That of the config, with the nodes that come and go. A host that has been wiped has nothing left to remove.
+/// The config's summary, plus the nodes that are added and removed. A wiped host has nothing left to remove.
 pub fn summary(steps: &[DeployStep], hosts: &[Host], lead: usize, cluster: Option<&Comparison>) -> Summary {
     let mut summary = cluster.map(|cluster| cluster.summary.clone()).unwrap_or_default();
     let node = |index: &usize| format!("the node {}", hosts[*index].label());

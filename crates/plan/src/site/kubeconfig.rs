@@ -14,7 +14,9 @@ pub fn may_replace(found: &str, cluster: &str) -> bool {
     let file = read(found);
     let user = format!("{cluster}-admin");
     let all = |key: &str, field: &str| {
-        file[key].as_array().is_some_and(|all| all.iter().all(|it| it.pointer(field).is_some_and(|name| *name == user)))
+        file[key]
+            .as_array()
+            .is_some_and(|all| all.iter().all(|entry| entry.pointer(field).is_some_and(|name| *name == user)))
     };
     found.trim().is_empty() || (all("users", "/name") && all("contexts", "/context/user"))
 }
@@ -27,9 +29,9 @@ pub fn is_current(found: &str, fresh: &str, now: i64) -> bool {
         all.sort();
         all
     };
-    let pem =
-        found["users"][0]["user"]["client-certificate-data"].as_str().and_then(|it| BASE64_STANDARD.decode(it).ok());
-    let certificate_spec = pem.and_then(|pem| Details::of(&String::from_utf8_lossy(&pem)));
-    clusters(&found) == clusters(&fresh)
-        && certificate_spec.is_some_and(|certificate_spec| now < certificate_spec.renews_at())
+    let pem = found["users"][0]["user"]["client-certificate-data"]
+        .as_str()
+        .and_then(|data| BASE64_STANDARD.decode(data).ok());
+    let certificate = pem.and_then(|pem| Details::of(&String::from_utf8_lossy(&pem)));
+    clusters(&found) == clusters(&fresh) && certificate.is_some_and(|certificate| now < certificate.renews_at())
 }

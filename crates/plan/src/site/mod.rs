@@ -53,10 +53,10 @@ impl Host {
 
     /// What this host is told of the site: its own document, and its role's part of the cluster's.
     pub fn view_of(&self, site: &Loaded) -> Loaded {
-        let mut membership_view = self.document_in(site);
-        membership_view.config.cluster = config_for(self.role, &site.config.cluster);
-        membership_view.origins.0.extend(site.origins.of_cluster().0);
-        membership_view
+        let mut view = self.document_in(site);
+        view.config.cluster = config_for(self.role, &site.config.cluster);
+        view.origins.0.extend(site.origins.of_cluster().0);
+        view
     }
 
     /// Its own document alone.
@@ -97,7 +97,7 @@ pub fn implied_controller(config: &Config, hosts: &[Host]) -> Option<Problem> {
     Some(Problem::new(format!("nodes.{}", first.document), message).hint("give it `role: controller`"))
 }
 
-/// The document of the host that founds the cluster.
+/// The document of the host that bootstraps the cluster.
 pub fn first_document(config: &Config) -> Option<usize> {
     Some(hosts(config).ok()?.first()?.document)
 }
@@ -105,7 +105,10 @@ pub fn first_document(config: &Config) -> Option<usize> {
 /// `up` with a site on any host but its first would make a second cluster. A config without roles is no site.
 pub fn may_bootstrap_as(config: &Config, document: Option<usize>) -> Result<(), Problem> {
     let has_roles = config.nodes.iter().any(|node| node.role.is_some());
-    let Some(index) = document.filter(|_| has_roles && document != first_document(config)) else { return Ok(()) };
+    let Some(index) = document else { return Ok(()) };
+    if !has_roles || document == first_document(config) {
+        return Ok(());
+    }
     Err(Problem::new(
         format!("nodes.{index}.role"),
         "only the first controller by name founds the cluster, and this host is another",

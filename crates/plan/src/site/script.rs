@@ -6,7 +6,7 @@ use evenkeel_api::layout::SYSTEM_PATH;
 
 use super::{Payload, bootstrap::HostInstructions};
 
-/// /tmp and /var/tmp often forbid binaries, and the state's own file system cannot.
+/// /tmp and /var/tmp are often mounted noexec, which the state's own file system cannot be.
 const SCRATCH: &str = "/var/lib/evenkeel-site.XXXXXX";
 /// The line with which the command of `site deploy` asks for the binary. The host's architecture follows it.
 pub const SEND_BINARY: &str = "evenkeel: send the program to";
@@ -64,9 +64,10 @@ END
     let mut text = String::new();
     loop {
         let next = with_length(text.len() as u64);
-        if std::mem::replace(&mut text, next).len() == text.len() {
-            return Ok(text);
+        if next.len() == text.len() {
+            return Ok(next);
         }
+        text = next;
     }
 }
 

@@ -41,27 +41,34 @@ fn site() -> Config {
 
 #[test]
 fn the_first_host_is_the_first_controller_by_name() {
-    let order =
-        |config: &Config| Vec::from_iter(hosts(config).unwrap().iter().map(|it| format!("{} {}", it.label(), it.role)));
+    let order = |config: &Config| {
+        Vec::from_iter(hosts(config).unwrap().iter().map(|host| format!("{} {}", host.label(), host.role)))
+    };
     let mut config = site();
     config.nodes[3].role = None;
     assert_eq!(order(&config), ["n2 controller", "n3 controller", "n1 worker", "n4 worker"]);
     assert_eq!(implied_controller(&config, &hosts(&config).unwrap()), None);
-    config.nodes.iter_mut().for_each(|node| node.role = None);
+    for node in &mut config.nodes {
+        node.role = None;
+    }
     assert_eq!(order(&config)[..2], ["n1 controller", "n2 worker"]);
     assert!(implied_controller(&config, &hosts(&config).unwrap()).is_some());
-    config.nodes.iter_mut().for_each(|node| node.role = Some(NodeRole::Worker));
+    for node in &mut config.nodes {
+        node.role = Some(NodeRole::Worker);
+    }
     assert!(hosts(&config).is_err());
 }
 
 #[test]
-fn up_founds_a_site_with_roles_only_on_its_first_host() {
+fn up_bootstraps_a_site_with_roles_only_on_its_first_host() {
     let mut config = site();
     assert_eq!(
         [0, 1, 2, 3].map(|document| may_bootstrap_as(&config, Some(document)).is_ok()),
         [false, false, false, true]
     );
-    config.nodes.iter_mut().for_each(|node| node.role = None);
+    for node in &mut config.nodes {
+        node.role = None;
+    }
     assert_eq!(may_bootstrap_as(&config, Some(0)), Ok(()));
 }
 
@@ -112,12 +119,14 @@ fn a_host_replaces_only_the_node_at_its_own_address_and_has_one_token() {
     assert_eq!(claim(identity(1)).predecessor(&membership).unwrap().unwrap().node, "n1");
     assert_eq!(claim(identity(2)).predecessor(&membership), Ok(None));
     assert!(claim(Identity { name: "n1".into(), ..identity(2) }).predecessor(&membership).is_err());
-    (0..3).for_each(|turn| claim::issue(&mut membership, &claim(identity(2)), Sha256([turn; 32]), 0).unwrap());
+    for attempt in 0..3 {
+        claim::issue(&mut membership, &claim(identity(2)), Sha256([attempt; 32]), 0).unwrap();
+    }
     assert_eq!(Vec::from_iter(membership.tokens.values().map(|token| (token.hash.0[0], token.uses))), [(2, Some(1))]);
 }
 
 #[test]
-fn the_first_host_founds_only_with_a_majority_and_no_sign_of_a_cluster() {
+fn the_first_host_bootstraps_only_with_a_majority_and_no_sign_of_a_cluster() {
     use Word::*;
     let peer = |role| Peer { name: "peer".into(), role, node_api: ([192, 0, 2, 2], 6442).into(), key: Sha256([0; 32]) };
     let controller = peer(Role::Controller);
@@ -182,7 +191,7 @@ fn cluster(nodes: &[(u8, bool)]) -> Comparison {
 }
 
 #[test]
-fn deploy_founds_only_where_no_host_is_a_node() {
+fn deploy_bootstraps_only_where_no_host_is_a_node() {
     let skewed = |surveys: Vec<Survey>, offsets: [i64; 4]| {
         deploy::lead(&hosts(&site()).unwrap(), &surveys, &offsets).map_err(|all| all[0].0)
     };
@@ -197,10 +206,10 @@ fn deploy_founds_only_where_no_host_is_a_node() {
     assert_eq!(lead(surveys([None, Some(Stage::Joining), None, None])), Err(1));
     assert_eq!(lead(surveys([MEMBER, MEMBER, Some(Stage::Removed), None])), Err(2));
     let faults: [fn(&mut Survey); 4] = [
-        |it| it.node.as_mut().unwrap().cluster_id = "other".into(),
-        |it| it.node.as_mut().unwrap().role = Role::Controller,
-        |it| it.identity.name = "other".into(),
-        |it| it.identity.address = identity(1).address,
+        |survey| survey.node.as_mut().unwrap().cluster_id = "other".into(),
+        |survey| survey.node.as_mut().unwrap().role = Role::Controller,
+        |survey| survey.identity.name = "other".into(),
+        |survey| survey.identity.address = identity(1).address,
     ];
     for fault in faults {
         let mut all = surveys([MEMBER; 4]);
@@ -262,10 +271,9 @@ fn a_blank_host_never_replaces_a_node_that_may_be_alive() {
 fn only_our_own_kubeconfig_is_replaced_and_only_when_it_is_outdated() {
     let secrets = Secrets::generate(0).unwrap();
     let file = |cluster, server| {
-        let certificate_spec = certificates::user_certificate("a", &[], std::time::Duration::from_secs(900)).unwrap();
-        let credential = certificate_spec
-            .issue(&secrets.ca(CertificateAuthority::Kubernetes).unwrap().active, None, 10_000)
-            .unwrap();
+        let spec = certificates::user_certificate("a", &[], std::time::Duration::from_secs(900)).unwrap();
+        let credential =
+            spec.issue(&secrets.ca(CertificateAuthority::Kubernetes).unwrap().active, None, 10_000).unwrap();
         let access = evenkeel_pki::Access::Embedded { ca: "ca", credential: &credential };
         evenkeel_pki::kubeconfig(cluster, server, "admin", &access).to_string()
     };

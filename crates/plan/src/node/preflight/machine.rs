@@ -20,16 +20,17 @@ const OLDEST_NFT: [u32; 3] = [1, 0, 1];
 
 const GIB: u64 = 1 << 30;
 /// The binaries take about half of it, and etcd's log and the first images the rest.
-const LEAST_DISK: u64 = 2 * GIB;
-const COMFORTABLE_DISK: u64 = 5 * GIB;
-const LEAST_ETCD_DISK: u64 = GIB / 2;
-const COMFORTABLE_MEMORY: u64 = 3 * GIB / 2;
+const MIN_DISK: u64 = 2 * GIB;
+const RECOMMENDED_DISK: u64 = 5 * GIB;
+const MIN_ETCD_DISK: u64 = GIB / 2;
+const RECOMMENDED_MEMORY: u64 = 3 * GIB / 2;
 
 pub fn kernel(facts: &Facts, needs: &Needs) -> Vec<Finding> {
-    let old = is_older(&facts.kernel_release, &OLDEST_KERNEL).then(|| {
+    let mut findings = Vec::new();
+    if is_older(&facts.kernel_release, &OLDEST_KERNEL) {
         let message = format!("the kernel is {}, and kube-proxy's nftables mode needs 5.13", facts.kernel_release);
-        Finding::failure(message, "upgrade the kernel")
-    });
+        findings.push(Finding::failure(message, "upgrade the kernel"));
+    }
     let missing = facts.missing_features.iter().filter_map(|feature| {
         let module = |name: &str, purpose: &str| {
             Finding::failure(
@@ -54,7 +55,8 @@ pub fn kernel(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             KernelFeature::BridgeNetfilter => module("br_netfilter", "pods need to reach Services on their own node"),
         })
     });
-    old.into_iter().chain(missing).collect()
+    findings.extend(missing);
+    findings
 }
 
 /// Compares the first dotted number in `text`. One that cannot be read gets the benefit of the doubt.
@@ -160,11 +162,11 @@ pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             let message = format!("{directory} is in memory, so the cluster will not survive a reboot");
             findings.push(Finding::warning(message, format!("mount a disk there{or_move}")));
         }
-        let (least, comfortable) = if is_state { (LEAST_DISK, COMFORTABLE_DISK) } else { (LEAST_ETCD_DISK, 2 * GIB) };
-        if disk.free_bytes < comfortable {
-            // A running node must stay reachable by `up`, which may be bringing the cure.
-            let fatal = fresh && disk.free_bytes < least;
-            let wanted = gibibytes(if fatal { least } else { comfortable });
+        let (minimum, recommended) = if is_state { (MIN_DISK, RECOMMENDED_DISK) } else { (MIN_ETCD_DISK, 2 * GIB) };
+        if disk.free_bytes < recommended {
+            // Never fatal on a running node, where `up` may be bringing the fix.
+            let fatal = fresh && disk.free_bytes < minimum;
+            let wanted = gibibytes(if fatal { minimum } else { recommended });
             let message = format!("{directory} has {} free, and needs {wanted}", gibibytes(disk.free_bytes));
             findings.push(Finding::failure(message, format!("free some space on {mount}{or_move}")).fatal_if(fatal));
         }
@@ -173,11 +175,11 @@ pub fn disks(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 }
 
 pub fn memory(facts: &Facts, _: &Needs) -> Vec<Finding> {
-    let small = (facts.memory_bytes < COMFORTABLE_MEMORY).then(|| {
-        let message = format!("the host has {} of memory, which leaves little for pods", gibibytes(facts.memory_bytes));
-        Finding::warning(message, "give it 2 GiB or more")
-    });
-    small.into_iter().collect()
+    if facts.memory_bytes >= RECOMMENDED_MEMORY {
+        return Vec::new();
+    }
+    let message = format!("the host has {} of memory, which leaves little for pods", gibibytes(facts.memory_bytes));
+    vec![Finding::warning(message, "give it 2 GiB or more")]
 }
 
 pub fn security(facts: &Facts, needs: &Needs) -> Vec<Finding> {
@@ -194,13 +196,14 @@ pub fn security(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         };
         Finding::warning(format!("{name} is active, and may block pods and the API"), format!("run `{commands}`"))
     });
-    let selinux = facts.selinux_enforcing.then(|| {
-        Finding::warning(
+    let mut findings: Vec<_> = firewalls.collect();
+    if facts.selinux_enforcing {
+        findings.push(Finding::warning(
             "SELinux is enforcing, and evenkeel brings no policy for its binaries",
             "if a component is denied (`ausearch -m avc`), run `setenforce 0` and change /etc/selinux/config",
-        )
-    });
-    firewalls.chain(selinux).collect()
+        ));
+    }
+    findings
 }
 
 fn gibibytes(bytes: u64) -> String {

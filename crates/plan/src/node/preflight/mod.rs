@@ -66,16 +66,16 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     findings
 }
 
-/// As [`judge`], but on a host that is already ours a failure counts only if a second look finds it too. Facts are
-/// read one after another, so a device or a process that our own agent makes meanwhile can look like another's.
+/// As [`judge`], but on a host that is already ours a failure counts only if freshly gathered facts show it too. Facts
+/// are read one after another, so a device or process that our own agent creates meanwhile can look foreign.
 pub fn judge_with_second_look<E>(
     facts: &Facts,
     needs: &Needs,
-    look_again: impl FnOnce() -> Result<Facts, E>,
+    gather_again: impl FnOnce() -> Result<Facts, E>,
 ) -> Result<Vec<Finding>, E> {
     let findings = judge(facts, needs);
     let is_in_doubt = needs.claims.is_some() && findings.iter().any(|finding| finding.fatal);
-    Ok(if is_in_doubt { judge(&look_again()?, needs) } else { findings })
+    Ok(if is_in_doubt { judge(&gather_again()?, needs) } else { findings })
 }
 
 fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {

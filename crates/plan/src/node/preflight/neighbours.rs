@@ -4,7 +4,7 @@ use std::path::Path;
 
 use evenkeel_api::{
     assets::STORE_MARKER,
-    layout::{BRIDGE, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, Layout},
+    layout::{BRIDGE, BUNDLES, CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, DEFAULT_STATE, KUBELET_ROOT, Layout, RECOVERY},
 };
 
 use super::{Needs, list};
@@ -25,7 +25,7 @@ const UNINSTALL: &str = "remove that installation with its own tool, such as `ku
 
 /// Whether a process can be another installation's. The layouts' links must be resolved.
 pub fn is_foreign(process: &Running, layouts: &[Layout]) -> bool {
-    // Each binary that is fetched or bundled is tried this way, wherever it lies.
+    // evenkeel runs each fetched or bundled binary with `--version`, wherever it is.
     let prints_its_version = process.args.get(1..).is_some_and(|args| args == ["--version"]);
     let is_evenkeel = layouts.iter().any(|layout| process.binary == layout.agent_binary());
     !prints_its_version && !is_evenkeel && role(process, layouts).is_none()
@@ -127,8 +127,8 @@ pub fn directories(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             facts.names_in(&store).next().is_none() || facts.names_in(&store).any(|n| n == STORE_MARKER);
         let mut ours = state_entries(layout);
         // A restore has unpacked its backup by now.
-        ours.remove(evenkeel_api::layout::RECOVERY);
-        ours.remove(evenkeel_api::layout::BUNDLES);
+        ours.remove(RECOVERY);
+        ours.remove(BUNDLES);
         // A reset leaves backups behind.
         let mut in_backups = facts.names_in(layout.state.join(backups::DEFAULT_DIRECTORY)).peekable();
         if in_backups.peek().is_some() && in_backups.all(|name| backups::Name::parse(name).is_some()) {
@@ -148,10 +148,7 @@ pub fn directories(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     if !claims.is_some_and(|claims| claims.etcd_directories.contains(&layout.etcd)) {
         check(
             &layout.etcd,
-            facts
-                .names_in(&layout.etcd)
-                .filter(|name| ETCD_ENTRIES.contains(name) && *name != evenkeel_api::layout::RECOVERY)
-                .collect(),
+            facts.names_in(&layout.etcd).filter(|name| ETCD_ENTRIES.contains(name) && *name != RECOVERY).collect(),
             "etcd",
         );
     }

@@ -49,12 +49,12 @@ pub fn check(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         (Some(None), _) => Some("the kernel, or a process in another container".into()),
         (None, _) => None,
     };
-    findings.extend(holder.map(|holder| {
-        Finding::failure(
+    if let Some(holder) = holder {
+        findings.push(Finding::failure(
             format!("UDP port {port}, which the overlay needs, is held by {holder}"),
             "free the port, or set network.vxlan.port when the cluster is bootstrapped",
-        )
-    }));
+        ));
+    }
     findings
 }
 

@@ -31,7 +31,7 @@ pub struct Tenancy {
     pub kubelet_directory: BTreeSet<String>,
 }
 
-/// The evidence that another installation has moved in since we staked our claims.
+/// The evidence, if any, that another Kubernetes installation has taken over the host since we recorded our claims.
 pub fn successor(seen: &Tenancy) -> Option<String> {
     if let Some(kubelet) = &seen.kubelet {
         return Some(format!("another installation's {kubelet} is running"));
@@ -39,7 +39,10 @@ pub fn successor(seen: &Tenancy) -> Option<String> {
     if seen.kubelet_listens || seen.foreign_pods {
         return Some("another installation's kubelet or pods are running".into());
     }
-    let file = KUBEADM_ENTRIES.iter().find(|name| !seen.ours_was_running && seen.kubelet_directory.contains(**name))?;
+    if seen.ours_was_running {
+        return None;
+    }
+    let file = KUBEADM_ENTRIES.iter().find(|name| seen.kubelet_directory.contains(**name))?;
     Some(format!("another installation has written {file} there"))
 }
 
@@ -106,8 +109,8 @@ pub fn role(process: &Running, layouts: &[Layout]) -> Option<Role> {
 
 /// Everything below `ancestors`, given each process's parent.
 pub fn descendants(ancestors: &BTreeSet<u32>, parents: &BTreeMap<u32, u32>) -> BTreeSet<u32> {
-    let line = |pid: u32| std::iter::successors(parents.get(&pid), |pid| parents.get(pid)).take(parents.len());
-    parents.keys().copied().filter(|pid| line(*pid).any(|above| ancestors.contains(above))).collect()
+    let ancestry = |pid: u32| std::iter::successors(parents.get(&pid), |pid| parents.get(pid)).take(parents.len());
+    parents.keys().copied().filter(|pid| ancestry(*pid).any(|above| ancestors.contains(above))).collect()
 }
 
 /// The file name of a shim's socket, which containerd derives from its own address and the task.

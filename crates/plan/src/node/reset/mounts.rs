@@ -23,14 +23,15 @@ pub struct Roots {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Plumbing,
+    Ephemeral,
     /// A persistent volume. Its data stays where it is.
     Volume,
 }
 
 /// The mounts to detach, each with all that is below it.
 ///
-/// What is below is never named by itself: it may be a propagated copy, whose unmounting would spread to the original.
+/// Mounts below are never listed themselves: one may be a propagated copy, and unmounting that would unmount the
+/// original too.
 pub fn to_detach<'a>(mounts: &'a [Mount], roots: &Roots) -> Vec<(&'a Mount, Kind)> {
     let is_copy = |mount: &Mount| {
         let shows_it = |other: &Mount| other.device == mount.device && mount.root.starts_with(&other.root);
@@ -38,24 +39,24 @@ pub fn to_detach<'a>(mounts: &'a [Mount], roots: &Roots) -> Vec<(&'a Mount, Kind
     };
     let kind = |mount: &Mount| {
         // A volume in memory that is mounted nowhere else would take its data with it.
-        roots.kind(mount).filter(|kind| *kind == Kind::Plumbing || !is_in_memory(mount) || is_copy(mount))
+        roots.kind(mount).filter(|kind| *kind == Kind::Ephemeral || !is_in_memory(mount) || is_copy(mount))
     };
-    let takes_nothing_with_it = |top: &Mount| {
+    let is_safe_to_detach = |top: &Mount| {
         let mut covered = mounts.iter().filter(|other| other.point.starts_with(&top.point));
         covered.all(|other| kind(other).is_some() || other.point != top.point && is_copy(other))
     };
     let mut ours: Vec<_> = mounts.iter().filter_map(|mount| Some((mount, kind(mount)?))).collect();
     let points: BTreeSet<&Path> = ours.iter().map(|(mount, _)| mount.point.as_path()).collect();
     ours.retain(|(mount, _)| {
-        !mount.point.ancestors().skip(1).any(|above| points.contains(above)) && takes_nothing_with_it(mount)
+        !mount.point.ancestors().skip(1).any(|above| points.contains(above)) && is_safe_to_detach(mount)
     });
     ours
 }
 
 /// Whether `path` is mounted on itself, as the kubelet does to its directory on a host whose root is not shared.
 pub fn is_bound_to_itself(path: &Path, mounts: &[Mount]) -> bool {
-    let Some(mount) = Mount::local_member(path, mounts).filter(|mount| mount.point == path) else { return false };
-    path.parent().and_then(|parent| Mount::local_member(parent, mounts)).is_some_and(|below| {
+    let Some(mount) = Mount::containing(path, mounts).filter(|mount| mount.point == path) else { return false };
+    path.parent().and_then(|parent| Mount::containing(parent, mounts)).is_some_and(|below| {
         below.device == mount.device
             && path.strip_prefix(&below.point).is_ok_and(|rest| below.root.join(rest) == mount.root)
     })
@@ -79,19 +80,19 @@ impl Roots {
             mount.point.strip_prefix(root).ok()?.iter().map(|name| name.to_str()).collect()
         };
         if let Some(names) = below(&self.containerd_state) {
-            return (!names.is_empty()).then_some(Kind::Plumbing);
+            return (!names.is_empty()).then_some(Kind::Ephemeral);
         }
         // A snapshotter's directory may be a disk of the operator's.
         if let Some(names) = self.containerd_roots.iter().find_map(|root| below(root)) {
-            return matches!(names[..], ["tmpmounts", _, ..]).then_some(Kind::Plumbing);
+            return matches!(names[..], ["tmpmounts", _, ..]).then_some(Kind::Ephemeral);
         }
         match below(self.kubelet.as_ref()?)?[..] {
             ["pods", pod, ..] if !self.pods.contains(pod) => None,
-            ["pods", _, "volume-subpaths", _, _, _] => Some(Kind::Plumbing),
+            ["pods", _, "volume-subpaths", _, _, _] => Some(Kind::Ephemeral),
             ["pods", _, "volumes", plugin, _] | ["pods", _, "volumes", plugin, _, "mount"] => {
                 match plugin.split_once('~')? {
                     ("kubernetes.io", name) if EPHEMERAL.contains(&name) => {
-                        is_in_memory(mount).then_some(Kind::Plumbing)
+                        is_in_memory(mount).then_some(Kind::Ephemeral)
                     }
                     _ => Some(Kind::Volume),
                 }

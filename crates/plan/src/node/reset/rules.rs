@@ -25,13 +25,13 @@ pub fn nft_commands(listing: &str, claims: Option<&Claims>) -> Vec<String> {
         let rules = || chains.iter().flat_map(|chain| chain.rules.iter().map(move |rule| (chain, rule)));
         let is_new = claims.is_some_and(|claims| !claims.earlier_tables.contains(&table));
         let is_ours = |text: &str| claims.is_some_and(|claims| names_a_pod(text, claims));
-        let whole = match table.as_str() {
+        let removes_table = match table.as_str() {
             // Only the rules of single pods have comments.
             PORTMAP_TABLE => is_new && rules().all(|(_, rule)| is_ours(&rule.text) || !rule.text.contains("comment")),
             IPTABLES_NAT_TABLE => is_new && rules().next().is_none() && chains.iter().all(|chain| chain.hook.is_some()),
             name => name == format!("ip {NFT_TABLE}") || claims.is_some() && PROXY_TABLES.contains(&name),
         };
-        if whole {
+        if removes_table {
             commands.push(format!("delete table {table}"));
         } else if table == PORTMAP_TABLE {
             commands.extend(rules().filter(|(_, rule)| is_ours(&rule.text)).map(|(chain, rule)| chain.delete(rule)));
@@ -55,17 +55,17 @@ pub fn portmap_script(listing: &str, claims: &Claims) -> Option<String> {
             .filter(move |name: &&str| name.starts_with::<&str>(prefix))
     };
     let is_ours = |name: &&str| listing.lines().any(|line| chain_of(line) == Some(name) && names_a_pod(line, claims));
-    let (mut doomed, theirs): (BTreeSet<_>, BTreeSet<_>) = declared("CNI-DN-").partition(is_ours);
+    let (mut to_remove, theirs): (BTreeSet<_>, BTreeSet<_>) = declared("CNI-DN-").partition(is_ours);
     if theirs.is_empty() {
-        doomed.extend(declared(PORTMAP_CHAIN_PREFIX));
+        to_remove.extend(declared(PORTMAP_CHAIN_PREFIX));
     }
     let jumps = listing.lines().filter(|line| {
-        line.rsplit_once(" -j ").is_some_and(|(_, target)| doomed.contains(target))
-            && chain_of(line).is_some_and(|chain| !doomed.contains(chain))
+        line.rsplit_once(" -j ").is_some_and(|(_, target)| to_remove.contains(target))
+            && chain_of(line).is_some_and(|chain| !to_remove.contains(chain))
     });
     let lines: Vec<_> = jumps
         .map(|line| line.replacen("-A", "-D", 1))
-        .chain(["-F", "-X"].iter().flat_map(|verb| doomed.iter().map(move |chain| format!("{verb} {chain}"))))
+        .chain(["-F", "-X"].iter().flat_map(|verb| to_remove.iter().map(move |chain| format!("{verb} {chain}"))))
         .collect();
     (!lines.is_empty()).then(|| format!("*nat\n{}\nCOMMIT\n", lines.join("\n")))
 }
