@@ -16,19 +16,19 @@ use crate::{
     version::NO_VERSION,
 };
 
-/// What a stream is, by its first bytes. File names and content types lie too often.
+/// A stream's format, by its first bytes. File names and content types are too often wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
     Binary,
     Tar,
     Gzip,
     Zstd,
-    /// Says what it is, to follow "it is".
+    /// A description, to follow "it is" in a message.
     Other(&'static str),
 }
 
 impl Format {
-    /// Returns the stream with what was looked at put back.
+    /// Also returns the whole stream, including the bytes that were examined.
     pub fn of<'a>(mut stream: impl Read + 'a) -> io::Result<(Self, Box<dyn Read + 'a>)> {
         let mut head = Vec::new();
         stream.by_ref().take(512).read_to_end(&mut head)?;
@@ -97,7 +97,7 @@ impl<'a> Collector<'a> {
             }
             (format, _) => {
                 let what = if let Format::Other(what) = format { what } else { "compressed twice" };
-                return Err(Error::lasting(format!("{origin} is neither a binary nor a tar archive: it is {what}"))
+                return Err(Error::permanent(format!("{origin} is neither a binary nor a tar archive: it is {what}"))
                     .with_hint("use the binary itself, or a .tar, .tar.gz or .tar.zst that holds it"));
             }
         }
@@ -124,20 +124,20 @@ impl<'a> Collector<'a> {
     fn consider(&mut self, path: &Path, stream: impl Read) -> Result<()> {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         // Completion scripts, init scripts and settings often share a binary's name.
-        let is_namesake = path.iter().any(|directory| directory == "share" || directory == "etc");
+        let is_data_file = path.iter().any(|directory| directory == "share" || directory == "etc");
         let is_wanted = match self.artifact {
             Some(Artifact::CniPlugins) => is_plain_name(name),
             Some(artifact) => releases::possible_binaries(artifact).any(|binary| binary.name() == name),
             None => name == self.main,
         };
-        if !is_wanted || is_namesake {
+        if !is_wanted || is_data_file {
             return Ok(());
         }
         let unreadable = |error| unreadable(self.origin, error);
         let (Format::Binary, stream) = Format::of(stream).map_err(unreadable)? else { return Ok(()) };
         let staged = self.intake.stage(self.job, stream, unreadable)?;
         if self.found.get(name).is_some_and(|earlier| earlier.sha256 != staged.content.sha256) {
-            return Err(Error::lasting(format!("{} holds two different binaries named {name}", self.origin))
+            return Err(Error::permanent(format!("{} holds two different binaries named {name}", self.origin))
                 .with_hint("use an archive with only one of them"));
         }
         self.found.insert(name.into(), self.intake.add_binary(staged, name, self.version)?);
@@ -153,13 +153,13 @@ impl<'a> Collector<'a> {
         if missing.is_empty() {
             return Ok(self.found);
         }
-        Err(Error::lasting(format!("{} holds no binary named {}", self.origin, missing.join(" or ")))
+        Err(Error::permanent(format!("{} holds no binary named {}", self.origin, missing.join(" or ")))
             .with_hint("it may be in any directory of an archive, but must be a regular file of that name"))
     }
 }
 
 fn unreadable(origin: &str, error: io::Error) -> Error {
-    Error::lasting(format!("{origin} cannot be unpacked: {}", error.to_string().escape_debug()))
+    Error::permanent(format!("{origin} cannot be unpacked: {}", error.to_string().escape_debug()))
 }
 
 /// A header that says nothing of when or by whom the archive was made.

@@ -29,7 +29,8 @@ use crate::{
     version,
 };
 
-/// After so many tries with no progress the caller takes over, because it may know of other controllers by then.
+/// After this many tries with no progress the error is returned, because the caller may know of other controllers by
+/// then.
 const TRIES: usize = 6;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +40,8 @@ pub struct ClusterAccess {
     pub controllers: Vec<SocketAddr>,
 }
 
-/// Gets what the store lacks of `set`. After a passing error, another call carries on from the last byte.
+/// Downloads the files of `set` that the store lacks. After a transient error, the next call resumes from the last
+/// byte.
 pub fn obtain_from_cluster(
     store: &Store,
     set: &AssetSet,
@@ -50,11 +52,11 @@ pub fn obtain_from_cluster(
     if set.arch != Arch::HOST {
         let theirs = set.arch.name();
         let ours = Arch::HOST.name();
-        return Err(Error::lasting(format!("the cluster's binaries are for {theirs}, and this host is {ours}"))
+        return Err(Error::permanent(format!("the cluster's binaries are for {theirs}, and this host is {ours}"))
             .with_hint("all nodes of a cluster have one architecture"));
     }
     if let Some((name, _)) = set.files().find(|(name, _)| !is_plain_name(name)) {
-        return Err(Error::lasting(format!("the cluster names a binary {name:?}, which cannot be a file's name")));
+        return Err(Error::permanent(format!("the cluster names a binary {name:?}, which cannot be a file's name")));
     }
     if store.is_intact(set) {
         return Ok(());
@@ -63,7 +65,7 @@ pub fn obtain_from_cluster(
     let intake = store.intake(&job)?;
     let client = Client::to_controllers(key, pins.clone(), controllers.clone())?;
     let mut missing: Vec<_> = set.files().filter(|(name, asset)| !store.has_binary(name, asset)).collect();
-    // The largest first, so that none of them is left to go alone at the end.
+    // The largest first, so that no large download is left to run alone at the end.
     missing.sort_by_key(|(_, asset)| std::cmp::Reverse(asset.size));
     let directory = store.open_directory(DOWNLOADS)?.0;
     job.each(&missing, |&(name, asset)| {
@@ -79,7 +81,7 @@ struct Transfer<'a> {
     client: &'a Client,
     name: &'a str,
     asset: &'a Asset,
-    /// What has come so far. It outlives a kill.
+    /// The partial download, which survives a kill.
     path: &'a Path,
 }
 
@@ -148,18 +150,18 @@ impl Transfer<'_> {
         }
         // Either that controller's copy is damaged, or a power cut has spoiled the part that was here.
         files::remove_file(path)?;
-        Err(Error::passing(format!("{} from {} has the wrong digest", self.name, download.distrust())))
+        Err(Error::transient(format!("{} from {} has the wrong digest", self.name, download.distrust())))
     }
 
     async fn watch<T>(&self, answer: impl Future<Output = Result<T, evenkeel_transport::Error>>) -> Result<T> {
         let mut answer = std::pin::pin!(answer);
         loop {
-            self.job.go_on()?;
+            self.job.check_cancelled()?;
             if let Ok(answer) = tokio::time::timeout(TICK, &mut answer).await {
                 return answer.map_err(|error| {
                     let is_final = matches!(error.code(), Some(Code::Removed | Code::Forbidden));
                     let message = format!("cannot get {} from the cluster: {error}", self.name);
-                    if is_final { Error::lasting(message) } else { Error::passing(message) }
+                    if is_final { Error::permanent(message) } else { Error::transient(message) }
                 });
             }
         }

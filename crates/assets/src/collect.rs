@@ -25,10 +25,10 @@ impl Store {
         for path in gone.iter().map(directory) {
             files::absent_as_none(fs::remove_dir_all(&path)).cannot("remove", &path)?;
         }
-        let is_whole = |set: &AssetSet| set.files().all(|(_, asset)| !gone.contains(&asset.sha256));
+        let is_complete = |set: &AssetSet| set.files().all(|(_, asset)| !gone.contains(&asset.sha256));
         Index::update(self, |index| {
-            index.sets.retain(|known| is_whole(&known.set));
-            index.bundles.retain(|_, known| is_whole(&known.set));
+            index.sets.retain(|known| is_complete(&known.set));
+            index.bundles.retain(|_, known| is_complete(&known.set));
             index.parts.retain(|_, files| files.values().all(|asset| !gone.contains(&asset.sha256)));
             index.images.retain(|_, content| !gone.contains(&content.sha256));
         })

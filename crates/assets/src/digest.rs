@@ -23,7 +23,7 @@ pub(crate) struct Content {
 impl Content {
     pub fn of(bytes: &[u8]) -> Self {
         let mut hashing = Hashing::new(io::sink());
-        hashing.note(bytes);
+        hashing.update(bytes);
         hashing.finish()
     }
 
@@ -56,7 +56,7 @@ impl<W> Hashing<W> {
         Self { inner, context: Context::new(&SHA256), size: 0 }
     }
 
-    fn note(&mut self, bytes: &[u8]) {
+    fn update(&mut self, bytes: &[u8]) {
         self.context.update(bytes);
         self.size += bytes.len() as u64;
     }
@@ -71,7 +71,7 @@ impl<W> Hashing<W> {
 impl<W: Write> Write for Hashing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.inner.write(bytes)?;
-        self.note(&bytes[..written]);
+        self.update(&bytes[..written]);
         Ok(written)
     }
 

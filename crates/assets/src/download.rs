@@ -23,15 +23,15 @@ use crate::{
 };
 
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
-/// A caching mirror can be silent until it has the whole file, so each silence buys more patience, up to this factor.
-const MOST_TIMEOUT: u32 = 32;
+/// A caching mirror can be silent until it has the whole file, so each stall doubles the timeout, up to this factor.
+const MAX_TIMEOUT_FACTOR: u32 = 32;
 
 /// What a download leaves free, or a twentieth of a smaller disk: etcd may be on it.
 const RESERVE: u64 = 256 << 20;
 
 /// Returns a file with the right digest. It stays until [`discard`], so that a kill loses none of it.
 pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathBuf> {
-    let in_s3 = s3_url(&remote.url).transpose().map_err(Error::lasting)?;
+    let in_s3 = s3_url(&remote.url).transpose().map_err(Error::permanent)?;
     if !is_http(&remote.url) && in_s3.is_none() {
         return local(remote);
     }
@@ -46,8 +46,17 @@ pub(crate) fn fetch(job: &Job, intake: &Intake, remote: &Remote) -> Result<PathB
         Some((bucket, _)) => bucket.client_builder()?.build().map_err(s3::unusable)?,
         None => job.clients.get(&remote.url)?,
     };
-    let mut download =
-        Download { job, remote, object, client, path: &path, timeout: 1, doubts: (0, 0), transfer: Transfer::Pieces };
+    let mut download = Download {
+        job,
+        remote,
+        object,
+        client,
+        path: &path,
+        timeout_factor: 1,
+        mismatch_size: 0,
+        mismatches: 0,
+        transfer: Transfer::Pieces,
+    };
     let mut delays = job.pace.backoff();
     let mut furthest = 0;
     let outcome = loop {
@@ -89,13 +98,13 @@ fn local(remote: &Remote) -> Result<PathBuf> {
 /// Refuses pipes and devices, which could block or never end.
 pub(crate) fn open_regular(path: &Path) -> Result<File> {
     if !fs::metadata(path).cannot("read", path)?.is_file() {
-        return Err(Error::lasting(format!("{} is not a regular file", path.display())));
+        return Err(Error::permanent(format!("{} is not a regular file", path.display())));
     }
     File::open(path).cannot("read", path)
 }
 
 pub(crate) fn wrong_digest(what: &str, found: Sha256, wanted: Sha256) -> Error {
-    Error::lasting(format!("{what} has the wrong digest: its sha256 is {found}, not {wanted}"))
+    Error::permanent(format!("{what} has the wrong digest: its sha256 is {found}, not {wanted}"))
         .with_hint("nothing from it was used; check that it is the file you meant, and that the digest is that file's")
 }
 
@@ -103,7 +112,7 @@ pub(crate) fn size_of(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |found| found.len())
 }
 
-/// How a file arrived, which decides how far a wrong digest can be put down to the way here.
+/// How a file arrived, which decides whether the transfer may be to blame for a wrong digest.
 #[derive(Clone, Copy)]
 enum Transfer {
     /// In one response that said where it ended.
@@ -121,10 +130,12 @@ struct Download<'a> {
     object: Option<(Bucket, String)>,
     client: Client,
     path: &'a Path,
-    timeout: u32,
-    /// The size of the last result with a wrong digest, and how many in a row have had that size.
-    doubts: (u64, u32),
-    /// How the file on the disk came to be.
+    timeout_factor: u32,
+    /// The size of the last download that had a wrong digest.
+    mismatch_size: u64,
+    /// How many downloads in a row have had that size and a wrong digest.
+    mismatches: u32,
+    /// How the file on the disk was transferred.
     transfer: Transfer,
 }
 
@@ -143,7 +154,7 @@ impl Download<'_> {
             StatusCode::OK => (0, response.content_length()),
             StatusCode::PARTIAL_CONTENT => match range {
                 Some((start, total)) if start <= have => (start, total),
-                _ => return self.start_over(self.fault("sent another range than the one asked for")),
+                _ => return self.start_over(self.transient_error("sent another range than the one asked for")),
             },
             StatusCode::RANGE_NOT_SATISFIABLE if have > 0 => return self.verify(self.transfer),
             status if self.object.is_some() => return Err(self.refused_by_s3(status, response).await),
@@ -169,8 +180,8 @@ impl Download<'_> {
         let mut reported = Instant::now();
         report(done, total);
         while let Some(chunk) = self.watch(response.chunk()).await? {
-            // The digest tells a wrong file only at its end, and a server need not ever end one.
-            self.need_room(total.unwrap_or(0).saturating_sub(done).max(chunk.len() as u64))?;
+            // A wrong digest shows only at the end of the file, and a server could send forever.
+            self.check_free_space(total.unwrap_or(0).saturating_sub(done).max(chunk.len() as u64))?;
             file.write_all(&chunk).cannot("write", self.path)?;
             done += chunk.len() as u64;
             if reported.elapsed() >= PROGRESS_INTERVAL {
@@ -179,13 +190,13 @@ impl Download<'_> {
             }
         }
         if total.is_some_and(|total| done < total) {
-            return Err(self.fault("sent only a part of the file"));
+            return Err(self.transient_error("sent only a part of the file"));
         }
         report(done, Some(done));
         Ok(())
     }
 
-    fn need_room(&self, bytes: u64) -> Result<()> {
+    fn check_free_space(&self, bytes: u64) -> Result<()> {
         let disk = mounts::disk(self.path, &[])?;
         if fits(bytes, disk.free_bytes, disk.total_bytes) {
             return Ok(());
@@ -193,28 +204,30 @@ impl Download<'_> {
         let size = size_of(self.path).saturating_add(bytes).div_ceil(1 << 20);
         let directory = self.path.display();
         self.start_over(
-            self.fault(&format!("takes {size} MiB or more, and would fill the disk at {directory}; make room")),
+            self.transient_error(&format!(
+                "takes {size} MiB or more, and would fill the disk at {directory}; make room"
+            )),
         )
     }
 
     /// Awaits the server, but not beyond a stall or a cancellation.
     async fn watch<T>(&mut self, answer: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
         let since = Instant::now();
-        let limit = self.job.pace.stall * self.timeout;
+        let limit = self.job.pace.stall * self.timeout_factor;
         let mut answer = std::pin::pin!(answer);
         while since.elapsed() < limit {
-            self.job.go_on()?;
+            self.job.check_cancelled()?;
             if let Ok(answer) = tokio::time::timeout(TICK, &mut answer).await {
-                return answer.map_err(|error| match error.is_body() || error.is_decode() {
-                    true => self.fault(&format!("was cut off: {}", cause(error))),
-                    false => self.fault(&format!("cannot be reached: {}", cause(error))),
+                return answer.map_err(|error| {
+                    let what = if error.is_body() || error.is_decode() { "was cut off" } else { "cannot be reached" };
+                    self.transient_error(&format!("{what}: {}", cause(error)))
                 });
             }
         }
         if size_of(self.path) == 0 {
-            self.timeout = (self.timeout * 2).min(MOST_TIMEOUT);
+            self.timeout_factor = (self.timeout_factor * 2).min(MAX_TIMEOUT_FACTOR);
         }
-        Err(self.fault(&format!("stalled for {:.0} s", limit.as_secs_f64())))
+        Err(self.transient_error(&format!("stalled for {:.0} s", limit.as_secs_f64())))
     }
 
     fn verify(&mut self, transfer: Transfer) -> Result<()> {
@@ -223,7 +236,8 @@ impl Download<'_> {
             return Ok(());
         }
         self.transfer = transfer;
-        self.doubts = (size, if size == self.doubts.0 { self.doubts.1 + 1 } else { 1 });
+        self.mismatches = if size == self.mismatch_size { self.mismatches + 1 } else { 1 };
+        self.mismatch_size = size;
         let tries = match transfer {
             Transfer::Whole if !self.remote.awaited => 1,
             Transfer::Pieces => 4,
@@ -232,11 +246,11 @@ impl Download<'_> {
         };
         let error = wrong_digest(&shown(&self.remote.url), found, self.remote.sha256);
         match transfer {
-            _ if self.doubts.1 >= tries => self.start_over(error.at(self.remote.sha256_field.clone())),
-            Transfer::Unframed => Err(self.fault("has the wrong digest, or was cut off")),
+            _ if self.mismatches >= tries => self.start_over(error.at(self.remote.sha256_field.clone())),
+            Transfer::Unframed => Err(self.transient_error("has the wrong digest, or was cut off")),
             // It may be half uploaded. Asking for the rest finds that out without another whole download.
-            Transfer::Whole => Err(self.fault("has the wrong digest, or is still being uploaded")),
-            Transfer::Pieces => self.start_over(Error::passing(error.to_string())),
+            Transfer::Whole => Err(self.transient_error("has the wrong digest, or is still being uploaded")),
+            Transfer::Pieces => self.start_over(Error::transient(error.to_string())),
         }
     }
 
@@ -245,11 +259,11 @@ impl Download<'_> {
         Err(error)
     }
 
-    fn fault(&self, what: &str) -> Error {
-        Error::passing(format!("{} {what}", shown(&self.remote.url)))
+    fn transient_error(&self, what: &str) -> Error {
+        Error::transient(format!("{} {what}", shown(&self.remote.url)))
     }
 
-    /// Wrong credentials are not waited out, as a missing object is.
+    /// A missing object is waited for, but wrong credentials are a permanent error.
     async fn refused_by_s3(&mut self, status: StatusCode, mut response: Response) -> Error {
         let answer = self.watch(response.chunk()).await.ok().flatten().unwrap_or_default();
         let answer = String::from_utf8_lossy(&answer);
@@ -260,17 +274,17 @@ impl Download<'_> {
     }
 
     fn refused(&self, status: StatusCode) -> Error {
-        let fault = self.fault(&format!("answered {status}"));
+        let error = self.transient_error(&format!("answered {status}"));
         let hint = match status.as_u16() {
             // Object stores say 403 of a missing file to those who may not list the bucket.
-            403 | 404 if self.remote.awaited => return self.fault(&format!("is not there yet ({status})")),
-            408 | 425 | 429 => return fault,
+            403 | 404 if self.remote.awaited => return self.transient_error(&format!("is not there yet ({status})")),
+            408 | 425 | 429 => return error,
             401 | 403 => "check the credentials in the URL",
             407 => "check the credentials in HTTPS_PROXY and HTTP_PROXY",
             400..500 => "check the URL and the version; a mirror must serve https://HOST/PATH at MIRROR/HOST/PATH",
-            _ => return fault,
+            _ => return error,
         };
-        Error::lasting(fault.to_string()).with_hint(hint).at(self.remote.url_field.clone())
+        Error::permanent(error.to_string()).with_hint(hint).at(self.remote.url_field.clone())
     }
 }
 

@@ -21,8 +21,8 @@ pub struct Error {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
-    Lasting,
-    Passing,
+    Permanent,
+    Transient,
     Cancelled,
 }
 
@@ -42,19 +42,19 @@ impl Error {
 
     /// Whether the same call may work later, as after a full disk.
     pub fn is_passing(&self) -> bool {
-        self.kind == Kind::Passing
+        self.kind == Kind::Transient
     }
 
-    pub(crate) fn lasting(message: impl Into<String>) -> Self {
-        Self { kind: Kind::Lasting, message: message.into(), hint: None, config_path: None }
+    pub(crate) fn permanent(message: impl Into<String>) -> Self {
+        Self { kind: Kind::Permanent, message: message.into(), hint: None, config_path: None }
     }
 
-    pub(crate) fn passing(message: impl Into<String>) -> Self {
-        Self { kind: Kind::Passing, ..Self::lasting(message) }
+    pub(crate) fn transient(message: impl Into<String>) -> Self {
+        Self { kind: Kind::Transient, ..Self::permanent(message) }
     }
 
     pub(crate) fn cancelled() -> Self {
-        Self { kind: Kind::Cancelled, ..Self::lasting("cancelled") }
+        Self { kind: Kind::Cancelled, ..Self::permanent("cancelled") }
     }
 
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
@@ -66,11 +66,13 @@ impl Error {
         Self { config_path: self.config_path.or(path), ..self }
     }
 
-    /// A fault of the local disk. A full one passes when the operator makes room.
+    /// An error of the local disk. A full disk is transient, because the operator can make room.
     fn local(message: String, kind: Option<ErrorKind>) -> Self {
         match kind {
-            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::OutOfMemory) => Self::passing(message),
-            _ => Self::lasting(message),
+            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::OutOfMemory) => {
+                Self::transient(message)
+            }
+            _ => Self::permanent(message),
         }
     }
 }
@@ -83,7 +85,7 @@ impl From<anyhow::Error> for Error {
 
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
-        Self { hint: problem.hint, config_path: Some(problem.path), ..Self::lasting(problem.message) }
+        Self { hint: problem.hint, config_path: Some(problem.path), ..Self::permanent(problem.message) }
     }
 }
 

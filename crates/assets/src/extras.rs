@@ -22,7 +22,7 @@ impl Store {
     /// From a bundle that has been unpacked, or from an earlier fetch.
     pub fn known_extra(&self, wanted: &ExtraRequest) -> Option<Extra> {
         let index = Index::read(self).ok()?;
-        let sets = index.sets.iter().map(|it| &it.set).chain(index.bundles.values().map(|it| &it.set));
+        let sets = index.sets.iter().map(|known| &known.set).chain(index.bundles.values().map(|known| &known.set));
         let mut found = sets.filter_map(|set| set.extra(wanted.kind, &wanted.name, wanted.sha256));
         found.find(|extra| self.has_binary(&extra.name, &extra.asset)).cloned()
     }
@@ -53,7 +53,7 @@ pub(crate) fn get(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch)
 fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Result<Extra> {
     let ExtraRequest { kind, name, sha256, .. } = wanted.clone();
     let field = |key| Some(format!("{}.{key}", wanted.field()));
-    let missing = || Error::lasting(format!("{name} has no URL, and no bundle has brought it")).at(field("url"));
+    let missing = || Error::permanent(format!("{name} has no URL, and no bundle has brought it")).at(field("url"));
     let url = wanted.url.clone().ok_or_else(missing)?;
     let remote =
         Remote { name: &name, url, sha256, url_field: field("url"), sha256_field: field("sha256"), awaited: false };
@@ -65,7 +65,7 @@ fn fetch(job: &Job, intake: &Intake, wanted: &ExtraRequest, arch: Arch) -> Resul
             version::confirm(job, intake, &name, &asset, arch)?
         }
         ExtraKind::Images | ExtraKind::Chart => {
-            let unreadable = |error| Error::lasting(format!("cannot read {}: {error}", path.display()));
+            let unreadable = |error| Error::permanent(format!("cannot read {}: {error}", path.display()));
             let staged = intake.stage(job, File::open(&path).cannot("read", &path)?, unreadable)?;
             intake.add_binary(staged, &name, NO_VERSION)?
         }
@@ -83,16 +83,16 @@ pub fn with_charts(
 ) -> Result<AssetSet, Error> {
     let job = Job::new(observer, Pace::default());
     let intake = store.intake(&job)?;
-    let own = set.binaries.get(&Binary::Helm).filter(|_| set.arch == Arch::HOST);
+    let own = if set.arch == Arch::HOST { set.binaries.get(&Binary::Helm) } else { None };
     let binary = own.map(|helm| store.path(helm, Binary::Helm.name())).or_else(|| binaries::find("helm"));
     for (name, chart) in cluster.addons.iter().filter_map(|(name, addon)| Some((name, Chart::of(addon)?))) {
         let binary = binary.as_deref().ok_or_else(|| {
-            Error::lasting("the bundle's Helm is for another architecture").with_hint("install helm on this machine")
+            Error::permanent("the bundle's Helm is for another architecture").with_hint("install helm on this machine")
         })?;
         job.working(format!("pulling the chart of {name}"));
         let archive =
             pull(&intake, binary, &chart, cluster).map_err(|error| error.at(Some(format!("addons.{name}"))))?;
-        let staged = intake.stage(&job, &archive[..], |error| Error::lasting(error.to_string()))?;
+        let staged = intake.stage(&job, &archive[..], |error| Error::permanent(error.to_string()))?;
         let asset = intake.add_binary(staged, CHART_FILE, NO_VERSION)?;
         if set.extra(ExtraKind::Chart, CHART_FILE, chart.digest()).is_none() {
             set.extras.push(Extra { kind: ExtraKind::Chart, name: CHART_FILE.into(), origin: chart.digest(), asset });
@@ -102,10 +102,10 @@ pub fn with_charts(
 }
 
 fn pull(intake: &Intake, binary: &Path, chart: &Chart, cluster: &Cluster) -> Result<Vec<u8>> {
-    let all = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let all = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let environment: BTreeMap<_, _> = all.filter(|(name, _)| is_needed_for_fetching(name)).collect();
     let scratch = intake.scratch_directory()?;
     let pulled = Helm::new(binary, scratch.path().join("helm"), environment, &|| false)?
         .pull(&chart.pull(&cluster.registries))?;
-    pulled.map_err(|complaint| Error::lasting(format!("cannot pull {}: {complaint}", chart.chart)))
+    pulled.map_err(|message| Error::permanent(format!("cannot pull {}: {message}", chart.chart)))
 }

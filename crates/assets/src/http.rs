@@ -18,7 +18,7 @@ impl Clients {
     pub fn get(&self, url: &Url) -> Result<Client> {
         let build = |builder: ClientBuilder| {
             builder.build().map_err(|error| {
-                Error::lasting(format!("cannot set up HTTPS: {}", cause(error)))
+                Error::permanent(format!("cannot set up HTTPS: {}", cause(error)))
                     .with_hint("install the system's CA certificates, or set SSL_CERT_FILE")
             })
         };
@@ -46,7 +46,7 @@ pub(crate) fn client_builder(url: &Url) -> ClientBuilder {
     if is_loopback(url) { builder.no_proxy() } else { builder }
 }
 
-/// The innermost cause, which is the telling one.
+/// The innermost cause, which is the informative one. The URL is left out, because it can hold credentials.
 pub(crate) fn cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error.without_url()).root_cause().to_string()
 }

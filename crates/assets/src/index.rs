@@ -17,7 +17,6 @@ pub(crate) const MODE: u32 = 0o600;
 const VERSION: u64 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Index {
     version: u64,
     /// The latest is last.
@@ -54,7 +53,7 @@ impl Index {
         let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
         match json["version"].as_u64() {
             Some(version) if version > VERSION => {
-                Err(Error::lasting(format!("{} has format {version}, from a newer evenkeel", path.display()))
+                Err(Error::permanent(format!("{} has format {version}, from a newer evenkeel", path.display()))
                     .with_hint("use that release, or remove the file"))
             }
             _ => Ok(serde_json::from_value(json).unwrap_or_default()),

@@ -1,4 +1,4 @@
-//! Long work: its progress, its retries and its cancellation.
+//! A long-running fetch: its progress, its retries and its cancellation.
 
 use std::{
     fmt,
@@ -97,7 +97,7 @@ impl Pace {
     }
 }
 
-/// One call's work, shared by its threads. The first lasting failure stops them all.
+/// One call's work, shared by its threads. The first permanent failure stops them all.
 pub(crate) struct Job<'a> {
     observer: &'a dyn Observer,
     pub pace: Pace,
@@ -118,11 +118,11 @@ impl<'a> Job<'a> {
         self.event(Event::Working { what: what.into() });
     }
 
-    pub fn go_on(&self) -> Result<()> {
+    pub fn check_cancelled(&self) -> Result<()> {
         if self.failure.get().is_some() || self.observer.cancelled() { Err(Error::cancelled()) } else { Ok(()) }
     }
 
-    /// Stops all threads, even for a passing error.
+    /// Stops all threads, even for a transient error.
     pub fn abandon(&self, error: Error) -> Error {
         self.failure.get_or_init(|| error).clone()
     }
@@ -130,13 +130,13 @@ impl<'a> Job<'a> {
     pub fn sleep(&self, delay: Duration) -> Result<()> {
         let end = Instant::now() + delay;
         while let Some(left) = end.checked_duration_since(Instant::now()) {
-            self.go_on()?;
+            self.check_cancelled()?;
             thread::sleep(left.min(TICK));
         }
         Ok(())
     }
 
-    /// Waits out a passing error, and returns any other.
+    /// Sleeps after a transient error, and returns any other error.
     pub fn back_off(&self, name: &str, error: Error, delays: &mut impl Iterator<Item = Duration>) -> Result<()> {
         if !error.is_passing() {
             return Err(error);
@@ -149,7 +149,7 @@ impl<'a> Job<'a> {
     pub fn retry<T>(&self, name: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let mut delays = self.pace.backoff();
         loop {
-            self.go_on()?;
+            self.check_cancelled()?;
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(error) => self.back_off(name, error, &mut delays)?,
@@ -166,8 +166,11 @@ impl<'a> Job<'a> {
             for _ in 0..WORKERS.min(items.len()) {
                 scope.spawn(|| {
                     while let Some((item, result)) = next() {
-                        *result = self.go_on().and_then(|()| work(item));
-                        if let Some(error) = result.as_ref().err().filter(|e| !e.is_cancelled() && !e.is_passing()) {
+                        *result = self.check_cancelled().and_then(|()| work(item));
+                        if let Err(error) = result
+                            && !error.is_cancelled()
+                            && !error.is_passing()
+                        {
                             self.failure.get_or_init(|| error.clone());
                         }
                     }

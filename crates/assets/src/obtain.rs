@@ -34,7 +34,7 @@ impl Default for Options {
 
 /// Gets every binary of the request into the store, and records the set as the latest.
 ///
-/// Passing faults are retried for ever, so an error is a cancellation or something that no retry can fix. With
+/// Transient errors are retried forever, so an error is a cancellation or something that no retry can fix. With
 /// `expected`, only what is missing or damaged is fetched, and the result is exactly that set.
 pub fn obtain(
     store: &Store,
@@ -60,7 +60,7 @@ pub fn obtain_with(
     // Never recorded, because a host that was reset would take the cluster for its last source.
     if request.source == Source::Cluster {
         return in_place().ok_or_else(|| {
-            Error::lasting("this node gets its binaries from its cluster, and from no other source")
+            Error::permanent("this node gets its binaries from its cluster, and from no other source")
                 .with_hint("its agent fetches what is missing; `evenkeel status` shows how far it is")
         });
     }
@@ -69,9 +69,9 @@ pub fn obtain_with(
         if let Some(set) = in_place() {
             return record(set);
         }
-        // A repair goes by the versions that it expects, which today's defaults may have left behind.
-        if let Some(problem) =
-            request::check_request_for(request, arch).into_iter().next().filter(|_| expected.is_none())
+        // A repair fetches the versions that it expects, which this release may no longer have pins for.
+        if expected.is_none()
+            && let Some(problem) = request::check_request_for(request, arch).into_iter().next()
         {
             return Err(problem.into());
         }
@@ -114,12 +114,12 @@ impl Fetch<'_> {
         })?);
 
         // A download of its own may bring only the main binary, such as etcd without etcdctl.
-        let is_whole = |artifact: &Artifact| {
+        let is_complete = |artifact: &Artifact| {
             let has_all = |files: &Files| releases::binaries(*artifact).iter().all(|p| files.contains_key(p.name()));
             parts.get(artifact).is_some_and(has_all)
         };
         let rest: Vec<_> =
-            ARTIFACTS.into_iter().filter(|artifact| is_needed(artifact) && !is_whole(artifact)).collect();
+            ARTIFACTS.into_iter().filter(|artifact| is_needed(artifact) && !is_complete(artifact)).collect();
         for (artifact, mut files) in self.source_parts(&rest, kubernetes)? {
             files.extend(parts.remove(&artifact).unwrap_or_default());
             parts.insert(artifact, files);
@@ -134,8 +134,8 @@ impl Fetch<'_> {
     /// Those that the request names, and every chart that its bundle has.
     fn extras(&self) -> Result<Vec<Extra>> {
         let is_there = |extra: &&Extra| self.intake.store.has_binary(&extra.name, &extra.asset);
-        let is_whole = self.expected.is_some_and(|set| set.extras.iter().all(|extra| is_there(&extra)));
-        if is_whole {
+        let is_complete = self.expected.is_some_and(|set| set.extras.iter().all(|extra| is_there(&extra)));
+        if is_complete {
             return Ok(Vec::new());
         }
         let bundle = self.bundle()?;
@@ -151,7 +151,7 @@ impl Fetch<'_> {
             return Ok(expected.clone());
         };
         let source = describe_source(&self.request.source);
-        Err(Error::lasting(format!("{name} {} is lost, and {source} now has another build of it", asset.version))
+        Err(Error::permanent(format!("{name} {} is lost, and {source} now has another build of it", asset.version))
             .with_hint(format!(
                 "copy the file with sha256 {} to {}, from another node or a backup",
                 asset.sha256,
@@ -161,7 +161,7 @@ impl Fetch<'_> {
 
     fn bundle(&self) -> Result<Option<AssetSet>> {
         let Source::Bundle { location, sha256 } = &self.request.source else { return Ok(None) };
-        bundle::unpack(self.job, self.intake, (location, *sha256), self.arch, self.request.kubernetes).map(Some)
+        bundle::unpack(self.job, self.intake, location, *sha256, self.arch, self.request.kubernetes).map(Some)
     }
 
     fn source_parts(&self, artifacts: &[Artifact], kubernetes: Version) -> Result<Parts> {
@@ -177,10 +177,8 @@ impl Fetch<'_> {
             let last = releases::binaries(artifact).last();
             last.map_or(set.cni_plugins.values().next(), |last| set.binaries.get(last)).map(|asset| asset.version)
         };
-        let version = |artifact| match releases::is_kubernetes(artifact) {
-            true => Some(kubernetes),
-            false => expected_version(artifact),
-        };
+        let version =
+            |artifact| if releases::is_kubernetes(artifact) { Some(kubernetes) } else { expected_version(artifact) };
         if self.request.source == Source::Packages {
             let by_manager = self.job.each(&[Manager::Conda, Manager::Apt], |&manager| {
                 let managed = artifacts.iter().filter(|artifact| packages::manager(**artifact) == manager);
@@ -199,7 +197,7 @@ impl Fetch<'_> {
     fn download(&self, artifact: Artifact, own: Option<&Download>, version: Version) -> Result<Files> {
         let remote = request::remote(artifact, own, version, self.request.mirror.as_ref(), self.arch)?;
         let key = format!("{} {}", remote.name, remote.sha256);
-        if let Some(files) = self.remembered(&key) {
+        if let Some(files) = self.cached(&key) {
             return Ok(files);
         }
         let path = download::fetch(self.job, self.intake, &remote)?;
@@ -219,7 +217,7 @@ impl Fetch<'_> {
         let mut parts = Parts::new();
         let mut missing = Vec::new();
         for wanted in wanted {
-            match self.remembered(&key(&wanted)) {
+            match self.cached(&key(&wanted)) {
                 Some(files) => drop(parts.insert(wanted.0, files)),
                 None => missing.push(wanted),
             }
@@ -232,7 +230,7 @@ impl Fetch<'_> {
         Ok(parts)
     }
 
-    fn remembered(&self, key: &str) -> Option<Files> {
+    fn cached(&self, key: &str) -> Option<Files> {
         let files = self.index.parts.get(key)?;
         files.iter().all(|(name, asset)| self.intake.store.has_binary(name, asset)).then(|| files.clone())
     }
@@ -242,7 +240,9 @@ impl Fetch<'_> {
         for (name, asset) in &mut files {
             *asset = version::confirm(self.job, self.intake, name, asset, self.arch)?;
         }
-        Index::update(self.intake.store, |index| drop(index.parts.insert(key, files.clone())))?;
+        Index::update(self.intake.store, |index| {
+            index.parts.insert(key, files.clone());
+        })?;
         Ok(files)
     }
 }
@@ -262,7 +262,7 @@ fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts, extras: Vec<Extra
         let mut files = parts.remove(&artifact).unwrap_or_default();
         for &binary in releases::binaries(artifact) {
             let asset = files.remove(binary.name()).ok_or_else(|| {
-                Error::lasting(format!("{} did not come with {}", binary.name(), releases::name(artifact)))
+                Error::permanent(format!("{} did not come with {}", binary.name(), releases::name(artifact)))
                     .with_hint(format!("set {} to an archive that holds it", request::field(artifact)))
             })?;
             binaries.insert(binary, asset);

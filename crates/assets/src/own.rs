@@ -15,7 +15,7 @@ use crate::{
 pub fn add_agent(store: &Store, binary: &Path, observer: &dyn Observer) -> Result<Asset, Error> {
     let job = Job::new(observer, Pace::default());
     let name = Binary::Evenkeel.name();
-    let unreadable = |error| Error::lasting(format!("cannot read {}: {error}", binary.display()));
+    let unreadable = |error| Error::permanent(format!("cannot read {}: {error}", binary.display()));
     let intake = store.intake(&job)?;
     let staged = intake.stage(&job, File::open(binary).map_err(unreadable)?, unreadable)?;
     let asset = intake.add_binary(staged, name, NO_VERSION)?;

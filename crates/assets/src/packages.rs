@@ -14,13 +14,13 @@ use crate::{
     archive::Collector,
     error::{Cannot, Error, Result},
     job::Job,
-    process::{self, Ending},
+    process::{self, Outcome},
     releases,
     store::{Files, Intake},
 };
 
 /// The package managers have their own limits on stalls. This one is for a manager that hangs.
-const LIMIT: Duration = Duration::from_secs(2 * 3600);
+const TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Manager {
@@ -46,9 +46,9 @@ pub(crate) fn names(artifact: Artifact, version: Option<Version>) -> Vec<String>
         _ if releases::is_kubernetes(artifact) => "kubernetes-server",
         _ => releases::name(artifact),
     };
-    match version.filter(|_| manager(artifact) == Manager::Conda) {
-        Some(version) => vec![format!("{name}=={version}")],
-        None => vec![name.into()],
+    match version {
+        Some(version) if manager(artifact) == Manager::Conda => vec![format!("{name}=={version}")],
+        _ => vec![name.into()],
     }
 }
 
@@ -80,7 +80,7 @@ pub(crate) fn fetch(
             Manager::Apt => version_in_names(&scratch.path().join("debs"), &format!("{package}_")),
         };
         let origin = format!("the package {package}");
-        let version = version.ok_or_else(|| Error::lasting(format!("{origin} has no version such as 1.2.3")))?;
+        let version = version.ok_or_else(|| Error::permanent(format!("{origin} has no version such as 1.2.3")))?;
         Collector::new(job, intake, artifact, version, &origin).directory(&directory)
     })
 }
@@ -115,7 +115,11 @@ impl Fetcher<'_> {
         command.env("HOME", self.scratch);
         for (variable, file) in [("CONDARC", ".condarc"), ("MAMBARC", ".mambarc")] {
             let settings = env::home_dir().map(|home| home.join(file)).filter(|path| path.is_file());
-            command.envs(settings.filter(|_| env::var_os(variable).is_none()).map(|path| (variable, path)));
+            if let Some(path) = settings
+                && env::var_os(variable).is_none()
+            {
+                command.env(variable, path);
+            }
         }
         self.run(&mut command)?.map_err(|output| conda_failure(self.packages, &output))?;
         Ok(prefix)
@@ -139,45 +143,45 @@ impl Fetcher<'_> {
             }
             command
         };
-        let failed = |output: &str| Error::passing(format!("apt-get failed: {}", process::last_words(output)));
+        let failed = |output: &str| Error::transient(format!("apt-get failed: {}", process::output_tail(output)));
         // The host's package lists may be missing or stale. They are not ours to update, so we fetch our own.
         if self.run(apt(false).arg("download").args(self.packages))?.is_err() {
             let updated = self.run(apt(true).args(["-o", "APT::Update::Error-Mode=any", "update"]))?;
             if let Err(output) = self.run(apt(true).arg("download").args(self.packages))? {
                 updated.map_err(|output| failed(&output))?;
-                return Err(match output.contains("Unable to locate") || output.contains("no candidate") {
-                    true => Error::lasting(format!("apt lacks a package: {}", process::last_words(&output)))
-                        .with_hint("use the source `upstream` or a bundle"),
-                    false => failed(&output),
-                });
+                if output.contains("Unable to locate") || output.contains("no candidate") {
+                    return Err(Error::permanent(format!("apt lacks a package: {}", process::output_tail(&output)))
+                        .with_hint("use the source `upstream` or a bundle"));
+                }
+                return Err(failed(&output));
             }
         }
         for deb in fs::read_dir(&debs).cannot("read", &debs)?.flatten() {
             self.run(Command::new("dpkg-deb").arg("--extract").arg(deb.path()).arg(&unpacked))?
-                .map_err(|output| Error::passing(format!("dpkg-deb failed: {}", process::last_words(&output))))?;
+                .map_err(|output| Error::transient(format!("dpkg-deb failed: {}", process::output_tail(&output))))?;
         }
         Ok(unpacked)
     }
 
-    /// The inner error is the output of a binary that failed.
+    /// The inner error is the output of a command that failed.
     fn run(&self, command: &mut Command) -> Result<Result<(), String>> {
         let binary = command.get_program().display().to_string();
-        match process::run(self.job, self.intake, command, LIMIT)? {
-            Ending::Succeeded(_) => Ok(Ok(())),
-            Ending::Failed(status, output) => Ok(Err(format!("{output}\n({status})"))),
-            Ending::TimedOut => Err(Error::passing(format!("{binary} did not end"))),
-            Ending::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
-                Err(Error::lasting(format!("the source `packages` needs {binary}, which is not on the PATH"))
+        match process::run(self.job, self.intake, command, TIMEOUT)? {
+            Outcome::Succeeded(_) => Ok(Ok(())),
+            Outcome::Failed(status, output) => Ok(Err(format!("{output}\n({status})"))),
+            Outcome::TimedOut => Err(Error::transient(format!("{binary} did not end"))),
+            Outcome::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
+                Err(Error::permanent(format!("the source `packages` needs {binary}, which is not on the PATH"))
                     .with_hint("install it in /usr/local/bin, or use the source `upstream` or a bundle")
                     .at(Some("assets.source".into())))
             }
-            Ending::NotStarted(error) => Err(Error::lasting(format!("cannot run {binary}: {error}"))),
+            Outcome::NotStarted(error) => Err(Error::permanent(format!("cannot run {binary}: {error}"))),
         }
     }
 }
 
 fn conda_failure(packages: &[String], output: &str) -> Error {
-    let failed = |why: &str| Error::passing(format!("micromamba failed: {}", process::last_words(why)));
+    let failed = |why: &str| Error::transient(format!("micromamba failed: {}", process::output_tail(why)));
     // It comes first, because an index that could not be loaded also makes every package seem absent.
     if let Some(line) = output.lines().find(|line| line.contains("Download error") || line.contains("not loaded")) {
         return failed(line);
@@ -187,7 +191,7 @@ fn conda_failure(packages: &[String], output: &str) -> Error {
         output.lines().any(|line| line.contains(name) && line.contains("does not exist"))
     };
     let Some(package) = packages.iter().find(is_absent) else { return failed(output) };
-    Error::lasting(format!("conda-forge has no {}", package.replace("==", " ")))
+    Error::permanent(format!("conda-forge has no {}", package.replace("==", " ")))
         .with_hint("`micromamba search -c conda-forge NAME` lists the versions; or use the source `upstream`")
         .at(package.starts_with("kubernetes").then(|| "kubernetes.version".into()))
 }

@@ -16,7 +16,7 @@ use crate::{
 const POLL: Duration = Duration::from_millis(5);
 const KEPT_OUTPUT: u64 = 16 * 1024;
 
-pub(crate) enum Ending {
+pub(crate) enum Outcome {
     /// With what it printed.
     Succeeded(String),
     Failed(ExitStatus, String),
@@ -24,8 +24,8 @@ pub(crate) enum Ending {
     TimedOut,
 }
 
-pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Duration) -> Result<Ending> {
-    // A file, because a pipe stays open for as long as any child of the binary lives.
+pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Duration) -> Result<Outcome> {
+    // A file, because a pipe stays open for as long as any child of the command lives.
     let (mut log, path) = intake.scratch_file()?.into_parts();
     let handle = || log.try_clone().cannot("open", &path);
     command.stdin(Stdio::null()).stdout(handle()?).stderr(handle()?).env_remove("NOTIFY_SOCKET");
@@ -37,14 +37,14 @@ pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Dura
             Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && started.elapsed() < limit => {
                 job.sleep(POLL)?;
             }
-            Err(error) => return Ok(Ending::NotStarted(error)),
+            Err(error) => return Ok(Outcome::NotStarted(error)),
         }
     };
     let status = loop {
         match child.0.try_wait().cannot("wait for", command.get_program().as_ref())? {
             Some(status) => break status,
-            None if started.elapsed() > limit => return Ok(Ending::TimedOut),
-            None => job.go_on()?,
+            None if started.elapsed() > limit => return Ok(Outcome::TimedOut),
+            None => job.check_cancelled()?,
         }
         thread::sleep(POLL);
     };
@@ -53,11 +53,11 @@ pub(crate) fn run(job: &Job, intake: &Intake, command: &mut Command, limit: Dura
     log.seek(SeekFrom::Start(end.saturating_sub(KEPT_OUTPUT))).cannot("read", &path)?;
     log.take(KEPT_OUTPUT).read_to_end(&mut output).cannot("read", &path)?;
     let output = String::from_utf8_lossy(&output).into_owned();
-    Ok(if status.success() { Ending::Succeeded(output) } else { Ending::Failed(status, output) })
+    Ok(if status.success() { Outcome::Succeeded(output) } else { Outcome::Failed(status, output) })
 }
 
-/// The end of a binary's output on one line, without control characters or the user and password of any URL.
-pub(crate) fn last_words(output: &str) -> String {
+/// The end of a command's output on one line, without control characters or the user and password of any URL.
+pub(crate) fn output_tail(output: &str) -> String {
     let lines: Vec<_> = output.lines().filter(|line| !line.trim().is_empty()).collect();
     let words = lines[lines.len().saturating_sub(4)..].iter().flat_map(|line| line.split_whitespace());
     let clean = |word: &str| match word.split_once("://") {
@@ -82,8 +82,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn last_words_hold_no_password_and_nothing_that_steers_a_terminal() {
+    fn the_tail_holds_no_password_and_nothing_that_steers_a_terminal() {
         let output = "first\n1\n\n2\n3\x07\nat \x1b[1mhttps://me:s3cret@host.test/a\x1b[0m\n";
-        assert_eq!(last_words(output), "1 2 3 at [1mhttps://host.test/a[0m");
+        assert_eq!(output_tail(output), "1 2 3 at [1mhttps://host.test/a[0m");
     }
 }

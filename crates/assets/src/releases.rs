@@ -42,7 +42,7 @@ pub fn binaries(artifact: Artifact) -> &'static [Binary] {
     }
 }
 
-/// [`programs`], and then those that are taken only where a download has them.
+/// [`binaries`], followed by the optional ones that only some downloads have.
 pub(crate) fn possible_binaries(artifact: Artifact) -> impl Iterator<Item = Binary> {
     binaries(artifact).iter().copied().chain((artifact == Artifact::Etcd).then_some(Binary::Etcdutl))
 }

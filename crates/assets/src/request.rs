@@ -8,7 +8,7 @@ use url::Url;
 
 use crate::releases::{self, ARTIFACTS, PACKAGES_KUBERNETES, UPSTREAM_KUBERNETES};
 
-/// A file to download, and where the config speaks of it.
+/// A file to download, and the config fields that name it.
 #[derive(Clone, Debug)]
 pub(crate) struct Remote<'a> {
     pub name: &'a str,
@@ -16,7 +16,7 @@ pub(crate) struct Remote<'a> {
     pub sha256: Sha256,
     pub url_field: Option<String>,
     pub sha256_field: Option<String>,
-    /// It may not have been published yet, so its absence is waited out.
+    /// The file may not be published yet, so a 404 is retried.
     pub awaited: bool,
 }
 
@@ -37,10 +37,11 @@ pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
         ),
         _ => {}
     }
-    let lacks_a_url = request.extras.iter().filter(|extra| extra.url.is_none());
-    let lacks_a_url = lacks_a_url.filter(|_| matches!(request.source, Source::Upstream | Source::Packages));
-    problems
-        .extend(lacks_a_url.map(|it| Problem::new(it.field(), "it has no `url`").hint("give one, or use a bundle")));
+    if matches!(request.source, Source::Upstream | Source::Packages) {
+        for extra in request.extras.iter().filter(|extra| extra.url.is_none()) {
+            problems.push(Problem::new(extra.field(), "it has no `url`").hint("give one, or use a bundle"));
+        }
+    }
     let kubernetes = kubernetes_version(request);
     for artifact in ARTIFACTS {
         let own = request.binaries.get(&artifact);
@@ -145,7 +146,9 @@ pub fn bundle_source(text: &str, sha256: Option<Sha256>) -> Result<Source, Strin
         Some(Some(digits)) => Some(digits.parse::<Sha256>()?),
         Some(None) => return Err("only `#sha256=HEX` may follow the bundle's URL".into()),
     };
-    if in_url.zip(sha256).is_some_and(|(one, other)| one != other) {
+    if let (Some(in_url), Some(given)) = (in_url, sha256)
+        && in_url != given
+    {
         return Err("the bundle's URL and --bundle-sha256 give different digests".into());
     }
     url.set_fragment(None);

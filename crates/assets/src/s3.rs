@@ -32,7 +32,7 @@ use crate::{
 const PART: usize = 8 << 20;
 const SIGNED_FOR: Duration = Duration::from_mins(15);
 /// For one part, or between two pieces of a download.
-const STALL: Duration = Duration::from_mins(5);
+const STALL_TIMEOUT: Duration = Duration::from_mins(5);
 const TRIES: u64 = 3;
 const LONGEST_ANSWER: u64 = 8 << 20;
 
@@ -45,7 +45,7 @@ pub struct Bucket {
 }
 
 enum Route {
-    AsTheEnvironmentSays,
+    FromEnvironment,
     Direct,
     Through(Url),
 }
@@ -58,21 +58,21 @@ pub struct Object {
 
 impl Bucket {
     pub fn configured(settings: &SnapshotsInS3) -> Result<Self> {
-        let url: S3Url = settings.url.parse().map_err(Error::lasting)?;
+        let url: S3Url = settings.url.parse().map_err(Error::permanent)?;
         let region = settings.region.clone().unwrap_or("us-east-1".into());
         let amazon =
             || format!("https://s3.{region}.amazonaws.com{}", if region.starts_with("cn-") { ".cn" } else { "" });
         let endpoint = settings.endpoint.clone().or_else(|| amazon().parse().ok());
-        let endpoint = endpoint.ok_or_else(|| Error::lasting(format!("`{}` is no region", region.escape_debug())))?;
+        let endpoint = endpoint.ok_or_else(|| Error::permanent(format!("`{}` is no region", region.escape_debug())))?;
         // A dot in the name would not match Amazon's wildcard certificate.
         let in_path = settings.path_style.unwrap_or(settings.endpoint.is_some() || url.bucket.contains('.'));
         let style = if in_path { UrlStyle::Path } else { UrlStyle::VirtualHost };
         let bucket = rusty_s3::Bucket::new(endpoint, style, url.bucket, region)
-            .map_err(|error| Error::lasting(format!("the S3 endpoint cannot be used: {error}")))?;
+            .map_err(|error| Error::permanent(format!("the S3 endpoint cannot be used: {error}")))?;
         let keys = settings.access_key_id.as_ref().zip(settings.secret_access_key.as_ref());
         let cas = settings.ca.as_ref().map_or(Ok(Vec::new()), |pem| {
             let found = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|found| !found.is_empty());
-            found.ok_or_else(|| Error::lasting("the CA for S3 is not PEM certificates"))
+            found.ok_or_else(|| Error::permanent("the CA for S3 is not PEM certificates"))
         })?;
         Ok(Self {
             bucket,
@@ -82,18 +82,18 @@ impl Bucket {
         })
     }
 
-    /// By the variables that Amazon's own tools read.
+    /// Configures the bucket from the variables that Amazon's own tools read.
     pub fn from_environment(url: &S3Url) -> Result<Self> {
         let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = variable("AWS_ENDPOINT_URL_S3").or(variable("AWS_ENDPOINT_URL")).map(|text| {
             let url = Url::parse(&text).ok().filter(crate::request::is_http);
-            url.ok_or_else(|| Error::lasting("AWS_ENDPOINT_URL is not valid").with_hint("write https://HOST[:PORT]"))
+            url.ok_or_else(|| Error::permanent("AWS_ENDPOINT_URL is not valid").with_hint("write https://HOST[:PORT]"))
         });
         let ca = variable("AWS_CA_BUNDLE").map(|path| fs::read_to_string(&path).cannot("read", path.as_ref()));
         let id = variable("AWS_ACCESS_KEY_ID");
         let secret = variable("AWS_SECRET_ACCESS_KEY");
         if id.is_some() != secret.is_some() {
-            return Err(Error::lasting("only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set")
+            return Err(Error::permanent("only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set")
                 .with_hint("set both, or neither for a public bucket"));
         }
         let mut bucket = Self::configured(&SnapshotsInS3 {
@@ -105,21 +105,23 @@ impl Bucket {
             ca: ca.transpose()?,
             ..SnapshotsInS3::default()
         })?;
-        if let Some((keys, token)) = bucket.credentials.as_mut().zip(variable("AWS_SESSION_TOKEN")) {
+        if let Some(keys) = &mut bucket.credentials
+            && let Some(token) = variable("AWS_SESSION_TOKEN")
+        {
             *keys = Credentials::new_with_token(keys.key(), keys.secret(), token);
         }
-        Ok(Self { route: Route::AsTheEnvironmentSays, ..bucket })
+        Ok(Self { route: Route::FromEnvironment, ..bucket })
     }
 
     pub(crate) fn client_builder(&self) -> Result<ClientBuilder> {
         let base = self.bucket.base_url();
         // A signature holds for one host, so a redirect could only leak it.
-        let mut builder = client_builder(base).redirect(redirect::Policy::none()).connect_timeout(STALL / 20);
+        let mut builder = client_builder(base).redirect(redirect::Policy::none()).connect_timeout(STALL_TIMEOUT / 20);
         if !self.cas.is_empty() || base.scheme() == "http" {
             builder = builder.tls_certs_only(self.cas.clone());
         }
         Ok(match &self.route {
-            Route::AsTheEnvironmentSays => builder,
+            Route::FromEnvironment => builder,
             Route::Direct => builder.no_proxy(),
             Route::Through(proxy) => builder.proxy(Proxy::all(proxy.clone()).map_err(unusable)?),
         })
@@ -146,15 +148,17 @@ impl Bucket {
             let mut action = self.bucket.list_objects_v2(self.credentials.as_ref());
             action.with_prefix(prefix);
             action.with_delimiter("/");
-            token.iter().for_each(|token| action.with_continuation_token(token.clone()));
+            if let Some(token) = &token {
+                action.with_continuation_token(token.clone());
+            }
             let text = text_of(self.send(Method::GET, prefix, &action.sign(SIGNED_FOR), &[])?);
-            let page = ListObjectsV2::parse_response(&text).map_err(|_| self.garbled())?;
+            let page = ListObjectsV2::parse_response(&text).map_err(|_| self.invalid_response())?;
             objects.extend(page.contents.into_iter().filter_map(|found| {
                 Some(Object { name: found.key.strip_prefix(prefix)?.into(), size: found.size.unwrap_or(0) })
             }));
             match page.next_continuation_token {
                 None => return Ok(objects),
-                next if next == token => return Err(self.garbled()),
+                next if next == token => return Err(self.invalid_response()),
                 next => token = next,
             }
         }
@@ -166,14 +170,15 @@ impl Bucket {
     }
 
     fn send(&self, method: Method, key: &str, url: &Url, body: &[u8]) -> Result<Response> {
-        let client = blocking::ClientBuilder::from(self.client_builder()?).timeout(STALL).build().map_err(unusable)?;
+        let client =
+            blocking::ClientBuilder::from(self.client_builder()?).timeout(STALL_TIMEOUT).build().map_err(unusable)?;
         let once = || {
             let mut request = client.request(method.clone(), url.clone());
             if method == Method::PUT || method == Method::POST {
                 request = request.header(header::CONTENT_LENGTH, body.len()).body(body.to_vec());
             }
             let response = request.send().map_err(|error| {
-                Error::passing(format!("{} cannot be reached: {}", shown(self.bucket.base_url()), cause(error)))
+                Error::transient(format!("{} cannot be reached: {}", shown(self.bucket.base_url()), cause(error)))
             })?;
             match response.status() {
                 status if status.is_success() => Ok(response),
@@ -189,7 +194,7 @@ impl Bucket {
         once()
     }
 
-    /// Those who may not list a bucket are denied what is not in it.
+    /// Without permission to list the bucket, a missing object is reported as `AccessDenied`.
     pub(crate) fn may_lack_object(&self, answer: &str) -> bool {
         error_code(answer)
             .is_some_and(|code| code == "NoSuchKey" || (code == "AccessDenied" && self.credentials.is_some()))
@@ -200,23 +205,23 @@ impl Bucket {
         let code = error_code(answer).or(status.canonical_reason()).unwrap_or("an error");
         let message = format!("S3 answered {} {code} for s3://{}/{key}", status.as_u16(), self.bucket.name());
         let hint = match (status.as_u16(), code) {
-            (408 | 429 | 500.., _) | (_, "RequestTimeout") => return Error::passing(message),
+            (408 | 429 | 500.., _) | (_, "RequestTimeout") => return Error::transient(message),
             (401 | 403, _) if self.credentials.is_none() => "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
             (401 | 403, _) => "check the credentials, what they may do in the bucket, and this host's clock",
             (404, _) => "check the URL; the bucket must exist",
             _ => "check the endpoint and the region",
         };
-        Error::lasting(message).with_hint(hint)
+        Error::permanent(message).with_hint(hint)
     }
 
-    fn garbled(&self) -> Error {
-        Error::lasting(format!("{} does not answer as S3 does", shown(self.bucket.base_url())))
+    fn invalid_response(&self) -> Error {
+        Error::permanent(format!("{} does not answer as S3 does", shown(self.bucket.base_url())))
             .with_hint("check the endpoint")
     }
 }
 
 pub(crate) fn unusable(error: reqwest::Error) -> Error {
-    Error::lasting(format!("cannot set up the connection to S3: {}", cause(error)))
+    Error::permanent(format!("cannot set up the connection to S3: {}", cause(error)))
         .with_hint("install the system's CA certificates, or name the service's own CA")
 }
 
@@ -280,15 +285,16 @@ impl Upload<'_> {
             absent => {
                 let url = bucket.bucket.create_multipart_upload(credentials, key).sign(SIGNED_FOR);
                 let answer = text_of(bucket.send(Method::POST, key, &url, &[])?);
-                let begun = CreateMultipartUpload::parse_response(&answer).map_err(|_| bucket.garbled())?;
+                let begun = CreateMultipartUpload::parse_response(&answer).map_err(|_| bucket.invalid_response())?;
                 absent.insert(begun.upload_id().into())
             }
         };
-        let number = u16::try_from(self.tags.len() + 1).map_err(|_| Error::lasting("the file is too large for S3"))?;
+        let number =
+            u16::try_from(self.tags.len() + 1).map_err(|_| Error::permanent("the file is too large for S3"))?;
         let url = bucket.bucket.upload_part(credentials, key, number, id).sign(SIGNED_FOR);
         let response = bucket.send(Method::PUT, key, &url, &self.pending)?;
         let tag = response.headers().get(header::ETAG).and_then(|tag| tag.to_str().ok());
-        self.tags.push(tag.ok_or_else(|| bucket.garbled())?.into());
+        self.tags.push(tag.ok_or_else(|| bucket.invalid_response())?.into());
         self.pending.clear();
         Ok(())
     }
@@ -310,7 +316,7 @@ impl Write for Upload<'_> {
 }
 
 impl Drop for Upload<'_> {
-    /// Parts that belong to no object are invisible, but are paid for.
+    /// Aborts an unfinished upload, whose parts would be invisible but still billed.
     fn drop(&mut self) {
         let Some(id) = &self.id else { return };
         let action = self.bucket.bucket.abort_multipart_upload(self.bucket.credentials.as_ref(), self.key, id);

@@ -60,7 +60,7 @@ impl Store {
         self.path_of(asset.into(), name)
     }
 
-    /// Whether every file of the set is there and right. Wrong modes are put right; otherwise nothing is written.
+    /// Whether every file of the set is there and right. Wrong modes are repaired; otherwise nothing is written.
     pub fn is_intact(&self, set: &AssetSet) -> bool {
         // These are no part of a set, and it is no fault if they are absent.
         for file in [Index::path(self), self.root.join(STORE_MARKER)] {
@@ -72,7 +72,7 @@ impl Store {
         set.files().all(|(name, asset)| self.has_binary(name, asset))
     }
 
-    /// Whether a built image's archive is still there. Its modes are put right on the way.
+    /// Whether a built image's archive is still there. Its modes are repaired too.
     pub fn has_archive(&self, archive: &Path) -> bool {
         archive.is_file()
             && files::ensure_mode(archive, crate::images::ARCHIVE_MODE).is_ok()
@@ -129,7 +129,7 @@ impl Store {
         path.ancestors().skip(1).take_while(|directory| directory.starts_with(&self.root))
     }
 
-    /// Takes the right to fetch, waiting for any other process that has it.
+    /// Takes the fetch lock, waiting for any other process that holds it.
     pub(crate) fn intake(&self, job: &Job) -> Result<Intake<'_>> {
         let (path, lock) = self.open_directory(INCOMING)?;
         let mut announced = false;
@@ -146,7 +146,7 @@ impl Store {
         }
     }
 
-    /// Takes the right to build images. It is a lock of its own, because a fetch can hold the other for ever.
+    /// Takes the lock for building images. It is separate, because a fetch can hold the fetch lock forever.
     pub(crate) fn image_intake(&self) -> Result<Intake<'_>> {
         let (path, lock) = self.open_directory(BUILDING)?;
         lock.lock().cannot("lock", &path)?;
@@ -163,7 +163,7 @@ impl Store {
         {
             let root = self.root.display();
             let name = entry.file_name();
-            return Err(Error::lasting(format!("{root} holds {}, and is not evenkeel's store", name.display()))
+            return Err(Error::permanent(format!("{root} holds {}, and is not evenkeel's store", name.display()))
                 .with_hint("move that directory away, or choose another directory for `paths.state`"));
         }
         files::ensure_dir(&self.root, DIRECTORY_MODE)?;
@@ -199,7 +199,7 @@ pub(crate) struct Intake<'a> {
 
 impl<'a> Intake<'a> {
     fn new(store: &'a Store, directory: PathBuf, lock: File) -> Self {
-        // What a killed process left is only litter, so a failure to remove it stops nothing.
+        // Leftovers of a killed process are harmless, so a failure to remove them is ignored.
         for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
             let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
         }
@@ -214,13 +214,14 @@ impl<'a> Intake<'a> {
         TempDir::new_in(&self.directory).cannot("write in", &self.directory)
     }
 
-    /// Copies a stream to a scratch file. `unreadable` words a fault of the stream, as opposed to one of our disk.
+    /// Copies a stream to a scratch file. `unreadable` makes the error for a failure of the stream, as opposed to our
+    /// disk.
     pub fn stage(&self, job: &Job, mut from: impl Read, unreadable: impl Fn(io::Error) -> Error) -> Result<Staged> {
         let mut file = self.scratch_file()?;
         let mut to = Hashing::new(file.as_file_mut());
         let mut buffer = vec![0; BUFFER];
         loop {
-            job.go_on()?;
+            job.check_cancelled()?;
             match from.read(&mut buffer) {
                 Ok(0) => return Ok(Staged { content: to.finish(), file }),
                 Ok(count) => to.write_all(&buffer[..count]).cannot("write in", &self.directory)?,

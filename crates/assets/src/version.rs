@@ -13,34 +13,37 @@ use crate::{
     error::{Error, Result},
     images::elf::Elf,
     job::Job,
-    process::{self, Ending},
+    process::{self, Outcome},
     releases::REQUIRED_CNI_PLUGINS,
     store::Intake,
 };
 
-/// Of a file that tells none.
+/// The version of a file that reports none.
 pub(crate) const NO_VERSION: Version = Version::new(0, 0, 0);
 
 /// The asset, with the version that its binary reports if it reports one.
 pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arch: Arch) -> Result<Asset> {
     let path = intake.store.path(asset, name);
-    let does_not_run = |why: String| Error::lasting(format!("{name} does not run: {why}"));
+    let does_not_run = |why: String| Error::permanent(format!("{name} does not run: {why}"));
     if Elf::read(&path).is_ok_and(|elf| elf.arch != Some(arch)) {
         return Err(does_not_run(format!("it is not built for {}", arch.name()))
             .with_hint(format!("use its linux/{} build", arch.name())));
     }
-    let Some(arguments) = arguments(name).filter(|_| arch == Arch::HOST) else { return Ok(asset.clone()) };
+    let arguments = match arguments(name) {
+        Some(arguments) if arch == Arch::HOST => arguments,
+        _ => return Ok(asset.clone()),
+    };
     let mut command = Command::new(&path);
     // etcd refuses some ETCD_* variables, and a CNI plugin would act on CNI_COMMAND.
     command.args(arguments).current_dir("/").env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     let asked = format!("`{name} {}`", arguments.join(" "));
     let why = match process::run(job, intake, &mut command, job.pace.version)? {
-        Ending::Succeeded(output) => {
+        Outcome::Succeeded(output) => {
             return Ok(Asset { version: first_version(&output).unwrap_or(asset.version), ..asset.clone() });
         }
-        Ending::Failed(status, output) => format!("{asked} ended with {status}: {}", process::last_words(&output)),
-        Ending::TimedOut => format!("{asked} did not end within {} s", job.pace.version.as_secs()),
-        Ending::NotStarted(error) => return Err(does_not_run(why_not_started(&path, &error))),
+        Outcome::Failed(status, output) => format!("{asked} ended with {status}: {}", process::output_tail(&output)),
+        Outcome::TimedOut => format!("{asked} did not end within {} s", job.pace.version.as_secs()),
+        Outcome::NotStarted(error) => return Err(does_not_run(why_not_started(&path, &error))),
     };
     Err(does_not_run(why).with_hint("use a build that runs on this host, or install the library that it lacks"))
 }

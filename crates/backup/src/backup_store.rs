@@ -50,7 +50,7 @@ impl BackupStore {
         Ok(self.list()?.into_iter().map(|kept| kept.name).collect())
     }
 
-    /// What `etcd restore` takes.
+    /// The backup's path or URL, as `etcd restore` takes it.
     pub fn location(&self, name: &Name) -> String {
         match self {
             Self::Directory(directory) => directory.join(name.to_string()).display().to_string(),
@@ -70,14 +70,16 @@ impl BackupStore {
         }
     }
 
-    /// Removes what the maker of `next` left unfinished when it was killed.
+    /// Removes the unfinished files that the node which makes `next` left when it was killed.
     pub fn sweep(&self, next: &Name) -> Result<()> {
         let Self::Directory(directory) = self else { return Ok(()) };
         let is_own = |file: &str| intended_name(file).and_then(Name::parse).is_some_and(|name| name.has_maker_of(next));
-        files_in(directory)?
-            .iter()
-            .filter(|(file, _)| is_own(file))
-            .try_for_each(|(file, _)| remove(&directory.join(file)))
+        for (file, _) in files_in(directory)? {
+            if is_own(&file) {
+                remove(&directory.join(file))?;
+            }
+        }
+        Ok(())
     }
 }
 

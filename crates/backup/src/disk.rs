@@ -33,7 +33,7 @@ pub struct Reserve {
     pub beside: Vec<PathBuf>,
 }
 
-/// Gives the file's size. Whatever fails, an earlier backup at `path` is as it was.
+/// Returns the file's size. If anything fails, an earlier backup at `path` is left intact.
 pub fn save(
     path: &Path,
     recipients: &[Recipient],
@@ -45,21 +45,22 @@ pub fn save(
         .parent()
         .map(|parent| if parent == "" { Path::new(".") } else { parent })
         .filter(|directory| directory.is_dir());
-    let (Some(directory), Some(name)) = (directory, path.file_name().filter(|_| !shown.ends_with('/'))) else {
+    let name = if shown.ends_with('/') { None } else { path.file_name() };
+    let (Some(directory), Some(name)) = (directory, name) else {
         return Err(Error::bad_input(format!("{shown} cannot be a file"), "name a file in a directory that exists"));
     };
     if fs::symlink_metadata(path).is_ok() && !is_replaceable(path) {
         let hint = "name a new file; an encrypted one is replaced only if its name ends in .backup.age";
         return Err(Error::bad_input(format!("{shown} exists, and is not a backup"), hint));
     }
-    // A lasting failure must read the same each time, so it names neither this file nor the unfinished one.
+    // A repeated failure must give the same message each time, so it names neither this file nor the temporary one.
     let what = format!("a backup in {}", directory.display());
     let prefix = format!(".{}.", name.to_string_lossy());
     let new = tempfile::Builder::new().prefix(&prefix).suffix(UNFINISHED).tempfile_in(directory);
     let new = new.map_err(|error| error.kind().into()).cannot("write", &what)?;
     let mut file = new.as_file();
-    let keys =
-        encryption::encrypt(&mut Sparing::new(file, directory, reserve), recipients, fill).cannot("write", &what)?;
+    let keys = encryption::encrypt(&mut BatchWriter::new(file, directory, reserve), recipients, fill)
+        .cannot("write", &what)?;
     let size = file.sync_all().and_then(|()| file.stream_position()).cannot("write", &what)?;
     // Otherwise the check would read the kernel's cache, and not the disk.
     let _ = fadvise(file, 0, None, Advice::DontNeed);
@@ -72,10 +73,11 @@ pub fn save(
     Ok(size)
 }
 
-/// Takes a backup in at the speed of the disk, for something slower: etcd cannot grow while it sends a snapshot.
+/// Buffers a backup on the disk for a slower destination, because etcd's database cannot grow while it sends a
+/// snapshot.
 pub fn spool(directory: &Path, reserve: &Reserve, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<File> {
     let filled = tempfile::tempfile_in(directory).and_then(|mut file| {
-        fill(&mut Sparing::new(&file, directory, reserve))?;
+        fill(&mut BatchWriter::new(&file, directory, reserve))?;
         file.rewind().map(|()| file)
     });
     filled.cannot("write a backup in", directory.display())
@@ -83,14 +85,14 @@ pub fn spool(directory: &Path, reserve: &Reserve, fill: impl FnOnce(&mut dyn Wri
 
 /// An empty file, or one that begins as a backup does. Only its name can tell that an encrypted file is a backup.
 fn is_replaceable(path: &Path) -> bool {
-    let is_named_so = [".backup", ".backup.age"].iter().any(|ending| path.to_string_lossy().ends_with(ending));
-    let begins_well = |file: File| {
+    let has_backup_name = [".backup", ".backup.age"].iter().any(|ending| path.to_string_lossy().ends_with(ending));
+    let looks_like_backup = |file: File| {
         let (start, whole) = peek(file, encryption::MAGIC.len())?;
         let is_plain =
             start.starts_with(ZSTD_MAGIC) && peek(zstd::Decoder::new(whole)?, MANIFEST.len())?.0 == MANIFEST.as_bytes();
-        io::Result::Ok(is_plain || start.is_empty() || (start == encryption::MAGIC && is_named_so))
+        io::Result::Ok(is_plain || start.is_empty() || (start == encryption::MAGIC && has_backup_name))
     };
-    open_regular(path).is_ok_and(|file| begins_well(file).unwrap_or(false))
+    open_regular(path).is_ok_and(|file| looks_like_backup(file).unwrap_or(false))
 }
 
 /// The name that an unfinished file was to get.
@@ -108,14 +110,14 @@ pub fn is_on_network(directory: &Path) -> bool {
 }
 
 /// Writes in batches, and stops before it would touch the reserve.
-struct Sparing<'a> {
+struct BatchWriter<'a> {
     file: &'a File,
     directory: &'a Path,
     reserve: Option<u64>,
     unsynced: u64,
 }
 
-impl<'a> Sparing<'a> {
+impl<'a> BatchWriter<'a> {
     fn new(file: &'a File, directory: &'a Path, reserve: &Reserve) -> Self {
         let device = |path: &Path| fs::metadata(path).map(|found| found.dev()).ok();
         let is_shared = reserve.beside.iter().any(|other| device(other) == device(directory));
@@ -123,7 +125,7 @@ impl<'a> Sparing<'a> {
     }
 }
 
-impl Write for Sparing<'_> {
+impl Write for BatchWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.unsynced >= BATCH {
             self.file.sync_data()?;

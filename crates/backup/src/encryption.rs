@@ -19,7 +19,7 @@ pub struct Keys(Vec<Identity>);
 impl Keys {
     /// The private keys in a file from `age-keygen`.
     pub fn in_file(text: &str) -> Self {
-        Self(text.split(['\n', '\r', '\u{feff}']).filter_map(|line| line.trim().parse().ok()).collect())
+        Self(text.split(['\n', '\r']).filter_map(|line| line.trim().parse().ok()).collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -29,7 +29,8 @@ impl Keys {
 
 /// Writes to `out` what `fill` writes: encrypted, unless there are no recipients.
 ///
-/// The host has none of their private keys, so the file gets one more, which lives only until it has been read back.
+/// The host has no recipient's private key, so a temporary recipient is added. Its key is returned, to verify the file
+/// once.
 pub fn encrypt(
     out: &mut dyn Write,
     recipients: &[Recipient],

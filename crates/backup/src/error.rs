@@ -37,7 +37,7 @@ impl Error {
         Self { hint: Some(hint.into()), ..self }
     }
 
-    /// What was just written does not read back, which is no fault of the input.
+    /// For a new backup that fails verification, which is not the input's fault.
     pub(crate) fn on_reading_back(self) -> Self {
         Self::failed(format!("the new backup failed its check and was discarded: {self}"))
     }
@@ -56,15 +56,15 @@ impl From<Error> for Diagnosis {
 }
 
 pub(crate) trait Cannot<T> {
-    /// Reads "cannot VERB WHAT: cause", unless the cause is an error that is already worded.
+    /// Reads "cannot VERB WHAT: cause", unless the cause wraps one of our errors, which is returned as it is.
     fn cannot(self, verb: &str, what: impl Display) -> Result<T>;
 }
 
 impl<T> Cannot<T> for io::Result<T> {
     fn cannot(self, verb: &str, what: impl Display) -> Result<T> {
         self.map_err(|error| match error.downcast::<Error>().map_err(io::Error::downcast::<evenkeel_assets::Error>) {
-            Ok(worded) => worded,
-            Err(Ok(worded)) => worded.into(),
+            Ok(ours) => ours,
+            Err(Ok(ours)) => ours.into(),
             Err(Err(error)) => Error::failed(format!("cannot {verb} {what}: {error}")),
         })
     }

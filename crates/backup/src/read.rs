@@ -9,7 +9,7 @@ use std::{
 };
 
 use evenkeel_api::node_state::NodeState;
-use evenkeel_config::{Component, EtcdCluster};
+use evenkeel_config::{Component, EtcdCluster, text};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::etcd::disk_reserve::LEAST_ROOM;
 use serde::de::DeserializeOwned;
@@ -32,7 +32,7 @@ const BOLT_MAGIC: (usize, &[u8]) = (16, &[0xed, 0xda, 0x0c, 0xed]);
 pub struct Opened {
     pub manifest: Manifest,
     pub secrets: Secrets,
-    /// Of the host that made it.
+    /// The state of the node that made the backup.
     pub node: NodeState,
     /// Each as `etcdctl snapshot save` writes it.
     pub databases: BTreeMap<EtcdCluster, PathBuf>,
@@ -59,7 +59,9 @@ pub fn open(file: &Path, identity_file: Option<&Path>, into: &Path) -> Result<Op
     match outcome {
         Ok(opened) => Ok(Opened { databases, ..opened }),
         Err(error) => {
-            databases.values().for_each(|path| drop(fs::remove_file(path)));
+            for path in databases.values() {
+                let _ = fs::remove_file(path);
+            }
             Err(error)
         }
     }
@@ -76,9 +78,8 @@ pub(crate) fn private_directory(path: &Path) -> Result<()> {
 
 /// Refuses pipes and devices, which could block or never end.
 pub(crate) fn open_regular(path: &Path) -> Result<File> {
-    let opened = fs::metadata(path).and_then(|found| match found.is_file() {
-        true => File::open(path),
-        false => Err(io::Error::other("it is not a regular file")),
+    let opened = fs::metadata(path).and_then(|found| {
+        if found.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
     });
     opened.map_err(|error| Error::bad_input(format!("cannot read {}: {error}", path.display()), "check the path"))
 }
@@ -91,7 +92,7 @@ fn identities(path: &Path) -> Result<Keys> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(LARGEST_IDENTITY_FILE).read_to_end(&mut bytes));
     read.map_err(|error| refuse(error.to_string()))?;
-    let keys = Keys::in_file(&String::from_utf8_lossy(&bytes));
+    let keys = Keys::in_file(&text::decode(&bytes).map_err(|error| refuse(error.message))?);
     if keys.is_empty() { Err(refuse("it holds no age private key".into())) } else { Ok(keys) }
 }
 
@@ -105,38 +106,40 @@ pub(crate) fn peek<R: Read>(mut input: R, count: usize) -> io::Result<(Vec<u8>, 
 type Sinks<'a> = dyn FnMut(EtcdCluster, u64) -> Result<Box<dyn Write>> + 'a;
 
 fn read(input: impl Read, name: &str, keys: &Keys, sinks: &mut Sinks) -> Result<Opened> {
-    read_layers(input, keys, sinks).map_err(|flaw| match flaw {
-        Flaw::Foreign => Error::bad_input(
+    read_layers(input, keys, sinks).map_err(|error| match error {
+        ReadError::NotABackup => Error::bad_input(
             format!("{name} is not a backup by evenkeel"),
             "`evenkeel etcd snapshot list` shows the backups that there are",
         ),
-        Flaw::Damaged(why) => {
+        ReadError::Damaged(why) => {
             Error::bad_input(format!("{name} is damaged: {why}"), "use another copy of it, or an older backup")
         }
-        Flaw::Newer(format) => Error::bad_input(
+        ReadError::Newer(format) => Error::bad_input(
             format!("{name} was written by a newer evenkeel, in format {format}"),
             format!("use that evenkeel; this one reads format {FORMAT}"),
         ),
-        Flaw::Locked => Error::bad_input(format!("{name} is encrypted"), "name its private key with --identity FILE"),
-        Flaw::WrongKey => Error::bad_input(
+        ReadError::NoKey => {
+            Error::bad_input(format!("{name} is encrypted"), "name its private key with --identity FILE")
+        }
+        ReadError::WrongKey => Error::bad_input(
             format!("the key does not open {name}"),
             "give the private half of a key that was in `encryptTo` when the backup was made",
         ),
-        Flaw::Elsewhere(error) => error,
+        ReadError::Unrelated(error) => error,
     })
 }
 
-enum Flaw {
-    Foreign,
+enum ReadError {
+    NotABackup,
     Damaged(String),
     Newer(u64),
-    Locked,
+    NoKey,
     WrongKey,
-    /// It says nothing about the backup.
-    Elsewhere(Error),
+    /// A failure that is not the backup's fault, such as a full disk.
+    Unrelated(Error),
 }
 
-impl From<io::Error> for Flaw {
+impl From<io::Error> for ReadError {
     fn from(error: io::Error) -> Self {
         Self::Damaged(match error.kind() {
             ErrorKind::UnexpectedEof => "it is cut short".into(),
@@ -146,28 +149,30 @@ impl From<io::Error> for Flaw {
     }
 }
 
-fn read_layers(input: impl Read, keys: &Keys, sinks: &mut Sinks) -> Result<Opened, Flaw> {
+fn read_layers(input: impl Read, keys: &Keys, sinks: &mut Sinks) -> Result<Opened, ReadError> {
     let (start, input) = peek(input, encryption::MAGIC.len())?;
-    let plain: Box<dyn Read> = match start == encryption::MAGIC {
-        false => Box::new(input),
-        true if keys.is_empty() => return Err(Flaw::Locked),
-        true => Box::new(encryption::decrypt(BufReader::new(input), keys)?.ok_or(Flaw::WrongKey)?),
+    let plain: Box<dyn Read> = if start != encryption::MAGIC {
+        Box::new(input)
+    } else if keys.is_empty() {
+        return Err(ReadError::NoKey);
+    } else {
+        Box::new(encryption::decrypt(BufReader::new(input), keys)?.ok_or(ReadError::WrongKey)?)
     };
     let (start, plain) = peek(plain, ZSTD_MAGIC.len())?;
     if start != ZSTD_MAGIC {
-        return Err(if start.is_empty() { Flaw::Damaged("it is empty".into()) } else { Flaw::Foreign });
+        return Err(if start.is_empty() { ReadError::Damaged("it is empty".into()) } else { ReadError::NotABackup });
     }
     // A tar archive begins with the name of its first part.
     let (start, unpacked) = peek(zstd::Decoder::new(plain)?, MANIFEST.len())?;
     if start != MANIFEST.as_bytes() {
-        return Err(Flaw::Foreign);
+        return Err(ReadError::NotABackup);
     }
     let mut archive = tar::Archive::new(unpacked);
     let opened = Parts { entries: archive.entries()?.raw(true), digests: String::new() }.read(sinks)?;
-    // Only at their ends do zstd and age say that all was well.
+    // zstd and age verify their checksums only at the end of the stream.
     let (rest, _) = peek(archive.into_inner(), LONGEST_PADDING + 1)?;
     if rest.len() > LONGEST_PADDING || rest.iter().any(|&byte| byte != 0) {
-        return Err(Flaw::Damaged("something follows its end".into()));
+        return Err(ReadError::Damaged("something follows its end".into()));
     }
     Ok(opened)
 }
@@ -179,45 +184,45 @@ struct Parts<'a, R: Read> {
 }
 
 impl<'a, R: Read> Parts<'a, R> {
-    fn read(mut self, sinks: &mut Sinks) -> Result<Opened, Flaw> {
+    fn read(mut self, sinks: &mut Sinks) -> Result<Opened, ReadError> {
         let text = self.text(MANIFEST)?;
         let format = parse::<serde_json::Value>(MANIFEST, &text)?["format"].as_u64();
         if let Some(newer) = format.filter(|&format| format > FORMAT.into()) {
-            return Err(Flaw::Newer(newer));
+            return Err(ReadError::Newer(newer));
         }
         let manifest: Manifest = parse(MANIFEST, &text)?;
         let secrets: Secrets = parse(SECRETS, &self.text(SECRETS)?)?;
         let node: NodeState = parse(NODE, &self.text(NODE)?)?;
-        let misfit = || Flaw::Damaged("its parts do not belong together".into());
+        let mismatch = || ReadError::Damaged("its parts do not belong together".into());
         if manifest.format != FORMAT
             || !manifest.revisions.contains_key(&Component::Etcd)
             || [&secrets.cluster_id, &node.cluster_id] != [&manifest.cluster_id; 2]
         {
-            return Err(misfit());
+            return Err(mismatch());
         }
         for &member in manifest.revisions.keys() {
             self.database(
-                member.etcd_cluster().filter(|cluster| cluster.component() == member).ok_or_else(misfit)?,
+                member.etcd_cluster().filter(|cluster| cluster.component() == member).ok_or_else(mismatch)?,
                 sinks,
             )?;
         }
         let found = self.digests.clone();
         if self.text(DIGESTS)? != found.as_bytes() {
-            return Err(Flaw::Damaged("a part does not match its digest".into()));
+            return Err(ReadError::Damaged("a part does not match its digest".into()));
         }
         Ok(Opened { manifest, secrets, node, databases: BTreeMap::new() })
     }
 
-    fn next(&mut self, name: &str) -> Result<(u64, Digesting<tar::Entry<'a, R>>), Flaw> {
+    fn next(&mut self, name: &str) -> Result<(u64, Digesting<tar::Entry<'a, R>>), ReadError> {
         let entry = self.entries.next().transpose()?.filter(|entry| *entry.path_bytes() == *name.as_bytes());
-        let entry = entry.ok_or_else(|| Flaw::Damaged(format!("{name} is missing")))?;
+        let entry = entry.ok_or_else(|| ReadError::Damaged(format!("{name} is missing")))?;
         Ok((entry.size(), Digesting::new(entry)))
     }
 
-    fn text(&mut self, name: &str) -> Result<Vec<u8>, Flaw> {
+    fn text(&mut self, name: &str) -> Result<Vec<u8>, ReadError> {
         let (size, mut part) = self.next(name)?;
         if size > LARGEST_TEXT {
-            return Err(Flaw::Damaged(format!("{name} is too large")));
+            return Err(ReadError::Damaged(format!("{name} is too large")));
         }
         let mut bytes = vec![0; size as usize];
         part.read_exact(&mut bytes)?;
@@ -225,15 +230,15 @@ impl<'a, R: Read> Parts<'a, R> {
         Ok(bytes)
     }
 
-    fn database(&mut self, cluster: EtcdCluster, sinks: &mut Sinks) -> Result<(), Flaw> {
+    fn database(&mut self, cluster: EtcdCluster, sinks: &mut Sinks) -> Result<(), ReadError> {
         let name = database_name(cluster.component());
         let (size, mut part) = self.next(&name)?;
-        let mut sink = sinks(cluster, size).map_err(Flaw::Elsewhere)?;
-        let mut keep = |bytes: &[u8]| sink.write_all(bytes).cannot("unpack", &name).map_err(Flaw::Elsewhere);
+        let mut sink = sinks(cluster, size).map_err(ReadError::Unrelated)?;
+        let mut keep = |bytes: &[u8]| sink.write_all(bytes).cannot("unpack", &name).map_err(ReadError::Unrelated);
         let mut buffer = vec![0; 1 << 16];
-        let mut by_etcd = [0; 32];
+        let mut etcd_digest = [0; 32];
         let mut is_database = None;
-        let end = size.saturating_sub(by_etcd.len() as u64);
+        let end = size.saturating_sub(etcd_digest.len() as u64);
         while part.size < end {
             let piece = &mut buffer[..(end - part.size).min(1 << 16) as usize];
             part.read_exact(piece)?;
@@ -241,18 +246,18 @@ impl<'a, R: Read> Parts<'a, R> {
             keep(piece)?;
         }
         let found = part.digest();
-        part.read_exact(&mut by_etcd)?;
-        if found.0 != by_etcd {
-            return Err(Flaw::Damaged(format!("{name} does not match etcd's digest of it")));
+        part.read_exact(&mut etcd_digest)?;
+        if found.0 != etcd_digest {
+            return Err(ReadError::Damaged(format!("{name} does not match etcd's digest of it")));
         } else if is_database != Some(true) {
-            return Err(Flaw::Damaged(format!("{name} is not a database of etcd's")));
+            return Err(ReadError::Damaged(format!("{name} is not a database of etcd's")));
         }
         self.digests += &part.line(&name);
-        keep(&by_etcd)
+        keep(&etcd_digest)
     }
 }
 
 /// The parser's message is left out, because it can quote a key.
-fn parse<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T, Flaw> {
-    serde_json::from_slice(bytes).map_err(|_| Flaw::Damaged(format!("{name} cannot be read")))
+fn parse<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T, ReadError> {
+    serde_json::from_slice(bytes).map_err(|_| ReadError::Damaged(format!("{name} cannot be read")))
 }

@@ -24,7 +24,7 @@ pub struct Database<R> {
 }
 
 impl Contents<'_> {
-    /// Asks for each database of the manifest when its turn has come.
+    /// Calls `snapshot` for each database of the manifest, just before that database is written.
     pub fn write<R: Read>(
         &self,
         out: &mut dyn Write,
@@ -45,7 +45,7 @@ impl Contents<'_> {
                 read => Err(io::Error::other(format!("{name} came to {read} bytes, where {size} were announced"))),
             }
         };
-        // It can hold a shell's credentials, and means nothing on another host.
+        // The fetch environment can hold a shell's credentials, and means nothing on another host.
         let node = NodeState { fetch_environment: Default::default(), ..self.node.clone() };
         let mut digests = String::new();
         for (name, json) in [

@@ -1,4 +1,4 @@
-//! Time as the balancer has lived it. While it gets no CPU it hears nothing, which is no server's fault.
+//! Timeouts that count only time in which the balancer could run. Being starved of CPU must not count against a server.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub async fn wait(duration: Duration) {
     }
 }
 
-/// The result of `work`, unless it takes longer than `patience`. A result that is there wins over the deadline.
+/// The result of `work`, unless it takes longer than `timeout`. A result that is there wins over the deadline.
 pub async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;

@@ -15,7 +15,7 @@ use crate::clock;
 const STAGGER: Duration = Duration::from_millis(200);
 
 /// Connects to the first of `addresses` that answers. The next is tried when one fails or is overdue, and the overdue
-/// one may still win. After the last has been tried, they have `patience` left.
+/// one may still win. After the last has been tried, they have `timeout` left.
 pub async fn first(addresses: &[SocketAddr], timeout: Duration) -> io::Result<(SocketAddr, TcpStream)> {
     let mut untried = addresses.iter().copied();
     let mut attempts = FuturesUnordered::new();
@@ -33,14 +33,15 @@ pub async fn first(addresses: &[SocketAddr], timeout: Duration) -> io::Result<(S
     }
 }
 
-/// How the server is absent, if it is. Its kernel answers this, however busy the server may be.
-pub async fn knock(address: SocketAddr) -> Option<Health> {
+/// Tries a TCP connection, which the server's kernel accepts however busy the server is. `None` unless the server is
+/// down.
+pub async fn check_host(address: SocketAddr) -> Option<Health> {
     // Four tries within a second, so that a lost packet or two is not taken for a death.
-    absence(&first(&[address; 4], STAGGER * 2).await.err()?)
+    health_from_error(&first(&[address; 4], STAGGER * 2).await.err()?)
 }
 
-/// Other errors, such as a lack of files or ports, are this host's own.
-pub fn absence(error: &io::Error) -> Option<Health> {
+/// `None` for an error that is local to this host, such as a lack of file descriptors or ports.
+pub fn health_from_error(error: &io::Error) -> Option<Health> {
     use ErrorKind::*;
     match error.kind() {
         ConnectionRefused => Some(Health::Refused),

@@ -11,7 +11,7 @@ use rustls::{
 };
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
-use crate::ask::Clients;
+use crate::probe::Clients;
 
 const LARGEST: u64 = 1 << 20;
 
@@ -22,31 +22,31 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(fs::read(path)?)
 }
 
-/// Logs a trouble once, however often it is met.
+/// Logs an error once, however often it repeats, and logs when it has ended.
 #[derive(Default)]
-pub struct Complaint(Option<String>);
+pub struct ErrorLog(Option<String>);
 
-impl Complaint {
-    pub fn unless_ok<T>(&mut self, result: Result<T>) -> Option<T> {
-        let trouble = result.as_ref().err().map(|error| format!("{error:#}"));
-        match (&self.0, &trouble) {
+impl ErrorLog {
+    pub fn ok_or_log<T>(&mut self, result: Result<T>) -> Option<T> {
+        let error = result.as_ref().err().map(|error| format!("{error:#}"));
+        match (&self.0, &error) {
             (old, Some(new)) if old.as_ref() != Some(new) => tracing::warn!("{new}"),
             (Some(old), None) => tracing::info!("no longer {old}"),
             _ => {}
         }
-        self.0 = trouble;
+        self.0 = error;
         result.ok()
     }
 }
 
-/// The clients for a pool's checks, made from the last set of PEM files that fitted together.
+/// The clients for a pool's probes, built from the last consistent set of PEM files.
 #[derive(Default)]
-pub struct Login {
+pub struct Credentials {
     made_from: [Vec<u8>; 3],
     pub clients: Option<Clients>,
 }
 
-impl Login {
+impl Credentials {
     pub fn refresh(&mut self, pool: &balancer::Pool) -> Result<()> {
         let read = |path: &Path| read(path).with_context(|| format!("cannot read {}", path.display()));
         let files = [read(&pool.ca)?, read(&pool.certificate)?, read(&pool.key)?];

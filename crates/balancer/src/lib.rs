@@ -1,13 +1,13 @@
-//! A TCP balancer on loopback, in front of the API servers and of etcd. It runs on one thread and does not end TLS.
+//! A TCP balancer on loopback, in front of the API servers and etcd. It runs on one thread, and passes TLS through.
 //!
-//! Its decisions are in [`evenkeel_plan::balancing`].
+//! Its decisions are in [`evenkeel_plan::network::balancing`].
 
-mod ask;
 mod check;
 mod clock;
 mod dial;
 mod files;
 mod pool;
+mod probe;
 mod relay;
 
 use std::{
@@ -29,7 +29,7 @@ use tokio::{
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt};
 
-use crate::{ask::Kind, files::Complaint, pool::Pool};
+use crate::{files::ErrorLog, pool::Pool, probe::Kind};
 
 const BACKLOG: u32 = 4096;
 
@@ -78,12 +78,12 @@ impl Balancer {
             let events = self.events.map(|listener| serve(Kind::Etcd, listener)).transpose()?;
             let health = Router::new().route("/healthz", get(async || "ok\n"));
             spawn_local(axum::serve(self.health, health).into_future());
-            let mut complaint = Complaint::default();
+            let mut error_log = ErrorLog::default();
             // The first pass comes before any of the tasks runs, so no client finds the pools empty.
             loop {
                 let read = files::read(file).and_then(|bytes| balancing::parse(&bytes).map_err(anyhow::Error::msg));
                 let read = read.with_context(|| format!("keeping the last list, as {} is of no use", file.display()));
-                let backends = complaint.unless_ok(read);
+                let backends = error_log.ok_or_log(read);
                 api.tick(backends.as_ref().map(|backends| &backends.api));
                 if let Some(etcd) = &etcd {
                     etcd.tick(backends.as_ref().and_then(|backends| backends.etcd.as_ref()));
@@ -107,7 +107,7 @@ pub fn prepare_process() -> Result<()> {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
-    // Without one of its tasks the balancer would look healthy and not work. The agent starts a whole one.
+    // Without one of its tasks the balancer would look healthy and not work. So it exits, and the agent restarts it.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("the balancer ends: {panic}");
         std::process::abort();

@@ -18,52 +18,52 @@ use tokio::{
 };
 
 use crate::{
-    ask::{Clients, Kind},
     check, clock,
-    files::{Complaint, Login},
+    files::{Credentials, ErrorLog},
+    probe::{Clients, Kind},
 };
 
-/// How many connections are brought home in one tick, so that their handshakes do not hold up requests.
-const HOMEWARD_PER_TICK: u8 = 6;
+/// How many connections move back to the local server in one tick, so that their handshakes do not delay requests.
+const MOVES_PER_TICK: u8 = 6;
 
 pub struct Pool {
     pub kind: Kind,
     own_address: SocketAddr,
     servers: RefCell<BTreeMap<SocketAddr, Rc<Server>>>,
     listed: RefCell<Option<balancer::Pool>>,
-    login: RefCell<Login>,
-    list_complaint: RefCell<Complaint>,
-    login_complaint: RefCell<Complaint>,
+    credentials: RefCell<Credentials>,
+    list_log: RefCell<ErrorLog>,
+    credentials_log: RefCell<ErrorLog>,
     now: Cell<Duration>,
     turn: Cell<usize>,
-    /// How many more connections may be brought home in this tick.
-    homeward: Cell<u8>,
+    /// How many more connections may move to the local server in this tick.
+    moves_left: Cell<u8>,
 }
 
 pub struct Server {
     pub address: SocketAddr,
-    standing: RefCell<BackendState>,
+    state: RefCell<BackendState>,
     logged: Cell<Discriminant<Health>>,
     /// Connections made before this moment are cut. Each connection holds a receiver.
     cut: watch::Sender<Instant>,
     /// Wakes the checks, which are rare while the server has no clients.
     pub got_client: Notify,
     /// Wakes the connections at each tick at which they should go to the node's own server.
-    call_home: Notify,
-    /// The log has said so since the server was last without clients.
-    logged_call: Cell<bool>,
+    move_to_local: Notify,
+    /// Whether the move has been logged since the server last had no clients.
+    logged_move: Cell<bool>,
 }
 
 impl Server {
     fn new(address: SocketAddr, now: Duration) -> Self {
         Self {
             address,
-            standing: RefCell::new(BackendState::new(address, now)),
+            state: RefCell::new(BackendState::new(address, now)),
             logged: Cell::new(discriminant(&Health::Unchecked)),
             cut: watch::Sender::new(Instant::now()),
             got_client: Notify::new(),
-            call_home: Notify::new(),
-            logged_call: Cell::new(false),
+            move_to_local: Notify::new(),
+            logged_move: Cell::new(false),
         }
     }
 
@@ -72,14 +72,14 @@ impl Server {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.standing.borrow().is_ready()
+        self.state.borrow().is_ready()
     }
 
     /// Counts a new connection as a client for as long as the future lives. It ends when the connection is to be cut.
-    pub fn admit(&self) -> impl Future<Output = ()> + use<> {
+    pub fn track_client(&self) -> impl Future<Output = ()> + use<> {
         if !self.has_clients() {
             self.got_client.notify_one();
-            self.logged_call.set(false);
+            self.logged_move.set(false);
         }
         let made = Instant::now();
         let mut cut = self.cut.subscribe();
@@ -87,7 +87,7 @@ impl Server {
     }
 
     fn cut_clients(&self, made_before: Instant) {
-        self.standing.borrow_mut().has_failed_clients |= self.has_clients();
+        self.state.borrow_mut().has_failed_clients |= self.has_clients();
         self.cut.send_modify(|before| *before = made_before.max(*before));
     }
 }
@@ -99,49 +99,50 @@ impl Pool {
             own_address,
             servers: RefCell::default(),
             listed: RefCell::default(),
-            login: RefCell::default(),
-            list_complaint: RefCell::default(),
-            login_complaint: RefCell::default(),
+            credentials: RefCell::default(),
+            list_log: RefCell::default(),
+            credentials_log: RefCell::default(),
             now: Cell::default(),
             // Nodes that start together should not all choose the same server.
             turn: Cell::new(std::process::id() as usize),
-            homeward: Cell::default(),
+            moves_left: Cell::default(),
         }
     }
 
-    /// Takes in what the files say now, and leaves the servers that have been in trouble for too long. etcd's
-    /// connections also leave a member that is no longer listed, and are brought home. An API server's stay, since
-    /// they also carry sessions that nobody resumes, such as `exec`.
+    /// Applies the current server list, and cuts the connections to servers that have been unready for too long.
+    ///
+    /// etcd connections also leave a member that is no longer listed, and move back to the local member. API server
+    /// connections stay, because they carry sessions that nobody resumes, such as `exec`.
     pub fn tick(self: &Rc<Self>, listed: Option<&balancer::Pool>) {
         self.now.set(self.now.get() + clock::TICK);
         if let Some(listed) = listed {
-            self.list_complaint.borrow_mut().unless_ok(self.follow(listed));
+            self.list_log.borrow_mut().ok_or_log(self.follow(listed));
         }
         if let Some(listed) = &*self.listed.borrow() {
-            let refreshed = self.login.borrow_mut().refresh(listed);
+            let refreshed = self.credentials.borrow_mut().refresh(listed);
             let context = || format!("waiting for the files with which each {} is checked", self.kind);
-            self.login_complaint.borrow_mut().unless_ok(refreshed.with_context(context));
+            self.credentials_log.borrow_mut().ok_or_log(refreshed.with_context(context));
         }
-        let standings = self.standings();
+        let states = self.states();
         let grace = match self.kind {
             Kind::Api => balancing::API_GRACE,
             Kind::Etcd => balancing::ETCD_GRACE,
         };
-        self.homeward.set(HOMEWARD_PER_TICK);
+        self.moves_left.set(MOVES_PER_TICK);
         for server in self.servers.borrow().values().filter(|server| server.has_clients()) {
-            if balancing::should_abandon(&server.standing.borrow(), &standings, grace, self.now.get()) {
+            if balancing::should_abandon(&server.state.borrow(), &states, grace, self.now.get()) {
                 tracing::warn!("{} {} is still not ready: moving its clients", self.kind, server.address);
                 server.cut_clients(Instant::now());
-            } else if matches!(self.kind, Kind::Etcd) && balancing::is_relieved(&server.standing.borrow(), &standings) {
+            } else if matches!(self.kind, Kind::Etcd) && balancing::is_relieved(&server.state.borrow(), &states) {
                 tracing::info!("{} {} has left the list: moving its clients", self.kind, server.address);
                 server.cut_clients(Instant::now());
             } else if matches!(self.kind, Kind::Etcd)
-                && balancing::should_bring_home(&server.standing.borrow(), &standings, self.now.get())
+                && balancing::should_bring_home(&server.state.borrow(), &states, self.now.get())
             {
-                if !server.logged_call.replace(true) {
+                if !server.logged_move.replace(true) {
                     tracing::info!("moving the clients of {} {} to this node's own", self.kind, server.address);
                 }
-                server.call_home.notify_waiters();
+                server.move_to_local.notify_waiters();
             }
         }
     }
@@ -151,13 +152,13 @@ impl Pool {
     }
 
     /// Ends when a connection to `server` is to be cut, so that its client comes back to the node's own server.
-    pub async fn called_home(&self, server: &Server, last_used: &Cell<Duration>) {
+    pub async fn should_move_to_local(&self, server: &Server, last_used: &Cell<Duration>) {
         loop {
-            server.call_home.notified().await;
-            if let Some(left) = self.homeward.get().checked_sub(1)
+            server.move_to_local.notified().await;
+            if let Some(left) = self.moves_left.get().checked_sub(1)
                 && balancing::is_quiet(last_used.get(), self.now.get())
             {
-                return self.homeward.set(left);
+                return self.moves_left.set(left);
             }
         }
     }
@@ -182,21 +183,21 @@ impl Pool {
             });
         }
         for (address, server) in servers.iter() {
-            let mut standing = server.standing.borrow_mut();
-            standing.is_listed = listed.servers.contains(address);
-            standing.is_local = listed.local == Some(*address);
+            let mut state = server.state.borrow_mut();
+            state.is_listed = listed.servers.contains(address);
+            state.is_local = listed.local == Some(*address);
         }
         self.listed.replace(Some(listed.clone()));
         Ok(())
     }
 
-    fn standings(&self) -> Vec<BackendState> {
-        self.servers.borrow().values().map(|server| server.standing.borrow().clone()).collect()
+    fn states(&self) -> Vec<BackendState> {
+        self.servers.borrow().values().map(|server| server.state.borrow().clone()).collect()
     }
 
     /// The servers to try for a new connection, best first.
     pub fn candidates(&self) -> Vec<SocketAddr> {
-        balancing::candidates(&self.standings(), self.turn.replace(self.turn.get().wrapping_add(1)))
+        balancing::candidates(&self.states(), self.turn.replace(self.turn.get().wrapping_add(1)))
     }
 
     pub fn server(&self, address: SocketAddr) -> Option<Rc<Server>> {
@@ -204,32 +205,33 @@ impl Pool {
     }
 
     pub fn clients(&self) -> Option<Clients> {
-        self.login.borrow().clients.clone()
+        self.credentials.borrow().clients.clone()
     }
 
     /// Forgets the server if it has left the list and its last client has gone, and says whether it did.
     pub fn retire(&self, server: &Server) -> bool {
-        let is_done = !server.standing.borrow().is_listed && !server.has_clients();
+        let is_done = !server.state.borrow().is_listed && !server.has_clients();
         is_done && self.servers.borrow_mut().remove(&server.address).is_some()
     }
 
-    /// Takes in the finding of a check that began at `began`. A connection that is newer proves it out of date.
+    /// Records the result of a check that began at `began`. Newer connections are not cut: they prove the result out of
+    /// date.
     pub fn observe(&self, server: &Server, health: Health, began: Instant) {
-        let words = match &health {
-            // A busy machine is slow now and then, which is no news.
+        let message = match &health {
+            // A busy machine is slow now and then, which is not worth logging.
             Health::Unchecked | Health::Slow => None,
             Health::Ready => Some("is ready".into()),
             Health::Unready(why) => Some(format!("is not ready: {why}")),
             Health::Gone(why) => Some(format!("is gone: {why}")),
             Health::Refused => Some("is gone: its host refuses connections".into()),
         };
-        if let Some(words) = words
+        if let Some(message) = message
             && server.logged.replace(discriminant(&health)) != discriminant(&health)
         {
-            tracing::info!("{} {} {words}", self.kind, server.address);
+            tracing::info!("{} {} {message}", self.kind, server.address);
         }
-        server.standing.borrow_mut().observe(health, self.now.get());
-        if balancing::is_lost(&server.standing.borrow(), &self.standings(), self.now.get()) {
+        server.state.borrow_mut().observe(health, self.now.get());
+        if balancing::is_lost(&server.state.borrow(), &self.states(), self.now.get()) {
             server.cut_clients(began);
         }
     }

@@ -1,4 +1,4 @@
-//! Carries each client's bytes to a server and back.
+//! Copies each client's bytes to a server and back.
 
 use std::{cell::Cell, future::poll_fn, io, mem::MaybeUninit, pin::Pin, rc::Rc, time::Duration};
 
@@ -13,7 +13,7 @@ use tokio::{
     task::spawn_local,
 };
 
-use crate::{clock, dial, files::Complaint, pool::Pool};
+use crate::{clock, dial, files::ErrorLog, pool::Pool};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEPALIVE: Duration = Duration::from_secs(15);
@@ -21,11 +21,11 @@ const KEEPALIVE: Duration = Duration::from_secs(15);
 const BUFFER: usize = 17 << 10;
 
 pub async fn accept(listener: TcpListener, pool: Rc<Pool>) {
-    let mut complaint = Complaint::default();
+    let mut error_log = ErrorLog::default();
     loop {
-        match complaint.unless_ok(listener.accept().await.context("failing to accept connections")) {
+        match error_log.ok_or_log(listener.accept().await.context("failing to accept connections")) {
             Some((client, _)) => drop(spawn_local(serve(client, pool.clone()))),
-            // Most likely the files have run out. Clients wait in the backlog until some are closed.
+            // Most likely out of file descriptors. Clients wait in the backlog until some are closed.
             None => tokio::time::sleep(clock::TICK).await,
         }
     }
@@ -36,21 +36,21 @@ async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
         return reset(&client);
     };
     let Some(server) = pool.server(address) else { return reset(&client) };
-    let cut = server.admit();
+    let cut = server.track_client();
     let last_used = Cell::new(pool.now());
-    let carried = async {
+    let copied = async {
         tune(&client, &upstream)?;
         let (from_client, to_client) = client.split();
         let (from_server, to_server) = upstream.split();
         let note_use = || last_used.set(pool.now());
-        tokio::try_join!(carry(from_client, to_server, note_use), carry(from_server, to_client, note_use))
+        tokio::try_join!(copy(from_client, to_server, note_use), copy(from_server, to_client, note_use))
     };
     let ended_well = tokio::select! {
         // Bytes that are waiting count as use.
         biased;
         () = cut => false,
-        carried = carried => carried.is_ok(),
-        () = pool.called_home(&server, &last_used) => false,
+        copied = copied => copied.is_ok(),
+        () = pool.should_move_to_local(&server, &last_used) => false,
     };
     if !ended_well {
         reset(&client);
@@ -60,7 +60,7 @@ async fn serve(mut client: TcpStream, pool: Rc<Pool>) {
 
 /// Holds memory only while bytes are under way. tokio's `copy` keeps a buffer for each direction, and an API server
 /// alone has some seventy quiet connections to etcd.
-async fn carry(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, note_use: impl Fn()) -> io::Result<()> {
+async fn copy(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, note_use: impl Fn()) -> io::Result<()> {
     loop {
         let bytes = poll_fn(|context| {
             let mut room = [MaybeUninit::uninit(); BUFFER];

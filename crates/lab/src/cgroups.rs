@@ -8,12 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_host::mounts::{self, Mount};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     claim::Process,
     directory::{make_dir, write},
-    mounts::{self, Mount, mount},
+    mounts::mount,
     wait,
 };
 
@@ -43,8 +44,11 @@ fn locate(member_lists: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
     let directory = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let serves = |mount: &&Mount| match controllers {
-            "" => mount.kind == "cgroup2",
-            _ => mount.kind == "cgroup" && controllers.split(',').all(|one| mount.options.iter().any(|o| o == one)),
+            "" => mount.file_system == "cgroup2",
+            _ => {
+                mount.file_system == "cgroup"
+                    && controllers.split(',').all(|one| mount.options.split(',').any(|o| o == one))
+            }
         };
         let mut candidates = mounts.iter().filter(|mount| mount.point.starts_with(MOUNT_POINT)).filter(serves);
         let found =
@@ -56,7 +60,7 @@ fn locate(member_lists: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
 
 fn of_process(member_lists: &Path) -> Result<Vec<(String, PathBuf)>> {
     let text = fs::read_to_string(member_lists).with_context(|| format!("cannot read {}", member_lists.display()))?;
-    Ok(locate(&text, &mounts::table()?))
+    Ok(locate(&text, &mounts::list()?))
 }
 
 /// Chooses where the hosts' cgroups go. `has_own_scope`: systemd has delegated the caller's cgroup to it alone.

@@ -1,4 +1,4 @@
-//! Asks whichever of a cluster's controllers can answer, or one particular node.
+//! A node API client, for whichever controller can answer or for one particular node.
 
 use std::{
     net::SocketAddr,
@@ -42,7 +42,7 @@ pub struct Client {
     no_answer: &'static str,
 }
 
-/// The rest of a file, on its way.
+/// A file that is being downloaded.
 pub struct Download {
     /// Where in the file it begins.
     pub start: u64,
@@ -60,8 +60,8 @@ struct Call<'a> {
 }
 
 enum Answer {
-    Whole(Bytes),
-    Begun(Response<Incoming>),
+    Body(Bytes),
+    Stream(Response<Incoming>),
 }
 
 impl Client {
@@ -85,7 +85,7 @@ impl Client {
         })
     }
 
-    /// How long each server that has been reached may take over its answer. A host that is gone is noticed sooner.
+    /// Sets how long a connected server may take to answer. A dead host is still noticed sooner.
     pub fn patient(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
     }
@@ -111,7 +111,7 @@ impl Client {
     /// Gets what [`crate::send_file`] sends. A controller that lacks the file is passed over.
     pub async fn download(&self, path: &str, offset: u64) -> Result<Download, Error> {
         let call = Call { method: Method::GET, path, body: Bytes::new(), offset: Some(offset) };
-        let (from, Answer::Begun(response)) = self.ask(&call).await? else {
+        let (from, Answer::Stream(response)) = self.ask(&call).await? else {
             return Err(invalid(format!("the answer to {path} is not a file")));
         };
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { offset } else { 0 };
@@ -119,7 +119,7 @@ impl Client {
     }
 
     async fn json<T: DeserializeOwned>(&self, method: Method, path: &str, body: Bytes) -> Result<T, Error> {
-        let (from, Answer::Whole(body)) = self.ask(&Call { method, path, body, offset: None }).await? else {
+        let (from, Answer::Body(body)) = self.ask(&Call { method, path, body, offset: None }).await? else {
             return Err(invalid(format!("the answer to {path} is a file")));
         };
         serde_json::from_slice(if body.is_empty() { b"null" } else { &body }).map_err(|error| {
@@ -131,17 +131,17 @@ impl Client {
     }
 
     async fn ask(&self, call: &Call<'_>) -> Result<(SocketAddr, Answer), Error> {
-        let mut left = lock(&self.addresses).clone();
-        let mut faults = Vec::new();
-        while let Some((address, stream)) = dial::first_of(&self.tls, &mut left, &mut faults).await {
+        let mut remaining = lock(&self.addresses).clone();
+        let mut errors = Vec::new();
+        while let Some((address, stream)) = dial::first_of(&self.tls, &mut remaining, &mut errors).await {
             match self
-                .in_time(address, exchange(address, stream, call, self.largest_answer))
+                .with_timeout(address, exchange(address, stream, call, self.largest_answer))
                 .await
                 .and_then(|answer| answer)
             {
-                Err(fault) if call.another_may_answer(&fault) => {
+                Err(error) if call.another_may_answer(&error) => {
                     self.try_last(address);
-                    faults.push(fault);
+                    errors.push(error);
                 }
                 outcome => {
                     lock(&self.addresses).sort_by_key(|other| *other != address);
@@ -149,10 +149,14 @@ impl Client {
                 }
             }
         }
-        Err(self.most_telling(faults))
+        Err(self.most_informative(errors))
     }
 
-    async fn in_time<T>(&self, address: SocketAddr, work: impl Future<Output = anyhow::Result<T>>) -> Result<T, Error> {
+    async fn with_timeout<T>(
+        &self,
+        address: SocketAddr,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> Result<T, Error> {
         let why = match timeout(self.timeout, work).await {
             Ok(Ok(done)) => return Ok(done),
             Ok(Err(error)) => format!("the connection broke: {}", error.root_cause()),
@@ -165,29 +169,29 @@ impl Client {
         lock(&self.addresses).sort_by_key(|other| *other == address);
     }
 
-    fn most_telling(&self, mut faults: Vec<Error>) -> Error {
-        // Sorted, so that the same faults give the same words in whichever order they came.
-        faults.sort_by_key(|fault| {
-            let rank = match fault {
+    fn most_informative(&self, mut errors: Vec<Error>) -> Error {
+        // Sorted, so that the same errors give the same message in whichever order they came.
+        errors.sort_by_key(|error| {
+            let rank = match error {
                 Error::Refused(refusal) if refusal.code == Code::Unavailable => 0,
                 Error::Refused(_) => 1,
                 Error::OtherCluster(_) => 2,
                 Error::Unreachable(_) => 3,
             };
-            (rank, fault.to_string())
+            (rank, error.to_string())
         });
-        let all = faults.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
-        match faults.into_iter().next() {
+        let all = errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
+        match errors.into_iter().next() {
             Some(Error::Unreachable(_)) => Error::Unreachable(format!("{}: {all}", self.no_answer)),
-            Some(fault) => fault,
+            Some(error) => error,
             None => Error::Unreachable("no controller's address is known".into()),
         }
     }
 }
 
 impl Call<'_> {
-    fn another_may_answer(&self, fault: &Error) -> bool {
-        match fault.code() {
+    fn another_may_answer(&self, error: &Error) -> bool {
+        match error.code() {
             None | Some(Code::Unavailable) => true,
             Some(code) => code == Code::NotFound && self.offset.is_some(),
         }
@@ -198,7 +202,7 @@ impl Download {
     /// `None` at the end of the file.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
         let next = async { Ok(self.body.frame().await.transpose()?) };
-        let frame = self.client.in_time(self.from, next).await.inspect_err(|_| self.client.try_last(self.from))?;
+        let frame = self.client.with_timeout(self.from, next).await.inspect_err(|_| self.client.try_last(self.from))?;
         Ok(frame.and_then(|frame| frame.into_data().ok()))
     }
 
@@ -230,11 +234,11 @@ async fn exchange(
     let response = sender.send_request(request).await?;
     let status = response.status();
     if status.is_success() && call.offset.is_some() {
-        return Ok(Ok(Answer::Begun(response)));
+        return Ok(Ok(Answer::Stream(response)));
     }
     let body = Limited::new(response.into_body(), largest_answer).collect().await;
     let body = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
-    Ok(if status.is_success() { Ok(Answer::Whole(body)) } else { Err(Error::Refused(Refuse::read(status, &body).0)) })
+    Ok(if status.is_success() { Ok(Answer::Body(body)) } else { Err(Error::Refused(Refuse::read(status, &body).0)) })
 }
 
 fn invalid(message: String) -> Error {

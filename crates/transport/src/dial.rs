@@ -15,21 +15,21 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{Error, tls};
 
-/// How long an address has to itself before the next is tried beside it.
+/// How long one address is tried alone before the next is tried in parallel.
 const HEAD_START: Duration = Duration::from_millis(300);
 /// The peer's kernel answers this, however busy its agent is. It leaves room for two lost packets.
-const CONNECT_TIME: Duration = Duration::from_millis(3500);
-const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(3500);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A peer whose kernel has said nothing for this long has lost its power or its link.
-const SILENCE: Duration = Duration::from_secs(6);
+const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// Takes out of `left` each address that fails, and the one that works. Those that only lost the race stay.
+/// Removes from `remaining` each address that fails, and the one that works. Those that only lost the race stay.
 pub(crate) async fn first_of(
     tls: &TlsConnector,
-    left: &mut Vec<SocketAddr>,
-    faults: &mut Vec<Error>,
+    remaining: &mut Vec<SocketAddr>,
+    errors: &mut Vec<Error>,
 ) -> Option<(SocketAddr, TlsStream<TcpStream>)> {
-    let mut waiting = left.clone().into_iter();
+    let mut waiting = remaining.clone().into_iter();
     let mut racing = FuturesUnordered::new();
     loop {
         racing.extend(waiting.next().map(|address| async move { (address, dial(tls, address).await) }));
@@ -38,10 +38,10 @@ pub(crate) async fn first_of(
             ended = racing.next() => ended?,
             () = sleep(HEAD_START), if waiting.len() > 0 => continue,
         };
-        left.retain(|other| *other != address);
+        remaining.retain(|other| *other != address);
         match outcome {
             Ok(stream) => return Some((address, stream)),
-            Err(fault) => faults.push(fault),
+            Err(error) => errors.push(error),
         }
     }
 }
@@ -56,11 +56,11 @@ pub async fn key_at(own: &NodeKey, address: SocketAddr) -> anyhow::Result<Sha256
 }
 
 pub(crate) async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    timeout(CONNECT_TIME, TcpStream::connect(address)).await.unwrap_or_else(|_| Err(io::Error::other("no reply")))
+    timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await.unwrap_or_else(|_| Err(io::Error::other("no reply")))
 }
 
 /// Makes a connection fail once the peer has been gone for `silence`, whether or not there is anything to send.
-pub(crate) fn watch_over(stream: &TcpStream, silence: Duration) -> io::Result<()> {
+pub(crate) fn set_keepalive(stream: &TcpStream, silence: Duration) -> io::Result<()> {
     let socket = SockRef::from(stream);
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(silence / 2).with_interval(Duration::from_secs(1)))?;
     socket.set_tcp_user_timeout(Some(silence))?;
@@ -69,9 +69,9 @@ pub(crate) fn watch_over(stream: &TcpStream, silence: Duration) -> io::Result<()
 
 async fn dial(tls: &TlsConnector, address: SocketAddr) -> Result<TlsStream<TcpStream>, Error> {
     let unreachable = |why: &str| Error::Unreachable(format!("{address}: {why}"));
-    let stream = connect(address).await.and_then(|stream| watch_over(&stream, SILENCE).map(|()| stream));
+    let stream = connect(address).await.and_then(|stream| set_keepalive(&stream, DEAD_PEER_TIMEOUT).map(|()| stream));
     let stream = stream.map_err(|error| unreachable(&error.to_string()))?;
-    let handshake = timeout(HANDSHAKE_TIME, tls.connect(address.ip().into(), stream)).await;
+    let handshake = timeout(HANDSHAKE_TIMEOUT, tls.connect(address.ip().into(), stream)).await;
     handshake.map_err(|_| unreachable("it takes connections, but does not answer"))?.map_err(|error| {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(why)) if *why == tls::OTHER_CLUSTER => Error::OtherCluster(address),

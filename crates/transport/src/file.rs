@@ -8,14 +8,17 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use evenkeel_api::{diagnosis::Diagnosis, node_api::Code};
+use tokio::task::spawn_blocking;
 
 use crate::Refuse;
 
 const CHUNK: u64 = 256 << 10;
 
 /// Streams the file, from where the request's `Range: bytes=START-` says. Any other range gets all of it.
-pub fn send_file(path: &Path, request: &HeaderMap) -> Result<Response, Refuse> {
-    let (size, file) = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file))).map_err(|error| {
+pub async fn send_file(path: &Path, request: &HeaderMap) -> Result<Response, Refuse> {
+    let owned_path = path.to_owned();
+    let open = move || File::open(owned_path).and_then(|file| Ok((file.metadata()?.len(), file)));
+    let (size, file) = spawn_blocking(open).await.map_err(anyhow::Error::from)?.map_err(|error| {
         let code = if error.kind() == io::ErrorKind::NotFound { Code::NotFound } else { Code::Unavailable };
         Refuse::new(code, Diagnosis::new(format!("the controller cannot read {}: {error}", path.display())))
     })?;
@@ -28,7 +31,7 @@ pub fn send_file(path: &Path, request: &HeaderMap) -> Result<Response, Refuse> {
             file.read_exact_at(&mut chunk, at)?;
             Ok((length > 0).then_some((chunk, (file, at + length))))
         };
-        tokio::task::spawn_blocking(read).await?
+        spawn_blocking(read).await?
     });
     let content = ([(header::CONTENT_LENGTH, size - start)], Body::from_stream(chunks));
     Ok(match resumed {

@@ -1,6 +1,6 @@
 //! The node API's transport: HTTP/1.1 over TLS 1.3, with one connection for each request.
 //!
-//! It proves who is at the other end, and bounds what a stranger can cost. What a caller may do is decided elsewhere.
+//! It authenticates the peer, and limits what an unknown caller can cost. Authorization is decided elsewhere.
 
 mod client;
 mod connection_limiter;

@@ -1,4 +1,4 @@
-//! Serves a router over plain HTTP to anyone, within limits. It is for what is no secret.
+//! Serves a router over plain HTTP without authentication, within limits. It must not serve secrets.
 
 use std::time::Duration;
 
@@ -12,14 +12,14 @@ use tokio::{
 };
 use tower::ServiceExt;
 
-const AT_ONCE: usize = 16;
-const LONGEST_VISIT: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 16;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Never ends. Dropping it ends its connections too.
 pub async fn serve_openly(listener: TcpListener, router: Router) {
     let mut connections = JoinSet::new();
     loop {
-        if connections.len() >= AT_ONCE {
+        if connections.len() >= MAX_CONNECTIONS {
             connections.join_next().await;
         }
         let Ok((stream, _)) = listener.accept().await else {
@@ -29,7 +29,7 @@ pub async fn serve_openly(listener: TcpListener, router: Router) {
         let router = router.clone();
         let service = service_fn(move |request: Request<Incoming>| router.clone().oneshot(request));
         let mut http = http1::Builder::new();
-        let visit = http.keep_alive(false).max_buf_size(16 << 10).serve_connection(TokioIo::new(stream), service);
-        connections.spawn(timeout(LONGEST_VISIT, visit));
+        let connection = http.keep_alive(false).max_buf_size(16 << 10).serve_connection(TokioIo::new(stream), service);
+        connections.spawn(timeout(CONNECTION_TIMEOUT, connection));
     }
 }

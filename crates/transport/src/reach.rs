@@ -1,7 +1,7 @@
 //! Finds out, before a join, whether two hosts reach each other on the ports that they will need.
 //!
-//! The joining host answers with an `echo` that it has told the controller. That tells it from another host which has
-//! the same address, and from a firewall that accepts connections in its stead.
+//! The joining host answers with an `echo` string that it has given the controller. That distinguishes it from another
+//! host with the same address, and from a firewall that accepts connections on its behalf.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -19,7 +19,7 @@ use tokio::{
 
 use crate::dial;
 
-const ANSWER_TIME: Duration = Duration::from_secs(4);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 const RESEND: Duration = Duration::from_millis(250);
 
 /// The ports are free again when dropping this returns.
@@ -75,11 +75,11 @@ async fn answer_tcp(listener: TcpListener, echo: String) {
     }
 }
 
-/// Answers only who knows the echo, so that it reflects nobody else's traffic.
+/// Answers only senders that know the echo, so that it cannot be used to reflect traffic.
 async fn answer_udp(socket: UdpSocket, echo: String) {
-    let mut heard = vec![0; echo.len() + 1];
-    while let Ok((length, from)) = socket.recv_from(&mut heard).await {
-        if &heard[..length] == echo.as_bytes() {
+    let mut received = vec![0; echo.len() + 1];
+    while let Ok((length, from)) = socket.recv_from(&mut received).await {
+        if &received[..length] == echo.as_bytes() {
             let _ = socket.send_to(echo.as_bytes(), from).await;
         }
     }
@@ -91,9 +91,9 @@ pub async fn connects(address: SocketAddr) -> Result<()> {
 
 pub async fn expect_echo(address: SocketAddr, echo: &str) -> Result<()> {
     let mut stream = dial::connect(address).await.with_context(|| format!("cannot connect to TCP {address}"))?;
-    let mut heard = vec![0; echo.len()];
-    let is_read = matches!(timeout(ANSWER_TIME, stream.read_exact(&mut heard)).await, Ok(Ok(_)));
-    ensure!(is_read && heard == echo.as_bytes(), "something other than the joining host answers at TCP {address}");
+    let mut received = vec![0; echo.len()];
+    let is_read = matches!(timeout(ANSWER_TIMEOUT, stream.read_exact(&mut received)).await, Ok(Ok(_)));
+    ensure!(is_read && received == echo.as_bytes(), "something other than the joining host answers at TCP {address}");
     Ok(())
 }
 
@@ -102,15 +102,15 @@ pub async fn expect_udp_echo(address: SocketAddr, echo: &str) -> Result<()> {
         let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let socket = UdpSocket::bind((any, 0)).await?;
         socket.connect(address).await?;
-        let mut heard = vec![0; echo.len() + 1];
+        let mut received = vec![0; echo.len() + 1];
         loop {
             socket.send(echo.as_bytes()).await?;
-            if let Ok(length) = timeout(RESEND, socket.recv(&mut heard)).await {
-                ensure!(&heard[..length?] == echo.as_bytes(), "something other than the joining host answers");
+            if let Ok(length) = timeout(RESEND, socket.recv(&mut received)).await {
+                ensure!(&received[..length?] == echo.as_bytes(), "something other than the joining host answers");
                 return Ok(());
             }
         }
     };
-    let outcome = timeout(ANSWER_TIME, ask).await.unwrap_or_else(|_| Err(anyhow!("no reply")));
+    let outcome = timeout(ANSWER_TIMEOUT, ask).await.unwrap_or_else(|_| Err(anyhow!("no reply")));
     outcome.with_context(|| format!("cannot reach UDP {address}"))
 }

@@ -1,4 +1,4 @@
-//! How hosts that wait to become nodes learn whether there is a cluster already.
+//! Hosts that wait to become nodes ask each other whether the cluster already exists.
 
 use std::{
     net::SocketAddr,

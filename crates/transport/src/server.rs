@@ -33,15 +33,16 @@ use crate::{
     Refuse, Showing,
     connection_limiter::{ConnectionLimiter, Permit},
     dial, lock,
-    throttle::{Suspect, Throttle},
+    throttle::{Throttle, ThrottleKey},
     tls,
 };
 
-const LARGEST_HEAD: usize = 16 << 10;
-/// Closing on unread data resets the connection and loses the refusal, so this much too much is read and dropped.
+const MAX_HEAD_BYTES: usize = 16 << 10;
+/// Closing with unread data resets the connection and loses the refusal, so up to this many excess bytes are read and
+/// dropped.
 const OVERRUN: usize = 32 << 20;
 /// Also ends a download that its caller has stopped reading.
-const SILENCE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -49,15 +50,15 @@ pub struct Limits {
     /// For a caller with the server's own key: its commands, which send whole configs.
     pub own_body_bytes: usize,
     /// For each of the handshake, the request's head and its body.
-    pub step_time: Duration,
+    pub step_timeout: Duration,
     pub connections: usize,
     pub connections_per_address: usize,
-    /// Under way at once, from whichever addresses.
+    /// Requests in flight at once, from all addresses together.
     pub requests_per_key: usize,
     /// How many failed attempts can come at once.
     pub failures: u32,
-    /// After each such time, one of them is forgotten.
-    pub forgiveness: Duration,
+    /// One failure is forgotten per this interval.
+    pub failure_expiry: Duration,
 }
 
 impl Default for Limits {
@@ -67,12 +68,12 @@ impl Default for Limits {
         Self {
             body_bytes: 64 << 10,
             own_body_bytes: 4 << 20,
-            step_time: Duration::from_secs(10),
+            step_timeout: Duration::from_secs(10),
             connections: (descriptors / 2).min(8192) as usize,
             connections_per_address: 32,
             requests_per_key: 32,
             failures: 20,
-            forgiveness: Duration::from_secs(3),
+            failure_expiry: Duration::from_secs(3),
         }
     }
 }
@@ -111,13 +112,13 @@ pub async fn serve_within(limits: Limits, listener: TcpListener, showing: watch:
         };
         while connections.try_join_next().is_some() {}
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-        let Some((place, turned_out)) = connection_limiter.enter(address.ip(), &limits) else { continue };
+        let Some((permit, evicted)) = connection_limiter.enter(address.ip(), &limits) else { continue };
         let server = server.clone();
         let shown = showing.borrow().clone();
         connections.spawn(async move {
             tokio::select! {
-                _ = turned_out => {}
-                _ = server.attend(shown, stream, address, &place) => {}
+                _ = evicted => {}
+                _ = server.serve_connection(shown, stream, address, &permit) => {}
             }
         });
     }
@@ -131,21 +132,28 @@ struct Server {
 
 impl Server {
     /// A connection that fails is not logged: anyone can make one.
-    async fn attend(&self, shown: Showing, stream: TcpStream, address: SocketAddr, place: &Permit) -> Option<()> {
-        dial::watch_over(&stream, SILENCE).ok()?;
-        let stream = timeout(self.limits.step_time, TlsAcceptor::from(shown.config).accept(stream)).await.ok()?.ok()?;
+    async fn serve_connection(
+        &self,
+        shown: Showing,
+        stream: TcpStream,
+        address: SocketAddr,
+        permit: &Permit,
+    ) -> Option<()> {
+        dial::set_keepalive(&stream, IDLE_TIMEOUT).ok()?;
+        let stream =
+            timeout(self.limits.step_timeout, TlsAcceptor::from(shown.config).accept(stream)).await.ok()?.ok()?;
         let caller = Caller { key: tls::key_of(stream.get_ref().1.peer_certificates()?.first()?).ok()?, address };
         let limit = if caller.key == shown.key { self.limits.own_body_bytes } else { self.limits.body_bytes };
-        let answer = |request| async move { Ok::<_, Infallible>(self.answer(caller, request, limit, place).await) };
+        let answer = |request| async move { Ok::<_, Infallible>(self.answer(caller, request, limit, permit).await) };
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(self.limits.step_time);
-        http.keep_alive(false).max_buf_size(LARGEST_HEAD);
+        http.timer(TokioTimer::new()).header_read_timeout(self.limits.step_timeout);
+        http.keep_alive(false).max_buf_size(MAX_HEAD_BYTES);
         http.serve_connection(TokioIo::new(stream), service_fn(answer)).await.ok()
     }
 
-    async fn answer(&self, caller: Caller, request: Request<Incoming>, limit: usize, place: &Permit) -> Response {
+    async fn answer(&self, caller: Caller, request: Request<Incoming>, limit: usize, permit: &Permit) -> Response {
         let (mut head, body) = request.into_parts();
-        let body = match timeout(self.limits.step_time, Self::read(body, limit)).await {
+        let body = match timeout(self.limits.step_timeout, Self::read(body, limit)).await {
             Ok(Ok(body)) => body,
             Ok(Err((status, why))) => return (status, Refuse::new(Code::Invalid, Diagnosis::new(why))).into_response(),
             Err(_) => {
@@ -153,20 +161,20 @@ impl Server {
                 return (StatusCode::REQUEST_TIMEOUT, late).into_response();
             }
         };
-        let suspect = Suspect::of(&caller, head.uri.path());
-        if !lock(&self.throttle).allows(suspect, &self.limits, Instant::now()) {
+        let throttle_key = ThrottleKey::of(&caller, head.uri.path());
+        if !lock(&self.throttle).allows(throttle_key, &self.limits, Instant::now()) {
             let why = Diagnosis::new(format!("too many attempts from {} have failed", caller.address.ip()));
             return Refuse::new(Code::Throttled, why.hint("wait a minute, and try again")).into_response();
         }
-        if !place.ask(caller.key, &self.limits) {
+        if !permit.begin_request(caller.key, &self.limits) {
             let why = Diagnosis::new("this node has too many requests under way");
             return Refuse::new(Code::Throttled, why.hint("try again when some have ended")).into_response();
         }
         head.extensions.insert(caller);
         let Ok(response) = self.router.clone().oneshot(Request::from_parts(head, Body::from(body))).await;
         let refusal = response.extensions().get().copied().unwrap_or(Code::Invalid);
-        let refusal = (!response.status().is_success()).then_some(refusal);
-        lock(&self.throttle).note(&caller, suspect, refusal, &self.limits, Instant::now());
+        let refusal = if response.status().is_success() { None } else { Some(refusal) };
+        lock(&self.throttle).record(&caller, throttle_key, refusal, &self.limits, Instant::now());
         response
     }
 
@@ -183,7 +191,9 @@ impl Server {
                 kept.extend_from_slice(&data);
             }
         }
-        let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("the request is larger than {limit} bytes"));
-        (size <= limit).then_some(kept).ok_or_else(too_large)
+        if size > limit {
+            return Err((StatusCode::PAYLOAD_TOO_LARGE, format!("the request is larger than {limit} bytes")));
+        }
+        Ok(kept)
     }
 }

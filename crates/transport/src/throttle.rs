@@ -1,4 +1,4 @@
-//! Slows down whoever keeps failing to prove who they are.
+//! Rate-limits callers that keep failing to authenticate.
 
 use std::{
     collections::HashMap,
@@ -11,53 +11,52 @@ use evenkeel_config::Sha256;
 
 use crate::{Caller, Limits};
 
-const MOST_SUSPECTS: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 
 /// Whose failures count together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Suspect {
+pub(crate) enum ThrottleKey {
     /// On the routes that take a token, where a guesser could bring a new key each time.
     Address(IpAddr),
     /// On all others, so that no stranger can get a member at the same address throttled.
     Key(Sha256),
 }
 
-impl Suspect {
+impl ThrottleKey {
     pub fn of(caller: &Caller, path: &str) -> Self {
-        match path.starts_with(node_api::JOIN) {
-            true => Self::Address(caller.address.ip()),
-            false => Self::Key(caller.key),
-        }
+        if path.starts_with(node_api::JOIN) { Self::Address(caller.address.ip()) } else { Self::Key(caller.key) }
     }
 }
 
-/// For each suspect, when all of its failures will have been forgiven.
+/// For each key, when all of its failures will have expired.
 #[derive(Default)]
-pub(crate) struct Throttle(HashMap<Suspect, Instant>);
+pub(crate) struct Throttle(HashMap<ThrottleKey, Instant>);
 
 impl Throttle {
-    pub fn allows(&self, suspect: Suspect, limits: &Limits, now: Instant) -> bool {
-        let debt = self.0.get(&suspect).map_or(Duration::ZERO, |clear| clear.saturating_duration_since(now));
-        debt <= limits.forgiveness * limits.failures.saturating_sub(1)
+    pub fn allows(&self, key: ThrottleKey, limits: &Limits, now: Instant) -> bool {
+        let debt = self.0.get(&key).map_or(Duration::ZERO, |expiry| expiry.saturating_duration_since(now));
+        debt <= limits.failure_expiry * limits.failures.saturating_sub(1)
     }
 
     /// `refusal` is absent after a success.
-    pub fn note(&mut self, caller: &Caller, suspect: Suspect, refusal: Option<Code>, limits: &Limits, now: Instant) {
+    pub fn record(&mut self, caller: &Caller, key: ThrottleKey, refusal: Option<Code>, limits: &Limits, now: Instant) {
         match refusal {
-            Some(Code::Token | Code::Unknown) => self.charge(suspect, limits, now),
+            Some(Code::Token | Code::Unknown) => self.charge(key, limits, now),
             // It may just have been admitted, after asking too early.
-            None => drop(self.0.remove(&Suspect::Key(caller.key))),
+            None => drop(self.0.remove(&ThrottleKey::Key(caller.key))),
             Some(_) => {}
         }
     }
 
-    fn charge(&mut self, suspect: Suspect, limits: &Limits, now: Instant) {
-        if self.0.len() >= MOST_SUSPECTS && !self.0.contains_key(&suspect) {
-            let mildest = self.0.iter().min_by_key(|(_, clear)| **clear).map(|(suspect, _)| *suspect);
-            mildest.and_then(|mildest| self.0.remove(&mildest));
+    fn charge(&mut self, key: ThrottleKey, limits: &Limits, now: Instant) {
+        if self.0.len() >= MAX_ENTRIES && !self.0.contains_key(&key) {
+            let soonest = self.0.iter().min_by_key(|(_, expiry)| **expiry).map(|(key, _)| *key);
+            if let Some(soonest) = soonest {
+                self.0.remove(&soonest);
+            }
         }
-        let clear = self.0.entry(suspect).or_insert(now);
-        *clear = now.max(*clear) + limits.forgiveness;
+        let expiry = self.0.entry(key).or_insert(now);
+        *expiry = now.max(*expiry) + limits.failure_expiry;
     }
 }
 
@@ -65,8 +64,8 @@ impl Throttle {
 mod tests {
     use super::*;
 
-    fn address(number: u32) -> Suspect {
-        Suspect::Address(number.to_be_bytes().into())
+    fn address(number: u32) -> ThrottleKey {
+        ThrottleKey::Address(number.to_be_bytes().into())
     }
 
     #[test]
@@ -84,14 +83,14 @@ mod tests {
     }
 
     #[test]
-    fn many_suspects_neither_fill_the_memory_nor_free_the_worst() {
+    fn many_callers_neither_fill_the_memory_nor_free_the_worst() {
         let mut throttle = Throttle::default();
         let limits = Limits::default();
         let now = Instant::now();
         for number in [0; 20].into_iter().chain(1..4200) {
             throttle.charge(address(number), &limits, now);
         }
-        assert_eq!(throttle.0.len(), MOST_SUSPECTS);
+        assert_eq!(throttle.0.len(), MAX_ENTRIES);
         assert!(!throttle.allows(address(0), &limits, now));
     }
 }

@@ -1,4 +1,4 @@
-//! Who is shown, and who is accepted, in a handshake.
+//! The node API's TLS: which certificate is presented, and which peers are accepted.
 
 use std::sync::Arc;
 
@@ -20,12 +20,12 @@ use rustls::{
     version::TLS13,
 };
 
-/// How a server refuses to be what the client wants. [`crate::dial`] puts them into words.
+/// The ways in which a server can fail verification. [`crate::dial`] turns them into messages.
 pub(crate) const OTHER_CLUSTER: CertificateError = CertificateError::UnknownIssuer;
 pub(crate) const NO_CONTROLLER: CertificateError = CertificateError::InvalidPurpose;
 pub(crate) const OTHER_NODE: CertificateError = CertificateError::NotValidForName;
 
-/// The certificate that a server shows.
+/// The certificate that a server presents.
 #[derive(Clone)]
 pub struct Showing {
     pub(crate) config: Arc<ServerConfig>,
@@ -122,19 +122,19 @@ struct Pinned(Arc<CryptoProvider>, Peer);
 impl ServerCertVerifier for Pinned {
     fn verify_server_cert(
         &self,
-        certificate_spec: &CertificateDer,
+        certificate: &CertificateDer,
         rest: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         match &self.1 {
-            Peer::Controller { pins } => match evenkeel_pki::key_status(certificate_spec, rest, pins) {
+            Peer::Controller { pins } => match evenkeel_pki::key_status(certificate, rest, pins) {
                 KeyStatus::Controller => Ok(ServerCertVerified::assertion()),
                 KeyStatus::OtherCluster => Err(OTHER_CLUSTER.into()),
                 KeyStatus::NoController => Err(NO_CONTROLLER.into()),
             },
-            Peer::Node { key } if key_of(certificate_spec)? == *key => Ok(ServerCertVerified::assertion()),
+            Peer::Node { key } if key_of(certificate)? == *key => Ok(ServerCertVerified::assertion()),
             Peer::Anyone => Ok(ServerCertVerified::assertion()),
             Peer::Node { .. } => Err(OTHER_NODE.into()),
         }
@@ -143,7 +143,7 @@ impl ServerCertVerifier for Pinned {
     proof_of_key!();
 }
 
-/// Whose key it is, the routes look up in the membership.
+/// Accepts any client key. The routes look it up in the membership.
 #[derive(Debug)]
 struct AnyKey(Arc<CryptoProvider>);
 

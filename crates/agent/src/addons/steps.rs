@@ -13,7 +13,7 @@ use evenkeel_api::{
     record::{Write, addons},
 };
 use evenkeel_config::{Addon, BUILT_IN_ADDONS, Packed};
-use evenkeel_host::helm::Said;
+use evenkeel_host::helm::{HelmError, Said};
 use evenkeel_plan::{
     addons::{
         Content, DesiredAddon,
@@ -64,7 +64,10 @@ impl From<anyhow::Error> for Failed {
 }
 
 fn helm_result<T>(outcome: Said<T>) -> Result<T, Failed> {
-    outcome.map_err(AddonError::of_helm).map_err(Failed)
+    outcome.map_err(|error| match error {
+        HelmError::Reported(message) => Failed(AddonError::of_helm(message)),
+        HelmError::Interrupted(reason) => Failed(AddonError::of_error(reason, None)),
+    })
 }
 
 impl<'a> Steps<'a> {
@@ -227,7 +230,10 @@ impl<'a> Steps<'a> {
         let pull = remote.pull(&store_context.cluster.registries);
         let environment = self.input.environment.clone();
         let pulled = self.release(entry).pull(pull, environment).await?;
-        pulled.map_err(|message| Failed(AddonError::of_pull(&message)))
+        pulled.map_err(|error| match error {
+            HelmError::Reported(message) => Failed(AddonError::of_pull(&message)),
+            HelmError::Interrupted(why) => Failed(AddonError::of_error(format!("cannot pull its chart: {why}"), None)),
+        })
     }
 
     async fn install_chart(&mut self, entry: &mut Entry, desired: &DesiredAddon) -> Result<Option<u64>, Failed> {
@@ -238,7 +244,7 @@ impl<'a> Steps<'a> {
         let kubernetes = self.cluster_store.store_context()?.assets.kubernetes;
         // A chart that cannot be rendered offline may still install. If it does not, the install gives the reason.
         if !is_built_in && let Ok(text) = self.release(entry).render(chart.clone(), values.clone(), kubernetes).await? {
-            crds = as_sent(&helm_result(crds_in(&text))?, self.name, &Entry::default());
+            crds = as_sent(&helm_result(crds_in(&text).map_err(HelmError::Reported))?, self.name, &Entry::default());
         }
         // Before the first install, the operator may have made a release of that name.
         self.observed.revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
@@ -384,7 +390,7 @@ impl<'a> Steps<'a> {
             let found = self.api.get(&secret).await?.context("its release has just gone")?;
             self.api.merge(&secret, forget_precious(&found).map_err(anyhow::Error::msg)?).await?;
             if let Err(why) = self.release(&entry).uninstall().await? {
-                bail!("cannot uninstall it: {}", self.without_values(&why, &entry).await);
+                bail!("cannot uninstall it: {}", self.without_values(&why.to_string(), &entry).await);
             }
         }
         delete_leftovers(self.api, self.name, &prune::after_removal(&entry), &BTreeSet::new()).await?;

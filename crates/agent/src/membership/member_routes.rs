@@ -158,7 +158,7 @@ pub async fn asset(request: Authenticated, Path(digest): Path<String>, headers: 
         }
     }
     let name = name.ok_or_else(|| Code::NotFound.because(format!("no binary of a {role} has the digest {sha256}")))?;
-    send_file(&request.cluster_store.layout().asset(sha256, &name), &headers)
+    send_file(&request.cluster_store.layout().asset(sha256, &name), &headers).await
 }
 
 pub async fn probe(State(state): State<Arc<RouteState>>, request: Authenticated, body: Body) -> Answer<()> {

@@ -21,7 +21,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    fetch::{BuiltIn, News, Order},
+    fetch::{BuiltIn, FetchRequest, Message},
     repairs,
 };
 use crate::{
@@ -31,7 +31,7 @@ use crate::{
 
 pub struct Assets {
     store: PathBuf,
-    /// Not part of the input: the result is what sets it, and that must not start the task over.
+    /// Not part of the input: this reconciler's own result updates it, and that must not restart the reconciler.
     known: watch::Receiver<Known>,
     last: Option<(AssetRequest, Fetched)>,
 }
@@ -48,14 +48,15 @@ pub struct Known {
 pub struct Input {
     pub request: AssetRequest,
     pub environment: BTreeMap<String, String>,
-    /// What the cluster has chosen, as one request can stand for several sets in an upgrade. The first is the result.
+    /// The sets that the cluster has chosen: during an upgrade, one request can stand for several. The first is the
+    /// result.
     pub chosen: Vec<AssetSet>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct Fetched {
     pub set: AssetSet,
-    /// They come a little later, and the control plane does not wait for them.
+    /// The images are built a little later, and the control plane does not wait for them.
     pub images: Option<BuiltIn>,
 }
 
@@ -64,9 +65,10 @@ impl Assets {
         Self { store, known, last: None }
     }
 
-    async fn still_there(&self, Input { request, chosen, .. }: &Input) -> Option<Fetched> {
-        let is_meant = |set: &AssetSet| chosen.first().is_none_or(|first| first == set);
-        let (_, fetched) = self.last.clone().filter(|(asked, fetched)| asked == request && is_meant(&fetched.set))?;
+    async fn still_intact(&self, Input { request, chosen, .. }: &Input) -> Option<Fetched> {
+        let is_chosen = |set: &AssetSet| chosen.first().is_none_or(|first| first == set);
+        let (_, fetched) =
+            self.last.clone().filter(|(last_request, fetched)| last_request == request && is_chosen(&fetched.set))?;
         let further = chosen.get(1..).unwrap_or_default().to_vec();
         let store = Store::new(self.store.clone());
         let check = move || {
@@ -89,16 +91,16 @@ impl Reconciler for Assets {
     const EVERY: Duration = Duration::from_secs(10);
 
     async fn run(&mut self, input: &Input, report: &Report<'_, Fetched>) -> Result<Fetched, Fault> {
-        if let Some(fetched) = self.still_there(input).await {
+        if let Some(fetched) = self.still_intact(input).await {
             return Ok(fetched);
         }
         self.last = None;
         report(Progress::Working(Self::DOING.into()));
         let known = self.known.borrow().clone();
-        let mut order = Vec::new();
+        let mut fetch_request = Vec::new();
         send(
-            &mut order,
-            &Order {
+            &mut fetch_request,
+            &FetchRequest {
                 store: self.store.clone(),
                 request: input.request.clone(),
                 expected: input.chosen.first().cloned().or(known.resolved),
@@ -111,26 +113,28 @@ impl Reconciler for Assets {
         priority::drop_oom_protection(command.as_std_mut());
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the fetch")?;
-        let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("the fetch has no pipes")?;
-        stdin.write_all(&order).await?;
+        let mut stdin = child.stdin.take().context("the fetch has no stdin")?;
+        let stdout = child.stdout.take().context("the fetch has no stdout")?;
+        stdin.write_all(&fetch_request).await?;
         let mut lines = BufReader::new(stdout).lines();
         let mut binaries = None;
         while let Some(line) = lines.next_line().await? {
             match serde_json::from_str(&line)? {
-                News::Working(what) => report(Progress::Working(what)),
-                News::Retrying(why) => {
+                Message::Working(what) => report(Progress::Working(what)),
+                Message::Retrying(why) => {
                     info!("{why}");
                     report(Progress::Retrying(why));
                 }
-                News::Binaries(set) => {
-                    report(Progress::Done(Fetched { set: binaries.insert(set).clone(), images: None }))
+                Message::Binaries(set) => {
+                    binaries = Some(set.clone());
+                    report(Progress::Done(Fetched { set, images: None }));
                 }
-                News::Images(images) => {
+                Message::Images(images) => {
                     self.last =
                         binaries.take().map(|set| (input.request.clone(), Fetched { set, images: Some(images) }))
                 }
-                News::Failed { message, passing: true, .. } => return Err(anyhow!(message).into()),
-                News::Failed { message, hint, config_path, .. } => {
+                Message::Failed { message, passing: true, .. } => return Err(anyhow!(message).into()),
+                Message::Failed { message, hint, config_path, .. } => {
                     let line =
                         config_path.and_then(|path| Some(format!("see {}, {path}", known.origins.nearest(&path)?)));
                     return Err(Fault::Lasting(Diagnosis { message, details: Vec::from_iter(line), hint }));
@@ -138,6 +142,7 @@ impl Reconciler for Assets {
             }
         }
         let status = child.wait().await?;
-        Ok(self.last.clone().with_context(|| format!("the fetch ended early ({status})"))?.1)
+        let (_, fetched) = self.last.clone().with_context(|| format!("the fetch ended early ({status})"))?;
+        Ok(fetched)
     }
 }

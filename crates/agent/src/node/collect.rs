@@ -28,7 +28,7 @@ impl Reconciler for Collect {
     ) -> Result<Self::Output, Fault> {
         let store = Store::new(self.0.clone());
         let digests = unused.clone();
-        let kept = images.all().map(|it| it.archive.clone());
+        let kept = images.all().map(|image| image.archive.clone());
         spawn_blocking(move || store.collect(&digests, &kept)).await??;
         info!("removed {} unused binaries", unused.len());
         Ok(unused.clone())

@@ -1,7 +1,8 @@
 //! The assets stage, in a process of its own.
 //!
-//! There it has the environment of the shell that `up` ran in, can be cancelled at any point, and takes its memory with
-//! it when it ends. It reads an [`Order`] from stdin and writes [`News`] to stdout, as lines of JSON.
+//! As a child process it can have the environment of the shell that ran `up`, can be cancelled at any point, and frees
+//! its memory when it exits. It reads a [`FetchRequest`] from stdin and writes [`Message`]s to stdout, as lines of
+//! JSON.
 
 use std::{io, path::PathBuf};
 
@@ -13,19 +14,18 @@ use serde::{Deserialize, Serialize};
 use crate::server::control::send;
 
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct FetchRequest {
     pub store: PathBuf,
     pub request: AssetRequest,
     pub expected: Option<AssetSet>,
     /// More binaries to get from the controllers.
-    #[serde(default)]
     pub further: Vec<AssetSet>,
-    /// With it, what `expected` names comes from the controllers, whatever the request's source.
+    /// If present, the `expected` binaries come from the controllers, whatever the request's source.
     pub cluster: Option<ClusterAccess>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum News {
+pub enum Message {
     Working(String),
     Retrying(String),
     #[serde(rename = "Programs")]
@@ -61,15 +61,19 @@ impl BuiltIn {
 struct Parent;
 
 impl Parent {
-    fn tell(&self, news: &News) {
-        let _ = send(io::stdout().lock(), news);
+    fn send(&self, message: &Message) {
+        let _ = send(io::stdout().lock(), message);
     }
 }
 
 impl Observer for Parent {
     fn event(&self, event: Event) {
         let text = event.to_string();
-        self.tell(&if matches!(event, Event::Retrying { .. }) { News::Retrying(text) } else { News::Working(text) });
+        self.send(&if matches!(event, Event::Retrying { .. }) {
+            Message::Retrying(text)
+        } else {
+            Message::Working(text)
+        });
     }
 
     fn cancelled(&self) -> bool {
@@ -80,34 +84,37 @@ impl Observer for Parent {
 pub fn run() -> Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let order = serde_json::from_str(&line)?;
-    // The agent keeps stdin open for as long as it lives and wants the result. The group holds any package manager.
+    let request = serde_json::from_str(&line)?;
+    // The agent keeps stdin open for as long as it lives and wants the result. Killing the process group also ends any
+    // package manager.
     std::thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         let _ = rustix::process::kill_process_group(rustix::process::getpid(), rustix::process::Signal::KILL);
     });
-    if let Err(error) = fulfil(order) {
+    if let Err(error) = fetch(request) {
         let hint = error.hint();
         let config_path = error.config_path();
         let passing = error.is_passing();
-        Parent.tell(&News::Failed { message: error.to_string(), hint, config_path, passing });
+        Parent.send(&Message::Failed { message: error.to_string(), hint, config_path, passing });
     }
     Ok(())
 }
 
-fn fulfil(Order { store, request, expected, further, cluster }: Order) -> Result<(), evenkeel_assets::Error> {
+fn fetch(
+    FetchRequest { store, request, expected, further, cluster }: FetchRequest,
+) -> Result<(), evenkeel_assets::Error> {
     let store = Store::new(store);
     if let Some(cluster) = &cluster {
         for set in expected.iter().chain(&further) {
             evenkeel_assets::obtain_from_cluster(&store, set, cluster, &Parent, Pace::default())?;
         }
     }
-    let at_hand = expected.clone().or_else(|| store.resolved(&request)).filter(|set| store.is_intact(set));
-    let set = at_hand.map_or_else(|| evenkeel_assets::obtain(&store, &request, expected.as_ref(), &Parent), Ok)?;
-    Parent.tell(&News::Binaries(set.clone()));
+    let in_store = expected.clone().or_else(|| store.resolved(&request)).filter(|set| store.is_intact(set));
+    let set = in_store.map_or_else(|| evenkeel_assets::obtain(&store, &request, expected.as_ref(), &Parent), Ok)?;
+    Parent.send(&Message::Binaries(set.clone()));
     let built = images::built_in(&store, &set, "/proc/self/exe".as_ref())?;
     let image = |images::Image { name, archive }| Image { name, archive };
-    Parent.tell(&News::Images(BuiltIn {
+    Parent.send(&Message::Images(BuiltIn {
         pause: image(built.pause),
         helper: image(built.helper),
         coredns: image(built.coredns),

@@ -1,4 +1,4 @@
-//! Rotates the logs, keeps the modes in our private directories right, and keeps the agent able to start again.
+//! Rotates the logs, repairs the modes in our private directories, and restores the agent's binary and unit.
 
 use std::{collections::BTreeSet, fs, path::PathBuf, time::Duration};
 
@@ -45,7 +45,7 @@ impl Reconciler for Housekeeping {
 }
 
 fn keep_bootable(layout: &Layout) -> Result<()> {
-    // Another content is no drift: `up` puts a newer agent there before it ends this one.
+    // Different content is not drift: `up` puts a newer agent there before it stops this one.
     let binary = layout.agent_binary();
     if fs::metadata(&binary).is_ok_and(|found| found.len() > 0) {
         files::ensure_mode(&binary, 0o700)?;
@@ -63,8 +63,10 @@ fn keep_bootable(layout: &Layout) -> Result<()> {
 
 fn rotate_logs(etcd_members: &BTreeSet<Component>) -> Result<()> {
     let components = etcd_members | &Component::ALL.into();
-    let mut all = components.into_iter().map(layout::component_log).chain([PathBuf::from(layout::AGENT_LOG)]);
-    all.try_for_each(|log| logs::rotate(&log, LOG_LIMIT, OLD_LOGS).map(drop))
+    for log in components.into_iter().map(layout::component_log).chain([PathBuf::from(layout::AGENT_LOG)]) {
+        logs::rotate(&log, LOG_LIMIT, OLD_LOGS)?;
+    }
+    Ok(())
 }
 
 fn repair_modes(layout: &Layout, etcd_members: &BTreeSet<Component>) -> Result<()> {
@@ -77,7 +79,7 @@ fn repair_modes(layout: &Layout, etcd_members: &BTreeSet<Component>) -> Result<(
         .flat_map(|root| walk::entries(root))
         .chain(others.map(|(path, is_directory)| walk::Entry { path, is_directory }))
     {
-        // Whatever is being written has its mode set by its writer.
+        // A temporary file gets its mode from its writer.
         if entry.path.file_name().is_some_and(|name| name.as_encoded_bytes().ends_with(b".evenkeel-new")) {
             continue;
         }

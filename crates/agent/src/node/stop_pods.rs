@@ -16,7 +16,7 @@ use crate::{
 pub struct StopPods(pub SharedClients);
 
 impl Reconciler for StopPods {
-    /// containerd's process.
+    /// containerd's PID.
     type Input = u32;
     type Output = ();
     const DOING: &'static str = "stopping the pods";
@@ -33,7 +33,9 @@ impl Reconciler for StopPods {
                 .asking("stop a pod")
         });
         // Containers are killed before the pod's network is taken down, which can fail for good once a CNI has gone.
-        join_all(stops).await.into_iter().filter_map(Result::err).for_each(|error| warn!("{error:#}"));
+        for error in join_all(stops).await.into_iter().filter_map(Result::err) {
+            warn!("{error:#}");
+        }
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use evenkeel_api::assets::{Arch, Asset, AssetSet, Binary, Source};
-use evenkeel_config::{Sha256, Version};
+use evenkeel_config::{Sha256, Version, text};
 use url::Url;
 
 use super::{MANIFEST, Manifest, VERSION, member};
@@ -41,7 +41,8 @@ pub(crate) fn is_replaced(index: &Index, source: &Source) -> bool {
 pub(crate) fn unpack(
     job: &Job,
     intake: &Intake,
-    (location, sha256): (&str, Option<Sha256>),
+    location: &str,
+    sha256: Option<Sha256>,
     arch: Arch,
     kubernetes: Option<Version>,
 ) -> Result<AssetSet> {
@@ -53,11 +54,11 @@ pub(crate) fn unpack(
         && !is_replaced(&index, &source)
         && intake.store.is_intact(&known.set)
     {
-        return check_fit(&name, &known.set, arch, kubernetes).map(|()| known.set.clone());
+        return check_compatible(&name, &known.set, arch, kubernetes).map(|()| known.set.clone());
     }
     let path = locate(job, intake, location, sha256, &name)?;
     let bundle = Bundle::open(&path, name)?;
-    check_fit(&bundle.name, &bundle.set, arch, kubernetes)?;
+    check_compatible(&bundle.name, &bundle.set, arch, kubernetes)?;
     job.working(format!("unpacking {}", bundle.name));
     let mut files: Vec<_> = bundle.set.files().collect();
     files.sort_by_key(|(_, asset)| Reverse(asset.size));
@@ -73,7 +74,9 @@ pub(crate) fn unpack(
         asset.version = confirmed.get(binary.name()).map_or(asset.version, |confirmed| confirmed.version);
     }
     let unpacked = Unpacked { manifest: bundle.manifest, set: set.clone() };
-    Index::update(intake.store, |index| drop(index.bundles.insert(key, unpacked)))?;
+    Index::update(intake.store, |index| {
+        index.bundles.insert(key, unpacked);
+    })?;
     Ok(set)
 }
 
@@ -95,14 +98,14 @@ fn locate(job: &Job, intake: &Intake, location: &str, sha256: Option<Sha256>, na
     Ok(path)
 }
 
-fn check_fit(name: &str, set: &AssetSet, arch: Arch, kubernetes: Option<Version>) -> Result<()> {
+fn check_compatible(name: &str, set: &AssetSet, arch: Arch, kubernetes: Option<Version>) -> Result<()> {
     if set.arch != arch {
-        return Err(Error::lasting(format!("{name} is for {}, not {}", set.arch.name(), arch.name()))
+        return Err(Error::permanent(format!("{name} is for {}, not {}", set.arch.name(), arch.name()))
             .with_hint(format!("make one with `evenkeel assets bundle --arch {}`", arch.name())));
     }
     match kubernetes {
         Some(wanted) if wanted != set.kubernetes => {
-            Err(Error::lasting(format!("{name} holds Kubernetes {}, not {wanted}", set.kubernetes))
+            Err(Error::permanent(format!("{name} holds Kubernetes {}, not {wanted}", set.kubernetes))
                 .with_hint(format!("make one with `evenkeel assets bundle --kubernetes {wanted}`"))
                 .at(Some("kubernetes.version".into())))
         }
@@ -136,7 +139,7 @@ impl Bundle {
     /// Reads the manifest and the table of members, and none of the binaries.
     fn open(path: &Path, name: String) -> Result<Self> {
         let not_a_bundle = |why: &str| {
-            Error::lasting(format!("{name} is not an evenkeel bundle: {why}"))
+            Error::permanent(format!("{name} is not an evenkeel bundle: {why}"))
                 .with_hint("`evenkeel assets bundle --output FILE` makes one")
         };
         match Format::of(download::open_regular(path)?).cannot("read", path)?.0 {
@@ -188,10 +191,10 @@ fn members(path: &Path) -> io::Result<BTreeMap<String, Span>> {
 
 fn parse_manifest(name: &str, bytes: &[u8]) -> Result<AssetSet> {
     let unreadable = |error| damaged(name, format_args!("{MANIFEST}: {error}"));
-    let json: serde_json::Value =
-        serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(unreadable)?;
+    let text = text::decode(bytes).map_err(|error| damaged(name, format_args!("{MANIFEST}: {}", error.message)))?;
+    let json: serde_json::Value = serde_json::from_str(&text).map_err(unreadable)?;
     if let Some(version) = json["version"].as_u64().filter(|version| *version > VERSION) {
-        return Err(Error::lasting(format!("{name} has format {version}, from a newer evenkeel"))
+        return Err(Error::permanent(format!("{name} has format {version}, from a newer evenkeel"))
             .with_hint("use that release here, or make the bundle with this one"));
     }
     let Manifest { assets: set, .. } = serde_json::from_value(json).map_err(unreadable)?;
@@ -200,14 +203,14 @@ fn parse_manifest(name: &str, bytes: &[u8]) -> Result<AssetSet> {
     if let Some(missing) = binaries.chain(plugins).next() {
         return Err(damaged(name, format_args!("it lists no {missing}")));
     }
-    let odd = set.files().map(|(file, _)| file.to_owned()).find(|file| !is_plain_name(file));
-    match odd {
+    let invalid = set.files().map(|(file, _)| file.to_owned()).find(|file| !is_plain_name(file));
+    match invalid {
         Some(file) => Err(damaged(name, format_args!("`{file}` cannot be a file's name"))),
         None => Ok(set),
     }
 }
 
 fn damaged(name: &str, why: impl Display) -> Error {
-    Error::lasting(format!("{name} is damaged: {}", why.to_string().replace(char::is_control, "")))
+    Error::permanent(format!("{name} is damaged: {}", why.to_string().replace(char::is_control, "")))
         .with_hint("copy it again, or make a new one with `evenkeel assets bundle`")
 }

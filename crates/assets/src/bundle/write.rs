@@ -29,7 +29,7 @@ pub fn write(store: &Store, set: &AssetSet, output: &Path, observer: &dyn Observ
     let job = Job::new(observer, Pace::default());
     let intake = store.intake(&job)?;
     if !store.is_intact(set) {
-        return Err(Error::lasting("the binaries to bundle are missing or damaged"));
+        return Err(Error::permanent("the binaries to bundle are missing or damaged"));
     }
     job.working(format!("packing {}", output.display()));
     let members: BTreeMap<_, _> = set.files().map(|(name, asset)| (asset.sha256, store.path(asset, name))).collect();

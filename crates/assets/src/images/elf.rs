@@ -21,7 +21,7 @@ const RESOLVER_LIBRARIES: [&str; 3] = ["libnss_files.so.2", "libnss_dns.so.2", "
 
 #[derive(Debug, Default)]
 pub(crate) struct Elf {
-    /// `None` for any that Kubernetes nodes of ours do not run on.
+    /// `None` for an architecture that evenkeel does not support.
     pub arch: Option<Arch>,
     /// `None` for a static binary, even a position-independent one, which has a dynamic segment to relocate itself.
     pub loader: Option<PathBuf>,
@@ -57,12 +57,15 @@ impl Elf {
     /// Each library's name and its file on this host, as the binary's own loader finds them.
     pub fn libraries(&self, binary: &Path) -> Result<Vec<(String, PathBuf)>> {
         // Go's position-independent binaries have a loader but no libraries, and glibc's crashes on listing those.
-        let Some(loader) = self.loader.as_ref().filter(|_| self.needs_libraries) else { return Ok(Vec::new()) };
+        let loader = match &self.loader {
+            Some(loader) if self.needs_libraries => loader,
+            _ => return Ok(Vec::new()),
+        };
         let mut command = Command::new(loader);
         let listed = command.arg("--list").arg(binary).env_remove("LD_PRELOAD").output().cannot("run", loader)?;
         if !listed.status.success() {
             let why = String::from_utf8_lossy(&listed.stderr);
-            return Err(Error::lasting(format!("cannot list the libraries of {}: {}", binary.display(), why.trim())));
+            return Err(Error::permanent(format!("cannot list the libraries of {}: {}", binary.display(), why.trim())));
         }
         let mut libraries = libraries_in(&String::from_utf8_lossy(&listed.stdout));
         if let Some((_, libc)) = libraries.iter().find(|(name, _)| name == "libc.so.6").cloned() {

@@ -1,4 +1,4 @@
-//! The images that every node needs, built from its own programs so that it starts with no registry.
+//! The images that every node needs, built from its own binaries so that it starts with no registry.
 
 pub mod elf;
 pub mod oci;
@@ -37,7 +37,7 @@ pub struct BuiltIn {
     pub coredns: Image,
 }
 
-/// Builds the archives that the store lacks. A repeat hashes `evenkeel_program` and its libraries, and writes nothing.
+/// Builds the archives that the store lacks. A repeat hashes `evenkeel_binary` and its libraries, and writes nothing.
 pub fn built_in(store: &Store, set: &AssetSet, evenkeel_binary: &Path) -> Result<BuiltIn, Error> {
     let base = || Builder::new().user(USER);
     let pause = base().bytes("/pause", PAUSE_BINARY, 0o755).entrypoint(&["/pause"]);
@@ -50,7 +50,7 @@ pub fn built_in(store: &Store, set: &AssetSet, evenkeel_binary: &Path) -> Result
     let helper = base().binary("/evenkeel", &evenkeel)?.entrypoint(&["/evenkeel", "helper"]);
     let helper = helper.bytes("/etc/nsswitch.conf", "hosts: files dns\n", 0o644).directory("/tmp", 0o1777);
 
-    let dns = set.binaries.get(&Binary::Coredns).ok_or_else(|| Error::lasting("the assets lack coredns"))?;
+    let dns = set.binaries.get(&Binary::Coredns).ok_or_else(|| Error::permanent("the assets lack coredns"))?;
     let coredns = base().known_binary("/coredns", &store.path(dns, Binary::Coredns.name()), Some(dns.sha256));
     let coredns = coredns.map_err(|error| error.at(Some("assets.programs.coredns".into())))?.entrypoint(&["/coredns"]);
 

@@ -53,7 +53,7 @@ impl Cluster {
             let (name, asset) = set.files().find(|(_, asset)| asset.sha256 == digest).unwrap();
             let range = headers.get(RANGE).map_or("all", |range| range.to_str().unwrap());
             asked.lock().unwrap().push(format!("{name} {range}"));
-            send_file(&instead.unwrap_or(store.path(asset, name)), &headers)
+            send_file(&instead.unwrap_or(store.path(asset, name)), &headers).await
         };
         let listener = self.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();

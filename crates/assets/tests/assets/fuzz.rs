@@ -29,7 +29,7 @@ fn fuzz(seeds: Range<u64>) {
         }
         fs::write(&path, bytes).unwrap();
         let _ = fs::remove_dir_all(fixture.root());
-        // Its patience is for one case.
+        // The timeout applies to each case.
         fixture.seen = Recorder::new();
         match fixture.obtain() {
             Ok(set) => assert!(fixture.store.is_intact(&set), "seed {seed}"),

@@ -62,7 +62,7 @@ fn damage_is_found_and_only_its_download_is_fetched_again() {
 }
 
 #[test]
-fn drifted_modes_and_times_are_put_right_without_a_download() {
+fn drifted_modes_and_times_are_repaired_without_a_download() {
     let fixture = Fixture::new();
     let set = fixture.obtain().unwrap();
     let before = modes(&fixture.root());

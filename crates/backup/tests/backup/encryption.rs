@@ -27,6 +27,20 @@ fn what_age_has_encrypted_opens_with_a_file_of_several_keys() {
 }
 
 #[test]
+fn a_key_file_may_be_utf_16_but_must_be_text() {
+    let fixture = Fixture::new();
+    let (identity, public) = fixture.key("own");
+    let encrypted = fs::read(fixture.save("saved", &[public.parse().unwrap()]).unwrap()).unwrap();
+    let text = format!("\u{feff}{}", fs::read_to_string(&identity).unwrap());
+    fs::write(&identity, Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    fixture.assert_is_whole(&fixture.open(&encrypted, Some(&identity)).unwrap());
+
+    fs::write(&identity, b"caf\xe9").unwrap();
+    let error = fixture.open(&encrypted, Some(&identity)).unwrap_err().to_string();
+    assert!(error.ends_with("this is not UTF-8 text"), "{error}");
+}
+
+#[test]
 fn no_key_the_wrong_key_and_the_public_half_each_get_their_own_answer() {
     let fixture = Fixture::new();
     let [(_, public), (wrong, _)] = ["own", "wrong"].map(|name| fixture.key(name));

@@ -71,17 +71,17 @@ fn retention_and_advice_keep_to_their_own_in_a_shared_directory() {
     let mut staying = vec![format!("{}.keep", own(1)), unfinished(&others[0]), "notes".into()];
     staying.extend(others.iter().chain(&[own(3), own(4)]).map(Name::to_string));
     let going = [own(1).to_string(), own(2).encrypted(true).to_string(), unfinished(&own(2))];
-    fixture.sh(&format!("mkdir shelf node; cd shelf; touch {} {}", staying.join(" "), going.join(" ")));
+    fixture.sh(&format!("mkdir store node; cd store; touch {} {}", staying.join(" "), going.join(" ")));
 
-    let backup_store = BackupStore::Directory(fixture.path("shelf"));
+    let backup_store = BackupStore::Directory(fixture.path("store"));
     backup_store.sweep(&own(4)).and(backup_store.prune(&own(4), 2)).unwrap();
     staying.sort();
-    assert_eq!(fixture.sh("LC_ALL=C ls -A shelf"), staying.join("\n"));
+    assert_eq!(fixture.sh("LC_ALL=C ls -A store"), staying.join("\n"));
 
     let layout = Layout { state: fixture.path(""), etcd: fixture.path("etcd") };
     let mut cluster = Cluster::default();
-    cluster.etcd.snapshots.directory = Some(fixture.path("shelf"));
+    cluster.etcd.snapshots.directory = Some(fixture.path("store"));
     let node = evenkeel_api::node_state::NodeState { cluster_id: "cluster".into(), ..fixture.node.clone() };
     fs::write(layout.node_file(), serde_json::to_vec(&node).unwrap()).unwrap();
-    assert_eq!(evenkeel_backup::newest(&layout, &cluster), Some(fixture.path("shelf").join(own(4).to_string())));
+    assert_eq!(evenkeel_backup::newest(&layout, &cluster), Some(fixture.path("store").join(own(4).to_string())));
 }

@@ -62,7 +62,7 @@ impl Keys {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let certificate_spec = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
+        let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(ca.der().clone()).unwrap();
         #[allow(deprecated, reason = "the binary's own choice")]
@@ -71,10 +71,10 @@ impl Keys {
         let tls = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
         let der = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
         let mut tls =
-            tls.with_client_cert_verifier(clients).with_single_cert(vec![certificate_spec.der().clone()], der).unwrap();
+            tls.with_client_cert_verifier(clients).with_single_cert(vec![certificate.der().clone()], der).unwrap();
         tls.alpn_protocols = vec![b"h2".to_vec()];
         Self {
-            files: [("ca", ca.pem()), ("certificate", certificate_spec.pem()), ("key", key.serialize_pem())],
+            files: [("ca", ca.pem()), ("certificate", certificate.pem()), ("key", key.serialize_pem())],
             tls: tls.into(),
         }
     }
@@ -121,7 +121,9 @@ impl Fixture {
     }
 
     pub fn install(&self, keys: &Keys) {
-        keys.files.iter().for_each(|(name, pem)| fs::write(self.path(name), pem).unwrap());
+        for (name, pem) in &keys.files {
+            fs::write(self.path(name), pem).unwrap();
+        }
     }
 
     pub fn pool(&self, servers: &[SocketAddr], local: Option<SocketAddr>) -> Pool {

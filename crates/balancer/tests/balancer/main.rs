@@ -69,7 +69,7 @@ fn clients_are_moved_from_an_etcd_member_in_any_trouble() {
 }
 
 #[test]
-fn quiet_etcd_clients_come_home_while_busy_ones_and_those_of_the_api_stay() {
+fn quiet_etcd_clients_return_to_the_local_member_while_busy_ones_and_those_of_the_api_stay() {
     let fixture = Fixture::bare();
     let keys = Keys::new();
     let home = keys.server('a');

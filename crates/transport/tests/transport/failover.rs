@@ -66,7 +66,7 @@ async fn a_file_comes_from_whoever_has_it_and_from_any_byte() {
     std::fs::write(directory.path().join("present"), &content).unwrap();
     let sends = |name| {
         let path = directory.path().join(name);
-        cluster.controller(Router::new().fallback(async move |headers: HeaderMap| send_file(&path, &headers)))
+        cluster.controller(Router::new().fallback(async move |headers: HeaderMap| send_file(&path, &headers).await))
     };
     let addresses = [sends("absent").await, sends("present").await];
     for (offset, start) in [(0, 0), (300_001, 300_001), (599_999, 599_999), (600_000, 0), (u64::MAX, 0)] {

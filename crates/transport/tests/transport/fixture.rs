@@ -43,7 +43,7 @@ pub fn key() -> NodeKey {
 }
 
 pub fn lenient() -> Limits {
-    Limits { step_time: NEVER, forgiveness: NEVER, ..Limits::default() }
+    Limits { step_timeout: NEVER, failure_expiry: NEVER, ..Limits::default() }
 }
 
 pub async fn listen() -> (TcpListener, SocketAddr) {

@@ -57,7 +57,7 @@ async fn a_large_body_or_head_is_refused() {
 #[tokio::test]
 async fn a_client_that_stalls_at_any_step_is_dropped() {
     let cluster = Cluster::new();
-    let limits = Limits { step_time: Duration::from_millis(500), ..lenient() };
+    let limits = Limits { step_timeout: Duration::from_millis(500), ..lenient() };
     let address = serve(cluster.showing(&key()), limits, says("fine")).await;
     // The handshake takes about a kilobyte, and the head here twelve more.
     let path = format!("/?{}", "x".repeat(12_000));

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The kubelet learns of an import through an event, a moment after it.
-const SHOWS_UP_WITHIN: Duration = Duration::from_secs(10);
+const VISIBLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq)]
 pub struct Runtime {
@@ -55,7 +55,7 @@ pub async fn import(
     let since = Instant::now();
     for name in &names {
         while !is_present(clients, name).await? {
-            if since.elapsed() > SHOWS_UP_WITHIN {
+            if since.elapsed() > VISIBLE_TIMEOUT {
                 bail!(
                     "{} was imported, but {name} cannot be used; is it built for this architecture?",
                     archive.display()
@@ -107,16 +107,17 @@ fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>
     if !output.status.success() {
         bail!("{}", String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("ctr failed"));
     }
-    let said = String::from_utf8_lossy(&output.stdout);
+    let stdout = String::from_utf8_lossy(&output.stdout);
     let names: Vec<String> =
-        said.lines().filter_map(|line| Some(line.strip_prefix("unpacking ")?.split(' ').next()?.into())).collect();
-    // ctr's wording is no contract, and the node's start must not hang on it.
+        stdout.lines().filter_map(|line| Some(line.strip_prefix("unpacking ")?.split(' ').next()?.into())).collect();
+    // ctr's output is not a stable interface, so the node's start must not depend on it.
     let names = known_name.map_or(names, |name| vec![name]);
     if names.is_empty() {
         bail!("it names no image; save the image by its name, not by its ID");
     }
     for name in &names {
-        // The kubelet never collects a pinned image. Where containerd is too old to say so, it is imported again.
+        // The kubelet never garbage-collects a pinned image. If containerd is too old for pins, a collected image is
+        // imported again.
         ctr().args(["label", name, "io.cri-containerd.pinned=pinned"]).output()?;
     }
     Ok(names)

@@ -32,7 +32,7 @@ const UNSYNCED: &str = "evenkeel-unsynced";
 pub struct OwnImages {
     pub clients: SharedClients,
     pub containerd_root: PathBuf,
-    /// The helper image that has been given the name by which volumes' pods know it.
+    /// The helper image that has been tagged with the name that volume pods use.
     pub tagged: Option<String>,
 }
 
@@ -42,10 +42,13 @@ impl Reconciler for OwnImages {
     const DOING: &'static str = "importing the built-in images";
     const EVERY: Duration = Duration::from_secs(5);
 
-    /// containerd does not sync what it unpacks, so a power cut can leave an image that is listed and has empty files.
-    /// An import is therefore noted until it is on the disk, and one that is still noted is done again.
+    /// containerd does not sync what it unpacks, so a power cut can leave an image that is listed but has empty files.
+    /// An import is therefore recorded in a marker file until it is on the disk, and repeated if the marker is still
+    /// there.
     async fn run(&mut self, (runtime, images): &Self::Input, report: &Report<'_, Imports>) -> Result<Imports, Fault> {
-        for name in fs::read_to_string(self.note()).unwrap_or_default().lines() {
+        let marker = self.marker();
+        let unsynced = spawn_blocking(move || fs::read_to_string(marker)).await?.unwrap_or_default();
+        for name in unsynced.lines() {
             let request = RemoveImageRequest { image: Some(ImageSpec { image: name.into() }) };
             ImageServiceClient::new(self.clients.get()?.cri.clone())
                 .remove_image(request)
@@ -70,7 +73,7 @@ impl Reconciler for OwnImages {
 }
 
 impl OwnImages {
-    fn note(&self) -> PathBuf {
+    fn marker(&self) -> PathBuf {
         self.containerd_root.join(UNSYNCED)
     }
 
@@ -86,9 +89,9 @@ impl OwnImages {
 
     async fn import_durably(&self, runtime: &Runtime, images: &[Image]) -> Result<()> {
         if !images.is_empty() {
-            let note = self.note();
+            let marker = self.marker();
             let names = images.iter().map(|image| format!("{}\n", image.name)).collect::<String>();
-            spawn_blocking(move || files::ensure_file(&note, names.as_bytes(), 0o600)).await??;
+            spawn_blocking(move || files::ensure_file(&marker, names.as_bytes(), 0o600)).await??;
             for Image { archive, name } in images {
                 if let Err(error) = import(&self.clients, runtime, archive, Some(name)).await {
                     let archive = archive.clone();
@@ -96,18 +99,21 @@ impl OwnImages {
                     return Err(error);
                 }
             }
-            let root = File::open(&self.containerd_root)?;
-            spawn_blocking(move || rustix::fs::syncfs(root)).await??;
+            let root = self.containerd_root.clone();
+            spawn_blocking(move || anyhow::Ok(rustix::fs::syncfs(File::open(root)?)?)).await??;
         }
-        let note = self.note();
-        if files::remove_file(&note)? {
-            spawn_blocking(move || files::sync_parent(&note)).await??;
-        }
-        Ok(())
+        let marker = self.marker();
+        let remove_marker = move || {
+            if files::remove_file(&marker)? {
+                files::sync_parent(&marker)?;
+            }
+            Ok(())
+        };
+        spawn_blocking(remove_marker).await?
     }
 }
 
-/// The assets task builds a missing archive again. An intact one stays: on a full disk it could not be.
+/// The assets reconciler rebuilds a missing archive. An intact one is kept, because a full disk would prevent that.
 fn remove_if_damaged(archive: &Path) -> Result<()> {
     let digest = evenkeel_assets::sha256_of_file(archive)?.to_string();
     if !archive.parent().is_some_and(|directory| directory.ends_with(digest)) {

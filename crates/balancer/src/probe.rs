@@ -1,4 +1,4 @@
-//! The question that shows whether a server is ready, on a connection that is kept.
+//! Readiness probes for API servers and etcd members, over a connection that is reused.
 
 use std::{cell::Cell, error::Error, fmt, net::SocketAddr};
 
@@ -27,35 +27,35 @@ impl fmt::Display for Kind {
     }
 }
 
-/// One identity, in the two forms that the questions need.
+/// One client identity, for HTTP and for gRPC.
 #[derive(Clone)]
 pub struct Clients {
     pub http: reqwest::Client,
     pub grpc: ClientTlsConfig,
 }
 
-pub struct Asker {
+pub struct Prober {
     kind: Kind,
     address: SocketAddr,
     channel: Cell<Option<Channel>>,
 }
 
-impl Asker {
+impl Prober {
     pub fn new(kind: Kind, address: SocketAddr) -> Self {
         Self { kind, address, channel: Cell::new(None) }
     }
 
-    /// An error means that no answer came. A question that is given up takes its connection with it.
-    pub async fn ask(&self, clients: &Clients) -> Result<Health> {
+    /// An error means that no answer came. Cancelling a probe closes its connection.
+    pub async fn probe(&self, clients: &Clients) -> Result<Health> {
         match self.kind {
-            Kind::Api => self.ask_api(&clients.http).await,
-            Kind::Etcd => self.ask_etcd(&clients.grpc).await,
+            Kind::Api => self.probe_api(&clients.http).await,
+            Kind::Etcd => self.probe_etcd(&clients.grpc).await,
         }
     }
 
-    async fn ask_api(&self, client: &reqwest::Client) -> Result<Health> {
+    async fn probe_api(&self, client: &reqwest::Client) -> Result<Health> {
         let mut response = client.get(format!("https://{}/readyz", self.address)).send().await?;
-        // Only a connection that was read to the end is kept.
+        // A connection is only reused if its response was read to the end.
         while response.chunk().await?.is_some() {}
         let status = response.status();
         Ok(if status.is_success() { Health::Ready } else { Health::Unready(format!("its check says {status}")) })
@@ -63,7 +63,7 @@ impl Asker {
 
     /// A linearizable read needs a quorum, and works when etcd is out of space. Over HTTP, etcd 3.4 would write to
     /// every member's disk for each `/health`, and log a warning for each read.
-    async fn ask_etcd(&self, tls: &ClientTlsConfig) -> Result<Health> {
+    async fn probe_etcd(&self, tls: &ClientTlsConfig) -> Result<Health> {
         let channel = match self.channel.take() {
             Some(kept) => kept,
             None => {
