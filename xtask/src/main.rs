@@ -34,9 +34,6 @@ enum Task {
     Scale(scale::Args),
     /// Run a node through its life on a stock Debian with cgroup v2, in an emulated machine
     Vm(vm::Args),
-    /// The part of `bench` that needs root
-    #[command(hide = true)]
-    Measure(bench::Setup),
 }
 
 fn main() -> ExitCode {
@@ -48,7 +45,6 @@ fn main() -> ExitCode {
         Task::Bench(args) => args.run(),
         Task::Scale(args) => args.run(),
         Task::Vm(args) => args.run(),
-        Task::Measure(setup) => setup.measure(),
     };
     if let Err(error) = result {
         eprintln!("error: {error:#}");

@@ -17,12 +17,12 @@ use crate::{
 const FILES_IN_A_CUT: usize = 6;
 const PAGE: u64 = 4096;
 
-pub fn layout() -> Layout {
+pub(crate) fn layout() -> Layout {
     Layout::new(&Paths::default())
 }
 
 /// Cuts the power, and then does to some files what a disk that ignores flushes would.
-pub fn cut_the_power_and_files(host: &Host, seed: u64) -> Result<()> {
+pub(crate) fn cut_the_power_and_files(host: &Host, seed: u64) -> Result<()> {
     let layout = layout();
     let mut random = Rng::with_seed(seed);
     let places = [layout.pki(), layout.rendered(), layout.node_file(), CNI_CONFIG_DIR.into(), CNI_BIN.into()];
@@ -41,56 +41,63 @@ pub fn cut_the_power_and_files(host: &Host, seed: u64) -> Result<()> {
 }
 
 /// `earlier` is a write that every member has held for a while.
-pub fn corrupt(host: &Host, corruption: Corruption, earlier: Option<&Write>) -> Result<bool> {
-    let directory = layout().etcd;
+pub(crate) fn corrupt(host: &Host, corruption: Corruption, earlier: Option<&Write>) -> Result<bool> {
     match corruption {
-        Corruption::GarbledDatabase => with_etcd_dead(host, || garble_the_database(host)),
-        Corruption::GarbledLog => with_etcd_dead(host, || garble_the_log(host)),
-        Corruption::AlteredValue => earlier.map_or(Ok(false), |write| alter(host, write)),
-        Corruption::DeletedDirectory => {
-            // The move takes it all at once, whatever etcd is writing.
-            Ok(host.sh(&format!("mv {0} {0}.doomed && rm -rf {0}.doomed", directory.display()))?.status == 0)
-        }
+        Corruption::GarbledDatabase => garble_database(host, u64::MAX),
+        Corruption::GarbledLog => garble_log(host),
+        Corruption::AlteredValue => earlier.map_or(Ok(false), |write| alter_value(host, &checker::mark(&write.name))),
+        Corruption::DeletedDirectory => delete_etcd_directory(host),
     }
 }
 
-/// As a failing disk would: the process does not get to write over the damage.
-fn with_etcd_dead(host: &Host, damage: impl FnOnce() -> Result<bool>) -> Result<bool> {
-    let etcd = processes::find(host, Process::Component(Component::Etcd));
-    etcd.map(|id| processes::signal(host, id, "STOP")).transpose()?;
-    let damaged = damage();
-    etcd.map(|id| processes::signal(host, id, "KILL")).transpose()?;
-    damaged
+/// Overwrites up to `max_bytes` of etcd's database, and kills etcd.
+pub fn garble_database(host: &Host, max_bytes: u64) -> Result<bool> {
+    freeze_damage_and_kill_etcd(host, || {
+        let Ok(metadata) = host.path(database()).metadata() else { return Ok(false) };
+        // The first two pages only point at the others.
+        let length = metadata.len().saturating_sub(2 * PAGE).min(max_bytes);
+        overwrite(host, database(), &[2 * PAGE], &noise(length.try_into()?))
+    })
 }
 
-fn garble_the_database(host: &Host) -> Result<bool> {
-    let file = database();
-    let Ok(length) = host.path(&file).metadata().map(|found| found.len()) else { return Ok(false) };
-    // The first two pages only point at the others.
-    overwrite(host, file, &[2 * PAGE], &noise(length.saturating_sub(2 * PAGE).try_into()?))
+/// Overwrites part of one entry in etcd's write-ahead log, and kills etcd. Damage to the frames around an entry can
+/// pass for a torn write, which etcd truncates by itself.
+pub fn garble_log(host: &Host) -> Result<bool> {
+    freeze_damage_and_kill_etcd(host, || {
+        let newest = host.sh(&format!("ls {}/member/wal/*.wal | tail -n 1", layout().etcd.display()))?.stdout;
+        let file = PathBuf::from(newest.trim());
+        let first = offsets(&host.read(&file).unwrap_or_default(), b"/registry/").next();
+        overwrite(host, file, first.as_slice(), &noise(8))
+    })
 }
 
-/// Within one entry. Damage to the frames around it can pass for a torn write, which etcd cuts off by itself.
-fn garble_the_log(host: &Host) -> Result<bool> {
-    let newest = host.sh(&format!("ls {}/member/wal/*.wal | tail -n 1", layout().etcd.display()))?.stdout;
-    let file = PathBuf::from(newest.trim());
-    let first = places(&host.read(&file).unwrap_or_default(), b"/registry/").next();
-    overwrite(host, file, first.as_slice(), &noise(8))
-}
-
-/// The running member notices nothing. Pages that are no longer in use can hold the value too.
-fn alter(host: &Host, write: &Write) -> Result<bool> {
+/// Changes the first byte of `text` in etcd's database, which the running member does not notice. It changes every
+/// occurrence, because pages that are no longer in use can hold the text too.
+pub fn alter_value(host: &Host, text: &str) -> Result<bool> {
     let content = host.read(database()).unwrap_or_default();
-    let mark = checker::mark(&write.name);
-    overwrite(host, database(), &Vec::from_iter(places(&content, mark.as_bytes())), b"X")
+    overwrite(host, database(), &Vec::from_iter(offsets(&content, text.as_bytes())), b"X")
+}
+
+pub fn delete_etcd_directory(host: &Host) -> Result<bool> {
+    // The move takes it all at once, whatever etcd is writing.
+    Ok(host.sh(&format!("mv {0} {0}.doomed && rm -rf {0}.doomed", layout().etcd.display()))?.status == 0)
+}
+
+/// As with a failing disk, etcd gets no chance to write over the damage.
+fn freeze_damage_and_kill_etcd(host: &Host, damage: impl FnOnce() -> Result<bool>) -> Result<bool> {
+    let Some(etcd) = processes::find(host, Process::Component(Component::Etcd)) else { return damage() };
+    processes::signal(host, etcd, "STOP")?;
+    let damaged = damage();
+    processes::signal(host, etcd, "KILL")?;
+    damaged
 }
 
 fn database() -> PathBuf {
     layout().etcd.join("member/snap/db")
 }
 
-fn places<'a>(content: &'a [u8], text: &'a [u8]) -> impl Iterator<Item = u64> + 'a {
-    (0..).zip(content.windows(text.len())).filter(move |(_, window)| *window == text).map(|(place, _)| place)
+fn offsets<'a>(content: &'a [u8], text: &'a [u8]) -> impl Iterator<Item = u64> + 'a {
+    (0..).zip(content.windows(text.len())).filter(move |(_, window)| *window == text).map(|(offset, _)| offset)
 }
 
 fn noise(length: usize) -> Vec<u8> {
@@ -99,9 +106,9 @@ fn noise(length: usize) -> Vec<u8> {
     bytes
 }
 
-fn overwrite(host: &Host, file: PathBuf, places: &[u64], bytes: &[u8]) -> Result<bool> {
+fn overwrite(host: &Host, file: PathBuf, offsets: &[u64], bytes: &[u8]) -> Result<bool> {
     let Ok(file) = OpenOptions::new().write(true).open(host.path(file)) else { return Ok(false) };
     // A hole in the file takes no write on a full disk.
-    let written = places.iter().filter(|place| file.write_all_at(bytes, **place).is_ok()).count();
+    let written = offsets.iter().filter(|offset| file.write_all_at(bytes, **offset).is_ok()).count();
     Ok(written > 0 && file.sync_data().is_ok())
 }

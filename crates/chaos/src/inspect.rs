@@ -13,7 +13,7 @@ use evenkeel_config::Component;
 use evenkeel_lab::{Host, Lab};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{checker::Kept, damage::layout, fault::Process, processes, schedule::Nodes};
+use crate::{checker::Kept, etcdctl, processes, schedule::Nodes};
 
 /// The cluster's nodes, as the first host that can tell lists them.
 pub fn nodes(lab: &Lab) -> Result<Nodes> {
@@ -62,32 +62,14 @@ pub fn kept_by(controller: &Host, namespace: &str) -> Result<HashMap<String, Kep
         value: String,
     }
     let prefix = format!("/registry/configmaps/{namespace}/");
-    let mut etcdctl = etcdctl(controller)?;
-    etcdctl.extend(["get", "--prefix", &prefix, "--write-out=json"].map(String::from));
-    let range: Range = serde_json::from_str(&controller.run(etcdctl)?.success()?)?;
+    let local_member = processes::flag(controller, Component::Etcd, "--advertise-client-urls")?;
+    let get = format!("exec {} get --prefix {prefix} --write-out=json", etcdctl::command(controller, &local_member)?);
+    let range: Range = serde_json::from_str(&controller.sh(&get)?.success()?)?;
     let entry = |pair: Pair| {
         let name = String::from_utf8(BASE64_STANDARD.decode(pair.key)?)?.replacen(&prefix, "", 1);
         Ok((name, Kept { revision: pair.mod_revision, value: BASE64_STANDARD.decode(pair.value)? }))
     };
     range.kvs.into_iter().map(entry).collect()
-}
-
-/// With the API server's credentials, but past the balancer.
-fn etcdctl(controller: &Host) -> Result<Vec<String>> {
-    let flag = |component, name: &str| -> Result<String> {
-        let id = processes::find(controller, Process::Component(component));
-        let id = id.with_context(|| format!("{component} does not run on {}", controller.name()))?;
-        let line = controller.read_to_string(format!("/proc/{id}/cmdline"))?;
-        let value = line.split('\0').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
-        Ok(value.with_context(|| format!("{component} has no {name}"))?.into())
-    };
-    Ok(vec![
-        layout().links().join("etcdctl").display().to_string(),
-        format!("--endpoints={}", flag(Component::Etcd, "--advertise-client-urls")?),
-        format!("--cacert={}", flag(Component::KubeApiserver, "--etcd-cafile")?),
-        format!("--cert={}", flag(Component::KubeApiserver, "--etcd-certfile")?),
-        format!("--key={}", flag(Component::KubeApiserver, "--etcd-keyfile")?),
-    ])
 }
 
 /// The exit status is not asked: some commands report bad news by it.

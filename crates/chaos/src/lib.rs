@@ -1,16 +1,17 @@
 //! Seeded faults on a lab cluster under load, and the checks that it must pass.
 //!
 //! A run is a sequence of rounds. In each, several faults overlap and then end. The cluster must then become healthy
-//! with no command typed, and hold every write that it has acknowledged. `schedule` and `referee` are pure.
+//! with no command typed, and hold every write that it has acknowledged. `schedule` and `checker` are pure.
 
 mod checker;
-mod damage;
+pub mod damage;
+pub mod etcdctl;
 mod fault;
 mod fault_injector;
 mod inspect;
 mod load;
 mod operation;
-mod processes;
+pub mod processes;
 mod run;
 mod schedule;
 mod timeout;

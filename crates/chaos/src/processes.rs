@@ -1,13 +1,14 @@
 //! A node's processes, found without its agent, which may be dead or frozen.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use evenkeel_api::layout::{AGENT_RECORD, process_record};
+use evenkeel_config::Component;
 use evenkeel_lab::Host;
 
 use crate::fault::Process;
 
 /// Its ID in the host, if it runs.
-pub fn find(host: &Host, process: Process) -> Option<u32> {
+pub(crate) fn find(host: &Host, process: Process) -> Option<u32> {
     let record = match process {
         Process::Agent => AGENT_RECORD.into(),
         Process::Component(component) => process_record(component),
@@ -17,8 +18,17 @@ pub fn find(host: &Host, process: Process) -> Option<u32> {
     (running == recorded).then_some(running.0)
 }
 
+/// The value of a flag on the command line of a running component.
+pub fn flag(host: &Host, component: Component, name: &str) -> Result<String> {
+    let id = find(host, Process::Component(component));
+    let id = id.with_context(|| format!("{component} does not run on {}", host.name()))?;
+    let line = host.read_to_string(format!("/proc/{id}/cmdline"))?;
+    let value = line.split('\0').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    Ok(value.with_context(|| format!("{component} has no {name}"))?.into())
+}
+
 /// Says whether the process was still there.
-pub fn signal(host: &Host, id: u32, signal: &str) -> Result<bool> {
+pub(crate) fn signal(host: &Host, id: u32, signal: &str) -> Result<bool> {
     Ok(host.sh(&format!("kill -s {signal} {id}"))?.status == 0)
 }
 

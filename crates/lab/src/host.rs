@@ -1,7 +1,6 @@
 //! One host: its power, its cable, its disk and commands in it.
 
 use std::{
-    collections::BTreeMap,
     ffi::OsStr,
     fs::{self, File},
     net::Ipv4Addr,
@@ -22,9 +21,7 @@ use crate::{
     directory::{Directory, HostDirectory, Record, make_dir, write},
     enter, image,
     internal::Role,
-    network,
-    usage::{self, Consumer},
-    wait,
+    network, wait,
 };
 
 /// At the top of a disk that was filled.
@@ -194,11 +191,6 @@ impl Host {
     /// The same in a network that `ip netns add` has made in the host.
     pub fn on_named_network<T: Send>(&self, name: &str, work: impl FnOnce() -> T + Send) -> Result<T> {
         network::within(&self.path("/run/netns").join(name), work)
-    }
-
-    /// By their IDs in the host.
-    pub fn processes(&self) -> Result<BTreeMap<u32, Consumer>> {
-        usage::read(&self.path("/proc"))
     }
 
     pub(crate) fn init(&self) -> Result<Process> {

@@ -54,7 +54,6 @@ mod power;
 mod run;
 mod spec;
 mod sys;
-mod usage;
 mod wait;
 
 pub use directory::DIRECTORY_VARIABLE;
@@ -64,4 +63,3 @@ pub use network::{Loss, MACHINE, SWITCH};
 pub use run::{Finished, Running};
 pub use rustix::process::Signal;
 pub use spec::{Init, Name, Share, Spec};
-pub use usage::{Consumer, Usage, usage_by_name};

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use evenkeel_api::node_api::NodeInfo;
-use evenkeel_lab::Usage;
+use evenkeel_testkit::usage::{self, Usage};
 
 use crate::{
     agents::{Agents, Counts},
@@ -100,7 +100,7 @@ fn stay_idle(ground: &Ground) -> Result<()> {
 }
 
 fn by_name(ground: &Ground) -> Result<BTreeMap<String, Usage>> {
-    Ok(evenkeel_lab::usage_by_name(ground.controller.processes()?.into_values()))
+    Ok(usage::by_name(usage::processes(&ground.controller)?.into_values()))
 }
 
 fn print_usage(what: &str, before: Usage, after: Usage) {

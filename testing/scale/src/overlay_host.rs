@@ -7,7 +7,7 @@ use evenkeel_agent::{
     network::overlay,
     parts::{Handle, SharedClients, Waker},
 };
-use evenkeel_lab::Usage;
+use evenkeel_testkit::usage::{Usage, processes};
 use tokio::{runtime::Builder, sync::watch};
 
 use crate::{
@@ -90,7 +90,7 @@ pub fn await_peers(ground: &Ground, hosts: &[OverlayHost], peers: usize) -> Resu
 
 /// The mean of one host.
 pub fn usage(ground: &Ground, hosts: &[OverlayHost]) -> Result<Usage> {
-    let all = ground.crowd.processes()?;
+    let all = processes(&ground.crowd)?;
     let own = hosts.iter().filter_map(|host| all.get(&host.pid)).map(|process| process.usage).sum::<Usage>();
     Ok(Usage { cpu: own.cpu / u32::try_from(hosts.len())?, pss_mib: own.pss_mib / hosts.len() as f64 })
 }

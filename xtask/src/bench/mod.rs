@@ -1,63 +1,21 @@
-//! `cargo xtask bench`: the speed goals, each measured in fresh lab hosts.
+//! `cargo xtask bench`: prepares what the benchmarks in `testing/bench` need, and runs them as root.
 
-mod answers;
-mod bad_flag;
-mod client;
-mod cluster;
-mod failover;
-mod floor;
-mod formation;
-mod idle;
-mod join;
-mod kubeadm;
-mod load;
-mod readings;
-mod reboot;
-mod render;
-mod repair;
-mod report;
-mod side;
-mod throughput;
-mod up;
-mod upgrade;
+#[path = "../../../testing/bench/src/interface.rs"]
+mod interface;
+mod kit;
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
-    thread,
-    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use evenkeel_lab::{Init, Lab, Share, Spec};
 
-use crate::{dist, machine, shell::as_root, supplies};
+use self::interface::Benchmark;
+use crate::{cargo::Built, dist, machine, shell::as_root, supplies};
 
-const BUNDLE_IN_HOST: &str = "/lab/assets.bundle";
-const TIMEOUT: Duration = Duration::from_secs(120);
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Benchmark {
-    /// One node against kubeadm's: its start, idle memory and CPU, API latency, the balancer, and a reboot
-    Up,
-    /// Three controllers and two workers from nothing, against kubeadm
-    Cluster,
-    /// How soon `up` reports a bad flag
-    BadFlag,
-    /// A controller's join against kubeadm's
-    Join,
-    /// The time until the API works again after a controller loses power
-    Failover,
-    /// Pod-to-pod TCP against a hand-made VXLAN link
-    Throughput,
-    /// From the corruption of an etcd member to three healthy voters
-    Repair,
-    /// The longest time for which the API is away during an upgrade of three controllers
-    Upgrade,
-    /// `site render` of 1,000 and of 10,000 documents
-    Render,
-}
+const PACKAGE: &str = "evenkeel-bench";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -79,6 +37,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         machine::install(&[machine::LAB, machine::BENCH])?;
         let binary = dist::binary(self.binary)?;
+        let bench = Built::by("build", &["--package", PACKAGE])?.binary(PACKAGE)?;
         let bundle = supplies::default_bundle(&binary)?;
         let tools = supplies::tools()?;
         // Both sides run the very same binaries: kubeadm's come out of the bundle too.
@@ -87,13 +46,13 @@ impl Args {
         let _ = fs::remove_dir_all(&kit);
         let measure = || {
             fs::create_dir(&kit)?;
-            kubeadm::stock(&kit, &bundle, &tools.join("busybox"))?;
-            reboot::stock(&kit, &tools.join("busybox"))?;
+            kit::add_kubeadm(&kit, &bundle, &tools.join("busybox"))?;
+            kit::add_web_image(&kit, &tools.join("busybox"))?;
             if self.benchmarks.is_empty() || self.benchmarks.contains(&Benchmark::Upgrade) {
-                upgrade::stock(&kit, &supplies::older_bundle(&binary)?, &tools)?;
+                kit::add_upgrade(&kit, &supplies::older_bundle(&binary)?, &tools)?;
             }
-            let mut measure = as_root(env::current_exe()?);
-            measure.arg("measure").args([&binary, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
+            let mut measure = as_root(&bench);
+            measure.args([&binary, &bundle, &kit]).args(self.runs.map(|runs| format!("--runs={runs}")));
             measure.args(self.readings.iter().flat_map(|file| [Path::new("--readings"), file]));
             let chosen = self.benchmarks.iter().filter_map(Benchmark::to_possible_value);
             measure.args(chosen.map(|value| value.get_name().to_owned()));
@@ -104,65 +63,4 @@ impl Args {
         let _ = fs::remove_dir_all(&kit);
         measured
     }
-}
-
-#[derive(clap::Args)]
-pub struct Setup {
-    binary: PathBuf,
-    bundle: PathBuf,
-    kit: PathBuf,
-    benchmarks: Vec<Benchmark>,
-    #[arg(long)]
-    runs: Option<u16>,
-    #[arg(long)]
-    readings: Option<PathBuf>,
-}
-
-impl Setup {
-    pub fn measure(&self) -> Result<()> {
-        let mut all_met = true;
-        for benchmark in if self.benchmarks.is_empty() { Benchmark::value_variants() } else { &self.benchmarks } {
-            let rows = match benchmark {
-                Benchmark::Up => up::measure(self),
-                Benchmark::Cluster => formation::measure(self),
-                Benchmark::BadFlag => bad_flag::measure(self),
-                Benchmark::Join => join::measure(self),
-                Benchmark::Failover => failover::measure(self),
-                Benchmark::Throughput => throughput::measure(self),
-                Benchmark::Repair => repair::measure(self),
-                Benchmark::Upgrade => upgrade::measure(self),
-                Benchmark::Render => render::measure(self),
-            }?;
-            rows.iter().for_each(|row| println!("{row}"));
-            all_met &= rows.iter().all(|row| row.is_met);
-        }
-        ensure!(all_met, "a goal was missed");
-        Ok(())
-    }
-
-    fn runs_or(&self, default: u16) -> u16 {
-        self.runs.unwrap_or(default)
-    }
-
-    fn fresh_lab(&self, hosts: u8) -> Result<Lab> {
-        let shares = vec![Share::read_only(&self.bundle, BUNDLE_IN_HOST), Share::read_only(&self.kit, kubeadm::KIT)];
-        Lab::temporary(&self.binary, &Spec { hosts, init: Init::Systemd, shares, ..Spec::default() })
-    }
-}
-
-/// Tries until it succeeds. On a clock, its pause counts against the side that needs it.
-fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let start = Instant::now();
-    loop {
-        match attempt() {
-            Err(_) if start.elapsed() < TIMEOUT => thread::sleep(Duration::from_millis(100)),
-            result => return result.with_context(|| format!("gave up waiting for {what}")),
-        }
-    }
-}
-
-/// Starts the clock once the preparations have reached the disk, so that neither side pays for them.
-fn start_clock() -> Instant {
-    rustix::fs::sync();
-    Instant::now()
 }

@@ -9,11 +9,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{
+use crate::{
     Setup,
     report::{Limit, Row, median},
 };
-use crate::shell::Run;
 
 const SIZES: [usize; 2] = [1000, 10_000];
 const CONTROL: &str = "
@@ -89,7 +88,9 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
             for number in 0..size / 4 {
                 fs::write(site.join(format!("{number}.yaml")), FAMILY.replace("NUMBER", &number.to_string()))?;
             }
-            let filled = render(site).read()?.matches("https://admin:password-").count();
+            let rendered = render(site).stderr(Stdio::inherit()).output()?;
+            ensure!(rendered.status.success(), "the site does not render");
+            let filled = String::from_utf8(rendered.stdout)?.matches("https://admin:password-").count();
             ensure!(filled == size / 4, "{filled} of {} documents have their secret", size / 4);
         }
         let mut seconds = [Vec::new(), Vec::new()];

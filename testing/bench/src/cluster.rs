@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use evenkeel_lab::{Host, Running};
+use evenkeel_testkit::api_writer::ApiWriter;
 use serde_json::Value;
 
-use super::BUNDLE_IN_HOST;
+use crate::{BUNDLE_IN_HOST, KIT, TIMEOUT};
 
 pub const UP: [&str; 4] = ["evenkeel", "up", "--bundle", BUNDLE_IN_HOST];
 pub const FETCH: [&str; 5] = ["evenkeel", "assets", "fetch", "--bundle", BUNDLE_IN_HOST];
@@ -30,6 +31,11 @@ pub fn grow<'a>(
     let workers = workers.into_iter().map(|host| (host, "worker"));
     let joiners = controllers.iter().map(|host| (host, "controller")).chain(workers);
     finish(joiners.map(|(host, role)| host.spawn(["evenkeel", "join", &token(first_controller, role)?])))
+}
+
+/// One for each controller's API server.
+pub fn api_writers(controllers: &[Host], worker: &Host) -> Result<Vec<ApiWriter>> {
+    ApiWriter::one_for_each(controllers, worker, &format!("{KIT}/bin/kubectl"), TIMEOUT)
 }
 
 /// Starts all the commands, and then waits until each has succeeded.

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use evenkeel_lab::Host;
 
-use super::{
+use crate::{
     Setup,
     cluster::{UP, fetch_assets},
     report::{Limit, Row},

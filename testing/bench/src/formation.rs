@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use evenkeel_lab::Host;
 
-use super::{
+use crate::{
     Setup,
     answers::await_dns,
     cluster, eventually,

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use evenkeel_lab::Host;
 use serde_json::json;
 
-use super::{
+use crate::{
     Setup, cluster, eventually,
     report::{Limit, Row, median},
 };

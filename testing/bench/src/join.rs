@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use evenkeel_lab::Host;
 
-use super::{
+use crate::{
     Setup, cluster, kubeadm,
     report::{Limit, Row, median},
     start_clock,

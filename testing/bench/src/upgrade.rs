@@ -1,27 +1,20 @@
 //! How long writes through a worker's balancer fail while three controllers are upgraded.
 
-use std::{fs, path::Path, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use anyhow::Result;
 use evenkeel_lab::{Host, Running};
+use evenkeel_testkit::api_writer::ApiWriter;
 
-use super::{
-    BUNDLE_IN_HOST, Setup,
-    client::{Client, INTERVAL},
-    cluster,
-    kubeadm::KIT,
+use crate::{
+    BUNDLE_IN_HOST, KIT, Setup, cluster,
+    interface::{ETCD_ARCHIVE, OLDER_BUNDLE},
     report::{Limit, Row, highest},
     start_clock,
 };
-use crate::supplies::NEWER_ETCD;
 
-const OLDER_BUNDLE: &str = "older.bundle";
-
-pub fn stock(kit: &Path, older_bundle: &Path, tools: &Path) -> Result<()> {
-    fs::copy(older_bundle, kit.join(OLDER_BUNDLE))?;
-    fs::copy(tools.join(NEWER_ETCD), kit.join(NEWER_ETCD))?;
-    Ok(())
-}
+/// Between one client's requests.
+const INTERVAL: Duration = Duration::from_millis(200);
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let mut gaps = Vec::new();
@@ -32,8 +25,8 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
         let worker = lab.host(4)?;
         controllers[0].run(["evenkeel", "up", "--bundle", &format!("{KIT}/{OLDER_BUNDLE}")])?.success()?;
         cluster::grow(&controllers[0], &controllers[1..], Some(&worker))?;
-        let clients = Client::one_for_each(&controllers, &worker)?;
-        let etcd = format!("{KIT}/{NEWER_ETCD}");
+        let clients = cluster::api_writers(&controllers, &worker)?;
+        let etcd = format!("{KIT}/{ETCD_ARCHIVE}");
         let config = format!(
             "assets: {{programs: {{etcd: {{url: file://{etcd}, sha256: $(sha256sum < {etcd} | cut -c -64)}}}}}}"
         );
@@ -50,7 +43,7 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
 }
 
 /// Each client's longest gap in seconds, and how long the command took.
-fn write_during(mut command: Running, worker: &Host, clients: &[Client]) -> Result<(Vec<f64>, Duration)> {
+fn write_during(mut command: Running, worker: &Host, clients: &[ApiWriter]) -> Result<(Vec<f64>, Duration)> {
     let start = start_clock();
     let outcome = worker.on_network(|| {
         let successes: Vec<_> = clients.iter().map(|_| std::sync::Mutex::new(Vec::new())).collect();
@@ -63,11 +56,11 @@ fn write_during(mut command: Running, worker: &Host, clients: &[Client]) -> Resu
                         }
                     });
                 }
-                thread::sleep(INTERVAL * 2);
+                thread::sleep(INTERVAL);
             }
             anyhow::Ok(start.elapsed())
         })?;
-        let gaps = successes.into_iter().map(|it| longest_gap(it.into_inner().unwrap_or_default(), took));
+        let gaps = successes.into_iter().map(|times| longest_gap(times.into_inner().unwrap_or_default(), took));
         anyhow::Ok((gaps.collect(), took))
     })??;
     command.wait()?.success()?;

@@ -4,15 +4,16 @@ use std::{thread, time::Duration};
 
 use anyhow::Result;
 use evenkeel_lab::Host;
+use evenkeel_testkit::api_writer::ApiWriter;
 
-use super::{
-    Setup,
-    client::{Client, INTERVAL},
-    cluster, eventually,
+use crate::{
+    Setup, cluster, eventually,
     report::{Limit, Row, highest},
     start_clock,
 };
 
+/// Between one client's requests.
+const INTERVAL: Duration = Duration::from_millis(100);
 /// Ten seconds of them: long enough to show a relapse.
 const REQUESTS: u32 = 100;
 
@@ -29,7 +30,7 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
                 host.power_on()?;
                 eventually("a healthy cluster", || host.run(["evenkeel", "status"])?.success())?;
             }
-            let clients = Client::one_for_each(&controllers, &worker)?;
+            let clients = cluster::api_writers(&controllers, &worker)?;
             let victim = cluster::choose(&controllers, is_leader)?;
             let outages = cut_power(victim, &worker, &clients)?;
             let role = if is_leader { "the leader" } else { "a follower" };
@@ -46,7 +47,7 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
 }
 
 /// Each client's outage, in seconds.
-fn cut_power(victim: &Host, worker: &Host, clients: &[Client]) -> Result<Vec<f64>> {
+fn cut_power(victim: &Host, worker: &Host, clients: &[ApiWriter]) -> Result<Vec<f64>> {
     let start = start_clock();
     victim.power_off()?;
     // Threads inherit the worker's network.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use evenkeel_lab::Host;
 
-use super::{
+use crate::{
     Setup,
     cluster::{UP, fetch_assets},
     floor, idle, kubeadm,

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use evenkeel_lab::{Host, Running};
 
-use super::TIMEOUT;
+use crate::TIMEOUT;
 
 const CLUSTER_DNS: &str = "10.96.0.10:53";
 const API_SERVICE: [u8; 4] = [10, 96, 0, 1];

@@ -4,44 +4,28 @@ use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use evenkeel_lab::Host;
+use evenkeel_testkit::{
+    etcd_faults::{self, PlantedValue},
+    etcdctl,
+};
 use serde_json::Value;
 
-use super::{
-    Setup, cluster, eventually,
+use crate::{
+    Setup, TIMEOUT, cluster, eventually,
     report::{Limit, Row, highest},
     start_clock,
 };
 
-const LOOKS_EVERY: Duration = Duration::from_millis(250);
-const GIVES_UP_AFTER: Duration = Duration::from_secs(600);
-/// What every script begins with: the member's process and database, and `etcdctl` as the API server.
-const PRELUDE: &str = r#"set -e
-db=/var/lib/evenkeel/etcd/member/snap/db
-pid=$(tail -n 1 /run/evenkeel/processes/etcd | cut -d ' ' -f 1)
-api=$(tail -n 1 /run/evenkeel/processes/kube-apiserver | cut -d ' ' -f 1)
-flag() { tr '\0' '\n' < /proc/$api/cmdline | sed -n "s/^--etcd-$1=//p"; }
-etcdctl="$(ls /var/lib/evenkeel/assets/sha256/*/etcdctl) --command-timeout 1m --endpoints $(flag servers)
-    --cacert $(flag cafile) --cert $(flag certfile) --key $(flag keyfile)"
-"#;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(600);
+/// Overwriting all of a large database would itself take long, with the clock running.
+const GARBLED_BYTES: u64 = 16 << 20;
 
-/// A script that prepares it, and one that does it.
-struct Fault(&'static str, &'static str);
-
-const GARBLE: Fault = Fault(
-    "",
-    "kill -STOP $pid; dd if=/dev/urandom of=$db bs=4096 seek=2 count=4096 conv=notrunc status=none; kill -KILL $pid",
-);
-/// The later keys move the value off the page that is still being filled, and so written anew from memory.
-const ALTER: Fault = Fault(
-    r#"mark=$(cat /proc/sys/kernel/random/uuid)
-    $etcdctl put /altered "$mark$(printf %8000s)"
-    for number in $(seq 12); do $etcdctl put /later/$number x; done
-    sleep 1
-    grep -abo $mark $db | cut -d : -f 1 | grep . > places"#,
-    "for place in $(cat places); do printf X | dd of=$db bs=1 seek=$place conv=notrunc status=none; done",
-);
-const FILL: &str = "head -c 1000000 /dev/urandom > value
-    for number in $(seq 1000); do $etcdctl put /ballast/$number < value > /dev/null; done";
+#[derive(Clone, Copy)]
+enum Fault {
+    GarbledDatabase,
+    AlteredValue,
+}
 
 pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.fresh_lab(3)?;
@@ -51,12 +35,12 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let mut garbled = Vec::new();
     let mut altered = Vec::new();
     for round in 0..setup.runs_or(2) {
-        garbled.push(rebuilds.time(&GARBLE, round % 2 == 0)?);
-        altered.push(rebuilds.time(&ALTER, round % 2 == 1)?);
+        garbled.push(rebuilds.time(Fault::GarbledDatabase, round % 2 == 0)?);
+        altered.push(rebuilds.time(Fault::AlteredValue, round % 2 == 1)?);
         eprintln!("repair, run {}: garbled {garbled:.1?} s, altered {altered:.1?} s", round + 1);
     }
-    run(&controllers[0], FILL)?;
-    let large = rebuilds.time(&GARBLE, false)?;
+    fill(&controllers[0])?;
+    let large = rebuilds.time(Fault::GarbledDatabase, false)?;
     Ok(vec![
         Row::worst("repair of a garbled database", &garbled, " s"),
         Row::worst("repair of a silently altered value", &altered, " s"),
@@ -73,7 +57,7 @@ struct Rebuilds<'a> {
 
 impl Rebuilds<'_> {
     /// In seconds. It fails if the repair took more than the one rebuild, as when catching up is taken for a failure.
-    fn time(&mut self, Fault(prepare, inflict): &Fault, on_the_leader: bool) -> Result<f64> {
+    fn time(&mut self, fault: Fault, on_the_leader: bool) -> Result<f64> {
         for host in self.controllers {
             eventually("a healthy cluster", || host.run(["evenkeel", "status"])?.success())?;
         }
@@ -85,13 +69,19 @@ impl Rebuilds<'_> {
         *count += 1;
         let witness = self.controllers.iter().find(|host| host.name() != victim.name()).context("it is alone")?;
         let before = eventually("three healthy voters", || healthy_voters(witness))?;
-        run(victim, prepare)?;
+        let planted = match fault {
+            Fault::GarbledDatabase => None,
+            Fault::AlteredValue => Some(PlantedValue::plant(victim, TIMEOUT)?),
+        };
 
         let start = start_clock();
-        run(victim, inflict)?;
+        match planted {
+            Some(value) => value.alter()?,
+            None => etcd_faults::garble_database(victim, GARBLED_BYTES)?,
+        }
         while !healthy_voters(witness).is_ok_and(|now| now != before) {
-            ensure!(start.elapsed() < GIVES_UP_AFTER, "{} was not repaired", victim.name());
-            thread::sleep(LOOKS_EVERY);
+            ensure!(start.elapsed() < REPAIR_TIMEOUT, "{} was not repaired", victim.name());
+            thread::sleep(POLL_INTERVAL);
         }
         let took = start.elapsed();
         self.verify_counts()?;
@@ -123,6 +113,12 @@ fn healthy_voters(controller: &Host) -> Result<Vec<String>> {
     Ok(ids)
 }
 
-fn run(host: &Host, script: &str) -> Result<()> {
-    host.sh(&format!("{PRELUDE}{script}"))?.success().map(drop)
+/// Writes 1 GB.
+fn fill(controller: &Host) -> Result<()> {
+    let etcdctl = etcdctl::through_balancer(controller)?;
+    let script = format!(
+        "head -c 1000000 /dev/urandom > value
+        for number in $(seq 1000); do {etcdctl} --command-timeout 1m put /ballast/$number < value > /dev/null; done"
+    );
+    controller.sh(&script)?.success().map(drop)
 }

@@ -5,11 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use evenkeel_lab::Host;
 
-use super::{
-    answers::await_dns,
-    kubeadm::{self, KIT},
-    start_clock,
-};
+use crate::{KIT, answers::await_dns, kubeadm, start_clock};
 
 pub fn time_until_dns_answers(host: &Host) -> Result<Duration> {
     kubeadm::prepare(&[(host, &["pause", "coredns"])])?;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, io::ErrorKind, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{
+use crate::{
     report::{Limit, Row, median},
     side::Side,
 };

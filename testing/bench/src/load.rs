@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use evenkeel_lab::Host;
 
-use super::{report::percentile, side::Side};
+use crate::{report::percentile, side::Side};
 
 pub const API_PORT: u16 = 6443;
 pub const BALANCER_PORT: u16 = 6444;

@@ -1,29 +1,24 @@
 //! From a node's boot until a pod that it ran before answers through its Service.
 
-use std::{net::Ipv4Addr, path::Path, time::Duration};
+use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::Result;
 use evenkeel_lab::Host;
 
-use super::{
+use crate::{
+    KIT,
     answers::{await_answer, http},
-    kubeadm::KIT,
+    interface::{WEB_ARCHIVE, WEB_IMAGE},
     side::Side,
     start_clock,
 };
-use crate::image;
 
-const IMAGE: &str = "bench.invalid/web:1";
 const SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 80);
-
-pub fn stock(kit: &Path, busybox: &Path) -> Result<()> {
-    image::pack(&kit.join("web.tar"), IMAGE, &[busybox.into()], &["busybox", "httpd", "-f", "-h", "/etc"])
-}
 
 pub fn time_until_pod_answers(side: Side, host: &Host) -> Result<Duration> {
     let deploy = format!(
-        "ctr --namespace k8s.io images import {KIT}/web.tar
-         kubectl create deployment web --image={IMAGE}
+        "ctr --namespace k8s.io images import {KIT}/{WEB_ARCHIVE}
+         kubectl create deployment web --image={WEB_IMAGE}
          kubectl expose deployment web --port=80 --cluster-ip={SERVICE}"
     );
     side.sh(host, &deploy)?;

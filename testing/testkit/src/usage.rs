@@ -1,8 +1,9 @@
-//! What a host's processes take, read from its `/proc`.
+//! The CPU and memory that a host's processes use, read from its `/proc`.
 
-use std::{collections::BTreeMap, fs, iter::Sum, path::Path, time::Duration};
+use std::{collections::BTreeMap, fs, iter::Sum, time::Duration};
 
 use anyhow::Result;
+use evenkeel_lab::Host;
 
 /// Of the kernel's USER_HZ, which is the same wherever Kubernetes runs.
 const TICK: Duration = Duration::from_millis(10);
@@ -15,7 +16,7 @@ pub struct Usage {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Consumer {
+pub struct Process {
     pub name: String,
     pub usage: Usage,
 }
@@ -26,31 +27,31 @@ impl Sum for Usage {
     }
 }
 
-pub fn usage_by_name(processes: impl IntoIterator<Item = Consumer>) -> BTreeMap<String, Usage> {
+pub fn by_name(processes: impl IntoIterator<Item = Process>) -> BTreeMap<String, Usage> {
     let mut sums = BTreeMap::<_, Usage>::new();
-    for Consumer { name, usage } in processes {
+    for Process { name, usage } in processes {
         let sum = sums.entry(name).or_default();
         *sum = [*sum, usage].into_iter().sum();
     }
     sums
 }
 
-/// By process ID. One that ends meanwhile is left out.
-pub fn read(proc: &Path) -> Result<BTreeMap<u32, Consumer>> {
+/// By their IDs in the host. One that ends meanwhile is left out.
+pub fn processes(host: &Host) -> Result<BTreeMap<u32, Process>> {
     let read = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         let file = |name| fs::read_to_string(entry.path().join(name)).ok();
         Some((pid, parse(&file("stat")?, &file("smaps_rollup")?)?))
     };
-    Ok(fs::read_dir(proc)?.flatten().filter_map(read).collect())
+    Ok(fs::read_dir(host.path("/proc"))?.flatten().filter_map(read).collect())
 }
 
-fn parse(stat: &str, rollup: &str) -> Option<Consumer> {
+fn parse(stat: &str, rollup: &str) -> Option<Process> {
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
     let ticks = fields.split_whitespace().skip(11).take(4).map(|field| field.parse::<u32>().ok());
     let pss = rollup.lines().find_map(|line| line.strip_prefix("Pss:")?.trim().strip_suffix(" kB"))?;
     let usage = Usage { cpu: TICK * ticks.sum::<Option<u32>>()?, pss_mib: pss.parse::<f64>().ok()? / 1024.0 };
-    Some(Consumer { name: name.into(), usage })
+    Some(Process { name: name.into(), usage })
 }
 
 #[cfg(test)]
@@ -62,6 +63,6 @@ mod tests {
         let stat = "7 (a) (b) S 1 7 7 0 -1 4194560 900 800 70 60 1 20 300 4000 20 0 3 0 5555";
         let usage = Usage { cpu: Duration::from_millis(43_210), pss_mib: 0.5 };
         let parsed = parse(stat, "Rss: 9 kB\nPss_Anon: 1 kB\nPss:    512 kB\n");
-        assert_eq!(parsed, Some(Consumer { name: "a) (b".into(), usage }));
+        assert_eq!(parsed, Some(Process { name: "a) (b".into(), usage }));
     }
 }
