@@ -129,8 +129,8 @@ fn deleted_and_changed_objects_come_back(node: &Node) {
     node.kubectl("delete service web");
     node.kubectl("patch widget one --type merge -p '{\"colour\": \"green\"}'");
     node.kubectl("-n extras delete gadget one");
-    node.until("evenkeel kubectl get service web; evenkeel kubectl -n extras get gadget one");
-    node.until("evenkeel kubectl get widget one -o jsonpath={.colour} | grep -x red");
+    node.recovers("evenkeel kubectl get service web; evenkeel kubectl -n extras get gadget one");
+    node.recovers("evenkeel kubectl get widget one -o jsonpath={.colour} | grep -x red");
     assert_eq!(node.revision("app"), revision);
 }
 
@@ -149,7 +149,7 @@ fn a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents(n
     let words = ["the add-on app has failed", "exited with status 7", "typo/templates/a.yaml", "held", "for typo"];
     expect(node.try_with("apply", &broken), 1, &words);
     expect(node.run("evenkeel status"), 1, &["exited with status 7", "its last good release runs"]);
-    node.until(&format!("test \"$(evenkeel kubectl get pods -l app=web -o name)\" = {pod}"));
+    node.recovers(&format!("test \"$(evenkeel kubectl get pods -l app=web -o name)\" = {pod}"));
     assert_eq!(node.kubectl("get configmaps free held --ignore-not-found -o name"), "configmap/free");
     node.roll_out(&config(|_| ()));
     assert_eq!(node.kubectl("get configmaps free --ignore-not-found"), "");
@@ -202,7 +202,7 @@ fn dns_takes_values(node: &Node) {
     });
     node.roll_out(&with(values, "3m"));
     let resolves = |name: &str, address: &str| {
-        node.until(&format!(
+        node.recovers(&format!(
             "evenkeel kubectl exec deploy/web -- busybox nslookup -type=a {name}. | grep -F {address}"
         ));
     };
@@ -216,10 +216,10 @@ fn dns_takes_values(node: &Node) {
 }
 
 fn a_pods_data_survives_a_reboot(node: &Node) {
-    node.until("evenkeel kubectl exec deploy/web -- sh -c 'echo kept > /data/file; busybox sync'");
+    node.recovers("evenkeel kubectl exec deploy/web -- sh -c 'echo kept > /data/file; busybox sync'");
     power::reboot(node);
     node.sh("evenkeel up");
-    assert_eq!(node.until("evenkeel kubectl exec deploy/web -- cat /data/file"), "kept");
+    assert_eq!(node.recovers("evenkeel kubectl exec deploy/web -- cat /data/file"), "kept");
 }
 
 fn a_removed_add_on_is_pruned_and_its_claim_is_kept(node: &Node) {
@@ -235,8 +235,8 @@ fn a_removed_add_on_is_pruned_and_its_claim_is_kept(node: &Node) {
     assert_eq!(Vec::from_iter(left.lines()), kept);
     assert_eq!(node.sh("cat /var/lib/evenkeel-volumes/*/data/file"), "kept");
 
-    node.until("evenkeel kubectl delete pvc data --ignore-not-found --timeout 20s");
-    node.until("left=$(ls /var/lib/evenkeel-volumes; evenkeel kubectl get pv -o name); test -z \"$left\"");
+    node.recovers("evenkeel kubectl delete pvc data --ignore-not-found --timeout 20s");
+    node.recovers("left=$(ls /var/lib/evenkeel-volumes; evenkeel kubectl get pv -o name); test -z \"$left\"");
 }
 
 fn another_controller_finishes_an_install(cluster: &Cluster) {
@@ -245,18 +245,18 @@ fn another_controller_finishes_an_install(cluster: &Cluster) {
     let config = json!({"tools": {"install": {"helm": {}}}, "addons": {"gated": gated_chart()}});
     let apply = admin.start_with("apply", &config.to_string());
     await_words(&apply, "generation");
-    admin.until("evenkeel kubectl get pod gate; helm list --pending --short | grep -x gated");
+    admin.recovers("evenkeel kubectl get pod gate; helm list --pending --short | grep -x gated");
     drop(apply);
     let installer = members.iter().find(|node| node.run("pgrep -x helm").status == 0).unwrap();
     installer.host.power_off().unwrap();
     let others: Vec<_> = members.iter().filter(|node| node.name() != installer.name()).collect();
     others.iter().for_each(|node| node.host.write("/srv/gate/open", "").unwrap());
     // Its hook's pod may have been on the host that is off.
-    others[0].until(&format!(
+    others[0].recovers(&format!(
         "evenkeel kubectl cordon {}; evenkeel kubectl delete pod gate --force --ignore-not-found",
         installer.name()
     ));
-    others[0].until("(evenkeel status --local || true) | grep 'gated  *ready'");
+    others[0].recovers("(evenkeel status --local || true) | grep 'gated  *ready'");
     others[0].kubectl("get configmap gated");
     assert_eq!(others[0].sh("helm list --pending --short"), "");
 }

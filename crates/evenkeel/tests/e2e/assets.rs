@@ -22,8 +22,9 @@ use server::Fault;
 pub use server::Server;
 
 use crate::{
-    harness::{CONFIG, Node, await_words, eventually, expect, finish, provided},
+    harness::{CONFIG, Node, await_words, expect, finish, provided},
     scenario::scenarios,
+    wait::{recovers, require},
 };
 
 const MIB: usize = 1 << 20;
@@ -72,19 +73,19 @@ fn a_late_bundle_is_waited_for_and_the_node_keeps_its_assets() {
     waiting.signal(Signal::INT).unwrap();
     assert_ne!(finish(waiting).status, 0);
     // The time can run out while the agent is asking the server once more.
-    eventually("a timeout that gives the reason", || {
+    recovers("a timeout that gives the reason", || {
         let timed_out = expect(node.run(&format!("{up} --timeout 2s")), 1, &[]);
-        timed_out.stderr.contains("is not there yet").then_some(()).ok_or(timed_out)
+        require(timed_out.stderr.contains("is not there yet"), timed_out)
     });
 
     // No command follows, not even after a power cut in the middle of the download.
     server.fail("late", [Fault::Stall(MIB), Fault::Silence]);
     server.put("late", fs::read(bundle).unwrap());
-    node.until(&format!("test \"$(cat {ASSETS}/downloads/* | wc -c)\" = {MIB}"));
+    node.recovers(&format!("test \"$(cat {ASSETS}/downloads/* | wc -c)\" = {MIB}"));
     node.host.power_off().unwrap();
     server.fail("late", []);
     node.host.power_on().unwrap();
-    node.await_working();
+    node.await_recovery();
     assert_eq!(server.starts("late").last(), Some(&Some(MIB)));
 
     scenarios!(node, an_image_placed_before_up_runs, images_placed_later_run);
@@ -118,8 +119,8 @@ pub fn damaged_binaries_come_back(node: &Node) {
         kill -9 {}",
         node.pid(Component::KubeScheduler)
     ));
-    node.until(&format!("test -s {STORE}/*/kubectl && sha256sum --check --quiet sums"));
-    node.await_working();
+    node.recovers(&format!("test -s {STORE}/*/kubectl && sha256sum --check --quiet sums"));
+    node.await_recovery();
     assert_eq!(node.restarted_since(&before), [Component::KubeScheduler]);
 }
 
@@ -252,7 +253,7 @@ pub fn image(name: &str) -> Vec<u8> {
 #[track_caller]
 pub fn run_image(node: &Node, name: &str) {
     node.until(&format!("{STORE}/*/ctr -a {CONTAINERD_SOCKET} -n k8s.io images ls | grep images.test/{name}:1"));
-    node.until(&format!("evenkeel kubectl run {name} --image images.test/{name}:1 --restart Never"));
+    node.kubectl(&format!("run {name} --image images.test/{name}:1 --restart Never"));
     node.until(&format!("evenkeel kubectl logs {name} | grep -x {name}"));
 }
 

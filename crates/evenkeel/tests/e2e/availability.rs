@@ -7,7 +7,8 @@ use serde_json::json;
 use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, CALL_WEB, pod},
-    harness::{Node, eventually, expect},
+    harness::{Node, expect},
+    wait::{recovers, require},
 };
 
 /// Those of a load balancer outside the cluster.
@@ -38,8 +39,8 @@ pub fn a_sick_etcd_restarts_no_api_server_and_stops_a_removal(cluster: &Cluster)
     sick.sh("evenkeel stop etcd");
     // Asked directly, because the balancer would turn to another API server.
     let write = r#"-H 'Content-Type: application/json' -d '{"metadata": {"generateName": "sick-"}}'"#;
-    sick.until(&format!("{curl} {write} https://n2:6443/api/v1/namespaces/default/configmaps"));
-    sick.until(&format!("{curl} https://n2:6443/readyz"));
+    sick.recovers(&format!("{curl} {write} https://n2:6443/api/v1/namespaces/default/configmaps"));
+    sick.recovers(&format!("{curl} https://n2:6443/readyz"));
 
     // n1 and n2 would be left, and n2 cannot vote.
     let refusal = cluster.node(1).run("evenkeel node remove n3 --yes --timeout 1m");
@@ -80,7 +81,7 @@ fn work_goes_on_without(cluster: &Cluster, lost: &Node, [begin, end]: Outage) {
     let admin = cluster.admin();
     // A worker stays Ready for as long as it renews its lease.
     let lease = |node: &Node| {
-        admin.until(&format!(
+        admin.recovers(&format!(
             "evenkeel kubectl -n kube-node-lease get lease {} -o jsonpath={{..renewTime}}",
             node.name()
         ))
@@ -88,20 +89,20 @@ fn work_goes_on_without(cluster: &Cluster, lost: &Node, [begin, end]: Outage) {
     let leases = workers.each_ref().map(|(worker, _)| lease(worker));
     run_a_pod_on_each(admin, &[cluster.node(4), cluster.node(5)], "echo started");
     for ((worker, _), old) in workers.iter().zip(leases) {
-        eventually("a worker to renew its lease", || (lease(worker) != old).then_some(()).ok_or(&old));
+        recovers("a worker to renew its lease", || require(lease(worker) != old, &old));
     }
     // Every node has a row, lost or not. The sixth column says whether it is healthy.
     let is_lost =
         |row: &str| row.starts_with(&format!("{} ", lost.name())) && row.split_whitespace().nth(5) == Some("no");
-    eventually("`status` to name the lost node", || {
+    recovers("`status` to name the lost node", || {
         let status = expect(admin.run("evenkeel status"), 1, &[]);
-        status.stdout.lines().any(is_lost).then_some(()).ok_or(status)
+        require(status.stdout.lines().any(is_lost), status)
     });
 
     end(&lost.host).unwrap();
     cluster.await_healthy();
     assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
-    assert_eq!(lost.until(&format!("evenkeel kubectl {readiness}")), ready);
+    assert_eq!(lost.recovers(&format!("evenkeel kubectl {readiness}")), ready);
     workers.iter().for_each(|(worker, before)| assert_eq!(worker.restarted_since(before), []));
 }
 
@@ -115,20 +116,20 @@ pub fn run_a_pod_on_each(admin: &Node, nodes: &[&Node], script: &str) {
         let metadata = json!({"name": format!("{batch}-{}", node.name()), "labels": {"batch": batch}});
         json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": {"spec": spec}}})
     };
-    admin.apply(
+    admin.apply_after_fault(
         &json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(nodes.iter().map(job))}).to_string(),
     );
-    admin.until(&format!("evenkeel kubectl wait jobs -l batch={batch} --for condition=Complete --timeout 10s"));
-    admin.until(&format!("evenkeel kubectl delete jobs -l batch={batch} --wait=false"));
+    admin.recovers(&format!("evenkeel kubectl wait jobs -l batch={batch} --for condition=Complete --timeout 10s"));
+    admin.recovers(&format!("evenkeel kubectl delete jobs -l batch={batch} --wait=false"));
 }
 
 pub fn all_hosts_are_powered_off_and_start_in_any_order(cluster: &Cluster) {
     let first = cluster.node(1);
     first.kubectl("create secret generic kept --from-literal key=value");
-    first.deploy_web();
+    first.deploy_web_after_fault();
     let identities = |node: &Node| {
         let members = Vec::from_iter(node.etcd_members().into_iter().map(|member| member.id));
-        (members, node.until("evenkeel kubectl get nodes -o 'jsonpath={..metadata.uid} {..podCIDR}'"))
+        (members, node.recovers("evenkeel kubectl get nodes -o 'jsonpath={..metadata.uid} {..podCIDR}'"))
     };
     let before = identities(first);
     cluster.members().iter().for_each(|node| node.host.power_off().unwrap());

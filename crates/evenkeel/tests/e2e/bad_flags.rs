@@ -82,5 +82,5 @@ fn up_names_each_component_that_fails_and_needs_no_reset() {
     node.unblock();
 
     node.up(corrected);
-    node.sh("evenkeel check");
+    node.check();
 }

@@ -6,7 +6,10 @@ use evenkeel_api::node_api::{Code, Refusal, TokenSecret};
 use evenkeel_pki::Token;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::harness::{Node, eventually};
+use crate::{
+    harness::Node,
+    wait::{Timeout, eventually_within},
+};
 
 pub const NODE_FILE: &str = "/var/lib/evenkeel/node/node.json";
 
@@ -71,7 +74,7 @@ impl<'a> Caller<'a> {
     #[track_caller]
     fn call(&self, options: &str, server: &Node, path: &str) -> Answer {
         let url = format!("https://{}{path}", server.node_api());
-        eventually(&url, || {
+        eventually_within(Timeout::Long, &url, || {
             let printed = self.host.sh(&format!("{} {options} -w '%{{http_code}}' {url}", self.curl));
             match printed.split_at(printed.len() - 3) {
                 (body, "503") => Err(body.to_owned()),

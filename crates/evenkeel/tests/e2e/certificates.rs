@@ -5,8 +5,9 @@ use serde_json::Value;
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, eventually, expect},
+    harness::{Node, expect},
     rolling::only,
+    wait::{eventually, recovers, require},
 };
 
 pub const PKI: &str = "/var/lib/evenkeel/pki";
@@ -14,7 +15,7 @@ pub const PKI: &str = "/var/lib/evenkeel/pki";
 /// The serial number of the certificate that is served there.
 #[track_caller]
 fn served(node: &Node, address: &str) -> String {
-    node.until(&format!(
+    node.recovers(&format!(
         "{{ openssl s_client -connect {address} < /dev/null 2> /dev/null || true; }} | openssl x509 -noout -serial"
     ))
 }
@@ -45,7 +46,7 @@ pub fn renewing_restarts_only_kubelets(cluster: &Cluster) {
         }
     }
     for ((node, address), old) in endpoints.iter().zip(serials) {
-        eventually("a new certificate to be served", || (served(node, address) != old).then_some(()).ok_or(address));
+        recovers("a new certificate to be served", || require(served(node, address) != old, address));
     }
     assert_eq!(before.restarts(), only(Kubelet, &[controller, worker]));
 }
@@ -60,6 +61,6 @@ pub fn a_user_gets_credentials_that_expire(cluster: &Cluster) {
     admin.sh("evenkeel kubeconfig --user ada --ttl 1s > ada.yaml");
     eventually("the credentials to expire", || {
         let refused = as_ada("get --raw /api");
-        refused.stderr.contains("logged in").then_some(()).ok_or(refused)
+        require(refused.stderr.contains("logged in"), refused)
     });
 }

@@ -78,7 +78,7 @@ pub fn a_change_restarts_only_its_component_and_is_recorded(node: &Node) {
 fn assert_rolled_back(node: &Node, component: Component) {
     let stored = node.sh("evenkeel config show");
     up_fails_for_a_bad_flag(node, component);
-    node.await_working();
+    node.await_recovery();
     assert_eq!(node.flag(component, "--foo"), None);
     assert_eq!(node.sh("evenkeel config show"), stored);
 }
@@ -146,6 +146,6 @@ fn with_no_provider_the_node_awaits_a_cni() {
         "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}]}"#;
     node.host.write("/etc/cni/net.d/50-own.conflist", own).unwrap();
     node.kubectl("wait node n1 --for condition=Ready --timeout 4m");
-    node.await_working();
+    node.await_recovery();
     node.sh("test -e /sys/class/net/own0 -a ! -e /sys/class/net/cni0");
 }

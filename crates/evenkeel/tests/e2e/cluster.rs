@@ -8,11 +8,13 @@ use evenkeel_lab::{Finished, Running, Spec};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    harness::{Node, eventually, expect, finish},
+    harness::{Node, expect, finish},
     scenario::Stage,
+    wait::recovers,
 };
 
-/// Several hosts that share two cores are slow. This stays within the harness's patience, so the command says why.
+/// Several hosts that share two cores are slow. This is below the harness's own timeout, so that a command that
+/// fails gets to say why.
 pub const TIMEOUT: &str = "--timeout 280s";
 
 /// Every host of a lab, whether it is a node or not. Each has the busybox image in its images directory.
@@ -64,7 +66,7 @@ impl Cluster {
     pub fn admin(&self) -> &Node {
         let reachable = |node: &&Node| node.host.is_on().unwrap() && !node.host.is_partitioned();
         let works = |node: &&Node| node.run("evenkeel kubectl get --raw /readyz --request-timeout 5s").status == 0;
-        eventually("a controller that works", || self.hosts.iter().filter(reachable).find(works).ok_or("none does"))
+        recovers("a controller that works", || self.hosts.iter().filter(reachable).find(works).ok_or("none does"))
     }
 
     /// The hosts that are nodes, in their order.
@@ -91,12 +93,12 @@ impl Cluster {
     #[track_caller]
     pub fn await_healthy(&self) {
         let admin = self.admin();
-        eventually("a healthy cluster", || {
+        recovers("a healthy cluster", || {
             let overview = admin.overview()?;
             let settled = overview.nodes.iter().all(|info| info.healthy && info.phase == Phase::Member);
             if overview.healthy && settled { Ok(()) } else { Err(format!("{overview:#?}")) }
         });
-        admin.until("evenkeel kubectl wait nodes --all --for condition=Ready --timeout 10s");
+        admin.recovers("evenkeel kubectl wait nodes --all --for condition=Ready --timeout 10s");
         admin.await_taints("");
     }
 
@@ -113,7 +115,7 @@ impl Cluster {
     pub fn etcd_leader(&self) -> &Node {
         let admin = self.admin();
         let leader = || admin.etcd_members().into_iter().find(|member| member.leader).ok_or("there is none");
-        self.named(&eventually("etcd's leader", leader).name)
+        self.named(&recovers("etcd's leader", leader).name)
     }
 }
 
@@ -139,21 +141,26 @@ impl Node {
         expect(self.try_join(arguments), 0, &[])
     }
 
-    /// Waits until a script that only reads succeeds, and parses what it prints.
+    /// Runs a script that must succeed, and parses what it prints.
     #[track_caller]
     pub fn json<T: DeserializeOwned>(&self, script: &str) -> T {
-        let printed = self.until(script);
-        serde_json::from_str(&printed).unwrap_or_else(|error| panic!("`{script}`: {error}\n{printed}"))
+        parse_output(script, &self.sh(script))
+    }
+
+    /// As [`Node::json`], for a script that only reads, and that can meet a fault or an election.
+    #[track_caller]
+    pub fn await_json<T: DeserializeOwned>(&self, script: &str) -> T {
+        parse_output(script, &self.recovers(script))
     }
 
     #[track_caller]
     pub fn node_list(&self) -> Vec<NodeInfo> {
-        self.json("evenkeel node list -o json")
+        self.await_json("evenkeel node list -o json")
     }
 
     #[track_caller]
     pub fn etcd_members(&self) -> Vec<EtcdMemberInfo> {
-        self.json("evenkeel etcd members -o json")
+        self.await_json("evenkeel etcd members -o json")
     }
 
     /// The cluster's part of `status`. Fails while no controller answers.
@@ -162,4 +169,9 @@ impl Node {
         let parse = |status: serde_json::Value| serde_json::from_value(status["cluster"].clone());
         serde_json::from_str(&finished.stdout).and_then(parse).map_err(|error| format!("{error}: {finished}"))
     }
+}
+
+#[track_caller]
+fn parse_output<T: DeserializeOwned>(script: &str, printed: &str) -> T {
+    serde_json::from_str(printed).unwrap_or_else(|error| panic!("`{script}`: {error}\n{printed}"))
 }

@@ -74,9 +74,9 @@ pub fn drifted_content_is_put_right_with_no_command(node: &Node) {
         for file in $(find {STATE}/config -type f) /etc/cni/net.d/*; do echo '# edited' >> $file; done
         rm {STATE}/pki/ca.crt /opt/cni/bin/loopback"
     ));
-    node.until("sha256sum --check --quiet sums");
-    node.until(r#"evenkeel metrics | grep 'evenkeel_repairs_total{kind="file"} [1-9]'"#);
-    node.await_working();
+    node.recovers("sha256sum --check --quiet sums");
+    node.recovers(r#"evenkeel metrics | grep 'evenkeel_repairs_total{kind="file"} [1-9]'"#);
+    node.await_recovery();
     assert_eq!(node.restarted_since(&before), [], "they run with the right files already");
 }
 
@@ -93,7 +93,7 @@ pub fn drifted_modes_are_put_right_but_not_in_volumes_or_images(node: &Node) {
         chmod -R a+rwx {ours}
         chmod 777 {STATE} {others}"
     ));
-    node.until("diff modes <(cut -d ' ' -f 2 modes | xargs stat -c '%a %n')");
+    node.recovers("diff modes <(cut -d ' ' -f 2 modes | xargs stat -c '%a %n')");
     node.up("");
     assert_eq!(node.sh(&format!("stat -c %a {others} | sort -u")), "777");
     node.await_web();

@@ -5,12 +5,15 @@ use std::{collections::BTreeMap, fs};
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_lab::{Init, Spec};
 use evenkeel_pki::CertificateAuthority;
+use evenkeel_testkit::etcd_writers;
 use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
-    harness::{Node, STATE, eventually, expect, finish, scenarios},
-    writers::Writers,
+    fixtures::{assert_kept, start_writers},
+    harness::{Node, STATE, expect, finish, scenarios},
+    moving,
+    wait::{recovers, require},
 };
 
 const AUXILIARIES: [&str; 2] = ["n1-auxiliary-1", "n1-auxiliary-2"];
@@ -57,7 +60,7 @@ fn the_first_host_leaves_with_its_auxiliaries_and_a_host_that_moves_with_them_is
     let cluster = found(2, &[CALICO]);
     let first = cluster.node(1);
     let second = cluster.node(2);
-    first.until(&format!("{} put key {KEPT}", calico_client(first, SERVICE)));
+    first.recovers(&format!("{} put key {KEPT}", calico_client(first, SERVICE)));
     join(&cluster, 2);
     await_endpoints(first, 2);
     first.sh(&format!("evenkeel leave --yes {TIMEOUT}"));
@@ -68,16 +71,16 @@ fn the_first_host_leaves_with_its_auxiliaries_and_a_host_that_moves_with_them_is
     // It is now the first host of a cluster that has to grow again.
     await_voters(second, &["n2", "n2-auxiliary-1", "n2-auxiliary-2"]);
     await_endpoints(second, 1);
-    assert_eq!(second.until(&format!("{} get key --print-value-only", calico_client(second, SERVICE))), KEPT);
-    second.until("evenkeel kubectl create configmap after-the-leave");
+    assert_eq!(second.recovers(&format!("{} get key --print-value-only", calico_client(second, SERVICE))), KEPT);
+    second.recovers("evenkeel kubectl create configmap after-the-leave");
 
     // No quorum is left to tell etcd of a new address.
-    crate::moving::renumber(second);
-    second.until("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep 'evenkeel etcd recover'");
+    moving::renumber(second);
+    second.recovers("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep 'evenkeel etcd recover'");
     second.sh(&format!("evenkeel etcd recover --yes {TIMEOUT}"));
     second.kubectl("get configmap after-the-leave");
-    assert_eq!(second.until(&format!("{} get key --print-value-only", calico_client(second, SERVICE))), KEPT);
-    second.until(&format!("test -s {STATE}/etcd-auxiliary-1/set-aside/*/snap/db"));
+    assert_eq!(second.recovers(&format!("{} get key --print-value-only", calico_client(second, SERVICE))), KEPT);
+    second.recovers(&format!("test -s {STATE}/etcd-auxiliary-1/set-aside/*/snap/db"));
 }
 
 #[track_caller]
@@ -88,7 +91,7 @@ fn join(cluster: &Cluster, number: usize) {
 /// An `etcdctl` command with nothing but what the Secret holds.
 #[track_caller]
 fn calico_client(node: &Node, address: &str) -> String {
-    node.until(
+    node.recovers(
         "for key in etcd-ca etcd-cert etcd-key; do
             evenkeel kubectl -n kube-system get secret calico-etcd-secrets -o jsonpath={.data.$key} | base64 -d > $key
         done",
@@ -99,17 +102,17 @@ fn calico_client(node: &Node, address: &str) -> String {
 #[track_caller]
 fn await_endpoints(node: &Node, count: usize) {
     let addresses = "-n kube-system get endpointslice calico-etcd -o 'jsonpath={..addresses[0]}'";
-    node.until(&format!("test $(evenkeel kubectl {addresses} | tee /dev/stderr | wc -w) = {count}"));
+    node.recovers(&format!("test $(evenkeel kubectl {addresses} | tee /dev/stderr | wc -w) = {count}"));
 }
 
 /// Waits until these are all of the main etcd's members, and each is a healthy voter.
 #[track_caller]
 fn await_voters(node: &Node, wanted: &[&str]) {
-    eventually("etcd's voters", || {
+    recovers("etcd's voters", || {
         let members = node.etcd_members();
         let is_there =
             |name: &&str| members.iter().any(|member| member.name == *name && member.voter && member.healthy);
-        (members.len() == wanted.len() && wanted.iter().all(is_there)).then_some(()).ok_or(format!("{members:?}"))
+        require(members.len() == wanted.len() && wanted.iter().all(is_there), format!("{members:?}"))
     });
 }
 
@@ -136,7 +139,7 @@ fn writes_go_on_when_the_second_controller_dies(cluster: &Cluster) {
     let first = cluster.node(1);
     let second = cluster.node(2);
     await_voters(first, &["n1", AUXILIARIES[0], AUXILIARIES[1]]);
-    first.until("{ evenkeel status || true; } 2>&1 | grep 'not highly available'");
+    first.recovers("{ evenkeel status || true; } 2>&1 | grep 'not highly available'");
     let before = first.status();
     join(cluster, 2);
     await_voters(first, &["n1", AUXILIARIES[0], AUXILIARIES[1], "n2"]);
@@ -145,11 +148,11 @@ fn writes_go_on_when_the_second_controller_dies(cluster: &Cluster) {
     assert!(!restarted.iter().any(|name| name.is_etcd() || *name == Component::KubeApiserver), "{restarted:?}");
 
     second.host.power_off().unwrap();
-    first.until(
+    first.recovers(
         "evenkeel kubectl create configmap without-the-second --dry-run=client -o yaml | evenkeel kubectl apply -f -",
     );
     second.host.power_on().unwrap();
-    second.until("evenkeel kubectl get configmap without-the-second");
+    second.recovers("evenkeel kubectl get configmap without-the-second");
     await_voters(first, &["n1", AUXILIARIES[0], AUXILIARIES[1], "n2"]);
 }
 
@@ -157,15 +160,15 @@ fn the_auxiliaries_retire_when_the_third_has_joined(cluster: &Cluster) {
     let first = cluster.node(1);
     let all = [1, 2, 3].map(|number| cluster.node(number));
     let term = || {
-        let status: Value = first.json(&format!("{} endpoint status -w json", first.etcdctl()));
+        let status: Value = first.await_json(&format!("{} endpoint status -w json", first.etcdctl()));
         status[0]["Status"]["raftTerm"].as_u64().unwrap()
     };
-    let writers = Writers::start(&all[..2]);
+    let writers = start_writers(&all[..2]);
     let first_term = term();
     join(cluster, 3);
     await_retirement(cluster);
-    writers.await_more();
-    writers.stop().assert_on(&all);
+    writers.await_more().unwrap();
+    assert_kept(&writers.stop(), &all);
 
     let failed = most_failed_in_a_row(first);
     let elections = term() - first_term;
@@ -181,8 +184,8 @@ fn the_auxiliaries_retire_when_the_third_has_joined(cluster: &Cluster) {
 fn await_retirement(cluster: &Cluster) {
     let first = cluster.node(1);
     await_voters(first, &["n1", "n2", "n3"]);
-    first.until(&format!("! ls -d {STATE}/etcd-auxiliary-* && ! pgrep -af 'name=n1-auxiliar[y]'"));
-    eventually("the warning to go", || {
+    first.recovers(&format!("! ls -d {STATE}/etcd-auxiliary-* && ! pgrep -af 'name=n1-auxiliar[y]'"));
+    recovers("the warning to go", || {
         let warnings = first.overview()?.warnings;
         if warnings.is_empty() { Ok(()) } else { Err(warnings.join("; ")) }
     });
@@ -190,7 +193,7 @@ fn await_retirement(cluster: &Cluster) {
 
 /// Each writer numbers its keys, so a gap is a run of writes that failed.
 fn most_failed_in_a_row(node: &Node) -> u64 {
-    let keys = node.until(&format!("{} get --prefix /written/ --keys-only", node.etcdctl()));
+    let keys = node.recovers(&format!("{} get --prefix {} --keys-only", node.etcdctl(), etcd_writers::PREFIX));
     let mut writers = BTreeMap::<_, Vec<u64>>::new();
     for (writer, number) in keys.lines().filter_map(|key| key.rsplit_once('/')) {
         writers.entry(writer).or_default().push(number.parse().unwrap());
@@ -205,7 +208,7 @@ fn a_broken_member_of_a_datastore_is_rebuilt(cluster: &Cluster) {
     await_endpoints(node, 3);
     let own = calico_client(node, "n3");
     let read = || {
-        let answer: Value = node.json(&format!("{own} get key -w json"));
+        let answer: Value = node.await_json(&format!("{own} get key -w json"));
         assert_eq!(answer["count"], 1, "{answer}");
         answer["header"]["member_id"].as_u64().unwrap()
     };
@@ -227,7 +230,7 @@ fn a_broken_member_of_a_datastore_is_rebuilt(cluster: &Cluster) {
 fn a_datastore_is_in_the_backup(cluster: &Cluster) {
     let node = cluster.node(2);
     let name = "calico".parse().unwrap();
-    node.until("evenkeel etcd snapshot save backup");
+    node.recovers("evenkeel etcd snapshot save backup");
     let scratch = tempfile::tempdir().unwrap();
     let backup = evenkeel_backup::open(&node.host.path("/root/backup"), None, scratch.path()).unwrap();
     let holds_it = |etcd| {
@@ -251,17 +254,17 @@ fn a_reset_leaves_nothing_of_a_datastore(cluster: &Cluster) {
 fn the_service_follows_the_config(cluster: &Cluster) {
     let node = cluster.node(1);
     let at = |address| config(&[&CALICO.replace(SERVICE, address), EVENTS]);
-    node.until(&format!("{} put key {KEPT}", calico_client(node, SERVICE)));
+    node.recovers(&format!("{} put key {KEPT}", calico_client(node, SERVICE)));
     node.kubectl("create service clusterip squatter --clusterip 10.96.0.12 --tcp 80");
     expect(node.try_up(&at("10.96.0.12")), 1, &["default/squatter", "etcd.datastores.calico.service.address"]);
     node.up(&at("10.96.0.13"));
-    assert_eq!(node.until(&format!("{} get key --print-value-only", calico_client(node, "10.96.0.13"))), KEPT);
+    assert_eq!(node.recovers(&format!("{} get key --print-value-only", calico_client(node, "10.96.0.13"))), KEPT);
 
     node.up(&config(&[EVENTS]));
     assert_eq!(node.kubectl("get services,endpointslices,secrets -A -l evenkeel/datastore -o name"), "");
-    node.until(&format!("! pgrep -af 'data-dir={STATE}/etcd-calic[o]'"));
+    node.recovers(&format!("! pgrep -af 'data-dir={STATE}/etcd-calic[o]'"));
     node.up(&at(SERVICE));
-    assert_eq!(node.until(&format!("{} get key --print-value-only", calico_client(node, SERVICE))), KEPT);
+    assert_eq!(node.recovers(&format!("{} get key --print-value-only", calico_client(node, SERVICE))), KEPT);
 }
 
 fn events_have_a_datastore_of_their_own(cluster: &Cluster) {
@@ -270,9 +273,9 @@ fn events_have_a_datastore_of_their_own(cluster: &Cluster) {
     let before = first.status();
     join(cluster, 2);
     let count = |etcdctl: String| {
-        second.until(&format!("{etcdctl} get --prefix /registry/events/ --keys-only")).split_whitespace().count()
+        second.recovers(&format!("{etcdctl} get --prefix /registry/events/ --keys-only")).split_whitespace().count()
     };
-    second.until("evenkeel kubectl get events -A | grep node/n2");
+    second.recovers("evenkeel kubectl get events -A | grep node/n2");
     assert_eq!(count(second.etcdctl()), 0);
     assert_ne!(count(second.etcdctl().replace(":6445", ":6447")), 0);
     assert!(!first.restarted_since(&before).contains(&Component::KubeApiserver));
@@ -283,8 +286,8 @@ fn retirement_resumes_after_the_agents_are_killed(cluster: &Cluster) {
     let all = [1, 2, 3].map(|number| cluster.node(number));
     let etcdctl = first.etcdctl();
     let joining = all[2].start_join(&cluster.token("--role controller"));
-    let left = || first.until(&format!("{etcdctl} member list")).matches("auxiliary").count();
-    eventually("one auxiliary to go", || Some(left()).filter(|left| *left == 2).map_or(Ok(()), Err));
+    let left = || first.recovers(&format!("{etcdctl} member list")).matches("auxiliary").count();
+    recovers("one auxiliary to go", || require(left() != 2, "both are still members"));
     let agent = "$(systemctl show --value -p MainPID evenkeel)";
     let signal = |name| all.iter().for_each(|node| drop(node.sh(&format!("kill -{name} {agent}"))));
     signal("STOP");

@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, TOOLS, await_words, eventually, expect, scenarios},
+    harness::{Node, TOOLS, await_words, expect, scenarios},
     protection,
+    wait::{eventually, recovers, require},
 };
 
 const PLANTED: [&str; 4] = ["planted-registry-word", "planted-in-the-environment", "planted-in-a-file", "planted-url"];
@@ -49,7 +50,7 @@ fn doctor_names_each_fault_of_a_controller_and_a_worker() {
 /// Waits until the command has one finding of that severity, topic and node, with all of the words.
 #[track_caller]
 fn await_finding(node: &Node, command: &str, kind: &str, words: &[&str]) {
-    eventually(kind, || {
+    recovers(kind, || {
         let finished = node.run(&format!("{command} -o json"));
         let report: Value = serde_json::from_str(&finished.stdout).map_err(|_| finished.to_string())?;
         assert_eq!(finished.status, i32::from(report["ok"] == false), "{finished}");
@@ -88,7 +89,7 @@ fn a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster: &
         while let Ok((length, from)) = resolver.recv_from(&mut query) {
             resolver.send_to(&query[..length], from).unwrap();
         }
-        doctor.has_ended().unwrap().then_some(()).ok_or("it runs")
+        require(doctor.has_ended().unwrap(), "it runs")
     });
     assert!(!expect(doctor.wait().unwrap(), 0, &[]).stdout.contains(&dead));
 }
@@ -118,7 +119,7 @@ fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
     assert!(screen.lines().all(|line| console::measure_text_width(line.trim_end()) <= 60), "{screen}");
     cluster.node(1).sh("evenkeel stop kube-apiserver");
     await_words(&watch, "WRONG       n1: kube-apiserver is stopped");
-    cluster.node(1).until("evenkeel start");
+    cluster.node(1).recovers("evenkeel start");
     cluster.await_healthy();
     // They go stale while the other scenarios run.
     cluster.node(1).sh("cd /var/lib/evenkeel; mount -o bind,ro snapshots snapshots");
@@ -141,7 +142,7 @@ fn metrics_and_their_rules_pass_promtool(cluster: &Cluster) {
 fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
     let controller = cluster.node(1);
     let worker = cluster.node(2);
-    let line: Value = controller.json("evenkeel logs agent --node n2 -n 1");
+    let line: Value = controller.await_json("evenkeel logs agent --node n2 -n 1");
     assert!(["time", "level", "message"].iter().all(|key| line[key].is_string()), "{line}");
     let follower = controller.start("evenkeel logs kube-proxy --node n2 -f");
     for mark in ["the first mark", "the second mark"] {
@@ -186,7 +187,7 @@ fn a_crashing_component_is_named(cluster: &Cluster) {
     expect(worker.run("evenkeel start kubelet"), 1, &[]);
     await_doctor(controller, "failure component n2", &["kubelet keeps crashing", "logs kubelet --node n2"]);
     drop(taken);
-    worker.until("evenkeel start");
+    worker.recovers("evenkeel start");
 }
 
 fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
@@ -250,7 +251,7 @@ fn a_dns_loop_is_named(cluster: &Cluster) {
     let node = cluster.node(1);
     node.host.write("/root/loop.yaml", config("addons: {coredns: {values: {upstreams: [127.0.0.1]}}}")).unwrap();
     let _apply = node.start("evenkeel apply -c loop.yaml");
-    node.until("{ evenkeel doctor || true; } | grep -A 1 'CoreDNS forwards to itself' | grep 'not on loopback'");
+    node.recovers("{ evenkeel doctor || true; } | grep -A 1 'CoreDNS forwards to itself' | grep 'not on loopback'");
 }
 
 /// For three controllers.

@@ -5,20 +5,24 @@ use std::collections::BTreeMap;
 use evenkeel_api::{etcd::Cause, status::MemberStatus};
 use evenkeel_config::Component::Etcd;
 use evenkeel_lab::{Init, Spec};
+use evenkeel_testkit::{
+    etcd_faults::{self, Alarm, DIRECTORY, PlantedValue},
+    etcd_writers::Writers,
+};
 
-use self::Whom::{Follower, Leader};
+use self::Target::{Follower, Leader};
 use crate::{
     cluster::Cluster,
-    etcd_repair_faults::{self, ALTERED, DIRECTORY},
     etcd_repair_maintenance::{self, QUOTA},
-    harness::{Node, eventually, expect},
+    fixtures::{assert_kept, start_writers},
+    harness::{Node, expect},
     recovery,
     scenario::scenarios,
-    writers::Writers,
+    wait::{Timeout, recovers},
 };
 
 #[derive(Clone, Copy)]
-enum Whom {
+enum Target {
     Leader,
     Follower,
 }
@@ -76,87 +80,92 @@ fn etcd_gets_out_of_further_faults_and_its_alarms() {
     );
 }
 
-fn a_garbled_database(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Damaged, |unconfirmed| {
-        etcd_repair_faults::garble_the_database(unconfirmed.victim)
+fn a_garbled_database(cluster: &Cluster, target: Target) {
+    is_rebuilt(cluster, target, Cause::Damaged, |experiment| {
+        etcd_faults::garble_database(&experiment.victim.host, u64::MAX).unwrap();
     });
 }
 
-fn a_garbled_log(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Damaged, |unconfirmed| etcd_repair_faults::garble_the_log(unconfirmed.victim));
-}
-
-fn a_deleted_directory(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Wiped, |unconfirmed| etcd_repair_faults::delete_the_directory(unconfirmed.victim));
-}
-
-fn a_removal_by_hand(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Removed, |unconfirmed| {
-        etcd_repair_faults::remove_by_hand(unconfirmed.victim, unconfirmed.id())
+fn a_garbled_log(cluster: &Cluster, target: Target) {
+    is_rebuilt(cluster, target, Cause::Damaged, |experiment| {
+        etcd_faults::garble_log(&experiment.victim.host, Timeout::Long.duration()).unwrap();
     });
 }
 
-fn an_altered_value(cluster: &Cluster, whom: Whom) {
-    is_rebuilt(cluster, whom, Cause::Diverged, |unconfirmed| {
-        etcd_repair_faults::alter_a_value(unconfirmed.victim, &unconfirmed.writers)
+fn a_deleted_directory(cluster: &Cluster, target: Target) {
+    is_rebuilt(cluster, target, Cause::Wiped, |experiment| {
+        etcd_faults::delete_directory(&experiment.victim.host).unwrap()
     });
+}
+
+fn a_removal_by_hand(cluster: &Cluster, target: Target) {
+    is_rebuilt(cluster, target, Cause::Removed, |experiment| {
+        etcd_faults::remove_member(&experiment.victim.host, experiment.id(), Timeout::Long.duration()).unwrap();
+    });
+}
+
+/// Returns the value as it was written.
+fn alter_a_value(node: &Node) -> String {
+    let planted = PlantedValue::plant(&node.host, Timeout::Long.duration()).unwrap();
+    planted.alter().unwrap();
+    planted.value()
+}
+
+fn an_altered_value(cluster: &Cluster, target: Target) {
+    let mut written = String::new();
+    is_rebuilt(cluster, target, Cause::Diverged, |experiment| written = alter_a_value(experiment.victim));
     for node in controllers(cluster) {
-        let value = node.until(&format!("{} get --print-value-only {}", node.etcdctl_of_own_member(), ALTERED.0));
-        assert!(value.ends_with(&ALTERED.1.repeat(8000)), "{} has the altered value", node.name());
+        let get = format!("{} get --print-value-only {}", node.etcdctl_of_local_member(), PlantedValue::KEY);
+        assert!(node.recovers(&get) == written, "{} has the altered value", node.name());
     }
 }
 
 fn a_corruption_alarm_that_blames_another_member(cluster: &Cluster) {
-    is_rebuilt(cluster, Leader, Cause::Diverged, |unconfirmed| {
-        let (name, innocent) = unconfirmed.ids.iter().find(|(_, id)| *id != unconfirmed.id()).unwrap();
-        let (node, agents) = (cluster.named(name), controllers(cluster).map(|node| (node, node.status().agent.pid)));
-        let etcdctl = node.etcdctl_of_own_member();
-        let credentials = &etcdctl[etcdctl.find("--cacert").unwrap()..];
-        let raise = format!(
-            "curl -sS --fail --max-time 20 {credentials} https://{}:2379/etcdserverpb.Maintenance/Alarm --http2 \
-             -H 'Content-Type: application/grpc' -H 'TE: trailers' --data-binary @alarm.bin -o /dev/null",
-            node.host.address()
-        );
-        node.host.write("/root/alarm.bin", corruption_alarm(u64::from_str_radix(innocent, 16).unwrap())).unwrap();
-        etcd_repair_faults::alter_a_value(unconfirmed.victim, &unconfirmed.writers);
+    is_rebuilt(cluster, Leader, Cause::Diverged, |experiment| {
+        let (name, innocent) = experiment.ids.iter().find(|(_, id)| *id != experiment.id()).unwrap();
+        let innocent = u64::from_str_radix(innocent, 16).unwrap();
+        let node = cluster.named(name);
+        let agents = controllers(cluster).map(|node| (node, node.status().agent.pid));
+        let signal_agents = |signal: &str| {
+            for (node, pid) in agents {
+                node.sh(&format!("kill -{signal} {pid}"));
+            }
+        };
+        let etcdctl = node.etcdctl_of_local_member();
+        let raise = etcd_faults::alarm_command(&node.host, Alarm::Corrupt, innocent).unwrap();
+        alter_a_value(experiment.victim);
         // The agents could lift the alarm before it is seen to refuse a write.
-        agents.iter().for_each(|(node, pid)| drop(node.sh(&format!("kill -STOP {pid}"))));
+        signal_agents("STOP");
         let raised = node.run(&format!("{raise}; {etcdctl} put /refused x"));
-        agents.iter().for_each(|(node, pid)| drop(node.sh(&format!("kill -CONT {pid}"))));
+        signal_agents("CONT");
         expect(raised, 1, &["corrupt cluster"]);
     });
 }
 
-/// etcdctl cannot raise one. This is the gRPC frame of an AlarmRequest to activate CORRUPT.
-fn corruption_alarm(member: u64) -> Vec<u8> {
-    let varint = (0..10).map(|place| (member >> (7 * place)) as u8 & 0x7f | if place < 9 { 0x80 } else { 0 });
-    [0, 0, 0, 0, 15, 0x08, 1, 0x18, 2, 0x10].into_iter().chain(varint).collect()
-}
-
-fn a_frozen_process(cluster: &Cluster, whom: Whom) {
-    let unconfirmed = UnconfirmedChange::begin(cluster, whom);
-    let victim = unconfirmed.victim;
-    let pid = unconfirmed.victim.pid(Etcd);
+fn a_frozen_process(cluster: &Cluster, target: Target) {
+    let experiment = Experiment::begin(cluster, target);
+    let victim = experiment.victim;
+    let pid = experiment.victim.pid(Etcd);
     victim.sh(&format!("kill -STOP {pid}"));
     victim.await_status("a new etcd", |now| now.of(Etcd).healthy && now.of(Etcd).pid != Some(pid));
     await_event(victim, "EtcdMemberHung", "restarted");
-    unconfirmed.end_with_the_same_members();
+    experiment.end_with_the_same_members();
 }
 
 fn a_partitioned_member_is_not_rebuilt(cluster: &Cluster) {
-    let unconfirmed = UnconfirmedChange::begin(cluster, Follower);
-    unconfirmed.victim.host.partition().unwrap();
+    let experiment = Experiment::begin(cluster, Follower);
+    experiment.victim.host.partition().unwrap();
     // Advice takes as many failed checks as a verdict would.
-    let member = await_member(unconfirmed.victim, |member| member.advice.is_some());
-    unconfirmed.writers.await_more();
-    unconfirmed.victim.host.heal().unwrap();
+    let member = await_member(experiment.victim, |member| member.advice.is_some());
+    experiment.writers.await_more().unwrap();
+    experiment.victim.host.heal().unwrap();
     assert!(member.condition.starts_with("cut off"), "{member:?}");
-    unconfirmed.end_with_the_same_members();
+    experiment.end_with_the_same_members();
 }
 
 fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
-    let unconfirmed = UnconfirmedChange::begin(cluster, Follower);
-    let victim = unconfirmed.victim;
+    let experiment = Experiment::begin(cluster, Follower);
+    let victim = experiment.victim;
     victim.sh(&format!(
         "evenkeel stop etcd
         mkdir /root/small && mount -t tmpfs -o size=256m,mode=700 small /root/small
@@ -173,16 +182,16 @@ fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
         umount --lazy {DIRECTORY}; rm -r {DIRECTORY}/member; cp -a /root/small/member {DIRECTORY}/
         umount --lazy /root/small"
     ));
-    victim.until("evenkeel start etcd");
-    unconfirmed.end_with_the_same_members();
+    victim.recovers("evenkeel start etcd");
+    experiment.end_with_the_same_members();
 }
 
-fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&UnconfirmedChange)) {
-    let unconfirmed = UnconfirmedChange::begin(cluster, whom);
-    let victim = unconfirmed.victim;
-    let old = unconfirmed.id().to_owned();
+fn is_rebuilt(cluster: &Cluster, target: Target, cause: Cause, fault: impl FnOnce(&Experiment)) {
+    let experiment = Experiment::begin(cluster, target);
+    let victim = experiment.victim;
+    let old = experiment.id().to_owned();
     let before = await_member(victim, |_| true);
-    fault(&unconfirmed);
+    fault(&experiment);
     let after = await_member(victim, |member| member.rebuilds != before.rebuilds && member.condition == "healthy");
     let new = &after.rebuilds[before.rebuilds.len()..];
     assert_eq!(Vec::from_iter(new.iter().map(|rebuild| (rebuild.cause, &rebuild.member))), [(cause, &old)]);
@@ -193,11 +202,11 @@ fn is_rebuilt(cluster: &Cluster, whom: Whom, cause: Cause, fault: impl FnOnce(&U
     for (reason, words) in [("EtcdMemberRemoved", "member"), ("EtcdMemberRebuilt", "in place of")] {
         assert_eq!(await_event(victim, reason, &format!("{words} {old}")).lines().count(), 1);
     }
-    assert_eq!(unconfirmed.end(), [victim.name()]);
+    assert_eq!(experiment.end(), [victim.name()]);
 }
 
 /// One fault on one member, under load.
-struct UnconfirmedChange<'a> {
+struct Experiment<'a> {
     cluster: &'a Cluster,
     victim: &'a Node,
     /// By node.
@@ -205,15 +214,15 @@ struct UnconfirmedChange<'a> {
     writers: Writers,
 }
 
-impl<'a> UnconfirmedChange<'a> {
-    fn begin(cluster: &'a Cluster, whom: Whom) -> Self {
+impl<'a> Experiment<'a> {
+    fn begin(cluster: &'a Cluster, target: Target) -> Self {
         let ids = await_three_voters(cluster);
         let all = controllers(cluster);
-        let writers = Writers::start(&all);
+        let writers = start_writers(&all);
         let leader = cluster.etcd_leader();
         // An etcd member that is rebuilt again and again is made to wait.
         let followers = all.into_iter().filter(|node| node.name() != leader.name());
-        let victim = match whom {
+        let victim = match target {
             Leader => leader,
             Follower => followers.min_by_key(|node| await_member(node, |_| true).rebuilds.len()).unwrap(),
         };
@@ -228,8 +237,8 @@ impl<'a> UnconfirmedChange<'a> {
     #[track_caller]
     fn end(self) -> Vec<String> {
         let ids = await_three_voters(self.cluster);
-        self.writers.await_more();
-        self.writers.stop().assert_on(&controllers(self.cluster));
+        self.writers.await_more().unwrap();
+        assert_kept(&self.writers.stop(), &controllers(self.cluster));
         ids.into_iter().filter(|(node, id)| self.ids[node] != *id).map(|(node, _)| node).collect()
     }
 
@@ -247,7 +256,7 @@ pub fn controllers(cluster: &Cluster) -> [&Node; 3] {
 /// Gives each node's member ID.
 #[track_caller]
 fn await_three_voters(cluster: &Cluster) -> BTreeMap<String, String> {
-    eventually("three healthy voters", || {
+    recovers("three healthy voters", || {
         let members = cluster.node(1).etcd_members();
         match members.len() == 3 && members.iter().all(|member| member.voter && member.healthy) {
             true => Ok(members.into_iter().map(|member| (member.name, member.id)).collect()),
@@ -259,7 +268,7 @@ fn await_three_voters(cluster: &Cluster) -> BTreeMap<String, String> {
 /// Waits until `status` says something of the node's main member that `wanted` accepts.
 #[track_caller]
 fn await_member(node: &Node, wanted: impl Fn(&MemberStatus) -> bool) -> MemberStatus {
-    eventually("a state of the etcd member", || {
+    recovers("a state of the etcd member", || {
         let printed = node.run("evenkeel status --local -o json").stdout;
         let parse = |mut status: serde_json::Value| serde_json::from_value(status["etcd"][0].take());
         let member = serde_json::from_str(&printed).and_then(parse).map_err(|error| format!("{error}: {printed}"))?;
@@ -271,7 +280,7 @@ fn await_member(node: &Node, wanted: impl Fn(&MemberStatus) -> bool) -> MemberSt
 #[track_caller]
 fn await_event(node: &Node, reason: &str, words: &str) -> String {
     let chosen = format!("involvedObject.kind=Node,involvedObject.name={},reason={reason}", node.name());
-    node.until(&format!(
+    node.recovers(&format!(
         "evenkeel kubectl get events --request-timeout 10s --field-selector {chosen} --no-headers \
          -o custom-columns=:message | grep -F '{words}'"
     ))

@@ -7,8 +7,9 @@ use serde_json::Value;
 use crate::{
     cluster::Cluster,
     etcd_repair::controllers,
-    harness::{Node, eventually},
-    writers::Writers,
+    fixtures::{assert_kept, start_writers},
+    harness::Node,
+    wait::{recovers, require},
 };
 
 pub const QUOTA: u64 = 48 << 20;
@@ -16,34 +17,35 @@ pub const QUOTA: u64 = 48 << 20;
 pub fn a_full_quota_is_recovered_from(cluster: &Cluster) {
     let node = cluster.node(1);
     let all = controllers(cluster);
-    let writers = Writers::start(&all);
+    let writers = start_writers(&all);
     fill_until_refused(node, "/history");
-    node.until(
+    node.recovers(
         "evenkeel kubectl get events --request-timeout 10s --field-selector reason=EtcdQuotaRecovered -o name | grep .",
     );
-    writers.await_more();
-    writers.stop().assert_on(&all);
-    assert_eq!(node.until(&format!("{} alarm list", node.etcdctl())), "");
+    writers.await_more().unwrap();
+    assert_kept(&writers.stop(), &all);
+    assert_eq!(node.recovers(&format!("{} alarm list", node.etcdctl())), "");
     all.into_iter().for_each(await_shrunk);
     cluster.await_healthy();
 }
 
 pub fn live_data_that_fills_the_quota_is_reported(cluster: &Cluster) {
     let node = cluster.node(1);
-    let etcdctl = node.etcdctl_of_own_member();
+    let etcdctl = node.etcdctl_of_local_member();
     // Dropping the history and the gaps makes room for a little more, once or twice.
-    eventually("the word that compaction does not help", || {
+    recovers("`status` to say that compaction does not help", || {
         fill_until_refused(node, "/live/$RANDOM-$number");
-        let said =
-            controllers(cluster).map(|node| node.run("evenkeel status --local")).map(|it| it.stdout + &it.stderr);
-        said.iter().any(|said| said.contains("raise --quota-backend-bytes")).then_some(()).ok_or(said.concat())
+        let said = controllers(cluster)
+            .map(|node| node.run("evenkeel status --local"))
+            .map(|status| status.stdout + &status.stderr);
+        require(said.iter().any(|said| said.contains("raise --quota-backend-bytes")), said.concat())
     });
     // Objects are deleted through the API server, so it must start on a full etcd too.
     let curl = node.curl_as_admin();
     node.kill(node.pid(KubeApiserver));
-    node.until(&format!("{curl} https://n1:6443/api/v1/namespaces"));
-    node.until(&format!("{etcdctl} del --prefix /live/"));
-    node.until(&format!("{etcdctl} put /room again"));
+    node.recovers(&format!("{curl} https://n1:6443/api/v1/namespaces"));
+    node.recovers(&format!("{etcdctl} del --prefix /live/"));
+    node.recovers(&format!("{etcdctl} put /room again"));
     cluster.await_healthy();
 }
 
@@ -52,11 +54,10 @@ pub fn members_are_defragmented_in_turn(cluster: &Cluster) {
     let all = controllers(cluster);
     let etcdctl = node.etcdctl();
     node.sh("head -c 500000 /dev/urandom > value");
-    eventually("databases near their quota", || {
+    recovers("databases near their quota", || {
         node.run(&format!("for _ in 1 2 3 4; do {etcdctl} put /gaps < value; done"));
-        Some(all.map(size))
-            .filter(|sizes| sizes.iter().any(|size| *size < QUOTA / 100 * 82))
-            .map_or(Ok(()), |sizes| Err(format!("{sizes:?}")))
+        let sizes = all.map(size);
+        require(sizes.iter().all(|size| *size >= QUOTA / 100 * 82), format!("{sizes:?}"))
     });
     let before = status(node);
     let leader = cluster.etcd_leader().name();
@@ -65,7 +66,7 @@ pub fn members_are_defragmented_in_turn(cluster: &Cluster) {
 
     // All hosts share one clock, and a line of the log begins with its time.
     let span = |node: &Node| {
-        let time = |words| node.until(&format!("grep '{words} etcd' {AGENT_LOG} | tail -n 1 | cut -d ' ' -f 1"));
+        let time = |words| node.recovers(&format!("grep '{words} etcd' {AGENT_LOG} | tail -n 1 | cut -d ' ' -f 1"));
         (time("defragmenting"), time("defragmented"), node.name())
     };
     let mut spans = all.map(span);
@@ -83,12 +84,15 @@ fn fill_until_refused(node: &Node, key: &str) {
             answer=$({} put {key} < value 2>&1) || [[ $answer != *'space exceeded'* ]] || exit 0
         done
         echo \"$answer\"; exit 1",
-        node.etcdctl_of_own_member()
+        node.etcdctl_of_local_member()
     ));
 }
 
 fn await_shrunk(node: &Node) {
-    eventually("a smaller database", || Some(size(node)).filter(|size| *size > QUOTA / 2).map_or(Ok(()), Err));
+    recovers("a smaller database", || {
+        let bytes = size(node);
+        require(bytes <= QUOTA / 2, bytes)
+    });
 }
 
 fn size(node: &Node) -> u64 {
@@ -96,5 +100,5 @@ fn size(node: &Node) -> u64 {
 }
 
 fn status(node: &Node) -> Value {
-    node.json::<Value>(&format!("{} endpoint status -w json", node.etcdctl_of_own_member()))[0]["Status"].take()
+    node.await_json::<Value>(&format!("{} endpoint status -w json", node.etcdctl_of_local_member()))[0]["Status"].take()
 }

@@ -1,10 +1,16 @@
-//! Workloads and credentials that several topics use.
+//! Workloads, credentials, faults and write loads that several topics use.
 
 use evenkeel_assets::images::oci::Builder;
-use evenkeel_config::Component;
+use evenkeel_testkit::{
+    etcd_writers::{Acknowledged, Writers},
+    etcdctl, network_faults,
+};
 use serde_json::{Value, json};
 
-use crate::harness::{Node, provided};
+use crate::{
+    harness::{Node, provided},
+    wait::Timeout,
+};
 
 pub const BUSYBOX: &str = "lab.test/busybox:1";
 
@@ -77,35 +83,41 @@ impl Node {
         self.await_web();
     }
 
+    #[track_caller]
+    pub fn deploy_web_after_fault(&self) {
+        self.apply_after_fault(&web(BUSYBOX, 1));
+        self.await_web();
+    }
+
     /// Waits until a pod of [`web`] reaches the Service by its name.
     #[track_caller]
     pub fn await_web(&self) {
-        self.until("evenkeel kubectl exec deploy/web -- busybox timeout 5 wget -qO- http://web | grep ^web-");
+        self.recovers("evenkeel kubectl exec deploy/web -- busybox timeout 5 wget -qO- http://web | grep ^web-");
     }
 
     /// Waits until a [`pod`] has succeeded, and returns its log.
     #[track_caller]
     pub fn await_success(&self, pod: &str) -> String {
-        self.until(&format!("evenkeel kubectl get pod {pod} --no-headers | tee /dev/stderr | grep Completed"));
+        self.until_within(
+            Timeout::Long,
+            &format!("evenkeel kubectl get pod {pod} --no-headers | tee /dev/stderr | grep Completed"),
+        );
         self.kubectl(&format!("logs {pod}"))
     }
 
     /// Waits until the Nodes have just these taints. Kubernetes lifts its own some time after their cause has gone.
     #[track_caller]
     pub fn await_taints(&self, keys: &str) {
-        self.until(&format!(
+        self.recovers(&format!(
             "keys=$(evenkeel kubectl get nodes -o 'jsonpath={{..taints[*].key}}')
             echo $keys; test \"$keys\" = '{keys}'"
         ));
     }
 
-    /// Loses the packets that match, until [`Node::unblock`].
+    /// Drops the packets that match, until [`Node::unblock`].
     #[track_caller]
     pub fn block(&self, hook: &str, packets: &str) {
-        self.sh(&format!(
-            "nft 'add table ip fault; add chain ip fault {hook} {{ type filter hook {hook} priority 0; }}'
-            nft 'add rule ip fault {hook} {packets} drop'"
-        ));
+        network_faults::block(&self.host, hook, packets).unwrap();
     }
 
     /// Every process stays healthy, but no pod gets an answer from CoreDNS.
@@ -116,7 +128,7 @@ impl Node {
 
     #[track_caller]
     pub fn unblock(&self) {
-        self.sh("nft delete table ip fault");
+        network_faults::unblock(&self.host).unwrap();
     }
 
     /// Unpacks the exported kubeconfig into /root, and returns a `curl` command that uses it.
@@ -135,8 +147,22 @@ impl Node {
     /// An `etcdctl` command with the API server's endpoint and credentials.
     #[track_caller]
     pub fn etcdctl(&self) -> String {
-        let [servers, ca, certificate, key] = ["servers", "cafile", "certfile", "keyfile"]
-            .map(|name| self.flag(Component::KubeApiserver, &format!("--etcd-{name}")).unwrap());
-        format!("/var/lib/evenkeel/bin/etcdctl --endpoints {servers} --cacert {ca} --cert {certificate} --key {key}")
+        etcdctl::through_balancer(&self.host).unwrap()
     }
+
+    /// As [`Node::etcdctl`], but to the node's own member and not through the balancer.
+    #[track_caller]
+    pub fn etcdctl_of_local_member(&self) -> String {
+        etcdctl::to_local_member(&self.host).unwrap()
+    }
+}
+
+#[track_caller]
+pub fn start_writers(controllers: &[&Node]) -> Writers {
+    Writers::start(controllers.iter().map(|node| &node.host), Timeout::Long.duration()).unwrap()
+}
+
+#[track_caller]
+pub fn assert_kept(writes: &Acknowledged, controllers: &[&Node]) {
+    writes.verify_on(controllers.iter().map(|node| &node.host)).unwrap();
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::harness::{Node, eventually};
+use crate::{harness::Node, wait::eventually};
 
 /// Left out are the test's own files, and what systemd, `mount` and `iptables` keep for themselves.
 const SURVEY: &str = r#"

@@ -1,21 +1,17 @@
 //! A lab host, and the commands that an operator would type on it.
 
-use std::{
-    collections::BTreeMap,
-    env,
-    fmt::Display,
-    path::PathBuf,
-    rc::Rc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, env, path::PathBuf, rc::Rc, thread};
 
 use evenkeel_config::Component;
 use evenkeel_lab::{Finished, Host, Init, Lab, Running, Share, Spec};
 use serde::Deserialize;
 
 pub(crate) use crate::scenario::scenarios;
-use crate::{scenario::Stage, turn::Turn};
+use crate::{
+    lab_slot::LabSlot,
+    scenario::Stage,
+    wait::{Timeout, eventually_within, recovers, require},
+};
 
 /// Where each host sees `EVENKEEL_TEST_BUNDLE` and `EVENKEEL_TEST_TOOLS`.
 pub const BUNDLE: &str = "/lab/assets.bundle";
@@ -24,11 +20,6 @@ pub const TOOLS: &str = "/lab/tools";
 pub const CONFIG: &str = "/root/cluster.yaml";
 /// A node's state directory, unless its config moves it.
 pub const STATE: &str = "/var/lib/evenkeel";
-
-/// Only bounds a test that is failing anyway. No test asserts how fast something is.
-fn timeout() -> Duration {
-    Duration::from_secs(env::var("EVENKEEL_TEST_PATIENCE").map_or(300, |seconds| seconds.parse().unwrap()))
-}
 
 /// The path in an environment variable that `cargo xtask test` sets.
 pub fn provided(variable: &str) -> PathBuf {
@@ -41,7 +32,7 @@ pub fn provided(variable: &str) -> PathBuf {
 pub struct Node {
     pub host: Host,
     pub lab: Rc<Lab>,
-    _turn: Rc<Turn>,
+    _slot: Rc<LabSlot>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -87,9 +78,9 @@ impl Node {
     pub fn boot_all(mut spec: Spec) -> Vec<Self> {
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_BUNDLE"), BUNDLE));
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_TOOLS"), TOOLS));
-        let turn = Turn::take();
+        let slot = LabSlot::take();
         let lab = Rc::new(Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap());
-        lab.hosts().into_iter().map(|host| Self { host, lab: lab.clone(), _turn: turn.clone() }).collect()
+        lab.hosts().into_iter().map(|host| Self { host, lab: lab.clone(), _slot: slot.clone() }).collect()
     }
 
     pub fn name(&self) -> String {
@@ -121,14 +112,25 @@ impl Node {
         expect(self.run(script), 0, &[]).stdout.trim().into()
     }
 
-    /// Waits until a shell script succeeds, and returns its trimmed output.
+    /// Waits until a shell script succeeds on a healthy cluster, and returns its trimmed output.
     #[track_caller]
     pub fn until(&self, script: &str) -> String {
-        eventually(script, || self.run(script).success()).trim().into()
+        self.until_within(Timeout::Short, script)
+    }
+
+    /// As [`Node::until`], after a fault, a restart or a reboot.
+    #[track_caller]
+    pub fn recovers(&self, script: &str) -> String {
+        self.until_within(Timeout::Long, script)
+    }
+
+    #[track_caller]
+    pub fn until_within(&self, timeout: Timeout, script: &str) -> String {
+        eventually_within(timeout, script, || self.run(script).success()).trim().into()
     }
 
     /// The `up` command for this config, which it writes to [`CONFIG`]. An empty one means no file.
-    /// It consents to what the config leaves out.
+    /// It confirms the removal of whatever the config leaves out.
     pub fn up_command(&self, config: &str) -> String {
         if config.is_empty() {
             return format!("evenkeel up --bundle {BUNDLE}");
@@ -147,16 +149,21 @@ impl Node {
         expect(self.try_up(config), 0, &[])
     }
 
-    /// Runs `kubectl`, which must succeed. Among several hosts, one that fell into an election in etcd is sent again.
+    /// Runs `kubectl`, which must succeed. It is repeated only for two errors that a healthy cluster can give.
     #[track_caller]
     pub fn kubectl(&self, args: &str) -> String {
         let mut may_have_worked = false;
-        let finished = eventually(args, || {
+        let finished = eventually_within(Timeout::Long, args, || {
             let mut finished = self.run(&format!("evenkeel kubectl {args}"));
             let says = |words: &str| finished.status != 0 && finished.stderr.contains(words);
+            // An overloaded machine causes elections in etcd.
             let met_an_election = says("etcdserver: leader changed") || says("etcdserver: request timed out");
             if met_an_election && self.lab.spec().hosts > 1 {
                 may_have_worked = true;
+                return Err(finished);
+            }
+            // A namespace gets its service account a moment after the controller manager has started.
+            if says("serviceaccount \"default\" not found") {
                 return Err(finished);
             }
             if may_have_worked && (says("already exists") || (args.starts_with("delete") && says("NotFound"))) {
@@ -174,11 +181,24 @@ impl Node {
         self.until(&format!("test ! -e /proc/{pid}"));
     }
 
+    /// Applies a manifest, which must succeed as for [`Node::kubectl`].
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         self.host.write("/root/manifest.yaml", manifest).unwrap();
-        // A namespace gets its service account a moment after the controller manager has started.
-        self.until("evenkeel kubectl apply -f manifest.yaml");
+        self.kubectl("apply -f manifest.yaml");
+    }
+
+    /// Applies a manifest once the API has recovered from a fault, a restart or a reboot.
+    #[track_caller]
+    pub fn apply_after_fault(&self, manifest: &str) {
+        self.host.write("/root/manifest.yaml", manifest).unwrap();
+        self.recovers("evenkeel kubectl apply -f manifest.yaml");
+    }
+
+    /// Runs `evenkeel check`, which must pass at the first try. After a fault, see [`Node::await_recovery`].
+    #[track_caller]
+    pub fn check(&self) {
+        self.sh("evenkeel check");
     }
 
     /// Fails while no agent answers.
@@ -192,21 +212,21 @@ impl Node {
         self.try_status().unwrap()
     }
 
-    /// Waits for a status that `wanted` accepts.
+    /// Waits for a status that `wanted` accepts, for as long as a recovery may take.
     #[track_caller]
     pub fn await_status(&self, what: &str, wanted: impl Fn(&Status) -> bool) -> Status {
-        eventually(what, || {
+        recovers(what, || {
             let status = self.try_status()?;
             if wanted(&status) { Ok(status) } else { Err(format!("{status:?}")) }
         })
     }
 
-    /// Waits, with no command that changes anything, until the node is healthy, and then until it passes `check`.
+    /// After a fault, a restart or a reboot, waits until the node is healthy by itself, and then until it passes `check`.
     /// That fails for as long as any task is still retrying after the fault.
     #[track_caller]
-    pub fn await_working(&self) {
+    pub fn await_recovery(&self) {
         self.await_status("the node to be healthy", |status| status.healthy);
-        self.until("evenkeel check");
+        self.recovers("evenkeel check");
     }
 
     #[track_caller]
@@ -256,41 +276,28 @@ pub fn expect(finished: Finished, status: i32, words: &[&str]) -> Finished {
 /// Waits until a command that is still running has printed `words`.
 #[track_caller]
 pub fn await_words(running: &Running, words: &str) {
-    let printed = || running.stdout() + &running.stderr();
-    eventually(words, || Some(printed()).filter(|text| !text.contains(words)).map_or(Ok(()), Err));
+    eventually_within(Timeout::Long, words, || {
+        let printed = running.stdout() + &running.stderr();
+        require(printed.contains(words), printed)
+    });
 }
 
-/// Waits until a running `up` or `join` has brought this file about.
+/// Waits until a running `up` or `join` has created this file.
 #[track_caller]
 pub fn await_file(node: &Node, command: &mut Running, file: &str) {
-    eventually(file, || {
+    eventually_within(Timeout::Long, file, || {
         let ended = command.has_ended().unwrap();
         let reached = node.host.path(file).exists();
         assert!(reached || !ended, "the command ended before {file} appeared: {}", command.stderr());
-        reached.then_some(()).ok_or_else(|| command.stderr())
+        require(reached, command.stderr())
     });
 }
 
 #[track_caller]
 pub fn finish(mut running: Running) -> Finished {
-    eventually("a command to end", || match running.has_ended().unwrap() {
+    eventually_within(Timeout::Long, "a command to end", || match running.has_ended().unwrap() {
         true => Ok(()),
         false => Err(format!("{running:?}\n{}{}", running.stdout(), running.stderr())),
     });
     running.wait().unwrap()
-}
-
-/// Tries until it works, and fails with the last reason why it did not.
-#[track_caller]
-pub fn eventually<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
-    let start = Instant::now();
-    loop {
-        match attempt() {
-            Ok(value) => return value,
-            Err(why) if start.elapsed() > timeout() => panic!("gave up waiting for {what}: {why}"),
-            Err(_) => {
-                thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)))
-            }
-        }
-    }
 }

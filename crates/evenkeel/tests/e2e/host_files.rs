@@ -31,8 +31,8 @@ pub fn files_pods_and_tools_come_and_go(node: &Node) {
     expect(node.run("evenkeel status"), 0, &["/usr/local/bin/ctr is another's"]);
 
     let running = "evenkeel kubectl get pod still-n1 -o jsonpath={.status.containerStatuses[0].containerID} | grep .";
-    let identity = || (node.until(running), node.sh(&format!("stat -c '%i %Z' {MANIFEST}; pgrep -fx 'sleep 9999'")));
-    node.until("pgrep -fx 'sleep 9999'");
+    let identity = || (node.recovers(running), node.sh(&format!("stat -c '%i %Z' {MANIFEST}; pgrep -fx 'sleep 9999'")));
+    node.recovers("pgrep -fx 'sleep 9999'");
     let before = identity();
     node.sh("evenkeel up");
     node.roll_out(&with("# Another comment.", json!({"extraNames": ["unrelated.test"]})));
@@ -44,5 +44,5 @@ pub fn files_pods_and_tools_come_and_go(node: &Node) {
         node.sh("cat /etc/lab.conf /usr/local/bin/ctr; ls /usr/local/bin | grep -cxE 'own|kubectl|etcdctl' || true"),
         "theirs\ntheirs\n0"
     );
-    node.until("! pgrep -fx 'sleep 9999'");
+    node.recovers("! pgrep -fx 'sleep 9999'");
 }

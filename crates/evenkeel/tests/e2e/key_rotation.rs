@@ -5,8 +5,9 @@ use evenkeel_lab::Running;
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, await_words, eventually, expect},
+    harness::{Node, await_words, expect},
     rolling::finish_rollout,
+    wait::recovers,
 };
 
 const ROTATE: &str = "evenkeel secrets rotate-key";
@@ -16,7 +17,7 @@ const SECRETS: &str = "/api/v1/namespaces/default/secrets";
 #[track_caller]
 fn keys_in_use(admin: &Node) -> String {
     let stored = format!("{} get --prefix /registry/secrets/ --print-value-only", admin.etcdctl());
-    admin.until(&format!("{stored} | grep -aoP 'k8s:enc:secretbox:v1:\\K[^:]+' | sort -u"))
+    admin.recovers(&format!("{stored} | grep -aoP 'k8s:enc:secretbox:v1:\\K[^:]+' | sort -u"))
 }
 
 /// Writes a Secret through this controller's own API server and reads every one back from etcd, over and over.
@@ -84,7 +85,7 @@ pub fn every_secret_stays_readable_through_interruptions(cluster: &Cluster) {
             assert_eq!(view.rollout.unwrap().phase, phase);
             drop(command);
             for node in &controllers {
-                node.kill(eventually("the agent", || node.try_status()).agent.pid);
+                node.kill(recovers("the agent", || node.try_status()).agent.pid);
             }
         }
         expect(finish_rollout(admin.start(ROTATE)), 0, &["new key"]);

@@ -6,7 +6,8 @@ use evenkeel_lab::Init;
 use crate::{
     certificates::PKI,
     converging::OUR_FILES,
-    harness::{Node, eventually, expect, scenarios},
+    harness::{Node, expect, scenarios},
+    wait::eventually,
 };
 
 #[test]

@@ -14,8 +14,9 @@ use crate::{
     cluster::{Cluster, TIMEOUT},
     confinement::PLAIN_SYNC,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, STATE, await_file, await_words, eventually, expect, finish},
+    harness::{Node, STATE, await_file, await_words, expect, finish},
     overview::two_voters_are_warned_of,
+    wait::{recovers, require},
 };
 
 #[track_caller]
@@ -39,13 +40,13 @@ fn settle_tenant(admin: &Node, name: &str, node: &str) {
     let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name},
         "spec": {"selector": {"matchLabels": labels}, "template": template}});
     admin.await_taints("");
-    admin.apply(&deployment.to_string());
+    admin.apply_after_fault(&deployment.to_string());
     assert_eq!(home_of(admin, name), node);
 }
 
 /// The node of a tenant's pod, once there is just one and it runs.
 fn home_of(admin: &Node, tenant: &str) -> String {
-    admin.until(&format!(
+    admin.recovers(&format!(
         "evenkeel kubectl get pods -l app={tenant} -o 'jsonpath={{..status.phase}} {{..spec.nodeName}}' |
         grep -oP '^Running \\Kn.$'"
     ))
@@ -61,7 +62,7 @@ pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
     assert!(is_cordoned(admin, "n4"));
     assert_eq!(entry(admin, "n4").unwrap().maintenance, Maintenance::On);
 
-    worker.until("grep 'repairs are paused' /var/log/evenkeel/agent.log");
+    worker.recovers("grep 'repairs are paused' /var/log/evenkeel/agent.log");
     let before = worker.status();
     worker.sh(&format!("kill -9 {}; rm {STATE}/config/kube-proxy.kubeconfig", worker.pid(KubeProxy)));
     worker.await_status("the agent to see the death", |now| now.of(KubeProxy).pid.is_none());
@@ -69,7 +70,7 @@ pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
     thread::sleep(Duration::from_secs(7));
     assert_eq!(worker.status().of(KubeProxy).pid, None);
     worker.sh(&format!("test ! -e {STATE}/config/kube-proxy.kubeconfig"));
-    admin.until("evenkeel status");
+    admin.recovers("evenkeel status");
 
     admin.sh(&format!("evenkeel node maintenance off n4 {TIMEOUT}"));
     assert!(!is_cordoned(admin, "n4"));
@@ -83,7 +84,7 @@ pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
     let worker = cluster.node(5);
     settle_tenant(admin, "guarded", "n5");
     admin.kubectl("create poddisruptionbudget guard --selector app=guarded --min-available 1");
-    admin.until("evenkeel kubectl get pdb guard -o jsonpath={.status.currentHealthy} | grep -x 1");
+    admin.recovers("evenkeel kubectl get pdb guard -o jsonpath={.status.currentHealthy} | grep -x 1");
 
     expect(worker.run("evenkeel leave"), 2, &["--yes"]);
     let leave = worker.start(&format!("evenkeel leave --yes {TIMEOUT}"));
@@ -93,7 +94,7 @@ pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
     assert!(is_cordoned(admin, "n5"));
 
     worker.sh(&format!("evenkeel leave --cancel {TIMEOUT}"));
-    eventually("the node to be uncordoned", || (!is_cordoned(admin, "n5")).then_some(()).ok_or("it is not"));
+    recovers("the node to be uncordoned", || require(!is_cordoned(admin, "n5"), "it is not"));
     assert_eq!(entry(admin, "n5").unwrap().phase, Phase::Member);
     assert_eq!(home_of(admin, "guarded"), "n5");
     admin.kubectl("delete pdb guard");
@@ -108,7 +109,7 @@ pub fn a_worker_that_has_left_is_refused(cluster: &Cluster) {
     worker.sh(&format!("cp -r {STATE}/pki old-pki; evenkeel leave --yes {TIMEOUT}"));
     assert_eq!(entry(admin, "n5"), None);
     assert_ne!(home_of(admin, "evicted"), "n5");
-    worker.until("! pgrep -l 'kubelet|kube-proxy'");
+    worker.recovers("! pgrep -l 'kubelet|kube-proxy'");
 
     assert_eq!(caller.post(admin, SYNC, &PLAIN_SYNC).refusal(), Code::Removed);
     assert_eq!(caller.post(admin, CERTIFICATES, &json!({})).refusal(), Code::Removed);
@@ -141,7 +142,7 @@ pub fn a_dead_controller_is_removed_and_stays_out(cluster: &Cluster) {
     dead.host.power_on().unwrap();
     assert_eq!(Caller::member(dead).ask("GET", admin, SECRETS).refusal(), Code::Removed);
     assert_cannot_register(dead, "n3", admin);
-    dead.until("{ evenkeel status || true; } 2>&1 | grep removed; ! pgrep -l 'kube|etcd'");
+    dead.recovers("{ evenkeel status || true; } 2>&1 | grep removed; ! pgrep -l 'kube|etcd'");
     dead.sh(&format!("test -d {STATE}/etcd/member"));
     assert_eq!(admin.kubectl("get nodes n3 --ignore-not-found"), "");
     cluster.await_healthy();
@@ -174,7 +175,7 @@ pub fn the_first_host_leaves_during_a_join_and_joins_again(cluster: &Cluster) {
     assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
     first.kubectl("get configmap from-the-first-host");
     cluster.await_healthy();
-    eventually("no warning", || match first.overview()?.warnings {
+    recovers("no warning", || match first.overview()?.warnings {
         warnings if warnings.is_empty() => Ok(()),
         warnings => Err(warnings.join("\n")),
     });

@@ -8,7 +8,8 @@ use evenkeel_config::Secret;
 use crate::{
     caller::{Caller, token_secret},
     cluster::Cluster,
-    harness::{await_words, eventually},
+    harness::await_words,
+    wait::{eventually, require},
 };
 
 fn offer_request(token_secret: TokenSecret, name: &str) -> OfferRequest {
@@ -70,5 +71,5 @@ pub fn slow_clients_hold_nobody_up(cluster: &Cluster) {
             _ => Ok(()),
         });
     }
-    eventually("the halting client to be dropped", || halting.has_ended().unwrap().then_some(()).ok_or("it is not"));
+    eventually("the halting client to be dropped", || require(halting.has_ended().unwrap(), "it is not"));
 }

@@ -1,6 +1,6 @@
 //! End-to-end tests: the real binaries, on lab hosts. `cargo xtask test` provides what they need and runs them.
 //!
-//! Bootstrap a cluster is the slow part, so related scenarios share one. Long variations are `#[ignore]`d.
+//! Creating a cluster is the slow part, so related scenarios share one. Long variations are `#[ignore]`d.
 
 #![cfg(test)]
 
@@ -22,7 +22,6 @@ mod converging;
 mod datastores;
 mod doctor;
 mod etcd_repair;
-mod etcd_repair_faults;
 mod etcd_repair_maintenance;
 mod fixtures;
 mod footprint;
@@ -31,6 +30,7 @@ mod host_files;
 mod joining;
 mod key_rotation;
 mod keys;
+mod lab_slot;
 mod leaving;
 mod limits;
 mod manual;
@@ -57,8 +57,7 @@ mod sites;
 mod snapshots;
 mod supervision;
 mod tokens;
-mod turn;
 mod upgrades;
 mod volumes;
+mod wait;
 mod workloads;
-mod writers;

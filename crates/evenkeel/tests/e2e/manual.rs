@@ -7,7 +7,8 @@ use evenkeel_lab::{Share, Spec};
 
 use crate::{
     cluster::Cluster,
-    harness::{BUNDLE, Node, eventually, expect, provided},
+    harness::{BUNDLE, Node, expect, provided},
+    wait::{Timeout, eventually_within},
 };
 
 const PACKAGES: &str = "/lab/packages";
@@ -88,7 +89,7 @@ fn follow(page: &str, cluster: &Cluster) -> Vec<(String, String)> {
 fn type_in(node: &Node, command: &str) -> String {
     let status = i32::from(command.ends_with("# exits 1"));
     let only_looks = ["evenkeel status", "evenkeel kubectl get"].iter().any(|start| command.starts_with(start));
-    let finished = eventually(command, || match node.run(command) {
+    let finished = eventually_within(Timeout::Long, command, || match node.run(command) {
         finished if only_looks && finished.status != status => Err(finished),
         finished => Ok(finished),
     });

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use evenkeel_lab::SWITCH;
+use evenkeel_testkit::network_faults;
 
 use crate::{cluster::Cluster, harness::Node};
 
@@ -12,10 +12,7 @@ pub fn renumber(node: &Node) -> Ipv4Addr {
 }
 
 fn move_to(node: &Node, new: Ipv4Addr) -> Ipv4Addr {
-    let old = node.host.address();
-    node.sh(&format!(
-        "ip address del {old}/24 dev eth0; ip address add {new}/24 dev eth0; ip route add default via {SWITCH}"
-    ));
+    network_faults::change_address(&node.host, new).unwrap();
     new
 }
 
@@ -27,21 +24,21 @@ fn cycle_the_power(node: &Node) {
 /// With no command that changes anything.
 #[track_caller]
 fn await_at(node: &Node, address: Ipv4Addr, admin: &Node) {
-    node.until(&format!("evenkeel status --local | grep -F '({address}) is healthy'"));
+    node.recovers(&format!("evenkeel status --local | grep -F '({address}) is healthy'"));
     let name = node.name();
     let internal = r#"{.status.addresses[?(@.type=="InternalIP")].address}"#;
     let public = r"{.metadata.annotations.flannel\.alpha\.coreos\.com/public-ip}";
-    admin.until(&format!(
+    admin.recovers(&format!(
         "test \"$(evenkeel kubectl get node {name} -o jsonpath='{internal} {public}')\" = '{address} {address}'"
     ));
     // The API server checks the kubelet's certificate against the address.
-    admin.until(&format!("evenkeel kubectl get --raw /api/v1/nodes/{name}/proxy/healthz"));
+    admin.recovers(&format!("evenkeel kubectl get --raw /api/v1/nodes/{name}/proxy/healthz"));
 }
 
 #[track_caller]
 fn await_peer_url(node: &Node, address: Ipv4Addr) {
     let pki = "/var/lib/evenkeel/pki";
-    node.until(&format!(
+    node.recovers(&format!(
         "/var/lib/evenkeel/bin/etcdctl --endpoints https://{address}:2379 --cacert {pki}/etcd-ca.crt \
          --cert {pki}/etcd-peer.crt --key {pki}/etcd-peer.key member list | grep 'https://{address}:2380'"
     ));
@@ -54,7 +51,7 @@ pub fn a_single_node_follows_its_address(node: &Node) {
     await_at(node, new, node);
     await_peer_url(node, new);
     node.kubectl("get configmap founded-with");
-    node.until(&format!("curl -sS --fail --max-time 5 http://{new}:30080"));
+    node.recovers(&format!("curl -sS --fail --max-time 5 http://{new}:30080"));
 }
 
 pub fn a_single_node_boots_with_another_address(node: &Node) {
@@ -75,7 +72,7 @@ pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
     }
     await_peer_url(movers[0], addresses[0]);
     cluster.await_healthy();
-    movers.iter().for_each(|node| drop(node.until("evenkeel check")));
+    movers.iter().for_each(|node| drop(node.recovers("evenkeel check")));
 
     movers.into_iter().for_each(cycle_the_power);
     movers.iter().for_each(|node| await_at(node, node.host.address(), admin));
@@ -91,7 +88,7 @@ pub fn two_controllers_swap_their_addresses(cluster: &Cluster) {
     moves.iter().for_each(|(node, new)| _ = move_to(node, *new));
     for (node, new) in moves {
         await_at(node, new, admin);
-        node.until(&format!("{} member list | grep -F '{}, https://{new}:2380'", admin.etcdctl(), node.name()));
+        node.recovers(&format!("{} member list | grep -F '{}, https://{new}:2380'", admin.etcdctl(), node.name()));
     }
     cluster.await_healthy();
 }

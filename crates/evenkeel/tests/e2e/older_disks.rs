@@ -63,7 +63,7 @@ fn clones_stay_out_and_a_sole_controller_comes_back_from_an_older_disk() {
 /// Waits until `status` fails, and says why in words that match the pattern.
 #[track_caller]
 fn await_fault(node: &Node, pattern: &str) {
-    node.until(&format!("evenkeel status > said 2>&1 && exit 1; cat said; grep -q '{pattern}' said"));
+    node.recovers(&format!("evenkeel status > said 2>&1 && exit 1; cat said; grep -q '{pattern}' said"));
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn the_first_controller_boots_from_when_it_was_alone() {
     let before = epoch(second);
 
     snapshot.boot_on(first);
-    first.until("evenkeel kubectl get configmap after-the-snapshot");
+    first.recovers("evenkeel kubectl get configmap after-the-snapshot");
     cluster.await_healthy();
     assert_eq!((epoch(first), cluster.voters().len()), (before, 3));
 }
@@ -93,7 +93,7 @@ fn a_watch_of_nodes_that_begins_to_fail_is_reported(cluster: &Cluster) {
     admin.kubectl(
         "create clusterrolebinding system:node-proxier --clusterrole system:node-proxier --user system:kube-proxy",
     );
-    worker.await_working();
+    worker.await_recovery();
 }
 
 #[track_caller]
@@ -101,7 +101,7 @@ fn start_pod_on(admin: &Node, name: &str, node: &str) {
     let mut pod = pod(name, BUSYBOX, &format!("while sleep 1; do : pod-{name}; done"));
     pod["spec"]["nodeName"] = node.into();
     pod["spec"]["restartPolicy"] = "Always".into();
-    admin.apply(&pod.to_string());
+    admin.apply_after_fault(&pod.to_string());
 }
 
 /// A script that succeeds while the pod's process runs on the host.
@@ -111,7 +111,7 @@ fn runs(pod: &str) -> String {
 
 #[track_caller]
 fn address_of(admin: &Node, name: &str) -> String {
-    admin.until(&format!(
+    admin.recovers(&format!(
         r#"evenkeel kubectl get node {name} -o jsonpath='{{.status.addresses[?(@.type=="InternalIP")].address}}'"#
     ))
 }
@@ -138,7 +138,7 @@ fn a_node_whose_address_comes_and_goes_is_no_clone(cluster: &Cluster) {
         worker.sh(&format!("ip address del {address}/24 dev eth0"));
         expect(worker.run("evenkeel check"), 1, &[]);
         worker.sh(&format!("ip address add {address}/24 dev eth0; ip route add default via {SWITCH}"));
-        worker.await_working();
+        worker.await_recovery();
     }
     assert_eq!(worker.restarted_since(&before), []);
 }
@@ -148,9 +148,9 @@ fn a_cloned_worker_stays_out(cluster: &Cluster) {
     let worker = cluster.node(2);
     let clone = cluster.outside();
     start_pod_on(admin, "once", "n2");
-    worker.until(&runs("once"));
+    worker.recovers(&runs("once"));
     let snapshot = Snapshot::of(worker);
-    worker.await_working();
+    worker.await_recovery();
     snapshot.boot_on(clone);
     assert_stays_out(clone, "n2", worker);
 
@@ -162,7 +162,7 @@ fn a_cloned_worker_stays_out(cluster: &Cluster) {
     clone.host.power_on().unwrap();
     assert_stays_out(clone, "n2", worker);
     worker.host.power_on().unwrap();
-    worker.await_working();
+    worker.await_recovery();
     assert_eq!(address_of(admin, "n2"), worker.host.address().to_string());
     expect(clone.run(&runs("once")), 1, &[]);
 }
@@ -174,7 +174,7 @@ fn a_clone_takes_over_on_request_and_the_original_then_stays_out(cluster: &Clust
     for (leaving, coming) in [(worker, clone), (clone, worker)] {
         leaving.host.power_off().unwrap();
         coming.sh("evenkeel up");
-        coming.until(&runs("once"));
+        coming.recovers(&runs("once"));
         assert_eq!(address_of(admin, "n2"), coming.host.address().to_string());
         leaving.host.power_on().unwrap();
         assert_stays_out(leaving, "n2", coming);
@@ -186,7 +186,7 @@ pub fn a_cloned_controller_stays_out(cluster: &Cluster, controller: &Node) {
     let clone = cluster.outside();
     let voters = cluster.voters();
     let snapshot = Snapshot::of(controller);
-    controller.await_working();
+    controller.await_recovery();
     snapshot.boot_on(clone);
     assert_stays_out(clone, &controller.name(), controller);
     clone.sh(&format!("hostname {}; evenkeel reset --yes", clone.name()));
@@ -197,7 +197,8 @@ pub fn a_cloned_controller_stays_out(cluster: &Cluster, controller: &Node) {
 
 #[track_caller]
 fn epoch(admin: &Node) -> u64 {
-    let head: serde_json::Value = admin.json(&format!("{} get /evenkeel/cluster --print-value-only", admin.etcdctl()));
+    let head: serde_json::Value =
+        admin.await_json(&format!("{} get /evenkeel/cluster --print-value-only", admin.etcdctl()));
     head["epoch"].as_u64().unwrap()
 }
 
@@ -217,14 +218,14 @@ pub fn a_revision_that_went_back_begins_an_epoch(cluster: &Cluster, times: usize
         let lost = format!("lost-{round}");
         let new = format!("new-{round}");
         start_pod_on(admin, &lost, &worker.name());
-        worker.until(&runs(&lost));
+        worker.recovers(&runs(&lost));
         controllers.iter().for_each(|node| node.host.power_off().unwrap());
         controllers.iter().zip(&snapshots).for_each(|(node, snapshot)| snapshot.boot_on(node));
 
-        worker.until(&format!("! {}", runs(&lost)));
+        worker.recovers(&format!("! {}", runs(&lost)));
         cluster.await_healthy();
         start_pod_on(admin, &new, &worker.name());
-        worker.until(&runs(&new));
+        worker.recovers(&runs(&new));
         admin.kubectl("get configmap before-the-snapshot");
         admin.sh("ls /var/lib/evenkeel/etcd/set-aside/*/wal");
         let after = epoch(admin);
@@ -258,9 +259,9 @@ pub fn no_secret_is_written_with_a_retired_key(cluster: &Cluster) {
     boot_the_third_from_before(cluster, "evenkeel secrets rotate-key");
 
     let secret = r#"-H 'Content-Type: application/json' -d '{"metadata": {"generateName": "through-n3-"}}'"#;
-    third.until(&format!("{curl} {secret} https://n3:6443{SECRETS}"));
+    third.recovers(&format!("{curl} {secret} https://n3:6443{SECRETS}"));
     for node in cluster.controllers() {
-        let listed = node.until(&format!("{} https://{}:6443/api/v1/secrets", node.curl_as_admin(), node.name()));
+        let listed = node.recovers(&format!("{} https://{}:6443/api/v1/secrets", node.curl_as_admin(), node.name()));
         assert!(listed.contains("through-n3-") && listed.contains("before-the-rotation"));
     }
     end_the_maintenance(cluster);

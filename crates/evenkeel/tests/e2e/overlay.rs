@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 use crate::{
     cluster::Cluster,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, TOOLS, eventually, expect},
+    harness::{Node, TOOLS, expect},
     pod_network::{HOST_PORT, source_seen_by},
     scenario::scenarios,
+    wait::recovers,
 };
 
 /// The shared cluster's. Its underlay has an MTU of 1400.
@@ -58,7 +59,7 @@ impl<'a> Mesh<'a> {
     /// Waits until a script succeeds in the pod on `node`.
     #[track_caller]
     fn within(&self, node: &Node, script: &str) -> String {
-        self.admin.until(&format!("evenkeel kubectl exec mesh-{} -- sh -ec '{script}'", node.name()))
+        self.admin.recovers(&format!("evenkeel kubectl exec mesh-{} -- sh -ec '{script}'", node.name()))
     }
 
     /// With packets as large as the pod's MTU, which must be `mtu`.
@@ -118,7 +119,7 @@ pub fn pods_reach_each_other_across_hosts(cluster: &Cluster) {
 }
 
 fn node_object(admin: &Node, node: &Node) -> Value {
-    admin.json(&format!("evenkeel kubectl get node {} -o json", node.name()))
+    admin.await_json(&format!("evenkeel kubectl get node {} -o json", node.name()))
 }
 
 fn mac(node: &Node) -> String {
@@ -172,10 +173,10 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
     let gateway = gateway(peer);
     let mac = mac(peer);
     // The pods of an earlier scenario may still be going, and their rules with them.
-    node.until(&format!("! nft list table ip evenkeel | grep 'dport {HOST_PORT}'"));
+    node.recovers(&format!("! nft list table ip evenkeel | grep 'dport {HOST_PORT}'"));
     let whole = node.sh(SURVEY);
     let await_whole = |what: &str| {
-        eventually(what, || match node.run(SURVEY).stdout {
+        recovers(what, || match node.run(SURVEY).stdout {
             now if now.trim() == whole => Ok(()),
             now => Err(format!("it was\n{whole}\nand is\n{now}")),
         });
@@ -197,11 +198,11 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
         node.sh(damage);
         await_whole(damage);
     }
-    node.until(&format!("{TOOLS}/busybox ping -c 1 -W 2 {gateway}"));
+    node.recovers(&format!("{TOOLS}/busybox ping -c 1 -W 2 {gateway}"));
 
     admin.kubectl(&format!("annotate node {} {ANNOTATION}/public-ip-", node.name()));
     let public_ip = format!("{ANNOTATION}/public-ip: {}$", node.host.address());
-    admin.until(&format!("evenkeel kubectl get node {} -o yaml | grep '{public_ip}'", node.name()));
+    admin.recovers(&format!("evenkeel kubectl get node {} -o yaml | grep '{public_ip}'", node.name()));
 
     // One Node claims a peer's MAC, and one is sound. The second's route shows when the first has been seen.
     let stranger = |name: &str, subnet: &str, mac: &str| {
@@ -212,11 +213,13 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
         });
         let metadata = json!({"name": name, "annotations": annotations});
         let spec = json!({"podCIDR": subnet, "unschedulable": true});
-        admin.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec}).to_string());
+        admin.apply_after_fault(
+            &json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec}).to_string(),
+        );
     };
     stranger("a-copy", "10.1.201.0/24", &mac);
     stranger("sound", "10.1.202.0/24", "02:00:00:00:00:02");
-    node.until("ip route | grep ^10.1.202.0/24");
+    node.recovers("ip route | grep ^10.1.202.0/24");
     let with_strangers = node.sh(SURVEY);
     admin.kubectl("delete node a-copy sound");
     assert!(whole.lines().all(|line| with_strangers.contains(line)), "{with_strangers}");
@@ -265,7 +268,7 @@ fn routes_are_repaired_while_the_api_is_away(cluster: &Cluster) {
     first.host.power_off().unwrap();
     // Frozen first, so that only its successor can see the damage, and all of it.
     second.sh(&format!("kill -STOP {agent}; ip route delete {subnet}; ip link delete flannel.7; kill -9 {agent}"));
-    second.until(&format!("ip route | grep ^{subnet}; ip link show flannel.7"));
+    second.recovers(&format!("ip route | grep ^{subnet}; ip link show flannel.7"));
 
     second.sh("evenkeel reset --yes");
     assert_eq!(second.sh("ip route show root 10.244.0.0/16; ip link show type vxlan; find /run -name 'flannel*'"), "");

@@ -14,7 +14,8 @@ use crate::{
     cluster::Cluster,
     confinement::PLAIN_SYNC,
     converging::Stillness,
-    harness::{eventually, expect},
+    harness::expect,
+    wait::{Timeout, eventually_within, recovers, require},
 };
 
 pub fn every_node_reports_the_whole_cluster(cluster: &Cluster) {
@@ -33,19 +34,22 @@ pub fn every_node_reports_the_whole_cluster(cluster: &Cluster) {
     let components = BTreeSet::from_iter(worker.status().components.iter().map(|component| component.name));
     assert_eq!(components, [Containerd, Balancer, Kubelet, KubeProxy].into());
     controller.await_taints("");
-    eventually("one leader", || match controller.etcd_members().iter().filter(|member| member.leader).count() {
-        1 => Ok(()),
-        count => Err(count),
+    eventually_within(Timeout::Long, "one leader", || {
+        match controller.etcd_members().iter().filter(|member| member.leader).count() {
+            1 => Ok(()),
+            count => Err(count),
+        }
     });
-    worker.await_working();
+    // Four nodes have just joined at once, and CoreDNS may still be moving to one of them.
+    worker.until_within(Timeout::Long, "evenkeel check");
 
     worker.sh("evenkeel stop kube-proxy");
     // A node that is slow to answer is shown without its reason.
-    eventually("`status` to name the fault", || {
+    recovers("`status` to name the fault", || {
         let whole = expect(controller.run("evenkeel status"), 1, &[]);
-        whole.stdout.lines().any(|line| line.contains("n5") && line.contains("kube-proxy")).then_some(()).ok_or(whole)
+        require(whole.stdout.lines().any(|line| line.contains("n5") && line.contains("kube-proxy")), whole)
     });
-    controller.until("evenkeel status --local");
+    controller.recovers("evenkeel status --local");
     worker.sh("evenkeel start kube-proxy");
     cluster.await_healthy();
 }
@@ -70,7 +74,8 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
 /// Health comes before these: CoreDNS is spread, and each node has stored the membership's last change.
 fn await_convergence(cluster: &Cluster) {
     let admin = cluster.admin();
-    admin.until(
+    admin.until_within(
+        Timeout::Long,
         "system='evenkeel kubectl -n kube-system'
         $system get deployment/coredns -o jsonpath={.status.availableReplicas} | grep -x 2
         $system rollout status deployment/coredns --timeout 10s
@@ -78,16 +83,16 @@ fn await_convergence(cluster: &Cluster) {
     );
     for node in cluster.members() {
         let caller = Caller::member(node);
-        eventually("a node to store its share of the membership", || {
-            let mut share: Value = caller.post(admin, SYNC, &PLAIN_SYNC).parsed();
+        eventually_within(Timeout::Long, "a node to store its membership view", || {
+            let mut view: Value = caller.post(admin, SYNC, &PLAIN_SYNC).parsed();
             let stored: Value = serde_json::from_slice(&node.host.read(NODE_FILE).unwrap()).unwrap();
             if stored["role"] == "worker" {
                 // These change with the other nodes, and a worker stores nothing for that.
                 for field in ["revision", "nodes"] {
-                    share[field] = stored["share"][field].clone();
+                    view[field] = stored["share"][field].clone();
                 }
             }
-            (stored["share"] == share).then_some(()).ok_or_else(|| format!("{} is not {share}", stored["share"]))
+            require(stored["share"] == view, format!("{} is not {view}", stored["share"]))
         });
         // The agent answers from its loop, so the pass that stored it has written its log too.
         node.await_status("the node to be healthy", |now| now.healthy);
@@ -96,5 +101,5 @@ fn await_convergence(cluster: &Cluster) {
 
 pub fn two_voters_are_warned_of(cluster: &Cluster) {
     assert_eq!(cluster.voters().len(), 2);
-    cluster.node(1).until("evenkeel status 2>&1 | grep -i 'warning.* two .*quorum'");
+    cluster.node(1).recovers("evenkeel status 2>&1 | grep -i 'warning.* two .*quorum'");
 }

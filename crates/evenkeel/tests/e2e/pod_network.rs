@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use crate::{
     fixtures::{BUSYBOX, pod},
-    harness::{Node, eventually, expect, finish, scenarios},
+    harness::{Node, expect, finish, scenarios},
+    wait::recovers,
 };
 
 pub const HOST_PORT: u16 = 8088;
@@ -61,7 +62,7 @@ fn the_overlay_uses_the_chosen_interface(node: &Node) {
 
 fn another_provider_gets_the_host_to_itself(node: &Node) {
     node.up("network: {provider: none}");
-    node.until("! ip link show flannel.1 && ! nft list table ip evenkeel && ! test -e /run/flannel/subnet.env");
+    node.recovers("! ip link show flannel.1 && ! nft list table ip evenkeel && ! test -e /run/flannel/subnet.env");
     node.sh(FOREIGN_FLANNEL);
     node.sh("evenkeel reset --yes; ip link show flannel.1; grep MTU=1$ /run/flannel/subnet.env");
 }
@@ -75,7 +76,7 @@ pub fn a_host_port_answers_the_outside(node: &Node) {
         let mut answer = String::new();
         stream.read_to_string(&mut answer).map(|_| answer)
     };
-    let answer = eventually("the host port to answer", || node.lab.on_switch(fetch).unwrap());
+    let answer = recovers("the host port to answer", || node.lab.on_switch(fetch).unwrap());
     assert!(answer.ends_with("welcome\n"), "{answer}");
 }
 
@@ -90,7 +91,7 @@ pub fn source_seen_by(listener: &TcpListener, admin: &Node, pod: &str) -> IpAddr
     listener.set_nonblocking(true).unwrap();
     let client =
         admin.start(&format!("evenkeel kubectl exec {pod} -- wget -qO- http://{}", listener.local_addr().unwrap()));
-    let (connection, peer) = eventually("the pod to connect", || listener.accept());
+    let (connection, peer) = recovers("the pod to connect", || listener.accept());
     drop(connection);
     finish(client);
     peer.ip()
@@ -102,7 +103,7 @@ fn rules_and_settings_are_repaired(node: &Node) {
     for damage in ["delete table ip evenkeel", "flush table ip evenkeel", "insert rule ip evenkeel postrouting return"]
     {
         node.sh(&format!("nft {damage}; echo 0 > /proc/sys/net/ipv4/ip_forward"));
-        node.until(&format!("{list} | diff table -; grep 1 /proc/sys/net/ipv4/ip_forward"));
+        node.recovers(&format!("{list} | diff table -; grep 1 /proc/sys/net/ipv4/ip_forward"));
     }
     the_outside_sees_the_nodes_address(node);
 }

@@ -4,7 +4,10 @@ use std::{thread, time::Duration};
 
 use evenkeel_lab::Init;
 
-use crate::harness::{Node, await_file, eventually, finish};
+use crate::{
+    harness::{Node, await_file, finish},
+    wait::recovers,
+};
 
 const CA: &str = "/var/lib/evenkeel/pki/ca.crt";
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -50,7 +53,7 @@ fn cut_the_power_during_up(seed: u64, init: Init) {
         node.host.power_on().unwrap();
     }
     node.up("");
-    node.sh("evenkeel check");
+    node.check();
     assert_same_ca();
     assert_eq!(Some(node.kubectl("get configmap kube-root-ca.crt -o 'jsonpath={.data.ca\\.crt}'") + "\n"), first_ca);
 }
@@ -60,7 +63,7 @@ pub fn comes_back_with_its_data(node: &Node, state: &str, outage: fn(&Node)) {
     node.kubectl("create secret generic kept --from-literal key=value");
     node.sh(&format!("cp {state}/pki/ca.crt first-ca.crt"));
     outage(node);
-    node.await_working();
+    node.await_recovery();
     node.sh(&format!("cmp {state}/pki/ca.crt first-ca.crt"));
     assert_eq!(node.sh("evenkeel kubectl get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
 }
@@ -69,14 +72,14 @@ pub fn reboot(node: &Node) {
     let first_boot = node.host.read(BOOT_ID).unwrap();
     // The reboot ends the command too.
     node.run("systemctl reboot");
-    eventually("the next boot", || match node.host.read(BOOT_ID) {
+    recovers("the next boot", || match node.host.read(BOOT_ID) {
         Ok(boot) if boot != first_boot => Ok(()),
         other => Err(format!("{:?}", other.map(String::from_utf8))),
     });
 }
 
 pub fn a_power_cut_that_empties_and_cuts_off_files_loses_nothing(node: &Node) {
-    node.deploy_web();
+    node.deploy_web_after_fault();
     node.kubectl("exec deploy/web -- sh -c 'echo kept > /data/file'");
     comes_back_with_its_data(node, "/var/lib/evenkeel", cut_the_power_and_damage_files);
     node.await_web();

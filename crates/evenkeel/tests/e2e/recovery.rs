@@ -7,10 +7,11 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
-    harness::{BUNDLE, Node, await_file, eventually, expect, finish},
+    fixtures::{assert_kept, start_writers},
+    harness::{BUNDLE, Node, await_file, expect, finish},
     scenario::scenarios,
     snapshots,
-    writers::Writers,
+    wait::{recovers, require},
 };
 
 const ETCD: &str = "/var/lib/evenkeel/etcd";
@@ -71,12 +72,15 @@ fn the_only_member_is_left_alone_until_it_is_restored(cluster: &Cluster) {
     assert_eq!(database_sum(node, "set-aside/*"), garbled);
     assert_ne!(etcd_cluster_id(node), old_id);
     let restarted = node.restarted_since(&before);
-    assert!([Component::KubeApiserver, Component::Kubelet].iter().all(|it| restarted.contains(it)), "{restarted:?}");
+    assert!(
+        [Component::KubeApiserver, Component::Kubelet].iter().all(|component| restarted.contains(component)),
+        "{restarted:?}"
+    );
     expect(node.run("evenkeel kubectl get configmap too-late"), 1, &["NotFound"]);
     has_what_was_backed_up(node);
     // CoreDNS has run on, with a watch from a revision that the backup had not reached.
     node.kubectl("expose deployment web --name fresh --port 80 --target-port 8080");
-    node.until("evenkeel kubectl exec deploy/web -- busybox timeout 5 wget -qO- http://fresh");
+    node.recovers("evenkeel kubectl exec deploy/web -- busybox timeout 5 wget -qO- http://fresh");
 }
 
 fn a_blank_host_takes_over(cluster: &Cluster) {
@@ -101,10 +105,10 @@ fn a_blank_host_takes_over(cluster: &Cluster) {
 pub fn a_survivor_becomes_the_cluster(cluster: &Cluster) {
     let all @ [survivor, second, third] = [1, 2, 3].map(|number| cluster.node(number));
     let old_id = etcd_cluster_id(survivor);
-    let writers = Writers::start(&[survivor, second]);
+    let writers = start_writers(&[survivor, second]);
     // From here on no write is acknowledged without the survivor, which must then have all the earlier ones too.
     third.sh("evenkeel stop etcd");
-    writers.await_more();
+    writers.await_more().unwrap();
     second.sh("evenkeel stop etcd");
     let acknowledged = writers.stop();
     let garbled = [second, third].map(garble);
@@ -114,8 +118,8 @@ pub fn a_survivor_becomes_the_cluster(cluster: &Cluster) {
 
     expect(survivor.run(&format!("evenkeel etcd recover --yes {TIMEOUT}")), 0, &["keeps every write", "n2"]);
     await_voters(survivor, 3);
-    all.iter().for_each(|node| node.await_working());
-    acknowledged.assert_on(&all);
+    all.iter().for_each(|node| node.await_recovery());
+    assert_kept(&acknowledged, &all);
     assert_ne!(etcd_cluster_id(third), old_id);
     assert_eq!([second, third].map(|node| database_sum(node, "set-aside/*")), garbled);
 }
@@ -123,7 +127,7 @@ pub fn a_survivor_becomes_the_cluster(cluster: &Cluster) {
 #[track_caller]
 fn has_what_was_backed_up(node: &Node) {
     assert_eq!(node.sh("evenkeel kubectl get secret kept -o jsonpath={.data.key} | base64 -d"), "value");
-    assert_eq!(node.json::<Vec<Value>>("evenkeel token list -o json"), Vec::<Value>::new());
+    assert_eq!(node.await_json::<Vec<Value>>("evenkeel token list -o json"), Vec::<Value>::new());
     node.await_web();
 }
 
@@ -143,7 +147,7 @@ fn database_sum(node: &Node, directory: &str) -> String {
 
 #[track_caller]
 fn await_voters(node: &Node, count: usize) {
-    eventually("the others to be added again", || {
+    recovers("the others to be added again", || {
         let members = node.etcd_members();
         let voters = members.iter().filter(|member| member.voter && member.healthy).count();
         if (voters, members.len()) == (count, count) { Ok(()) } else { Err(format!("{members:?}")) }
@@ -152,20 +156,20 @@ fn await_voters(node: &Node, count: usize) {
 
 #[track_caller]
 fn await_advice(node: &Node, words: &str) {
-    node.until(&format!("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep -F '{words}'"));
+    node.recovers(&format!("(evenkeel status --local 2>&1 || true) | tee /dev/stderr | grep -F '{words}'"));
 }
 
 /// A controller that the new epoch has no place for says so, stops its etcd, and keeps the data.
 #[track_caller]
 fn await_shut_out(node: &Node) {
     await_advice(node, "has been removed");
-    node.until("! grep -qsa 'data-dir=/var/lib/evenkeel/etc[d]' /proc/[0-9]*/cmdline");
+    node.recovers("! grep -qsa 'data-dir=/var/lib/evenkeel/etc[d]' /proc/[0-9]*/cmdline");
     node.sh(&format!("test -e {ETCD}/member/snap/db"));
 }
 
 #[track_caller]
 fn etcd_cluster_id(node: &Node) -> u64 {
-    let status: Value = node.json(&format!("{} endpoint status -w json", node.etcdctl()));
+    let status: Value = node.await_json(&format!("{} endpoint status -w json", node.etcdctl()));
     status[0]["Status"]["header"]["cluster_id"].as_u64().unwrap()
 }
 
@@ -185,7 +189,7 @@ fn a_restore_that_is_cut_short_can_be_run_again() {
     await_file(&node, &mut running, &new_data);
     running.signal(Signal::KILL).unwrap();
     finish(running);
-    node.until("! grep -qs 'data-dir=ne[w]' /proc/[0-9]*/cmdline");
+    node.recovers("! grep -qs 'data-dir=ne[w]' /proc/[0-9]*/cmdline");
     if !node.host.path(HANDOVER).exists() && node.try_status().is_ok() {
         assert_eq!(node.restarted_since(&before), []);
     }
@@ -195,7 +199,7 @@ fn a_restore_that_is_cut_short_can_be_run_again() {
     node.host.power_off().unwrap();
     finish(running);
     node.host.power_on().unwrap();
-    node.await_working();
+    node.await_recovery();
     node.sh(&restore);
     has_what_was_backed_up(&node);
     assert_eq!(node.sh(&format!("ls -A {ETCD} -I evenkeel-reserve")), "member\nset-aside");
@@ -221,19 +225,19 @@ fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host()
     worker.block("input", &format!("ip saddr {{ {others} }}"));
     let running = restore_target.start(&format!("evenkeel etcd restore {BACKUP} --yes --bundle {BUNDLE} {TIMEOUT}"));
     let new_address = restore_target.host.address();
-    worker.until(&format!("grep -F {new_address}: /var/lib/evenkeel/config/balancer.json"));
-    second.until("evenkeel kubectl create configmap in-the-old-epoch --dry-run=server");
+    worker.recovers(&format!("grep -F {new_address}: /var/lib/evenkeel/config/balancer.json"));
+    second.recovers("evenkeel kubectl create configmap in-the-old-epoch --dry-run=server");
     [restore_target, worker].iter().for_each(|node| node.unblock());
     expect(finish(running), 0, &["takes the place of: n1"]);
 
     await_voters(restore_target, 2);
     await_shut_out(late);
     second.sh(&format!("test -e {ETCD}/set-aside/*/snap/db"));
-    [second, worker].iter().for_each(|node| node.await_working());
+    [second, worker].iter().for_each(|node| node.await_recovery());
     assert_ne!(etcd_cluster_id(second), old_id);
     expect(second.run("evenkeel kubectl get configmap too-late"), 1, &["NotFound"]);
     // Its deletion is sent while the API server of the old epoch is the only one that is ready.
-    restore_target.until("evenkeel kubectl wait node/n1 --for delete --timeout 10s");
+    restore_target.recovers("evenkeel kubectl wait node/n1 --for delete --timeout 10s");
     assert_eq!(restore_target.kubectl("get nodes -o name"), "node/n2\nnode/n4\nnode/n5");
 }
 
@@ -245,12 +249,12 @@ fn a_datastore_that_alone_has_lost_its_quorum_is_recovered_and_restored() {
     let cluster = Cluster::found(Spec { hosts: 2, ..Spec::default() }, config);
     let [survivor, other] = [1, 2].map(|number| cluster.node(number));
     other.join(&cluster.token("--role controller"));
-    other.await_working();
+    other.await_recovery();
     let ask = |node: &Node, words: &str| {
         let pki = "/var/lib/evenkeel/pki/datastore-extra";
         let login = format!("--cacert {pki}-ca.crt --cert {pki}-agent.crt --key {pki}-agent.key");
         let endpoint = format!("--endpoints https://{}:2479", node.host.address());
-        node.until(&format!("/var/lib/evenkeel/assets/sha256/*/etcdctl {endpoint} {login} {words}"))
+        node.recovers(&format!("/var/lib/evenkeel/assets/sha256/*/etcdctl {endpoint} {login} {words}"))
     };
     ask(survivor, "put key early");
     survivor.sh(&format!("evenkeel etcd snapshot save {BACKUP}"));
@@ -264,8 +268,9 @@ fn a_datastore_that_alone_has_lost_its_quorum_is_recovered_and_restored() {
     assert_eq!((ask(other, "get key --print-value-only").as_str(), etcd_cluster_id(other)), ("late", main_id));
 
     survivor.sh(&format!("evenkeel etcd restore {BACKUP} --yes {TIMEOUT}"));
-    eventually("the other controller to follow", || {
-        Some(ask(other, "get key --print-value-only")).filter(|value| value != "early").map_or(Ok(()), Err)
+    recovers("the other controller to follow", || {
+        let value = ask(other, "get key --print-value-only");
+        require(value == "early", value)
     });
-    other.await_working();
+    other.await_recovery();
 }

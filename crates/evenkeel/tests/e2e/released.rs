@@ -5,13 +5,13 @@ use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    fixtures::{BUSYBOX, pod},
-    harness::{BUNDLE, CONFIG, Node, eventually, expect, provided},
+    fixtures::{BUSYBOX, assert_kept, pod, start_writers},
+    harness::{BUNDLE, CONFIG, Node, expect, provided},
     older_disks,
     rolling::finish_rollout,
     scenario::scenarios,
     upgrades::OLDER_BUNDLE,
-    writers::Writers,
+    wait::{Timeout, recovers, require},
 };
 
 const RELEASED: &str = "/lab/released-evenkeel";
@@ -121,16 +121,16 @@ fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
     let members = cluster.members();
     let agent_is = |node: &Node, binary| format!("cmp {binary} /proc/{}/exe", node.status().agent.pid);
     members.iter().for_each(|node| drop(node.sh(&agent_is(node, RELEASED))));
-    let writers = Writers::start(&controllers);
+    let writers = start_writers(&controllers);
     expect(finish_rollout(admin.start(&format!("evenkeel upgrade --evenkeel {PRESENT}"))), 0, &[]);
-    writers.await_more();
-    writers.stop().assert_on(&controllers);
+    writers.await_more().unwrap();
+    assert_kept(&writers.stop(), &controllers);
 
     // The operator replaces the command on each host only afterwards.
     cluster.await_one_generation();
     for node in members {
         node.sh(&agent_is(node, PRESENT));
-        node.until("evenkeel check; evenkeel status");
+        node.recovers("evenkeel check; evenkeel status");
         node.sh(&format!("rm {INSTALLED}"));
     }
     cluster.await_healthy();
@@ -140,14 +140,14 @@ fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
 fn memory_is_reserved_only_once_the_pods_fit(cluster: &Cluster) {
     let admin = cluster.node(1);
     let worker = cluster.node(4);
-    worker.until("evenkeel status --local 2>&1 | grep 'no memory is reserved'");
+    worker.recovers("evenkeel status --local 2>&1 | grep 'no memory is reserved'");
     assert_eq!(admin.kubectl("get pod large -o jsonpath='{.status.phase} {..restartCount}'"), "Running 0");
     let before = memory_for_pods(admin);
     admin.kubectl("delete pod large");
-    eventually("the reservation", || (memory_for_pods(admin) + 256 <= before).then_some(()).ok_or("there is none"));
+    recovers("the reservation", || require(memory_for_pods(admin) + 256 <= before, "there is none"));
     for node in cluster.members() {
-        node.until("grep -q '\"memory\": \"' /var/lib/evenkeel/config/kubelet.json");
-        node.await_working();
+        node.recovers("grep -q '\"memory\": \"' /var/lib/evenkeel/config/kubelet.json");
+        node.await_recovery();
     }
 }
 
@@ -168,8 +168,11 @@ fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
 
     // The class has gained expansion, and the volume stays the plain directory that it was made as.
     let larger = json!({"spec": {"resources": {"requests": {"storage": "128Mi"}}}});
-    admin.until(&format!("evenkeel kubectl patch pvc data -p '{larger}'"));
-    admin.until("evenkeel kubectl get pvc data -o jsonpath={.status.capacity.storage} | grep -x 128Mi");
+    admin.until_within(Timeout::Long, &format!("evenkeel kubectl patch pvc data -p '{larger}'"));
+    admin.until_within(
+        Timeout::Long,
+        "evenkeel kubectl get pvc data -o jsonpath={.status.capacity.storage} | grep -x 128Mi",
+    );
     cluster.node(4).sh("cd /var/lib/evenkeel-volumes; test -s pvc-*/data/note; ! ls *.img");
 }
 

@@ -13,8 +13,9 @@ use crate::{
     certificates::PKI,
     cluster::{Cluster, TIMEOUT},
     fixtures::CALL_WEB,
-    harness::{Node, eventually, expect},
+    harness::{Node, expect},
     scenario::scenarios,
+    wait::{recovers, require},
 };
 
 const OWN_CA: &str = "authorities: {kubernetes: {certificateFile: chain.crt, keyFile: own.key}}";
@@ -68,7 +69,7 @@ fn a_third_node_finds_no_subnet(cluster: &Cluster) {
 
 fn only_the_intermediate_is_trusted(cluster: &Cluster) {
     let admin = cluster.node(1);
-    admin.until("curl -sS --cacert own.crt https://n1:6443/version");
+    admin.recovers("curl -sS --cacert own.crt https://n1:6443/version");
     admin
         .sh(&format!("cmp own.crt {PKI}/ca.crt; openssl verify -CAfile root.crt -untrusted own.crt {PKI}/kubelet.crt"));
     assert!(!admin.sh("evenkeel config show").contains("PRIVATE KEY"));
@@ -76,23 +77,23 @@ fn only_the_intermediate_is_trusted(cluster: &Cluster) {
 
     admin.sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout sibling.key -CA root.crt \
         -CAkey root.key -subj /O=system:masters/CN=sibling -addext extendedKeyUsage=clientAuth -out sibling.crt");
-    admin.until(
+    admin.recovers(
         "curl -sS --cacert own.crt --cert sibling.crt --key sibling.key https://n1:6443/api | grep Unauthorized",
     );
 }
 
-/// Copies the node's leaves, and gives their names.
+/// Copies the node's certificates other than its CAs, and gives their names.
 #[track_caller]
 fn copy_certificates(node: &Node) -> String {
     // `cp` fails when a renewal renames a file while it looks.
-    node.until(&format!("cp -rT {PKI} first; cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer"))
+    node.recovers(&format!("cp -rT {PKI} first; cd first; ls *.crt | grep -v -e '\\<ca\\.crt' -e signer"))
 }
 
 #[track_caller]
 fn await_expiry(node: &Node, file: &str) {
-    eventually(&format!("{file} to expire"), || {
+    recovers(&format!("{file} to expire"), || {
         let check = node.run(&format!("openssl x509 -noout -checkend 0 -in {file}"));
-        check.stdout.contains("will expire").then_some(()).ok_or(check)
+        require(check.stdout.contains("will expire"), check)
     });
 }
 
@@ -102,12 +103,12 @@ fn assert_all_works(cluster: &Cluster) {
     let admin = cluster.node(1);
     let members = cluster.members();
     let worker = members.last().unwrap();
-    admin.deploy_web();
+    admin.deploy_web_after_fault();
     run_a_pod_on_each(admin, &[admin, worker], CALL_WEB);
-    admin.until(&format!("evenkeel kubectl get --raw /api/v1/nodes/{}/proxy/healthz", worker.name()));
+    admin.recovers(&format!("evenkeel kubectl get --raw /api/v1/nodes/{}/proxy/healthz", worker.name()));
     // At this lifetime a renewal restarts the components that would be slow to notice it, and can fall into a check.
-    worker.until("evenkeel check");
-    admin.until("evenkeel kubectl delete --ignore-not-found deployment,service web --wait=false");
+    worker.recovers("evenkeel check");
+    admin.recovers("evenkeel kubectl delete --ignore-not-found deployment,service web --wait=false");
 }
 
 fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
@@ -119,11 +120,11 @@ fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
         for (node, certificate_specs) in members.iter().zip(certificate_specs) {
             assert!(certificate_specs.lines().count() >= 3, "{certificate_specs}");
             for certificate_spec in certificate_specs.lines() {
-                node.until(&format!("! cmp first/{certificate_spec} {PKI}/{certificate_spec}"));
+                node.recovers(&format!("! cmp first/{certificate_spec} {PKI}/{certificate_spec}"));
                 node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{certificate_spec}"));
             }
         }
-        controllers[0].until("evenkeel kubectl create configmap renewed-$RANDOM");
+        controllers[0].recovers("evenkeel kubectl create configmap renewed-$RANDOM");
     }
     assert_all_works(cluster);
     // docs/certificates.md has this list.
@@ -151,7 +152,7 @@ fn the_cluster_comes_back_from_past_expiry(cluster: &Cluster) {
 fn a_removed_node_does_not_come_back_with_the_cluster(cluster: &Cluster) {
     let admin = cluster.node(1);
     let removed = cluster.outside();
-    removed.join(&admin.until("evenkeel token create"));
+    removed.join(&admin.recovers("evenkeel token create"));
     removed.host.power_off().unwrap();
     admin.sh(&format!("evenkeel node remove n5 --yes {TIMEOUT}"));
     removed.host.power_on().unwrap();
@@ -159,7 +160,7 @@ fn a_removed_node_does_not_come_back_with_the_cluster(cluster: &Cluster) {
     await_expiry(removed, &format!("{PKI}/kubelet.crt"));
     let refusal = Caller::member(removed).post(admin, CERTIFICATES, &json!({})).refusal();
     assert!(matches!(refusal, Code::Removed | Code::Forbidden), "{refusal:?}");
-    assert_eq!(admin.until("evenkeel kubectl get nodes n5 --ignore-not-found"), "");
+    assert_eq!(admin.recovers("evenkeel kubectl get nodes n5 --ignore-not-found"), "");
 }
 
 fn the_ca_is_certified_again_and_never_replaced(cluster: &Cluster) {

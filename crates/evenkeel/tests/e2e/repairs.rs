@@ -9,9 +9,9 @@ use crate::harness::{Node, STATE, expect};
 fn a_deleted_node_and_a_frozen_agent_come_back() {
     let node = Node::running(Init::Systemd, "kind: Node\ntaints: [{key: edge, effect: NoExecute}]\n");
     node.kubectl("delete node n1");
-    node.until("evenkeel kubectl get nodes -l kubernetes.io/hostname=n1 -o name | grep n1");
+    node.recovers("evenkeel kubectl get nodes -l kubernetes.io/hostname=n1 -o name | grep n1");
     assert_eq!(node.kubectl("get node n1 -o jsonpath={.spec.podCIDR}"), "10.244.0.0/24");
-    node.await_working();
+    node.await_recovery();
     node.await_taints("edge");
 
     let before = node.status();
@@ -24,7 +24,7 @@ pub fn the_agents_own_files_come_back(node: &Node) {
     let stored = format!("{STATE}/node/* {STATE}/copies/*");
     let boot = format!("{STATE}/agent/evenkeel /etc/systemd/system/evenkeel.service");
     node.sh(&format!("sha256sum {stored} {boot} > sums; truncate -s 9 {stored}; rm {boot}"));
-    node.until("sha256sum --check --quiet sums");
+    node.recovers("sha256sum --check --quiet sums");
 }
 
 pub fn deleted_objects_and_images_come_back(node: &Node) {
@@ -39,7 +39,7 @@ pub fn deleted_objects_and_images_come_back(node: &Node) {
 
 pub fn dns_follows_the_hosts_resolvers(node: &Node) {
     node.sh("echo nameserver 10.77.0.253 > /etc/resolv.conf; evenkeel up");
-    node.until("grep -qx 'nameserver 10.77.0.253' /proc/$(pgrep -nx coredns)/root/etc/resolv.conf");
+    node.recovers("grep -qx 'nameserver 10.77.0.253' /proc/$(pgrep -nx coredns)/root/etc/resolv.conf");
 }
 
 pub fn etcd_is_not_started_on_an_empty_directory(node: &Node) {
@@ -64,7 +64,9 @@ fn images_that_a_power_cut_emptied_are_imported_again() {
     // With this flag etcd never starts, and so no pod does: the moment before the kubelet's start lasts.
     expect(node.try_up("components: {etcd: {args: {--foo: lish}}}"), 1, &["--foo"]);
     let note = format!("{STATE}/containerd/evenkeel-unsynced");
-    node.until(&format!("grep -q 'imported localhost/evenkeel/coredns' /var/log/evenkeel/agent.log; test ! -e {note}"));
+    node.recovers(&format!(
+        "grep -q 'imported localhost/evenkeel/coredns' /var/log/evenkeel/agent.log; test ! -e {note}"
+    ));
     let names: String = node.status().images.values().map(|name| format!("{name}\n")).collect();
     let unpacked = node.sh(&format!("find {STATE}/containerd/*overlayfs/snapshots -type f"));
     assert!(unpacked.contains("/pause"), "{unpacked}");

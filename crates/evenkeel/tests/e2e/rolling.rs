@@ -9,7 +9,8 @@ use evenkeel_lab::{Finished, Running};
 use crate::{
     caller::NODE_FILE,
     cluster::Cluster,
-    harness::{CONFIG, Node, Status, eventually, expect, finish},
+    harness::{CONFIG, Node, Status, expect, finish},
+    wait::{Timeout, eventually_within},
 };
 
 /// Every member's processes.
@@ -56,7 +57,7 @@ impl Cluster {
     pub fn coordinator(&self) -> &Node {
         let admin = self.admin();
         let holder = format!("{} get /evenkeel/steward/holder --print-value-only | grep .", admin.etcdctl());
-        let holder: serde_json::Value = admin.json(&holder);
+        let holder: serde_json::Value = admin.await_json(&holder);
         let is_holder = |node: &&Node| {
             serde_json::from_slice::<serde_json::Value>(&node.host.read(NODE_FILE).unwrap()).unwrap()["id"]
                 == holder["node"]
@@ -85,12 +86,12 @@ impl Node {
 
     #[track_caller]
     pub fn rollout(&self) -> View {
-        self.json("evenkeel rollout status -o json")
+        self.await_json("evenkeel rollout status -o json")
     }
 
     #[track_caller]
     pub fn await_rollout(&self, what: &str, wanted: impl Fn(&View) -> bool) -> View {
-        eventually(what, || {
+        eventually_within(Timeout::Long, what, || {
             let view = self.rollout();
             if wanted(&view) { Ok(view) } else { Err(format!("{view:#?}")) }
         })
@@ -103,10 +104,11 @@ pub fn finish_rollout(mut running: Running) -> Finished {
     const MOST_LINES: usize = 1000;
     for _ in 0..MOST_LINES {
         let shown = running.stderr();
-        let has_ended = eventually("a rollout to move on", || match running.has_ended().unwrap() {
-            false if running.stderr() == shown => Err(&shown),
-            has_ended => Ok(has_ended),
-        });
+        let has_ended =
+            eventually_within(Timeout::Long, "a rollout to move on", || match running.has_ended().unwrap() {
+                false if running.stderr() == shown => Err(&shown),
+                has_ended => Ok(has_ended),
+            });
         if has_ended {
             break;
         }

@@ -8,14 +8,15 @@ use evenkeel_api::rollout::{
 };
 use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Spec};
+use evenkeel_testkit::etcd_faults::{self, Alarm};
 
 use crate::{
     cluster::Cluster,
+    fixtures::{assert_kept, start_writers},
     harness::{Node, await_words, expect, finish},
     key_rotation,
     rolling::{finish_rollout, only},
     scenario::scenarios,
-    writers::Writers,
 };
 
 #[test]
@@ -60,9 +61,9 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     assert_eq!(preview["from"], first);
     assert_eq!((before.restarts(), admin.rollout().generation), ([].into(), first));
 
-    let writers = Writers::start(&controllers);
+    let writers = start_writers(&controllers);
     admin.roll_out(&config);
-    writers.stop().assert_on(&controllers);
+    assert_kept(&writers.stop(), &controllers);
     assert_eq!(before.restarts(), only(KubeScheduler, &controllers));
     controllers.iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("2")));
 
@@ -78,7 +79,7 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     expect(finish_rollout(other.start("evenkeel rollout undo --yes")), 0, &["- --v=2"]);
     assert_eq!(changed.restarts(), only(KubeScheduler, &controllers));
     assert_eq!(admin.flag(KubeScheduler, "--v"), None);
-    let history: Vec<GenerationInfo> = admin.json("evenkeel rollout history -o json");
+    let history: Vec<GenerationInfo> = admin.await_json("evenkeel rollout history -o json");
     let latest: Vec<_> = history.iter().filter(|it| it.number >= first).map(|it| it.state).collect();
     assert_eq!(latest, [GenerationState::Earlier, GenerationState::Earlier, GenerationState::Current]);
 }
@@ -107,12 +108,12 @@ pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
     let before = cluster.picture();
     let generation = admin.rollout().generation;
     let config = with_flag(admin, component, "--foo", "lish");
-    let writers = Writers::start(&controllers);
+    let writers = start_writers(&controllers);
     // `up` hands a change to the whole cluster over, as `apply` does.
     let failed = admin.try_with(if component == Kubelet { "up" } else { "apply" }, &config);
     expect(failed, 1, &[&format!("{component} exited"), "-foo", "cluster.yaml:", "rolled back"]);
-    writers.await_more();
-    writers.stop().assert_on(&controllers);
+    writers.await_more().unwrap();
+    assert_kept(&writers.stop(), &controllers);
     assert_eq!(cluster.await_one_generation(), generation);
     assert_eq!(before.restarts().into_values().collect::<Vec<_>>(), [[component]]);
     assert_eq!(admin.rollout().rollout.unwrap().state, State::RolledBack);
@@ -123,9 +124,9 @@ pub fn a_single_node_takes_a_bad_rollout_back(node: &Node) {
     for component in [Etcd, KubeApiserver] {
         let stored = node.sh("evenkeel config show");
         let config = with_flag(node, component, "--foo", "lish");
-        node.until(&format!("evenkeel kubectl create configmap before-{component}"));
+        node.recovers(&format!("evenkeel kubectl create configmap before-{component}"));
         expect(node.try_with("apply", &config), 1, &[&format!("{component} exited"), "-foo", "rolled back"]);
-        node.await_working();
+        node.await_recovery();
         assert_eq!((node.flag(component, "--foo"), node.sh("evenkeel config show")), (None, stored));
         node.kubectl(&format!("get configmap before-{component}"));
     }
@@ -134,15 +135,8 @@ pub fn a_single_node_takes_a_bad_rollout_back(node: &Node) {
 /// For a cluster with one controller, whose etcd is made to refuse every write.
 pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
     let admin = cluster.node(1);
-    let etcdctl = admin.etcdctl_of_own_member();
-    // etcdctl cannot raise an alarm. This is the gRPC frame of an AlarmRequest to activate NOSPACE.
-    admin.host.write("/root/alarm.bin", [0, 0, 0, 0, 6, 0x08, 1, 0x10, 1, 0x18, 1]).unwrap();
-    let raise = format!(
-        "curl -sS --max-time 20 {} https://{}:2379/etcdserverpb.Maintenance/Alarm --http2 \
-         -H 'Content-Type: application/grpc' -H 'TE: trailers' --data-binary @alarm.bin -o /dev/null",
-        &etcdctl[etcdctl.find("--cacert").unwrap()..],
-        admin.host.address()
-    );
+    let etcdctl = admin.etcdctl_of_local_member();
+    let raise = etcd_faults::alarm_command(&admin.host, Alarm::NoSpace, 1).unwrap();
     // The rollout waits for the silent worker, and then has to record that it skips it.
     let worker = *cluster.members().last().unwrap();
     let agent = worker.status().agent.pid;
@@ -151,10 +145,10 @@ pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
     await_words(&apply, "fetching the generation");
     // The agent lifts an alarm that has no cause, so it is raised again at once.
     let raising = admin.start(&format!("for round in $(seq 9000); do test -e enough && break; {raise}; done"));
-    admin.until("evenkeel rollout status | grep 'waiting: n1 cannot .*database space exceeded'");
+    admin.recovers("evenkeel rollout status | grep 'waiting: n1 cannot .*database space exceeded'");
     admin.sh("touch enough");
     expect(finish(raising), 0, &[]);
-    admin.until(&format!("{etcdctl} alarm disarm"));
+    admin.recovers(&format!("{etcdctl} alarm disarm"));
     worker.sh(&format!("kill -CONT {agent}"));
     expect(finish_rollout(apply), 0, &[]);
     cluster.await_one_generation();

@@ -12,7 +12,7 @@ use evenkeel_agent::recovery::ScratchEtcd;
 use evenkeel_host::child::Child;
 use serde_json::Value;
 
-use crate::harness::{eventually, provided};
+use crate::{harness::provided, wait::recovers};
 
 const PEERS: &str = "a=unix://a-peer:0,b=unix://b-peer:0";
 const NEVER_STANDS: &str = "--election-timeout=50000 --initial-election-tick-advance=false";
@@ -31,7 +31,7 @@ fn unpack_etcd(into: &Path) {
             io::copy(&mut zstd::Decoder::new(entry).unwrap(), &mut File::create(into.join(name)).unwrap()).unwrap();
             fs::set_permissions(into.join(name), fs::Permissions::from_mode(0o700)).unwrap();
             // A child that another test is starting can hold the new binary open for a moment.
-            eventually("a new binary to be runnable", || Command::new(into.join(name)).arg("--help").output());
+            recovers("a new binary to be runnable", || Command::new(into.join(name)).arg("--help").output());
         }
     }
 }
@@ -65,7 +65,7 @@ impl Bench {
     }
 
     fn ask(&self, socket: &str, words: &str) -> String {
-        eventually(words, || self.try_ask(socket, words))
+        recovers(words, || self.try_ask(socket, words))
     }
 
     fn status(&self, socket: &str) -> Value {
@@ -86,7 +86,7 @@ fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() 
     (0..8).for_each(|number| drop(bench.ask("a", &format!("put early-{number} yes"))));
     let before = bench.status("a");
     let mut follower = Some(b);
-    eventually("a write that is only in the log", || {
+    recovers("a write that is only in the log", || {
         drop(follower.take());
         assert!(bench.try_ask("a", "put late-in-the-log yes --command-timeout=1s").is_err());
         let logs = fs::read_dir(bench.0.join("a/member/wal")).unwrap().map(|log| log.unwrap().path());

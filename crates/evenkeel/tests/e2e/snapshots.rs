@@ -5,7 +5,10 @@ use evenkeel_lab::{Init, Running};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::harness::{BUNDLE, Node, TOOLS, eventually, expect, scenarios};
+use crate::{
+    harness::{BUNDLE, Node, TOOLS, expect, scenarios},
+    wait::recovers,
+};
 
 const ENDPOINT: &str = "https://127.0.0.1:8333";
 /// A command that lost the endpoint would turn to Amazon's. With this it gets no further than the host's loopback.
@@ -48,8 +51,8 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
         json!({"every": every, "keep": 2, "encryptTo": [public], "s3": s3})
     };
     config.set(settings("2s"));
-    node.until(&format!("test $(grep -c 'sent the backup to s3://scheduled' {AGENT_LOG}) -ge 4"));
-    eventually("two plain backups on disk and three encrypted ones in S3", || {
+    node.recovers(&format!("test $(grep -c 'sent the backup to s3://scheduled' {AGENT_LOG}) -ge 4"));
+    recovers("two plain backups on disk and three encrypted ones in S3", || {
         let listed = list(node, "");
         let count = |place, encrypted| {
             listed.iter().filter(|one| one.location.starts_with(place) && one.encrypted == encrypted).count()
@@ -67,7 +70,7 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
     let agent = node.status().agent.pid;
     node.kill(agent);
     node.sh("evenkeel up");
-    let newest = eventually("the newest backup to be in both places", || match &list(node, "")[..] {
+    let newest = recovers("the newest backup to be in both places", || match &list(node, "")[..] {
         [.., on_disk, in_s3] if on_disk.created_at == in_s3.created_at => Ok(in_s3.clone()),
         listed => Err(format!("{listed:#?}")),
     });
@@ -102,21 +105,21 @@ pub fn a_backup_that_fails_displaces_none(node: &Node) {
     let config = Reconfigured::new(node);
     node.sh("mkdir -p /mnt/small; mount -t tmpfs -o size=128m tmpfs /mnt/small");
     config.set(json!({"every": "2s", "keep": 1, "folder": "/mnt/small"}));
-    node.until("ls /mnt/small/*.backup");
+    node.recovers("ls /mnt/small/*.backup");
     // Retention can free room after the first filling.
-    node.until(
+    node.recovers(
         "cat /dev/zero >> /mnt/small/filler || true
         evenkeel status --local -o json | grep 'backup failed.*No space left'",
     );
     let kept = node.sh("cat /dev/zero >> /mnt/small/filler || true; ls /mnt/small/*.backup");
-    node.until("for file in /mnt/small/*.backup; do zstd --test $file; done");
+    node.recovers("for file in /mnt/small/*.backup; do zstd --test $file; done");
     node.await_status("the node to be healthy all the same", |status| status.healthy);
 
     node.sh("rm /mnt/small/filler");
-    node.until(&format!("test ! -e {}", kept.lines().next().unwrap()));
-    node.until("evenkeel status --local -o json > status.json; ! grep 'backup failed' status.json");
+    node.recovers(&format!("test ! -e {}", kept.lines().next().unwrap()));
+    node.recovers("evenkeel status --local -o json > status.json; ! grep 'backup failed' status.json");
     config.put_back();
-    node.until("umount /mnt/small");
+    node.recovers("umount /mnt/small");
 }
 
 pub fn a_bundle_comes_from_s3(node: &Node) {
@@ -161,7 +164,7 @@ struct Listed {
 }
 
 fn list(node: &Node, place: &str) -> Vec<Listed> {
-    node.json(&format!("{NO_WAY_OUT} evenkeel etcd snapshot list {place} -o json"))
+    node.await_json(&format!("{NO_WAY_OUT} evenkeel etcd snapshot list {place} -o json"))
 }
 
 /// The node's config with another `etcd.snapshots`.

@@ -8,7 +8,10 @@ use std::{
 use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Signal};
 
-use crate::harness::{Node, Status, await_words, eventually, expect, finish, scenarios};
+use crate::{
+    harness::{Node, Status, await_words, expect, finish, scenarios},
+    wait::{eventually, recovers, require},
+};
 
 #[test]
 fn components_outlive_the_agent_and_come_back() {
@@ -37,7 +40,7 @@ fn the_agent_is_killed_and_restarted_unnoticed(node: &Node) {
         let answered = requests.stdout().lines().count();
         node.sh(command);
         node.await_status("a new agent", |now| now.agent.pid != agent && now.healthy);
-        node.sh("evenkeel check");
+        node.check();
         assert_eq!(node.restarted_since(&before), [], "after {command}");
         assert!(!requests.has_ended().unwrap(), "a request failed: {}", requests.stderr());
         assert!(requests.stdout().lines().count() > answered);
@@ -53,27 +56,27 @@ fn signal_and_await_successors(node: &Node, signal: &str, components: &[Componen
     node.await_status(&format!("successors of {components:?}"), |now| {
         now.healthy && components.iter().all(|name| now.of(*name).pid != before.of(*name).pid)
     });
-    node.until(&format!("! ps -p {}", pids.join(",")));
+    node.recovers(&format!("! ps -p {}", pids.join(",")));
 }
 
 /// They were adopted in the scenario before, so the agent is not their parent.
 fn killed_components_come_back(node: &Node) {
     signal_and_await_successors(node, "KILL", &Component::ALL);
     assert!(node.status().components.iter().all(|component| component.restarts > 0));
-    node.await_working();
+    node.await_recovery();
 }
 
 /// One for each kind of health check.
 fn frozen_components_come_back(node: &Node) {
     signal_and_await_successors(node, "STOP", &[Etcd, Containerd, KubeProxy]);
-    node.await_working();
+    node.await_recovery();
 }
 
 pub fn the_other_components_come_back_when_frozen(node: &Node) {
     for components in [&[KubeApiserver][..], &[Balancer], &[KubeControllerManager, KubeScheduler, Kubelet]] {
         signal_and_await_successors(node, "STOP", components);
     }
-    node.await_working();
+    node.await_recovery();
 }
 
 fn the_operator_overrules_the_agent(node: &Node) {
@@ -102,7 +105,7 @@ pub fn the_whole_node_stops_and_starts(node: &Node) {
     assert_eq!(node.sh(&format!("ps -eo args | {{ grep -E '^[^ ]*/(evenkeel )?({names})( |$)' || true; }}")), "");
     node.sh("evenkeel start");
     assert!(node.status().components.iter().all(|component| component.healthy));
-    node.await_working();
+    node.await_recovery();
 }
 
 fn a_component_that_keeps_failing_backs_off(node: &Node) {
@@ -114,12 +117,12 @@ fn a_component_that_keeps_failing_backs_off(node: &Node) {
     // Each pause is at least 250 ms and twice the least of the one before. A slow machine only adds to that.
     let start = Instant::now();
     let first = failures().parse::<u32>().unwrap();
-    eventually("four more tries", || (failures().parse::<u32>().unwrap() >= first + 4).then_some(()).ok_or("too few"));
+    recovers("four more tries", || require(failures().parse::<u32>().unwrap() >= first + 4, "too few"));
     assert!(start.elapsed() >= Duration::from_millis(500 + 1000 + 2000), "{:?}", start.elapsed());
     node.await_status("the pause to show", |now| now.of(KubeScheduler).state == "backoff");
 
     drop(intruder);
-    node.await_working();
+    node.await_recovery();
 }
 
 fn logs_are_shown_followed_and_rotated(node: &Node) {
@@ -167,7 +170,7 @@ pub fn check_fails_when_only_real_work_shows_the_fault(node: &Node) {
     let refusal = node.run("evenkeel check");
     node.unblock();
     expect(refusal, 1, &["DNS"]);
-    node.sh("evenkeel check");
+    node.check();
 }
 
 #[test]
@@ -179,7 +182,7 @@ fn without_systemd_the_agent_is_detached_and_outlives_the_waiting() {
     await_words(&up, "assets");
     up.signal(Signal::INT).unwrap();
     assert_ne!(finish(up).status, 0);
-    node.await_working();
+    node.await_recovery();
 
     let before = node.status();
     assert_eq!(

@@ -12,14 +12,15 @@ use crate::{
     caller::token_secret,
     cluster::Cluster,
     footprint::Footprint,
-    harness::{Node, await_words, eventually, expect},
+    harness::{Node, await_words, expect},
+    wait::{eventually, require},
 };
 
 const REASONS: [&str; 6] = ["expired", "used up", "revoked", "cut short", "damaged", "another cluster"];
 
 #[track_caller]
 pub fn listed(cluster: &Cluster, token: &str) -> TokenInfo {
-    let all: Vec<TokenInfo> = cluster.admin().json("evenkeel token list -o json");
+    let all: Vec<TokenInfo> = cluster.admin().await_json("evenkeel token list -o json");
     all.into_iter().find(|info| info.id == token_secret(token).id).expect("the token is not listed")
 }
 
@@ -28,7 +29,7 @@ pub fn listed(cluster: &Cluster, token: &str) -> TokenInfo {
 fn record(cluster: &Cluster) -> String {
     let admin = cluster.admin();
     let etcdctl = admin.etcdctl();
-    admin.until(&format!(
+    admin.recovers(&format!(
         "record=$({etcdctl} get --prefix /evenkeel/); [[ $record != */evenkeel/steward/* ]] || exit 1; echo \"$record\"
         {etcdctl} member list; evenkeel kubectl get nodes -o name"
     ))
@@ -83,7 +84,7 @@ pub fn each_bad_token_has_its_own_message_and_changes_nothing(cluster: &Cluster)
     let [brief, revoked, good] = ["--ttl 1s", "", ""].map(|options| cluster.token(options));
     cluster.node(1).sh(&format!("evenkeel token revoke {revoked}"));
     let has_expired = || listed(cluster, &brief).state == TokenState::Expired;
-    eventually("the token to expire", || has_expired().then_some(()).ok_or("it has not"));
+    eventually("the token to expire", || require(has_expired(), "it has not"));
     let mistyped = format!("{}{}", &good[..good.len() - 1], if good.ends_with('a') { 'b' } else { 'a' });
     assert_harmless(cluster, |host| {
         assert_refused(host, &brief, 1, "expired");

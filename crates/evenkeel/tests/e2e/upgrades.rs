@@ -9,13 +9,12 @@ use crate::{
     certificates,
     changes::removals,
     cluster::Cluster,
-    fixtures::{BUSYBOX, web},
+    fixtures::{BUSYBOX, assert_kept, start_writers, web},
     harness::{BUNDLE, Node, TOOLS, await_words, expect, provided},
     key_rotation,
     rolling::finish_rollout,
     rollouts,
     scenario::scenarios,
-    writers::Writers,
 };
 
 pub const OLDER_BUNDLE: &str = "/lab/1.33.bundle";
@@ -93,7 +92,7 @@ fn start_visitor(cluster: &Cluster) -> Running {
     let address = cluster.node(1).kubectl("get service web -o jsonpath={.spec.clusterIP}");
     let worker = *cluster.members().last().unwrap();
     let call = format!("curl -sf --max-time 2 http://{address}");
-    worker.until(&call);
+    worker.recovers(&call);
     worker.start(&format!(
         "for round in $(seq 4000); do {} || echo no answer at $(date +%T); sleep 0.5; done",
         [call.as_str(); 6].join(" || ")
@@ -103,12 +102,12 @@ fn start_visitor(cluster: &Cluster) -> Running {
 /// Runs `change` under a load of writes and visits.
 fn under_load(cluster: &Cluster, change: impl FnOnce()) {
     let controllers = cluster.controllers();
-    let writers = Writers::start(&controllers);
+    let writers = start_writers(&controllers);
     let visitor = start_visitor(cluster);
     await_words(&visitor, "web-");
     change();
-    writers.await_more();
-    writers.stop().assert_on(&controllers);
+    writers.await_more().unwrap();
+    assert_kept(&writers.stop(), &controllers);
     assert_eq!(visitor.stdout().lines().find(|line| line.contains("no answer")), None);
 }
 
@@ -127,7 +126,7 @@ fn assert_all_is_new(cluster: &Cluster) {
     assert_minors(&members, &[Kubelet, KubeProxy], "1.34");
     assert_eq!(admin.kubectl("get nodes -o jsonpath={..spec.unschedulable}"), "");
     for node in members {
-        node.until(&format!("test $(ls {STORE}/*/kubelet | wc -l) = 1"));
+        node.recovers(&format!("test $(ls {STORE}/*/kubelet | wc -l) = 1"));
     }
     expect(admin.run(&format!("evenkeel upgrade --bundle {OLDER_BUNDLE}")), 2, &["cannot go back"]);
 }
@@ -159,7 +158,7 @@ fn a_failure_past_the_point_of_no_return_halts(cluster: &Cluster) {
         let halted = admin.try_with(&format!("apply --bundle {BUNDLE}"), &config.to_string());
         expect(halted, 1, &["n1: kube-apiserver exited", "PodDisruptionConditions", "halted", "rollout resume"]);
     });
-    admin.await_working();
+    admin.await_recovery();
     assert_minors(&[admin], &[KubeApiserver], "1.33");
     expect(admin.run("evenkeel status"), 1, &["halted"]);
     expect(admin.run("evenkeel rollout abort"), 1, &["point of no return"]);
@@ -187,7 +186,7 @@ fn a_budget_holds_the_kubelets_up_until_it_is_eased(cluster: &Cluster) {
     let admin = cluster.node(1);
     let demand = |pods: &str| admin.kubectl(&format!("patch pdb web -p '{{\"spec\": {{\"minAvailable\": {pods}}}}}'"));
     demand("\"100%\"");
-    admin.until("evenkeel kubectl get pdb web -o jsonpath={.status.disruptionsAllowed} | grep -x 0");
+    admin.recovers("evenkeel kubectl get pdb web -o jsonpath={.status.disruptionsAllowed} | grep -x 0");
     under_load(cluster, || {
         let apply = admin.start_with(&format!("apply --bundle {BUNDLE}"), &newer_etcd(admin).to_string());
         await_words(&apply, "budget");
@@ -201,7 +200,7 @@ fn a_budget_holds_the_kubelets_up_until_it_is_eased(cluster: &Cluster) {
 
 /// The digest of each member's running agent.
 fn agents(cluster: &Cluster) -> Vec<String> {
-    let of = |node: &Node| node.until(&format!("sha256sum < /proc/{}/exe", node.status().agent.pid));
+    let of = |node: &Node| node.recovers(&format!("sha256sum < /proc/{}/exe", node.status().agent.pid));
     cluster.members().into_iter().map(of).collect()
 }
 
@@ -223,7 +222,7 @@ fn evenkeel_is_upgraded_and_no_component_restarts(cluster: &Cluster) {
     let new = admin.sh("cp $(command -v evenkeel) newer; echo another build >> newer; sha256sum < newer");
     expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["No component restarts"]);
     for node in cluster.members() {
-        node.until(&format!("sha256sum < /var/lib/evenkeel/agent/evenkeel | grep -x '{new}'"));
+        node.recovers(&format!("sha256sum < /var/lib/evenkeel/agent/evenkeel | grep -x '{new}'"));
     }
     cluster.await_one_generation();
     assert!(agents(cluster).iter().all(|running| *running == new));

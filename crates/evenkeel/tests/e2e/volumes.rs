@@ -15,7 +15,7 @@ fn host_path(name: &str, host: Option<&Node>) -> Value {
 
 #[track_caller]
 fn await_phase(admin: &Node, volume: &str, phase: &str) {
-    admin.until(&format!(
+    admin.recovers(&format!(
         "evenkeel kubectl get pv {volume} -o jsonpath={{.status.phase}} | tee /dev/stderr | grep -x {phase}"
     ));
 }
@@ -37,7 +37,11 @@ fn bind(admin: &Node, name: &str, mut spec: Value) {
     let claim =
         json!({"accessModes": modes, "resources": {"requests": size}, "storageClassName": "", "volumeName": name});
     let object = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
-    admin.apply(&format!("{}\n{}", object("PersistentVolume", spec), object("PersistentVolumeClaim", claim)));
+    admin.apply_after_fault(&format!(
+        "{}\n{}",
+        object("PersistentVolume", spec),
+        object("PersistentVolumeClaim", claim)
+    ));
     await_phase(admin, name, "Bound");
 }
 
@@ -121,7 +125,7 @@ pub fn a_volume_whose_host_is_unknown_fails_with_an_event(cluster: &Cluster) {
     members.iter().for_each(|node| fill(node, "lost"));
     use_and_release(admin, "lost", host_path("lost", None));
     await_phase(admin, "lost", "Failed");
-    admin.until("evenkeel kubectl events --for pv/lost | grep 'nothing says which node holds it'");
+    admin.recovers("evenkeel kubectl events --for pv/lost | grep 'nothing says which node holds it'");
     members.iter().for_each(|node| _ = node.sh("test -e /srv/lost/file"));
 
     let affinity = &host_path("lost", Some(members[1]))["nodeAffinity"];

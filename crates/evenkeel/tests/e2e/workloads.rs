@@ -4,8 +4,10 @@ use evenkeel_assets::images::oci::{Blobs, MANIFEST_TYPE};
 use evenkeel_lab::{Host, Init, Running, Spec};
 
 use crate::{
+    addons,
     fixtures::{busybox, pod, web},
-    harness::{Node, TOOLS, eventually, expect, scenarios},
+    harness::{Node, TOOLS, expect, scenarios},
+    wait::eventually,
 };
 
 /// The lab's second host serves one store twice: openly, and behind a private CA and a password.
@@ -92,7 +94,7 @@ fn a_mirror_stands_in_for_a_registry_that_does_not_exist(node: &Node) {
 }
 
 fn a_chart_comes_from_the_private_registry(node: &Node) {
-    crate::addons::repository_files(node, "far");
+    addons::repository_files(node, "far");
     node.sh(&format!("/var/lib/evenkeel/bin/helm push far.tgz oci://{OPEN}/charts --plain-http"));
     let addon = format!("addons: {{far: {{chart: 'oci://{PRIVATE}/charts/far', version: 1.0.0}}}}");
     let anonymous = config(&format!("{PRIVATE}: {{caFile: registry-ca.crt}}"));

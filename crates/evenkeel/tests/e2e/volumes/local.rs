@@ -7,6 +7,7 @@ use crate::{
     cluster::{Cluster, TIMEOUT},
     fixtures::{BUSYBOX, pod},
     harness::{Node, expect, scenarios},
+    wait::Timeout,
 };
 
 const DIRECTORY: &str = "/var/lib/evenkeel-volumes";
@@ -63,7 +64,7 @@ fn write_mib(name: &str, count: u32) -> String {
 /// Waits for the pod, and gives the name of its volume.
 #[track_caller]
 fn keep_a_word(admin: &Node, name: &str) -> String {
-    admin.until(&in_pod(name, "echo kept > /data/word; busybox sync /data/word /data"));
+    admin.until_within(Timeout::Long, &in_pod(name, "echo kept > /data/word; busybox sync /data/word /data"));
     admin.kubectl(&format!("get pvc {name} -o jsonpath={{.spec.volumeName}}"))
 }
 
@@ -75,12 +76,18 @@ fn ask_for(admin: &Node, name: &str, size: &str) {
 #[track_caller]
 fn await_capacity(admin: &Node, name: &str, size: &str) {
     let fields = "{.status.capacity.storage}{.status.conditions}";
-    admin.until(&format!("evenkeel kubectl get pvc {name} -o jsonpath='{fields}' | tee /dev/stderr | grep -x {size}"));
+    admin.until_within(
+        Timeout::Long,
+        &format!("evenkeel kubectl get pvc {name} -o jsonpath='{fields}' | tee /dev/stderr | grep -x {size}"),
+    );
 }
 
 #[track_caller]
 fn await_event(admin: &Node, object: &str, words: &str) {
-    admin.until(&format!("evenkeel kubectl events --for {object} | tee /dev/stderr | grep '{words}'"));
+    admin.until_within(
+        Timeout::Long,
+        &format!("evenkeel kubectl events --for {object} | tee /dev/stderr | grep '{words}'"),
+    );
 }
 
 #[track_caller]
@@ -91,12 +98,15 @@ fn delete(admin: &Node, name: &str) {
 /// Waits until the host has no mount and no loop device of the volume.
 #[track_caller]
 fn await_released(host: &Node, volume: &str) {
-    host.until(&format!("! grep -q {volume} /proc/mounts /sys/block/loop*/loop/backing_file"));
+    host.until_within(Timeout::Long, &format!("! grep -q {volume} /proc/mounts /sys/block/loop*/loop/backing_file"));
 }
 
 #[track_caller]
 fn await_removed(admin: &Node, host: &Node, volume: &str) {
-    admin.until(&format!("found=$(evenkeel kubectl get pv {volume} --ignore-not-found); test -z \"$found\""));
+    admin.until_within(
+        Timeout::Long,
+        &format!("found=$(evenkeel kubectl get pv {volume} --ignore-not-found); test -z \"$found\""),
+    );
     await_released(host, volume);
     assert_eq!(host.sh(&format!("find {DIRECTORY} /mnt -name '*{volume}*'")), "");
 }
@@ -119,8 +129,10 @@ fn a_pod_fills_only_its_claim_which_can_be_expanded(cluster: &Cluster) {
 
     ask_for(admin, "small", "150Mi");
     let fields = "{.status.capacity.storage} {.status.conditions[*].type}";
-    let outcome =
-        admin.until(&format!("evenkeel kubectl get pvc small -o jsonpath='{fields}' | grep -E '150Mi|ResizePending'"));
+    let outcome = admin.until_within(
+        Timeout::Long,
+        &format!("evenkeel kubectl get pvc small -o jsonpath='{fields}' | grep -E '150Mi|ResizePending'"),
+    );
     // That depends on the capabilities that this machine gives to root.
     if outcome.contains("FileSystemResizePending") {
         await_event(admin, "pvc/small", "stop the pods");
@@ -129,7 +141,7 @@ fn a_pod_fills_only_its_claim_which_can_be_expanded(cluster: &Cluster) {
     }
     await_capacity(admin, "small", "150Mi");
     assert_eq!(admin.kubectl(&format!("get pv {volume} -o jsonpath={{.spec.capacity.storage}}")), "150Mi");
-    assert_eq!(admin.until(&in_pod("small", "cat /data/word")), "kept");
+    assert_eq!(admin.until_within(Timeout::Long, &in_pod("small", "cat /data/word")), "kept");
     admin.sh(&write_mib("small", 140));
     expect(admin.run(&write_mib("small", 160)), 1, &["No space left"]);
     admin.sh(&write_mib("small", 1));
@@ -171,13 +183,13 @@ fn a_full_disk_takes_no_room_from_a_volume(cluster: &Cluster) {
     let directory = format!("'/mnt/disk/my volumes'/{volume}");
     // Most hosts do this once a week, and it gives the image's free blocks back to the disk.
     worker.sh(&format!("fstrim {directory}"));
-    worker.until(&format!("test $(( $(stat -c '%b * 512 - %s' {directory}.img) )) -ge 0"));
+    worker.until_within(Timeout::Long, &format!("test $(( $(stat -c '%b * 512 - %s' {directory}.img) )) -ge 0"));
     expect(worker.run("cat /dev/zero > /mnt/disk/filler"), 1, &["No space left"]);
     admin.sh(&write_mib("promised", 19));
 
     admin.kubectl(&format!("patch pv {volume} -p '{}'", json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}})));
     delete(admin, "promised");
-    admin.until(&format!("evenkeel kubectl get pv {volume} | grep Released"));
+    admin.until_within(Timeout::Long, &format!("evenkeel kubectl get pv {volume} | grep Released"));
     worker.sh(&format!(
         "fsfreeze -f {directory}; cp {directory}.img copy; fsfreeze -u {directory}
         e2fsck -fn copy; rm copy; grep kept {directory}/data/word"
@@ -225,15 +237,15 @@ fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster
     worker.host.power_on().unwrap();
     // The host has no init that would start the agent.
     worker.sh(&format!("cp {image} whole; dd if=/dev/zero of={image} bs=4K count=1 conv=notrunc; evenkeel up"));
-    assert_eq!(admin.until(&in_pod("small", "cat /data/word")), "latest");
+    assert_eq!(admin.recovers(&in_pod("small", "cat /data/word")), "latest");
 
-    worker.until(&format!("evenkeel status --local | grep '{volume}.*cannot be mounted.*e2fsck {image}'"));
+    worker.recovers(&format!("evenkeel status --local | grep '{volume}.*cannot be mounted.*e2fsck {image}'"));
     await_event(admin, "pod/damaged", "FailedMount");
     assert_eq!(worker.sh(&format!("ls -A {DIRECTORY}/{volume}")), "");
     worker.sh(&format!("mv whole {image}"));
     worker.kill(worker.status().agent.pid);
     worker.sh("evenkeel up");
-    assert_eq!(admin.until(&in_pod("damaged", "cat /data/word")), "kept");
+    assert_eq!(admin.recovers(&in_pod("damaged", "cat /data/word")), "kept");
     assert_eq!(worker.sh(&format!("for image in {DIRECTORY}/*.img; do losetup -j $image | wc -l; done")), "1\n1");
 }
 
@@ -246,7 +258,7 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
     delete(admin, "damaged");
     await_removed(admin, worker, &deleted);
     let newer = keep_a_word(admin, "newer");
-    assert!(!admin.until("evenkeel status").contains("pvc-"));
+    assert!(!admin.recovers("evenkeel status").contains("pvc-"));
 
     let stranded = format!("{newer} (claim default/newer): {DIRECTORY}/{newer}/data on n2");
     let emptied = format!("{deleted}: {DIRECTORY}/{deleted}");
@@ -254,7 +266,7 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
     expect(admin.run("echo no | script -qec 'evenkeel etcd restore backup' /dev/null"), 2, &words);
     admin.sh(&format!("evenkeel etcd restore backup --yes {TIMEOUT}"));
     let status =
-        admin.until("evenkeel status | tee status | grep 'no PersistentVolume refers to' > /dev/null; cat status");
+        admin.recovers("evenkeel status | tee status | grep 'no PersistentVolume refers to' > /dev/null; cat status");
     let warnings = Vec::from_iter(status.lines().filter(|line| line.contains("pvc-")));
     let [gone, stray] = warnings[..] else { panic!("{status}") };
     assert!(gone.contains(&format!("{deleted} (claim default/damaged) is gone")), "{gone}");
@@ -275,7 +287,7 @@ fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
     expect(worker.run("evenkeel reset --yes"), 0, &[&format!("{DIRECTORY}/{volume}.img")]);
     let read = format!("mount -o loop {DIRECTORY}/{volume}.img /mnt; cat /mnt/data/word; umount /mnt");
     assert_eq!(worker.sh(&read), "kept");
-    admin.until(&format!("evenkeel status | grep '{volume}.*n2 is not in the cluster'"));
+    admin.recovers(&format!("evenkeel status | grep '{volume}.*n2 is not in the cluster'"));
 
     // This time the node is reset under a running pod.
     admin.apply(&claim_and_user("last", "local", "10Mi").replace("n2", "n1"));

@@ -11,28 +11,28 @@ use std::{
 };
 
 /// The right to run a lab. There is one for each core: a lab spends about half of its time waiting.
-pub struct Turn {
+pub struct LabSlot {
     _lock: File,
     began: Instant,
 }
 
-impl Turn {
-    /// A test with several labs at once has one turn for them all.
+impl LabSlot {
+    /// A test with several labs at once has one slot for them all.
     pub fn take() -> Rc<Self> {
-        thread_local!(static HELD: RefCell<Weak<Turn>> = const { RefCell::new(Weak::new()) });
+        thread_local!(static HELD: RefCell<Weak<LabSlot>> = const { RefCell::new(Weak::new()) });
         HELD.with_borrow(Weak::upgrade).unwrap_or_else(|| {
-            let turn = Rc::new(Self::await_a_free_one());
-            HELD.set(Rc::downgrade(&turn));
-            turn
+            let slot = Rc::new(Self::await_a_free_one());
+            HELD.set(Rc::downgrade(&slot));
+            slot
         })
     }
 
     fn await_a_free_one() -> Self {
-        let turns = thread::available_parallelism().map_or(1, usize::from);
+        let slots = thread::available_parallelism().map_or(1, usize::from);
         let open =
-            |turn| File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{turn}"))).unwrap();
+            |slot| File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lab-turn-{slot}"))).unwrap();
         loop {
-            match (0..turns).map(open).find(|file| file.try_lock().is_ok()) {
+            match (0..slots).map(open).find(|file| file.try_lock().is_ok()) {
                 Some(free) => return Self { _lock: free, began: Instant::now() },
                 None => thread::sleep(Duration::from_millis(100)),
             }
@@ -40,7 +40,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for LabSlot {
     fn drop(&mut self) {
         let test = thread::current();
         // Written past the test runner, which hides what a passing test prints.
