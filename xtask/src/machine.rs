@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 
 use crate::shell::{Run, as_root, find};
 
-/// A binary, and its package for apt and for dnf.
+/// A program, and its package for apt and for dnf.
 pub struct Need(&'static str, &'static str, &'static str);
 
-/// The hosts borrow the machine's binaries, so this is also what a node needs.
+/// The hosts borrow the machine's programs, so this is also what a node needs.
 pub const LAB: &[Need] = &[Need("ip", "iproute2", "iproute"), Need("nft", "nftables", "nftables")];
 pub const TESTS: &[Need] = &[
     Need("systemd", "systemd", "systemd"),

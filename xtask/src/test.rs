@@ -72,8 +72,10 @@ impl Args {
         quick.extend(tests.iter().filter(is_quick).map(|name| select(name)));
         let mut waiting = self.cargo_test(&[select(MOSTLY_WAITING)], &environment);
         waiting.arg("--test-threads=8");
-        let simulator =
-            Vec::from_iter([select(SIMULATOR)].into_iter().chain(self.all.then(|| OPTIMISED_PLANNER.into())));
+        let mut simulator = vec![select(SIMULATOR)];
+        if self.all {
+            simulator.push(OPTIMISED_PLANNER.into());
+        }
         let mut suites = vec![
             ("unit", self.cargo_test(&quick, &environment)),
             (MOSTLY_WAITING, waiting),
@@ -93,8 +95,10 @@ impl Args {
         // Only the test binary runs as root, so nothing in target/ comes to belong to root.
         let runner = format!("--config=target.'cfg(unix)'.runner={}", serde_json::to_string(&prefix)?);
         for name in IN_THE_LAB.into_iter().filter(|name| tests.contains(name)) {
-            let options: Vec<_> =
-                [select(name)].into_iter().chain((!prefix.is_empty()).then(|| runner.clone())).collect();
+            let mut options = vec![select(name)];
+            if !prefix.is_empty() {
+                options.push(runner.clone());
+            }
             let mut command = self.cargo_test(&options, &environment);
             command.arg(format!("--test-threads={jobs}"));
             suites.push((name, command));

@@ -1,4 +1,4 @@
-//! Judges what the writers were told against itself, and against what each etcd member holds.
+//! Checks that the acknowledged writes are consistent with each other, and with what each etcd member holds.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -13,7 +13,7 @@ pub struct Write {
 }
 
 /// What one member holds of a write.
-pub struct Kept {
+pub struct Stored {
     pub revision: i64,
     pub value: Vec<u8>,
 }
@@ -44,13 +44,13 @@ pub fn sign_of_two_clusters(writes: &[Write]) -> Option<String> {
 }
 
 /// What is wrong with the writes that a member does not hold as they were acknowledged.
-pub fn losses(writes: &[Write], kept: &HashMap<String, Kept>) -> Vec<String> {
-    let flaw = |write: &Write| match kept.get(&write.name) {
+pub fn losses(writes: &[Write], stored: &HashMap<String, Stored>) -> Vec<String> {
+    let flaw = |write: &Write| match stored.get(&write.name) {
         None => Some(format!("{} is missing", write.name)),
-        Some(kept) if kept.revision != write.revision => {
-            Some(format!("{} has revision {}, not {}", write.name, kept.revision, write.revision))
+        Some(stored) if stored.revision != write.revision => {
+            Some(format!("{} has revision {}, not {}", write.name, stored.revision, write.revision))
         }
-        Some(kept) if !String::from_utf8_lossy(&kept.value).contains(&mark(&write.name)) => {
+        Some(stored) if !String::from_utf8_lossy(&stored.value).contains(&mark(&write.name)) => {
             Some(format!("{} has another value", write.name))
         }
         Some(_) => None,
@@ -84,10 +84,10 @@ mod tests {
     #[test]
     fn a_write_is_lost_if_it_is_missing_or_differs() {
         let writes = ["whole", "gone", "again", "altered"].map(|name| write(name, 5, 0, 1));
-        let kept = [("whole", 5, "x<whole>x"), ("again", 6, "<again>"), ("altered", 5, "<Xltered>")];
-        let kept = kept.map(|(name, revision, value)| (name.into(), Kept { revision, value: value.into() }));
+        let stored = [("whole", 5, "x<whole>x"), ("again", 6, "<again>"), ("altered", 5, "<Xltered>")];
+        let stored = stored.map(|(name, revision, value)| (name.into(), Stored { revision, value: value.into() }));
         assert_eq!(
-            losses(&writes, &kept.into()),
+            losses(&writes, &stored.into()),
             ["gone is missing", "again has revision 6, not 5", "altered has another value"]
         );
     }

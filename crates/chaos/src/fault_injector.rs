@@ -13,7 +13,7 @@ use crate::{
     checker::Write,
     damage,
     fault::{Event, Fault},
-    operation::UnderWay,
+    operation::RunningOperation,
     processes,
 };
 
@@ -27,29 +27,29 @@ pub struct FaultInjector<'a> {
 }
 
 #[derive(Default)]
-pub struct Aftermath {
+pub struct Outcome {
     /// The events that found nothing to hit, such as a process that was down already, by their index.
     pub missed: Vec<usize>,
-    pub operation: Option<UnderWay>,
+    pub operation: Option<RunningOperation>,
     losses: HashMap<usize, Loss>,
     frozen: HashMap<usize, u32>,
 }
 
 impl FaultInjector<'_> {
-    pub fn run(&self, events: &[Event]) -> Result<Aftermath> {
+    pub fn run(&self, events: &[Event]) -> Result<Outcome> {
         let began = Instant::now();
-        let mut aftermath = Aftermath::default();
+        let mut outcome = Outcome::default();
         for (time, is_end, index) in moments(events) {
             thread::sleep(time.saturating_sub(began.elapsed()));
             let event = &events[index];
             let step = if is_end { Self::end } else { Self::start };
-            let done = step(self, &self.lab.host(event.host)?, event.fault, index, &mut aftermath);
+            let done = step(self, &self.lab.host(event.host)?, event.fault, index, &mut outcome);
             done.with_context(|| format!("cannot carry out `{}`", event.to_string().trim()))?;
         }
-        Ok(aftermath)
+        Ok(outcome)
     }
 
-    fn start(&self, host: &Host, fault: Fault, index: usize, aftermath: &mut Aftermath) -> Result<()> {
+    fn start(&self, host: &Host, fault: Fault, index: usize, outcome: &mut Outcome) -> Result<()> {
         let signal = |process, signal| -> Result<Option<u32>> {
             let Some(id) = processes::find(host, process) else { return Ok(None) };
             Ok(processes::signal(host, id, signal)?.then_some(id))
@@ -58,59 +58,66 @@ impl FaultInjector<'_> {
         match fault {
             Fault::Kill(process) => has_hit = signal(process, "KILL")?.is_some(),
             Fault::Freeze { process, .. } => {
-                aftermath.frozen.extend(signal(process, "STOP")?.map(|id| (index, id)));
-                has_hit = aftermath.frozen.contains_key(&index);
+                outcome.frozen.extend(signal(process, "STOP")?.map(|id| (index, id)));
+                has_hit = outcome.frozen.contains_key(&index);
             }
             Fault::PowerCut { damage: None } => host.power_off()?,
             Fault::PowerCut { damage: Some(seed) } => damage::cut_the_power_and_files(host, seed)?,
             Fault::Partition => host.partition()?,
             Fault::Loss(loss) => {
-                aftermath.losses.insert(index, loss);
-                self.lose(aftermath)?;
+                outcome.losses.insert(index, loss);
+                self.lose(outcome)?;
             }
             Fault::FullDisk => host.fill_disk()?,
             Fault::Corruption(corruption) => has_hit = damage::corrupt(host, corruption, self.earlier)?,
             Fault::Operation(operation) => {
-                aftermath.operation = Some(UnderWay::begin(operation, host, self.controller, self.command_limit)?);
+                outcome.operation =
+                    Some(RunningOperation::begin(operation, host, self.controller, self.command_limit)?);
             }
         }
-        aftermath.missed.extend((!has_hit).then_some(index));
+        if !has_hit {
+            outcome.missed.push(index);
+        }
         Ok(())
     }
 
-    fn end(&self, host: &Host, fault: Fault, index: usize, aftermath: &mut Aftermath) -> Result<()> {
+    fn end(&self, host: &Host, fault: Fault, index: usize, outcome: &mut Outcome) -> Result<()> {
         match fault {
             Fault::Freeze { .. } => {
-                aftermath.frozen.remove(&index).map(|id| processes::signal(host, id, "CONT")).transpose().map(drop)
+                outcome.frozen.remove(&index).map(|id| processes::signal(host, id, "CONT")).transpose().map(drop)
             }
             Fault::PowerCut { .. } => host.power_on(),
             Fault::Partition => host.heal(),
             Fault::Loss(_) => {
-                aftermath.losses.remove(&index);
-                self.lose(aftermath)
+                outcome.losses.remove(&index);
+                self.lose(outcome)
             }
             Fault::FullDisk => host.free_disk(),
             Fault::Kill(_) | Fault::Corruption(_) | Fault::Operation(_) => Ok(()),
         }
     }
 
-    fn lose(&self, aftermath: &Aftermath) -> Result<()> {
-        self.lab.lose_packets(&Vec::from_iter(aftermath.losses.values().copied()))
+    fn lose(&self, outcome: &Outcome) -> Result<()> {
+        self.lab.lose_packets(&Vec::from_iter(outcome.losses.values().copied()))
     }
 }
 
 /// What to do in turn: each a time, whether the event ends there, and its index.
 fn moments(events: &[Event]) -> Vec<(Duration, bool, usize)> {
-    let starts = events.iter().enumerate().map(|(index, event)| (event.start, false, index));
-    let ends = events.iter().enumerate().filter(|(_, it)| it.fault.lasts()).map(|(index, it)| (it.end, true, index));
-    let mut moments: Vec<_> = starts.chain(ends).collect();
+    let mut moments = Vec::new();
+    for (index, event) in events.iter().enumerate() {
+        moments.push((event.start, false, index));
+        if event.fault.lasts() {
+            moments.push((event.end, true, index));
+        }
+    }
     // A command is prepared while the cluster is still healthy.
     moments.sort_by_key(|moment| (!matches!(events[moment.2].fault, Fault::Operation(_)), *moment));
     moments
 }
 
-/// Ends whatever an interrupted run has left. A frozen process is the cluster's to find.
-pub fn clear_up(lab: &Lab) -> Result<()> {
+/// Ends whatever an interrupted run has left. The cluster must notice a frozen process by itself.
+pub fn end_all_faults(lab: &Lab) -> Result<()> {
     lab.lose_packets(&[])?;
     lab.hosts().iter().try_for_each(|host| host.power_on().and_then(|()| host.heal()).and_then(|()| host.free_disk()))
 }

@@ -1,4 +1,4 @@
-//! Looks at the cluster, with no command that changes anything.
+//! Inspects the cluster, with no command that changes anything.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,7 +13,7 @@ use evenkeel_config::Component;
 use evenkeel_lab::{Host, Lab};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{checker::Kept, etcdctl, processes, schedule::Nodes};
+use crate::{checker::Stored, etcdctl, processes, schedule::Nodes};
 
 /// The cluster's nodes, as the first host that can tell lists them.
 pub fn nodes(lab: &Lab) -> Result<Nodes> {
@@ -38,18 +38,20 @@ pub fn health(lab: &Lab, nodes: &Nodes) -> Result<()> {
     ensure!(listed.len() == nodes.len() && listed.iter().all(is_settled), "the nodes are {listed:#?}");
 
     let view: View = json(first, "rollout status")?;
-    let has_ended = view.rollout.as_ref().is_none_or(|it| matches!(it.state, State::Done | State::RolledBack));
+    let has_ended =
+        view.rollout.as_ref().is_none_or(|rollout| matches!(rollout.state, State::Done | State::RolledBack));
     ensure!(has_ended && listed.iter().all(|node| node.generation == Some(view.generation)), "{view:#?}");
 
     let members: Vec<EtcdMemberInfo> = json(first, "etcd members")?;
-    let voters: BTreeSet<_> = members.iter().filter(|it| it.voter && it.healthy).map(|it| it.name.clone()).collect();
+    let voters: BTreeSet<_> =
+        members.iter().filter(|member| member.voter && member.healthy).map(|member| member.name.clone()).collect();
     let has_all = controllers.iter().all(|host| voters.contains(&host.name()));
     ensure!(has_all && voters.len() == members.len(), "etcd's members are {members:#?}");
     Ok(())
 }
 
 /// The namespace's ConfigMaps by name, as the controller's own etcd member reads them from its own database.
-pub fn kept_by(controller: &Host, namespace: &str) -> Result<HashMap<String, Kept>> {
+pub fn stored_on(controller: &Host, namespace: &str) -> Result<HashMap<String, Stored>> {
     #[derive(Deserialize)]
     struct Range {
         #[serde(default)]
@@ -67,12 +69,12 @@ pub fn kept_by(controller: &Host, namespace: &str) -> Result<HashMap<String, Kep
     let range: Range = serde_json::from_str(&controller.sh(&get)?.success()?)?;
     let entry = |pair: Pair| {
         let name = String::from_utf8(BASE64_STANDARD.decode(pair.key)?)?.replacen(&prefix, "", 1);
-        Ok((name, Kept { revision: pair.mod_revision, value: BASE64_STANDARD.decode(pair.value)? }))
+        Ok((name, Stored { revision: pair.mod_revision, value: BASE64_STANDARD.decode(pair.value)? }))
     };
     range.kvs.into_iter().map(entry).collect()
 }
 
-/// The exit status is not asked: some commands report bad news by it.
+/// Ignores the exit status, which some commands use to report an unhealthy cluster.
 fn json<T: DeserializeOwned>(host: &Host, command: &str) -> Result<T> {
     let finished = host.sh(&format!("exec evenkeel {command} -o json"))?;
     serde_json::from_str(&finished.stdout).with_context(|| finished.to_string())

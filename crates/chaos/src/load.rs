@@ -56,9 +56,15 @@ impl Load {
     /// Writes from the host whenever it can, until [`Load::end`].
     pub fn write_from(&self, host: &Host) {
         let mut client = None;
-        for number in (0_u64..).take_while(|_| !self.is_over.load(Ordering::Relaxed)) {
+        for number in 0_u64.. {
+            if self.is_over.load(Ordering::Relaxed) {
+                break;
+            }
+            if client.is_none() {
+                client = self.connect(host).ok();
+            }
             // After a failure the host may have booted again, into another network than the client's.
-            client = client.or_else(|| self.connect(host).ok()).filter(|it| self.write(it, host, number).is_ok());
+            client.take_if(|client| self.write(client, host, number).is_err());
             thread::sleep(PAUSE);
         }
     }

@@ -12,14 +12,14 @@ use crate::{fault::Operation, timeout::Deadline};
 const TOKEN: &str = "/root/chaos.token";
 const CONFIG: &str = "/root/chaos.yaml";
 
-pub struct UnderWay {
+pub struct RunningOperation {
     host: Host,
     operation: Operation,
     script: String,
     running: Running,
 }
 
-impl UnderWay {
+impl RunningOperation {
     /// The cluster is healthy at this moment. `controller` is one of its controllers.
     pub fn begin(operation: Operation, host: &Host, controller: &Host, limit: Duration) -> Result<Self> {
         let command = match operation {
@@ -40,12 +40,12 @@ impl UnderWay {
         Ok(Self { host: host.clone(), operation, running: host.spawn(["sh", "-c", &script])?, script })
     }
 
-    /// Waits for the command once the faults are over. Gives how often it had to be run again.
+    /// Waits for the command once the faults are over. Returns how often it had to be run again.
     pub fn finish(self, deadline: &Deadline) -> Result<u32> {
         let Self { host, operation, script, running } = self;
         let mut finished = running.wait()?;
         if let Operation::Rollout { is_bad, .. } = operation {
-            // A fault in the trial of a good flag rightly takes it back too.
+            // A fault while a good flag is unconfirmed rightly rolls it back too.
             ensure!(!is_bad || finished.status != 0, "a bad flag was reported as rolled out: {finished}");
             ensure!(finished.status != 2, "the config was refused: {finished}");
             return Ok(0);

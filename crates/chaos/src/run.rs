@@ -19,7 +19,7 @@ use crate::{
 
 pub struct Options {
     pub seed: u64,
-    /// No round begins after this long, but one in which a node joins again.
+    /// No round begins after this long, except one in which a node joins again.
     pub duration: Duration,
     /// Nor after this many.
     pub rounds: Option<u32>,
@@ -71,20 +71,22 @@ impl<'a> Chaos<'a> {
     /// The rounds that a run of any duration takes from.
     pub fn rounds(&self) -> impl Iterator<Item = Round> {
         let Options { seed, first_round, rounds, ref kinds, .. } = self.options;
-        Schedule::new(seed, self.nodes.clone(), kinds).stretch(first_round, rounds)
+        Schedule::new(seed, self.nodes.clone(), kinds).range(first_round, rounds)
     }
 
     /// An error means that no fault was tried. What goes wrong later is in the report.
     pub fn run(&self, say: &dyn Fn(&str)) -> Result<Report> {
-        fault_injector::clear_up(self.lab)?;
+        fault_injector::end_all_faults(self.lab)?;
         let healthy = self.deadline().until(|| inspect::health(self.lab, &self.nodes));
         healthy.context("the cluster is not healthy to begin with")?;
         let load = Load::prepare(&inspect::controllers(self.lab, &self.nodes)?.remove(0))?;
         let hosts = self.nodes.keys().map(|number| self.lab.host(*number)).collect::<Result<Vec<_>>>()?;
         let mut report = Report { seed: self.options.seed, ..Report::default() };
         let verdict = thread::scope(|scope| {
-            hosts.iter().for_each(|host| drop(scope.spawn(|| load.write_from(host))));
-            let verdict = self.play(&load, &mut report, say);
+            for host in hosts.iter() {
+                scope.spawn(|| load.write_from(host));
+            }
+            let verdict = self.run_rounds(&load, &mut report, say);
             load.end();
             verdict
         });
@@ -92,13 +94,13 @@ impl<'a> Chaos<'a> {
         Ok(Report { failure, acknowledged_writes: load.acknowledged().len(), ..report })
     }
 
-    fn play(&self, load: &Load, report: &mut Report, say: &dyn Fn(&str)) -> Result<()> {
+    fn run_rounds(&self, load: &Load, report: &mut Report, say: &dyn Fn(&str)) -> Result<()> {
         let mut nodes = self.nodes.clone();
         self.await_recovery(load, &nodes, &self.deadline())?;
         for round in self.rounds() {
             report.last_round = round.number;
             say(&round.to_string());
-            let took = self.play_round(&round, &nodes, load, report, say)?;
+            let took = self.run_round(&round, &nodes, load, report, say)?;
             say(&format!("  recovered after {took:.1} s, with all of {} writes", load.acknowledged().len()));
             report.recovery_seconds.push(took);
             nodes = round.nodes;
@@ -113,7 +115,7 @@ impl<'a> Chaos<'a> {
         Ok(())
     }
 
-    fn play_round(
+    fn run_round(
         &self,
         round: &Round,
         before: &Nodes,
@@ -125,10 +127,10 @@ impl<'a> Chaos<'a> {
         let writes = load.acknowledged();
         let earlier = writes.get(writes.len() / 2);
         let command_limit = self.options.timeout;
-        let aftermath =
+        let outcome =
             FaultInjector { lab: self.lab, controller: &controller, earlier, command_limit }.run(&round.events)?;
         for (index, event) in round.events.iter().enumerate() {
-            if aftermath.missed.contains(&index) {
+            if outcome.missed.contains(&index) {
                 report.missed += 1;
                 say(&format!("  nothing to hit: n{}: {}", event.host, event.fault));
             } else {
@@ -136,7 +138,7 @@ impl<'a> Chaos<'a> {
             }
         }
         let deadline = self.deadline();
-        if let Some(operation) = aftermath.operation {
+        if let Some(operation) = outcome.operation {
             report.repeated_commands += operation.finish(&deadline).context("a command did not get through")?;
         }
         self.await_recovery(load, &round.nodes, &deadline)?;
@@ -154,7 +156,7 @@ impl<'a> Chaos<'a> {
                 ensure!(has_written, "no write from n{host} succeeds");
             }
             for host in inspect::controllers(self.lab, nodes)? {
-                let lost = checker::losses(&writes, &inspect::kept_by(&host, &load.namespace)?);
+                let lost = checker::losses(&writes, &inspect::stored_on(&host, &load.namespace)?);
                 if let Some(first) = lost.first() {
                     bail!("the member on {} has lost {} acknowledged writes: {first}", host.name(), lost.len());
                 }

@@ -1,4 +1,4 @@
-//! The rounds of faults that follow from a seed. Whatever they do, a sound cluster can recover from unaided.
+//! The rounds of faults that follow from a seed. A correct cluster can recover from any of them by itself.
 
 #[cfg(test)]
 mod tests;
@@ -60,8 +60,8 @@ impl Schedule {
         Self { random: Rng::with_seed(seed), kinds, nodes, absent: None, rounds: 0 }
     }
 
-    /// So many rounds from `first` on. It neither begins nor ends while a node is still to join again.
-    pub fn stretch(self, first: u32, most: Option<u32>) -> impl Iterator<Item = Round> {
+    /// At most `most` rounds, from `first` on. It neither begins nor ends while a node is still to join again.
+    pub fn range(self, first: u32, most: Option<u32>) -> impl Iterator<Item = Round> {
         let mut was_whole = true;
         let mut count = 0;
         let with_start = self.map(move |round| (std::mem::replace(&mut was_whole, round.is_whole), round));
@@ -79,7 +79,9 @@ impl Schedule {
         let hosts = self.nodes.iter().filter(|(_, role)| !needs_controller || **role == Role::Controller);
         let mut hosts: Vec<_> = hosts.map(|(host, _)| *host).collect();
         let can_hit_a_joiner = matches!(kind, Kind::PowerCut | Kind::Partition | Kind::OneWay | Kind::PacketLoss);
-        hosts.extend(self.absent.filter(|_| can_hit_a_joiner).map(|(host, _)| host));
+        if can_hit_a_joiner && let Some((joiner, _)) = self.absent {
+            hosts.push(joiner);
+        }
         let host = self.random.choice(hosts)?;
         let fault = self.fault(kind, host)?;
         // A command starts early, so that the other faults fall into its work.
@@ -92,7 +94,9 @@ impl Schedule {
         Some(match kind {
             Kind::Kill => Fault::Kill(self.process(host)?),
             Kind::Freeze => Fault::Freeze { process: self.process(host)?, thaws: self.random.u8(..3) > 0 },
-            Kind::PowerCut => Fault::PowerCut { damage: self.random.bool().then(|| self.random.u64(..)) },
+            Kind::PowerCut => {
+                Fault::PowerCut { damage: if self.random.bool() { Some(self.random.u64(..)) } else { None } }
+            }
             Kind::Partition => Fault::Partition,
             Kind::OneWay => Fault::Loss(self.loss(host, 100)),
             Kind::PacketLoss => {
@@ -124,7 +128,10 @@ impl Schedule {
 
     fn loss(&mut self, host: u8, percent: u8) -> Loss {
         let peers: Vec<_> = self.nodes.keys().copied().filter(|peer| *peer != host).collect();
-        let peer = self.random.choice(peers).filter(|_| self.random.bool());
+        let peer = match self.random.choice(peers) {
+            Some(peer) if self.random.bool() => Some(peer),
+            _ => None,
+        };
         let (from, to) = if self.random.bool() { (Some(host), peer) } else { (peer, Some(host)) };
         Loss { from, to, percent }
     }
@@ -203,6 +210,6 @@ impl Iterator for Schedule {
         self.absent = leaver.and_then(|event| self.nodes.remove_entry(&event.host));
         self.rounds += 1;
         let round = Round { number: self.rounds, events, nodes: self.nodes.clone(), is_whole: self.absent.is_none() };
-        Some(round).filter(|round| !round.events.is_empty())
+        if round.events.is_empty() { None } else { Some(round) }
     }
 }

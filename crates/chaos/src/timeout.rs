@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Deadline {
     began: Instant,
@@ -27,7 +27,7 @@ impl Deadline {
     pub fn until<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         loop {
             match attempt() {
-                Err(_) if self.elapsed() < self.limit => thread::sleep(LOOK_EVERY),
+                Err(_) if self.elapsed() < self.limit => thread::sleep(POLL_INTERVAL),
                 result => return result,
             }
         }

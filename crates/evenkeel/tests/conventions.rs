@@ -85,7 +85,8 @@ fn every_config_in_the_manual_is_valid() {
             let output = evenkeel("config validate -o json -c").arg(&file).output().unwrap();
             let verdict: Value = serde_json::from_slice(&output.stdout).unwrap();
             let mut problems = verdict["problems"].as_array().into_iter().flatten();
-            let lacks_only_files = problems.all(|it| it["message"].as_str().unwrap().contains("No such file"));
+            let lacks_only_files =
+                problems.all(|problem| problem["message"].as_str().unwrap().contains("No such file"));
             assert!(lacks_only_files, "{}: {example}\n{verdict:#}", page.display());
             count += usize::from(verdict["ok"] == true);
         }
@@ -142,7 +143,9 @@ fn every_relative_link_leads_to_a_file_and_its_heading() {
             let (file, fragment) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let arrives = target.exists() && (fragment.is_empty() || fragments(&target).contains(&fragment.into()));
-            broken.extend((!arrives).then(|| format!("{}: {link}", page.display())));
+            if !arrives {
+                broken.push(format!("{}: {link}", page.display()));
+            }
             count += 1;
         }
     }

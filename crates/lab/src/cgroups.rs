@@ -8,13 +8,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use evenkeel_host::mounts::{self, Mount};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     claim::Process,
     directory::{make_dir, write},
-    mounts::mount,
+    mounts::{self, Mount, mount},
     wait,
 };
 
@@ -40,27 +39,24 @@ fn is_v2(hierarchies: &[Hierarchy]) -> bool {
 }
 
 /// The directory of each cgroup that a `/proc/PID/cgroup` lists, with its controllers.
-fn locate(member_lists: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
+fn locate(listing: &str, mounts: &[Mount]) -> Vec<(String, PathBuf)> {
     let directory = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let serves = |mount: &&Mount| match controllers {
-            "" => mount.file_system == "cgroup2",
-            _ => {
-                mount.file_system == "cgroup"
-                    && controllers.split(',').all(|one| mount.options.split(',').any(|o| o == one))
-            }
+            "" => mount.kind == "cgroup2",
+            _ => mount.kind == "cgroup" && controllers.split(',').all(|one| mount.options.iter().any(|o| o == one)),
         };
         let mut candidates = mounts.iter().filter(|mount| mount.point.starts_with(MOUNT_POINT)).filter(serves);
         let found =
             candidates.find_map(|mount| Some(mount.point.join(Path::new(path).strip_prefix(&mount.root).ok()?)));
         Some((controllers.into(), found?.components().collect()))
     };
-    member_lists.lines().filter_map(directory).collect()
+    listing.lines().filter_map(directory).collect()
 }
 
-fn of_process(member_lists: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let text = fs::read_to_string(member_lists).with_context(|| format!("cannot read {}", member_lists.display()))?;
-    Ok(locate(&text, &mounts::list()?))
+fn of_process(listing: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let text = fs::read_to_string(listing).with_context(|| format!("cannot read {}", listing.display()))?;
+    Ok(locate(&text, &mounts::table()?))
 }
 
 /// Chooses where the hosts' cgroups go. `has_own_scope`: systemd has delegated the caller's cgroup to it alone.
@@ -70,7 +66,7 @@ pub fn choose(label: &str, has_own_scope: bool) -> Result<Vec<Hierarchy>> {
         own.retain(|(controllers, _)| controllers.is_empty());
         for (_, directory) in &mut own {
             if has_own_scope {
-                step_aside(directory, "keeper")?;
+                move_to_leaf(directory, "keeper")?;
             }
             *directory = nearest_with_controllers(directory)?;
         }
@@ -82,9 +78,9 @@ pub fn choose(label: &str, has_own_scope: bool) -> Result<Vec<Hierarchy>> {
 }
 
 /// Under v2 a cgroup holds processes or hands controllers to its children, never both.
-fn step_aside(group: &Path, certificate_spec: &str) -> Result<()> {
-    make_dir(&group.join(certificate_spec))?;
-    write(&group.join(certificate_spec).join("cgroup.procs"), "0")?;
+fn move_to_leaf(group: &Path, leaf: &str) -> Result<()> {
+    make_dir(&group.join(leaf))?;
+    write(&group.join(leaf).join("cgroup.procs"), "0")?;
     for controller in fs::read_to_string(group.join("cgroup.controllers"))?.split_whitespace() {
         write(&group.join("cgroup.subtree_control"), format!("+{controller}"))?;
     }
@@ -133,7 +129,7 @@ pub fn mount_in_host(hierarchies: &[Hierarchy]) -> Result<()> {
     let top = Path::new(MOUNT_POINT);
     if is_v2(hierarchies) {
         mount("cgroup2", top, "")?;
-        return step_aside(top, "init.scope");
+        return move_to_leaf(top, "init.scope");
     }
     mount("tmpfs", top, "mode=755")?;
     for Hierarchy { controllers, .. } in hierarchies {
@@ -150,10 +146,10 @@ pub fn mount_in_host(hierarchies: &[Hierarchy]) -> Result<()> {
 }
 
 /// The `cgroup.procs` files through which another process joins this one.
-pub fn endpoints(process: &Process) -> Result<Vec<File>> {
+pub fn procs_files(process: &Process) -> Result<Vec<File>> {
     let open = |(_, group): (String, PathBuf)| {
-        let endpoint = OpenOptions::new().write(true).open(group.join("cgroup.procs"));
-        endpoint.with_context(|| format!("cannot join the cgroup {}", group.display()))
+        let file = OpenOptions::new().write(true).open(group.join("cgroup.procs"));
+        file.with_context(|| format!("cannot join the cgroup {}", group.display()))
     };
     of_process(&process.proc("cgroup"))?.into_iter().map(open).collect()
 }
@@ -192,8 +188,8 @@ fn remove_group(group: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    fn located(member_lists: &str, mountinfo: &str) -> Vec<String> {
-        let found = locate(member_lists, &mounts::parse(mountinfo.as_bytes()));
+    fn located(listing: &str, mountinfo: &str) -> Vec<String> {
+        let found = locate(listing, &mounts::parse(mountinfo.as_bytes()));
         found.iter().map(|(controllers, directory)| format!("{controllers} {}", directory.display())).collect()
     }
 

@@ -15,7 +15,7 @@ use crate::{Name, Spec, cgroups::Hierarchy};
 /// Names the directory that holds all labs, in place of `/var/lib/evenkeel-lab`.
 pub const DIRECTORY_VARIABLE: &str = "EVENKEEL_LAB_DIR";
 const DEFAULT_DIRECTORY: &str = "/var/lib/evenkeel-lab";
-/// Only directories with this ending are ever swept, so the variable can safely name a directory that holds other things.
+/// Only directories with this ending are ever swept, so the variable can name a directory that holds other things.
 const EXTENSION: &str = "evenkeel-lab";
 pub const RECORD_VERSION: u32 = 1;
 

@@ -1,4 +1,4 @@
-//! A new host's disk: empty but for the little of `/etc` that the machine's binaries need.
+//! A new host's disk: empty but for the little of `/etc` that the machine's programs need.
 
 use std::{
     fs::{self, Permissions},

@@ -20,7 +20,7 @@ pub fn run(init: &Process, binary: &OsStr, args: &[impl AsRef<OsStr>]) -> Result
     let mut command = daemon::command(binary);
     command.args(args).env("HOME", "/root").env("USER", "root").env("LANG", "C.UTF-8");
     command.envs(["TERM", "NO_COLOR"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    sys::confine(&mut command, cgroups::endpoints(init)?, joined);
+    sys::confine(&mut command, cgroups::procs_files(init)?, joined);
     rustix::process::umask(Mode::from_raw_mode(0o022));
     // This process stays outside, so that it survives a power cut and reports it.
     move_into_link_name_space(namespace("pid")?.as_fd(), None).context("cannot enter the host")?;

@@ -126,7 +126,7 @@ impl Host {
     /// Takes all free space of a disk of a fixed size, until [`Host::free_disk`], across reboots too.
     pub fn fill_disk(&self) -> Result<()> {
         ensure!(self.has_image(), "the disk of {} is the machine's own, and is not filled", self.name());
-        let root = image::open_proven(&self.files().image(), &self.init()?.proc("root"))?;
+        let root = image::open_if_on_image(&self.files().image(), &self.init()?.proc("root"))?;
         let filler = openat(&root, FILLER, OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?;
         // ext4 keeps what it could allocate before it ran out.
         match fallocate(&filler, FallocateFlags::empty(), 0, self.files().image().metadata()?.len()) {
@@ -159,7 +159,7 @@ impl Host {
         command
     }
 
-    /// Starts a binary with its arguments, and collects what it prints.
+    /// Starts a program with its arguments, and collects what it prints.
     pub fn spawn(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
         let argv: Vec<_> = argv.into_iter().map(|word| word.as_ref().to_owned()).collect();
         let (binary, args) = argv.split_first().context("no binary to run")?;
@@ -167,7 +167,7 @@ impl Host {
         Running::start(self.command(binary).args(args), description)
     }
 
-    /// Runs a binary to its end. Its failure is no error until [`Finished::success`] is asked.
+    /// Runs a program to its end. Its failure is no error until [`Finished::success`] is asked.
     pub fn run(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Finished> {
         self.spawn(argv)?.wait()
     }

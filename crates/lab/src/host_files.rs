@@ -67,7 +67,8 @@ impl Host {
         match self.init() {
             Ok(init) => File::open(init.proc("root")),
             Err(_) if self.has_image() => {
-                image::visit(&files.image(), &files.disk(), || File::open(files.disk())).map_err(io::Error::other)?
+                image::with_mounted(&files.image(), &files.disk(), || File::open(files.disk()))
+                    .map_err(io::Error::other)?
             }
             Err(_) => File::open(files.disk()),
         }

@@ -32,7 +32,7 @@ pub fn mount(image: &Path, target: &Path) -> Result<()> {
 }
 
 /// Does the work on a thread that alone sees the image at `target`. Files that it opens stay usable.
-pub fn visit<T: Send>(image: &Path, target: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
+pub fn with_mounted<T: Send>(image: &Path, target: &Path, work: impl FnOnce() -> T + Send) -> Result<T> {
     let enter = || {
         sys::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
         mounts::make_private()?;
@@ -43,12 +43,12 @@ pub fn visit<T: Send>(image: &Path, target: &Path, work: impl FnOnce() -> T + Se
 
 /// Makes the file system at `root` drop all that has not reached the image, and take no further write.
 pub fn lose_power(image: &Path, root: &Path) -> Result<()> {
-    let root = open_proven(image, root)?;
+    let root = open_if_on_image(image, root)?;
     sys::shut_down_file_system(&root).context("cannot cut the disk's power")
 }
 
 /// Opens a directory after proving that it is on the image, and so on none of the machine's own file systems.
-pub fn open_proven(image: &Path, directory: &Path) -> Result<File> {
+pub fn open_if_on_image(image: &Path, directory: &Path) -> Result<File> {
     let opened = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
     let device = opened.metadata()?.dev();
     let is_ours = devices(image)?.contains(&format!("{}:{}", major(device), minor(device)));

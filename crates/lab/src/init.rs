@@ -30,9 +30,9 @@ use crate::{
     network, spec, sys,
 };
 
-/// Where the machine's root is while the host's mounts are made. The empty directory stays, so that a full disk can boot.
+/// Where the machine's root is while the host's mounts are made. The directory stays, so that a full disk can boot.
 const MACHINE_ROOT: &str = "/.machine";
-/// The machine's binaries and libraries. Those that are not links into `/usr` are borrowed like it.
+/// The machine's programs and libraries. Those that are not links into `/usr` are borrowed like it.
 const BINARY_DIRECTORIES: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib32", "lib64"];
 /// The kubelet wants to read `kmsg`. It gets the null device, because the real one is the machine's.
 const DEVICES: [(&str, u32, u32); 7] = [
@@ -80,7 +80,7 @@ pub fn boot(host: &Host) -> Result<()> {
     unmount(MACHINE_ROOT, UnmountFlags::DETACH)?;
     // As systemd leaves a real host, and as mount propagation into pods needs.
     mount_change("/", Propagation::SHARED | Propagation::REC)?;
-    sys::drop_machine_wide_powers()?;
+    sys::drop_machine_wide_capabilities()?;
     become_init(record.spec.init)
 }
 
@@ -172,7 +172,7 @@ fn mount_proc() -> Result<()> {
             stand_in(setting, content)?;
         }
     }
-    // Binaries tell a reboot by this.
+    // Programs detect a reboot by this.
     stand_in("kernel/random/boot_id", fs::read("/proc/sys/kernel/random/uuid")?)?;
     unmount(scratch, UnmountFlags::DETACH)?;
     Ok(fs::remove_dir(scratch)?)

@@ -31,7 +31,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Boots a lab that stays until [`Lab::remove`]. `program` is the `evenkeel` that the hosts get.
+    /// Boots a lab that stays until [`Lab::remove`]. `binary` is the `evenkeel` that the hosts get.
     pub fn create(name: &Name, binary: &Path, spec: &Spec) -> Result<Self> {
         let mut lab = Self::boot(name.clone(), binary, spec, None)?;
         lab.temporary = false;
@@ -75,7 +75,7 @@ impl Lab {
         Ok(Some(Self { name: name.clone(), record: directory.record()?, directory, temporary: false }))
     }
 
-    /// Every lab that is up, but for those that are just now being made or removed.
+    /// Every lab that is up, except those that are just now being made or removed.
     pub fn list() -> Result<Vec<Self>> {
         Ok(Labs::locate()?.names().iter().filter_map(|name| Self::open(name).ok().flatten()).collect())
     }

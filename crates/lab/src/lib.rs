@@ -1,7 +1,7 @@
 //! Throwaway hosts on one machine, made of namespaces.
 //!
 //! Each [`Host`] has its own processes, network, mounts, cgroups and disk, and borrows the machine's kernel and
-//! binaries. The hosts of a [`Lab`] share one switch: `nN` is at `10.77.0.N`, and the switch itself at [`SWITCH`].
+//! programs. The hosts of a [`Lab`] share one switch: `nN` is at `10.77.0.N`, and the switch itself at [`SWITCH`].
 //! Everything here needs root.
 //!
 //! ```no_run

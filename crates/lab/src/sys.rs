@@ -57,7 +57,7 @@ pub fn confine(command: &mut Command, cgroups: Vec<File>, namespaces: Vec<File>)
             move_into_link_name_space(std::os::fd::AsFd::as_fd(namespace), None)?;
         }
         rustix::process::chdir(c"/root")?;
-        drop_machine_wide_powers()?;
+        drop_machine_wide_capabilities()?;
         set_parent_process_death_signal(Some(Signal::KILL))?;
         close_inherited_files();
         for signal in RELAYED {
@@ -72,7 +72,7 @@ pub fn confine(command: &mut Command, cgroups: Vec<File>, namespaces: Vec<File>)
 }
 
 /// The clock and the kernel's modules belong to the machine.
-pub fn drop_machine_wide_powers() -> io::Result<()> {
+pub fn drop_machine_wide_capabilities() -> io::Result<()> {
     for capability in [CapabilitySet::SYS_TIME, CapabilitySet::SYS_MODULE] {
         remove_capability_from_bounding_set(capability)?;
     }

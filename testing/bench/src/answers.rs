@@ -1,4 +1,4 @@
-//! Whether a Service answers, asked from a host's own network. This is what stops the clocks that no command stops.
+//! Whether a Service answers, asked from a host's own network. It ends the measurements that no command ends.
 
 use std::{
     io::{self, Read, Write},
@@ -17,16 +17,16 @@ const API_SERVICE: [u8; 4] = [10, 96, 0, 1];
 /// Both the wait for an answer and the pause before the next question.
 const INTERVAL: Duration = Duration::from_millis(50);
 
-/// Asks until the answer is right. If `maker`, the command that should bring that about, fails, so does this.
+/// Asks until the answer is right. It fails if `command`, which should bring that about, fails.
 pub fn await_answer(
     host: &Host,
     what: &str,
-    maker: &mut Option<Running>,
+    command: &mut Option<Running>,
     ask: impl Fn() -> io::Result<bool> + Sync,
 ) -> Result<()> {
     let start = Instant::now();
     while !host.on_network(|| ask().unwrap_or(false))? {
-        if let Some(ended) = maker.take_if(|maker| maker.has_ended().unwrap_or(true)) {
+        if let Some(ended) = command.take_if(|command| command.has_ended().unwrap_or(true)) {
             ended.wait()?.success()?;
         }
         ensure!(start.elapsed() < TIMEOUT, "{what} never answered {}", host.name());
@@ -35,8 +35,8 @@ pub fn await_answer(
     Ok(())
 }
 
-pub fn await_dns(host: &Host, maker: &mut Option<Running>) -> Result<()> {
-    await_answer(host, "cluster DNS", maker, dns)
+pub fn await_dns(host: &Host, command: &mut Option<Running>) -> Result<()> {
+    await_answer(host, "cluster DNS", command, dns)
 }
 
 /// Asks from a new port each time, so that no tracked connection from before kube-proxy's rules hides the answer.

@@ -9,7 +9,7 @@ use crate::{
     Setup,
     answers::await_dns,
     cluster, eventually,
-    kubeadm::{self, CONTROLLER_IMAGES, Invitation, WORKER_IMAGES},
+    kubeadm::{self, CONTROLLER_IMAGES, JoinCommand, WORKER_IMAGES},
     readings::{Figure, Readings},
     report::{Limit, Row},
     side::Side,
@@ -47,11 +47,11 @@ fn time_kubeadm(hosts: &[Host]) -> Result<Duration> {
     kubeadm::prepare(&Vec::from_iter(hosts.iter().enumerate().map(|(index, host)| (host, images(index)))))?;
     kubeadm::route_pods_between(hosts)?;
     let start = start_clock();
-    let invitation = Invitation::found(&controllers[0])?;
-    let beside: Vec<_> = workers.iter().map(|worker| invitation.join_worker(worker)).collect();
+    let join = JoinCommand::init(&controllers[0])?;
+    let beside: Vec<_> = workers.iter().map(|worker| join.join_worker(worker)).collect();
     // etcd takes one learner at a time, and kubeadm has no queue for that.
     for controller in &controllers[1..] {
-        invitation.join_controller(controller)?.wait()?.success()?;
+        join.join_controller(controller)?.wait()?.success()?;
     }
     cluster::finish(beside)?;
     await_all_working(Side::Kubeadm, hosts)?;

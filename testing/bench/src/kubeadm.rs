@@ -28,14 +28,14 @@ pub fn route_pods_between(hosts: &[Host]) -> Result<()> {
 }
 
 /// What a new cluster has printed for those who join it.
-pub struct Invitation {
+pub struct JoinCommand {
     command: String,
     certificate_key: String,
 }
 
-impl Invitation {
-    /// Founds the cluster, and returns at the first moment at which a join can work.
-    pub fn found(first_controller: &Host) -> Result<Self> {
+impl JoinCommand {
+    /// Runs `kubeadm init`, and returns at the first moment at which a join can work.
+    pub fn init(first_controller: &Host) -> Result<Self> {
         let printed = first_controller.run([&INIT[..], &["--upload-certs"]].concat())?.success()?;
         let value = |flag: &str| {
             let mut rest = printed.split_whitespace().skip_while(|word| *word != flag);
@@ -73,10 +73,10 @@ impl Invitation {
 /// The time that `kubeadm join --control-plane` takes. It does not wait for a Ready node, and runs no pod.
 pub fn time_controller_join(first_controller: &Host, joiner: &Host) -> Result<Duration> {
     prepare(&[(first_controller, CONTROLLER_IMAGES), (joiner, CONTROLLER_IMAGES)])?;
-    let invitation = Invitation::found(first_controller)?;
+    let join = JoinCommand::init(first_controller)?;
     await_dns(first_controller, &mut None)?;
     let start = start_clock();
-    invitation.join_controller(joiner)?.wait()?.success()?;
+    join.join_controller(joiner)?.wait()?.success()?;
     Ok(start.elapsed())
 }
 

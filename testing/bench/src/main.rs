@@ -74,7 +74,9 @@ impl Setup {
                 Benchmark::Upgrade => upgrade::measure(self),
                 Benchmark::Render => render::measure(self),
             }?;
-            rows.iter().for_each(|row| println!("{row}"));
+            for row in rows.iter() {
+                println!("{row}");
+            }
             all_met &= rows.iter().all(|row| row.is_met);
         }
         ensure!(all_met, "a goal was missed");

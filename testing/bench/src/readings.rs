@@ -1,4 +1,4 @@
-//! Every run's value of every figure. A file can keep them, so that a long benchmark is taken in several sittings.
+//! Every run's value of every figure. A file can keep them, so that a long benchmark is taken in several parts.
 
 use std::{collections::BTreeMap, fs, io::ErrorKind, path::PathBuf};
 
@@ -71,7 +71,7 @@ mod tests {
     const TIME: Figure = Figure { name: "time", unit: " s" };
 
     #[test]
-    fn a_later_sitting_is_judged_together_with_the_earlier_one() {
+    fn a_later_run_is_judged_together_with_the_earlier_one() {
         let file = std::env::temp_dir().join(format!("evenkeel-readings-{}", std::process::id()));
         let mut first = Readings::open(Some(file.clone())).unwrap();
         first.add(Side::Evenkeel, TIME, 2.0).unwrap();

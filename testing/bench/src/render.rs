@@ -104,7 +104,9 @@ pub fn measure(setup: &Setup) -> Result<Vec<Row>> {
         Ok(seconds.map(|seconds| median(&seconds)))
     };
     let measured = measure();
-    sites.iter().for_each(|site| drop(fs::remove_dir_all(site)));
+    for site in sites.iter() {
+        let _ = fs::remove_dir_all(site);
+    }
     let [small, large] = measured?;
     Ok(vec![
         Row::goal("rendering 1,000 documents", small, " s", Limit::Under(1.0)),

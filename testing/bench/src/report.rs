@@ -103,7 +103,8 @@ mod tests {
 
     #[test]
     fn a_goal_is_judged_before_rounding_and_is_missed_without_a_measurement() {
-        let verdicts = |value| [AtMost(1.0), AtLeast(1.0), Under(1.0)].map(|it| Row::goal("", value, "", it).is_met);
+        let verdicts =
+            |value| [AtMost(1.0), AtLeast(1.0), Under(1.0)].map(|limit| Row::goal("", value, "", limit).is_met);
         assert_eq!(verdicts(0.999), [true, false, true]);
         assert_eq!(verdicts(1.0), [true, true, false]);
         assert_eq!(verdicts(1.001), [false, true, false]);

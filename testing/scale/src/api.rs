@@ -37,8 +37,8 @@ fn ca_file() -> PathBuf {
     credentials::certificate(&layout(), CertificateAuthority::Kubernetes.file_stem())
 }
 
-fn certificate_files(certificate_spec: &str) -> [PathBuf; 2] {
-    [credentials::certificate(&layout(), certificate_spec), credentials::key(&layout(), certificate_spec)]
+fn certificate_files(name: &str) -> [PathBuf; 2] {
+    [credentials::certificate(&layout(), name), credentials::key(&layout(), name)]
 }
 
 pub fn credential_files() -> impl Iterator<Item = PathBuf> {
@@ -48,8 +48,8 @@ pub fn credential_files() -> impl Iterator<Item = PathBuf> {
 impl Api {
     /// It watches as kube-proxy, like a real node, and writes as an administrator.
     pub fn connect(read: impl Fn(&Path) -> Result<String>) -> Result<Self> {
-        let login = |certificate_spec| {
-            let [certificate, key] = certificate_files(certificate_spec);
+        let login = |name| {
+            let [certificate, key] = certificate_files(name);
             anyhow::Ok(Credential { certificate: read(&certificate)?, key: Secret::new(read(&key)?) })
         };
         let access = Access {
@@ -82,7 +82,10 @@ impl Api {
     }
 
     pub async fn create_all(&self, places: impl Iterator<Item = Place>, are_announced: bool) -> Result<()> {
-        stream::iter(places).map(Ok).try_for_each_concurrent(WRITTEN_AT_ONCE, |it| self.create(it, are_announced)).await
+        stream::iter(places)
+            .map(Ok)
+            .try_for_each_concurrent(WRITTEN_AT_ONCE, |place| self.create(place, are_announced))
+            .await
     }
 
     pub async fn delete(&self, place: Place) -> Result<()> {

@@ -31,7 +31,7 @@ pub struct Ground {
 }
 
 impl Ground {
-    pub fn found(binary: &Path, bundle: &Path) -> Result<Self> {
+    pub fn create(binary: &Path, bundle: &Path) -> Result<Self> {
         let shares = vec![Share::read_only(bundle, BUNDLE), Share::read_only(env::current_exe()?, BINARY)];
         let lab = Lab::temporary(binary, &Spec { hosts: 2, init: Init::Systemd, shares, ..Spec::default() })?;
         let controller = lab.host(1)?;

@@ -45,7 +45,7 @@ fn main() -> Result<()> {
         Role::Measure { binary, bundle, parts } => {
             let parts = if parts.is_empty() { Part::value_variants() } else { &parts };
             parts.iter().try_for_each(|part| {
-                let ground = Ground::found(&binary, &bundle)?;
+                let ground = Ground::create(&binary, &bundle)?;
                 match part {
                     Part::Overlay => mesh::measure(&ground),
                     Part::Controller => growth::measure(&ground),

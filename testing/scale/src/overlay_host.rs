@@ -95,8 +95,8 @@ pub fn usage(ground: &Ground, hosts: &[OverlayHost]) -> Result<Usage> {
     Ok(Usage { cpu: own.cpu / u32::try_from(hosts.len())?, pss_mib: own.pss_mib / hosts.len() as f64 })
 }
 
-/// Lets Nodes come and go, and gives the CPU time that each of those changes has cost a host. That includes the looks
-/// at all peers which fall into that time.
+/// Lets Nodes come and go, and gives the CPU time that each of those changes has cost a host. That includes the full
+/// resyncs of all peers that fall into that time.
 pub fn cost_of_a_change(ground: &Ground, hosts: &[OverlayHost], peers: usize) -> Result<Duration> {
     let before = usage(ground, hosts)?;
     let passing = || (PASSING_NODE..PASSING_NODE + CHANGES / 2).map(Place::object);

@@ -26,7 +26,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "fish/vendor_completions.d/evenkeel.fish"),
 ];
 
-/// Replaces `folder` with one that holds the tarball, the `.deb` and `SHA256SUMS`.
+/// Replaces `directory` with one that holds the tarball, the `.deb` and `SHA256SUMS`.
 pub fn pack(built: &Built, directory: &Path) -> Result<()> {
     let _ = fs::remove_dir_all(directory);
     let root = directory.join("root");

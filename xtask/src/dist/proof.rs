@@ -29,7 +29,7 @@ pub fn install_each(binary: &Path, bundle: &Path, packages: &Path) -> Result<()>
     let share = cargo::target().join("tmp/installs");
     let _ = fs::remove_dir_all(&share);
     fs::create_dir_all(&share)?;
-    // `cargo install` shares the target directory, and is about to replace `program` with its own build.
+    // `cargo install` shares the target directory, and is about to replace `binary` with its own build.
     let maker = share.join("lab-maker");
     fs::copy(binary, &maker)?;
     for package in fs::read_dir(packages)? {

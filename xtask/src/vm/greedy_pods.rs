@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{IMAGE, UnconfirmedChange};
+use super::{IMAGE, Vm};
 
 /// Few, so that the emulated machine can use them all up in good time.
 pub const PID_MAX: u32 = 4096;
@@ -23,16 +23,16 @@ fn pod(name: &str, script: &str, requests: Value) -> Value {
 }
 
 /// Without the two that exit when their lease runs out, which an emulator on a busy machine causes by itself.
-fn processes(unconfirmed: &mut UnconfirmedChange) -> Result<Vec<(Value, Value)>> {
-    let mut all = unconfirmed.components("pid")?;
+fn processes(vm: &mut Vm) -> Result<Vec<(Value, Value)>> {
+    let mut all = vm.components("pid")?;
     all.retain(|(name, _)| name != "kube-controller-manager" && name != "kube-scheduler");
     Ok(all)
 }
 
 /// A new agent protects processes that it has adopted, and its own children get no protection.
-pub fn protect(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    let before = processes(unconfirmed)?;
-    let guest = unconfirmed.on()?;
+pub fn protect(vm: &mut Vm) -> Result<()> {
+    let before = processes(vm)?;
+    let guest = vm.on()?;
     guest.sh(SCORES)?;
     guest.sh(&format!(
         r#"systemctl stop evenkeel
@@ -50,13 +50,13 @@ pub fn protect(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
         "cd {ETCD}; pgrep -x etcd | cmp - cgroup.procs; grep -x 10000 cpu.weight; grep 10000 io.weight
         ionice -p $(pgrep -x etcd) | grep realtime"
     ))?;
-    ensure!(processes(unconfirmed)? == before, "a component has restarted for its protection");
+    ensure!(processes(vm)? == before, "a component has restarted for its protection");
     Ok(())
 }
 
-pub fn take_all(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    let before = processes(unconfirmed)?;
-    let guest = unconfirmed.on()?;
+pub fn take_all(vm: &mut Vm) -> Result<()> {
+    let before = processes(vm)?;
+    let guest = vm.on()?;
     let apply = |pods: &[Value]| {
         format!("echo '{}' | evenkeel kubectl apply -f -", json!({"apiVersion": "v1", "kind": "List", "items": pods}))
     };
@@ -93,7 +93,7 @@ pub fn take_all(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
         eprintln!("{group}: {}", guest.sh(&format!("TIMEFORMAT='%P%% of a core'; time ({spin})"))?);
     }
     guest.sh("evenkeel kubectl create configmap without-cpu; evenkeel kubectl delete pod -l greedy --wait=false")?;
-    ensure!(processes(unconfirmed)? == before, "a component has restarted under the load of pods");
-    eprintln!("restarts: {}", json!(unconfirmed.components("restarts")?));
+    ensure!(processes(vm)? == before, "a component has restarted under the load of pods");
+    eprintln!("restarts: {}", json!(vm.components("restarts")?));
     Ok(())
 }

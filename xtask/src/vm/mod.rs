@@ -27,13 +27,13 @@ pub struct Args {
     only: Vec<String>,
 }
 
-struct UnconfirmedChange {
+struct Vm {
     work: PathBuf,
     stock: PathBuf,
     guest: Option<Guest>,
 }
 
-type Step = (&'static str, fn(&mut UnconfirmedChange) -> Result<()>);
+type Step = (&'static str, fn(&mut Vm) -> Result<()>);
 
 const STEPS_UNTIL_UP: usize = 2;
 const STEPS: [Step; 11] = [
@@ -73,24 +73,24 @@ impl Args {
             .run()?;
         Command::new("cp").arg("--sparse=always").arg(stock.join(disk::DISK)).arg(&work).run()?;
 
-        let mut unconfirmed = UnconfirmedChange { work, stock, guest: None };
+        let mut vm = Vm { work, stock, guest: None };
         for (index, (name, step)) in STEPS.into_iter().enumerate() {
             let is_chosen = self.only.is_empty() || self.only.iter().any(|word| name.contains(word));
             if index >= STEPS_UNTIL_UP && !is_chosen {
                 continue;
             }
             let began = Instant::now();
-            step(&mut unconfirmed).inspect_err(|_| unconfirmed.print_evidence()).with_context(|| {
-                format!("{name} has failed; the disk and the console's log are in {}", unconfirmed.work.display())
+            step(&mut vm).inspect_err(|_| vm.print_evidence()).with_context(|| {
+                format!("{name} has failed; the disk and the console's log are in {}", vm.work.display())
             })?;
             println!("{name:32}{:6.0} s", began.elapsed().as_secs_f64());
         }
-        unconfirmed.guest = None;
-        Ok(fs::remove_dir_all(&unconfirmed.work)?)
+        vm.guest = None;
+        Ok(fs::remove_dir_all(&vm.work)?)
     }
 }
 
-impl UnconfirmedChange {
+impl Vm {
     /// The machine, which is booted if it is off.
     fn on(&mut self) -> Result<&mut Guest> {
         let guest = self.guest.take().map_or_else(|| Guest::boot(&self.work, &self.stock), Ok)?;
@@ -122,8 +122,8 @@ impl UnconfirmedChange {
     }
 }
 
-fn prepare(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    let guest = unconfirmed.on()?;
+fn prepare(vm: &mut Vm) -> Result<()> {
+    let guest = vm.on()?;
     guest.sh("test $(stat -fc %T /sys/fs/cgroup) = cgroup2fs; grep -q ^/swap /proc/swaps
         tar xf /dev/vdb; install evenkeel /usr/local/bin; install -Dm 600 -t /var/lib/evenkeel/images busybox.tar")?;
     let pid_max = greedy_pods::PID_MAX;
@@ -137,12 +137,12 @@ fn prepare(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
     Ok(())
 }
 
-fn up(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    unconfirmed.on()?.sh("evenkeel up --bundle bundle --timeout 30m")?;
-    unconfirmed.await_working()
+fn up(vm: &mut Vm) -> Result<()> {
+    vm.on()?.sh("evenkeel up --bundle bundle --timeout 30m")?;
+    vm.await_working()
 }
 
-fn limit_memory(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+fn limit_memory(vm: &mut Vm) -> Result<()> {
     let pod = |name: &str, restarts: &str, script: &str| {
         let resources = json!({"limits": {"memory": LIMIT}});
         let container = json!({"name": name, "image": IMAGE, "args": ["sh", "-c", script], "resources": resources});
@@ -152,41 +152,40 @@ fn limit_memory(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
     // It takes more than its limit, and less than the swap has room for.
     let greedy = pod("greedy", "Never", "exec busybox dd if=/dev/zero of=/dev/null bs=128M count=1");
     let pods = format!("{}\n{greedy}", pod("limited", "Always", "exec busybox sleep 99999"));
-    unconfirmed.on()?.until(&format!("echo '{pods}' | evenkeel kubectl apply -f -"))?;
-    let limit = unconfirmed.await_pod()?;
+    vm.on()?.until(&format!("echo '{pods}' | evenkeel kubectl apply -f -"))?;
+    let limit = vm.await_pod()?;
     ensure!(limit == LIMIT.to_string(), "the pod's memory.max is {limit}");
-    let end =
-        unconfirmed.on()?.until("evenkeel kubectl get pod greedy -o jsonpath={..terminated.exitCode} | grep .")?;
+    let end = vm.on()?.until("evenkeel kubectl get pod greedy -o jsonpath={..terminated.exitCode} | grep .")?;
     ensure!(end == "137", "a pod that took twice its limit ended with status {end}");
     Ok(())
 }
 
-fn restart_the_agent(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    let before = unconfirmed.components("pid")?;
-    unconfirmed.on()?.sh("systemctl restart evenkeel")?;
-    let after = unconfirmed.components("pid")?;
+fn restart_the_agent(vm: &mut Vm) -> Result<()> {
+    let before = vm.components("pid")?;
+    vm.on()?.sh("systemctl restart evenkeel")?;
+    let after = vm.components("pid")?;
     ensure!(before == after, "components have restarted with the agent: {} became {}", json!(before), json!(after));
     Ok(())
 }
 
-fn cut_the_power(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    unconfirmed.on()?.sh("evenkeel kubectl create configmap acknowledged; echo lost > not-synced")?;
-    unconfirmed.guest = None;
-    unconfirmed.on()?.sh("test ! -s not-synced").context("the power cut has lost nothing, so it was none")?;
-    unconfirmed.await_working()?;
-    unconfirmed.on()?.sh("evenkeel kubectl get configmap acknowledged")?;
-    unconfirmed.await_pod().map(drop)
+fn cut_the_power(vm: &mut Vm) -> Result<()> {
+    vm.on()?.sh("evenkeel kubectl create configmap acknowledged; echo lost > not-synced")?;
+    vm.guest = None;
+    vm.on()?.sh("test ! -s not-synced").context("the power cut has lost nothing, so it was none")?;
+    vm.await_working()?;
+    vm.on()?.sh("evenkeel kubectl get configmap acknowledged")?;
+    vm.await_pod().map(drop)
 }
 
-fn reboot(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    unconfirmed.guest.take().map_or(Ok(()), Guest::shut_down)?;
-    unconfirmed.await_working()?;
-    unconfirmed.await_pod().map(drop)
+fn reboot(vm: &mut Vm) -> Result<()> {
+    vm.guest.take().map_or(Ok(()), Guest::shut_down)?;
+    vm.await_working()?;
+    vm.await_pod().map(drop)
 }
 
-fn reset(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
+fn reset(vm: &mut Vm) -> Result<()> {
     let started = "docker inspect --format '{{.State.StartedAt}}' $(docker ps --quiet)";
-    let guest = unconfirmed.on()?;
+    let guest = vm.on()?;
     let before = guest.sh(started)?;
     guest.sh("evenkeel reset --yes")?;
     guest.until(
@@ -199,8 +198,8 @@ fn reset(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
     guest.sh(DOCKER_ANSWERS).map(drop)
 }
 
-fn lab(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    let guest = unconfirmed.on()?;
+fn lab(vm: &mut Vm) -> Result<()> {
+    let guest = vm.on()?;
     let cgroups = "find /sys/fs/cgroup -type d | sort";
     guest.sh(&format!("{cgroups} > before; evenkeel lab up --bare --bundle bundle"))?;
     guest.sh("evenkeel lab exec n1 -- evenkeel up --bundle /lab/assets.bundle --timeout 30m; evenkeel lab down")?;

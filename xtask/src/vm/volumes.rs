@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{IMAGE, UnconfirmedChange};
+use super::{IMAGE, Vm};
 
 /// Each names a class, its claim and its pod. The first is on the root disk, which has no quotas.
 const KINDS: [&str; 3] = ["image", "ext4-quota", "xfs-quota"];
 
-pub fn limit_and_expand(unconfirmed: &mut UnconfirmedChange) -> Result<()> {
-    let guest = unconfirmed.on()?;
+pub fn limit_and_expand(vm: &mut Vm) -> Result<()> {
+    let guest = vm.on()?;
     guest.sh("truncate -s 400M ext4 xfs; mkdir -p /srv/{ext4,xfs}-quota
         mkfs.ext4 -q -O quota,project ext4; mount -o loop,prjquota ext4 /srv/ext4-quota
         mkfs.xfs -q xfs; mount -o loop,prjquota xfs /srv/xfs-quota")?;

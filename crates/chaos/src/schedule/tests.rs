@@ -59,19 +59,22 @@ fn a_node_that_left_joins_in_the_next_round_with_its_role() {
 
 #[test]
 fn a_stretch_never_parts_a_leaving_from_the_return() {
-    let stretch = |first, most| Schedule::new(4, nodes(3, 1), &Kind::ALL).stretch(first, most);
+    let range = |first, most| Schedule::new(4, nodes(3, 1), &Kind::ALL).range(first, most);
     let all = rounds(4, nodes(3, 1));
-    assert_eq!(Vec::from_iter(stretch(1, None).take(all.len())), all);
+    assert_eq!(Vec::from_iter(range(1, None).take(all.len())), all);
     let leaving = all.iter().find(|round| !round.is_whole).unwrap().number;
-    assert_eq!(Vec::from_iter(stretch(leaving, Some(1)).map(|round| round.number)), [leaving, leaving + 1]);
-    assert_eq!(stretch(leaving + 1, Some(1)).next().unwrap().number, leaving + 2);
+    assert_eq!(Vec::from_iter(range(leaving, Some(1)).map(|round| round.number)), [leaving, leaving + 1]);
+    assert_eq!(range(leaving + 1, Some(1)).next().unwrap().number, leaving + 2);
 }
 
 #[test]
 fn nothing_is_done_inside_a_host_that_is_off() {
     for round in rounds(5, nodes(3, 1)) {
         for cut in round.events.iter().filter(|event| event.fault.kind() == Kind::PowerCut) {
-            let inside = round.events.iter().filter(|it| *it != cut && it.host == cut.host && it.fault.needs_power());
+            let inside = round
+                .events
+                .iter()
+                .filter(|event| *event != cut && event.host == cut.host && event.fault.needs_power());
             let mut times = inside.flat_map(|event| [event.start, event.end]);
             assert!(times.all(|time| time < cut.start || time > cut.end), "{round:?}");
         }

@@ -9,7 +9,7 @@ use crate::{
     charts::{config_map, gated_chart, head},
     cluster::Cluster,
     fixtures::BUSYBOX,
-    harness::{Node, await_words, expect, scenarios},
+    harness::{Node, await_output, expect, scenarios},
     host_files, power,
     rolling::finish_rollout,
     volumes,
@@ -61,7 +61,7 @@ fn add_ons_are_kept_as_the_config_says() {
 fn add_ons_and_the_recycler_outlast_a_controller() {
     let config = json!({"tools": {"install": {"helm": {}}}}).to_string();
     scenarios!(
-        Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, &config).grown_to(3, 0),
+        Cluster::create(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, &config).grown_to(3, 0),
         volumes::only_the_volumes_host_is_scrubbed_also_after_a_failover,
         volumes::a_volume_whose_host_is_unknown_fails_with_an_event,
         |cluster| volumes::a_watch_that_names_no_version_starts_on_a_quiet_resource(cluster.node(1)),
@@ -156,7 +156,7 @@ fn a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents(n
     node.sh("evenkeel status");
 }
 
-/// Packs a chart of one ConfigMap, and gives the files of a repository that has it.
+/// Packs a chart of one ConfigMap, and returns the files of a repository that has it.
 pub fn repository_files(node: &Node, name: &str) -> [(String, Vec<u8>); 2] {
     node.host.write(format!("/root/{name}/Chart.yaml"), head(name)).unwrap();
     node.host.write(format!("/root/{name}/templates/a.yaml"), config_map(name)["manifests"].as_str().unwrap()).unwrap();
@@ -177,7 +177,9 @@ fn a_chart_arrives_once_its_repository_is_up(node: &Node) {
     // A server that has yet to get its files would refuse the chart for good.
     node.block("output", "tcp dport 8879");
     let server = serve_at(node, 8879);
-    files.into_iter().for_each(|(path, content)| server.put(&path, content));
+    for (path, content) in files {
+        server.put(&path, content);
+    }
     node.unblock();
     expect(finish_rollout(apply), 0, &[]);
     node.kubectl("get configmap far");
@@ -206,9 +208,9 @@ fn dns_takes_values(node: &Node) {
             "evenkeel kubectl exec deploy/web -- busybox nslookup -type=a {name}. | grep -F {address}"
         ));
     };
-    [("printer.lab.test", "192.0.2.7"), ("a.stub.test", "192.0.2.8"), ("far.example.test", "192.0.2.9")]
-        .iter()
-        .for_each(|(name, address)| resolves(name, address));
+    resolves("printer.lab.test", "192.0.2.7");
+    resolves("a.stub.test", "192.0.2.8");
+    resolves("far.example.test", "192.0.2.9");
     let broken = with(json!({"extraPlugins": "nonsense"}), "15s");
     expect(node.try_with("apply", &broken), 1, &["the add-on coredns has failed"]);
     resolves("printer.lab.test", "192.0.2.7");
@@ -244,13 +246,15 @@ fn another_controller_finishes_an_install(cluster: &Cluster) {
     let members = cluster.members();
     let config = json!({"tools": {"install": {"helm": {}}}, "addons": {"gated": gated_chart()}});
     let apply = admin.start_with("apply", &config.to_string());
-    await_words(&apply, "generation");
+    await_output(&apply, "generation");
     admin.recovers("evenkeel kubectl get pod gate; helm list --pending --short | grep -x gated");
     drop(apply);
     let installer = members.iter().find(|node| node.run("pgrep -x helm").status == 0).unwrap();
     installer.host.power_off().unwrap();
     let others: Vec<_> = members.iter().filter(|node| node.name() != installer.name()).collect();
-    others.iter().for_each(|node| node.host.write("/srv/gate/open", "").unwrap());
+    for node in others.iter() {
+        node.host.write("/srv/gate/open", "").unwrap();
+    }
     // Its hook's pod may have been on the host that is off.
     others[0].recovers(&format!(
         "evenkeel kubectl cordon {}; evenkeel kubectl delete pod gate --force --ignore-not-found",

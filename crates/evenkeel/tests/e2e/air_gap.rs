@@ -26,7 +26,9 @@ fn a_bundle_carries_charts_tools_and_images_to_every_node() {
     let for_the_cluster = config.to_string();
     let files =
         repository_files(controller, "far").into_iter().chain([("tool".into(), tool), ("images".into(), archive)]);
-    files.for_each(|(path, content)| server.put(&path, content));
+    for (path, content) in files {
+        server.put(&path, content);
+    }
     let mirrored: Value = serde_saphyr::from_str(&Mirror::fill(&server).config).unwrap();
     config["assets"].as_object_mut().unwrap().extend(mirrored["assets"].as_object().unwrap().clone());
     controller.host.write(CONFIG, config.to_string()).unwrap();

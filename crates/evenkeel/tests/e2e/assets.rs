@@ -22,7 +22,7 @@ use server::Fault;
 pub use server::Server;
 
 use crate::{
-    harness::{CONFIG, Node, await_words, expect, finish, provided},
+    harness::{CONFIG, Node, await_output, expect, finish, provided},
     scenario::scenarios,
     wait::{recovers, require},
 };
@@ -69,7 +69,7 @@ fn a_late_bundle_is_waited_for_and_the_node_keeps_its_assets() {
     let up = format!("evenkeel up --bundle '{}#sha256={}'", server.url("late"), sha256_of_file(&bundle).unwrap());
 
     let mut waiting = node.start(&up);
-    await_words(&waiting, "is not there yet");
+    await_output(&waiting, "is not there yet");
     waiting.signal(Signal::INT).unwrap();
     assert_ne!(finish(waiting).status, 0);
     // The time can run out while the agent is asking the server once more.
@@ -162,7 +162,7 @@ fn https_needs_a_trusted_ca(node: &Node) {
             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:false");
     let _server = node.start("openssl s_server -quiet -WWW -accept 127.0.0.1:8443 -cert tls.crt -key tls.key");
     let mut untrusting = node.start(&format!("SSL_CERT_FILE=other.crt {BUNDLE_COMMAND}"));
-    await_words(&untrusting, "UnknownIssuer");
+    await_output(&untrusting, "UnknownIssuer");
     untrusting.signal(Signal::KILL).unwrap();
     finish(untrusting);
     node.sh(&format!("SSL_CERT_FILE=ca.crt {BUNDLE_COMMAND}"));

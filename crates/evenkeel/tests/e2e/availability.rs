@@ -103,7 +103,9 @@ fn work_goes_on_without(cluster: &Cluster, lost: &Node, [begin, end]: Outage) {
     cluster.await_healthy();
     assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
     assert_eq!(lost.recovers(&format!("evenkeel kubectl {readiness}")), ready);
-    workers.iter().for_each(|(worker, before)| assert_eq!(worker.restarted_since(before), []));
+    for (worker, before) in workers.iter() {
+        assert_eq!(worker.restarted_since(before), []);
+    }
 }
 
 /// Each is a Job's, so it needs the controller manager and the scheduler too.
@@ -132,7 +134,9 @@ pub fn all_hosts_are_powered_off_and_start_in_any_order(cluster: &Cluster) {
         (members, node.recovers("evenkeel kubectl get nodes -o 'jsonpath={..metadata.uid} {..podCIDR}'"))
     };
     let before = identities(first);
-    cluster.members().iter().for_each(|node| node.host.power_off().unwrap());
+    for node in cluster.members() {
+        node.host.power_off().unwrap();
+    }
 
     // The worst order: a worker with nobody to ask, a controller with no quorum, and the first host last of all.
     let start = |number, component| {

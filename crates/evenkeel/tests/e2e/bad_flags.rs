@@ -5,7 +5,7 @@ use evenkeel_lab::Init;
 
 use crate::harness::{Node, expect, finish};
 
-/// Runs `up` with `--foo=lish` on the component. Its timeout is far beyond the harness's patience.
+/// Runs `up` with `--foo=lish` on the component. Its timeout is far beyond the harness's own.
 #[track_caller]
 pub fn up_fails_for_a_bad_flag(node: &Node, component: Component) {
     let config =

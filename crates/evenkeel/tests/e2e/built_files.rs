@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{
     assets::serve,
     cluster::Cluster,
-    harness::{BUNDLE, Node, await_words, expect, finish, scenarios},
+    harness::{BUNDLE, Node, await_output, expect, finish, scenarios},
     rolling::finish_rollout,
     sites::{node, write_site},
 };
@@ -50,16 +50,18 @@ fn started_in_reverse_they_make_the_sites_cluster(cluster: &Cluster) {
     let runs = [4, 3, 2, 1].map(|number| {
         let run = start(cluster.node(number), "");
         if number > 1 {
-            await_words(&run, "waiting");
+            await_output(&run, "waiting");
         }
         run
     });
-    runs.into_iter().for_each(|run| _ = expect(finish(run), 0, &[]));
+    for run in runs {
+        expect(finish(run), 0, &[]);
+    }
     assert_eq!((cluster.members().len(), cluster.voters().len()), (4, 3));
     assert_eq!(worker.host.read_to_string("/etc/text").unwrap(), TEXT);
-    [first, worker]
-        .iter()
-        .for_each(|host| _ = host.sh("test ! -e ran; test -z \"$(ls /var/lib | grep evenkeel-site)\""));
+    for host in [first, worker] {
+        host.sh("test ! -e ran; test -z \"$(ls /var/lib | grep evenkeel-site)\"");
+    }
 
     let secrets = cluster.outside().host.read_to_string("/root/site/secrets.yaml").unwrap();
     let ca = first.sh("sed -n 4p /var/lib/evenkeel/pki/ca.crt");
@@ -84,7 +86,7 @@ fn a_wiped_first_host_waits_while_cut_off_and_then_joins(cluster: &Cluster) {
     first.host.partition().unwrap();
     first.sh("evenkeel reset --yes --keep-assets");
     let run = start(first, "");
-    await_words(&run, "silent: n2, n3");
+    await_output(&run, "silent: n2, n3");
     first.sh("test ! -e /var/lib/evenkeel/node");
     first.host.heal().unwrap();
     expect(finish_rollout(run), 0, &["n1 (10.77.0.1) is a controller of the cluster"]);
@@ -112,11 +114,13 @@ fn a_first_host_founds_on_request_and_only_listed_files_join() {
 
     build(&cluster, json!({}), (3, 2), &options);
     let run = start(late, "");
-    await_words(&run, "the cluster has no Node document for the worker n3");
+    await_output(&run, "the cluster has no Node document for the worker n3");
     for name in ["site.yaml", "secrets.yaml"] {
         let path = format!("/root/site/{name}");
         let content = cluster.outside().host.read(&path).unwrap();
-        [first, second, late].iter().for_each(|host| host.host.write(&path, &content).unwrap());
+        for host in [first, second, late] {
+            host.host.write(&path, &content).unwrap();
+        }
     }
     expect(second.run("evenkeel up -c site"), 2, &["only the first controller by name founds"]);
     expect(finish_rollout(first.start("evenkeel apply -c site --yes")), 0, &[]);

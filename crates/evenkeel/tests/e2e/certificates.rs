@@ -22,7 +22,7 @@ fn served(node: &Node, address: &str) -> String {
 
 pub fn renewing_restarts_only_kubelets(cluster: &Cluster) {
     let members = cluster.members();
-    let before = cluster.picture();
+    let before = cluster.processes();
     let controller = members[0];
     let worker = *members.last().unwrap();
     let own = |node: &Node, port: u16| format!("{}:{port}", node.host.address());
@@ -38,10 +38,10 @@ pub fn renewing_restarts_only_kubelets(cluster: &Cluster) {
     let serials = endpoints.each_ref().map(|(node, address)| served(node, address));
     for node in [controller, worker] {
         let listed: Vec<Value> = node.json("evenkeel certs list -o json");
-        let certificate_specs: Vec<_> = listed.iter().filter(|it| it["renewsAt"].is_number()).collect();
-        assert!(certificate_specs.len() >= 3 && certificate_specs.len() < listed.len(), "{listed:?}");
+        let certificates: Vec<_> = listed.iter().filter(|certificate| certificate["renewsAt"].is_number()).collect();
+        assert!(certificates.len() >= 3 && certificates.len() < listed.len(), "{listed:?}");
         node.sh(&format!("cp -rT {PKI} before; evenkeel certs renew"));
-        for name in certificate_specs.iter().map(|certificate_spec| certificate_spec["name"].as_str().unwrap()) {
+        for name in certificates.iter().map(|certificate| certificate["name"].as_str().unwrap()) {
             expect(node.run(&format!("cmp before/{name}.crt {PKI}/{name}.crt")), 1, &["differ"]);
         }
     }

@@ -1,4 +1,4 @@
-//! `up -c` with another file on a bootstrapped node, and clusters bootstrapped far from the defaults.
+//! `up -c` with another file on a running node, and clusters that are created far from the defaults.
 
 pub mod removals;
 pub mod secrets;
@@ -19,7 +19,9 @@ const DEFAULTS: &str = "kind: Cluster";
 
 pub fn a_bad_change_to_each_component_is_rolled_back(node: &Node) {
     let others = [Containerd, KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet];
-    others.into_iter().for_each(|component| assert_rolled_back(node, component));
+    for component in others {
+        assert_rolled_back(node, component);
+    }
 }
 
 pub fn what_cannot_change_is_refused(node: &Node) {
@@ -83,7 +85,7 @@ fn assert_rolled_back(node: &Node, component: Component) {
     assert_eq!(node.sh("evenkeel config show"), stored);
 }
 
-/// Without etcd the record is out of reach, so that way back must come from the disk alone.
+/// Without etcd the stored config is out of reach, so that rollback must work from the disk alone.
 pub fn a_bad_change_is_rolled_back(node: &Node) {
     let before = node.status();
     assert_rolled_back(node, KubeProxy);

@@ -1,4 +1,4 @@
-//! Charts and manifests for the add-on tests, and the commands that look at them.
+//! Charts and manifests for the add-on tests, and the commands that inspect them.
 
 use serde_json::{Value, json};
 
@@ -79,7 +79,8 @@ impl Node {
     #[track_caller]
     pub fn revision(&self, release: &str) -> u64 {
         let listed: Vec<Value> = self.json("helm list --all-namespaces --deployed -o json");
-        let found = listed.iter().find(|it| it["name"] == release).unwrap_or_else(|| panic!("{release}: {listed:?}"));
+        let found =
+            listed.iter().find(|entry| entry["name"] == release).unwrap_or_else(|| panic!("{release}: {listed:?}"));
         found["revision"].as_str().unwrap().parse().unwrap()
     }
 }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     harness::{Node, expect, finish},
-    scenario::Stage,
+    scenario::Fixture,
     wait::recovers,
 };
 
@@ -25,7 +25,7 @@ pub struct Cluster {
 impl Cluster {
     /// A cluster of the first host alone.
     #[track_caller]
-    pub fn found(spec: Spec, config: &str) -> Self {
+    pub fn create(spec: Spec, config: &str) -> Self {
         let cluster = Self::boot(spec);
         cluster.node(1).up(config);
         cluster
@@ -42,7 +42,9 @@ impl Cluster {
         let role = |number| if number <= controllers { "--role controller" } else { "--role worker" };
         let tokens: Vec<_> = (2..=controllers + workers).map(|number| self.token(role(number))).collect();
         let joins: Vec<_> = self.hosts[1..].iter().zip(tokens).map(|(host, token)| host.start_join(&token)).collect();
-        joins.into_iter().for_each(|join| _ = expect(finish(join), 0, &[]));
+        for join in joins {
+            expect(finish(join), 0, &[]);
+        }
         self
     }
 
@@ -119,7 +121,7 @@ impl Cluster {
     }
 }
 
-impl Stage for Cluster {
+impl Fixture for Cluster {
     fn print_evidence(&self) {
         self.hosts.iter().for_each(Node::print_evidence);
     }

@@ -87,10 +87,9 @@ pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
     }
     assert_eq!(Caller::stranger(cluster.outside()).ask("GET", server, SECRETS).refusal(), Code::Unknown);
 
-    for certificate_spec in ["kubelet", "kube-proxy", "kubelet-server"] {
-        let curl = format!(
-            "curl -sS --insecure --cert {STATE}/pki/{certificate_spec}.crt --key {STATE}/pki/{certificate_spec}.key"
-        );
+    for certificate in ["kubelet", "kube-proxy", "kubelet-server"] {
+        let curl =
+            format!("curl -sS --insecure --cert {STATE}/pki/{certificate}.crt --key {STATE}/pki/{certificate}.key");
         expect(cluster.node(4).run(&format!("{curl} https://n2:2379/version 2>&1 || exit 1")), 1, &[]);
         expect(cluster.node(4).run(&format!("{curl} --fail https://n2:6443/api/v1/secrets")), 22, &[]);
     }
@@ -101,10 +100,9 @@ pub fn a_worker_cannot_pass_for_the_api_server_or_another_node(cluster: &Cluster
     let worker = cluster.node(4);
     let caller = Caller::member(worker);
     let public_key = worker.sh("openssl pkey -pubout -in member.key");
-    let request =
-        |certificate_spec: &str| caller.post(server, CERTIFICATES, &BTreeMap::from([(certificate_spec, &public_key)]));
-    for certificate_spec in ["kube-apiserver", "admin", "etcd-server", "ca"] {
-        request(certificate_spec).refusal();
+    let request = |certificate: &str| caller.post(server, CERTIFICATES, &BTreeMap::from([(certificate, &public_key)]));
+    for certificate in ["kube-apiserver", "admin", "etcd-server", "ca"] {
+        request(certificate).refusal();
     }
 
     // All that a node says of itself is its profile, and a certificate's names do not come from there.

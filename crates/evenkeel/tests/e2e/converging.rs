@@ -1,4 +1,4 @@
-//! No change, no action; and what has drifted is put right.
+//! No change, no action; and what has drifted is repaired.
 
 use std::{collections::BTreeSet, thread, time::Duration};
 
@@ -28,12 +28,12 @@ fn snapshot(node: &Node) -> BTreeSet<String> {
 }
 
 /// What a node runs and has written, to show later that it has done nothing.
-pub struct Stillness<'a> {
+pub struct Baseline<'a> {
     node: &'a Node,
     before: BTreeSet<String>,
 }
 
-impl<'a> Stillness<'a> {
+impl<'a> Baseline<'a> {
     pub fn of(node: &'a Node) -> Self {
         let before = snapshot(node);
         assert!(before.iter().any(|line| line.contains("ca.crt")), "{before:#?}");
@@ -50,24 +50,24 @@ impl<'a> Stillness<'a> {
 }
 
 pub fn a_second_up_changes_nothing(node: &Node) {
-    let still = Stillness::of(node);
+    let baseline = Baseline::of(node);
     for binary in [" coredns", " httpd"] {
-        assert!(still.before.iter().any(|line| line.ends_with(binary)), "{:#?}", still.before);
+        assert!(baseline.before.iter().any(|line| line.ends_with(binary)), "{:#?}", baseline.before);
     }
     node.up("");
-    still.assert_after("the same command");
+    baseline.assert_after("the same command");
     node.sh("evenkeel up");
-    still.assert_after("`up` with no arguments");
+    baseline.assert_after("`up` with no arguments");
 }
 
 pub fn a_quiet_minute_changes_nothing(node: &Node) {
-    let still = Stillness::of(node);
+    let baseline = Baseline::of(node);
     // The minute is the claim itself, not a wait for something.
     thread::sleep(Duration::from_secs(60));
-    still.assert_after("a quiet minute");
+    baseline.assert_after("a quiet minute");
 }
 
-pub fn drifted_content_is_put_right_with_no_command(node: &Node) {
+pub fn drifted_content_is_repaired_with_no_command(node: &Node) {
     let before = node.status();
     node.sh(&format!(
         "sha256sum $(find {STATE}/config -type f) {STATE}/pki/ca.crt /etc/cni/net.d/* /opt/cni/bin/loopback > sums
@@ -80,7 +80,7 @@ pub fn drifted_content_is_put_right_with_no_command(node: &Node) {
     assert_eq!(node.restarted_since(&before), [], "they run with the right files already");
 }
 
-pub fn drifted_modes_are_put_right_but_not_in_volumes_or_images(node: &Node) {
+pub fn drifted_modes_are_repaired_but_not_in_volumes_or_images(node: &Node) {
     node.kubectl("exec deploy/web -- sh -c 'echo data > /data/file'");
     let others = format!(
         "/var/lib/kubelet/pods/*/volumes/*empty-dir/data/file $(find {STATE}/containerd -name busybox -type f)"

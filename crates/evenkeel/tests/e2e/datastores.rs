@@ -26,14 +26,14 @@ fn config(datastores: &[&str]) -> String {
     format!("network: {{provider: none}}\netcd: {{auxiliariesUntil: 3, datastores: {{{}}}}}\n", datastores.join(", "))
 }
 
-fn found(hosts: u8, datastores: &[&str]) -> Cluster {
-    Cluster::found(Spec { hosts, init: Init::Systemd, ..Spec::default() }, &config(datastores))
+fn create(hosts: u8, datastores: &[&str]) -> Cluster {
+    Cluster::create(Spec { hosts, init: Init::Systemd, ..Spec::default() }, &config(datastores))
 }
 
 #[test]
 fn auxiliaries_bridge_the_way_to_three_controllers_and_a_datastore_is_kept_like_the_main_etcd() {
     scenarios!(
-        found(3, &[CALICO]),
+        create(3, &[CALICO]),
         a_datastore_starts_with_no_pod_network_and_is_published,
         writes_go_on_when_the_second_controller_dies,
         the_auxiliaries_retire_when_the_third_has_joined,
@@ -47,7 +47,7 @@ fn auxiliaries_bridge_the_way_to_three_controllers_and_a_datastore_is_kept_like_
 #[ignore = "a long variation: events, changes to a datastore, and a crash in the retirement"]
 fn datastores_change_and_retirement_outlasts_a_crash() {
     scenarios!(
-        found(3, &[CALICO, EVENTS]),
+        create(3, &[CALICO, EVENTS]),
         the_service_follows_the_config,
         events_have_a_datastore_of_their_own,
         retirement_resumes_after_the_agents_are_killed,
@@ -57,7 +57,7 @@ fn datastores_change_and_retirement_outlasts_a_crash() {
 #[test]
 #[ignore = "a long variation: it needs a cluster whose auxiliaries have not retired"]
 fn the_first_host_leaves_with_its_auxiliaries_and_a_host_that_moves_with_them_is_recovered() {
-    let cluster = found(2, &[CALICO]);
+    let cluster = create(2, &[CALICO]);
     let first = cluster.node(1);
     let second = cluster.node(2);
     first.recovers(&format!("{} put key {KEPT}", calico_client(first, SERVICE)));
@@ -198,7 +198,9 @@ fn most_failed_in_a_row(node: &Node) -> u64 {
     for (writer, number) in keys.lines().filter_map(|key| key.rsplit_once('/')) {
         writers.entry(writer).or_default().push(number.parse().unwrap());
     }
-    writers.values_mut().for_each(|numbers| numbers.sort_unstable());
+    for numbers in writers.values_mut() {
+        numbers.sort_unstable();
+    }
     writers.values().flat_map(|numbers| numbers.windows(2)).map(|pair| pair[1] - pair[0] - 1).max().unwrap()
 }
 
@@ -289,7 +291,11 @@ fn retirement_resumes_after_the_agents_are_killed(cluster: &Cluster) {
     let left = || first.recovers(&format!("{etcdctl} member list")).matches("auxiliary").count();
     recovers("one auxiliary to go", || require(left() != 2, "both are still members"));
     let agent = "$(systemctl show --value -p MainPID evenkeel)";
-    let signal = |name| all.iter().for_each(|node| drop(node.sh(&format!("kill -{name} {agent}"))));
+    let signal = |name| {
+        for node in all {
+            node.sh(&format!("kill -{name} {agent}"));
+        }
+    };
     signal("STOP");
     let left = left();
     signal("KILL");

@@ -1,4 +1,4 @@
-//! Faults that `doctor` must name, and the other ways to look at a cluster.
+//! Faults that `doctor` must name, and the other ways to inspect a cluster.
 
 use std::net::{TcpListener, UdpSocket};
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, TOOLS, await_words, expect, scenarios},
+    harness::{Node, TOOLS, await_output, expect, scenarios},
     protection,
     wait::{eventually, recovers, require},
 };
@@ -30,8 +30,8 @@ host: {{files: {{/etc/example: {{content: {file}}}}}}}
 fn doctor_names_each_fault_of_a_controller_and_a_worker() {
     let spec = Spec { hosts: 2, init: Init::Systemd, disk_gib: Some(8), ..Spec::default() };
     scenarios!(
-        Cluster::found(spec, &config("")),
-        a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver,
+        Cluster::create(spec, &config("")),
+        a_blank_host_is_told_of_a_taken_port_a_slow_disk_and_a_dead_resolver,
         a_sound_cluster_has_no_failure,
         metrics_and_their_rules_pass_promtool,
         logs_come_as_json_and_from_another_node,
@@ -67,7 +67,7 @@ fn await_doctor(node: &Node, kind: &str, words: &[&str]) {
     await_finding(node, "evenkeel doctor", kind, words);
 }
 
-fn a_blank_host_hears_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster: &Cluster) {
+fn a_blank_host_is_told_of_a_taken_port_a_slow_disk_and_a_dead_resolver(cluster: &Cluster) {
     let host = cluster.node(2);
     let taken = host.host.on_network(|| TcpListener::bind("0.0.0.0:10250")).unwrap().unwrap();
     await_doctor(host, "failure host n2", &["port 10250"]);
@@ -110,15 +110,15 @@ fn a_sound_cluster_has_no_failure(cluster: &Cluster) {
         "last backup 0 min ago",
         "next expiry",
     ] {
-        await_words(&watch, words);
+        await_output(&watch, words);
     }
     let on_terminal = cluster.node(1).start("script -qc 'stty cols 60 rows 30; evenkeel status --watch' /dev/null");
-    await_words(&on_terminal, "n1 (leader)");
+    await_output(&on_terminal, "n1 (leader)");
     let screen = on_terminal.stdout();
     assert!(screen.contains('\x1b'), "it is not drawn in place: {screen}");
     assert!(screen.lines().all(|line| console::measure_text_width(line.trim_end()) <= 60), "{screen}");
     cluster.node(1).sh("evenkeel stop kube-apiserver");
-    await_words(&watch, "WRONG       n1: kube-apiserver is stopped");
+    await_output(&watch, "WRONG       n1: kube-apiserver is stopped");
     cluster.node(1).recovers("evenkeel start");
     cluster.await_healthy();
     // They go stale while the other scenarios run.
@@ -134,9 +134,11 @@ fn metrics_and_their_rules_pass_promtool(cluster: &Cluster) {
     node.until("curl -sSf http://10.77.0.2:9444/metrics | grep -x 'evenkeel_node_healthy 1'");
     let rules = node.sh(&format!("evenkeel metrics --rules | tee rules.yaml; {TOOLS}/promtool check rules rules.yaml"));
     let printed = node.sh("evenkeel metrics");
-    let names = rules.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|it| it.starts_with("evenkeel_"));
+    let names = rules.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("evenkeel_"));
     assert!(names.clone().count() > 9);
-    names.for_each(|name| assert!(printed.contains(&format!("# TYPE {name} ")), "no metric is called {name}"));
+    for name in names {
+        assert!(printed.contains(&format!("# TYPE {name} ")), "no metric is called {name}");
+    }
 }
 
 fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
@@ -147,7 +149,7 @@ fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
     let follower = controller.start("evenkeel logs kube-proxy --node n2 -f");
     for mark in ["the first mark", "the second mark"] {
         worker.sh(&format!("printf '\\033[2J{mark}\\n' >>/var/log/evenkeel/kube-proxy.log"));
-        await_words(&follower, mark);
+        await_output(&follower, mark);
     }
     assert_eq!(follower.stdout().matches(" [2Jthe first mark").count(), 1);
     expect(controller.run("evenkeel logs etcd --node n2"), 1, &["has no log"]);
@@ -158,18 +160,13 @@ fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
 fn a_blocked_port_and_a_black_hole_are_named(cluster: &Cluster) {
     let controller = cluster.node(1);
     let worker = cluster.node(2);
-    let drop_only = |packets: &str| {
-        worker.sh(&format!(
-            "nft 'add table ip wall; flush table ip wall; add chain ip wall in {{ type filter hook input priority 0; }}
-                  add rule ip wall in iifname eth0 {packets} drop'"
-        ))
-    };
-    drop_only("meta l4proto { tcp, udp } th dport { 8472, 10250 }");
+    worker.block("input", "iifname eth0 meta l4proto { tcp, udp } th dport { 8472, 10250 }");
     await_doctor(controller, "failure port n1", &["allow TCP port 10250 from n1 to n2"]);
     await_doctor(worker, "failure port n2", &["allow UDP port 8472 between n2 and n1"]);
-    drop_only("udp dport 8472 meta length > 1365");
+    worker.unblock();
+    worker.block("input", "iifname eth0 udp dport 8472 meta length > 1365");
     await_doctor(controller, "failure mtu n1", &["vanish", "network.vxlan.mtu to 1365"]);
-    worker.sh("nft delete table ip wall");
+    worker.unblock();
 }
 
 fn a_wrong_clock_and_late_certificates_are_named(cluster: &Cluster) {
@@ -219,7 +216,9 @@ fn a_support_bundle_has_every_node_and_no_secret(cluster: &Cluster) {
         node.sh(&format!("grep -q '{words}' evenkeel-support/{file}"));
     }
     let all = node.sh("tar -xOf support.tar.gz");
-    secrets.iter().for_each(|secret| assert!(!all.contains(secret), "it holds {secret}"));
+    for secret in secrets.iter() {
+        assert!(!all.contains(secret), "it holds {secret}");
+    }
 
     cluster.node(2).sh("nft 'add table ip wall; add chain ip wall in { type filter hook input priority 0; }
         add rule ip wall in iifname eth0 tcp dport 6442 reject with tcp reset'");
@@ -258,7 +257,9 @@ fn a_dns_loop_is_named(cluster: &Cluster) {
 pub fn a_lost_quorum_is_named_and_can_be_watched(cluster: &Cluster) {
     let survivor = cluster.node(1);
     let others = [cluster.node(2), cluster.node(3)];
-    others.iter().for_each(|node| _ = node.sh("evenkeel stop etcd"));
+    for node in others.iter() {
+        node.sh("evenkeel stop etcd");
+    }
     let watch = survivor.start("evenkeel status --watch");
     await_doctor(survivor, "failure quorum n1", &["lost its quorum", "etcd recover"]);
     for words in [
@@ -267,7 +268,7 @@ pub fn a_lost_quorum_is_named_and_can_be_watched(cluster: &Cluster) {
         "stopped by the operator",
         "controllers n1 DOWN; n2 DOWN; n3 DOWN",
     ] {
-        await_words(&watch, words);
+        await_output(&watch, words);
     }
     let pages = watch.stdout();
     assert!(pages.lines().all(|line| line.chars().count() <= 80) && !pages.contains('\x1b'), "{pages}");

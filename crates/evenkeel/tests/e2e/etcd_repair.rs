@@ -35,7 +35,7 @@ etcd: {{repair: {{checkEvery: 1s}}}}
 components: {{etcd: {{args: {{--quota-backend-bytes: {QUOTA}}}}}}}
 "
     );
-    Cluster::found(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config).grown_to(3, 0)
+    Cluster::create(Spec { hosts: 3, init: Init::Plain, ..Spec::default() }, &config).grown_to(3, 0)
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn a_frozen_process(cluster: &Cluster, target: Target) {
 fn a_partitioned_member_is_not_rebuilt(cluster: &Cluster) {
     let experiment = Experiment::begin(cluster, Follower);
     experiment.victim.host.partition().unwrap();
-    // Advice takes as many failed checks as a verdict would.
+    // The advice appears after as many failed checks as a rebuild would need.
     let member = await_member(experiment.victim, |member| member.advice.is_some());
     experiment.writers.await_more().unwrap();
     experiment.victim.host.heal().unwrap();
@@ -175,7 +175,7 @@ fn a_full_disk_is_not_rebuilt(cluster: &Cluster) {
     ));
     let restarts = victim.status().of(Etcd).restarts;
     victim.run("evenkeel start etcd --timeout 1s");
-    victim.await_status("more crashes than a verdict takes", |now| now.of(Etcd).restarts > restarts + 4);
+    victim.await_status("more crashes than a rebuild needs", |now| now.of(Etcd).restarts > restarts + 4);
     await_member(victim, |member| member.condition == "failing: its disk is full" && member.advice.is_some());
     victim.sh(&format!(
         "evenkeel stop etcd
@@ -233,7 +233,7 @@ impl<'a> Experiment<'a> {
         &self.ids[&self.victim.name()]
     }
 
-    /// Gives the nodes that have another member now.
+    /// Returns the nodes that have another member now.
     #[track_caller]
     fn end(self) -> Vec<String> {
         let ids = await_three_voters(self.cluster);
@@ -253,7 +253,7 @@ pub fn controllers(cluster: &Cluster) -> [&Node; 3] {
     [1, 2, 3].map(|number| cluster.node(number))
 }
 
-/// Gives each node's member ID.
+/// Returns each node's member ID.
 #[track_caller]
 fn await_three_voters(cluster: &Cluster) -> BTreeMap<String, String> {
     recovers("three healthy voters", || {
@@ -276,7 +276,7 @@ fn await_member(node: &Node, wanted: impl Fn(&MemberStatus) -> bool) -> MemberSt
     })
 }
 
-/// Gives one line for each such Event on the Node.
+/// Returns one line for each such Event on the Node.
 #[track_caller]
 fn await_event(node: &Node, reason: &str, words: &str) -> String {
     let chosen = format!("involvedObject.kind=Node,involvedObject.name={},reason={reason}", node.name());

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{harness::Node, wait::eventually};
 
 /// Left out are the test's own files, and what systemd, `mount` and `iptables` keep for themselves.
-const SURVEY: &str = r#"
+const LIST_EVERYTHING: &str = r#"
     tag() { sed "s/^/$1: /"; }
     find / /run /usr/libexec -xdev -regextype posix-extended \
         -regex '/(root|tmp|var/tmp|run/(systemd|log|mount|xtables.lock)|var/(log/journal|lib/systemd))' -prune \
@@ -28,7 +28,7 @@ impl Footprint {
     pub fn of(node: &Node) -> Self {
         node.run("[ ! -d /run/systemd/system ] || systemctl is-system-running --wait");
         // `find` fails when a file goes while it looks.
-        Self(node.until(SURVEY).lines().map(String::from).collect())
+        Self(node.until(LIST_EVERYTHING).lines().map(String::from).collect())
     }
 
     /// The kinds of thing that the host has gained since.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 pub(crate) use crate::scenario::scenarios;
 use crate::{
     lab_slot::LabSlot,
-    scenario::Stage,
+    scenario::Fixture,
     wait::{Timeout, eventually_within, recovers, require},
 };
 
@@ -221,7 +221,7 @@ impl Node {
         })
     }
 
-    /// After a fault, a restart or a reboot, waits until the node is healthy by itself, and then until it passes `check`.
+    /// After a fault, a restart or a reboot, waits until the node is healthy by itself and passes `check`.
     /// That fails for as long as any task is still retrying after the fault.
     #[track_caller]
     pub fn await_recovery(&self) {
@@ -275,7 +275,7 @@ pub fn expect(finished: Finished, status: i32, words: &[&str]) -> Finished {
 
 /// Waits until a command that is still running has printed `words`.
 #[track_caller]
-pub fn await_words(running: &Running, words: &str) {
+pub fn await_output(running: &Running, words: &str) {
     eventually_within(Timeout::Long, words, || {
         let printed = running.stdout() + &running.stderr();
         require(printed.contains(words), printed)

@@ -44,7 +44,7 @@ pub fn a_failed_join_a_lost_learner_and_power_cuts_do_not_stop_a_join(cluster: &
     // Its join is still open, and would go on at its next boot.
     let lost = cluster.node(3);
     cluster.node(1).sh(&format!("evenkeel node remove n3 --yes --force {TIMEOUT}"));
-    // Only now has the leader nothing left to write.
+    // Only now does evenkeel's leader have nothing left to write.
     assert_harmless(cluster, |host| assert_refused(host, &token, 1, "used up"));
     lost.host.power_on().unwrap();
     lost.sh("evenkeel reset --yes --keep-assets");

@@ -5,7 +5,7 @@ use evenkeel_lab::Running;
 
 use crate::{
     cluster::Cluster,
-    harness::{Node, await_words, expect},
+    harness::{Node, await_output, expect},
     rolling::finish_rollout,
     wait::recovers,
 };
@@ -47,7 +47,9 @@ fn assert_rotates(cluster: &Cluster, rotate: impl FnOnce()) {
     admin.kubectl("create secret generic kept --from-literal key=value");
     let old = keys_in_use(admin);
     let readers: Vec<_> = controllers.iter().map(|node| start_reader(node)).collect();
-    readers.iter().for_each(|reader| await_words(reader, "200"));
+    for reader in readers.iter() {
+        await_output(reader, "200");
+    }
 
     rotate();
 
@@ -79,7 +81,7 @@ pub fn every_secret_stays_readable_through_interruptions(cluster: &Cluster) {
     assert_rotates(cluster, || {
         for phase in 0..3 {
             let command = admin.start(ROTATE);
-            await_words(&command, &format!("phase {} of 3", phase + 1));
+            await_output(&command, &format!("phase {} of 3", phase + 1));
             let is_changing = |view: &View| view.nodes.iter().any(|node| node.state == NodeProgress::Changing);
             let view = admin.await_rollout("a controller to change", is_changing);
             assert_eq!(view.rollout.unwrap().phase, phase);

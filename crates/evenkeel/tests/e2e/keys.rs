@@ -12,14 +12,14 @@ use crate::{
 
 #[test]
 fn keys_are_separate_narrow_and_private_under_any_umask() {
-    let found_under = |umask: &str| {
+    let create_under = |umask: &str| {
         let node = Node::boot(Init::Plain);
         // Without systemd, the agent and all that it starts inherit the umask.
         node.sh(&format!("umask {umask}; {}", node.up_command("")));
         node
     };
-    let strict = modes(&found_under("077"));
-    let node = found_under("000");
+    let strict = modes(&create_under("077"));
+    let node = create_under("000");
     node.host.write("/root/modes-under-077", strict).unwrap();
     scenarios!(
         node,
@@ -71,21 +71,21 @@ fn every_key_is_on_the_documented_curve(node: &Node) {
 }
 
 fn each_ca_vouches_only_for_its_own(node: &Node) {
-    let certificate_specs = [
+    let certificates = [
         ("ca", "kube-apiserver"),
         ("etcd-ca", "etcd-server"),
         ("front-proxy-ca", "front-proxy-client"),
         ("kubelet-serving-ca", "kubelet-server"),
     ];
-    for (signer, certificate_spec) in certificate_specs {
-        for (ca, _) in certificate_specs {
-            let verdict = node.run(&format!("openssl verify -CAfile {PKI}/{ca}.crt {PKI}/{certificate_spec}.crt"));
+    for (signer, certificate) in certificates {
+        for (ca, _) in certificates {
+            let verdict = node.run(&format!("openssl verify -CAfile {PKI}/{ca}.crt {PKI}/{certificate}.crt"));
             assert_eq!(verdict.status == 0, ca == signer, "{verdict}");
         }
     }
-    let request = |ca: &str, certificate_spec: &str, url: &str| {
+    let request = |ca: &str, certificate: &str, url: &str| {
         node.run(&format!(
-            "curl -sS --cacert {PKI}/{ca}.crt --cert {PKI}/{certificate_spec}.crt --key {PKI}/{certificate_spec}.key {url}"
+            "curl -sS --cacert {PKI}/{ca}.crt --cert {PKI}/{certificate}.crt --key {PKI}/{certificate}.key {url}"
         ))
     };
     expect(request("etcd-ca", "kube-apiserver-etcd-client", "https://n1:2379/version"), 0, &["etcdserver"]);

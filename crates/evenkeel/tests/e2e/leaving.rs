@@ -14,7 +14,7 @@ use crate::{
     cluster::{Cluster, TIMEOUT},
     confinement::PLAIN_SYNC,
     fixtures::{BUSYBOX, pod},
-    harness::{Node, STATE, await_file, await_words, expect, finish},
+    harness::{Node, STATE, await_file, await_output, expect, finish},
     overview::two_voters_are_warned_of,
     wait::{recovers, require},
 };
@@ -29,7 +29,7 @@ fn is_cordoned(admin: &Node, name: &str) -> bool {
 }
 
 /// A Deployment of one pod, which starts on that node and can run on any.
-fn settle_tenant(admin: &Node, name: &str, node: &str) {
+fn start_deployment_on(admin: &Node, name: &str, node: &str) {
     let mut spec = pod(name, BUSYBOX, "exec sleep 100000")["spec"].take();
     spec["restartPolicy"] = "Always".into();
     let here = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]});
@@ -41,13 +41,13 @@ fn settle_tenant(admin: &Node, name: &str, node: &str) {
         "spec": {"selector": {"matchLabels": labels}, "template": template}});
     admin.await_taints("");
     admin.apply_after_fault(&deployment.to_string());
-    assert_eq!(home_of(admin, name), node);
+    assert_eq!(node_of(admin, name), node);
 }
 
-/// The node of a tenant's pod, once there is just one and it runs.
-fn home_of(admin: &Node, tenant: &str) -> String {
+/// The node of a Deployment's pod, once there is just one and it runs.
+fn node_of(admin: &Node, deployment: &str) -> String {
     admin.recovers(&format!(
-        "evenkeel kubectl get pods -l app={tenant} -o 'jsonpath={{..status.phase}} {{..spec.nodeName}}' |
+        "evenkeel kubectl get pods -l app={deployment} -o 'jsonpath={{..status.phase}} {{..spec.nodeName}}' |
         grep -oP '^Running \\Kn.$'"
     ))
 }
@@ -55,10 +55,10 @@ fn home_of(admin: &Node, tenant: &str) -> String {
 pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
     let admin = cluster.node(1);
     let worker = cluster.node(4);
-    settle_tenant(admin, "moved", "n4");
+    start_deployment_on(admin, "moved", "n4");
     worker.sh(&format!("evenkeel node maintenance on {TIMEOUT}"));
     assert_eq!(admin.kubectl("get pods -A --field-selector spec.nodeName=n4,status.phase=Running -o name"), "");
-    assert_ne!(home_of(admin, "moved"), "n4");
+    assert_ne!(node_of(admin, "moved"), "n4");
     assert!(is_cordoned(admin, "n4"));
     assert_eq!(entry(admin, "n4").unwrap().maintenance, Maintenance::On);
 
@@ -82,13 +82,13 @@ pub fn maintenance_drains_a_node_and_pauses_its_repairs(cluster: &Cluster) {
 pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
     let admin = cluster.node(1);
     let worker = cluster.node(5);
-    settle_tenant(admin, "guarded", "n5");
+    start_deployment_on(admin, "guarded", "n5");
     admin.kubectl("create poddisruptionbudget guard --selector app=guarded --min-available 1");
     admin.recovers("evenkeel kubectl get pdb guard -o jsonpath={.status.currentHealthy} | grep -x 1");
 
     expect(worker.run("evenkeel leave"), 2, &["--yes"]);
     let leave = worker.start(&format!("evenkeel leave --yes {TIMEOUT}"));
-    await_words(&leave, "budget");
+    await_output(&leave, "budget");
     drop(leave);
     assert_eq!(entry(admin, "n5").unwrap().phase, Phase::Draining);
     assert!(is_cordoned(admin, "n5"));
@@ -96,7 +96,7 @@ pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
     worker.sh(&format!("evenkeel leave --cancel {TIMEOUT}"));
     recovers("the node to be uncordoned", || require(!is_cordoned(admin, "n5"), "it is not"));
     assert_eq!(entry(admin, "n5").unwrap().phase, Phase::Member);
-    assert_eq!(home_of(admin, "guarded"), "n5");
+    assert_eq!(node_of(admin, "guarded"), "n5");
     admin.kubectl("delete pdb guard");
     admin.kubectl("delete deployment guarded --wait=false");
 }
@@ -104,11 +104,11 @@ pub fn a_budget_holds_up_a_leave_which_can_be_called_off(cluster: &Cluster) {
 pub fn a_worker_that_has_left_is_refused(cluster: &Cluster) {
     let admin = cluster.node(1);
     let worker = cluster.node(5);
-    settle_tenant(admin, "evicted", "n5");
+    start_deployment_on(admin, "evicted", "n5");
     let caller = Caller::member(worker);
     worker.sh(&format!("cp -r {STATE}/pki old-pki; evenkeel leave --yes {TIMEOUT}"));
     assert_eq!(entry(admin, "n5"), None);
-    assert_ne!(home_of(admin, "evicted"), "n5");
+    assert_ne!(node_of(admin, "evicted"), "n5");
     worker.recovers("! pgrep -l 'kubelet|kube-proxy'");
 
     assert_eq!(caller.post(admin, SYNC, &PLAIN_SYNC).refusal(), Code::Removed);
@@ -130,7 +130,7 @@ fn assert_cannot_register(host: &Node, name: &str, server: &Node) {
 pub fn a_dead_controller_is_removed_and_stays_out(cluster: &Cluster) {
     let admin = cluster.node(1);
     let dead = cluster.node(3);
-    settle_tenant(admin, "stranded", "n3");
+    start_deployment_on(admin, "stranded", "n3");
     dead.sh(&format!("cp -r {STATE}/pki old-pki"));
     expect(admin.run("evenkeel node remove n9 --yes"), 1, &["n9"]);
     dead.host.power_off().unwrap();

@@ -8,7 +8,7 @@ use evenkeel_config::Secret;
 use crate::{
     caller::{Caller, token_secret},
     cluster::Cluster,
-    harness::await_words,
+    harness::await_output,
     wait::{eventually, require},
 };
 
@@ -59,7 +59,7 @@ pub fn slow_clients_hold_nobody_up(cluster: &Cluster) {
         printf 'POST {OFFER} HTTP/1.1\\r\\nHost: n1\\r\\n' >&3
         exec openssl s_client -connect {address} -cert stranger.crt -key stranger.key <&3"
     ));
-    await_words(&halting, "Verify return code");
+    await_output(&halting, "Verify return code");
 
     Caller::stranger(cluster.node(2)).post(first, OFFER, &offer_request(token_secret(&token), "n2")).parsed::<Offer>();
     first.sh("evenkeel token list");

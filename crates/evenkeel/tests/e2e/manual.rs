@@ -1,4 +1,4 @@
-//! The manual's walks, typed as they stand on hosts that have only the packages.
+//! The manual's guides, typed as they are written, on hosts that have only the packages.
 
 use std::{fs, path::Path};
 
@@ -85,12 +85,12 @@ fn follow(page: &str, cluster: &Cluster) -> Vec<(String, String)> {
     printed
 }
 
-/// A command that only looks is repeated, as a person would. Any other has one try.
+/// A command that only reads is repeated, as a person would. Any other has one try.
 fn type_in(node: &Node, command: &str) -> String {
     let status = i32::from(command.ends_with("# exits 1"));
-    let only_looks = ["evenkeel status", "evenkeel kubectl get"].iter().any(|start| command.starts_with(start));
+    let only_reads = ["evenkeel status", "evenkeel kubectl get"].iter().any(|start| command.starts_with(start));
     let finished = eventually_within(Timeout::Long, command, || match node.run(command) {
-        finished if only_looks && finished.status != status => Err(finished),
+        finished if only_reads && finished.status != status => Err(finished),
         finished => Ok(finished),
     });
     expect(finished, status, &[]).stdout

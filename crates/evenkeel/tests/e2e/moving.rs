@@ -50,7 +50,7 @@ pub fn a_single_node_follows_its_address(node: &Node) {
     let new = renumber(node);
     await_at(node, new, node);
     await_peer_url(node, new);
-    node.kubectl("get configmap founded-with");
+    node.kubectl("get configmap created-with");
     node.recovers(&format!("curl -sS --fail --max-time 5 http://{new}:30080"));
 }
 
@@ -72,20 +72,26 @@ pub fn a_controller_and_a_worker_follow_their_addresses(cluster: &Cluster) {
     }
     await_peer_url(movers[0], addresses[0]);
     cluster.await_healthy();
-    movers.iter().for_each(|node| drop(node.recovers("evenkeel check")));
+    for node in movers.iter() {
+        node.recovers("evenkeel check");
+    }
 
     movers.into_iter().for_each(cycle_the_power);
-    movers.iter().for_each(|node| await_at(node, node.host.address(), admin));
+    for node in movers.iter() {
+        await_at(node, node.host.address(), admin);
+    }
     await_peer_url(movers[0], movers[0].host.address());
     cluster.await_healthy();
     assert_eq!(members(), before);
 }
 
-/// As after a power cut in a network with DHCP. Neither the membership nor etcd lets two members have one address.
+/// As after a power cut in a network with DHCP. Neither evenkeel nor etcd lets two members have one address.
 pub fn two_controllers_swap_their_addresses(cluster: &Cluster) {
     let [admin, second, third] = [1, 2, 3].map(|number| cluster.node(number));
     let moves = [(second, third.host.address()), (third, second.host.address())];
-    moves.iter().for_each(|(node, new)| _ = move_to(node, *new));
+    for (node, new) in moves.iter() {
+        move_to(node, *new);
+    }
     for (node, new) in moves {
         await_at(node, new, admin);
         node.recovers(&format!("{} member list | grep -F '{}, https://{new}:2380'", admin.etcdctl(), node.name()));

@@ -50,7 +50,7 @@ fn copy_disk(from: &Path, to: &Path) {
 #[test]
 fn clones_stay_out_and_a_sole_controller_comes_back_from_an_older_disk() {
     scenarios!(
-        Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "").grown_to(1, 1),
+        Cluster::create(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "").grown_to(1, 1),
         a_watch_of_nodes_that_begins_to_fail_is_reported,
         a_node_whose_address_comes_and_goes_is_no_clone,
         a_cloned_worker_stays_out,
@@ -69,7 +69,7 @@ fn await_fault(node: &Node, pattern: &str) {
 #[test]
 #[ignore = "a long variation: a snapshot from before the other controllers joined"]
 fn the_first_controller_boots_from_when_it_was_alone() {
-    let cluster = Cluster::found(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "");
+    let cluster = Cluster::create(Spec { hosts: 3, init: Init::Systemd, ..Spec::default() }, "");
     let snapshot = Snapshot::of(cluster.node(1));
     let cluster = cluster.grown_to(3, 0);
     let first = cluster.node(1);
@@ -122,7 +122,7 @@ fn assert_stays_out(clone: &Node, name: &str, original: &Node) {
     let reason = format!("a copy of the node {name}, which runs at {}", original.host.address());
     await_fault(clone, &reason);
     let status = clone.status();
-    assert!(status.components.iter().all(|it| it.pid.is_none() || it.name == Containerd));
+    assert!(status.components.iter().all(|component| component.pid.is_none() || component.name == Containerd));
     let since_boot = clone.sh("tac /var/log/evenkeel/agent.log | sed '/agent .* started as process/,$d'");
     for component in [Etcd, KubeApiserver, Kubelet] {
         assert!(!since_boot.contains(&format!("started {component},")), "{since_boot}");
@@ -209,7 +209,9 @@ pub fn a_revision_that_went_back_begins_an_epoch(cluster: &Cluster, times: usize
     let worker = *cluster.members().last().unwrap();
     admin.kubectl("create configmap before-the-snapshot");
     let mut before = epoch(admin);
-    controllers.iter().for_each(|node| node.host.power_off().unwrap());
+    for node in controllers.iter() {
+        node.host.power_off().unwrap();
+    }
     let snapshots: Vec<_> = controllers.iter().map(|node| Snapshot::of(node)).collect();
     cluster.await_healthy();
     assert_eq!(epoch(admin), before, "a plain reboot is no regression");
@@ -219,8 +221,12 @@ pub fn a_revision_that_went_back_begins_an_epoch(cluster: &Cluster, times: usize
         let new = format!("new-{round}");
         start_pod_on(admin, &lost, &worker.name());
         worker.recovers(&runs(&lost));
-        controllers.iter().for_each(|node| node.host.power_off().unwrap());
-        controllers.iter().zip(&snapshots).for_each(|(node, snapshot)| snapshot.boot_on(node));
+        for node in controllers.iter() {
+            node.host.power_off().unwrap();
+        }
+        for (node, snapshot) in controllers.iter().zip(&snapshots) {
+            snapshot.boot_on(node);
+        }
 
         worker.recovers(&format!("! {}", runs(&lost)));
         cluster.await_healthy();

@@ -8,7 +8,7 @@ use crate::{
     manual, moving, power, protection, repairs, rollouts, supervision,
 };
 
-fn found() -> Node {
+fn create() -> Node {
     let node = Node::boot(Init::Systemd).with_busybox();
     let up = node.run(&format!("{} --timings -v", node.up_command("")));
     let timings = expect(up, 0, &["CRITICAL", "  kubelet is running", "kube-apiserver is healthy"]).stdout;
@@ -18,14 +18,14 @@ fn found() -> Node {
 
 #[test]
 fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
-    let node = found();
-    node.kubectl("create configmap founded-with");
+    let node = create();
+    node.kubectl("create configmap created-with");
     node.deploy_web();
     scenarios!(
         node,
         converging::a_second_up_changes_nothing,
-        converging::drifted_content_is_put_right_with_no_command,
-        converging::drifted_modes_are_put_right_but_not_in_volumes_or_images,
+        converging::drifted_content_is_repaired_with_no_command,
+        converging::drifted_modes_are_repaired_but_not_in_volumes_or_images,
         changes::what_cannot_change_is_refused,
         changes::a_change_restarts_only_its_component_and_is_recorded,
         changes::a_bad_change_is_rolled_back,
@@ -49,11 +49,11 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
 #[ignore = "long variations: each waits for a timeout or a lease"]
 fn a_node_outlasts_slow_faults() {
     scenarios!(
-        found(),
+        create(),
         converging::a_quiet_minute_changes_nothing,
         supervision::check_fails_when_only_real_work_shows_the_fault,
         assets::damaged_binaries_come_back,
-        rollouts::a_single_node_takes_a_bad_rollout_back,
+        rollouts::a_single_node_rolls_a_bad_change_back,
         changes::a_bad_change_to_each_component_is_rolled_back,
         supervision::the_other_components_come_back_when_frozen,
         supervision::the_whole_node_stops_and_starts,

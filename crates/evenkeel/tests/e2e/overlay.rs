@@ -21,7 +21,7 @@ pub const CONFIG: &str = r#"network:
 
 const ANNOTATION: &str = "flannel.alpha.coreos.com";
 /// All that the overlay puts on a host, without what differs when the device is made again.
-const SURVEY: &str =
+const LIST_OVERLAY: &str =
     "{ ip -brief link show flannel.1; ip -4 -brief address show flannel.1; cat /sys/class/net/flannel.1/mtu
     ip route show dev flannel.1; ip -4 neighbour show dev flannel.1; bridge fdb show dev flannel.1
     cat /run/flannel/subnet.env; nft list table ip evenkeel; } | sort";
@@ -102,8 +102,8 @@ pub fn pods_reach_each_other_across_hosts(cluster: &Cluster) {
 
         let (_, next) = &mesh.pods[(index + 1) % nodes.len()];
         node.until(&format!("curl -sSf --max-time 5 http://{next}:8080/"));
-        let endpoint = format!("curl -sSf --max-time 5 http://{}:{HOST_PORT}/", node.host.address());
-        assert_eq!(cluster.outside().until(&endpoint), own);
+        let host_port = format!("curl -sSf --max-time 5 http://{}:{HOST_PORT}/", node.host.address());
+        assert_eq!(cluster.outside().until(&host_port), own);
     }
     assert_eq!(fragments(&nodes), before, "full-size packets must fit the underlay");
 
@@ -174,9 +174,9 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
     let mac = mac(peer);
     // The pods of an earlier scenario may still be going, and their rules with them.
     node.recovers(&format!("! nft list table ip evenkeel | grep 'dport {HOST_PORT}'"));
-    let whole = node.sh(SURVEY);
+    let whole = node.sh(LIST_OVERLAY);
     let await_whole = |what: &str| {
-        recovers(what, || match node.run(SURVEY).stdout {
+        recovers(what, || match node.run(LIST_OVERLAY).stdout {
             now if now.trim() == whole => Ok(()),
             now => Err(format!("it was\n{whole}\nand is\n{now}")),
         });
@@ -220,7 +220,7 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
     stranger("a-copy", "10.1.201.0/24", &mac);
     stranger("sound", "10.1.202.0/24", "02:00:00:00:00:02");
     node.recovers("ip route | grep ^10.1.202.0/24");
-    let with_strangers = node.sh(SURVEY);
+    let with_strangers = node.sh(LIST_OVERLAY);
     admin.kubectl("delete node a-copy sound");
     assert!(whole.lines().all(|line| with_strangers.contains(line)), "{with_strangers}");
     assert!(!with_strangers.contains("10.1.201."), "{with_strangers}");
@@ -231,7 +231,7 @@ pub fn the_overlay_is_repaired(cluster: &Cluster) {
 #[test]
 fn hosts_on_one_segment_need_no_tunnel() {
     let config = "network: {vxlan: {vni: 7, port: 4789, directRouting: true}}";
-    let cluster = Cluster::found(Spec { hosts: 2, init: Init::Systemd, ..Spec::default() }, config);
+    let cluster = Cluster::create(Spec { hosts: 2, init: Init::Systemd, ..Spec::default() }, config);
     let second = cluster.node(2);
     second.sh("mount --bind /dev/null $(realpath $(command -v iptables))");
     second.join(&cluster.token(""));
@@ -249,10 +249,10 @@ fn pods_are_routed_directly(cluster: &Cluster) {
         expect(node.run("ip -details link show flannel.7"), 0, &["vxlan id 7 ", "dstport 4789", "mtu 1450"]);
     }
 
-    let endpoint = format!("http://{}:{HOST_PORT}/", second.host.address());
+    let host_port = format!("http://{}:{HOST_PORT}/", second.host.address());
     for node in [first, second] {
-        assert_eq!(node.until(&format!("curl -sSf --max-time 5 {endpoint}")), "mesh-n2");
-        assert_eq!(mesh.within(node, &format!("busybox timeout 5 wget -qO- {endpoint}")), "mesh-n2");
+        assert_eq!(node.until(&format!("curl -sSf --max-time 5 {host_port}")), "mesh-n2");
+        assert_eq!(mesh.within(node, &format!("busybox timeout 5 wget -qO- {host_port}")), "mesh-n2");
     }
     let forwarded = format!("nft list table ip evenkeel | grep 'dport {HOST_PORT}'");
     second.sh(&forwarded);

@@ -13,7 +13,7 @@ use crate::{
     caller::{Caller, NODE_FILE},
     cluster::Cluster,
     confinement::PLAIN_SYNC,
-    converging::Stillness,
+    converging::Baseline,
     harness::expect,
     wait::{Timeout, eventually_within, recovers, require},
 };
@@ -64,14 +64,16 @@ pub fn a_converged_cluster_is_quiet(cluster: &Cluster) {
     );
     await_convergence(cluster);
     let before = admin.sh(&versions);
-    let still = Vec::from_iter(cluster.members().into_iter().map(Stillness::of));
+    let baselines = Vec::from_iter(cluster.members().into_iter().map(Baseline::of));
     // The quiet is the claim itself. It outlasts the long polls, and the leader's idle round.
     thread::sleep(Duration::from_secs(32));
-    still.iter().for_each(|node| node.assert_after("a quiet while"));
+    for baseline in baselines.iter() {
+        baseline.assert_after("a quiet while");
+    }
     assert_eq!(admin.sh(&versions), before);
 }
 
-/// Health comes before these: CoreDNS is spread, and each node has stored the membership's last change.
+/// A cluster is healthy before CoreDNS is spread, and before each node has stored the last change of membership.
 fn await_convergence(cluster: &Cluster) {
     let admin = cluster.admin();
     admin.until_within(

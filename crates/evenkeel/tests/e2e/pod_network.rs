@@ -18,11 +18,11 @@ use crate::{
 pub const HOST_PORT: u16 = 8088;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The pod `door`, which answers on a port of its host.
-pub fn endpoint() -> Value {
-    let mut endpoint = pod("door", BUSYBOX, "echo welcome > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
-    endpoint["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": HOST_PORT}]);
-    endpoint
+/// The pod `server`, which answers on a port of its host.
+pub fn host_port_pod() -> Value {
+    let mut server = pod("server", BUSYBOX, "echo welcome > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
+    server["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": HOST_PORT}]);
+    server
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn pods_and_the_outside_reach_each_other() {
     another_flannel_is_refused(&node);
     node.sh("ip link add eth1 mtu 1300 up type veth peer name far; ip address add 198.51.100.1/24 dev eth1");
     node.up("kind: Node\noverlayInterface: eth1");
-    node.apply(&endpoint().to_string());
+    node.apply(&host_port_pod().to_string());
     scenarios!(
         node,
         the_overlay_uses_the_chosen_interface,
@@ -57,7 +57,7 @@ fn another_flannel_is_refused(node: &Node) {
 fn the_overlay_uses_the_chosen_interface(node: &Node) {
     expect(node.run("ip -details link show flannel.1"), 0, &["local 198.51.100.1 dev eth1", "mtu 1250"]);
     node.until("evenkeel kubectl get nodes -o yaml | grep -F 'public-ip: 198.51.100.1'");
-    assert_eq!(node.until("evenkeel kubectl exec door -- cat /sys/class/net/eth0/mtu"), "1250");
+    assert_eq!(node.until("evenkeel kubectl exec server -- cat /sys/class/net/eth0/mtu"), "1250");
 }
 
 fn another_provider_gets_the_host_to_itself(node: &Node) {
@@ -81,9 +81,9 @@ pub fn a_host_port_answers_the_outside(node: &Node) {
 }
 
 fn the_outside_sees_the_nodes_address(node: &Node) {
-    node.until("evenkeel kubectl wait --for=condition=Ready pod/door");
+    node.until("evenkeel kubectl wait --for=condition=Ready pod/server");
     let listener = node.lab.on_switch(|| TcpListener::bind((SWITCH, 0))).unwrap().unwrap();
-    assert_eq!(source_seen_by(&listener, node, "door"), node.host.address());
+    assert_eq!(source_seen_by(&listener, node, "server"), node.host.address());
 }
 
 /// The address from which a pod's connection arrives.

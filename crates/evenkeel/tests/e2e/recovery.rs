@@ -20,11 +20,11 @@ const HANDOVER: &str = "/var/lib/evenkeel/node/handover.unverified";
 
 #[test]
 fn a_cluster_comes_back_from_its_backup() {
-    let cluster = Cluster::found(Spec { hosts: 2, ..Spec::default() }, "");
-    let first_controller = cluster.node(1);
-    first_controller.deploy_web();
-    first_controller.kubectl("create secret generic kept --from-literal key=value");
-    first_controller.sh(&format!("evenkeel token create > token; evenkeel etcd snapshot save {BACKUP}"));
+    let cluster = Cluster::create(Spec { hosts: 2, ..Spec::default() }, "");
+    let node = cluster.node(1);
+    node.deploy_web();
+    node.kubectl("create secret generic kept --from-literal key=value");
+    node.sh(&format!("evenkeel token create > token; evenkeel etcd snapshot save {BACKUP}"));
     scenarios!(
         cluster,
         |cluster| snapshots::backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(cluster.node(1)),
@@ -95,10 +95,10 @@ fn a_blank_host_takes_over(cluster: &Cluster) {
     assert_eq!(cluster.voters(), ["n2"]);
     cluster.await_healthy();
 
-    // It is a whole cluster by itself, and has never heard of the new host.
+    // It is a whole cluster by itself, and knows nothing of the new host.
     old.host.power_on().unwrap();
     old.run("evenkeel up --timeout 1s");
-    await_shut_out(old);
+    await_removal_notice(old);
 }
 
 /// For three healthy controllers, which it leaves so.
@@ -118,7 +118,9 @@ pub fn a_survivor_becomes_the_cluster(cluster: &Cluster) {
 
     expect(survivor.run(&format!("evenkeel etcd recover --yes {TIMEOUT}")), 0, &["keeps every write", "n2"]);
     await_voters(survivor, 3);
-    all.iter().for_each(|node| node.await_recovery());
+    for node in all.iter() {
+        node.await_recovery();
+    }
     assert_kept(&acknowledged, &all);
     assert_ne!(etcd_cluster_id(third), old_id);
     assert_eq!([second, third].map(|node| database_sum(node, "set-aside/*")), garbled);
@@ -131,7 +133,7 @@ fn has_what_was_backed_up(node: &Node) {
     node.await_web();
 }
 
-/// Overwrites the database of a member that `evenkeel stop` has stopped, and lets it start. Gives [`database_sum`].
+/// Overwrites the database of a member that `evenkeel stop` has stopped, and lets it start. Returns [`database_sum`].
 #[track_caller]
 fn garble(node: &Node) -> String {
     node.sh(&format!("dd if=/dev/urandom of={ETCD}/member/snap/db bs=64K count=8 conv=notrunc"));
@@ -161,7 +163,7 @@ fn await_advice(node: &Node, words: &str) {
 
 /// A controller that the new epoch has no place for says so, stops its etcd, and keeps the data.
 #[track_caller]
-fn await_shut_out(node: &Node) {
+fn await_removal_notice(node: &Node) {
     await_advice(node, "has been removed");
     node.recovers("! grep -qsa 'data-dir=/var/lib/evenkeel/etc[d]' /proc/[0-9]*/cmdline");
     node.sh(&format!("test -e {ETCD}/member/snap/db"));
@@ -208,7 +210,7 @@ fn a_restore_that_is_cut_short_can_be_run_again() {
 #[test]
 #[ignore = "a long variation: five hosts"]
 fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host() {
-    let cluster = Cluster::found(Spec { hosts: 5, ..Spec::default() }, "");
+    let cluster = Cluster::create(Spec { hosts: 5, ..Spec::default() }, "");
     let [maker, second, late, worker, restore_target] = [1, 2, 3, 4, 5].map(|number| cluster.node(number));
     second.join(&cluster.token("--role controller"));
     worker.join(&cluster.token(""));
@@ -227,13 +229,17 @@ fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host()
     let new_address = restore_target.host.address();
     worker.recovers(&format!("grep -F {new_address}: /var/lib/evenkeel/config/balancer.json"));
     second.recovers("evenkeel kubectl create configmap in-the-old-epoch --dry-run=server");
-    [restore_target, worker].iter().for_each(|node| node.unblock());
+    for node in [restore_target, worker] {
+        node.unblock();
+    }
     expect(finish(running), 0, &["takes the place of: n1"]);
 
     await_voters(restore_target, 2);
-    await_shut_out(late);
+    await_removal_notice(late);
     second.sh(&format!("test -e {ETCD}/set-aside/*/snap/db"));
-    [second, worker].iter().for_each(|node| node.await_recovery());
+    for node in [second, worker] {
+        node.await_recovery();
+    }
     assert_ne!(etcd_cluster_id(second), old_id);
     expect(second.run("evenkeel kubectl get configmap too-late"), 1, &["NotFound"]);
     // Its deletion is sent while the API server of the old epoch is the only one that is ready.
@@ -246,7 +252,7 @@ fn old_controllers_with_a_quorum_and_a_worker_follow_a_restore_on_another_host()
 fn a_datastore_that_alone_has_lost_its_quorum_is_recovered_and_restored() {
     let config =
         "{apiVersion: evenkeel/v1, kind: Cluster, etcd: {datastores: {extra: {clientPort: 2479, peerPort: 2480}}}}";
-    let cluster = Cluster::found(Spec { hosts: 2, ..Spec::default() }, config);
+    let cluster = Cluster::create(Spec { hosts: 2, ..Spec::default() }, config);
     let [survivor, other] = [1, 2].map(|number| cluster.node(number));
     other.join(&cluster.token("--role controller"));
     other.await_recovery();

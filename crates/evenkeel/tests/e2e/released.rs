@@ -120,7 +120,9 @@ fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
     let controllers = cluster.controllers();
     let members = cluster.members();
     let agent_is = |node: &Node, binary| format!("cmp {binary} /proc/{}/exe", node.status().agent.pid);
-    members.iter().for_each(|node| drop(node.sh(&agent_is(node, RELEASED))));
+    for node in members.iter() {
+        node.sh(&agent_is(node, RELEASED));
+    }
     let writers = start_writers(&controllers);
     expect(finish_rollout(admin.start(&format!("evenkeel upgrade --evenkeel {PRESENT}"))), 0, &[]);
     writers.await_more().unwrap();
@@ -153,7 +155,7 @@ fn memory_is_reserved_only_once_the_pods_fit(cluster: &Cluster) {
 
 fn the_config_the_kubeconfig_and_the_volume_still_work(cluster: &Cluster) {
     let admin = cluster.node(1);
-    let before = cluster.picture();
+    let before = cluster.processes();
     let generation = cluster.await_one_generation();
     admin.sh("evenkeel config validate -c cluster.yaml; evenkeel apply -c cluster.yaml; evenkeel up -c cluster.yaml");
     assert_eq!((cluster.await_one_generation(), before.restarts()), (generation, [].into()));

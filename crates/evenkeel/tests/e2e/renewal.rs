@@ -29,8 +29,8 @@ fn certify(node: &Node, days: u16) {
     ));
 }
 
-/// Bootstrapped with an RSA intermediate.
-fn found(hosts: u8, config: &str) -> Cluster {
+/// The cluster's CA is an RSA intermediate.
+fn create(hosts: u8, config: &str) -> Cluster {
     let cluster = Cluster::boot(Spec { hosts, init: Init::Systemd, ..Spec::default() });
     cluster.node(1).sh("openssl req -config /dev/null -x509 -newkey rsa:2048 -noenc -keyout root.key -subj /CN=Root \
             -days 9000 -addext basicConstraints=critical,CA:TRUE -out root.crt
@@ -44,7 +44,7 @@ fn found(hosts: u8, config: &str) -> Cluster {
 fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
     let config = format!("certificates: {{lifetime: 1m, {OWN_CA}}}\nnetwork: {{podCIDRs: [10.244.0.0/23]}}");
     scenarios!(
-        found(3, &config).grown_to(1, 1),
+        create(3, &config).grown_to(1, 1),
         a_third_node_finds_no_subnet,
         only_the_intermediate_is_trusted,
         the_cluster_comes_back_from_past_expiry,
@@ -55,7 +55,7 @@ fn a_cluster_with_two_subnets_and_short_lived_certificates_works() {
 #[ignore = "a long variation: three renewals on three controllers and a worker"]
 fn three_controllers_and_a_worker_renew_three_times_and_outlast_expiry() {
     scenarios!(
-        found(5, &format!("certificates: {{lifetime: 2m, {OWN_CA}}}")).grown_to(3, 1),
+        create(5, &format!("certificates: {{lifetime: 2m, {OWN_CA}}}")).grown_to(3, 1),
         the_cluster_works_through_three_renewals,
         a_removed_node_does_not_come_back_with_the_cluster,
         the_ca_is_certified_again_and_never_replaced,
@@ -114,14 +114,14 @@ fn assert_all_works(cluster: &Cluster) {
 fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
     let members = cluster.members();
     let controllers = cluster.controllers();
-    let before = cluster.picture();
+    let before = cluster.processes();
     for _ in 0..3 {
-        let certificate_specs: Vec<_> = members.iter().map(|node| copy_certificates(node)).collect();
-        for (node, certificate_specs) in members.iter().zip(certificate_specs) {
-            assert!(certificate_specs.lines().count() >= 3, "{certificate_specs}");
-            for certificate_spec in certificate_specs.lines() {
-                node.recovers(&format!("! cmp first/{certificate_spec} {PKI}/{certificate_spec}"));
-                node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{certificate_spec}"));
+        let certificates: Vec<_> = members.iter().map(|node| copy_certificates(node)).collect();
+        for (node, certificates) in members.iter().zip(certificates) {
+            assert!(certificates.lines().count() >= 3, "{certificates}");
+            for certificate in certificates.lines() {
+                node.recovers(&format!("! cmp first/{certificate} {PKI}/{certificate}"));
+                node.sh(&format!("openssl x509 -noout -checkend 0 -in {PKI}/{certificate}"));
             }
         }
         controllers[0].recovers("evenkeel kubectl create configmap renewed-$RANDOM");
@@ -135,17 +135,18 @@ fn the_cluster_works_through_three_renewals(cluster: &Cluster) {
 fn the_cluster_comes_back_from_past_expiry(cluster: &Cluster) {
     let members = cluster.members();
     let clock = cluster.outside();
-    members.iter().for_each(|node| node.host.power_off().unwrap());
+    for node in members.iter() {
+        node.host.power_off().unwrap();
+    }
     for node in &members {
-        for certificate_spec in ["kubelet", "kubelet-server", "kube-proxy"] {
-            clock
-                .host
-                .write("/root/leaf.crt", node.host.read(format!("{PKI}/{certificate_spec}.crt")).unwrap())
-                .unwrap();
+        for certificate in ["kubelet", "kubelet-server", "kube-proxy"] {
+            clock.host.write("/root/leaf.crt", node.host.read(format!("{PKI}/{certificate}.crt")).unwrap()).unwrap();
             await_expiry(clock, "leaf.crt");
         }
     }
-    members.iter().rev().for_each(|node| node.host.power_on().unwrap());
+    for node in members.iter().rev() {
+        node.host.power_on().unwrap();
+    }
     assert_all_works(cluster);
 }
 

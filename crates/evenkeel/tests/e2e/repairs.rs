@@ -1,4 +1,4 @@
-//! Losses that the agent makes good, and those that it must never paper over.
+//! Losses that the agent repairs, and those that it must never hide.
 
 use evenkeel_lab::Init;
 
@@ -46,7 +46,7 @@ pub fn etcd_is_not_started_on_an_empty_directory(node: &Node) {
     node.sh(&format!("evenkeel stop etcd; mv {STATE}/etcd/member {STATE}/elsewhere"));
     expect(node.run("evenkeel up"), 1, &["etcd's data is gone"]);
     node.sh(&format!("test ! -e {STATE}/etcd/member; mv {STATE}/elsewhere {STATE}/etcd/member; evenkeel up"));
-    node.kubectl("get configmap founded-with");
+    node.kubectl("get configmap created-with");
 }
 
 pub fn a_missing_state_directory_is_not_taken_for_a_fresh_host(node: &Node) {
@@ -54,7 +54,7 @@ pub fn a_missing_state_directory_is_not_taken_for_a_fresh_host(node: &Node) {
     expect(node.try_up(""), 1, &["state is missing"]);
     assert_eq!(node.sh(&format!("ls -A {STATE}")), "");
     node.sh(&format!("umount {STATE}; evenkeel up"));
-    node.kubectl("get configmap founded-with");
+    node.kubectl("get configmap created-with");
 }
 
 #[test]
@@ -72,7 +72,9 @@ fn images_that_a_power_cut_emptied_are_imported_again() {
     assert!(unpacked.contains("/pause"), "{unpacked}");
     node.host.power_off().unwrap();
     node.host.write(&note, names).unwrap();
-    unpacked.lines().for_each(|file| node.host.write(file, "").unwrap());
+    for file in unpacked.lines() {
+        node.host.write(file, "").unwrap();
+    }
     node.host.power_on().unwrap();
     node.up("name: corrected");
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     footprint::Footprint,
     harness::{Node, expect, finish},
-    pod_network::{a_host_port_answers_the_outside, endpoint},
+    pod_network::{a_host_port_answers_the_outside, host_port_pod},
 };
 
 const RESET: &str = "evenkeel reset --yes --delete-backups";
@@ -45,7 +45,7 @@ fn run_workload(node: &Node) {
     let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": {
         "accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "storageClassName": "",
     }});
-    let mut pod = endpoint();
+    let mut pod = host_port_pod();
     pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
     pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data", "subPath": "inner"}]);
     node.sh("mkdir -p /srv/volume/inner");
@@ -160,7 +160,7 @@ fn a_killed_reset_of_a_damaged_node_in_shared_directories_is_finished_by_the_nex
 #[test]
 fn what_a_later_installation_has_taken_over_is_spared() {
     let node = Node::boot(Init::Plain);
-    // It has staked its claims by the time that it waits for the bundle.
+    // It has claimed its directories by the time that it waits for the bundle.
     let missing = format!("--bundle http://127.0.0.1:1/bundle --bundle-sha256 {}", "0".repeat(64));
     expect(node.run(&format!("evenkeel up {missing} --timeout 1s")), 1, &[]);
     for file in ["/var/lib/kubelet/kubeadm-flags.env", "/var/lib/kubelet/pki/kubelet.key"] {
@@ -173,7 +173,7 @@ fn what_a_later_installation_has_taken_over_is_spared() {
 }
 
 #[test]
-#[ignore = "founds a cluster for each moment"]
+#[ignore = "creates a cluster for each moment"]
 fn a_reset_can_be_killed_late_or_follow_a_power_cut() {
     let node = Node::boot(Init::Systemd).with_busybox();
     add_neighbours(&node);

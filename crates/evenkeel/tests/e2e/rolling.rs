@@ -1,4 +1,4 @@
-//! The commands that change a running cluster, and pictures of it to compare.
+//! The commands that change a running cluster, and records of its processes to compare.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// Every member's processes.
-pub struct Picture<'a>(Vec<(&'a Node, Status)>);
+pub struct Processes<'a>(Vec<(&'a Node, Status)>);
 
-impl Picture<'_> {
+impl Processes<'_> {
     /// By the node's name. Those that have the same processes are left out.
     #[track_caller]
     pub fn restarts(&self) -> BTreeMap<String, Vec<Component>> {
@@ -25,17 +25,17 @@ impl Picture<'_> {
     }
 }
 
-/// What [`Picture::restarts`] gives if just this component has restarted, on just these nodes.
+/// What [`Processes::restarts`] returns if just this component has restarted, on just these nodes.
 pub fn only(component: Component, nodes: &[&Node]) -> BTreeMap<String, Vec<Component>> {
     nodes.iter().map(|node| (node.name(), vec![component])).collect()
 }
 
 impl Cluster {
-    /// Of a cluster that has come to rest.
+    /// Waits until the cluster has settled, and records its processes.
     #[track_caller]
-    pub fn picture(&self) -> Picture<'_> {
+    pub fn processes(&self) -> Processes<'_> {
         self.await_one_generation();
-        Picture(self.members().into_iter().map(|node| (node, node.status())).collect())
+        Processes(self.members().into_iter().map(|node| (node, node.status())).collect())
     }
 
     /// Waits until no rollout is under way, and every member is healthy on the cluster's generation.
@@ -54,7 +54,7 @@ impl Cluster {
 
     /// The controller that holds the leader's lease. One does while a rollout moves.
     #[track_caller]
-    pub fn coordinator(&self) -> &Node {
+    pub fn leader(&self) -> &Node {
         let admin = self.admin();
         let holder = format!("{} get /evenkeel/steward/holder --print-value-only | grep .", admin.etcdctl());
         let holder: serde_json::Value = admin.await_json(&holder);
@@ -67,7 +67,7 @@ impl Cluster {
 }
 
 impl Node {
-    /// Starts `evenkeel COMMAND -c cluster.yaml` with this config, and consents to what that leaves out.
+    /// Starts `evenkeel COMMAND -c cluster.yaml` with this config, and confirms the removal of what that leaves out.
     pub fn start_with(&self, command: &str, config: &str) -> Running {
         self.host.write(CONFIG, config).unwrap();
         let consent = if command.starts_with("diff") { "" } else { "--yes" };
@@ -98,7 +98,7 @@ impl Node {
     }
 }
 
-/// As [`finish`], but the patience begins anew with each line of progress.
+/// As [`finish`], but the timeout starts again with each line of progress.
 #[track_caller]
 pub fn finish_rollout(mut running: Running) -> Finished {
     const MOST_LINES: usize = 1000;

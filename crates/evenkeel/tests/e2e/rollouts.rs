@@ -13,7 +13,7 @@ use evenkeel_testkit::etcd_faults::{self, Alarm};
 use crate::{
     cluster::Cluster,
     fixtures::{assert_kept, start_writers},
-    harness::{Node, await_words, expect, finish},
+    harness::{Node, await_output, expect, finish},
     key_rotation,
     rolling::{finish_rollout, only},
     scenario::scenarios,
@@ -23,7 +23,7 @@ use crate::{
 #[ignore = "a long variation: every kind of rollout on three controllers and a worker"]
 fn configs_roll_through_three_controllers_and_a_worker() {
     scenarios!(
-        Cluster::found(Spec { hosts: 4, init: Init::Systemd, ..Spec::default() }, "").grown_to(3, 1),
+        Cluster::create(Spec { hosts: 4, init: Init::Systemd, ..Spec::default() }, "").grown_to(3, 1),
         a_scheduler_flag_restarts_only_schedulers,
         what_a_live_cluster_cannot_take_is_refused,
         |cluster| a_bad_flag_touches_one_node(cluster, KubeApiserver),
@@ -31,7 +31,7 @@ fn configs_roll_through_three_controllers_and_a_worker() {
         |cluster| a_bad_flag_touches_one_node(cluster, Kubelet),
         a_paused_rollout_admits_no_other_and_is_aborted,
         a_node_that_was_off_never_takes_what_was_rolled_back,
-        a_rollout_outlasts_its_terminal_and_its_coordinator,
+        a_rollout_outlasts_its_terminal_and_its_leader,
         key_rotation::every_secret_stays_readable_through_interruptions,
     );
 }
@@ -52,7 +52,7 @@ fn count(view: &View, state: NodeProgress) -> usize {
 pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     let admin = cluster.node(1);
     let controllers = cluster.controllers();
-    let before = cluster.picture();
+    let before = cluster.processes();
     let first = admin.rollout().generation;
     let config = with_flag(admin, KubeScheduler, "--v", "2");
     let diff = expect(admin.try_with("diff", &config), 0, &["restart kube-scheduler", "+ --v=2"]);
@@ -65,10 +65,12 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     admin.roll_out(&config);
     assert_kept(&writers.stop(), &controllers);
     assert_eq!(before.restarts(), only(KubeScheduler, &controllers));
-    controllers.iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("2")));
+    for node in controllers.iter() {
+        assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("2"));
+    }
 
     // JSON has its keys in another order, and on other lines.
-    let changed = cluster.picture();
+    let changed = cluster.processes();
     let second = admin.rollout().generation;
     let reordered = format!("# The same.\n{:#}", serde_saphyr::from_str::<serde_json::Value>(&config).unwrap());
     let other = controllers.last().unwrap();
@@ -80,13 +82,14 @@ pub fn a_scheduler_flag_restarts_only_schedulers(cluster: &Cluster) {
     assert_eq!(changed.restarts(), only(KubeScheduler, &controllers));
     assert_eq!(admin.flag(KubeScheduler, "--v"), None);
     let history: Vec<GenerationInfo> = admin.await_json("evenkeel rollout history -o json");
-    let latest: Vec<_> = history.iter().filter(|it| it.number >= first).map(|it| it.state).collect();
+    let latest: Vec<_> =
+        history.iter().filter(|generation| generation.number >= first).map(|generation| generation.state).collect();
     assert_eq!(latest, [GenerationState::Earlier, GenerationState::Earlier, GenerationState::Current]);
 }
 
 pub fn what_a_live_cluster_cannot_take_is_refused(cluster: &Cluster) {
     let admin = cluster.node(1);
-    let before = cluster.picture();
+    let before = cluster.processes();
     for (config, words) in [
         ("network: {serviceCIDRs: [10.43.0.0/16]}", ["serviceCIDRs", "Services keep their addresses"]),
         ("network: {vxlan: {vni: 9}}", ["vxlan.vni", "one node"]),
@@ -105,7 +108,7 @@ pub fn what_a_live_cluster_cannot_take_is_refused(cluster: &Cluster) {
 pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
     let admin = cluster.node(1);
     let controllers = cluster.controllers();
-    let before = cluster.picture();
+    let before = cluster.processes();
     let generation = admin.rollout().generation;
     let config = with_flag(admin, component, "--foo", "lish");
     let writers = start_writers(&controllers);
@@ -120,7 +123,7 @@ pub fn a_bad_flag_touches_one_node(cluster: &Cluster, component: Component) {
 }
 
 /// With its only etcd or API server down, the node has nobody to ask.
-pub fn a_single_node_takes_a_bad_rollout_back(node: &Node) {
+pub fn a_single_node_rolls_a_bad_change_back(node: &Node) {
     for component in [Etcd, KubeApiserver] {
         let stored = node.sh("evenkeel config show");
         let config = with_flag(node, component, "--foo", "lish");
@@ -142,7 +145,7 @@ pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
     let agent = worker.status().agent.pid;
     worker.sh(&format!("kill -STOP {agent}"));
     let apply = admin.start_with("apply", "{kind: Node, name: n1, labels: {waited: once}}");
-    await_words(&apply, "fetching the generation");
+    await_output(&apply, "fetching the generation");
     // The agent lifts an alarm that has no cause, so it is raised again at once.
     let raising = admin.start(&format!("for round in $(seq 9000); do test -e enough && break; {raise}; done"));
     admin.recovers("evenkeel rollout status | grep 'waiting: n1 cannot .*database space exceeded'");
@@ -158,17 +161,21 @@ pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
 fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
     let admin = cluster.node(1);
     let other = cluster.node(2);
-    let before = cluster.picture();
+    let before = cluster.processes();
     let generation = admin.rollout().generation;
     let config = with_flag(admin, KubeScheduler, "--v", "3");
     let rival = with_flag(admin, KubeScheduler, "--v", "4");
     let present = admin.sh("evenkeel config show");
     // The first node cannot pass its verification, so the pause is sure to come in time.
-    cluster.members().iter().for_each(|node| node.block_dns());
+    for node in cluster.members() {
+        node.block_dns();
+    }
     let apply = admin.start_with("apply", &config);
-    await_words(&apply, "changing");
+    await_output(&apply, "changing");
     other.sh("evenkeel rollout pause");
-    cluster.members().iter().for_each(|node| node.unblock());
+    for node in cluster.members() {
+        node.unblock();
+    }
     admin.await_rollout("the first node to be done", |view| count(view, NodeProgress::Done) == 1);
 
     expect(other.try_with("apply", &rival), 1, &["under way", "nothing was changed"]);
@@ -178,7 +185,9 @@ fn a_paused_rollout_admits_no_other_and_is_aborted(cluster: &Cluster) {
     expect(finish_rollout(apply), 1, &["aborted"]);
     assert_eq!(cluster.await_one_generation(), generation);
     assert_eq!(before.restarts().into_values().collect::<Vec<_>>(), [[KubeScheduler]]);
-    cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v"), None));
+    for node in cluster.controllers() {
+        assert_eq!(node.flag(KubeScheduler, "--v"), None);
+    }
 }
 
 /// The controllers take the change, and the worker, which is last, fails with it.
@@ -188,36 +197,44 @@ fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
     let generation = cluster.await_one_generation();
     let good = with_flag(admin, KubeScheduler, "--v", "5");
     let config = format!("{good}---\nkind: Node\nname: n4\ncomponents: {{kube-proxy: {{args: {{--foo: lish}}}}}}\n");
-    let trials = || off.sh("grep -c 'is on trial' /var/log/evenkeel/agent.log || true");
-    let changes_before = trials();
+    let changes = || off.sh("grep -c 'is on trial' /var/log/evenkeel/agent.log || true");
+    let changes_before = changes();
     let scheduler = admin.pid(KubeScheduler);
     off.host.power_off().unwrap();
     expect(admin.try_with("apply", &config), 1, &["n3: skipped", "n4: kube-proxy exited", "rolled back"]);
     assert_ne!(admin.pid(KubeScheduler), scheduler);
     off.host.power_on().unwrap();
     cluster.await_healthy();
-    assert_eq!((cluster.await_one_generation(), trials()), (generation, changes_before));
-    cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v"), None));
+    assert_eq!((cluster.await_one_generation(), changes()), (generation, changes_before));
+    for node in cluster.controllers() {
+        assert_eq!(node.flag(KubeScheduler, "--v"), None);
+    }
 }
 
-pub fn a_rollout_outlasts_its_terminal_and_its_coordinator(cluster: &Cluster) {
+pub fn a_rollout_outlasts_its_terminal_and_its_leader(cluster: &Cluster) {
     let admin = cluster.node(1);
     let generation = cluster.await_one_generation();
     let members = cluster.members();
-    // The first node cannot pass its verification, so the coordinator is sure to go in mid-rollout.
-    members.iter().for_each(|node| node.block_dns());
+    // The first node cannot pass its verification, so the leader is sure to go in mid-rollout.
+    for node in members.iter() {
+        node.block_dns();
+    }
     let apply = admin.start_with("apply", &with_flag(admin, KubeScheduler, "--v", "1"));
-    await_words(&apply, "changing");
+    await_output(&apply, "changing");
     drop(apply);
-    let coordinator = cluster.coordinator();
-    coordinator.host.power_off().unwrap();
-    members.iter().filter(|node| node.name() != coordinator.name()).for_each(|node| node.unblock());
+    let leader = cluster.leader();
+    leader.host.power_off().unwrap();
+    for node in members.iter().filter(|node| node.name() != leader.name()) {
+        node.unblock();
+    }
     let view = cluster.admin().await_rollout("the others to finish", |view| view.generation > generation);
     assert_eq!(count(&view, NodeProgress::Skipped), 1, "{view:#?}");
 
-    coordinator.host.power_on().unwrap();
+    leader.host.power_on().unwrap();
     cluster.await_healthy();
     assert_eq!(cluster.await_one_generation(), view.generation);
-    cluster.controllers().iter().for_each(|node| assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("1")));
+    for node in cluster.controllers() {
+        assert_eq!(node.flag(KubeScheduler, "--v").as_deref(), Some("1"));
+    }
     expect(finish_rollout(admin.start("evenkeel rollout undo --yes")), 0, &[]);
 }

@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::{harness::provided, wait::recovers};
 
 const PEERS: &str = "a=unix://a-peer:0,b=unix://b-peer:0";
-const NEVER_STANDS: &str = "--election-timeout=50000 --initial-election-tick-advance=false";
+const NEVER_CAMPAIGNS: &str = "--election-timeout=50000 --initial-election-tick-advance=false";
 
 /// Unpacks etcd's binaries alone, as all of a bundle takes long.
 fn unpack_etcd(into: &Path) {
@@ -36,9 +36,9 @@ fn unpack_etcd(into: &Path) {
     }
 }
 
-struct Bench(PathBuf);
+struct Members(PathBuf);
 
-impl Bench {
+impl Members {
     fn start(&self, name: &str, more: &str) -> Child {
         // 3.4 does not replace the sockets of a process that was killed.
         for socket in [format!("{name}:0"), format!("{name}-peer:0")] {
@@ -79,45 +79,47 @@ impl Bench {
 fn a_write_beyond_the_stored_commit_index_survives_in_a_cluster_with_a_new_id() {
     let directory = tempfile::tempdir().unwrap();
     unpack_etcd(directory.path());
-    let bench = Bench(directory.path().into());
-    // Only `a` ever stands for election, and it goes on leading for five seconds at least without `b`.
-    let a = bench.start("a", "--election-timeout=5000 --snapshot-count=5");
-    let b = bench.start("b", NEVER_STANDS);
-    (0..8).for_each(|number| drop(bench.ask("a", &format!("put early-{number} yes"))));
-    let before = bench.status("a");
+    let etcd = Members(directory.path().into());
+    // Only `a` ever campaigns, and it goes on leading for five seconds at least without `b`.
+    let a = etcd.start("a", "--election-timeout=5000 --snapshot-count=5");
+    let b = etcd.start("b", NEVER_CAMPAIGNS);
+    for number in 0..8 {
+        etcd.ask("a", &format!("put early-{number} yes"));
+    }
+    let before = etcd.status("a");
     let mut follower = Some(b);
     recovers("a write that is only in the log", || {
         drop(follower.take());
-        assert!(bench.try_ask("a", "put late-in-the-log yes --command-timeout=1s").is_err());
-        let logs = fs::read_dir(bench.0.join("a/member/wal")).unwrap().map(|log| log.unwrap().path());
+        assert!(etcd.try_ask("a", "put late-in-the-log yes --command-timeout=1s").is_err());
+        let logs = fs::read_dir(etcd.0.join("a/member/wal")).unwrap().map(|log| log.unwrap().path());
         let logs = logs.filter(|log| log.extension().is_some_and(|ending| ending == "wal"));
         if Command::new("grep").args(["-q", "late-in-the-log"]).args(logs).status().unwrap().success() {
             return Ok(());
         }
-        follower = Some(bench.start("b", NEVER_STANDS));
-        bench.ask("a", "put early-0 yes");
+        follower = Some(etcd.start("b", NEVER_CAMPAIGNS));
+        etcd.ask("a", "put early-0 yes");
         Err("it had stopped leading")
     });
     drop(a);
 
-    let restorer = ["etcdutl", "etcdctl"].map(|name| bench.0.join(name)).into_iter().find(|path| path.exists());
+    let restorer = ["etcdutl", "etcdctl"].map(|name| etcd.0.join(name)).into_iter().find(|path| path.exists());
     let scratch_etcd =
-        ScratchEtcd { directory: bench.0.join("work"), etcd: bench.0.join("etcd"), restorer: restorer.unwrap() };
+        ScratchEtcd { directory: etcd.0.join("work"), etcd: etcd.0.join("etcd"), restorer: restorer.unwrap() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let snapshot = runtime.block_on(scratch_etcd.salvage(&bench.0.join("a/member"))).unwrap();
+    let snapshot = runtime.block_on(scratch_etcd.salvage(&etcd.0.join("a/member"))).unwrap();
     let new = runtime.block_on(scratch_etcd.rebuild(&snapshot, "a", "https://192.0.2.1:2380")).unwrap();
-    assert_eq!(bench.ask("work/client", "get --prefix early- --print-value-only").lines().count(), 8);
-    assert_eq!(bench.ask("work/client", "get late-in-the-log --print-value-only"), "yes");
-    let members = bench.ask("work/client", "member list");
-    let after = bench.status("work/client");
+    assert_eq!(etcd.ask("work/client", "get --prefix early- --print-value-only").lines().count(), 8);
+    assert_eq!(etcd.ask("work/client", "get late-in-the-log --print-value-only"), "yes");
+    let members = etcd.ask("work/client", "member list");
+    let after = etcd.status("work/client");
     assert!(members.starts_with(&new.member_id) && members.lines().count() == 1, "{members}");
     assert_ne!(after["header"]["cluster_id"], before["header"]["cluster_id"]);
     assert!(after["header"]["revision"].as_u64() > Some(1_000_000_000), "{after}");
     let old_revision = format!("get early-0 --rev={}", before["header"]["revision"]);
-    assert!(bench.try_ask("work/client", &old_revision).unwrap_err().contains("has been compacted"));
+    assert!(etcd.try_ask("work/client", &old_revision).unwrap_err().contains("has been compacted"));
 
     // The original is as it was, and etcd's own way out loses the write.
-    let _forced = bench.start("a", "--force-new-cluster");
-    assert_eq!(bench.ask("a", "get early-7 --print-value-only"), "yes");
-    assert_eq!(bench.ask("a", "get late-in-the-log --print-value-only"), "");
+    let _forced = etcd.start("a", "--force-new-cluster");
+    assert_eq!(etcd.ask("a", "get early-7 --print-value-only"), "yes");
+    assert_eq!(etcd.ask("a", "get late-in-the-log --print-value-only"), "");
 }

@@ -17,22 +17,22 @@ use crate::harness::Node;
 const CHOICE: &str = "EVENKEEL_TEST_SCENARIOS";
 
 /// What scenarios run on.
-pub trait Stage {
+pub trait Fixture {
     fn print_evidence(&self);
 }
 
 pub type Scenario<S> = fn(&S);
 
-/// Calls [`play`] with the named functions.
+/// Calls [`run_all`] with the named functions.
 macro_rules! scenarios {
-    ($stage:expr, $($scenario:expr),+ $(,)?) => {
-        $crate::scenario::play(&$stage, &[$((stringify!($scenario), $scenario)),+])
+    ($fixture:expr, $($scenario:expr),+ $(,)?) => {
+        $crate::scenario::run_all(&$fixture, &[$((stringify!($scenario), $scenario)),+])
     };
 }
 pub(crate) use scenarios;
 
 /// Runs each scenario in turn. A failure is reported at the end, and does not hide the later ones.
-pub fn play<S: Stage>(stage: &S, scenarios: &[(&str, Scenario<S>)]) {
+pub fn run_all<S: Fixture>(fixture: &S, scenarios: &[(&str, Scenario<S>)]) {
     let choice = env::var(CHOICE).unwrap_or_default();
     let (chosen, skipped): (Vec<_>, Vec<_>) =
         scenarios.iter().partition(|(name, _)| choice.split(',').any(|word| name.contains(word)));
@@ -44,8 +44,8 @@ pub fn play<S: Stage>(stage: &S, scenarios: &[(&str, Scenario<S>)]) {
     let mut failed = Vec::new();
     for (name, scenario) in chosen {
         let start = Instant::now();
-        if panic::catch_unwind(AssertUnwindSafe(|| scenario(stage))).is_err() {
-            stage.print_evidence();
+        if panic::catch_unwind(AssertUnwindSafe(|| scenario(fixture))).is_err() {
+            fixture.print_evidence();
             failed.push(name);
         }
         eprintln!("scenario {name} took {:.1?}", start.elapsed());
@@ -53,7 +53,7 @@ pub fn play<S: Stage>(stage: &S, scenarios: &[(&str, Scenario<S>)]) {
     assert!(failed.is_empty(), "these scenarios failed: {failed:?}");
 }
 
-impl Stage for Node {
+impl Fixture for Node {
     fn print_evidence(&self) {
         let lines = if self.lab.spec().hosts > 2 { 2 } else { 8 };
         let script = format!(

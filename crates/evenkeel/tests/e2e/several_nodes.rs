@@ -7,20 +7,20 @@ use crate::{
     availability::{self, OUTSIDE_ADDRESS, OUTSIDE_NAME},
     cluster::Cluster,
     confinement,
-    harness::{await_words, expect, finish, scenarios},
+    harness::{await_output, expect, finish, scenarios},
     joining, leaving, limits, moving, overlay, overview, rollouts, tokens,
 };
 
 /// n1 to n3 are controllers and n4 and n5 workers. They join at the same moment, and nothing on n1 notices.
 fn five_nodes() -> Cluster {
     let config = format!("{}api: {{extraNames: [{OUTSIDE_NAME}, {OUTSIDE_ADDRESS}]}}\n", overlay::CONFIG);
-    let cluster = Cluster::found(Spec { hosts: 6, init: Init::Systemd, mtu: 1400, ..Spec::default() }, &config);
+    let cluster = Cluster::create(Spec { hosts: 6, init: Init::Systemd, mtu: 1400, ..Spec::default() }, &config);
     let first = cluster.node(1);
     let before = first.status();
     // With `--raw`, kubectl does not open a broken watch again.
     let watch =
         first.start("evenkeel kubectl get --raw '/api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0'");
-    await_words(&watch, "kube-root-ca.crt");
+    await_output(&watch, "kube-root-ca.crt");
 
     let controller = cluster.token("--role controller --uses 2");
     let worker = cluster.token("--role worker");
@@ -33,7 +33,7 @@ fn five_nodes() -> Cluster {
     assert_eq!(cluster.voters(), ["n1", "n2", "n3"]);
     assert_eq!(first.restarted_since(&before), [] as [Component; 0]);
     cluster.node(3).kubectl("create configmap after-the-joins");
-    await_words(&watch, "after-the-joins");
+    await_output(&watch, "after-the-joins");
     cluster.await_healthy();
     cluster
 }
@@ -79,7 +79,7 @@ fn five_hosts_outlast_more_losses_and_changed_addresses() {
 #[test]
 fn joins_are_refused_undone_and_resumed_and_the_first_host_is_not_special() {
     scenarios!(
-        Cluster::found(Spec { hosts: 4, init: Init::Plain, ..Spec::default() }, ""),
+        Cluster::create(Spec { hosts: 4, init: Init::Plain, ..Spec::default() }, ""),
         tokens::tokens_are_listed_revoked_and_stored_hashed,
         tokens::each_bad_token_has_its_own_message_and_changes_nothing,
         tokens::no_secret_is_sent_to_a_server_that_fails_the_pin,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
-    converging::Stillness,
+    converging::Baseline,
     footprint::Footprint,
     harness::{BUNDLE, Node, TOOLS, await_file, expect, provided, scenarios},
     rolling::finish_rollout,
@@ -151,7 +151,9 @@ fn no_host_changes_unless_all_are_fit(cluster: &Cluster) {
 
     let plan = expect(deploy(cluster, "--dry-run"), 0, &[]).stdout;
     assert!(plan.starts_with("1. found the cluster on n1\n2. join n2, n3, n4 as workers\n"), "{plan}");
-    before.iter().zip(hosts).for_each(|(before, host)| before.await_on(host));
+    for (before, host) in before.iter().zip(hosts) {
+        before.await_on(host);
+    }
     cluster.outside().sh("test ! -e evenkeel.kubeconfig");
 }
 
@@ -179,14 +181,16 @@ fn a_second_run_changes_nothing(cluster: &Cluster) {
     let members = cluster.members();
     let kubeconfig = || cluster.outside().sh("stat -c '%i %z' evenkeel.kubeconfig");
     let before = kubeconfig();
-    let still = Vec::from_iter(members.iter().map(|node| Stillness::of(node)));
+    let baselines = Vec::from_iter(members.iter().map(|node| Baseline::of(node)));
     let again = expect(deploy(cluster, "--prune"), 0, &["Nothing differs"]);
     assert!(!again.stderr.contains("sending"), "{again}");
     let on_a_terminal = cluster
         .outside()
         .sh("TERM=xterm script -qec 'stty cols 80 rows 24; evenkeel site deploy site --dry-run' /dev/null");
     assert!(on_a_terminal.contains("n2  it is a node") && !on_a_terminal.contains("n2: "), "{on_a_terminal}");
-    still.iter().for_each(|still| still.assert_after("a second deploy"));
+    for baseline in baselines.iter() {
+        baseline.assert_after("a second deploy");
+    }
     assert_eq!((kubeconfig(), cluster.admin().rollout().generation), (before, generation));
 }
 

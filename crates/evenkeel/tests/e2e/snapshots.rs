@@ -19,7 +19,7 @@ const DIRECTORY: &str = "/var/lib/evenkeel/snapshots";
 const AGENT_LOG: &str = "/var/log/evenkeel/agent.log";
 
 #[test]
-#[ignore = "the recovery test plays the first three on its own cluster"]
+#[ignore = "the recovery test runs the first three on its own cluster"]
 fn backups_on_a_cluster_of_their_own() {
     let datastore = "etcd: {datastores: {extra: {clientPort: 2479, peerPort: 2480}}}";
     let node = Node::running(Init::Plain, datastore);
@@ -93,7 +93,7 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
 
     let seen = node.sh(&format!("cat {AGENT_LOG}; evenkeel config show; evenkeel status -o json || true; ps -eo args"));
     assert!(!seen.contains(SECRET) && !seen.contains(KEY_ID), "{seen}");
-    config.put_back();
+    config.restore();
     expect(
         node.run(&format!("{NO_WAY_OUT} evenkeel etcd snapshot save s3://scheduled/plain")),
         2,
@@ -118,7 +118,7 @@ pub fn a_backup_that_fails_displaces_none(node: &Node) {
     node.sh("rm /mnt/small/filler");
     node.recovers(&format!("test ! -e {}", kept.lines().next().unwrap()));
     node.recovers("evenkeel status --local -o json > status.json; ! grep 'backup failed' status.json");
-    config.put_back();
+    config.restore();
     node.recovers("umount /mnt/small");
 }
 
@@ -136,7 +136,7 @@ pub fn a_bundle_comes_from_s3(node: &Node) {
     expect(node.run(&format!("grep -r {SECRET} /var/lib/evenkeel/node/node.json {AGENT_LOG}")), 1, &[]);
 }
 
-/// Saves an encrypted backup to S3. Gives the server, and the command that restores the backup while that runs.
+/// Saves an encrypted backup to S3. Returns the server, and the command that restores the backup while that runs.
 pub fn save_to_s3(node: &Node) -> (S3<'_>, String) {
     let (s3, url) = (S3::start(node, "kept"), "s3://kept/cluster.backup.age");
     let variables = s3.variables();
@@ -189,7 +189,7 @@ impl<'a> Reconfigured<'a> {
         self.node.sh("evenkeel up -c snapshots.yaml --yes");
     }
 
-    fn put_back(self) {
+    fn restore(self) {
         self.set(self.cluster["etcd"]["snapshots"].clone());
     }
 }

@@ -9,7 +9,7 @@ use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Signal};
 
 use crate::{
-    harness::{Node, Status, await_words, expect, finish, scenarios},
+    harness::{Node, Status, await_output, expect, finish, scenarios},
     wait::{eventually, recovers, require},
 };
 
@@ -133,7 +133,7 @@ fn logs_are_shown_followed_and_rotated(node: &Node) {
 
     let before = node.status();
     let follower = node.start("evenkeel logs containerd -f");
-    let await_line = |line: &str| await_words(&follower, line);
+    let await_line = |line: &str| await_output(&follower, line);
     await_line("level=");
     node.sh(&format!("echo before rotation >> {log}"));
     await_line("before rotation");
@@ -179,7 +179,7 @@ fn without_systemd_the_agent_is_detached_and_outlives_the_waiting() {
     expect(node.run(&format!("{} --timeout 1s", node.up_command(""))), 1, &["timed out", "evenkeel status"]);
 
     let mut up = node.start("evenkeel up");
-    await_words(&up, "assets");
+    await_output(&up, "assets");
     up.signal(Signal::INT).unwrap();
     assert_ne!(finish(up).status, 0);
     node.await_recovery();

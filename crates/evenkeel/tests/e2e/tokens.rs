@@ -12,7 +12,7 @@ use crate::{
     caller::token_secret,
     cluster::Cluster,
     footprint::Footprint,
-    harness::{Node, await_words, expect},
+    harness::{Node, await_output, expect},
     wait::{eventually, require},
 };
 
@@ -114,7 +114,7 @@ pub fn no_secret_is_sent_to_a_server_that_fails_the_pin(cluster: &Cluster) {
     impostor.until("ss -Hltn sport = 6442 | grep .");
     assert_harmless(cluster, |host| assert_refused(host, &token.encode(), 1, "another cluster"));
     let _careless = impostor.start("curl -sS --insecure https://n2:6442/overheard");
-    await_words(&server, "/overheard");
+    await_output(&server, "/overheard");
     assert!(!server.stdout().contains(token.secret.expose()), "{}", server.stdout());
     drop(server);
     impostor.until("! ss -Hltn sport = 6442 | grep .");

@@ -10,7 +10,7 @@ use crate::{
     changes::removals,
     cluster::Cluster,
     fixtures::{BUSYBOX, assert_kept, start_writers, web},
-    harness::{BUNDLE, Node, TOOLS, await_words, expect, provided},
+    harness::{BUNDLE, Node, TOOLS, await_output, expect, provided},
     key_rotation,
     rolling::finish_rollout,
     rollouts,
@@ -41,7 +41,7 @@ fn a_controller_and_a_worker_are_upgraded_and_changed() {
         older_cluster(1),
         kubernetes_and_etcd_are_upgraded,
         rollouts::what_a_live_cluster_cannot_take_is_refused,
-        removals::a_flag_travels_with_its_file_and_undo_takes_back_every_phase,
+        removals::a_flag_travels_with_its_file_and_undo_rolls_back_every_phase,
         rollouts::a_write_that_fails_is_the_reason_for_waiting,
         evenkeel_is_upgraded_and_no_component_restarts,
         key_rotation::the_key_is_rotated,
@@ -82,13 +82,13 @@ fn minor(node: &Node, component: Component) -> String {
 
 #[track_caller]
 fn assert_minors(nodes: &[&Node], components: &[Component], wanted: &str) {
-    for (node, component) in nodes.iter().flat_map(|node| components.iter().map(move |it| (node, *it))) {
+    for (node, component) in nodes.iter().flat_map(|node| components.iter().map(move |component| (node, *component))) {
         assert_eq!(minor(node, component), wanted, "{component} on {}", node.name());
     }
 }
 
 /// Calls `web` from the worker's host. A pod that has just ended may still be chosen, so each call gets a few tries.
-fn start_visitor(cluster: &Cluster) -> Running {
+fn start_web_client(cluster: &Cluster) -> Running {
     let address = cluster.node(1).kubectl("get service web -o jsonpath={.spec.clusterIP}");
     let worker = *cluster.members().last().unwrap();
     let call = format!("curl -sf --max-time 2 http://{address}");
@@ -99,16 +99,16 @@ fn start_visitor(cluster: &Cluster) -> Running {
     ))
 }
 
-/// Runs `change` under a load of writes and visits.
+/// Runs `change` under a load of writes to etcd and requests to `web`.
 fn under_load(cluster: &Cluster, change: impl FnOnce()) {
     let controllers = cluster.controllers();
     let writers = start_writers(&controllers);
-    let visitor = start_visitor(cluster);
-    await_words(&visitor, "web-");
+    let client = start_web_client(cluster);
+    await_output(&client, "web-");
     change();
     writers.await_more().unwrap();
     assert_kept(&writers.stop(), &controllers);
-    assert_eq!(visitor.stdout().lines().find(|line| line.contains("no answer")), None);
+    assert_eq!(client.stdout().lines().find(|line| line.contains("no answer")), None);
 }
 
 #[track_caller]
@@ -189,7 +189,7 @@ fn a_budget_holds_the_kubelets_up_until_it_is_eased(cluster: &Cluster) {
     admin.recovers("evenkeel kubectl get pdb web -o jsonpath={.status.disruptionsAllowed} | grep -x 0");
     under_load(cluster, || {
         let apply = admin.start_with(&format!("apply --bundle {BUNDLE}"), &newer_etcd(admin).to_string());
-        await_words(&apply, "budget");
+        await_output(&apply, "budget");
         let held = admin.rollout().nodes.into_iter().find(|node| node.state == NodeProgress::Draining).unwrap();
         assert_minors(&[cluster.named(&held.name)], &[Kubelet], "1.33");
         demand("1");
@@ -206,7 +206,7 @@ fn agents(cluster: &Cluster) -> Vec<String> {
 
 fn a_broken_evenkeel_is_rolled_back(cluster: &Cluster) {
     let admin = cluster.node(1);
-    let before = cluster.picture();
+    let before = cluster.processes();
     let old = agents(cluster);
     let broken = "#!/bin/sh\ntest \"$*\" = agent && exit 1\nexec evenkeel \"$@\"\n";
     admin.host.write("/root/broken", broken).unwrap();
@@ -218,7 +218,7 @@ fn a_broken_evenkeel_is_rolled_back(cluster: &Cluster) {
 
 fn evenkeel_is_upgraded_and_no_component_restarts(cluster: &Cluster) {
     let admin = cluster.node(1);
-    let before = cluster.picture();
+    let before = cluster.processes();
     let new = admin.sh("cp $(command -v evenkeel) newer; echo another build >> newer; sha256sum < newer");
     expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["No component restarts"]);
     for node in cluster.members() {

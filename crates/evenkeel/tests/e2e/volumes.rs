@@ -102,7 +102,9 @@ pub fn only_the_volumes_host_is_scrubbed_also_after_a_failover(cluster: &Cluster
     };
     let first = leader();
     for (name, host) in [("before", cluster.node(2)), ("after", cluster.node(3))] {
-        members.iter().for_each(|node| fill(node, name));
+        for node in members.iter() {
+            fill(node, name);
+        }
         use_and_release(admin, name, host_path(name, Some(host)));
         await_phase(admin, name, "Available");
         for node in &members {
@@ -122,11 +124,15 @@ pub fn only_the_volumes_host_is_scrubbed_also_after_a_failover(cluster: &Cluster
 pub fn a_volume_whose_host_is_unknown_fails_with_an_event(cluster: &Cluster) {
     let admin = cluster.node(1);
     let members = cluster.members();
-    members.iter().for_each(|node| fill(node, "lost"));
+    for node in members.iter() {
+        fill(node, "lost");
+    }
     use_and_release(admin, "lost", host_path("lost", None));
     await_phase(admin, "lost", "Failed");
     admin.recovers("evenkeel kubectl events --for pv/lost | grep 'nothing says which node holds it'");
-    members.iter().for_each(|node| _ = node.sh("test -e /srv/lost/file"));
+    for node in members.iter() {
+        node.sh("test -e /srv/lost/file");
+    }
 
     let affinity = &host_path("lost", Some(members[1]))["nodeAffinity"];
     admin.kubectl(&format!("patch pv lost -p '{}'", json!({"spec": {"nodeAffinity": affinity}})));
@@ -140,7 +146,9 @@ pub fn volumes_that_are_released_together_are_each_scrubbed_on_their_own_host(cl
     let members = cluster.members();
     let volumes: Vec<_> = (0..6).map(|number| (format!("many-{number}"), members[number % members.len()])).collect();
     for (name, host) in &volumes {
-        members.iter().for_each(|node| fill(node, name));
+        for node in members.iter() {
+            fill(node, name);
+        }
         bind(admin, name, host_path(name, Some(host)));
     }
     admin.kubectl("delete pvc --all --wait=false");

@@ -51,10 +51,13 @@ fn assert_is_whole(read: impl Serialize, mut sample: Value) {
     fn lost(path: &str, sample: &Value, read: &Value) -> Vec<String> {
         match sample {
             Value::Object(map) => {
-                map.iter().flat_map(|(key, it)| lost(&format!("{path}.{key}"), it, &read[key])).collect()
+                map.iter().flat_map(|(key, value)| lost(&format!("{path}.{key}"), value, &read[key])).collect()
             }
-            Value::Array(all) => all.iter().enumerate().flat_map(|(index, it)| lost(path, it, &read[index])).collect(),
-            _ => Vec::from_iter((sample != read).then(|| path.into())),
+            Value::Array(all) => {
+                all.iter().enumerate().flat_map(|(index, value)| lost(path, value, &read[index])).collect()
+            }
+            _ if sample == read => Vec::new(),
+            _ => vec![path.into()],
         }
     }
     sample.as_object_mut().unwrap().remove("format");
@@ -103,7 +106,7 @@ fn the_cluster_record_and_a_token_open_whole() {
     membership
         .removed
         .iter()
-        .for_each(|(id, it)| assert_is_whole(it, stored[format!("/evenkeel/removed/{id}")].clone()));
+        .for_each(|(id, removed)| assert_is_whole(removed, stored[format!("/evenkeel/removed/{id}")].clone()));
     assert_is_whole(&membership.changes, stored["/evenkeel/rollout"].clone());
     let spec = Spec::read(&found, &generations::key(head.epoch, head.generation), &secrets).unwrap();
     assert_eq!(

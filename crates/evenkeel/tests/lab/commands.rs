@@ -31,15 +31,15 @@ impl Cli {
         Self { directory: TempDir::new_in("/var/tmp").unwrap(), name: format!("test-{:x}", fastrand::u64(..)) }
     }
 
-    /// A binary whose environment names this lab.
-    fn binary(&self, binary: &str) -> Command {
-        let mut command = Command::new(binary);
+    /// A command whose environment names this lab.
+    fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
         command.env(DIRECTORY_VARIABLE, self.directory.path()).env("EVENKEEL_LAB", &self.name);
         command
     }
 
     fn command(&self, args: &str) -> Command {
-        let mut command = self.binary(EVENKEEL);
+        let mut command = self.program(EVENKEEL);
         command.arg("lab").args(args.split(' '));
         command
     }
@@ -110,7 +110,7 @@ fn exec_passes_on_the_terminal() {
     let cli = Cli::new();
     cli.ok("up --bare --init plain");
     let exec = format!("'{EVENKEEL}' lab exec n1 -- sh -c 'test -t 0 && test -t 1 && echo typed >/dev/tty'");
-    let output = cli.binary("script").args(["--quiet", "--return", "--command", &exec, "/dev/null"]).output().unwrap();
+    let output = cli.program("script").args(["--quiet", "--return", "--command", &exec, "/dev/null"]).output().unwrap();
     assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("typed"), "{output:?}");
 }
 
@@ -127,7 +127,7 @@ fn the_commands_drive_a_lab_and_down_leaves_nothing() {
     let rows: Vec<_> = listed.lines().map(|row| row.split_whitespace().skip(1).collect::<Vec<_>>().join(" ")).collect();
     assert_eq!(rows[1..], ["n1 10.77.0.1 systemd on, partitioned", "n2 10.77.0.2 systemd off"]);
     let hosts: Vec<serde_json::Value> = serde_json::from_str(&cli.ok("list -o json")).unwrap();
-    assert!(hosts.iter().any(|it| it["host"] == "n1" && it["partitioned"] == true), "{hosts:?}");
+    assert!(hosts.iter().any(|host| host["host"] == "n1" && host["partitioned"] == true), "{hosts:?}");
     cli.fails("exec n2 true", 1, "start n2");
     cli.fails("exec n3 true", 2, "its hosts are n1 to n2");
     cli.ok("start n2");
@@ -211,7 +211,9 @@ fn when_the_labs_own_processes_are_killed_the_hosts_die_and_the_next_up_sweeps_t
     for killed in [&["keeper.pid"][..], &["n1/power.pid", "keeper.pid"]] {
         cli.ok("up --bare --init systemd");
         let mark = cli.start_marked_process();
-        killed.iter().for_each(|pid_file| cli.kill(pid_file));
+        for pid_file in killed.iter() {
+            cli.kill(pid_file);
+        }
         eventually("the host dies", || processes_with(&mark).is_empty());
         cli.ok("up --bare --init plain --name other");
         let swept = !cli.file("").exists();
@@ -276,7 +278,7 @@ fn down_deletes_nothing_across_a_mount_and_nothing_that_is_not_a_lab() {
     fs::create_dir(cli.directory.path().join("not-a-lab")).unwrap();
     cli.ok("up --bare --init plain");
     // In a mount namespace of its own, so that no mount can stay on the machine.
-    let mut down = cli.binary("unshare");
+    let mut down = cli.program("unshare");
     down.args(["--mount", "sh", "-ec", r#"mount --bind "$1" "$2"; exec "$3" lab down"#, "sh"]);
     down.arg(data.path()).arg(cli.file("n1/disk/mnt")).arg(EVENKEEL);
     let refused = down.output().unwrap();

@@ -45,7 +45,9 @@ fn packets_are_lost_in_one_direction_wholly_or_in_part() {
     let one = bind(&first);
     let two = bind(&lab.host(2).unwrap());
     let arrivals = |from: &UdpSocket, to: &UdpSocket| {
-        (0..SENT).for_each(|_| _ = from.send_to(b"x", to.local_addr().unwrap()).unwrap());
+        for _ in 0..SENT {
+            from.send_to(b"x", to.local_addr().unwrap()).unwrap();
+        }
         to.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
         std::iter::from_fn(|| to.recv(&mut [0]).ok()).count()
     };

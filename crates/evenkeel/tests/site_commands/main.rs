@@ -80,7 +80,7 @@ fn render_takes_paths_in_any_order_and_each_file_once() {
         assert_eq!(examples.sh(&format!("evenkeel site render -o json {paths}")), rendered);
     }
     let documents: Vec<Value> = serde_json::from_str(&rendered).unwrap();
-    assert!(documents.iter().all(|it| it.as_object().unwrap().keys().eq(["data", "metadata", "schema"])));
+    assert!(documents.iter().all(|document| document.as_object().unwrap().keys().eq(["data", "metadata", "schema"])));
     let explained = examples.sh("evenkeel site render --explain two-sites/south");
     assert!(explained.contains("--event-ttl: 4h  # two-sites/south/base/cluster.yaml:14\n"), "{explained}");
     examples.refuses("rm -r two-sites/base; evenkeel site render two-sites/south", "cannot read two-sites/south/base");
@@ -157,7 +157,7 @@ fn the_same_site_builds_the_same_bytes_and_only_the_first_file_has_its_keys() {
         {build} moved --output again; diff -r built again"
     ));
     assert_eq!(
-        ["built", "built/work-1.sh", "built/work-1.user-data"].map(|it| examples.mode(it)),
+        ["built", "built/work-1.sh", "built/work-1.user-data"].map(|path| examples.mode(path)),
         [0o700, 0o700, 0o600]
     );
     let built = |name: &str| fs::read_to_string(examples.path(&format!("built/{name}"))).unwrap();

@@ -53,7 +53,7 @@ pub fn a_removal_is_asked_for(node: &Node) {
 }
 
 /// A new binary makes the change go in phases, and the API server's comes before the one that has all else.
-pub fn a_flag_travels_with_its_file_and_undo_takes_back_every_phase(cluster: &Cluster) {
+pub fn a_flag_travels_with_its_file_and_undo_rolls_back_every_phase(cluster: &Cluster) {
     let admin = cluster.node(1);
     let before = admin.sh("evenkeel config show --show-secrets");
     let mut config: Value = serde_saphyr::from_multiple(&before).unwrap().remove(0);

@@ -18,7 +18,7 @@ const BACKUPS: &str = "/var/lib/evenkeel/snapshots";
 fn local_volumes_keep_to_their_size_and_their_data_is_accounted_for() {
     let spec = Spec { hosts: 2, disk_gib: Some(6), ..Spec::default() };
     scenarios!(
-        Cluster::found(spec, "").grown_to(1, 1),
+        Cluster::create(spec, "").grown_to(1, 1),
         the_first_backup_is_made_at_once,
         a_pod_fills_only_its_claim_which_can_be_expanded,
         a_claim_that_cannot_be_held_to_its_size_waits_and_says_why,
@@ -61,9 +61,9 @@ fn write_mib(name: &str, count: u32) -> String {
     in_pod(name, &format!("busybox dd if=/dev/zero of=/data/filler bs=1M count={count} conv=fsync"))
 }
 
-/// Waits for the pod, and gives the name of its volume.
+/// Waits for the pod, and returns the name of its volume.
 #[track_caller]
-fn keep_a_word(admin: &Node, name: &str) -> String {
+fn write_a_file(admin: &Node, name: &str) -> String {
     admin.until_within(Timeout::Long, &in_pod(name, "echo kept > /data/word; busybox sync /data/word /data"));
     admin.kubectl(&format!("get pvc {name} -o jsonpath={{.spec.volumeName}}"))
 }
@@ -118,7 +118,7 @@ fn the_first_backup_is_made_at_once(cluster: &Cluster) {
 fn a_pod_fills_only_its_claim_which_can_be_expanded(cluster: &Cluster) {
     let admin = cluster.node(1);
     claim(admin, "small", "local", "10Mi");
-    let volume = keep_a_word(admin, "small");
+    let volume = write_a_file(admin, "small");
     assert_eq!(admin.sh(&in_pod("small", "busybox ls -A /data")), "word");
     assert_eq!(
         cluster.node(2).sh(&format!("cd {DIRECTORY}/{volume}; stat -c %a . ../*.img; cat data/word")),
@@ -154,7 +154,7 @@ fn a_claim_that_cannot_be_held_to_its_size_waits_and_says_why(cluster: &Cluster)
     claim(admin, "tiny", "local", "1Ki");
     await_event(admin, "pvc/tiny", "cannot be held to its size.*/dev/loop-control");
     assert_eq!(worker.sh(&format!("ls -A {DIRECTORY}; mv /dev/away /dev/loop-control")), before);
-    let volume = keep_a_word(admin, "tiny");
+    let volume = write_a_file(admin, "tiny");
 
     claim(admin, "huge", "local", "6Gi");
     await_event(admin, "pvc/huge", "has no room");
@@ -179,7 +179,7 @@ fn a_full_disk_takes_no_room_from_a_volume(cluster: &Cluster) {
     });
     admin.apply(&class.to_string());
     claim(admin, "promised", "other-disk", "20Mi");
-    let volume = keep_a_word(admin, "promised");
+    let volume = write_a_file(admin, "promised");
     let directory = format!("'/mnt/disk/my volumes'/{volume}");
     // Most hosts do this once a week, and it gives the image's free blocks back to the disk.
     worker.sh(&format!("fstrim {directory}"));
@@ -213,7 +213,7 @@ fn a_plain_directory_stays_one(cluster: &Cluster) {
     });
     admin.apply(&class.to_string());
     claim(admin, "plain", "plain", "1Mi");
-    let volume = keep_a_word(admin, "plain");
+    let volume = write_a_file(admin, "plain");
     admin.kubectl("annotate storageclass plain evenkeel/enforce-size-");
     ask_for(admin, "plain", "2Mi");
     await_capacity(admin, "plain", "2Mi");
@@ -230,7 +230,7 @@ fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster
     let admin = cluster.node(1);
     let worker = cluster.node(2);
     claim(admin, "damaged", "local", "10Mi");
-    let volume = keep_a_word(admin, "damaged");
+    let volume = write_a_file(admin, "damaged");
     let image = format!("{DIRECTORY}/{volume}.img");
     admin.sh(&in_pod("small", "echo latest > /data/word; busybox sync /data/word"));
     worker.host.power_off().unwrap();
@@ -252,12 +252,12 @@ fn data_outlasts_a_power_cut_and_a_damaged_image_starts_no_pod(cluster: &Cluster
 fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
     let admin = cluster.node(1);
     let worker = cluster.node(2);
-    let deleted = keep_a_word(admin, "damaged");
+    let deleted = write_a_file(admin, "damaged");
     admin.sh("evenkeel etcd snapshot save backup");
     claim(admin, "newer", "local", "10Mi");
     delete(admin, "damaged");
     await_removed(admin, worker, &deleted);
-    let newer = keep_a_word(admin, "newer");
+    let newer = write_a_file(admin, "newer");
     assert!(!admin.recovers("evenkeel status").contains("pvc-"));
 
     let stranded = format!("{newer} (claim default/newer): {DIRECTORY}/{newer}/data on n2");
@@ -277,7 +277,7 @@ fn a_restore_names_what_it_strands_and_so_does_status(cluster: &Cluster) {
 fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
     let admin = cluster.node(1);
     let worker = cluster.node(2);
-    let volume = keep_a_word(admin, "small");
+    let volume = write_a_file(admin, "small");
     let named = format!("{volume} (claim default/small)");
     expect(admin.run("evenkeel node remove n2"), 2, &[&named, "--yes"]);
     expect(worker.run("evenkeel reset"), 2, &[&named, "mount -o loop", "--yes"]);
@@ -291,7 +291,7 @@ fn leave_and_reset_name_what_they_leave_behind(cluster: &Cluster) {
 
     // This time the node is reset under a running pod.
     admin.apply(&claim_and_user("last", "local", "10Mi").replace("n2", "n1"));
-    let volume = keep_a_word(admin, "last");
+    let volume = write_a_file(admin, "last");
     let backups = admin.sh(&format!("ls {BACKUPS}/*"));
     expect(admin.run("evenkeel reset --yes"), 0, &[&volume, &backups.replace('\n', "\n  "), "--delete-backups"]);
     await_released(admin, &volume);
