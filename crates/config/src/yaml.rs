@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, Tag};
 
-pub use crate::text::decode;
+use crate::text::decode;
 
 /// Aliases multiply values, so a small file could otherwise fill the memory or the stack.
 const MAX_WEIGHT: usize = 16 << 20;

@@ -159,7 +159,7 @@ pub fn passphrase(file: &str, is_new: bool) -> Result<&'static Secret, Failure> 
         (_, Some(path)) => {
             let unread = |why: String| refuse(format!("{} cannot be read: {why}", path.display()));
             let bytes = fs::read(&path).map_err(|why| unread(why.to_string()))?;
-            let text = evenkeel_config::yaml::decode(&bytes).map_err(|why| unread(why.message))?;
+            let text = evenkeel_config::text::decode(&bytes).map_err(|why| unread(why.message))?;
             text.trim_end_matches(['\r', '\n']).into()
         }
         _ if !io::stderr().is_terminal() => return Err(refuse("there is no terminal to ask on".into())),

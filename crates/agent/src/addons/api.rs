@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use evenkeel_plan::{
     addons::objects::ObjectRef,
-    kubernetes::json_view::{Metadata, read},
+    kubernetes::{json_view::read, views::Metadata},
 };
 use kube::{
     Client,

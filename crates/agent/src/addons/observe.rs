@@ -14,7 +14,7 @@ use evenkeel_plan::{
         objects::{self, ObjectRef},
         prune,
     },
-    kubernetes::json_view::Metadata,
+    kubernetes::views::Metadata,
 };
 use serde_json::Value;
 

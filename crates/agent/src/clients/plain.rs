@@ -23,7 +23,6 @@ pub struct Metadata {
 
 #[derive(Clone, Deserialize)]
 pub struct Page {
-    pub metadata: kube::core::ListMeta,
     items: Option<Vec<Plain>>,
 }
 

@@ -6,7 +6,7 @@
 use std::{borrow::Cow, time::Duration};
 
 use evenkeel_plan::{
-    kubernetes::json_view::{Metadata, read},
+    kubernetes::{json_view::read, views::Metadata},
     storage::{
         self, HELPER_POD_LABEL,
         objects::{Claim, Object, Pod, Volume},

@@ -105,7 +105,8 @@ pub fn text_of(argument: String) -> Result<String, Failure> {
         stdin.read_to_end(&mut bytes)
     };
     read.map_err(|error| Failure::bad_input(format!("cannot read the token from stdin: {error}")))?;
-    Ok(evenkeel_config::yaml::decode(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes)).into())
+    let text = evenkeel_config::text::decode(&bytes);
+    Ok(text.map_err(|error| Failure::bad_input(format!("the token on stdin is not text: {}", error.message)))?.into())
 }
 
 fn id_in(text: &str) -> Result<String, Failure> {

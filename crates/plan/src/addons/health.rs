@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::kubernetes::json_view::{Metadata, read, read_all};
+use crate::kubernetes::{
+    json_view::{read, read_all},
+    views::Metadata,
+};
 
 /// From best to worst.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::objects::ObjectRef;
-use crate::kubernetes::json_view::{Metadata, read};
+use crate::kubernetes::{json_view::read, views::Metadata};
 
 /// The values file, in the directory in which Helm runs.
 pub const VALUES: &str = "values.json";

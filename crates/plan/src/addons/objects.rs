@@ -6,7 +6,7 @@ use evenkeel_config::Precious;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::kubernetes::json_view::{Metadata, read};
+use crate::kubernetes::{json_view::read, views::Metadata};
 
 /// The annotation on each object of an add-on's manifests.
 const OWNER: &str = "evenkeel/addon";

@@ -15,7 +15,7 @@ use super::{
     next_step::Entry,
     objects::{self, ObjectRef},
 };
-use crate::kubernetes::json_view::Metadata;
+use crate::kubernetes::views::Metadata;
 
 /// What only earlier releases had. The CRDs of a chart stay for as long as the chart does.
 pub fn after_upgrade(entry: &Entry, current: &[ObjectRef]) -> Vec<ObjectRef> {

@@ -8,7 +8,7 @@ use evenkeel_config::Component;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::kubernetes::json_view::{Metadata, read};
+use crate::kubernetes::{json_view::read, views::Metadata};
 
 /// Each names its lease after itself.
 pub const ELECTED: [Component; 2] = [Component::KubeControllerManager, Component::KubeScheduler];

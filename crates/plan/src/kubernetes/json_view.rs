@@ -6,10 +6,8 @@
 //! A view is made of structs, `Option`, `Vec`, maps, `String`, `bool`, `u64`, `i64`, `Value`, and enums that have a
 //! `#[serde(other)]` variant.
 
-use std::collections::BTreeMap;
-
 use serde::{
-    Deserialize, Deserializer,
+    Deserializer,
     de::{
         DeserializeOwned, IntoDeserializer, Visitor,
         value::{MapDeserializer, SeqDeserializer},
@@ -24,39 +22,6 @@ pub fn read<T: DeserializeOwned + Default>(object: &Value) -> T {
 
 pub fn read_all<T: DeserializeOwned + Default>(objects: &[Value]) -> Vec<T> {
     objects.iter().map(read).collect()
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Metadata {
-    pub name: String,
-    pub namespace: Option<String>,
-    pub uid: String,
-    pub resource_version: String,
-    pub generation: u64,
-    /// In RFC 3339 and UTC, so times compare as text.
-    pub creation_timestamp: Option<String>,
-    pub deletion_timestamp: Option<String>,
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
-}
-
-impl Metadata {
-    pub fn of(object: &Value) -> Self {
-        read(&object["metadata"])
-    }
-
-    pub fn label(&self, key: &str) -> Option<&str> {
-        self.labels.get(key).map(String::as_str)
-    }
-
-    pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.annotations.get(key).map(String::as_str)
-    }
-
-    pub fn is_being_deleted(&self) -> bool {
-        self.deletion_timestamp.is_some()
-    }
 }
 
 struct Lenient<'a>(&'a Value);
@@ -124,6 +89,8 @@ impl<'de> Deserializer<'de> for Lenient<'de> {
 
 #[cfg(test)]
 mod tests {
+    use crate::kubernetes::views::Metadata;
+    use serde::Deserialize;
     use serde_json::json;
 
     use super::*;

@@ -30,8 +30,10 @@ impl Object {
 pub struct Metadata {
     pub name: String,
     pub namespace: Option<String>,
-    pub uid: Option<String>,
-    pub resource_version: Option<String>,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: u64,
+    /// In RFC 3339 and UTC, so times compare as text.
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
     pub labels: BTreeMap<String, String>,
@@ -41,6 +43,22 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    pub fn of(object: &Value) -> Self {
+        super::json_view::read(&object["metadata"])
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.get(key).map(String::as_str)
+    }
+
+    pub fn is_being_deleted(&self) -> bool {
+        self.deletion_timestamp.is_some()
+    }
+
     /// `NAMESPACE/NAME`.
     pub fn full_name(&self) -> String {
         format!("{}/{}", self.namespace.as_deref().unwrap_or_default(), self.name)

@@ -109,7 +109,7 @@ mod tests {
     use evenkeel_pki::{Keyring, SymmetricKey};
 
     use super::*;
-    use crate::rollout::{following, generation::tests::running};
+    use crate::rollout::generation::tests::running;
 
     fn settled(generation: u64, keys: Option<Keys>, minor: u16) -> Settled {
         let versions = DataVersions { etcd: Version::new(3, 5, 1), kubernetes: Version::new(1, minor.into(), 0) };

@@ -20,7 +20,7 @@ pub mod warnings;
 use serde_json::Value;
 
 use self::objects::{Claim, Node, Pod, ReclaimPolicy, StorageClass, Volume};
-use crate::kubernetes::json_view::Metadata;
+use crate::kubernetes::views::Metadata;
 
 /// Each node gives this name to the helper image that it has built, so that a pod can name it for any node.
 pub const HELPER_IMAGE: &str = "localhost/evenkeel/helper:local";

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Change, HOSTNAME, VolumeAction};
-use crate::kubernetes::json_view::Metadata;
+use crate::kubernetes::views::Metadata;
 
 pub trait Object {
     const KIND: &'static str;

@@ -17,7 +17,7 @@ use super::{
     objects::{Object, Phase, Pod, ReclaimPolicy, Volume},
     recycler::{self, POD_PREFIX, is_gated},
 };
-use crate::kubernetes::json_view::{Metadata, read};
+use crate::kubernetes::{json_view::read, views::Metadata};
 
 /// The claim's UID follows it, so that the scrub after one release cannot count for the next.
 const OWN_PREFIX: &str = "evenkeel-recycler-";

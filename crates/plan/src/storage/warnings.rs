@@ -35,7 +35,7 @@ impl Warned {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kubernetes::json_view::Metadata;
+    use crate::kubernetes::views::Metadata;
 
     fn action(uid: &str, change: Change) -> VolumeAction {
         VolumeAction { kind: "Pod", object: Metadata { uid: uid.into(), ..Metadata::default() }, change }

@@ -58,7 +58,8 @@ impl Generate {
         }
 
         let kept = site_files::opened(&name, found)?;
-        let kept = yaml::decode(&kept).map_err(|error| Failure::bad_input(format!("{name}: {}", error.message)))?;
+        let kept = evenkeel_config::text::decode(&kept)
+            .map_err(|error| Failure::bad_input(format!("{name}: {}", error.message)))?;
         let gap = if kept.is_empty() {
             HEAD
         } else if kept.ends_with('\n') {
