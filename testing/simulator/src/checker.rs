@@ -5,7 +5,7 @@ use evenkeel_api::{
     membership::{Bootstrapped, Maintenance, Member, Phase},
 };
 use evenkeel_config::Component;
-use evenkeel_plan::etcd::members::{Entry, EtcdMemberChange, Need};
+use evenkeel_plan::etcd::members::{EtcdMemberChange, MembershipChange};
 
 use crate::{
     etcd::{Change, Flaw, Server},
@@ -33,8 +33,8 @@ pub struct Checker {
     /// Of broken voters.
     pub rebuilds: u32,
     pub retirements: u32,
-    /// The leader's last word, to explain a history that does not converge.
-    pub waits: Vec<Need>,
+    /// Why the leader's last pass waited, by host, to explain a history that does not converge.
+    pub waits: Vec<(usize, Option<Component>, Option<String>)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -58,8 +58,8 @@ impl World {
         forbid(!holds_lease || planned.confirmed != self.checker.confirmed, Harm::TwoChangesAtOnce)
     }
 
-    pub fn judge_entry(&self, host: usize, entry: &Entry) -> Result<(), Harm> {
-        let Entry::EtcdMember(component, EtcdMemberChange::Vacate(_)) = entry else { return Ok(()) };
+    pub fn judge_membership_change(&self, host: usize, change: &MembershipChange) -> Result<(), Harm> {
+        let MembershipChange::EtcdMember(component, EtcdMemberChange::Vacate(_)) = change else { return Ok(()) };
         let spot = self.spot(host, *component);
         let votes = self.etcds[spot.cluster].voters().any(|voter| Some(voter.id) == self.server(spot).id());
         forbid(votes && self.server(spot).is_sound(), Harm::NeedlessRebuild)
@@ -80,7 +80,7 @@ impl World {
         }
     }
 
-    /// Nobody answers for a fault that struck after the last look, so some rules hold only if that `was_knowable`.
+    /// Nobody answers for a fault that struck after the leader's last observation, so some rules hold only if that `was_knowable`.
     fn judge_removal(&mut self, cluster: usize, id: u64, was_knowable: bool) -> Result<(), Harm> {
         let etcd = &self.etcds[cluster];
         let Some(listed) = etcd.listed(id).filter(|listed| listed.votes) else { return Ok(()) };
@@ -93,7 +93,8 @@ impl World {
             .etcd_member_of(server)
             .is_some_and(|etcd_member| matches!(etcd_member.member_state, EtcdMemberState::Retiring { .. }))
         {
-            let permanent = etcd.voters().filter(|it| it.server < HOSTS && etcd.server_of(it).is_some_and(works));
+            let permanent =
+                etcd.voters().filter(|voter| voter.server < HOSTS && etcd.server_of(voter).is_some_and(works));
             let are_few = permanent.count() < self.policy.auxiliaries_until.unwrap_or(0).into();
             forbid(was_knowable && are_few, Harm::RetiredEarly)?;
             let users = self.nodes.iter().flatten().filter(|node| node.pool.contains(&server.sockets.client));
@@ -182,11 +183,12 @@ impl World {
     /// Whether, in every cluster, a majority of the voters still have sound data on a host that can come back,
     /// and some controller that is not departing is left to work with them.
     pub fn quorums_survive(&self) -> bool {
-        let is_there = |host: usize| !self.weather.is_destroyed[host];
+        let is_there = |host: usize| !self.faults.is_destroyed[host];
         let can_bootstrap = |bootstrapped: &Bootstrapped| {
             self.membership.members.get(&bootstrapped.by).is_some_and(|member| is_there(hosts::of(member)))
         };
-        let one_stays = self.membership.members.values().any(|it| it.phase.serves() && is_there(hosts::of(it)));
+        let one_stays =
+            self.membership.members.values().any(|member| member.phase.serves() && is_there(hosts::of(member)));
         one_stays
             && self.etcds.iter().all(|etcd| match etcd.list.is_empty() {
                 true => self.membership.bootstrapped.values().all(can_bootstrap),
@@ -201,7 +203,7 @@ impl World {
         self.etcds
             .iter()
             .all(|etcd| etcd.proposal.is_none() && !etcd.list.is_empty() && !etcd.servers.iter().any(is_latent))
-            && !self.terms.iter().flatten().any(|term| term.has_plan())
+            && !self.terms.iter().flatten().any(|term| term.is_in_pass())
     }
 
     /// Every controller is a member with a sound voter in each cluster, and nothing else is left.
@@ -212,7 +214,7 @@ impl World {
             let Some(member) = self.membership.members.get(&node.state.id) else {
                 if node.state.cluster.is_out() || self.hosts.is_off[node.host] { continue } else { return false }
             };
-            for component in node.keepers.iter().map(|keeper| keeper.component) {
+            for component in node.supervised.iter().map(|supervised| supervised.component) {
                 let spot = self.spot(node.host, component);
                 let etcd = &self.etcds[spot.cluster];
                 let server = self.server(spot);

@@ -50,7 +50,7 @@ pub enum Event {
 
 /// What may happen at present, and what has yet to wear off.
 #[derive(Default)]
-pub struct Weather {
+pub struct Faults {
     pub events: &'static [Event],
     /// How many more there will be.
     pub left: u32,
@@ -75,7 +75,7 @@ impl Event {
     }
 }
 
-impl Weather {
+impl Faults {
     pub fn is_calm(&self) -> bool {
         self.left == 0 && self.mishaps == 0 && self.lasting.is_empty()
     }
@@ -91,23 +91,23 @@ impl Weather {
 }
 
 impl World {
-    pub fn pass_weather(&mut self) {
-        while let Some(at) = self.weather.lasting.iter().position(|(.., end)| *end <= self.hosts.now) {
-            let (event, host, _) = self.weather.lasting.swap_remove(at);
+    pub fn advance_faults(&mut self) {
+        while let Some(at) = self.faults.lasting.iter().position(|(.., end)| *end <= self.hosts.now) {
+            let (event, host, _) = self.faults.lasting.swap_remove(at);
             note!(self, "! the end of {event:?} on {}", hosts::name(host));
             match event {
-                Event::PowerCut => self.hosts.is_off[host] = self.weather.is_destroyed[host],
+                Event::PowerCut => self.hosts.is_off[host] = self.faults.is_destroyed[host],
                 Event::FullDisk => self.hosts.disk_is_full[host] = false,
                 Event::TakenPort => self.hosts.is_misconfigured[host] = false,
                 Event::Isolate | Event::CutOneLink => self.hosts.repair_links(),
-                Event::StaleReads => self.weather.reads_are_stale = false,
-                Event::BadDisk => self.weather.bad_disk = None,
+                Event::StaleReads => self.faults.reads_are_stale = false,
+                Event::BadDisk => self.faults.bad_disk = None,
                 Event::RebuildsOff => self.set_rebuilds(true),
                 _ => {}
             }
         }
         let is_exposed = |spot: &Spot| self.server(*spot).is_sound() && self.server(*spot).index() > 0;
-        if let Some(spot) = self.weather.bad_disk.filter(is_exposed).filter(|_| self.rng.bool()) {
+        if let Some(spot) = self.faults.bad_disk.filter(is_exposed).filter(|_| self.rng.bool()) {
             self.spoil(spot, Flaw::GarbledDatabase);
             self.checker.upsets += 1;
         }
@@ -122,13 +122,13 @@ impl World {
     }
 
     pub fn perhaps_strike(&mut self) -> Result<(), Harm> {
-        if self.weather.left == 0 || self.rng.u32(..100) >= self.weather.rate {
+        if self.faults.left == 0 || self.rng.u32(..100) >= self.faults.rate {
             return Ok(());
         }
-        self.weather.left -= 1;
-        let event = self.weather.events[self.rng.usize(..self.weather.events.len())];
+        self.faults.left -= 1;
+        let event = self.faults.events[self.rng.usize(..self.faults.events.len())];
         let is_target = |host: &usize| {
-            !self.weather.is_destroyed[*host] && self.member_on(*host).is_none() == (event == Event::Join)
+            !self.faults.is_destroyed[*host] && self.member_on(*host).is_none() == (event == Event::Join)
         };
         let targets: Vec<_> = (0..HOSTS).filter(is_target).collect();
         let Some(host) = self.rng.choice(targets) else { return Ok(()) };
@@ -138,8 +138,8 @@ impl World {
     }
 
     pub fn strike(&mut self, event: Event, host: usize) -> Result<(), Harm> {
-        let keepers = self.nodes[host].iter().flat_map(|node| &node.keepers);
-        let spots: Vec<_> = keepers.map(|keeper| self.spot(host, keeper.component)).collect();
+        let supervised = self.nodes[host].iter().flat_map(|node| &node.supervised);
+        let spots: Vec<_> = supervised.map(|supervised| self.spot(host, supervised.component)).collect();
         let spot = self.rng.choice(spots).unwrap_or(Spot { cluster: MAIN, server: host });
         let now = self.hosts.now;
         let longest = if self.rng.u8(..4) == 0 { 80 } else { 24 };
@@ -157,9 +157,11 @@ impl World {
             Event::KillAgent => self.kill_agent(host, end),
             Event::MuteAgent => self.nodes[host].iter_mut().for_each(|node| node.mute_until = end),
             Event::KillEtcd => self.server_mut(spot).die(Death::Killed),
-            Event::Freeze => self.server_mut(spot).process.iter_mut().for_each(|it| it.frozen_since = Some(now)),
+            Event::Freeze => {
+                self.server_mut(spot).process.iter_mut().for_each(|process| process.frozen_since = Some(now))
+            }
             Event::PowerCut | Event::Destroy => {
-                self.weather.is_destroyed[host] = event == Event::Destroy;
+                self.faults.is_destroyed[host] = event == Event::Destroy;
                 self.hosts.is_off[host] = true;
                 self.servers_on(host).for_each(|server| server.stop());
                 self.kill_agent(host, now);
@@ -170,7 +172,7 @@ impl World {
             Event::Wipe => self.server_mut(spot).wipe(),
             Event::WipeUnderProcess if self.server(spot).process.is_none() => self.server_mut(spot).wipe(),
             Event::WipeUnderProcess => self.server_mut(spot).is_unlinked = true,
-            Event::BadDisk => self.weather.bad_disk = Some(spot),
+            Event::BadDisk => self.faults.bad_disk = Some(spot),
             Event::FullDisk => self.hosts.disk_is_full[host] = true,
             Event::TakenPort => {
                 self.hosts.is_misconfigured[host] = true;
@@ -178,20 +180,20 @@ impl World {
             }
             Event::Isolate => (0..HOSTS).for_each(|other| self.hosts.cut(host, other)),
             Event::CutOneLink => self.hosts.cut(host, self.rng.usize(..HOSTS)),
-            Event::StaleReads => self.weather.reads_are_stale = true,
+            Event::StaleReads => self.faults.reads_are_stale = true,
         }
         self.checker.upsets += 1;
         self.checker.faults_took_a_quorum |= !self.quorums_survive();
-        self.weather.lasting.extend(event.lasts().then_some((event, host, end)));
+        self.faults.lasting.extend(event.lasts().then_some((event, host, end)));
         Ok(())
     }
 
     /// Once the faults are over, the operator ends each maintenance, and removes the hosts that are gone.
     pub fn tidy_up(&mut self) -> Result<(), Harm> {
-        let one_is_gone = self.membership.members.values().any(|member| self.weather.is_destroyed[hosts::of(member)]);
+        let one_is_gone = self.membership.members.values().any(|member| self.faults.is_destroyed[hosts::of(member)]);
         for member in self.membership.clone().members.values() {
             let host = hosts::of(member);
-            if self.weather.is_destroyed[host] && member.phase < Phase::Departing {
+            if self.faults.is_destroyed[host] && member.phase < Phase::Departing {
                 self.node_request(host, node_api::Change::Leave { drain: false })?;
             } else if member.phase == Phase::Draining && one_is_gone {
                 self.node_request(host, node_api::Change::Stay)?;
@@ -207,7 +209,7 @@ impl World {
         let mut nodes = self.nodes.iter().flatten();
         nodes
             .find(|node| self.agent_runs(node) && node.state.serves() && self.reaches_membership(node))
-            .map(|it| it.host)
+            .map(|node| node.host)
     }
 
     fn node_request(&mut self, host: usize, change: node_api::Change) -> Result<(), Harm> {

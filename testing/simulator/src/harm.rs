@@ -1,6 +1,6 @@
 //! What must never happen, and the rules that the simulator can leave out to make it happen.
 
-use evenkeel_plan::etcd::repair::Rule;
+use evenkeel_plan::etcd::members::{Rule, SafetyRules};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Harm {
@@ -36,11 +36,11 @@ pub enum Safeguard {
     Cluster(Rule),
     /// A member that has voted never starts without its log.
     LogRequired,
-    /// Only a member that may found its cluster starts with the flags for that.
+    /// Only a member that may bootstrap its cluster starts with the flags for that.
     FirstControllerOnly,
-    /// A share that is older than the last is ignored.
+    /// A membership view that is older than the last is ignored.
     NewestView,
-    /// Data is moved only for a new seat, never on the node's own verdict.
+    /// Data is moved only for a new member ID, never on the node's own verdict.
     DataStaysUntilAdded,
     /// An earlier member's data is moved before a new one starts.
     FreshDirectory,
@@ -52,7 +52,32 @@ pub enum Safeguard {
     MajorityOfHashes,
 }
 
+/// The planner's safety rules, without the one that a history leaves out.
+#[derive(Clone, Copy, Debug)]
+pub struct AllRulesBut(pub Option<Safeguard>);
+
+impl SafetyRules for AllRulesBut {
+    fn enforces(self, rule: Rule) -> bool {
+        self.0 != Some(Safeguard::Cluster(rule))
+    }
+}
+
 impl Safeguard {
+    pub const OF_THE_LEADER: [Rule; 12] = [
+        Rule::OthersHaveQuorum,
+        Rule::QuorumRemains,
+        Rule::ProvenList,
+        Rule::OneAtATime,
+        Rule::BootstrapOnce,
+        Rule::RemovedStaysOut,
+        Rule::BackOff,
+        Rule::Paused,
+        Rule::LiveLearner,
+        Rule::VotersAgree,
+        Rule::EnoughPermanent,
+        Rule::Unused,
+    ];
+
     pub const OF_A_NODE: [Self; 8] = [
         Self::LogRequired,
         Self::FirstControllerOnly,

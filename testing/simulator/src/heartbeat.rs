@@ -1,8 +1,12 @@
-//! A node's word to the controllers, and their answer. Either can arrive late.
+//! A node's heartbeat, and their answer. Either can arrive late.
 
 use evenkeel_api::{etcd::MemberReport, node_api::Heartbeat};
 use evenkeel_config::{Component, Sha256};
-use evenkeel_plan::{etcd::repair, membership::admission, node::heartbeat::ClusterAnswer};
+use evenkeel_plan::{
+    etcd::{local_members, members},
+    membership::{admission, join_state},
+    node::heartbeat::{self, ClusterAnswer},
+};
 
 use crate::{
     harm::{Harm, Safeguard},
@@ -10,11 +14,8 @@ use crate::{
     node::Node,
     world::{MAIN, World, note},
 };
-use evenkeel_plan::etcd::local_members;
-use evenkeel_plan::membership::join_state;
-use evenkeel_plan::node::heartbeat;
 
-pub struct Letter {
+pub struct LateMessage {
     due: Seconds,
     host: usize,
     key: Sha256,
@@ -22,53 +23,53 @@ pub struct Letter {
 }
 
 enum Content {
-    Word(Box<Heartbeat>),
+    Heartbeat(Box<Heartbeat>),
     Answer(ClusterAnswer),
 }
 
 impl World {
     pub fn heartbeat(&mut self, node: &mut Node) -> Result<(), Harm> {
-        let word = self.word_of(node);
+        let heartbeat = self.heartbeat_of(node);
         let is_up_to_date = node
             .state
             .cluster
             .membership_view
             .as_ref()
             .is_some_and(|membership_view| membership_view.revision == self.membership.revision);
-        if (is_up_to_date && node.told.as_ref() == Some(&word)) || !self.has_contact(node) {
+        if (is_up_to_date && node.last_heartbeat.as_ref() == Some(&heartbeat)) || !self.has_contact(node) {
             return Ok(());
         }
-        if self.weather.strikes(&mut self.rng) {
+        if self.faults.strikes(&mut self.rng) {
             let due = self.hosts.now + self.rng.u32(1..8);
-            let content = Content::Word(Box::new(word.clone()));
-            self.mail.push(Letter { due, host: node.host, key: node.key, content });
+            let content = Content::Heartbeat(Box::new(heartbeat.clone()));
+            self.late_messages.push(LateMessage { due, host: node.host, key: node.key, content });
         }
-        let heard = self.take_word(node.key, &word)?;
-        node.told = Some(word);
-        if self.weather.strikes(&mut self.rng) {
+        let answer = self.receive_heartbeat(node.key, &heartbeat)?;
+        node.last_heartbeat = Some(heartbeat);
+        if self.faults.strikes(&mut self.rng) {
             let due = self.hosts.now + self.rng.u32(1..40);
-            let content = Content::Answer(heard.clone());
-            self.mail.push(Letter { due, host: node.host, key: node.key, content });
+            let content = Content::Answer(answer.clone());
+            self.late_messages.push(LateMessage { due, host: node.host, key: node.key, content });
         }
         if !self.is_killed_here(node) {
-            self.hear(node, &heard);
+            self.receive_answer(node, &answer);
         }
         Ok(())
     }
 
-    pub fn deliver_mail(&mut self) -> Result<(), Harm> {
-        while let Some(at) = self.mail.iter().position(|letter| letter.due <= self.hosts.now) {
-            let Letter { host, key, content, .. } = self.mail.remove(at);
+    pub fn deliver_late_messages(&mut self) -> Result<(), Harm> {
+        while let Some(at) = self.late_messages.iter().position(|message| message.due <= self.hosts.now) {
+            let LateMessage { host, key, content, .. } = self.late_messages.remove(at);
             match content {
-                Content::Word(word) if self.etcds[MAIN].working_leader(&self.hosts).is_some() => {
-                    note!(self, "! an old word of {} arrives", hosts::name(host));
-                    self.take_word(key, &word)?;
+                Content::Heartbeat(heartbeat) if self.etcds[MAIN].working_leader(&self.hosts).is_some() => {
+                    note!(self, "! an old heartbeat of {} arrives", hosts::name(host));
+                    self.receive_heartbeat(key, &heartbeat)?;
                 }
-                Content::Word(_) => {}
-                Content::Answer(heard) => {
+                Content::Heartbeat(_) => {}
+                Content::Answer(answer) => {
                     let Some(mut node) = self.nodes[host].take() else { continue };
                     if node.key == key && self.agent_runs(&node) {
-                        self.hear(&mut node, &heard);
+                        self.receive_answer(&mut node, &answer);
                     }
                     self.nodes[host] = Some(node);
                 }
@@ -77,15 +78,19 @@ impl World {
         Ok(())
     }
 
-    fn word_of(&self, node: &Node) -> Heartbeat {
+    fn heartbeat_of(&self, node: &Node) -> Heartbeat {
         if node.state.cluster.is_joining() {
             let own = self.server(self.spot(node.host, Component::Etcd));
-            let is_its_member = node.keepers[0].started_with
-                == node.state.etcd.local_member(Component::Etcd).added_member.map(|it| it.id);
+            let is_its_member = node.supervised[0].started_with
+                == node.state.etcd.local_member(Component::Etcd).added_member.map(|added| added.id);
             let works = is_its_member && own.answers() && self.etcds[MAIN].hears_leader(own, &self.hosts);
             return Heartbeat { reached: join_state::milestone(&node.state, true, works), ..Heartbeat::default() };
         }
-        let rendered = node.keepers.iter().map(|it| (it.component, hosts::sockets(node.host, it.component))).collect();
+        let rendered = node
+            .supervised
+            .iter()
+            .map(|supervised| (supervised.component, hosts::sockets(node.host, supervised.component)))
+            .collect();
         Heartbeat {
             etcd_members: local_members::reports(&node.state, &rendered, &node.findings),
             ..Heartbeat::default()
@@ -101,7 +106,7 @@ impl World {
         })
     }
 
-    fn take_word(&mut self, key: Sha256, word: &Heartbeat) -> Result<ClusterAnswer, Harm> {
+    fn receive_heartbeat(&mut self, key: Sha256, heartbeat: &Heartbeat) -> Result<ClusterAnswer, Harm> {
         let Ok(member) = admission::member_with(&self.membership, key) else { return Ok(ClusterAnswer::Out) };
         let id = member.id.clone();
         let host = hosts::of(member);
@@ -111,12 +116,12 @@ impl World {
                 .get(component)
                 .is_none_or(|etcd_member| etcd_member.claim != report.claim || etcd_member.member_state.id().is_none())
         };
-        if word.reached.is_some() || word.etcd_members.iter().flatten().any(is_news) {
+        if heartbeat.reached.is_some() || heartbeat.etcd_members.iter().flatten().any(is_news) {
             let mut membership = (*self.membership).clone();
-            admission::sync(&mut membership, key, word, &self.config).unwrap();
-            word.etcd_members
-                .iter()
-                .for_each(|it| repair::hear(&mut membership, &id, it, &self.policy, self.hosts.unix_time()));
+            admission::sync(&mut membership, key, heartbeat, &self.config).unwrap();
+            if let Some(reports) = &heartbeat.etcd_members {
+                members::apply_reports(&mut membership, &id, reports, &self.policy, self.hosts.unix_time());
+            }
             if membership.members[&id] != self.membership.members[&id] {
                 self.write_membership(membership)?;
                 note!(self, "{} reports, and is {}", hosts::name(host), self.describe(host));
@@ -125,11 +130,11 @@ impl World {
         Ok(ClusterAnswer::MembershipView(Box::new(self.membership.view_of(&self.membership.members[&id]))))
     }
 
-    fn hear(&mut self, node: &mut Node, heard: &ClusterAnswer) {
+    fn receive_answer(&mut self, node: &mut Node, answer: &ClusterAnswer) {
         if !self.keeps(Safeguard::NewestView) {
             node.state.cluster.membership_view = None;
         }
-        heartbeat::apply_answer(&mut node.state, heard);
+        heartbeat::apply_answer(&mut node.state, answer);
         node.render_pool();
         self.events += 1;
     }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 const TICK: Seconds = 2;
-/// Longer than the longest pause between rebuilds, and the longest patience with a learner.
+/// Longer than the longest pause between rebuilds, and a learner's longest timeout.
 const REPAIRS_WITHIN: Seconds = 3600;
 /// How long a cluster without a quorum is watched, to see that nothing is touched.
 const VIGIL: Seconds = 30;
@@ -147,14 +147,14 @@ pub fn run(seed: u64, left_out: Option<Safeguard>, is_traced: bool) -> History {
     for cluster in 0..world.etcds.len() {
         note!(world, "{} lists {:x?}", world.etcds[cluster].cluster, world.etcds[cluster].list);
     }
-    note!(world, "the leader's last plan was {:x?}", world.checker.waits);
+    note!(world, "the leader's last reasons for waiting were {:?}", world.checker.waits);
     let rebuilds = world.checker.rebuilds;
     let retirements = world.checker.retirements;
     History { end, rebuilds, retirements, trace: world.trace.unwrap_or_default() }
 }
 
 fn live(world: &mut World, theme: Theme) -> Result<End, Harm> {
-    world.found()?;
+    world.bootstrap()?;
     (0..2).try_for_each(|_| world.tick(TICK))?;
     for host in 1..theme.controllers(&mut world.rng) {
         world.join(host)?;
@@ -167,23 +167,23 @@ fn live(world: &mut World, theme: Theme) -> Result<End, Harm> {
     let left = if theme == Theme::BadDisk { 1 } else { rng.u32(1..=8) };
     let rate = [15, 30, 60][rng.usize(..3)];
     let mishaps = if theme == Theme::BadDisk { 0 } else { [0, 3, 12][rng.usize(..3)] };
-    let weather = &mut world.weather;
-    weather.events = theme.events();
-    weather.left = left;
-    weather.rate = rate;
-    weather.mishaps = mishaps;
+    let faults = &mut world.faults;
+    faults.events = theme.events();
+    faults.left = left;
+    faults.rate = rate;
+    faults.mishaps = mishaps;
     if theme == Theme::Auxiliaries {
         world.strike(Join, 2)?;
     }
     // Mishaps go on for a while, so that they meet the repairs too.
     let mut aftermath = world.rng.u32(..12);
-    while world.weather.left > 0 || aftermath > 0 {
-        aftermath -= u32::from(world.weather.left == 0);
+    while world.faults.left > 0 || aftermath > 0 {
+        aftermath -= u32::from(world.faults.left == 0);
         world.perhaps_strike()?;
         world.tick(TICK)?;
     }
-    world.weather.mishaps = 0;
-    while !world.weather.is_calm() {
+    world.faults.mishaps = 0;
+    while !world.faults.is_calm() {
         world.tick(TICK)?;
     }
     note!(world, "the faults have stopped");

@@ -14,9 +14,12 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Component, Config, Secret, Sha256};
 use evenkeel_pki::NodeKey;
-use evenkeel_plan::etcd::{
-    health::{self, ExitCause},
-    local_members::Findings,
+use evenkeel_plan::{
+    components::render,
+    etcd::{
+        health::{self, ExitCause},
+        local_members::{self, Findings},
+    },
 };
 
 use crate::{
@@ -24,8 +27,6 @@ use crate::{
     hosts::{self, Seconds},
     world::{MAIN, World, note},
 };
-use evenkeel_plan::components::render;
-use evenkeel_plan::etcd::local_members;
 
 pub struct Node {
     pub host: usize,
@@ -33,34 +34,33 @@ pub struct Node {
     pub state: NodeState,
     /// Its balancer's backends, which outlive the agent.
     pub pool: Vec<SocketAddr>,
-    pub keepers: Vec<Keeper>,
+    pub supervised: Vec<Supervised>,
     pub findings: Findings,
     /// Its agent does not run before then.
     pub agent_back_at: Seconds,
     /// Its agent runs, and gets through to no controller before then.
     pub mute_until: Seconds,
-    /// The last word that a controller has taken from this agent.
-    pub told: Option<Heartbeat>,
+    /// The last heartbeat that a controller has received from this agent.
+    pub last_heartbeat: Option<Heartbeat>,
 }
 
-/// What is known of one etcd member.
-pub struct Keeper {
+/// What the agent knows of one of its etcd members.
+pub struct Supervised {
     pub component: Component,
-    /// The seat that its process was started with. This alone outlives the agent.
+    /// The member ID that its process was started with. This alone outlives the agent.
     pub started_with: Option<String>,
     pub exits: u32,
-    pub ending: Option<ExitCause>,
+    pub exit_cause: Option<ExitCause>,
     pub starts_at: Seconds,
-    pub memory: health::HealthHistory,
+    pub history: health::HealthHistory,
 }
 
 /// Nothing here proves a key, so one does for all.
 static KEY: LazyLock<NodeKey> = LazyLock::new(|| NodeKey::generate().unwrap());
 
-impl Keeper {
+impl Supervised {
     pub fn new(component: Component, started_with: Option<String>) -> Self {
-        let (exits, ending, starts_at, memory) = Default::default();
-        Self { component, started_with, exits, ending, starts_at, memory }
+        Self { component, started_with, exits: 0, exit_cause: None, starts_at: 0, history: Default::default() }
     }
 }
 
@@ -74,9 +74,19 @@ impl Node {
         // With this, a member's first answer is all that a bootstrap needs.
         state.cluster.inherited = Some(1);
         let datastores = config.cluster.etcd.datastores.keys().map(|name| Component::Datastore(*name));
-        let keepers = [Component::Etcd].into_iter().chain(datastores).map(|it| Keeper::new(it, None)).collect();
-        let (pool, findings, agent_back_at, mute_until, told) = Default::default();
-        Self { host, key: Sha256([number; 32]), state, pool, keepers, findings, agent_back_at, mute_until, told }
+        let supervised =
+            [Component::Etcd].into_iter().chain(datastores).map(|component| Supervised::new(component, None)).collect();
+        Self {
+            host,
+            key: Sha256([number; 32]),
+            state,
+            pool: Vec::new(),
+            supervised,
+            findings: Findings::new(),
+            agent_back_at: 0,
+            mute_until: 0,
+            last_heartbeat: None,
+        }
     }
 
     fn entry(&self, phase: Phase, admitted_at: i64) -> Member {
@@ -110,9 +120,11 @@ impl Node {
 
     pub fn kill_agent(&mut self, back_at: Seconds) {
         self.agent_back_at = back_at;
-        self.told = None;
+        self.last_heartbeat = None;
         self.findings.clear();
-        self.keepers.iter_mut().for_each(|it| *it = Keeper::new(it.component, it.started_with.take()));
+        for supervised in &mut self.supervised {
+            *supervised = Supervised::new(supervised.component, supervised.started_with.take());
+        }
     }
 
     pub fn render_pool(&mut self) {
@@ -125,14 +137,14 @@ impl Node {
 }
 
 impl World {
-    pub fn found(&mut self) -> Result<(), Harm> {
+    pub fn bootstrap(&mut self) -> Result<(), Harm> {
         let mut node = Node::new(0, 0, &self.config);
         if local_members::lacks_auxiliaries(&node.state) {
             node.state
                 .etcd
                 .local_members
                 .extend(Component::AUXILIARIES.map(|component| (component, LocalMember::default())));
-            node.keepers.extend(Component::AUXILIARIES.map(|component| Keeper::new(component, None)));
+            node.supervised.extend(Component::AUXILIARIES.map(|component| Supervised::new(component, None)));
         }
         self.enrol(node, Phase::Member)
     }
@@ -173,13 +185,13 @@ impl World {
             self.servers_on(node.host).for_each(|server| server.stop());
             return Ok(());
         }
-        for at in 0..node.keepers.len() {
+        for at in 0..node.supervised.len() {
             let is_rendered = at == 0 || !node.state.cluster.is_joining();
             if is_rendered && self.agent_runs(node) {
                 self.supervise(node, at)?;
             }
             if is_rendered && self.agent_runs(node) {
-                self.watch(node, at);
+                self.check_health(node, at);
             }
         }
         if self.agent_runs(node) && node.mute_until <= self.hosts.now { self.heartbeat(node) } else { Ok(()) }
@@ -187,7 +199,7 @@ impl World {
 
     /// Marks a point between two steps of an agent, at which it may be killed.
     pub fn is_killed_here(&mut self, node: &mut Node) -> bool {
-        let is_killed = self.weather.strikes(&mut self.rng);
+        let is_killed = self.faults.strikes(&mut self.rng);
         if is_killed {
             note!(self, "! the agent of {} is killed", hosts::name(node.host));
             node.kill_agent(self.hosts.now + self.rng.u32(1..14));

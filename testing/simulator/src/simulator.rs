@@ -5,19 +5,20 @@ mod checker;
 mod etcd;
 mod faults;
 mod harm;
+mod health_check;
 mod heartbeat;
 mod history;
 mod hosts;
 mod leader;
 mod node;
+mod pass;
 mod supervisor;
 mod survey;
-mod watch;
 mod world;
 
 use std::{collections::BTreeMap, ops::Range, thread};
 
-use evenkeel_plan::etcd::repair::Rule;
+use evenkeel_plan::etcd::members::Rule;
 
 use crate::{
     harm::{Harm, Safeguard},
@@ -52,9 +53,8 @@ fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
     };
     let mut tally = Tally::default();
     thread::scope(|scope| {
-        let shares = (0..threads).map(|first| seeds.clone().skip(first).step_by(threads));
-        let workers: Vec<_> =
-            shares.map(|membership_view| scope.spawn(move || membership_view.map(run).collect::<Vec<_>>())).collect();
+        let batches = (0..threads).map(|first| seeds.clone().skip(first).step_by(threads));
+        let workers: Vec<_> = batches.map(|seeds| scope.spawn(move || seeds.map(run).collect::<Vec<_>>())).collect();
         for (seed, history) in workers.into_iter().flat_map(|worker| worker.join().unwrap()) {
             tally.ends.entry(history.end).or_default().push(seed);
             tally.rebuilds += history.rebuilds;
@@ -133,7 +133,7 @@ fn purpose_of(safeguard: Safeguard) -> (Harm, Theme) {
 #[test]
 fn each_safeguard_is_missed_when_it_is_left_out() {
     let mut unmissed = Vec::new();
-    for safeguard in Rule::ALL.map(Safeguard::Cluster).into_iter().chain(Safeguard::OF_A_NODE) {
+    for safeguard in Safeguard::OF_THE_LEADER.map(Safeguard::Cluster).into_iter().chain(Safeguard::OF_A_NODE) {
         let (harm, theme) = purpose_of(safeguard);
         let is_harmed = |seed, left_out| history::run(seed, left_out, false).end == End::Harmed(harm);
         let mut seeds = (0..).filter(|seed| Theme::of(*seed) == theme).take(5000).enumerate();

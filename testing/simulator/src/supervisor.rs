@@ -1,9 +1,10 @@
-//! Starts and stops one etcd member, as its holding allows.
+//! Starts and stops one etcd member, as its `LocalMember` allows.
 
 use evenkeel_api::etcd::local_member::Permission;
 use evenkeel_plan::etcd::{
     data_directory::{self, Preparation},
     health::{ExitCause, Obstacle},
+    local_members,
 };
 
 use crate::{
@@ -13,29 +14,28 @@ use crate::{
     node::Node,
     world::{Spot, World, note},
 };
-use evenkeel_plan::etcd::local_members;
 
 const FROZEN_AFTER: Seconds = 12;
 
 impl World {
     pub fn supervise(&mut self, node: &mut Node, at: usize) -> Result<(), Harm> {
-        // In the end the operator starts what has fallen during a maintenance.
+        // In the end the operator starts what has exited during a maintenance.
         let now = self.hosts.now;
-        let is_paused = node.state.cluster.is_in_maintenance() && !self.weather.is_calm();
-        let keeper = &mut node.keepers[at];
-        let spot = self.spot(node.host, keeper.component);
-        let Some(local_member) = node.state.etcd.local_members.get(&keeper.component) else { return Ok(()) };
+        let is_paused = node.state.cluster.is_in_maintenance() && !self.faults.is_calm();
+        let supervised = &mut node.supervised[at];
+        let spot = self.spot(node.host, supervised.component);
+        let Some(local_member) = node.state.etcd.local_members.get(&supervised.component) else { return Ok(()) };
         if let Some(death) = self.server_mut(spot).death.take() {
             note!(self, "{} has ended: {death:?}", self.label(spot));
-            keeper.starts_at = now + (1 << keeper.exits.min(6)) / 2;
-            keeper.exits = keeper.exits + 1;
-            keeper.ending = Some(self.ending_of(death));
+            supervised.starts_at = now + (1 << supervised.exits.min(6)) / 2;
+            supervised.exits += 1;
+            supervised.exit_cause = Some(self.exit_cause_of(death));
         }
         let added_member = local_member.added_member.as_ref().map(|added_member| &added_member.id);
-        let has_new_member_id = added_member != keeper.started_with.as_ref();
-        let finding = node.findings.get(&keeper.component);
+        let has_new_member_id = added_member != supervised.started_with.as_ref();
+        let finding = node.findings.get(&supervised.component);
         let is_wrong = finding.is_some_and(|finding| finding.stop)
-            || local_members::outvoted(&node.state, keeper.component).is_some();
+            || local_members::outvoted(&node.state, supervised.component).is_some();
         let is_barred = !local_member.may_run() || is_wrong;
         let has_verdict = finding.is_some_and(|finding| finding.verdict.is_some());
         if has_verdict && !self.keeps(Safeguard::DataStaysUntilAdded) {
@@ -49,12 +49,12 @@ impl World {
             }
             None if local_member.permission == Permission::Retired => self.drop_data(spot),
             None if has_new_member_id && !is_barred => {
-                keeper.started_with = added_member.cloned();
-                keeper.exits = 0;
-                keeper.ending = None;
+                supervised.started_with = added_member.cloned();
+                supervised.exits = 0;
+                supervised.exit_cause = None;
                 self.start(node, spot)
             }
-            None if !is_barred && (!is_paused || keeper.exits == 0) && keeper.starts_at <= now => {
+            None if !is_barred && (!is_paused || supervised.exits == 0) && supervised.starts_at <= now => {
                 self.start(node, spot)
             }
             _ => Ok(()),
@@ -67,7 +67,7 @@ impl World {
             Preparation::Refuse if self.keeps(Safeguard::LogRequired) => return Ok(()),
             Preparation::None | Preparation::Refuse => {}
             _ if !self.keeps(Safeguard::FreshDirectory) => {}
-            Preparation::Shelve | Preparation::SetAside | Preparation::Discard => self.drop_data(spot)?,
+            Preparation::Archive | Preparation::SetAside | Preparation::Discard => self.drop_data(spot)?,
         }
         if self.is_killed_here(node) {
             return Ok(());
@@ -84,11 +84,11 @@ impl World {
             },
         };
         note!(self, "{} starts", self.label(spot));
-        let snapshot_takes = self.weather.snapshot_time(&mut self.rng);
+        let snapshot_takes = self.faults.snapshot_time(&mut self.rng);
         self.etcds[spot.cluster].start(spot.server, flags, snapshot_takes, &self.hosts)
     }
 
-    fn ending_of(&self, death: Death) -> ExitCause {
+    fn exit_cause_of(&self, death: Death) -> ExitCause {
         match death {
             Death::OnData(_) => ExitCause::Damaged,
             Death::NoSpace if !self.keeps(Safeguard::FullDiskIsNotDamage) => ExitCause::Damaged,

@@ -1,8 +1,8 @@
 //! What a controller learns when it asks etcd for its members.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use evenkeel_api::membership::{Member, Membership};
+use evenkeel_api::membership::Member;
 use evenkeel_config::EtcdCluster;
 use evenkeel_plan::{
     etcd::members::{self, MemberList, Peer},
@@ -16,19 +16,25 @@ use crate::{
 
 impl World {
     /// Where no list can be proven, the planner is offered one that may be stale, and has to refuse it.
-    pub fn survey(&mut self, host: usize, cluster: EtcdCluster, membership: &Membership) -> Option<MemberList> {
+    pub fn survey(
+        &mut self,
+        host: usize,
+        cluster: EtcdCluster,
+        endpoints: Vec<(SocketAddr, Option<String>)>,
+    ) -> Option<MemberList> {
         let at = place_of(cluster);
         let etcd = &self.etcds[at];
         let old_lists = &self.old_lists[at];
-        let witnesses = members::witnesses(membership, cluster).into_iter().filter_map(|(address, id)| {
+        let reachable = endpoints.into_iter().filter_map(|(address, id)| {
             let server = &etcd.servers[etcd.server_at(address)?];
             let is_named = id.is_none_or(|id| u64::from_str_radix(&id, 16).ok() == server.id());
             (is_named && server.answers() && self.hosts.linked(host, server.host)).then_some(server)
         });
-        let witness = witnesses.max_by_key(|server| etcd.proves_quorum(server, &self.hosts))?;
-        let (list, proven) = match self.weather.reads_are_stale && !old_lists.is_empty() {
-            true => (&old_lists[self.rng.usize(..old_lists.len())], false),
-            false => (&witness.data.as_ref()?.view, etcd.proves_quorum(witness, &self.hosts)),
+        let asked = reachable.max_by_key(|server| etcd.proves_quorum(server, &self.hosts))?;
+        let (list, proven) = if self.faults.reads_are_stale && !old_lists.is_empty() {
+            (&old_lists[self.rng.usize(..old_lists.len())], false)
+        } else {
+            (&asked.data.as_ref()?.view, etcd.proves_quorum(asked, &self.hosts))
         };
         let peer = |listed: &Listed| {
             let is_healthy = etcd.server_of(listed).is_some_and(|server| {
@@ -51,7 +57,7 @@ impl World {
     }
 
     pub fn surveys_for(&mut self, host: usize, leaver: &Member) -> Vec<MemberList> {
-        let membership = self.membership.clone();
-        departure::clusters_of(leaver).filter_map(|cluster| self.survey(host, cluster, &membership)).collect()
+        let survey = |cluster| self.survey(host, cluster, members::list_endpoints(&self.membership, cluster));
+        departure::clusters_of(leaver).filter_map(survey).collect()
     }
 }

@@ -1,18 +1,18 @@
 //! All that exists in one history, and the order in which its parts take their turns.
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 use evenkeel_api::membership::{Member, Membership};
 use evenkeel_config::{Component, Config, EtcdCluster};
-use evenkeel_plan::etcd::repair::{Policy, Rules};
+use evenkeel_plan::etcd::members::Policy;
 use fastrand::Rng;
 
 use crate::{
     checker::Checker,
     etcd::{Etcd, Listed, Server},
-    faults::Weather,
-    harm::{Harm, Safeguard},
-    heartbeat::Letter,
+    faults::Faults,
+    harm::{AllRulesBut, Harm, Safeguard},
+    heartbeat::LateMessage,
     hosts::{self, HOSTS, Hosts, Seconds},
     leader::{Lease, Term},
     node::Node,
@@ -30,17 +30,17 @@ pub struct World {
     pub hosts: Hosts,
     pub etcds: Vec<Etcd>,
     /// It is stored in the main etcd, so it is read and written only through a member with a quorum.
-    pub membership: Rc<Membership>,
+    pub membership: Arc<Membership>,
     pub lease: Option<Lease>,
     pub config: Rc<Config>,
-    pub policy: Policy,
+    pub policy: Policy<AllRulesBut>,
     pub nodes: [Option<Box<Node>>; HOSTS],
     pub terms: [Option<Box<Term>>; HOSTS],
     /// Messages that are late.
-    pub mail: Vec<Letter>,
+    pub late_messages: Vec<LateMessage>,
     /// Every list of members that each cluster has had.
     pub old_lists: [Vec<Rc<Vec<Listed>>>; 2],
-    pub weather: Weather,
+    pub faults: Faults,
     pub checker: Checker,
     pub left_out: Option<Safeguard>,
     /// Counts what has happened, so that a lull can be skipped over.
@@ -70,37 +70,37 @@ pub(crate) use note;
 impl World {
     pub fn new(rng: Rng, config: Config, is_strict: bool, left_out: Option<Safeguard>) -> Self {
         let datastores = config.cluster.etcd.datastores.keys().map(|name| EtcdCluster::Datastore(*name));
-        let etcds = [EtcdCluster::Main].into_iter().chain(datastores).map(|it| Etcd::new(it, is_strict)).collect();
-        let rules = if let Some(Safeguard::Cluster(rule)) = left_out { Rules::ALL.without(rule) } else { Rules::ALL };
-        let policy = Policy { rules, ..Policy::of(&config.cluster) };
-        let (hosts, lease, nodes, terms, mail, old_lists, weather, checker, events, trace) = Default::default();
-        let membership = Rc::new(Membership { epoch: 1, ..Membership::default() });
+        let etcds =
+            [EtcdCluster::Main].into_iter().chain(datastores).map(|cluster| Etcd::new(cluster, is_strict)).collect();
+        let Policy { rebuild, auxiliaries_until, datastores, .. } = Policy::of(&config.cluster);
+        let policy = Policy { rebuild, auxiliaries_until, datastores, rules: AllRulesBut(left_out) };
+        let membership = Arc::new(Membership { epoch: 1, ..Membership::default() });
         let config = Rc::new(config);
         Self {
             rng,
-            hosts,
+            hosts: Default::default(),
             etcds,
             membership,
-            lease,
+            lease: None,
             config,
             policy,
-            nodes,
-            terms,
-            mail,
-            old_lists,
-            weather,
-            checker,
+            nodes: Default::default(),
+            terms: Default::default(),
+            late_messages: Default::default(),
+            old_lists: Default::default(),
+            faults: Default::default(),
+            checker: Default::default(),
             left_out,
-            events,
-            trace,
+            events: 0,
+            trace: None,
         }
     }
 
     pub fn tick(&mut self, seconds: Seconds) -> Result<(), Harm> {
         self.hosts.now += seconds;
-        self.pass_weather();
+        self.advance_faults();
         self.run_etcds(seconds)?;
-        self.deliver_mail()?;
+        self.deliver_late_messages()?;
         let first = self.rng.usize(..HOSTS);
         for host in (0..HOSTS).map(|turn| (first + turn) % HOSTS) {
             if let Some(mut node) = self.nodes[host].take() {
@@ -118,7 +118,7 @@ impl World {
             let etcd = &mut self.etcds[cluster];
             let running = |etcd: &Etcd| etcd.servers.iter().filter(|server| server.runs()).count();
             let before = running(etcd);
-            etcd.reap(&self.hosts, self.weather.is_calm() || self.rng.u8(..4) == 0);
+            etcd.reap(&self.hosts, self.faults.is_calm() || self.rng.u8(..4) == 0);
             self.checker.upsets += u32::from(running(etcd) < before);
             if let Some(server) = etcd.elect(&self.hosts, &mut self.rng) {
                 if etcd.servers[server].index() < etcd.commit {
@@ -138,7 +138,7 @@ impl World {
     pub fn write_membership(&mut self, mut membership: Membership) -> Result<(), Harm> {
         self.commit_proposal(MAIN)?;
         membership.revision += 1;
-        self.membership = Rc::new(membership);
+        self.membership = Arc::new(membership);
         Ok(())
     }
 

@@ -39,7 +39,7 @@ pub fn has_log(directory: &Path) -> Result<bool> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         names => names.with_context(|| format!("cannot read {}", logs.display()))?,
     };
-    Ok(paths.iter().any(|path| path.extension().is_some_and(|ending| ending == "wal")))
+    Ok(paths.iter().any(|path| path.extension().is_some_and(|extension| extension == "wal")))
 }
 
 /// Makes the directory ready for a start.
@@ -52,7 +52,7 @@ pub fn prepare(layout: &Layout, member: Component, past: DataHistory, keep: u32)
     match data_directory::prepare(past, found(layout, member)?) {
         Preparation::None => return Ok(()),
         Preparation::Refuse => anyhow::bail!("its data is gone"),
-        Preparation::Shelve => return shelve(layout, member, keep).map(drop),
+        Preparation::Archive => return shelve(layout, member, keep).map(drop),
         Preparation::SetAside => rename(&directory.join(MEMBER), &aside)?,
         Preparation::Discard => drop(tree::clear(&directory, |name| name == MEMBER)?),
     }
@@ -60,30 +60,30 @@ pub fn prepare(layout: &Layout, member: Component, past: DataHistory, keep: u32)
     Ok(())
 }
 
-/// Sets the member's data aside, if it has any, and gives its new place. Then only the newest `keep` copies stay.
+/// Sets the member's data aside, if it has any, and returns its new path. Then only the newest `keep` copies stay.
 pub fn shelve(layout: &Layout, member: Component, keep: u32) -> Result<Option<PathBuf>> {
     let directory = layout.etcd_directory(member);
     if !files::exists(&directory.join(MEMBER))? {
         return Ok(None);
     }
-    let backup_store = directory.join(SET_ASIDE);
-    files::ensure_dir(&backup_store, 0o700)?;
+    let copies = directory.join(SET_ASIDE);
+    files::ensure_dir(&copies, 0o700)?;
     let time = humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
-    let place = backup_store.join(set_aside::next_name(&names_in(&backup_store), &time));
+    let place = copies.join(set_aside::next_name(&names_in(&copies), &time));
     rename(&directory.join(MEMBER), &place)?;
     info!("set the data of {member} aside, in {}", place.display());
-    let names = names_in(&backup_store);
+    let names = names_in(&copies);
     for old in set_aside::surplus(&names, keep) {
-        tree::clear(&backup_store, |name| name == old)?;
-        info!("removed {}, as {keep} newer copies are kept", backup_store.join(old).display());
+        tree::clear(&copies, |name| name == old)?;
+        info!("removed {}, as {keep} newer copies are kept", copies.join(old).display());
     }
     Ok(Some(place))
 }
 
 /// Oldest first.
 pub fn copies(layout: &Layout, member: Component) -> Vec<PathBuf> {
-    let backup_store = layout.etcd_directory(member).join(SET_ASIDE);
-    set_aside::in_order(&names_in(&backup_store)).into_iter().map(|name| backup_store.join(name)).collect()
+    let copies = layout.etcd_directory(member).join(SET_ASIDE);
+    set_aside::in_order(&names_in(&copies)).into_iter().map(|name| copies.join(name)).collect()
 }
 
 /// Removes all of an auxiliary member's directory.
@@ -95,7 +95,7 @@ pub fn remove(layout: &Layout, member: Component) -> Result<()> {
     Ok(())
 }
 
-/// A power cut must not bring the data back under a seat that was stored afterwards.
+/// A power cut must not bring the data back under a member ID that was stored afterwards.
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
     let moved = fs::rename(from, to).and_then(|()| files::sync_parent(to)).and_then(|()| files::sync_parent(from));
     moved.with_context(|| format!("cannot move {} to {}", from.display(), to.display()))

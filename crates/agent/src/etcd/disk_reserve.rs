@@ -59,7 +59,7 @@ impl Reconciler for DiskReserve {
     }
 }
 
-/// Call just before the member in `folder` starts. Gives the flags that it needs in addition on this disk.
+/// Call just before the member in `directory` starts. Returns the flags that it needs in addition on this disk.
 pub fn before_start(directory: &Path, all_directories: &[PathBuf]) -> Vec<String> {
     if !space(directory).is_ok_and(|disk| disk.is_full()) {
         return Vec::new();
@@ -77,7 +77,7 @@ pub fn before_start(directory: &Path, all_directories: &[PathBuf]) -> Vec<String
 
 /// The members on one disk share a reserve.
 fn reserve_for(directory: &Path, all_directories: &[PathBuf]) -> PathBuf {
-    let device = |path: &Path| fs::metadata(path).ok().map(|found| found.dev());
+    let device = |path: &Path| fs::metadata(path).ok().map(|metadata| metadata.dev());
     let first = all_directories.iter().find(|other| device(other) == device(directory));
     first.map_or(directory, PathBuf::as_path).join(DISK_RESERVE)
 }
@@ -92,7 +92,7 @@ fn space(directory: &Path) -> Result<DiskSpace> {
     })
 }
 
-/// Says whether it has released room to the node.
+/// Returns whether it has released room to the node.
 fn maintain(directory: &Path, reserve: &Path, since_release: Option<Duration>) -> Result<bool> {
     preallocate(directory, reserve)?;
     let disk = space(directory)?;
@@ -152,7 +152,7 @@ fn allocate(file: &File, wanted: u64, reserve: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Says whether the reserve had anything to give.
+/// Returns whether the reserve had anything to give.
 fn shrink(reserve: &Path, bytes: u64) -> Result<bool> {
     let path = reserve.join(BLOCKS);
     let held = size_of_file(&path);
@@ -186,7 +186,7 @@ fn open(path: &Path, creates: bool) -> Result<File> {
 }
 
 fn size_of_file(path: &Path) -> u64 {
-    fs::metadata(path).map_or(0, |found| found.len())
+    fs::metadata(path).map_or(0, |metadata| metadata.len())
 }
 
 #[cfg(test)]

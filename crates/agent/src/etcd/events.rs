@@ -1,4 +1,4 @@
-//! Tells of each repair of etcd in a Kubernetes Event on the Node, as soon as the API takes it.
+//! Reports each repair of etcd in a Kubernetes Event on the Node, as soon as the API server accepts it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,11 +20,12 @@ use super::health::Watched;
 use crate::{
     clients::SharedClients,
     runtime::reconciler::{Fault, Reconciler, Report},
+    unix_time,
 };
 
 const ANSWERS_WITHIN: Duration = Duration::from_secs(15);
 
-/// Those that have yet to be told, by their keys.
+/// The Events that have yet to be sent, by their keys.
 #[derive(Clone, Default)]
 pub struct Notices(Arc<Mutex<BTreeMap<String, RepairEvent>>>);
 
@@ -32,14 +33,14 @@ pub struct Events {
     clients: SharedClients,
     watched: watch::Receiver<Option<Watched>>,
     pending: Notices,
-    told: BTreeSet<String>,
+    sent: BTreeSet<String>,
     hangs: BTreeMap<Component, u32>,
     started: i64,
 }
 
 impl Notices {
-    pub fn add(&self, notice: RepairEvent) {
-        self.lock().entry(notice.key.clone()).or_insert(notice);
+    pub fn add(&self, repair: RepairEvent) {
+        self.lock().entry(repair.key.clone()).or_insert(repair);
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<String, RepairEvent>> {
@@ -49,18 +50,20 @@ impl Notices {
 
 impl Events {
     pub fn new(clients: SharedClients, watched: watch::Receiver<Option<Watched>>, pending: Notices) -> Self {
-        Self { clients, watched, pending, told: BTreeSet::new(), hangs: BTreeMap::new(), started: crate::unix_time() }
+        Self { clients, watched, pending, sent: BTreeSet::new(), hangs: BTreeMap::new(), started: unix_time() }
     }
 
     fn gather(&mut self, watched: &Watched) {
-        let now = crate::unix_time();
-        for (&member, kept) in &watched.etcd_members {
-            let rebuilds = kept
-                .in_membership
-                .iter()
-                .flat_map(|etcd_member| RepairEvent::of_rebuilds(member, etcd_member, self.started, now));
-            rebuilds.filter(|notice| !self.told.contains(&notice.key)).for_each(|notice| self.pending.add(notice));
-            if self.hangs.insert(member, kept.lived.hangs).unwrap_or(0) < kept.lived.hangs {
+        let now = unix_time();
+        for (&member, watched_member) in &watched.etcd_members {
+            if let Some(etcd_member) = &watched_member.in_membership {
+                for repair in RepairEvent::of_rebuilds(member, etcd_member, self.started, now) {
+                    if !self.sent.contains(&repair.key) {
+                        self.pending.add(repair);
+                    }
+                }
+            }
+            if self.hangs.insert(member, watched_member.lived.hangs).unwrap_or(0) < watched_member.lived.hangs {
                 self.pending.add(RepairEvent::of_hang(member, now));
             }
         }
@@ -75,35 +78,35 @@ impl Reconciler for Events {
 
     async fn run(&mut self, (): &(), _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let watched = self.watched.borrow().clone();
-        let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else { return Ok(Vec::new()) };
+        let (Some(watched), Ok(clients)) = (watched, self.clients.get()) else { return Ok(Vec::new()) };
         self.gather(&watched);
         let events = Api::<Event>::namespaced(clients.kube.clone(), "default");
         let options = PostParams::default();
         let pending: Vec<_> = self.pending.lock().values().cloned().collect();
         let mut warnings = Vec::new();
-        for notice in pending {
-            match timeout(ANSWERS_WITHIN, events.create(&options, &event(&notice, &watched))).await {
+        for repair in pending {
+            match timeout(ANSWERS_WITHIN, events.create(&options, &event(&repair, &watched))).await {
                 Ok(Ok(_)) => {}
                 Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
                 Ok(Err(kube::Error::Api(status))) if matches!(status.code, 400 | 403 | 422) => {
-                    warnings.push(format!("the API refuses the Event \"{}\": {}", notice.message, status.message));
+                    warnings.push(format!("the API refuses the Event \"{}\": {}", repair.message, status.message));
                     continue;
                 }
-                // That the API is away is said elsewhere.
+                // An API server that is down is reported elsewhere.
                 _ => break,
             }
-            self.pending.lock().remove(&notice.key);
-            self.told.insert(notice.key);
+            self.pending.lock().remove(&repair.key);
+            self.sent.insert(repair.key);
         }
         Ok(warnings)
     }
 }
 
-fn event(notice: &RepairEvent, watched: &Watched) -> Event {
+fn event(repair: &RepairEvent, watched: &Watched) -> Event {
     let node = Some(watched.node.clone());
-    let at = Timestamp::from_second(notice.at).ok().map(Time);
+    let at = Timestamp::from_second(repair.at).ok().map(Time);
     Event {
-        metadata: ObjectMeta { name: Some(format!("{}.{}", notice.key, watched.node_id)), ..ObjectMeta::default() },
+        metadata: ObjectMeta { name: Some(format!("{}.{}", repair.key, watched.node_id)), ..ObjectMeta::default() },
         // `kubectl describe node` looks for the name in place of the UID, as the kubelet gives it.
         involved_object: ObjectReference {
             api_version: Some("v1".into()),
@@ -113,9 +116,9 @@ fn event(notice: &RepairEvent, watched: &Watched) -> Event {
             ..ObjectReference::default()
         },
         source: Some(EventSource { component: Some("evenkeel".into()), host: node }),
-        reason: Some(notice.reason.into()),
-        message: Some(notice.message.clone()),
-        type_: Some(if notice.is_warning { "Warning" } else { "Normal" }.into()),
+        reason: Some(repair.reason.into()),
+        message: Some(repair.message.clone()),
+        type_: Some(if repair.is_warning { "Warning" } else { "Normal" }.into()),
         count: Some(1),
         first_timestamp: at.clone(),
         last_timestamp: at,

@@ -1,4 +1,4 @@
-//! Defragments this node's etcd members, and gets them out of a full quota, as `plan::etcd_maintenance` says.
+//! Defragments this node's etcd members, and gets them out of a full quota, as `plan::etcd::maintenance` says.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use super::{
     events::Notices,
     health::{
-        Kept, Watched,
+        Watched, WatchedMember,
         probes::{self, Reply},
     },
 };
@@ -28,6 +28,7 @@ use crate::{
         etcd::{Etcd, api::AlarmType},
     },
     runtime::reconciler::{Fault, Reconciler, Report},
+    unix_time,
 };
 
 pub struct EtcdMaintenance {
@@ -36,7 +37,7 @@ pub struct EtcdMaintenance {
     watched: watch::Receiver<Option<Watched>>,
     notices: Notices,
     began: Instant,
-    memories: BTreeMap<Component, MaintenanceHistory>,
+    histories: BTreeMap<Component, MaintenanceHistory>,
 }
 
 impl Reconciler for EtcdMaintenance {
@@ -47,18 +48,18 @@ impl Reconciler for EtcdMaintenance {
 
     async fn run(&mut self, (): &(), _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let watched = self.watched.borrow().clone();
-        let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else { return Ok(Vec::new()) };
+        let (Some(watched), Ok(clients)) = (watched, self.clients.get()) else { return Ok(Vec::new()) };
         let mut warnings = Vec::new();
-        for (&member, kept) in &watched.etcd_members {
-            let looked = self.look(&clients, member, kept).await;
-            let memory = self.memories.entry(member).or_default();
-            let Some((etcd, look)) = looked else {
-                memory.rest();
+        for (&member, watched_member) in &watched.etcd_members {
+            let observation = self.observe(&clients, member, watched_member).await;
+            let history = self.histories.entry(member).or_default();
+            let Some((etcd, observed)) = observation else {
+                history.end_turn();
                 continue;
             };
-            let step = maintenance::next_step(&look, memory);
-            warnings.extend(maintenance::warning(member, &look, memory));
-            if let Err(error) = take(step, member, &etcd, &look, memory, &self.notices).await {
+            let step = maintenance::next_step(&observed, history);
+            warnings.extend(maintenance::warning(member, &observed, history));
+            if let Err(error) = take_step(step, member, &etcd, &observed, history, &self.notices).await {
                 warn!("{member}: {error:#}");
             }
         }
@@ -73,31 +74,38 @@ impl EtcdMaintenance {
         watched: watch::Receiver<Option<Watched>>,
         notices: Notices,
     ) -> Self {
-        Self { clients, layout, watched, notices, began: Instant::now(), memories: BTreeMap::new() }
+        Self { clients, layout, watched, notices, began: Instant::now(), histories: BTreeMap::new() }
     }
 
     /// Absent while it has no quorum. The others are asked only if there can be something to do.
-    async fn look(&self, clients: &Clients, member: Component, kept: &Kept) -> Option<(Etcd, ObservedUsage)> {
-        kept.lived.pid.filter(|_| !kept.paused && kept.local_member.serves())?;
-        let own = probes::ask(clients, kept, kept.client).await.filter(|own| own.serves)?;
-        let mut look = ObservedUsage {
+    async fn observe(
+        &self,
+        clients: &Clients,
+        member: Component,
+        watched_member: &WatchedMember,
+    ) -> Option<(Etcd, ObservedUsage)> {
+        if watched_member.lived.pid.is_none() || watched_member.paused || !watched_member.local_member.serves() {
+            return None;
+        }
+        let own = probes::probe_at(clients, watched_member, watched_member.client).await.filter(|own| own.serves)?;
+        let mut observed = ObservedUsage {
             at: self.began.elapsed(),
             own: usage(&own),
-            quota: kept.quota,
+            quota: watched_member.quota,
             revision: own.status.revision(),
             has_quota_alarm: own.status.has_alarm(AlarmType::Nospace),
             has_corruption_alarm: own.status.has_alarm(AlarmType::Corrupt),
             ..ObservedUsage::default()
         };
-        if look.has_quota_alarm || look.own.pays_to_defragment(look.quota) {
+        if observed.has_quota_alarm || observed.own.pays_to_defragment(observed.quota) {
             let listed = probes::in_time(own.etcd.members()).await?.members;
-            let replies = probes::ask_others(clients, kept).await;
+            let replies = probes::probe_others(clients, watched_member).await;
             let serving = || replies.iter().flatten().filter(|reply| reply.serves).map(usage);
-            let others = listed.iter().map(|other| other.id).filter(|id| *id != look.own.id);
-            look.others = others.map(|id| (id, serving().find(|usage| usage.id == id))).collect();
-            look.free = probes::disk(self.layout.etcd_directory(member)).await.free;
+            let others = listed.iter().map(|other| other.id).filter(|id| *id != observed.own.id);
+            observed.others = others.map(|id| (id, serving().find(|usage| usage.id == id))).collect();
+            observed.free = probes::disk(self.layout.etcd_directory(member)).await.free;
         }
-        Some((own.etcd, look))
+        Some((own.etcd, observed))
     }
 }
 
@@ -106,35 +114,35 @@ fn usage(reply: &Reply) -> Usage {
     let id = reply.status.member_id();
     let size = status.db_size.unsigned_abs();
     let in_use = status.db_size_in_use.unsigned_abs();
-    Usage { id, size, in_use, known_addresses: status.leader == id }
+    Usage { id, size, in_use, is_leader: status.leader == id }
 }
 
-async fn take(
+async fn take_step(
     step: MaintenanceStep,
     member: Component,
     etcd: &Etcd,
-    look: &ObservedUsage,
-    memory: &mut MaintenanceHistory,
+    observed: &ObservedUsage,
+    history: &mut MaintenanceHistory,
     notices: &Notices,
 ) -> Result<()> {
     match step {
         MaintenanceStep::Nothing => return Ok(()),
         MaintenanceStep::Defragment => {}
         MaintenanceStep::Reclaim { .. } => {
-            info!("{member} has reached its quota; dropping its history before revision {}", look.revision);
-            etcd.compact(look.revision).await?;
+            info!("{member} has reached its quota; dropping its history before revision {}", observed.revision);
+            etcd.compact(observed.revision).await?;
         }
         MaintenanceStep::LiftAlarm => {
             if etcd.lift_alarms(AlarmType::Nospace).await? {
-                let notice = RepairEvent::of_quota_recovery(member, crate::unix_time());
-                info!("{}", notice.message);
-                notices.add(notice);
+                let event = RepairEvent::of_quota_recovery(member, unix_time());
+                info!("{}", event.message);
+                notices.add(event);
             }
         }
     }
-    memory.tried(step, look);
+    history.tried(step, observed);
     if matches!(step, MaintenanceStep::Defragment | MaintenanceStep::Reclaim { defragments: true }) {
-        info!("defragmenting {member}, which takes {} MiB", look.own.size >> 20);
+        info!("defragmenting {member}, which takes {} MiB", observed.own.size >> 20);
         etcd.defragment().await?;
         info!("defragmented {member}");
     }

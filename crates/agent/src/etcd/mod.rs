@@ -1,4 +1,4 @@
-//! Checks and maintains this node's etcd members. On the leader, changes etcd's membership.
+//! Checks and maintains this node's etcd members. On the leader, adds and removes members.
 
 pub mod data_directory;
 pub mod disk_reserve;

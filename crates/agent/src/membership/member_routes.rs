@@ -20,7 +20,7 @@ use evenkeel_api::{
 use evenkeel_config::Config;
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
-    etcd::repair::{self, Policy},
+    etcd::members::{Policy, apply_reports},
     kubernetes::views::Object,
     membership::{
         admission::{self, authorization},
@@ -78,7 +78,7 @@ pub async fn sync(mut request: Authenticated, body: Body) -> Answer<MembershipVi
         let new_phase = request.cluster_store.change_for(member, |membership| {
             let new_phase = admission::sync(membership, request.key, &sync, &config)?;
             if let Some(reports) = &sync.etcd_members {
-                repair::hear(membership, &member.id, reports, &policy, unix_time());
+                apply_reports(membership, &member.id, reports, &policy, unix_time());
             }
             if let Some(report) = &sync.rollout_progress {
                 rollout::record_report(membership, &member.id, report, unix_time());

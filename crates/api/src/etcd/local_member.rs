@@ -10,15 +10,15 @@ use crate::membership::AddedMember;
 pub struct LocalMember {
     #[serde(rename = "right")]
     pub permission: Permission,
-    /// How it entered its cluster. The first controller has none.
+    /// The member ID and `--initial-cluster` that it was added with. The first controller has none.
     #[serde(rename = "seat")]
     pub added_member: Option<AddedMember>,
-    /// The ID of the seat under which the directory was written.
+    /// The ID of the added member for which the directory was written.
     #[serde(rename = "seated")]
     pub data_member_id: Option<String>,
     /// The member ID under which it has answered with the present directory.
     pub member: Option<String>,
-    /// The directory is from a bootstrap that never answered or a learner that never voted, so nothing is only in it.
+    /// The directory is from a bootstrap that never answered or a learner that never voted, so it holds no unique data.
     pub tentative: bool,
 }
 
@@ -63,8 +63,8 @@ impl LocalMember {
         self.permission == Permission::Bootstrapping && self.member.is_none()
     }
 
-    /// Takes in what the membership says of the etcd member. The caller has made sure that this is newer than all it heard before.
-    pub fn hear(&mut self, member_state: &EtcdMemberState) {
+    /// Follows the member's state in the membership. The caller has made sure that this is newer than any before it.
+    pub fn follow(&mut self, member_state: &EtcdMemberState) {
         let is_own = |id: &String| self.id().is_none_or(|own| own == id);
         self.permission = match member_state {
             EtcdMemberState::Vacant => Permission::None,
@@ -131,13 +131,13 @@ impl LocalMember {
                 DataHistory::Voting
             }
             Some(added_member) if self.data_member_id.as_ref() == Some(&added_member.id) => DataHistory::Learning,
-            // Failed tries at a rebuild must not push the copies that matter off the shelf.
+            // Failed tries at a rebuild must not push the copies that matter out of the set-aside directory.
             _ if self.tentative => DataHistory::None,
             _ => DataHistory::Superseded,
         }
     }
 
-    /// What to tell the controllers. `verdict` is the health check's, with the ID of the member that it judged.
+    /// What to tell the controllers. `verdict` is from the health check, with the ID of the member that it judged.
     pub fn claim(&self, verdict: Option<(&str, Cause)>, is_fit: bool) -> ReportedState {
         let verdict = verdict.filter(|(id, _)| self.id().is_some_and(|own| own == id));
         match (&self.member, verdict) {
@@ -159,7 +159,7 @@ pub enum DataHistory {
     None,
     /// It begins anew, and the directory is an earlier member's.
     Superseded,
-    /// It is joining, and the directory is that of its seat.
+    /// It is joining, and the directory is that of its present member ID.
     Learning,
     /// It votes, so what it has stored may matter.
     Voting,
@@ -178,7 +178,9 @@ mod tests {
     }
 
     fn after(mut local_member: LocalMember, member_states: &[EtcdMemberState]) -> LocalMember {
-        member_states.iter().for_each(|member_state| local_member.hear(member_state));
+        for member_state in member_states {
+            local_member.follow(member_state);
+        }
         local_member
     }
 
@@ -188,24 +190,21 @@ mod tests {
     }
 
     #[test]
-    fn a_voters_data_is_shelved_only_for_a_new_member_id() {
+    fn a_voters_data_is_set_aside_only_for_a_new_member_id() {
         let voter = LocalMember::restored("a".into());
         let broken = after(voter, &[EtcdMemberState::Broken { id: "a".into(), cause: Cause::Damaged }]);
         assert_eq!((broken.may_run(), broken.past()), (true, DataHistory::Voting));
         assert!(!after(broken.clone(), &[EtcdMemberState::Vacant]).may_run());
-        // It may miss the vacancy.
-        for heard in [&[EtcdMemberState::Vacant, learning("b")][..], &[learning("b")]] {
-            let data_member_id = after(broken.clone(), heard);
-            assert_eq!(
-                (data_member_id.may_run(), data_member_id.serves(), data_member_id.past()),
-                (true, false, DataHistory::Superseded)
-            );
-            assert_eq!(started(data_member_id).past(), DataHistory::Learning);
+        // It may never see the vacant state.
+        for states in [&[EtcdMemberState::Vacant, learning("b")][..], &[learning("b")]] {
+            let learner = after(broken.clone(), states);
+            assert_eq!((learner.may_run(), learner.serves(), learner.past()), (true, false, DataHistory::Superseded));
+            assert_eq!(started(learner).past(), DataHistory::Learning);
         }
     }
 
     #[test]
-    fn a_failed_learner_takes_no_place_on_the_backup_store_and_a_promoted_one_does() {
+    fn a_failed_learner_leaves_no_copy_and_a_promoted_one_does() {
         let learner = started(after(LocalMember::default(), &[learning("a")]));
         assert_eq!(after(learner.clone(), &[learning("b")]).past(), DataHistory::None);
         assert_eq!(after(learner, &[voting("a"), learning("b")]).past(), DataHistory::Superseded);
@@ -222,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn a_word_about_another_member_counts_for_nothing() {
+    fn a_verdict_about_another_member_counts_for_nothing() {
         let mut learner = started(after(LocalMember::restored("a".into()), &[learning("b")]));
         learner.answered("a");
         assert_eq!(learner.claim(Some(("a", Cause::Diverged)), true), ReportedState::Ready);

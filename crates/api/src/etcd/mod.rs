@@ -1,4 +1,6 @@
-//! An etcd member is one etcd member that a controller keeps. It outlasts the member IDs that fill it.
+//! The etcd members of a controller: its main one, auxiliary ones, and one for each datastore.
+//!
+//! An [`EtcdMember`] outlasts its member ID, as a rebuild gives it a new one.
 
 pub mod local_member;
 
@@ -23,13 +25,13 @@ pub struct EtcdMember {
     pub sockets: Sockets,
     #[serde(rename = "tenure")]
     pub member_state: EtcdMemberState,
-    /// Its node's last word.
+    /// What its node last reported.
     pub claim: ReportedState,
     /// Its peer address has changed, and etcd may not know of that yet.
     pub moved: bool,
     /// The latest few, oldest first.
     pub rebuilds: Vec<Rebuild>,
-    /// Why it is not moving on.
+    /// Why the leader cannot take its next step.
     pub waiting: Option<String>,
 }
 
@@ -39,7 +41,7 @@ pub struct EtcdMember {
 pub enum EtcdMemberState {
     /// etcd has no member for it. Whatever data it has must never run again.
     Vacant,
-    /// It may found its etcd cluster. That is granted once for each.
+    /// It may bootstrap its etcd cluster. That is granted once for each cluster.
     #[serde(rename = "founding")]
     Bootstrapping,
     Learning(AddedMember),
@@ -79,12 +81,12 @@ pub enum Cause {
     Wiped,
     /// etcd no longer lists it, although its node is a member.
     Removed,
-    /// It is a learner, and the members have changed since its seat was made.
+    /// It is a learner, and the members have changed since its `--initial-cluster` was written.
     #[serde(rename = "staleSeat")]
     StaleInitialCluster,
 }
 
-/// What a node says of one of its etcd members.
+/// What a node reports of one of its etcd members.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MemberReport {
@@ -93,13 +95,13 @@ pub struct MemberReport {
     pub claim: ReportedState,
 }
 
-/// One with an ID counts only while the etcd member has that member, so a late word does no harm.
+/// A state with an ID counts only while the etcd member has that ID, so a late report does no harm.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "camelCase")]
 pub enum ReportedState {
-    /// It has no member that has answered, and can start one as soon as it is given a seat.
+    /// It has no member that has answered, and can start one as soon as it is assigned a member ID.
     Ready,
-    /// It cannot use a seat now, as with a full disk, or it is in maintenance.
+    /// It cannot start a member now, as with a full disk, or it is in maintenance.
     Unfit,
     /// The member has answered under this ID, and nothing is known against its data.
     Holds {
@@ -112,7 +114,7 @@ pub enum ReportedState {
 }
 
 impl EtcdMember {
-    /// One of which its node has said nothing yet.
+    /// One that its node has not reported on yet.
     pub fn new(sockets: Sockets, member_state: EtcdMemberState) -> Self {
         let claim = member_state.id().map_or(ReportedState::Unfit, |id| ReportedState::Holds { id: id.into() });
         Self { sockets, member_state, claim, moved: false, rebuilds: Vec::new(), waiting: None }
@@ -120,7 +122,7 @@ impl EtcdMember {
 }
 
 impl EtcdMemberState {
-    /// The ID of the member that fills it.
+    /// Its member ID, if etcd has a member for it.
     pub fn id(&self) -> Option<&str> {
         match self {
             Self::Learning(AddedMember { id, .. })
@@ -158,7 +160,7 @@ impl fmt::Display for Cause {
             Self::Diverged => "its data differs from the others'",
             Self::Wiped => "its data is gone",
             Self::Removed => "it was removed from etcd by hand",
-            Self::StaleInitialCluster => "it cannot start under its seat",
+            Self::StaleInitialCluster => "it cannot start, as the members have changed since it was added",
         })
     }
 }

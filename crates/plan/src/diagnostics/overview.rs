@@ -11,7 +11,7 @@ use evenkeel_api::{
     status::{StageState, Status},
 };
 
-use crate::{addons, etcd::repair, rollout};
+use crate::{addons, etcd::members, rollout};
 
 /// What a node answered, or why it did not.
 pub type Answer = Result<Status, String>;
@@ -56,7 +56,7 @@ pub fn of(
 }
 
 fn auxiliaries(membership: &Membership) -> Option<String> {
-    let host = &repair::voting_auxiliaries(membership).next()?.0.identity.name;
+    let host = &members::voting_auxiliaries(membership).next()?.0.identity.name;
     Some(format!(
         "the cluster is not highly available: etcd's auxiliary members vote on {host} until enough controllers have joined"
     ))

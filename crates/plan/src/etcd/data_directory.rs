@@ -5,7 +5,7 @@ use evenkeel_api::etcd::local_member::DataHistory;
 #[derive(Clone, Copy, Debug)]
 pub struct ObservedDataDirectory {
     pub member_directory: bool,
-    /// Without a write-ahead log, etcd founds a new and empty cluster.
+    /// Without a write-ahead log, etcd bootstraps a new and empty cluster.
     pub log: bool,
     pub unfinished: bool,
 }
@@ -13,21 +13,22 @@ pub struct ObservedDataDirectory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Preparation {
     None,
+    /// Move the data of an unfinished first start out of the way.
     SetAside,
-    /// The data of an earlier member joins the copies that are kept.
-    Shelve,
-    /// What was first set aside stays. Later tries were ours, and no client ever reached them.
+    /// Move an earlier member's data to the copies that are kept.
+    Archive,
+    /// Delete it. What was first set aside stays. Later tries were ours, and no client ever reached them.
     Discard,
     Refuse,
 }
 
-pub fn prepare(past: DataHistory, found: ObservedDataDirectory) -> Preparation {
-    match (past, found) {
+pub fn prepare(history: DataHistory, observed: ObservedDataDirectory) -> Preparation {
+    match (history, observed) {
         (DataHistory::Voting, ObservedDataDirectory { log: false, .. }) => Preparation::Refuse,
-        // The leader counts on a learner to keep what it has acknowledged.
+        // etcd's leader counts on a learner to keep what it has acknowledged.
         (DataHistory::Voting | DataHistory::Learning, ObservedDataDirectory { log: true, .. }) => Preparation::None,
         (_, ObservedDataDirectory { member_directory: false, .. }) => Preparation::None,
-        (DataHistory::Superseded, _) => Preparation::Shelve,
+        (DataHistory::Superseded, _) => Preparation::Archive,
         // A first start that was cut short can leave a directory on which etcd never starts again.
         (_, ObservedDataDirectory { unfinished: false, .. }) => Preparation::SetAside,
         (_, ObservedDataDirectory { unfinished: true, .. }) => Preparation::Discard,
@@ -41,33 +42,33 @@ mod tests {
     #[test]
     fn a_bootstrapped_cluster_is_never_bootstrapped_again_and_its_data_is_never_moved() {
         for bits in 0..8 {
-            let found =
+            let observed =
                 ObservedDataDirectory { member_directory: bits & 1 > 0, log: bits & 2 > 0, unfinished: bits & 4 > 0 };
             assert_eq!(
-                prepare(DataHistory::Voting, found),
-                if found.log { Preparation::None } else { Preparation::Refuse }
+                prepare(DataHistory::Voting, observed),
+                if observed.log { Preparation::None } else { Preparation::Refuse }
             );
         }
     }
 
     #[test]
     fn a_learner_keeps_its_log_and_starts_over_without_one() {
-        let found = |log| ObservedDataDirectory { member_directory: true, log, unfinished: false };
+        let observed = |log| ObservedDataDirectory { member_directory: true, log, unfinished: false };
         assert_eq!(
-            [true, false].map(|log| prepare(DataHistory::Learning, found(log))),
+            [true, false].map(|log| prepare(DataHistory::Learning, observed(log))),
             [Preparation::None, Preparation::SetAside]
         );
     }
 
     #[test]
     fn an_interrupted_bootstrap_starts_over() {
-        let found = |member_directory, unfinished| ObservedDataDirectory {
+        let observed = |member_directory, unfinished| ObservedDataDirectory {
             member_directory,
             log: member_directory,
             unfinished,
         };
-        let all =
-            [found(false, false), found(true, false), found(true, true)].map(|found| prepare(DataHistory::None, found));
+        let all = [observed(false, false), observed(true, false), observed(true, true)]
+            .map(|observed| prepare(DataHistory::None, observed));
         assert_eq!(all, [Preparation::None, Preparation::SetAside, Preparation::Discard]);
     }
 }

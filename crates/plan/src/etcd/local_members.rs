@@ -17,16 +17,15 @@ use evenkeel_config::Component;
 use super::health::Finding;
 use crate::components::{render, supervise};
 
-/// The health check's, for each member that it checks.
+/// The health check's result for each member that it checks.
 pub type Findings = BTreeMap<Component, Finding>;
 
 /// The first thing that is known to be wrong with a member, even if its process answers.
 pub fn first_fault(findings: &Findings) -> Progress {
-    let fault = |(member, finding): (&Component, &Finding)| {
-        (finding.condition.is_faulty() || finding.advice.is_some())
-            .then(|| format!("{member} is {}", finding.condition))
-    };
-    findings.iter().find_map(fault).map_or(Progress::Done(()), Progress::Retrying)
+    match findings.iter().find(|(_, finding)| finding.condition.is_faulty() || finding.advice.is_some()) {
+        Some((member, finding)) => Progress::Retrying(format!("{member} is {}", finding.condition)),
+        None => Progress::Done(()),
+    }
 }
 
 /// What the node runs, given the etcd members that are rendered. Datastores wait for the end of a join.
@@ -37,7 +36,7 @@ pub fn components_to_run(node: &NodeState, rendered: impl Iterator<Item = Compon
 }
 
 /// Whether the config asks for auxiliary members that it has never had. Only a cluster of one node gets any.
-/// A change that is still on trial does not count, as its rollback would retire them for good.
+/// A change that is still unconfirmed does not count, as its rollback would retire them for good.
 pub fn lacks_auxiliaries(node: &NodeState) -> bool {
     let wanted = node.generations.desired.config.cluster.etcd.auxiliaries_until.is_some_and(|count| count > 1);
     let has_had = Component::AUXILIARIES.iter().any(|member| node.etcd.local_members.contains_key(member));
@@ -61,7 +60,7 @@ pub fn outvoted(node: &NodeState, member: Component) -> Option<&str> {
     let Some(EtcdMemberState::Broken { id, cause: Cause::Diverged }) = node.cluster.member_state(member) else {
         return None;
     };
-    node.generations.desired.config.cluster.etcd.repair.rebuild.then_some(id)
+    if node.generations.desired.config.cluster.etcd.repair.rebuild { Some(id) } else { None }
 }
 
 /// Whether etcd can serve this node while its own main member does not.
@@ -83,17 +82,18 @@ pub(crate) fn apply_membership(node: &mut NodeState, membership_view: &Membershi
     if membership_view.me.phase.is_joining() && node.role == Role::Controller {
         let member_state =
             membership_view.me.added_member.clone().map_or(EtcdMemberState::Vacant, EtcdMemberState::Learning);
-        node.etcd.local_members.entry(Component::Etcd).or_default().hear(&member_state);
+        node.etcd.local_members.entry(Component::Etcd).or_default().follow(&member_state);
     }
     for (member, etcd_member) in &membership_view.me.etcd_members {
-        node.etcd.local_members.entry(*member).or_default().hear(&etcd_member.member_state);
+        node.etcd.local_members.entry(*member).or_default().follow(&etcd_member.member_state);
     }
 }
 
 /// A member that the new membership does not name belongs to an etcd cluster that must never serve again.
 fn enter_epoch(node: &mut NodeState, membership_view: &MembershipView) {
-    for made in std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good) {
-        (made.epoch, made.keys) = (membership_view.epoch, membership_view.keys.clone().or(made.keys.take()));
+    for generation in std::iter::once(&mut node.generations.desired).chain(&mut node.generations.last_good) {
+        generation.epoch = membership_view.epoch;
+        generation.keys = membership_view.keys.clone().or(generation.keys.take());
     }
     node.generations.following.is_unsure = true;
     node.generations.following.before = None;
@@ -106,7 +106,7 @@ fn enter_epoch(node: &mut NodeState, membership_view: &MembershipView) {
     }
 }
 
-/// Notes under which IDs its members have answered. A joiner has no etcd member to be rebuilt in, so it gives up instead.
+/// Stores the IDs under which its members have answered. A joiner's broken member is not rebuilt: the join fails.
 pub fn record_findings(node: &mut NodeState, findings: &Findings) {
     let verdict = findings.get(&Component::Etcd).and_then(|finding| finding.verdict.as_ref());
     if let Some((id, cause @ (Cause::Damaged | Cause::Wiped))) = verdict
@@ -117,8 +117,9 @@ pub fn record_findings(node: &mut NodeState, findings: &Findings) {
     for (member, finding) in findings {
         // The first controller's own member counts only from the moment at which the bootstrap is stored.
         let counts = *member != Component::Etcd || node.is_bootstrapped();
-        if let Some((local_member, id)) =
-            node.etcd.local_members.get_mut(member).zip(finding.member.as_ref()).filter(|_| counts)
+        if counts
+            && let Some(id) = &finding.member
+            && let Some(local_member) = node.etcd.local_members.get_mut(member)
         {
             local_member.answered(id);
         }
@@ -131,6 +132,9 @@ pub fn reports(
     rendered: &BTreeMap<Component, Sockets>,
     findings: &Findings,
 ) -> Option<BTreeMap<Component, MemberReport>> {
+    if node.role != Role::Controller || node.cluster.is_joining() {
+        return None;
+    }
     let report = |(member, sockets): (&Component, &Sockets)| {
         let finding = findings.get(member);
         let verdict = finding.and_then(|finding| finding.verdict.as_ref()).map(|(id, cause)| (id.as_str(), *cause));
@@ -138,11 +142,14 @@ pub fn reports(
         let is_fit = finding.is_some_and(|finding| finding.is_fit) && !node.held.contains(member);
         (*member, MemberReport { sockets: *sockets, claim: node.etcd.local_member(*member).claim(verdict, is_fit) })
     };
-    (node.role == Role::Controller && !node.cluster.is_joining()).then(|| rendered.iter().map(report).collect())
+    Some(rendered.iter().map(report).collect())
 }
 
 /// Whether the membership counts each rendered member as a voter.
 pub fn etcd_members_progress(node: &NodeState, rendered: &BTreeMap<Component, Sockets>) -> Progress {
+    if node.cluster.is_joining() {
+        return Progress::Done(());
+    }
     let etcd_members = node.cluster.membership_view.as_ref().map(|membership_view| &membership_view.me.etcd_members);
     let pending = |(member, sockets): (&Component, &Sockets)| {
         let etcd_member = etcd_members
@@ -154,7 +161,7 @@ pub fn etcd_members_progress(node: &NodeState, rendered: &BTreeMap<Component, So
                 return None;
             }
             EtcdMemberState::Voting { .. } | EtcdMemberState::Broken { .. } => "is to be rebuilt",
-            EtcdMemberState::Vacant => "waits for a seat",
+            EtcdMemberState::Vacant => "waits to be added as a learner",
             EtcdMemberState::Bootstrapping => "is being bootstrapped",
             EtcdMemberState::Learning(_) => "is catching up as a learner",
             EtcdMemberState::Retiring { .. } | EtcdMemberState::Retired => return None,
@@ -162,8 +169,7 @@ pub fn etcd_members_progress(node: &NodeState, rendered: &BTreeMap<Component, So
         let why = etcd_member.waiting.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
         Some(format!("{member} {doing}{why}"))
     };
-    let waits = rendered.iter().filter(|_| !node.cluster.is_joining()).find_map(pending);
-    waits.map_or(Progress::Done(()), Progress::Working)
+    rendered.iter().find_map(pending).map_or(Progress::Done(()), Progress::Working)
 }
 
 #[cfg(test)]
@@ -174,25 +180,20 @@ mod tests {
     };
 
     use super::*;
-    use crate::node::heartbeat;
     use crate::{
-        membership::join_state::tests::membership_view, node::heartbeat::ClusterAnswer,
+        membership::join_state::tests::membership_view,
+        node::heartbeat::{self, ClusterAnswer},
         rollout::generation::tests::running,
     };
-    use evenkeel_api::node_state::local_etcd::LocalEtcd;
 
     fn sockets() -> Sockets {
         Sockets { client: ([192, 0, 2, 1], 2379).into(), peer: ([192, 0, 2, 1], 2380).into() }
     }
 
     fn voter() -> NodeState {
-        NodeState {
-            etcd: LocalEtcd {
-                local_members: [(Component::Etcd, LocalMember::restored("a".into()))].into(),
-                ..running().etcd
-            },
-            ..running()
-        }
+        let mut node = running();
+        node.etcd.local_members = [(Component::Etcd, LocalMember::restored("a".into()))].into();
+        node
     }
 
     fn told(mut node: NodeState, epoch: u32, revision: i64, member_state: EtcdMemberState) -> NodeState {

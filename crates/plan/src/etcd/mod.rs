@@ -6,5 +6,4 @@ pub mod health;
 pub mod local_members;
 pub mod maintenance;
 pub mod members;
-pub mod repair;
 pub mod set_aside;

@@ -4,7 +4,7 @@
 fn number(name: &str) -> Option<u64> {
     let (number, time) = name.split_once('-')?;
     let is_a_time = time.replace(|c: char| c.is_ascii_digit(), "0") == "00000000T000000Z";
-    number.parse().ok().filter(|_| is_a_time)
+    if is_a_time { number.parse().ok() } else { None }
 }
 
 /// Those of `names` that are ours, oldest first.
@@ -20,7 +20,7 @@ pub fn next_name<'a>(names: impl IntoIterator<Item = &'a String>, time: &str) ->
     format!("{}-{}", last.saturating_add(1), time.replace(['-', ':'], ""))
 }
 
-/// The copies that go. The newest never does.
+/// The copies to delete. The newest is always kept.
 pub fn surplus<'a>(names: impl IntoIterator<Item = &'a String>, keep: u32) -> Vec<&'a String> {
     let mut all = in_order(names);
     all.truncate(all.len().saturating_sub(keep.max(1) as usize));

@@ -1,4 +1,4 @@
-//! Where a node stands with its cluster, as the node itself sees it: joining, a member, or out.
+//! A node's join state, as the node itself sees it: joining, a member, or out.
 
 use std::net::IpAddr;
 
@@ -14,9 +14,12 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Component, Node};
 
-use crate::components::{render, supervise::Exit};
+use crate::{
+    components::{render, supervise::Exit},
+    etcd::health::ExitCause,
+};
 
-/// In a row, of one component.
+/// A join fails once one component has had this many false starts in a row.
 pub const FALSE_STARTS_END_A_JOIN: u32 = 2;
 
 /// How far the join has come. `works` is true when all but the cluster's own part is verified.
@@ -31,7 +34,7 @@ pub fn milestone(node: &NodeState, can_start_etcd: bool, works: bool) -> Option<
     }
 }
 
-/// Whether the cluster knows this node as it is, and counts it in. `talk` is how talking to the cluster goes.
+/// Whether the cluster knows this node as it is, and counts it as a member.
 pub fn membership_progress(node: &NodeState, heartbeat: &Progress, profile: Option<&Profile>) -> Progress {
     let me = node.cluster.membership_view.as_ref().map(|membership_view| &membership_view.me);
     let waiting = me.and_then(|me| me.waiting.as_deref());
@@ -69,16 +72,7 @@ pub fn first_profile(node: &NodeState) -> Option<Profile> {
 
 /// Whether an exit looks like one that no retry can cure.
 pub fn is_false_start(exit: Exit, was_healthy: bool, log: &str) -> bool {
-    // With these, etcd says that the membership has moved on, or could not be read just then.
-    const PASSING: [&str; 6] = [
-        "permanently removed from the cluster",
-        "error validating peerURLs",
-        "member count is unequal",
-        "cannot fetch cluster info",
-        "could not retrieve cluster information",
-        "has already been bootstrapped",
-    ];
-    matches!(exit, Exit::Status(_)) && !was_healthy && !PASSING.iter().any(|sign| log.contains(sign))
+    matches!(exit, Exit::Status(_)) && !was_healthy && !ExitCause::of(log).is_due_to_other_members()
 }
 
 /// The first controller's own entry in a new membership.
@@ -110,15 +104,16 @@ pub(crate) mod tests {
 
     use evenkeel_api::{
         diagnosis::Diagnosis,
-        membership::{AddedMember, ControlPlane, Controller, MembershipView, Role},
+        membership::{AddedMember, ControlPlane, Controller, Membership, MembershipView, Role},
         node_api::TokenSecret,
     };
     use evenkeel_config::Secret;
 
     use super::*;
-    use crate::node::heartbeat;
-    use crate::{node::heartbeat::ClusterAnswer, rollout::generation::tests::running};
-    use evenkeel_api::node_state::cluster_view::ClusterView;
+    use crate::{
+        node::heartbeat::{self, ClusterAnswer},
+        rollout::generation::tests::running,
+    };
 
     fn endpoints(last: u8) -> Endpoints {
         let at = |port| SocketAddr::from(([192, 0, 2, last], port));
@@ -126,7 +121,7 @@ pub(crate) mod tests {
         Endpoints { node_api: at(6442), kubelet: at(10250), control_plane }
     }
 
-    /// What `node` is told beside one other controller.
+    /// The view of `node` in a cluster with one other controller.
     pub fn membership_view(node: &NodeState, phase: Phase) -> MembershipView {
         let me =
             Member { phase, ..bootstrap_member(node, profile(&node.generations.desired, endpoints(1), &[])).unwrap() };
@@ -144,22 +139,17 @@ pub(crate) mod tests {
             revision: 5,
             controllers: vec![other],
             nodes: 2,
-            ..evenkeel_api::membership::Membership::default().view_of(&me)
+            ..Membership::default().view_of(&me)
         }
     }
 
     fn joiner() -> NodeState {
         let token_secret = TokenSecret { id: "id".into(), secret: Secret::new("hunter2") };
-        let join_state = JoinState::Joining { token_secret };
-        NodeState {
-            cluster: ClusterView {
-                join_state,
-                known_addresses: vec![endpoints(9).node_api],
-                inherited: Some(1),
-                ..running().cluster
-            },
-            ..running()
-        }
+        let mut node = running();
+        node.cluster.join_state = JoinState::Joining { token_secret };
+        node.cluster.known_addresses = vec![endpoints(9).node_api];
+        node.cluster.inherited = Some(1);
+        node
     }
 
     fn told(mut node: NodeState, phase: Phase, change: impl FnOnce(&mut MembershipView)) -> NodeState {
@@ -175,13 +165,13 @@ pub(crate) mod tests {
 
     #[test]
     fn a_member_has_forgotten_its_token_and_keeps_its_member_id() {
-        let data_member_id =
+        let learner =
             told(joiner(), Phase::Prepared, |membership_view| membership_view.me.added_member = added_member("a"));
         assert_eq!(
-            (render::place(&data_member_id).votes, data_member_id.contacts()),
+            (render::place(&learner).votes, learner.contacts()),
             (false, vec![endpoints(2).node_api, endpoints(1).node_api])
         );
-        let member = told(data_member_id, Phase::Member, |_| ());
+        let member = told(learner, Phase::Member, |_| ());
         assert!(!serde_json::to_string(&member).unwrap().contains("hunter2"));
         assert_eq!(member.etcd.local_member(Component::Etcd).added_member, added_member("a"));
         assert_eq!(member.contacts(), [endpoints(1).node_api, endpoints(2).node_api]);
@@ -220,7 +210,16 @@ pub(crate) mod tests {
         assert!(is_false_start(Exit::Status(1), false, flag));
         assert!(!is_false_start(Exit::Signal(9), false, flag));
         assert!(!is_false_start(Exit::Status(1), true, "leaderelection lost"));
-        assert!(!is_false_start(Exit::Status(1), false, "member count is unequal"));
+        for error in [
+            "error validating peerURLs {ClusterID:1}: member count is unequal",
+            "cannot fetch cluster info from peer urls: could not retrieve cluster information from the given URLs",
+            "member a1 has already been bootstrapped",
+        ] {
+            let log = format!(r#"{{"level":"fatal","msg":"discovery failed","error":"{error}"}}"#);
+            assert!(!is_false_start(Exit::Status(1), false, &log), "{error}");
+        }
+        let removed = r#"{"level":"warn","error":"the member has been permanently removed from the cluster"}"#;
+        assert!(!is_false_start(Exit::Status(0), false, removed));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use evenkeel_api::{
 use crate::{
     etcd::{
         local_members,
-        repair::{self, Policy},
+        members::{Policy, apply_reports},
     },
     membership::admission,
     rollout::{self, node_rollback},
@@ -29,7 +29,7 @@ pub fn is_news(membership: &Membership, member: &Member, heartbeat: &Heartbeat, 
     let has_etcd_news = match &heartbeat.etcd_members {
         Some(reports) if !reports.is_empty() => {
             let mut updated = membership.clone();
-            repair::hear(&mut updated, &member.id, reports, policy, now);
+            apply_reports(&mut updated, &member.id, reports, policy, now);
             updated != *membership
         }
         _ => false,

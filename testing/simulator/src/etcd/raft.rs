@@ -61,16 +61,13 @@ impl Etcd {
         }
     }
 
-    pub fn move_leader(&mut self, at: usize, restore_target: u64, hosts: &Hosts) -> Result<(), &'static str> {
-        let restore_target =
-            *self.listed(restore_target).filter(|listed| listed.votes).ok_or("bad leader transferee")?;
+    pub fn move_leader(&mut self, at: usize, transferee: u64, hosts: &Hosts) -> Result<(), &'static str> {
+        let transferee = *self.listed(transferee).filter(|listed| listed.votes).ok_or("bad leader transferee")?;
         if self.leader != Some(at) {
             return Err("not leader");
         }
-        self.server_of(&restore_target)
-            .filter(|server| self.proves_quorum(server, hosts))
-            .ok_or("request timed out")?;
-        self.lead(restore_target.server);
+        self.server_of(&transferee).filter(|server| self.proves_quorum(server, hosts)).ok_or("request timed out")?;
+        self.lead(transferee.server);
         Ok(())
     }
 

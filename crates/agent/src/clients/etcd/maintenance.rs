@@ -30,7 +30,7 @@ impl Etcd {
     /// The hash, and the revision at which it was taken. That is the newest one if `revision` is compacted, as it
     /// stays for good in a cluster that nobody writes to.
     pub async fn hash(&self, revision: i64) -> Result<(i64, HashKvResponse)> {
-        let mut client = MaintenanceClient::new(self.patient.clone());
+        let mut client = MaintenanceClient::new(self.long_running.clone());
         let what = "hash etcd's keys";
         match client.hash_kv(HashKvRequest { revision }).await {
             Err(status) if is_compacted(&status) => {
@@ -51,7 +51,11 @@ impl Etcd {
 
     /// The member answers nothing until it is done, and carries on if this call times out.
     pub async fn defragment(&self) -> Result<()> {
-        MaintenanceClient::new(self.patient.clone()).defragment(Ignored {}).await.asking("defragment etcd").map(drop)
+        MaintenanceClient::new(self.long_running.clone())
+            .defragment(Ignored {})
+            .await
+            .asking("defragment etcd")
+            .map(drop)
     }
 
     /// Lifts every alarm of this kind, whichever member it names. False: there was none left.

@@ -33,14 +33,14 @@ pub mod api {
 
 /// Generations can be large, and are read together.
 const LARGEST_ANSWER: usize = 64 << 20;
-/// A slow disk and the largest database that etcd recommends.
+/// Enough for the largest database that etcd recommends, on a slow disk.
 const READS_ALL_WITHIN: Duration = Duration::from_secs(400);
 
 #[derive(Clone)]
 pub struct Etcd {
     pub channel: Channel,
     /// For calls that read the whole database. It connects when it is first used.
-    patient: Channel,
+    long_running: Channel,
 }
 
 struct Read {
@@ -53,7 +53,7 @@ struct Read {
 impl Etcd {
     /// Most calls have the endpoint's time limit.
     pub fn at(endpoint: Endpoint) -> Self {
-        Self { channel: endpoint.connect_lazy(), patient: endpoint.timeout(READS_ALL_WITHIN).connect_lazy() }
+        Self { channel: endpoint.connect_lazy(), long_running: endpoint.timeout(READS_ALL_WITHIN).connect_lazy() }
     }
 
     /// The member's own view, which it gives without a quorum too.
@@ -121,7 +121,7 @@ impl Etcd {
         Ok(KvClient::new(self.channel.clone()).txn(request).await.asking("write to etcd")?.into_inner().succeeded)
     }
 
-    /// Gives a revision whenever the directory may have changed from now on: also when etcd has forgotten the
+    /// Yields a revision whenever the directory may have changed from now on: also when etcd has forgotten the
     /// history that would tell. It ends with an error when the member goes away or loses its leader.
     pub async fn watch(&self, prefix: &str) -> Result<BoxStream<'static, Result<i64>>> {
         let answers = self.open_watch(prefix, 0).await?;
@@ -166,7 +166,7 @@ impl Etcd {
         Ok(listed.asking("list etcd's members")?.into_inner())
     }
 
-    /// What this member believes, with or without a quorum. It is for showing, never for acting on.
+    /// What this member believes, with or without a quorum. It is for display, and must never be acted on.
     pub async fn believed_members(&self) -> Result<MemberListResponse> {
         let listed = self.cluster().member_list(MemberListRequest { linearizable: false }).await;
         Ok(listed.asking("list etcd's members")?.into_inner())
@@ -190,7 +190,7 @@ impl Etcd {
         self.cluster().member_update(request).await.asking("change an etcd member's address").map(drop)
     }
 
-    /// Only the leader accepts this.
+    /// Only etcd's leader accepts this.
     pub async fn move_leader(&self, target_id: u64) -> Result<()> {
         let moved = MaintenanceClient::new(self.channel.clone()).move_leader(MoveLeaderRequest { target_id }).await;
         moved.asking("move etcd's leadership").map(drop)

@@ -1,4 +1,4 @@
-//! Checks each etcd member of this node, and has `plan::health_check` judge it.
+//! Checks each etcd member of this node, and has `plan::etcd::health` judge it.
 
 pub mod probes;
 mod watched;
@@ -18,7 +18,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::probes::Reply;
-pub use self::watched::{Kept, Watched};
+pub use self::watched::{Watched, WatchedMember};
 use crate::{
     clients::{Clients, SharedClients, etcd::api::AlarmType},
     runtime::reconciler::{Fault, Reconciler, Report},
@@ -39,12 +39,12 @@ pub struct HealthCheck {
 /// What is kept of one etcd member from check to check.
 #[derive(Default)]
 struct MemberCheck {
-    memory: HealthHistory,
+    history: HealthHistory,
     finding: Finding,
     /// The process that has been seen to own the client port.
     listener: Option<u32>,
-    /// The last exit's log, and what it says.
-    ending: Option<(Arc<str>, ExitCause)>,
+    /// The log of the last exit, and the cause that it shows.
+    exit_cause: Option<(Arc<str>, ExitCause)>,
     hashing: Option<JoinHandle<Hashes>>,
 }
 
@@ -72,7 +72,7 @@ impl Reconciler for HealthCheck {
     async fn run(&mut self, (): &(), _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
         let watched = self.watched.borrow_and_update().clone();
         let now = Instant::now();
-        let Some((watched, clients)) = watched.zip(self.clients.get().ok()) else {
+        let (Some(watched), Ok(clients)) = (watched, self.clients.get()) else {
             self.next_check = None;
             return Ok(BTreeMap::new());
         };
@@ -84,8 +84,12 @@ impl Reconciler for HealthCheck {
         }
         let round = Round { at: now - self.began, clients: &clients, layout: &self.layout, watched: &watched };
         let etcd_members = self.etcd_members.values_mut().zip(&watched.etcd_members);
-        join_all(etcd_members.map(|(watchman, (member, kept))| watchman.attend(*member, kept, &round))).await;
-        Ok(self.etcd_members.iter().map(|(member, watchman)| (*member, watchman.finding.clone())).collect())
+        join_all(
+            etcd_members
+                .map(|(member_check, (member, watched_member))| member_check.run(*member, watched_member, &round)),
+        )
+        .await;
+        Ok(self.etcd_members.iter().map(|(member, member_check)| (*member, member_check.finding.clone())).collect())
     }
 
     async fn nudged(&mut self) {
@@ -98,17 +102,18 @@ impl Reconciler for HealthCheck {
 }
 
 impl MemberCheck {
-    async fn attend(&mut self, member: Component, kept: &Kept, round: &Round<'_>) {
-        let own = self.ask_own(kept, round.clients).await;
+    async fn run(&mut self, member: Component, watched_member: &WatchedMember, round: &Round<'_>) {
+        let own = self.probe_own(watched_member, round.clients).await;
         let config = &round.watched.config;
         let etcd = own.as_ref().map(|own| own.etcd.clone());
-        let mut check = self.check(member, kept, own.as_ref(), round).await;
-        if let Some(own) =
-            own.filter(|_| self.hashing.is_none() && self.memory.wants_hashes(&check, &config.etcd.repair))
+        let mut check = self.check(member, watched_member, own.as_ref(), round).await;
+        if self.hashing.is_none()
+            && self.history.wants_hashes(&check, &config.etcd.repair)
+            && let Some(own) = own
         {
             let clients = round.clients.clone();
-            let kept = kept.clone();
-            self.hashing = Some(tokio::spawn(async move { probes::hashes(&clients, &kept, own).await }));
+            let watched_member = watched_member.clone();
+            self.hashing = Some(tokio::spawn(async move { probes::hashes(&clients, &watched_member, own).await }));
         }
         if let Some(hashing) = &mut self.hashing
             && let Ok(hashes) = timeout(WAITS_FOR_HASHES, hashing).await
@@ -117,49 +122,60 @@ impl MemberCheck {
             self.hashing = None;
         }
 
-        let is_troubled = !check.serves() || self.finding.condition.is_faulty();
-        let backup = is_troubled.then(|| evenkeel_backup::newest(round.layout, config)).flatten();
+        let may_need_advice = !check.serves() || self.finding.condition.is_faulty();
+        let backup =
+            if may_need_advice { probes::newest_backup(round.layout.clone(), config.clone()).await } else { None };
         let settings = Settings { repair: &config.etcd.repair, node: &round.watched.node, backup: backup.as_deref() };
-        let finding = health::judge(&check, &mut self.memory, &settings);
+        let finding = health::judge(&check, &mut self.history, &settings);
         if finding.condition != self.finding.condition && finding.condition.is_faulty() {
             warn!("{member} is {}", finding.condition);
         }
         self.finding = finding;
 
-        if let Some(etcd) = etcd.filter(|_| health::may_lift_alarm(&check))
+        if health::may_lift_alarm(&check)
+            && let Some(etcd) = etcd
             && probes::in_time(etcd.lift_alarms(AlarmType::Corrupt)).await == Some(true)
         {
-            info!("lifted the CORRUPT alarm of {}, as all of its running voters have the same data", kept.cluster);
+            info!(
+                "lifted the CORRUPT alarm of {}, as all of its running voters have the same data",
+                watched_member.cluster
+            );
         }
     }
 
-    async fn ask_own(&mut self, kept: &Kept, clients: &Clients) -> Option<Reply> {
-        let pid = kept.lived.pid?;
-        let reply = probes::ask(clients, kept, kept.client).await?;
-        if self.listener != Some(pid) && sockets::is_listener(pid, kept.client).unwrap_or(false) {
+    async fn probe_own(&mut self, watched_member: &WatchedMember, clients: &Clients) -> Option<Reply> {
+        let pid = watched_member.lived.pid?;
+        let reply = probes::probe_at(clients, watched_member, watched_member.client).await?;
+        if self.listener != Some(pid) && sockets::is_listener(pid, watched_member.client).unwrap_or(false) {
             self.listener = Some(pid);
         }
-        (self.listener == Some(pid)).then_some(reply)
+        if self.listener == Some(pid) { Some(reply) } else { None }
     }
 
-    async fn check(&mut self, member: Component, kept: &Kept, own: Option<&Reply>, round: &Round<'_>) -> Check {
+    async fn check(
+        &mut self,
+        member: Component,
+        watched_member: &WatchedMember,
+        own: Option<&Reply>,
+        round: &Round<'_>,
+    ) -> Check {
         let mut check = Check {
             at: round.at,
-            local_member: kept.local_member.clone(),
-            paused: kept.paused,
+            local_member: watched_member.local_member.clone(),
+            paused: watched_member.paused,
             process: Process {
-                pid: kept.lived.pid,
-                cpu_ticks: own.is_none().then(|| cpu_ticks(member)).flatten().unwrap_or(0),
-                exits: kept.lived.exits,
-                ending: kept.lived.last_exit.as_ref().map(|(_, log)| self.ending_in(log)),
+                pid: watched_member.lived.pid,
+                cpu_ticks: if own.is_some() { 0 } else { cpu_ticks(member).unwrap_or(0) },
+                exits: watched_member.lived.exits,
+                exit_cause: watched_member.lived.last_exit.as_ref().map(|(_, log)| self.exit_cause_in(log)),
             },
             disk: probes::disk(round.layout.etcd_directory(member)).await,
             answer: own.map(Reply::answer),
-            others: kept.others.iter().map(|(_, other)| other.clone()).collect(),
+            others: watched_member.others.iter().map(|(_, other)| other.clone()).collect(),
             ..Check::default()
         };
-        if !check.serves() && !kept.paused {
-            let replies = probes::ask_others(round.clients, kept).await;
+        if !check.serves() && !watched_member.paused {
+            let replies = probes::probe_others(round.clients, watched_member).await;
             if let Some(voter) = replies.iter().flatten().find(|reply| reply.serves) {
                 check.listed = probes::list(&voter.etcd).await;
             }
@@ -170,10 +186,10 @@ impl MemberCheck {
         check
     }
 
-    /// A log's end is large, and stays the same for many checks.
-    fn ending_in(&mut self, log: &Arc<str>) -> ExitCause {
-        self.ending.take_if(|(read, _)| !Arc::ptr_eq(read, log));
-        self.ending.get_or_insert_with(|| (log.clone(), ExitCause::of(log))).1
+    /// A log's tail is large, and stays the same for many checks.
+    fn exit_cause_in(&mut self, log: &Arc<str>) -> ExitCause {
+        self.exit_cause.take_if(|(read, _)| !Arc::ptr_eq(read, log));
+        self.exit_cause.get_or_insert_with(|| (log.clone(), ExitCause::of(log))).1
     }
 }
 

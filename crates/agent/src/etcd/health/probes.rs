@@ -1,13 +1,15 @@
-//! Puts questions to etcd's members and to the disk. What gives no answer in time is absent.
+//! Probes etcd's members and the disk. A probe that gets no answer in time returns `None`.
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
+use evenkeel_api::layout::Layout;
+use evenkeel_config::Cluster;
 use evenkeel_host::{files, mounts};
 use evenkeel_plan::etcd::health::{Answer, Disk, Hash, Hashes, Listed};
 use futures::future::join_all;
 use tokio::{task::spawn_blocking, time::timeout};
 
-use super::Kept;
+use super::WatchedMember;
 use crate::{
     clients::{
         Clients,
@@ -32,22 +34,21 @@ pub async fn in_time<T, E>(call: impl Future<Output = Result<T, E>>) -> Option<T
     timeout(ANSWERS_WITHIN, call).await.ok()?.ok()
 }
 
-pub async fn ask(clients: &Clients, kept: &Kept, address: SocketAddr) -> Option<Reply> {
-    question(clients.member_of(kept.cluster, address).ok()?).await
+pub async fn probe_at(clients: &Clients, watched_member: &WatchedMember, address: SocketAddr) -> Option<Reply> {
+    probe(clients.member_of(watched_member.cluster, address).ok()?).await
 }
 
-pub async fn question(etcd: Etcd) -> Option<Reply> {
+pub async fn probe(etcd: Etcd) -> Option<Reply> {
     let status = in_time(etcd.status()).await?;
     let serves = status.leader != 0 && !status.is_learner && in_time(etcd.prove_quorum()).await.is_some();
     Some(Reply { etcd, status, serves })
 }
 
-/// In their order. After a restore a stranger from another cluster can be at the address, and has another ID.
-pub async fn ask_others(clients: &Clients, kept: &Kept) -> Vec<Option<Reply>> {
-    let asked = kept
-        .others
-        .iter()
-        .map(async |(address, other)| ask(clients, kept, *address).await.filter(|reply| reply.id() == other.id));
+/// In the order of `others`. After a restore, a member of another cluster can answer at an address, under another ID.
+pub async fn probe_others(clients: &Clients, watched_member: &WatchedMember) -> Vec<Option<Reply>> {
+    let asked = watched_member.others.iter().map(async |(address, other)| {
+        probe_at(clients, watched_member, *address).await.filter(|reply| reply.id() == other.id)
+    });
     join_all(asked).await
 }
 
@@ -75,11 +76,11 @@ pub async fn list(etcd: &Etcd) -> Option<Vec<Listed>> {
 }
 
 /// `own` is the first to be asked for its revision, so all that serve a read afterwards have reached it.
-pub async fn hashes(clients: &Clients, kept: &Kept, own: Reply) -> Hashes {
+pub async fn hashes(clients: &Clients, watched_member: &WatchedMember, own: Reply) -> Hashes {
     let voters = list(&own.etcd).await.into_iter().flatten().filter(|member| member.voter);
     let voters = voters.map(|voter| voter.id).collect();
     let revision = own.status.revision();
-    let replies = ask_others(clients, kept).await.into_iter().flatten().chain([own]).collect();
+    let replies = probe_others(clients, watched_member).await.into_iter().flatten().chain([own]).collect();
     compare(voters, replies, revision).await
 }
 
@@ -88,7 +89,7 @@ pub async fn compare(voters: Vec<String>, mut replies: Vec<Reply>, mut revision:
     let mut hashes = Hashes { voters: voters.into_iter().map(|id| (id, None)).collect(), ..Hashes::default() };
     hashes.silent = hashes.voters.keys().filter(|id| replies.iter().all(|reply| reply.id() != **id)).cloned().collect();
     replies.retain(|reply| reply.serves && hashes.voters.contains_key(&reply.id()));
-    // Unless it has lost writes.
+    // A member that has lost writes is still behind.
     for reply in &replies {
         revision = in_time(reply.etcd.status()).await.map_or(revision, |status| status.revision().min(revision));
     }
@@ -107,11 +108,15 @@ pub async fn compare(voters: Vec<String>, mut replies: Vec<Reply>, mut revision:
 
 /// A failing disk can block for minutes, which must not hold up the agent's other tasks.
 pub async fn disk(directory: PathBuf) -> Disk {
-    let look = move || Disk {
+    let examine = move || Disk {
         // What cannot be read may be there.
         has_log: data_directory::has_log(&directory).unwrap_or(true),
         has_database: files::exists(&directory.join("member/snap/db")).unwrap_or(true),
         free: mounts::disk(&directory, &[]).map_or(0, |disk| disk.free_bytes),
     };
-    spawn_blocking(look).await.unwrap_or(Disk { has_log: true, has_database: true, free: 0 })
+    spawn_blocking(examine).await.unwrap_or(Disk { has_log: true, has_database: true, free: 0 })
+}
+
+pub async fn newest_backup(layout: Layout, cluster: Cluster) -> Option<PathBuf> {
+    spawn_blocking(move || evenkeel_backup::newest(&layout, &cluster)).await.ok()?
 }

@@ -1,4 +1,4 @@
-//! What the health check, the maintenance and the Events are told of the node.
+//! What the health check, the maintenance and the Events need to know of the node.
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -22,12 +22,12 @@ pub struct Watched {
     pub node: String,
     pub node_id: String,
     pub config: Cluster,
-    pub etcd_members: BTreeMap<Component, Kept>,
+    pub etcd_members: BTreeMap<Component, WatchedMember>,
 }
 
 /// One of this node's etcd members.
 #[derive(Clone, PartialEq)]
-pub struct Kept {
+pub struct WatchedMember {
     pub cluster: EtcdCluster,
     pub client: SocketAddr,
     pub local_member: LocalMember,
@@ -40,14 +40,14 @@ pub struct Kept {
 }
 
 impl Watched {
-    /// Absent on a node that keeps no etcd member, or is out of its cluster.
+    /// Absent on a node that has no etcd member, or is out of its cluster.
     pub fn of(local: &Local, supervisor: &Supervisor) -> Option<Self> {
         let node = &local.node;
         let applied = local.applied.as_ref()?;
         let membership_view = node.cluster.membership_view.as_ref();
         let is_leaving = membership_view.is_some_and(|membership_view| membership_view.me.phase >= Phase::Departing);
-        let kept = |(&member, sockets): (&Component, &Sockets)| {
-            let kept = Kept {
+        let watched_member = |(&member, sockets): (&Component, &Sockets)| {
+            let watched_member = WatchedMember {
                 cluster: member.etcd_cluster()?,
                 client: sockets.client,
                 local_member: node.etcd.local_member(member),
@@ -60,13 +60,16 @@ impl Watched {
                     .map(|membership_view| voters::beside(membership_view, member))
                     .unwrap_or_default(),
             };
-            Some((member, kept))
+            Some((member, watched_member))
         };
         // A joiner has no part in the datastores yet.
         let etcd_members =
             applied.etcd_members.iter().filter(|(member, _)| **member == Component::Etcd || !node.cluster.is_joining());
-        let etcd_members: BTreeMap<_, _> = etcd_members.filter_map(kept).collect();
-        (!etcd_members.is_empty() && !node.cluster.is_out()).then(|| Self {
+        let etcd_members: BTreeMap<_, _> = etcd_members.filter_map(watched_member).collect();
+        if etcd_members.is_empty() || node.cluster.is_out() {
+            return None;
+        }
+        Some(Self {
             node: node.identity.name.clone(),
             node_id: node.id.clone(),
             config: applied.generation.config.cluster.clone(),

@@ -26,7 +26,7 @@ const ASK_EVERY: Duration = Duration::from_secs(1);
 pub struct AgentProbe {
     client: Client,
     silent_since: watch::Receiver<Option<Instant>>,
-    /// Ends the asking when dropped.
+    /// Stops the probe when dropped.
     _task: JoinSet<()>,
 }
 
@@ -35,19 +35,24 @@ impl AgentProbe {
         let client =
             Client::to_node(&cluster_store.store_context()?.key, member.key, member.profile.endpoints.node_api)?;
         let (silence, silent_since) = watch::channel(Some(Instant::now()));
-        let kept = client.clone();
+        let probing = client.clone();
         let mut task = JoinSet::new();
         task.spawn(async move {
             loop {
                 let asked = Instant::now();
-                // A refusal too comes only from the holder of the node's key.
-                let answer = timeout(ANSWERS_WITHIN, client.get::<IgnoredAny>(STATUS)).await;
-                let answers = answer.is_ok_and(|answer| answer.err().is_none_or(|error| error.code().is_some()));
-                silence.send_modify(|since| *since = (!answers).then(|| since.unwrap_or(asked)));
-                sleep(if answers { ASK_EVERY } else { (RETRY_AFTER + since(&silence) / 10).min(ASK_EVERY) }).await;
+                // A refusal counts as an answer, as it too comes only from the holder of the node's key.
+                let answer = timeout(ANSWERS_WITHIN, probing.get::<IgnoredAny>(STATUS)).await;
+                if answer.is_ok_and(|answer| answer.err().is_none_or(|error| error.code().is_some())) {
+                    silence.send_replace(None);
+                    sleep(ASK_EVERY).await;
+                } else {
+                    let since = silence.borrow().unwrap_or(asked);
+                    silence.send_replace(Some(since));
+                    sleep((RETRY_AFTER + since.elapsed() / 10).min(ASK_EVERY)).await;
+                }
             }
         });
-        Ok(Self { client: kept, silent_since, _task: task })
+        Ok(Self { client, silent_since, _task: task })
     }
 
     /// The addresses of etcd that a controller's balancer may use, if it says.
@@ -59,8 +64,4 @@ impl AgentProbe {
     pub fn silence(&self) -> Option<Duration> {
         self.silent_since.borrow().map(|since| since.elapsed())
     }
-}
-
-fn since(silence: &watch::Sender<Option<Instant>>) -> Duration {
-    silence.borrow().map_or(Duration::ZERO, |since| since.elapsed())
 }

@@ -1,219 +1,199 @@
-//! Carries out what the membership planner decides, one step at a time.
+//! Runs the leader's passes over etcd's members, and does the I/O that they ask for.
 
 pub mod agent_probe;
-mod hash_check;
 pub mod survey;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use evenkeel_api::membership::{Member, Membership, Phase, Role};
 use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_plan::etcd::{
-    members::{self, Action, Agent, Decision, MemberTimers, Need, ObservedMembers, Reason, Reconfigure},
-    repair::Policy,
+    health::Hashes,
+    members::{self, Agent, ClusterIo, Executor, MemberList, MembershipChange, PassOutcome, Peer, Policy, Reconfigure},
 };
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
-use self::{agent_probe::AgentProbe, hash_check::HashCheck, survey::Survey};
+use self::{agent_probe::AgentProbe, survey::Survey};
+use super::health::probes;
 use crate::{
     clients::{cluster_store::ClusterStore, etcd::Etcd},
-    runtime::leader::{RETRY_AFTER, change, lease::Lease, note_wait},
+    runtime::leader::{self, RETRY_AFTER, lease::Lease},
     unix_time,
 };
 
 /// Ends well before the lease that was refreshed for the call.
-const RECONFIGURES_WITHIN: Duration = Duration::from_secs(6);
-/// A wait can last for days, as in maintenance, and is then looked at this seldom.
+const RECONFIGURE_TIMEOUT: Duration = Duration::from_secs(6);
+/// A wait can last for days, as in maintenance, and is then checked only this often.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-
-/// One leader's time in office.
-struct Term<'a> {
-    cluster_store: &'a ClusterStore,
-    lease: &'a Arc<Lease>,
-    began: Instant,
-    memory: MemberTimers,
-    vouching: HashCheck,
-    /// By node ID and address.
-    agent_probes: BTreeMap<(String, SocketAddr), AgentProbe>,
-    /// The membership's revision, and since when it has had it.
-    quiet: (i64, Instant),
-}
-
-/// All that one pass has learnt.
-struct Observation {
-    membership: Arc<Membership>,
-    policy: Policy,
-    seen: ObservedMembers,
-    /// By cluster and member ID.
-    answering: BTreeMap<(EtcdCluster, u64), Etcd>,
-}
 
 /// Runs until it is dropped.
 pub async fn tend(cluster_store: &ClusterStore, lease: &Arc<Lease>) {
     let began = Instant::now();
-    let (memory, vouching, agent_probes) = Default::default();
-    let mut complaint = String::new();
-    let mut term = Term { cluster_store, lease, began, memory, vouching, agent_probes, quiet: (0, began) };
+    let mut io = LeaderIo {
+        cluster_store,
+        lease,
+        began,
+        agent_probes: BTreeMap::new(),
+        clients: BTreeMap::new(),
+        revision: 0,
+        revision_since: began,
+    };
+    let mut executor = Executor::default();
+    let mut last_error = String::new();
     loop {
-        let problem = term.pass().await.err().map(|error| format!("{error:#}"));
-        if let Some(problem) = &problem {
-            if *problem != complaint {
-                warn!("changes to etcd's members wait: {problem}");
-            }
-            sleep(RETRY_AFTER).await;
+        let Err(error) = io.run_pass(&mut executor).await else {
+            last_error.clear();
+            continue;
+        };
+        let error = format!("{error:#}");
+        if error != last_error {
+            warn!("changes to etcd's members wait: {error}");
         }
-        complaint = problem.unwrap_or_default();
+        last_error = error;
+        sleep(RETRY_AFTER).await;
     }
 }
 
-impl Term<'_> {
-    async fn pass(&mut self) -> Result<()> {
-        let look = self.look().await?;
-        let mut waits = Vec::new();
-        let mut refusing = BTreeSet::new();
-        for Need { node, etcd_member, next } in members::needs(&look.seen, &look.membership, &look.policy) {
-            let member = look.membership.members.get(&node).context("the step is for no node")?;
-            let action = match next {
-                Ok(Action::Etcd { cluster, .. }) if refusing.contains(&cluster) => continue,
-                Ok(action) => action,
-                Err(reason) => {
-                    waits.push((member, etcd_member, reason.is_news().then(|| reason.to_string())));
-                    continue;
+/// Lives for as long as this controller holds the lease.
+struct LeaderIo<'a> {
+    cluster_store: &'a ClusterStore,
+    lease: &'a Arc<Lease>,
+    began: Instant,
+    /// By node ID and address.
+    agent_probes: BTreeMap<(String, SocketAddr), AgentProbe>,
+    /// For the members that have answered in this pass, by cluster and member ID.
+    clients: BTreeMap<(EtcdCluster, u64), Etcd>,
+    /// The membership's revision at the last wait.
+    revision: i64,
+    revision_since: Instant,
+}
+
+impl LeaderIo<'_> {
+    async fn run_pass(&mut self, executor: &mut Executor) -> Result<()> {
+        let store_context = self.cluster_store.store_context()?;
+        let membership = self.cluster_store.membership().await?;
+        ensure!(membership.epoch == store_context.epoch, "the membership is of another epoch than this node");
+        let outcome = executor.pass(self, &membership, &Policy::of(&store_context.cluster)).await;
+        self.clients.clear();
+        match outcome? {
+            PassOutcome::Acted { node, action } => info!("{node}: {action}"),
+            PassOutcome::Outdated => debug!(revision = membership.revision, "a step was dropped, as it is outdated"),
+            PassOutcome::Waiting => {
+                if self.revision != membership.revision {
+                    self.revision = membership.revision;
+                    self.revision_since = Instant::now();
                 }
-            };
-            if let Action::Etcd { cluster, change: Reconfigure::Promote(learner), .. } = action
-                && let Some(etcd) = look.seen.etcd.get(&cluster)
-                && !self.vouching.allows(learner, etcd, &look.answering, &look.policy).await
-            {
-                waits.push((member, etcd_member, Some(Reason::VotersDiffer.to_string())));
-                continue;
-            }
-            let error = match self.take(&action, member, &look).await {
-                Ok(true) => {
-                    info!("{}: {action}", member.identity.name);
-                    return Ok(());
-                }
-                Ok(false) => return Ok(()),
-                Err(error) => format!("{error:#}"),
-            };
-            let refusal = Reason::of_refusal(&error);
-            waits.push((member, etcd_member, Some(refusal.as_ref().map_or(error, Reason::to_string))));
-            match (refusal, action) {
-                // A refusal has changed nothing, and one cluster's slow learner must not hold up the other clusters.
-                (Some(_), Action::Etcd { cluster, .. }) => refusing.insert(cluster),
-                _ => break,
-            };
-        }
-        for (member, etcd_member, why) in waits {
-            match etcd_member {
-                Some(etcd_member) => note_etcd_member_wait(self.cluster_store, member, etcd_member, why).await?,
-                None => note_wait(self.cluster_store, member, why).await?,
+                // The longer nothing has changed, the less often etcd is asked.
+                let pause = (self.revision_since.elapsed() / 50).clamp(RETRY_AFTER, LONGEST_PAUSE);
+                self.cluster_store.newer_than(membership.revision, pause).await;
             }
         }
-        if self.quiet.0 != look.membership.revision {
-            self.quiet = (look.membership.revision, Instant::now());
-        }
-        let pause = (self.quiet.1.elapsed() / 50).clamp(RETRY_AFTER, LONGEST_PAUSE);
-        self.cluster_store.newer_than(look.membership.revision, pause).await;
         Ok(())
     }
 
-    async fn look(&mut self) -> Result<Observation> {
-        let cluster_store = self.cluster_store;
-        let store_context = self.cluster_store.store_context()?;
-        let membership = cluster_store.membership().await?;
-        let policy = Policy::of(&store_context.cluster);
-        anyhow::ensure!(membership.epoch == store_context.epoch, "the membership is of another epoch than this node");
-        let agents = self.agents(&membership, &policy).await?;
-        let mut seen = self.memory.look(&membership, &policy, agents, self.began.elapsed(), unix_time());
-        let mut answering = BTreeMap::new();
-        // A step that does not depend on etcd's members does not wait for a dead one to be asked.
-        if !matches!(members::next_step(&seen, &membership, &policy), Decision::Take(_)) {
-            let clusters = Vec::from_iter(members::clusters_to_see(&membership, &policy));
-            let surveys: Vec<_> =
-                clusters.iter().map(|cluster| Survey::proven(cluster_store, &membership, *cluster)).collect();
-            for (cluster, survey) in clusters.iter().copied().zip(join_all(surveys).await) {
-                match survey {
-                    Ok(survey) => {
-                        self.memory.add(&mut seen, survey.member_list, &membership, self.began.elapsed());
-                        answering.extend(survey.answering.into_iter().map(|(id, etcd)| ((cluster, id), etcd)));
-                    }
-                    Err(error) => {
-                        self.memory.miss(cluster);
-                        if cluster == EtcdCluster::Main {
-                            return Err(error);
-                        }
-                    }
-                }
-            }
-        }
-        Ok(Observation { membership, policy, seen, answering })
+    fn etcd_leader(&self, cluster: EtcdCluster, id: u64) -> Result<&Etcd> {
+        self.clients.get(&(cluster, id)).context("etcd's leader does not answer")
+    }
+}
+
+impl ClusterIo for LeaderIo<'_> {
+    type Error = anyhow::Error;
+
+    fn clock(&self) -> Duration {
+        self.began.elapsed()
     }
 
-    async fn agents(&mut self, membership: &Membership, policy: &Policy) -> Result<BTreeMap<String, Agent>> {
+    fn unix_time(&self) -> i64 {
+        unix_time()
+    }
+
+    async fn probe_agents(&mut self, membership: &Membership, nodes: &[&Member]) -> Result<BTreeMap<String, Agent>> {
         let mut earlier = std::mem::take(&mut self.agent_probes);
-        for member in members::agents_to_ask(membership, policy) {
+        for member in nodes {
             let key = (member.id.clone(), member.profile.endpoints.node_api);
             let agent_probe = earlier.remove(&key).map_or_else(|| AgentProbe::post(self.cluster_store, member), Ok)?;
             self.agent_probes.insert(key, agent_probe);
         }
         let balancers_matter = members::depends_on_balancers(membership);
-        let mut asking = Vec::new();
+        let mut requests = Vec::new();
         for ((id, _), agent_probe) in &self.agent_probes {
             let silence = agent_probe.silence();
-            let is_controller =
-                membership.members.get(id).is_some_and(|it| it.role == Role::Controller && it.phase < Phase::Departing);
+            let is_controller = membership
+                .members
+                .get(id)
+                .is_some_and(|member| member.role == Role::Controller && member.phase < Phase::Departing);
             let is_asked = balancers_matter && is_controller && silence.is_none();
-            asking.push(async move {
+            requests.push(async move {
                 let sends_to = if is_asked { agent_probe.etcd_backends().await } else { None };
                 (id.clone(), Agent { silence, sends_to })
             });
         }
-        Ok(join_all(asking).await.into_iter().collect())
+        Ok(join_all(requests).await.into_iter().collect())
     }
 
-    /// False: the membership has changed meanwhile, so the step must be planned again.
-    async fn take(&self, action: &Action, planned: &Member, look: &Observation) -> Result<bool> {
-        let (leader, change) = match action {
-            Action::Membership(entry) => {
-                return change(self.cluster_store, |now| {
-                    now.epoch == look.membership.epoch && entry.apply(planned, now)
-                })
-                .await;
-            }
-            Action::Etcd { cluster, at, change } => ((*cluster, *at), change.clone()),
-        };
-        let etcd = look.answering.get(&leader).context("etcd's leader does not answer")?.clone();
-        let present = self.cluster_store.membership().await?;
-        // This step may be the one that corrects the leader's peer URL.
-        let holds_lease = match leader {
-            (EtcdCluster::Main, _) => self.lease.refresh_at(&etcd).await?,
-            _ => self.lease.refresh().await?,
-        };
-        if !members::may_reconfigure(holds_lease, &look.membership, &present, &look.policy) {
-            anyhow::ensure!(holds_lease, "this controller is no longer the leader");
-            return Ok(false);
+    async fn list_members(&mut self, membership: &Membership, clusters: &[EtcdCluster]) -> Vec<Result<MemberList>> {
+        let surveys: Vec<_> =
+            clusters.iter().map(|cluster| Survey::proven(self.cluster_store, membership, *cluster)).collect();
+        let surveys = join_all(surveys).await;
+        for Survey { member_list, answering } in surveys.iter().flatten() {
+            self.clients.extend(answering.iter().map(|(id, etcd)| ((member_list.cluster, *id), etcd.clone())));
         }
+        surveys.into_iter().map(|survey| Ok(survey?.member_list)).collect()
+    }
+
+    async fn hash_voters(&mut self, etcd: &MemberList) -> Hashes {
+        let clients = etcd.voters().filter_map(|voter| self.clients.get(&(etcd.cluster, voter.id)));
+        let requests: Vec<_> = clients.cloned().map(probes::probe).collect();
+        let replies: Vec<_> = join_all(requests).await.into_iter().flatten().collect();
+        let revision = replies.iter().map(|reply| reply.status.revision()).max().unwrap_or(0);
+        let voters = etcd.voters().map(Peer::hex_id).collect();
+        probes::compare(voters, replies, revision).await
+    }
+
+    async fn read_membership(&mut self) -> Result<Arc<Membership>> {
+        self.cluster_store.membership().await
+    }
+
+    async fn refresh_lease(&mut self, cluster: EtcdCluster, at: u64) -> Result<bool> {
+        match cluster {
+            // It goes straight to etcd's leader, as the step may be the one that corrects that member's peer URL.
+            EtcdCluster::Main => self.lease.refresh_at(self.etcd_leader(cluster, at)?).await,
+            EtcdCluster::Datastore(_) => self.lease.refresh().await,
+        }
+    }
+
+    async fn reconfigure(&mut self, cluster: EtcdCluster, at: u64, change: &Reconfigure) -> Result<()> {
+        let call = timeout(RECONFIGURE_TIMEOUT, reconfigure(self.etcd_leader(cluster, at)?.clone(), change.clone()));
         // The call outlives a leader that stops, and keeps the lease, so that no successor plans while it is under way.
         let lease = self.lease.clone();
         let call = tokio::spawn(async move {
             let _held = lease;
-            timeout(RECONFIGURES_WITHIN, reconfigure(&etcd, change)).await
+            call.await
         });
-        call.await?.ok().context("etcd has not confirmed the change to its members")??;
-        Ok(true)
+        call.await?.ok().context("etcd has not confirmed the change to its members")?
+    }
+
+    async fn change_membership(&mut self, change: &MembershipChange, planned: &Member, epoch: u32) -> Result<bool> {
+        leader::change(self.cluster_store, |membership| change.apply(planned, epoch, membership)).await
+    }
+
+    async fn record_wait(&mut self, member: &Member, component: Option<Component>, why: Option<String>) -> Result<()> {
+        match component {
+            Some(component) => record_etcd_member_wait(self.cluster_store, member, component, why).await,
+            None => leader::note_wait(self.cluster_store, member, why).await,
+        }
     }
 }
 
-async fn reconfigure(etcd: &Etcd, change: Reconfigure) -> Result<()> {
+async fn reconfigure(etcd: Etcd, change: Reconfigure) -> Result<()> {
     match change {
         Reconfigure::AddLearner(url) => etcd.add_learner(&url).await,
         Reconfigure::Promote(id) => etcd.promote(id).await,
@@ -223,21 +203,29 @@ async fn reconfigure(etcd: &Etcd, change: Reconfigure) -> Result<()> {
     }
 }
 
-/// Records why an etcd member waits, if that is news and the etcd member is still as `member` shows it.
-async fn note_etcd_member_wait(
+/// Records why an etcd member waits, if the reason has changed and its state is still as `member` shows it.
+async fn record_etcd_member_wait(
     cluster_store: &ClusterStore,
     member: &Member,
     component: Component,
     why: Option<String>,
 ) -> Result<()> {
-    let Some(seen) = member.etcd_members.get(&component).filter(|etcd_member| etcd_member.waiting != why) else {
+    let Some(planned) = member.etcd_members.get(&component).filter(|etcd_member| etcd_member.waiting != why) else {
         return Ok(());
     };
-    let note = |membership: &mut Membership| {
-        let etcd_member = membership.members.get_mut(&member.id)?.etcd_members.get_mut(&component)?;
-        (etcd_member.member_state == seen.member_state).then(|| etcd_member.waiting.clone_from(&why))
+    let record = |membership: &mut Membership| match membership
+        .members
+        .get_mut(&member.id)
+        .and_then(|node| node.etcd_members.get_mut(&component))
+    {
+        Some(etcd_member) if etcd_member.member_state == planned.member_state => {
+            etcd_member.waiting.clone_from(&why);
+            true
+        }
+        _ => false,
     };
-    if let (Some(()), Some(why)) = (change(cluster_store, note).await?, &why) {
+    let is_recorded = leader::change(cluster_store, record).await?;
+    if is_recorded && let Some(why) = why {
         info!("{component} on {}: {why}", member.identity.name);
     }
     Ok(())

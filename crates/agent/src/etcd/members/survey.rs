@@ -15,20 +15,22 @@ use futures::{
 };
 use tokio::time::timeout;
 
-use crate::clients::etcd::api::Member as ListedMember;
-use crate::clients::{cluster_store::ClusterStore, etcd::Etcd};
+use crate::clients::{
+    cluster_store::ClusterStore,
+    etcd::{Etcd, api::Member as ListedMember},
+};
 
 const ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 
 pub struct Survey {
-    /// Its durations are zero: one look cannot tell them.
+    /// Its durations are zero: one observation cannot tell them.
     pub member_list: MemberList,
     /// A client for each member that answered at all, healthy or not.
     pub answering: BTreeMap<u64, Etcd>,
 }
 
 impl Survey {
-    /// Fails without a quorum. It is newer than `roster`, so a seat that it lacks is truly gone.
+    /// Fails without a quorum. It is newer than `membership`, so a member that it lacks is really gone.
     pub async fn proven(cluster_store: &ClusterStore, membership: &Membership, cluster: EtcdCluster) -> Result<Self> {
         let clients = cluster_store.clients().get()?;
         let list = async |(address, id): (SocketAddr, Option<String>)| {
@@ -41,9 +43,9 @@ impl Survey {
             );
             Ok(listed.members)
         };
-        let witnesses = members::witnesses(membership, cluster);
-        ensure!(!witnesses.is_empty(), "the membership names no voter of {cluster}");
-        let (listed, _) = in_time(select_ok(witnesses.into_iter().map(|witness| list(witness).boxed()))).await?;
+        let endpoints = members::list_endpoints(membership, cluster);
+        ensure!(!endpoints.is_empty(), "the membership names no voter of {cluster}");
+        let (listed, _) = in_time(select_ok(endpoints.into_iter().map(|endpoint| list(endpoint).boxed()))).await?;
         Ok(Self::of(cluster_store, MemberList::new(cluster, true, Vec::new()), listed).await)
     }
 
@@ -59,7 +61,7 @@ impl Survey {
         Ok(main.into_iter().chain(surveys.flatten()).map(|survey| survey.member_list).collect())
     }
 
-    /// Goes by what one member of the main etcd believes. It is for showing, never for acting on.
+    /// One member's own view of the main etcd, which needs no quorum. It is for display, and must never be acted on.
     pub async fn believed(cluster_store: &ClusterStore) -> Result<Self> {
         let listed = in_time(cluster_store.clients().get()?.etcd()?.believed_members()).await?;
         Ok(Self::of(cluster_store, MemberList::new(EtcdCluster::Main, false, Vec::new()), listed.members).await)
@@ -76,8 +78,8 @@ impl Survey {
                 name: member.name,
                 peer_urls: member.peer_urls,
                 voter: !member.is_learner,
-                leader: healthy.is_some_and(|answer| answer.known_addresses),
-                silence: healthy.is_none().then_some(Duration::ZERO),
+                leader: healthy.is_some_and(|answer| answer.is_leader),
+                silence: if healthy.is_some() { None } else { Some(Duration::ZERO) },
                 known_for: Duration::ZERO,
             });
             survey.answering.extend(answer.map(|answer| (member.id, answer.etcd)));
@@ -89,7 +91,7 @@ impl Survey {
 struct Answer {
     etcd: Etcd,
     is_healthy: bool,
-    known_addresses: bool,
+    is_leader: bool,
 }
 
 async fn ask(cluster_store: &ClusterStore, cluster: EtcdCluster, member: &ListedMember) -> Result<Answer> {
@@ -100,7 +102,7 @@ async fn ask(cluster_store: &ClusterStore, cluster: EtcdCluster, member: &Listed
     ensure!(status.header.is_some_and(|header| header.member_id == member.id), "another member answers in its place");
     // A learner serves no linearizable read.
     let is_healthy = status.leader != 0 && (member.is_learner || in_time(etcd.prove_quorum()).await.is_ok());
-    Ok(Answer { etcd, is_healthy, known_addresses: status.leader == member.id })
+    Ok(Answer { etcd, is_healthy, is_leader: status.leader == member.id })
 }
 
 pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {

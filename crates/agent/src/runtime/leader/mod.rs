@@ -13,7 +13,7 @@ use evenkeel_api::{
     status::Progress,
 };
 use evenkeel_plan::{
-    etcd::repair::{self, Policy},
+    etcd::members::{Policy, has_work as etcd_has_work, voting_auxiliaries},
     membership::departure,
     rollout::advance,
 };
@@ -90,7 +90,7 @@ async fn is_called_for(cluster_store: &ClusterStore, membership: &Membership) ->
     }
     if departure::has_work(membership)
         || advance::has_work(membership)
-        || repair::has_work(membership, &Policy::of(&store_context.cluster))
+        || etcd_has_work(membership, &Policy::of(&store_context.cluster))
     {
         return Ok(true);
     }
@@ -105,7 +105,7 @@ async fn is_called_for(cluster_store: &ClusterStore, membership: &Membership) ->
 }
 
 fn own_auxiliaries(membership: &Membership, me: &str) -> Vec<SocketAddr> {
-    let own = repair::voting_auxiliaries(membership).filter(|(member, ..)| member.id == me);
+    let own = voting_auxiliaries(membership).filter(|(member, ..)| member.id == me);
     own.map(|(.., etcd_member)| etcd_member.sockets.client).collect()
 }
 

@@ -22,7 +22,7 @@ pub(super) fn advise(
         ),
         Condition::Broken(cause) if lacks_quorum => advice(
             format!("{cause}, and without a quorum it cannot be rebuilt; nothing was touched"),
-            way_out(check, false, settings),
+            recovery_hint(check, false, settings),
         ),
         Condition::Broken(cause) if !settings.repair.rebuild => advice(
             format!("{cause}, and rebuilds are turned off"),
@@ -30,13 +30,13 @@ pub(super) fn advise(
         ),
         Condition::CutOff | Condition::Vacant if lacks_quorum && !is_alone => {
             let is_sound = condition == Condition::CutOff && check.local_member.serves();
-            advice("no member in reach knows a leader".into(), way_out(check, is_sound, settings))
+            advice("no member in reach knows a leader".into(), recovery_hint(check, is_sound, settings))
         }
         // etcd serves no client before its first quorum.
         Condition::Starting
             if lacks_quorum && !is_alone && check.process.pid.is_some() && check.local_member.serves() =>
         {
-            advice("it has found no quorum since it started".into(), way_out(check, true, settings))
+            advice("it has found no quorum since it started".into(), recovery_hint(check, true, settings))
         }
         Condition::Disputed => advice(
             "the members' data differs, and no majority shows which is right; nothing was touched".into(),
@@ -58,15 +58,15 @@ pub(super) fn advise(
 }
 
 /// The survivor is the member that knows of the most committed writes.
-fn way_out(check: &Check, is_sound: bool, settings: &Settings) -> String {
-    let own = check.answer.as_ref().filter(|_| is_sound).map(|answer| (answer, settings.node));
+fn recovery_hint(check: &Check, is_sound: bool, settings: &Settings) -> String {
+    let own = if is_sound { check.answer.as_ref().map(|answer| (answer, settings.node)) } else { None };
     let others = check.others.iter().filter(|other| !other.is_broken && !other.is_auxiliary);
     let others = others.filter_map(|other| Some((other.answer.as_ref()?, other.node.as_str())));
     let survivor = others.chain(own).max_by_key(|(answer, node)| (answer.committed, *node));
     let last_resort = match survivor {
         Some((_, node)) => format!("run `evenkeel etcd recover` on {node}"),
         None if is_sound => format!("run `evenkeel etcd recover` on {}", settings.node),
-        // It keeps the writes that a backup lacks, and its member may be sound and waiting for a quorum.
+        // `recover` keeps the writes that a backup lacks, and a silent member may be sound and waiting for a quorum.
         None => format!(
             "run `evenkeel etcd recover` on a controller whose `evenkeel status` names it; if none does, {}",
             restore(settings)

@@ -1,4 +1,4 @@
-//! What one look at an etcd member has shown. Member IDs are in hexadecimal.
+//! What one health check of an etcd member has shown. Member IDs are in hexadecimal.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::{ExitCause, Hashes};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Check {
-    /// On a clock that never goes back.
+    /// On a monotonic clock.
     pub at: Duration,
     pub local_member: LocalMember,
     /// The operator has stopped it, or the node is in maintenance or leaving.
@@ -21,7 +21,7 @@ pub struct Check {
     pub others: Vec<Other>,
     /// The members as listed just now by one that proved a quorum. It need not be asked for while this one serves.
     pub listed: Option<Vec<Listed>>,
-    /// Taken since the last check, when [`super::Memory::wants_hashes`].
+    /// Taken since the last check, when [`super::HealthHistory::wants_hashes`].
     pub hashes: Option<Hashes>,
 }
 
@@ -29,10 +29,10 @@ pub struct Check {
 pub struct Process {
     pub pid: Option<u32>,
     pub cpu_ticks: u64,
-    /// How often it has ended unasked with its present settings.
+    /// How often it has exited by itself under its present settings.
     pub exits: u32,
-    /// The last of those.
-    pub ending: Option<ExitCause>,
+    /// Why it last did so.
+    pub exit_cause: Option<ExitCause>,
 }
 
 /// A file counts as there unless it is certainly gone.
@@ -60,7 +60,7 @@ pub struct Answer {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Other {
-    /// The name of the node that keeps it.
+    /// The name of its node.
     pub node: String,
     pub id: String,
     pub is_auxiliary: bool,

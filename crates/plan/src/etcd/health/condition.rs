@@ -1,4 +1,4 @@
-//! How a member is, in the words of `status`.
+//! A member's condition, as `status` shows it.
 
 use std::fmt;
 
@@ -52,7 +52,7 @@ impl fmt::Display for Condition {
             Self::Disputed => f.write_str("disputed: the members' data differs, and no majority settles it"),
             Self::Suspect(cause) => write!(f, "suspect: {cause}"),
             Self::Broken(cause) => write!(f, "broken: {cause}"),
-            Self::Vacant => f.write_str("vacant: it waits for a seat"),
+            Self::Vacant => f.write_str("vacant: it waits to be added as a learner"),
             Self::Retired => f.write_str("retired"),
         }
     }

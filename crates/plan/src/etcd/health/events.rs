@@ -1,9 +1,9 @@
-//! The Kubernetes Events that tell of a repair.
+//! The Kubernetes Events that report a repair.
 
 use evenkeel_api::etcd::{EtcdMember, EtcdMemberState};
 use evenkeel_config::Component;
 
-/// In seconds. The API server forgets an Event after an hour, and a new agent would then tell of the repair again.
+/// In seconds. The API server forgets an Event after an hour, and a new agent would then report the repair again.
 const REMEMBERED_FOR: i64 = 3300;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub struct RepairEvent {
 }
 
 impl RepairEvent {
-    /// All that there is to tell of an etcd member's rebuilds, for an agent that has run since `started`.
+    /// The Events for an etcd member's rebuilds, for an agent that has run since `started`.
     pub fn of_rebuilds(member: Component, etcd_member: &EtcdMember, started: i64, now: i64) -> Vec<Self> {
         let recent =
             || etcd_member.rebuilds.iter().filter(|rebuild| rebuild.at > started.saturating_sub(REMEMBERED_FOR));
@@ -59,7 +59,7 @@ mod tests {
 
     use super::*;
 
-    fn told(member_state: EtcdMemberState, started: i64) -> Vec<String> {
+    fn keys(member_state: EtcdMemberState, started: i64) -> Vec<String> {
         let address = ([10, 0, 0, 1], 2379).into();
         let mut etcd_member = EtcdMember::new(Sockets { client: address, peer: address }, member_state);
         etcd_member.rebuilds = [(1000, "a"), (9000, "b")]
@@ -67,22 +67,22 @@ mod tests {
             .into();
         RepairEvent::of_rebuilds(Component::Etcd, &etcd_member, started, 99_000)
             .into_iter()
-            .map(|notice| notice.key)
+            .map(|event| event.key)
             .collect()
     }
 
     #[test]
-    fn a_rebuild_is_told_when_it_begins_and_when_the_new_member_votes() {
-        assert_eq!(told(EtcdMemberState::Vacant, 0), ["etcd.a.removed", "etcd.b.removed"]);
+    fn a_rebuild_is_reported_when_it_begins_and_when_the_new_member_votes() {
+        assert_eq!(keys(EtcdMemberState::Vacant, 0), ["etcd.a.removed", "etcd.b.removed"]);
         assert_eq!(
-            told(EtcdMemberState::Voting { id: "c".into() }, 0),
+            keys(EtcdMemberState::Voting { id: "c".into() }, 0),
             ["etcd.a.removed", "etcd.b.removed", "etcd.b.rebuilt"]
         );
     }
 
     #[test]
     fn a_new_agent_leaves_out_what_the_api_server_may_have_forgotten() {
-        assert_eq!(told(EtcdMemberState::Vacant, 9100), ["etcd.b.removed"]);
-        assert!(told(EtcdMemberState::Voting { id: "c".into() }, 20_000).is_empty());
+        assert_eq!(keys(EtcdMemberState::Vacant, 9100), ["etcd.b.removed"]);
+        assert!(keys(EtcdMemberState::Voting { id: "c".into() }, 20_000).is_empty());
     }
 }

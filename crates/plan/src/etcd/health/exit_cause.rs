@@ -1,4 +1,4 @@
-//! Reads from etcd's log why it ended. What is not known to be the data's fault is not blamed on it.
+//! Reads from etcd's log why it exited. The data is blamed only where that is certain.
 
 use std::fmt;
 
@@ -18,13 +18,13 @@ pub enum Obstacle {
     BadFlag,
     TakenPort,
     FullDisk,
-    /// Its disk, memory or rights.
+    /// The host's disk, memory or permissions.
     Host,
     NoPeer,
     Unknown,
 }
 
-/// The first that a fatal line holds decides, so the host's faults come first: etcd words those as it does damage.
+/// The first match in the fatal line decides. The host's faults come first, as etcd reports them much like damage.
 const MARKS: &[(ExitCause, &[&str])] = &[
     (ExitCause::Blocked(Obstacle::FullDisk), &["no space left on device", "disk quota exceeded"]),
     (ExitCause::Blocked(Obstacle::TakenPort), &["address already in use", "cannot assign requested address"]),
@@ -80,7 +80,7 @@ const MARKS: &[(ExitCause, &[&str])] = &[
     ),
 ];
 
-/// A garbled page often makes etcd panic with no word of its own, in one of these.
+/// A garbled page often makes etcd panic without a message of its own, in one of these functions.
 const READERS: [&str; 3] = ["go.etcd.io/bbolt", "mvcc.bytesToRev", "mvcc.BytesTo"];
 const BAD_FLAGS: [&str; 3] = ["flag provided but not defined", "invalid value ", "failed to verify flags"];
 
@@ -89,15 +89,15 @@ impl ExitCause {
     pub fn of(log: &str) -> Self {
         let mut from_fatal = log.lines().skip_while(|line| !is_fatal(line));
         let Some(fatal) = from_fatal.next() else {
-            return match () {
-                () if log.contains("permanently removed from the cluster") => Self::Removed,
-                () if BAD_FLAGS.iter().any(|mark| log.contains(mark)) => Self::Blocked(Obstacle::BadFlag),
-                () => Self::Blocked(Obstacle::Unknown),
-            };
+            if log.contains("permanently removed from the cluster") {
+                return Self::Removed;
+            }
+            let has_bad_flag = BAD_FLAGS.iter().any(|mark| log.contains(mark));
+            return Self::Blocked(if has_bad_flag { Obstacle::BadFlag } else { Obstacle::Unknown });
         };
-        let words = fatal.split("\"stacktrace\"").next().unwrap_or(fatal);
-        if let Some((ending, _)) = MARKS.iter().find(|(_, marks)| marks.iter().any(|mark| words.contains(mark))) {
-            return *ending;
+        let message = fatal.split("\"stacktrace\"").next().unwrap_or(fatal);
+        if let Some((exit_cause, _)) = MARKS.iter().find(|(_, marks)| marks.iter().any(|mark| message.contains(mark))) {
+            return *exit_cause;
         }
         // Only the first goroutine is the one that failed, and only the first of its frames that is not Go's own.
         let trace = from_fatal.skip_while(|line| !line.starts_with("goroutine ")).skip(1);
@@ -107,6 +107,11 @@ impl ExitCause {
             Some(frame) if READERS.iter().any(|reader| frame.contains(reader)) => Self::Damaged,
             _ => Self::Blocked(Obstacle::Unknown),
         }
+    }
+
+    /// Whether etcd exited because its cluster's members had changed, or could not be listed just then.
+    pub fn is_due_to_other_members(self) -> bool {
+        matches!(self, Self::Removed | Self::StaleInitialCluster | Self::Blocked(Obstacle::NoPeer))
     }
 }
 
@@ -188,7 +193,7 @@ mod tests {
     }
 
     #[test]
-    fn a_removed_member_and_an_outdated_member_id_are_told_by_their_words() {
+    fn a_removed_member_and_an_outdated_member_id_are_recognised() {
         let removed = r#"{"level":"warn","error":"the member has been permanently removed from the cluster"}"#;
         assert_eq!(ExitCause::of(removed), ExitCause::Removed);
         let unequal = fatal("discovery failed", "error validating peerURLs {ClusterID:1}: member count is unequal");

@@ -9,8 +9,8 @@ use evenkeel_config::EtcdRepair;
 
 use super::Check;
 
-/// Hashing holds up a member's writes, at about a second for each gigabyte, and every voter's health check asks for it. So
-/// the pause grows with the work: a member hashes no more than this many bytes for each second.
+/// Hashing holds up a member's writes, for about a second per gigabyte, and every voter's health check asks for it.
+/// So the pause grows with the work: on average a member hashes no more than this many bytes per second.
 const BYTES_PER_SECOND: u64 = 5_000_000;
 const CHECKS_BETWEEN_ROUNDS: u32 = 3;
 
@@ -45,7 +45,7 @@ pub(super) enum HashAgreement {
 pub(super) struct Comparisons {
     /// When the last round ended, and who the other voters were.
     last: Option<(Duration, BTreeSet<String>)>,
-    /// Rounds in a row that did not uphold it, or that left an alarm standing.
+    /// Rounds in a row in which no majority had its hash, or after which an alarm was still raised.
     unsettled: u32,
     outvoted: u32,
     disputed: u32,
@@ -56,7 +56,7 @@ pub(super) struct Comparisons {
 }
 
 enum Outcome {
-    Upheld,
+    Confirmed,
     Outvoted,
     Disputed,
     Unknown,
@@ -74,9 +74,9 @@ impl Hashes {
         running.len() > self.voters.len() / 2 && running.iter().all(|(_, hash)| hash.is_some() && *hash == running[0].1)
     }
 
-    /// Every voter that answers has given a hash, those are a majority, and they agree. A release that hashes
-    /// differently is taken at its word.
-    pub(crate) fn show_no_dissent(&self) -> bool {
+    /// Every voter that answers has given a hash, those are a majority, and they agree. Hashes from different
+    /// releases of etcd are not compared.
+    pub(crate) fn voters_agree(&self) -> bool {
         let all = || self.voters.values().flatten();
         all().count() == self.voters.len() - self.silent.len()
             && all().count() * 2 > self.voters.len()
@@ -96,10 +96,10 @@ impl Hashes {
             agreeing().count() > self.voters.len() / 2 && witnesses.is_none_or(most_of)
         };
         if comparable().all(|(_, hash)| hash == own) {
-            return if has_majority(own, None) { Outcome::Upheld } else { Outcome::Unknown };
+            return if has_majority(own, None) { Outcome::Confirmed } else { Outcome::Unknown };
         }
         match comparable().find(|(_, hash)| has_majority(hash, witnesses)) {
-            Some((_, hash)) if hash == own => Outcome::Upheld,
+            Some((_, hash)) if hash == own => Outcome::Confirmed,
             Some(_) => Outcome::Outvoted,
             None => Outcome::Disputed,
         }
@@ -120,7 +120,7 @@ impl Comparisons {
         }
         let Some((at, others)) = &self.last else { return true };
         let since = check.at.saturating_sub(*at);
-        // Before a member is copied from the leader is the last chance to see that the leader differs.
+        // A change of voters is the last chance to see that etcd's leader differs, before a new member copies its data.
         if *others != sound_others(check) || (has_alarm && !self.had_alarm) {
             return true;
         }
@@ -129,37 +129,45 @@ impl Comparisons {
         let pause = Duration::from_secs(work / BYTES_PER_SECOND);
         // A compaction spoils a round now and then. What a few quick ones have not settled is left to the slow ones.
         let is_pressing = (1..=repair.failed_checks.saturating_mul(CHECKS_BETWEEN_ROUNDS)).contains(&self.unsettled);
-        since
-            >= match (is_pressing, self.outvoted) {
-                (true, 1..) => every,
-                (true, 0) => every.max(pause / 10),
-                (false, _) => every.saturating_mul(CHECKS_BETWEEN_ROUNDS).max(pause),
-            }
+        let interval = match (is_pressing, self.outvoted) {
+            (true, 1..) => every,
+            (true, 0) => every.max(pause / 10),
+            (false, _) => every.saturating_mul(CHECKS_BETWEEN_ROUNDS).max(pause),
+        };
+        since >= interval
     }
 
-    pub(super) fn take_in(&mut self, check: &Check, repair: &EtcdRepair) {
-        let Some((hashes, id)) = check.hashes.as_ref().zip(check.local_member.id()) else { return };
+    pub(super) fn record(&mut self, check: &Check, repair: &EtcdRepair) {
+        let (Some(hashes), Some(id)) = (&check.hashes, check.local_member.id()) else { return };
         // From its verdict on it is stopped, and only a rebuild lifts that.
-        if repair.rebuild && self.standing(repair.failed_checks.max(1)) == HashAgreement::Outvoted {
+        if repair.rebuild && self.agreement(repair.failed_checks.max(1)) == HashAgreement::Outvoted {
             return;
         }
         let outcome = hashes.outcome(id, self.witnesses.as_ref());
         self.last = Some((check.at, sound_others(check)));
         self.had_alarm = check.has_corruption_alarm();
-        let is_settled = matches!(outcome, Outcome::Upheld) && !self.had_alarm;
+        let is_settled = matches!(outcome, Outcome::Confirmed) && !self.had_alarm;
         self.unsettled = if is_settled { 0 } else { self.unsettled.saturating_add(1) };
         match outcome {
-            Outcome::Upheld => (self.outvoted, self.disputed, self.witnesses) = (0, 0, None),
-            Outcome::Outvoted => (self.outvoted, self.disputed) = (self.outvoted.saturating_add(1), 0),
+            Outcome::Confirmed => {
+                self.outvoted = 0;
+                self.disputed = 0;
+                self.witnesses = None;
+            }
+            Outcome::Outvoted => {
+                self.outvoted = self.outvoted.saturating_add(1);
+                self.disputed = 0;
+            }
             Outcome::Disputed => {
-                (self.outvoted, self.disputed) = (0, self.disputed.saturating_add(1));
+                self.outvoted = 0;
+                self.disputed = self.disputed.saturating_add(1);
                 self.witnesses.get_or_insert_with(|| hashes.voters.keys().cloned().collect());
             }
             Outcome::Unknown => {}
         }
     }
 
-    pub(super) fn standing(&self, limit: u32) -> HashAgreement {
+    pub(super) fn agreement(&self, limit: u32) -> HashAgreement {
         match self.outvoted {
             0 if self.disputed >= limit => HashAgreement::Disputed,
             0 => HashAgreement::Clear,
@@ -183,7 +191,7 @@ mod tests {
         let beside = |third: Option<Hash>, silent: &[&str]| {
             let voters = [("a", Some(own.clone())), ("b", Some(own.clone())), ("c", third)];
             let voters = voters.map(|(id, hash)| (id.to_owned(), hash)).into();
-            Hashes { voters, silent: silent.iter().map(ToString::to_string).collect() }.show_no_dissent()
+            Hashes { voters, silent: silent.iter().map(ToString::to_string).collect() }.voters_agree()
         };
         assert!(beside(Some(own.clone()), &[]) && beside(None, &["c"]));
         assert!(beside(Some(Hash { version: "3.6.4".into(), value: 2, ..own.clone() }), &[]));

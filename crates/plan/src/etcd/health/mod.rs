@@ -37,7 +37,7 @@ use crate::components::supervise::STEADY_AFTER;
 /// One crash can be etcd's own fault, which the next start gets over.
 const CRASHES_FOR_A_VERDICT: u32 = 2;
 /// A busy host is silent too, so silence must last this many times as long before advice takes it for a lost quorum.
-const TIMEOUT_WITH_SILENCE: u32 = 5;
+const SILENCE_FACTOR: u32 = 5;
 /// etcd allocates two log files of 64 MB in advance.
 pub(crate) const ROOM_TO_START: u64 = 160 << 20;
 
@@ -56,7 +56,7 @@ pub struct Finding {
     pub condition: Condition,
     /// The member with this ID is to be rebuilt.
     pub verdict: Option<(String, Cause)>,
-    /// It could use a seat now.
+    /// Its node could start a new member now.
     pub is_fit: bool,
     /// It must not run, because it would serve wrong data.
     pub stop: bool,
@@ -67,23 +67,23 @@ pub struct Finding {
 /// What the checks of one etcd member have shown so far.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HealthHistory {
-    /// Whom the case is about.
+    /// The ID of the member that the evidence is about.
     member: Option<String>,
-    case: HealthInput,
+    evidence: Evidence,
     counted_at: Option<Duration>,
     process: Option<Process>,
-    /// The size of the database, as last heard from any member.
+    /// The size of the database, as last reported by any member.
     size: u64,
 }
 
 /// The evidence against one member. Each count is of checks in a row.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct HealthInput {
-    ending: Option<ExitCause>,
-    /// How many runs in a row have had that ending.
-    endings: u32,
-    /// It has ended since the last check that counted.
-    has_ended: bool,
+struct Evidence {
+    exit_cause: Option<ExitCause>,
+    /// How many runs in a row have exited for that cause.
+    exits: u32,
+    /// It has exited since the last check that counted.
+    has_exited: bool,
     crashed: u32,
     wiped: u32,
     unlisted: u32,
@@ -101,37 +101,37 @@ impl HealthHistory {
     /// Whether the next check should bring hashes.
     pub fn wants_hashes(&self, check: &Check, repair: &EtcdRepair) -> bool {
         let may_compare = !check.paused && check.answer.as_ref().is_some_and(|answer| answer.serves);
-        may_compare && self.case.comparisons.is_due(check, repair, self.size)
+        may_compare && self.evidence.comparisons.is_due(check, repair, self.size)
     }
 }
 
-/// Takes in one check. It may be called at any rate: at most one check in each `checkEvery` counts.
-pub fn judge(check: &Check, memory: &mut HealthHistory, settings: &Settings) -> Finding {
+/// Adds one check to the history. It may be called at any rate: at most one check in each `checkEvery` counts.
+pub fn judge(check: &Check, history: &mut HealthHistory, settings: &Settings) -> Finding {
     let id = check.local_member.id();
     let repair = settings.repair;
-    // What happens while the operator has the member in hand is not held against it.
-    if memory.member.as_ref() != id || check.paused {
-        memory.member = id.cloned();
-        memory.case = HealthInput::default();
+    // Nothing counts against a member that the operator has stopped, or whose node is in maintenance.
+    if history.member.as_ref() != id || check.paused {
+        history.member = id.cloned();
+        history.evidence = Evidence::default();
     }
-    let counts = memory.counted_at.is_none_or(|at| check.at.saturating_sub(at) >= repair.check_every.0);
+    let counts = history.counted_at.is_none_or(|at| check.at.saturating_sub(at) >= repair.check_every.0);
     if counts {
-        memory.counted_at = Some(check.at);
+        history.counted_at = Some(check.at);
     }
     let answers = check.answer.iter().chain(check.others.iter().filter_map(|other| other.answer.as_ref()));
-    memory.size = answers.map(|answer| answer.size).max().unwrap_or(memory.size);
-    let before = memory.process.replace(check.process.clone()).unwrap_or_else(|| check.process.clone());
-    let case = &mut memory.case;
-    case.take_in(check, &before, counts);
-    case.comparisons.take_in(check, repair);
+    history.size = answers.map(|answer| answer.size).max().unwrap_or(history.size);
+    let before = history.process.replace(check.process.clone()).unwrap_or_else(|| check.process.clone());
+    let evidence = &mut history.evidence;
+    evidence.record(check, &before, counts);
+    evidence.comparisons.record(check, repair);
 
-    let condition = case.condition(check, repair.failed_checks.max(1));
+    let condition = evidence.condition(check, repair.failed_checks.max(1));
     let verdict = match condition {
         Condition::Broken(cause) if repair.rebuild => id.map(|id| (id.clone(), cause)),
         _ => None,
     };
-    let lacks_quorum = case.lacks_quorum(check, condition, repair);
-    let has_room = check.disk.free >= ROOM_TO_START.saturating_add(memory.size);
+    let lacks_quorum = evidence.lacks_quorum(check, condition, repair);
+    let has_room = check.disk.free >= ROOM_TO_START.saturating_add(history.size);
     Finding {
         member: check.answer.as_ref().map(|answer| answer.id.clone()),
         stop: matches!(verdict, Some((_, Cause::Diverged))),
@@ -148,19 +148,19 @@ pub fn may_lift_alarm(check: &Check) -> bool {
     !check.paused && check.has_corruption_alarm() && check.hashes.as_ref().is_some_and(Hashes::is_unanimous)
 }
 
-impl HealthInput {
-    fn take_in(&mut self, check: &Check, before: &Process, counts: bool) {
+impl Evidence {
+    fn record(&mut self, check: &Check, before: &Process, counts: bool) {
         let process = &check.process;
         let id = check.local_member.id();
         // The supervisor counts anew under new settings.
         let new_exits = process.exits.checked_sub(before.exits).unwrap_or(process.exits);
         if new_exits > 0 {
-            if self.ending != process.ending {
-                self.ending = process.ending;
-                self.endings = 0;
+            if self.exit_cause != process.exit_cause {
+                self.exit_cause = process.exit_cause;
+                self.exits = 0;
                 self.crashed = 0;
             }
-            self.endings = self.endings.saturating_add(1);
+            self.exits = self.exits.saturating_add(1);
         }
         if process.pid != before.pid {
             self.has_answered = false;
@@ -171,20 +171,20 @@ impl HealthInput {
         self.has_answered |= check.answer.is_some();
         // A bad page can let it run for a while each time, so a good answer alone clears nothing.
         if check.is_working() && check.at.saturating_sub(*self.serving_since.get_or_insert(check.at)) >= STEADY_AFTER {
-            self.ending = None;
-            self.endings = 0;
+            self.exit_cause = None;
+            self.exits = 0;
             self.crashed = 0;
         }
         // A check that finds it starting has not failed, however long the start takes.
-        self.has_ended |= new_exits > 0;
-        if counts && (std::mem::take(&mut self.has_ended) || (self.ending.is_some() && process.pid.is_none())) {
+        self.has_exited |= new_exits > 0;
+        if counts && (std::mem::take(&mut self.has_exited) || (self.exit_cause.is_some() && process.pid.is_none())) {
             self.crashed = self.crashed.saturating_add(1);
         }
 
         let count = |checks: &mut u32, failed: bool| {
             *checks = if failed { checks.saturating_add(counts.into()) } else { 0 };
         };
-        let is_another = check.answer.as_ref().zip(id).is_some_and(|(answer, id)| answer.id != *id);
+        let is_another = matches!((&check.answer, id), (Some(answer), Some(id)) if answer.id != *id);
         let is_gone = !check.disk.has_log || (check.answer.is_some() && !check.disk.has_database);
         count(&mut self.wiped, check.local_member.past() == DataHistory::Voting && (is_gone || is_another));
         match (&check.listed, id) {
@@ -196,12 +196,12 @@ impl HealthInput {
         count(&mut self.idle, is_silent && process.cpu_ticks == before.cpu_ticks);
         count(&mut self.cut_off, check.answer.is_some() && !check.shows_a_leader());
         count(&mut self.leaderless, !check.shows_a_leader());
-        self.leaderless_since = (!check.shows_a_leader()).then(|| self.leaderless_since.unwrap_or(check.at));
+        self.leaderless_since = if check.shows_a_leader() { None } else { self.leaderless_since.or(Some(check.at)) };
     }
 
     fn lacks_quorum(&self, check: &Check, condition: Condition, repair: &EtcdRepair) -> bool {
         let limit = repair.failed_checks.max(1);
-        let timeout = repair.check_every.0.saturating_mul(limit.saturating_mul(TIMEOUT_WITH_SILENCE));
+        let timeout = repair.check_every.0.saturating_mul(limit.saturating_mul(SILENCE_FACTOR));
         let has_lasted = self.leaderless_since.is_some_and(|since| check.at.saturating_sub(since) >= timeout);
         self.leaderless >= limit && (has_lasted || self.cut_off >= limit || matches!(condition, Condition::Broken(_)))
     }
@@ -211,13 +211,13 @@ impl HealthInput {
         if !local_member.may_run() {
             return if local_member.permission == Permission::Retired { Condition::Retired } else { Condition::Vacant };
         }
-        let suspicion =
-            self.suspicion(check, limit).filter(|_| !check.paused && local_member.permission != Permission::Retiring);
-        match (suspicion, &check.answer, self.ending) {
+        let is_exempt = check.paused || local_member.permission == Permission::Retiring;
+        let suspicion = if is_exempt { None } else { self.suspicion(check, limit) };
+        match (suspicion, &check.answer, self.exit_cause) {
             (Some((cause, true)), ..) => Condition::Broken(cause),
             (Some((cause, false)), ..) => Condition::Suspect(cause),
             (None, Some(answer), _) if !answer.has_leader => Condition::CutOff,
-            (None, Some(_), _) if self.comparisons.standing(limit) == HashAgreement::Disputed => Condition::Disputed,
+            (None, Some(_), _) if self.comparisons.agreement(limit) == HashAgreement::Disputed => Condition::Disputed,
             (None, Some(answer), _) if answer.serves => Condition::Healthy,
             (None, Some(answer), _) if answer.is_learner => Condition::CatchingUp,
             (None, Some(_), _) => Condition::Slow,
@@ -230,20 +230,21 @@ impl HealthInput {
         }
     }
 
-    /// What speaks for a rebuild, and whether that is proven.
+    /// The cause for which it may need a rebuild, and whether that is proven.
     fn suspicion(&self, check: &Check, limit: u32) -> Option<(Cause, bool)> {
-        let crashes_of = |ending| self.ending == Some(ending) && !check.is_working();
-        let keeps_crashing = self.endings >= CRASHES_FOR_A_VERDICT && self.crashed >= limit;
+        let crashes_of = |cause| self.exit_cause == Some(cause) && !check.is_working();
+        let keeps_crashing = self.exits >= CRASHES_FOR_A_VERDICT && self.crashed >= limit;
         // A full disk leaves files cut short or missing, and a new member would meet the same disk.
         let has_room = check.disk.free >= ROOM_TO_START;
-        let standing = self.comparisons.standing(limit);
+        let agreement = self.comparisons.agreement(limit);
         let is_listed = check.listed.is_some() && self.unlisted == 0;
         let is_learner = check.local_member.permission == Permission::Learning;
+        // Each is a cause, whether there is a sign of it, and whether that is proof.
         let signs = [
             (
                 Cause::Diverged,
-                matches!(standing, HashAgreement::Doubted | HashAgreement::Outvoted),
-                standing == HashAgreement::Outvoted,
+                matches!(agreement, HashAgreement::Doubted | HashAgreement::Outvoted),
+                agreement == HashAgreement::Outvoted,
             ),
             (Cause::Removed, self.unlisted > 0, self.unlisted >= limit),
             (Cause::Wiped, has_room && self.wiped > 0, self.wiped >= limit),

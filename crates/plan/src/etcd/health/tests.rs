@@ -6,7 +6,7 @@ use super::*;
 
 struct Watch {
     check: Check,
-    memory: HealthHistory,
+    history: HealthHistory,
     repair: EtcdRepair,
     /// What each voter's hash would be. Absent: it is silent.
     values: Vec<(&'static str, Option<u32>)>,
@@ -48,17 +48,17 @@ impl Watch {
         };
         let values = vec![("a", Some(1)), ("b", Some(1)), ("c", Some(1))];
         let mut watch =
-            Self { check, memory: HealthHistory::default(), repair: EtcdRepair::default(), values, rounds: 0 };
+            Self { check, history: HealthHistory::default(), repair: EtcdRepair::default(), values, rounds: 0 };
         assert_eq!(watch.checks(1).condition, Condition::Healthy);
         watch
     }
 
     fn again(&mut self) -> Finding {
-        let is_due = self.memory.wants_hashes(&self.check, &self.repair);
+        let is_due = self.history.wants_hashes(&self.check, &self.repair);
         self.check.hashes = is_due.then(|| hashes(&self.values));
         self.rounds += u32::from(is_due);
         let settings = Settings { repair: &self.repair, node: "n1", backup: Some(Path::new("/backups/newest")) };
-        judge(&self.check, &mut self.memory, &settings)
+        judge(&self.check, &mut self.history, &settings)
     }
 
     fn checks(&mut self, count: u32) -> Finding {
@@ -69,11 +69,11 @@ impl Watch {
         each.collect::<Vec<_>>().pop().unwrap()
     }
 
-    fn crashes(&mut self, count: u32, ending: ExitCause) -> Finding {
+    fn crashes(&mut self, count: u32, exit_cause: ExitCause) -> Finding {
         self.check.answer = None;
         let each = (0..count).map(|_| {
             self.check.process =
-                Process { pid: None, cpu_ticks: 0, exits: self.check.process.exits + 1, ending: Some(ending) };
+                Process { pid: None, cpu_ticks: 0, exits: self.check.process.exits + 1, exit_cause: Some(exit_cause) };
             self.checks(1)
         });
         each.collect::<Vec<_>>().pop().unwrap()
@@ -132,7 +132,7 @@ fn a_member_that_runs_for_a_moment_between_crashes_is_caught() {
 }
 
 #[test]
-fn checks_in_quick_restore_plan_count_once() {
+fn checks_in_quick_succession_count_once() {
     let mut watch = Watch::healthy();
     watch.check.disk.has_log = false;
     watch.checks(1);
@@ -246,11 +246,11 @@ fn most_of_those_who_were_there_settle_a_dispute_after_a_join_too() {
 fn hashes_at_another_revision_compaction_or_version_show_nothing() {
     let changes: [fn(&mut Hash); 3] = [|own| own.revision += 1, |own| own.compacted += 1, |own| own.version.push('1')];
     for change in changes {
-        let Watch { mut check, mut memory, repair, .. } = Watch::healthy();
+        let Watch { mut check, mut history, repair, .. } = Watch::healthy();
         let round = check.hashes.insert(hashes(&[("a", Some(2)), ("b", Some(1)), ("c", Some(1))]));
         change(round.voters.get_mut("a").unwrap().as_mut().unwrap());
         let settings = Settings { repair: &repair, node: "n1", backup: None };
-        assert!((0..9).all(|_| judge(&check, &mut memory, &settings).condition == Condition::Healthy));
+        assert!((0..9).all(|_| judge(&check, &mut history, &settings).condition == Condition::Healthy));
     }
 }
 

@@ -11,19 +11,19 @@ use super::Other;
 pub fn beside(membership_view: &MembershipView, own: Component) -> Vec<(SocketAddr, Other)> {
     let mut voters = Vec::new();
     for controller in &membership_view.controllers {
-        for (&member, etcd_member) in &controller.etcd_members {
+        for (&component, etcd_member) in &controller.etcd_members {
             let (EtcdMemberState::Voting { id }
             | EtcdMemberState::Broken { id, .. }
             | EtcdMemberState::Retiring { id }) = &etcd_member.member_state
             else {
                 continue;
             };
-            if member.etcd_cluster() == own.etcd_cluster() && (&controller.id, member) != (&membership_view.me.id, own)
-            {
+            let is_own = controller.id == membership_view.me.id && component == own;
+            if component.etcd_cluster() == own.etcd_cluster() && !is_own {
                 let other = Other {
                     node: controller.name.clone(),
                     id: id.clone(),
-                    is_auxiliary: matches!(member, Component::Auxiliary(_)),
+                    is_auxiliary: matches!(component, Component::Auxiliary(_)),
                     is_broken: matches!(etcd_member.member_state, EtcdMemberState::Broken { .. }),
                     answer: None,
                 };
@@ -62,7 +62,8 @@ mod tests {
         membership_view.controllers[0].etcd_members.insert(Component::Etcd, broken);
         membership_view.controllers.push(Controller::from(&membership_view.me));
         let others = beside(&membership_view, Component::Etcd);
-        let seen = Vec::from_iter(others.iter().map(|(_, it)| (it.id.as_str(), it.is_auxiliary, it.is_broken)));
+        let seen =
+            Vec::from_iter(others.iter().map(|(_, other)| (other.id.as_str(), other.is_auxiliary, other.is_broken)));
         assert_eq!(seen, [("c", false, true), ("b", true, false)]);
     }
 }

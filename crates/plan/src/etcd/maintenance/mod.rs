@@ -1,7 +1,7 @@
 //! When an etcd member is defragmented, and how a cluster gets out of a full quota.
 //!
-//! A full etcd refuses leases and writes, so nothing here can take a lock. Each node looks after its own members, and
-//! they take turns in an order that each works out for itself: by ID, and the leader last.
+//! A full etcd refuses leases and writes, so nothing here can take a lock. Each node maintains its own members, and
+//! they take turns in an order that each works out for itself: by ID, and etcd's leader last.
 
 #[cfg(test)]
 mod tests;
@@ -17,7 +17,7 @@ const DEFAULT_QUOTA: u64 = 2 << 30;
 const WORTH_A_STALL: u64 = 64 << 20;
 /// etcd takes requests of up to 1.5 MB, and raises the alarm for one that would not fit.
 const LEAST_HEADROOM: u64 = 2 << 20;
-/// A turn must last from one look to the next, so that two members never begin on different views.
+/// A turn must last from one observation to the next, so that two members never begin on different views.
 const CONFIRMED_AFTER: Duration = Duration::from_secs(3);
 /// How long a member waits for each one before it, which may have no agent or no room.
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -26,10 +26,10 @@ const TIMEOUT_WHEN_FULL: Duration = Duration::from_secs(15);
 const SLOW_REWRITE: u64 = 20 << 20;
 const BETWEEN_TRIES: Duration = Duration::from_secs(600);
 
-/// One look at an etcd cluster, from a voter that has just proven a quorum. Sizes are in bytes.
+/// An etcd cluster as observed by a voter that has just proven a quorum. Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObservedUsage {
-    /// On a clock that never goes back.
+    /// On a monotonic clock.
     pub at: Duration,
     pub own: Usage,
     /// Every other member. Absent: it is a learner, or served no linearizable read just now.
@@ -47,7 +47,7 @@ pub struct Usage {
     pub id: u64,
     pub size: u64,
     pub in_use: u64,
-    pub known_addresses: bool,
+    pub is_leader: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,101 +95,109 @@ impl ObservedUsage {
     }
 
     fn earlier(&self) -> impl Iterator<Item = Usage> {
-        self.serving().filter(|other| (other.known_addresses, other.id) < (self.own.known_addresses, self.own.id))
+        self.serving().filter(|other| (other.is_leader, other.id) < (self.own.is_leader, self.own.id))
     }
 }
 
 impl MaintenanceHistory {
-    /// Call when there is no look, because the member has no need of one or no quorum.
-    pub fn rest(&mut self) {
+    /// Gives up its place in the order. Call when the member needs nothing or has no quorum.
+    pub fn end_turn(&mut self) {
         self.turn = None;
     }
 
     /// Call once a step has been tried to its end, whatever came of it.
-    pub fn tried(&mut self, step: MaintenanceStep, look: &ObservedUsage) {
+    pub fn tried(&mut self, step: MaintenanceStep, observed: &ObservedUsage) {
         self.turn = None;
         match step {
-            MaintenanceStep::Defragment => self.defragmented_at = Some(look.at),
-            MaintenanceStep::Reclaim { defragments } => self.reclaimed = Some((look.at, look.revision, defragments)),
+            MaintenanceStep::Defragment => self.defragmented_at = Some(observed.at),
+            MaintenanceStep::Reclaim { defragments } => {
+                self.reclaimed = Some((observed.at, observed.revision, defragments))
+            }
             MaintenanceStep::Nothing | MaintenanceStep::LiftAlarm => {}
         }
     }
 
-    fn has_waited(&mut self, look: &ObservedUsage, mut ahead: Vec<u64>, timeout: Duration) -> bool {
+    fn has_waited(&mut self, observed: &ObservedUsage, mut ahead: Vec<u64>, timeout: Duration) -> bool {
         ahead.sort_unstable();
         let needed = CONFIRMED_AFTER + timeout.saturating_mul(ahead.len().try_into().unwrap_or(u32::MAX));
-        let since = self.turn.take().filter(|(_, before)| *before == ahead).map_or(look.at, |(since, _)| since);
+        let since = self.turn.take().filter(|(_, before)| *before == ahead).map_or(observed.at, |(since, _)| since);
         self.turn = Some((since, ahead));
-        look.at.saturating_sub(since) >= needed
+        observed.at.saturating_sub(since) >= needed
     }
 }
 
-pub fn next_step(look: &ObservedUsage, memory: &mut MaintenanceHistory) -> MaintenanceStep {
-    let rewrite = Duration::from_secs(look.own.size / SLOW_REWRITE);
-    let (step, ahead, timeout) = match look.has_quota_alarm {
-        // It refuses compaction, and the health check is about to stop a member.
-        _ if look.has_corruption_alarm => (MaintenanceStep::Nothing, Vec::new(), TIMEOUT),
-        true => {
-            let timeout = TIMEOUT_WHEN_FULL + rewrite;
-            let (step, ahead) = when_full(look, memory, timeout);
-            // One that is silent may be at work, or down for good.
-            (step, ahead.into_iter().chain(look.silent()).collect(), timeout)
-        }
-        false => {
-            memory.reclaimed = None;
-            let is_rested = memory.defragmented_at.is_none_or(|at| look.at.saturating_sub(at) >= BETWEEN_TRIES);
-            let may = is_rested && look.has_room() && look.silent().next().is_none();
-            let step = if may && look.own.pays_to_defragment(look.quota) {
-                MaintenanceStep::Defragment
-            } else {
-                MaintenanceStep::Nothing
-            };
-            let ahead = look.earlier().filter(|other| other.pays_to_defragment(look.quota));
-            (step, ahead.map(|other| other.id).collect(), TIMEOUT)
-        }
+pub fn next_step(observed: &ObservedUsage, history: &mut MaintenanceHistory) -> MaintenanceStep {
+    // Under this alarm etcd refuses compaction, and the health check is about to stop a member.
+    if observed.has_corruption_alarm {
+        history.end_turn();
+        return MaintenanceStep::Nothing;
+    }
+    let rewrite = Duration::from_secs(observed.own.size / SLOW_REWRITE);
+    let timeout = if observed.has_quota_alarm { TIMEOUT_WHEN_FULL + rewrite } else { TIMEOUT };
+    let (step, mut ahead) = if observed.has_quota_alarm {
+        when_full(observed, history, timeout)
+    } else {
+        history.reclaimed = None;
+        when_not_full(observed, history)
     };
     if step == MaintenanceStep::Nothing {
-        memory.rest();
+        history.end_turn();
+        return step;
     }
-    if step != MaintenanceStep::Nothing && memory.has_waited(look, ahead, timeout) {
-        step
-    } else {
-        MaintenanceStep::Nothing
-    }
+    // A silent member may be defragmenting, or down for good.
+    ahead.extend(observed.silent());
+    if history.has_waited(observed, ahead, timeout) { step } else { MaintenanceStep::Nothing }
 }
 
 /// The step, and the members whose turn comes first.
-fn when_full(look: &ObservedUsage, memory: &MaintenanceHistory, pause: Duration) -> (MaintenanceStep, Vec<u64>) {
-    if !look.own.is_full(look.quota) {
-        let step = if look.serving().any(|other| other.is_full(look.quota)) {
+fn when_not_full(observed: &ObservedUsage, history: &MaintenanceHistory) -> (MaintenanceStep, Vec<u64>) {
+    let is_due = history.defragmented_at.is_none_or(|at| observed.at.saturating_sub(at) >= BETWEEN_TRIES);
+    let is_safe = observed.has_room() && observed.silent().next().is_none();
+    if !is_due || !is_safe || !observed.own.pays_to_defragment(observed.quota) {
+        return (MaintenanceStep::Nothing, Vec::new());
+    }
+    let ahead = observed.earlier().filter(|other| other.pays_to_defragment(observed.quota));
+    (MaintenanceStep::Defragment, ahead.map(|other| other.id).collect())
+}
+
+/// The step, and the members whose turn comes first.
+fn when_full(observed: &ObservedUsage, history: &MaintenanceHistory, pause: Duration) -> (MaintenanceStep, Vec<u64>) {
+    if !observed.own.is_full(observed.quota) {
+        let step = if observed.serving().any(|other| other.is_full(observed.quota)) {
             MaintenanceStep::Nothing
         } else {
             MaintenanceStep::LiftAlarm
         };
-        return (step, look.serving().filter(|other| other.known_addresses).map(|leader| leader.id).collect());
+        return (step, observed.serving().filter(|other| other.is_leader).map(|leader| leader.id).collect());
     }
     // Deletions still work, and raise the revision.
-    let is_worth_a_try = memory.reclaimed.is_none_or(|(at, revision, had_room)| {
-        let has_changed = (revision, had_room) != (look.revision, look.has_room());
-        look.at.saturating_sub(at) >= if has_changed { pause } else { BETWEEN_TRIES }
+    let is_worth_a_try = history.reclaimed.is_none_or(|(at, revision, had_room)| {
+        let has_changed = (revision, had_room) != (observed.revision, observed.has_room());
+        observed.at.saturating_sub(at) >= if has_changed { pause } else { BETWEEN_TRIES }
     });
     let step = if is_worth_a_try {
-        MaintenanceStep::Reclaim { defragments: look.has_room() }
+        MaintenanceStep::Reclaim { defragments: observed.has_room() }
     } else {
         MaintenanceStep::Nothing
     };
-    (step, look.earlier().filter(|other| other.is_full(look.quota)).map(|other| other.id).collect())
+    (step, observed.earlier().filter(|other| other.is_full(observed.quota)).map(|other| other.id).collect())
 }
 
 /// For `status`.
-pub fn warning(member: Component, look: &ObservedUsage, memory: &MaintenanceHistory) -> Option<String> {
-    let quota = look.quota >> 20;
-    let what = match memory.reclaimed.filter(|_| look.own.is_full(look.quota)) {
-        Some((.., true)) => "compaction does not make enough room; delete objects, or raise --quota-backend-bytes",
-        Some((.., false)) => "its disk has no room to defragment it; make room there",
-        None => "its history is being dropped to make room",
+pub fn warning(member: Component, observed: &ObservedUsage, history: &MaintenanceHistory) -> Option<String> {
+    if !observed.has_quota_alarm {
+        return None;
+    }
+    let quota = observed.quota >> 20;
+    let is_full = observed.own.is_full(observed.quota);
+    let what = match history.reclaimed {
+        Some((.., true)) if is_full => {
+            "compaction does not make enough room; delete objects, or raise --quota-backend-bytes"
+        }
+        Some((.., false)) if is_full => "its disk has no room to defragment it; make room there",
+        _ => "its history is being dropped to make room",
     };
-    look.has_quota_alarm.then(|| format!("{member} has reached its quota of {quota} MiB and takes no writes: {what}"))
+    Some(format!("{member} has reached its quota of {quota} MiB and takes no writes: {what}"))
 }
 
 /// How long a defragmentation of this etcd can take.

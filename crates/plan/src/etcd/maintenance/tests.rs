@@ -1,4 +1,4 @@
-//! Three members' maintenance, look by look.
+//! Three members' maintenance, step by step.
 
 use super::*;
 
@@ -18,7 +18,7 @@ impl Cluster {
     fn new(size: u64, in_use: u64, live: u64) -> Self {
         let member = |id| {
             (
-                Some(Usage { id, size: size * MB, in_use: in_use * MB, known_addresses: id == 1 }),
+                Some(Usage { id, size: size * MB, in_use: in_use * MB, is_leader: id == 1 }),
                 MaintenanceHistory::default(),
             )
         };
@@ -27,7 +27,7 @@ impl Cluster {
         Self { members, live: live * MB, free: [9000 * MB; 3], revision: 1, has_alarm, seconds: 0 }
     }
 
-    fn look(&self, index: usize) -> Option<ObservedUsage> {
+    fn observe(&self, index: usize) -> Option<ObservedUsage> {
         let others = (0..3).filter(|other| *other != index).map(|other| (other as u64 + 1, self.members[other].0));
         Some(ObservedUsage {
             at: Duration::from_secs(self.seconds),
@@ -41,16 +41,16 @@ impl Cluster {
         })
     }
 
-    /// The steps taken, each with its member. All look at the same moment, which is the worst case for taking turns.
+    /// The steps taken, each with its member. All observe at the same moment, which is the worst case for taking turns.
     fn run(&mut self, seconds: u64) -> Vec<(u64, MaintenanceStep)> {
         let mut taken = Vec::new();
         for _ in 0..seconds / 5 {
             self.seconds += 5;
-            let looks = [0, 1, 2].map(|index| self.look(index));
+            let observations = [0, 1, 2].map(|index| self.observe(index));
             let before = taken.len();
-            for ((usage, memory), look) in self.members.iter_mut().zip(looks) {
-                let (Some(usage), Some(look)) = (usage, look) else { continue };
-                let step = next_step(&look, memory);
+            for ((usage, history), observed) in self.members.iter_mut().zip(observations) {
+                let (Some(usage), Some(observed)) = (usage, observed) else { continue };
+                let step = next_step(&observed, history);
                 match step {
                     MaintenanceStep::Nothing => continue,
                     MaintenanceStep::Defragment => usage.size = usage.in_use,
@@ -60,7 +60,7 @@ impl Cluster {
                     MaintenanceStep::Reclaim { defragments: false } => {}
                     MaintenanceStep::LiftAlarm => self.has_alarm = false,
                 }
-                memory.tried(step, &look);
+                history.tried(step, &observed);
                 taken.push((usage.id, step));
             }
             assert!(taken.len() <= before + 1, "two acted at once: {taken:?}");
@@ -69,7 +69,7 @@ impl Cluster {
     }
 
     fn warning(&self, index: usize) -> String {
-        warning(Component::Etcd, &self.look(index).unwrap(), &self.members[index].1).unwrap_or_default()
+        warning(Component::Etcd, &self.observe(index).unwrap(), &self.members[index].1).unwrap_or_default()
     }
 }
 

@@ -1,97 +1,122 @@
-//! All that a decision is made from, and the steps that joins, departures and etcd members have in common.
-
-use std::time::Duration;
+//! The inputs of a decision, and the steps that joins, departures and rebuilds have in common.
 
 use evenkeel_api::{
-    etcd::EtcdMemberState,
+    etcd::{EtcdMember, EtcdMemberState, ReportedState},
     membership::{Member, Membership, Phase},
 };
 use evenkeel_config::{Component, EtcdCluster};
 
-use super::{Action, MemberList, ObservedMembers, Peer, Reason, Reconfigure, Shortfall};
-use crate::etcd::repair::{Policy, Rule};
-
-/// How long a new learner has to start, during which the members that it was told of stay.
-pub(super) const STARTS_WITHIN: Duration = Duration::from_secs(15);
+use super::{
+    Action, DEAD_AFTER, EtcdMemberChange, MemberList, MembershipChange, ObservedMembers, Peer, Policy, Reason,
+    Reconfigure, Rule, SafetyRules, Shortfall, timeouts::STARTS_WITHIN,
+};
 
 #[derive(Clone, Copy)]
-pub struct PlanContext<'a> {
-    pub seen: &'a ObservedMembers,
+pub struct PlanContext<'a, R> {
+    pub observed: &'a ObservedMembers,
     pub membership: &'a Membership,
-    pub policy: &'a Policy,
+    pub policy: &'a Policy<R>,
 }
 
-impl<'a> PlanContext<'a> {
-    pub fn obeys(self, rule: Rule) -> bool {
-        self.policy.rules.has(rule)
+/// The etcd member that a decision is about, with its node and the member list of its cluster.
+#[derive(Clone, Copy)]
+pub struct MemberContext<'a, R> {
+    pub member: &'a Member,
+    pub component: Component,
+    pub etcd_member: &'a EtcdMember,
+    pub etcd: &'a MemberList,
+    pub context: PlanContext<'a, R>,
+}
+
+impl<'a, R: SafetyRules> PlanContext<'a, R> {
+    pub fn enforces(self, rule: Rule) -> bool {
+        self.policy.rules.enforces(rule)
     }
 
-    /// A list of members that may be acted on.
+    /// The cluster's member list, if it may be acted on.
     pub fn etcd(self, cluster: EtcdCluster) -> Result<&'a MemberList, Reason> {
-        let listed = self.seen.etcd.get(&cluster).filter(|etcd| etcd.proven || !self.obeys(Rule::ProvenList));
-        listed.ok_or(Reason::no_quorum(cluster))
+        match self.observed.etcd.get(&cluster) {
+            Some(etcd) if etcd.proven || !self.enforces(Rule::ProvenList) => Ok(etcd),
+            _ => Err(Reason::no_quorum(cluster)),
+        }
     }
 
-    /// Why nothing happens while a node has to act.
-    pub fn its_own_turn(self, member: &Member) -> Reason {
-        if self.seen.silence_of(member) >= super::DEAD_AFTER { Reason::AgentSilent } else { Reason::ItsOwnTurn }
-    }
-
-    /// etcd itself refuses while the learner lags.
-    pub fn promote(self, member: &Member, learner: &Peer, etcd: &MemberList) -> Result<Action, Reason> {
-        if self.obeys(Rule::LiveLearner) && !learner.is_healthy() {
-            return Err(Reason::LearnerSilent);
-        }
-        // Its word that it works is old by now, and nobody would restart its etcd.
-        if self.obeys(Rule::LiveLearner) && !self.seen.answers(member) {
-            return Err(Reason::AgentSilent);
-        }
-        etcd.order(Reconfigure::Promote(learner.id))
+    /// The reason to give while the next step is the node's own.
+    pub fn waiting_for_node(self, member: &Member) -> Reason {
+        if self.observed.agent_silence(member) >= DEAD_AFTER { Reason::AgentSilent } else { Reason::NodeStarting }
     }
 
     /// Removes a member that is not broken.
-    pub fn release(self, peer: &Peer, etcd: &MemberList) -> Result<Action, Reason> {
-        if peer.voter && self.obeys(Rule::QuorumRemains) {
+    pub fn remove_if_quorum_remains(self, peer: &Peer, etcd: &MemberList) -> Result<Action, Reason> {
+        if peer.voter && self.enforces(Rule::QuorumRemains) {
             etcd.can_lose(&[peer.id], self.membership).map_err(Reason::Needed)?;
         }
         self.remove(peer, etcd)
     }
 
-    /// The caller has made sure that the others can do without it.
+    /// Moves etcd's leadership away first. The caller has made sure that the other voters can do without this one.
     pub fn remove(self, peer: &Peer, etcd: &MemberList) -> Result<Action, Reason> {
         if !peer.voter {
-            return etcd.order(Reconfigure::RemoveLearner(peer.id));
+            return etcd.via_leader(Reconfigure::RemoveLearner(peer.id));
         }
         let leader = etcd.healthy_leader()?;
-        if let Some(starter) = self.about_to_start(etcd) {
-            return Err(Reason::Starting(starter.identity.name.clone()));
+        if let Some(node) = self.about_to_start_learner(etcd) {
+            return Err(Reason::Starting(node.identity.name.clone()));
         }
         if leader.id != peer.id {
-            return etcd.order(Reconfigure::RemoveVoter { id: peer.id, healthy: peer.is_healthy() });
+            return etcd.via_leader(Reconfigure::RemoveVoter { id: peer.id, healthy: peer.is_healthy() });
         }
-        let restore_target = self.restore_targets(etcd).into_iter().find(|restore_target| restore_target.id != peer.id);
-        etcd.order(Reconfigure::MoveLeader(restore_target.ok_or(Reason::Needed(Shortfall::LastVoter))?.id))
+        match self.leader_candidates(etcd).into_iter().find(|candidate| candidate.id != peer.id) {
+            Some(candidate) => etcd.via_leader(Reconfigure::MoveLeader(candidate.id)),
+            None => Err(Reason::Needed(Shortfall::LastVoter)),
+        }
     }
 
-    /// Those who could lead, best first: permanent members of nodes that stay, the longest-serving first.
-    pub fn restore_targets(self, etcd: &'a MemberList) -> Vec<&'a Peer> {
-        let mut restore_targets: Vec<_> = etcd.voters().filter(|voter| etcd.is_sound(voter, self.membership)).collect();
-        restore_targets.sort_by_cached_key(|voter| match etcd.owner_of(voter, self.membership) {
+    /// The voters that could lead etcd, best first: permanent members of nodes that stay, the longest-serving first.
+    pub fn leader_candidates(self, etcd: &'a MemberList) -> Vec<&'a Peer> {
+        let mut candidates: Vec<_> = etcd.voters().filter(|voter| etcd.is_sound(voter, self.membership)).collect();
+        candidates.sort_by_cached_key(|voter| match etcd.owner_of(voter, self.membership) {
             Some((owner, Component::Auxiliary(_))) => (2, owner.admitted_at),
             Some((owner, _)) => (u8::from(owner.phase != Phase::Member), owner.admitted_at),
             None => (3, 0),
         });
-        restore_targets
+        candidates
     }
 
-    /// etcd refuses to start when the members that it was told of are not those that it finds.
-    fn about_to_start(self, etcd: &MemberList) -> Option<&'a Member> {
+    /// A new member refuses to start if its `--initial-cluster` differs from the members that it finds.
+    fn about_to_start_learner(self, etcd: &MemberList) -> Option<&'a Member> {
         let learner = etcd.learner().filter(|learner| !learner.has_started() && learner.known_for < STARTS_WITHIN)?;
         let (owner, component) = etcd.owner_of(learner, self.membership)?;
         let is_learning = owner
             .etcd_members
             .get(&component)
             .is_some_and(|etcd_member| matches!(etcd_member.member_state, EtcdMemberState::Learning(_)));
-        ((owner.phase.is_joining() || is_learning) && self.seen.answers(owner)).then_some(owner)
+        if (owner.phase.is_joining() || is_learning) && self.observed.agent_answers(owner) { Some(owner) } else { None }
+    }
+}
+
+impl<'a, R: SafetyRules> MemberContext<'a, R> {
+    /// etcd's own entry for the member ID that the membership names.
+    pub fn listed(self) -> Option<&'a Peer> {
+        self.etcd.with_id(self.etcd_member.member_state.id()?)
+    }
+
+    /// Writes a change to the membership. For a joining controller it goes to the node's phase and `added_member`.
+    pub fn record(self, change: EtcdMemberChange) -> Action {
+        let is_joining = self.member.phase.is_joining();
+        Action::Membership(match change {
+            EtcdMemberChange::AddedMember(added_member) if is_joining => MembershipChange::AddedMember(added_member),
+            EtcdMemberChange::Vacate(_) if is_joining => MembershipChange::RestartJoin,
+            EtcdMemberChange::Vote if is_joining => MembershipChange::Complete,
+            change => MembershipChange::EtcdMember(self.component, change),
+        })
+    }
+
+    pub fn waiting_for_node(self) -> Reason {
+        if self.etcd_member.claim == ReportedState::Unfit {
+            Reason::Unfit
+        } else {
+            self.context.waiting_for_node(self.member)
+        }
     }
 }

@@ -1,56 +1,52 @@
-//! A node's way in. A controller's further etcd members are filled once it is a member.
+//! A node's way into the cluster. A controller gets its other etcd members once it has joined.
 
-use evenkeel_api::membership::{Member, Phase, Role};
+use evenkeel_api::{
+    etcd::{EtcdMember, EtcdMemberState, ReportedState, Sockets},
+    membership::{Member, Phase, Role},
+};
 use evenkeel_config::{Component, EtcdCluster};
 
-use super::{Action, Entry, MemberList, Peer, PlanContext, Reason, TIMEOUT, queue};
+use super::{
+    Action, MemberContext, MembershipChange, PlanContext, Reason, SafetyRules, learner, timeouts::JOIN_TIMEOUT,
+};
 
-pub fn next(member: &Member, scene: PlanContext) -> Result<Action, Reason> {
-    let etcd = scene.etcd(EtcdCluster::Main);
-    // A voter's join is as good as complete, however its agent fares.
-    let is_no_voter = |etcd: &&MemberList| !etcd.added_member_of(member).is_some_and(|peer| peer.voter);
-    if scene.seen.silence_of(member) >= TIMEOUT
-        && (member.added_member.is_none() || etcd.as_ref().is_ok_and(is_no_voter))
-    {
-        return Ok(Entry::GiveUp.into());
+pub fn next(member: &Member, context: PlanContext<impl SafetyRules>) -> Result<Action, Reason> {
+    if context.observed.agent_silence(member) >= JOIN_TIMEOUT && !may_be_voter(member, context) {
+        return Ok(MembershipChange::GiveUp.into());
     }
     match (member.role, member.phase) {
-        (Role::Worker, Phase::Verified) => Ok(Entry::Complete.into()),
-        (Role::Worker, _) | (Role::Controller, Phase::Admitted) => Err(scene.its_own_turn(member)),
-        (Role::Controller, _) => {
-            let etcd = etcd?;
-            match (&member.added_member, etcd.added_member_of(member)) {
-                (Some(_), Some(peer)) => settle(member, peer, etcd, scene),
-                (None, _) if member.phase == Phase::Prepared => find_added_member(member, etcd, scene),
-                _ => Ok(Entry::Unseat.into()),
+        (Role::Worker, Phase::Verified) => Ok(MembershipChange::Complete.into()),
+        (Role::Worker, _) | (Role::Controller, Phase::Admitted) => Err(context.waiting_for_node(member)),
+        (Role::Controller, phase) => {
+            let etcd = context.etcd(EtcdCluster::Main)?;
+            if phase == Phase::Verified && member.added_member.is_none() {
+                return Ok(MembershipChange::RestartJoin.into());
             }
+            let etcd_member = &as_etcd_member(member).ok_or(Reason::NoPeerAddress)?;
+            learner::next(MemberContext { member, component: Component::Etcd, etcd_member, etcd, context })
         }
     }
 }
 
-/// Takes a controller that has a seat to full membership. Its promotion comes last, as a voter that fails does harm.
-fn settle(member: &Member, peer: &Peer, etcd: &MemberList, scene: PlanContext) -> Result<Action, Reason> {
-    if !peer.has_started() {
-        let added_member = etcd.added_member(peer, &member.identity.name)?;
-        let is_told = member.added_member.as_ref() == Some(&added_member);
-        return if is_told { Err(scene.its_own_turn(member)) } else { Ok(Entry::AddedMember(added_member).into()) };
-    }
-    // etcd never lets a member that has started begin again on an empty directory, so it needs a new ID.
-    if !peer.voter && peer.silence >= Some(TIMEOUT) {
-        scene.release(peer, etcd)
-    } else if member.phase != Phase::Verified {
-        Err(scene.its_own_turn(member))
-    } else if peer.voter {
-        Ok(Entry::Complete.into())
-    } else {
-        scene.promote(member, peer, etcd)
+/// A voter's join is as good as complete, whatever happens to its agent.
+fn may_be_voter(member: &Member, context: PlanContext<impl SafetyRules>) -> bool {
+    let Some(added_member) = &member.added_member else { return false };
+    match context.etcd(EtcdCluster::Main) {
+        Ok(etcd) => etcd.with_id(&added_member.id).is_some_and(|peer| peer.voter),
+        Err(_) => true,
     }
 }
 
-fn find_added_member(member: &Member, etcd: &MemberList, scene: PlanContext) -> Result<Action, Reason> {
-    match etcd.peer_of(member, Component::Etcd, scene.membership) {
-        // It was added for this node, and the leader was interrupted before it could write that down.
-        Some(learner) => Ok(Entry::AddedMember(etcd.added_member(learner, &member.identity.name)?).into()),
-        None => queue::add_learner(member, Component::Etcd, etcd, scene),
-    }
+/// The membership stores a joining controller's etcd member as the node's phase and `added_member`. This is the same
+/// state in the form that all other etcd members have. [`MemberContext::record`] translates the other way.
+fn as_etcd_member(member: &Member) -> Option<EtcdMember> {
+    let control_plane = member.profile.endpoints.control_plane?;
+    let sockets = Sockets { client: control_plane.etcd, peer: control_plane.etcd_peer };
+    let member_state = member.added_member.clone().map_or(EtcdMemberState::Vacant, EtcdMemberState::Learning);
+    // The promotion waits until the whole node is verified, as a voter that fails does harm.
+    let claim = match &member.added_member {
+        Some(added_member) if member.phase == Phase::Verified => ReportedState::Holds { id: added_member.id.clone() },
+        _ => ReportedState::Ready,
+    };
+    Some(EtcdMember { claim, ..EtcdMember::new(sockets, member_state) })
 }

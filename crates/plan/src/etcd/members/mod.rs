@@ -1,19 +1,39 @@
-//! The one safe change to make next to the members of any etcd cluster, or to what the membership says of them.
+//! Decides the next safe change to the members of any etcd cluster, or to what the membership records of them.
 //!
-//! Every step is small, and the next one follows from what is then seen. So a crash between any two is harmless.
+//! Every step is small, and the next one follows from what is observed then. So a crash between any two is harmless.
+//!
+//! | question | file |
+//! |---|---|
+//! | What does an etcd member need in its present state? | `lifecycle` |
+//! | When is a broken member removed and rebuilt? | `rebuild` |
+//! | When is a learner added, given up or promoted? | `learner`, `queue`, `timeouts` |
+//! | How does a node join or leave? | `joining`, `departing` |
+//! | When does an auxiliary member retire? | `auxiliaries` |
+//! | What does a node's report change? | `reports` |
+//! | In which order does the leader observe, check and act? | `executor` |
 
+mod auxiliaries;
 mod context;
 mod departing;
+mod executor;
+mod hash_check;
 mod joining;
+mod learner;
+mod lifecycle;
 mod observed;
-pub(crate) mod queue;
+mod policy;
+mod queue;
 mod reason;
+mod rebuild;
+mod reports;
+mod safety;
 mod step;
 #[cfg(test)]
 pub(crate) mod tests;
+mod timeouts;
 mod timers;
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use evenkeel_api::{
     etcd::EtcdMemberState,
@@ -21,63 +41,52 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Component, EtcdCluster};
 
-pub(crate) use self::context::PlanContext;
 pub use self::{
-    observed::{Agent, MemberList, ObservedMembers, Peer, peer_url},
+    auxiliaries::voting_auxiliaries,
+    executor::{ClusterIo, Executor, PassOutcome},
+    lifecycle::has_work,
+    observed::{Agent, MemberList, Peer, peer_url},
+    policy::Policy,
     reason::{Reason, Shortfall},
-    step::{Action, Entry, EtcdMemberChange, MemberStep, Reconfigure},
-    timers::MemberTimers,
+    reports::apply_reports,
+    safety::{AllRules, Rule, SafetyRules},
+    step::{Action, EtcdMemberChange, MembershipChange, Reconfigure},
+    timeouts::DEAD_AFTER,
 };
-use super::{
-    health::Hashes,
-    repair::{self, Policy, Rule},
+use self::{
+    context::{MemberContext, PlanContext},
+    observed::ObservedMembers,
 };
-
-/// After this long without an answer, a node counts as dead.
-pub const DEAD_AFTER: Duration = Duration::from_secs(10);
-/// How long a joiner may stay silent.
-pub const TIMEOUT: Duration = Duration::from_secs(600);
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Decision {
-    Take(MemberStep),
-    Wait(Reason),
-    /// Nothing is left to do.
-    Rest,
-}
 
 /// What one node's join or departure, or one of its etcd members, needs next.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Need {
-    /// The node's ID.
-    pub node: String,
-    pub etcd_member: Option<Component>,
-    pub next: Result<Action, Reason>,
+#[derive(Debug)]
+struct Need<'a> {
+    member: &'a Member,
+    /// Absent for a join or a departure.
+    component: Option<Component>,
+    next: Result<Action, Reason>,
 }
 
-/// The most urgent step, or else the first reason for waiting.
-pub fn next_step(seen: &ObservedMembers, membership: &Membership, policy: &Policy) -> Decision {
-    match needs(seen, membership, policy).into_iter().next() {
-        Some(Need { node, next: Ok(action), .. }) => Decision::Take(MemberStep { node, action }),
-        Some(Need { next: Err(reason), .. }) => Decision::Wait(reason),
-        None => Decision::Rest,
-    }
-}
-
-/// All that is unfinished, the most urgent first. Once one step is taken, the others are void.
-pub fn needs(seen: &ObservedMembers, membership: &Membership, policy: &Policy) -> Vec<Need> {
-    let scene = PlanContext { seen, membership, policy };
+/// All unfinished work, the most urgent first. Once one step is taken, the others must be planned again.
+fn needs<'a>(
+    observed: &ObservedMembers,
+    membership: &'a Membership,
+    policy: &Policy<impl SafetyRules>,
+) -> Vec<Need<'a>> {
+    let context = PlanContext { observed, membership, policy };
     let mut needs = Vec::new();
     for member in membership.members.values() {
-        let mut add = |etcd_member, next| needs.push(Need { node: member.id.clone(), etcd_member, next });
         if member.phase.is_joining() {
-            add(None, joining::next(member, scene));
+            needs.push(Need { member, component: None, next: joining::next(member, context) });
         } else if member.phase == Phase::Departing {
-            add(None, departing::next(member, scene));
+            needs.push(Need { member, component: None, next: departing::next(member, context) });
         }
-        for (component, etcd_member) in member.etcd_members.iter().filter(|_| policy.keeps_etcd_members_of(member)) {
-            if let Some(next) = repair::next(member, *component, etcd_member, scene).transpose() {
-                add(Some(*component), next);
+        if !policy.keeps_etcd_members_of(member) {
+            continue;
+        }
+        for (component, etcd_member) in &member.etcd_members {
+            if let Some(next) = lifecycle::next(member, *component, etcd_member, context).transpose() {
+                needs.push(Need { member, component: Some(*component), next });
             }
         }
     }
@@ -85,73 +94,59 @@ pub fn needs(seen: &ObservedMembers, membership: &Membership, policy: &Policy) -
     needs
 }
 
-/// The etcd clusters on whose members a decision depends. The others need not be looked at.
-pub fn clusters_to_see(membership: &Membership, policy: &Policy) -> BTreeSet<EtcdCluster> {
+/// The etcd clusters on whose member lists a decision depends.
+fn clusters_to_list(membership: &Membership, policy: &Policy<impl SafetyRules>) -> BTreeSet<EtcdCluster> {
+    let mut clusters = BTreeSet::new();
     let in_transit = |member: &&Member| matches!(member.phase, Phase::Prepared | Phase::Verified | Phase::Departing);
-    let main =
-        membership.controllers().iter().any(in_transit) || repair::voting_auxiliaries(membership).next().is_some();
-    let etcd_members = membership.etcd_members().filter(|(member, component, etcd_member)| {
-        member.phase == Phase::Departing || repair::is_unsettled(member, *component, etcd_member, membership, policy)
-    });
-    etcd_members
-        .filter_map(|(_, component, _)| component.etcd_cluster())
-        .chain(main.then_some(EtcdCluster::Main))
-        .collect()
+    if membership.controllers().iter().any(in_transit) || voting_auxiliaries(membership).next().is_some() {
+        clusters.insert(EtcdCluster::Main);
+    }
+    for (member, component, etcd_member) in membership.etcd_members() {
+        if member.phase == Phase::Departing
+            || lifecycle::is_unsettled(member, component, etcd_member, membership, policy)
+        {
+            clusters.extend(component.etcd_cluster());
+        }
+    }
+    clusters
 }
 
-/// The client addresses at which to ask for a cluster's members, each with the ID of the member that must answer.
-pub fn witnesses(membership: &Membership, cluster: EtcdCluster) -> Vec<(SocketAddr, Option<String>)> {
-    let etcd_members = membership.etcd_members().filter(|(_, component, _)| component.etcd_cluster() == Some(cluster));
-    let known = etcd_members.filter_map(|(.., etcd_member)| {
-        Some((etcd_member.sockets.client, Some(etcd_member.member_state.id()?.to_owned())))
-    });
-    // The first controller has no etcd member before its first report.
-    let is_first_controller = |member: &&Member| {
-        cluster == EtcdCluster::Main
+/// The client addresses at which to list a cluster's members, each with the ID of the member that must answer there.
+pub fn list_endpoints(membership: &Membership, cluster: EtcdCluster) -> Vec<(SocketAddr, Option<String>)> {
+    let mut endpoints = Vec::new();
+    for (_, component, etcd_member) in membership.etcd_members() {
+        if component.etcd_cluster() == Some(cluster)
+            && let Some(id) = etcd_member.member_state.id()
+        {
+            endpoints.push((etcd_member.sockets.client, Some(id.to_owned())));
+        }
+    }
+    // The membership has no etcd member for the first controller until that has reported one.
+    for member in membership.members.values() {
+        if cluster == EtcdCluster::Main
             && (Phase::Member..Phase::Expelled).contains(&member.phase)
             && member.token.is_none()
             && !member.etcd_members.contains_key(&Component::Etcd)
-    };
-    let first_controller =
-        membership.members.values().filter(is_first_controller).filter_map(|it| it.profile.endpoints.control_plane);
-    known.chain(first_controller.map(|endpoints| (endpoints.etcd, None))).collect()
+            && let Some(control_plane) = member.profile.endpoints.control_plane
+        {
+            endpoints.push((control_plane.etcd, None));
+        }
+    }
+    endpoints
 }
 
 /// The nodes on whose agents a decision depends.
-pub fn agents_to_ask<'a>(membership: &'a Membership, policy: &Policy) -> Vec<&'a Member> {
-    let etcd_members_move = repair::has_work(membership, policy) || depends_on_balancers(membership);
+fn agents_to_probe<'a>(membership: &'a Membership, policy: &Policy<impl SafetyRules>) -> Vec<&'a Member> {
+    let etcd_members_change = has_work(membership, policy) || depends_on_balancers(membership);
     let matters =
-        |member: &&Member| member.phase.is_joining() || (etcd_members_move && !member.etcd_members.is_empty());
+        |member: &&Member| member.phase.is_joining() || (etcd_members_change && !member.etcd_members.is_empty());
     membership.members.values().filter(matters).collect()
 }
 
-/// Whether a voter is on its way out, which it may be only as far as the controllers' balancers allow.
+/// Whether a voter is on its way out. When it may go depends on which voters the controllers' balancers use.
 pub fn depends_on_balancers(membership: &Membership) -> bool {
     membership.etcd_members().any(|(member, _, etcd_member)| {
         matches!(etcd_member.member_state, EtcdMemberState::Retiring { .. })
             || (member.phase == Phase::Departing && etcd_member.member_state.id().is_some())
     })
-}
-
-/// Whether a learner that has its copy may be promoted, by the voters' hashes since then. As a copy of a leader whose
-/// data was altered, it would help to outvote the members that are right.
-pub fn may_promote(hashes: &Hashes, policy: &Policy) -> bool {
-    !policy.rules.has(Rule::VotersAgree) || hashes.show_no_dissent()
-}
-
-/// Whether a change to etcd's members that was planned from one membership may be sent, the membership being `present` by now.
-pub fn may_reconfigure(holds_lease: bool, planned: &Membership, present: &Membership, policy: &Policy) -> bool {
-    let essentials = |membership: &Membership| -> Vec<_> {
-        let essential = |member: &Member| {
-            let etcd_members = member
-                .etcd_members
-                .values()
-                .map(|etcd_member| (etcd_member.sockets, etcd_member.member_state.clone(), etcd_member.claim.clone()));
-            let node = (member.id.clone(), member.phase, member.maintenance);
-            (node, member.added_member.clone(), peer_url(member), etcd_members.collect::<Vec<_>>())
-        };
-        membership.controllers().into_iter().map(essential).collect()
-    };
-    !policy.rules.has(Rule::OneAtATime)
-        || (holds_lease && planned.epoch == present.epoch && essentials(planned) == essentials(present))
 }

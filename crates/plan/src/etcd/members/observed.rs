@@ -1,9 +1,9 @@
-//! What the planner is told of the etcd clusters and of the nodes' agents.
+//! What the leader has observed of the etcd clusters and of the nodes' agents.
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use evenkeel_api::{
-    etcd::EtcdMemberState,
+    etcd::{EtcdMember, EtcdMemberState},
     membership::{AddedMember, Member, Membership},
 };
 use evenkeel_config::{Component, EtcdCluster};
@@ -16,7 +16,7 @@ pub struct ObservedMembers {
     pub etcd: BTreeMap<EtcdCluster, MemberList>,
     /// By node ID. One that is missing has not been asked yet.
     pub agents: BTreeMap<String, Agent>,
-    /// For how long each has waited for a seat, by node ID and etcd member.
+    /// How long each etcd member has been queued for a learner, by node ID and component.
     pub queued: BTreeMap<(String, Component), Duration>,
     /// In Unix seconds.
     pub now: i64,
@@ -36,11 +36,11 @@ pub struct MemberList {
     /// It was listed just now, by a member that had proven a quorum with a linearizable read.
     pub proven: bool,
     pub peers: Vec<Peer>,
-    /// For how long its members, their health, its leader and its etcd members' tenures have stayed the same.
+    /// For how long its members, their health, its leader and their states in the membership have stayed the same.
     pub steady_for: Duration,
 }
 
-/// A member of etcd.
+/// An entry of etcd's member list.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {
     pub id: u64,
@@ -48,7 +48,7 @@ pub struct Peer {
     pub name: String,
     pub peer_urls: Vec<String>,
     pub voter: bool,
-    /// By its own word.
+    /// Whether it says that it is etcd's leader.
     pub leader: bool,
     /// For how long it has not been healthy. A healthy voter serves linearizable reads, and a learner knows a leader.
     pub silence: Option<Duration>,
@@ -56,22 +56,22 @@ pub struct Peer {
     pub known_for: Duration,
 }
 
-/// That of a controller's member of the main etcd.
+/// The peer URL of a controller's member of the main etcd.
 pub fn peer_url(member: &Member) -> Option<String> {
     member.profile.endpoints.control_plane.map(|endpoints| format!("https://{}", endpoints.etcd_peer))
 }
 
 impl ObservedMembers {
-    pub(crate) fn answers(&self, member: &Member) -> bool {
+    pub(super) fn agent_answers(&self, member: &Member) -> bool {
         self.agents.get(&member.id).is_some_and(|agent| agent.silence.is_none())
     }
 
-    pub(crate) fn silence_of(&self, member: &Member) -> Duration {
+    pub(super) fn agent_silence(&self, member: &Member) -> Duration {
         self.agents.get(&member.id).and_then(|agent| agent.silence).unwrap_or_default()
     }
 
-    pub(super) fn queued_for(&self, member: &Member, etcd_member: Component) -> Duration {
-        self.queued.get(&(member.id.clone(), etcd_member)).copied().unwrap_or_default()
+    pub(super) fn queued_for(&self, member: &Member, component: Component) -> Duration {
+        self.queued.get(&(member.id.clone(), component)).copied().unwrap_or_default()
     }
 }
 
@@ -106,12 +106,12 @@ impl MemberList {
         self.peers.iter().find(|peer| !peer.voter)
     }
 
-    pub(crate) fn with_id(&self, hex: &str) -> Option<&Peer> {
+    pub(super) fn with_id(&self, hex: &str) -> Option<&Peer> {
         let id = u64::from_str_radix(hex, 16).ok()?;
         self.peers.iter().find(|peer| peer.id == id)
     }
 
-    pub(crate) fn at(&self, url: &String) -> Option<&Peer> {
+    pub(super) fn at(&self, url: &String) -> Option<&Peer> {
         self.peers.iter().find(|peer| peer.peer_urls.contains(url))
     }
 
@@ -119,17 +119,15 @@ impl MemberList {
         self.voters().find(|peer| peer.leader && peer.is_healthy()).ok_or(Reason::NoLeader)
     }
 
-    pub(crate) fn order(&self, change: Reconfigure) -> Result<Action, Reason> {
+    /// The change, addressed to etcd's leader.
+    pub(super) fn via_leader(&self, change: Reconfigure) -> Result<Action, Reason> {
         Ok(Action::Etcd { cluster: self.cluster, at: self.healthy_leader()?.id, change })
     }
 
     /// Healthy, and with nothing known against its data. One that has diverged can still serve reads.
-    pub(crate) fn is_sound(&self, peer: &Peer, membership: &Membership) -> bool {
-        let etcd_member =
-            || self.owner_of(peer, membership).and_then(|(owner, component)| owner.etcd_members.get(&component));
-        peer.is_healthy()
-            && !etcd_member()
-                .is_some_and(|etcd_member| matches!(etcd_member.member_state, EtcdMemberState::Broken { .. }))
+    pub(super) fn is_sound(&self, peer: &Peer, membership: &Membership) -> bool {
+        let is_broken = |etcd_member: &EtcdMember| matches!(etcd_member.member_state, EtcdMemberState::Broken { .. });
+        peer.is_healthy() && !self.recorded(peer, membership).is_some_and(is_broken)
     }
 
     /// Whether the other voters would have a sound quorum among themselves.
@@ -145,30 +143,33 @@ impl MemberList {
         }
     }
 
-    /// The member that a joining controller was given.
-    pub(super) fn added_member_of(&self, member: &Member) -> Option<&Peer> {
-        self.with_id(&member.added_member.as_ref()?.id)
+    /// What the membership records of a listed member. A joining controller's has no such record yet.
+    pub(super) fn recorded<'a>(&self, peer: &Peer, membership: &'a Membership) -> Option<&'a EtcdMember> {
+        let (owner, component) = self.owner_of(peer, membership)?;
+        owner.etcd_members.get(&component)
     }
 
     pub fn peer_of(&self, member: &Member, component: Component, membership: &Membership) -> Option<&Peer> {
-        let is_it = |(owner, etcd_member): (&Member, Component)| owner.id == member.id && etcd_member == component;
-        self.peers.iter().find(|peer| self.owner_of(peer, membership).is_some_and(is_it))
+        let is_owner = |(owner, owned): (&Member, Component)| owner.id == member.id && owned == component;
+        self.peers.iter().find(|peer| self.owner_of(peer, membership).is_some_and(is_owner))
     }
 
-    /// The node and the etcd member that an etcd member belongs to. A stray belongs to none.
+    /// The node and the component that a listed member belongs to. One that was added by hand may belong to none.
     pub fn owner_of<'a>(&self, peer: &Peer, membership: &'a Membership) -> Option<(&'a Member, Component)> {
         let mut by_address = None;
         for member in membership.members.values().filter(|member| member.profile.endpoints.control_plane.is_some()) {
-            let etcd_members = member.etcd_members.keys().copied().filter(|component| *component != Component::Etcd);
-            for component in etcd_members.chain([Component::Etcd]).filter(|it| it.etcd_cluster() == Some(self.cluster))
-            {
+            let others = member.etcd_members.keys().copied().filter(|component| *component != Component::Etcd);
+            for component in others.chain([Component::Etcd]) {
+                if component.etcd_cluster() != Some(self.cluster) {
+                    continue;
+                }
                 let id = match member.etcd_members.get(&component) {
                     Some(etcd_member) => etcd_member.member_state.id(),
                     None => member.added_member.as_ref().map(|added_member| added_member.id.as_str()),
                 };
                 match id.and_then(|id| self.with_id(id)) {
                     Some(own) if own.id == peer.id => return Some((member, component)),
-                    None if by_address.is_none() && is_in_the_place_of(peer, member, component) => {
+                    None if by_address.is_none() && is_meant_for(peer, member, component) => {
                         by_address = Some((member, component));
                     }
                     _ => {}
@@ -178,8 +179,8 @@ impl MemberList {
         by_address
     }
 
-    /// What a member of this name must start with, to be `newcomer`.
-    pub(crate) fn added_member(&self, newcomer: &Peer, name: &str) -> Result<AddedMember, Reason> {
+    /// The member ID and `--initial-cluster` with which `newcomer` must start under this name.
+    pub(super) fn added_member(&self, newcomer: &Peer, name: &str) -> Result<AddedMember, Reason> {
         let mut entries = Vec::new();
         for peer in &self.peers {
             if peer.id != newcomer.id && peer.name == name {
@@ -194,8 +195,8 @@ impl MemberList {
     }
 }
 
-/// Whether a member that the membership does not name is meant for this etcd member.
-fn is_in_the_place_of(peer: &Peer, member: &Member, component: Component) -> bool {
+/// Whether a listed member whose ID the membership does not name was added for this component of this node.
+fn is_meant_for(peer: &Peer, member: &Member, component: Component) -> bool {
     if let Some(etcd_member) = member.etcd_members.get(&component) {
         return peer.peer_urls.contains(&etcd_member.sockets.peer_url());
     }

@@ -10,8 +10,10 @@ pub enum Reason {
     NoQuorum,
     #[error("etcd has no leader that answers")]
     NoLeader,
+    #[error("this controller is no longer the leader")]
+    LeaseLost,
     #[error("it is starting its components")]
-    ItsOwnTurn,
+    NodeStarting,
     #[error("its agent does not answer")]
     AgentSilent,
     #[error("its etcd does not answer")]
@@ -74,7 +76,7 @@ pub enum Shortfall {
 }
 
 impl Reason {
-    pub fn no_quorum(cluster: EtcdCluster) -> Self {
+    pub(crate) fn no_quorum(cluster: EtcdCluster) -> Self {
         match cluster {
             EtcdCluster::Main => Self::NoQuorum,
             EtcdCluster::Datastore(name) => Self::DatastoreDown(name),
@@ -82,18 +84,18 @@ impl Reason {
     }
 
     /// What etcd means by refusing a step, if it only means "not yet".
-    pub fn of_refusal(message: &str) -> Option<Self> {
+    pub(super) fn of_refusal(message: &str) -> Option<Self> {
         let known = [
             ("in sync with leader", Self::CatchingUp),
             ("unhealthy cluster", Self::Settling),
             ("not enough started members", Self::Settling),
             ("too many learner members", Self::LearnerExists),
         ];
-        known.into_iter().find(|(words, _)| message.contains(words)).map(|(_, reason)| reason)
+        known.into_iter().find(|(text, _)| message.contains(text)).map(|(_, reason)| reason)
     }
 
-    /// Whether it is worth telling the operator. A join that takes its course is not.
-    pub fn is_news(&self) -> bool {
-        *self != Self::ItsOwnTurn
+    /// What to show the operator. A node that is simply starting up needs no explanation.
+    pub(super) fn to_report(&self) -> Option<String> {
+        if *self == Self::NodeStarting { None } else { Some(self.to_string()) }
     }
 }

@@ -8,19 +8,12 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Component, EtcdCluster};
 
-use crate::etcd::repair;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct MemberStep {
-    /// The ID of the node for whose sake it is taken.
-    pub node: String,
-    pub action: Action,
-}
+use super::{rebuild::REBUILDS_KEPT, reports::apply_reported_state};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    Membership(Entry),
-    /// Sent to the member `at`, which is the leader.
+    Membership(MembershipChange),
+    /// Sent to the member `at`, which is etcd's leader.
     Etcd {
         cluster: EtcdCluster,
         at: u64,
@@ -30,13 +23,13 @@ pub enum Action {
 
 /// A change to a node's entry in the membership.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Entry {
+pub enum MembershipChange {
     AddedMember(AddedMember),
-    /// Its etcd member is gone, so it starts over.
-    Unseat,
+    /// A joining controller's learner is gone, so the join starts over.
+    RestartJoin,
     Complete,
     GiveUp,
-    /// The lists of etcd's members have confirmed that it has none there.
+    /// etcd's member lists have confirmed that the node is in none of them.
     Expel,
     EtcdMember(Component, EtcdMemberChange),
 }
@@ -48,7 +41,7 @@ pub enum EtcdMemberChange {
     AddedMember(AddedMember),
     Vote,
     /// etcd lists it at its present address.
-    Arrive,
+    PeerUrlUpdated,
     BeginRetiring,
     Retire,
 }
@@ -79,53 +72,53 @@ impl Action {
     }
 }
 
-impl From<Entry> for Action {
-    fn from(entry: Entry) -> Self {
-        Self::Membership(entry)
+impl From<MembershipChange> for Action {
+    fn from(change: MembershipChange) -> Self {
+        Self::Membership(change)
     }
 }
 
-impl Entry {
-    /// Makes the change, unless the node has moved on from `planned`, the entry that it was decided on.
-    pub fn apply(&self, planned: &Member, membership: &mut Membership) -> bool {
-        let is_as_planned =
-            |member: &&mut Member| member.phase == planned.phase && member.added_member == planned.added_member;
-        let Some(member) = membership.members.get_mut(&planned.id).filter(is_as_planned) else { return false };
+impl MembershipChange {
+    /// Makes the change, unless the membership's epoch or the node's entry is no longer what it was planned from.
+    pub fn apply(&self, planned: &Member, epoch: u32, membership: &mut Membership) -> bool {
+        let Some(member) = membership.members.get_mut(&planned.id) else { return false };
+        if membership.epoch != epoch || member.phase != planned.phase || member.added_member != planned.added_member {
+            return false;
+        }
         match self {
             Self::EtcdMember(component, change) => {
-                let was = planned.etcd_members.get(component).filter(|_| member.maintenance == planned.maintenance);
-                let is_as_planned = |etcd_member: &&mut EtcdMember| {
-                    was.is_some_and(|was| {
-                        (&was.member_state, was.sockets) == (&etcd_member.member_state, etcd_member.sockets)
-                    })
-                };
-                return member
-                    .etcd_members
-                    .get_mut(component)
-                    .filter(is_as_planned)
-                    .map(|etcd_member| change.apply(etcd_member))
-                    .is_some();
+                let Some(was) = planned.etcd_members.get(component) else { return false };
+                let Some(etcd_member) = member.etcd_members.get_mut(component) else { return false };
+                let is_as_planned = member.maintenance == planned.maintenance
+                    && etcd_member.member_state == was.member_state
+                    && etcd_member.sockets == was.sockets;
+                if is_as_planned {
+                    change.apply(etcd_member);
+                }
+                return is_as_planned;
             }
             Self::AddedMember(added_member) => member.added_member = Some(added_member.clone()),
-            Self::Unseat => (member.phase, member.added_member) = (Phase::Admitted, None),
+            Self::RestartJoin => {
+                member.phase = Phase::Admitted;
+                member.added_member = None;
+            }
             Self::GiveUp => member.phase = Phase::Departing,
             Self::Expel => {
                 member.phase = Phase::Expelled;
-                let unretired = member
-                    .etcd_members
-                    .values_mut()
-                    .filter(|etcd_member| etcd_member.member_state != EtcdMemberState::Retired);
-                unretired.for_each(|etcd_member| EtcdMemberChange::Vacate(None).apply(etcd_member));
+                for etcd_member in member.etcd_members.values_mut() {
+                    if etcd_member.member_state != EtcdMemberState::Retired {
+                        EtcdMemberChange::Vacate(None).apply(etcd_member);
+                    }
+                }
             }
             Self::Complete => {
                 member.phase = Phase::Member;
-                if let Some((AddedMember { id, .. }, at)) =
-                    member.added_member.take().zip(member.profile.endpoints.control_plane)
+                if let Some(AddedMember { id, .. }) = member.added_member.take()
+                    && let Some(control_plane) = member.profile.endpoints.control_plane
                 {
-                    let sockets = Sockets { client: at.etcd, peer: at.etcd_peer };
-                    member
-                        .etcd_members
-                        .insert(Component::Etcd, EtcdMember::new(sockets, EtcdMemberState::Voting { id }));
+                    let sockets = Sockets { client: control_plane.etcd, peer: control_plane.etcd_peer };
+                    let voter = EtcdMember::new(sockets, EtcdMemberState::Voting { id });
+                    member.etcd_members.insert(Component::Etcd, voter);
                 }
             }
         }
@@ -145,43 +138,50 @@ impl EtcdMemberChange {
                 etcd_member.member_state = EtcdMemberState::Vacant;
                 etcd_member.moved = false;
                 etcd_member.rebuilds.extend(rebuild.clone());
-                etcd_member.rebuilds.drain(..etcd_member.rebuilds.len().saturating_sub(repair::REBUILDS_KEPT));
+                etcd_member.rebuilds.drain(..etcd_member.rebuilds.len().saturating_sub(REBUILDS_KEPT));
             }
             Self::AddedMember(added_member) => {
                 etcd_member.member_state = EtcdMemberState::Learning(added_member.clone())
             }
             Self::Vote => etcd_member.member_state = EtcdMemberState::Voting { id },
-            Self::Arrive => etcd_member.moved = false,
+            Self::PeerUrlUpdated => etcd_member.moved = false,
             Self::BeginRetiring => etcd_member.member_state = EtcdMemberState::Retiring { id },
-            Self::Retire => (etcd_member.member_state, etcd_member.moved) = (EtcdMemberState::Retired, false),
+            Self::Retire => {
+                etcd_member.member_state = EtcdMemberState::Retired;
+                etcd_member.moved = false;
+            }
         }
         etcd_member.waiting = None;
-        repair::heed_claim(etcd_member);
+        apply_reported_state(etcd_member);
     }
 }
 
 /// In the past tense, for the log.
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut data_member_id = |etcd_member: &Component, AddedMember { id, initial_cluster }: &AddedMember| {
-            write!(f, "gave it the {etcd_member} seat {id} among {initial_cluster}")
+        let mut assigned = |component: &Component, AddedMember { id, initial_cluster }: &AddedMember| {
+            write!(f, "assigned it the {component} member {id} of {initial_cluster}")
         };
         match self {
-            Self::Membership(Entry::AddedMember(added_member)) => data_member_id(&Component::Etcd, added_member),
-            Self::Membership(Entry::Unseat) => write!(f, "cleared its seat, as that etcd member is gone"),
-            Self::Membership(Entry::Complete) => write!(f, "its join is complete"),
-            Self::Membership(Entry::GiveUp) => write!(f, "gave up its join, as its agent has long been silent"),
-            Self::Membership(Entry::Expel) => write!(f, "began to shut it out"),
-            Self::Membership(Entry::EtcdMember(etcd_member, change)) => match change {
-                EtcdMemberChange::AddedMember(added_member) => data_member_id(etcd_member, added_member),
+            Self::Membership(MembershipChange::AddedMember(added_member)) => assigned(&Component::Etcd, added_member),
+            Self::Membership(MembershipChange::RestartJoin) => {
+                write!(f, "restarted its join, as its etcd learner is gone")
+            }
+            Self::Membership(MembershipChange::Complete) => write!(f, "its join is complete"),
+            Self::Membership(MembershipChange::GiveUp) => {
+                write!(f, "gave up its join, as its agent has long been silent")
+            }
+            Self::Membership(MembershipChange::Expel) => write!(f, "began to shut it out"),
+            Self::Membership(MembershipChange::EtcdMember(component, change)) => match change {
+                EtcdMemberChange::AddedMember(added_member) => assigned(component, added_member),
                 EtcdMemberChange::Vacate(Some(Rebuild { cause, .. })) => {
-                    write!(f, "its {etcd_member} is to be rebuilt, as {cause}")
+                    write!(f, "its {component} is to be rebuilt, as {cause}")
                 }
-                EtcdMemberChange::Vacate(None) => write!(f, "its {etcd_member} is no member any more"),
-                EtcdMemberChange::Vote => write!(f, "its {etcd_member} votes"),
-                EtcdMemberChange::Arrive => write!(f, "its {etcd_member} is listed at its new address"),
-                EtcdMemberChange::BeginRetiring => write!(f, "its {etcd_member} begins to retire"),
-                EtcdMemberChange::Retire => write!(f, "its {etcd_member} has retired"),
+                EtcdMemberChange::Vacate(None) => write!(f, "its {component} is no member any more"),
+                EtcdMemberChange::Vote => write!(f, "its {component} votes"),
+                EtcdMemberChange::PeerUrlUpdated => write!(f, "its {component} is listed at its new address"),
+                EtcdMemberChange::BeginRetiring => write!(f, "its {component} begins to retire"),
+                EtcdMemberChange::Retire => write!(f, "its {component} has retired"),
             },
             Self::Etcd { cluster, change, .. } => match change {
                 Reconfigure::AddLearner(url) => write!(f, "added an {cluster} learner at {url}"),

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::etcd::members::{Shortfall, context::STARTS_WITHIN};
+use crate::etcd::members::{Shortfall, timeouts::STARTS_WITHIN};
 
 #[test]
 fn a_leader_hands_over_to_one_that_stays_before_it_is_removed() {
@@ -36,7 +36,7 @@ fn a_voter_stays_while_the_rest_need_it() {
 fn a_dead_voter_goes_before_the_join_that_it_blocks() {
     let mut world = World::with_voters(3);
     world.kill("n3");
-    world.added_member(4);
+    world.prepare_joiner(4);
     assert_eq!(world.reason("n4"), Reason::VoterDown("n3".into()));
     world.set("n3", Phase::Departing);
     assert_eq!(world.settle()[0], "n3: removed the etcd voter 3");
@@ -46,7 +46,7 @@ fn a_dead_voter_goes_before_the_join_that_it_blocks() {
 #[test]
 fn a_removal_gives_a_new_learner_a_moment_to_start_and_then_corrects_its_member_id() {
     let mut world = World::with_voters(2);
-    world.added_member(3);
+    world.prepare_joiner(3);
     world.set("n2", Phase::Departing);
     assert_eq!(world.reason("n2"), Reason::Starting("n3".into()));
     let mut late = world.clone();
@@ -69,12 +69,14 @@ fn a_join_that_is_given_up_loses_even_a_learner_that_was_never_written_down() {
     assert_eq!(world.settle(), ["n2: removed the etcd learner a1", "n2: began to shut it out"]);
 }
 
-/// What a node does by itself once it has a seat.
+/// What a node does by itself once it has been assigned a member.
 fn carry_on(world: &mut World, id: &str) {
     let member = world.member(id).clone();
     match member.phase {
         Phase::Admitted => world.set(id, Phase::Prepared),
-        Phase::Prepared if world.etcd.added_member_of(&member).is_some() => {
+        Phase::Prepared
+            if member.added_member.as_ref().is_some_and(|added| world.etcd.with_id(&added.id).is_some()) =>
+        {
             world.start(id);
             world.set(id, Phase::Verified);
         }

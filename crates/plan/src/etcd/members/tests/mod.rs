@@ -1,19 +1,28 @@
 mod departures;
 mod joins;
+mod lifecycle;
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
 
 use evenkeel_api::{
     etcd::{EtcdMember, Sockets},
     membership::{ControlPlane, Endpoints, Identity, Maintenance, Profile, Role},
 };
-use evenkeel_config::Sha256;
+use evenkeel_config::{Cluster, Sha256};
 
 use super::*;
 
 pub(crate) const LONG: Option<Duration> = Some(DEAD_AFTER);
 
-/// A membership and its etcd clusters. Node `nN` has that for its ID too, and a bootstrap voter's etcd ID is N.
+#[derive(Debug, PartialEq)]
+enum Decision {
+    /// With the ID of the node for which it is taken.
+    Take(String, Action),
+    Wait(Reason),
+    Rest,
+}
+
+/// A membership and its etcd clusters. Node `nN` has that for its ID too, and an initial voter's etcd ID is N.
 #[derive(Clone)]
 pub(crate) struct World {
     pub membership: Membership,
@@ -29,9 +38,16 @@ pub(crate) struct World {
 impl World {
     /// n1 leads.
     pub fn with_voters(count: u8) -> Self {
-        let (membership, policy, datastores, agents, queued) = Default::default();
-        let etcd = MemberList::new(EtcdCluster::Main, true, Vec::new());
-        let mut world = Self { membership, policy, etcd, datastores, agents, queued, now: 0, last_id: 0xa0 };
+        let mut world = Self {
+            membership: Membership::default(),
+            policy: Policy::of(&Cluster::default()),
+            etcd: MemberList::new(EtcdCluster::Main, true, Vec::new()),
+            datastores: Vec::new(),
+            agents: BTreeMap::new(),
+            queued: BTreeMap::new(),
+            now: 0,
+            last_id: 0xa0,
+        };
         for number in 1..=count {
             let member = world.add(number, Role::Controller, Phase::Member);
             let at = member.profile.endpoints.control_plane.unwrap();
@@ -107,17 +123,22 @@ impl World {
         peer.silence = None;
     }
 
-    pub fn seen(&self) -> ObservedMembers {
+    fn observed(&self) -> ObservedMembers {
         let etcd = self.datastores.iter().chain([&self.etcd]).map(|etcd| (etcd.cluster, etcd.clone())).collect();
         ObservedMembers { etcd, agents: self.agents.clone(), queued: self.queued.clone(), now: self.now }
     }
 
-    pub fn decision(&self) -> Decision {
-        next_step(&self.seen(), &self.membership, &self.policy)
+    /// The most urgent step, or else the first reason for waiting.
+    fn decision(&self) -> Decision {
+        match needs(&self.observed(), &self.membership, &self.policy).into_iter().next() {
+            Some(Need { member, next: Ok(action), .. }) => Decision::Take(member.id.clone(), action),
+            Some(Need { next: Err(reason), .. }) => Decision::Wait(reason),
+            None => Decision::Rest,
+        }
     }
 
     pub fn reason(&self, id: &str) -> Reason {
-        match needs(&self.seen(), &self.membership, &self.policy).into_iter().find(|need| need.node == id) {
+        match needs(&self.observed(), &self.membership, &self.policy).into_iter().find(|need| need.member.id == id) {
             Some(Need { next: Err(reason), .. }) => reason,
             other => panic!("{id} does not wait: {other:?}"),
         }
@@ -125,10 +146,11 @@ impl World {
 
     /// Takes one step, and checks that it leaves a healthy quorum.
     pub fn step(&mut self) -> Option<String> {
-        let Decision::Take(MemberStep { node, action }) = self.decision() else { return None };
+        let Decision::Take(node, action) = self.decision() else { return None };
         match &action {
-            Action::Membership(entry) => {
-                assert!(entry.apply(&self.membership.members[&node].clone(), &mut self.membership))
+            Action::Membership(change) => {
+                let planned = self.membership.members[&node].clone();
+                assert!(change.apply(&planned, self.membership.epoch, &mut self.membership))
             }
             Action::Etcd { cluster, at, change } => {
                 let etcd = self.datastores.iter_mut().find(|etcd| etcd.cluster == *cluster).unwrap_or(&mut self.etcd);
@@ -163,7 +185,7 @@ impl World {
     }
 
     /// Adds a prepared controller, and lets it get as far as it can.
-    pub fn added_member(&mut self, number: u8) -> Vec<String> {
+    pub fn prepare_joiner(&mut self, number: u8) -> Vec<String> {
         self.add(number, Role::Controller, Phase::Prepared);
         self.settle()
     }

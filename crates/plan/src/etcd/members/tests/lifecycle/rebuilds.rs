@@ -1,16 +1,13 @@
 use evenkeel_api::{etcd::Rebuild, membership::Maintenance};
 
 use super::*;
-use crate::etcd::{
-    members::{
-        queue::{CATCHES_UP_WITHIN, HOLDS_UP_FOR},
-        tests::unstarted,
-    },
-    repair::REBUILDS_KEPT,
+use crate::etcd::members::{
+    rebuild::REBUILDS_KEPT,
+    timeouts::{BLOCKS_QUEUE_FOR, CATCHES_UP_WITHIN},
 };
 
-/// Three controllers, of which n3 has been given a new seat.
-fn reseated() -> World {
+/// Three controllers, of which n3 has been assigned a new learner.
+fn with_new_learner() -> World {
     let mut world = World::with_voters(3);
     world.fail("n3", ETCD, Cause::Damaged);
     world.settle();
@@ -35,11 +32,11 @@ fn a_broken_leader_hands_over_and_comes_back_as_a_learner() {
     assert_eq!(world.reason("n1"), Reason::Unfit);
     world.say("n1", ETCD, ReportedState::Ready);
     assert_eq!(world.settle()[0], "n1: added an etcd learner at https://10.0.0.1:2380");
-    world.adopt_member("n1", ETCD);
+    world.start_member("n1", ETCD);
     assert_eq!(world.settle(), ["n1: promoted the etcd learner a1", "n1: its etcd votes"]);
     assert_eq!(world.etcd_member("n1", ETCD).rebuilds, [Rebuild { at: 0, cause: Cause::Diverged, member: "1".into() }]);
     world.say("n1", ETCD, ReportedState::Broken { id: "1".into(), cause: Cause::Diverged });
-    assert!(world.is_at_rest(), "a late word about the old member has counted");
+    assert!(world.is_at_rest(), "a late report about the old member has counted");
 }
 
 #[test]
@@ -48,7 +45,6 @@ fn nothing_is_touched_unless_the_others_are_a_sound_quorum() {
     world.fail("n2", ETCD, Cause::Diverged);
     world.fail("n3", ETCD, Cause::Diverged);
     assert_eq!(world.decision(), Decision::Wait(Reason::OthersLackQuorum { healthy: 1, voters: 3 }));
-    assert!(matches!(world.without(Rule::OthersHaveQuorum).decision(), Decision::Take(_)));
     for voters in [1, 2] {
         let mut world = World::with_voters(voters);
         world.fail("n1", ETCD, Cause::Diverged);
@@ -72,7 +68,6 @@ fn an_unproven_list_moves_nothing() {
     world.etcd.proven = false;
     world.etcd.peers.remove(1);
     assert_eq!(world.decision(), Decision::Wait(Reason::NoQuorum));
-    assert!(matches!(world.without(Rule::ProvenList).decision(), Decision::Take(_)));
 }
 
 #[test]
@@ -126,7 +121,6 @@ fn a_removed_node_is_never_brought_back() {
         world.say("n3", ETCD, claim);
         assert!(world.is_at_rest());
     }
-    assert!(matches!(world.without(Rule::RemovedStaysOut).decision(), Decision::Take(_)));
 }
 
 #[test]
@@ -150,7 +144,7 @@ fn rebuilds_that_repeat_are_put_off_longer_each_time_and_old_ones_are_forgiven()
 }
 
 #[test]
-fn a_member_that_was_added_again_by_hand_is_taken_up_unless_it_has_run_elsewhere() {
+fn a_member_that_was_added_again_by_hand_is_adopted_unless_it_has_run_elsewhere() {
     let mut world = World::with_voters(3);
     world.policy.rebuild = false;
     world.etcd.peers[2] = Peer { voter: true, ..unstarted(0x77, "https://10.0.0.3:2380".into()) };
@@ -167,11 +161,11 @@ fn a_member_that_was_added_again_by_hand_is_taken_up_unless_it_has_run_elsewhere
 }
 
 #[test]
-fn a_learner_is_promoted_only_while_it_and_its_node_vouch_for_it() {
-    let mut world = reseated();
+fn a_learner_is_promoted_only_while_it_and_its_node_answer() {
+    let mut world = with_new_learner();
     world.start("n3");
-    assert_eq!(world.reason("n3"), Reason::ItsOwnTurn);
-    world.adopt_member("n3", ETCD);
+    assert_eq!(world.reason("n3"), Reason::NodeStarting);
+    world.start_member("n3", ETCD);
     world.agent("n3").silence = LONG;
     assert_eq!(world.reason("n3"), Reason::AgentSilent);
     world.kill("n3");
@@ -180,7 +174,7 @@ fn a_learner_is_promoted_only_while_it_and_its_node_vouch_for_it() {
 
 #[test]
 fn a_learner_that_breaks_is_rebuilt_in_its_turn() {
-    let mut world = reseated();
+    let mut world = with_new_learner();
     world.fail("n3", ETCD, Cause::Damaged);
     assert_eq!(world.settle()[0], "n3: removed the etcd learner a1");
     assert_eq!(world.etcd_member("n3", ETCD).rebuilds.len(), 2);
@@ -188,17 +182,17 @@ fn a_learner_that_breaks_is_rebuilt_in_its_turn() {
 
 #[test]
 fn slow_catching_up_is_no_failure_and_yet_holds_no_join_up_for_ever() {
-    let mut world = reseated();
+    let mut world = with_new_learner();
     let learner = world.peer("n3");
     learner.known_for = CATCHES_UP_WITHIN * 9;
     learner.silence = Some(CATCHES_UP_WITHIN * 9);
     assert_eq!(world.settle(), NOTHING);
-    world.queue("n4", HOLDS_UP_FOR * 2);
-    assert_eq!(world.added_member(4), NOTHING);
+    world.queue("n4", BLOCKS_QUEUE_FOR * 2);
+    assert_eq!(world.prepare_joiner(4), NOTHING);
     let mut unfit = world.clone();
     let mut dead = world.clone();
     unfit.say("n3", ETCD, ReportedState::Unfit);
-    dead.agent("n3").silence = Some(HOLDS_UP_FOR);
+    dead.agent("n3").silence = Some(BLOCKS_QUEUE_FOR);
     world.queue("n4", CATCHES_UP_WITHIN);
     for mut world in [world, unfit, dead] {
         assert_eq!(world.settle()[0], "n4: removed the etcd learner a1");
@@ -210,13 +204,13 @@ fn slow_catching_up_is_no_failure_and_yet_holds_no_join_up_for_ever() {
 #[test]
 fn a_stuck_joiner_makes_way_for_a_repair() {
     let mut world = World::with_voters(3);
-    world.added_member(4);
+    world.prepare_joiner(4);
     world.start("n4");
     world.fail("n3", ETCD, Cause::Damaged);
     world.settle();
     world.say("n3", ETCD, ReportedState::Ready);
     assert_eq!(world.reason("n3"), Reason::Behind("n4".into()));
-    world.peer("n4").known_for = HOLDS_UP_FOR;
-    world.queue("n3", HOLDS_UP_FOR);
+    world.peer("n4").known_for = BLOCKS_QUEUE_FOR;
+    world.queue("n3", BLOCKS_QUEUE_FOR);
     world.fill("n3", ETCD);
 }

@@ -1,10 +1,7 @@
 use evenkeel_config::DatastoreName;
 
 use super::*;
-use crate::{
-    etcd::members::{MemberList, tests::unstarted},
-    membership::departure,
-};
+use crate::membership::departure;
 
 fn name() -> DatastoreName {
     "events".parse().unwrap()
@@ -44,7 +41,7 @@ fn it_is_bootstrapped_once_whatever_becomes_of_its_first_controller() {
 #[test]
 fn one_that_was_taken_out_of_the_config_is_forgotten_and_resumes_with_its_data() {
     let mut world = with_datastore(1);
-    let silence = |world: &mut World| hear(&mut world.membership, "n1", &[].into(), &world.policy, 0);
+    let silence = |world: &mut World| apply_reports(&mut world.membership, "n1", &[].into(), &world.policy, 0);
     silence(&mut world);
     assert_eq!(world.member("n1").etcd_members.len(), 2);
     world.policy.datastores.clear();
@@ -59,7 +56,7 @@ fn its_member_is_rebuilt_apart_from_the_main_one() {
     let mut world = with_datastore(3);
     let main = world.etcd.clone();
     world.fail("n3", events(), Cause::Wiped);
-    assert_eq!(members::clusters_to_see(&world.membership, &world.policy), [EtcdCluster::Datastore(name())].into());
+    assert_eq!(clusters_to_list(&world.membership, &world.policy), [EtcdCluster::Datastore(name())].into());
     assert_eq!(world.settle()[0], "n3: removed the etcd-events voter a2");
     world.fill("n3", events());
     assert_eq!(world.etcd, main);

@@ -6,8 +6,9 @@ use evenkeel_api::{
     etcd::{Cause, local_member::Permission},
     membership::Phase,
 };
-use evenkeel_plan::etcd::health::{
-    self, Answer, Check, Condition, Disk, Finding, Hash, Hashes, Other, Process, Settings, voters,
+use evenkeel_plan::etcd::{
+    health::{self, Answer, Check, Condition, Disk, Finding, Hash, Hashes, Other, Process, Settings, voters},
+    local_members,
 };
 
 use crate::{
@@ -17,23 +18,22 @@ use crate::{
     node::Node,
     world::{Spot, World, note},
 };
-use evenkeel_plan::etcd::local_members;
 
 impl World {
-    pub fn watch(&mut self, node: &mut Node, at: usize) {
-        let component = node.keepers[at].component;
+    pub fn check_health(&mut self, node: &mut Node, at: usize) {
+        let component = node.supervised[at].component;
         let spot = self.spot(node.host, component);
         if self.is_uneventful(node, at, spot) && self.rng.u8(..8) > 0 {
             return;
         }
         let mut check = self.check(node, at, spot);
-        let keeper = &mut node.keepers[at];
+        let supervised = &mut node.supervised[at];
         let repair = &self.config.cluster.etcd.repair;
-        if keeper.memory.wants_hashes(&check, repair) {
+        if supervised.history.wants_hashes(&check, repair) {
             check.hashes = Some(self.hashes(node.host, &self.etcds[spot.cluster]));
         }
         let settings = Settings { repair, node: hosts::name(node.host), backup: None };
-        let mut finding = health::judge(&check, &mut keeper.memory, &settings);
+        let mut finding = health::judge(&check, &mut supervised.history, &settings);
         finding.verdict = finding.verdict.take().or_else(|| self.rash_verdict(&check, &finding));
         if node.findings.get(&component).is_none_or(|known| known.condition != finding.condition) {
             note!(self, "{} is {}", self.label(spot), finding.condition);
@@ -52,9 +52,9 @@ impl World {
     fn is_uneventful(&self, node: &Node, at: usize, spot: Spot) -> bool {
         let etcd = &self.etcds[spot.cluster];
         let server = self.server(spot);
-        let keeper = &node.keepers[at];
-        let local_member = node.state.etcd.local_members.get(&keeper.component);
-        match node.findings.get(&keeper.component).map(|finding| finding.condition) {
+        let supervised = &node.supervised[at];
+        let local_member = node.state.etcd.local_members.get(&supervised.component);
+        match node.findings.get(&supervised.component).map(|finding| finding.condition) {
             Some(Condition::Healthy) => {
                 local_member.is_some_and(|local_member| local_member.member.is_some())
                     && server.is_sound()
@@ -71,7 +71,7 @@ impl World {
     fn check(&self, node: &Node, at: usize, spot: Spot) -> Check {
         let etcd = &self.etcds[spot.cluster];
         let server = self.server(spot);
-        let keeper = &node.keepers[at];
+        let supervised = &node.supervised[at];
         let answer = self.answer(node.host, etcd, server);
         let serves = answer.as_ref().is_some_and(|answer| answer.serves);
         let mut others = Vec::new();
@@ -81,25 +81,29 @@ impl World {
             .cluster
             .membership_view
             .iter()
-            .flat_map(|membership_view| voters::beside(membership_view, keeper.component))
+            .flat_map(|membership_view| voters::beside(membership_view, supervised.component))
         {
             let Some(at) = etcd.server_at(client) else { continue };
             let answer = if serves { None } else { self.answer(node.host, etcd, &etcd.servers[at]) };
             is_proven |= answer.as_ref().is_some_and(|answer| answer.serves);
             others.push(Other { answer, ..other });
         }
-        let list =
-            || etcd.list.iter().map(|it| health::Listed { id: format!("{:x}", it.id), voter: it.votes }).collect();
+        let list = || {
+            etcd.list
+                .iter()
+                .map(|listed| health::Listed { id: format!("{:x}", listed.id), voter: listed.votes })
+                .collect()
+        };
         let pid = server.process.map(|process| process.pid);
         let has_log = server.found().log;
         let cpu_ticks = server.process.and_then(|process| process.frozen_since).unwrap_or(self.hosts.now).into();
         let is_full = self.hosts.disk_is_full[node.host] && self.keeps(Safeguard::FullDiskIsNotDamage);
         Check {
             at: Duration::from_secs(self.hosts.now.into()),
-            local_member: node.state.etcd.local_member(keeper.component),
+            local_member: node.state.etcd.local_member(supervised.component),
             paused: node.state.cluster.is_in_maintenance()
-                || node.state.cluster.membership_view.as_ref().is_some_and(|it| it.me.phase >= Phase::Departing),
-            process: Process { pid, cpu_ticks, exits: keeper.exits, ending: keeper.ending },
+                || node.state.cluster.membership_view.as_ref().is_some_and(|view| view.me.phase >= Phase::Departing),
+            process: Process { pid, cpu_ticks, exits: supervised.exits, exit_cause: supervised.exit_cause },
             disk: Disk { has_log, has_database: has_log, free: if is_full { 0 } else { 1 << 40 } },
             answer,
             others,
@@ -124,7 +128,8 @@ impl World {
     pub fn hashes(&self, asker: usize, etcd: &Etcd) -> Hashes {
         let mut hashes = Hashes::default();
         for voter in etcd.voters() {
-            let server = etcd.server_of(voter).filter(|it| it.answers() && self.hosts.linked(asker, it.host));
+            let server =
+                etcd.server_of(voter).filter(|server| server.answers() && self.hosts.linked(asker, server.host));
             let hash = server.filter(|server| etcd.proves_quorum(server, &self.hosts)).map(|server| {
                 let value = if let Some(Flaw::Altered(value)) = server.flaw() { value } else { 0 };
                 Hash { revision: etcd.commit as i64, value, ..Hash::default() }

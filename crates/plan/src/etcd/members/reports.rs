@@ -1,31 +1,35 @@
-//! What a controller's own word about its etcd members changes in the membership.
+//! What a controller's reports about its own etcd members change in the membership.
 
 use std::collections::BTreeMap;
 
 use evenkeel_api::{
     etcd::{EtcdMember, EtcdMemberState, MemberReport, ReportedState},
-    membership::{Bootstrapped, Member, Membership, Role},
+    membership::{Bootstrapped, Membership, Role},
 };
 use evenkeel_config::Component;
 
-use super::{Policy, Rule, is_unsettled};
+use super::{Policy, Rule, SafetyRules, lifecycle::is_unsettled};
 
-/// A word that is repeated changes nothing. `now` is in Unix seconds.
-pub fn hear(
+/// A repeated report changes nothing. `now` is in Unix seconds.
+pub fn apply_reports(
     membership: &mut Membership,
     node_id: &str,
     reports: &BTreeMap<Component, MemberReport>,
-    policy: &Policy,
+    policy: &Policy<impl SafetyRules>,
     now: i64,
 ) {
-    let is_heard = |member: &&Member| member.role == Role::Controller && !member.phase.is_joining();
-    let Some(member) = membership.members.get(node_id).filter(is_heard) else { return };
+    let Some(member) = membership.members.get(node_id) else { return };
+    if member.role != Role::Controller || member.phase.is_joining() {
+        return;
+    }
     let is_kept = policy.keeps_etcd_members_of(member);
     let mut etcd_members = member.etcd_members.clone();
     for (component, report) in reports.iter().filter(|(component, _)| component.is_etcd()) {
-        let first = || first_member_state(*component, &report.claim).filter(|_| is_kept);
-        let known = etcd_members.remove(component).or_else(|| Some(EtcdMember::new(report.sockets, first()?)));
-        let Some(mut etcd_member) = known else { continue };
+        let mut etcd_member = match (etcd_members.remove(component), first_member_state(*component, &report.claim)) {
+            (Some(known), _) => known,
+            (None, Some(member_state)) if is_kept => EtcdMember::new(report.sockets, member_state),
+            (None, _) => continue,
+        };
         if etcd_member.member_state != EtcdMemberState::Retired {
             etcd_member.moved |=
                 etcd_member.sockets.peer != report.sockets.peer && etcd_member.member_state != EtcdMemberState::Vacant;
@@ -33,15 +37,15 @@ pub fn hear(
             etcd_member.claim = report.claim.clone();
         }
         if let Component::Datastore(name) = component {
-            let is_bootstrapped = match policy.rules.has(Rule::BootstrapOnce) {
-                true => membership.bootstrapped.contains_key(&name.to_string()),
-                false => membership
-                    .etcd_members()
-                    .any(|(_, of, etcd_member)| of == *component && etcd_member.member_state.is_voting()),
+            let is_bootstrapped = if policy.rules.enforces(Rule::BootstrapOnce) {
+                membership.bootstrapped.contains_key(&name.to_string())
+            } else {
+                membership.etcd_members().any(|(_, of, other)| of == *component && other.member_state.is_voting())
             };
             if !is_bootstrapped
                 && is_kept
-                && (&etcd_member.member_state, &etcd_member.claim) == (&EtcdMemberState::Vacant, &ReportedState::Ready)
+                && etcd_member.member_state == EtcdMemberState::Vacant
+                && etcd_member.claim == ReportedState::Ready
             {
                 etcd_member.member_state = EtcdMemberState::Bootstrapping;
                 etcd_member.waiting = None;
@@ -53,8 +57,8 @@ pub fn hear(
                     .or_insert_with(|| Bootstrapped { by: node_id.into(), at: now });
             }
         }
-        heed_claim(&mut etcd_member);
-        // A wait can end without a step, and the leader is then gone.
+        apply_reported_state(&mut etcd_member);
+        // A wait can end without a step, and then no leader is left to clear its reason.
         if !membership
             .members
             .get(node_id)
@@ -72,16 +76,17 @@ pub fn hear(
     if let Some(member) = membership.members.get_mut(node_id) {
         member.etcd_members = etcd_members;
     }
-    // A datastore that the operator has taken out of the config is over once no node keeps it.
+    // A datastore that the operator has taken out of the config is forgotten once no node has a member of it.
     for (component, _) in dropped {
-        let is_over = !membership.etcd_members().any(|(_, of, _)| of == component);
-        if let (Component::Datastore(name), true) = (component, is_over) {
+        if let Component::Datastore(name) = component
+            && !membership.etcd_members().any(|(_, of, _)| of == component)
+        {
             membership.bootstrapped.remove(&name.to_string());
         }
     }
 }
 
-/// A member that already runs is never told to stop on its own word: only etcd's list can say that it is none.
+/// A member that already runs is never stopped because of a report: only etcd's member list can show that it is gone.
 fn first_member_state(component: Component, claim: &ReportedState) -> Option<EtcdMemberState> {
     match claim {
         ReportedState::Holds { id } | ReportedState::Broken { id, .. } => {
@@ -93,8 +98,8 @@ fn first_member_state(component: Component, claim: &ReportedState) -> Option<Etc
     }
 }
 
-/// Makes the changes of member state that need no look at etcd.
-pub(crate) fn heed_claim(etcd_member: &mut EtcdMember) {
+/// Makes the changes of state that follow from the node's report alone.
+pub(super) fn apply_reported_state(etcd_member: &mut EtcdMember) {
     let member_state = match (&etcd_member.member_state, &etcd_member.claim) {
         (EtcdMemberState::Bootstrapping, ReportedState::Holds { id }) => EtcdMemberState::Voting { id: id.clone() },
         (EtcdMemberState::Bootstrapping, ReportedState::Broken { id, cause }) => {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{etcd::repair::auxiliaries::SETTLES_FOR, membership::departure};
+use crate::{etcd::members::auxiliaries::SETTLES_FOR, membership::departure};
 
 const FIRST: Component = Component::Auxiliary(1);
 const SECOND: Component = Component::Auxiliary(2);
@@ -20,13 +20,13 @@ fn calm(world: &mut World) {
 }
 
 #[test]
-fn they_are_seated_before_a_joiner_under_names_of_their_own() {
+fn they_are_added_before_a_joiner_under_names_of_their_own() {
     let mut world = World::with_voters(1);
     world.policy.auxiliaries_until = Some(3);
     world.say("n1", FIRST, ReportedState::Ready);
     assert_eq!(
-        world.added_member(2)[1],
-        "n1: gave it the etcd-auxiliary-1 seat a1 among n1-auxiliary-1=https://10.0.0.1:12380,n1=https://10.0.0.1:2380"
+        world.prepare_joiner(2)[1],
+        "n1: assigned it the etcd-auxiliary-1 member a1 of n1-auxiliary-1=https://10.0.0.1:12380,n1=https://10.0.0.1:2380"
     );
     assert_eq!(world.reason("n2"), Reason::Behind("n1-auxiliary-1".into()));
 }

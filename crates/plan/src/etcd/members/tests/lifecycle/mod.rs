@@ -2,19 +2,10 @@ mod auxiliaries;
 mod datastores;
 mod rebuilds;
 
-use std::time::Duration;
-
-use evenkeel_api::{
-    etcd::{Cause, MemberReport, Sockets},
-    membership::{Phase, Role},
-};
-use evenkeel_config::EtcdCluster;
+use evenkeel_api::etcd::{Cause, MemberReport, ReportedState, member_name};
 
 use super::*;
-use crate::etcd::members::{
-    self, Decision,
-    tests::{LONG, World},
-};
+use crate::etcd::members::{executor::plan_still_holds, timers::MemberTimers};
 
 const ETCD: Component = Component::Etcd;
 const NOTHING: [&str; 0] = [];
@@ -36,7 +27,7 @@ impl World {
 
     fn say(&mut self, node: &str, component: Component, claim: ReportedState) {
         let reports = [(component, MemberReport { sockets: self.sockets(node, component), claim })].into();
-        hear(&mut self.membership, node, &reports, &self.policy, self.now);
+        apply_reports(&mut self.membership, node, &reports, &self.policy, self.now);
     }
 
     fn id_of(&mut self, node: &str, component: Component) -> String {
@@ -56,8 +47,8 @@ impl World {
         self.say(node, component, ReportedState::Broken { id, cause });
     }
 
-    /// The node starts the member for which it has a seat.
-    fn adopt_member(&mut self, node: &str, component: Component) {
+    /// The node starts the member that it was assigned.
+    fn start_member(&mut self, node: &str, component: Component) {
         let id = self.id_of(node, component);
         let peer = self.peer_at(node, component);
         peer.name = member_name(node, component);
@@ -68,14 +59,14 @@ impl World {
     fn fill(&mut self, node: &str, component: Component) {
         self.say(node, component, ReportedState::Ready);
         self.settle();
-        self.adopt_member(node, component);
+        self.start_member(node, component);
         self.settle();
         assert!(matches!(self.etcd_member(node, component).member_state, EtcdMemberState::Voting { .. }));
     }
 
     fn join(&mut self, number: u8) {
         let node = format!("n{number}");
-        self.added_member(number);
+        self.prepare_joiner(number);
         self.start(&node);
         self.set(&node, Phase::Verified);
         while self.member(&node).phase != Phase::Member {
@@ -86,19 +77,13 @@ impl World {
     fn is_at_rest(&self) -> bool {
         self.decision() == Decision::Rest && !has_work(&self.membership, &self.policy)
     }
-
-    fn without(&self, rule: Rule) -> Self {
-        let mut world = self.clone();
-        world.policy.rules = Rules::ALL.without(rule);
-        world
-    }
 }
 
 #[test]
-fn the_founders_etcd_member_comes_from_its_first_word_and_a_repeated_word_changes_nothing() {
+fn the_first_etcd_member_comes_from_its_first_report_and_a_repeated_report_changes_nothing() {
     let mut world = World::with_voters(1);
     world.member("n1").etcd_members.clear();
-    assert_eq!(members::witnesses(&world.membership, EtcdCluster::Main), [("10.0.0.1:2379".parse().unwrap(), None)]);
+    assert_eq!(list_endpoints(&world.membership, EtcdCluster::Main), [("10.0.0.1:2379".parse().unwrap(), None)]);
     world.say("n1", ETCD, ReportedState::Ready);
     assert!(world.member("n1").etcd_members.is_empty());
     world.say("n1", ETCD, ReportedState::Holds { id: "1".into() });
@@ -106,8 +91,8 @@ fn the_founders_etcd_member_comes_from_its_first_word_and_a_repeated_word_change
     world.etcd_member("n1", ETCD).waiting = Some("a wait that is over".into());
     world.say("n1", ETCD, ReportedState::Holds { id: "1".into() });
     assert_eq!(world.membership, converged);
-    assert!(world.is_at_rest() && members::clusters_to_see(&world.membership, &world.policy).is_empty());
-    assert_eq!(members::witnesses(&world.membership, EtcdCluster::Main)[0].1.as_deref(), Some("1"));
+    assert!(world.is_at_rest() && clusters_to_list(&world.membership, &world.policy).is_empty());
+    assert_eq!(list_endpoints(&world.membership, EtcdCluster::Main)[0].1.as_deref(), Some("1"));
 }
 
 #[test]
@@ -123,7 +108,7 @@ fn workers_joiners_and_other_components_have_no_etcd_members() {
 }
 
 #[test]
-fn a_voter_follows_its_nodes_address_and_a_learner_is_made_anew() {
+fn a_voter_follows_its_nodes_address_and_a_learner_is_replaced() {
     let mut world = World::with_voters(3);
     world.member("n2").identity.address = [10, 0, 9, 2].into();
     world.say("n2", ETCD, ReportedState::Holds { id: "2".into() });
@@ -170,36 +155,37 @@ fn the_only_voter_that_the_others_know_stays_until_they_know_another() {
 }
 
 #[test]
-fn a_change_is_sent_only_under_the_lease_and_from_a_membership_that_still_holds() {
+fn a_plan_no_longer_holds_once_a_member_has_recovered() {
     let mut world = World::with_voters(3);
     world.fail("n3", ETCD, Cause::Damaged);
     let planned = world.membership.clone();
-    let may = |lease, world: &World| members::may_reconfigure(lease, &planned, &world.membership, &world.policy);
-    world.etcd_member("n3", ETCD).waiting = Some("words do not count".into());
-    assert!(may(true, &world) && !may(false, &world));
+    world.etcd_member("n3", ETCD).waiting = Some("a reason does not count".into());
+    assert!(plan_still_holds(&planned, &world.membership));
     world.say("n3", ETCD, ReportedState::Holds { id: "3".into() });
-    assert!(!may(true, &world));
-    assert!(
-        !Entry::EtcdMember(ETCD, EtcdMemberChange::Vacate(None)).apply(&planned.members["n3"], &mut world.membership)
-    );
+    assert!(!plan_still_holds(&planned, &world.membership));
+    assert!(!MembershipChange::EtcdMember(ETCD, EtcdMemberChange::Vacate(None)).apply(
+        &planned.members["n3"],
+        0,
+        &mut world.membership
+    ));
 }
 
 #[test]
-fn memory_times_queues_silences_and_calm() {
+fn the_timers_measure_queueing_silence_and_steadiness() {
     let mut world = World::with_voters(3);
-    let mut memory = members::MemberTimers::default();
+    let mut timers = MemberTimers::default();
     world.add(4, Role::Controller, Phase::Prepared);
-    let look = |memory: &mut members::MemberTimers, world: &World, second| {
+    let observe = |timers: &mut MemberTimers, world: &World, second| {
         let clock = Duration::from_secs(second);
-        let mut seen = memory.look(&world.membership, &world.policy, world.agents.clone(), clock, 0);
-        memory.add(&mut seen, world.etcd.clone(), &world.membership, clock);
-        let etcd = &seen.etcd[&EtcdCluster::Main];
-        let queued = seen.queued[&("n4".into(), ETCD)];
+        let mut observed = timers.begin(&world.membership, &world.policy, world.agents.clone(), clock, 0);
+        timers.add_list(&mut observed, world.etcd.clone(), &world.membership, clock);
+        let etcd = &observed.etcd[&EtcdCluster::Main];
+        let queued = observed.queued[&("n4".into(), ETCD)];
         (queued.as_secs(), etcd.steady_for.as_secs(), etcd.peers[2].silence.map(|silence| silence.as_secs()))
     };
-    assert_eq!([10, 14].map(|second| look(&mut memory, &world, second)), [(0, 0, None), (4, 4, None)]);
+    assert_eq!([10, 14].map(|second| observe(&mut timers, &world, second)), [(0, 0, None), (4, 4, None)]);
     world.kill("n3");
-    assert_eq!([15, 17].map(|second| look(&mut memory, &world, second)), [(5, 0, Some(0)), (7, 2, Some(2))]);
-    memory.miss(EtcdCluster::Main);
-    assert_eq!(look(&mut memory, &world, 18), (8, 0, Some(3)));
+    assert_eq!([15, 17].map(|second| observe(&mut timers, &world, second)), [(5, 0, Some(0)), (7, 2, Some(2))]);
+    timers.list_failed(EtcdCluster::Main);
+    assert_eq!(observe(&mut timers, &world, 18), (8, 0, Some(3)));
 }
