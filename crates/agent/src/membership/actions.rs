@@ -192,7 +192,7 @@ fn round_from_cache<'a>(observed: &ObservedDrain<'a>, nodes: &NodeSubscription) 
 async fn evict(client: &Client, pod: &Metadata) -> Option<String> {
     let pods = api(client, "v1", "Pod", pod.namespace.as_deref());
     // A StatefulSet's next pod has the same name, and may be on another node.
-    let same_uid = Preconditions { uid: pod.uid.clone(), resource_version: None };
+    let same_uid = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
     let params =
         EvictParams { delete_options: Some(DeleteParams::default().preconditions(same_uid)), ..EvictParams::default() };
     let request = Request::new(pods.resource_url()).evict(&pod.name, &params).ok()?;

@@ -87,7 +87,7 @@ async fn is_refused(client: &Client, member: &Member) -> Result<bool> {
 }
 
 async fn delete(client: &Client, kind: &str, object: &Metadata) -> Result<()> {
-    let same_uid = Preconditions { uid: object.uid.clone(), resource_version: None };
+    let same_uid = Preconditions { uid: Some(object.uid.clone()), resource_version: None };
     let at_once = DeleteParams::default().grace_period(0).preconditions(same_uid);
     let url = Request::new(api(client, "v1", kind, object.namespace.as_deref()).resource_url());
     match client.request_text(url.delete(&object.name, &at_once)?).await {

@@ -145,8 +145,8 @@ impl Overlay {
         let nodes = kube_api::nodes(&self.clients.get()?.as_node);
         let answer = timeout(PATCH_TIMEOUT, patch_as::<Object>(&nodes, &input.name, patch)).await;
         let node = answer.context("cannot annotate the Node")?.asking("annotate the Node")?;
-        if self.announced_version != node.metadata.resource_version {
-            self.announced_version = node.metadata.resource_version;
+        if self.announced_version.as_ref() != Some(&node.metadata.resource_version) {
+            self.announced_version = Some(node.metadata.resource_version);
             info!("announced the overlay's address on the Node");
         }
         Ok(())

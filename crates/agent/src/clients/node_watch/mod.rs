@@ -218,7 +218,7 @@ struct WatchedNode {
 
 impl From<Node> for WatchedNode {
     fn from(node: Node) -> Self {
-        let resource_version = node.metadata.resource_version.clone();
+        let resource_version = Some(node.metadata.resource_version.clone());
         Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, node }
     }
 }

@@ -72,7 +72,7 @@ pub async fn ensure_policy(cluster_store: &ClusterStore, client: &Client) -> Res
         let api = &apis[index];
         let found = found[index].as_ref();
         let wanted = wanted.as_ref().map(|objects| &objects[index]);
-        let version = found.and_then(resource_version);
+        let version = found.map(resource_version);
         let (verb, written) = match (found, wanted) {
             (None, None) => continue,
             (Some(found), Some(wanted)) if satisfies(found, wanted) => continue,
@@ -158,12 +158,12 @@ async fn ensure(client: &Client, wanted: &Value) -> Result<()> {
     let applied = api.patch(name, &PatchParams::apply("evenkeel").force(), &Patch::Apply(wanted)).await;
     let version = applied.asking(&format!("apply the {kind} {name}"))?.metadata.resource_version;
     // An admission webhook can keep an object from ever matching, which must not be logged on every run.
-    if before.is_none_or(|before| resource_version(&before) != version) {
+    if before.is_none_or(|before| Some(resource_version(&before)) != version) {
         info!("applied the {kind} {name}");
     }
     Ok(())
 }
 
-fn resource_version(object: &Value) -> Option<String> {
+fn resource_version(object: &Value) -> String {
     Object::of(object).metadata.resource_version
 }

@@ -117,7 +117,9 @@ impl ExitCause {
 
 fn is_fatal(line: &str) -> bool {
     let starts = ["panic: ", "fatal error: ", r#"{"level":"fatal""#, r#"{"level":"panic""#];
-    starts.iter().any(|start| line.starts_with(start))
+    // With `--log-format=console` the level is the second column.
+    let console_level = line.split('\t').nth(1);
+    starts.iter().any(|start| line.starts_with(start)) || matches!(console_level, Some("fatal" | "panic"))
 }
 
 impl fmt::Display for Obstacle {
@@ -198,5 +200,14 @@ mod tests {
         assert_eq!(ExitCause::of(removed), ExitCause::Removed);
         let unequal = fatal("discovery failed", "error validating peerURLs {ClusterID:1}: member count is unequal");
         assert_eq!(ExitCause::of(&unequal), ExitCause::StaleInitialCluster);
+    }
+
+    #[test]
+    fn a_fatal_line_is_read_in_the_console_format_too() {
+        let line = |level| {
+            format!("2027-01-03T02:00:00.000Z\t{level}\tetcdmain/etcd.go:204\tcannot fetch cluster info from peer urls")
+        };
+        assert_eq!(ExitCause::of(&line("fatal")), ExitCause::Blocked(Obstacle::NoPeer));
+        assert_eq!(ExitCause::of(&line("warn")), ExitCause::Blocked(Obstacle::Unknown));
     }
 }
