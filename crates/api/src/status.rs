@@ -1,4 +1,4 @@
-//! What a node says of itself.
+//! A node's status.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,7 +28,7 @@ pub struct Status {
     pub role: Role,
     pub agent: Agent,
     pub generation: u64,
-    /// Tells apart what this node has tried within one generation.
+    /// Counts the configs that this node has tried, which can be several within one generation.
     pub serial: u64,
     /// A certificate is being issued again, or a component waits for its turn to restart with one.
     pub renewing: bool,
@@ -38,13 +38,16 @@ pub struct Status {
     /// The API server's URL.
     pub api: Option<String>,
     pub images: Option<Images>,
-    /// All works that can work before the operator installs a CNI.
+    /// Everything works that can work before the operator installs a CNI.
     pub awaits_cni: bool,
     /// What a verification that is under way is waiting for.
     pub verifying: Option<String>,
     pub stages: Vec<Stage>,
+    /// What the stages are made of, and the agent's other work. An older agent reports none.
+    #[serde(default)]
+    pub conditions: Vec<ConditionStatus>,
     pub components: Vec<ComponentStatus>,
-    /// The etcd members that the node keeps.
+    /// The etcd members that the node runs.
     pub etcd: Vec<MemberStatus>,
     /// As this controller sees them. They are the cluster's, so they have no part in `healthy`.
     pub addons: Statuses,
@@ -70,7 +73,7 @@ pub struct Agent {
     pub version: String,
     /// The version of the node API that it speaks.
     pub node_api: u32,
-    /// How many it has made, by their kind.
+    /// How many repairs it has made, by kind.
     pub repairs: BTreeMap<String, u32>,
 }
 
@@ -98,12 +101,38 @@ pub enum StageState {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConditionStatus {
+    pub name: String,
+    /// Absent: the node's health does not depend on it.
+    pub stage: Option<String>,
+    pub state: ConditionState,
+    pub reason: Option<String>,
+}
+
+/// The states of [`Progress`], the worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ConditionState {
+    Failed,
+    Retrying,
+    Working,
+    Pending,
+    Done,
+}
+
+impl ConditionState {
+    pub fn is_failing(self) -> bool {
+        matches!(self, Self::Failed | Self::Retrying)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ComponentStatus {
     pub name: Component,
     pub state: ComponentState,
     pub healthy: bool,
     pub pid: Option<u32>,
-    /// How often this agent has started it again.
+    /// How often this agent has restarted it.
     pub restarts: u32,
     pub reason: Option<String>,
 }
@@ -171,6 +200,7 @@ impl<T> Progress<T> {
         }
     }
 
+    /// Without its value.
     pub fn bare(&self) -> Progress {
         self.and_then(|_| Progress::Done(()))
     }

@@ -5,9 +5,10 @@ use std::{fs, future::pending, sync::mpsc, thread, time::Duration};
 use anyhow::{Context, Result};
 use evenkeel_agent::{
     network::overlay,
-    parts::{Handle, SharedClients, Waker},
+    parts::{AwaitedBy, Registry, SharedClients, Waker},
 };
 use evenkeel_testkit::usage::{Usage, processes};
+use evenkeel_plan::node::conditions::Affects;
 use tokio::{runtime::Builder, sync::watch};
 
 use crate::{
@@ -28,8 +29,10 @@ pub fn run(place: Place) -> Result<()> {
     Builder::new_current_thread().enable_all().build()?.block_on(async {
         let Api(clients) = Api::connect(|file| Ok(fs::read_to_string(file)?))?;
         let (_clients, shared) = watch::channel(Some(clients));
-        let worker = Handle::spawn(overlay::Overlay::new(SharedClients::new(shared)), &Waker(mpsc::channel().0));
-        worker.direct(Some(overlay::Input { name: place.name(), overlay: place.overlay(place.subnet()) }));
+        let mut registry = Registry::new(Waker(mpsc::channel().0));
+        let reconciler = overlay::Overlay::new(SharedClients::new(shared));
+        let handle = registry.start("overlay", Affects::NOTHING, AwaitedBy::Nothing, reconciler);
+        handle.set_input(Some(overlay::Input { name: place.name(), overlay: place.overlay(place.subnet()) }));
         pending().await
     })
 }

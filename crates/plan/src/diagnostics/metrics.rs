@@ -12,12 +12,12 @@ use evenkeel_api::{
 struct Page(String);
 
 impl Page {
-    /// Each sample has the value of the one label, if that has a name.
+    /// Each sample is the label's value and the metric's. An empty `label` means that the metric has none.
     fn add(&mut self, name: &str, help: &str, label: &str, samples: impl IntoIterator<Item = (String, i64)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let _ = writeln!(self.0, "# HELP evenkeel_{name} {help}\n# TYPE evenkeel_{name} {kind}");
-        for (of, value) in samples {
-            let labels = if label.is_empty() { String::new() } else { format!("{{{label}={}}}", quoted(&of)) };
+        for (label_value, value) in samples {
+            let labels = if label.is_empty() { String::new() } else { format!("{{{label}={}}}", quoted(&label_value)) };
             let _ = writeln!(self.0, "evenkeel_{name}{labels} {value}");
         }
     }
@@ -41,6 +41,9 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     page.single("node_healthy", "Whether the node has converged and is verified.", Some(status.healthy.into()));
     let stages = status.stages.iter().map(|stage| (stage.name.clone(), (stage.state == StageState::Done).into()));
     page.add("stage_done", "Whether the stage has converged.", "stage", stages);
+    let failing =
+        status.conditions.iter().map(|condition| (condition.name.clone(), condition.state.is_failing().into()));
+    page.add("condition_failing", "Whether the condition has failed or is being retried.", "condition", failing);
     page.single("generation", "The number of the config that the node runs.", Some(count(status.generation)));
     let has_rolled_back = Some(status.rejected.is_some().into());
     page.single("generation_rolled_back", "Whether the newest config was rolled back.", has_rolled_back);
@@ -50,37 +53,41 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     page.add("repairs_total", "How often this agent has put drift right.", "kind", repairs);
 
     let components = || status.components.iter();
-    let health = components().map(|it| (it.name.to_string(), it.healthy.into()));
+    let health = components().map(|component| (component.name.to_string(), component.healthy.into()));
     page.add("component_healthy", "Whether the component passes its health check.", "component", health);
-    let restarts = components().map(|it| (it.name.to_string(), it.restarts.into()));
+    let restarts = components().map(|component| (component.name.to_string(), component.restarts.into()));
     page.add("component_restarts_total", "How often this agent has started it again.", "component", restarts);
-    let ready = status.addons.iter().map(|(name, it)| (name.clone(), (it.state == addons::State::Ready).into()));
+    let ready = status.addons.iter().map(|(name, addon)| (name.clone(), (addon.state == addons::State::Ready).into()));
     page.add("addon_ready", "Whether the add-on is ready.", "addon", ready);
 
     let members = || status.etcd.iter();
-    let rebuilds = members().map(|it| (it.name.to_string(), count(it.rebuilds.len())));
+    let rebuilds = members().map(|member| (member.name.to_string(), count(member.rebuilds.len())));
     page.add("etcd_rebuilds", "How many rebuilds of the member are on record.", "member", rebuilds);
-    let latest = members().filter_map(|it| Some((it.name.to_string(), it.rebuilds.last()?.at)));
+    let latest = members().filter_map(|member| Some((member.name.to_string(), member.rebuilds.last()?.at)));
     page.add("etcd_last_rebuild_timestamp_seconds", "When the member was last rebuilt.", "member", latest);
-    let stuck = members().map(|it| (it.name.to_string(), it.advice.is_some().into()));
+    let stuck = members().map(|member| (member.name.to_string(), member.advice.is_some().into()));
     page.add("etcd_needs_operator", "Whether the member has a fault that no repair can repair.", "member", stuck);
 
-    let expiries = dates.certificates.iter().map(|it| (it.name.clone(), it.expires_at));
+    let expiries = dates.certificates.iter().map(|certificate| (certificate.name.clone(), certificate.expires_at));
     page.add("certificate_expiry_timestamp_seconds", "When it expires.", "certificate", expiries);
-    let renewals = dates.certificates.iter().filter_map(|it| Some((it.name.clone(), it.renews_at?)));
+    let renewals =
+        dates.certificates.iter().filter_map(|certificate| Some((certificate.name.clone(), certificate.renews_at?)));
     page.add(
         "certificate_renewal_timestamp_seconds",
         "When the certificate is due for renewal.",
         "certificate",
         renewals,
     );
-    let warnings = dates.certificates.iter().filter_map(|it| Some((it.name.clone(), it.warned_of_after?)));
+    let warnings = dates
+        .certificates
+        .iter()
+        .filter_map(|certificate| Some((certificate.name.clone(), certificate.warned_of_after?)));
     let help = "When it is time to have the CA certified again.";
     page.add("certificate_warning_timestamp_seconds", help, "certificate", warnings);
     let newest = dates.backups.map(|backups| backups.newest.unwrap_or(backups.since));
     let help = "When the node made its newest backup, or else became a controller.";
     page.single("last_backup_timestamp_seconds", help, newest);
-    page.single("backup_interval_seconds", "The time between two backups.", dates.backups.map(|it| it.every));
+    page.single("backup_interval_seconds", "The time between two backups.", dates.backups.map(|backups| backups.every));
     page.0
 }
 
@@ -95,7 +102,7 @@ mod tests {
     use evenkeel_api::{
         etcd::{Cause, Rebuild},
         inspection::{Backups, CertificateInfo},
-        status::{MemberStatus, Stage},
+        status::{ConditionState, ConditionStatus, MemberStatus, Stage},
     };
     use evenkeel_config::Component;
 
@@ -108,6 +115,8 @@ mod tests {
         status.components[1].restarts = 2;
         status.agent.repairs.insert("file".into(), 3);
         status.stages.push(Stage { name: "network".into(), state: StageState::Working, reason: None });
+        let state = ConditionState::Retrying;
+        status.conditions.push(ConditionStatus { name: "leader".into(), stage: None, state, reason: None });
         let rebuilds = vec![Rebuild { at: 40, cause: Cause::Damaged, member: String::new() }];
         let name = Component::Etcd;
         let condition = String::new();
@@ -129,6 +138,7 @@ mod tests {
             r#"etcd_rebuilds{member="etcd"} 1"#,
             r#"etcd_last_rebuild_timestamp_seconds{member="etcd"} 40"#,
             "node_healthy 0",
+            r#"condition_failing{condition="leader"} 1"#,
             r#"stage_done{stage="network"} 0"#,
             r#"certificate_expiry_timestamp_seconds{certificate="kubelet"} 90"#,
             r#"certificate_renewal_timestamp_seconds{certificate="kubelet"} 60"#,

@@ -2,6 +2,7 @@
 
 pub mod address_change;
 pub mod claims;
+pub mod conditions;
 pub mod heartbeat;
 pub mod identity;
 pub mod memory_reservation;

@@ -1,8 +1,10 @@
-//! A node's status from its components and stages, and when a waiting command has its answer.
+//! The status of a node's components, and when a waiting command has its verdict.
+
+use std::time::Duration;
 
 use evenkeel_api::{
     diagnosis::Diagnosis,
-    status::{ComponentState, ComponentStatus, Goal, Progress, Stage, StageState, Status},
+    status::{ComponentState, ComponentStatus, Goal, Progress, StageState, Status},
 };
 use evenkeel_config::Component;
 
@@ -11,33 +13,28 @@ use crate::{
     components::supervise::{self, ComponentStep, Health, ObservedComponent, ProcessState, Wait},
 };
 
-/// A stage is done when its parts are. Until then the worst part gives the reason.
-pub fn stage(name: &str, parts: &[Progress]) -> Stage {
-    let rank = |part: &&Progress| match part {
-        Progress::Failed(_) => 0,
-        Progress::Retrying(_) => 1,
-        Progress::Working(_) => 2,
-        Progress::Pending => 3,
-        Progress::Done(()) => 4,
-    };
-    let (state, reason) = match parts.iter().min_by_key(rank) {
-        Some(Progress::Failed(diagnosis)) => (StageState::Failed, Some(diagnosis.message.clone())),
-        Some(Progress::Retrying(reason) | Progress::Working(reason)) => (StageState::Working, Some(reason.clone())),
-        Some(Progress::Pending) => (StageState::Pending, None),
-        Some(Progress::Done(())) | None => (StageState::Done, None),
-    };
-    Stage { name: name.into(), state, reason }
+/// The last status of an agent whose main loop is stuck. Nothing in it is known to be true any more.
+pub fn stalled(mut last: Status, duration: Duration) -> Status {
+    let reason =
+        format!("the agent has been stuck for at least {} s; `dmesg` may show a hung disk", duration.as_secs());
+    last.healthy = false;
+    last.awaits_cni = false;
+    for stage in &mut last.stages {
+        stage.state = StageState::Working;
+        stage.reason = Some(reason.clone());
+    }
+    last
 }
 
 /// A component's state and the reason for it. `last_failure` is how its previous process ended.
 pub fn component_state(
-    seen: &ObservedComponent,
+    observed: &ObservedComponent,
     step: &ComponentStep,
     last_failure: Option<&str>,
 ) -> (ComponentState, Option<String>) {
     use ComponentState::*;
     let waits = if let ComponentStep::Wait(wait) = step { Some(wait.to_string()) } else { None };
-    match (&seen.life, step) {
+    match (&observed.life, step) {
         (ProcessState::Stopping, _) => (Stopping, None),
         (ProcessState::Absent { .. }, ComponentStep::Wait(Wait::Held | Wait::Maintenance)) => (Stopped, waits),
         (ProcessState::Absent { .. }, ComponentStep::Wait(wait @ Wait::Backoff(_))) => {
@@ -54,13 +51,14 @@ pub fn component_state(
     }
 }
 
-/// The components as one part of the core stage.
+/// The condition that all components are healthy.
 pub fn components_progress(components: &[ComponentStatus]) -> Progress {
     let unsettled: Vec<_> =
         components.iter().filter(|component| !component.healthy || component.reason.is_some()).collect();
-    let in_state =
-        |states: &[ComponentState]| unsettled.iter().filter(|c| states.contains(&c.state)).collect::<Vec<_>>();
-    let explain = |c: &ComponentStatus| format!("{}: {}", c.name, c.reason.clone().unwrap_or(c.state.to_string()));
+    let in_state = |states: &[ComponentState]| {
+        unsettled.iter().filter(|component| states.contains(&component.state)).collect::<Vec<_>>()
+    };
+    let explain = |component: &ComponentStatus| format!("{}: {}", component.name, reason_or_state(component));
     let troubled = in_state(&[ComponentState::Backoff, ComponentState::Unhealthy, ComponentState::Stopped]);
     let starting: Vec<_> =
         in_state(&[ComponentState::Starting]).iter().map(|component| component.name.to_string()).collect();
@@ -72,17 +70,21 @@ pub fn components_progress(components: &[ComponentStatus]) -> Progress {
     }
 }
 
+fn reason_or_state(component: &ComponentStatus) -> String {
+    component.reason.clone().unwrap_or(component.state.to_string())
+}
+
 /// What has happened since the command asked.
 pub struct Since<'a> {
     pub failure: Option<&'a Diagnosis>,
     /// The verification that began after it asked.
     pub verification: &'a Progress,
-    /// Why some other task is having to try again.
-    pub trouble: Option<String>,
-    /// Every other task has looked again.
-    pub looked_again: bool,
+    /// Why conditions are being retried.
+    pub retry_reasons: Vec<String>,
+    /// Every reconciler that the command waits for has run again.
+    pub has_rerun: bool,
     /// So has that of each add-on.
-    pub addons_are_fresh: bool,
+    pub addons_have_rerun: bool,
 }
 
 /// The command's result, once there is one.
@@ -92,7 +94,7 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
     };
     let is_stopped = |component: &Component| state(component) == Some(ComponentState::Stopped);
     let works = status.healthy || status.awaits_cni;
-    let verified = (works && since.looked_again && since.verification.done().is_some()).then_some(Ok(()));
+    let verified = (works && since.has_rerun && since.verification.done().is_some()).then_some(Ok(()));
     let failed = since.failure.cloned().map(Err);
     match goal {
         Goal::Stopped(components) => {
@@ -106,9 +108,11 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
                 "another change has taken this one's place: the node is at generation {}",
                 status.generation
             )))),
-            _ => failed.or(verified.filter(|_| !status.renewing)),
+            _ if status.renewing => failed,
+            _ => failed.or(verified),
         },
-        Goal::Addons => addons::verdict(&status.addons).filter(|_| since.addons_are_fresh),
+        Goal::Addons if since.addons_have_rerun => addons::verdict(&status.addons),
+        Goal::Addons => None,
         Goal::Check => failed.or_else(|| fault(status, since).map(Err)).or(verified),
         Goal::Running(components) => {
             let waits_for = |need: &Component| {
@@ -131,16 +135,21 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
 
 /// What is known to be wrong now.
 fn fault(status: &Status, since: &Since) -> Option<Diagnosis> {
-    let sick = status.components.iter().filter(|component| !component.healthy);
-    let mut details: Vec<_> = sick
-        .map(|c| format!("{} is not healthy: {}", c.name, c.reason.clone().unwrap_or(c.state.to_string())))
+    let unhealthy = status.components.iter().filter(|component| !component.healthy);
+    let mut details: Vec<_> = unhealthy
+        .map(|component| format!("{} is not healthy: {}", component.name, reason_or_state(component)))
         .collect();
     details.extend(
         status.stages.iter().filter(|stage| stage.state == StageState::Failed).filter_map(|stage| stage.reason.clone()),
     );
-    details.extend(since.trouble.clone().filter(|_| since.looked_again));
-    if let Progress::Retrying(why) = since.verification {
-        details.push(why.clone());
+    let mut reasons = if since.has_rerun { since.retry_reasons.clone() } else { Vec::new() };
+    if let Progress::Retrying(reason) = since.verification {
+        reasons.push(reason.clone());
+    }
+    for reason in reasons {
+        if !details.contains(&reason) {
+            details.push(reason);
+        }
     }
     let hint = Some("`evenkeel status` and `evenkeel logs COMPONENT` show more".into());
     (!details.is_empty()).then(|| Diagnosis { message: "the node does not work".into(), details, hint })
@@ -183,6 +192,7 @@ pub(crate) mod tests {
             awaits_cni: false,
             verifying: None,
             stages: Vec::new(),
+            conditions: Vec::new(),
             components: Component::ALL.map(running).into(),
             etcd: Vec::new(),
             addons: Statuses::new(),
@@ -205,9 +215,9 @@ pub(crate) mod tests {
             &Since {
                 failure: None,
                 verification: &verification,
-                trouble: None,
-                looked_again: true,
-                addons_are_fresh: true,
+                retry_reasons: Vec::new(),
+                has_rerun: true,
+                addons_have_rerun: true,
             },
         )
         .map(|result| result.is_ok())

@@ -51,6 +51,7 @@ fn healthy_status() -> Status {
         awaits_cni: false,
         verifying: None,
         stages: vec![Stage { name: "core".into(), state: StageState::Done, reason: None }],
+        conditions: Vec::new(),
         components: vec![running(Component::Etcd), running(Component::KubeApiserver), running(Component::Kubelet)],
         etcd: Vec::new(),
         addons: [("coredns".into(), addons::State::Ready.into())].into(),

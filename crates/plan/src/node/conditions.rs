@@ -1,0 +1,216 @@
+//! A node's conditions, and how they add up to its stages and its health.
+
+use evenkeel_api::{
+    diagnosis::Diagnosis,
+    status::{ConditionState, ConditionStatus, Progress, Stage, StageState},
+};
+
+/// The condition that all components run and are healthy.
+pub const COMPONENTS: &str = "components";
+/// The condition that the cluster counts the node in.
+pub const MEMBERSHIP: &str = "membership";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StageName {
+    Assets,
+    Core,
+    Addons,
+}
+
+impl StageName {
+    const ALL: [Self; 3] = [Self::Assets, Self::Core, Self::Addons];
+
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Assets => "assets",
+            Self::Core => "core",
+            Self::Addons => "add-ons",
+        }
+    }
+}
+
+/// What a condition counts for. It has no default, so that whoever adds a condition must choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affects {
+    stage: Option<StageName>,
+    gates_verification: bool,
+    fails_change: bool,
+}
+
+impl Affects {
+    /// The condition is reported, and the node can be healthy without it.
+    pub const NOTHING: Self = Self { stage: None, gates_verification: false, fails_change: false };
+
+    /// The stage is not done, and the node not healthy, until the condition is met. `check` fails while it is retried.
+    pub const fn stage(stage: StageName) -> Self {
+        Self { stage: Some(stage), ..Self::NOTHING }
+    }
+
+    /// The probe pod is not started until the condition is met.
+    pub const fn gates_verification(self) -> Self {
+        Self { gates_verification: true, ..self }
+    }
+
+    /// A failure that no retry can fix ends the waiting command, and rolls back an unconfirmed generation or a join.
+    pub const fn fails_change(self) -> Self {
+        Self { fails_change: true, ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Condition {
+    pub name: String,
+    pub affects: Affects,
+    pub progress: Progress,
+}
+
+/// All of a node's conditions, in the order in which they were registered.
+pub struct Conditions(pub Vec<Condition>);
+
+impl Conditions {
+    pub fn stages(&self) -> Vec<Stage> {
+        StageName::ALL.map(|name| self.stage(name)).into()
+    }
+
+    pub fn allow_verification(&self) -> bool {
+        self.0.iter().filter(|condition| condition.affects.gates_verification).all(Condition::is_met)
+    }
+
+    /// All that a joining node can do by itself is done.
+    pub fn await_only_the_cluster(&self) -> bool {
+        self.in_stages().filter(|condition| condition.name != MEMBERSHIP).all(Condition::is_met)
+    }
+
+    /// A failure that no retry can fix. Having lost its membership comes first, because it explains any other.
+    pub fn failure(&self) -> Option<Diagnosis> {
+        let failures = self.0.iter().filter_map(|condition| match &condition.progress {
+            Progress::Failed(diagnosis) if condition.affects.fails_change => Some((&condition.name, diagnosis)),
+            _ => None,
+        });
+        failures.min_by_key(|(name, _)| *name != MEMBERSHIP).map(|(_, diagnosis)| diagnosis.clone())
+    }
+
+    /// Why conditions that health depends on are being retried. Each component reports its own reason.
+    pub fn retry_reasons(&self) -> Vec<String> {
+        let conditions = self.in_stages().filter(|condition| condition.name != COMPONENTS);
+        let reasons = conditions.filter_map(|condition| match &condition.progress {
+            Progress::Retrying(reason) => Some(reason.clone()),
+            _ => None,
+        });
+        reasons.collect()
+    }
+
+    /// A paused reconciler that is part of no stage is left out.
+    pub fn statuses(&self) -> Vec<ConditionStatus> {
+        let is_shown =
+            |condition: &&Condition| condition.affects.stage.is_some() || condition.progress != Progress::Pending;
+        self.0.iter().filter(is_shown).map(Condition::status).collect()
+    }
+
+    fn in_stages(&self) -> impl Iterator<Item = &Condition> {
+        self.0.iter().filter(|condition| condition.affects.stage.is_some())
+    }
+
+    /// A stage is done when its conditions are met. Until then the first of the worst gives the reason.
+    fn stage(&self, name: StageName) -> Stage {
+        let conditions = self.0.iter().filter(|condition| condition.affects.stage == Some(name));
+        let worst = conditions.min_by_key(|condition| condition.state());
+        let state = match worst.map(Condition::state) {
+            Some(ConditionState::Failed) => StageState::Failed,
+            Some(ConditionState::Retrying | ConditionState::Working) => StageState::Working,
+            Some(ConditionState::Pending) => StageState::Pending,
+            Some(ConditionState::Done) | None => StageState::Done,
+        };
+        let reason = worst.and_then(|condition| condition.progress.reason()).map(String::from);
+        Stage { name: name.as_str().into(), state, reason }
+    }
+}
+
+impl Condition {
+    fn is_met(&self) -> bool {
+        self.progress.done().is_some()
+    }
+
+    fn state(&self) -> ConditionState {
+        match self.progress {
+            Progress::Failed(_) => ConditionState::Failed,
+            Progress::Retrying(_) => ConditionState::Retrying,
+            Progress::Working(_) => ConditionState::Working,
+            Progress::Pending => ConditionState::Pending,
+            Progress::Done(()) => ConditionState::Done,
+        }
+    }
+
+    fn status(&self) -> ConditionStatus {
+        ConditionStatus {
+            name: self.name.clone(),
+            stage: self.affects.stage.map(|stage| stage.as_str().into()),
+            state: self.state(),
+            reason: self.progress.reason().map(String::from),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CORE: Affects = Affects::stage(StageName::Core);
+
+    fn conditions<const N: usize>(all: [(&str, Affects, Progress); N]) -> Conditions {
+        Conditions(all.map(|(name, affects, progress)| Condition { name: name.into(), affects, progress }).into())
+    }
+
+    fn failed(message: &str) -> Progress {
+        Progress::Failed(Diagnosis::new(message))
+    }
+
+    #[test]
+    fn a_stage_shows_the_first_of_its_worst_conditions() {
+        let all = conditions([
+            ("keys", CORE, Progress::Working("waiting".into())),
+            (COMPONENTS, CORE, Progress::Retrying("kubelet: crashed".into())),
+            ("network", CORE, Progress::Retrying("no bridge".into())),
+            ("dns", Affects::stage(StageName::Addons), Progress::Pending),
+        ]);
+        let stages: Vec<_> = all.stages().into_iter().map(|stage| (stage.name, stage.state, stage.reason)).collect();
+        let expected = [
+            ("assets".to_string(), StageState::Done, None),
+            ("core".to_string(), StageState::Working, Some("kubelet: crashed".to_string())),
+            ("add-ons".to_string(), StageState::Pending, None),
+        ];
+        assert_eq!(stages, expected);
+        assert_eq!(all.retry_reasons(), ["no bridge"]);
+    }
+
+    #[test]
+    fn a_condition_that_affects_nothing_is_only_reported() {
+        let all = conditions([
+            ("backups", Affects::NOTHING, failed("no bucket")),
+            ("metrics", Affects::NOTHING, Progress::Retrying("port in use".into())),
+            ("leader", Affects::NOTHING, Progress::Pending),
+        ]);
+        assert!(all.stages().iter().all(|stage| stage.state == StageState::Done));
+        assert!(all.allow_verification() && all.failure().is_none() && all.retry_reasons().is_empty());
+        let reported: Vec<_> = all.statuses().into_iter().map(|status| status.name).collect();
+        assert_eq!(reported, ["backups", "metrics"]);
+    }
+
+    #[test]
+    fn only_declared_conditions_gate_verification_or_fail_a_change() {
+        let undeclared = conditions([("keys", CORE, failed("refused"))]);
+        assert!(undeclared.allow_verification() && undeclared.failure().is_none());
+        let declared = conditions([("files", CORE.gates_verification().fails_change(), failed("refused"))]);
+        assert!(!declared.allow_verification() && declared.failure().is_some());
+    }
+
+    #[test]
+    fn membership_explains_other_failures_and_is_not_a_joining_nodes_own_work() {
+        let with_files = |files| {
+            conditions([("files", CORE.fails_change(), files), (MEMBERSHIP, CORE.fails_change(), failed("removed"))])
+        };
+        assert_eq!(with_files(failed("no secrets")).failure(), Some(Diagnosis::new("removed")));
+        assert!(!with_files(Progress::Pending).await_only_the_cluster());
+        assert!(with_files(Progress::Done(())).await_only_the_cluster());
+    }
+}
