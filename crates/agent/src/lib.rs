@@ -1,7 +1,7 @@
-//! The agent: the loop that keeps a node converged, the tasks that it directs, and the way commands talk to it.
+//! The agent: the loop that keeps a node converged, its reconcilers, and the way commands talk to it.
 //!
-//! [`node_loop`] runs on the main thread and never waits for anything slow. Whatever can be slow is a task, which gets
-//! its input from the loop and leaves its progress for the loop to read.
+//! The loop runs on the main thread and never waits for the network. Whatever can be slow is a reconciler, which gets
+//! its input from the loop and leaves its progress for the loop to read. `runtime::reconcilers` lists them all.
 
 mod addons;
 mod certificates;
@@ -43,7 +43,7 @@ pub use crate::{
 };
 use crate::{
     node::stored,
-    runtime::{logging, node_loop, reconciler},
+    runtime::{logging, node_loop::NodeLoop, reconciler::Waker, stall},
     server::control_socket,
 };
 
@@ -63,10 +63,12 @@ pub fn run() -> Result<()> {
     clients::set_up_tls();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let _in_runtime = runtime.enter();
-    let (sender, events) = mpsc::channel();
-    control_socket::listen(sender.clone())?;
+    let (from_socket, requests) = mpsc::channel();
+    control_socket::listen(from_socket)?;
     tracing::info!("agent {} started as process {}", env!("CARGO_PKG_VERSION"), std::process::id());
-    let node_loop = node_loop::NodeLoop::new(layout, node, reconciler::Waker(sender))?;
+    let (to_loop, events) = mpsc::channel();
+    let node_loop = NodeLoop::new(layout, node, Waker(to_loop.clone()))?;
+    stall::relay(requests, to_loop, node_loop.bulletin())?;
     let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
     node_loop.run(&events)
 }

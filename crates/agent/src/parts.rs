@@ -5,6 +5,9 @@ pub use crate::{
     kubernetes::node_object,
     network::overlay,
     node::heartbeat,
-    runtime::reconciler::{Fault, Handle, Reconciler, Waker},
+    runtime::{
+        reconciler::{Fault, Reconciler, Waker},
+        registry::{AwaitedBy, Registry},
+    },
     server::listener,
 };

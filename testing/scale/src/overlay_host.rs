@@ -7,8 +7,8 @@ use evenkeel_agent::{
     network::overlay,
     parts::{AwaitedBy, Registry, SharedClients, Waker},
 };
-use evenkeel_testkit::usage::{Usage, processes};
 use evenkeel_plan::node::conditions::Affects;
+use evenkeel_testkit::usage::{Usage, processes};
 use tokio::{runtime::Builder, sync::watch};
 
 use crate::{

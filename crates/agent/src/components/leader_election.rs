@@ -1,11 +1,12 @@
 //! Frees the leases that an earlier controller manager and scheduler of a sole controller have left.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use evenkeel_config::Component;
 use evenkeel_plan::{components::leader_election, kubernetes::objects::NAMESPACE};
 use kube::api::{Patch, PatchParams};
+use tokio::time::Instant;
 use tracing::info;
 
 use crate::{
@@ -16,14 +17,14 @@ use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-pub struct Leadership(pub SharedClients);
+pub struct StaleLeases(pub SharedClients);
 
-impl Reconciler for Leadership {
+impl Reconciler for StaleLeases {
     /// When each component's present process was started.
     type Input = Vec<(Component, Instant)>;
     type Output = ();
     const DOING: &'static str = "freeing the leases of dead processes";
-    /// In effect never: only a new process is a reason to look.
+    /// In effect never: only a new process is a reason to run.
     const EVERY: Duration = Duration::from_hours(24 * 365);
 
     async fn run(&mut self, starts: &Self::Input, _: &Report<'_, ()>) -> Result<(), Fault> {

@@ -2,6 +2,8 @@
 
 use std::{error::Error, net::SocketAddr, time::Duration};
 
+use evenkeel_config::EtcdCluster;
+use evenkeel_host::sockets;
 use evenkeel_plan::components::{probing, render::Probe, supervise::Health};
 use tokio::time::timeout;
 
@@ -33,14 +35,14 @@ pub async fn ask(clients: &Clients, probe: Probe) -> Health {
 /// As [`ask`], but a good answer counts only if it comes from the process `pid`.
 pub async fn ask_process(clients: &Clients, probe: Probe, pid: u32) -> Health {
     match (ask(clients, probe).await, probe.address()) {
-        (Health::Healthy, Some(address)) if !evenkeel_host::sockets::is_listener(pid, address).unwrap_or(false) => {
+        (Health::Healthy, Some(address)) if !sockets::is_listener(pid, address).unwrap_or(false) => {
             Health::Silent(format!("another process answers at {address}"))
         }
         (health, _) => health,
     }
 }
 
-async fn etcd(clients: &Clients, cluster: evenkeel_config::EtcdCluster, address: SocketAddr) -> Health {
+async fn etcd(clients: &Clients, cluster: EtcdCluster, address: SocketAddr) -> Health {
     let member = match clients.member_of(cluster, address) {
         Ok(member) => member,
         Err(error) => return Health::Silent(format!("it cannot be asked: {error:#}")),

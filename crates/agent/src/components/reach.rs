@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use evenkeel_config::EtcdCluster;
 use evenkeel_plan::{
     components::{render::Probe, supervise::Health},
     node::stages::Reach,
@@ -13,10 +14,10 @@ use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-pub struct Reaching(pub SharedClients);
+pub struct ReachProbe(pub SharedClients);
 
-impl Reconciler for Reaching {
-    /// The balancer's process.
+impl Reconciler for ReachProbe {
+    /// The balancer's PID.
     type Input = u32;
     type Output = Reach;
     const DOING: &'static str = "looking for the control plane";
@@ -28,16 +29,9 @@ impl Reconciler for Reaching {
             Some(probe) => probe::ask(&clients, probe).await == Health::Healthy,
             None => false,
         };
-        let (api, etcd) = tokio::join!(
-            answers(Some(Probe::Https(clients.access.api, "/readyz"))),
-            answers(
-                clients
-                    .access
-                    .etcd
-                    .as_ref()
-                    .map(|etcd| Probe::Etcd(evenkeel_config::EtcdCluster::Main, etcd.any_voter))
-            ),
-        );
+        let api = Probe::Https(clients.access.api, "/readyz");
+        let etcd = clients.access.etcd.as_ref().map(|etcd| Probe::Etcd(EtcdCluster::Main, etcd.any_voter));
+        let (api, etcd) = tokio::join!(answers(Some(api)), answers(etcd));
         Ok(Reach { api, etcd })
     }
 

@@ -27,6 +27,7 @@ use evenkeel_plan::{
 use tracing::info;
 
 use super::repairs;
+use crate::unix_time;
 
 pub type IssuedCertificates = BTreeMap<String, Credential>;
 
@@ -39,6 +40,7 @@ pub fn ensure_directories(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
+/// Whether the directory also holds what is not evenkeel's, so that its mode must be left alone.
 pub fn is_shared(layout: &Layout, path: &Path) -> bool {
     directories::could_be_shared(layout, path) && {
         let leads_elsewhere = facts::leads_elsewhere(path, &mounts::list().unwrap_or_default());
@@ -70,17 +72,16 @@ pub fn apply(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<()
     rendered.links.iter().try_for_each(|(link, target)| ensure_link(link, target))
 }
 
-/// Places the host files, static pods and tools, each whatever becomes of the others. Gives warnings.
+/// Places the host files, static pods and tools, even if some of them fail. Returns warnings.
 pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed) -> Result<Vec<String>> {
     let mut managed_files = ManagedFiles::load(layout.managed_files_file())?;
     let mut warnings = Vec::new();
     let mut outcome = Ok(());
     for path in managed_files.paths().iter().filter(|path| !rendered.managed_files.contains_key(*path)) {
-        outcome = outcome.and(managed_files.take_away(path).map(|()| info!("took {} away", path.display())));
+        outcome = outcome.and(managed_files.take_away(path).map(|()| info!("removed {}", path.display())));
     }
-    for (path, file, managed_file) in
-        rendered.managed_files.iter().filter_map(|(path, it)| Some((path, rendered.files.get(path)?, it)))
-    {
+    for (path, managed_file) in &rendered.managed_files {
+        let Some(file) = rendered.files.get(path) else { continue };
         match managed_files.place(path, *managed_file, &file.content, file.mode) {
             Ok(Some(change)) => tell(path, change, placed.has(path, file)),
             Ok(None) => warnings.push(format!("{} is another's program, so our tool is not installed", path.display())),
@@ -90,21 +91,25 @@ pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed
     outcome.map(|()| warnings)
 }
 
-/// A controller issues its own leaves. A worker's come from a controller, and are absent until they have.
-pub fn certificate_specs(
+/// A controller issues its own certificates. A worker's come from a controller. Absent unless all are usable.
+pub fn ensure_certificates(
     layout: &Layout,
     rendered: &Rendered,
     secrets: Option<&Secrets>,
     to_renew: &BTreeSet<Sha256>,
 ) -> Result<Option<IssuedCertificates>> {
-    let certificate_spec = |(name, certificate_spec): (&str, &CertificateSpec)| {
-        let found = secrets.map_or_else(
-            || read_certificate(layout, name),
-            |secrets| ensure_certificate(layout, name, certificate_spec, secrets, to_renew),
-        )?;
-        Ok(renewal::is_usable(&found, crate::unix_time()).then_some((name.into(), found)))
-    };
-    rendered.every_certificate().map(certificate_spec).collect()
+    let mut issued = IssuedCertificates::new();
+    for (name, spec) in rendered.every_certificate() {
+        let found = match secrets {
+            Some(secrets) => ensure_certificate(layout, name, spec, secrets, to_renew)?,
+            None => read_certificate(layout, name)?,
+        };
+        if !renewal::is_usable(&found, unix_time()) {
+            return Ok(None);
+        }
+        issued.insert(name.into(), found);
+    }
+    Ok(Some(issued))
 }
 
 pub fn write(path: &Path, file: &File, placed: &Placed) -> Result<()> {
@@ -112,11 +117,12 @@ pub fn write(path: &Path, file: &File, placed: &Placed) -> Result<()> {
         .map(|change| tell(path, change, placed.has(path, file)))
 }
 
+/// Logs a change to a file, and counts it if it is a repair.
 pub fn tell(path: &Path, change: Change, is_repair: bool) {
     let repair = match change {
         Change::None => return,
         Change::Mode => {
-            info!("put the mode of {} right", path.display());
+            info!("restored the mode of {}", path.display());
             Repair::Mode
         }
         Change::Content => {
@@ -152,19 +158,18 @@ pub fn read_certificate(layout: &Layout, name: &str) -> Result<Credential> {
 fn ensure_certificate(
     layout: &Layout,
     name: &str,
-    certificate_spec: &CertificateSpec,
+    spec: &CertificateSpec,
     secrets: &Secrets,
     to_renew: &BTreeSet<Sha256>,
 ) -> Result<Credential> {
-    let signer = &secrets.ca(certificate_spec.ca)?.active;
-    let now = crate::unix_time();
+    let signer = &secrets.ca(spec.ca)?.active;
+    let now = unix_time();
     let found = read_certificate(layout, name)?;
-    let reason = renewal::reason(certificate_spec, &signer.certificate, &found, to_renew, now);
+    let reason = renewal::reason(spec, &signer.certificate, &found, to_renew, now);
     let chain = renewal::has_old_chain(&signer.certificate, &found).then_some(Reissue::OtherIssuer);
     let Some(reason) = reason.or(chain) else { return Ok(found) };
-    let issued = certificate_spec
-        .issue(signer, Some(found.key.expose()), now)
-        .with_context(|| format!("cannot issue {name}.crt"))?;
+    let issued =
+        spec.issue(signer, Some(found.key.expose()), now).with_context(|| format!("cannot issue {name}.crt"))?;
     save_certificate(layout, name, &issued, reason)?;
     Ok(issued)
 }

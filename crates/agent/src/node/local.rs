@@ -1,6 +1,13 @@
 //! The node's stored state, and the files that follow from it.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use evenkeel_api::{
@@ -22,7 +29,7 @@ use evenkeel_pki::{CertificateAuthority, Secrets};
 use evenkeel_plan::{
     certificates::{self, renewal},
     components::render::{self, ClientEndpoint, Inputs, ProcessSpec, Rendered, credentials},
-    etcd::{self, data_directory::Preparation},
+    etcd::{self, data_directory::Preparation, local_members},
     host::platform::Platform,
     membership::join_state,
     network::ranges::Ranges,
@@ -39,29 +46,42 @@ use super::{
 use crate::{
     clients::{Access, Clients, Controllers, EtcdAccess, Shared, SharedClients},
     etcd::data_directory,
-    runtime::reconciler::Fault,
+    runtime::{
+        background::Background,
+        reconciler::{Fault, Waker},
+    },
+    unix_time,
 };
-use evenkeel_plan::etcd::local_members;
+
+/// A background refresh that takes longer makes the node unhealthy.
+const DISK_ANSWERS_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Local {
     pub layout: Layout,
     pub node: NodeState,
     /// What the files were last made to match. It outlasts a failed try, so that a full disk stops no restart.
     pub applied: Option<Applied>,
+    /// How the last refresh went.
     pub progress: Progress,
     /// Absent on a worker, and on a controller that has yet to get them.
     pub secrets: Option<Secrets>,
     clients: watch::Sender<Option<Arc<Clients>>>,
     shared_clients: SharedClients,
     controllers: watch::Sender<Option<evenkeel_transport::Client>>,
-    /// What the client for the controllers was made for.
+    /// The addresses that the client for the controllers was made for.
     contacts: Option<Vec<SocketAddr>>,
-    /// A controller that the node is to turn to before all others, because it has news.
-    pub herald: Option<SocketAddr>,
+    /// A controller that has announced a restore or its own new address. The node then talks to that one alone.
+    pub announcing_controller: Option<SocketAddr>,
     pub address: AddressWatch,
+    /// The data directories of each etcd member that have been set aside, oldest first.
+    pub set_aside: BTreeMap<Component, Vec<PathBuf>>,
+    /// The retired etcd members whose data has been cleared away since the loop's last own refresh.
+    cleared_members: BTreeSet<Component>,
     placed: Placed,
+    background_refresh: Option<Background<Box<Self>>>,
 }
 
+#[derive(Clone)]
 pub struct Applied {
     pub generation: Generation,
     pub assets: AssetSet,
@@ -73,7 +93,7 @@ pub struct Applied {
     pub unreserved_memory: Option<u64>,
     /// A certificate that the operator has asked to replace is still in use.
     pub has_certificates_to_renew: bool,
-    /// Of CAs that expire, and of tools that are not installed.
+    /// About CAs that expire, and about tools that are not installed.
     pub warnings: Vec<String>,
     local_members: BTreeMap<Component, LocalMember>,
 }
@@ -92,9 +112,12 @@ impl Local {
             clients,
             controllers,
             contacts: None,
-            herald: None,
+            announcing_controller: None,
             address: AddressWatch::default(),
+            set_aside: BTreeMap::new(),
+            cleared_members: BTreeSet::new(),
             placed: Placed::default(),
+            background_refresh: None,
         }
     }
 
@@ -106,54 +129,154 @@ impl Local {
         Shared(self.controllers.subscribe())
     }
 
-    /// Changes the stored state. If both of its files are lost, it is written again from memory.
+    /// Changes the stored state, and returns whether a file was written. If both of its files are lost, it is written
+    /// again from memory.
     pub fn update(&mut self, change: impl FnOnce(&mut NodeState)) -> Result<bool> {
+        let refreshed_copy = self.background_refresh.as_mut().and_then(|refresh| refresh.wait().as_mut());
         let in_memory = self.node.clone();
-        let written;
-        (self.node, written) = stored::update_node(&self.layout, |found| {
+        let (node, written) = stored::update_node(&self.layout, |found| {
             let mut node = stored::or_remembered(found, Some(in_memory))?.context("the node has no state")?;
             change(&mut node);
             Ok(node)
         })?;
+        // Taking over that refresh's result must not bring the older state back.
+        if let Some(copy) = refreshed_copy {
+            copy.node = node.clone();
+        }
+        self.node = node;
         Ok(written)
     }
 
-    /// Reads everything again and puts the files right.
+    /// Fails the condition `files` until the next refresh.
+    pub fn note_error(&mut self, error: &anyhow::Error) {
+        self.progress = Progress::Retrying(format!("{error:#}"));
+    }
+
+    /// Reads the stored state and the host's facts again, renders them, and makes the files match.
     pub fn refresh(&mut self) {
+        self.finish_background_refresh();
+        self.cleared_members.clear();
         let progress = match self.try_refresh() {
             Ok(()) if self.is_current() => Progress::Done(()),
             Ok(()) => Progress::Pending,
             Err(Fault::Passing(error)) => Progress::Retrying(format!("{error:#}")),
             Err(Fault::Lasting(diagnosis)) => Progress::Failed(diagnosis),
         };
-        match &progress {
-            _ if progress == self.progress => {}
-            Progress::Retrying(message) | Progress::Failed(Diagnosis { message, .. }) => warn!("{message}"),
-            _ => {}
+        if progress != self.progress
+            && let Some(reason) = progress.reason()
+        {
+            warn!("{reason}");
         }
         self.progress = progress;
+        self.list_set_aside();
     }
 
-    /// Call only while the member is not running. The directory is cleared before it is noted as the new seat's.
+    /// Refreshes a copy of this on another thread, unless that is still being done.
+    ///
+    /// There is one writer at a time: each method that writes to the disk first waits for that thread.
+    pub fn refresh_in_background(&mut self, waker: &Waker) {
+        if self.background_refresh.is_some() {
+            return;
+        }
+        let mut copy = Box::new(Self { shared_clients: self.shared_clients.clone(),
+            layout: self.layout.clone(),
+            node: self.node.clone(),
+            applied: self.applied.clone(),
+            progress: self.progress.clone(),
+            secrets: self.secrets.clone(),
+            clients: self.clients.clone(),
+            controllers: self.controllers.clone(),
+            contacts: self.contacts.clone(),
+            announcing_controller: self.announcing_controller,
+            address: self.address.clone(),
+            set_aside: BTreeMap::new(),
+            cleared_members: BTreeSet::new(),
+            // Only a refresh uses it.
+            placed: mem::take(&mut self.placed),
+            background_refresh: None,
+        });
+        self.background_refresh = Some(Background::start(waker, move || {
+            copy.refresh();
+            copy
+        }));
+    }
+
+    /// Takes over the result of a background refresh, if there is one. Call it only at the start of a pass, so that
+    /// all of a pass sees the same files.
+    pub fn poll_background_refresh(&mut self) {
+        let Some(refresh) = &mut self.background_refresh else { return };
+        if refresh.is_finished() {
+            self.finish_background_refresh();
+        } else if refresh.age() > DISK_ANSWERS_WITHIN {
+            let reason = "the check of the node's files does not finish; `dmesg` may show a hung disk";
+            self.progress = Progress::Retrying(reason.into());
+        }
+    }
+
+    fn finish_background_refresh(&mut self) {
+        let Some(mut copy) = self.background_refresh.take().and_then(|mut refresh| refresh.wait().take()) else {
+            return;
+        };
+        // The loop may have changed these meanwhile, and a refresh does not.
+        copy.announcing_controller = self.announcing_controller;
+        copy.address.is_vacant = self.address.is_vacant;
+        copy.cleared_members = mem::take(&mut self.cleared_members);
+        *self = *copy;
+    }
+
+    fn wait_for_background_refresh(&mut self) {
+        if let Some(refresh) = &mut self.background_refresh {
+            refresh.wait();
+        }
+    }
+
+    fn list_set_aside(&mut self) {
+        let members = self.etcd_directories().into_keys().chain(self.node.etcd.local_members.keys().copied());
+        self.set_aside = members.map(|member| (member, data_directory::copies(&self.layout, member))).collect();
+    }
+
+    /// Call only while the member is not running. The directory is cleared before it is noted as the new member ID's.
     pub fn prepare_etcd(&mut self, member: Component) -> Result<()> {
+        self.wait_for_background_refresh();
         let keep = self.node.generations.desired.config.cluster.etcd.repair.keep_set_aside;
         data_directory::prepare(&self.layout, member, self.node.etcd.local_member(member).past(), keep)?;
+        self.list_set_aside();
         self.update(|node| node.etcd.local_members.entry(member).or_default().prepared()).map(drop)
     }
 
     /// Call only while the member is not running.
-    pub fn clear_if_retired(&self, member: Component) -> Result<()> {
-        match self.node.etcd.local_member(member) {
-            // It was retired by a restore and not by its peers, so it may have writes that nobody else has.
-            LocalMember { permission: Permission::Retired, member: None, .. } => {
-                data_directory::shelve(&self.layout, member, 1).map(drop)
-            }
-            LocalMember { permission: Permission::Retired, .. } => data_directory::remove(&self.layout, member),
-            _ => Ok(()),
+    pub fn clear_if_retired(&mut self, member: Component) -> Result<()> {
+        let LocalMember { permission: Permission::Retired, member: id, .. } = self.node.etcd.local_member(member)
+        else {
+            return Ok(());
+        };
+        // It was retired by a restore and not by its peers, so it may have writes that nobody else has.
+        let keeps_data = id.is_none();
+        if self.cleared_members.contains(&member) {
+            return Ok(());
         }
+        self.wait_for_background_refresh();
+        if keeps_data {
+            data_directory::shelve(&self.layout, member, 1)?;
+        } else {
+            data_directory::remove(&self.layout, member)?;
+        }
+        self.cleared_members.insert(member);
+        Ok(())
     }
 
-    /// Whether the member's flags were rendered for the seat that it has now.
+    /// What the node runs, unless it is out of its cluster.
+    pub fn applied_in_cluster(&self) -> Option<&Applied> {
+        if self.node.cluster.is_out() { None } else { self.applied.as_ref() }
+    }
+
+    /// The data directory of each etcd member that the node is to run.
+    pub fn etcd_directories(&self) -> BTreeMap<Component, PathBuf> {
+        let members = self.components().into_iter().filter(|component| component.is_etcd());
+        members.map(|member| (member, self.layout.etcd_directory(member))).collect()
+    }
+
+    /// Whether the member's flags were rendered for the member ID that it has now.
     pub fn is_rendered_for_its_member_id(&self, member: Component) -> bool {
         let essentials = |local_member: &LocalMember| (local_member.added_member.clone(), local_member.bootstraps());
         let rendered = self.applied.as_ref().and_then(|applied| applied.local_members.get(&member));
@@ -212,7 +335,7 @@ impl Local {
                 node.etcd.local_members.extend(Component::AUXILIARIES.map(|member| (member, LocalMember::default())))
             })?;
         }
-        let contacts = self.herald.map_or_else(|| self.node.contacts(), |herald| vec![herald]);
+        let contacts = self.announcing_controller.map_or_else(|| self.node.contacts(), |address| vec![address]);
         if self.contacts.as_ref() != Some(&contacts) {
             let pins = self.node.pins()?;
             self.controllers.send_replace(Some(evenkeel_transport::Client::to_controllers(
@@ -222,11 +345,11 @@ impl Local {
             )?));
             self.contacts = Some(contacts);
         }
-        let has_its_part =
-            self.node.cluster.is_admitted() && (self.node.role == Role::Worker || self.secrets.is_some());
-        let Some((generation, assets)) = self.node.generations.runnable().filter(|_| has_its_part) else {
+        let can_render = self.node.cluster.is_admitted() && (self.node.role == Role::Worker || self.secrets.is_some());
+        if !can_render {
             return Ok(());
-        };
+        }
+        let Some((generation, assets)) = self.node.generations.runnable() else { return Ok(()) };
         let platform = facts::platform(&self.layout, self.node.identity.address)?;
         let refuse = |problems: Vec<evenkeel_config::Problem>| {
             let details =
@@ -253,22 +376,24 @@ impl Local {
         let mut managed_files = Ok(Vec::new());
         if self.node.cluster.is_in_maintenance() && self.is_current() {
             let backends = self.layout.balancer_backends();
-            rendered.files.get(&backends).map(|file| files::write(&backends, file, &self.placed)).transpose()?;
+            if let Some(file) = rendered.files.get(&backends) {
+                files::write(&backends, file, &self.placed)?;
+            }
         } else {
             files::apply(&self.layout, &rendered, &self.placed)?;
             managed_files = files::apply_managed_files(&self.layout, &rendered, &self.placed);
             self.placed = Placed::of(&rendered.files);
         }
-        let Some(certificate_specs) =
-            files::certificate_specs(&self.layout, &rendered, inputs.secrets, &self.node.certificates_to_renew)?
+        let Some(issued) =
+            files::ensure_certificates(&self.layout, &rendered, inputs.secrets, &self.node.certificates_to_renew)?
         else {
             return Ok(());
         };
-        self.connect(&inputs, &rendered, &certificate_specs)?;
+        self.connect(&inputs, &rendered, &issued)?;
         let endpoints = rendered.endpoints().context("the node has no endpoints")?;
         let profile = join_state::profile(generation, endpoints, &platform.resolvers);
-        let specs = renewal::with_certificates(rendered.processes, &certificate_specs);
-        let expiring = self.secrets.iter().flat_map(|it| certificates::warnings(it, crate::unix_time()));
+        let specs = renewal::with_certificates(rendered.processes, &issued);
+        let expiring = self.secrets.iter().flat_map(|secrets| certificates::warnings(secrets, unix_time()));
         self.applied = Some(Applied {
             generation: generation.clone(),
             assets: assets.clone(),
@@ -278,9 +403,9 @@ impl Local {
             profile,
             etcd_members: rendered.etcd_members,
             unreserved_memory: rendered.unreserved_memory,
-            has_certificates_to_renew: certificate_specs.values().any(|certificate_spec| {
-                renewal::is_marked_for_renewal(certificate_spec, &self.node.certificates_to_renew)
-            }),
+            has_certificates_to_renew: issued
+                .values()
+                .any(|certificate| renewal::is_marked_for_renewal(certificate, &self.node.certificates_to_renew)),
             warnings: expiring.chain(managed_files.iter().flatten().cloned()).collect(),
             local_members: self.node.etcd.local_members.clone(),
         });
@@ -289,16 +414,19 @@ impl Local {
     }
 
     fn follow_address(&mut self) -> Result<()> {
-        let Some((address, interface)) = self.address.news(&self.node)? else { return Ok(()) };
+        let Some((address, interface)) = self.address.poll(&self.node)? else { return Ok(()) };
         if address != self.node.identity.address {
             info!("the host has lost the address {}, and the node moves to {address}", self.node.identity.address);
         }
-        self.update(|node| (node.identity.address, node.interface) = (address, interface))?;
-        // The host has the address that the node has now.
-        self.address.news(&self.node).map(drop)
+        self.update(|node| {
+            node.identity.address = address;
+            node.interface = interface;
+        })?;
+        // So that the address no longer counts as missing.
+        self.address.poll(&self.node).map(drop)
     }
 
-    /// Says whether it had to write one of their two files.
+    /// Returns whether it had to restore one of the secrets' two files.
     fn refresh_secrets(&mut self) -> Result<bool, Fault> {
         if self.node.role == Role::Worker {
             return Ok(false);
@@ -313,7 +441,7 @@ impl Local {
         };
         let secrets = self.secrets.insert(secrets);
         let restored = stored::save_secrets(&self.layout, secrets)?;
-        let (lasting, in_use) = certificates::secrets_from(&self.node, secrets, crate::unix_time())?;
+        let (lasting, in_use) = certificates::secrets_from(&self.node, secrets, unix_time())?;
         if lasting != *secrets {
             stored::save_secrets(&self.layout, &lasting)?;
         }
@@ -321,17 +449,12 @@ impl Local {
         Ok(restored)
     }
 
-    fn connect(&self, inputs: &Inputs, rendered: &Rendered, certificate_specs: &IssuedCertificates) -> Result<()> {
-        let login = |name: &str| certificate_specs.get(name).cloned().context("the agent has no certificate");
+    fn connect(&self, inputs: &Inputs, rendered: &Rendered, issued: &IssuedCertificates) -> Result<()> {
+        let login = |name: &str| issued.get(name).cloned().context("the agent has no certificate");
         let etcd = |any_voter| {
             let trust = inputs.trusted(CertificateAuthority::Etcd)?;
             let login = login(credentials::AGENT_ETCD_CLIENT)?;
-            anyhow::Ok(EtcdAccess {
-                any_voter,
-                trust,
-                login,
-                datastores: EtcdAccess::to_datastores(inputs, certificate_specs),
-            })
+            anyhow::Ok(EtcdAccess { any_voter, trust, login, datastores: EtcdAccess::to_datastores(inputs, issued) })
         };
         let access = Access {
             api: rendered.endpoint(ClientEndpoint::AnyApi).context("the balancer has no address")?,

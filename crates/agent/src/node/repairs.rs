@@ -1,4 +1,4 @@
-//! Counts this agent's repairs, which happen in many tasks and threads.
+//! Counts this agent's repairs, which happen in many reconcilers and threads.
 
 use std::{
     collections::BTreeMap,

@@ -58,7 +58,8 @@ pub fn save_secrets(layout: &Layout, secrets: &Secrets) -> Result<bool> {
 /// Clears away the keys of a bootstrap that was cut short before there was a node.
 pub fn forget_secrets(layout: &Layout) -> Result<()> {
     let path = layout.secrets_file();
-    [copy_of(layout, &path), path].iter().try_for_each(|path| files::remove_file(path).map(drop))
+    files::remove_file(&copy_of(layout, &path))?;
+    files::remove_file(&path).map(drop)
 }
 
 /// Changes the node's state while no one else can, and writes whichever copy differs from the result.
@@ -83,7 +84,8 @@ fn copy_of(layout: &Layout, path: &Path) -> PathBuf {
 fn save<T: Serialize>(layout: &Layout, path: &Path, content: &T) -> Result<bool> {
     let bytes = serde_json::to_vec_pretty(&Stored { format: FORMAT, content })?;
     let copy = files::ensure_file(&copy_of(layout, path), &bytes, 0o600)?;
-    Ok([copy, files::ensure_file(path, &bytes, 0o600)?] != [Change::None; 2])
+    let original = files::ensure_file(path, &bytes, 0o600)?;
+    Ok(copy != Change::None || original != Change::None)
 }
 
 fn load<T: DeserializeOwned>(layout: &Layout, path: &Path) -> Result<Option<T>> {

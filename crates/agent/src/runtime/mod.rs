@@ -1,8 +1,11 @@
 //! The main loop, and the reconcilers that do all background work.
 
+pub mod background;
 pub mod leader;
 pub mod logging;
 pub mod node_loop;
 pub mod reconciler;
-mod registry;
+mod reconcilers;
+pub mod registry;
+pub mod stall;
 mod waiting;

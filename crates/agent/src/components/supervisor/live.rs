@@ -1,12 +1,12 @@
-//! One running process of a component: its health, its protection, and what it has said of its settings.
+//! One running process of a component: its health, its protection, and the settings that it does not know.
 
 use std::{
+    path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Result;
-use evenkeel_api::layout;
 use evenkeel_config::Component;
 use evenkeel_host::{
     cgroups, logs,
@@ -24,7 +24,11 @@ use evenkeel_plan::{
         unknown_fields,
     },
 };
-use tokio::{sync::watch, task::JoinHandle, time::sleep};
+use tokio::{
+    sync::watch,
+    task::{JoinHandle, spawn_blocking},
+    time::{Instant, sleep, timeout},
+};
 use tracing::{info, warn};
 
 use crate::{
@@ -37,36 +41,41 @@ const PROBE_EVERY: Duration = Duration::from_secs(2);
 /// A cgroup's weights appear only once the kubelet or systemd has enabled their controllers.
 const PROTECT_EVERY: Duration = Duration::from_secs(30);
 const LOG_READ_FOR_UNKNOWN_FIELDS: u64 = 256 * 1024;
+/// Less than a process that has yet to answer is given before it counts as frozen.
+const LOG_IS_READ_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Live {
     pub process: Arc<Process>,
     pub since: Instant,
     pub adopted: bool,
     pub probing: Option<JoinHandle<()>>,
-    sign: watch::Sender<Sign>,
+    probed: watch::Sender<Probed>,
     pub health: Health,
     pub was_healthy: bool,
     pub unhealthy_since: Instant,
     pub stopping: Option<(Stop, JoinHandle<()>)>,
-    /// What it has logged that it does not know, by the time that it was first healthy.
+    /// The config fields that it had logged as unknown by the time that it was first healthy.
     pub unknown_fields: Vec<String>,
     protected_at: Option<Instant>,
     /// Why its protection was last refused.
     refusal: Option<String>,
 }
 
-/// The last look at a process.
+/// The result of a probe.
 #[derive(Clone)]
-pub struct Sign {
+pub struct Probed {
     pub health: Health,
     pub idle_since: Instant,
+    /// By a signal.
     pub stopped: bool,
+    /// Read from its log when it first answers.
+    unknown_fields: Option<Vec<String>>,
 }
 
 impl Live {
     /// A copy, because a borrow is a read lock: a second one while the first is held waits for ever behind a writer.
-    pub fn sign(&self) -> Sign {
-        self.sign.borrow().clone()
+    pub fn last_probe(&self) -> Probed {
+        self.probed.borrow().clone()
     }
 
     pub fn watch(process: Process, adopted: bool, waker: &Waker) -> Self {
@@ -76,7 +85,12 @@ impl Live {
         wake_at_exit(process.clone(), waker.clone());
         Self {
             probing: None,
-            sign: watch::Sender::new(Sign { health: health.clone(), idle_since: now, stopped: false }),
+            probed: watch::Sender::new(Probed {
+                health: health.clone(),
+                idle_since: now,
+                stopped: false,
+                unknown_fields: None,
+            }),
             process,
             since: now,
             adopted,
@@ -90,8 +104,9 @@ impl Live {
         }
     }
 
-    pub fn probe(&mut self, probe: Probe, clients: &SharedClients, waker: &Waker) {
-        let probing = keep_probing(self.process.clone(), probe, clients.clone(), self.sign.clone(), waker.clone());
+    pub fn probe(&mut self, probe: Probe, log: &Path, clients: &SharedClients, waker: &Waker) {
+        let probing =
+            keep_probing(self.process.clone(), probe, log.into(), clients.clone(), self.probed.clone(), waker.clone());
         self.probing = Some(tokio::spawn(probing));
     }
 
@@ -105,8 +120,9 @@ impl Live {
         self.health == Health::Healthy && self.stopping.is_none()
     }
 
-    pub fn take_sign(&mut self, component: Component, needs_are_healthy: bool) {
-        let health = self.sign().health;
+    /// Takes in the last probe's result.
+    pub fn update_health(&mut self, component: Component, needs_are_healthy: bool) {
+        let Probed { health, unknown_fields, .. } = self.last_probe();
         match (&self.health, &health) {
             _ if self.stopping.is_some() => {}
             (Health::Healthy, Health::Sick(why) | Health::Silent(why)) => warn!("{component} is not healthy: {why}"),
@@ -117,9 +133,7 @@ impl Live {
             self.unhealthy_since = Instant::now();
         }
         if health == Health::Healthy && !self.was_healthy {
-            let log = layout::component_log(component);
-            let start = logs::head(&log, self.process.log_offset(), LOG_READ_FOR_UNKNOWN_FIELDS);
-            self.unknown_fields = unknown_fields::in_log(&start.unwrap_or_default());
+            self.unknown_fields = unknown_fields.unwrap_or_default();
             self.was_healthy = true;
         }
         self.health = health;
@@ -133,14 +147,16 @@ impl Live {
         }
         self.protected_at = Some(Instant::now());
         let refusal = protect(component, self.process.pid()).err().map(|error| format!("{error:#}"));
-        if let Some(why) = refusal.as_ref().filter(|_| refusal != self.refusal) {
+        if let Some(why) = &refusal
+            && refusal != self.refusal
+        {
             info!("{component} runs without full protection from pods: {why}");
         }
         self.refusal = refusal;
     }
 }
 
-/// Does all that the kernel allows, and gives the first refusal.
+/// Does all that the kernel allows, and returns the first refusal.
 fn protect(component: Component, pid: u32) -> Result<()> {
     let mut results = Vec::new();
     if priority::has_cpu_and_io_priority(component) {
@@ -155,7 +171,9 @@ fn protect(component: Component, pid: u32) -> Result<()> {
 
 impl Drop for Live {
     fn drop(&mut self) {
-        self.probing.iter().for_each(JoinHandle::abort);
+        if let Some(probing) = &self.probing {
+            probing.abort();
+        }
     }
 }
 
@@ -170,28 +188,35 @@ fn wake_at_exit(process: Arc<Process>, waker: Waker) {
 async fn keep_probing(
     process: Arc<Process>,
     probe: Probe,
+    log: PathBuf,
     clients: SharedClients,
-    sign: watch::Sender<Sign>,
+    probed: watch::Sender<Probed>,
     waker: Waker,
 ) {
     let mut unhealthy_since = Instant::now();
-    let mut cpu_ticks = None;
+    let mut last_cpu_ticks = None;
     loop {
-        let before = sign.borrow().clone();
+        let before = probed.borrow().clone();
         let health = match clients.get() {
             // While it stays healthy, nobody else can have taken its port.
             Ok(clients) if before.health == Health::Healthy => probe::ask(&clients, probe).await,
             Ok(clients) => probe::ask_process(&clients, probe, process.pid()).await,
             Err(_) => before.health.clone(),
         };
+        // Before it counts as healthy, so that no generation is confirmed with a field that is ignored.
+        let mut unknown_fields = before.unknown_fields;
+        if health == Health::Healthy && unknown_fields.is_none() {
+            unknown_fields = Some(read_unknown_fields(log.clone(), process.log_offset()).await);
+        }
         let activity = process.activity();
-        let ticks = activity.map(|activity| activity.cpu_ticks);
-        let is_idle = std::mem::replace(&mut cpu_ticks, ticks) == ticks && matches!(health, Health::Silent(_));
-        let idle_since = if is_idle { before.idle_since } else { Instant::now() };
-        sign.send_replace(Sign {
+        let cpu_ticks = activity.map(|activity| activity.cpu_ticks);
+        let is_idle = cpu_ticks == last_cpu_ticks && matches!(health, Health::Silent(_));
+        last_cpu_ticks = cpu_ticks;
+        probed.send_replace(Probed {
             health: health.clone(),
-            idle_since,
+            idle_since: if is_idle { before.idle_since } else { Instant::now() },
             stopped: activity.is_some_and(|activity| activity.stopped),
+            unknown_fields,
         });
         if health != before.health {
             waker.wake();
@@ -202,5 +227,14 @@ async fn keep_probing(
         } else {
             sleep(eager_pause(unhealthy_since)).await;
         }
+    }
+}
+
+/// A log that cannot be read, or not in time, names none: the process is healthy all the same.
+async fn read_unknown_fields(log: PathBuf, offset: u64) -> Vec<String> {
+    let read = spawn_blocking(move || logs::head(&log, offset, LOG_READ_FOR_UNKNOWN_FIELDS));
+    match timeout(LOG_IS_READ_WITHIN, read).await {
+        Ok(Ok(Ok(start))) => unknown_fields::in_log(&start),
+        _ => Vec::new(),
     }
 }

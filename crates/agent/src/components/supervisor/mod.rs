@@ -4,8 +4,9 @@ mod live;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
+    path::PathBuf,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -22,7 +23,7 @@ use evenkeel_host::{
     process::{self, Launch},
 };
 use evenkeel_plan::{
-    certificates::renewal::Freshness,
+    certificates::renewal::{self, Freshness},
     components::{
         failure,
         render::ProcessSpec,
@@ -31,19 +32,20 @@ use evenkeel_plan::{
         },
         unknown_fields,
     },
+    diagnostics::redaction,
     etcd::maintenance,
     membership::join_state,
     node::{
-        stages::{Reach, Work},
+        stages::{NodeProgress, Reach},
         status::component_state,
     },
     recovery::outdated,
 };
+use tokio::{task::spawn_blocking, time::Instant};
 use tracing::{info, warn};
 
 use self::live::Live;
 use crate::{clients::SharedClients, runtime::reconciler::Waker};
-use evenkeel_plan::certificates::renewal;
 
 const LOG_READ_FOR_DIAGNOSIS: u64 = 256 * 1024;
 
@@ -51,6 +53,20 @@ pub struct Supervisor {
     slots: BTreeMap<Component, Slot>,
     clients: SharedClients,
     waker: Waker,
+    files_of: Box<dyn Fn(Component) -> ProcessFiles>,
+}
+
+#[derive(Default)]
+pub struct ProcessFiles {
+    log: PathBuf,
+    /// Identifies the process to the next agent.
+    record: PathBuf,
+}
+
+impl ProcessFiles {
+    pub fn of(component: Component) -> Self {
+        Self { log: layout::component_log(component), record: layout::process_record(component) }
+    }
 }
 
 /// What the components should be, and where their settings were written.
@@ -59,6 +75,7 @@ pub struct Wanted<'a> {
     pub generation: &'a Generation,
     /// A join is given up only for a failure that repeats itself, because much can go wrong once while a cluster changes.
     pub joining: bool,
+    /// The node is behind its cluster, so etcd may refuse its member until that is rebuilt.
     pub catching_up: bool,
 }
 
@@ -67,7 +84,7 @@ pub struct Wanted<'a> {
 pub struct Lived {
     pub pid: Option<u32>,
     pub healthy: bool,
-    /// How often it has ended unasked with its present settings.
+    /// How often it has exited by itself with its present settings.
     pub exits: u32,
     /// The last of those, with the end of that run's log.
     pub last_exit: Option<(Exit, Arc<str>)>,
@@ -77,6 +94,7 @@ pub struct Lived {
 
 #[derive(Default)]
 struct Slot {
+    files: ProcessFiles,
     hangs: u32,
     exits: u32,
     last_exit: Option<(Exit, Arc<str>)>,
@@ -85,34 +103,34 @@ struct Slot {
     exited_with: Option<String>,
     runs: u32,
     restart_asked: bool,
-    /// Its last process ended unasked.
-    fell: bool,
+    /// Its last process exited by itself.
+    has_crashed: bool,
     failures: u32,
     /// How many starts in a row have failed in a way that speaks against a join.
     false_starts: u32,
     /// The backoff holds only for the fingerprint that failed.
     retry: Option<(Instant, String)>,
     last_failure: Option<String>,
-    /// When something that it needs was last away.
-    shaken: Option<Instant>,
+    /// When a component that it needs was last down.
+    dependency_down_at: Option<Instant>,
 }
 
 impl Supervisor {
-    pub fn new(clients: SharedClients, waker: Waker) -> Self {
-        Self { slots: BTreeMap::new(), clients, waker }
+    pub fn new(clients: SharedClients, waker: Waker, files_of: impl Fn(Component) -> ProcessFiles + 'static) -> Self {
+        Self { slots: BTreeMap::new(), clients, waker, files_of: Box::new(files_of) }
     }
 
-    /// Begins to look after these components, and adopts the processes that an earlier agent started for them.
-    pub fn take_on(&mut self, components: impl IntoIterator<Item = Component>) -> Result<()> {
+    /// Begins to supervise these components, and adopts the processes that an earlier agent started for them.
+    pub fn manage(&mut self, components: impl IntoIterator<Item = Component>) -> Result<()> {
         for component in components {
             let Entry::Vacant(slot) = self.slots.entry(component) else { continue };
-            let record = layout::process_record(component);
-            let live = process::recorded(&record)?.map(|found| Live::watch(found, true, &self.waker));
+            let files = (self.files_of)(component);
+            let live = process::recorded(&files.record)?.map(|found| Live::watch(found, true, &self.waker));
             if let Some(live) = &live {
                 info!("adopted {component}, process {}", live.process.pid());
             }
-            let fell = live.is_none() && record.exists();
-            slot.insert(Slot { runs: live.is_some().into(), live, fell, ..Slot::default() });
+            let has_crashed = live.is_none() && files.record.exists();
+            slot.insert(Slot { runs: live.is_some().into(), live, has_crashed, files, ..Slot::default() });
         }
         Ok(())
     }
@@ -132,13 +150,12 @@ impl Supervisor {
         }
     }
 
-    /// Takes in exits and probe results. It gives the first failure for which a component has no excuse.
-    pub fn observe(&mut self, wanted: &Wanted, reach: Reach) -> Option<Diagnosis> {
+    /// Takes in exits and probe results. Returns the first failure that no outage of a dependency explains.
+    pub fn poll(&mut self, wanted: &Wanted, reach: Reach) -> Option<Diagnosis> {
         let mut first = None;
         for component in self.components() {
-            let is_served = |need: Component| match self.slots.contains_key(&need) {
-                true => self.is_healthy(need) || reach.covers(need),
-                false => reach.api,
+            let is_served = |need: Component| {
+                if self.slots.contains_key(&need) { self.is_healthy(need) || reach.covers(need) } else { reach.api }
             };
             let needs_are_healthy = supervise::needs(component).iter().all(|need| is_served(*need));
             let Some(slot) = self.slots.get_mut(&component) else { continue };
@@ -149,18 +166,23 @@ impl Supervisor {
                 slot.exited_with = present.cloned();
             }
             if !needs_are_healthy {
-                slot.shaken = Some(Instant::now());
+                slot.dependency_down_at = Some(Instant::now());
             }
             if let Some(live) = slot.live.take_if(|live| !live.process.is_running()) {
-                let excused = slot.shaken.is_some_and(|at| at > live.since && at.elapsed() < AFTERSHOCK);
-                first = first.or(slot.ended(component, live, wanted).filter(|_| !excused));
+                let excused = slot.dependency_down_at.is_some_and(|at| at > live.since && at.elapsed() < AFTERSHOCK);
+                let failure = slot.ended(component, live, wanted);
+                if !excused {
+                    first = first.or(failure);
+                }
             }
             if let Some(live) = &mut slot.live {
                 // An adopted process has no probe until the config is rendered.
-                if let Some(spec) = wanted.specs.get(&component).filter(|_| live.probing.is_none()) {
-                    live.probe(spec.probe, &self.clients, &self.waker);
+                if live.probing.is_none()
+                    && let Some(spec) = wanted.specs.get(&component)
+                {
+                    live.probe(spec.probe, &slot.files.log, &self.clients, &self.waker);
                 }
-                live.take_sign(component, needs_are_healthy);
+                live.update_health(component, needs_are_healthy);
                 live.protect(component);
             }
         }
@@ -175,7 +197,7 @@ impl Supervisor {
         self.slots.iter().any(awaits)
     }
 
-    /// What the processes that have the wanted settings say that they do not know.
+    /// The config fields that the processes with the wanted settings have logged as unknown.
     pub fn unknown_fields(&self, wanted: &Wanted) -> Vec<(Component, String)> {
         let mut fields = Vec::new();
         for (component, spec) in wanted.specs {
@@ -204,13 +226,13 @@ impl Supervisor {
         self.slots.get(&component)?.live.as_ref().filter(|live| live.is_healthy()).map(|live| live.process.pid())
     }
 
-    pub fn seen(
+    /// `barred` and `lacks` are left for the caller to fill in.
+    pub fn observed(
         &self,
         component: Component,
         spec: Option<&ProcessSpec>,
         node: &NodeState,
-        work: &Work,
-        lacks: Option<String>,
+        progress: &NodeProgress,
     ) -> ObservedComponent {
         let slot = self.slots.get(&component);
         let is_current = |fingerprint: &str| spec.is_none_or(|spec| spec.fingerprint == fingerprint);
@@ -224,7 +246,7 @@ impl Supervisor {
                 ProcessState::Stopping
             }
             Some(live) => {
-                let sign = live.sign();
+                let probed = live.last_probe();
                 ProcessState::Running(Running {
                     outdated: match live.freshness(spec) {
                         Freshness::Current => false,
@@ -234,11 +256,12 @@ impl Supervisor {
                     health: live.health.clone(),
                     was_healthy: live.was_healthy,
                     unhealthy_for: live.unhealthy_since.elapsed(),
-                    idle_for: sign.idle_since.max(live.unhealthy_since).elapsed(),
-                    stopped_by_signal: sign.stopped,
-                    longest_stall: spec
-                        .filter(|_| component.is_etcd())
-                        .map_or(Duration::ZERO, maintenance::longest_rewrite),
+                    idle_for: probed.idle_since.max(live.unhealthy_since).elapsed(),
+                    stopped_by_signal: probed.stopped,
+                    longest_stall: match spec {
+                        Some(spec) if component.is_etcd() => maintenance::longest_rewrite(spec),
+                        _ => Duration::ZERO,
+                    },
                 })
             }
             None => {
@@ -249,16 +272,17 @@ impl Supervisor {
                 }
             }
         };
-        let has_pods_to_stop =
-            component == Component::Containerd && matches!(life, ProcessState::Running(_)) && !work.pods_are_stopped;
-        let fell = slot.is_some_and(|slot| slot.fell);
+        let has_pods_to_stop = component == Component::Containerd
+            && matches!(life, ProcessState::Running(_))
+            && !progress.pods_are_stopped;
+        let fell = slot.is_some_and(|slot| slot.has_crashed);
         ObservedComponent {
             life,
             held: node.held.contains(&component) || (node.cluster.is_out() && !has_pods_to_stop),
             restart_asked: slot.is_some_and(|slot| slot.restart_asked),
             barred: false,
-            lacks,
-            covered: work.reach.covers(component),
+            lacks: None,
+            covered: progress.reach.covers(component),
             repair: if node.cluster.is_in_maintenance() { Repair::Paused { fell } } else { Repair::Allowed },
         }
     }
@@ -280,13 +304,13 @@ impl Supervisor {
                 env: &spec.env,
                 own_files: &spec.own_files,
                 umask: spec.umask,
-                log: &layout::component_log(component),
-                record: Some(&layout::process_record(component)),
+                log: &slot.files.log,
+                record: Some(&slot.files.record),
                 fingerprint: &spec.fingerprint,
             })
         };
         slot.restart_asked = false;
-        slot.fell = false;
+        slot.has_crashed = false;
         // Failures under other settings say nothing of these, and would slow the verdict on a rebuilt etcd member.
         if slot.retry.as_ref().is_some_and(|(_, failed)| *failed != spec.fingerprint) {
             slot.failures = 0;
@@ -296,8 +320,9 @@ impl Supervisor {
                 info!("started {component}, process {}", process.pid());
                 let mut live = Live::watch(process, false, &self.waker);
                 live.protect(component);
-                live.probe(spec.probe, &self.clients, &self.waker);
-                (slot.live, slot.runs) = (Some(live), slot.runs + 1);
+                live.probe(spec.probe, &slot.files.log, &self.clients, &self.waker);
+                slot.live = Some(live);
+                slot.runs += 1;
                 Ok(())
             }
             Err(error) => {
@@ -313,7 +338,7 @@ impl Supervisor {
         info!("stopping {component}: {reason}");
         let process = live.process.clone();
         let waker = self.waker.clone();
-        let stopping = tokio::task::spawn_blocking(move || {
+        let stopping = spawn_blocking(move || {
             process.stop(reason.grace()).unwrap_or_else(|error| warn!("cannot stop {component}: {error:#}"));
             waker.wake();
         });
@@ -324,26 +349,31 @@ impl Supervisor {
         self.slots.entry(component).and_modify(|slot| slot.restart_asked = true);
     }
 
-    /// Lets it start although repairs are paused.
-    pub fn ask_start(&mut self, component: Component) {
-        self.slots.entry(component).and_modify(|slot| slot.fell = false);
+    /// Lets them start although repairs are paused.
+    pub fn ask_start(&mut self, components: impl IntoIterator<Item = Component>) {
+        for component in components {
+            self.slots.entry(component).and_modify(|slot| slot.has_crashed = false);
+        }
     }
 
-    /// A person has asked, and may have fixed the cause.
+    /// The operator has asked, and may have fixed the cause.
     pub fn forget_backoff(&mut self) {
-        self.slots.values_mut().for_each(|slot| (slot.failures, slot.retry) = (0, None));
+        for slot in self.slots.values_mut() {
+            slot.failures = 0;
+            slot.retry = None;
+        }
     }
 
     pub fn status(&self, all: &BTreeMap<Component, ObservedComponent>) -> Vec<ComponentStatus> {
-        let describe = |(component, seen): (&Component, &ObservedComponent)| {
+        let describe = |(component, observed): (&Component, &ObservedComponent)| {
             let slot = self.slots.get(component)?;
             let (state, reason) =
-                component_state(seen, &supervise::next_step(*component, all), slot.last_failure.as_deref());
+                component_state(observed, &supervise::next_step(*component, all), slot.last_failure.as_deref());
             let pid = slot.live.as_ref().map(|live| live.process.pid());
             Some(ComponentStatus {
                 name: *component,
                 state,
-                healthy: seen.is_healthy(),
+                healthy: observed.is_healthy(),
                 pid,
                 restarts: slot.runs.saturating_sub(1),
                 reason,
@@ -354,7 +384,7 @@ impl Supervisor {
 }
 
 impl Slot {
-    /// Gives a diagnosis if the process failed while it had the settings that are wanted now.
+    /// Returns a diagnosis if the process failed while it had the settings that are wanted now.
     fn ended(&mut self, component: Component, live: Live, wanted: &Wanted) -> Option<Diagnosis> {
         let exit = live.process.collect();
         let message = match (&live.stopping, &live.health) {
@@ -368,13 +398,13 @@ impl Slot {
             }
             (None, _) => failure::describe_exit(component, exit, (!live.adopted).then(|| live.since.elapsed())),
         };
-        self.fell = true;
+        self.has_crashed = true;
         if live.was_healthy && live.since.elapsed() >= STEADY_AFTER {
             self.failures = 0;
         }
         self.back_off(&message, live.process.fingerprint());
         let spec = wanted.specs.get(&component).filter(|spec| spec.fingerprint == live.process.fingerprint())?;
-        let log = logs::tail(&layout::component_log(component), live.process.log_offset(), LOG_READ_FOR_DIAGNOSIS);
+        let log = logs::tail(&self.files.log, live.process.log_offset(), LOG_READ_FOR_DIAGNOSIS);
         let log = log.unwrap_or_default();
         if live.stopping.is_none() {
             self.exits = self.exits.saturating_add(1);
@@ -384,7 +414,7 @@ impl Slot {
             return None;
         }
         let origins = &wanted.generation.origins;
-        let shown_log = evenkeel_plan::diagnostics::redaction::without_env(&log, spec);
+        let shown_log = redaction::without_env(&log, spec);
         let mut diagnosis = failure::component_failure(component, message, &shown_log, &spec.settings, origins);
         // A process that has been healthy did not end because of these.
         if !live.was_healthy {
@@ -408,3 +438,6 @@ impl Slot {
         self.last_failure = Some(failure.into());
     }
 }
+
+#[cfg(test)]
+mod tests;

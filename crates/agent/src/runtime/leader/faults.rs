@@ -1,4 +1,4 @@
-//! The reads and writes of the cluster record that are failing, which `rollout status` gives as its reason for waiting.
+//! The reads and writes of the cluster record that are failing, which `rollout status` and the condition `leader` show.
 //!
 //! They are kept in memory, because the record is what cannot be written.
 
@@ -29,7 +29,7 @@ const ANSWERS_WITHIN: Duration = Duration::from_secs(1);
 pub struct Faults(Mutex<BTreeMap<String, String>>);
 
 impl Faults {
-    /// An error stands until the same attempt succeeds, and is logged when it is news.
+    /// An error stands until the same attempt succeeds, and is logged when it changes.
     pub fn note<T>(&self, attempt: &str, outcome: Result<T>) -> Option<T> {
         match &outcome {
             Ok(_) => self.forget(attempt),
@@ -53,7 +53,7 @@ impl Faults {
         self.lock().clear();
     }
 
-    fn first(&self) -> Option<String> {
+    pub fn first(&self) -> Option<String> {
         self.lock().first_key_value().map(|(attempt, error)| format!("cannot {attempt}: {error}"))
     }
 
@@ -66,7 +66,7 @@ pub fn router(cluster_store: ClusterStore) -> Router {
     Router::new().route(FAULT, get(answer)).with_state(cluster_store)
 }
 
-/// It must answer while the record cannot be read, and it tells no secret.
+/// It must answer while the record cannot be read, and it reveals no secret.
 async fn answer(State(cluster_store): State<ClusterStore>, caller: Caller) -> Result<Json<Option<String>>, Refuse> {
     if cluster_store.last_known_role(caller.key) != Some(Role::Controller) {
         return Err(anyhow!("this node does not know the caller as a controller").into());

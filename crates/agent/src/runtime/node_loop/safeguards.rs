@@ -1,36 +1,34 @@
-//! The loop's part in keeping a copy of a node, or a node from the past, from doing harm.
+//! The loop's part in keeping a cloned node, or one that was reverted to a snapshot, from doing harm.
 
 use evenkeel_api::status::Progress;
-use evenkeel_plan::membership::duplicate;
+use evenkeel_plan::{membership::duplicate, recovery::outdated, rollout::following};
 use tracing::{info, warn};
 
 use super::NodeLoop;
-use evenkeel_plan::recovery::outdated;
-use evenkeel_plan::rollout::following;
 
 impl NodeLoop {
     /// Stores what the safeguards have found, before anything is rendered or started.
-    pub(super) fn heed_safeguards(&mut self) {
-        let original = self.registry.cluster.safeguards.original();
+    pub(super) fn store_safeguard_findings(&mut self) {
+        let original = self.reconcilers.original_node();
         self.local.address.is_vacant = original == Progress::Done(None);
-        if let Progress::Done(Some(place)) = original {
-            let failure = duplicate::diagnosis(&self.local.node.identity.name, place);
+        if let Progress::Done(Some(address)) = original {
+            let failure = duplicate::diagnosis(&self.local.node.identity.name, address);
             if self.store(|node| node.cluster.stay_out_as_duplicate(failure.clone())) {
                 warn!("{}", failure.message);
             }
         }
-        if self.registry.cluster.safeguards.new_epoch() == Progress::Done(()) {
-            self.refreshed = None;
+        if self.reconcilers.has_stored_new_epoch() {
+            self.schedule.request_refresh();
         }
-        self.keep_up_with_the_record();
+        self.catch_up_with_record();
     }
 
-    fn keep_up_with_the_record(&mut self) {
-        let Some(settled) = self.registry.cluster.safeguards.settled() else { return };
+    fn catch_up_with_record(&mut self) {
+        let Some(settled) = self.reconcilers.settled_in_record() else { return };
         if outdated::has_no_way_back(&self.local.node, &settled) && self.store(following::pass_point_of_no_return) {
             info!("the cluster has left this node's former versions behind: there is no way back");
         }
-        let Some(secrets) = self.local.secrets.as_ref().filter(|_| settled.keys.is_some()) else { return };
+        let (Some(secrets), Some(_)) = (&self.local.secrets, &settled.keys) else { return };
         let in_use = secrets.at_rest.clone();
         let mut after = self.local.node.clone();
         outdated::adopt_keys(&mut after, &settled, &in_use);
@@ -41,7 +39,7 @@ impl NodeLoop {
             warn!("this node had a key for Secrets that the cluster has retired, and has taken up the cluster's");
         } else {
             // A full disk must not let the API server start with the retired key.
-            self.registry.cluster.safeguards.forget_record();
+            self.reconcilers.safeguards.forget_record();
         }
     }
 }

@@ -1,0 +1,258 @@
+//! Every reconciler and condition of the agent is registered here. The submodules give each its input.
+
+mod addons;
+mod cluster;
+mod cluster_duties;
+mod etcd;
+mod node;
+mod rollout;
+mod safeguards;
+
+use std::collections::BTreeMap;
+
+use evenkeel_api::membership::Role;
+use evenkeel_config::Component;
+use evenkeel_plan::{
+    etcd::health::Finding,
+    node::conditions::{Affects, COMPONENTS, MEMBERSHIP, StageName},
+};
+use tokio::sync::watch;
+
+use self::{addons::Addons, rollout::CachedCandidate, safeguards::Safeguards};
+use super::{
+    leader::Leader,
+    reconciler::Waker,
+    registry::{AwaitedBy, ConditionHandle, Handle, Registry},
+};
+use crate::{
+    addons::Unwanted,
+    certificates::Keys,
+    clients::cluster_store::ClusterStore,
+    components::{leader_election::StaleLeases, reach::ReachProbe},
+    diagnostics::{metrics::Metrics, routes},
+    etcd::{
+        disk_reserve::DiskReserve,
+        events::{Events, Notices},
+        health::{HealthCheck, Watched},
+        maintenance::EtcdMaintenance,
+    },
+    kubernetes::{node_object::NodeObject, objects::Objects},
+    membership::duplicate::FindOriginal,
+    network::{Network, overlay::Overlay},
+    node::{
+        assets::{Assets, Known},
+        collect::Collect,
+        heartbeat::Heartbeats,
+        housekeeping::Housekeeping,
+        images::{Archives, OwnImages},
+        local::Local,
+        memory_reservation::RoomForReservation,
+        stop_pods::StopPods,
+        verify::{self, Verify},
+    },
+    recovery::{
+        epoch::Epochs,
+        record_check::RecordCheck,
+        regression::{Election, NewEpoch},
+        scheduled_backups::Snapshots,
+    },
+    rollout::{assignment::Assigned, record::Record},
+    server::listener::{Bulletin, Listener},
+    storage::{mounts::VolumeMounts, provisioner::Volumes},
+};
+
+pub struct Reconcilers {
+    assets: Handle<Assets>,
+    keys: Handle<Keys>,
+    pub files: ConditionHandle,
+    etcd: ConditionHandle,
+    pub components: ConditionHandle,
+    node_object: Handle<NodeObject>,
+    images: Handle<OwnImages>,
+    dns_image: ConditionHandle,
+    network: Handle<Network>,
+    overlay: Handle<Overlay>,
+    node_api: Handle<Listener>,
+    record: Handle<Record>,
+    archives: Handle<Archives>,
+    housekeeping: Handle<Housekeeping>,
+    objects: Handle<Objects>,
+    verification: Handle<Verify>,
+    dns: ConditionHandle,
+    membership: ConditionHandle,
+
+    heartbeat: Handle<Heartbeats>,
+    reach: Handle<ReachProbe>,
+    metrics: Handle<Metrics>,
+    volume_mounts: Handle<VolumeMounts>,
+    stale_leases: Handle<StaleLeases>,
+    memory_reservation: Handle<RoomForReservation>,
+    stop_pods: Handle<StopPods>,
+
+    etcd_health: Handle<HealthCheck>,
+    etcd_maintenance: Handle<EtcdMaintenance>,
+    etcd_events: Handle<Events>,
+    disk_reserve: Handle<DiskReserve>,
+    backups: Handle<Snapshots>,
+
+    assignment: Handle<Assigned>,
+    staging: Handle<Assets>,
+    unused_binaries: Handle<Collect>,
+
+    epochs: Handle<Epochs>,
+    duplicate_check: Handle<FindOriginal>,
+    record_check: Handle<RecordCheck>,
+    epoch_election: Handle<Election>,
+    new_epoch: Handle<NewEpoch>,
+
+    leader: Handle<Leader>,
+    provisioner: Handle<Volumes>,
+    unwanted_addons: Handle<Unwanted>,
+    pub addons: Addons,
+
+    pub registry: Registry,
+    cluster_store: ClusterStore,
+    /// What the node API and the metrics serve.
+    pub bulletin: watch::Sender<Bulletin>,
+    // These change without interrupting a run, unlike an input.
+    known_assets: watch::Sender<Known>,
+    known_for_staging: watch::Sender<Known>,
+    watched_etcd: watch::Sender<Option<Watched>>,
+
+    pub safeguards: Safeguards,
+    /// What the health check has found of each local etcd member, as of this pass.
+    pub etcd_findings: BTreeMap<Component, Finding>,
+    candidate: Option<CachedCandidate>,
+    /// Rises with each command that wants a new verification.
+    verification_round: u64,
+    last_verified: Option<verify::Input>,
+    /// The serial of the generation for which the built-in objects have been applied.
+    objects_applied_for: Option<u64>,
+    /// Without the administrators' ClusterRoleBinding, Helm would be refused.
+    has_bound_admins: bool,
+}
+
+impl Reconcilers {
+    pub fn start(local: &Local, waker: &Waker) -> Self {
+        use AwaitedBy::{AddonCommands, NodeCommands, Nothing};
+        const ASSETS: Affects = Affects::stage(StageName::Assets);
+        const CORE: Affects = Affects::stage(StageName::Core);
+        const ADDONS: Affects = Affects::stage(StageName::Addons);
+        const NO_STAGE: Affects = Affects::NOTHING;
+
+        let layout = || local.layout.clone();
+        let clients = || local.clients();
+        let controllers = || local.controllers();
+        let cluster_store = ClusterStore::new(clients(), layout());
+        let store = || cluster_store.clone();
+        let bulletin = watch::Sender::new(None);
+        let known_assets = watch::Sender::default();
+        let known_for_staging = watch::Sender::default();
+        let watched_etcd = watch::Sender::new(None);
+        let notices = Notices::default();
+
+        let epochs = Epochs::new(store());
+        let volume_mounts = VolumeMounts::new(layout());
+        let mut routes = epochs
+            .router()
+            .merge(routes::router(bulletin.subscribe(), layout()))
+            .merge(volume_mounts.router(bulletin.subscribe()));
+        if local.node.role == Role::Controller {
+            routes = routes.merge(cluster_store.router());
+        }
+        let assets = Assets::new(local.layout.store(), known_assets.subscribe());
+        let staging = Assets::new(local.layout.store(), known_for_staging.subscribe());
+        let keys = Keys { controllers: controllers(), layout: layout(), deliveries: 0 };
+        let images = OwnImages { clients: clients(), containerd_root: local.layout.containerd_root(), tagged: None };
+        let verify = Verify { clients: clients(), controllers: (local.node.role == Role::Worker).then(controllers) };
+        let heartbeats = Heartbeats::new(controllers(), local.node.cluster.receipt.clone());
+        let metrics = Metrics { bulletin: bulletin.subscribe(), layout: layout() };
+        let etcd_health = HealthCheck::new(clients(), layout(), watched_etcd.subscribe());
+        let etcd_maintenance = EtcdMaintenance::new(clients(), layout(), watched_etcd.subscribe(), notices.clone());
+        let etcd_events = Events::new(clients(), watched_etcd.subscribe(), notices);
+
+        let mut registry = Registry::new(waker.clone());
+        Self {
+            // What the node's health depends on. Of two conditions in the same state, a stage shows the earlier one.
+            assets: registry.start("assets", ASSETS.fails_change(), NodeCommands, assets),
+            keys: registry.start("keys", CORE, NodeCommands, keys),
+            files: registry.condition("files", CORE.gates_verification().fails_change()),
+            etcd: registry.condition("etcd", CORE),
+            components: registry.condition(COMPONENTS, CORE),
+            node_object: registry.start("node", CORE, NodeCommands, NodeObject(controllers())),
+            images: registry.start("images", CORE.gates_verification(), NodeCommands, images),
+            dns_image: registry.condition("dns-image", CORE),
+            network: registry.start("network", CORE.gates_verification(), NodeCommands, Network::new(layout())),
+            overlay: registry.start("overlay", CORE.gates_verification(), NodeCommands, Overlay::new(clients())),
+            node_api: registry.start("node-api", CORE, NodeCommands, Listener::new(bulletin.subscribe(), routes)),
+            record: registry.start("record", CORE.fails_change(), NodeCommands, Record(clients())),
+            archives: registry.start("image-archives", CORE, NodeCommands, Archives::new(clients())),
+            housekeeping: registry.start("housekeeping", CORE, NodeCommands, Housekeeping),
+            objects: registry.start(
+                "objects",
+                ADDONS.gates_verification().fails_change(),
+                NodeCommands,
+                Objects(store()),
+            ),
+            // A command asks for a new verification through its input.
+            verification: registry.start("verification", ADDONS, Nothing, verify),
+            dns: registry.condition("dns", ADDONS),
+            membership: registry.condition(MEMBERSHIP, ADDONS.fails_change()),
+
+            // The node's other work.
+            heartbeat: registry.start("heartbeat", NO_STAGE, Nothing, heartbeats),
+            reach: registry.start("control-plane-probe", NO_STAGE, Nothing, ReachProbe(clients())),
+            metrics: registry.start("metrics", NO_STAGE, Nothing, metrics),
+            volume_mounts: registry.start("volume-mounts", NO_STAGE, Nothing, volume_mounts),
+            stale_leases: registry.start("stale-leases", NO_STAGE, Nothing, StaleLeases(clients())),
+            memory_reservation: registry.start("memory-reservation", NO_STAGE, Nothing, RoomForReservation(clients())),
+            stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
+
+            // The local etcd members. What these find counts through the condition `etcd`.
+            etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),
+            etcd_maintenance: registry.start("etcd-maintenance", NO_STAGE, Nothing, etcd_maintenance),
+            etcd_events: registry.start("etcd-events", NO_STAGE, Nothing, etcd_events),
+            disk_reserve: registry.start("etcd-disk-reserve", NO_STAGE, Nothing, DiskReserve::default()),
+            backups: registry.start("backups", NO_STAGE, Nothing, Snapshots::new(clients(), layout())),
+
+            // The node's part in a rollout.
+            assignment: registry.start("next-generation", NO_STAGE, Nothing, Assigned(controllers())),
+            staging: registry.start("next-assets", NO_STAGE, Nothing, staging),
+            unused_binaries: registry.start("unused-binaries", NO_STAGE, Nothing, Collect(local.layout.store())),
+
+            // Restores, and nodes that were cloned or rolled back to a snapshot.
+            epochs: registry.start("epochs", NO_STAGE, Nothing, epochs),
+            duplicate_check: registry.start("duplicate-check", NO_STAGE, Nothing, FindOriginal),
+            record_check: registry.start("record-check", NO_STAGE, Nothing, RecordCheck::new(store())),
+            epoch_election: registry.start("epoch-election", NO_STAGE, Nothing, Election::new(store())),
+            new_epoch: registry.start("new-epoch", NO_STAGE, Nothing, NewEpoch(layout())),
+
+            // Work for the whole cluster. Each add-on is registered when the config names it.
+            leader: registry.start("leader", NO_STAGE, Nothing, Leader::new(store())),
+            provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, Volumes::new(store())),
+            unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, Unwanted(store())),
+            addons: Addons::default(),
+
+            registry,
+            cluster_store,
+            bulletin,
+            known_assets,
+            known_for_staging,
+            watched_etcd,
+            safeguards: Safeguards::new(),
+            etcd_findings: BTreeMap::new(),
+            candidate: None,
+            verification_round: 0,
+            last_verified: None,
+            objects_applied_for: None,
+            has_bound_admins: false,
+        }
+    }
+
+    /// Makes all that a command waits for run again now, and asks for a new verification.
+    pub fn rerun(&mut self) {
+        self.verification_round += 1;
+        self.registry.rerun(AwaitedBy::NodeCommands);
+        self.registry.rerun(AwaitedBy::AddonCommands);
+    }
+}
