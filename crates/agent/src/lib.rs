@@ -68,7 +68,7 @@ pub fn run() -> Result<()> {
     tracing::info!("agent {} started as process {}", env!("CARGO_PKG_VERSION"), std::process::id());
     let (to_loop, events) = mpsc::channel();
     let node_loop = NodeLoop::new(layout, node, Waker(to_loop.clone()))?;
-    stall::relay(requests, to_loop, node_loop.bulletin())?;
+    stall::relay(requests, to_loop, node_loop.published_status())?;
     let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
     node_loop.run(&events)
 }

@@ -177,7 +177,7 @@ impl FromStr for Log {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct LogOrder {
+pub struct LogRequest {
     pub log: Log,
     /// The `end` of an earlier page. Without it, the log is read from the start.
     pub after: Option<u64>,
@@ -192,7 +192,7 @@ pub struct LogPage {
 
 impl LogPage {
     /// Removes control characters, so that another node cannot send escape sequences to the administrator's terminal.
-    pub fn tamed(self) -> Self {
+    pub fn without_control_characters(self) -> Self {
         Self { text: self.text.replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), " "), ..self }
     }
 }

@@ -44,7 +44,7 @@ pub const NODE: &str = "/v1/node";
 /// For a worker. POST its public keys in PEM, by the certificate's name, gives the certificates in PEM by the same names.
 /// While it has no Node the answer is a conflict, which [`NODE`] ends.
 pub const CERTIFICATES: &str = "/v1/certificates";
-/// For any member. POST [`ProbeOrder`] runs a pod on the caller's node, and gives `null` once that has done its work.
+/// For any member. POST [`ProbeRequest`] runs a pod on the caller's node, and gives `null` once that has done its work.
 pub const PROBE: &str = "/v1/probe";
 /// For any member. GET `ASSETS/SHA256` gives one of the cluster's binaries, and takes a `Range`.
 pub const ASSETS: &str = "/v1/assets";
@@ -59,7 +59,7 @@ pub const NODE_REQUEST: &str = "/v1/wish";
 
 /// For controllers. GET gives the cluster's `Secrets`.
 pub const SECRETS: &str = "/v1/secrets";
-/// For controllers. GET lists [`TokenInfo`]. POST [`TokenOrder`] gives a token. DELETE `TOKENS/ID` revokes one.
+/// For controllers. GET lists [`TokenInfo`]. POST [`TokenRequest`] gives a token. DELETE `TOKENS/ID` revokes one.
 pub const TOKENS: &str = "/v1/tokens";
 /// For controllers. GET gives the rollout's `View`. POST a `RolloutRequest` begins one, and gives the same.
 pub const ROLLOUT: &str = "/v1/rollout";
@@ -85,7 +85,7 @@ pub const STATUS: &str = "/v1/status";
 pub const EXAMINATION: &str = "/v1/examination";
 /// As [`STATUS`]. GET gives the node's part of a support bundle, as texts by their file names.
 pub const EVIDENCE: &str = "/v1/evidence";
-/// As [`STATUS`]. POST `LogOrder` gives a `LogPage`, or `null` if there is no such log.
+/// As [`STATUS`]. POST `LogRequest` gives a `LogPage`, or `null` if there is no such log.
 pub const LOG: &str = "/v1/log";
 /// As [`STATUS`]. POST a `Request` about a local volume gives its `Reply`.
 pub const VOLUME: &str = "/v1/volume";
@@ -255,7 +255,7 @@ pub enum Milestone {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ProbeOrder {
+pub struct ProbeRequest {
     /// The node's own helper image.
     pub image: String,
     /// False while the node awaits a CNI: the pod then runs on the host's network, and resolves nothing.
@@ -334,7 +334,7 @@ pub struct EtcdMemberInfo {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct TokenOrder {
+pub struct TokenRequest {
     pub role: Role,
     pub ttl_seconds: u64,
     /// Absent: one for a controller, and any number for a worker.

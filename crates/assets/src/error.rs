@@ -41,7 +41,7 @@ impl Error {
     }
 
     /// Whether the same call may work later, as after a full disk.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         self.kind == Kind::Transient
     }
 

@@ -138,7 +138,7 @@ impl<'a> Job<'a> {
 
     /// Sleeps after a transient error, and returns any other error.
     pub fn back_off(&self, name: &str, error: Error, delays: &mut impl Iterator<Item = Duration>) -> Result<()> {
-        if !error.is_passing() {
+        if !error.is_transient() {
             return Err(error);
         }
         let delay = delays.next().unwrap_or(self.pace.longest_retry);
@@ -169,7 +169,7 @@ impl<'a> Job<'a> {
                         *result = self.check_cancelled().and_then(|()| work(item));
                         if let Err(error) = result
                             && !error.is_cancelled()
-                            && !error.is_passing()
+                            && !error.is_transient()
                         {
                             self.failure.get_or_init(|| error.clone());
                         }

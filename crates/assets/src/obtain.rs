@@ -204,7 +204,7 @@ impl Fetch<'_> {
         self.job.working(format!("unpacking {}", remote.name));
         let files = Collector::new(self.job, self.intake, artifact, version, &shown(&remote.url)).download(&path);
         let files = files.and_then(|files| self.confirm(key, files));
-        if !files.as_ref().is_err_and(|error| error.is_passing() || error.is_cancelled()) {
+        if !files.as_ref().is_err_and(|error| error.is_transient() || error.is_cancelled()) {
             download::discard(self.intake, &path);
         }
         files.map_err(|error| error.at(remote.url_field))

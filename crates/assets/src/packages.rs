@@ -205,11 +205,11 @@ mod tests {
         let packages = ["coredns".into(), "kubernetes-node==1.34.77".into()];
         let absent = "  kubernetes-node ==1.34.77 * does not exist (perhaps a typo or a missing channel).";
         let error = conda_failure(&packages, absent);
-        assert_eq!((error.is_passing(), &*error.to_string()), (false, "conda-forge has no kubernetes-node 1.34.77"));
+        assert_eq!((error.is_transient(), &*error.to_string()), (false, "conda-forge has no kubernetes-node 1.34.77"));
 
         let offline = "Download error (6) Could not resolve hostname [https://me:s3cret@channel.test/repodata.json]";
         let error = conda_failure(&packages, &format!("{offline}\n{absent}"));
-        assert!(error.is_passing());
+        assert!(error.is_transient());
         assert!(error.to_string().ends_with("resolve hostname [https://channel.test/repodata.json]"), "{error}");
     }
 

@@ -187,7 +187,7 @@ impl Bucket {
         };
         for tried in 1..TRIES {
             match once() {
-                Err(error) if error.is_passing() => thread::sleep(Duration::from_millis(500 * tried)),
+                Err(error) if error.is_transient() => thread::sleep(Duration::from_millis(500 * tried)),
                 outcome => return outcome,
             }
         }

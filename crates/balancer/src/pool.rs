@@ -133,11 +133,12 @@ impl Pool {
             if balancing::should_abandon(&server.state.borrow(), &states, grace, self.now.get()) {
                 tracing::warn!("{} {} is still not ready: moving its clients", self.kind, server.address);
                 server.cut_clients(Instant::now());
-            } else if matches!(self.kind, Kind::Etcd) && balancing::is_relieved(&server.state.borrow(), &states) {
+            } else if matches!(self.kind, Kind::Etcd) && balancing::should_cut_unlisted(&server.state.borrow(), &states)
+            {
                 tracing::info!("{} {} has left the list: moving its clients", self.kind, server.address);
                 server.cut_clients(Instant::now());
             } else if matches!(self.kind, Kind::Etcd)
-                && balancing::should_bring_home(&server.state.borrow(), &states, self.now.get())
+                && balancing::should_move_to_local(&server.state.borrow(), &states, self.now.get())
             {
                 if !server.logged_move.replace(true) {
                     tracing::info!("moving the clients of {} {} to this node's own", self.kind, server.address);

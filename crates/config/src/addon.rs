@@ -46,7 +46,7 @@ pub struct Addon {
     pub timeout: Span,
     /// Kinds that may be pruned although they hold data or other objects. Such kinds are kept unless they are listed
     /// here.
-    pub prune: BTreeSet<Precious>,
+    pub prune: BTreeSet<ProtectedKind>,
     /// Restore the add-on's objects when someone changes or deletes them.
     pub repair: bool,
     /// Marks the add-on as the CNI: `up` then waits for the pod network, and `--vanilla` keeps the add-on.
@@ -75,7 +75,7 @@ impl Default for Addon {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub enum Precious {
+pub enum ProtectedKind {
     Namespace,
     CustomResourceDefinition,
     PersistentVolumeClaim,

@@ -82,7 +82,7 @@ impl Cluster {
         let began = Instant::now();
         loop {
             match self.ask_once(REQUEST_TIMEOUT, &call) {
-                Err(error) if error.is_passing() && began.elapsed() < RETRY_FOR => {
+                Err(error) if error.is_transient() && began.elapsed() < RETRY_FOR => {
                     output::detail(format_args!("trying again: {error}"));
                     thread::sleep(POLL_EVERY);
                 }
@@ -116,7 +116,7 @@ impl Cluster {
                         outcome.pending
                     }
                     Err(error) if ends_in_refusal && error.code() == Some(Code::Removed) => None,
-                    Err(error) if error.is_passing() => Some(error.to_string()),
+                    Err(error) if error.is_transient() => Some(error.to_string()),
                     Err(error) => return Err(error.into()),
                 };
             let Some(pending) = pending else { return Ok(()) };

@@ -62,7 +62,7 @@ impl Fleet {
     ) -> Result<T, Error> {
         let client = Client::to_node(&self.cluster.node.key, contact.key, contact.endpoints.node_api);
         let client = client.map_err(|error| Error::Unreachable(format!("{error:#}")))?;
-        call(client.patient(timeout)).await.map_err(|error| match error {
+        call(client.with_answer_timeout(timeout)).await.map_err(|error| match error {
             Error::Refused(Refusal { code, diagnosis }) => Error::Refused(code.because(printable(&diagnosis.message))),
             other => other,
         })

@@ -67,7 +67,7 @@ impl Stages {
     }
 
     pub fn show(&mut self, status: &Status) {
-        self.timeline.take_in(status, self.began.elapsed());
+        self.timeline.record_status(status, self.began.elapsed());
         self.show_components(status);
         if !self.enabled {
             return;

@@ -218,7 +218,7 @@ fn timed_out(timeout: Duration, status: Option<&Status>) -> Failure {
     let components =
         components.filter_map(|component| Some(format!("{}: {}", component.name, component.reason.as_ref()?)));
     let mut details: Vec<_> = stages.chain(components).collect();
-    details.extend(status.iter().flat_map(|status| evenkeel_plan::addons::troubles(&status.addons)));
+    details.extend(status.iter().flat_map(|status| evenkeel_plan::addons::unready(&status.addons)));
     match status {
         Some(status) => {
             details.extend(status.verifying.clone().filter(|what| !details.iter().any(|line| line.ends_with(what))))

@@ -36,7 +36,7 @@ pub enum HelmError {
 }
 
 /// The outcome of a Helm command that could be started.
-pub type Said<T> = Result<T, HelmError>;
+pub type HelmResult<T> = Result<T, HelmError>;
 
 impl<'a> Helm<'a> {
     pub fn new(
@@ -58,7 +58,7 @@ impl<'a> Helm<'a> {
     }
 
     /// Returns Helm's output.
-    pub fn run(&self, args: &[String], timeout: Duration) -> Result<Said<String>> {
+    pub fn run(&self, args: &[String], timeout: Duration) -> Result<HelmResult<String>> {
         let log = self.directory.join("output");
         let began = Instant::now();
         let mut child = Child::spawn_with(self.binary, args, &self.environment, &self.directory, &log)?;
@@ -82,7 +82,7 @@ impl<'a> Helm<'a> {
     }
 
     /// Returns the chart's archive.
-    pub fn pull(&self, pull: &Pull) -> Result<Said<Vec<u8>>> {
+    pub fn pull(&self, pull: &Pull) -> Result<HelmResult<Vec<u8>>> {
         for (name, content) in &pull.files {
             self.write(name, content.as_bytes())?;
         }

@@ -110,7 +110,7 @@ impl ManagedFiles {
     }
 
     /// Removes the file, or restores the one that it replaced.
-    pub fn take_away(&mut self, path: &Path) -> Result<()> {
+    pub fn remove(&mut self, path: &Path) -> Result<()> {
         match self.list.files.get(path) {
             Some(Placed { has_original: true, .. }) => {
                 // If the original is not there, it is back already.
@@ -147,7 +147,7 @@ mod tests {
 
         let mut managed_files = ManagedFiles::load(list).unwrap();
         for path in managed_files.paths() {
-            managed_files.take_away(&path).unwrap();
+            managed_files.remove(&path).unwrap();
         }
         assert_eq!([&old, &binary].map(|path| fs::read_to_string(path).unwrap()), ["theirs"; 2]);
         assert!(!new.exists() && !original_of(&old).exists());

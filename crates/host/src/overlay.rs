@@ -9,7 +9,9 @@ use evenkeel_plan::{
         overlay::{Overlay, SUBNET_ENV, SUBNET_ENV_DIRECTORY, device_name},
         peer_changes::PeerChange,
         peers::Peer,
-        tunnels::{ObservedOverlay, OverlayStep, device_is_right, is_our_direct_route, next_steps, peer_change_steps},
+        tunnels::{
+            ObservedOverlay, OverlayStep, device_is_configured, is_our_direct_route, next_steps, peer_change_steps,
+        },
     },
 };
 use ipnet::Ipv4Net;
@@ -133,7 +135,7 @@ fn converge(
         let steps = next_steps(overlay, underlay, peers.as_deref(), &seen);
         reached = None;
         if let Some(device) = index
-            && device_is_right(overlay, underlay, &seen)
+            && device_is_configured(overlay, underlay, &seen)
         {
             let end =
                 End { address: underlay.address, device, underlay: underlay.link.index, links: seen.links.clone() };
@@ -165,7 +167,7 @@ fn explain(step: &OverlayStep, device: &str, error: std::io::Error) -> anyhow::E
         (OverlayStep::CreateDevice { .. }, Some(libc::EEXIST)) => {
             anyhow!("another VXLAN link has the same VNI and port")
         }
-        (OverlayStep::RaiseDevice { .. }, Some(libc::EADDRINUSE)) => {
+        (OverlayStep::SetDeviceUp { .. }, Some(libc::EADDRINUSE)) => {
             anyhow!("its UDP port is taken; `ss -ulpn` shows by what")
         }
         _ => error.into(),

@@ -86,7 +86,7 @@ impl Client {
     }
 
     /// Sets how long a connected server may take to answer. A dead host is still noticed sooner.
-    pub fn patient(&self, timeout: Duration) -> Self {
+    pub fn with_answer_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
     }
 
@@ -251,7 +251,7 @@ mod tests {
     use tokio::{net::TcpListener, sync::watch};
 
     use super::*;
-    use crate::Showing;
+    use crate::ServerIdentity;
 
     #[tokio::test]
     async fn a_node_may_answer_with_256_kib_and_no_more() {
@@ -259,7 +259,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let client = Client::to_node(&key, key.digest().unwrap(), listener.local_addr().unwrap()).unwrap();
         let router = Router::new().route("/{size}", get(async |Path(size): Path<usize>| Json("x".repeat(size - 2))));
-        tokio::spawn(crate::serve(listener, watch::channel(Showing::own(&key).unwrap()).1, router));
+        tokio::spawn(crate::serve(listener, watch::channel(ServerIdentity::own(&key).unwrap()).1, router));
         client.get::<String>("/262144").await.unwrap();
         let error = client.get::<String>("/262145").await.unwrap_err();
         assert!(error.to_string().contains("length limit"), "{error}");

@@ -36,7 +36,7 @@ impl Error {
     }
 
     /// Whether the same request can succeed later with nobody's help.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unreachable(_)) || matches!(self.code(), Some(Code::Unavailable | Code::Throttled))
     }
 }

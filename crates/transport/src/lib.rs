@@ -19,10 +19,10 @@ pub use client::{Client, Download};
 pub use dial::key_at;
 pub use error::Error;
 pub use file::send_file;
-pub use open::serve_openly;
+pub use open::serve_plain_http;
 pub use refuse::Refuse;
 pub use server::{Caller, Limits, serve, serve_within};
-pub use tls::Showing;
+pub use tls::ServerIdentity;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -16,7 +16,7 @@ const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Never ends. Dropping it ends its connections too.
-pub async fn serve_openly(listener: TcpListener, router: Router) {
+pub async fn serve_plain_http(listener: TcpListener, router: Router) {
     let mut connections = JoinSet::new();
     loop {
         if connections.len() >= MAX_CONNECTIONS {

@@ -12,10 +12,10 @@ use anyhow::{Context, Result};
 use axum::{Json, Router, routing::get};
 use evenkeel_api::node_api::ROLL_CALL;
 use evenkeel_pki::NodeKey;
-use evenkeel_plan::site::bootstrap::{Peer, Word};
+use evenkeel_plan::site::bootstrap::{Peer, PeerAnswer};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use crate::{Client, Showing, key_at};
+use crate::{Client, ServerIdentity, key_at};
 
 /// Answers at the node API's port, until it is dropped.
 pub struct Waiting {
@@ -29,7 +29,7 @@ impl Waiting {
         let has_heard = Arc::new(AtomicBool::new(false));
         let shown = has_heard.clone();
         let router = Router::new().route(ROLL_CALL, get(async move || Json(shown.load(Ordering::Relaxed))));
-        let server = crate::serve(listener, watch::channel(Showing::own(key)?).1, router);
+        let server = crate::serve(listener, watch::channel(ServerIdentity::own(key)?).1, router);
         Ok(Self { has_heard, _server: JoinSet::from_iter([server]) })
     }
 
@@ -43,15 +43,15 @@ impl Waiting {
     }
 }
 
-pub async fn ask(own: &NodeKey, peer: &Peer) -> Word {
+pub async fn ask(own: &NodeKey, peer: &Peer) -> PeerAnswer {
     let ask = async {
         if key_at(own, peer.node_api).await? != peer.key {
-            return Ok(Word::IsNode);
+            return Ok(PeerAnswer::IsNode);
         }
         let has_heard = Client::to_node(own, peer.key, peer.node_api)?.get(ROLL_CALL).await?;
-        anyhow::Ok(if has_heard { Word::HasHeardOfCluster } else { Word::NeverJoined })
+        anyhow::Ok(if has_heard { PeerAnswer::HasHeardOfCluster } else { PeerAnswer::NeverJoined })
     };
-    ask.await.unwrap_or(Word::Silent)
+    ask.await.unwrap_or(PeerAnswer::Silent)
 }
 
 #[cfg(test)]
@@ -67,11 +67,11 @@ mod tests {
         let node_api = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
         let peer =
             |key: &NodeKey| Peer { name: "n2".into(), role: Role::Controller, node_api, key: key.digest().unwrap() };
-        assert_eq!(ask(&own, &peer(&listed)).await, Word::Silent);
+        assert_eq!(ask(&own, &peer(&listed)).await, PeerAnswer::Silent);
         let waiting = Waiting::at(node_api, &listed).await.unwrap();
-        assert_eq!(ask(&own, &peer(&listed)).await, Word::NeverJoined);
-        assert_eq!(ask(&own, &peer(&other)).await, Word::IsNode);
+        assert_eq!(ask(&own, &peer(&listed)).await, PeerAnswer::NeverJoined);
+        assert_eq!(ask(&own, &peer(&other)).await, PeerAnswer::IsNode);
         waiting.hear_of_cluster();
-        assert_eq!(ask(&own, &peer(&listed)).await, Word::HasHeardOfCluster);
+        assert_eq!(ask(&own, &peer(&listed)).await, PeerAnswer::HasHeardOfCluster);
     }
 }

@@ -30,7 +30,7 @@ use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
 use crate::{
-    Refuse, Showing,
+    Refuse, ServerIdentity,
     connection_limiter::{ConnectionLimiter, Permit},
     dial, lock,
     throttle::{Throttle, ThrottleKey},
@@ -96,11 +96,16 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 }
 
 /// Never ends. Dropping it ends its connections too.
-pub async fn serve(listener: TcpListener, showing: watch::Receiver<Showing>, router: Router) {
+pub async fn serve(listener: TcpListener, showing: watch::Receiver<ServerIdentity>, router: Router) {
     serve_within(Limits::default(), listener, showing, router).await;
 }
 
-pub async fn serve_within(limits: Limits, listener: TcpListener, showing: watch::Receiver<Showing>, router: Router) {
+pub async fn serve_within(
+    limits: Limits,
+    listener: TcpListener,
+    showing: watch::Receiver<ServerIdentity>,
+    router: Router,
+) {
     let server = Arc::new(Server { router, limits, throttle: Mutex::default() });
     let connection_limiter = ConnectionLimiter::default();
     let mut connections = JoinSet::new();
@@ -134,7 +139,7 @@ impl Server {
     /// A connection that fails is not logged: anyone can make one.
     async fn serve_connection(
         &self,
-        shown: Showing,
+        shown: ServerIdentity,
         stream: TcpStream,
         address: SocketAddr,
         permit: &Permit,

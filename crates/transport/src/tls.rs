@@ -27,12 +27,12 @@ pub(crate) const OTHER_NODE: CertificateError = CertificateError::NotValidForNam
 
 /// The certificate that a server presents.
 #[derive(Clone)]
-pub struct Showing {
+pub struct ServerIdentity {
     pub(crate) config: Arc<ServerConfig>,
     pub(crate) key: Sha256,
 }
 
-impl Showing {
+impl ServerIdentity {
     pub fn own(key: &NodeKey) -> Result<Self> {
         Self::of(key, key.own_chain()?)
     }

@@ -55,7 +55,7 @@ pub struct Agents {
     token: Token,
     api: Api,
     /// What each shows to the controller.
-    bulletin: watch::Sender<listener::Bulletin>,
+    published_status: watch::Sender<listener::PublishedStatus>,
 }
 
 impl Agents {
@@ -73,8 +73,9 @@ impl Agents {
         let status: Status = serde_json::from_str(&say("evenkeel status --local -o json")?)?;
         let node: serde_json::Value = serde_json::from_str(&say("cat /var/lib/evenkeel/node/node.json")?)?;
         let readers: Vec<Sha256> = vec![serde_json::from_value::<NodeKey>(node["key"].clone())?.digest()?];
-        let bulletin = watch::Sender::new(Some(listener::Notice { status, document: Default::default(), readers }));
-        Ok(Self { token, api: ground.api.clone(), bulletin })
+        let published_status =
+            watch::Sender::new(Some(listener::NodeSnapshot { status, document: Default::default(), readers }));
+        Ok(Self { token, api: ground.api.clone(), published_status })
     }
 
     /// Returns once all are members. They then idle as real ones do, and add to the counts.
@@ -105,7 +106,7 @@ impl Agents {
         let membership_view =
             view_in(insist(&mut heartbeat, &heartbeat::Input::Apply(application.into()), &counts).await?)?;
 
-        let mut listener = listener::Listener::new(self.bulletin.subscribe(), Default::default());
+        let mut listener = listener::Listener::new(self.published_status.subscribe(), Default::default());
         insist(&mut listener, &Some(listener::Input { address: at(NODE_API), key, signer: None }), &counts).await?;
         let entry = (profile.clone(), false);
         let look =
@@ -157,8 +158,8 @@ async fn insist<T: Reconciler>(task: &mut T, input: &T::Input, counts: &Counts) 
     for _ in 0..MOST_TRIES {
         match task.run(input, &|_| ()).await {
             Ok(output) => return Ok(output),
-            Err(Fault::Lasting(diagnosis)) => bail!("{}: {}", T::DOING, diagnosis.message),
-            Err(Fault::Passing(error)) => last = Some(error),
+            Err(Fault::Permanent(diagnosis)) => bail!("{}: {}", T::DOING, diagnosis.message),
+            Err(Fault::Transient(error)) => last = Some(error),
         }
         counts.repeated.fetch_add(1, Relaxed);
         sleep(T::RETRIES_WITHIN).await;

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 use evenkeel_api::{assets::CHART_FILE, layout::RUN};
 use evenkeel_config::Version;
-use evenkeel_host::helm::{Helm, Said};
+use evenkeel_host::helm::{Helm, HelmResult};
 use evenkeel_plan::addons::helm::{Pull, VALUES};
 use tokio::task::spawn_blocking;
 
@@ -41,7 +41,7 @@ impl Release<'_> {
             .await?
     }
 
-    async fn run(&self, args: &[&str], files: Vec<(&'static str, Vec<u8>)>) -> Result<Said<String>> {
+    async fn run(&self, args: &[&str], files: Vec<(&'static str, Vec<u8>)>) -> Result<HelmResult<String>> {
         let shared = [
             format!("--kubeconfig={}", self.kubeconfig.display()),
             format!("--namespace={}", self.namespace),
@@ -59,19 +59,19 @@ impl Release<'_> {
     }
 
     /// Only a pull reaches outside the cluster, so only it gets the operator's proxy settings.
-    pub async fn pull(&self, pull: Pull, environment: BTreeMap<String, String>) -> Result<Said<Vec<u8>>> {
+    pub async fn pull(&self, pull: Pull, environment: BTreeMap<String, String>) -> Result<HelmResult<Vec<u8>>> {
         self.with_helm(environment, move |helm| helm.pull(&pull)).await
     }
 
     /// Renders the chart offline, with its `crds` directories.
-    pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<Said<String>> {
+    pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<HelmResult<String>> {
         let chart_path = format!("./{CHART_FILE}");
         let version = format!("--kube-version={kubernetes}");
         let args = ["template", self.name, &chart_path, "--values", VALUES, "--include-crds", &version];
         self.run(&args, vec![(CHART_FILE, chart), (VALUES, values)]).await
     }
 
-    pub async fn install(&self, chart: Vec<u8>, values: Vec<u8>, is_built_in: bool) -> Result<Said<String>> {
+    pub async fn install(&self, chart: Vec<u8>, values: Vec<u8>, is_built_in: bool) -> Result<HelmResult<String>> {
         // Our own charts need no validation, which spares a starting API server from building its OpenAPI schema.
         let options: &[_] =
             if is_built_in { &["--disable-openapi-validation", "--take-ownership"] } else { &["--create-namespace"] };
@@ -81,11 +81,11 @@ impl Release<'_> {
         self.run(&[&args, options].concat(), vec![(CHART_FILE, chart), (VALUES, values)]).await
     }
 
-    pub async fn roll_back(&self, revision: u64) -> Result<Said<String>> {
+    pub async fn roll_back(&self, revision: u64) -> Result<HelmResult<String>> {
         self.run(&["rollback", self.name, &revision.to_string(), "--history-max=0"], Vec::new()).await
     }
 
-    pub async fn uninstall(&self) -> Result<Said<String>> {
+    pub async fn uninstall(&self) -> Result<HelmResult<String>> {
         self.run(&["uninstall", self.name, "--ignore-not-found"], Vec::new()).await
     }
 }

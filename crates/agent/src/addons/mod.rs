@@ -75,7 +75,7 @@ impl Input {
 
 /// Not part of the input, because a new input cancels the run and so kills Helm.
 #[derive(Clone, Default, PartialEq)]
-pub struct Terms {
+pub struct Constraints {
     pub blocker: Option<String>,
     pub may_prune: bool,
 }
@@ -94,7 +94,7 @@ pub struct AddonReconciler {
     name: String,
     /// Changes when a command asks to retry what has failed.
     retry_requests: watch::Receiver<()>,
-    terms: watch::Receiver<Terms>,
+    terms: watch::Receiver<Constraints>,
     since: Option<(Situation, Instant)>,
     down_since: Option<Instant>,
     not_drifted: NotDrifted,
@@ -107,7 +107,7 @@ impl AddonReconciler {
         cluster_store: ClusterStore,
         name: String,
         retry_requests: watch::Receiver<()>,
-        terms: watch::Receiver<Terms>,
+        terms: watch::Receiver<Constraints>,
     ) -> Self {
         Self {
             cluster_store,
@@ -260,9 +260,9 @@ impl Reconciler for AddonReconciler {
 }
 
 /// Finds the add-ons that have an entry in etcd and are no longer enabled in the config.
-pub struct Unwanted(pub ClusterStore);
+pub struct RemovedAddons(pub ClusterStore);
 
-impl Reconciler for Unwanted {
+impl Reconciler for RemovedAddons {
     /// The names of those that are enabled.
     type Input = BTreeSet<String>;
     type Output = Dependencies;

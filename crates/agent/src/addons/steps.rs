@@ -13,7 +13,7 @@ use evenkeel_api::{
     record::{Write, addons},
 };
 use evenkeel_config::{Addon, BUILT_IN_ADDONS, Packed};
-use evenkeel_host::helm::{HelmError, Said};
+use evenkeel_host::helm::{HelmError, HelmResult};
 use evenkeel_plan::{
     addons::{
         Content, DesiredAddon,
@@ -63,7 +63,7 @@ impl From<anyhow::Error> for Failed {
     }
 }
 
-fn helm_result<T>(outcome: Said<T>) -> Result<T, Failed> {
+fn helm_result<T>(outcome: HelmResult<T>) -> Result<T, Failed> {
     outcome.map_err(|error| match error {
         HelmError::Reported(message) => Failed(AddonError::of_helm(message)),
         HelmError::Interrupted(reason) => Failed(AddonError::of_error(reason, None)),

@@ -187,7 +187,7 @@ impl ClusterStore {
             }
             let (written, count) = etcd.written_after(membership::KEYS, earlier.membership.revision).await?;
             let head = etcd.one(CLUSTER).await?;
-            let entries = membership::brought_up_to_date(&earlier.entries, written, count, &head);
+            let entries = membership::apply_changes(&earlier.entries, written, count, &head);
             updated = entries.map(|entries| (entries, earlier.read_at));
         }
         let (entries, read_at) = match updated {

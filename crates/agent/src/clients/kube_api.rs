@@ -17,7 +17,7 @@ use serde::{
 };
 use serde_json::Value;
 
-use super::{Asking, plain::Plain};
+use super::{RequestContext, plain::Plain};
 
 pub fn api(client: &Client, api_version: &str, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -40,7 +40,7 @@ pub async fn get_as<T: DeserializeOwned>(api: &Api<DynamicObject>, name: &str) -
     let request = Request::new(api.resource_url()).get(name, &GetParams::default())?;
     match api.clone().into_client().request(request).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(None),
-        found => found.map(Some).asking(&format!("get {name} from the API")),
+        found => found.map(Some).failed_to(&format!("get {name} from the API")),
     }
 }
 
@@ -49,7 +49,7 @@ pub async fn list(api: &Api<DynamicObject>, params: &ListParams) -> Result<Vec<V
 }
 
 pub async fn list_as<T: DeserializeOwned>(api: &Api<DynamicObject>, params: &ListParams) -> Result<Vec<T>> {
-    let page = list_page(api, params).await.asking(&format!("list {} from the API", api.resource_url()))?;
+    let page = list_page(api, params).await.failed_to(&format!("list {} from the API", api.resource_url()))?;
     Ok(page.items)
 }
 
@@ -102,6 +102,6 @@ pub async fn merge(client: &Client, kind: &str, object: &Metadata, patch: Option
     patch["metadata"]["uid"] = object.uid.clone().into();
     let api = api(client, "v1", kind, object.namespace.as_deref());
     let name = &object.name;
-    patch_as::<IgnoredAny>(&api, name, patch).await.asking(&format!("change the {kind} {name}"))?;
+    patch_as::<IgnoredAny>(&api, name, patch).await.failed_to(&format!("change the {kind} {name}"))?;
     Ok(())
 }

@@ -227,12 +227,12 @@ pub struct RequestFailed {
 }
 
 /// Says what a failed request was for.
-pub trait Asking<T> {
-    fn asking(self, what: &str) -> Result<T>;
+pub trait RequestContext<T> {
+    fn failed_to(self, what: &str) -> Result<T>;
 }
 
-impl<T, E: std::error::Error + Send + Sync + 'static> Asking<T> for Result<T, E> {
-    fn asking(self, what: &str) -> Result<T> {
+impl<T, E: std::error::Error + Send + Sync + 'static> RequestContext<T> for Result<T, E> {
+    fn failed_to(self, what: &str) -> Result<T> {
         self.map_err(|error| RequestFailed { what: what.into(), cause: error.into() }.into())
     }
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use super::{
-    Asking,
+    RequestContext,
     kube_api::{self, list_page},
     plain::Metadata,
 };
@@ -63,7 +63,7 @@ impl Pages {
 
     pub async fn next_as<T: DeserializeOwned>(&mut self) -> Result<Option<Vec<T>>> {
         let Some(params) = self.next.take() else { return Ok(None) };
-        let page = list_page(&self.nodes, &params).await.asking("list the Nodes")?;
+        let page = list_page(&self.nodes, &params).await.failed_to("list the Nodes")?;
         self.next = page.next;
         Ok(Some(page.items))
     }

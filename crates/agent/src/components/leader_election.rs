@@ -11,7 +11,7 @@ use tracing::info;
 
 use crate::{
     clients::{
-        Asking, SharedClients,
+        RequestContext, SharedClients,
         kube_api::{api, get},
     },
     runtime::reconciler::{Fault, Reconciler, Report},
@@ -39,7 +39,7 @@ impl Reconciler for StaleLeases {
             match leases.patch(component.name(), &PatchParams::default(), &Patch::Merge(patch)).await {
                 Ok(_) => info!("freed the lease of the previous {component}"),
                 Err(kube::Error::Api(status)) if status.is_conflict() => {}
-                failed => failed.map(drop).asking(&format!("free the lease of {component}"))?,
+                failed => failed.map(drop).failed_to(&format!("free the lease of {component}"))?,
             }
         }
         Ok(())

@@ -55,7 +55,7 @@ async fn etcd(clients: &Clients, cluster: EtcdCluster, address: SocketAddr) -> H
 
 /// A status with a cause was made on our side, by a connection that failed.
 fn refusal(status: tonic::Status) -> Health {
-    if status.source().is_some() { silence(&status) } else { Health::Sick(status.message().into()) }
+    if status.source().is_some() { silence(&status) } else { Health::Unhealthy(status.message().into()) }
 }
 
 fn silence(error: &(dyn Error + 'static)) -> Health {

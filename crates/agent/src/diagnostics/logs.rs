@@ -6,11 +6,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_api::inspection::{LogOrder, LogPage};
+use evenkeel_api::inspection::{LogPage, LogRequest};
 use evenkeel_host::{files, logs};
 
 /// Absent if there is no such log.
-pub fn read_log(order: &LogOrder) -> Result<Option<LogPage>> {
+pub fn read_log(order: &LogRequest) -> Result<Option<LogPage>> {
     let path = order.log.file();
     let read = || {
         let Some(mut file) = files::absent_as_none(File::open(&path))? else { return Ok(None) };

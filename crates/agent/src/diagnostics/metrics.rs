@@ -23,11 +23,11 @@ use crate::{
     diagnostics,
     node::stored,
     runtime::reconciler::{Fault, Reconciler, Report},
-    server::listener::Bulletin,
+    server::listener::PublishedStatus,
 };
 
 pub struct Metrics {
-    pub bulletin: watch::Receiver<Bulletin>,
+    pub published_status: watch::Receiver<PublishedStatus>,
     pub layout: Layout,
 }
 
@@ -42,13 +42,13 @@ impl Reconciler for Metrics {
         let socket = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
         // The run does not end, so nothing else would clear an earlier failure.
         report(Progress::Done(()));
-        let bulletin = self.bulletin.clone();
+        let published_status = self.published_status.clone();
         let layout = self.layout.clone();
         // One page is built at a time. The blocking task holds the lock, because it outlives a caller that hangs up.
         let lock = Arc::new(Mutex::new(()));
         let answer = async move || {
             let guard = lock.lock_owned().await;
-            let status = bulletin.borrow().as_ref().map(|notice| notice.status.clone());
+            let status = published_status.borrow().as_ref().map(|notice| notice.status.clone());
             let page = spawn_blocking(move || {
                 let _guard = guard;
                 page(&layout, &status?).ok()
@@ -59,7 +59,7 @@ impl Reconciler for Metrics {
             page.map(|page| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], page))
                 .ok_or(StatusCode::SERVICE_UNAVAILABLE)
         };
-        evenkeel_transport::serve_openly(socket, Router::new().route("/metrics", get(answer))).await;
+        evenkeel_transport::serve_plain_http(socket, Router::new().route("/metrics", get(answer))).await;
         Ok(())
     }
 }

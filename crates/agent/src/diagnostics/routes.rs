@@ -7,7 +7,7 @@ use axum::{
     routing::{get, post},
 };
 use evenkeel_api::{
-    inspection::{Contact, Examination, LogOrder, LogPage},
+    inspection::{Contact, Examination, LogPage, LogRequest},
     layout::Layout,
     node_api,
     status::Status,
@@ -19,29 +19,29 @@ use super::Evidence;
 use crate::{
     node::stored,
     server::{
-        listener::{self, Bulletin},
+        listener::{self, PublishedStatus},
         routes::Body,
     },
 };
 
 #[derive(Clone)]
 struct RouterState {
-    bulletin: watch::Receiver<Bulletin>,
+    published_status: watch::Receiver<PublishedStatus>,
     layout: Layout,
 }
 
-pub fn router(bulletin: watch::Receiver<Bulletin>, layout: Layout) -> Router {
+pub fn router(published_status: watch::Receiver<PublishedStatus>, layout: Layout) -> Router {
     Router::new()
         .route(node_api::EXAMINATION, post(examination))
         .route(node_api::EVIDENCE, get(evidence))
         .route(node_api::LOG, post(log))
-        .with_state(RouterState { bulletin, layout })
+        .with_state(RouterState { published_status, layout })
 }
 
 impl RouterState {
     /// Refuses whoever may not read the status.
     fn status_for(&self, caller: Caller) -> Result<Status, Refuse> {
-        listener::read(&self.bulletin, caller, |notice| notice.status.clone()).map(|Json(status)| status)
+        listener::read(&self.published_status, caller, |notice| notice.status.clone()).map(|Json(status)| status)
     }
 }
 
@@ -64,7 +64,7 @@ async fn evidence(State(state): State<RouterState>, caller: Caller) -> Result<Js
 
 async fn log(State(state): State<RouterState>, caller: Caller, body: Body) -> Result<Json<Option<LogPage>>, Refuse> {
     state.status_for(caller)?;
-    let order: LogOrder = body.read()?;
+    let order: LogRequest = body.read()?;
     blocking(move || super::read_log(&order)).await
 }
 

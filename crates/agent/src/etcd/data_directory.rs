@@ -52,7 +52,7 @@ pub fn prepare(layout: &Layout, member: Component, past: DataHistory, keep: u32)
     match data_directory::prepare(past, found(layout, member)?) {
         Preparation::None => return Ok(()),
         Preparation::Refuse => anyhow::bail!("its data is gone"),
-        Preparation::Archive => return shelve(layout, member, keep).map(drop),
+        Preparation::Archive => return archive(layout, member, keep).map(drop),
         Preparation::SetAside => rename(&directory.join(MEMBER), &aside)?,
         Preparation::Discard => drop(tree::clear(&directory, |name| name == MEMBER)?),
     }
@@ -61,7 +61,7 @@ pub fn prepare(layout: &Layout, member: Component, past: DataHistory, keep: u32)
 }
 
 /// Sets the member's data aside, if it has any, and returns its new path. Then only the newest `keep` copies stay.
-pub fn shelve(layout: &Layout, member: Component, keep: u32) -> Result<Option<PathBuf>> {
+pub fn archive(layout: &Layout, member: Component, keep: u32) -> Result<Option<PathBuf>> {
     let directory = layout.etcd_directory(member);
     if !files::exists(&directory.join(MEMBER))? {
         return Ok(None);

@@ -16,7 +16,7 @@ use k8s_openapi::{
 use kube::{Api, api::PostParams};
 use tokio::{sync::watch, time::timeout};
 
-use super::health::Watched;
+use super::health::WatchedMembers;
 use crate::{
     clients::SharedClients,
     runtime::reconciler::{Fault, Reconciler, Report},
@@ -27,18 +27,18 @@ const ANSWERS_WITHIN: Duration = Duration::from_secs(15);
 
 /// The Events that have yet to be sent, by their keys.
 #[derive(Clone, Default)]
-pub struct Notices(Arc<Mutex<BTreeMap<String, RepairEvent>>>);
+pub struct PendingEvents(Arc<Mutex<BTreeMap<String, RepairEvent>>>);
 
 pub struct Events {
     clients: SharedClients,
-    watched: watch::Receiver<Option<Watched>>,
-    pending: Notices,
+    watched: watch::Receiver<Option<WatchedMembers>>,
+    pending: PendingEvents,
     sent: BTreeSet<String>,
     hangs: BTreeMap<Component, u32>,
     started: i64,
 }
 
-impl Notices {
+impl PendingEvents {
     pub fn add(&self, repair: RepairEvent) {
         self.lock().entry(repair.key.clone()).or_insert(repair);
     }
@@ -49,11 +49,15 @@ impl Notices {
 }
 
 impl Events {
-    pub fn new(clients: SharedClients, watched: watch::Receiver<Option<Watched>>, pending: Notices) -> Self {
+    pub fn new(
+        clients: SharedClients,
+        watched: watch::Receiver<Option<WatchedMembers>>,
+        pending: PendingEvents,
+    ) -> Self {
         Self { clients, watched, pending, sent: BTreeSet::new(), hangs: BTreeMap::new(), started: unix_time() }
     }
 
-    fn gather(&mut self, watched: &Watched) {
+    fn gather(&mut self, watched: &WatchedMembers) {
         let now = unix_time();
         for (&member, watched_member) in &watched.etcd_members {
             if let Some(etcd_member) = &watched_member.in_membership {
@@ -102,7 +106,7 @@ impl Reconciler for Events {
     }
 }
 
-fn event(repair: &RepairEvent, watched: &Watched) -> Event {
+fn event(repair: &RepairEvent, watched: &WatchedMembers) -> Event {
     let node = Some(watched.node.clone());
     let at = Timestamp::from_second(repair.at).ok().map(Time);
     Event {

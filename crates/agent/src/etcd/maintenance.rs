@@ -16,9 +16,9 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{
-    events::Notices,
+    events::PendingEvents,
     health::{
-        Watched, WatchedMember,
+        WatchedMember, WatchedMembers,
         probes::{self, Reply},
     },
 };
@@ -34,8 +34,8 @@ use crate::{
 pub struct EtcdMaintenance {
     clients: SharedClients,
     layout: Layout,
-    watched: watch::Receiver<Option<Watched>>,
-    notices: Notices,
+    watched: watch::Receiver<Option<WatchedMembers>>,
+    pending_events: PendingEvents,
     began: Instant,
     histories: BTreeMap<Component, MaintenanceHistory>,
 }
@@ -59,7 +59,7 @@ impl Reconciler for EtcdMaintenance {
             };
             let step = maintenance::next_step(&observed, history);
             warnings.extend(maintenance::warning(member, &observed, history));
-            if let Err(error) = take_step(step, member, &etcd, &observed, history, &self.notices).await {
+            if let Err(error) = take_step(step, member, &etcd, &observed, history, &self.pending_events).await {
                 warn!("{member}: {error:#}");
             }
         }
@@ -71,10 +71,10 @@ impl EtcdMaintenance {
     pub fn new(
         clients: SharedClients,
         layout: Layout,
-        watched: watch::Receiver<Option<Watched>>,
-        notices: Notices,
+        watched: watch::Receiver<Option<WatchedMembers>>,
+        pending_events: PendingEvents,
     ) -> Self {
-        Self { clients, layout, watched, notices, began: Instant::now(), histories: BTreeMap::new() }
+        Self { clients, layout, watched, pending_events, began: Instant::now(), histories: BTreeMap::new() }
     }
 
     /// Absent while it has no quorum. The others are asked only if there can be something to do.
@@ -123,7 +123,7 @@ async fn take_step(
     etcd: &Etcd,
     observed: &ObservedUsage,
     history: &mut MaintenanceHistory,
-    notices: &Notices,
+    pending_events: &PendingEvents,
 ) -> Result<()> {
     match step {
         MaintenanceStep::Nothing => return Ok(()),
@@ -136,7 +136,7 @@ async fn take_step(
             if etcd.lift_alarms(AlarmType::Nospace).await? {
                 let event = RepairEvent::of_quota_recovery(member, unix_time());
                 info!("{}", event.message);
-                notices.add(event);
+                pending_events.add(event);
             }
         }
     }

@@ -27,7 +27,7 @@ use tracing::info;
 
 use crate::{
     clients::{
-        Asking,
+        RequestContext,
         kube_api::{self, api, get_as, patch_as},
     },
     server::routes::{Answer, Authenticated, Body, RouteState},
@@ -108,7 +108,7 @@ async fn create(
     let node = serde_json::from_value(node_object::new_node(member, registration))?;
     let created = match nodes.create(&PostParams::default(), &node).await {
         Err(kube::Error::Api(status)) if status.code == 409 => return Ok(()),
-        created => created.asking(&format!("create the Node {name}"))?,
+        created => created.failed_to(&format!("create the Node {name}"))?,
     };
     info!("created the Node {name}, with the pod subnet {}", member.pod_subnet);
     // The leader may have expelled the member meanwhile, and found no Node to delete.
@@ -116,7 +116,7 @@ async fn create(
     if membership.members.get(&member.id).is_none_or(|member| member.phase == Phase::Expelled) {
         let same_uid = Preconditions { uid: created.metadata.uid, resource_version: None };
         let deleted = nodes.delete(name, &DeleteParams::default().preconditions(same_uid)).await;
-        deleted.asking(&format!("delete the Node {name}"))?;
+        deleted.failed_to(&format!("delete the Node {name}"))?;
     }
     Ok(())
 }
@@ -125,7 +125,7 @@ async fn create(
 async fn apply(nodes: &Api<DynamicObject>, name: &str, patch: Value) -> Result<Option<Node>> {
     let patched = match patch_as(nodes, name, patch).await {
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => return Ok(None),
-        patched => patched.asking(&format!("set the labels and taints of the Node {name}"))?,
+        patched => patched.failed_to(&format!("set the labels and taints of the Node {name}"))?,
     };
     info!("set the labels and taints of the Node {name}");
     Ok(Some(patched))

@@ -28,7 +28,7 @@ use tracing::info;
 use super::expulsion;
 use crate::{
     clients::{
-        Asking,
+        RequestContext,
         cluster_store::ClusterStore,
         kube_api::{api, dns_pods, get_as, merge, nodes, pods_on_as},
         node_list,
@@ -44,7 +44,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const READ_MEMBERS: &str = "read the cluster's members";
 
 /// Runs until it is dropped, which ends the nodes' tasks too.
-pub async fn tend(cluster_store: &ClusterStore) {
+pub async fn run(cluster_store: &ClusterStore) {
     let mut tasks: BTreeMap<String, JoinSet<()>> = BTreeMap::new();
     loop {
         let Some(membership) = cluster_store.faults().note(READ_MEMBERS, cluster_store.membership().await) else {
@@ -204,7 +204,7 @@ async fn evict(client: &Client, pod: &Metadata) -> Option<String> {
             let why = cause.map_or(&status.message, |cause| &cause.message);
             Some(format!("the pod {name} cannot be evicted yet: {why}"))
         }
-        answer => answer.asking(&format!("evict the pod {name}")).err().map(|error| error.to_string()),
+        answer => answer.failed_to(&format!("evict the pod {name}")).err().map(|error| error.to_string()),
     }
 }
 
@@ -213,7 +213,7 @@ async fn uncordon(client: &Client, name: &str) -> Result<()> {
         merge(client, "Node", &node.metadata, drain::uncordon(&node)).await?;
     }
     for pod in dns_pods(client).await?.iter().filter(|pod| pod.spec.node_name == name) {
-        merge(client, "Pod", &pod.metadata, dns::give_back(pod)).await?;
+        merge(client, "Pod", &pod.metadata, dns::reattach(pod)).await?;
     }
     Ok(())
 }

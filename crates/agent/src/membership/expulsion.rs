@@ -21,7 +21,7 @@ use tracing::{info, warn};
 
 use crate::{
     clients::{
-        Asking,
+        RequestContext,
         cluster_store::ClusterStore,
         kube_api::{api, get_as, merge, nodes, pods_on_as},
     },
@@ -92,6 +92,6 @@ async fn delete(client: &Client, kind: &str, object: &Metadata) -> Result<()> {
     let url = Request::new(api(client, "v1", kind, object.namespace.as_deref()).resource_url());
     match client.request_text(url.delete(&object.name, &at_once)?).await {
         Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
-        answer => answer.asking(&format!("delete the {kind} {}", object.name)).map(drop),
+        answer => answer.failed_to(&format!("delete the {kind} {}", object.name)).map(drop),
     }
 }

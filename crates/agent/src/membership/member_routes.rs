@@ -14,7 +14,7 @@ use axum::{
 };
 use evenkeel_api::{
     membership::{MembershipView, Role},
-    node_api::{Code, Heartbeat, Outcome, ProbeOrder},
+    node_api::{Code, Heartbeat, Outcome, ProbeRequest},
     record::news,
 };
 use evenkeel_config::Config;
@@ -163,7 +163,7 @@ pub async fn asset(request: Authenticated, Path(digest): Path<String>, headers: 
 
 pub async fn probe(State(state): State<Arc<RouteState>>, request: Authenticated, body: Body) -> Answer<()> {
     let member = request.member()?;
-    let order: ProbeOrder = body.read()?;
+    let order: ProbeRequest = body.read()?;
     authorization::may_probe(member, &order)?;
     let service = order.pod_network.then_some(request.ranges()?.probed_service(&request.store_context.cluster));
     let _guard = state.probes.take(&member.id).await;
@@ -181,15 +181,15 @@ pub async fn node_request(State(state): State<Arc<RouteState>>, caller: Caller, 
     };
     let member = request.member()?;
     let node_request = body.read()?;
-    authorization::may_node_request(member, &node_request)?;
+    authorization::may_request(member, &node_request)?;
     requests::node_request(cluster_store, member, node_request).await.map(Json)
 }
 
 /// One probe at a time for each node.
 #[derive(Default)]
-pub struct Turns(Mutex<HashMap<String, Weak<Mutex<()>>>>);
+pub struct ProbeLocks(Mutex<HashMap<String, Weak<Mutex<()>>>>);
 
-impl Turns {
+impl ProbeLocks {
     async fn take(&self, node_id: &str) -> OwnedMutexGuard<()> {
         let mut queues = self.0.lock().await;
         queues.retain(|_, queue| queue.strong_count() > 0);

@@ -1,7 +1,7 @@
 //! Making, listing and revoking tokens.
 
 use axum::{Json, extract::Path};
-use evenkeel_api::node_api::{TokenInfo, TokenOrder};
+use evenkeel_api::node_api::{TokenInfo, TokenRequest};
 use evenkeel_pki::{CertificateAuthority, Token, token_hash};
 use evenkeel_plan::membership::{
     admission::{self, authorization},
@@ -15,16 +15,16 @@ use crate::{
 };
 
 pub async fn list(call: Authenticated) -> Answer<Vec<TokenInfo>> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     Ok(Json(tokens::list(call.membership(), unix_time())))
 }
 
 pub async fn create(call: Authenticated, body: Body) -> Answer<String> {
-    authorization::may_govern(call.member()?)?;
-    let order: TokenOrder = body.read()?;
+    authorization::require_serving_controller(call.member()?)?;
+    let order: TokenRequest = body.read()?;
     let token = generate(&call)?;
     let created = call.cluster_store.change(|membership| {
-        authorization::may_govern(admission::member_with(membership, call.key)?)?;
+        authorization::require_serving_controller(admission::member_with(membership, call.key)?)?;
         tokens::create(membership, &order, &token.id, token_hash(&token.secret), unix_time())
     });
     created.await?;
@@ -38,7 +38,7 @@ pub fn generate(call: &Authenticated) -> anyhow::Result<Token> {
 }
 
 pub async fn revoke(call: Authenticated, Path(id): Path<String>) -> Answer<()> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     call.cluster_store.change(|membership| tokens::revoke(membership, &id, unix_time())).await?;
     info!("revoked the token {id} for {}", call.member()?.identity.name);
     Ok(Json(()))

@@ -26,7 +26,7 @@ use tracing::{info, warn};
 
 use crate::{
     clients::{
-        Asking, SharedClients,
+        RequestContext, SharedClients,
         kube_api::{self, patch_as},
         node_watch::{NodeCache, NodeSubscription},
     },
@@ -144,7 +144,7 @@ impl Overlay {
         let Some(patch) = own.patch(&input.overlay, end.address) else { return Ok(()) };
         let nodes = kube_api::nodes(&self.clients.get()?.as_node);
         let answer = timeout(PATCH_TIMEOUT, patch_as::<Object>(&nodes, &input.name, patch)).await;
-        let node = answer.context("cannot annotate the Node")?.asking("annotate the Node")?;
+        let node = answer.context("cannot annotate the Node")?.failed_to("annotate the Node")?;
         if self.announced_version.as_ref() != Some(&node.metadata.resource_version) {
             self.announced_version = Some(node.metadata.resource_version);
             info!("announced the overlay's address on the Node");

@@ -137,7 +137,7 @@ impl Reconciler for Assets {
                 Message::Failed { message, hint, config_path, .. } => {
                     let line =
                         config_path.and_then(|path| Some(format!("see {}, {path}", known.origins.nearest(&path)?)));
-                    return Err(Fault::Lasting(Diagnosis { message, details: Vec::from_iter(line), hint }));
+                    return Err(Fault::Permanent(Diagnosis { message, details: Vec::from_iter(line), hint }));
                 }
             }
         }

@@ -94,7 +94,7 @@ pub fn run() -> Result<()> {
     if let Err(error) = fetch(request) {
         let hint = error.hint();
         let config_path = error.config_path();
-        let passing = error.is_passing();
+        let passing = error.is_transient();
         Parent.send(&Message::Failed { message: error.to_string(), hint, config_path, passing });
     }
     Ok(())

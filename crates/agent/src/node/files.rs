@@ -78,7 +78,7 @@ pub fn apply_managed_files(layout: &Layout, rendered: &Rendered, placed: &Placed
     let mut warnings = Vec::new();
     let mut outcome = Ok(());
     for path in managed_files.paths().iter().filter(|path| !rendered.managed_files.contains_key(*path)) {
-        outcome = outcome.and(managed_files.take_away(path).map(|()| info!("removed {}", path.display())));
+        outcome = outcome.and(managed_files.remove(path).map(|()| info!("removed {}", path.display())));
     }
     for (path, managed_file) in &rendered.managed_files {
         let Some(file) = rendered.files.get(path) else { continue };

@@ -72,7 +72,7 @@ impl Reconciler for Heartbeats {
         let answer: Result<MembershipView, Error> = match input.clone() {
             Input::Apply(application) => controllers.post(node_api::JOIN, &application).await,
             Input::Sync(heartbeat, _) => {
-                let controllers = controllers.patient(LONG_POLL);
+                let controllers = controllers.with_answer_timeout(LONG_POLL);
                 let heartbeat = Heartbeat { newer_than, receipt: self.receipt.clone(), ..*heartbeat };
                 match controllers.post(node_api::SYNC, &heartbeat).await {
                     // A node whose profile is refused must still get its view of the membership.
@@ -95,7 +95,7 @@ impl Reconciler for Heartbeats {
             Err(error) => match refused(error.code(), is_joining) {
                 Refused::Out => Ok((ClusterAnswer::Out, None)),
                 Refused::Duplicate => Ok((ClusterAnswer::Duplicate(error.diagnosis()), None)),
-                Refused::ForGood => Err(Fault::Lasting(error.diagnosis())),
+                Refused::ForGood => Err(Fault::Permanent(error.diagnosis())),
                 Refused::ForNow => Err(error.into()),
             },
         }

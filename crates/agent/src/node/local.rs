@@ -159,8 +159,8 @@ impl Local {
         let progress = match self.try_refresh() {
             Ok(()) if self.is_current() => Progress::Done(()),
             Ok(()) => Progress::Pending,
-            Err(Fault::Passing(error)) => Progress::Retrying(format!("{error:#}")),
-            Err(Fault::Lasting(diagnosis)) => Progress::Failed(diagnosis),
+            Err(Fault::Transient(error)) => Progress::Retrying(format!("{error:#}")),
+            Err(Fault::Permanent(diagnosis)) => Progress::Failed(diagnosis),
         };
         if progress != self.progress
             && let Some(reason) = progress.reason()
@@ -178,7 +178,8 @@ impl Local {
         if self.background_refresh.is_some() {
             return;
         }
-        let mut copy = Box::new(Self { shared_clients: self.shared_clients.clone(),
+        let mut copy = Box::new(Self {
+            shared_clients: self.shared_clients.clone(),
             layout: self.layout.clone(),
             node: self.node.clone(),
             applied: self.applied.clone(),
@@ -257,7 +258,7 @@ impl Local {
         }
         self.wait_for_background_refresh();
         if keeps_data {
-            data_directory::shelve(&self.layout, member, 1)?;
+            data_directory::archive(&self.layout, member, 1)?;
         } else {
             data_directory::remove(&self.layout, member)?;
         }
@@ -354,7 +355,7 @@ impl Local {
         let refuse = |problems: Vec<evenkeel_config::Problem>| {
             let details =
                 problems.into_iter().map(|problem| problem.located(&generation.origins).to_string()).collect();
-            Fault::Lasting(Diagnosis { details, ..Diagnosis::new("the stored config cannot be rendered") })
+            Fault::Permanent(Diagnosis { details, ..Diagnosis::new("the stored config cannot be rendered") })
         };
         let ranges = Ranges::of(&generation.config.cluster.network).map_err(|problem| refuse(vec![problem]))?;
         let inputs = Inputs {
@@ -437,7 +438,7 @@ impl Local {
             Ok(secrets) => secrets,
             // A controller that joined asks the others for them.
             Err(_) if self.node.cluster.inherited.is_some() && !self.node.cluster.is_alone() => return Ok(false),
-            Err(error) => return Err(Fault::Lasting(Diagnosis::new(format!("{error:#}")))),
+            Err(error) => return Err(Fault::Permanent(Diagnosis::new(format!("{error:#}")))),
         };
         let secrets = self.secrets.insert(secrets);
         let restored = stored::save_secrets(&self.layout, secrets)?;

@@ -14,9 +14,9 @@ use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-pub struct RoomForReservation(pub SharedClients);
+pub struct MemoryReservationCheck(pub SharedClients);
 
-impl Reconciler for RoomForReservation {
+impl Reconciler for MemoryReservationCheck {
     /// The node's name, and the reservation in bytes.
     type Input = (String, u64);
     /// Why there is no room, if there is none.

@@ -7,7 +7,7 @@ use tracing::warn;
 
 use crate::{
     clients::{
-        Asking, SharedClients,
+        RequestContext, SharedClients,
         cri::{ListPodSandboxRequest, StopPodSandboxRequest, runtime_service_client::RuntimeServiceClient},
     },
     runtime::reconciler::{Fault, Reconciler, Report},
@@ -24,13 +24,13 @@ impl Reconciler for StopPods {
 
     async fn run(&mut self, _: &u32, _: &Report<'_, ()>) -> Result<(), Fault> {
         let runtime = RuntimeServiceClient::new(self.0.get()?.cri.clone());
-        let pods = runtime.clone().list_pod_sandbox(ListPodSandboxRequest {}).await.asking("list the pods")?;
+        let pods = runtime.clone().list_pod_sandbox(ListPodSandboxRequest {}).await.failed_to("list the pods")?;
         let stops = pods.into_inner().items.into_iter().map(async |pod| {
             runtime
                 .clone()
                 .stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: pod.id })
                 .await
-                .asking("stop a pod")
+                .failed_to("stop a pod")
         });
         // Containers are killed before the pod's network is taken down, which can fail for good once a CNI has gone.
         for error in join_all(stops).await.into_iter().filter_map(Result::err) {

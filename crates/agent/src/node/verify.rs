@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use evenkeel_api::{
-    node_api::{self, ProbeOrder},
+    node_api::{self, ProbeRequest},
     status::Progress,
 };
 use evenkeel_config::Component;
@@ -26,7 +26,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     clients::{
-        Asking, Clients, Controllers, SharedClients,
+        Clients, Controllers, RequestContext, SharedClients,
         kube_api::{api, list_page},
     },
     components::probe,
@@ -78,8 +78,12 @@ impl Reconciler for Verify {
         match &self.controllers {
             Some(controllers) => {
                 report(Progress::Working("a controller is running the probe pod".into()));
-                let order = ProbeOrder { image: image.clone(), pod_network: service.is_some() };
-                controllers.get()?.patient(POD_STARTS_WITHIN * 2).post::<()>(node_api::PROBE, &order).await?
+                let order = ProbeRequest { image: image.clone(), pod_network: service.is_some() };
+                controllers
+                    .get()?
+                    .with_answer_timeout(POD_STARTS_WITHIN * 2)
+                    .post::<()>(node_api::PROBE, &order)
+                    .await?
             }
             None => run_probe(&clients, node, image, service.clone(), &|what| report(Progress::Working(what))).await?,
         }
@@ -99,7 +103,7 @@ pub async fn run_probe(
 ) -> Result<()> {
     let jobs = api(&clients.kube, "batch/v1", "Job", Some(NAMESPACE));
     let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(node)));
-    let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.asking("remove the probe");
+    let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.failed_to("remove the probe");
     clear().await?;
     let result = run_pod(clients, &jobs, node, image, service, report).await;
     result.and(clear().await.map(drop))
@@ -109,7 +113,7 @@ async fn check_components(clients: &Clients, subject: &Subject) -> Result<()> {
     let answers =
         join_all(subject.processes.values().map(|(pid, probe)| probe::ask_process(clients, *probe, *pid))).await;
     for (component, health) in subject.processes.keys().zip(answers) {
-        if let Health::Sick(why) | Health::Silent(why) = health {
+        if let Health::Unhealthy(why) | Health::Silent(why) = health {
             bail!("{component} is not healthy: {why}");
         }
     }
@@ -126,14 +130,14 @@ async fn run_pod(
 ) -> Result<()> {
     let (name, address) = service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
     let job = serde_json::from_value(objects::probe(node, image, &name, service.is_none()))?;
-    let job = jobs.create(&PostParams::default(), &job).await.asking("create the probe")?;
+    let job = jobs.create(&PostParams::default(), &job).await.failed_to("create the probe")?;
     let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
     report(format!("the probe pod is asking cluster DNS for {name}"));
     // Its log comes sooner than its status, and over the API server's connection to the kubelet, which tests that too.
     let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
     let read = async {
         let follow = LogParams { follow: true, ..LogParams::default() };
-        first_line(pods.log_stream(&pod, &follow).await.asking("read the probe's log")?).await
+        first_line(pods.log_stream(&pod, &follow).await.failed_to("read the probe's log")?).await
     };
     let line = timeout(POD_LOGS_WITHIN, read).await.context("the probe pod has written no line to its log")??;
     if line != format!("{name} {address}") {
@@ -144,7 +148,7 @@ async fn run_pod(
 
 async fn first_line(log: impl AsyncBufRead) -> Result<String> {
     let line = std::pin::pin!(log.take(LONGEST_LINE).lines()).next().await;
-    Ok(line.transpose().asking("read the probe's log")?.unwrap_or_default())
+    Ok(line.transpose().failed_to("read the probe's log")?.unwrap_or_default())
 }
 
 async fn await_pod(clients: &Clients, job: &str, report: &ReportProgress<'_>) -> Result<String> {
@@ -152,7 +156,7 @@ async fn await_pod(clients: &Clients, job: &str, report: &ReportProgress<'_>) ->
     let since = Instant::now();
     let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
     loop {
-        let pod = list_page(&pods, &selector).await.asking("look for the probe pod")?.items.pop();
+        let pod = list_page(&pods, &selector).await.failed_to("look for the probe pod")?.items.pop();
         match objects::probe_pod(pod.as_ref()) {
             ProbePod::Started(name) => return Ok(name),
             ProbePod::Failed(why) => bail!(why),

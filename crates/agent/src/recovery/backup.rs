@@ -19,7 +19,7 @@ use tokio::runtime::Runtime;
 
 use crate::{
     clients::{
-        Asking, EtcdAccess,
+        EtcdAccess, RequestContext,
         etcd::{
             Etcd,
             api::{AlarmType, StatusResponse},
@@ -78,8 +78,8 @@ impl Source {
             let member = cluster.component();
             let recorded = node.cluster.membership_view.as_ref().and_then(|view| view.me.etcd_members.get(&member));
             let member_state = recorded.map(|recorded| &recorded.member_state);
-            if let Some(doubt) = backups::doubt(node.etcd.local_member(member).permission, member_state) {
-                bail!("this node's {member} {doubt}");
+            if let Some(unfit_reason) = backups::unfit_reason(node.etcd.local_member(member).permission, member_state) {
+                bail!("this node's {member} {unfit_reason}");
             }
             let address = *addresses.get(&member).with_context(|| format!("{member} has not been started yet"))?;
             let examined = runtime.block_on(async {
@@ -126,7 +126,7 @@ impl Source {
 /// A full quota is no reason to refuse: the data is sound, and is about to be compacted or repaired.
 async fn examine(etcd: &Etcd) -> Result<StatusResponse> {
     etcd.prove_quorum().await?;
-    let status = etcd.status().await.asking("ask etcd for its status")?;
+    let status = etcd.status().await.failed_to("ask etcd for its status")?;
     ensure!(!status.is_learner, "it is a learner");
     ensure!(!status.has_alarm(AlarmType::Corrupt), "etcd has raised its alarm for corruption");
     Ok(status)

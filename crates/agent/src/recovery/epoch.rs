@@ -18,7 +18,7 @@ use evenkeel_api::{
 };
 use evenkeel_config::Sha256;
 use evenkeel_pki::NodeKey;
-use evenkeel_plan::recovery::epoch::{EpochSearch, audience};
+use evenkeel_plan::recovery::epoch::{KnownControllers, announcement_targets};
 use evenkeel_transport::{Caller, Client, Refuse};
 use futures::{StreamExt, future::join_all, stream};
 use tokio::{task::JoinSet, time::timeout};
@@ -49,14 +49,14 @@ pub struct Epochs {
 
 #[derive(Default)]
 struct EpochEndpoint {
-    known: Option<EpochSearch>,
+    known: Option<KnownControllers>,
     /// One address for each announcing host, so that one host cannot crowd out the others.
     announced: BTreeMap<IpAddr, SocketAddr>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct Input {
-    known: EpochSearch,
+    known: KnownControllers,
     key: NodeKey,
     pins: Vec<Sha256>,
     node_api: SocketAddr,
@@ -71,7 +71,7 @@ impl Input {
             return None;
         }
         Some(Self {
-            known: EpochSearch::of(node),
+            known: KnownControllers::of(node),
             key: node.key.clone(),
             pins: node.pins().ok()?,
             node_api: node.own_node_api(),
@@ -201,7 +201,7 @@ async fn announce_to_members(cluster_store: ClusterStore, key: NodeKey, announce
     let began = Instant::now();
     loop {
         if let Ok(membership) = cluster_store.membership().await {
-            let mut due = audience(&membership, announcement.node_api.port());
+            let mut due = announcement_targets(&membership, announcement.node_api.port());
             due.retain(|(their_key, _)| !informed.contains(their_key));
             if due.is_empty() {
                 return;

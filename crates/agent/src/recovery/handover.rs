@@ -92,13 +92,13 @@ impl Handover {
         files::ensure_file(&unverified(layout), b"", 0o600)?;
         let mut set_aside = Vec::new();
         for &member in &self.emptied {
-            set_aside.extend(data_directory::shelve(layout, member, u32::MAX)?);
+            set_aside.extend(data_directory::archive(layout, member, u32::MAX)?);
         }
         for &member in &self.replaced {
             let directory = layout.etcd_directory(member);
             let new_data = directory.join(RECOVERY).join(NEW_MEMBER_DIRECTORY);
             if files::exists(&new_data)? {
-                set_aside.extend(data_directory::shelve(layout, member, u32::MAX)?);
+                set_aside.extend(data_directory::archive(layout, member, u32::MAX)?);
                 data_directory::rename(&new_data, &directory.join("member"))?;
             }
             remove_directory(&directory.join(RECOVERY))?;

@@ -12,9 +12,9 @@ use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
-pub struct Assigned(pub Controllers);
+pub struct FetchAssignment(pub Controllers);
 
-impl Reconciler for Assigned {
+impl Reconciler for FetchAssignment {
     /// The epoch and the attempt are included so that a change of either fetches again.
     type Input = (AssignmentRequest, u32, u64);
     type Output = Assignment;

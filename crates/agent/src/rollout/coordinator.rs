@@ -44,7 +44,7 @@ struct RunningDuty {
 }
 
 /// Runs until it is dropped.
-pub async fn tend(cluster_store: &ClusterStore, me: &str) {
+pub async fn run(cluster_store: &ClusterStore, me: &str) {
     let mut coordinator = Coordinator::default();
     loop {
         match cluster_store.faults().note("take the rollout's next step", coordinator.round(cluster_store, me).await) {

@@ -25,7 +25,7 @@ impl Reconciler for Record {
         let etcd = self.0.get()?.etcd()?.clone();
         loop {
             let writes = record::update(&etcd.list(record::PREFIX).await?, publication, secrets);
-            let writes = writes.map_err(|error| Fault::Lasting(Diagnosis::new(error.to_string())))?;
+            let writes = writes.map_err(|error| Fault::Permanent(Diagnosis::new(error.to_string())))?;
             if writes.is_empty() || etcd.commit(writes).await? {
                 return Ok(());
             }

@@ -36,7 +36,7 @@ use crate::{
 const LARGEST_GENERATION: usize = 1400 << 10;
 
 pub async fn view(call: Authenticated) -> Answer<View> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     let mut view = view::of(call.membership());
     if let Some(rollout) = &mut view.rollout
         && let Some(fault) = faults::of_leader(&call.cluster_store, call.membership()).await?
@@ -47,11 +47,11 @@ pub async fn view(call: Authenticated) -> Answer<View> {
 }
 
 pub async fn basis(call: Authenticated) -> Answer<Basis> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     let membership = call.membership();
     let spec = base(&call).await?;
-    let asking: Vec<_> = membership.members.values().map(|member| node_basis(&call, member)).collect();
-    let mut nodes: Vec<_> = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE).collect().await;
+    let failed_to: Vec<_> = membership.members.values().map(|member| node_basis(&call, member)).collect();
+    let mut nodes: Vec<_> = stream::iter(failed_to).buffer_unordered(ASKED_AT_ONCE).collect().await;
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.identity.name.clone()));
     let rolling = membership.rollout().map(|rollout| rollout.target());
     let halted = membership.halted_part();
@@ -77,7 +77,7 @@ async fn base(call: &Authenticated) -> anyhow::Result<Spec> {
 }
 
 pub async fn begin(mut call: Authenticated, body: Body) -> Answer<View> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     let request: RolloutRequest = body.read()?;
     if let Some(target) = &request.target
         && let Some(problem) = refusals::of_cas(&target.config.cluster, &call.store_context.secrets).first()
@@ -135,7 +135,7 @@ async fn try_to_begin(call: &Authenticated, request: &RolloutRequest) -> Result<
 }
 
 pub async fn steer(call: Authenticated, body: Body) -> Answer<View> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     let command: RolloutCommand = body.read()?;
     call.cluster_store.change(|membership| rollout::begin::steer(membership, command)).await?;
     info!("{} has asked the rollout to {}", call.member()?.identity.name, format!("{command:?}").to_lowercase());
@@ -143,7 +143,7 @@ pub async fn steer(call: Authenticated, body: Body) -> Answer<View> {
 }
 
 pub async fn generations(call: Authenticated) -> Answer<Vec<GenerationInfo>> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     let membership = call.membership();
     let head = call.cluster_store.head().await?;
     let found = call.cluster_store.generations().await?;
@@ -155,7 +155,7 @@ pub async fn generations(call: Authenticated) -> Answer<Vec<GenerationInfo>> {
 }
 
 pub async fn generation(call: Authenticated, Path(number): Path<u64>) -> Answer<Spec> {
-    authorization::may_govern(call.member()?)?;
+    authorization::require_serving_controller(call.member()?)?;
     let is_kept =
         generations::numbers(&call.cluster_store.generations().await?, call.membership().epoch).contains(&number);
     if !is_kept || !call.cluster_store.head().await?.worked.contains(&number) {

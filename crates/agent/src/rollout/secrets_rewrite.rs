@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::clients::{
-    Asking, Clients,
+    Clients, RequestContext,
     kube_api::{api, list_page, patch_as},
 };
 
@@ -24,7 +24,7 @@ pub async fn rewrite_secrets(clients: &Clients, key: &str) -> Result<()> {
     let secrets = api(&clients.kube, "v1", "Secret", None);
     let mut next = Some(ListParams::default().limit(PAGE_SIZE));
     while let Some(params) = next {
-        let page = list_page::<Object>(&secrets, &params).await.asking("list the Secrets")?;
+        let page = list_page::<Object>(&secrets, &params).await.failed_to("list the Secrets")?;
         let rewrites: Vec<_> = page.items.iter().map(|secret| rewrite(clients, &secret.metadata, key)).collect();
         stream::iter(rewrites).buffer_unordered(REWRITES_AT_ONCE).try_collect::<()>().await?;
         next = page.next;
@@ -47,7 +47,7 @@ async fn rewrite(clients: &Clients, secret: &Metadata, key: &str) -> Result<()> 
     let secrets = api(&clients.kube, "v1", "Secret", Some(namespace));
     match patch_as::<IgnoredAny>(&secrets, name, json!({})).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => return Ok(()),
-        answer => answer.asking(&format!("rewrite the Secret {namespace}/{name}"))?,
+        answer => answer.failed_to(&format!("rewrite the Secret {namespace}/{name}"))?,
     };
     ensure!(has_key().await? != Some(false), "the Secret {namespace}/{name} is still encrypted with another key");
     Ok(())

@@ -54,21 +54,21 @@ pub trait Reconciler: Send + 'static {
     }
 }
 
-/// A [`Fault::Passing`] that is no failure: the reconciler has done what it can, and will be nudged when it can go on.
+/// A [`Fault::Transient`] that is no failure: the reconciler has done what it can, and will be nudged when it can go on.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Awaiting(pub String);
 
 pub enum Fault {
     /// A retry may fix it.
-    Passing(anyhow::Error),
+    Transient(anyhow::Error),
     /// No retry can fix it.
-    Lasting(Diagnosis),
+    Permanent(Diagnosis),
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Fault {
     fn from(error: E) -> Self {
-        Self::Passing(error.into())
+        Self::Transient(error.into())
     }
 }
 
@@ -202,18 +202,18 @@ impl<T: Reconciler> Task<T> {
                         eager_pause(unsettled_since).min(T::EVERY)
                     }
                 }
-                Err(Fault::Passing(error)) if error.is::<Awaiting>() => {
+                Err(Fault::Transient(error)) if error.is::<Awaiting>() => {
                     report(Progress::Working(error.to_string()));
                     T::EVERY
                 }
-                Err(Fault::Passing(error)) => {
+                Err(Fault::Transient(error)) => {
                     let error = format!("{error:#}");
                     log_once(&error);
                     report(Progress::Retrying(error));
                     failures += 1;
                     backoff(failures, fastrand::f64()).min(T::RETRIES_WITHIN)
                 }
-                Err(Fault::Lasting(diagnosis)) => {
+                Err(Fault::Permanent(diagnosis)) => {
                     log_once(&diagnosis.message);
                     report(Progress::Failed(diagnosis));
                     RETRY_LASTING_FAULT_AFTER

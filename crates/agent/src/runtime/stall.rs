@@ -17,21 +17,25 @@ use tokio::{
 use crate::server::{
     control::{Reply, Request},
     control_socket::Event,
-    listener::Bulletin,
+    listener::PublishedStatus,
 };
 
 /// Less than the 20 s for which a command waits, and long enough that a disk which is only slow changes no answer.
 const STALLED_AFTER: Duration = Duration::from_secs(15);
 
 /// Passes the control socket's requests on to the loop, and stands by for each that asks for the status.
-pub fn relay(requests: Receiver<Event>, to_loop: Sender<Event>, bulletin: watch::Receiver<Bulletin>) -> Result<()> {
+pub fn relay(
+    requests: Receiver<Event>,
+    to_loop: Sender<Event>,
+    published_status: watch::Receiver<PublishedStatus>,
+) -> Result<()> {
     let runtime = Handle::current();
     let relay = move || {
         for request in requests {
             if let Event::Asked(Request::Watch, replies) = &request {
-                let mut bulletin = bulletin.clone();
-                bulletin.mark_unchanged();
-                runtime.spawn(answer_if_stalled(bulletin, replies.clone()));
+                let mut published_status = published_status.clone();
+                published_status.mark_unchanged();
+                runtime.spawn(answer_if_stalled(published_status, replies.clone()));
             }
             let _ = to_loop.send(request);
         }
@@ -40,9 +44,9 @@ pub fn relay(requests: Receiver<Event>, to_loop: Sender<Event>, bulletin: watch:
 }
 
 /// Each pass of the loop ends by publishing a bulletin. The request stays queued, so the true status follows.
-async fn answer_if_stalled(mut bulletin: watch::Receiver<Bulletin>, replies: UnboundedSender<Reply>) {
-    if timeout(STALLED_AFTER, bulletin.changed()).await.is_err()
-        && let Some(notice) = &*bulletin.borrow()
+async fn answer_if_stalled(mut published_status: watch::Receiver<PublishedStatus>, replies: UnboundedSender<Reply>) {
+    if timeout(STALLED_AFTER, published_status.changed()).await.is_err()
+        && let Some(notice) = &*published_status.borrow()
     {
         let _ = replies.send(Reply::Status(status::stalled(notice.status.clone(), STALLED_AFTER).into()));
     }
@@ -54,17 +58,17 @@ mod tests {
     use tokio::{sync::mpsc::unbounded_channel, time::sleep};
 
     use super::*;
-    use crate::{runtime::waiting::tests::healthy, server::listener::Notice};
+    use crate::{runtime::waiting::tests::healthy, server::listener::NodeSnapshot};
 
-    fn notice() -> Bulletin {
-        Some(Notice { status: healthy(), document: Default::default(), readers: Vec::new() })
+    fn notice() -> PublishedStatus {
+        Some(NodeSnapshot { status: healthy(), document: Default::default(), readers: Vec::new() })
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_stuck_loop_is_reported_and_its_last_status_does_not_pass_for_healthy() {
-        let bulletin = watch::Sender::new(notice());
+        let published_status = watch::Sender::new(notice());
         let (sender, mut replies) = unbounded_channel();
-        answer_if_stalled(bulletin.subscribe(), sender).await;
+        answer_if_stalled(published_status.subscribe(), sender).await;
         let Ok(Reply::Status(status)) = replies.try_recv() else { panic!("no answer") };
         assert!(!status.healthy);
         assert_eq!(status.stages[0].state, StageState::Working);
@@ -73,11 +77,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_loop_that_is_only_slow_answers_for_itself() {
-        let bulletin = watch::Sender::new(notice());
+        let published_status = watch::Sender::new(notice());
         let (sender, mut replies) = unbounded_channel();
-        tokio::spawn(answer_if_stalled(bulletin.subscribe(), sender));
+        tokio::spawn(answer_if_stalled(published_status.subscribe(), sender));
         sleep(Duration::from_secs(10)).await;
-        bulletin.send_replace(notice());
+        published_status.send_replace(notice());
         assert!(replies.recv().await.is_none());
     }
 }

@@ -11,15 +11,15 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Node, Sha256};
 use evenkeel_pki::{Credential, NodeKey};
-use evenkeel_transport::{Caller, Refuse, Showing};
+use evenkeel_transport::{Caller, Refuse, ServerIdentity};
 use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
 
 use crate::runtime::reconciler::{Fault, Reconciler, Report};
 
 /// What the controllers may read of this node.
-pub type Bulletin = Option<Notice>;
+pub type PublishedStatus = Option<NodeSnapshot>;
 
-pub struct Notice {
+pub struct NodeSnapshot {
     pub status: Status,
     pub document: Node,
     /// The controllers' keys.
@@ -33,7 +33,7 @@ pub struct Listener {
 
 struct Server {
     input: Input,
-    showing: watch::Sender<Showing>,
+    showing: watch::Sender<ServerIdentity>,
     task: JoinHandle<()>,
 }
 
@@ -46,11 +46,11 @@ pub struct Input {
 }
 
 impl Listener {
-    pub fn new(bulletin: watch::Receiver<Bulletin>, others: Router) -> Self {
+    pub fn new(published_status: watch::Receiver<PublishedStatus>, others: Router) -> Self {
         let own = Router::new()
             .route(node_api::STATUS, get(status))
             .route(node_api::DOCUMENT, get(document))
-            .with_state(bulletin);
+            .with_state(published_status);
         Self { routes: own.merge(others), server: None }
     }
 
@@ -61,20 +61,26 @@ impl Listener {
     }
 }
 
-async fn status(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Status>, Refuse> {
-    read(&bulletin, caller, |notice| notice.status.clone())
+async fn status(
+    State(published_status): State<watch::Receiver<PublishedStatus>>,
+    caller: Caller,
+) -> Result<Json<Status>, Refuse> {
+    read(&published_status, caller, |notice| notice.status.clone())
 }
 
-async fn document(State(bulletin): State<watch::Receiver<Bulletin>>, caller: Caller) -> Result<Json<Node>, Refuse> {
-    read(&bulletin, caller, |notice| notice.document.clone())
+async fn document(
+    State(published_status): State<watch::Receiver<PublishedStatus>>,
+    caller: Caller,
+) -> Result<Json<Node>, Refuse> {
+    read(&published_status, caller, |notice| notice.document.clone())
 }
 
 pub fn read<T>(
-    bulletin: &watch::Receiver<Bulletin>,
+    published_status: &watch::Receiver<PublishedStatus>,
     caller: Caller,
-    part: fn(&Notice) -> T,
+    part: fn(&NodeSnapshot) -> T,
 ) -> Result<Json<T>, Refuse> {
-    match &*bulletin.borrow() {
+    match &*published_status.borrow() {
         Some(notice) if notice.readers.contains(&caller.key) => Ok(Json(part(notice))),
         Some(_) => Err(Refuse::new(Code::Forbidden, Diagnosis::new("only a controller may look at a node"))),
         None => Err(Refuse::new(Code::Unavailable, Diagnosis::new("the agent is starting"))),
@@ -98,8 +104,8 @@ impl Reconciler for Listener {
             return Ok(());
         }
         let showing = match &input.signer {
-            Some(signer) => Showing::controller(&input.key, signer)?,
-            None => Showing::own(&input.key)?,
+            Some(signer) => ServerIdentity::controller(&input.key, signer)?,
+            None => ServerIdentity::own(&input.key)?,
         };
         if let Some(server) = self.server.as_mut().filter(|server| server.input.address == input.address) {
             server.showing.send_replace(showing);

@@ -39,7 +39,7 @@ pub struct RouteState {
     pub dns: SharedRead<bool>,
     pub overview: SharedRead<node_api::Overview>,
     pub node_objects: SharedRead<join_routes::NodeObjects>,
-    pub probes: member_routes::Turns,
+    pub probes: member_routes::ProbeLocks,
     pub volumes: SharedRead<Inventory>,
 }
 

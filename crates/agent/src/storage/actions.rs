@@ -15,7 +15,7 @@ use kube::{
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use crate::clients::{Asking, kube_api};
+use crate::clients::{RequestContext, kube_api};
 
 pub async fn apply(client: &Client, action: &VolumeAction) -> Result<()> {
     let VolumeAction { kind, object, change } = action;
@@ -50,7 +50,7 @@ pub async fn apply(client: &Client, action: &VolumeAction) -> Result<()> {
     match client.request_text(request).await {
         // Another controller was first.
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => return Ok(()),
-        answer => answer.asking(&format!("update the {kind} {name}"))?,
+        answer => answer.failed_to(&format!("update the {kind} {name}"))?,
     };
     match change {
         Change::Create(_) if *kind == Volume::KIND => info!("created the {kind} {name}"),

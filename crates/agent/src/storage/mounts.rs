@@ -26,7 +26,7 @@ use tracing::warn;
 use crate::{
     runtime::reconciler::{Fault, Reconciler, Report},
     server::{
-        listener::{self, Bulletin},
+        listener::{self, PublishedStatus},
         routes::Body,
     },
 };
@@ -58,7 +58,7 @@ struct MountState {
 
 #[derive(Clone)]
 struct Routes {
-    bulletin: watch::Receiver<Bulletin>,
+    published_status: watch::Receiver<PublishedStatus>,
     layout: Layout,
     requested: Arc<Notify>,
 }
@@ -68,11 +68,11 @@ impl VolumeMounts {
         Self { layout, requested: Arc::default(), state: MountState::default() }
     }
 
-    pub fn router(&self, bulletin: watch::Receiver<Bulletin>) -> Router {
+    pub fn router(&self, published_status: watch::Receiver<PublishedStatus>) -> Router {
         Router::new()
             .route(node_api::VOLUME, post(change))
             .route(node_api::STORED_VOLUMES, post(list))
-            .with_state(Routes { bulletin, layout: self.layout.clone(), requested: self.requested.clone() })
+            .with_state(Routes { published_status, layout: self.layout.clone(), requested: self.requested.clone() })
     }
 }
 
@@ -133,7 +133,7 @@ fn maintain(layout: &Layout, before: &MountState) -> Result<MountState> {
 }
 
 async fn change(State(routes): State<Routes>, caller: Caller, body: Body) -> Result<Json<Reply>, Refuse> {
-    let Json(()) = listener::read(&routes.bulletin, caller, |_| ())?;
+    let Json(()) = listener::read(&routes.published_status, caller, |_| ())?;
     let request: Request = body.read()?;
     if let Request::Create { at, .. } | Request::Expand { at, .. } | Request::Remove { at } = &request
         && !at.is_valid()
@@ -153,7 +153,7 @@ async fn change(State(routes): State<Routes>, caller: Caller, body: Body) -> Res
 }
 
 async fn list(State(routes): State<Routes>, caller: Caller, body: Body) -> Result<Json<Vec<Stored>>, Refuse> {
-    let Json(()) = listener::read(&routes.bulletin, caller, |_| ())?;
+    let Json(()) = listener::read(&routes.published_status, caller, |_| ())?;
     let mut directories: BTreeSet<PathBuf> = body.read()?;
     let work = move || {
         directories.extend(volumes::directories(&routes.layout));

@@ -30,7 +30,7 @@ use tracing::debug;
 
 use super::{actions, list, watches::Watches};
 use crate::{
-    clients::{Asking, Clients, cluster_store::ClusterStore, node_api::post_to_node, node_list},
+    clients::{Clients, RequestContext, cluster_store::ClusterStore, node_api::post_to_node, node_list},
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
@@ -44,7 +44,7 @@ const RECONNECT_AFTER: Duration = Duration::from_secs(1);
 const NODE_TIMEOUT: Duration = Duration::from_secs(20);
 const OPERATIONS_AT_ONCE: usize = 8;
 
-pub struct Volumes {
+pub struct VolumeProvisioner {
     cluster_store: ClusterStore,
     /// With the clients that they use. `run` and `nudged` take them out and put them back only on success, so a failure
     /// or a pause closes them, and the next ones start from a new list.
@@ -58,7 +58,7 @@ pub struct Volumes {
     announced: BTreeSet<(String, PathBuf)>,
 }
 
-impl Volumes {
+impl VolumeProvisioner {
     pub fn new(cluster_store: ClusterStore) -> Self {
         Self {
             cluster_store,
@@ -138,7 +138,7 @@ impl Volumes {
     }
 }
 
-impl Reconciler for Volumes {
+impl Reconciler for VolumeProvisioner {
     type Input = ();
     type Output = ();
     const DOING: &'static str = "reconciling volumes";
@@ -161,7 +161,7 @@ impl Reconciler for Volumes {
         self.watches = Some((clients, watches));
         match watch_error {
             // One broken watch is routine, as when an API server restarts.
-            Some(error) if has_failed_before => Ok(Err(error).asking("watch claims and volumes")?),
+            Some(error) if has_failed_before => Ok(Err(error).failed_to("watch claims and volumes")?),
             _ => Ok(()),
         }
     }

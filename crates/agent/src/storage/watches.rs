@@ -64,7 +64,7 @@ impl Watches {
 fn watch(client: &Client, kind: &str, labels: &str, is_relevant: fn(&Value) -> bool) -> Changes {
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind));
     let config = watcher::Config::default().labels(labels).timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
-    watcher(Api::<Watched>::all_with(client.clone(), &resource), config)
+    watcher(Api::<WatchedMembers>::all_with(client.clone(), &resource), config)
         .touched_objects()
         .try_filter(move |watched| ready(is_relevant(&watched.object)))
         .map_ok(drop)
@@ -74,13 +74,13 @@ fn watch(client: &Client, kind: &str, labels: &str, is_relevant: fn(&Value) -> b
 /// An object of any kind. kube's `DynamicObject` would parse `managedFields`, which [`Plain`] must skip.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Plain")]
-struct Watched {
+struct WatchedMembers {
     /// The watcher reads only the version.
     metadata: ObjectMeta,
     object: Value,
 }
 
-impl From<Plain> for Watched {
+impl From<Plain> for WatchedMembers {
     fn from(plain: Plain) -> Self {
         let object = Value::from(plain);
         let resource_version = Some(Metadata::of(&object).resource_version);
@@ -88,7 +88,7 @@ impl From<Plain> for Watched {
     }
 }
 
-impl Resource for Watched {
+impl Resource for WatchedMembers {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 

@@ -101,7 +101,7 @@ impl Membership {
 
     /// The phase that nodes are moving to, or were until the rollout halted.
     pub fn phase(&self) -> Option<&RolloutPhase> {
-        self.rollout().filter(|rollout| rollout.is_laid_out && rollout.state != State::Returning)?.present()
+        self.rollout().filter(|rollout| rollout.is_laid_out && rollout.state != State::RollingBack)?.present()
     }
 
     pub fn goal(&self) -> Goal {

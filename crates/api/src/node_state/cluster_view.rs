@@ -80,7 +80,7 @@ impl ClusterView {
     }
 
     /// A failed join is reported only once it is undone, and then with its cause, not with what the undoing broke.
-    pub fn failure_to_tell(&self, latest: Option<Diagnosis>) -> Option<Diagnosis> {
+    pub fn failure_to_report(&self, latest: Option<Diagnosis>) -> Option<Diagnosis> {
         match &self.join_state {
             JoinState::Undone { failure } => Some(failure.clone()),
             JoinState::Joining { .. } | JoinState::GivingUp { .. } => None,

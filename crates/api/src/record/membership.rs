@@ -46,7 +46,7 @@ pub fn read_again(found: &Entries, earlier: Option<(&Entries, &Membership)>) -> 
 /// the earlier guard, `count` is how many `KEYS` that same read found, and `head` was read afterwards.
 ///
 /// Absent: a full read is needed, because an entry was deleted or the head has changed, as it does in a restore.
-pub fn brought_up_to_date(earlier: &Entries, written: Entries, count: usize, head: &Entries) -> Option<Entries> {
+pub fn apply_changes(earlier: &Entries, written: Entries, count: usize, head: &Entries) -> Option<Entries> {
     if head.get(CLUSTER) != earlier.get(CLUSTER) || revision(&written) <= revision(earlier) {
         return None;
     }

@@ -75,7 +75,8 @@ impl Rollout {
 pub enum State {
     Running,
     /// It is being rolled back.
-    Returning,
+    #[serde(rename = "returning")]
+    RollingBack,
     /// It failed past a point of no return.
     Halted,
     Done,
@@ -92,7 +93,7 @@ impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Running => "under way",
-            Self::Returning => "being rolled back",
+            Self::RollingBack => "being rolled back",
             Self::Halted => "halted",
             Self::Done => "done",
             Self::RolledBack => "rolled back",

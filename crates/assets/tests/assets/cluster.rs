@@ -20,7 +20,7 @@ use evenkeel_api::{
 use evenkeel_assets::{ClusterAccess, Error, Store, Unobserved, obtain_from_cluster};
 use evenkeel_config::Sha256;
 use evenkeel_pki::{CertificateAuthority, Credential, NodeKey, Secrets};
-use evenkeel_transport::{Showing, send_file, serve};
+use evenkeel_transport::{ServerIdentity, send_file, serve};
 use tokio::{net::TcpListener, runtime::Runtime, sync::watch};
 
 use crate::fixture::Fixture;
@@ -58,7 +58,8 @@ impl Cluster {
         let listener = self.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();
         let router = Router::new();
-        let showing = watch::channel(Showing::controller(&NodeKey::generate().unwrap(), &self.signer).unwrap()).1;
+        let showing =
+            watch::channel(ServerIdentity::controller(&NodeKey::generate().unwrap(), &self.signer).unwrap()).1;
         self.runtime.spawn(serve(listener, showing, router.route(&format!("{ASSETS}/{{digest}}"), get(send))));
         address
     }
@@ -132,7 +133,7 @@ fn a_controller_with_a_wrong_file_or_none_is_passed_over() {
     let wrong = cluster.controller(Some(wrong));
     let lacking = cluster.controller(Some(absent));
     let error = cluster.obtain(&cluster.set, &[lacking, wrong]).unwrap_err();
-    assert!(error.is_passing() && error.to_string().contains(&format!("{wrong} has the wrong digest")), "{error}");
+    assert!(error.is_transient() && error.to_string().contains(&format!("{wrong} has the wrong digest")), "{error}");
     assert!(cluster.set.files().all(|(name, asset)| !cluster.joiner.path(asset, name).exists()));
     let mut one = cluster.set.clone();
     let good = cluster.controller(None);
@@ -150,7 +151,7 @@ fn a_set_that_cannot_work_here_is_refused_before_any_request() {
     escaping.cni_plugins.insert("../bridge".into(), cluster.set.cni_plugins["bridge"].clone());
     for (set, words) in [(AssetSet { arch, ..cluster.set.clone() }, "this host is"), (escaping, "a file's name")] {
         let error = cluster.obtain(&set, &[]).unwrap_err();
-        assert!(!error.is_passing() && error.to_string().contains(words), "{error}");
+        assert!(!error.is_transient() && error.to_string().contains(words), "{error}");
     }
 }
 

@@ -22,7 +22,7 @@ use evenkeel_assets::Store;
 use evenkeel_config::{Config, Loaded, Problem};
 use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
-    node::claims::stake,
+    node::claims::record,
     rollout::{
         diff::Secrecy,
         proposal::{Basis, Preview, ProposedGeneration},
@@ -102,7 +102,7 @@ impl ChangePlanner {
 
     /// Lays the file over the cluster's config.
     pub fn propose(&self, file: &Loaded) -> ProposedGeneration {
-        self.basis.sketch(&file.config, &file.origins, file.has_cluster, &self.cluster.node.identity.name)
+        self.basis.propose(&file.config, &file.origins, file.has_cluster, &self.cluster.node.identity.name)
     }
 
     /// For a config file, whose binaries are fetched only if it asks for others.
@@ -232,7 +232,7 @@ impl ChangePlanner {
             single_node.cluster.membership_view = None;
             let prepared = setup::prepare(proposal, Some(&single_node), node.role)?;
             setup::pass_preflight(&prepared, Vec::new())?;
-            claims::save(&layout, &stake(&prepared.facts, &prepared.needs))?;
+            claims::save(&layout, &record(&prepared.facts, &prepared.needs))?;
         }
         if target.request != self.basis.spec.request {
             let fetch_environment = setup::fetch_environment(&target.request);

@@ -66,7 +66,7 @@ fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failu
     let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
     let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
     let nodes = &[examined_node(&prepared.needs.identity.name, Ok(examination))];
-    Ok(Report::of(&DoctorInput { patients: nodes, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
+    Ok(Report::of(&DoctorInput { nodes: nodes, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
 }
 
 pub fn of_cluster(fleet: &Fleet) -> Report {
@@ -94,18 +94,18 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
     });
-    Report::of(&DoctorInput { patients: nodes, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
+    Report::of(&DoctorInput { nodes: nodes, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
 }
 
 fn examined_node(name: &str, examination: Result<Examination, String>) -> ExaminedNode {
-    ExaminedNode { name: name.into(), heard_ms: clock_ms(), examination }
+    ExaminedNode { name: name.into(), answered_ms: clock_ms(), examination }
 }
 
 impl Report {
     fn of(input: &DoctorInput) -> Self {
         let findings = doctor::judge(input);
         let examined =
-            input.patients.iter().filter(|node| node.examination.is_ok()).map(|node| node.name.clone()).collect();
+            input.nodes.iter().filter(|node| node.examination.is_ok()).map(|node| node.name.clone()).collect();
         Self { ok: findings.iter().all(|finding| finding.severity == Severity::Warning), examined, findings }
     }
 

@@ -205,7 +205,7 @@ impl JoinClient {
             let timeout = if error.code().is_some() { self.timeout } else { self.timeout.min(UNREACHABLE_AFTER) };
             let is_throttled = error.code() == Some(node_api::Code::Throttled);
             let diagnosis = error.diagnosis();
-            if !error.is_passing() || is_throttled || began.elapsed() > timeout {
+            if !error.is_transient() || is_throttled || began.elapsed() > timeout {
                 return Err(Failure::from(diagnosis).details(["nothing was changed".into()]));
             }
             if diagnosis.message != last_shown {

@@ -5,7 +5,7 @@ use std::{process::ExitCode, thread, time::Duration};
 use anyhow::Context;
 use evenkeel_agent::{diagnostics::read_log, node::stored, server::control::LogLevel};
 use evenkeel_api::{
-    inspection::{Log, LogOrder, LogPage},
+    inspection::{Log, LogPage, LogRequest},
     node_api::{DOCUMENT, LOG},
 };
 use evenkeel_config::{Config, Node};
@@ -73,11 +73,11 @@ impl Args {
             });
             match fleet.cluster.runtime.block_on(ask) {
                 // Its agent may be restarting.
-                Err(error) if error.is_passing() && order.after.is_some() => {
+                Err(error) if error.is_transient() && order.after.is_some() => {
                     output::detail(format_args!("trying again: {error}"));
                     Ok(order.after.map(|end| LogPage { text: String::new(), end }))
                 }
-                page => Ok(page?.map(LogPage::tamed)),
+                page => Ok(page?.map(LogPage::without_control_characters)),
             }
         })
     }
@@ -100,9 +100,9 @@ impl Args {
         &self,
         pause: Duration,
         secrets: Vec<String>,
-        read: impl Fn(&LogOrder) -> Result<Option<LogPage>, Failure>,
+        read: impl Fn(&LogRequest) -> Result<Option<LogPage>, Failure>,
     ) -> Outcome {
-        let mut order = LogOrder { log: self.log, after: None, last_lines: self.lines };
+        let mut order = LogRequest { log: self.log, after: None, last_lines: self.lines };
         loop {
             let Some(LogPage { text, end }) = read(&order)? else {
                 session::this_node()?;

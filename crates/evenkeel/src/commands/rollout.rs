@@ -124,7 +124,7 @@ fn undo(cluster: &mut Cluster, to: Option<u64>, flags: &RolloutFlags, consent: &
     };
     let earlier = change::generation(cluster, number)?;
     let planner = ChangePlanner::open()?;
-    let proposed = planner.basis.sketch_of_earlier(number, &earlier, &cluster.node.identity.name);
+    let proposed = planner.basis.propose_earlier(number, &earlier, &cluster.node.identity.name);
     planner.check(&proposed)?;
     let assets = planner.fetch(&proposed, &earlier.request, earlier.assets)?;
     let change = planner.plan_change(proposed, earlier.request, assets)?;

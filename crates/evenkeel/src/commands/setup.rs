@@ -22,7 +22,7 @@ use evenkeel_plan::{
     components::render,
     host::{checks::Finding, directories::SPARE_COPY, facts::Facts},
     node::{
-        claims::stake,
+        claims::record,
         identity,
         preflight::{self, Needs},
     },
@@ -46,7 +46,7 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn preflight(&self) -> anyhow::Result<Vec<Finding>> {
-        preflight::judge_with_second_look(&self.facts, &self.needs, || facts::gather(&self.needs.layout))
+        preflight::judge_with_recheck(&self.facts, &self.needs, || facts::gather(&self.needs.layout))
     }
 }
 
@@ -195,7 +195,7 @@ pub fn store(
     change: impl FnOnce(Option<NodeState>) -> anyhow::Result<NodeState>,
 ) -> anyhow::Result<NodeState> {
     let layout = &needs.layout;
-    claims::save(layout, &stake(facts, needs))?;
+    claims::save(layout, &record(facts, needs))?;
     state::save_location(&generation.node().map_or_else(Paths::default, |node| node.paths.clone()))?;
     evenkeel_agent::ensure_directories(layout)?;
     let (node, _) = stored::update_node(layout, |found| change(found?))?;

@@ -9,7 +9,7 @@ use std::{
 
 use evenkeel_api::{
     membership::Role,
-    node_api::{TOKENS, TokenInfo, TokenOrder},
+    node_api::{TOKENS, TokenInfo, TokenRequest},
 };
 use evenkeel_pki::{Token, TokenError};
 use evenkeel_plan::recovery::backups::timestamp;
@@ -76,7 +76,7 @@ impl Action {
 }
 
 fn create(role: Role, ttl: Duration, uses: Option<NonZeroU32>) -> Outcome {
-    let order = TokenOrder { role, ttl_seconds: ttl.as_secs(), uses: uses.map(NonZeroU32::get) };
+    let order = TokenRequest { role, ttl_seconds: ttl.as_secs(), uses: uses.map(NonZeroU32::get) };
     let token: String = Cluster::as_member()?.ask(async |client| client.post(TOKENS, &order).await)?;
     output::data(format!("{token}\n"))?;
     if io::stdout().is_terminal() {

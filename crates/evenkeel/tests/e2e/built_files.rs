@@ -122,7 +122,7 @@ fn a_first_host_founds_on_request_and_only_listed_files_join() {
             host.host.write(&path, &content).unwrap();
         }
     }
-    expect(second.run("evenkeel up -c site"), 2, &["only the first controller by name founds"]);
+    expect(second.run("evenkeel up -c site"), 2, &["only the first controller by name creates"]);
     expect(finish_rollout(first.start("evenkeel apply -c site --yes")), 0, &[]);
     expect(finish(run), 0, &["n3 (10.77.0.3) is a worker"]);
     late.sh("evenkeel leave --yes; evenkeel reset --yes --keep-assets");

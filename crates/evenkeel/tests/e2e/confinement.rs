@@ -6,7 +6,7 @@ use evenkeel_api::{
     membership::{Identity, MembershipView, Role},
     node_api::{
         self, Application, CERTIFICATES, Change, Code, Heartbeat, JOIN, NODE_REQUEST, NodeRequest, SECRETS, SYNC,
-        TOKENS, TokenOrder,
+        TOKENS, TokenRequest,
     },
 };
 
@@ -77,7 +77,7 @@ pub fn a_worker_is_refused_what_is_for_controllers(cluster: &Cluster) {
         caller.ask("DELETE", server, &format!("{TOKENS}/{}", token_secret(&token).id)).refusal(),
         Code::Forbidden
     );
-    let order = TokenOrder { role: Role::Controller, ttl_seconds: 60, uses: None };
+    let order = TokenRequest { role: Role::Controller, ttl_seconds: 60, uses: None };
     assert_eq!(caller.post(server, TOKENS, &order).refusal(), Code::Forbidden);
     for change in [Change::Leave { drain: false }, Change::Maintenance(true), Change::Stay] {
         assert_eq!(

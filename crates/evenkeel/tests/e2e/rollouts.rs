@@ -197,7 +197,7 @@ fn a_node_that_was_off_never_takes_what_was_rolled_back(cluster: &Cluster) {
     let generation = cluster.await_one_generation();
     let good = with_flag(admin, KubeScheduler, "--v", "5");
     let config = format!("{good}---\nkind: Node\nname: n4\ncomponents: {{kube-proxy: {{args: {{--foo: lish}}}}}}\n");
-    let changes = || off.sh("grep -c 'is on trial' /var/log/evenkeel/agent.log || true");
+    let changes = || off.sh("grep -c 'is being verified' /var/log/evenkeel/agent.log || true");
     let changes_before = changes();
     let scheduler = admin.pid(KubeScheduler);
     off.host.power_off().unwrap();

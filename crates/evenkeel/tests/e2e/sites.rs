@@ -150,7 +150,7 @@ fn no_host_changes_unless_all_are_fit(cluster: &Cluster) {
     hosts[0].sh("nft delete table ip test");
 
     let plan = expect(deploy(cluster, "--dry-run"), 0, &[]).stdout;
-    assert!(plan.starts_with("1. found the cluster on n1\n2. join n2, n3, n4 as workers\n"), "{plan}");
+    assert!(plan.starts_with("1. create the cluster on n1\n2. join n2, n3, n4 as workers\n"), "{plan}");
     for (before, host) in before.iter().zip(hosts) {
         before.await_on(host);
     }

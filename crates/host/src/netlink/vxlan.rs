@@ -101,7 +101,7 @@ pub fn apply(step: &OverlayStep, device: &str, links: &[Interface]) -> io::Resul
             let attributes = vec![name, LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu), kind(tunnel)];
             (Message::NewLink(link(0, attributes)), NLM_F_CREATE | NLM_F_EXCL)
         }
-        OverlayStep::RaiseDevice { mac, mtu } => {
+        OverlayStep::SetDeviceUp { mac, mtu } => {
             let mut link =
                 link(index_of(device)?, vec![LinkAttribute::Address(mac.0.into()), LinkAttribute::Mtu(*mtu)]);
             link.header.flags = LinkFlags::Up;

@@ -40,7 +40,7 @@ impl Reset<'_> {
             match ManagedFiles::load(layout.managed_files_file()) {
                 Ok(mut managed_files) => {
                     for path in managed_files.paths() {
-                        managed_files.take_away(&path)?;
+                        managed_files.remove(&path)?;
                     }
                 }
                 Err(_) => self.report_kept("any host files and tools: the list of them cannot be read".into()),

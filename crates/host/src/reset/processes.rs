@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use evenkeel_api::layout::{AGENT_RECORD, KUBELET_ROOT, Layout, process_record};
 use evenkeel_config::Component;
-use evenkeel_plan::node::reset::{Role, Tenancy, descendants, role};
+use evenkeel_plan::node::reset::{OtherInstallation, Role, descendants, role};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::Reset;
@@ -39,14 +39,14 @@ pub fn our_kubelet_runs() -> bool {
 }
 
 /// Call once our components have stopped.
-pub fn tenancy(layouts: &[Layout], ours_was_running: bool) -> Result<Tenancy> {
+pub fn tenancy(layouts: &[Layout], ours_was_running: bool) -> Result<OtherInstallation> {
     let seen = Snapshot::take(layouts);
     let native = || seen.all.values().map(|stat| &stat.holder).filter(|process| procfs::is_native(process.pid));
     let foreign =
         native().filter(|process| process.name == "containerd-shim" && !seen.roles.contains_key(&process.pid));
     let theirs = descendants(&foreign.map(|shim| shim.pid).collect(), &seen.parents());
     let groups = cgroups::pod_groups(&mounts::list()?);
-    Ok(Tenancy {
+    Ok(OtherInstallation {
         ours_was_running,
         kubelet: facts::foreign_kubelets(layouts).into_iter().next(),
         kubelet_listens: procfs::text("/proc/net/unix").lines().any(|socket| socket.ends_with(KUBELET_SOCKET)),

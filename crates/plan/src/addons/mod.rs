@@ -89,7 +89,7 @@ pub fn blocker(name: &str, wanted: &Dependencies, unwanted: &Dependencies, statu
 }
 
 /// A line for each add-on that is not ready.
-pub fn troubles(statuses: &Statuses) -> Vec<String> {
+pub fn unready(statuses: &Statuses) -> Vec<String> {
     let unready = statuses.iter().filter(|(_, status)| status.state != State::Ready);
     unready.map(|(name, status)| describe(name, status)).collect()
 }
@@ -117,7 +117,7 @@ pub fn verdict(statuses: &Statuses) -> Option<Result<(), Diagnosis>> {
 }
 
 /// The last stage is done only when the add-ons are.
-pub fn amend(stage: &mut Stage, statuses: &Statuses) {
+pub fn update_last_stage(stage: &mut Stage, statuses: &Statuses) {
     let unready = statuses.iter().filter(|(_, status)| status.state != State::Ready);
     let worst = unready.min_by_key(|(_, status)| (status.state != State::Failed, status.state == State::Waiting));
     if let Some((name, status)) = worst

@@ -9,7 +9,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use evenkeel_config::Precious;
+use evenkeel_config::ProtectedKind;
 
 use super::{
     next_step::Entry,
@@ -54,7 +54,11 @@ pub fn groups(leftovers: &[ObjectRef]) -> Vec<&[ObjectRef]> {
     leftovers.chunk_by(|one, other| deletion_order(one) == deletion_order(other)).collect()
 }
 
-fn leftovers(inventory: &BTreeSet<ObjectRef>, current: &[ObjectRef], prunable: &BTreeSet<Precious>) -> Vec<ObjectRef> {
+fn leftovers(
+    inventory: &BTreeSet<ObjectRef>,
+    current: &[ObjectRef],
+    prunable: &BTreeSet<ProtectedKind>,
+) -> Vec<ObjectRef> {
     let mut leftovers = Vec::new();
     for object in inventory {
         if !current.contains(object) && object.precious().is_none_or(|kind| prunable.contains(&kind)) {
@@ -95,7 +99,7 @@ mod tests {
         let core = ["ConfigMap", "PersistentVolumeClaim", "Namespace"].map(|kind| object("v1", kind));
         let others = [crd(), object("apps/v1", "Deployment"), object("example.com/v1", "Gadget")];
         let objects = core.into_iter().chain(others.clone()).collect();
-        let entry = Entry { objects, prune: [Precious::Namespace].into(), ..Entry::default() };
+        let entry = Entry { objects, prune: [ProtectedKind::Namespace].into(), ..Entry::default() };
         assert_eq!(kinds(after_removal(&entry)), ["Gadget", "Deployment", "ConfigMap", "Namespace"]);
         assert_eq!(kinds(after_upgrade(&entry, &others)), ["ConfigMap", "Namespace"]);
         assert_eq!(kinds(after_rollback(&entry, &others)), ["ConfigMap"]);
@@ -103,7 +107,7 @@ mod tests {
 
     #[test]
     fn the_crds_of_a_chart_go_only_with_a_release_of_ours() {
-        let prune = [Precious::CustomResourceDefinition].into();
+        let prune = [ProtectedKind::CustomResourceDefinition].into();
         let mut entry = Entry { is_chart: true, objects: [crd()].into(), prune, ..Entry::default() };
         assert_eq!(after_removal(&entry), []);
         entry.has_release = true;

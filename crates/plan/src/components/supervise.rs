@@ -15,7 +15,7 @@ const NEVER_HEALTHY_AFTER: Duration = Duration::from_secs(600);
 /// A run this long resets the count of failures.
 pub const STEADY_AFTER: Duration = Duration::from_secs(60);
 /// For this long after a dependency was down, a component may exit because of that, as when it loses leader election.
-pub const AFTERSHOCK: Duration = Duration::from_secs(30);
+pub const DEPENDENCY_GRACE: Duration = Duration::from_secs(30);
 
 /// How a process ended. Only its parent can know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub enum Exit {
 pub enum Health {
     Healthy,
     /// It answered, and said what is wrong.
-    Sick(String),
+    Unhealthy(String),
     /// No answer came from our process.
     Silent(String),
 }
@@ -96,7 +96,7 @@ pub enum Stop {
     Asked,
     Outdated,
     Frozen,
-    Sick,
+    Unhealthy,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -197,10 +197,12 @@ fn reason_to_restart(component: Component, observed: &ObservedComponent, running
         _ if observed.repair != Repair::Allowed => None,
         Health::Silent(_) if running.idle_for >= frozen_after => Some(Stop::Frozen),
         // An unhealthy etcd that answers lacks a leader or has an alarm, and a restart fixes neither.
-        Health::Sick(_) if component.is_etcd() => None,
+        Health::Unhealthy(_) if component.is_etcd() => None,
         // etcd does not answer while it replays its WAL or receives a snapshot, and a restart would begin that anew.
         Health::Silent(_) if component.is_etcd() && !running.was_healthy => None,
-        Health::Silent(_) | Health::Sick(_) => (running.unhealthy_for >= unhealthy_after).then_some(Stop::Sick),
+        Health::Silent(_) | Health::Unhealthy(_) => {
+            (running.unhealthy_for >= unhealthy_after).then_some(Stop::Unhealthy)
+        }
     }
 }
 
@@ -222,7 +224,7 @@ impl Stop {
     }
 
     pub fn is_failure(self) -> bool {
-        matches!(self, Self::Frozen | Self::Sick)
+        matches!(self, Self::Frozen | Self::Unhealthy)
     }
 }
 
@@ -234,7 +236,7 @@ impl fmt::Display for Stop {
             Self::Asked => "a restart was asked for",
             Self::Outdated => "its binary or its settings changed",
             Self::Frozen => "it neither answers nor uses any CPU",
-            Self::Sick => "it keeps failing its health check",
+            Self::Unhealthy => "it keeps failing its health check",
         })
     }
 }
@@ -383,7 +385,10 @@ mod tests {
         let step = |running| next_step(Etcd, &with(Etcd, ProcessState::Running(running)));
         assert_eq!(step(silent.clone()), ComponentStep::Keep);
         assert_eq!(step(Running { idle_for: FROZEN_AFTER, ..silent.clone() }), ComponentStep::Stop(Stop::Frozen));
-        assert_eq!(step(Running { unhealthy_for: UNHEALTHY_AFTER, ..silent.clone() }), ComponentStep::Stop(Stop::Sick));
+        assert_eq!(
+            step(Running { unhealthy_for: UNHEALTHY_AFTER, ..silent.clone() }),
+            ComponentStep::Stop(Stop::Unhealthy)
+        );
         assert_eq!(
             step(Running { unhealthy_for: UNHEALTHY_AFTER, longest_stall: UNHEALTHY_AFTER, ..silent.clone() }),
             ComponentStep::Keep
@@ -394,12 +399,12 @@ mod tests {
     #[test]
     fn an_etcd_that_answers_is_never_restarted_for_its_health() {
         let sick = ProcessState::Running(Running {
-            health: Health::Sick("alarm".into()),
+            health: Health::Unhealthy("alarm".into()),
             unhealthy_for: Duration::MAX,
             ..running()
         });
         assert_eq!(next_step(Etcd, &with(Etcd, sick.clone())), ComponentStep::Keep);
-        assert_eq!(next_step(Kubelet, &with(Kubelet, sick)), ComponentStep::Stop(Stop::Sick));
+        assert_eq!(next_step(Kubelet, &with(Kubelet, sick)), ComponentStep::Stop(Stop::Unhealthy));
     }
 
     #[test]

@@ -101,7 +101,7 @@ fn wrong(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now: 
     {
         wrong.push(format!("the rollout is {}: {}", rollout.state, failure.message));
     }
-    wrong.extend(addons::troubles(addons));
+    wrong.extend(addons::unready(addons));
     let backups = data.dates.as_ref().and_then(|dates| dates.backups);
     if let Some(stale) = backups.filter(|backups| backups.are_stale(now)) {
         let why = stale.newest.map(|at| format!("the newest was made {}", relative(at, now)));
@@ -336,7 +336,7 @@ mod tests {
             let rollout = RolloutInfo { failure: Some(Diagnosis::new("n2 has failed")), ..rollout_that_is(state) };
             page(&healthy(), &during(rollout)).remove(0)
         };
-        assert_eq!(first_line(State::Returning), "WRONG       the rollout is being rolled back: n2 has failed");
+        assert_eq!(first_line(State::RollingBack), "WRONG       the rollout is being rolled back: n2 has failed");
         assert_eq!(first_line(State::RolledBack), ALL_IS_WELL);
     }
 

@@ -50,7 +50,7 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     page.single("warnings", "How many warnings the node's status has.", Some(count(status.warnings.len())));
 
     let repairs = status.agent.repairs.iter().map(|(kind, made)| (kind.clone(), (*made).into()));
-    page.add("repairs_total", "How often this agent has put drift right.", "kind", repairs);
+    page.add("repairs_total", "How often this agent has repaired drift.", "kind", repairs);
 
     let components = || status.components.iter();
     let health = components().map(|component| (component.name.to_string(), component.healthy.into()));
@@ -66,7 +66,7 @@ pub fn page(status: &Status, dates: &Dates) -> String {
     let latest = members().filter_map(|member| Some((member.name.to_string(), member.rebuilds.last()?.at)));
     page.add("etcd_last_rebuild_timestamp_seconds", "When the member was last rebuilt.", "member", latest);
     let stuck = members().map(|member| (member.name.to_string(), member.advice.is_some().into()));
-    page.add("etcd_needs_operator", "Whether the member has a fault that no repair can repair.", "member", stuck);
+    page.add("etcd_needs_operator", "Whether the member has a fault that no repair can fix.", "member", stuck);
 
     let expiries = dates.certificates.iter().map(|certificate| (certificate.name.clone(), certificate.expires_at));
     page.add("certificate_expiry_timestamp_seconds", "When it expires.", "certificate", expiries);

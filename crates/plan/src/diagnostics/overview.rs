@@ -48,9 +48,9 @@ pub fn of(
     let is_whole = etcd.is_ok() && unhealthy.is_empty() && !lacks_a_member && !has_halted;
     let views = answers.values().flatten().filter(|status| !status.addons.is_empty());
     // A controller whose own API server is down sees the add-ons as worse than they are.
-    let best = views.min_by_key(|status| (!status.healthy, addons::troubles(&status.addons).len()));
+    let best = views.min_by_key(|status| (!status.healthy, addons::unready(&status.addons).len()));
     let addons = best.map(|status| status.addons.clone()).unwrap_or_default();
-    let are_ready = addons::troubles(&addons).is_empty();
+    let are_ready = addons::unready(&addons).is_empty();
     let healthy = is_whole && are_ready && nodes.iter().filter(is_in_service).all(|node| node.healthy);
     Overview { healthy, nodes, addons, warnings }
 }

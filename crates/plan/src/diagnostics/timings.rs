@@ -49,7 +49,7 @@ impl Timeline {
         self.0.entry(milestone).or_insert(at);
     }
 
-    pub fn take_in(&mut self, status: &Status, at: Duration) {
+    pub fn record_status(&mut self, status: &Status, at: Duration) {
         let is_done = |name| status.stages.iter().any(|stage| stage.name == name && stage.state == StageState::Done);
         self.note(Milestone::AgentAnswers, at);
         for (stage, milestone) in [("assets", Milestone::Assets), ("core", Milestone::Core)] {

@@ -200,7 +200,7 @@ pub(crate) mod tests {
             heartbeat::apply_answer(node, &ClusterAnswer::Out);
         }
         assert!(matches!(&failed.cluster.join_state, JoinState::Undone { failure } if failure.message == "bad flag"));
-        assert_eq!(failed.cluster.failure_to_tell(Some(Diagnosis::new("etcd exited"))).unwrap().message, "bad flag");
+        assert_eq!(failed.cluster.failure_to_report(Some(Diagnosis::new("etcd exited"))).unwrap().message, "bad flag");
         assert_eq!(told(member, Phase::Member, |_| ()).cluster.join_state, JoinState::Removed);
     }
 

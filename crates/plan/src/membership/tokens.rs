@@ -5,7 +5,7 @@ use std::{net::SocketAddr, ops::RangeInclusive};
 use evenkeel_api::{
     diagnosis::Diagnosis,
     membership::{MOST_PRUNED, Membership, Role, tokens::TokenEntry},
-    node_api::{Code, Refusal, TokenInfo, TokenOrder, TokenState},
+    node_api::{Code, Refusal, TokenInfo, TokenRequest, TokenState},
 };
 use evenkeel_config::Sha256;
 
@@ -22,7 +22,7 @@ const MAKE_ANOTHER: &str = "make another on a controller with `evenkeel token cr
 /// Adds a token, and forgets those that expired long ago.
 pub fn create(
     membership: &mut Membership,
-    order: &TokenOrder,
+    order: &TokenRequest,
     id: &str,
     hash: Sha256,
     now: i64,
@@ -153,7 +153,7 @@ mod tests {
 
     fn with_token(role: Role, uses: Option<u32>) -> Membership {
         let mut membership = Membership::default();
-        create(&mut membership, &TokenOrder { role, ttl_seconds: 60, uses }, "t", HASH, 0).unwrap();
+        create(&mut membership, &TokenRequest { role, ttl_seconds: 60, uses }, "t", HASH, 0).unwrap();
         membership
     }
 
@@ -210,7 +210,7 @@ mod tests {
     #[test]
     fn a_token_that_could_never_work_is_not_made() {
         for (ttl_seconds, uses) in [(0, None), (u64::MAX, None), (60, Some(0))] {
-            let order = TokenOrder { role: Role::Worker, ttl_seconds, uses };
+            let order = TokenRequest { role: Role::Worker, ttl_seconds, uses };
             assert_eq!(create(&mut Membership::default(), &order, "t", HASH, 0).unwrap_err().code, Code::Invalid);
         }
         assert_eq!(revoke(&mut Membership::default(), "t", 0).unwrap_err().code, Code::NotFound);
@@ -219,7 +219,7 @@ mod tests {
     #[test]
     fn a_token_is_forgotten_a_week_after_its_end_unless_a_join_holds_it() {
         let is_kept = |mut membership: Membership, now| {
-            let order = TokenOrder { role: Role::Worker, ttl_seconds: 1, uses: None };
+            let order = TokenRequest { role: Role::Worker, ttl_seconds: 1, uses: None };
             create(&mut membership, &order, "next", HASH, now).unwrap();
             membership.tokens.contains_key("t")
         };

@@ -119,7 +119,7 @@ pub fn should_abandon(server: &BackendState, servers: &[BackendState], grace: Du
 
 /// Whether an etcd member that has left the list should have its connections cut. Its clients never leave by
 /// themselves, and it may be about to be removed, or hold wrong data.
-pub fn is_relieved(server: &BackendState, servers: &[BackendState]) -> bool {
+pub fn should_cut_unlisted(server: &BackendState, servers: &[BackendState]) -> bool {
     !server.is_listed && servers.iter().any(|other| other.is_listed && other.is_ready())
 }
 
@@ -134,7 +134,7 @@ pub fn is_lost(server: &BackendState, servers: &[BackendState], now: Duration) -
 ///
 /// An API server has one for each kind of resource, over 60. If they are left with another host and that host dies,
 /// all repeat their TLS handshakes at once, and no request is served until they have.
-pub fn should_bring_home(server: &BackendState, servers: &[BackendState], now: Duration) -> bool {
+pub fn should_move_to_local(server: &BackendState, servers: &[BackendState], now: Duration) -> bool {
     let has_settled = |local: &BackendState| {
         let needed = if local.has_failed_clients { SETTLED_AGAIN } else { SETTLED };
         now.saturating_sub(local.since) >= needed
@@ -282,8 +282,9 @@ mod tests {
     #[test]
     fn connections_move_only_from_a_ready_server_to_a_local_one_that_has_settled() {
         let mut servers = servers([Unchecked, Ready, Slow]);
-        let leaving =
-            |servers: &[BackendState], now| [0, 1, 2].map(|index| should_bring_home(&servers[index], servers, at(now)));
+        let leaving = |servers: &[BackendState], now| {
+            [0, 1, 2].map(|index| should_move_to_local(&servers[index], servers, at(now)))
+        };
         assert_eq!(leaving(&servers, 9), [false; 3]);
         servers[0].observe(Ready, at(10));
         assert_eq!(leaving(&servers, 10), [false; 3]);
@@ -298,8 +299,8 @@ mod tests {
         servers[0].has_failed_clients = true;
         servers[0].observe(Slow, at(50));
         servers[0].observe(Ready, at(51));
-        assert!(!should_bring_home(&servers[1], &servers, at(110)));
-        assert!(should_bring_home(&servers[1], &servers, at(111)));
+        assert!(!should_move_to_local(&servers[1], &servers, at(110)));
+        assert!(should_move_to_local(&servers[1], &servers, at(111)));
     }
 
     #[test]

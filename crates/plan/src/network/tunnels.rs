@@ -53,7 +53,7 @@ pub enum OverlayStep {
         mac: Mac,
         mtu: u32,
     },
-    RaiseDevice {
+    SetDeviceUp {
         mac: Mac,
         mtu: u32,
     },
@@ -74,7 +74,7 @@ impl fmt::Display for OverlayStep {
         match self {
             Self::DeleteDevice => write!(f, "delete the device, whose settings are not ours"),
             Self::CreateDevice { tunnel, .. } => write!(f, "create the device on UDP port {}", tunnel.port),
-            Self::RaiseDevice { mtu, .. } => write!(f, "bring the device up with MTU {mtu}"),
+            Self::SetDeviceUp { mtu, .. } => write!(f, "bring the device up with MTU {mtu}"),
             Self::AddAddress(address) => write!(f, "add the address {address}"),
             Self::DeleteAddress(address) => write!(f, "delete the address {address}"),
             Self::SetEntry(set) => write!(f, "set {}", entry(set)),
@@ -118,7 +118,7 @@ pub fn peer_change_steps(
 }
 
 /// Peers can send to a device that is right, even while a route to them is not.
-pub fn device_is_right(overlay: &Overlay, underlay: Underlay, observed: &ObservedOverlay) -> bool {
+pub fn device_is_configured(overlay: &Overlay, underlay: Underlay, observed: &ObservedOverlay) -> bool {
     device_steps(overlay, underlay, observed).is_empty()
 }
 
@@ -152,7 +152,7 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, observed: &ObservedOverla
         steps.push(OverlayStep::AddAddress(own));
     }
     if !device.up || device.mtu != mtu || device.mac != Some(mac) {
-        steps.push(OverlayStep::RaiseDevice { mac, mtu });
+        steps.push(OverlayStep::SetDeviceUp { mac, mtu });
     }
     steps
 }
@@ -259,7 +259,7 @@ mod tests {
                     ..Interface::default()
                 });
             }
-            OverlayStep::RaiseDevice { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
+            OverlayStep::SetDeviceUp { mac, mtu } => (device.up, device.mac, device.mtu) = (true, Some(mac), mtu),
             OverlayStep::AddAddress(address) => device.addresses.push(address),
             OverlayStep::DeleteAddress(address) => device.addresses.retain(|own| *own != address),
             OverlayStep::SetEntry(entry) => drop(observed.entries.insert(entry)),
@@ -350,9 +350,9 @@ mod tests {
         let links = links();
         let mut observed = converged(&[peer(2, "192.0.2.2")]);
         observed.routes.clear();
-        assert!(device_is_right(&overlay, overlay.underlay(&links).unwrap(), &observed));
+        assert!(device_is_configured(&overlay, overlay.underlay(&links).unwrap(), &observed));
         observed.links.last_mut().unwrap().up = false;
-        assert!(!device_is_right(&overlay, overlay.underlay(&links).unwrap(), &observed));
+        assert!(!device_is_configured(&overlay, overlay.underlay(&links).unwrap(), &observed));
     }
 
     #[test]

@@ -89,7 +89,7 @@ impl Claims {
 }
 
 /// The claims for a host that has passed preflight. What the host was like is noted only the first time.
-pub fn stake(facts: &Facts, needs: &Needs) -> Claims {
+pub fn record(facts: &Facts, needs: &Needs) -> Claims {
     let mut claims = needs.claims.clone().unwrap_or_else(|| {
         let earlier = |directory: &str| (directory.into(), facts.names_in(directory).map(String::from).collect());
         Claims {
@@ -165,7 +165,7 @@ mod tests {
         let (mut facts, mut needs) = good_host();
         facts.sysctls.insert(FORWARDING.into(), "0".into());
         facts.absent_directories.insert(KUBELET_ROOT.into());
-        let first = stake(&facts, &needs);
+        let first = record(&facts, &needs);
         assert_eq!(first.earlier_sysctls[FORWARDING], "0");
         assert_eq!(first.links, names(&[BRIDGE]));
 
@@ -174,13 +174,13 @@ mod tests {
         facts.entries.insert(POD_LOGS[0].into(), names(&["kube-system_coredns"]));
         facts.interfaces.push(interface(BRIDGE, "10.244.0.1/24"));
         needs.claims = Some(first.clone());
-        assert_eq!(stake(&facts, &needs), first);
+        assert_eq!(record(&facts, &needs), first);
     }
 
     #[test]
     fn the_bridge_of_another_provider_is_not_claimed() {
         let (facts, mut needs) = good_host();
         needs.network.provider = evenkeel_config::Provider::None;
-        assert!(stake(&facts, &needs).links.is_empty());
+        assert!(record(&facts, &needs).links.is_empty());
     }
 }

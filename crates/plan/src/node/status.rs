@@ -44,7 +44,7 @@ pub fn component_state(
         (ProcessState::Absent { .. }, _) => (Waiting, waits),
         (ProcessState::Running(running), _) => match &running.health {
             Health::Healthy => (Running, waits.map(|wait| format!("it is due to stop: {wait}"))),
-            Health::Sick(why) | Health::Silent(why) => {
+            Health::Unhealthy(why) | Health::Silent(why) => {
                 (if running.was_healthy { Unhealthy } else { Starting }, Some(why.clone()))
             }
         },

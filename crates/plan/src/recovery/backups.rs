@@ -156,7 +156,7 @@ pub fn recipients(settings: &Snapshots, leaves_host: bool) -> Result<Vec<Recipie
 }
 
 /// Why a member's data cannot be trusted for a backup, as far as the node knows.
-pub fn doubt(permission: Permission, member_state: Option<&EtcdMemberState>) -> Option<&'static str> {
+pub fn unfit_reason(permission: Permission, member_state: Option<&EtcdMemberState>) -> Option<&'static str> {
     match (permission, member_state) {
         (_, Some(EtcdMemberState::Broken { .. })) => Some("is broken"),
         (Permission::Voting, None | Some(EtcdMemberState::Voting { .. } | EtcdMemberState::Bootstrapping)) => None,
@@ -225,8 +225,8 @@ mod tests {
     fn only_a_voter_with_nothing_against_it_is_backed_up() {
         let voting = EtcdMemberState::Voting { id: "a".into() };
         let broken = EtcdMemberState::Broken { id: "a".into(), cause: Cause::Diverged };
-        assert_eq!(doubt(Permission::Voting, Some(&voting)), None);
-        assert_eq!(doubt(Permission::Voting, Some(&broken)), Some("is broken"));
-        assert_eq!(doubt(Permission::Learning, None), Some("is not a voter"));
+        assert_eq!(unfit_reason(Permission::Voting, Some(&voting)), None);
+        assert_eq!(unfit_reason(Permission::Voting, Some(&broken)), Some("is broken"));
+        assert_eq!(unfit_reason(Permission::Learning, None), Some("is not a voter"));
     }
 }

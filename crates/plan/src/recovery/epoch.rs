@@ -62,28 +62,28 @@ pub fn screen(membership: &Membership, caller: Sha256, heartbeat: &mut Heartbeat
 
 /// The key and node API of each node that a controller announces its epoch to. After a restore those include removed
 /// controllers: one that was replaced while it was off would otherwise come back as a cluster of its own.
-pub fn audience(membership: &Membership, node_api_port: u16) -> Vec<(Sha256, SocketAddr)> {
+pub fn announcement_targets(membership: &Membership, node_api_port: u16) -> Vec<(Sha256, SocketAddr)> {
     let members = membership.members.values().map(|member| (member.key, member.profile.endpoints.node_api));
     let is_free = |address| membership.members.values().all(|member| member.identity.address != address);
-    let mut audience: Vec<_> = members.collect();
+    let mut announcement_targets: Vec<_> = members.collect();
     let was_restored = membership.epoch > 1;
     for removed in membership.removed.values() {
         if was_restored && removed.role == Role::Controller && is_free(removed.identity.address) {
-            audience.push((removed.key, SocketAddr::from((removed.identity.address, node_api_port))));
+            announcement_targets.push((removed.key, SocketAddr::from((removed.identity.address, node_api_port))));
         }
     }
-    audience
+    announcement_targets
 }
 
 /// The epoch and the controllers that a node knows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct EpochSearch {
+pub struct KnownControllers {
     pub epoch: u32,
     /// The node APIs of its controllers.
     pub controllers: Vec<SocketAddr>,
 }
 
-impl EpochSearch {
+impl KnownControllers {
     pub fn of(node: &NodeState) -> Self {
         let listed = node.cluster.membership_view.iter().flat_map(|view| &view.controllers);
         Self { epoch: of(node), controllers: listed.map(|controller| controller.endpoints.node_api).collect() }
@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn news_is_a_newer_epoch_or_a_new_address_in_the_same() {
         let [known, new]: [SocketAddr; 2] = [1, 2].map(|host| ([192, 0, 2, host], 6440).into());
-        let search = EpochSearch { epoch: 5, controllers: vec![known] };
+        let search = KnownControllers { epoch: 5, controllers: vec![known] };
         assert_eq!([4, 5, 6].map(|epoch| search.is_news(epoch, known)), [false, false, true]);
         assert_eq!([4, 5, 6].map(|epoch| search.is_news(epoch, new)), [false, true, true]);
     }

@@ -192,7 +192,7 @@ fn is_pending(member: &Member, membership: &Membership) -> bool {
 
 /// Whether a node of this role has passed verification with the goal, so that others can follow with less care.
 pub(super) fn is_proven_on(role: Role, membership: &Membership) -> bool {
-    match membership.rollout().filter(|rollout| rollout.state != State::Returning) {
+    match membership.rollout().filter(|rollout| rollout.state != State::RollingBack) {
         Some(rollout) if role == Role::Controller => rollout.is_proven_on_controller,
         Some(rollout) => rollout.is_proven_on_worker,
         None => true,
@@ -279,7 +279,7 @@ fn finish_phase(membership: &mut Membership) {
     rollout.is_proven_on_controller = false;
     rollout.is_proven_on_worker = false;
     match rollout.state {
-        State::Returning => rollout.state = State::RolledBack,
+        State::RollingBack => rollout.state = State::RolledBack,
         _ if rollout.phase + 1 < rollout.phases.len() => rollout.phase += 1,
         _ => rollout.state = State::Done,
     }

@@ -145,7 +145,7 @@ pub fn steer(membership: &mut Membership, command: RolloutCommand) -> Result<(),
         (RolloutCommand::Resume, Some(rollout)) => rollout.is_paused = false,
         // A node that could not catch up tries again.
         (RolloutCommand::Resume, None) if has_failures => membership.changes.attempt += 1,
-        (RolloutCommand::Abort, Some(rollout)) if rollout.state == State::Returning => rollout.is_paused = false,
+        (RolloutCommand::Abort, Some(rollout)) if rollout.state == State::RollingBack => rollout.is_paused = false,
         (RolloutCommand::Abort, Some(_)) => cluster_rollback::abort(membership)?,
         (_, None) => return Err(conflict("no rollout is under way", "`evenkeel rollout status` shows the last one")),
     }

@@ -91,7 +91,7 @@ fn awaits_one_way_turn(membership: &Membership) -> bool {
 fn roll_back(membership: &mut Membership, why: Diagnosis) {
     membership.changes.attempt += 1;
     if let Some(rollout) = membership.rollout_mut() {
-        rollout.state = State::Returning;
+        rollout.state = State::RollingBack;
         rollout.failure = Some(why);
         rollout.is_paused = false;
     }

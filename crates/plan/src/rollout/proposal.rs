@@ -106,7 +106,7 @@ impl Basis {
 
     /// Lays a file over the cluster's config. A node that it leaves out keeps its document, and one with no name is
     /// that of the node at its address, or else of `own`.
-    pub fn sketch(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> ProposedGeneration {
+    pub fn propose(&self, file: &Config, origins: &Origins, has_cluster: bool, own: &str) -> ProposedGeneration {
         let base = &self.spec;
         let mut documents = if has_cluster {
             Documents::new(file.cluster.clone(), origins)

@@ -34,7 +34,7 @@ pub fn before_last_command(history: &[GenerationInfo]) -> Option<u64> {
 impl Basis {
     /// As `sketch`, for the earlier generation of that number. Only the nodes that have been given a document since
     /// then get one, so what `up` has changed on the others stays.
-    pub fn sketch_of_earlier(&self, number: u64, earlier: &Spec, own: &str) -> ProposedGeneration {
+    pub fn propose_earlier(&self, number: u64, earlier: &Spec, own: &str) -> ProposedGeneration {
         let now = &self.spec;
         let is_last_command = now.made.as_ref().is_some_and(|made| made.from == Some(number));
         let mut config = Config { cluster: earlier.config.cluster.clone(), nodes: Vec::new() };
@@ -55,6 +55,6 @@ impl Basis {
         }
         let is_gone = |node: &&Node| now.config.nodes.iter().all(|present| present.name != node.name);
         config.nodes.extend(earlier.config.nodes.iter().filter(is_gone).cloned());
-        self.sketch(&config, &earlier.origins.of_cluster(), true, own)
+        self.propose(&config, &earlier.origins.of_cluster(), true, own)
     }
 }

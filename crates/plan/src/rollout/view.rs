@@ -77,7 +77,7 @@ pub fn warnings(membership: &Membership) -> Vec<String> {
 
 /// `worked` has the generations that the cluster has settled on.
 pub fn generation(membership: &Membership, worked: &[u64], number: u64, spec: &Spec) -> GenerationInfo {
-    let going_on = membership.rollout().filter(|rollout| rollout.state != State::Returning);
+    let going_on = membership.rollout().filter(|rollout| rollout.state != State::RollingBack);
     let state = match number {
         _ if number == membership.generation => GenerationState::Current,
         _ if worked.contains(&number) => GenerationState::Earlier,

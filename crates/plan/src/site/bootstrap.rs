@@ -123,7 +123,7 @@ fn links(config: &Config, hosts: &[Host]) -> Result<Vec<Link>, Vec<Problem>> {
 
 /// What a peer answers when it is asked whether the cluster exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
+pub enum PeerAnswer {
     /// It runs its file, is no node, and has had no answer from the cluster.
     NeverJoined,
     HasHeardOfCluster,
@@ -137,26 +137,26 @@ pub enum Word {
 ///
 /// `has_heard`: a controller of the site's cluster has answered it, now or earlier.
 /// `is_forced`: the operator has given `--found`.
-pub fn obstacle(answers: &[(&Peer, Word)], has_heard: bool, is_forced: bool) -> Option<String> {
+pub fn obstacle(answers: &[(&Peer, PeerAnswer)], has_heard: bool, is_forced: bool) -> Option<String> {
     if has_heard {
         return Some("the cluster exists, and its controllers do not answer now".into());
     } else if is_forced {
         return None;
     }
     let evidence = answers.iter().find_map(|(peer, answer)| match answer {
-        Word::IsNode => Some(format!("{} is a node already, or runs a file from other secrets", peer.name)),
-        Word::HasHeardOfCluster => Some(format!("{} has heard from the cluster", peer.name)),
-        Word::NeverJoined | Word::Silent => None,
+        PeerAnswer::IsNode => Some(format!("{} is a node already, or runs a file from other secrets", peer.name)),
+        PeerAnswer::HasHeardOfCluster => Some(format!("{} has heard from the cluster", peer.name)),
+        PeerAnswer::NeverJoined | PeerAnswer::Silent => None,
     });
     if let Some(evidence) = evidence {
         return Some(format!("{evidence}, so this host does not create a cluster; no controller answers it"));
     }
     let controllers = answers.iter().filter(|(peer, _)| peer.role == Role::Controller);
     let silent: Vec<_> =
-        controllers.clone().filter(|(_, answer)| *answer == Word::Silent).map(|(peer, _)| &*peer.name).collect();
+        controllers.clone().filter(|(_, answer)| *answer == PeerAnswer::Silent).map(|(peer, _)| &*peer.name).collect();
     let listed = controllers.count() + 1;
     // A sole controller is its own majority, and would be one too when it is wiped and cut off.
-    if listed == 1 && answers.iter().all(|(_, answer)| *answer == Word::Silent) {
+    if listed == 1 && answers.iter().all(|(_, answer)| *answer == PeerAnswer::Silent) {
         return Some("one of the workers must say that it never joined a cluster; all are silent".into());
     }
     let answered = listed - silent.len();

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use evenkeel_api::{
     membership::{Identity, Membership, Role},
-    node_api::{Change, Code, NodeRequest, Refusal, TokenOrder},
+    node_api::{Change, Code, NodeRequest, Refusal, TokenRequest},
 };
 use evenkeel_config::{Cluster, Config, Secret, Sha256};
 use evenkeel_pki::NodeKey;
@@ -76,7 +76,7 @@ impl Claim {
 /// Puts a new token in the place of the host's last one.
 pub fn issue(membership: &mut Membership, claim: &Claim, hash: Sha256, now: i64) -> Result<(), Refusal> {
     let id = claim.token_id();
-    let order = TokenOrder { role: claim.role, ttl_seconds: TOKEN_SECONDS, uses: Some(1) };
+    let order = TokenRequest { role: claim.role, ttl_seconds: TOKEN_SECONDS, uses: Some(1) };
     membership.tokens.remove(&id);
     tokens::create(membership, &order, &id, hash, now)
 }

@@ -75,7 +75,7 @@ impl Survey {
     }
 
     /// It is a member whose agent does not run.
-    pub fn is_asleep(&self) -> bool {
+    pub fn agent_is_down(&self) -> bool {
         self.node.as_ref().is_some_and(|node| node.stage == Stage::Member && node.is_healthy.is_none())
     }
 }
@@ -105,7 +105,7 @@ pub enum Lead {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeployStep {
-    Found,
+    Bootstrap,
     /// Only a node whose host is known to be wiped is not drained: one that merely does not answer may have pods.
     Remove {
         name: String,
@@ -178,7 +178,7 @@ pub fn lead(hosts: &[Host], surveys: &[Survey], clock_offsets: &[i64]) -> Result
 
 pub fn to_bootstrap(surveys: &[Survey], first_controller: usize) -> Vec<DeployStep> {
     let others: Vec<_> = (0..surveys.len()).filter(|index| *index != first_controller).collect();
-    let mut steps = vec![DeployStep::Found];
+    let mut steps = vec![DeployStep::Bootstrap];
     if !others.is_empty() {
         steps.push(DeployStep::Join(others));
     }
@@ -192,7 +192,7 @@ pub fn unlisted<'a>(surveys: &[Survey], cluster: &'a Comparison) -> Vec<&'a Node
     cluster.nodes.iter().filter(|node| !listed.contains(&node.identity.name)).collect()
 }
 
-pub fn is_unwell(node: &NodeInfo, may_await_cni: bool) -> bool {
+pub fn is_unhealthy(node: &NodeInfo, may_await_cni: bool) -> bool {
     !(node.healthy || node.maintenance != Maintenance::Off || (may_await_cni && node.awaits_cni))
 }
 
@@ -227,7 +227,7 @@ pub fn to_change(surveys: &[Survey], cluster: &Comparison, prunes: bool) -> Resu
             ),
             (Some(Stage::Joining), _) => unfinished.push(index),
             (Some(_), Some(known)) if !known.phase.is_leaving() => {
-                if is_unwell(known, true) {
+                if is_unhealthy(known, true) {
                     unhealthy.push(index);
                 }
             }
@@ -276,7 +276,7 @@ pub fn summary(steps: &[DeployStep], hosts: &[Host], lead: usize, cluster: Optio
     let node = |index: &usize| format!("the node {}", hosts[*index].label());
     for step in steps {
         match step {
-            DeployStep::Found => summary.added.push(node(&lead)),
+            DeployStep::Bootstrap => summary.added.push(node(&lead)),
             DeployStep::Join(indexes) => summary.added.extend(indexes.iter().map(node)),
             DeployStep::Remove { name, drain: true } => summary.removed.push(format!("the node {name}")),
             DeployStep::Remove { drain: false, .. }
@@ -297,7 +297,7 @@ impl DeployStep {
             (!names.is_empty()).then(|| format!("{} as {article}", names.join(", ")))
         };
         match self {
-            Self::Found => format!("found the cluster on {}", hosts[lead].label()),
+            Self::Bootstrap => format!("create the cluster on {}", hosts[lead].label()),
             Self::Remove { name, drain: false } => format!("remove the node {name}, whose host is wiped"),
             Self::Remove { name, .. } => format!("drain and remove the node {name}"),
             Self::Join(indexes) => {

@@ -111,7 +111,7 @@ pub fn may_bootstrap_as(config: &Config, document: Option<usize>) -> Result<(), 
     }
     Err(Problem::new(
         format!("nodes.{index}.role"),
-        "only the first controller by name founds the cluster, and this host is another",
+        "only the first controller by name creates the cluster, and this host is another",
     )
     .hint("use `evenkeel join`, or `evenkeel site deploy` for the whole site"))
 }

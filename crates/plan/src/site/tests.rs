@@ -6,7 +6,7 @@ use evenkeel_config::{CaName, NodeRole, OwnCa, Secret};
 use evenkeel_pki::{CertificateAuthority, Secrets};
 
 use super::{
-    bootstrap::{Peer, Word},
+    bootstrap::{Peer, PeerAnswer},
     claim::Claim,
     deploy::{Comparison, DeployStep, FoundNode, Lead, Stage, Survey},
     *,
@@ -127,11 +127,11 @@ fn a_host_replaces_only_the_node_at_its_own_address_and_has_one_token() {
 
 #[test]
 fn the_first_host_bootstraps_only_with_a_majority_and_no_sign_of_a_cluster() {
-    use Word::*;
+    use PeerAnswer::*;
     let peer = |role| Peer { name: "peer".into(), role, node_api: ([192, 0, 2, 2], 6442).into(), key: Sha256([0; 32]) };
     let controller = peer(Role::Controller);
     let worker = peer(Role::Worker);
-    let bootstraps = |of_controllers: &[Word], of_worker, has_heard, is_forced| {
+    let bootstraps = |of_controllers: &[PeerAnswer], of_worker, has_heard, is_forced| {
         let words =
             Vec::from_iter(of_controllers.iter().map(|word| (&controller, *word)).chain([(&worker, of_worker)]));
         bootstrap::obstacle(&words, has_heard, is_forced).is_none()

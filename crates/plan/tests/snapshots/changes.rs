@@ -47,9 +47,9 @@ fn running_cluster(yaml: &str, versions: Versions) -> Basis {
 
 fn plan(cluster: &Basis, yaml: &str, versions: Versions) -> String {
     let file = load(yaml);
-    let sketch = cluster.sketch(&file.config, &file.origins, file.has_cluster, "n1");
-    let target = cluster.target(&sketch, cluster.spec.request.clone(), assets(versions));
-    cluster.preview(&sketch, &target, None, Secrecy::Hide).unwrap().to_string()
+    let propose = cluster.propose(&file.config, &file.origins, file.has_cluster, "n1");
+    let target = cluster.target(&propose, cluster.spec.request.clone(), assets(versions));
+    cluster.preview(&propose, &target, None, Secrecy::Hide).unwrap().to_string()
 }
 
 #[test]
@@ -111,8 +111,8 @@ address: 192.0.2.3
 ";
     let cluster = running_cluster(DEFAULTS, VERSIONS);
     let file = load(yaml);
-    let sketch = cluster.sketch(&file.config, &file.origins, file.has_cluster, "n1");
-    assert_snapshot!(show_problems(cluster.refusals(&sketch), &sketch.origins));
+    let propose = cluster.propose(&file.config, &file.origins, file.has_cluster, "n1");
+    assert_snapshot!(show_problems(cluster.refusals(&propose), &propose.origins));
 }
 
 #[test]

@@ -197,15 +197,15 @@ fn doctor_symptoms() {
     };
     let second = Examination { clock_ms: now_ms + 5000, paths: vec![path_to_n2(true, 1450)], ..Examination::default() };
     let nodes = [
-        ExaminedNode { name: "n1".into(), heard_ms: now_ms, examination: Ok(first) },
-        ExaminedNode { name: "n2".into(), heard_ms: now_ms, examination: Ok(second) },
-        ExaminedNode { name: "n3".into(), heard_ms: now_ms, examination: Err("it does not answer".into()) },
+        ExaminedNode { name: "n1".into(), answered_ms: now_ms, examination: Ok(first) },
+        ExaminedNode { name: "n2".into(), answered_ms: now_ms, examination: Ok(second) },
+        ExaminedNode { name: "n3".into(), answered_ms: now_ms, examination: Err("it does not answer".into()) },
     ];
     let mut etcd = healthy_etcd();
     etcd[2].healthy = false;
 
     let mut text = String::new();
-    for symptom in doctor::judge(&DoctorInput { patients: &nodes, preflight: &[], is_node: true, etcd: &etcd }) {
+    for symptom in doctor::judge(&DoctorInput { nodes: &nodes, preflight: &[], is_node: true, etcd: &etcd }) {
         writeln!(text, "{} ({}) on {}: {}", symptom.severity, symptom.topic, symptom.node, symptom.cause).unwrap();
         writeln!(text, "  fix: {}", symptom.fix).unwrap();
     }

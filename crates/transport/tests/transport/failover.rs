@@ -21,8 +21,8 @@ async fn the_dead_the_frozen_and_the_unavailable_are_passed_over() {
     assert_eq!(cluster.client(&[dead, frozen, busy, good]).get::<String>("/").await.unwrap(), "good");
 
     let error = cluster.client(&[dead, busy]).get::<String>("/").await.unwrap_err();
-    assert_eq!((error.is_passing(), error), (true, Error::Refused(refusal(Code::Unavailable).0)));
-    assert!(cluster.client(&[]).get::<String>("/").await.unwrap_err().is_passing());
+    assert_eq!((error.is_transient(), error), (true, Error::Refused(refusal(Code::Unavailable).0)));
+    assert!(cluster.client(&[]).get::<String>("/").await.unwrap_err().is_transient());
 }
 
 #[tokio::test]
@@ -36,7 +36,7 @@ async fn a_refusal_is_final() {
     });
     let both = [cluster.controller(router.clone()).await, cluster.controller(router).await];
     let error = cluster.client(&both).get::<String>("/").await.unwrap_err();
-    assert_eq!((error.is_passing(), error.diagnosis()), (false, refusal(Code::Token).0.diagnosis));
+    assert_eq!((error.is_transient(), error.diagnosis()), (false, refusal(Code::Token).0.diagnosis));
     assert_eq!(asked.load(SeqCst), 1);
 }
 
@@ -44,7 +44,7 @@ async fn a_refusal_is_final() {
 async fn a_controller_that_never_answers_is_given_up() {
     let cluster = Cluster::new();
     let silent = cluster.controller(Router::new().fallback(std::future::pending::<()>)).await;
-    let client = cluster.client(&[silent]).patient(std::time::Duration::from_millis(50));
+    let client = cluster.client(&[silent]).with_answer_timeout(std::time::Duration::from_millis(50));
     assert!(client.get::<()>("/").await.unwrap_err().to_string().contains("no answer within"));
 }
 

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use axum::{Json, Router, routing::any};
 use evenkeel_api::{diagnosis::Diagnosis, node_api::Code};
 use evenkeel_pki::{CertificateAuthority, Credential, NodeKey, Secrets};
-use evenkeel_transport::{Client, Limits, Refuse, Showing, serve_within};
+use evenkeel_transport::{Client, Limits, Refuse, ServerIdentity, serve_within};
 use tokio::{
     net::{TcpListener, TcpSocket},
     sync::watch,
@@ -21,8 +21,8 @@ impl Cluster {
         Self(Secrets::generate(0).unwrap().ca(CertificateAuthority::NodeApi).unwrap().active.clone())
     }
 
-    pub fn showing(&self, key: &NodeKey) -> Showing {
-        Showing::controller(key, &self.0).unwrap()
+    pub fn showing(&self, key: &NodeKey) -> ServerIdentity {
+        ServerIdentity::controller(key, &self.0).unwrap()
     }
 
     pub async fn controller(&self, router: Router) -> SocketAddr {
@@ -60,7 +60,7 @@ pub fn closed_port() -> (TcpSocket, SocketAddr) {
     (socket, address)
 }
 
-pub async fn serve(showing: Showing, limits: Limits, router: Router) -> SocketAddr {
+pub async fn serve(showing: ServerIdentity, limits: Limits, router: Router) -> SocketAddr {
     let (listener, address) = listen().await;
     tokio::spawn(serve_within(limits, listener, watch::channel(showing).1, router));
     address

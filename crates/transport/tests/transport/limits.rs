@@ -66,7 +66,7 @@ async fn a_client_that_stalls_at_any_step_is_dropped() {
         let client = cluster.client(&[relay(1, address, bytes).await]);
         let error = client.post::<String>(&path, &body).await.unwrap_err();
         let was_own_timeout = ["no answer within", "does not answer"].iter().any(|own| error.to_string().contains(own));
-        assert!(error.is_passing() && !was_own_timeout, "{bytes}: {error}");
+        assert!(error.is_transient() && !was_own_timeout, "{bytes}: {error}");
     }
 }
 
@@ -84,7 +84,7 @@ async fn silent_connections_hold_nobody_up_and_end_no_long_poll() {
     let limits = Limits { connections: 8, connections_per_address: 4, ..lenient() };
     let address = serve(cluster.showing(&key()), limits, says("fine").route(SYNC, any(poll))).await;
     let client = cluster.client(&[address]);
-    let poller = client.patient(crate::fixture::NEVER);
+    let poller = client.with_answer_timeout(crate::fixture::NEVER);
     let polling = tokio::spawn(async move { poller.get::<()>(SYNC).await });
     asked.notified().await;
 

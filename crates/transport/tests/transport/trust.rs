@@ -7,7 +7,7 @@ use std::sync::{
 
 use axum::{Json, Router, routing::get};
 use evenkeel_config::Sha256;
-use evenkeel_transport::{Caller, Client, Error, Showing, serve_within};
+use evenkeel_transport::{Caller, Client, Error, ServerIdentity, serve_within};
 use tokio::sync::watch;
 
 use crate::fixture::{Cluster, closed_port, key, lenient, listen, says, serve};
@@ -26,7 +26,7 @@ async fn nothing_is_sent_to_a_worker_or_to_another_cluster() {
     let heard = Arc::new(AtomicUsize::new(0));
     let count = heard.clone();
     let spy = Router::new().fallback(async move || Json(count.fetch_add(1, SeqCst)));
-    let worker = serve(Showing::own(&key()).unwrap(), lenient(), spy.clone()).await;
+    let worker = serve(ServerIdentity::own(&key()).unwrap(), lenient(), spy.clone()).await;
     let foreign = Cluster::new().controller(spy).await;
     let (_held, dead) = closed_port();
     let ask = async |addresses: &[_]| ours.client(addresses).post::<String>("/", &"secret").await;
@@ -43,7 +43,7 @@ async fn a_node_is_known_by_its_key_whichever_certificate_it_shows() {
     let cluster = Cluster::new();
     let theirs = key();
     let (listener, address) = listen().await;
-    let (show, showing) = watch::channel(Showing::own(&theirs).unwrap());
+    let (show, showing) = watch::channel(ServerIdentity::own(&theirs).unwrap());
     tokio::spawn(serve_within(lenient(), listener, showing, says("status")));
     let ask = async |wanted| Client::to_node(&key(), wanted, address).unwrap().get::<String>("/").await;
     for is_controller in [false, true] {

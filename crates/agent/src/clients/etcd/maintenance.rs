@@ -9,7 +9,7 @@ use super::{
         alarm_request::Action, kv_client::KvClient, maintenance_client::MaintenanceClient,
     },
 };
-use crate::clients::Asking;
+use crate::clients::RequestContext;
 
 impl StatusResponse {
     /// Asking for the alarms themselves would be a write to the log.
@@ -34,10 +34,10 @@ impl Etcd {
         let what = "hash etcd's keys";
         match client.hash_kv(HashKvRequest { revision }).await {
             Err(status) if is_compacted(&status) => {
-                let hash = client.hash_kv(HashKvRequest { revision: 0 }).await.asking(what)?.into_inner();
+                let hash = client.hash_kv(HashKvRequest { revision: 0 }).await.failed_to(what)?.into_inner();
                 Ok((hash.header.as_ref().map_or(0, |header| header.revision), hash))
             }
-            hashed => Ok((revision, hashed.asking(what)?.into_inner())),
+            hashed => Ok((revision, hashed.failed_to(what)?.into_inner())),
         }
     }
 
@@ -45,7 +45,7 @@ impl Etcd {
     pub async fn compact(&self, revision: i64) -> Result<()> {
         match KvClient::new(self.channel.clone()).compact(CompactionRequest { revision, physical: true }).await {
             Err(status) if is_compacted(&status) => Ok(()),
-            compacted => compacted.asking("compact etcd").map(drop),
+            compacted => compacted.failed_to("compact etcd").map(drop),
         }
     }
 
@@ -54,7 +54,7 @@ impl Etcd {
         MaintenanceClient::new(self.long_running.clone())
             .defragment(Ignored {})
             .await
-            .asking("defragment etcd")
+            .failed_to("defragment etcd")
             .map(drop)
     }
 
@@ -62,12 +62,12 @@ impl Etcd {
     pub async fn lift_alarms(&self, kind: AlarmType) -> Result<bool> {
         let mut client = MaintenanceClient::new(self.channel.clone());
         let what = "lift etcd's alarm";
-        let raised = client.alarm(AlarmRequest::default()).await.asking(what)?.into_inner().alarms;
+        let raised = client.alarm(AlarmRequest::default()).await.failed_to(what)?.into_inner().alarms;
         let mut has_lifted = false;
         for alarm in raised.into_iter().filter(|alarm| alarm.alarm() == kind) {
             let request =
                 AlarmRequest { action: Action::Deactivate.into(), member_id: alarm.member_id, alarm: alarm.alarm };
-            has_lifted |= !client.alarm(request).await.asking(what)?.into_inner().alarms.is_empty();
+            has_lifted |= !client.alarm(request).await.failed_to(what)?.into_inner().alarms.is_empty();
         }
         Ok(has_lifted)
     }

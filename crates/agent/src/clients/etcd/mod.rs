@@ -24,7 +24,7 @@ use self::api::{
     compare::Target, kv_client::KvClient, lease_client::LeaseClient, maintenance_client::MaintenanceClient,
     request_op::Request, watch_client::WatchClient,
 };
-use super::Asking;
+use super::RequestContext;
 
 pub mod api {
 
@@ -90,7 +90,7 @@ impl Etcd {
     async fn read(&self, key: &str, range_end: Vec<u8>, min_mod_revision: i64) -> Result<Read> {
         let mut client = KvClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
         let request = RangeRequest { key: key.into(), range_end, min_mod_revision };
-        let answer = client.range(request).await.asking("read from etcd")?.into_inner();
+        let answer = client.range(request).await.failed_to("read from etcd")?.into_inner();
         let found = (answer.kvs.into_iter())
             .map(|kv| (String::from_utf8_lossy(&kv.key).into(), Entry { value: kv.value, revision: kv.mod_revision }));
         let revision = answer.header.context("etcd's answer has no revision")?.revision;
@@ -118,7 +118,7 @@ impl Etcd {
             };
             request.success.push(RequestOp { request: Some(operation) });
         }
-        Ok(KvClient::new(self.channel.clone()).txn(request).await.asking("write to etcd")?.into_inner().succeeded)
+        Ok(KvClient::new(self.channel.clone()).txn(request).await.failed_to("write to etcd")?.into_inner().succeeded)
     }
 
     /// Yields a revision whenever the directory may have changed from now on: also when etcd has forgotten the
@@ -128,7 +128,7 @@ impl Etcd {
         let watching = (self.clone(), prefix.to_owned(), answers);
         let revisions = stream::try_unfold(watching, |(etcd, prefix, mut answers)| async move {
             let revision = loop {
-                let Some(mut answer) = answers.message().await.asking("watch etcd")? else {
+                let Some(mut answer) = answers.message().await.failed_to("watch etcd")? else {
                     bail!("etcd ended the watch");
                 };
                 if answer.compact_revision > 0 {
@@ -149,13 +149,13 @@ impl Etcd {
         let create = WatchCreateRequest { key: prefix.into(), range_end: end_of(prefix), start_revision };
         let orders = stream::iter([WatchRequest { create_request: Some(create) }]).chain(stream::pending());
         let mut client = WatchClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_ANSWER);
-        Ok(client.watch(needing_leader(orders)).await.asking("watch etcd")?.into_inner())
+        Ok(client.watch(needing_leader(orders)).await.failed_to("watch etcd")?.into_inner())
     }
 
     /// Succeeds only if this member is part of a quorum, and has applied all that was committed before the call.
     pub async fn prove_quorum(&self) -> Result<()> {
         let request = needing_leader(RangeRequest { key: "/".into(), ..RangeRequest::default() });
-        KvClient::new(self.channel.clone()).range(request).await.asking("read from etcd").map(drop)
+        KvClient::new(self.channel.clone()).range(request).await.failed_to("read from etcd").map(drop)
     }
 
     /// The members as of this call. 3.4 lists what the member believes, so it is made to catch up first: this must
@@ -163,37 +163,37 @@ impl Etcd {
     pub async fn members(&self) -> Result<MemberListResponse> {
         self.prove_quorum().await?;
         let listed = self.cluster().member_list(MemberListRequest { linearizable: true }).await;
-        Ok(listed.asking("list etcd's members")?.into_inner())
+        Ok(listed.failed_to("list etcd's members")?.into_inner())
     }
 
     /// What this member believes, with or without a quorum. It is for display, and must never be acted on.
     pub async fn believed_members(&self) -> Result<MemberListResponse> {
         let listed = self.cluster().member_list(MemberListRequest { linearizable: false }).await;
-        Ok(listed.asking("list etcd's members")?.into_inner())
+        Ok(listed.failed_to("list etcd's members")?.into_inner())
     }
 
     pub async fn add_learner(&self, peer_url: &str) -> Result<()> {
         let request = MemberAddRequest { peer_urls: vec![peer_url.into()], is_learner: true };
-        self.cluster().member_add(request).await.asking("add a learner to etcd").map(drop)
+        self.cluster().member_add(request).await.failed_to("add a learner to etcd").map(drop)
     }
 
     pub async fn promote(&self, id: u64) -> Result<()> {
-        self.cluster().member_promote(ById { id }).await.asking("promote an etcd learner").map(drop)
+        self.cluster().member_promote(ById { id }).await.failed_to("promote an etcd learner").map(drop)
     }
 
     pub async fn remove_member(&self, id: u64) -> Result<()> {
-        self.cluster().member_remove(ById { id }).await.asking("remove an etcd member").map(drop)
+        self.cluster().member_remove(ById { id }).await.failed_to("remove an etcd member").map(drop)
     }
 
     pub async fn update_member(&self, id: u64, peer_url: &str) -> Result<()> {
         let request = MemberUpdateRequest { id, peer_urls: vec![peer_url.into()] };
-        self.cluster().member_update(request).await.asking("change an etcd member's address").map(drop)
+        self.cluster().member_update(request).await.failed_to("change an etcd member's address").map(drop)
     }
 
     /// Only etcd's leader accepts this.
     pub async fn move_leader(&self, target_id: u64) -> Result<()> {
         let moved = MaintenanceClient::new(self.channel.clone()).move_leader(MoveLeaderRequest { target_id }).await;
-        moved.asking("move etcd's leadership").map(drop)
+        moved.failed_to("move etcd's leadership").map(drop)
     }
 
     fn cluster(&self) -> ClusterClient<Channel> {
@@ -205,7 +205,7 @@ impl Etcd {
         Ok(LeaseClient::new(self.channel.clone())
             .lease_grant(request)
             .await
-            .asking("take an etcd lease")?
+            .failed_to("take an etcd lease")?
             .into_inner()
             .id)
     }
@@ -215,15 +215,15 @@ impl Etcd {
         let request = needing_leader(stream::iter([LeaseRequest { id }]));
         let what = "refresh an etcd lease";
         let mut answers =
-            LeaseClient::new(self.channel.clone()).lease_keep_alive(request).await.asking(what)?.into_inner();
-        Ok(answers.message().await.asking(what)?.is_some_and(|answer| answer.ttl > 0))
+            LeaseClient::new(self.channel.clone()).lease_keep_alive(request).await.failed_to(what)?.into_inner();
+        Ok(answers.message().await.failed_to(what)?.is_some_and(|answer| answer.ttl > 0))
     }
 
     pub async fn revoke_lease(&self, id: i64) -> Result<()> {
         LeaseClient::new(self.channel.clone())
             .lease_revoke(LeaseRequest { id })
             .await
-            .asking("give up an etcd lease")
+            .failed_to("give up an etcd lease")
             .map(drop)
     }
 }

@@ -32,7 +32,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{Asking, node_list::PAGE_SIZE};
+use super::{RequestContext, node_list::PAGE_SIZE};
 use crate::runtime::reconciler::eager_pause;
 
 /// Shorter than the client's read timeout, so that a quiet watch is not taken for a dead connection.
@@ -141,7 +141,7 @@ impl WatchTask {
         let mut doing = "list the Nodes";
         loop {
             let event = tokio::select! {
-                event = events.try_next() => event.asking(doing)?,
+                event = events.try_next() => event.failed_to(doing)?,
                 () = &mut watch_works, if self.failing_since.is_some() => {
                     self.failing_since = None;
                     self.publish_failure(None);

@@ -125,8 +125,10 @@ impl Live {
         let Probed { health, unknown_fields, .. } = self.last_probe();
         match (&self.health, &health) {
             _ if self.stopping.is_some() => {}
-            (Health::Healthy, Health::Sick(why) | Health::Silent(why)) => warn!("{component} is not healthy: {why}"),
-            (Health::Sick(_) | Health::Silent(_), Health::Healthy) => info!("{component} is healthy"),
+            (Health::Healthy, Health::Unhealthy(why) | Health::Silent(why)) => {
+                warn!("{component} is not healthy: {why}")
+            }
+            (Health::Unhealthy(_) | Health::Silent(_), Health::Healthy) => info!("{component} is healthy"),
             _ => {}
         }
         if self.health == Health::Healthy || !needs_are_healthy {

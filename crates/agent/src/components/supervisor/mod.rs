@@ -28,7 +28,7 @@ use evenkeel_plan::{
         failure,
         render::ProcessSpec,
         supervise::{
-            self, AFTERSHOCK, Exit, Health, ObservedComponent, ProcessState, Repair, Running, STEADY_AFTER, Stop,
+            self, DEPENDENCY_GRACE, Exit, Health, ObservedComponent, ProcessState, Repair, Running, STEADY_AFTER, Stop,
         },
         unknown_fields,
     },
@@ -81,7 +81,7 @@ pub struct Wanted<'a> {
 
 /// How a component's processes have fared.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Lived {
+pub struct ProcessHistory {
     pub pid: Option<u32>,
     pub healthy: bool,
     /// How often it has exited by itself with its present settings.
@@ -139,9 +139,9 @@ impl Supervisor {
         self.slots.keys().copied().collect()
     }
 
-    pub fn life_of(&self, component: Component) -> Lived {
-        let Some(slot) = self.slots.get(&component) else { return Lived::default() };
-        Lived {
+    pub fn history(&self, component: Component) -> ProcessHistory {
+        let Some(slot) = self.slots.get(&component) else { return ProcessHistory::default() };
+        ProcessHistory {
             pid: slot.live.as_ref().map(|live| live.process.pid()),
             healthy: self.is_healthy(component),
             hangs: slot.hangs,
@@ -169,7 +169,8 @@ impl Supervisor {
                 slot.dependency_down_at = Some(Instant::now());
             }
             if let Some(live) = slot.live.take_if(|live| !live.process.is_running()) {
-                let excused = slot.dependency_down_at.is_some_and(|at| at > live.since && at.elapsed() < AFTERSHOCK);
+                let excused =
+                    slot.dependency_down_at.is_some_and(|at| at > live.since && at.elapsed() < DEPENDENCY_GRACE);
                 let failure = slot.ended(component, live, wanted);
                 if !excused {
                     first = first.or(failure);
@@ -388,7 +389,7 @@ impl Slot {
     fn ended(&mut self, component: Component, live: Live, wanted: &Wanted) -> Option<Diagnosis> {
         let exit = live.process.collect();
         let message = match (&live.stopping, &live.health) {
-            (Some((reason, _)), Health::Sick(why) | Health::Silent(why)) if reason.is_failure() => {
+            (Some((reason, _)), Health::Unhealthy(why) | Health::Silent(why)) if reason.is_failure() => {
                 self.hangs = self.hangs.saturating_add(1);
                 format!("{component} was stopped because {reason} ({why})")
             }

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use tokio::{sync::watch, time::advance};
 
 use super::*;
-use crate::{clients::Shared, server::control_socket::Event};
+use crate::{clients::SharedClients, server::control_socket::Event};
 
 /// It needs no other component, and gets no special priority.
 const COMPONENT: Component = Component::Containerd;
@@ -44,7 +44,7 @@ impl Setup {
         let path = directory.path().to_owned();
         let files = move |_| ProcessFiles { log: path.join("log"), record: path.join("record") };
         // Without clients, the probes ask nobody.
-        let mut supervisor = Supervisor::new(crate::clients::SharedClients::new(watch::channel(None).1), Waker(sender), files);
+        let mut supervisor = Supervisor::new(SharedClients::new(watch::channel(None).1), Waker(sender), files);
         supervisor.manage([component]).unwrap();
         let specs = [(component, spec(script))].into();
         Self { supervisor, specs, node: node(), joining: false, events, directory }
@@ -150,7 +150,7 @@ async fn a_crash_is_diagnosed_from_its_log_and_the_backoff_grows() {
     setup.crash();
     setup.crash();
     assert!(setup.backoff() >= 2 * first);
-    assert_eq!(setup.supervisor.life_of(COMPONENT).exits, 3);
+    assert_eq!(setup.supervisor.history(COMPONENT).exits, 3);
 }
 
 #[tokio::test(start_paused = true)]
@@ -187,7 +187,7 @@ async fn a_new_agent_adopts_a_process_and_restarts_it_only_for_other_settings() 
     let mut old = Setup::new(COMPONENT, RUNS);
     old.start();
     let mut new = Setup::in_directory(old.directory.clone(), COMPONENT, RUNS);
-    assert_eq!(new.supervisor.life_of(COMPONENT).pid, old.supervisor.life_of(COMPONENT).pid);
+    assert_eq!(new.supervisor.history(COMPONENT).pid, old.supervisor.history(COMPONENT).pid);
     assert_eq!(new.next_step(), ComponentStep::Keep);
 
     new.specs.insert(COMPONENT, spec(CRASHES));
@@ -209,5 +209,5 @@ async fn a_process_that_neither_answers_nor_works_is_stopped_as_frozen() {
     assert_eq!(setup.next_step(), ComponentStep::Stop(Stop::Frozen));
     setup.supervisor.stop(COMPONENT, Stop::Frozen);
     assert!(setup.await_exit(API_IS_UP).is_some());
-    assert_eq!(setup.supervisor.life_of(COMPONENT).hangs, 1);
+    assert_eq!(setup.supervisor.history(COMPONENT).hangs, 1);
 }

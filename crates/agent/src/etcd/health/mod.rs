@@ -18,7 +18,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::probes::Reply;
-pub use self::watched::{Watched, WatchedMember};
+pub use self::watched::{WatchedMember, WatchedMembers};
 use crate::{
     clients::{Clients, SharedClients, etcd::api::AlarmType},
     runtime::reconciler::{Fault, Reconciler, Report},
@@ -30,7 +30,7 @@ const WAITS_FOR_HASHES: Duration = Duration::from_millis(500);
 pub struct HealthCheck {
     clients: SharedClients,
     layout: Layout,
-    watched: watch::Receiver<Option<Watched>>,
+    watched: watch::Receiver<Option<WatchedMembers>>,
     began: Instant,
     next_check: Option<Instant>,
     etcd_members: BTreeMap<Component, MemberCheck>,
@@ -53,11 +53,11 @@ struct Round<'a> {
     at: Duration,
     clients: &'a Arc<Clients>,
     layout: &'a Layout,
-    watched: &'a Watched,
+    watched: &'a WatchedMembers,
 }
 
 impl HealthCheck {
-    pub fn new(clients: SharedClients, layout: Layout, watched: watch::Receiver<Option<Watched>>) -> Self {
+    pub fn new(clients: SharedClients, layout: Layout, watched: watch::Receiver<Option<WatchedMembers>>) -> Self {
         Self { clients, layout, watched, began: Instant::now(), next_check: None, etcd_members: BTreeMap::new() }
     }
 }

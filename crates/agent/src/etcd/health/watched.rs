@@ -13,12 +13,12 @@ use evenkeel_plan::etcd::{
 };
 
 use crate::{
-    components::supervisor::{Lived, Supervisor},
+    components::supervisor::{ProcessHistory, Supervisor},
     node::local::Local,
 };
 
 #[derive(Clone, PartialEq)]
-pub struct Watched {
+pub struct WatchedMembers {
     pub node: String,
     pub node_id: String,
     pub config: Cluster,
@@ -32,14 +32,14 @@ pub struct WatchedMember {
     pub client: SocketAddr,
     pub local_member: LocalMember,
     pub paused: bool,
-    pub lived: Lived,
+    pub lived: ProcessHistory,
     pub quota: u64,
     pub in_membership: Option<EtcdMember>,
     /// The other voters of its cluster, with their client addresses and as yet no answer.
     pub others: Vec<(SocketAddr, Other)>,
 }
 
-impl Watched {
+impl WatchedMembers {
     /// Absent on a node that has no etcd member, or is out of its cluster.
     pub fn of(local: &Local, supervisor: &Supervisor) -> Option<Self> {
         let node = &local.node;
@@ -52,7 +52,7 @@ impl Watched {
                 client: sockets.client,
                 local_member: node.etcd.local_member(member),
                 paused: is_leaving || node.cluster.is_in_maintenance() || node.held.contains(&member),
-                lived: supervisor.life_of(member),
+                lived: supervisor.history(member),
                 quota: maintenance::quota(applied.specs.get(&member)?),
                 in_membership: membership_view
                     .and_then(|membership_view| membership_view.me.etcd_members.get(&member).cloned()),

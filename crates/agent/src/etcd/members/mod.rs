@@ -35,7 +35,7 @@ const RECONFIGURE_TIMEOUT: Duration = Duration::from_secs(6);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// Runs until it is dropped.
-pub async fn tend(cluster_store: &ClusterStore, lease: &Arc<Lease>) {
+pub async fn run(cluster_store: &ClusterStore, lease: &Arc<Lease>) {
     let began = Instant::now();
     let mut io = LeaderIo {
         cluster_store,

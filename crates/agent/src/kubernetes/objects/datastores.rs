@@ -21,7 +21,7 @@ use tracing::info;
 use super::ensure;
 use crate::{
     clients::{
-        Asking,
+        RequestContext,
         cluster_store::StoreContext,
         kube_api::{api, get_as, list_as},
     },
@@ -38,7 +38,7 @@ pub async fn publish(client: &Client, store_context: &StoreContext, membership: 
     for &name in cluster.etcd.datastores.keys() {
         let Some([service, slice]) = datastores::service(membership, cluster, name) else { continue };
         if let Err(error) = ensure(client, &service).await {
-            return Err(address_is_taken(client, name, &service).await?.map_or(error.into(), Fault::Lasting));
+            return Err(address_is_taken(client, name, &service).await?.map_or(error.into(), Fault::Permanent));
         }
         ensure(client, &slice).await?;
         let found = get_as(&ours(client, SECRET), &datastores::secret_name(name)).await?;
@@ -56,7 +56,7 @@ async fn delete(client: &Client, kind: Kind, name: &str) -> Result<()> {
     let (_, kind_name) = kind;
     match ours(client, kind).delete(name, &DeleteParams::default()).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => return Ok(()),
-        deleted => deleted.asking(&format!("delete the {kind_name} {name}"))?,
+        deleted => deleted.failed_to(&format!("delete the {kind_name} {name}"))?,
     };
     info!("deleted the {kind_name} {name}");
     Ok(())

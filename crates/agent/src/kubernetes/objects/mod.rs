@@ -24,7 +24,7 @@ use tracing::info;
 
 use crate::{
     clients::{
-        Asking,
+        RequestContext,
         cluster_store::ClusterStore,
         kube_api::{api, get, get_as},
         node_list::Pages,
@@ -97,7 +97,7 @@ pub async fn ensure_policy(cluster_store: &ClusterStore, client: &Client) -> Res
             Err(kube::Error::Api(status)) if status.code == 409 => {
                 return Box::pin(ensure_policy(cluster_store, client)).await;
             }
-            failed => failed.asking(&format!("write the {kind} {}", policy::NAME))?,
+            failed => failed.failed_to(&format!("write the {kind} {}", policy::NAME))?,
         }
     }
     Ok(())
@@ -114,7 +114,7 @@ async fn spread_dns(client: &Client, membership: &Membership) -> Result<()> {
                 match deployments.patch(DNS_DEPLOYMENT, &PatchParams::default(), &Patch::Merge(patch)).await {
                     Err(kube::Error::Api(status)) if status.is_conflict() => {}
                     patched => {
-                        patched.asking("scale CoreDNS")?;
+                        patched.failed_to("scale CoreDNS")?;
                         info!("scaled CoreDNS to the cluster's size");
                         return Ok(());
                     }
@@ -156,7 +156,7 @@ async fn ensure(client: &Client, wanted: &Value) -> Result<()> {
         return Ok(());
     }
     let applied = api.patch(name, &PatchParams::apply("evenkeel").force(), &Patch::Apply(wanted)).await;
-    let version = applied.asking(&format!("apply the {kind} {name}"))?.metadata.resource_version;
+    let version = applied.failed_to(&format!("apply the {kind} {name}"))?.metadata.resource_version;
     // An admission webhook can keep an object from ever matching, which must not be logged on every run.
     if before.is_none_or(|before| Some(resource_version(&before)) != version) {
         info!("applied the {kind} {name}");

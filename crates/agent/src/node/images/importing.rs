@@ -17,7 +17,7 @@ use tracing::info;
 
 use crate::{
     clients::{
-        Asking, SharedClients,
+        RequestContext, SharedClients,
         cri::{ImageSpec, ImageStatusRequest, image_service_client::ImageServiceClient},
     },
     runtime::reconciler::eager_pause,
@@ -37,7 +37,7 @@ pub struct Runtime {
 pub async fn is_present(clients: &SharedClients, name: &str) -> Result<bool> {
     let request = ImageStatusRequest { image: Some(ImageSpec { image: name.into() }) };
     let answer = ImageServiceClient::new(clients.get()?.cri.clone()).image_status(request).await;
-    Ok(answer.asking("ask containerd for an image")?.into_inner().image.is_some())
+    Ok(answer.failed_to("ask containerd for an image")?.into_inner().image.is_some())
 }
 
 /// Imports and pins an archive's images, and gives their names once the kubelet can see them.

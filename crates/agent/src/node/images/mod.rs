@@ -20,7 +20,7 @@ pub use self::{archives::Archives, importing::Runtime};
 use super::fetch::{BuiltIn, Image};
 use crate::{
     clients::{
-        Asking, SharedClients,
+        RequestContext, SharedClients,
         cri::{ImageSpec, RemoveImageRequest, image_service_client::ImageServiceClient},
     },
     runtime::reconciler::{Fault, Reconciler, Report},
@@ -53,7 +53,7 @@ impl Reconciler for OwnImages {
             ImageServiceClient::new(self.clients.get()?.cri.clone())
                 .remove_image(request)
                 .await
-                .asking("remove an image")?;
+                .failed_to("remove an image")?;
         }
         self.import_durably(runtime, &self.missing(&[&images.pause, &images.helper]).await?).await?;
         let rest = self.missing(&[&images.coredns]).await?;

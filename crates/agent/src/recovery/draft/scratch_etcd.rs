@@ -17,7 +17,7 @@ use tonic::transport::Endpoint;
 use super::{revision, wal::Wal};
 use crate::{
     clients::{
-        Asking,
+        RequestContext,
         etcd::{
             Etcd,
             api::{
@@ -67,10 +67,10 @@ impl ScratchEtcd {
         Wal::read(&copy.join("member"))?.commit_all()?;
         let running = self.start("old", &["--force-new-cluster"]).await?;
         let mut maintenance = MaintenanceClient::new(running.etcd.channel.clone());
-        let mut parts = maintenance.snapshot(Ignored {}).await.asking("read etcd's data")?.into_inner();
+        let mut parts = maintenance.snapshot(Ignored {}).await.failed_to("read etcd's data")?.into_inner();
         let cannot_write = || format!("cannot write {}", snapshot.display());
         let mut file = File::create(&snapshot).with_context(cannot_write)?;
-        while let Some(part) = parts.message().await.asking("read etcd's data")? {
+        while let Some(part) = parts.message().await.failed_to("read etcd's data")? {
             file.write_all(&part.blob).with_context(cannot_write)?;
         }
         drop(running);
@@ -188,17 +188,17 @@ impl ScratchEtcd {
 /// Returns the member's ID once it has applied its whole log. It clears the old cluster's alarms, which refuse writes.
 async fn check_serving(etcd: &Etcd) -> Result<u64> {
     let mut maintenance = MaintenanceClient::new(etcd.channel.clone());
-    let raised = maintenance.alarm(AlarmRequest::default()).await.asking("list etcd's alarms")?.into_inner().alarms;
+    let raised = maintenance.alarm(AlarmRequest::default()).await.failed_to("list etcd's alarms")?.into_inner().alarms;
     for alarm in raised {
         let end = AlarmRequest { action: Action::Deactivate.into(), member_id: alarm.member_id, alarm: alarm.alarm };
-        maintenance.alarm(end).await.asking("end an alarm of etcd's")?;
+        maintenance.alarm(end).await.failed_to("end an alarm of etcd's")?;
     }
     etcd.prove_quorum().await?;
     Ok(header(etcd).await?.member_id)
 }
 
 async fn header(etcd: &Etcd) -> Result<ResponseHeader> {
-    etcd.status().await.asking("ask etcd")?.header.context("etcd does not say who it is")
+    etcd.status().await.failed_to("ask etcd")?.header.context("etcd does not say who it is")
 }
 
 /// The line of the log that says why the process ended. A panic is followed by stack traces.

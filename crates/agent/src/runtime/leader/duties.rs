@@ -40,17 +40,17 @@ pub fn all() -> Vec<Duty<ClusterStore>> {
         Duty::<ClusterStore> {
             name: "node-actions",
             has_work: |_, membership| async { Ok(departure::has_work(membership)) }.boxed(),
-            run: |term| actions::tend(term.cluster).boxed(),
+            run: |term| actions::run(term.cluster).boxed(),
         },
         Duty::<ClusterStore> {
             name: "rollout",
             has_work: |_, membership| async { Ok(advance::has_work(membership)) }.boxed(),
-            run: |term| coordinator::tend(term.cluster, term.node_id).boxed(),
+            run: |term| coordinator::run(term.cluster, term.node_id).boxed(),
         },
         Duty::<ClusterStore> {
             name: "etcd-members",
             has_work: |cluster_store, membership| etcd_members_have_work(cluster_store, membership).boxed(),
-            run: |term| members::tend(term.cluster, &term.lease).boxed(),
+            run: |term| members::run(term.cluster, &term.lease).boxed(),
         },
     ]
 }

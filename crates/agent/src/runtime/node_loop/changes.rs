@@ -28,7 +28,7 @@ impl NodeLoop {
             && let Some(candidate) = readiness.done()
             && self.store(|node| following::follow(node, candidate, turn))
         {
-            let how = if candidate.effect.is_some() { "is on trial" } else { "changes nothing here" };
+            let how = if candidate.effect.is_some() { "is being verified" } else { "changes nothing here" };
             info!("generation {} {how}", candidate.generation.number);
         }
         match self.own_binary.follow(&mut self.local) {

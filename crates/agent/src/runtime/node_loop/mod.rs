@@ -51,7 +51,7 @@ use crate::{
     server::{
         control::{Reply, Request},
         control_socket::Event,
-        listener::Bulletin,
+        listener::PublishedStatus,
     },
 };
 
@@ -100,8 +100,8 @@ impl NodeLoop {
     }
 
     /// Changes at the end of each pass.
-    pub fn bulletin(&self) -> watch::Receiver<Bulletin> {
-        self.reconcilers.bulletin.subscribe()
+    pub fn published_status(&self) -> watch::Receiver<PublishedStatus> {
+        self.reconcilers.published_status.subscribe()
     }
 
     pub fn run(mut self, events: &Receiver<Event>) -> ! {
@@ -219,7 +219,7 @@ impl NodeLoop {
         let milestone = join_state::milestone(&self.local.node, can_start_etcd, conditions.await_only_the_cluster());
         let rollout = self.rollout_report(&readiness, &status, &observed);
         self.reconcilers.report(&self.local, &status, milestone, rollout);
-        let failure = self.local.node.cluster.failure_to_tell(failure);
+        let failure = self.local.node.cluster.failure_to_report(failure);
         // A verdict about the stored state must wait for the pass that has applied it.
         let is_applied = !self.schedule.awaits_refresh();
         let since = Since {
@@ -301,7 +301,7 @@ impl NodeLoop {
         // With no pod network to come, the add-ons wait for the operator.
         let addons_can_start = !progress.awaits_cni() || node.generations.desired.config.cluster.has_network_addon();
         if addons_can_start && let Some(stage) = stages.last_mut() {
-            addons::amend(stage, &addons);
+            addons::update_last_stage(stage, &addons);
         }
         let api = wanted(&self.local).specs.get(&Component::KubeApiserver).and_then(|spec| spec.probe.address());
         Status {

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::Reconcilers;
 use crate::{
-    addons::{AddonReconciler, Input, Terms},
+    addons::{AddonReconciler, Constraints, Input},
     node::local::Local,
     runtime::registry::{AwaitedBy, Handle},
 };
@@ -29,7 +29,7 @@ pub struct Addons {
 
 struct Addon {
     handle: Handle<AddonReconciler>,
-    terms: watch::Sender<Terms>,
+    terms: watch::Sender<Constraints>,
 }
 
 impl Addons {
@@ -85,7 +85,7 @@ impl Reconcilers {
                 let name = format!("addon/{name}");
                 Addon { handle: self.registry.start(&name, Affects::NOTHING, AwaitedBy::AddonCommands, task), terms }
             });
-            let terms = Terms {
+            let terms = Constraints {
                 blocker: addons::blocker(name, &wanted, &unwanted, &before),
                 may_prune: !node.generations.is_unconfirmed() && local.is_current(),
             };

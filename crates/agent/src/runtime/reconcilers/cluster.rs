@@ -32,7 +32,7 @@ use crate::{
         local::{Applied, Local},
     },
     recovery::epoch,
-    server::listener::{self, Notice},
+    server::listener::{self, NodeSnapshot},
     storage::mounts::Wanted,
 };
 
@@ -119,7 +119,7 @@ impl Reconcilers {
         let readers = node.cluster.membership_view.iter().flat_map(MembershipView::status_readers).collect();
         let generation = node.generations.last_good.as_ref().unwrap_or(&node.generations.desired);
         let document = generation.node().cloned().unwrap_or_default();
-        self.bulletin.send_replace(Some(Notice { status: status.clone(), document, readers }));
+        self.published_status.send_replace(Some(NodeSnapshot { status: status.clone(), document, readers }));
         self.heartbeat.set_input(self.heartbeat_input(local, reached, rollout));
     }
 

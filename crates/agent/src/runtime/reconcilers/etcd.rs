@@ -6,12 +6,12 @@ use evenkeel_plan::etcd::{health::Finding, local_members};
 
 use super::Reconcilers;
 use crate::{
-    components::supervisor::Supervisor, etcd::health::Watched, node::local::Local, recovery::scheduled_backups,
+    components::supervisor::Supervisor, etcd::health::WatchedMembers, node::local::Local, recovery::scheduled_backups,
 };
 
 impl Reconcilers {
     pub(super) fn set_etcd_inputs(&mut self, local: &Local, supervisor: &Supervisor) {
-        let watched = Watched::of(local, supervisor);
+        let watched = WatchedMembers::of(local, supervisor);
         let while_watched = watched.is_some().then_some(());
         self.watched_etcd.send_if_modified(|current| std::mem::replace(current, watched) != *current);
         self.etcd_findings = self.etcd_health.set_input(while_watched).done().cloned().unwrap_or_default();

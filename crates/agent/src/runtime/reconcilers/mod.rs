@@ -25,15 +25,15 @@ use super::{
     registry::{AwaitedBy, ConditionHandle, Handle, Registry},
 };
 use crate::{
-    addons::Unwanted,
+    addons::RemovedAddons,
     certificates::Keys,
     clients::cluster_store::ClusterStore,
     components::{leader_election::StaleLeases, reach::ReachProbe},
     diagnostics::{metrics::Metrics, routes},
     etcd::{
         disk_reserve::DiskReserve,
-        events::{Events, Notices},
-        health::{HealthCheck, Watched},
+        events::{Events, PendingEvents},
+        health::{HealthCheck, WatchedMembers},
         maintenance::EtcdMaintenance,
     },
     kubernetes::{node_object::NodeObject, objects::Objects},
@@ -46,7 +46,7 @@ use crate::{
         housekeeping::Housekeeping,
         images::{Archives, OwnImages},
         local::Local,
-        memory_reservation::RoomForReservation,
+        memory_reservation::MemoryReservationCheck,
         stop_pods::StopPods,
         verify::{self, Verify},
     },
@@ -56,9 +56,9 @@ use crate::{
         regression::{Election, NewEpoch},
         scheduled_backups::Snapshots,
     },
-    rollout::{assignment::Assigned, record::Record},
-    server::listener::{Bulletin, Listener},
-    storage::{mounts::VolumeMounts, provisioner::Volumes},
+    rollout::{assignment::FetchAssignment, record::Record},
+    server::listener::{Listener, PublishedStatus},
+    storage::{mounts::VolumeMounts, provisioner::VolumeProvisioner},
 };
 
 pub struct Reconcilers {
@@ -86,7 +86,7 @@ pub struct Reconcilers {
     metrics: Handle<Metrics>,
     volume_mounts: Handle<VolumeMounts>,
     stale_leases: Handle<StaleLeases>,
-    memory_reservation: Handle<RoomForReservation>,
+    memory_reservation: Handle<MemoryReservationCheck>,
     stop_pods: Handle<StopPods>,
 
     etcd_health: Handle<HealthCheck>,
@@ -95,7 +95,7 @@ pub struct Reconcilers {
     disk_reserve: Handle<DiskReserve>,
     backups: Handle<Snapshots>,
 
-    assignment: Handle<Assigned>,
+    assignment: Handle<FetchAssignment>,
     staging: Handle<Assets>,
     unused_binaries: Handle<Collect>,
 
@@ -106,18 +106,18 @@ pub struct Reconcilers {
     new_epoch: Handle<NewEpoch>,
 
     leader: Handle<Leader>,
-    provisioner: Handle<Volumes>,
-    unwanted_addons: Handle<Unwanted>,
+    provisioner: Handle<VolumeProvisioner>,
+    unwanted_addons: Handle<RemovedAddons>,
     pub addons: Addons,
 
     pub registry: Registry,
     cluster_store: ClusterStore,
     /// What the node API and the metrics serve.
-    pub bulletin: watch::Sender<Bulletin>,
+    pub published_status: watch::Sender<PublishedStatus>,
     // These change without interrupting a run, unlike an input.
     known_assets: watch::Sender<Known>,
     known_for_staging: watch::Sender<Known>,
-    watched_etcd: watch::Sender<Option<Watched>>,
+    watched_etcd: watch::Sender<Option<WatchedMembers>>,
 
     pub safeguards: Safeguards,
     /// What the health check has found of each local etcd member, as of this pass.
@@ -145,18 +145,18 @@ impl Reconcilers {
         let controllers = || local.controllers();
         let cluster_store = ClusterStore::new(clients(), layout());
         let store = || cluster_store.clone();
-        let bulletin = watch::Sender::new(None);
+        let published_status = watch::Sender::new(None);
         let known_assets = watch::Sender::default();
         let known_for_staging = watch::Sender::default();
         let watched_etcd = watch::Sender::new(None);
-        let notices = Notices::default();
+        let pending_events = PendingEvents::default();
 
         let epochs = Epochs::new(store());
         let volume_mounts = VolumeMounts::new(layout());
         let mut routes = epochs
             .router()
-            .merge(routes::router(bulletin.subscribe(), layout()))
-            .merge(volume_mounts.router(bulletin.subscribe()));
+            .merge(routes::router(published_status.subscribe(), layout()))
+            .merge(volume_mounts.router(published_status.subscribe()));
         if local.node.role == Role::Controller {
             routes = routes.merge(cluster_store.router());
         }
@@ -166,10 +166,11 @@ impl Reconcilers {
         let images = OwnImages { clients: clients(), containerd_root: local.layout.containerd_root(), tagged: None };
         let verify = Verify { clients: clients(), controllers: (local.node.role == Role::Worker).then(controllers) };
         let heartbeats = Heartbeats::new(controllers(), local.node.cluster.receipt.clone());
-        let metrics = Metrics { bulletin: bulletin.subscribe(), layout: layout() };
+        let metrics = Metrics { published_status: published_status.subscribe(), layout: layout() };
         let etcd_health = HealthCheck::new(clients(), layout(), watched_etcd.subscribe());
-        let etcd_maintenance = EtcdMaintenance::new(clients(), layout(), watched_etcd.subscribe(), notices.clone());
-        let etcd_events = Events::new(clients(), watched_etcd.subscribe(), notices);
+        let etcd_maintenance =
+            EtcdMaintenance::new(clients(), layout(), watched_etcd.subscribe(), pending_events.clone());
+        let etcd_events = Events::new(clients(), watched_etcd.subscribe(), pending_events);
 
         let mut registry = Registry::new(waker.clone());
         Self {
@@ -184,7 +185,12 @@ impl Reconcilers {
             dns_image: registry.condition("dns-image", CORE),
             network: registry.start("network", CORE.gates_verification(), NodeCommands, Network::new(layout())),
             overlay: registry.start("overlay", CORE.gates_verification(), NodeCommands, Overlay::new(clients())),
-            node_api: registry.start("node-api", CORE, NodeCommands, Listener::new(bulletin.subscribe(), routes)),
+            node_api: registry.start(
+                "node-api",
+                CORE,
+                NodeCommands,
+                Listener::new(published_status.subscribe(), routes),
+            ),
             record: registry.start("record", CORE.fails_change(), NodeCommands, Record(clients())),
             archives: registry.start("image-archives", CORE, NodeCommands, Archives::new(clients())),
             housekeeping: registry.start("housekeeping", CORE, NodeCommands, Housekeeping),
@@ -205,7 +211,12 @@ impl Reconcilers {
             metrics: registry.start("metrics", NO_STAGE, Nothing, metrics),
             volume_mounts: registry.start("volume-mounts", NO_STAGE, Nothing, volume_mounts),
             stale_leases: registry.start("stale-leases", NO_STAGE, Nothing, StaleLeases(clients())),
-            memory_reservation: registry.start("memory-reservation", NO_STAGE, Nothing, RoomForReservation(clients())),
+            memory_reservation: registry.start(
+                "memory-reservation",
+                NO_STAGE,
+                Nothing,
+                MemoryReservationCheck(clients()),
+            ),
             stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
 
             // The local etcd members. What these find counts through the condition `etcd`.
@@ -216,7 +227,7 @@ impl Reconcilers {
             backups: registry.start("backups", NO_STAGE, Nothing, Snapshots::new(clients(), layout())),
 
             // The node's part in a rollout.
-            assignment: registry.start("next-generation", NO_STAGE, Nothing, Assigned(controllers())),
+            assignment: registry.start("next-generation", NO_STAGE, Nothing, FetchAssignment(controllers())),
             staging: registry.start("next-assets", NO_STAGE, Nothing, staging),
             unused_binaries: registry.start("unused-binaries", NO_STAGE, Nothing, Collect(local.layout.store())),
 
@@ -229,13 +240,13 @@ impl Reconcilers {
 
             // Work for the whole cluster. Each add-on is registered when the config names it.
             leader: registry.start("leader", NO_STAGE, Nothing, Leader::new(store())),
-            provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, Volumes::new(store())),
-            unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, Unwanted(store())),
+            provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, VolumeProvisioner::new(store())),
+            unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, RemovedAddons(store())),
             addons: Addons::default(),
 
             registry,
             cluster_store,
-            bulletin,
+            published_status,
             known_assets,
             known_for_staging,
             watched_etcd,

@@ -56,7 +56,7 @@ impl Reconciler for Scripted {
             Outcome::Unsettled => Ok(false),
             Outcome::Await => Err(Awaiting("no subnet yet".into()).into()),
             Outcome::Fail => Err(anyhow!("refused").context("cannot connect").into()),
-            Outcome::FailForGood => Err(Fault::Lasting(Diagnosis::new("bad flag"))),
+            Outcome::FailForGood => Err(Fault::Permanent(Diagnosis::new("bad flag"))),
         }
     }
 

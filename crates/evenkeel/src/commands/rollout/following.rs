@@ -91,12 +91,12 @@ pub fn watch(cluster: &mut Cluster, mut view: View, timeout: Duration) -> Result
                 view = now;
                 last_answer = Instant::now();
             }
-            Err(error) if error.is_passing() && last_answer.elapsed() >= REQUEST_TIMEOUT => {
+            Err(error) if error.is_transient() && last_answer.elapsed() >= REQUEST_TIMEOUT => {
                 if let Some(rollout) = &mut view.rollout {
                     rollout.waiting = Some(format!("cannot read the rollout: {error}"));
                 }
             }
-            Err(error) if error.is_passing() => {}
+            Err(error) if error.is_transient() => {}
             Err(error) => return Err(error.into()),
         }
     }
@@ -115,7 +115,7 @@ fn progress(view: &View, rollout: &RolloutInfo) -> Vec<(String, String)> {
         lines.push(("rollout".into(), "paused".into()));
     }
     if let Some(failure) = &rollout.failure
-        && rollout.state == State::Returning
+        && rollout.state == State::RollingBack
     {
         lines.push(("rolling back".into(), failure.message.clone()));
     }

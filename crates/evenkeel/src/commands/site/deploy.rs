@@ -251,7 +251,7 @@ fn in_parallel<J: Send, T: Send>(
 impl Deployment<'_> {
     fn compare(&mut self, lead: usize, is_dry_run: bool) -> Result<Comparison, Failure> {
         let asleep: Vec<_> =
-            (0..self.hosts.len()).filter(|index| !is_dry_run && self.surveys[*index].is_asleep()).collect();
+            (0..self.hosts.len()).filter(|index| !is_dry_run && self.surveys[*index].agent_is_down()).collect();
         let woken = self.each(&asleep, "its agent runs again", |_| Request::Wake);
         woken.map_err(|each| Failure::of_hosts("cannot start an agent".into(), each))?;
         let members = self
@@ -294,11 +294,11 @@ impl Deployment<'_> {
         let timeout = order.timeout;
         let own = hosts[lead].document_in(&order.site).config;
         let on_lead = |failure| vec![(hosts[lead].label().to_owned(), failure)];
-        if matches!(step, DeployStep::Found | DeployStep::Apply) && fetches {
+        if matches!(step, DeployStep::Bootstrap | DeployStep::Apply) && fetches {
             self.send_bundle(lead).map_err(on_lead)?;
         }
         match step {
-            DeployStep::Found => self.each(&[lead], "it has bootstrapped the cluster", |_| Request::Bootstrap {
+            DeployStep::Bootstrap => self.each(&[lead], "it has bootstrapped the cluster", |_| Request::Bootstrap {
                 order: order.clone(),
                 own: own.clone(),
             }),

@@ -165,12 +165,12 @@ impl Args {
                 last_shown = why.message;
                 output::note(format_args!("waiting: {last_shown}"));
                 if let Some(hint) = why.hint
-                    && !error.is_passing()
+                    && !error.is_transient()
                 {
                     output::note(format_args!("  fix: {hint}"));
                 }
             }
-            tokio::time::sleep(if error.is_passing() { POLL_EVERY } else { AFTER_A_REFUSAL }).await;
+            tokio::time::sleep(if error.is_transient() { POLL_EVERY } else { AFTER_A_REFUSAL }).await;
         }
     }
 

@@ -8,7 +8,6 @@ use std::{
 };
 
 use anyhow::Context;
-use evenkeel_config::yaml;
 use evenkeel_host::files;
 use evenkeel_site::{Missing, Site, encryption};
 

@@ -12,7 +12,7 @@ use evenkeel_agent::{node::stored, server::control, unix_time};
 use evenkeel_api::{
     assets::Source,
     membership::Role,
-    node_api::{self, Change, Overview, TokenOrder},
+    node_api::{self, Change, Overview, TokenRequest},
 };
 use evenkeel_config::Loaded;
 use evenkeel_host::state;
@@ -90,7 +90,7 @@ fn answer(request: Request, input: impl BufRead) -> Result<Value, Failure> {
         }
         Request::Apply { order, confirmed } => json(apply(&order, confirmed)?),
         Request::Token { role, uses } => {
-            let order = TokenOrder { role, ttl_seconds: TOKEN_SECONDS, uses: Some(uses) };
+            let order = TokenRequest { role, ttl_seconds: TOKEN_SECONDS, uses: Some(uses) };
             Cluster::as_controller()?.ask(async |client| client.post(node_api::TOKENS, &order).await)
         }
         Request::Join { token, own, timeout } => {
@@ -212,7 +212,7 @@ fn verify_cluster(names: &[String], timeout: Duration) -> Result<(), Failure> {
     loop {
         let overview: Overview = cluster.ask(async |client| client.get(node_api::OVERVIEW).await)?;
         let listed = overview.nodes.into_iter().filter(|node| names.contains(&node.identity.name));
-        let unhealthy = listed.filter(|node| deploy::is_unwell(node, status.awaits_cni));
+        let unhealthy = listed.filter(|node| deploy::is_unhealthy(node, status.awaits_cni));
         let unhealthy: Vec<_> =
             unhealthy.map(|node| format!("{}: {}", node.identity.name, node.reason.unwrap_or_default())).collect();
         if unhealthy.is_empty() {

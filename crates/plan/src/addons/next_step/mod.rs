@@ -9,7 +9,7 @@ mod tests;
 use std::{collections::BTreeSet, time::Duration};
 
 use evenkeel_api::addons::{AddonStatus, State};
-use evenkeel_config::{Addon, Precious, Sha256};
+use evenkeel_config::{Addon, ProtectedKind, Sha256};
 use serde::{Deserialize, Serialize};
 
 use super::{DesiredAddon, health::Health, helm::Revision, objects::ObjectRef};
@@ -27,7 +27,7 @@ pub struct Entry {
     pub has_release: bool,
     /// This and `prune` are copied from the config, because they are needed after the add-on is removed from it.
     pub depends_on: BTreeSet<String>,
-    pub prune: BTreeSet<Precious>,
+    pub prune: BTreeSet<ProtectedKind>,
     /// The last release that was applied in full. Absent from the start of a step that changes objects until it
     /// succeeds.
     pub applied: Option<Release>,

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use evenkeel_api::inspection::Examination;
 use evenkeel_config::{COREDNS, Cluster};
 
-use super::{Sign, Topic, failure, warning};
+use super::{NodeSymptom, Topic, failure, warning};
 
 /// The config's upstreams that take plain DNS. `None` if it names no upstream, so CoreDNS asks the host's.
 pub fn named_resolvers(cluster: &Cluster) -> Option<Vec<SocketAddr>> {
@@ -20,7 +20,7 @@ pub fn loop_in(log: &str) -> Option<String> {
     report.lines().next()?.split(", see ").next().map(String::from)
 }
 
-pub(super) fn judge(found: &Examination) -> Vec<Sign> {
+pub(super) fn judge(found: &Examination) -> Vec<NodeSymptom> {
     let upstreams = "addons.coredns.values.upstreams";
     let looping = found.dns_loop.iter().map(|line| {
         let cause = format!("CoreDNS forwards to itself: {line}");

@@ -2,7 +2,7 @@
 
 use evenkeel_api::{eviction::eviction_threshold, inspection::DiskTest};
 
-use super::{Sign, Topic, failure, warning};
+use super::{NodeSymptom, Topic, failure, warning};
 use crate::{diagnostics::disk_usage, membership::join::LARGEST_SKEW};
 
 /// etcd asks for 10 ms at the 99th percentile, so a mean of twice that is beyond doubt.
@@ -10,7 +10,7 @@ const SLOWEST_SYNC_MS: f64 = 20.0;
 /// etcd complains from one second on. The rest allows for the latency of the answer.
 const NOTICEABLE_SKEW_MS: i64 = 2000;
 
-pub(super) fn disk(disk: &DiskTest) -> Vec<Sign> {
+pub(super) fn disk(disk: &DiskTest) -> Vec<NodeSymptom> {
     let directory = disk.directory.display();
     let free = disk.free_bytes >> 20;
     let evicts_below = eviction_threshold(disk.total_bytes);
@@ -36,7 +36,7 @@ pub(super) fn disk(disk: &DiskTest) -> Vec<Sign> {
     signs
 }
 
-pub(super) fn clock(ahead_ms: i64, of: &str) -> Option<Sign> {
+pub(super) fn clock(ahead_ms: i64, of: &str) -> Option<NodeSymptom> {
     let skew = ahead_ms.saturating_abs();
     let side = if ahead_ms > 0 { "ahead of" } else { "behind" };
     let cause = format!("its clock is {} s {side} that of {of}", skew.saturating_add(500) / 1000);

@@ -57,24 +57,24 @@ evenkeel_api::shown_in_lower_case!(Severity, Topic);
 pub struct ExaminedNode {
     pub name: String,
     /// Unix time on that host, when the answer came.
-    pub heard_ms: i64,
+    pub answered_ms: i64,
     pub examination: Result<Examination, String>,
 }
 
 /// A [`Symptom`] without its node.
-struct Sign(Severity, Topic, String, String);
+struct NodeSymptom(Severity, Topic, String, String);
 
-fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> Sign {
-    Sign(Severity::Failure, topic, cause.into(), fix.into())
+fn failure(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
+    NodeSymptom(Severity::Failure, topic, cause.into(), fix.into())
 }
 
-fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> Sign {
-    Sign(Severity::Warning, topic, cause.into(), fix.into())
+fn warning(topic: Topic, cause: impl Into<String>, fix: impl Into<String>) -> NodeSymptom {
+    NodeSymptom(Severity::Warning, topic, cause.into(), fix.into())
 }
 
 pub struct DoctorInput<'a> {
     /// The first is the host that runs `doctor`, and the preflight is its own.
-    pub patients: &'a [ExaminedNode],
+    pub nodes: &'a [ExaminedNode],
     pub preflight: &'a [Finding],
     pub is_node: bool,
     /// Empty if no controller answered.
@@ -83,9 +83,9 @@ pub struct DoctorInput<'a> {
 
 /// Failures first.
 pub fn judge(input: &DoctorInput) -> Vec<Symptom> {
-    let Some(own) = input.patients.first() else { return Vec::new() };
+    let Some(own) = input.nodes.first() else { return Vec::new() };
     let mut symptoms = Vec::new();
-    let mut add = |node: &ExaminedNode, Sign(severity, topic, cause, fix): Sign| {
+    let mut add = |node: &ExaminedNode, NodeSymptom(severity, topic, cause, fix): NodeSymptom| {
         symptoms.push(Symptom {
             severity,
             topic,
@@ -100,7 +100,7 @@ pub fn judge(input: &DoctorInput) -> Vec<Symptom> {
     if let Some(sign) = services::quorum(input) {
         add(own, sign);
     }
-    for node in input.patients {
+    for node in input.nodes {
         for sign in signs_of(node, input, &own.name) {
             add(node, sign);
         }
@@ -110,7 +110,7 @@ pub fn judge(input: &DoctorInput) -> Vec<Symptom> {
     symptoms
 }
 
-fn signs_of(node: &ExaminedNode, input: &DoctorInput, own_name: &str) -> Vec<Sign> {
+fn signs_of(node: &ExaminedNode, input: &DoctorInput, own_name: &str) -> Vec<NodeSymptom> {
     let name = &node.name;
     let found = match &node.examination {
         Ok(found) => found,
@@ -121,7 +121,7 @@ fn signs_of(node: &ExaminedNode, input: &DoctorInput, own_name: &str) -> Vec<Sig
     };
     let now = found.clock_ms / 1000;
     let mut signs = Vec::from_iter(found.disks.iter().flat_map(machine::disk));
-    signs.extend(machine::clock(found.clock_ms.saturating_sub(node.heard_ms), own_name));
+    signs.extend(machine::clock(found.clock_ms.saturating_sub(node.answered_ms), own_name));
     signs.extend(found.paths.iter().filter(|path| path.to != *name).flat_map(|path| paths::judge(name, path, input)));
     signs.extend(dns::judge(found));
     signs.extend(found.dates.certificates.iter().filter_map(|certificate| services::expiry(certificate, now)));

@@ -7,7 +7,7 @@ use evenkeel_api::{
     membership::Role,
 };
 
-use super::{DoctorInput, Sign, Topic, failure, warning};
+use super::{DoctorInput, NodeSymptom, Topic, failure, warning};
 use crate::{membership::join, network::overlay::OVERHEAD};
 
 /// This bounds the work of each node, while every node is still tested from several others.
@@ -34,9 +34,9 @@ pub fn endpoints(role: Role, peer: &Contact, is_itself: bool) -> Vec<(&'static s
     }
 }
 
-pub(super) fn judge(from: &str, path: &PathTest, input: &DoctorInput) -> Vec<Sign> {
+pub(super) fn judge(from: &str, path: &PathTest, input: &DoctorInput) -> Vec<NodeSymptom> {
     let to = &path.to;
-    let peer = input.patients.iter().find(|node| node.name == *to).map(|node| &node.examination);
+    let peer = input.nodes.iter().find(|node| node.name == *to).map(|node| &node.examination);
     let own_view = peer.iter().copied().flatten().flat_map(|found| &found.paths).find(|own| own.to == *to);
     let has_reached =
         path.endpoints.iter().any(|endpoint| endpoint.is_open) || path.tunnel.iter().any(|tunnel| tunnel.host_answers);
@@ -64,7 +64,7 @@ pub(super) fn judge(from: &str, path: &PathTest, input: &DoctorInput) -> Vec<Sig
     blocked.chain(path.tunnel.as_ref().and_then(|tunnel| judge_tunnel(from, to, tunnel))).collect()
 }
 
-fn judge_tunnel(from: &str, to: &str, tunnel: &TunnelTest) -> Option<Sign> {
+fn judge_tunnel(from: &str, to: &str, tunnel: &TunnelTest) -> Option<NodeSymptom> {
     let TunnelTest { port, mtu, largest_answered, host_answers } = *tunnel;
     match largest_answered {
         None if host_answers => Some(failure(

@@ -6,10 +6,10 @@ use evenkeel_api::{
     status::{ComponentState, StageState, Status},
 };
 
-use super::{DoctorInput, Sign, Topic, failure, warning};
+use super::{DoctorInput, NodeSymptom, Topic, failure, warning};
 use crate::{addons, recovery::backups::timestamp};
 
-pub(super) fn node(name: &str, status: &Status) -> Vec<Sign> {
+pub(super) fn node(name: &str, status: &Status) -> Vec<NodeSymptom> {
     let log = |of: &dyn std::fmt::Display| format!("`evenkeel logs {of} --node {name}`");
     let mut signs = Vec::new();
     for component in status.components.iter().filter(|component| !component.healthy) {
@@ -52,12 +52,12 @@ pub(super) fn node(name: &str, status: &Status) -> Vec<Sign> {
         signs.push(failure(Topic::Addon, "it awaits a CNI", "install one, or set network.provider to vxlan"));
     }
     let correct = "correct it in the config, and run `evenkeel apply`";
-    signs.extend(addons::troubles(&status.addons).into_iter().map(|trouble| failure(Topic::Addon, trouble, correct)));
+    signs.extend(addons::unready(&status.addons).into_iter().map(|trouble| failure(Topic::Addon, trouble, correct)));
     signs
 }
 
 /// A member's own advice names the survivor to recover from, so it goes first where there is any.
-pub(super) fn quorum(input: &DoctorInput) -> Option<Sign> {
+pub(super) fn quorum(input: &DoctorInput) -> Option<NodeSymptom> {
     let voters: Vec<_> = input.etcd.iter().filter(|member| member.voter).collect();
     let unhealthy: Vec<_> = voters.iter().filter(|voter| !voter.healthy).map(|voter| voter.name.as_str()).collect();
     if unhealthy.is_empty() {
@@ -75,7 +75,7 @@ pub(super) fn quorum(input: &DoctorInput) -> Option<Sign> {
     })
 }
 
-pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<Sign> {
+pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<NodeSymptom> {
     let CertificateInfo { name, expires_at, renews_at, warned_of_after, .. } = certificate;
     // A certificate is not warned of until half of the time for its renewal has passed.
     let (from, fix) = match renews_at {
@@ -92,7 +92,7 @@ pub(super) fn expiry(certificate: &CertificateInfo, now: i64) -> Option<Sign> {
     }
 }
 
-pub(super) fn backups(name: &str, examination: &Examination, now: i64) -> Option<Sign> {
+pub(super) fn backups(name: &str, examination: &Examination, now: i64) -> Option<NodeSymptom> {
     let backups = examination.dates.backups.filter(|backups| backups.are_stale(now))?;
     let cause = match backups.newest {
         Some(newest) => format!("its backups are stale: the newest is from {}", timestamp(newest)),

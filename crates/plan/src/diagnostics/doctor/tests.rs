@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use super::*;
 
 fn node(name: &str, examination: Examination) -> ExaminedNode {
-    ExaminedNode { name: name.into(), heard_ms: examination.clock_ms, examination: Ok(examination) }
+    ExaminedNode { name: name.into(), answered_ms: examination.clock_ms, examination: Ok(examination) }
 }
 
-fn judged(patients: &[ExaminedNode]) -> Vec<String> {
-    let symptoms = judge(&DoctorInput { patients, preflight: &[], is_node: false, etcd: &[] });
+fn judged(nodes: &[ExaminedNode]) -> Vec<String> {
+    let symptoms = judge(&DoctorInput { nodes, preflight: &[], is_node: false, etcd: &[] });
     symptoms.iter().map(|Symptom { severity, topic, node, .. }| format!("{severity} {topic} {node}")).collect()
 }
 
@@ -42,7 +42,7 @@ fn a_closed_port_is_blocked_only_if_its_own_host_reaches_it() {
 #[test]
 fn a_host_that_is_off_is_named_once() {
     let n1 = node("n1", with(path("n2", [false; 2], Some((None, false)))));
-    let off = ExaminedNode { name: "n2".into(), heard_ms: 0, examination: Err("no answer".into()) };
+    let off = ExaminedNode { name: "n2".into(), answered_ms: 0, examination: Err("no answer".into()) };
     assert_eq!(judged(&[n1.clone(), off]), ["failure agent n2"]);
     assert_eq!(judged(&[n1]), ["failure port n1"]);
 }
@@ -62,7 +62,7 @@ fn disks_and_clocks_go_from_a_warning_to_a_failure() {
     };
     assert_eq!([disk(5000, Some(19.0)), disk(5000, Some(21.0))], ["", "warning disk n1"]);
     assert_eq!([disk(4000, None), disk(2000, None)], ["warning disk n1", "failure disk n1"]);
-    let clock = |heard_ms| judged(&[ExaminedNode { heard_ms, ..node("n1", Examination::default()) }]).concat();
+    let clock = |answered_ms| judged(&[ExaminedNode { answered_ms, ..node("n1", Examination::default()) }]).concat();
     assert_eq!([1999, -2001, i64::MIN].map(clock), ["", "warning clock n1", "failure clock n1"]);
 }
 
@@ -89,8 +89,8 @@ fn a_quorum_takes_more_than_half() {
         let id = String::new();
         let member = EtcdMemberInfo { name, id, voter: true, leader: false, healthy: true };
         let etcd: Vec<_> = health.iter().map(|&healthy| EtcdMemberInfo { healthy, ..member.clone() }).collect();
-        let patients = &[node("n1", Examination::default())];
-        judge(&DoctorInput { patients, preflight: &[], is_node: false, etcd: &etcd })
+        let nodes = &[node("n1", Examination::default())];
+        judge(&DoctorInput { nodes, preflight: &[], is_node: false, etcd: &etcd })
             .first()
             .map(|symptom| symptom.severity)
     };

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use evenkeel_api::{
     membership::{Member, Phase, Role},
-    node_api::{Code, NodeRequest, ProbeOrder, Refusal},
+    node_api::{Code, NodeRequest, ProbeRequest, Refusal},
 };
 use evenkeel_pki::Secrets;
 
@@ -30,7 +30,7 @@ pub fn is_controller(member: &Member) -> Result<(), Refusal> {
 }
 
 /// Only a serving controller may change the cluster, or read its config and tokens.
-pub fn may_govern(member: &Member) -> Result<(), Refusal> {
+pub fn require_serving_controller(member: &Member) -> Result<(), Refusal> {
     is_controller(member)?;
     if !member.phase.serves() {
         return Err(forbidden(member, "has not finished joining").hint("wait for that, or use another controller"));
@@ -38,14 +38,14 @@ pub fn may_govern(member: &Member) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub fn may_node_request(member: &Member, node_request: &NodeRequest) -> Result<(), Refusal> {
+pub fn may_request(member: &Member, node_request: &NodeRequest) -> Result<(), Refusal> {
     let is_for_itself =
         node_request.node == member.identity.name && node_request.id.as_ref().is_none_or(|id| *id == member.id);
-    if is_for_itself { Ok(()) } else { may_govern(member) }
+    if is_for_itself { Ok(()) } else { require_serving_controller(member) }
 }
 
 /// The probe tolerates every taint and can use the host's network, so it runs nothing but our helper.
-pub fn may_probe(member: &Member, order: &ProbeOrder) -> Result<(), Refusal> {
+pub fn may_probe(member: &Member, order: &ProbeRequest) -> Result<(), Refusal> {
     is_staying(member)?;
     let is_tag = |tag: &str| {
         (1..=128).contains(&tag.len()) && tag.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))

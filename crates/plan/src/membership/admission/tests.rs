@@ -2,7 +2,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use evenkeel_api::{
     membership::{AddedMember, ControlPlane, Endpoints, Identity, Profile, Removed},
-    node_api::{Change, Heartbeat, Milestone, NodeRequest, OfferRequest, ProbeOrder, TokenSecret},
+    node_api::{Change, Heartbeat, Milestone, NodeRequest, OfferRequest, ProbeRequest, TokenSecret},
     record::generations::{Head, Spec},
 };
 use evenkeel_config::{Component, Node, Secret};
@@ -385,10 +385,10 @@ fn rights_follow_the_role_and_the_phase() {
         |node: &str, id: Option<&str>| NodeRequest { node: node.into(), id: id.map(Into::into), change: Change::Stay };
     let rights_of = |role, phase| {
         let member = member(2, role, phase);
-        assert!(authorization::may_node_request(&member, &node_request("n2", Some(&member.id))).is_ok());
+        assert!(authorization::may_request(&member, &node_request("n2", Some(&member.id))).is_ok());
         let others = [node_request("n1", None), node_request("n2", Some("other"))]
-            .map(|node_request| authorization::may_node_request(&member, &node_request).is_ok());
-        assert_eq!(others, [authorization::may_govern(&member).is_ok(); 2]);
+            .map(|node_request| authorization::may_request(&member, &node_request).is_ok());
+        assert_eq!(others, [authorization::require_serving_controller(&member).is_ok(); 2]);
         (authorization::is_controller(&member).is_ok(), others[0])
     };
     assert_eq!(rights_of(Role::Worker, Phase::Member), (false, false));
@@ -399,7 +399,7 @@ fn rights_follow_the_role_and_the_phase() {
     let images =
         ["localhost/evenkeel/helper:1a", "busybox", "localhost/evenkeel/helper:", "localhost/evenkeel/helper:1/x"];
     let may_run = |image: &str| {
-        let order = ProbeOrder { image: image.into(), pod_network: true };
+        let order = ProbeRequest { image: image.into(), pod_network: true };
         authorization::may_probe(&member(2, Role::Worker, Phase::Admitted), &order).is_ok()
     };
     assert_eq!(images.map(may_run), [true, false, false, false]);

@@ -67,7 +67,7 @@ impl Store {
         let written =
             self.select(|key, it| membership::KEYS.contains(&key) && it.revision > membership::revision(earlier));
         let count = self.select(|key, _| membership::KEYS.contains(&key)).len();
-        membership::brought_up_to_date(earlier, written, count, &self.select(|key, _| key == CLUSTER))
+        membership::apply_changes(earlier, written, count, &self.select(|key, _| key == CLUSTER))
     }
 }
 

@@ -68,7 +68,7 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 
 /// As [`judge`], but on a host that is already ours a failure counts only if freshly gathered facts show it too. Facts
 /// are read one after another, so a device or process that our own agent creates meanwhile can look foreign.
-pub fn judge_with_second_look<E>(
+pub fn judge_with_recheck<E>(
     facts: &Facts,
     needs: &Needs,
     gather_again: impl FnOnce() -> Result<Facts, E>,

@@ -159,7 +159,7 @@ pub fn directories(facts: &Facts, needs: &Needs) -> Vec<Finding> {
 mod tests {
     use super::*;
     use crate::node::{
-        claims::stake,
+        claims::record,
         preflight::tests::{good_host, names},
     };
 
@@ -167,12 +167,12 @@ mod tests {
     fn a_new_datastore_takes_no_directory_that_is_anothers() {
         let (mut facts, mut needs) = good_host();
         needs.layout = Layout { state: "/data".into(), etcd: "/data/etcd".into() };
-        needs.claims = Some(stake(&facts, &needs));
+        needs.claims = Some(record(&facts, &needs));
         facts.entries.insert("/data".into(), names(&["etcd", "etcd-old", "etcd-calico"]));
         needs.etcd_members.push("etcd-calico".parse().unwrap());
         let messages = Vec::from_iter(directories(&facts, &needs).into_iter().map(|finding| finding.message));
         assert_eq!(messages, ["/data already holds etcd-calico, which evenkeel did not put there"]);
-        needs.claims = Some(stake(&facts, &needs));
+        needs.claims = Some(record(&facts, &needs));
         assert!(directories(&facts, &needs).is_empty());
     }
 

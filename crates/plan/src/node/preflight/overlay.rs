@@ -66,9 +66,9 @@ mod tests {
     use crate::{
         host::facts::{Holder, Listener, Tunnel},
         node::{
-            claims::stake,
+            claims::record,
             preflight::{
-                judge_with_second_look,
+                judge_with_recheck,
                 tests::{good_host, names},
             },
         },
@@ -87,25 +87,25 @@ mod tests {
     #[test]
     fn another_flannel_is_refused_unless_it_is_the_provider_and_our_own_is_not() {
         let (mut facts, mut needs) = good_host();
-        let claims = stake(&facts, &needs);
+        let claims = record(&facts, &needs);
         add_link(&mut facts, "flannel.1", 1);
         facts.entries.insert(SUBNET_ENV_DIRECTORY.into(), names(&["subnet.env"]));
         assert!(matches!(&messages(&facts, &needs)[..], [a, b] if a.contains("flannel.1") && b.contains(SUBNET_ENV)));
         assert!(messages(&facts, &Needs { claims: Some(claims), ..needs.clone() }).is_empty());
         needs.network.provider = Provider::None;
         assert!(messages(&facts, &needs).is_empty());
-        assert!(stake(&facts, &needs).overlay_devices.is_empty());
+        assert!(record(&facts, &needs).overlay_devices.is_empty());
     }
 
     #[test]
     fn a_device_that_our_agent_makes_between_two_facts_is_no_obstacle() {
         let (mut torn, mut needs) = good_host();
-        needs.claims = Some(stake(&torn, &needs));
+        needs.claims = Some(record(&torn, &needs));
         let mut whole = torn.clone();
         add_link(&mut whole, "flannel.1", 1);
         torn.udp_sockets.clone_from(&whole.udp_sockets);
         let fails = |again: &Facts| {
-            let findings = judge_with_second_look(&torn, &needs, || Ok::<_, ()>(again.clone())).unwrap();
+            let findings = judge_with_recheck(&torn, &needs, || Ok::<_, ()>(again.clone())).unwrap();
             findings.iter().any(|finding| finding.fatal)
         };
         assert_eq!([&whole, &torn].map(fails), [false, true]);

@@ -6,7 +6,7 @@ use evenkeel_config::Paths;
 use super::*;
 use crate::{
     host::facts::{Cgroups, Disk, Holder, Interface, KernelFeature, Listener, Route},
-    node::claims::stake,
+    node::claims::record,
 };
 
 pub fn names(names: &[&str]) -> BTreeSet<String> {
@@ -156,7 +156,7 @@ fn another_installation_is_refused_and_our_own_leftovers_are_not() {
         ]
     );
     let again = judged(|facts, needs| {
-        needs.claims = Some(stake(facts, needs));
+        needs.claims = Some(record(facts, needs));
         used_by_a_cluster(facts);
     });
     assert_eq!(again, NOTHING);
@@ -164,7 +164,7 @@ fn another_installation_is_refused_and_our_own_leftovers_are_not() {
 
 #[test]
 fn an_unfinished_reset_must_be_finished() {
-    let found = judged(|facts, needs| needs.claims = Some(Claims { resetting: true, ..stake(facts, needs) }));
+    let found = judged(|facts, needs| needs.claims = Some(Claims { resetting: true, ..record(facts, needs) }));
     assert_eq!(found, ["a reset of this node did not finish"]);
 }
 

@@ -20,7 +20,7 @@ use crate::{
 
 /// What is seen of Kubernetes on the host once our own components have stopped.
 #[derive(Clone, Debug, Default)]
-pub struct Tenancy {
+pub struct OtherInstallation {
     /// Our kubelet ran until just now, so no other was using its directory.
     pub ours_was_running: bool,
     pub kubelet: Option<Holder>,
@@ -32,7 +32,7 @@ pub struct Tenancy {
 }
 
 /// The evidence, if any, that another Kubernetes installation has taken over the host since we recorded our claims.
-pub fn successor(seen: &Tenancy) -> Option<String> {
+pub fn successor(seen: &OtherInstallation) -> Option<String> {
     if let Some(kubelet) = &seen.kubelet {
         return Some(format!("another installation's {kubelet} is running"));
     }
@@ -221,13 +221,13 @@ mod tests {
 
     #[test]
     fn any_sign_of_another_node_is_a_successor_but_a_file_beside_our_running_kubelet() {
-        let ours = Tenancy { kubelet_directory: names(&["pods"]), ..Tenancy::default() };
+        let ours = OtherInstallation { kubelet_directory: names(&["pods"]), ..OtherInstallation::default() };
         assert_eq!(successor(&ours), None);
-        assert!(successor(&Tenancy { kubelet_listens: true, ..ours.clone() }).is_some());
-        assert!(successor(&Tenancy { foreign_pods: true, ..ours.clone() }).is_some());
-        let kubeadm = Tenancy { kubelet_directory: names(&["config.yaml", "pods"]), ..ours };
+        assert!(successor(&OtherInstallation { kubelet_listens: true, ..ours.clone() }).is_some());
+        assert!(successor(&OtherInstallation { foreign_pods: true, ..ours.clone() }).is_some());
+        let kubeadm = OtherInstallation { kubelet_directory: names(&["config.yaml", "pods"]), ..ours };
         assert_eq!(successor(&kubeadm).unwrap(), "another installation has written config.yaml there");
-        assert_eq!(successor(&Tenancy { ours_was_running: true, ..kubeadm }), None);
+        assert_eq!(successor(&OtherInstallation { ours_was_running: true, ..kubeadm }), None);
     }
 
     #[test]

@@ -30,19 +30,19 @@ fn basis(cluster: &Cluster) -> Basis {
     Basis { generation, spec: cluster.specs[&generation].clone(), nodes: nodes.collect(), rolling: None, halted: None }
 }
 
-fn sketch(cluster: &Cluster, file: &str) -> ProposedGeneration {
+fn propose(cluster: &Cluster, file: &str) -> ProposedGeneration {
     let Loaded { config, origins, has_cluster, .. } = config(file);
-    basis(cluster).sketch(&config, &origins, has_cluster, "n1")
+    basis(cluster).propose(&config, &origins, has_cluster, "n1")
 }
 
-fn target(cluster: &Cluster, sketch: &ProposedGeneration) -> Target {
+fn target(cluster: &Cluster, propose: &ProposedGeneration) -> Target {
     let basis = basis(cluster);
-    basis.target(sketch, basis.spec.request.clone(), basis.spec.assets.clone().unwrap())
+    basis.target(propose, basis.spec.request.clone(), basis.spec.assets.clone().unwrap())
 }
 
 /// With `kubernetes`, it is an upgrade too.
 fn apply(cluster: &mut Cluster, file: &str, kubernetes: &str) {
-    let mut wanted = target(cluster, &sketch(cluster, file));
+    let mut wanted = target(cluster, &propose(cluster, file));
     upgrade("3.5.26", kubernetes)(&mut wanted);
     cluster.apply(|target| *target = wanted);
     cluster.settle();
@@ -158,7 +158,7 @@ fn undo_brings_back_the_document_that_a_node_ran_and_leaves_the_others() {
         node.generations.last_good = Some(node.generations.desired.clone());
     }
     apply(&mut cluster, "{kind: Node, name: n2, labels: {by: mistake}}", "1.33.0");
-    let undone = basis(&cluster).sketch_of_earlier(2, &cluster.specs[&2], "n1");
+    let undone = basis(&cluster).propose_earlier(2, &cluster.specs[&2], "n1");
     assert_eq!(Vec::from_iter(&undone.given), ["n2"]);
     assert_eq!(undone.config.nodes[0].labels["by"], "up");
 }
@@ -169,7 +169,7 @@ fn undo_leaves_out_what_only_a_new_cluster_takes() {
     let mut earlier = basis(&cluster).spec;
     earlier.config.cluster.etcd.auxiliaries_until = Some(3);
     earlier.config.cluster.keys.encryption = Some(evenkeel_config::Secret::new("retired"));
-    let undone = basis(&cluster).sketch_of_earlier(1, &earlier, "n1");
+    let undone = basis(&cluster).propose_earlier(1, &earlier, "n1");
     assert_eq!(undone.config.cluster, basis(&cluster).spec.config.cluster);
 }
 
@@ -177,10 +177,10 @@ fn undo_leaves_out_what_only_a_new_cluster_takes() {
 fn a_document_for_a_node_that_does_not_answer_may_remove_anything() {
     let cluster = Cluster::with_workers(0);
     let mut basis = basis(&cluster);
-    let sketch = sketch(&cluster, "{kind: Node, name: n2, labels: {a: b}}");
-    assert_eq!(basis.summary(&sketch, None).removed, [""; 0]);
+    let propose = propose(&cluster, "{kind: Node, name: n2, labels: {a: b}}");
+    assert_eq!(basis.summary(&propose, None).removed, [""; 0]);
     basis.nodes.iter_mut().for_each(|node| node.document = None);
-    let removed = basis.summary(&sketch, None).removed;
+    let removed = basis.summary(&propose, None).removed;
     assert_eq!(removed, ["n2: whatever `up` has put in its document, as it does not answer"]);
 }
 
@@ -199,8 +199,8 @@ fn a_hidden_value_of_another_node_is_the_one_that_it_runs() {
 fn a_plan_shows_each_action_once() {
     let cluster = Cluster::with_workers(2);
     let file = "components: {kubelet: {env: {HTTPS_PROXY: 'http://p.test'}}, kube-scheduler: {args: {--v: 2}}}";
-    let sketch = sketch(&cluster, file);
-    let plan = basis(&cluster).preview(&sketch, &target(&cluster, &sketch), None, Secrecy::Hide).unwrap().to_string();
+    let propose = propose(&cluster, file);
+    let plan = basis(&cluster).preview(&propose, &target(&cluster, &propose), None, Secrecy::Hide).unwrap().to_string();
     let expected = "n1, n2, n3:
   restart kube-scheduler
     + --v=2
@@ -227,7 +227,7 @@ fn correcting_a_halted_rollout_removes_only_what_has_worked() {
     cluster.host(2).fault = Some((3, Fault::Fails));
     apply(&mut cluster, "components: {kube-apiserver: {args: {--good: 1, --bad: 1}}}", "1.34.0");
     assert_eq!(cluster.rollout().state, State::Halted);
-    let summary = basis(&cluster).summary(&sketch(&cluster, "kind: Cluster"), Some(&cluster.specs[&2].config.cluster));
+    let summary = basis(&cluster).summary(&propose(&cluster, "kind: Cluster"), Some(&cluster.specs[&2].config.cluster));
     assert_eq!(summary.removed, ["components.kube-apiserver.args.--good (was 1)"]);
 }
 
@@ -235,7 +235,7 @@ fn correcting_a_halted_rollout_removes_only_what_has_worked() {
 fn a_setting_that_would_have_no_effect_is_refused() {
     let mut cluster = Cluster::with_workers(1);
     let refused = |file: &str| {
-        let problems = basis(&cluster).refusals(&sketch(&cluster, file));
+        let problems = basis(&cluster).refusals(&propose(&cluster, file));
         Vec::from_iter(problems.into_iter().map(|problem| problem.path))
     };
     assert_eq!(refused("{kind: Node, name: n4, role: controller}"), ["nodes.0.role"]);

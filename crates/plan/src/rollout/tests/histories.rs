@@ -116,7 +116,7 @@ fn any_history_keeps_the_invariants_and_ends_on_one_generation() {
         Ok(())
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));
-    for state in [State::Running, State::Returning, State::Halted, State::Done, State::RolledBack] {
+    for state in [State::Running, State::RollingBack, State::Halted, State::Done, State::RolledBack] {
         assert!(reached.borrow().contains(&state), "no history leaves a rollout {state}");
     }
 }

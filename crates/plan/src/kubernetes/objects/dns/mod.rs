@@ -138,7 +138,7 @@ pub fn release(pod: &Pod) -> Option<Value> {
 }
 
 /// The merge patch that returns a released pod to its ReplicaSet, which then deletes its surplus pod.
-pub fn give_back(pod: &Pod) -> Option<Value> {
+pub fn reattach(pod: &Pod) -> Option<Value> {
     move_label(pod, RELEASED, TEMPLATE_HASH)
 }
 
