@@ -66,7 +66,7 @@ fn of_blank_host(Loaded { config, origins, .. }: Loaded) -> Result<Report, Failu
     let prepared = setup::prepare(Proposal { config, origins, source: None, document: None }, None, Role::Controller)?;
     let examination = new_runtime()?.block_on(examine(prepared.needs.layout.clone(), None, Vec::new(), None));
     let nodes = &[examined_node(&prepared.needs.identity.name, Ok(examination))];
-    Ok(Report::of(&DoctorInput { nodes: nodes, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
+    Ok(Report::of(&DoctorInput { nodes, preflight: &prepared.preflight()?, is_node: false, etcd: &[] }))
 }
 
 pub fn of_cluster(fleet: &Fleet) -> Report {
@@ -94,7 +94,7 @@ pub fn of_cluster(fleet: &Fleet) -> Report {
     let preflight = &preflight.unwrap_or_else(|failure| {
         vec![Finding { fatal: true, message: failure.message().into(), fix: "`evenkeel up` says more".into() }]
     });
-    Report::of(&DoctorInput { nodes: nodes, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
+    Report::of(&DoctorInput { nodes, preflight, is_node: true, etcd: &etcd.join().unwrap_or_default() })
 }
 
 fn examined_node(name: &str, examination: Result<Examination, String>) -> ExaminedNode {

@@ -133,8 +133,8 @@ mod tests {
             json!({"name": "core", "state": if healthy { "done" } else { "working" }, "reason": "no\u{1b}[2J kubelet"});
         let status = json!({
             "healthy": healthy, "awaitsCni": awaits_cni, "role": "worker", "generation": 1, "kubernetes": "1.34.3",
-            "node": {"name": "n", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
-            "stages": [stage], "components": [], "etcd": [], "warnings": [],
+            "node": {"name": "n", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": "", "nodeApi": 2, "repairs": {}},
+            "stages": [stage], "components": [], "etcd": [], "warnings": [], "addons": {}, "serial": 1, "renewing": false,
         });
         Ok(serde_json::from_value(status).unwrap())
     }

@@ -113,14 +113,14 @@ impl WatchTask {
     /// Starts a new watcher after every error. kube's would resume at its last resourceVersion, which a restored etcd
     /// has yet to reach, and its backoff is too slow for routes to follow a restart.
     async fn run(mut self) {
-        let mut last_steady = std::time::Instant::now();
+        let mut last_steady = Instant::now();
         loop {
             let began = Instant::now();
             if let Err(error) = self.list_and_watch().await {
                 self.record_failure(format!("{error:#}"));
             }
             if began.elapsed() > STEADY {
-                last_steady = std::time::Instant::now();
+                last_steady = Instant::now();
             }
             sleep(eager_pause(last_steady)).await;
         }

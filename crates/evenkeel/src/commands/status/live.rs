@@ -127,8 +127,8 @@ mod tests {
         let page = |healthy: bool, data: Option<&DashboardData>| {
             let status = json!({
                 "healthy": healthy, "awaitsCni": false, "role": "worker", "generation": 1,
-                "node": {"name": "n1", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": ""},
-                "stages": [], "components": [], "etcd": [], "warnings": [],
+                "node": {"name": "n1", "address": "192.0.2.1"}, "agent": {"pid": 1, "version": "", "nodeApi": 2, "repairs": {}},
+                "stages": [], "components": [], "etcd": [], "warnings": [], "addons": {}, "serial": 1, "renewing": false,
             });
             let status: Status = serde_json::from_value(status).unwrap();
             draw(Some(&status), data, 0, 80, 24)
