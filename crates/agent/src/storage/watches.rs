@@ -3,7 +3,7 @@
 //! There is no reflector. The provisioner deletes data, and needs its pods to be read before its volumes, which
 //! separate caches cannot promise. So it lists what it decides on.
 
-use std::{borrow::Cow, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use evenkeel_plan::{
     kubernetes::{json_view::read, views::Metadata},
@@ -27,7 +27,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::clients::plain::Plain;
+use crate::clients::{node_watch::renewal, plain::Plain};
 
 /// Shorter than the client's read timeout, which would break a quiet watch.
 const WATCH_SECONDS: u32 = 45;
@@ -64,7 +64,9 @@ impl Watches {
 fn watch(client: &Client, kind: &str, labels: &str, is_relevant: fn(&Value) -> bool) -> Changes {
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind));
     let config = watcher::Config::default().labels(labels).timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
-    watcher(Api::<WatchedMembers>::all_with(client.clone(), &resource), config)
+    let client = client.clone();
+    let client = renewal::client(Arc::new(move || Ok(client.clone())), Arc::default());
+    watcher(Api::<WatchedObject>::all_with(client, &resource), config)
         .touched_objects()
         .try_filter(move |watched| ready(is_relevant(&watched.object)))
         .map_ok(drop)
@@ -74,13 +76,13 @@ fn watch(client: &Client, kind: &str, labels: &str, is_relevant: fn(&Value) -> b
 /// An object of any kind. kube's `DynamicObject` would parse `managedFields`, which [`Plain`] must skip.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Plain")]
-struct WatchedMembers {
+struct WatchedObject {
     /// The watcher reads only the version.
     metadata: ObjectMeta,
     object: Value,
 }
 
-impl From<Plain> for WatchedMembers {
+impl From<Plain> for WatchedObject {
     fn from(plain: Plain) -> Self {
         let object = Value::from(plain);
         let resource_version = Some(Metadata::of(&object).resource_version);
@@ -88,7 +90,7 @@ impl From<Plain> for WatchedMembers {
     }
 }
 
-impl Resource for WatchedMembers {
+impl Resource for WatchedObject {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 

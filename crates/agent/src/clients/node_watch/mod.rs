@@ -2,7 +2,7 @@
 //!
 //! The cache can lag. A decision that must not be made on stale Nodes reads them from `node_list`.
 
-mod renewal;
+pub mod renewal;
 #[cfg(test)]
 mod tests;
 
