@@ -35,6 +35,7 @@ fn doctor_names_each_fault_of_a_controller_and_a_worker() {
         a_sound_cluster_has_no_failure,
         metrics_and_their_rules_pass_promtool,
         logs_come_as_json_and_from_another_node,
+        the_log_level_changes_in_a_running_agent,
         a_blocked_port_and_a_black_hole_are_named,
         a_wrong_clock_and_late_certificates_are_named,
         a_crashing_component_is_named,
@@ -131,6 +132,7 @@ fn metrics_and_their_rules_pass_promtool(cluster: &Cluster) {
         .until(&format!("curl -sSf http://10.77.0.1:9444/metrics | tee page; {TOOLS}/promtool check metrics <page"));
     assert!(page.contains("evenkeel_component_restarts_total{component=\"etcd\"} 0\n"), "{page}");
     assert!(page.contains("evenkeel_repairs_total{kind=\"file\"} 0\n"), "{page}");
+    assert!(page.contains("evenkeel_condition_failing{condition=\"overlay\"} 0\n"), "{page}");
     node.until("curl -sSf http://10.77.0.2:9444/metrics | grep -x 'evenkeel_node_healthy 1'");
     let rules = node.sh(&format!("evenkeel metrics --rules | tee rules.yaml; {TOOLS}/promtool check rules rules.yaml"));
     let printed = node.sh("evenkeel metrics");
@@ -155,6 +157,22 @@ fn logs_come_as_json_and_from_another_node(cluster: &Cluster) {
     expect(controller.run("evenkeel logs etcd --node n2"), 1, &["has no log"]);
     expect(controller.run("evenkeel logs etcd --node n9"), 2, &["there is no node n9"]);
     expect(worker.run("evenkeel logs etcd --node n1"), 1, &["only a controller"]);
+}
+
+fn the_log_level_changes_in_a_running_agent(cluster: &Cluster) {
+    let worker = cluster.node(2);
+    let debug_lines = || worker.sh(r#"grep '"level":"debug"' /var/log/evenkeel/agent.log || true"#);
+    assert_eq!(debug_lines(), "");
+
+    worker.sh("evenkeel logs agent --level debug");
+    worker.check();
+    assert!(debug_lines().contains(r#""reconciler":"verification""#), "{}", debug_lines());
+
+    worker.sh("evenkeel logs agent --level info");
+    let before = debug_lines();
+    worker.check();
+    assert_eq!(debug_lines(), before);
+    expect(worker.run("evenkeel logs kubelet --level debug"), 2, &["only the agent's log level"]);
 }
 
 fn a_blocked_port_and_a_black_hole_are_named(cluster: &Cluster) {
