@@ -1,4 +1,4 @@
-//! A Kubernetes client for objects of any kind, params finds their paths by discovery.
+//! A Kubernetes client for objects of any kind, which finds their paths by discovery.
 
 use std::collections::BTreeMap;
 
@@ -42,7 +42,7 @@ impl ResourceList {
     }
 }
 
-/// The status code with params the API server has refused.
+/// The status code with which the API server has refused.
 pub fn code_of(error: &anyhow::Error) -> Option<u16> {
     error.chain().find_map(|cause| Some(cause.downcast_ref::<Refused>()?.code))
 }

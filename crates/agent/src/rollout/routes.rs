@@ -1,4 +1,4 @@
-//! Beginning, command and showing rollouts, and handing each node its generation.
+//! Beginning, controlling and showing rollouts, and handing each node its generation.
 
 use anyhow::{Context, anyhow, ensure};
 use axum::{Json, extract::Path};
@@ -50,8 +50,8 @@ pub async fn basis(call: Authenticated) -> Answer<Basis> {
     authorization::require_serving_controller(call.member()?)?;
     let membership = call.membership();
     let spec = base(&call).await?;
-    let failed_to: Vec<_> = membership.members.values().map(|member| node_basis(&call, member)).collect();
-    let mut nodes: Vec<_> = stream::iter(failed_to).buffer_unordered(ASKED_AT_ONCE).collect().await;
+    let requests: Vec<_> = membership.members.values().map(|member| node_basis(&call, member)).collect();
+    let mut nodes: Vec<_> = stream::iter(requests).buffer_unordered(ASKED_AT_ONCE).collect().await;
     nodes.sort_by_key(|node| (node.role != Role::Controller, node.identity.name.clone()));
     let rolling = membership.rollout().map(|rollout| rollout.target());
     let halted = membership.halted_part();

@@ -157,6 +157,7 @@ fn device_steps(overlay: &Overlay, underlay: Underlay, observed: &ObservedOverla
     steps
 }
 
+/// With `directRouting`, a peer on our own network segment is routed to directly. Every other goes through the tunnel.
 fn entries_and_routes(
     overlay: &Overlay,
     underlay: Underlay,

@@ -122,7 +122,7 @@ pub fn record(facts: &Facts, needs: &Needs) -> Claims {
     claims
 }
 
-/// The directories whose content preflight or [`stake`] looks at.
+/// The directories whose content preflight or [`record`] looks at.
 pub fn listed_directories(layout: &Layout) -> Vec<PathBuf> {
     let shared =
         POD_LOGS.into_iter().chain([CNI_RESULTS, CNI_CONFIG_DIR, CNI_BIN, SUBNET_ENV_DIRECTORY]).map(PathBuf::from);

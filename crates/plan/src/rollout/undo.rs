@@ -32,7 +32,7 @@ pub fn before_last_command(history: &[GenerationInfo]) -> Option<u64> {
 }
 
 impl Basis {
-    /// As `sketch`, for the earlier generation of that number. Only the nodes that have been given a document since
+    /// As `propose`, for the earlier generation of that number. Only the nodes that have been given a document since
     /// then get one, so what `up` has changed on the others stays.
     pub fn propose_earlier(&self, number: u64, earlier: &Spec, own: &str) -> ProposedGeneration {
         let now = &self.spec;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     objects::{PROBE_OF, dns},
-    views::{Node, Object, Pod, SchedulabilityByNode},
+    views::{Node, Pod, SchedulabilityByNode},
 };
 
 /// Marks a Node that we cordoned. One that the operator had cordoned stays so afterwards.
@@ -123,10 +123,6 @@ fn came_back(pod: &Pod, initial_pods: &[Pod]) -> bool {
     let mut initial_owners = initial_pods.iter().filter_map(|initial| initial.metadata.controller());
     initial_owners.any(|initial| initial.uid == owner.uid)
         && !initial_pods.iter().any(|initial| initial.metadata.uid == pod.metadata.uid)
-}
-
-pub fn full_name(pod: &Value) -> String {
-    Object::of(pod).metadata.full_name()
 }
 
 /// The merge patch that cordons a Node, if it needs one.
