@@ -9,7 +9,7 @@ name: evenkeel
 #  extraNames: [k8s.example.com]   # further names and addresses for the API server's certificate
 network:
   provider: vxlan                  # or none: bring your own CNI
-  podCIDRs: [10.244.0.0/16]        # this and the next three cannot change once the cluster is founded
+  podCIDRs: [10.244.0.0/16]        # this and the next three cannot change once the cluster exists
   nodeCIDRMaskSizes: [24]
   serviceCIDRs: [10.96.0.0/12]
   clusterDomain: cluster.local
@@ -19,7 +19,7 @@ network:
     directRouting: false           # true: no tunnel between nodes on one segment
 certificates:
   lifetime: 8760h
-#  authorities:                    # your own root or intermediate, from the founding on
+#  authorities:                    # your own root or intermediate, given when the cluster is created
 #    kubernetes: {certificateFile: ca.crt, keyFile: ca.key}
 #etcd:
 #  auxiliariesUntil: 3              # two more voters on the first host, until three controllers vote
@@ -40,7 +40,7 @@ certificates:
 #    values: {upstreams: [192.0.2.53]}
 #  local-storage: {enabled: false}
 #  shop:
-#    repository: https://charts.example.com   # or chartFrom or manifestsFrom, with a local folder
+#    repository: https://charts.example.com   # or chartFrom or manifestsFrom, with a local directory
 #    chart: shop
 #    version: 1.2.3
 #    namespace: shop

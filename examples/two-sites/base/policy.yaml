@@ -1,4 +1,4 @@
-# Two sites on one base. Each site's folder links to this one, so it is whole by itself:
+# Two sites on one base. Each site's directory links to this one, so it is whole by itself:
 #
 #   evenkeel certs generate examples/two-sites/north
 #   evenkeel site render --explain examples/two-sites/north

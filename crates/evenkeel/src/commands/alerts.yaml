@@ -45,7 +45,7 @@ groups:
         expr: time() > evenkeel_certificate_warning_timestamp_seconds
         labels: {severity: warning}
         annotations:
-          summary: "The authority {{ $labels.certificate }} nears its end. `evenkeel certs list` says when, and what to do."
+          summary: "The CA {{ $labels.certificate }} nears its end. `evenkeel certs list` says when, and what to do."
       - alert: EvenkeelBackupsStale
         expr: time() - evenkeel_last_backup_timestamp_seconds > 2 * evenkeel_backup_interval_seconds
         for: 5m
