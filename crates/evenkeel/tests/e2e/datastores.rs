@@ -153,6 +153,8 @@ fn writes_go_on_when_the_second_controller_dies(cluster: &Cluster) {
     );
     second.host.power_on().unwrap();
     second.recovers("evenkeel kubectl get configmap without-the-second");
+    // That answer may have come from the first controller's API server.
+    second.await_status("its API server to be healthy", |status| status.of(Component::KubeApiserver).healthy);
     await_voters(first, &["n1", AUXILIARIES[0], AUXILIARIES[1], "n2"]);
 }
 

@@ -144,7 +144,8 @@ pub fn a_write_that_fails_is_the_reason_for_waiting(cluster: &Cluster) {
     let worker = *cluster.members().last().unwrap();
     let agent = worker.status().agent.pid;
     worker.sh(&format!("kill -STOP {agent}"));
-    let apply = admin.start_with("apply", "{kind: Node, name: n1, labels: {waited: once}}");
+    // No node runs this change. The alarm can cost the scheduler its lease, and that exit would fail a node's turn.
+    let apply = admin.start_with("apply", "{kind: Node, name: not-joined, labels: {waited: once}}");
     await_output(&apply, "fetching the generation");
     // The agent lifts an alarm that has no cause, so it is raised again at once.
     let raising = admin.start(&format!("for round in $(seq 9000); do test -e enough && break; {raise}; done"));
