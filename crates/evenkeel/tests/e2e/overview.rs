@@ -88,6 +88,8 @@ fn await_convergence(cluster: &Cluster) {
         eventually_within(Timeout::Long, "a node to store its membership view", || {
             let mut view: Value = caller.post(admin, SYNC, &PLAIN_SYNC).parsed();
             let stored: Value = serde_json::from_slice(&node.host.read(NODE_FILE).unwrap()).unwrap();
+            // Each answer has a new receipt, which is stored apart from the view.
+            view.as_object_mut().unwrap().remove("receipt");
             if stored["role"] == "worker" {
                 // These change with the other nodes, and a worker stores nothing for that.
                 for field in ["revision", "nodes"] {
