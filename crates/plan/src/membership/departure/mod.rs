@@ -141,6 +141,12 @@ fn can_spare(
         let is_going = |(owner, _): (&Member, _)| owner.id == member.id || owner.phase >= gone;
         let leavers = etcd.peers.iter().filter(|peer| etcd.owner_of(peer, membership).is_some_and(is_going));
         let ids: Vec<_> = leavers.map(|peer| peer.id).collect();
+        // Those that are leaving may wait for two dead controllers to go, so neither is refused for the other.
+        let down = etcd.peers.iter().filter(|peer| !peer.is_healthy()).map(|peer| peer.id);
+        let with_those_down: Vec<_> = ids.iter().copied().chain(down).collect();
+        if is_dead && etcd.can_lose(&with_those_down, membership).is_ok() {
+            continue;
+        }
         etcd.can_lose(&ids, membership).map_err(|shortfall| (cluster, Reason::Needed(shortfall)))?;
     }
     Ok(())

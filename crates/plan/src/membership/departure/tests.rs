@@ -62,6 +62,26 @@ fn dead_voters_and_those_already_leaving_count_against_the_quorum() {
 }
 
 #[test]
+fn dead_controllers_can_be_removed_while_others_wait_to_leave_if_a_healthy_one_stays() {
+    let mut world = World::with_voters(5);
+    ask(&mut world, "n1", FORCE).unwrap();
+    ask(&mut world, "n2", FORCE).unwrap();
+    world.kill("n3");
+    world.kill("n4");
+    refused(&mut world, "n5", FORCE, "etcd would lose its quorum without n5");
+    ask(&mut world, "n3", FORCE).unwrap();
+    ask(&mut world, "n4", FORCE).unwrap();
+
+    let mut world = World::with_voters(5);
+    for leaver in ["n1", "n2", "n3"] {
+        ask(&mut world, leaver, FORCE).unwrap();
+    }
+    world.kill("n4");
+    world.kill("n5");
+    refused(&mut world, "n4", FORCE, "etcd would lose its quorum without n4");
+}
+
+#[test]
 fn a_drained_controller_goes_on_serving_if_a_voter_has_died_meanwhile() {
     let mut world = World::with_voters(3);
     ask(&mut world, "n2", LEAVE).unwrap();
