@@ -5,7 +5,7 @@ use std::{
     fs::OpenOptions,
     os::unix::fs::OpenOptionsExt,
     sync::{
-        Mutex, OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::SystemTime,
@@ -28,6 +28,7 @@ use tracing_subscriber::{
     reload,
 };
 
+use super::log_writer::LogWriter;
 use crate::server::control::LogLevel;
 
 type FilterHandle = reload::Handle<Targets, Registry>;
@@ -38,7 +39,7 @@ static FILTER: OnceLock<FilterHandle> = OnceLock::new();
 pub fn start() -> Result<()> {
     let file = OpenOptions::new().append(true).create(true).mode(0o600).open(layout::AGENT_LOG);
     let file = file.with_context(|| format!("cannot open {}", layout::AGENT_LOG))?;
-    let (subscriber, filter) = subscriber(Mutex::new(file), &IS_JSON);
+    let (subscriber, filter) = subscriber(Arc::new(LogWriter::start(file)?), &IS_JSON);
     tracing::subscriber::set_global_default(subscriber)?;
     FILTER.get_or_init(|| filter);
     // A task that has panicked would be missing from then on. A new agent has them all.
@@ -140,7 +141,7 @@ mod tests {
 
     fn logged(is_json: &'static AtomicBool, log: impl FnOnce(&FilterHandle)) -> Vec<String> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let (subscriber, filter) = subscriber(Mutex::new(file.reopen().unwrap()), is_json);
+        let (subscriber, filter) = subscriber(file.reopen().unwrap(), is_json);
         tracing::subscriber::with_default(subscriber, || log(&filter));
         std::fs::read_to_string(file.path()).unwrap().lines().map(String::from).collect()
     }

@@ -2,6 +2,7 @@
 
 pub mod background;
 pub mod leader;
+mod log_writer;
 pub mod logging;
 pub mod node_loop;
 pub mod reconciler;
