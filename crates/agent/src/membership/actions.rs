@@ -35,7 +35,7 @@ use crate::{
         node_watch::NodeSubscription,
     },
     etcd::members::{agent_probe::AgentProbe, survey::Survey},
-    runtime::leader::{IDLE_FOR, RETRY_AFTER, change, note_wait},
+    runtime::leader::{IDLE_FOR, RETRY_AFTER, note_wait},
     unix_time,
 };
 
@@ -106,7 +106,7 @@ async fn run_actions_of(cluster_store: ClusterStore, id: String) {
 
 async fn finish(cluster_store: &ClusterStore, action: NodeAction, id: &str) -> Result<bool> {
     let lifetime = cluster_store.store_context()?.cluster.certificates.lifetime.0;
-    change(cluster_store, |membership| action.finish(id, membership, lifetime, unix_time())).await
+    cluster_store.update(|membership| action.finish(id, membership, lifetime, unix_time())).await
 }
 
 impl Attempt {
@@ -144,7 +144,7 @@ impl Attempt {
     ) -> Result<Option<String>> {
         let name = &member.identity.name;
         if self.agent_probe.is_none() {
-            self.agent_probe = Some(AgentProbe::post(cluster_store, member)?);
+            self.agent_probe = Some(AgentProbe::start(cluster_store, member)?);
         }
         // Read afresh: a stale Node could make us skip the cordon, or take the operator's cordon for ours.
         let node = get_as::<Node>(&nodes(client), name).await?;

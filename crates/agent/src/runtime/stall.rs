@@ -43,12 +43,12 @@ pub fn relay(
     thread::Builder::new().spawn(relay).map(drop).context("cannot start a thread")
 }
 
-/// Each pass of the loop ends by publishing a bulletin. The request stays queued, so the true status follows.
+/// Each pass of the loop ends by publishing its status. The request stays queued, so the true status follows.
 async fn answer_if_stalled(mut published_status: watch::Receiver<PublishedStatus>, replies: UnboundedSender<Reply>) {
     if timeout(STALLED_AFTER, published_status.changed()).await.is_err()
-        && let Some(notice) = &*published_status.borrow()
+        && let Some(snapshot) = &*published_status.borrow()
     {
-        let _ = replies.send(Reply::Status(status::stalled(notice.status.clone(), STALLED_AFTER).into()));
+        let _ = replies.send(Reply::Status(status::stalled(snapshot.status.clone(), STALLED_AFTER).into()));
     }
 }
 
@@ -60,13 +60,13 @@ mod tests {
     use super::*;
     use crate::{runtime::waiting::tests::healthy, server::listener::NodeSnapshot};
 
-    fn notice() -> PublishedStatus {
+    fn snapshot() -> PublishedStatus {
         Some(NodeSnapshot { status: healthy(), document: Default::default(), readers: Vec::new() })
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_stuck_loop_is_reported_and_its_last_status_does_not_pass_for_healthy() {
-        let published_status = watch::Sender::new(notice());
+        let published_status = watch::Sender::new(snapshot());
         let (sender, mut replies) = unbounded_channel();
         answer_if_stalled(published_status.subscribe(), sender).await;
         let Ok(Reply::Status(status)) = replies.try_recv() else { panic!("no answer") };
@@ -77,11 +77,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_loop_that_is_only_slow_answers_for_itself() {
-        let published_status = watch::Sender::new(notice());
+        let published_status = watch::Sender::new(snapshot());
         let (sender, mut replies) = unbounded_channel();
         tokio::spawn(answer_if_stalled(published_status.subscribe(), sender));
         sleep(Duration::from_secs(10)).await;
-        published_status.send_replace(notice());
+        published_status.send_replace(snapshot());
         assert!(replies.recv().await.is_none());
     }
 }

@@ -31,7 +31,7 @@ pub struct AgentProbe {
 }
 
 impl AgentProbe {
-    pub fn post(cluster_store: &ClusterStore, member: &Member) -> Result<Self> {
+    pub fn start(cluster_store: &ClusterStore, member: &Member) -> Result<Self> {
         let client =
             Client::to_node(&cluster_store.store_context()?.key, member.key, member.profile.endpoints.node_api)?;
         let (silence, silent_since) = watch::channel(Some(Instant::now()));

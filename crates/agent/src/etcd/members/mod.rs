@@ -19,7 +19,7 @@ use evenkeel_plan::etcd::{
 };
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use tracing::{debug, info, warn};
+use tracing::{debug, info};
 
 use self::{agent_probe::AgentProbe, survey::Survey};
 use super::health::probes;
@@ -47,18 +47,10 @@ pub async fn run(cluster_store: &ClusterStore, lease: &Arc<Lease>) {
         revision_since: began,
     };
     let mut executor = Executor::default();
-    let mut last_error = String::new();
     loop {
-        let Err(error) = io.run_pass(&mut executor).await else {
-            last_error.clear();
-            continue;
-        };
-        let error = format!("{error:#}");
-        if error != last_error {
-            warn!("changes to etcd's members wait: {error}");
+        if cluster_store.faults().note("update etcd's members", io.run_pass(&mut executor).await).is_none() {
+            sleep(RETRY_AFTER).await;
         }
-        last_error = error;
-        sleep(RETRY_AFTER).await;
     }
 }
 
@@ -119,7 +111,7 @@ impl ClusterIo for LeaderIo<'_> {
         let mut earlier = std::mem::take(&mut self.agent_probes);
         for member in nodes {
             let key = (member.id.clone(), member.profile.endpoints.node_api);
-            let agent_probe = earlier.remove(&key).map_or_else(|| AgentProbe::post(self.cluster_store, member), Ok)?;
+            let agent_probe = earlier.remove(&key).map_or_else(|| AgentProbe::start(self.cluster_store, member), Ok)?;
             self.agent_probes.insert(key, agent_probe);
         }
         let balancers_matter = members::depends_on_balancers(membership);
@@ -182,7 +174,7 @@ impl ClusterIo for LeaderIo<'_> {
     }
 
     async fn change_membership(&mut self, change: &MembershipChange, planned: &Member, epoch: u32) -> Result<bool> {
-        leader::change(self.cluster_store, |membership| change.apply(planned, epoch, membership)).await
+        self.cluster_store.update(|membership| change.apply(planned, epoch, membership)).await
     }
 
     async fn record_wait(&mut self, member: &Member, component: Option<Component>, why: Option<String>) -> Result<()> {
@@ -224,7 +216,7 @@ async fn record_etcd_member_wait(
         }
         _ => false,
     };
-    let is_recorded = leader::change(cluster_store, record).await?;
+    let is_recorded = cluster_store.update(record).await?;
     if is_recorded && let Some(why) = why {
         info!("{component} on {}: {why}", member.identity.name);
     }

@@ -7,7 +7,7 @@ use evenkeel_api::membership::{Membership, Phase};
 use evenkeel_plan::{etcd::members, membership::departure};
 use tracing::info;
 
-use super::{Lease, change, faults::Faults};
+use super::{Lease, faults::Faults};
 use crate::{clients::cluster_store::ClusterStore, unix_time};
 
 pub trait Cluster: Send + Sync + 'static {
@@ -58,7 +58,7 @@ impl Cluster for ClusterStore {
     async fn prune(&self, membership: &Membership) -> Result<()> {
         let prune = |membership: &mut Membership| departure::prune(membership, unix_time());
         if membership.epoch == self.store_context()?.epoch && !prune(&mut membership.clone()).is_empty() {
-            for name in change(self, prune).await? {
+            for name in self.update(prune).await? {
                 info!("forgot the removed node {name}, whose certificates have expired");
             }
         }

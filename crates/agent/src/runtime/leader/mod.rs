@@ -123,10 +123,6 @@ fn recheck_after(membership: &Membership, node_id: &str) -> Duration {
     if own_auxiliaries(membership, node_id).is_empty() { IDLE_FOR } else { ASK_AUXILIARIES_EVERY }
 }
 
-pub async fn change<T>(cluster_store: &ClusterStore, edit: impl FnMut(&mut Membership) -> T) -> Result<T> {
-    cluster_store.update(edit).await
-}
-
 /// Records why a node waits, if that has changed and the node is still in the phase in which `member` shows it.
 pub async fn note_wait(cluster_store: &ClusterStore, member: &Member, waiting: Option<String>) -> Result<()> {
     if member.waiting == waiting {
@@ -139,7 +135,7 @@ pub async fn note_wait(cluster_store: &ClusterStore, member: &Member, waiting: O
         }
         _ => false,
     };
-    if change(cluster_store, note).await?
+    if cluster_store.update(note).await?
         && let Some(reason) = &waiting
     {
         info!("{}: {reason}", member.identity.name);
