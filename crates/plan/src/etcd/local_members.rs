@@ -14,7 +14,7 @@ use evenkeel_api::{
 };
 use evenkeel_config::Component;
 
-use super::health::Finding;
+use super::health::{Condition, Finding};
 use crate::components::{render, supervise};
 
 /// The health check's result for each member that it checks.
@@ -61,6 +61,14 @@ pub fn outvoted(node: &NodeState, member: Component) -> Option<&str> {
         return None;
     };
     if node.generations.desired.config.cluster.etcd.repair.rebuild { Some(id) } else { None }
+}
+
+/// The verdict that the membership has, while a restarted agent has yet to prove it again. A member whose data was
+/// deleted under it still answers, and the leader would count on it for a quorum.
+fn earlier_verdict<'a>(node: &'a NodeState, member: Component, finding: Option<&Finding>) -> Option<(&'a str, Cause)> {
+    let Some(EtcdMemberState::Broken { id, cause }) = node.cluster.member_state(member) else { return None };
+    let is_undecided = finding.is_none_or(|finding| matches!(finding.condition, Condition::Suspect(_)));
+    if is_undecided && node.generations.desired.config.cluster.etcd.repair.rebuild { Some((id, *cause)) } else { None }
 }
 
 /// Whether etcd can serve this node while its own main member does not.
@@ -139,6 +147,7 @@ pub fn reports(
         let finding = findings.get(member);
         let verdict = finding.and_then(|finding| finding.verdict.as_ref()).map(|(id, cause)| (id.as_str(), *cause));
         let verdict = outvoted(node, *member).map(|id| (id, Cause::Diverged)).or(verdict);
+        let verdict = verdict.or(earlier_verdict(node, *member, finding));
         let is_fit = finding.is_some_and(|finding| finding.is_fit) && !node.held.contains(member);
         (*member, MemberReport { sockets: *sockets, claim: node.etcd.local_member(*member).claim(verdict, is_fit) })
     };
@@ -219,6 +228,20 @@ mod tests {
         let node = told(voter(), 1, 5, EtcdMemberState::Broken { id: "a".into(), cause: Cause::Diverged });
         let reports = reports(&node, &[(Component::Etcd, sockets())].into(), &Findings::new()).unwrap();
         assert_eq!(reports[&Component::Etcd].claim, ReportedState::Broken { id: "a".into(), cause: Cause::Diverged });
+    }
+
+    #[test]
+    fn a_broken_member_stays_broken_until_a_new_agent_has_cleared_it() {
+        let node = told(voter(), 1, 5, EtcdMemberState::Broken { id: "a".into(), cause: Cause::Wiped });
+        let reported = |condition: Option<Condition>| {
+            let findings = condition.map(|condition| (Component::Etcd, Finding { condition, ..Finding::default() }));
+            let reports = reports(&node, &[(Component::Etcd, sockets())].into(), &findings.into_iter().collect());
+            reports.unwrap()[&Component::Etcd].claim.clone()
+        };
+        let broken = ReportedState::Broken { id: "a".into(), cause: Cause::Wiped };
+        assert_eq!(reported(None), broken);
+        assert_eq!(reported(Some(Condition::Suspect(Cause::Wiped))), broken);
+        assert_eq!(reported(Some(Condition::Healthy)), ReportedState::Holds { id: "a".into() });
     }
 
     #[test]
