@@ -28,6 +28,9 @@ pub struct Checker {
     pub proposed: [Moment; 2],
     /// For each server of each cluster: how many members we have removed there, and when the last.
     removals: [[(u32, Seconds); HOSTS + 2]; 2],
+    /// By cluster and member ID: the learners that etcd added late, when their node had been removed. etcd cannot fence
+    /// such a call. They never start, and the next learner takes their place.
+    orphaned_learners: Vec<(usize, u64)>,
     /// At some moment, faults had left a cluster with no majority of sound voters.
     pub faults_took_a_quorum: bool,
     /// Of broken voters.
@@ -119,7 +122,16 @@ impl World {
         let has_quorum = etcd.proposal.is_some() && etcd.working_leader(&self.hosts).is_some();
         let Some((change, _)) = etcd.proposal.take_if(|_| has_quorum) else { return Ok(()) };
         note!(self, "! {} commits {change:x?} late", self.etcds[cluster].cluster);
-        self.commit(cluster, change, self.checker.proposed[cluster])
+        self.commit(cluster, change, self.checker.proposed[cluster])?;
+        if let Change::AddLearner(server) = change
+            && self
+                .member_on(self.server(Spot { cluster, server }).host)
+                .is_none_or(|node| node.phase == Phase::Expelled)
+        {
+            let learners = self.etcds[cluster].list.iter().filter(|listed| !listed.votes);
+            self.checker.orphaned_learners.extend(learners.map(|learner| (cluster, learner.id)));
+        }
+        Ok(())
     }
 
     pub fn commit(&mut self, cluster: usize, change: Change, planned: Moment) -> Result<(), Harm> {
@@ -240,8 +252,11 @@ impl World {
                 }
             }
         }
-        let is_exact =
-            self.etcds.iter().zip(voters).all(|(etcd, count)| etcd.list.len() == count && etcd.proposal.is_none());
+        let is_exact = self.etcds.iter().enumerate().all(|(cluster, etcd)| {
+            let owned =
+                etcd.list.iter().filter(|listed| !self.checker.orphaned_learners.contains(&(cluster, listed.id)));
+            owned.count() == voters[cluster] && etcd.proposal.is_none()
+        });
         is_exact && self.etcds[MAIN].leader < Some(HOSTS) && self.lease.is_none() && !self.has_work()
     }
 }
