@@ -277,6 +277,12 @@ fn no_pod_network() {
 }
 
 #[test]
+fn no_kube_proxy() {
+    let case = Case::with_config(Kind::Worker, "network: {provider: none, kubeProxy: false}");
+    assert_snapshot!(case.diff_from(&Case::with_config(Kind::Worker, "network: {provider: none}")));
+}
+
+#[test]
 fn small_host_without_systemd() {
     let base = Case::new(Kind::FirstController);
     let mut case = base.clone();
@@ -303,6 +309,48 @@ fn older_kubernetes() {
             assert_snapshot!(format!("kubernetes_1_{minor}_{role}"), case.diff_from(&Case::new(kind)));
         }
     }
+}
+
+/// The flags of the processes whose names start with `prefix`, and their config files. Unlike all of the text, this is
+/// the same for two versions that are rendered alike.
+fn settings(versions: Versions, prefix: &str) -> String {
+    let yaml = "etcd: {datastores: {events: {clientPort: 2479, peerPort: 2480, kubernetesEvents: true}}}";
+    let text = Case { yaml, ..Case::with_versions(Kind::FirstController, versions) }.text();
+    let mut settings = String::new();
+    for section in text.split("## ") {
+        let Some((heading, body)) = section.split_once('\n') else { continue };
+        if heading.starts_with(&format!("process {prefix}")) {
+            writeln!(settings, "## {heading}").unwrap();
+            for line in body.lines().filter(|line| line.starts_with("  --") || line.starts_with("probe ")) {
+                writeln!(settings, "{line}").unwrap();
+            }
+        } else if heading.contains(&format!("/config/{prefix}")) && heading.contains(".json") {
+            write!(settings, "## {heading}\n{body}").unwrap();
+        }
+    }
+    assert!(settings.contains("  --"), "no process is called {prefix}");
+    settings
+}
+
+/// Each line has been checked against that version, as docs/upstream.md says. Do the same for a line that changes.
+#[test]
+fn newer_kubernetes() {
+    let of = |minor| settings(Versions { kubernetes: Version::new(1, minor, 0), ..VERSIONS }, "kube");
+    assert_snapshot!("kubernetes_1_37", of(37));
+    for minor in [35, 36] {
+        assert_snapshot!(format!("kubernetes_1_{minor}_against_1_37"), diff(&of(37), &of(minor)));
+    }
+    assert_eq!(of(99), of(37), "a version that is newer than any we know gets the newest rendering");
+}
+
+/// As [`newer_kubernetes`].
+#[test]
+fn newer_etcd() {
+    let of = |major, minor, patch| settings(Versions { etcd: Version::new(major, minor, patch), ..VERSIONS }, "etcd");
+    assert_snapshot!("etcd_3_7", of(3, 7, 1));
+    assert_snapshot!("etcd_3_6_against_3_7", diff(&of(3, 7, 1), &of(3, 6, 14)));
+    assert_snapshot!("etcd_3_5_against_3_7", diff(&of(3, 7, 1), &of(3, 5, 33)));
+    assert_eq!([of(3, 99, 0), of(4, 0, 0)], [of(3, 7, 1), of(3, 7, 1)]);
 }
 
 /// Each side of the two releases from which the API server can ask etcd for a progress notification.

@@ -28,7 +28,7 @@ use evenkeel_api::{
         membership,
     },
 };
-use evenkeel_config::{Component, EtcdCluster, Sha256};
+use evenkeel_config::{Component, EtcdCluster, Sha256, Version};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::{
     components::render,
@@ -281,6 +281,13 @@ impl Draft {
             let (name, asset) = assets.files().find(|(name, _)| *name == wanted)?;
             Some(self.layout.asset(asset.sha256, name))
         };
+        let etcdctl_restores =
+            assets.version_of(Binary::Etcdctl).is_some_and(|etcdctl| etcdctl < Version::new(3, 6, 0));
+        let restorer = match find(Binary::Etcdutl.name()) {
+            None if etcdctl_restores => find(Binary::Etcdctl.name()),
+            etcdutl => etcdutl,
+        };
+        let restorer = restorer.context("this node has no etcdutl, and from 3.6 on etcdctl cannot restore")?;
         let directory = self.layout.etcd_directory(cluster.component());
         if !directory.is_dir() {
             evenkeel_host::files::ensure_dir(&directory, 0o700)?;
@@ -288,7 +295,7 @@ impl Draft {
         Ok(ScratchEtcd {
             directory: self.work_directory(cluster),
             etcd: find(Binary::Etcd.name()).context("this node has no etcd")?,
-            restorer: find("etcdutl").or(find(Binary::Etcdctl.name())).context("this node has no etcdctl")?,
+            restorer,
         })
     }
 

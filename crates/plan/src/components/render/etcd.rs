@@ -73,10 +73,17 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     // Before 3.6 the default keeps ten times as many entries in memory.
     draft.flag("--snapshot-count", 10_000);
     if let Ok(etcd) = inputs.asset(Binary::Etcd) {
-        let prefix = if etcd.version >= Version::new(3, 6, 0) { "" } else { "experimental-" };
-        draft.flag(&format!("--{prefix}watch-progress-notify-interval"), progress_interval(etcd.version));
+        let flag = progress_flag(draft, etcd.version);
+        draft.flag(flag, progress_interval(etcd.version));
     }
     Probe::Etcd(cluster, sockets.client)
+}
+
+/// 3.6 knows both names and refuses to get both, so there the operator's choice counts. 3.7 knows only the new one.
+fn progress_flag(draft: &Draft, etcd: Version) -> &'static str {
+    const OLD: &str = "--experimental-watch-progress-notify-interval";
+    let keeps_old_name = etcd < Version::new(3, 7, 0) && draft.given(OLD).is_some();
+    if etcd < Version::new(3, 6, 0) || keeps_old_name { OLD } else { "--watch-progress-notify-interval" }
 }
 
 /// The API server's cache of a quiet resource learns from these notifications that it is fresh. A watch that names no

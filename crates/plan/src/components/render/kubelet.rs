@@ -81,12 +81,14 @@ fn defaults(inputs: &Inputs) -> Value {
         "tlsPrivateKeyFile": credentials::key(layout, "kubelet-server").to_string_lossy(),
         "containerRuntimeEndpoint": format!("unix://{}", layout::CONTAINERD_SOCKET),
         "cgroupDriver": if platform.systemd { "systemd" } else { "cgroupfs" },
+        // From 1.35 on the default is true.
         "failCgroupV1": false,
         "failSwapOn": false,
         "oomScoreAdj": if platform.can_lower_oom_score { -999 } else { 0 },
         "clusterDNS": [inputs.ranges.dns_service()],
         "clusterDomain": inputs.config.cluster.network.cluster_domain,
         "resolvConf": resolvers,
+        // The kubelet would run iptables every minute, for chains that outlast a reset. See docs/cis.md.
         "makeIPTablesUtilChains": false,
         "serializeImagePulls": false,
         "staticPodPath": layout.static_pods().to_string_lossy(),

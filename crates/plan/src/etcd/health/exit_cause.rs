@@ -70,6 +70,8 @@ const MARKS: &[(ExitCause, &[&str])] = &[
             "failed to read WAL",
             "failed to repair WAL",
             "proto: ",
+            // The protobuf library of 3.7 puts a no-break space there in some builds.
+            "proto:\u{a0}",
             "unexpected EOF",
             "cannot use none as id",
             // Raft, on a log that has lost entries.
@@ -168,6 +170,26 @@ mod tests {
         for log in logs {
             assert_eq!(ExitCause::of(&format!("{{\"level\":\"info\"}}\n{log}")), ExitCause::Damaged, "{log}");
         }
+    }
+
+    #[test]
+    fn the_words_of_3_6_and_3_7_are_known() {
+        let damaged = [
+            fatal("discovery failed", "proto:\u{a0}cannot parse invalid wire-format data"),
+            fatal("discovery failed", "proto: cannot parse invalid wire-format data"),
+            fatal("discovery failed", "walpb: crc mismatch: in file '0-0.wal' at position: 88"),
+            fatal("failed to read WAL, cannot be repaired", "unexpected EOF: [wal] max entry size limit exceeded"),
+            panic("panic: unmarshal should never fail (proto:\u{a0}cannot parse invalid wire-format data)", &[]),
+            panic("panic: invalid revision length: 3", &["go.etcd.io/etcd/server/v3/storage/mvcc.BytesToBucketKey"]),
+        ];
+        for log in damaged {
+            assert_eq!(ExitCause::of(&log), ExitCause::Damaged, "{log}");
+        }
+        // A rebuild would set aside sound data that a newer etcd has written.
+        let newer = fatal("discovery failed", "version 3.7.0 is not supported");
+        assert_eq!(ExitCause::of(&newer), ExitCause::Blocked(Obstacle::Unknown));
+        let both_names = r#"{"level":"warn","msg":"failed to verify flags","error":"cannot set --a and --b"}"#;
+        assert_eq!(ExitCause::of(both_names), ExitCause::Blocked(Obstacle::BadFlag));
     }
 
     #[test]

@@ -133,3 +133,16 @@ etcd: {auxiliariesUntil: 3, datastores: {a: {clientPort: 12379, peerPort: 1, arg
         ["components.etcd.args.--name", "etcd.datastores.a.args.--listen-peer-urls", "etcd.datastores.a.clientPort"]
     );
 }
+
+#[test]
+fn etcd_3_6_never_gets_both_names_of_a_flag() {
+    let config = config("components: {etcd: {args: {--experimental-watch-progress-notify-interval: 2s}}}");
+    let on_3_6 = |inputs: &Inputs| {
+        let mut assets = inputs.assets.clone();
+        assets.binaries.get_mut(&Binary::Etcd).unwrap().version = Version::new(3, 6, 14);
+        render(&Inputs { assets: &assets, ..*inputs }).unwrap()
+    };
+    let out = with_placeholders(&config, Role::Controller, on_3_6).unwrap();
+    let flags = out.processes[&Component::Etcd].args.iter().filter(|arg| arg.contains("watch-progress"));
+    assert_eq!(Vec::from_iter(flags), ["--experimental-watch-progress-notify-interval=2s"]);
+}
