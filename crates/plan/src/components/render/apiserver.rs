@@ -60,8 +60,12 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.client_certificate("--proxy-client-cert-file", "--proxy-client-key-file", credentials::FRONT_PROXY_CLIENT);
 
     draft.path_flag("--audit-log-path", Path::new(layout::LOGS).join("audit/audit.log"));
-    draft.flag("--audit-log-maxsize", 50);
-    draft.flag("--audit-log-maxbackup", 5);
+    // The least size and count that the CIS benchmark accepts. Compressed, all old files take less than the open one.
+    draft.flag("--audit-log-maxsize", 100);
+    draft.flag("--audit-log-maxbackup", 10);
+    draft.flag("--audit-log-compress", true);
+    // Upstream's default from 1.36 on.
+    draft.flag("--audit-log-maxage", 366);
     for (section, flag) in FILE_SECTIONS {
         let defaults = if section == "auditPolicy" { audit_policy(inputs.identity) } else { Value::Null };
         let content = draft.merged(defaults, Some(section));

@@ -65,7 +65,10 @@ pub(super) fn scheduler(draft: &mut Draft) -> Probe {
         "clientConnection": {"kubeconfig": delegate_to_api(draft).to_string_lossy()},
         "enableProfiling": false,
     });
-    let config = draft.json_file("kube-scheduler.json", &draft.merged(defaults, None));
+    let config = draft.merged(defaults, None);
+    // The scheduler goes by the file, and the CIS benchmark by the flag.
+    draft.flag("--profiling", config["enableProfiling"] != false);
+    let config = draft.json_file("kube-scheduler.json", &config);
     draft.path_flag("--config", config);
     Probe::Https(address, "/healthz")
 }
