@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::names;
-use crate::{Component, Components, Config, Overrides, report::Report};
+use crate::{Component, Components, Config, Network, Overrides, Provider, report::Report};
 
 /// The keys of the API server's `config` that become files and not flags.
 const API_SERVER_FILES: [&str; 4] = ["auditPolicy", "admission", "authentication", "tracing"];
@@ -14,6 +14,7 @@ pub fn check(config: &Config, report: &mut Report) {
     let cluster = ("components".to_owned(), &config.cluster.components);
     let nodes =
         config.nodes.iter().enumerate().map(|(index, node)| (format!("nodes.{index}.components"), &node.components));
+    kube_proxy_off(&config.cluster.network, report);
     each(&cluster, report);
     kube_proxy(&[&cluster], report);
     for node in nodes {
@@ -102,6 +103,16 @@ fn config_as_flags(component: Component, overrides: &Overrides, at: &str, report
                 one_line(value, &path, report);
             }
         }
+    }
+}
+
+fn kube_proxy_off(network: &Network, report: &mut Report) {
+    if !network.runs_kube_proxy() && network.provider != Provider::None {
+        report.refuse(
+            "network.kubeProxy",
+            "the built-in pod network needs kube-proxy, or no Service would answer",
+            "remove this key; or set `provider: none`, and bring a CNI that replaces kube-proxy",
+        );
     }
 }
 

@@ -8,7 +8,7 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Component, Origins};
 
-use super::{render::Setting, supervise::Exit};
+use super::{kube_proxy, render::Setting, supervise::Exit};
 
 const LONGEST_LINE: usize = 600;
 
@@ -65,7 +65,12 @@ pub fn lost_etcd_data(directory: &Path) -> Diagnosis {
 pub fn overdue_change(status: &Status) -> Diagnosis {
     let reasons = status.stages.iter().filter_map(|stage| Some(format!("{}: {}", stage.name, stage.reason.as_ref()?)));
     let message = format!("the change did not work within {} s", CONFIRM_TIMEOUT.as_secs());
-    Diagnosis { details: reasons.collect(), ..Diagnosis::new(message).hint("`evenkeel logs COMPONENT` shows more") }
+    let mut details: Vec<_> = reasons.collect();
+    let lacks_kube_proxy = status.components.iter().all(|component| component.name != Component::KubeProxy);
+    if lacks_kube_proxy && !details.iter().any(|detail| detail.contains(kube_proxy::CNI_MUST_SERVE)) {
+        details.push(kube_proxy::CNI_MUST_SERVE.into());
+    }
+    Diagnosis { details, ..Diagnosis::new(message).hint("`evenkeel logs COMPONENT` shows more") }
 }
 
 /// The last errors and the last lines. A usage text or a stack trace often buries the cause, so both are left out.

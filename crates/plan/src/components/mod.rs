@@ -1,6 +1,7 @@
 //! The node's processes: their flags and files, and when each is started or stopped.
 
 pub mod failure;
+pub mod kube_proxy;
 pub mod leader_election;
 pub mod priority;
 pub mod probing;

@@ -281,6 +281,10 @@ pub fn render(inputs: &Inputs) -> Result<Rendered, Vec<Problem>> {
     host::files(inputs, &mut out);
     let mut components = BTreeSet::from_iter(etcd_members(&inputs.config.cluster, inputs.place));
     components.extend(supervise::components(inputs.place.role));
+    if !inputs.config.cluster.network.runs_kube_proxy() {
+        components.remove(&Component::KubeProxy);
+        problems.extend(proxy::render_off(inputs, &mut out));
+    }
     for component in components {
         let mut draft = draft::Draft::new(component, inputs, &mut out, &mut problems);
         let probe = match component {

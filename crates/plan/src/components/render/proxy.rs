@@ -2,16 +2,31 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use evenkeel_config::Problem;
+use evenkeel_config::{Component, Overrides, Problem};
 use serde_json::json;
 
-use super::{Probe, draft::Draft};
+use super::{Inputs, Probe, Rendered, draft::Draft, layers_of};
 
 /// The flags that still count beside a config file.
 const BESIDE_A_FILE: [&str; 4] = ["--v", "--vmodule", "--logging-format", "--log-flush-frequency"];
 
 /// In nftables mode a sync writes only what changed, so a ready pod need not wait a second for its traffic.
 const MIN_SYNC_PERIOD: &str = "200ms";
+
+const CONFIG_FILE: &str = "kube-proxy.json";
+
+/// For a cluster without kube-proxy. Its certificate stays, because the agent and the balancer use it.
+pub(super) fn render_off(inputs: &Inputs, out: &mut Rendered) -> Vec<Problem> {
+    out.absent.extend([CONFIG_FILE, "kube-proxy.kubeconfig"].map(|name| inputs.layout.rendered().join(name)));
+    let mut problems = Vec::new();
+    for (path, overrides) in layers_of(Component::KubeProxy, inputs.config, inputs.document) {
+        if overrides != Overrides::default() {
+            let problem = Problem::new(path, "kube-proxy is turned off, so these settings would have no effect");
+            problems.push(problem.hint("remove them, or remove network.kubeProxy"));
+        }
+    }
+    problems
+}
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
     let inputs = draft.inputs;
@@ -35,7 +50,7 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
             "oomScoreAdj": oom_score,
             "conntrack": {"maxPerCore": conntrack_per_core},
         });
-        let config = draft.json_file("kube-proxy.json", &draft.merged(defaults, None));
+        let config = draft.json_file(CONFIG_FILE, &draft.merged(defaults, None));
         draft.path_flag("--config", config);
     } else {
         draft.path_flag("--kubeconfig", kubeconfig);
@@ -61,7 +76,7 @@ fn refuse_ignored_flags(draft: &mut Draft) {
     }
 }
 
-/// An address with or without a port. The empty text turns the server off.
+/// An address with or without a port. kube-proxy takes the empty text for its default.
 struct Bind(Option<IpAddr>, Option<u16>);
 
 impl std::str::FromStr for Bind {
@@ -69,7 +84,7 @@ impl std::str::FromStr for Bind {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.parse::<SocketAddr>() {
             Ok(address) => Ok(Self(Some(address.ip()), Some(address.port()))),
-            Err(_) if text.is_empty() => Ok(Self(None, Some(0))),
+            Err(_) if text.is_empty() => Ok(Self(None, None)),
             Err(_) => Ok(Self(Some(text.parse()?), None)),
         }
     }

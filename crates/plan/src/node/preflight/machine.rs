@@ -27,7 +27,7 @@ const RECOMMENDED_MEMORY: u64 = 3 * GIB / 2;
 
 pub fn kernel(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if is_older(&facts.kernel_release, &OLDEST_KERNEL) {
+    if needs.network.runs_kube_proxy() && is_older(&facts.kernel_release, &OLDEST_KERNEL) {
         let message = format!("the kernel is {}, and kube-proxy's nftables mode needs 5.13", facts.kernel_release);
         findings.push(Finding::failure(message, "upgrade the kernel"));
     }
@@ -100,10 +100,12 @@ pub fn binaries(facts: &Facts, needs: &Needs) -> Vec<Finding> {
             format!("`{name}` does not work: {reason}"),
             format!("install the {package} package"),
         )),
-        Ok(version) if name == "nft" && is_older(version, &OLDEST_NFT) => Some(Finding::failure(
-            format!("`nft` is {version}, and kube-proxy needs 1.0.1"),
-            format!("upgrade the {package} package"),
-        )),
+        Ok(version) if name == "nft" && needs.network.runs_kube_proxy() && is_older(version, &OLDEST_NFT) => {
+            Some(Finding::failure(
+                format!("`nft` is {version}, and kube-proxy needs 1.0.1"),
+                format!("upgrade the {package} package"),
+            ))
+        }
         Ok(_) => None,
     };
     HOST_BINARIES.into_iter().filter_map(check).collect()

@@ -1,4 +1,5 @@
 mod etcd;
+mod kube_proxy;
 
 use std::{net::Ipv4Addr, path::Path, sync::LazyLock};
 
@@ -106,6 +107,14 @@ fn overrides_remove_repeat_and_layer() {
         [&kubelet["evictionHard"]["memory.available"], &kubelet["evictionHard"]["nodefs.available"]],
         ["1Gi", "2048Mi"]
     );
+}
+
+#[test]
+fn the_schedulers_profiling_flag_says_what_its_file_does() {
+    let flag = |yaml| args(&rendered(yaml), Component::KubeScheduler, "--profiling");
+    assert_eq!(flag(""), ["false"]);
+    assert_eq!(flag("components: {kube-scheduler: {config: {enableProfiling: true}}}"), ["true"]);
+    assert_eq!(flag("components: {kube-scheduler: {config: {enableProfiling: null}}}"), ["true"]);
 }
 
 #[test]
