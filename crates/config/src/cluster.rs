@@ -128,6 +128,9 @@ pub struct Network {
     pub service_cidrs: Vec<IpNet>,
     /// The DNS suffix of Services.
     pub cluster_domain: String,
+    /// `false` turns kube-proxy off, for a CNI that serves Services itself. It needs `provider: none`. Default: `true`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kube_proxy: Option<bool>,
 }
 
 impl Default for Network {
@@ -139,11 +142,16 @@ impl Default for Network {
             node_cidr_mask_sizes: vec![24],
             service_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12).into()],
             cluster_domain: "cluster.local".into(),
+            kube_proxy: None,
         }
     }
 }
 
 impl Network {
+    pub fn runs_kube_proxy(&self) -> bool {
+        self.kube_proxy != Some(false)
+    }
+
     /// The UDP port on which nodes reach each other's pods. With another provider we use none.
     pub fn vxlan_port(&self) -> Option<u16> {
         (self.provider == Provider::Vxlan).then_some(self.vxlan.port)

@@ -31,7 +31,7 @@ pub fn install_unit(layout: &Layout) -> Result<bool> {
 
 /// Writes the unit file if it differs, and returns whether it did. Whether the unit is enabled is left to the operator.
 pub fn write_unit(layout: &Layout) -> Result<bool> {
-    let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o644)? == Change::Content;
+    let written = files::ensure_file(Path::new(UNIT_FILE), unit(layout).as_bytes(), 0o600)? == Change::Content;
     if written {
         binaries::run("systemctl", &["daemon-reload"])?;
     }

@@ -1,5 +1,6 @@
 //! Runs the node's processes.
 
+pub mod kube_proxy;
 pub mod leader_election;
 pub mod probe;
 pub mod reach;

@@ -13,7 +13,7 @@ use evenkeel_api::{
 };
 use evenkeel_config::Component;
 use evenkeel_plan::{
-    components::{render::Probe, supervise::Health},
+    components::{kube_proxy, render::Probe, supervise::Health},
     kubernetes::objects::{self, NAMESPACE, PROBE_OF, ProbePod},
 };
 use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, StreamExt, future::join_all};
@@ -75,7 +75,7 @@ impl Reconciler for Verify {
         let clients = self.clients.get()?;
         check_components(&clients, subject).await?;
         let Subject { node, image, service, .. } = subject;
-        match &self.controllers {
+        let mut probed = match &self.controllers {
             Some(controllers) => {
                 report(Progress::Working("a controller is running the probe pod".into()));
                 let order = ProbeRequest { image: image.clone(), pod_network: service.is_some() };
@@ -83,10 +83,15 @@ impl Reconciler for Verify {
                     .get()?
                     .with_answer_timeout(POD_STARTS_WITHIN * 2)
                     .post::<()>(node_api::PROBE, &order)
-                    .await?
+                    .await
+                    .map_err(anyhow::Error::from)
             }
-            None => run_probe(&clients, node, image, service.clone(), &|what| report(Progress::Working(what))).await?,
+            None => run_probe(&clients, node, image, service.clone(), &|what| report(Progress::Working(what))).await,
+        };
+        if service.is_some() && !subject.processes.contains_key(&Component::KubeProxy) {
+            probed = probed.context(kube_proxy::CNI_MUST_SERVE);
         }
+        probed?;
         Ok(check_components(&clients, subject).await?)
     }
 }

@@ -10,6 +10,7 @@ mod nodes;
 mod paths;
 mod snapshots;
 mod sources;
+mod static_pods;
 
 use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 
@@ -44,6 +45,7 @@ pub fn config(config: &Config, report: &mut Report) {
         addons::check(cluster, report);
     }
     host::check(config, report);
+    static_pods::check(config, report);
     nodes::check(&config.nodes, &ranges, report);
 }
 

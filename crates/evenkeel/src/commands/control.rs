@@ -4,8 +4,12 @@ use std::{collections::BTreeSet, process::ExitCode, time::Duration};
 
 use evenkeel_agent::server::control::Request;
 use evenkeel_config::Component;
+use evenkeel_plan::components::kube_proxy;
 
-use crate::{failure::Outcome, output, session};
+use crate::{
+    failure::{Failure, Outcome},
+    output, session,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,6 +34,10 @@ impl Args {
     }
 
     fn ask(self, request: fn(BTreeSet<Component>) -> Request, result: &str) -> Outcome {
+        let network = session::this_node()?.1.generations.desired.config.cluster.network;
+        if let Some(refusal) = self.component.and_then(|component| kube_proxy::refuse_command(component, &network)) {
+            return Err(Failure::from(refusal).into_bad_input());
+        }
         session::start_agent()?;
         let components = self.component.map_or(Component::ALL.into(), |component| [component].into());
         session::ask(&request(components), self.timeout, false)?;

@@ -10,7 +10,7 @@ use crate::{
     cluster::Cluster,
     fixtures::BUSYBOX,
     harness::{Node, await_output, expect, scenarios},
-    host_files, power,
+    host_files, kube_proxy, power,
     rolling::finish_rollout,
     volumes,
 };
@@ -70,9 +70,8 @@ fn add_ons_and_the_recycler_outlast_a_controller() {
     );
 }
 
-#[test]
-fn a_cni_from_an_add_on_makes_the_node_ready() {
-    let node = Node::boot(Init::Plain).with_busybox();
+/// A config with a DaemonSet as its CNI.
+pub fn own_cni() -> Value {
     let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]});
     let bridge = json!({"type": "bridge", "bridge": "own0", "isGateway": true, "ipMasq": false, "ipam": ipam});
     let network = json!({"cniVersion": "0.4.0", "name": "own", "plugins": [bridge]});
@@ -90,11 +89,17 @@ fn a_cni_from_an_add_on_makes_the_node_ready() {
     let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
     let set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "cni"}, "spec": spec});
     let addons = json!({"cni": {"manifests": set.to_string(), "namespace": "kube-system", "providesNetwork": true}});
-    let config = json!({"network": {"provider": "none"}, "addons": addons}).to_string();
+    json!({"network": {"provider": "none"}, "addons": addons})
+}
 
+#[test]
+fn a_cni_from_an_add_on_makes_the_node_ready() {
+    let node = Node::boot(Init::Plain).with_busybox();
+    let config = own_cni().to_string();
     let up = expect(node.run(&format!("{} --vanilla", node.up_command(&config))), 0, &[]);
     assert!(!up.stderr.contains("awaits a CNI"), "{up}");
     node.sh("evenkeel check; ip link show own0");
+    scenarios!(node, kube_proxy::what_cannot_work_is_refused, kube_proxy::it_is_turned_off_and_on_again);
 }
 
 fn vanilla_has_only_dns_and_a_later_apply_brings_the_rest_in_order(node: &Node) {

@@ -30,9 +30,15 @@ pub fn first_fault(findings: &Findings) -> Progress {
 
 /// What the node runs, given the etcd members that are rendered. Datastores wait for the end of a join.
 pub fn components_to_run(node: &NodeState, rendered: impl Iterator<Item = Component>) -> Vec<Component> {
-    let further =
-        rendered.filter(|member| member.is_etcd() && *member != Component::Etcd && !node.cluster.is_joining());
-    supervise::components(node.role).iter().copied().chain(further).collect()
+    let rendered: Vec<_> = rendered.collect();
+    let is_further =
+        |member: &&Component| member.is_etcd() && **member != Component::Etcd && !node.cluster.is_joining();
+    let mut components = supervise::components(node.role).to_vec();
+    if !node.generations.desired.config.cluster.network.runs_kube_proxy() && !rendered.contains(&Component::KubeProxy) {
+        components.retain(|component| *component != Component::KubeProxy);
+    }
+    components.extend(rendered.iter().filter(is_further));
+    components
 }
 
 /// Whether the config asks for auxiliary members that it has never had. Only a cluster of one node gets any.

@@ -17,7 +17,7 @@ use crate::etcd::disk_reserve;
 
 impl NodeLoop {
     pub(super) fn observe_components(&self, progress: &NodeProgress) -> BTreeMap<Component, ObservedComponent> {
-        // An etcd member that is no longer rendered is observed until it has stopped.
+        // A component that is no longer rendered is observed until it has stopped.
         let running =
             self.supervisor.components().into_iter().filter(|component| self.supervisor.is_running(*component));
         let all = self.local.components().into_iter().chain(running);
@@ -35,7 +35,8 @@ impl NodeLoop {
         let is_faulty = self.reconcilers.etcd_findings.get(&component).is_some_and(|finding| finding.stop)
             || local_members::outvoted(node, component).is_some();
         observed.barred = matches!(restriction, Some(Restriction::Stop(_)))
-            || (component.is_etcd() && (lacks_learner || is_dropped || is_faulty));
+            || is_dropped
+            || (component.is_etcd() && (lacks_learner || is_faulty));
         // The rest matters only for a start, and reads the disk.
         if observed.is_settled() {
             return observed;

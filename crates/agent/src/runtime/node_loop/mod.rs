@@ -80,6 +80,8 @@ impl NodeLoop {
         let mut supervisor = Supervisor::new(local.clients(), waker.clone(), ProcessFiles::of);
         let reconcilers = Reconcilers::start(&local, &waker);
         supervisor.manage(local.components().into_iter().chain(local.node.etcd.local_members.keys().copied()))?;
+        // One that has just been turned off may still be running.
+        supervisor.manage([Component::KubeProxy])?;
         let has_booted = !supervisor.components().into_iter().any(|component| supervisor.is_running(component));
         if has_booted && local.node.generations.following.unconfirmed.is_some() {
             local.update(|node| node.generations.after_boot())?;

@@ -28,7 +28,7 @@ use crate::{
     addons::RemovedAddons,
     certificates::Keys,
     clients::cluster_store::ClusterStore,
-    components::{leader_election::StaleLeases, reach::ReachProbe},
+    components::{kube_proxy::KubeProxyRules, leader_election::StaleLeases, reach::ReachProbe},
     diagnostics::{metrics::Metrics, routes},
     etcd::{
         disk_reserve::DiskReserve,
@@ -72,6 +72,7 @@ pub struct Reconcilers {
     dns_image: ConditionHandle,
     network: Handle<Network>,
     overlay: Handle<Overlay>,
+    kube_proxy_rules: Handle<KubeProxyRules>,
     node_api: Handle<Listener>,
     record: Handle<Record>,
     archives: Handle<Archives>,
@@ -185,6 +186,12 @@ impl Reconcilers {
             dns_image: registry.condition("dns-image", CORE),
             network: registry.start("network", CORE.gates_verification(), NodeCommands, Network::new(layout())),
             overlay: registry.start("overlay", CORE.gates_verification(), NodeCommands, Overlay::new(clients())),
+            kube_proxy_rules: registry.start(
+                "kube-proxy-rules",
+                CORE.gates_verification(),
+                NodeCommands,
+                KubeProxyRules,
+            ),
             node_api: registry.start(
                 "node-api",
                 CORE,

@@ -12,7 +12,7 @@ use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, 
 
 use super::Reconcilers;
 use crate::{
-    components::supervisor::Supervisor,
+    components::{kube_proxy, supervisor::Supervisor},
     network::{self, overlay},
     node::{
         assets::{self, Fetched, Known},
@@ -67,6 +67,8 @@ impl Reconcilers {
         if provider == Provider::None {
             self.overlay.condition.set(Progress::Done(()));
         }
+
+        self.kube_proxy_rules.set_input(kube_proxy::Input::of(local, supervisor));
 
         let containerd = if has_left(local, supervisor) { supervisor.healthy_pid(Component::Containerd) } else { None };
         let pods_are_stopped = self.stop_pods.set_input(containerd).done().is_some();

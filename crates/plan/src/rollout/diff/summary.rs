@@ -217,6 +217,9 @@ fn removed_by_values(old: &Cluster, new: &Cluster) -> Vec<String> {
     if (old.network.provider, new.network.provider) == (Provider::Vxlan, Provider::None) {
         removed.push("the built-in pod network".into());
     }
+    if old.network.runs_kube_proxy() && !new.network.runs_kube_proxy() {
+        removed.push("kube-proxy, and its rules for Services".into());
+    }
     for (name, was) in old.addons.iter().filter(|(_, addon)| addon.enabled) {
         if let Some(is) = new.addons.get(name).filter(|addon| addon.enabled && *addon != was) {
             removed.extend(removed_from_addon(was, is).into_iter().map(|what| format!("addons.{name} ({what})")));
