@@ -16,7 +16,7 @@ use rustix::{
     process::{Pid, PidfdFlags, pidfd_open},
 };
 
-use crate::{process::priority, procfs};
+use crate::{process::priority, procfs, selinux};
 
 /// Longer than systemd waits for a unit, so that its own verdict comes first.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -75,7 +75,7 @@ pub fn attempt_with(name: &str, args: &[&str], stdin: File, timeout: Duration) -
     let path = find(name).context("it is not installed")?;
     let stdout = buffer(name)?;
     let stderr = buffer(name)?;
-    let mut child = priority::drop_oom_protection(&mut Command::new(&path))
+    let mut child = selinux::keep_domain(priority::drop_oom_protection(&mut Command::new(&path)))
         .args(args)
         .env("LC_ALL", "C")
         .env_remove("NOTIFY_SOCKET")

@@ -16,7 +16,7 @@ use evenkeel_api::{
 };
 use evenkeel_assets::Store;
 use evenkeel_config::{Component, Paths, Problem};
-use evenkeel_host::{claims, facts, files, process, service, state};
+use evenkeel_host::{claims, facts, files, process, selinux::AgentLabel, service, state};
 use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
     components::render,
@@ -198,6 +198,7 @@ pub fn store(
     claims::save(layout, &record(facts, needs))?;
     state::save_location(&generation.node().map_or_else(Paths::default, |node| node.paths.clone()))?;
     evenkeel_agent::ensure_directories(layout)?;
+    label_agent(facts, layout)?;
     let (node, _) = stored::update_node(layout, |found| change(found?))?;
     install_agent(layout, node.generations.agent().is_some())?;
     if !facts::systemd_is_init() {
@@ -207,6 +208,24 @@ pub fn store(
         );
     }
     Ok(node)
+}
+
+/// Preflight has already reported a host on which this cannot be tried.
+fn label_agent(facts: &Facts, layout: &Layout) -> anyhow::Result<()> {
+    let Some(selinux) = &facts.selinux else { return Ok(()) };
+    let Some(policy) = selinux.usable_policy() else { return Ok(()) };
+    let label = AgentLabel::new(layout, policy);
+    if label.is_in_place() {
+        return Ok(());
+    }
+    output::note("Labelling the agent for SELinux. The node and its pods run unconfined.");
+    match label.apply() {
+        Err(error) if !selinux.enforcing => {
+            output::warn(format_args!("the agent will not start once SELinux is enforcing: {error:#}"));
+            Ok(())
+        }
+        outcome => outcome,
+    }
 }
 
 /// Once a cluster has chosen its agent's binary (`is_chosen`), this one is installed only if the host has none.
