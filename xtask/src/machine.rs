@@ -27,6 +27,14 @@ pub const TESTS: &[Need] = &[
     Need("dash", "dash", "dash"),
     Need("mkfs.ext4", "e2fsprogs", "e2fsprogs"),
     Need("losetup", "mount", "util-linux"),
+    RPM,
+];
+/// Only to try the RPM. Making it needs no program.
+pub const RPM: Need = Need("rpm", "rpm", "rpm");
+pub const CONFORMANCE: &[Need] = &[
+    Need("systemd", "systemd", "systemd"),
+    Need("slirp4netns", "slirp4netns", "slirp4netns"),
+    Need("curl", "curl", "curl"),
 ];
 pub const DIST: &[Need] = &[Need("dpkg-deb", "dpkg", "dpkg"), Need("git", "git", "git")];
 pub const BENCH: &[Need] = &[

@@ -1,8 +1,9 @@
-//! `cargo xtask dist`: the static binary, as a tarball and as a Debian package.
+//! `cargo xtask dist`: the static binary, as a tarball, a Debian package and an RPM.
 
 mod notices;
 pub mod packages;
 mod proof;
+mod rpm_package;
 
 use std::{fs, path::PathBuf};
 

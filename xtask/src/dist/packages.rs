@@ -1,4 +1,4 @@
-//! One tree of files, packed in two ways. Neither package runs a script, so installing one changes no node.
+//! One tree of files, packed in three ways. No package runs a script, so installing one changes no node.
 
 use std::{
     env,
@@ -8,25 +8,33 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use super::notices;
+use super::{notices, rpm_package};
 use crate::{
     cargo::{self, Built},
     shell::Run,
 };
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const SUMMARY: &str = "turns Linux hosts into an upstream Kubernetes cluster and keeps it healthy";
+pub const DESCRIPTION: &str = "\
+Installing or removing this package changes no node: its agent runs from a
+copy of its own. Run `evenkeel up` to make a node, and `evenkeel reset` to
+remove one.";
+/// nftables is only recommended, because an operator's own machine needs none. On a node, preflight asks for it.
+pub const RECOMMENDS: [&str; 4] = ["nftables", "iptables", "ca-certificates", "e2fsprogs"];
+pub const ZSH_COMPLETIONS: &str = "zsh/vendor-completions/_evenkeel";
 const PAGES: [&str; 5] = ["README.md", "ARCHITECTURE.md", "LICENSE", "docs", "examples"];
 /// Written last, so a directory that has it is whole.
 const SUMS: &str = "SHA256SUMS";
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/evenkeel"),
-    ("zsh", "zsh/vendor-completions/_evenkeel"),
+    ("zsh", ZSH_COMPLETIONS),
     ("fish", "fish/vendor_completions.d/evenkeel.fish"),
 ];
 
-/// Replaces `directory` with one that holds the tarball, the `.deb` and `SHA256SUMS`.
+/// Replaces `directory` with one that holds the tarball, the `.deb`, the RPM and `SHA256SUMS`.
 pub fn pack(built: &Built, directory: &Path) -> Result<()> {
     let _ = fs::remove_dir_all(directory);
     let root = directory.join("root");
@@ -41,9 +49,7 @@ pub fn pack(built: &Built, directory: &Path) -> Result<()> {
     let tarball = format!("{name}.tar.gz");
     let deb = format!("evenkeel_{VERSION}_{arch}.deb");
     // Files alone, because tar would give a directory's mode and owner to one that is already there.
-    let files = Command::new("find").args([".", "-type", "f"]).current_dir(root.join("usr")).read()?;
-    let mut files: Vec<_> = files.lines().collect();
-    files.sort_unstable();
+    let files = list(&root.join("usr"), "f")?;
     let mut tar = Command::new("tar");
     tar.args(["--create", "--gzip", "--owner=0", "--group=0", "--numeric-owner", &format!("--mtime=@{time}")]);
     tar.arg(format!("--transform=s,^\\.,{name},")).arg("--file").arg(directory.join(&tarball));
@@ -51,10 +57,21 @@ pub fn pack(built: &Built, directory: &Path) -> Result<()> {
 
     let mut dpkg = Command::new("dpkg-deb");
     dpkg.args(["--root-owner-group", "-Zgzip", "-z6", "--build"]).arg(&root).arg(directory.join(&deb));
-    dpkg.env("SOURCE_DATE_EPOCH", time).read()?;
+    dpkg.env("SOURCE_DATE_EPOCH", &time).read()?;
+
+    let seconds = time.parse().with_context(|| format!("SOURCE_DATE_EPOCH must be in seconds, and is `{time}`"))?;
+    let rpm = rpm_package::pack(&root.join("usr"), directory, seconds)?;
 
     fs::remove_dir_all(&root)?;
-    write(&directory.join(SUMS), Command::new("sha256sum").args([deb, tarball]).current_dir(directory).read()?)
+    write(&directory.join(SUMS), Command::new("sha256sum").args([deb, rpm, tarball]).current_dir(directory).read()?)
+}
+
+/// The sorted paths of one of `find`'s types, each beginning with `.`.
+pub fn list(root: &Path, kind: &str) -> Result<Vec<String>> {
+    let found = Command::new("find").args([".", "-type", kind]).current_dir(root).read()?;
+    let mut paths: Vec<_> = found.lines().map(String::from).collect();
+    paths.sort_unstable();
+    Ok(paths)
 }
 
 /// Like [`pack`], but keeps packages that the same code made of the same binary, crates and pages.
@@ -94,8 +111,9 @@ fn lay_out(built: &Built, prefix: &Path) -> Result<()> {
     Command::new("cp").arg("--recursive").args(PAGES).arg(manual).current_dir(cargo::workspace()).run()
 }
 
-/// nftables is only recommended, because an operator's own machine needs none. On a node, preflight asks for it.
 fn control(arch: &str) -> String {
+    let recommends = RECOMMENDS.join(", ");
+    let description = DESCRIPTION.replace('\n', "\n ");
     format!(
         "Package: evenkeel
 Version: {VERSION}
@@ -103,16 +121,14 @@ Architecture: {arch}
 Maintainer: The evenkeel project
 Section: admin
 Priority: optional
-Recommends: nftables, iptables, ca-certificates, e2fsprogs
-Description: turns Linux hosts into an upstream Kubernetes cluster and keeps it healthy
- Installing or removing this package changes no node: its agent runs from a
- copy of its own. Run `evenkeel up` to make a node, and `evenkeel reset` to
- remove one.
+Recommends: {recommends}
+Description: {SUMMARY}
+ {description}
 "
     )
 }
 
-fn architecture() -> Result<&'static str> {
+pub fn architecture() -> Result<&'static str> {
     match env::consts::ARCH {
         "x86_64" => Ok("amd64"),
         "aarch64" => Ok("arm64"),

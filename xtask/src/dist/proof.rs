@@ -18,14 +18,15 @@ const IS_STATIC: &str = "\
         grep -i 'connection refused'";
 
 /// The name, how it installs, and what else must hold.
-const WAYS: [(&str, &str, &str); 3] = [
+const WAYS: [(&str, &str, &str); 4] = [
     ("the tarball", "tar -C /usr/local --strip-components=1 -xf /share/evenkeel-*.tar.gz", IS_STATIC),
     ("the Debian package", "dpkg --install /share/evenkeel_*.deb", IS_STATIC),
+    ("the RPM", "rpm --install /share/evenkeel-*.rpm", IS_STATIC),
     ("cargo install", "install /share/bin/evenkeel /usr/local/bin", ""),
 ];
 
 pub fn install_each(binary: &Path, bundle: &Path, packages: &Path) -> Result<()> {
-    machine::install(&[machine::LAB])?;
+    machine::install(&[machine::LAB, &[machine::RPM]])?;
     let share = cargo::target().join("tmp/installs");
     let _ = fs::remove_dir_all(&share);
     fs::create_dir_all(&share)?;

@@ -43,6 +43,38 @@ fn getting_started_works_as_it_is_written() {
 }
 
 #[test]
+fn the_rpm_installs_what_the_deb_holds_and_is_erased_whole() {
+    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_PACKAGES"), PACKAGES)];
+    let node = Node::boot_with(Spec { shares, ..Spec::default() });
+    node.sh(&format!("rm /usr/local/bin/evenkeel; ln -s {PACKAGES}/* .; grep -F .rpm SHA256SUMS | sha256sum --check"));
+    let query = |what: &str| node.sh(&format!("rpm --query {what} --package evenkeel-*.rpm"));
+    assert_eq!(
+        query("--queryformat '%{NAME} %{VERSION} %{ARCH} %{LICENSE}'"),
+        format!("evenkeel {} {} Apache-2.0", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH)
+    );
+    assert_eq!(query("--scripts"), "");
+    let recommended = node.sh("dpkg-deb --field evenkeel_*.deb Recommends | tr -d ' ' | tr , '\\n' | sort");
+    assert_eq!(node.sh("rpm --query --recommends --package evenkeel-*.rpm | sort"), recommended);
+    assert!(query("--licensefiles").contains("/usr/share/doc/evenkeel/copyright"));
+
+    // The database is empty, so this also shows that the package requires no other.
+    node.sh("rpm --checksig evenkeel-*.rpm; rpm --install evenkeel-*.rpm; rpm --verify evenkeel");
+    assert!(node.sh("evenkeel --version").contains(env!("CARGO_PKG_VERSION")));
+    node.sh(r"dpkg-deb --extract evenkeel_*.deb deb; mv deb/usr/share/zsh/{vendor-completions,site-functions}
+        find deb -type f -printf '/%P %m %u:%g\n' | sort >of-deb
+        find $(rpm --query --list evenkeel) -maxdepth 0 -type f -printf '%p %m %u:%g\n' | sort >of-rpm
+        diff of-deb of-rpm
+        while read -r file rest; do cmp deb$file $file; done <of-deb");
+
+    node.sh("echo changed >>/usr/share/evenkeel/config.schema.json");
+    let verified = node.run("rpm --verify evenkeel");
+    assert!(verified.status != 0 && verified.stdout.contains("config.schema.json"), "{verified}");
+    node.sh("rpm --erase evenkeel");
+    let left = "ls -d $(cut -d ' ' -f 1 of-rpm) /usr/share/evenkeel /usr/share/doc/evenkeel 2>/dev/null || true";
+    assert_eq!(node.sh(left), "");
+}
+
+#[test]
 #[ignore = "a long variation: the joins and removals of `several_nodes` again, in the manual's words"]
 fn high_availability_works_as_it_is_written() {
     let cluster = Cluster::boot(Spec { hosts: 3, ..Spec::default() });
