@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::disk::{DISK, INITRD, KERNEL};
+use super::disk::{DISK, INITRD, KERNEL, Stock};
 
 pub const SUPPLIES: &str = "supplies.tar";
 /// Only bounds a run that is failing anyway.
@@ -29,15 +29,30 @@ struct Emulator(Child);
 
 impl Guest {
     /// `work` has the disk and [`SUPPLIES`], and gets the console's log. `stock` has the kernel.
-    pub fn boot(work: &Path, stock: &Path) -> Result<Self> {
+    pub fn boot(work: &Path, stock: &Stock) -> Result<Self> {
+        let mut guest = Self::power_on(work, stock)?;
+        ensure!(guest.answer()? == "ready", "the machine has not booted");
+        Ok(guest)
+    }
+
+    /// For a boot that takes no scripts and ends by itself, as one that relabels the disk does.
+    pub fn run_until_reboot(work: &Path, stock: &Stock) -> Result<()> {
+        let mut rest = String::new();
+        Self::power_on(work, stock)?.port.read_line(&mut rest).context("the machine has not rebooted")?;
+        ensure!(rest.is_empty(), "the machine has booted as usual");
+        Ok(())
+    }
+
+    fn power_on(work: &Path, stock: &Stock) -> Result<Self> {
         let _ = fs::remove_file(work.join("port"));
         let listener = UnixListener::bind(work.join("port"))?;
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.current_dir(work).stdin(Stdio::null());
         qemu.args(["-accel", "tcg,thread=multi", "-cpu", "max", "-smp", "2", "-m", "4096", "-no-reboot"]);
         qemu.args(["-nodefaults", "-display", "none", "-nic", "user,restrict=on,model=virtio-net-pci"]);
-        qemu.arg("-kernel").arg(stock.join(KERNEL)).arg("-initrd").arg(stock.join(INITRD));
-        qemu.args(["-append", "root=/dev/vda console=ttyS0", "-device", "virtio-rng-pci"]);
+        qemu.arg("-kernel").arg(stock.directory.join(KERNEL)).arg("-initrd").arg(stock.directory.join(INITRD));
+        let options = format!("root=/dev/vda console=ttyS0 {}", stock.kernel_options);
+        qemu.args(["-append", &options, "-device", "virtio-rng-pci"]);
         qemu.args(["-drive", &format!("file={DISK},format=raw,if=virtio")]);
         qemu.args(["-drive", &format!("file={SUPPLIES},format=raw,if=virtio,readonly=on")]);
         qemu.args(["-chardev", "file,id=console,path=console.log,append=on", "-serial", "chardev:console"]);
@@ -53,9 +68,7 @@ impl Guest {
             }
         };
         port.set_read_timeout(Some(TIMEOUT))?;
-        let mut guest = Self { emulator, port: BufReader::new(port) };
-        ensure!(guest.answer()? == "ready", "the machine has not booted");
-        Ok(guest)
+        Ok(Self { emulator, port: BufReader::new(port) })
     }
 
     fn answer(&mut self) -> Result<String> {

@@ -1,21 +1,35 @@
 //! `cargo xtask vm`: one node's life on Debian's own kernel, with cgroup v2, systemd, swap, and Docker beside it.
+//! Then another's under enforcing SELinux.
 
 mod disk;
 mod greedy_pods;
 mod guest;
+mod selinux;
 mod volumes;
 
-use std::{fs, path::PathBuf, process::Command, time::Instant};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Instant,
+};
 
 use anyhow::{Context, Result, ensure};
+use disk::Stock;
 use guest::{Guest, SUPPLIES};
 use serde_json::{Value, json};
 
 use crate::{dist, image, machine, shell::Run, supplies};
 
 const IMAGE: &str = "vm.test/busybox:1";
+const OLDER_BUNDLE: &str = "older.bundle";
+const UNPACK_SUPPLIES: &str =
+    "tar xf /dev/vdb; install evenkeel /usr/local/bin; install -Dm 600 -t /var/lib/evenkeel/images busybox.tar";
 const LIMIT: u64 = 64 << 20;
 const DOCKER_ANSWERS: &str = "curl -sS --max-time 20 http://10.0.2.15:8080/hostname";
+const EVIDENCE: &str = "evenkeel status --local || true; journalctl --unit evenkeel --lines 15 || true
+    tail -n 40 /var/log/evenkeel/agent.log || true
+    tail -n 12 /var/log/evenkeel/{kubelet,containerd}.log | cut -c -400 || true; sync";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,18 +39,21 @@ pub struct Args {
     /// After `up`, run only the steps whose names contain one of these words
     #[arg(long, value_name = "WORDS", value_delimiter = ',')]
     only: Vec<String>,
+    /// Run only the machine with SELinux
+    #[arg(long)]
+    selinux: bool,
 }
 
 struct Vm {
     work: PathBuf,
-    stock: PathBuf,
+    stock: Stock,
     guest: Option<Guest>,
 }
 
 type Step = (&'static str, fn(&mut Vm) -> Result<()>);
 
 const STEPS_UNTIL_UP: usize = 2;
-const STEPS: [Step; 11] = [
+const STEPS: &[Step] = &[
     ("a stock host with Docker", prepare),
     ("up", up),
     ("a pod with a memory limit", limit_memory),
@@ -56,51 +73,78 @@ impl Args {
             cfg!(target_arch = "x86_64"),
             "the virtual machine is amd64, and runs the binaries that are built here"
         );
+        let is_chosen = |name: &str| self.only.is_empty() || self.only.iter().any(|word| name.contains(word));
+        let is_wanted = |steps: &[Step]| steps.iter().any(|(name, _)| is_chosen(name));
+        let with_docker = !self.selinux && is_wanted(STEPS);
+        let with_selinux = is_wanted(selinux::STEPS);
+        ensure!(with_docker || with_selinux, "no step has one of these words in its name: {}", self.only.join(", "));
         machine::install(&[machine::VM])?;
-        let binary = dist::binary(self.binary)?;
-        let stock = disk::stock()?;
+        let binary = dist::binary(self.binary.clone())?;
+        if with_docker {
+            let mut vm = Vm::new(disk::with_docker()?, &binary, &[])?;
+            vm.run(STEPS, is_chosen)?;
+            vm.remove()?;
+        }
+        if with_selinux {
+            let older = [(OLDER_BUNDLE, supplies::older_bundle(&binary)?)];
+            let mut vm = Vm::new(disk::with_selinux()?, &binary, &older)?;
+            let outcome = vm.run(selinux::STEPS, is_chosen);
+            // After a success too: a program may try something, be denied, and do without.
+            vm.print(selinux::DENIALS);
+            outcome?;
+            vm.remove()?;
+        }
+        Ok(())
+    }
+}
+
+impl Vm {
+    /// A copy of the stock disk, and the supplies on a second one. `more` are further supplies, by name.
+    fn new(stock: Stock, binary: &Path, more: &[(&str, PathBuf)]) -> Result<Self> {
         let work = supplies::cache()?.join("vm-run");
         let _ = fs::remove_dir_all(&work);
         let kit = work.join("kit");
         fs::create_dir_all(&kit)?;
         let busybox = supplies::tools()?.join("busybox");
         image::pack(&kit.join("busybox.tar"), IMAGE, &[busybox], &["/usr/local/bin/busybox"])?;
-        std::os::unix::fs::symlink(supplies::bundle(&binary)?, kit.join("bundle"))?;
-        std::os::unix::fs::symlink(&binary, kit.join("evenkeel"))?;
-        Command::new("tar")
-            .args(["-chf", SUPPLIES, "-C", "kit", "bundle", "busybox.tar", "evenkeel"])
-            .current_dir(&work)
-            .run()?;
-        Command::new("cp").arg("--sparse=always").arg(stock.join(disk::DISK)).arg(&work).run()?;
+        let mut names = vec!["busybox.tar"];
+        for (name, path) in [("bundle", supplies::bundle(binary)?), ("evenkeel", binary.into())].iter().chain(more) {
+            std::os::unix::fs::symlink(path, kit.join(name))?;
+            names.push(*name);
+        }
+        Command::new("tar").args(["-chf", SUPPLIES, "-C", "kit"]).args(names).current_dir(&work).run()?;
+        Command::new("cp").arg("--sparse=always").arg(stock.directory.join(disk::DISK)).arg(&work).run()?;
+        Ok(Self { work, stock, guest: None })
+    }
 
-        let mut vm = Vm { work, stock, guest: None };
-        for (index, (name, step)) in STEPS.into_iter().enumerate() {
-            let is_chosen = self.only.is_empty() || self.only.iter().any(|word| name.contains(word));
-            if index >= STEPS_UNTIL_UP && !is_chosen {
+    fn run(&mut self, steps: &[Step], is_chosen: impl Fn(&str) -> bool) -> Result<()> {
+        for (index, (name, step)) in steps.iter().enumerate() {
+            if index >= STEPS_UNTIL_UP && !is_chosen(name) {
                 continue;
             }
             let began = Instant::now();
-            step(&mut vm).inspect_err(|_| vm.print_evidence()).with_context(|| {
-                format!("{name} has failed; the disk and the console's log are in {}", vm.work.display())
+            step(self).inspect_err(|_| self.print(EVIDENCE)).with_context(|| {
+                format!("{name} has failed; the disk and the console's log are in {}", self.work.display())
             })?;
             println!("{name:32}{:6.0} s", began.elapsed().as_secs_f64());
         }
-        vm.guest = None;
-        Ok(fs::remove_dir_all(&vm.work)?)
+        Ok(())
     }
-}
 
-impl Vm {
+    fn remove(mut self) -> Result<()> {
+        self.guest = None;
+        Ok(fs::remove_dir_all(&self.work)?)
+    }
+
     /// The machine, which is booted if it is off.
     fn on(&mut self) -> Result<&mut Guest> {
         let guest = self.guest.take().map_or_else(|| Guest::boot(&self.work, &self.stock), Ok)?;
         Ok(self.guest.insert(guest))
     }
 
-    fn print_evidence(&mut self) {
-        let script = "evenkeel status --local || true; tail -n 40 /var/log/evenkeel/agent.log || true
-            tail -n 6 /var/log/evenkeel/{kubelet,containerd}.log | cut -c -300 || true; sync";
-        self.guest.iter_mut().filter_map(|guest| guest.sh(script).ok()).for_each(|evidence| eprintln!("{evidence}"));
+    /// Prints what the script does, if the machine is on.
+    fn print(&mut self, script: &str) {
+        self.guest.iter_mut().filter_map(|guest| guest.sh(script).ok()).for_each(|printed| eprintln!("{printed}"));
     }
 
     /// Each component's value of this field of `status`.
@@ -124,8 +168,8 @@ impl Vm {
 
 fn prepare(vm: &mut Vm) -> Result<()> {
     let guest = vm.on()?;
-    guest.sh("test $(stat -fc %T /sys/fs/cgroup) = cgroup2fs; grep -q ^/swap /proc/swaps
-        tar xf /dev/vdb; install evenkeel /usr/local/bin; install -Dm 600 -t /var/lib/evenkeel/images busybox.tar")?;
+    guest.sh("test $(stat -fc %T /sys/fs/cgroup) = cgroup2fs; grep -q ^/swap /proc/swaps")?;
+    guest.sh(UNPACK_SUPPLIES)?;
     let pid_max = greedy_pods::PID_MAX;
     guest.sh(&format!(
         "echo kernel.pid_max={pid_max} >/etc/sysctl.d/99-pids.conf; sysctl -p /etc/sysctl.d/99-pids.conf"

@@ -35,6 +35,28 @@ WantedBy=multi-user.target
 END
 systemctl --quiet --root . enable obey systemd-networkd
 
+if [ -d etc/selinux/default ]; then
+  # Debian's own boot is not under test, so the policy is enforced from just before the agent and the scripts start.
+  printf '%s\n' SELINUX=permissive SELINUXTYPE=default >etc/selinux/config
+  cat >etc/systemd/system/enforce.service <<'END'
+[Unit]
+Wants=network-online.target
+After=network-online.target
+Before=evenkeel.service obey.service
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=/usr/sbin/setenforce 1
+[Install]
+WantedBy=multi-user.target
+END
+  systemctl --quiet --root . enable enforce
+  rm -f .autorelabel
+  # setfiles reaches each file through /proc.
+  unshare --mount --pid --fork --root . --mount-proc \
+    /sbin/setfiles -m -F -e /proc /etc/selinux/default/contexts/files/file_contexts /
+fi
+
 cat boot/vmlinuz-* >"$2/vmlinuz"
 cat boot/initrd.img-* >"$2/initrd.img"
 mkfs.ext4 -q -d . "$2/disk" 16G

@@ -38,7 +38,8 @@ pub fn limit_and_expand(vm: &mut Vm) -> Result<()> {
     guest.sh("umount /srv/*-quota; rm ext4 xfs").map(drop)
 }
 
-fn objects(kind: &str) -> String {
+/// A class, a claim of it, and a pod that has the volume at `/data`.
+pub fn objects(kind: &str) -> String {
     let class = json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
