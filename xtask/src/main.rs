@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod conformance;
 mod demo;
 mod dist;
 mod image;
@@ -11,6 +12,7 @@ mod scale;
 mod shell;
 mod supplies;
 mod test;
+mod upstream;
 mod vm;
 
 use std::process::ExitCode;
@@ -26,13 +28,15 @@ enum Task {
     Test(test::Args),
     /// Prepare what the tests need, and print their environment for a shell to evaluate
     Env,
-    /// Make the static binary's tarball and Debian package, in target/dist
+    /// Make the static binary's tarball, Debian package and RPM, in target/dist
     Dist(dist::Args),
     /// Measure the speed goals, and fail if one is missed
     Bench(bench::Args),
     /// Measure a controller with 5,000 Nodes, and the overlay on 200 hosts
     Scale(scale::Args),
-    /// Run a node through its life on a stock Debian with cgroup v2, in an emulated machine
+    /// Run upstream's conformance suite against a lab; it needs the internet
+    Conformance(conformance::Args),
+    /// Run a node through its life on a stock Debian with cgroup v2, and under SELinux, in an emulated machine
     Vm(vm::Args),
 }
 
@@ -44,6 +48,7 @@ fn main() -> ExitCode {
         Task::Dist(args) => args.run(),
         Task::Bench(args) => args.run(),
         Task::Scale(args) => args.run(),
+        Task::Conformance(args) => args.run(),
         Task::Vm(args) => args.run(),
     };
     if let Err(error) = result {
