@@ -29,6 +29,9 @@ pub struct Args {
     /// How many lab tests run at once [default: 2, or 1 on a single core]
     #[arg(long, short, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]
     jobs: Option<u8>,
+    /// Test upstream's own binaries of this Kubernetes release or minor version; it needs the internet
+    #[arg(long, value_name = "VERSION")]
+    upstream: Option<String>,
     /// Run only the tests whose names contain this
     filter: Option<String>,
 }
@@ -60,7 +63,10 @@ pub fn print_environment() -> Result<()> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let (built, environment) = prepare()?;
+        let (built, mut environment) = prepare()?;
+        if let Some(version) = &self.upstream {
+            crate::upstream::put_under_test(crate::upstream::bundle(&built.evenkeel()?, version)?, &mut environment);
+        }
         if let Some(filter) = &self.filter {
             let listed = self.cargo_test(&["--quiet".into()], &environment).arg("--list").read()?;
             ensure!(listed.lines().any(|line| line.ends_with(": test")), "no test has `{filter}` in its name");
@@ -85,7 +91,7 @@ impl Args {
 
         if self.filter.is_none() {
             let mut actionlint = Command::new(supplies::actionlint()?);
-            actionlint.arg(".github/workflows/ci.yml").current_dir(cargo::workspace());
+            actionlint.current_dir(cargo::workspace());
             suites.push(("workflow", actionlint));
         }
 

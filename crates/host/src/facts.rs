@@ -84,7 +84,7 @@ fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
         default_state_is_elsewhere: leads_elsewhere(Path::new(DEFAULT_STATE), &mounts),
         kubelets: foreign_kubelets(layouts),
         firewalls: firewalls(named("firewalld").next().as_ref()),
-        selinux_enforcing: procfs::text("/sys/fs/selinux/enforce") == "1",
+        selinux: crate::selinux::survey(),
         ..Facts::default()
     })
 }

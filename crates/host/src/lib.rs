@@ -19,6 +19,7 @@ pub mod ping;
 pub mod process;
 pub mod procfs;
 pub mod reset;
+pub mod selinux;
 pub mod service;
 pub mod sockets;
 pub mod state;

@@ -11,6 +11,7 @@ pub mod images;
 pub mod local;
 pub mod memory_reservation;
 pub mod repairs;
+pub mod selinux;
 pub mod stop_pods;
 pub mod stored;
 pub mod verify;

@@ -28,6 +28,19 @@ pub fn provided(variable: &str) -> PathBuf {
         .into()
 }
 
+/// A test that begins on an older bundle or on the released evenkeel names the versions that it ends on. So it keeps
+/// its usual bundle when `cargo xtask test --upstream` puts another under test.
+fn bundle_for(spec: &Spec) -> PathBuf {
+    let is_older = |name: &str| name.starts_with("EVENKEEL_TEST_BUNDLE_") || name == "EVENKEEL_TEST_RELEASED";
+    let upgrades = env::vars_os().any(|(name, path)| {
+        name.to_str().is_some_and(is_older) && spec.shares.iter().any(|share| share.source.as_os_str() == path)
+    });
+    match env::var_os("EVENKEEL_TEST_UPGRADE_TARGET") {
+        Some(target) if upgrades => target.into(),
+        _ => provided("EVENKEEL_TEST_BUNDLE"),
+    }
+}
+
 /// A host of a lab. When a test fails, it prints its status and the ends of its logs.
 pub struct Node {
     pub host: Host,
@@ -76,7 +89,7 @@ impl Node {
     }
 
     pub fn boot_all(mut spec: Spec) -> Vec<Self> {
-        spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_BUNDLE"), BUNDLE));
+        spec.shares.push(Share::read_only(bundle_for(&spec), BUNDLE));
         spec.shares.push(Share::read_only(provided("EVENKEEL_TEST_TOOLS"), TOOLS));
         let slot = LabSlot::take();
         let lab = Rc::new(Lab::temporary(env!("CARGO_BIN_EXE_evenkeel").as_ref(), &spec).unwrap());

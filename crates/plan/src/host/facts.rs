@@ -48,7 +48,8 @@ pub struct Facts {
     pub kubelets: Vec<Holder>,
     /// The active firewall managers, by name.
     pub firewalls: Vec<String>,
-    pub selinux_enforcing: bool,
+    /// Absent if SELinux is off.
+    pub selinux: Option<super::selinux::Selinux>,
 }
 
 impl Facts {

@@ -5,3 +5,4 @@ pub mod directories;
 pub mod facts;
 pub mod mac;
 pub mod platform;
+pub mod selinux;

@@ -158,7 +158,6 @@ fn preflight_with_many_faults() {
     facts.memory_bytes = 1 << 30;
     facts.binaries.insert("mount".into(), Err("it is not installed".into()));
     facts.firewalls.push("ufw".into());
-    facts.selinux_enforcing = true;
     facts.resolvers.clear();
     facts.routes.push(route("10.244.0.0/24", "tun0"));
     facts.kubelets.push(Holder { pid: 70, session: 70, name: "kubelet".into() });

@@ -47,6 +47,7 @@ use crate::{
         images::{Archives, OwnImages},
         local::Local,
         memory_reservation::MemoryReservationCheck,
+        selinux::SelinuxLabel,
         stop_pods::StopPods,
         verify::{self, Verify},
     },
@@ -88,6 +89,7 @@ pub struct Reconcilers {
     stale_leases: Handle<StaleLeases>,
     memory_reservation: Handle<MemoryReservationCheck>,
     stop_pods: Handle<StopPods>,
+    selinux: Handle<SelinuxLabel>,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -218,6 +220,7 @@ impl Reconcilers {
                 MemoryReservationCheck(clients()),
             ),
             stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
+            selinux: registry.start("selinux-label", NO_STAGE, Nothing, SelinuxLabel),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),

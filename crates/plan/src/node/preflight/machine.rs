@@ -196,14 +196,7 @@ pub fn security(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         };
         Finding::warning(format!("{name} is active, and may block pods and the API"), format!("run `{commands}`"))
     });
-    let mut findings: Vec<_> = firewalls.collect();
-    if facts.selinux_enforcing {
-        findings.push(Finding::warning(
-            "SELinux is enforcing, and evenkeel brings no policy for its binaries",
-            "if a component is denied (`ausearch -m avc`), run `setenforce 0` and change /etc/selinux/config",
-        ));
-    }
-    findings
+    firewalls.collect()
 }
 
 fn gibibytes(bytes: u64) -> String {

@@ -4,6 +4,7 @@ mod machine;
 mod neighbours;
 mod networking;
 mod overlay;
+mod selinux;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -53,6 +54,7 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         machine::disks,
         machine::memory,
         machine::security,
+        selinux::check,
         networking::address,
         networking::ports,
         networking::ranges,
