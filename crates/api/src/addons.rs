@@ -1,10 +1,13 @@
-//! The state of each add-on, as `status` shows it.
+//! The state of each add-on, as `status` shows it, and where large content is.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::status::Progress;
+
+/// In a controller's asset store. It has a gzip file for each large chart or set of manifests, named by its digest.
+pub const CONTENT_DIRECTORY: &str = "content";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddonStatus {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use url::Url;
 
-use crate::{Cluster, Packed, Span, schema};
+use crate::{Cluster, Packed, Sha256, Span, schema};
 
 pub const COREDNS: &str = "coredns";
 pub const LOCAL_STORAGE: &str = "local-storage";
@@ -30,11 +30,17 @@ pub struct Addon {
     /// The chart's exact version, such as 1.2.3.
     #[schemars(with = "Option<schema::Text>")]
     pub version: Option<String>,
-    /// The packed content of `chartFrom` or `chartFiles`. evenkeel fills this in.
+    /// The packed content of `chartFrom` or `chartFiles`, or its digest in the asset store. evenkeel fills this in.
     pub packed_chart: Option<Packed>,
     /// Kubernetes objects, as YAML.
     pub manifests: Option<String>,
-    /// The packed content of `manifestsFrom`. evenkeel fills this in.
+    /// The URL of a file or archive of manifests. It needs `sha256`.
+    #[serde(rename = "manifestsURL", skip_serializing_if = "Option::is_none")]
+    pub manifests_url: Option<Url>,
+    /// The digest of the file at `manifestsURL`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<Sha256>,
+    /// The packed content of `manifestsFrom` or `manifestsURL`, or its digest in the asset store. evenkeel fills this in.
     pub packed_manifests: Option<Packed>,
     /// The namespace of the release, and of objects that name none. It is created if it is missing. Default: `default`.
     pub namespace: Option<String>,
@@ -62,6 +68,8 @@ impl Default for Addon {
             version: None,
             packed_chart: None,
             manifests: None,
+            manifests_url: None,
+            sha256: None,
             packed_manifests: None,
             namespace: None,
             values: Map::new(),
@@ -84,7 +92,7 @@ pub enum ProtectedKind {
 
 impl Addon {
     pub fn has_manifests(&self) -> bool {
-        self.manifests.is_some() || self.packed_manifests.is_some()
+        self.manifests.is_some() || self.manifests_url.is_some() || self.packed_manifests.is_some()
     }
 }
 

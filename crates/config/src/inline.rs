@@ -22,12 +22,21 @@ pub fn addon(addon: &mut Map<String, Value>, at: &str, read: Read, open: Open, r
         ("chartFiles", "packedChart", &written),
         ("manifestsFrom", "packedManifests", &|name| opened(name).and_then(Content::into_manifests)),
     ];
+    // A shown config has both, and its URL or digest may have been edited since.
+    if addon.get("manifestsURL").is_some_and(|url| !url.is_null()) {
+        addon.remove("packedManifests");
+    }
     for (key, stored_as, pack) in sources {
         let Some(given) = addon.remove(key) else { continue };
         let path = format!("{at}.{key}");
         match (pack(&given), given.as_str()) {
             _ if addon.contains_key(stored_as) => report.refuse(&path, "the content is given twice", "keep one"),
             (Ok(packed), _) => drop(addon.insert(stored_as.into(), packed.as_str().into())),
+            (Err(_), Some(name)) if name.contains("://") => {
+                let hint =
+                    "give a chart's URL under `chart`, and that of manifests under `manifestsURL`, with `sha256`";
+                report.refuse(&path, "this takes a local file or directory, and no URL", hint);
+            }
             (Err(why), Some(name)) => report.refuse_file(&path, name, &why),
             (Err(why), None) => report.refuse(&path, why, "give each file's text under its path in the chart"),
         }

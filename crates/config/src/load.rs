@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    API_VERSION, Cluster, Config, Lines, Node, Origins, Problem, flannel, hidden, inline,
+    API_VERSION, Cluster, Config, Lines, Node, Origins, Packed, Problem, StoredContent, flannel, hidden, inline,
     keys::KEYS_FILE_KEYS,
     report::{Report, suggest},
     schema::{self, CA_FILE_KEYS, FILE_KEYS, RECYCLER_FILE_KEYS},
     shape::Shaper,
     snapshots::S3_FILE_KEYS,
-    text, validate,
+    stored, text, validate,
     yaml::{self, Content, Item, SyntaxError},
 };
 
@@ -27,6 +27,9 @@ pub struct Loaded {
     pub warnings: Vec<Problem>,
     /// Without a Cluster document, a file says nothing about the cluster.
     pub has_cluster: bool,
+    /// The charts and manifests that the config names by digest. The cluster may have those that are not here.
+    #[serde(default, skip_serializing_if = "StoredContent::is_empty")]
+    pub content: StoredContent,
 }
 
 /// Reads a config file. `file` is its name in messages, and `read` fetches the files that it names.
@@ -75,7 +78,9 @@ fn load_documents(
         };
     }
 
-    let config = loader.config;
+    let mut config = loader.config;
+    let mut content = content_beside(&config, open);
+    content.append(&mut stored::move_large_content(&mut config));
     let has_cluster = loader.cluster_line.is_some();
     validate::config(&config, &mut report);
     hidden::warn_of_placeholders(&config, &mut report);
@@ -86,10 +91,23 @@ fn load_documents(
         problems
     };
     if report.problems.is_empty() {
-        Ok(Loaded { config, warnings: in_file_order(report.warnings), origins, has_cluster })
+        Ok(Loaded { config, warnings: in_file_order(report.warnings), origins, has_cluster, content })
     } else {
         Err(in_file_order(report.problems))
     }
+}
+
+/// A shown config has only the digests of large content. Files with those names, beside it, make it stand alone.
+fn content_beside(config: &Config, open: Open) -> StoredContent {
+    let mut found = StoredContent::new();
+    for digest in config.cluster.stored_content() {
+        if let Ok(crate::Content::File(bytes)) = open(&digest.to_string())
+            && stored::digest_of(&bytes) == digest
+        {
+            found.insert(digest, Packed::of_compressed(&bytes));
+        }
+    }
+    found
 }
 
 struct Loader<'a> {

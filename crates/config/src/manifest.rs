@@ -3,6 +3,8 @@
 use serde_json::{Map, Value};
 use serde_saphyr::{DuplicateKeyPolicy, Options};
 
+use crate::packed::LARGEST_UNPACKED;
+
 /// Those tools follow YAML 1.1, where `0644` is octal and `yes` is true.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     let mut options = Options::default();
@@ -13,6 +15,7 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     if let Some(budget) = &mut options.budget {
         budget.max_events = 20_000_000;
         budget.max_nodes = 10_000_000;
+        budget.max_total_scalar_bytes = LARGEST_UNPACKED as usize;
         budget.max_documents = 100_000;
         budget.max_depth = 120;
         budget.enforce_alias_anchor_ratio = false;

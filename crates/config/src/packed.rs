@@ -11,12 +11,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{manifest, text};
+use crate::{Sha256, manifest, text};
 
 /// The most that a file, directory or archive may hold, unpacked.
 pub const LARGEST_CONTENT: u64 = 64 << 20;
-/// The most YAML that is parsed for one add-on. More than this hardly ever fits into etcd, even compressed.
-const LARGEST_MANIFESTS: usize = 16 << 20;
+/// The same for what we make of it: a tar archive has headers, and JSON has quotes and no aliases.
+pub(crate) const LARGEST_UNPACKED: u64 = 2 * LARGEST_CONTENT;
+/// An add-on's entry in etcd lists its objects, and must fit into one request once it is sealed.
+const LARGEST_INVENTORY: usize = 1100 << 10;
+/// What an object takes in that list, beside its names.
+const INVENTORY_OVERHEAD: usize = 53;
+const STORED: &str = "sha256:";
 
 /// File contents by path, with `/` as the separator.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -27,16 +32,32 @@ pub enum Content {
     Directory(Files),
 }
 
-/// gzip, in base64. It holds a chart's tar archive, or a JSON list of objects.
+/// gzip, in base64. It holds a chart's tar archive, or a JSON list of objects. Content that is in the asset store is
+/// `sha256:` and the digest of that gzip file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Packed(String);
 
 impl Packed {
     pub fn of(bytes: &[u8]) -> io::Result<Self> {
+        if bytes.len() as u64 > LARGEST_UNPACKED {
+            return Err(io::Error::other(format!("it expands to over {} MiB", LARGEST_UNPACKED >> 20)));
+        }
         let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
         encoder.write_all(bytes)?;
-        Ok(Self(BASE64_STANDARD.encode(encoder.finish()?)))
+        Ok(Self::of_compressed(&encoder.finish()?))
+    }
+
+    pub fn of_compressed(gzip: &[u8]) -> Self {
+        Self(BASE64_STANDARD.encode(gzip))
+    }
+
+    pub fn stored(digest: Sha256) -> Self {
+        Self(format!("{STORED}{digest}"))
+    }
+
+    pub fn stored_digest(&self) -> Option<Sha256> {
+        self.0.strip_prefix(STORED)?.parse().ok()
     }
 
     pub fn as_str(&self) -> &str {
@@ -48,7 +69,7 @@ impl Packed {
     }
 
     pub fn unpacked(&self) -> Result<Vec<u8>, String> {
-        gunzip(&self.compressed()?)
+        gunzip(&self.compressed()?, LARGEST_UNPACKED)
     }
 
     /// The same files give the same archive, whenever and by whom they were written.
@@ -71,7 +92,8 @@ impl Packed {
     }
 
     pub fn of_objects(objects: &[Value]) -> Result<Self, String> {
-        Self::of(Value::from(objects).to_string().as_bytes()).map_err(|error| error.to_string())
+        let json = serde_json::to_vec(objects).map_err(|error| error.to_string())?;
+        Self::of(&json).map_err(|error| error.to_string())
     }
 
     pub fn objects(&self) -> Result<Vec<Value>, String> {
@@ -89,7 +111,7 @@ impl Content {
     /// An archive becomes the directory that it holds.
     fn opened(self) -> Result<Self, String> {
         let Self::File(bytes) = self else { return Ok(self) };
-        let bytes = if bytes.starts_with(&[0x1f, 0x8b]) { gunzip(&bytes)? } else { bytes };
+        let bytes = if bytes.starts_with(&[0x1f, 0x8b]) { gunzip(&bytes, LARGEST_CONTENT)? } else { bytes };
         if bytes.get(257..262) != Some(b"ustar") {
             return Ok(Self::File(bytes));
         }
@@ -104,38 +126,43 @@ impl Content {
     }
 
     /// Only the parsed objects are kept, so that editing comments or layout is not a change.
-    pub(crate) fn into_manifests(self) -> Result<Packed, String> {
+    pub fn into_manifests(self) -> Result<Packed, String> {
         let read = |bytes: &[u8]| manifest::objects(&text::decode(bytes).map_err(|_| "it is not text")?);
         let objects = match self.opened()? {
-            Self::File(bytes) => {
-                check_manifests_size(bytes.len())?;
-                read(&bytes)?
-            }
+            Self::File(bytes) => read(&bytes)?,
             Self::Directory(files) => {
                 let is_manifest =
                     |path: &str| [".yaml", ".yml", ".json"].iter().any(|ending| path.to_lowercase().ends_with(ending));
                 let each = files.iter().filter(|(path, _)| is_manifest(path));
-                check_manifests_size(each.clone().map(|(_, bytes)| bytes.len()).sum())?;
                 let each = each.map(|(path, bytes)| read(bytes).map_err(|why| format!("{path}: {why}")));
-                each.collect::<Result<Vec<_>, _>>()?.concat()
+                each.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect()
             }
         };
-        if objects.is_empty() { Err("it holds no object".into()) } else { Packed::of_objects(&objects) }
+        if objects.is_empty() {
+            return Err("it holds no object".into());
+        }
+        check_inventory_size(&objects)?;
+        Packed::of_objects(&objects)
     }
 }
 
-fn check_manifests_size(bytes: usize) -> Result<(), String> {
-    if bytes > LARGEST_MANIFESTS {
-        let most = LARGEST_MANIFESTS >> 20;
-        return Err(format!("it holds over {most} MiB of manifests, so split it into several add-ons"));
+fn check_inventory_size(objects: &[Value]) -> Result<(), String> {
+    let size_of = |object: &Value| {
+        let names = ["/apiVersion", "/kind", "/metadata/name", "/metadata/namespace"];
+        let lengths = names.map(|pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or("default").len());
+        INVENTORY_OVERHEAD + lengths.iter().sum::<usize>()
+    };
+    if objects.iter().map(size_of).sum::<usize>() > LARGEST_INVENTORY {
+        let count = objects.len();
+        return Err(format!("its {count} objects are too many for one add-on, so split it into several"));
     }
     Ok(())
 }
 
-fn gunzip(bytes: &[u8]) -> Result<Vec<u8>, String> {
+fn gunzip(bytes: &[u8], most: u64) -> Result<Vec<u8>, String> {
     let mut plain = Vec::new();
-    match MultiGzDecoder::new(bytes).take(LARGEST_CONTENT + 1).read_to_end(&mut plain) {
-        Ok(size) if size as u64 > LARGEST_CONTENT => Err(format!("it unpacks to over {} MiB", LARGEST_CONTENT >> 20)),
+    match MultiGzDecoder::new(bytes).take(most + 1).read_to_end(&mut plain) {
+        Ok(size) if size as u64 > most => Err(format!("it unpacks to over {} MiB", most >> 20)),
         Ok(_) => Ok(plain),
         Err(error) => Err(format!("it cannot be unpacked: {error}")),
     }
@@ -177,11 +204,16 @@ mod tests {
     }
 
     #[test]
-    fn too_much_of_manifests_is_refused_before_any_is_parsed() {
-        let half = format!("[{}", " ".repeat(LARGEST_MANIFESTS / 2));
-        for content in [Content::File(half.repeat(2).into()), directory(&[("a.yaml", &half), ("b.yaml", &half)])] {
-            assert!(content.into_manifests().unwrap_err().contains("over 16 MiB of manifests"));
-        }
+    fn an_archive_that_unpacks_to_too_much_is_refused_before_it_is_parsed() {
+        let mebibyte = Packed::of(&vec![b'['; 1 << 20]).unwrap().compressed().unwrap();
+        assert_eq!(Content::File(mebibyte.repeat(65)).into_manifests(), Err("it unpacks to over 64 MiB".into()));
+    }
+
+    #[test]
+    fn more_objects_than_etcd_can_list_are_refused() {
+        let object = serde_json::json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a".repeat(40)}});
+        assert_eq!(check_inventory_size(&vec![object.clone(); 10_000]), Ok(()));
+        assert!(check_inventory_size(&vec![object; 11_000]).unwrap_err().contains("11000 objects"));
     }
 
     #[test]

@@ -43,8 +43,9 @@ pub fn check(cluster: &Cluster, report: &mut Report) {
 
 fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
     let given = [addon.chart.is_some(), addon.packed_chart.is_some(), addon.manifests.is_some()];
-    let count = given.into_iter().chain([addon.packed_manifests.is_some()]).filter(|is_given| *is_given).count();
-    let one_of = "give one of chart, chartFrom, chartFiles, manifests and manifestsFrom";
+    let more = [addon.packed_manifests.is_some(), addon.manifests_url.is_some()];
+    let count = given.into_iter().chain(more).filter(|is_given| *is_given).count();
+    let one_of = "give one of chart, chartFrom, chartFiles, manifests, manifestsFrom and manifestsURL";
     match count {
         _ if BUILT_IN_ADDONS.contains(&name) && (count > 0 || addon.namespace.is_some()) => {
             let hint = "to bring your own, set `enabled: false` here and give yours another name";
@@ -67,11 +68,31 @@ fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
         _ => {}
     }
     for (key, packed) in [("packedChart", &addon.packed_chart), ("packedManifests", &addon.packed_manifests)] {
-        if let Some(Err(why)) = packed.as_ref().filter(|packed| packed.as_str() != PLACEHOLDER).map(Packed::unpacked) {
+        let inline =
+            packed.as_ref().filter(|packed| packed.as_str() != PLACEHOLDER && packed.stored_digest().is_none());
+        if let Some(Err(why)) = inline.map(Packed::unpacked) {
             report.refuse(&format!("{at}.{key}"), why, "use chartFrom or manifestsFrom");
         }
     }
+    manifests_url(addon, at, report);
     remote(addon, at, report);
+}
+
+fn manifests_url(addon: &Addon, at: &str, report: &mut Report) {
+    let path = format!("{at}.manifestsURL");
+    match (&addon.manifests_url, addon.sha256) {
+        (Some(url), _) if !["http", "https", "file"].contains(&url.scheme()) => {
+            report.refuse(&path, "this is not an HTTP URL", "start it with https:// or http://");
+        }
+        (Some(_), None) => {
+            let hint = format!("give it as {at}.sha256; `curl -fL URL | sha256sum` prints it");
+            report.refuse(&path, "a URL needs the digest of its file", hint);
+        }
+        (None, Some(_)) => {
+            report.refuse(&format!("{at}.sha256"), "`sha256` is for a `manifestsURL`", "give that, or remove it");
+        }
+        _ => {}
+    }
 }
 
 fn remote(addon: &Addon, at: &str, report: &mut Report) {

@@ -5,6 +5,7 @@
 //! - [`health`] decides whether it is ready, and [`objects`] whether it has drifted.
 
 pub mod built_in;
+pub mod content;
 pub mod errors;
 pub mod health;
 pub mod helm;
@@ -43,7 +44,11 @@ pub enum Content {
 }
 
 impl DesiredAddon {
+    /// Content that is in the asset store must have been put in place, with [`Addon::with_content`].
     pub fn of(addon: &Addon) -> Result<Self, String> {
+        if addon.stored_content().is_some() {
+            return Err("its content is in the asset store".into());
+        }
         let content = match (Remote::of(addon), &addon.packed_chart, &addon.packed_manifests) {
             (Some(remote), ..) => Content::Remote(remote),
             (_, Some(chart), _) => Content::Chart(chart.clone()),
