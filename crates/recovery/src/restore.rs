@@ -18,6 +18,7 @@ use evenkeel_api::{
     layout::{Layout, RECOVERY},
     node_state::NodeState,
 };
+use evenkeel_assets::Store;
 use evenkeel_backup::{BackupStore, Opened};
 use evenkeel_host::{
     files,
@@ -97,6 +98,7 @@ impl Restore {
             }
             Ok(draft.begin_epoch(&plan).await?)
         })?;
+        self.store_content(layout)?;
         drop((self.backup, self.unpacked));
         if let Err(error) = takeover::hand_over(frontend, prepared, layout, &handover) {
             frontend.try_start_agent(layout);
@@ -104,6 +106,16 @@ impl Restore {
         }
         drop((draft, self.lock));
         Ok(handover.node)
+    }
+
+    /// The other controllers fetch the add-ons' content from this one.
+    fn store_content(&self, layout: &Layout) -> anyhow::Result<()> {
+        let store = Store::new(layout.store());
+        for (digest, path) in &self.backup.content {
+            let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            store.add_content(*digest, &bytes).context("cannot store an add-on's content; nothing was changed")?;
+        }
+        Ok(())
     }
 
     /// Gives each etcd cluster the backup's data, or none. Returns the consequences.

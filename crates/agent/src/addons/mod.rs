@@ -4,9 +4,11 @@
 //! in [`evenkeel_plan::addons::next_step`], and what is pruned in [`evenkeel_plan::addons::prune`].
 
 mod api;
+pub mod content;
 mod helm;
 mod observe;
 mod prune;
+pub mod replication;
 mod steps;
 
 use std::{
@@ -22,7 +24,7 @@ use evenkeel_api::{
     record::addons,
     status::Progress,
 };
-use evenkeel_config::{Addon, COREDNS, Sha256};
+use evenkeel_config::{Addon, COREDNS, Packed, Sha256};
 use evenkeel_plan::{
     addons::{
         Dependencies, DesiredAddon, built_in,
@@ -32,12 +34,14 @@ use evenkeel_plan::{
     },
     diagnostics::redaction,
 };
+use serde_json::Value;
 use tokio::{sync::watch, time::sleep_until};
 use tracing::debug;
 
 use self::{
     api::Api,
-    observe::{NotDrifted, Observation},
+    content::LoadedAddon,
+    observe::{NotDrifted, Observation, Versions},
     steps::Steps,
 };
 use crate::{
@@ -50,6 +54,7 @@ use crate::{
 
 /// Something that undoes each of our steps must not keep us busy.
 const MOST_STEPS: usize = 12;
+const CONTENT_POLLED_EVERY: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(150);
 
 #[derive(Clone, PartialEq)]
@@ -60,11 +65,24 @@ pub struct Input {
     pub dns_image: String,
     /// For pulling charts.
     pub environment: BTreeMap<String, String>,
+    /// Those of content in the asset store. It is empty until that has been read.
+    pub content_secrets: Vec<String>,
 }
 
 impl Input {
     fn secrets(&self, name: &str) -> Vec<String> {
-        self.addon.as_ref().map(|addon| addon.secrets(name)).unwrap_or_default()
+        let own = self.addon.as_ref().map(|addon| addon.secrets(name)).unwrap_or_default();
+        own.into_iter().chain(self.content_secrets.iter().cloned()).collect()
+    }
+
+    /// The digest of the content to install, if that is in the asset store.
+    fn stored_content(&self) -> Option<Sha256> {
+        self.addon.as_ref().filter(|addon| addon.enabled)?.stored_content()
+    }
+
+    /// Its manifests, as etcd keeps them for a rollback.
+    fn packed_manifests(&self, objects: &[Value]) -> Result<Packed, String> {
+        self.stored_content().map_or_else(|| Packed::of_objects(objects), |digest| Ok(Packed::stored(digest)))
     }
 
     /// Redacts the add-on's values from a message of the API server or a pod.
@@ -89,6 +107,13 @@ struct Situation {
     blocker: Option<String>,
 }
 
+/// All that it followed from when an add-on was last found ready.
+struct LastReady {
+    input: Input,
+    terms: Constraints,
+    versions: Versions,
+}
+
 pub struct AddonReconciler {
     cluster_store: ClusterStore,
     name: String,
@@ -100,6 +125,10 @@ pub struct AddonReconciler {
     not_drifted: NotDrifted,
     next_run_after: Instant,
     membership_revision: i64,
+    /// Content from the asset store, which is held only until the add-on has settled.
+    loaded: Option<LoadedAddon>,
+    /// Spares reading that content again.
+    last_ready: Option<LastReady>,
 }
 
 impl AddonReconciler {
@@ -119,6 +148,8 @@ impl AddonReconciler {
             not_drifted: NotDrifted::new(),
             next_run_after: Instant::now(),
             membership_revision: 0,
+            loaded: None,
+            last_ready: None,
         }
     }
 
@@ -143,9 +174,9 @@ impl AddonReconciler {
         input: &Input,
         desired: Option<&DesiredAddon>,
         observed: &Observation,
+        terms: &Constraints,
         is_retry_requested: bool,
     ) -> Decision {
-        let terms = self.terms.borrow().clone();
         let situation = Situation {
             entry_revision: observed.stored.values().next().map(|entry| entry.revision),
             helm_revision: observed.revision.clone(),
@@ -173,31 +204,56 @@ impl AddonReconciler {
             is_retry_requested,
         })
     }
-}
 
-impl Reconciler for AddonReconciler {
-    type Input = Input;
-    type Output = AddonStatus;
-    const DOING: &'static str = "reconciling an add-on";
-    const EVERY: Duration = Duration::from_secs(20);
-    const RETRIES_WITHIN: Duration = Duration::from_secs(5);
-
-    async fn run(&mut self, input: &Input, report: &Report<'_, AddonStatus>) -> Result<AddonStatus, Fault> {
-        let mut is_retry_requested = self.retry_requests.borrow_and_update().has_changed();
-        if is_retry_requested {
-            self.down_since = None;
+    /// For an add-on whose content is in the asset store. That is read only if something has changed.
+    async fn converge_stored(
+        &mut self,
+        input: &Input,
+        digest: Sha256,
+        is_retry_requested: bool,
+        report: &Report<'_, AddonStatus>,
+    ) -> Result<AddonStatus, Fault> {
+        let terms = self.terms.borrow().clone();
+        if let Some(last) = self.last_ready.as_ref().filter(|last| last.input == *input && last.terms == terms) {
+            let mut api = Api::new(self.cluster_store.clients().get()?.kube.clone());
+            if last.versions.are_current(&self.cluster_store, &mut api, &self.name).await? {
+                return Ok(State::Ready.into());
+            }
+        }
+        self.last_ready = None;
+        let loaded = match self.loaded.take().filter(|loaded| loaded.is_for(input)) {
+            Some(loaded) => Some(loaded),
+            None => LoadedAddon::read(self.cluster_store.layout(), &self.name, input, digest).await?,
+        };
+        let Some(loaded) = loaded else {
+            self.next_run_after = Instant::now() + CONTENT_POLLED_EVERY;
+            return Ok(State::Working.because("this controller has yet to fetch its content"));
+        };
+        let outcome = self.converge(&loaded.input, Some(&loaded.desired), is_retry_requested, report).await;
+        if matches!(&outcome, Ok((status, _)) if Self::is_settled(status)) {
+            loaded.release();
         } else {
-            sleep_until(self.next_run_after.into()).await;
+            self.loaded = Some(loaded);
         }
-        let membership = self.cluster_store.membership().await?;
-        self.membership_revision = membership.revision;
-        let desired = self.desired(input, &membership)?;
-        if !self.is_up_to_date(&membership)? {
-            return Ok(State::Working.because("this controller has yet to catch up with the cluster"));
+        let (status, basis) = outcome?;
+        if let Some((terms, versions)) = basis
+            && status == AddonStatus::from(State::Ready)
+        {
+            self.last_ready = Some(LastReady { input: input.clone(), terms, versions });
         }
+        Ok(status)
+    }
+
+    /// Takes steps until none is left. Returns the status, and what that follows from.
+    async fn converge(
+        &mut self,
+        input: &Input,
+        desired: Option<&DesiredAddon>,
+        mut is_retry_requested: bool,
+        report: &Report<'_, AddonStatus>,
+    ) -> Result<(AddonStatus, Option<(Constraints, Versions)>), Fault> {
         let cluster_store = self.cluster_store.clone();
         let name = self.name.clone();
-        let desired = desired.as_ref();
         let mut api = Api::new(cluster_store.clients().get()?.kube.clone());
         let mut lease = None;
         for _ in 0..MOST_STEPS {
@@ -212,8 +268,9 @@ impl Reconciler for AddonReconciler {
             }
             // A large add-on that is not ready must not keep the API server busy.
             self.next_run_after = Instant::now() + (began.elapsed() * 4).clamp(SHORTEST_PAUSE, Self::EVERY);
-            let step = match self.decide(input, desired, &observed, is_retry_requested) {
-                Decision::Rest(status) => return Ok(status),
+            let terms = self.terms.borrow().clone();
+            let step = match self.decide(input, desired, &observed, &terms, is_retry_requested) {
+                Decision::Rest(status) => return Ok((status, Some((terms, observed.into_versions())))),
                 Decision::Do(step) => step,
             };
             // What was observed before the lease was taken may have been another controller's step, half done.
@@ -221,7 +278,7 @@ impl Reconciler for AddonReconciler {
                 let node_id = &cluster_store.store_context()?.node_id;
                 lease = Lease::take_at(&cluster_store, &addons::lease_key(&name), node_id).await?;
                 if lease.is_none() {
-                    return Ok(State::Working.because("another controller is working on it"));
+                    return Ok((State::Working.because("another controller is working on it"), None));
                 }
                 continue;
             };
@@ -243,6 +300,37 @@ impl Reconciler for AddonReconciler {
             }
         }
         Err(anyhow!("something keeps changing the objects of {name}; `repair: false` leaves them to it").into())
+    }
+}
+
+impl Reconciler for AddonReconciler {
+    type Input = Input;
+    type Output = AddonStatus;
+    const DOING: &'static str = "reconciling an add-on";
+    const EVERY: Duration = Duration::from_secs(20);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, input: &Input, report: &Report<'_, AddonStatus>) -> Result<AddonStatus, Fault> {
+        let is_retry_requested = self.retry_requests.borrow_and_update().has_changed();
+        if is_retry_requested {
+            self.down_since = None;
+        } else {
+            sleep_until(self.next_run_after.into()).await;
+        }
+        let membership = self.cluster_store.membership().await?;
+        self.membership_revision = membership.revision;
+        if !self.is_up_to_date(&membership)? {
+            return Ok(State::Working.because("this controller has yet to catch up with the cluster"));
+        }
+        if let Some(digest) = input.stored_content() {
+            return self.converge_stored(input, digest, is_retry_requested, report).await;
+        }
+        if let Some(loaded) = self.loaded.take() {
+            loaded.release();
+        }
+        self.last_ready = None;
+        let desired = self.desired(input, &membership)?;
+        Ok(self.converge(input, desired.as_ref(), is_retry_requested, report).await?.0)
     }
 
     fn is_settled(status: &AddonStatus) -> bool {

@@ -1,6 +1,6 @@
 //! Observes an add-on: its entry, its release, and each of its objects.
 
-use std::collections::BTreeSet;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use anyhow::{Context, Result, anyhow};
 use evenkeel_api::record::{Entries, addons};
@@ -18,7 +18,10 @@ use evenkeel_plan::{
 };
 use serde_json::Value;
 
-use super::api::{Api, code_of};
+use super::{
+    api::{Api, code_of},
+    content,
+};
 use crate::clients::{
     cluster_store::{ClusterStore, in_time},
     node_list::Pages,
@@ -31,10 +34,40 @@ pub struct Observation {
     pub revision: Option<Revision>,
     /// The objects of the release that is present.
     objects: Vec<ObjectRef>,
+    /// The resource version of each of them that exists.
+    resource_versions: Vec<Option<String>>,
     /// The UIDs of those that exist.
     pub uids: BTreeSet<String>,
     pub drifted: Vec<Drift>,
     pub health: Health,
+}
+
+/// The versions of all that an observation has read. While they stay the same, so does the observation.
+pub struct Versions {
+    entry: Option<i64>,
+    /// For a chart, with its namespace.
+    release: Option<(Option<Revision>, String)>,
+    objects: Vec<(ObjectRef, Option<String>)>,
+}
+
+impl Versions {
+    pub async fn are_current(&self, cluster_store: &ClusterStore, api: &mut Api, name: &str) -> Result<bool> {
+        let stored = in_time(cluster_store.etcd()?.one(&addons::entry_key(name))).await?;
+        if stored.values().next().map(|entry| entry.revision) != self.entry {
+            return Ok(false);
+        }
+        if let Some((revision, namespace)) = &self.release
+            && newest_revision(api, name, namespace).await? != *revision
+        {
+            return Ok(false);
+        }
+        for (object, version) in &self.objects {
+            if api.resource_version(object).await? != *version {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
 }
 
 pub struct Drift {
@@ -76,7 +109,7 @@ pub async fn good_manifests(cluster_store: &ClusterStore, name: &str) -> Result<
     let key = addons::manifests_key(name);
     let stored = in_time(cluster_store.etcd()?.one(&key)).await?;
     let packed = addons::read::<Packed>(&stored, &key, &cluster_store.store_context()?.secrets)?;
-    packed.context("etcd lacks its last good manifests")?.objects().map_err(anyhow::Error::msg)
+    content::objects_of(cluster_store.layout(), packed.context("etcd lacks its last good manifests")?).await
 }
 
 /// The objects as they are sent, in the order in which they are applied.
@@ -104,6 +137,7 @@ impl Observation {
             entry: entry.clone(),
             revision: None,
             objects: Vec::new(),
+            resource_versions: Vec::new(),
             uids: BTreeSet::new(),
             drifted: Vec::new(),
             health: Health::Ready,
@@ -115,16 +149,26 @@ impl Observation {
         let (Some(desired), Some(present)) = (desired, entry.present(observed.revision.as_ref())) else {
             return Ok(observed);
         };
-        let objects = match (&observed.revision, &desired.content) {
-            (Some(revision), _) => objects_of(api, revision, &entry.namespace).await?,
-            (None, Content::Manifests(objects)) if present.digest == desired.digest => objects.clone(),
-            (None, _) if !entry.is_chart && entry.good == Some(present) => good_manifests(cluster_store, name).await?,
+        let objects: Cow<[Value]> = match (&observed.revision, &desired.content) {
+            (Some(revision), _) => objects_of(api, revision, &entry.namespace).await?.into(),
+            (None, Content::Manifests(objects)) if present.digest == desired.digest => objects.into(),
+            (None, _) if !entry.is_chart && entry.good == Some(present) => {
+                good_manifests(cluster_store, name).await?.into()
+            }
             (None, _) => return Ok(observed),
         };
         let namespace = if present.digest == desired.digest { &desired.namespace } else { &entry.namespace };
         let objects = as_sent(&objects, name, &Entry { namespace: namespace.clone(), ..entry.clone() });
         observed.examine(api, name, &entry, objects, not_drifted).await?;
         Ok(observed)
+    }
+
+    pub fn into_versions(self) -> Versions {
+        Versions {
+            entry: self.stored.values().next().map(|entry| entry.revision),
+            release: self.entry.filter(|entry| entry.is_chart).map(|entry| (self.revision, entry.namespace)),
+            objects: self.objects.into_iter().zip(self.resource_versions).collect(),
+        }
     }
 
     /// The objects to prune once the present release is confirmed.
@@ -143,7 +187,9 @@ impl Observation {
         let known = std::mem::take(not_drifted);
         for (object, content) in objects {
             self.objects.push(object.clone());
-            let Some(live) = api.get(&object).await? else {
+            let live = api.get(&object).await?;
+            self.resource_versions.push(live.as_ref().map(|live| Metadata::of(live).resource_version));
+            let Some(live) = live else {
                 if !objects::deletes_itself(&content) {
                     self.health = self.health.clone().max(Health::Down(format!("{object} is missing")));
                     self.drifted.push(Drift { object, content, is_missing: true });

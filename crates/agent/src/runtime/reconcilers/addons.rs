@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use evenkeel_api::{
     addons::{AddonStatus, State, Statuses},
     assets::Binary,
+    membership::Role,
 };
 use evenkeel_plan::{addons, node::conditions::Affects};
 use tokio::sync::watch;
 
 use super::Reconcilers;
 use crate::{
-    addons::{AddonReconciler, Constraints, Input},
+    addons::{AddonReconciler, Constraints, Input, replication::KeptContentInput},
     node::local::Local,
     runtime::registry::{AwaitedBy, Handle},
 };
@@ -51,6 +52,25 @@ impl Reconcilers {
         self.addons.is_complete && self.registry.have_rerun(AwaitedBy::AddonCommands)
     }
 
+    /// `can_read_record` says that this node is a serving controller that can reach etcd.
+    pub(super) fn set_content_inputs(&self, local: &Local, can_read_record: bool) {
+        let node = &local.node;
+        let configured = node.generations.desired.config.cluster.addons.iter();
+        let required: BTreeMap<_, _> =
+            configured.filter_map(|(name, addon)| Some((addon.stored_content()?, name.clone()))).collect();
+        if node.role == Role::Worker || required.is_empty() {
+            self.required_content.skip();
+        } else {
+            self.required_content.set_input((node.cluster.is_admitted() && !node.cluster.is_out()).then_some(required));
+        }
+        let goal = node.cluster.goal().filter(|_| can_read_record);
+        self.kept_content.set_input(goal.map(|goal| KeptContentInput {
+            epoch: node.generations.desired.epoch,
+            newest: goal.newest,
+            of_node: addons::content::of_node(node),
+        }));
+    }
+
     /// `dns_image` is present while this node is a controller that can reach the API and has its binaries.
     pub(super) fn set_addon_inputs(&mut self, local: &Local, dns_image: Option<&str>) {
         let node = &local.node;
@@ -72,6 +92,7 @@ impl Reconcilers {
                 dns_image: dns_image?.into(),
                 addon: configured.get(name).cloned(),
                 environment: node.fetch_environment.clone(),
+                content_secrets: Vec::new(),
             })
         };
         let names: BTreeSet<_> = wanted.keys().chain(unwanted.keys()).collect();
