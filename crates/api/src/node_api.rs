@@ -59,6 +59,9 @@ pub const NODE_REQUEST: &str = "/v1/wish";
 
 /// For controllers. GET gives the cluster's `Secrets`.
 pub const SECRETS: &str = "/v1/secrets";
+/// For controllers. GET `CONTENT/SHA256` gives an add-on's stored content. POST digests makes the controller fetch those
+/// from the others, and gives `null` once they are on its disk.
+pub const CONTENT: &str = "/v1/content";
 /// For controllers. GET lists [`TokenInfo`]. POST [`TokenRequest`] gives a token. DELETE `TOKENS/ID` revokes one.
 pub const TOKENS: &str = "/v1/tokens";
 /// For controllers. GET gives the rollout's `View`. POST a `RolloutRequest` begins one, and gives the same.

@@ -6,6 +6,7 @@ mod archive;
 pub mod bundle;
 mod cluster;
 mod collect;
+mod content;
 mod digest;
 mod download;
 mod error;
@@ -25,6 +26,7 @@ mod store;
 mod version;
 
 pub use cluster::{ClusterAccess, obtain_from_cluster};
+pub use content::download_manifests;
 pub use digest::sha256_of_file;
 pub use error::Error;
 pub use extras::{with_charts, with_extras};

@@ -1,6 +1,10 @@
-//! What a backup holds. Its parts come in this order: the manifest, the secrets, the node, the databases, the digests.
+//! What a backup holds. Its parts come in this order: the manifest, the secrets, the node, the databases, the add-ons'
+//! content, the digests.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use evenkeel_api::node_state::local_etcd::DataVersions;
 use evenkeel_config::{Component, Sha256};
@@ -29,6 +33,9 @@ pub struct Manifest {
     pub versions: DataVersions,
     /// For each etcd cluster, under its component's name, a revision up to which the backup holds every write.
     pub revisions: BTreeMap<Component, i64>,
+    /// The charts and manifests that the config names by digest.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub content: BTreeSet<Sha256>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +46,10 @@ pub struct Maker {
 
 pub(crate) fn database_name(member: Component) -> String {
     format!("{member}.db")
+}
+
+pub(crate) fn content_name(digest: Sha256) -> String {
+    format!("content-{digest}.gz")
 }
 
 /// Hashes what is read through it.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use evenkeel_api::node_state::NodeState;
-use evenkeel_config::{Component, EtcdCluster, text};
+use evenkeel_config::{Component, EtcdCluster, Sha256, text};
 use evenkeel_pki::Secrets;
 use evenkeel_plan::etcd::disk_reserve::LEAST_ROOM;
 use serde::de::DeserializeOwned;
@@ -18,7 +18,7 @@ use crate::{
     disk::free_bytes,
     encryption::{self, Keys},
     error::{Cannot, Error, Result},
-    format::{DIGESTS, Digesting, FORMAT, MANIFEST, Manifest, NODE, SECRETS, ZSTD_MAGIC, database_name},
+    format::{DIGESTS, Digesting, FORMAT, MANIFEST, Manifest, NODE, SECRETS, ZSTD_MAGIC, content_name, database_name},
 };
 
 const LARGEST_TEXT: u64 = 32 << 20;
@@ -36,6 +36,15 @@ pub struct Opened {
     pub node: NodeState,
     /// Each as `etcdctl snapshot save` writes it.
     pub databases: BTreeMap<EtcdCluster, PathBuf>,
+    /// The add-ons' charts and manifests, for the asset store.
+    pub content: BTreeMap<Sha256, PathBuf>,
+}
+
+/// A part that is unpacked to a file.
+#[derive(Clone, Copy)]
+enum LargePart {
+    Database(EtcdCluster),
+    Content(Sha256),
 }
 
 /// Verifies the backup, and unpacks its databases into a directory that is the caller's to remove.
@@ -44,22 +53,30 @@ pub fn open(file: &Path, identity_file: Option<&Path>, into: &Path) -> Result<Op
     let input = open_regular(file)?;
     private_directory(into)?;
     let mut databases = BTreeMap::new();
-    let outcome = read(input, &file.display().to_string(), &keys, &mut |cluster, size| {
-        let path = into.join(database_name(cluster.component()));
+    let mut content = BTreeMap::new();
+    let outcome = read(input, &file.display().to_string(), &keys, &mut |part, size| {
+        let (name, what) = match part {
+            LargePart::Database(cluster) => (database_name(cluster.component()), "a database"),
+            LargePart::Content(digest) => (content_name(digest), "an add-on"),
+        };
+        let path = into.join(name);
         if free_bytes(into).is_ok_and(|free| free < size.saturating_add(LEAST_ROOM)) {
-            let message = format!("{} has no room for a database of {} MiB", into.display(), size >> 20);
+            let message = format!("{} has no room for {what} of {} MiB", into.display(), size >> 20);
             return Err(Error::failed(message).with_hint("make room on that disk"));
         }
         let _ = fs::remove_file(&path);
         let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
         let created = created.cannot("write", path.display())?;
-        databases.insert(cluster, path);
+        match part {
+            LargePart::Database(cluster) => databases.insert(cluster, path),
+            LargePart::Content(digest) => content.insert(digest, path),
+        };
         Ok(Box::new(created))
     });
     match outcome {
-        Ok(opened) => Ok(Opened { databases, ..opened }),
+        Ok(opened) => Ok(Opened { databases, content, ..opened }),
         Err(error) => {
-            for path in databases.values() {
+            for path in databases.values().chain(content.values()) {
                 let _ = fs::remove_file(path);
             }
             Err(error)
@@ -103,7 +120,7 @@ pub(crate) fn peek<R: Read>(mut input: R, count: usize) -> io::Result<(Vec<u8>, 
     Ok((start.clone(), io::Cursor::new(start).chain(input)))
 }
 
-type Sinks<'a> = dyn FnMut(EtcdCluster, u64) -> Result<Box<dyn Write>> + 'a;
+type Sinks<'a> = dyn FnMut(LargePart, u64) -> Result<Box<dyn Write>> + 'a;
 
 fn read(input: impl Read, name: &str, keys: &Keys, sinks: &mut Sinks) -> Result<Opened> {
     read_layers(input, keys, sinks).map_err(|error| match error {
@@ -206,11 +223,14 @@ impl<'a, R: Read> Parts<'a, R> {
                 sinks,
             )?;
         }
+        for &digest in &manifest.content {
+            self.content(digest, sinks)?;
+        }
         let found = self.digests.clone();
         if self.text(DIGESTS)? != found.as_bytes() {
             return Err(ReadError::Damaged("a part does not match its digest".into()));
         }
-        Ok(Opened { manifest, secrets, node, databases: BTreeMap::new() })
+        Ok(Opened { manifest, secrets, node, databases: BTreeMap::new(), content: BTreeMap::new() })
     }
 
     fn next(&mut self, name: &str) -> Result<(u64, Digesting<tar::Entry<'a, R>>), ReadError> {
@@ -230,10 +250,27 @@ impl<'a, R: Read> Parts<'a, R> {
         Ok(bytes)
     }
 
+    fn content(&mut self, digest: Sha256, sinks: &mut Sinks) -> Result<(), ReadError> {
+        let name = content_name(digest);
+        let (size, mut part) = self.next(&name)?;
+        let mut sink = sinks(LargePart::Content(digest), size).map_err(ReadError::Unrelated)?;
+        let mut buffer = vec![0; 1 << 16];
+        while part.size < size {
+            let piece = &mut buffer[..(size - part.size).min(1 << 16) as usize];
+            part.read_exact(piece)?;
+            sink.write_all(piece).cannot("unpack", &name).map_err(ReadError::Unrelated)?;
+        }
+        if part.digest() != digest {
+            return Err(ReadError::Damaged(format!("{name} does not match its digest")));
+        }
+        self.digests += &part.line(&name);
+        Ok(())
+    }
+
     fn database(&mut self, cluster: EtcdCluster, sinks: &mut Sinks) -> Result<(), ReadError> {
         let name = database_name(cluster.component());
         let (size, mut part) = self.next(&name)?;
-        let mut sink = sinks(cluster, size).map_err(ReadError::Unrelated)?;
+        let mut sink = sinks(LargePart::Database(cluster), size).map_err(ReadError::Unrelated)?;
         let mut keep = |bytes: &[u8]| sink.write_all(bytes).cannot("unpack", &name).map_err(ReadError::Unrelated);
         let mut buffer = vec![0; 1 << 16];
         let mut etcd_digest = [0; 32];

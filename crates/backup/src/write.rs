@@ -1,12 +1,16 @@
 //! Writes a backup to a stream.
 
-use std::io::{self, Read, Write};
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::Path,
+};
 
 use evenkeel_api::node_state::NodeState;
 use evenkeel_config::Component;
 use evenkeel_pki::Secrets;
 
-use crate::format::{DIGESTS, Digesting, MANIFEST, Manifest, NODE, SECRETS, database_name};
+use crate::format::{DIGESTS, Digesting, MANIFEST, Manifest, NODE, SECRETS, content_name, database_name};
 
 /// etcd holds a transaction open until its snapshot has been taken in, so speed counts for more than size.
 const ZSTD_LEVEL: i32 = 1;
@@ -15,6 +19,8 @@ pub struct Contents<'a> {
     pub manifest: &'a Manifest,
     pub secrets: &'a Secrets,
     pub node: &'a NodeState,
+    /// Has a file for each digest of the manifest's `content`.
+    pub content_directory: &'a Path,
 }
 
 /// A snapshot as etcd sends it: the database, and then its SHA-256.
@@ -58,6 +64,10 @@ impl Contents<'_> {
         for &member in self.manifest.revisions.keys() {
             let Database { size, mut bytes } = snapshot(member)?;
             digests += &append(&database_name(member), size, &mut bytes)?;
+        }
+        for &digest in &self.manifest.content {
+            let mut file = File::open(self.content_directory.join(digest.to_string()))?;
+            digests += &append(&content_name(digest), file.metadata()?.len(), &mut file)?;
         }
         append(DIGESTS, digests.len() as u64, &mut digests.as_bytes())?;
         archive.into_inner()?.finish().map(drop)

@@ -11,6 +11,7 @@ pub mod helm;
 pub mod host_ports;
 pub mod logs;
 pub mod managed_files;
+pub mod memory;
 pub mod mounts;
 pub mod netlink;
 pub mod network;

@@ -103,6 +103,14 @@ impl Api {
         Ok(self.get(object).await?.as_ref().map(Metadata::of))
     }
 
+    /// Asks for the metadata alone, so a large object costs little.
+    pub async fn resource_version(&mut self, object: &ObjectRef) -> Result<Option<String>> {
+        let Some((collection, _)) = self.find(object).await? else { return Ok(None) };
+        let found = self.client.request::<Plain>(collection.get_metadata(&object.name, &GetParams::default())?).await;
+        let found = absent_as_none(found).with_context(|| format!("cannot read {object}"))?;
+        Ok(found.map(|found| Metadata::of(&found.into()).resource_version))
+    }
+
     /// `path` is that of a collection. With `only_metadata`, large objects cost little.
     pub async fn list(&self, path: &str, selector: &str, only_metadata: bool) -> Result<Vec<Value>> {
         let collection = Request::new(path);

@@ -12,7 +12,7 @@ use evenkeel_api::{
     assets::{CHART_FILE, ExtraKind},
     record::{Write, addons},
 };
-use evenkeel_config::{Addon, BUILT_IN_ADDONS, Packed};
+use evenkeel_config::{Addon, BUILT_IN_ADDONS};
 use evenkeel_host::helm::{HelmError, HelmResult};
 use evenkeel_plan::{
     addons::{
@@ -125,7 +125,7 @@ impl<'a> Steps<'a> {
 
     async fn manifests_write(&self, objects: Option<&[Value]>) -> Result<Write> {
         let key = addons::manifests_key(self.name);
-        let packed = objects.map(Packed::of_objects).transpose();
+        let packed = objects.map(|objects| self.input.packed_manifests(objects)).transpose();
         let found = in_time(self.cluster_store.etcd()?.one(&key)).await?;
         Ok(addons::write(
             &found,

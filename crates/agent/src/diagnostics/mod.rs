@@ -16,3 +16,4 @@ pub use self::{
     examination::{clock_ms, examine},
     logs::read_log,
 };
+pub use crate::addons::content::secrets as content_secrets;

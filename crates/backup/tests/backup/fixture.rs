@@ -63,6 +63,7 @@ impl Fixture {
             node: Maker { id: "node".into(), name: "n1".into() },
             versions: DataVersions { etcd: Version::new(3, 5, 33), kubernetes: Version::new(1, 34, 3) },
             revisions: databases.iter().map(|(member, _)| (*member, 7)).collect(),
+            content: Default::default(),
         };
         Self { directory: tempfile::tempdir().unwrap(), manifest, secrets, node, databases: databases.into() }
     }
@@ -72,7 +73,12 @@ impl Fixture {
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let contents = Contents { manifest: &self.manifest, secrets: &self.secrets, node: &self.node };
+        let contents = Contents {
+            manifest: &self.manifest,
+            secrets: &self.secrets,
+            node: &self.node,
+            content_directory: self.directory.path(),
+        };
         contents.write(out, |member| {
             let bytes = &self.databases[&member][..];
             Ok(Database { size: bytes.len() as u64, bytes })

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod content;
 mod damage;
 mod encryption;
 mod fixture;

@@ -48,13 +48,12 @@ pub fn config(config: &Config, report: &mut Report) {
 }
 
 fn fits_in_etcd(config: &Config, report: &mut Report) -> bool {
-    /// A generation is one value in etcd, whose limit is 1.5 MiB. Sealing adds a third to its size.
-    const MAX_BYTES: usize = 900 << 10;
+    const MAX_BYTES: usize = crate::stored::LARGEST_CONFIG;
     let size = serde_json::to_vec(config).map_or(0, |stored| stored.len());
     if size > MAX_BYTES {
         let message =
             format!("with the files that it names, the config takes {} KiB, and {} fit", size >> 10, MAX_BYTES >> 10);
-        report.refuse("", message, "take the largest chart from a repository; a bundle can carry it from there");
+        report.refuse("", message, "inline `manifests` count, and those under `manifestsFrom` do not");
     }
     size <= MAX_BYTES
 }

@@ -93,7 +93,8 @@ pub fn plan_change(
     source: Option<Source>,
     secrecy: Secrecy,
 ) -> Result<(ChangePlanner, Change), Failure> {
-    let planner = ChangePlanner { secrecy, ..ChangePlanner::open()? };
+    let mut planner = ChangePlanner { secrecy, ..ChangePlanner::open()? };
+    let file = &planner.take_content(file)?;
     let change = planner.change_to(planner.propose(file), source)?;
     Ok((planner, change))
 }

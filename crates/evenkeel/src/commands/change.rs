@@ -19,7 +19,7 @@ use evenkeel_api::{
     },
 };
 use evenkeel_assets::Store;
-use evenkeel_config::{Config, Loaded, Problem};
+use evenkeel_config::{Config, Loaded, Problem, StoredContent};
 use evenkeel_host::{claims, facts, state};
 use evenkeel_plan::{
     node::claims::record,
@@ -62,6 +62,8 @@ pub struct ChangePlanner {
     /// The config that the cluster has settled on, if a rollout has halted with another.
     pub settled_config: Option<evenkeel_config::Cluster>,
     pub secrecy: Secrecy,
+    /// The large charts and manifests of the config file.
+    pub content: StoredContent,
 }
 
 /// A change that has passed every check that can be made before it is rolled out.
@@ -97,7 +99,7 @@ impl ChangePlanner {
             let view: View = cluster.ask(async |client| client.get(node_api::ROLLOUT).await)?;
             settled_config = Some(generation(&mut cluster, view.generation)?.config.cluster);
         }
-        Ok(Self { cluster, basis, settled_config, secrecy: Secrecy::Hide })
+        Ok(Self { cluster, basis, settled_config, secrecy: Secrecy::Hide, content: StoredContent::new() })
     }
 
     /// Lays the file over the cluster's config.
@@ -189,7 +191,8 @@ impl ChangePlanner {
         }
         let target = self.basis.target(&proposed, request, assets);
         let preview = self.basis.preview(&proposed, &target, self.settled_config.as_ref(), self.secrecy);
-        let preview = preview.map_err(|problems| refusal(problems, &proposed.origins))?;
+        let mut preview = preview.map_err(|problems| refusal(problems, &proposed.origins))?;
+        preview.summary.removed.extend(self.content_removals(&target.config.cluster));
         Ok(Change { target, preview })
     }
 
@@ -200,6 +203,7 @@ impl ChangePlanner {
         command: &str,
         flags: &RolloutFlags,
     ) -> Result<bool, Failure> {
+        self.replicate_content(&target.config.cluster)?;
         if preview.phases.is_empty() {
             let Some(target) = self.basis.rolling else { return Ok(false) };
             return Err(Failure::new(format!("the rollout of generation {target} has not ended"))

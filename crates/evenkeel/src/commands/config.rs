@@ -123,6 +123,7 @@ fn with_secrets_of(mut loaded: Loaded, stored: impl FnOnce() -> Result<Config, F
         let stored = stored()?;
         loaded.config =
             loaded.config.with_secrets_of(&stored).map_err(|problems| refusal(problems, &loaded.origins))?;
+        loaded.move_large_content();
     }
     Ok(loaded)
 }

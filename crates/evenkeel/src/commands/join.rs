@@ -261,7 +261,7 @@ fn resume(
     let proposal = proposal(own, &node.generations.desired.config, &node.generations.desired.origins, None);
     let prepared = setup::prepare(proposal, Some(node), node.role)?;
     setup::pass_preflight(&prepared, Vec::new())?;
-    setup::confirm_change(node, &prepared, consent)?;
+    setup::confirm_change(node, &prepared, &Default::default(), consent)?;
     Ok(setup::store(&prepared, |found| {
         let mut node = found.context("the node's state has gone")?;
         let pod_subnet = node.pod_subnet;

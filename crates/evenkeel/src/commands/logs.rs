@@ -131,6 +131,7 @@ fn redactor(more_secrets: &[String]) -> anyhow::Result<Redactor> {
     let mut known = more_secrets.to_vec();
     if let Some(node) = stored::node(&layout)? {
         known.extend(Redactor::known_to(&node, stored::secrets(&layout)?.as_ref()));
+        known.extend(evenkeel_agent::diagnostics::content_secrets(&layout, &node));
     }
     Redactor::knowing(&known).context("cannot hide the secrets")
 }

@@ -7,6 +7,7 @@ mod balancer;
 mod certs;
 mod change;
 pub mod config;
+mod content;
 mod control;
 mod doctor;
 mod etcd;

@@ -15,7 +15,7 @@ use evenkeel_api::{
     },
 };
 use evenkeel_assets::Store;
-use evenkeel_config::{Component, Paths, Problem};
+use evenkeel_config::{Component, Paths, Problem, StoredContent};
 use evenkeel_host::{claims, facts, files, process, service, state};
 use evenkeel_pki::NodeKey;
 use evenkeel_plan::{
@@ -33,7 +33,7 @@ use evenkeel_plan::{
     },
 };
 
-use super::change::removals;
+use super::{change::removals, content::Sources};
 use crate::{confirm::Consent, failure::Failure, output, session};
 
 /// What a command has found and decided before it changes anything.
@@ -181,9 +181,18 @@ pub fn pass_preflight(prepared: &Prepared, others: Vec<Finding>) -> Result<(), F
 }
 
 /// Shows what the node's new generation changes, and asks before it removes anything.
-pub fn confirm_change(node: &NodeState, prepared: &Prepared, consent: Option<&Consent>) -> Result<(), Failure> {
+pub fn confirm_change(
+    node: &NodeState,
+    prepared: &Prepared,
+    content: &StoredContent,
+    consent: Option<&Consent>,
+) -> Result<(), Failure> {
     let Some(consent) = consent else { return Ok(()) };
-    let Some(summary) = summary::summary_of(node, &prepared.generation) else { return Ok(()) };
+    let Some(mut summary) = summary::summary_of(node, &prepared.generation) else { return Ok(()) };
+    if let Some(good) = &node.generations.last_good {
+        let sources = Sources { given: content, layout: &prepared.needs.layout };
+        summary.removed.extend(sources.removals(&good.config.cluster, &prepared.generation.config.cluster));
+    }
     output::note(&summary);
     removals::confirm(&summary.removed, consent)
 }

@@ -25,6 +25,7 @@ use super::{
     apply,
     change::RolloutFlags,
     config::refusal,
+    content::{self, Sources},
     fetch::SourceFlags,
     setup::{self, Prepared},
 };
@@ -73,6 +74,7 @@ impl Args {
             let (config, origins) = as_stored.unwrap_or_default();
             loaded.get_or_insert(Loaded { config, origins, ..Loaded::default() }).config.cluster.make_vanilla(running);
         }
+        let loaded = loaded.map(content::download_for_this_host).transpose()?;
         if self.roll_out(loaded.as_ref(), source.clone())? {
             return Ok(ExitCode::SUCCESS);
         }
@@ -110,13 +112,14 @@ impl Args {
 /// Checks the host, stores what the node should be, and starts its agent. With no config, the stored one counts.
 /// `document` is that of a host that is no node yet, if the caller knows it. `consent` is absent for a new cluster.
 pub fn store(
-    loaded: Option<Loaded>,
+    mut loaded: Option<Loaded>,
     source: Option<Source>,
     document: Option<usize>,
     consent: Option<&Consent>,
 ) -> Result<NodeState, Failure> {
     let _lock = state::lock_commands()?;
     let known = stored::node(&state::locate()?)?;
+    let mut given = loaded.as_mut().map(|loaded| std::mem::take(&mut loaded.content)).unwrap_or_default();
     let (config, origins) = match (loaded, &known) {
         (Some(loaded), _) => (loaded.config, loaded.origins),
         (None, Some(node)) => (node.generations.desired.config.clone(), node.generations.desired.origins.clone()),
@@ -132,6 +135,7 @@ pub fn store(
     let role = known.as_ref().map_or(Role::Controller, |node| node.role);
     if role == Role::Worker && config.cluster != config_for(role, &config.cluster) {
         output::warn("a worker cannot change the control plane or the add-ons; `evenkeel apply` on a controller does");
+        given.clear();
     }
     let document = if known.is_none() { document } else { None };
     let prepared = setup::prepare(Proposal { config, origins, source, document }, known.as_ref(), role)?;
@@ -142,11 +146,17 @@ pub fn store(
     if let Some(node) = known.as_ref().filter(|node| node.is_bootstrapped()) {
         refuse_new_encryption_key(node, &prepared)?;
     }
+    let cluster = &prepared.generation.config.cluster;
+    let running = known.as_ref().map(|node| &node.generations.desired.config.cluster);
+    let sources = Sources { given: &given, layout: &prepared.needs.layout };
+    if role == Role::Controller {
+        sources.refuse_missing(cluster, running, &prepared.generation.origins)?;
+    }
     setup::pass_preflight(&prepared, Vec::new())?;
     if let Some(node) = &known {
-        setup::confirm_change(node, &prepared, consent)?;
+        setup::confirm_change(node, &prepared, &given, consent)?;
     }
-    Ok(setup::store(&prepared, |found| accept(&prepared, found))?)
+    Ok(setup::store(&prepared, |found| sources.keep(cluster, running).and_then(|()| accept(&prepared, found)))?)
 }
 
 fn refuse_new_encryption_key(node: &NodeState, prepared: &Prepared) -> Result<(), Failure> {

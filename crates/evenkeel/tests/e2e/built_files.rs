@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::{
     assets::serve,
     cluster::Cluster,
+    content,
     harness::{BUNDLE, Node, await_output, expect, finish, scenarios},
     rolling::finish_rollout,
     sites::{node, write_site},
@@ -34,10 +35,17 @@ fn start(host: &Node, options: &str) -> Running {
 #[test]
 fn built_files_found_one_cluster_in_any_order() {
     let cluster = Cluster::boot(Spec { hosts: 5, ..Spec::default() });
-    build(&cluster, json!({"host": {"files": {"/etc/text": {"content": TEXT}}}}), (4, 3), "");
+    content::write_manifests(cluster.outside(), 3);
+    build(
+        &cluster,
+        json!({"host": {"files": {"/etc/text": {"content": TEXT}}}, "addons": content::large()}),
+        (4, 3),
+        "",
+    );
     scenarios!(
         cluster,
         started_in_reverse_they_make_the_sites_cluster,
+        content::only_controllers_have_the_content_and_any_of_them_changes_it,
         a_wiped_first_host_waits_while_cut_off_and_then_joins
     );
 }

@@ -18,6 +18,7 @@ mod charts;
 mod cluster;
 mod config;
 mod confinement;
+mod content;
 mod converging;
 mod datastores;
 mod doctor;

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
+    content,
     fixtures::{assert_kept, start_writers},
     harness::{BUNDLE, Node, await_file, expect, finish},
     scenario::scenarios,
@@ -32,7 +33,9 @@ fn a_cluster_comes_back_from_its_backup() {
         |cluster| snapshots::a_bundle_comes_from_s3(cluster.node(1)),
         a_damaged_backup_and_a_needless_recovery_are_refused,
         the_only_member_is_left_alone_until_it_is_restored,
+        |cluster| content::a_backup_holds_large_content(cluster, BACKUP),
         a_blank_host_takes_over,
+        content::the_restored_host_has_the_content_until_it_is_reset,
     );
 }
 

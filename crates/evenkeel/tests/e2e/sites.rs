@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::{Cluster, TIMEOUT},
+    content,
     converging::Baseline,
     footprint::Footprint,
     harness::{BUNDLE, Node, TOOLS, await_file, expect, provided, scenarios},
@@ -91,7 +92,15 @@ fn blank_hosts_are_deployed_over_ssh() {
         a_run_that_is_cut_off_is_finished_by_the_next,
         a_second_run_changes_nothing,
         an_edit_is_rolled_out_and_a_host_goes_only_when_pruned,
+        large_content_is_deployed,
     );
+}
+
+fn large_content_is_deployed(cluster: &Cluster) {
+    let noise = content::write_manifests(cluster.outside(), 3);
+    describe(cluster, json!({"addons": content::large()}), &[1, 2, 3], 1);
+    expect(deploy(cluster, "--yes"), 0, &["Every node is verified"]);
+    content::await_noise(cluster.node(1), &noise);
 }
 
 #[test]

@@ -7,8 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use evenkeel_api::layout::{
-    CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, CONTAINERD_STATE, DEFAULT_STATE, IMAGES, KUBELET_ROOT, LOGS, RUN,
+use evenkeel_api::{
+    addons::CONTENT_DIRECTORY,
+    assets::STORE_MARKER,
+    layout::{CNI_BIN, CNI_CONFIG, CNI_CONFIG_DIR, CONTAINERD_STATE, DEFAULT_STATE, IMAGES, KUBELET_ROOT, LOGS, RUN},
 };
 use evenkeel_plan::{
     host::directories::{CNI_RESULTS, ETCD_ENTRIES, POD_LOGS, SHIM_SOCKETS, is_log},
@@ -104,6 +106,10 @@ impl Reset<'_> {
             let keep = |path: PathBuf| {
                 path == layout.claims_file() || node.layouts.iter().any(|any| any.etcd.starts_with(&path))
             };
+            // It can hold Secrets, so it goes even if the binaries stay.
+            if layout.store().join(STORE_MARKER).exists() {
+                self.clear(layout.store(), |name| name == CONTENT_DIRECTORY);
+            }
             self.clear(&layout.state, |name| node.should_remove(layout, name) && !keep(layout.state.join(name)));
         }
         self.clear(audit_directory(), is_audit_log);

@@ -112,7 +112,9 @@ impl Redactor {
 
 /// Hides only these secrets. It is for an error message, whose other words must stay as they are.
 pub fn without(secrets: &[String], message: &str) -> String {
-    match Redactor::knowing(secrets) {
+    // Manifests can hold megabytes of secrets, and a searcher takes many times the size of its patterns.
+    let is_quoted = |secret: &&String| forms_of(secret).iter().any(|form| message.contains(form));
+    match Redactor::knowing(&Vec::from_iter(secrets.iter().filter(is_quoted).cloned())) {
         Ok(redactor) => replace(message, redactor.find_known(message)),
         Err(_) => PLACEHOLDER.into(),
     }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use evenkeel_api::membership::{Identity, Role};
-use evenkeel_config::{CaName, Cluster, Config, Node, Problem, Sha256};
+use evenkeel_config::{CaName, Cluster, Config, Node, Problem, Sha256, StoredContent};
 use evenkeel_pki::{NodeKey, own_signer, pins};
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,9 @@ pub struct Bootstrapping {
     pub binaries: Option<Binaries>,
     /// Every other host.
     pub peers: Vec<Peer>,
+    /// The charts and manifests that the config names by digest.
+    #[serde(default, skip_serializing_if = "StoredContent::is_empty")]
+    pub content: StoredContent,
 }
 
 /// How a host finds its cluster, and proves itself to it.
@@ -67,7 +70,7 @@ pub fn instructions_for_hosts(
         Ok(Peer { name: claim.identity.name.clone(), role: claim.role, node_api: *node_api, key })
     };
     let peers = links.iter().skip(1).map(peer).collect::<Result<_, Vec<_>>>()?;
-    let mut bootstrap = Some(Bootstrapping { binaries, peers });
+    let mut bootstrap = Some(Bootstrapping { binaries, peers, content: StoredContent::new() });
     let mut links = links.into_iter();
     let mut in_order = config.clone();
     in_order.nodes.sort_by(|one, other| one.name.cmp(&other.name));

@@ -25,6 +25,7 @@ impl Reconcilers {
             self.leader.condition.set(Progress::Retrying(fault));
         }
 
+        self.set_content_inputs(local, is_serving && has_etcd);
         self.set_objects_input(local, is_serving && has_api);
         self.has_bound_admins |= is_serving && self.objects.condition.get().done().is_some();
 

@@ -25,7 +25,10 @@ use super::{
     registry::{AwaitedBy, ConditionHandle, Handle, Registry},
 };
 use crate::{
-    addons::RemovedAddons,
+    addons::{
+        RemovedAddons,
+        replication::{KeptContent, Replicator, RequiredContent},
+    },
     certificates::Keys,
     clients::cluster_store::ClusterStore,
     components::{leader_election::StaleLeases, reach::ReachProbe},
@@ -77,6 +80,7 @@ pub struct Reconcilers {
     archives: Handle<Archives>,
     housekeeping: Handle<Housekeeping>,
     objects: Handle<Objects>,
+    required_content: Handle<RequiredContent>,
     verification: Handle<Verify>,
     dns: ConditionHandle,
     membership: ConditionHandle,
@@ -108,6 +112,7 @@ pub struct Reconcilers {
     leader: Handle<Leader>,
     provisioner: Handle<VolumeProvisioner>,
     unwanted_addons: Handle<RemovedAddons>,
+    kept_content: Handle<KeptContent>,
     pub addons: Addons,
 
     pub registry: Registry,
@@ -153,12 +158,14 @@ impl Reconcilers {
 
         let epochs = Epochs::new(store());
         let volume_mounts = VolumeMounts::new(layout());
+        let replicator = Replicator { cluster_store: store(), controllers: controllers() };
+        let required_content = RequiredContent::new(replicator.clone());
         let mut routes = epochs
             .router()
             .merge(routes::router(published_status.subscribe(), layout()))
             .merge(volume_mounts.router(published_status.subscribe()));
         if local.node.role == Role::Controller {
-            routes = routes.merge(cluster_store.router());
+            routes = routes.merge(cluster_store.router()).merge(replicator.router());
         }
         let assets = Assets::new(local.layout.store(), known_assets.subscribe());
         let staging = Assets::new(local.layout.store(), known_for_staging.subscribe());
@@ -200,6 +207,7 @@ impl Reconcilers {
                 NodeCommands,
                 Objects(store()),
             ),
+            required_content: registry.start("addon-content", ADDONS, NodeCommands, required_content),
             // A command asks for a new verification through its input.
             verification: registry.start("verification", ADDONS, Nothing, verify),
             dns: registry.condition("dns", ADDONS),
@@ -242,6 +250,7 @@ impl Reconcilers {
             leader: registry.start("leader", NO_STAGE, Nothing, Leader::new(store())),
             provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, VolumeProvisioner::new(store())),
             unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, RemovedAddons(store())),
+            kept_content: registry.start("earlier-addon-content", NO_STAGE, Nothing, KeptContent(replicator)),
             addons: Addons::default(),
 
             registry,

@@ -113,6 +113,11 @@ impl Args {
         if let Some(path) = &self.config {
             lab.host(1)?.write(CONFIG_IN_HOST, self_contained(path, &given.config)?)?;
             lab.host(1)?.set_mode(CONFIG_IN_HOST, 0o600)?;
+            for (digest, content) in &given.content {
+                let beside = Path::new(CONFIG_IN_HOST).with_file_name(digest.to_string());
+                lab.host(1)?.write(&beside, content.compressed().map_err(Failure::new)?)?;
+                lab.host(1)?.set_mode(&beside, 0o600)?;
+            }
         }
         if !self.bare {
             let shell = invocation(name, "exec HOST");

@@ -58,7 +58,10 @@ impl Args {
         if !self.output.is_dir() {
             files::ensure_dir(&self.output, 0o700)?;
         }
-        for (host, instructions) in hosts.iter().zip(instructions_for_hosts) {
+        for (host, mut instructions) in hosts.iter().zip(instructions_for_hosts) {
+            if let Some(bootstrap) = &mut instructions.bootstrap {
+                bootstrap.content = site.content.clone();
+            }
             let bundle = if instructions.bootstrap.is_some() { bundle.as_ref() } else { None };
             let head = script::head(&instructions, binary, bundle.map_or(0, |bundle| bundle.payload.size));
             let head = head.context("cannot write the config")?;

@@ -174,7 +174,11 @@ impl Args {
         }
     }
 
-    fn bootstrap(&self, instructions: &HostInstructions, Bootstrapping { binaries, .. }: &Bootstrapping) -> Outcome {
+    fn bootstrap(
+        &self,
+        instructions: &HostInstructions,
+        Bootstrapping { binaries, content, .. }: &Bootstrapping,
+    ) -> Outcome {
         let layout = match stored::node(&state::locate()?)? {
             Some(_) => state::locate()?,
             // The wait may have been long, so the host is inspected again before the bundle is written to it.
@@ -192,7 +196,7 @@ impl Args {
             on_host::keep_bundle(file, bundle, &layout)?;
         }
         on_host::bootstrap(
-            loaded(instructions),
+            Loaded { content: content.clone(), ..loaded(instructions) },
             binaries.as_ref().map(|binaries| on_host::source_of(binaries, &layout)),
             SETUP_TIMEOUT,
         )?;

@@ -24,6 +24,7 @@ use evenkeel_plan::site::{self, Binaries, Payload};
 use super::THIS_BINARY;
 use crate::{
     commands::{
+        content,
         setup::{self, Prepared},
         up,
     },
@@ -141,7 +142,7 @@ pub fn keep_bundle(input: impl Read, bundle: &Payload, layout: &Layout) -> anyho
 /// Bootstraps the cluster, or resumes that. It does not wait for the add-ons, which may need the other nodes.
 pub fn bootstrap(site: Loaded, source: Option<Source>, timeout: Duration) -> Result<Status, Failure> {
     let document = site::first_document(&site.config);
-    let node = up::store(Some(site), source, document, None)?;
+    let node = up::store(Some(content::download_for_this_host(site)?), source, document, None)?;
     install_command();
     session::ask(&Request::Up(node.generations.desired.serial), timeout, true)
 }

@@ -123,15 +123,15 @@ fn survey(site: Loaded, role: Role, entry: Entry) -> Result<Survey, Failure> {
 }
 
 /// The site laid over the cluster's config, and the source of its binaries.
-fn propose(planner: &ChangePlanner, order: &Order) -> (ProposedGeneration, Option<Source>) {
-    let mut site = order.site.clone();
+fn propose(planner: &mut ChangePlanner, order: &Order) -> Result<(ProposedGeneration, Option<Source>), Failure> {
+    let mut site = planner.take_content(&order.site)?;
     if order.prunes {
         site.config.nodes.extend(deploy::leftovers(&order.site.config, &planner.basis));
     }
     let proposed = planner.propose(&site);
     let source = order.binaries.as_ref().map(|binaries| on_host::source_of(binaries, &planner.cluster.layout));
     let source = deploy::source_to_name(source, &proposed.config, &planner.basis);
-    (proposed, source)
+    Ok((proposed, source))
 }
 
 fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
@@ -141,7 +141,7 @@ fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
     {
         planner.basis.nodes.retain(|node| node.identity.name != gone.identity.name);
     }
-    let (proposed, source) = propose(&planner, order);
+    let (proposed, source) = propose(&mut planner, order)?;
     planner.check(&proposed)?;
     // Other binaries would have to be fetched to be compared, and nothing may change yet.
     let (_, same_binaries) = planner.basis.request(&proposed.config, source.clone());
@@ -151,6 +151,7 @@ fn compare(order: &Order, members: &[String]) -> Result<Comparison, Failure> {
         (changes, preview.summary)
     } else {
         let mut summary = planner.basis.summary(&proposed, planner.settled_config.as_ref());
+        summary.removed.extend(planner.content_removals(&proposed.config.cluster));
         summary.changed.push("the binaries; each component whose binary differs restarts".into());
         (Some("The binaries differ, and are compared once they are fetched.\n".into()), summary)
     };
@@ -176,7 +177,7 @@ fn apply(order: &Order, confirmed: Option<Vec<String>>) -> Result<(), Failure> {
         }
         planner = ChangePlanner::open()?;
     }
-    let (proposed, source) = propose(&planner, order);
+    let (proposed, source) = propose(&mut planner, order)?;
     let change = planner.change_to(proposed, source)?;
     // The cluster may have changed since the plan was made, and the new binaries were not known then.
     if let Some(confirmed) = confirmed {

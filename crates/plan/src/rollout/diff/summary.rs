@@ -226,7 +226,7 @@ fn removed_by_values(old: &Cluster, new: &Cluster) -> Vec<String> {
 }
 
 /// What a new chart no longer makes is known only once Helm has rendered it.
-fn removed_from_addon(was: &Addon, is: &Addon) -> Vec<String> {
+pub fn removed_from_addon(was: &Addon, is: &Addon) -> Vec<String> {
     let (Ok(was), Ok(is)) = (DesiredAddon::of(was), DesiredAddon::of(is)) else { return Vec::new() };
     if let (Content::Manifests(before), Content::Manifests(after)) = (&was.content, &is.content) {
         // Another API version of an object is the same object.
