@@ -19,6 +19,7 @@ mod cis;
 mod cluster;
 mod config;
 mod confinement;
+mod content;
 mod converging;
 mod datastores;
 mod doctor;
