@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_config::{Artifact, Cluster, Component, Download, Sha256, Version};
+use evenkeel_config::{Artifact, Cluster, Component, Download, Sha256, Version, VersionSpec};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -53,11 +53,23 @@ impl Source {
 pub struct AssetRequest {
     pub source: Source,
     /// `None` means the source's default, or whatever the bundle holds.
-    pub kubernetes: Option<Version>,
+    pub kubernetes: Option<VersionSpec>,
     pub mirror: Option<Url>,
     #[serde(rename = "programs")]
     pub binaries: BTreeMap<Artifact, Download>,
     pub extras: Vec<ExtraRequest>,
+    /// The releases that the cluster ran when the request was made. They take the place of evenkeel's defaults.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub kept: BTreeMap<Artifact, Release>,
+}
+
+/// One release of an upstream project.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub version: Version,
+    /// The digest of its download. Absent: the pinned one, or else the checksum that the project publishes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<Sha256>,
 }
 
 /// What the config adds to the binaries that every cluster has.
@@ -94,7 +106,45 @@ pub const CHART_FILE: &str = "chart.tgz";
 
 impl AssetRequest {
     pub fn new(source: Source) -> Self {
-        Self { source, kubernetes: None, mirror: None, binaries: BTreeMap::new(), extras: Vec::new() }
+        let (binaries, kept) = (BTreeMap::new(), BTreeMap::new());
+        Self { source, kubernetes: None, mirror: None, binaries, extras: Vec::new(), kept }
+    }
+
+    /// Asks for exactly the `running` Kubernetes, unless the request names another.
+    pub fn or_running(mut self, running: Option<Version>) -> Self {
+        if let Some(running) = running
+            && self.kubernetes.is_none_or(|asked| asked.matches(running))
+        {
+            self.kubernetes = Some(running.into());
+        }
+        self
+    }
+
+    /// Keeps the releases of `running`, which `old` gave, wherever this request names no others.
+    pub fn keeping(mut self, old: &Self, running: &AssetSet) -> Self {
+        self.kept.clear();
+        // Packages and upstream do not have the same versions.
+        if (self.source == Source::Packages) != (old.source == Source::Packages) {
+            return self;
+        }
+        for artifact in ARTIFACTS {
+            let replaced = old.binaries.get(&artifact).filter(|own| self.binaries.get(&artifact) != Some(own));
+            // Upstream need not have a release of the version that the operator's own build reports.
+            if replaced.is_some_and(|own| own.url.is_some()) {
+                continue;
+            }
+            let Some(mut release) = running.release_of(artifact) else { continue };
+            if running.arch != Arch::HOST || replaced.is_some_and(|own| own.sha256.is_some()) {
+                release.sha256 = None;
+            }
+            self.kept.insert(artifact, release);
+        }
+        self
+    }
+
+    /// Whether the two differ at most in what they keep.
+    pub fn asks_the_same(&self, other: &Self) -> bool {
+        *self == Self { kept: self.kept.clone(), ..other.clone() }
     }
 }
 
@@ -139,6 +189,8 @@ pub enum Binary {
     KubeProxy,
     Kubectl,
     Helm,
+    /// Older clusters and bundles lack it, and so do some sources.
+    Crictl,
     /// The agent. A set has it from the first upgrade of evenkeel on.
     Evenkeel,
 }
@@ -188,8 +240,44 @@ impl Binary {
             Self::KubeProxy => "kube-proxy",
             Self::Kubectl => "kubectl",
             Self::Helm => "helm",
+            Self::Crictl => "crictl",
             Self::Evenkeel => "evenkeel",
         }
+    }
+}
+
+pub const ARTIFACTS: [Artifact; 13] = [
+    Artifact::Etcd,
+    Artifact::Containerd,
+    Artifact::Runc,
+    Artifact::CniPlugins,
+    Artifact::Coredns,
+    Artifact::KubeApiserver,
+    Artifact::KubeControllerManager,
+    Artifact::KubeScheduler,
+    Artifact::Kubelet,
+    Artifact::KubeProxy,
+    Artifact::Kubectl,
+    Artifact::Helm,
+    Artifact::Crictl,
+];
+
+/// The binaries in a download, the main one first. The CNI plugins are not listed: they are whatever it holds.
+pub fn binaries(artifact: Artifact) -> &'static [Binary] {
+    match artifact {
+        Artifact::Etcd => &[Binary::Etcd, Binary::Etcdctl],
+        Artifact::Containerd => &[Binary::Containerd, Binary::ContainerdShimRuncV2, Binary::Ctr],
+        Artifact::Runc => &[Binary::Runc],
+        Artifact::CniPlugins => &[],
+        Artifact::Coredns => &[Binary::Coredns],
+        Artifact::KubeApiserver => &[Binary::KubeApiserver],
+        Artifact::KubeControllerManager => &[Binary::KubeControllerManager],
+        Artifact::KubeScheduler => &[Binary::KubeScheduler],
+        Artifact::Kubelet => &[Binary::Kubelet],
+        Artifact::KubeProxy => &[Binary::KubeProxy],
+        Artifact::Kubectl => &[Binary::Kubectl],
+        Artifact::Helm => &[Binary::Helm],
+        Artifact::Crictl => &[Binary::Crictl],
     }
 }
 
@@ -208,16 +296,59 @@ pub struct Asset {
 pub struct AssetSet {
     pub arch: Arch,
     pub kubernetes: Version,
-    #[serde(rename = "programs")]
+    #[serde(flatten, with = "stored_binaries")]
     pub binaries: BTreeMap<Binary, Asset>,
     /// By file name. At least bridge, host-local, loopback and portmap.
     pub cni_plugins: BTreeMap<String, Asset>,
     pub extras: Vec<Extra>,
+    /// The releases that evenkeel has no pin for, each with the digest that its download was checked against.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub releases: BTreeMap<Artifact, Release>,
+}
+
+/// In format 1 a reader refuses an unknown name under `programs`, and passes over an unknown key beside it.
+mod stored_binaries {
+    use serde::{Deserializer, Serializer};
+
+    use super::{Asset, BTreeMap, Binary, Deserialize, Serialize};
+
+    #[derive(Serialize, Deserialize)]
+    struct Stored {
+        programs: BTreeMap<Binary, Asset>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        crictl: Option<Asset>,
+    }
+
+    pub fn serialize<S: Serializer>(binaries: &BTreeMap<Binary, Asset>, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut programs = binaries.clone();
+        let crictl = programs.remove(&Binary::Crictl);
+        Stored { programs, crictl }.serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Binary, Asset>, D::Error> {
+        let Stored { mut programs, crictl } = Stored::deserialize(deserializer)?;
+        programs.extend(crictl.map(|asset| (Binary::Crictl, asset)));
+        Ok(programs)
+    }
 }
 
 impl AssetSet {
     pub fn version_of(&self, binary: Binary) -> Option<Version> {
         self.binaries.get(&binary).map(|asset| asset.version)
+    }
+
+    /// By the download's last binary, which is the one least likely to be the operator's own build.
+    pub fn version_of_artifact(&self, artifact: Artifact) -> Option<Version> {
+        match binaries(artifact).last() {
+            Some(last) => self.version_of(*last),
+            None => self.cni_plugins.values().next().map(|asset| asset.version),
+        }
+    }
+
+    /// The release to download for these same binaries.
+    pub fn release_of(&self, artifact: Artifact) -> Option<Release> {
+        let reported = || Some(Release { version: self.version_of_artifact(artifact)?, sha256: None });
+        self.releases.get(&artifact).copied().or_else(reported)
     }
 
     pub fn extra(&self, kind: ExtraKind, name: &str, origin: Sha256) -> Option<&Extra> {
@@ -261,4 +392,50 @@ pub fn binary_of(component: Component) -> Option<Binary> {
         Component::Kubelet => Binary::Kubelet,
         Component::KubeProxy => Binary::KubeProxy,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DIGEST: Sha256 = Sha256([1; 32]);
+
+    /// Its etcd is a release with no pin.
+    fn running() -> AssetSet {
+        let version = Version::new(1, 34, 3);
+        let binaries = Binary::ALL.map(|binary| (binary, Asset { sha256: DIGEST, size: 1, version })).into();
+        let releases = [(Artifact::Etcd, Release { version: Version::new(3, 5, 99), sha256: Some(DIGEST) })].into();
+        let (cni_plugins, extras) = (BTreeMap::new(), Vec::new());
+        AssetSet { arch: Arch::HOST, kubernetes: version, binaries, cni_plugins, extras, releases }
+    }
+
+    #[test]
+    fn a_minor_version_is_satisfied_by_the_patch_that_runs() {
+        let asked = |named: Option<&str>| {
+            let kubernetes = named.map(|named| named.parse().unwrap());
+            let request = AssetRequest { kubernetes, ..AssetRequest::new(Source::Upstream) };
+            request.or_running(Some(running().kubernetes)).kubernetes.unwrap().to_string()
+        };
+        assert_eq!(
+            [None, Some("1.34"), Some("1.34.5"), Some("1.35")].map(asked),
+            ["1.34.3", "1.34.3", "1.34.5", "1.35"]
+        );
+    }
+
+    #[test]
+    fn a_release_is_kept_only_where_the_new_request_can_lead_to_it() {
+        let plain = AssetRequest::new(Source::Upstream);
+        let kept = |old: &AssetRequest, set: &AssetSet| plain.clone().keeping(old, set).kept.remove(&Artifact::Etcd);
+        let with = |own: Download| AssetRequest { binaries: [(Artifact::Etcd, own)].into(), ..plain.clone() };
+        let etcd = running().releases[&Artifact::Etcd];
+        let by_version = Some(Release { sha256: None, ..etcd });
+        assert_eq!(kept(&plain, &running()), Some(etcd));
+        assert_eq!(kept(&AssetRequest::new(Source::Packages), &running()), None);
+
+        let by_digest = Download { sha256: Some(DIGEST), ..Download::default() };
+        assert_eq!(kept(&with(by_digest.clone()), &running()), by_version);
+        assert_eq!(kept(&with(Download { url: "https://own.test".parse().ok(), ..by_digest }), &running()), None);
+        let arch = if Arch::HOST == Arch::Amd64 { Arch::Arm64 } else { Arch::Amd64 };
+        assert_eq!(kept(&plain, &AssetSet { arch, ..running() }), by_version);
+    }
 }

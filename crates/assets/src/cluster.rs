@@ -24,7 +24,7 @@ use crate::{
     digest::{Content, Hashing},
     download::{self, PROGRESS_INTERVAL, size_of},
     error::{Cannot, Error, Result},
-    job::{Event, Job, Observer, Pace, TICK},
+    job::{Event, Job, Observer, Pace},
     store::{DOWNLOADS, Intake, Staged, Store, is_plain_name},
     version,
 };
@@ -154,16 +154,10 @@ impl Transfer<'_> {
     }
 
     async fn watch<T>(&self, answer: impl Future<Output = Result<T, evenkeel_transport::Error>>) -> Result<T> {
-        let mut answer = std::pin::pin!(answer);
-        loop {
-            self.job.check_cancelled()?;
-            if let Ok(answer) = tokio::time::timeout(TICK, &mut answer).await {
-                return answer.map_err(|error| {
-                    let is_final = matches!(error.code(), Some(Code::Removed | Code::Forbidden));
-                    let message = format!("cannot get {} from the cluster: {error}", self.name);
-                    if is_final { Error::permanent(message) } else { Error::transient(message) }
-                });
-            }
-        }
+        self.job.unless_cancelled(answer).await?.map_err(|error| {
+            let is_final = matches!(error.code(), Some(Code::Removed | Code::Forbidden));
+            let message = format!("cannot get {} from the cluster: {error}", self.name);
+            if is_final { Error::permanent(message) } else { Error::transient(message) }
+        })
     }
 }

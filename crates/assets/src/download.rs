@@ -15,7 +15,7 @@ use reqwest::{Client, Response, StatusCode, header};
 use crate::{
     digest::{Content, sha256_of_file},
     error::{Cannot, Error, Result},
-    http::cause,
+    http::{cause, refusal},
     job::{Event, Job, TICK},
     request::{Remote, is_http, s3_url, shown},
     s3::{self, Bucket},
@@ -274,17 +274,11 @@ impl Download<'_> {
     }
 
     fn refused(&self, status: StatusCode) -> Error {
-        let error = self.transient_error(&format!("answered {status}"));
-        let hint = match status.as_u16() {
-            // Object stores say 403 of a missing file to those who may not list the bucket.
-            403 | 404 if self.remote.awaited => return self.transient_error(&format!("is not there yet ({status})")),
-            408 | 425 | 429 => return error,
-            401 | 403 => "check the credentials in the URL",
-            407 => "check the credentials in HTTPS_PROXY and HTTP_PROXY",
-            400..500 => "check the URL and the version; a mirror must serve https://HOST/PATH at MIRROR/HOST/PATH",
-            _ => return error,
-        };
-        Error::permanent(error.to_string()).with_hint(hint).at(self.remote.url_field.clone())
+        let error = refusal(&self.remote.url, status);
+        if self.remote.awaited && error.is_not_found() {
+            return self.transient_error(&format!("is not there yet ({status})"));
+        }
+        error.at(self.remote.url_field.clone())
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Permanent,
+    /// A permanent one: the server does not have the file.
+    NotFound,
     Transient,
     Cancelled,
 }
@@ -43,6 +45,14 @@ impl Error {
     /// Whether the same call may work later, as after a full disk.
     pub fn is_transient(&self) -> bool {
         self.kind == Kind::Transient
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        self.kind == Kind::NotFound
+    }
+
+    pub(crate) fn not_found(message: impl Into<String>) -> Self {
+        Self { kind: Kind::NotFound, ..Self::permanent(message) }
     }
 
     pub(crate) fn permanent(message: impl Into<String>) -> Self {

@@ -102,12 +102,20 @@ pub(crate) struct Job<'a> {
     observer: &'a dyn Observer,
     pub pace: Pace,
     pub clients: Clients,
+    /// For what no digest vouches for.
+    pub https_clients: Clients,
     failure: OnceLock<Error>,
 }
 
 impl<'a> Job<'a> {
     pub fn new(observer: &'a dyn Observer, pace: Pace) -> Self {
-        Self { observer, pace, clients: Clients::default(), failure: OnceLock::new() }
+        Self {
+            observer,
+            pace,
+            clients: Clients::default(),
+            https_clients: Clients::https_only(),
+            failure: OnceLock::new(),
+        }
     }
 
     pub fn event(&self, event: Event) {
@@ -120,6 +128,16 @@ impl<'a> Job<'a> {
 
     pub fn check_cancelled(&self) -> Result<()> {
         if self.failure.get().is_some() || self.observer.cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
+
+    pub async fn unless_cancelled<T>(&self, answer: impl Future<Output = T>) -> Result<T> {
+        let mut answer = std::pin::pin!(answer);
+        loop {
+            self.check_cancelled()?;
+            if let Ok(answer) = tokio::time::timeout(TICK, &mut answer).await {
+                return Ok(answer);
+            }
+        }
     }
 
     /// Stops all threads, even for a transient error.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use evenkeel_api::assets::{Arch, AssetRequest, AssetSet, Binary, Extra, ExtraKind, Source};
+use evenkeel_api::assets::{Arch, AssetRequest, AssetSet, Binary, Extra, ExtraKind, Release, Source};
 use evenkeel_config::{Artifact, Download, Version};
 
 use crate::{
@@ -13,8 +13,10 @@ use crate::{
     index::Index,
     job::{Job, Observer, Pace},
     packages::{self, Manager},
+    published::Upstream,
     releases::{self, ARTIFACTS, UPSTREAM_KUBERNETES},
-    request::{self, describe_source, shown},
+    request::{self, Remote, describe_source, shown},
+    resolve,
     store::{Files, Intake, Store},
     version,
 };
@@ -69,7 +71,7 @@ pub fn obtain_with(
         if let Some(set) = in_place() {
             return record(set);
         }
-        // A repair fetches the versions that it expects, which this release may no longer have pins for.
+        // A repair fetches the versions that it expects, which this release may no longer support.
         if expected.is_none()
             && let Some(problem) = request::check_request_for(request, arch).into_iter().next()
         {
@@ -83,8 +85,15 @@ pub fn obtain_with(
     })
 }
 
-/// The binaries of each artifact.
-type Parts = BTreeMap<Artifact, Files>;
+/// The binaries of one artifact.
+#[derive(Default)]
+struct Part {
+    files: Files,
+    /// Where they are from, if that is a release with no pin.
+    release: Option<Release>,
+}
+
+type Parts = BTreeMap<Artifact, Part>;
 
 struct Fetch<'a> {
     job: &'a Job<'a>,
@@ -98,37 +107,55 @@ struct Fetch<'a> {
 impl Fetch<'_> {
     fn set(&self) -> Result<AssetSet> {
         let store = self.intake.store;
-        let is_lost = |set, artifact| part_of(set, artifact).iter().any(|(name, file)| !store.has_binary(name, file));
+        let is_lost = |set, artifact| files_of(set, artifact).iter().any(|(name, file)| !store.has_binary(name, file));
         let is_needed = |artifact: &Artifact| self.expected.is_none_or(|set| is_lost(set, *artifact));
         let kubernetes = match (self.expected, request::kubernetes_version(self.request)) {
             (Some(expected), _) => expected.kubernetes,
-            (None, Some(version)) => version,
+            (None, Some(wanted)) => resolve::kubernetes(self.job, self.intake, self.request, wanted, self.arch)?,
             (None, None) => self.bundle()?.map_or(UPSTREAM_KUBERNETES, |set| set.kubernetes),
         };
 
-        let own: Vec<_> = self.request.binaries.iter().filter(|(artifact, _)| is_needed(artifact)).collect();
-        let mut parts = Parts::from_iter(self.job.each(&own, |&(&artifact, own)| {
-            let version = request::version_of(artifact, Some(own), kubernetes);
-            let files = self.download(artifact, Some(own), version);
-            Ok((artifact, files.map_err(|error| error.at(Some(request::field(artifact))))?))
+        let mut own = Vec::new();
+        for (artifact, download) in &self.request.binaries {
+            if is_needed(artifact) && !self.is_in_bundle(*artifact, download)? {
+                own.push((*artifact, download));
+            }
+        }
+        let mut parts = Parts::from_iter(self.job.each(&own, |&(artifact, own)| {
+            let part = self.download(artifact, Some(own), kubernetes);
+            Ok((artifact, part.map_err(|error| error.at(Some(request::field(artifact))))?))
         })?);
 
         // A download of its own may bring only the main binary, such as etcd without etcdctl.
         let is_complete = |artifact: &Artifact| {
-            let has_all = |files: &Files| releases::binaries(*artifact).iter().all(|p| files.contains_key(p.name()));
+            let has_all = |part: &Part| releases::binaries(*artifact).iter().all(|p| part.files.contains_key(p.name()));
             parts.get(artifact).is_some_and(has_all)
         };
         let rest: Vec<_> =
             ARTIFACTS.into_iter().filter(|artifact| is_needed(artifact) && !is_complete(artifact)).collect();
-        for (artifact, mut files) in self.source_parts(&rest, kubernetes)? {
-            files.extend(parts.remove(&artifact).unwrap_or_default());
-            parts.insert(artifact, files);
+        for (artifact, mut part) in self.source_parts(&rest, kubernetes)? {
+            part.files.extend(parts.remove(&artifact).unwrap_or_default().files);
+            parts.insert(artifact, part);
         }
         let extras = self.extras()?;
         match self.expected {
             Some(expected) => self.restored(expected),
             None => assemble(self.arch, kubernetes, parts, extras),
         }
+    }
+
+    /// Whether an entry of `assets.programs` asks only for a version, and the request's bundle holds that.
+    fn is_in_bundle(&self, artifact: Artifact, own: &Download) -> Result<bool> {
+        if own.sha256.is_some() || !matches!(self.request.source, Source::Bundle { .. }) {
+            return Ok(false);
+        }
+        // A repair must not need the bundle for binaries that came from elsewhere.
+        if let Some(expected) = self.expected {
+            let mut unpacked = self.index.bundles.values();
+            return Ok(unpacked.any(|bundle| files_of(&bundle.set, artifact) == files_of(expected, artifact)));
+        }
+        let held = self.bundle()?.and_then(|set| set.release_of(artifact));
+        Ok(held.is_some_and(|held| own.version.is_none_or(|wanted| wanted.matches(held.version))))
     }
 
     /// Those that the request names, and every chart that its bundle has.
@@ -169,33 +196,97 @@ impl Fetch<'_> {
             return Ok(Parts::new());
         }
         if let Some(set) = self.bundle()? {
-            return Ok(artifacts.iter().map(|&artifact| (artifact, part_of(&set, artifact))).collect());
+            let part =
+                |artifact| Part { files: files_of(&set, artifact), release: set.releases.get(&artifact).copied() };
+            return Ok(artifacts.iter().map(|&artifact| (artifact, part(artifact))).collect());
         }
-        // The last binary of a part is the one least likely to have been overridden.
-        let expected_version = |artifact| {
-            let set = self.expected?;
-            let last = releases::binaries(artifact).last();
-            last.map_or(set.cni_plugins.values().next(), |last| set.binaries.get(last)).map(|asset| asset.version)
-        };
-        let version =
-            |artifact| if releases::is_kubernetes(artifact) { Some(kubernetes) } else { expected_version(artifact) };
         if self.request.source == Source::Packages {
+            let version = |artifact: Artifact| match self.expected {
+                _ if releases::is_kubernetes(artifact) => Some(kubernetes),
+                Some(expected) => expected.version_of_artifact(artifact),
+                None => self.request.kept.get(&artifact).map(|release| release.version),
+            };
             let by_manager = self.job.each(&[Manager::Conda, Manager::Apt], |&manager| {
-                let managed = artifacts.iter().filter(|artifact| packages::manager(**artifact) == manager);
+                let managed = artifacts.iter().filter(|artifact| packages::manager(**artifact) == Some(manager));
                 self.packages(manager, managed.map(|&artifact| (artifact, version(artifact))))
             })?;
             return Ok(by_manager.into_iter().flatten().collect());
         }
         let parts = self.job.each(artifacts, |&artifact| {
-            let pinned = version(artifact).filter(|version| releases::pin(artifact, *version, self.arch).is_some());
-            let version = pinned.unwrap_or(releases::default_version(artifact, kubernetes));
-            Ok((artifact, self.download(artifact, None, version)?))
+            let part = if artifact == Artifact::Crictl && self.expected.is_none() {
+                self.optional_crictl(artifacts.len() > 1, kubernetes)?
+            } else {
+                self.download(artifact, None, kubernetes)?
+            };
+            Ok((artifact, part))
         })?;
         Ok(Parts::from_iter(parts))
     }
 
-    fn download(&self, artifact: Artifact, own: Option<&Download>, version: Version) -> Result<Files> {
-        let remote = request::remote(artifact, own, version, self.request.mirror.as_ref(), self.arch)?;
+    /// A cluster works without crictl, so it must not be the only reason to need upstream, or a mirror that has it.
+    fn optional_crictl(&self, uses_source: bool, kubernetes: Version) -> Result<Part> {
+        let has_it = self.request.kept.contains_key(&Artifact::Crictl);
+        if !has_it && (!uses_source || self.keeps_kubernetes(kubernetes)) {
+            return Ok(Part::default());
+        }
+        match self.download(Artifact::Crictl, None, kubernetes) {
+            Err(error) if error.is_not_found() && !has_it => {
+                self.job.working(format!("crictl is left out: {error}"));
+                Ok(Part::default())
+            }
+            part => part,
+        }
+    }
+
+    fn keeps_kubernetes(&self, kubernetes: Version) -> bool {
+        self.request.kept.get(&Artifact::KubeApiserver).is_some_and(|kept| kept.version == kubernetes)
+    }
+
+    /// The release that the cluster has, and keeps unless its config names another.
+    fn present(&self, artifact: Artifact, own: Option<&Download>, kubernetes: Version) -> Option<Release> {
+        // What a binary reports need not be the number of its release. Then no digest is known for it.
+        let has_digest = |release: &Release| {
+            let given = release.sha256.or(own.and_then(|own| own.sha256));
+            given.or_else(|| releases::pin(artifact, release.version, self.arch)).is_some()
+        };
+        if let Some(release) = self.expected.and_then(|set| set.release_of(artifact)).filter(has_digest) {
+            return Some(release);
+        }
+        let kept = self.request.kept.get(&artifact).copied()?;
+        let follows_upgrade = artifact == Artifact::Crictl
+            && own.is_none_or(|own| *own == Download::default())
+            && !self.keeps_kubernetes(kubernetes)
+            && kept.version < releases::default_version(artifact, kubernetes);
+        if follows_upgrade { None } else { Some(kept) }
+    }
+
+    fn download(&self, artifact: Artifact, own: Option<&Download>, kubernetes: Version) -> Result<Part> {
+        let mirror = self.request.mirror.as_ref();
+        let upstream = Upstream { job: self.job, mirror, arch: self.arch };
+        let present = self.present(artifact, own, kubernetes);
+        let wanted = request::version_of(artifact, own, present.map(|release| release.version), kubernetes, self.arch);
+        let has_own_url = own.is_some_and(|own| own.url.is_some());
+        let version = if has_own_url { wanted.lowest() } else { upstream.newest(artifact, wanted)? };
+        let (url, url_field) = request::locate(artifact, own, version, mirror, self.arch)?;
+
+        let given = own.and_then(|own| own.sha256);
+        let stored = present.filter(|release| release.version == version).and_then(|release| release.sha256);
+        let pinned = releases::pin(artifact, version, self.arch);
+        let sha256 = match given.or(stored).or(pinned) {
+            Some(sha256) => sha256,
+            None => upstream.checksum(artifact, version).map_err(|error| {
+                let is_cluster_s = own.is_none() && releases::is_kubernetes(artifact);
+                error.at(is_cluster_s.then(|| "kubernetes.version".into()))
+            })?,
+        };
+        let sha256_field = given.map(|_| format!("{}.sha256", request::field(artifact))).or(url_field.clone());
+        let remote = Remote { name: releases::name(artifact), url, sha256, url_field, sha256_field, awaited: false };
+        let is_unpinned = !has_own_url && pinned != Some(sha256);
+        let release = is_unpinned.then_some(Release { version, sha256: Some(sha256) });
+        Ok(Part { files: self.unpack(artifact, version, remote)?, release })
+    }
+
+    fn unpack(&self, artifact: Artifact, version: Version, remote: Remote) -> Result<Files> {
         let key = format!("{} {}", remote.name, remote.sha256);
         if let Some(files) = self.cached(&key) {
             return Ok(files);
@@ -214,20 +305,29 @@ impl Fetch<'_> {
         let key = |&(artifact, version): &(Artifact, Option<Version>)| {
             format!("{} {}", releases::name(artifact), packages::names(artifact, version).join(" "))
         };
+        let part = |files| Part { files, release: None };
         let mut parts = Parts::new();
         let mut missing = Vec::new();
         for wanted in wanted {
-            match self.cached(&key(&wanted)) {
-                Some(files) => drop(parts.insert(wanted.0, files)),
+            let (artifact, version) = wanted;
+            match self.cached(&key(&wanted)).or_else(|| self.cached_package(artifact, version?)) {
+                Some(files) => drop(parts.insert(artifact, part(files))),
                 None => missing.push(wanted),
             }
         }
         if !missing.is_empty() {
             for (wanted, files) in missing.iter().zip(packages::fetch(self.job, self.intake, manager, &missing)?) {
-                parts.insert(wanted.0, self.confirm(key(wanted), files)?);
+                parts.insert(wanted.0, part(self.confirm(key(wanted), files)?));
             }
         }
         Ok(parts)
+    }
+
+    /// That version from an earlier fetch that did not name it. The manager may have another build of it by now.
+    fn cached_package(&self, artifact: Artifact, version: Version) -> Option<Files> {
+        let prefix = format!("{} {}", releases::name(artifact), packages::main_package(artifact));
+        let mut earlier = self.index.parts.keys().filter(|key| key.starts_with(&prefix));
+        earlier.find_map(|key| self.cached(key).filter(|files| files.values().all(|asset| asset.version == version)))
     }
 
     fn cached(&self, key: &str) -> Option<Files> {
@@ -247,7 +347,7 @@ impl Fetch<'_> {
     }
 }
 
-fn part_of(set: &AssetSet, artifact: Artifact) -> Files {
+fn files_of(set: &AssetSet, artifact: Artifact) -> Files {
     if artifact == Artifact::CniPlugins {
         return set.cni_plugins.clone();
     }
@@ -256,19 +356,20 @@ fn part_of(set: &AssetSet, artifact: Artifact) -> Files {
 }
 
 fn assemble(arch: Arch, kubernetes: Version, mut parts: Parts, extras: Vec<Extra>) -> Result<AssetSet> {
-    let cni_plugins = parts.remove(&Artifact::CniPlugins).unwrap_or_default();
+    let unpinned = parts.iter().filter_map(|(artifact, part)| Some((*artifact, part.release?))).collect();
+    let cni_plugins = parts.remove(&Artifact::CniPlugins).unwrap_or_default().files;
     let mut binaries = BTreeMap::new();
     for artifact in ARTIFACTS {
-        let mut files = parts.remove(&artifact).unwrap_or_default();
-        for &binary in releases::binaries(artifact) {
-            let asset = files.remove(binary.name()).ok_or_else(|| {
-                Error::permanent(format!("{} did not come with {}", binary.name(), releases::name(artifact)))
-                    .with_hint(format!("set {} to an archive that holds it", request::field(artifact)))
-            })?;
-            binaries.insert(binary, asset);
+        let mut files = parts.remove(&artifact).unwrap_or_default().files;
+        for binary in releases::possible_binaries(artifact) {
+            if let Some(asset) = files.remove(binary.name()) {
+                binaries.insert(binary, asset);
+            } else if Binary::ALL.contains(&binary) {
+                let message = format!("{} did not come with {}", binary.name(), releases::name(artifact));
+                let hint = format!("set {} to an archive that holds it", request::field(artifact));
+                return Err(Error::permanent(message).with_hint(hint));
+            }
         }
-        let optional = releases::possible_binaries(artifact);
-        binaries.extend(optional.filter_map(|binary| Some((binary, files.remove(binary.name())?))));
     }
-    Ok(AssetSet { arch, kubernetes, binaries, cni_plugins, extras })
+    Ok(AssetSet { arch, kubernetes, binaries, cni_plugins, extras, releases: unpinned })
 }

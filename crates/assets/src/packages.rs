@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use evenkeel_config::{Artifact, Version};
+use evenkeel_config::{Artifact, Version, VersionSpec};
 
 use crate::{
     archive::Collector,
@@ -28,10 +28,12 @@ pub(crate) enum Manager {
     Apt,
 }
 
-pub(crate) fn manager(artifact: Artifact) -> Manager {
+/// `None` for crictl, which neither Debian nor conda-forge has.
+pub(crate) fn manager(artifact: Artifact) -> Option<Manager> {
     match artifact {
-        Artifact::Etcd | Artifact::Containerd | Artifact::Runc => Manager::Apt,
-        _ => Manager::Conda,
+        Artifact::Etcd | Artifact::Containerd | Artifact::Runc => Some(Manager::Apt),
+        Artifact::Crictl => None,
+        _ => Some(Manager::Conda),
     }
 }
 
@@ -39,7 +41,7 @@ pub(crate) fn manager(artifact: Artifact) -> Manager {
 pub(crate) fn names(artifact: Artifact, version: Option<Version>) -> Vec<String> {
     let name = match artifact {
         Artifact::Etcd => return vec!["etcd-server".into(), "etcd-client".into()],
-        Artifact::Helm if version.is_none() => return vec!["kubernetes-helm=3".into()],
+        Artifact::Helm if version.is_none() => return vec!["kubernetes-helm=4".into()],
         Artifact::Helm => "kubernetes-helm",
         Artifact::Kubectl => "kubernetes-client",
         Artifact::Kubelet | Artifact::KubeProxy => "kubernetes-node",
@@ -47,9 +49,36 @@ pub(crate) fn names(artifact: Artifact, version: Option<Version>) -> Vec<String>
         _ => releases::name(artifact),
     };
     match version {
-        Some(version) if manager(artifact) == Manager::Conda => vec![format!("{name}=={version}")],
+        Some(version) if manager(artifact) == Some(Manager::Conda) => vec![format!("{name}=={version}")],
         _ => vec![name.into()],
     }
+}
+
+/// The package with the artifact's main binary.
+pub(crate) fn main_package(artifact: Artifact) -> String {
+    names(artifact, None).remove(0).split('=').next().unwrap_or_default().to_owned()
+}
+
+/// The newest patch of that minor version on conda-forge.
+pub(crate) fn newest(job: &Job, intake: &Intake, artifact: Artifact, wanted: VersionSpec) -> Result<Version> {
+    let package = main_package(artifact);
+    let scratch = intake.scratch_directory()?;
+    let packages = [format!("{package}={wanted}")];
+    let fetcher = Fetcher { job, intake, scratch: scratch.path(), packages: &packages };
+    job.working(format!("looking for the newest {package} {wanted} with micromamba"));
+    let plan = job.retry("packages", || fetcher.micromamba(&["--dry-run"]))?;
+    planned_version(&plan, &package).filter(|version| wanted.matches(*version)).ok_or_else(|| {
+        Error::permanent(format!("micromamba names no release of {package} {wanted}: {}", process::output_tail(&plan)))
+            .with_hint("write all three numbers of the version")
+    })
+}
+
+/// From a line such as `+ kubernetes-server  1.33.4  hc050d84_0  conda-forge  73MB`.
+fn planned_version(plan: &str, package: &str) -> Option<Version> {
+    plan.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["+", name, version, ..] if name == package => version.parse().ok(),
+        _ => None,
+    })
 }
 
 /// Puts the binaries of artifacts that share a manager into the store. The results are in `wanted`'s order.
@@ -69,7 +98,7 @@ pub(crate) fn fetch(
         Manager::Apt => fetcher.apt(),
     })?;
     job.each(wanted, |&(artifact, _)| {
-        let package = names(artifact, None).remove(0).split('=').next().unwrap_or_default().to_owned();
+        let package = main_package(artifact);
         let directory = match (manager, artifact) {
             (Manager::Conda, Artifact::CniPlugins) => unpacked.join("lib/cni"),
             (Manager::Conda, _) => unpacked.join("bin"),
@@ -104,13 +133,19 @@ struct Fetcher<'a> {
 impl Fetcher<'_> {
     fn conda(&self) -> Result<PathBuf> {
         self.job.working(format!("fetching {} with micromamba", self.packages.join(", ")));
+        self.micromamba(&[])?;
+        Ok(self.scratch.join("prefix"))
+    }
+
+    /// Creates an environment with the packages, and returns the output.
+    fn micromamba(&self, flags: &[&str]) -> Result<String> {
         let prefix = self.scratch.join("prefix");
         let _ = fs::remove_dir_all(&prefix);
         let mut command = Command::new("micromamba");
         command.args(["create", "--yes", "--no-deps", "--override-channels", "--channel", "conda-forge"]);
         // Not --quiet, which silences its errors too.
         command.arg("--root-prefix").arg(self.scratch.join("root"));
-        command.arg("--prefix").arg(&prefix).args(self.packages);
+        command.arg("--prefix").arg(&prefix).args(flags).args(self.packages);
         // micromamba writes below the home directory, so it gets one of its own, and the operator's settings.
         command.env("HOME", self.scratch);
         for (variable, file) in [("CONDARC", ".condarc"), ("MAMBARC", ".mambarc")] {
@@ -121,8 +156,7 @@ impl Fetcher<'_> {
                 command.env(variable, path);
             }
         }
-        self.run(&mut command)?.map_err(|output| conda_failure(self.packages, &output))?;
-        Ok(prefix)
+        self.run(&mut command)?.map_err(|output| conda_failure(self.packages, &output))
     }
 
     fn apt(&self) -> Result<PathBuf> {
@@ -163,11 +197,11 @@ impl Fetcher<'_> {
         Ok(unpacked)
     }
 
-    /// The inner error is the output of a command that failed.
-    fn run(&self, command: &mut Command) -> Result<Result<(), String>> {
+    /// The inner result holds the command's output.
+    fn run(&self, command: &mut Command) -> Result<Result<String, String>> {
         let binary = command.get_program().display().to_string();
         match process::run(self.job, self.intake, command, TIMEOUT)? {
-            Outcome::Succeeded(_) => Ok(Ok(())),
+            Outcome::Succeeded(output) => Ok(Ok(output)),
             Outcome::Failed(status, output) => Ok(Err(format!("{output}\n({status})"))),
             Outcome::TimedOut => Err(Error::transient(format!("{binary} did not end"))),
             Outcome::NotStarted(error) if error.kind() == ErrorKind::NotFound => {
@@ -191,7 +225,7 @@ fn conda_failure(packages: &[String], output: &str) -> Error {
         output.lines().any(|line| line.contains(name) && line.contains("does not exist"))
     };
     let Some(package) = packages.iter().find(is_absent) else { return failed(output) };
-    Error::permanent(format!("conda-forge has no {}", package.replace("==", " ")))
+    Error::permanent(format!("conda-forge has no {}", package.replace("==", "=").replace('=', " ")))
         .with_hint("`micromamba search -c conda-forge NAME` lists the versions; or use the source `upstream`")
         .at(package.starts_with("kubernetes").then(|| "kubernetes.version".into()))
 }
@@ -211,6 +245,14 @@ mod tests {
         let error = conda_failure(&packages, &format!("{offline}\n{absent}"));
         assert!(error.is_transient());
         assert!(error.to_string().ends_with("resolve hostname [https://channel.test/repodata.json]"), "{error}");
+    }
+
+    #[test]
+    fn the_newest_patch_is_read_from_micromamba_s_plan() {
+        let plan = "   - kubernetes-server=1.33\n  = kubernetes-node     1.33.3  hc050d84_0  conda-forge  Ignored\n  \
+            + kubernetes-server   1.33.4  hc050d84_0  conda-forge  73MB\n";
+        let found = ["kubernetes-server", "kubernetes-node"].map(|package| planned_version(plan, package));
+        assert_eq!(found, [Some(Version::new(1, 33, 4)), None]);
     }
 
     #[test]

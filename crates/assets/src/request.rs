@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use evenkeel_api::assets::{Arch, AssetRequest, Source};
-use evenkeel_config::{Artifact, Download, Problem, S3Url, Sha256, Version};
+use evenkeel_config::{Artifact, Download, Problem, S3Url, Sha256, Version, VersionSpec};
 use url::Url;
 
 use crate::releases::{self, ARTIFACTS, PACKAGES_KUBERNETES, UPSTREAM_KUBERNETES};
@@ -42,15 +42,17 @@ pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
             problems.push(Problem::new(extra.field(), "it has no `url`").hint("give one, or use a bundle"));
         }
     }
-    let kubernetes = kubernetes_version(request);
+    if request.source == Source::Upstream {
+        problems.extend(request.kubernetes.and_then(|wanted| refuse_unsupported(wanted, arch)));
+    }
     for artifact in ARTIFACTS {
         let own = request.binaries.get(&artifact);
         if own.is_none() && request.source != Source::Upstream {
             continue;
         }
-        // A bundle's version is not known until it is open; any pinned one stands in for it.
-        let version = version_of(artifact, own, kubernetes.unwrap_or(UPSTREAM_KUBERNETES));
-        if let Err(problem) = remote(artifact, own, version, request.mirror.as_ref(), arch)
+        // Whether a URL can be fetched does not depend on the version in it.
+        let version = releases::default_version(artifact, UPSTREAM_KUBERNETES);
+        if let Err(problem) = locate(artifact, own, version, request.mirror.as_ref(), arch)
             && !problems.contains(&problem)
         {
             problems.push(problem);
@@ -59,43 +61,74 @@ pub fn check_request_for(request: &AssetRequest, arch: Arch) -> Vec<Problem> {
     problems
 }
 
+fn refuse_unsupported(wanted: VersionSpec, arch: Arch) -> Option<Problem> {
+    let oldest = VersionSpec::minor_of(releases::pins(Artifact::Kubelet, arch).first()?.0);
+    if wanted.major == oldest.major && wanted.minor >= oldest.minor {
+        return None;
+    }
+    let problem = Problem::new("kubernetes.version", format!("Kubernetes {wanted} is not supported"));
+    Some(problem.hint(format!("choose {oldest} or a later minor version")))
+}
+
 /// `None` for whatever a bundle holds.
-pub(crate) fn kubernetes_version(request: &AssetRequest) -> Option<Version> {
+pub(crate) fn kubernetes_version(request: &AssetRequest) -> Option<VersionSpec> {
     request.kubernetes.or(match request.source {
-        Source::Upstream => Some(UPSTREAM_KUBERNETES),
-        Source::Packages => Some(PACKAGES_KUBERNETES),
+        Source::Upstream => Some(UPSTREAM_KUBERNETES.into()),
+        Source::Packages => Some(PACKAGES_KUBERNETES.into()),
         Source::Bundle { .. } | Source::Cluster => None,
     })
 }
 
-pub(crate) fn version_of(artifact: Artifact, own: Option<&Download>, kubernetes: Version) -> Version {
-    own.and_then(|own| own.version).unwrap_or(releases::default_version(artifact, kubernetes))
+/// A mirror can lag behind, and asking for the newest patch must never take a cluster back.
+pub(crate) fn no_older_than_kept(
+    request: &AssetRequest,
+    artifact: Artifact,
+    wanted: VersionSpec,
+    newest: Version,
+) -> Version {
+    let kept = request.kept.get(&artifact).map(|release| release.version);
+    let named = request.kubernetes.and_then(VersionSpec::exact).filter(|_| releases::is_kubernetes(artifact));
+    kept.into_iter().chain(named).filter(|version| wanted.matches(*version)).fold(newest, Version::max)
+}
+
+/// The version of an artifact to download. `present` is the one that the cluster has.
+pub(crate) fn version_of(
+    artifact: Artifact,
+    own: Option<&Download>,
+    present: Option<Version>,
+    kubernetes: Version,
+    arch: Arch,
+) -> VersionSpec {
+    let own = own.cloned().unwrap_or_default();
+    let follows_kubernetes = releases::is_kubernetes(artifact).then_some(kubernetes);
+    if let Some(named) = own.version {
+        let matching = follows_kubernetes.into_iter().chain(present).find(|version| named.matches(*version));
+        return matching.map_or(named, VersionSpec::from);
+    }
+    // A digest alone means the release that it is of, also after evenkeel's default has moved on.
+    let by_digest = releases::pins(artifact, arch).into_iter().find(|(_, sha256)| own.sha256 == Some(*sha256));
+    let version = by_digest.map(|(version, _)| version).or(follows_kubernetes).or(present);
+    version.unwrap_or(releases::default_version(artifact, kubernetes)).into()
 }
 
 pub(crate) fn field(artifact: Artifact) -> String {
     format!("assets.programs.{}", releases::name(artifact))
 }
 
-/// Where to download an artifact: as its `own` config says, or else upstream's release.
-pub(crate) fn remote(
+/// Where to download an artifact, and the config field that says so: its `own` URL, or else upstream's release.
+pub(crate) fn locate(
     artifact: Artifact,
     own: Option<&Download>,
     version: Version,
     mirror: Option<&Url>,
     arch: Arch,
-) -> Result<Remote<'static>, Problem> {
+) -> Result<(Url, Option<String>), Problem> {
     let own = own.cloned().unwrap_or_default();
     let key = |key: &str| format!("{}.{key}", field(artifact));
-    let sha256 = match (own.sha256, &own.url) {
-        (Some(sha256), _) => sha256,
-        (None, Some(_)) => {
-            return Err(Problem::new(key("sha256"), "a download from its own URL needs a digest")
-                .hint("`sha256sum FILE` prints it"));
-        }
-        (None, None) => {
-            releases::pin(artifact, version, arch).ok_or_else(|| unpinned(artifact, &own, version, arch))?
-        }
-    };
+    if own.url.is_some() && own.sha256.is_none() {
+        return Err(Problem::new(key("sha256"), "a download from its own URL needs a digest")
+            .hint("`sha256sum FILE` prints it"));
+    }
     let (url, url_field) = match own.url {
         Some(url) => (Some(url), Some(key("url"))),
         None => (
@@ -103,26 +136,11 @@ pub(crate) fn remote(
             mirror.map(|_| "assets.mirror".to_owned()),
         ),
     };
-    let Some(url) = url.filter(|url| is_http(url) || (url.scheme() == "file" && url.to_file_path().is_ok())) else {
-        return Err(Problem::new(url_field.unwrap_or_default(), "this kind of URL cannot be fetched")
-            .hint("start it with https://, http:// or file:///"));
-    };
-    let sha256_field = own.sha256.map(|_| key("sha256")).or(url_field.clone());
-    Ok(Remote { name: releases::name(artifact), url, sha256, url_field, sha256_field, awaited: false })
-}
-
-fn unpinned(artifact: Artifact, own: &Download, version: Version, arch: Arch) -> Problem {
-    let pinned: Vec<_> = releases::pins(artifact, arch).iter().map(|(version, _)| version.to_string()).collect();
-    let (path, project, fields) = match own.version {
-        None if releases::is_kubernetes(artifact) => (
-            "kubernetes.version".into(),
-            "Kubernetes",
-            "each of its six binaries a sha256 under assets.programs".into(),
-        ),
-        _ => (format!("{}.version", field(artifact)), releases::name(artifact), format!("{}.sha256", field(artifact))),
-    };
-    Problem::new(path, format!("this evenkeel has no digests for {project} {version}"))
-        .hint(format!("choose one of {}, or give {fields}", pinned.join(", ")))
+    match url.filter(|url| is_http(url) || (url.scheme() == "file" && url.to_file_path().is_ok())) {
+        Some(url) => Ok((url, url_field)),
+        None => Err(Problem::new(url_field.unwrap_or_default(), "this kind of URL cannot be fetched")
+            .hint("start it with https://, http:// or file:///")),
+    }
 }
 
 pub(crate) fn is_http(url: &Url) -> bool {

@@ -50,7 +50,11 @@ pub(crate) fn confirm(job: &Job, intake: &Intake, name: &str, asset: &Asset, arc
 
 /// `None` for what is not run here: the operator's tools and archives, and the optional CNI plugins.
 fn arguments(name: &str) -> Option<&'static [&'static str]> {
-    match Binary::ALL.into_iter().chain([Binary::Etcdutl, Binary::Evenkeel]).find(|binary| binary.name() == name) {
+    match Binary::ALL
+        .into_iter()
+        .chain([Binary::Etcdutl, Binary::Crictl, Binary::Evenkeel])
+        .find(|binary| binary.name() == name)
+    {
         Some(Binary::Etcdctl | Binary::Etcdutl) => Some(&["version"]),
         Some(Binary::Helm) => Some(&["version", "--short"]),
         Some(Binary::Kubectl) => Some(&["version", "--client"]),
@@ -95,6 +99,7 @@ mod tests {
             ("containerd-shim-runc-v2:\n  Version:  1.6.20~ds1\n  Go version: go1.19.8", Some("1.6.20")),
             ("runc version 1.1.5+ds1\nspec: 1.0.2-dev", Some("1.1.5")),
             ("CoreDNS-1.8.4\nlinux/amd64, go1.16.4, ", Some("1.8.4")),
+            ("crictl version v1.36.0", Some("1.36.0")),
             ("Kubernetes v1.34.3-dirty", Some("1.34.3")),
             ("Kubernetes v0.0.0-master+$Format:%H$", None),
             ("CNI bridge plugin version unknown\nCNI protocol versions supported: 0.1.0, 1.0.0", None),

@@ -58,6 +58,75 @@ impl fmt::Display for Version {
 }
 stored_as_string!(Version);
 
+/// A release such as `1.36.2`, or a minor version such as `1.36`, which stands for its newest patch.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct VersionSpec {
+    pub major: u32,
+    pub minor: u32,
+    pub patch: Option<u32>,
+}
+
+impl VersionSpec {
+    pub const fn minor_of(version: Version) -> Self {
+        Self { major: version.major, minor: version.minor, patch: None }
+    }
+
+    pub fn exact(self) -> Option<Version> {
+        Some(Version::new(self.major, self.minor, self.patch?))
+    }
+
+    /// The oldest release that matches.
+    pub fn lowest(self) -> Version {
+        Version::new(self.major, self.minor, self.patch.unwrap_or(0))
+    }
+
+    pub fn matches(self, version: Version) -> bool {
+        self.lowest().same_minor(version) && self.patch.is_none_or(|patch| patch == version.patch)
+    }
+
+    /// `version`, written with as many numbers as this is.
+    pub fn follow(self, version: Version) -> Self {
+        if self.patch.is_some() { version.into() } else { Self::minor_of(version) }
+    }
+}
+
+impl From<Version> for VersionSpec {
+    fn from(Version { major, minor, patch }: Version) -> Self {
+        Self { major, minor, patch: Some(patch) }
+    }
+}
+
+impl FromStr for VersionSpec {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let numbers: Vec<_> = text.strip_prefix('v').unwrap_or(text).split('.').map(str::parse).collect();
+        match numbers[..] {
+            [Ok(major), Ok(minor)] => Ok(Self { major, minor, patch: None }),
+            [Ok(major), Ok(minor), Ok(patch)] => Ok(Self { major, minor, patch: Some(patch) }),
+            _ => {
+                Err(format!("`{text}` is not a version; write a release such as 1.36.2, or 1.36 for its newest patch"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for VersionSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.exact() {
+            Some(version) => write!(f, "{version}"),
+            None => write!(f, "{}.{}", self.major, self.minor),
+        }
+    }
+}
+
+impl fmt::Debug for VersionSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+stored_as_string!(VersionSpec);
+
 /// A SHA-256 digest, written as 64 hexadecimal digits with an optional `sha256:` before them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -131,5 +200,22 @@ impl Secret {
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("(hidden)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_minor_version_keeps_its_digits_and_matches_each_of_its_patches() {
+        let loaded = crate::load("", b"kubernetes: {version: 1.40}", &|_| Ok(Vec::new())).unwrap();
+        let minor = loaded.config.cluster.kubernetes.version.unwrap();
+        assert_eq!(serde_json::json!(minor), "1.40");
+        let exact: VersionSpec = "v1.40.2".parse().unwrap();
+        let releases = [Version::new(1, 40, 2), Version::new(1, 40, 3), Version::new(1, 4, 2)];
+        assert_eq!(releases.map(|release| minor.matches(release)), [true, true, false]);
+        assert_eq!(releases.map(|release| exact.matches(release)), [true, false, false]);
+        assert_eq!([minor, exact].map(|named| named.follow(Version::new(1, 41, 1)).to_string()), ["1.41", "1.41.1"]);
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use evenkeel_api::assets::{Arch, Asset, AssetSet, Binary, Source};
-use evenkeel_config::{Sha256, Version, text};
+use evenkeel_config::{Sha256, VersionSpec, text};
 use url::Url;
 
 use super::{MANIFEST, Manifest, VERSION, member};
@@ -44,7 +44,7 @@ pub(crate) fn unpack(
     location: &str,
     sha256: Option<Sha256>,
     arch: Arch,
-    kubernetes: Option<Version>,
+    kubernetes: Option<VersionSpec>,
 ) -> Result<AssetSet> {
     let source = Source::Bundle { location: location.into(), sha256 };
     let name = describe_source(&source);
@@ -98,13 +98,13 @@ fn locate(job: &Job, intake: &Intake, location: &str, sha256: Option<Sha256>, na
     Ok(path)
 }
 
-fn check_compatible(name: &str, set: &AssetSet, arch: Arch, kubernetes: Option<Version>) -> Result<()> {
+fn check_compatible(name: &str, set: &AssetSet, arch: Arch, kubernetes: Option<VersionSpec>) -> Result<()> {
     if set.arch != arch {
         return Err(Error::permanent(format!("{name} is for {}, not {}", set.arch.name(), arch.name()))
             .with_hint(format!("make one with `evenkeel assets bundle --arch {}`", arch.name())));
     }
     match kubernetes {
-        Some(wanted) if wanted != set.kubernetes => {
+        Some(wanted) if !wanted.matches(set.kubernetes) => {
             Err(Error::permanent(format!("{name} holds Kubernetes {}, not {wanted}", set.kubernetes))
                 .with_hint(format!("make one with `evenkeel assets bundle --kubernetes {wanted}`"))
                 .at(Some("kubernetes.version".into())))

@@ -52,7 +52,7 @@ fn another_bundle_at_the_same_path_is_noticed_but_never_passes_for_a_repair() {
     assert_eq!(fixture.store.resolved(&fixture.request), None);
 
     fs::remove_file(fixture.path(&old, Binary::Kubelet)).unwrap();
-    assert!(fixture.repair(&old).unwrap_err().to_string().starts_with("kubelet 1.34.10 is lost"));
+    assert!(fixture.repair(&old).unwrap_err().to_string().starts_with("kubelet 1.36.7 is lost"));
     assert_eq!(fixture.obtain().unwrap(), new);
 }
 
@@ -117,7 +117,7 @@ fn a_bundle_that_does_not_fit_says_why() {
         assert!(fixture.refused(words).hint().is_some());
     }
     fs::write(&path, good).unwrap();
-    fixture.request.kubernetes = Some(Version::new(1, 33, 4));
-    let error = fixture.refused("holds Kubernetes 1.34.10, not 1.33.4");
+    fixture.request.kubernetes = Some(Version::new(1, 33, 4).into());
+    let error = fixture.refused("holds Kubernetes 1.36.7, not 1.33.4");
     assert_eq!(error.config_path().as_deref(), Some("kubernetes.version"));
 }

@@ -16,7 +16,7 @@ fn survive(fixture: &Fixture, faults: impl IntoIterator<Item = Fault>) -> Vec<Op
     let kubelet = fixture.mirrored(KUBELET);
     fixture.server.fail(&kubelet, faults);
     let set = fixture.obtain().unwrap();
-    assert_eq!(fs::read(fixture.path(&set, Binary::Kubelet)).unwrap(), script("kubelet v1.34.10"));
+    assert_eq!(fs::read(fixture.path(&set, Binary::Kubelet)).unwrap(), script("kubelet v1.36.7"));
     assert_eq!(fixture.server.faults_left(), 0);
     fixture.server.starts(&kubelet)
 }
@@ -28,10 +28,7 @@ fn upstream_comes_from_a_mirror_once() {
     assert_eq!(Vec::from_iter(set.binaries.keys().filter(|binary| !Binary::ALL.contains(binary))), [&Binary::Etcdutl]);
     assert_eq!(set.binaries.len(), Binary::ALL.len() + 1);
     assert_eq!(Vec::from_iter(set.cni_plugins.keys()), ["bridge", "host-local", "loopback", "portmap", "vlan"]);
-    assert_eq!(
-        (set.kubernetes, set.binaries[&Binary::Etcd].version),
-        (Version::new(1, 34, 10), Version::new(3, 5, 33))
-    );
+    assert_eq!((set.kubernetes, set.binaries[&Binary::Etcd].version), (Version::new(1, 36, 7), Version::new(3, 5, 33)));
     assert_eq!(fs::read(fixture.path(&set, Binary::Ctr)).unwrap(), script("bin/ctr"));
     let size = set.binaries[&Binary::Kubelet].size;
     let finished = Event::Progress { name: "kubelet".into(), done: size, total: Some(size) };
@@ -191,6 +188,7 @@ fn a_changed_override_fetches_only_itself() {
     let mut after = fixture.obtain().unwrap();
     assert_eq!(fixture.server.requests().len(), 13);
     let kubelet = after.binaries.insert(Binary::Kubelet, before.binaries[&Binary::Kubelet].clone()).unwrap();
+    after.releases.insert(Artifact::Kubelet, before.releases[&Artifact::Kubelet]);
     assert_eq!((kubelet.version, after), (Version::new(1, 33, 4), before));
 }
 

@@ -20,12 +20,12 @@ use crate::server::Server;
 // Written out, so that a change in how they are derived fails a test.
 pub const ETCD: &str = "github.com/etcd-io/etcd/releases/download/v3.5.33/etcd-v3.5.33-linux-ARCH.tar.gz";
 const CONTAINERD: &str =
-    "github.com/containerd/containerd/releases/download/v2.1.9/containerd-static-2.1.9-linux-ARCH.tar.gz";
-const RUNC: &str = "github.com/opencontainers/runc/releases/download/v1.3.6/runc.ARCH";
+    "github.com/containerd/containerd/releases/download/v2.3.4/containerd-static-2.3.4-linux-ARCH.tar.gz";
+const RUNC: &str = "github.com/opencontainers/runc/releases/download/v1.4.3/runc.ARCH";
 const CNI: &str = "github.com/containernetworking/plugins/releases/download/v1.9.1/cni-plugins-linux-ARCH-v1.9.1.tgz";
 const COREDNS: &str = "github.com/coredns/coredns/releases/download/v1.14.7/coredns_1.14.7_linux_ARCH.tgz";
-const HELM: &str = "get.helm.sh/helm-v3.18.4-linux-ARCH.tar.gz";
-pub const KUBELET: &str = "dl.k8s.io/release/v1.34.10/bin/linux/ARCH/kubelet";
+const HELM: &str = "get.helm.sh/helm-v4.3.0-linux-ARCH.tar.gz";
+pub const KUBELET: &str = "dl.k8s.io/release/v1.36.7/bin/linux/ARCH/kubelet";
 
 /// Only bounds a test that is failing anyway.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -62,7 +62,7 @@ impl Fixture {
             CONTAINERD,
             archive(&["bin/containerd", "bin/containerd-shim-runc-v2", "bin/containerd-stress", "bin/ctr"]),
         );
-        fixture.publish(Artifact::Runc, RUNC, script("runc version 1.3.6"));
+        fixture.publish(Artifact::Runc, RUNC, script("runc version 1.4.3"));
         fixture.publish(
             Artifact::CniPlugins,
             CNI,
@@ -78,7 +78,7 @@ impl Fixture {
             (Artifact::KubeProxy, "kube-proxy"),
             (Artifact::Kubectl, "kubectl"),
         ] {
-            fixture.publish(artifact, &KUBELET.replace("kubelet", name), script(&format!("{name} v1.34.10")));
+            fixture.publish(artifact, &KUBELET.replace("kubelet", name), script(&format!("{name} v1.36.7")));
         }
         fixture
     }

@@ -13,3 +13,4 @@ mod mutate;
 mod requests;
 mod server;
 mod store;
+mod versions;

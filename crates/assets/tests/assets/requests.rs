@@ -1,7 +1,7 @@
 //! What is refused before anything is fetched.
 
 use evenkeel_api::assets::{Arch, AssetRequest, Source};
-use evenkeel_assets::{bundle_source, check_request, check_request_for, describe_source, releases};
+use evenkeel_assets::{bundle_source, check_request, describe_source, releases};
 use evenkeel_config::{Artifact, Download, Sha256};
 
 fn upstream(kubernetes: Option<&str>) -> AssetRequest {
@@ -11,10 +11,19 @@ fn upstream(kubernetes: Option<&str>) -> AssetRequest {
 
 #[test]
 fn every_pinned_kubernetes_is_complete_on_both_architectures() {
+    let versions = |artifact, arch| Vec::from_iter(releases::pins(artifact, arch).into_iter().map(|pin| pin.0));
+    let kubernetes = versions(Artifact::Kubelet, Arch::Amd64);
     for arch in [Arch::Amd64, Arch::Arm64] {
-        for version in [None, Some("1.33.4"), Some("1.33.13"), Some("1.34.3")] {
-            assert_eq!(check_request_for(&upstream(version), arch), []);
+        for artifact in releases::ARTIFACTS {
+            assert_eq!(versions(artifact, arch), versions(artifact, Arch::Amd64), "{artifact:?}");
+            for version in kubernetes.iter().chain([&releases::UPSTREAM_KUBERNETES]) {
+                let default = releases::default_version(artifact, *version);
+                assert!(versions(artifact, arch).contains(&default), "{artifact:?} {default}");
+            }
         }
+    }
+    for minor in 32..=37 {
+        assert!(kubernetes.iter().any(|version| version.minor == minor), "1.{minor}");
     }
     let pins =
         releases::ARTIFACTS.into_iter().flat_map(|a| [Arch::Amd64, Arch::Arm64].map(|arch| releases::pins(a, arch)));
@@ -23,19 +32,16 @@ fn every_pinned_kubernetes_is_complete_on_both_architectures() {
 }
 
 #[test]
-fn a_version_with_no_pin_is_one_problem_that_lists_the_choices() {
-    let mut request = upstream(Some("1.34.9"));
-    request.binaries.insert(Artifact::Etcd, Download { version: "3.5.1".parse().ok(), ..Download::default() });
+fn a_version_needs_no_pin_and_only_one_that_is_too_old_is_refused() {
+    for version in ["1.34.9", "1.32", "1.40"] {
+        let mut request = upstream(Some(version));
+        request.binaries.insert(Artifact::Etcd, Download { version: "3.5.1".parse().ok(), ..Download::default() });
+        assert_eq!(check_request(&request), []);
+    }
     assert_eq!(
-        Vec::from_iter(check_request(&request).iter().map(ToString::to_string)),
-        [
-            "assets.programs.etcd.version: this evenkeel has no digests for etcd 3.5.1; \
-             choose one of 3.5.33, 3.6.14, or give assets.programs.etcd.sha256",
-            "kubernetes.version: this evenkeel has no digests for Kubernetes 1.34.9; choose one of 1.33.4, 1.33.13, \
-             1.34.3, 1.34.10, or give each of its six binaries a sha256 under assets.programs",
-        ]
+        Vec::from_iter(check_request(&upstream(Some("1.4"))).iter().map(ToString::to_string)),
+        ["kubernetes.version: Kubernetes 1.4 is not supported; choose 1.32 or a later minor version"]
     );
-    assert_eq!(check_request(&AssetRequest { source: Source::Packages, ..upstream(Some("1.34.9")) }), []);
 }
 
 #[test]

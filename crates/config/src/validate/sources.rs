@@ -13,6 +13,12 @@ pub fn assets(assets: &Assets, report: &mut Report) {
     }
     for (artifact, download) in &assets.binaries {
         let at = format!("assets.programs.{}", serde_json::json!(artifact).as_str().unwrap_or_default());
+        if let Some(minor) = download.version.filter(|version| version.exact().is_none())
+            && download.sha256.is_some()
+        {
+            let message = format!("a digest is of one release, and {minor} stands for several");
+            report.refuse(&format!("{at}.version"), message, "write all three numbers");
+        }
         let Some(url) = &download.url else { continue };
         if download.sha256.is_none() && !report.has_refused(&at) {
             report.refuse(&at, "`url` needs `sha256`", "`sha256sum FILE` prints it");

@@ -15,7 +15,7 @@ use evenkeel_api::{
     node_state::generations,
 };
 use evenkeel_assets::{Options, Store, bundle, obtain_with};
-use evenkeel_config::{Config, Origins, SourceName, Version};
+use evenkeel_config::{Config, Origins, SourceName, VersionSpec};
 use evenkeel_host::files;
 
 pub use self::progress::Progress;
@@ -53,9 +53,9 @@ struct Bundle {
     /// Where the binaries come from [default: the config's, or upstream]
     #[arg(long)]
     source: Option<SourceFlag>,
-    /// The Kubernetes release [default: the config's, or the source's]
+    /// The Kubernetes release, or a minor version for its newest patch [default: the config's, or the source's]
     #[arg(long, value_name = "VERSION")]
-    kubernetes: Option<Version>,
+    kubernetes: Option<VersionSpec>,
     /// The architecture of the hosts that will use it [default: this machine's]
     #[arg(long)]
     arch: Option<ArchFlag>,
@@ -69,7 +69,7 @@ struct Bundle {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum SourceFlag {
-    /// Each project's official release, checked against a pinned digest
+    /// Each project's official release, checked against a pinned digest or its published checksum
     Upstream,
     /// conda-forge's and apt's packages, unpacked and never installed
     Packages,
