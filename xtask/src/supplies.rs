@@ -1,6 +1,7 @@
 //! What is downloaded once and kept in the user's cache: the bundle, the tests' tools and kubeadm.
 
 use std::{
+    collections::BTreeMap,
     env,
     fs::{self, File},
     hash::{DefaultHasher, Hasher},
@@ -20,6 +21,7 @@ use crate::{
 pub const BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE";
 pub const OLDER_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_33";
 const OLDER_KUBERNETES: &str = "1.33.4";
+const OLDER_HELM: &str = "3.19.0";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
 const SEAWEEDFS: &str = "seaweedfs=4.18";
 pub const NEWER_ETCD: &str = "etcd-3.5.tar";
@@ -62,12 +64,15 @@ pub fn given(variable: &str) -> Result<Option<PathBuf>> {
     env::var_os(variable).filter(|value| !value.is_empty()).map(resolve).transpose()
 }
 
-/// The default Kubernetes, with containerd 2 and etcd 3.5.
+/// Kubernetes 1.34, which is the newest on conda-forge, with containerd 2 and etcd 3.5.
 pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
-    if given(BUNDLE_VARIABLE)?.is_some() || !has_package_managers() {
-        return default_bundle(evenkeel);
+    if let Some(bundle) = given(BUNDLE_VARIABLE)? {
+        return Ok(bundle);
     }
-    let config = config_naming(&newer_binaries()?)?;
+    if !has_package_managers() {
+        return make_bundle(evenkeel, "1.34", Some("--kubernetes=1.34".into()));
+    }
+    let config = config_naming(&newer_binaries()?, &["etcd", "containerd"], None)?;
     make_bundle(evenkeel, NEWER_DEBIAN, Some(format!("--config={}", config.display())))
 }
 
@@ -79,12 +84,20 @@ pub fn default_bundle(evenkeel: &Path) -> Result<PathBuf> {
     make_bundle(evenkeel, "default", None)
 }
 
-/// As [`default_bundle`], with the Kubernetes minor version before the default one.
+/// As [`default_bundle`], with an older Kubernetes, and with Helm 3 where conda-forge is in reach.
 pub fn older_bundle(evenkeel: &Path) -> Result<PathBuf> {
     if let Some(bundle) = given(OLDER_BUNDLE_VARIABLE)? {
         return Ok(bundle);
     }
-    make_bundle(evenkeel, OLDER_KUBERNETES, Some(format!("--kubernetes={OLDER_KUBERNETES}")))
+    let option = if has_package_managers() {
+        let helm = lone_binary("helm", "kubernetes-helm", OLDER_HELM)?;
+        // conda-forge's newest patch is that release, so making the bundle also tests how a minor version is resolved.
+        let minor = OLDER_KUBERNETES.rsplit_once('.').map(|(minor, _)| minor);
+        format!("--config={}", config_naming(&helm, &["helm"], minor)?.display())
+    } else {
+        format!("--kubernetes={OLDER_KUBERNETES}")
+    };
+    make_bundle(evenkeel, OLDER_KUBERNETES, Some(option))
 }
 
 fn has_package_managers() -> bool {
@@ -111,13 +124,14 @@ fn make_bundle(evenkeel: &Path, name: &str, option: Option<String>) -> Result<Pa
     })
 }
 
-/// Writes a config that takes etcd and containerd from the archive, and gives its path.
-fn config_naming(archive: &Path) -> Result<PathBuf> {
+/// Writes a config that takes these programs from the archive, and gives its path.
+fn config_naming(archive: &Path, programs: &[&str], kubernetes: Option<&str>) -> Result<PathBuf> {
     let url = format!("file://{}", archive.display());
     let listed = Command::new("sha256sum").arg(archive).read()?;
     let download = json!({"url": url, "sha256": listed.split_whitespace().next()});
-    let config = json!({"assets": {"programs": {"etcd": download, "containerd": download}}});
-    let path = archive.with_extension("json");
+    let programs = BTreeMap::from_iter(programs.iter().map(|name| (name, &download)));
+    let config = json!({"kubernetes": {"version": kubernetes}, "assets": {"programs": programs}});
+    let path = archive.with_added_extension("json");
     fs::write(&path, config.to_string())?;
     Ok(path)
 }

@@ -6,7 +6,7 @@ mod server;
 use std::{fs, io::Write, net::TcpListener};
 
 use evenkeel_api::{
-    assets::{Arch, AssetRequest, Binary},
+    assets::{Arch, AssetRequest, AssetSet, Binary},
     layout::{CONTAINERD_SOCKET, IMAGES},
 };
 use evenkeel_assets::{
@@ -16,7 +16,7 @@ use evenkeel_assets::{
     releases::{self, ARTIFACTS, REQUIRED_CNI_PLUGINS},
     sha256_of_file,
 };
-use evenkeel_config::{Artifact, Component};
+use evenkeel_config::{Artifact, Component, Version};
 use evenkeel_lab::{Init, SWITCH, Signal};
 use server::Fault;
 pub use server::Server;
@@ -29,7 +29,7 @@ use crate::{
 
 const MIB: usize = 1 << 20;
 const ASSETS: &str = "/var/lib/evenkeel/assets";
-const STORE: &str = "/var/lib/evenkeel/assets/sha256";
+pub const STORE: &str = "/var/lib/evenkeel/assets/sha256";
 
 #[test]
 #[ignore = "a long variation: the air gap test downloads from a mirror too"]
@@ -40,7 +40,7 @@ fn up_outlasts_a_mirror_that_fails_stalls_and_cuts_off() {
     let up = "evenkeel up -c cluster.yaml";
 
     node.host.write(CONFIG, mirror.config.replace(&mirror.own_digest, &digest(b"another"))).unwrap();
-    expect(node.run(up), 1, &["wrong digest", &mirror.own_digest, "cluster.yaml:6", "assets.programs.kubelet.sha256"]);
+    expect(node.run(up), 1, &["wrong digest", &mirror.own_digest, "cluster.yaml:7", "assets.programs.kubelet.sha256"]);
     assert_eq!(node.sh(&format!("find {ASSETS} -name 'kubelet*'")), "");
 
     node.host.write(CONFIG, &mirror.config).unwrap();
@@ -127,7 +127,14 @@ pub fn damaged_binaries_come_back(node: &Node) {
 #[test]
 fn bundles_are_made_through_proxies_private_cas_and_kills() {
     let node = Node::boot(Init::Plain);
-    scenarios!(node, a_killed_run_carries_on, a_proxy_is_used, https_needs_a_trusted_ca, bad_usage_changes_nothing);
+    scenarios!(
+        node,
+        a_killed_run_carries_on,
+        a_proxy_is_used,
+        https_needs_a_trusted_ca,
+        a_checksum_is_not_read_after_a_redirect_to_plain_http,
+        bad_usage_changes_nothing
+    );
 }
 
 const BUNDLE_COMMAND: &str = "evenkeel assets bundle -c cluster.yaml --output out.bundle";
@@ -168,10 +175,27 @@ fn https_needs_a_trusted_ca(node: &Node) {
     node.sh(&format!("SSL_CERT_FILE=ca.crt {BUNDLE_COMMAND}"));
 }
 
+/// It uses the certificates of [`https_needs_a_trusted_ca`].
+fn a_checksum_is_not_read_after_a_redirect_to_plain_http(node: &Node) {
+    let plain = serve(node);
+    let path = releases::checksum_location(Artifact::Runc, Version::new(1, 99, 0), Arch::HOST);
+    plain.put("checksum", digest(b"runc"));
+    let answer = format!("HTTP/1.0 302 Found\r\nLocation: {}\r\nContent-Length: 0\r\n\r\n", plain.url("checksum"));
+    node.sh(&format!("mkdir -p $(dirname {path})"));
+    node.host.write(format!("/root/{path}"), answer).unwrap();
+    let config = "assets: {mirror: 'https://localhost:8444', programs: {runc: {version: 1.99.0}}}";
+    node.host.write("/root/redirected.yaml", config).unwrap();
+    let _server = node.start("openssl s_server -quiet -HTTP -accept 127.0.0.1:8444 -cert tls.crt -key tls.key");
+    let bundle = "SSL_CERT_FILE=ca.crt evenkeel assets bundle -c redirected.yaml --output redirected.bundle";
+    expect(node.run(bundle), 1, &["runc.sha256sum", "away from HTTPS", "redirected.yaml:1"]);
+    assert!(plain.requests().is_empty());
+}
+
 fn bad_usage_changes_nothing(node: &Node) {
     node.sh("rm -rf .cache out.bundle");
-    let command = "evenkeel assets bundle --output out.bundle --kubernetes 1.34.9";
-    expect(node.run(command), 2, &["--kubernetes: this evenkeel has no digests for Kubernetes 1.34.9", "1.34.10"]);
+    let command = "evenkeel assets bundle --output out.bundle --kubernetes";
+    expect(node.run(&format!("{command} 1.20")), 2, &["--kubernetes: Kubernetes 1.20 is not supported", "1.32"]);
+    expect(node.run(&format!("{command} latest")), 2, &["`latest` is not a version"]);
     expect(node.run("evenkeel assets bundle -c cluster.yaml --output absent/out.bundle"), 2, &["cannot write absent/"]);
     expect(node.run("evenkeel assets bundle -c cluster.yaml --output /root"), 2, &["not a regular file"]);
     node.sh("test ! -e .cache -a ! -e out.bundle");
@@ -179,7 +203,7 @@ fn bad_usage_changes_nothing(node: &Node) {
 
 /// Writes a config that takes every binary from `url`, and returns an archive of scripts to put there.
 fn configure_scripts(node: &Node, url: &str) -> Vec<u8> {
-    let names = Binary::ALL.map(Binary::name).into_iter().chain(REQUIRED_CNI_PLUGINS);
+    let names = Binary::ALL.into_iter().chain([Binary::Crictl]).map(Binary::name).chain(REQUIRED_CNI_PLUGINS);
     let archive = tar(names.map(|name| (name.into(), b"#!/bin/sh\n".into())));
     let own =
         |artifact| format!("    {}: {{url: '{url}', sha256: '{}'}}\n", releases::name(artifact), digest(&archive));
@@ -198,37 +222,65 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn fill(server: &Server) -> Self {
-        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let store = Store::new(directory.path().into());
-        let source = bundle_source(provided("EVENKEEL_TEST_BUNDLE").to_str().unwrap(), None).unwrap();
-        let request = AssetRequest::new(source);
-        let set = obtain(&store, &request, None, &Unobserved).unwrap();
-        let binary = |binary: &Binary| fs::read(store.path(&set.binaries[binary], binary.name())).unwrap();
-        let plugin = |name: &str| (name.into(), fs::read(store.path(&set.cni_plugins[name], name)).unwrap());
-
-        let own =
-            gzip(&tar([("node/bin/kubelet".into(), [binary(&Binary::Kubelet), "our own build".into()].concat())]));
+        let real = RealBinaries::unpack();
+        let kubelet = [real.binary(Binary::Kubelet), "our own build".into()].concat();
+        let own = gzip(&tar([("node/bin/kubelet".into(), kubelet)]));
         let own_digest = digest(&own);
         let mut paths = Vec::new();
         server.put(OWN_KUBELET, own);
         let mut config = format!(
-            "assets:\n  mirror: {}\n  programs:\n    kubelet:\n      url: {}\n      sha256: '{own_digest}'\n",
+            "kubernetes: {{version: {}}}\n\
+             assets:\n  mirror: {}\n  programs:\n    kubelet:\n      url: {}\n      sha256: '{own_digest}'\n",
+            real.set.kubernetes,
             server.url("mirror").replace("//", "//user:s3cret@"),
             server.url(OWN_KUBELET),
         );
-        for artifact in ARTIFACTS.into_iter().filter(|artifact| *artifact != Artifact::Kubelet) {
-            let version = releases::default_version(artifact, releases::UPSTREAM_KUBERNETES);
+        for artifact in real.artifacts().filter(|artifact| *artifact != Artifact::Kubelet) {
+            let version = releases::default_version(artifact, real.set.kubernetes);
             let path = format!("mirror/{}", releases::location(artifact, version, Arch::HOST));
-            let content = match releases::binaries(artifact) {
-                [] => gzip(&tar(REQUIRED_CNI_PLUGINS.map(plugin))),
-                [alone] if !path.ends_with("gz") => binary(alone),
-                binaries => gzip(&tar(binaries.iter().map(|one| (format!("bin/{}", one.name()), binary(one))))),
-            };
+            let content = real.download(artifact, &path);
             config += &format!("    {}: {{sha256: '{}'}}\n", releases::name(artifact), digest(&content));
             server.put(&path, content);
             paths.push(path);
         }
         Self { config, paths, own_digest }
+    }
+}
+
+/// The binaries of the bundle under test.
+pub struct RealBinaries {
+    pub set: AssetSet,
+    store: Store,
+    _directory: tempfile::TempDir,
+}
+
+impl RealBinaries {
+    pub fn unpack() -> Self {
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let store = Store::new(directory.path().into());
+        let source = bundle_source(provided("EVENKEEL_TEST_BUNDLE").to_str().unwrap(), None).unwrap();
+        let set = obtain(&store, &AssetRequest::new(source), None, &Unobserved).unwrap();
+        Self { set, store, _directory: directory }
+    }
+
+    /// A bundle of the source `packages` has no crictl.
+    pub fn artifacts(&self) -> impl Iterator<Item = Artifact> {
+        ARTIFACTS.into_iter().filter(|artifact| self.set.version_of_artifact(*artifact).is_some())
+    }
+
+    fn binary(&self, binary: Binary) -> Vec<u8> {
+        fs::read(self.store.path(&self.set.binaries[&binary], binary.name())).unwrap()
+    }
+
+    /// Packed as upstream packs the file at `path`.
+    pub fn download(&self, artifact: Artifact, path: &str) -> Vec<u8> {
+        let plugin = |name: &str| (name.into(), fs::read(self.store.path(&self.set.cni_plugins[name], name)).unwrap());
+        let binaries = releases::binaries(artifact);
+        match binaries {
+            [] => gzip(&tar(REQUIRED_CNI_PLUGINS.map(plugin))),
+            [alone] if !path.ends_with("gz") => self.binary(*alone),
+            _ => gzip(&tar(binaries.iter().map(|one| (format!("bin/{}", one.name()), self.binary(*one))))),
+        }
     }
 }
 
