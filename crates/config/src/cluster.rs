@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
-    Addon, Components, Etcd, Host, ImageArchive, OwnKeys, Recycler, Secret, Sha256, Span, Tools, Version, schema,
+    Addon, Components, Etcd, Host, ImageArchive, OwnKeys, Recycler, Secret, Sha256, Span, Tools, VersionSpec, schema,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -88,8 +88,9 @@ pub enum LogFormat {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
-    /// The Kubernetes version. Default: the source's default when the cluster is created, which the cluster then keeps.
-    pub version: Option<Version>,
+    /// A release such as 1.36.2, or 1.36 for its newest patch. Default: the source's. The cluster keeps the release that
+    /// it got, until you upgrade it.
+    pub version: Option<VersionSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -234,7 +235,7 @@ pub struct Assets {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SourceName {
-    /// Each project's official release, checked against a pinned digest.
+    /// Each project's official release, checked against a pinned digest or its published checksum.
     Upstream,
     /// conda-forge's and the host's apt packages, unpacked and never installed.
     Packages,
@@ -256,6 +257,7 @@ pub enum Artifact {
     KubeProxy,
     Kubectl,
     Helm,
+    Crictl,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -263,9 +265,10 @@ pub enum Artifact {
 pub struct Download {
     /// The URL of the binary, or of an archive that holds it. Default: upstream's URL, or the mirror's.
     pub url: Option<Url>,
-    /// The download's digest. Required with `url`, and for a version that evenkeel has no pinned digest for.
+    /// The download's digest. Required with `url`. Default: the pinned one, or the checksum that the project publishes.
     pub sha256: Option<Sha256>,
-    pub version: Option<Version>,
+    /// A release, or a minor version for its newest patch. Default: the one that the cluster runs, or evenkeel's default.
+    pub version: Option<VersionSpec>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

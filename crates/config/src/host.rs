@@ -8,8 +8,8 @@ use url::Url;
 
 use crate::{Sha256, schema};
 
-/// The tools that every cluster has among its binaries.
-pub const BUILT_IN_TOOLS: [&str; 4] = ["kubectl", "helm", "etcdctl", "ctr"];
+/// The tools that a cluster has among its binaries. Only crictl may be missing.
+pub const BUILT_IN_TOOLS: [&str; 5] = ["kubectl", "helm", "etcdctl", "ctr", "crictl"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -65,7 +65,7 @@ pub struct Tools {
     /// The directory that tools are installed in.
     #[serde(rename = "folder")]
     pub directory: PathBuf,
-    /// The tools to install, by name. kubectl, helm, etcdctl and ctr come with the cluster, and need no `url`.
+    /// The tools to install, by name. kubectl, helm, etcdctl, ctr and crictl come with the cluster, and need no `url`.
     pub install: BTreeMap<String, Tool>,
 }
 

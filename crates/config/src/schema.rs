@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, js
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{API_VERSION, Arg, Cluster, Component, DatastoreName, Node, Sha256, Span, Version};
+use crate::{API_VERSION, Arg, Cluster, Component, DatastoreName, Node, Sha256, Span, VersionSpec};
 
 /// The format of a flag's value: one scalar, a list of them, or null.
 pub const FLAG_VALUES: &str = "flag-values";
@@ -48,7 +48,8 @@ macro_rules! written_as {
 
 written_as!(Cidr, {"type": "string", "format": "cidr", "pattern": "^[0-9a-fA-F.:]+/[0-9]+$"});
 written_as!(Text, {"type": ["string", "number", "boolean"]});
-written_as!(Version, {"type": "string", "format": "version", "pattern": "^v?[0-9]+\\.[0-9]+\\.[0-9]+$"});
+// An editor takes an unquoted 1.36 for a number. The loader reads its text, so 1.40 stays 1.40.
+written_as!(VersionSpec, {"type": ["string", "number"], "format": "version", "pattern": "^v?[0-9]+(\\.[0-9]+){1,2}$"});
 written_as!(Sha256, {"type": "string", "format": "sha256", "pattern": "^(sha256:)?[0-9a-fA-F]{64}$"});
 written_as!(Span, {"type": "string", "format": "time-span"});
 // Only these take overrides under `components`.
@@ -64,7 +65,7 @@ written_as!(Arg, {
 pub fn format_error(format: &str, text: &str) -> Option<String> {
     let shown = text.escape_debug();
     match format {
-        "version" => Version::from_str(text).err(),
+        "version" => VersionSpec::from_str(text).err(),
         "sha256" => Sha256::from_str(text).err(),
         "time-span" => Span::from_str(text).err(),
         "datastore-name" => DatastoreName::from_str(text).err(),

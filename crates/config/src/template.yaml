@@ -4,7 +4,7 @@ apiVersion: evenkeel/v1
 kind: Cluster
 name: evenkeel
 #kubernetes:
-#  version: 1.34.3
+#  version: 1.36                   # its newest patch; or name a release
 #api:
 #  extraNames: [k8s.example.com]   # further names and addresses for the API server's certificate
 network:

@@ -275,5 +275,6 @@ pub fn request(config: &Config, source: Source) -> AssetRequest {
     let kubernetes = config.cluster.kubernetes.version;
     let mirror = assets.mirror.clone();
     let binaries = assets.binaries.clone();
-    AssetRequest { source, kubernetes, mirror, binaries, extras: ExtraRequest::all(&config.cluster) }
+    let extras = ExtraRequest::all(&config.cluster);
+    AssetRequest { kubernetes, mirror, binaries, extras, ..AssetRequest::new(source) }
 }

@@ -172,6 +172,7 @@ impl Part {
             Binary::Containerd
             | Binary::ContainerdShimRuncV2
             | Binary::Ctr
+            | Binary::Crictl
             | Binary::Runc
             | Binary::Coredns
             | Binary::Kubelet

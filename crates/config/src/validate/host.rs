@@ -65,7 +65,7 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
         let at = format!("tools.install.{name}");
         if !names::is_label_value(name) || name.is_empty() || name.contains('.') {
             report.refuse(&at, names::is_not(name, "a tool's name"), "use letters, digits, `-` and `_`");
-        } else if BUILT_IN_TOOLS.contains(&name.as_str()) {
+        } else if BUILT_IN_TOOLS.contains(&name.as_str()) && !(name == "crictl" && tool.sha256.is_some()) {
             if tool.url.is_some() || tool.sha256.is_some() {
                 report.refuse(&at, "it is among the cluster's binaries", "choose another build under assets.programs");
             }
@@ -73,7 +73,7 @@ fn tools(tools: &Tools, config: &Config, report: &mut Report) {
             report.refuse(
                 &at,
                 "it needs `url` and `sha256`",
-                "only kubectl, helm, etcdctl and ctr come with the cluster",
+                "only kubectl, helm, etcdctl, ctr and crictl come with the cluster",
             );
         }
         if let Some(url) = &tool.url {

@@ -16,7 +16,7 @@ use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
 use crate::{Cluster, Config, Span, report::Report};
 
 /// The minor versions of Kubernetes 1 that flags and config files are rendered for.
-const KUBERNETES_MINORS: RangeInclusive<u32> = 32..=34;
+const KUBERNETES_MINORS: RangeInclusive<u32> = 32..=37;
 const LIFETIMES: RangeInclusive<Duration> = Duration::from_mins(1)..=Duration::from_hours(87_600);
 
 pub fn config(config: &Config, report: &mut Report) {

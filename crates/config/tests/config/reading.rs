@@ -12,7 +12,7 @@ fn every_field_is_read() {
     let cluster = &loaded.config.cluster;
     let node = &loaded.config.nodes[0];
     assert_eq!(loaded.warnings, []);
-    assert_eq!(cluster.kubernetes.version, Some(Version::new(1, 34, 3)));
+    assert_eq!(cluster.kubernetes.version, Some(Version::new(1, 34, 3).into()));
     assert_eq!(cluster.network.pod_cidrs, ["10.32.0.0/14".parse().unwrap()]);
     assert_eq!(cluster.certificates.lifetime.to_string(), "2160h");
     let registry = &cluster.registries["registry.example.com:5000"];
@@ -160,7 +160,8 @@ fn what_cannot_be_read_is_named() {
         ("taints: []", "a document with `kind: Node`"),
         ("network: {podCIDRs: 10.0.0.0/16}", "expected a list, found a single value"),
         ("network: {nodeCIDRMaskSizes: [/24]}", "`/24` is not a whole number"),
-        ("kubernetes: {version: 1.30}", "`1.30` is not a version"),
+        ("kubernetes: {version: 1.30}", "Kubernetes 1.30 is not supported"),
+        ("kubernetes: {version: latest}", "`latest` is not a version"),
         ("registries: {a: {plainHttp: yes}}", "write true or false"),
         ("components:\n  etcd:\n    args:\n      - --a=b", "c.yaml:3: components.etcd.args: expected a map"),
         ("components:\n  etcd:\n    args:\n      --debug:\n", "`true` for a switch"),

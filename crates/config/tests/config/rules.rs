@@ -147,6 +147,7 @@ fn directories_must_be_ours_alone() {
 fn sources() {
     refused(&[
         ("assets: {mirror: 'ftp://a/'}", "not an HTTP URL"),
+        (&format!("assets: {{programs: {{etcd: {{version: 3.6, sha256: '{:064}'}}}}}}", 0), "3.6 stands for several"),
         ("assets: {programs: {cni-plugins: {url: 'https://a/b'}}}", "assets.programs.cni-plugins: `url` needs"),
         ("registries: {'https://a': {}}", "no scheme or path"),
         ("registries: {../a: {}}", "not a registry's host"),
@@ -159,4 +160,14 @@ fn sources() {
         ("registries: {a: {ca: /etc/ca.pem}}", "name its file in `caFile`"),
         ("registries: {a: {caFile: ca.pem, plainHttp: true}}", "no use without TLS"),
     ]);
+}
+
+#[test]
+fn a_crictl_of_the_operator_s_own_is_still_a_tool() {
+    let own = format!("{{url: 'https://files.test/crictl', sha256: '{}'}}", "1".repeat(64));
+    let is_valid = |name: &str, tool: &str| {
+        evenkeel_config::load("", format!("tools: {{install: {{{name}: {tool}}}}}").as_bytes(), &|_| Ok(Vec::new()))
+            .is_ok()
+    };
+    assert_eq!([is_valid("crictl", "{}"), is_valid("crictl", &own), is_valid("ctr", &own)], [true, true, false]);
 }

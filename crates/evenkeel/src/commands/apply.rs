@@ -7,7 +7,7 @@ use std::{
 
 use evenkeel_agent::server::control::Request;
 use evenkeel_api::{assets::Source, node_state::generations::request};
-use evenkeel_config::{Loaded, Version};
+use evenkeel_config::{Loaded, VersionSpec};
 use evenkeel_plan::rollout::{
     diff::Secrecy,
     proposal::{Preview, ProposedGeneration},
@@ -62,9 +62,9 @@ pub struct Apply {
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true)
     .args(["kubernetes", "bundle", "source", "evenkeel"]))]
 pub struct Upgrade {
-    /// The Kubernetes release [default: the bundle's, or the present one]
+    /// The Kubernetes release, or a minor version for its newest patch [default: the bundle's, or the present one]
     #[arg(long, value_name = "VERSION")]
-    kubernetes: Option<Version>,
+    kubernetes: Option<VersionSpec>,
     #[command(flatten)]
     source: SourceFlags,
     /// Make this binary the agent on every node
@@ -178,19 +178,28 @@ impl Upgrade {
         let (request, mut assets) = match &now.assets {
             Some(assets) if keeps_binaries => (now.request.clone(), assets.clone()),
             _ => {
+                let keeps_others = source.is_none();
                 let mut request = request(&now.config, source.unwrap_or_else(|| now.request.source.clone()));
+                if keeps_others && let Some(assets) = &now.assets {
+                    request = request.keeping(&now.request, assets);
+                }
                 let is_bundle = matches!(request.source, Source::Bundle { .. });
                 let present = if is_bundle { None } else { now.assets.as_ref().map(|assets| assets.kubernetes) };
-                request.kubernetes = self.kubernetes.or(present);
-                if let Some(refusal) = self.kubernetes.and_then(|version| planner.basis.refuse_version(version)) {
-                    return Err(Failure::from(refusal).details(["nothing was changed".into()]).into_bad_input());
+                request.kubernetes = present.map(VersionSpec::from);
+                if let Some(wanted) = self.kubernetes {
+                    if let Some(refusal) = planner.basis.refuse_version(wanted.lowest()) {
+                        return Err(Failure::from(refusal).details(["nothing was changed".into()]).into_bad_input());
+                    }
+                    let store = evenkeel_assets::Store::new(planner.cluster.layout.store());
+                    let progress = super::assets::Progress::new();
+                    let version = evenkeel_assets::resolve_kubernetes(&store, &request, wanted, &progress)
+                        .map_err(|error| super::assets::failure(&error, &now.origins))?;
+                    request.kubernetes = Some(version.into());
                 }
                 let assets = planner.fetch(&proposed, &request, None)?;
                 // A config that names its version must keep naming the one that runs.
                 let named = &mut proposed.config.cluster.kubernetes.version;
-                if named.is_some() {
-                    *named = Some(assets.kubernetes);
-                }
+                *named = named.map(|named| named.follow(assets.kubernetes));
                 request.kubernetes = request.kubernetes.or(*named);
                 (request, assets)
             }

@@ -58,6 +58,7 @@ mod snapshots;
 mod supervision;
 mod tokens;
 mod upgrades;
+mod versions;
 mod volumes;
 mod wait;
 mod workloads;

@@ -3,6 +3,7 @@
 pub mod address_change;
 pub mod claims;
 pub mod conditions;
+pub mod end_of_life;
 pub mod heartbeat;
 pub mod identity;
 pub mod memory_reservation;

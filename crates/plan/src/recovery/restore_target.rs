@@ -131,7 +131,10 @@ pub fn continue_from(generation: &mut Generation, identity: &Identity, maker: &N
     let made = generation_of(maker);
     generation.number = made.number;
     if !matches!(generation.request.source, Source::Bundle { .. }) {
-        generation.request.kubernetes = made.assets.as_ref().map(|assets| assets.kubernetes);
+        generation.request.kubernetes = made.assets.as_ref().map(|assets| assets.kubernetes.into());
+    }
+    if let Some(assets) = &made.assets {
+        generation.request = generation.request.clone().keeping(&made.request, assets);
     }
     let own = Node { name: Some(identity.name.clone()), ..generation.node().cloned().unwrap_or_default() };
     let is_for_another_host = |(index, node): &(usize, &Node)| {
@@ -226,7 +229,7 @@ mod tests {
         let mut generation = running().generations.desired;
         continue_from(&mut generation, &Identity { name: "new".into(), address: [192, 0, 2, 9].into() }, &maker);
         assert_eq!(generation.config.nodes, ["new", "n2"].map(named));
-        assert_eq!(generation.request.kubernetes, maker.etcd.bootstrapped.map(|versions| versions.kubernetes));
+        assert_eq!(generation.request.kubernetes, maker.etcd.bootstrapped.map(|data| data.kubernetes.into()));
     }
 
     #[test]

@@ -102,7 +102,7 @@ fn same_document(one: &Node, other: &Node) -> bool {
 
 fn same_binaries(one: Option<&AssetSet>, other: Option<&AssetSet>) -> bool {
     match (one, other) {
-        (Some(AssetSet { binaries, cni_plugins, extras, arch: _, kubernetes: _ }), Some(other)) => {
+        (Some(AssetSet { binaries, cni_plugins, extras, releases: _, arch: _, kubernetes: _ }), Some(other)) => {
             *binaries == other.binaries && *cni_plugins == other.cni_plugins && *extras == other.extras
         }
         (one, other) => one.is_none() && other.is_none(),

@@ -43,12 +43,12 @@ pub fn needs_rollout(node: &NodeState, file: &Config, source: Option<Source>) ->
 
     let asks_for_other_version = match (file.cluster.kubernetes.version, &now.assets) {
         (Some(asked), Some(running)) => {
-            Some(asked) != now.config.cluster.kubernetes.version && asked != running.kubernetes
+            Some(asked) != now.config.cluster.kubernetes.version && !asked.matches(running.kubernetes)
         }
         _ => false,
     };
     let own_binaries = |config: &Config| {
-        Vec::from_iter(config.cluster.assets.binaries.iter().map(|(name, download)| (*name, download.sha256)))
+        Vec::from_iter(config.cluster.assets.binaries.iter().map(|(name, own)| (*name, own.sha256, own.version)))
     };
     let is_upgrade = asks_for_other_version
         || own_binaries(&next.config) != own_binaries(&now.config)

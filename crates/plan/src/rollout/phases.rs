@@ -80,7 +80,7 @@ pub fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
 /// Takes the binaries of `part` and of all earlier parts from `wanted`.
 fn move_binaries(assets: &mut AssetSet, wanted: &AssetSet, part: Part) {
     // The other fields change in the last phase.
-    let AssetSet { binaries, cni_plugins: _, extras: _, kubernetes: _, arch: _ } = wanted;
+    let AssetSet { binaries, cni_plugins: _, extras: _, releases: _, kubernetes: _, arch: _ } = wanted;
     let has_moved = |binary: &Binary| Part::of_binary(*binary) <= part;
     assets.binaries.retain(|binary, _| !has_moved(binary));
     assets.binaries.extend(binaries.clone().into_iter().filter(|(binary, _)| has_moved(binary)));

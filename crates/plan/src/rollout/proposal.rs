@@ -142,19 +142,17 @@ impl Basis {
     pub fn request(&self, config: &Config, source: Option<Source>) -> (AssetRequest, Option<AssetSet>) {
         let now = &self.spec;
         let running = now.assets.as_ref().map(|assets| assets.kubernetes);
-        let changed = changed_request(&now.config, &now.request, config, source, running);
+        let changed = changed_request(&now.config, &now.request, config, source, running, now.assets.as_ref());
         changed.map_or_else(|| (now.request.clone(), now.assets.clone()), |request| (request, None))
     }
 
     /// The cluster's present binaries, if the request differs only in tools and images, which must cause no upgrade.
     pub fn binaries_for(&self, request: &AssetRequest) -> Option<AssetSet> {
         let now = self.spec.assets.clone()?;
-        let core = |request: &AssetRequest| AssetRequest {
-            kubernetes: request.kubernetes.or(Some(now.kubernetes)),
-            extras: Vec::new(),
-            ..request.clone()
+        let core = |request: &AssetRequest| {
+            AssetRequest { extras: Vec::new(), ..request.clone() }.or_running(Some(now.kubernetes))
         };
-        if core(request) == core(&self.spec.request) { Some(now) } else { None }
+        if core(request).asks_the_same(&core(&self.spec.request)) { Some(now) } else { None }
     }
 
     /// Why Kubernetes cannot go to this version. It needs no binaries to say so.
@@ -169,7 +167,7 @@ impl Basis {
             refusals::in_cluster(&self.spec.config.cluster, &proposed.config.cluster, self.nodes.len(), controllers);
         if let Some(version) = proposed.config.cluster.kubernetes.version
             && Some(version) != self.spec.config.cluster.kubernetes.version
-            && let Some(Diagnosis { message, hint, .. }) = self.refuse_version(version)
+            && let Some(Diagnosis { message, hint, .. }) = self.refuse_version(version.lowest())
         {
             problems.push(Problem { hint, ..Problem::new("kubernetes.version", message) });
         }
@@ -270,7 +268,8 @@ impl Basis {
                 nodes.insert(node.identity.name.clone(), difference);
             }
         }
-        let is_the_same = (&target.config.cluster, &target.request) == (&base.config.cluster, &base.request)
+        let is_the_same = target.config.cluster == base.config.cluster
+            && target.request.asks_the_same(&base.request)
             && Some(&target.assets) == base.assets.as_ref()
             && target.given.is_empty();
         let unasked = self.nodes.iter().filter(|node| node.document.is_none());

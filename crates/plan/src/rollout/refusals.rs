@@ -226,9 +226,9 @@ pub fn of_local_change(
         problems.extend(of_unused_components(old, new, node.role));
         if next.request != node.generations.desired.request
             && let (Some(asked), Some(data)) = (next.request.kubernetes, node.etcd.bootstrapped)
-            && !data.kubernetes.same_minor(asked)
+            && !data.kubernetes.same_minor(asked.lowest())
         {
-            let versions = [data.kubernetes, asked].map(|version| version.to_string());
+            let versions = [data.kubernetes.to_string(), asked.to_string()];
             let why = "that takes an upgrade";
             problems.extend(immutable("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
         }

@@ -64,6 +64,7 @@ pub fn assets(versions: Versions) -> AssetSet {
         binaries,
         cni_plugins: BTreeMap::new(),
         extras: Vec::new(),
+        releases: BTreeMap::new(),
     }
 }
 

@@ -55,7 +55,7 @@ fn faults_of_the_whole_come_together_each_from_the_file_that_has_the_value() {
     ];
     let found = lines(&load(&Site::render(&files, Missing::Refuse)).unwrap_err());
     let wanted = [
-        "base/c.yaml:8: kubernetes.version: `1.30` is not a version",
+        "base/c.yaml:8: kubernetes.version: Kubernetes 1.30 is not supported",
         "own/c.yaml:5: network.serviceCIDRs: the pod range",
         "own/n.yaml:8: nodes.1.address: 192.0.2.1 is another Node's too",
         "own/n.yaml:10: evenkeel/Node/v1 `a` is already on line 2",

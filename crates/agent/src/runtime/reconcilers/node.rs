@@ -139,6 +139,9 @@ impl Reconcilers {
             warnings.extend(progress.done().into_iter().flatten().cloned());
         }
         warnings.extend(local.applied.iter().flat_map(|applied| applied.warnings.clone()));
+        if let Some((_, assets)) = local.node.generations.runnable() {
+            warnings.extend(evenkeel_plan::node::end_of_life::warnings(assets, crate::unix_time()));
+        }
         warnings.extend(self.volume_mounts.progress().done().into_iter().flatten().cloned());
         warnings.extend(metrics::warning(&self.metrics.progress()));
         warnings

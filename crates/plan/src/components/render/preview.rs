@@ -92,6 +92,7 @@ pub(super) fn with_placeholders<T>(
         binaries,
         cni_plugins: BTreeMap::new(),
         extras: Vec::new(),
+        releases: BTreeMap::new(),
     };
     secrets.complete(cluster, 0).and_then(|_| secrets.seed(cluster)).map_err(problems)?;
     let mut local_members = BTreeMap::from([(Component::Etcd, LocalMember::bootstrap())]);

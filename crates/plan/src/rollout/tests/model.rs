@@ -89,6 +89,7 @@ pub fn binaries(etcd: &str, kubernetes: &str) -> AssetSet {
         binaries,
         cni_plugins: BTreeMap::new(),
         extras: Vec::new(),
+        releases: BTreeMap::new(),
     }
 }
 
