@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use evenkeel_api::{membership::Membership, node_api::STATUS, rollout::Rollout};
+use evenkeel_api::{assets::Binary, membership::Membership, node_api::STATUS, rollout::Rollout};
 use evenkeel_plan::rollout::{
     advance::{self, Duty, ObservedNode, ObservedNodes},
     phases, view,
@@ -18,7 +18,7 @@ use tokio::{
 };
 use tracing::{debug, info};
 
-use super::secrets_rewrite;
+use super::{etcd_version, secrets_rewrite};
 use crate::{
     clients::{cluster_store::ClusterStore, node_api::ask_node},
     recovery::scheduled_backups,
@@ -140,13 +140,15 @@ async fn perform(cluster_store: &ClusterStore, duty: Duty) -> Result<String> {
             if base.keys.is_none() && target.keys.is_some() {
                 base.keys = Some(cluster_store.store_context()?.secrets.at_rest.clone());
             }
-            for phase in rollout.phases.iter().filter(|phase| phase.generation != rollout.target()) {
-                let spec = phases::mix(&base, &target, phase.part, phase.generation);
-                cluster_store.store_spec(&membership, phase.generation, &spec).await?;
+            for (number, spec) in phases::lay_out(&base, &target, &rollout.phases) {
+                cluster_store.store_spec(&membership, number, &spec).await?;
             }
             Ok(String::new())
         }
         Duty::BackUp => {
+            if rollout.phases.iter().take(rollout.phase).any(|past| past.one_way == Some(Binary::Etcd)) {
+                etcd_version::require_raised_cluster_version(&*cluster_store.clients().get()?).await?;
+            }
             let layout = cluster_store.layout().clone();
             spawn_blocking(move || scheduled_backups::make_now(&layout)).await?
         }

@@ -3,6 +3,7 @@
 pub mod agent_upgrade;
 pub mod assignment;
 pub mod coordinator;
+mod etcd_version;
 mod generations;
 pub mod record;
 pub mod routes;

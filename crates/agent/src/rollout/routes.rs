@@ -1,5 +1,7 @@
 //! Beginning, controlling and showing rollouts, and handing each node its generation.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, anyhow, ensure};
 use axum::{Json, extract::Path};
 use evenkeel_api::{
@@ -7,9 +9,10 @@ use evenkeel_api::{
     node_api::{self, Code},
     record::generations::{self, Made, Spec},
     rollout::{
-        messages::{Assignment, AssignmentRequest, RolloutCommand, RolloutRequest},
+        messages::{Assignment, AssignmentRequest, DeprecatedApi, RequestedApis, RolloutCommand, RolloutRequest},
         view::{GenerationInfo, View},
     },
+    status::Status,
 };
 use evenkeel_config::Node;
 use evenkeel_pki::SymmetricKey;
@@ -18,15 +21,18 @@ use evenkeel_plan::{
     rollout::{
         self, assignment,
         proposal::{Basis, NodeBasis},
-        refusals, view,
+        refusals, removed_apis, view,
     },
 };
 use evenkeel_transport::Refuse;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::join_all, stream};
 use tracing::info;
 
 use crate::{
-    clients::node_api::{ASKED_AT_ONCE, ask_node},
+    clients::{
+        Clients, RequestContext,
+        node_api::{ASKED_AT_ONCE, ask_node},
+    },
     runtime::leader::faults,
     server::routes::{Answer, Authenticated, Body},
     unix_time,
@@ -59,13 +65,41 @@ pub async fn basis(call: Authenticated) -> Answer<Basis> {
 }
 
 async fn node_basis(call: &Authenticated, member: &Member) -> NodeBasis {
-    let document = ask_node::<Node>(&call.store_context.key, member, node_api::DOCUMENT).await.ok();
+    let key = &call.store_context.key;
+    let document = ask_node::<Node>(key, member, node_api::DOCUMENT).await.ok();
+    let mut status = None;
+    if member.role == Role::Controller && document.is_some() {
+        status = ask_node::<Status>(key, member, node_api::STATUS).await.ok();
+    }
     NodeBasis {
         identity: member.identity.clone(),
         role: member.role,
         kubelet: member.rollout_progress.report.kubelet,
         document,
+        node_api: status.map(|status| status.agent.node_api),
     }
+}
+
+pub async fn deprecated_apis(call: Authenticated) -> Answer<RequestedApis> {
+    authorization::require_serving_controller(call.member()?)?;
+    let clients = call.cluster_store.clients().get()?;
+    let controllers = call.membership().controllers();
+    let requests: Vec<_> = controllers.iter().map(|member| requested_on(&clients, member)).collect();
+    let answers = join_all(requests).await;
+    let mut requested = RequestedApis::new();
+    for (member, answer) in controllers.into_iter().zip(answers) {
+        requested.insert(member.identity.name.clone(), answer.map_err(|error| format!("{error:#}")));
+    }
+    Ok(Json(requested))
+}
+
+/// Each API server counts for itself, so it is asked at its own address, and not through the balancer.
+async fn requested_on(clients: &Clients, controller: &Member) -> anyhow::Result<BTreeSet<DeprecatedApi>> {
+    const WHAT: &str = "read its metrics";
+    let address = controller.profile.endpoints.control_plane.context("its address is not known")?.api;
+    let response = clients.http.get(format!("https://{address}/metrics")).send().await.failed_to(WHAT)?;
+    let page = response.error_for_status().failed_to(WHAT)?.text().await.failed_to(WHAT)?;
+    Ok(removed_apis::in_metrics(&page))
 }
 
 async fn base(call: &Authenticated) -> anyhow::Result<Spec> {

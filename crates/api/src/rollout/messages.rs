@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use evenkeel_config::{Config, Node, Origins};
+use evenkeel_config::{Config, Node, Origins, Version};
 use evenkeel_pki::CertificateAuthority;
 use serde::{Deserialize, Serialize};
 
-use super::{Keys, RolloutOptions};
+use super::{Keys, RolloutOptions, Step};
 use crate::{
     assets::{AssetRequest, AssetSet},
     record::generations::Spec,
@@ -31,6 +31,9 @@ pub struct Assignment {
     pub assets: AssetSet,
     /// The binaries that it will run when the whole rollout is done.
     pub further: AssetSet,
+    /// The binaries of the steps on the way there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<AssetSet>,
     pub keys: Option<Keys>,
     pub trust: BTreeMap<CertificateAuthority, String>,
 }
@@ -62,16 +65,30 @@ pub struct Target {
     /// The documents that those nodes run until then.
     #[serde(default)]
     pub replaced: Vec<Node>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
 }
 
 impl Target {
     /// The generation that it makes of `base`, if that gets this number.
     pub fn after(&self, base: &Spec, number: u64) -> Spec {
-        let Self { config, origins, request, assets, given, replaced } = self.clone();
+        let Self { config, origins, request, assets, given, replaced, steps } = self.clone();
         let given = base.given.clone().into_iter().chain(given.into_iter().map(|name| (name, number))).collect();
         let keys = base.keys.clone();
-        Spec { config, origins, request, assets: Some(assets), given, replaced, keys, made: base.made.clone() }
+        Spec { config, origins, request, assets: Some(assets), given, replaced, steps, keys, made: base.made.clone() }
     }
+}
+
+/// By each controller's name: what its API server has been asked for since its start, or why it cannot say.
+pub type RequestedApis = BTreeMap<String, Result<BTreeSet<DeprecatedApi>, String>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeprecatedApi {
+    pub api_version: String,
+    pub resource: String,
+    /// The first release of Kubernetes that does not serve it.
+    pub removed_in: Version,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

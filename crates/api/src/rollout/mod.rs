@@ -4,14 +4,14 @@ pub mod messages;
 pub mod progress;
 pub mod view;
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
-use evenkeel_config::Component;
+use evenkeel_config::{Component, Version};
 use evenkeel_pki::{Keyring, SymmetricKey};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    assets::{self, Binary},
+    assets::{self, AssetSet, Binary, Source},
     diagnosis::Diagnosis,
     membership::Membership,
 };
@@ -127,6 +127,35 @@ pub struct RolloutPhase {
     pub one_way: Option<Binary>,
     #[serde(rename = "isCrossed")]
     pub is_irreversible: bool,
+    /// The index of its [`Step`]. Absent: it is in the last step, which leads to the target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<usize>,
+    /// The main binaries that it changes, with their new versions. Only an upgrade in several steps has them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub versions: BTreeMap<Binary, Version>,
+}
+
+impl fmt::Display for RolloutPhase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |(binary, version): (&Binary, &Version)| match self.part {
+            Part::Nodes => format!("{} {version}", binary.name()),
+            _ => version.to_string(),
+        };
+        let versions: Vec<_> = self.versions.iter().map(describe).collect();
+        if versions.is_empty() {
+            write!(f, "{}", self.part)
+        } else {
+            write!(f, "{} ({})", self.part, versions.join(", "))
+        }
+    }
+}
+
+/// Binaries that an upgrade goes through before those of its target. A step has phases, as a whole upgrade has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// Where its Kubernetes is from.
+    pub source: Source,
+    pub assets: AssetSet,
 }
 
 impl RolloutPhase {
@@ -172,6 +201,7 @@ impl Part {
             Binary::Containerd
             | Binary::ContainerdShimRuncV2
             | Binary::Ctr
+            | Binary::Crictl
             | Binary::Runc
             | Binary::Coredns
             | Binary::Kubelet

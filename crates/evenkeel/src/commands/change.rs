@@ -1,6 +1,7 @@
 //! What `diff`, `apply`, `upgrade` and `rollout undo` share: planning a change, and handing it to the cluster.
 
 pub mod removals;
+mod steps;
 
 use std::{path::Path, process::Command, time::Duration};
 
@@ -13,8 +14,8 @@ use evenkeel_api::{
     node_state::{NodeState, generations::Proposal},
     record::generations::Spec,
     rollout::{
-        RolloutOptions,
-        messages::{RolloutRequest, Target},
+        RolloutOptions, Step,
+        messages::{RequestedApis, RolloutRequest, Target},
         view::View,
     },
 };
@@ -26,7 +27,8 @@ use evenkeel_plan::{
     rollout::{
         diff::Secrecy,
         proposal::{Basis, Preview, ProposedGeneration},
-        refusals, skew,
+        refusals,
+        steps::refuse_too_long,
     },
 };
 
@@ -80,6 +82,11 @@ impl Change {
     }
 }
 
+/// For a change that is refused before it has begun.
+pub fn refused(why: Diagnosis) -> Failure {
+    Failure::from(why).details(["nothing was changed".into()]).into_bad_input()
+}
+
 /// Fetches a generation that the cluster has settled on.
 pub fn generation(cluster: &mut Cluster, number: u64) -> Result<Spec, Failure> {
     cluster.ask(async |client| client.get(&format!("{}/{number}", node_api::GENERATIONS)).await)
@@ -115,7 +122,8 @@ impl ChangePlanner {
                 .map_err(|error| super::assets::failure(&error, &proposed.origins))?,
             (None, None) => self.fetch(&proposed, &request, None)?,
         };
-        self.plan_change(proposed, request, assets)
+        let steps = self.steps_of_config(&proposed, &request, &assets)?;
+        self.plan_change(proposed, request, assets, steps)
     }
 
     /// Refuses what it can before anything is fetched.
@@ -172,7 +180,7 @@ impl ChangePlanner {
         }
     }
 
-    fn store(&self) -> Store {
+    pub fn store(&self) -> Store {
         Store::new(self.cluster.layout.store())
     }
 
@@ -181,16 +189,33 @@ impl ChangePlanner {
         proposed: ProposedGeneration,
         request: AssetRequest,
         assets: AssetSet,
+        steps: Vec<Step>,
     ) -> Result<Change, Failure> {
-        let kubelets = self.basis.nodes.iter().filter_map(|node| Some((node.identity.name.as_str(), node.kubelet?)));
-        let old = self.basis.spec.assets.as_ref().filter(|old| **old != assets);
-        if let Some(refusal) = old.and_then(|old| skew::refusals(old, &assets, kubelets).into_iter().next()) {
-            return Err(Failure::from(refusal).details(["nothing was changed".into()]).into_bad_input());
+        if let Some(why) = self.basis.refuse_binaries(&steps, &assets) {
+            return Err(refused(why));
         }
-        let target = self.basis.target(&proposed, request, assets);
+        let target = Target { steps, ..self.basis.target(&proposed, request, assets) };
         let preview = self.basis.preview(&proposed, &target, self.settled_config.as_ref(), self.secrecy);
-        let preview = preview.map_err(|problems| refusal(problems, &proposed.origins))?;
+        let mut preview = preview.map_err(|problems| refusal(problems, &proposed.origins))?;
+        if let Some(why) = refuse_too_long(&preview.phases) {
+            return Err(refused(why));
+        }
+        if let (Some(old), Some(new)) = (self.basis.api_server(), target.assets.version_of(Binary::KubeApiserver))
+            && !old.same_minor(new)
+        {
+            preview.add_removed_apis(&self.requested_apis()?, &target.config.cluster, new);
+        }
         Ok(Change { target, preview })
+    }
+
+    fn requested_apis(&self) -> Result<RequestedApis, Failure> {
+        let answer =
+            Cluster::as_controller()?.ask(async |client| match client.get(node_api::DEPRECATED_APIS).await {
+                Err(error) if !error.is_transient() => Ok(Err(error)),
+                answer => answer.map(Ok),
+            })?;
+        // A controller that cannot pass the question on counts as API servers that give no answer.
+        Ok(answer.unwrap_or_else(|error| [("each controller".into(), Err(error.to_string()))].into()))
     }
 
     /// Rolls a confirmed change out, and waits for the end. Returns false if nothing differs.

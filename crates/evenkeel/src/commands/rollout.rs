@@ -127,7 +127,7 @@ fn undo(cluster: &mut Cluster, to: Option<u64>, flags: &RolloutFlags, consent: &
     let proposed = planner.basis.propose_earlier(number, &earlier, &cluster.node.identity.name);
     planner.check(&proposed)?;
     let assets = planner.fetch(&proposed, &earlier.request, earlier.assets)?;
-    let change = planner.plan_change(proposed, earlier.request, assets)?;
+    let change = planner.plan_change(proposed, earlier.request, assets, Vec::new())?;
     if to.is_none() && planner.basis.rolling.is_none() {
         let made = last_command(&history).and_then(|generation| generation.made.as_ref());
         let command = made.map_or("up", |made| &made.command);

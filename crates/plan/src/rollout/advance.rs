@@ -6,13 +6,14 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use evenkeel_api::{
+    assets::Binary,
     membership::{Maintenance, Member, Membership, Phase, Role},
     rollout::{Backup, Part, Rollout, State, progress::Turn},
     status::Status,
 };
 use evenkeel_config::Component;
 
-use super::{cluster_rollback, turns};
+use super::{cluster_rollback, skew, turns};
 
 /// A node that is silent for this long is skipped, and catches up later.
 const AWAY_AFTER: Duration = Duration::from_secs(15);
@@ -269,8 +270,20 @@ fn why_unfinished(membership: &Membership, nodes: &ObservedNodes) -> Option<Stri
             return Some(format!("waiting for etcd and the API server on {}", member.identity.name));
         }
     }
+    if let Some(why) = kubelet_too_old_for_next_phase(membership) {
+        return Some(why);
+    }
     let is_tried = serving_controllers(membership).any(|member| member.rollout_progress.is_at(membership.goal()));
     if is_tried { None } else { Some("no controller is in service to try the change".into()) }
+}
+
+/// A node that is skipped in step after step falls too far behind. The present phase waits for it, because in the next
+/// one it could not catch up before the API servers have changed.
+fn kubelet_too_old_for_next_phase(membership: &Membership) -> Option<String> {
+    let rollout = membership.rollout()?;
+    let api = *rollout.phases.get(rollout.phase + 1)?.versions.get(&Binary::KubeApiserver)?;
+    let refusal = skew::kubelets_left_behind(api, skew::kubelets(membership)).next()?;
+    Some(format!("{}; {}", refusal.message, refusal.hint?))
 }
 
 fn finish_phase(membership: &mut Membership) {
@@ -280,7 +293,13 @@ fn finish_phase(membership: &mut Membership) {
     rollout.is_proven_on_worker = false;
     match rollout.state {
         State::RollingBack => rollout.state = State::RolledBack,
-        _ if rollout.phase + 1 < rollout.phases.len() => rollout.phase += 1,
+        _ if rollout.phase + 1 < rollout.phases.len() => {
+            rollout.phase += 1;
+            // A restore should not have to go back further than one step.
+            if rollout.phases[rollout.phase].step != rollout.phases[rollout.phase - 1].step {
+                rollout.backup = Backup::Due;
+            }
+        }
         _ => rollout.state = State::Done,
     }
     membership.generation = settled;

@@ -61,6 +61,8 @@ pub fn assign(
         let set = spec.assets.as_ref().map(|set| assets_for(role, set));
         set.ok_or_else(|| Code::Unavailable.because("the cluster has no binaries yet"))
     };
+    // Only a target has steps. Once it is the goal they are past, and the controllers may have removed their binaries.
+    let steps = if spec.steps.is_empty() { &destination.steps[..] } else { &[] };
     let mut secrets = secrets.clone();
     let trust = secrets.adopt(&spec.config.cluster).and_then(|_| trust_for(role, &secrets));
     Ok(Assignment {
@@ -74,6 +76,7 @@ pub fn assign(
         origins: documents.origins,
         assets: binaries(spec)?,
         further: binaries(destination)?,
+        steps: steps.iter().map(|step| assets_for(role, &step.assets)).collect(),
         keys: if role == Role::Controller { spec.keys.clone() } else { None },
         trust: trust.map_err(|error| Code::Unavailable.because(error.to_string()))?,
     })

@@ -1,19 +1,18 @@
 //! Starts a rollout, and takes the operator's commands for one that is under way.
 
 use evenkeel_api::{
-    assets::AssetSet,
     membership::{Membership, Role},
     node_api::{Code, Refusal},
     record::generations::{Made, Spec},
     rollout::{
-        self, Backup, Rollout, State,
-        messages::{RolloutCommand, RolloutRequest},
+        self, Backup, Rollout, RolloutPhase, State,
+        messages::{RolloutCommand, RolloutRequest, Target},
     },
 };
 use evenkeel_config::{Component, Config};
 use evenkeel_pki::{Keyring, SymmetricKey};
 
-use super::{cluster_rollback, phases, skew};
+use super::{cluster_rollback, phases, skew, steps};
 
 fn conflict(message: impl Into<String>, hint: impl Into<String>) -> Refusal {
     Code::Conflict.because(message).hint(hint)
@@ -43,12 +42,14 @@ pub fn begin(
     let first = membership.goal().newest + 1;
     let target = |number| match &request.target {
         Some(target) => target.after(base, number),
-        None => Spec { keys: Some(Keyring::of(new_key.clone())), replaced: Vec::new(), ..base.clone() },
+        None => {
+            Spec { keys: Some(Keyring::of(new_key.clone())), replaced: Vec::new(), steps: Vec::new(), ..base.clone() }
+        }
     };
     let phases = phases::between(base, &target(first), first, membership.halted_part());
     check_can_begin(membership, request, phases.iter().any(|phase| phase.part.needs_every_controller()))?;
     match &request.target {
-        Some(target) => check_skew(membership, base, &target.assets)?,
+        Some(target) => check_versions(membership, base, target, &phases)?,
         None => check_keys_are_ours(&base.config)?,
     }
     let newest = phases.last().map_or(first, |phase| phase.generation);
@@ -108,16 +109,18 @@ fn check_can_begin(
     Ok(())
 }
 
-fn check_skew(membership: &Membership, base: &Spec, new: &AssetSet) -> Result<(), Refusal> {
-    let members = membership.members.values();
-    let kubelets = members.filter_map(|member| Some((&*member.identity.name, member.rollout_progress.report.kubelet?)));
-    if let Some(old) = &base.assets
-        && old != new
-        && let Some(diagnosis) = skew::refusals(old, new, kubelets).into_iter().next()
-    {
-        return Err(Refusal { code: Code::Conflict, diagnosis });
+fn check_versions(
+    membership: &Membership,
+    base: &Spec,
+    target: &Target,
+    phases: &[RolloutPhase],
+) -> Result<(), Refusal> {
+    let Some(old) = &base.assets else { return Ok(()) };
+    let of_skew = skew::refusal_on_the_way(old, &target.steps, &target.assets, skew::kubelets(membership));
+    match of_skew.or_else(|| steps::refuse_too_long(phases)) {
+        Some(diagnosis) => Err(Refusal { code: Code::Conflict, diagnosis }),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn check_keys_are_ours(config: &Config) -> Result<(), Refusal> {

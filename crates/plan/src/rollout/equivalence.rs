@@ -39,7 +39,7 @@ pub(super) fn same_on_node(one: &Generation, other: &Generation) -> bool {
 /// Whether a phase of an upgrade would change nothing on any node, and can be left out.
 pub(super) fn same_in_cluster(one: &Spec, other: &Spec) -> bool {
     // The keys change only in a rotation, whose phases are fixed.
-    let Spec { config, assets, given, keys: _, request: _, origins: _, replaced: _, made: _ } = one;
+    let Spec { config, assets, given, keys: _, request: _, origins: _, replaced: _, steps: _, made: _ } = one;
     same_cluster(&config.cluster, &other.config.cluster, Scope::Cluster)
         && by_name(&config.nodes) == by_name(&other.config.nodes)
         && same_binaries(assets.as_ref(), other.assets.as_ref())
@@ -102,7 +102,7 @@ fn same_document(one: &Node, other: &Node) -> bool {
 
 fn same_binaries(one: Option<&AssetSet>, other: Option<&AssetSet>) -> bool {
     match (one, other) {
-        (Some(AssetSet { binaries, cni_plugins, extras, arch: _, kubernetes: _ }), Some(other)) => {
+        (Some(AssetSet { binaries, cni_plugins, extras, releases: _, arch: _, kubernetes: _ }), Some(other)) => {
             *binaries == other.binaries && *cni_plugins == other.cni_plugins && *extras == other.extras
         }
         (one, other) => one.is_none() && other.is_none(),

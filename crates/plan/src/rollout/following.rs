@@ -43,12 +43,12 @@ pub fn needs_rollout(node: &NodeState, file: &Config, source: Option<Source>) ->
 
     let asks_for_other_version = match (file.cluster.kubernetes.version, &now.assets) {
         (Some(asked), Some(running)) => {
-            Some(asked) != now.config.cluster.kubernetes.version && asked != running.kubernetes
+            Some(asked) != now.config.cluster.kubernetes.version && !asked.matches(running.kubernetes)
         }
         _ => false,
     };
     let own_binaries = |config: &Config| {
-        Vec::from_iter(config.cluster.assets.binaries.iter().map(|(name, download)| (*name, download.sha256)))
+        Vec::from_iter(config.cluster.assets.binaries.iter().map(|(name, own)| (*name, own.sha256, own.version)))
     };
     let is_upgrade = asks_for_other_version
         || own_binaries(&next.config) != own_binaries(&now.config)
@@ -109,17 +109,26 @@ pub fn candidate(node: &NodeState, assignment: Option<&Assignment>) -> Result<Ca
     // A worker's config has no CAs, so a changed one shows only here.
     let has_new_trust = node.role == Role::Worker && trust != node.trust;
     let differs = has_new_trust || !equivalence::same_on_node(now, &generation);
-    Ok(Candidate {
-        effect: if differs { Some(effect) } else { None },
-        binaries: generation.assets.iter().chain(assignment.map(|assignment| &assignment.further)).cloned().collect(),
-        trust,
-        generation,
-    })
+    let mut binaries = Vec::from_iter(generation.assets.clone());
+    if let Some(Assignment { steps, further, .. }) = assignment {
+        binaries.extend(steps.iter().chain([further]).cloned());
+    }
+    Ok(Candidate { effect: if differs { Some(effect) } else { None }, binaries, trust, generation })
 }
 
 fn generation_of(node: &NodeState, assignment: &Assignment) -> Generation {
-    let Assignment { generation: number, config, mut document, origins, request, assets, keys, further: _, trust: _ } =
-        assignment.clone();
+    let Assignment {
+        generation: number,
+        config,
+        mut document,
+        origins,
+        request,
+        assets,
+        keys,
+        further: _,
+        steps: _,
+        trust: _,
+    } = assignment.clone();
     let desired = &node.generations.desired;
     let base = node.generations.baseline().unwrap_or(desired);
     let mut documents = Documents { config, origins };

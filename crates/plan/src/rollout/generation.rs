@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use evenkeel_api::{
-    assets::{AssetRequest, Source},
+    assets::{AssetRequest, AssetSet, Source},
     membership::Identity,
     node_state::{
         NodeState,
@@ -17,20 +17,27 @@ use crate::membership::admission;
 
 /// The request for binaries that `config` makes, if it differs from `old_request`, which `old_config` made.
 ///
-/// With no version asked for, the cluster keeps the `running` one. Only a bundle says for itself what it holds.
+/// With no other version asked for, the cluster keeps the `running` Kubernetes, and the other releases among its
+/// `assets`. Only a bundle says for itself what it holds.
 pub(super) fn changed_request(
     old_config: &Config,
     old_request: &AssetRequest,
     config: &Config,
     source: Option<Source>,
     running: Option<Version>,
+    assets: Option<&AssetSet>,
 ) -> Option<AssetRequest> {
     let newly_named = source_in(config).filter(|source| source_in(old_config).as_ref() != Some(source));
-    let asked = request(config, source.or(newly_named).unwrap_or_else(|| old_request.source.clone()));
-    let pinned =
-        |request: &AssetRequest| AssetRequest { kubernetes: request.kubernetes.or(running), ..request.clone() };
-    if pinned(&asked) == pinned(old_request) {
+    let mut asked = request(config, source.or(newly_named).unwrap_or_else(|| old_request.source.clone()));
+    let pinned = |request: &AssetRequest| request.clone().or_running(running);
+    if pinned(&asked).asks_the_same(&pinned(old_request)) {
         return None;
+    }
+    match assets {
+        Some(assets) => asked = asked.keeping(old_request, assets),
+        // The fetch for the old request has not ended.
+        None if asked.source == old_request.source => asked.kept = old_request.kept.clone(),
+        None => {}
     }
     if matches!(asked.source, Source::Bundle { .. }) { Some(asked) } else { Some(pinned(&asked)) }
 }
@@ -59,12 +66,13 @@ pub fn next_generation(node: &NodeState, mut proposal: Proposal) -> Generation {
         .map(|(_, assets)| assets.kubernetes)
         .or(node.etcd.bootstrapped.map(|data| data.kubernetes));
     let Proposal { config, document, origins, source } = proposal;
-    let changed = |running| changed_request(&now.config, &now.request, &config, source.clone(), running);
-    let (request, assets) = match changed(running) {
+    let changed =
+        |running, assets| changed_request(&now.config, &now.request, &config, source.clone(), running, assets);
+    let (request, assets) = match changed(running, now.assets.as_ref()) {
         None => (now.request.clone(), now.assets.clone()),
         Some(pinned) if node.is_bootstrapped() => (pinned, None),
         // Until the bootstrap, the cluster has no version to keep.
-        Some(pinned) => (changed(None).unwrap_or(pinned), None),
+        Some(pinned) => (changed(None, None).unwrap_or(pinned), None),
     };
     let next = Generation { config, document, origins, request, assets, ..now.clone() };
     if (&next.config, next.document, &next.request) == (&now.config, now.document, &now.request) {
@@ -107,7 +115,7 @@ pub fn accept(
 #[cfg(test)]
 pub(crate) mod tests {
     use evenkeel_api::{
-        assets::{Arch, Asset, AssetSet, Binary},
+        assets::{Arch, Asset, Binary},
         diagnosis::Diagnosis,
         node_state::{NodeCredentials, local_etcd::DataVersions},
     };
@@ -134,6 +142,7 @@ pub(crate) mod tests {
             binaries,
             cni_plugins: BTreeMap::new(),
             extras: Vec::new(),
+            releases: BTreeMap::new(),
         }
     }
 
@@ -202,7 +211,7 @@ pub(crate) mod tests {
             next_generation(&state, proposal(|config| config.cluster.assets.mirror = "http://m.test".parse().ok()));
         assert_eq!(
             (mirrored.request.source, mirrored.request.kubernetes),
-            (Source::Packages, Some(Version::new(1, 34, 3)))
+            (Source::Packages, Some(Version::new(1, 34, 3).into()))
         );
         assert_eq!(mirrored.assets, None);
     }
@@ -237,7 +246,8 @@ pub(crate) mod tests {
         state.generations.last_good = None;
         let mirror = |url: &str| proposal(|config| config.cluster.assets.mirror = url.parse().ok());
         state.generations.desired = next_generation(&state, mirror("http://dead.test"));
-        assert_eq!(next_generation(&state, mirror("http://m.test")).request.kubernetes, Some(Version::new(1, 34, 3)));
+        let request = next_generation(&state, mirror("http://m.test")).request;
+        assert_eq!(request.kubernetes, Some(Version::new(1, 34, 3).into()));
         assert!(refusals::refuse_assets(&state, &assets(Version::new(3, 4, 23))).is_some());
     }
 
@@ -248,7 +258,7 @@ pub(crate) mod tests {
             &state,
             proposal(|config| {
                 config.cluster.network.pod_cidrs = vec!["10.1.0.0/16".parse().unwrap()];
-                config.cluster.kubernetes.version = Some(Version::new(1, 35, 0));
+                config.cluster.kubernetes.version = Some(Version::new(1, 35, 0).into());
             }),
         );
         let paths: Vec<_> = refusals::of_local_change(&state, &next, &state.identity, true)

@@ -10,6 +10,7 @@
 //! | who | decides | in |
 //! |---|---|---|
 //! | the command | the next generation, and what differs | [`proposal`], [`diff`], [`undo`], [`generation`] |
+//! | the command | the releases that an upgrade goes through, and the APIs that it removes | [`steps`], [`removed_apis`] |
 //! | the command and each node | which changes are refused | [`refusals`], [`skew`] |
 //! | a controller | the phases, and what each node is given | [`begin`], [`phases`], [`assignment`] |
 //! | the leader | whose turn it is, and when a phase is done | [`advance`], `turns` |
@@ -31,9 +32,11 @@ pub mod phases;
 pub mod plan_text;
 pub mod proposal;
 pub mod refusals;
+pub mod removed_apis;
 mod reports;
 mod settings;
 pub mod skew;
+pub mod steps;
 #[cfg(test)]
 mod tests;
 mod turns;

@@ -1,16 +1,70 @@
-//! Splits a change into the steps that upstream supports, and makes a whole generation of each.
+//! Splits a change into the phases that upstream supports, and makes a whole generation of each.
+
+use std::collections::BTreeMap;
 
 use evenkeel_api::{
     assets::{AssetSet, Binary},
     record::generations::Spec,
-    rollout::{Part, RolloutPhase},
+    rollout::{Part, RolloutPhase, Step},
 };
+use evenkeel_config::Version;
 use evenkeel_pki::Keyring;
 
 use super::{equivalence, settings};
 
 /// The phases from `base` to `target`, numbered from `first`. `halted` is the part in which `base` has halted.
-pub fn between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> Vec<RolloutPhase> {
+pub fn between(base: &Spec, target: &Spec, first: u64, mut halted: Option<Part>) -> Vec<RolloutPhase> {
+    let mut phases = Vec::new();
+    for step in (0..target.steps.len()).map(Some).chain([None]) {
+        let [from, to] = ends_of_step(base, target, step);
+        for part in parts_between(&from, &to, first, halted.take()) {
+            phases.push(RolloutPhase {
+                generation: first + phases.len() as u64,
+                part,
+                one_way: one_way_binary(&from, &to, part),
+                is_irreversible: false,
+                step,
+                versions: if target.steps.is_empty() { BTreeMap::new() } else { new_versions(&from, &to, part) },
+            });
+        }
+    }
+    phases
+}
+
+/// The generation of each phase but the last, whose generation is `target`. Each comes with its number.
+pub fn lay_out(base: &Spec, target: &Spec, phases: &[RolloutPhase]) -> impl Iterator<Item = (u64, Spec)> {
+    phases.iter().zip(phases.iter().skip(1)).map(move |(phase, next)| {
+        let [from, to] = ends_of_step(base, target, phase.step);
+        let spec = if next.step == phase.step { mix(&from, &to, phase.part, phase.generation) } else { to };
+        (phase.generation, spec)
+    })
+}
+
+/// The generations before and after a step.
+fn ends_of_step(base: &Spec, target: &Spec, step: Option<usize>) -> [Spec; 2] {
+    let index = step.unwrap_or(target.steps.len());
+    let after = |index: usize| Some(after_step(base, target, target.steps.get(index)?));
+    let from = index.checked_sub(1).and_then(after).unwrap_or_else(|| base.clone());
+    [from, after(index).unwrap_or_else(|| target.clone())]
+}
+
+/// An abort or a failure can leave the cluster here, so the config and the request must name what then runs.
+fn after_step(base: &Spec, target: &Spec, Step { source, assets }: &Step) -> Spec {
+    let mut spec = Spec {
+        assets: Some(assets.clone()),
+        made: target.made.clone(),
+        replaced: target.replaced.clone(),
+        steps: Vec::new(),
+        ..base.clone()
+    };
+    let named = &mut spec.config.cluster.kubernetes.version;
+    *named = named.map(|named| named.follow(assets.kubernetes));
+    spec.request.kubernetes = spec.request.kubernetes.and(Some(assets.kubernetes.into()));
+    spec.request.source = source.clone();
+    spec
+}
+
+fn parts_between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> Vec<Part> {
     let mut parts = Vec::new();
     if base.keys != target.keys {
         parts.extend(Part::OF_A_ROTATION);
@@ -34,13 +88,23 @@ pub fn between(base: &Spec, target: &Spec, first: u64, halted: Option<Part>) -> 
     {
         parts.insert(0, halted);
     }
-    let phase = |(part, generation)| RolloutPhase {
-        generation,
-        part,
-        one_way: one_way_binary(base, target, part),
-        is_irreversible: false,
-    };
-    parts.into_iter().zip(first..).map(phase).collect()
+    parts
+}
+
+/// The versions that tell this part's phase from those of the other steps.
+fn new_versions(base: &Spec, target: &Spec, part: Part) -> BTreeMap<Binary, Version> {
+    let main =
+        [Binary::Etcd, Binary::KubeApiserver, Binary::KubeControllerManager, Binary::Containerd, Binary::Kubelet];
+    let mut versions = BTreeMap::new();
+    for binary in main.into_iter().filter(|binary| Part::of_binary(*binary) == part) {
+        let [was, is] = [base, target].map(|spec| spec.assets.as_ref()?.version_of(binary));
+        if let Some(version) = is
+            && was != is
+        {
+            versions.insert(binary, version);
+        }
+    }
+    versions
 }
 
 /// The binary of this part that cannot be downgraded once its new minor version has run.
@@ -51,13 +115,13 @@ fn one_way_binary(base: &Spec, target: &Spec, part: Part) -> Option<Binary> {
     if from.same_minor(to) { None } else { Some(binary) }
 }
 
-/// The generation of a phase that is not the last. A binary and its flags change together, as either may need the other.
-pub fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
+/// The generation of a phase within a step. A binary and its flags change together, as either may need the other.
+fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
     // Without `..`, so that a new field must say whether a phase takes it from the base or from the target.
-    let Spec { config, origins, given, request, assets, keys, made: _, replaced: _ } = base.clone();
+    let Spec { config, origins, given, request, assets, keys, made: _, replaced: _, steps: _ } = base.clone();
     let made = target.made.clone();
     let replaced = target.replaced.clone();
-    let mut spec = Spec { config, origins, given, request, assets, keys, made, replaced };
+    let mut spec = Spec { config, origins, given, request, assets, keys, made, replaced, steps: Vec::new() };
     match (part, &base.keys, &target.keys) {
         (Part::AcceptKey, Some(old), Some(new)) => {
             let accepted = old.accepted.iter().chain([&new.active]).cloned().collect();
@@ -80,7 +144,7 @@ pub fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
 /// Takes the binaries of `part` and of all earlier parts from `wanted`.
 fn move_binaries(assets: &mut AssetSet, wanted: &AssetSet, part: Part) {
     // The other fields change in the last phase.
-    let AssetSet { binaries, cni_plugins: _, extras: _, kubernetes: _, arch: _ } = wanted;
+    let AssetSet { binaries, cni_plugins: _, extras: _, releases: _, kubernetes: _, arch: _ } = wanted;
     let has_moved = |binary: &Binary| Part::of_binary(*binary) <= part;
     assets.binaries.retain(|binary, _| !has_moved(binary));
     assets.binaries.extend(binaries.clone().into_iter().filter(|(binary, _)| has_moved(binary)));

@@ -8,9 +8,9 @@ use super::{diff::Difference, proposal::Preview};
 
 pub fn phase_lines(phases: &[RolloutPhase]) -> Vec<String> {
     let line = |(phase, number): (&RolloutPhase, usize)| match phase.point_of_no_return() {
-        Some(_) if phase.is_irreversible => format!("{number}. {}: past its point of no return", phase.part),
-        Some(when) => format!("{number}. {}: point of no return {when}", phase.part),
-        None => format!("{number}. {}", phase.part),
+        Some(_) if phase.is_irreversible => format!("{number}. {phase}: past its point of no return"),
+        Some(when) => format!("{number}. {phase}: point of no return {when}"),
+        None => format!("{number}. {phase}"),
     };
     phases.iter().zip(1..).map(line).collect()
 }
@@ -73,6 +73,12 @@ impl Preview {
         }
         if self.nodes.values().all(|difference| difference.restarts.is_empty()) {
             text += "No component restarts.\n";
+        }
+        if self.phases.iter().any(|phase| phase.step.is_some()) {
+            text += "The upgrade has several steps. Each begins with a backup.\n";
+        }
+        for warning in &self.warnings {
+            let _ = writeln!(text, "{warning}");
         }
         if !self.unasked.is_empty() {
             let _ = writeln!(text, "These nodes do not answer, and may differ in more: {}.", self.unasked.join(", "));

@@ -7,7 +7,7 @@ use evenkeel_api::{
     diagnosis::Diagnosis,
     membership::{Identity, Role},
     record::generations::Spec,
-    rollout::{self, RolloutPhase, messages::Target},
+    rollout::{self, RolloutPhase, Step, messages::Target},
 };
 use evenkeel_config::{Cluster, Config, Node, Origins, Problem, Version};
 use serde::{Deserialize, Serialize};
@@ -19,12 +19,15 @@ use super::{
         summary::{self, Summary},
     },
     generation::changed_request,
-    phases, refusals, skew,
+    phases, refusals, skew, steps,
 };
 use crate::{
     components::render::preview::Side,
     membership::admission::{assets_for, config_for, document_for},
 };
+
+/// The version of the node API from which a controller knows that an upgrade can have steps.
+const NODE_API_WITH_STEPS: u32 = 2;
 
 /// What a change starts from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +52,8 @@ pub struct NodeBasis {
     pub kubelet: Option<Version>,
     /// The Node document that it runs, which `up` may have changed there. Absent: its agent does not answer.
     pub document: Option<Node>,
+    /// The version of the node API on a controller that answers.
+    pub node_api: Option<u32>,
 }
 
 /// A target whose binaries are not known yet.
@@ -74,6 +79,9 @@ pub struct Preview {
     pub unasked: Vec<String>,
     /// The names of documents for nodes that have not joined.
     pub unjoined: Vec<String>,
+    /// Whole sentences.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     pub summary: Summary,
 }
 
@@ -142,24 +150,48 @@ impl Basis {
     pub fn request(&self, config: &Config, source: Option<Source>) -> (AssetRequest, Option<AssetSet>) {
         let now = &self.spec;
         let running = now.assets.as_ref().map(|assets| assets.kubernetes);
-        let changed = changed_request(&now.config, &now.request, config, source, running);
-        changed.map_or_else(|| (now.request.clone(), now.assets.clone()), |request| (request, None))
+        let changed = changed_request(&now.config, &now.request, config, source, running, now.assets.as_ref());
+        let Some(mut request) = changed else { return (now.request.clone(), now.assets.clone()) };
+        if let Some(assets) = &now.assets {
+            steps::drop_outdated_releases(&mut request, assets);
+        }
+        (request, None)
     }
 
     /// The cluster's present binaries, if the request differs only in tools and images, which must cause no upgrade.
     pub fn binaries_for(&self, request: &AssetRequest) -> Option<AssetSet> {
         let now = self.spec.assets.clone()?;
-        let core = |request: &AssetRequest| AssetRequest {
-            kubernetes: request.kubernetes.or(Some(now.kubernetes)),
-            extras: Vec::new(),
-            ..request.clone()
+        let core = |request: &AssetRequest| {
+            AssetRequest { extras: Vec::new(), ..request.clone() }.or_running(Some(now.kubernetes))
         };
-        if core(request) == core(&self.spec.request) { Some(now) } else { None }
+        if core(request).asks_the_same(&core(&self.spec.request)) { Some(now) } else { None }
     }
 
-    /// Why Kubernetes cannot go to this version. It needs no binaries to say so.
+    pub fn api_server(&self) -> Option<Version> {
+        self.spec.assets.as_ref()?.version_of(Binary::KubeApiserver)
+    }
+
+    /// Why no upgrade leads to this version of Kubernetes. It needs no binaries to say so.
     pub fn refuse_version(&self, version: Version) -> Option<Diagnosis> {
-        skew::step("Kubernetes", self.spec.assets.as_ref()?.version_of(Binary::KubeApiserver)?, version)
+        skew::going_back("Kubernetes", self.api_server()?, version)
+    }
+
+    /// Why the cluster cannot go through `steps` to these binaries.
+    pub fn refuse_binaries(&self, steps: &[Step], assets: &AssetSet) -> Option<Diagnosis> {
+        // Any controller may come to lead the rollout, and one that does not know of the steps would skip them.
+        let mut controllers = self.nodes.iter().filter(|node| node.role == Role::Controller);
+        if !steps.is_empty()
+            && let Some(controller) = controllers.find(|node| node.node_api < Some(NODE_API_WITH_STEPS))
+        {
+            let name = &controller.identity.name;
+            let message =
+                format!("this upgrade has several steps, and {name} does not answer or runs an older evenkeel");
+            return Some(
+                Diagnosis::new(message).hint("bring it back, or first run `evenkeel upgrade --evenkeel FILE`"),
+            );
+        }
+        let kubelets = self.nodes.iter().filter_map(|node| Some((node.identity.name.as_str(), node.kubelet?)));
+        skew::refusal_on_the_way(self.spec.assets.as_ref()?, steps, assets, kubelets)
     }
 
     /// What a live cluster cannot take from the config.
@@ -169,7 +201,8 @@ impl Basis {
             refusals::in_cluster(&self.spec.config.cluster, &proposed.config.cluster, self.nodes.len(), controllers);
         if let Some(version) = proposed.config.cluster.kubernetes.version
             && Some(version) != self.spec.config.cluster.kubernetes.version
-            && let Some(Diagnosis { message, hint, .. }) = self.refuse_version(version)
+            && let Some(api) = self.api_server()
+            && let Some(Diagnosis { message, hint, .. }) = skew::kubernetes_step(api, version.lowest())
         {
             problems.push(Problem { hint, ..Problem::new("kubernetes.version", message) });
         }
@@ -242,6 +275,7 @@ impl Basis {
             assets,
             given: proposed.given.clone(),
             replaced: members.map(|node| self.document_of(node)).collect(),
+            steps: Vec::new(),
         }
     }
 
@@ -270,7 +304,8 @@ impl Basis {
                 nodes.insert(node.identity.name.clone(), difference);
             }
         }
-        let is_the_same = (&target.config.cluster, &target.request) == (&base.config.cluster, &base.request)
+        let is_the_same = target.config.cluster == base.config.cluster
+            && target.request.asks_the_same(&base.request)
             && Some(&target.assets) == base.assets.as_ref()
             && target.given.is_empty();
         let unasked = self.nodes.iter().filter(|node| node.document.is_none());
@@ -291,6 +326,7 @@ impl Basis {
             nodes,
             unasked: unasked.map(|node| node.identity.name.clone()).collect(),
             unjoined: proposed.given.iter().filter(is_no_node).cloned().collect(),
+            warnings: base.assets.iter().flat_map(|old| steps::warnings(old, &target.steps, &target.assets)).collect(),
             summary,
         })
     }

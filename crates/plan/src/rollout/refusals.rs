@@ -10,6 +10,7 @@ use evenkeel_api::{
 use evenkeel_config::{Cluster, Problem};
 use evenkeel_pki::{CertificateAuthority, Details, Secrets, own_signer, service_account_key};
 
+use super::skew;
 use crate::{
     components::render::{self, ClientEndpoint, preview::Side},
     membership::admission::components_for,
@@ -226,9 +227,9 @@ pub fn of_local_change(
         problems.extend(of_unused_components(old, new, node.role));
         if next.request != node.generations.desired.request
             && let (Some(asked), Some(data)) = (next.request.kubernetes, node.etcd.bootstrapped)
-            && !data.kubernetes.same_minor(asked)
+            && !data.kubernetes.same_minor(asked.lowest())
         {
-            let versions = [data.kubernetes, asked].map(|version| version.to_string());
+            let versions = [data.kubernetes.to_string(), asked.to_string()];
             let why = "that takes an upgrade";
             problems.extend(immutable("kubernetes.version", versions, why, "run `evenkeel upgrade` on a controller"));
         }
@@ -265,8 +266,13 @@ fn refuse_shared_change(node: &NodeState, next: &Generation) -> Option<Problem> 
     None
 }
 
-/// Refuses binaries that would change the stored data in a way that a rollback cannot undo.
+/// Refuses binaries that cannot run together, or would change the stored data in a way that a rollback cannot undo.
 pub fn refuse_assets(node: &NodeState, next: &AssetSet) -> Option<Diagnosis> {
+    let running = node.generations.last_good.as_ref().and_then(|good| good.assets.as_ref());
+    of_data_versions(node, next).or_else(|| skew::new_conflicts(running, next).into_iter().next())
+}
+
+fn of_data_versions(node: &NodeState, next: &AssetSet) -> Option<Diagnosis> {
     let now = node.etcd.bootstrapped?;
     let next = DataVersions::of(next)?;
     let steps = [("etcd", now.etcd, next.etcd), ("Kubernetes", now.kubernetes, next.kubernetes)];

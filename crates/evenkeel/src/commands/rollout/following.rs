@@ -26,7 +26,7 @@ pub fn await_end(cluster: &mut Cluster, view: View, timeout: Duration) -> Result
     if rollout.state != State::Done {
         let cause = rollout.failure.clone().unwrap_or_else(|| Diagnosis::new("the rollout has failed"));
         let what = match rollout.phases.get(rollout.phase) {
-            Some(phase) if rollout.phases.len() > 1 => format!("the phase `{}`", phase.part),
+            Some(phase) if rollout.phases.len() > 1 => format!("the phase `{phase}`"),
             _ => "the change".into(),
         };
         return Err(Failure::from(cause).details([match rollout.state {
@@ -108,7 +108,7 @@ fn progress(view: &View, rollout: &RolloutInfo) -> Vec<(String, String)> {
     if let Some(phase) = rollout.phases.get(rollout.phase)
         && rollout.phases.len() > 1
     {
-        lines.push((format!("phase {} of {}", rollout.phase + 1, rollout.phases.len()), phase.part.to_string()));
+        lines.push((format!("phase {} of {}", rollout.phase + 1, rollout.phases.len()), phase.to_string()));
     }
     lines.extend(rollout.backup.clone().map(|place| ("backup".into(), place)));
     if rollout.paused {

@@ -2,6 +2,7 @@
 
 use evenkeel_api::{
     membership::Role,
+    node_api,
     record::generations::Spec,
     rollout::{Part, State, messages::Target, view::GenerationInfo},
 };
@@ -25,6 +26,7 @@ fn basis(cluster: &Cluster) -> Basis {
         role: host.node.role,
         kubelet: None,
         document: Some(host.node.generations.desired.node().cloned().unwrap_or_default()),
+        node_api: Some(node_api::VERSION),
     });
     let generation = cluster.membership.basis();
     Basis { generation, spec: cluster.specs[&generation].clone(), nodes: nodes.collect(), rolling: None, halted: None }
@@ -43,7 +45,7 @@ fn target(cluster: &Cluster, propose: &ProposedGeneration) -> Target {
 /// With `kubernetes`, it is an upgrade too.
 fn apply(cluster: &mut Cluster, file: &str, kubernetes: &str) {
     let mut wanted = target(cluster, &propose(cluster, file));
-    upgrade("3.5.26", kubernetes)(&mut wanted);
+    upgrade("3.5.32", kubernetes)(&mut wanted);
     cluster.apply(|target| *target = wanted);
     cluster.settle();
 }

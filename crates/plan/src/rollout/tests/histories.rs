@@ -19,7 +19,7 @@ use crate::{
 
 const NODES: u8 = 6;
 const TARGETS: [(&str, &str); 4] =
-    [("3.6.0", "1.34.0"), ("3.5.26", "1.34.1"), ("3.6.0", "1.33.0"), ("3.5.26", "1.33.1")];
+    [("3.6.0", "1.34.0"), ("3.5.32", "1.34.1"), ("3.6.0", "1.33.0"), ("3.5.32", "1.33.1")];
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -125,9 +125,9 @@ fn any_history_keeps_the_invariants_and_ends_on_one_generation() {
 fn an_upgrade_after_a_halt_finishes_the_api_servers_first() {
     let mut cluster = Cluster::with_workers(0);
     cluster.host(2).fault = Some((2, Fault::Fails));
-    cluster.apply(upgrade("3.5.26", "1.34.0"));
+    cluster.apply(upgrade("3.5.32", "1.34.0"));
     cluster.settle();
-    cluster.apply(upgrade("3.5.26", "1.34.0"));
+    cluster.apply(upgrade("3.5.32", "1.34.0"));
     cluster.settle();
     assert_eq!(cluster.rollout().state, State::Done);
 }

@@ -1,6 +1,7 @@
 mod changes;
 mod histories;
 mod model;
+mod steps;
 
 use evenkeel_api::{
     assets::Binary,
@@ -48,7 +49,7 @@ fn a_failure_rolls_back_all_that_changed_and_touches_no_other() {
 fn a_failure_past_a_point_of_no_return_halts_until_it_is_resumed() {
     let mut cluster = Cluster::with_workers(1);
     cluster.host(2).fault = Some((2, Fault::Fails));
-    cluster.apply(upgrade("3.5.26", "1.34.0"));
+    cluster.apply(upgrade("3.5.32", "1.34.0"));
     cluster.settle();
     assert_eq!((cluster.rollout().state, cluster.running()), (State::Halted, vec![1, 1, 2, 1]));
     assert!(steer(&mut cluster.membership, RolloutCommand::Abort).is_err());
@@ -74,7 +75,7 @@ fn etcd_can_go_back_until_its_last_member_has_answered() {
 fn nothing_rolls_back_while_a_one_way_turn_has_no_outcome() {
     for (fault, state) in [(None, State::Halted), (Some((2, Fault::Fails)), State::RolledBack)] {
         let mut cluster = Cluster::with_workers(1);
-        cluster.apply(upgrade("3.5.26", "1.34.0"));
+        cluster.apply(upgrade("3.5.32", "1.34.0"));
         cluster.run_until(|cluster| cluster.hosts[&3].node.generations.is_unconfirmed());
         cluster.switch_off(3);
         cluster.host(4).fault = Some((2, Fault::Unfit));
@@ -122,7 +123,7 @@ fn a_node_that_reboots_in_its_turn_does_not_go_on_with_what_was_aborted_meanwhil
 fn etcd_is_not_restarted_when_that_would_cost_the_quorum() {
     let mut cluster = Cluster::with_workers(0);
     cluster.host(2).has_etcd = false;
-    cluster.apply(upgrade("3.5.27", "1.33.0"));
+    cluster.apply(upgrade("3.5.33", "1.33.0"));
     cluster.settle();
     // The one that is down already costs nothing.
     assert_eq!(cluster.running(), [1, 2, 1]);
@@ -191,7 +192,7 @@ fn each_phase_of_a_key_rotation_can_read_what_its_neighbours_write() {
 
 #[test]
 fn versions_outside_the_skew_rules_are_refused() {
-    let old = binaries("3.5.26", "1.33.2");
+    let old = binaries("3.5.32", "1.33.2");
     let with = |binary, version| {
         let mut set = old.clone();
         set.binaries.insert(binary, asset(version));
@@ -199,16 +200,21 @@ fn versions_outside_the_skew_rules_are_refused() {
     };
     for (old, new, words) in [
         (&old, binaries("3.6.0", "1.34.0"), None),
-        (&old, binaries("3.5.25", "1.33.1"), None),
+        (&old, binaries("3.5.31", "1.33.1"), None),
         (&old, with(Binary::Kubelet, "1.30.0"), None),
-        (&old, binaries("3.5.26", "1.35.0"), Some("Kubernetes cannot skip")),
-        (&old, binaries("3.5.26", "1.32.0"), Some("Kubernetes cannot go back")),
+        (&old, binaries("3.5.32", "1.35.0"), Some("Kubernetes cannot skip")),
+        (&old, binaries("3.5.32", "1.32.0"), Some("Kubernetes cannot go back")),
         (&old, binaries("3.7.0", "1.33.2"), Some("etcd cannot skip")),
         (&old, binaries("3.4.0", "1.33.2"), Some("etcd cannot go back")),
-        (&binaries("3.5.25", "1.33.2"), binaries("3.6.0", "1.33.2"), Some("etcd 3.5.25 is too old")),
+        (&binaries("3.5.31", "1.33.2"), binaries("3.6.0", "1.33.2"), Some("etcd 3.5.31 is too old")),
+        (&binaries("3.6.10", "1.33.2"), binaries("3.7.0", "1.33.2"), Some("etcd 3.6.10 is too old")),
+        (&binaries("3.6.11", "1.33.2"), binaries("3.7.0", "1.33.2"), None),
+        (&binaries("3.7.0", "1.33.2"), binaries("3.8.0", "1.33.2"), None),
+        (&old, with(Binary::Kubectl, "1.34.0"), None),
+        (&old, with(Binary::Kubectl, "1.31.0"), Some("kubectl 1.31.0 cannot work")),
         (&old, with(Binary::Kubelet, "1.34.0"), Some("kubelet 1.34.0 cannot run")),
         (&old, with(Binary::KubeProxy, "1.29.0"), Some("kube-proxy 1.29.0 cannot run")),
-        (&with(Binary::KubeScheduler, "1.32.0"), binaries("3.5.26", "1.34.0"), Some("kube-scheduler 1.32.0 cannot")),
+        (&with(Binary::KubeScheduler, "1.32.0"), binaries("3.5.32", "1.34.0"), Some("kube-scheduler 1.32.0 cannot")),
     ] {
         let found = skew::refusals(old, &new, std::iter::empty());
         assert_eq!(found.len(), words.iter().len(), "{words:?}: {found:?}");
@@ -220,14 +226,14 @@ fn versions_outside_the_skew_rules_are_refused() {
 fn the_kubelet_of_a_node_that_has_yet_to_catch_up_counts_for_the_skew() {
     let mut cluster = Cluster::with_workers(1);
     cluster.membership.members.values_mut().last().unwrap().rollout_progress.report.kubelet = "1.30.0".parse().ok();
-    let refusal = cluster.begin(&cluster.order(upgrade("3.5.26", "1.34.0"))).unwrap_err();
+    let refusal = cluster.begin(&cluster.order(upgrade("3.5.32", "1.34.0"))).unwrap_err();
     assert!(refusal.diagnosis.message.starts_with("n4 still runs the kubelet 1.30.0"), "{refusal:?}");
 }
 
 #[test]
 fn a_kubelet_that_reports_the_highest_version_is_not_behind() {
-    let old = binaries("3.5.26", "1.33.0");
-    let new = binaries("3.5.26", "1.34.0");
+    let old = binaries("3.5.32", "1.33.0");
+    let new = binaries("3.5.32", "1.34.0");
     assert!(skew::refusals(&old, &new, std::iter::once(("n4", Version::new(1, u32::MAX, 0)))).is_empty());
 }
 

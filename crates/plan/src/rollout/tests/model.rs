@@ -89,6 +89,7 @@ pub fn binaries(etcd: &str, kubernetes: &str) -> AssetSet {
         binaries,
         cni_plugins: BTreeMap::new(),
         extras: Vec::new(),
+        releases: BTreeMap::new(),
     }
 }
 
@@ -106,13 +107,22 @@ impl Cluster {
     pub fn with_workers(workers: u8) -> Self {
         let role = |number| if number <= 3 { Role::Controller } else { Role::Worker };
         let members: Vec<_> = (1..=3 + workers).map(|number| member(number, role(number), Phase::Member)).collect();
-        let set = binaries("3.5.26", "1.33.0");
+        let set = binaries("3.5.32", "1.33.0");
         let secrets = Secrets::generate(0).unwrap();
         let Generation { config, request, origins, .. } = running().generations.desired;
         let assets = Some(set.clone());
         let keys = Some(Keyring::of(SymmetricKey::generate().unwrap()));
-        let spec =
-            Spec { config, request, assets, origins, given: BTreeMap::new(), replaced: Vec::new(), keys, made: None };
+        let spec = Spec {
+            config,
+            request,
+            assets,
+            origins,
+            given: BTreeMap::new(),
+            replaced: Vec::new(),
+            steps: Vec::new(),
+            keys,
+            made: None,
+        };
         let host = |member: &Member| {
             let Member { id, identity, role, .. } = member.clone();
             let given = assign(member, AssignmentRequest { generation: 1, since: 0 }, &spec, &spec, &secrets).unwrap();
@@ -158,6 +168,7 @@ impl Cluster {
             assets: assets.unwrap(),
             given: Default::default(),
             replaced: Vec::new(),
+            steps: Vec::new(),
         };
         change(&mut target);
         let id = self.membership.revision.to_string();
@@ -278,10 +289,9 @@ impl Cluster {
         self.membership.revision += 1;
         if let Some(duty) = advance::advance(&mut self.membership, &seen, &leader.node.id, None) {
             let Rollout { id, from, phases, .. } = self.rollout().clone();
-            let (last, earlier) = phases.split_last().unwrap();
-            for phase in earlier.iter().filter(|_| duty == Duty::LayOut) {
-                let spec = phases::mix(&self.specs[&from], &self.specs[&last.generation], phase.part, phase.generation);
-                self.specs.insert(phase.generation, spec);
+            if duty == Duty::LayOut {
+                let [base, target] = [from, self.rollout().target()].map(|number| self.specs[&number].clone());
+                self.specs.extend(phases::lay_out(&base, &target, &phases));
             }
             advance::report_duty(&mut self.membership, &id, duty, Ok("n1:backup".into()));
         }
@@ -302,6 +312,10 @@ impl Cluster {
         };
         for binary in [Binary::KubeControllerManager, Binary::Kubelet] {
             assert!(minors(binary).max() <= minors(Binary::KubeApiserver).min(), "{binary:?} is ahead of the API");
+        }
+        let newest_api = minors(Binary::KubeApiserver).max().unwrap();
+        for (binary, most) in [(Binary::KubeApiserver, 1), (Binary::KubeControllerManager, 1), (Binary::Kubelet, 3)] {
+            assert!(minors(binary).min().unwrap() + most >= newest_api, "{binary:?} is too far behind the API");
         }
     }
 
