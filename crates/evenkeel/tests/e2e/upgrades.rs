@@ -1,6 +1,11 @@
-//! A cluster of Kubernetes 1.33 and etcd 3.4 gets the next minor version of each, and another evenkeel.
+//! A cluster of Kubernetes 1.32 or 1.33 and etcd 3.4 gets Kubernetes 1.34, etcd 3.5, and another evenkeel.
 
-use evenkeel_api::rollout::view::NodeProgress;
+use std::collections::BTreeSet;
+
+use evenkeel_api::{
+    layout::LOGS,
+    rollout::{State, view::NodeProgress},
+};
 use evenkeel_config::Component::{self, *};
 use evenkeel_lab::{Init, Running, Share, Spec};
 use serde_json::json;
@@ -10,7 +15,7 @@ use crate::{
     changes::removals,
     cluster::Cluster,
     fixtures::{BUSYBOX, assert_kept, start_writers, web},
-    harness::{BUNDLE, Node, TOOLS, await_output, expect, provided},
+    harness::{BUNDLE, CONFIG, Node, TOOLS, await_output, expect, finish, provided},
     key_rotation,
     rolling::finish_rollout,
     rollouts,
@@ -18,13 +23,35 @@ use crate::{
 };
 
 pub const OLDER_BUNDLE: &str = "/lab/1.33.bundle";
+const OLDEST_BUNDLE: &str = "/lab/1.32.bundle";
 const STORE: &str = "/var/lib/evenkeel/assets/sha256";
+/// 1.32 serves its validating admission policies on request, and 1.34 only its mutating ones.
+const BETA_API: &str = "admissionregistration.k8s.io/v1beta1";
 
-/// With `web` on every node, of which a budget keeps one pod at least.
-fn older_cluster(controllers: usize) -> Cluster {
-    let shares = vec![Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE)];
-    let cluster = Cluster::boot(Spec { hosts: controllers as u8 + 1, init: Init::Systemd, shares, ..Spec::default() });
+fn hosts_with_older_bundles(hosts: u8) -> Spec {
+    let shares = vec![
+        Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_32"), OLDEST_BUNDLE),
+        Share::read_only(provided("EVENKEEL_TEST_BUNDLE_1_33"), OLDER_BUNDLE),
+    ];
+    Spec { hosts, init: Init::Systemd, shares, ..Spec::default() }
+}
+
+fn cluster_on_1_32() -> Cluster {
+    let cluster = Cluster::boot(hosts_with_older_bundles(2));
+    let config = json!({"components": {"kube-apiserver": {"args": {"--runtime-config": format!("{BETA_API}=true")}}}});
+    cluster.node(1).host.write(CONFIG, config.to_string()).unwrap();
+    cluster.node(1).sh(&format!("evenkeel up --bundle {OLDEST_BUNDLE} -c cluster.yaml"));
+    with_a_worker_and_web(cluster, 1)
+}
+
+fn three_controllers_on_1_33() -> Cluster {
+    let cluster = Cluster::boot(hosts_with_older_bundles(4));
     cluster.node(1).sh(&format!("evenkeel up --bundle {OLDER_BUNDLE}"));
+    with_a_worker_and_web(cluster, 3)
+}
+
+/// `web` runs on every node, and a budget keeps one of its pods at least.
+fn with_a_worker_and_web(cluster: Cluster, controllers: usize) -> Cluster {
     let cluster = cluster.grown_to(controllers, 1);
     let admin = cluster.node(1);
     admin.await_taints("");
@@ -38,8 +65,9 @@ fn older_cluster(controllers: usize) -> Cluster {
 #[test]
 fn a_controller_and_a_worker_are_upgraded_and_changed() {
     scenarios!(
-        older_cluster(1),
-        kubernetes_and_etcd_are_upgraded,
+        cluster_on_1_32(),
+        a_missing_step_and_a_removed_api_are_named_beforehand,
+        one_command_leads_from_1_32_to_1_34,
         rollouts::what_a_live_cluster_cannot_take_is_refused,
         removals::a_flag_travels_with_its_file_and_undo_rolls_back_every_phase,
         rollouts::a_write_that_fails_is_the_reason_for_waiting,
@@ -54,13 +82,35 @@ fn a_controller_and_a_worker_are_upgraded_and_changed() {
 #[ignore = "a long variation: three controllers, and upgrades that fail or must wait"]
 fn three_controllers_and_a_worker_are_upgraded() {
     scenarios!(
-        older_cluster(3),
+        three_controllers_on_1_33(),
         a_failure_past_the_point_of_no_return_halts,
         a_broken_kubelet_is_rolled_back_and_the_control_plane_stays,
         a_budget_holds_the_kubelets_up_until_it_is_eased,
         a_broken_evenkeel_is_rolled_back,
         evenkeel_is_upgraded_and_no_component_restarts,
     );
+}
+
+#[test]
+#[ignore = "a long variation: a second upgrade across two minor versions"]
+fn an_upgrade_in_steps_outlives_its_command_and_a_power_cut() {
+    let node = Node::boot_with(hosts_with_older_bundles(1));
+    node.sh(&format!("evenkeel up --bundle {OLDEST_BUNDLE}"));
+    node.kubectl("create secret generic kept --from-literal key=value");
+    let upgrade = node.start(&format!("evenkeel upgrade --bundle {OLDER_BUNDLE} --bundle {BUNDLE}"));
+    await_output(&upgrade, "phase 2 of 7");
+    await_output(&upgrade, "phase 3 of 7");
+    node.host.power_off().unwrap();
+    assert_ne!(finish(upgrade).status, 0);
+    node.host.power_on().unwrap();
+
+    for phase in 3..7 {
+        node.await_rollout("the next phase", |view| view.rollout.iter().any(|rollout| rollout.phase >= phase));
+    }
+    node.await_rollout("its end", |view| view.rollout.iter().any(|rollout| rollout.state == State::Done));
+    node.await_recovery();
+    assert_minors(&[&node], &[KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet, KubeProxy], "1.34");
+    assert_eq!(node.kubectl("get secret kept -o jsonpath={.data.key}"), "dmFsdWU=");
 }
 
 /// An entry for `assets.programs`.
@@ -131,18 +181,52 @@ fn assert_all_is_new(cluster: &Cluster) {
     expect(admin.run(&format!("evenkeel upgrade --bundle {OLDER_BUNDLE}")), 2, &["cannot go back"]);
 }
 
-fn kubernetes_and_etcd_are_upgraded(cluster: &Cluster) {
+fn a_missing_step_and_a_removed_api_are_named_beforehand(cluster: &Cluster) {
+    let admin = cluster.node(1);
+    let generation = admin.rollout().generation;
+    let missing = ["evenkeel assets bundle --kubernetes 1.33 --output", "nothing was changed"];
+    expect(admin.run(&format!("evenkeel upgrade --bundle {BUNDLE}")), 2, &missing);
+
+    admin.kubectl(&format!("get --raw /apis/{BETA_API}/validatingadmissionpolicies"));
+    let removed =
+        format!("the API {BETA_API} validatingadmissionpolicies, which 1.34 no longer serves (requested on n1)");
+    let upgrade = format!("evenkeel upgrade --bundle {BUNDLE} --bundle {OLDER_BUNDLE}");
+    let plan = [
+        "kubelet: 1.32.",
+        "1. etcd (3.5.",
+        "): point of no return once every etcd member",
+        "2. API servers (1.33.",
+        ", kubelet 1.33.",
+        "5. API servers (1.34.",
+        "This skips containerd 2.0",
+        &removed,
+    ];
+    expect(admin.run(&format!("{upgrade} --dry-run")), 0, &plan);
+    expect(admin.run(&upgrade), 2, &[&format!("it removes {removed}"), "--yes", "nothing was changed"]);
+    assert_eq!(admin.rollout().generation, generation);
+}
+
+fn one_command_leads_from_1_32_to_1_34(cluster: &Cluster) {
     let admin = cluster.node(1);
     let members = cluster.members();
-    assert_minors(&members, &[Kubelet], "1.33");
+    assert_minors(&members, &[Kubelet], "1.32");
+    assert_minors(&members, &[Containerd], "1.6");
     assert_minors(&[admin], &[Etcd], "3.4");
-    let config = newer_etcd(admin).to_string();
-    let plan = ["kubelet: 1.33.4 -> 1.34.", "1. etcd: point of no return", "2. API servers: point of no return"];
-    expect(admin.try_with(&format!("diff --bundle {BUNDLE}"), &config), 0, &plan);
     under_load(cluster, || {
-        expect(admin.try_with(&format!("apply --bundle {BUNDLE}"), &config), 0, &["backup", "n2: draining"]);
+        let upgrade = admin.start(&format!("evenkeel upgrade --bundle {BUNDLE} --bundle {OLDER_BUNDLE} --yes"));
+        let finished = expect(finish_rollout(upgrade), 0, &["n2: draining", "phase 7 of 7"]);
+        let backups = finished.stderr.lines().filter(|line| line.starts_with("backup: "));
+        assert_eq!(BTreeSet::from_iter(backups).len(), 2, "{finished}");
     });
     assert_all_is_new(cluster);
+    assert!(members.iter().all(|node| minor(node, Containerd).starts_with("2.")));
+    admin.sh("evenkeel rollout history | grep -E 'earlier( +1.33.[0-9]+){2} '");
+    admin.sh(&format!("if grep 'without etcd.s cluster version' {LOGS}/agent.log; then exit 1; fi"));
+    expect(
+        admin.run(&format!("evenkeel kubectl get --raw /apis/{BETA_API}/validatingadmissionpolicies")),
+        1,
+        &["NotFound"],
+    );
 }
 
 /// The longest-serving controller is never the first to change, and gets a feature gate that 1.34 no longer has.
