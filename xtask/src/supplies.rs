@@ -92,7 +92,7 @@ fn has_package_managers() -> bool {
 }
 
 /// `option` is for `assets bundle`, and `name` tells it from other options in the cache.
-fn make_bundle(evenkeel: &Path, name: &str, option: Option<String>) -> Result<PathBuf> {
+pub fn make_bundle(evenkeel: &Path, name: &str, option: Option<String>) -> Result<PathBuf> {
     let from_packages = has_package_managers();
     let source = if from_packages { "packages" } else { "upstream" };
     // A change to the code that makes bundles must be tested with a bundle that it made.

@@ -69,6 +69,8 @@ pub const STEER: &str = "/v1/rollout/steer";
 pub const FAULT: &str = "/v1/rollout/fault";
 /// For controllers. GET gives the `Basis` of the next change.
 pub const BASIS: &str = "/v1/rollout/basis";
+/// For controllers. GET gives the `RequestedApis` of all API servers.
+pub const DEPRECATED_APIS: &str = "/v1/rollout/deprecated-apis";
 /// For controllers. GET lists `GenerationInfo`. GET `GENERATIONS/NUMBER` gives a `Spec` that has worked, without keys.
 pub const GENERATIONS: &str = "/v1/generations";
 /// For any member. POST `AssignmentRequest` gives its `Assignment`, and only that of the cluster's present goal.

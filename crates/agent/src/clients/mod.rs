@@ -110,16 +110,7 @@ impl SharedClients {
 impl Clients {
     pub fn new(access: Access) -> Result<Self> {
         let cas = CertificateDer::pem_slice_iter(access.api_trust.as_bytes()).collect::<Result<Vec<_>, _>>()?;
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(cas.iter().cloned());
-        let certificate = &access.api_login.certificate;
-        let key = access.api_login.key.expose();
-        let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes())?];
-        let tls =
-            ClientConfig::builder_with_provider(CryptoProvider::get_default().context("TLS is not set up")?.clone());
-        let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-        let tls = tls.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes())?)?;
-        let http = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).timeout(TIMEOUT).build()?;
+        let http = https_client(&access.api_trust, &access.api_login)?;
 
         let kube = |login: &Credential| {
             let mut config = kube::Config::new(format!("https://{}", access.api).parse()?);
@@ -192,6 +183,17 @@ impl EtcdAccess {
         let endpoint = endpoint.http2_keep_alive_interval(Duration::from_secs(6)).keep_alive_timeout(TIMEOUT / 2);
         Ok(Etcd::at(with_timeouts(endpoint)))
     }
+}
+
+/// Trusts only the CAs in `trust`, and shows the client certificate of `login`.
+pub fn https_client(trust: &str, login: &Credential) -> Result<reqwest::Client> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(trust.as_bytes()).collect::<Result<Vec<_>, _>>()?);
+    let chain = vec![CertificateDer::from_pem_slice(login.certificate.as_bytes())?];
+    let tls = ClientConfig::builder_with_provider(CryptoProvider::get_default().context("TLS is not set up")?.clone());
+    let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+    let tls = tls.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(login.key.expose().as_bytes())?)?;
+    Ok(reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).timeout(TIMEOUT).build()?)
 }
 
 pub fn set_up_tls() {

@@ -153,8 +153,9 @@ pub async fn asset(request: Authenticated, Path(digest): Path<String>, headers: 
     let mut name = admission::binary_named(role, &request.store_context.assets, sha256);
     for number in [membership.destination(), membership.goal().generation] {
         if name.is_none() {
-            let assets = request.cluster_store.spec(membership, number).await?.assets;
-            name = assets.and_then(|assets| admission::binary_named(role, &assets, sha256));
+            let spec = request.cluster_store.spec(membership, number).await?;
+            let mut sets = spec.assets.iter().chain(spec.steps.iter().map(|step| &step.assets));
+            name = sets.find_map(|assets| admission::binary_named(role, assets, sha256));
         }
     }
     let name = name.ok_or_else(|| Code::NotFound.because(format!("no binary of a {role} has the digest {sha256}")))?;

@@ -64,6 +64,7 @@ pub fn router(cluster_store: ClusterStore) -> Router {
         .route(node_api::ROLLOUT, get(rollout::routes::view).post(rollout::routes::begin))
         .route(node_api::STEER, post(rollout::routes::steer))
         .route(node_api::BASIS, get(rollout::routes::basis))
+        .route(node_api::DEPRECATED_APIS, get(rollout::routes::deprecated_apis))
         .route(node_api::GENERATIONS, get(rollout::routes::generations))
         .route(&format!("{}/{{number}}", node_api::GENERATIONS), get(rollout::routes::generation))
         .route(node_api::ASSIGNMENT, post(rollout::routes::assignment))

@@ -10,7 +10,7 @@ use super::{Entries, Error, Publication, Write, decode, encode, parse, write};
 use crate::{
     assets::{AssetRequest, AssetSet, Source},
     node_state::generations::Generation,
-    rollout::Keys,
+    rollout::{Keys, Step},
 };
 
 pub const CLUSTER: &str = "/evenkeel/cluster";
@@ -66,6 +66,9 @@ pub struct Spec {
     /// The Node documents that its command replaced, as the nodes ran them. `up` may have changed them there.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub replaced: Vec<Node>,
+    /// On the target of an upgrade: the steps before it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
     /// The keys that encrypt Secrets. Absent: those that the controllers have.
     pub keys: Option<Keys>,
     pub made: Option<Made>,
@@ -97,6 +100,7 @@ impl Spec {
             origins: Origins::default(),
             given: BTreeMap::new(),
             replaced: Vec::new(),
+            steps: Vec::new(),
             keys,
             made: None,
         }

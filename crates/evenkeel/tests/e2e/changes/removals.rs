@@ -60,8 +60,7 @@ pub fn a_flag_travels_with_its_file_and_undo_rolls_back_every_phase(cluster: &Cl
     admin.sh("cp /var/lib/evenkeel/bin/runc runc; echo another build >> runc");
     let sha256 = admin.sh("sha256sum runc | cut -c -64");
     config["assets"]["programs"]["runc"] = json!({"url": "file:///root/runc", "sha256": sha256});
-    config["components"]["kube-apiserver"] =
-        json!({"args": {"--admission-control-config-file": "/etc/admission.json"}});
+    config["components"]["kube-apiserver"]["args"]["--admission-control-config-file"] = json!("/etc/admission.json");
     let plugin = json!({"name": "PodSecurity", "path": "/etc/pod-security.json"});
     let admission =
         json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": [plugin]});

@@ -326,6 +326,7 @@ fn a_worker_is_offered_only_its_own_settings() {
         origins: Default::default(),
         given: Default::default(),
         replaced: Vec::new(),
+        steps: Vec::new(),
         keys: None,
         made: None,
     };
@@ -448,8 +449,17 @@ fn a_controller_reads_no_status_once_it_departs() {
 fn joins_wait_until_the_cluster_has_settled_on_a_generation() {
     let evenkeel_api::node_state::generations::Generation { config, request, assets, origins, .. } =
         running().generations.desired;
-    let spec =
-        Spec { config, request, assets, origins, given: BTreeMap::new(), replaced: Vec::new(), keys: None, made: None };
+    let spec = Spec {
+        config,
+        request,
+        assets,
+        origins,
+        given: BTreeMap::new(),
+        replaced: Vec::new(),
+        steps: Vec::new(),
+        keys: None,
+        made: None,
+    };
     let ask = |last_good: Option<u64>, is_rolling| {
         let head = Head { id: "c".into(), epoch: 1, generation: 2, last_good, worked: Vec::new() };
         spec_for_joiners(&head, last_good.map(|_| spec.clone()), is_rolling)
