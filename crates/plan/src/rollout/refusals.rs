@@ -10,6 +10,7 @@ use evenkeel_api::{
 use evenkeel_config::{Cluster, Problem};
 use evenkeel_pki::{CertificateAuthority, Details, Secrets, own_signer, service_account_key};
 
+use super::skew;
 use crate::{
     components::render::{self, ClientEndpoint, preview::Side},
     membership::admission::components_for,
@@ -265,8 +266,13 @@ fn refuse_shared_change(node: &NodeState, next: &Generation) -> Option<Problem> 
     None
 }
 
-/// Refuses binaries that would change the stored data in a way that a rollback cannot undo.
+/// Refuses binaries that cannot run together, or would change the stored data in a way that a rollback cannot undo.
 pub fn refuse_assets(node: &NodeState, next: &AssetSet) -> Option<Diagnosis> {
+    let running = node.generations.last_good.as_ref().and_then(|good| good.assets.as_ref());
+    of_data_versions(node, next).or_else(|| skew::new_conflicts(running, next).into_iter().next())
+}
+
+fn of_data_versions(node: &NodeState, next: &AssetSet) -> Option<Diagnosis> {
     let now = node.etcd.bootstrapped?;
     let next = DataVersions::of(next)?;
     let steps = [("etcd", now.etcd, next.etcd), ("Kubernetes", now.kubernetes, next.kubernetes)];
