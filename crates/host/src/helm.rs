@@ -88,8 +88,12 @@ impl<'a> Helm<'a> {
         }
         files::ensure_dir(&self.directory.join(PULLED), 0o700)?;
         for command in &pull.commands {
-            if let Err(error) = self.run(command, PULL_TIMEOUT)? {
-                return Ok(Err(error));
+            match self.run(command, PULL_TIMEOUT)? {
+                Ok(output) if helm::has_failed_to_update(&output) => {
+                    return Ok(Err(HelmError::Reported(helm::complaint(&output))));
+                }
+                Ok(_) => {}
+                Err(error) => return Ok(Err(error)),
             }
         }
         let archive = fs::read_dir(self.directory.join(PULLED))?.next().context("Helm has pulled nothing")??;

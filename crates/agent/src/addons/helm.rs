@@ -10,20 +10,20 @@ use std::{
 use anyhow::Result;
 use evenkeel_api::{assets::CHART_FILE, layout::RUN};
 use evenkeel_config::Version;
-use evenkeel_host::helm::{Helm, HelmResult};
-use evenkeel_plan::addons::helm::{Pull, VALUES};
+use evenkeel_host::helm::{Helm, HelmError, HelmResult};
+use evenkeel_plan::addons::{
+    crds,
+    helm::{Commands, Pull, VALUES},
+};
+use serde_json::Value;
 use tokio::task::spawn_blocking;
 
 /// Beyond the time that Helm itself is given for its hooks.
 const GRACE: Duration = Duration::from_secs(60);
-const KEPT_REVISIONS: &str = "--history-max=10";
 
 pub struct Release<'a> {
     pub binary: &'a Path,
-    pub kubeconfig: PathBuf,
-    pub name: &'a str,
-    pub namespace: &'a str,
-    pub timeout: Duration,
+    pub commands: Commands<'a>,
 }
 
 impl Release<'_> {
@@ -33,7 +33,7 @@ impl Release<'_> {
         work: impl FnOnce(&Helm) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         // The name is random, because a cancelled run may still be removing its directory.
-        let directory = PathBuf::from(format!("{RUN}/agent/helm/{}-{}", self.name, fastrand::u32(..)));
+        let directory = PathBuf::from(format!("{RUN}/agent/helm/{}-{}", self.commands.name, fastrand::u32(..)));
         let binary = self.binary.to_owned();
         let waiter = Arc::new(());
         let waited_for = Arc::downgrade(&waiter);
@@ -41,14 +41,8 @@ impl Release<'_> {
             .await?
     }
 
-    async fn run(&self, args: &[&str], files: Vec<(&'static str, Vec<u8>)>) -> Result<HelmResult<String>> {
-        let shared = [
-            format!("--kubeconfig={}", self.kubeconfig.display()),
-            format!("--namespace={}", self.namespace),
-            format!("--timeout={}s", self.timeout.as_secs()),
-        ];
-        let args = Vec::from_iter(args.iter().map(ToString::to_string).chain(shared));
-        let timeout = self.timeout * 2 + GRACE;
+    async fn run(&self, args: Vec<String>, files: Vec<(&'static str, Vec<u8>)>) -> Result<HelmResult<String>> {
+        let timeout = self.commands.timeout * 2 + GRACE;
         let work = move |helm: &Helm| {
             for (name, content) in &files {
                 helm.write(name, content)?;
@@ -63,29 +57,27 @@ impl Release<'_> {
         self.with_helm(environment, move |helm| helm.pull(&pull)).await
     }
 
-    /// Renders the chart offline, with its `crds` directories.
-    pub async fn render(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<HelmResult<String>> {
-        let chart_path = format!("./{CHART_FILE}");
-        let version = format!("--kube-version={kubernetes}");
-        let args = ["template", self.name, &chart_path, "--values", VALUES, "--include-crds", &version];
-        self.run(&args, vec![(CHART_FILE, chart), (VALUES, values)]).await
+    /// The objects in the `crds` directories of the chart, and of the subcharts that the values turn on.
+    pub async fn crds(&self, chart: Vec<u8>, values: Vec<u8>, kubernetes: Version) -> Result<HelmResult<Vec<Value>>> {
+        let copy = match spawn_blocking(move || crds::without_templates(&chart)).await? {
+            Ok(Some(copy)) => copy,
+            Ok(None) => return Ok(Ok(Vec::new())),
+            Err(why) => return Ok(Err(HelmError::Reported(why))),
+        };
+        let output = self.run(self.commands.list_crds(kubernetes), vec![(CHART_FILE, copy), (VALUES, values)]).await?;
+        // They can be megabytes of YAML.
+        Ok(spawn_blocking(move || crds::in_output(&output?).map_err(HelmError::Reported)).await?)
     }
 
     pub async fn install(&self, chart: Vec<u8>, values: Vec<u8>, is_built_in: bool) -> Result<HelmResult<String>> {
-        // Our own charts need no validation, which spares a starting API server from building its OpenAPI schema.
-        let options: &[_] =
-            if is_built_in { &["--disable-openapi-validation", "--take-ownership"] } else { &["--create-namespace"] };
-        let chart_path = format!("./{CHART_FILE}");
-        let args =
-            ["upgrade", "--install", self.name, &chart_path, "--values", VALUES, "--reset-values", KEPT_REVISIONS];
-        self.run(&[&args, options].concat(), vec![(CHART_FILE, chart), (VALUES, values)]).await
+        self.run(self.commands.install(is_built_in), vec![(CHART_FILE, chart), (VALUES, values)]).await
     }
 
     pub async fn roll_back(&self, revision: u64) -> Result<HelmResult<String>> {
-        self.run(&["rollback", self.name, &revision.to_string(), "--history-max=0"], Vec::new()).await
+        self.run(self.commands.roll_back(revision), Vec::new()).await
     }
 
     pub async fn uninstall(&self) -> Result<HelmResult<String>> {
-        self.run(&["uninstall", self.name, "--ignore-not-found"], Vec::new()).await
+        self.run(self.commands.uninstall(), Vec::new()).await
     }
 }

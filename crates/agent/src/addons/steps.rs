@@ -17,11 +17,12 @@ use evenkeel_host::helm::{HelmError, HelmResult};
 use evenkeel_plan::{
     addons::{
         Content, DesiredAddon,
+        crds::{self, CrdStep},
         errors::AddonError,
         health::{self, Health},
-        helm::{crds_in, forget_precious, values_in, without_secrets},
+        helm::{Commands, forget_precious, values_in, without_secrets},
         next_step::{AddonStep, Entry, Release},
-        objects::{self, HELM_POLICY, ObjectRef},
+        objects::{HELM_POLICY, ObjectRef},
         prune,
     },
     diagnostics::redaction,
@@ -139,13 +140,14 @@ impl<'a> Steps<'a> {
     where
         'a: 'b,
     {
-        helm::Release {
-            binary: &self.input.helm,
+        let commands = Commands {
+            helm_version: self.input.helm_version,
             kubeconfig: self.cluster_store.layout().admin_kubeconfig(),
             name: self.name,
             namespace: &entry.namespace,
             timeout: self.input.addon.as_ref().map_or(Addon::default().timeout, |addon| addon.timeout).0,
-        }
+        };
+        helm::Release { binary: &self.input.helm, commands }
     }
 
     async fn install(&mut self, entry: Entry, addon: &Addon, desired: &DesiredAddon) -> Result<()> {
@@ -202,12 +204,35 @@ impl<'a> Steps<'a> {
             for (object, content) in group {
                 self.api.apply(object, content, EVENKEEL, false).await?;
             }
-            let since = Instant::now();
-            for (object, _) in group.iter().filter(|(object, _)| object.is_crd()) {
-                while self.api.get(object).await?.is_none_or(|live| health::of(&live, 0) != Health::Ready) {
-                    ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established");
-                    sleep(eager_pause(since)).await;
+            self.await_established(group).await?;
+        }
+        Ok(())
+    }
+
+    async fn apply_crds(&mut self, objects: &[(ObjectRef, Value)]) -> Result<()> {
+        let store_context = self.cluster_store.store_context()?;
+        let is_enabled = |name: &str| store_context.cluster.addons.get(name).is_some_and(|addon| addon.enabled);
+        let has_release = self.observed.revision.is_some();
+        for group in objects.chunk_by(|(one, _), (other, _)| one.apply_order() == other.apply_order()) {
+            for (object, content) in group {
+                let live = self.api.metadata(object).await?;
+                match crds::step(self.name, live.as_ref(), has_release, is_enabled) {
+                    CrdStep::Create => self.api.create(object, content, HELM).await?,
+                    CrdStep::Upgrade => drop(self.api.apply(object, content, HELM, false).await?),
+                    CrdStep::Leave => {}
                 }
+            }
+            self.await_established(group).await?;
+        }
+        Ok(())
+    }
+
+    async fn await_established(&mut self, objects: &[(ObjectRef, Value)]) -> Result<()> {
+        let since = Instant::now();
+        for (object, _) in objects.iter().filter(|(object, _)| object.is_crd()) {
+            while self.api.get(object).await?.is_none_or(|live| health::of(&live, 0) != Health::Ready) {
+                ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established");
+                sleep(eager_pause(since)).await;
             }
         }
         Ok(())
@@ -240,12 +265,10 @@ impl<'a> Steps<'a> {
         let chart = self.chart(entry, &desired.content).await?;
         let is_built_in = BUILT_IN_ADDONS.contains(&self.name);
         let values = Vec::from(Value::from(desired.values.clone()).to_string());
-        let mut crds = Vec::new();
         let kubernetes = self.cluster_store.store_context()?.assets.kubernetes;
-        // A chart that cannot be rendered offline may still install. If it does not, the install gives the reason.
-        if !is_built_in && let Ok(text) = self.release(entry).render(chart.clone(), values.clone(), kubernetes).await? {
-            crds = as_sent(&helm_result(crds_in(&text).map_err(HelmError::Reported))?, self.name, &Entry::default());
-        }
+        let crds = helm_result(self.release(entry).crds(chart.clone(), values.clone(), kubernetes).await?)?;
+        // They are marked as manifests are, because they are no part of the release.
+        let crds = as_sent(&crds, self.name, &Entry { namespace: entry.namespace.clone(), ..Entry::default() });
         // Before the first install, the operator may have made a release of that name.
         self.observed.revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
         let revision_before = self.observed.revision.clone();
@@ -254,25 +277,20 @@ impl<'a> Steps<'a> {
         entry.begin_attempt(desired.digest);
         self.store(Some(entry), None).await?;
         self.protect_precious(entry).await?;
-        // Helm installs CRDs only once, and would leave the new objects with the old schemas.
-        if revision_before.is_some() {
-            for (object, content) in &crds {
-                if let Some(live) = self.api.metadata(object).await?
-                    && objects::owner(&live).is_none_or(|owner| owner == self.name)
-                {
-                    self.api.apply(object, content, HELM, false).await?;
-                }
-            }
-        }
-        let outcome = self.release(entry).install(chart, values, is_built_in).await?;
+        let outcome = match self.apply_crds(&crds).await {
+            Ok(()) => helm_result(self.release(entry).install(chart, values, is_built_in).await?),
+            Err(error) => Err(error.into()),
+        };
         let revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
         if outcome.is_err() && revision == revision_before {
             // It has failed before it changed anything, as on a mistake in a template.
             entry.applied = applied_before;
             entry.has_release = had_release;
         }
-        helm_result(outcome)?;
-        entry.objects.extend(crds.into_iter().map(|(object, _)| object));
+        outcome?;
+        // Anything else in those directories would be pruned at once, as no part of the release.
+        let crds = crds.into_iter().map(|(object, _)| object).filter(ObjectRef::is_crd);
+        entry.objects.extend(crds.map(|crd| ObjectRef { namespace: String::new(), ..crd }));
         Ok(Some(revision.context("Helm has left no release")?.number))
     }
 

@@ -2,10 +2,11 @@
 //!
 //! Helm keeps each revision of a release in a Secret, as JSON in gzip in base64, with its number and status as labels.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use evenkeel_config::{Addon, Packed, Registry, Sha256, manifest};
+use evenkeel_api::assets::CHART_FILE;
+use evenkeel_config::{Addon, Packed, Registry, Sha256, Version, manifest};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use url::Url;
@@ -17,6 +18,69 @@ use crate::kubernetes::{json_view::read, views::Metadata};
 pub const VALUES: &str = "values.json";
 /// The directory beside it into which a pull puts its one archive.
 pub const PULLED: &str = "pulled";
+/// `repo update` gives the cause in the line after this, and only the URL in its error.
+const UPDATE_FAILED: &str = "...Unable to get";
+
+/// The commands for one release. They find its chart in [`CHART_FILE`] and its values in [`VALUES`].
+pub struct Commands<'a> {
+    pub helm_version: Version,
+    pub kubeconfig: PathBuf,
+    pub name: &'a str,
+    pub namespace: &'a str,
+    /// For each hook.
+    pub timeout: Duration,
+}
+
+impl Commands<'_> {
+    /// Prints the CRDs, and asks nothing of the cluster. See [`super::crds`].
+    pub fn list_crds(&self, kubernetes: Version) -> Vec<String> {
+        let chart = format!("./{CHART_FILE}");
+        let version = format!("--kube-version={kubernetes}");
+        self.command(&["template", self.name, &chart, "--values", VALUES, "--include-crds", &version])
+    }
+
+    pub fn install(&self, is_built_in: bool) -> Vec<String> {
+        let chart = format!("./{CHART_FILE}");
+        let mut words = vec!["upgrade", "--install", self.name, &chart, "--values", VALUES, "--reset-values"];
+        // The CRDs are there already. Helm 4 would not wait for them to be established.
+        words.extend(["--history-max=10", "--skip-crds"]);
+        if is_built_in {
+            // Our own charts need no validation, which spares a starting API server from building its OpenAPI schema.
+            words.extend(["--disable-openapi-validation", "--take-ownership"]);
+        } else {
+            words.push("--create-namespace");
+        }
+        words.extend(self.client_side_apply());
+        self.command(&words)
+    }
+
+    pub fn roll_back(&self, revision: u64) -> Vec<String> {
+        let revision = revision.to_string();
+        let mut words = vec!["rollback", self.name, &revision, "--history-max=0"];
+        words.extend(self.client_side_apply());
+        self.command(&words)
+    }
+
+    pub fn uninstall(&self) -> Vec<String> {
+        self.command(&["uninstall", self.name, "--ignore-not-found"])
+    }
+
+    /// A release must behave the same under either Helm. With Helm 4's server-side apply, a field that someone has
+    /// edited would fail the upgrade and its rollback. Forcing would not help hooks, or objects that only a create
+    /// accepts, such as a container with a repeated port.
+    fn client_side_apply(&self) -> Option<&'static str> {
+        (self.helm_version.major >= 4).then_some("--server-side=false")
+    }
+
+    fn command(&self, words: &[&str]) -> Vec<String> {
+        let shared = [
+            format!("--kubeconfig={}", self.kubeconfig.display()),
+            format!("--namespace={}", self.namespace),
+            format!("--timeout={}s", self.timeout.as_secs()),
+        ];
+        words.iter().map(ToString::to_string).chain(shared).collect()
+    }
+}
 
 /// A chart in a repository or a registry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -42,6 +106,7 @@ impl Remote {
         evenkeel_pki::sha256(json!([self.repository, self.chart, self.version]).to_string().as_bytes())
     }
 
+    /// It is the same for Helm 3 and 4, because a bundle may be made with whichever the machine has.
     pub fn pull(&self, registries: &BTreeMap<String, Registry>) -> Pull {
         let url = self.repository.clone().or_else(|| self.chart.parse().ok());
         let host = url.as_ref().map_or("", |url| &url[url::Position::BeforeHost..url::Position::AfterPort]);
@@ -50,13 +115,15 @@ impl Remote {
         let mut pull = Pull { files: BTreeMap::new(), commands: Vec::new() };
         let mut flags = vec![format!("--destination={PULLED}")];
         flags.extend(self.version.iter().map(|version| format!("--version={version}")));
-        if is_oci && registry.plain_http {
+        let is_plain_http = is_oci && registry.plain_http;
+        if is_plain_http {
             flags.push("--plain-http".into());
         }
         let mut entry = json!({"name": "source", "url": self.repository});
         let key = registry.key.as_ref().map(|key| key.expose().to_owned());
         for (name, pem) in [("ca", registry.ca.clone()), ("cert", registry.certificate.clone()), ("key", key)] {
-            let Some(pem) = pem else { continue };
+            // Any of these would make Helm ignore `--plain-http`.
+            let Some(pem) = pem.filter(|_| !is_plain_http) else { continue };
             pull.files.insert(name, pem);
             flags.push(format!("--{name}-file={name}"));
             entry[format!("{name}File")] = name.into();
@@ -74,8 +141,7 @@ impl Remote {
             Some(_) => {
                 let config = "--repository-config=repositories.json";
                 pull.files.insert("repositories.json", json!({"repositories": [entry]}).to_string());
-                pull.commands
-                    .push(["repo", "update", "source", "--fail-on-repo-update-fail", config].map(String::from).into());
+                pull.commands.push(["repo", "update", "source", config].map(String::from).into());
                 flags.push(config.into());
                 format!("source/{}", self.chart)
             }
@@ -86,18 +152,24 @@ impl Remote {
     }
 }
 
+/// Whether `repo update` has failed. Helm 3 exits 0 all the same, and Helm 4 refuses the flag that changes that.
+pub fn has_failed_to_update(output: &str) -> bool {
+    output.lines().any(|line| line.starts_with(UPDATE_FAILED))
+}
+
 /// The error in Helm's output, without its warnings and its prefixes.
 pub fn complaint(output: &str) -> String {
     let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let find = |start| lines.iter().position(|line| line.starts_with(start));
-    let range = match find("...Unable to get") {
-        // `repo update` gives the cause in the line after this, and only the URL in its error.
+    let range = match find(UPDATE_FAILED) {
         Some(at) => at + 1..at + 2,
         None => find("Error: ").unwrap_or(0)..lines.len(),
     };
     let mut message = lines.get(range).unwrap_or_default().join(" ");
-    for prefix in ["Error: ", "INSTALLATION FAILED: ", "UPGRADE FAILED: "] {
-        message = message.replace(prefix, "");
+    for noise in
+        ["Error: ", "INSTALLATION FAILED: ", "UPGRADE FAILED: ", " Use --debug flag to render out invalid YAML"]
+    {
+        message = message.replace(noise, "");
     }
     message
 }
@@ -108,14 +180,6 @@ pub fn without_secrets(message: &str) -> &str {
         Some((safe, _)) if message.contains("Secret") => safe,
         _ => message,
     }
-}
-
-/// The objects of the `crds` directories, from what `helm template --include-crds` prints. It leaves disabled subcharts
-/// out.
-pub fn crds_in(rendered: &str) -> Result<Vec<Value>, String> {
-    let files = rendered.split("---\n# Source: ").skip(1).filter_map(|file| file.split_once('\n'));
-    let definitions = files.filter(|(path, _)| path.contains("/crds/") && !path.contains("/templates/"));
-    Ok(definitions.map(|(_, text)| manifest::objects(text)).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -219,12 +283,17 @@ mod tests {
     }
 
     #[test]
-    fn only_the_crds_directories_count_as_crds() {
-        let file =
-            |path, name| format!("---\n# Source: {path}\n{{apiVersion: v1, kind: A, metadata: {{name: {name}}}}}\n");
-        let all = [file("a/crds/1", "one"), file("a/charts/b/crds/2", "two"), file("a/templates/crds/3", "three")];
-        let found = crds_in(&format!("a warning\n{}", all.concat())).unwrap();
-        assert_eq!(Vec::from_iter(found.iter().map(|crd| &crd["metadata"]["name"])), ["one", "two"]);
+    fn the_cause_is_found_in_the_output_of_either_helm() {
+        let update =
+            "Hang tight\n...Unable to get an update from the \"source\" chart repository (http://a):\n\trefused\n";
+        for end in ["Update Complete.\n", "Error: failed to update the following repositories: [http://a]\n"] {
+            let output = format!("{update}{end}");
+            assert_eq!((has_failed_to_update(&output), complaint(&output)), (true, "refused".into()));
+        }
+        assert!(!has_failed_to_update("...Successfully got an update from the \"source\" chart repository\n"));
+        let upgrade =
+            "level=WARN msg=\"upgrade failed\" name=a error=\"b\"\nError: UPGRADE FAILED: a.yaml:1:10\n  nil\n";
+        assert_eq!(complaint(upgrade), "a.yaml:1:10 nil");
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub fn after_removal(entry: &Entry) -> Vec<ObjectRef> {
 pub fn may_delete(addon: &str, object: &ObjectRef, live: &Metadata, current_uids: &BTreeSet<String>) -> bool {
     let is_ours = match objects::owner(live) {
         Some(owner) => owner == addon,
-        // A chart's CRDs have no owner annotation until its first upgrade.
+        // A CRD that Helm has installed has no owner annotation until its chart's first upgrade.
         None => object.is_crd(),
     };
     is_ours && !current_uids.contains(&live.uid)
