@@ -1,4 +1,4 @@
 apiVersion: v2
 name: coredns
 description: Cluster DNS
-version: 1.0.0
+version: 1.1.0

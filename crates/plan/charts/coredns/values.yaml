@@ -11,6 +11,8 @@ clusterTolerations: []
 replicas: null
 # Where other names are asked for. Empty: at the resolvers of the longest-serving controller.
 upstreams: []
+# The name in the certificates of the `tls://` upstreams. Empty: they must name their addresses.
+tlsServerName: ""
 # From a zone to its servers.
 stubZones: {}
 # From a name to its address.

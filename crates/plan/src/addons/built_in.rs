@@ -53,7 +53,7 @@ pub fn problems(cluster: &Cluster) -> Vec<Problem> {
                 .push(Problem::new(format!("addons.{name}.values.{key}"), "unknown key").hint(suggest(key, &known)));
         }
     }
-    for key in ["upstreams", "hosts", "stubZones", "clusterDomain"] {
+    for key in ["upstreams", "tlsServerName", "hosts", "stubZones", "clusterDomain"] {
         if cluster.addons.get(COREDNS).and_then(|addon| addon.values.get(key)).is_some_and(has_corefile_syntax) {
             let message = "a Corefile would take part of this for its own syntax";
             let hint = "give names and addresses alone; Corefile text belongs in `extraPlugins` or `extraServers`";
@@ -89,5 +89,6 @@ mod tests {
         assert_eq!(faults(json!({"upstreams": ["tls://[2001:db8::1]:853"], "hosts": {"a.test": "192.0.2.1"}})), 0);
         let hostile = json!({"upstreams": ["a\n}"], "hosts": {"a {": "b"}, "stubZones": {"a": ["b # c"]}, "clusterDomain": "{$X}"});
         assert_eq!(faults(hostile), 4);
+        assert_eq!(["dns.example.com", "a\n}"].map(|name| faults(json!({"tlsServerName": name}))), [0, 1]);
     }
 }

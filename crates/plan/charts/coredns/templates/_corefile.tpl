@@ -1,5 +1,8 @@
 {{/* It uses only what every CoreDNS from 1.8 on accepts. With nowhere to forward to, forwarding would loop. */}}
 {{- define "corefile" -}}
+{{- if and .Values.tlsServerName (not (contains "tls://" (join " " .Values.upstreams))) -}}
+{{- fail "tlsServerName needs an upstream that begins with tls://" -}}
+{{- end -}}
 {{- $forwards := or .Values.upstreams .Values.resolvers -}}
 .:53 {
     errors
@@ -25,6 +28,10 @@
     }
     {{- if $forwards }}
     forward . {{ .Values.upstreams | default (list "/etc/resolv.conf") | join " " }}
+    {{- with .Values.tlsServerName }} {
+        tls_servername {{ . }}
+    }
+    {{- end }}
     loop
     {{- end }}
     cache 30

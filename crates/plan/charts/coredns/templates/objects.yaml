@@ -18,6 +18,8 @@ subjects:
 ---
 {{- $corefile := printf "%s\n" (include "corefile" .) }}
 {{- $digest := sha256sum $corefile | trunc 16 }}
+{{- /* The built-in image has no CA certificates. Any plugin in the operator's own text may need them. */}}
+{{- $needsCAs := or (contains "tls://" $corefile) .Values.extraPlugins .Values.extraServers }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: coredns}
@@ -103,6 +105,10 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/coredns, readOnly: true}
+            {{- if $needsCAs }}
+            # CoreDNS reads every file in this directory, so an image of the operator's keeps its own CAs too.
+            - {name: host-cas, mountPath: /etc/ssl/certs/host.crt, readOnly: true}
+            {{- end }}
           readinessProbe:
             httpGet: {path: /ready, port: 8181}
             periodSeconds: 1
@@ -115,3 +121,6 @@ spec:
             failureThreshold: 5
       volumes:
         - {name: config, configMap: {name: coredns}}
+        {{- if $needsCAs }}
+        - {name: host-cas, hostPath: {path: /run/evenkeel/ca-certificates.crt, type: File}}
+        {{- end }}
