@@ -10,7 +10,9 @@ use std::{
     time::Duration,
 };
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use evenkeel_config::{S3Url, Secret, SnapshotsInS3};
+use md5::{Digest, Md5};
 use reqwest::{
     Certificate, ClientBuilder, Method, Proxy, StatusCode,
     blocking::{self, Response},
@@ -35,6 +37,9 @@ const SIGNED_FOR: Duration = Duration::from_mins(15);
 const STALL_TIMEOUT: Duration = Duration::from_mins(5);
 const TRIES: u64 = 3;
 const LONGEST_ANSWER: u64 = 8 << 20;
+/// A bucket with Object Lock refuses an upload without a checksum. This one, unlike `x-amz-checksum-*`, every service
+/// knows.
+const CHECKSUM: &str = "content-md5";
 
 pub struct Bucket {
     bucket: rusty_s3::Bucket,
@@ -74,12 +79,11 @@ impl Bucket {
             let found = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|found| !found.is_empty());
             found.ok_or_else(|| Error::permanent("the CA for S3 is not PEM certificates"))
         })?;
-        Ok(Self {
-            bucket,
-            credentials: keys.map(|(id, secret)| Credentials::new(id.expose(), secret.expose())),
-            cas,
-            route: settings.proxy.clone().map_or(Route::Direct, Route::Through),
-        })
+        let credentials = keys.map(|(id, secret)| match &settings.session_token {
+            Some(token) => Credentials::new_with_token(id.expose(), secret.expose(), token.expose()),
+            None => Credentials::new(id.expose(), secret.expose()),
+        });
+        Ok(Self { bucket, credentials, cas, route: settings.proxy.clone().map_or(Route::Direct, Route::Through) })
     }
 
     /// Configures the bucket from the variables that Amazon's own tools read.
@@ -96,20 +100,16 @@ impl Bucket {
             return Err(Error::permanent("only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set")
                 .with_hint("set both, or neither for a public bucket"));
         }
-        let mut bucket = Self::configured(&SnapshotsInS3 {
+        let bucket = Self::configured(&SnapshotsInS3 {
             url: url.to_string(),
             endpoint: endpoint.transpose()?,
             region: variable("AWS_REGION").or(variable("AWS_DEFAULT_REGION")),
             access_key_id: id.map(Secret::new),
             secret_access_key: secret.map(Secret::new),
+            session_token: variable("AWS_SESSION_TOKEN").map(Secret::new),
             ca: ca.transpose()?,
             ..SnapshotsInS3::default()
         })?;
-        if let Some(keys) = &mut bucket.credentials
-            && let Some(token) = variable("AWS_SESSION_TOKEN")
-        {
-            *keys = Credentials::new_with_token(keys.key(), keys.secret(), token);
-        }
         Ok(Self { route: Route::FromEnvironment, ..bucket })
     }
 
@@ -169,13 +169,27 @@ impl Bucket {
         Upload { bucket: self, key, pending: Vec::new(), id: None, tags: Vec::new() }
     }
 
+    /// Uploads an object or a part.
+    fn put<'a>(&self, key: &str, mut action: impl S3Action<'a>, body: &[u8]) -> Result<Response> {
+        let checksum = BASE64_STANDARD.encode(Md5::digest(body));
+        action.headers_mut().insert(CHECKSUM, checksum.clone());
+        self.request(Method::PUT, key, &action.sign(SIGNED_FOR), body, Some(&checksum))
+    }
+
     fn send(&self, method: Method, key: &str, url: &Url, body: &[u8]) -> Result<Response> {
+        self.request(method, key, url, body, None)
+    }
+
+    fn request(&self, method: Method, key: &str, url: &Url, body: &[u8], checksum: Option<&str>) -> Result<Response> {
         let client =
             blocking::ClientBuilder::from(self.client_builder()?).timeout(STALL_TIMEOUT).build().map_err(unusable)?;
         let once = || {
             let mut request = client.request(method.clone(), url.clone());
             if method == Method::PUT || method == Method::POST {
                 request = request.header(header::CONTENT_LENGTH, body.len()).body(body.to_vec());
+            }
+            if let Some(checksum) = checksum {
+                request = request.header(CHECKSUM, checksum);
             }
             let response = request.send().map_err(|error| {
                 Error::transient(format!("{} cannot be reached: {}", shown(self.bucket.base_url()), cause(error)))
@@ -205,7 +219,10 @@ impl Bucket {
         let code = error_code(answer).or(status.canonical_reason()).unwrap_or("an error");
         let message = format!("S3 answered {} {code} for s3://{}/{key}", status.as_u16(), self.bucket.name());
         let hint = match (status.as_u16(), code) {
-            (408 | 429 | 500.., _) | (_, "RequestTimeout") => return Error::transient(message),
+            (408 | 429 | 500.., _) | (_, "RequestTimeout" | "BadDigest") => return Error::transient(message),
+            (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => {
+                "get a new session token, and the access key that comes with it"
+            }
             (401 | 403, _) if self.credentials.is_none() => "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
             (401 | 403, _) => "check the credentials, what they may do in the bucket, and this host's clock",
             (404, _) => "check the URL; the bucket must exist",
@@ -261,8 +278,7 @@ impl Upload<'_> {
         let key = self.key;
         let credentials = self.bucket.credentials.as_ref();
         let Some(id) = self.id.clone() else {
-            let url = bucket.bucket.put_object(credentials, key).sign(SIGNED_FOR);
-            return bucket.send(Method::PUT, key, &url, &self.pending).map(drop);
+            return bucket.put(key, bucket.bucket.put_object(credentials, key), &self.pending).map(drop);
         };
         self.send_part()?;
         let tags = self.tags.iter().map(String::as_str);
@@ -291,8 +307,7 @@ impl Upload<'_> {
         };
         let number =
             u16::try_from(self.tags.len() + 1).map_err(|_| Error::permanent("the file is too large for S3"))?;
-        let url = bucket.bucket.upload_part(credentials, key, number, id).sign(SIGNED_FOR);
-        let response = bucket.send(Method::PUT, key, &url, &self.pending)?;
+        let response = bucket.put(key, bucket.bucket.upload_part(credentials, key, number, id), &self.pending)?;
         let tag = response.headers().get(header::ETAG).and_then(|tag| tag.to_str().ok());
         self.tags.push(tag.ok_or_else(|| bucket.invalid_response())?.into());
         self.pending.clear();

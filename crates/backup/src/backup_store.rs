@@ -60,7 +60,15 @@ impl BackupStore {
 
     /// Applies the retention. Call only once `verified` is here and has been read back.
     pub fn prune(&self, verified: &Name, keep: u32) -> Result<()> {
-        backups::surplus(&self.names()?, verified, keep).into_iter().try_for_each(|name| self.remove(name))
+        let mut outcome = Ok(());
+        for name in backups::surplus(&self.names()?, verified, keep) {
+            match self.remove(name) {
+                Err(error) if error.is_transient() => return Err(error),
+                // One that the bucket has locked must not keep the later ones there.
+                removed => outcome = outcome.and(removed),
+            }
+        }
+        outcome
     }
 
     pub fn remove(&self, name: &Name) -> Result<()> {

@@ -13,6 +13,7 @@ pub struct Error {
     message: String,
     hint: Option<String>,
     is_bad_input: bool,
+    is_transient: bool,
 }
 
 impl Error {
@@ -25,8 +26,13 @@ impl Error {
         self.is_bad_input
     }
 
+    /// Whether S3 has failed to answer, as opposed to refusing.
+    pub fn is_transient(&self) -> bool {
+        self.is_transient
+    }
+
     pub(crate) fn failed(message: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: None, is_bad_input: false }
+        Self { message: message.into(), hint: None, is_bad_input: false, is_transient: false }
     }
 
     pub(crate) fn bad_input(message: impl Into<String>, hint: impl Into<String>) -> Self {
@@ -45,7 +51,7 @@ impl Error {
 
 impl From<evenkeel_assets::Error> for Error {
     fn from(error: evenkeel_assets::Error) -> Self {
-        Self { hint: error.hint(), ..Self::failed(error.to_string()) }
+        Self { hint: error.hint(), is_transient: error.is_transient(), ..Self::failed(error.to_string()) }
     }
 }
 

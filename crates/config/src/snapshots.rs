@@ -10,7 +10,7 @@ use url::Url;
 use crate::{Secret, Span, schema};
 
 /// The keys of [`SnapshotsInS3`] that can be read from a file, which is named under `KEYFile`.
-pub(crate) const S3_FILE_KEYS: [&str; 3] = ["ca", "accessKeyID", "secretAccessKey"];
+pub(crate) const S3_FILE_KEYS: [&str; 4] = ["ca", "accessKeyID", "secretAccessKey", "sessionToken"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -53,6 +53,10 @@ pub struct SnapshotsInS3 {
     /// The secret of the access key.
     #[schemars(with = "Option<schema::Text>")]
     pub secret_access_key: Option<Secret>,
+    /// The session token of a temporary access key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<schema::Text>")]
+    pub session_token: Option<Secret>,
     /// The PEM certificates of a private CA.
     pub ca: Option<String>,
     /// An HTTP proxy to reach the service through.

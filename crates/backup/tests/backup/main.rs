@@ -1,4 +1,4 @@
-//! The backup file, whole and damaged. S3 is tested end to end, against a real server.
+//! The backup file, whole and damaged. S3 is also tested end to end, against a real server.
 
 #![cfg(test)]
 
@@ -8,4 +8,5 @@ mod fixture;
 mod fuzz;
 #[path = "../../../assets/tests/assets/mutate.rs"]
 mod mutate;
+mod s3;
 mod saving;

@@ -67,12 +67,16 @@ fn check_s3(s3: &SnapshotsInS3, report: &mut Report) {
         let hint = "credentials go in `accessKeyID` and `secretAccessKey`";
         report.refuse(&at("endpoint"), "an endpoint has no user, password or query", hint);
     }
+    let is_usable = |secret: &Secret| !secret.expose().is_empty() && !secret.expose().contains(char::is_control);
     for (key, secret) in [("accessKeyID", &s3.access_key_id), ("secretAccessKey", &s3.secret_access_key)] {
-        let is_usable = |secret: &Secret| !secret.expose().is_empty() && !secret.expose().contains(char::is_control);
         if !secret.as_ref().is_some_and(is_usable) && !report.has_refused(&at(&format!("{key}File"))) {
             let hint = format!("give it, or name its file in `{key}File`");
             report.refuse(&at(key), format!("`{key}` is missing, or holds a line break"), hint);
         }
+    }
+    if s3.session_token.as_ref().is_some_and(|token| !is_usable(token)) {
+        let hint = "give it on one line, or leave it out for an access key that is not temporary";
+        report.refuse(&at("sessionToken"), "`sessionToken` is empty, or holds a line break", hint);
     }
     if s3.ca.as_ref().is_some_and(|ca| !ca.contains("-----BEGIN CERTIFICATE-----") || ca.contains("PRIVATE KEY")) {
         let hint = "paste the certificates after `ca: |`, or name their file in `caFile`";

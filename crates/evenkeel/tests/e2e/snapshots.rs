@@ -15,6 +15,7 @@ const ENDPOINT: &str = "https://127.0.0.1:8333";
 const NO_WAY_OUT: &str = "HTTPS_PROXY=http://127.0.0.1:9";
 const KEY_ID: &str = "lab-key-id";
 const SECRET: &str = "lab-s3cret";
+const ROLE: &str = "arn:aws:iam::role/backups";
 const DIRECTORY: &str = "/var/lib/evenkeel/snapshots";
 const AGENT_LOG: &str = "/var/log/evenkeel/agent.log";
 
@@ -32,21 +33,24 @@ fn backups_on_a_cluster_of_their_own() {
     );
 }
 
+/// The bucket has Object Lock, and the key is a temporary one.
 pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
-    let s3 = S3::start(node, "scheduled");
+    let s3 = S3::start_locked(node, "scheduled");
+    let Session { key_id, secret, token } = &s3.session();
     let config = Reconfigured::new(node);
     let public = node.sh("rm -f age.key; age-keygen -o age.key; age-keygen -y age.key");
     let anothers = "evenkeel-20200101T000000Z-n9-aaaaaaaa-bbbbbbbb.backup";
     node.sh(&format!(
         "evenkeel kubectl create configmap backed-up --from-literal=word=unmistakable
-        mkdir -p {DIRECTORY}; echo theirs > {DIRECTORY}/{anothers}; echo {SECRET} > s3-secret
+        mkdir -p {DIRECTORY}; echo theirs > {DIRECTORY}/{anothers}; echo {secret} > s3-secret
+        echo {token} > s3-token
         {} -T {DIRECTORY}/{anothers} {ENDPOINT}/scheduled/kept/",
         s3.curl()
     ));
     let settings = |every: &str| {
         let s3 = json!({
             "url": "s3://scheduled/kept", "endpoint": ENDPOINT, "caFile": "s3/ca.crt", "keep": 3,
-            "accessKeyID": KEY_ID, "secretAccessKeyFile": "s3-secret",
+            "accessKeyID": key_id, "secretAccessKeyFile": "s3-secret", "sessionTokenFile": "s3-token",
         });
         json!({"every": every, "keep": 2, "encryptTo": [public], "s3": s3})
     };
@@ -61,6 +65,8 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
         if counts == [2, 3, 5] { Ok(()) } else { Err(format!("{listed:#?}")) }
     });
     assert_eq!(node.sh(&format!("cat {DIRECTORY}/{anothers}; stat -c %a {DIRECTORY}")), "theirs\n700");
+    // What has been pruned is hidden, and the lock keeps it.
+    expect(node.run(&format!("{} '{ENDPOINT}/scheduled?versions='", s3.curl())), 0, &["<DeleteMarker><Key>kept/"]);
     let in_bucket = list(node, "s3://scheduled/kept");
     assert!(in_bucket[0].location.ends_with(anothers), "{in_bucket:#?}");
 
@@ -89,10 +95,11 @@ pub fn backups_are_made_on_a_schedule_and_kept_in_s3_encrypted(node: &Node) {
     ));
     s3.unpack("s3://scheduled/by-hand");
     node.sh("grep -q /ballast/9 unpacked/etcd.db; rm -r unpacked");
+    expect(node.run(&format!("{} '{ENDPOINT}/scheduled/by-hand?retention='", s3.curl())), 0, &["COMPLIANCE"]);
     expect(node.run(&format!("{NO_WAY_OUT} evenkeel etcd snapshot save s3://scheduled/by-hand")), 2, &["exists"]);
 
     let seen = node.sh(&format!("cat {AGENT_LOG}; evenkeel config show; evenkeel status -o json || true; ps -eo args"));
-    assert!(!seen.contains(SECRET) && !seen.contains(KEY_ID), "{seen}");
+    assert!([key_id, secret, token].iter().all(|hidden| !seen.contains(*hidden)), "{seen}");
     config.restore();
     expect(
         node.run(&format!("{NO_WAY_OUT} evenkeel etcd snapshot save s3://scheduled/plain")),
@@ -136,10 +143,13 @@ pub fn a_bundle_comes_from_s3(node: &Node) {
     expect(node.run(&format!("grep -r {SECRET} /var/lib/evenkeel/node/node.json {AGENT_LOG}")), 1, &[]);
 }
 
-/// Saves an encrypted backup to S3. Returns the server, and the command that restores the backup while that runs.
+/// Saves an encrypted backup to S3 with a temporary key. Returns the server, and the command that restores the backup
+/// while that runs.
 pub fn save_to_s3(node: &Node) -> (S3<'_>, String) {
     let (s3, url) = (S3::start(node, "kept"), "s3://kept/cluster.backup.age");
-    let variables = s3.variables();
+    let Session { key_id, secret, token } = s3.session();
+    let login = format!("AWS_ACCESS_KEY_ID={key_id} AWS_SECRET_ACCESS_KEY={secret} AWS_SESSION_TOKEN={token}");
+    let variables = format!("{} {login}", s3.variables());
     node.sh(&format!(
         "age-keygen -o restore.key
         {variables} evenkeel etcd snapshot save {url} --encrypt-to $(age-keygen -y restore.key)"
@@ -200,27 +210,66 @@ pub struct S3<'a> {
     _server: Running,
 }
 
+/// A temporary access key.
+struct Session {
+    key_id: String,
+    secret: String,
+    token: String,
+}
+
+/// Lets the server's token service hand out keys that may do anything in S3.
+fn token_service() -> Value {
+    let allow = |statement: Value| json!({"Version": "2012-10-17", "Statement": [statement]});
+    let rights = allow(json!({"Effect": "Allow", "Action": ["s3:*"], "Resource": ["*"]}));
+    let trust = allow(json!({"Effect": "Allow", "Action": ["sts:AssumeRole"], "Principal": "*"}));
+    json!({
+        "sts": {"tokenDuration": "1h", "maxSessionLength": "12h", "issuer": "lab", "signingKey": "labs".repeat(12)},
+        "policy": {"defaultEffect": "Deny", "storeType": "memory"},
+        "policies": [{"name": "all", "document": rights}],
+        "roles": [{"roleName": "backups", "roleArn": ROLE, "attachedPolicies": ["all"], "trustPolicy": trust}],
+    })
+}
+
 impl<'a> S3<'a> {
     fn start(node: &'a Node, bucket: &str) -> Self {
+        Self::start_with(node, bucket, "")
+    }
+
+    /// Nobody can delete what is put in this bucket for a day.
+    fn start_locked(node: &'a Node, bucket: &str) -> Self {
+        let s3 = Self::start_with(node, bucket, "-H x-amz-bucket-object-lock-enabled:true");
+        let lock = "<ObjectLockConfiguration><ObjectLockEnabled>Enabled</ObjectLockEnabled><Rule><DefaultRetention>\
+            <Mode>COMPLIANCE</Mode><Days>1</Days></DefaultRetention></Rule></ObjectLockConfiguration>";
+        let curl = s3.curl();
+        node.sh(&format!(
+            "{curl} -X PUT -H content-type:application/xml -d '{lock}' '{ENDPOINT}/{bucket}?object-lock='"
+        ));
+        s3
+    }
+
+    /// `options` are for the `curl` that makes the bucket.
+    fn start_with(node: &'a Node, bucket: &str, options: &str) -> Self {
         let user =
             json!({"name": "lab", "actions": ["Admin"], "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}]});
         node.sh(&format!(
-            "mkdir -p s3/data; cd s3; echo '{}' > users.json
+            "mkdir -p s3/data; cd s3; echo '{}' > users.json; echo '{}' > tokens.json
             new='openssl req -config /dev/null -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256'
             $new -subj /CN=private -addext basicConstraints=critical,CA:true -keyout ca.key -out ca.crt
             $new -subj /CN=s3 -addext subjectAltName=IP:127.0.0.1 -CA ca.crt -CAkey ca.key -keyout s3.key -out s3.crt",
-            json!({"identities": [user]})
+            json!({"identities": [user]}),
+            token_service()
         ));
         let server = node.start(&format!(
             "cd s3; echo $$ > pid
             exec {TOOLS}/weed server -dir=data -ip=127.0.0.1 -master.peers=none -master.telemetry=false \
                 -volume.port=8380 -volume.max=100 -volume.minFreeSpace=0 \
-                -s3 -s3.config=users.json -s3.cert.file=s3.crt -s3.key.file=s3.key -s3.port.iceberg=0"
+                -s3 -s3.config=users.json -s3.iam.config=tokens.json \
+                -s3.cert.file=s3.crt -s3.key.file=s3.key -s3.port.iceberg=0"
         ));
         let s3 = Self { node, _server: server };
         let curl = s3.curl();
         node.until(&format!(
-            "{curl} -X PUT {ENDPOINT}/{bucket} || true; {curl} -T s3/pid {ENDPOINT}/{bucket}/first-write"
+            "{curl} -X PUT {options} {ENDPOINT}/{bucket} || true; {curl} -T s3/pid {ENDPOINT}/{bucket}/first-write"
         ));
         s3
     }
@@ -230,6 +279,18 @@ impl<'a> S3<'a> {
             "curl -sS --fail-with-body --cacert s3/ca.crt --aws-sigv4 aws:amz:us-east-1:s3 --user {KEY_ID}:{SECRET} \
             -H x-amz-content-sha256:UNSIGNED-PAYLOAD"
         )
+    }
+
+    fn session(&self) -> Session {
+        let answer = self.node.sh(&format!(
+            "curl -sS --fail-with-body --cacert s3/ca.crt --aws-sigv4 aws:amz:us-east-1:sts --user {KEY_ID}:{SECRET} \
+            -d 'Action=AssumeRole&Version=2011-06-15&RoleSessionName=lab&RoleArn={ROLE}' {ENDPOINT}/"
+        ));
+        let field = |name: &str| {
+            let found = answer.split_once(&format!("<{name}>")).and_then(|(_, rest)| rest.split_once('<'));
+            found.unwrap_or_else(|| panic!("{answer}")).0.to_owned()
+        };
+        Session { key_id: field("AccessKeyId"), secret: field("SecretAccessKey"), token: field("SessionToken") }
     }
 
     fn variables(&self) -> String {
