@@ -21,6 +21,7 @@ pub const BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE";
 pub const OLDER_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_33";
 const OLDER_KUBERNETES: &str = "1.33.4";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
+pub const HELM_3_VARIABLE: &str = "EVENKEEL_TEST_HELM_3";
 const SEAWEEDFS: &str = "seaweedfs=4.18";
 pub const NEWER_ETCD: &str = "etcd-3.5.tar";
 /// To be unpacked at the root of a lab host.
@@ -232,6 +233,11 @@ fn newer_binaries() -> Result<PathBuf> {
 /// The kubeadm of that Kubernetes version.
 pub fn kubeadm(version: &str) -> Result<PathBuf> {
     lone_binary("kubeadm", "kubernetes", version)
+}
+
+/// What existing clusters run. The bundles have Helm 4.
+pub fn helm_3() -> Result<PathBuf> {
+    given(HELM_3_VARIABLE)?.map_or_else(|| lone_binary("helm", "kubernetes-helm", "3.19.0"), Ok)
 }
 
 pub fn actionlint() -> Result<PathBuf> {

@@ -92,7 +92,7 @@ fn is_secret(path: &str, key: &str, text: &str) -> bool {
         ["tools", "install", _, "env", ..] | ["keys", ..] | ["recycler", "hostPath" | "nfs"] => true,
         ["host", ..] => key == "content" || key == "manifest",
         ["registries" | "certificates", ..] => key == "password" || key == "key" || text.contains("PRIVATE KEY-----"),
-        ["etcd", "snapshots", ..] => key == "accesskeyid" || key == "secretaccesskey",
+        ["etcd", "snapshots", ..] => ["accesskeyid", "secretaccesskey", "sessiontoken"].contains(&key),
         ["components", _, setting @ ..] | ["etcd", "datastores", _, setting @ ..] => {
             setting.contains(&"env") || is_secret_setting(setting, key, text)
         }

@@ -4,6 +4,7 @@
 //! in [`evenkeel_plan::addons::next_step`], and what is pruned in [`evenkeel_plan::addons::prune`].
 
 mod api;
+pub mod ca_certificates;
 mod helm;
 mod observe;
 mod prune;
@@ -22,7 +23,7 @@ use evenkeel_api::{
     record::addons,
     status::Progress,
 };
-use evenkeel_config::{Addon, COREDNS, Sha256};
+use evenkeel_config::{Addon, COREDNS, Sha256, Version};
 use evenkeel_plan::{
     addons::{
         Dependencies, DesiredAddon, built_in,
@@ -57,6 +58,7 @@ pub struct Input {
     /// Absent if the config no longer names it.
     pub addon: Option<Addon>,
     pub helm: PathBuf,
+    pub helm_version: Version,
     pub dns_image: String,
     /// For pulling charts.
     pub environment: BTreeMap<String, String>,

@@ -135,7 +135,7 @@ pub fn tell(path: &Path, change: Change, is_repair: bool) {
     }
 }
 
-fn ensure_link(link: &Path, target: &PathBuf) -> Result<()> {
+pub fn ensure_link(link: &Path, target: &PathBuf) -> Result<()> {
     if fs::read_link(link).is_ok_and(|found| found == *target) {
         return Ok(());
     }

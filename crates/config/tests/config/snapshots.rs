@@ -24,6 +24,16 @@ fn credentials_come_from_files_and_are_never_shown() {
 }
 
 #[test]
+fn a_session_token_is_a_secret_and_is_stored_only_if_it_is_given() {
+    let loaded = config(in_s3("url: 's3://b', accessKeyID: id, secretAccessKey: key, sessionTokenFile: password"));
+    let shown = loaded.show().unwrap();
+    assert!(loaded.secrets().contains(&"hunter 2".into()) && !shown.contains("hunter"), "{shown}");
+    assert_eq!(config(shown).with_secrets_of(&loaded).unwrap(), loaded);
+    let without = config(in_s3(&format!("url: 's3://b', {LOGIN}")));
+    assert!(!serde_json::to_string(&without).unwrap().contains("sessionToken"));
+}
+
+#[test]
 fn a_private_key_is_refused_without_being_repeated() {
     let found = mistakes(section("encryptTo: [AGE-SECRET-KEY-1HUNTER2]")).concat();
     assert!(found.contains("private key") && !found.contains("HUNTER"), "{found}");
@@ -43,6 +53,7 @@ fn mistakes_are_named() {
         (in_s3(&format!("url: 's3://host:9000/b', {LOGIN}")), "the bucket's name alone"),
         (in_s3(&format!("url: 's3://b', endpoint: 'host:9000', {LOGIN}")), "start it with https://"),
         (in_s3(&format!("url: 's3://b', caFile: key.pem, {LOGIN}")), "not PEM certificates"),
+        (in_s3(&format!("url: 's3://b', sessionToken: '', {LOGIN}")), "`sessionToken` is empty"),
         (in_s3("url: 's3://b', accessKeyID: id"), "`secretAccessKey` is missing"),
         (in_s3("url: 's3://b', accessKeyID: id, secretAccessKeyFile: absent"), "cannot use `absent`"),
     ];

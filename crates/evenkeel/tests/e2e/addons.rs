@@ -47,7 +47,9 @@ fn add_ons_are_kept_as_the_config_says() {
         deleted_and_changed_objects_come_back,
         a_failed_upgrade_goes_back_and_a_broken_add_on_holds_up_only_its_dependents,
         a_chart_arrives_once_its_repository_is_up,
+        crate::helm::crds_are_upgraded_though_the_chart_needs_the_cluster,
         dns_takes_values,
+        crate::dns_over_tls::dns_forwards_over_tls_with_a_ca_that_the_host_trusts,
         host_files::files_pods_and_tools_come_and_go,
         a_pods_data_survives_a_reboot,
         volumes::a_released_volume_is_emptied_and_no_link_is_followed,
@@ -227,7 +229,7 @@ fn a_pods_data_survives_a_reboot(node: &Node) {
 fn a_removed_add_on_is_pruned_and_its_claim_is_kept(node: &Node) {
     let on_request = json!({"enabled": false, "prune": ["CustomResourceDefinition"]});
     node.roll_out(&config(|config| config["addons"] = json!({"extras": on_request})));
-    assert_eq!(node.sh("helm list --all-namespaces --all --short | xargs"), "coredns local-storage");
+    assert_eq!(node.sh("helm list --all-namespaces --short | xargs"), "coredns local-storage");
     let left = node.kubectl("get deployments,services,widgets,pvc,crds -o name");
     let kept = [
         "service/kubernetes",

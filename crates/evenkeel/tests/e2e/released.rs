@@ -133,7 +133,7 @@ fn evenkeel_is_upgraded_under_load(cluster: &Cluster) {
     for node in members {
         node.sh(&agent_is(node, PRESENT));
         node.recovers("evenkeel check; evenkeel status");
-        node.sh(&format!("rm {INSTALLED}"));
+        node.sh(&format!("rm {INSTALLED}; grep -q CERTIFICATE /run/evenkeel/ca-certificates.crt"));
     }
     cluster.await_healthy();
     assert_eq!(admin.kubectl("get pod writer -o jsonpath='{.status.phase} {..restartCount}'"), "Running 0");

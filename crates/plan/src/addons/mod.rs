@@ -5,6 +5,8 @@
 //! - [`health`] decides whether it is ready, and [`objects`] whether it has drifted.
 
 pub mod built_in;
+pub mod ca_certificates;
+pub mod crds;
 pub mod errors;
 pub mod health;
 pub mod helm;

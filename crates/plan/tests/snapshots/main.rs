@@ -7,6 +7,7 @@ mod changes;
 mod errors;
 mod fixtures;
 mod health;
+mod helm;
 mod network;
 mod objects;
 mod render;

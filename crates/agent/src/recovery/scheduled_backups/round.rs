@@ -140,10 +140,15 @@ impl Round {
         let unchecked = self.layout.node_directory().join("upload.unchecked");
         let suspect = files::read_if_present(&unchecked)?.and_then(|text| Name::parse(str::from_utf8(&text).ok()?));
         let found = backup_store.names()?;
+        let mut warning = None;
         match suspect.filter(|suspect| found.contains(suspect)) {
-            Some(suspect) => {
-                backup_store.remove(&suspect).context("an upload that was not checked cannot be removed")?
-            }
+            Some(suspect) => match backup_store.remove(&suspect) {
+                // A bucket that has locked it must still get the later backups.
+                Err(error) if !error.is_transient() && suspect != name => {
+                    warning = Some(format!("an upload that was not checked stays in S3: {error}"));
+                }
+                removed => removed.context("an upload that was not checked cannot be removed")?,
+            },
             None if found.contains(&name) => return Ok(None),
             None => {}
         }
@@ -153,7 +158,7 @@ impl Round {
         evenkeel_backup::upload_file(&Bucket::configured(s3)?, &url, &recipients, &path)?;
         files::remove_file(&unchecked)?;
         info!("sent the backup to {url}");
-        Ok(prune(&backup_store, &name, s3.keep.unwrap_or(self.input.settings.keep)))
+        Ok(warning.or(prune(&backup_store, &name, s3.keep.unwrap_or(self.input.settings.keep))))
     }
 }
 

@@ -69,6 +69,7 @@ impl Reconcilers {
         let input = |name: &String| {
             Some(Input {
                 helm: local.layout.asset(helm?.sha256, Binary::Helm.name()),
+                helm_version: helm?.version,
                 dns_image: dns_image?.into(),
                 addon: configured.get(name).cloned(),
                 environment: node.fetch_environment.clone(),

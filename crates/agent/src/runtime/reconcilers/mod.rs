@@ -25,7 +25,7 @@ use super::{
     registry::{AwaitedBy, ConditionHandle, Handle, Registry},
 };
 use crate::{
-    addons::RemovedAddons,
+    addons::{RemovedAddons, ca_certificates::CaCertificates},
     certificates::Keys,
     clients::cluster_store::ClusterStore,
     components::{leader_election::StaleLeases, reach::ReachProbe},
@@ -88,6 +88,7 @@ pub struct Reconcilers {
     stale_leases: Handle<StaleLeases>,
     memory_reservation: Handle<MemoryReservationCheck>,
     stop_pods: Handle<StopPods>,
+    ca_certificates: Handle<CaCertificates>,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -218,6 +219,7 @@ impl Reconcilers {
                 MemoryReservationCheck(clients()),
             ),
             stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
+            ca_certificates: registry.start("ca-certificates", NO_STAGE, Nothing, CaCertificates),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),

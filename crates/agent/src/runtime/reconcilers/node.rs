@@ -86,6 +86,7 @@ impl Reconcilers {
         self.archives.set_input(archives);
         let network = self.network.set_input(network);
 
+        self.ca_certificates.set_input(applied.map(drop));
         self.housekeeping.set_input(Some(local.layout.clone()));
         // It must not make the core stage look begun while the node is still fetching its assets.
         if local.progress == Progress::Pending {
