@@ -56,6 +56,7 @@ fn prepare() -> Result<(Built, Environment)> {
         (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
         (OLDEST_BUNDLE_VARIABLE, oldest_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
+        (supplies::HELM_3_VARIABLE, supplies::helm_3()?),
         (released::VARIABLE, released::binary()?),
     ];
     Ok((built, environment))

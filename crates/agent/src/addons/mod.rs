@@ -5,6 +5,7 @@
 
 mod api;
 pub mod content;
+pub mod ca_certificates;
 mod helm;
 mod observe;
 mod prune;
@@ -24,7 +25,7 @@ use evenkeel_api::{
     record::addons,
     status::Progress,
 };
-use evenkeel_config::{Addon, COREDNS, Packed, Sha256};
+use evenkeel_config::{Addon, COREDNS, Packed, Sha256, Version};
 use evenkeel_plan::{
     addons::{
         Dependencies, DesiredAddon, built_in,
@@ -62,6 +63,7 @@ pub struct Input {
     /// Absent if the config no longer names it.
     pub addon: Option<Addon>,
     pub helm: PathBuf,
+    pub helm_version: Version,
     pub dns_image: String,
     /// For pulling charts.
     pub environment: BTreeMap<String, String>,

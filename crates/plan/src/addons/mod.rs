@@ -6,6 +6,8 @@
 
 pub mod built_in;
 pub mod content;
+pub mod ca_certificates;
+pub mod crds;
 pub mod errors;
 pub mod health;
 pub mod helm;

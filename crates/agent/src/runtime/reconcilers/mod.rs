@@ -27,6 +27,7 @@ use super::{
 use crate::{
     addons::{
         RemovedAddons,
+        ca_certificates::CaCertificates,
         replication::{KeptContent, Replicator, RequiredContent},
     },
     certificates::Keys,
@@ -95,6 +96,7 @@ pub struct Reconcilers {
     memory_reservation: Handle<MemoryReservationCheck>,
     stop_pods: Handle<StopPods>,
     selinux: Handle<SelinuxLabel>,
+    ca_certificates: Handle<CaCertificates>,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -236,6 +238,7 @@ impl Reconcilers {
             ),
             stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
             selinux: registry.start("selinux-label", NO_STAGE, Nothing, SelinuxLabel),
+            ca_certificates: registry.start("ca-certificates", NO_STAGE, Nothing, CaCertificates),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),
