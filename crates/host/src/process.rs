@@ -1,5 +1,6 @@
 //! Processes that outlive whoever started them. Their identity is verified before they are signalled.
 
+pub mod core_dumps;
 pub mod priority;
 
 use std::{
@@ -48,6 +49,8 @@ pub struct Launch<'a> {
     /// The whole environment: nothing is inherited.
     pub env: &'a BTreeMap<String, String>,
     pub umask: u32,
+    /// Pods inherit its limits, so it keeps the right to dump core.
+    pub starts_pods: bool,
     /// Files in memory, which the process alone holds open.
     pub own_files: &'a [String],
     pub log: &'a Path,
@@ -77,6 +80,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
     let header = Header::new(launch.fingerprint, log.metadata()?.len())?;
     let record = launch.record.map(|path| header.begin_record(path)).transpose()?;
     let umask = Mode::from_raw_mode(launch.umask);
+    let limit_core_dumps = if launch.starts_pods { core_dumps::allow } else { core_dumps::forbid };
     let mut own_files = Vec::new();
     for (index, content) in launch.own_files.iter().enumerate() {
         own_files.push(own_file(index, content)?);
@@ -91,6 +95,7 @@ pub fn spawn(launch: &Launch) -> Result<Process> {
         command.pre_exec(move || {
             rustix::process::setsid()?;
             rustix::process::umask(umask);
+            limit_core_dumps();
             // First, as one of those descriptors may be the record's.
             record.as_ref().map_or(Ok(()), append_own_stat)?;
             for (file, number) in &own_files {
@@ -276,6 +281,7 @@ mod tests {
             args: &["-c".into(), script.into()],
             env: &BTreeMap::from([("PATH".into(), "/usr/bin:/bin".into())]),
             umask: 0o022,
+            starts_pods: false,
             own_files: &[],
             log: &dir.join("log"),
             record: Some(&dir.join("record")),
@@ -299,10 +305,10 @@ mod tests {
     fn output_and_status_are_kept() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("log"), "old\n").unwrap();
-        let process = shell(dir.path(), "echo out; umask >&2; exit 3");
+        let process = shell(dir.path(), "echo out; umask >&2; ulimit -c; exit 3");
         assert!(process.exits_within(LONG));
         assert_eq!((process.collect(), process.log_offset()), (Exit::Status(3), 4));
-        assert_eq!(fs::read_to_string(dir.path().join("log")).unwrap(), "old\nout\n0022\n");
+        assert_eq!(fs::read_to_string(dir.path().join("log")).unwrap(), "old\nout\n0022\n0\n");
     }
 
     #[test]
