@@ -27,7 +27,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use crate::{binaries, cgroups, mounts, netlink, procfs, sockets};
+use crate::{binaries, cgroups, containerd, mounts, netlink, procfs, sockets};
 
 const BINARY_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -144,6 +144,7 @@ pub fn platform(layout: &Layout, address: Ipv4Addr) -> Result<Platform> {
         // These two move a little from one boot to the next.
         memory_bytes: round_down(memory_bytes()?),
         pid_limit: round_down(pid_limit()?),
+        containerd: containerd::facts(),
     })
 }
 

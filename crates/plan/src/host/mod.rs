@@ -1,6 +1,7 @@
 //! What is known of a host, and what our directories on it hold.
 
 pub mod checks;
+pub mod containerd;
 pub mod directories;
 pub mod facts;
 pub mod mac;

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
+use super::containerd::ContainerdFacts;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
     /// systemd is process 1, so it owns the cgroup tree.
@@ -25,4 +27,5 @@ pub struct Platform {
     pub memory_bytes: u64,
     /// How many processes and threads the kernel allows.
     pub pid_limit: u64,
+    pub containerd: ContainerdFacts,
 }

@@ -10,7 +10,7 @@ use evenkeel_plan::kubernetes::{
     objects::{
         self, DNS_DEPLOYMENT, NAMESPACE,
         dns::{self, Spread},
-        policy, satisfies,
+        policy, runtime_classes, satisfies,
     },
     views::{Deployment, Node, Object, SchedulabilityByNode},
 };
@@ -54,6 +54,9 @@ impl Reconciler for Objects {
         let client = cluster_store.clients().get()?.kube.clone();
         for object in objects::all() {
             ensure(&client, &object).await?;
+        }
+        for class in runtime_classes::wanted(membership.members.values()) {
+            create_if_missing(&client, class).await?;
         }
         ensure_policy(cluster_store, &client).await?;
         datastores::publish(&client, &store_context, &membership).await?;
@@ -160,6 +163,24 @@ async fn ensure(client: &Client, wanted: &Value) -> Result<()> {
     // An admission webhook can keep an object from ever matching, which must not be logged on every run.
     if before.is_none_or(|before| Some(resource_version(&before)) != version) {
         info!("applied the {kind} {name}");
+    }
+    Ok(())
+}
+
+async fn create_if_missing(client: &Client, wanted: Value) -> Result<()> {
+    let Object { api_version, kind, metadata } = Object::of(&wanted);
+    let name = &metadata.name;
+    let api = api(client, &api_version, &kind, metadata.namespace.as_deref());
+    if get(&api, name).await?.is_some() {
+        return Ok(());
+    }
+    match api.create(&PostParams::default(), &serde_json::from_value(wanted)?).await {
+        // Another controller came first.
+        Err(kube::Error::Api(status)) if status.code == 409 => {}
+        created => {
+            created.failed_to(&format!("create the {kind} {name}"))?;
+            info!("created the {kind} {name}");
+        }
     }
     Ok(())
 }

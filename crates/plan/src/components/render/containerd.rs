@@ -1,14 +1,18 @@
-//! containerd's config file, and its settings for each registry.
+//! containerd's config file. From the weakest to the strongest it holds our defaults, the host's drop-ins, the settings
+//! that the node depends on, and the operator's overrides.
 
-use std::fmt::Write;
+mod drop_ins;
+mod format;
+mod registries;
+mod runtimes;
 
 use evenkeel_api::{assets::Binary, layout};
-use evenkeel_config::{Problem, Registry, Version};
-use serde_json::{Map, Value, json};
-use url::Url;
+use evenkeel_config::{Problem, Version};
+use serde_json::{Value, json};
 
-use super::{Inputs, Probe, draft::Draft};
-use crate::host::directories;
+use self::format::{CRI, Format, put};
+use super::{Inputs, Probe, draft::Draft, overrides::merge};
+use crate::host::containerd::REGISTRY_HOSTS;
 
 pub(super) fn render(draft: &mut Draft) -> Probe {
     let move_state = "set paths.state in the Node document";
@@ -20,7 +24,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
         draft.reserve_flag(flag, instead);
         draft.reserve_key(pointer, instead);
     }
-    match toml::to_string(&draft.merged(defaults(draft.inputs), None)) {
+    draft.reserve_key("/plugins/io.containerd.server.v1.grpc/address", fixed);
+    let release = draft.inputs.asset(Binary::Containerd).map_or(Version::new(1, 6, 0), |containerd| containerd.version);
+    match toml::to_string(&config(draft, release)) {
         Ok(text) => {
             let path = draft.file("containerd.toml", text);
             draft.path_flag("--config", path);
@@ -30,115 +36,67 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
                 .hint("TOML has no null inside a list"),
         ),
     }
-    for (host, registry) in &draft.inputs.config.cluster.registries {
-        registry_files(draft, host, registry);
-    }
+    registries::render(draft.inputs, release, draft.out);
     Probe::Cri
 }
 
-fn defaults(inputs: &Inputs) -> Value {
-    let runc = json!({
-        "runtime_type": "io.containerd.runc.v2",
-        "options": {"SystemdCgroup": inputs.platform.systemd, "Root": format!("{}/runc", layout::CONTAINERD_STATE)},
+fn config(draft: &mut Draft, release: Version) -> Value {
+    let inputs = draft.inputs;
+    let format = Format::of(release);
+    let drop_ins = drop_ins::read(&inputs.platform.containerd.drop_ins, format, &mut draft.out.warnings);
+    let mut config = defaults(format);
+    for drop_in in &drop_ins {
+        drop_in.merge_into(&mut config);
+    }
+    let with_drop_ins = config.clone();
+    runtimes::complete(draft, format, &mut config);
+    merge(&mut config, &essentials(inputs, release));
+    let mut config = draft.merged(config, None);
+    format.move_server_keys(&mut config);
+    draft.out.warnings.extend(drop_ins.iter().filter_map(|drop_in| drop_in.overruled(&with_drop_ins, &config)));
+    registries::put_ours_first(inputs, format, &mut config);
+    draft.out.node_labels.extend(runtimes::labels(format, &config));
+    config
+}
+
+fn defaults(format: Format) -> Value {
+    let mut config = json!({
+        // It would make /opt/containerd, and run whatever is put there.
+        "disabled_plugins": ["io.containerd.internal.v1.opt"],
+        // Otherwise containerd runs on without it when one of its settings is wrong.
+        "required_plugins": [CRI],
     });
-    let mut runtime = json!({
-        "restrict_oom_score_adj": !inputs.platform.can_lower_oom_score,
-        "netns_mounts_under_state_dir": true,
-        "containerd": {"default_runtime_name": "runc", "runtimes": {"runc": runc}},
-        "cni": {"conf_dir": layout::CNI_CONFIG_DIR},
-    });
-    let registry =
-        json!({"config_path": directories::registries(inputs.layout).to_string_lossy(), "configs": logins(inputs)});
-    let release = inputs.asset(Binary::Containerd).map_or(Version::new(1, 6, 0), |containerd| containerd.version);
-    let (version, plugins) = if release.major >= 2 {
-        let mut images = json!({"pinned_images": {"sandbox": inputs.pause_image}, "registry": registry});
-        if release >= Version::new(2, 1, 0) {
-            // The transfer service, which would pull otherwise, does not read the logins.
-            images["use_local_image_pull"] = true.into();
-        }
-        (3, json!({"io.containerd.cri.v1.runtime": runtime, "io.containerd.cri.v1.images": images}))
-    } else {
-        runtime["sandbox_image"] = inputs.pause_image.into();
-        runtime["registry"] = registry;
-        (2, json!({"io.containerd.grpc.v1.cri": runtime}))
-    };
-    json!({
-        "version": version,
+    put(&mut config, &format.runtime("containerd/default_runtime_name"), "runc");
+    put(&mut config, &format.images("registry/config_path"), REGISTRY_HOSTS);
+    config
+}
+
+/// What no drop-in can change. Some hold a copy of another containerd's whole config.
+fn essentials(inputs: &Inputs, release: Version) -> Value {
+    let format = Format::of(release);
+    let platform = inputs.platform;
+    let mut config = json!({
+        "version": format.version,
         "root": inputs.layout.containerd_root().to_string_lossy(),
         "state": layout::CONTAINERD_STATE,
         "grpc": {"address": layout::CONTAINERD_SOCKET},
-        "oom_score": if inputs.platform.can_lower_oom_score { -999 } else { 0 },
-        // It would make /opt/containerd, and run whatever is put there.
-        "disabled_plugins": ["io.containerd.internal.v1.opt"],
-        "plugins": plugins,
-    })
-}
-
-/// A hosts.toml cannot hold a login, so these go in the main file, by the host that is really asked.
-fn logins(inputs: &Inputs) -> Map<String, Value> {
-    let login = |(host, registry): (&String, &Registry)| {
-        let auth = json!({"username": registry.username.as_ref()?, "password": registry.password.as_ref()?});
-        Some((served_by(host).to_owned(), json!({"auth": auth})))
-    };
-    inputs.config.cluster.registries.iter().filter_map(login).collect()
-}
-
-fn served_by(host: &str) -> &str {
-    if host == "docker.io" { "registry-1.docker.io" } else { host }
-}
-
-/// containerd reads these at every pull, so a change needs no restart.
-fn registry_files(draft: &mut Draft, host: &str, registry: &Registry) {
-    let inputs = draft.inputs;
-    let directory = directories::registries(inputs.layout).join(host);
-    let key = registry.key.as_ref().map(|key| key.expose().to_owned());
-    for (name, content) in
-        [("ca.crt", registry.ca.clone()), ("client.crt", registry.certificate.clone()), ("client.key", key)]
-    {
-        if let Some(content) = content {
-            draft.out.private_file(directory.join(name), content);
-        }
+        // In version 4 its default is beside the usual socket, where it may be another containerd's.
+        "ttrpc": {"address": format!("{}.ttrpc", layout::CONTAINERD_SOCKET)},
+        "oom_score": if platform.can_lower_oom_score { -999 } else { 0 },
+        "imports": null,
+    });
+    put(&mut config, &format.runtime("restrict_oom_score_adj"), !platform.can_lower_oom_score);
+    put(&mut config, &format.runtime("netns_mounts_under_state_dir"), false);
+    put(&mut config, &format.runtime("cni/conf_dir"), layout::CNI_CONFIG_DIR);
+    put(&mut config, &format.runtime("containerd/runtimes/runc"), runtimes::runc(platform));
+    put(&mut config, &format.sandbox_image(), inputs.pause_image);
+    if release >= Version::new(2, 1, 0) {
+        // The transfer service, which would pull otherwise, takes `config_path` for a single directory.
+        put(&mut config, &format.images("use_local_image_pull"), true);
     }
-    let scheme = if registry.plain_http { "http" } else { "https" };
-    let mut text = format!("server = {}\n", quoted(format!("{scheme}://{}", served_by(host))));
-    text += &tls_keys(inputs, host);
-    // Written by hand because containerd tries the mirrors in the order of the tables.
-    for mirror in &registry.mirrors {
-        let _ = write!(
-            text,
-            "\n[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\n",
-            quoted(mirror.as_str().trim_end_matches('/'))
-        );
-        // A path that begins the API itself must not get another /v2.
-        if mirror.path().starts_with("/v2/") {
-            text += "override_path = true\n";
-        }
-        text += &tls_keys(inputs, &host_of(mirror));
+    if let Some(logins) = registries::logins_in_config(inputs, release) {
+        put(&mut config, &format.images("registry/configs"), logins);
     }
-    // containerd 1.6 refuses a file that has no such table.
-    if registry.mirrors.is_empty() {
-        text += "\n[host]\n";
-    }
-    draft.out.private_file(directory.join("hosts.toml"), text);
-}
-
-fn tls_keys(inputs: &Inputs, host: &str) -> String {
-    let Some(registry) = inputs.config.cluster.registries.get(host) else { return String::new() };
-    let file = |name| quoted(directories::registries(inputs.layout).join(host).join(name).to_string_lossy());
-    let mut keys = String::new();
-    if registry.ca.is_some() {
-        keys += &format!("ca = {}\n", file("ca.crt"));
-    }
-    if registry.certificate.is_some() {
-        keys += &format!("client = [[{}, {}]]\n", file("client.crt"), file("client.key"));
-    }
-    keys
-}
-
-fn host_of(url: &Url) -> String {
-    url[url::Position::BeforeHost..url::Position::AfterPort].to_owned()
-}
-
-fn quoted(text: impl Into<String>) -> toml::Value {
-    toml::Value::String(text.into())
+    format.move_server_keys(&mut config);
+    config
 }

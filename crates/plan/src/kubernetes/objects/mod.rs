@@ -4,6 +4,7 @@ pub mod datastores;
 pub mod dns;
 pub mod policy;
 mod probing;
+pub mod runtime_classes;
 
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
