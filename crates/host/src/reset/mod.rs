@@ -3,6 +3,7 @@
 
 mod directories;
 mod kept_backups;
+mod namespaces;
 mod network;
 mod processes;
 
@@ -28,6 +29,7 @@ use evenkeel_plan::{
 
 use crate::{
     claims,
+    containerd::socket::Sockets,
     facts::{leads_elsewhere, names_in},
     files, mounts, netlink, service, state, volumes,
 };
@@ -178,6 +180,8 @@ impl Installation {
         }
         (reset.report)(Event::Step("unmounting the pods' volumes"));
         reset.attempt(Reset::unmount);
+        reset.attempt(Reset::remove_network_namespaces);
+        reset.attempt(|_| Sockets::of_host().remove_if_ours());
         reset.attempt(|_| volumes::release_all());
         let unmounted = reset.failures.is_empty();
         (reset.report)(Event::Step("removing links and rules"));
@@ -192,7 +196,7 @@ impl Installation {
         reset.attempt(Reset::remove_managed_files);
         // The list of managed files is in the state directory, so that must stay until they are gone.
         let managed_files_are_gone = reset.failures.len() == before;
-        // The pods' directories are what shows the next reset that the remaining mounts are the kubelet's.
+        // The pods' directories and containerd's files are what shows the next reset that the remaining mounts are ours.
         if unmounted && managed_files_are_gone {
             reset.delete_files();
         }

@@ -1,6 +1,7 @@
 //! What a reset removes. Whatever cannot be shown to be ours stays.
 
 pub mod mounts;
+pub mod namespaces;
 pub mod rules;
 
 use std::{
