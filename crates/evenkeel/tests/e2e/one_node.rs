@@ -3,7 +3,7 @@
 use evenkeel_lab::Init;
 
 use crate::{
-    assets, bad_flags, changes, converging,
+    assets, bad_flags, changes, containerd, containerd_registries, converging,
     harness::{Node, expect, scenarios},
     manual, moving, power, protection, repairs, rollouts, supervision,
 };
@@ -40,6 +40,10 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         repairs::dns_follows_the_hosts_resolvers,
         repairs::etcd_is_not_started_on_an_empty_directory,
         repairs::a_missing_state_directory_is_not_taken_for_a_fresh_host,
+        containerd::a_pod_finds_the_usual_socket_and_may_dump_core,
+        containerd::another_containerd_keeps_the_usual_socket,
+        containerd::drop_ins_and_runtimes_take_effect_and_a_broken_one_is_named,
+        containerd_registries::tokens_mirrors_and_certs_d_work_and_crictl_needs_no_flags,
         moving::a_single_node_follows_its_address,
         moving::a_single_node_boots_with_another_address,
     );
