@@ -49,6 +49,7 @@ use crate::{
 
 /// Runs until it is killed. It has no orderly way to end, because it must survive the disorderly ones anyway.
 pub fn run() -> Result<()> {
+    process::core_dumps::forbid();
     let layout = state::locate()?;
     recovery::finish(&layout)?;
     let node = stored::node(&layout)?.context("this host is not a node; `evenkeel up` makes it one")?;

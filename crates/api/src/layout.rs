@@ -18,7 +18,7 @@ pub const AGENT_SOCKET: &str = "/run/evenkeel/agent/agent.sock";
 pub const AGENT_LOCK: &str = "/run/evenkeel/agent/lock";
 pub const AGENT_RECORD: &str = "/run/evenkeel/processes/agent";
 pub const AGENT_LOG: &str = "/var/log/evenkeel/agent.log";
-/// containerd's volatile state, with the pods' network namespaces and address leases.
+/// containerd's volatile state, with the pods' address leases.
 pub const CONTAINERD_STATE: &str = "/run/evenkeel/containerd";
 pub const CONTAINERD_SOCKET: &str = "/run/evenkeel/containerd/containerd.sock";
 pub const KUBELET_ROOT: &str = "/var/lib/kubelet";

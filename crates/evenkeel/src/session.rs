@@ -70,6 +70,7 @@ pub fn ensure_agent(layout: &Layout, replace: bool) -> anyhow::Result<()> {
         args: &["agent".into()],
         env: &BTreeMap::from([("PATH".into(), layout::SYSTEM_PATH.into())]),
         umask: 0o022,
+        starts_pods: false,
         own_files: &[],
         log: Path::new(layout::AGENT_LOG),
         record: Some(Path::new(layout::AGENT_RECORD)),

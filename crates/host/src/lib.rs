@@ -5,6 +5,7 @@ pub mod cgroups;
 pub mod child;
 pub mod claims;
 pub mod cni;
+pub mod containerd;
 pub mod facts;
 pub mod files;
 pub mod helm;

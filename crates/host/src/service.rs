@@ -102,7 +102,8 @@ Restart=always
 RestartSec=1
 WatchdogSec=60
 TimeoutStopSec=30
-LimitCORE=0
+# Only the soft limit is 0, so that the agent can lift it for containerd and the pods.
+LimitCORE=0:infinity
 # Components and pods outlive the agent, and the next one adopts them.
 KillMode=process
 Delegate=yes

@@ -351,7 +351,11 @@ impl Local {
             return Ok(());
         }
         let Some((generation, assets)) = self.node.generations.runnable() else { return Ok(()) };
-        let platform = facts::platform(&self.layout, self.node.identity.address)?;
+        let mut platform = facts::platform(&self.layout, self.node.identity.address)?;
+        // No file is written in maintenance, so containerd would restart for a drop-in and not get it.
+        if let Some(applied) = self.applied.as_ref().filter(|_| self.node.cluster.is_in_maintenance()) {
+            platform.containerd = applied.platform.containerd.clone();
+        }
         let refuse = |problems: Vec<evenkeel_config::Problem>| {
             let details =
                 problems.into_iter().map(|problem| problem.located(&generation.origins).to_string()).collect();
@@ -392,7 +396,8 @@ impl Local {
         };
         self.connect(&inputs, &rendered, &issued)?;
         let endpoints = rendered.endpoints().context("the node has no endpoints")?;
-        let profile = join_state::profile(generation, endpoints, &platform.resolvers);
+        let mut profile = join_state::profile(generation, endpoints, &platform.resolvers);
+        profile.labels.extend(rendered.node_labels);
         let specs = renewal::with_certificates(rendered.processes, &issued);
         let expiring = self.secrets.iter().flat_map(|secrets| certificates::warnings(secrets, unix_time()));
         self.applied = Some(Applied {
@@ -407,7 +412,7 @@ impl Local {
             has_certificates_to_renew: issued
                 .values()
                 .any(|certificate| renewal::is_marked_for_renewal(certificate, &self.node.certificates_to_renew)),
-            warnings: expiring.chain(managed_files.iter().flatten().cloned()).collect(),
+            warnings: expiring.chain(managed_files.iter().flatten().cloned()).chain(rendered.warnings).collect(),
             local_members: self.node.etcd.local_members.clone(),
         });
         // Only now, so that a file that cannot be written keeps no component from starting.

@@ -3,6 +3,7 @@
 mod address;
 pub mod assets;
 pub mod collect;
+pub mod containerd_socket;
 pub mod fetch;
 pub mod files;
 pub mod heartbeat;

@@ -18,6 +18,8 @@ mod charts;
 mod cluster;
 mod config;
 mod confinement;
+mod containerd;
+mod containerd_registries;
 mod converging;
 mod datastores;
 mod doctor;

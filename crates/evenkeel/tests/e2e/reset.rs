@@ -25,6 +25,7 @@ fn add_neighbours(node: &Node) {
     }
     node.sh("iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -i docker0 -j ACCEPT
         iptables-legacy -P FORWARD DROP
+        ip netns add cni-00000000-1111-2222-3333-444444444444
         mkdir /srv/volume/inner/disk; mount -t tmpfs tmpfs /srv/volume/inner/disk
         echo kept > /srv/volume/inner/disk/data
         cp /bin/bash /srv/containerd-shim-runc-v2; mkfifo /srv/never

@@ -1,5 +1,6 @@
 //! The node's processes: their flags and files, and when each is started or stopped.
 
+pub mod drop_ins;
 pub mod failure;
 pub mod leader_election;
 pub mod priority;

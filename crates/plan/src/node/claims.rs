@@ -26,8 +26,9 @@ use crate::{
 pub const VERSION: u32 = 1;
 
 /// Directories that upstream binaries make in fixed places.
-const FIXED_DIRECTORIES: [&str; 7] = [
+const FIXED_DIRECTORIES: [&str; 8] = [
     SHIM_SOCKETS,
+    crate::host::containerd::NETWORK_NAMESPACES,
     "/run/containerd/fifo",
     "/run/nri",
     "/opt/containerd/bin",

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod changes;
+mod containerd;
 mod errors;
 mod fixtures;
 mod health;

@@ -54,6 +54,7 @@ impl Case {
             disk_bytes: 40 << 30,
             memory_bytes: 8 << 30,
             pid_limit: 1 << 16,
+            containerd: Default::default(),
         };
         Self { kind, yaml: DEFAULTS, versions: VERSIONS, platform }
     }

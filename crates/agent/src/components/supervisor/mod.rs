@@ -41,6 +41,7 @@ use evenkeel_plan::{
     },
     recovery::outdated,
 };
+use rustix::process::Signal;
 use tokio::{task::spawn_blocking, time::Instant};
 use tracing::{info, warn};
 
@@ -305,6 +306,7 @@ impl Supervisor {
                 env: &spec.env,
                 own_files: &spec.own_files,
                 umask: spec.umask,
+                starts_pods: component == Component::Containerd,
                 log: &slot.files.log,
                 record: Some(&slot.files.record),
                 fingerprint: &spec.fingerprint,
@@ -395,6 +397,11 @@ impl Slot {
             }
             (Some(_), _) => {
                 info!("{component} has stopped");
+                return None;
+            }
+            // containerd cannot reload, so NVIDIA's toolkit and others restart it in this way.
+            (None, _) if component == Component::Containerd && exit == Exit::Signal(Signal::HUP.as_raw()) => {
+                info!("{component} was ended with SIGHUP, which asks for a restart");
                 return None;
             }
             (None, _) => failure::describe_exit(component, exit, (!live.adopted).then(|| live.since.elapsed())),

@@ -5,6 +5,7 @@
 
 mod changes;
 mod components;
+mod drop_ins;
 mod facts;
 mod safeguards;
 mod schedule;
@@ -182,6 +183,7 @@ impl NodeLoop {
         let crash = self.supervisor.poll(&wanted(&self.local), self.reconcilers.reach());
         let progress = self.reconcilers.set_inputs(&self.local, &self.supervisor, &fetched);
         self.note_facts(&progress);
+        let crash = if self.test_drop_ins(&progress) { None } else { crash };
         self.note_binaries(&fetched, &readiness);
 
         // Start and stop components.

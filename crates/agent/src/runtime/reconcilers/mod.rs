@@ -42,6 +42,7 @@ use crate::{
     node::{
         assets::{Assets, Known},
         collect::Collect,
+        containerd_socket::ContainerdSocket,
         heartbeat::Heartbeats,
         housekeeping::Housekeeping,
         images::{Archives, OwnImages},
@@ -88,6 +89,7 @@ pub struct Reconcilers {
     stale_leases: Handle<StaleLeases>,
     memory_reservation: Handle<MemoryReservationCheck>,
     stop_pods: Handle<StopPods>,
+    containerd_socket: Handle<ContainerdSocket>,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -218,6 +220,7 @@ impl Reconcilers {
                 MemoryReservationCheck(clients()),
             ),
             stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
+            containerd_socket: registry.start("containerd-socket", NO_STAGE, Nothing, ContainerdSocket::default()),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),

@@ -71,6 +71,7 @@ impl Reconcilers {
         let containerd = if has_left(local, supervisor) { supervisor.healthy_pid(Component::Containerd) } else { None };
         let pods_are_stopped = self.stop_pods.set_input(containerd).done().is_some();
 
+        self.containerd_socket.set_input(supervisor.healthy_pid(Component::Containerd));
         let runtime = container_runtime(local, supervisor);
         let imports = self.images.set_input(runtime.clone().zip(built_in.cloned()));
         let mut archives = None;

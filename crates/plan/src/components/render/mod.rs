@@ -127,6 +127,10 @@ pub struct Rendered {
     pub endpoints: BTreeMap<ClientEndpoint, SocketAddr>,
     /// Where each etcd member of this node listens.
     pub etcd_members: BTreeMap<Component, Sockets>,
+    /// The labels that the Node gets for what the host has.
+    pub node_labels: BTreeMap<String, String>,
+    /// About what is left out, such as a drop-in of containerd's.
+    pub warnings: Vec<String>,
 }
 
 /// An address that other components or other nodes connect to.

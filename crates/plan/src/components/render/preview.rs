@@ -115,6 +115,7 @@ pub(super) fn with_placeholders<T>(
             disk_bytes: 40 << 30,
             memory_bytes: 8 << 30,
             pid_limit: 1 << 16,
+            containerd: Default::default(),
         },
         layout: &Layout::new(&side.node().map(|node| node.paths.clone()).unwrap_or_default()),
         assets: side.assets.unwrap_or(&assets),
