@@ -20,6 +20,8 @@ mod cluster;
 mod config;
 mod confinement;
 mod content;
+mod containerd;
+mod containerd_registries;
 mod converging;
 mod datastores;
 mod dns_over_tls;

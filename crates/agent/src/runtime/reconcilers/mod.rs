@@ -46,6 +46,7 @@ use crate::{
     node::{
         assets::{Assets, Known},
         collect::Collect,
+        containerd_socket::ContainerdSocket,
         heartbeat::Heartbeats,
         housekeeping::Housekeeping,
         images::{Archives, OwnImages},
@@ -97,6 +98,7 @@ pub struct Reconcilers {
     stop_pods: Handle<StopPods>,
     selinux: Handle<SelinuxLabel>,
     ca_certificates: Handle<CaCertificates>,
+    containerd_socket: Handle<ContainerdSocket>,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -239,6 +241,7 @@ impl Reconcilers {
             stop_pods: registry.start("stop-pods", NO_STAGE, Nothing, StopPods(clients())),
             selinux: registry.start("selinux-label", NO_STAGE, Nothing, SelinuxLabel),
             ca_certificates: registry.start("ca-certificates", NO_STAGE, Nothing, CaCertificates),
+            containerd_socket: registry.start("containerd-socket", NO_STAGE, Nothing, ContainerdSocket::default()),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),
