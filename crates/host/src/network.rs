@@ -3,8 +3,8 @@
 use anyhow::Result;
 use evenkeel_api::layout::NFT_TABLE;
 use evenkeel_plan::network::{
-    BRIDGE_FILTERING, DesiredNetwork, FORWARDING, open_chain, open_legacy_chain, replace_table,
-    ruleset::{self, Chain},
+    BRIDGE_FILTERING, DesiredNetwork, FORWARDING, LOOPBACK_ROUTING, open_chain, open_legacy_chain, replace_table,
+    ruleset,
 };
 use ipnet::Ipv4Net;
 
@@ -28,7 +28,9 @@ impl PodNetwork {
             changes.push(format!("removed {device}, because the pod network has another provider"));
             overlay::remove(&[device], &[wanted.pod_cidr])?;
         }
-        let table = wanted.table(self.host_ports.current());
+        let host_ports = self.host_ports.current();
+        let table = wanted.table(host_ports);
+        let routes_loopback = table.is_some() && !host_ports.is_empty();
         // Read first, so that a change during the check is seen by the next.
         let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
         if now.is_none() || now != self.checked {
@@ -36,6 +38,10 @@ impl PodNetwork {
             changes.extend(self.ensure_table(table, &chains)?);
             changes.extend(open_forward_chains(&chains, wanted.routed_range())?);
             self.checked = now;
+        }
+        // Only now, because the table is what keeps pods from the host's loopback.
+        if routes_loopback {
+            changes.extend(switch(LOOPBACK_ROUTING, "1")?);
         }
         changes.extend(open_legacy_forward_chain(wanted.routed_range())?);
         Ok(changes)
@@ -51,10 +57,7 @@ impl PodNetwork {
             }
         }
         for key in [FORWARDING, BRIDGE_FILTERING] {
-            if procfs::sysctl(key).is_some_and(|value| value == "0") {
-                procfs::set_sysctl(key, "1")?;
-                changes.push(format!("set {key} to 1"));
-            }
+            changes.extend(switch(key, "1")?);
         }
         Ok(changes)
     }
@@ -70,6 +73,9 @@ impl PodNetwork {
         if found == wanted || is_as_written {
             return Ok(None);
         }
+        if wanted.is_none() {
+            switch(LOOPBACK_ROUTING, "0")?;
+        }
         apply(&[replace_table(wanted.as_deref())])?;
         let Some(wanted) = wanted else { return Ok(Some(format!("removed the nftables table {name}"))) };
         // Another version of `nft` may word the same rules differently, which is no change.
@@ -78,6 +84,15 @@ impl PodNetwork {
         self.written = Some((wanted, listed));
         Ok(changed.then(|| format!("wrote the nftables table {name}")))
     }
+}
+
+/// Gives a kernel setting this value if it exists and has another, and then says so.
+fn switch(key: &str, value: &str) -> Result<Option<String>> {
+    if procfs::sysctl(key).is_none_or(|found| found == value) {
+        return Ok(None);
+    }
+    procfs::set_sysctl(key, value)?;
+    Ok(Some(format!("set {key} to {value}")))
 }
 
 /// Runs the commands as one transaction.
@@ -90,7 +105,7 @@ pub(crate) fn apply(commands: &[String]) -> Result<()> {
 
 fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String>> {
     let mut changes = Vec::new();
-    for outline in ruleset::parse(chains).into_iter().filter(Chain::forwards_ipv4) {
+    for outline in ruleset::parse(chains).into_iter().filter(|chain| chain.forwards_ipv4() && !chain.is_firewallds()) {
         let listing = binaries::run("nft", &["--handle", &format!("list chain {outline}")])?;
         for chain in ruleset::parse(&listing) {
             let commands = open_chain(&chain, pods);

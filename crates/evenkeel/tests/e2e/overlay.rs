@@ -235,7 +235,12 @@ fn hosts_on_one_segment_need_no_tunnel() {
     let second = cluster.node(2);
     second.sh("mount --bind /dev/null $(realpath $(command -v iptables))");
     second.join(&cluster.token(""));
-    scenarios!(cluster, pods_are_routed_directly, routes_are_repaired_while_the_api_is_away);
+    scenarios!(
+        cluster,
+        pods_are_routed_directly,
+        host_ports_answer_on_loopback_without_iptables,
+        routes_are_repaired_while_the_api_is_away
+    );
 }
 
 fn pods_are_routed_directly(cluster: &Cluster) {
@@ -258,6 +263,50 @@ fn pods_are_routed_directly(cluster: &Cluster) {
     second.sh(&forwarded);
     drop(mesh);
     second.until(&format!("! {forwarded}"));
+}
+
+/// As in upstream's conformance test, two pods have the same host port at different addresses.
+fn host_ports_answer_on_loopback_without_iptables(cluster: &Cluster) {
+    let first = cluster.node(1);
+    let second = cluster.node(2);
+    let address = second.host.address().to_string();
+    let server = |name: &str, ports: Value| {
+        let mut server = pod(name, BUSYBOX, "hostname > /tmp/index.html; exec httpd -f -p 8080 -h /tmp");
+        server["spec"]["nodeName"] = second.name().into();
+        server["spec"]["containers"][0]["ports"] = ports;
+        server
+    };
+    let at = |ip: &str, port: u16| json!([{"containerPort": 8080, "hostPort": port, "hostIP": ip}]);
+    let pods =
+        [server("inner", at("127.0.0.1", 8091)), server("outer", at(&address, 8091)), server("any", at("", 8092))];
+    first.apply(&json!({"apiVersion": "v1", "kind": "List", "items": pods}).to_string());
+    let get = |node: &Node, target: &str| node.until(&format!("curl -sSf --max-time 5 {target}"));
+    assert_eq!(get(second, "127.0.0.1:8091"), "inner");
+    assert_eq!(get(second, &format!("--interface {address} 127.0.0.1:8091")), "inner");
+    assert_eq!(get(second, "127.0.0.1:8092"), "any");
+    for node in [first, second] {
+        assert_eq!(get(node, &format!("{address}:8091")), "outer");
+    }
+
+    // Only the bridge routes loopback addresses, and a neighbour on it is kept from the kubelet's port there.
+    assert_eq!(second.sh("cd /proc/sys/net/ipv4/conf; grep -lx 1 */route_localnet"), "cni0/route_localnet");
+    let prefix = gateway(second).strip_suffix('0').unwrap().to_owned();
+    second.sh(&format!(
+        "ip netns add neighbour; ip link add near up master cni0 type veth peer name eth0 netns neighbour
+        ip netns exec neighbour sh -ec 'echo 1 > /proc/sys/net/ipv4/conf/eth0/route_localnet
+            ip link set eth0 up; ip address add {prefix}250/24 dev eth0; ip route add 127.0.0.1 via {prefix}1'"
+    ));
+    let call = |target: &str| format!("ip netns exec neighbour curl -sSf --max-time 1 {target}");
+    second.until(&call(&format!("{prefix}1:10256/livez")));
+    let on_loopback = call("127.0.0.1:10248/healthz");
+    expect(second.run(&on_loopback), 28, &[]);
+    // Without the guard it would get there.
+    let agent = second.status().agent.pid;
+    second.sh(&format!("kill -STOP {agent}"));
+    second.until(&format!("nft flush chain ip evenkeel loopback-guard; {on_loopback}"));
+    second.sh(&format!("kill -CONT {agent}; ip link delete near; ip netns delete neighbour"));
+    second.until("nft list chain ip evenkeel loopback-guard | grep drop");
+    first.kubectl("delete pods inner outer any --wait=false");
 }
 
 fn routes_are_repaired_while_the_api_is_away(cluster: &Cluster) {

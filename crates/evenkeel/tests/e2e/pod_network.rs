@@ -38,6 +38,7 @@ fn pods_and_the_outside_reach_each_other() {
         a_host_port_answers_the_outside,
         the_outside_sees_the_nodes_address,
         rules_and_settings_are_repaired,
+        a_host_port_outlasts_a_flush_of_iptables,
         a_forward_policy_of_drop_is_no_obstacle,
         another_provider_gets_the_host_to_itself,
     );
@@ -99,13 +100,19 @@ pub fn source_seen_by(listener: &TcpListener, admin: &Node, pod: &str) -> IpAddr
 
 fn rules_and_settings_are_repaired(node: &Node) {
     let list = "nft list table ip evenkeel";
-    node.sh(&format!("{list} > table"));
+    node.until(&format!("{list} > table; grep 'dport {HOST_PORT}' table"));
     for damage in ["delete table ip evenkeel", "flush table ip evenkeel", "insert rule ip evenkeel postrouting return"]
     {
         node.sh(&format!("nft {damage}; echo 0 > /proc/sys/net/ipv4/ip_forward"));
         node.recovers(&format!("{list} | diff table -; grep 1 /proc/sys/net/ipv4/ip_forward"));
     }
     the_outside_sees_the_nodes_address(node);
+}
+
+fn a_host_port_outlasts_a_flush_of_iptables(node: &Node) {
+    node.sh(&format!("iptables -t nat -S | grep {HOST_PORT}; iptables -t nat -F; iptables -t nat -X"));
+    a_host_port_answers_the_outside(node);
+    assert_eq!(node.until(&format!("curl -sSf --max-time 5 http://127.0.0.1:{HOST_PORT}/")), "welcome");
 }
 
 /// Each of the three can drop a packet that the others accept.

@@ -1,11 +1,11 @@
-//! Host ports on a host without `iptables`, which the portmap plugin needed before its version 1.6.
+//! Host ports in our own table, derived from the ports that the runtime records in the CNI result cache.
 //!
-//! There the CNI config leaves portmap out. The runtime still records each pod's ports in the CNI result cache,
-//! and the rules in our own table are derived from that.
+//! On a host without `iptables`, which the portmap plugin needed before its version 1.6, they are the only rules.
+//! Elsewhere they come after portmap's, and take over when something flushes those, as a reload of firewalld can.
 
 use std::{fmt, net::Ipv4Addr};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use evenkeel_api::layout::BRIDGE;
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 use serde_json::Value;
@@ -43,20 +43,13 @@ impl fmt::Display for HostPort {
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
     pub container_id: String,
-    /// The CNI config that the pod was attached with, in Base64.
-    config: String,
     #[serde(default)]
     capability_args: Value,
     result: Value,
 }
 
 impl Attachment {
-    /// The ports that portmap has not forwarded.
     pub fn host_ports(&self) -> Vec<HostPort> {
-        let config = BASE64_STANDARD.decode(&self.config).unwrap_or_default();
-        if String::from_utf8_lossy(&config).contains("\"portmap\"") {
-            return Vec::new();
-        }
         let address = self.result["ips"][0]["address"].as_str().and_then(|text| text.parse::<Ipv4Net>().ok());
         let Some(address) = address else { return Vec::new() };
         let mappings = self.capability_args["portMappings"].as_array().into_iter().flatten();
@@ -82,7 +75,7 @@ fn host_port(mapping: &Value, pod: Ipv4Addr) -> Option<HostPort> {
     })
 }
 
-/// The chains for our table, as `nft` lists them. Loopback is left out: routing it to pods would open it to the LAN.
+/// The chains for our table, as `nft` lists them. Only the host itself reaches a port on its loopback.
 pub(super) fn chains(ports: &[HostPort]) -> String {
     if ports.is_empty() {
         return String::new();
@@ -90,24 +83,25 @@ pub(super) fn chains(ports: &[HostPort]) -> String {
     let lines = |line: fn(&HostPort) -> String| ports.iter().map(line).collect::<String>();
     let forwards = lines(|port| format!("\t\t{port}\n"));
     let hairpins = lines(|HostPort { pod, .. }| format!("\t\tip saddr {pod} ip daddr {pod} masquerade\n"));
-    let entry = "ip daddr != 127.0.0.0/8 fib daddr type local jump host-ports";
+    let entry = "fib daddr type local jump host-ports";
     format!(
         "
 	chain host-ports {{
 {forwards}	}}
 
 	chain prerouting {{
-		type nat hook prerouting priority dstnat; policy accept;
-		{entry}
+		type nat hook prerouting priority dstnat + 1; policy accept;
+		ip daddr != 127.0.0.0/8 {entry}
 	}}
 
 	chain output {{
-		type nat hook output priority -100; policy accept;
+		type nat hook output priority -99; policy accept;
 		{entry}
 	}}
 
 	chain hairpin {{
 		type nat hook postrouting priority srcnat + 1; policy accept;
+		ip saddr 127.0.0.0/8 oifname \"{BRIDGE}\" masquerade
 {hairpins}	}}
 "
     )
@@ -119,10 +113,9 @@ mod tests {
 
     use super::*;
 
-    fn rules(plugin: &str, mappings: Value) -> Vec<String> {
+    fn rules(mappings: Value) -> Vec<String> {
         let cached = json!({
             "containerId": "a",
-            "config": BASE64_STANDARD.encode(json!({"plugins": [{"type": plugin}]}).to_string()),
             "capabilityArgs": {"portMappings": mappings},
             "result": {"ips": [{"address": "10.244.0.5/24"}]},
         });
@@ -130,16 +123,15 @@ mod tests {
     }
 
     #[test]
-    fn ports_are_forwarded_unless_portmap_has_done_so() {
+    fn a_port_is_forwarded_at_every_address_or_at_the_one_that_it_names() {
         let mappings = json!([
             {"HostPort": 80, "ContainerPort": 8080, "Protocol": "tcp", "HostIP": ""},
             {"hostPort": 53, "containerPort": 53, "protocol": "UDP", "hostIP": "192.0.2.1"},
         ]);
         assert_eq!(
-            rules("bridge", mappings.clone()),
+            rules(mappings),
             ["tcp dport 80 dnat to 10.244.0.5:8080", "ip daddr 192.0.2.1 udp dport 53 dnat to 10.244.0.5:53"]
         );
-        assert!(rules("portmap", mappings).is_empty());
     }
 
     #[test]
@@ -151,6 +143,6 @@ mod tests {
             {"HostPort": 0, "ContainerPort": 80, "Protocol": "tcp"},
             7,
         ]);
-        assert!(rules("bridge", mappings).is_empty());
+        assert!(rules(mappings).is_empty());
     }
 }

@@ -1,6 +1,7 @@
 //! The host's side of the pod network: kernel settings, packet rules and the overlay.
 
 pub mod balancing;
+pub mod firewall;
 pub mod host_ports;
 pub mod overlay;
 pub mod peer_changes;
@@ -9,7 +10,7 @@ pub mod ranges;
 pub mod ruleset;
 pub mod tunnels;
 
-use evenkeel_api::layout::NFT_TABLE;
+use evenkeel_api::layout::{BRIDGE, NFT_TABLE};
 use evenkeel_config::{Provider, Vxlan};
 use ipnet::{IpNet, Ipv4Net};
 
@@ -18,6 +19,8 @@ use self::{host_ports::HostPort, ruleset::Chain};
 pub const FORWARDING: &str = "net.ipv4.ip_forward";
 /// Sends traffic between pods on one bridge through the Service rules.
 pub const BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-iptables";
+/// Lets a connection to a host port on loopback go on to its pod.
+pub const LOOPBACK_ROUTING: &str = "net.ipv4.conf.cni0.route_localnet";
 /// Marks the rules that we add to chains of others.
 const RULE_COMMENT: &str = "evenkeel-pods";
 
@@ -43,6 +46,8 @@ impl DesiredNetwork {
         let untracked = untracked_tunnel(&self.vxlan);
         // kube-proxy masquerades what it has marked, and masquerading twice breaks VXLAN's checksums.
         // The last rule brings replies to a client outside the pod network back through this node.
+        // With `LOOPBACK_ROUTING`, which portmap sets too, pods could reach what listens on the host's loopback
+        // (CVE-2020-8558). Replies from a host port get their loopback addresses only after the guard.
         Some(format!(
             "table ip {NFT_TABLE} {{
 	chain postrouting {{
@@ -50,6 +55,12 @@ impl DesiredNetwork {
 		meta mark & 0x00004000 == 0x00004000 return
 		ip saddr {local} ip daddr != {pods} ip daddr != 224.0.0.0/4 masquerade fully-random
 		ip saddr != {pods} ip daddr {pods} ip daddr != {local} masquerade fully-random
+	}}
+
+	chain loopback-guard {{
+		type filter hook prerouting priority raw; policy accept;
+		ip daddr 127.0.0.0/8 iifname \"{BRIDGE}\" drop
+		ip saddr 127.0.0.0/8 iifname \"{BRIDGE}\" drop
 	}}
 {untracked}{host_ports}}}
 "

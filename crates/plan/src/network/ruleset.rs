@@ -25,6 +25,11 @@ impl Chain {
         self.hook.as_deref() == Some("forward") && (self.table.starts_with("ip ") || self.table.starts_with("inet "))
     }
 
+    /// firewalld drops by policy only for the moment of a reload, in a table that no one else may change.
+    pub fn is_firewallds(&self) -> bool {
+        self.table.starts_with("inet firewalld")
+    }
+
     /// The command that deletes one of the chain's rules.
     pub fn delete(&self, rule: &Rule) -> String {
         format!("delete rule {self} handle {}", rule.handle)

@@ -36,7 +36,6 @@ fn default_table() {
 fn table_with_host_ports() {
     let attachment = json!({
         "containerId": "a",
-        "config": "",
         "capabilityArgs": {"portMappings": [
             {"HostPort": 80, "ContainerPort": 8080, "Protocol": "tcp"},
             {"HostPort": 53, "ContainerPort": 53, "Protocol": "udp", "HostIP": "192.0.2.1"},
