@@ -14,7 +14,7 @@ use evenkeel_plan::{
 use crate::{facts::names_in, procfs};
 
 /// A file's size, and when it was last written.
-type Stamp = Option<(u64, SystemTime)>;
+pub(crate) type Stamp = Option<(u64, SystemTime)>;
 
 #[derive(Debug, Default)]
 pub struct HostPorts {
@@ -64,7 +64,7 @@ impl HostPorts {
     }
 }
 
-fn stamp(path: &Path) -> Stamp {
+pub(crate) fn stamp(path: &Path) -> Stamp {
     let metadata = path.metadata().ok()?;
     Some((metadata.len(), metadata.modified().ok()?))
 }

@@ -1,5 +1,6 @@
 //! Keeps the CNI plugins and the host's side of the pod network in place.
 
+pub mod firewall;
 pub mod overlay;
 
 use std::{future::pending, sync::Arc, time::Duration};
@@ -21,6 +22,7 @@ const HOST_PORT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub struct Input {
     wanted: DesiredNetwork,
     assets: AssetSet,
+    /// No portmap forwards a new pod's host ports, so they cannot wait for the next run.
     forwards_host_ports: bool,
 }
 

@@ -15,9 +15,8 @@ fn all_faults_of_a_host_are_reported_at_once_and_nothing_changes() {
     let _holder = node.start(&format!("exec {TOOLS}/busybox httpd -f -p 6443"));
     let pid = node.until("ss -Hltnp 'sport = 6443' | grep -oP 'pid=\\K[0-9]+'");
     node.sh("ip route add 10.244.7.0/24 dev eth0
-        mkdir -p /var/lib/evenkeel /etc/ufw
-        mount -t tmpfs -o noexec,size=100m tmpfs /var/lib/evenkeel
-        echo ENABLED=yes > /etc/ufw/ufw.conf");
+        mkdir -p /var/lib/evenkeel
+        mount -t tmpfs -o noexec,size=100m tmpfs /var/lib/evenkeel");
     let before = Footprint::of(&node);
 
     let broken_nft =
@@ -32,7 +31,6 @@ fn all_faults_of_a_host_are_reported_at_once_and_nothing_changes() {
             "/var/lib/evenkeel is mounted noexec",
             "free, and needs 2.0 GiB",
             "`nft` does not work: no libnftables",
-            "ufw is active",
         ],
     );
     before.await_on(&node);

@@ -11,7 +11,7 @@ use evenkeel_plan::{
 
 use super::Reset;
 use crate::{
-    binaries, netlink,
+    binaries, firewall, netlink,
     network::{apply, legacy_iptables, open_legacy_forward_chain},
     overlay, procfs,
 };
@@ -22,6 +22,10 @@ fn ruleset() -> Result<String> {
 }
 
 impl Reset<'_> {
+    pub(super) fn close_firewall(&mut self) -> Result<()> {
+        firewall::close()
+    }
+
     pub(super) fn remove_rules(&mut self) -> Result<()> {
         if let Some(claims) = self.shared_claims {
             let has_portmap =

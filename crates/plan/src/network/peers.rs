@@ -16,7 +16,7 @@ use crate::host::mac::Mac;
 
 const PREFIX: &str = "flannel.alpha.coreos.com/";
 
-/// The part of a Node that the overlay depends on.
+/// The part of a Node that the overlay and the firewall depend on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Announcement {
     /// In RFC 3339, which sorts as text.
@@ -24,6 +24,8 @@ pub struct Announcement {
     subnet: Option<String>,
     /// flannel's annotations, without their prefix.
     annotations: BTreeMap<String, String>,
+    /// The Node's first IPv4 `InternalIP`.
+    address: Option<Ipv4Addr>,
 }
 
 /// Every Node, by name.
@@ -79,10 +81,21 @@ struct BackendData {
 
 impl Announcement {
     /// Keeps only flannel's annotations.
-    pub fn new(created: String, pod_cidr: Option<String>, annotations: &BTreeMap<String, String>) -> Self {
+    pub fn new(
+        created: String,
+        pod_cidr: Option<String>,
+        address: Option<Ipv4Addr>,
+        annotations: &BTreeMap<String, String>,
+    ) -> Self {
         let of_flannel =
             annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?.into(), value.clone())));
-        Self { created, subnet: pod_cidr, annotations: of_flannel.collect() }
+        Self { created, subnet: pod_cidr, annotations: of_flannel.collect(), address }
+    }
+
+    /// The addresses that its host sends from: its own, and that of its end of the overlay.
+    pub fn host_addresses(&self) -> Vec<Ipv4Addr> {
+        let overlay = self.annotations.get("public-ip").and_then(|text| text.parse().ok());
+        self.address.into_iter().chain(overlay).filter(|address| can_be_a_host(*address)).collect()
     }
 
     /// The merge patch that makes this Node announce our end, unless it does.

@@ -1,0 +1,275 @@
+//! Our rules in firewalld: two policies of our own, which hold in whatever zones the operator uses.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{ANYWHERE, Chain, DesiredRules, Port, Rule, parse_range};
+
+pub const POLICIES: [Policy; 2] = [
+    Policy { name: "evenkeel", chain: Chain::Input, egress_zone: "HOST" },
+    Policy { name: "evenkeel-forward", chain: Chain::Forward, egress_zone: "ANY" },
+];
+/// Above zero, a policy comes after the rules of the zones, so that what the operator denies there stays denied.
+const PRIORITY: u16 = 30000;
+const RICH_RULE: &str = "rich-rule";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub name: &'static str,
+    chain: Chain,
+    egress_zone: &'static str,
+}
+
+impl Policy {
+    fn selector(self) -> String {
+        format!("--policy={}", self.name)
+    }
+
+    fn share_of(self, rules: &BTreeSet<Rule>) -> impl Iterator<Item = &Rule> {
+        rules.iter().filter(move |rule| rule.chain == self.chain)
+    }
+
+    /// The content of its file in the permanent config.
+    pub fn file(self, rules: &BTreeSet<Rule>) -> String {
+        let mut lines = String::new();
+        for rule in self.share_of(rules) {
+            lines += &format!("  <rule family=\"ipv4\"><{}/></rule>\n", elements(rule).join("/><"));
+        }
+        let egress_zone = self.egress_zone;
+        format!(
+            r#"<?xml version="1.0" encoding="utf-8"?>
+<policy priority="{PRIORITY}" target="CONTINUE">
+  <description>Written by evenkeel, which undoes changes to it.</description>
+  <ingress-zone name="ANY"/>
+  <egress-zone name="{egress_zone}"/>
+{lines}</policy>
+"#
+        )
+    }
+}
+
+/// The parts of a rule, which read the same in XML and in a rich rule.
+fn elements(rule: &Rule) -> Vec<String> {
+    let mut elements = Vec::new();
+    for (side, range) in [("source", rule.from), ("destination", rule.to)] {
+        if range != ANYWHERE {
+            elements.push(format!(r#"{side} address="{range}""#));
+        }
+    }
+    if let Some(Port { protocol, number }) = rule.port {
+        elements.push(format!(r#"port port="{number}" protocol="{protocol}""#));
+    }
+    elements.push("accept".into());
+    elements
+}
+
+fn rich_rule(rule: &Rule) -> String {
+    format!(r#"rule family="ipv4" {}"#, elements(rule).join(" "))
+}
+
+/// Absent for a rule that we would not have written.
+fn parse_rich_rule(text: &str, chain: Chain) -> Option<Rule> {
+    let value = |key: &str| text.split_once(&format!(" {key}=\""))?.1.split('"').next();
+    let range = |key| value(key).and_then(parse_range).unwrap_or(ANYWHERE);
+    let port = value("protocol").zip(value("port")).and_then(|(protocol, number)| Port::parse(protocol, number));
+    let rule = Rule { port, chain, from: range("source address"), to: range("destination address") };
+    (rich_rule(&rule) == text).then_some(rule)
+}
+
+/// One setting of a zone or a policy: the name in `--add-NAME`, and its value unless it is a switch.
+type Setting = (&'static str, Option<String>);
+
+/// firewalld's runtime config, by the option that selects each zone or policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Runtime(BTreeMap<String, BTreeSet<Setting>>);
+
+impl Runtime {
+    /// From the output of `--list-all-zones` and of `--list-all-policies`.
+    pub fn parse(zones: &str, policies: &str) -> Self {
+        let mut runtime = Self::default();
+        for (kind, listing) in [("zone", zones), ("policy", policies)] {
+            for section in listing.split("\n\n") {
+                let Some(name) = section.split_whitespace().next() else { continue };
+                runtime.0.insert(format!("--{kind}={name}"), parse_settings(section));
+            }
+        }
+        runtime
+    }
+
+    /// How many of [`POLICIES`] are loaded. Only a reload adds or removes one.
+    pub fn loaded_policies(&self) -> usize {
+        POLICIES.iter().filter(|policy| self.0.contains_key(&policy.selector())).count()
+    }
+
+    /// Our rules after the change.
+    pub fn rules_for(&self, desired: &DesiredRules) -> BTreeSet<Rule> {
+        let mut present = BTreeSet::new();
+        for policy in POLICIES {
+            let values = self.0.get(&policy.selector()).into_iter().flatten().filter_map(|(_, value)| value.as_ref());
+            present.extend(values.filter_map(|text| parse_rich_rule(text, policy.chain)));
+        }
+        desired.in_place_of(&present)
+    }
+
+    /// This config, with exactly these rules in our policies.
+    pub fn with_rules(&self, rules: &BTreeSet<Rule>) -> Self {
+        let mut changed = self.clone();
+        for policy in POLICIES {
+            let rich_rules = policy.share_of(rules).map(|rule| (RICH_RULE, Some(rich_rule(rule))));
+            let zones = [("ingress-zone", Some("ANY".into())), ("egress-zone", Some(policy.egress_zone.into()))];
+            changed.0.insert(policy.selector(), rich_rules.chain(zones).collect());
+        }
+        changed
+    }
+
+    /// The arguments of the `firewall-cmd` commands that make each zone and policy as `wanted` has it, additions first.
+    pub fn commands_for(&self, wanted: &Self) -> Vec<Vec<String>> {
+        // One command takes any number of values, but only of one option.
+        let mut commands = BTreeMap::new();
+        for (selector, present) in &self.0 {
+            let Some(wanted) = wanted.0.get(selector) else { continue };
+            let additions = wanted.difference(present).map(|setting| ("add", setting));
+            let removals = present.difference(wanted).map(|setting| ("remove", setting));
+            for (verb, (name, value)) in additions.chain(removals) {
+                // These belong to one zone at most, so they are moved.
+                let verb = match (verb, *name) {
+                    ("add", "interface" | "source") => "change",
+                    ("remove", "interface" | "source") => continue,
+                    _ => verb,
+                };
+                let value = value.as_ref().map(|value| format!("={value}")).unwrap_or_default();
+                let command = commands.entry((verb, selector, *name)).or_insert_with(|| vec![selector.clone()]);
+                command.push(format!("--{verb}-{name}{value}"));
+            }
+        }
+        commands.into_values().collect()
+    }
+}
+
+fn parse_settings(section: &str) -> BTreeSet<Setting> {
+    const LISTS: [&str; 9] = [
+        "interface",
+        "source",
+        "service",
+        "port",
+        "protocol",
+        "source-port",
+        "icmp-block",
+        "ingress-zone",
+        "egress-zone",
+    ];
+    const SWITCHES: [&str; 3] = ["forward", "masquerade", "icmp-block-inversion"];
+    let mut settings = BTreeSet::new();
+    for line in section.lines() {
+        // Rich rules and forward ports have a line each.
+        if let Some(value) = line.strip_prefix('\t') {
+            let name = if value.starts_with("rule ") { RICH_RULE } else { "forward-port" };
+            settings.insert((name, Some(value.trim().to_owned())));
+            continue;
+        }
+        let Some((key, values)) = line.trim().split_once(": ") else { continue };
+        if let Some(name) = LISTS.into_iter().find(|name| key.strip_suffix('s') == Some(name)) {
+            settings.extend(values.split_whitespace().map(|value| (name, Some(value.to_owned()))));
+        } else if let Some(name) = SWITCHES.into_iter().find(|name| *name == key && values == "yes") {
+            settings.insert((name, None));
+        }
+    }
+    settings
+}
+
+/// Whether a reload has flushed other programs' rules, going by the output of `iptables-save` before and after it.
+/// Where firewalld keeps its own rules there, the earlier ones must not come back.
+pub fn has_flushed_iptables(before: &str, after: &str) -> bool {
+    let kept: BTreeSet<_> = after.lines().collect();
+    !before.contains(":INPUT_ZONES ") && before.lines().any(|line| line.starts_with("-A ") && !kept.contains(line))
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_config::Cluster;
+
+    use super::*;
+    use crate::network::firewall::tests::{nodes, ports};
+
+    const POLICIES_LISTED: &str = "evenkeel (active)
+  priority: 30000
+  ingress-zones: ANY
+  egress-zones: HOST
+  ports: 99/tcp
+  masquerade: no
+  rich rules: \n\trule family=\"ipv4\" source address=\"10.244.0.0/16\" accept
+\trule family=\"ipv4\" source address=\"192.0.2.9/32\" port port=\"8472\" protocol=\"udp\" accept
+\trule family=\"ipv4\" source address=\"192.0.2.66\" drop
+
+evenkeel-forward (active)
+  ingress-zones: ANY
+  egress-zones: ANY
+  rich rules: \n\trule family=\"ipv4\" source address=\"10.244.0.0/16\" accept
+
+";
+
+    fn commands(desired: &DesiredRules) -> Vec<String> {
+        let runtime = Runtime::parse("", POLICIES_LISTED);
+        assert_eq!(runtime.loaded_policies(), POLICIES.len());
+        let wanted = runtime.with_rules(&runtime.rules_for(desired));
+        assert!(wanted.commands_for(&wanted.with_rules(&wanted.rules_for(desired))).is_empty());
+        runtime.commands_for(&wanted).concat()
+    }
+
+    #[test]
+    fn our_policies_get_exactly_our_rules() {
+        let ports = ports(&Cluster::default(), &[]).unwrap();
+        let of_node = r#"--remove-rich-rule=rule family="ipv4" source address="192.0.2.9/32" port port="8472" protocol="udp" accept"#;
+        let mut expected = vec![
+            "--policy=evenkeel",
+            r#"--add-rich-rule=rule family="ipv4" destination address="192.0.2.1/32" port port="6442" protocol="tcp" accept"#,
+            "--policy=evenkeel",
+            "--remove-port=99/tcp",
+            "--policy=evenkeel",
+            r#"--remove-rich-rule=rule family="ipv4" source address="192.0.2.66" drop"#,
+        ];
+        assert_eq!(commands(&ports.rules(&[], None)), expected);
+        expected.push(of_node);
+        assert_eq!(commands(&ports.rules(&[], Some(&nodes(&[])))), expected);
+    }
+
+    #[test]
+    fn a_file_has_the_rules_of_its_chain() {
+        let rules = ports(&Cluster::default(), &[]).unwrap().rules(&[], None).rules;
+        let rule_lines = |policy: Policy| {
+            Vec::from_iter(
+                policy.file(&rules).lines().filter_map(|line| line.strip_prefix("  <rule ")).map(String::from),
+            )
+        };
+        let from_pods = r#"family="ipv4"><source address="10.244.0.0/16"/><accept/></rule>"#;
+        let node_api =
+            r#"family="ipv4"><destination address="192.0.2.1/32"/><port port="6442" protocol="tcp"/><accept/></rule>"#;
+        assert_eq!(POLICIES.map(rule_lines), [vec![from_pods, node_api], vec![from_pods]]);
+    }
+
+    #[test]
+    fn what_a_reload_has_changed_is_put_back() {
+        let before = "public (default, active)\n  interfaces: eth1\n  services: http\n  ports: 1/tcp 2/udp\n  \
+                      masquerade: yes\n  forward-ports: \n\tport=1:proto=tcp:toport=2:toaddr=\n\nwork\n  interfaces: \n";
+        let after = "public (default)\n  interfaces: \n  services: http ssh\n  masquerade: no\n\n\
+                     work (active)\n  interfaces: eth1\n\nnew\n  ports: 3/tcp\n";
+        let commands = Runtime::parse(after, "").commands_for(&Runtime::parse(before, ""));
+        assert_eq!(
+            Vec::from_iter(commands.iter().map(|words| words.join(" "))),
+            [
+                "--zone=public --add-forward-port=port=1:proto=tcp:toport=2:toaddr=",
+                "--zone=public --add-masquerade",
+                "--zone=public --add-port=1/tcp --add-port=2/udp",
+                "--zone=public --change-interface=eth1",
+                "--zone=public --remove-service=ssh",
+            ]
+        );
+    }
+
+    #[test]
+    fn iptables_is_restored_only_if_it_lost_rules_that_are_not_firewallds() {
+        let before = ":INPUT ACCEPT [1:2]\n-A INPUT -j DOCKER\n";
+        assert!(has_flushed_iptables(before, ":INPUT ACCEPT [3:4]\n"));
+        assert!(!has_flushed_iptables(before, ":INPUT ACCEPT [3:4]\n-A INPUT -j DOCKER\n"));
+        assert!(!has_flushed_iptables(&format!(":INPUT_ZONES - [0:0]\n{before}"), ""));
+    }
+}
