@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod dist;
+mod firewalls;
 mod image;
 mod machine;
 mod released;

@@ -184,7 +184,7 @@ pub fn tools() -> Result<PathBuf> {
 }
 
 /// The directory with the packages' files. Installing them would start servers on the machine.
-fn from_apt(packages: &[&str], scratch: &Path) -> Result<PathBuf> {
+pub fn from_apt(packages: &[&str], scratch: &Path) -> Result<PathBuf> {
     fs::create_dir(scratch)?;
     machine::with_apt_lists(|| {
         Command::new("apt-get").args(["download", "-qq"]).args(packages).current_dir(scratch).run()

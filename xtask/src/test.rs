@@ -46,6 +46,7 @@ fn prepare() -> Result<(Built, Environment)> {
         (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),
         (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
+        (crate::firewalls::VARIABLE, crate::firewalls::archive()?),
         (released::VARIABLE, released::binary()?),
     ];
     Ok((built, environment))

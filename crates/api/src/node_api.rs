@@ -176,6 +176,9 @@ pub struct Offer {
     pub trust: BTreeMap<CertificateAuthority, String>,
     /// Where each serving controller is, so that the caller can try those ports.
     pub controllers: Vec<Controller>,
+    /// The firewall of the controller that answers opens etcd to the caller only once that is admitted.
+    #[serde(default)]
+    pub has_managed_firewall: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -128,6 +128,13 @@ pub struct Network {
     pub service_cidrs: Vec<IpNet>,
     /// The DNS suffix of Services.
     pub cluster_domain: String,
+    /// Open what each node needs in its host's firewalld or ufw. Default: true.
+    #[serde(skip_serializing_if = "is_true")]
+    pub manage_firewall: bool,
+}
+
+fn is_true(value: &bool) -> bool {
+    *value
 }
 
 impl Default for Network {
@@ -139,6 +146,7 @@ impl Default for Network {
             node_cidr_mask_sizes: vec![24],
             service_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12).into()],
             cluster_domain: "cluster.local".into(),
+            manage_firewall: true,
         }
     }
 }

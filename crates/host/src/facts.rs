@@ -83,7 +83,7 @@ fn gather_without_binaries(layout: &Layout) -> Result<Facts> {
             .collect(),
         default_state_is_elsewhere: leads_elsewhere(Path::new(DEFAULT_STATE), &mounts),
         kubelets: foreign_kubelets(layouts),
-        firewalls: firewalls(named("firewalld").next().as_ref()),
+        firewalls: crate::firewall::Active::now().names(),
         selinux_enforcing: procfs::text("/sys/fs/selinux/enforce") == "1",
         ..Facts::default()
     })
@@ -95,7 +95,7 @@ pub fn addresses() -> Result<Facts> {
     Ok(Facts { routes: netlink::routes(&interfaces)?, interfaces, ..Facts::default() })
 }
 
-fn named(name: &str) -> impl Iterator<Item = Holder> {
+pub(crate) fn named(name: &str) -> impl Iterator<Item = Holder> {
     let all = procfs::pids().filter_map(procfs::stat).map(|stat| stat.holder);
     all.filter(move |process| process.name == name && procfs::is_native(process.pid))
 }
@@ -245,11 +245,6 @@ fn nameservers(path: &Path) -> Vec<IpAddr> {
 
 fn resolvers(path: &Path) -> Vec<IpAddr> {
     nameservers(path).into_iter().filter(|server| !server.is_loopback() && !server.is_unspecified()).collect()
-}
-
-fn firewalls(firewalld: Option<&Holder>) -> Vec<String> {
-    let ufw = procfs::text("/etc/ufw/ufw.conf").lines().any(|line| line.trim() == "ENABLED=yes");
-    firewalld.map(|process| process.name.clone()).into_iter().chain(ufw.then(|| "ufw".into())).collect()
 }
 
 /// The host's resolvers that a pod can reach.

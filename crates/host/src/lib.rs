@@ -7,6 +7,7 @@ pub mod claims;
 pub mod cni;
 pub mod facts;
 pub mod files;
+pub mod firewall;
 pub mod helm;
 pub mod host_ports;
 pub mod logs;

@@ -26,6 +26,7 @@ use tracing::info;
 
 use crate::{
     clients::node_list,
+    network::firewall,
     server::routes::{Answer, Authenticated, Body, RouteState},
     unix_time,
 };
@@ -47,14 +48,17 @@ pub async fn offer(request: Authenticated, body: Body) -> Answer<Offer> {
     };
     let (head, spec) = settled(&request).await?;
     let secrets = &request.store_context.secrets;
-    Ok(Json(admission::offer(
+    let offer = admission::offer(
         request.membership(),
         (role, request.key),
         &offer_request,
         (&head, &spec),
         secrets,
         unix_time(),
-    )?))
+    )?;
+    let has_managed_firewall =
+        role == Role::Controller && firewall::is_managed(spec.config.cluster.network.manage_firewall).await;
+    Ok(Json(Offer { has_managed_firewall, ..offer }))
 }
 
 pub async fn dry_run(

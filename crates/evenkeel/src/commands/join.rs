@@ -28,7 +28,10 @@ use futures::future::join_all;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
-use super::setup::{self, Prepared};
+use super::{
+    firewall::CallbackPorts,
+    setup::{self, Prepared},
+};
 use crate::{
     cluster::new_runtime,
     confirm::Consent,
@@ -132,7 +135,12 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     let mut cluster =
         JoinClient { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
     let token_secret = token_secret(token);
-    let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &offer_request(token_secret.clone())?))?;
+    let request = offer_request(token_secret.clone())?;
+    let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &request))?;
+    let has_managed_firewall = async |node_api| {
+        let Ok(client) = Client::to_controllers(&key, token.pins.clone(), vec![node_api]) else { return false };
+        client.post::<Offer>(node_api::OFFER, &request).await.is_ok_and(|offer| offer.has_managed_firewall)
+    };
     let mut findings = join::judge_offer(&offer, evenkeel_agent::unix_time());
     // The controllers that the token names may be about to leave.
     cluster.client = Client::to_controllers(&key, token.pins.clone(), join::known_addresses(&offer))?;
@@ -154,8 +162,11 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
         profile,
         generation: Some(offer.generation),
     };
+    let ports: Vec<_> = endpoints.all().into_iter().map(|(_, address)| address).collect();
+    let _open = CallbackPorts::open(&needs.network, &join::known_addresses(&offer), &ports, needs.network.vxlan_port());
     findings.extend(runtime.block_on(async {
-        let (inbound, outbound) = tokio::join!(cluster.dry_run(application, &prepared), try_ports(&offer));
+        let (inbound, outbound) =
+            tokio::join!(cluster.dry_run(application, &prepared), try_ports(&offer, has_managed_firewall));
         Ok::<_, Failure>([inbound?, outbound].concat())
     })?);
     setup::pass_preflight(&prepared, findings)?;
@@ -232,14 +243,19 @@ impl JoinClient {
     }
 }
 
-async fn try_ports(offer: &Offer) -> Vec<Finding> {
+async fn try_ports(offer: &Offer, has_managed_firewall: impl AsyncFn(std::net::SocketAddr) -> bool) -> Vec<Finding> {
     let attempt =
         async |(what, address)| (what, address, reach::connects(address).await.map_err(|error| format!("{error:#}")));
     let each = offer.controllers.iter().map(async |controller| {
-        join::judge_ports(
-            &controller.name,
-            &join_all(join::endpoints(controller, offer.role).into_iter().map(attempt)).await,
-        )
+        let mut attempts = join_all(join::endpoints(controller, offer.role).into_iter().map(attempt)).await;
+        let is_partly_closed =
+            attempts.iter().any(|(.., it)| it.is_err()) && attempts.iter().any(|(.., it)| it.is_ok());
+        // Such a firewall opens etcd to this host when it is admitted, and until then only what a worker uses.
+        if is_partly_closed && has_managed_firewall(controller.endpoints.node_api).await {
+            let open = join::endpoints(controller, evenkeel_api::membership::Role::Worker);
+            attempts.retain(|(what, address, _)| open.contains(&(*what, *address)));
+        }
+        join::judge_ports(&controller.name, &attempts)
     });
     join_all(each).await.concat()
 }

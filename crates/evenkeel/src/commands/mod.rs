@@ -11,6 +11,7 @@ mod control;
 mod doctor;
 mod etcd;
 mod fetch;
+mod firewall;
 mod helper;
 mod join;
 mod kube;

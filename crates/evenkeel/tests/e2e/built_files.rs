@@ -15,7 +15,7 @@ use crate::{
 const TEXT: &str = "'\"$(touch /root/ran)`touch /root/ran`\nEND\n$UNSET\\";
 
 /// Builds on the last host, and gives each of the others its file.
-fn build(cluster: &Cluster, settings: Value, (nodes, controllers): (usize, usize), options: &str) {
+pub fn build(cluster: &Cluster, settings: Value, (nodes, controllers): (usize, usize), options: &str) {
     let operator = cluster.outside();
     write_site(operator, (1..=nodes).map(|number| node(number, controllers)).chain([settings]));
     operator.sh(&format!(

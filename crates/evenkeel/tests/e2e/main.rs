@@ -23,6 +23,7 @@ mod datastores;
 mod doctor;
 mod etcd_repair;
 mod etcd_repair_maintenance;
+mod firewalls;
 mod fixtures;
 mod footprint;
 mod harness;

@@ -105,17 +105,34 @@ impl RuleEvents {
 
     /// Waits for a change to any table but kube-proxy's, which changes with every Service.
     pub async fn changed(&self) {
-        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(touches_rules)) {}
+        self.changed_where(touches_rules).await;
+        self.settle().await;
+    }
+
+    /// Returns at the first change to this table, with the rest of the burst left for [`Self::settle`].
+    pub async fn changed_in(&self, table: &str) {
+        let name = format!("{table}\0");
+        self.changed_where(|message| touches_rules(message) && is_in_table(message, name.as_bytes())).await;
+    }
+
+    async fn changed_where(&self, matters: impl Fn(&[u8]) -> bool) {
+        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(&matters)) {}
+    }
+
+    pub async fn settle(&self) {
         tokio::time::sleep(RULES_SETTLE).await;
         while self.0.socket_ref().recv_from_full().is_ok() {}
     }
 }
 
-/// After the headers of netlink, netfilter and the first attribute, a table, a chain or a rule names its table.
 fn touches_rules(message: &[u8]) -> bool {
     let kind = message.get(4..).and_then(|rest| rest.first_chunk()).map(|kind| u16::from_ne_bytes(*kind) & 0xff);
-    kind.is_some_and(|kind| i32::from(kind) <= libc::NFT_MSG_DELRULE)
-        && !message.get(24..).is_some_and(|table| table.starts_with(b"kube-proxy\0"))
+    kind.is_some_and(|kind| i32::from(kind) <= libc::NFT_MSG_DELRULE) && !is_in_table(message, b"kube-proxy\0")
+}
+
+/// After the headers of netlink, netfilter and the first attribute, a table, a chain or a rule names its table.
+fn is_in_table(message: &[u8], name: &[u8]) -> bool {
+    message.get(24..).is_some_and(|table| table.starts_with(name))
 }
 
 fn subscribe(protocol: isize, groups: i32) -> Result<TokioSocket> {

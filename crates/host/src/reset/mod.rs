@@ -97,6 +97,7 @@ impl Installation {
             || self.layouts.iter().any(holds_state)
             || self.layouts.iter().any(|layout| ETCD_ENTRIES.iter().any(|name| layout.etcd.join(name).exists()))
             || processes::any_running(&self.layouts)
+            || crate::firewall::has_our_rules()
     }
 
     fn etcd_members(&self) -> BTreeSet<Component> {
@@ -181,6 +182,7 @@ impl Installation {
         reset.attempt(|_| volumes::release_all());
         let unmounted = reset.failures.is_empty();
         (reset.report)(Event::Step("removing links and rules"));
+        reset.attempt(Reset::close_firewall);
         reset.attempt(Reset::remove_rules);
         reset.attempt(Reset::remove_links);
         reset.attempt(Reset::restore_settings);

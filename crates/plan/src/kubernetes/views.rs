@@ -119,6 +119,15 @@ pub struct NodeSpec {
 pub struct NodeStatus {
     pub conditions: Vec<Condition>,
     pub allocatable: ResourceList,
+    pub addresses: Vec<NodeAddress>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeAddress {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub address: String,
 }
 
 impl Node {
@@ -132,7 +141,9 @@ impl Node {
 
     pub fn announcement(&self) -> Announcement {
         let created = self.metadata.creation_timestamp.clone().unwrap_or_default();
-        Announcement::new(created, self.spec.pod_cidr.clone(), &self.metadata.annotations)
+        let mut internal = self.status.addresses.iter().filter(|entry| entry.kind == "InternalIP");
+        let address = internal.find_map(|entry| entry.address.parse().ok());
+        Announcement::new(created, self.spec.pod_cidr.clone(), address, &self.metadata.annotations)
     }
 }
 

@@ -55,7 +55,15 @@ fn move_cluster(cluster: &mut Cluster, wanted: &Cluster, has_moved: &impl Fn(Com
         kubernetes: Kubernetes { version: _ },
         api: Api { extra_names: _, node_api_port: _ },
         network:
-            Network { provider: _, vxlan: _, pod_cidrs: _, node_cidr_mask_sizes: _, service_cidrs: _, cluster_domain: _ },
+            Network {
+                provider: _,
+                vxlan: _,
+                pod_cidrs: _,
+                node_cidr_mask_sizes: _,
+                service_cidrs: _,
+                cluster_domain: _,
+                manage_firewall: _,
+            },
         certificates: Certificates { lifetime: _, cas: _ },
         keys: OwnKeys { service_account: _, encryption: _, hosts: _ },
         assets: Assets { source: _, mirror: _, binaries: _, images: _ },

@@ -73,8 +73,9 @@ pub fn instructions_for_hosts(
     in_order.nodes.sort_by(|one, other| one.name.cmp(&other.name));
     let instructions = |host: &Host| {
         let Node { name, address, paths, .. } = config.nodes[host.document].clone();
-        let place =
-            || Config { cluster: Cluster::default(), nodes: vec![Node { name, address, paths, ..Node::default() }] };
+        let mut cluster = Cluster::default();
+        cluster.network.manage_firewall = config.cluster.network.manage_firewall;
+        let place = || Config { cluster, nodes: vec![Node { name, address, paths, ..Node::default() }] };
         let bootstrap = bootstrap.take();
         HostInstructions {
             format: FORMAT,

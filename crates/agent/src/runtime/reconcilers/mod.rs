@@ -38,7 +38,7 @@ use crate::{
     },
     kubernetes::{node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
-    network::{Network, overlay::Overlay},
+    network::{Network, firewall::Firewall, overlay::Overlay},
     node::{
         assets::{Assets, Known},
         collect::Collect,
@@ -72,6 +72,7 @@ pub struct Reconcilers {
     dns_image: ConditionHandle,
     network: Handle<Network>,
     overlay: Handle<Overlay>,
+    firewall: Handle<Firewall>,
     node_api: Handle<Listener>,
     record: Handle<Record>,
     archives: Handle<Archives>,
@@ -118,6 +119,7 @@ pub struct Reconcilers {
     known_assets: watch::Sender<Known>,
     known_for_staging: watch::Sender<Known>,
     watched_etcd: watch::Sender<Option<WatchedMembers>>,
+    other_controllers: watch::Sender<Vec<std::net::SocketAddr>>,
 
     pub safeguards: Safeguards,
     /// What the health check has found of each local etcd member, as of this pass.
@@ -149,6 +151,8 @@ impl Reconcilers {
         let known_assets = watch::Sender::default();
         let known_for_staging = watch::Sender::default();
         let watched_etcd = watch::Sender::new(None);
+        let other_controllers = watch::Sender::default();
+        let firewall = Firewall::new(clients(), other_controllers.subscribe());
         let pending_events = PendingEvents::default();
 
         let epochs = Epochs::new(store());
@@ -185,6 +189,7 @@ impl Reconcilers {
             dns_image: registry.condition("dns-image", CORE),
             network: registry.start("network", CORE.gates_verification(), NodeCommands, Network::new(layout())),
             overlay: registry.start("overlay", CORE.gates_verification(), NodeCommands, Overlay::new(clients())),
+            firewall: registry.start("firewall", CORE, NodeCommands, firewall),
             node_api: registry.start(
                 "node-api",
                 CORE,
@@ -250,6 +255,7 @@ impl Reconcilers {
             known_assets,
             known_for_staging,
             watched_etcd,
+            other_controllers,
             safeguards: Safeguards::new(),
             etcd_findings: BTreeMap::new(),
             candidate: None,

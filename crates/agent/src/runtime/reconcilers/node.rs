@@ -13,7 +13,7 @@ use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, 
 use super::Reconcilers;
 use crate::{
     components::supervisor::Supervisor,
-    network::{self, overlay},
+    network::{self, firewall, overlay},
     node::{
         assets::{self, Fetched, Known},
         images::Runtime,
@@ -67,6 +67,8 @@ impl Reconcilers {
         if provider == Provider::None {
             self.overlay.condition.set(Progress::Done(()));
         }
+        firewall::share_controllers(node, &self.other_controllers);
+        self.firewall.set_input(applied.map(|applied| firewall::input(node, applied)));
 
         let containerd = if has_left(local, supervisor) { supervisor.healthy_pid(Component::Containerd) } else { None };
         let pods_are_stopped = self.stop_pods.set_input(containerd).done().is_some();

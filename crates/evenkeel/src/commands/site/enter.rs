@@ -28,7 +28,7 @@ use futures::{StreamExt, stream};
 use super::on_host::{self, Entry, Scratch};
 use crate::{
     cluster::new_runtime,
-    commands::{join, setup, up},
+    commands::{firewall::CallbackPorts, join, setup, up},
     failure::{Failure, Outcome},
     output, session,
 };
@@ -112,9 +112,14 @@ impl Args {
         if instructions.bootstrap.is_some() {
             setup::pass_preflight(&prepared, Vec::new())?;
         }
-        let token = match &instructions.link {
+        let network = &prepared.needs.network;
+        let open = |link: &Link| CallbackPorts::open(network, &link.controllers, &[link.node_api], None);
+        let mut ports = instructions.link.as_ref().map(open);
+        let token = match instructions.link.as_ref().zip(ports.as_mut()) {
             // Dropping the runtime closes the listener, whose port the node needs.
-            Some(link) => new_runtime()?.block_on(self.await_turn(link, instructions.bootstrap.as_ref()))?,
+            Some((link, ports)) => {
+                new_runtime()?.block_on(self.await_turn(link, ports, instructions.bootstrap.as_ref()))?
+            }
             None => None,
         };
         match token {
@@ -131,12 +136,18 @@ impl Args {
     }
 
     /// Returns a token, or nothing once this host may bootstrap the cluster.
-    async fn await_turn(&self, link: &Link, bootstrap: Option<&Bootstrapping>) -> Result<Option<Token>, Failure> {
+    async fn await_turn(
+        &self,
+        link: &Link,
+        ports: &mut CallbackPorts,
+        bootstrap: Option<&Bootstrapping>,
+    ) -> Result<Option<Token>, Failure> {
         let waiting = Waiting::at(link.node_api, &link.key).await?;
         let cluster = Client::to_controllers(&link.key, link.pins.clone(), link.controllers.clone())?;
         let began = Instant::now();
         let mut last_shown = String::new();
         loop {
+            ports.keep_open();
             let error = match cluster.post::<String>(SITE_TOKEN, &link.claim).await {
                 Ok(token) => return Ok(Some(Token::parse(&token).context("a controller has sent no token")?)),
                 Err(error) => error,

@@ -96,5 +96,6 @@ pub fn offer(
         assets: assets_for(role, assets),
         trust: trust_for(role, secrets).map_err(|error| Code::Unavailable.because(error.to_string()))?,
         controllers: serving.map(Into::into).collect(),
+        has_managed_firewall: false,
     })
 }

@@ -96,10 +96,11 @@ fn cluster_for_worker(cluster: Cluster) -> Cluster {
 }
 
 fn network_for_worker(network: Network) -> Network {
-    let Network { provider, vxlan, pod_cidrs, node_cidr_mask_sizes, service_cidrs, cluster_domain } = network;
+    let Network { provider, vxlan, pod_cidrs, node_cidr_mask_sizes, service_cidrs, cluster_domain, manage_firewall } =
+        network;
     let Vxlan { vni, port, mtu, direct_routing } = vxlan;
     let vxlan = Vxlan { vni, port, mtu, direct_routing };
-    Network { provider, vxlan, pod_cidrs, node_cidr_mask_sizes, service_cidrs, cluster_domain }
+    Network { provider, vxlan, pod_cidrs, node_cidr_mask_sizes, service_cidrs, cluster_domain, manage_firewall }
 }
 
 /// The credentials are included, because the worker's containerd pulls with them.

@@ -92,9 +92,11 @@ pub fn cgroups(facts: &Facts, _: &Needs) -> Vec<Finding> {
 
 pub fn binaries(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let check = |(name, package): (&str, &str)| match facts.binaries.get(name)? {
+        // The agent then forwards the host ports by itself.
+        Err(reason) if name == "iptables" && reason.contains("not installed") => None,
         Err(reason) if name == "iptables" => needs.runs_pod_network().then(|| {
-            let message = format!("`iptables` does not work, so host ports will not answer on 127.0.0.1: {reason}");
-            Finding::warning(message, format!("if you need that, install the {package} package"))
+            let message = format!("`iptables` does not work, so pods with a host port will not start: {reason}");
+            Finding::warning(message, format!("reinstall or remove the {package} package"))
         }),
         Err(reason) => Some(Finding::failure(
             format!("`{name}` does not work: {reason}"),
@@ -182,21 +184,8 @@ pub fn memory(facts: &Facts, _: &Needs) -> Vec<Finding> {
     vec![Finding::warning(message, "give it 2 GiB or more")]
 }
 
-pub fn security(facts: &Facts, needs: &Needs) -> Vec<Finding> {
-    let api = needs.ports.iter().find(|port| port.user == evenkeel_config::Component::KubeApiserver.name());
-    let api = api.map_or(6443, |port| port.address.port());
-    let pods = needs.network.pod_cidrs.first().map(ToString::to_string).unwrap_or_default();
-    let firewalls = facts.firewalls.iter().map(|name| {
-        let commands = match name.as_str() {
-            "ufw" => format!("ufw allow {api}/tcp && ufw allow from {pods}"),
-            _ => format!(
-                "firewall-cmd --permanent --add-port={api}/tcp && \
-                 firewall-cmd --permanent --zone=trusted --add-source={pods} && firewall-cmd --reload"
-            ),
-        };
-        Finding::warning(format!("{name} is active, and may block pods and the API"), format!("run `{commands}`"))
-    });
-    let mut findings: Vec<_> = firewalls.collect();
+pub fn security(facts: &Facts, _: &Needs) -> Vec<Finding> {
+    let mut findings = Vec::new();
     if facts.selinux_enforcing {
         findings.push(Finding::warning(
             "SELinux is enforcing, and evenkeel brings no policy for its binaries",

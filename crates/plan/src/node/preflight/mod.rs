@@ -1,5 +1,6 @@
 //! Whether a host can be a node: every reason why not, each with its fix.
 
+mod firewall;
 mod machine;
 mod neighbours;
 mod networking;
@@ -53,6 +54,7 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         machine::disks,
         machine::memory,
         machine::security,
+        firewall::check,
         networking::address,
         networking::ports,
         networking::ranges,

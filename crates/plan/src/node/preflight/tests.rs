@@ -85,8 +85,9 @@ fn a_good_host_passes_in_silence() {
 
 #[test]
 fn all_faults_come_at_once_with_failures_first() {
-    let found = judged(|facts, _| {
+    let found = judged(|facts, needs| {
         facts.firewalls.push("ufw".into());
+        needs.network.manage_firewall = false;
         facts.kernel_release = "5.4.0-150-generic".into();
         facts.missing_features.insert(KernelFeature::Overlay);
         facts.cgroups.controllers.remove("memory");
@@ -106,7 +107,7 @@ fn all_faults_come_at_once_with_failures_first() {
             "binaries cannot run from /var/lib/evenkeel, because /var is mounted noexec",
             "/var/lib/evenkeel has 1.0 GiB free, and needs 2.0 GiB",
             "port 2379, which etcd needs, is held by nginx (pid 7) at [::]:2379",
-            "warning: ufw is active, and may block pods and the API",
+            "warning: ufw is active and network.manageFirewall is false, so it may block pods and other nodes",
         ]
     );
 }
