@@ -5,6 +5,7 @@ mod cargo;
 mod conformance;
 mod demo;
 mod dist;
+mod firewalls;
 mod image;
 mod machine;
 mod released;

@@ -57,6 +57,7 @@ fn prepare() -> Result<(Built, Environment)> {
         (OLDEST_BUNDLE_VARIABLE, oldest_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
         (supplies::HELM_3_VARIABLE, supplies::helm_3()?),
+        (crate::firewalls::VARIABLE, crate::firewalls::archive()?),
         (released::VARIABLE, released::binary()?),
     ];
     Ok((built, environment))

@@ -132,6 +132,13 @@ pub struct Network {
     /// `false` turns kube-proxy off, for a CNI that serves Services itself. It needs `provider: none`. Default: `true`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kube_proxy: Option<bool>,
+    /// Open what each node needs in its host's firewalld or ufw. Default: true.
+    #[serde(skip_serializing_if = "is_true")]
+    pub manage_firewall: bool,
+}
+
+fn is_true(value: &bool) -> bool {
+    *value
 }
 
 impl Default for Network {
@@ -144,6 +151,7 @@ impl Default for Network {
             service_cidrs: vec![Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12).into()],
             cluster_domain: "cluster.local".into(),
             kube_proxy: None,
+            manage_firewall: true,
         }
     }
 }

@@ -8,6 +8,7 @@ pub mod cni;
 pub mod containerd;
 pub mod facts;
 pub mod files;
+pub mod firewall;
 pub mod helm;
 pub mod host_ports;
 pub mod logs;

@@ -4,8 +4,8 @@
 //! in [`evenkeel_plan::addons::next_step`], and what is pruned in [`evenkeel_plan::addons::prune`].
 
 mod api;
-pub mod content;
 pub mod ca_certificates;
+pub mod content;
 mod helm;
 mod observe;
 mod prune;

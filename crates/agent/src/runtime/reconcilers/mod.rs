@@ -42,7 +42,7 @@ use crate::{
     },
     kubernetes::{node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
-    network::{Network, overlay::Overlay},
+    network::{Network, firewall::Firewall, overlay::Overlay},
     node::{
         assets::{Assets, Known},
         collect::Collect,
@@ -79,6 +79,7 @@ pub struct Reconcilers {
     network: Handle<Network>,
     overlay: Handle<Overlay>,
     kube_proxy_rules: Handle<KubeProxyRules>,
+    firewall: Handle<Firewall>,
     node_api: Handle<Listener>,
     record: Handle<Record>,
     archives: Handle<Archives>,
@@ -130,6 +131,7 @@ pub struct Reconcilers {
     known_assets: watch::Sender<Known>,
     known_for_staging: watch::Sender<Known>,
     watched_etcd: watch::Sender<Option<WatchedMembers>>,
+    other_controllers: watch::Sender<Vec<std::net::SocketAddr>>,
 
     pub safeguards: Safeguards,
     /// What the health check has found of each local etcd member, as of this pass.
@@ -161,6 +163,8 @@ impl Reconcilers {
         let known_assets = watch::Sender::default();
         let known_for_staging = watch::Sender::default();
         let watched_etcd = watch::Sender::new(None);
+        let other_controllers = watch::Sender::default();
+        let firewall = Firewall::new(clients(), other_controllers.subscribe());
         let pending_events = PendingEvents::default();
 
         let epochs = Epochs::new(store());
@@ -205,6 +209,7 @@ impl Reconcilers {
                 NodeCommands,
                 KubeProxyRules,
             ),
+            firewall: registry.start("firewall", CORE, NodeCommands, firewall),
             node_api: registry.start(
                 "node-api",
                 CORE,
@@ -275,6 +280,7 @@ impl Reconcilers {
             known_assets,
             known_for_staging,
             watched_etcd,
+            other_controllers,
             safeguards: Safeguards::new(),
             etcd_findings: BTreeMap::new(),
             candidate: None,

@@ -1,5 +1,6 @@
 //! Whether a host can be a node: every reason why not, each with its fix.
 
+mod firewall;
 mod machine;
 mod neighbours;
 mod networking;
@@ -53,8 +54,8 @@ pub fn judge(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         machine::binaries,
         machine::disks,
         machine::memory,
-        machine::security,
         selinux::check,
+        firewall::check,
         networking::address,
         networking::ports,
         networking::ranges,
