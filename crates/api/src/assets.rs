@@ -67,7 +67,7 @@ pub struct AssetRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
     pub version: Version,
-    /// The digest of its download. Absent: the pinned one, or else the checksum that the project publishes.
+    /// The digest of its download. Absent: the pinned one, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<Sha256>,
 }
@@ -369,6 +369,8 @@ impl AssetSet {
         let mut set = self.clone();
         set.binaries.retain(|binary, _| !binary.is_for_controllers_only());
         set.extras.retain(|extra| extra.kind != ExtraKind::Chart);
+        // A worker never downloads a release.
+        set.releases.clear();
         set
     }
 

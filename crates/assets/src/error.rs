@@ -24,6 +24,8 @@ enum Kind {
     Permanent,
     /// A permanent one: the server does not have the file.
     NotFound,
+    /// A permanent one: the source has no release of the version that was asked for.
+    NoSuchRelease,
     Transient,
     Cancelled,
 }
@@ -45,6 +47,14 @@ impl Error {
     /// Whether the same call may work later, as after a full disk.
     pub fn is_transient(&self) -> bool {
         self.kind == Kind::Transient
+    }
+
+    pub fn is_no_such_release(&self) -> bool {
+        self.kind == Kind::NoSuchRelease
+    }
+
+    pub(crate) fn no_such_release(message: impl Into<String>) -> Self {
+        Self { kind: Kind::NoSuchRelease, ..Self::permanent(message) }
     }
 
     pub(crate) fn is_not_found(&self) -> bool {

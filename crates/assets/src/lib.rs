@@ -36,5 +36,5 @@ pub use job::{Event, Observer, Pace, Unobserved};
 pub use obtain::{Options, obtain, obtain_with};
 pub use own::add_agent;
 pub use request::{bundle_source, check_request, check_request_for, describe_source};
-pub use resolve::{resolve_kubernetes, resolve_release};
+pub use resolve::{check_releases, resolve_kubernetes};
 pub use store::Store;

@@ -122,7 +122,7 @@ impl Fetch<'_> {
             }
         }
         let mut parts = Parts::from_iter(self.job.each(&own, |&(artifact, own)| {
-            let part = self.download(artifact, Some(own), kubernetes);
+            let part = self.download(artifact, Some(own), self.present(artifact, Some(own)), kubernetes);
             Ok((artifact, part.map_err(|error| error.at(Some(request::field(artifact))))?))
         })?);
 
@@ -216,54 +216,50 @@ impl Fetch<'_> {
             let part = if artifact == Artifact::Crictl && self.expected.is_none() {
                 self.optional_crictl(artifacts.len() > 1, kubernetes)?
             } else {
-                self.download(artifact, None, kubernetes)?
+                self.download(artifact, None, self.present(artifact, None), kubernetes)?
             };
             Ok((artifact, part))
         })?;
         Ok(Parts::from_iter(parts))
     }
 
-    /// A cluster works without crictl, so it must not be the only reason to need upstream, or a mirror that has it.
+    /// crictl comes with a new release of Kubernetes. A cluster works without it, so it is never the only reason to need
+    /// upstream, and a mirror may lack it.
     fn optional_crictl(&self, uses_source: bool, kubernetes: Version) -> Result<Part> {
-        let has_it = self.request.kept.contains_key(&Artifact::Crictl);
-        if !has_it && (!uses_source || self.keeps_kubernetes(kubernetes)) {
-            return Ok(Part::default());
-        }
-        match self.download(Artifact::Crictl, None, kubernetes) {
-            Err(error) if error.is_not_found() && !has_it => {
-                self.job.working(format!("crictl is left out: {error}"));
-                Ok(Part::default())
+        let kept = self.present(Artifact::Crictl, None);
+        let runs_already = self.request.kept.get(&Artifact::Kubelet).is_some_and(|kept| kept.version == kubernetes);
+        let default = releases::default_version(Artifact::Crictl, kubernetes);
+        if uses_source && !runs_already && kept.is_none_or(|kept| kept.version < default) {
+            match self.download(Artifact::Crictl, None, None, kubernetes) {
+                Err(error) if error.is_not_found() => {
+                    self.job.working(format!("crictl {default} is left out: {error}"))
+                }
+                part => return part,
             }
-            part => part,
         }
-    }
-
-    fn keeps_kubernetes(&self, kubernetes: Version) -> bool {
-        self.request.kept.get(&Artifact::KubeApiserver).is_some_and(|kept| kept.version == kubernetes)
+        if kept.is_some() { self.download(Artifact::Crictl, None, kept, kubernetes) } else { Ok(Part::default()) }
     }
 
     /// The release that the cluster has, and keeps unless its config names another.
-    fn present(&self, artifact: Artifact, own: Option<&Download>, kubernetes: Version) -> Option<Release> {
-        // What a binary reports need not be the number of its release. Then no digest is known for it.
+    fn present(&self, artifact: Artifact, own: Option<&Download>) -> Option<Release> {
+        // With no digest it is only what a binary reports, such as a distribution's build that upstream need not have.
         let has_digest = |release: &Release| {
             let given = release.sha256.or(own.and_then(|own| own.sha256));
             given.or_else(|| releases::pin(artifact, release.version, self.arch)).is_some()
         };
-        if let Some(release) = self.expected.and_then(|set| set.release_of(artifact)).filter(has_digest) {
-            return Some(release);
-        }
-        let kept = self.request.kept.get(&artifact).copied()?;
-        let follows_upgrade = artifact == Artifact::Crictl
-            && own.is_none_or(|own| *own == Download::default())
-            && !self.keeps_kubernetes(kubernetes)
-            && kept.version < releases::default_version(artifact, kubernetes);
-        if follows_upgrade { None } else { Some(kept) }
+        let expected = self.expected.and_then(|set| set.release_of(artifact)).filter(has_digest);
+        expected.or_else(|| self.request.kept.get(&artifact).copied().filter(has_digest))
     }
 
-    fn download(&self, artifact: Artifact, own: Option<&Download>, kubernetes: Version) -> Result<Part> {
+    fn download(
+        &self,
+        artifact: Artifact,
+        own: Option<&Download>,
+        present: Option<Release>,
+        kubernetes: Version,
+    ) -> Result<Part> {
         let mirror = self.request.mirror.as_ref();
         let upstream = Upstream { job: self.job, mirror, arch: self.arch };
-        let present = self.present(artifact, own, kubernetes);
         let wanted = request::version_of(artifact, own, present.map(|release| release.version), kubernetes, self.arch);
         let has_own_url = own.is_some_and(|own| own.url.is_some());
         let version = if has_own_url { wanted.lowest() } else { upstream.newest(artifact, wanted)? };

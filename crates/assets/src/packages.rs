@@ -225,7 +225,7 @@ fn conda_failure(packages: &[String], output: &str) -> Error {
         output.lines().any(|line| line.contains(name) && line.contains("does not exist"))
     };
     let Some(package) = packages.iter().find(is_absent) else { return failed(output) };
-    Error::permanent(format!("conda-forge has no {}", package.replace("==", "=").replace('=', " ")))
+    Error::no_such_release(format!("conda-forge has no {}", package.replace("==", "=").replace('=', " ")))
         .with_hint("`micromamba search -c conda-forge NAME` lists the versions; or use the source `upstream`")
         .at(package.starts_with("kubernetes").then(|| "kubernetes.version".into()))
 }

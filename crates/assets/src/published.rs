@@ -40,7 +40,7 @@ impl Upstream<'_> {
                 }
                 None => "check that the project has a release of this version".into(),
             };
-            Error::not_found(format!("{name} {version} has no published checksum: {error}")).with_hint(hint)
+            Error::no_such_release(format!("{name} {version} has no published checksum: {error}")).with_hint(hint)
         })?;
         let download = releases::location(artifact, version, self.arch);
         let file = base_name(&download);
@@ -63,7 +63,7 @@ impl Upstream<'_> {
             return self.stable_kubernetes(wanted, pinned);
         }
         self.newest_with_checksum(artifact, wanted, pinned)?.ok_or_else(|| {
-            Error::permanent(format!("no release of {project} {wanted} was found"))
+            Error::no_such_release(format!("no release of {project} {wanted} was found"))
                 .with_hint("check the version, or write all three of its numbers")
         })
     }
@@ -80,7 +80,7 @@ impl Upstream<'_> {
             }
             (Err(error), _) if error.is_not_found() => {
                 let message = format!("no release of Kubernetes {wanted} was found: {error}");
-                return Err(Error::permanent(message).with_hint(hint));
+                return Err(Error::no_such_release(message).with_hint(hint));
             }
             (Err(error), _) => return Err(error),
         };
@@ -109,11 +109,13 @@ impl Upstream<'_> {
                     newest = Some(version);
                     misses = 0;
                 }
-                Err(error) if error.is_not_found() => misses += 1,
-                Err(error) => return Err(error),
-            }
-            if misses == PATCHES_TO_TRY {
-                break;
+                Err(error) if !error.is_no_such_release() => return Err(error),
+                Err(_) if misses + 1 < PATCHES_TO_TRY => misses += 1,
+                // Its status may show that the server refuses everything.
+                Err(error) => {
+                    self.job.working(format!("the search ends where {error}"));
+                    break;
+                }
             }
         }
         Ok(newest)

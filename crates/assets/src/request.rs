@@ -80,15 +80,9 @@ pub(crate) fn kubernetes_version(request: &AssetRequest) -> Option<VersionSpec> 
 }
 
 /// A mirror can lag behind, and asking for the newest patch must never take a cluster back.
-pub(crate) fn no_older_than_kept(
-    request: &AssetRequest,
-    artifact: Artifact,
-    wanted: VersionSpec,
-    newest: Version,
-) -> Version {
-    let kept = request.kept.get(&artifact).map(|release| release.version);
-    let named = request.kubernetes.and_then(VersionSpec::exact).filter(|_| releases::is_kubernetes(artifact));
-    kept.into_iter().chain(named).filter(|version| wanted.matches(*version)).fold(newest, Version::max)
+pub(crate) fn no_older_than_running(request: &AssetRequest, wanted: VersionSpec, newest: Version) -> Version {
+    let running = request.kubernetes.and_then(VersionSpec::exact).filter(|version| wanted.matches(*version));
+    running.map_or(newest, |running| running.max(newest))
 }
 
 /// The version of an artifact to download. `present` is the one that the cluster has.

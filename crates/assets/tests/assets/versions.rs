@@ -3,7 +3,7 @@
 use std::fs;
 
 use evenkeel_api::assets::{Arch, AssetRequest, AssetSet, Binary, Release};
-use evenkeel_assets::{Unobserved, releases, resolve_kubernetes, resolve_release};
+use evenkeel_assets::{Unobserved, check_releases, releases, resolve_kubernetes};
 use evenkeel_config::{Artifact, Download, Version, VersionSpec};
 
 use crate::{
@@ -132,6 +132,32 @@ fn a_checksum_that_is_wrong_missing_or_unreadable_stops_the_fetch() {
 }
 
 #[test]
+fn a_typo_is_refused_beforehand_and_a_server_that_fails_is_not_waited_for() {
+    let mut fixture = future();
+    let refused = |fixture: &Fixture| check_releases(&fixture.store, &fixture.request).map(|problem| problem.path);
+    assert_eq!(refused(&fixture), None);
+    fixture.request.binaries.insert(Artifact::Runc, naming(spec("1.9.11")));
+    assert_eq!(refused(&fixture).as_deref(), Some("assets.programs.runc.version"));
+    assert!(fixture.obtain().unwrap_err().is_no_such_release());
+    fixture.server.fail(STABLE, vec![Fault::Status(503); 2]);
+    assert_eq!((refused(&fixture), fixture.server.faults_left()), (None, 1));
+}
+
+#[test]
+fn an_upgrade_keeps_its_crictl_if_the_mirror_lacks_the_newer_one() {
+    let mut fixture = future();
+    publish(&fixture, Artifact::Crictl, "1.30.0", "");
+    fixture.request.binaries.insert(Artifact::Crictl, naming(spec("1.30.0")));
+    let set = fixture.obtain().unwrap();
+    let old = fixture.request.clone();
+    publish_kubernetes(&fixture, "1.41.0");
+    fixture.request.binaries.clear();
+    fixture.request = AssetRequest { kubernetes: Some(spec("1.41.0")), ..fixture.request }.keeping(&old, &set);
+    assert_eq!(fixture.obtain().unwrap().version_of(Binary::Crictl), Some(version("1.30.0")));
+    fixture.seen.await_line("crictl 1.36.0 is left out");
+}
+
+#[test]
 fn a_pin_counts_for_more_than_a_published_checksum() {
     let mut fixture = future();
     publish(&fixture, Artifact::Runc, "1.4.3", "");
@@ -183,6 +209,16 @@ fn a_changed_request_keeps_every_release_that_it_does_not_name() {
 }
 
 #[test]
+fn a_build_that_is_no_known_release_is_not_looked_for_upstream() {
+    let mut fixture = future();
+    let of_a_distribution = Release { version: version("1.1.5"), sha256: None };
+    fixture.request.binaries.remove(&Artifact::Runc);
+    fixture.request.kept.insert(Artifact::Runc, of_a_distribution);
+    // The mirror's file is not the pinned one.
+    assert!(fixture.refused("has the wrong digest").to_string().contains("/v1.4.3/runc"));
+}
+
+#[test]
 fn the_newest_patch_is_never_older_than_what_runs() {
     let mut fixture = future();
     let newest = |fixture: &Fixture, wanted| {
@@ -192,9 +228,6 @@ fn the_newest_patch_is_never_older_than_what_runs() {
     assert_eq!(newest(&fixture, "1.36"), releases::UPSTREAM_KUBERNETES, "the mirror does not say, so it is the pin");
     fixture.request.kubernetes = Some(spec("1.40.5"));
     assert_eq!([newest(&fixture, "1.40"), newest(&fixture, "1.40.1")], [version("1.40.5"), version("1.40.1")]);
-
-    let etcd = resolve_release(&fixture.request, Artifact::Etcd, spec("3.6"), &Unobserved).unwrap();
-    assert_eq!(Some(etcd), releases::newest_pin(Artifact::Etcd, spec("3.6"), Arch::HOST));
 }
 
 #[test]
@@ -218,7 +251,7 @@ fn crictl_is_left_out_where_the_mirror_lacks_it_unless_it_is_asked_for() {
     let mut fixture = future();
     fixture.request.binaries.remove(&Artifact::Crictl);
     assert_eq!(fixture.obtain().unwrap().version_of(Binary::Crictl), None);
-    fixture.seen.await_line("crictl is left out");
+    fixture.seen.await_line("crictl 1.36.0 is left out");
 
     fixture.request.binaries.insert(Artifact::Crictl, Download::default());
     fixture.refused("crictl-v1.36.0");

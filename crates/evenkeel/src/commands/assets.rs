@@ -166,7 +166,10 @@ impl Bundle {
 /// Turns an error of a fetch into a failure, with the config line that led to it.
 pub fn failure(error: &evenkeel_assets::Error, origins: &Origins) -> Failure {
     let line = error.config_path().and_then(|path| Some(format!("see {}, {path}", origins.nearest(&path)?)));
-    let failure = Failure::new(error.to_string()).details(line);
+    let mut failure = Failure::new(error.to_string()).details(line);
+    if error.is_no_such_release() {
+        failure = failure.into_bad_input();
+    }
     match error.hint() {
         Some(hint) => failure.hint(hint),
         None => failure,

@@ -94,12 +94,20 @@ fn a_cluster_runs_releases_that_have_no_pin() {
     node.host.write(CONFIG, config).unwrap();
     scenarios!(
         Mirrored { server, mirror, node },
+        a_mistyped_release_changes_nothing,
         a_wrong_checksum_is_refused,
         a_minor_version_is_resolved_and_its_digests_are_stored,
         status_warns_of_versions_past_their_end_of_life,
         only_an_upgrade_takes_a_newer_patch,
         a_repair_uses_the_stored_digest,
     );
+}
+
+fn a_mistyped_release_changes_nothing(Mirrored { mirror, node, .. }: &Mirrored) {
+    let typo = Version { patch: 999, ..mirror.kubernetes };
+    node.sh(&format!("sed '2s/: .*/: {typo}/' cluster.yaml > typo.yaml"));
+    expect(node.run("evenkeel up -c typo.yaml"), 2, &[&format!("{typo} has no published checksum"), "typo.yaml:2"]);
+    node.sh(&format!("test ! -e {STATE}"));
 }
 
 fn a_wrong_checksum_is_refused(Mirrored { server, mirror, node }: &Mirrored) {
@@ -148,12 +156,13 @@ fn only_an_upgrade_takes_a_newer_patch(Mirrored { server, mirror, node }: &Mirro
     assert_eq!((&plan["programs"], server.requests().len()), (&json!([]), asked), "{plan:#}");
     assert_ne!(plan["config"], json!([]));
 
+    expect(node.run(&format!("evenkeel upgrade --kubernetes {}.999", mirror.minor())), 2, &["no published checksum"]);
     let upgrade = format!("evenkeel upgrade --kubernetes {} --dry-run", mirror.minor());
     server.put(&checksum_path(Artifact::Kubectl, newer), digest(b"kubectl"));
     server.put(&download_path(Artifact::Kubectl, newer), "another file");
     expect(node.run(&upgrade), 1, &[&format!("v{newer}/"), "kubectl has the wrong digest"]);
     mirror.announce(server, newer);
-    expect(node.run(&upgrade), 0, &[]);
+    assert_ne!(node.sh(&upgrade), "", "there is no plan");
     assert_eq!(stored_assets(node).kubernetes, mirror.kubernetes);
 }
 

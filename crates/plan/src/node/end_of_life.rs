@@ -63,22 +63,18 @@ fn of_containerd(version: Version) -> Option<Month> {
 
 /// The warnings that `status` shows of the versions that a node runs.
 pub fn warnings(assets: &AssetSet, now: i64) -> Vec<String> {
-    let warning = |name: &str, version: Version, end: Option<Month>, advice: &str| {
-        let month = end.filter(|month| month.is_over(now))?.text();
+    let warning = |name: &str, binary: Binary, end_of: fn(Version) -> Option<Month>| {
+        let version = assets.version_of(binary)?;
+        let month = end_of(version).filter(|month| month.is_over(now))?.text();
         let minor = VersionSpec::minor_of(version);
-        Some(format!("{name} {minor} reached its end of life in {month}; {advice}"))
+        Some(format!("{name} {minor} reached its end of life in {month}; see `evenkeel upgrade --help`"))
     };
-    let kubernetes = assets.kubernetes;
-    let upgrade = "run `evenkeel upgrade --kubernetes VERSION`";
-    let mut warnings = Vec::from_iter(warning("Kubernetes", kubernetes, of_kubernetes(kubernetes), upgrade));
-    if let Some(etcd) = assets.version_of(Binary::Etcd) {
-        warnings.extend(warning("etcd", etcd, of_etcd(etcd), "set a later assets.programs.etcd.version"));
-    }
-    if let Some(containerd) = assets.version_of(Binary::Containerd) {
-        let advice = "set a later assets.programs.containerd.version";
-        warnings.extend(warning("containerd", containerd, of_containerd(containerd), advice));
-    }
-    warnings
+    let all = [
+        warning("Kubernetes", Binary::Kubelet, of_kubernetes),
+        warning("etcd", Binary::Etcd, of_etcd),
+        warning("containerd", Binary::Containerd, of_containerd),
+    ];
+    all.into_iter().flatten().collect()
 }
 
 #[cfg(test)]
@@ -96,7 +92,12 @@ mod tests {
         let assets = AssetSet {
             arch: Arch::HOST,
             kubernetes: kubernetes.parse().unwrap(),
-            binaries: [(Binary::Etcd, asset(etcd)), (Binary::Containerd, asset(containerd))].into(),
+            binaries: [
+                (Binary::Kubelet, asset(kubernetes)),
+                (Binary::Etcd, asset(etcd)),
+                (Binary::Containerd, asset(containerd)),
+            ]
+            .into(),
             cni_plugins: BTreeMap::new(),
             extras: Vec::new(),
             releases: BTreeMap::new(),
