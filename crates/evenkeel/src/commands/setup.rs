@@ -102,6 +102,9 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
     }
     if generation.assets.is_none() && generation.request.source != Source::Cluster {
         problems.extend(evenkeel_assets::check_request(&generation.request));
+        if problems.is_empty() {
+            problems.extend(evenkeel_assets::check_releases(&Store::new(layout.store()), &generation.request));
+        }
     }
     let mut rendered = match render::preview(&generation.config, generation.document, &identity, role) {
         Ok(rendered) if problems.is_empty() => rendered,
