@@ -3,7 +3,6 @@
 use anyhow::{Context, Result, ensure};
 use evenkeel_config::Version;
 use serde::Deserialize;
-use tracing::warn;
 
 use crate::clients::{Clients, RequestContext, https_client};
 
@@ -16,18 +15,10 @@ struct Versions {
 /// etcd raises its cluster version some seconds after its last member has restarted. Until then the data is that of
 /// the old minor version, and the minor version after the new one must not be started on it.
 pub async fn require_raised_cluster_version(clients: &Clients) -> Result<()> {
-    match versions(clients).await {
-        Ok(Versions { etcdserver, etcdcluster }) => {
-            ensure!(etcdcluster.same_minor(etcdserver), "etcd {etcdserver} still has the cluster version {etcdcluster}")
-        }
-        // With `--listen-client-http-urls` this port serves only gRPC, and the rollout would wait for ever.
-        Err(error) => warn!("the rollout goes on without etcd's cluster version: {error:#}"),
-    }
-    Ok(())
-}
-
-async fn versions(clients: &Clients) -> Result<Versions> {
+    const WHAT: &str = "read etcd's cluster version";
     let etcd = clients.access.etcd.as_ref().context("this node has no access to etcd")?;
     let request = https_client(&etcd.trust, &etcd.login)?.get(format!("https://{}/version", etcd.any_voter));
-    request.send().await.failed_to("ask etcd for its version")?.json().await.failed_to("read etcd's version")
+    let Versions { etcdserver, etcdcluster } = request.send().await.failed_to(WHAT)?.json().await.failed_to(WHAT)?;
+    ensure!(etcdcluster.same_minor(etcdserver), "etcd {etcdserver} still has the cluster version {etcdcluster}");
+    Ok(())
 }

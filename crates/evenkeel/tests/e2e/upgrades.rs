@@ -3,14 +3,20 @@
 use std::collections::BTreeSet;
 
 use evenkeel_api::{
-    layout::LOGS,
+    assets::Arch,
     rollout::{State, view::NodeProgress},
 };
-use evenkeel_config::Component::{self, *};
+use evenkeel_assets::releases;
+use evenkeel_config::{
+    Artifact,
+    Component::{self, *},
+    Version,
+};
 use evenkeel_lab::{Init, Running, Share, Spec};
 use serde_json::json;
 
 use crate::{
+    assets::{Server, digest},
     certificates,
     changes::removals,
     cluster::Cluster,
@@ -221,12 +227,32 @@ fn one_command_leads_from_1_32_to_1_34(cluster: &Cluster) {
     assert_all_is_new(cluster);
     assert!(members.iter().all(|node| minor(node, Containerd).starts_with("2.")));
     admin.sh("evenkeel rollout history | grep -E 'earlier( +1.33.[0-9]+){2} '");
-    admin.sh(&format!("if grep 'without etcd.s cluster version' {LOGS}/agent.log; then exit 1; fi"));
     expect(
         admin.run(&format!("evenkeel kubectl get --raw /apis/{BETA_API}/validatingadmissionpolicies")),
         1,
         &["NotFound"],
     );
+}
+
+/// For a node whose source is that server's `mirror`. Only the plan is made, so scripts stand in for the binaries.
+pub fn steps_come_from_a_mirror(server: &Server, node: &Node) {
+    let running: Version = format!("{}.90", minor(node, Kubelet)).parse().unwrap();
+    let [next, target] = [1, 2].map(|later| Version { minor: running.minor + later, ..running });
+    let publish = |version: Version| {
+        let script = format!("#!/bin/sh\necho Kubernetes v{version}\n");
+        let put = |location: String, content: String| server.put(&format!("mirror/{location}"), content);
+        let is_kubernetes = |artifact: &Artifact| releases::name(*artifact).starts_with("kube");
+        for artifact in releases::ARTIFACTS.into_iter().filter(is_kubernetes) {
+            put(releases::location(artifact, version, Arch::HOST), script.clone());
+            put(releases::checksum_location(artifact, version, Arch::HOST), digest(script.as_bytes()));
+        }
+        put(releases::stable_location(version.into()), format!("v{version}"));
+    };
+    let upgrade = format!("evenkeel upgrade --kubernetes 1.{} --dry-run", target.minor);
+    publish(target);
+    expect(node.run(&upgrade), 1, &[&format!("must go through Kubernetes 1.{}", next.minor), "nothing was changed"]);
+    publish(next);
+    expect(node.run(&upgrade), 0, &[&format!("1. API servers ({next})"), &format!("4. API servers ({target})")]);
 }
 
 /// The longest-serving controller is never the first to change, and gets a feature gate that 1.34 no longer has.

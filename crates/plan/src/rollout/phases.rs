@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use evenkeel_api::{
-    assets::{AssetSet, Binary},
+    assets::{self, AssetSet, Binary},
     record::generations::Spec,
     rollout::{Part, RolloutPhase, Step},
 };
-use evenkeel_config::Version;
+use evenkeel_config::{Artifact, Version};
 use evenkeel_pki::Keyring;
 
 use super::{equivalence, settings};
@@ -144,10 +144,14 @@ fn mix(base: &Spec, target: &Spec, part: Part, generation: u64) -> Spec {
 /// Takes the binaries of `part` and of all earlier parts from `wanted`.
 fn move_binaries(assets: &mut AssetSet, wanted: &AssetSet, part: Part) {
     // The other fields change in the last phase.
-    let AssetSet { binaries, cni_plugins: _, extras: _, releases: _, kubernetes: _, arch: _ } = wanted;
+    let AssetSet { binaries, cni_plugins: _, extras: _, releases, kubernetes: _, arch: _ } = wanted;
     let has_moved = |binary: &Binary| Part::of_binary(*binary) <= part;
     assets.binaries.retain(|binary, _| !has_moved(binary));
     assets.binaries.extend(binaries.clone().into_iter().filter(|(binary, _)| has_moved(binary)));
+    // A later change or a repair fetches the release that is recorded here.
+    let is_moved = |artifact: &Artifact| assets::binaries(*artifact).iter().any(has_moved);
+    assets.releases.retain(|artifact, _| !is_moved(artifact));
+    assets.releases.extend(releases.clone().into_iter().filter(|(artifact, _)| is_moved(artifact)));
 }
 
 /// Whether the API server has stored this value with the key of that name.

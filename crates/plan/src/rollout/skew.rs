@@ -126,7 +126,8 @@ pub(super) fn kubelets_left_behind<'a>(
     })
 }
 
-/// Whether upstream recommends this release for that Kubernetes: containerd in its RELEASES.md, and kubeadm for etcd.
+/// Whether upstream recommends this release for that Kubernetes: containerd and Helm in their own lists, and
+/// kubeadm for etcd.
 pub(super) fn is_recommended(artifact: Artifact, version: Version, kubernetes: Version) -> bool {
     match artifact {
         Artifact::Containerd if kubernetes >= KUBERNETES_1_36 => version >= Version::new(2, 2, 0),
@@ -134,6 +135,11 @@ pub(super) fn is_recommended(artifact: Artifact, version: Version, kubernetes: V
             version >= Version::new(2, 1, 5) || (Version::new(1, 7, 28)..CONTAINERD_2).contains(&version)
         }
         Artifact::Etcd if kubernetes >= KUBERNETES_1_35 => version >= Version::new(3, 5, 24),
+        // Helm 3.18 knows Kubernetes up to 1.33, Helm 4.0 up to 1.34, and each later minor version one more.
+        Artifact::Helm if version.major == 3 => version.minor.saturating_add(15) >= kubernetes.minor,
+        Artifact::Helm if version < Version::new(4, 3, 0) && version.major == 4 => {
+            version.minor + 34 >= kubernetes.minor
+        }
         _ => true,
     }
 }

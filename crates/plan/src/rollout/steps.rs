@@ -78,6 +78,8 @@ impl Intermediate {
         let own = target.binaries.get(&artifact);
         let minor = VersionSpec::minor_of(self.oldest);
         let mut request = AssetRequest { extras: Vec::new(), ..target.clone() };
+        // No step takes crictl, so a mirror need not have one for it.
+        request.kept.remove(&Artifact::Crictl);
         match (self.project, &target.source, own) {
             (Project::Kubernetes, Source::Upstream | Source::Packages, None) => request.kubernetes = Some(minor),
             (Project::Kubernetes, ..) => return None,
@@ -95,7 +97,9 @@ impl Intermediate {
     fn remedy(self, source: &Source, kubernetes: Version) -> String {
         let minor = VersionSpec::minor_of(self.oldest);
         let name = self.project.name();
-        let config = format!("assets: {{programs: {{{name}: {{version: \"{minor}\"}}}}}}");
+        // In a cluster's config, a minor version is satisfied by the patch that runs.
+        let version = if self.oldest.patch == 0 { minor } else { self.oldest.into() };
+        let config = format!("assets: {{programs: {{{name}: {{version: {version}}}}}}}");
         match (self.project, source) {
             (Project::Kubernetes, Source::Bundle { .. }) => {
                 format!("evenkeel assets bundle --kubernetes {minor} --output kubernetes-{minor}.bundle")
@@ -119,14 +123,19 @@ impl fmt::Display for Intermediate {
     }
 }
 
-/// Lets the source choose etcd and containerd anew where a new minor version of Kubernetes wants newer ones.
+/// Lets the source choose etcd, containerd and Helm anew where a new minor version of Kubernetes wants newer ones.
 pub fn drop_outdated_releases(request: &mut AssetRequest, running: &AssetSet) {
     let Some(kubernetes) = request.kubernetes.map(VersionSpec::lowest) else { return };
     if kubernetes.same_minor(running.kubernetes) {
         return;
     }
-    request.kept.retain(|artifact, release| {
-        request.binaries.contains_key(artifact) || skew::is_recommended(*artifact, release.version, kubernetes)
+    let kept = request.kept.clone();
+    request.kept.retain(|artifact, _| {
+        // runc moves with containerd.
+        let judged = if *artifact == Artifact::Runc { Artifact::Containerd } else { *artifact };
+        let is_outdated =
+            kept.get(&judged).is_some_and(|release| !skew::is_recommended(judged, release.version, kubernetes));
+        !is_outdated || request.binaries.contains_key(artifact) || request.binaries.contains_key(&judged)
     });
 }
 
@@ -299,15 +308,17 @@ pub(super) fn warnings(from: &AssetSet, steps: &[Step], to: &AssetSet) -> Vec<St
         }
         before = after;
     }
-    for (project, artifact) in [(Project::Etcd, Artifact::Etcd), (Project::Containerd, Artifact::Containerd)] {
-        let versions = |set: &AssetSet| project.version_in(set).zip(Project::Kubernetes.version_in(set));
+    for (artifact, binary) in
+        [(Artifact::Etcd, Binary::Etcd), (Artifact::Containerd, Binary::Containerd), (Artifact::Helm, Binary::Helm)]
+    {
+        let versions = |set: &AssetSet| set.version_of(binary).zip(set.version_of(Binary::KubeApiserver));
         if let Some((version, kubernetes)) = versions(to)
             && versions(from) != versions(to)
             && !skew::is_recommended(artifact, version, kubernetes)
         {
             warnings.push(format!(
                 "Upstream recommends a newer {} than {version} for Kubernetes {kubernetes}.",
-                project.name()
+                binary.name()
             ));
         }
     }

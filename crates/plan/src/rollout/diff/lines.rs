@@ -79,12 +79,12 @@ fn flags(process: &ProcessSpec) -> BTreeMap<&str, Vec<&str>> {
     flags
 }
 
-/// `real` and `shown` are as for a process. `default` is the file under the default config, if there is one.
+/// `real` and `shown` are as for a process. `defaults` has the file under the default config, with the old and the new binaries.
 pub(super) fn of_file(
     path: &Path,
     real: [Option<&File>; 2],
     shown: [Option<&File>; 2],
-    default: Option<&File>,
+    defaults: [Option<&File>; 2],
 ) -> Vec<String> {
     if path.parent().is_some_and(|directory| directory.ends_with("pki")) {
         return Vec::new();
@@ -99,17 +99,17 @@ pub(super) fn of_file(
         }
     }
     let [was, is] = shown.map(|file| file.map_or("", |file| &file.content));
-    match default {
+    match defaults {
         _ if was == is => lines.push(HIDDEN_CONTENT.into()),
-        Some(default) => lines.extend(changed_keys(path, was, is, &default.content)),
-        None => lines.extend(changed_lines(was, is, 0)),
+        [old, Some(new)] => lines.extend(changed_keys(path, [was, is, &old.unwrap_or(new).content, &new.content])),
+        [_, None] => lines.extend(changed_lines(was, is, 0)),
     }
     lines
 }
 
 /// Defaults are left out. Many follow the host, as `resolvConf` does, and a plan is rendered for a placeholder host.
-fn changed_keys(path: &Path, was: &str, is: &str, default: &str) -> Vec<String> {
-    let [was, is, default] = [was, is, default].map(|text| {
+fn changed_keys(path: &Path, texts: [&str; 4]) -> Vec<String> {
+    let [was, is, old_default, new_default] = texts.map(|text| {
         let is_toml = path.extension().is_some_and(|extension| extension == "toml");
         let parsed = if is_toml { toml::from_str(text).ok() } else { serde_json::from_str(text).ok() };
         let mut values = BTreeMap::new();
@@ -120,7 +120,7 @@ fn changed_keys(path: &Path, was: &str, is: &str, default: &str) -> Vec<String> 
     });
     let mut lines = Vec::new();
     for key in changed(&was, &is, PartialEq::eq) {
-        for (sign, value) in [('-', was.get(key)), ('+', is.get(key))] {
+        for (sign, value, default) in [('-', was.get(key), &old_default), ('+', is.get(key), &new_default)] {
             if let Some(value) = value
                 && Some(value) != default.get(key)
             {

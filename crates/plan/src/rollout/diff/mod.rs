@@ -108,11 +108,15 @@ pub fn between(
         difference.restarts.insert(component, lines::of_process(real, shown, secrecy));
     }
     let files = changed(&before.files, &after.files, |was, is| (&was.content, was.mode) == (&is.content, is.mode));
-    let defaults = if files.is_empty() { Rendered::default() } else { render_defaults(new, identity, role)? };
+    let mut defaults: [Rendered; 2] = Default::default();
+    if !files.is_empty() {
+        defaults = [render_defaults(old, identity, role)?, render_defaults(new, identity, role)?];
+    }
     for path in files {
         if after.files.contains_key(path) {
-            let [real, shown] = [&real, shown].map(|both| both.each_ref().map(|rendered| rendered.files.get(path)));
-            difference.files.insert(path.clone(), lines::of_file(path, real, shown, defaults.files.get(path)));
+            let [real, shown, defaults] =
+                [&real, shown, &defaults].map(|both| both.each_ref().map(|rendered| rendered.files.get(path)));
+            difference.files.insert(path.clone(), lines::of_file(path, real, shown, defaults));
         } else {
             difference.deletes.push(path.clone());
         }

@@ -129,19 +129,21 @@ fn only_a_source_with_a_choice_of_versions_is_asked() {
 
 #[test]
 fn a_new_minor_version_drops_only_the_releases_that_are_too_old_for_it() {
+    use Artifact::{Containerd, Etcd, Helm, Runc};
     let kept = |kubernetes: &str, own: Option<Artifact>| {
         let mut request = AssetRequest { kubernetes: kubernetes.parse().ok(), ..AssetRequest::new(Source::Upstream) };
-        for (artifact, version) in [(Artifact::Etcd, "3.5.21"), (Artifact::Containerd, "2.1.9")] {
+        for (artifact, version) in [(Etcd, "3.5.21"), (Containerd, "2.1.9"), (Runc, "1.3.6"), (Helm, "3.19.0")] {
             request.kept.insert(artifact, Release { version: version.parse().unwrap(), sha256: None });
         }
         request.binaries.extend(own.map(|artifact| (artifact, Download::default())));
         steps::drop_outdated_releases(&mut request, &set("1.37.0 3.5.21 2.1.9"));
         Vec::from_iter(request.kept.into_keys())
     };
-    assert_eq!(kept("1.34.3", None), [Artifact::Etcd, Artifact::Containerd]);
-    assert_eq!(kept("1.35.0", None), [Artifact::Containerd]);
-    assert_eq!(kept("1.38.0", Some(Artifact::Etcd)), [Artifact::Etcd]);
-    assert_eq!(kept("1.37.5", None), [Artifact::Etcd, Artifact::Containerd]);
+    assert_eq!(kept("1.34.3", None), [Etcd, Containerd, Runc, Helm]);
+    assert_eq!(kept("1.35.0", None), [Containerd, Runc]);
+    assert_eq!(kept("1.38.0", Some(Etcd)), [Etcd]);
+    assert_eq!(kept("1.38.0", Some(Containerd)), [Containerd, Runc]);
+    assert_eq!(kept("1.37.5", None), [Etcd, Containerd, Runc, Helm]);
 }
 
 #[test]
@@ -217,6 +219,17 @@ fn a_failure_leaves_the_cluster_on_the_step_before_with_a_config_that_names_it()
     upgrade(&mut cluster, 35);
     cluster.settle();
     assert_eq!((cluster.rollout().state, cluster.rollout().phases.len()), (State::Done, 3));
+}
+
+#[test]
+fn a_release_with_no_pin_is_recorded_in_the_phase_of_its_binaries() {
+    let mut cluster = Cluster::with_workers(0);
+    let release = |version: &str| Release { version: version.parse().unwrap(), sha256: None };
+    let releases = [(Artifact::Etcd, release("3.6.90")), (Artifact::Kubelet, release("1.34.90"))].into();
+    cluster.apply(|target| target.assets = AssetSet { releases, ..binaries("3.6.90", "1.34.90") });
+    cluster.settle();
+    let after_etcd = cluster.specs[&2].assets.as_ref().unwrap();
+    assert_eq!(after_etcd.releases, [(Artifact::Etcd, release("3.6.90"))].into());
 }
 
 #[test]
