@@ -99,6 +99,7 @@ fn a_cluster_runs_releases_that_have_no_pin() {
         status_warns_of_versions_past_their_end_of_life,
         only_an_upgrade_takes_a_newer_patch,
         a_repair_uses_the_stored_digest,
+        |mirrored| crate::upgrades::steps_come_from_a_mirror(&mirrored.server, &mirrored.node),
     );
 }
 
