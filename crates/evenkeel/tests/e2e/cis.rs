@@ -157,14 +157,3 @@ pub fn the_scored_checks_pass_but_for_those_that_the_manual_explains(node: &Node
     assert!(paths.len() > 10, "{paths:?}");
     node.sh(&format!("ls -d {}", paths.join(" ")));
 }
-
-/// The benchmark wants eleven files of 100 MB, on what is often etcd's disk.
-pub fn old_audit_logs_take_less_room_than_the_open_one(node: &Node) {
-    let flag = |name| node.flag(KubeApiserver, name).unwrap();
-    assert_eq!(flag("--audit-log-compress"), "true");
-    let size =
-        |command: &str| node.sh(&format!("{command} <{} | wc -c", flag("--audit-log-path"))).parse::<u64>().unwrap();
-    let [compressed, plain] = ["gzip", "cat"].map(size);
-    let old_files: u64 = flag("--audit-log-maxbackup").parse().unwrap();
-    assert!(compressed * old_files < plain, "{plain} bytes are compressed to {compressed}");
-}

@@ -66,8 +66,10 @@ pub fn overdue_change(status: &Status) -> Diagnosis {
     let reasons = status.stages.iter().filter_map(|stage| Some(format!("{}: {}", stage.name, stage.reason.as_ref()?)));
     let message = format!("the change did not work within {} s", CONFIRM_TIMEOUT.as_secs());
     let mut details: Vec<_> = reasons.collect();
+    // The stage has this reason only between two probes, and the time mostly runs out during one.
     let lacks_kube_proxy = status.components.iter().all(|component| component.name != Component::KubeProxy);
-    if lacks_kube_proxy && !details.iter().any(|detail| detail.contains(kube_proxy::CNI_MUST_SERVE)) {
+    let is_probing = status.verifying.is_some();
+    if lacks_kube_proxy && is_probing && !details.iter().any(|detail| detail.contains(kube_proxy::CNI_MUST_SERVE)) {
         details.push(kube_proxy::CNI_MUST_SERVE.into());
     }
     Diagnosis { details, ..Diagnosis::new(message).hint("`evenkeel logs COMPONENT` shows more") }

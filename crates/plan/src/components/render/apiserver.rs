@@ -64,8 +64,9 @@ pub(super) fn render(draft: &mut Draft) -> Probe {
     draft.flag("--audit-log-maxsize", 100);
     draft.flag("--audit-log-maxbackup", 10);
     draft.flag("--audit-log-compress", true);
-    // Upstream's default from 1.36 on.
-    draft.flag("--audit-log-maxage", 366);
+    // Upstream's default from 1.36 on. An operator who says how many files to keep must not lose them to their age.
+    let has_own_count = draft.given_flags().iter().any(|(flag, _)| flag == "--audit-log-maxbackup");
+    draft.flag("--audit-log-maxage", if has_own_count { 0 } else { 366 });
     for (section, flag) in FILE_SECTIONS {
         let defaults = if section == "auditPolicy" { audit_policy(inputs.identity) } else { Value::Null };
         let content = draft.merged(defaults, Some(section));

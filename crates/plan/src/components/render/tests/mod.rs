@@ -110,6 +110,16 @@ fn overrides_remove_repeat_and_layer() {
 }
 
 #[test]
+fn audit_logs_that_the_operator_keeps_are_not_deleted_for_their_age() {
+    let age = |given| {
+        let out = rendered(&format!("components: {{kube-apiserver: {{args: {{{given}}}}}}}"));
+        args(&out, Component::KubeApiserver, "--audit-log-maxage").concat()
+    };
+    assert_eq!(["", "--audit-log-maxbackup: 0", "--audit-log-maxbackup: null"].map(age), ["366", "0", "0"]);
+    assert_eq!(age("--audit-log-maxbackup: 20, --audit-log-maxage: 30"), "30");
+}
+
+#[test]
 fn the_schedulers_profiling_flag_says_what_its_file_does() {
     let flag = |yaml| args(&rendered(yaml), Component::KubeScheduler, "--profiling");
     assert_eq!(flag(""), ["false"]);
