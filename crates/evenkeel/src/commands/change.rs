@@ -255,7 +255,15 @@ impl ChangePlanner {
             let mut cluster = now.clone();
             cluster.network = next.network.clone();
             cluster.etcd = next.etcd.clone();
-            let config = Config { cluster, nodes: node.generations.desired.config.nodes.clone() };
+            // kube-proxy's settings come and go with `network.kubeProxy`.
+            cluster.components = next.components.clone();
+            let mut nodes = node.generations.desired.config.nodes.clone();
+            if !next.network.runs_kube_proxy() {
+                for document in &mut nodes {
+                    document.components.remove(&evenkeel_config::Component::KubeProxy);
+                }
+            }
+            let config = Config { cluster, nodes };
             let proposal = Proposal { config, document: None, origins: target.origins.clone(), source: None };
             let mut single_node = node.clone();
             single_node.cluster.membership_view = None;

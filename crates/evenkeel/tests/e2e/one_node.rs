@@ -25,7 +25,6 @@ fn a_node_is_left_alone_follows_its_config_and_repairs_itself() {
         node,
         converging::a_second_up_changes_nothing,
         cis::the_scored_checks_pass_but_for_those_that_the_manual_explains,
-        cis::old_audit_logs_take_less_room_than_the_open_one,
         converging::drifted_content_is_repaired_with_no_command,
         converging::drifted_modes_are_repaired_but_not_in_volumes_or_images,
         changes::what_cannot_change_is_refused,

@@ -1,6 +1,6 @@
 //! What keeps a workload from taking the control plane down. Only the VM can lower an OOM score, so it tests those.
 
-use evenkeel_config::Component::{Etcd, Kubelet};
+use evenkeel_config::Component::{Containerd, Etcd, KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet};
 use evenkeel_lab::{Init, Share, Spec};
 use serde_json::{Value, json};
 
@@ -95,13 +95,13 @@ fn a_node_of_the_released_binary_is_protected_after_its_upgrade() {
     let node = Node::boot_with(Spec { init: Init::Systemd, disk_gib: Some(6), shares, ..Spec::default() });
     scenarios!(
         node.with_busybox(),
-        the_upgrade_restarts_only_the_kubelet_and_warns_of_an_old_misspelt_field,
+        the_upgrade_restarts_only_what_has_changed_and_warns_of_an_old_misspelt_field,
         a_pod_that_fills_the_disk_can_be_deleted,
         etcd_restarts_without_inodes_and_puts_off_its_snapshot,
     );
 }
 
-fn the_upgrade_restarts_only_the_kubelet_and_warns_of_an_old_misspelt_field(node: &Node) {
+fn the_upgrade_restarts_only_what_has_changed_and_warns_of_an_old_misspelt_field(node: &Node) {
     let config = "components:
   kubelet: {config: {systemReserverd: {memory: 1Gi}}}
   etcd: {args: {--snapshot-count: 200}}";
@@ -110,7 +110,10 @@ fn the_upgrade_restarts_only_the_kubelet_and_warns_of_an_old_misspelt_field(node
     let before = node.status();
     node.sh("evenkeel upgrade --evenkeel $(command -v evenkeel)");
     node.await_recovery();
-    assert_eq!(node.restarted_since(&before), [Kubelet]);
+    let mut restarted = node.restarted_since(&before);
+    // It exits if the API server is away for longer than its lease lasts.
+    restarted.retain(|component| *component != KubeControllerManager);
+    assert_eq!(restarted, [Containerd, KubeApiserver, KubeScheduler, Kubelet]);
     node.recovers(&format!("grep -x {} {}/cgroup.procs", node.pid(Etcd), cgroup("cpu", "evenkeel-etcd")));
     pods_are_not_offered_all_memory_and_pids(node);
 

@@ -304,7 +304,7 @@ fn evenkeel_is_upgraded_and_no_component_restarts(cluster: &Cluster) {
     let admin = cluster.node(1);
     let before = cluster.processes();
     let new = admin.sh("cp $(command -v evenkeel) newer; echo another build >> newer; sha256sum < newer");
-    expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["No component restarts"]);
+    expect(finish_rollout(admin.start("evenkeel upgrade --evenkeel newer")), 0, &["renders differently"]);
     for node in cluster.members() {
         node.recovers(&format!("sha256sum < /var/lib/evenkeel/agent/evenkeel | grep -x '{new}'"));
     }

@@ -71,7 +71,10 @@ impl Preview {
         if self.phases.len() > 1 || self.phases.iter().any(|phase| phase.one_way.is_some()) {
             section("phases", &phase_lines(&self.phases));
         }
-        if self.nodes.values().all(|difference| difference.restarts.is_empty()) {
+        // This plan is rendered by the present evenkeel, which cannot know what another would render.
+        if self.binaries.iter().any(|line| line.starts_with("evenkeel:")) {
+            text += "The new evenkeel restarts each component that it renders differently; see its changelog.\n";
+        } else if self.nodes.values().all(|difference| difference.restarts.is_empty()) {
             text += "No component restarts.\n";
         }
         if self.phases.iter().any(|phase| phase.step.is_some()) {
