@@ -8,6 +8,8 @@ use std::{
 
 use evenkeel_config::{Content, Files, HelmIgnore, LARGEST_CONTENT};
 
+use crate::output;
+
 /// Links are followed, so one may lead in a circle.
 const DEEPEST: usize = 16;
 const CHART_FILE: &str = "Chart.yaml";
@@ -38,13 +40,18 @@ impl Chart {
         if !directory.join(CHART_FILE).is_file() {
             return Ok(None);
         }
-        let named = |why: String| io::Error::other(format!("{prefix}{}: {why}", HelmIgnore::FILE));
         let path = directory.join(HelmIgnore::FILE);
-        let text = if path.is_file() { fs::read(path).map_err(|error| named(error.to_string()))? } else { Vec::new() };
-        let ignore = HelmIgnore::parse(&String::from_utf8_lossy(&text)).map_err(named)?;
-        if ignore.ignores(CHART_FILE, false) {
-            return Err(named(format!("it leaves out {CHART_FILE}; in Helm, `!` leaves out all that does not match")));
+        let named = |error| io::Error::other(format!("{prefix}{}: {error}", HelmIgnore::FILE));
+        let text = if path.is_file() { fs::read(&path).map_err(named)? } else { Vec::new() };
+        let mut parsed = HelmIgnore::parse(&String::from_utf8_lossy(&text));
+        if parsed.as_ref().is_ok_and(|ignore| ignore.ignores(CHART_FILE, false)) {
+            parsed = Err(format!("it leaves out {CHART_FILE}, as `!` leaves out all that does not match"));
         }
+        // Such a chart has always worked here. Following only some of the lines could drop a file that it needs.
+        let ignore = parsed.unwrap_or_else(|why| {
+            output::warn(format_args!("{} has no effect, because Helm would refuse it: {why}", path.display()));
+            HelmIgnore::default()
+        });
         Ok(Some(Self { prefix: prefix.into(), ignore }))
     }
 
@@ -119,8 +126,15 @@ mod tests {
 
         write(&chart, &[(".helmignore", "*.md")]);
         assert!(names(&chart).unwrap_err().contains("may hold 64 MiB"));
-        write(&chart, &[(".helmignore", "*.md\n!README.md")]);
-        assert!(names(&chart).unwrap_err().starts_with(".helmignore: it leaves out Chart.yaml"));
+    }
+
+    #[test]
+    fn a_helmignore_that_helm_would_refuse_has_no_effect() {
+        let chart = tempfile::tempdir().unwrap();
+        for rules in ["*.md\n!README.md", "*.md\n**/a"] {
+            write(chart.path(), &[("Chart.yaml", ""), ("README.md", ""), (".helmignore", rules)]);
+            assert_eq!(names(chart.path()).unwrap(), "Chart.yaml README.md");
+        }
     }
 
     #[test]

@@ -93,6 +93,7 @@ impl Restore {
             let plan = self.plan_membership(&draft, &mut consequences).await?;
             consequences.extend(volume_consequences(&draft, layout, present_volumes).await?);
             consequences.extend(retention_consequences(layout, &draft.node));
+            consequences.extend(self.content_consequences(layout, &draft.node));
             if !frontend.confirm(&consequences, restore_plan::OLD_CONTROLLERS_MUST_BE_OFF) {
                 return Err(Error::NotConfirmed);
             }
@@ -106,6 +107,15 @@ impl Restore {
         }
         drop((draft, self.lock));
         Ok(handover.node)
+    }
+
+    fn content_consequences(&self, layout: &Layout, node: &NodeState) -> Vec<String> {
+        let store = Store::new(layout.store());
+        let is_lost = |digest| !self.backup.content.contains_key(&digest) && !store.has_content(digest);
+        let addons = node.generations.desired.config.cluster.addons.iter();
+        let lost = addons.filter(|(_, addon)| addon.stored_content().is_some_and(is_lost));
+        let fix = "The node is not healthy until you run `evenkeel apply` with its files.";
+        lost.map(|(name, _)| format!("The backup lacks the content of the add-on {name}. {fix}")).collect()
     }
 
     /// The other controllers fetch the add-ons' content from this one.

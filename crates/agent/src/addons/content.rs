@@ -1,6 +1,6 @@
 //! Reads the add-ons' content from the asset store. It is in memory only while it is worked on.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use anyhow::{Context, Result};
 use evenkeel_api::{layout::Layout, node_state::NodeState, record::addons};
@@ -8,7 +8,7 @@ use evenkeel_assets::Store;
 use evenkeel_config::{Addon, Packed, Sha256};
 use evenkeel_host::memory;
 use evenkeel_pki::Secrets;
-use evenkeel_plan::addons::DesiredAddon;
+use evenkeel_plan::addons::{DesiredAddon, content::addons_of};
 use serde_json::Value;
 use tokio::task::spawn_blocking;
 
@@ -80,15 +80,24 @@ pub async fn of_good_releases(etcd: &Etcd, secrets: &Secrets) -> Result<BTreeSet
     Ok(all.filter_map(|packed| packed.stored_digest()).collect())
 }
 
-/// What logs and support bundles hide beside the secrets of the config itself. It blocks.
-pub fn secrets(layout: &Layout, node: &NodeState) -> Vec<String> {
-    let store = Store::new(layout.store());
-    let mut found = Vec::new();
-    for digest in evenkeel_plan::addons::content::of_node(node) {
-        let Ok(packed_manifests) = read(&store, digest) else { continue };
-        let secrets = Addon { packed_manifests, ..Addon::default() }.secrets("");
-        found.extend(secrets.into_iter().filter(|secret| secret.len() <= LONGEST_QUOTED));
-        memory::release();
+/// What logs and support bundles hide beside the secrets of the config itself. Each file is read once.
+#[derive(Default)]
+pub struct ContentSecrets(BTreeMap<Sha256, Vec<String>>);
+
+impl ContentSecrets {
+    /// It blocks.
+    pub fn of(&mut self, layout: &Layout, node: &NodeState) -> Vec<String> {
+        let store = Store::new(layout.store());
+        for digest in addons_of(node).filter(|addon| addon.has_manifests()).filter_map(Addon::stored_content) {
+            if let Entry::Vacant(unread) = self.0.entry(digest)
+                && let Ok(packed_manifests @ Some(_)) = read(&store, digest)
+            {
+                let mut secrets = Addon { packed_manifests, ..Addon::default() }.secrets("");
+                secrets.retain(|secret| secret.len() <= LONGEST_QUOTED);
+                unread.insert(secrets);
+                memory::release();
+            }
+        }
+        self.0.values().flatten().cloned().collect()
     }
-    found
 }

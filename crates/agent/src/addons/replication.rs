@@ -164,7 +164,17 @@ impl Reconciler for RequiredContent {
 }
 
 /// Fetches the content of every generation that the cluster keeps, for `rollout undo`, and removes all other.
-pub struct KeptContent(pub Replicator);
+pub struct KeptContent {
+    replicator: Replicator,
+    /// The input for which nothing was named. The generations need no reading again while the store is unused too.
+    nothing_kept_for: Option<KeptContentInput>,
+}
+
+impl KeptContent {
+    pub fn new(replicator: Replicator) -> Self {
+        Self { replicator, nothing_kept_for: None }
+    }
+}
 
 #[derive(Clone, PartialEq)]
 pub struct KeptContentInput {
@@ -181,7 +191,12 @@ impl Reconciler for KeptContent {
     const EVERY: Duration = COLLECTED_AFTER;
 
     async fn run(&mut self, input: &KeptContentInput, _: &Report<'_, ()>) -> Result<(), Fault> {
-        let replicator = &self.0;
+        let replicator = &self.replicator;
+        if self.nothing_kept_for.as_ref() == Some(input)
+            && !replicator.with_store(|store| store.content_directory().exists()).await?
+        {
+            return Ok(());
+        }
         let cluster_store = &replicator.cluster_store;
         let secrets = &cluster_store.store_context()?.secrets;
         let mut kept = content::of_good_releases(&cluster_store.etcd()?, secrets).await?;
@@ -192,6 +207,7 @@ impl Reconciler for KeptContent {
             kept.extend(Spec::read(&found, &generations::key(epoch, number), secrets)?.config.cluster.stored_content());
         }
         drop(found);
+        self.nothing_kept_for = kept.is_empty().then(|| input.clone());
 
         let spared = kept.clone();
         let removed = replicator.with_store(move |store| store.collect_content(&spared, COLLECTED_AFTER)).await??;

@@ -1,7 +1,7 @@
 //! Makes a backup from this controller's own etcd members, for the schedule and for the command line. It blocks.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io::{self, Write},
     net::SocketAddr,
 };
@@ -13,7 +13,7 @@ use evenkeel_api::{
 };
 use evenkeel_assets::Store;
 use evenkeel_backup::{Contents, FORMAT, Maker, Manifest, Reserve};
-use evenkeel_config::{Component, EtcdCluster, Sha256};
+use evenkeel_config::{Component, EtcdCluster};
 use evenkeel_pki::{CertificateAuthority, Secrets};
 use evenkeel_plan::{components::render::credentials, etcd::disk_reserve, recovery::backups};
 use tokio::runtime::Runtime;
@@ -97,8 +97,10 @@ impl Source {
         let versions =
             node.generations.runnable().and_then(|(_, assets)| DataVersions::of(assets)).or(node.etcd.bootstrapped);
         let etcd = members.get(&Component::Etcd).context("this node has no member of the main etcd")?;
-        let of_good_releases = runtime.block_on(content::of_good_releases(etcd, &secrets))?;
-        let content = content_to_back_up(&Store::new(layout.store()), &node, of_good_releases)?;
+        let mut content = runtime.block_on(content::of_good_releases(etcd, &secrets))?;
+        content.extend(evenkeel_plan::addons::content::of_node(&node));
+        // A lost file must not cost the backups of etcd. `status` reports it, and so does a restore.
+        content.retain(|digest| Store::new(layout.store()).has_content(*digest));
         let manifest = Manifest {
             format: FORMAT,
             created_at: now,
@@ -129,18 +131,6 @@ impl Source {
         contents
             .write(out, |member| Snapshot::of(self.members.get(&member).ok_or(io::ErrorKind::NotFound)?, &self.runtime))
     }
-}
-
-/// A restore needs the content of the config that the node runs. The rest only lets it roll back, so it may be missing.
-fn content_to_back_up(store: &Store, node: &NodeState, mut content: BTreeSet<Sha256>) -> Result<BTreeSet<Sha256>> {
-    content.extend(evenkeel_plan::addons::content::of_node(node));
-    content.retain(|digest| store.has_content(*digest));
-    let generations = [&node.generations.desired].into_iter().chain(&node.generations.last_good);
-    for (name, addon) in generations.flat_map(|generation| &generation.config.cluster.addons) {
-        let is_missing = addon.stored_content().is_some_and(|digest| !content.contains(&digest));
-        ensure!(!is_missing, "this controller lacks the content of the add-on {name}; `evenkeel status` says why");
-    }
-    Ok(content)
 }
 
 /// A full quota is no reason to refuse: the data is sound, and is about to be compacted or repaired.

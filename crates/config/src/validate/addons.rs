@@ -81,7 +81,7 @@ fn source(name: &str, addon: &Addon, at: &str, report: &mut Report) {
 fn manifests_url(addon: &Addon, at: &str, report: &mut Report) {
     let path = format!("{at}.manifestsURL");
     match (&addon.manifests_url, addon.sha256) {
-        (Some(url), _) if !["http", "https", "file"].contains(&url.scheme()) => {
+        (Some(url), _) if !["http", "https"].contains(&url.scheme()) => {
             report.refuse(&path, "this is not an HTTP URL", "start it with https:// or http://");
         }
         (Some(_), None) => {

@@ -155,6 +155,17 @@ impl ChangePlanner {
         Sources { given: &self.content, layout: &self.cluster.layout }
     }
 
+    /// The same config, with the objects of its stored manifests in it.
+    pub fn with_manifests(&self, cluster: &Cluster) -> Cluster {
+        let mut cluster = cluster.clone();
+        for addon in cluster.addons.values_mut().filter(|addon| addon.has_manifests()) {
+            if let Some(complete) = self.content_sources().complete(addon) {
+                *addon = complete;
+            }
+        }
+        cluster
+    }
+
     /// See [`Sources::removals`].
     pub fn content_removals(&self, new: &Cluster) -> Vec<String> {
         self.content_sources().removals(self.settled_config.as_ref().unwrap_or(&self.basis.spec.config.cluster), new)

@@ -92,11 +92,16 @@ pub fn large_content_is_installed_changed_from_a_url_and_undone(node: &Node) {
     };
     let from_file = with(large()["large"].take());
     let first = write_manifests(node, 4);
+    let secret =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "large"}, "stringData": {"a": "swordfish"}});
+    node.sh(&format!("printf -- '---\\n%s\\n' '{secret}' >> {MANIFESTS}"));
     write_chart(node, 1);
     node.up(&from_file);
     await_noise(node, &first);
     assert_eq!(node.kubectl("get configmap padded -o jsonpath={.data.files}"), "files/kept.txt");
     assert_eq!(node.sh(&format!("stat -c %a {DIRECTORY} {DIRECTORY}/* | xargs")), "700 600 600");
+    node.sh("echo 'this line quotes swordfish' >> /var/log/evenkeel/kube-scheduler.log");
+    assert_eq!(node.sh("evenkeel logs kube-scheduler | grep -o 'this line quotes.*'"), "this line quotes (hidden)");
     node.sh("evenkeel config show > shown.yaml");
     expect(node.run("evenkeel apply -c shown.yaml"), 0, &["Nothing differs"]);
     let too_large = with(json!({"manifestsFrom": "padded/scratch/huge"}));

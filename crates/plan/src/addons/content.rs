@@ -8,11 +8,15 @@ use evenkeel_config::{Addon, Cluster, Packed, Sha256};
 /// A command stores content before any generation names it, so nothing this young is collected.
 pub const COLLECTED_AFTER: Duration = Duration::from_hours(1);
 
-/// That of each generation which the node runs, or can roll back to by itself.
-pub fn of_node(node: &NodeState) -> BTreeSet<Sha256> {
+/// Those of each generation which the node runs, or can roll back to by itself.
+pub fn addons_of(node: &NodeState) -> impl Iterator<Item = &Addon> {
     let generations = &node.generations;
     let all = [&generations.desired].into_iter().chain(&generations.last_good).chain(&generations.following.before);
-    all.flat_map(|generation| generation.config.cluster.stored_content()).collect()
+    all.flat_map(|generation| generation.config.cluster.addons.values())
+}
+
+pub fn of_node(node: &NodeState) -> BTreeSet<Sha256> {
+    addons_of(node).filter_map(Addon::stored_content).collect()
 }
 
 /// What `running` has made of the same download, so that a URL is fetched once.
