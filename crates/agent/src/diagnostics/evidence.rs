@@ -11,7 +11,7 @@ use evenkeel_api::{
 use evenkeel_host::{binaries, facts, logs};
 use evenkeel_plan::diagnostics::redaction::Redactor;
 
-use crate::{addons::content, node::stored};
+use crate::{addons::content::ContentSecrets, node::stored};
 
 /// Each text by the name of its file.
 pub type Evidence = BTreeMap<String, String>;
@@ -41,7 +41,7 @@ const LEFT_OUT: &str = "encryption.json";
 
 pub fn redactor(layout: &Layout, node: &NodeState) -> Result<Redactor> {
     let known = Redactor::known_to(node, stored::secrets(layout)?.as_ref());
-    Ok(Redactor::knowing(&[known, content::secrets(layout, node)].concat())?)
+    Ok(Redactor::knowing(&[known, ContentSecrets::default().of(layout, node)].concat())?)
 }
 
 pub fn evidence(layout: &Layout, node: &NodeState, status: Option<&Status>) -> Result<Evidence> {

@@ -16,4 +16,4 @@ pub use self::{
     examination::{clock_ms, examine},
     logs::read_log,
 };
-pub use crate::addons::content::secrets as content_secrets;
+pub use crate::addons::content::ContentSecrets;

@@ -3,6 +3,7 @@
 use std::{process::ExitCode, thread, time::Duration};
 
 use anyhow::Context;
+use evenkeel_agent::diagnostics::ContentSecrets;
 use evenkeel_agent::{diagnostics::read_log, node::stored, server::control::LogLevel};
 use evenkeel_api::{
     inspection::{Log, LogPage, LogRequest},
@@ -103,6 +104,7 @@ impl Args {
         read: impl Fn(&LogRequest) -> Result<Option<LogPage>, Failure>,
     ) -> Outcome {
         let mut order = LogRequest { log: self.log, after: None, last_lines: self.lines };
+        let mut of_content = ContentSecrets::default();
         loop {
             let Some(LogPage { text, end }) = read(&order)? else {
                 session::this_node()?;
@@ -113,7 +115,7 @@ impl Args {
                 output::data(text)?;
             } else {
                 let unknown = |error| Failure::from(error).hint("--show-secrets prints the log as it is");
-                output::data(redactor(&secrets).map_err(unknown)?.clean(&text))?;
+                output::data(redactor(&secrets, &mut of_content).map_err(unknown)?.clean(&text))?;
             }
             if !self.follow || output::stdout_is_closed() {
                 return Ok(ExitCode::SUCCESS);
@@ -126,12 +128,12 @@ impl Args {
 }
 
 /// It is made for each page, because the config can change while a log is followed.
-fn redactor(more_secrets: &[String]) -> anyhow::Result<Redactor> {
+fn redactor(more_secrets: &[String], of_content: &mut ContentSecrets) -> anyhow::Result<Redactor> {
     let layout = state::locate()?;
     let mut known = more_secrets.to_vec();
     if let Some(node) = stored::node(&layout)? {
         known.extend(Redactor::known_to(&node, stored::secrets(&layout)?.as_ref()));
-        known.extend(evenkeel_agent::diagnostics::content_secrets(&layout, &node));
+        known.extend(of_content.of(&layout, &node));
     }
     Redactor::knowing(&known).context("cannot hide the secrets")
 }

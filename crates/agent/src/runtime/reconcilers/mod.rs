@@ -271,7 +271,7 @@ impl Reconcilers {
             leader: registry.start("leader", NO_STAGE, Nothing, Leader::new(store())),
             provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, VolumeProvisioner::new(store())),
             unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, RemovedAddons(store())),
-            kept_content: registry.start("earlier-addon-content", NO_STAGE, Nothing, KeptContent(replicator)),
+            kept_content: registry.start("earlier-addon-content", NO_STAGE, Nothing, KeptContent::new(replicator)),
             addons: Addons::default(),
 
             registry,
