@@ -8,7 +8,8 @@ use std::{
 
 use anyhow::Result;
 use evenkeel_host::files;
-use evenkeel_plan::addons::ca_certificates::{self, HOST_BUNDLES, LINK};
+use evenkeel_plan::addons::ca_certificates::{HOST_BUNDLES, LINK};
+use pem::Pem;
 use tokio::task::spawn_blocking;
 use webpki_root_certs::TLS_SERVER_ROOT_CERTS;
 
@@ -35,7 +36,10 @@ fn ensure(link: &Path, bundles: &[PathBuf]) -> Result<()> {
     match bundles.iter().find(has_content) {
         Some(bundle) => ensure_link(link, bundle),
         // Public resolvers work on a minimal host too.
-        None => files::ensure_file(link, ca_certificates::bundle(TLS_SERVER_ROOT_CERTS).as_bytes(), 0o644).map(drop),
+        None => {
+            let public = Vec::from_iter(TLS_SERVER_ROOT_CERTS.iter().map(|der| Pem::new("CERTIFICATE", der.to_vec())));
+            files::ensure_file(link, pem::encode_many(&public).as_bytes(), 0o644).map(drop)
+        }
     }
 }
 

@@ -22,7 +22,7 @@ use evenkeel_plan::{
         health::{self, Health},
         helm::{Commands, forget_precious, values_in, without_secrets},
         next_step::{AddonStep, Entry, Release},
-        objects::{HELM_POLICY, ObjectRef},
+        objects::{self, HELM_POLICY, ObjectRef},
         prune,
     },
     diagnostics::redaction,
@@ -204,32 +204,47 @@ impl<'a> Steps<'a> {
             for (object, content) in group {
                 self.api.apply(object, content, EVENKEEL, false).await?;
             }
-            self.await_established(group).await?;
+            self.await_established(group.iter().map(|(object, _)| object).collect()).await?;
         }
         Ok(())
     }
 
-    async fn apply_crds(&mut self, objects: &[(ObjectRef, Value)]) -> Result<()> {
+    /// Those that are ours to create or upgrade.
+    async fn own_crds(&mut self, crds: &[Value], namespace: &str) -> Result<Vec<(ObjectRef, Value, CrdStep)>> {
         let store_context = self.cluster_store.store_context()?;
         let is_enabled = |name: &str| store_context.cluster.addons.get(name).is_some_and(|addon| addon.enabled);
-        let has_release = self.observed.revision.is_some();
-        for group in objects.chunk_by(|(one, _), (other, _)| one.apply_order() == other.apply_order()) {
-            for (object, content) in group {
-                let live = self.api.metadata(object).await?;
-                match crds::step(self.name, live.as_ref(), has_release, is_enabled) {
-                    CrdStep::Create => self.api.create(object, content, HELM).await?,
-                    CrdStep::Upgrade => drop(self.api.apply(object, content, HELM, false).await?),
-                    CrdStep::Leave => {}
+        let mut own = Vec::new();
+        // They are marked as manifests are, because they are no part of the release.
+        for (object, content) in as_sent(crds, self.name, &Entry { namespace: namespace.into(), ..Entry::default() }) {
+            let live = self.api.metadata(&object).await?;
+            match crds::step(self.name, live.as_ref(), self.observed.revision.is_some(), is_enabled) {
+                CrdStep::Leave => {
+                    let owner = live.as_ref().and_then(objects::owner).unwrap_or("whoever made it");
+                    warn!("the add-on {} has {object} too, and leaves it to {owner}", self.name);
+                }
+                step => own.push((object, content, step)),
+            }
+        }
+        Ok(own)
+    }
+
+    async fn apply_crds(&mut self, crds: &[(ObjectRef, Value, CrdStep)]) -> Result<()> {
+        for group in crds.chunk_by(|(one, ..), (other, ..)| one.apply_order() == other.apply_order()) {
+            for (object, content, step) in group {
+                if *step == CrdStep::Create {
+                    self.api.create(object, content, HELM).await?;
+                } else {
+                    self.api.apply(object, content, HELM, false).await?;
                 }
             }
-            self.await_established(group).await?;
+            self.await_established(group.iter().map(|(object, ..)| object).collect()).await?;
         }
         Ok(())
     }
 
-    async fn await_established(&mut self, objects: &[(ObjectRef, Value)]) -> Result<()> {
+    async fn await_established(&mut self, objects: Vec<&ObjectRef>) -> Result<()> {
         let since = Instant::now();
-        for (object, _) in objects.iter().filter(|(object, _)| object.is_crd()) {
+        for object in objects.into_iter().filter(|object| object.is_crd()) {
             while self.api.get(object).await?.is_none_or(|live| health::of(&live, 0) != Health::Ready) {
                 ensure!(since.elapsed() < ESTABLISHED_WITHIN, "{object} is not established");
                 sleep(eager_pause(since)).await;
@@ -267,11 +282,14 @@ impl<'a> Steps<'a> {
         let values = Vec::from(Value::from(desired.values.clone()).to_string());
         let kubernetes = self.cluster_store.store_context()?.assets.kubernetes;
         let crds = helm_result(self.release(entry).crds(chart.clone(), values.clone(), kubernetes).await?)?;
-        // They are marked as manifests are, because they are no part of the release.
-        let crds = as_sent(&crds, self.name, &Entry { namespace: entry.namespace.clone(), ..Entry::default() });
         // Before the first install, the operator may have made a release of that name.
         self.observed.revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
         let revision_before = self.observed.revision.clone();
+        let crds = self.own_crds(&crds, &entry.namespace).await?;
+        // Anything else in those directories would be pruned at once, as no part of the release.
+        for (crd, ..) in crds.iter().filter(|(object, ..)| object.is_crd()) {
+            entry.objects.insert(ObjectRef { namespace: String::new(), ..crd.clone() });
+        }
         let applied_before = entry.applied.take();
         let had_release = mem::replace(&mut entry.has_release, true);
         entry.begin_attempt(desired.digest);
@@ -283,14 +301,11 @@ impl<'a> Steps<'a> {
         };
         let revision = observe::newest_revision(self.api, self.name, &entry.namespace).await?;
         if outcome.is_err() && revision == revision_before {
-            // It has failed before it changed anything, as on a mistake in a template.
+            // Helm has failed before it changed the release, as on a mistake in a template.
             entry.applied = applied_before;
             entry.has_release = had_release;
         }
         outcome?;
-        // Anything else in those directories would be pruned at once, as no part of the release.
-        let crds = crds.into_iter().map(|(object, _)| object).filter(ObjectRef::is_crd);
-        entry.objects.extend(crds.map(|crd| ObjectRef { namespace: String::new(), ..crd }));
         Ok(Some(revision.context("Helm has left no release")?.number))
     }
 

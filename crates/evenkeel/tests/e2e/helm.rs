@@ -56,7 +56,11 @@ fn crds_follow_their_chart(node: &Node, config: impl Fn(Value) -> String) {
     };
     node.sh("rm -rf operator");
     write_operator(node, "first", ">=1.30.0-0");
+    // It is there before the chart, and the next edition no longer has it.
+    node.apply(&definition("Belt"));
+    node.host.write("/root/operator/crds/belt.yaml", definition("Belt")).unwrap();
     node.roll_out(&with_operator);
+    node.sh("rm operator/crds/belt.yaml; grep 'belts.lab.test too, and leaves it' /var/log/evenkeel/agent.log");
     assert_eq!(editions(), "Gear=first Wheel=first");
 
     // A server-side apply would take this for a conflict.
@@ -74,6 +78,7 @@ fn crds_follow_their_chart(node: &Node, config: impl Fn(Value) -> String) {
     // It has outlasted the pruning after the upgrade.
     node.kubectl("delete configmap beside-crds");
     node.roll_out(&config(json!({})));
+    node.kubectl("delete crd belts.lab.test");
     assert_eq!(node.kubectl("get crd gears.lab.test springs.lab.test wheels.lab.test --ignore-not-found -o name"), "");
 }
 

@@ -60,6 +60,14 @@ pub fn problems(cluster: &Cluster) -> Vec<Problem> {
             problems.push(Problem::new(format!("addons.{COREDNS}.values.{key}"), message).hint(hint));
         }
     }
+    let dns_value = |key: &str| cluster.addons.get(COREDNS)?.values.get(key);
+    let mut upstreams =
+        dns_value("upstreams").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    if dns_value("tlsServerName").is_some_and(|name| !name.is_null()) && !upstreams.any(|url| url.starts_with("tls://"))
+    {
+        let problem = Problem::new(format!("addons.{COREDNS}.values.tlsServerName"), "no upstream uses TLS");
+        problems.push(problem.hint("write each of `upstreams` as tls://ADDRESS, or leave this out"));
+    }
     problems
 }
 
@@ -89,6 +97,11 @@ mod tests {
         assert_eq!(faults(json!({"upstreams": ["tls://[2001:db8::1]:853"], "hosts": {"a.test": "192.0.2.1"}})), 0);
         let hostile = json!({"upstreams": ["a\n}"], "hosts": {"a {": "b"}, "stubZones": {"a": ["b # c"]}, "clusterDomain": "{$X}"});
         assert_eq!(faults(hostile), 4);
-        assert_eq!(["dns.example.com", "a\n}"].map(|name| faults(json!({"tlsServerName": name}))), [0, 1]);
+        assert_eq!(
+            ["dns.example.com", "a\n}"]
+                .map(|name| faults(json!({"tlsServerName": name, "upstreams": ["tls://192.0.2.1"]}))),
+            [0, 1]
+        );
+        assert_eq!(faults(json!({"tlsServerName": "dns.example.com", "upstreams": ["192.0.2.1"]})), 1);
     }
 }

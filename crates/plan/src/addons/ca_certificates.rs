@@ -2,8 +2,6 @@
 //!
 //! One Deployment serves all nodes, and each distribution keeps them elsewhere, so its chart mounts a path of ours.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-
 /// A link to the host's bundle, so that a new pod always gets what the host trusts now.
 pub const LINK: &str = "/run/evenkeel/ca-certificates.crt";
 
@@ -16,21 +14,6 @@ pub const HOST_BUNDLES: [&str; 6] = [
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-
-/// A bundle of these DER certificates, for a host that has none.
-pub fn bundle(certificates: &[impl AsRef<[u8]>]) -> String {
-    let mut pem = String::new();
-    for certificate in certificates {
-        pem.push_str("-----BEGIN CERTIFICATE-----\n");
-        // 48 bytes make a line of 64 characters.
-        for line in certificate.as_ref().chunks(48) {
-            BASE64_STANDARD.encode_string(line, &mut pem);
-            pem.push('\n');
-        }
-        pem.push_str("-----END CERTIFICATE-----\n");
-    }
-    pem
-}
 
 #[cfg(test)]
 mod tests {

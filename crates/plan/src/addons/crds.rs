@@ -28,7 +28,7 @@ fn copy_archive(chart: &[u8], depth: usize, has_crds: &mut bool) -> io::Result<V
     if depth > DEEPEST_ARCHIVE {
         return Err(io::Error::other("its subcharts are nested too deeply"));
     }
-    let mut copy = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+    let mut copy = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     let mut room = LARGEST_CHART;
     for entry in tar::Archive::new(MultiGzDecoder::new(chart)).entries()? {
         let mut entry = entry?;

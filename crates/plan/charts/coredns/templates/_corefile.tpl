@@ -1,8 +1,5 @@
 {{/* It uses only what every CoreDNS from 1.8 on accepts. With nowhere to forward to, forwarding would loop. */}}
 {{- define "corefile" -}}
-{{- if and .Values.tlsServerName (not (contains "tls://" (join " " .Values.upstreams))) -}}
-{{- fail "tlsServerName needs an upstream that begins with tls://" -}}
-{{- end -}}
 {{- $forwards := or .Values.upstreams .Values.resolvers -}}
 .:53 {
     errors
