@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use evenkeel_api::layout::{Layout, RUN};
 use evenkeel_plan::host::selinux::{self, BINARIES, MODULE, Policy, Selinux};
 use rustix::fs::{Mode, OFlags};
@@ -18,9 +18,9 @@ use crate::{binaries, files, mounts, procfs};
 
 const CONFIG: &str = "/etc/selinux/config";
 const ENFORCE: &str = "/sys/fs/selinux/enforce";
-/// That of modules that come with software. An operator's own module of the same name has 400, and overrides ours.
+/// That of modules that come with software.
 const PRIORITY: &str = "200";
-/// `semodule` compiles the host's whole policy, which takes minutes on a small machine.
+/// `semodule` compiles the host's whole policy, so it needs longer than other programs.
 const TIMEOUT: Duration = Duration::from_mins(20);
 
 /// This process's context, if SELinux is on. It takes a reboot to turn SELinux on or off, so this is read once.
@@ -93,29 +93,42 @@ impl AgentLabel {
 
     /// It starts no process.
     pub fn is_in_place(&self) -> bool {
-        self.is_module_installed() && self.mislabelled().is_none()
+        let is_executable = |path| file_type(path).is_some_and(|found| selinux::is_executable(&found));
+        self.is_source_current() && self.has_rule() && self.paths().all(is_executable)
     }
 
     pub fn apply(&self) -> Result<()> {
         // `up` and the agent may both get here.
         let lock = File::open(&self.directory).and_then(|directory| directory.lock().map(|()| directory));
         let lock = lock.with_context(|| format!("cannot lock {}", self.directory.display()))?;
-        if !self.is_module_installed() {
+        if !self.is_source_current() || !is_module_listed()? {
             self.install_module(lock.try_clone()?).context("cannot install the SELinux policy module")?;
         }
-        // Unlike setting the label ourselves, this proves that the next relabel will give the same one.
-        binaries::run("restorecon", &["-R", "-F", &self.directory.to_string_lossy()])?;
-        if let Some(path) = self.mislabelled() {
-            let wanted = self.policy.file_type();
-            bail!(
-                "SELinux does not label {} as {wanted}, which systemd needs to start the agent; if a local rule or \
-                 that of a home directory covers it, run `semanage fcontext --add --type {wanted} '{}'`, and if its \
-                 file system is mounted with `context=`, choose another `paths.state`",
+        ensure!(
+            self.has_rule(),
+            "the SELinux policy module {MODULE} is disabled or overridden; see `semodule --list-modules=full`"
+        );
+        // A label that was set by hand may work, and must not be replaced with one that does not.
+        for path in self.paths() {
+            let dry_run = binaries::run("restorecon", &["-n", "-v", "-F", &path.to_string_lossy()])?;
+            let next = selinux::type_after_relabel(&dry_run).map(String::from).or_else(|| file_type(path));
+            ensure!(
+                next.as_deref().is_some_and(selinux::is_executable),
+                "a relabel leaves {} as {}, and then systemd cannot start the agent; if a local rule or that of a \
+                 home directory covers it, run `semanage fcontext --add --type {} '{}'`, and if its file system is \
+                 mounted with `context=`, choose another `paths.state`",
                 path.display(),
+                next.as_deref().unwrap_or("unlabeled_t"),
+                self.policy.file_type(),
                 self.pattern
             );
         }
-        Ok(())
+        binaries::run("restorecon", &["-R", "-F", &self.directory.to_string_lossy()]).map(drop)
+    }
+
+    /// A binary that is not there yet will inherit the directory's label.
+    fn paths(&self) -> impl Iterator<Item = &Path> {
+        [self.directory.as_path(), self.binary.as_path()].into_iter().filter(|path| path.exists())
     }
 
     /// A copy of the source of the module that was last installed.
@@ -123,9 +136,12 @@ impl AgentLabel {
         self.directory.join(source_name())
     }
 
-    fn is_module_installed(&self) -> bool {
+    fn is_source_current(&self) -> bool {
         fs::read_to_string(self.installed_source()).is_ok_and(|source| source == self.policy.module(&self.pattern))
-            && selinux::has_rule(&procfs::text(&self.file_contexts), &self.pattern)
+    }
+
+    fn has_rule(&self) -> bool {
+        selinux::has_rule(&procfs::text(&self.file_contexts), &self.pattern)
     }
 
     /// `semodule` inherits the lock, because it outlives an agent that is killed.
@@ -139,12 +155,6 @@ impl AgentLabel {
         files::remove_file(&file)?;
         files::ensure_file(&self.installed_source(), source.as_bytes(), 0o600).map(drop)
     }
-
-    /// A binary that is not there yet will inherit the directory's label.
-    fn mislabelled(&self) -> Option<&Path> {
-        let is_wrong = |path: &&Path| path.exists() && file_type(path).as_deref() != Some(self.policy.file_type());
-        [self.directory.as_path(), self.binary.as_path()].into_iter().find(is_wrong)
-    }
 }
 
 fn source_name() -> String {
@@ -157,21 +167,21 @@ fn file_type(path: &Path) -> Option<String> {
     selinux::type_of(&String::from_utf8_lossy(context.get(..length)?)).map(String::from)
 }
 
+fn is_module_listed() -> Result<bool> {
+    let listed = binaries::run("semodule", &["--list-modules=full"])?;
+    Ok(listed.lines().any(|line| line.split_whitespace().take(2).eq([PRIORITY, MODULE])))
+}
+
 /// Also where SELinux has been turned off since the module was installed.
-pub fn remove_module() -> Result<()> {
-    if !Path::new(CONFIG).exists() || binaries::find("semodule").is_none() {
+pub fn remove_module(layouts: &[Layout]) -> Result<()> {
+    if !Path::new(CONFIG).exists() {
         return Ok(());
     }
-    let semodule = |args: &[&str]| binaries::attempt("semodule", args, "", TIMEOUT)?.success();
-    let listed = match semodule(&["--list-modules=full"]) {
-        Ok(listed) => listed,
-        // A host may have the tools and no policy.
-        Err(_) if !is_enabled() => return Ok(()),
-        Err(error) => return Err(error.context("cannot list the SELinux policy modules")),
-    };
-    if listed.lines().any(|line| line.split_whitespace().take(2).eq([PRIORITY, MODULE])) {
-        semodule(&["--priority", PRIORITY, "--remove", MODULE])
-            .with_context(|| format!("cannot remove the SELinux policy module {MODULE}"))?;
+    let was_installed = layouts.iter().any(|layout| layout.agent_binary().with_file_name(source_name()).exists());
+    // A `semodule` that is missing or broken must not hold up the reset of a node that never had the module.
+    if is_module_listed().or_else(|error| if was_installed { Err(error) } else { Ok(false) })? {
+        let removal = binaries::attempt("semodule", &["--priority", PRIORITY, "--remove", MODULE], "", TIMEOUT);
+        removal?.success().with_context(|| format!("cannot remove the SELinux policy module {MODULE}"))?;
     }
     Ok(())
 }

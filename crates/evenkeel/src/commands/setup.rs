@@ -229,8 +229,9 @@ fn label_agent(facts: &Facts, layout: &Layout) -> anyhow::Result<()> {
     }
     output::note("Labelling the agent for SELinux. The node and its pods run unconfined.");
     match label.apply() {
-        Err(error) if !selinux.enforcing => {
-            output::warn(format_args!("the agent will not start once SELinux is enforcing: {error:#}"));
+        // A node that is already set up may run under a label of the operator's own.
+        Err(error) if !selinux.enforcing || layout.node_file().exists() => {
+            output::warn(format_args!("the agent may not start under enforcing SELinux: {error:#}"));
             Ok(())
         }
         outcome => outcome,

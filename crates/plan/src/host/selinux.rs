@@ -71,7 +71,7 @@ impl Policy {
 }
 
 /// What Fedora's unconfined domains have, and this one lacks. runc and the kubelet ask systemd for cgroups, and
-/// logind and firewalld must be able to answer over D-Bus.
+/// any service that the node or a pod calls over D-Bus must be able to answer.
 const REFERENCE_RULES: &str = "\
 (allow unconfined_execmem_t init_t (system (reload start status stop)))
 (allow unconfined_execmem_t init_t (service (reload start status stop)))
@@ -116,6 +116,16 @@ pub fn has_rule(file_contexts: &str, pattern: &str) -> bool {
 /// The type in a context such as `system_u:object_r:bin_t:s0`.
 pub fn type_of(context: &str) -> Option<&str> {
     context.trim_end_matches('\0').split(':').nth(2)
+}
+
+/// Whether a binary of this type has a domain to run in. It need not be ours: an operator's own rule may give another.
+pub fn is_executable(file_type: &str) -> bool {
+    file_type == "bin_t" || file_type.ends_with("_exec_t")
+}
+
+/// The type that a relabel would give, from the output of `restorecon -n -v`. Absent if it would change nothing.
+pub fn type_after_relabel(dry_run: &str) -> Option<&str> {
+    type_of(dry_run.trim_end().strip_prefix("Would relabel ")?.rsplit(' ').next()?)
 }
 
 /// The name of the policy in `/etc/selinux/config`, which is also that of its directory.
@@ -166,5 +176,15 @@ mod tests {
         assert_eq!(type_of("kernel\0"), None);
         assert_eq!(policy_name("# SELINUXTYPE= can be\nSELINUX=enforcing\nSELINUXTYPE=default \n"), "default");
         assert_eq!(policy_name(""), "targeted");
+    }
+
+    #[test]
+    fn a_relabel_that_would_take_a_working_label_away_is_foreseen() {
+        let dry_run =
+            "Would relabel /home/a b/agent from system_u:object_r:bin_t:s0 to user_u:object_r:user_home_t:s0\n";
+        assert_eq!(type_after_relabel(dry_run), Some("user_home_t"));
+        assert_eq!(["", "Warning no default label for /mnt/a:b:c\n"].map(type_after_relabel), [None; 2]);
+        let types = ["bin_t", "container_runtime_exec_t", "user_home_t", "var_lib_t"];
+        assert_eq!(types.map(is_executable), [true, true, false, false]);
     }
 }
