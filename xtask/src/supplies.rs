@@ -21,6 +21,8 @@ use crate::{
 pub const BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE";
 pub const OLDER_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_33";
 const OLDER_KUBERNETES: &str = "1.33.4";
+pub const OLDEST_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_32";
+const OLDEST_KUBERNETES: &str = "1.32.3";
 const OLDER_HELM: &str = "3.19.0";
 pub const TOOLS_VARIABLE: &str = "EVENKEEL_TEST_TOOLS";
 pub const HELM_3_VARIABLE: &str = "EVENKEEL_TEST_HELM_3";
@@ -71,7 +73,7 @@ pub fn bundle(evenkeel: &Path) -> Result<PathBuf> {
         return Ok(bundle);
     }
     if !has_package_managers() {
-        return make_bundle(evenkeel, "1.34", Some("--kubernetes=1.34".into()));
+        return bundle_of(evenkeel, "1.34");
     }
     let config = config_naming(&newer_binaries()?, &["etcd", "containerd"], None)?;
     make_bundle(evenkeel, NEWER_DEBIAN, Some(format!("--config={}", config.display())))
@@ -90,15 +92,22 @@ pub fn older_bundle(evenkeel: &Path) -> Result<PathBuf> {
     if let Some(bundle) = given(OLDER_BUNDLE_VARIABLE)? {
         return Ok(bundle);
     }
-    let option = if has_package_managers() {
-        let helm = lone_binary("helm", "kubernetes-helm", OLDER_HELM)?;
-        // conda-forge's newest patch is that release, so making the bundle also tests how a minor version is resolved.
-        let minor = OLDER_KUBERNETES.rsplit_once('.').map(|(minor, _)| minor);
-        format!("--config={}", config_naming(&helm, &["helm"], minor)?.display())
-    } else {
-        format!("--kubernetes={OLDER_KUBERNETES}")
-    };
-    make_bundle(evenkeel, OLDER_KUBERNETES, Some(option))
+    if !has_package_managers() {
+        return bundle_of(evenkeel, OLDER_KUBERNETES);
+    }
+    // conda-forge's newest patch is that release, so making the bundle also tests how a minor version is resolved.
+    let minor = OLDER_KUBERNETES.rsplit_once('.').map(|(minor, _)| minor);
+    let config = config_naming(&helm_3()?, &["helm"], minor)?;
+    make_bundle(evenkeel, OLDER_KUBERNETES, Some(format!("--config={}", config.display())))
+}
+
+/// To upgrade from, across two minor versions.
+pub fn oldest_bundle(evenkeel: &Path) -> Result<PathBuf> {
+    given(OLDEST_BUNDLE_VARIABLE)?.map_or_else(|| bundle_of(evenkeel, OLDEST_KUBERNETES), Ok)
+}
+
+fn bundle_of(evenkeel: &Path, kubernetes: &str) -> Result<PathBuf> {
+    make_bundle(evenkeel, kubernetes, Some(format!("--kubernetes={kubernetes}")))
 }
 
 fn has_package_managers() -> bool {
@@ -106,7 +115,7 @@ fn has_package_managers() -> bool {
 }
 
 /// `option` is for `assets bundle`, and `name` tells it from other options in the cache.
-pub fn make_bundle(evenkeel: &Path, name: &str, option: Option<String>) -> Result<PathBuf> {
+fn make_bundle(evenkeel: &Path, name: &str, option: Option<String>) -> Result<PathBuf> {
     let from_packages = has_package_managers();
     let source = if from_packages { "packages" } else { "upstream" };
     // A change to the code that makes bundles must be tested with a bundle that it made.
@@ -251,7 +260,7 @@ pub fn kubeadm(version: &str) -> Result<PathBuf> {
 
 /// What existing clusters run. The bundles have Helm 4.
 pub fn helm_3() -> Result<PathBuf> {
-    given(HELM_3_VARIABLE)?.map_or_else(|| lone_binary("helm", "kubernetes-helm", "3.19.0"), Ok)
+    given(HELM_3_VARIABLE)?.map_or_else(|| lone_binary("helm", "kubernetes-helm", OLDER_HELM), Ok)
 }
 
 pub fn actionlint() -> Result<PathBuf> {

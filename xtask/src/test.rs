@@ -1,10 +1,6 @@
 //! `cargo xtask test` and `cargo xtask env`.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-    thread,
-};
+use std::{path::PathBuf, process::Command, thread};
 
 use anyhow::{Result, ensure};
 
@@ -17,8 +13,6 @@ use crate::{
 
 /// Names the directory with the packages of the binary under test.
 const PACKAGES_VARIABLE: &str = "EVENKEEL_TEST_PACKAGES";
-const OLDEST_BUNDLE_VARIABLE: &str = "EVENKEEL_TEST_BUNDLE_1_32";
-const OLDEST_KUBERNETES: &str = "1.32.3";
 /// These test binaries boot lab hosts, so they need root and much of the machine.
 const IN_THE_LAB: [&str; 2] = ["lab", "e2e"];
 /// Its tests sit out the balancer's grace periods, and use next to no CPU.
@@ -54,21 +48,13 @@ fn prepare() -> Result<(Built, Environment)> {
         (PACKAGES_VARIABLE, packages),
         (BUNDLE_VARIABLE, supplies::bundle(&evenkeel)?),
         (OLDER_BUNDLE_VARIABLE, supplies::older_bundle(&evenkeel)?),
-        (OLDEST_BUNDLE_VARIABLE, oldest_bundle(&evenkeel)?),
+        (supplies::OLDEST_BUNDLE_VARIABLE, supplies::oldest_bundle(&evenkeel)?),
         (TOOLS_VARIABLE, supplies::tools()?),
         (supplies::HELM_3_VARIABLE, supplies::helm_3()?),
         (crate::firewalls::VARIABLE, crate::firewalls::archive()?),
         (released::VARIABLE, released::binary()?),
     ];
     Ok((built, environment))
-}
-
-/// To upgrade from, across two minor versions.
-fn oldest_bundle(evenkeel: &Path) -> Result<PathBuf> {
-    if let Some(bundle) = supplies::given(OLDEST_BUNDLE_VARIABLE)? {
-        return Ok(bundle);
-    }
-    supplies::make_bundle(evenkeel, OLDEST_KUBERNETES, Some(format!("--kubernetes={OLDEST_KUBERNETES}")))
 }
 
 pub fn print_environment() -> Result<()> {

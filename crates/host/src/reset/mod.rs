@@ -192,7 +192,7 @@ impl Installation {
         reset.attempt(Reset::restore_settings);
         (reset.report)(Event::Step("deleting files"));
         reset.attempt(|_| service::remove_unit());
-        reset.attempt(|_| crate::selinux::remove_module());
+        reset.attempt(|reset| crate::selinux::remove_module(&reset.node.layouts));
         reset.attempt(Reset::remove_pod_cgroups);
         reset.attempt(|_| crate::cgroups::remove_etcd_groups());
         let before = reset.failures.len();
