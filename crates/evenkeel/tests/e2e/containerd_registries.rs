@@ -13,9 +13,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use evenkeel_assets::images::oci::{Blobs, MANIFEST_TYPE};
 use evenkeel_lab::SWITCH;
 use evenkeel_plan::host::containerd::REGISTRY_HOSTS;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
+    assets::digest,
     fixtures::{busybox, pod},
     harness::{Node, STATE},
 };
@@ -32,12 +33,13 @@ pub fn tokens_mirrors_and_certs_d_work_and_crictl_needs_no_flags(node: &Node) {
     let hosts_file = format!("{REGISTRY_HOSTS}/_default/hosts.toml");
     node.host.write(&hosts_file, &hosts).unwrap();
     node.host.write("/etc/crictl.yaml", OPERATORS_CRICTL_CONFIG).unwrap();
+    let crictl = crictl_tool(node);
     let config = json!({
         "registries": {
             &private.address: {"plainHttp": true, "username": "puller", "password": PASSWORD},
             "mirrored.test": {"mirrors": [format!("http://{}", private.address)]},
         },
-        "tools": {"install": {"crictl": {}}},
+        "tools": {"install": {"crictl": crictl}},
     });
     node.up(&config.to_string());
 
@@ -68,6 +70,26 @@ pub fn tokens_mirrors_and_certs_d_work_and_crictl_needs_no_flags(node: &Node) {
     assert_eq!(node.host.read_to_string("/etc/crictl.yaml").unwrap(), OPERATORS_CRICTL_CONFIG);
     assert_eq!(node.host.read_to_string(&hosts_file).unwrap(), hosts);
     node.sh(&format!("rm -r /etc/crictl.yaml {REGISTRY_HOSTS}; /usr/local/bin/crictl ps | grep coredns"));
+}
+
+/// The tool's entry in the config. No package has crictl, so with such a bundle a script takes its place. That reads the
+/// same two variables, and lists the containers behind them.
+fn crictl_tool(node: &Node) -> Value {
+    if node.run(&format!("test -e {STATE}/bin/crictl")).status == 0 {
+        return json!({});
+    }
+    // Written past the test runner, which hides what a passing test prints.
+    writeln!(io::stderr(), "the bundle has no crictl, so a script STANDS IN for it").unwrap();
+    let script = format!(
+        r#"#!/bin/sh -eu
+[ "$*" != --version ] || exit 0
+[ "$*" = ps ]
+[ "$IMAGE_SERVICE_ENDPOINT" = "$CONTAINER_RUNTIME_ENDPOINT" ]
+exec {STATE}/bin/ctr -a "${{CONTAINER_RUNTIME_ENDPOINT#unix://}}" -n k8s.io containers ls
+"#
+    );
+    node.host.write("/root/crictl-stand-in", &script).unwrap();
+    json!({"url": "file:///root/crictl-stand-in", "sha256": digest(script.as_bytes())})
 }
 
 /// A registry on the lab's switch with one image, `REPOSITORY:1`. It stops when it is dropped.

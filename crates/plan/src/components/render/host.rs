@@ -15,9 +15,6 @@ use super::{File, Inputs, ManagedFile, Rendered, credentials};
 /// The first lines of each tool's script, which distinguish it from someone else's file of that name.
 pub const TOOL_HEAD: &str = "#!/bin/sh\n# Written by evenkeel, which removes it again. See `tools` in its config.\n";
 
-/// Not every cluster has it among its binaries.
-const CRICTL: &str = "crictl";
-
 /// The cluster's, and then the node's own.
 fn layers<'a>(inputs: &'a Inputs) -> impl Iterator<Item = &'a Host> {
     [&inputs.config.cluster.host].into_iter().chain(inputs.node().map(|node| &node.host))
@@ -61,16 +58,17 @@ pub(super) fn static_pods(inputs: &Inputs, directory: &Path, out: &mut Rendered)
 
 pub(super) fn tools(inputs: &Inputs, out: &mut Rendered) {
     let tools = &inputs.config.cluster.tools;
-    let crictl = inputs.assets.binaries.iter().find(|(binary, _)| binary.name() == CRICTL);
-    if let Some((_, asset)) = crictl {
-        out.links.insert(inputs.layout.links().join(CRICTL), inputs.layout.asset(asset.sha256, CRICTL));
+    // Not every cluster has it among its binaries.
+    let crictl = Binary::Crictl.name();
+    if let Ok(binary) = inputs.binary(Binary::Crictl) {
+        out.links.insert(inputs.layout.links().join(crictl), binary);
     }
     for (name, tool) in tools.install.iter().filter(|(_, tool)| inputs.place.role.is(tool.role)) {
         if let Some(content) = script(name, tool, inputs, out) {
             // Only root can read the credentials that it names, and `env` may hold more.
             add(out, tools.directory.join(name), File { content, mode: 0o700 }, ManagedFile::Yields);
-        } else if name == CRICTL {
-            let fix = "give tools.install.crictl a `url` and a `sha256`";
+        } else if name == crictl {
+            let fix = "`assets: {programs: {crictl: {}}}` fetches it";
             out.warnings.push(format!("the cluster's binaries have no crictl, so that tool is not installed; {fix}"));
         }
     }
@@ -99,7 +97,7 @@ fn script(name: &str, tool: &Tool, inputs: &Inputs, out: &Rendered) -> Option<St
             ("ETCDCTL_KEY", text(credentials::key(layout, credentials::AGENT_ETCD_CLIENT))),
         ],
         // These win over /etc/crictl.yaml, which may be meant for another runtime.
-        _ if name == CRICTL => {
+        _ if name == Binary::Crictl.name() => {
             let endpoint = format!("unix://{CONTAINERD_SOCKET}");
             vec![("CONTAINER_RUNTIME_ENDPOINT", endpoint.clone()), ("IMAGE_SERVICE_ENDPOINT", endpoint)]
         }
