@@ -26,6 +26,7 @@ pub fn facts() -> ContainerdFacts {
         drop_ins: drop_ins(Path::new(DROP_INS)),
         registries: registries(Path::new(REGISTRY_HOSTS)),
         binaries: names.filter_map(|name| Some((name, binaries::find(name)?))).collect(),
+        has_another: socket::is_reserved(),
     }
 }
 

@@ -19,11 +19,12 @@ use rustix::{
 
 use crate::{binaries, files};
 
-const ENABLED_SERVICE: &str = "/etc/systemd/system/multi-user.target.wants/containerd.service";
+const SIGNS_OF_ANOTHER: [&str; 3] =
+    ["/etc/systemd/system/multi-user.target.wants/containerd.service", "/snap/bin/docker", "/run/docker.pid"];
 
 /// The host has Docker, or a containerd that systemd starts.
 pub fn is_reserved() -> bool {
-    binaries::find("dockerd").is_some() || Path::new(ENABLED_SERVICE).exists()
+    binaries::find("dockerd").is_some() || SIGNS_OF_ANOTHER.iter().any(|path| Path::new(path).exists())
 }
 
 pub struct Sockets {

@@ -42,6 +42,8 @@ pub struct ContainerdFacts {
     pub registries: BTreeMap<String, HostDirectory>,
     /// Those binaries and shims of [`RUNTIMES`] that are installed.
     pub binaries: BTreeMap<&'static str, PathBuf>,
+    /// The host has Docker, or a containerd that systemd starts.
+    pub has_another: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, fmt::Write, path::Path};
 
-use evenkeel_api::{layout::Layout, membership::Role};
+use evenkeel_api::{
+    assets::{AssetSet, Binary},
+    layout::Layout,
+    membership::Role,
+};
 use evenkeel_config::Version;
 use evenkeel_pki::CertificateAuthority;
 use evenkeel_plan::{
@@ -72,10 +76,15 @@ fn busy_host() -> ContainerdFacts {
         drop_ins: vec![drop_in("99-nvidia.toml", NVIDIA)],
         registries: [("_default".into(), peers)].into(),
         binaries: binaries.map(|name| (name, Path::new("/usr/bin").join(name))).into(),
+        has_another: false,
     }
 }
 
 fn worker((major, minor): (u32, u32), yaml: &str, containerd: ContainerdFacts) -> Rendered {
+    worker_with(&assets(Versions { containerd: Version::new(major, minor, 0), ..VERSIONS }), yaml, containerd)
+}
+
+fn worker_with(assets: &AssetSet, yaml: &str, containerd: ContainerdFacts) -> Rendered {
     let config = load(yaml).config;
     let ranges = Ranges::of(&config.cluster.network).unwrap();
     let inputs = Inputs {
@@ -98,7 +107,7 @@ fn worker((major, minor): (u32, u32), yaml: &str, containerd: ContainerdFacts) -
             containerd,
         },
         layout: &Layout::new(&Default::default()),
-        assets: &assets(Versions { containerd: Version::new(major, minor, 0), ..VERSIONS }),
+        assets,
         secrets: None,
         place: &ClusterContext {
             role: Role::Worker,
@@ -166,6 +175,45 @@ fn a_login_goes_to_its_own_host_alone_and_after_the_mirrors_of_certs_d() {
 }
 
 #[test]
+fn certs_d_neither_exposes_a_login_nor_replaces_every_server() {
+    let yaml = "registries: {r.test: {username: u, password: p}}";
+    let with = |release, directory: &str, text: &str| {
+        let found = HostDirectory { files: ["hosts.toml".into()].into(), hosts: Some(Ok(text.into())) };
+        let facts = ContainerdFacts { registries: [(directory.into(), found)].into(), ..ContainerdFacts::default() };
+        file(&worker(release, yaml, facts), "registries/r.test/hosts.toml").to_owned()
+    };
+    for release in [(1, 7), (2, 1)] {
+        let plain = with(release, "other.test", "");
+        for (directory, text) in [
+            ("r.test", "server = 'http://r.test'"),
+            ("r.test", "[host.'http://r.test']"),
+            ("r.test", "skip_verify = true"),
+            ("_default", "skip_verify = true"),
+            ("_default", "server = 'https://cache.test'\nheader.Authorization = 'theirs'"),
+        ] {
+            assert_eq!(with(release, directory, text), plain, "{directory}: {text}");
+        }
+    }
+}
+
+#[test]
+fn beside_another_containerd_a_drop_in_gives_ours_no_address_or_directory() {
+    let text = r#"
+        debug.address = "/run/containerd/debug.sock"
+        metrics.address = "127.0.0.1:1338"
+        plugins."io.containerd.snapshotter.v1.overlayfs".root_path = "/srv/snapshots"
+    "#;
+    for release in [(2, 1), (2, 3)] {
+        for has_another in [false, true] {
+            let rendered = worker(release, DEFAULTS, ContainerdFacts { has_another, ..with_drop_in(text) });
+            let config = file(&rendered, "containerd.toml");
+            assert_eq!(["debug.sock", ":1338", "/srv/snapshots"].map(|word| config.contains(word)), [!has_another; 3]);
+            assert_eq!(rendered.warnings.concat().contains("root_path"), has_another);
+        }
+    }
+}
+
+#[test]
 fn a_drop_in_of_version_2_adds_a_runtime_with_the_kubelets_cgroup_driver() {
     let config = config(&worker((2, 1), DEFAULTS, busy_host()));
     let containerd = &config["plugins"][RUNTIME]["containerd"];
@@ -214,6 +262,26 @@ fn a_drop_in_that_cannot_be_used_is_named_and_changes_nothing() {
         assert!(warnings.contains(words) && !warnings.contains("s3cret"), "{content}: {warnings}");
         assert_eq!(config(&rendered), plain, "{content}");
     }
+}
+
+#[test]
+fn the_clusters_crictl_gets_our_socket_and_its_absence_a_warning() {
+    let yaml = "tools: {install: {crictl: {}}}";
+    let tool = Path::new("/usr/local/bin/crictl");
+    let mut assets = assets(VERSIONS);
+    assets.binaries.remove(&Binary::Crictl);
+    let without = worker_with(&assets, yaml, ContainerdFacts::default());
+    assert!(!without.files.contains_key(tool) && without.warnings.concat().contains("no crictl"));
+
+    assets.binaries.insert(Binary::Crictl, assets.binaries[&Binary::Ctr].clone());
+    let with = worker_with(&assets.for_worker(), yaml, ContainerdFacts::default());
+    let script = &with.files[tool].content;
+    assert!(
+        script.contains("CONTAINER_RUNTIME_ENDPOINT='unix:///run/evenkeel/containerd/containerd.sock'"),
+        "{script}"
+    );
+    assert!(script.contains("exec '/var/lib/evenkeel/bin/crictl'"), "{script}");
+    assert!(with.links.contains_key(Path::new("/var/lib/evenkeel/bin/crictl")));
 }
 
 #[test]

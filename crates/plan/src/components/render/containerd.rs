@@ -10,7 +10,7 @@ use evenkeel_api::{assets::Binary, layout};
 use evenkeel_config::{Problem, Version};
 use serde_json::{Value, json};
 
-use self::format::{CRI, Format, put};
+use self::format::{CRI, Format, put, remove_exclusive_keys};
 use super::{Inputs, Probe, draft::Draft, overrides::merge};
 use crate::host::containerd::REGISTRY_HOSTS;
 
@@ -49,6 +49,10 @@ fn config(draft: &mut Draft, release: Version) -> Value {
         drop_in.merge_into(&mut config);
     }
     let with_drop_ins = config.clone();
+    if inputs.platform.containerd.has_another {
+        // That one may read the same drop-ins.
+        remove_exclusive_keys(&mut config);
+    }
     runtimes::complete(draft, format, &mut config);
     merge(&mut config, &essentials(inputs, release));
     let mut config = draft.merged(config, None);

@@ -118,6 +118,17 @@ impl Format {
     }
 }
 
+/// Removes the addresses and directories that only one containerd on a host can have.
+pub fn remove_exclusive_keys(file: &mut Value) {
+    for (prefix, plugin, _) in SERVER_KEYS {
+        take(file, &format!("/{prefix}address"));
+        take(file, &format!("/plugins/io.containerd.{plugin}/address"));
+    }
+    for (_, plugin) in file.get_mut("plugins").and_then(Value::as_object_mut).into_iter().flatten() {
+        take(plugin, "/root_path");
+    }
+}
+
 /// Merges the value in, and makes the tables above it.
 pub fn put(file: &mut Value, pointer: &str, value: impl Into<Value>) {
     let mut patch = value.into();

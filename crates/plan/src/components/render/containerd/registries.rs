@@ -83,11 +83,21 @@ pub fn render(inputs: &Inputs, release: Version, out: &mut Rendered) {
 }
 
 /// Written by hand because containerd tries the mirrors in the order of the tables.
-fn hosts_toml(inputs: &Inputs, release: Version, host: &str, registry: &Registry, theirs: Hosts) -> String {
+fn hosts_toml(inputs: &Inputs, release: Version, host: &str, registry: &Registry, mut theirs: Hosts) -> String {
+    // certs.d may be another program's, so it cannot make a login travel less safely than the config says.
+    let exposes_login = |url: &str| {
+        let needs_tls = |(_, entry): (_, &Registry)| entry.password.is_some() && !entry.plain_http;
+        url.starts_with("http://") && entries_for(inputs, url).any(needs_tls)
+    };
+    theirs.mirrors.retain(|(url, _)| !exposes_login(url));
+    if theirs.server_url.as_deref().is_some_and(|url| registry.plain_http || exposes_login(url)) {
+        theirs.forget_server();
+    }
+
     let pull_only = || Some(vec!["pull".to_owned(), "resolve".to_owned()]);
     let login = |url: &str| if release >= LOGS_IN_BY_HEADER { authorization(inputs, url) } else { None };
     let own_server = format!("{}://{}", if registry.plain_http { "http" } else { "https" }, served_by(host));
-    let server_url = theirs.server_url.filter(|_| !registry.plain_http).unwrap_or(own_server);
+    let server_url = theirs.server_url.unwrap_or(own_server);
     let mut server = theirs.server;
     server.add_tls(inputs, &server_url);
 
@@ -161,6 +171,9 @@ impl Endpoint {
     fn add_tls(&mut self, inputs: &Inputs, url: &str) {
         for (host, registry) in entries_for(inputs, url) {
             let file = |name| directories::registries(inputs.layout).join(host).join(name).display().to_string();
+            if registry.password.is_some() {
+                self.skip_verify = None;
+            }
             if registry.ca.is_some() {
                 self.ca = Some(file("ca.crt").into());
             }
@@ -224,11 +237,21 @@ impl Hosts {
                 format!("{} is left out: {why}; correct or remove it", directory.join("hosts.toml").display())
             })?,
         };
+        // It is for the registries that have no settings of their own.
+        if name == "_default" && hosts.server_url.is_some() {
+            hosts.forget_server();
+        }
         hosts.server.resolve_files(&directory);
         for (_, mirror) in &mut hosts.mirrors {
             mirror.resolve_files(&directory);
         }
         Ok(hosts)
+    }
+
+    /// With its settings, which may hold that server's own login.
+    fn forget_server(&mut self) {
+        self.server_url = None;
+        self.server = Endpoint::default();
     }
 
     fn parse(text: &str) -> Result<Self, String> {
