@@ -8,7 +8,7 @@ use evenkeel_plan::network::{
 };
 use ipnet::Ipv4Net;
 
-use crate::{binaries, host_ports::HostPorts, netlink, overlay, procfs};
+use crate::{binaries, firewall::ufw, host_ports::HostPorts, netlink, overlay, procfs};
 
 #[derive(Debug, Default)]
 pub struct PodNetwork {
@@ -30,7 +30,7 @@ impl PodNetwork {
         }
         let host_ports = self.host_ports.current();
         let table = wanted.table(host_ports);
-        let routes_loopback = table.is_some() && !host_ports.is_empty();
+        let loopback_routing = if host_ports.is_empty() { "0" } else { "1" };
         // Read first, so that a change during the check is seen by the next.
         let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
         if now.is_none() || now != self.checked {
@@ -40,8 +40,8 @@ impl PodNetwork {
             self.checked = now;
         }
         // Only now, because the table is what keeps pods from the host's loopback.
-        if routes_loopback {
-            changes.extend(switch(LOOPBACK_ROUTING, "1")?);
+        if wanted.routed_range().is_some() {
+            changes.extend(switch(LOOPBACK_ROUTING, loopback_routing)?);
         }
         changes.extend(open_legacy_forward_chain(wanted.routed_range())?);
         Ok(changes)
@@ -108,12 +108,17 @@ fn open_forward_chains(chains: &str, pods: Option<Ipv4Net>) -> Result<Vec<String
     for outline in ruleset::parse(chains).into_iter().filter(|chain| chain.forwards_ipv4() && !chain.is_firewallds()) {
         let listing = binaries::run("nft", &["--handle", &format!("list chain {outline}")])?;
         for chain in ruleset::parse(&listing) {
-            let commands = open_chain(&chain, pods);
+            let commands = open_chain(&chain, unless_left_to_ufw(&listing, pods));
             apply(&commands)?;
             changes.extend(describe(&commands, "add ", &chain.to_string()));
         }
     }
     Ok(changes)
+}
+
+/// Rules at the end of ufw's chain would let through what the operator's rules there do not.
+fn unless_left_to_ufw(chain: &str, pods: Option<Ipv4Net>) -> Option<Ipv4Net> {
+    pods.filter(|_| !(chain.contains("ufw-before-forward") && ufw::forwards_pods()))
 }
 
 /// The binary for legacy iptables, if the kernel has loaded that `table`. Running it any earlier would load it.
@@ -128,7 +133,8 @@ pub(crate) fn open_legacy_forward_chain(pods: Option<Ipv4Net>) -> Result<Option<
     if iptables == "iptables" && binaries::run(iptables, &["--version"])?.contains("nf_tables") {
         return Ok(None);
     }
-    let commands = open_legacy_chain(&binaries::run(iptables, &["-w", "-S", "FORWARD"])?, pods);
+    let listing = binaries::run(iptables, &["-w", "-S", "FORWARD"])?;
+    let commands = open_legacy_chain(&listing, unless_left_to_ufw(&listing, pods));
     for command in &commands {
         binaries::run(iptables, &["-w"].into_iter().chain(command.split(' ')).collect::<Vec<_>>())?;
     }

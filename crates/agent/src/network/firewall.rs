@@ -36,7 +36,7 @@ pub fn share_controllers(node: &NodeState, controllers: &watch::Sender<Vec<Socke
     controllers.send_if_modified(|known| std::mem::replace(known, now) != *known);
 }
 
-/// Whether a host that is no member may find this node's etcd closed to it.
+/// Whether a host that is no member may find this node's ports closed to it.
 pub async fn is_managed(manage_firewall: bool) -> bool {
     manage_firewall && spawn_blocking(Active::now).await.is_ok_and(Active::any)
 }

@@ -110,6 +110,7 @@ fn two_controllers_work_behind_firewalld_and_ufw() {
         the_operators_unsaved_rules_have_survived,
         the_rules_outlast_reloads_and_restarts_with_no_agent,
         deleted_rules_come_back,
+        what_the_operator_has_narrowed_is_not_widened,
         reset_leaves_each_firewall_as_it_was,
     );
 }
@@ -121,6 +122,8 @@ fn a_controller_and_a_worker_with_direct_routes_work_behind_ufw_and_firewalld() 
     let cluster = hosts();
     on_both(&cluster, &UFW.start_and_remember(), &FIREWALLD.start_and_remember());
     cluster.node(2).sh(&format!("firewall-cmd --set-default-zone=drop; {}", FIREWALLD.remember()));
+    // The worker is not among those whom the operator lets reach the API.
+    cluster.node(1).sh(&format!("ufw allow from 192.0.2.0/24 to any port 6443; {}", UFW.remember()));
     cluster.node(1).up("network: {vxlan: {directRouting: true}}");
     cluster.node(2).join(&cluster.token(""));
     deploy_probes(cluster.node(1));
@@ -245,22 +248,31 @@ fn all_traffic_of_the_cluster_passes(cluster: &Cluster) {
     assert!(report.contains("Hosts examined: 2. Failures: 0.") && !report.contains("firewall"), "{report}");
 }
 
+/// Waits until, of these ports on the two hosts, `caller` reaches just the `open` ones.
+#[track_caller]
+fn await_open(caller: &Node, ports: &str, open: &str) {
+    caller.until(&format!(
+        r#"for host in n1 n2; do for port in {ports}; do
+            {{ timeout 1 bash -c "< /dev/tcp/$host/$port" 2> /dev/null && echo $host:$port; }} &
+        done; done | sort | xargs | tee /dev/stderr | grep -x '{open}'"#
+    ));
+}
+
 fn nothing_else_is_open(cluster: &Cluster) {
-    let open_ports = r#"
-        for host in n1 n2; do for port in 2379 2380 6442 6443 10250 10256; do
-            { timeout 2 bash -c "< /dev/tcp/$host/$port" 2> /dev/null && echo $host:$port; } &
-        done; done | sort | xargs"#;
-    cluster.outside().until(&format!("{open_ports} | tee /dev/stderr | grep -x 'n1:6442 n1:6443 n2:6442 n2:6443'"));
+    await_open(cluster.outside(), "2379 2380 6442 6443 10250 10256", "n1:6442 n1:6443 n2:6442 n2:6443");
     assert_eq!(
         cluster.node(1).sh("firewall-cmd --policy=evenkeel --list-rich-rules | grep udp"),
         r#"rule family="ipv4" source address="10.77.0.2/32" port port="8472" protocol="udp" accept"#
     );
-    assert_eq!(cluster.node(2).sh("ufw status | grep udp | tr -s ' '"), "8472/udp ALLOW 10.77.0.1 # evenkeel");
+    assert_eq!(
+        cluster.node(2).sh("ufw status | grep udp | tr -s ' '"),
+        "8472/udp ALLOW 10.77.0.1 # managed-by-evenkeel"
+    );
 }
 
 /// `check` makes each reconciler run.
 fn a_converged_node_runs_no_firewall_command(cluster: &Cluster) {
-    let script = "grep -e 'comment evenkeel' -e --check-config commands; : > commands; touch since
+    let script = "grep -e 'comment managed-by-evenkeel' -e --check-config commands; : > commands; touch since
         evenkeel check
         find /etc/firewalld /etc/ufw -newer since | cat commands - > traces; cat traces; test ! -s traces";
     on_both(cluster, script, script);
@@ -292,10 +304,26 @@ fn deleted_rules_come_back(cluster: &Cluster) {
     on_both(
         cluster,
         &format!("firewall-cmd {}; rm {file}", rich_rule.replace("query", "remove")),
-        "ufw delete allow from 10.77.0.1 to any port 8472 proto udp comment evenkeel | grep 'Rule deleted'",
+        "ufw delete allow from 10.77.0.1 to any port 8472 proto udp comment managed-by-evenkeel | grep 'Rule deleted'",
     );
     cluster.node(1).until(&format!("grep 8472 {file}; firewall-cmd {rich_rule}"));
     cluster.node(2).until("iptables -S ufw-user-input | grep 8472");
+}
+
+/// The operator allows the API, and in ufw the pods, from an office that the outside host is not in.
+fn what_the_operator_has_narrowed_is_not_widened(cluster: &Cluster) {
+    let rich_rule = "rich-rule='rule family=ipv4 source address=192.0.2.0/24 service name=kube-apiserver accept'";
+    let ufw = |verb: &str| {
+        format!("ufw {verb} from 192.0.2.0/24 to any port 6443; ufw route {verb} from 192.0.2.0/24 to 10.244.0.0/16")
+    };
+    let ports = format!("6442 6443 {HOST_PORT}");
+    on_both(cluster, &format!("firewall-cmd --add-{rich_rule}"), &ufw("allow"));
+    await_open(cluster.outside(), &ports, &format!("n1:6442 n1:{HOST_PORT} n2:6442"));
+    for node in [cluster.node(1), cluster.node(2)] {
+        await_open(node, "6443", "n1:6443 n2:6443");
+    }
+    on_both(cluster, &format!("firewall-cmd --remove-{rich_rule}"), &ufw("delete allow"));
+    await_open(cluster.outside(), "6443", "n1:6443 n2:6443");
 }
 
 fn reset_leaves_each_firewall_as_it_was(cluster: &Cluster) {

@@ -37,6 +37,7 @@ fn pods_and_the_outside_reach_each_other() {
         the_overlay_uses_the_chosen_interface,
         a_host_port_answers_the_outside,
         the_outside_sees_the_nodes_address,
+        a_neighbour_cannot_reach_a_host_port_on_loopback,
         rules_and_settings_are_repaired,
         a_host_port_outlasts_a_flush_of_iptables,
         a_forward_policy_of_drop_is_no_obstacle,
@@ -96,6 +97,18 @@ pub fn source_seen_by(listener: &TcpListener, admin: &Node, pod: &str) -> IpAddr
     drop(connection);
     finish(client);
     peer.ip()
+}
+
+/// portmap alone would forward it.
+fn a_neighbour_cannot_reach_a_host_port_on_loopback(node: &Node) {
+    node.sh("ip netns add neighbour; ip link add near up type veth peer name eth0 netns neighbour
+        ip address add 192.0.2.1/24 dev near
+        ip netns exec neighbour sh -ec 'echo 1 > /proc/sys/net/ipv4/conf/eth0/route_localnet
+            ip link set eth0 up; ip address add 192.0.2.2/24 dev eth0; ip route add 127.0.0.1 via 192.0.2.1'");
+    let call = |address: &str| format!("ip netns exec neighbour curl -sSf --max-time 1 {address}:{HOST_PORT}");
+    node.until(&call("192.0.2.1"));
+    expect(node.run(&call("127.0.0.1")), 28, &[]);
+    node.sh("ip link delete near; ip netns delete neighbour");
 }
 
 fn rules_and_settings_are_repaired(node: &Node) {

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use evenkeel_plan::network::firewall::{
     DesiredRules, Rule,
-    firewalld::{POLICIES, Policy, Runtime, has_flushed_iptables},
+    firewalld::{POLICIES, Policy, Runtime, has_flushed_iptables, named_ports, uses_iptables},
 };
 
 use super::Log;
@@ -60,7 +60,7 @@ impl Firewalld {
         }
         self.checked = None;
         let Some(runtime) = our_runtime()? else { return Ok(true) };
-        let rules = runtime.rules_for(desired);
+        let rules = runtime.rules_for(desired, &named_ports(&rules_in_kernel()?));
         write_policies(&rules, log)?;
         if runtime.loaded_policies() < POLICIES.len() {
             reload(&rules, log)?;
@@ -147,6 +147,11 @@ fn our_runtime() -> Result<Option<Runtime>> {
         output.success().map(|policies| Some(Runtime::parse("", &policies)))
     };
     list().with_context(|| format!("`{COMMAND} --list-all-policies` failed"))
+}
+
+fn rules_in_kernel() -> Result<String> {
+    binaries::run("nft", &["--handle", "list", "table", "inet", "firewalld"])
+        .or_else(|error| binaries::run("iptables-save", &[]).ok().filter(|saved| uses_iptables(saved)).ok_or(error))
 }
 
 fn whole_runtime() -> Result<Runtime> {

@@ -1,7 +1,7 @@
 //! Keeps the node's rules in firewalld and ufw.
 
 mod firewalld;
-mod ufw;
+pub(crate) mod ufw;
 
 use anyhow::{Context, Result};
 use evenkeel_plan::network::firewall::DesiredRules;

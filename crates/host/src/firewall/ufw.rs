@@ -22,12 +22,18 @@ pub(super) fn is_enabled() -> bool {
     ufw::is_enabled(&procfs::text("/etc/ufw/ufw.conf")) && is_installed()
 }
 
-pub(super) fn changes(desired: &DesiredRules) -> Result<Vec<Change>> {
-    if !is_installed() {
-        return Ok(Vec::new());
-    }
+fn user_rules() -> Result<UserRules> {
     let text = files::read_if_present(Path::new(USER_RULES))?.unwrap_or_default();
-    Ok(UserRules::parse(&String::from_utf8_lossy(&text)).changes(desired))
+    Ok(UserRules::parse(&String::from_utf8_lossy(&text)))
+}
+
+/// Whether it is ufw's rules that let pod traffic through the forward chain that leads to them.
+pub fn forwards_pods() -> bool {
+    is_enabled() && user_rules().is_ok_and(|rules| rules.forwards_pods())
+}
+
+pub(super) fn changes(desired: &DesiredRules) -> Result<Vec<Change>> {
+    Ok(if is_installed() { user_rules()?.changes(desired) } else { Vec::new() })
 }
 
 /// Returns whether ufw is enabled.

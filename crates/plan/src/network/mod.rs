@@ -48,6 +48,7 @@ impl DesiredNetwork {
         // The last rule brings replies to a client outside the pod network back through this node.
         // With `LOOPBACK_ROUTING`, which portmap sets too, pods could reach what listens on the host's loopback
         // (CVE-2020-8558). Replies from a host port get their loopback addresses only after the guard.
+        // portmap would also forward a host port on loopback for a neighbour that routes 127.0.0.1 to this host.
         Some(format!(
             "table ip {NFT_TABLE} {{
 	chain postrouting {{
@@ -61,6 +62,11 @@ impl DesiredNetwork {
 		type filter hook prerouting priority raw; policy accept;
 		ip daddr 127.0.0.0/8 iifname \"{BRIDGE}\" drop
 		ip saddr 127.0.0.0/8 iifname \"{BRIDGE}\" drop
+	}}
+
+	chain loopback-ports {{
+		type filter hook forward priority filter; policy accept;
+		ct original ip daddr 127.0.0.0/8 drop
 	}}
 {untracked}{host_ports}}}
 "

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{ANYWHERE, Chain, DesiredRules, Port, Rule, parse_range};
+use super::{ANYWHERE, Chain, DesiredRules, NamedPorts, Port, Rule, parse_ports, parse_range};
+use crate::network::ruleset;
 
 pub const POLICIES: [Policy; 2] = [
     Policy { name: "evenkeel", chain: Chain::Input, egress_zone: "HOST" },
@@ -101,13 +102,13 @@ impl Runtime {
     }
 
     /// Our rules after the change.
-    pub fn rules_for(&self, desired: &DesiredRules) -> BTreeSet<Rule> {
+    pub fn rules_for(&self, desired: &DesiredRules, named: &[NamedPorts]) -> BTreeSet<Rule> {
         let mut present = BTreeSet::new();
         for policy in POLICIES {
             let values = self.0.get(&policy.selector()).into_iter().flatten().filter_map(|(_, value)| value.as_ref());
             present.extend(values.filter_map(|text| parse_rich_rule(text, policy.chain)));
         }
-        desired.in_place_of(&present)
+        desired.in_place_of(&present, named)
     }
 
     /// This config, with exactly these rules in our policies.
@@ -176,11 +177,34 @@ fn parse_settings(section: &str) -> BTreeSet<Setting> {
     settings
 }
 
+/// The ports that the operator's active zones and policies name, from firewalld's rules as `nft --handle list table` or
+/// `iptables-save` prints them. Unlike in its config, services are resolved to their ports there.
+pub fn named_ports(listing: &str) -> Vec<NamedPorts> {
+    let chains = ruleset::parse(listing);
+    let of_nftables = chains.iter().flat_map(|chain| chain.rules.iter().map(|rule| (&*chain.name, &*rule.text)));
+    let of_iptables = listing.lines().filter_map(|line| line.strip_prefix("-A ")?.split_once(' '));
+    let mut named = Vec::new();
+    for (chain, rule) in of_nftables.chain(of_iptables) {
+        let is_input = chain.trim_start_matches("filter_").starts_with("IN_");
+        let is_ours = chain.replace("policy_", "").ends_with("IN_evenkeel_allow");
+        let ports = rule.split_once("tcp dport ").or(rule.split_once("tcp --dport "));
+        if let Some((_, rest)) = ports.filter(|_| is_input && !is_ours) {
+            named.extend(rest.split(' ').take(1).flat_map(parse_ports));
+        }
+    }
+    named
+}
+
+/// Whether firewalld keeps its own rules in iptables, going by the output of `iptables-save`.
+pub fn uses_iptables(saved: &str) -> bool {
+    saved.contains(":INPUT_direct ")
+}
+
 /// Whether a reload has flushed other programs' rules, going by the output of `iptables-save` before and after it.
 /// Where firewalld keeps its own rules there, the earlier ones must not come back.
 pub fn has_flushed_iptables(before: &str, after: &str) -> bool {
     let kept: BTreeSet<_> = after.lines().collect();
-    !before.contains(":INPUT_ZONES ") && before.lines().any(|line| line.starts_with("-A ") && !kept.contains(line))
+    !uses_iptables(before) && before.lines().any(|line| line.starts_with("-A ") && !kept.contains(line))
 }
 
 #[cfg(test)]
@@ -210,8 +234,8 @@ evenkeel-forward (active)
     fn commands(desired: &DesiredRules) -> Vec<String> {
         let runtime = Runtime::parse("", POLICIES_LISTED);
         assert_eq!(runtime.loaded_policies(), POLICIES.len());
-        let wanted = runtime.with_rules(&runtime.rules_for(desired));
-        assert!(wanted.commands_for(&wanted.with_rules(&wanted.rules_for(desired))).is_empty());
+        let wanted = runtime.with_rules(&runtime.rules_for(desired, &[]));
+        assert!(wanted.commands_for(&wanted.with_rules(&wanted.rules_for(desired, &[]))).is_empty());
         runtime.commands_for(&wanted).concat()
     }
 
@@ -266,10 +290,24 @@ evenkeel-forward (active)
     }
 
     #[test]
+    fn named_ports_are_found_with_either_backend() {
+        let chain = |name: &str, rule: &str| format!("\tchain {name} {{ # handle 1\n\t\t{rule} # handle 2\n\t}}\n");
+        let table = [
+            chain("filter_IN_work_allow", "ip saddr 198.51.100.0/24 tcp dport 6000-7000 accept"),
+            chain("filter_IN_work_deny", "udp dport 1 drop"),
+            chain("filter_IN_policy_evenkeel_allow", "tcp dport 2 accept"),
+            chain("filter_FWD_work_allow", "tcp dport 3 accept"),
+        ];
+        assert_eq!(named_ports(&table.concat()), [6000..=7000]);
+        let saved = "-A IN_work_allow -p tcp -m tcp --dport 6443 -j ACCEPT\n-A IN_evenkeel_allow -p tcp -m tcp --dport 2 -j ACCEPT";
+        assert_eq!(named_ports(saved), [6443..=6443]);
+    }
+
+    #[test]
     fn iptables_is_restored_only_if_it_lost_rules_that_are_not_firewallds() {
         let before = ":INPUT ACCEPT [1:2]\n-A INPUT -j DOCKER\n";
         assert!(has_flushed_iptables(before, ":INPUT ACCEPT [3:4]\n"));
         assert!(!has_flushed_iptables(before, ":INPUT ACCEPT [3:4]\n-A INPUT -j DOCKER\n"));
-        assert!(!has_flushed_iptables(&format!(":INPUT_ZONES - [0:0]\n{before}"), ""));
+        assert!(!has_flushed_iptables(&format!(":INPUT_direct - [0:0]\n{before}"), ""));
     }
 }

@@ -10,6 +10,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    ops::RangeInclusive,
 };
 
 use evenkeel_api::{etcd::Sockets, membership::Endpoints};
@@ -88,6 +89,7 @@ fn parse_range(text: &str) -> Option<Ipv4Net> {
 pub struct DesiredRules {
     rules: BTreeSet<Rule>,
     pods: Option<Ipv4Net>,
+    other_nodes: Vec<Ipv4Net>,
     /// The Nodes are not known, so a rule that is not among `rules` may still be needed.
     keeps_others: bool,
 }
@@ -105,10 +107,29 @@ impl DesiredRules {
         self.rules.is_empty()
     }
 
-    /// Our rules after the change, given those that the firewall has.
-    fn in_place_of(&self, present: &BTreeSet<Rule>) -> BTreeSet<Rule> {
-        if self.keeps_others { &self.rules | present } else { self.rules.clone() }
+    /// Our rules after the change, given those that the firewall has. Where a rule of the operator's names a port,
+    /// it says who may call that, and we add only the nodes.
+    fn in_place_of(&self, present: &BTreeSet<Rule>, named: &[NamedPorts]) -> BTreeSet<Rule> {
+        let mut rules = if self.keeps_others { &self.rules | present } else { self.rules.clone() };
+        for rule in self.rules.iter().filter(|rule| rule.from == ANYWHERE) {
+            if rule.port.is_some_and(|port| named.iter().any(|ports| ports.contains(&port.number))) {
+                rules.remove(rule);
+                rules.extend(self.other_nodes.iter().map(|from| Rule { from: *from, ..*rule }));
+            }
+        }
+        rules
     }
+}
+
+/// TCP ports that a rule of the operator's names.
+pub type NamedPorts = RangeInclusive<u16>;
+
+/// Such as `80,6000:7000` or `6000-7000`.
+fn parse_ports(list: &str) -> impl Iterator<Item = NamedPorts> {
+    list.split(',').filter_map(|item| {
+        let (first, last) = item.split_once([':', '-']).unwrap_or((item, item));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    })
 }
 
 /// What a node serves, by who may call it.
@@ -140,11 +161,11 @@ impl ServedPorts {
         // On a worker too: a restored controller announces itself there, from an address that nobody knows yet.
         let mut public = vec![endpoints.node_api];
         public.extend(endpoints.control_plane.map(|plane| plane.api));
-        public.extend(cluster.agent.metrics_port.map(|port| SocketAddr::from((address, port))));
         let at_its_address = |at: &SocketAddr| Some(Rule::input(port(*at)?, ANYWHERE, ipv4(at)?.into()));
         let for_anyone = public.iter().filter_map(at_its_address).collect();
         // Not only the API servers call the kubelet: a pod such as metrics-server does, with its node's address.
         let mut for_nodes = BTreeSet::from_iter(port(endpoints.kubelet));
+        for_nodes.extend(cluster.agent.metrics_port.map(Port::tcp));
         for_nodes.extend(network.vxlan_port().map(Port::udp));
         let mut for_controllers = BTreeSet::new();
         for (member, sockets) in etcd_members {
@@ -167,7 +188,7 @@ impl ServedPorts {
                 others.extend(addresses);
             }
         }
-        let others = ranges(others);
+        let other_nodes = ranges(others);
 
         let from_pods = Rule::forward(self.pods, ANYWHERE);
         let mut rules = BTreeSet::from([from_pods, Rule { chain: Chain::Input, ..from_pods }]);
@@ -175,13 +196,13 @@ impl ServedPorts {
         for from in ranges(controllers) {
             rules.extend(self.for_controllers.iter().map(|port| Rule::input(*port, from, ANYWHERE)));
         }
-        for from in others {
+        for from in other_nodes.iter().copied() {
             rules.extend(self.for_nodes.iter().map(|port| Rule::input(*port, from, ANYWHERE)));
             if self.is_routed_directly {
                 rules.insert(Rule::forward(from, self.pods));
             }
         }
-        DesiredRules { rules, pods: Some(self.pods), keeps_others: nodes.is_none() }
+        DesiredRules { rules, pods: Some(self.pods), other_nodes, keeps_others: nodes.is_none() }
     }
 }
 
@@ -262,7 +283,7 @@ mod tests {
                 "forwarding from 10.244.0.0/16 to 0.0.0.0/0",
                 "forwarding from 192.0.2.9/32 to 10.244.0.0/16",
                 "port 6442/tcp from 0.0.0.0/0 to 192.0.2.1/32",
-                "port 9444/tcp from 0.0.0.0/0 to 192.0.2.1/32",
+                "port 9444/tcp from 192.0.2.9/32 to 0.0.0.0/0",
                 "port 10250/tcp from 192.0.2.9/32 to 0.0.0.0/0",
             ]
         );
@@ -274,8 +295,20 @@ mod tests {
     fn no_node_loses_its_rules_while_the_nodes_are_unknown() {
         let ports = ports(&Cluster::default(), &[]).unwrap();
         let present = ports.rules(&[], Some(&nodes(&[7]))).rules;
-        assert_eq!(ports.rules(&[], None).in_place_of(&present), present);
-        assert_eq!(ports.rules(&[], Some(&nodes(&[]))).in_place_of(&present).len(), present.len() - 2);
+        assert_eq!(ports.rules(&[], None).in_place_of(&present, &[]), present);
+        assert_eq!(ports.rules(&[], Some(&nodes(&[]))).in_place_of(&present, &[]).len(), present.len() - 2);
+    }
+
+    #[test]
+    fn a_port_that_the_operator_names_is_opened_to_the_nodes_alone_even_before_those_are_known() {
+        let ports = ports(&Cluster::default(), &[("etcd", 2379)]).unwrap();
+        let present = ports.rules(&[], None).rules;
+        let named = Vec::from_iter(parse_ports("22,6443:6500,http"));
+        let rules = ports.rules(&[at(2, 6442)], None).in_place_of(&present, &named);
+        assert_eq!(
+            Vec::from_iter(rules.iter().map(ToString::to_string).filter(|rule| rule.starts_with("port 644"))),
+            ["port 6442/tcp from 0.0.0.0/0 to 192.0.2.1/32", "port 6443/tcp from 192.0.2.2/32 to 192.0.2.1/32"]
+        );
     }
 
     #[test]

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{ANYWHERE, Chain, DesiredRules, Port, Rule, parse_range};
+use ipnet::Ipv4Net;
 
-const COMMENT: &str = "evenkeel";
+use super::{ANYWHERE, Chain, DesiredRules, NamedPorts, Port, Rule, parse_ports, parse_range};
+
+/// Not `evenkeel`, which an operator may have given rules of their own.
+const COMMENT: &str = "managed-by-evenkeel";
 
 /// The rules in ufw's `user.rules`.
 #[derive(Debug, Default)]
@@ -12,6 +15,9 @@ pub struct UserRules {
     ours: BTreeSet<Rule>,
     /// What the operator's rules match, whatever they do with it.
     theirs: BTreeSet<Rule>,
+    named_ports: Vec<NamedPorts>,
+    /// The destinations of the operator's rules for forwarding.
+    named_destinations: Vec<Ipv4Net>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,19 +31,40 @@ impl UserRules {
         let our_comment = format!(" comment={}", hex::encode(COMMENT));
         let mut found = Self::default();
         for tuple in text.lines().filter_map(|line| line.strip_prefix("### tuple ### ")) {
-            let rules = if tuple.ends_with(&our_comment) { &mut found.ours } else { &mut found.theirs };
-            rules.extend(parse_tuple(tuple));
+            if tuple.ends_with(&our_comment) {
+                found.ours.extend(parse_tuple(tuple));
+                continue;
+            }
+            found.theirs.extend(parse_tuple(tuple));
+            match Vec::from_iter(tuple.split(' ').filter(|word| !word.starts_with("comment=")))[..] {
+                [action, _, _, to, ..] if action.starts_with("route:") => {
+                    found.named_destinations.extend(parse_range(to))
+                }
+                [_, "tcp" | "any", ports, .., direction] if direction.starts_with("in") => {
+                    found.named_ports.extend(parse_ports(ports))
+                }
+                _ => {}
+            }
         }
         found
     }
 
+    pub fn forwards_pods(&self) -> bool {
+        self.ours.iter().any(|rule| rule.chain == Chain::Forward)
+    }
+
     /// Additions come first, so that a range can replace another without a gap.
     pub fn changes(&self, desired: &DesiredRules) -> Vec<Change> {
-        let mut wanted = desired.in_place_of(&self.ours);
+        let mut wanted = desired.in_place_of(&self.ours, &self.named_ports);
         if let Some(pods) = desired.pods {
             // ufw sees a NodePort or a host port only after DNAT, and no rule of its own can match on that.
-            wanted.retain(|rule| rule.to != pods);
-            wanted.insert(Rule::forward(ANYWHERE, pods));
+            let to_pods = Rule::forward(ANYWHERE, pods);
+            if self.named_destinations.iter().any(|to| pods.contains(to)) {
+                wanted.remove(&to_pods);
+            } else {
+                wanted.retain(|rule| rule.to != pods);
+                wanted.insert(to_pods);
+            }
         }
         // ufw would put ours in the place of a rule with the same match, even of one that denies.
         let missing = wanted.difference(&self.ours).filter(|rule| !self.theirs.contains(rule));
@@ -82,13 +109,13 @@ mod tests {
 
     const PRESENT: &str = "\
 ### tuple ### allow tcp 22 0.0.0.0/0 any 0.0.0.0/0 OpenSSH - in
-### tuple ### deny tcp 6442 192.0.2.1 any 0.0.0.0/0 in comment=6d696e65
+### tuple ### allow tcp 6442,6443 0.0.0.0/0 any 198.51.100.0/24 in_eth0 comment=6576656e6b65656c
 ### tuple ### allow udp 8472 0.0.0.0/0 any 192.0.2.2 in_eth1
 ### tuple ### allow any any 0.0.0.0/0 any 10.244.0.0/16 in
-### tuple ### allow tcp 10250 0.0.0.0/0 any 192.0.2.2 in comment=6576656e6b65656c
+### tuple ### allow tcp 10250 0.0.0.0/0 any 192.0.2.2 in comment=6d616e616765642d62792d6576656e6b65656c
 -A ufw-user-input -p tcp --dport 10250 -s 192.0.2.2 -j ACCEPT
-### tuple ### route:allow any any 0.0.0.0/0 any 10.244.0.0/16 in comment=6576656e6b65656c
-### tuple ### allow tcp 10250 0.0.0.0/0 any 192.0.2.8/31 in comment=6576656e6b65656c
+### tuple ### route:allow any any 0.0.0.0/0 any 10.244.0.0/16 in comment=6d616e616765642d62792d6576656e6b65656c
+### tuple ### allow tcp 10250 0.0.0.0/0 any 192.0.2.8/31 in comment=6d616e616765642d62792d6576656e6b65656c
 ";
 
     fn commands(desired: &DesiredRules) -> Vec<String> {
@@ -102,11 +129,23 @@ mod tests {
         assert_eq!(
             commands(&ports(&cluster, &[]).unwrap().rules(&[], Some(&nodes(&[2])))),
             [
-                "route allow from 0.0.0.0/0 to 10.244.0.0/16 comment evenkeel",
-                "allow from 192.0.2.2/32 to 0.0.0.0/0 port 8472 proto udp comment evenkeel",
-                "delete allow from 192.0.2.8/31 to 0.0.0.0/0 port 10250 proto tcp comment evenkeel",
+                "route allow from 0.0.0.0/0 to 10.244.0.0/16 comment managed-by-evenkeel",
+                "allow from 192.0.2.2/32 to 192.0.2.1/32 port 6442 proto tcp comment managed-by-evenkeel",
+                "allow from 192.0.2.2/32 to 0.0.0.0/0 port 8472 proto udp comment managed-by-evenkeel",
+                "delete allow from 192.0.2.8/31 to 0.0.0.0/0 port 10250 proto tcp comment managed-by-evenkeel",
             ]
         );
+    }
+
+    #[test]
+    fn the_operators_rule_for_forwarding_to_pods_is_not_widened() {
+        let desired = ports(&Cluster::default(), &[]).unwrap().rules(&[], None);
+        let opens_pods = |tuple: &str| {
+            let changes = UserRules::parse(&format!("### tuple ### {tuple}")).changes(&desired);
+            changes.contains(&Change::Add(Rule::forward(ANYWHERE, desired.pods.unwrap())))
+        };
+        assert!(!opens_pods("route:allow tcp 80 10.244.0.0/16 any 198.51.100.0/24 in"));
+        assert!(opens_pods("route:allow any any 0.0.0.0/0 any 198.51.100.0/24 in_wg0!out_eth0"));
     }
 
     #[test]
@@ -114,9 +153,9 @@ mod tests {
         assert_eq!(
             commands(&DesiredRules::default()),
             [
-                "route delete allow from 10.244.0.0/16 to 0.0.0.0/0 comment evenkeel",
-                "delete allow from 192.0.2.2/32 to 0.0.0.0/0 port 10250 proto tcp comment evenkeel",
-                "delete allow from 192.0.2.8/31 to 0.0.0.0/0 port 10250 proto tcp comment evenkeel",
+                "route delete allow from 10.244.0.0/16 to 0.0.0.0/0 comment managed-by-evenkeel",
+                "delete allow from 192.0.2.2/32 to 0.0.0.0/0 port 10250 proto tcp comment managed-by-evenkeel",
+                "delete allow from 192.0.2.8/31 to 0.0.0.0/0 port 10250 proto tcp comment managed-by-evenkeel",
             ]
         );
     }
