@@ -181,7 +181,7 @@ pub struct Offer {
     pub trust: BTreeMap<CertificateAuthority, String>,
     /// Where each serving controller is, so that the caller can try those ports.
     pub controllers: Vec<Controller>,
-    /// The firewall of the controller that answers opens etcd to the caller only once that is admitted.
+    /// The firewall of the controller that answers may open etcd and the API to the caller only once that is admitted.
     #[serde(default)]
     pub has_managed_firewall: bool,
 }

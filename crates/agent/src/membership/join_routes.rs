@@ -56,8 +56,7 @@ pub async fn offer(request: Authenticated, body: Body) -> Answer<Offer> {
         secrets,
         unix_time(),
     )?;
-    let has_managed_firewall =
-        role == Role::Controller && firewall::is_managed(spec.config.cluster.network.manage_firewall).await;
+    let has_managed_firewall = firewall::is_managed(spec.config.cluster.network.manage_firewall).await;
     Ok(Json(Offer { has_managed_firewall, ..offer }))
 }
 

@@ -162,6 +162,10 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
         profile,
         generation: Some(offer.generation),
     };
+    // A join that cannot succeed leaves the host's firewall alone.
+    if !prepared.facts.firewalls.is_empty() && findings.iter().chain(&prepared.preflight()?).any(|it| it.fatal) {
+        setup::pass_preflight(&prepared, findings.clone())?;
+    }
     let ports: Vec<_> = endpoints.all().into_iter().map(|(_, address)| address).collect();
     let _open = CallbackPorts::open(&needs.network, &join::known_addresses(&offer), &ports, needs.network.vxlan_port());
     findings.extend(runtime.block_on(async {
@@ -250,10 +254,9 @@ async fn try_ports(offer: &Offer, has_managed_firewall: impl AsyncFn(std::net::S
         let mut attempts = join_all(join::endpoints(controller, offer.role).into_iter().map(attempt)).await;
         let is_partly_closed =
             attempts.iter().any(|(.., it)| it.is_err()) && attempts.iter().any(|(.., it)| it.is_ok());
-        // Such a firewall opens etcd to this host when it is admitted, and until then only what a worker uses.
+        // Such a firewall opens the other ports to this host when it is admitted.
         if is_partly_closed && has_managed_firewall(controller.endpoints.node_api).await {
-            let open = join::endpoints(controller, evenkeel_api::membership::Role::Worker);
-            attempts.retain(|(what, address, _)| open.contains(&(*what, *address)));
+            attempts.retain(|(_, address, _)| *address == controller.endpoints.node_api);
         }
         join::judge_ports(&controller.name, &attempts)
     });

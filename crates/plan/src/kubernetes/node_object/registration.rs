@@ -71,6 +71,8 @@ pub fn new_node(member: &Member, registration: &Registration) -> Value {
             "taints": taints.into_values().collect::<Vec<_>>(),
             "providerID": registration.provider_id,
         },
+        // The other nodes' firewalls may let the kubelet reach the API only once they know this.
+        "status": {"addresses": [{"type": "InternalIP", "address": member.identity.address}]},
     })
 }
 
