@@ -24,7 +24,9 @@ use crate::{
 /// Absent if the firewall is left to the operator.
 pub fn input(node: &NodeState, applied: &Applied) -> Option<ServedPorts> {
     let Applied { generation, ranges, profile, etcd_members, .. } = applied;
-    ServedPorts::of(&generation.config.cluster, node.identity.address, ranges.pods, &profile.endpoints, etcd_members)
+    let cluster = &generation.config.cluster;
+    let ports = ServedPorts::of(cluster, node.identity.address, ranges.pods, &profile.endpoints, etcd_members)?;
+    Some(if node.opens_apis_to_anyone { ports } else { ports.without_anyone() })
 }
 
 /// Tells the reconciler of the other controllers. They are no part of its input, because the node's health would

@@ -45,6 +45,9 @@ pub struct NodeState {
     /// False on a node that once offered its pods all memory, until they fit beside the reservation.
     #[serde(default)]
     pub reserves_memory: bool,
+    /// False on a node whose firewall was once the operator's alone, so that their rules still say who may call it.
+    #[serde(default)]
+    pub opens_apis_to_anyone: bool,
     #[serde(flatten)]
     pub generations: Generations,
     #[serde(flatten)]
@@ -70,6 +73,7 @@ impl NodeState {
             fetch_environment: BTreeMap::new(),
             certificates_to_renew: BTreeSet::new(),
             reserves_memory: true,
+            opens_apis_to_anyone: true,
             generations: Generations::new(desired),
             cluster: ClusterView::of_first_controller(),
             etcd: LocalEtcd::of_first_controller(),

@@ -178,6 +178,12 @@ impl ServedPorts {
         Some(Self { address, for_anyone, for_nodes, for_controllers, pods: pods.trunc(), is_routed_directly })
     }
 
+    /// Opens the API and the node API only to the cluster's nodes.
+    pub fn without_anyone(mut self) -> Self {
+        self.for_nodes.extend(std::mem::take(&mut self.for_anyone).iter().filter_map(|rule| rule.port));
+        self
+    }
+
     /// `controllers` are from the node's stored view, so etcd can form while there is no API to list the `nodes`.
     pub fn rules(&self, controllers: &[SocketAddr], nodes: Option<&Announcements>) -> DesiredRules {
         let controllers: Vec<_> = controllers.iter().filter_map(ipv4).collect();
@@ -269,6 +275,16 @@ mod tests {
                 "port 8472/udp from 192.0.2.2/31 to 0.0.0.0/0",
             ]
         );
+    }
+
+    #[test]
+    fn a_node_that_an_earlier_release_made_opens_no_port_to_anyone() {
+        let ports = ports(&Cluster::default(), &[("etcd", 2379)]).unwrap().without_anyone();
+        let rules = described(&ports.rules(&[at(2, 6442)], Some(&nodes(&[1, 2]))));
+        assert!(rules.iter().all(|rule| !rule.contains("from 0.0.0.0/0")), "{rules:?}");
+        for port in [6442, 6443] {
+            assert!(rules.contains(&format!("port {port}/tcp from 192.0.2.2/32 to 0.0.0.0/0")), "{rules:?}");
+        }
     }
 
     #[test]
