@@ -158,7 +158,7 @@ impl Upstream<'_> {
                 return Err(Error::permanent(format!("{} is too large for a checksum or a version", shown(url))));
             }
         }
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(evenkeel_config::text::decode_lossy(&bytes).into_owned())
     }
 }
 

@@ -27,7 +27,7 @@ impl HelmIgnore {
 
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut rules = Vec::new();
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().map(str::trim).enumerate() {
+        for (index, line) in text.lines().map(str::trim).enumerate() {
             if !line.is_empty() && !line.starts_with('#') {
                 rules.push(Rule::parse(line).map_err(|why| format!("line {}: {why}", index + 1))?);
             }
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn patterns_match_as_in_helm() {
         for (rules, ignored, kept) in [
-            ("\u{feff}# a.txt\r\n\r\n  *.md  \r\n", "docs/a.md", "a.txt"),
+            ("# a.txt\r\n\r\n  *.md  \r\n", "docs/a.md", "a.txt"),
             ("/*.txt", "a.txt", "files/a.txt"),
             ("files/*.txt", "files/a.txt", "files/deep/a.txt"),
             ("files/a.txt", "files/a.txt", "charts/b/files/a.txt"),

@@ -4,6 +4,11 @@ use std::borrow::Cow;
 
 use crate::yaml::SyntaxError;
 
+/// As [`decode`], for a file in which a malformed comment does no harm.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
 /// Reads UTF-8, or UTF-16 that starts with a byte order mark. The mark is not part of the result.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, SyntaxError> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use evenkeel_config::{Content, Files, HelmIgnore, LARGEST_CONTENT};
+use evenkeel_config::{Content, Files, HelmIgnore, LARGEST_CONTENT, text};
 
 use crate::output;
 
@@ -42,8 +42,8 @@ impl Chart {
         }
         let path = directory.join(HelmIgnore::FILE);
         let named = |error| io::Error::other(format!("{prefix}{}: {error}", HelmIgnore::FILE));
-        let text = if path.is_file() { fs::read(&path).map_err(named)? } else { Vec::new() };
-        let mut parsed = HelmIgnore::parse(&String::from_utf8_lossy(&text));
+        let bytes = if path.is_file() { fs::read(&path).map_err(named)? } else { Vec::new() };
+        let mut parsed = HelmIgnore::parse(&text::decode_lossy(&bytes));
         if parsed.as_ref().is_ok_and(|ignore| ignore.ignores(CHART_FILE, false)) {
             parsed = Err(format!("it leaves out {CHART_FILE}, as `!` leaves out all that does not match"));
         }
@@ -134,6 +134,18 @@ mod tests {
         for rules in ["*.md\n!README.md", "*.md\n**/a"] {
             write(chart.path(), &[("Chart.yaml", ""), ("README.md", ""), (".helmignore", rules)]);
             assert_eq!(names(chart.path()).unwrap(), "Chart.yaml README.md");
+        }
+    }
+
+    #[test]
+    fn a_helmignore_counts_however_windows_has_saved_it() {
+        let utf_16: Vec<_> = "\u{feff}*.key\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for rules in [utf_16.as_slice(), b"\xef\xbb\xbf*.key\r\n", b"# caf\xe9\r\n*.key\r\n"] {
+            let chart = tempfile::tempdir().unwrap();
+            write(chart.path(), &[("Chart.yaml", ""), ("tls.key", "")]);
+            fs::write(chart.path().join(".helmignore"), rules).unwrap();
+            let Ok(Content::Directory(files)) = open(chart.path()) else { panic!("{rules:?}") };
+            assert_eq!(Vec::from_iter(files.keys()), ["Chart.yaml"]);
         }
     }
 
