@@ -20,7 +20,7 @@ use evenkeel_plan::{
         crds::{self, CrdStep},
         errors::AddonError,
         health::{self, Health},
-        helm::{Commands, forget_precious, values_in, without_secrets},
+        helm::{Commands, forget_protected, values_in, without_secrets},
         next_step::{AddonStep, Entry, Release},
         objects::{self, HELM_POLICY, ObjectRef},
         prune,
@@ -294,7 +294,7 @@ impl<'a> Steps<'a> {
         let had_release = mem::replace(&mut entry.has_release, true);
         entry.begin_attempt(desired.digest);
         self.store(Some(entry), None).await?;
-        self.protect_precious(entry).await?;
+        self.record_protected(entry).await?;
         let outcome = match self.apply_crds(&crds).await {
             Ok(()) => helm_result(self.release(entry).install(chart, values, is_built_in).await?),
             Err(error) => Err(error.into()),
@@ -310,15 +310,15 @@ impl<'a> Steps<'a> {
     }
 
     /// Keeps Helm from deleting what holds data. It is ours to prune from then on.
-    async fn protect_precious(&mut self, entry: &mut Entry) -> Result<()> {
-        let mut precious = Vec::new();
+    async fn record_protected(&mut self, entry: &mut Entry) -> Result<()> {
+        let mut protected = Vec::new();
         if let Some(revision) = self.observed.revision.clone() {
             let all = observe::objects_of(self.api, &revision, &entry.namespace).await?;
-            precious.extend(all.iter().map(|object| ObjectRef::of(object, &entry.namespace)));
-            precious.retain(|object| object.precious().is_some());
+            protected.extend(all.iter().map(|object| ObjectRef::of(object, &entry.namespace)));
+            protected.retain(|object| object.protected_kind().is_some());
         }
-        if !precious.iter().all(|object| entry.objects.contains(object)) {
-            entry.objects.extend(precious);
+        if !protected.iter().all(|object| entry.objects.contains(object)) {
+            entry.objects.extend(protected);
             self.store(Some(entry), None).await?;
         }
         for object in &entry.objects {
@@ -372,7 +372,7 @@ impl<'a> Steps<'a> {
     }
 
     async fn roll_back_chart(&mut self, entry: &mut Entry, revision: u64) -> Result<Option<u64>, Failed> {
-        self.protect_precious(entry).await?;
+        self.record_protected(entry).await?;
         helm_result(self.release(entry).roll_back(revision).await?)?;
         Ok(observe::newest_revision(self.api, self.name, &entry.namespace).await?.map(|newest| newest.number))
     }
@@ -418,10 +418,10 @@ impl<'a> Steps<'a> {
         if entry.has_release
             && let Some(revision) = self.observed.revision.clone()
         {
-            self.protect_precious(&mut entry).await?;
+            self.record_protected(&mut entry).await?;
             let secret = secret_of(&revision, &entry.namespace);
             let found = self.api.get(&secret).await?.context("its release has just gone")?;
-            self.api.merge(&secret, forget_precious(&found).map_err(anyhow::Error::msg)?).await?;
+            self.api.merge(&secret, forget_protected(&found).map_err(anyhow::Error::msg)?).await?;
             if let Err(why) = self.release(&entry).uninstall().await? {
                 bail!("cannot uninstall it: {}", self.without_values(&why.to_string(), &entry).await);
             }

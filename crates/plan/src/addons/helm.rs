@@ -251,11 +251,11 @@ pub fn values_in(secret: &Value) -> Result<Map<String, Value>, String> {
     Ok(read::<Release>(&release_in(secret)?).config)
 }
 
-/// A merge patch that takes the precious objects out of the stored release, so that `helm uninstall` keeps them. Unlike
+/// A merge patch that takes the protected objects out of the stored release, so that `helm uninstall` keeps them. Unlike
 /// an upgrade, an uninstall ignores the `keep` annotation on the live objects.
-pub fn forget_precious(secret: &Value) -> Result<Value, String> {
+pub fn forget_protected(secret: &Value) -> Result<Value, String> {
     let mut release = release_in(secret)?;
-    let others = objects_in(secret)?.into_iter().filter(|object| ObjectRef::of(object, "").precious().is_none());
+    let others = objects_in(secret)?.into_iter().filter(|object| ObjectRef::of(object, "").protected_kind().is_none());
     release["manifest"] = others.map(|object| format!("---\n{object}\n")).collect::<String>().into();
     let packed = Packed::of(release.to_string().as_bytes()).map_err(|error| error.to_string())?;
     Ok(json!({"data": {"release": BASE64_STANDARD.encode(packed.as_str())}}))
@@ -303,7 +303,7 @@ mod tests {
             kinds.map(|kind| format!("---\n# Source\napiVersion: v1\nkind: {kind}\nmetadata: {{name: a}}\n")).concat();
         let packed = Packed::of(json!({"name": "app", "manifest": text}).to_string().as_bytes()).unwrap();
         let secret = json!({"data": {"release": BASE64_STANDARD.encode(packed.as_str())}});
-        let patch = forget_precious(&secret).unwrap();
+        let patch = forget_protected(&secret).unwrap();
         assert_eq!(objects_in(&patch).unwrap(), objects_in(&secret).unwrap()[..1]);
         assert_eq!(release_in(&patch).unwrap()["name"], "app");
     }

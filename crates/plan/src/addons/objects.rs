@@ -40,7 +40,7 @@ impl ObjectRef {
     }
 
     /// Its kind, if objects of that kind hold data.
-    pub fn precious(&self) -> Option<ProtectedKind> {
+    pub fn protected_kind(&self) -> Option<ProtectedKind> {
         let is_built_in = self.api_version == "v1" || self.api_version.starts_with("apiextensions.k8s.io/");
         if is_built_in { serde_json::from_value(self.kind.as_str().into()).ok() } else { None }
     }

@@ -4,7 +4,7 @@
 //! and [`after_removal`] choose from it, and [`may_delete`] checks each live object just before it is deleted.
 //! [`super::next_step::decide`] says when: an upgrade and a removal prune only once the config is confirmed.
 //!
-//! A "precious" object holds data, such as a claim, a Namespace or a CRD. It is pruned only if the add-on's `prune`
+//! A protected object holds data, such as a claim, a Namespace or a CRD. It is pruned only if the add-on's `prune`
 //! names its kind.
 
 use std::{cmp::Reverse, collections::BTreeSet};
@@ -24,7 +24,7 @@ pub fn after_upgrade(entry: &Entry, current: &[ObjectRef]) -> Vec<ObjectRef> {
     leftovers
 }
 
-/// What only the failed manifests had. A rollback never prunes a precious object.
+/// What only the failed manifests had. A rollback never prunes a protected object.
 pub fn after_rollback(entry: &Entry, restored: &[ObjectRef]) -> Vec<ObjectRef> {
     leftovers(&entry.objects, restored, &BTreeSet::new())
 }
@@ -61,7 +61,7 @@ fn leftovers(
 ) -> Vec<ObjectRef> {
     let mut leftovers = Vec::new();
     for object in inventory {
-        if !current.contains(object) && object.precious().is_none_or(|kind| prunable.contains(&kind)) {
+        if !current.contains(object) && object.protected_kind().is_none_or(|kind| prunable.contains(&kind)) {
             leftovers.push(object.clone());
         }
     }
