@@ -37,16 +37,22 @@ struct Firewall {
     list: &'static str,
 }
 
-/// The operator has a rule that is only in the runtime config, and one in iptables. A reload drops both.
+/// The operator has a saved port and two ipsets, and adds [`UNSAVED_RULES`], which a reload drops.
 const FIREWALLD: Firewall = Firewall {
     start: "systemctl reload-or-restart dbus
         sed 's|</zone>|<port port=\"7001\" protocol=\"tcp\"/>&|' /usr/lib/firewalld/zones/public.xml \
             > /etc/firewalld/zones/public.xml
+        echo '<ipset type=\"hash:ip\"/>' > /etc/firewalld/ipsets/bans.xml
+        echo '<ipset type=\"hash:ip\"><option name=\"timeout\" value=\"3600\"/></ipset>' \
+            > /etc/firewalld/ipsets/timed.xml
         systemctl enable --now firewalld",
     list: "firewall-cmd --list-all-zones; firewall-cmd --list-all-policies; find /etc/firewalld -type f | sort
-        iptables -t mangle -S",
+        iptables -t mangle -S; firewall-cmd --direct --get-all-rules; nft list set inet firewalld bans",
 };
 const UNSAVED_RULES: &str = "firewall-cmd --add-port=7002/tcp
+    firewall-cmd --ipset=bans --add-entry=192.0.2.7; firewall-cmd --ipset=timed --add-entry=192.0.2.8
+    firewall-cmd --direct --add-chain ipv4 filter bans
+    firewall-cmd --direct --add-rule ipv4 filter bans 0 -s 192.0.2.9 -m comment --comment 'a ban' -j DROP
     iptables -t mangle -F INPUT; iptables -t mangle -A INPUT -s 192.0.2.1 -j ACCEPT";
 
 /// The operator has followed an earlier manual, and one of these rules is the same as one of ours.
@@ -282,6 +288,10 @@ fn the_operators_unsaved_rules_have_survived(cluster: &Cluster) {
     let first = cluster.node(1);
     first.sh("grep 'reloaded firewalld' /var/log/evenkeel/agent.log");
     expect(first.run("firewall-cmd --list-ports; iptables -t mangle -S"), 0, &["7001/tcp 7002/tcp", "192.0.2.1"]);
+    let entries = "firewall-cmd --ipset=bans --get-entries; nft list set inet firewalld timed";
+    expect(first.run(entries), 0, &["192.0.2.7", "192.0.2.8"]);
+    expect(first.run("firewall-cmd --direct --get-all-rules"), 0, &["bans 0 -s 192.0.2.9", "'a ban' -j DROP"]);
+    assert_eq!(first.sh("iptables -S bans | grep -c 192.0.2.9"), "1");
 }
 
 fn the_rules_outlast_reloads_and_restarts_with_no_agent(cluster: &Cluster) {

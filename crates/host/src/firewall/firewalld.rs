@@ -8,8 +8,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use evenkeel_plan::network::firewall::{
-    DesiredRules, Rule,
-    firewalld::{POLICIES, Policy, Runtime, has_flushed_iptables, named_ports, uses_iptables},
+    DesiredRules, Rule, direct_rules,
+    firewalld::{POLICIES, Policy, Runtime, has_flushed_iptables, named_ports, set_elements, uses_iptables},
 };
 
 use super::Log;
@@ -156,7 +156,24 @@ fn rules_in_kernel() -> Result<String> {
 
 fn whole_runtime() -> Result<Runtime> {
     let zones = binaries::run(COMMAND, &["--list-all-zones"])?;
-    Ok(Runtime::parse(&zones, &binaries::run(COMMAND, &["--list-all-policies"])?))
+    let mut runtime = Runtime::parse(&zones, &binaries::run(COMMAND, &["--list-all-policies"])?);
+    for name in binaries::run(COMMAND, &["--get-ipsets"])?.split_whitespace() {
+        // It fails for a set that firewalld could not create.
+        let Ok(entries) = binaries::run(COMMAND, &["--ipset", name, "--get-entries"]) else { continue };
+        if entries.trim().is_empty() {
+            // Only the kernel knows the entries of a set with a timeout.
+            let listing = binaries::run("nft", &["list", "set", "inet", "firewalld", name]).unwrap_or_default();
+            runtime.add_ipset(name, set_elements(&listing));
+        } else {
+            runtime.add_ipset(name, entries.split_whitespace());
+        }
+    }
+    Ok(runtime)
+}
+
+fn list_direct_rules() -> Result<Vec<String>> {
+    let list = |kind: &str| binaries::run(COMMAND, &["--direct", &format!("--get-all-{kind}s")]);
+    direct_rules::KINDS.into_iter().map(list).collect()
 }
 
 /// Runs every command, even after one has failed.
@@ -176,12 +193,15 @@ fn change_runtime(commands: Vec<Vec<String>>, log: Log) -> Result<()> {
 fn reload(rules: &BTreeSet<Rule>, log: Log) -> Result<()> {
     binaries::run(COMMAND, &["--check-config"]).context("its permanent config has a mistake, so it is not reloaded")?;
     let before = whole_runtime()?;
+    let direct = list_direct_rules()?;
     let save = |iptables: &str| binaries::run(&format!("{iptables}-save"), &[]).unwrap_or_default();
     let saved = ["iptables", "ip6tables"].map(|iptables| (iptables, save(iptables)));
     binaries::run(COMMAND, &["--reload"])?;
     log("reloaded firewalld".into());
 
-    let mut outcome = Ok(());
+    // Direct rules are in iptables too, so they would be there twice if they came after its restore.
+    let mut outcome =
+        list_direct_rules().and_then(|present| change_runtime(direct_rules::commands_for(&present, &direct), log));
     for (iptables, saved) in saved {
         if has_flushed_iptables(&saved, &save(iptables)) {
             outcome = outcome.and(binaries::feed(&format!("{iptables}-restore"), &["-w"], &saved).map(drop));

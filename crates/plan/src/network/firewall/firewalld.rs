@@ -12,6 +12,8 @@ pub const POLICIES: [Policy; 2] = [
 /// Above zero, a policy comes after the rules of the zones, so that what the operator denies there stays denied.
 const PRIORITY: u16 = 30000;
 const RICH_RULE: &str = "rich-rule";
+/// An ipset can have more entries than one command takes, or adds before its timeout.
+const VALUES_AT_ONCE: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -79,7 +81,7 @@ fn parse_rich_rule(text: &str, chain: Chain) -> Option<Rule> {
 /// One setting of a zone or a policy: the name in `--add-NAME`, and its value unless it is a switch.
 type Setting = (&'static str, Option<String>);
 
-/// firewalld's runtime config, by the option that selects each zone or policy.
+/// firewalld's runtime config, by the option that selects each zone, policy or ipset.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Runtime(BTreeMap<String, BTreeSet<Setting>>);
 
@@ -94,6 +96,11 @@ impl Runtime {
             }
         }
         runtime
+    }
+
+    pub fn add_ipset<'a>(&mut self, name: &str, entries: impl Iterator<Item = &'a str>) {
+        let settings = entries.map(|entry| ("entry", Some(entry.to_owned())));
+        self.0.insert(format!("--ipset={name}"), settings.collect());
     }
 
     /// How many of [`POLICIES`] are loaded. Only a reload adds or removes one.
@@ -122,10 +129,10 @@ impl Runtime {
         changed
     }
 
-    /// The arguments of the `firewall-cmd` commands that make each zone and policy as `wanted` has it, additions first.
+    /// The arguments of the `firewall-cmd` commands that make each part as `wanted` has it, additions first.
     pub fn commands_for(&self, wanted: &Self) -> Vec<Vec<String>> {
         // One command takes any number of values, but only of one option.
-        let mut commands = BTreeMap::new();
+        let mut options: BTreeMap<_, Vec<String>> = BTreeMap::new();
         for (selector, present) in &self.0 {
             let Some(wanted) = wanted.0.get(selector) else { continue };
             let additions = wanted.difference(present).map(|setting| ("add", setting));
@@ -138,12 +145,23 @@ impl Runtime {
                     _ => verb,
                 };
                 let value = value.as_ref().map(|value| format!("={value}")).unwrap_or_default();
-                let command = commands.entry((verb, selector, *name)).or_insert_with(|| vec![selector.clone()]);
-                command.push(format!("--{verb}-{name}{value}"));
+                options.entry((verb, selector, *name)).or_default().push(format!("--{verb}-{name}{value}"));
             }
         }
-        commands.into_values().collect()
+        let mut commands = Vec::new();
+        for ((_, selector, _), values) in options {
+            for chunk in values.chunks(VALUES_AT_ONCE) {
+                commands.push([selector].into_iter().chain(chunk).cloned().collect());
+            }
+        }
+        commands
     }
+}
+
+/// The addresses and ranges in the output of `nft list set`.
+pub fn set_elements(listing: &str) -> impl Iterator<Item = &str> {
+    let list = listing.split_once("elements = {").and_then(|(_, rest)| rest.split('}').next()).unwrap_or_default();
+    list.split(',').filter(|element| !element.contains(" . ")).filter_map(|element| element.split_whitespace().next())
 }
 
 fn parse_settings(section: &str) -> BTreeSet<Setting> {
@@ -287,6 +305,16 @@ evenkeel-forward (active)
                 "--zone=public --remove-service=ssh",
             ]
         );
+    }
+
+    #[test]
+    fn the_entries_of_an_ipset_are_put_back() {
+        let listing = "set a {\n\telements = { 192.0.2.7, 192.0.2.8,\n\t\t192.0.2.9 timeout 1h expires 5m }\n}";
+        let mut before = Runtime::default();
+        before.add_ipset("a", set_elements(listing));
+        let mut after = Runtime::default();
+        after.add_ipset("a", "192.0.2.8".lines());
+        assert_eq!(after.commands_for(&before), [["--ipset=a", "--add-entry=192.0.2.7", "--add-entry=192.0.2.9"]]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! An accept in our own nftables table cannot overrule another table's drop, so the rules go into the firewall's own
 //! config. There they also outlast a reload or a reboot while no agent runs.
 
+pub mod direct_rules;
 pub mod firewalld;
 pub mod ufw;
 
