@@ -16,6 +16,10 @@ use crate::{
     error::{Cannot, Error, Result},
 };
 
+/// Ends the name of an empty object, which says that the backup of that name was never read back. It is in the bucket,
+/// so that it counts on every host.
+const UNCHECKED: &str = ".unchecked";
+
 pub enum BackupStore {
     Directory(PathBuf),
     S3(Box<Bucket>, S3Url),
@@ -32,18 +36,23 @@ impl BackupStore {
         Ok(Self::S3(Bucket::configured(settings)?.into(), settings.url.parse().map_err(Error::failed)?))
     }
 
-    /// The oldest first.
-    pub fn list(&self) -> Result<Vec<Kept>> {
-        let found = match self {
-            Self::Directory(directory) => files_in(directory)?,
+    fn files(&self) -> Result<Vec<(String, u64)>> {
+        match self {
+            Self::Directory(directory) => files_in(directory),
             Self::S3(bucket, url) => {
-                bucket.list(&url.join("").key)?.into_iter().map(|object| (object.name, object.size)).collect()
+                Ok(bucket.list(&url.join("").key)?.into_iter().map(|object| (object.name, object.size)).collect())
             }
-        };
-        let kept = found.into_iter().filter_map(|(name, size)| Some(Kept { name: Name::parse(&name)?, size }));
-        let mut kept: Vec<_> = kept.collect();
-        kept.sort();
-        Ok(kept)
+        }
+    }
+
+    /// The oldest first, without those that are [`Self::unchecked`].
+    pub fn list(&self) -> Result<Vec<Kept>> {
+        Ok(kept_in(&self.files()?))
+    }
+
+    /// The uploads that [`Self::discard`] could not remove.
+    pub fn unchecked(&self) -> Result<Vec<Name>> {
+        Ok(unchecked_in(&self.files()?))
     }
 
     pub fn names(&self) -> Result<Vec<Name>> {
@@ -60,9 +69,21 @@ impl BackupStore {
 
     /// Applies the retention. Call only once `verified` is here and has been read back.
     pub fn prune(&self, verified: &Name, keep: u32) -> Result<()> {
+        let files = self.files()?;
+        let names: Vec<Name> = kept_in(&files).into_iter().map(|kept| kept.name).collect();
+        let surplus = backups::surplus(&names, verified, keep).into_iter().map(|name| self.remove(&name.to_string()));
+        // The marker goes last.
+        let remove_unchecked = |name: Name| -> Result<()> {
+            let backup = name.to_string();
+            if files.iter().any(|(file, _)| *file == backup) {
+                self.remove(&backup)?;
+            }
+            self.remove(&format!("{backup}{UNCHECKED}"))
+        };
+        let unchecked = unchecked_in(&files).into_iter().filter(|name| name.has_maker_of(verified));
         let mut outcome = Ok(());
-        for name in backups::surplus(&self.names()?, verified, keep) {
-            match self.remove(name) {
+        for removed in surplus.chain(unchecked.map(remove_unchecked)) {
+            match removed {
                 Err(error) if error.is_transient() => return Err(error),
                 // One that the bucket has locked must not keep the later ones there.
                 removed => outcome = outcome.and(removed),
@@ -71,10 +92,22 @@ impl BackupStore {
         outcome
     }
 
-    pub fn remove(&self, name: &Name) -> Result<()> {
+    /// Removes an upload that was not read back. If the bucket has locked it, it is marked so that it does not count.
+    pub fn discard(&self, name: &Name) -> Result<()> {
+        match (self.remove(&name.to_string()), self) {
+            (Err(error), Self::S3(bucket, url)) if !error.is_transient() => {
+                let marker = url.join(&format!("{name}{UNCHECKED}"));
+                bucket.upload(&marker.key).finish()?;
+                Ok(())
+            }
+            (removed, _) => removed,
+        }
+    }
+
+    fn remove(&self, file: &str) -> Result<()> {
         match self {
-            Self::Directory(directory) => remove(&directory.join(name.to_string())),
-            Self::S3(bucket, url) => Ok(bucket.delete(&url.join(&name.to_string()).key)?),
+            Self::Directory(directory) => remove(&directory.join(file)),
+            Self::S3(bucket, url) => Ok(bucket.delete(&url.join(file).key)?),
         }
     }
 
@@ -89,6 +122,18 @@ impl BackupStore {
         }
         Ok(())
     }
+}
+
+fn kept_in(files: &[(String, u64)]) -> Vec<Kept> {
+    let unchecked = unchecked_in(files);
+    let all = files.iter().filter_map(|(file, size)| Some(Kept { name: Name::parse(file)?, size: *size }));
+    let mut kept: Vec<Kept> = all.filter(|kept| !unchecked.contains(&kept.name)).collect();
+    kept.sort();
+    kept
+}
+
+fn unchecked_in(files: &[(String, u64)]) -> Vec<Name> {
+    files.iter().filter_map(|(file, _)| Name::parse(file.strip_suffix(UNCHECKED)?)).collect()
 }
 
 fn files_in(directory: &Path) -> Result<Vec<(String, u64)>> {

@@ -1,9 +1,13 @@
 //! What Amazon's S3 demands or refuses, and the server of the end-to-end tests does not.
 
 use std::{
+    collections::BTreeSet,
     io::{self, BufRead, BufReader, Read, Write},
     net::TcpListener,
-    sync::mpsc::{Receiver, channel},
+    sync::{
+        Arc, Mutex,
+        mpsc::{Receiver, channel},
+    },
     thread,
 };
 
@@ -78,23 +82,62 @@ fn an_expired_token_is_named_and_not_shown() {
     assert!(error.to_string().contains("ExpiredToken") && !error.to_string().contains("token"), "{error}");
 }
 
+/// The keys in a bucket, and those that it refuses to delete.
+struct Objects {
+    all: BTreeSet<String>,
+    locked: BTreeSet<String>,
+}
+
+/// A bucket with a backup of each of four days, of which it has locked this one.
+fn bucket_with_locked(index: usize) -> (BackupStore, [Name; 4], Arc<Mutex<Objects>>, Receiver<String>) {
+    let names = [1, 2, 3, 4].map(|day| Name::new(day * 86_400, "n1", "aaaaaaaa", "bbbbbbbb"));
+    let all = names.iter().map(Name::to_string).collect();
+    let objects = Arc::new(Mutex::new(Objects { all, locked: [names[index].to_string()].into() }));
+    let shared = objects.clone();
+    let (settings, heads) = serve(move |request| {
+        let mut objects = shared.lock().unwrap();
+        let key = request.split([' ', '?']).nth(1).unwrap().trim_start_matches("/locked/");
+        if request.starts_with("GET") {
+            let entry = |key: &String| format!("<Contents><Key>{key}</Key><Size>1</Size></Contents>");
+            let entries = Vec::from_iter(objects.all.iter().map(entry)).concat();
+            let page = format!("<IsTruncated>false</IsTruncated>{entries}");
+            return (200, format!("<ListBucketResult {XMLNS}>{page}</ListBucketResult>"));
+        }
+        if request.starts_with("PUT") {
+            objects.all.insert(key.into());
+        } else if objects.locked.contains(key) {
+            return refusal(403, "AccessDenied");
+        } else {
+            objects.all.remove(key);
+        }
+        (200, String::new())
+    });
+    (BackupStore::configured(&settings).unwrap(), names, objects, heads)
+}
+
 #[test]
 fn a_locked_backup_does_not_keep_the_later_ones_from_being_pruned() {
-    let names = [1, 2, 3].map(|day| Name::new(day * 86_400, "n1", "aaaaaaaa", "bbbbbbbb"));
-    let entry = |name: &Name| {
-        let rest = "<ETag>tag</ETag><Size>1</Size><LastModified>2027-01-01T00:00:00Z</LastModified>";
-        format!("<Contents><Key>{name}</Key>{rest}</Contents>")
-    };
-    let entries = names.each_ref().map(entry).concat();
-    let listing = format!("<ListBucketResult {XMLNS}><IsTruncated>false</IsTruncated>{entries}</ListBucketResult>");
-    let locked = names[0].to_string();
-    let (settings, heads) = serve(move |request| match request {
-        _ if request.starts_with("GET") => (200, listing.clone()),
-        _ if request.contains(&locked) => refusal(403, "AccessDenied"),
-        _ => (200, String::new()),
-    });
-    let error = BackupStore::configured(&settings).unwrap().prune(&names[2], 1).unwrap_err();
-    assert_eq!(error.to_string(), format!("S3 answered 403 AccessDenied for s3://locked/{}", names[0]));
-    let deletions: Vec<_> = heads.try_iter().filter(|head| head.starts_with("DELETE")).collect();
-    assert!(matches!(&deletions[..], [_, second] if second.contains(&names[1].to_string())), "{deletions:#?}");
+    let (store, [first, _, _, newest], _objects, _heads) = bucket_with_locked(0);
+    let error = store.prune(&newest, 1).unwrap_err();
+    assert_eq!(error.to_string(), format!("S3 answered 403 AccessDenied for s3://locked/{first}"));
+    assert_eq!(store.names().unwrap(), [first, newest]);
+}
+
+#[test]
+fn an_unchecked_upload_that_is_locked_never_counts_and_goes_once_it_can() {
+    let (store, [first, second, suspect, newest], objects, _heads) = bucket_with_locked(2);
+    store.discard(&first).unwrap();
+    store.discard(&suspect).unwrap();
+    assert_eq!(store.unchecked().unwrap(), std::slice::from_ref(&suspect));
+
+    // If it counted, it would take the place of `second`.
+    let error = store.prune(&newest, 2).unwrap_err();
+    assert!(error.to_string().ends_with(&suspect.to_string()), "{error}");
+    let good = [second, newest.clone()];
+    assert_eq!(store.names().unwrap(), good);
+
+    objects.lock().unwrap().locked.clear();
+    store.prune(&newest, 2).unwrap();
+    let left = objects.lock().unwrap().all.clone();
+    assert_eq!(left, BTreeSet::from(good.map(|name| name.to_string())));
 }

@@ -140,25 +140,22 @@ impl Round {
         let unchecked = self.layout.node_directory().join("upload.unchecked");
         let suspect = files::read_if_present(&unchecked)?.and_then(|text| Name::parse(str::from_utf8(&text).ok()?));
         let found = backup_store.names()?;
-        let mut warning = None;
         match suspect.filter(|suspect| found.contains(suspect)) {
-            Some(suspect) => match backup_store.remove(&suspect) {
-                // A bucket that has locked it must still get the later backups.
-                Err(error) if !error.is_transient() && suspect != name => {
-                    warning = Some(format!("an upload that was not checked stays in S3: {error}"));
-                }
-                removed => removed.context("an upload that was not checked cannot be removed")?,
-            },
+            Some(suspect) => {
+                backup_store.discard(&suspect).context("an upload that was not checked cannot be removed")?
+            }
             None if found.contains(&name) => return Ok(None),
             None => {}
         }
+        let is_locked = backup_store.unchecked()?.contains(&name);
+        ensure!(!is_locked, "its upload was not checked, and the bucket keeps it; the next backup will be sent");
         files::ensure_file(&unchecked, name.to_string().as_bytes(), 0o600)?;
         let url = s3.url.parse::<S3Url>().map_err(anyhow::Error::msg)?.join(&name.to_string());
         let path = self.directory().join(saved.to_string());
         evenkeel_backup::upload_file(&Bucket::configured(s3)?, &url, &recipients, &path)?;
         files::remove_file(&unchecked)?;
         info!("sent the backup to {url}");
-        Ok(warning.or(prune(&backup_store, &name, s3.keep.unwrap_or(self.input.settings.keep))))
+        Ok(prune(&backup_store, &name, s3.keep.unwrap_or(self.input.settings.keep)))
     }
 }
 
