@@ -114,7 +114,7 @@ impl Restore {
         let is_lost = |digest| !self.backup.content.contains_key(&digest) && !store.has_content(digest);
         let addons = node.generations.desired.config.cluster.addons.iter();
         let lost = addons.filter(|(_, addon)| addon.stored_content().is_some_and(is_lost));
-        let fix = "The node is not healthy until you run `evenkeel apply` with its files.";
+        let fix = "The node is not healthy until you run `evenkeel up -c FILE` with its files.";
         lost.map(|(name, _)| format!("The backup lacks the content of the add-on {name}. {fix}")).collect()
     }
 

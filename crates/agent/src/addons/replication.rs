@@ -153,7 +153,7 @@ impl Reconciler for RequiredContent {
             }
             let fetched = self.replicator.fetch(digest).await;
             if !fetched.with_context(|| format!("cannot fetch the content of the add-on {name}"))? {
-                let fix = "start the other controllers, or run `evenkeel apply` with the add-on's files";
+                let fix = "start the other controllers, or run `evenkeel up -c FILE` with the add-on's files";
                 return Err(
                     anyhow::anyhow!("no controller that answers has the content of the add-on {name}; {fix}").into()
                 );

@@ -206,7 +206,8 @@ impl ChangePlanner {
         if let (Some(old), Some(new)) = (self.basis.api_server(), target.assets.version_of(Binary::KubeApiserver))
             && !old.same_minor(new)
         {
-            preview.add_removed_apis(&self.requested_apis()?, &self.with_manifests(&target.config.cluster), new);
+            let cluster = self.content_sources().with_manifests(&target.config.cluster);
+            preview.add_removed_apis(&self.requested_apis()?, &cluster, new);
         }
         Ok(Change { target, preview })
     }

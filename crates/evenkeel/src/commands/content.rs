@@ -51,6 +51,17 @@ impl Sources<'_> {
         Some(addon.with_content(self.given.get(&digest).cloned().or_else(from_store)?))
     }
 
+    /// The same config, with the objects of its stored manifests in it.
+    pub fn with_manifests(&self, cluster: &Cluster) -> Cluster {
+        let mut cluster = cluster.clone();
+        for addon in cluster.addons.values_mut().filter(|addon| addon.has_manifests()) {
+            if let Some(complete) = self.complete(addon) {
+                *addon = complete;
+            }
+        }
+        cluster
+    }
+
     /// What goes from the add-ons whose content is stored. A plan's summary has that of the others.
     pub fn removals(&self, old: &Cluster, new: &Cluster) -> Vec<String> {
         let mut removed = Vec::new();
@@ -151,19 +162,8 @@ impl ChangePlanner {
         Ok(file)
     }
 
-    fn content_sources(&self) -> Sources<'_> {
+    pub fn content_sources(&self) -> Sources<'_> {
         Sources { given: &self.content, layout: &self.cluster.layout }
-    }
-
-    /// The same config, with the objects of its stored manifests in it.
-    pub fn with_manifests(&self, cluster: &Cluster) -> Cluster {
-        let mut cluster = cluster.clone();
-        for addon in cluster.addons.values_mut().filter(|addon| addon.has_manifests()) {
-            if let Some(complete) = self.content_sources().complete(addon) {
-                *addon = complete;
-            }
-        }
-        cluster
     }
 
     /// See [`Sources::removals`].
@@ -210,5 +210,50 @@ async fn ask_to_fetch(node: &NodeState, address: SocketAddr, digests: &BTreeSet<
         Ok(()) => Ok(Replica::Stored),
         Err(error) if error.code() == Some(Code::NotFound) => Ok(Replica::TooOld),
         Err(error) => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use evenkeel_api::rollout::messages::{DeprecatedApi, RequestedApis};
+    use evenkeel_config::Version;
+    use evenkeel_plan::rollout::proposal::Preview;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_upgrade_names_the_add_on_whose_stored_manifests_use_a_removed_api() {
+        let directory = tempfile::tempdir().unwrap();
+        let layout = Layout { state: directory.path().into(), etcd: Default::default() };
+        let object = json!({"apiVersion": "a.io/v1beta1", "kind": "Widget", "metadata": {"name": "one"}});
+        let gzip = Packed::of_objects(&[object]).unwrap().compressed().unwrap();
+        let digest = evenkeel_pki::sha256(&gzip);
+        let addon = Addon { packed_manifests: Some(Packed::stored(digest)), ..Addon::default() };
+        let cluster = Cluster { addons: [("large".into(), addon)].into(), ..Cluster::default() };
+        let removed_in = Version::new(1, 37, 0);
+        let api = DeprecatedApi { api_version: "a.io/v1beta1".into(), resource: "widgets".into(), removed_in };
+        let requested = RequestedApis::from([("n1".into(), Ok(BTreeSet::from([api])))]);
+        let given = StoredContent::new();
+        let sources = Sources { given: &given, layout: &layout };
+        let report = || {
+            let mut preview = Preview {
+                from: 1,
+                config: Vec::new(),
+                binaries: Vec::new(),
+                phases: Vec::new(),
+                nodes: Default::default(),
+                unasked: Vec::new(),
+                unjoined: Vec::new(),
+                warnings: Vec::new(),
+                summary: Default::default(),
+            };
+            preview.add_removed_apis(&requested, &sources.with_manifests(&cluster), removed_in);
+            preview.summary.removed.concat()
+        };
+        // Lost content must not hide the API itself.
+        assert!(report().ends_with("(requested on n1)"), "{}", report());
+        sources.store().add_content(digest, &gzip).unwrap();
+        assert!(report().ends_with("(requested on n1; in the add-on large)"), "{}", report());
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     caller::Caller,
     charts::head,
     cluster::Cluster,
-    harness::{Node, expect},
+    harness::{BUNDLE, Node, await_output, expect},
     rolling::finish_rollout,
     wait::{eventually, require},
 };
@@ -180,6 +180,33 @@ pub fn the_restored_host_has_the_content_until_it_is_reset(cluster: &Cluster) {
     node.sh(&format!(
         "evenkeel reset --yes --keep-assets; test ! -e {DIRECTORY}; test -d /var/lib/evenkeel/assets/sha256"
     ));
+}
+
+#[test]
+#[ignore = "a long variation: a backup and a restore without the content"]
+fn lost_content_stops_no_backup_or_restore_and_comes_back_from_its_files() {
+    let node = Node::boot(Init::Plain);
+    let config = json!({"addons": large()}).to_string();
+    let noise = write_manifests(&node, 3);
+    node.up(&config);
+    let digests = stored(&node);
+    assert_eq!(digests.len(), 1);
+    let reports_the_loss = "(evenkeel status --local -o json || true) | grep 'has the content of the add-on large'";
+    node.sh(&format!("rm {DIRECTORY}/*"));
+    node.until(reports_the_loss);
+    node.kubectl("create configmap kept");
+    node.kubectl("delete configmap large-1");
+    node.sh("evenkeel etcd snapshot save cluster.backup; evenkeel reset --yes --keep-assets");
+
+    // It waits for a healthy node, which there cannot be yet.
+    let restore = node.start(&format!("evenkeel etcd restore cluster.backup --yes --bundle {BUNDLE}"));
+    await_output(&restore, "The backup lacks the content of the add-on large");
+    node.recovers(reports_the_loss);
+    node.recovers("evenkeel kubectl get configmap kept");
+    drop(restore);
+    node.up(&config);
+    assert_eq!(stored(&node), digests);
+    await_noise(&node, &noise);
 }
 
 /// In KiB.
