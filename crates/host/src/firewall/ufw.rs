@@ -1,17 +1,26 @@
-//! Reads ufw's files, and changes them only through its command.
+//! Reads ufw's files, and has its command make each change.
 
-use std::path::Path;
+use std::{
+    fs::{self, File},
+    os::unix::fs::{MetadataExt, symlink},
+    path::Path,
+};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, ensure};
 use evenkeel_plan::network::firewall::{
     DesiredRules,
     ufw::{self, Change, UserRules},
 };
+use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::Log;
-use crate::{binaries, files, procfs};
+use crate::{binaries, facts, files, mounts, procfs};
 
 const USER_RULES: &str = "/etc/ufw/user.rules";
+/// Every ufw command holds it while it writes.
+const LOCK: &str = "/run/ufw.lock";
+/// It exists only while we hold the lock. A host that is no node yet has no directory of ours.
+const SCRATCH: &str = "/run/evenkeel-ufw";
 
 /// A package that is removed but not purged leaves its files behind.
 fn is_installed() -> bool {
@@ -38,28 +47,66 @@ pub(super) fn changes(desired: &DesiredRules) -> Result<Vec<Change>> {
 
 /// Returns whether ufw is enabled.
 pub(super) fn ensure(desired: &DesiredRules, log: Log) -> Result<bool> {
-    let is_enabled = is_enabled();
-    let needed = if is_enabled || desired.is_empty() { changes(desired)? } else { Vec::new() };
-    if needed.is_empty() {
-        return Ok(is_enabled);
-    }
-    for change in needed {
-        run(&change.arguments())?;
+    while (is_enabled() || desired.is_empty()) && !changes(desired)?.is_empty() {
+        let lock = File::create(LOCK).with_context(|| format!("cannot open {LOCK}"))?;
+        fcntl_lock(&lock, FlockOperation::LockExclusive).with_context(|| format!("cannot lock {LOCK}"))?;
+        // What was read without the lock may have been half written.
+        let Some(change) = changes(desired)?.first().copied() else { break };
+        let applied = apply(&change.arguments());
+        let _ = fs::remove_dir_all(SCRATCH);
+        applied?;
         log(match change {
             Change::Add(rule) => format!("opened {rule} in ufw"),
             Change::Delete(rule) => format!("closed {rule} in ufw"),
         });
     }
-    // ufw also exits with 0 when it has skipped a rule.
-    if let Some(change) = changes(desired)?.first() {
-        bail!("`ufw {}` has not changed {USER_RULES}", change.arguments());
-    }
-    Ok(is_enabled)
+    Ok(is_enabled())
 }
 
-fn run(arguments: &str) -> Result<()> {
-    let Err(error) = binaries::run("ufw", &Vec::from_iter(arguments.split(' '))) else { return Ok(()) };
-    // While its unit is stopped, an enabled ufw stores the rule and then fails to load it.
-    let is_stopped = binaries::run("ufw", &["status"]).is_ok_and(|status| status.contains("Status: inactive"));
-    if is_stopped { Ok(()) } else { Err(error) }
+/// Has ufw change the running firewall and a copy of its rules, which then replaces the real file.
+///
+/// ufw reads that file before it takes its lock, and rewrites it in place. So of two commands at once, one can read
+/// it while it is empty, and then store that: all of the operator's rules would be lost.
+fn apply(arguments: &str) -> Result<()> {
+    copy_config().with_context(|| format!("cannot copy ufw's config to {SCRATCH}"))?;
+    if let Err(error) = run_on_copy(arguments) {
+        // While its unit is stopped, an enabled ufw stores the rule and then fails to load it.
+        if !run_on_copy("status").is_ok_and(|status| status.contains("Status: inactive")) {
+            return Err(error);
+        }
+    }
+    let changed = fs::read(format!("{SCRATCH}{USER_RULES}")).context("cannot read the changed rules")?;
+    let real = mounts::resolve(Path::new(USER_RULES));
+    let mode = real.metadata().with_context(|| format!("cannot read {USER_RULES}"))?.mode() & 0o777;
+    // ufw also exits with 0 when it has skipped a rule.
+    let has_changed = files::ensure_file(&real, &changed, mode)? == files::Change::Content;
+    ensure!(has_changed, "`ufw {arguments}` has changed nothing");
+    Ok(())
+}
+
+fn run_on_copy(arguments: &str) -> Result<String> {
+    let command = format!("--rootdir=/ --datadir={SCRATCH} {arguments}");
+    binaries::run("ufw", &Vec::from_iter(command.split(' ')))
+}
+
+/// What ufw only reads is linked.
+fn copy_config() -> Result<()> {
+    let scratch = Path::new(SCRATCH);
+    files::absent_as_none(fs::remove_dir_all(scratch))?;
+    files::ensure_dir(scratch, 0o700)?;
+    // The last two are where distributions have it keep its own lock.
+    for directory in ["etc/ufw", "lib/ufw", "usr/lib/ufw"] {
+        fs::create_dir_all(scratch.join(directory))?;
+    }
+    symlink("/etc/default", scratch.join("etc/default"))?;
+    for name in facts::names_in(Path::new("/etc/ufw")) {
+        let real = Path::new("/etc/ufw").join(&name);
+        let copy = scratch.join("etc/ufw").join(&name);
+        if name == "user.rules" || name == "user6.rules" {
+            fs::copy(real, copy)?;
+        } else {
+            symlink(real, copy)?;
+        }
+    }
+    Ok(())
 }
