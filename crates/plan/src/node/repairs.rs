@@ -17,10 +17,19 @@ pub enum Repair {
     Asset,
     /// One of an add-on's objects.
     Addon,
+    /// nftables rules: ours, kube-proxy's or those of host ports.
+    Rules,
+    /// A link, an address or a route of the pod network, or a pod's attachment to it.
+    Network,
+    /// What containerd keeps: its database, an image or a layer.
+    Runtime,
+    /// A file in which the kubelet or a CNI plugin keeps its state.
+    Checkpoint,
 }
 
 impl Repair {
-    pub const ALL: [Self; 4] = [Self::File, Self::Mode, Self::Asset, Self::Addon];
+    pub const ALL: [Self; 8] =
+        [Self::File, Self::Mode, Self::Asset, Self::Addon, Self::Rules, Self::Network, Self::Runtime, Self::Checkpoint];
 }
 
 evenkeel_api::shown_in_lower_case!(Repair);
