@@ -75,9 +75,11 @@ fn examine(source: &Path, target: &Path, ours: Option<&BTreeSet<Sha256>>) -> Res
         return Ok(Found::Current);
     }
     // Add-ons such as Calico write their own builds over ours. Those are kept, but a truncated or non-ELF file is
-    // replaced.
+    // replaced, and so is one of exactly our length.
     let content = fs::read(target).with_context(|| unreadable(target))?;
-    let damaged = !content.starts_with(b"\x7fELF") || fs::read(source).is_ok_and(|whole| whole.starts_with(&content));
+    let damaged = !content.starts_with(b"\x7fELF")
+        || found.len() == wanted.len()
+        || fs::read(source).is_ok_and(|whole| whole.starts_with(&content));
     Ok(if damaged || ours.contains(&digest(&content)) { Found::Needed } else { Found::Foreign })
 }
 
@@ -114,10 +116,12 @@ mod tests {
         for (content, verdict) in [
             ("\x7fELF one", Found::Needed),
             ("\x7fELF ver", Found::Needed),
+            ("\x7fELF v\0\0sion two", Found::Needed),
             ("", Found::Needed),
             ("\x7fELF calico", Found::Foreign),
         ] {
             fs::write(&target, content).unwrap();
+            File::open(&target).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
             assert_eq!(examine(&source, &target, Some(&ours)).unwrap(), verdict, "{content:?}");
         }
     }

@@ -36,10 +36,16 @@ pub fn absent_as_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 /// Gives the file this content and mode, and touches nothing that is already right.
 pub fn ensure_file(path: &Path, content: &[u8], mode: u32) -> Result<Change> {
+    ensure_file_with(path, content, mode, || ())
+}
+
+/// As [`ensure_file`], and calls `before_write` if the content differs.
+pub fn ensure_file_with(path: &Path, content: &[u8], mode: u32, before_write: impl FnOnce()) -> Result<Change> {
     let is_file = fs::symlink_metadata(path).is_ok_and(|found| found.is_file());
     if is_file && fs::read(path).is_ok_and(|found| found == content) {
         return ensure_mode(path, mode);
     }
+    before_write();
     // One long write is cached in folios of up to 2 MiB, and a binary that runs from those keeps each one resident.
     replace(path, mode, |file| content.chunks(32 << 10).try_for_each(|part| file.write_all(part)))?;
     Ok(Change::Content)

@@ -1,6 +1,8 @@
 //! The machine: files, processes, mounts, links and facts. What a node should be is decided in `plan`.
 
+pub mod attachments;
 pub mod binaries;
+pub mod bridge;
 pub mod cgroups;
 pub mod child;
 pub mod claims;
@@ -10,7 +12,7 @@ pub mod facts;
 pub mod files;
 pub mod firewall;
 pub mod helm;
-pub mod host_ports;
+pub mod kube_proxy;
 pub mod logs;
 pub mod managed_files;
 pub mod memory;
@@ -24,6 +26,7 @@ pub mod procfs;
 pub mod reset;
 pub mod selinux;
 pub mod service;
+pub mod set_aside;
 pub mod sockets;
 pub mod state;
 pub mod stored_format;

@@ -1,50 +1,89 @@
 //! Keeps the host's side of the pod network in place.
 
+use std::net::Ipv4Addr;
+
 use anyhow::Result;
 use evenkeel_api::layout::NFT_TABLE;
-use evenkeel_plan::network::{
-    BRIDGE_FILTERING, DesiredNetwork, FORWARDING, LOOPBACK_ROUTING, open_chain, open_legacy_chain, replace_table,
-    ruleset,
+use evenkeel_plan::{
+    network::{
+        BRIDGE_FILTERING, DesiredNetwork, FORWARDING, LOOPBACK_ROUTING, open_chain, open_legacy_chain, replace_table,
+        ruleset,
+    },
+    node::repairs::Repair,
 };
 use ipnet::Ipv4Net;
 
-use crate::{binaries, firewall::ufw, host_ports::HostPorts, netlink, overlay, procfs};
+use crate::{attachments::Attachments, binaries, bridge::Bridge, firewall::ufw, netlink, overlay, procfs};
+
+/// Hears of each change, and of its kind if it is a repair.
+pub type Log = dyn Fn(Option<Repair>, String);
+
+/// What may have been changed since the last check, by the kernel's events.
+#[derive(Clone, Copy)]
+pub struct Changed {
+    pub rules: bool,
+    pub links: bool,
+}
 
 #[derive(Debug, Default)]
 pub struct PodNetwork {
-    pub host_ports: HostPorts,
+    pub attachments: Attachments,
+    bridge: Bridge,
     tried_module: bool,
+    /// What was last in place.
+    ensured: Option<DesiredNetwork>,
     /// The ruleset's generation when it was last found right, and for which table.
     checked: Option<(u32, Option<String>)>,
-    /// The table that we last wrote, and how this host's `nft` lists it.
+    /// The table that was last in place, and how this host's `nft` lists it.
     written: Option<(String, String)>,
 }
 
 impl PodNetwork {
-    /// Repairs whatever differs, and says what that was. While the ruleset is unchanged it does not run `nft`.
-    pub fn ensure(&mut self, wanted: &DesiredNetwork) -> Result<Vec<String>> {
-        let mut changes = self.ensure_sysctls()?;
-        if let (None, Some(device)) = (wanted.routed_range(), overlay::recorded_device()) {
-            changes.push(format!("removed {device}, because the pod network has another provider"));
-            overlay::remove(&[device], &[wanted.pod_cidr])?;
+    /// Repairs whatever differs. While nothing but kube-proxy changes the ruleset, it does not run `nft`.
+    pub fn ensure(&mut self, wanted: &DesiredNetwork, address: Ipv4Addr, changed: Changed, log: &Log) -> Result<()> {
+        let live = self.attachments.current();
+        let table = wanted.table(&live.ports);
+        let loopback_routing = if live.ports.is_empty() { "0" } else { "1" };
+        let pods = if wanted.routed_range().is_some() { live.links.clone() } else { Vec::new() };
+        // To a new agent, running pods show that it is not the first to set up the network since the host booted.
+        let was_in_place = self.ensured.map_or(!pods.is_empty(), |ensured| ensured == *wanted);
+        let repair = |kind| was_in_place.then_some(kind);
+
+        for change in self.ensure_sysctls()? {
+            log(repair(Repair::Network), change);
         }
-        let host_ports = self.host_ports.current();
-        let table = wanted.table(host_ports);
-        let loopback_routing = if host_ports.is_empty() { "0" } else { "1" };
-        // Read first, so that a change during the check is seen by the next.
-        let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
-        if now.is_none() || now != self.checked {
-            let chains = binaries::run("nft", &["list", "chains"])?;
-            changes.extend(self.ensure_table(table, &chains)?);
-            changes.extend(open_forward_chains(&chains, wanted.routed_range())?);
-            self.checked = now;
+        if wanted.routed_range().is_none()
+            && let Some(device) = overlay::recorded_device()
+        {
+            overlay::remove(std::slice::from_ref(&device), &[wanted.pod_cidr])?;
+            log(None, format!("removed {device}, because the pod network has another provider"));
+        }
+        // Its failure must not keep the rules from being right.
+        let bridge = self.bridge.ensure(wanted, address, &pods, changed.links, &|it| log(Some(Repair::Network), it));
+
+        let mut opened = Vec::new();
+        if changed.rules || self.checked.as_ref().is_none_or(|(_, checked)| *checked != table) {
+            // Read first, so that a change during the check is seen by the next.
+            let now = netlink::ruleset_generation().map(|generation| (generation, table.clone()));
+            if now.is_none() || now != self.checked {
+                let chains = binaries::run("nft", &["list", "chains"])?;
+                self.ensure_table(table, &chains, was_in_place, log)?;
+                opened = open_forward_chains(&chains, wanted.routed_range())?;
+                self.checked = now;
+            }
         }
         // Only now, because the table is what keeps pods from the host's loopback.
-        if wanted.routed_range().is_some() {
-            changes.extend(switch(LOOPBACK_ROUTING, loopback_routing)?);
+        if wanted.routed_range().is_some()
+            && let Some(change) = switch(LOOPBACK_ROUTING, loopback_routing)?
+        {
+            log(None, change);
         }
-        changes.extend(open_legacy_forward_chain(wanted.routed_range())?);
-        Ok(changes)
+        opened.extend(open_legacy_forward_chain(wanted.routed_range())?);
+        for change in opened {
+            log(repair(Repair::Rules), change);
+        }
+        self.ensured = Some(*wanted);
+        bridge
     }
 
     fn ensure_sysctls(&mut self) -> Result<Vec<String>> {
@@ -62,7 +101,7 @@ impl PodNetwork {
         Ok(changes)
     }
 
-    fn ensure_table(&mut self, wanted: Option<String>, chains: &str) -> Result<Option<String>> {
+    fn ensure_table(&mut self, wanted: Option<String>, chains: &str, was_in_place: bool, log: &Log) -> Result<()> {
         let name = format!("ip {NFT_TABLE}");
         let list = || binaries::run("nft", &["list", "table", "ip", NFT_TABLE]);
         let found = ruleset::tables(chains).any(|table| table == name).then(list).transpose()?;
@@ -71,18 +110,30 @@ impl PodNetwork {
             .as_ref()
             .is_some_and(|(written, listed)| wanted.as_ref() == Some(written) && found.as_ref() == Some(listed));
         if found == wanted || is_as_written {
-            return Ok(None);
+            self.written = wanted.zip(found);
+            return Ok(());
         }
         if wanted.is_none() {
             switch(LOOPBACK_ROUTING, "0")?;
         }
         apply(&[replace_table(wanted.as_deref())])?;
-        let Some(wanted) = wanted else { return Ok(Some(format!("removed the nftables table {name}"))) };
+        let earlier = self.written.take();
+        let Some(wanted) = wanted else {
+            log(None, format!("removed the nftables table {name}"));
+            return Ok(());
+        };
         // Another version of `nft` may word the same rules differently, which is no change.
         let listed = list()?;
-        let changed = found.as_ref() != Some(&listed);
+        // A new agent cannot tell a changed table from one that an older evenkeel wrote.
+        let is_damaged = earlier.map_or(found.is_none(), |(_, listed)| found.as_ref() != Some(&listed));
+        if was_in_place && is_damaged {
+            let damage = if found.is_some() { "changed" } else { "deleted" };
+            log(Some(Repair::Rules), format!("wrote the nftables table {name} again, because it was {damage}"));
+        } else if found.as_ref() != Some(&listed) {
+            log(None, format!("wrote the nftables table {name}"));
+        }
         self.written = Some((wanted, listed));
-        Ok(changed.then(|| format!("wrote the nftables table {name}")))
+        Ok(())
     }
 }
 

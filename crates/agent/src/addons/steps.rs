@@ -396,8 +396,7 @@ impl<'a> Steps<'a> {
             } else {
                 self.api.apply(object, content, field_manager(entry), false).await?;
             }
-            info!("repaired {object} of the add-on {}", self.name);
-            repairs::count(Repair::Addon);
+            repairs::report(Repair::Addon, format!("repaired {object} of the add-on {}", self.name));
         }
         Ok(())
     }

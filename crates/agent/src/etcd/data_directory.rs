@@ -14,9 +14,9 @@ use evenkeel_api::{
 };
 use evenkeel_config::Component;
 use evenkeel_host::{facts::names_in, files, tree};
-use evenkeel_plan::etcd::{
-    data_directory::{self, ObservedDataDirectory, Preparation},
-    set_aside,
+use evenkeel_plan::{
+    etcd::data_directory::{self, ObservedDataDirectory, Preparation},
+    host::set_aside,
 };
 use tracing::info;
 
@@ -68,8 +68,7 @@ pub fn archive(layout: &Layout, member: Component, keep: u32) -> Result<Option<P
     }
     let copies = directory.join(SET_ASIDE);
     files::ensure_dir(&copies, 0o700)?;
-    let time = humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
-    let place = copies.join(set_aside::next_name(&names_in(&copies), &time));
+    let place = copies.join(set_aside::next_name(&names_in(&copies), SystemTime::now()));
     rename(&directory.join(MEMBER), &place)?;
     info!("set the data of {member} aside, in {}", place.display());
     let names = names_in(&copies);

@@ -8,22 +8,15 @@ use std::{
 
 use evenkeel_config::Component;
 use evenkeel_plan::etcd::health::RepairEvent;
-use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
-    jiff::Timestamp,
-};
-use kube::{Api, api::PostParams};
-use tokio::{sync::watch, time::timeout};
+use tokio::sync::watch;
 
 use super::health::WatchedMembers;
 use crate::{
     clients::SharedClients,
+    kubernetes::events::{Delivery, NodeEvents},
     runtime::reconciler::{Fault, Reconciler, Report},
     unix_time,
 };
-
-const ANSWERS_WITHIN: Duration = Duration::from_secs(15);
 
 /// The Events that have yet to be sent, by their keys.
 #[derive(Clone, Default)]
@@ -84,48 +77,21 @@ impl Reconciler for Events {
         let watched = self.watched.borrow().clone();
         let (Some(watched), Ok(clients)) = (watched, self.clients.get()) else { return Ok(Vec::new()) };
         self.gather(&watched);
-        let events = Api::<Event>::namespaced(clients.kube.clone(), "default");
-        let options = PostParams::default();
+        let events = NodeEvents { client: &clients.kube, node: &watched.node, node_id: &watched.node_id };
         let pending: Vec<_> = self.pending.lock().values().cloned().collect();
         let mut warnings = Vec::new();
         for repair in pending {
-            match timeout(ANSWERS_WITHIN, events.create(&options, &event(&repair, &watched))).await {
-                Ok(Ok(_)) => {}
-                Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
-                Ok(Err(kube::Error::Api(status))) if matches!(status.code, 400 | 403 | 422) => {
-                    warnings.push(format!("the API refuses the Event \"{}\": {}", repair.message, status.message));
+            match events.send(&repair, 1, repair.at).await {
+                Delivery::Accepted => {}
+                Delivery::Refused(warning) => {
+                    warnings.push(warning);
                     continue;
                 }
-                // An API server that is down is reported elsewhere.
-                _ => break,
+                Delivery::Unanswered => break,
             }
             self.pending.lock().remove(&repair.key);
             self.sent.insert(repair.key);
         }
         Ok(warnings)
-    }
-}
-
-fn event(repair: &RepairEvent, watched: &WatchedMembers) -> Event {
-    let node = Some(watched.node.clone());
-    let at = Timestamp::from_second(repair.at).ok().map(Time);
-    Event {
-        metadata: ObjectMeta { name: Some(format!("{}.{}", repair.key, watched.node_id)), ..ObjectMeta::default() },
-        // `kubectl describe node` looks for the name in place of the UID, as the kubelet gives it.
-        involved_object: ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Node".into()),
-            name: node.clone(),
-            uid: node.clone(),
-            ..ObjectReference::default()
-        },
-        source: Some(EventSource { component: Some("evenkeel".into()), host: node }),
-        reason: Some(repair.reason.into()),
-        message: Some(repair.message.clone()),
-        type_: Some(if repair.is_warning { "Warning" } else { "Normal" }.into()),
-        count: Some(1),
-        first_timestamp: at.clone(),
-        last_timestamp: at,
-        ..Event::default()
     }
 }

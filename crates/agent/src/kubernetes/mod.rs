@@ -1,5 +1,6 @@
 //! Keeps our Kubernetes objects in place.
 
+pub mod events;
 pub mod node_object;
 pub mod objects;
 pub mod routes;

@@ -2,7 +2,7 @@
 //!
 //! It runs whether or not the API answers, because that is when repairs are most needed.
 
-use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
+use std::{cell::OnceCell, collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use evenkeel_api::node_state::NodeState;
@@ -15,8 +15,9 @@ use evenkeel_plan::{
     network::{
         self,
         peer_changes::resync_interval,
-        peers::{Announcement, Claims, Peers, peers},
+        peers::{Announcement, Claims, Peer, Peers, peers},
     },
+    node::repairs::Repair,
 };
 use tokio::{
     task::spawn_blocking,
@@ -30,7 +31,7 @@ use crate::{
         kube_api::{self, patch_as},
         node_watch::{NodeCache, NodeSubscription},
     },
-    node::local::Applied,
+    node::{local::Applied, repairs},
     runtime::reconciler::{Awaiting, Fault, Reconciler, Report},
 };
 
@@ -157,6 +158,19 @@ fn log_change(change: String) {
     info!("{change}");
 }
 
+/// However many steps a repair takes, it is reported once.
+fn ensure(wanted: &network::overlay::Overlay, peers: Option<Vec<Peer>>, is_repair: bool) -> Result<Ensured> {
+    let first_step = OnceCell::new();
+    let ensured = overlay::ensure(wanted, peers, &|step| {
+        first_step.get_or_init(|| step.clone());
+        log_change(step);
+    });
+    if is_repair && let Some(step) = first_step.get() {
+        repairs::report(Repair::Network, format!("repaired the overlay, beginning with: {step}"));
+    }
+    ensured
+}
+
 impl Reconciler for Overlay {
     type Input = Input;
     type Output = ();
@@ -185,10 +199,17 @@ impl Reconciler for Overlay {
         };
         let routable = observed.as_ref().ok().map(|observed| observed.peers.routable.clone());
 
+        // With the same input and the same peers, there is nothing to do unless something else has changed the host.
+        let has_same_peers = match (&observed, &self.synced) {
+            (Ok(observed), Some(synced)) => observed.changes == synced.changes,
+            (observed, _) => observed.is_err(),
+        };
+        let is_repair = has_same_peers && self.applied.as_ref().is_some_and(|applied| applied.input == *input);
+
         self.applied = None;
         self.synced = None;
         let wanted = input.overlay.clone();
-        let Ensured { end, rest } = spawn_blocking(move || overlay::ensure(&wanted, routable, &log_change)).await??;
+        let Ensured { end, rest } = spawn_blocking(move || ensure(&wanted, routable, is_repair)).await??;
         if rest.is_ok() {
             self.applied = Some(Arc::new(AppliedOverlay { end: end.clone(), input: input.clone() }));
         }

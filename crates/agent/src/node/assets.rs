@@ -18,7 +18,7 @@ use tokio::{
     sync::watch,
     task::spawn_blocking,
 };
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{
     fetch::{BuiltIn, FetchRequest, Message},
@@ -75,8 +75,10 @@ impl Assets {
             let has_images = fetched.images.as_ref()?.all().iter().all(|image| store.has_archive(&image.archive));
             let intact = has_images && store.is_intact(&fetched.set);
             if !intact {
-                warn!("a file in the asset store is damaged or gone, and is fetched again");
-                repairs::count(Repair::Asset);
+                repairs::report(
+                    Repair::Asset,
+                    "a file in the asset store is damaged or gone, and is fetched again".into(),
+                );
             }
             (intact && further.iter().all(|set| store.is_intact(set))).then_some(fetched)
         };

@@ -113,25 +113,25 @@ pub fn ensure_certificates(
 }
 
 pub fn write(path: &Path, file: &File, placed: &Placed) -> Result<()> {
-    files::ensure_file(path, file.content.as_bytes(), file.mode)
-        .map(|change| tell(path, change, placed.has(path, file)))
-}
-
-/// Logs a change to a file, and counts it if it is a repair.
-pub fn tell(path: &Path, change: Change, is_repair: bool) {
-    let repair = match change {
-        Change::None => return,
-        Change::Mode => {
-            info!("restored the mode of {}", path.display());
-            Repair::Mode
-        }
-        Change::Content => {
-            info!("wrote {}", path.display());
-            Repair::File
+    let is_repair = placed.has(path, file);
+    let keep_copy = || {
+        if is_repair {
+            repairs::keep_copy(path);
         }
     };
-    if is_repair {
-        repairs::count(repair);
+    files::ensure_file_with(path, file.content.as_bytes(), file.mode, keep_copy)
+        .map(|change| tell(path, change, is_repair))
+}
+
+/// Logs a change to a file, and reports it if it is a repair.
+pub fn tell(path: &Path, change: Change, is_repair: bool) {
+    let path = path.display();
+    match (change, is_repair) {
+        (Change::None, _) => {}
+        (Change::Mode, true) => repairs::report(Repair::Mode, format!("restored the mode of {path}")),
+        (Change::Mode, false) => info!("restored the mode of {path}"),
+        (Change::Content, true) => repairs::report(Repair::File, format!("wrote {path} again: it was changed or lost")),
+        (Change::Content, false) => info!("wrote {path}"),
     }
 }
 

@@ -12,7 +12,6 @@ use evenkeel_host::{
 };
 use evenkeel_plan::{host::directories, node::repairs::Repair};
 use tokio::task::spawn_blocking;
-use tracing::info;
 
 use super::repairs;
 use crate::{
@@ -51,12 +50,10 @@ fn keep_bootable(layout: &Layout) -> Result<()> {
         files::ensure_mode(&binary, 0o700)?;
     } else {
         agent_upgrade::install(&binary)?;
-        info!("restored {}", binary.display());
-        repairs::count(Repair::File);
+        repairs::report(Repair::File, format!("restored {}", binary.display()));
     }
     if facts::systemd_is_init() && service::write_unit(layout)? {
-        info!("restored {}", layout::UNIT_FILE);
-        repairs::count(Repair::File);
+        repairs::report(Repair::File, format!("restored {}", layout::UNIT_FILE));
     }
     Ok(())
 }

@@ -321,8 +321,7 @@ impl Local {
     fn try_refresh(&mut self) -> Result<(), Fault> {
         files::ensure_directories(&self.layout)?;
         if self.update(|_| ())? | self.refresh_secrets()? {
-            info!("restored a stored file from its other copy");
-            repairs::count(Repair::File);
+            repairs::report(Repair::File, "restored a stored file from its other copy".into());
         }
         self.follow_address()?;
         // Once the operator has deleted its data too, the name is free for a new datastore.

@@ -7,7 +7,6 @@ use evenkeel_api::{diagnosis::Diagnosis, layout::Layout};
 use evenkeel_host::selinux::{self, AgentLabel};
 use evenkeel_plan::node::repairs::Repair;
 use tokio::task::spawn_blocking;
-use tracing::info;
 
 use super::repairs;
 use crate::runtime::reconciler::{Fault, Reconciler, Report};
@@ -34,8 +33,7 @@ fn restore_label(layout: &Layout) -> Result<()> {
     let label = AgentLabel::new(layout, policy);
     if !label.is_in_place() {
         label.apply()?;
-        info!("restored the agent's SELinux label");
-        repairs::count(Repair::File);
+        repairs::report(Repair::File, "restored the agent's SELinux label".into());
     }
     Ok(())
 }

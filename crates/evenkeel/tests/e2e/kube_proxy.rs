@@ -120,6 +120,13 @@ fn the_rules_of_the_iptables_mode_go_too(node: &Node) {
     iptables["components"]["kube-proxy"]["args"]["--proxy-mode"] = "iptables".into();
     node.roll_out(&iptables.to_string());
     node.until(&format!("({IPTABLES_RULES}) | grep KUBE-SERVICES"));
+    for flush in ["iptables -t nat -F", "iptables -F"] {
+        let pid = crate::network_repairs::await_watched_kube_proxy(node);
+        node.sh(flush);
+        node.await_status("a new kube-proxy", |now| now.of(KubeProxy).pid.is_some_and(|new| new != pid));
+        node.recovers("iptables -t nat -S KUBE-SERVICES | grep -e -A; iptables -S KUBE-FORWARD | grep -e -A");
+    }
+    node.await_recovery();
     serve_services(node);
     node.roll_out(&off);
     assert_off(node);

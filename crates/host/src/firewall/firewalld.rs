@@ -14,9 +14,9 @@ use evenkeel_plan::network::firewall::{
 
 use super::Log;
 use crate::{
+    attachments::{Stamp, stamp},
     binaries, facts,
     files::{self, Change},
-    host_ports::{Stamp, stamp},
     netlink, procfs,
 };
 

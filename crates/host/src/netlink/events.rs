@@ -3,7 +3,10 @@
 use std::{io::ErrorKind, time::Duration};
 
 use anyhow::{Context, Result};
-use evenkeel_plan::network::{peer_changes::PeerChange, peers::Peer};
+use evenkeel_plan::{
+    components::kube_proxy_repair,
+    network::{peer_changes::PeerChange, peers::Peer},
+};
 use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NetlinkMessage, NetlinkPayload},
@@ -18,13 +21,18 @@ use rtnetlink::{
     },
 };
 
-use super::messages;
+use super::{
+    messages,
+    nftables::{chain_of, message_type, table_of},
+};
 use crate::overlay::End;
 
 /// Lets a burst of events end, and limits the cost of fighting another program that undoes our changes.
 const SETTLE: Duration = Duration::from_millis(20);
 /// Longer, because checking the rules runs `nft`.
 const RULES_SETTLE: Duration = Duration::from_millis(200);
+/// Longer still, because every pod's start is a burst.
+const BRIDGE_SETTLE: Duration = Duration::from_millis(500);
 
 /// Changes to links, addresses, routes and neighbours.
 pub struct Events(TokioSocket);
@@ -95,6 +103,35 @@ fn is_about(message: &Message, peer: &Peer) -> bool {
     }
 }
 
+/// Changes that can cut pods off from their bridge, or from what lies beyond it.
+pub struct BridgeEvents(TokioSocket);
+
+impl BridgeEvents {
+    pub fn subscribe() -> Result<Self> {
+        let settings = 1 << (libc::RTNLGRP_IPV4_NETCONF - 1);
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | settings;
+        subscribe(NETLINK_ROUTE, groups).map(Self)
+    }
+
+    /// Returns at the first change, with the rest of the burst left for [`Self::settle`].
+    pub async fn first_change(&self, subnet: Ipv4Net) {
+        let destination = RouteAttribute::Destination(RouteAddress::Inet(subnet.network()));
+        let matters = |message: &[u8]| match message_type(message) {
+            Some(libc::RTM_NEWROUTE | libc::RTM_NEWADDR) => false,
+            Some(libc::RTM_DELROUTE) => match NetlinkMessage::<Message>::deserialize(message).map(|it| it.payload) {
+                Ok(NetlinkPayload::InnerMessage(Message::DelRoute(route))) => route.attributes.contains(&destination),
+                _ => false,
+            },
+            _ => true,
+        };
+        first_message(&self.0, matters).await;
+    }
+
+    pub async fn settle(&self) {
+        drain_after(&self.0, BRIDGE_SETTLE).await;
+    }
+}
+
 /// Changes to the nftables ruleset.
 pub struct RuleEvents(TokioSocket);
 
@@ -103,39 +140,48 @@ impl RuleEvents {
         subscribe(NETLINK_NETFILTER, 1 << (libc::NFNLGRP_NFTABLES - 1)).map(Self)
     }
 
-    /// Waits for a change to any table but kube-proxy's, which changes with every Service.
+    /// Waits for a change to any rules but kube-proxy's, which change with every Service.
     pub async fn changed(&self) {
-        self.changed_where(touches_rules).await;
+        self.first_change().await;
         self.settle().await;
     }
 
-    /// Returns at the first change to this table, with the rest of the burst left for [`Self::settle`].
-    pub async fn changed_in(&self, table: &str) {
-        let name = format!("{table}\0");
-        self.changed_where(|message| touches_rules(message) && is_in_table(message, name.as_bytes())).await;
+    /// As [`Self::changed`], with the rest of the burst left for [`Self::settle`].
+    pub async fn first_change(&self) {
+        first_message(&self.0, touches_rules).await;
     }
 
-    async fn changed_where(&self, matters: impl Fn(&[u8]) -> bool) {
-        while self.0.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(&matters)) {}
+    /// Returns at the first change to this table's rules.
+    pub async fn changed_in(&self, table: &str) {
+        first_message(&self.0, |message| touches_rules(message) && table_of(message) == table).await;
+    }
+
+    /// Returns at the first change to one of these tables, also to its sets or by kube-proxy.
+    pub async fn anything_changed_in(&self, tables: &[&str]) {
+        first_message(&self.0, |message| tables.contains(&table_of(message))).await;
     }
 
     pub async fn settle(&self) {
-        tokio::time::sleep(RULES_SETTLE).await;
-        while self.0.socket_ref().recv_from_full().is_ok() {}
+        drain_after(&self.0, RULES_SETTLE).await;
     }
 }
 
 fn touches_rules(message: &[u8]) -> bool {
-    let kind = message.get(4..).and_then(|rest| rest.first_chunk()).map(|kind| u16::from_ne_bytes(*kind) & 0xff);
-    kind.is_some_and(|kind| i32::from(kind) <= libc::NFT_MSG_DELRULE) && !is_in_table(message, b"kube-proxy\0")
+    let is_kube_proxys = table_of(message) == kube_proxy_repair::TABLE || chain_of(message).starts_with("KUBE-");
+    message_type(message).is_some_and(|kind| i32::from(kind & 0xff) <= libc::NFT_MSG_DELRULE) && !is_kube_proxys
 }
 
-/// After the headers of netlink, netfilter and the first attribute, a table, a chain or a rule names its table.
-fn is_in_table(message: &[u8], name: &[u8]) -> bool {
-    message.get(24..).is_some_and(|table| table.starts_with(name))
+/// It also returns at an error, which means that events were lost.
+async fn first_message(socket: &TokioSocket, matters: impl Fn(&[u8]) -> bool) {
+    while socket.recv_from_full().await.is_ok_and(|(datagram, _)| !messages(&datagram).any(&matters)) {}
 }
 
-fn subscribe(protocol: isize, groups: i32) -> Result<TokioSocket> {
+async fn drain_after(socket: &TokioSocket, pause: Duration) {
+    tokio::time::sleep(pause).await;
+    while socket.socket_ref().recv_from_full().is_ok() {}
+}
+
+pub(super) fn subscribe(protocol: isize, groups: i32) -> Result<TokioSocket> {
     let open = || {
         let mut socket = TokioSocket::new(protocol)?;
         socket.socket_mut().bind(&SocketAddr::new(0, groups.cast_unsigned())).map(|()| socket)

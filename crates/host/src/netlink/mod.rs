@@ -1,6 +1,8 @@
 //! Links, addresses and routes, over a blocking netlink socket.
 
+pub mod bridge;
 pub mod events;
+pub mod nftables;
 pub mod vxlan;
 
 use std::net::IpAddr;
@@ -29,7 +31,14 @@ use rtnetlink::{
 };
 
 pub fn interfaces() -> Result<Vec<Interface>> {
-    let links = request(Message::GetLink(LinkMessage::default()), NLM_F_DUMP).context("cannot list the links")?;
+    interfaces_of(list_links()?)
+}
+
+fn list_links() -> Result<Vec<Message>> {
+    request(Message::GetLink(LinkMessage::default()), NLM_F_DUMP).context("cannot list the links")
+}
+
+fn interfaces_of(links: Vec<Message>) -> Result<Vec<Interface>> {
     let mut interfaces: Vec<_> = links.into_iter().filter_map(interface).collect();
     let mut ipv4 = AddressMessage::default();
     ipv4.header.family = AddressFamily::Inet;

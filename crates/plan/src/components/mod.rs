@@ -3,6 +3,7 @@
 pub mod drop_ins;
 pub mod failure;
 pub mod kube_proxy;
+pub mod kube_proxy_repair;
 pub mod leader_election;
 pub mod priority;
 pub mod probing;

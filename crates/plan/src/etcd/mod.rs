@@ -6,4 +6,3 @@ pub mod health;
 pub mod local_members;
 pub mod maintenance;
 pub mod members;
-pub mod set_aside;

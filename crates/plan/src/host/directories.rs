@@ -110,6 +110,7 @@ pub fn state_entries(layout: &Layout) -> BTreeSet<String> {
         layout.store(),
         layout.bundles(),
         layout.state.join("snapshots"),
+        layout.state.join(super::set_aside::COPIES),
     ];
     let first_name = |path: &PathBuf| Some(path.strip_prefix(&layout.state).ok()?.iter().next()?.to_str()?.to_owned());
     paths.iter().filter_map(first_name).collect()

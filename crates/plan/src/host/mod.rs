@@ -7,3 +7,4 @@ pub mod facts;
 pub mod mac;
 pub mod platform;
 pub mod selinux;
+pub mod set_aside;

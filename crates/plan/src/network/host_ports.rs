@@ -10,6 +10,8 @@ use ipnet::Ipv4Net;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::bridge::PodLink;
+
 /// Starts the name of each attachment's cache file, and names the directory of the address leases.
 pub const CNI_NETWORK: &str = "evenkeel";
 
@@ -45,15 +47,38 @@ pub struct Attachment {
     pub container_id: String,
     #[serde(default)]
     capability_args: Value,
+    #[serde(default)]
+    cni_args: Option<Vec<(String, String)>>,
     result: Value,
 }
 
 impl Attachment {
+    pub fn address(&self) -> Option<Ipv4Addr> {
+        Some(self.result["ips"][0]["address"].as_str()?.parse::<Ipv4Net>().ok()?.addr())
+    }
+
+    /// The bridge plugin lists the bridge, the host's end of the pod's link, and then the pod's end.
+    pub fn link(&self) -> Option<PodLink> {
+        let interfaces = &self.result["interfaces"];
+        if interfaces[0]["name"] != BRIDGE {
+            return None;
+        }
+        let mac = |index: usize| interfaces[index]["mac"].as_str()?.parse().ok();
+        let argument =
+            |name| self.cni_args.iter().flatten().find(|(key, _)| key == name).map_or("", |(_, value)| value);
+        Some(PodLink {
+            sandbox: self.container_id.clone(),
+            pod: format!("{}/{}", argument("K8S_POD_NAMESPACE"), argument("K8S_POD_NAME")),
+            name: interfaces[1]["name"].as_str()?.into(),
+            mac: mac(1),
+            bridge_mac: mac(0),
+        })
+    }
+
     pub fn host_ports(&self) -> Vec<HostPort> {
-        let address = self.result["ips"][0]["address"].as_str().and_then(|text| text.parse::<Ipv4Net>().ok());
-        let Some(address) = address else { return Vec::new() };
+        let Some(address) = self.address() else { return Vec::new() };
         let mappings = self.capability_args["portMappings"].as_array().into_iter().flatten();
-        mappings.filter_map(|mapping| host_port(mapping, address.addr())).collect()
+        mappings.filter_map(|mapping| host_port(mapping, address)).collect()
     }
 }
 
@@ -132,6 +157,22 @@ mod tests {
             rules(mappings),
             ["tcp dport 80 dnat to 10.244.0.5:8080", "ip daddr 192.0.2.1 udp dport 53 dnat to 10.244.0.5:53"]
         );
+    }
+
+    #[test]
+    fn only_a_pod_on_our_bridge_has_a_link() {
+        let link = |bridge| {
+            let cached = json!({
+                "containerId": "a",
+                "cniArgs": [["K8S_POD_NAME", "web"], ["K8S_POD_NAMESPACE", "shop"]],
+                "result": {"interfaces": [{"name": bridge, "mac": "d2:41:b9:3d:2c:bd"}, {"name": "veth4b2e0e72"}]},
+            });
+            serde_json::from_value::<Attachment>(cached).unwrap().link()
+        };
+        let ours = link(BRIDGE).unwrap();
+        assert_eq!((ours.pod.as_str(), ours.name.as_str()), ("shop/web", "veth4b2e0e72"));
+        assert_eq!(ours.bridge_mac, "d2:41:b9:3d:2c:bd".parse().ok());
+        assert_eq!(link("docker0"), None);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The host's side of the pod network: kernel settings, packet rules and the overlay.
 
 pub mod balancing;
+pub mod bridge;
 pub mod firewall;
 pub mod host_ports;
 pub mod overlay;

@@ -140,7 +140,8 @@ pub fn watched_directories(layout: &Layout) -> BTreeSet<PathBuf> {
 
 /// What a kubelet makes in its directory. Operators keep credentials, profiles and even volumes beside these.
 pub fn is_kubelets_entry(name: &str) -> bool {
-    const DIRECTORIES: [&str; 9] = [
+    const DIRECTORIES: [&str; 10] = [
+        crate::host::set_aside::COPIES,
         "checkpoints",
         "device-plugins",
         "image_manager",

@@ -8,6 +8,7 @@ pub mod heartbeat;
 pub mod identity;
 pub mod memory_reservation;
 pub mod preflight;
+pub mod repair_events;
 pub mod repairs;
 pub mod reset;
 pub mod stages;

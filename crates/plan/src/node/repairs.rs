@@ -30,6 +30,20 @@ pub enum Repair {
 impl Repair {
     pub const ALL: [Self; 8] =
         [Self::File, Self::Mode, Self::Asset, Self::Addon, Self::Rules, Self::Network, Self::Runtime, Self::Checkpoint];
+
+    /// The reason of its Events.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::File => "FileRepaired",
+            Self::Mode => "ModeRepaired",
+            Self::Asset => "AssetRepaired",
+            Self::Addon => "AddonRepaired",
+            Self::Rules => "RulesRepaired",
+            Self::Network => "NetworkRepaired",
+            Self::Runtime => "RuntimeRepaired",
+            Self::Checkpoint => "CheckpointRepaired",
+        }
+    }
 }
 
 evenkeel_api::shown_in_lower_case!(Repair);

@@ -32,6 +32,11 @@ impl NodeLoop {
             info!("the node's pod subnet is now {subnet}");
         }
         self.note_missing_node_object(progress);
+        if let Some(pid) = self.reconcilers.kube_proxy_to_restart()
+            && self.supervisor.history(Component::KubeProxy).pid == Some(pid)
+        {
+            self.supervisor.ask_restart(Component::KubeProxy);
+        }
     }
 
     /// A generation that brings a field which its component ignores fails, as if it could not be rendered.

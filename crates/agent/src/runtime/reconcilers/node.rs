@@ -12,7 +12,7 @@ use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, 
 
 use super::Reconcilers;
 use crate::{
-    components::{kube_proxy, supervisor::Supervisor},
+    components::{kube_proxy, kube_proxy_repair, supervisor::Supervisor},
     network::{self, firewall, overlay},
     node::{
         assets::{self, Fetched, Known},
@@ -71,6 +71,8 @@ impl Reconcilers {
         self.firewall.set_input(applied.map(|applied| firewall::input(node, applied)));
 
         self.kube_proxy_rules.set_input(kube_proxy::Input::of(local, supervisor));
+        self.kube_proxy_repair.set_input(kube_proxy_repair::input(local, supervisor, self.reach()));
+        self.repair_events.set_input(applied.map(|_| (node.identity.name.clone(), node.id.clone())));
 
         let containerd = if has_left(local, supervisor) { supervisor.healthy_pid(Component::Containerd) } else { None };
         let pods_are_stopped = self.stop_pods.set_input(containerd).done().is_some();
@@ -105,6 +107,11 @@ impl Reconcilers {
         self.dns_image.set(if progress.imports.done().is_some() { progress.all_images() } else { Progress::Pending });
         self.dns.set(progress.dns());
         progress
+    }
+
+    /// The kube-proxy process that has lost its rules.
+    pub fn kube_proxy_to_restart(&self) -> Option<u32> {
+        self.kube_proxy_repair.progress().done().copied().flatten()
     }
 
     /// Pending unless the node has yet to reserve memory. Then done, with the reason if it cannot.
@@ -149,6 +156,7 @@ impl Reconcilers {
         if let Some((_, assets)) = local.node.generations.runnable() {
             warnings.extend(evenkeel_plan::node::end_of_life::warnings(assets, crate::unix_time()));
         }
+        warnings.extend(self.repair_events.progress().done().into_iter().flatten().cloned());
         warnings.extend(self.volume_mounts.progress().done().into_iter().flatten().cloned());
         warnings.extend(metrics::warning(&self.metrics.progress()));
         warnings

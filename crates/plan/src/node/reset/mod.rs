@@ -57,7 +57,7 @@ pub fn likely_etcd_members(pki: &BTreeSet<String>) -> BTreeSet<Component> {
 }
 
 pub fn is_containerd_entry(name: &str) -> bool {
-    name.starts_with("io.containerd.") || name == "tmpmounts"
+    name.starts_with("io.containerd.") || name == "tmpmounts" || name == crate::host::set_aside::COPIES
 }
 
 /// The API server's audit log, or one that it has rotated and named after the time.

@@ -1,4 +1,4 @@
-//! Finds the host ports that we must forward, in the CNI results that containerd caches for its pods.
+//! Finds the pods' links and host ports in the CNI results that containerd caches for its pods.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,10 @@ use std::{
 
 use evenkeel_plan::{
     host::directories::CNI_RESULTS,
-    network::host_ports::{Attachment, CNI_NETWORK, HostPort, leases_directory},
+    network::{
+        bridge::PodLink,
+        host_ports::{Attachment, CNI_NETWORK, HostPort, leases_directory},
+    },
 };
 
 use crate::{facts::names_in, procfs};
@@ -17,21 +20,28 @@ use crate::{facts::names_in, procfs};
 pub(crate) type Stamp = Option<(u64, SystemTime)>;
 
 #[derive(Debug, Default)]
-pub struct HostPorts {
-    /// The result files that existed when `ports` were read. A complete file never changes.
+pub struct Attachments {
+    /// The result files that existed when `live` was read. A complete file never changes.
     seen: BTreeSet<String>,
     /// Those that were being written, or that a power cut has emptied for good.
     unreadable: BTreeMap<String, Stamp>,
-    ports: Vec<HostPort>,
+    live: Live,
 }
 
-impl HostPorts {
+/// What belongs to pods that hold an address of ours.
+#[derive(Debug, Default, PartialEq)]
+pub struct Live {
+    pub ports: Vec<HostPort>,
+    pub links: Vec<PodLink>,
+}
+
+impl Attachments {
     /// Whether a pod has come or gone since [`Self::current`], or a file that was incomplete then has changed.
     pub fn is_stale(&self) -> bool {
         self.is_stale_in(Path::new(CNI_RESULTS))
     }
 
-    pub fn current(&mut self) -> &[HostPort] {
+    pub fn current(&mut self) -> &Live {
         self.current_in(Path::new(CNI_RESULTS))
     }
 
@@ -40,7 +50,7 @@ impl HostPorts {
             || self.unreadable.iter().any(|(name, then)| stamp(&directory.join(name)) != *then)
     }
 
-    fn current_in(&mut self, directory: &Path) -> &[HostPort] {
+    fn current_in(&mut self, directory: &Path) -> &Live {
         // A read can also fail for a transient reason, which leaves the stamp unchanged.
         if !self.unreadable.is_empty() || self.is_stale_in(directory) {
             *self = Self { seen: cached_results(directory), ..Self::default() };
@@ -53,14 +63,17 @@ impl HostPorts {
                     continue;
                 };
                 // Results survive a reboot, after which the address may be another pod's. IPAM leases do not.
-                let lease =
-                    |port: &HostPort| procfs::text(format!("{}/{CNI_NETWORK}/{}", leases_directory(), port.pod));
-                let is_live = |port: &HostPort| lease(port).lines().next() == Some(&attachment.container_id);
-                self.ports.extend(attachment.host_ports().into_iter().filter(is_live));
+                let lease = |address| procfs::text(format!("{}/{CNI_NETWORK}/{address}", leases_directory()));
+                let lease = attachment.address().map(lease).unwrap_or_default();
+                if lease.lines().next() == Some(&attachment.container_id) {
+                    self.live.ports.extend(attachment.host_ports());
+                    self.live.links.extend(attachment.link());
+                }
             }
-            self.ports.sort();
+            self.live.ports.sort();
+            self.live.ports.dedup();
         }
-        &self.ports
+        &self.live
     }
 }
 
@@ -71,7 +84,8 @@ pub(crate) fn stamp(path: &Path) -> Stamp {
 
 fn cached_results(directory: &Path) -> BTreeSet<String> {
     let mut names = names_in(directory);
-    names.retain(|name| name.starts_with(&format!("{CNI_NETWORK}-")));
+    // Not by the network's name: when Multus calls our plugins, the result is under its own.
+    names.retain(|name| name.ends_with("-eth0"));
     names
 }
 
@@ -82,12 +96,12 @@ mod tests {
     #[test]
     fn an_unreadable_result_is_stale_only_when_it_comes_changes_or_goes() {
         let directory = tempfile::tempdir().unwrap();
-        let mut ports = HostPorts::default();
+        let mut ports = Attachments::default();
         let result = directory.path().join(format!("{CNI_NETWORK}-pod-eth0"));
         for content in [Some(""), Some("{"), None] {
             content.map_or_else(|| std::fs::remove_file(&result), |text| std::fs::write(&result, text)).unwrap();
             assert!(ports.is_stale_in(directory.path()), "{content:?}");
-            assert!(ports.current_in(directory.path()).is_empty());
+            assert_eq!(*ports.current_in(directory.path()), Live::default());
             assert!(!ports.is_stale_in(directory.path()), "{content:?}");
         }
     }
