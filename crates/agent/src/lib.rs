@@ -31,7 +31,7 @@ use std::{
 use anyhow::{Context, Result};
 use evenkeel_api::layout;
 use evenkeel_config::Config;
-use evenkeel_host::{process, state};
+use evenkeel_host::{facts, process, state};
 use evenkeel_plan::components::priority::CRITICAL_OOM_SCORE;
 
 pub use crate::{
@@ -53,10 +53,16 @@ pub fn run() -> Result<()> {
     let layout = state::locate()?;
     recovery::finish(&layout)?;
     let node = stored::node(&layout)?.context("this host is not a node; `evenkeel up` makes it one")?;
-    ensure_directories(&layout)?;
+    // The agent must run on a disk that takes no writes, to report that. The loop tries this again, and says why it fails.
+    let _ = ensure_directories(&layout);
     let _only_agent = state::lock_agent()?;
-    process::record_self(Path::new(layout::AGENT_RECORD))?;
+    let recorded = process::record_self(Path::new(layout::AGENT_RECORD));
     logging::start()?;
+    match recorded {
+        // Without systemd, the record is all that `reset` can find the agent by.
+        Err(error) if facts::systemd_is_init() => tracing::warn!("{error:#}"),
+        recorded => recorded?,
+    }
     logging::choose(node.generations.desired.config.cluster.agent.log_format);
     if let Err(error) = process::priority::set_oom_score(std::process::id(), CRITICAL_OOM_SCORE) {
         tracing::info!("the agent runs without protection from pods: {error:#}");
@@ -69,7 +75,7 @@ pub fn run() -> Result<()> {
     tracing::info!("agent {} started as process {}", env!("CARGO_PKG_VERSION"), std::process::id());
     let (to_loop, events) = mpsc::channel();
     let node_loop = NodeLoop::new(layout, node, Waker(to_loop.clone()))?;
-    stall::relay(requests, to_loop, node_loop.published_status())?;
+    stall::relay(requests, to_loop, node_loop.published_status(), node_loop.hung_disk())?;
     let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
     node_loop.run(&events)
 }

@@ -323,6 +323,12 @@ pub struct NodeInfo {
     pub answers: bool,
     /// It is not healthy, but only because no CNI is installed yet.
     pub awaits_cni: bool,
+    /// It is applying a change, so its components may be restarting as planned.
+    #[serde(default)]
+    pub changing: bool,
+    /// A planned restart, on this node or on another, could explain all that is wrong with it.
+    #[serde(default)]
+    pub transient: bool,
     pub generation: Option<u64>,
     /// Absent when its agent does not answer.
     pub kubernetes: Option<String>,

@@ -32,6 +32,9 @@ pub struct Status {
     pub serial: u64,
     /// A certificate is being issued again, or a component waits for its turn to restart with one.
     pub renewing: bool,
+    /// It is applying a change, so its components may be restarting as planned.
+    #[serde(default)]
+    pub changing: bool,
     /// The newest generation, if it was rolled back.
     pub rejected: Option<Rejection>,
     pub kubernetes: Option<String>,
@@ -52,6 +55,13 @@ pub struct Status {
     /// As this controller sees them. They are the cluster's, so they have no part in `healthy`.
     pub addons: Statuses,
     pub warnings: Vec<String>,
+}
+
+impl Status {
+    /// The reason, if the condition of this name is failing.
+    pub fn failure_of(&self, condition: &str) -> Option<&str> {
+        self.conditions.iter().find(|found| found.name == condition && found.state.is_failing())?.reason.as_deref()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,6 +117,9 @@ pub struct ConditionStatus {
     pub stage: Option<String>,
     pub state: ConditionState,
     pub reason: Option<String>,
+    /// What the operator can do about a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
 }
 
 /// The states of [`Progress`], the worst first.

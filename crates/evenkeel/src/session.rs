@@ -23,7 +23,7 @@ use evenkeel_host::{
     process::{self, Launch},
     service, state,
 };
-use evenkeel_plan::diagnostics::timings::Milestone;
+use evenkeel_plan::diagnostics::{overview, timings::Milestone};
 use serde::Serialize;
 
 use crate::{failure::Failure, progress::Stages};
@@ -191,7 +191,9 @@ fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Res
             continue;
         };
         match open.next(left.min(Duration::from_secs(1))) {
-            Ok(Some(Reply::Verdict(Ok(())))) => return Ok(status.context("the agent gave no status")?),
+            Ok(Some(Reply::Verdict(Ok(())))) => {
+                return Ok(with_fault_as_warning(status.context("the agent gave no status")?));
+            }
             Ok(Some(Reply::Verdict(Err(diagnosis)))) => return Err(diagnosis.into()),
             Ok(Some(Reply::Status(now))) => status = Some(*now),
             Ok(None) => {}
@@ -210,6 +212,16 @@ fn ask_showing(request: &Request, timeout: Duration, stages: &mut Stages) -> Res
             stages.show(status);
         }
     }
+}
+
+/// A command does not wait for a stuck pod or a full disk, but must not hide it.
+fn with_fault_as_warning(mut status: Status) -> Status {
+    if !status.awaits_cni
+        && let Some(fault) = overview::fault(&status)
+    {
+        status.warnings.push(format!("the node is not healthy: {fault}"));
+    }
+    status
 }
 
 fn timed_out(timeout: Duration, status: Option<&Status>) -> Failure {

@@ -117,6 +117,10 @@ pub fn ensure_mode(path: &Path, mode: u32) -> Result<Change> {
 
 /// Removes the file, and says whether there was one.
 pub fn remove_file(path: &Path) -> Result<bool> {
+    // On a read-only disk the removal fails, and on a frozen one it hangs, even if there is no such file.
+    if fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(false);
+    }
     let removed = absent_as_none(fs::remove_file(path)).with_context(|| format!("cannot remove {}", path.display()))?;
     Ok(removed.is_some())
 }

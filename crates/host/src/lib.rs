@@ -8,6 +8,7 @@ pub mod child;
 pub mod claims;
 pub mod cni;
 pub mod containerd;
+pub mod disks;
 pub mod facts;
 pub mod files;
 pub mod firewall;

@@ -3,12 +3,18 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 
 use crate::files;
+
+/// For appending.
+pub fn open(log: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).mode(0o600).open(log)
+}
 
 /// The name of the log's `age`th predecessor.
 pub fn rotated(log: &Path, age: u32) -> PathBuf {

@@ -5,14 +5,11 @@ pub mod priority;
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File, OpenOptions},
+    fs::{self, File},
     io::{self, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd, RawFd},
-        unix::{
-            fs::{MetadataExt, OpenOptionsExt},
-            process::CommandExt,
-        },
+        unix::{fs::MetadataExt, process::CommandExt},
     },
     path::Path,
     process::{Command, Stdio},
@@ -28,7 +25,7 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{files, procfs};
+use crate::{files, logs, procfs};
 
 /// How long a killed process may take to go. Only one that is stuck in the kernel takes longer.
 const KILL_WAIT: Duration = Duration::from_secs(30);
@@ -77,7 +74,7 @@ pub struct Activity {
 #[allow(unsafe_code)]
 pub fn spawn(launch: &Launch) -> Result<Process> {
     let log = open_log(launch.log)?;
-    let header = Header::new(launch.fingerprint, log.metadata()?.len())?;
+    let header = Header::new(launch.fingerprint, fs::metadata(launch.log).map_or(0, |found| found.len()))?;
     let record = launch.record.map(|path| header.begin_record(path)).transpose()?;
     let umask = Mode::from_raw_mode(launch.umask);
     let limit_core_dumps = if launch.starts_pods { core_dumps::allow } else { core_dumps::forbid };
@@ -121,8 +118,12 @@ fn own_file(index: usize, content: &str) -> Result<(OwnedFd, RawFd)> {
     Ok((rustix::io::fcntl_dupfd_cloexec(file, number + 100)?, number))
 }
 
+/// A process runs without its log if the disk takes no writes, as it would go on running if that happened later.
 fn open_log(path: &Path) -> Result<File> {
-    let opened = OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+    let opened = logs::open(path).or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::ROFS | Errno::NOSPC | Errno::DQUOT | Errno::IO) => File::options().write(true).open("/dev/null"),
+        _ => Err(error),
+    });
     opened.with_context(|| format!("cannot open {}", path.display()))
 }
 

@@ -8,6 +8,7 @@ pub mod node_list;
 pub mod node_watch;
 pub mod plain;
 pub mod shared_read;
+pub mod watched;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},

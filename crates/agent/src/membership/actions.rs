@@ -189,7 +189,7 @@ fn round_from_cache<'a>(observed: &ObservedDrain<'a>, nodes: &NodeSubscription) 
 }
 
 /// Returns the reason if the pod has to stay for now.
-async fn evict(client: &Client, pod: &Metadata) -> Option<String> {
+pub async fn evict(client: &Client, pod: &Metadata) -> Option<String> {
     let pods = api(client, "v1", "Pod", pod.namespace.as_deref());
     // A StatefulSet's next pod has the same name, and may be on another node.
     let same_uid = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };

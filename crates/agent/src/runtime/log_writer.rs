@@ -1,7 +1,9 @@
 //! Writes the agent's log on a thread of its own, so that a hung disk stops neither heartbeats nor the node API.
 
 use std::{
+    fs::File,
     io::{self, Write},
+    path::PathBuf,
     sync::{
         atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{Sender, SyncSender, channel, sync_channel},
@@ -10,10 +12,37 @@ use std::{
     time::Duration,
 };
 
+use evenkeel_host::logs;
+
 /// A line is waited for, so that it is in the file if the agent is killed next, but no longer than this.
 const WRITTEN_WITHIN: Duration = Duration::from_millis(100);
 /// Further lines are dropped while the disk hangs.
 const MOST_QUEUED_LINES: usize = 256;
+
+/// Is opened by the first line that it can take, so that the agent starts on a read-only disk and logs once that is fixed.
+pub struct LogFile {
+    path: PathBuf,
+    open: Option<File>,
+}
+
+impl LogFile {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, open: None }
+    }
+}
+
+impl Write for LogFile {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let mut file = self.open.take().map_or_else(|| logs::open(&self.path), Ok)?;
+        let written = file.write(line)?;
+        self.open = Some(file);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 pub struct LogWriter {
     lines: SyncSender<(Vec<u8>, Sender<()>)>,
@@ -55,6 +84,17 @@ mod tests {
     use std::io::Read;
 
     use super::*;
+
+    #[test]
+    fn a_log_that_cannot_be_opened_at_first_takes_later_lines() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("logs/agent.log");
+        let mut log = LogFile::new(path.clone());
+        assert!(log.write_all(b"lost").is_err());
+        std::fs::create_dir(directory.path().join("logs")).unwrap();
+        log.write_all(b"kept").unwrap();
+        assert_eq!(std::fs::read(path).unwrap(), b"kept");
+    }
 
     #[test]
     fn a_file_that_takes_no_writes_blocks_nobody_and_gets_the_queued_lines_later() {

@@ -2,8 +2,6 @@
 
 use std::{
     fmt,
-    fs::OpenOptions,
-    os::unix::fs::OpenOptionsExt,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -28,7 +26,7 @@ use tracing_subscriber::{
     reload,
 };
 
-use super::log_writer::LogWriter;
+use super::log_writer::{LogFile, LogWriter};
 use crate::server::control::LogLevel;
 
 type FilterHandle = reload::Handle<Targets, Registry>;
@@ -37,8 +35,7 @@ static IS_JSON: AtomicBool = AtomicBool::new(false);
 static FILTER: OnceLock<FilterHandle> = OnceLock::new();
 
 pub fn start() -> Result<()> {
-    let file = OpenOptions::new().append(true).create(true).mode(0o600).open(layout::AGENT_LOG);
-    let file = file.with_context(|| format!("cannot open {}", layout::AGENT_LOG))?;
+    let file = LogFile::new(layout::AGENT_LOG.into());
     let (subscriber, filter) = subscriber(Arc::new(LogWriter::start(file)?), &IS_JSON);
     tracing::subscriber::set_global_default(subscriber)?;
     FILTER.get_or_init(|| filter);

@@ -65,6 +65,7 @@ pub(super) mod tests {
             generation: 1,
             serial: 1,
             renewing: false,
+            changing: false,
             rejected: None,
             kubernetes: None,
             api: None,
@@ -82,7 +83,14 @@ pub(super) mod tests {
 
     fn since(has_rerun: bool) -> Since<'static> {
         let verification = &Progress::Done(());
-        Since { failure: None, verification, retry_reasons: Vec::new(), has_rerun, addons_have_rerun: has_rerun }
+        Since {
+            failure: None,
+            works: true,
+            verification,
+            retry_reasons: Vec::new(),
+            has_rerun,
+            addons_have_rerun: has_rerun,
+        }
     }
 
     fn waiting_for(goal: Option<Goal>) -> (Waiting, UnboundedReceiver<Reply>) {

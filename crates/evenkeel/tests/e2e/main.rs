@@ -32,6 +32,7 @@ mod firewalls;
 mod fixtures;
 mod footprint;
 mod harness;
+mod health;
 mod helm;
 mod host_files;
 mod joining;

@@ -81,7 +81,9 @@ fn await_convergence(cluster: &Cluster) {
         "system='evenkeel kubectl -n kube-system'
         $system get deployment/coredns -o jsonpath={.status.availableReplicas} | grep -x 2
         $system rollout status deployment/coredns --timeout 10s
-        $system get pods -o name | grep -c /coredns- | grep -x 2",
+        $system get pods -o name | grep -c /coredns- | grep -x 2
+        $system get pods -l k8s-app=kube-dns -o 'jsonpath={..nodeName}' | xargs -n 1 | sort -u | wc -l | grep -x 2
+        ! $system get deployment/coredns -o jsonpath={.metadata.annotations} | grep evenkeel/rebalance",
     );
     for node in cluster.members() {
         let caller = Caller::member(node);

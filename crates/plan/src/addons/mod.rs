@@ -101,7 +101,7 @@ pub fn unready(statuses: &Statuses) -> Vec<String> {
     unready.map(|(name, status)| describe(name, status)).collect()
 }
 
-fn describe(name: &str, AddonStatus { state, reason }: &AddonStatus) -> String {
+pub fn describe(name: &str, AddonStatus { state, reason }: &AddonStatus) -> String {
     let state = if *state == State::Failed { "has failed".into() } else { format!("is not ready ({state})") };
     format!("the add-on {name} {state}{}", reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default())
 }

@@ -1,17 +1,21 @@
 //! The page of `status --watch`: what is wrong first, with its reason, and then a summary of the cluster.
 
+use std::collections::BTreeSet;
+
 use evenkeel_api::{
-    addons::Statuses,
+    addons::{self as addon, Statuses},
     diagnosis::printable,
+    etcd::member_name,
     inspection::Dates,
     membership::{Maintenance, Phase, Role},
     node_api::{EtcdMemberInfo, NodeInfo},
     rollout::view::{NodeProgress, View},
-    status::Status,
+    status::{ComponentStatus, Status},
 };
+use evenkeel_config::Component;
 
-use super::overview::fault;
-use crate::addons;
+use super::{overview::fault, planned_restarts};
+use crate::{addons, node::conditions::DISKS};
 
 const LABEL_WIDTH: usize = 12;
 
@@ -26,6 +30,10 @@ pub struct DashboardData {
     pub addons: Statuses,
     pub warnings: Vec<String>,
     pub dates: Option<Dates>,
+    /// The nodes that are applying a change, or have just done so.
+    pub changing: BTreeSet<String>,
+    /// This node's agent is handing over to a new evenkeel.
+    pub agent_restarts: bool,
 }
 
 pub struct Row {
@@ -33,6 +41,21 @@ pub struct Row {
     pub role: Role,
     pub note: String,
     pub fault: Option<String>,
+    /// These three are as in [`NodeInfo`].
+    pub answers: bool,
+    pub changing: bool,
+    pub transient: bool,
+}
+
+impl Row {
+    /// For a node that was asked directly.
+    pub fn of(name: &str, role: Role, answer: Result<&Status, String>) -> Self {
+        let changing = answer.as_ref().is_ok_and(|status| status.changing);
+        let transient = answer.as_ref().is_ok_and(|status| planned_restarts::is_transient(status, changing));
+        let answers = answer.is_ok();
+        let fault = answer.map_or_else(Some, fault);
+        Self { name: name.into(), role, note: String::new(), fault, answers, changing, transient }
+    }
 }
 
 impl From<&NodeInfo> for Row {
@@ -44,7 +67,70 @@ impl From<&NodeInfo> for Row {
             _ => ", leaving",
         };
         let fault = (!node.healthy).then(|| node.reason.clone().unwrap_or("it is not healthy".into()));
-        Self { name: node.identity.name.clone(), role: node.role, note: note.into(), fault }
+        let NodeInfo { role, answers, changing, transient, .. } = *node;
+        Self { name: node.identity.name.clone(), role, note: note.into(), fault, answers, changing, transient }
+    }
+}
+
+/// What the page makes of something that does not work.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Severity {
+    Wrong,
+    /// Its node is applying a change.
+    Changing,
+    /// A controller's change explains it.
+    Waiting,
+}
+
+impl Severity {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Wrong => "WRONG",
+            Self::Changing => "changing",
+            Self::Waiting => "waiting",
+        }
+    }
+
+    fn mark(self, is_healthy: bool) -> String {
+        match self {
+            _ if is_healthy => String::new(),
+            Self::Wrong => " DOWN".into(),
+            planned => format!(" {}", planned.label()),
+        }
+    }
+}
+
+impl DashboardData {
+    /// `is_transient`: a planned restart could explain it. `node` is absent for what is the whole cluster's.
+    fn severity(&self, node: Option<&str>, is_transient: bool) -> Severity {
+        let is_changing_controller = |row: &Row| row.role == Role::Controller && self.changing.contains(&row.name);
+        if is_transient && node.is_some_and(|node| self.changing.contains(node)) {
+            Severity::Changing
+        } else if is_transient && self.nodes.iter().any(is_changing_controller) {
+            Severity::Waiting
+        } else {
+            Severity::Wrong
+        }
+    }
+
+    fn severity_of_component(&self, status: &Status, component: &ComponentStatus) -> Severity {
+        let name = &status.node.name;
+        self.severity(Some(name), planned_restarts::is_explained(component, self.changing.contains(name)))
+    }
+
+    fn severity_of_row(&self, row: &Row) -> Severity {
+        // A node that upgrades its evenkeel does not answer for a moment.
+        let is_restarting = !row.answers && self.changing.contains(&row.name);
+        self.severity(Some(&row.name), row.transient || is_restarting)
+    }
+
+    /// A member fares as its node does: without a quorum, none is healthy.
+    fn severity_of_member(&self, member: &EtcdMemberInfo) -> Severity {
+        let runs_it = |row: &&Row| {
+            let mut members = [Component::Etcd].into_iter().chain(Component::AUXILIARIES);
+            members.any(|component| member_name(&row.name, component) == member.name)
+        };
+        self.nodes.iter().find(runs_it).map_or(Severity::Wrong, |row| self.severity_of_row(row))
     }
 }
 
@@ -54,15 +140,16 @@ pub fn draw(status: Option<&Status>, data: &DashboardData, now: i64, columns: us
         Some(status) if data.addons.is_empty() => &status.addons,
         _ => &data.addons,
     };
-    let wrong = wrong(status, data, addons, now);
+    let mut faults = faults(status, data, addons, now);
+    faults.sort_by_key(|(severity, _)| *severity);
     let mut warnings = Vec::from_iter(data.warnings.iter().chain(status.iter().flat_map(|status| &status.warnings)));
     warnings.sort();
     warnings.dedup();
     let mut entries = Vec::new();
-    if wrong.is_empty() {
+    if faults.iter().all(|(severity, _)| *severity != Severity::Wrong) {
         entries.push(("OK", "nothing is known to be wrong".to_owned()));
     }
-    entries.extend(wrong.into_iter().map(|what| ("WRONG", what)));
+    entries.extend(faults.into_iter().map(|(severity, what)| (severity.label(), what)));
     entries.extend(warnings.into_iter().map(|warning| ("warning", warning.clone())));
     entries.push(("", String::new()));
     entries.extend(summary(status, data, addons, now));
@@ -74,57 +161,83 @@ pub fn draw(status: Option<&Status>, data: &DashboardData, now: i64, columns: us
     lines.concat()
 }
 
-fn wrong(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now: i64) -> Vec<String> {
-    let mut wrong = Vec::new();
+fn faults(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now: i64) -> Vec<(Severity, String)> {
+    let mut faults = Vec::new();
     if status.is_none() {
-        wrong.push("this node's agent does not answer".to_owned());
+        let severity = if data.agent_restarts { Severity::Changing } else { Severity::Wrong };
+        faults.push((severity, "this node's agent does not answer".to_owned()));
     }
     for advice in status.iter().flat_map(|status| &status.etcd).filter_map(|member| member.advice.as_ref()) {
-        wrong.push(format!("etcd: {}; {}", advice.message, advice.hint.as_deref().unwrap_or_default()));
+        let hint = advice.hint.as_deref().unwrap_or_default();
+        faults.push((Severity::Wrong, format!("etcd: {}; {hint}", advice.message)));
     }
-    wrong.extend(data.trouble.iter().map(|why| format!("the cluster does not answer: {why}")));
-    if let Some(status) = status {
-        let name = &status.node.name;
-        for component in status.components.iter().filter(|component| !component.healthy) {
-            let reason = component.reason.as_deref().unwrap_or("no reason is known");
-            wrong.push(format!("{name}: {} is {}: {reason}", component.name, component.state));
-        }
-        if status.components.iter().all(|component| component.healthy) {
-            wrong.extend(fault(status).map(|fault| format!("{name}: {fault}")));
-        }
+    if let Some(why) = &data.trouble {
+        faults.push((data.severity(None, true), format!("the cluster does not answer: {why}")));
     }
-    let others = data.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name));
-    wrong.extend(others.filter_map(|row| Some(format!("{}: {}", row.name, row.fault.as_ref()?))));
+    faults.extend(status.iter().flat_map(|status| own_faults(status, data)));
+    for row in data.nodes.iter().filter(|row| status.is_none_or(|status| status.node.name != row.name)) {
+        faults.extend(row.fault.iter().map(|fault| (data.severity_of_row(row), format!("{}: {fault}", row.name))));
+    }
     if let Some(View { rollout: Some(rollout), .. }) = &data.rollout
         && let Some(failure) = &rollout.failure
         && !rollout.state.has_ended()
     {
-        wrong.push(format!("the rollout is {}: {}", rollout.state, failure.message));
+        faults.push((Severity::Wrong, format!("the rollout is {}: {}", rollout.state, failure.message)));
     }
-    wrong.extend(addons::unready(addons));
+    for (name, found) in addons.iter().filter(|(_, found)| found.state != addon::State::Ready) {
+        // A chart is upgraded once the nodes are done, and fails if that takes too long.
+        let severity = match found.state {
+            addon::State::Working => Severity::Changing,
+            addon::State::Failed => Severity::Wrong,
+            // Its pods may be on any node.
+            _ if !data.changing.is_empty() => Severity::Waiting,
+            _ => Severity::Wrong,
+        };
+        faults.push((severity, addons::describe(name, found)));
+    }
     let backups = data.dates.as_ref().and_then(|dates| dates.backups);
     if let Some(stale) = backups.filter(|backups| backups.are_stale(now)) {
-        let why = stale.newest.map(|at| format!("the newest was made {}", relative(at, now)));
-        wrong.push(format!("this node's backups are stale: {}", why.as_deref().unwrap_or("none has been made")));
+        let why =
+            stale.newest.map_or("none has been made".into(), |at| format!("the newest was made {}", relative(at, now)));
+        faults.push((Severity::Wrong, format!("this node's backups are stale: {why}")));
     }
-    wrong
+    faults
+}
+
+fn own_faults(status: &Status, data: &DashboardData) -> Vec<(Severity, String)> {
+    let name = &status.node.name;
+    let mut faults = Vec::new();
+    let are_all_healthy = status.components.iter().all(|component| component.healthy);
+    if (are_all_healthy || status.failure_of(DISKS).is_some())
+        && let Some(fault) = fault(status)
+    {
+        let is_transient = planned_restarts::is_transient(status, data.changing.contains(name));
+        faults.push((data.severity(Some(name), is_transient), format!("{name}: {fault}")));
+    }
+    for component in status.components.iter().filter(|component| !component.healthy) {
+        let reason = component.reason.as_deref().unwrap_or("no reason is known");
+        let text = format!("{name}: {} is {}: {reason}", component.name, component.state);
+        faults.push((data.severity_of_component(status, component), text));
+    }
+    faults
 }
 
 fn summary(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now: i64) -> Vec<(&'static str, String)> {
-    let mark = |is_healthy| if is_healthy { "" } else { " DOWN" };
     let mut entries = Vec::new();
     if let Some(status) = status {
         let version = status.kubernetes.as_deref().unwrap_or("unknown");
         let name = &status.node.name;
         let generation = status.generation;
         entries.push(("this node", format!("{name}, Kubernetes {version}, generation {generation}")));
-        let components =
-            status.components.iter().map(|component| format!("{}{}", component.name, mark(component.healthy)));
+        let components = status.components.iter().map(|component| {
+            format!("{}{}", component.name, data.severity_of_component(status, component).mark(component.healthy))
+        });
         entries.push(("components", list(components)));
     }
     for (label, role) in [("controllers", Role::Controller), ("workers", Role::Worker)] {
         let rows = data.nodes.iter().filter(|row| row.role == role);
-        entries.push((label, list(rows.map(|row| format!("{}{}{}", row.name, mark(row.fault.is_none()), row.note)))));
+        let mark = |row: &Row| data.severity_of_row(row).mark(row.fault.is_none());
+        entries.push((label, list(rows.map(|row| format!("{}{}{}", row.name, mark(row), row.note)))));
     }
     let member = |member: &EtcdMemberInfo| {
         let role = match member {
@@ -132,7 +245,7 @@ fn summary(status: Option<&Status>, data: &DashboardData, addons: &Statuses, now
             EtcdMemberInfo { voter: false, .. } => " (learner)",
             _ => "",
         };
-        format!("{}{role}{}", member.name, mark(member.healthy))
+        format!("{}{role}{}", member.name, data.severity_of_member(member).mark(member.healthy))
     };
     entries.push(("etcd", list(data.etcd.iter().map(member))));
     entries.extend(data.rollout.as_ref().map(|view| ("rollout", rollout(view))));
@@ -201,7 +314,6 @@ mod tests {
         },
         status::ComponentState,
     };
-    use evenkeel_config::Component;
 
     use super::*;
     use crate::node::status;
@@ -284,6 +396,46 @@ mod tests {
         assert_eq!(lines[3], "components  etcd; kubelet DOWN");
     }
 
+    /// The only controller restarts its kubelet and its etcd, and the worker waits for it.
+    fn during_a_restart() -> (Status, DashboardData) {
+        let mut status = Status { healthy: false, changing: true, ..healthy() };
+        for component in &mut status.components {
+            component.state = ComponentState::Starting;
+            component.healthy = false;
+        }
+        let worker = Status { healthy: false, ..healthy() };
+        let member = EtcdMemberInfo { name: "n1".into(), id: "1".into(), voter: true, leader: false, healthy: false };
+        let data = DashboardData {
+            trouble: Some("no quorum".into()),
+            nodes: vec![Row::of("n1", Role::Controller, Ok(&status)), Row::of("n2", Role::Worker, Ok(&worker))],
+            etcd: vec![member],
+            addons: [("coredns".into(), addons::State::Retrying.because("no API"))].into(),
+            changing: ["n1".into()].into(),
+            ..DashboardData::default()
+        };
+        (status, data)
+    }
+
+    #[test]
+    fn a_planned_restart_is_neither_wrong_nor_down() {
+        let (status, mut data) = during_a_restart();
+        let lines = page(&status, &data);
+        assert_eq!(lines[..2], [ALL_IS_WELL, "changing    n1: etcd is starting: no reason is known"]);
+        assert!(lines.contains(&"workers     n2 waiting".into()) && !lines.concat().contains("DOWN"), "{lines:#?}");
+        data.changing.clear();
+        assert_eq!(page(&status, &data).iter().filter(|line| line.starts_with("WRONG")).count(), 5);
+    }
+
+    #[test]
+    fn a_crash_and_a_node_that_is_off_are_wrong_during_a_rollout_too() {
+        let (mut status, mut data) = during_a_restart();
+        status.components[1].state = ComponentState::Backoff;
+        data.nodes[1] = Row::of("n2", Role::Worker, Err("no answer".into()));
+        let lines = page(&status, &data);
+        assert_eq!(lines[..2], ["WRONG       n1: kubelet is backoff: no reason is known", "WRONG       n2: no answer"]);
+        assert!(lines.contains(&"components  etcd changing; kubelet DOWN".into()), "{lines:#?}");
+    }
+
     #[test]
     fn a_rollout_under_way_shows_how_far_it_is_and_is_no_fault() {
         let running = || rollout_that_is(State::Running);
@@ -342,7 +494,7 @@ mod tests {
 
     #[test]
     fn what_is_wrong_comes_first_and_all_fits_the_screen() {
-        let row = |name: &str, fault| Row { name: name.into(), role: Role::Worker, note: String::new(), fault };
+        let row = |name: &str, fault| Row { fault, ..Row::of(name, Role::Worker, Ok(&healthy())) };
         let fault = format!("\x1b[31m{} and so on", "é".repeat(40));
         let data = DashboardData { nodes: vec![row("n1", None), row("n2", Some(fault))], ..DashboardData::default() };
         let lines = [

@@ -5,5 +5,6 @@ pub mod disk_usage;
 pub mod doctor;
 pub mod metrics;
 pub mod overview;
+pub mod planned_restarts;
 pub mod redaction;
 pub mod timings;

@@ -11,7 +11,8 @@ use evenkeel_api::{
     status::{StageState, Status},
 };
 
-use crate::{addons, etcd::members, rollout};
+use super::planned_restarts;
+use crate::{addons, etcd::members, node::conditions::DISKS, rollout};
 
 /// What a node answered, or why it did not.
 pub type Answer = Result<Status, String>;
@@ -85,6 +86,7 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
         Ok(status) => fault(status),
         Err(why) => Some(why.clone()),
     };
+    let changing = planned_restarts::has_turn(member) || answer.as_ref().is_ok_and(|status| status.changing);
     NodeInfo {
         identity: member.identity.clone(),
         role: member.role,
@@ -94,6 +96,8 @@ fn node(member: &Member, answer: &Answer) -> NodeInfo {
         healthy: fault.is_none(),
         answers: answer.is_ok(),
         awaits_cni: answer.as_ref().is_ok_and(|status| status.awaits_cni),
+        changing,
+        transient: answer.as_ref().is_ok_and(|status| planned_restarts::is_transient(status, changing)),
         generation: member.rollout_progress.report.running,
         kubernetes: answer.as_ref().ok().and_then(|status| status.kubernetes.as_deref().map(printable)),
         reason: member.waiting.clone().or(fault.as_deref().map(printable)),
@@ -107,6 +111,10 @@ pub fn fault(status: &Status) -> Option<String> {
     }
     if status.healthy {
         return None;
+    }
+    // It explains whatever else has failed.
+    if let Some(fault) = status.failure_of(DISKS) {
+        return Some(fault.into());
     }
     let because =
         |what: String, reason: &Option<String>| reason.as_ref().map_or(what.clone(), |why| format!("{what}: {why}"));

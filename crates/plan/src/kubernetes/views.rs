@@ -36,6 +36,7 @@ pub struct Metadata {
     /// In RFC 3339 and UTC, so times compare as text.
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
+    pub deletion_grace_period_seconds: Option<u64>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub owner_references: Vec<OwnerReference>,
@@ -200,6 +201,8 @@ pub struct Pod {
 pub struct PodSpec {
     /// Empty until the pod is scheduled.
     pub node_name: String,
+    pub node_selector: BTreeMap<String, String>,
+    pub runtime_class_name: Option<String>,
     pub tolerations: Vec<Toleration>,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
@@ -234,6 +237,7 @@ pub struct PodStatus {
     pub message: Option<String>,
     pub conditions: Vec<Condition>,
     pub container_statuses: Vec<ContainerStatus>,
+    pub init_container_statuses: Vec<ContainerStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -9,6 +9,10 @@ use evenkeel_api::{
 pub const COMPONENTS: &str = "components";
 /// The condition that the cluster counts the node in.
 pub const MEMBERSHIP: &str = "membership";
+/// The condition that the node's disks take writes.
+pub const DISKS: &str = "disks";
+/// The condition that none of the node's pods is stuck.
+pub const PODS: &str = "pods";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StageName {
@@ -35,15 +39,23 @@ pub struct Affects {
     stage: Option<StageName>,
     gates_verification: bool,
     fails_change: bool,
+    is_health_only: bool,
 }
 
 impl Affects {
     /// The condition is reported, and the node can be healthy without it.
-    pub const NOTHING: Self = Self { stage: None, gates_verification: false, fails_change: false };
+    pub const NOTHING: Self =
+        Self { stage: None, gates_verification: false, fails_change: false, is_health_only: false };
 
     /// The stage is not done, and the node not healthy, until the condition is met. `check` fails while it is retried.
     pub const fn stage(stage: StageName) -> Self {
         Self { stage: Some(stage), ..Self::NOTHING }
+    }
+
+    /// The node is not healthy, and `check` fails, while the condition is failing. No change, join or other command waits
+    /// for it: a rollback would not help, and a change may be the way out.
+    pub const fn health(stage: StageName) -> Self {
+        Self { is_health_only: true, ..Self::stage(stage) }
     }
 
     /// The probe pod is not started until the condition is met.
@@ -76,9 +88,14 @@ impl Conditions {
         self.0.iter().filter(|condition| condition.affects.gates_verification).all(Condition::is_met)
     }
 
+    /// All that a change or a command waits for is done.
+    pub fn allow_confirmation(&self) -> bool {
+        self.awaited().all(Condition::is_met)
+    }
+
     /// All that a joining node can do by itself is done.
     pub fn await_only_the_cluster(&self) -> bool {
-        self.in_stages().filter(|condition| condition.name != MEMBERSHIP).all(Condition::is_met)
+        self.awaited().filter(|condition| condition.name != MEMBERSHIP).all(Condition::is_met)
     }
 
     /// A failure that no retry can fix. Having lost its membership comes first, because it explains any other.
@@ -100,20 +117,23 @@ impl Conditions {
         reasons.collect()
     }
 
-    /// A paused reconciler that is part of no stage is left out.
+    /// A paused reconciler that no stage waits for is left out.
     pub fn statuses(&self) -> Vec<ConditionStatus> {
-        let is_shown =
-            |condition: &&Condition| condition.affects.stage.is_some() || condition.progress != Progress::Pending;
+        let is_shown = |condition: &&Condition| condition.counts() || condition.progress != Progress::Pending;
         self.0.iter().filter(is_shown).map(Condition::status).collect()
     }
 
     fn in_stages(&self) -> impl Iterator<Item = &Condition> {
-        self.0.iter().filter(|condition| condition.affects.stage.is_some())
+        self.0.iter().filter(|condition| condition.counts())
+    }
+
+    fn awaited(&self) -> impl Iterator<Item = &Condition> {
+        self.in_stages().filter(|condition| !condition.affects.is_health_only)
     }
 
     /// A stage is done when its conditions are met. Until then the first of the worst gives the reason.
     fn stage(&self, name: StageName) -> Stage {
-        let conditions = self.0.iter().filter(|condition| condition.affects.stage == Some(name));
+        let conditions = self.in_stages().filter(|condition| condition.affects.stage == Some(name));
         let worst = conditions.min_by_key(|condition| condition.state());
         let state = match worst.map(Condition::state) {
             Some(ConditionState::Failed) => StageState::Failed,
@@ -127,6 +147,11 @@ impl Conditions {
 }
 
 impl Condition {
+    /// Whether it has a part in its stage now.
+    fn counts(&self) -> bool {
+        self.affects.stage.is_some() && (!self.affects.is_health_only || self.state().is_failing())
+    }
+
     fn is_met(&self) -> bool {
         self.progress.done().is_some()
     }
@@ -147,6 +172,7 @@ impl Condition {
             stage: self.affects.stage.map(|stage| stage.as_str().into()),
             state: self.state(),
             reason: self.progress.reason().map(String::from),
+            hint: if let Progress::Failed(diagnosis) = &self.progress { diagnosis.hint.clone() } else { None },
         }
     }
 }
@@ -194,6 +220,17 @@ mod tests {
         assert!(all.allow_verification() && all.failure().is_none() && all.retry_reasons().is_empty());
         let reported: Vec<_> = all.statuses().into_iter().map(|status| status.name).collect();
         assert_eq!(reported, ["backups", "metrics"]);
+    }
+
+    #[test]
+    fn a_health_check_counts_only_while_it_fails_and_holds_up_no_change() {
+        let with = |progress| conditions([(PODS, Affects::health(StageName::Core), progress)]);
+        let is_healthy = |all: &Conditions| all.stages().iter().all(|stage| stage.state == StageState::Done);
+        assert!(is_healthy(&with(Progress::Pending)) && is_healthy(&with(Progress::Working("looking".into()))));
+        let failing = with(Progress::Retrying("stuck".into()));
+        assert!(!is_healthy(&failing) && failing.allow_confirmation() && failing.await_only_the_cluster());
+        assert_eq!(failing.retry_reasons(), ["stuck"]);
+        assert!(!conditions([("keys", CORE, Progress::Pending)]).allow_confirmation());
     }
 
     #[test]

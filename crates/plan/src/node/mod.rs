@@ -3,6 +3,7 @@
 pub mod address_change;
 pub mod claims;
 pub mod conditions;
+pub mod disks;
 pub mod end_of_life;
 pub mod heartbeat;
 pub mod identity;
@@ -13,3 +14,4 @@ pub mod repairs;
 pub mod reset;
 pub mod stages;
 pub mod status;
+pub mod stuck_pods;

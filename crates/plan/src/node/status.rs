@@ -1,7 +1,5 @@
 //! The status of a node's components, and when a waiting command has its verdict.
 
-use std::time::Duration;
-
 use evenkeel_api::{
     diagnosis::Diagnosis,
     status::{ComponentState, ComponentStatus, Goal, Progress, StageState, Status},
@@ -14,14 +12,13 @@ use crate::{
 };
 
 /// The last status of an agent whose main loop is stuck. Nothing in it is known to be true any more.
-pub fn stalled(mut last: Status, duration: Duration) -> Status {
-    let reason =
-        format!("the agent has been stuck for at least {} s; `dmesg` may show a hung disk", duration.as_secs());
+pub fn stalled(mut last: Status, reason: &str) -> Status {
     last.healthy = false;
     last.awaits_cni = false;
+    last.changing = false;
     for stage in &mut last.stages {
         stage.state = StageState::Working;
-        stage.reason = Some(reason.clone());
+        stage.reason = Some(reason.into());
     }
     last
 }
@@ -77,6 +74,8 @@ fn reason_or_state(component: &ComponentStatus) -> String {
 /// What has happened since the command asked.
 pub struct Since<'a> {
     pub failure: Option<&'a Diagnosis>,
+    /// Every condition that a command waits for is met. The node may still be unhealthy, as for a stuck pod.
+    pub works: bool,
     /// The verification that began after it asked.
     pub verification: &'a Progress,
     /// Why conditions are being retried.
@@ -93,8 +92,7 @@ pub fn verdict(goal: &Goal, status: &Status, since: &Since) -> Option<Result<(),
         status.components.iter().find(|found| found.name == *component).map(|found| found.state)
     };
     let is_stopped = |component: &Component| state(component) == Some(ComponentState::Stopped);
-    let works = status.healthy || status.awaits_cni;
-    let verified = (works && since.has_rerun && since.verification.done().is_some()).then_some(Ok(()));
+    let verified = (since.works && since.has_rerun && since.verification.done().is_some()).then_some(Ok(()));
     let failed = since.failure.cloned().map(Err);
     match goal {
         Goal::Stopped(components) => {
@@ -151,7 +149,7 @@ fn fault(status: &Status, since: &Since) -> Option<Diagnosis> {
             details.push(reason);
         }
     }
-    let hint = Some("`evenkeel status` and `evenkeel logs COMPONENT` show more".into());
+    let hint = Some("`evenkeel doctor` looks for the cause, and `evenkeel logs COMPONENT` shows more".into());
     (!details.is_empty()).then(|| Diagnosis { message: "the node does not work".into(), details, hint })
 }
 
@@ -185,6 +183,7 @@ pub(crate) mod tests {
             generation: 1,
             serial: 1,
             renewing: false,
+            changing: false,
             rejected: None,
             kubernetes: None,
             api: None,
@@ -214,6 +213,7 @@ pub(crate) mod tests {
             status,
             &Since {
                 failure: None,
+                works: status.healthy,
                 verification: &verification,
                 retry_reasons: Vec::new(),
                 has_rerun: true,
@@ -234,6 +234,21 @@ pub(crate) mod tests {
         let retrying = Progress::Retrying("no DNS".into());
         assert_eq!(answer(Goal::Up(1), &healthy(), retrying.clone()), None);
         assert_eq!(answer(Goal::Check, &healthy(), retrying), Some(false));
+    }
+
+    #[test]
+    fn a_stuck_pod_fails_check_and_not_up() {
+        let status = Status { healthy: false, ..healthy() };
+        let since = Since {
+            failure: None,
+            works: true,
+            verification: &Progress::Done(()),
+            retry_reasons: vec!["the pod a/b is stuck".into()],
+            has_rerun: true,
+            addons_have_rerun: true,
+        };
+        assert_eq!(verdict(&Goal::Up(1), &status, &since), Some(Ok(())));
+        assert_eq!(verdict(&Goal::Check, &status, &since).unwrap().unwrap_err().details, since.retry_reasons);
     }
 
     #[test]

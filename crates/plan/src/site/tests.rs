@@ -173,6 +173,8 @@ fn cluster(nodes: &[(u8, bool)]) -> Comparison {
         healthy: *healthy,
         answers: *healthy,
         awaits_cni: false,
+        changing: false,
+        transient: false,
         generation: None,
         kubernetes: None,
         reason: None,

@@ -44,6 +44,7 @@ fn healthy_status() -> Status {
         generation: 4,
         serial: 0,
         renewing: false,
+        changing: false,
         rejected: None,
         kubernetes: Some("1.34.3".into()),
         api: None,
@@ -116,7 +117,7 @@ fn healthy_picture() -> DashboardData {
     let mut nodes = Vec::new();
     for node in 1..=4 {
         let role = if node <= 3 { Role::Controller } else { Role::Worker };
-        nodes.push(Row { name: identity(node).name, role, note: String::new(), fault: None });
+        nodes.push(Row::of(&identity(node).name, role, Ok(&healthy_status())));
     }
     DashboardData {
         nodes,

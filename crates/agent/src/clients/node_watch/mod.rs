@@ -18,13 +18,10 @@ use evenkeel_plan::{
     network::{peer_changes::Nodes, peers::Announcements},
 };
 use futures::TryStreamExt;
-use k8s_openapi::ClusterResourceScope;
 use kube::{
     Api, Client,
-    core::ObjectMeta,
     runtime::watcher::{self, Event, watcher},
 };
-use serde::Deserialize;
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
@@ -32,11 +29,11 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{RequestContext, node_list::PAGE_SIZE};
+use super::{RequestContext, node_list::PAGE_SIZE, watched::Watched};
 use crate::runtime::reconciler::eager_pause;
 
 /// Shorter than the client's read timeout, so that a quiet watch is not taken for a dead connection.
-const WATCH_SECONDS: u32 = 45;
+pub const WATCH_SECONDS: u32 = 45;
 /// A watch that lasted this long has worked, so its end is no reason to slow down.
 const STEADY: Duration = Duration::from_secs(5);
 /// A refusal can come as the first event, so only a watch that has lasted this long is known to work.
@@ -128,7 +125,7 @@ impl WatchTask {
 
     async fn list_and_watch(&mut self) -> Result<()> {
         let accepted = Arc::new(Notify::new());
-        let api = Api::<WatchedNode>::all(renewal::client(self.client.clone(), accepted.clone()));
+        let api = Api::<Watched<Node>>::all(renewal::client(self.client.clone(), accepted.clone()));
         // The list is a consistent read, so that an API server that lags cannot bring back a peer or drop a new one.
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE_SIZE);
         let mut events = pin!(watcher(api, config));
@@ -150,7 +147,7 @@ impl WatchTask {
             };
             match event {
                 Some(Event::Init) => {}
-                Some(Event::InitApply(WatchedNode { node, .. })) => {
+                Some(Event::InitApply(Watched { view: node, .. })) => {
                     announcements.insert(node.metadata.name.clone(), node.announcement());
                     schedulability.insert(node.metadata.name.clone(), node.schedulability());
                 }
@@ -158,11 +155,11 @@ impl WatchTask {
                     self.replace_all(std::mem::take(&mut announcements), std::mem::take(&mut schedulability));
                     doing = "watch the Nodes";
                 }
-                Some(Event::Apply(WatchedNode { node, .. })) => self.update(|cache| {
+                Some(Event::Apply(Watched { view: node, .. })) => self.update(|cache| {
                     cache.schedulability.insert(node.metadata.name.clone(), node.schedulability());
                     cache.announcements.set(node.metadata.name.clone(), Some(node.announcement()))
                 }),
-                Some(Event::Delete(WatchedNode { node, .. })) => self.update(|cache| {
+                Some(Event::Delete(Watched { view: node, .. })) => self.update(|cache| {
                     cache.schedulability.remove(&node.metadata.name);
                     cache.announcements.set(node.metadata.name, None)
                 }),
@@ -204,42 +201,5 @@ impl WatchTask {
         if *self.failure.borrow() != failure {
             self.failure.send_replace(failure);
         }
-    }
-}
-
-/// Our view of a Node, as a resource that kube can watch.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(from = "Node")]
-struct WatchedNode {
-    /// The watcher reads only the resourceVersion.
-    metadata: ObjectMeta,
-    node: Node,
-}
-
-impl From<Node> for WatchedNode {
-    fn from(node: Node) -> Self {
-        let resource_version = Some(node.metadata.resource_version.clone());
-        Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, node }
-    }
-}
-
-impl k8s_openapi::Resource for WatchedNode {
-    const API_VERSION: &'static str = "v1";
-    const GROUP: &'static str = "";
-    const KIND: &'static str = "Node";
-    const VERSION: &'static str = "v1";
-    const URL_PATH_SEGMENT: &'static str = "nodes";
-    type Scope = ClusterResourceScope;
-}
-
-impl k8s_openapi::Metadata for WatchedNode {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
     }
 }

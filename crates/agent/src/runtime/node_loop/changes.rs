@@ -11,6 +11,7 @@ use evenkeel_api::{
 use evenkeel_config::Component;
 use evenkeel_plan::{
     components::{failure, supervise::ObservedComponent},
+    diagnostics::planned_restarts,
     node::stages::NodeProgress,
     rollout::following::{self, Candidate},
 };
@@ -67,6 +68,13 @@ impl NodeLoop {
         }
     }
 
+    /// A node that is cut off never learns that its turn has ended, so a turn counts only as long as a change may take.
+    pub(super) fn is_changing(&self) -> bool {
+        let node = &self.local.node;
+        let has_turn = node.cluster.membership_view.as_ref().is_some_and(|view| planned_restarts::has_turn(&view.me));
+        node.generations.is_unconfirmed() || (has_turn && self.desired.1.elapsed() < CONFIRM_TIMEOUT)
+    }
+
     /// A change's time runs only once its binaries are there, and while the operator has stopped nothing.
     pub(super) fn overdue_change(&mut self, status: &Status) -> Option<Diagnosis> {
         let node = &self.local.node;
@@ -80,7 +88,7 @@ impl NodeLoop {
         (since.elapsed() > CONFIRM_TIMEOUT).then(|| failure::overdue_change(status))
     }
 
-    pub(super) fn confirm_or_roll_back(&mut self, status: &mut Status, failure: Option<&Diagnosis>) {
+    pub(super) fn confirm_or_roll_back(&mut self, status: &mut Status, works: bool, failure: Option<&Diagnosis>) {
         let desired = self.local.node.generations.desired.clone();
         let number = desired.number;
         let serial = desired.serial;
@@ -102,9 +110,7 @@ impl NodeLoop {
                 status.serial = node.generations.desired.serial;
                 status.rejected = node.generations.rejected.clone();
             }
-        } else if (status.healthy || status.awaits_cni)
-            && self.local.node.generations.last_good.as_ref() != Some(&desired)
-        {
+        } else if works && self.local.node.generations.last_good.as_ref() != Some(&desired) {
             let is_new = self.local.node.generations.last_good.as_ref().is_none_or(|good| good.serial != serial);
             if self.store(|node| following::confirm(node, desired)) && is_new {
                 info!("generation {number} works");

@@ -47,7 +47,7 @@ use self::schedule::{Refresh, Schedule};
 use super::{logging, reconciler::Waker, reconcilers::Reconcilers, registry::AwaitedBy, waiting::Waiting};
 use crate::{
     components::supervisor::{ProcessFiles, Supervisor, Wanted},
-    node::{assets::Fetched, local::Local, repairs},
+    node::{assets::Fetched, disks::HungDisk, local::Local, repairs},
     rollout::agent_upgrade::OwnBinary,
     server::{
         control::{Reply, Request},
@@ -103,8 +103,12 @@ impl NodeLoop {
     }
 
     /// Changes at the end of each pass.
-    pub fn published_status(&self) -> watch::Receiver<PublishedStatus> {
-        self.reconcilers.published_status.subscribe()
+    pub fn published_status(&self) -> watch::Sender<PublishedStatus> {
+        self.reconcilers.published_status.clone()
+    }
+
+    pub fn hung_disk(&self) -> HungDisk {
+        self.reconcilers.hung_disk.clone()
     }
 
     pub fn run(mut self, events: &Receiver<Event>) -> ! {
@@ -184,6 +188,7 @@ impl NodeLoop {
         let fetched = self.pin_assets();
         let crash = self.supervisor.poll(&wanted(&self.local), self.reconcilers.reach());
         let progress = self.reconcilers.set_inputs(&self.local, &self.supervisor, &fetched);
+        self.reconcilers.set_health_inputs(&self.local, &self.supervisor, &progress);
         self.note_facts(&progress);
         let crash = if self.test_drop_ins(&progress) { None } else { crash };
         self.note_binaries(&fetched, &readiness);
@@ -215,7 +220,8 @@ impl NodeLoop {
         let conditions = self.reconcilers.registry.conditions();
         let mut status = self.status(&progress, &conditions, components, &verification);
         let failure = failure.or_else(|| self.overdue_change(&status));
-        self.confirm_or_roll_back(&mut status, failure.as_ref());
+        let works = conditions.allow_confirmation();
+        self.confirm_or_roll_back(&mut status, works, failure.as_ref());
 
         // Report to the cluster, and to the waiting commands.
         let can_start_etcd =
@@ -228,6 +234,7 @@ impl NodeLoop {
         let is_applied = !self.schedule.awaits_refresh();
         let since = Since {
             failure: failure.as_ref(),
+            works,
             verification: &verification,
             retry_reasons: conditions.retry_reasons(),
             has_rerun: is_applied && self.reconcilers.registry.have_rerun(AwaitedBy::NodeCommands),
@@ -323,11 +330,17 @@ impl NodeLoop {
             serial: node.generations.desired.serial,
             renewing: self.local.applied.as_ref().is_some_and(|applied| applied.has_certificates_to_renew)
                 || self.supervisor.awaits_renewal(&wanted(&self.local)),
+            changing: self.is_changing(),
             rejected: node.generations.rejected.clone(),
             kubernetes: node.generations.runnable().map(|(_, assets)| assets.kubernetes.to_string()),
             api: api.map(|address| format!("https://{}:{}", node.identity.address, address.port())),
             images: progress.images.clone(),
-            warnings: [self.reconcilers.warnings(&self.local), self.ignored_fields.clone()].concat(),
+            warnings: [
+                self.reconcilers.warnings(&self.local),
+                self.reconcilers.pod_warnings(),
+                self.ignored_fields.clone(),
+            ]
+            .concat(),
             verifying: verification.reason().map(String::from),
             stages,
             conditions: conditions.statuses(),

@@ -1,7 +1,7 @@
 //! Inputs of the reconcilers that work for the whole cluster. Every serving controller runs each of them.
 //!
 //! They differ in how they keep out of each other's way. The leader's duties run under one lease, and each add-on under
-//! its own. The built-in objects and the volume provisioner take none.
+//! its own. The built-in objects, the volume provisioner and the spreading of CoreDNS take none.
 
 use evenkeel_api::status::Progress;
 
@@ -31,6 +31,7 @@ impl Reconcilers {
 
         let may_use_api = is_serving && has_api && self.has_bound_admins;
         self.provisioner.set_input((may_use_api && dns_image.is_some()).then_some(()));
+        self.dns_rebalance.set_input((may_use_api && !local.node.cluster.is_alone()).then_some(()));
         self.set_addon_inputs(local, if may_use_api { dns_image } else { None });
     }
 

@@ -4,6 +4,7 @@ mod addons;
 mod cluster;
 mod cluster_duties;
 mod etcd;
+mod health;
 mod node;
 mod rollout;
 mod safeguards;
@@ -14,7 +15,7 @@ use evenkeel_api::membership::Role;
 use evenkeel_config::Component;
 use evenkeel_plan::{
     etcd::health::Finding,
-    node::conditions::{Affects, COMPONENTS, MEMBERSHIP, StageName},
+    node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, StageName},
 };
 use tokio::sync::watch;
 
@@ -42,13 +43,14 @@ use crate::{
         health::{HealthCheck, WatchedMembers},
         maintenance::EtcdMaintenance,
     },
-    kubernetes::{node_object::NodeObject, objects::Objects},
+    kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
     network::{Network, firewall::Firewall, overlay::Overlay},
     node::{
         assets::{Assets, Known},
         collect::Collect,
         containerd_socket::ContainerdSocket,
+        disks::{Disks, HungDisk},
         heartbeat::Heartbeats,
         housekeeping::Housekeeping,
         images::{Archives, OwnImages},
@@ -57,6 +59,7 @@ use crate::{
         repairs::RepairEvents,
         selinux::SelinuxLabel,
         stop_pods::StopPods,
+        stuck_pods::StuckPods,
         verify::{self, Verify},
     },
     recovery::{
@@ -72,6 +75,7 @@ use crate::{
 
 pub struct Reconcilers {
     assets: Handle<Assets>,
+    disks: Handle<Disks>,
     keys: Handle<Keys>,
     pub files: ConditionHandle,
     etcd: ConditionHandle,
@@ -87,6 +91,7 @@ pub struct Reconcilers {
     record: Handle<Record>,
     archives: Handle<Archives>,
     housekeeping: Handle<Housekeeping>,
+    stuck_pods: Handle<StuckPods>,
     objects: Handle<Objects>,
     required_content: Handle<RequiredContent>,
     verification: Handle<Verify>,
@@ -124,6 +129,7 @@ pub struct Reconcilers {
 
     leader: Handle<Leader>,
     provisioner: Handle<VolumeProvisioner>,
+    dns_rebalance: Handle<DnsRebalance>,
     unwanted_addons: Handle<RemovedAddons>,
     kept_content: Handle<KeptContent>,
     pub addons: Addons,
@@ -132,6 +138,7 @@ pub struct Reconcilers {
     cluster_store: ClusterStore,
     /// What the node API and the metrics serve.
     pub published_status: watch::Sender<PublishedStatus>,
+    pub hung_disk: HungDisk,
     // These change without interrupting a run, unlike an input.
     known_assets: watch::Sender<Known>,
     known_for_staging: watch::Sender<Known>,
@@ -157,6 +164,7 @@ impl Reconcilers {
         const ASSETS: Affects = Affects::stage(StageName::Assets);
         const CORE: Affects = Affects::stage(StageName::Core);
         const ADDONS: Affects = Affects::stage(StageName::Addons);
+        const HEALTH: Affects = Affects::health(StageName::Core);
         const NO_STAGE: Affects = Affects::NOTHING;
 
         let layout = || local.layout.clone();
@@ -165,6 +173,7 @@ impl Reconcilers {
         let cluster_store = ClusterStore::new(clients(), layout());
         let store = || cluster_store.clone();
         let published_status = watch::Sender::new(None);
+        let (hung_disk_sender, hung_disk) = watch::channel(None);
         let known_assets = watch::Sender::default();
         let known_for_staging = watch::Sender::default();
         let watched_etcd = watch::Sender::new(None);
@@ -199,6 +208,7 @@ impl Reconcilers {
         Self {
             // What the node's health depends on. Of two conditions in the same state, a stage shows the earlier one.
             assets: registry.start("assets", ASSETS.fails_change(), NodeCommands, assets),
+            disks: registry.start(DISKS, HEALTH, NodeCommands, Disks::new(hung_disk_sender)),
             keys: registry.start("keys", CORE, NodeCommands, keys),
             files: registry.condition("files", CORE.gates_verification().fails_change()),
             etcd: registry.condition("etcd", CORE),
@@ -224,6 +234,7 @@ impl Reconcilers {
             record: registry.start("record", CORE.fails_change(), NodeCommands, Record(clients())),
             archives: registry.start("image-archives", CORE, NodeCommands, Archives::new(clients())),
             housekeeping: registry.start("housekeeping", CORE, NodeCommands, Housekeeping),
+            stuck_pods: registry.start(PODS, HEALTH, Nothing, StuckPods(clients())),
             objects: registry.start(
                 "objects",
                 ADDONS.gates_verification().fails_change(),
@@ -277,6 +288,7 @@ impl Reconcilers {
             // Work for the whole cluster. Each add-on is registered when the config names it.
             leader: registry.start("leader", NO_STAGE, Nothing, Leader::new(store())),
             provisioner: registry.start("volume-provisioner", NO_STAGE, Nothing, VolumeProvisioner::new(store())),
+            dns_rebalance: registry.start("dns-rebalance", NO_STAGE, Nothing, DnsRebalance::new(store())),
             unwanted_addons: registry.start("unwanted-addons", NO_STAGE, AddonCommands, RemovedAddons(store())),
             kept_content: registry.start("earlier-addon-content", NO_STAGE, Nothing, KeptContent::new(replicator)),
             addons: Addons::default(),
@@ -284,6 +296,7 @@ impl Reconcilers {
             registry,
             cluster_store,
             published_status,
+            hung_disk,
             known_assets,
             known_for_staging,
             watched_etcd,

@@ -1,6 +1,10 @@
 //! `evenkeel status --watch`, as text: gathers the dashboard's data, and keeps it on the screen.
 
-use std::{process::ExitCode, thread, time::Duration};
+use std::{
+    process::ExitCode,
+    thread,
+    time::{Duration, Instant},
+};
 
 use console::Term;
 use evenkeel_agent::{diagnostics, server::control::Reply, unix_time};
@@ -13,6 +17,7 @@ use evenkeel_api::{
 use evenkeel_plan::diagnostics::{
     dashboard::{self, DashboardData, Row},
     overview,
+    planned_restarts::{RecentChanges, SETTLES_WITHIN},
 };
 
 use super::{CLUSTER_ANSWERS_WITHIN, REFRESH_EVERY, keep_asking};
@@ -39,6 +44,9 @@ pub fn run(is_local: bool) -> Outcome {
     let mut shown = String::new();
     let mut connection = None;
     let mut status = None;
+    let began = Instant::now();
+    let mut answered_at = began;
+    let mut changes = RecentChanges::default();
     while !output::stdout_is_closed() {
         connection = connection.or_else(|| session::watch().ok());
         match connection.as_mut().map(|connection| connection.next(REFRESH_EVERY)) {
@@ -51,6 +59,13 @@ pub fn run(is_local: bool) -> Outcome {
             }
         }
         data = updates.try_iter().last().or(data);
+        if status.is_some() {
+            answered_at = Instant::now();
+        }
+        if let Some(data) = &mut data {
+            let may_hand_over = status.is_none() && answered_at.elapsed() < SETTLES_WITHIN;
+            mark_planned_restarts(data, status.as_ref(), may_hand_over, &mut changes, began.elapsed());
+        }
         let size = terminal.size_checked().map(|(rows, columns)| (usize::from(rows), usize::from(columns)));
         let (rows, columns) = size.unwrap_or((usize::MAX, PLAIN_WIDTH));
         let page = draw(status.as_ref(), data.as_ref(), unix_time(), columns, rows.saturating_sub(1));
@@ -62,11 +77,38 @@ pub fn run(is_local: bool) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
+/// `may_hand_over`: this node's agent has only just stopped answering.
+fn mark_planned_restarts(
+    data: &mut DashboardData,
+    status: Option<&Status>,
+    may_hand_over: bool,
+    changes: &mut RecentChanges,
+    now: Duration,
+) {
+    for row in data.nodes.iter().filter(|row| row.changing) {
+        changes.note(&row.name, now);
+    }
+    if let Some(status) = status.filter(|status| status.changing) {
+        changes.note(&status.node.name, now);
+    }
+    data.agent_restarts = false;
+    // An agent hands over to a new evenkeel in the very pass that stores the change, so no status has announced it.
+    if may_hand_over && let Ok((_, node)) = session::this_node() {
+        if node.generations.is_unconfirmed() {
+            changes.note(&node.identity.name, now);
+        }
+        data.agent_restarts = changes.nodes(now).contains(&node.identity.name);
+    }
+    data.changing = changes.nodes(now);
+}
+
 /// Until the cluster has answered, only a fault of this node is worth showing: "nothing is wrong" would be a guess.
 fn draw(status: Option<&Status>, data: Option<&DashboardData>, now: i64, columns: usize, rows: usize) -> String {
     match data {
         Some(data) => dashboard::draw(status, data, now, columns, rows),
-        None if status.is_some_and(|status| overview::fault(status).is_none()) => STILL_ASKING.into(),
+        None if status.is_some_and(|status| status.changing || overview::fault(status).is_none()) => {
+            STILL_ASKING.into()
+        }
         None => {
             let own = dashboard::draw(status, &DashboardData::default(), now, columns, rows.saturating_sub(1));
             format!("{STILL_ASKING}{own}")
@@ -105,14 +147,11 @@ fn gather(is_local: bool) -> Result<DashboardData, Failure> {
 fn ask_each_node(fleet: &Fleet) -> Vec<Row> {
     let ask = fleet.ask_others(NODE_ANSWERS_WITHIN, async |_, client| client.get::<Status>(STATUS).await);
     let answers = fleet.cluster.runtime.block_on(ask).into_iter();
-    let rows = answers.map(|(contact, answer)| {
-        let fault = answer.map_or_else(|error| Some(error.to_string()), |status| overview::fault(&status));
-        Row { name: contact.name.clone(), role: contact.role, note: String::new(), fault }
-    });
+    let rows = answers
+        .map(|(contact, answer)| Row::of(&contact.name, contact.role, answer.as_ref().map_err(ToString::to_string)));
     let node = &fleet.cluster.node;
-    let own = session::status_now();
-    let fault = own.map_or(Some("its agent does not answer".into()), |status| overview::fault(&status));
-    let own = Row { name: node.identity.name.clone(), role: node.role, note: String::new(), fault };
+    let status = session::status_now();
+    let own = Row::of(&node.identity.name, node.role, status.as_ref().ok_or("its agent does not answer".into()));
     [own].into_iter().chain(rows).collect()
 }
 

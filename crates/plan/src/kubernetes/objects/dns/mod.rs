@@ -1,5 +1,6 @@
 //! CoreDNS: its values, where it may run, and how many replicas it has.
 
+pub mod rebalance;
 #[cfg(test)]
 mod tests;
 

@@ -1,0 +1,88 @@
+//! Tells what a planned restart explains from what is wrong.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use evenkeel_api::{
+    membership::Member,
+    rollout::progress::Stage,
+    status::{ComponentState, ComponentStatus, StageState, Status},
+};
+use evenkeel_config::Component;
+
+use crate::{
+    components::leader_election::ELECTED,
+    node::conditions::{DISKS, PODS},
+};
+
+/// Other nodes and the add-ons take a moment to notice that a controller is back, and the next turn to begin.
+pub const SETTLES_WITHIN: Duration = Duration::from_secs(10);
+
+/// It is this node's turn in a rollout to restart what has changed.
+pub fn has_turn(member: &Member) -> bool {
+    let progress = &member.rollout_progress;
+    !progress.is_away && progress.turn.is_some_and(|turn| turn.is_change && turn.stage == Stage::Changing)
+}
+
+/// Whether a planned restart, on this node or on another, could explain all that is wrong with this one.
+pub fn is_transient(status: &Status, is_changing: bool) -> bool {
+    let has_own_fault = status.failure_of(DISKS).is_some() || status.failure_of(PODS).is_some();
+    !has_own_fault
+        && status.stages.iter().all(|stage| stage.state != StageState::Failed)
+        && status.components.iter().all(|component| component.healthy || is_explained(component, is_changing))
+}
+
+/// As [`is_transient`], for one component that is not healthy.
+pub fn is_explained(component: &ComponentStatus, is_changing: bool) -> bool {
+    let outlasts_the_api = [Component::Containerd, Component::Kubelet, Component::KubeProxy].contains(&component.name);
+    match component.state {
+        ComponentState::Stopped => false,
+        // These exit when they cannot renew their leases.
+        ComponentState::Backoff => ELECTED.contains(&component.name),
+        _ => is_changing || !outlasts_the_api,
+    }
+}
+
+/// When each node was last seen to be changing, by the caller's monotonic clock.
+#[derive(Default)]
+pub struct RecentChanges(BTreeMap<String, Duration>);
+
+impl RecentChanges {
+    pub fn note(&mut self, node: &str, now: Duration) {
+        self.0.insert(node.into(), now);
+    }
+
+    pub fn nodes(&self, now: Duration) -> BTreeSet<String> {
+        let recent = self.0.iter().filter(|(_, at)| now.saturating_sub(**at) < SETTLES_WITHIN);
+        recent.map(|(node, _)| node.clone()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::status::tests::healthy;
+
+    #[test]
+    fn a_restart_explains_neither_a_crash_nor_a_stopped_component_nor_another_nodes_kubelet() {
+        let of = |name, state| {
+            let component = ComponentStatus { name, state, healthy: false, pid: None, restarts: 0, reason: None };
+            let status = Status { components: vec![component], ..healthy() };
+            [true, false].map(|is_changing| is_transient(&status, is_changing))
+        };
+        assert_eq!(of(Component::Kubelet, ComponentState::Starting), [true, false]);
+        assert_eq!(of(Component::KubeApiserver, ComponentState::Unhealthy), [true, true]);
+        assert_eq!(of(Component::KubeScheduler, ComponentState::Backoff), [true, true]);
+        assert_eq!(of(Component::KubeApiserver, ComponentState::Backoff), [false, false]);
+        assert_eq!(of(Component::Etcd, ComponentState::Stopped), [false, false]);
+    }
+
+    #[test]
+    fn a_change_explains_nothing_for_long_after_it() {
+        let mut changes = RecentChanges::default();
+        changes.note("n1", Duration::ZERO);
+        assert_eq!([SETTLES_WITHIN / 2, SETTLES_WITHIN].map(|now| changes.nodes(now).len()), [1, 0]);
+    }
+}
