@@ -46,6 +46,8 @@ pub const NODE: &str = "/v1/node";
 pub const CERTIFICATES: &str = "/v1/certificates";
 /// For any member. POST [`ProbeRequest`] runs a pod on the caller's node, and gives `null` once that has done its work.
 pub const PROBE: &str = "/v1/probe";
+/// On every node, for a node whose Node announces its key. POST `PathRequest` gives `Option<PathMeasurement>`.
+pub const PATH: &str = "/v1/path";
 /// For any member. GET `ASSETS/SHA256` gives one of the cluster's binaries, and takes a `Range`.
 pub const ASSETS: &str = "/v1/assets";
 /// For any member. GET gives an [`Overview`].

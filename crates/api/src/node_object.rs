@@ -29,5 +29,9 @@ pub enum Readiness {
 pub struct Registered {
     pub readiness: Readiness,
     pub pod_subnet: Option<Ipv4Net>,
+    /// Also true if the cluster has no DNS of ours.
     pub dns_is_available: bool,
+    /// The CoreDNS add-on is enabled, which a worker's config does not say. An older controller does not say it either.
+    #[serde(default)]
+    pub has_cluster_dns: bool,
 }

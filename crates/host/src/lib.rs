@@ -22,6 +22,7 @@ pub mod netlink;
 pub mod network;
 pub mod overlay;
 pub mod ping;
+pub mod probe;
 pub mod process;
 pub mod procfs;
 pub mod reset;

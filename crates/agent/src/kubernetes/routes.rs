@@ -46,8 +46,9 @@ pub async fn repair(
     let nodes = kube_api::nodes(&request.cluster_store.clients().get()?.kube);
     let (node, request) = converge(request, &nodes, &registration).await?;
     let Some(node) = node.filter(node_object::is_registered) else { return Ok(Json(None)) };
-    let dns_is_available = dns_is_available(&state, &request).await?;
-    Ok(Json(Some(node_object::registered(&node, dns_is_available))))
+    let has_cluster_dns = request.store_context.cluster.has_addon(COREDNS);
+    let dns_is_available = !has_cluster_dns || dns_is_available(&state, &request).await?;
+    Ok(Json(Some(node_object::registered(&node, has_cluster_dns, dns_is_available))))
 }
 
 /// Returns the Node, if there is one. Each try takes one step, and then starts again from what is there.
@@ -132,9 +133,6 @@ async fn apply(nodes: &Api<DynamicObject>, name: &str, patch: Value) -> Result<O
 }
 
 async fn dns_is_available(state: &RouteState, request: &Authenticated) -> Result<bool> {
-    if !request.store_context.cluster.has_addon(COREDNS) {
-        return Ok(true);
-    }
     let deployments = api(&request.cluster_store.clients().get()?.kube, "apps/v1", "Deployment", Some(NAMESPACE));
     // Whether that is the wanted CoreDNS is for its add-on to say.
     let has_ready_replica = async |_| {

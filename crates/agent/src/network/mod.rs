@@ -2,6 +2,7 @@
 
 pub mod firewall;
 pub mod overlay;
+pub mod probe;
 
 use std::{future::pending, net::Ipv4Addr, sync::Arc, time::Duration};
 

@@ -14,7 +14,10 @@ use evenkeel_api::{
 use evenkeel_config::Component;
 use evenkeel_plan::{
     components::{kube_proxy, render::Probe, supervise::Health},
-    kubernetes::objects::{self, NAMESPACE, PROBE_OF, ProbePod},
+    kubernetes::{
+        objects::{self, NAMESPACE, PROBE_OF, ProbePod, ProbeWarning},
+        views,
+    },
 };
 use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, StreamExt, future::join_all};
 use k8s_openapi::api::core::v1::Pod;
@@ -27,7 +30,7 @@ use tokio::time::{sleep, timeout};
 use crate::{
     clients::{
         Clients, Controllers, RequestContext, SharedClients,
-        kube_api::{api, list_page},
+        kube_api::{self, api, list_page},
     },
     components::probe,
     runtime::reconciler::{Fault, Reconciler, Report, eager_pause},
@@ -36,6 +39,9 @@ use crate::{
 /// Covers a leader election, and a slow host's first pod.
 const POD_STARTS_WITHIN: Duration = Duration::from_secs(150);
 const POD_LOGS_WITHIN: Duration = Duration::from_secs(140);
+/// Each time the API server reads all Events of the namespace. Most pods have started before the first.
+const READ_EVENTS_EVERY: Duration = Duration::from_secs(3);
+const EVENTS_WITHIN: Duration = Duration::from_secs(1);
 /// A worker's kubelet serves the log, and a controller must not trust it to end a line.
 const LONGEST_LINE: u64 = 4 << 10;
 
@@ -67,7 +73,7 @@ impl Reconciler for Verify {
     type Input = Input;
     type Output = ();
     const DOING: &'static str = "verifying the node";
-    /// In effect never: a quiet node runs no probes.
+    /// In effect never: a quiet node runs no probe pods.
     const EVERY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
     const RETRIES_WITHIN: Duration = Duration::from_secs(10);
 
@@ -99,6 +105,9 @@ impl Reconciler for Verify {
 type ReportProgress<'a> = dyn Fn(String) + Send + Sync + 'a;
 
 /// Runs a pod on `node` that resolves the name of `service` to its address. Without one it only has to start.
+///
+/// A node that is full is not at fault. With no free slot no pod runs, and with no free address one runs on the host's
+/// network. The network probe needs neither.
 pub async fn run_probe(
     clients: &Clients,
     node: &str,
@@ -110,9 +119,17 @@ pub async fn run_probe(
     let ours = ListParams::default().labels(&format!("{PROBE_OF}={}", objects::probe_label(node)));
     let clear = async || jobs.delete_collection(&DeleteParams::background(), &ours).await.failed_to("remove the probe");
     clear().await?;
-    let result = run_pod(clients, &jobs, node, image, service, report).await;
+    let mut result = run_pod(clients, &jobs, node, image, service, report).await;
+    if result.as_ref().is_err_and(|error| error.is::<NoAddress>()) {
+        clear().await?;
+        result = run_pod(clients, &jobs, node, image, None, report).await;
+    }
     result.and(clear().await.map(drop))
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NoAddress(String);
 
 async fn check_components(clients: &Clients, subject: &Subject) -> Result<()> {
     let answers =
@@ -136,7 +153,8 @@ async fn run_pod(
     let (name, address) = service.clone().unwrap_or((Ipv4Addr::LOCALHOST.to_string(), Ipv4Addr::LOCALHOST));
     let job = serde_json::from_value(objects::probe(node, image, &name, service.is_none()))?;
     let job = jobs.create(&PostParams::default(), &job).await.failed_to("create the probe")?;
-    let pod = await_pod(clients, &job.metadata.name.context("the probe has no name")?, report).await?;
+    let job = job.metadata.name.context("the probe has no name")?;
+    let Some(pod) = await_pod(clients, node, &job, report).await? else { return Ok(()) };
     report(format!("the probe pod is asking cluster DNS for {name}"));
     // Its log comes sooner than its status, and over the API server's connection to the kubelet, which tests that too.
     let pods = Api::<Pod>::namespaced(clients.kube.clone(), NAMESPACE);
@@ -156,20 +174,47 @@ async fn first_line(log: impl AsyncBufRead) -> Result<String> {
     Ok(line.transpose().failed_to("read the probe's log")?.unwrap_or_default())
 }
 
-async fn await_pod(clients: &Clients, job: &str, report: &ReportProgress<'_>) -> Result<String> {
+/// The name of the pod once it has started, or none if the node has no slot for it.
+async fn await_pod(clients: &Clients, node: &str, job: &str, report: &ReportProgress<'_>) -> Result<Option<String>> {
     let pods = api(&clients.kube, "v1", "Pod", Some(NAMESPACE));
     let since = Instant::now();
     let selector = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={job}"));
+    let mut warnings = Vec::new();
+    let mut events_read_at = since;
     loop {
-        let pod = list_page(&pods, &selector).await.failed_to("look for the probe pod")?.items.pop();
-        match objects::probe_pod(pod.as_ref()) {
-            ProbePod::Started(name) => return Ok(name),
-            ProbePod::Failed(why) => bail!(why),
-            ProbePod::Awaited(why) if since.elapsed() > POD_STARTS_WITHIN => bail!(why),
-            ProbePod::Awaited(why) => report(why),
+        let pod = list_page::<views::Pod>(&pods, &selector).await.failed_to("look for the probe pod")?.items.pop();
+        if events_read_at.elapsed() > READ_EVENTS_EVERY {
+            warnings = warnings_about(clients, pod.as_ref().map_or(job, |pod| &pod.metadata.name)).await;
+            events_read_at = Instant::now();
         }
+        let why = match objects::probe_pod(pod.as_ref(), &warnings) {
+            ProbePod::Started(name) => return Ok(Some(name)),
+            ProbePod::Failed(why) => bail!(why),
+            ProbePod::NoAddress(why) => bail!(NoAddress(why)),
+            ProbePod::NoSlot(_) if is_full(clients, node).await? => return Ok(None),
+            // The scheduler tries again, but the kubelet's refusal is final.
+            ProbePod::NoSlot(why) if pod.is_some_and(|pod| !pod.spec.node_name.is_empty()) => bail!(why),
+            ProbePod::NoSlot(why) | ProbePod::Awaited(why) => why,
+        };
+        if since.elapsed() > POD_STARTS_WITHIN {
+            bail!(why);
+        }
+        report(why);
         sleep(eager_pause(since)).await;
     }
+}
+
+/// Events can have an etcd of their own, which a verification must not depend on.
+async fn warnings_about(clients: &Clients, object: &str) -> Vec<ProbeWarning> {
+    let events = api(&clients.kube, "v1", "Event", Some(NAMESPACE));
+    let about = ListParams::default().fields(&format!("type=Warning,involvedObject.name={object}"));
+    let listed = timeout(EVENTS_WITHIN, kube_api::list_as(&events, &about)).await;
+    listed.ok().and_then(Result::ok).unwrap_or_default()
+}
+
+async fn is_full(clients: &Clients, node: &str) -> Result<bool> {
+    let object = kube_api::get(&kube_api::nodes(&clients.kube), node).await?.unwrap_or_default();
+    Ok(objects::is_full(&object, &kube_api::pods_on_as(&clients.kube, node).await?))
 }
 
 #[cfg(test)]

@@ -45,6 +45,7 @@ mod limits;
 mod manual;
 mod moving;
 mod network_repairs;
+mod network_health;
 mod older_disks;
 mod one_node;
 mod overlay;

@@ -3,6 +3,7 @@
 pub mod bridge;
 pub mod events;
 pub mod nftables;
+pub mod veth;
 pub mod vxlan;
 
 use std::net::IpAddr;

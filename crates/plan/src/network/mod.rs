@@ -2,11 +2,13 @@
 
 pub mod balancing;
 pub mod bridge;
+pub mod dns;
 pub mod firewall;
 pub mod host_ports;
 pub mod overlay;
 pub mod peer_changes;
 pub mod peers;
+pub mod probe;
 pub mod ranges;
 pub mod ruleset;
 pub mod tunnels;

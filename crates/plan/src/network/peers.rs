@@ -11,12 +11,15 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::overlay::{Overlay, can_be_a_host};
+use super::{
+    overlay::{Overlay, can_be_a_host},
+    probe,
+};
 use crate::host::mac::Mac;
 
 const PREFIX: &str = "flannel.alpha.coreos.com/";
 
-/// The part of a Node that the overlay and the firewall depend on.
+/// The part of a Node that the overlay, the firewall and the network probe depend on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Announcement {
     /// In RFC 3339, which sorts as text.
@@ -26,6 +29,7 @@ pub struct Announcement {
     annotations: BTreeMap<String, String>,
     /// The Node's first IPv4 `InternalIP`.
     address: Option<Ipv4Addr>,
+    probe: Option<String>,
 }
 
 /// Every Node, by name.
@@ -80,7 +84,7 @@ struct BackendData {
 }
 
 impl Announcement {
-    /// Keeps only flannel's annotations.
+    /// Keeps only flannel's annotations, and that of the network probe.
     pub fn new(
         created: String,
         pod_cidr: Option<String>,
@@ -89,7 +93,12 @@ impl Announcement {
     ) -> Self {
         let of_flannel =
             annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?.into(), value.clone())));
-        Self { created, subnet: pod_cidr, annotations: of_flannel.collect(), address }
+        let probe = annotations.get(probe::peers::ANNOTATION).cloned();
+        Self { created, subnet: pod_cidr, annotations: of_flannel.collect(), address, probe }
+    }
+
+    pub(super) fn probe(&self) -> Option<&str> {
+        self.probe.as_deref()
     }
 
     /// The addresses that its host sends from: its own, and that of its end of the overlay.

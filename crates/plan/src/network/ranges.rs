@@ -41,15 +41,16 @@ impl Ranges {
     /// name is the address, which resolves to itself.
     pub fn probed_service(&self, cluster: &Cluster) -> (String, Ipv4Addr) {
         let address = self.api_service();
-        let name = if cluster.has_addon(COREDNS) {
-            format!("kubernetes.default.svc.{}", cluster.network.cluster_domain)
-        } else {
-            address.to_string()
-        };
+        let name = if cluster.has_addon(COREDNS) { api_service_name(cluster) } else { address.to_string() };
         (name, address)
     }
 
     pub fn dns_service(&self) -> Ipv4Addr {
         self.services.network().saturating_add(10)
     }
+}
+
+/// The name of the `kubernetes` Service in cluster DNS.
+pub fn api_service_name(cluster: &Cluster) -> String {
+    format!("kubernetes.default.svc.{}", cluster.network.cluster_domain)
 }

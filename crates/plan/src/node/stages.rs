@@ -136,7 +136,12 @@ mod tests {
             images: None,
             imports: Progress::Pending,
             network: Progress::Done(()),
-            node_object: Progress::Done(Some(Registered { readiness, pod_subnet: None, dns_is_available })),
+            node_object: Progress::Done(Some(Registered {
+                readiness,
+                pod_subnet: None,
+                dns_is_available,
+                has_cluster_dns: true,
+            })),
             reach: Reach::default(),
             pods_are_stopped: false,
         }

@@ -217,6 +217,7 @@ impl NodeLoop {
         });
         let may_verify = conditions.allow_verification() && observed.values().all(ObservedComponent::is_settled);
         let verification = self.reconcilers.verify(&self.local, &self.supervisor, &progress, may_verify);
+        self.reconcilers.probe_network(&self.local, &self.supervisor, &progress);
         let conditions = self.reconcilers.registry.conditions();
         let mut status = self.status(&progress, &conditions, components, &verification);
         let failure = failure.or_else(|| self.overdue_change(&status));

@@ -5,6 +5,7 @@ mod cluster;
 mod cluster_duties;
 mod etcd;
 mod health;
+mod network_probe;
 mod node;
 mod rollout;
 mod safeguards;
@@ -16,6 +17,7 @@ use evenkeel_config::Component;
 use evenkeel_plan::{
     etcd::health::Finding,
     node::conditions::{Affects, COMPONENTS, DISKS, MEMBERSHIP, PODS, StageName},
+    network::probe,
 };
 use tokio::sync::watch;
 
@@ -45,7 +47,7 @@ use crate::{
     },
     kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
-    network::{Network, firewall::Firewall, overlay::Overlay},
+    network::{Network, firewall::Firewall, overlay::Overlay, probe::NetworkProbe},
     node::{
         assets::{Assets, Known},
         collect::Collect,
@@ -94,6 +96,7 @@ pub struct Reconcilers {
     stuck_pods: Handle<StuckPods>,
     objects: Handle<Objects>,
     required_content: Handle<RequiredContent>,
+    network_probe: Handle<NetworkProbe>,
     verification: Handle<Verify>,
     dns: ConditionHandle,
     membership: ConditionHandle,
@@ -185,8 +188,10 @@ impl Reconcilers {
         let volume_mounts = VolumeMounts::new(layout());
         let replicator = Replicator { cluster_store: store(), controllers: controllers() };
         let required_content = RequiredContent::new(replicator.clone());
+        let network_probe = NetworkProbe::new(clients());
         let mut routes = epochs
             .router()
+            .merge(network_probe.router())
             .merge(routes::router(published_status.subscribe(), layout()))
             .merge(volume_mounts.router(published_status.subscribe()));
         if local.node.role == Role::Controller {
@@ -242,6 +247,7 @@ impl Reconcilers {
                 Objects(store()),
             ),
             required_content: registry.start("addon-content", ADDONS, NodeCommands, required_content),
+            network_probe: registry.start(probe::CONDITION, ADDONS, NodeCommands, network_probe),
             // A command asks for a new verification through its input.
             verification: registry.start("verification", ADDONS, Nothing, verify),
             dns: registry.condition("dns", ADDONS),

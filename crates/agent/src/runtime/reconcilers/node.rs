@@ -158,6 +158,7 @@ impl Reconcilers {
         }
         warnings.extend(self.repair_events.progress().done().into_iter().flatten().cloned());
         warnings.extend(self.volume_mounts.progress().done().into_iter().flatten().cloned());
+        warnings.extend(self.network_probe.progress().done().cloned().flatten());
         warnings.extend(metrics::warning(&self.metrics.progress()));
         warnings
     }

@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use evenkeel_plan::network::dns::{Reply, question};
 
-const TYPE_A_CLASS_IN: [u8; 4] = [0, 1, 0, 1];
 const FIRST_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub fn resolve(name: &str, timeout: Duration) -> Result<Ipv4Addr> {
@@ -59,52 +59,5 @@ fn ask(server: IpAddr, question: &[u8], timeout: Duration) -> std::io::Result<Op
     socket.send(question)?;
     let mut reply = [0; 1500];
     let length = socket.recv(&mut reply)?;
-    Ok(first_address(&reply[..length], question.len()))
-}
-
-/// A message with one question, which asks for recursion. See RFC 1035, section 4.1.
-fn question(name: &str) -> Option<Vec<u8>> {
-    let mut message = vec![0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
-    for label in name.trim_end_matches('.').split('.') {
-        message.push(u8::try_from(label.len()).ok().filter(|length| (1..64).contains(length))?);
-        message.extend(label.bytes());
-    }
-    message.push(0);
-    message.extend(TYPE_A_CLASS_IN);
-    Some(message)
-}
-
-/// A reply repeats the question, so its answers begin where that ended.
-fn first_address(reply: &[u8], mut at: usize) -> Option<Ipv4Addr> {
-    let number = |at: usize| Some(usize::from(u16::from_be_bytes(*reply.get(at..)?.first_chunk()?)));
-    for _ in 0..number(6)? {
-        while let length @ 1..64 = *reply.get(at)? {
-            at += usize::from(length) + 1;
-        }
-        // A name ends with a zero, or with a pointer of two bytes.
-        at += if *reply.get(at)? == 0 { 1 } else { 2 };
-        let data = reply.get(at + 10..at + 10 + number(at + 8)?)?;
-        if reply.get(at..at + 4)? == TYPE_A_CLASS_IN {
-            return <[u8; 4]>::try_from(data).ok().map(Ipv4Addr::from);
-        }
-        at += 10 + data.len();
-    }
-    None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_is_found_behind_an_alias_and_a_cut_reply_gives_none() {
-        let asked = question("web.test").unwrap();
-        let mut reply = asked.clone();
-        reply[7] = 2;
-        reply.extend([0xc0, 12, 0, 5, 0, 1, 0, 0, 0, 9, 0, 3, 1, b'a', 0]);
-        reply.extend([1, b'a', 0, 0, 1, 0, 1, 0, 0, 0, 9, 0, 4, 10, 96, 0, 1]);
-        assert_eq!(first_address(&reply, asked.len()), Some(Ipv4Addr::new(10, 96, 0, 1)));
-        assert!((0..reply.len()).all(|length| first_address(&reply[..length], asked.len()).is_none()));
-        assert_eq!(question("a..b"), None);
-    }
+    Ok(Reply::read(&reply[..length], question).and_then(|reply| reply.addresses.first().copied()))
 }

@@ -24,8 +24,8 @@ pub const REGISTERS_WITHIN: Duration = Duration::from_secs(30);
 /// Only the kubelet's registration sets it.
 const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 
-pub fn registered(node: &Node, dns_is_available: bool) -> Registered {
-    Registered { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available }
+pub fn registered(node: &Node, has_cluster_dns: bool, dns_is_available: bool) -> Registered {
+    Registered { readiness: readiness(node), pod_subnet: pod_subnet(node), dns_is_available, has_cluster_dns }
 }
 
 pub fn is_registered(node: &Node) -> bool {

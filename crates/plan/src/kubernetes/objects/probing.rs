@@ -1,6 +1,7 @@
 //! The Job that proves that a node can run a pod, and how far that pod has come.
 
 use ring::digest::{SHA256, digest};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::NAMESPACE;
@@ -69,12 +70,41 @@ pub enum ProbePod {
     /// The pod with this name has a log.
     Started(String),
     Failed(String),
+    /// The scheduler or the kubelet counts too many pods on the node. See [`is_full`].
+    NoSlot(String),
+    /// The node's subnet is full.
+    NoAddress(String),
+}
+
+/// An Event of the type Warning, about the pod or else its Job. Some causes are told nowhere else.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ProbeWarning {
+    reason: String,
+    message: String,
+}
+
+/// Whether the Node runs as many pods as it may. The scheduler also says so of a Node whose kubelet has not reported yet.
+pub fn is_full(node: &Value, pods: &[Pod]) -> bool {
+    let allowed = node["status"]["allocatable"]["pods"].as_str().unwrap_or_default().replace('k', "000");
+    let running = pods.iter().filter(|pod| !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")).count();
+    allowed.parse().is_ok_and(|allowed: usize| allowed > 0 && running >= allowed)
 }
 
 /// How far the probe's pod has come, and who is holding it up.
-pub fn probe_pod(pod: Option<&Pod>) -> ProbePod {
+pub fn probe_pod(pod: Option<&Pod>, warnings: &[ProbeWarning]) -> ProbePod {
+    let warning = |reason: &str| {
+        warnings.iter().rfind(|warning| warning.reason == reason).map(|warning| warning.message.as_str())
+    };
+    let says = |message: Option<&str>, words: &str| message.is_some_and(|message| message.contains(words));
     let Some(pod) = pod else {
-        return ProbePod::Awaited("waiting for kube-controller-manager to make the probe pod".into());
+        return match warning("FailedCreate") {
+            Some(why) => {
+                let why = why.trim_start_matches("Error creating: ");
+                ProbePod::Failed(format!("the probe pod cannot be created: {why}"))
+            }
+            None => ProbePod::Awaited("waiting for kube-controller-manager to make the probe pod".into()),
+        };
     };
     let because = |what: &str, message: Option<&str>| match message {
         Some(message) => format!("{what}: {message}"),
@@ -88,13 +118,18 @@ pub fn probe_pod(pod: Option<&Pod>) -> ProbePod {
     } else if state.running.is_some() || state.terminated.is_some() {
         ProbePod::Started(pod.metadata.name.clone())
     } else if pod.status.phase == "Failed" {
-        ProbePod::Failed(because("the kubelet refused the probe pod", pod.status.message.as_deref()))
+        let message = pod.status.message.as_deref();
+        let why = because("the kubelet refused the probe pod", message);
+        if says(message, "enough resource: pods,") { ProbePod::NoSlot(why) } else { ProbePod::Failed(why) }
     } else if pod.spec.node_name.is_empty() {
         let message = pod.status.conditions.first().and_then(|condition| condition.message.as_deref());
-        ProbePod::Awaited(because("waiting for kube-scheduler to place the probe pod", message))
+        let why = because("waiting for kube-scheduler to place the probe pod", message);
+        if says(message, "Too many pods") { ProbePod::NoSlot(why) } else { ProbePod::Awaited(why) }
     } else {
-        let message = state.waiting.and_then(|waiting| waiting.message);
-        ProbePod::Awaited(because("waiting for the kubelet to start the probe pod", message.as_deref()))
+        let waiting = state.waiting.and_then(|waiting| waiting.message);
+        let message = waiting.as_deref().or(warning("FailedCreatePodSandBox"));
+        let why = because("waiting for the kubelet to start the probe pod", message);
+        if says(message, "no IP addresses available") { ProbePod::NoAddress(why) } else { ProbePod::Awaited(why) }
     }
 }
 
@@ -103,13 +138,45 @@ mod tests {
     use super::*;
     use crate::kubernetes::views::tests::view;
 
+    fn progress(pod: Value, warnings: Value) -> ProbePod {
+        let pod = (!pod.is_null()).then(|| view::<Pod>(&pod));
+        probe_pod(pod.as_ref(), &serde_json::from_value::<Vec<ProbeWarning>>(warnings).unwrap())
+    }
+
     #[test]
     fn a_probe_that_waits_names_who_holds_it_up() {
-        let unplaced = json!({"status": {"conditions": [{"message": "too many pods"}]}});
-        let expected = "waiting for kube-scheduler to place the probe pod: too many pods";
-        assert_eq!(probe_pod(Some(&view(&unplaced))), ProbePod::Awaited(expected.into()));
+        let unplaced = json!({"status": {"conditions": [{"message": "no nodes"}]}});
+        let expected = "waiting for kube-scheduler to place the probe pod: no nodes";
+        assert_eq!(progress(unplaced, json!([])), ProbePod::Awaited(expected.into()));
         let ran = json!({"metadata": {"name": "p"}, "status": {"containerStatuses": [{"state": {"terminated": {}}}]}});
-        assert_eq!(probe_pod(Some(&view(&ran))), ProbePod::Started("p".into()));
-        assert!(matches!(probe_pod(Some(&view(&json!({"status": {"phase": "Failed"}})))), ProbePod::Failed(_)));
+        assert_eq!(progress(ran, json!([])), ProbePod::Started("p".into()));
+        assert!(matches!(progress(json!({"status": {"phase": "Failed"}}), json!([])), ProbePod::Failed(_)));
+        let refusal = json!([{"reason": "FailedCreate", "message": "Error creating: a webhook"}]);
+        assert_eq!(
+            progress(Value::Null, refusal),
+            ProbePod::Failed("the probe pod cannot be created: a webhook".into())
+        );
+    }
+
+    #[test]
+    fn a_want_of_room_is_told_from_a_fault() {
+        let unplaced = json!({"status": {"conditions": [{"message": "0/1 nodes are available: 1 Too many pods."}]}});
+        assert!(matches!(progress(unplaced, json!([])), ProbePod::NoSlot(_)));
+        let refused = json!({"status": {"phase": "Failed", "message": "Node didn't have enough resource: pods, "}});
+        assert!(matches!(progress(refused, json!([])), ProbePod::NoSlot(_)));
+        let placed = |message: &str| {
+            let warnings = json!([{"reason": "FailedCreatePodSandBox", "message": message}]);
+            progress(json!({"spec": {"nodeName": "n1"}}), warnings)
+        };
+        assert!(matches!(placed("no IP addresses available in range set"), ProbePod::NoAddress(_)));
+        assert!(matches!(placed("no such plugin"), ProbePod::Awaited(why) if why.ends_with("no such plugin")));
+    }
+
+    #[test]
+    fn a_node_that_has_not_reported_its_capacity_is_not_full() {
+        let pods = ["Running", "Pending", "Succeeded"].map(|phase| view::<Pod>(&json!({"status": {"phase": phase}})));
+        let full = |allowed: Value| is_full(&json!({"status": {"allocatable": {"pods": allowed}}}), &pods);
+        assert!(full("2".into()));
+        assert!(!full("3".into()) && !full("1k".into()) && !full("0".into()) && !full(Value::Null));
     }
 }

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, net::Ipv4Addr};
 use evenkeel_api::layout::NFT_TABLE;
 
 use crate::{
-    network::{open_chain, ruleset},
+    network::{open_chain, probe::trace, ruleset},
     node::claims::Claims,
 };
 
@@ -29,6 +29,7 @@ pub fn nft_commands(listing: &str, claims: Option<&Claims>) -> Vec<String> {
             // Only the rules of single pods have comments.
             PORTMAP_TABLE => is_new && rules().all(|(_, rule)| is_ours(&rule.text) || !rule.text.contains("comment")),
             IPTABLES_NAT_TABLE => is_new && rules().next().is_none() && chains.iter().all(|chain| chain.hook.is_some()),
+            trace::TABLE => true,
             name => name == format!("ip {NFT_TABLE}") || claims.is_some() && PROXY_TABLES.contains(&name),
         };
         if removes_table {
@@ -94,6 +95,11 @@ mod tests {
             ["ip evenkeel", "ip kube-proxy", "inet firewall", "ip nat"].map(|name| table(name, &["accept"])).concat();
         assert_eq!(nft_commands(&listing, Some(&claims())), ["delete table ip evenkeel", "delete table ip kube-proxy"]);
         assert_eq!(nft_commands(&listing, None), ["delete table ip evenkeel"]);
+    }
+
+    #[test]
+    fn the_table_of_an_interrupted_trace_goes() {
+        assert_eq!(nft_commands(&table(trace::TABLE, &["accept"]), None), ["delete table ip evenkeel-trace"]);
     }
 
     #[test]

@@ -1,0 +1,284 @@
+//! Keeps testing that a pod on this node reaches a Service, cluster DNS and pods on other nodes, and they reach it.
+
+mod flows;
+mod paths;
+mod services;
+mod trace;
+
+use std::{
+    future::pending,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use axum::Router;
+use evenkeel_api::network_probe::ProbeEndpoint;
+use evenkeel_host::probe::{Attached, Attachment};
+use evenkeel_pki::NodeKey;
+use evenkeel_plan::network::{
+    overlay::Overlay,
+    probe::{
+        self, INTERVAL,
+        faults::{self, DnsTarget, PathVerdict},
+        peers::{ProbedNodes, Rotation},
+    },
+};
+use futures::future::{OptionFuture, join_all};
+use serde::de::IgnoredAny;
+use tokio::{
+    join,
+    sync::watch,
+    task::spawn_blocking,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::debug;
+
+use self::paths::{Probe, Responder};
+use crate::{
+    clients::{
+        SharedClients,
+        kube_api::{self, patch_as},
+        node_watch::{NodeCache, NodeSubscription},
+    },
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
+
+const BETWEEN_FAILED_ROUNDS: Duration = Duration::from_millis(250);
+/// The verification's pod brings the bridge. Attaching while that pod starts saves `up` and `join` the time.
+const WHILE_AWAITING_BRIDGE: Duration = Duration::from_millis(200);
+const PATCH_TIMEOUT: Duration = Duration::from_secs(2);
+/// While the same fault lasts. Each trace runs `nft` three times.
+const TRACE_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, PartialEq)]
+pub struct Input {
+    pub identity: Identity,
+    /// Each is absent while another condition says why it cannot work.
+    pub api_service: Option<Ipv4Addr>,
+    pub dns: Option<DnsTarget>,
+    /// When this changes a round begins at once, and the node is not healthy before one has passed. So a change is
+    /// confirmed only by a round that began after its verification, and never waits for the interval.
+    pub is_verified: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Identity {
+    pub name: String,
+    pub overlay: Overlay,
+    pub key: NodeKey,
+    pub node_api: SocketAddr,
+}
+
+impl Identity {
+    /// Absent until the Nodes have been listed.
+    fn look<T>(
+        &self,
+        nodes: &watch::Receiver<Result<NodeCache, String>>,
+        look: impl FnOnce(&ProbedNodes) -> T,
+    ) -> Option<T> {
+        let cache = nodes.borrow();
+        let NodeCache { announcements, schedulability, .. } = cache.as_ref().ok()?;
+        let announcements = announcements.all();
+        Some(look(&ProbedNodes { announcements, schedulability, own_name: &self.name, overlay: &self.overlay }))
+    }
+}
+
+pub struct NetworkProbe {
+    clients: SharedClients,
+    /// Absent with another provider, so that such a node watches nothing.
+    nodes: Option<NodeSubscription>,
+    attachment: Option<(Arc<Attachment>, Responder)>,
+    /// Other nodes' tests are answered with it even while the reconciler is paused.
+    probe: watch::Sender<Option<Arc<Probe>>>,
+    rotation: Rotation,
+    /// Counted from the start of a round, so that a peer that is off does not stretch the interval.
+    next_round: Option<Instant>,
+    failure: Option<ConfirmedFailure>,
+}
+
+struct ConfirmedFailure {
+    input: Input,
+    faults: Vec<String>,
+    dropped_by: Option<String>,
+    traced_at: Instant,
+}
+
+/// The probe, or the reason why there is none if that deserves a warning.
+type Prepared = Result<Arc<Probe>, Option<String>>;
+
+impl NetworkProbe {
+    pub fn new(clients: SharedClients) -> Self {
+        Self {
+            clients,
+            nodes: None,
+            attachment: None,
+            probe: watch::Sender::new(None),
+            rotation: Rotation::default(),
+            next_round: None,
+            failure: None,
+        }
+    }
+
+    pub fn router(&self) -> Router {
+        paths::router(self.probe.subscribe())
+    }
+
+    /// Attaches the probe if it can, and has the Node say where it is.
+    async fn prepare(&mut self, identity: &Identity) -> Prepared {
+        if self.nodes.is_none() {
+            // An earlier agent may have been killed during a trace.
+            tokio::spawn(trace::remove_table());
+        }
+        let nodes = self.nodes.get_or_insert_with(|| self.clients.node_watch.subscribe()).cache.clone();
+        // Pods may well work although the probe cannot be set up, so that is no reason to be unhealthy.
+        let prepared = self.attach(identity, &nodes).await.unwrap_or_else(|error| Err(Some(format!("{error:#}"))));
+        if prepared.is_err() {
+            self.attachment = None;
+        }
+        self.probe.send_replace(prepared.clone().ok());
+        let endpoint = prepared.as_ref().ok().map(|probe| &probe.endpoint);
+        if let Some(patch) = identity.look(&nodes, |nodes| nodes.patch(endpoint)).flatten()
+            && let Ok(clients) = self.clients.get()
+        {
+            let api = kube_api::nodes(&clients.as_node);
+            // Until a later round succeeds in this, the other nodes decline to judge their paths to this one.
+            let patched = timeout(PATCH_TIMEOUT, patch_as::<IgnoredAny>(&api, &identity.name, patch)).await;
+            debug!(?patched, "announced the probe on the Node");
+        }
+        prepared
+    }
+
+    async fn attach(
+        &mut self,
+        identity: &Identity,
+        nodes: &watch::Receiver<Result<NodeCache, String>>,
+    ) -> Result<Prepared> {
+        let overlay = identity.overlay.clone();
+        let current = self.attachment.as_ref().map(|(attachment, _)| attachment.clone());
+        let attachment = match spawn_blocking(move || evenkeel_host::probe::ensure(&overlay, current)).await?? {
+            Attached::Yes(attachment) => attachment,
+            Attached::NoBridge => return Ok(Err(None)),
+            Attached::NoFreeAddress => {
+                return Ok(Err(Some(format!("the pod subnet {} has no address to spare", identity.overlay.subnet))));
+            }
+        };
+        if self.attachment.as_ref().is_none_or(|(current, _)| !Arc::ptr_eq(current, &attachment)) {
+            self.attachment = Some((attachment.clone(), Responder::start(&attachment, self.probe.subscribe())?));
+        }
+        let published = self.probe.borrow().clone();
+        let is_current =
+            |probe: &Arc<Probe>| Arc::ptr_eq(&probe.attachment, &attachment) && probe.identity == *identity;
+        if let Some(probe) = published.filter(is_current) {
+            return Ok(Ok(probe));
+        }
+        let endpoint = ProbeEndpoint {
+            address: attachment.address,
+            mtu: u16::try_from(attachment.mtu)?,
+            node_api: identity.node_api,
+            key: identity.key.digest()?,
+        };
+        Ok(Ok(Arc::new(Probe { identity: identity.clone(), attachment, endpoint, nodes: nodes.clone() })))
+    }
+
+    /// Runs each test once, and returns this node's faults. That of a path comes first, as it may explain the others.
+    async fn round(&mut self, input: &Input, probe: &Probe) -> Vec<String> {
+        let peers = probe.look(|nodes| self.rotation.next_peers(nodes)).unwrap_or_default();
+        let api = input.api_service.map(|address| services::api_fault(probe.pod(), address, &self.clients));
+        let dns = input.dns.as_ref().map(|target| services::dns_fault(probe.pod(), target));
+        let paths = join_all(peers.iter().map(|peer| probe.test(peer)));
+        let (verdicts, api, dns) = join!(paths, OptionFuture::from(api), OptionFuture::from(dns));
+        self.rotation.record(&peers, &verdicts);
+        let path = peers.iter().zip(verdicts).find_map(|(peer, verdict)| match verdict {
+            PathVerdict::OwnFault(fault) => Some(fault.describe(&peer.name, probe.mtu_with(peer))),
+            _ => None,
+        });
+        [path, api.flatten(), dns.flatten()].into_iter().flatten().collect()
+    }
+
+    /// Returns the reason for confirmed faults, with the rule that causes them if a trace finds one.
+    async fn explain(&mut self, input: &Input, probe: &Probe, faults: Vec<String>) -> String {
+        if let Some(known) = &self.failure
+            && known.faults == faults
+            && known.traced_at.elapsed() < TRACE_EVERY
+        {
+            return faults::reason(&faults, known.dropped_by.as_deref());
+        }
+        let table = probe::trace::table(probe.endpoint.address, input.api_service, input.identity.overlay.vxlan.port);
+        let keep_sending = async {
+            loop {
+                self.round(input, probe).await;
+                sleep(BETWEEN_FAILED_ROUNDS).await;
+            }
+        };
+        let dropped_by = tokio::select! {
+            dropped_by = trace::first_drop(table) => dropped_by,
+            never = keep_sending => never,
+        };
+        let reason = faults::reason(&faults, dropped_by.as_deref());
+        self.failure = Some(ConfirmedFailure { input: input.clone(), faults, dropped_by, traced_at: Instant::now() });
+        reason
+    }
+
+    async fn turn_off(&mut self) -> Result<()> {
+        self.probe.send_replace(None);
+        self.attachment = None;
+        self.nodes = None;
+        self.next_round = None;
+        spawn_blocking(evenkeel_host::probe::remove).await?
+    }
+}
+
+impl Reconciler for NetworkProbe {
+    /// Absent with `provider: none`.
+    type Input = Option<Input>;
+    /// A warning, if nothing could be tested.
+    type Output = Option<String>;
+    const DOING: &'static str = "testing the pod network";
+    /// With another provider. Otherwise `nudged` ends the pause.
+    const EVERY: Duration = Duration::from_secs(3600);
+    const RETRIES_WITHIN: Duration = Duration::from_secs(2);
+
+    /// Ends when a round passes or a fault is confirmed. Until then `status` shows the last result, and commands wait.
+    async fn run(&mut self, input: &Option<Input>, _: &Report<'_, Self::Output>) -> Result<Self::Output, Fault> {
+        let Some(input) = input else {
+            self.turn_off().await?;
+            return Ok(None);
+        };
+        self.failure.take_if(|failure| failure.input != *input);
+        let began = Instant::now();
+        let mut failed_rounds = 0;
+        loop {
+            self.next_round = Some(Instant::now() + INTERVAL);
+            let probe = match self.prepare(&input.identity).await {
+                Ok(probe) => probe,
+                Err(why) => {
+                    self.failure = None;
+                    if why.is_none() && !input.is_verified {
+                        self.next_round = Some(Instant::now() + WHILE_AWAITING_BRIDGE);
+                    }
+                    return Ok(why.map(|why| format!("the pod network is not tested on this node: {why}")));
+                }
+            };
+            let faults = self.round(input, &probe).await;
+            if faults.is_empty() {
+                self.failure = None;
+                return Ok(None);
+            }
+            debug!(?faults, "a round of the network probe has failed");
+            failed_rounds += 1;
+            if self.failure.is_some() || probe::is_confirmed(failed_rounds, began.elapsed()) {
+                return Err(anyhow!(self.explain(input, &probe, faults).await).into());
+            }
+            sleep(BETWEEN_FAILED_ROUNDS).await;
+        }
+    }
+
+    async fn nudged(&mut self) {
+        match self.next_round {
+            Some(due) => sleep_until(due).await,
+            None => pending().await,
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Tests the Services of the API and of cluster DNS.
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+};
+
+use evenkeel_plan::{
+    components::{render::Probe, supervise::Health},
+    network::{
+        dns::question,
+        probe::faults::{self, Answer, DnsAnswers, DnsTarget},
+    },
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    join,
+    time::timeout,
+};
+
+use super::flows::{ANSWERS_WITHIN, Origin, best_answer, connects};
+use crate::{clients::SharedClients, components::probe};
+
+const HOST: Origin = Origin::Host(None);
+
+pub async fn api_fault(pod: Origin<'_>, address: Ipv4Addr, clients: &SharedClients) -> Option<String> {
+    let service = (address, 443).into();
+    let (from_pod, from_host) = join!(connects(pod, service), connects(HOST, service));
+    let fault = faults::of_service(address, &from_pod, &from_host)?;
+    let clients = clients.get().ok()?;
+    let readiness = timeout(ANSWERS_WITHIN, probe::ask(&clients, Probe::Https(clients.access.api, "/readyz"))).await;
+    // An API server that is away is no fault of the pod network, and has its own conditions.
+    (readiness == Ok(Health::Healthy)).then_some(fault)
+}
+
+pub async fn dns_fault(pod: Origin<'_>, target: &DnsTarget) -> Option<String> {
+    let question = question(&target.name)?;
+    let server = (target.server, 53).into();
+    let from_pod = ask(pod, server, &question, target.address).await;
+    if from_pod.are_right() {
+        return None;
+    }
+    let (from_host, connection) = join!(ask(HOST, server, &question, target.address), connects(pod, server));
+    Some(faults::of_dns(target, &from_pod, &from_host, connection.is_right()))
+}
+
+async fn ask(origin: Origin<'_>, server: SocketAddr, question: &[u8], wanted: Ipv4Addr) -> DnsAnswers {
+    let judge = |reply: Vec<u8>| Answer::of_dns(&reply, question, wanted);
+    let (udp, tcp) = join!(
+        best_answer(|| async move { origin.exchange(server, question).await.map(judge) }),
+        best_answer(|| async move { ask_over_tcp(origin, server, question).await.map(judge) }),
+    );
+    DnsAnswers { udp, tcp }
+}
+
+/// Over TCP each message follows its length.
+async fn ask_over_tcp(origin: Origin<'_>, server: SocketAddr, question: &[u8]) -> io::Result<Vec<u8>> {
+    let length = u16::try_from(question.len()).map_err(io::Error::other)?;
+    let mut stream = origin.connect(server).await?;
+    stream.write_all(&[&length.to_be_bytes(), question].concat()).await?;
+    let mut reply = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut reply).await?;
+    Ok(reply)
+}

@@ -1,0 +1,92 @@
+//! The continuous test of the pod network. The probe is a network namespace on the pods' bridge, in which the agent
+//! opens sockets, so its packets take a pod's path.
+
+pub mod faults;
+pub mod peers;
+pub mod trace;
+
+use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
+
+use ipnet::Ipv4Net;
+
+pub use self::faults::{NO_TRAFFIC, fix};
+use crate::host::{facts::Interface, mac::Mac};
+
+pub const CONDITION: &str = "network-probe";
+/// The host's end of the probe's link. Network managers and firewalls know a pod's link by its `veth`.
+pub const LINK: &str = "veth-evenkeel";
+/// Stands in the probe's address lease where a pod's has its sandbox's ID.
+pub const LEASE_OWNER: &str = "evenkeel-probe";
+/// For TCP and UDP, at the probe's address alone.
+pub const PORT: u16 = 6441;
+
+/// From the start of one round of tests to that of the next.
+pub const INTERVAL: Duration = Duration::from_secs(8);
+/// Longer than it takes to repair flushed rules or a deleted bridge.
+const CONFIRMED_AFTER: Duration = Duration::from_secs(10);
+
+/// Whether rounds that have all failed show a fault. One alone never does, as the host may have stood still during it.
+pub fn is_confirmed(failed_rounds: u32, since_the_first_began: Duration) -> bool {
+    failed_rounds >= 2 && since_the_first_began >= CONFIRMED_AFTER
+}
+
+/// The bridge's address, which the CNI plugins give to no pod.
+pub fn gateway(subnet: Ipv4Net) -> Ipv4Addr {
+    Ipv4Addr::from_bits(subnet.network().to_bits().saturating_add(1))
+}
+
+/// The address that the probe should hold. It never holds the last free one, so that it costs no pod its address.
+///
+/// `leased` includes `held`.
+pub fn address(subnet: Ipv4Net, leased: &BTreeSet<Ipv4Addr>, held: Option<Ipv4Addr>) -> Option<Ipv4Addr> {
+    let mut free = subnet.hosts().rev().filter(|address| *address != gateway(subnet) && !leased.contains(address));
+    let chosen = held.filter(|held| subnet.contains(held)).or_else(|| free.next())?;
+    free.next().map(|_| chosen)
+}
+
+/// The same for each agent, so that what the pods have learnt by ARP holds across a restart.
+pub fn mac(address: Ipv4Addr) -> Mac {
+    let [a, b, c, d] = address.octets();
+    Mac([0x02, 0x65, a, b, c, d])
+}
+
+/// Whether the host's end of the probe's link is as a new pod's would be.
+pub fn is_attached(link: &Interface, bridge: &Interface, mtu: u32) -> bool {
+    link.up && link.bridge == Some(bridge.index) && link.mtu == mtu
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// By the last octet, in a /28, which has the addresses 2 to 14 for pods.
+    fn chosen(leased: impl IntoIterator<Item = u8>, held: Option<u8>) -> Option<u8> {
+        let of = |last| Ipv4Addr::new(10, 244, 1, last);
+        let leased = leased.into_iter().map(of).collect();
+        address("10.244.1.0/28".parse().unwrap(), &leased, held.map(of)).map(|address| address.octets()[3])
+    }
+
+    #[test]
+    fn the_probe_takes_the_highest_free_address_and_keeps_it() {
+        assert_eq!(chosen([], None), Some(14));
+        assert_eq!(chosen([2, 13, 14], None), Some(12));
+        assert_eq!(chosen([12], Some(12)), Some(12));
+        assert_eq!(chosen([254], Some(254)), Some(14), "that one is of an earlier subnet");
+    }
+
+    #[test]
+    fn the_last_free_address_is_left_to_the_pods() {
+        assert_eq!(chosen(2..=12, None), Some(14));
+        assert_eq!(chosen((2..=12).chain([14]), Some(14)), Some(14));
+        assert_eq!(chosen(2..=14, Some(14)), None);
+        assert_eq!(chosen(2..=13, None), None);
+        assert_eq!(chosen(2..=14, None), None);
+    }
+
+    #[test]
+    fn neither_a_short_outage_nor_one_slow_round_is_a_fault() {
+        assert!(!is_confirmed(9, Duration::from_secs(9)));
+        assert!(!is_confirmed(1, Duration::from_secs(60)));
+        assert!(is_confirmed(2, Duration::from_secs(10)));
+    }
+}
