@@ -6,6 +6,7 @@ use std::{
 };
 
 use evenkeel_config::Sha256;
+use evenkeel_host::facts;
 use evenkeel_pki::NodeKey;
 
 use crate::runtime::reconciler::{Fault, Reconciler, Report};
@@ -35,5 +36,7 @@ impl Reconciler for FindOriginal {
 
 /// Whether another host listens at `address`, and has the key with this digest. `own` is the key to call with.
 pub async fn is_proven_at(digest: Sha256, address: SocketAddr, own: &NodeKey) -> bool {
-    evenkeel_transport::key_at(own, address).await.is_ok_and(|proven| proven == digest)
+    // A node that moves between two addresses of its host may still be listening at the old one.
+    let is_own = || facts::addresses().is_ok_and(|facts| facts.has_address(address.ip()));
+    evenkeel_transport::key_at(own, address).await.is_ok_and(|proven| proven == digest) && !is_own()
 }

@@ -10,12 +10,13 @@ use evenkeel_api::{
     node_api::{Application, Code, JoinDryRun, Offer, OfferRequest, TokenSecret},
     record::generations::{Head, Spec},
 };
+use evenkeel_host::facts;
 use evenkeel_pki::token_hash;
 use evenkeel_plan::{
     kubernetes::node_object,
     membership::{
         admission::{self, AdmissionContext, Applicant, authorization},
-        join::is_harmless_echo,
+        join::{is_controllers_too, is_harmless_echo},
         tokens,
     },
 };
@@ -78,6 +79,9 @@ pub async fn dry_run(
     let obstacles = admission::obstacles(request.membership(), applicant, &context)?;
     if !obstacles.is_empty() {
         return Ok(Json(obstacles));
+    }
+    if let Some(obstacle) = is_controllers_too(application.identity.address, &facts::addresses()?) {
+        return Ok(Json(vec![obstacle]));
     }
     Ok(Json(dial_back(&application, context.config.cluster.network.vxlan_port(), &echo).await))
 }

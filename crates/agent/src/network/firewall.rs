@@ -17,7 +17,7 @@ use tracing::info;
 
 use crate::{
     clients::{SharedClients, node_watch::NodeSubscription},
-    node::local::Applied,
+    node::local::{Applied, Local},
     runtime::reconciler::{Fault, Reconciler, Report},
 };
 
@@ -31,9 +31,12 @@ pub fn input(node: &NodeState, applied: &Applied) -> Option<ServedPorts> {
 
 /// Tells the reconciler of the other controllers. They are no part of its input, because the node's health would
 /// lapse with each change to that.
-pub fn share_controllers(node: &NodeState, controllers: &watch::Sender<Vec<SocketAddr>>) {
+pub fn share_controllers(local: &Local, controllers: &watch::Sender<Vec<SocketAddr>>) {
+    let node = &local.node;
     let mut now: Vec<_> = node.other_controllers().map(|controller| controller.endpoints.node_api).collect();
     now.extend(&node.cluster.known_addresses);
+    // One of two controllers that has moved must get to etcd before the membership can have its new address.
+    now.extend(local.announcing_controller);
     now.retain(|address| address.ip() != node.identity.address);
     controllers.send_if_modified(|known| std::mem::replace(known, now) != *known);
 }

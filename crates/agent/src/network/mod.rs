@@ -3,6 +3,7 @@
 pub mod firewall;
 pub mod overlay;
 pub mod probe;
+pub mod routing;
 
 use std::{future::pending, net::Ipv4Addr, sync::Arc, time::Duration};
 

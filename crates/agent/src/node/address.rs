@@ -1,16 +1,17 @@
-//! Watches whether the host still has the node's address.
+//! Watches whether the host still has the node's address, and how long a move has been called for.
 
 use std::{net::Ipv4Addr, time::Instant};
 
-use anyhow::Result;
 use evenkeel_api::node_state::NodeState;
-use evenkeel_host::facts;
-use evenkeel_plan::node::address_change::{self, SETTLES_WITHIN};
+use evenkeel_plan::{
+    host::facts::Facts,
+    node::address_change::{self, Move},
+};
 
 #[derive(Clone, Default)]
 pub struct AddressWatch {
-    /// The address that has taken the place of the node's, and since when.
-    successor: Option<(Ipv4Addr, Instant)>,
+    /// The move that is called for, and since when.
+    pending: Option<(Move, Instant)>,
     is_missing: bool,
     /// No other host has been found to run the node at the address that is missing.
     pub is_vacant: bool,
@@ -23,26 +24,18 @@ impl AddressWatch {
     }
 
     pub fn successor(&self) -> Option<Ipv4Addr> {
-        self.successor.map(|(address, _)| address)
+        self.pending.map(|(pending, _)| pending.to)
     }
 
-    /// The address and the interface that the node is to store, if they differ from those that it has.
-    pub fn poll(&mut self, node: &NodeState) -> Result<Option<(Ipv4Addr, Option<String>)>> {
-        let facts = facts::addresses()?;
-        let seen_before = |address| self.successor.filter(|(before, _)| *before == address);
-        self.successor = address_change::successor_address(node, &facts)
-            .map(|new| seen_before(new).unwrap_or((new, Instant::now())));
+    /// The move that the node is to make now, if any.
+    pub fn poll(&mut self, node: &NodeState, facts: &Facts) -> Option<Move> {
+        let seen_before = |next| self.pending.filter(|(before, _)| *before == next);
+        self.pending =
+            address_change::next_move(node, facts).map(|next| seen_before(next).unwrap_or((next, Instant::now())));
         self.is_missing = !facts.has_address(node.identity.address.into());
         // A node that is joining cannot have been cloned yet.
-        let may_move = self.is_vacant || node.cluster.is_joining();
-        Ok(match self.successor {
-            Some((new, since)) if may_move && since.elapsed() >= SETTLES_WITHIN => Some((new, node.interface.clone())),
-            Some(_) => None,
-            None => {
-                let moved =
-                    address_change::interface_in(node, &facts).filter(|name| node.interface.as_ref() != Some(name));
-                moved.map(|name| (node.identity.address, Some(name.clone())))
-            }
-        })
+        let may_move = !self.is_missing || self.is_vacant || node.cluster.is_joining();
+        let (pending, since) = self.pending?;
+        (may_move && since.elapsed() >= pending.delay()).then_some(pending)
     }
 }

@@ -33,7 +33,11 @@ use evenkeel_plan::{
     host::platform::Platform,
     membership::join_state,
     network::ranges::Ranges,
-    node::repairs::{Placed, Repair},
+    node::{
+        address_change::{self, Cause},
+        identity,
+        repairs::{Placed, Repair},
+    },
 };
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -418,17 +422,35 @@ impl Local {
         Ok(managed_files.map(drop)?)
     }
 
-    fn follow_address(&mut self) -> Result<()> {
-        let Some((address, interface)) = self.address.poll(&self.node)? else { return Ok(()) };
-        if address != self.node.identity.address {
-            info!("the host has lost the address {}, and the node moves to {address}", self.node.identity.address);
+    fn follow_address(&mut self) -> Result<(), Fault> {
+        let mut facts = facts::addresses()?;
+        identity::mark_floating(&mut facts, &self.node.generations.desired.config.cluster);
+        if let Some(due) = self.address.poll(&self.node, &facts) {
+            let from = self.node.identity.address;
+            // A command may have changed the node meanwhile.
+            self.update(|node| {
+                if address_change::next_move(node, &facts) == Some(due) {
+                    due.apply(node);
+                }
+            })?;
+            let message = format!("the node moves from {from} to {}, because {}", due.to, due.cause);
+            match due.cause {
+                _ if self.node.identity.address != due.to => {}
+                Cause::Regained => repairs::report(Repair::Network, message),
+                _ => info!("{message}"),
+            }
+            // So that the address no longer counts as missing.
+            self.address.poll(&self.node, &facts);
         }
-        self.update(|node| {
-            node.identity.address = address;
-            node.interface = interface;
-        })?;
-        // So that the address no longer counts as missing.
-        self.address.poll(&self.node).map(drop)
+        let noted = |node: &NodeState| address_change::noted(node, &facts, unix_time());
+        if noted(&self.node) != (self.node.interface.clone(), self.node.addresses.clone()) {
+            self.update(|node| (node.interface, node.addresses) = noted(node))?;
+        }
+        if let Some(Err(problem)) = address_change::configured(&self.node, &facts) {
+            let details = vec![problem.located(&self.node.generations.desired.origins).to_string()];
+            return Err(Fault::Permanent(Diagnosis { details, ..Diagnosis::new("the config does not fit this host") }));
+        }
+        Ok(())
     }
 
     /// Returns whether it had to restore one of the secrets' two files.

@@ -112,6 +112,10 @@ impl Reconciler for Listener {
             server.input = input.clone();
             return Ok(());
         }
+        // A controller that got an answer at the node's former address would take this node for a copy.
+        if self.server.as_ref().is_some_and(|server| server.input.address.ip() != input.address.ip()) {
+            self.close();
+        }
         let socket =
             TcpListener::bind(input.address).await.with_context(|| format!("cannot listen on {}", input.address))?;
         let showing = watch::Sender::new(showing);

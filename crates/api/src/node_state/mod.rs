@@ -1,5 +1,6 @@
 //! What a node stores about itself in `node.json`. Its parts are stored side by side, as one JSON object.
 
+pub mod addresses;
 pub mod cluster_view;
 pub mod generations;
 pub mod local_etcd;
@@ -15,6 +16,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use self::{
+    addresses::AddressHistory,
     cluster_view::ClusterView,
     generations::{Generation, Generations},
     local_etcd::LocalEtcd,
@@ -29,6 +31,8 @@ pub struct NodeState {
     pub identity: Identity,
     /// Where its address was last seen. If that goes, the node takes the interface's next one.
     pub interface: Option<String>,
+    #[serde(default, skip_serializing_if = "AddressHistory::is_empty")]
+    pub addresses: AddressHistory,
     pub role: Role,
     /// The cluster identifies this node by it, whatever becomes of its certificates.
     pub key: NodeKey,
@@ -65,6 +69,7 @@ impl NodeState {
             cluster_id,
             identity,
             interface: None,
+            addresses: AddressHistory::default(),
             role: Role::Controller,
             key,
             trust,

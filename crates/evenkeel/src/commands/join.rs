@@ -1,6 +1,11 @@
 //! `evenkeel join`: checks the host and the cluster, stores the node, and waits until the agent has made it a member.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
 
 use anyhow::Context;
 use evenkeel_agent::{node::stored, server::control::Request};
@@ -13,7 +18,7 @@ use evenkeel_api::{
 };
 use evenkeel_config::{Cluster, Component, Config, Loaded, Origins, Problem};
 use evenkeel_host::{
-    facts,
+    facts, netlink,
     reset::{Installation, Keep},
     state,
 };
@@ -21,6 +26,8 @@ use evenkeel_pki::Token;
 use evenkeel_plan::{
     host::{self, checks::Finding},
     membership::{join, join_state},
+    network::routing::Lookup,
+    node::identity,
     rollout::{generation, refusals},
 };
 use evenkeel_transport::{Client, reach};
@@ -132,8 +139,13 @@ pub fn join(
 fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeState, Failure> {
     let (id, key) = setup::new_id_and_key()?;
     let runtime = new_runtime()?;
-    let mut cluster =
-        JoinClient { client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?, timeout };
+    let mut facts = facts::addresses()?;
+    let mut cluster = JoinClient {
+        client: Client::to_controllers(&key, token.pins.clone(), token.controllers.clone())?,
+        timeout,
+        if_unreachable: join::dials_itself(&token.controllers, &facts),
+        diversion: routes_to(&token.controllers).find_map(|route| join::diversion(&route)),
+    };
     let token_secret = token_secret(token);
     let request = offer_request(token_secret.clone())?;
     let offer: Offer = runtime.block_on(cluster.ask(node_api::OFFER, &request))?;
@@ -141,12 +153,17 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
         let Ok(client) = Client::to_controllers(&key, token.pins.clone(), vec![node_api]) else { return false };
         client.post::<Offer>(node_api::OFFER, &request).await.is_ok_and(|offer| offer.has_managed_firewall)
     };
-    let mut findings = join::judge_offer(&offer, evenkeel_agent::unix_time());
+    let findings = join::judge_offer(&offer, evenkeel_agent::unix_time());
     // The controllers that the token names may be about to leave.
     cluster.client = Client::to_controllers(&key, token.pins.clone(), join::known_addresses(&offer))?;
 
     let proposal = proposal(own, &offer.config, &Origins::default(), Some(Source::Cluster));
-    let prepared = setup::prepare(proposal, None, offer.role)?;
+    let prepare = |address| setup::prepare_at(address, proposal.clone(), None, offer.role);
+    identity::mark_floating(&mut facts, &offer.config.cluster);
+    let default = identity::default_address(&facts);
+    let fallback =
+        routes_to(&join::known_addresses(&offer)).find_map(|route| join::address_towards(&route, default, &facts));
+    let mut prepared = prepare(if default.is_none() { fallback } else { None })?;
     let Prepared { needs, generation, endpoints, .. } = &prepared;
     // The cluster's own document for this host may be from an earlier join, in another role.
     if own.is_some_and(|own| !own.config.nodes.is_empty())
@@ -154,12 +171,11 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     {
         return Err(super::config::refusal(vec![problem], &generation.origins));
     }
-    let profile = join_state::profile(generation, *endpoints, &[]);
-    let application = Application {
+    let application = |Prepared { needs, generation, endpoints, .. }: &Prepared| Application {
         token_secret: token_secret.clone(),
         id: id.clone(),
         identity: needs.identity.clone(),
-        profile,
+        profile: join_state::profile(generation, *endpoints, &[]),
         generation: Some(offer.generation),
     };
     // A join that cannot succeed leaves the host's firewall alone.
@@ -168,19 +184,41 @@ fn begin(token: &Token, own: Option<&Loaded>, timeout: Duration) -> Result<NodeS
     }
     let ports: Vec<_> = endpoints.all().into_iter().map(|(_, address)| address).collect();
     let _open = CallbackPorts::open(&needs.network, &join::known_addresses(&offer), &ports, needs.network.vxlan_port());
-    findings.extend(runtime.block_on(async {
-        let (inbound, outbound) =
-            tokio::join!(cluster.dry_run(application, &prepared), try_ports(&offer, has_managed_firewall));
-        Ok::<_, Failure>([inbound?, outbound].concat())
-    })?);
-    setup::pass_preflight(&prepared, findings)?;
+    let (inbound, outbound) = runtime.block_on(async {
+        tokio::join!(cluster.dry_run(application(&prepared), &prepared), try_ports(&offer, has_managed_firewall))
+    });
+    let mut inbound = inbound?;
+    // The default route may lead through a NAT, behind which no other node reaches this host.
+    if let Some(obstacle) = inbound.first()
+        && fallback.is_some()
+        && let Ok(second) = prepare(fallback)
+        && second.needs.identity != prepared.needs.identity
+        && runtime.block_on(cluster.dry_run(application(&second), &second))?.is_empty()
+    {
+        let address = second.needs.identity.address;
+        output::note(format_args!(
+            "Joining at {address}, by which this host reaches the cluster, and not at its default route's address: {}",
+            obstacle.message
+        ));
+        inbound.clear();
+        prepared = second;
+    }
+    setup::pass_preflight(&prepared, [findings, inbound, outbound].concat())?;
 
+    let Prepared { needs, generation, .. } = &prepared;
     let credentials = NodeCredentials { id, key, cluster_id: offer.cluster_id.clone(), trust: offer.trust.clone() };
     Ok(setup::store(&prepared, |found| {
         anyhow::ensure!(found.is_none(), "{} holds a node already", needs.layout.state.display());
         stored::forget_secrets(&needs.layout)?;
         Ok(join::joiner(credentials, needs.identity.clone(), generation.clone(), &offer, token_secret))
     })?)
+}
+
+fn routes_to(controllers: &[SocketAddr]) -> impl Iterator<Item = Lookup> {
+    controllers.iter().filter_map(|controller| match controller.ip() {
+        IpAddr::V4(address) => netlink::routing::route_to(address).ok()?,
+        IpAddr::V6(_) => None,
+    })
 }
 
 /// The cluster's config, with the operator's Node document if there is one.
@@ -205,6 +243,10 @@ fn offer_request(token_secret: TokenSecret) -> anyhow::Result<OfferRequest> {
 struct JoinClient {
     client: Client,
     timeout: Duration,
+    /// The cause, if it is known beforehand that no retry can help.
+    if_unreachable: Option<Diagnosis>,
+    /// Says that a routing rule takes the way to the controllers, which may well be as it should.
+    diversion: Option<String>,
 }
 
 impl JoinClient {
@@ -217,11 +259,15 @@ impl JoinClient {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
+            if let (evenkeel_transport::Error::Unreachable(_), Some(cause)) = (&error, &self.if_unreachable) {
+                return Err(Failure::from(cause.clone()).details(["nothing was changed".into()]));
+            }
             let timeout = if error.code().is_some() { self.timeout } else { self.timeout.min(UNREACHABLE_AFTER) };
             let is_throttled = error.code() == Some(node_api::Code::Throttled);
             let diagnosis = error.diagnosis();
             if !error.is_transient() || is_throttled || began.elapsed() > timeout {
-                return Err(Failure::from(diagnosis).details(["nothing was changed".into()]));
+                let diversion = self.diversion.clone().filter(|_| error.code().is_none());
+                return Err(Failure::from(diagnosis).details(diversion).details(["nothing was changed".into()]));
             }
             if diagnosis.message != last_shown {
                 last_shown = diagnosis.message;
@@ -247,7 +293,7 @@ impl JoinClient {
     }
 }
 
-async fn try_ports(offer: &Offer, has_managed_firewall: impl AsyncFn(std::net::SocketAddr) -> bool) -> Vec<Finding> {
+async fn try_ports(offer: &Offer, has_managed_firewall: impl AsyncFn(SocketAddr) -> bool) -> Vec<Finding> {
     let attempt =
         async |(what, address)| (what, address, reach::connects(address).await.map_err(|error| format!("{error:#}")));
     let each = offer.controllers.iter().map(async |controller| {

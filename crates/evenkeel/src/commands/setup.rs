@@ -1,6 +1,6 @@
 //! What `up`, `join` and a restore share: checking the host, and then storing the node and starting its agent.
 
-use std::{collections::BTreeMap, env, path::Path};
+use std::{collections::BTreeMap, env, net::Ipv4Addr, path::Path};
 
 use anyhow::Context;
 use evenkeel_agent::node::stored;
@@ -59,7 +59,17 @@ pub fn prepare_as_stored(node: &NodeState) -> Result<Prepared, Failure> {
 
 /// Renders the proposal for this host, and refuses its mistakes. `known` is the stored node. A proposal that selects no
 /// Node document gets the one that matches this host.
-pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) -> Result<Prepared, Failure> {
+pub fn prepare(proposal: Proposal, known: Option<&NodeState>, role: Role) -> Result<Prepared, Failure> {
+    prepare_at(None, proposal, known, role)
+}
+
+/// As [`prepare`], with an address for a document that names neither one nor an interface.
+pub fn prepare_at(
+    address: Option<Ipv4Addr>,
+    mut proposal: Proposal,
+    known: Option<&NodeState>,
+    role: Role,
+) -> Result<Prepared, Failure> {
     let origins = proposal.origins.clone();
     let refuse = |problems: Vec<Problem>| super::config::refusal(problems, &origins);
     let located = state::locate()?;
@@ -68,7 +78,8 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
         proposal.document = identity::own_document(&proposal.config, &facts, known.map(|node| &node.identity))
             .map_err(|problem| refuse(vec![problem]))?;
     }
-    let document = proposal.document.and_then(|index| proposal.config.nodes.get(index)).cloned().unwrap_or_default();
+    let mut document =
+        proposal.document.and_then(|index| proposal.config.nodes.get(index)).cloned().unwrap_or_default();
     let layout = Layout::new(&document.paths);
     if layout != located {
         facts = facts::gather(&layout)?;
@@ -80,6 +91,13 @@ pub fn prepare(mut proposal: Proposal, known: Option<&NodeState>, role: Role) ->
         refuse_lost_state(&located)?;
     }
 
+    if document.address.is_none() && document.interface.is_none() {
+        document.address = address.map(Into::into);
+    }
+    // A file with a Node document alone leaves the cluster's settings as they are.
+    for config in known.map(|node| &node.generations.desired.config).into_iter().chain([&proposal.config]) {
+        identity::mark_floating(&mut facts, &config.cluster);
+    }
     let chosen = identity::choose(
         &known.map_or(document.clone(), |node| identity::keep_identity(node, document, &facts)),
         proposal.document.unwrap_or(0),

@@ -121,6 +121,22 @@ fn two_controllers_work_behind_firewalld_and_ufw() {
     );
 }
 
+/// etcd has no quorum until n1 lets n2's new address in, so the membership cannot tell n1 of that address.
+#[test]
+#[ignore = "a long variation: another cluster, in which a controller moves"]
+fn one_of_two_controllers_moves_behind_firewalld_and_ufw() {
+    let cluster = hosts();
+    on_both(&cluster, UFW.start, FIREWALLD.start);
+    let [first, second] = [1, 2].map(|number| cluster.node(number));
+    first.up("");
+    second.join(&cluster.token("--role controller"));
+    second.host.write("/root/node.yaml", "{kind: Node, address: 10.77.0.102}").unwrap();
+    let moved = second.run(&format!("ip address add 10.77.0.102/24 dev eth0; evenkeel up -c node.yaml {TIMEOUT}"));
+    expect(moved, 0, &["n2 (10.77.0.102)"]);
+    first.recovers(&format!("{} member list | grep -F https://10.77.0.102:2380", first.etcdctl()));
+    cluster.await_healthy();
+}
+
 /// n1 has ufw and n2 has firewalld, both from the start.
 #[test]
 #[ignore = "long variations: a worker, direct routes, a reboot, two rollouts and a departure"]

@@ -61,6 +61,7 @@ mod repairs;
 mod reset;
 mod rolling;
 mod rollouts;
+mod routing;
 mod salvage;
 mod scenario;
 mod servers;

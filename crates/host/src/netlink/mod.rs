@@ -4,6 +4,7 @@ pub mod bridge;
 pub mod events;
 pub mod nftables;
 pub mod veth;
+pub mod routing;
 pub mod vxlan;
 
 use std::net::IpAddr;
@@ -14,16 +15,15 @@ use evenkeel_plan::{
         facts::{Interface, Route},
         mac::Mac,
     },
-    network::tunnels::DIRECT_ROUTE_PROTOCOL,
+    network::routing::MAIN_TABLE,
 };
 use ipnet::Ipv4Net;
 use rtnetlink::{
     packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
-        address::{AddressAttribute, AddressMessage},
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
         link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
-        route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage},
     },
     sys::{
         Socket,
@@ -44,15 +44,32 @@ fn interfaces_of(links: Vec<Message>) -> Result<Vec<Interface>> {
     let mut ipv4 = AddressMessage::default();
     ipv4.header.family = AddressFamily::Inet;
     for message in request(Message::GetAddress(ipv4), NLM_F_DUMP).context("cannot list the addresses")? {
-        let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else { continue };
-        if let Some(interface) = interfaces.iter_mut().find(|interface| interface.index == header.index) {
-            interface.addresses.extend(attributes.iter().find_map(|attribute| match attribute {
-                AddressAttribute::Local(IpAddr::V4(address)) => Ipv4Net::new(*address, header.prefix_len).ok(),
-                _ => None,
-            }));
+        let Message::NewAddress(address) = message else { continue };
+        if let Some(interface) = interfaces.iter_mut().find(|interface| interface.index == address.header.index) {
+            add_address(interface, address);
         }
     }
     Ok(interfaces)
+}
+
+fn add_address(interface: &mut Interface, AddressMessage { header, attributes, .. }: AddressMessage) {
+    let mut address = None;
+    let mut is_floating = header.flags.contains(AddressHeaderFlags::Deprecated);
+    for attribute in attributes {
+        match attribute {
+            AddressAttribute::Local(IpAddr::V4(local)) => address = Ipv4Net::new(local, header.prefix_len).ok(),
+            AddressAttribute::Label(label) => is_floating |= label != interface.name,
+            _ => {}
+        }
+    }
+    let Some(address) = address else { return };
+    interface.addresses.push(address);
+    if is_floating {
+        interface.floating.push(address.addr());
+    }
+    if !header.flags.contains(AddressHeaderFlags::Permanent) {
+        interface.expiring.push(address.addr());
+    }
 }
 
 fn interface(message: Message) -> Option<Interface> {
@@ -80,29 +97,8 @@ fn interface(message: Message) -> Option<Interface> {
 
 /// The main table's IPv4 routes.
 pub fn routes(interfaces: &[Interface]) -> Result<Vec<Route>> {
-    let mut ipv4 = RouteMessage::default();
-    ipv4.header.address_family = AddressFamily::Inet;
-    let name = |index| interfaces.iter().find(|link| link.index == index).map(|link| link.name.clone());
-    let route = |message| {
-        let Message::NewRoute(RouteMessage { header, attributes, .. }) = message else { return None };
-        let mut found = Route { direct: u8::from(header.protocol) == DIRECT_ROUTE_PROTOCOL, ..Route::default() };
-        for attribute in attributes {
-            match attribute {
-                RouteAttribute::Destination(RouteAddress::Inet(address)) => {
-                    found.destination = Ipv4Net::new(address, header.destination_prefix_length).ok()?;
-                }
-                RouteAttribute::Gateway(RouteAddress::Inet(address)) => found.gateway = Some(address),
-                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => found.source = Some(address),
-                RouteAttribute::Priority(metric) => found.metric = metric,
-                RouteAttribute::Oif(index) => found.interface = name(index),
-                RouteAttribute::MultiPath(hops) => found.interface = hops.first().and_then(|h| name(h.interface_index)),
-                _ => {}
-            }
-        }
-        (header.table == RouteHeader::RT_TABLE_MAIN).then_some(found)
-    };
-    let messages = request(Message::GetRoute(ipv4), NLM_F_DUMP).context("cannot list the routes")?;
-    Ok(messages.into_iter().filter_map(route).collect())
+    let all = routing::routes(interfaces)?.into_iter();
+    Ok(all.filter(|found| found.table == MAIN_TABLE).map(|found| found.route).collect())
 }
 
 pub fn delete_link(interface: &Interface) -> Result<()> {

@@ -174,7 +174,7 @@ fn neighbour(index: u32, entry: &Entry) -> NeighbourMessage {
 }
 
 /// As it stands it matches the route whatever its scope, kind and protocol.
-fn route(index: Option<u32>, route: &Route) -> RouteMessage {
+pub(super) fn route(index: Option<u32>, route: &Route) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header = RouteHeader {
         address_family: AddressFamily::Inet,

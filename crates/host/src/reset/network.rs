@@ -1,4 +1,4 @@
-//! Removes the pod network: rules, links and kernel settings.
+//! Removes the pod network: rules, routes, links and kernel settings.
 
 use std::path::Path;
 
@@ -52,6 +52,7 @@ impl Reset<'_> {
 
     pub(super) fn remove_links(&mut self) -> Result<()> {
         let Some(claims) = self.shared_claims else { return Ok(()) };
+        netlink::routing::delete_ours()?;
         // After a change to `provider: none`, the same names may be a real flannel's.
         let mut devices = Vec::from_iter(overlay::recorded_device());
         if Path::new(CNI_CONFIG).exists() {

@@ -107,9 +107,25 @@ pub struct Interface {
     pub dummy: bool,
     /// The primary address comes first.
     pub addresses: Vec<Ipv4Net>,
+    /// Those of the addresses that have a lifetime, as one from DHCP does.
+    pub expiring: Vec<Ipv4Addr>,
+    /// Those that have a label of their own or are deprecated, which is how virtual IPs are often added.
+    pub floating: Vec<Ipv4Addr>,
     pub mac: Option<Mac>,
     /// Present for a VXLAN link.
     pub tunnel: Option<Tunnel>,
+}
+
+impl Interface {
+    pub fn looks_floating(&self, address: &Ipv4Net) -> bool {
+        address.prefix_len() == 32 || self.floating.contains(&address.addr())
+    }
+
+    /// The addresses in their order, but with those that look floating last.
+    pub fn own_addresses_first(&self) -> impl Iterator<Item = &Ipv4Net> {
+        let floating = self.addresses.iter().filter(|own| self.looks_floating(own));
+        self.addresses.iter().filter(|own| !self.looks_floating(own)).chain(floating)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -130,7 +146,7 @@ pub struct Route {
     pub gateway: Option<Ipv4Addr>,
     pub source: Option<Ipv4Addr>,
     pub metric: u32,
-    /// It has the routing protocol number of the overlay's direct routes.
+    /// It has our routing protocol number, as the overlay's direct routes do.
     pub direct: bool,
 }
 

@@ -1,6 +1,6 @@
 //! What a host checks before it joins, beyond its own preflight, and the node that it then becomes.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use evenkeel_api::{
     assets::Arch,
@@ -16,7 +16,10 @@ use evenkeel_api::{
 };
 use ipnet::Ipv4Net;
 
-use crate::host::checks::Finding;
+use crate::{
+    host::{checks::Finding, facts::Facts},
+    network::routing::Lookup,
+};
 
 /// In seconds. Beyond it, service account tokens from one API server are not yet valid at another.
 pub(crate) const LARGEST_SKEW: i64 = 60;
@@ -91,6 +94,46 @@ pub fn obstacle(Diagnosis { message, details, hint }: Diagnosis) -> Finding {
     Finding::failure(message, hint.unwrap_or("remove the cause".into()))
 }
 
+/// Why no controller of a token answers, if this host has all of their addresses itself.
+pub fn dials_itself(controllers: &[SocketAddr], facts: &Facts) -> Option<Diagnosis> {
+    let is_own = |address: IpAddr| !address.is_loopback() && facts.has_address(address);
+    let address = controllers.first()?.ip();
+    if !controllers.iter().all(|controller| is_own(controller.ip())) {
+        return None;
+    }
+    let message =
+        format!("the token names a controller at {address}, and this host has that address too, so it calls itself");
+    Some(Diagnosis::new(message).hint(format!(
+        "if every host has {address}, as behind Vagrant's NAT, set `address` or `interface` in the controller's Node \
+         document to one that the hosts share a network on, run `evenkeel up -c FILE` there, and make a new token"
+    )))
+}
+
+/// Says so if a routing rule, such as a VPN's, has chosen this route to a controller.
+pub fn diversion(route: &Lookup) -> Option<String> {
+    let Lookup { interface, table, .. } = route;
+    route.is_diverted().then(|| format!("a routing rule sends this host's calls by table {table}, through {interface}"))
+}
+
+/// Why a controller cannot call back at `address`, if its own host has that.
+pub fn is_controllers_too(address: Ipv4Addr, controller: &Facts) -> Option<Diagnosis> {
+    let message = format!("this host would join at {address}, and a controller's host has that address too");
+    let hint = "set `address` or `interface` in a Node document, and give that to `evenkeel join -c FILE`";
+    controller.has_address(address.into()).then(|| Diagnosis::new(message).hint(hint))
+}
+
+/// The address by which this host reaches the cluster, if that is on another interface than the `default` one.
+pub fn address_towards(route: &Lookup, default: Option<Ipv4Addr>, facts: &Facts) -> Option<Ipv4Addr> {
+    let interface = facts.interface(&route.interface)?;
+    if interface.addresses.iter().any(|own| Some(own.addr()) == default) {
+        return None;
+    }
+    let source = route.source?;
+    let subnet = interface.addresses.iter().find(|own| own.addr() == source)?;
+    // The kernel takes the subnet's first address, which may be a floating one.
+    interface.own_addresses_first().map(Ipv4Net::addr).find(|address| subnet.contains(address))
+}
+
 pub fn known_addresses(offer: &Offer) -> Vec<SocketAddr> {
     offer.controllers.iter().map(|controller| controller.endpoints.node_api).collect()
 }
@@ -119,7 +162,10 @@ mod tests {
     use evenkeel_api::membership::Phase;
 
     use super::*;
-    use crate::{membership::join_state::tests::membership_view, rollout::generation::tests::running};
+    use crate::{
+        membership::join_state::tests::membership_view, node::preflight::tests::interface,
+        rollout::generation::tests::running,
+    };
 
     #[test]
     fn only_a_controller_needs_etcd_to_join_and_none_a_kubelet() {
@@ -127,6 +173,33 @@ mod tests {
         let ports = |role| Vec::from_iter(endpoints(&controller, role).into_iter().map(|(_, at)| at.port()));
         assert_eq!(ports(Role::Worker), [6442, 6443]);
         assert_eq!(ports(Role::Controller), [6442, 6443, 2379, 2380]);
+    }
+
+    fn behind_nat() -> Facts {
+        let interfaces = [("lo", "127.0.0.1/8"), ("eth0", "10.0.2.15/24"), ("eth1", "192.168.56.11/24")];
+        Facts { interfaces: interfaces.map(|(name, address)| interface(name, address)).into(), ..Facts::default() }
+    }
+
+    #[test]
+    fn an_address_that_both_hosts_have_is_named() {
+        let [shared, other, loopback] =
+            ["10.0.2.15:6442", "192.168.56.10:6442", "127.0.0.1:6442"].map(|text| text.parse().unwrap());
+        assert!(dials_itself(&[shared], &behind_nat()).unwrap().message.contains("10.0.2.15, and this host has"));
+        for controllers in [&[shared, other][..], &[loopback], &[]] {
+            assert_eq!(dials_itself(controllers, &behind_nat()), None);
+        }
+        let is_named = |address: [u8; 4]| is_controllers_too(address.into(), &behind_nat()).is_some();
+        assert_eq!([[10, 0, 2, 15], [192, 168, 56, 12]].map(is_named), [true, false]);
+    }
+
+    #[test]
+    fn a_joiner_falls_back_only_to_another_interface() {
+        let towards = |interface: &str, source: &str| {
+            let route = Lookup { interface: interface.into(), table: 254, source: source.parse().ok() };
+            address_towards(&route, "10.0.2.15".parse().ok(), &behind_nat())
+        };
+        assert_eq!(towards("eth1", "192.168.56.11"), "192.168.56.11".parse().ok());
+        assert_eq!(towards("eth0", "10.0.2.15"), None);
     }
 
     #[test]

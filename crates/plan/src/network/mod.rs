@@ -10,6 +10,7 @@ pub mod peer_changes;
 pub mod peers;
 pub mod probe;
 pub mod ranges;
+pub mod routing;
 pub mod ruleset;
 pub mod tunnels;
 
@@ -24,6 +25,8 @@ pub const FORWARDING: &str = "net.ipv4.ip_forward";
 pub const BRIDGE_FILTERING: &str = "net.bridge.bridge-nf-call-iptables";
 /// Lets a connection to a host port on loopback go on to its pod.
 pub const LOOPBACK_ROUTING: &str = "net.ipv4.conf.cni0.route_localnet";
+/// VPNs stand in for the default route with a few very wide ones, which claim no network of their own.
+pub(crate) const WIDEST_NETWORK: u8 = 8;
 /// Marks the rules that we add to chains of others.
 const RULE_COMMENT: &str = "evenkeel-pods";
 

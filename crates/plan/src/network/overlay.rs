@@ -84,7 +84,7 @@ pub fn underlay<'a>(chosen: Option<&str>, node: Ipv4Addr, links: &'a [Interface]
         return Ok(Underlay { link, address: node });
     };
     let link = links.iter().find(|link| link.name == name).ok_or(format!("there is no interface `{name}`"))?;
-    let first = link.addresses.iter().map(Ipv4Net::addr).find(|address| can_be_a_host(*address));
+    let first = link.own_addresses_first().map(Ipv4Net::addr).find(|address| can_be_a_host(*address));
     let address = if has_node(&link) { Some(node) } else { first };
     Ok(Underlay { link, address: address.ok_or(format!("{name} has no usable IPv4 address"))? })
 }

@@ -1,9 +1,14 @@
 //! The cluster's address ranges, and the addresses that follow from them.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use evenkeel_config::{COREDNS, Cluster, Network, Problem};
 use ipnet::{IpAdd, IpNet, Ipv4Net};
+
+/// The pod or Service range that holds the address.
+pub fn range_holding(address: Ipv4Addr, network: &Network) -> Option<IpNet> {
+    network.pod_cidrs.iter().chain(&network.service_cidrs).copied().find(|range| range.contains(&IpAddr::V4(address)))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ranges {

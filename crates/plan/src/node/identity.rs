@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use evenkeel_api::{membership::Identity, node_state::NodeState};
-use evenkeel_config::{Config, Node, Problem};
+use evenkeel_config::{Cluster, Config, Node, Problem};
 
 use super::address_change;
 use crate::{
@@ -67,7 +67,7 @@ fn choose_name(node: &Node, facts: &Facts, path: impl Fn(&str) -> String) -> Res
     })
 }
 
-fn choose_address(node: &Node, facts: &Facts, path: impl Fn(&str) -> String) -> Result<Ipv4Addr, Problem> {
+pub(super) fn choose_address(node: &Node, facts: &Facts, path: impl Fn(&str) -> String) -> Result<Ipv4Addr, Problem> {
     let choices = || format!("this host has {}", addresses(facts));
     let interface = node.interface.as_ref().map(|name| {
         let missing = || Problem::new(path("interface"), format!("there is no interface `{name}`")).hint(choices());
@@ -100,10 +100,11 @@ fn choose_address(node: &Node, facts: &Facts, path: impl Fn(&str) -> String) -> 
 }
 
 /// The default route's address, or else the only one that the host has.
-pub(crate) fn default_address(facts: &Facts) -> Option<Ipv4Addr> {
+pub fn default_address(facts: &Facts) -> Option<Ipv4Addr> {
     let routed = facts.default_route().and_then(|route| {
         let interface = facts.interface(route.interface.as_deref()?)?;
-        let towards_gateway = interface.addresses.iter().find(|own| route.gateway.is_some_and(|ip| own.contains(&ip)));
+        let towards_gateway =
+            interface.own_addresses_first().find(|own| route.gateway.is_some_and(|ip| own.contains(&ip)));
         let preferred = route.source.into_iter().chain(towards_gateway.map(|own| own.addr()));
         preferred.filter(|address| is_usable(*address)).chain(usable(interface)).next()
     });
@@ -119,7 +120,7 @@ fn is_usable(address: Ipv4Addr) -> bool {
 }
 
 pub(crate) fn usable(interface: &Interface) -> impl Iterator<Item = Ipv4Addr> {
-    interface.addresses.iter().map(|own| own.addr()).filter(|address| is_usable(*address))
+    interface.own_addresses_first().map(|own| own.addr()).filter(|address| is_usable(*address))
 }
 
 fn addresses(facts: &Facts) -> String {
@@ -131,13 +132,39 @@ fn addresses(facts: &Facts) -> String {
     if all.is_empty() { "no usable IPv4 address".into() } else { all.join(", ") }
 }
 
+/// The addresses at which any of the API servers may be, and which so belong to no one node.
+pub(super) fn api_addresses(cluster: &Cluster) -> impl Iterator<Item = Ipv4Addr> {
+    cluster.api.extra_names.iter().filter_map(|name| name.parse().ok())
+}
+
+/// Adds what the config knows to what the kernel says of floating addresses.
+pub fn mark_floating(facts: &mut Facts, cluster: &Cluster) {
+    for interface in &mut facts.interfaces {
+        interface.floating.extend(api_addresses(cluster));
+    }
+}
+
+/// Whether `document` says where the node's address is, and says something else than the one before it.
+pub(super) fn chooses_anew(before: Option<&Node>, document: &Node) -> bool {
+    let has_new_address = document.address != before.and_then(|before| before.address);
+    let has_new_interface = document.interface.as_ref() != before.and_then(|before| before.interface.as_ref());
+    (document.address.is_some() && has_new_address) || (document.interface.is_some() && has_new_interface)
+}
+
+pub(super) fn is_on_named_interface(node: &NodeState, document: &Node, facts: &Facts) -> bool {
+    let named = document.interface.as_ref().and_then(|name| facts.interface(name));
+    named.is_some_and(|interface| usable(interface).any(|own| own == node.identity.address))
+}
+
 /// Fills in what the document leaves open, so that a new host name or default route does not change a bootstrapped node.
 pub fn keep_identity(node: &NodeState, mut document: Node, facts: &Facts) -> Node {
-    if node.is_bootstrapped() {
-        document.name.get_or_insert_with(|| node.identity.name.clone());
-        document
-            .address
-            .get_or_insert(address_change::successor_address(node, facts).unwrap_or(node.identity.address).into());
+    if !node.is_bootstrapped() {
+        return document;
+    }
+    document.name.get_or_insert_with(|| node.identity.name.clone());
+    let is_anew = chooses_anew(node.generations.desired.node(), &document);
+    if document.address.is_none() && (!is_anew || is_on_named_interface(node, &document, facts)) {
+        document.address = Some(address_change::successor_address(node, facts).unwrap_or(node.identity.address).into());
     }
     document
 }
@@ -163,6 +190,37 @@ mod tests {
         assert_eq!(chosen(&Node::default(), &two_networks()).unwrap(), "web-1 192.0.2.10");
         let node = Node { interface: Some("eth1".into()), ..Node::default() };
         assert_eq!(chosen(&node, &two_networks()).unwrap(), "web-1 198.51.100.4");
+    }
+
+    #[test]
+    fn a_floating_address_that_is_listed_first_is_not_chosen() {
+        let on_eth0 = Node { interface: Some("eth0".into()), ..Node::default() };
+        let mut cluster = Cluster::default();
+        cluster.api.extra_names.push("192.0.2.200".into());
+        for floating in ["192.0.2.100/32", "192.0.2.101/24", "192.0.2.200/24"] {
+            let (mut facts, _) = good_host();
+            facts.routes[0].gateway = "192.0.2.254".parse().ok();
+            facts.interfaces[1].addresses.insert(0, floating.parse().unwrap());
+            facts.interfaces[1].floating.push([192, 0, 2, 101].into());
+            mark_floating(&mut facts, &cluster);
+            for node in [&Node::default(), &on_eth0] {
+                assert_eq!(chosen(node, &facts).unwrap(), "web-1 192.0.2.10", "{floating}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_running_node_keeps_its_address_until_another_interface_is_named() {
+        let mut node = crate::rollout::generation::tests::running();
+        node.identity.address = [198, 51, 100, 4].into();
+        let kept = |interface: Option<&str>| {
+            let document = Node { interface: interface.map(String::from), ..Node::default() };
+            chosen(&keep_identity(&node, document, &two_networks()), &two_networks()).unwrap()
+        };
+        assert_eq!(
+            [None, Some("eth1"), Some("eth0")].map(kept),
+            ["n1 198.51.100.4", "n1 198.51.100.4", "n1 192.0.2.10"]
+        );
     }
 
     #[test]

@@ -92,17 +92,19 @@ pub fn candidate(node: &NodeState, assignment: Option<&Assignment>) -> Result<Ca
     let old = Side::of(now);
     let new = Side::of(&generation);
     let mut problems = refusals::on_node(old, new, &node.identity, node.role);
-    if assignment.is_some() {
-        problems.extend(refusals::refuse_interface(node, old, new));
+    let moves = moves(node, old, new);
+    if moves && assignment.is_some() {
+        problems.extend(refusals::of_move(node, new));
     }
     if !problems.is_empty() {
         return Err(refuse(problems));
     }
     let restarts = diff::restarted(old, new, &node.identity, node.role).map_err(refuse)?;
+    let moves_controller = moves && node.role == Role::Controller;
     let kubelets = (kubelet_version(now), kubelet_version(&generation));
     let effect = Effect {
-        restarts_etcd: restarts.iter().any(|component| component.is_etcd()),
-        restarts_api: restarts.contains(&Component::KubeApiserver) || now.keys != generation.keys,
+        restarts_etcd: moves_controller || restarts.iter().any(|component| component.is_etcd()),
+        restarts_api: moves_controller || restarts.contains(&Component::KubeApiserver) || now.keys != generation.keys,
         needs_drain: matches!(kubelets, (Some(was), Some(is)) if !was.same_minor(is)),
     };
     let trust = assignment.map_or_else(|| node.trust.clone(), |assignment| assignment.trust.clone());
@@ -114,6 +116,16 @@ pub fn candidate(node: &NodeState, assignment: Option<&Assignment>) -> Result<Ca
         binaries.extend(steps.iter().chain([further]).cloned());
     }
     Ok(Candidate { effect: if differs { Some(effect) } else { None }, binaries, trust, generation })
+}
+
+/// Whether the new document names another address or interface than the node has.
+fn moves(node: &NodeState, old: Side, new: Side) -> bool {
+    let Some(document) = new.node() else { return false };
+    let before = old.node().cloned().unwrap_or_default();
+    match document.address {
+        Some(address) => Some(address) != before.address && address != node.identity.address,
+        None => document.interface.is_some() && ![&before.interface, &node.interface].contains(&&document.interface),
+    }
 }
 
 fn generation_of(node: &NodeState, assignment: &Assignment) -> Generation {

@@ -1,12 +1,13 @@
 //! How a config that is given to `up` becomes a generation.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use evenkeel_api::{
     assets::{AssetRequest, AssetSet, Source},
     membership::Identity,
     node_state::{
         NodeState,
+        addresses::ConfiguredMove,
         generations::{Generation, Proposal, request, source_in},
     },
 };
@@ -103,13 +104,30 @@ pub fn accept(
         node.identity = identity.clone();
         node.pod_subnet = first_subnet;
     }
-    node.identity.address = identity.address;
+    let is_configured = next.node().is_some_and(|document| document.address.is_some() || document.interface.is_some())
+        && next.serial != node.generations.desired.serial;
     node.cluster.clear_duplicate();
     if next.assets.is_none() {
         node.fetch_environment = environment;
     }
     node.generations.begin_local_change(next);
+    if is_configured && identity.address != node.identity.address {
+        move_as_configured(node, identity.address);
+    }
+    node.identity.address = identity.address;
     node.held.clear();
+}
+
+/// Moves the node to the address that its desired generation asks for, and notes the way back.
+pub fn move_as_configured(node: &mut NodeState, to: Ipv4Addr) {
+    let Generation { epoch, number, serial, .. } = node.generations.desired;
+    // A rollback returns to the last good generation, however many moves have been tried since.
+    let good = node.generations.last_good.as_ref().map_or(0, |good| good.serial);
+    let unconfirmed = node.addresses.configured_move.filter(|earlier| earlier.epoch == epoch && earlier.serial > good);
+    let from = unconfirmed.map_or(node.identity.address, |earlier| earlier.from);
+    node.addresses.configured_move = Some(ConfiguredMove { from, epoch, number, serial });
+    node.addresses.lost.clear();
+    node.identity.address = to;
 }
 
 #[cfg(test)]
@@ -184,6 +202,33 @@ pub(crate) mod tests {
             }),
         );
         assert!(refusals::of_local_change(&state, &next, &state.identity, true)[0].message.contains("192.0.2.1:2480"));
+    }
+
+    #[test]
+    fn up_moves_a_node_unless_the_address_is_the_clusters_or_most_voters_would_move() {
+        let mut state = running();
+        let next = next_generation(
+            &state,
+            Proposal {
+                document: Some(0),
+                ..proposal(|config| config.nodes.push(Node { interface: Some("eth1".into()), ..Node::default() }))
+            },
+        );
+        let at = |address: [u8; 4]| Identity { name: "n1".into(), address: address.into() };
+        let moved = at([198, 51, 100, 1]);
+        assert_eq!(refusals::of_local_change(&state, &next, &moved, true), []);
+        assert!(
+            refusals::of_local_change(&state, &next, &at([10, 244, 0, 1]), true)[0].message.contains("10.244.0.0/16")
+        );
+
+        let mut auxiliaries = state.clone();
+        auxiliaries.etcd.local_members.insert(Component::AUXILIARIES[0], Default::default());
+        assert!(refusals::of_local_change(&auxiliaries, &next, &moved, true)[0].message.contains("quorum"));
+        assert_eq!(refusals::of_local_change(&auxiliaries, &next, &moved, false), []);
+
+        accept(&mut state, next, &moved, running().pod_subnet, BTreeMap::new());
+        assert_eq!(state.identity, moved);
+        assert_eq!(state.addresses.configured_move.unwrap().from, running().identity.address);
     }
 
     #[test]

@@ -293,8 +293,11 @@ impl Basis {
         if let Some(old) = &base.assets {
             summary.add_binaries(old, &target.assets);
         }
+        let mut warnings =
+            Vec::from_iter(base.assets.iter().flat_map(|old| steps::warnings(old, &target.steps, &target.assets)));
         for node in &self.nodes {
             let [old, new] = self.configs_of(node, proposed);
+            warnings.extend(interface_warning(&node.identity, &old, &new));
             let [was, is] = [base.assets.as_ref(), Some(&target.assets)].map(|set| Some(assets_for(node.role, set?)));
             let old = Side::alone(&old, was.as_ref());
             let new = Side::alone(&new, is.as_ref());
@@ -326,7 +329,7 @@ impl Basis {
             nodes,
             unasked: unasked.map(|node| node.identity.name.clone()).collect(),
             unjoined: proposed.given.iter().filter(is_no_node).cloned().collect(),
-            warnings: base.assets.iter().flat_map(|old| steps::warnings(old, &target.steps, &target.assets)).collect(),
+            warnings,
             summary,
         })
     }
@@ -339,6 +342,13 @@ impl Basis {
         };
         Config { cluster: self.spec.config.cluster.clone(), nodes: names.iter().filter_map(document).collect() }
     }
+}
+
+/// Only the node knows which addresses its interfaces have.
+fn interface_warning(Identity { name, address }: &Identity, old: &Config, new: &Config) -> Option<String> {
+    let (was, is) = (old.nodes.first()?, new.nodes.first()?);
+    let interface = is.interface.as_ref().filter(|_| is.address.is_none() && is.interface != was.interface)?;
+    Some(format!("Unless {interface} has {address}, {name} moves to another address, and its components restart."))
 }
 
 fn given_part(config: &Config, names: &BTreeSet<String>) -> Config {

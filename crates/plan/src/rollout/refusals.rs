@@ -1,19 +1,23 @@
 //! The changes that a running node or cluster does not take.
 
+use std::net::IpAddr;
+
 use evenkeel_api::{
     assets::{AssetSet, Source},
     diagnosis::Diagnosis,
+    etcd::local_member::Permission,
     layout::Layout,
     membership::{Identity, Role},
     node_state::{NodeState, generations::Generation, local_etcd::DataVersions},
 };
-use evenkeel_config::{Cluster, Problem};
+use evenkeel_config::{Cluster, Component, Problem};
 use evenkeel_pki::{CertificateAuthority, Details, Secrets, own_signer, service_account_key};
 
 use super::skew;
 use crate::{
     components::render::{self, ClientEndpoint, preview::Side},
     membership::admission::components_for,
+    network::{overlay::can_be_a_host, ranges::range_holding},
 };
 
 const AFRESH: &str = "put it back, or start afresh with `evenkeel reset`";
@@ -148,10 +152,30 @@ fn of_peer_address(old: Side, new: Side, identity: &Identity, role: Role) -> Opt
     immutable("components.etcd.args.--initial-advertise-peer-urls", [was?, is?], "etcd's membership holds it", AFRESH)
 }
 
-/// A move cannot be rolled back, so it is only for a node that has no choice.
-fn of_address(new: Side, was: &Identity, is: impl ToString) -> Option<Problem> {
-    let why = "a node moves only when its host loses the address";
-    immutable(own_path(new, "address"), [was.address.to_string(), is.to_string()], why, "put it back, or leave it out")
+/// An address that no node can move to.
+fn of_address(new: Side, address: IpAddr) -> Option<Problem> {
+    let fault = match address {
+        IpAddr::V6(_) => "is not an IPv4 address".into(),
+        IpAddr::V4(address) if !can_be_a_host(address) => "cannot be reached by pods or other nodes".into(),
+        IpAddr::V4(address) => format!("is inside {}", range_holding(address, &new.config.cluster.network)?),
+    };
+    let problem = Problem::new(own_path(new, "address"), format!("{address} {fault}"));
+    Some(problem.hint("choose an address of the host at which the other nodes reach it"))
+}
+
+/// Why this node cannot move while its host still has its address.
+pub fn of_move(node: &NodeState, new: Side) -> Option<Problem> {
+    let mut auxiliaries = Component::AUXILIARIES.iter().filter_map(|member| node.etcd.local_members.get(member));
+    if auxiliaries.all(|member| member.permission == Permission::Retired) {
+        return None;
+    }
+    let has_address = new.node().is_some_and(|document| document.address.is_some());
+    let path = own_path(new, if has_address { "address" } else { "interface" });
+    let message = "the node's auxiliary etcd members would move too, and etcd needs a quorum to learn of that";
+    Some(Problem::new(path, message).hint(format!(
+        "wait until they have retired; or take {} off the host, run `evenkeel up -c FILE`, and then `evenkeel etcd recover`",
+        node.identity.address
+    )))
 }
 
 /// A `role` that is newly set, and is not the node's.
@@ -188,22 +212,12 @@ pub fn of_unused_components(old: Side, new: Side, role: Role) -> Vec<Problem> {
 /// What a member cannot take from a generation of the cluster's.
 pub fn on_node(old: Side, new: Side, identity: &Identity, role: Role) -> Vec<Problem> {
     let address = |side: Side| side.node()?.address;
-    let moved = address(new).filter(|new| Some(*new) != address(old)).and_then(|is| of_address(new, identity, is));
+    let moved = address(new).filter(|is| Some(*is) != address(old) && *is != identity.address);
     let mut problems = of_directories(old, new);
-    problems.extend(moved);
+    problems.extend(moved.and_then(|is| of_address(new, is)));
     problems.extend(of_role(old, new, role));
     problems.extend(of_peer_address(old, new, identity, role));
     problems
-}
-
-/// An `interface` that is newly set, and is not the one with the node's address. Only the node knows that.
-pub fn refuse_interface(node: &NodeState, old: Side, new: Side) -> Option<Problem> {
-    let written = new.node()?.interface.clone();
-    if written == old.node().and_then(|document| document.interface.clone()) {
-        return None;
-    }
-    let why = "a node moves only when its host loses the address";
-    immutable(own_path(new, "interface"), [node.interface.clone()?, written?], why, "put it back, or leave it out")
 }
 
 /// The changes that `up` cannot make to this node.
@@ -220,8 +234,9 @@ pub fn of_local_change(
         problems.extend(in_cluster(&old.config.cluster, &new.config.cluster, 1, 1));
         let names = [node.identity.name.clone(), identity.name.clone()];
         problems.extend(immutable(own_path(new, "name"), names, "its Node and its certificates have it", AFRESH));
-        if has_its_address {
-            problems.extend(of_address(new, &node.identity, identity.address));
+        if identity.address != node.identity.address {
+            problems.extend(of_address(new, identity.address.into()));
+            problems.extend(of_move(node, new).filter(|_| has_its_address));
         }
         problems.extend(of_role(old, new, node.role));
         problems.extend(of_unused_components(old, new, node.role));

@@ -47,7 +47,7 @@ use crate::{
     },
     kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
-    network::{Network, firewall::Firewall, overlay::Overlay, probe::NetworkProbe},
+    network::{Network, firewall::Firewall, overlay::Overlay, probe::NetworkProbe, routing::Routing},
     node::{
         assets::{Assets, Known},
         collect::Collect,
@@ -103,6 +103,7 @@ pub struct Reconcilers {
 
     heartbeat: Handle<Heartbeats>,
     reach: Handle<ReachProbe>,
+    routing: Handle<Routing>,
     metrics: Handle<Metrics>,
     volume_mounts: Handle<VolumeMounts>,
     stale_leases: Handle<StaleLeases>,
@@ -256,6 +257,7 @@ impl Reconcilers {
             // The node's other work.
             heartbeat: registry.start("heartbeat", NO_STAGE, Nothing, heartbeats),
             reach: registry.start("control-plane-probe", NO_STAGE, Nothing, ReachProbe(clients())),
+            routing: registry.start("routing", NO_STAGE, NodeCommands, Routing::default()),
             metrics: registry.start("metrics", NO_STAGE, Nothing, metrics),
             volume_mounts: registry.start("volume-mounts", NO_STAGE, Nothing, volume_mounts),
             stale_leases: registry.start("stale-leases", NO_STAGE, Nothing, StaleLeases(clients())),

@@ -13,7 +13,7 @@ use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, 
 use super::Reconcilers;
 use crate::{
     components::{kube_proxy, kube_proxy_repair, supervisor::Supervisor},
-    network::{self, firewall, overlay},
+    network::{self, firewall, overlay, routing},
     node::{
         assets::{self, Fetched, Known},
         images::Runtime,
@@ -67,7 +67,8 @@ impl Reconcilers {
         if provider == Provider::None {
             self.overlay.condition.set(Progress::Done(()));
         }
-        firewall::share_controllers(node, &self.other_controllers);
+        self.routing.set_input(applied.map(|applied| routing::input(node, applied)));
+        firewall::share_controllers(local, &self.other_controllers);
         self.firewall.set_input(applied.map(|applied| firewall::input(node, applied)));
 
         self.kube_proxy_rules.set_input(kube_proxy::Input::of(local, supervisor));

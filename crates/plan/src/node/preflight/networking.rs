@@ -10,11 +10,8 @@ use crate::{
         checks::{Finding, Port},
         facts::{Facts, Route},
     },
-    network::ipv4_ranges,
+    network::{WIDEST_NETWORK, ipv4_ranges},
 };
-
-/// VPNs stand in for the default route with a few very wide ones, which claim no network of their own.
-const WIDEST_NETWORK: u8 = 8;
 
 pub fn address(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -23,12 +20,6 @@ pub fn address(facts: &Facts, needs: &Needs) -> Vec<Finding> {
         findings.push(Finding::failure(
             format!("no interface has the node's address, {address}"),
             "give the host that address again, or set another `address` in its Node document",
-        ));
-    }
-    if facts.default_route().is_none() {
-        findings.push(Finding::warning(
-            "the host has no default route, so its own programs cannot reach Services",
-            "add one, even if it leads nowhere: `ip route add default dev INTERFACE metric 9999`",
         ));
     }
     if facts.resolvers.is_empty() {

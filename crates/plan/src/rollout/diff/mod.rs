@@ -7,6 +7,7 @@ pub(crate) mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     path::PathBuf,
 };
 
@@ -46,10 +47,17 @@ fn placeholder_keys() -> Result<Secrets, Vec<Problem>> {
 }
 
 /// Both sides have the same keys, so that only the configs tell them apart.
-fn render_both(sides: [Side; 2], identity: &Identity, role: Role) -> Result<[Rendered; 2], Vec<Problem>> {
+fn render_both([old, new]: [Side; 2], identity: &Identity, role: Role) -> Result<[Rendered; 2], Vec<Problem>> {
     let mut secrets = placeholder_keys()?;
-    let [old, new] = sides.map(|side| render::preview_with(side, identity, role, &mut secrets));
-    Ok([old?, new?])
+    let mut moved = identity.clone();
+    let [was, is] = [old, new].map(|side| side.node().and_then(|node| node.address));
+    if let Some(IpAddr::V4(address)) = is.filter(|_| is != was) {
+        moved.address = address;
+    }
+    Ok([
+        render::preview_with(old, identity, role, &mut secrets)?,
+        render::preview_with(new, &moved, role, &mut secrets)?,
+    ])
 }
 
 fn changed<'a, K: Ord, V>(

@@ -9,15 +9,12 @@ use evenkeel_api::{
 use evenkeel_config::Loaded;
 
 use super::model::{Cluster, Fault, upgrade};
-use crate::{
-    components::render::preview::Side,
-    rollout::{
-        diff::{Secrecy, tests::config},
-        proposal::{Basis, NodeBasis, ProposedGeneration},
-        refusals,
-        undo::before_last_command,
-        view,
-    },
+use crate::rollout::{
+    diff::{Secrecy, tests::config},
+    proposal::{Basis, NodeBasis, ProposedGeneration},
+    refusals,
+    undo::before_last_command,
+    view,
 };
 
 fn basis(cluster: &Cluster) -> Basis {
@@ -243,6 +240,8 @@ fn a_setting_that_would_have_no_effect_is_refused() {
     assert_eq!(refused("{kind: Node, name: n4, role: controller}"), ["nodes.0.role"]);
     assert_eq!(refused("{kind: Node, name: n2, role: worker}"), ["nodes.0.role"]);
     assert_eq!(refused("{kind: Node, name: n4, components: {etcd: {args: {--a: 1}}}}"), ["nodes.0.components.etcd"]);
+    assert_eq!(refused("{kind: Node, name: n4, address: 10.96.0.9}"), ["nodes.0.address"]);
+    assert_eq!(refused("{kind: Node, name: n4, address: 198.51.100.4}"), [""; 0]);
     assert_eq!(refused("etcd: {auxiliariesUntil: 5}"), ["etcd.auxiliariesUntil"]);
     assert_eq!(refused("{kind: Node, name: n4, role: worker, components: {kubelet: {args: {--a: 1}}}}"), [""; 0]);
 
@@ -258,11 +257,4 @@ fn a_setting_that_would_have_no_effect_is_refused() {
     joiner.document = Some(0);
     let refuses = |role| refusals::of_joiners_role(&joiner, role).is_some();
     assert_eq!([Role::Controller, Role::Worker].map(refuses), [false, true]);
-
-    node.interface = Some("eth0".into());
-    let is_refused = |name: &str| {
-        let config = config(&format!("{{kind: Node, interface: {name}}}")).config;
-        refusals::refuse_interface(node, Side::of(&node.generations.desired), Side::alone(&config, None)).is_some()
-    };
-    assert_eq!(["eth0", "eth1"].map(is_refused), [false, true]);
 }
