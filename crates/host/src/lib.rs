@@ -14,6 +14,7 @@ pub mod files;
 pub mod firewall;
 pub mod helm;
 pub mod kube_proxy;
+pub mod kubelet;
 pub mod logs;
 pub mod managed_files;
 pub mod memory;

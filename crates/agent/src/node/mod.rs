@@ -13,6 +13,7 @@ pub mod images;
 pub mod local;
 pub mod memory_reservation;
 pub mod repairs;
+pub mod runtime_files;
 pub mod selinux;
 pub mod stop_pods;
 pub mod stored;

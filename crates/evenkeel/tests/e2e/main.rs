@@ -62,6 +62,7 @@ mod reset;
 mod rolling;
 mod rollouts;
 mod routing;
+mod runtime_files;
 mod salvage;
 mod scenario;
 mod servers;

@@ -1,6 +1,11 @@
-//! Reads what other software has provided for containerd, and changes none of it.
+//! containerd's files. This one reads what other software has provided for containerd, and changes none of it.
 
+pub mod cni_files;
+pub mod layers;
+pub mod rebuild;
+pub mod salvage;
 pub mod socket;
+pub mod store;
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 

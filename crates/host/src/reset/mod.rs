@@ -27,6 +27,7 @@ use evenkeel_plan::{
     recovery::backups,
 };
 
+pub(crate) use self::{namespaces::remove_network_namespaces, processes::end_pods};
 use crate::{
     claims,
     containerd::socket::Sockets,
@@ -181,7 +182,7 @@ impl Installation {
         }
         (reset.report)(Event::Step("unmounting the pods' volumes"));
         reset.attempt(Reset::unmount);
-        reset.attempt(Reset::remove_network_namespaces);
+        reset.attempt(|reset| remove_network_namespaces(&reset.node.layouts));
         reset.attempt(|_| Sockets::of_host().remove_if_ours());
         reset.attempt(|_| volumes::release_all());
         let unmounted = reset.failures.is_empty();

@@ -72,6 +72,17 @@ pub fn stop_components(layouts: &[Layout], etcd_members: &BTreeSet<Component>) -
 
 /// Ends what runs below our shims and, if those are ours too, in the pods' cgroups. Then it ends the shims.
 pub fn stop_pods(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
+    stop_containers(layouts, with_cgroups)?;
+    kill_all(layouts, |seen| seen.roles.keys().copied().collect())
+}
+
+/// Ends the pods and the shims of a node whose components go on.
+pub fn end_pods(layouts: &[Layout]) -> Result<()> {
+    stop_containers(layouts, true)?;
+    kill_all(layouts, |seen| seen.in_role(Role::Shim))
+}
+
+fn stop_containers(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
     let groups = if with_cgroups { cgroups::pod_groups(&mounts::list()?) } else { Vec::new() };
     for group in &groups {
         // On cgroup v1 a frozen process does not die. The file is absent in other hierarchies.
@@ -85,8 +96,7 @@ pub fn stop_pods(layouts: &[Layout], with_cgroups: bool) -> Result<()> {
         let mut pods = descendants(&seen.in_role(Role::Shim), &seen.parents());
         pods.extend(groups.iter().flat_map(|group| cgroups::members(group)));
         pods
-    })?;
-    kill_all(layouts, |seen| seen.roles.keys().copied().collect())
+    })
 }
 
 /// Repeats until none is left, because a process may have forked since the last snapshot.

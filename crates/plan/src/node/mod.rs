@@ -12,6 +12,7 @@ pub mod preflight;
 pub mod repair_events;
 pub mod repairs;
 pub mod reset;
+pub mod runtime_files;
 pub mod stages;
 pub mod status;
 pub mod stuck_pods;

@@ -4,7 +4,8 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{ChildStdin, Command, Output, Stdio},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -69,18 +70,64 @@ pub async fn import(
 }
 
 impl Runtime {
-    fn images(&self) -> Command {
+    fn command(&self, subject: &str) -> Command {
         let mut command = Command::new(&self.ctr);
-        command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
+        command.env_clear().args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", subject]);
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         priority::drop_oom_protection(&mut command);
         command
     }
+
+    /// Imports the archive that `write` writes, and returns what ctr has printed.
+    pub fn import(&self, write: impl FnOnce(&mut ChildStdin) -> io::Result<()> + Send) -> Result<String> {
+        let local = self.needs_local_flag.then_some("--local");
+        let mut child = self.command("images").arg("import").args(local).arg("-").stdin(Stdio::piped()).spawn()?;
+        let mut stdin = child.stdin.take().context("ctr has no input")?;
+        let (output, written) = thread::scope(|scope| {
+            let feeding = scope.spawn(move || write(&mut stdin));
+            (child.wait_with_output(), feeding.join())
+        });
+        if let Ok(Err(error)) = written
+            && error.kind() != io::ErrorKind::BrokenPipe
+        {
+            return Err(error.into());
+        }
+        printed(output?)
+    }
+
+    /// The kubelet never garbage-collects a pinned image. If containerd is too old for pins, a collected image is
+    /// imported again.
+    pub fn pin(&self, name: &str) -> Result<()> {
+        self.command("images").args(["label", name, "io.cri-containerd.pinned=pinned"]).output()?;
+        Ok(())
+    }
+
+    /// `subject` is `images` or `content`. What is already gone is no error.
+    pub fn remove<'a>(&self, subject: &str, names: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        let mut names = names.into_iter().peekable();
+        if names.peek().is_some() {
+            printed(self.command(subject).arg("rm").args(names).output()?)?;
+        }
+        Ok(())
+    }
+}
+
+fn printed(output: Output) -> Result<String> {
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("ctr failed"));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// containerd does not sync what an import unpacks.
+pub fn sync_store(root: &Path) -> Result<()> {
+    Ok(rustix::fs::syncfs(File::open(root)?)?)
 }
 
 pub fn tag_helper(runtime: &Runtime, helper: &str) -> Result<()> {
     let local = runtime.needs_local_flag.then_some("--local");
-    let output = runtime.images().args(["tag", "--force"]).args(local).args([helper, HELPER_IMAGE]).output()?;
+    let output =
+        runtime.command("images").args(["tag", "--force"]).args(local).args([helper, HELPER_IMAGE]).output()?;
     if !output.status.success() {
         bail!("cannot name the helper image: {}", String::from_utf8_lossy(&output.stderr).trim());
     }
@@ -88,26 +135,8 @@ pub fn tag_helper(runtime: &Runtime, helper: &str) -> Result<()> {
 }
 
 fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>) -> Result<Vec<String>> {
-    let ctr = || runtime.images();
     let mut content = decompressed(archive)?;
-    let mut child = ctr()
-        .arg("import")
-        .args(runtime.needs_local_flag.then_some("--local"))
-        .arg("-")
-        .stdin(Stdio::piped())
-        .spawn()?;
-    let mut stdin = child.stdin.take().context("ctr has no input")?;
-    let feeding = std::thread::spawn(move || io::copy(&mut content, &mut stdin));
-    let output = child.wait_with_output()?;
-    if let Ok(Err(error)) = feeding.join()
-        && error.kind() != io::ErrorKind::BrokenPipe
-    {
-        return Err(error.into());
-    }
-    if !output.status.success() {
-        bail!("{}", String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or("ctr failed"));
-    }
-    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stdout = runtime.import(move |input| io::copy(&mut content, input).map(drop))?;
     let names: Vec<String> =
         stdout.lines().filter_map(|line| Some(line.strip_prefix("unpacking ")?.split(' ').next()?.into())).collect();
     // ctr's output is not a stable interface, so the node's start must not depend on it.
@@ -116,14 +145,12 @@ fn import_with_ctr(runtime: &Runtime, archive: &Path, known_name: Option<String>
         bail!("it names no image; save the image by its name, not by its ID");
     }
     for name in &names {
-        // The kubelet never garbage-collects a pinned image. If containerd is too old for pins, a collected image is
-        // imported again.
-        ctr().args(["label", name, "io.cri-containerd.pinned=pinned"]).output()?;
+        runtime.pin(name)?;
     }
     Ok(names)
 }
 
-fn decompressed(archive: &Path) -> io::Result<Box<dyn Read + Send>> {
+pub fn decompressed(archive: &Path) -> io::Result<Box<dyn Read + Send>> {
     let mut file = BufReader::new(File::open(archive)?);
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),

@@ -2,9 +2,11 @@
 
 mod archives;
 mod importing;
+mod salvaged;
+mod verification;
 
 use std::{
-    fs::{self, File},
+    fs,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -15,8 +17,8 @@ use evenkeel_host::files;
 use evenkeel_plan::{node::stages::Imports, storage::HELPER_IMAGE};
 use tokio::task::spawn_blocking;
 
-use self::importing::{import, is_present, tag_helper};
-pub use self::{archives::Archives, importing::Runtime};
+use self::importing::{import, is_present, sync_store, tag_helper};
+pub use self::{archives::Archives, importing::Runtime, verification::ImageFiles};
 use super::fetch::{BuiltIn, Image};
 use crate::{
     clients::{
@@ -100,7 +102,7 @@ impl OwnImages {
                 }
             }
             let root = self.containerd_root.clone();
-            spawn_blocking(move || anyhow::Ok(rustix::fs::syncfs(File::open(root)?)?)).await??;
+            spawn_blocking(move || sync_store(&root)).await??;
         }
         let marker = self.marker();
         let remove_marker = move || {

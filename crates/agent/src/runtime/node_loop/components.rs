@@ -13,7 +13,7 @@ use evenkeel_plan::{
 };
 
 use super::{NodeLoop, wanted};
-use crate::etcd::disk_reserve;
+use crate::{etcd::disk_reserve, node::runtime_files::checkpoints};
 
 impl NodeLoop {
     pub(super) fn observe_components(&self, progress: &NodeProgress) -> BTreeMap<Component, ObservedComponent> {
@@ -36,6 +36,7 @@ impl NodeLoop {
             || local_members::outvoted(node, component).is_some();
         observed.barred = matches!(restriction, Some(Restriction::Stop(_)))
             || is_dropped
+            || self.reconcilers.runtime_files.bars(component)
             || (component.is_etcd() && (lacks_learner || is_faulty));
         // The rest matters only for a start, and reads the disk.
         if observed.is_settled() {
@@ -57,7 +58,8 @@ impl NodeLoop {
             has_worked: node.generations.last_good.is_some(),
         };
         let lacks = restriction.as_ref().map(Restriction::reason).or(progress.lacks(component, &prerequisites));
-        observed.lacks = lacks.map(String::from);
+        let repair = || self.reconcilers.runtime_files.obstacle(component, &self.supervisor);
+        observed.lacks = lacks.map(String::from).or_else(repair);
         observed
     }
 
@@ -67,6 +69,9 @@ impl NodeLoop {
         for (&component, step) in steps {
             match step {
                 ComponentStep::Start => {
+                    if component == Component::Kubelet {
+                        checkpoints::set_aside_damaged(&self.local.layout);
+                    }
                     let flags = if component.is_etcd() { self.prepare_etcd(component) } else { Ok(Vec::new()) };
                     failure = failure.or(self.supervisor.start(component, &wanted(&self.local), flags).err());
                 }
@@ -75,6 +80,19 @@ impl NodeLoop {
             }
         }
         failure
+    }
+
+    /// Returns whether the kubelet has just exited for a checkpoint that is now set aside. That failure then counts against
+    /// no command and no generation.
+    pub(super) fn repair_kubelet_checkpoints(&mut self) -> bool {
+        let Some((_, log)) = self.supervisor.history(Component::Kubelet).last_exit else { return false };
+        let is_new = self.reconcilers.runtime_files.is_new_kubelet_exit(&log);
+        let is_repaired = is_new && checkpoints::set_aside_refused(&self.local.layout, &log);
+        if is_repaired {
+            // A host often gets other CPUs while it is in maintenance.
+            self.supervisor.ask_start([Component::Kubelet]);
+        }
+        is_repaired
     }
 
     /// Returns the flags that this one start needs in addition.

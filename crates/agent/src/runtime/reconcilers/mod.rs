@@ -8,6 +8,7 @@ mod health;
 mod network_probe;
 mod node;
 mod rollout;
+mod runtime_files;
 mod safeguards;
 
 use std::collections::BTreeMap;
@@ -21,7 +22,7 @@ use evenkeel_plan::{
 };
 use tokio::sync::watch;
 
-use self::{addons::Addons, rollout::CachedCandidate, safeguards::Safeguards};
+use self::{addons::Addons, rollout::CachedCandidate, runtime_files::RuntimeFiles, safeguards::Safeguards};
 use super::{
     leader::Leader,
     reconciler::Waker,
@@ -114,6 +115,7 @@ pub struct Reconcilers {
     selinux: Handle<SelinuxLabel>,
     ca_certificates: Handle<CaCertificates>,
     containerd_socket: Handle<ContainerdSocket>,
+    pub runtime_files: RuntimeFiles,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -273,6 +275,7 @@ impl Reconcilers {
             selinux: registry.start("selinux-label", NO_STAGE, Nothing, SelinuxLabel),
             ca_certificates: registry.start("ca-certificates", NO_STAGE, Nothing, CaCertificates),
             containerd_socket: registry.start("containerd-socket", NO_STAGE, Nothing, ContainerdSocket::default()),
+            runtime_files: RuntimeFiles::start(&mut registry, local),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),

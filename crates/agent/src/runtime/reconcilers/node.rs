@@ -80,6 +80,7 @@ impl Reconcilers {
 
         self.containerd_socket.set_input(supervisor.healthy_pid(Component::Containerd));
         let runtime = container_runtime(local, supervisor);
+        self.runtime_files.set_inputs(local, supervisor, runtime.clone());
         let imports = self.images.set_input(runtime.clone().zip(built_in.cloned()));
         let mut archives = None;
         let mut network = None;

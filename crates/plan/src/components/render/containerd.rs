@@ -45,6 +45,10 @@ fn config(draft: &mut Draft, release: Version) -> Value {
     let format = Format::of(release);
     let drop_ins = drop_ins::read(&inputs.platform.containerd.drop_ins, format, &mut draft.out.warnings);
     let mut config = defaults(format);
+    if release >= Version::new(1, 7, 14) {
+        // Otherwise a power cut leaves an image that is listed, and whose files are empty.
+        put(&mut config, &format.images("image_pull_with_sync_fs"), true);
+    }
     for drop_in in &drop_ins {
         drop_in.merge_into(&mut config);
     }

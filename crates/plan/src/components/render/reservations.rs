@@ -1,4 +1,4 @@
-//! The memory and the PIDs that the kubelet keeps from pods.
+//! The memory, the PIDs and the CPU that the kubelet keeps from pods.
 
 use evenkeel_api::membership::Role;
 use serde_json::{Value, json};
@@ -31,6 +31,9 @@ pub(super) fn add(draft: &mut Draft, defaults: &mut Value) {
             draft.out.unreserved_memory = Some(reserved + threshold - LEAST_THRESHOLD);
         }
     }
+    if needs_reserved_cpu(draft) {
+        defaults["kubeReserved"]["cpu"] = json!("100m");
+    }
     if !is_reserved_by_operator(draft, "pid") {
         let reserved = reserved_pids(role, platform.pid_limit);
         defaults["kubeReserved"]["pid"] = json!(reserved.to_string());
@@ -38,6 +41,14 @@ pub(super) fn add(draft: &mut Draft, defaults: &mut Value) {
         // One pod must not keep CoreDNS and all other pods from starting a thread.
         defaults["podPidsLimit"] = json!((platform.pid_limit - reserved) / 2);
     }
+}
+
+/// The static CPU manager does not start without any. It keeps a whole CPU for the pods that have none of their own.
+fn needs_reserved_cpu(draft: &Draft) -> bool {
+    let in_config = draft.given_key("/cpuManagerPolicy").is_some_and(|(_, policy)| policy == "static");
+    let is_static = draft.given("--cpu-manager-policy").map_or(in_config, |policy| policy == "static");
+    let names_cpus = draft.given_key("/reservedSystemCPUs").is_some() || draft.given("--reserved-cpus").is_some();
+    is_static && !names_cpus && !is_reserved_by_operator(draft, "cpu")
 }
 
 fn is_reserved_by_operator(draft: &Draft, resource: &str) -> bool {

@@ -1,0 +1,198 @@
+//! Checks containerd's blobs and unpacked layers, of which it never doubts one that it has listed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use evenkeel_host::{
+    containerd::{
+        layers,
+        store::{self, Store, StoreStamp},
+    },
+    files, set_aside,
+};
+use evenkeel_plan::node::{
+    repairs::Repair,
+    runtime_files::{
+        images::{Images, Layer, is_id},
+        layers::{LayerStep, Summary, next_step},
+        store::Metadata,
+    },
+};
+use tokio::{sync::Mutex, task::spawn_blocking};
+use tracing::debug;
+
+use super::{
+    importing::{Runtime, decompressed},
+    salvaged,
+};
+use crate::{
+    node::repairs,
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
+
+pub struct ImageFiles {
+    store: Store,
+    /// A check holds the lock, and goes on when its run is dropped.
+    checked: Arc<Mutex<Checked>>,
+}
+
+/// What has been checked since one containerd started.
+#[derive(Default)]
+struct Checked {
+    pid: u32,
+    stamp: Option<StoreStamp>,
+    images: Images,
+    /// The keys of the layers at the last check.
+    layers: Option<BTreeSet<String>>,
+    /// Those of which nothing could be told.
+    waiting: BTreeSet<String>,
+}
+
+impl ImageFiles {
+    pub fn new(store: Store) -> Self {
+        Self { store, checked: Arc::default() }
+    }
+}
+
+impl Reconciler for ImageFiles {
+    type Input = Runtime;
+    type Output = ();
+    const DOING: &'static str = "checking the images' files";
+    const EVERY: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, runtime: &Runtime, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let mut checked = self.checked.clone().lock_owned().await;
+        let (store, runtime) = (self.store.clone(), runtime.clone());
+        Ok(spawn_blocking(move || check(&store, &runtime, &mut checked)).await??)
+    }
+}
+
+fn check(store: &Store, runtime: &Runtime, checked: &mut Checked) -> Result<()> {
+    if checked.pid != runtime.pid {
+        salvaged::import_all(store, runtime)?;
+        *checked = Checked { pid: runtime.pid, ..Checked::default() };
+    }
+    let stamp = Some(store.stamp());
+    if stamp == checked.stamp {
+        return Ok(());
+    }
+    // containerd is busy just after it has started, and the kubelet waits for the first check.
+    let observed = (0..5).find_map(|_| store.observe().transpose()).transpose()?;
+    let Some(observed) = observed.filter(|observed| observed.damage().is_none()) else { return Ok(()) };
+    let metadata = observed.metadata.unwrap_or_default();
+    drop_damaged_blobs(store, runtime, &metadata)?;
+    let unpacked = observed.snapshots.filter(|_| !observed.snapshotter_is_elsewhere).unwrap_or_default().layers;
+    check_layers(store, &metadata.images, &unpacked, checked)?;
+    checked.images = metadata.images;
+    checked.layers = Some(unpacked.into_keys().collect());
+    checked.stamp = stamp;
+    Ok(())
+}
+
+/// While a blob is listed, no pull or import writes it again. An image stays if it lacks only the blob of a layer.
+fn drop_damaged_blobs(store: &Store, runtime: &Runtime, metadata: &Metadata) -> Result<()> {
+    let blobs = store.blobs();
+    let damaged_in = |metadata: &Metadata| {
+        let has_other_size = |digest: &str, size: u64| {
+            let found = blobs.path(digest).map(|path| files::absent_as_none(path.metadata()));
+            matches!(found, Some(Ok(found)) if found.as_ref().is_none_or(|found| found.len() != size))
+        };
+        let damaged = metadata.blobs.iter().filter(|(digest, size)| has_other_size(digest, **size));
+        BTreeSet::from_iter(damaged.map(|(digest, _)| digest.clone()))
+    };
+    let damaged = damaged_in(metadata);
+    if damaged.is_empty() {
+        return Ok(());
+    }
+    // containerd may have collected them since they were listed.
+    let Some(metadata) = store.observe()?.and_then(|observed| observed.metadata) else { return Ok(()) };
+    let damaged = &damaged & &damaged_in(&metadata);
+    let Some(first) = damaged.first() else { return Ok(()) };
+
+    let mut lost = metadata.images;
+    lost.retain(|_, image| !blobs.contents(image).documents.is_disjoint(&damaged));
+    let mut message =
+        format!("containerd's content store had {} short or missing blobs, such as {first}", damaged.len());
+    let names = Vec::from_iter(lost.keys().filter(|name| !is_id(name)).cloned());
+    if !names.is_empty() {
+        message += &format!("; dropped {}, to be pulled or imported again", names.join(", "));
+    }
+    // containerd makes it only when it starts, and someone may have deleted the whole content store.
+    let ingest = store.content().join("ingest");
+    if !files::exists(&ingest)? {
+        files::ensure_dir(&ingest, 0o755)?;
+    }
+    // containerd would take a file that is there for the blob, whatever it holds.
+    for path in damaged.iter().filter_map(|digest| blobs.file(digest)) {
+        set_aside::keep(&store.0, &path)?;
+    }
+    runtime.remove("images", lost.keys())?;
+    runtime.remove("content", &damaged)?;
+    repairs::report(Repair::Runtime, message);
+    Ok(())
+}
+
+fn check_layers(store: &Store, images: &Images, unpacked: &BTreeMap<String, u64>, checked: &mut Checked) -> Result<()> {
+    let blobs = store.blobs();
+    let before: BTreeMap<String, Summary> = store::load(&store.layer_summaries()).unwrap_or_default();
+    let mut summaries = before.clone();
+    summaries.retain(|key, _| unpacked.contains_key(key));
+    let mut known_layers = None;
+    for (key, id) in unpacked {
+        let is_new = checked.layers.as_ref().is_some_and(|layers| !layers.contains(key));
+        let may_have_blob_now = checked.waiting.contains(key) && *images != checked.images;
+        if checked.layers.is_some() && !is_new && !may_have_blob_now {
+            continue;
+        }
+        let known = known_layers
+            .get_or_insert_with(|| Vec::from_iter(images.values().flat_map(|image| blobs.contents(image).layers)));
+        let mut sources = Vec::from_iter(known.iter().filter(|layer| key.ends_with(&format!("/{}", layer.chain_id))));
+        let directory = store.layer(*id);
+        checked.waiting.remove(key);
+        let mut found = layers::summary(&directory);
+        let mut step = next_step(summaries.get(key).copied(), found, is_new, !sources.is_empty());
+        while step == LayerStep::Compare {
+            let is_restored = sources.pop().map(|layer| restore(store, *id, layer)).transpose()? == Some(true);
+            found = layers::summary(&directory);
+            step = next_step(summaries.get(key).copied(), found, is_restored, !sources.is_empty());
+        }
+        match step {
+            LayerStep::Record => _ = summaries.insert(key.clone(), found),
+            LayerStep::RebuildStore => {
+                let reason = format!("files in {} are short, and their layer's blob is gone", directory.display());
+                return store::save(&store.rebuild_marker(), &reason);
+            }
+            LayerStep::Wait | LayerStep::Compare => _ = checked.waiting.insert(key.clone()),
+        }
+    }
+    // Without them, the next start only compares more layers.
+    if summaries != before
+        && let Err(error) = store::save(&store.layer_summaries(), &summaries)
+    {
+        debug!("{error:#}");
+    }
+    Ok(())
+}
+
+/// Returns whether the unpacked layer is now known to be right, which takes a sound blob.
+fn restore(store: &Store, id: u64, layer: &Layer) -> Result<bool> {
+    let directory = store.layer(id);
+    let Some(blob) = store.blobs().file(&layer.blob) else { return Ok(false) };
+    let Some(differing) = layers::differing(&directory, decompressed(&blob)?, &layer.diff_id)? else {
+        return Ok(false);
+    };
+    if differing.is_empty() {
+        return Ok(true);
+    }
+    let restored = layers::restore(&directory, decompressed(&blob)?, &differing)?;
+    if let Some(first) = restored.first() {
+        let (count, directory) = (restored.len(), directory.display());
+        let message = format!("restored {count} damaged files of the image layer in {directory}, such as {first:?}");
+        repairs::report(Repair::Runtime, message);
+    }
+    Ok(true)
+}

@@ -1,0 +1,100 @@
+//! Sets damaged CNI results aside, and keeps the address leases in step with the pods.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use evenkeel_host::{
+    containerd::{
+        cni_files::{self, CniStamp},
+        store::Store,
+    },
+    files, set_aside,
+};
+use evenkeel_plan::node::{
+    repairs::Repair,
+    runtime_files::cni::{Finding, findings},
+};
+use tokio::{sync::Mutex, task::spawn_blocking};
+
+use crate::{
+    node::repairs,
+    runtime::reconciler::{Fault, Reconciler, Report},
+};
+
+pub struct CniFiles(Arc<Mutex<Check>>);
+
+struct Check {
+    store: Store,
+    /// The files as they were when nothing was wrong.
+    sound: Option<CniStamp>,
+    found_at: BTreeMap<Finding, Instant>,
+}
+
+impl CniFiles {
+    pub fn new(store: Store) -> Self {
+        Self(Arc::new(Mutex::new(Check { store, sound: None, found_at: BTreeMap::new() })))
+    }
+}
+
+impl Reconciler for CniFiles {
+    /// Whether containerd runs.
+    type Input = bool;
+    type Output = ();
+    const DOING: &'static str = "checking the CNI plugins' files";
+    const EVERY: Duration = Duration::from_secs(5);
+
+    async fn run(&mut self, &containerd_runs: &bool, _: &Report<'_, ()>) -> Result<(), Fault> {
+        let mut check = self.0.clone().lock_owned().await;
+        Ok(spawn_blocking(move || check.run(containerd_runs)).await??)
+    }
+}
+
+impl Check {
+    fn run(&mut self, containerd_runs: bool) -> Result<()> {
+        let stamp = Some(CniStamp::take());
+        if stamp == self.sound {
+            return Ok(());
+        }
+        let found = findings(&cni_files::observe(&self.store.sandboxes()));
+        self.found_at.retain(|finding, _| found.contains(finding));
+        self.sound = stamp.filter(|_| found.is_empty());
+        let mut repaired = Vec::new();
+        let mut outcome = Ok(());
+        for finding in found {
+            let since = *self.found_at.entry(finding.clone()).or_insert_with(Instant::now);
+            // After a boot this comes before the kubelet's first try, after which it would back off.
+            let is_certain = !containerd_runs && matches!(finding, Finding::DamagedResult(_));
+            if is_certain || since.elapsed() >= finding.grace() {
+                self.found_at.remove(&finding);
+                outcome = outcome.and(self.repair(&finding).map(|message| repaired.push(message)));
+            }
+        }
+        // A power cut can damage hundreds.
+        if let Some((first, others)) = repaired.split_first() {
+            let others = if others.is_empty() { String::new() } else { format!("; repaired {} more", others.len()) };
+            repairs::report(Repair::Checkpoint, format!("{first}{others}"));
+        }
+        outcome
+    }
+
+    fn repair(&self, finding: &Finding) -> Result<String> {
+        match finding {
+            Finding::DamagedResult(name) => {
+                let copy = set_aside::keep(&self.store.0, &cni_files::result(name))?;
+                Ok(format!("a cached CNI result was damaged; set aside {}", copy.display()))
+            }
+            Finding::LostLease { address, content } => {
+                cni_files::write_lease(*address, content)?;
+                Ok(format!("restored the lease of {address}, which a running pod has"))
+            }
+            Finding::LeakedLease(address) => {
+                files::remove_file(&cni_files::lease(*address))?;
+                Ok(format!("released the lease of {address}, which no pod has"))
+            }
+        }
+    }
+}
