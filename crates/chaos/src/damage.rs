@@ -1,9 +1,9 @@
-//! Damage to a host's files. Each function that returns a `bool` says whether there was anything to damage.
+//! Damage to etcd's files. Each function that returns a `bool` says whether there was anything to damage.
 
 use std::{fs::OpenOptions, os::unix::fs::FileExt, path::PathBuf};
 
 use anyhow::Result;
-use evenkeel_api::layout::{CNI_BIN, CNI_CONFIG_DIR, Layout};
+use evenkeel_api::layout::Layout;
 use evenkeel_config::{Component, Paths};
 use evenkeel_lab::Host;
 use fastrand::Rng;
@@ -14,30 +14,10 @@ use crate::{
     processes,
 };
 
-const FILES_IN_A_CUT: usize = 6;
 const PAGE: u64 = 4096;
 
 pub(crate) fn layout() -> Layout {
     Layout::new(&Paths::default())
-}
-
-/// Cuts the power, and then does to some files what a disk that ignores flushes would.
-pub(crate) fn cut_the_power_and_files(host: &Host, seed: u64) -> Result<()> {
-    let layout = layout();
-    let mut random = Rng::with_seed(seed);
-    let places = [layout.pki(), layout.rendered(), layout.node_file(), CNI_CONFIG_DIR.into(), CNI_BIN.into()];
-    let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
-    // `node.json` cannot be derived, and comes back only from its copy, which is written first.
-    let listed = host.sh(&format!("find {} -type f 2>/dev/null | sort", places.join(" ")))?.stdout;
-    host.power_off()?;
-    for file in random.choose_multiple(listed.lines(), FILES_IN_A_CUT) {
-        // The cut may have taken the whole file.
-        if let Ok(mut content) = host.read(file) {
-            content.truncate(if random.bool() { 0 } else { random.usize(..=content.len()) });
-            host.write(file, content)?;
-        }
-    }
-    Ok(())
 }
 
 /// `earlier` is a write that every member has held for a while.

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use evenkeel_api::membership::Role;
+use evenkeel_api::{layout::BRIDGE, membership::Role};
 use evenkeel_config::Component;
 use evenkeel_lab::Loss;
 use serde::{Serialize, Serializer};
@@ -18,13 +18,15 @@ pub enum Kind {
     PacketLoss,
     FullDisk,
     Corruption,
+    FlushRules,
+    DeleteBridge,
     /// A node leaves, and joins again in the next round.
     Membership,
     Rollout,
 }
 
 impl Kind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Kill,
         Self::Freeze,
         Self::PowerCut,
@@ -33,6 +35,8 @@ impl Kind {
         Self::PacketLoss,
         Self::FullDisk,
         Self::Corruption,
+        Self::FlushRules,
+        Self::DeleteBridge,
         Self::Membership,
         Self::Rollout,
     ];
@@ -47,6 +51,8 @@ impl Kind {
             Self::PacketLoss => "packet-loss",
             Self::FullDisk => "full-disk",
             Self::Corruption => "corruption",
+            Self::FlushRules => "flush-rules",
+            Self::DeleteBridge => "delete-bridge",
             Self::Membership => "membership",
             Self::Rollout => "rollout",
         }
@@ -106,6 +112,8 @@ pub enum Fault {
     Loss(Loss),
     FullDisk,
     Corruption(Corruption),
+    FlushRules,
+    DeleteBridge,
     Operation(Operation),
 }
 
@@ -120,6 +128,8 @@ impl Fault {
             Self::Loss(_) => Kind::PacketLoss,
             Self::FullDisk => Kind::FullDisk,
             Self::Corruption(_) => Kind::Corruption,
+            Self::FlushRules => Kind::FlushRules,
+            Self::DeleteBridge => Kind::DeleteBridge,
             Self::Operation(Operation::Rollout { .. }) => Kind::Rollout,
             Self::Operation(_) => Kind::Membership,
         }
@@ -127,7 +137,10 @@ impl Fault {
 
     /// Whether the schedule also ends it.
     pub fn lasts(self) -> bool {
-        !matches!(self, Self::Kill(_) | Self::Freeze { thaws: false, .. } | Self::Corruption(_) | Self::Operation(_))
+        matches!(
+            self,
+            Self::Freeze { thaws: true, .. } | Self::PowerCut { .. } | Self::Partition | Self::Loss(_) | Self::FullDisk
+        )
     }
 
     pub fn needs_power(self) -> bool {
@@ -171,6 +184,8 @@ impl fmt::Display for Fault {
             Self::Corruption(Corruption::GarbledLog) => write!(formatter, "etcd's log is garbled"),
             Self::Corruption(Corruption::AlteredValue) => write!(formatter, "a value in etcd's database is altered"),
             Self::Corruption(Corruption::DeletedDirectory) => write!(formatter, "etcd's directory is deleted"),
+            Self::FlushRules => write!(formatter, "nftables' rules are flushed"),
+            Self::DeleteBridge => write!(formatter, "{BRIDGE} is deleted"),
             Self::Operation(Operation::Join(role)) => write!(formatter, "it joins as a {role}"),
             Self::Operation(Operation::Leave) => write!(formatter, "it leaves"),
             Self::Operation(Operation::Rollout { component, is_bad }) => {

@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use evenkeel_api::layout::BRIDGE;
 use evenkeel_lab::{Host, Lab, Loss};
 
 use crate::{
@@ -14,7 +15,8 @@ use crate::{
     damage,
     fault::{Event, Fault},
     operation::RunningOperation,
-    processes,
+    power_cut, processes,
+    timeout::Deadline,
 };
 
 pub struct FaultInjector<'a> {
@@ -62,7 +64,7 @@ impl FaultInjector<'_> {
                 has_hit = outcome.frozen.contains_key(&index);
             }
             Fault::PowerCut { damage: None } => host.power_off()?,
-            Fault::PowerCut { damage: Some(seed) } => damage::cut_the_power_and_files(host, seed)?,
+            Fault::PowerCut { damage: Some(seed) } => power_cut::with_some_files(host, seed)?,
             Fault::Partition => host.partition()?,
             Fault::Loss(loss) => {
                 outcome.losses.insert(index, loss);
@@ -70,6 +72,8 @@ impl FaultInjector<'_> {
             }
             Fault::FullDisk => host.fill_disk()?,
             Fault::Corruption(corruption) => has_hit = damage::corrupt(host, corruption, self.earlier)?,
+            Fault::FlushRules => drop(host.run(["nft", "flush", "ruleset"])?.success()?),
+            Fault::DeleteBridge => has_hit = host.run(["ip", "link", "delete", BRIDGE])?.status == 0,
             Fault::Operation(operation) => {
                 outcome.operation =
                     Some(RunningOperation::begin(operation, host, self.controller, self.command_limit)?);
@@ -93,7 +97,9 @@ impl FaultInjector<'_> {
                 self.lose(outcome)
             }
             Fault::FullDisk => host.free_disk(),
-            Fault::Kill(_) | Fault::Corruption(_) | Fault::Operation(_) => Ok(()),
+            Fault::Kill(_) | Fault::Corruption(_) | Fault::FlushRules | Fault::DeleteBridge | Fault::Operation(_) => {
+                Ok(())
+            }
         }
     }
 
@@ -114,6 +120,18 @@ fn moments(events: &[Event]) -> Vec<(Duration, bool, usize)> {
     // A command is prepared while the cluster is still healthy.
     moments.sort_by_key(|moment| (!matches!(events[moment.2].fault, Fault::Operation(_)), *moment));
     moments
+}
+
+/// Starts one fault outside a run, and fails if it finds nothing to hit. The first host must be a controller.
+pub fn start_fault(lab: &Lab, host: &Host, fault: Fault, command_limit: Duration) -> Result<()> {
+    let mut outcome = Outcome::default();
+    let injector = FaultInjector { lab, controller: &lab.host(1)?, earlier: None, command_limit };
+    injector.start(host, fault, 0, &mut outcome)?;
+    ensure!(outcome.missed.is_empty(), "nothing to hit on {}: {fault}", host.name());
+    if let Some(operation) = outcome.operation {
+        operation.finish(&Deadline::after(command_limit))?;
+    }
+    Ok(())
 }
 
 /// Ends whatever an interrupted run has left. The cluster must notice a frozen process by itself.

@@ -75,7 +75,7 @@ pub fn stored_on(controller: &Host, namespace: &str) -> Result<HashMap<String, S
 }
 
 /// Ignores the exit status, which some commands use to report an unhealthy cluster.
-fn json<T: DeserializeOwned>(host: &Host, command: &str) -> Result<T> {
+pub fn json<T: DeserializeOwned>(host: &Host, command: &str) -> Result<T> {
     let finished = host.sh(&format!("exec evenkeel {command} -o json"))?;
     serde_json::from_str(&finished.stdout).with_context(|| finished.to_string())
 }

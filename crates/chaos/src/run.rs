@@ -13,6 +13,7 @@ use crate::{
     fault_injector::{self, FaultInjector},
     inspect,
     load::Load,
+    pods,
     schedule::{Nodes, Round, Schedule},
     timeout::Deadline,
 };
@@ -79,7 +80,9 @@ impl<'a> Chaos<'a> {
         fault_injector::end_all_faults(self.lab)?;
         let healthy = self.deadline().until(|| inspect::health(self.lab, &self.nodes));
         healthy.context("the cluster is not healthy to begin with")?;
-        let load = Load::prepare(&inspect::controllers(self.lab, &self.nodes)?.remove(0))?;
+        let controller = inspect::controllers(self.lab, &self.nodes)?.remove(0);
+        pods::deploy(&controller)?;
+        let load = Load::prepare(&controller)?;
         let hosts = self.nodes.keys().map(|number| self.lab.host(*number)).collect::<Result<Vec<_>>>()?;
         let mut report = Report { seed: self.options.seed, ..Report::default() };
         let verdict = thread::scope(|scope| {
@@ -150,6 +153,7 @@ impl<'a> Chaos<'a> {
         let since = load.now();
         let recovered = deadline.until(|| {
             inspect::health(self.lab, nodes).context("health did not return")?;
+            pods::check(self.lab, nodes).context("the pods did not come back")?;
             let writes = load.acknowledged();
             for host in nodes.keys() {
                 let has_written = writes.iter().rev().any(|write| write.host == *host && write.sent > since);

@@ -110,6 +110,8 @@ impl Schedule {
                 Corruption::AlteredValue,
                 Corruption::DeletedDirectory,
             ])?),
+            Kind::FlushRules => Fault::FlushRules,
+            Kind::DeleteBridge => Fault::DeleteBridge,
             Kind::Membership => Fault::Operation(Operation::Leave),
             Kind::Rollout => Fault::Operation(Operation::Rollout {
                 component: self.random.choice(CHANGED_BY_ROLLOUTS)?,
@@ -162,7 +164,7 @@ fn weight(kind: Kind) -> usize {
         Kind::Freeze => 10,
         Kind::PowerCut | Kind::Partition | Kind::OneWay | Kind::PacketLoss => 6,
         Kind::Corruption => 5,
-        Kind::FullDisk => 3,
+        Kind::FullDisk | Kind::FlushRules | Kind::DeleteBridge => 3,
         Kind::Membership | Kind::Rollout => 1,
     }
 }

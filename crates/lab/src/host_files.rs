@@ -51,6 +51,25 @@ impl Host {
             .with_context(|| format!("cannot set the mode of {} on {}", path.as_ref().display(), self.name()))
     }
 
+    /// Gives each file the length that `new_length` makes of its own, whether the host is on or off. Returns how many of
+    /// the files it found.
+    pub fn truncate(&self, paths: &[impl AsRef<Path>], mut new_length: impl FnMut(u64) -> u64) -> Result<usize> {
+        let root = self.root().with_context(|| format!("cannot open the disk of {}", self.name()))?;
+        let mut found = 0;
+        for path in paths.iter().map(AsRef::as_ref) {
+            let opened = open_in(&root, path, OFlags::WRONLY);
+            match opened.and_then(|file| file.set_len(new_length(file.metadata()?.len()))) {
+                Ok(()) => found += 1,
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => {
+                    return Err(error)
+                        .with_context(|| format!("cannot truncate {} on {}", path.display(), self.name()));
+                }
+            }
+        }
+        Ok(found)
+    }
+
     fn make_parents(&self, path: &Path) -> io::Result<()> {
         let Some(directory) = path.parent() else { return Ok(()) };
         let (Some(parent), Some(name)) = (directory.parent(), directory.file_name()) else { return Ok(()) };
@@ -75,14 +94,17 @@ impl Host {
     }
 
     pub(crate) fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
-        let root = self.root()?;
-        let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o644 } else { 0 });
-        loop {
-            match openat2(&root, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::IN_ROOT) {
-                // Any mount or rename on the machine at that moment makes the kernel ask for another try.
-                Err(Errno::AGAIN) => {}
-                opened => return Ok(opened?.into()),
-            }
+        open_in(&self.root()?, path, flags)
+    }
+}
+
+fn open_in(root: &File, path: &Path, flags: OFlags) -> io::Result<File> {
+    let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o644 } else { 0 });
+    loop {
+        match openat2(root, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::IN_ROOT) {
+            // Any mount or rename on the machine at that moment makes the kernel ask for another try.
+            Err(Errno::AGAIN) => {}
+            opened => return Ok(opened?.into()),
         }
     }
 }

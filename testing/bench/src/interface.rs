@@ -15,6 +15,8 @@ pub const WEB_IMAGE: &str = "bench.invalid/web:1";
 pub enum Benchmark {
     /// One node against kubeadm's: its start, idle memory and CPU, API latency, the balancer, and a reboot
     Up,
+    /// The CPU of an idle controller and an idle worker, by process
+    Idle,
     /// Three controllers and two workers from nothing, against kubeadm
     Cluster,
     /// How soon `up` reports a bad flag

@@ -65,6 +65,7 @@ impl Setup {
         for benchmark in if self.benchmarks.is_empty() { Benchmark::value_variants() } else { &self.benchmarks } {
             let rows = match benchmark {
                 Benchmark::Up => up::measure(self),
+                Benchmark::Idle => idle::measure(self),
                 Benchmark::Cluster => formation::measure(self),
                 Benchmark::BadFlag => bad_flag::measure(self),
                 Benchmark::Join => join::measure(self),

@@ -69,7 +69,7 @@ fn time_up(host: &Host) -> Result<Duration> {
 }
 
 fn stay_idle(side: Side, host: &Host, readings: &mut Readings) -> Result<()> {
-    let by_name = idle::watch(host)?;
+    let by_name = idle::watch(host, idle::BRIEFLY)?;
     let parts: Vec<_> = by_name.iter().map(|(name, usage)| format!("{name} {:.0}", usage.pss_mib)).collect();
     eprintln!("  MiB by process: {}", parts.join(", "));
     readings.add(side, NODE_PSS, by_name.values().map(|usage| usage.pss_mib).sum())?;

@@ -6,6 +6,7 @@ pub mod api_writer;
 pub mod etcd_faults;
 pub mod etcd_writers;
 pub mod etcdctl;
+pub mod faults;
 pub mod network_faults;
 pub mod usage;
 pub mod wait;

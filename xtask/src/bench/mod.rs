@@ -22,7 +22,7 @@ pub struct Args {
     /// What to measure [default: all]
     benchmarks: Vec<Benchmark>,
     /// How often each measurement is taken [default: 5 for up and cluster, 3 for join, 2 for failover, 9 for
-    /// throughput, 2 for repair, 1 for upgrade, 5 for render]
+    /// throughput, 2 for repair, 1 for idle and upgrade, 5 for render]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     runs: Option<u16>,
     /// Measure this evenkeel, and build none
@@ -46,8 +46,10 @@ impl Args {
         let _ = fs::remove_dir_all(&kit);
         let measure = || {
             fs::create_dir(&kit)?;
-            kit::add_kubeadm(&kit, &bundle, &tools.join("busybox"))?;
-            kit::add_web_image(&kit, &tools.join("busybox"))?;
+            if self.benchmarks != [Benchmark::Idle] {
+                kit::add_kubeadm(&kit, &bundle, &tools.join("busybox"))?;
+                kit::add_web_image(&kit, &tools.join("busybox"))?;
+            }
             if self.benchmarks.is_empty() || self.benchmarks.contains(&Benchmark::Upgrade) {
                 kit::add_upgrade(&kit, &supplies::older_bundle(&binary)?, &tools)?;
             }

@@ -18,6 +18,7 @@ use evenkeel_plan::{
         objects::{self, NAMESPACE, PROBE_OF, ProbePod, ProbeWarning},
         views,
     },
+    network::cni_config::ForeignConfig,
 };
 use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, StreamExt, future::join_all};
 use k8s_openapi::api::core::v1::Pod;
@@ -67,6 +68,7 @@ pub struct Subject {
     pub image: String,
     /// The name to resolve and its address. Absent while there is no pod network.
     pub service: Option<(String, Ipv4Addr)>,
+    pub foreign_cni_config: Option<ForeignConfig>,
 }
 
 impl Reconciler for Verify {

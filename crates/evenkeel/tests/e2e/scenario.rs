@@ -33,6 +33,11 @@ pub(crate) use scenarios;
 
 /// Runs each scenario in turn. A failure is reported at the end, and does not hide the later ones.
 pub fn run_all<S: Fixture>(fixture: &S, scenarios: &[(&str, Scenario<S>)]) {
+    run_closures(fixture, scenarios);
+}
+
+/// As [`run_all`], for scenarios that are made from the rows of a table.
+pub fn run_closures<S: Fixture>(fixture: &S, scenarios: &[(&str, impl Fn(&S))]) {
     let choice = env::var(CHOICE).unwrap_or_default();
     let (chosen, skipped): (Vec<_>, Vec<_>) =
         scenarios.iter().partition(|(name, _)| choice.split(',').any(|word| name.contains(word)));

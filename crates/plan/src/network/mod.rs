@@ -3,6 +3,7 @@
 pub mod balancing;
 pub mod bridge;
 pub mod dns;
+pub mod cni_config;
 pub mod firewall;
 pub mod host_ports;
 pub mod overlay;

@@ -48,7 +48,7 @@ use crate::{
     },
     kubernetes::{dns_rebalance::DnsRebalance, node_object::NodeObject, objects::Objects},
     membership::duplicate::FindOriginal,
-    network::{Network, firewall::Firewall, overlay::Overlay, probe::NetworkProbe, routing::Routing},
+    network::{Network, cni_config::CniConfig, firewall::Firewall, overlay::Overlay, probe::NetworkProbe, routing::Routing},
     node::{
         assets::{Assets, Known},
         collect::Collect,
@@ -116,6 +116,7 @@ pub struct Reconcilers {
     ca_certificates: Handle<CaCertificates>,
     containerd_socket: Handle<ContainerdSocket>,
     pub runtime_files: RuntimeFiles,
+    cni_config: Handle<CniConfig>,
 
     etcd_health: Handle<HealthCheck>,
     etcd_maintenance: Handle<EtcdMaintenance>,
@@ -276,6 +277,7 @@ impl Reconcilers {
             ca_certificates: registry.start("ca-certificates", NO_STAGE, Nothing, CaCertificates),
             containerd_socket: registry.start("containerd-socket", NO_STAGE, Nothing, ContainerdSocket::default()),
             runtime_files: RuntimeFiles::start(&mut registry, local),
+            cni_config: registry.start("cni-config", NO_STAGE, Nothing, CniConfig),
 
             // The local etcd members. What these find counts through the condition `etcd`.
             etcd_health: registry.start("etcd-health-check", NO_STAGE, Nothing, etcd_health),

@@ -8,7 +8,10 @@ use evenkeel_api::{
 };
 use evenkeel_assets::ClusterAccess;
 use evenkeel_config::{Component, Provider};
-use evenkeel_plan::{components::leader_election::ELECTED, diagnostics::metrics, node::stages::NodeProgress};
+use evenkeel_plan::{
+    components::leader_election::ELECTED, diagnostics::metrics, network::cni_config::ForeignConfig,
+    node::stages::NodeProgress,
+};
 
 use super::Reconcilers;
 use crate::{
@@ -130,14 +133,20 @@ impl Reconcilers {
     ///
     /// The condition stays met meanwhile, if an earlier one verified the same generation and processes.
     pub fn verify(&mut self, local: &Local, supervisor: &Supervisor, node: &NodeProgress, is_ready: bool) -> Progress {
-        let subject = if is_ready { subject(local, supervisor, node) } else { None };
+        let foreign = self.cni_config.set_input((node.provider != Provider::None).then_some(()));
+        let foreign = foreign.done().cloned().flatten();
+        let subject = if is_ready { subject(local, supervisor, node, foreign.clone()) } else { None };
         let Some(subject) = subject else { return self.verification.set_input(None) };
         let target = verify::Input { subject, round: self.verification_round };
         if self.last_verified.as_ref() == Some(&target) {
             self.verification.skip();
             return Progress::Done(());
         }
-        let progress = self.verification.set_input(Some(target.clone()));
+        let mut progress = self.verification.set_input(Some(target.clone()));
+        if let Some(foreign) = foreign {
+            progress = foreign.name_in(progress);
+            self.verification.condition.set(progress.clone());
+        }
         match progress {
             Progress::Done(()) => self.last_verified = Some(target.clone()),
             Progress::Retrying(_) => self.last_verified = None,
@@ -184,7 +193,12 @@ fn container_runtime(local: &Local, supervisor: &Supervisor) -> Option<Runtime> 
     })
 }
 
-fn subject(local: &Local, supervisor: &Supervisor, node: &NodeProgress) -> Option<Subject> {
+fn subject(
+    local: &Local,
+    supervisor: &Supervisor,
+    node: &NodeProgress,
+    foreign_cni_config: Option<ForeignConfig>,
+) -> Option<Subject> {
     let applied = local.applied.as_ref()?;
     let cluster = &applied.generation.config.cluster;
     let service = match (cluster.network.provider, node.registered()) {
@@ -205,5 +219,6 @@ fn subject(local: &Local, supervisor: &Supervisor, node: &NodeProgress) -> Optio
         node: local.node.identity.name.clone(),
         image: node.images.as_ref()?.helper.clone(),
         service,
+        foreign_cni_config,
     })
 }

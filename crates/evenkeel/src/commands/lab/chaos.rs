@@ -27,7 +27,8 @@ pub struct Args {
     /// Leave out the rounds before this one
     #[arg(long, value_name = "NUMBER", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
     from_round: u32,
-    /// Only these: kill, freeze, power-cut, partition, one-way, packet-loss, full-disk, corruption, membership, rollout
+    /// Only these: kill, freeze, power-cut, partition, one-way, packet-loss, full-disk, corruption, flush-rules,
+    /// delete-bridge, membership, rollout
     #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
     kinds: Vec<Kind>,
     /// How long the cluster gets to recover from a round

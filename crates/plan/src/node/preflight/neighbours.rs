@@ -14,6 +14,7 @@ use crate::{
         directories::{ETCD_ENTRIES, state_entries},
         facts::Facts,
     },
+    network::cni_config,
     node::{
         claims::{KUBEADM_ENTRIES, is_kubelets_entry},
         reset::{Running, role},
@@ -77,9 +78,10 @@ pub fn cni(facts: &Facts, needs: &Needs) -> Vec<Finding> {
     // containerd uses the first file by name. Podman and nerdctl choose theirs by network, so they can share.
     let in_the_way = |name: &&str| {
         let path = Path::new(CNI_CONFIG_DIR).join(name);
-        let is_config = path.extension().is_some_and(|kind| kind == "conf" || kind == "conflist" || kind == "json");
         let shares = established || name.contains("podman") || name.contains("nerdctl");
-        is_config && path != Path::new(CNI_CONFIG) && (path.as_path() < Path::new(CNI_CONFIG) || !shares)
+        cni_config::is_config(&path)
+            && path != Path::new(CNI_CONFIG)
+            && (path.as_path() < Path::new(CNI_CONFIG) || !shares)
     };
     let configs: Vec<_> = facts.names_in(CNI_CONFIG_DIR).filter(in_the_way).collect();
     if !configs.is_empty() {
